@@ -1,0 +1,197 @@
+//! The commit rule, and each member's memory of how its attempts ended.
+//!
+//! A member tells all others once it holds the whole result. It commits on hearing that from all,
+//! or on hearing that one has committed. If a member is lost before it was heard to hold the
+//! result, each survivor *fences* the attempt: it stops listening to the lost member, and says so.
+//! The survivors retry only when all of them have fenced, which none does after committing.
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+
+use super::Fault;
+use crate::cluster::AttemptId;
+
+/// How many attempts a member can still answer for.
+const MEMORY: usize = 256;
+
+/// Where a member is in an attempt. It only ever moves down this list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    /// For its trigger or its tensors.
+    Waiting,
+    Ready,
+    /// It holds the whole result. From here on it cannot call the attempt off.
+    Holding,
+    Fenced,
+    Committed,
+    Aborted,
+    /// It left without learning the outcome, or no longer remembers it.
+    #[serde(other)]
+    Gone,
+}
+
+impl Standing {
+    pub fn is_final(self) -> bool {
+        self >= Self::Committed
+    }
+}
+
+/// A groupmate as one member sees it. Its standing is at most `Committed`.
+#[derive(Clone, Copy, Debug)]
+pub struct Mate {
+    pub standing: Standing,
+    pub lost: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Move {
+    Stay,
+    Commit,
+    Fence,
+    Retry,
+    /// Too many are out of reach to tell what they decided.
+    GiveUp,
+}
+
+/// Decides for a member that is `Holding` or `Fenced`.
+pub type Rule = fn(own: Standing, mates: &[Mate]) -> Move;
+
+pub fn rule(own: Standing, mates: &[Mate]) -> Move {
+    let reached = |standing| {
+        mates
+            .iter()
+            .all(|mate| mate.lost || mate.standing >= standing)
+    };
+    let fenced = own == Standing::Fenced;
+    if mates
+        .iter()
+        .any(|mate| mate.standing == Standing::Committed && !(fenced && mate.lost))
+    {
+        Move::Commit
+    } else if fenced {
+        let lost = mates.iter().filter(|mate| mate.lost).count();
+        let majority_remains = 2 * lost < mates.len() + 1;
+        match reached(Standing::Fenced) {
+            false => Move::Stay,
+            true if lost <= 1 || majority_remains => Move::Retry,
+            true => Move::GiveUp,
+        }
+    } else if mates.iter().all(|mate| mate.standing >= Standing::Holding) {
+        Move::Commit
+    } else if reached(Standing::Holding) {
+        Move::Fence
+    } else {
+        Move::Stay
+    }
+}
+
+/// How one attempt ended for one member.
+#[derive(Clone, Debug)]
+pub(super) struct Verdict {
+    pub attempt: AttemptId,
+    pub ticket: u64,
+    pub standing: Standing,
+    pub fault: Option<Fault>,
+}
+
+#[derive(Default)]
+pub(super) struct Verdicts {
+    recent: VecDeque<Verdict>,
+    /// Tickets up to this one may have been forgotten.
+    forgotten: u64,
+}
+
+impl Verdicts {
+    pub fn record(&mut self, verdict: Verdict) {
+        if self.recent.len() == MEMORY
+            && let Some(oldest) = self.recent.pop_front()
+        {
+            self.forgotten = oldest.ticket;
+        }
+        self.recent.push_back(verdict);
+    }
+
+    /// What to tell a groupmate about an attempt on a ticket that is no longer open.
+    pub fn recall(&self, attempt: &AttemptId, ticket: u64) -> (Standing, Option<Fault>) {
+        match self
+            .recent
+            .iter()
+            .rev()
+            .find(|verdict| verdict.attempt == *attempt)
+        {
+            Some(verdict) => (verdict.standing, verdict.fault.clone()),
+            None if ticket <= self.forgotten => (Standing::Gone, None),
+            // It never joined and now never will, so nobody can commit.
+            None => (Standing::Aborted, None),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use Standing::{Committed, Fenced, Holding, Ready};
+
+    use super::*;
+
+    fn live(standing: Standing) -> Mate {
+        Mate {
+            standing,
+            lost: false,
+        }
+    }
+
+    fn lost(standing: Standing) -> Mate {
+        Mate {
+            standing,
+            lost: true,
+        }
+    }
+
+    #[test]
+    fn a_member_commits_on_hearing_from_all_or_of_one_commit() {
+        assert_eq!(rule(Holding, &[live(Holding), live(Ready)]), Move::Stay);
+        assert_eq!(rule(Holding, &[live(Holding), lost(Holding)]), Move::Commit);
+        assert_eq!(rule(Fenced, &[live(Committed), lost(Ready)]), Move::Commit);
+    }
+
+    #[test]
+    fn survivors_retry_only_when_all_have_fenced() {
+        assert_eq!(rule(Holding, &[live(Holding), lost(Ready)]), Move::Fence);
+        assert_eq!(rule(Fenced, &[live(Holding), lost(Ready)]), Move::Stay);
+        assert_eq!(rule(Fenced, &[live(Fenced), lost(Ready)]), Move::Retry);
+    }
+
+    #[test]
+    fn a_fence_shuts_out_a_late_word_from_the_lost() {
+        assert_eq!(rule(Fenced, &[live(Holding), lost(Committed)]), Move::Stay);
+    }
+
+    #[test]
+    fn a_member_cut_off_from_most_does_not_guess() {
+        assert_eq!(rule(Fenced, &[lost(Ready)]), Move::Retry);
+        assert_eq!(
+            rule(Fenced, &[live(Fenced), lost(Ready), lost(Ready)]),
+            Move::GiveUp
+        );
+    }
+
+    #[test]
+    fn a_forgotten_attempt_is_never_called_aborted() {
+        let attempt = |serial| format!("n0:1:{serial}").parse().unwrap();
+        let mut verdicts = Verdicts::default();
+        for ticket in 1..=300 {
+            let attempt = attempt(ticket);
+            verdicts.record(Verdict {
+                attempt,
+                ticket,
+                standing: Committed,
+                fault: None,
+            });
+        }
+        assert_eq!(verdicts.recall(&attempt(1), 1).0, Standing::Gone);
+        assert_eq!(verdicts.recall(&attempt(300), 300).0, Committed);
+        assert_eq!(verdicts.recall(&attempt(999), 299).0, Standing::Aborted);
+    }
+}

@@ -1,0 +1,38 @@
+//! The time limits and size limits of averaging.
+
+use super::commit;
+use crate::cluster::Span;
+
+/// The most members in one group.
+pub const MAX_GROUP: usize = 256;
+/// The most bytes that one member may hand to the others with a step.
+pub const MAX_GATHER: usize = 16 << 10;
+
+/// How often an unanswered message is sent again. Nothing relies on any one arriving.
+pub(super) const RESEND: Span = Span::millis(400);
+/// A matchmaker or groupmate that is silent this long is given up on, even if its node seems up.
+pub(super) const SILENCE: Span = Span::secs(10);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    /// A step with no deadline fails after this long without progress.
+    pub patience: Span,
+    /// How long a run's first group waits for trainers that have yet to attach, when it has its
+    /// minimum but not its target.
+    pub assembly: Span,
+    /// An exchange in which no byte moves for this long is abandoned.
+    pub stall: Span,
+    /// Always [`commit::rule`], but for the test which shows that a wrong rule is caught.
+    pub commit_rule: commit::Rule,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            patience: Span::secs(600),
+            assembly: Span::secs(15),
+            stall: Span::secs(30),
+            commit_rule: commit::rule,
+        }
+    }
+}

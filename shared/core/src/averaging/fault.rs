@@ -1,0 +1,68 @@
+//! Why an attempt or a step failed.
+
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::MemberName;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FaultKind {
+    /// A member's node is down, or the member fell silent.
+    Lost,
+    /// A member's step was cancelled or timed out, or its trainer went away.
+    Left,
+    /// A member had moved on before it heard of the group. This does not count as a try.
+    NotJoined,
+    /// A lane broke or stalled.
+    Transfer,
+    NotFinite,
+    ZeroWeights,
+    /// The members' tensors differ in number, name, type or shape.
+    Mismatch,
+    /// The others may have committed, and this member cannot find out.
+    OutcomeUnknown,
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fault {
+    pub kind: FaultKind,
+    /// Whose fault it was, if anyone's.
+    #[serde(default)]
+    pub member: Option<MemberName>,
+    pub text: String,
+}
+
+impl Fault {
+    pub fn of(kind: FaultKind, member: &MemberName, text: String) -> Self {
+        Self {
+            kind,
+            member: Some(member.clone()),
+            text,
+        }
+    }
+
+    pub fn general(kind: FaultKind, text: String) -> Self {
+        Self {
+            kind,
+            member: None,
+            text,
+        }
+    }
+
+    /// What to do about it.
+    pub fn hint(&self) -> Option<&'static str> {
+        Some(match self.kind {
+            FaultKind::Lost => "`zwerm why` says what became of that node",
+            FaultKind::Transfer => "`zwerm allreduce --probe 100MB` tests the links",
+            FaultKind::NotFinite => "skip this batch, or step with weight 0 to receive the mean",
+            FaultKind::ZeroWeights => "give at least one member a weight above 0",
+            FaultKind::Mismatch => {
+                "start it with the same model and dtype, or under another run name"
+            }
+            FaultKind::OutcomeUnknown => "step with weight 0 to take on the others' tensors",
+            FaultKind::Left | FaultKind::NotJoined | FaultKind::Other => return None,
+        })
+    }
+}

@@ -1,0 +1,35 @@
+//! Averaging: members of a run find a group, exchange their tensors, and commit the mean together.
+//!
+//! [`Averaging`] is one agent's whole share of that. A step goes through `search` (answered by
+//! some agent's `matchmaking`), then `attempt`, which ends by the rule in `commit`.
+
+mod attempt;
+pub mod commit;
+mod config;
+mod context;
+mod directory;
+mod exchange;
+mod fault;
+mod matchmaking;
+mod member;
+mod messages;
+mod mismatch;
+mod output;
+mod partition;
+mod search;
+mod service;
+mod status;
+mod step;
+
+pub use config::{Config, MAX_GATHER, MAX_GROUP};
+pub use directory::MemberCard;
+pub use exchange::{Exchange, Owed, Reducer, Traffic};
+pub use fault::{Fault, FaultKind};
+pub use member::{MemberSpec, Rejection};
+pub use messages::{Gathered, Group, Message, Seat};
+pub use output::{Output, Timer};
+pub use service::Averaging;
+pub use status::{
+    LastStep, MemberStatus, Outcome, Round, Stage, Status, StepStatus, Wait, WaitKind,
+};
+pub use step::{StepChange, StepOptions};

@@ -1,0 +1,41 @@
+//! What the averaging machine asks of whoever drives it.
+
+use super::commit::Standing;
+use super::{Exchange, Fault, Message, StepStatus};
+use crate::cluster::{AttemptId, MemberId, MemberName, NodeName, RunName};
+
+#[derive(Debug)]
+pub enum Output {
+    /// Send this if it can be done soon. Losing it costs only time.
+    Send { to: NodeName, message: Message },
+    /// Move and reduce the tensors, reporting through the `exchange_*` inputs.
+    Exchange(Exchange),
+    /// Stop that attempt's exchange, if one is running.
+    AttemptEnded {
+        member: MemberId,
+        run: RunName,
+        attempt: AttemptId,
+        /// `Committed`, `Aborted` or `Gone`.
+        standing: Standing,
+        fault: Option<Fault>,
+        /// The groupmates that this member had given up on.
+        lost: Vec<MemberName>,
+    },
+    /// If the outcome is `done`, the member's second buffer holds the mean.
+    Finished(Box<StepStatus>),
+    /// Announce [`super::Averaging::cards`] without delay.
+    CardsChanged,
+}
+
+/// What the next deadline is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Timer {
+    /// Repeating messages, and noticing silence.
+    Resend,
+    /// A step's own deadline, or the end of its patience.
+    StepDeadline,
+    /// Waiting a moment to learn why a lane broke.
+    LaneGrace,
+    /// Starting a group that is short of its target, or telling its members whom they wait for.
+    Matchmaking,
+}

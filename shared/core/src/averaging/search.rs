@@ -1,0 +1,127 @@
+//! A member's side of matchmaking: asking the run's matchmaker for a group until it has one.
+
+use super::config::{RESEND, SILENCE};
+use super::context::Context;
+use super::messages::{Pending, Report, Seek, Ticket};
+use super::status::Blocker;
+use super::{MAX_GROUP, Message, WaitKind};
+use crate::cluster::{MemberId, MemberName, Moment, NodeId, RunName, Span, count, list};
+
+pub(super) struct Search {
+    run: RunName,
+    pub ticket: Ticket,
+    /// Who has been asked. Nobody has during the pause before a retry.
+    matchmaker: Option<NodeId>,
+    not_before: Moment,
+    pub ask_at: Moment,
+    pending: Option<(Pending, Moment)>,
+    /// Reports from groupmates that heard of the group first. More than fit are dropped, and
+    /// come again.
+    pub early: Vec<Report>,
+}
+
+impl Search {
+    pub fn new(cx: &mut Context, run: &RunName, member: &MemberId, pause: Span) -> Self {
+        Self {
+            run: run.clone(),
+            ticket: Ticket {
+                member: member.clone(),
+                number: cx.serial(),
+            },
+            matchmaker: None,
+            not_before: cx.now + pause,
+            ask_at: cx.now + pause,
+            pending: None,
+            early: Vec::new(),
+        }
+    }
+
+    /// Asks if it is time to, or if the run has another matchmaker now.
+    pub fn advance(&mut self, cx: &mut Context, seek: impl FnOnce(Ticket) -> Seek) {
+        if cx.now < self.not_before {
+            return;
+        }
+        let matchmaker = cx
+            .directory
+            .matchmaker(&self.run)
+            .unwrap_or_else(|| cx.node.clone());
+        if self
+            .matchmaker
+            .as_ref()
+            .is_some_and(|asked| *asked != matchmaker)
+        {
+            // A new ticket, so that a group from the old matchmaker cannot claim this member too.
+            self.withdraw(cx);
+            *self = Self::new(cx, &self.run, &self.ticket.member, Span::ZERO);
+        }
+        if cx.now >= self.ask_at {
+            cx.send(&matchmaker, Message::Seek(seek(self.ticket.clone())));
+            self.matchmaker = Some(matchmaker);
+            self.ask_at = cx.now + RESEND;
+        }
+    }
+
+    /// The member's wishes have changed, and the matchmaker should know at once.
+    pub fn ask_again(&mut self, now: Moment) {
+        self.ask_at = now.max(self.not_before);
+    }
+
+    pub fn withdraw(&self, cx: &mut Context) {
+        if let Some(matchmaker) = &self.matchmaker {
+            let (run, ticket) = (self.run.clone(), self.ticket.clone());
+            cx.send(matchmaker, Message::Withdraw { run, ticket });
+        }
+    }
+
+    pub fn set_pending(&mut self, now: Moment, pending: Pending) {
+        self.pending = Some((pending, now));
+    }
+
+    pub fn keep_early(&mut self, report: Report) {
+        if self.early.len() < 2 * MAX_GROUP {
+            self.early.push(report);
+        }
+    }
+
+    /// How many members are known to be looking with this one.
+    pub fn company(&self) -> usize {
+        self.pending.as_ref().map_or(0, |(pending, _)| pending.have)
+    }
+
+    pub fn blocker(&self, now: Moment) -> Blocker {
+        let Some((pending, heard)) = self.pending.as_ref().filter(|(_, at)| now - *at < SILENCE)
+        else {
+            let node = self.matchmaker.as_ref().map(|matchmaker| &matchmaker.name);
+            let text = match node {
+                Some(node) => format!("an answer from the matchmaker on {node}"),
+                None => "the pause before its retry to end".to_owned(),
+            };
+            let who = node
+                .map(|node| MemberName::nth(node, 1))
+                .into_iter()
+                .collect();
+            return Blocker {
+                kind: WaitKind::Matchmaker,
+                who,
+                text,
+            };
+        };
+        let whom = match pending.missing.is_empty() {
+            true => format!(
+                "{} to attach",
+                count(pending.need.saturating_sub(pending.have), "more member")
+            ),
+            false => format!("{} to step", list(&pending.missing)),
+        };
+        let start = match pending.starts_in {
+            Some(span) => format!(", starts anyway in {}", span - (now - *heard)),
+            None => String::new(),
+        };
+        let text = format!("{whom} (has {} of {}{start})", pending.have, pending.need);
+        Blocker {
+            kind: WaitKind::Members,
+            who: pending.missing.clone(),
+            text,
+        }
+    }
+}

@@ -1,0 +1,507 @@
+//! One agent's averaging: its members, their steps, and the runs that it makes groups for.
+//!
+//! Methods fall into three families: commands from trainers and operators, inputs from the network
+//! and the clock, and outputs to poll.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::commit::{Standing, Verdicts};
+use super::config::RESEND;
+use super::context::Context;
+use super::matchmaking::Matchmaker;
+use super::member::{MAX_MEMBERS, Member};
+use super::messages::Report;
+use super::step::Step;
+use super::{
+    Config, Fault, LastStep, MemberCard, MemberSpec, MemberStatus, Message, Outcome, Output,
+    Rejection, Status, StepChange, StepOptions, StepStatus, Timer, Traffic,
+};
+use crate::cluster::{
+    AttemptId, HealthChange, MemberId, MemberName, Moment, NodeId, NodeState, RunName, StepId,
+};
+
+/// Finished steps that can still be asked about, beside each member's last.
+const MAX_FINISHED: usize = 256;
+/// Finished steps that are announced.
+const MAX_RECENT: usize = 8;
+/// Members that have left, and can still answer for their attempts.
+const MAX_DEPARTED: usize = 64;
+/// The most runs that one agent makes groups for. Seekers of further ones are ignored.
+const MAX_RUNS: usize = 1_024;
+
+struct Attached {
+    member: Member,
+    step: Option<Step>,
+}
+
+pub struct Averaging {
+    cx: Context,
+    members: BTreeMap<MemberId, Attached>,
+    matchmakers: BTreeMap<RunName, Matchmaker>,
+    finished: VecDeque<(StepStatus, Moment)>,
+    departed: VecDeque<(MemberId, Verdicts)>,
+}
+
+/// Commands.
+impl Averaging {
+    pub fn new(now: Moment, node: NodeId, config: Config) -> Self {
+        Self {
+            cx: Context::new(now, node, config),
+            members: BTreeMap::new(),
+            matchmakers: BTreeMap::new(),
+            finished: VecDeque::new(),
+            departed: VecDeque::new(),
+        }
+    }
+
+    pub fn attach(&mut self, now: Moment, spec: MemberSpec) -> Result<MemberCard, Rejection> {
+        spec.check()?;
+        if self.members.len() >= MAX_MEMBERS {
+            return Err(Rejection::TooManyMembers);
+        }
+        self.set_time(now);
+        let cx = &mut self.cx;
+        let free = |name: &MemberName| cx.directory.live(&spec.run).all(|card| card.name != *name);
+        let name = (1..=u16::MAX)
+            .map(|number| MemberName::nth(&cx.node.name, number))
+            .find(free);
+        let name = name.ok_or(Rejection::TooManyMembers)?;
+        let turn = cx
+            .directory
+            .live(&spec.run)
+            .map(|card| card.turn)
+            .max()
+            .unwrap_or(0);
+        let id = MemberId {
+            node: cx.node.clone(),
+            serial: cx.serial(),
+        };
+        let member = Member::new(id.clone(), name, spec, turn);
+        let card = member.card();
+        cx.directory.set_card(card.clone());
+        cx.outputs.push_back(Output::CardsChanged);
+        self.members.insert(id, Attached { member, step: None });
+        self.settle();
+        Ok(card)
+    }
+
+    /// Ends the member's step too. `deed` says what it did, as in "was closed by its trainer".
+    pub fn detach(&mut self, now: Moment, id: &MemberId, deed: &str) {
+        self.set_time(now);
+        self.abandon(id, deed);
+        let Some(Attached { member, .. }) = self.members.remove(id) else {
+            return;
+        };
+        if self.departed.len() == MAX_DEPARTED {
+            self.departed.pop_front();
+        }
+        self.departed.push_back((member.id, member.verdicts));
+        self.cx.directory.remove_card(id);
+        self.cx.outputs.push_back(Output::CardsChanged);
+        self.settle();
+    }
+
+    pub fn start(
+        &mut self,
+        now: Moment,
+        id: &MemberId,
+        options: StepOptions,
+    ) -> Result<StepId, Rejection> {
+        self.set_time(now);
+        let attached = self
+            .members
+            .get_mut(id)
+            .ok_or_else(|| Rejection::NoSuchMember(id.clone()))?;
+        if let Some(step) = &attached.step {
+            return Err(Rejection::Busy(step.id.clone()));
+        }
+        let step = attached
+            .step
+            .insert(Step::start(&mut self.cx, &attached.member, options)?);
+        let step = step.id.clone();
+        attached.member.requested = false;
+        self.settle();
+        Ok(step)
+    }
+
+    /// Lets the step exchange once it has its tensors; `loaded` says that it has them now.
+    pub fn trigger(&mut self, now: Moment, id: &StepId, loaded: bool) -> Result<(), Rejection> {
+        self.set_time(now);
+        self.running(id)?.1.trigger(now, loaded);
+        self.settle();
+        Ok(())
+    }
+
+    pub fn change(
+        &mut self,
+        now: Moment,
+        id: &StepId,
+        change: StepChange,
+    ) -> Result<(), Rejection> {
+        self.set_time(now);
+        self.running(id)?.1.change(now, change)?;
+        self.settle();
+        Ok(())
+    }
+
+    /// Says whether the cancel came in time, which a repeat of one that did also does.
+    pub fn cancel(&mut self, now: Moment, id: &StepId, by: &str) -> Result<bool, Rejection> {
+        self.set_time(now);
+        match self.running(id) {
+            Ok((_, step)) if step.has_reported() => {}
+            Ok((member, _)) => {
+                self.abandon(&member, &format!("had its step cancelled by {by}"));
+                self.settle();
+            }
+            Err(Rejection::Finished(_)) => {}
+            Err(rejection) => return Err(rejection),
+        }
+        Ok(matches!(
+            self.step(now, id)?.outcome,
+            Some(Outcome::Cancelled { .. })
+        ))
+    }
+
+    /// Asks a member's trainer to average at its next safe point.
+    pub fn request(&mut self, now: Moment, id: &MemberId) -> Result<(), Rejection> {
+        self.set_time(now);
+        let attached = self
+            .members
+            .get_mut(id)
+            .ok_or_else(|| Rejection::NoSuchMember(id.clone()))?;
+        match &mut attached.step {
+            Some(step) => step.trigger(now, false),
+            None => attached.member.requested = true,
+        }
+        self.settle();
+        Ok(())
+    }
+}
+
+/// Inputs.
+impl Averaging {
+    pub fn receive(&mut self, now: Moment, from: &NodeId, message: Message) {
+        self.set_time(now);
+        self.dispatch(from, message);
+        self.settle();
+    }
+
+    pub fn health_changed(&mut self, now: Moment, change: &HealthChange) {
+        self.set_time(now);
+        let down =
+            (change.state == NodeState::Down).then(|| change.reason.clone().unwrap_or_default());
+        self.cx.directory.set_health(&change.node, down);
+        self.settle();
+    }
+
+    /// Another node has announced its members.
+    pub fn cards_changed(&mut self, now: Moment, node: &NodeId, cards: Vec<MemberCard>) {
+        self.set_time(now);
+        if node.name != self.cx.node.name {
+            self.cx.directory.set_cards(node, cards);
+        }
+        self.settle();
+    }
+
+    /// Tells how far an exchange has come. Its result comes with the last call.
+    pub fn exchange_progress(
+        &mut self,
+        now: Moment,
+        (member, attempt): (&MemberId, &AttemptId),
+        traffic: Traffic,
+        result: Option<Result<(), Fault>>,
+    ) {
+        self.set_time(now);
+        let step = self
+            .members
+            .get_mut(member)
+            .and_then(|attached| attached.step.as_mut());
+        if let Some(attempt) = step.and_then(|step| step.attempt(Some(attempt))) {
+            attempt.progress(now, traffic);
+            if let Some(result) = result {
+                attempt.exchange_ended(&mut self.cx, result);
+            }
+        }
+        self.settle();
+    }
+
+    pub fn tick(&mut self, now: Moment) {
+        self.set_time(now);
+        self.settle();
+    }
+}
+
+/// Outputs.
+impl Averaging {
+    pub fn poll(&mut self) -> Option<Output> {
+        self.cx.outputs.pop_front()
+    }
+
+    /// When `tick` is due.
+    pub fn next_deadline(&self) -> Option<(Moment, Timer)> {
+        let steps = self
+            .members
+            .values()
+            .filter_map(|attached| attached.step.as_ref());
+        let pools = self
+            .matchmakers
+            .values()
+            .filter_map(Matchmaker::next_deadline);
+        let pools = pools.map(|at| (at, Timer::Matchmaking));
+        steps
+            .map(|step| step.next_deadline(&self.cx))
+            .chain(pools)
+            .min()
+    }
+
+    pub fn cards(&self) -> Vec<MemberCard> {
+        self.members
+            .values()
+            .map(|attached| attached.member.card())
+            .collect()
+    }
+
+    /// The live members, on any node, of the runs that this agent takes part in.
+    pub fn colleagues(&self) -> impl Iterator<Item = &MemberCard> {
+        self.members
+            .values()
+            .flat_map(|attached| self.cx.directory.live(&attached.member.spec.run))
+    }
+
+    pub fn step(&self, now: Moment, id: &StepId) -> Result<StepStatus, Rejection> {
+        let running = self.members.values().find_map(|Attached { member, step }| {
+            Some(
+                step.as_ref()
+                    .filter(|step| step.id == *id)?
+                    .status(&self.cx, member, now),
+            )
+        });
+        let status = running.or_else(|| self.find_finished(id).cloned());
+        status.ok_or_else(|| Rejection::NoSuchStep(id.clone()))
+    }
+
+    pub fn member(&self, now: Moment, id: &MemberId) -> Result<MemberStatus, Rejection> {
+        let Attached { member, step } = self
+            .members
+            .get(id)
+            .ok_or_else(|| Rejection::NoSuchMember(id.clone()))?;
+        Ok(MemberStatus {
+            id: member.id.clone(),
+            name: member.name.clone(),
+            run: member.spec.run.clone(),
+            bytes: member.spec.layout.bytes() as u64,
+            round: member.round,
+            round_ago: member.committed.map(|(at, _)| now - at),
+            round_seconds: member.committed.map(|(_, seconds)| seconds),
+            behind: member.behind,
+            requested: member.requested,
+            step: step.as_ref().map(|step| step.status(&self.cx, member, now)),
+            last: member.last.as_ref().map(|last| last_step(now, last)),
+        })
+    }
+
+    pub fn status(&self, now: Moment) -> Status {
+        let recent = self
+            .finished
+            .iter()
+            .skip(self.finished.len().saturating_sub(MAX_RECENT));
+        Status {
+            members: self
+                .members
+                .keys()
+                .filter_map(|id| self.member(now, id).ok())
+                .collect(),
+            recent: recent.map(|last| last_step(now, last)).collect(),
+        }
+    }
+}
+
+fn last_step(now: Moment, (step, ended): &(StepStatus, Moment)) -> LastStep {
+    LastStep {
+        step: step.without_gathered(),
+        ended_ago: now - *ended,
+    }
+}
+
+impl Averaging {
+    fn set_time(&mut self, now: Moment) {
+        // While a step runs, something happens at least every RESEND, unless this agent is frozen.
+        if now - self.cx.now > RESEND * 5.0 {
+            let steps = self
+                .members
+                .values_mut()
+                .filter_map(|attached| attached.step.as_mut());
+            steps
+                .filter_map(|step| step.attempt(None))
+                .for_each(|a| a.forgive_silence(now));
+        }
+        self.cx.now = now;
+    }
+
+    fn find_finished(&self, id: &StepId) -> Option<&StepStatus> {
+        let last = self
+            .members
+            .values()
+            .filter_map(|attached| attached.member.last.as_ref());
+        last.chain(self.finished.iter().rev())
+            .map(|(step, _)| step)
+            .find(|step| step.id == *id)
+    }
+
+    fn running(&mut self, id: &StepId) -> Result<(MemberId, &mut Step), Rejection> {
+        if self.find_finished(id).is_some() {
+            return Err(Rejection::Finished(id.clone()));
+        }
+        let found = self.members.iter_mut().find_map(|(member, attached)| {
+            Some((
+                member.clone(),
+                attached.step.as_mut().filter(|step| step.id == *id)?,
+            ))
+        });
+        found.ok_or_else(|| Rejection::NoSuchStep(id.clone()))
+    }
+
+    fn abandon(&mut self, id: &MemberId, deed: &str) {
+        self.drive(id, |cx, member, step| {
+            let text = format!("{} {deed}", member.name);
+            Some(step.abandon(cx, member, deed, Outcome::Cancelled { text }))
+        });
+    }
+
+    /// Lets `act` work on a member's step, and retires the step if that ends it.
+    fn drive(
+        &mut self,
+        id: &MemberId,
+        act: impl FnOnce(&mut Context, &mut Member, &mut Step) -> Option<StepStatus>,
+    ) {
+        let Some(Attached { member, step }) = self.members.get_mut(id) else {
+            return;
+        };
+        let Some(status) = step
+            .as_mut()
+            .and_then(|step| act(&mut self.cx, member, step))
+        else {
+            return;
+        };
+        *step = None;
+        let before = member.card();
+        member.end_step(self.cx.now, status.clone());
+        self.cx.directory.set_card(member.card());
+        // Between ordinary rounds a card changes in nothing that others must know at once.
+        if member.passed || before.passed || before.round == 0 {
+            self.cx.outputs.push_back(Output::CardsChanged);
+        }
+        if self.finished.len() == MAX_FINISHED {
+            self.finished.pop_front();
+        }
+        self.finished.push_back((status.clone(), self.cx.now));
+        self.cx
+            .outputs
+            .push_back(Output::Finished(Box::new(status)));
+    }
+
+    /// Runs everything that is due, and this agent's messages to itself.
+    fn settle(&mut self) {
+        loop {
+            let stepping = self
+                .members
+                .iter()
+                .filter(|(_, attached)| attached.step.is_some());
+            for id in stepping.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
+                self.drive(&id, |cx, member, step| step.advance(cx, member));
+            }
+            self.matchmakers.retain(|_, matchmaker| {
+                matchmaker.advance(&mut self.cx);
+                !matchmaker.is_idle()
+            });
+            if self.cx.loopback.is_empty() {
+                return;
+            }
+            let node = self.cx.node.clone();
+            for message in std::mem::take(&mut self.cx.loopback) {
+                self.dispatch(&node, message);
+            }
+        }
+    }
+
+    fn dispatch(&mut self, from: &NodeId, message: Message) {
+        match message {
+            Message::Seek(seek) if seek.ticket.member.node == *from => {
+                if self.matchmakers.len() < MAX_RUNS || self.matchmakers.contains_key(&seek.run) {
+                    let matchmaker = self.matchmakers.entry(seek.run.clone());
+                    let matchmaker =
+                        matchmaker.or_insert_with(|| Matchmaker::new(seek.run.clone()));
+                    matchmaker.seek(&mut self.cx, seek);
+                }
+            }
+            Message::Withdraw { run, ticket } if ticket.member.node == *from => {
+                if let Some(matchmaker) = self.matchmakers.get_mut(&run) {
+                    matchmaker.withdraw(self.cx.now, &ticket);
+                }
+            }
+            Message::Answer { ticket, answer } => {
+                self.drive(&ticket.member, |cx, member, step| {
+                    step.answer(cx, member, &ticket, answer)
+                });
+            }
+            Message::Describe { run, fingerprint } => {
+                let mut layouts = self
+                    .members
+                    .values()
+                    .map(|attached| &attached.member.spec.layout);
+                if let Some(layout) = layouts.find(|layout| layout.fingerprint() == fingerprint) {
+                    self.cx.send(
+                        from,
+                        Message::Description {
+                            run,
+                            layout: layout.clone(),
+                        },
+                    );
+                }
+            }
+            Message::Description { run, layout } => {
+                if let Some(matchmaker) = self.matchmakers.get_mut(&run) {
+                    matchmaker.learn(layout);
+                }
+            }
+            Message::Report(report) if report.from.member.node == *from => {
+                self.route_report(report)
+            }
+            _ => {}
+        }
+    }
+
+    /// Gives a report to the step it is for, or answers it from memory.
+    fn route_report(&mut self, report: Report) {
+        let id = report.to.member.clone();
+        let stale = match self
+            .members
+            .get_mut(&id)
+            .and_then(|attached| attached.step.as_mut())
+        {
+            Some(step) => step.receive(self.cx.now, report),
+            None => Some(report),
+        };
+        let Some(report) = stale.filter(|report| !report.standing.is_final()) else {
+            return;
+        };
+        let attached = self
+            .members
+            .get(&id)
+            .map(|attached| &attached.member.verdicts);
+        let departed = self.departed.iter().find(|(member, _)| *member == id);
+        let (standing, fault) = match attached.or(departed.map(|(_, verdicts)| verdicts)) {
+            Some(verdicts) => verdicts.recall(&report.attempt, report.to.number),
+            None => (Standing::Gone, None),
+        };
+        let node = report.from.member.node.clone();
+        let reply = Report {
+            attempt: report.attempt,
+            from: report.to,
+            to: report.from,
+            standing,
+            fault,
+        };
+        self.cx.send(&node, Message::Report(reply));
+    }
+}

@@ -1,0 +1,213 @@
+//! What a step and a member look like from outside: to their trainer, and to the console.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Fault, Gathered};
+use crate::cluster::{AttemptId, MemberId, MemberName, NodeName, RunName, Span, StepId, list};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    Idle,
+    LookingForGroup,
+    AwaitingTrigger,
+    RunningAllreduce,
+    Finished,
+    #[serde(other)]
+    Unknown,
+}
+
+impl Stage {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Idle => "idle",
+            Self::LookingForGroup => "looking_for_group",
+            Self::AwaitingTrigger => "awaiting_trigger",
+            Self::RunningAllreduce => "running_allreduce",
+            Self::Finished => "finished",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Outcome {
+    Done(Round),
+    Cancelled {
+        text: String,
+    },
+    TimedOut {
+        text: String,
+    },
+    Failed {
+        fault: Fault,
+        hint: Option<String>,
+    },
+    #[serde(other)]
+    Unknown,
+}
+
+impl Outcome {
+    pub fn failed(fault: Fault) -> Self {
+        Self::Failed {
+            hint: fault.hint().map(str::to_owned),
+            fault,
+        }
+    }
+
+    pub fn as_str(&self) -> &'static str {
+        match self {
+            Self::Done(_) => "done",
+            Self::Cancelled { .. } => "cancelled",
+            Self::TimedOut { .. } => "timed_out",
+            Self::Failed { .. } => "failed",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Done(round) => write!(f, "round {} with {}", round.number, list(&round.members)),
+            Self::Cancelled { text } | Self::TimedOut { text } => f.write_str(text),
+            Self::Failed { fault, .. } => f.write_str(&fault.text),
+            Self::Unknown => f.write_str("an outcome that this version does not know"),
+        }
+    }
+}
+
+/// A committed round.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Round {
+    pub number: u64,
+    pub attempt: AttemptId,
+    pub members: Vec<MemberName>,
+    /// One for each member. Only the member's own trainer is given it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gathered: Vec<Gathered>,
+    /// From entering the exchange to committing.
+    pub seconds: Span,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WaitKind {
+    /// For a matchmaker's first word, or for the pause before a retry to end.
+    Matchmaker,
+    /// For more members to step.
+    Members,
+    /// For its own trigger.
+    Trigger,
+    /// It is triggered, and its trainer has yet to hand over the tensors.
+    Trainer,
+    /// For groupmates to be triggered and hand over theirs.
+    Mates,
+    /// For tensor bytes.
+    Parts,
+    /// For groupmates to say that they hold the result.
+    Reports,
+    /// For the survivors of a loss to say whether any of them committed.
+    Fences,
+    #[serde(other)]
+    Unknown,
+}
+
+/// Why a step is not moving. Whom it waits for and until when stand beside it in [`StepStatus`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Wait {
+    pub kind: WaitKind,
+    /// Follows the words "waiting for".
+    pub text: String,
+    /// Since the stage began, or a byte last moved.
+    pub seconds: Span,
+}
+
+/// A wait as the phase that is waiting describes it.
+pub(super) struct Blocker {
+    pub kind: WaitKind,
+    pub who: Vec<MemberName>,
+    pub text: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StepStatus {
+    pub id: StepId,
+    pub run: RunName,
+    pub node: NodeName,
+    pub member: MemberName,
+    pub stage: Stage,
+    pub waiting_for: Vec<MemberName>,
+    pub wait: Option<Wait>,
+    pub outcome: Option<Outcome>,
+    pub weight: f64,
+    pub triggered: bool,
+    /// Its trainer has handed over the tensors.
+    pub loaded: bool,
+    pub began_allreduce: bool,
+    pub allow_retries: bool,
+    /// Attempts that failed.
+    pub retries: u32,
+    /// Since it began, or how long it took.
+    pub elapsed: Span,
+    /// Until it times out. Unless it `has_deadline`, progress extends this.
+    pub time_left: Option<Span>,
+    pub has_deadline: bool,
+    pub scheduled_in: Option<Span>,
+    /// Sent and received in its latest attempt.
+    pub bytes_moved: u64,
+    /// What `bytes_moved` comes to if no weight is 0.
+    pub bytes_expected: u64,
+    /// Bytes a second.
+    pub rate: Option<u64>,
+    pub warnings: Vec<String>,
+}
+
+impl StepStatus {
+    /// As it is shown to others than its trainer.
+    pub fn without_gathered(&self) -> Self {
+        let mut status = self.clone();
+        if let Some(Outcome::Done(round)) = &mut status.outcome {
+            round.gathered = Vec::new();
+        }
+        status
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LastStep {
+    #[serde(flatten)]
+    pub step: StepStatus,
+    pub ended_ago: Span,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MemberStatus {
+    pub id: MemberId,
+    pub name: MemberName,
+    pub run: RunName,
+    /// The size of its tensors.
+    pub bytes: u64,
+    /// The last round that it committed, or 0.
+    pub round: u64,
+    pub round_ago: Option<Span>,
+    /// How long that round's exchange took.
+    pub round_seconds: Option<Span>,
+    /// It could not learn how an attempt ended, and has committed none since.
+    pub behind: bool,
+    /// An operator has asked it to average, and it has not stepped since.
+    pub requested: bool,
+    pub step: Option<StepStatus>,
+    pub last: Option<LastStep>,
+}
+
+/// One agent's averaging, as it announces it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub members: Vec<MemberStatus>,
+    /// Its latest finished steps, oldest first, those of members that have left included.
+    pub recent: Vec<LastStep>,
+}

@@ -1,0 +1,463 @@
+//! The step: one member's try at one round, through as many attempts as it takes.
+//!
+//! It is `looking_for_group` while it has a [`Search`], and `awaiting_trigger` and then
+//! `running_allreduce` while it has an [`Attempt`]. A failed attempt leads to a new search.
+
+use serde::{Deserialize, Serialize};
+
+use super::attempt::{Attempt, Ending};
+use super::context::Context;
+use super::member::Member;
+use super::messages::{Answer, Report, Seek, Ticket};
+use super::search::Search;
+use super::status::Blocker;
+use super::{
+    Fault, FaultKind, Gathered, MAX_GATHER, Outcome, Rejection, Stage, StepStatus, Timer, Wait,
+};
+use crate::cluster::{AttemptId, Moment, Span, StepId};
+
+/// The most warnings that a step keeps. Later ones are dropped.
+const MAX_WARNINGS: usize = 8;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StepOptions {
+    pub weight: f64,
+    /// A hard deadline, which bounds every stage.
+    pub timeout: Option<Span>,
+    pub scheduled_in: Option<Span>,
+    pub allow_retries: bool,
+    /// Unless this is set, the step is triggered and the tensors are in place.
+    pub require_trigger: bool,
+    pub gather: Gathered,
+}
+
+impl Default for StepOptions {
+    fn default() -> Self {
+        Self {
+            weight: 1.0,
+            timeout: None,
+            scheduled_in: None,
+            allow_retries: true,
+            require_trigger: false,
+            gather: Gathered::new(),
+        }
+    }
+}
+
+/// What may change until the exchange begins.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StepChange {
+    pub weight: Option<f64>,
+    pub scheduled_in: Option<Span>,
+}
+
+enum Phase {
+    Looking(Search),
+    Grouped(Attempt),
+}
+
+pub(super) struct Step {
+    pub id: StepId,
+    options: StepOptions,
+    phase: Phase,
+    triggered: bool,
+    loaded: bool,
+    began_allreduce: bool,
+    retries: u32,
+    last_fault: Option<Fault>,
+    warnings: Vec<String>,
+    started: Moment,
+    scheduled: Option<Moment>,
+    /// The stage it is in, and since when.
+    stage: (Stage, Moment),
+    /// The furthest it has come, and when. Only getting further counts as progress, so retrying
+    /// in a circle does not keep a step alive.
+    furthest: ((Stage, u64), Moment),
+}
+
+impl Step {
+    pub fn start(
+        cx: &mut Context,
+        member: &Member,
+        options: StepOptions,
+    ) -> Result<Self, Rejection> {
+        if options.gather.len() > MAX_GATHER {
+            return Err(Rejection::Gather(options.gather.len()));
+        }
+        let wishes = StepChange {
+            weight: Some(options.weight),
+            scheduled_in: options.scheduled_in,
+        };
+        let mut step = Self {
+            id: StepId {
+                node: cx.node.clone(),
+                serial: cx.serial(),
+            },
+            phase: Phase::Looking(Search::new(cx, &member.spec.run, &member.id, Span::ZERO)),
+            triggered: !options.require_trigger,
+            loaded: !options.require_trigger,
+            options,
+            began_allreduce: false,
+            retries: 0,
+            last_fault: None,
+            warnings: Vec::new(),
+            started: cx.now,
+            scheduled: None,
+            stage: (Stage::Idle, cx.now),
+            furthest: ((Stage::Idle, 0), cx.now),
+        };
+        step.change(cx.now, wishes)?;
+        Ok(step)
+    }
+
+    pub fn change(&mut self, now: Moment, change: StepChange) -> Result<(), Rejection> {
+        if let Some(weight) = change
+            .weight
+            .filter(|weight| !weight.is_finite() || *weight < 0.0)
+        {
+            return Err(Rejection::Weight(weight));
+        }
+        if self.began_allreduce {
+            return Err(Rejection::Began(self.id.clone()));
+        }
+        self.options.weight = change.weight.unwrap_or(self.options.weight);
+        if let Some(span) = change.scheduled_in {
+            self.scheduled = Some(now + span);
+            if let Some(deadline) = self.deadline().filter(|&deadline| now + span > deadline) {
+                let late = now + span - deadline;
+                self.warn([format!(
+                    "the scheduled time is {late} past the step's deadline"
+                )]);
+            }
+            self.wishes_changed(now);
+        }
+        Ok(())
+    }
+
+    /// Gives permission to exchange. `loaded` says that the tensors are in place as well.
+    pub fn trigger(&mut self, now: Moment, loaded: bool) {
+        self.triggered = true;
+        if loaded && !self.loaded {
+            self.loaded = true;
+            self.wishes_changed(now);
+        }
+    }
+
+    /// Whether it is too late to cancel.
+    pub fn has_reported(&self) -> bool {
+        matches!(&self.phase, Phase::Grouped(attempt) if attempt.has_reported())
+    }
+
+    /// Ends the step without a result. `deed` follows the member's name in what the others hear.
+    pub fn abandon(
+        &mut self,
+        cx: &mut Context,
+        member: &mut Member,
+        deed: &str,
+        outcome: Outcome,
+    ) -> StepStatus {
+        match &mut self.phase {
+            Phase::Looking(search) => search.withdraw(cx),
+            Phase::Grouped(attempt) => {
+                let fault = Fault::of(
+                    FaultKind::Left,
+                    &member.name,
+                    format!("{} {deed}", member.name),
+                );
+                member.behind |= attempt.has_reported();
+                let ending = match attempt.has_reported() {
+                    true => Ending::Unknown(fault),
+                    false => Ending::Aborted(fault),
+                };
+                member
+                    .verdicts
+                    .record(attempt.conclude(cx, &member.spec.run, &ending));
+            }
+        }
+        self.finished(cx, member, outcome)
+    }
+
+    /// Returns the final status if the answer ends the step.
+    pub fn answer(
+        &mut self,
+        cx: &mut Context,
+        member: &mut Member,
+        ticket: &Ticket,
+        answer: Answer,
+    ) -> Option<StepStatus> {
+        let search = match &mut self.phase {
+            Phase::Looking(search) if search.ticket == *ticket => search,
+            _ => return None,
+        };
+        match answer {
+            Answer::Pending(mut pending) => {
+                member.turn = member.turn.max(pending.turn);
+                let warnings = std::mem::take(&mut pending.warnings);
+                search.set_pending(cx.now, pending);
+                self.warn(warnings);
+            }
+            Answer::Group { group, warnings } => {
+                let mut attempt = Attempt::join(cx.now, group, ticket, &member.spec.layout)?;
+                for report in search.early.drain(..) {
+                    if report.attempt == attempt.group.attempt {
+                        attempt.receive(cx.now, report);
+                    }
+                }
+                member.turn = member.turn.max(attempt.group.turn);
+                member.seasoned = true;
+                self.phase = Phase::Grouped(attempt);
+                self.warn(warnings);
+            }
+            Answer::Refused { fault } => {
+                return Some(self.finished(cx, member, Outcome::failed(fault)));
+            }
+            Answer::Unknown => {}
+        }
+        None
+    }
+
+    /// Hands back a report that is about no ticket or attempt of this step.
+    pub fn receive(&mut self, now: Moment, report: Report) -> Option<Report> {
+        match &mut self.phase {
+            Phase::Looking(search) if search.ticket == report.to => search.keep_early(report),
+            Phase::Grouped(attempt) if attempt.group.attempt == report.attempt => {
+                attempt.receive(now, report);
+            }
+            _ => return Some(report),
+        }
+        None
+    }
+
+    /// The attempt under way, if it is that one or `id` is `None`.
+    pub fn attempt(&mut self, id: Option<&AttemptId>) -> Option<&mut Attempt> {
+        match &mut self.phase {
+            Phase::Grouped(attempt) if id.is_none_or(|id| attempt.group.attempt == *id) => {
+                Some(attempt)
+            }
+            _ => None,
+        }
+    }
+
+    /// Does whatever is due. Returns the final status if the step ends.
+    pub fn advance(&mut self, cx: &mut Context, member: &mut Member) -> Option<StepStatus> {
+        if let Some(outcome) = self.advance_attempt(cx, member) {
+            return Some(self.finished(cx, member, outcome));
+        }
+        self.note_progress(cx.now);
+        let gives_up = self.gives_up(cx);
+        if cx.now >= gives_up {
+            let outcome = Outcome::TimedOut {
+                text: self.timeout_text(cx, member),
+            };
+            return Some(self.abandon(cx, member, "timed out", outcome));
+        }
+        if let Phase::Looking(search) = &mut self.phase {
+            let now = cx.now;
+            search.advance(cx, |ticket| Seek {
+                run: member.spec.run.clone(),
+                ticket,
+                name: member.name.clone(),
+                fingerprint: member.spec.layout.fingerprint(),
+                bytes: member.spec.layout.bytes(),
+                target: member.spec.target,
+                min: member.spec.min,
+                round: member.round,
+                turn: member.turn,
+                seasoned: member.seasoned,
+                ready: self.loaded,
+                scheduled_in: self.scheduled.map(|time| time - now),
+                time_left: gives_up - now,
+                gather: self.options.gather.clone(),
+            });
+        }
+        None
+    }
+
+    pub fn next_deadline(&self, cx: &Context) -> (Moment, Timer) {
+        let of_phase = match &self.phase {
+            Phase::Looking(search) => (search.ask_at, Timer::Resend),
+            Phase::Grouped(attempt) => attempt.next_deadline(),
+        };
+        of_phase.min((self.gives_up(cx), Timer::StepDeadline))
+    }
+
+    pub fn status(&self, cx: &Context, member: &Member, now: Moment) -> StepStatus {
+        let blocker = self.blocker(now);
+        let attempt = match &self.phase {
+            Phase::Looking(_) => None,
+            Phase::Grouped(attempt) => Some(attempt),
+        };
+        let moved = attempt.and_then(Attempt::moved);
+        let still_since = attempt.and_then(Attempt::moved_at).unwrap_or(self.stage.1);
+        StepStatus {
+            id: self.id.clone(),
+            run: member.spec.run.clone(),
+            node: cx.node.name.clone(),
+            member: member.name.clone(),
+            stage: self.stage.0,
+            waiting_for: blocker.who,
+            wait: Some(Wait {
+                kind: blocker.kind,
+                text: blocker.text,
+                seconds: now - still_since,
+            }),
+            outcome: None,
+            weight: self.options.weight,
+            triggered: self.triggered,
+            loaded: self.loaded,
+            began_allreduce: self.began_allreduce,
+            allow_retries: self.options.allow_retries,
+            retries: self.retries,
+            elapsed: now - self.started,
+            time_left: Some(self.gives_up(cx) - now),
+            has_deadline: self.options.timeout.is_some(),
+            scheduled_in: self.scheduled.map(|time| time - now),
+            bytes_moved: moved.map_or(0, |(bytes, _)| bytes),
+            bytes_expected: attempt.map_or(0, Attempt::expected),
+            rate: moved
+                .filter(|&(bytes, since)| bytes > 0 && now > since)
+                .map(|(bytes, since)| (bytes as f64 / (now - since).as_secs()) as u64),
+            warnings: self.warnings.clone(),
+        }
+    }
+
+    fn finished(&self, cx: &Context, member: &Member, outcome: Outcome) -> StepStatus {
+        StepStatus {
+            stage: Stage::Finished,
+            outcome: Some(outcome),
+            waiting_for: Vec::new(),
+            wait: None,
+            time_left: None,
+            scheduled_in: None,
+            ..self.status(cx, member, cx.now)
+        }
+    }
+
+    fn advance_attempt(&mut self, cx: &mut Context, member: &mut Member) -> Option<Outcome> {
+        let Phase::Grouped(attempt) = &mut self.phase else {
+            return None;
+        };
+        let weight = self.loaded.then_some(self.options.weight);
+        let ending = attempt.advance(cx, weight, &member.spec.layout);
+        self.began_allreduce |= attempt.is_exchanging();
+        let ending = ending?;
+        member
+            .verdicts
+            .record(attempt.conclude(cx, &member.spec.run, &ending));
+        match ending {
+            Ending::Committed => Some(Outcome::Done(attempt.round(cx.now))),
+            Ending::Unknown(fault) => {
+                member.behind = true;
+                Some(Outcome::failed(fault))
+            }
+            Ending::Aborted(fault) => {
+                let size = attempt.group.seats.len();
+                self.retry(cx, member, fault, size)
+                    .err()
+                    .map(Outcome::failed)
+            }
+        }
+    }
+
+    /// Looks for a new group, unless the fault ends the step.
+    fn retry(
+        &mut self,
+        cx: &mut Context,
+        member: &Member,
+        mut fault: Fault,
+        group_size: usize,
+    ) -> Result<(), Fault> {
+        let own = fault.member.as_ref() == Some(&member.name);
+        match fault.kind {
+            FaultKind::NotJoined => {}
+            FaultKind::ZeroWeights => return Err(fault),
+            FaultKind::NotFinite if own => return Err(fault),
+            FaultKind::NotFinite if group_size <= member.spec.min => {
+                fault.text += &format!(
+                    "; without it, fewer than {} members remain",
+                    member.spec.min
+                );
+                return Err(fault);
+            }
+            _ if !self.options.allow_retries => return Err(fault),
+            _ => {
+                self.retries += 1;
+                self.last_fault = Some(fault);
+            }
+        }
+        // One or two losses are met at once. More suggest a fault that lasts.
+        let pause = match self.retries {
+            0..=2 => Span::ZERO,
+            retries => Span::millis(50 << (retries - 3).min(5)),
+        };
+        self.phase = Phase::Looking(Search::new(cx, &member.spec.run, &member.id, pause));
+        Ok(())
+    }
+
+    fn note_progress(&mut self, now: Moment) {
+        let reached = match &self.phase {
+            Phase::Looking(search) => (Stage::LookingForGroup, search.company() as u64),
+            Phase::Grouped(attempt) => match attempt.moved() {
+                None => (Stage::AwaitingTrigger, attempt.ready() as u64),
+                Some((bytes, _)) => (Stage::RunningAllreduce, bytes),
+            },
+        };
+        if reached.0 != self.stage.0 {
+            self.stage = (reached.0, now);
+        }
+        if reached > self.furthest.0 {
+            self.furthest = (reached, now);
+        }
+    }
+
+    fn deadline(&self) -> Option<Moment> {
+        self.options.timeout.map(|timeout| self.started + timeout)
+    }
+
+    fn gives_up(&self, cx: &Context) -> Moment {
+        let progress = self.furthest.1.max(self.scheduled.unwrap_or_default());
+        self.deadline().unwrap_or(progress + cx.config.patience)
+    }
+
+    fn blocker(&self, now: Moment) -> Blocker {
+        match &self.phase {
+            Phase::Looking(search) => search.blocker(now),
+            Phase::Grouped(attempt) => attempt.blocker(self.triggered),
+        }
+    }
+
+    fn timeout_text(&self, cx: &Context, member: &Member) -> String {
+        let after = match self.options.timeout {
+            Some(timeout) => timeout.to_string(),
+            None => format!("{} without progress", cx.config.patience),
+        };
+        let (name, run, wait) = (&member.name, &member.spec.run, self.blocker(cx.now).text);
+        let mut text =
+            format!("{name} timed out in run \"{run}\" after {after}, waiting for {wait}");
+        for earlier in self
+            .last_fault
+            .iter()
+            .map(|fault| &fault.text)
+            .chain(&self.warnings)
+        {
+            text += &format!("; before that, {earlier}");
+        }
+        text
+    }
+
+    fn wishes_changed(&mut self, now: Moment) {
+        if let Phase::Looking(search) = &mut self.phase {
+            search.ask_again(now);
+        }
+    }
+
+    fn warn(&mut self, warnings: impl IntoIterator<Item = String>) {
+        for warning in warnings {
+            if self.warnings.len() < MAX_WARNINGS && !self.warnings.contains(&warning) {
+                self.warnings.push(warning);
+            }
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Announcements: what a node says about itself, kept in memory until it expires.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Incarnation, Moment, NodeName, Span};
+
+/// The most announcements a board holds. One under a new key is dropped beyond that.
+const CAPACITY: usize = 32_768;
+
+/// What an announcement is about. It is a string so that an agent passes on topics it cannot read.
+pub type Topic = String;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Version {
+    pub incarnation: Incarnation,
+    pub counter: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Announcement<B> {
+    pub node: NodeName,
+    pub topic: Topic,
+    pub version: Version,
+    /// How long ago its node wrote it, as far as the sender knows.
+    pub age: Span,
+    /// The age at which it is forgotten.
+    pub lifetime: Span,
+    pub body: B,
+}
+
+struct Pinned<B> {
+    announcement: Announcement<B>,
+    received: Moment,
+}
+
+impl<B: Clone> Pinned<B> {
+    fn age(&self, now: Moment) -> Span {
+        self.announcement.age + (now - self.received)
+    }
+
+    fn aged(&self, now: Moment) -> Announcement<B> {
+        Announcement {
+            age: self.age(now),
+            ..self.announcement.clone()
+        }
+    }
+}
+
+/// The newest announcement of each node on each topic.
+pub struct Board<B> {
+    nodes: BTreeMap<NodeName, BTreeMap<Topic, Pinned<B>>>,
+    len: usize,
+}
+
+impl<B> Default for Board<B> {
+    fn default() -> Self {
+        Self {
+            nodes: BTreeMap::new(),
+            len: 0,
+        }
+    }
+}
+
+impl<B: Clone> Board<B> {
+    /// Keeps the announcement if it is news, and says whether it was.
+    pub fn merge(&mut self, now: Moment, announcement: Announcement<B>) -> bool {
+        if announcement.age >= announcement.lifetime {
+            return false;
+        }
+        let incarnation = announcement.version.incarnation;
+        let outlived = |pin: &Pinned<B>| pin.announcement.version.incarnation > incarnation;
+        if self.topics(&announcement.node).any(outlived) {
+            return false;
+        }
+        match self.version(&announcement.node, &announcement.topic) {
+            Some(held) if held >= announcement.version => return false,
+            None if self.len >= CAPACITY => return false,
+            _ => {}
+        }
+        let topics = self.nodes.entry(announcement.node.clone()).or_default();
+        self.len -= topics.len();
+        // What an earlier life of the node said died with it.
+        topics.retain(|_, pin| pin.announcement.version.incarnation == incarnation);
+        topics.insert(
+            announcement.topic.clone(),
+            Pinned {
+                announcement,
+                received: now,
+            },
+        );
+        self.len += topics.len();
+        true
+    }
+
+    pub fn get(&self, now: Moment, node: &NodeName, topic: &str) -> Option<Announcement<B>> {
+        Some(self.nodes.get(node)?.get(topic)?.aged(now))
+    }
+
+    /// The versions held of one node's announcements.
+    pub fn versions_of(&self, node: &NodeName) -> BTreeMap<Topic, Version> {
+        let entry = |pin: &Pinned<B>| (pin.announcement.topic.clone(), pin.announcement.version);
+        self.topics(node).map(entry).collect()
+    }
+
+    /// The announcements of one node that a peer holding `known` lacks.
+    pub fn news_of(
+        &self,
+        now: Moment,
+        node: &NodeName,
+        known: Option<&BTreeMap<Topic, Version>>,
+    ) -> Vec<Announcement<B>> {
+        let is_news = |pin: &&Pinned<B>| {
+            let held = known.and_then(|known| known.get(&pin.announcement.topic));
+            held < Some(&pin.announcement.version)
+        };
+        self.topics(node)
+            .filter(is_news)
+            .map(|pin| pin.aged(now))
+            .collect()
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &NodeName> {
+        self.nodes.keys()
+    }
+
+    pub fn expire(&mut self, now: Moment) {
+        for topics in self.nodes.values_mut() {
+            topics.retain(|_, pin| pin.age(now) < pin.announcement.lifetime);
+        }
+        self.nodes.retain(|_, topics| !topics.is_empty());
+        self.len = self.nodes.values().map(BTreeMap::len).sum();
+    }
+
+    fn version(&self, node: &NodeName, topic: &str) -> Option<Version> {
+        Some(self.nodes.get(node)?.get(topic)?.announcement.version)
+    }
+
+    fn topics(&self, node: &NodeName) -> impl Iterator<Item = &Pinned<B>> + use<'_, B> {
+        self.nodes.get(node).into_iter().flat_map(BTreeMap::values)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn said(topic: &str, incarnation: u64, counter: u64) -> Announcement<u64> {
+        Announcement {
+            node: "n0".parse().unwrap(),
+            topic: topic.to_owned(),
+            version: Version {
+                incarnation: Incarnation(incarnation),
+                counter,
+            },
+            age: Span::secs(1),
+            lifetime: Span::secs(10),
+            body: counter,
+        }
+    }
+
+    #[test]
+    fn a_restart_outranks_and_erases_all_that_came_before() {
+        let (mut board, now) = (Board::default(), Moment::START);
+        let node = "n0".parse().unwrap();
+        assert!(board.merge(now, said("a", 1, 90)));
+        assert!(!board.merge(now, said("a", 1, 89)));
+        assert!(board.merge(now, said("b", 2, 1)));
+        assert_eq!(board.get(now, &node, "a"), None);
+        assert!(!board.merge(now, said("a", 1, 91)));
+    }
+
+    #[test]
+    fn passing_an_announcement_on_does_not_prolong_its_life() {
+        let (mut first, mut second) = (Board::default(), Board::default());
+        let node = "n0".parse().unwrap();
+        first.merge(Moment::START, said("a", 1, 1));
+        let passed = first
+            .news_of(Moment::START + Span::secs(6), &node, None)
+            .remove(0);
+        second.merge(Moment::START, passed);
+        second.expire(Moment::START + Span::secs(2));
+        assert_eq!(second.nodes().count(), 1);
+        second.expire(Moment::START + Span::secs(3));
+        assert_eq!(second.nodes().count(), 0);
+    }
+
+    #[test]
+    fn a_peer_is_sent_only_what_it_lacks() {
+        let (mut board, now) = (Board::default(), Moment::START);
+        let node = "n0".parse().unwrap();
+        board.merge(now, said("a", 1, 1));
+        let known = board.versions_of(&node);
+        board.merge(now, said("b", 1, 2));
+        assert_eq!(board.news_of(now, &node, Some(&known)), [said("b", 1, 2)]);
+    }
+}

@@ -1,0 +1,290 @@
+//! The failure detector that every service shares.
+//!
+//! A *watched* peer exchanges heartbeats with this node and is judged within seconds. Any other
+//! is judged by the age of its announcements, which come more rarely.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Incarnation, Moment, NodeId, NodeName, Span};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NodeState {
+    Up,
+    Down,
+    /// Also what a state from a later version reads as: unknown is never healthy.
+    #[serde(other)]
+    Suspect,
+}
+
+impl NodeState {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Up => "up",
+            Self::Suspect => "suspect",
+            Self::Down => "down",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct DetectorConfig {
+    /// How often heartbeats are sent, and the longest that the caller leaves between ticks.
+    pub heartbeat: Span,
+    pub suspect_after: Span,
+    pub down_after: Span,
+}
+
+impl Default for DetectorConfig {
+    fn default() -> Self {
+        Self {
+            heartbeat: Span::secs(1),
+            suspect_after: Span::millis(2_500),
+            down_after: Span::millis(4_500),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Health {
+    pub state: NodeState,
+    pub incarnation: Incarnation,
+    pub silent_for: Span,
+    /// Why it is down.
+    pub reason: Option<String>,
+}
+
+/// A node changed state, or came back as a new incarnation.
+#[derive(Clone, Debug, PartialEq)]
+pub struct HealthChange {
+    pub node: NodeId,
+    pub state: NodeState,
+    pub reason: Option<String>,
+}
+
+struct Peer {
+    incarnation: Incarnation,
+    state: NodeState,
+    reason: Option<String>,
+    heard: Moment,
+    /// Silence is counted from here: `heard`, or later if we were not listening.
+    counted_from: Moment,
+    watched: bool,
+    /// It said that it was stopping, so nothing from this incarnation revives it.
+    left: bool,
+}
+
+pub struct Detector {
+    config: DetectorConfig,
+    /// What an unwatched peer is allowed on top of a watched one's limits.
+    hearsay_allowance: Span,
+    peers: BTreeMap<NodeName, Peer>,
+    last_tick: Moment,
+    changes: VecDeque<HealthChange>,
+}
+
+impl Detector {
+    pub fn new(now: Moment, config: DetectorConfig) -> Self {
+        Self {
+            config,
+            hearsay_allowance: Span::ZERO,
+            peers: BTreeMap::new(),
+            last_tick: now,
+            changes: VecDeque::new(),
+        }
+    }
+
+    /// The node itself spoke to us.
+    pub fn heard(&mut self, now: Moment, node: &NodeId) {
+        let fresh = Peer {
+            incarnation: node.incarnation,
+            state: NodeState::Up,
+            reason: None,
+            heard: now,
+            counted_from: now,
+            watched: self.peers.get(&node.name).is_some_and(|peer| peer.watched),
+            left: false,
+        };
+        let changed = match self.peers.get(&node.name) {
+            Some(peer) if peer.incarnation > node.incarnation => return,
+            Some(peer) if peer.incarnation == node.incarnation && peer.left => return,
+            Some(peer) => peer.state != NodeState::Up || peer.incarnation != node.incarnation,
+            None => true,
+        };
+        self.peers.insert(node.name.clone(), fresh);
+        if changed {
+            let change = HealthChange {
+                node: node.clone(),
+                state: NodeState::Up,
+                reason: None,
+            };
+            self.changes.push_back(change);
+        }
+    }
+
+    /// A new announcement of the node arrived, by any route. That vouches only for a peer we do
+    /// not watch: one we work with must be within our own reach.
+    pub fn heard_of(&mut self, now: Moment, node: &NodeId, age: Span) {
+        let watched = self.peers.get(&node.name).is_some_and(|peer| peer.watched);
+        if !watched && age < self.config.suspect_after + self.hearsay_allowance {
+            self.heard(now, node);
+        }
+    }
+
+    /// There is proof that the node is gone, such as a closed connection and a closed port.
+    pub fn gone(&mut self, name: &NodeName, reason: &str) {
+        self.judge(name, NodeState::Down, Some(reason.to_owned()));
+    }
+
+    /// The node said that it is stopping.
+    pub fn left(&mut self, node: &NodeId) {
+        if let Some(peer) = self.peers.get_mut(&node.name)
+            && peer.incarnation == node.incarnation
+        {
+            peer.left = true;
+            self.gone(&node.name, "its agent was stopped");
+        }
+    }
+
+    /// Says which peers get heartbeats from now on, and how often the others announce themselves.
+    pub fn watch(&mut self, now: Moment, watched: impl Fn(&NodeName) -> bool, interval: Span) {
+        self.hearsay_allowance = interval * 2.0;
+        for (name, peer) in &mut self.peers {
+            if watched(name) && !peer.watched {
+                peer.counted_from = now;
+            }
+            peer.watched = watched(name);
+        }
+    }
+
+    pub fn tick(&mut self, now: Moment) {
+        // If this process was frozen or starved, the silence was its own.
+        let paused = now - self.last_tick > self.config.heartbeat * 2.0;
+        self.last_tick = now;
+        let mut verdicts = Vec::new();
+        for (name, peer) in &mut self.peers {
+            if paused {
+                peer.counted_from = now;
+            }
+            let allowance = if peer.watched {
+                Span::ZERO
+            } else {
+                self.hearsay_allowance
+            };
+            let silence = now - peer.counted_from - allowance;
+            if silence >= self.config.down_after {
+                let reason = "it stopped answering: it is frozen, cut off or powered down";
+                verdicts.push((name.clone(), NodeState::Down, Some(reason.to_owned())));
+            } else if silence >= self.config.suspect_after {
+                verdicts.push((name.clone(), NodeState::Suspect, None));
+            }
+        }
+        for (name, state, reason) in verdicts {
+            self.judge(&name, state, reason);
+        }
+    }
+
+    pub fn poll(&mut self) -> Option<HealthChange> {
+        self.changes.pop_front()
+    }
+
+    pub fn health(&self, now: Moment, name: &NodeName) -> Option<Health> {
+        self.peers.get(name).map(|peer| Health {
+            state: peer.state,
+            incarnation: peer.incarnation,
+            silent_for: now - peer.heard,
+            reason: peer.reason.clone(),
+        })
+    }
+
+    fn judge(&mut self, name: &NodeName, state: NodeState, reason: Option<String>) {
+        if let Some(peer) = self.peers.get_mut(name)
+            && peer.state != state
+            && peer.state != NodeState::Down
+        {
+            peer.state = state;
+            peer.reason.clone_from(&reason);
+            let node = NodeId {
+                name: name.clone(),
+                incarnation: peer.incarnation,
+            };
+            self.changes.push_back(HealthChange {
+                node,
+                state,
+                reason,
+            });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use NodeState::{Down, Suspect, Up};
+
+    use super::*;
+
+    fn at(second: u64) -> Moment {
+        Moment::START + Span::secs(second)
+    }
+
+    fn peer(incarnation: u64) -> NodeId {
+        NodeId {
+            name: "n1".parse().unwrap(),
+            incarnation: Incarnation(incarnation),
+        }
+    }
+
+    fn detector(watched: bool) -> Detector {
+        let mut detector = Detector::new(at(0), DetectorConfig::default());
+        detector.heard(at(0), &peer(1));
+        detector.watch(at(0), |_| watched, Span::secs(5));
+        assert_eq!(states(&mut detector), [Up]);
+        detector
+    }
+
+    fn states(detector: &mut Detector) -> Vec<NodeState> {
+        std::iter::from_fn(|| detector.poll())
+            .map(|change| change.state)
+            .collect()
+    }
+
+    #[test]
+    fn hearsay_does_not_keep_a_watched_peer_up() {
+        let mut detector = detector(true);
+        for second in 1..=5 {
+            detector.heard_of(at(second), &peer(1), Span::ZERO);
+            detector.tick(at(second));
+        }
+        assert_eq!(states(&mut detector), [Suspect, Down]);
+        detector.heard(at(6), &peer(1));
+        assert_eq!(states(&mut detector), [Up]);
+    }
+
+    #[test]
+    fn an_unwatched_peer_is_given_time_for_its_announcements() {
+        let mut detector = detector(false);
+        (1..=12).for_each(|second| detector.tick(at(second)));
+        assert_eq!(states(&mut detector), []);
+        (13..=15).for_each(|second| detector.tick(at(second)));
+        assert_eq!(states(&mut detector), [Suspect, Down]);
+    }
+
+    #[test]
+    fn our_own_pause_condemns_nobody() {
+        let mut detector = detector(true);
+        detector.tick(at(60));
+        assert_eq!(states(&mut detector), []);
+    }
+
+    #[test]
+    fn only_a_restart_revives_a_node_that_left() {
+        let mut detector = detector(true);
+        detector.left(&peer(1));
+        detector.heard(at(1), &peer(1));
+        assert_eq!(states(&mut detector), [Down]);
+        detector.heard(at(2), &peer(2));
+        assert_eq!(states(&mut detector), [Up]);
+    }
+}

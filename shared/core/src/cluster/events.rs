@@ -1,0 +1,38 @@
+//! An entry of a node's event log.
+
+use serde::{Deserialize, Serialize};
+
+use super::NodeName;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Level {
+    Info,
+    Error,
+    #[serde(other)]
+    Warning,
+}
+
+impl Level {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Info => "info",
+            Self::Warning => "warning",
+            Self::Error => "error",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    /// The node that logged it.
+    pub node: NodeName,
+    /// Counts that node's events, across restarts.
+    pub seq: u64,
+    /// By that node's wall clock. It orders a timeline for people, and decides nothing.
+    pub unix_ms: i64,
+    pub level: Level,
+    /// A stable word for scripts, such as `node_down`.
+    pub kind: String,
+    pub text: String,
+}

@@ -1,0 +1,78 @@
+//! Text for people: making remote text safe to show, and the wording of lists and counts.
+
+use std::fmt::Display;
+
+/// The most characters of remote text that are shown.
+const MAX_CHARS: usize = 2_000;
+/// The most names that a sentence spells out.
+const MAX_LISTED: usize = 6;
+
+/// Replaces whatever could move a terminal's cursor or reorder its text, and caps the length.
+pub fn clean(text: &str) -> String {
+    let harmless = |c: char| match c {
+        '\n' | '\t' => ' ',
+        c if is_unprintable(c) => char::REPLACEMENT_CHARACTER,
+        c => c,
+    };
+    let mut chars = text.chars();
+    let mut cleaned: String = chars.by_ref().take(MAX_CHARS).map(harmless).collect();
+    if chars.next().is_some() {
+        cleaned.push_str("...");
+    }
+    cleaned
+}
+
+pub(super) fn is_unprintable(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// `a`, `a and b`, `a, b and c`; a long list ends in `and 12 more`.
+pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    let mut items = items.into_iter();
+    let mut words: Vec<_> = items
+        .by_ref()
+        .take(MAX_LISTED)
+        .map(|item| item.to_string())
+        .collect();
+    match items.count() {
+        0 => {}
+        more => words.push(format!("{more} more")),
+    }
+    match words.split_last() {
+        None => "nobody".to_owned(),
+        Some((only, [])) => only.clone(),
+        Some((last, rest)) => format!("{} and {last}", rest.join(", ")),
+    }
+}
+
+/// `1 step`, `3 steps`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// Quotes a word so that a command can be pasted into a shell as it stands.
+pub fn shell_word(word: &str) -> String {
+    let plain = |c: char| c.is_ascii_alphanumeric() || "._-:/".contains(c);
+    match !word.is_empty() && word.chars().all(plain) {
+        true => word.to_owned(),
+        false => format!("'{}'", word.replace('\'', r"'\''")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_do_not_survive_cleaning() {
+        assert_eq!(clean("a\x1b[2Jb\n数\u{202e}"), "a\u{fffd}[2Jb 数\u{fffd}");
+        assert_eq!(clean(&"x".repeat(9_000)).len(), MAX_CHARS + 3);
+    }
+
+    #[test]
+    fn lists_read_as_sentences() {
+        assert_eq!(list(1..=1), "1");
+        assert_eq!(list(1..=3), "1, 2 and 3");
+        assert_eq!(list(1..=9), "1, 2, 3, 4, 5, 6 and 3 more");
+    }
+}

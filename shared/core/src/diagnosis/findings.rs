@@ -1,0 +1,236 @@
+//! From a picture to what needs an operator's attention, gravest first.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use super::{NodePicture, Picture, Run, RunMember};
+use crate::averaging::{Outcome, StepStatus, Wait, WaitKind};
+use crate::cluster::{MemberName, NodeName, NodeState, RunName, Span, clean, list, shell_word};
+
+/// A wait is a finding from here on. One for a trigger is a note from its start.
+const LONG_WAIT: Span = Span::secs(5);
+const GRAVE_WAIT: Span = Span::secs(120);
+/// How long a failed step stays a finding if its member does not step again.
+const RECENT: Span = Span::secs(60);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Severity {
+    Grave,
+    Warning,
+    Note,
+}
+
+impl Severity {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Grave => "grave",
+            Self::Warning => "warning",
+            Self::Note => "note",
+        }
+    }
+}
+
+/// Causes stand before their symptoms, which orders findings of one severity.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FindingKind {
+    NodeDown,
+    NodeSuspect,
+    StepFailed,
+    MemberBehind,
+    AwaitingTrigger,
+    LongWait,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Finding {
+    /// Stays the same for as long as the cause lasts.
+    pub id: String,
+    pub kind: FindingKind,
+    pub severity: Severity,
+    pub nodes: Vec<NodeName>,
+    pub run: Option<RunName>,
+    pub text: String,
+    pub remedy: String,
+}
+
+pub fn diagnose(picture: &Picture) -> Vec<Finding> {
+    let mut findings: Vec<_> = picture.nodes.iter().filter_map(node_health).collect();
+    for run in picture.runs() {
+        findings.extend(long_wait(picture, &run));
+        findings.extend(run.live().filter_map(behind));
+    }
+    findings.extend(failed_steps(picture));
+    findings.sort_by_key(|finding| (finding.severity, finding.kind));
+    findings
+}
+
+pub fn is_healthy(findings: &[Finding]) -> bool {
+    findings
+        .iter()
+        .all(|finding| finding.severity != Severity::Grave)
+}
+
+fn node_health(node: &NodePicture) -> Option<Finding> {
+    let name = &node.name;
+    let silence = node
+        .silent_for
+        .map_or("yet".to_owned(), |span| format!("for {span}"));
+    let (kind, severity, text, remedy) = match node.state {
+        NodeState::Up => return None,
+        NodeState::Suspect => (
+            FindingKind::NodeSuspect,
+            Severity::Warning,
+            format!("{name} has not been heard from {silence}"),
+            "if it stays silent it is counted down, and runs go on without it".to_owned(),
+        ),
+        NodeState::Down => {
+            let reason = clean(node.reason.as_deref().unwrap_or("it does not answer"));
+            let since = node
+                .silent_for
+                .map_or(String::new(), |span| format!(" (silent for {span})"));
+            let remedy =
+                format!("check that machine and start zwermd there: {name} rejoins by itself");
+            (
+                FindingKind::NodeDown,
+                Severity::Grave,
+                format!("{name} is down: {reason}{since}"),
+                remedy,
+            )
+        }
+    };
+    let id = format!("node:{name}");
+    Some(Finding {
+        id,
+        kind,
+        severity,
+        nodes: vec![name.clone()],
+        run: None,
+        text,
+        remedy,
+    })
+}
+
+/// One finding for a run, from the wait that is nearest to the cause.
+fn long_wait(picture: &Picture, run: &Run) -> Option<Finding> {
+    let waits: Vec<(&StepStatus, &Wait)> = run
+        .steps()
+        .filter_map(|step| Some((step, step.wait.as_ref()?)))
+        .collect();
+    let own = |wait: &Wait| matches!(wait.kind, WaitKind::Trigger | WaitKind::Trainer);
+    let &(step, wait) = waits
+        .iter()
+        .max_by_key(|(_, wait)| (own(wait), wait.seconds))?;
+    let (name, waited) = (run.name, wait.seconds);
+    // A member that said when it would be ready is not late before then.
+    let early = waits
+        .iter()
+        .any(|(step, _)| step.scheduled_in > Some(Span::ZERO));
+    let severity = match waited {
+        _ if waited >= GRAVE_WAIT && !early => Severity::Grave,
+        _ if waited >= LONG_WAIT && !early => Severity::Warning,
+        _ if waited >= LONG_WAIT || wait.kind == WaitKind::Trigger => Severity::Note,
+        _ => return None,
+    };
+    let culprits: Vec<&MemberName> = match own(wait) {
+        true => waits
+            .iter()
+            .filter(|(_, w)| w.kind == wait.kind)
+            .map(|(s, _)| &s.member)
+            .collect(),
+        false => step.waiting_for.iter().collect(),
+    };
+    let nodes: Vec<_> = BTreeSet::from_iter(culprits.iter().map(|member| member.node()))
+        .into_iter()
+        .collect();
+    let all_up = nodes
+        .iter()
+        .all(|node| picture.node(node).is_some_and(|n| n.state == NodeState::Up));
+    let (who, flag) = (
+        list(&culprits),
+        format!("--run {}", shell_word(name.as_str())),
+    );
+    let cancel = format!("`zwerm step cancel {flag}` ends the wait");
+    let (what, remedy) = match wait.kind {
+        WaitKind::Trigger => (
+            format!("a trigger on {who}"),
+            format!("`zwerm step trigger {flag}` starts it"),
+        ),
+        WaitKind::Trainer => (
+            format!("the trainer of {who} to hand over its tensors"),
+            format!("it does so when it calls result(); {cancel}"),
+        ),
+        WaitKind::Members if culprits.is_empty() => (
+            clean(&wait.text),
+            format!("start the missing trainers under this run's name; {cancel}"),
+        ),
+        WaitKind::Members if all_up => (
+            format!("{who}: the agent is up, the trainer has not stepped"),
+            format!("see whether that trainer is slow or hung; {cancel}"),
+        ),
+        _ => (
+            clean(&wait.text),
+            format!("look at {} and its links; {cancel}", list(&nodes)),
+        ),
+    };
+    let time_left = waits.iter().filter_map(|(step, _)| step.time_left).min();
+    let limit = time_left.map_or(String::new(), |left| format!(" (times out in {left})"));
+    Some(Finding {
+        id: format!("wait:{name}"),
+        kind: match wait.kind {
+            WaitKind::Trigger => FindingKind::AwaitingTrigger,
+            _ => FindingKind::LongWait,
+        },
+        severity,
+        nodes,
+        run: Some(name.clone()),
+        text: format!("run {name} has waited {waited} for {what}{limit}"),
+        remedy,
+    })
+}
+
+fn behind(member: &RunMember) -> Option<Finding> {
+    let (name, run) = (&member.status.name, &member.status.run);
+    member.status.behind.then(|| Finding {
+        id: format!("behind:{run}:{name}"),
+        kind: FindingKind::MemberBehind,
+        severity: Severity::Warning,
+        nodes: vec![name.node()],
+        run: Some(run.clone()),
+        text: format!("{name} could not learn how a round of run {run} ended, and may be behind"),
+        remedy: "its next round brings it level with the others".to_owned(),
+    })
+}
+
+/// The last steps of attached members that failed a moment ago. Each cause is given once.
+fn failed_steps(picture: &Picture) -> Vec<Finding> {
+    let mut findings: Vec<Finding> = Vec::new();
+    for node in picture.live() {
+        for last in node
+            .averaging
+            .members
+            .iter()
+            .filter_map(|member| member.last.as_ref())
+        {
+            let Some(Outcome::Failed { fault, hint }) = &last.step.outcome else {
+                continue;
+            };
+            let (run, culprit) = (&last.step.run, fault.member.as_ref());
+            let id = format!("failed:{run}:{}", culprit.map_or("", MemberName::as_str));
+            if last.ended_ago + node.averaging_age < RECENT && findings.iter().all(|f| f.id != id) {
+                findings.push(Finding {
+                    id,
+                    kind: FindingKind::StepFailed,
+                    severity: Severity::Warning,
+                    nodes: culprit.map(MemberName::node).into_iter().collect(),
+                    run: Some(run.clone()),
+                    text: clean(&format!("a step of run {run} failed: {}", fault.text)),
+                    remedy: clean(hint.as_deref().unwrap_or("`zwerm events` has the details")),
+                });
+            }
+        }
+    }
+    findings
+}

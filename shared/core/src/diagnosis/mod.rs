@@ -1,0 +1,9 @@
+//! The picture of a whole cluster, and what is wrong in it.
+
+mod findings;
+mod picture;
+mod runs;
+
+pub use findings::{Finding, FindingKind, Severity, diagnose, is_healthy};
+pub use picture::{NodePicture, Picture};
+pub use runs::{Run, RunMember};

@@ -1,0 +1,8 @@
+//! The rules of zwerm. Nothing here reads a clock, a file or a socket: a machine is given the time
+//! and an input, and returns outputs and its next deadline.
+
+pub mod averaging;
+pub mod cluster;
+pub mod diagnosis;
+pub mod jobs;
+pub mod tensor;

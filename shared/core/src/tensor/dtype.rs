@@ -1,0 +1,55 @@
+//! The element types that can be averaged. All are stored little-endian.
+
+use std::fmt;
+
+use half::{bf16, f16};
+use serde::{Deserialize, Serialize};
+
+/// Ordered widest first, which is the order in which they lie in a flat buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Dtype {
+    F64,
+    F32,
+    F16,
+    Bf16,
+}
+
+impl Dtype {
+    pub const ALL: [Self; 4] = [Self::F64, Self::F32, Self::F16, Self::Bf16];
+
+    /// Bytes an element.
+    pub fn size(self) -> usize {
+        match self {
+            Self::F64 => 8,
+            Self::F32 => 4,
+            Self::F16 | Self::Bf16 => 2,
+        }
+    }
+
+    /// The values in `bytes`, one at a time. It is slow, and meant for explaining and checking.
+    pub fn values(self, bytes: &[u8]) -> impl Iterator<Item = f64> {
+        bytes.chunks_exact(self.size()).map(move |element| {
+            let mut padded = [0; 8];
+            padded[..element.len()].copy_from_slice(element);
+            let bits = u64::from_le_bytes(padded);
+            match self {
+                Self::F64 => f64::from_bits(bits),
+                Self::F32 => f32::from_bits(bits as u32).into(),
+                Self::F16 => f16::from_bits(bits as u16).into(),
+                Self::Bf16 => bf16::from_bits(bits as u16).into(),
+            }
+        })
+    }
+}
+
+impl fmt::Display for Dtype {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::F64 => "f64",
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+            Self::Bf16 => "bf16",
+        })
+    }
+}

@@ -1,0 +1,3 @@
+//! The deterministic simulator. The end-to-end tests and their harness are in `e2e`.
+
+pub mod sim;

@@ -1,0 +1,41 @@
+//! The simulated network: it delays, reorders, repeats, loses and cuts.
+
+use rand::RngExt;
+use zwerm_core::cluster::Span;
+
+use super::scenario::{Rng, up_to};
+
+pub struct Network {
+    pub delay: Span,
+    pub loss: f64,
+    pub cuts: Vec<(u32, u32)>,
+}
+
+impl Network {
+    pub fn is_cut(&self, from: usize, to: usize) -> bool {
+        from != to
+            && self
+                .cuts
+                .iter()
+                .any(|(a, b)| a & (1 << from) != 0 && b & (1 << to) != 0)
+    }
+
+    /// After what delays a message arrives: not at all, once or twice.
+    pub fn datagram(&self, rng: &mut Rng, from: usize, to: usize) -> Vec<Span> {
+        if self.is_cut(from, to) || rng.random_bool(self.loss) {
+            return Vec::new();
+        }
+        let copies = 1 + usize::from(rng.random_bool(0.02));
+        (0..copies).map(|_| self.latency(rng)).collect()
+    }
+
+    /// A lane makes up for loss, but not for a cut.
+    pub fn lane(&self, rng: &mut Rng, from: usize, to: usize) -> Option<Span> {
+        (!self.is_cut(from, to)).then(|| self.latency(rng))
+    }
+
+    fn latency(&self, rng: &mut Rng) -> Span {
+        let straggler = if rng.random_bool(0.03) { 6.0 } else { 1.0 };
+        up_to(rng, self.delay * straggler)
+    }
+}

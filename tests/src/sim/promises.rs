@@ -1,0 +1,274 @@
+//! The promises of averaging, checked against what the simulator alone can see.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::AddAssign;
+
+use zwerm_core::averaging::commit::Standing;
+use zwerm_core::averaging::{Exchange, Outcome, Round, Stage, StepStatus};
+use zwerm_core::cluster::{AttemptId, MemberId, MemberName, Moment, NodeId};
+use zwerm_core::tensor::{Dtype, Layout};
+
+use super::trainer::Stepping;
+
+pub type Violation = String;
+
+macro_rules! promise {
+    ($holds:expr, $($otherwise:tt)*) => {
+        if !$holds {
+            return Err(format!($($otherwise)*));
+        }
+    };
+}
+pub(super) use promise;
+
+/// What a run went through, so that a test can tell a clean run from an empty one.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tally {
+    pub events: u64,
+    pub commits: u64,
+    /// Commits by a member that had lost a groupmate.
+    pub commits_after_loss: u64,
+    /// Aborts by a member that held the whole result.
+    pub late_aborts: u64,
+    pub cancels: u64,
+    pub timeouts: u64,
+    pub failures: u64,
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.events += other.events;
+        self.commits += other.commits;
+        self.commits_after_loss += other.commits_after_loss;
+        self.late_aborts += other.late_aborts;
+        self.cancels += other.cancels;
+        self.timeouts += other.timeouts;
+        self.failures += other.failures;
+    }
+}
+
+struct Contribution {
+    weight: f64,
+    tensors: Vec<u8>,
+    gather: Vec<u8>,
+}
+
+#[derive(Default)]
+struct AttemptRecord {
+    seats: Vec<(MemberId, MemberName)>,
+    given: BTreeMap<MemberName, Contribution>,
+    holders: BTreeSet<MemberId>,
+    endings: BTreeMap<MemberId, Standing>,
+    /// Every member that any member gave up on.
+    lost: BTreeSet<MemberName>,
+    result: Option<Vec<u8>>,
+}
+
+#[derive(Default)]
+pub struct Promises {
+    attempts: BTreeMap<AttemptId, AttemptRecord>,
+    crashed: BTreeSet<NodeId>,
+    pub tally: Tally,
+}
+
+impl Promises {
+    pub fn crashed(&mut self, node: NodeId) {
+        self.crashed.insert(node);
+    }
+
+    pub fn exchange_began(
+        &mut self,
+        exchange: &Exchange,
+        step: &Stepping,
+    ) -> Result<(), Violation> {
+        let id = &step.id;
+        promise!(
+            step.loaded,
+            "step {id} began to exchange before it was triggered"
+        );
+        promise!(
+            exchange.weight == step.weight,
+            "step {id} exchanges with a stale weight"
+        );
+        let record = self
+            .attempts
+            .entry(exchange.group.attempt.clone())
+            .or_default();
+        let seats = exchange.group.seats.iter();
+        record.seats = seats
+            .map(|seat| (seat.ticket.member.clone(), seat.name.clone()))
+            .collect();
+        let (tensors, gather) = (step.tensors.clone(), step.gather.clone());
+        let contribution = Contribution {
+            weight: step.weight,
+            tensors,
+            gather,
+        };
+        let earlier = record
+            .given
+            .insert(exchange.name(exchange.rank).clone(), contribution);
+        promise!(earlier.is_none(), "step {id} entered one attempt twice");
+        Ok(())
+    }
+
+    pub fn holds(&mut self, exchange: &Exchange) {
+        let record = self
+            .attempts
+            .entry(exchange.group.attempt.clone())
+            .or_default();
+        record.holders.insert(exchange.member().clone());
+    }
+
+    pub fn attempt_ended(
+        &mut self,
+        attempt: &AttemptId,
+        member: MemberId,
+        standing: Standing,
+        lost: Vec<MemberName>,
+    ) -> Result<(), Violation> {
+        let record = self.attempts.entry(attempt.clone()).or_default();
+        if standing == Standing::Committed {
+            let all_hold = record.holders.len() == record.seats.len();
+            promise!(
+                all_hold,
+                "{member} committed {attempt} before all held the result"
+            );
+            self.tally.commits_after_loss += u64::from(!lost.is_empty());
+        }
+        self.tally.late_aborts +=
+            u64::from(standing == Standing::Aborted && record.holders.contains(&member));
+        record.endings.insert(member, standing);
+        record.lost.extend(lost);
+
+        // Survivors must agree unless more went wrong than one member's crash.
+        let crashed = |name: &MemberName| {
+            record
+                .seats
+                .iter()
+                .any(|(id, seat)| seat == name && self.crashed.contains(&id.node))
+        };
+        if record.lost.len() <= 1 && record.lost.iter().all(crashed) {
+            let survivors = record
+                .endings
+                .iter()
+                .filter(|(id, _)| !self.crashed.contains(&id.node));
+            let endings: BTreeSet<_> = survivors.map(|(_, standing)| *standing).collect();
+            let split =
+                endings.contains(&Standing::Committed) && endings.contains(&Standing::Aborted);
+            promise!(
+                !split,
+                "the survivors of {attempt} disagree: {:?}",
+                record.endings
+            );
+        }
+        Ok(())
+    }
+
+    /// `mean` is the member's second buffer.
+    pub fn step_finished(
+        &mut self,
+        status: &StepStatus,
+        step: &Stepping,
+        mean: Option<&[u8]>,
+        layout: &Layout,
+    ) -> Result<(), Violation> {
+        let id = &step.id;
+        let cancelled = matches!(status.outcome, Some(Outcome::Cancelled { .. }));
+        promise!(
+            status.stage == Stage::Finished,
+            "step {id} ended in stage {:?}",
+            status.stage
+        );
+        promise!(
+            cancelled || !step.cancelled,
+            "step {id} outlived a cancel that came in time"
+        );
+        match &status.outcome {
+            Some(Outcome::Done(round)) => {
+                self.tally.commits += 1;
+                let mean = mean.ok_or_else(|| format!("step {id} is done without an exchange"))?;
+                self.check_result(round, mean, layout)?;
+            }
+            Some(Outcome::Cancelled { .. }) => self.tally.cancels += 1,
+            Some(Outcome::TimedOut { .. }) => self.tally.timeouts += 1,
+            Some(Outcome::Failed { .. }) => self.tally.failures += 1,
+            _ => return Err(format!("step {id} ended without an outcome")),
+        }
+        Ok(())
+    }
+
+    fn check_result(
+        &mut self,
+        round: &Round,
+        mean: &[u8],
+        layout: &Layout,
+    ) -> Result<(), Violation> {
+        let attempt = &round.attempt;
+        let record = self.attempts.entry(attempt.clone()).or_default();
+        let named = round.members.iter().eq(record.given.keys());
+        promise!(
+            named,
+            "{attempt} names {:?}, which are not those that gave",
+            round.members
+        );
+        let gathered = round.gathered.iter().map(|bytes| &bytes[..]);
+        let whole = gathered.eq(record.given.values().map(|given| &given.gather[..]));
+        promise!(whole, "{attempt} garbled the gathered data");
+        let expected = record
+            .result
+            .get_or_insert_with(|| plain_mean(&record.given, layout));
+        promise!(
+            mean == expected,
+            "{attempt} committed something other than the weighted mean"
+        );
+        Ok(())
+    }
+}
+
+/// Holds a step that is under way to its deadline, and to explaining itself.
+pub fn step_is_sound(now: Moment, status: &StepStatus, step: &Stepping) -> Result<(), Violation> {
+    let id = &step.id;
+    let explained = status
+        .wait
+        .as_ref()
+        .is_some_and(|wait| !wait.text.is_empty());
+    promise!(
+        explained && status.time_left.is_some(),
+        "step {id} cannot explain its wait"
+    );
+    promise!(
+        step.deadline.is_none_or(|at| now < at),
+        "step {id} outlived its deadline"
+    );
+    promise!(
+        status.began_allreduce == step.began,
+        "step {id} is wrong about having begun"
+    );
+    promise!(
+        status.triggered || !step.loaded,
+        "step {id} forgot its trigger"
+    );
+    Ok(())
+}
+
+/// The reference: the definition, one element at a time. The sums are exact, so bits must match.
+fn plain_mean(given: &BTreeMap<MemberName, Contribution>, layout: &Layout) -> Vec<u8> {
+    let total: f64 = given.values().map(|member| member.weight).sum();
+    let mut mean = Vec::new();
+    for chunk in layout.chunks(0..layout.bytes(), layout.bytes().next_multiple_of(8)) {
+        let mut sums = vec![0f64; chunk.range.len() / chunk.dtype.size()];
+        for member in given.values().filter(|member| member.weight > 0.0) {
+            let values = chunk.dtype.values(&member.tensors[chunk.range.clone()]);
+            sums.iter_mut()
+                .zip(values)
+                .for_each(|(sum, value)| *sum += member.weight * value);
+        }
+        for sum in sums {
+            match chunk.dtype {
+                Dtype::F64 => mean.extend((sum / total).to_le_bytes()),
+                _ => mean.extend(((sum / total) as f32).to_le_bytes()),
+            }
+        }
+    }
+    mean
+}

@@ -1,0 +1,102 @@
+//! A simulated trainer: it steps again and again, and now and then does something awkward.
+
+use rand::RngExt;
+use zwerm_core::averaging::StepOptions;
+use zwerm_core::cluster::{MemberId, Moment, Span, StepId};
+use zwerm_core::tensor::{Dtype, Layout};
+
+use super::lanes::{Parcel, Transfer};
+use super::scenario::{Rng, up_to};
+
+#[derive(Clone, Debug)]
+pub enum Act {
+    Attach,
+    Step,
+    /// An operator's trigger, which does not bring the tensors with it.
+    Permit(StepId),
+    Trigger(StepId),
+    Reweigh(StepId, f64),
+    Cancel(StepId),
+    Detach,
+}
+
+#[derive(Default)]
+pub struct Trainer {
+    pub member: Option<MemberId>,
+    pub step: Option<Stepping>,
+    pub transfer: Option<Transfer>,
+    /// Parcels for an exchange that has not started here yet.
+    pub parked: Vec<Parcel>,
+    /// It has committed a round that it began after the storm.
+    pub recovered: bool,
+}
+
+/// What the trainer itself knows of its step, to hold the machine to.
+pub struct Stepping {
+    pub id: StepId,
+    pub tensors: Vec<u8>,
+    pub weight: f64,
+    pub gather: Vec<u8>,
+    pub loaded: bool,
+    pub began: bool,
+    pub cancelled: bool,
+    /// On its own node's clock.
+    pub deadline: Option<Moment>,
+    pub after_storm: bool,
+}
+
+pub fn draw_options(rng: &mut Rng, mischief: f64) -> StepOptions {
+    StepOptions {
+        weight: if rng.random_bool(2.0 * mischief) {
+            0.0
+        } else {
+            rng.random_range(1..9).into()
+        },
+        timeout: rng
+            .random_bool(2.0 * mischief)
+            .then(|| up_to(rng, Span::secs(2))),
+        scheduled_in: rng.random_bool(mischief).then(|| up_to(rng, Span::secs(2))),
+        allow_retries: !rng.random_bool(mischief),
+        require_trigger: rng.random_bool(0.25),
+        gather: rng.random::<[u8; 3]>().to_vec().into(),
+    }
+}
+
+/// Small whole numbers, whose weighted sums are exact.
+pub fn draw_tensors(rng: &mut Rng, layout: &Layout, mischief: f64) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(layout.bytes());
+    for chunk in layout.chunks(0..layout.bytes(), layout.bytes().next_multiple_of(8)) {
+        for _ in 0..chunk.range.len() / chunk.dtype.size() {
+            let value = rng.random::<i8>();
+            match chunk.dtype {
+                Dtype::F64 => bytes.extend(f64::from(value).to_le_bytes()),
+                _ => bytes.extend(f32::from(value).to_le_bytes()),
+            }
+        }
+    }
+    if rng.random_bool(mischief) {
+        let word = rng.random_range(0..bytes.len() / 8) * 8;
+        bytes[word..word + 8].fill(0xff);
+    }
+    bytes
+}
+
+/// What the trainer will do to its step, and after how long.
+pub fn draw_acts(rng: &mut Rng, step: &Stepping, delay: Span, mischief: f64) -> Vec<(Span, Act)> {
+    let id = || step.id.clone();
+    let weight = rng.random_range(1..9).into();
+    let candidates = [
+        (f64::from(!step.loaded), Act::Trigger(id())),
+        (0.3, Act::Permit(id())),
+        (0.3, Act::Reweigh(id(), weight)),
+        (mischief, Act::Cancel(id())),
+        (mischief / 4.0, Act::Detach),
+    ];
+    let mut acts = Vec::new();
+    for (chance, act) in candidates {
+        if rng.random_bool(chance) {
+            acts.push((up_to(rng, delay * 6.0 + Span::millis(50)), act));
+        }
+    }
+    acts
+}
