@@ -26,6 +26,9 @@ pub struct JobStatus {
     /// Set when it failed only because another node's share did.
     #[serde(default)]
     pub blames: Option<NodeName>,
+    /// It failed because its time ran out.
+    #[serde(default)]
+    pub timed_out: bool,
     #[serde(default)]
     pub result: Option<JobResult>,
 }

@@ -1,1 +1,13 @@
+//! What an agent shares with programs on its own machine: a Unix socket, memory, and files.
 
+mod arena;
+mod buffers;
+mod client;
+mod connection;
+pub mod files;
+pub mod paths;
+
+pub use arena::Arena;
+pub use buffers::{Buffers, Input, Window};
+pub use client::Trainer;
+pub use connection::{Connection, Listener};

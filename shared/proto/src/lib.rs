@@ -1,1 +1,21 @@
+//! What zwerm's programs say to one another, and how it is framed.
+//!
+//! Peers and remote consoles speak CBOR with named fields; the local socket speaks JSON. A
+//! connection states its version first. Within a version, fields and variants may be added: a
+//! reader skips fields that it does not know, and reads such a variant as `Unknown`.
 
+pub mod command;
+pub mod console;
+mod failure;
+pub mod frame;
+pub mod handshake;
+pub mod local;
+pub mod peer;
+pub mod units;
+
+pub use failure::{Failure, FailureKind};
+
+/// The version of everything that crosses a socket.
+pub const PROTOCOL: u32 = 1;
+/// The port of an address that names none.
+pub const DEFAULT_PORT: u16 = 7411;

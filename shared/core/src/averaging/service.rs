@@ -17,13 +17,14 @@ use super::{
     Rejection, Status, StepChange, StepOptions, StepStatus, Timer, Traffic,
 };
 use crate::cluster::{
-    AttemptId, HealthChange, MemberId, MemberName, Moment, NodeId, NodeState, RunName, StepId,
+    AttemptId, HealthChange, MemberId, MemberName, Moment, NodeId, NodeState, RunName, Span, StepId,
 };
 
 /// Finished steps that can still be asked about, beside each member's last.
 const MAX_FINISHED: usize = 256;
-/// Finished steps that are announced.
+/// Finished steps that are announced, and for how long.
 const MAX_RECENT: usize = 8;
+const RECENT: Span = Span::secs(600);
 /// Members that have left, and can still answer for their attempts.
 const MAX_DEPARTED: usize = 64;
 /// The most runs that one agent makes groups for. Seekers of further ones are ignored.
@@ -311,7 +312,10 @@ impl Averaging {
                 .keys()
                 .filter_map(|id| self.member(now, id).ok())
                 .collect(),
-            recent: recent.map(|last| last_step(now, last)).collect(),
+            recent: recent
+                .filter(|(_, ended)| now - *ended < RECENT)
+                .map(|last| last_step(now, last))
+                .collect(),
         }
     }
 }

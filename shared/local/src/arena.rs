@@ -1,0 +1,100 @@
+//! An arena: a memory file that two processes map, sealed so that neither can shrink it under the
+//! other.
+//!
+//! The other process can write to it at any time. Its contents are therefore only ever treated as
+//! plain bytes: nothing read from an arena becomes a length, an index or a pointer.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{self, MemfdFlags, SealFlags};
+
+pub struct Arena {
+    file: OwnedFd,
+    map: MmapRaw,
+}
+
+impl Arena {
+    pub fn create(bytes: usize) -> io::Result<Self> {
+        let file = fs::memfd_create("zwerm", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        fs::ftruncate(&file, bytes as u64)?;
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Self::open(file)
+    }
+
+    /// Maps an arena that another process made. Without the seal, a truncation there would crash
+    /// this process.
+    pub fn open(file: OwnedFd) -> io::Result<Self> {
+        if !fs::fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
+            let text = "shared memory must be a memory file that is sealed against shrinking";
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, text));
+        }
+        let map = MmapOptions::new().map_raw(&file)?;
+        Ok(Self { file, map })
+    }
+
+    pub fn size(&self) -> usize {
+        self.map.len()
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: a shared reference rules out `bytes_mut`, and the callers of `part_mut` do not
+        // let `bytes` be called.
+        unsafe { self.part(0..self.size()) }
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the exclusive reference rules out every other slice in this process.
+        unsafe { self.part_mut(0..self.size()) }
+    }
+
+    /// # Safety
+    /// No mutable slice of this process may overlap `range` while the result lives.
+    pub(crate) unsafe fn part(&self, range: Range<usize>) -> &[u8] {
+        assert!(range.start <= range.end && range.end <= self.size());
+        // SAFETY: the range lies in the mapping, which the seal keeps valid while `self` lives.
+        unsafe { std::slice::from_raw_parts(self.map.as_ptr().add(range.start), range.len()) }
+    }
+
+    /// # Safety
+    /// No other slice of this process may overlap `range` while the result lives.
+    #[allow(clippy::mut_from_ref)]
+    pub(crate) unsafe fn part_mut(&self, range: Range<usize>) -> &mut [u8] {
+        assert!(range.start <= range.end && range.end <= self.size());
+        // SAFETY: as in `part`.
+        unsafe {
+            std::slice::from_raw_parts_mut(self.map.as_mut_ptr().add(range.start), range.len())
+        }
+    }
+}
+
+impl AsFd for Arena {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_mappings_share_their_bytes_and_cannot_be_shrunk() {
+        let mut ours = Arena::create(5_000).unwrap();
+        let theirs = Arena::open(ours.as_fd().try_clone_to_owned().unwrap()).unwrap();
+        ours.bytes_mut()[4_999] = 7;
+        assert_eq!(theirs.bytes()[4_999], 7);
+        assert!(fs::ftruncate(&ours, 0).is_err());
+    }
+
+    #[test]
+    fn an_ordinary_file_is_refused() {
+        let file = tempfile::tempfile().unwrap();
+        file.set_len(4_096).unwrap();
+        assert!(Arena::open(file.into()).is_err());
+    }
+}

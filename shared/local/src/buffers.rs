@@ -1,0 +1,210 @@
+//! A member's two buffers: its tensors, wherever they lie, and the one for the mean.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::Arc;
+
+use tokio::sync::{Mutex, OwnedMutexGuard};
+use zwerm_core::tensor::Layout;
+
+use crate::Arena;
+
+/// A run of the flat buffer that lies in one piece in one arena.
+struct Extent {
+    flat: Range<usize>,
+    arena: usize,
+    offset: usize,
+}
+
+/// A member's tensors, read as if they were one flat buffer.
+pub struct Input {
+    arenas: Vec<Arena>,
+    /// In flat order.
+    extents: Vec<Extent>,
+}
+
+impl Input {
+    /// The bytes of `range`: in place if they lie together, and else gathered into `scratch`.
+    pub fn read<'a>(&'a self, range: Range<usize>, scratch: &'a mut Vec<u8>) -> &'a [u8] {
+        let first = self
+            .extents
+            .partition_point(|extent| extent.flat.end <= range.start);
+        let touched = self.extents[first..]
+            .iter()
+            .take_while(|extent| extent.flat.start < range.end);
+        scratch.clear();
+        for Extent {
+            flat,
+            arena,
+            offset,
+        } in touched
+        {
+            let (start, end) = (range.start.max(flat.start), range.end.min(flat.end));
+            let piece =
+                &self.arenas[*arena].bytes()[offset + (start - flat.start)..][..end - start];
+            if piece.len() == range.len() {
+                return piece;
+            }
+            scratch.extend_from_slice(piece);
+        }
+        scratch
+    }
+}
+
+pub struct Buffers {
+    pub input: Input,
+    output: Arc<Mutex<Arena>>,
+    bytes: usize,
+}
+
+impl Buffers {
+    /// `places` gives an index into `arenas` and an offset for each tensor of `layout`.
+    pub fn new(
+        layout: &Layout,
+        output: Arena,
+        arenas: Vec<Arena>,
+        places: impl IntoIterator<Item = (usize, usize)>,
+    ) -> io::Result<Self> {
+        let invalid = |text: String| io::Error::new(io::ErrorKind::InvalidInput, text);
+        if output.size() < layout.bytes() {
+            return Err(invalid(
+                "the memory for the mean is smaller than the tensors".to_owned(),
+            ));
+        }
+        let mut places = places.into_iter();
+        let mut extents = Vec::new();
+        for (index, flat) in layout.ranges().iter().cloned().enumerate() {
+            let fits = |&(arena, offset): &(usize, usize)| {
+                let room = arenas
+                    .get(arena)
+                    .and_then(|arena| arena.size().checked_sub(offset));
+                room.is_some_and(|room| room >= flat.len())
+            };
+            let outside = || invalid(format!("tensor {index} lies outside its shared memory"));
+            let (arena, offset) = places.next().filter(fits).ok_or_else(outside)?;
+            extents.push(Extent {
+                flat,
+                arena,
+                offset,
+            });
+        }
+        extents.retain(|extent| !extent.flat.is_empty());
+        extents.sort_by_key(|extent| extent.flat.start);
+        extents.dedup_by(|next, last| {
+            let joins = next.arena == last.arena && next.offset == last.offset + last.flat.len();
+            if joins {
+                last.flat.end = next.flat.end;
+            }
+            joins
+        });
+        let output = Arc::new(Mutex::new(output));
+        Ok(Self {
+            input: Input { arenas, extents },
+            output,
+            bytes: layout.bytes(),
+        })
+    }
+
+    /// For tensors that already lie in flat order in `input`.
+    pub fn flat(layout: &Layout, input: Arena) -> io::Result<Self> {
+        let places = layout.ranges().iter().map(|range| (0, range.start));
+        Self::new(layout, Arena::create(layout.bytes())?, vec![input], places)
+    }
+
+    /// The whole buffer for the mean, once every window of an earlier attempt is gone. So the
+    /// stragglers of a failed attempt can never write into the next one's result.
+    pub async fn output(&self) -> Window {
+        Window {
+            lease: Arc::new(self.output.clone().lock_owned().await),
+            range: 0..self.bytes,
+        }
+    }
+}
+
+type Lease = Arc<OwnedMutexGuard<Arena>>;
+
+/// The sole right to a part of the buffer for the mean.
+pub struct Window {
+    lease: Lease,
+    range: Range<usize>,
+}
+
+impl Window {
+    /// Splits off the first `bytes`.
+    pub fn take(&mut self, bytes: usize) -> Self {
+        assert!(bytes <= self.range.len());
+        let front = self.range.start..self.range.start + bytes;
+        self.range.start = front.end;
+        Self {
+            lease: self.lease.clone(),
+            range: front,
+        }
+    }
+}
+
+impl Deref for Window {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the lease is the only way to this arena, and `take` keeps its windows disjoint.
+        unsafe { self.lease.part(self.range.clone()) }
+    }
+}
+
+impl DerefMut for Window {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and this window is borrowed exclusively.
+        unsafe { self.lease.part_mut(self.range.clone()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use zwerm_core::tensor::{Dtype, TensorSpec};
+
+    use super::*;
+
+    fn buffers(places: [(usize, usize); 2]) -> io::Result<Buffers> {
+        let spec = |dtype| TensorSpec {
+            name: String::new(),
+            dtype,
+            shape: vec![2],
+        };
+        let layout = Layout::try_from(vec![spec(Dtype::F16), spec(Dtype::F32)]).unwrap();
+        let mut arena = Arena::create(100)?;
+        arena
+            .bytes_mut()
+            .iter_mut()
+            .zip(0..)
+            .for_each(|(byte, index)| *byte = index);
+        Buffers::new(&layout, Arena::create(12)?, vec![arena], places)
+    }
+
+    #[test]
+    fn scattered_tensors_read_as_one_buffer() {
+        let buffers = buffers([(0, 10), (0, 92)]).unwrap();
+        assert_eq!(
+            buffers.input.read(6..11, &mut Vec::new()),
+            [98, 99, 10, 11, 12]
+        );
+        assert_eq!(buffers.input.read(0..2, &mut Vec::new()), [92, 93]);
+    }
+
+    #[test]
+    fn a_tensor_outside_its_arena_is_refused() {
+        for bad in [(0, 93), (1, 0), (0, usize::MAX)] {
+            assert!(buffers([(0, 0), bad]).is_err(), "{bad:?}");
+        }
+    }
+
+    #[tokio::test]
+    async fn the_mean_is_not_lent_twice() {
+        let buffers = buffers([(0, 0), (0, 8)]).unwrap();
+        let straggler = buffers.output().await.take(4);
+        assert!(buffers.output.try_lock().is_err());
+        drop(straggler);
+        assert_eq!(buffers.output().await.len(), 12);
+    }
+}

@@ -1,0 +1,193 @@
+//! The agent's Unix socket: a byte stream that can also carry descriptors.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, Interest, ReadBuf};
+use tokio::net::{UnixListener, UnixStream};
+use zwerm_proto::frame::Encoding::Json;
+use zwerm_proto::local::{MAX_ARENAS, Reply, Request};
+use zwerm_proto::{Failure, FailureKind, PROTOCOL};
+
+const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_ARENAS));
+/// The kernel takes socket paths of at most 107 bytes.
+const MAX_PATH: usize = 107;
+
+/// A path to the same socket that the kernel will take. The file keeps it valid.
+fn shortened(path: &Path) -> io::Result<(PathBuf, Option<File>)> {
+    match (path.parent(), path.file_name()) {
+        (Some(parent), Some(name)) if path.as_os_str().len() > MAX_PATH => {
+            let folder = File::open(parent)?;
+            Ok((
+                Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(name),
+                Some(folder),
+            ))
+        }
+        _ => Ok((path.to_owned(), None)),
+    }
+}
+
+/// Removes its socket file when it is dropped.
+pub struct Listener {
+    listener: UnixListener,
+    path: PathBuf,
+}
+
+impl Listener {
+    /// Replaces what is at `path`, so the caller must hold the folder's lock. The socket is for
+    /// this user alone, or for `group` as well.
+    pub fn bind(path: &Path, group: Option<u32>) -> io::Result<Self> {
+        // It gets its real name only once it has its permissions.
+        let draft = path.with_extension("new");
+        fs::remove_file(&draft).ok();
+        let (short, _folder) = shortened(&draft)?;
+        let listener = UnixListener::bind(short)?;
+        fs::set_permissions(
+            &draft,
+            Permissions::from_mode(group.map_or(0o600, |_| 0o660)),
+        )?;
+        std::os::unix::fs::chown(&draft, None, group)?;
+        fs::rename(&draft, path)?;
+        Ok(Self {
+            listener,
+            path: path.to_owned(),
+        })
+    }
+
+    pub async fn accept(&self) -> io::Result<Connection> {
+        Ok(Connection {
+            stream: self.listener.accept().await?.0,
+            descriptors: Vec::new(),
+        })
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        fs::remove_file(&self.path).ok();
+    }
+}
+
+pub struct Connection {
+    stream: UnixStream,
+    descriptors: Vec<OwnedFd>,
+}
+
+impl Connection {
+    /// Connects and says hello.
+    pub async fn open(path: &Path) -> Result<Self, Failure> {
+        let connecting = async {
+            let (short, _folder) = shortened(path)?;
+            let stream = UnixStream::connect(short).await?;
+            let mut connection = Self {
+                stream,
+                descriptors: Vec::new(),
+            };
+            let reply = connection
+                .ask(&Request::Hello { protocol: PROTOCOL }, &[])
+                .await?;
+            Ok::<_, io::Error>((connection, reply))
+        };
+        match connecting.await {
+            Ok((_, Reply::Error(failure))) => Err(failure),
+            Ok((connection, _)) => Ok(connection),
+            Err(error) => {
+                let kind = match error.kind() {
+                    io::ErrorKind::PermissionDenied => FailureKind::Denied,
+                    _ => FailureKind::Unreachable,
+                };
+                Err(kind.because(format!("no agent answers at {}: {error}", path.display())))
+            }
+        }
+    }
+
+    pub async fn ask(&mut self, request: &Request, pass: &[BorrowedFd<'_>]) -> io::Result<Reply> {
+        let mut frame = Vec::new();
+        Json.frame(request, &mut frame)?;
+        let send = || {
+            let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            control.push(SendAncillaryMessage::ScmRights(pass));
+            Ok(sendmsg(
+                &self.stream,
+                &[IoSlice::new(&frame)],
+                &mut control,
+                SendFlags::NOSIGNAL,
+            )?)
+        };
+        let sent = self.stream.async_io(Interest::WRITABLE, send).await?;
+        self.stream.write_all(&frame[sent..]).await?;
+        Json.read(self).await
+    }
+
+    /// Those that have come with the bytes read so far. Any beyond `MAX_ARENAS` were closed.
+    pub fn take_descriptors(&mut self) -> Vec<OwnedFd> {
+        std::mem::take(&mut self.descriptors)
+    }
+
+    /// The Unix user on the other side.
+    pub fn user(&self) -> io::Result<u32> {
+        Ok(self.stream.peer_cred()?.uid())
+    }
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let Self {
+            stream,
+            descriptors,
+        } = self.get_mut();
+        loop {
+            ready!(stream.poll_read_ready(cx))?;
+            let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
+            let mut control = RecvAncillaryBuffer::new(&mut space);
+            let received = stream.try_io(Interest::READABLE, || {
+                let into = &mut [IoSliceMut::new(buffer.initialize_unfilled())];
+                Ok(recvmsg(&*stream, into, &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes)
+            });
+            match received {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
+                received => buffer.advance(received?),
+            }
+            for message in control.drain() {
+                if let RecvAncillaryMessage::ScmRights(passed) = message {
+                    descriptors.extend(passed);
+                    descriptors.truncate(MAX_ARENAS);
+                }
+            }
+            return Poll::Ready(Ok(()));
+        }
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(cx, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,69 @@
+//! Reading and writing small files so that a crash leaves the old one or the new one, whole.
+
+use std::fs::{File, Permissions};
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use zwerm_proto::units::decode_text;
+
+/// For a file that only its owner may read.
+pub const SECRET: u32 = 0o600;
+/// For a file whose permissions the umask decides.
+pub const ORDINARY: u32 = 0o666;
+/// The most that is read of a file that people edit.
+const MAX_TEXT: u64 = 1 << 20;
+
+/// Puts what `write` writes at `path`, or changes nothing.
+pub fn replace_with(
+    path: &Path,
+    mode: u32,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> io::Result<()> {
+    let folder = path
+        .parent()
+        .filter(|parent| *parent != Path::new(""))
+        .unwrap_or(Path::new("."));
+    let mut builder = tempfile::Builder::new();
+    let mut draft = builder
+        .prefix(".zwerm-")
+        .permissions(Permissions::from_mode(mode))
+        .tempfile_in(folder)?;
+    let mut buffered = BufWriter::new(draft.as_file_mut());
+    write(&mut buffered)?;
+    buffered.into_inner()?.sync_all()?;
+    draft.persist(path)?;
+    File::open(folder)?.sync_all()
+}
+
+pub fn replace(path: &Path, mode: u32, contents: &[u8]) -> io::Result<()> {
+    replace_with(path, mode, |file| file.write_all(contents))
+}
+
+/// Reads a file that people edit, however their editor saved it.
+pub fn read_text(path: &Path) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)?
+        .take(MAX_TEXT + 1)
+        .read_to_end(&mut bytes)?;
+    let text = match bytes.len() as u64 > MAX_TEXT {
+        true => Err("it is larger than 1 MiB".to_owned()),
+        false => decode_text(&bytes),
+    };
+    text.map_err(|cause| io::Error::new(io::ErrorKind::InvalidData, cause))
+}
+
+/// An error gives the line's number and not its text, which may hold a secret.
+pub fn read_toml<T: serde::de::DeserializeOwned>(path: &Path) -> io::Result<T> {
+    let text = read_text(path)?;
+    toml::from_str(&text).map_err(|error: toml::de::Error| {
+        let before = text
+            .get(..error.span().map_or(0, |span| span.start))
+            .unwrap_or_default();
+        let line = 1 + before.matches('\n').count();
+        io::Error::new(
+            io::ErrorKind::InvalidData,
+            format!("line {line}: {}", error.message()),
+        )
+    })
+}

@@ -1,0 +1,182 @@
+//! Admission: on every connection each side shows its chain and is told yes or why not, before any
+//! other message is read.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite};
+use zwerm_core::cluster::{NodeId, Role};
+use zwerm_proto::PROTOCOL;
+use zwerm_proto::frame::{Encoding::Cbor, read_bytes};
+use zwerm_proto::handshake::{
+    AgentHello, Hello, LaneClass, MAX_HANDSHAKE, Refusal, RefusalKind, Verdict, Versioned,
+};
+
+use crate::{Credential, Identity};
+
+/// From the first packet to the last verdict.
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Dialled,
+    Accepted,
+}
+
+/// The other side of a connection, once its chain has been checked.
+#[derive(Clone, Debug)]
+pub struct Peer {
+    pub identity: Identity,
+    pub agent: Option<AgentHello>,
+    pub direction: Direction,
+    pub remote: SocketAddr,
+    pub local: SocketAddr,
+}
+
+impl Peer {
+    /// `None` for a console.
+    pub fn node(&self) -> Option<NodeId> {
+        let incarnation = self.agent.as_ref()?.incarnation;
+        Some(NodeId {
+            name: self.identity.name.clone(),
+            incarnation,
+        })
+    }
+
+    /// Where an agent can be dialled, as far as this connection shows.
+    pub fn address(&self) -> Option<SocketAddr> {
+        match self.direction {
+            Direction::Dialled => Some(self.remote),
+            Direction::Accepted => {
+                Some(SocketAddr::new(self.remote.ip(), self.agent.as_ref()?.port))
+            }
+        }
+    }
+}
+
+/// An agent's part in admission, which takes its roster.
+pub trait Gate: Send + Sync + 'static {
+    fn hello(&self) -> AgentHello;
+    /// Called for a peer whose chain leads to this cluster's authority.
+    fn admit(&self, peer: &Peer) -> Result<(), Refusal>;
+    /// Called for every peer that this side turns away.
+    fn refused(&self, from: SocketAddr, refusal: &Refusal);
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConnectError {
+    #[error("{0}")]
+    Io(#[from] io::Error),
+    #[error("no answer")]
+    TimedOut,
+    #[error("refused: {0}")]
+    Refused(Refusal),
+    #[error("not admitted: {0}")]
+    Refusing(Refusal),
+    #[error("that is this agent's own address")]
+    Itself,
+}
+
+pub(crate) async fn within_limit<T>(
+    handshake: impl Future<Output = Result<T, ConnectError>>,
+) -> Result<T, ConnectError> {
+    tokio::time::timeout(HANDSHAKE_LIMIT, handshake)
+        .await
+        .unwrap_or(Err(ConnectError::TimedOut))
+}
+
+/// What TLS has established about a connection.
+pub(crate) struct Secured {
+    pub key: String,
+    pub direction: Direction,
+    pub remote: SocketAddr,
+    pub local: SocketAddr,
+}
+
+#[derive(Clone)]
+pub(crate) struct Admission {
+    pub credential: Credential,
+    /// A console has none.
+    pub gate: Option<Arc<dyn Gate>>,
+}
+
+impl Admission {
+    /// `class` is `None` on a libp2p connection, which only agents may have.
+    pub async fn run(
+        &self,
+        stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
+        secured: Secured,
+        class: Option<LaneClass>,
+    ) -> Result<(Peer, LaneClass), ConnectError> {
+        let ours = Hello {
+            protocol: PROTOCOL,
+            chain: self.credential.chain.clone(),
+            agent: self.gate.as_ref().map(|gate| gate.hello()),
+            class: class.unwrap_or_default(),
+        };
+        Cbor.write(stream, &ours).await?;
+        let theirs = read_hello(&read_bytes(stream, MAX_HANDSHAKE).await?);
+        let instance = |hello: &Hello| hello.agent.as_ref().map(|agent| agent.instance);
+        if theirs
+            .as_ref()
+            .is_ok_and(|theirs| instance(theirs) == instance(&ours))
+        {
+            return Err(ConnectError::Itself);
+        }
+        let remote = secured.remote;
+        let judged = theirs.and_then(|hello| self.judge(hello, secured, class.is_none()));
+        let refusal = judged.as_ref().err().cloned();
+        if let (Some(gate), Some(refusal)) = (&self.gate, &refusal) {
+            gate.refused(remote, refusal);
+        }
+        Cbor.write(stream, &Verdict { refusal }).await?;
+        let verdict: Verdict = Cbor.decode(&read_bytes(stream, MAX_HANDSHAKE).await?)?;
+        match verdict.refusal {
+            Some(refusal) => Err(ConnectError::Refused(refusal)),
+            None => judged.map_err(ConnectError::Refusing),
+        }
+    }
+
+    fn judge(
+        &self,
+        hello: Hello,
+        secured: Secured,
+        agents_only: bool,
+    ) -> Result<(Peer, LaneClass), Refusal> {
+        let Secured {
+            key,
+            direction,
+            remote,
+            local,
+        } = secured;
+        let identity = self.credential.recognise(&hello.chain, &key)?;
+        let acts_as_agent = agents_only || hello.agent.is_some() || direction == Direction::Dialled;
+        if acts_as_agent && (identity.role != Role::Node || hello.agent.is_none()) {
+            let (name, role) = (&identity.name, identity.role);
+            return Err(RefusalKind::Role.because(format!("{name} is a {role}, not an agent")));
+        }
+        let peer = Peer {
+            identity,
+            agent: hello.agent,
+            direction,
+            remote,
+            local,
+        };
+        if let Some(gate) = &self.gate {
+            gate.admit(&peer)?;
+        }
+        Ok((peer, hello.class))
+    }
+}
+
+fn read_hello(bytes: &[u8]) -> Result<Hello, Refusal> {
+    let damaged = |_| RefusalKind::Damaged.because("the greeting cannot be read");
+    match Cbor.decode::<Versioned>(bytes).map_err(damaged)?.protocol {
+        PROTOCOL => Cbor.decode(bytes).map_err(damaged),
+        other => Err(RefusalKind::Version.because(format!(
+            "one side speaks protocol {other}, and the other {PROTOCOL}"
+        ))),
+    }
+}

@@ -1,0 +1,173 @@
+//! An agent's handle on the network.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use libp2p::request_response::ResponseChannel;
+use tokio::net::TcpListener;
+use tokio::runtime::Handle;
+use tokio::sync::{mpsc, oneshot};
+use zwerm_core::cluster::{NodeId, NodeName};
+use zwerm_proto::frame::Encoding::Cbor;
+use zwerm_proto::handshake::LaneClass;
+use zwerm_proto::peer::{Call, Facts, Purpose, Reply};
+
+use crate::admission::Admission;
+use crate::lane::LaneMaker;
+use crate::pool::Pool;
+use crate::swarm::{Driver, Order};
+use crate::transport::{Admitted, Transport};
+use crate::{Channel, ConnectError, Credential, Gate, IncomingChannel, Peer, listener};
+
+/// The length of each queue. When one is full, callers wait, and what needs no answer is dropped.
+const QUEUE: usize = 1_024;
+
+pub enum SwarmEvent {
+    /// For each new connection, so perhaps twice for one peer.
+    Connected(Arc<Peer>),
+    /// The last connection to that node has closed.
+    Disconnected(NodeName),
+    Call {
+        from: NodeId,
+        call: Call,
+        responder: Responder,
+    },
+    News(Facts),
+}
+
+pub struct Responder {
+    pub(crate) channel: ResponseChannel<Reply>,
+    pub(crate) orders: mpsc::Sender<Order>,
+}
+
+impl Responder {
+    pub fn send(self, reply: Reply) {
+        self.orders
+            .try_send(Order::Respond(self.channel, Box::new(reply)))
+            .ok();
+    }
+}
+
+pub struct Inbox {
+    pub events: mpsc::Receiver<SwarmEvent>,
+    pub channels: mpsc::Receiver<IncomingChannel>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum CallError {
+    #[error("there is no connection to it")]
+    NotConnected,
+    #[error("it did not answer in time")]
+    TimedOut,
+    #[error("{0}")]
+    Failed(String),
+}
+
+#[derive(Clone)]
+pub struct Endpoint {
+    orders: mpsc::Sender<Order>,
+    pool: Arc<Pool>,
+}
+
+impl Endpoint {
+    /// Serves `listener` on the current runtime, and bulk lanes on `bulk`.
+    pub fn start(
+        credential: Credential,
+        gate: Arc<dyn Gate>,
+        listener: TcpListener,
+        bulk: Handle,
+    ) -> io::Result<(Self, Inbox)> {
+        let admission = Admission {
+            credential,
+            gate: Some(gate),
+        };
+        let (orders, order_queue) = mpsc::channel(QUEUE);
+        let (event_sender, events) = mpsc::channel(QUEUE);
+        let (channel_sender, channels) = mpsc::channel(QUEUE);
+        let (arrival_sender, arrivals) = mpsc::channel(QUEUE);
+
+        let pool = Arc::new(Pool::new(
+            LaneMaker::new(admission.clone())?,
+            bulk,
+            channel_sender,
+        ));
+        let admitted = Admitted::default();
+        let transport = Transport::new(admission.clone(), admitted.clone(), arrivals)?;
+        let driver = Driver::new(
+            &admission.credential.key,
+            transport,
+            admitted,
+            orders.downgrade(),
+        )?;
+        tokio::spawn(driver.run(order_queue, event_sender));
+        tokio::spawn(listener::serve(listener, pool.clone(), arrival_sender));
+        Ok((Self { orders, pool }, Inbox { events, channels }))
+    }
+
+    /// Connects for calls to whichever agent is at `HOST:PORT`.
+    pub async fn dial(&self, address: &str) -> Result<Arc<Peer>, ConnectError> {
+        let mut outcome = Err(io::Error::other("that name has no address").into());
+        for resolved in tokio::net::lookup_host(address).await? {
+            let (sender, result) = oneshot::channel();
+            self.orders.send(Order::Dial(resolved, sender)).await.ok();
+            outcome = result.await.unwrap_or(Err(ConnectError::TimedOut));
+            if !matches!(outcome, Err(ConnectError::Io(_) | ConnectError::TimedOut)) {
+                break;
+            }
+        }
+        outcome
+    }
+
+    /// The node must be connected. A `limit` over 10 seconds counts as 10.
+    pub async fn call(
+        &self,
+        node: &NodeName,
+        call: Call,
+        limit: Duration,
+    ) -> Result<Reply, CallError> {
+        let (sender, result) = oneshot::channel();
+        let calling = async {
+            self.orders
+                .send(Order::Call(node.clone(), Box::new(call), sender))
+                .await
+                .ok();
+            result.await.unwrap_or(Err(CallError::NotConnected))
+        };
+        tokio::time::timeout(limit, calling)
+            .await
+            .unwrap_or(Err(CallError::TimedOut))
+    }
+
+    /// Spreads news by gossip, which is quick and not certain.
+    pub fn publish(&self, facts: &Facts) {
+        self.orders
+            .try_send(Order::Publish(Cbor.encode(facts)))
+            .ok();
+    }
+
+    /// Asks the other members where the holder of `key` is now. If any knows, a connection follows.
+    pub fn find(&self, key: &str) {
+        if let Ok(id) = key.parse() {
+            self.orders.try_send(Order::Find(id)).ok();
+        }
+    }
+
+    /// Closes the connections and idle lanes to a node that has stopped answering on them.
+    pub fn disconnect(&self, node: &NodeName) {
+        self.orders.try_send(Order::Disconnect(node.clone())).ok();
+        self.pool.forget(node);
+    }
+
+    /// Opens a channel on an idle lane, or on a new one to one of `addresses`. Call it on the
+    /// runtime that goes with `class`.
+    pub async fn open(
+        &self,
+        node: &NodeName,
+        addresses: impl FnOnce() -> Vec<String>,
+        class: LaneClass,
+        purpose: &Purpose,
+    ) -> Result<Channel, ConnectError> {
+        self.pool.open(node, addresses, class, purpose).await
+    }
+}

@@ -1,0 +1,297 @@
+//! The task that owns the libp2p swarm: request-response for calls, gossipsub for news, and
+//! Kademlia for finding a node that is no longer where it was.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use libp2p::core::transport::TransportError;
+use libp2p::identity::Keypair;
+use libp2p::request_response::{self as calls, OutboundRequestId, ResponseChannel};
+use libp2p::swarm::dial_opts::DialOpts;
+use libp2p::swarm::{self, ConnectionId, DialError, NetworkBehaviour};
+use libp2p::{PeerId, StreamProtocol, Swarm, Transport as _, gossipsub, kad};
+use tokio::sync::{mpsc, oneshot};
+use zwerm_core::cluster::NodeName;
+use zwerm_proto::frame::Encoding::Cbor;
+use zwerm_proto::peer::{Call, Reply};
+
+use crate::codec::CallCodec;
+use crate::transport::{Admitted, Transport, multiaddr};
+use crate::{CallError, ConnectError, Peer, Responder, SwarmEvent};
+
+const CALL_LIMIT: Duration = Duration::from_secs(10);
+/// News larger than this is not gossiped. It spreads by heartbeats and reconciliation instead.
+const MAX_GOSSIP: usize = 1 << 20;
+const GOSSIP_TOPIC: &str = "zwerm/facts";
+
+pub(crate) enum Order {
+    Dial(SocketAddr, oneshot::Sender<Result<Arc<Peer>, ConnectError>>),
+    Call(
+        NodeName,
+        Box<Call>,
+        oneshot::Sender<Result<Reply, CallError>>,
+    ),
+    Respond(ResponseChannel<Reply>, Box<Reply>),
+    Publish(Vec<u8>),
+    Disconnect(NodeName),
+    Find(PeerId),
+}
+
+#[derive(NetworkBehaviour)]
+struct Behaviour {
+    calls: calls::Behaviour<CallCodec>,
+    gossip: gossipsub::Behaviour,
+    addresses: kad::Behaviour<kad::store::MemoryStore>,
+}
+
+impl Behaviour {
+    fn new(id: PeerId) -> io::Result<Self> {
+        let protocol = (
+            StreamProtocol::new("/zwerm/call/1"),
+            calls::ProtocolSupport::Full,
+        );
+        let config = calls::Config::default().with_request_timeout(CALL_LIMIT);
+
+        // Only members are on these connections, and records carry signatures of their own.
+        let gossip = gossipsub::ConfigBuilder::default()
+            .validation_mode(gossipsub::ValidationMode::Permissive)
+            .heartbeat_initial_delay(Duration::from_millis(200))
+            .max_transmit_size(MAX_GOSSIP)
+            .connection_handler_queue_len(256)
+            .build()
+            .map_err(io::Error::other)?;
+        let mut gossip =
+            gossipsub::Behaviour::new(gossipsub::MessageAuthenticity::Author(id), gossip)
+                .map_err(io::Error::other)?;
+        gossip
+            .subscribe(&gossipsub::IdentTopic::new(GOSSIP_TOPIC))
+            .map_err(io::Error::other)?;
+
+        let mut routing = kad::Config::new(StreamProtocol::new("/zwerm/kad/1"));
+        routing
+            .set_query_timeout(CALL_LIMIT)
+            .set_record_filtering(kad::StoreInserts::FilterBoth);
+        let mut addresses =
+            kad::Behaviour::with_config(id, kad::store::MemoryStore::new(id), routing);
+        addresses.set_mode(Some(kad::Mode::Server));
+
+        Ok(Self {
+            calls: calls::Behaviour::new([protocol], config),
+            gossip,
+            addresses,
+        })
+    }
+}
+
+pub(crate) struct Driver {
+    swarm: Swarm<Behaviour>,
+    admitted: Admitted,
+    connected: HashMap<NodeName, PeerId>,
+    connections: HashMap<ConnectionId, Arc<Peer>>,
+    dials: HashMap<ConnectionId, oneshot::Sender<Result<Arc<Peer>, ConnectError>>>,
+    calls: HashMap<OutboundRequestId, oneshot::Sender<Result<Reply, CallError>>>,
+    orders: mpsc::WeakSender<Order>,
+}
+
+impl Driver {
+    pub fn new(
+        key: &Keypair,
+        transport: Transport,
+        admitted: Admitted,
+        orders: mpsc::WeakSender<Order>,
+    ) -> io::Result<Self> {
+        let id = key.public().to_peer_id();
+        let config = swarm::Config::with_tokio_executor()
+            .with_idle_connection_timeout(Duration::from_secs(60));
+        Ok(Self {
+            swarm: Swarm::new(transport.boxed(), Behaviour::new(id)?, id, config),
+            admitted,
+            connected: HashMap::new(),
+            connections: HashMap::new(),
+            dials: HashMap::new(),
+            calls: HashMap::new(),
+            orders,
+        })
+    }
+
+    /// Runs until the endpoint is dropped. While `events` is full, nothing more is read from peers.
+    pub async fn run(
+        mut self,
+        mut orders: mpsc::Receiver<Order>,
+        events: mpsc::Sender<SwarmEvent>,
+    ) {
+        loop {
+            // Local work ends before remote work is taken.
+            tokio::select! {
+                biased;
+                order = orders.recv() => match order {
+                    Some(order) => self.obey(order),
+                    None => return,
+                },
+                event = self.swarm.select_next_some() => {
+                    if let Some(event) = self.translate(event) {
+                        events.send(event).await.ok();
+                    }
+                }
+            }
+        }
+    }
+
+    fn obey(&mut self, order: Order) {
+        let behaviour = self.swarm.behaviour_mut();
+        match order {
+            Order::Dial(address, result) => {
+                let options = DialOpts::unknown_peer_id()
+                    .address(multiaddr(address))
+                    .build();
+                let connection = options.connection_id();
+                match self.swarm.dial(options) {
+                    Ok(()) => drop(self.dials.insert(connection, result)),
+                    Err(error) => drop(result.send(Err(dial_error(error)))),
+                }
+            }
+            Order::Call(node, call, result) => match self.connected.get(&node) {
+                Some(id) => drop(
+                    self.calls
+                        .insert(behaviour.calls.send_request(id, *call), result),
+                ),
+                None => drop(result.send(Err(CallError::NotConnected))),
+            },
+            Order::Respond(channel, reply) => drop(behaviour.calls.send_response(channel, *reply)),
+            Order::Publish(news) => {
+                if let Err(error) = behaviour
+                    .gossip
+                    .publish(gossipsub::IdentTopic::new(GOSSIP_TOPIC), news)
+                {
+                    tracing::trace!("news was not gossiped: {error}");
+                }
+            }
+            Order::Disconnect(node) => {
+                if let Some(&id) = self.connected.get(&node) {
+                    self.swarm.disconnect_peer_id(id).ok();
+                }
+            }
+            // The search dials the peers that it learns of, the one sought among them.
+            Order::Find(id) => _ = behaviour.addresses.get_closest_peers(id),
+        }
+    }
+
+    fn translate(&mut self, event: swarm::SwarmEvent<BehaviourEvent>) -> Option<SwarmEvent> {
+        use swarm::SwarmEvent as Event;
+        match event {
+            Event::ConnectionEstablished {
+                peer_id,
+                connection_id,
+                ..
+            } => self
+                .established(peer_id, connection_id)
+                .map(SwarmEvent::Connected),
+            Event::ConnectionClosed {
+                connection_id,
+                num_established,
+                ..
+            } => {
+                let peer = self
+                    .connections
+                    .remove(&connection_id)
+                    .filter(|_| num_established == 0)?;
+                self.connected.remove(&peer.identity.name);
+                Some(SwarmEvent::Disconnected(peer.identity.name.clone()))
+            }
+            Event::OutgoingConnectionError {
+                connection_id,
+                error,
+                ..
+            } => {
+                self.dials
+                    .remove(&connection_id)?
+                    .send(Err(dial_error(error)))
+                    .ok();
+                None
+            }
+            Event::Behaviour(BehaviourEvent::Calls(event)) => self.call_event(event),
+            Event::Behaviour(BehaviourEvent::Gossip(gossipsub::Event::Message {
+                message, ..
+            })) => Cbor.decode(&message.data).ok().map(SwarmEvent::News),
+            _ => None,
+        }
+    }
+
+    fn established(&mut self, id: PeerId, connection: ConnectionId) -> Option<Arc<Peer>> {
+        let peer = self.admitted.lock().get(&id)?.clone();
+        // A connection to an earlier life of that agent may not have noticed its death.
+        let instance = |peer: &Peer| peer.agent.as_ref().map(|agent| agent.instance);
+        for (&old, earlier) in &self.connections {
+            if earlier.identity.key == peer.identity.key && instance(earlier) != instance(&peer) {
+                self.swarm.close_connection(old);
+            }
+        }
+        self.connections.insert(connection, peer.clone());
+        self.connected.insert(peer.identity.name.clone(), id);
+        if let Some(address) = peer.address() {
+            self.swarm
+                .behaviour_mut()
+                .addresses
+                .add_address(&id, multiaddr(address));
+        }
+        if let Some(result) = self.dials.remove(&connection) {
+            result.send(Ok(peer.clone())).ok();
+        }
+        Some(peer)
+    }
+
+    fn call_event(&mut self, event: calls::Event<Call, Reply>) -> Option<SwarmEvent> {
+        let (id, result) = match event {
+            calls::Event::Message {
+                connection_id,
+                message,
+                ..
+            } => match message {
+                calls::Message::Request {
+                    request, channel, ..
+                } => {
+                    let from = self.connections.get(&connection_id)?.node()?;
+                    let responder = Responder {
+                        channel,
+                        orders: self.orders.upgrade()?,
+                    };
+                    return Some(SwarmEvent::Call {
+                        from,
+                        call: request,
+                        responder,
+                    });
+                }
+                calls::Message::Response {
+                    request_id,
+                    response,
+                } => (request_id, Ok(response)),
+            },
+            calls::Event::OutboundFailure {
+                request_id, error, ..
+            } => match error {
+                calls::OutboundFailure::Timeout => (request_id, Err(CallError::TimedOut)),
+                error => (request_id, Err(CallError::Failed(error.to_string()))),
+            },
+            _ => return None,
+        };
+        self.calls.remove(&id)?.send(result).ok();
+        None
+    }
+}
+
+/// Recovers our transport's own error from libp2p's wrapping.
+fn dial_error(error: DialError) -> ConnectError {
+    match error {
+        DialError::Transport(mut errors) => match errors.pop() {
+            Some((_, TransportError::Other(error))) => {
+                error.downcast().unwrap_or_else(ConnectError::Io)
+            }
+            _ => io::Error::other("that address cannot be dialled").into(),
+        },
+        other => io::Error::other(other.to_string()).into(),
+    }
+}

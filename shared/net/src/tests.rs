@@ -1,0 +1,200 @@
+//! Endpoints on real loopback sockets. These live inside the crate so that they can damage a chain.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::runtime::Handle;
+use zwerm_core::cluster::{Incarnation, Role, Span};
+use zwerm_proto::handshake::{AgentHello, LaneClass, Refusal, RefusalKind};
+use zwerm_proto::peer::{Call, Purpose, Reply};
+
+use crate::*;
+
+/// A gate with an empty roster, so that every peer is new to it.
+struct FirstMeeting(AgentHello);
+
+impl Gate for FirstMeeting {
+    fn hello(&self) -> AgentHello {
+        self.0.clone()
+    }
+
+    fn admit(&self, peer: &Peer) -> Result<(), Refusal> {
+        peer.identity.check_expiry()
+    }
+
+    fn refused(&self, _: SocketAddr, _: &Refusal) {}
+}
+
+struct Agent {
+    endpoint: Endpoint,
+    inbox: Inbox,
+    address: String,
+}
+
+impl Agent {
+    async fn start(credential: Credential) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let gate = Arc::new(FirstMeeting(AgentHello {
+            incarnation: Incarnation(1),
+            instance: rand::random(),
+            port: address.port(),
+            admission: None,
+        }));
+        let (endpoint, inbox) =
+            Endpoint::start(credential, gate, listener, Handle::current()).unwrap();
+        Self {
+            endpoint,
+            inbox,
+            address: address.to_string(),
+        }
+    }
+
+    async fn open(&self, host: &Self) -> Result<Channel, ConnectError> {
+        let (name, addresses) = ("host".parse().unwrap(), || vec![host.address.clone()]);
+        self.endpoint
+            .open(&name, addresses, LaneClass::Bulk, &Purpose::Messages)
+            .await
+    }
+}
+
+fn credential(authority: &Authority, name: &str, role: Role, lasts: Option<Span>) -> Credential {
+    authority
+        .invite(role, lasts, &[])
+        .accept(&name.parse().unwrap())
+}
+
+async fn pair() -> (Agent, Agent) {
+    let lab = Authority::new("lab");
+    let start = |name| Agent::start(credential(&lab, name, Role::Node, None));
+    (start("host").await, start("guest").await)
+}
+
+#[tokio::test]
+async fn strangers_are_refused_on_calls_and_lanes_and_told_why() {
+    let lab = Authority::new("lab");
+    let mut host = Agent::start(credential(&lab, "host", Role::Node, None)).await;
+    let mut damaged = credential(&lab, "guest", Role::Node, None);
+    *damaged.chain.invitation.last_mut().unwrap() ^= 1;
+    let mut borrowed = credential(&lab, "guest", Role::Node, None);
+    borrowed.chain = credential(&lab, "guest", Role::Node, None).chain;
+    let foreign = credential(&Authority::new("lab"), "guest", Role::Node, None);
+    let mut expired = credential(&lab, "guest", Role::Node, Some(Span::ZERO));
+    while expired.identity().check_expiry().is_ok() {
+        expired = credential(&lab, "guest", Role::Node, Some(Span::ZERO));
+    }
+    let cases = [
+        (foreign, RefusalKind::OtherCluster, "another cluster"),
+        (damaged, RefusalKind::Damaged, "damaged"),
+        (borrowed, RefusalKind::Damaged, "damaged"),
+        (expired, RefusalKind::Expired, "expired at"),
+        (
+            credential(&lab, "guest", Role::Viewer, None),
+            RefusalKind::Role,
+            "viewer",
+        ),
+    ];
+    for (credential, kind, words) in cases {
+        let guest = Agent::start(credential).await;
+        for error in [
+            guest.endpoint.dial(&host.address).await.err(),
+            guest.open(&host).await.err(),
+        ] {
+            match error {
+                Some(ConnectError::Refused(told)) if told.kind == kind => {
+                    assert!(told.text.contains(words), "{told}");
+                }
+                other => panic!("expected {kind:?}, got {other:?}"),
+            }
+        }
+    }
+    assert!(host.inbox.events.try_recv().is_err() && host.inbox.channels.try_recv().is_err());
+}
+
+#[tokio::test]
+async fn calls_made_at_once_all_get_their_own_reply() {
+    let (mut host, guest) = pair().await;
+    let name = guest
+        .endpoint
+        .dial(&host.address)
+        .await
+        .unwrap()
+        .identity
+        .name
+        .clone();
+    tokio::spawn(async move {
+        while let Some(event) = host.inbox.events.recv().await {
+            if let SwarmEvent::Call {
+                call: Call::Events { after },
+                responder,
+                from,
+            } = event
+            {
+                responder.send(Reply::Command {
+                    result: Ok(format!("{} {after}", from.name)),
+                });
+            }
+        }
+        drop(host);
+    });
+    let call = |after| {
+        guest
+            .endpoint
+            .call(&name, Call::Events { after }, Duration::from_secs(10))
+    };
+    for (after, reply) in futures::future::join_all((0..40).map(call))
+        .await
+        .into_iter()
+        .enumerate()
+    {
+        assert_eq!(
+            reply.unwrap(),
+            Reply::Command {
+                result: Ok(format!("guest {after}"))
+            }
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_released_lane_carries_the_next_channel() {
+    let (mut host, guest) = pair().await;
+    let mut sources = Vec::new();
+    for round in 0..3u8 {
+        let sent: Vec<u8> = (0..700_001u32)
+            .map(|index| (index % 251) as u8 ^ round)
+            .collect();
+        let mut opened = guest.open(&host).await.unwrap();
+        let mut accepted = host.inbox.channels.recv().await.unwrap();
+        let mut received = vec![0; sent.len()];
+        let writing = async {
+            opened.lane.write_all(&sent).await?;
+            opened.lane.flush().await
+        };
+        tokio::try_join!(writing, accepted.channel.lane.read_exact(&mut received)).unwrap();
+        assert!(received == sent);
+        sources.push(accepted.peer.remote);
+        opened.release();
+        accepted.channel.release();
+    }
+    assert_eq!(sources, [sources[0]; 3]);
+}
+
+#[tokio::test]
+async fn an_agent_knows_its_own_address_and_shrugs_off_noise() {
+    let (host, guest) = pair().await;
+    assert!(matches!(
+        host.endpoint.dial(&host.address).await,
+        Err(ConnectError::Itself)
+    ));
+    for noise in [&b"GET / HTTP/1.1\r\n\r\n"[..], &[0x16; 900], &[0x13; 900]] {
+        let mut socket = TcpStream::connect(&host.address).await.unwrap();
+        socket.write_all(noise).await.unwrap();
+        socket.shutdown().await.unwrap();
+        socket.read_to_end(&mut Vec::new()).await.ok();
+    }
+    assert!(guest.endpoint.dial(&host.address).await.is_ok());
+}

@@ -1,0 +1,88 @@
+//! Commands: what an operator asks of one agent, from the shell or by a key.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use zwerm_core::averaging::StepChange;
+use zwerm_core::cluster::{JobId, MemberId, NodeId, NodeName, Span, StepId};
+
+use crate::Failure;
+
+/// Drawn at random. An agent carries out each id once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct CommandId(pub u64);
+
+/// It names the life of the agent and the things that the operator saw, so that a late or repeated
+/// command hits nothing else.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Command {
+    pub id: CommandId,
+    pub target: NodeId,
+    pub action: Action,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Action {
+    TriggerStep {
+        step: StepId,
+    },
+    CancelStep {
+        step: StepId,
+    },
+    SetStep {
+        step: StepId,
+        change: StepChange,
+    },
+    /// Ask a member's trainer to average at its next safe point.
+    RequestAverage {
+        member: MemberId,
+    },
+    Allreduce(AllreduceJob),
+    CancelJob {
+        job: JobId,
+    },
+    #[serde(other)]
+    Unknown,
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::TriggerStep { step } => write!(f, "trigger step {step}"),
+            Self::CancelStep { step } => write!(f, "cancel step {step}"),
+            Self::SetStep { step, .. } => write!(f, "change step {step}"),
+            Self::RequestAverage { member } => write!(f, "ask member {member} to average"),
+            Self::Allreduce(job) => write!(f, "start job {}", job.id),
+            Self::CancelJob { job } => write!(f, "cancel job {job}"),
+            Self::Unknown => f.write_str("do something that this version does not know"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AllreduceJob {
+    pub id: JobId,
+    /// All of them must take part.
+    pub nodes: Vec<NodeName>,
+    pub source: Source,
+    pub timeout: Option<Span>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Source {
+    /// Safetensors files. `{node}` in a path stands for the node's name.
+    File {
+        input: String,
+        output: String,
+    },
+    Probe {
+        bytes: u64,
+    },
+    #[serde(other)]
+    Unknown,
+}
+
+/// What was done, in a sentence.
+pub type CommandResult = Result<String, Failure>;

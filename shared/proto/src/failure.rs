@@ -1,0 +1,86 @@
+//! An error as it is sent to a console or a trainer, and as a program ends with it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use zwerm_core::cluster::clean;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FailureKind {
+    /// The request itself is wrong.
+    Usage,
+    Denied,
+    TimedOut,
+    Unreachable,
+    #[serde(other)]
+    Failed,
+}
+
+impl FailureKind {
+    pub fn exit_status(self) -> u8 {
+        match self {
+            Self::Failed => 1,
+            Self::Usage => 2,
+            Self::Denied => 4,
+            Self::TimedOut => 5,
+            Self::Unreachable => 6,
+        }
+    }
+
+    pub fn because(self, message: impl fmt::Display) -> Failure {
+        Failure {
+            kind: self,
+            message: message.to_string(),
+            hint: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub kind: FailureKind,
+    /// The place and the cause.
+    pub message: String,
+    /// The next step.
+    #[serde(default)]
+    pub hint: Option<String>,
+}
+
+impl Failure {
+    pub fn hint(self, hint: impl fmt::Display) -> Self {
+        Self {
+            hint: Some(hint.to_string()),
+            ..self
+        }
+    }
+
+    /// Joins an error and its causes into one message. It takes the kind and hint of the first
+    /// `Failure` among them.
+    pub fn from_chain(error: &(dyn std::error::Error + 'static)) -> Self {
+        let chain = || std::iter::successors(Some(error), |error| error.source());
+        let found = chain().find_map(|error| error.downcast_ref::<Self>());
+        Self {
+            kind: found.map_or(FailureKind::Failed, |failure| failure.kind),
+            message: chain()
+                .map(ToString::to_string)
+                .collect::<Vec<_>>()
+                .join(": "),
+            hint: found.and_then(|failure| failure.hint.clone()),
+        }
+    }
+
+    /// The lines to print, made safe for a terminal.
+    pub fn report(&self) -> String {
+        let hint = self
+            .hint
+            .iter()
+            .map(|hint| format!("\nhint: {}", clean(hint)));
+        format!(
+            "error: {}{}",
+            clean(&self.message),
+            hint.collect::<String>()
+        )
+    }
+}

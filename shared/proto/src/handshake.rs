@@ -1,0 +1,119 @@
+//! The first words on every connection, inside TLS: each side sends a [`Hello`], then a
+//! [`Verdict`] on the other's.
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use zwerm_core::cluster::Incarnation;
+
+/// The longest frame that a stranger may send.
+pub const MAX_HANDSHAKE: usize = 16 << 10;
+
+/// Why a key may be trusted: two libp2p signed envelopes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Chain {
+    /// The authority's word on an invitation's key, role and expiry.
+    pub invitation: ByteBuf,
+    /// The invitation's word on the holder's key and name.
+    pub membership: ByteBuf,
+}
+
+/// A payload, signed by the key that its chain vouches for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Signed {
+    pub envelope: ByteBuf,
+    pub chain: Chain,
+}
+
+/// Which threads of the accepting agent serve a lane.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LaneClass {
+    /// Short messages, which must not wait behind bulk work.
+    #[default]
+    Control,
+    #[serde(other)]
+    Bulk,
+}
+
+/// The part of a hello that every version can read.
+#[derive(Deserialize)]
+pub struct Versioned {
+    pub protocol: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hello {
+    pub protocol: u32,
+    pub chain: Chain,
+    /// A console has none.
+    pub agent: Option<AgentHello>,
+    #[serde(default)]
+    pub class: LaneClass,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AgentHello {
+    pub incarnation: Incarnation,
+    /// Drawn at random by each process, to tell two holders of one key apart.
+    pub instance: u64,
+    pub port: u16,
+    /// Its own entry in the roster, for a peer that has not heard of it yet.
+    pub admission: Option<ByteBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Verdict {
+    pub refusal: Option<Refusal>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RefusalKind {
+    Version,
+    OtherCluster,
+    Damaged,
+    Expired,
+    NameTaken,
+    KeyInUse,
+    Role,
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[error("{text}")]
+pub struct Refusal {
+    pub kind: RefusalKind,
+    pub text: String,
+}
+
+impl RefusalKind {
+    pub fn because(self, text: impl Into<String>) -> Refusal {
+        Refusal {
+            kind: self,
+            text: text.into(),
+        }
+    }
+
+    /// What the refused party can do about it.
+    pub fn hint(self) -> &'static str {
+        match self {
+            Self::Version => "run the same release of zwerm on both sides",
+            Self::OtherCluster => "check the address, or use a token of that cluster",
+            Self::NameTaken => "start it under another --name",
+            Self::KeyInUse => "give each agent a state folder of its own, and never copy one",
+            Self::Role => "an agent needs a token from `zwerm cluster invite --role node`",
+            Self::Damaged | Self::Expired | Self::Other => {
+                "ask the operator for a new token: `zwerm cluster invite`"
+            }
+        }
+    }
+}
+
+impl From<Refusal> for crate::Failure {
+    fn from(refusal: Refusal) -> Self {
+        crate::FailureKind::Denied
+            .because(refusal.text)
+            .hint(refusal.kind.hint())
+    }
+}

@@ -1,0 +1,146 @@
+//! What agents say to one another: calls, gossip, and the first frame of a channel.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use zwerm_core::averaging;
+use zwerm_core::cluster::{self, AttemptId, Event, NodeName, RecordKey, RecordVersion, Role};
+
+use crate::command::CommandResult;
+use crate::handshake::Signed;
+
+/// Its body is CBOR, of a type that its topic decides.
+pub type Announcement = cluster::Announcement<ByteBuf>;
+pub type Versions = BTreeMap<cluster::Topic, cluster::Version>;
+
+pub mod topic {
+    /// A `NodeSummary`.
+    pub const SUMMARY: &str = "summary";
+    /// A list of averaging's `MemberCard`.
+    pub const MEMBERS: &str = "averaging.members";
+    /// Averaging's `Status`.
+    pub const AVERAGING: &str = "averaging.status";
+    /// A list of `JobStatus`.
+    pub const JOBS: &str = "jobs";
+}
+
+/// Shared facts, by gossip or in a call.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Facts {
+    pub announcements: Vec<Announcement>,
+    /// Each is a [`Signed`] [`RecordBody`], in CBOR.
+    pub records: Vec<ByteBuf>,
+}
+
+impl Facts {
+    pub fn is_empty(&self) -> bool {
+        self.announcements.is_empty() && self.records.is_empty()
+    }
+}
+
+/// Which facts an agent holds.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Inventory {
+    pub announcements: BTreeMap<NodeName, Versions>,
+    pub records: BTreeMap<RecordKey, RecordVersion>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RecordBody {
+    pub key: RecordKey,
+    pub counter: u64,
+    /// CBOR, of a type that the key's kind decides. `None` is a tombstone.
+    pub value: Option<ByteBuf>,
+}
+
+/// The value of `roster/node/NAME` and of `roster/person/KEY`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RosterEntry {
+    pub name: NodeName,
+    /// A libp2p peer id.
+    pub key: String,
+    pub role: Role,
+    /// The peer id of the invitation that it came in on.
+    pub invitation: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Call {
+    /// Answered with the callee's own announcements that are newer than `known`. With `refresh`,
+    /// it first brings them up to date.
+    Heartbeat {
+        known: Versions,
+        refresh: bool,
+    },
+    /// Answered with what the caller lacks, and the callee's inventory.
+    Reconcile {
+        inventory: Inventory,
+    },
+    Tell {
+        facts: Facts,
+    },
+    /// The caller is stopping.
+    Leaving,
+    Events {
+        after: u64,
+    },
+    /// A signed `Command`, passed on for a console.
+    Command {
+        signed: Signed,
+    },
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Reply {
+    Done,
+    Facts {
+        facts: Facts,
+        inventory: Option<Inventory>,
+    },
+    Events {
+        events: Vec<Event>,
+    },
+    Command {
+        result: CommandResult,
+    },
+    #[serde(other)]
+    Unknown,
+}
+
+/// The first frame of a channel, from the side that opened it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Purpose {
+    /// Frames of [`ServiceMessage`] follow, in one direction.
+    Messages,
+    /// The raw bytes of a member's part follow, unless its weight is 0. The mean comes back.
+    Part(PartHeader),
+    /// Frames of `console::Request` follow, answered by `console::Update`.
+    Console,
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PartHeader {
+    pub attempt: AttemptId,
+    /// The ranks of the contributor and of the reducer.
+    pub from: usize,
+    pub to: usize,
+    pub weight: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "service", rename_all = "snake_case")]
+pub enum ServiceMessage {
+    Averaging(averaging::Message),
+    #[serde(other)]
+    Unknown,
+}

@@ -1,0 +1,145 @@
+//! Sizes, times and addresses as people write them, for flags and settings alike.
+
+use std::net::Ipv6Addr;
+
+use bytesize::ByteSize;
+use zwerm_core::cluster::Span;
+
+use crate::DEFAULT_PORT;
+
+/// `30s`, `1.5h`, `2h30m`, `7d`, or a bare number of seconds.
+pub fn parse_span(text: &str) -> Result<Span, String> {
+    let text = text.trim();
+    let worded = || {
+        let days_are_24_hours = jiff::SpanRelativeTo::days_are_24_hours();
+        let span = text.parse::<jiff::Span>().ok()?;
+        Some(span.to_duration(days_are_24_hours).ok()?.as_secs_f64())
+    };
+    match text.parse::<f64>().ok().or_else(worded) {
+        Some(seconds) if seconds.is_finite() && seconds >= 0.0 => Ok(seconds.into()),
+        _ => Err(format!(
+            "\"{text}\" is not a time: write it like 500ms, 30s, 5m, 2h or 7d"
+        )),
+    }
+}
+
+/// `256MiB`, `1.5GB`, or a bare number of bytes.
+pub fn parse_size(text: &str) -> Result<u64, String> {
+    (text.trim().parse::<ByteSize>().map(|size| size.as_u64()))
+        .map_err(|_| format!("\"{text}\" is not a size: write it like 1KB, 256MiB or 1.5GB"))
+}
+
+pub fn show_size(bytes: u64) -> String {
+    ByteSize(bytes).display().si().to_string()
+}
+
+/// Checks `HOST:PORT`, and adds the default port to a bare host.
+pub fn parse_address(text: &str) -> Result<String, String> {
+    let text = text.trim();
+    if text.parse::<Ipv6Addr>().is_ok() {
+        return Ok(format!("[{text}]:{DEFAULT_PORT}"));
+    }
+    let (host, port) = match text.rsplit_once(':') {
+        Some((host, port)) if !text.ends_with(']') => (host, port.parse::<u16>().ok()),
+        _ => (text, Some(DEFAULT_PORT)),
+    };
+    let valid = match host
+        .strip_prefix('[')
+        .and_then(|host| host.strip_suffix(']'))
+    {
+        Some(bracketed) => bracketed.parse::<Ipv6Addr>().is_ok(),
+        None => {
+            (1..=253).contains(&host.len())
+                && host
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+        }
+    };
+    match port {
+        Some(port) if valid => Ok(format!("{host}:{port}")),
+        _ => Err(format!(
+            "\"{text}\" is not an address: write it like gpu1:7411 or [::1]:7411"
+        )),
+    }
+}
+
+/// The text of a file as editors save it: UTF-8 with a byte-order mark or without, or UTF-16 with
+/// one, and any line ending.
+pub fn decode_text(bytes: &[u8]) -> Result<String, String> {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<_> = rest.as_chunks().0.iter().map(|pair| unit(*pair)).collect();
+        String::from_utf16(&units).map_err(|_| "it is not valid UTF-16".to_owned())
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
+        _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
+            let before = &bytes[..error.utf8_error().valid_up_to()];
+            let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
+            format!("line {line} is not UTF-8: save the file as UTF-8")
+        })?,
+    };
+    Ok(text
+        .trim_start_matches('\u{feff}')
+        .replace("\r\n", "\n")
+        .replace('\r', "\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_are_read_as_people_write_them() {
+        let cases = [
+            ("30s", 30.0),
+            ("1.5h", 5400.0),
+            ("2m 30s", 150.0),
+            ("7d", 604_800.0),
+        ];
+        for (text, seconds) in cases
+            .into_iter()
+            .chain([("250ms", 0.25), (" 4 ", 4.0), ("0s", 0.0)])
+        {
+            assert_eq!(parse_span(text), Ok(Span::from(seconds)), "{text}");
+        }
+        for bad in ["", "-3s", "nan", "inf", "soon", "1 month"] {
+            assert!(parse_span(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn sizes_tell_decimal_from_binary() {
+        assert_eq!(parse_size("256MiB"), Ok(256 << 20));
+        assert_eq!(parse_size("1.5GB"), Ok(1_500_000_000));
+        assert!(parse_size("lots").is_err());
+    }
+
+    #[test]
+    fn a_bare_host_gets_the_default_port() {
+        for (text, full) in [
+            ("gpu1", "gpu1:7411"),
+            ("::1", "[::1]:7411"),
+            ("[::1]:9", "[::1]:9"),
+        ] {
+            assert_eq!(parse_address(text).as_deref(), Ok(full));
+        }
+        for bad in ["", ":1", "a:b", "a:70000", "http://a:1", "a b:1"] {
+            assert!(parse_address(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_reads_like_a_clean_one() {
+        let utf16: Vec<_> = "\u{feff}é\r\n"
+            .encode_utf16()
+            .flat_map(u16::to_le_bytes)
+            .collect();
+        assert_eq!(decode_text(&utf16).as_deref(), Ok("é\n"));
+        assert_eq!(
+            decode_text("\u{feff}é\r\n".as_bytes()).as_deref(),
+            Ok("é\n")
+        );
+        assert!(decode_text(b"a\n\xe9").unwrap_err().contains("line 2"));
+    }
+}
