@@ -1,0 +1,189 @@
+//! Starts the services, routes what comes from the network to them, and stops them again.
+//!
+//! One thread runs every service and answers heartbeats. Encryption and arithmetic on tensors run
+//! on the `bulk` threads, and disk work on blocking ones, so that a busy node is not a dead one.
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::io::BufReader;
+use tokio::net::TcpListener;
+use tokio::runtime::{Builder, Handle};
+use tokio::signal::unix::{SignalKind, signal};
+use zwerm_core::cluster::{Level, NodeId};
+use zwerm_local::{Listener, paths};
+use zwerm_net::{Channel, Inbox, IncomingChannel, SwarmEvent};
+use zwerm_proto::frame::{Encoding::Cbor, MAX_FRAME, read_bytes};
+use zwerm_proto::peer::{Call, Purpose, Reply, ServiceMessage};
+use zwerm_proto::{Failure, FailureKind};
+
+use crate::averaging::AveragingService;
+use crate::cluster::Cluster;
+use crate::console::{self, Commands, Seat};
+use crate::jobs::Jobs;
+use crate::settings::Settings;
+use crate::socket;
+use crate::state::StateDir;
+
+/// Every service of one agent.
+pub struct Agent {
+    pub cluster: Arc<Cluster>,
+    pub averaging: Arc<AveragingService>,
+    pub jobs: Arc<Jobs>,
+    pub commands: Commands,
+}
+
+/// With `tether`, the end of standard input stops the agent as a signal does.
+pub fn run(settings: Settings, tether: bool) -> Result<()> {
+    let limit = getrlimit(Resource::Nofile).maximum;
+    setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: limit,
+            maximum: limit,
+        },
+    )
+    .ok();
+    let folder = settings.state_dir.clone().or_else(paths::default_state_dir);
+    let folder = folder.context("there is no home folder: give --state-dir")?;
+    let state = Arc::new(StateDir::lock(&folder, settings.socket_group.is_some())?);
+
+    let control = Builder::new_current_thread().enable_all().build()?;
+    let bulk = Builder::new_multi_thread()
+        .worker_threads(settings.threads)
+        .thread_name("bulk")
+        .enable_all()
+        .build()?;
+    let result = control.block_on(serve(
+        settings,
+        state.clone(),
+        bulk.handle().clone(),
+        tether,
+    ));
+    state.remove_pid();
+    bulk.shutdown_background();
+    control.shutdown_background();
+    result
+}
+
+async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: bool) -> Result<()> {
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
+    let port = listen(&settings.listen).await?;
+    let address = port.local_addr()?;
+    let path = state.path().join(paths::SOCKET);
+    let roots = crate::jobs::Roots::new(&settings.data_roots, state.path())?;
+
+    let (cluster, inbox) = Cluster::start(&settings, state.clone(), port, bulk.clone())?;
+    let averaging = AveragingService::start(cluster.clone(), settings.averaging, bulk);
+    let jobs = Jobs::new(cluster.clone(), averaging.clone(), roots);
+    cluster.serve(vec![averaging.clone(), jobs.clone()]);
+    let agent = Arc::new(Agent {
+        cluster: cluster.clone(),
+        averaging,
+        jobs,
+        commands: Commands::default(),
+    });
+    let local = Listener::bind(&path, settings.socket_group)
+        .with_context(|| format!("cannot make the socket {}", path.display()))?;
+
+    let (name, of) = (&cluster.node.name, &cluster.credential.identity().cluster);
+    let text = format!(
+        "{name} of cluster \"{of}\" listens on {address} and at {}",
+        path.display()
+    );
+    cluster.events.log(Level::Info, "agent_started", text);
+    let refusal = tokio::select! {
+        _ = terminate.recv() => None,
+        _ = interrupt.recv() => None,
+        () = end_of_input(), if tether => None,
+        failure = cluster.turned_away() => Some(failure),
+        () = route(&agent, inbox) => None,
+        () = socket::serve(&agent, &local, settings.socket_group.is_some()) => None,
+    };
+    drop(local);
+    agent.averaging.detach_all();
+    cluster.leave().await;
+    match refusal {
+        None => Ok(()),
+        Some(failure) => {
+            state.discard_identity();
+            Err(failure.into())
+        }
+    }
+}
+
+async fn end_of_input() {
+    let drain = || std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
+    tokio::task::spawn_blocking(drain).await.ok();
+}
+
+async fn listen(address: &str) -> Result<TcpListener, Failure> {
+    TcpListener::bind(address)
+        .await
+        .map_err(|error| match error.kind() {
+            ErrorKind::AddrInUse => FailureKind::Failed
+                .because(format!(
+                    "cannot listen on {address}: that port is already in use"
+                ))
+                .hint("stop the program that has it, or choose another with --listen HOST:PORT"),
+            _ => FailureKind::Failed.because(format!("cannot listen on {address}: {error}")),
+        })
+}
+
+async fn route(agent: &Arc<Agent>, mut inbox: Inbox) {
+    loop {
+        tokio::select! {
+            Some(event) = inbox.events.recv() => match event {
+                SwarmEvent::Connected(peer) => agent.cluster.connected(&peer),
+                SwarmEvent::Disconnected(node) => agent.cluster.disconnected(&node),
+                SwarmEvent::News(facts) => agent.cluster.learn(facts),
+                SwarmEvent::Call { call: Call::Command { signed }, responder, .. } => {
+                    responder.send(Reply::Command { result: agent.commands.signed(agent, &signed) });
+                }
+                SwarmEvent::Call { from, call, responder } => {
+                    responder.send(agent.cluster.answer(&from, call));
+                }
+            },
+            Some(incoming) = inbox.channels.recv() => accept(agent, incoming),
+            else => return,
+        }
+    }
+}
+
+/// A channel whose purpose is unknown, or is not for that kind of peer, is closed.
+fn accept(
+    agent: &Arc<Agent>,
+    IncomingChannel {
+        peer,
+        purpose,
+        channel,
+    }: IncomingChannel,
+) {
+    match (purpose, peer.node()) {
+        (Purpose::Console, _) => {
+            agent.cluster.enrol(&peer);
+            tokio::spawn(console::serve(agent.clone(), channel.lane, Seat::Remote));
+        }
+        (Purpose::Messages, Some(from)) => {
+            drop(tokio::spawn(read_messages(agent.clone(), from, channel)))
+        }
+        (Purpose::Part(header), Some(from)) => agent.averaging.accept_part(from, header, channel),
+        _ => {}
+    }
+}
+
+async fn read_messages(agent: Arc<Agent>, from: NodeId, channel: Channel) {
+    let mut lane = BufReader::new(channel.lane);
+    while let Ok(bytes) = read_bytes(&mut lane, MAX_FRAME).await {
+        match Cbor.decode(&bytes) {
+            Ok(ServiceMessage::Averaging(message)) => agent.averaging.receive(&from, message),
+            Ok(ServiceMessage::Unknown) => {}
+            Err(error) => tracing::debug!("a message from {} cannot be read: {error}", from.name),
+        }
+    }
+}

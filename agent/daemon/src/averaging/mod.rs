@@ -1,0 +1,297 @@
+//! The averaging service: a shell that gives the rules their time, their messages and their bytes.
+
+mod exchange;
+mod journal;
+mod pipes;
+mod trainer;
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::Notify;
+use tokio_util::task::AbortOnDropHandle;
+use zwerm_core::averaging::{
+    Averaging, Config, MemberCard, MemberSpec, Message, Output, Rejection, StepStatus,
+};
+use zwerm_core::cluster::{HealthChange, Level, MemberId, Moment, NodeId, NodeName, Span, StepId};
+use zwerm_local::Buffers;
+use zwerm_net::Channel;
+use zwerm_proto::frame::Encoding::Cbor;
+use zwerm_proto::peer::{Announcement, PartHeader, ServiceMessage, topic};
+use zwerm_proto::units::show_size;
+use zwerm_proto::{Failure, FailureKind};
+
+use self::journal::Journal;
+use self::pipes::{Pipe, Switchboard};
+pub use self::trainer::TrainerSession;
+use crate::clock;
+use crate::cluster::{Cluster, Service};
+
+struct Attachment {
+    buffers: Arc<Buffers>,
+    exchange: Option<AbortOnDropHandle<()>>,
+}
+
+struct Inner {
+    machine: Averaging,
+    attachments: HashMap<MemberId, Attachment>,
+    journal: Journal,
+    /// When the timer task will next wake by itself.
+    alarm: Option<Moment>,
+}
+
+pub struct AveragingService {
+    this: Weak<Self>,
+    cluster: Arc<Cluster>,
+    bulk: Handle,
+    switchboard: Switchboard,
+    inner: Mutex<Inner>,
+    alarm_moved: Notify,
+    /// Wakes all who wait for a step when one finishes, or is triggered from elsewhere.
+    steps_changed: Notify,
+}
+
+/// Keeps a member attached.
+pub struct Membership {
+    service: Arc<AveragingService>,
+    pub card: MemberCard,
+    /// What the member is said to have done when this is dropped.
+    pub parting: &'static str,
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        self.service.detach(&self.card, self.parting);
+    }
+}
+
+pub fn to_failure(rejection: Rejection) -> Failure {
+    use Rejection::{Gather, MinSize, TargetSize, Weight};
+    match rejection {
+        MinSize(_) | TargetSize(..) | Weight(_) | Gather(_) => {
+            FailureKind::Usage.because(rejection)
+        }
+        _ => FailureKind::Failed.because(rejection),
+    }
+}
+
+impl AveragingService {
+    pub fn start(cluster: Arc<Cluster>, config: Config, bulk: Handle) -> Arc<Self> {
+        let inner = Inner {
+            machine: Averaging::new(clock::now(), cluster.node.clone(), config),
+            attachments: HashMap::new(),
+            journal: Journal::new(cluster.events.clone()),
+            alarm: None,
+        };
+        let service = Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            cluster,
+            bulk,
+            switchboard: Switchboard::default(),
+            inner: Mutex::new(inner),
+            alarm_moved: Notify::new(),
+            steps_changed: Notify::new(),
+        });
+        tokio::spawn(service.clone().keep_time());
+        service
+    }
+
+    /// Gives the machine a command or an input, and carries out what follows from it.
+    pub fn drive<T>(&self, input: impl FnOnce(&mut Averaging, Moment) -> T) -> T {
+        let inner = &mut *self.inner.lock();
+        let result = input(&mut inner.machine, clock::now());
+        while let Some(output) = inner.machine.poll() {
+            self.carry_out(inner, output);
+        }
+        if let Some((due, _)) = inner.machine.next_deadline()
+            && inner.alarm.is_none_or(|alarm| due < alarm)
+        {
+            inner.alarm = Some(due);
+            self.alarm_moved.notify_one();
+        }
+        result
+    }
+
+    /// As `drive`, for a command that changes what consoles and waiting trainers should see.
+    pub fn command<T>(
+        &self,
+        command: impl FnOnce(&mut Averaging, Moment) -> Result<T, Rejection>,
+    ) -> Result<T, Failure> {
+        let result = self.drive(command).map_err(to_failure)?;
+        self.cluster.mark_stale();
+        self.steps_changed.notify_waiters();
+        Ok(result)
+    }
+
+    /// Returns once the other nodes know of the member, so that no group formed afterwards
+    /// overlooks it.
+    pub async fn attach(
+        self: &Arc<Self>,
+        spec: MemberSpec,
+        buffers: Arc<Buffers>,
+    ) -> Result<Membership, Failure> {
+        let size = show_size(spec.layout.bytes() as u64);
+        let card = self.command(|machine, now| machine.attach(now, spec))?;
+        self.inner.lock().attachments.insert(
+            card.id.clone(),
+            Attachment {
+                buffers,
+                exchange: None,
+            },
+        );
+        let text = format!(
+            "{} joined run {} with {size} of tensors",
+            card.name, card.run
+        );
+        self.cluster
+            .events
+            .log(Level::Info, "member_attached", text);
+        let membership = Membership {
+            service: self.clone(),
+            card,
+            parting: "left: its trainer is gone",
+        };
+        self.cluster.tell_all(topic::MEMBERS).await;
+        Ok(membership)
+    }
+
+    /// Waits until `ready` says so of the step, or for `limit`.
+    pub async fn wait(
+        &self,
+        step: &StepId,
+        limit: Span,
+        ready: impl Fn(&StepStatus) -> bool,
+    ) -> Result<StepStatus, Failure> {
+        let until = clock::now() + limit;
+        loop {
+            let changed = self.steps_changed.notified();
+            let now = clock::now();
+            let status = self
+                .inner
+                .lock()
+                .machine
+                .step(now, step)
+                .map_err(to_failure)?;
+            if ready(&status) || now >= until {
+                return Ok(status);
+            }
+            tokio::time::timeout((until - now).into(), changed)
+                .await
+                .ok();
+        }
+    }
+
+    pub fn receive(&self, from: &NodeId, message: Message) {
+        self.drive(|machine, now| machine.receive(now, from, message));
+        self.cluster.mark_stale();
+    }
+
+    pub fn accept_part(&self, from: NodeId, header: PartHeader, channel: Channel) {
+        self.switchboard
+            .deliver(from, header, Pipe::Lane(Box::new(channel)));
+    }
+
+    pub fn detach_all(&self) {
+        for card in self.drive(|machine, _| machine.cards()) {
+            self.detach(&card, "left: its agent was stopped");
+        }
+    }
+
+    fn detach(&self, card: &MemberCard, deed: &str) {
+        self.drive(|machine, now| machine.detach(now, &card.id, deed));
+        if self.inner.lock().attachments.remove(&card.id).is_some() {
+            let text = format!("run {}: {} {deed}", card.run, card.name);
+            self.cluster
+                .events
+                .log(Level::Info, "member_detached", text);
+        }
+    }
+
+    fn carry_out(&self, inner: &mut Inner, output: Output) {
+        match output {
+            Output::Send { to, message } => {
+                self.cluster.send(&to, ServiceMessage::Averaging(message))
+            }
+            Output::Exchange(plan) => {
+                if let Some((attachment, service)) = inner
+                    .attachments
+                    .get_mut(plan.member())
+                    .zip(self.this.upgrade())
+                {
+                    let task =
+                        tokio::spawn(exchange::run(service, plan, attachment.buffers.clone()));
+                    attachment.exchange = Some(AbortOnDropHandle::new(task));
+                }
+            }
+            Output::AttemptEnded {
+                member, run, fault, ..
+            } => {
+                if let Some(attachment) = inner.attachments.get_mut(&member) {
+                    attachment.exchange = None;
+                }
+                fault.inspect(|fault| inner.journal.attempt_failed(&run, fault));
+            }
+            Output::Finished(status) => {
+                inner.journal.step_finished(&status);
+                self.steps_changed.notify_waiters();
+                self.cluster.mark_stale();
+            }
+            Output::CardsChanged => {
+                self.cluster
+                    .announce(topic::MEMBERS, &inner.machine.cards());
+                self.cluster.spread();
+            }
+        }
+    }
+
+    async fn keep_time(self: Arc<Self>) {
+        loop {
+            let alarm = self.inner.lock().alarm;
+            tokio::select! {
+                () = self.alarm_moved.notified() => {}
+                () = clock::sleep(alarm.map_or(Span::secs(3_600), |alarm| alarm - clock::now())) => {
+                    self.inner.lock().alarm = None;
+                    self.drive(|machine, now| machine.tick(now));
+                    self.cluster.mark_stale();
+                }
+            }
+        }
+    }
+}
+
+impl Service for AveragingService {
+    fn announce(&self) {
+        self.switchboard.sweep();
+        let machine = &self.inner.lock().machine;
+        self.cluster.announce(topic::MEMBERS, &machine.cards());
+        self.cluster
+            .announce(topic::AVERAGING, &machine.status(clock::now()));
+    }
+
+    fn health_changed(&self, change: &HealthChange) {
+        self.drive(|machine, now| machine.health_changed(now, change));
+    }
+
+    fn announced(&self, said: &Announcement) {
+        if said.topic == topic::MEMBERS
+            && let Ok(cards) = Cbor.decode(&said.body)
+        {
+            let node = NodeId {
+                name: said.node.clone(),
+                incarnation: said.version.incarnation,
+            };
+            self.drive(|machine, now| machine.cards_changed(now, &node, cards));
+        }
+    }
+
+    fn colleagues(&self) -> BTreeSet<NodeName> {
+        self.inner
+            .lock()
+            .machine
+            .colleagues()
+            .map(|card| card.id.node.name.clone())
+            .collect()
+    }
+}

@@ -1,0 +1,20 @@
+//! The agent's monotonic clock, in the terms that the rules use.
+
+use std::sync::LazyLock;
+use std::time::Instant;
+
+use zwerm_core::cluster::{Moment, Span};
+
+static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+pub fn now() -> Moment {
+    Moment::START + uptime()
+}
+
+pub fn uptime() -> Span {
+    START.elapsed().into()
+}
+
+pub async fn sleep(span: Span) {
+    tokio::time::sleep(span.into()).await;
+}

@@ -1,0 +1,340 @@
+//! Where the other nodes are, and keeping a connection to each that is watched. Only addresses
+//! that this agent was given, or that members told it, are ever dialled.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::future::join_all;
+use serde::{Deserialize, Serialize};
+use zwerm_core::cluster::{Level, Moment, NodeName, Span};
+use zwerm_net::{CallError, ConnectError, Direction, Peer};
+use zwerm_proto::Failure;
+use zwerm_proto::handshake::{Refusal, RefusalKind};
+use zwerm_proto::peer::{Call, Reply};
+use zwerm_proto::units::parse_address;
+
+use super::Cluster;
+use crate::clock;
+use crate::state::StateDir;
+
+const PEERS: &str = "peers.json";
+/// For each node, the newest are kept.
+const MAX_ADDRESSES: usize = 4;
+const FIRST_PAUSE: Span = Span::millis(100);
+const LONGEST_PAUSE: Span = Span::secs(3);
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct PeersFile {
+    peers: BTreeMap<NodeName, Vec<String>>,
+}
+
+impl PeersFile {
+    pub fn save(self, folder: &StateDir) -> Result<()> {
+        folder.write(PEERS, self)
+    }
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Target {
+    /// An address from the invitation, until it is known who is there.
+    Seed(String),
+    Node(NodeName),
+}
+
+#[derive(Default)]
+struct Tries {
+    failures: u32,
+    not_before: Moment,
+    under_way: bool,
+    /// Why the last one failed.
+    cause: Option<String>,
+    refusal: Option<Refusal>,
+}
+
+pub struct AddressBook {
+    known: PeersFile,
+    seeds: Vec<String>,
+    /// One of the seeds is this agent itself.
+    is_seed: bool,
+    tries: BTreeMap<Target, Tries>,
+}
+
+impl AddressBook {
+    pub fn load(folder: &StateDir, seeds: &[String]) -> Result<Self> {
+        let known = folder.read(PEERS)?.unwrap_or_default();
+        Ok(Self {
+            known,
+            seeds: seeds.to_vec(),
+            is_seed: false,
+            tries: BTreeMap::new(),
+        })
+    }
+
+    pub fn to_file(&self) -> PeersFile {
+        self.known.clone()
+    }
+
+    /// Says whether the address is new.
+    pub fn add(&mut self, node: &NodeName, address: &str) -> bool {
+        let Ok(address) = parse_address(address) else {
+            return false;
+        };
+        let addresses = self.known.peers.entry(node.clone()).or_default();
+        let new = !addresses.contains(&address);
+        if new {
+            addresses.insert(0, address);
+            addresses.truncate(MAX_ADDRESSES);
+            self.hurry(node);
+        }
+        new
+    }
+
+    pub fn of(&self, node: &NodeName) -> Vec<String> {
+        self.known.peers.get(node).cloned().unwrap_or_default()
+    }
+
+    /// Lets the node be dialled without the pause that its last failure earned.
+    pub fn hurry(&mut self, node: &NodeName) {
+        if let Some(tries) = self.tries.get_mut(&Target::Node(node.clone())) {
+            (tries.failures, tries.not_before) = (0, Moment::START);
+        }
+    }
+
+    /// Why the node could not be dialled, if that was tried.
+    pub fn trouble(&self, node: &NodeName) -> Option<String> {
+        self.tries.get(&Target::Node(node.clone()))?.cause.clone()
+    }
+
+    /// Whether every address that this agent was given leads to another cluster.
+    fn is_lost(&self) -> bool {
+        let refused = |seed: &String| {
+            self.tries
+                .get(&Target::Seed(seed.clone()))
+                .is_some_and(|t| t.refusal.is_some())
+        };
+        !self.is_seed && self.seeds.iter().all(refused)
+    }
+}
+
+impl Cluster {
+    /// Calls any node, connecting first to one that is not watched.
+    pub async fn call(
+        &self,
+        node: &NodeName,
+        call: Call,
+        limit: Duration,
+    ) -> Result<Reply, CallError> {
+        if !self.roster.is_connected(node) {
+            let addresses = self.addresses(node);
+            let dialling = join_all(addresses.iter().map(|address| self.endpoint.dial(address)));
+            tokio::time::timeout(limit, dialling).await.ok();
+        }
+        self.endpoint.call(node, call, limit).await
+    }
+
+    /// Where to open a lane to the node.
+    pub fn addresses(&self, node: &NodeName) -> Vec<String> {
+        match self
+            .roster
+            .connection(node)
+            .filter(|peer| peer.direction == Direction::Dialled)
+        {
+            Some(peer) => vec![peer.remote.to_string()],
+            None => self.state.lock().addresses.of(node),
+        }
+    }
+
+    /// A connection shows where the peer is, and which of this machine's addresses reaches it.
+    pub(super) fn note_addresses(&self, peer: &Peer) {
+        let mut state = self.state.lock();
+        if peer
+            .address()
+            .is_some_and(|at| state.addresses.add(&peer.identity.name, &at.to_string()))
+        {
+            self.unsaved.notify_one();
+        }
+        let own = std::net::SocketAddr::new(peer.local.ip(), self.listen.port());
+        let (listed, text) = (&mut state.summary.addresses, own.to_string());
+        let useful = !own.ip().is_loopback() || listed.is_empty();
+        if self.advertise.is_none()
+            && self.listen.ip().is_unspecified()
+            && useful
+            && !listed.contains(&text)
+        {
+            listed.insert(0, text);
+            listed.truncate(MAX_ADDRESSES - 1);
+            self.stale.notify_one();
+        }
+    }
+
+    pub(super) async fn keep_dialling(self: Arc<Self>) {
+        loop {
+            let pause = self.dial_what_is_due();
+            tokio::select! {
+                () = self.redial.notified() => {}
+                () = clock::sleep(pause) => {}
+            }
+        }
+    }
+
+    /// Returns how long it is until more is due.
+    fn dial_what_is_due(self: &Arc<Self>) -> Span {
+        let now = clock::now();
+        let state = &mut *self.state.lock();
+        let book = &mut state.addresses;
+        let seeds = book
+            .seeds
+            .iter()
+            .map(|seed| (Target::Seed(seed.clone()), vec![seed.clone()]));
+        let absent = state
+            .watched
+            .iter()
+            .filter(|node| !self.roster.is_connected(node));
+        let wanted: Vec<_> = absent
+            .map(|node| (Target::Node(node.clone()), book.of(node)))
+            .chain(seeds)
+            .collect();
+        let mut pause = LONGEST_PAUSE;
+        for (target, addresses) in wanted {
+            let tries = book.tries.entry(target.clone()).or_default();
+            if tries.under_way {
+                continue;
+            }
+            if tries.not_before > now {
+                pause = pause.min(tries.not_before - now);
+            } else {
+                tries.under_way = true;
+                tokio::spawn(self.clone().dial(target, addresses));
+            }
+        }
+        pause
+    }
+
+    async fn dial(self: Arc<Self>, target: Target, addresses: Vec<String>) {
+        let results = join_all(addresses.iter().map(|address| self.endpoint.dial(address))).await;
+        let mut errors = Vec::new();
+        let mut reached = false;
+        for (address, result) in addresses.iter().zip(results) {
+            match (result, &target) {
+                (Ok(peer), _) => {
+                    // A host name outlasts the number that it stands for today.
+                    self.state
+                        .lock()
+                        .addresses
+                        .add(&peer.identity.name, address);
+                    reached |=
+                        !matches!(&target, Target::Node(node) if *node != peer.identity.name);
+                }
+                (Err(ConnectError::Itself), Target::Seed(_)) => {
+                    self.state.lock().addresses.is_seed = true;
+                    reached = true;
+                }
+                (Err(error), _) => errors.push((address, error)),
+            }
+        }
+        match reached {
+            true => self.reached(&target),
+            false => self.missed(&target, &errors),
+        }
+        self.redial.notify_one();
+    }
+
+    fn reached(&self, target: &Target) {
+        let book = &mut self.state.lock().addresses;
+        // The pause lets the new connection be noticed before the node is found absent again.
+        book.tries.insert(
+            target.clone(),
+            Tries {
+                not_before: clock::now() + FIRST_PAUSE,
+                ..Tries::default()
+            },
+        );
+        book.seeds
+            .retain(|seed| Target::Seed(seed.clone()) != *target);
+    }
+
+    fn missed(&self, target: &Target, errors: &[(&String, ConnectError)]) {
+        let refusal = errors.iter().find_map(|(address, error)| match error {
+            ConnectError::Refused(refusal) => Some((*address, refusal.clone())),
+            _ => None,
+        });
+        let cause = match (&refusal, errors.first()) {
+            (Some((_, refusal)), _) => format!("it refuses {}: {refusal}", self.node.name),
+            (_, Some((address, ConnectError::Io(error)))) if is_closed_port(error) => {
+                format!("its agent is not running (nothing listens on {address})")
+            }
+            (_, Some((address, error))) => format!("it cannot be reached at {address}: {error}"),
+            (_, None) => "no address of it is known".to_owned(),
+        };
+        let (repeated, lost) = {
+            let book = &mut self.state.lock().addresses;
+            let tries = book.tries.entry(target.clone()).or_default();
+            let repeated = tries.cause.as_ref() == Some(&cause);
+            *tries = Tries {
+                failures: tries.failures.saturating_add(1),
+                not_before: clock::now()
+                    + (FIRST_PAUSE * f64::from(1 << tries.failures.min(8))).min(LONGEST_PAUSE),
+                under_way: false,
+                cause: Some(cause.clone()),
+                refusal: refusal.as_ref().map(|(_, refusal)| refusal.clone()),
+            };
+            (repeated, book.is_lost())
+        };
+        match (refusal, target) {
+            (Some((address, refusal)), _) if !repeated => self.was_refused(address, refusal, lost),
+            (None, Target::Seed(seed)) if !repeated && self.roster.connected().is_empty() => {
+                tracing::info!("waiting for an agent at {seed}: {cause}");
+            }
+            _ => {}
+        }
+        if let Target::Node(node) = target.clone()
+            && !self.roster.is_connected(&node)
+        {
+            // Silence proves nothing yet, and is left to the detector's clock.
+            if !errors.is_empty()
+                && errors
+                    .iter()
+                    .all(|(_, e)| !matches!(e, ConnectError::TimedOut))
+            {
+                self.judge(|detector| detector.gone(&node, &cause));
+            }
+            if let Some(key) = self.roster.key(&node).filter(|_| !repeated) {
+                self.endpoint.find(&key);
+            }
+        }
+    }
+
+    /// An agent that was never admitted stops, since trying again cannot help. A member goes on.
+    fn was_refused(&self, address: &str, refusal: Refusal, lost: bool) {
+        let text = format!(
+            "the agent at {address} refused {}: {refusal}",
+            self.node.name
+        );
+        let hopeless = match refusal.kind {
+            RefusalKind::KeyInUse => false,
+            RefusalKind::OtherCluster => lost,
+            _ => true,
+        };
+        if hopeless && self.roster.is_newcomer() {
+            self.refused
+                .send_replace(Some(Failure::from(Refusal { text, ..refusal })));
+        } else {
+            self.events.log(
+                Level::Error,
+                "refused",
+                format!("{text} ({})", refusal.kind.hint()),
+            );
+        }
+    }
+}
+
+/// A dying process may still accept a connection, and then reset it.
+fn is_closed_port(error: &std::io::Error) -> bool {
+    use std::io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
+    matches!(
+        error.kind(),
+        ConnectionRefused | ConnectionReset | UnexpectedEof | BrokenPipe
+    )
+}

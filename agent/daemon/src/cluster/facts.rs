@@ -1,0 +1,124 @@
+//! Taking in the facts of others, and reconciling with a peer so that both hold the same.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use zwerm_core::cluster::{NodeId, NodeName, NodeSummary, Span};
+use zwerm_proto::frame::Encoding::Cbor;
+use zwerm_proto::peer::{Announcement, Call, Facts, Inventory, Reply, topic};
+
+use super::Cluster;
+use crate::clock;
+
+const RECONCILE_LIMIT: Duration = Duration::from_secs(10);
+
+impl Cluster {
+    /// What a node last said on a topic, and how long ago. An earlier life's word does not count.
+    pub fn read<T: DeserializeOwned>(&self, node: &NodeName, topic: &str) -> Option<(T, Span)> {
+        let said = self.state.lock().board.get(clock::now(), node, topic)?;
+        if self
+            .health(node)
+            .is_some_and(|health| health.incarnation > said.version.incarnation)
+        {
+            return None;
+        }
+        Some((Cbor.decode(&said.body).ok()?, said.age))
+    }
+
+    pub fn learn(&self, facts: Facts) {
+        if facts
+            .records
+            .iter()
+            .filter(|signed| self.roster.merge(signed))
+            .count()
+            > 0
+        {
+            self.roster_changed();
+        }
+        for announcement in facts.announcements {
+            let news = announcement.node != self.node.name
+                && self
+                    .state
+                    .lock()
+                    .board
+                    .merge(clock::now(), announcement.clone());
+            if news {
+                self.act_on(&announcement);
+            }
+        }
+    }
+
+    pub(super) async fn reconcile(self: Arc<Self>, node: NodeName) {
+        let call = Call::Reconcile {
+            inventory: self.inventory(),
+        };
+        let reply = self.endpoint.call(&node, call, RECONCILE_LIMIT).await;
+        if let Ok(Reply::Facts {
+            facts,
+            inventory: Some(theirs),
+        }) = reply
+        {
+            self.learn(facts);
+            let facts = self.news_for(&theirs);
+            if !facts.is_empty() {
+                self.endpoint
+                    .call(&node, Call::Tell { facts }, RECONCILE_LIMIT)
+                    .await
+                    .ok();
+            }
+        }
+    }
+
+    pub(super) fn inventory(&self) -> Inventory {
+        let records = self.roster.versions();
+        let board = &self.state.lock().board;
+        let announcements = board
+            .nodes()
+            .map(|node| (node.clone(), board.versions_of(node)))
+            .collect();
+        Inventory {
+            announcements,
+            records,
+        }
+    }
+
+    pub(super) fn news_for(&self, theirs: &Inventory) -> Facts {
+        let records = self.roster.news(&theirs.records);
+        let (board, now) = (&self.state.lock().board, clock::now());
+        let news = |node| board.news_of(now, node, theirs.announcements.get(node));
+        Facts {
+            announcements: board.nodes().flat_map(news).collect(),
+            records,
+        }
+    }
+
+    fn act_on(&self, announcement: &Announcement) {
+        let node = NodeId {
+            name: announcement.node.clone(),
+            incarnation: announcement.version.incarnation,
+        };
+        if announcement.topic == topic::SUMMARY
+            && let Ok(summary) = Cbor.decode::<NodeSummary>(&announcement.body)
+        {
+            let book = &mut self.state.lock().addresses;
+            if summary
+                .addresses
+                .iter()
+                .take(3)
+                .filter(|at| book.add(&node.name, at))
+                .count()
+                > 0
+            {
+                self.unsaved.notify_one();
+                self.redial.notify_one();
+            }
+        }
+        if !self.state.lock().watched.contains(&node.name) {
+            self.judge(|detector| detector.heard_of(clock::now(), &node, announcement.age));
+        }
+        self.services()
+            .for_each(|service| service.announced(announcement));
+        self.changed.send_replace(());
+    }
+}

@@ -1,0 +1,310 @@
+//! This agent's place in the cluster: who else is in it, whether they are up, and what they say.
+
+mod announce;
+mod dialer;
+mod facts;
+mod heartbeat;
+mod links;
+mod readings;
+mod roster;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::future::join_all;
+use parking_lot::Mutex;
+use serde_bytes::ByteBuf;
+use tokio::net::TcpListener;
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, watch};
+use zwerm_core::cluster::{
+    Board, Detector, DetectorConfig, HealthChange, Level, NodeId, NodeName, NodeState, NodeSummary,
+};
+use zwerm_net::{Credential, Endpoint, Inbox, Peer};
+use zwerm_proto::Failure;
+use zwerm_proto::peer::{Announcement, Call, Facts, Reply};
+
+use self::dialer::AddressBook;
+use self::links::Link;
+pub use self::roster::{RECORDS, Roster};
+use crate::clock;
+use crate::events::EventLog;
+use crate::settings::Settings;
+use crate::state::StateDir;
+
+/// How long a stopping agent waits for its goodbyes to arrive.
+const FAREWELL: Duration = Duration::from_millis(500);
+
+/// What the cluster tells a service, and asks of it. None of these is called under a lock.
+pub trait Service: Send + Sync {
+    /// Brings the service's announcements up to date.
+    fn announce(&self);
+    fn health_changed(&self, _change: &HealthChange) {}
+    fn announced(&self, _announcement: &Announcement) {}
+    /// The nodes that it works with now, which are then watched closely.
+    fn colleagues(&self) -> BTreeSet<NodeName> {
+        BTreeSet::new()
+    }
+}
+
+struct State {
+    board: Board<ByteBuf>,
+    detector: Detector,
+    /// Numbers this life's announcements.
+    counter: u64,
+    /// Own announcements that have not been gossiped yet.
+    unsent: Vec<Announcement>,
+    summary: NodeSummary,
+    watched: BTreeSet<NodeName>,
+    addresses: AddressBook,
+    links: BTreeMap<NodeName, Link>,
+}
+
+pub struct Cluster {
+    pub node: NodeId,
+    pub credential: Credential,
+    pub endpoint: Endpoint,
+    pub events: Arc<EventLog>,
+    pub roster: Arc<Roster>,
+    config: DetectorConfig,
+    listen: SocketAddr,
+    advertise: Option<String>,
+    folder: Arc<StateDir>,
+    state: Mutex<State>,
+    services: OnceLock<Vec<Arc<dyn Service>>>,
+    /// Ticks whenever the cluster's picture may have changed.
+    changed: watch::Sender<()>,
+    stale: Notify,
+    redial: Notify,
+    unsaved: Notify,
+    refused: watch::Sender<Option<Failure>>,
+}
+
+impl Cluster {
+    pub fn start(
+        settings: &Settings,
+        folder: Arc<StateDir>,
+        port: TcpListener,
+        bulk: Handle,
+    ) -> Result<(Arc<Self>, Inbox)> {
+        let (credential, incarnation) =
+            folder.identity(settings.name.as_ref(), settings.join.as_deref())?;
+        let node = NodeId {
+            name: credential.identity().name.clone(),
+            incarnation,
+        };
+        let listen = port.local_addr()?;
+        let events = Arc::new(EventLog::open(folder.path(), node.name.clone()));
+        let roster = Roster::load(
+            &folder,
+            credential.clone(),
+            incarnation,
+            listen.port(),
+            events.clone(),
+        )?;
+        let roster = Arc::new(roster);
+        let (endpoint, inbox) = Endpoint::start(credential.clone(), roster.clone(), port, bulk)?;
+        let fixed = (!listen.ip().is_unspecified()).then(|| listen.to_string());
+        let summary = NodeSummary {
+            addresses: settings.advertise.clone().or(fixed).into_iter().collect(),
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            host: zwerm_local::paths::host_name(),
+            pid: std::process::id(),
+            ..NodeSummary::default()
+        };
+        let state = State {
+            board: Board::default(),
+            detector: Detector::new(clock::now(), settings.detector),
+            counter: 0,
+            unsent: Vec::new(),
+            summary,
+            watched: BTreeSet::new(),
+            addresses: AddressBook::load(&folder, &credential.identity().addresses)?,
+            links: BTreeMap::new(),
+        };
+        let cluster = Self {
+            node,
+            credential,
+            endpoint,
+            events,
+            roster,
+            config: settings.detector,
+            listen,
+            advertise: settings.advertise.clone(),
+            folder,
+            state: Mutex::new(state),
+            services: OnceLock::new(),
+            changed: watch::Sender::new(()),
+            stale: Notify::new(),
+            redial: Notify::new(),
+            unsaved: Notify::new(),
+            refused: watch::Sender::new(None),
+        };
+        Ok((Arc::new(cluster), inbox))
+    }
+
+    /// Starts dialling, heartbeats and announcements on behalf of these services.
+    pub fn serve(self: &Arc<Self>, services: Vec<Arc<dyn Service>>) {
+        self.services.get_or_init(|| services);
+        tokio::spawn(self.clone().keep_announcing());
+        tokio::spawn(self.clone().keep_beating());
+        tokio::spawn(self.clone().keep_dialling());
+        tokio::spawn(self.clone().keep_saving());
+    }
+
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+
+    /// Returns if the cluster refuses an agent that it has never admitted.
+    pub async fn turned_away(&self) -> Failure {
+        let mut refused = self.refused.subscribe();
+        loop {
+            if let Some(failure) = refused.borrow_and_update().clone() {
+                return failure;
+            }
+            refused.changed().await.ok();
+        }
+    }
+
+    pub fn connected(self: &Arc<Self>, peer: &Arc<Peer>) {
+        let Some(node) = peer.node() else { return };
+        self.enrol(peer);
+        self.roster.set_connected(peer.clone());
+        self.note_addresses(peer);
+        self.heard(&node);
+        tokio::spawn(self.clone().reconcile(node.name));
+    }
+
+    pub fn disconnected(&self, node: &NodeName) {
+        self.roster.set_disconnected(node);
+        let mut state = self.state.lock();
+        state.links.remove(node);
+        state.addresses.hurry(node);
+        self.redial.notify_one();
+    }
+
+    /// Adds a key that has passed admission to the roster, if it is new.
+    pub fn enrol(&self, peer: &Peer) {
+        if let Some(record) = self.roster.enrol(peer) {
+            self.endpoint.publish(&Facts {
+                records: vec![record],
+                ..Facts::default()
+            });
+            self.roster_changed();
+        }
+    }
+
+    pub fn answer(&self, from: &NodeId, call: Call) -> Reply {
+        self.heard(from);
+        match call {
+            Call::Heartbeat { known, refresh } => self.answer_heartbeat(&known, refresh),
+            Call::Reconcile { inventory } => Reply::Facts {
+                facts: self.news_for(&inventory),
+                inventory: Some(self.inventory()),
+            },
+            Call::Tell { facts } => {
+                self.learn(facts);
+                Reply::Done
+            }
+            Call::Leaving => {
+                self.judge(|detector| detector.left(from));
+                Reply::Done
+            }
+            Call::Events { after } => Reply::Events {
+                events: self.events.after(after),
+            },
+            Call::Command { .. } | Call::Unknown => Reply::Unknown,
+        }
+    }
+
+    pub async fn leave(&self) {
+        self.events.log(
+            Level::Info,
+            "agent_stopped",
+            format!("{} is stopping", self.node.name),
+        );
+        let peers = self.roster.connected();
+        join_all(
+            peers
+                .iter()
+                .map(|node| self.endpoint.call(node, Call::Leaving, FAREWELL)),
+        )
+        .await;
+        self.save();
+        self.events.close();
+    }
+
+    fn services(&self) -> impl Iterator<Item = &Arc<dyn Service>> {
+        self.services.get().into_iter().flatten()
+    }
+
+    fn heard(&self, node: &NodeId) {
+        self.judge(|detector| detector.heard(clock::now(), node));
+    }
+
+    /// Gives the detector an input, and acts on its verdicts.
+    fn judge(&self, input: impl FnOnce(&mut Detector)) {
+        let changes: Vec<_> = {
+            let detector = &mut self.state.lock().detector;
+            input(detector);
+            std::iter::from_fn(|| detector.poll()).collect()
+        };
+        for change in changes {
+            let name = &change.node.name;
+            match change.state {
+                NodeState::Up => self
+                    .events
+                    .log(Level::Info, "node_up", format!("{name} is up")),
+                NodeState::Suspect => {
+                    self.events.log(
+                        Level::Warning,
+                        "node_suspect",
+                        format!("{name} has fallen silent"),
+                    );
+                }
+                NodeState::Down => {
+                    let reason = change.reason.as_deref().unwrap_or_default();
+                    self.events.log(
+                        Level::Error,
+                        "node_down",
+                        format!("{name} is down: {reason}"),
+                    );
+                    self.endpoint.disconnect(name);
+                }
+            }
+            self.services()
+                .for_each(|service| service.health_changed(&change));
+            self.changed.send_replace(());
+        }
+    }
+
+    fn roster_changed(&self) {
+        self.choose_watched();
+        self.unsaved.notify_one();
+        self.changed.send_replace(());
+    }
+
+    async fn keep_saving(self: Arc<Self>) {
+        loop {
+            self.unsaved.notified().await;
+            let cluster = self.clone();
+            tokio::task::spawn_blocking(move || cluster.save())
+                .await
+                .ok();
+        }
+    }
+
+    fn save(&self) {
+        let addresses = self.state.lock().addresses.to_file();
+        for result in [self.roster.save(&self.folder), addresses.save(&self.folder)] {
+            if let Err(error) = result {
+                self.events
+                    .log(Level::Error, "state_not_saved", format!("{error:#}"));
+            }
+        }
+    }
+}

@@ -1,0 +1,318 @@
+//! The records that this agent holds, and the roster among them, which decides who is let in.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::Result;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD as BASE64;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use zwerm_core::cluster::{
+    Incarnation, Level, Moment, NodeName, Record, RecordKey, RecordSet, RecordVersion, Role, Span,
+};
+use zwerm_net::{Credential, Direction, Domain, Gate, Identity, Peer};
+use zwerm_proto::frame::Encoding::Cbor;
+use zwerm_proto::handshake::{AgentHello, Refusal, RefusalKind};
+use zwerm_proto::peer::{RecordBody, RosterEntry};
+
+use crate::clock;
+use crate::events::EventLog;
+use crate::state::StateDir;
+
+pub const RECORDS: &str = "records.json";
+const NODES: &str = "roster/node/";
+/// A stranger that keeps knocking is logged this often at most.
+const REFUSAL_QUIET: Span = Span::secs(10);
+
+#[derive(Default, Serialize, Deserialize)]
+struct RecordsFile {
+    /// Signed records in CBOR, in base64.
+    records: Vec<String>,
+}
+
+pub struct Roster {
+    credential: Credential,
+    hello: AgentHello,
+    events: Arc<EventLog>,
+    records: Mutex<RecordSet>,
+    connected: Mutex<BTreeMap<NodeName, Arc<Peer>>>,
+    last_refusal: Mutex<Option<(RefusalKind, Moment)>>,
+}
+
+/// A node is filed under its name, which no other key may then take.
+fn node_key(name: &NodeName) -> RecordKey {
+    format!("{NODES}{name}")
+}
+
+/// People may share a name.
+fn person_key(identity: &Identity) -> RecordKey {
+    format!("roster/person/{}", identity.key)
+}
+
+fn key_of(peer: &Peer) -> RecordKey {
+    match peer.agent {
+        Some(_) => node_key(&peer.identity.name),
+        None => person_key(&peer.identity),
+    }
+}
+
+fn entry_of(record: &Record) -> Option<RosterEntry> {
+    Cbor.decode(record.value.as_ref()?).ok()
+}
+
+impl Roster {
+    pub fn load(
+        folder: &StateDir,
+        credential: Credential,
+        incarnation: Incarnation,
+        port: u16,
+        events: Arc<EventLog>,
+    ) -> Result<Self> {
+        let roster = Self {
+            credential,
+            hello: AgentHello {
+                incarnation,
+                instance: rand::random(),
+                port,
+                admission: None,
+            },
+            events,
+            records: Mutex::default(),
+            connected: Mutex::default(),
+            last_refusal: Mutex::default(),
+        };
+        for text in folder
+            .read::<RecordsFile>(RECORDS)?
+            .unwrap_or_default()
+            .records
+        {
+            if !BASE64
+                .decode(text)
+                .is_ok_and(|signed| roster.merge(&signed))
+            {
+                tracing::warn!("a record in {RECORDS} is damaged; peers will supply it again");
+            }
+        }
+        Ok(roster)
+    }
+
+    pub fn save(&self, folder: &StateDir) -> Result<()> {
+        let records: Vec<_> = self
+            .records
+            .lock()
+            .iter()
+            .map(|r| BASE64.encode(&r.signed))
+            .collect();
+        match records.is_empty() {
+            true => Ok(()),
+            false => folder.write(RECORDS, RecordsFile { records }),
+        }
+    }
+
+    /// Keeps a signed record if its signer had the right and it is news, and says whether it was.
+    pub fn merge(&self, signed: &[u8]) -> bool {
+        self.open(signed)
+            .is_some_and(|(record, _)| self.records.lock().merge(record))
+    }
+
+    /// Returns the new record, if there is one to spread.
+    pub fn enrol(&self, peer: &Peer) -> Option<ByteBuf> {
+        let (key, identity) = (key_of(peer), &peer.identity);
+        if self.entry(&key).is_some() {
+            return None;
+        }
+        let Identity { name, role, .. } = identity;
+        let entry = RosterEntry {
+            name: name.clone(),
+            key: identity.key.clone(),
+            role: *role,
+            invitation: identity.invitation.clone(),
+        };
+        let counter = self.records.lock().next_counter(&key);
+        let body = RecordBody {
+            key,
+            counter,
+            value: Some(Cbor.encode(&entry).into()),
+        };
+        let signed = Cbor.encode(&self.credential.sign(Domain::Record, &body));
+        self.events.log(
+            Level::Info,
+            "admitted",
+            format!("{name} was admitted with the role {role}"),
+        );
+        self.merge(&signed).then(|| signed.into())
+    }
+
+    pub fn check_person(&self, identity: &Identity) -> Result<(), Refusal> {
+        self.check_standing(&person_key(identity), identity)
+    }
+
+    /// A key in the roster stays welcome. Any other needs an invitation that has not expired.
+    fn check_standing(&self, key: &str, identity: &Identity) -> Result<(), Refusal> {
+        match self.entry(key) {
+            Some(entry) if entry.key == identity.key => Ok(()),
+            Some(_) => Err(name_taken(&identity.name)),
+            None => identity.check_expiry(),
+        }
+    }
+
+    /// Every node's name, this one's included.
+    pub fn nodes(&self) -> Vec<NodeName> {
+        let records = self.records.lock();
+        let live = records.iter().filter(|record| record.value.is_some());
+        let names = live.filter_map(|record| record.key.strip_prefix(NODES)?.parse().ok());
+        let mut names: Vec<_> = names
+            .chain([self.credential.identity().name.clone()])
+            .collect();
+        names.sort();
+        names.dedup();
+        names
+    }
+
+    pub fn key(&self, node: &NodeName) -> Option<String> {
+        self.entry(&node_key(node)).map(|entry| entry.key)
+    }
+
+    /// Whether this agent has never met another.
+    pub fn is_newcomer(&self) -> bool {
+        self.nodes().len() == 1
+    }
+
+    pub fn versions(&self) -> BTreeMap<RecordKey, RecordVersion> {
+        self.records.lock().versions()
+    }
+
+    pub fn news(&self, known: &BTreeMap<RecordKey, RecordVersion>) -> Vec<ByteBuf> {
+        self.records
+            .lock()
+            .news(known)
+            .map(|record| record.signed.clone().into())
+            .collect()
+    }
+
+    /// The nodes that can be called.
+    pub fn connected(&self) -> Vec<NodeName> {
+        self.connected.lock().keys().cloned().collect()
+    }
+
+    pub fn is_connected(&self, node: &NodeName) -> bool {
+        self.connected.lock().contains_key(node)
+    }
+
+    pub fn connection(&self, node: &NodeName) -> Option<Arc<Peer>> {
+        self.connected.lock().get(node).cloned()
+    }
+
+    pub fn set_connected(&self, peer: Arc<Peer>) {
+        self.connected
+            .lock()
+            .insert(peer.identity.name.clone(), peer);
+    }
+
+    pub fn set_disconnected(&self, node: &NodeName) {
+        self.connected.lock().remove(node);
+    }
+
+    fn entry(&self, key: &str) -> Option<RosterEntry> {
+        self.records.lock().get(key).and_then(entry_of)
+    }
+
+    fn open(&self, signed: &[u8]) -> Option<(Record, Identity)> {
+        let (body, signer): (RecordBody, _) = self
+            .credential
+            .verify(Domain::Record, &Cbor.decode(signed).ok()?)
+            .ok()?;
+        let record = Record {
+            key: body.key,
+            version: RecordVersion {
+                counter: body.counter,
+                signer: signer.key.clone(),
+            },
+            value: body.value.map(ByteBuf::into_vec),
+            signed: signed.to_vec(),
+        };
+        (signer.role != Role::Viewer).then_some((record, signer))
+    }
+
+    /// Whether a member that we know has admitted the peer while we were away.
+    fn is_vouched_for(&self, peer: &Peer) -> bool {
+        let admission = peer
+            .agent
+            .as_ref()
+            .and_then(|agent| agent.admission.as_ref());
+        admission
+            .and_then(|signed| self.open(signed))
+            .is_some_and(|(record, signer)| {
+                entry_of(&record).is_some_and(|entry| entry.key == peer.identity.key)
+                    && self
+                        .entry(&node_key(&signer.name))
+                        .is_some_and(|entry| entry.key == signer.key)
+            })
+    }
+
+    fn check_key_is_free(&self, peer: &Peer) -> Result<(), Refusal> {
+        let (Some(agent), ours) = (&peer.agent, self.credential.identity()) else {
+            return Ok(());
+        };
+        let name = &peer.identity.name;
+        if *name == ours.name && peer.identity.key != ours.key {
+            return Err(name_taken(name));
+        }
+        let twin = self.connection(name).is_some_and(|live| {
+            live.identity.key == peer.identity.key
+                && live
+                    .agent
+                    .as_ref()
+                    .is_some_and(|live| live.instance != agent.instance)
+        });
+        match twin || *name == ours.name {
+            true => Err(RefusalKind::KeyInUse
+                .because(format!("a running agent already has the key of {name}"))),
+            false => Ok(()),
+        }
+    }
+}
+
+fn name_taken(name: &NodeName) -> Refusal {
+    RefusalKind::NameTaken.because(format!(
+        "the name {name} is taken by a node with another key"
+    ))
+}
+
+impl Gate for Roster {
+    fn hello(&self) -> AgentHello {
+        let records = self.records.lock();
+        let own = records.get(&node_key(&self.credential.identity().name));
+        AgentHello {
+            admission: own.map(|record| record.signed.clone().into()),
+            ..self.hello.clone()
+        }
+    }
+
+    fn admit(&self, peer: &Peer) -> Result<(), Refusal> {
+        self.check_key_is_free(peer)?;
+        self.check_standing(&key_of(peer), &peer.identity)
+            .or_else(|refusal| {
+                // A newcomer has no roster yet, and the node that it was sent to may be an old one.
+                let sent_there = peer.direction == Direction::Dialled && self.is_newcomer();
+                let excused = refusal.kind == RefusalKind::Expired
+                    && (sent_there || self.is_vouched_for(peer));
+                if excused { Ok(()) } else { Err(refusal) }
+            })
+    }
+
+    fn refused(&self, from: SocketAddr, refusal: &Refusal) {
+        let (now, mut last) = (clock::now(), self.last_refusal.lock());
+        if last.is_none_or(|(kind, at)| kind != refusal.kind || now - at > REFUSAL_QUIET) {
+            *last = Some((refusal.kind, now));
+            self.events.log(
+                Level::Warning,
+                "peer_refused",
+                format!("refused {}: {refusal}", from.ip()),
+            );
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! Carrying out a command on this agent, after checking who gave it and what it was meant for.
+
+use std::collections::VecDeque;
+
+use parking_lot::Mutex;
+use zwerm_core::cluster::{Level, Role};
+use zwerm_net::Domain;
+use zwerm_proto::FailureKind;
+use zwerm_proto::command::{Action, Command, CommandId, CommandResult};
+use zwerm_proto::handshake::Signed;
+
+use crate::agent::Agent;
+
+/// How many commands are remembered, so that a repeat gets the same answer and does nothing.
+const MEMORY: usize = 4_096;
+
+#[derive(Default)]
+pub struct Commands {
+    done: Mutex<VecDeque<(CommandId, CommandResult)>>,
+}
+
+impl Commands {
+    /// The role that counts is the signer's, not that of the agent which passed the command on.
+    pub fn signed(&self, agent: &Agent, signed: &Signed) -> CommandResult {
+        let cluster = &agent.cluster;
+        let (command, signer): (Command, _) = cluster.credential.verify(Domain::Command, signed)?;
+        cluster.roster.check_person(&signer)?;
+        if signer.role != Role::Operator {
+            let (name, role) = (&signer.name, signer.role);
+            let text = format!("{name} has the role {role}, and may not {}", command.action);
+            cluster.events.log(Level::Warning, "command_denied", &text);
+            return Err(FailureKind::Denied
+                .because(text)
+                .hint("commands need the role operator"));
+        }
+        self.once(agent, command, signer.name.as_str())
+    }
+
+    pub fn local(&self, agent: &Agent, command: Command, user: u32) -> CommandResult {
+        let (own, target) = (&agent.cluster.node.name, &command.target.name);
+        if own != target {
+            let text = format!("the socket of {own} commands that node alone, not {target}");
+            return Err(FailureKind::Denied
+                .because(text)
+                .hint("use an operator's --context"));
+        }
+        self.once(agent, command, &format!("local user {user}"))
+    }
+
+    fn once(
+        &self,
+        agent: &Agent,
+        Command { id, target, action }: Command,
+        by: &str,
+    ) -> CommandResult {
+        if target != agent.cluster.node {
+            let text = format!("{} has restarted since that command was given", target.name);
+            return Err(FailureKind::Failed.because(text));
+        }
+        let mut done = self.done.lock();
+        if let Some((_, result)) = done.iter().find(|(earlier, _)| *earlier == id) {
+            return result.clone();
+        }
+        agent
+            .cluster
+            .events
+            .log(Level::Info, "command", format!("{by} asked to {action}"));
+        let result = carry_out(agent, action, by);
+        if done.len() == MEMORY {
+            done.pop_front();
+        }
+        done.push_back((id, result.clone()));
+        result
+    }
+}
+
+fn carry_out(agent: &Agent, action: Action, by: &str) -> CommandResult {
+    let (averaging, node) = (&agent.averaging, &agent.cluster.node.name);
+    match action {
+        Action::TriggerStep { step } => {
+            averaging.command(|machine, now| machine.trigger(now, &step, false))?;
+            Ok(format!("triggered step {step}"))
+        }
+        Action::CancelStep { step } => match averaging
+            .command(|machine, now| machine.cancel(now, &step, by))?
+        {
+            true => Ok(format!("cancelled step {step}")),
+            false => {
+                Err(FailureKind::Failed.because(format!("it is too late to cancel step {step}")))
+            }
+        },
+        Action::SetStep { step, change } => {
+            let status = averaging.command(|machine, now| {
+                machine.change(now, &step, change)?;
+                machine.step(now, &step)
+            })?;
+            let warnings = status
+                .warnings
+                .iter()
+                .map(|warning| format!("; warning: {warning}"));
+            Ok(format!(
+                "changed step {step}{}",
+                warnings.collect::<String>()
+            ))
+        }
+        Action::RequestAverage { member } => {
+            let status = averaging.command(|machine, now| {
+                machine.request(now, &member)?;
+                machine.member(now, &member)
+            })?;
+            Ok(format!(
+                "asked {} to average at its next safe point",
+                status.name
+            ))
+        }
+        Action::Allreduce(job) => {
+            let id = job.id.clone();
+            agent
+                .jobs
+                .start(job)
+                .map(|()| format!("started job {id} on {node}"))
+        }
+        Action::CancelJob { job } => match agent.jobs.cancel(&job) {
+            true => Ok(format!("cancelled job {job} on {node}")),
+            false => {
+                Err(FailureKind::Failed.because(format!("job {job} is not running on {node}")))
+            }
+        },
+        Action::Unknown => {
+            Err(FailureKind::Failed.because(format!("{node} is too old for that command")))
+        }
+    }
+}

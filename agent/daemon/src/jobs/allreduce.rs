@@ -1,0 +1,197 @@
+//! An all-reduce in which the agent itself is the member: of a file, or of generated data.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use tokio::task::spawn_blocking;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
+use zwerm_core::averaging::{MemberSpec, Outcome, Round, StepOptions};
+use zwerm_core::cluster::{NodeName, Span};
+use zwerm_core::jobs::JobResult;
+use zwerm_core::tensor::{Dtype, Layout, probe};
+use zwerm_local::{Arena, Buffers};
+use zwerm_proto::command::{AllreduceJob, Source};
+use zwerm_proto::units::show_size;
+use zwerm_proto::{Failure, FailureKind};
+
+use super::Roots;
+use super::checkpoint::Checkpoint;
+use crate::averaging::AveragingService;
+
+pub enum Allreduce {
+    File {
+        input: PathBuf,
+        output: PathBuf,
+    },
+    Probe {
+        elements: u64,
+        seed: u32,
+        all_seeds: Vec<u32>,
+    },
+}
+
+/// What is to be done with the mean.
+enum Use {
+    Write(Checkpoint, PathBuf),
+    Check(Vec<u32>),
+}
+
+pub struct Mean {
+    buffers: Arc<Buffers>,
+    round: Round,
+    then: Use,
+}
+
+impl Allreduce {
+    pub fn new(job: &AllreduceJob, node: &NodeName, roots: &Roots) -> Result<Self, Failure> {
+        let seed = |node: &NodeName| xxh3_64(format!("{} {node}", job.id).as_bytes()) as u32;
+        match &job.source {
+            _ if !job.nodes.contains(node) => {
+                Err(FailureKind::Usage.because(format!("{node} is not in that job")))
+            }
+            Source::File { input, output } => Ok(Self::File {
+                input: roots.resolve(input, node)?,
+                output: roots.resolve(output, node)?,
+            }),
+            Source::Probe { bytes } => {
+                let all_seeds = job.nodes.iter().map(seed).collect();
+                Ok(Self::Probe {
+                    elements: bytes.div_ceil(4),
+                    seed: seed(node),
+                    all_seeds,
+                })
+            }
+            Source::Unknown => {
+                Err(FailureKind::Usage.because(format!("{node} is too old for that job")))
+            }
+        }
+    }
+
+    /// Dropping this leaves the run.
+    pub async fn average(
+        self,
+        averaging: &Arc<AveragingService>,
+        job: &AllreduceJob,
+        report: impl Fn(&str),
+    ) -> Result<Mean> {
+        let (layout, input, then) = spawn_blocking(|| self.load()).await??;
+        let buffers = Arc::new(Buffers::flat(&layout, input)?);
+        report("averaging");
+        // The operator named these nodes, so a mean of fewer would be the wrong answer.
+        let (run, size) = (job.id.as_str().parse()?, job.nodes.len());
+        let spec = MemberSpec {
+            run,
+            layout: Arc::new(layout),
+            target: Some(size),
+            min: size,
+        };
+        let mut membership = averaging.attach(spec, buffers.clone()).await?;
+        membership.parting = "left: its job has ended";
+        let options = StepOptions {
+            timeout: job.timeout,
+            allow_retries: false,
+            ..StepOptions::default()
+        };
+        let step =
+            averaging.command(|machine, now| machine.start(now, &membership.card.id, options))?;
+        match averaging
+            .wait(&step, Span::MAX, |step| step.outcome.is_some())
+            .await?
+            .outcome
+        {
+            Some(Outcome::Done(round)) => Ok(Mean {
+                buffers,
+                round,
+                then,
+            }),
+            Some(Outcome::TimedOut { text }) => bail!(FailureKind::TimedOut.because(text)),
+            other => bail!("{}", other.unwrap_or(Outcome::Unknown)),
+        }
+    }
+
+    fn load(self) -> Result<(Layout, Arena, Use)> {
+        match self {
+            Self::File { input, output } => {
+                ensure!(
+                    !output.is_dir(),
+                    "cannot write {}: it is a folder",
+                    output.display()
+                );
+                let (checkpoint, layout, arena) = Checkpoint::read(&input, check_memory)
+                    .with_context(|| format!("cannot read {}", input.display()))?;
+                Ok((layout, arena, Use::Write(checkpoint, output)))
+            }
+            Self::Probe {
+                elements,
+                seed,
+                all_seeds,
+            } => {
+                let layout = Layout::vector(Dtype::F32, elements)?;
+                check_memory(layout.bytes() as u64)?;
+                let mut arena = Arena::create(layout.bytes())?;
+                probe::fill(seed, arena.bytes_mut());
+                Ok((layout, arena, Use::Check(all_seeds)))
+            }
+        }
+    }
+}
+
+impl Mean {
+    /// Writes or checks the mean, and says what was done.
+    pub async fn deliver(self, report: impl Fn(&str)) -> Result<(String, JobResult)> {
+        report(if matches!(self.then, Use::Write(..)) {
+            "writing the mean"
+        } else {
+            "checking the mean"
+        });
+        let mean = self.buffers.output().await;
+        spawn_blocking(move || {
+            let (bytes, seconds) = (mean.len() as u64, self.round.seconds);
+            let averaged = format!("averaged {} in {seconds}", show_size(bytes));
+            let (text, output) = match self.then {
+                Use::Write(checkpoint, path) => {
+                    let shown = path.display().to_string();
+                    checkpoint
+                        .write(&path, &mean)
+                        .with_context(|| format!("cannot write {shown}"))?;
+                    (format!("{averaged} and wrote {shown}"), Some(shown))
+                }
+                Use::Check(seeds) => match probe::first_error(&seeds, &mean) {
+                    Some(index) => return Err(anyhow!("the mean is wrong at element {index}")),
+                    None => (format!("{averaged}, and every value is right"), None),
+                },
+            };
+            Ok((
+                text,
+                JobResult {
+                    bytes,
+                    seconds,
+                    digest: format!("{:032x}", xxh3_128(&mean)),
+                    output,
+                },
+            ))
+        })
+        .await?
+    }
+}
+
+/// Refuses tensors whose two copies would bring the out-of-memory killer.
+fn check_memory(bytes: u64) -> Result<()> {
+    let mut system = sysinfo::System::new()?;
+    system.refresh_memory();
+    let limit = system
+        .cgroup_limits()
+        .map_or(u64::MAX, |limits| limits.total_memory);
+    let (needs, free) = (
+        bytes.saturating_mul(2),
+        system.available_memory().min(limit),
+    );
+    ensure!(
+        needs <= free,
+        "it needs {} of memory, and {} is free",
+        show_size(needs),
+        show_size(free)
+    );
+    Ok(())
+}

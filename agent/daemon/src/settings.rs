@@ -1,0 +1,327 @@
+//! Settings: from flags, then `ZWERM_*` variables, then TOML, then the defaults.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use toml::{Table, Value};
+use zwerm_core::averaging;
+use zwerm_core::cluster::{DetectorConfig, NodeName, Span};
+use zwerm_local::{files, paths};
+use zwerm_proto::units::{parse_address, parse_span};
+use zwerm_proto::{DEFAULT_PORT, Failure, FailureKind};
+
+pub struct Settings {
+    pub name: Option<NodeName>,
+    pub state_dir: Option<PathBuf>,
+    pub listen: String,
+    pub advertise: Option<String>,
+    pub join: Option<String>,
+    pub data_roots: Vec<PathBuf>,
+    pub socket_group: Option<u32>,
+    pub log_level: tracing::Level,
+    /// For encryption and arithmetic.
+    pub threads: usize,
+    pub detector: DetectorConfig,
+    pub averaging: averaging::Config,
+}
+
+type Setter = fn(&mut Settings, &Value) -> Result<(), String>;
+
+/// Every key. `docs/agent.md` describes each.
+const KEYS: [(&str, Setter); 15] = [
+    ("name", |s, v| parsed(v).map(|name| s.name = Some(name))),
+    ("state_dir", |s, v| {
+        path(&text(v)?).map(|path| s.state_dir = Some(path))
+    }),
+    ("listen", |s, v| {
+        parse_address(&text(v)?).map(|address| s.listen = address)
+    }),
+    ("advertise", |s, v| {
+        parse_address(&text(v)?).map(|address| s.advertise = Some(address))
+    }),
+    ("join", |s, v| text(v).map(|token| s.join = Some(token))),
+    ("data.roots", |s, v| {
+        paths_of(v).map(|roots| s.data_roots = roots)
+    }),
+    ("socket.group", |s, v| {
+        group(&text(v)?).map(|group| s.socket_group = Some(group))
+    }),
+    ("log.level", |s, v| {
+        parsed(v).map(|level| s.log_level = level)
+    }),
+    ("net.threads", |s, v| {
+        threads(v).map(|threads| s.threads = threads)
+    }),
+    ("net.heartbeat", |s, v| {
+        span(v).map(|span| s.detector.heartbeat = span)
+    }),
+    ("net.suspect_after", |s, v| {
+        span(v).map(|span| s.detector.suspect_after = span)
+    }),
+    ("net.down_after", |s, v| {
+        span(v).map(|span| s.detector.down_after = span)
+    }),
+    ("averaging.patience", |s, v| {
+        span(v).map(|span| s.averaging.patience = span)
+    }),
+    ("averaging.assembly", |s, v| {
+        span(v).map(|span| s.averaging.assembly = span)
+    }),
+    ("averaging.stall", |s, v| {
+        span(v).map(|span| s.averaging.stall = span)
+    }),
+];
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            name: None,
+            state_dir: None,
+            listen: format!("0.0.0.0:{DEFAULT_PORT}"),
+            advertise: None,
+            join: None,
+            data_roots: Vec::new(),
+            socket_group: None,
+            log_level: tracing::Level::INFO,
+            threads: std::thread::available_parallelism()
+                .map_or(1, usize::from)
+                .min(8),
+            detector: DetectorConfig::default(),
+            averaging: averaging::Config::default(),
+        }
+    }
+}
+
+impl Settings {
+    pub fn load<'a>(
+        file: Option<&Path>,
+        variable: impl Fn(&str) -> Option<String>,
+        assignments: &[String],
+        flags: impl IntoIterator<Item = (&'a str, String)>,
+    ) -> Result<Self, Failure> {
+        let mut settings = Self::default();
+        let usual = paths::config_dir()
+            .map(|dir| dir.join("agent.toml"))
+            .filter(|f| f.exists());
+        if let Some(file) = file.or(usual.as_deref()) {
+            settings.apply_table(&file.display(), "", &read_table(file)?)?;
+        }
+        for (key, _) in KEYS {
+            let name = format!("ZWERM_{}", key.replace('.', "_").to_uppercase());
+            if let Some(value) = variable(&name).filter(|value| !value.is_empty()) {
+                settings.apply(&name, key, &Value::String(value))?;
+            }
+        }
+        for assignment in assignments {
+            let (key, value) = assignment.split_once('=').ok_or_else(|| {
+                let failure =
+                    FailureKind::Usage.because(format!("--set {assignment} has no value"));
+                failure.hint("write --set KEY=VALUE, such as --set log.level=debug")
+            })?;
+            // A value may be written as it is in the file: quoted, or as a list.
+            let as_toml = value
+                .trim()
+                .parse()
+                .ok()
+                .filter(|v: &Value| v.is_str() || v.is_array());
+            settings.apply(
+                &"--set",
+                key.trim(),
+                &as_toml.unwrap_or_else(|| value.into()),
+            )?;
+        }
+        for (key, value) in flags {
+            settings.apply(
+                &format!("--{}", key.replace('_', "-")),
+                key,
+                &Value::String(value),
+            )?;
+        }
+        settings.check()?;
+        Ok(settings)
+    }
+
+    fn apply_table(
+        &mut self,
+        place: &dyn Display,
+        prefix: &str,
+        table: &Table,
+    ) -> Result<(), Failure> {
+        table.iter().try_for_each(|(key, value)| match value {
+            Value::Table(inner) => self.apply_table(place, &format!("{prefix}{key}."), inner),
+            value => self.apply(place, &format!("{prefix}{key}"), value),
+        })
+    }
+
+    fn apply(&mut self, place: &dyn Display, key: &str, value: &Value) -> Result<(), Failure> {
+        let Some((_, set)) = KEYS.iter().find(|(known, _)| *known == key) else {
+            let failure =
+                FailureKind::Usage.because(format!("{place}: there is no setting \"{key}\""));
+            return Err(failure.hint(format!("did you mean \"{}\"?", nearest(key))));
+        };
+        set(self, value)
+            .map_err(|cause| FailureKind::Usage.because(format!("{place}: {key}: {cause}")))
+    }
+
+    fn check(&self) -> Result<(), Failure> {
+        let DetectorConfig {
+            heartbeat,
+            suspect_after,
+            down_after,
+        } = self.detector;
+        if heartbeat * 2.0 <= suspect_after && suspect_after <= down_after {
+            return Ok(());
+        }
+        Err(FailureKind::Usage.because(format!(
+            "net.suspect_after ({suspect_after}) must be at least twice net.heartbeat \
+             ({heartbeat}), and at most net.down_after ({down_after})"
+        )))
+    }
+}
+
+/// A key in the wrong table is as common a slip as a wrong letter, so last words are compared too.
+fn nearest(key: &str) -> &'static str {
+    let last = |key: &str| key.rsplit('.').next().unwrap_or(key).to_lowercase();
+    let likeness = |known: &str| {
+        strsim::normalized_damerau_levenshtein(known, key)
+            + strsim::normalized_damerau_levenshtein(&last(known), &last(key))
+    };
+    let known = KEYS.iter().map(|(known, _)| *known);
+    known
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+        .unwrap_or_default()
+}
+
+fn read_table(file: &Path) -> Result<Table, Failure> {
+    let wrong =
+        |cause: &dyn Display| FailureKind::Usage.because(format!("{}: {cause}", file.display()));
+    files::read_toml(file).map_err(|error| wrong(&error))
+}
+
+fn text(value: &Value) -> Result<String, String> {
+    match value {
+        Value::String(text) => Ok(text.trim().to_owned()),
+        Value::Integer(_) | Value::Float(_) => Ok(value.to_string()),
+        other => Err(format!(
+            "expected one value, and found a {}",
+            other.type_str()
+        )),
+    }
+}
+
+fn parsed<T: FromStr<Err: Display>>(value: &Value) -> Result<T, String> {
+    text(value)?
+        .parse()
+        .map_err(|error: T::Err| error.to_string())
+}
+
+fn span(value: &Value) -> Result<Span, String> {
+    let span = parse_span(&text(value)?)?;
+    (span >= Span::millis(10))
+        .then_some(span)
+        .ok_or("it must be at least 10ms".to_owned())
+}
+
+fn threads(value: &Value) -> Result<usize, String> {
+    let number = parsed(value)
+        .ok()
+        .filter(|number| (1..=256).contains(number));
+    number.ok_or_else(|| format!("{value} is not a number from 1 to 256"))
+}
+
+fn path(text: &str) -> Result<PathBuf, String> {
+    let expanded = match (text.strip_prefix("~/"), std::env::home_dir()) {
+        (Some(rest), Some(home)) => home.join(rest),
+        _ => text.into(),
+    };
+    std::path::absolute(expanded).map_err(|error| error.to_string())
+}
+
+fn paths_of(value: &Value) -> Result<Vec<PathBuf>, String> {
+    match value {
+        Value::Array(items) => items.iter().map(|item| path(&text(item)?)).collect(),
+        one => text(one)?
+            .split(',')
+            .map(|part| path(part.trim()))
+            .collect(),
+    }
+}
+
+fn group(name: &str) -> Result<u32, String> {
+    let named = || Some(nix::unistd::Group::from_name(name).ok()??.gid.as_raw());
+    name.parse()
+        .ok()
+        .or_else(named)
+        .ok_or_else(|| format!("there is no Unix group \"{name}\""))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn load(toml: &str, variable: Option<&str>, set: &[&str]) -> Result<Settings, Failure> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, toml).unwrap();
+        let set: Vec<_> = set.iter().map(ToString::to_string).collect();
+        let variables = |name: &str| {
+            variable
+                .filter(|_| name == "ZWERM_NET_THREADS")
+                .map(Into::into)
+        };
+        Settings::load(Some(file.path()), variables, &set, [])
+    }
+
+    #[test]
+    fn flags_beat_variables_which_beat_the_file() {
+        let file = "[net]\nthreads = 3";
+        assert_eq!(load(file, None, &[]).unwrap().threads, 3);
+        assert_eq!(load(file, Some("4"), &[]).unwrap().threads, 4);
+        assert_eq!(
+            load(file, Some("4"), &["net.threads=5"]).unwrap().threads,
+            5
+        );
+    }
+
+    #[test]
+    fn an_unknown_key_suggests_the_nearest() {
+        let cases = [
+            ("lisen = 1", "listen"),
+            ("[net]\nlisten = 1", "listen"),
+            ("roots = 1", "data.roots"),
+        ];
+        for (toml, meant) in cases {
+            let failure = load(toml, None, &[]).err().unwrap();
+            assert_eq!(failure.hint.unwrap(), format!("did you mean \"{meant}\"?"));
+        }
+    }
+
+    #[test]
+    fn a_syntax_error_gives_its_line_and_never_the_token_on_it() {
+        let failure = load("name = \"a\"\njoin = zwerm1-secret", None, &[])
+            .err()
+            .unwrap();
+        assert!(
+            failure.message.contains("line 2") && !failure.message.contains("secret"),
+            "{failure}"
+        );
+    }
+
+    #[test]
+    fn a_list_may_be_written_either_way() {
+        for set in ["data.roots=/a, /b", r#"data.roots=["/a", "/b"]"#] {
+            assert_eq!(
+                load("", None, &[set]).unwrap().data_roots,
+                [Path::new("/a"), Path::new("/b")]
+            );
+        }
+    }
+
+    #[test]
+    fn the_manual_describes_every_key() {
+        let manual = include_str!("../../../docs/agent.md");
+        for (key, _) in KEYS {
+            assert!(manual.contains(&format!("| `{key}` |")), "{key}");
+        }
+    }
+}

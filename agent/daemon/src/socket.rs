@@ -1,0 +1,70 @@
+//! The local socket: it greets each program, and hands it to the service that it asks for.
+
+use std::io;
+use std::sync::Arc;
+
+use tokio::io::BufReader;
+use tokio::sync::Semaphore;
+use zwerm_core::cluster::Span;
+use zwerm_local::{Connection, Listener};
+use zwerm_proto::frame::{Encoding::Json, MAX_FRAME, read_bytes};
+use zwerm_proto::local::{Reply, Request};
+use zwerm_proto::{FailureKind, PROTOCOL};
+
+use crate::agent::Agent;
+use crate::averaging::TrainerSession;
+use crate::clock;
+use crate::console::{self, Seat};
+
+/// Further connections wait in the kernel's queue.
+const MAX_CONNECTIONS: usize = 2_048;
+
+/// With `shared`, the socket's own permissions decide who may connect.
+pub async fn serve(agent: &Arc<Agent>, listener: &Listener, shared: bool) {
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let own = rustix::process::geteuid().as_raw();
+    while let Ok(place) = places.clone().acquire_owned().await {
+        match listener.accept().await {
+            Ok(connection)
+                if shared || connection.user().is_ok_and(|user| user == own || user == 0) =>
+            {
+                let talk = converse(agent.clone(), connection);
+                tokio::spawn(async move { (talk.await, place) });
+            }
+            Ok(_) => {}
+            Err(error) => {
+                tracing::warn!("cannot accept a local connection: {error}");
+                clock::sleep(Span::millis(500)).await;
+            }
+        }
+    }
+}
+
+async fn converse(agent: Arc<Agent>, connection: Connection) -> io::Result<()> {
+    let user = connection.user()?;
+    let mut stream = BufReader::new(connection);
+    let mut trainer = TrainerSession::new(agent.averaging.clone());
+    let wrong = |text: String| Reply::Error(FailureKind::Usage.because(text));
+    loop {
+        let request = Json.decode(&read_bytes(&mut stream, MAX_FRAME).await?);
+        let descriptors = stream.get_mut().take_descriptors();
+        let reply = match request {
+            Ok(Request::Hello { protocol: PROTOCOL }) => Reply::Welcome {
+                protocol: PROTOCOL,
+                node: agent.cluster.node.name.clone(),
+            },
+            Ok(Request::Hello { protocol }) => wrong(format!(
+                "this agent speaks protocol {PROTOCOL}, not {protocol}"
+            )),
+            Ok(Request::Console) => {
+                return console::serve(agent, stream, Seat::Local { user }).await;
+            }
+            Ok(request) => trainer
+                .answer(request, descriptors)
+                .await
+                .unwrap_or_else(Reply::Error),
+            Err(error) => wrong(format!("the agent cannot read that request: {error}")),
+        };
+        Json.write(&mut stream, &reply).await?;
+    }
+}
