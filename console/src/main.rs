@@ -1,1 +1,34 @@
-fn main() {}
+//! `zwerm`: the console. With no command it opens the terminal UI; with one it is for scripts.
+
+mod cli;
+mod commands;
+mod context;
+mod link;
+mod orders;
+mod output;
+mod show;
+mod ui;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use zwerm_proto::Failure;
+
+fn main() -> ExitCode {
+    let cli = cli::Cli::parse();
+    let json = cli.global.json;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build();
+    let result = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
+        let result = runtime.block_on(commands::run(cli));
+        // A name that is still being looked up must not delay the exit.
+        runtime.shutdown_background();
+        result
+    });
+    result.unwrap_or_else(|error| {
+        let failure = Failure::from_chain(error.as_ref());
+        output::failure(&failure, json);
+        ExitCode::from(failure.kind.exit_status())
+    })
+}

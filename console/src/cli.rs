@@ -1,0 +1,272 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
+use zwerm_core::cluster::{JobId, NodeName, Role, RunName, Span, StepId};
+use zwerm_proto::units::{parse_address, parse_size, parse_span};
+
+/// Watch and steer a zwerm cluster. With no command, this opens the terminal UI.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "\
+Exit status: 0 done, 1 failed, 2 wrong usage, 3 unhealthy, 4 denied, 5 timed out, 6 unreachable.
+
+New here? Try `zwerm demo`."
+)]
+pub struct Cli {
+    #[command(flatten)]
+    pub global: Global,
+    #[command(subcommand)]
+    pub command: Option<Command>,
+}
+
+#[derive(Args, Default)]
+#[command(next_help_heading = "Global options")]
+pub struct Global {
+    /// The cluster and who you are in it [env: ZWERM_CONTEXT; default: ~/.config/zwerm/context.toml]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub context: Option<PathBuf>,
+    /// Use this agent's socket instead: it shows the cluster, and commands that node [env: ZWERM_AGENT]
+    #[arg(long, global = true, value_name = "SOCKET", conflicts_with = "context")]
+    pub agent: Option<PathBuf>,
+    /// Print one JSON document, or one a line for a stream
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// Answer yes to any question
+    #[arg(long, short, global = true)]
+    pub yes: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a local cluster that averages checked data, with the console on top
+    Demo {
+        #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u16).range(2..=32))]
+        nodes: u16,
+        /// Print the results and exit
+        #[arg(long)]
+        headless: bool,
+    },
+    /// Say whether the cluster is healthy; exits 3 if it is not
+    Status,
+    /// Say what is wrong, and whom the cluster is waiting for
+    Why,
+    /// List the nodes
+    Nodes,
+    /// Show the latest events of every node that is up
+    Events {
+        /// Go on printing new ones
+        #[arg(long, short)]
+        follow: bool,
+    },
+    /// List, trigger, cancel or change steps
+    #[command(subcommand)]
+    Step(StepCommand),
+    /// Start an all-reduce: of a run, of files, or as a network test
+    Allreduce(Allreduce),
+    /// Wait for a condition
+    #[command(after_help = "Example:\n  zwerm wait --for nodes=4 --timeout 30s")]
+    Wait {
+        /// nodes=N (at least N are up), healthy, or job=ID
+        #[arg(long = "for", value_name = "CONDITION", value_parser = parse_condition)]
+        condition: Condition,
+        #[arg(long, value_name = "T", default_value = "10m", value_parser = parse_span)]
+        timeout: Span,
+    },
+    /// Make a cluster, and invite nodes and people to it
+    #[command(subcommand)]
+    Cluster(ClusterCommand),
+    /// Start or stop a cluster on this machine
+    #[command(subcommand)]
+    Local(LocalCommand),
+}
+
+#[derive(Subcommand)]
+pub enum StepCommand {
+    /// List the steps under way
+    List {
+        /// Add those that ended recently
+        #[arg(long)]
+        all: bool,
+        /// Only those of this run
+        #[arg(long, value_name = "R")]
+        run: Option<RunName>,
+    },
+    /// Let waiting steps start their exchange
+    #[command(after_help = "Example:\n  zwerm step trigger --run gpt")]
+    Trigger(Steps),
+    /// Cancel steps; their groupmates go on without them
+    #[command(after_help = "Example:\n  zwerm step cancel n2:1:17 --yes")]
+    Cancel(Steps),
+    /// Change a step whose exchange has not begun
+    #[command(group(ArgGroup::new("change").required(true).multiple(true)))]
+    Set {
+        id: StepId,
+        #[arg(long, value_name = "W", group = "change", allow_hyphen_values = true, value_parser = parse_weight)]
+        weight: Option<f64>,
+        /// When its member expects to be ready
+        #[arg(long, value_name = "T", group = "change", value_parser = parse_span)]
+        scheduled_in: Option<Span>,
+        /// Only say what would be done
+        #[arg(long)]
+        dry_run: bool,
+    },
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("which").required(true)))]
+pub struct Steps {
+    /// As `zwerm step list` shows them
+    #[arg(value_name = "ID", group = "which")]
+    pub ids: Vec<StepId>,
+    /// Every step under way in this run
+    #[arg(long, value_name = "R", group = "which")]
+    pub run: Option<RunName>,
+    /// Only say what would be done
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("what").required(true)), after_help = "\
+Paths are on each node, under its data.roots; a relative one starts at the first root.
+
+Examples:
+  zwerm allreduce --probe 100MB
+  zwerm allreduce --file '{node}/model.safetensors' --out '{node}/mean.safetensors'")]
+pub struct Allreduce {
+    /// Ask this run's trainers to average at their next safe point
+    #[arg(long, value_name = "R", group = "what", conflicts_with_all = ["nodes", "timeout", "detach"])]
+    pub run: Option<RunName>,
+    /// Average each node's safetensors file; {node} stands for its name
+    #[arg(long, value_name = "F", group = "what", requires = "out")]
+    pub file: Option<String>,
+    /// Where each node writes the mean
+    #[arg(long, value_name = "O", conflicts_with_all = ["run", "probe"])]
+    pub out: Option<String>,
+    /// Average this much generated data, and check every value
+    #[arg(long, value_name = "SIZE", group = "what", value_parser = parse_probe)]
+    pub probe: Option<u64>,
+    /// The nodes that take part [default: all that are up]
+    #[arg(long, value_name = "NODE", value_delimiter = ',', num_args = 1..)]
+    pub nodes: Vec<NodeName>,
+    /// Give up after this long [default: after 10m without progress]
+    #[arg(long, value_name = "T", value_parser = parse_span)]
+    pub timeout: Option<Span>,
+    /// Print the job's id and return; `zwerm wait --for job=ID` follows it
+    #[arg(long)]
+    pub detach: bool,
+    /// Only say what would be done
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Subcommand)]
+pub enum ClusterCommand {
+    /// Make a new authority and an operator's context; needs no running agent
+    #[command(after_help = "Example:\n  zwerm cluster init lab --address gpu1:7411 gpu2:7411")]
+    Init {
+        #[arg(value_parser = parse_cluster_name)]
+        name: String,
+        /// Where one or more of the agents will be
+        #[arg(long, value_name = "HOST:PORT", required = true, num_args = 1.., value_delimiter = ',', value_parser = parse_address)]
+        address: Vec<String>,
+    },
+    /// Print a token that admits any number of nodes or people; needs no running agent
+    Invite {
+        #[arg(long, value_enum)]
+        role: RoleArgument,
+        /// How long it can be used to join; whoever has joined stays
+        #[arg(long, value_name = "T", default_value = "7d", value_parser = parse_span)]
+        expires: Span,
+        /// Where its holders should dial [default: the addresses given to init]
+        #[arg(long, value_name = "HOST:PORT", num_args = 1.., value_delimiter = ',', value_parser = parse_address)]
+        address: Vec<String>,
+    },
+    /// Write a context for a second person
+    Join {
+        token: String,
+        /// The name shown beside your commands [default: your user name]
+        #[arg(long, value_name = "N")]
+        name: Option<NodeName>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum LocalCommand {
+    /// Start agents n0, n1, ... on loopback, or restart those that died
+    #[command(after_help = "Example:\n  zwerm local up --dir /tmp/lab --nodes 4")]
+    Up {
+        #[arg(long, value_name = "D")]
+        dir: PathBuf,
+        /// [default: as many as before, or 4]
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
+        nodes: Option<u16>,
+        /// A setting for the agents, kept for later starts
+        #[arg(long, value_name = "KEY=VALUE")]
+        set: Vec<String>,
+    },
+    /// Stop its agents; the folder stays
+    Down {
+        #[arg(long, value_name = "D")]
+        dir: PathBuf,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum RoleArgument {
+    Node,
+    Operator,
+    Viewer,
+}
+
+impl From<RoleArgument> for Role {
+    fn from(role: RoleArgument) -> Self {
+        match role {
+            RoleArgument::Node => Self::Node,
+            RoleArgument::Operator => Self::Operator,
+            RoleArgument::Viewer => Self::Viewer,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub enum Condition {
+    Nodes(usize),
+    Healthy,
+    Job(JobId),
+}
+
+fn parse_condition(text: &str) -> Result<Condition, String> {
+    let condition = match text.split_once('=') {
+        None if text == "healthy" => Some(Condition::Healthy),
+        Some(("nodes", number)) => number.parse().ok().map(Condition::Nodes),
+        Some(("job", id)) => id.parse().ok().map(Condition::Job),
+        _ => None,
+    };
+    condition.ok_or_else(|| "expected nodes=N, healthy or job=ID".to_owned())
+}
+
+fn parse_weight(text: &str) -> Result<f64, String> {
+    let weight = text
+        .parse()
+        .ok()
+        .filter(|weight: &f64| weight.is_finite() && *weight >= 0.0);
+    weight.ok_or_else(|| "a weight must be a finite number, and not negative".to_owned())
+}
+
+fn parse_probe(text: &str) -> Result<u64, String> {
+    let bytes = parse_size(text)?;
+    (bytes > 0)
+        .then_some(bytes)
+        .ok_or_else(|| "a probe needs at least one byte".to_owned())
+}
+
+fn parse_cluster_name(text: &str) -> Result<String, String> {
+    let plain = (1..=64).contains(&text.len()) && zwerm_core::cluster::clean(text) == text;
+    plain
+        .then(|| text.to_owned())
+        .ok_or_else(|| "use 1 to 64 bytes of printable text".to_owned())
+}

@@ -1,0 +1,38 @@
+//! The scripted console: one function for each command.
+
+mod allreduce;
+mod cluster;
+mod demo;
+mod demo_trainers;
+mod local;
+mod session;
+mod step;
+mod watch;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::cli::{Cli, Command};
+use crate::context::Access;
+use crate::ui;
+
+pub async fn run(Cli { global, command }: Cli) -> Result<ExitCode> {
+    let global = &global;
+    match command {
+        None => ui::run(Access::choose(global)?).await?,
+        Some(Command::Status) => return watch::status(global).await,
+        Some(Command::Why) => watch::why(global).await?,
+        Some(Command::Nodes) => watch::nodes(global).await?,
+        Some(Command::Events { follow }) => watch::events(global, follow).await?,
+        Some(Command::Wait { condition, timeout }) => {
+            watch::wait(global, condition, timeout).await?
+        }
+        Some(Command::Step(command)) => step::run(global, command).await?,
+        Some(Command::Allreduce(arguments)) => allreduce::run(global, arguments).await?,
+        Some(Command::Cluster(command)) => cluster::run(global, command).await?,
+        Some(Command::Local(command)) => local::run(global, command).await?,
+        Some(Command::Demo { nodes, headless }) => demo::run(global, nodes, headless).await?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,138 @@
+//! A link as a command uses it: one thing after another, and never waiting for ever.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::json;
+use tokio::time::{Instant, timeout_at};
+use zwerm_core::diagnosis::Picture;
+use zwerm_proto::command::CommandResult;
+use zwerm_proto::{Failure, FailureKind};
+
+use crate::cli::Global;
+use crate::context::Access;
+use crate::link::{Link, News};
+use crate::orders::{Operation, Order};
+use crate::output;
+
+/// How long a command that is under way waits for an answer, or looks for another agent.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+pub struct Session {
+    pub link: Link,
+    pub picture: Picture,
+}
+
+impl Session {
+    pub async fn open(global: &Global) -> Result<Self> {
+        Ok(Self::begin(Link::open(Access::choose(global)?, false)).await?)
+    }
+
+    pub async fn begin(mut link: Link) -> Result<Self, Failure> {
+        loop {
+            match link.next().await {
+                News::Picture(picture) => return Ok(Self { link, picture }),
+                News::Lost(failure) => return Err(failure),
+                News::Events(_) | News::Result(..) => {}
+            }
+        }
+    }
+
+    pub async fn next_picture(&mut self) -> Result<(), Failure> {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            match self.link.next().await {
+                News::Picture(picture) => {
+                    self.picture = picture;
+                    return Ok(());
+                }
+                News::Lost(failure) if Instant::now() > deadline => return Err(failure),
+                _ => {}
+            }
+        }
+    }
+
+    pub fn plan(&self, operation: &Operation) -> Result<Vec<Order>, Failure> {
+        operation.orders(&self.picture, self.link.reach)
+    }
+
+    /// Sends all at once, and returns a result for each.
+    pub async fn execute(&mut self, orders: &[Order]) -> Result<Vec<CommandResult>, Failure> {
+        let ids = orders
+            .iter()
+            .map(|order| self.link.send(order.clone()))
+            .collect::<Result<Vec<_>, _>>()?;
+        let mut results = vec![None; ids.len()];
+        let deadline = Instant::now() + PATIENCE;
+        while results.contains(&None)
+            && let Ok(news) = timeout_at(deadline, self.link.next()).await
+        {
+            if let News::Result(id, result) = news
+                && let Some(index) = ids.iter().position(|sent| *sent == id)
+            {
+                results[index] = Some(result);
+            }
+        }
+        let unanswered = |order: &Order| {
+            let text = format!(
+                "{} did not say whether it would {}",
+                order.target.name, order.action
+            );
+            Err(FailureKind::TimedOut.because(text))
+        };
+        Ok(results
+            .into_iter()
+            .zip(orders)
+            .map(|(result, order)| result.unwrap_or_else(|| unanswered(order)))
+            .collect())
+    }
+
+    /// Carries out the orders and prints what was done. It fails if any of them did.
+    pub async fn perform(&mut self, global: &Global, orders: &[Order]) -> Result<(), Failure> {
+        let (mut done, mut failures) = (Vec::new(), Vec::new());
+        for (order, result) in orders.iter().zip(self.execute(orders).await?) {
+            match result {
+                Ok(text) => done.push((&order.target.name, text)),
+                Err(failure) => failures.push(failure),
+            }
+        }
+        match (global.json, failures.is_empty()) {
+            (true, true) => {
+                let results: Vec<_> = done
+                    .iter()
+                    .map(|(node, text)| json!({ "node": node, "text": text }))
+                    .collect();
+                output::document(json!({ "results": results }));
+            }
+            (true, false) => done.iter().for_each(|(_, text)| output::note(text)),
+            (false, _) => done.iter().for_each(|(_, text)| output::line(text)),
+        }
+        combine(failures).map_or(Ok(()), Err)
+    }
+}
+
+/// One failure that tells of all, each cause once.
+pub fn combine(failures: Vec<Failure>) -> Option<Failure> {
+    failures.into_iter().reduce(|mut all, next| {
+        if !all.message.contains(&next.message) {
+            all.message += &format!("; {}", next.message);
+        }
+        all
+    })
+}
+
+pub fn print_dry_run(global: &Global, orders: &[Order]) {
+    if global.json {
+        let order = |order: &Order| json!({ "node": order.target.name, "action": order.action });
+        output::document(
+            json!({ "dry_run": true, "orders": orders.iter().map(order).collect::<Vec<_>>() }),
+        );
+    } else {
+        orders.iter().for_each(|order| {
+            output::line(format!(
+                "would ask {} to {}",
+                order.target.name, order.action
+            ))
+        });
+    }
+}

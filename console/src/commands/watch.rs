@@ -1,0 +1,197 @@
+//! The commands that only look: `status`, `why`, `nodes`, `events` and `wait`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use jiff::tz::TimeZone;
+use serde_json::json;
+use zwerm_core::cluster::{Event, Span};
+use zwerm_core::diagnosis::{Finding, NodePicture, Picture, Run, diagnose, is_healthy};
+use zwerm_proto::{Failure, FailureKind};
+
+use super::allreduce;
+use super::session::Session;
+use crate::cli::{Condition, Global};
+use crate::context::Access;
+use crate::link::{Link, News};
+use crate::{output, show};
+
+const UNHEALTHY: u8 = 3;
+
+pub async fn status(global: &Global) -> Result<ExitCode> {
+    let picture = Session::open(global).await?.picture;
+    let (findings, runs) = (diagnose(&picture), picture.runs());
+    let (healthy, up, total) = (
+        is_healthy(&findings),
+        picture.up().count(),
+        picture.nodes.len(),
+    );
+    if global.json {
+        let run = |run: &Run| {
+            json!({
+                "name": run.name,
+                "members": run.live().map(|member| &member.status.name).collect::<Vec<_>>(),
+                "round": run.round(),
+                "stage": run.stage().0,
+            })
+        };
+        output::document(json!({
+            "healthy": healthy,
+            "cluster": picture.cluster,
+            "via": picture.via,
+            "nodes_up": up,
+            "nodes_total": total,
+            "runs": runs.iter().map(run).collect::<Vec<_>>(),
+            "findings": findings,
+        }));
+    } else {
+        let verdict = if healthy { "healthy" } else { "unhealthy" };
+        output::line(format!(
+            "cluster {} is {verdict}: {up} of {total} nodes up",
+            picture.cluster
+        ));
+        runs.iter()
+            .for_each(|run| output::line(show::run_line(run)));
+        findings.iter().for_each(print_finding);
+    }
+    Ok(ExitCode::from(if healthy { 0 } else { UNHEALTHY }))
+}
+
+pub async fn why(global: &Global) -> Result<()> {
+    let findings = diagnose(&Session::open(global).await?.picture);
+    match findings.is_empty() {
+        _ if global.json => output::document(json!({ "findings": findings })),
+        true => output::line("Nothing needs attention."),
+        false => findings.iter().for_each(print_finding),
+    }
+    Ok(())
+}
+
+fn print_finding(finding: &Finding) {
+    output::line(format!("{}: {}", finding.severity.as_str(), finding.text));
+    output::line(format!("  {}", finding.remedy));
+}
+
+pub async fn nodes(global: &Global) -> Result<()> {
+    let picture = Session::open(global).await?.picture;
+    if !global.json {
+        output::table(show::NODE_COLUMNS, picture.nodes.iter().map(show::node_row));
+        return Ok(());
+    }
+    let node = |node: &NodePicture| {
+        let summary = node.summary.as_ref();
+        json!({
+            "name": node.name,
+            "state": node.state,
+            "reason": node.reason,
+            "silent_for": node.silent_for,
+            "incarnation": node.incarnation,
+            "addresses": summary.map(|summary| &summary.addresses),
+            "host": summary.map(|summary| &summary.host),
+            "pid": summary.map(|summary| summary.pid),
+            "version": summary.map(|summary| &summary.version),
+            "uptime": summary.map(|summary| summary.uptime),
+            "readings": show::readings(node),
+            "readings_age": node.summary_age,
+        })
+    };
+    output::document(json!({ "nodes": picture.nodes.iter().map(node).collect::<Vec<_>>() }));
+    Ok(())
+}
+
+pub async fn events(global: &Global, follow: bool) -> Result<()> {
+    let mut link = Link::open(Access::choose(global)?, true);
+    let zone = TimeZone::system();
+    let print = |event: &Event| match global.json {
+        true => output::document(json!(event)),
+        false => {
+            let time = show::event_time(event, &zone, "%F %T");
+            output::line(format!(
+                "{time}  {}  {:7}  {}",
+                event.node,
+                event.level.as_str(),
+                event.text
+            ));
+        }
+    };
+    let (mut began, mut connected) = (false, false);
+    loop {
+        match link.next().await {
+            News::Events(events) => {
+                match global.json && !follow {
+                    true => output::document(json!({ "events": events })),
+                    false => events.iter().for_each(print),
+                }
+                if !follow {
+                    return Ok(());
+                }
+                (began, connected) = (true, true);
+            }
+            News::Lost(failure) if !began => return Err(failure.into()),
+            News::Lost(failure) if std::mem::take(&mut connected) => {
+                output::note(format!("{failure}; trying again"))
+            }
+            _ => {}
+        }
+    }
+}
+
+pub async fn wait(global: &Global, condition: Condition, timeout: Span) -> Result<()> {
+    let link = Link::open(Access::choose(global)?, false);
+    let mut unmet = "no agent has answered".to_owned();
+    let waiting = async {
+        match &condition {
+            Condition::Job(id) => {
+                let mut session = Session::begin(link).await?;
+                unmet = format!("job {id} is still running");
+                allreduce::follow(&mut session, id)
+                    .await
+                    .map(|shares| allreduce::print(global, id, &shares))
+            }
+            Condition::Nodes(number) => {
+                let enough = |picture: &Picture| match picture.up().count() {
+                    up if up >= *number => Ok(()),
+                    up => Err(format!("{up} of the {number} nodes are up")),
+                };
+                until(global, link, enough, &mut unmet).await
+            }
+            Condition::Healthy => {
+                let healthy = |picture: &Picture| match diagnose(picture) {
+                    findings if is_healthy(&findings) => Ok(()),
+                    findings => Err(findings[0].text.clone()),
+                };
+                until(global, link, healthy, &mut unmet).await
+            }
+        }
+    };
+    match tokio::time::timeout(timeout.into(), waiting).await {
+        Ok(result) => Ok(result?),
+        Err(_) => Err(FailureKind::TimedOut
+            .because(format!("timed out after {timeout}: {unmet}"))
+            .into()),
+    }
+}
+
+/// Outlasts agents that have yet to start. `unmet` is kept up to date with what is in the way.
+async fn until(
+    global: &Global,
+    mut link: Link,
+    holds: impl Fn(&Picture) -> Result<(), String>,
+    unmet: &mut String,
+) -> Result<(), Failure> {
+    loop {
+        *unmet = match link.next().await {
+            News::Picture(picture) => match holds(&picture) {
+                Ok(()) => break,
+                Err(obstacle) => obstacle,
+            },
+            News::Lost(failure) if failure.kind == FailureKind::Unreachable => failure.message,
+            News::Lost(failure) => return Err(failure),
+            News::Events(_) | News::Result(..) => continue,
+        };
+    }
+    if global.json {
+        output::document(json!({ "met": true }));
+    }
+    Ok(())
+}

@@ -1,0 +1,276 @@
+//! From what an operator wants to what each agent is asked. The shell and the keys both come here.
+
+use std::fmt;
+
+use zwerm_core::averaging::{StepChange, StepStatus};
+use zwerm_core::cluster::{
+    JobId, NodeId, NodeName, NodeState, Role, RunName, Span, StepId, list, shell_word,
+};
+use zwerm_core::diagnosis::Picture;
+use zwerm_proto::command::{Action, AllreduceJob, Source};
+use zwerm_proto::units::show_size;
+use zwerm_proto::{Failure, FailureKind};
+
+/// What a console may command. The agents enforce it; this only gives the answer sooner.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reach {
+    Role(Role),
+    /// Through the local socket.
+    OwnNode,
+}
+
+impl fmt::Display for Reach {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Role(role) => role.fmt(f),
+            Self::OwnNode => f.write_str("local socket"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Selection {
+    Steps(Vec<StepId>),
+    Run(RunName),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Operation {
+    Trigger(Selection),
+    Cancel(Selection),
+    Set(StepId, StepChange),
+    Request(RunName),
+    /// With no nodes named, all that are up take part.
+    Allreduce {
+        id: JobId,
+        source: Source,
+        nodes: Vec<NodeName>,
+        timeout: Option<Span>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Order {
+    pub target: NodeId,
+    pub action: Action,
+}
+
+impl Operation {
+    pub fn allreduce(
+        source: Source,
+        nodes: Vec<NodeName>,
+        timeout: Option<Span>,
+        nonce: u32,
+    ) -> Self {
+        let kind = if matches!(source, Source::Probe { .. }) {
+            "probe"
+        } else {
+            "file"
+        };
+        let id = format!("{kind}-{nonce:08x}")
+            .parse()
+            .expect("a word and hexadecimal digits");
+        Self::Allreduce {
+            id,
+            source,
+            nodes,
+            timeout,
+        }
+    }
+
+    /// Fixes the targets as they are in this picture.
+    pub fn orders(&self, picture: &Picture, reach: Reach) -> Result<Vec<Order>, Failure> {
+        if let Reach::Role(role @ (Role::Viewer | Role::Node)) = reach {
+            let failure = FailureKind::Denied.because(format!(
+                "denied: the role {role} may watch, and not command"
+            ));
+            return Err(failure.hint("ask for a token from `zwerm cluster invite --role operator`"));
+        }
+        let within = |node: &NodeName| reach != Reach::OwnNode || *node == picture.via;
+        let each = |steps: Vec<StepId>, action: &dyn Fn(StepId) -> Action| {
+            steps
+                .into_iter()
+                .map(|step| Order {
+                    target: step.node.clone(),
+                    action: action(step),
+                })
+                .collect()
+        };
+        Ok(match self {
+            Self::Trigger(which) => each(select(picture, which, within)?, &|step| {
+                Action::TriggerStep { step }
+            }),
+            Self::Cancel(which) => each(select(picture, which, within)?, &|step| {
+                Action::CancelStep { step }
+            }),
+            Self::Set(step, change) => each(vec![step.clone()], &|step| Action::SetStep {
+                step,
+                change: *change,
+            }),
+            Self::Request(run) => {
+                let members = picture
+                    .live()
+                    .filter(|node| within(&node.name))
+                    .flat_map(|n| &n.averaging.members);
+                let ask = |member: &zwerm_core::averaging::MemberStatus| Order {
+                    target: member.id.node.clone(),
+                    action: Action::RequestAverage {
+                        member: member.id.clone(),
+                    },
+                };
+                let orders: Vec<_> = members
+                    .filter(|member| member.run == *run)
+                    .map(ask)
+                    .collect();
+                if orders.is_empty() {
+                    return Err(nothing_in(picture, run, "no trainer attached"));
+                }
+                orders
+            }
+            Self::Allreduce {
+                id,
+                source,
+                nodes,
+                timeout,
+            } => {
+                let targets = participants(picture, nodes, within)?;
+                let nodes = targets.iter().map(|node| node.name.clone()).collect();
+                let job = AllreduceJob {
+                    id: id.clone(),
+                    nodes,
+                    source: source.clone(),
+                    timeout: *timeout,
+                };
+                let order = |target| Order {
+                    target,
+                    action: Action::Allreduce(job.clone()),
+                };
+                targets.into_iter().map(order).collect()
+            }
+        })
+    }
+}
+
+/// The shell line that does the same.
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Trigger(which) => write!(f, "zwerm step trigger {which}"),
+            Self::Cancel(which) => write!(f, "zwerm step cancel {which}"),
+            Self::Set(step, _) => write!(f, "zwerm step set {step}"),
+            Self::Request(run) => write!(f, "zwerm allreduce --run {}", shell_word(run.as_str())),
+            Self::Allreduce {
+                source: Source::Probe { bytes },
+                ..
+            } => {
+                write!(
+                    f,
+                    "zwerm allreduce --probe {}",
+                    show_size(*bytes).replace(' ', "")
+                )
+            }
+            Self::Allreduce { .. } => f.write_str("zwerm allreduce --file"),
+        }
+    }
+}
+
+impl fmt::Display for Selection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Steps(ids) => f.write_str(
+                &ids.iter()
+                    .map(StepId::to_string)
+                    .collect::<Vec<_>>()
+                    .join(" "),
+            ),
+            Self::Run(run) => write!(f, "--run {}", shell_word(run.as_str())),
+        }
+    }
+}
+
+fn select(
+    picture: &Picture,
+    which: &Selection,
+    within: impl Fn(&NodeName) -> bool,
+) -> Result<Vec<StepId>, Failure> {
+    match which {
+        Selection::Steps(ids) => {
+            ids.iter()
+                .try_for_each(|id| known_node(picture, &id.node.name).map(drop))?;
+            Ok(ids.clone())
+        }
+        Selection::Run(run) => {
+            let chosen = |step: &&StepStatus| step.run == *run && within(&step.node);
+            let ids: Vec<_> = picture
+                .steps()
+                .filter(chosen)
+                .map(|step| step.id.clone())
+                .collect();
+            if ids.is_empty() {
+                Err(nothing_in(picture, run, "no step under way"))
+            } else {
+                Ok(ids)
+            }
+        }
+    }
+}
+
+fn nothing_in(picture: &Picture, run: &RunName, lack: &str) -> Failure {
+    let runs = picture.runs();
+    let failure = FailureKind::Failed.because(format!("run \"{run}\" has {lack}"));
+    match runs.iter().any(|known| known.name == run) {
+        true => failure.hint("`zwerm step list --all` shows its recent steps"),
+        false if runs.is_empty() => failure.hint("no trainer is attached to any agent"),
+        false => failure.hint(format!(
+            "the runs are {}",
+            list(runs.iter().map(|run| run.name))
+        )),
+    }
+}
+
+fn known_node(picture: &Picture, name: &NodeName) -> Result<NodeId, Failure> {
+    let node = picture.node(name).ok_or_else(|| {
+        let failure = FailureKind::Failed.because(format!("there is no node {name}"));
+        failure.hint(format!(
+            "the nodes are {}",
+            list(picture.nodes.iter().map(|node| &node.name))
+        ))
+    })?;
+    node.id()
+        .filter(|_| node.state != NodeState::Down)
+        .ok_or_else(|| {
+            FailureKind::Unreachable
+                .because(format!("{name} is down"))
+                .hint("`zwerm why` says what became of it")
+        })
+}
+
+fn participants(
+    picture: &Picture,
+    named: &[NodeName],
+    within: impl Fn(&NodeName) -> bool,
+) -> Result<Vec<NodeId>, Failure> {
+    if let Some(other) = named.iter().find(|node| !within(node)) {
+        let text = format!(
+            "the socket of {} commands that node alone, not {other}",
+            picture.via
+        );
+        return Err(FailureKind::Denied
+            .because(text)
+            .hint("use an operator's --context"));
+    }
+    let mut names: Vec<_> = match named {
+        [] => picture
+            .up()
+            .map(|node| &node.name)
+            .filter(|node| within(node))
+            .collect(),
+        named => named.iter().collect(),
+    };
+    names.sort();
+    names.dedup();
+    names
+        .into_iter()
+        .map(|name| known_node(picture, name))
+        .collect()
+}

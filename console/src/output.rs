@@ -1,0 +1,84 @@
+//! What commands print. Data goes to standard output; progress, questions and errors do not.
+
+use std::fmt::Display;
+use std::io::{IsTerminal, Write};
+
+use comfy_table::{Table, presets};
+use serde_json::{Value, json};
+use zwerm_core::cluster::clean;
+use zwerm_proto::{Failure, FailureKind};
+
+/// The version of every JSON document. Fields may be added within it.
+const SCHEMA: u32 = 1;
+
+/// Ends the program quietly if whoever reads the output has gone, as `head` does.
+fn print(text: &str) {
+    if let Err(error) = writeln!(std::io::stdout(), "{text}") {
+        let gone = error.kind() == std::io::ErrorKind::BrokenPipe;
+        if !gone {
+            note(format!("error: cannot write the output: {error}"));
+        }
+        std::process::exit(i32::from(!gone));
+    }
+}
+
+pub fn line(text: impl Display) {
+    print(&clean(&text.to_string()));
+}
+
+/// Text of this program's own, which must be printed whole.
+pub fn verbatim(text: &str) {
+    print(text);
+}
+
+pub fn note(text: impl Display) {
+    writeln!(std::io::stderr(), "{}", clean(&text.to_string())).ok();
+}
+
+/// Prints an object, with the schema number added.
+pub fn document(mut object: Value) {
+    object["schema"] = SCHEMA.into();
+    print(&object.to_string());
+}
+
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header);
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| clean(&cell))));
+    table
+        .column_iter_mut()
+        .for_each(|column| _ = column.set_padding((0, 2)));
+    print(&table.trim_fmt());
+}
+
+pub fn failure(failure: &Failure, json: bool) {
+    if json {
+        document(json!({ "error": failure }));
+    }
+    writeln!(std::io::stderr(), "{}", failure.report()).ok();
+}
+
+/// Asks before something is destroyed. The answer is no unless it is yes.
+pub fn confirm(yes: bool, deed: &str) -> Result<(), Failure> {
+    if yes {
+        return Ok(());
+    }
+    if !std::io::stdin().is_terminal() {
+        let failure = FailureKind::Usage.because(format!(
+            "this would {deed}, and there is no terminal to ask on"
+        ));
+        return Err(failure.hint("add --yes to go ahead"));
+    }
+    write!(
+        std::io::stderr(),
+        "This will {}. Go ahead? [y/N] ",
+        clean(deed)
+    )
+    .ok();
+    let mut answer = String::new();
+    std::io::stdin().read_line(&mut answer).ok();
+    match answer.trim().to_lowercase().as_str() {
+        "y" | "yes" => Ok(()),
+        _ => Err(FailureKind::Failed.because("nothing was done")),
+    }
+}

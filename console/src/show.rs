@@ -1,0 +1,131 @@
+//! Facts of the picture as words, the same in tables and on screen. `-` stands for unknown.
+
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
+use zwerm_core::averaging::{Stage, StepStatus};
+use zwerm_core::cluster::{Event, NodeState, Readings, count};
+use zwerm_core::diagnosis::{NodePicture, Run};
+use zwerm_proto::units::show_size;
+
+pub fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".to_owned(), |value| value.to_string())
+}
+
+pub fn stage(stage: Stage) -> String {
+    stage.as_str().replace('_', " ")
+}
+
+pub fn rate(bytes_a_second: u64) -> String {
+    format!("{}/s", short_size(bytes_a_second))
+}
+
+/// At most three digits: `150 MB`, `1.5 GB`.
+pub fn short_size(bytes: u64) -> String {
+    let size = show_size(bytes);
+    match size.split_once('.') {
+        Some((whole, rest)) if whole.len() > 1 => format!("{whole}{}", &rest[1..]),
+        _ => size,
+    }
+}
+
+pub fn weight(weight: f64) -> String {
+    let plain = weight.to_string();
+    match plain.len() {
+        0..=6 => plain,
+        _ if (0.001..1_000.0).contains(&weight) => format!("{weight:.3}").chars().take(6).collect(),
+        _ => format!("{weight:.1e}"),
+    }
+}
+
+pub fn moved(step: &StepStatus) -> String {
+    or_dash((step.bytes_moved > 0).then(|| short_size(step.bytes_moved)))
+}
+
+/// Such as `awaiting trigger 3/4`.
+pub fn run_stage(run: &Run) -> String {
+    match run.stage() {
+        (Stage::Idle, 0) => "no live member".to_owned(),
+        (Stage::Idle, _) => "idle".to_owned(),
+        (furthest, members) => format!("{} {members}/{}", stage(furthest), run.live().count()),
+    }
+}
+
+pub fn last_round(run: &Run) -> String {
+    or_dash(
+        run.last_round()
+            .map(|(ago, took)| format!("{ago} ago, took {took}")),
+    )
+}
+
+pub const NODE_COLUMNS: [&str; 8] = [
+    "NODE",
+    "STATE",
+    "HEARD",
+    "CPU",
+    "MEMORY",
+    "DISK FREE",
+    "MEMBERS",
+    "ADDRESS",
+];
+
+/// The readings of a node that is down are left out: they no longer hold.
+pub fn readings(node: &NodePicture) -> Option<&Readings> {
+    node.summary
+        .as_ref()
+        .filter(|_| node.state != NodeState::Down)?
+        .readings
+        .as_ref()
+}
+
+pub fn node_row(node: &NodePicture) -> [String; 8] {
+    let readings = readings(node);
+    let heard = node.silent_for.map(|span| match span.as_secs() {
+        ..1.5 => "now".to_owned(),
+        _ => format!("{span} ago"),
+    });
+    let memory = |r: &Readings| {
+        format!(
+            "{} of {}",
+            short_size(r.memory_used),
+            short_size(r.memory_total)
+        )
+    };
+    [
+        node.name.to_string(),
+        node.state.as_str().to_owned(),
+        or_dash(heard),
+        or_dash(readings.map(|readings| format!("{}%", readings.cpu_percent))),
+        or_dash(readings.map(memory)),
+        or_dash(
+            readings
+                .and_then(|readings| readings.disk_free)
+                .map(short_size),
+        ),
+        or_dash((node.state != NodeState::Down).then_some(node.averaging.members.len())),
+        or_dash(
+            node.summary
+                .as_ref()
+                .and_then(|summary| summary.addresses.first()),
+        ),
+    ]
+}
+
+pub fn run_line(run: &Run) -> String {
+    let last = run
+        .last_round()
+        .map_or(String::new(), |_| format!(" ({})", last_round(run)));
+    let members = count(run.live().count(), "member");
+    format!(
+        "run {}: {members}, round {}{last}, {}",
+        run.name,
+        run.round(),
+        run_stage(run)
+    )
+}
+
+pub fn event_time(event: &Event, zone: &TimeZone, format: &str) -> String {
+    let time = Timestamp::from_millisecond(event.unix_ms).unwrap_or_default();
+    time.to_zoned_datetime(zone.clone())
+        .strftime(format)
+        .to_string()
+}

@@ -1,0 +1,115 @@
+//! The terminal UI. This loop is all that touches the world: `update` and the views are pure.
+
+mod model;
+mod terminal;
+#[cfg(test)]
+mod tests;
+mod theme;
+mod update;
+mod views;
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use crossterm::event::{Event, KeyEventKind};
+use futures::FutureExt;
+use jiff::ZonedDateTime;
+use jiff::tz::TimeZone;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use self::model::Model;
+use self::terminal::{Input, Screen};
+use self::theme::Theme;
+use self::update::{Effect, Message, update};
+use crate::context::Access;
+use crate::link::Link;
+
+/// Ages on screen move this often when nothing else does.
+const TICK: Duration = Duration::from_secs(1);
+/// The lines of this console's own log that are kept.
+const OWN_LOG: usize = 500;
+
+pub async fn run(access: Access) -> Result<()> {
+    let (mut screen, mut input) = Screen::enter()?;
+    start_own_log();
+    let mut link = Link::open(access, true);
+    let mut model = Model::new(
+        link.reach,
+        Theme::from_environment(),
+        TimeZone::system(),
+        rand::random(),
+    );
+    let (mut terminate, mut hang_up) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::hangup())?,
+    );
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut ticks = tokio::time::interval(TICK);
+    ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
+    let began = Instant::now();
+    loop {
+        let mut next = tokio::select! {
+            key = input.recv() => from_terminal(key),
+            news = link.next() => Some(Message::News(news)),
+            _ = ticks.tick() => None,
+            _ = terminate.recv() => return Ok(()),
+            _ = hang_up.recv() => return Ok(()),
+            _ = interrupt.recv() => return Ok(()),
+        };
+        let clock = ZonedDateTime::now().strftime("%T").to_string();
+        update(
+            &mut model,
+            Message::Time {
+                now: began.elapsed().into(),
+                clock,
+            },
+        );
+        // All input is taken before one drawing, so that typing does not lag on a slow link.
+        while let Some(message) = next
+            .take()
+            .or_else(|| input.recv().now_or_never().and_then(from_terminal))
+        {
+            match update(&mut model, message) {
+                Effect::None => {}
+                Effect::Quit => return Ok(()),
+                Effect::Fail(failure) => return Err(failure.into()),
+                Effect::Send(orders) => {
+                    if let Some(failure) =
+                        orders.into_iter().find_map(|order| link.send(order).err())
+                    {
+                        next = Some(Message::Unsent(failure));
+                    }
+                }
+            }
+        }
+        tui_logger::move_events();
+        if screen.draw(|frame| views::draw(frame, &model)).is_err() {
+            return Ok(());
+        }
+    }
+}
+
+fn from_terminal(input: Option<Input>) -> Option<Message> {
+    match input {
+        Some(Input::Event(Event::Key(key))) if key.kind != KeyEventKind::Release => {
+            Some(Message::Key(key))
+        }
+        Some(Input::Event(_)) => None,
+        Some(Input::HangUp) | None => Some(Message::HangUp),
+    }
+}
+
+fn start_own_log() {
+    tui_logger::set_default_level(tui_logger::LevelFilter::Info);
+    tui_logger::set_hot_buffer_depth(OWN_LOG);
+    tui_logger::set_buffer_depth(OWN_LOG);
+    let ours = Targets::new().with_target("zwerm", Level::INFO);
+    tracing_subscriber::registry()
+        .with(tui_logger::TuiTracingSubscriberLayer)
+        .with(ours)
+        .try_init()
+        .ok();
+}

@@ -1,0 +1,130 @@
+//! All that the screen shows.
+
+use std::collections::VecDeque;
+
+use jiff::tz::TimeZone;
+use zwerm_core::cluster::{Event, MemberId, NodeName, RunName, Span};
+use zwerm_core::diagnosis::{Finding, Picture, RunMember};
+
+use super::theme::{Theme, Tone};
+use crate::orders::{Operation, Order, Reach};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Tab {
+    Overview,
+    Steps,
+    Nodes,
+    Log,
+}
+
+impl Tab {
+    pub const ALL: [Self; 4] = [Self::Overview, Self::Steps, Self::Nodes, Self::Log];
+}
+
+pub enum Overlay {
+    Help,
+    /// Its orders were fixed when it opened, so a yes hits what it names and nothing newer.
+    Confirm {
+        question: String,
+        operation: Operation,
+        orders: Vec<Order>,
+    },
+}
+
+pub struct Notice {
+    pub text: String,
+    pub tone: Tone,
+    pub at: Span,
+}
+
+pub struct Model {
+    pub reach: Reach,
+    pub theme: Theme,
+    pub zone: TimeZone,
+    /// Since the console started.
+    pub now: Span,
+    pub clock: String,
+    pub picture: Option<Picture>,
+    pub picture_at: Span,
+    pub findings: Vec<Finding>,
+    /// Why there is no agent at the moment.
+    pub lost: Option<String>,
+    /// Oldest first.
+    pub events: VecDeque<Event>,
+    pub tab: Tab,
+    /// Selections are by id, so they stay put when rows come and go.
+    pub run: Option<RunName>,
+    pub member: Option<MemberId>,
+    pub node: Option<NodeName>,
+    /// How many events lie below the bottom of the log.
+    pub log_back: usize,
+    pub overlay: Option<Overlay>,
+    pub notice: Option<Notice>,
+    /// Numbers the jobs that this console starts.
+    pub nonce: u32,
+}
+
+impl Model {
+    pub fn new(reach: Reach, theme: Theme, zone: TimeZone, nonce: u32) -> Self {
+        Self {
+            reach,
+            theme,
+            zone,
+            now: Span::ZERO,
+            clock: String::new(),
+            picture: None,
+            picture_at: Span::ZERO,
+            findings: Vec::new(),
+            lost: None,
+            events: VecDeque::new(),
+            tab: Tab::Overview,
+            run: None,
+            member: None,
+            node: None,
+            log_back: 0,
+            overlay: None,
+            notice: None,
+            nonce,
+        }
+    }
+
+    /// The rows of the Steps view.
+    pub fn members(&self) -> Vec<RunMember<'_>> {
+        self.picture
+            .iter()
+            .flat_map(Picture::runs)
+            .flat_map(|run| run.members)
+            .collect()
+    }
+
+    pub fn selected_member(&self) -> Option<RunMember<'_>> {
+        self.members()
+            .into_iter()
+            .find(|member| Some(&member.status.id) == self.member.as_ref())
+    }
+
+    /// The run that a key is about.
+    pub fn selected_run(&self) -> Option<RunName> {
+        match self.tab {
+            Tab::Steps => self
+                .selected_member()
+                .map(|member| member.status.run.clone()),
+            _ => self.run.clone(),
+        }
+    }
+
+    /// The run that `t` would trigger: the selected one if it is waiting, or the only one that is.
+    pub fn run_to_trigger(&self) -> Option<RunName> {
+        let steps = self.picture.iter().flat_map(Picture::steps);
+        let waiting: Vec<_> = steps
+            .filter(|step| !step.triggered)
+            .map(|step| &step.run)
+            .collect();
+        let only = waiting
+            .first()
+            .filter(|&first| waiting.iter().all(|run| run == first));
+        self.selected_run()
+            .filter(|run| waiting.contains(&run))
+            .or(only.map(|&run| run.clone()))
+    }
+}

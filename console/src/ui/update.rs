@@ -1,0 +1,239 @@
+//! How the model changes with each key and each piece of news.
+
+use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
+use zwerm_core::cluster::{Span, clean, count, list};
+use zwerm_core::diagnosis::{Picture, diagnose};
+use zwerm_proto::command::Source;
+use zwerm_proto::{Failure, FailureKind};
+
+use super::model::{Model, Notice, Overlay, Tab};
+use super::theme::Tone;
+use crate::link::News;
+use crate::orders::{Operation, Order, Selection};
+
+/// The most events that are kept. The oldest go first.
+const MAX_EVENTS: usize = 5_000;
+const NOTICE_LIFE: Span = Span::secs(6);
+const PAGE: isize = 10;
+const PROBE_BYTES: u64 = 16_000_000;
+
+pub enum Message {
+    Time { now: Span, clock: String },
+    Key(KeyEvent),
+    News(News),
+    Unsent(Failure),
+    HangUp,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Effect {
+    None,
+    Send(Vec<Order>),
+    Quit,
+    Fail(Failure),
+}
+
+pub fn update(model: &mut Model, message: Message) -> Effect {
+    match message {
+        Message::Time { now, clock } => {
+            (model.now, model.clock) = (now, clock);
+            model.notice.take_if(|notice| now - notice.at > NOTICE_LIFE);
+        }
+        Message::Key(key) => return press(model, key),
+        Message::HangUp => return Effect::Quit,
+        Message::News(News::Picture(picture)) => take_picture(model, picture),
+        Message::News(News::Events(events)) => {
+            model.log_back += if model.log_back > 0 { events.len() } else { 0 };
+            model.events.extend(events);
+            model
+                .events
+                .make_contiguous()
+                .sort_by_key(|event| event.unix_ms);
+            model
+                .events
+                .drain(..model.events.len().saturating_sub(MAX_EVENTS));
+        }
+        // One failure is not hidden by the successes that arrive with it.
+        Message::News(News::Result(_, Ok(text))) => {
+            if model
+                .notice
+                .as_ref()
+                .is_none_or(|notice| notice.tone != Tone::Bad)
+            {
+                tell(model, Tone::Good, &text);
+            }
+        }
+        Message::News(News::Result(_, Err(failure))) | Message::Unsent(failure) => {
+            tell(model, Tone::Bad, &failure.message);
+        }
+        Message::News(News::Lost(failure))
+            if failure.kind == FailureKind::Denied && model.picture.is_none() =>
+        {
+            return Effect::Fail(failure);
+        }
+        Message::News(News::Lost(failure)) => model.lost = Some(clean(&failure.message)),
+    }
+    Effect::None
+}
+
+fn take_picture(model: &mut Model, picture: Picture) {
+    model.findings = diagnose(&picture);
+    (model.picture, model.picture_at, model.lost) = (Some(picture), model.now, None);
+    for tab in Tab::ALL {
+        select(model, tab, 0);
+    }
+}
+
+fn tell(model: &mut Model, tone: Tone, text: &str) {
+    model.notice = Some(Notice {
+        text: clean(text),
+        tone,
+        at: model.now,
+    });
+}
+
+fn press(model: &mut Model, key: KeyEvent) -> Effect {
+    if key.modifiers.contains(KeyModifiers::CONTROL) {
+        return if key.code == KeyCode::Char('c') {
+            Effect::Quit
+        } else {
+            Effect::None
+        };
+    }
+    model.notice = None;
+    match (model.overlay.take(), key.code) {
+        (Some(Overlay::Confirm { orders, .. }), KeyCode::Char('y' | 'Y')) => {
+            return Effect::Send(orders);
+        }
+        (Some(_), _) => return Effect::None,
+        (None, _) => {}
+    }
+    let tab = Tab::ALL
+        .iter()
+        .position(|tab| *tab == model.tab)
+        .unwrap_or_default();
+    match key.code {
+        KeyCode::Char('q') => return Effect::Quit,
+        KeyCode::Char('?') => model.overlay = Some(Overlay::Help),
+        KeyCode::Char(digit @ '1'..='4') => model.tab = Tab::ALL[digit as usize - '1' as usize],
+        KeyCode::Tab | KeyCode::Right => model.tab = Tab::ALL[(tab + 1) % Tab::ALL.len()],
+        KeyCode::BackTab | KeyCode::Left => {
+            model.tab = Tab::ALL[(tab + Tab::ALL.len() - 1) % Tab::ALL.len()]
+        }
+        KeyCode::Down | KeyCode::Char('j') => select(model, model.tab, 1),
+        KeyCode::Up | KeyCode::Char('k') => select(model, model.tab, -1),
+        KeyCode::PageDown => select(model, model.tab, PAGE),
+        KeyCode::PageUp => select(model, model.tab, -PAGE),
+        KeyCode::End => select(model, model.tab, isize::MAX),
+        KeyCode::Home => select(model, model.tab, -isize::MAX),
+        KeyCode::Enter if model.tab == Tab::Overview => {
+            let first = model
+                .members()
+                .into_iter()
+                .find(|member| Some(&member.status.run) == model.run.as_ref());
+            (model.member, model.tab) = (first.map(|member| member.status.id.clone()), Tab::Steps);
+        }
+        KeyCode::Esc => model.tab = Tab::Overview,
+        KeyCode::Char(key @ ('t' | 'c' | 'a' | 'p')) => {
+            return command(model, key).unwrap_or_else(|failure| {
+                tell(model, Tone::Bad, &failure.message);
+                Effect::None
+            });
+        }
+        _ => {}
+    }
+    Effect::None
+}
+
+fn command(model: &mut Model, key: char) -> Result<Effect, Failure> {
+    let cannot = |text: &str| FailureKind::Failed.because(text);
+    let picture = model.picture.as_ref().filter(|_| model.lost.is_none());
+    let picture = picture.ok_or_else(|| cannot("there is no agent to send that to"))?;
+    let run = model
+        .selected_run()
+        .filter(|_| matches!(model.tab, Tab::Overview | Tab::Steps));
+    let operation = match (key, run) {
+        ('t', _) => Operation::Trigger(Selection::Run(
+            model
+                .run_to_trigger()
+                .ok_or_else(|| cannot("select a run that is waiting for its trigger"))?,
+        )),
+        ('c', Some(_)) if model.tab == Tab::Steps => {
+            let step = model.selected_member().and_then(|member| member.step());
+            let step = step.ok_or_else(|| cannot("that member has no step under way"))?;
+            Operation::Cancel(Selection::Steps(vec![step.id.clone()]))
+        }
+        ('c', Some(run)) => Operation::Cancel(Selection::Run(run)),
+        ('c', None) => return Err(cannot("select a run in Overview, or a step in Steps")),
+        ('a', Some(run)) => Operation::Request(run),
+        _ => {
+            model.nonce = model.nonce.wrapping_add(1);
+            Operation::allreduce(
+                Source::Probe { bytes: PROBE_BYTES },
+                Vec::new(),
+                None,
+                model.nonce,
+            )
+        }
+    };
+    let orders = operation.orders(picture, model.reach)?;
+    if let (Operation::Cancel(_), Some(run)) = (&operation, model.selected_run()) {
+        let nodes = list(orders.iter().map(|order| &order.target.name));
+        let question = format!(
+            "Cancel {} of run {run}, on {nodes}?",
+            count(orders.len(), "step")
+        );
+        model.overlay = Some(Overlay::Confirm {
+            question,
+            operation,
+            orders,
+        });
+        return Ok(Effect::None);
+    }
+    tell(model, Tone::Busy, &operation.to_string());
+    Ok(Effect::Send(orders))
+}
+
+/// Moves a tab's selection, or puts it on the first row if what it was on has gone.
+fn select(model: &mut Model, tab: Tab, by: isize) {
+    fn moved<T: PartialEq + Clone>(rows: Vec<&T>, from: Option<&T>, by: isize) -> Option<T> {
+        let index = rows
+            .iter()
+            .position(|row| Some(*row) == from)
+            .unwrap_or(0)
+            .saturating_add_signed(by);
+        rows.get(index).or(rows.last()).map(|&row| row.clone())
+    }
+    let Some(picture) = &model.picture else {
+        return;
+    };
+    match tab {
+        Tab::Overview => {
+            model.run = moved(
+                picture.runs().iter().map(|run| run.name).collect(),
+                model.run.as_ref(),
+                by,
+            )
+        }
+        Tab::Steps => {
+            model.member = moved(
+                model.members().iter().map(|m| &m.status.id).collect(),
+                model.member.as_ref(),
+                by,
+            );
+        }
+        Tab::Nodes => {
+            model.node = moved(
+                picture.nodes.iter().map(|node| &node.name).collect(),
+                model.node.as_ref(),
+                by,
+            )
+        }
+        Tab::Log => {
+            model.log_back = model
+                .log_back
+                .saturating_add_signed(-by)
+                .min(model.events.len().saturating_sub(1))
+        }
+    }
+}

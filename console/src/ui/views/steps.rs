@@ -1,0 +1,220 @@
+//! The Steps view: every member's stage, and whom it waits for.
+
+use ratatui::Frame;
+use ratatui::layout::{Constraint, Layout, Rect};
+use zwerm_core::averaging::{Outcome, Stage, StepStatus, WaitKind};
+use zwerm_core::cluster::{MemberName, Span, count};
+use zwerm_core::diagnosis::RunMember;
+
+use super::widgets::{Table, Text, panel, prose};
+use crate::show;
+use crate::ui::model::Model;
+use crate::ui::theme::{Theme, Tone};
+
+pub fn tone(stage: Stage) -> Tone {
+    match stage {
+        Stage::LookingForGroup => Tone::Busy,
+        Stage::AwaitingTrigger | Stage::Unknown => Tone::Warning,
+        Stage::RunningAllreduce => Tone::Good,
+        Stage::Idle | Stage::Finished => Tone::Faint,
+    }
+}
+
+pub fn names<'a>(members: impl IntoIterator<Item = &'a MemberName>) -> String {
+    let names: Vec<_> = members
+        .into_iter()
+        .take(32)
+        .map(MemberName::as_str)
+        .collect();
+    show::or_dash((!names.is_empty()).then(|| names.join(" ")))
+}
+
+pub fn draw(frame: &mut Frame, area: Rect, model: &Model) {
+    let (theme, members) = (model.theme, model.members());
+    let selected = members
+        .iter()
+        .position(|member| Some(&member.status.id) == model.member.as_ref());
+    let below = if selected.is_some() && area.height >= 14 {
+        7
+    } else {
+        0
+    };
+    let [top, bottom] =
+        Layout::vertical([Constraint::Fill(1), Constraint::Length(below)]).areas(area);
+    let inside = panel(
+        frame,
+        top,
+        theme,
+        &format!("Steps of {}", count(members.len(), "member")),
+    );
+    if members.is_empty() {
+        return prose(
+            frame,
+            inside,
+            theme,
+            &[("No trainer is attached.".to_owned(), Tone::Faint)],
+        );
+    }
+    let columns = [
+        ("RUN", 6),
+        ("MEMBER", 6),
+        ("STAGE", 17),
+        ("WEIGHT", 6),
+        ("LEFT", 6),
+        ("MOVED", 6),
+        ("RATE", 8),
+        ("WAITING FOR", 0),
+    ];
+    Table {
+        columns,
+        items: &members,
+        selected,
+    }
+    .draw(frame, inside, theme, row);
+    if let Some(member) = selected.map(|index| &members[index]) {
+        let inside = panel(
+            frame,
+            bottom,
+            theme,
+            &format!("{} in run {}", member.status.name, member.status.run),
+        );
+        prose(frame, inside, theme, &details(member, theme));
+    }
+}
+
+/// An idle member's row shows the figures of its last step, faintly.
+fn row(member: &RunMember) -> [Text; 8] {
+    let status = member.status;
+    let (stage, step, figures) = match member.step() {
+        Some(step) => (
+            (show::stage(step.stage), tone(step.stage)),
+            Some(step),
+            Tone::Plain,
+        ),
+        None if member.is_lost() => (("node down".to_owned(), Tone::Bad), None, Tone::Faint),
+        None => (
+            ("idle".to_owned(), Tone::Faint),
+            status.last.as_ref().map(|last| &last.step),
+            Tone::Faint,
+        ),
+    };
+    let awaited = member
+        .step()
+        .map(|step| match step.wait.as_ref().map(|wait| wait.kind) {
+            Some(WaitKind::Trigger) => "its trigger".to_owned(),
+            Some(WaitKind::Trainer) => "its trainer".to_owned(),
+            Some(WaitKind::Members) if step.waiting_for.is_empty() => "more members".to_owned(),
+            _ => names(&step.waiting_for),
+        });
+    [
+        (status.run.to_string(), Tone::Plain),
+        (status.name.to_string(), Tone::Plain),
+        stage,
+        (
+            show::or_dash(step.map(|step| show::weight(step.weight))),
+            figures,
+        ),
+        (show::or_dash(step.and_then(|step| step.time_left)), figures),
+        (show::or_dash(step.map(show::moved)), figures),
+        (
+            show::or_dash(step.and_then(|step| step.rate).map(show::rate)),
+            figures,
+        ),
+        (show::or_dash(awaited), figures),
+    ]
+}
+
+fn details(member: &RunMember, theme: Theme) -> Vec<Text> {
+    let status = member.status;
+    let mut texts = member
+        .step()
+        .map_or(Vec::new(), |step| under_way(step, theme));
+    if member.is_lost() {
+        texts.push((
+            format!(
+                "Its node is down. This was true {} ago:",
+                member.node.averaging_age
+            ),
+            Tone::Bad,
+        ));
+    }
+    if status.requested {
+        texts.push((
+            "It has been asked to average at its next safe point.".to_owned(),
+            Tone::Busy,
+        ));
+    }
+    let behind = if status.behind {
+        ", and may be behind"
+    } else {
+        ""
+    };
+    texts.push((
+        format!(
+            "It has {} of tensors, and is at round {}{behind}.",
+            show::short_size(status.bytes),
+            status.round
+        ),
+        Tone::Plain,
+    ));
+    if let Some((last, outcome)) = status
+        .last
+        .as_ref()
+        .and_then(|last| Some((last, last.step.outcome.as_ref()?)))
+    {
+        let tone = if matches!(outcome, Outcome::Done(_)) {
+            Tone::Faint
+        } else {
+            Tone::Warning
+        };
+        texts.push((
+            format!(
+                "Last step, {} ago: {outcome}.",
+                last.ended_ago + member.node.averaging_age
+            ),
+            tone,
+        ));
+    }
+    texts
+}
+
+fn under_way(step: &StepStatus, theme: Theme) -> Vec<Text> {
+    let mut texts = Vec::new();
+    if let Some(wait) = &step.wait {
+        texts.push((
+            format!(
+                "Step {} has waited {} for {}.",
+                step.id, wait.seconds, wait.text
+            ),
+            tone(step.stage),
+        ));
+    }
+    let mut facts = match (step.has_deadline, show::or_dash(step.time_left)) {
+        (true, left) => format!("Its deadline is in {left}."),
+        (false, left) => format!("It gives up after {left} more without progress."),
+    };
+    if let Some(span) = step.scheduled_in.filter(|span| *span > Span::ZERO) {
+        facts += &format!(" It expects to be ready in {span}.");
+    }
+    if step.retries > 0 {
+        facts += &format!(
+            " It has had {}.",
+            count(step.retries as usize, "failed attempt")
+        );
+    }
+    texts.push((facts, Tone::Plain));
+    if step.stage == Stage::RunningAllreduce && step.bytes_expected > 0 {
+        let bar = theme.bar(step.bytes_moved as f64 / step.bytes_expected as f64, 24);
+        let (moved, expected) = (
+            show::short_size(step.bytes_moved),
+            show::short_size(step.bytes_expected),
+        );
+        texts.push((format!("{bar} {moved} of {expected}"), Tone::Good));
+    }
+    texts.extend(
+        step.warnings
+            .iter()
+            .map(|warning| (format!("Warning: {warning}."), Tone::Warning)),
+    );
+    texts
+}

@@ -1,0 +1,165 @@
+//! The pieces that views are made of. All text passes through here, to be cleaned and fitted by
+//! its width on screen.
+
+use ratatui::Frame;
+use ratatui::layout::{Margin, Rect};
+use ratatui::style::Stylize;
+use ratatui::text::{Line, Span};
+use ratatui::widgets::{Block, Paragraph};
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+use zwerm_core::cluster::clean;
+
+use crate::ui::theme::{Theme, Tone};
+
+pub type Text = (String, Tone);
+
+/// No column but the last grows beyond this for a long name.
+const WIDEST_COLUMN: usize = 24;
+/// The last column keeps this much, and the widest of the others give way.
+const NARROWEST_LAST: usize = 11;
+
+/// Draws a frame, and returns the room inside it.
+pub fn panel(frame: &mut Frame, area: Rect, theme: Theme, title: &str) -> Rect {
+    let title = Span::raw(format!(" {} ", clean(title))).bold().not_dim();
+    let block = Block::bordered()
+        .border_set(theme.border())
+        .border_style(theme.style(Tone::Faint))
+        .title(title);
+    frame.render_widget(block, area);
+    area.inner(Margin::new(2, 1))
+}
+
+/// Cuts text to `width` cells, with a sign if anything was cut.
+pub fn fit(text: &str, width: usize, theme: Theme) -> String {
+    let text = clean(text);
+    if text.width() <= width {
+        return text;
+    }
+    let mut used = 0;
+    let fits = |c: &char| {
+        used += c.width().unwrap_or(0);
+        used < width
+    };
+    text.chars().take_while(fits).collect::<String>()
+        + if width > 0 { theme.ellipsis() } else { "" }
+}
+
+/// Breaks text between words. Lines after the first are indented.
+pub fn wrap(text: &str, width: usize, indent: &str) -> Vec<String> {
+    let mut lines = Vec::new();
+    let mut line = String::new();
+    for word in clean(text).split_inclusive(' ') {
+        if line.width() + word.trim_end().width() > width && !line.trim().is_empty() {
+            lines.push(
+                std::mem::replace(&mut line, indent.to_owned())
+                    .trim_end()
+                    .to_owned(),
+            );
+        }
+        line += word;
+    }
+    lines.push(line);
+    lines
+}
+
+/// One line for each text.
+pub fn lines(frame: &mut Frame, area: Rect, theme: Theme, texts: &[Text]) {
+    let line =
+        |(text, tone): &Text| Line::styled(fit(text, area.width.into(), theme), theme.style(*tone));
+    frame.render_widget(
+        Paragraph::new(texts.iter().map(line).collect::<Vec<_>>()),
+        area,
+    );
+}
+
+/// One paragraph for each text.
+pub fn prose(frame: &mut Frame, area: Rect, theme: Theme, texts: &[Text]) {
+    let wrapped = |(text, tone): &Text| {
+        let tone = *tone;
+        wrap(text, area.width.into(), "")
+            .into_iter()
+            .map(move |line| (line, tone))
+    };
+    lines(
+        frame,
+        area,
+        theme,
+        &texts.iter().flat_map(wrapped).collect::<Vec<_>>(),
+    );
+}
+
+pub struct Table<'a, T, const N: usize> {
+    /// Each heading, and the least width of its column, which keeps it from jumping about.
+    pub columns: [(&'a str, usize); N],
+    pub items: &'a [T],
+    pub selected: Option<usize>,
+}
+
+impl<T, const N: usize> Table<'_, T, N> {
+    /// Only the rows that can be seen are made.
+    pub fn draw(&self, frame: &mut Frame, area: Rect, theme: Theme, row: impl Fn(&T) -> [Text; N]) {
+        let height = usize::from(area.height).saturating_sub(1);
+        let first = (self.selected.unwrap_or(0) + 1).saturating_sub(height);
+        let rows: Vec<_> = self
+            .items
+            .iter()
+            .skip(first)
+            .take(height)
+            .map(row)
+            .collect();
+        let (widths, gap) = self.widths(&rows, area.width.into());
+        let line = |cells: &[Text; N]| {
+            let cell = |((text, tone), width): (&Text, usize)| {
+                let text = fit(text, width, theme);
+                let padding = " ".repeat((width + gap).saturating_sub(text.width()));
+                Span::styled(text + &padding, theme.style(*tone))
+            };
+            cells.iter().zip(widths).map(cell).collect::<Line>()
+        };
+        let header = line(
+            &self
+                .columns
+                .map(|(heading, _)| (heading.to_owned(), Tone::Faint)),
+        );
+        let marked = |(cells, index): (&[Text; N], usize)| match Some(index) == self.selected {
+            true => line(&cells.clone().map(|(text, _)| (text, Tone::Plain))).reversed(),
+            false => line(cells),
+        };
+        let body = rows.iter().zip(first..).map(marked);
+        frame.render_widget(
+            Paragraph::new(std::iter::once(header).chain(body).collect::<Vec<_>>()),
+            area,
+        );
+    }
+
+    fn widths(&self, rows: &[[Text; N]], room: usize) -> ([usize; N], usize) {
+        let mut widths: [usize; N] = std::array::from_fn(|column| {
+            let (heading, least) = self.columns[column];
+            let widest = rows
+                .iter()
+                .map(|cells| cells[column].0.width())
+                .max()
+                .unwrap_or(0);
+            widest.min(WIDEST_COLUMN).max(least).max(heading.len())
+        });
+        let gap = if widths.iter().sum::<usize>() + 2 * N <= room {
+            2
+        } else {
+            1
+        };
+        let before_last =
+            |widths: &[usize; N]| widths[..N - 1].iter().sum::<usize>() + gap * (N - 1);
+        let spare = |widths: &[usize; N], column: usize| {
+            widths[column].saturating_sub(self.columns[column].1.max(4))
+        };
+        while before_last(&widths) + NARROWEST_LAST > room
+            && let Some(column) = (0..N - 1)
+                .filter(|&c| spare(&widths, c) > 0)
+                .max_by_key(|&c| spare(&widths, c))
+        {
+            widths[column] -= 1;
+        }
+        widths[N - 1] = room.saturating_sub(before_last(&widths));
+        (widths, gap)
+    }
+}
