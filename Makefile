@@ -1,0 +1,79 @@
+# Every target does its own set-up. Python environments live in $(CACHE), outside the checkout.
+
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/zwerm
+PYTHON ?= python3
+TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
+SEEDS ?= 10000
+
+# An environment is named for its requirements, so changing them makes a new one.
+environment = $(CACHE)/python-$(1)-$(shell cksum < tests/requirements/$(1).txt | cut -d' ' -f1)
+DEV := $(call environment,dev)
+HIVEMIND := $(call environment,hivemind)
+
+export PYTHONPATH := $(CURDIR)/agent/python
+export PYTHONPYCACHEPREFIX := $(CACHE)/bytecode
+
+need = command -v $(1) >/dev/null || { echo "error: $(1) is missing: $(2)" >&2; exit 1; }
+
+.PHONY: demo build test test-rust test-python lint format sim bench screenshot rust python
+
+demo: build
+	@$(TARGET)/release/zwerm demo
+
+build: rust
+	cargo build --locked --release --workspace
+
+test: test-rust test-python
+
+test-rust: rust
+	cargo test --locked --workspace
+
+test-python: rust $(DEV)/ready
+	cargo build --locked --workspace --all-targets
+	ZWERM_TEST_PROGRAMS=$(TARGET)/debug $(DEV)/bin/pytest tests/python
+
+lint: rust $(DEV)/ready
+	@$(call need,cargo-clippy,run 'rustup component add clippy')
+	@$(call need,rustfmt,run 'rustup component add rustfmt')
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	$(DEV)/bin/ruff check --no-cache
+	$(DEV)/bin/ruff format --no-cache --check
+	$(DEV)/bin/mypy --strict --cache-dir $(CACHE)/mypy agent/python/zwerm
+
+format: rust $(DEV)/ready
+	cargo fmt --all
+	$(DEV)/bin/ruff check --no-cache --fix-only
+	$(DEV)/bin/ruff format --no-cache
+
+# `make sim SEED=17` replays one seed and prints its events.
+sim: build
+	$(TARGET)/release/zwerm-sim $(if $(SEED),--replay $(SEED),--seeds $(SEEDS))
+
+# hivemind reaches out to the network by default, so all runs in a namespace with only loopback.
+bench: build $(DEV)/ready $(HIVEMIND)/ready
+	@$(call need,unshare,install util-linux)
+	@$(call need,ip,install iproute2)
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh \
+	    $(DEV)/bin/python tests/bench/run.py $(TARGET)/release $(HIVEMIND)/bin/python
+
+screenshot: build $(DEV)/ready
+	$(DEV)/bin/python assets/screenshot.py $(TARGET)/release/zwerm assets/console.png
+
+rust:
+	@$(call need,cargo,install Rust 1.95 or later from https://rustup.rs)
+	@$(call need,cc,install a C compiler; on Debian that is the package build-essential)
+
+python:
+	@$(call need,$(PYTHON),install Python 3.11 or later)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	    { echo "error: $(PYTHON) is older than 3.11: give another with PYTHON=" >&2; exit 1; }
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || \
+	    { echo "error: Python's venv is missing: on Debian that is the package python3-venv" >&2; exit 1; }
+
+$(DEV)/ready: REQUIREMENTS := tests/requirements/dev.txt
+$(HIVEMIND)/ready: REQUIREMENTS := tests/requirements/hivemind.txt
+$(DEV)/ready $(HIVEMIND)/ready: | python
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --requirement $(REQUIREMENTS)
+	touch $@

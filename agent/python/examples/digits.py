@@ -1,0 +1,61 @@
+"""Learn scikit-learn's digits on several agents, each of which sees its own shard.
+
+It is an ordinary PyTorch script, with three lines added. Each names zwerm in a comment.
+Run it once for each shard:
+
+    zwerm local up --dir /tmp/lab --nodes 4
+    for k in 0 1 2 3; do
+        ZWERM_AGENT=/tmp/lab/n$k/agent.sock python digits.py --shard $k --shards 4 &
+    done; wait
+"""
+
+import argparse
+
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+
+import zwerm  # zwerm
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Learn handwritten digits.")
+    parser.add_argument("--shard", type=int, default=0)
+    parser.add_argument("--shards", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=400)
+    args = parser.parse_args()
+
+    # One seed for all, so that every member starts from the same weights.
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    pixels, digits = load_digits(return_X_y=True)
+    images, labels = (
+        torch.tensor(pixels / 16, dtype=torch.float32),
+        torch.tensor(digits),
+    )
+    test, train = torch.randperm(len(labels)).tensor_split([360])
+    # A shard holds only some of the digits, so no member could learn all ten alone.
+    mine = train[labels[train].argsort(stable=True)].tensor_split(args.shards)[
+        args.shard
+    ]
+
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    averager = zwerm.Averager(model, run="digits", min_group_size=args.shards)  # zwerm
+
+    for step in range(1, args.steps + 1):
+        batch = mine[torch.randint(len(mine), (32,))]
+        loss = nn.functional.cross_entropy(model(images[batch]), labels[batch])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        averager.step()  # zwerm
+        if step % 100 == 0 or step == args.steps:
+            right = model(images[test]).argmax(1) == labels[test]
+            print(
+                f"shard {args.shard}, step {step}: accuracy {right.float().mean():.3f}"
+            )
+
+
+if __name__ == "__main__":
+    main()

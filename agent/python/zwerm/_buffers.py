@@ -1,0 +1,140 @@
+"""A member's shared memory, and copying its tensors in and the mean out."""
+
+import signal
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from zwerm._connection import Message
+from zwerm._memory import Arena, aligned, locate
+from zwerm._tensors import Tensor
+from zwerm.errors import InvalidArgument
+
+_MAX_ARENAS = 200
+"""The agent's limit. Tensors in further arenas are copied like any others."""
+
+
+class Buffers:
+    """The first arena takes the mean, and the second the copies of the tensors."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._tensors = tensors
+        self._in_place: list[tuple[Tensor, int]] = []
+        self._copies: list[tuple[Tensor, Any]] = []
+        self._means: list[Any] = []
+        self._devices = {
+            t.value.device for t in tensors if not t.is_numpy and t.value.is_cuda
+        }
+        self._uses_torch = not all(tensor.is_numpy for tensor in tensors)
+        self.arenas = [
+            Arena(sum(tensor.size for tensor in tensors)),
+            Arena(sum(aligned(tensor.size) for tensor in tensors)),
+        ]
+        self.placements = [self._place(tensor) for tensor in tensors]
+        if self._devices:
+            self._pin(self.arenas[0], len(self.arenas[0]))
+            self._pin(self.arenas[1], self.arenas[1].used)
+
+    def find_means(self, offsets: Sequence[int]) -> None:
+        self._means = [
+            self.arenas[0].array(offset, tensor.shape, tensor.shared_dtype)
+            for tensor, offset in zip(self._tensors, offsets, strict=True)
+        ]
+
+    def copy_in(self) -> None:
+        for tensor, address in self._in_place:
+            if tensor.address() != address:
+                raise InvalidArgument(
+                    f"tensor {tensor.name} has left its shared memory"
+                )
+        self._copy((copy, tensor.value) for tensor, copy in self._copies)
+
+    def copy_out(self) -> None:
+        self._copy(
+            zip((tensor.value for tensor in self._tensors), self._means, strict=True)
+        )
+
+    def _place(self, tensor: Tensor) -> Message:
+        address = tensor.address()
+        found = locate(address, tensor.size) if address else None
+        if (
+            address
+            and found
+            and (found[0] in self.arenas or len(self.arenas) < _MAX_ARENAS)
+        ):
+            arena, offset = found
+            if arena not in self.arenas:
+                self.arenas.append(arena)
+            self._in_place.append((tensor, address))
+        else:
+            arena = self.arenas[1]
+            offset, arena.used = arena.used, arena.used + aligned(tensor.size)
+            self._copies.append(
+                (tensor, arena.array(offset, tensor.shape, tensor.shared_dtype))
+            )
+        return {
+            "name": tensor.name,
+            "dtype": tensor.wire_type,
+            "shape": tensor.shape,
+            "arena": self.arenas.index(arena),
+            "offset": offset,
+        }
+
+    def _copy(self, pairs: Iterable[tuple[Any, Any]]) -> None:
+        """All is checked first, so that nothing fails halfway."""
+        for tensor in self._tensors:
+            tensor.check_unchanged()
+        torch: Any = sys.modules.get("torch")
+        with torch.inference_mode() if self._uses_torch else nullcontext():
+            for target, source in pairs:
+                if isinstance(target, np.ndarray):
+                    np.copyto(target, source)
+                else:
+                    # A model may have moved since; only the pinned devices are waited for below.
+                    pinned = (
+                        target.device in self._devices or source.device in self._devices
+                    )
+                    target.copy_(source, non_blocking=pinned)
+        for device in self._devices:
+            torch.cuda.current_stream(device).synchronize()
+
+    def _pin(self, arena: Arena, size: int) -> None:
+        """Lets the GPU copy straight to and from shared memory."""
+        runtime = sys.modules["torch"].cuda.cudart()
+        portable = 1
+        if not size:
+            return
+        if code := int(runtime.cudaHostRegister(arena.address, size, portable)):
+            text = f"cannot pin shared memory (CUDA error {code}), so copies will be slower"
+            warnings.warn(text, stacklevel=4)
+        else:
+            # It holds the arena, which must stay mapped until it is unpinned.
+            unpin = weakref.finalize(
+                self, lambda: runtime.cudaHostUnregister(arena.address)
+            )
+            unpin.atexit = False
+
+
+@contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """Holds Ctrl-C back until the block has ended."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(
+        handler
+    ):
+        yield
+        return
+    held = []
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])

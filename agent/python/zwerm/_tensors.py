@@ -1,0 +1,123 @@
+"""Finding the tensors to average in what a user passes, numpy's and torch's alike."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from zwerm.errors import InvalidArgument
+
+_WIRE_TYPES = {"float64": "f64", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+_LOCAL_TYPES = ("int", "uint", "bool")
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A user's array or tensor, and how it looked when the member attached."""
+
+    name: str
+    value: Any
+    dtype: Any
+    shape: tuple[int, ...]
+    wire_type: str
+
+    @property
+    def is_numpy(self) -> bool:
+        return isinstance(self.value, np.ndarray)
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return int(self.value.nbytes)
+
+    @property
+    def shared_dtype(self) -> Any:
+        """The type of its copy in shared memory."""
+        return self.dtype.newbyteorder("<") if self.is_numpy else self.dtype
+
+    def address(self) -> int | None:
+        """Where its values are, if they lie in main memory as the agent reads them."""
+        value = self.value
+        if self.is_numpy:
+            plain = value.flags.c_contiguous and value.dtype.isnative
+            return int(value.ctypes.data) if plain else None
+        return int(value.data_ptr()) if value.is_cpu and value.is_contiguous() else None
+
+    def check_unchanged(self) -> None:
+        value = self.value
+        if value.dtype != self.dtype or value.shape != self.shape:
+            raise InvalidArgument(
+                f"tensor {self.name} was {self.dtype}{list(self.shape)} when the averager "
+                f"was made, and is now {value.dtype}{list(value.shape)}",
+                "make the averager after converting the model",
+            )
+        if self.is_numpy and not value.flags.writeable:
+            raise InvalidArgument(
+                f"tensor {self.name} is read-only, so it cannot take the mean"
+            )
+
+
+def collect(tensors: Any) -> list[Tensor]:
+    """The floating-point tensors, in an order that is the same on every member."""
+    torch = sys.modules.get("torch")
+    named: Iterable[tuple[Any, Any]]
+    if torch and isinstance(tensors, torch.nn.Module):
+        state = tensors.state_dict(keep_vars=True).items()
+        # Tied weights are one tensor under several names.
+        unique = {
+            id(v): (k, v) for k, v in reversed(state) if isinstance(v, torch.Tensor)
+        }
+        named = sorted(unique.values(), key=lambda item: str(item[0]))
+    elif isinstance(tensors, Mapping):
+        named = sorted(tensors.items(), key=lambda item: str(item[0]))
+    elif isinstance(tensors, np.ndarray) or (
+        torch and isinstance(tensors, torch.Tensor)
+    ):
+        named = enumerate([tensors])
+    elif isinstance(tensors, Iterable):
+        named = enumerate(tensors)
+    else:
+        kind = type(tensors).__name__
+        raise InvalidArgument(
+            f"tensors must be a list, a dict or a torch module, not a {kind}"
+        )
+    described = (_describe(str(name), value) for name, value in named)
+    return [tensor for tensor in described if tensor]
+
+
+def _describe(name: str, value: Any) -> Tensor | None:
+    """``None`` for a tensor that stays local."""
+    torch = sys.modules.get("torch")
+    if isinstance(value, np.ndarray):
+        type_name, strides = value.dtype.name, value.strides
+    elif torch and isinstance(value, torch.Tensor):
+        if value.layout != torch.strided or value.is_meta or hasattr(value, "to_local"):
+            raise InvalidArgument(
+                f"tensor {name} is sparse, sharded or on the meta device"
+            )
+        type_name, strides = str(value.dtype).removeprefix("torch."), value.stride()
+    else:
+        kind = type(value).__name__
+        raise InvalidArgument(
+            f"tensor {name} is a {kind}, not a numpy array or torch tensor"
+        )
+    if type_name.startswith(_LOCAL_TYPES):
+        return None
+    if type_name not in _WIRE_TYPES:
+        known = ", ".join(_WIRE_TYPES)
+        raise InvalidArgument(
+            f"tensor {name} is {type_name}; only {known} can be averaged"
+        )
+    shape = tuple(value.shape)
+    repeats = any(
+        side > 1 and not stride for side, stride in zip(shape, strides, strict=True)
+    )
+    if repeats and 0 not in shape:
+        raise InvalidArgument(
+            f"tensor {name} is a broadcast view, so it cannot take the mean"
+        )
+    tensor = Tensor(name, value, value.dtype, shape, _WIRE_TYPES[type_name])
+    tensor.check_unchanged()
+    return tensor

@@ -1,0 +1,301 @@
+"""The control of one step: watching it, steering it, and taking its result."""
+
+import os
+import threading
+import time
+import warnings
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from zwerm import _arguments
+from zwerm._buffers import Buffers, interrupts_deferred
+from zwerm._connection import ANSWER_LIMIT, Agent, Message
+from zwerm.errors import (
+    AgentUnavailable,
+    Cancelled,
+    Error,
+    Mismatch,
+    NotFinite,
+    StepFailed,
+    Timeout,
+)
+
+_DEADLINE_GRACE = 1.0
+"""The agent ends a step at its deadline. This is how much longer a frozen one is given."""
+
+
+class Stage(str, Enum):
+    """Each compares equal to its name in lower case."""
+
+    IDLE = "idle"
+    LOOKING_FOR_GROUP = "looking_for_group"
+    AWAITING_TRIGGER = "awaiting_trigger"
+    RUNNING_ALLREDUCE = "running_allreduce"
+    FINISHED = "finished"
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+@dataclass(frozen=True)
+class Result:
+    """A committed round. The tensors hold the weighted mean of exactly these members."""
+
+    members: list[str]
+    gathered: dict[str, bytes]
+    round: int
+    seconds: float
+    """How long the exchange took."""
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What is fixed when a step is made."""
+
+    deadline: float | None
+    """By ``time.time()``, to show."""
+
+    ends: float | None
+    """By ``time.monotonic()``, which all processes of a machine share, to decide."""
+
+    gather: bytes
+
+    def answer_limit(self) -> float:
+        if self.ends is None:
+            return ANSWER_LIMIT
+        return min(
+            ANSWER_LIMIT, max(0.0, self.ends - time.monotonic()) + _DEADLINE_GRACE
+        )
+
+    @contextmanager
+    def silence_is_timeout(self) -> Iterator[None]:
+        try:
+            yield
+        except AgentUnavailable as error:
+            if self.ends is not None and time.monotonic() >= self.ends:
+                raise Timeout(f"the step timed out, and {error}") from None
+            raise
+
+
+class StepControl:
+    """A step under way, from ``Averager.step(wait=False)``. It can be awaited.
+
+    It can be pickled, or inherited by a fork, and then steers the same step from another
+    process on this machine. Only the original reads and writes the tensors, so a trigger
+    from elsewhere takes effect in the original's ``result()``.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        status: Message,
+        terms: Terms,
+        scheduled_time: float | None,
+        buffers: Buffers | None = None,
+        keep_alive: object = None,
+    ) -> None:
+        self._agent = agent
+        self._status = status
+        self._terms = terms
+        self._scheduled_time = scheduled_time
+        self._buffers = buffers
+        self._keep_alive = keep_alive
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._warned: set[str] = set()
+        self._take(status)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _handed_over, (
+            self._agent.path,
+            self._status,
+            self._terms,
+            self._scheduled_time,
+        )
+
+    def __repr__(self) -> str:
+        return f"<StepControl {self.id} of run {self._status['run']!r}>"
+
+    @property
+    def id(self) -> str:
+        """As ``zwerm step list`` shows it."""
+        return str(self._status["id"])
+
+    @property
+    def stage(self) -> Stage:
+        return Stage(self._current()["stage"])
+
+    @property
+    def waiting_for(self) -> list[str]:
+        """The members that it is waiting for."""
+        return list(self._current()["waiting_for"])
+
+    @property
+    def triggered(self) -> bool:
+        return bool(self._current()["triggered"])
+
+    @property
+    def began_allreduce(self) -> bool:
+        """Set on first entering the exchange, and never cleared."""
+        return bool(self._current()["began_allreduce"])
+
+    @property
+    def allow_retries(self) -> bool:
+        return bool(self._status["allow_retries"])
+
+    @property
+    def data_for_gather(self) -> bytes:
+        return self._terms.gather
+
+    @property
+    def deadline(self) -> float | None:
+        """By ``time.time()``; ``None`` if the step has no timeout."""
+        return self._terms.deadline
+
+    def get_timeout(self) -> float | None:
+        """The seconds left until the deadline, if there is one."""
+        ends = self._terms.ends
+        return None if ends is None else max(0.0, ends - time.monotonic())
+
+    @property
+    def weight(self) -> float:
+        """It may be set until the exchange begins."""
+        return float(self._current()["weight"])
+
+    @weight.setter
+    def weight(self, weight: float) -> None:
+        self._ask(
+            "change", change={"weight": _arguments.not_negative("weight", weight)}
+        )
+
+    @property
+    def scheduled_time(self) -> float | None:
+        """When this member expects to be ready. It may be set until the exchange begins."""
+        left, known = self._current()["scheduled_in"], self._scheduled_time
+        # An operator or another process may have moved it.
+        if left and (known is None or abs(time.time() + left - known) > 0.25):
+            self._scheduled_time = time.time() + left
+        return self._scheduled_time
+
+    @scheduled_time.setter
+    def scheduled_time(self, when: float) -> None:
+        when = _arguments.finite("scheduled_time", when)
+        self._ask("change", change={"scheduled_in": when - time.time()})
+        self._scheduled_time = when
+
+    def done(self) -> bool:
+        """Whether the step has ended. The mean is written only by ``result()``."""
+        return self._current()["outcome"] is not None
+
+    def allow_allreduce(self) -> None:
+        """Reads the tensors now, and lets the exchange start. A second call does nothing."""
+        buffers = self._own_buffers()
+        if self._has_ended():
+            return
+        if buffers is None:
+            self._ask("trigger", loaded=False)
+            return
+        with self._lock:
+            if not self._status["loaded"]:
+                buffers.copy_in()
+                self._ask("trigger", loaded=True)
+
+    def cancel(self) -> bool:
+        """Says whether it came in time. If not, ``result()`` gives the step's outcome."""
+        if self._has_ended():
+            return bool(self._status["outcome"]["kind"] == "cancelled")
+        return bool(self._agent.ask({"type": "cancel", "step": self.id})["in_time"])
+
+    def result(self) -> Result:
+        """Waits for the step to end, and writes the mean into the tensors.
+
+        Ctrl-C ends the wait and not the step, so this can be called again.
+        """
+        with self._terms.silence_is_timeout():
+            while request := self._next_wait():
+                self._take(self._agent.ask(request, self._terms.answer_limit())["step"])
+        return self._conclude()
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        return self._result_async().__await__()
+
+    async def _result_async(self) -> Result:
+        with self._terms.silence_is_timeout():
+            while request := self._next_wait():
+                reply = await self._agent.ask_async(request, self._terms.answer_limit())
+                self._take(reply["step"])
+        return self._conclude()
+
+    def _next_wait(self) -> Message | None:
+        owner = self._own_buffers() is not None
+        if owner and self._status["triggered"] and not self._status["loaded"]:
+            self.allow_allreduce()
+        return (
+            None
+            if self._has_ended()
+            else {"type": "wait", "step": self.id, "owner": owner}
+        )
+
+    def _conclude(self) -> Result:
+        outcome = self._status["outcome"]
+        if outcome["kind"] != "done":
+            self._buffers = self._keep_alive = None
+            raise _error(outcome)
+        if self._own_buffers():
+            with self._lock, interrupts_deferred():
+                if self._buffers:
+                    self._buffers.copy_out()
+                self._buffers = self._keep_alive = None
+        members = list(outcome["members"])
+        gathered = dict(zip(members, map(bytes, outcome["gathered"]), strict=True))
+        return Result(members, gathered, outcome["number"], outcome["seconds"])
+
+    def _own_buffers(self) -> Buffers | None:
+        return self._buffers if os.getpid() == self._pid else None
+
+    def _has_ended(self) -> bool:
+        return self._status["outcome"] is not None
+
+    def _current(self) -> Message:
+        if not self._has_ended():
+            self._ask("status")
+        return self._status
+
+    def _ask(self, kind: str, **fields: Any) -> None:
+        request = {"type": kind, "step": self.id, **fields}
+        self._take(self._agent.ask(request, self._terms.answer_limit())["step"])
+
+    def _take(self, status: Message) -> None:
+        # Replies to two threads may overtake each other, and neither fact can be undone.
+        if not self._has_ended() and (status["loaded"] or not self._status["loaded"]):
+            self._status = status
+        for warning in status["warnings"]:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                warnings.warn(warning, RuntimeWarning, stacklevel=4)
+
+
+def _handed_over(
+    path: str, status: Message, terms: Terms, scheduled_time: float | None
+) -> StepControl:
+    return StepControl(Agent(path), status, terms, scheduled_time)
+
+
+def _error(outcome: Message) -> Error:
+    if outcome["kind"] == "cancelled":
+        return Cancelled(outcome["text"])
+    if outcome["kind"] == "timed_out":
+        return Timeout(outcome["text"])
+    fault = outcome.get("fault") or {
+        "kind": "other",
+        "text": f"the step ended: {outcome}",
+    }
+    kind = {"mismatch": Mismatch, "not_finite": NotFinite}.get(
+        fault["kind"], StepFailed
+    )
+    error = kind(fault["text"], outcome.get("hint"))
+    error.kind, error.member = fault["kind"], fault.get("member")
+    return error

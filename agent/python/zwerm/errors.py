@@ -1,0 +1,42 @@
+"""What can go wrong. After any of these, the member's tensors are as they were."""
+
+
+class Error(Exception):
+    """The base of every error of this package."""
+
+    def __init__(self, message: str, hint: str | None = None) -> None:
+        super().__init__(f"{message}\nhint: {hint}" if hint else message)
+
+
+class InvalidArgument(Error, ValueError):
+    """A value that was passed cannot be used."""
+
+
+class AgentUnavailable(Error, ConnectionError):
+    """No agent is at the socket, or the agent stopped answering."""
+
+
+class Cancelled(Error):
+    """The step was cancelled, by its trainer or by an operator."""
+
+
+class Timeout(Error, TimeoutError):
+    """The step's time ran out. The message says whom it was waiting for."""
+
+
+class StepFailed(Error):
+    """The step ended without a mean."""
+
+    kind: str = "other"
+    """A word for the cause, such as ``lost`` or ``zero_weights``."""
+
+    member: str | None = None
+    """The member at fault, if there is one."""
+
+
+class Mismatch(StepFailed):
+    """The members' tensors differ in number, name, type or shape."""
+
+
+class NotFinite(StepFailed):
+    """A member's tensors hold NaN or infinity."""

@@ -1,0 +1,117 @@
+"""One member of one system, which does what each line of its input says.
+
+Only the call that averages is timed. Every system gets the same torch tensor, in ordinary
+memory, and must leave the mean in it.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+MEMBERS = 4
+
+
+def answer(value: Any) -> None:
+    print(json.dumps(value), flush=True)
+
+
+class Zwerm:
+    def __init__(self, rank: int, tensor: torch.Tensor, place: str) -> None:
+        import zwerm
+
+        self.averager = zwerm.Averager(
+            [tensor],
+            run=f"bench-{tensor.numel()}",
+            target_group_size=MEMBERS,
+            min_group_size=MEMBERS,
+            agent=f"{place}/n{rank}/agent.sock",
+        )
+        self.tensor = tensor
+        answer(None)
+
+    def average(self) -> None:
+        self.averager.step()
+
+
+class Gloo:
+    def __init__(self, rank: int, tensor: torch.Tensor, place: str) -> None:
+        answer(None)
+        store = f"file://{place}/gloo-{tensor.numel()}"
+        torch.distributed.init_process_group(
+            "gloo", store, rank=rank, world_size=MEMBERS
+        )
+        self.tensor = tensor
+
+    def average(self) -> None:
+        torch.distributed.all_reduce(self.tensor)
+        self.tensor /= MEMBERS
+
+
+class Hivemind:
+    """With the quickest settings that were found, and nothing that reaches out."""
+
+    def __init__(self, rank: int, tensor: torch.Tensor, place: str) -> None:
+        import hivemind
+
+        dht = hivemind.DHT(
+            initial_peers=json.loads(place) if rank else None,
+            host_maddrs=["/ip4/127.0.0.1/tcp/0"],
+            nat_port_map=False,
+            auto_nat=False,
+            use_ipfs=False,
+            use_relay=False,
+            start=True,
+        )
+        self.averager = hivemind.DecentralizedAverager(
+            [tensor],
+            dht,
+            prefix="bench",
+            target_group_size=MEMBERS,
+            min_group_size=MEMBERS,
+            min_matchmaking_time=1.0,
+            request_timeout=0.5,
+            start=True,
+        )
+        with self.averager.get_tensors() as tensors:
+            self.tensor = tensors[0]
+        answer([str(address) for address in dht.get_visible_maddrs()])
+
+    def average(self) -> None:
+        self.averager.step(timeout=120)
+
+
+def timed(call: Callable[[], None]) -> float:
+    began = time.perf_counter()
+    call()
+    return time.perf_counter() - began
+
+
+def main() -> None:
+    name, rank, size, place = (
+        sys.argv[1],
+        int(sys.argv[2]),
+        int(sys.argv[3]),
+        sys.argv[4],
+    )
+    torch.set_num_threads(1)
+    kind = {"zwerm": Zwerm, "gloo": Gloo, "hivemind": Hivemind}[name]
+    system = kind(rank, torch.zeros(size // 4), place)
+    for line in sys.stdin:
+        order, turn = line.split()
+        if order == "fill":
+            system.tensor.fill_(rank + int(turn))
+            answer(None)
+        elif order == "average":
+            answer(timed(system.average))
+        else:
+            low, high = map(float, system.tensor.aminmax())
+            mean = (MEMBERS - 1) / 2 + int(turn)
+            answer(max(mean - low, high - mean) < 1e-3)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,207 @@
+"""Times zwerm, Gloo and hivemind in one run, and holds the ratios to their targets.
+
+    run.py FOLDER_OF_PROGRAMS HIVEMIND_PYTHON
+
+A round's time is that of its slowest member. The exit status is 1 if a target is missed.
+"""
+
+import json
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+MEMBERS = 4
+KB, MB, GB, MIB = 10**3, 10**6, 10**9, 2**20
+IDLE_SECONDS = 20
+MEMBER = Path(__file__).with_name("member.py")
+
+
+class Team:
+    """Four processes of one system."""
+
+    def __init__(self, name: str, python: str, size: int, place: str) -> None:
+        self.name = name
+        self.times: list[float] = []
+        self._turn = 0
+        self._members: list[subprocess.Popen[str]] = []
+        for rank in range(MEMBERS):
+            member = subprocess.Popen(
+                [python, MEMBER, name, str(rank), str(size), place],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+                start_new_session=True,
+                env={
+                    **os.environ,
+                    "GLOO_SOCKET_IFNAME": "lo",
+                    "HIVEMIND_LOGLEVEL": "ERROR",
+                },
+            )
+            self._members.append(member)
+            if (addresses := self._reply(member)) and rank == 0:
+                place = json.dumps(addresses)
+
+    def __enter__(self) -> "Team":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for member in self._members:
+            os.killpg(member.pid, signal.SIGKILL)
+            member.wait()
+
+    def round(self) -> float:
+        self._turn += 1
+        self._all("fill")
+        seconds = max(self._all("average"))
+        if not all(self._all("check")):
+            sys.exit(f"error: {self.name} gave a wrong mean")
+        return seconds
+
+    def _all(self, order: str) -> list[Any]:
+        for member in self._members:
+            print(order, self._turn, file=member.stdin, flush=True)
+        return [self._reply(member) for member in self._members]
+
+    def _reply(self, member: subprocess.Popen[str]) -> Any:
+        if not (line := member.stdout.readline()):
+            sys.exit(f"error: a member of {self.name} died")
+        return json.loads(line)
+
+
+class Agents:
+    def __init__(self, folder: Path) -> None:
+        self.folder = str(folder)
+        self._pids = [
+            int((folder / f"n{k}/agent.pid").read_text()) for k in range(MEMBERS)
+        ]
+
+    def memory(self, field: str) -> int:
+        """The largest of any agent, in bytes."""
+        lines = (
+            line
+            for pid in self._pids
+            for line in self._read(pid, "status").splitlines()
+        )
+        return 1024 * max(
+            int(line.split()[1]) for line in lines if line.startswith(field)
+        )
+
+    def busiest(self, seconds: float) -> float:
+        """The largest share of a core that any agent uses over that time."""
+        before = [self._nanoseconds(pid) for pid in self._pids]
+        time.sleep(seconds)
+        used = (
+            self._nanoseconds(pid) - was
+            for pid, was in zip(self._pids, before, strict=True)
+        )
+        return max(used) / 1e9 / seconds
+
+    @staticmethod
+    def _nanoseconds(pid: int) -> int:
+        # This is the id of a process's own CPU clock, which counts ended threads too.
+        return time.clock_gettime_ns((~pid << 3) | 2)
+
+    @staticmethod
+    def _read(pid: int, name: str) -> str:
+        return Path(f"/proc/{pid}/{name}").read_text()
+
+
+@contextmanager
+def local_cluster(programs: Path) -> Iterator[Agents]:
+    with tempfile.TemporaryDirectory(prefix="zwerm-bench-") as folder:
+        local = [programs / "zwerm", "local"]
+        quietly = {"check": True, "stdout": subprocess.DEVNULL}
+        subprocess.run(
+            [*local, "up", "--dir", folder, "--nodes", str(MEMBERS)], **quietly
+        )
+        try:
+            yield Agents(Path(folder))
+        finally:
+            subprocess.run([*local, "down", "--dir", folder], **quietly)
+
+
+def race(
+    systems: dict[str, tuple[str, int]], size: int, place: str
+) -> dict[str, float]:
+    """Medians. ``systems`` gives each one's Python and its rounds; they take turns."""
+    with ExitStack() as stack:
+        teams = {
+            stack.enter_context(Team(name, python, size, place)): rounds
+            for name, (python, rounds) in systems.items()
+        }
+        for team in teams:
+            team.round()
+        for turn in range(max(teams.values())):
+            for team in (team for team, rounds in teams.items() if turn < rounds):
+                team.times.append(team.round())
+        for team in teams:
+            low, middle, high = (
+                1e3 * of(team.times) for of in (min, statistics.median, max)
+            )
+            spread = f"{low:.2f} to {high:.2f} in {len(team.times)} rounds"
+            print(
+                f"{size:>13,} bytes  {team.name:9} {middle:9.2f} ms  ({spread})",
+                flush=True,
+            )
+        return {team.name: statistics.median(team.times) for team in teams}
+
+
+def lane_limit(programs: Path, size: int) -> float:
+    command = [programs / "zwerm-lane-limit", str(MEMBERS), str(size), "16"]
+    seconds = statistics.median(
+        map(float, subprocess.check_output(command).split()[1:])
+    )
+    print(f"{size:>13,} bytes  {'bare TLS':9} {1e3 * seconds:9.2f} ms", flush=True)
+    return seconds
+
+
+def main() -> int:
+    programs, hivemind, python = Path(sys.argv[1]), sys.argv[2], sys.executable
+    print(
+        f"{MEMBERS} members on {MEMBERS} agents, f32, loopback, {os.cpu_count()} cores"
+    )
+    with local_cluster(programs) as agents:
+        idle_core, idle_memory = agents.busiest(IDLE_SECONDS), agents.memory("VmRSS")
+        small = race({"zwerm": (python, 500), "gloo": (python, 500)}, KB, agents.folder)
+        large = race(
+            {"zwerm": (python, 21), "gloo": (python, 21)}, 100 * MB, agents.folder
+        )
+        limit = lane_limit(programs, 100 * MB)
+        beyond_large = agents.memory("VmHWM") - 2 * 100 * MB
+        huge = race({"zwerm": (python, 5)}, GB, agents.folder)
+        beyond_huge = agents.memory("VmHWM") - 2 * GB
+        # Apart from the others, since its processes are busy even between rounds.
+        large |= race({"hivemind": (hivemind, 7)}, 100 * MB, agents.folder)
+
+    ours = large["zwerm"]
+    targets = [
+        ("100 MB: hivemind's time / ours", large["hivemind"] / ours, ">=", 5),
+        ("100 MB: our time / Gloo's", ours / large["gloo"], "<=", 3),
+        ("1 KB: our time / Gloo's", small["zwerm"] / small["gloo"], "<=", 2),
+        ("1 GB round / 100 MB round", huge["zwerm"] / ours, "<=", 11),
+        ("idle agent, MiB", idle_memory / MIB, "<=", 40),
+        ("idle agent, % of a core", 100 * idle_core, "<=", 1),
+        ("100 MB round, MiB beyond two copies", beyond_large / MIB, "<=", 64),
+        ("1 GB round, MiB beyond two copies", beyond_huge / MIB, "<=", 64),
+    ]
+    print(f"\n{'100 MB: share of the limit reached':38}{100 * limit / ours:7.0f}%")
+    missed = 0
+    for what, figure, sign, target in targets:
+        met = figure >= target if sign == ">=" else figure <= target
+        missed += not met
+        print(
+            f"{what:38}{figure:8.2f}   target {sign} {target:<3} {'met' if met else 'MISSED'}"
+        )
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,129 @@
+//! The limit that `make bench` compares a round with: the same bytes over the same lanes, from and
+//! into memory, with no copy in, no arithmetic and no agreement. It prints each round's seconds.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpListener;
+use tokio::runtime::Handle;
+use tokio::task::JoinSet;
+use zwerm_core::cluster::{Incarnation, Role};
+use zwerm_net::{Authority, Channel, Endpoint, Gate, Peer};
+use zwerm_proto::handshake::{AgentHello, LaneClass, Refusal};
+use zwerm_proto::peer::Purpose;
+
+const CHUNK: usize = 256 << 10;
+
+#[derive(Parser)]
+struct Options {
+    members: usize,
+    /// The size of each member's tensors.
+    bytes: usize,
+    rounds: usize,
+}
+
+struct OpenGate(u64);
+
+impl Gate for OpenGate {
+    fn hello(&self) -> AgentHello {
+        AgentHello {
+            incarnation: Incarnation(1),
+            instance: self.0,
+            port: 0,
+            admission: None,
+        }
+    }
+
+    fn admit(&self, _: &Peer) -> Result<(), Refusal> {
+        Ok(())
+    }
+
+    fn refused(&self, _: SocketAddr, _: &Refusal) {}
+}
+
+/// One end of a lane, which sends one slice and receives one.
+struct End {
+    channel: Channel,
+    source: Vec<u8>,
+    target: Vec<u8>,
+}
+
+impl End {
+    async fn swap(mut self) -> Result<Self> {
+        let (mut reader, mut writer) = tokio::io::split(&mut self.channel.lane);
+        let sending = async {
+            for chunk in self.source.chunks(CHUNK) {
+                writer.write_all(chunk).await?;
+            }
+            writer.flush().await
+        };
+        tokio::try_join!(sending, reader.read_exact(&mut self.target))?;
+        Ok(self)
+    }
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let Options {
+        members,
+        bytes,
+        rounds,
+    } = Options::parse();
+    let invitation = Authority::new("bench").invite(Role::Node, None, &[]);
+    let mut nodes = Vec::new();
+    for index in 0..members {
+        let listener = TcpListener::bind("127.0.0.1:0").await?;
+        let (name, address) = (
+            format!("n{index}").parse()?,
+            listener.local_addr()?.to_string(),
+        );
+        let gate = Arc::new(OpenGate(index as u64));
+        let (endpoint, inbox) =
+            Endpoint::start(invitation.accept(&name), gate, listener, Handle::current())?;
+        nodes.push((name, address, endpoint, inbox));
+    }
+    let mut ends = Vec::new();
+    for from in 0..members {
+        for to in (0..members).filter(|&to| to != from) {
+            let (name, address, ..) = &nodes[to];
+            let opened = nodes[from]
+                .2
+                .open(
+                    name,
+                    || vec![address.clone()],
+                    LaneClass::Bulk,
+                    &Purpose::Messages,
+                )
+                .await?;
+            let accepted = nodes[to]
+                .3
+                .channels
+                .recv()
+                .await
+                .context("no lane arrived")?
+                .channel;
+            let slice = bytes / members;
+            ends.extend([opened, accepted].map(|channel| End {
+                channel,
+                source: vec![7; slice],
+                target: vec![0; slice],
+            }));
+        }
+    }
+    for _ in 0..rounds {
+        ends.iter_mut().for_each(|end| end.target.fill(0));
+        let began = Instant::now();
+        let swaps: JoinSet<_> = ends.into_iter().map(End::swap).collect();
+        ends = swaps.join_all().await.into_iter().collect::<Result<_>>()?;
+        println!("{}", began.elapsed().as_secs_f64());
+        ensure!(
+            ends.iter().all(|end| end.source == end.target),
+            "bytes were lost"
+        );
+    }
+    Ok(())
+}
