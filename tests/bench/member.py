@@ -1,10 +1,11 @@
 """One member of one system, which does what each line of its input says.
 
-Only the call that averages is timed. Every system gets the same torch tensor, in ordinary
-memory, and must leave the mean in it.
+Only the call that averages is timed. Every system gets the same torch tensor, in
+ordinary memory, and must leave the mean in it.
 """
 
 import json
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -110,7 +111,7 @@ def main() -> None:
         else:
             low, high = map(float, system.tensor.aminmax())
             mean = (MEMBERS - 1) / 2 + int(turn)
-            answer(max(mean - low, high - mean) < 1e-3)
+            answer(max(mean - low, high - mean) if low <= high else math.inf)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 
     run.py FOLDER_OF_PROGRAMS HIVEMIND_PYTHON
 
-A round's time is that of its slowest member. The exit status is 1 if a target is missed.
+A round's time is that of its slowest member. Every round is checked: one that hivemind
+gets wrong is reported and run again. The exit status is 1 if a target is missed.
 """
 
 import json
@@ -16,7 +17,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 MEMBERS = 4
 KB, MB, GB, MIB = 10**3, 10**6, 10**9, 2**20
@@ -30,7 +31,7 @@ class Team:
     def __init__(self, name: str, python: str, size: int, place: str) -> None:
         self.name = name
         self.times: list[float] = []
-        self._turn = 0
+        self._turn = self._wrong = 0
         self._members: list[subprocess.Popen[str]] = []
         for rank in range(MEMBERS):
             member = subprocess.Popen(
@@ -49,7 +50,7 @@ class Team:
             if (addresses := self._reply(member)) and rank == 0:
                 place = json.dumps(addresses)
 
-    def __enter__(self) -> "Team":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -61,9 +62,14 @@ class Team:
         self._turn += 1
         self._all("fill")
         seconds = max(self._all("average"))
-        if not all(self._all("check")):
-            sys.exit(f"error: {self.name} gave a wrong mean")
-        return seconds
+        error = max(self._all("check"))
+        if error < 1e-3:
+            return seconds
+        print(f"{self.name} reported success with a mean that is off by {error:g}")
+        self._wrong += 1
+        if self.name != "hivemind" or self._wrong > 5:
+            sys.exit(f"error: {self.name} cannot be timed")
+        return self.round()
 
     def _all(self, order: str) -> list[Any]:
         for member in self._members:
@@ -118,14 +124,13 @@ class Agents:
 def local_cluster(programs: Path) -> Iterator[Agents]:
     with tempfile.TemporaryDirectory(prefix="zwerm-bench-") as folder:
         local = [programs / "zwerm", "local"]
-        quietly = {"check": True, "stdout": subprocess.DEVNULL}
-        subprocess.run(
-            [*local, "up", "--dir", folder, "--nodes", str(MEMBERS)], **quietly
+        subprocess.check_output(
+            [*local, "up", "--dir", folder, "--nodes", str(MEMBERS)]
         )
         try:
             yield Agents(Path(folder))
         finally:
-            subprocess.run([*local, "down", "--dir", folder], **quietly)
+            subprocess.check_output([*local, "down", "--dir", folder])
 
 
 def race(
@@ -197,9 +202,8 @@ def main() -> int:
     for what, figure, sign, target in targets:
         met = figure >= target if sign == ">=" else figure <= target
         missed += not met
-        print(
-            f"{what:38}{figure:8.2f}   target {sign} {target:<3} {'met' if met else 'MISSED'}"
-        )
+        verdict = "met" if met else "MISSED"
+        print(f"{what:38}{figure:8.2f}   target {sign} {target:<3} {verdict}")
     return 1 if missed else 0
 
 

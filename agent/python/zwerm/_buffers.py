@@ -96,7 +96,7 @@ class Buffers:
                 if isinstance(target, np.ndarray):
                     np.copyto(target, source)
                 else:
-                    # A model may have moved since; only the pinned devices are waited for below.
+                    # Only the devices that are waited for below may run ahead.
                     pinned = (
                         target.device in self._devices or source.device in self._devices
                     )
@@ -111,7 +111,7 @@ class Buffers:
         if not size:
             return
         if code := int(runtime.cudaHostRegister(arena.address, size, portable)):
-            text = f"cannot pin shared memory (CUDA error {code}), so copies will be slower"
+            text = f"cannot pin shared memory (CUDA error {code}): copies are slower"
             warnings.warn(text, stacklevel=4)
         else:
             # It holds the arena, which must stay mapped until it is unpinned.

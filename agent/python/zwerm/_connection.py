@@ -1,4 +1,4 @@
-"""The agent's Unix socket: one JSON reply to each JSON request, each after its length."""
+"""The agent's Unix socket: one length-prefixed JSON reply to each request."""
 
 import asyncio
 import json

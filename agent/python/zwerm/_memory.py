@@ -18,6 +18,8 @@ from numpy.typing import DTypeLike, NDArray
 from zwerm.errors import InvalidArgument
 
 if TYPE_CHECKING:
+    from typing import Self
+
     import torch
 
 ALIGNMENT = 64
@@ -45,7 +47,7 @@ class Arena(mmap.mmap):
     address: int
     used: int
 
-    def __new__(cls, size: int) -> "Arena":
+    def __new__(cls, size: int) -> "Self":
         size = max(size, 1)
         fd = _memory_file()
         try:

@@ -49,8 +49,8 @@ class Tensor:
         value = self.value
         if value.dtype != self.dtype or value.shape != self.shape:
             raise InvalidArgument(
-                f"tensor {self.name} was {self.dtype}{list(self.shape)} when the averager "
-                f"was made, and is now {value.dtype}{list(value.shape)}",
+                f"tensor {self.name} was {self.dtype}{list(self.shape)} at first, "
+                f"and is now {value.dtype}{list(value.shape)}",
                 "make the averager after converting the model",
             )
         if self.is_numpy and not value.flags.writeable:

@@ -4,7 +4,7 @@ import math
 import os
 import time
 from contextlib import suppress
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from zwerm import _arguments
 from zwerm._buffers import Buffers
@@ -13,6 +13,9 @@ from zwerm._tensors import collect
 from zwerm.control import Result, StepControl, Terms
 from zwerm.errors import Cancelled, Error, InvalidArgument, StepFailed, Timeout
 
+if TYPE_CHECKING:
+    from typing import Self
+
 _MAX_GATHER = 16 << 10
 
 
@@ -20,11 +23,11 @@ class Averager:
     """Averages ``tensors`` in place with the other members of ``run``.
 
     ``tensors`` is a list or dict of numpy arrays or torch tensors, or a torch module.
-    Integer tensors stay as they are. A group starts on reaching ``target_group_size``, or
-    with none, when every attached member has stepped; it never has fewer members than
-    ``min_group_size``. ``agent`` is the path of the agent's socket.
+    Integer tensors stay as they are. A group starts on reaching ``target_group_size``,
+    or with none, when every attached member has stepped; it never has fewer members
+    than ``min_group_size``. ``agent`` is the path of the agent's socket.
 
-    The member stays attached until ``close()``, or until this object or its process ends.
+    The member stays attached until ``close()``, or the end of this object or process.
     """
 
     def __init__(
@@ -106,7 +109,7 @@ class Averager:
 
         ``timeout`` is a hard deadline in seconds. With none, the step fails after ten
         minutes without progress. ``gather`` is handed to all members with the result.
-        ``scheduled_time``, by ``time.time()``, is when a group may start without members
+        ``scheduled_time``, by ``time.time()``, is when a group may start without those
         that are late. With ``require_trigger``, the group forms but the tensors are not
         read until ``allow_allreduce()`` or an operator's trigger.
 
@@ -156,7 +159,7 @@ class Averager:
 
     @property
     def behind(self) -> bool:
-        """Whether it could not learn how a round ended, and has committed none since."""
+        """Whether it could not learn how a round ended, and has had none since."""
         return bool(self._state()["behind"])
 
     def close(self) -> None:
@@ -168,7 +171,7 @@ class Averager:
         self._agent.close()
         self._buffers = self._last = None
 
-    def __enter__(self) -> "Averager":  # noqa: PYI034 (Self needs Python 3.11)
+    def __enter__(self) -> "Self":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -193,12 +196,12 @@ class Averager:
         return self._buffers
 
     def _settle_last(self) -> None:
-        """The others hold the mean of a step whose result was never taken, so take it now."""
+        """Takes a result that was left lying, since the others hold that mean."""
         if self._last is None:
             return
         if not self._last.done():
             raise Error(
-                f"step {self._last.id} is still under way, and a member takes one at a time",
+                f"step {self._last.id} is still under way: take one at a time",
                 "call result() or cancel() on it first",
             )
         with suppress(Cancelled, Timeout, StepFailed):

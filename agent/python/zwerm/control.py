@@ -24,7 +24,7 @@ from zwerm.errors import (
 )
 
 _DEADLINE_GRACE = 1.0
-"""The agent ends a step at its deadline. This is how much longer a frozen one is given."""
+"""The agent ends a step at its deadline. A frozen one is given this much longer."""
 
 
 class Stage(str, Enum):
@@ -42,7 +42,7 @@ class Stage(str, Enum):
 
 @dataclass(frozen=True)
 class Result:
-    """A committed round. The tensors hold the weighted mean of exactly these members."""
+    """A committed round. The tensors hold the weighted mean of these members."""
 
     members: list[str]
     gathered: dict[str, bytes]
@@ -83,9 +83,9 @@ class Terms:
 class StepControl:
     """A step under way, from ``Averager.step(wait=False)``. It can be awaited.
 
-    It can be pickled, or inherited by a fork, and then steers the same step from another
-    process on this machine. Only the original reads and writes the tensors, so a trigger
-    from elsewhere takes effect in the original's ``result()``.
+    It can be pickled, or inherited by a fork, and then steers the same step from
+    another process on this machine. Only the original reads and writes the tensors, so
+    a trigger from elsewhere takes effect in the original's ``result()``.
     """
 
     def __init__(
@@ -173,7 +173,7 @@ class StepControl:
 
     @property
     def scheduled_time(self) -> float | None:
-        """When this member expects to be ready. It may be set until the exchange begins."""
+        """When it expects to be ready. It may be set until the exchange begins."""
         left, known = self._current()["scheduled_in"], self._scheduled_time
         # An operator or another process may have moved it.
         if left and (known is None or abs(time.time() + left - known) > 0.25):
@@ -191,7 +191,7 @@ class StepControl:
         return self._current()["outcome"] is not None
 
     def allow_allreduce(self) -> None:
-        """Reads the tensors now, and lets the exchange start. A second call does nothing."""
+        """Reads the tensors now, and lets the exchange start. Twice does no harm."""
         buffers = self._own_buffers()
         if self._has_ended():
             return
@@ -204,7 +204,7 @@ class StepControl:
                 self._ask("trigger", loaded=True)
 
     def cancel(self) -> bool:
-        """Says whether it came in time. If not, ``result()`` gives the step's outcome."""
+        """Says whether it came in time. If not, ``result()`` gives the outcome."""
         if self._has_ended():
             return bool(self._status["outcome"]["kind"] == "cancelled")
         return bool(self._agent.ask({"type": "cancel", "step": self.id})["in_time"])
@@ -269,7 +269,7 @@ class StepControl:
         self._take(self._agent.ask(request, self._terms.answer_limit())["step"])
 
     def _take(self, status: Message) -> None:
-        # Replies to two threads may overtake each other, and neither fact can be undone.
+        # Replies to two threads may overtake each other, and these facts are final.
         if not self._has_ended() and (status["loaded"] or not self._status["loaded"]):
             self._status = status
         for warning in status["warnings"]:

@@ -1,6 +1,6 @@
 //! `zwerm demo`: a local cluster that lives exactly as long as this process.
 
-use std::io::{self, IsTerminal, PipeWriter};
+use std::io::{self, PipeWriter};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
@@ -87,7 +87,7 @@ impl Drop for Scaffold {
 }
 
 pub async fn run(global: &Global, nodes: u16, headless: bool) -> Result<()> {
-    if !headless && !(io::stdin().is_terminal() && io::stdout().is_terminal()) {
+    if !headless && !ui::has_terminal() {
         bail!(
             FailureKind::Usage
                 .because("the demo's console needs a terminal")

@@ -21,6 +21,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use self::model::Model;
+pub use self::terminal::has_terminal;
 use self::terminal::{Input, Screen};
 use self::theme::Theme;
 use self::update::{Effect, Message, update};

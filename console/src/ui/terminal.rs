@@ -23,6 +23,10 @@ pub enum Input {
     HangUp,
 }
 
+pub fn has_terminal() -> bool {
+    io::stdin().is_terminal() && io::stdout().is_terminal()
+}
+
 pub struct Screen {
     /// Never dropped: on a dead terminal ratatui's own clean-up would panic.
     terminal: std::mem::ManuallyDrop<Terminal<CrosstermBackend<Stdout>>>,
@@ -30,7 +34,7 @@ pub struct Screen {
 
 impl Screen {
     pub fn enter() -> Result<(Self, mpsc::Receiver<Input>)> {
-        if !(io::stdin().is_terminal() && io::stdout().is_terminal()) {
+        if !has_terminal() {
             let failure = FailureKind::Usage.because("the terminal UI needs a terminal");
             bail!(failure.hint("use `ssh -t`, or a command such as `zwerm status`"));
         }

@@ -9,6 +9,8 @@ mod network;
 mod node;
 mod promises;
 mod scenario;
+mod shell;
+mod surroundings;
 mod trainer;
 mod world;
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::AddAssign;
 
 use zwerm_core::averaging::commit::Standing;
-use zwerm_core::averaging::{Exchange, Outcome, Round, Stage, StepStatus};
+use zwerm_core::averaging::{Exchange, Outcome, Round, Stage, StepStatus, Wait, WaitKind};
 use zwerm_core::cluster::{AttemptId, MemberId, MemberName, Moment, NodeId};
 use zwerm_core::tensor::{Dtype, Layout};
 
@@ -235,6 +235,12 @@ pub fn step_is_sound(now: Moment, status: &StepStatus, step: &Stepping) -> Resul
     promise!(
         explained && status.time_left.is_some(),
         "step {id} cannot explain its wait"
+    );
+    let deciding = |wait: &Wait| matches!(wait.kind, WaitKind::Reports | WaitKind::Fences);
+    let for_nobody = status.wait.as_ref().is_some_and(deciding) && status.waiting_for.is_empty();
+    promise!(
+        !for_nobody,
+        "step {id} still waits, though all who could answer have"
     );
     promise!(
         step.deadline.is_none_or(|at| now < at),

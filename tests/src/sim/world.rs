@@ -1,56 +1,23 @@
-//! The event loop: it owns the nodes, the network and the one generator.
+//! The event loop: it runs the nodes, and strikes them with the scenario's faults.
 
 use std::collections::BTreeMap;
 
 use rand::{RngExt, SeedableRng};
-use zwerm_core::averaging::commit::{self, Standing};
-use zwerm_core::averaging::{Message, Outcome, Output, Rejection, StepChange};
-use zwerm_core::cluster::{DetectorConfig, Moment, NodeId, NodeName, Span};
+use zwerm_core::averaging::commit;
+use zwerm_core::cluster::{NodeId, Span};
 
-use super::lanes::{Parcel, Transfer};
 use super::network::Network;
-use super::node::{Cards, Node};
-use super::promises::{Promises, Tally, Violation, promise, step_is_sound};
+use super::node::Node;
+use super::promises::{Promises, Tally, Violation, promise};
 use super::scenario::{Fault, Rng, STORM, Scenario, up_to};
-use super::trainer::{Act, Stepping, draw_acts, draw_options, draw_tensors};
+use super::surroundings::{Event, Input, Surroundings};
+use super::trainer::Act;
 
 /// By this time every trainer must have committed a round that it began after the last fault.
 const RECOVERY_LIMIT: Span = Span::secs(200);
 
-#[derive(Clone)]
-enum Input {
-    Beat,
-    Tick,
-    Heartbeat(NodeId, Cards),
-    Message(NodeId, Message),
-    Parcel(Parcel),
-    /// The connection to a node that crashed has closed.
-    Closed(NodeName),
-    Trainer(usize, Act),
-}
-
-enum Event {
-    Fault(Fault),
-    /// For one life of a node, or for whichever is there.
-    Input(usize, Option<NodeId>, Input),
-}
-
-/// Everything but the nodes, so that one node can be borrowed beside it.
-struct Stage {
-    rng: Rng,
-    now: Span,
-    scenario: Scenario,
-    network: Network,
-    queue: BTreeMap<(Span, u64), Event>,
-    queued: u64,
-    promises: Promises,
-    /// When the last fault is over.
-    calm_from: Span,
-    trace: bool,
-}
-
 pub struct World {
-    stage: Stage,
+    around: Surroundings,
     nodes: Vec<Option<Node>>,
     lives: u64,
     rule: commit::Rule,
@@ -65,7 +32,7 @@ impl World {
         }
         let faults = scenario.faults.clone();
         let nodes: Vec<_> = scenario.trainers.iter().map(|_| None).collect();
-        let mut stage = Stage {
+        let mut around = Surroundings {
             rng,
             now: Span::ZERO,
             network: Network {
@@ -83,9 +50,9 @@ impl World {
         let boots = (0..nodes.len()).map(|index| (Span::ZERO, Fault::Restart(index)));
         boots
             .chain(faults)
-            .for_each(|(at, fault)| stage.after(at, Event::Fault(fault)));
+            .for_each(|(at, fault)| around.after(at, Event::Fault(fault)));
         Self {
-            stage,
+            around,
             nodes,
             lives: 0,
             rule,
@@ -93,11 +60,11 @@ impl World {
     }
 
     pub fn run(mut self) -> Result<Tally, Violation> {
-        while let Some(((at, _), event)) = self.stage.queue.pop_first() {
-            self.stage.now = at;
-            self.stage.promises.tally.events += 1;
+        while let Some(((at, _), event)) = self.around.queue.pop_first() {
+            self.around.now = at;
+            self.around.promises.tally.events += 1;
             if at >= STORM {
-                self.stage.network.loss = 0.0;
+                self.around.network.loss = 0.0;
             }
             match event {
                 Event::Fault(fault) => self.strike(fault),
@@ -106,57 +73,57 @@ impl World {
                         .map_err(|broken| format!("at {at}: {broken}"))?;
                 }
             }
-            if at > self.stage.calm_from && self.has_recovered() {
+            if at > self.around.calm_from && self.has_recovered() {
                 break;
             }
-            let weather = self.stage.scenario.weather;
+            let weather = self.around.scenario.weather;
             promise!(
                 at < RECOVERY_LIMIT,
                 "no recovery by {at}, long after {weather:?} weather"
             );
         }
-        Ok(self.stage.promises.tally)
+        Ok(self.around.promises.tally)
     }
 
     fn has_recovered(&self) -> bool {
         let trainers = || self.nodes.iter().flatten().flat_map(|node| &node.trainers);
-        trainers().count() < self.stage.scenario.spec.min || trainers().all(|t| t.recovered)
+        trainers().count() < self.around.scenario.spec.min || trainers().all(|t| t.recovered)
     }
 
     fn strike(&mut self, fault: Fault) {
-        let stage = &mut self.stage;
-        stage.log(format_args!("{fault:?}"));
+        let around = &mut self.around;
+        around.log(format_args!("{fault:?}"));
         match fault {
             Fault::Crash(index) => {
                 let Some(node) = self.nodes[index].take() else {
                     return;
                 };
                 // A killed process closes its connections. A machine that loses power does not.
-                if stage.rng.random_bool(0.7) {
-                    stage.broadcast(index, &Input::Closed(node.id.name.clone()));
+                if around.rng.random_bool(0.7) {
+                    around.broadcast(index, &Input::Closed(node.id.name.clone()));
                 }
-                stage.promises.crashed(node.id);
+                around.promises.crashed(node.id);
             }
             Fault::Restart(index) if self.nodes[index].is_none() => {
                 self.lives += 1;
-                let (who, trainers) = ((index, self.lives), stage.scenario.trainers[index]);
-                let node = Node::boot(&mut stage.rng, stage.now, who, trainers, self.rule);
-                stage.later(index, &node, Span::ZERO, Input::Beat);
+                let (who, trainers) = ((index, self.lives), around.scenario.trainers[index]);
+                let node = Node::boot(&mut around.rng, around.now, who, trainers, self.rule);
+                around.later(index, &node, Span::ZERO, Input::Beat);
                 for trainer in 0..trainers {
-                    let delay = up_to(&mut stage.rng, Span::millis(300));
-                    stage.later(index, &node, delay, Input::Trainer(trainer, Act::Attach));
+                    let delay = up_to(&mut around.rng, Span::millis(300));
+                    around.later(index, &node, delay, Input::Trainer(trainer, Act::Attach));
                 }
                 self.nodes[index] = Some(node);
             }
             Fault::Restart(_) => {}
             Fault::Freeze(index, lasts) => {
                 if let Some(node) = &mut self.nodes[index] {
-                    node.frozen_until = stage.now + lasts;
-                    stage.calm_from = stage.calm_from.max(node.frozen_until);
+                    node.frozen_until = around.now + lasts;
+                    around.calm_from = around.calm_from.max(node.frozen_until);
                 }
             }
-            Fault::Cut(from, to) => stage.network.cuts.push((from, to)),
-            Fault::Heal => stage.network.cuts.clear(),
+            Fault::Cut(from, to) => around.network.cuts.push((from, to)),
+            Fault::Heal => around.network.cuts.clear(),
         }
     }
 
@@ -166,347 +133,34 @@ impl World {
         life: Option<NodeId>,
         input: Input,
     ) -> Result<(), Violation> {
-        let stage = &mut self.stage;
+        let around = &mut self.around;
         let Some(node) = &mut self.nodes[index] else {
             return Ok(());
         };
         if life.as_ref().is_some_and(|life| *life != node.id) {
             return Ok(());
         }
-        if node.frozen_until > stage.now {
-            stage.after(
-                node.frozen_until - stage.now,
+        if node.frozen_until > around.now {
+            around.after(
+                node.frozen_until - around.now,
                 Event::Input(index, life, input),
             );
             return Ok(());
         }
-        let now = node.clock.read(stage.now);
-        if node.wakes.take_if(|at| *at <= stage.now).is_some() {
+        let now = node.clock.read(around.now);
+        if node.wakes.take_if(|at| *at <= around.now).is_some() {
             node.averaging.tick(now);
         }
-        let mut alive = stage.drain(index, node)?;
+        let mut alive = around.drain(index, node)?;
         if alive {
-            stage.feed(index, node, now, input)?;
+            around.feed(index, node, now, input)?;
             node.pass_on_health(now);
-            alive = stage.drain(index, node)?;
+            alive = around.drain(index, node)?;
         }
         if alive {
-            return stage.inspect(index, node, now);
+            return around.inspect(index, node, now);
         }
         self.strike(Fault::Crash(index));
         Ok(())
     }
-}
-
-impl Stage {
-    fn log(&self, what: std::fmt::Arguments) {
-        if self.trace {
-            println!("{:10.6} {what}", self.now.as_secs());
-        }
-    }
-
-    fn after(&mut self, delay: Span, event: Event) {
-        self.queued += 1;
-        self.queue.insert((self.now + delay, self.queued), event);
-    }
-
-    fn later(&mut self, index: usize, node: &Node, delay: Span, input: Input) {
-        self.after(delay, Event::Input(index, Some(node.id.clone()), input));
-    }
-
-    fn send(&mut self, from: usize, to: usize, input: &Input) {
-        for delay in self.network.datagram(&mut self.rng, from, to) {
-            self.after(delay, Event::Input(to, None, input.clone()));
-        }
-    }
-
-    fn broadcast(&mut self, from: usize, input: &Input) {
-        for to in (0..self.scenario.trainers.len()).filter(|&to| to != from) {
-            self.send(from, to, input);
-        }
-    }
-
-    fn ship(&mut self, from: usize, parcels: Vec<Parcel>) {
-        for parcel in parcels {
-            let to = index_of(&parcel.to.node.name);
-            if let Some(delay) = self.network.lane(&mut self.rng, from, to) {
-                self.after(delay, Event::Input(to, None, Input::Parcel(parcel)));
-            }
-        }
-    }
-
-    fn feed(
-        &mut self,
-        index: usize,
-        node: &mut Node,
-        now: Moment,
-        input: Input,
-    ) -> Result<(), Violation> {
-        match input {
-            Input::Beat => {
-                node.detector.watch(now, |_| true, Span::ZERO);
-                node.detector.tick(now);
-                self.broadcast(index, &Input::Heartbeat(node.id.clone(), node.announce()));
-                self.later(
-                    index,
-                    node,
-                    DetectorConfig::default().heartbeat,
-                    Input::Beat,
-                );
-            }
-            Input::Tick => {}
-            Input::Heartbeat(from, cards) => node.hear(now, &from, cards),
-            Input::Message(from, message) => {
-                self.log(format_args!(
-                    "n{index} hears from {}: {message:?}",
-                    from.name
-                ));
-                node.averaging.receive(now, &from, message);
-            }
-            Input::Parcel(parcel) => self.unpack(index, node, now, parcel),
-            Input::Closed(name) => node.detector.gone(&name, "its connection closed"),
-            Input::Trainer(trainer, act) => {
-                self.log(format_args!("n{index}'s trainer {trainer}: {act:?}"));
-                self.act(index, node, now, trainer, act)?;
-            }
-        }
-        Ok(())
-    }
-
-    fn unpack(&mut self, index: usize, node: &mut Node, now: Moment, parcel: Parcel) {
-        let mut trainers = node.trainers.iter_mut();
-        let Some(trainer) = trainers.find(|t| t.member.as_ref() == Some(&parcel.to)) else {
-            return;
-        };
-        let current = |t: &&mut Transfer| t.exchange.group.attempt == parcel.attempt;
-        let Some(transfer) = trainer.transfer.as_mut().filter(current) else {
-            return trainer.parked.push(parcel);
-        };
-        let result = transfer.receive(parcel);
-        if result == Some(Ok(())) {
-            self.promises.holds(&transfer.exchange);
-        }
-        let of = (transfer.exchange.member(), &transfer.exchange.group.attempt);
-        node.averaging
-            .exchange_progress(now, of, transfer.traffic.clone(), result);
-        self.ship(index, std::mem::take(&mut transfer.outbox));
-    }
-
-    fn act(
-        &mut self,
-        index: usize,
-        node: &mut Node,
-        now: Moment,
-        which: usize,
-        act: Act,
-    ) -> Result<(), Violation> {
-        let refused = |rejection: Rejection| rejection.to_string();
-        let (machine, trainer) = (&mut node.averaging, &mut node.trainers[which]);
-        let mut next = Vec::new();
-        match (act, trainer.member.clone(), &mut trainer.step) {
-            (Act::Attach, None, _) => {
-                let card = machine
-                    .attach(now, self.scenario.spec.clone())
-                    .map_err(refused)?;
-                trainer.member = Some(card.id);
-                next.push((Span::millis(500), Act::Step));
-            }
-            (Act::Step, Some(member), idle @ None) => {
-                let mischief = if self.now < STORM {
-                    self.scenario.mischief
-                } else {
-                    0.0
-                };
-                let options = draw_options(&mut self.rng, mischief);
-                let step = idle.insert(Stepping {
-                    id: machine
-                        .start(now, &member, options.clone())
-                        .map_err(refused)?,
-                    tensors: draw_tensors(&mut self.rng, &self.scenario.spec.layout, mischief),
-                    weight: options.weight,
-                    gather: options.gather.into_vec(),
-                    loaded: !options.require_trigger,
-                    began: false,
-                    cancelled: false,
-                    deadline: options.timeout.map(|timeout| now + timeout),
-                    after_storm: self.now > self.calm_from,
-                });
-                next = draw_acts(&mut self.rng, step, self.scenario.delay, mischief);
-            }
-            (Act::Permit(id), _, Some(step)) if step.id == id => {
-                machine.trigger(now, &id, false).map_err(refused)?;
-            }
-            (Act::Trigger(id), _, Some(step)) if step.id == id => {
-                step.loaded = true;
-                machine.trigger(now, &id, true).map_err(refused)?;
-            }
-            (Act::Reweigh(id, weight), _, Some(step)) if step.id == id => {
-                let change = StepChange {
-                    weight: Some(weight),
-                    scheduled_in: None,
-                };
-                let taken = machine.change(now, &id, change).is_ok();
-                promise!(
-                    taken != step.began,
-                    "step {id} took a late weight or refused a timely one"
-                );
-                step.weight = if taken { weight } else { step.weight };
-            }
-            (Act::Cancel(id), _, Some(step)) if step.id == id => {
-                step.cancelled = machine.cancel(now, &id, "its trainer").map_err(refused)?;
-            }
-            (Act::Detach, Some(member), _) => {
-                machine.detach(now, &member, "went away");
-                trainer.member = None;
-                next.push((up_to(&mut self.rng, Span::secs(2)), Act::Attach));
-            }
-            _ => {}
-        }
-        for (delay, act) in next {
-            self.later(index, node, delay, Input::Trainer(which, act));
-        }
-        Ok(())
-    }
-
-    /// Carries out the node's outputs, and says whether it lived through that.
-    fn drain(&mut self, index: usize, node: &mut Node) -> Result<bool, Violation> {
-        while let Some(output) = node.averaging.poll() {
-            match output {
-                Output::Send { to, message } => {
-                    if self.dies_before(index, &message) {
-                        return Ok(false);
-                    }
-                    self.send(
-                        index,
-                        index_of(&to),
-                        &Input::Message(node.id.clone(), message),
-                    );
-                }
-                Output::CardsChanged => {
-                    self.broadcast(index, &Input::Heartbeat(node.id.clone(), node.announce()));
-                }
-                Output::Exchange(exchange) => {
-                    let member = Some(exchange.member());
-                    let trainer = node
-                        .trainers
-                        .iter_mut()
-                        .find(|t| t.member.as_ref() == member);
-                    let trainer = trainer.ok_or("an exchange for a member that is not attached")?;
-                    let step = trainer.step.as_mut().ok_or("an exchange without a step")?;
-                    step.began = true;
-                    self.promises.exchange_began(&exchange, step)?;
-                    let mut transfer = Transfer::start(exchange, &step.tensors);
-                    let attempt = &transfer.exchange.group.attempt;
-                    let parked = trainer
-                        .parked
-                        .drain(..)
-                        .filter(|p| p.attempt == *attempt)
-                        .collect();
-                    self.ship(index, parked);
-                    self.ship(index, std::mem::take(&mut transfer.outbox));
-                    trainer.transfer = Some(transfer);
-                }
-                Output::AttemptEnded {
-                    member,
-                    attempt,
-                    standing,
-                    fault,
-                    lost,
-                    ..
-                } => {
-                    self.log(format_args!(
-                        "{member} ends {attempt} {standing:?}: {fault:?}"
-                    ));
-                    let trainer = node
-                        .trainers
-                        .iter_mut()
-                        .find(|t| t.member.as_ref() == Some(&member));
-                    if let Some(trainer) = trainer.filter(|_| standing != Standing::Committed) {
-                        trainer.transfer = None;
-                    }
-                    self.promises
-                        .attempt_ended(&attempt, member, standing, lost)?;
-                }
-                Output::Finished(status) => {
-                    self.log(format_args!(
-                        "step {} ends: {:?}",
-                        status.id, status.outcome
-                    ));
-                    let found =
-                        node.trainers
-                            .iter_mut()
-                            .enumerate()
-                            .find_map(|(which, trainer)| {
-                                Some((
-                                    which,
-                                    trainer.step.take_if(|step| step.id == status.id)?,
-                                    trainer,
-                                ))
-                            });
-                    let (which, step, trainer) = found.ok_or("a step ended twice")?;
-                    let mean = trainer.transfer.take().map(|transfer| transfer.mean);
-                    let layout = &self.scenario.spec.layout;
-                    self.promises
-                        .step_finished(&status, &step, mean.as_deref(), layout)?;
-                    let done = matches!(status.outcome, Some(Outcome::Done(_)));
-                    trainer.recovered |= done && step.after_storm;
-                    let compute = up_to(&mut self.rng, Span::millis(900));
-                    self.later(index, node, compute, Input::Trainer(which, Act::Step));
-                }
-            }
-        }
-        Ok(true)
-    }
-
-    fn dies_before(&mut self, index: usize, message: &Message) -> bool {
-        let Some((doomed, reports)) = &mut self.scenario.doomed else {
-            return false;
-        };
-        let holding = matches!(message, Message::Report(r) if r.standing >= Standing::Holding);
-        if *doomed != index || !holding {
-            return false;
-        }
-        reports.checked_sub(1).map(|left| *reports = left).is_none()
-    }
-
-    /// Checks the node's steps, and sees that it will be woken for its next deadline.
-    fn inspect(&mut self, index: usize, node: &mut Node, now: Moment) -> Result<(), Violation> {
-        let deadline = node.averaging.next_deadline();
-        if deadline.is_some_and(|(at, _)| at <= now) {
-            node.averaging.tick(now);
-            let next = node.averaging.next_deadline();
-            promise!(
-                next.is_none_or(|(at, _)| at > now),
-                "n{index} would spin on {next:?}"
-            );
-            node.wakes = Some(self.now);
-            self.later(index, node, Span::ZERO, Input::Tick);
-            return Ok(());
-        }
-        for step in node
-            .trainers
-            .iter()
-            .filter_map(|trainer| trainer.step.as_ref())
-        {
-            let status = node
-                .averaging
-                .step(now, &step.id)
-                .map_err(|lost| lost.to_string())?;
-            step_is_sound(now, &status, step)?;
-            promise!(deadline.is_some(), "step {} waits with no timer", step.id);
-        }
-        if let Some(at) = deadline.map(|(at, _)| node.clock.reaches(at))
-            && node.wakes.is_none_or(|queued| at < queued)
-        {
-            node.wakes = Some(at);
-            self.later(index, node, at - self.now, Input::Tick);
-        }
-        Ok(())
-    }
-}
-
-fn index_of(name: &NodeName) -> usize {
-    name.as_str()[1..]
-        .parse()
-        .expect("simulated nodes are n0, n1, ...")
 }

@@ -3,6 +3,7 @@
 //! Methods fall into three families: commands from trainers and operators, inputs from the network
 //! and the clock, and outputs to poll.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 
 use super::commit::{Standing, Verdicts};
@@ -431,12 +432,15 @@ impl Averaging {
     fn dispatch(&mut self, from: &NodeId, message: Message) {
         match message {
             Message::Seek(seek) if seek.ticket.member.node == *from => {
-                if self.matchmakers.len() < MAX_RUNS || self.matchmakers.contains_key(&seek.run) {
-                    let matchmaker = self.matchmakers.entry(seek.run.clone());
-                    let matchmaker =
-                        matchmaker.or_insert_with(|| Matchmaker::new(seek.run.clone()));
-                    matchmaker.seek(&mut self.cx, seek);
-                }
+                let has_room = self.matchmakers.len() < MAX_RUNS;
+                let matchmaker = match self.matchmakers.entry(seek.run.clone()) {
+                    Entry::Occupied(entry) => entry.into_mut(),
+                    Entry::Vacant(entry) if has_room => {
+                        entry.insert(Matchmaker::new(seek.run.clone()))
+                    }
+                    Entry::Vacant(_) => return,
+                };
+                matchmaker.seek(&mut self.cx, seek);
             }
             Message::Withdraw { run, ticket } if ticket.member.node == *from => {
                 if let Some(matchmaker) = self.matchmakers.get_mut(&run) {

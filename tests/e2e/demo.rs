@@ -1,0 +1,60 @@
+//! `zwerm demo`, and that it leaves nothing behind.
+
+use std::fs;
+
+use rustix::process::Signal;
+
+use crate::harness::{Sandbox, signal, until};
+use crate::pty::Terminal;
+
+/// The processes whose command line names the sandbox, which is their temporary folder.
+fn processes(sandbox: &Sandbox) -> usize {
+    let folder = sandbox.path("zwerm-demo-").display().to_string();
+    let lines = fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .filter_map(|entry| fs::read(entry.path().join("cmdline")).ok());
+    lines
+        .filter(|line| String::from_utf8_lossy(line).contains(&folder))
+        .count()
+}
+
+fn is_clean(sandbox: &Sandbox) -> bool {
+    processes(sandbox) == 0 && fs::read_dir(sandbox.path("")).unwrap().count() == 0
+}
+
+#[test]
+fn the_headless_demo_checks_its_results() {
+    let sandbox = Sandbox::new();
+    let printed = sandbox.zwerm("demo --headless --nodes 3").ok();
+    for words in [
+        "run auto, round 3: 3 members",
+        "run manual, round 1: 3 members",
+        "the same mean on 3 nodes",
+    ] {
+        assert!(printed.contains(words), "{printed}");
+    }
+    assert!(is_clean(&sandbox));
+}
+
+#[test]
+fn the_demo_says_which_key_to_press_and_cleans_up_however_it_ends() {
+    for killed in [false, true] {
+        let sandbox = Sandbox::new();
+        let mut terminal = Terminal::open(&sandbox, "demo");
+        terminal.shows("demo 4/4 up");
+        terminal.shows("Press t to trigger run manual");
+        assert!(processes(&sandbox) >= 4);
+        if killed {
+            signal(terminal.child.process_id().unwrap(), Signal::KILL);
+            until("nothing is left", || is_clean(&sandbox));
+        } else {
+            terminal.shows("awaiting trigger 4/4");
+            terminal.press("t");
+            terminal.shows("manual 1 ");
+            terminal.press("q");
+            assert_eq!(terminal.exit_code(), 0);
+            assert!(is_clean(&sandbox));
+        }
+    }
+}

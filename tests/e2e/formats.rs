@@ -1,0 +1,183 @@
+//! Every format against its golden copy. A golden copy is added to and never changed: what it
+//! holds must go on being read, and being written.
+
+use std::fmt::Debug;
+use std::path::Path;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use zwerm_core::averaging::MemberCard;
+use zwerm_core::cluster::NodeSummary;
+use zwerm_core::tensor::Layout;
+use zwerm_proto::frame::Encoding::{Cbor, Json};
+use zwerm_proto::{command, console, handshake, local, peer};
+
+use crate::harness::{Sandbox, copy_files, free_address};
+
+const GOLDEN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/golden");
+
+fn lines(name: &str) -> Vec<Value> {
+    let text = std::fs::read_to_string(Path::new(GOLDEN).join(name)).unwrap();
+    text.lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
+}
+
+/// Whether `now` has every field of `golden`, with leaves that are `alike`.
+fn covers(now: &Value, golden: &Value, alike: fn(&Value, &Value) -> bool) -> bool {
+    match (now, golden) {
+        (Value::Object(now), Value::Object(golden)) => golden
+            .iter()
+            .all(|(key, golden)| now.get(key).is_some_and(|now| covers(now, golden, alike))),
+        (Value::Array(now), Value::Array(golden)) => {
+            now.len() >= golden.len()
+                && now
+                    .iter()
+                    .zip(golden)
+                    .all(|(now, golden)| covers(now, golden, alike))
+        }
+        _ => alike(now, golden),
+    }
+}
+
+/// A sample is a message as JSON and, if peers send it, as CBOR in hexadecimal.
+fn check<T: Serialize + DeserializeOwned + PartialEq + Debug>(sample: &Value) {
+    let message: T = Json
+        .decode(&Json.encode(&sample["json"]))
+        .unwrap_or_else(|error| panic!("{error}: {sample}"));
+    let written = serde_json::to_value(&message).unwrap();
+    assert!(
+        covers(&written, &sample["json"], Value::eq),
+        "{written} lacks some of {sample}"
+    );
+    assert_eq!(Cbor.decode::<T>(&Cbor.encode(&message)).unwrap(), message);
+    if let Some(hex) = sample["cbor"].as_str() {
+        let bytes: Vec<_> = (0..hex.len())
+            .step_by(2)
+            .map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap())
+            .collect();
+        assert_eq!(Cbor.decode::<T>(&bytes).unwrap(), message);
+        // Whatever is done to a message, reading it gives an error at worst.
+        for at in 0..bytes.len() {
+            assert!(Cbor.decode::<T>(&bytes[..at]).is_err());
+            let mut damaged = bytes.clone();
+            damaged[at] ^= 0x1b;
+            Cbor.decode::<T>(&damaged).ok();
+        }
+    }
+}
+
+#[test]
+fn messages_are_read_and_written_as_they_were() {
+    let samples = lines("messages.jsonl");
+    assert!(samples.len() >= 50);
+    for sample in &samples {
+        match sample["of"].as_str().unwrap() {
+            "hello" => check::<handshake::Hello>(sample),
+            "verdict" => check::<handshake::Verdict>(sample),
+            "call" => check::<peer::Call>(sample),
+            "reply" => check::<peer::Reply>(sample),
+            "purpose" => check::<peer::Purpose>(sample),
+            "service" => check::<peer::ServiceMessage>(sample),
+            "record" => check::<peer::RecordBody>(sample),
+            "roster" => check::<peer::RosterEntry>(sample),
+            "summary" => check::<NodeSummary>(sample),
+            "members" => check::<Vec<MemberCard>>(sample),
+            "command" => check::<command::Command>(sample),
+            "console request" => check::<console::Request>(sample),
+            "console update" => check::<console::Update>(sample),
+            "local request" => check::<local::Request>(sample),
+            "local reply" => check::<local::Reply>(sample),
+            other => panic!("no type is known as {other}"),
+        }
+    }
+}
+
+#[test]
+fn a_layouts_fingerprint_is_as_it_was() {
+    let layout: Layout =
+        serde_json::from_str(r#"[{"name": "w", "dtype": "bf16", "shape": [2, 3]}]"#).unwrap();
+    assert_eq!(
+        serde_json::to_value(layout.fingerprint()).unwrap(),
+        15_507_914_261_811_134_863u64
+    );
+}
+
+#[test]
+fn fields_and_variants_of_a_later_version_are_passed_over() {
+    let later = |json: &str| Cbor.encode(&serde_json::from_str::<Value>(json).unwrap());
+    let call = |json| Cbor.decode::<peer::Call>(&later(json)).unwrap();
+    assert_eq!(
+        call(r#"{"type": "events", "after": 3, "new": [1]}"#),
+        peer::Call::Events { after: 3 }
+    );
+    assert_eq!(
+        call(r#"{"type": "new", "with": {"a": 1}}"#),
+        peer::Call::Unknown
+    );
+    let message = Cbor.decode(&later(r#"{"service": "new", "type": "seek"}"#));
+    assert_eq!(message.ok(), Some(peer::ServiceMessage::Unknown));
+}
+
+#[test]
+fn json_documents_keep_their_fields() {
+    let sandbox = Sandbox::with_cluster(3);
+    let run = sandbox.waiting_run("r", 2);
+    crate::harness::until("n0 has readings", || {
+        !sandbox.json("nodes")["nodes"][0]["readings"].is_null()
+    });
+    for sample in lines("documents.jsonl") {
+        let now = sandbox.json(sample["command"].as_str().unwrap());
+        let same_type = |now: &Value, golden: &Value| {
+            golden.is_null() || std::mem::discriminant(now) == std::mem::discriminant(golden)
+        };
+        assert!(
+            covers(&now, &sample["prints"], same_type),
+            "{now} lacks some of {sample}"
+        );
+    }
+    run.join().unwrap();
+}
+
+/// The keys in `golden/stored-1` guard nothing, and its addresses are closed loopback ports.
+#[test]
+fn what_was_stored_opens_whole() {
+    let sandbox = Sandbox::new();
+    let stored = Path::new(GOLDEN).join("stored-1");
+    copy_files(&stored, &sandbox.path(""));
+    copy_files(&stored.join("n0"), &sandbox.path("n0"));
+    assert_eq!(sandbox.json("local down --dir .")["stopped"], 0);
+
+    let address = free_address();
+    let context = std::fs::read_to_string(sandbox.path("context.toml")).unwrap();
+    let remembered = std::fs::read_to_string(sandbox.path("context.agents.json")).unwrap();
+    assert!(!context.contains(&address));
+    std::fs::write(
+        sandbox.path("context.agents.json"),
+        remembered.replace("127.0.0.1:1", &address),
+    )
+    .unwrap();
+    let token = std::fs::read_to_string(sandbox.path("token")).unwrap();
+    let _n0 = sandbox.agent("n0", &format!("--listen {address} --join {token}"));
+    sandbox.await_states("", "n0 up, n1 down");
+    let nodes = sandbox.json("nodes");
+    assert_eq!(nodes["nodes"][0]["incarnation"], 2);
+    assert!(
+        nodes["nodes"][1]["reason"]
+            .as_str()
+            .unwrap()
+            .contains("127.0.0.1:2"),
+        "{nodes}"
+    );
+    assert!(sandbox.zwerm("events").ok().contains("n1 was admitted"));
+
+    let token = sandbox
+        .zwerm(&format!("cluster invite --role node --address {address}"))
+        .ok();
+    let _n2 = sandbox.agent(
+        "n2",
+        &format!("--name n2 --listen 127.0.0.1:0 --join {token}"),
+    );
+    sandbox.await_states("", "n0 up, n1 down, n2 up");
+}

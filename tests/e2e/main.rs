@@ -1,0 +1,12 @@
+//! End-to-end tests: real programs, sockets and terminals.
+
+mod allreduce;
+mod demo;
+mod formats;
+mod harness;
+mod layers;
+mod membership;
+mod pty;
+mod simulator;
+mod terminal;
+mod trust;

@@ -1,0 +1,67 @@
+//! A few hundred seeds of the simulator, and proof that it can fail. `make sim` runs 10,000.
+
+use zwerm_core::averaging::commit::{self, Mate, Move, Standing};
+use zwerm_tests::sim::{self, Tally};
+
+const SEEDS: u64 = 500;
+
+#[test]
+fn the_promises_hold_through_every_kind_of_trouble() {
+    let mut total = Tally::default();
+    for seed in 0..SEEDS {
+        total += sim::run(seed, commit::rule, false)
+            .unwrap_or_else(|broken| panic!("seed {seed} {broken}"));
+    }
+    let Tally {
+        commits_after_loss,
+        late_aborts,
+        cancels,
+        timeouts,
+        failures,
+        ..
+    } = total;
+    let met = [commits_after_loss, late_aborts, cancels, timeouts, failures];
+    assert!(
+        met.iter().all(|&times| times >= 20),
+        "the seeds have grown too tame: {total:?}"
+    );
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let run = |seed| sim::run(seed, commit::rule, false);
+    assert!((0..20).all(|seed| run(seed) == run(seed) && run(seed) != run(seed + 1)));
+}
+
+#[track_caller]
+fn check_caught(wrong: commit::Rule, words: &str) {
+    let caught = (0..SEEDS).find_map(|seed| sim::run(seed, wrong, false).err());
+    assert!(
+        caught.as_ref().is_some_and(|broken| broken.contains(words)),
+        "{caught:?}"
+    );
+}
+
+#[test]
+fn committing_on_ones_own_result_is_caught() {
+    check_caught(|_, _| Move::Commit, "before all held the result");
+}
+
+#[test]
+fn retrying_without_asking_the_survivors_is_caught() {
+    let hasty = |own, mates: &[Mate]| match commit::rule(own, mates) {
+        Move::Fence => Move::Retry,
+        other => other,
+    };
+    check_caught(hasty, "disagree");
+}
+
+#[test]
+fn waiting_for_the_dead_is_caught() {
+    let patient =
+        |_, mates: &[Mate]| match mates.iter().all(|mate| mate.standing >= Standing::Holding) {
+            true => Move::Commit,
+            false => Move::Stay,
+        };
+    check_caught(patient, "still waits");
+}

@@ -1,0 +1,26 @@
+"""Real clusters for the tests, started with the programs in ZWERM_TEST_PROGRAMS."""
+
+import pytest
+
+from harness import Cluster
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("shared")) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster, request):
+    """Four agents that tests share, each test under a run name of its own."""
+    shared_cluster.run = request.node.name[-100:]
+    yield shared_cluster
+    shared_cluster.leave()
+
+
+@pytest.fixture
+def own_cluster(tmp_path):
+    """Four agents for a test that kills or freezes some."""
+    with Cluster(tmp_path) as cluster:
+        yield cluster

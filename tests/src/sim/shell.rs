@@ -1,0 +1,283 @@
+//! The agent's shell, simulated: it feeds one node's machines, and carries out their outputs.
+
+use zwerm_core::averaging::commit::Standing;
+use zwerm_core::averaging::{Message, Outcome, Output, Rejection, StepChange};
+use zwerm_core::cluster::{DetectorConfig, Moment, Span};
+
+use super::lanes::{Parcel, Transfer};
+use super::node::Node;
+use super::promises::{Violation, promise, step_is_sound};
+use super::scenario::{STORM, up_to};
+use super::surroundings::{Input, Surroundings, index_of};
+use super::trainer::{Act, Stepping, draw_acts, draw_options, draw_tensors};
+
+impl Surroundings {
+    pub fn feed(
+        &mut self,
+        index: usize,
+        node: &mut Node,
+        now: Moment,
+        input: Input,
+    ) -> Result<(), Violation> {
+        match input {
+            Input::Beat => {
+                node.detector.watch(now, |_| true, Span::ZERO);
+                node.detector.tick(now);
+                self.broadcast(index, &Input::Heartbeat(node.id.clone(), node.announce()));
+                self.later(
+                    index,
+                    node,
+                    DetectorConfig::default().heartbeat,
+                    Input::Beat,
+                );
+            }
+            Input::Tick => {}
+            Input::Heartbeat(from, cards) => node.hear(now, &from, cards),
+            Input::Message(from, message) => {
+                self.log(format_args!(
+                    "n{index} hears from {}: {message:?}",
+                    from.name
+                ));
+                node.averaging.receive(now, &from, *message);
+            }
+            Input::Parcel(parcel) => self.unpack(index, node, now, parcel),
+            Input::Closed(name) => node.detector.gone(&name, "its connection closed"),
+            Input::Trainer(trainer, act) => {
+                self.log(format_args!("n{index}'s trainer {trainer}: {act:?}"));
+                self.act(index, node, now, trainer, act)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn unpack(&mut self, index: usize, node: &mut Node, now: Moment, parcel: Parcel) {
+        let mut trainers = node.trainers.iter_mut();
+        let Some(trainer) = trainers.find(|t| t.member.as_ref() == Some(&parcel.to)) else {
+            return;
+        };
+        let current = |t: &&mut Transfer| t.exchange.group.attempt == parcel.attempt;
+        let Some(transfer) = trainer.transfer.as_mut().filter(current) else {
+            return trainer.parked.push(parcel);
+        };
+        let result = transfer.receive(parcel);
+        if result == Some(Ok(())) {
+            self.promises.holds(&transfer.exchange);
+        }
+        let of = (transfer.exchange.member(), &transfer.exchange.group.attempt);
+        node.averaging
+            .exchange_progress(now, of, transfer.traffic.clone(), result);
+        self.ship(index, std::mem::take(&mut transfer.outbox));
+    }
+
+    fn act(
+        &mut self,
+        index: usize,
+        node: &mut Node,
+        now: Moment,
+        which: usize,
+        act: Act,
+    ) -> Result<(), Violation> {
+        let refused = |rejection: Rejection| rejection.to_string();
+        let (machine, trainer) = (&mut node.averaging, &mut node.trainers[which]);
+        let mut next = Vec::new();
+        match (act, trainer.member.clone(), &mut trainer.step) {
+            (Act::Attach, None, _) => {
+                let card = machine
+                    .attach(now, self.scenario.spec.clone())
+                    .map_err(refused)?;
+                trainer.member = Some(card.id);
+                next.push((Span::millis(500), Act::Step));
+            }
+            (Act::Step, Some(member), idle @ None) => {
+                let mischief = if self.now < STORM {
+                    self.scenario.mischief
+                } else {
+                    0.0
+                };
+                let options = draw_options(&mut self.rng, mischief);
+                let step = idle.insert(Stepping {
+                    id: machine
+                        .start(now, &member, options.clone())
+                        .map_err(refused)?,
+                    tensors: draw_tensors(&mut self.rng, &self.scenario.spec.layout, mischief),
+                    weight: options.weight,
+                    gather: options.gather.into_vec(),
+                    loaded: !options.require_trigger,
+                    began: false,
+                    cancelled: false,
+                    deadline: options.timeout.map(|timeout| now + timeout),
+                    after_storm: self.now > self.calm_from,
+                });
+                next = draw_acts(&mut self.rng, step, self.scenario.delay, mischief);
+            }
+            (Act::Permit(id), _, Some(step)) if step.id == id => {
+                machine.trigger(now, &id, false).map_err(refused)?;
+            }
+            (Act::Trigger(id), _, Some(step)) if step.id == id => {
+                step.loaded = true;
+                machine.trigger(now, &id, true).map_err(refused)?;
+            }
+            (Act::Reweigh(id, weight), _, Some(step)) if step.id == id => {
+                let change = StepChange {
+                    weight: Some(weight),
+                    scheduled_in: None,
+                };
+                let taken = machine.change(now, &id, change).is_ok();
+                promise!(
+                    taken != step.began,
+                    "step {id} took a late weight or refused a timely one"
+                );
+                step.weight = if taken { weight } else { step.weight };
+            }
+            (Act::Cancel(id), _, Some(step)) if step.id == id => {
+                step.cancelled = machine.cancel(now, &id, "its trainer").map_err(refused)?;
+            }
+            (Act::Detach, Some(member), _) => {
+                machine.detach(now, &member, "went away");
+                trainer.member = None;
+                next.push((up_to(&mut self.rng, Span::secs(2)), Act::Attach));
+            }
+            _ => {}
+        }
+        for (delay, act) in next {
+            self.later(index, node, delay, Input::Trainer(which, act));
+        }
+        Ok(())
+    }
+
+    /// Carries out the node's outputs, and says whether it lived through that.
+    pub fn drain(&mut self, index: usize, node: &mut Node) -> Result<bool, Violation> {
+        while let Some(output) = node.averaging.poll() {
+            match output {
+                Output::Send { to, message } => {
+                    if self.dies_before(index, &message) {
+                        return Ok(false);
+                    }
+                    self.send(
+                        index,
+                        index_of(&to),
+                        &Input::Message(node.id.clone(), Box::new(message)),
+                    );
+                }
+                Output::CardsChanged => {
+                    self.broadcast(index, &Input::Heartbeat(node.id.clone(), node.announce()));
+                }
+                Output::Exchange(exchange) => {
+                    let member = Some(exchange.member());
+                    let trainer = node
+                        .trainers
+                        .iter_mut()
+                        .find(|t| t.member.as_ref() == member);
+                    let trainer = trainer.ok_or("an exchange for a member that is not attached")?;
+                    let step = trainer.step.as_mut().ok_or("an exchange without a step")?;
+                    step.began = true;
+                    self.promises.exchange_began(&exchange, step)?;
+                    let mut transfer = Transfer::start(exchange, &step.tensors);
+                    let attempt = &transfer.exchange.group.attempt;
+                    let parked = trainer
+                        .parked
+                        .drain(..)
+                        .filter(|p| p.attempt == *attempt)
+                        .collect();
+                    self.ship(index, parked);
+                    self.ship(index, std::mem::take(&mut transfer.outbox));
+                    trainer.transfer = Some(transfer);
+                }
+                Output::AttemptEnded {
+                    member,
+                    attempt,
+                    standing,
+                    fault,
+                    lost,
+                    ..
+                } => {
+                    self.log(format_args!(
+                        "{member} ends {attempt} {standing:?}: {fault:?}"
+                    ));
+                    let trainer = node
+                        .trainers
+                        .iter_mut()
+                        .find(|t| t.member.as_ref() == Some(&member));
+                    if let Some(trainer) = trainer.filter(|_| standing != Standing::Committed) {
+                        trainer.transfer = None;
+                    }
+                    self.promises
+                        .attempt_ended(&attempt, member, standing, lost)?;
+                }
+                Output::Finished(status) => {
+                    self.log(format_args!(
+                        "step {} ends: {:?}",
+                        status.id, status.outcome
+                    ));
+                    let found =
+                        node.trainers
+                            .iter_mut()
+                            .enumerate()
+                            .find_map(|(which, trainer)| {
+                                Some((
+                                    which,
+                                    trainer.step.take_if(|step| step.id == status.id)?,
+                                    trainer,
+                                ))
+                            });
+                    let (which, step, trainer) = found.ok_or("a step ended twice")?;
+                    let mean = trainer.transfer.take().map(|transfer| transfer.mean);
+                    let layout = &self.scenario.spec.layout;
+                    self.promises
+                        .step_finished(&status, &step, mean.as_deref(), layout)?;
+                    let done = matches!(status.outcome, Some(Outcome::Done(_)));
+                    trainer.recovered |= done && step.after_storm;
+                    let compute = up_to(&mut self.rng, Span::millis(900));
+                    self.later(index, node, compute, Input::Trainer(which, Act::Step));
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    fn dies_before(&mut self, index: usize, message: &Message) -> bool {
+        let Some((doomed, reports)) = &mut self.scenario.doomed else {
+            return false;
+        };
+        let holding = matches!(message, Message::Report(r) if r.standing >= Standing::Holding);
+        if *doomed != index || !holding {
+            return false;
+        }
+        reports.checked_sub(1).map(|left| *reports = left).is_none()
+    }
+
+    /// Checks the node's steps, and sees that it will be woken for its next deadline.
+    pub fn inspect(&mut self, index: usize, node: &mut Node, now: Moment) -> Result<(), Violation> {
+        let deadline = node.averaging.next_deadline();
+        if deadline.is_some_and(|(at, _)| at <= now) {
+            node.averaging.tick(now);
+            let next = node.averaging.next_deadline();
+            promise!(
+                next.is_none_or(|(at, _)| at > now),
+                "n{index} would spin on {next:?}"
+            );
+            node.wakes = Some(self.now);
+            self.later(index, node, Span::ZERO, Input::Tick);
+            return Ok(());
+        }
+        for step in node
+            .trainers
+            .iter()
+            .filter_map(|trainer| trainer.step.as_ref())
+        {
+            let status = node
+                .averaging
+                .step(now, &step.id)
+                .map_err(|lost| lost.to_string())?;
+            step_is_sound(now, &status, step)?;
+            promise!(deadline.is_some(), "step {} waits with no timer", step.id);
+        }
+        if let Some(at) = deadline.map(|(at, _)| node.clock.reaches(at))
+            && node.wakes.is_none_or(|queued| at < queued)
+        {
+            node.wakes = Some(at);
+            self.later(index, node, at - self.now, Input::Tick);
+        }
+        Ok(())
+    }
+}

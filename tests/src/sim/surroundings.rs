@@ -1,0 +1,89 @@
+//! What lies between the nodes: the queue of events, the network, and the one generator.
+
+use std::collections::BTreeMap;
+
+use zwerm_core::averaging::Message;
+use zwerm_core::cluster::{NodeId, NodeName, Span};
+
+use super::lanes::Parcel;
+use super::network::Network;
+use super::node::{Cards, Node};
+use super::promises::Promises;
+use super::scenario::{Fault, Rng, Scenario};
+use super::trainer::Act;
+
+#[derive(Clone)]
+pub enum Input {
+    Beat,
+    Tick,
+    Heartbeat(NodeId, Cards),
+    Message(NodeId, Box<Message>),
+    Parcel(Parcel),
+    /// The connection to a node that crashed has closed.
+    Closed(NodeName),
+    Trainer(usize, Act),
+}
+
+pub enum Event {
+    Fault(Fault),
+    /// For one life of a node, or for whichever is there.
+    Input(usize, Option<NodeId>, Input),
+}
+
+/// Everything but the nodes, so that one node can be borrowed beside it.
+pub struct Surroundings {
+    pub rng: Rng,
+    pub now: Span,
+    pub scenario: Scenario,
+    pub network: Network,
+    pub queue: BTreeMap<(Span, u64), Event>,
+    pub queued: u64,
+    pub promises: Promises,
+    /// When the last fault is over.
+    pub calm_from: Span,
+    pub trace: bool,
+}
+
+impl Surroundings {
+    pub fn log(&self, what: std::fmt::Arguments) {
+        if self.trace {
+            println!("{:10.6} {what}", self.now.as_secs());
+        }
+    }
+
+    pub fn after(&mut self, delay: Span, event: Event) {
+        self.queued += 1;
+        self.queue.insert((self.now + delay, self.queued), event);
+    }
+
+    pub fn later(&mut self, index: usize, node: &Node, delay: Span, input: Input) {
+        self.after(delay, Event::Input(index, Some(node.id.clone()), input));
+    }
+
+    pub fn send(&mut self, from: usize, to: usize, input: &Input) {
+        for delay in self.network.datagram(&mut self.rng, from, to) {
+            self.after(delay, Event::Input(to, None, input.clone()));
+        }
+    }
+
+    pub fn broadcast(&mut self, from: usize, input: &Input) {
+        for to in (0..self.scenario.trainers.len()).filter(|&to| to != from) {
+            self.send(from, to, input);
+        }
+    }
+
+    pub fn ship(&mut self, from: usize, parcels: Vec<Parcel>) {
+        for parcel in parcels {
+            let to = index_of(&parcel.to.node.name);
+            if let Some(delay) = self.network.lane(&mut self.rng, from, to) {
+                self.after(delay, Event::Input(to, None, Input::Parcel(parcel)));
+            }
+        }
+    }
+}
+
+pub fn index_of(name: &NodeName) -> usize {
+    name.as_str()[1..]
+        .parse()
+        .expect("simulated nodes are n0, n1, ...")
+}
