@@ -16,7 +16,7 @@ import time
 import pyte
 from PIL import Image, ImageDraw, ImageFont
 
-COLUMNS, ROWS = 96, 19
+COLUMNS, ROWS = 96, 21
 CELL, MARGIN = (12, 24), 14
 PAPER, INK, FAINT = "#14171c", "#d8dee9", "#7b8494"
 COLOURS = {

@@ -2,14 +2,15 @@
 
 use std::fmt;
 
-use zwerm_core::averaging::{StepChange, StepStatus};
+use zwerm_core::averaging::{MemberStatus, StepChange, StepStatus};
 use zwerm_core::cluster::{
     JobId, NodeId, NodeName, NodeState, Role, RunName, Span, StepId, list, shell_word,
 };
 use zwerm_core::diagnosis::Picture;
 use zwerm_proto::command::{Action, AllreduceJob, Source};
-use zwerm_proto::units::show_size;
 use zwerm_proto::{Failure, FailureKind};
+
+use crate::show;
 
 /// What a console may command. The agents enforce it; this only gives the answer sooner.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -112,7 +113,7 @@ impl Operation {
                     .live()
                     .filter(|node| within(&node.name))
                     .flat_map(|n| &n.averaging.members);
-                let ask = |member: &zwerm_core::averaging::MemberStatus| Order {
+                let ask = |member: &MemberStatus| Order {
                     target: member.id.node.clone(),
                     action: Action::RequestAverage {
                         member: member.id.clone(),
@@ -166,7 +167,7 @@ impl fmt::Display for Operation {
                 write!(
                     f,
                     "zwerm allreduce --probe {}",
-                    show_size(*bytes).replace(' ', "")
+                    show::short_size(*bytes).replace(' ', "")
                 )
             }
             Self::Allreduce { .. } => f.write_str("zwerm allreduce --file"),

@@ -79,6 +79,15 @@ fn a_node_that_is_lost_is_named_with_the_reason() {
 }
 
 #[test]
+fn local_up_restarts_an_agent_that_is_still_dying() {
+    let sandbox = Sandbox::with_cluster(2);
+    for _ in 0..5 {
+        sandbox.signal_agent("n1", Signal::KILL);
+        assert_eq!(sandbox.json("local up --dir .")["started"], 1);
+    }
+}
+
+#[test]
 fn events_are_followed_live_and_outlast_a_restart() {
     let sandbox = Sandbox::with_cluster(2);
     let mut follower = sandbox

@@ -132,6 +132,37 @@ fn a_token_must_be_shown_before_it_expires_and_then_its_holder_stays() {
 }
 
 #[test]
+fn of_agents_that_ask_for_one_name_at_once_one_gets_it() {
+    let sandbox = Sandbox::with_cluster(1);
+    let line = format!(
+        "--name x --listen 127.0.0.1:0 --join {}",
+        sandbox.zwerm("cluster invite --role node").ok()
+    );
+    sandbox.signal_agent("n0", Signal::STOP);
+    let mut rivals = ["a", "b", "c"].map(|state| sandbox.agent(state, &line));
+    rivals
+        .iter()
+        .for_each(|rival| rival.await_log("listens on"));
+    sandbox.signal_agent("n0", Signal::CONT);
+    until("two have stopped", || {
+        rivals
+            .iter_mut()
+            .filter_map(|rival| rival.child.try_wait().unwrap())
+            .count()
+            == 2
+    });
+    assert_eq!(
+        rivals
+            .iter()
+            .filter(|rival| rival.log().contains("is taken"))
+            .count(),
+        2
+    );
+    sandbox.await_states("", "n0 up, x up");
+    sandbox.zwerm("allreduce --probe 1MB --nodes n0,x").ok();
+}
+
+#[test]
 fn a_copied_state_folder_is_refused() {
     let sandbox = Sandbox::with_cluster(2);
     copy_files(&sandbox.path("n1"), &sandbox.path("twin"));

@@ -81,8 +81,9 @@ fn run(flags: Flags) -> anyhow::Result<()> {
     let named = named
         .into_iter()
         .filter_map(|(key, value)| Some((key, value?)));
-    let variable = |name: &str| std::env::var(name).ok();
-    let settings = Settings::load(flags.config.as_deref(), variable, &flags.set, named)?;
+    let variables = std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    let settings = Settings::load(flags.config.as_deref(), variables, &flags.set, named)?;
     start_logging(settings.log_level);
     agent::run(settings, flags.tether)
 }

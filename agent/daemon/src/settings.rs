@@ -96,7 +96,7 @@ impl Default for Settings {
 impl Settings {
     pub fn load<'a>(
         file: Option<&Path>,
-        variable: impl Fn(&str) -> Option<String>,
+        variables: impl IntoIterator<Item = (String, String)>,
         assignments: &[String],
         flags: impl IntoIterator<Item = (&'a str, String)>,
     ) -> Result<Self, Failure> {
@@ -107,9 +107,8 @@ impl Settings {
         if let Some(file) = file.or(usual.as_deref()) {
             settings.apply_table(&file.display(), "", &read_table(file)?)?;
         }
-        for (key, _) in KEYS {
-            let name = format!("ZWERM_{}", key.replace('.', "_").to_uppercase());
-            if let Some(value) = variable(&name).filter(|value| !value.is_empty()) {
+        for (name, value) in variables.into_iter().filter(|(_, value)| !value.is_empty()) {
+            if let Some(key) = key_of_variable(&name)? {
                 settings.apply(&name, key, &Value::String(value))?;
             }
         }
@@ -177,6 +176,25 @@ impl Settings {
             "net.suspect_after ({suspect_after}) must be at least twice net.heartbeat \
              ({heartbeat}), and at most net.down_after ({down_after})"
         )))
+    }
+}
+
+/// Other programs have `ZWERM_*` variables too, so only one that is nearly a key's is an error.
+fn key_of_variable(name: &str) -> Result<Option<&'static str>, Failure> {
+    let distances = KEYS
+        .iter()
+        .filter(|_| name.starts_with("ZWERM_"))
+        .map(|(key, _)| {
+            let variable = format!("ZWERM_{}", key.replace('.', "_").to_uppercase());
+            (strsim::damerau_levenshtein(name, &variable), *key, variable)
+        });
+    match distances.min() {
+        Some((0, key, _)) => Ok(Some(key)),
+        Some((1, _, meant)) => {
+            let failure = FailureKind::Usage.because(format!("the variable {name} is no setting"));
+            Err(failure.hint(format!("did you mean {meant}?")))
+        }
+        _ => Ok(None),
     }
 }
 
@@ -264,11 +282,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, toml).unwrap();
         let set: Vec<_> = set.iter().map(ToString::to_string).collect();
-        let variables = |name: &str| {
-            variable
-                .filter(|_| name == "ZWERM_NET_THREADS")
-                .map(Into::into)
-        };
+        let variables = variable.map(|value| ("ZWERM_NET_THREADS".to_owned(), value.to_owned()));
         Settings::load(Some(file.path()), variables, &set, [])
     }
 
@@ -294,6 +308,24 @@ mod tests {
             let failure = load(toml, None, &[]).err().unwrap();
             assert_eq!(failure.hint.unwrap(), format!("did you mean \"{meant}\"?"));
         }
+    }
+
+    #[test]
+    fn a_mistyped_variable_is_an_error_and_another_programs_is_not() {
+        assert_eq!(
+            key_of_variable("ZWERM_LISTN").unwrap_err().hint.unwrap(),
+            "did you mean ZWERM_LISTEN?"
+        );
+        assert_eq!(key_of_variable("ZWERM_CONTEXT"), Ok(None));
+    }
+
+    #[test]
+    fn a_character_that_only_looks_right_is_named() {
+        let failure = load("name =\u{a0}\"a\"", None, &[]).err().unwrap();
+        assert!(
+            failure.message.contains("line 1") && failure.message.contains("U+00A0"),
+            "{failure}"
+        );
     }
 
     #[test]

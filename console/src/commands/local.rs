@@ -135,22 +135,16 @@ impl LocalCluster {
         });
         plan.set.extend(set);
         let mut started = Vec::new();
-        let result = async {
-            for node in (0..total).filter(|&node| self.running(node).is_none()) {
-                let mut command = self.command(node, &addresses[node], &plan.set)?;
-                // An agent that has its key ignores the token.
-                adapt(command.env("ZWERM_JOIN", &token))?;
-                let program = command.get_program().display().to_string();
-                started.push((
-                    node,
-                    command
-                        .spawn()
-                        .with_context(|| format!("cannot start {program}"))?,
-                ));
-            }
-            self.await_all(total, &mut started).await
+        let start = |node: usize| {
+            let mut command = self.command(node, &addresses[node], &plan.set)?;
+            // An agent that has its key ignores the token.
+            adapt(command.env("ZWERM_JOIN", &token))?;
+            let program = command.get_program().display().to_string();
+            command
+                .spawn()
+                .with_context(|| format!("cannot start {program}"))
         };
-        if let Err(error) = result.await {
+        if let Err(error) = self.start_all(total, start, &mut started).await {
             started
                 .iter_mut()
                 .for_each(|(_, child)| _ = child.kill().and_then(|()| child.wait()));
@@ -277,21 +271,38 @@ impl LocalCluster {
         Ok(command)
     }
 
-    async fn await_all(&self, total: usize, started: &mut [(usize, Child)]) -> Result<()> {
+    /// It keeps looking for agents to start, since one that was just killed holds its lock a while.
+    async fn start_all(
+        &self,
+        total: usize,
+        start: impl Fn(usize) -> Result<Child>,
+        started: &mut Vec<(usize, Child)>,
+    ) -> Result<()> {
         let began = Instant::now();
-        for node in 0..total {
-            while let Err(obstacle) = self.sees_all(node, total).await {
-                for (node, child) in started.iter_mut() {
-                    if let Some(status) = child.try_wait()? {
-                        return Err(self.last_words(*node, status.code()));
+        let mut checked = 0;
+        while checked < total {
+            for node in 0..total {
+                match started.iter_mut().find(|(ours, _)| *ours == node) {
+                    Some((_, child)) => {
+                        if let Some(status) = child.try_wait()? {
+                            return Err(self.last_words(node, status.code()));
+                        }
+                    }
+                    None if self.is_locked(node) => {}
+                    None => {
+                        started.push((node, start(node)?));
+                        checked = 0;
                     }
                 }
-                if began.elapsed() > START_LIMIT {
+            }
+            match self.sees_all(checked, total).await {
+                Ok(()) => checked += 1,
+                Err(_) if began.elapsed() < START_LIMIT => tokio::time::sleep(POLL).await,
+                Err(obstacle) => {
                     let failure = FailureKind::TimedOut
                         .because(format!("the agents did not all meet: {obstacle}"));
-                    bail!(failure.hint(format!("see {}/agent.log", self.state(node).display())));
+                    bail!(failure.hint(format!("see {}/agent.log", self.state(checked).display())));
                 }
-                tokio::time::sleep(POLL).await;
             }
         }
         Ok(())

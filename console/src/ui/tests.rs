@@ -250,6 +250,19 @@ fn the_selection_stays_on_its_row_when_others_come_and_go() {
 }
 
 #[test]
+fn a_step_that_keeps_failing_is_a_finding_with_its_cause() {
+    let mut picture = picture("vision");
+    let step = &mut picture["nodes"][0]["averaging"]["members"][0]["step"];
+    step["retries"] = json!(9);
+    step["last_fault"] = json!({ "kind": "transfer", "member": "n1", "text": "the lane failed" });
+    let shown = screen(&model_of(picture, ""), 80, 24);
+    assert!(
+        shown.contains("run gpt has failed 9 attempts in 41s: the lane failed"),
+        "{shown}"
+    );
+}
+
+#[test]
 fn a_viewer_is_told_that_it_may_not() {
     let mut model = model();
     model.reach = Reach::Role(Role::Viewer);

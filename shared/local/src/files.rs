@@ -61,9 +61,18 @@ pub fn read_toml<T: serde::de::DeserializeOwned>(path: &Path) -> io::Result<T> {
             .get(..error.span().map_or(0, |span| span.start))
             .unwrap_or_default();
         let line = 1 + before.matches('\n').count();
+        // Web pages and word processors put these in place of spaces and quotes.
+        let lookalike = |c: &char| !c.is_ascii() && (c.is_whitespace() || "‘’“”".contains(*c));
+        let found = text
+            .lines()
+            .nth(line - 1)
+            .and_then(|line| line.chars().find(lookalike));
+        let why = found.map_or(String::new(), |c| {
+            format!(" (it has U+{:04X} for a plain space or quote)", c as u32)
+        });
         io::Error::new(
             io::ErrorKind::InvalidData,
-            format!("line {line}: {}", error.message()),
+            format!("line {line}: {}{why}", error.message()),
         )
     })
 }

@@ -218,14 +218,18 @@ impl Cluster {
         let mut reached = false;
         for (address, result) in addresses.iter().zip(results) {
             match (result, &target) {
+                (Ok(peer), Target::Node(node)) if peer.identity.name != *node => {
+                    let error =
+                        std::io::Error::other(format!("{} is there now", peer.identity.name));
+                    errors.push((address, error.into()));
+                }
                 (Ok(peer), _) => {
                     // A host name outlasts the number that it stands for today.
                     self.state
                         .lock()
                         .addresses
                         .add(&peer.identity.name, address);
-                    reached |=
-                        !matches!(&target, Target::Node(node) if *node != peer.identity.name);
+                    reached = true;
                 }
                 (Err(ConnectError::Itself), Target::Seed(_)) => {
                     self.state.lock().addresses.is_seed = true;

@@ -274,6 +274,7 @@ impl Cluster {
                         format!("{name} is down: {reason}"),
                     );
                     self.endpoint.disconnect(name);
+                    self.state.lock().links.remove(name);
                 }
             }
             self.services()
@@ -283,6 +284,10 @@ impl Cluster {
     }
 
     fn roster_changed(&self) {
+        self.roster
+            .displaced()
+            .iter()
+            .for_each(|node| self.endpoint.disconnect(node));
         self.choose_watched();
         self.unsaved.notify_one();
         self.changed.send_replace(());

@@ -24,6 +24,8 @@ use crate::state::StateDir;
 
 pub const RECORDS: &str = "records.json";
 const NODES: &str = "roster/node/";
+/// Longer than a handshake can take.
+const CLAIM_LIFE: Span = Span::secs(6);
 /// A stranger that keeps knocking is logged this often at most.
 const REFUSAL_QUIET: Span = Span::secs(10);
 
@@ -39,6 +41,8 @@ pub struct Roster {
     events: Arc<EventLog>,
     records: Mutex<RecordSet>,
     connected: Mutex<BTreeMap<NodeName, Arc<Peer>>>,
+    /// Names that a key has passed admission with, and that the roster may not have yet.
+    claims: Mutex<BTreeMap<NodeName, (String, Moment)>>,
     last_refusal: Mutex<Option<(RefusalKind, Moment)>>,
 }
 
@@ -82,6 +86,7 @@ impl Roster {
             events,
             records: Mutex::default(),
             connected: Mutex::default(),
+            claims: Mutex::default(),
             last_refusal: Mutex::default(),
         };
         for text in folder
@@ -198,6 +203,21 @@ impl Roster {
         self.connected.lock().keys().cloned().collect()
     }
 
+    /// Connected nodes whose name the roster has given to another key, after two agents admitted
+    /// two keys under it.
+    pub fn displaced(&self) -> Vec<NodeName> {
+        let connected = self.connected.lock().clone();
+        let lost = |peer: &Peer| {
+            self.key(&peer.identity.name)
+                .is_some_and(|key| key != peer.identity.key)
+        };
+        connected
+            .into_iter()
+            .filter(|(_, peer)| lost(peer))
+            .map(|(name, _)| name)
+            .collect()
+    }
+
     pub fn is_connected(&self, node: &NodeName) -> bool {
         self.connected.lock().contains_key(node)
     }
@@ -253,6 +273,24 @@ impl Roster {
             })
     }
 
+    /// Of two agents that ask for one name at the same moment, the first gets it.
+    fn claim_name(&self, peer: &Peer) -> Result<(), Refusal> {
+        let Identity { name, key, .. } = &peer.identity;
+        if peer.agent.is_none() || self.key(name).is_some() {
+            return Ok(());
+        }
+        let (now, mut claims) = (clock::now(), self.claims.lock());
+        claims.retain(|_, (_, made)| now - *made < CLAIM_LIFE);
+        let (holder, _) = claims
+            .entry(name.clone())
+            .or_insert_with(|| (key.clone(), now));
+        if holder == key {
+            Ok(())
+        } else {
+            Err(name_taken(name))
+        }
+    }
+
     fn check_key_is_free(&self, peer: &Peer) -> Result<(), Refusal> {
         let (Some(agent), ours) = (&peer.agent, self.credential.identity()) else {
             return Ok(());
@@ -301,7 +339,8 @@ impl Gate for Roster {
                 let excused = refusal.kind == RefusalKind::Expired
                     && (sent_there || self.is_vouched_for(peer));
                 if excused { Ok(()) } else { Err(refusal) }
-            })
+            })?;
+        self.claim_name(peer)
     }
 
     fn refused(&self, from: SocketAddr, refusal: &Refusal) {

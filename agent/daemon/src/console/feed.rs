@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use tokio::sync::mpsc;
-use zwerm_core::cluster::{Event, NodeName, NodeState, Span};
+use zwerm_core::cluster::{Event, NodeName, NodeState, NodeSummary, Span};
 use zwerm_core::diagnosis::{NodePicture, Picture};
 use zwerm_proto::console::Update;
 use zwerm_proto::peer::{Call, Reply, topic};
@@ -120,7 +120,7 @@ async fn events_after(cluster: &Cluster, node: &NodeName, after: u64) -> Vec<Eve
     let up = cluster
         .health(node)
         .is_some_and(|health| health.state == NodeState::Up);
-    let summary = cluster.read::<zwerm_core::cluster::NodeSummary>(node, topic::SUMMARY);
+    let summary = cluster.read::<NodeSummary>(node, topic::SUMMARY);
     if up
         && summary.is_some_and(|(summary, _)| summary.last_event > after)
         && let Ok(Reply::Events { events }) = cluster

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
+use zwerm_core::averaging::WaitKind;
 use zwerm_core::cluster::{Role, count};
 use zwerm_core::diagnosis::{Finding, FindingKind, Picture, Run, Severity};
 use zwerm_core::jobs::{JobState, JobStatus};
@@ -47,8 +48,7 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
     lines(frame, inside, theme, &attention);
     let inside = panel(frame, middle, theme, "Runs");
     if runs.is_empty() {
-        let text =
-            "No trainer is attached. In a script: zwerm.Averager(model, run=\"name\").step()";
+        let text = "No trainer is attached. Press a to try an all-reduce of generated data.";
         prose(frame, inside, theme, &[(text.to_owned(), Tone::Faint)]);
     } else {
         let columns = [
@@ -119,7 +119,11 @@ fn attention(model: &Model, width: usize) -> Vec<Text> {
 
 fn run_row(run: &Run) -> [Text; 5] {
     let awaited: BTreeSet<_> = run.steps().flat_map(|step| &step.waiting_for).collect();
-    let awaited = match run.steps().any(|step| !step.triggered) {
+    let awaited = match run
+        .steps()
+        .filter_map(|step| step.wait.as_ref())
+        .any(|wait| wait.kind == WaitKind::Trigger)
+    {
         true => "a trigger".to_owned(),
         false => steps::names(awaited),
     };

@@ -203,6 +203,11 @@ fn under_way(step: &StepStatus, theme: Theme) -> Vec<Text> {
         );
     }
     texts.push((facts, Tone::Plain));
+    texts.extend(
+        step.last_fault
+            .iter()
+            .map(|fault| (format!("The last: {}.", fault.text), Tone::Warning)),
+    );
     if step.stage == Stage::RunningAllreduce && step.bytes_expected > 0 {
         let bar = theme.bar(step.bytes_moved as f64 / step.bytes_expected as f64, 24);
         let (moved, expected) = (

@@ -121,6 +121,22 @@ impl<T, const N: usize> Table<'_, T, N> {
                 .columns
                 .map(|(heading, _)| (heading.to_owned(), Tone::Faint)),
         );
+        // On the frame's lower edge, which lies just below the table.
+        if rows.len() < self.items.len() && height > 0 {
+            let shown = format!(
+                " {} to {} of {} ",
+                first + 1,
+                first + rows.len(),
+                self.items.len()
+            );
+            let edge = Rect {
+                y: area.bottom(),
+                height: 1,
+                ..area
+            }
+            .intersection(frame.area());
+            frame.render_widget(Line::raw(shown).right_aligned(), edge);
+        }
         let marked = |(cells, index): (&[Text; N], usize)| match Some(index) == self.selected {
             true => line(&cells.clone().map(|(text, _)| (text, Tone::Plain))).reversed(),
             false => line(cells),

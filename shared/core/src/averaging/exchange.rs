@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::partition::SMALL;
 use super::{Fault, FaultKind, Group};
-use crate::cluster::{MemberId, MemberName, clean};
+use crate::cluster::{MemberId, MemberName, clean, list};
 use crate::tensor::{Chunk, Layout, Weights, weighted_mean};
 
 /// One chunk from every member together, sized to stay in a core's own cache.
@@ -80,7 +80,7 @@ impl Exchange {
             .collect();
         let positive: Vec<_> = contributors.iter().map(|&rank| weights[rank]).collect();
         let weights = Weights::new(&positive).ok_or_else(|| {
-            let names = crate::cluster::list(self.group.seats.iter().map(|seat| &seat.name));
+            let names = list(self.group.seats.iter().map(|seat| &seat.name));
             let text = format!("all weights are 0 (on {names}), so there is no mean");
             Fault::general(FaultKind::ZeroWeights, text)
         })?;

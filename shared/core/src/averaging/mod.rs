@@ -10,6 +10,7 @@ mod context;
 mod directory;
 mod exchange;
 mod fault;
+mod history;
 mod matchmaking;
 mod member;
 mod messages;

@@ -9,23 +9,19 @@ use std::collections::{BTreeMap, VecDeque};
 use super::commit::{Standing, Verdicts};
 use super::config::RESEND;
 use super::context::Context;
+use super::history::{History, last_step};
 use super::matchmaking::Matchmaker;
 use super::member::{MAX_MEMBERS, Member};
 use super::messages::Report;
 use super::step::Step;
 use super::{
-    Config, Fault, LastStep, MemberCard, MemberSpec, MemberStatus, Message, Outcome, Output,
-    Rejection, Status, StepChange, StepOptions, StepStatus, Timer, Traffic,
+    Config, Fault, MemberCard, MemberSpec, MemberStatus, Message, Outcome, Output, Rejection,
+    Status, StepChange, StepOptions, StepStatus, Timer, Traffic,
 };
 use crate::cluster::{
-    AttemptId, HealthChange, MemberId, MemberName, Moment, NodeId, NodeState, RunName, Span, StepId,
+    AttemptId, HealthChange, MemberId, MemberName, Moment, NodeId, NodeState, RunName, StepId,
 };
 
-/// Finished steps that can still be asked about, beside each member's last.
-const MAX_FINISHED: usize = 256;
-/// Finished steps that are announced, and for how long.
-const MAX_RECENT: usize = 8;
-const RECENT: Span = Span::secs(600);
 /// Members that have left, and can still answer for their attempts.
 const MAX_DEPARTED: usize = 64;
 /// The most runs that one agent makes groups for. Seekers of further ones are ignored.
@@ -40,7 +36,7 @@ pub struct Averaging {
     cx: Context,
     members: BTreeMap<MemberId, Attached>,
     matchmakers: BTreeMap<RunName, Matchmaker>,
-    finished: VecDeque<(StepStatus, Moment)>,
+    history: History,
     departed: VecDeque<(MemberId, Verdicts)>,
 }
 
@@ -51,7 +47,7 @@ impl Averaging {
             cx: Context::new(now, node, config),
             members: BTreeMap::new(),
             matchmakers: BTreeMap::new(),
-            finished: VecDeque::new(),
+            history: History::default(),
             departed: VecDeque::new(),
         }
     }
@@ -303,28 +299,14 @@ impl Averaging {
     }
 
     pub fn status(&self, now: Moment) -> Status {
-        let recent = self
-            .finished
-            .iter()
-            .skip(self.finished.len().saturating_sub(MAX_RECENT));
         Status {
             members: self
                 .members
                 .keys()
                 .filter_map(|id| self.member(now, id).ok())
                 .collect(),
-            recent: recent
-                .filter(|(_, ended)| now - *ended < RECENT)
-                .map(|last| last_step(now, last))
-                .collect(),
+            recent: self.history.recent(now),
         }
-    }
-}
-
-fn last_step(now: Moment, (step, ended): &(StepStatus, Moment)) -> LastStep {
-    LastStep {
-        step: step.without_gathered(),
-        ended_ago: now - *ended,
     }
 }
 
@@ -348,8 +330,8 @@ impl Averaging {
             .members
             .values()
             .filter_map(|attached| attached.member.last.as_ref());
-        last.chain(self.finished.iter().rev())
-            .map(|(step, _)| step)
+        last.map(|(step, _)| step)
+            .chain(self.history.newest_first())
             .find(|step| step.id == *id)
     }
 
@@ -396,10 +378,7 @@ impl Averaging {
         if member.passed || before.passed || before.round == 0 {
             self.cx.outputs.push_back(Output::CardsChanged);
         }
-        if self.finished.len() == MAX_FINISHED {
-            self.finished.pop_front();
-        }
-        self.finished.push_back((status.clone(), self.cx.now));
+        self.history.record(self.cx.now, status.clone());
         self.cx
             .outputs
             .push_back(Output::Finished(Box::new(status)));

@@ -151,6 +151,9 @@ pub struct StepStatus {
     pub allow_retries: bool,
     /// Attempts that failed.
     pub retries: u32,
+    /// Why the last of them did.
+    #[serde(default)]
+    pub last_fault: Option<Fault>,
     /// Since it began, or how long it took.
     pub elapsed: Span,
     /// Until it times out. Unless it `has_deadline`, progress extends this.

@@ -310,6 +310,7 @@ impl Step {
             began_allreduce: self.began_allreduce,
             allow_retries: self.options.allow_retries,
             retries: self.retries,
+            last_fault: self.last_fault.clone(),
             elapsed: now - self.started,
             time_left: Some(self.gives_up(cx) - now),
             has_deadline: self.options.timeout.is_some(),

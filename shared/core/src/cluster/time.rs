@@ -95,13 +95,13 @@ impl Mul<f64> for Span {
 /// As people write it: `12ms`, `1.3s`, `41s`, `9m58s`, `3h04m`, `2d07h`.
 impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let millis = self.micros / 1_000;
-        let secs = millis / 1_000;
+        let [millis, tenths, secs] =
+            [1_000, 100_000, 1_000_000].map(|unit| (self.micros + unit / 2) / unit);
         match secs {
-            0 if self.micros == 0 => write!(f, "0s"),
-            0 => write!(f, "{}ms", millis.max(1)),
-            1..10 if millis % 1_000 >= 100 => write!(f, "{secs}.{}s", millis % 1_000 / 100),
-            1..120 => write!(f, "{secs}s"),
+            _ if self.micros == 0 => write!(f, "0s"),
+            _ if millis < 1_000 => write!(f, "{}ms", millis.max(1)),
+            _ if tenths < 100 && tenths % 10 != 0 => write!(f, "{}.{}s", tenths / 10, tenths % 10),
+            0..120 => write!(f, "{secs}s"),
             120..3_600 => write!(f, "{}m{:02}s", secs / 60, secs % 60),
             3_600..86_400 => write!(f, "{}h{:02}m", secs / 3_600, secs / 60 % 60),
             _ => write!(f, "{}d{:02}h", secs / 86_400, secs / 3_600 % 24),
@@ -146,7 +146,7 @@ mod tests {
 
     #[test]
     fn spans_read_as_people_write_them() {
-        let shown = [0.0, 0.012, 1.35, 2.0, 41.9, 598.0, 11_040.0, 198_000.0]
+        let shown = [0.0, 0.012, 1.34, 1.999, 41.2, 598.0, 11_040.0, 198_000.0]
             .map(|seconds| Span::from(seconds).to_string());
         assert_eq!(
             shown,

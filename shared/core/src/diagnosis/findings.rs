@@ -11,6 +11,8 @@ use crate::cluster::{MemberName, NodeName, NodeState, RunName, Span, clean, list
 /// A wait is a finding from here on. One for a trigger is a note from its start.
 const LONG_WAIT: Span = Span::secs(5);
 const GRAVE_WAIT: Span = Span::secs(120);
+/// From this many failed attempts on, a step is going round in circles rather than waiting.
+const MANY_RETRIES: u32 = 4;
 /// How long a failed step stays a finding if its member does not step again.
 const RECENT: Span = Span::secs(60);
 
@@ -40,6 +42,7 @@ pub enum FindingKind {
     NodeSuspect,
     StepFailed,
     MemberBehind,
+    Retrying,
     AwaitingTrigger,
     LongWait,
 }
@@ -59,7 +62,7 @@ pub struct Finding {
 pub fn diagnose(picture: &Picture) -> Vec<Finding> {
     let mut findings: Vec<_> = picture.nodes.iter().filter_map(node_health).collect();
     for run in picture.runs() {
-        findings.extend(long_wait(picture, &run));
+        findings.extend(retrying(&run).or_else(|| long_wait(picture, &run)));
         findings.extend(run.live().filter_map(behind));
     }
     findings.extend(failed_steps(picture));
@@ -110,6 +113,33 @@ fn node_health(node: &NodePicture) -> Option<Finding> {
         run: None,
         text,
         remedy,
+    })
+}
+
+fn retrying(run: &Run) -> Option<Finding> {
+    let step = run
+        .steps()
+        .filter(|step| step.retries >= MANY_RETRIES)
+        .max_by_key(|step| step.retries)?;
+    let (name, fault) = (run.name, step.last_fault.as_ref()?);
+    Some(Finding {
+        id: format!("wait:{name}"),
+        kind: FindingKind::Retrying,
+        severity: if step.elapsed >= GRAVE_WAIT {
+            Severity::Grave
+        } else {
+            Severity::Warning
+        },
+        nodes: fault.member.iter().map(MemberName::node).collect(),
+        run: Some(name.clone()),
+        text: clean(&format!(
+            "run {name} has failed {} attempts in {}: {}",
+            step.retries, step.elapsed, fault.text
+        )),
+        remedy: fault
+            .hint()
+            .unwrap_or("`zwerm events` has each attempt")
+            .to_owned(),
     })
 }
 

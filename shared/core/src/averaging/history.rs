@@ -1,0 +1,61 @@
+//! The steps that have finished on one agent, for those who ask late and for the console.
+
+use std::collections::VecDeque;
+
+use super::{LastStep, Outcome, StepStatus};
+use crate::cluster::{Moment, Span};
+
+/// The oldest steps are forgotten beyond this many, or this much gathered data.
+const MAX_STEPS: usize = 256;
+const MAX_GATHERED: usize = 8 << 20;
+/// How many are announced, and for how long.
+const MAX_RECENT: usize = 8;
+const RECENT: Span = Span::secs(600);
+
+#[derive(Default)]
+pub(super) struct History {
+    steps: VecDeque<(StepStatus, Moment)>,
+    gathered: usize,
+}
+
+impl History {
+    pub fn record(&mut self, now: Moment, step: StepStatus) {
+        self.gathered += gathered(&step);
+        self.steps.push_back((step, now));
+        while (self.steps.len() > MAX_STEPS || self.gathered > MAX_GATHERED)
+            && let Some((oldest, _)) = self.steps.pop_front()
+        {
+            self.gathered -= gathered(&oldest);
+        }
+    }
+
+    pub fn newest_first(&self) -> impl Iterator<Item = &StepStatus> {
+        self.steps.iter().rev().map(|(step, _)| step)
+    }
+
+    /// Oldest first.
+    pub fn recent(&self, now: Moment) -> Vec<LastStep> {
+        let latest = self
+            .steps
+            .iter()
+            .skip(self.steps.len().saturating_sub(MAX_RECENT));
+        latest
+            .filter(|(_, ended)| now - *ended < RECENT)
+            .map(|last| last_step(now, last))
+            .collect()
+    }
+}
+
+pub(super) fn last_step(now: Moment, (step, ended): &(StepStatus, Moment)) -> LastStep {
+    LastStep {
+        step: step.without_gathered(),
+        ended_ago: now - *ended,
+    }
+}
+
+fn gathered(step: &StepStatus) -> usize {
+    match &step.outcome {
+        Some(Outcome::Done(round)) => round.gathered.iter().map(|bytes| bytes.len()).sum(),
+        _ => 0,
+    }
+}
