@@ -12,10 +12,15 @@ mod ui;
 use std::process::ExitCode;
 
 use clap::Parser;
-use zwerm_proto::Failure;
+use zwerm_proto::{Failure, FailureKind};
 
 fn main() -> ExitCode {
-    let cli = cli::Cli::parse();
+    let cli = cli::Cli::try_parse().unwrap_or_else(|error| {
+        if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") {
+            output::error_document(&FailureKind::Usage.because(error.render()));
+        }
+        error.exit()
+    });
     let json = cli.global.json;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()

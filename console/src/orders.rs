@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use zwerm_core::averaging::{MemberStatus, StepChange, StepStatus};
+use zwerm_core::averaging::{CancelScope, MemberStatus, StepChange, StepStatus};
 use zwerm_core::cluster::{
     JobId, NodeId, NodeName, NodeState, Role, RunName, Span, StepId, list, shell_word,
 };
@@ -102,7 +102,10 @@ impl Operation {
                 Action::TriggerStep { step }
             }),
             Self::Cancel(which) => each(select(picture, which, within)?, &|step| {
-                Action::CancelStep { step }
+                Action::CancelStep {
+                    step,
+                    scope: which.scope(),
+                }
             }),
             Self::Set(step, change) => each(vec![step.clone()], &|step| Action::SetStep {
                 step,
@@ -171,6 +174,15 @@ impl fmt::Display for Operation {
                 )
             }
             Self::Allreduce { .. } => f.write_str("zwerm allreduce --file"),
+        }
+    }
+}
+
+impl Selection {
+    fn scope(&self) -> CancelScope {
+        match self {
+            Self::Steps(_) => CancelScope::Step,
+            Self::Run(_) => CancelScope::Group,
         }
     }
 }

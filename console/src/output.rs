@@ -51,9 +51,13 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
     print(&table.trim_fmt());
 }
 
+pub fn error_document(failure: &Failure) {
+    document(json!({ "error": failure }));
+}
+
 pub fn failure(failure: &Failure, json: bool) {
     if json {
-        document(json!({ "error": failure }));
+        error_document(failure);
     }
     writeln!(std::io::stderr(), "{}", failure.report()).ok();
 }

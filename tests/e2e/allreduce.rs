@@ -116,6 +116,9 @@ fn a_bad_file_is_named_with_its_node_and_nothing_is_written() {
         .zwerm("allreduce --file n0.in --out n0.in")
         .fails(2, &["overwrite", "--yes"]);
     sandbox
+        .zwerm("allreduce --file {node}.in --out ./n2.in")
+        .fails(2, &["one of the inputs", "--yes"]);
+    sandbox
         .zwerm(&format!("{AVERAGE} --nodes n0,n7"))
         .fails(1, &["no node n7"]);
     assert_eq!(fs::read_dir(sandbox.path("data")).unwrap().count(), 2);

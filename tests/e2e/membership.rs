@@ -157,6 +157,7 @@ fn an_agent_that_cannot_start_says_why() {
         .zwerm("local up --dir . --nodes 2 --set log.lvl=info")
         .fails(2, &["n1", "log.lvl", "log.level"]);
     sandbox.zwerm("local up --dir . --nodes 2").ok();
+    assert_eq!(sandbox.json("step bogus")["error"]["kind"], "usage");
     sandbox
         .zwerm("status --agent none.sock")
         .fails(6, &["none.sock"]);

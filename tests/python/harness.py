@@ -76,7 +76,7 @@ class Cluster:
     def leave(self):
         for script in self._scripts:
             script.kill()
-            script.communicate()
+            script.communicate(timeout=LIMIT)
         for averager in self._averagers:
             averager.close()
         self._averagers, self._scripts = [], []
@@ -131,7 +131,8 @@ class Cluster:
     def script(self, node, source):
         """A trainer in a process of its own. ``RUN`` is the run's name."""
         start = (
-            "import os, signal, sys, numpy as np, zwerm\n"
+            "import faulthandler, os, signal, sys, numpy as np, zwerm\n"
+            f"faulthandler.dump_traceback_later({LIMIT}, exit=True)\n"
             "RUN = os.environ['RUN']\n"
             "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         )

@@ -123,14 +123,32 @@ def test_a_full_group_does_not_wait_for_its_scheduled_time(trio):
     assert len(results[0].members) == 3
 
 
-def test_a_second_step_is_refused_and_a_result_not_taken_is_not_lost(trio, arrays):
+def test_a_second_step_is_refused_and_a_result_not_taken_is_never_written(trio, arrays):
     first = trio[0].step(wait=False)
     with pytest.raises(zwerm.Error, match="still under way"):
         trio[0].step()
     average(trio[1:])
     until(first.done)
-    trio[0].step(wait=False)
-    assert arrays[0][0] == 3
+    with pytest.warns(RuntimeWarning, match="is lost"), pytest.raises(zwerm.Timeout):
+        trio[0].step(timeout=0.1)
+    with pytest.raises(zwerm.Error, match="is lost"):
+        first.result()
+    assert arrays[0][0] == 0
+
+
+def test_cancelling_a_blocked_run_releases_nobody(cluster, trio):
+    for blocker in range(6):
+        controls = start(trio, require_trigger=[k == blocker % 3 for k in range(3)])
+        reach(controls, "awaiting_trigger")
+        cluster.zwerm("step", "cancel", "--run", cluster.run, "--yes")
+        assert all(isinstance(end, zwerm.Cancelled) for end in outcomes(controls))
+
+
+def test_members_left_over_from_a_full_group_form_their_own(cluster):
+    tensors = [[np.ones(2)] for _ in range(5)]
+    averagers = cluster.attach(tensors, nodes=[0, 1, 2, 3, 0], target_group_size=3)
+    results = average(averagers, timeout=8)
+    assert sorted(len(result.members) for result in results) == [2, 2, 3, 3, 3]
 
 
 def test_controls_can_be_awaited_together_in_one_thread(trio, arrays):
@@ -258,3 +276,36 @@ def test_ctrl_c_never_splits_the_writing_back(cluster):
     )
     average(cluster.attach([[np.full(3, 4.0), np.full(3, 4.0)]], nodes=[1]))
     assert script.stdout.readline() == "2.0 2.0\n"
+
+
+def test_ctrl_c_at_any_moment_leaves_both_with_the_mean_or_neither(cluster):
+    script = cluster.script(
+        0,
+        """
+        import contextlib, random, time
+        signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
+        ours, theirs = np.zeros(1000), np.zeros(1000)
+        other = os.environ["ZWERM_AGENT"].replace("/n0/", "/n1/")
+        a, b = zwerm.Averager([ours], RUN), zwerm.Averager([theirs], RUN, agent=other)
+        seen = set()
+        for _ in range(1000):
+            ours[:], theirs[:] = 0, 2
+            waiting = b.step(wait=False)
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-5 * 1000 ** random.random())
+                a.step()
+                while True:
+                    time.sleep(0.001)
+            except KeyboardInterrupt:
+                pass
+            if ours[0] or not waiting.cancel():
+                # A cancel that came too late may yet be followed by a retry.
+                while not (ours[0] or waiting.done() or waiting.cancel()):
+                    pass
+                with contextlib.suppress(zwerm.Cancelled):
+                    waiting.result()
+            seen.add((int(ours[0]), int(theirs[0])))
+        print(sorted(seen))
+        """,
+    )
+    assert script.stdout.readline() == "[(0, 2), (1, 1)]\n"

@@ -1,6 +1,9 @@
 """A member that dies means a retry without it: never a hang or a mixed tensor."""
 
 import signal
+import subprocess
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -64,6 +67,37 @@ def test_a_frozen_agent_does_not_outlast_a_deadline_and_comes_back(own_cluster):
     assert len({array[0] for array in arrays}) == 1
 
 
+def test_a_step_that_timed_out_on_a_frozen_agent_does_not_run_later(own_cluster):
+    arrays = [np.full(5, 2.0**k, np.float32) for k in range(3)]
+    averagers = own_cluster.attach([[array] for array in arrays])
+    average(averagers)
+    arrays[0][:] = 1000
+    own_cluster.signal(0, signal.SIGSTOP)
+    with pytest.raises(zwerm.Timeout):
+        averagers[0].step(timeout=0.2)
+    others = start(averagers[1:], timeout=None, scheduled_time=time.time() + 2)
+    own_cluster.signal(0, signal.SIGCONT)
+    assert [result.members for result in outcomes(others)] == [["n1", "n2"]] * 2
+    assert (arrays[0][0], averagers[0].round) == (1000, 1)
+
+
+def test_an_agent_that_has_just_restarted_knows_who_else_is_in_a_run(own_cluster):
+    own_cluster.attach([[np.ones(2)]])
+    own_cluster.signal(3, signal.SIGTERM)
+    until(lambda: not own_cluster.socket(3).exists())
+    # The only other member's agent is slow to answer.
+    for node in range(3):
+        own_cluster.signal(node, signal.SIGSTOP)
+    up = [own_cluster.program, "local", "up", "--dir", own_cluster.folder]
+    with subprocess.Popen(up):
+        until(own_cluster.socket(3).exists)
+        for node in range(3):
+            threading.Timer(1, own_cluster.signal, (node, signal.SIGCONT)).start()
+        controls = start(own_cluster.attach([[np.ones(2)], [np.ones(2)]], nodes=[3, 3]))
+    until(lambda: controls[0].done() or controls[0].waiting_for == ["n0"])
+    assert not controls[0].done()
+
+
 def test_a_killed_trainer_is_noticed_though_its_forked_child_lives(cluster):
     arrays = [np.full(5, 2.0**k, np.float32) for k in range(2)]
     averagers = cluster.attach([[array] for array in arrays])
@@ -75,6 +109,7 @@ def test_a_killed_trainer_is_noticed_though_its_forked_child_lives(cluster):
         if os.fork():
             print("forked")
         sys.stdin.read()
+        os._exit(0)
         """,
     )
     assert script.stdout.readline() == "forked\n"

@@ -95,6 +95,17 @@ def test_a_module_shares_its_parameters_and_float_buffers(cluster):
         )
 
 
+def test_tensors_that_a_module_has_replaced_are_the_ones_averaged(cluster):
+    models = [torch.nn.BatchNorm1d(2), torch.nn.BatchNorm1d(2)]
+    averagers = cluster.attach(models)
+    models[0].running_mean = models[0].running_mean + 4
+    models[1].bias = torch.nn.Parameter(torch.full((2,), 6.0))
+    average(averagers)
+    assert all(
+        m.running_mean.tolist() + m.bias.tolist() == [2, 2, 3, 3] for m in models
+    )
+
+
 def test_weight_zero_receives_the_mean_whatever_it_holds(cluster):
     arrays = [np.full(50_000, value, np.float32) for value in (2, np.nan, 4)]
     average(cluster.attach([[array] for array in arrays]), weight=[1, 0, 1])
@@ -127,7 +138,7 @@ def test_shared_arrays_are_read_where_they_lie(cluster):
     averagers = cluster.attach([[array] for array in arrays])
     average(averagers)
     assert (arrays[0] == 4).all()
-    assert not any(averagers[1]._buffers.arenas[1][:]), "the array was copied"
+    assert not any(averagers[1]._member.buffers.arenas[1][:]), "the array was copied"
 
 
 @pytest.mark.skipif(
@@ -141,4 +152,4 @@ def test_cuda_tensors_pass_through_pinned_memory(cluster):
     averagers = cluster.attach(members)
     average(averagers)
     assert all((tensor == 2).all() for member in members for tensor in member)
-    assert averagers[0]._buffers._means[0].is_pinned()
+    assert averagers[0]._member.buffers._means[0].is_pinned()

@@ -13,7 +13,7 @@ import numpy as np
 
 from zwerm._connection import Message
 from zwerm._memory import Arena, aligned, locate
-from zwerm._tensors import Tensor
+from zwerm._tensors import Tensor, collect, follow, is_module
 from zwerm.errors import InvalidArgument
 
 _MAX_ARENAS = 200
@@ -23,8 +23,11 @@ _MAX_ARENAS = 200
 class Buffers:
     """The first arena takes the mean, and the second the copies of the tensors."""
 
-    def __init__(self, tensors: list[Tensor]) -> None:
-        self._tensors = tensors
+    def __init__(self, given: Any) -> None:
+        self._tensors = tensors = collect(given)
+        self._module = given if is_module(given) else None
+        self.round = 0
+        """The last round whose mean was written."""
         self._in_place: list[tuple[Tensor, int]] = []
         self._copies: list[tuple[Tensor, Any]] = []
         self._means: list[Any] = []
@@ -48,6 +51,7 @@ class Buffers:
         ]
 
     def copy_in(self) -> None:
+        self._check()
         for tensor, address in self._in_place:
             if tensor.address() != address:
                 raise InvalidArgument(
@@ -55,10 +59,19 @@ class Buffers:
                 )
         self._copy((copy, tensor.value) for tensor, copy in self._copies)
 
-    def copy_out(self) -> None:
+    def copy_out(self, round_number: int) -> None:
+        self._check()
         self._copy(
             zip((tensor.value for tensor in self._tensors), self._means, strict=True)
         )
+        self.round = round_number
+
+    def _check(self) -> None:
+        """All is checked before anything is copied, so that nothing fails halfway."""
+        if self._module is not None:
+            follow(self._tensors, self._module)
+        for tensor in self._tensors:
+            tensor.check_unchanged()
 
     def _place(self, tensor: Tensor) -> Message:
         address = tensor.address()
@@ -87,9 +100,6 @@ class Buffers:
         }
 
     def _copy(self, pairs: Iterable[tuple[Any, Any]]) -> None:
-        """All is checked first, so that nothing fails halfway."""
-        for tensor in self._tensors:
-            tensor.check_unchanged()
         torch: Any = sys.modules.get("torch")
         with torch.inference_mode() if self._uses_torch else nullcontext():
             for target, source in pairs:

@@ -80,6 +80,27 @@ class Connection:
                 pass
         return _checked(reply)
 
+    def post(self, request: Message) -> None:
+        """Leaves a request that even a frozen agent will find. Replies are thrown away.
+
+        After this, the connection is good only for more of these and for ``end``.
+        """
+        with suppress(OSError):
+            self._socket.setblocking(False)
+            with suppress(BlockingIOError):
+                while self._socket.recv(65536):
+                    pass
+            self._socket.sendall(_frame(request))
+
+    def end(self, limit: float) -> None:
+        """Closes once the agent has dealt with what was sent, or after ``limit``."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+            self._socket.settimeout(limit)
+            while self._socket.recv(65536):
+                pass
+        self.close()
+
     async def ask_async(self, request: Message, limit: float) -> Message:
         loop = asyncio.get_running_loop()
         with self._closed_if_interrupted(limit):

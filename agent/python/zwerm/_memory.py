@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from zwerm.errors import InvalidArgument
+from zwerm.errors import Error, InvalidArgument
 
 if TYPE_CHECKING:
     from typing import Self
@@ -141,5 +141,8 @@ def empty(shape: Any, dtype: Any = np.float32) -> Any:
         raise InvalidArgument(f"the shape {shape!r} has a negative side")
     if getattr(dtype, "hasobject", False):
         raise InvalidArgument("Python objects cannot be kept in shared memory")
-    arena, offset = _pool.allocate(math.prod(sides) * dtype.itemsize)
+    try:
+        arena, offset = _pool.allocate(math.prod(sides) * dtype.itemsize)
+    except (OSError, OverflowError) as error:
+        raise Error(f"cannot make shared memory of shape {shape!r}: {error}") from None
     return arena.array(offset, sides, dtype)

@@ -13,7 +13,7 @@ _WIRE_TYPES = {"float64": "f64", "float32": "f32", "float16": "f16", "bfloat16":
 _LOCAL_TYPES = ("int", "uint", "bool")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Tensor:
     """A user's array or tensor, and how it looked when the member attached."""
 
@@ -59,11 +59,25 @@ class Tensor:
             )
 
 
+def is_module(tensors: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch and isinstance(tensors, torch.nn.Module))
+
+
+def follow(tensors: list[Tensor], module: Any) -> None:
+    """Finds them again, since a module may replace a buffer rather than change it."""
+    state = module.state_dict(keep_vars=True)
+    for tensor in tensors:
+        if tensor.name not in state:
+            raise InvalidArgument(f"the module no longer has its tensor {tensor.name}")
+        tensor.value = state[tensor.name]
+
+
 def collect(tensors: Any) -> list[Tensor]:
     """The floating-point tensors, in an order that is the same on every member."""
     torch = sys.modules.get("torch")
     named: Iterable[tuple[Any, Any]]
-    if torch and isinstance(tensors, torch.nn.Module):
+    if torch and is_module(tensors):
         state = tensors.state_dict(keep_vars=True).items()
         # Tied weights are one tensor under several names.
         unique = {

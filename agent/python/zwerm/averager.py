@@ -2,21 +2,24 @@
 
 import math
 import os
+import threading
 import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from zwerm import _arguments
 from zwerm._buffers import Buffers
-from zwerm._connection import Agent, Connection, Message, find_socket
-from zwerm._tensors import collect
+from zwerm._connection import Message, find_socket
+from zwerm._member import Member
 from zwerm.control import Result, StepControl, Terms
-from zwerm.errors import Cancelled, Error, InvalidArgument, StepFailed, Timeout
+from zwerm.errors import Error, InvalidArgument
 
 if TYPE_CHECKING:
     from typing import Self
 
 _MAX_GATHER = 16 << 10
+_INTERRUPT_LIMIT = 1.0
+"""How long Ctrl-C waits for the agent to say whether the cancel came in time."""
 
 
 class Averager:
@@ -47,28 +50,19 @@ class Averager:
                 f"run ({run!r}) and codec ({codec!r}) must be strings"
             )
         request: Message = {
-            "type": "attach",
             "run": run,
             "target_group_size": target_group_size,
             "min_group_size": _arguments.size("min_group_size", min_group_size),
             "codec": codec,
         }
-        buffers = Buffers(collect(tensors))
-        self._agent = Agent(find_socket(agent))
-        self._attachment = Connection(self._agent.path)
-        request["tensors"] = buffers.placements
-        reply = self._attachment.ask(
-            request, fds=[arena.fd for arena in buffers.arenas]
+        self._member: Member | None = Member(
+            find_socket(agent), request, Buffers(tensors)
         )
-        buffers.find_means(reply["offsets"])
-
         self.run = run
-        self.name: str = reply["name"]
+        self.name = self._member.name
         """The node's name, or ``n0#2`` for that node's second member of the run."""
-        self._member: str = reply["member"]
-        self._buffers: Buffers | None = buffers
         self._last: StepControl | None = None
-        self._pid = os.getpid()
+        self._starting = threading.Lock()
 
     @overload
     def step(
@@ -119,57 +113,65 @@ class Averager:
         terms = _terms(timeout, gather)
         if scheduled_time is not None:
             scheduled_time = _arguments.finite("scheduled_time", scheduled_time)
-        buffers = self._usable_buffers()
+        member = self._own_member()
+        options: Message = {
+            "weight": weight,
+            "allow_retries": bool(allow_retries),
+            "require_trigger": bool(require_trigger),
+            "gather": list(terms.gather),
+        }
+        asked = False
         try:
-            with terms.silence_is_timeout():
-                self._settle_last()
+            with self._starting, terms.silence_is_timeout():
+                self._clear_last(member, terms)
                 if not require_trigger:
-                    buffers.copy_in()
-                options = {
-                    "weight": weight,
-                    "timeout": terms.ends and terms.ends - time.monotonic(),
-                    "scheduled_in": None
-                    if scheduled_time is None
-                    else scheduled_time - time.time(),
-                    "allow_retries": bool(allow_retries),
-                    "require_trigger": bool(require_trigger),
-                    "gather": list(terms.gather),
-                }
-                request = {"type": "start", "member": self._member, "options": options}
-                status = self._agent.ask(request, terms.answer_limit())["step"]
-            control = StepControl(
-                self._agent, status, terms, scheduled_time, buffers, self._attachment
-            )
-            self._last = control
+                    member.buffers.copy_in()
+                if terms.ends is not None:
+                    options["timeout"] = terms.ends - time.monotonic()
+                if scheduled_time is not None:
+                    options["scheduled_in"] = scheduled_time - time.time()
+                member.number_next_step()
+                asked = True
+                status = member.start(options, terms.answer_limit())
+                control = StepControl(
+                    member.agent, status, terms, scheduled_time, member
+                )
+                self._last = control
             return control.result() if wait else control
         except KeyboardInterrupt:
-            with suppress(Error):
-                self._abandon(terms, buffers)
+            if asked:
+                self._interrupt(member, terms)
+            raise
+        except BaseException:
+            # Whatever the caller was told, the agent must not go on with the step.
+            if asked and not (self._last and self._last._has_ended()):
+                self._last = None
+                member.abandon()
             raise
 
     @property
     def requested(self) -> bool:
         """Whether ``zwerm allreduce --run`` has asked for a step since the last one."""
-        return bool(self._state()["requested"])
+        return bool(self._own_member().state()["requested"])
 
     @property
     def round(self) -> int:
         """The last round that this member committed, or 0."""
-        return int(self._state()["round"])
+        return int(self._own_member().state()["round"])
 
     @property
     def behind(self) -> bool:
-        """Whether it could not learn how a round ended, and has had none since."""
-        return bool(self._state()["behind"])
+        """Whether the others may hold the mean of a round that this member missed."""
+        member = self._own_member()
+        state = member.state()
+        missed = self._last is None and state["round"] > member.buffers.round
+        return bool(state["behind"] or missed)
 
     def close(self) -> None:
         """Leaves the run. A step that is under way is cancelled."""
-        if self._attachment.is_open:
-            with suppress(Error):
-                self._attachment.ask({"type": "detach"}, limit=2)
-        self._attachment.close()
-        self._agent.close()
-        self._buffers = self._last = None
+        if self._member:
+            self._member.close()
+        self._member = self._last = None
 
     def __enter__(self) -> "Self":
         return self
@@ -180,41 +182,31 @@ class Averager:
     def __repr__(self) -> str:
         return f"<Averager {self.name} of run {self.run!r}>"
 
-    def _state(self) -> Message:
-        state: Message = self._agent.ask({"type": "member", "member": self._member})[
-            "member"
-        ]
-        return state
-
-    def _usable_buffers(self) -> Buffers:
-        if os.getpid() != self._pid:
-            raise Error(
-                "this averager belongs to another process", "make one in each process"
-            )
-        if self._buffers is None:
+    def _own_member(self) -> Member:
+        if self._member is None:
             raise Error("this averager is closed")
-        return self._buffers
+        if os.getpid() != self._member.pid:
+            raise Error("this averager belongs to another process", "make one in each")
+        return self._member
 
-    def _settle_last(self) -> None:
-        """Takes a result that was left lying, since the others hold that mean."""
-        if self._last is None:
+    def _clear_last(self, member: Member, terms: Terms) -> None:
+        """Makes sure that no earlier step still uses the buffers."""
+        if self._last:
+            self._last._make_way(terms.answer_limit())
+            self._last = None
+        member.settle(terms.answer_limit())
+
+    def _interrupt(self, member: Member, terms: Terms) -> None:
+        """Cancels the step, or takes its mean if that is too late."""
+        member.abandon()
+        last, self._last = self._last, None
+        if last and last._has_ended():
+            with suppress(Error):
+                last.result()
             return
-        if not self._last.done():
-            raise Error(
-                f"step {self._last.id} is still under way: take one at a time",
-                "call result() or cancel() on it first",
-            )
-        with suppress(Cancelled, Timeout, StepFailed):
-            self._last.result()
-        self._last = None
-
-    def _abandon(self, terms: Terms, buffers: Buffers) -> None:
-        """Ends an interrupted step, even one whose start was not yet acknowledged."""
-        status = self._state()["step"]
-        if status and not (self._last and self._last.id == status["id"]):
-            self._last = StepControl(self._agent, status, terms, None, buffers)
-        if self._last and not self._last.cancel():
-            self._last.result()
+        with suppress(Error):
+            if status := member.settle(_INTERRUPT_LIMIT):
+                StepControl(member.agent, status, terms, None, member).result()
 
 
 def _terms(timeout: float | None, gather: bytes) -> Terms:

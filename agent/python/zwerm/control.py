@@ -11,8 +11,9 @@ from enum import Enum
 from typing import Any
 
 from zwerm import _arguments
-from zwerm._buffers import Buffers, interrupts_deferred
+from zwerm._buffers import interrupts_deferred
 from zwerm._connection import ANSWER_LIMIT, Agent, Message
+from zwerm._member import Member
 from zwerm.errors import (
     AgentUnavailable,
     Cancelled,
@@ -94,16 +95,14 @@ class StepControl:
         status: Message,
         terms: Terms,
         scheduled_time: float | None,
-        buffers: Buffers | None = None,
-        keep_alive: object = None,
+        member: Member | None = None,
     ) -> None:
         self._agent = agent
         self._status = status
         self._terms = terms
         self._scheduled_time = scheduled_time
-        self._buffers = buffers
-        self._keep_alive = keep_alive
-        self._pid = os.getpid()
+        self._member = member
+        self._given_up: Error | None = None
         self._lock = threading.Lock()
         self._warned: set[str] = set()
         self._take(status)
@@ -192,29 +191,32 @@ class StepControl:
 
     def allow_allreduce(self) -> None:
         """Reads the tensors now, and lets the exchange start. Twice does no harm."""
-        buffers = self._own_buffers()
+        member = self._owner()
         if self._has_ended():
             return
-        if buffers is None:
+        if member is None:
             self._ask("trigger", loaded=False)
             return
         with self._lock:
             if not self._status["loaded"]:
-                buffers.copy_in()
-                self._ask("trigger", loaded=True)
+                member.buffers.copy_in()
+                with self._final_if_unanswered():
+                    self._ask("trigger", loaded=True)
 
     def cancel(self) -> bool:
         """Says whether it came in time. If not, ``result()`` gives the outcome."""
         if self._has_ended():
             return bool(self._status["outcome"]["kind"] == "cancelled")
-        return bool(self._agent.ask({"type": "cancel", "step": self.id})["in_time"])
+        with self._final_if_unanswered():
+            request = {"type": "cancel", "step": self.id}
+            return bool(self._agent.ask(request, self._terms.answer_limit())["in_time"])
 
     def result(self) -> Result:
         """Waits for the step to end, and writes the mean into the tensors.
 
         Ctrl-C ends the wait and not the step, so this can be called again.
         """
-        with self._terms.silence_is_timeout():
+        with self._final_if_unanswered():
             while request := self._next_wait():
                 self._take(self._agent.ask(request, self._terms.answer_limit())["step"])
         return self._conclude()
@@ -223,14 +225,14 @@ class StepControl:
         return self._result_async().__await__()
 
     async def _result_async(self) -> Result:
-        with self._terms.silence_is_timeout():
+        with self._final_if_unanswered():
             while request := self._next_wait():
                 reply = await self._agent.ask_async(request, self._terms.answer_limit())
                 self._take(reply["step"])
         return self._conclude()
 
     def _next_wait(self) -> Message | None:
-        owner = self._own_buffers() is not None
+        owner = self._owner() is not None
         if owner and self._status["triggered"] and not self._status["loaded"]:
             self.allow_allreduce()
         return (
@@ -239,22 +241,58 @@ class StepControl:
             else {"type": "wait", "step": self.id, "owner": owner}
         )
 
+    @contextmanager
+    def _final_if_unanswered(self) -> Iterator[None]:
+        """A step that was reported to have failed must stay failed."""
+        try:
+            with self._terms.silence_is_timeout():
+                yield
+        except (AgentUnavailable, Timeout) as error:
+            if (member := self._owner()) and not self._has_ended():
+                member.abandon()
+                self._give_up(error)
+            raise
+
+    def _give_up(self, error: Error) -> None:
+        self._given_up, self._member = error, None
+        outcome = {"kind": "failed", "fault": {"kind": "other", "text": str(error)}}
+        self._status = {**self._status, "stage": "finished", "outcome": outcome}
+
+    def _make_way(self, limit: float) -> None:
+        """Gives up the buffers to the member's next step."""
+        if not self._has_ended():
+            self._take(
+                self._agent.ask({"type": "status", "step": self.id}, limit)["step"]
+            )
+        if not self._has_ended():
+            raise Error(
+                f"step {self.id} is still under way: take one at a time",
+                "call result() or cancel() on it first",
+            )
+        with self._lock:
+            if self._member and self._status["outcome"]["kind"] == "done":
+                text = f"the mean of step {self.id} is lost: result() was not called"
+                self._give_up(Error(text))
+                warnings.warn(text, RuntimeWarning, stacklevel=4)
+
     def _conclude(self) -> Result:
         outcome = self._status["outcome"]
-        if outcome["kind"] != "done":
-            self._buffers = self._keep_alive = None
-            raise _error(outcome)
-        if self._own_buffers():
+        if self._given_up or outcome["kind"] != "done":
+            self._member = None
+            raise self._given_up or _error(outcome)
+        if self._owner():
             with self._lock, interrupts_deferred():
-                if self._buffers:
-                    self._buffers.copy_out()
-                self._buffers = self._keep_alive = None
+                if self._member:
+                    self._member.buffers.copy_out(outcome["number"])
+                self._member = None
         members = list(outcome["members"])
         gathered = dict(zip(members, map(bytes, outcome["gathered"]), strict=True))
         return Result(members, gathered, outcome["number"], outcome["seconds"])
 
-    def _own_buffers(self) -> Buffers | None:
-        return self._buffers if os.getpid() == self._pid else None
+    def _owner(self) -> Member | None:
+        """The member, if this is the control that reads and writes its tensors."""
+        member = self._member
+        return member if member and member.pid == os.getpid() else None
 
     def _has_ended(self) -> bool:
         return self._status["outcome"] is not None

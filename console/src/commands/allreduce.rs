@@ -32,7 +32,11 @@ pub async fn run(global: &Global, arguments: Allreduce) -> Result<()> {
     } = arguments;
     let in_place = file.clone().filter(|file| Some(file) == out.as_ref());
     let source = match file.zip(out) {
-        Some((input, output)) => Source::File { input, output },
+        Some((input, output)) => Source::File {
+            input,
+            output,
+            replace_inputs: global.yes || in_place.is_some(),
+        },
         None => Source::Probe {
             bytes: probe.unwrap_or_default(),
         },
@@ -121,6 +125,10 @@ pub async fn follow(session: &mut Session, id: &JobId) -> Result<Vec<JobStatus>,
     judge(id, &shares).map(|()| shares)
 }
 
+pub fn unknown(id: &JobId) -> Failure {
+    FailureKind::Failed.because(format!("no node that is up knows of a job {id}"))
+}
+
 fn is_up(picture: &Picture, node: &NodeName) -> bool {
     picture.live().any(|live| live.name == *node)
 }
@@ -176,7 +184,7 @@ fn judge(id: &JobId, shares: &[JobStatus]) -> Result<(), Failure> {
     }
     let digest = |share: &JobStatus| share.result.as_ref().map(|result| result.digest.clone());
     match shares.first() {
-        None => Err(FailureKind::Failed.because(format!("no node that is up knows of a job {id}"))),
+        None => Err(unknown(id)),
         Some(_) if absent(shares).next().is_some() => {
             failed(format!("{} did not finish it", list(absent(shares))))
         }

@@ -323,12 +323,17 @@ impl LocalCluster {
     fn last_words(&self, node: usize, status: Option<i32>) -> anyhow::Error {
         let path = self.state(node).join("agent.log");
         let log = fs::read_to_string(&path).unwrap_or_default();
-        let last = |prefix| {
-            log.lines()
-                .rev()
-                .take(2)
-                .find_map(|line| line.strip_prefix(prefix))
+        let lines = if log
+            .lines()
+            .last()
+            .is_some_and(|line| line.starts_with("hint: "))
+        {
+            2
+        } else {
+            1
         };
+        let said: Vec<_> = log.lines().rev().take(lines).collect();
+        let last = |prefix| said.iter().find_map(|line| line.strip_prefix(prefix));
         let kind = if status == Some(2) {
             FailureKind::Usage
         } else {

@@ -17,6 +17,8 @@ use crate::link::{Link, News};
 use crate::{output, show};
 
 const UNHEALTHY: u8 = 3;
+/// A wait is given at least this long, so that a condition that already holds is seen to.
+const ONE_LOOK: Span = Span::secs(1);
 
 pub async fn status(global: &Global) -> Result<ExitCode> {
     let picture = Session::open(global).await?.picture;
@@ -143,6 +145,9 @@ pub async fn wait(global: &Global, condition: Condition, timeout: Span) -> Resul
         match &condition {
             Condition::Job(id) => {
                 let mut session = Session::begin(link).await?;
+                if session.picture.job(id).next().is_none() {
+                    return Err(allreduce::unknown(id));
+                }
                 unmet = format!("job {id} is still running");
                 allreduce::follow(&mut session, id)
                     .await
@@ -164,7 +169,7 @@ pub async fn wait(global: &Global, condition: Condition, timeout: Span) -> Resul
             }
         }
     };
-    match tokio::time::timeout(timeout.into(), waiting).await {
+    match tokio::time::timeout(timeout.max(ONE_LOOK).into(), waiting).await {
         Ok(result) => Ok(result?),
         Err(_) => Err(FailureKind::TimedOut
             .because(format!("timed out after {timeout}: {unmet}"))

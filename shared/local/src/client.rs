@@ -62,6 +62,7 @@ impl Trainer {
         let mut request = Request::Start {
             member: self.member.clone(),
             options,
+            number: None,
         };
         loop {
             let status = match checked(self.connection.ask(&request, &[])).await? {

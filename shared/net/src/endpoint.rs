@@ -153,9 +153,12 @@ impl Endpoint {
         }
     }
 
-    /// Closes the connections and idle lanes to a node that has stopped answering on them.
+    /// Closes the connections for calls to a node that has stopped answering on them.
     pub fn disconnect(&self, node: &NodeName) {
         self.orders.try_send(Order::Disconnect(node.clone())).ok();
+    }
+
+    pub fn close_idle_lanes(&self, node: &NodeName) {
         self.pool.forget(node);
     }
 

@@ -93,7 +93,6 @@ impl Pool {
         })
     }
 
-    /// Closes the idle lanes to a node that has gone or restarted.
     pub fn forget(&self, node: &NodeName) {
         self.idle.lock().retain(|(to, _), _| to != node);
     }

@@ -271,9 +271,25 @@ impl Driver {
                 } => (request_id, Ok(response)),
             },
             calls::Event::OutboundFailure {
-                request_id, error, ..
+                request_id,
+                connection_id,
+                peer,
+                error,
             } => match error {
-                calls::OutboundFailure::Timeout => (request_id, Err(CallError::TimedOut)),
+                calls::OutboundFailure::Timeout => {
+                    // Calls take turns on a peer's connections, so a dead one among them must go.
+                    let key = peer.to_string();
+                    if self
+                        .connections
+                        .values()
+                        .filter(|other| other.identity.key == key)
+                        .count()
+                        > 1
+                    {
+                        self.swarm.close_connection(connection_id);
+                    }
+                    (request_id, Err(CallError::TimedOut))
+                }
                 error => (request_id, Err(CallError::Failed(error.to_string()))),
             },
             _ => return None,

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use zwerm_core::averaging::StepChange;
+use zwerm_core::averaging::{CancelScope, StepChange};
 use zwerm_core::cluster::{JobId, MemberId, NodeId, NodeName, Span, StepId};
 
 use crate::Failure;
@@ -29,6 +29,8 @@ pub enum Action {
     },
     CancelStep {
         step: StepId,
+        #[serde(default)]
+        scope: CancelScope,
     },
     SetStep {
         step: StepId,
@@ -50,7 +52,7 @@ impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::TriggerStep { step } => write!(f, "trigger step {step}"),
-            Self::CancelStep { step } => write!(f, "cancel step {step}"),
+            Self::CancelStep { step, .. } => write!(f, "cancel step {step}"),
             Self::SetStep { step, .. } => write!(f, "change step {step}"),
             Self::RequestAverage { member } => write!(f, "ask member {member} to average"),
             Self::Allreduce(job) => write!(f, "start job {}", job.id),
@@ -76,6 +78,9 @@ pub enum Source {
     File {
         input: String,
         output: String,
+        /// Unless this is set, an output that is some node's input is refused.
+        #[serde(default)]
+        replace_inputs: bool,
     },
     Probe {
         bytes: u64,

@@ -29,9 +29,18 @@ pub enum Request {
     Member {
         member: MemberId,
     },
+    /// `number` counts the member's starts, so that `abandon` can name one that has no id yet.
     Start {
         member: MemberId,
         options: StepOptions,
+        #[serde(default)]
+        number: Option<u64>,
+    },
+    /// Cancels that start, or refuses it if it has yet to arrive. It is answered with the step if
+    /// there was one, and else with `cancelled`.
+    Abandon {
+        member: MemberId,
+        number: u64,
     },
     Status {
         step: StepId,

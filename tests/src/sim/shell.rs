@@ -129,8 +129,10 @@ impl Surroundings {
                 );
                 step.weight = if taken { weight } else { step.weight };
             }
-            (Act::Cancel(id), _, Some(step)) if step.id == id => {
-                step.cancelled = machine.cancel(now, &id, "its trainer").map_err(refused)?;
+            (Act::Cancel(id, scope), _, Some(step)) if step.id == id => {
+                step.cancelled = machine
+                    .cancel(now, &id, scope, "its trainer")
+                    .map_err(refused)?;
             }
             (Act::Detach, Some(member), _) => {
                 machine.detach(now, &member, "went away");

@@ -1,7 +1,7 @@
 //! A simulated trainer: it steps again and again, and now and then does something awkward.
 
 use rand::RngExt;
-use zwerm_core::averaging::StepOptions;
+use zwerm_core::averaging::{CancelScope, StepOptions};
 use zwerm_core::cluster::{MemberId, Moment, Span, StepId};
 use zwerm_core::tensor::{Dtype, Layout};
 
@@ -16,7 +16,7 @@ pub enum Act {
     Permit(StepId),
     Trigger(StepId),
     Reweigh(StepId, f64),
-    Cancel(StepId),
+    Cancel(StepId, CancelScope),
     Detach,
 }
 
@@ -89,7 +89,8 @@ pub fn draw_acts(rng: &mut Rng, step: &Stepping, delay: Span, mischief: f64) -> 
         (f64::from(!step.loaded), Act::Trigger(id())),
         (0.3, Act::Permit(id())),
         (0.3, Act::Reweigh(id(), weight)),
-        (mischief, Act::Cancel(id())),
+        (mischief, Act::Cancel(id(), CancelScope::Step)),
+        (mischief / 4.0, Act::Cancel(id(), CancelScope::Group)),
         (mischief / 4.0, Act::Detach),
     ];
     let mut acts = Vec::new();

@@ -13,7 +13,7 @@ use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 use zwerm_core::averaging::{
-    Averaging, Config, MemberCard, MemberSpec, Message, Output, Rejection, StepStatus,
+    Averaging, Config, MemberCard, MemberSpec, Message, Output, Rejection, StepOptions, StepStatus,
 };
 use zwerm_core::cluster::{HealthChange, Level, MemberId, Moment, NodeId, NodeName, Span, StepId};
 use zwerm_local::Buffers;
@@ -32,6 +32,8 @@ use crate::cluster::{Cluster, Service};
 struct Attachment {
     buffers: Arc<Buffers>,
     exchange: Option<AbortOnDropHandle<()>>,
+    /// The number of the last start that its trainer made or abandoned, and the step if one began.
+    latest: Option<(u64, Option<StepId>)>,
 }
 
 struct Inner {
@@ -125,13 +127,14 @@ impl AveragingService {
         Ok(result)
     }
 
-    /// Returns once the other nodes know of the member, so that no group formed afterwards
-    /// overlooks it.
+    /// Returns once this node knows of the others' members and they know of this one, so that no
+    /// group formed afterwards overlooks anyone.
     pub async fn attach(
         self: &Arc<Self>,
         spec: MemberSpec,
         buffers: Arc<Buffers>,
     ) -> Result<Membership, Failure> {
+        self.cluster.acquainted().await;
         let size = show_size(spec.layout.bytes() as u64);
         let card = self.command(|machine, now| machine.attach(now, spec))?;
         self.inner.lock().attachments.insert(
@@ -139,6 +142,7 @@ impl AveragingService {
             Attachment {
                 buffers,
                 exchange: None,
+                latest: None,
             },
         );
         let text = format!(
@@ -155,6 +159,52 @@ impl AveragingService {
         };
         self.cluster.tell_all(topic::MEMBERS).await;
         Ok(membership)
+    }
+
+    pub fn start_step(
+        &self,
+        member: &MemberId,
+        options: StepOptions,
+        number: Option<u64>,
+    ) -> Result<StepStatus, Failure> {
+        if number.is_some()
+            && self
+                .with_latest(member, |latest| latest.as_ref().map(|l| l.0))
+                .flatten()
+                >= number
+        {
+            return Err(FailureKind::Failed.because("that step was abandoned before it began"));
+        }
+        let status = self.command(|machine, now| {
+            let step = machine.start(now, member, options)?;
+            machine.step(now, &step)
+        })?;
+        if let Some(number) = number {
+            self.with_latest(member, |latest| {
+                *latest = Some((number, Some(status.id.clone())))
+            });
+        }
+        Ok(status)
+    }
+
+    /// Returns the step of that start if it has begun, and else sees to it that it never does.
+    pub fn abandon(&self, member: &MemberId, number: u64) -> Option<StepId> {
+        self.with_latest(member, |latest| match latest {
+            Some((last, step)) if *last >= number => step.clone().filter(|_| *last == number),
+            _ => latest.insert((number, None)).1.clone(),
+        })?
+    }
+
+    fn with_latest<T>(
+        &self,
+        member: &MemberId,
+        act: impl FnOnce(&mut Option<(u64, Option<StepId>)>) -> T,
+    ) -> Option<T> {
+        self.inner
+            .lock()
+            .attachments
+            .get_mut(member)
+            .map(|attachment| act(&mut attachment.latest))
     }
 
     /// Waits until `ready` says so of the step, or for `limit`.

@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use zwerm_core::averaging::{MemberSpec, Rejection, StepStatus};
+use zwerm_core::averaging::{CancelScope, MemberSpec, Rejection, StepStatus};
 use zwerm_core::cluster::clean;
 use zwerm_core::tensor::Layout;
 use zwerm_local::{Arena, Buffers};
@@ -11,6 +11,8 @@ use zwerm_proto::local::{Attach, Reply, Request, WAIT_LIMIT};
 use zwerm_proto::{Failure, FailureKind};
 
 use super::{AveragingService, Membership, to_failure};
+
+const TRAINER: &str = "its trainer";
 
 pub struct TrainerSession {
     service: Arc<AveragingService>,
@@ -48,14 +50,23 @@ impl TrainerSession {
                 });
             }
             Request::Cancel { step } => {
-                let in_time =
-                    service.command(|machine, now| machine.cancel(now, &step, "its trainer"))?;
+                let in_time = service.command(|machine, now| {
+                    machine.cancel(now, &step, CancelScope::Step, TRAINER)
+                })?;
                 return Ok(Reply::Cancelled { in_time });
             }
-            Request::Start { member, options } => service.command(|machine, now| {
-                let step = machine.start(now, &member, options)?;
-                machine.step(now, &step)
-            }),
+            Request::Start {
+                member,
+                options,
+                number,
+            } => service.start_step(&member, options, number),
+            Request::Abandon { member, number } => match service.abandon(&member, number) {
+                None => return Ok(Reply::Cancelled { in_time: true }),
+                Some(step) => service.command(|machine, now| {
+                    machine.cancel(now, &step, CancelScope::Step, TRAINER)?;
+                    machine.step(now, &step)
+                }),
+            },
             Request::Status { step } => service
                 .drive(|machine, now| machine.step(now, &step))
                 .map_err(to_failure),

@@ -107,6 +107,28 @@ impl AddressBook {
         self.tries.get(&Target::Node(node.clone()))?.cause.clone()
     }
 
+    /// Whether nothing more is to be hoped for from these nodes, nor from a newcomer's seeds.
+    pub fn has_tried_in_vain<'a>(
+        &self,
+        nodes: impl Iterator<Item = &'a NodeName>,
+        newcomer: bool,
+    ) -> bool {
+        let failed = |target| {
+            self.tries
+                .get(&target)
+                .is_some_and(|t| t.cause.is_some() && t.refusal.is_none())
+        };
+        let mut seeds = self
+            .seeds
+            .iter()
+            .filter(|_| newcomer)
+            .cloned()
+            .map(Target::Seed);
+        // A seed that was just reached has yet to show up in the roster.
+        let arriving = newcomer && !self.known.peers.is_empty();
+        !arriving && seeds.all(failed) && nodes.cloned().map(Target::Node).all(failed)
+    }
+
     /// Whether every address that this agent was given leads to another cluster.
     fn is_lost(&self) -> bool {
         let refused = |seed: &String| {
@@ -296,12 +318,8 @@ impl Cluster {
         if let Target::Node(node) = target.clone()
             && !self.roster.is_connected(&node)
         {
-            // Silence proves nothing yet, and is left to the detector's clock.
-            if !errors.is_empty()
-                && errors
-                    .iter()
-                    .all(|(_, e)| !matches!(e, ConnectError::TimedOut))
-            {
+            // Silence or a missing route may pass, and is left to the detector's clock.
+            if !errors.is_empty() && errors.iter().all(|(_, error)| is_proof(error)) {
                 self.judge(|detector| detector.gone(&node, &cause));
             }
             if let Some(key) = self.roster.key(&node).filter(|_| !repeated) {
@@ -331,6 +349,17 @@ impl Cluster {
                 format!("{text} ({})", refusal.kind.hint()),
             );
         }
+    }
+}
+
+/// Whether something at the address showed that the node is not there for us.
+fn is_proof(error: &ConnectError) -> bool {
+    match error {
+        ConnectError::Io(error) => {
+            is_closed_port(error) || error.kind() == std::io::ErrorKind::Other
+        }
+        ConnectError::TimedOut => false,
+        ConnectError::Refused(_) | ConnectError::Refusing(_) | ConnectError::Itself => true,
     }
 }
 

@@ -13,6 +13,9 @@ use crate::clock;
 
 const RECONCILE_LIMIT: Duration = Duration::from_secs(10);
 
+/// Long enough for a dial to time out.
+const ACQUAINTANCE_LIMIT: Span = Span::secs(6);
+
 impl Cluster {
     /// What a node last said on a topic, and how long ago. An earlier life's word does not count.
     pub fn read<T: DeserializeOwned>(&self, node: &NodeName, topic: &str) -> Option<(T, Span)> {
@@ -49,6 +52,26 @@ impl Cluster {
         }
     }
 
+    /// Returns once a starting agent has the facts of every peer that it can reach. Until then,
+    /// it cannot tell a run with no other members from one that it has not heard about.
+    pub async fn acquainted(&self) {
+        while clock::uptime() < ACQUAINTANCE_LIMIT && !self.has_met_all() {
+            clock::sleep(Span::millis(10)).await;
+        }
+    }
+
+    fn has_met_all(&self) -> bool {
+        self.choose_watched();
+        let state = self.state.lock();
+        let unmet = state
+            .watched
+            .iter()
+            .filter(|node| !state.reconciled.contains(node));
+        state
+            .addresses
+            .has_tried_in_vain(unmet, self.roster.is_newcomer())
+    }
+
     pub(super) async fn reconcile(self: Arc<Self>, node: NodeName) {
         let call = Call::Reconcile {
             inventory: self.inventory(),
@@ -60,6 +83,7 @@ impl Cluster {
         }) = reply
         {
             self.learn(facts);
+            self.state.lock().reconciled.insert(node.clone());
             let facts = self.news_for(&theirs);
             if !facts.is_empty() {
                 self.endpoint

@@ -59,6 +59,8 @@ struct State {
     unsent: Vec<Announcement>,
     summary: NodeSummary,
     watched: BTreeSet<NodeName>,
+    /// The peers whose facts this agent has fetched since it started.
+    reconciled: BTreeSet<NodeName>,
     addresses: AddressBook,
     links: BTreeMap<NodeName, Link>,
 }
@@ -122,6 +124,7 @@ impl Cluster {
             unsent: Vec::new(),
             summary,
             watched: BTreeSet::new(),
+            reconciled: BTreeSet::new(),
             addresses: AddressBook::load(&folder, &credential.identity().addresses)?,
             links: BTreeMap::new(),
         };
@@ -173,6 +176,14 @@ impl Cluster {
     pub fn connected(self: &Arc<Self>, peer: &Arc<Peer>) {
         let Some(node) = peer.node() else { return };
         self.enrol(peer);
+        let ends = |peer: &Peer| (peer.local.ip(), peer.remote.ip());
+        if self
+            .roster
+            .connection(&node.name)
+            .is_some_and(|old| ends(&old) != ends(peer))
+        {
+            self.drop_lanes(&node.name);
+        }
         self.roster.set_connected(peer.clone());
         self.note_addresses(peer);
         self.heard(&node);
@@ -181,9 +192,8 @@ impl Cluster {
 
     pub fn disconnected(&self, node: &NodeName) {
         self.roster.set_disconnected(node);
-        let mut state = self.state.lock();
-        state.links.remove(node);
-        state.addresses.hurry(node);
+        self.drop_lanes(node);
+        self.state.lock().addresses.hurry(node);
         self.redial.notify_one();
     }
 
@@ -274,13 +284,22 @@ impl Cluster {
                         format!("{name} is down: {reason}"),
                     );
                     self.endpoint.disconnect(name);
-                    self.state.lock().links.remove(name);
                 }
+            }
+            if change.state != NodeState::Up {
+                self.drop_lanes(name);
             }
             self.services()
                 .for_each(|service| service.health_changed(&change));
             self.changed.send_replace(());
         }
+    }
+
+    /// A lane to a node that has moved or lost power looks open for many minutes. New ones are
+    /// cheap, so they are preferred whenever there is doubt.
+    fn drop_lanes(&self, node: &NodeName) {
+        self.state.lock().links.remove(node);
+        self.endpoint.close_idle_lanes(node);
     }
 
     fn roster_changed(&self) {

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use parking_lot::Mutex;
+use zwerm_core::averaging::CancelScope;
 use zwerm_core::cluster::{Level, Role};
 use zwerm_net::Domain;
 use zwerm_proto::FailureKind;
@@ -36,13 +37,16 @@ impl Commands {
         self.once(agent, command, signer.name.as_str())
     }
 
-    pub fn local(&self, agent: &Agent, command: Command, user: u32) -> CommandResult {
+    pub fn local(&self, agent: &Agent, mut command: Command, user: u32) -> CommandResult {
         let (own, target) = (&agent.cluster.node.name, &command.target.name);
         if own != target {
             let text = format!("the socket of {own} commands that node alone, not {target}");
             return Err(FailureKind::Denied
                 .because(text)
                 .hint("use an operator's --context"));
+        }
+        if let Action::CancelStep { scope, .. } = &mut command.action {
+            *scope = CancelScope::Step;
         }
         self.once(agent, command, &format!("local user {user}"))
     }
@@ -81,8 +85,8 @@ fn carry_out(agent: &Agent, action: Action, by: &str) -> CommandResult {
             averaging.command(|machine, now| machine.trigger(now, &step, false))?;
             Ok(format!("triggered step {step}"))
         }
-        Action::CancelStep { step } => match averaging
-            .command(|machine, now| machine.cancel(now, &step, by))?
+        Action::CancelStep { step, scope } => match averaging
+            .command(|machine, now| machine.cancel(now, &step, scope, by))?
         {
             true => Ok(format!("cancelled step {step}")),
             false => {

@@ -50,10 +50,29 @@ impl Allreduce {
             _ if !job.nodes.contains(node) => {
                 Err(FailureKind::Usage.because(format!("{node} is not in that job")))
             }
-            Source::File { input, output } => Ok(Self::File {
-                input: roots.resolve(input, node)?,
-                output: roots.resolve(output, node)?,
-            }),
+            Source::File {
+                input,
+                output,
+                replace_inputs,
+            } => {
+                let output = roots.resolve(output, node)?;
+                // Nodes may share a file system, so the others' inputs count too.
+                let is_output =
+                    |other| roots.resolve(input, other).is_ok_and(|path| path == output);
+                if !replace_inputs && job.nodes.iter().any(is_output) {
+                    let text = format!(
+                        "this would overwrite {}, which is one of the inputs",
+                        output.display()
+                    );
+                    return Err(FailureKind::Usage
+                        .because(text)
+                        .hint("give another --out, or add --yes"));
+                }
+                Ok(Self::File {
+                    input: roots.resolve(input, node)?,
+                    output,
+                })
+            }
             Source::Probe { bytes } => {
                 let all_seeds = job.nodes.iter().map(seed).collect();
                 Ok(Self::Probe {
@@ -93,8 +112,7 @@ impl Allreduce {
             allow_retries: false,
             ..StepOptions::default()
         };
-        let step =
-            averaging.command(|machine, now| machine.start(now, &membership.card.id, options))?;
+        let step = averaging.start_step(&membership.card.id, options, None)?.id;
         match averaging
             .wait(&step, Span::MAX, |step| step.outcome.is_some())
             .await?

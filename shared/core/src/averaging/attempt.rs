@@ -272,7 +272,7 @@ impl Attempt {
         let text = match kind {
             WaitKind::Trigger => "its trigger".to_owned(),
             WaitKind::Trainer => "its trainer to hand over the tensors".to_owned(),
-            WaitKind::Mates => format!("{} to be triggered and ready", list(&who)),
+            WaitKind::Mates => format!("{} to get a trigger and hand over the tensors", list(&who)),
             WaitKind::Parts if who.is_empty() => "its own work on the tensors".to_owned(),
             WaitKind::Parts => format!("tensors from {}", list(&who)),
             WaitKind::Reports => format!("{} to confirm the result", list(&who)),

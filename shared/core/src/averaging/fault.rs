@@ -11,6 +11,8 @@ pub enum FaultKind {
     Lost,
     /// A member's step was cancelled or timed out, or its trainer went away.
     Left,
+    /// The whole run was cancelled, so the groupmates end their steps too.
+    CalledOff,
     /// A member had moved on before it heard of the group. This does not count as a try.
     NotJoined,
     /// A lane broke or stalled.
@@ -62,7 +64,9 @@ impl Fault {
                 "start it with the same model and dtype, or under another run name"
             }
             FaultKind::OutcomeUnknown => "step with weight 0 to take on the others' tensors",
-            FaultKind::Left | FaultKind::NotJoined | FaultKind::Other => return None,
+            FaultKind::Left | FaultKind::CalledOff | FaultKind::NotJoined | FaultKind::Other => {
+                return None;
+            }
         })
     }
 }

@@ -235,12 +235,13 @@ impl Matchmaker {
         let asked = self.seekers().filter_map(|seek| seek.target).min();
         let target = asked.unwrap_or(MAX_GROUP).clamp(min, MAX_GROUP);
         let turn = self.seekers().map(|seek| seek.turn).max().unwrap_or(0);
-        let missing: Vec<_> = (cx.directory.live(&self.run))
+        let absent: Vec<_> = (cx.directory.live(&self.run))
             .filter(|card| leader.is_none_or(|leader| card.fingerprint == leader))
             .filter(|card| !(card.passed && card.turn > turn))
             .filter(|card| self.pool.iter().all(|seeker| *seeker.member() != card.id))
-            .map(|card| card.name.clone())
             .collect();
+        let missing: Vec<_> = absent.iter().map(|card| card.name.clone()).collect();
+        let left_over = asked.is_some() && absent.iter().all(|card| card.turn > turn);
         let scheduled = self.pool.iter().filter_map(Seeker::scheduled).min();
         let starts = match scheduled {
             _ if have >= target => Some(cx.now),
@@ -248,7 +249,8 @@ impl Matchmaker {
             _ if missing.is_empty() && asked.is_none() => Some(cx.now),
             Some(time) if missing.is_empty() => Some(time),
             Some(time) => Some(time.max(self.pool[min - 1].arrived + SETTLE)),
-            None if !missing.is_empty() => None,
+            // The others have had this turn in full groups, and may never step again.
+            None if !missing.is_empty() => left_over.then(|| self.end_of_assembly(cx)),
             // Everyone is here, and short of the target. In a run under way the others are gone.
             None if self.seekers().any(|seek| seek.seasoned) => Some(cx.now),
             None => Some(self.end_of_assembly(cx)),
@@ -268,7 +270,7 @@ impl Matchmaker {
         }
     }
 
-    /// When to stop hoping for trainers that are still starting: a while after the last arrival,
+    /// When to stop hoping to reach the target: a while after the last arrival,
     /// and no later than halfway to any member's deadline.
     fn end_of_assembly(&self, cx: &Context) -> Moment {
         let last = self.pool.last().map_or(cx.now, |seeker| seeker.arrived);

@@ -33,4 +33,4 @@ pub use service::Averaging;
 pub use status::{
     LastStep, MemberStatus, Outcome, Round, Stage, Status, StepStatus, Wait, WaitKind,
 };
-pub use step::{StepChange, StepOptions};
+pub use step::{CancelScope, StepChange, StepOptions};

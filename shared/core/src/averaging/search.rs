@@ -94,7 +94,7 @@ impl Search {
             let node = self.matchmaker.as_ref().map(|matchmaker| &matchmaker.name);
             let text = match node {
                 Some(node) => format!("an answer from the matchmaker on {node}"),
-                None => "the pause before its retry to end".to_owned(),
+                None => "its turn to ask for a group".to_owned(),
             };
             let who = node
                 .map(|node| MemberName::nth(node, 1))
@@ -107,10 +107,7 @@ impl Search {
             };
         };
         let whom = match pending.missing.is_empty() {
-            true => format!(
-                "{} to attach",
-                count(pending.need.saturating_sub(pending.have), "more member")
-            ),
+            true => count(pending.need.saturating_sub(pending.have), "more member"),
             false => format!("{} to step", list(&pending.missing)),
         };
         let start = match pending.starts_in {

@@ -15,8 +15,8 @@ use super::member::{MAX_MEMBERS, Member};
 use super::messages::Report;
 use super::step::Step;
 use super::{
-    Config, Fault, MemberCard, MemberSpec, MemberStatus, Message, Outcome, Output, Rejection,
-    Status, StepChange, StepOptions, StepStatus, Timer, Traffic,
+    CancelScope, Config, Fault, FaultKind, MemberCard, MemberSpec, MemberStatus, Message, Outcome,
+    Output, Rejection, Status, StepChange, StepOptions, StepStatus, Timer, Traffic,
 };
 use crate::cluster::{
     AttemptId, HealthChange, MemberId, MemberName, Moment, NodeId, NodeState, RunName, StepId,
@@ -86,7 +86,7 @@ impl Averaging {
     /// Ends the member's step too. `deed` says what it did, as in "was closed by its trainer".
     pub fn detach(&mut self, now: Moment, id: &MemberId, deed: &str) {
         self.set_time(now);
-        self.abandon(id, deed);
+        self.abandon(id, FaultKind::Left, deed);
         let Some(Attached { member, .. }) = self.members.remove(id) else {
             return;
         };
@@ -143,12 +143,27 @@ impl Averaging {
     }
 
     /// Says whether the cancel came in time, which a repeat of one that did also does.
-    pub fn cancel(&mut self, now: Moment, id: &StepId, by: &str) -> Result<bool, Rejection> {
+    pub fn cancel(
+        &mut self,
+        now: Moment,
+        id: &StepId,
+        scope: CancelScope,
+        by: &str,
+    ) -> Result<bool, Rejection> {
         self.set_time(now);
         match self.running(id) {
             Ok((_, step)) if step.has_reported() => {}
             Ok((member, _)) => {
-                self.abandon(&member, &format!("had its step cancelled by {by}"));
+                let (kind, deed) = match scope {
+                    CancelScope::Step => {
+                        (FaultKind::Left, format!("had its step cancelled by {by}"))
+                    }
+                    CancelScope::Group => (
+                        FaultKind::CalledOff,
+                        format!("and its run had their steps cancelled by {by}"),
+                    ),
+                };
+                self.abandon(&member, kind, &deed);
                 self.settle();
             }
             Err(Rejection::Finished(_)) => {}
@@ -209,7 +224,8 @@ impl Averaging {
         traffic: Traffic,
         result: Option<Result<(), Fault>>,
     ) {
-        self.set_time(now);
+        // A step whose deadline passed while this agent was frozen must not report a result.
+        self.tick(now);
         let step = self
             .members
             .get_mut(member)
@@ -348,10 +364,11 @@ impl Averaging {
         found.ok_or_else(|| Rejection::NoSuchStep(id.clone()))
     }
 
-    fn abandon(&mut self, id: &MemberId, deed: &str) {
+    fn abandon(&mut self, id: &MemberId, kind: FaultKind, deed: &str) {
         self.drive(id, |cx, member, step| {
             let text = format!("{} {deed}", member.name);
-            Some(step.abandon(cx, member, deed, Outcome::Cancelled { text }))
+            let fault = Fault::of(kind, &member.name, text.clone());
+            Some(step.abandon(cx, member, fault, Outcome::Cancelled { text }))
         });
     }
 

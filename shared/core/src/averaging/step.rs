@@ -53,6 +53,19 @@ pub struct StepChange {
     pub scheduled_in: Option<Span>,
 }
 
+/// Whose steps a cancel ends.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CancelScope {
+    /// Its groupmates' too. Otherwise cancelling a run's steps one by one could free the last of
+    /// them to average alone.
+    Group,
+    /// The groupmates go on without it.
+    #[default]
+    #[serde(other)]
+    Step,
+}
+
 enum Phase {
     Looking(Search),
     Grouped(Attempt),
@@ -150,22 +163,17 @@ impl Step {
         matches!(&self.phase, Phase::Grouped(attempt) if attempt.has_reported())
     }
 
-    /// Ends the step without a result. `deed` follows the member's name in what the others hear.
+    /// Ends the step without a result. `fault` is what its groupmates hear.
     pub fn abandon(
         &mut self,
         cx: &mut Context,
         member: &mut Member,
-        deed: &str,
+        fault: Fault,
         outcome: Outcome,
     ) -> StepStatus {
         match &mut self.phase {
             Phase::Looking(search) => search.withdraw(cx),
             Phase::Grouped(attempt) => {
-                let fault = Fault::of(
-                    FaultKind::Left,
-                    &member.name,
-                    format!("{} {deed}", member.name),
-                );
                 member.behind |= attempt.has_reported();
                 let ending = match attempt.has_reported() {
                     true => Ending::Unknown(fault),
@@ -242,7 +250,11 @@ impl Step {
 
     /// Does whatever is due. Returns the final status if the step ends.
     pub fn advance(&mut self, cx: &mut Context, member: &mut Member) -> Option<StepStatus> {
-        if let Some(outcome) = self.advance_attempt(cx, member) {
+        // Past its deadline a step may still learn that it was committed, and starts nothing new.
+        let overdue = self.deadline().is_some_and(|deadline| cx.now >= deadline);
+        if (!overdue || self.has_reported())
+            && let Some(outcome) = self.advance_attempt(cx, member)
+        {
             return Some(self.finished(cx, member, outcome));
         }
         self.note_progress(cx.now);
@@ -251,7 +263,12 @@ impl Step {
             let outcome = Outcome::TimedOut {
                 text: self.timeout_text(cx, member),
             };
-            return Some(self.abandon(cx, member, "timed out", outcome));
+            let fault = Fault::of(
+                FaultKind::Left,
+                &member.name,
+                format!("{} timed out", member.name),
+            );
+            return Some(self.abandon(cx, member, fault, outcome));
         }
         if let Phase::Looking(search) = &mut self.phase {
             let now = cx.now;
@@ -353,6 +370,11 @@ impl Step {
                 member.behind = true;
                 Some(Outcome::failed(fault))
             }
+            Ending::Aborted(Fault {
+                kind: FaultKind::CalledOff,
+                text,
+                ..
+            }) => Some(Outcome::Cancelled { text }),
             Ending::Aborted(fault) => {
                 let size = attempt.group.seats.len();
                 self.retry(cx, member, fault, size)
