@@ -133,30 +133,30 @@ def local_cluster(programs: Path) -> Iterator[Agents]:
             subprocess.check_output([*local, "down", "--dir", folder])
 
 
-def race(
-    systems: dict[str, tuple[str, int]], size: int, place: str
-) -> dict[str, float]:
-    """Medians. ``systems`` gives each one's Python and its rounds; they take turns."""
+def race(place: str, *entrants: tuple[str, str, int, int]) -> list[float]:
+    """Medians. Each entrant is a system, its Python, a size and a number of rounds.
+
+    They take turns, so that the machine's changes of pace reach all alike.
+    """
     with ExitStack() as stack:
         teams = {
-            stack.enter_context(Team(name, python, size, place)): rounds
-            for name, (python, rounds) in systems.items()
+            stack.enter_context(Team(name, python, size, place)): (size, rounds)
+            for name, python, size, rounds in entrants
         }
         for team in teams:
             team.round()
-        for turn in range(max(teams.values())):
-            for team in (team for team, rounds in teams.items() if turn < rounds):
+        for turn in range(max(rounds for _, rounds in teams.values())):
+            for team in (team for team, (_, rounds) in teams.items() if turn < rounds):
                 team.times.append(team.round())
-        for team in teams:
-            low, middle, high = (
-                1e3 * of(team.times) for of in (min, statistics.median, max)
-            )
-            spread = f"{low:.2f} to {high:.2f} in {len(team.times)} rounds"
-            print(
-                f"{size:>13,} bytes  {team.name:9} {middle:9.2f} ms  ({spread})",
-                flush=True,
-            )
-        return {team.name: statistics.median(team.times) for team in teams}
+        for team, (size, rounds) in teams.items():
+            low, high = 1e3 * min(team.times), 1e3 * max(team.times)
+            spread = f"({low:.2f} to {high:.2f} in {rounds} rounds)"
+            show(size, team.name, statistics.median(team.times), spread)
+        return [statistics.median(team.times) for team in teams]
+
+
+def show(size: int, name: str, seconds: float, remark: str = "") -> None:
+    print(f"{size:>13,} bytes  {name:9} {1e3 * seconds:9.2f} ms  {remark}".rstrip())
 
 
 def lane_limit(programs: Path, size: int) -> float:
@@ -164,7 +164,7 @@ def lane_limit(programs: Path, size: int) -> float:
     seconds = statistics.median(
         map(float, subprocess.check_output(command).split()[1:])
     )
-    print(f"{size:>13,} bytes  {'bare TLS':9} {1e3 * seconds:9.2f} ms", flush=True)
+    show(size, "bare TLS", seconds)
     return seconds
 
 
@@ -175,23 +175,26 @@ def main() -> int:
     )
     with local_cluster(programs) as agents:
         idle_core, idle_memory = agents.busiest(IDLE_SECONDS), agents.memory("VmRSS")
-        small = race({"zwerm": (python, 500), "gloo": (python, 500)}, KB, agents.folder)
-        large = race(
-            {"zwerm": (python, 21), "gloo": (python, 21)}, 100 * MB, agents.folder
+        place, large = agents.folder, 100 * MB
+        ours_small, gloo_small = race(
+            place, ("zwerm", python, KB, 500), ("gloo", python, KB, 500)
         )
-        limit = lane_limit(programs, 100 * MB)
-        beyond_large = agents.memory("VmHWM") - 2 * 100 * MB
-        huge = race({"zwerm": (python, 5)}, GB, agents.folder)
-        beyond_huge = agents.memory("VmHWM") - 2 * GB
-        # Apart from the others, since its processes are busy even between rounds.
-        large |= race({"hivemind": (hivemind, 7)}, 100 * MB, agents.folder)
+        ours, gloo = race(
+            place, ("zwerm", python, large, 21), ("gloo", python, large, 21)
+        )
+        limit = lane_limit(programs, large)
+        beyond_large = agents.memory("VmHWM") - 2 * large
+        huge, tenth = race(place, ("zwerm", python, GB, 7), ("zwerm", python, large, 7))
+        beyond_huge = agents.memory("VmHWM") - 2 * (GB + large)
+        theirs, beside = race(
+            place, ("hivemind", hivemind, large, 7), ("zwerm", python, large, 7)
+        )
 
-    ours = large["zwerm"]
     targets = [
-        ("100 MB: hivemind's time / ours", large["hivemind"] / ours, ">=", 5),
-        ("100 MB: our time / Gloo's", ours / large["gloo"], "<=", 3),
-        ("1 KB: our time / Gloo's", small["zwerm"] / small["gloo"], "<=", 2),
-        ("1 GB round / 100 MB round", huge["zwerm"] / ours, "<=", 11),
+        ("100 MB: hivemind's time / ours", theirs / beside, ">=", 5),
+        ("100 MB: our time / Gloo's", ours / gloo, "<=", 3),
+        ("1 KB: our time / Gloo's", ours_small / gloo_small, "<=", 2),
+        ("1 GB round / 100 MB round", huge / tenth, "<=", 11),
         ("idle agent, MiB", idle_memory / MIB, "<=", 40),
         ("idle agent, % of a core", 100 * idle_core, "<=", 1),
         ("100 MB round, MiB beyond two copies", beyond_large / MIB, "<=", 64),

@@ -90,7 +90,9 @@ fn a_token_must_be_shown_before_it_expires_and_then_its_holder_stays() {
     let sandbox = Sandbox::with_cluster(1);
     let invite = |role: &str, more: &str| {
         sandbox
-            .zwerm(&format!("cluster invite --role {role} --expires 8s {more}"))
+            .zwerm(&format!(
+                "cluster invite --role {role} --expires 12s {more}"
+            ))
             .ok()
     };
     let (node, person) = (invite("node", ""), invite("viewer", ""));

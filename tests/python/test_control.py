@@ -82,6 +82,11 @@ def test_groupmates_go_on_without_a_cancelled_member_and_wait_for_it_next_time(
     assert len(trio[0].step(timeout=LIMIT).members) == 3
 
 
+def test_a_member_that_sat_out_is_taken_if_it_steps_with_the_others(trio):
+    assert trio[0].step(wait=False).cancel()
+    assert len(average(trio[::-1])[0].members) == 3
+
+
 def test_without_retries_a_failed_attempt_ends_the_step(trio, arrays):
     controls = start(trio, require_trigger=True, allow_retries=False)
     reach(controls, "awaiting_trigger")

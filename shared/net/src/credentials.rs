@@ -218,10 +218,6 @@ impl Authority {
         }
     }
 
-    pub fn id(&self) -> String {
-        id_of(&self.key)
-    }
-
     pub fn to_text(&self) -> String {
         to_text(AUTHORITY, &self.key, &self.cluster)
     }

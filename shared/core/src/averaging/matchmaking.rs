@@ -10,7 +10,7 @@ use super::config::SILENCE;
 use super::context::Context;
 use super::messages::{Answer, Pending, Seek, Ticket};
 use super::mismatch::{Factions, Layouts};
-use super::{Fault, Group, MAX_GROUP, Message, Seat, partition};
+use super::{Fault, Group, MAX_GROUP, MemberCard, Message, Seat, partition};
 use crate::cluster::{AttemptId, MemberId, MemberName, Moment, RunName, Span};
 use crate::tensor::{Fingerprint, Layout};
 
@@ -235,11 +235,10 @@ impl Matchmaker {
         let asked = self.seekers().filter_map(|seek| seek.target).min();
         let target = asked.unwrap_or(MAX_GROUP).clamp(min, MAX_GROUP);
         let turn = self.seekers().map(|seek| seek.turn).max().unwrap_or(0);
-        let absent: Vec<_> = (cx.directory.live(&self.run))
+        let (excused, absent): (Vec<&MemberCard>, Vec<_>) = (cx.directory.live(&self.run))
             .filter(|card| leader.is_none_or(|leader| card.fingerprint == leader))
-            .filter(|card| !(card.passed && card.turn > turn))
             .filter(|card| self.pool.iter().all(|seeker| *seeker.member() != card.id))
-            .collect();
+            .partition(|card| card.passed && card.turn > turn);
         let missing: Vec<_> = absent.iter().map(|card| card.name.clone()).collect();
         let left_over = asked.is_some() && absent.iter().all(|card| card.turn > turn);
         let scheduled = self.pool.iter().filter_map(Seeker::scheduled).min();
@@ -255,6 +254,11 @@ impl Matchmaker {
             None if self.seekers().any(|seek| seek.seasoned) => Some(cx.now),
             None => Some(self.end_of_assembly(cx)),
         };
+        // A member that sat this round out may be stepping again at this very moment.
+        let starts = starts.map(|time| match have < target && !excused.is_empty() {
+            true => time.max(self.pool[have - 1].arrived + SETTLE),
+            false => time,
+        });
         let need = if asked.is_some() {
             target
         } else {
