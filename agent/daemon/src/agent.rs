@@ -7,6 +7,7 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use futures::FutureExt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::BufReader;
 use tokio::net::TcpListener;
@@ -79,7 +80,7 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
     let roots = crate::jobs::Roots::new(&settings.data_roots, state.path())?;
 
     let (cluster, inbox) = Cluster::start(&settings, state.clone(), port, bulk.clone())?;
-    let averaging = AveragingService::start(cluster.clone(), settings.averaging, bulk);
+    let averaging = AveragingService::start(cluster.clone(), &settings, bulk);
     let jobs = Jobs::new(cluster.clone(), averaging.clone(), roots);
     cluster.serve(vec![averaging.clone(), jobs.clone()]);
     let agent = Arc::new(Agent {
@@ -97,16 +98,28 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
         path.display()
     );
     cluster.events.log(Level::Info, "agent_started", text);
+    let mut signalled = async || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+    let mut routing = std::pin::pin!(route(&agent, inbox).fuse());
     let refusal = tokio::select! {
-        _ = terminate.recv() => None,
-        _ = interrupt.recv() => None,
+        () = signalled() => None,
         () = end_of_input(), if tether => None,
         failure = cluster.turned_away() => Some(failure),
-        () = route(&agent, inbox) => None,
+        () = &mut routing => None,
         () = socket::serve(&agent, &local, settings.socket_group.is_some()) => None,
     };
+    // Trainers and peers are served until the members have left, and a second signal cuts that short.
+    tokio::select! {
+        () = agent.averaging.leave() => {}
+        () = signalled() => {}
+        () = routing => {}
+        () = socket::serve(&agent, &local, settings.socket_group.is_some()) => {}
+    }
     drop(local);
-    agent.averaging.detach_all();
     cluster.leave().await;
     match refusal {
         None => Ok(()),
@@ -145,6 +158,10 @@ async fn route(agent: &Arc<Agent>, mut inbox: Inbox) {
                 SwarmEvent::Call { call: Call::Command { signed }, responder, .. } => {
                     responder.send(Reply::Command { result: agent.commands.signed(agent, &signed) });
                 }
+                SwarmEvent::Call { from, call: Call::Message { message, stuck }, responder } => {
+                    responder.send(Reply::Done);
+                    deliver(agent, &from, *message, stuck);
+                }
                 SwarmEvent::Call { from, call, responder } => {
                     responder.send(agent.cluster.answer(&from, call));
                 }
@@ -172,8 +189,8 @@ fn accept(
         (Purpose::Messages, Some(from)) => {
             drop(tokio::spawn(read_messages(agent.clone(), from, channel)))
         }
-        (Purpose::Part(header), Some(from)) => agent.averaging.accept_part(from, header, channel),
-        _ => {}
+        (purpose, Some(from)) => agent.averaging.accept(from, purpose, channel),
+        (_, None) => {}
     }
 }
 
@@ -181,9 +198,16 @@ async fn read_messages(agent: Arc<Agent>, from: NodeId, channel: Channel) {
     let mut lane = BufReader::new(channel.lane);
     while let Ok(bytes) = read_bytes(&mut lane, MAX_FRAME).await {
         match Cbor.decode(&bytes) {
-            Ok(ServiceMessage::Averaging(message)) => agent.averaging.receive(&from, message),
-            Ok(ServiceMessage::Unknown) => {}
+            Ok(message) => deliver(&agent, &from, message, false),
             Err(error) => tracing::debug!("a message from {} cannot be read: {error}", from.name),
         }
+    }
+}
+
+fn deliver(agent: &Agent, from: &NodeId, message: ServiceMessage, stuck: bool) {
+    agent.cluster.message_arrived(&from.name, stuck);
+    match message {
+        ServiceMessage::Averaging(message) => agent.averaging.receive(from, message),
+        ServiceMessage::Unknown => {}
     }
 }

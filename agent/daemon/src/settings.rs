@@ -6,9 +6,9 @@ use std::str::FromStr;
 
 use toml::{Table, Value};
 use zwerm_core::averaging;
-use zwerm_core::cluster::{DetectorConfig, NodeName, Span};
+use zwerm_core::cluster::{DetectorConfig, NodeName, RunName, Span};
 use zwerm_local::{files, paths};
-use zwerm_proto::units::{parse_address, parse_span};
+use zwerm_proto::units::{parse_address, parse_bandwidth, parse_span};
 use zwerm_proto::{DEFAULT_PORT, Failure, FailureKind};
 
 pub struct Settings {
@@ -22,14 +22,19 @@ pub struct Settings {
     pub log_level: tracing::Level,
     /// For encryption and arithmetic.
     pub threads: usize,
+    pub plain_lanes: bool,
+    /// In bytes a second, in place of a measurement.
+    pub bandwidth: Option<u64>,
     pub detector: DetectorConfig,
+    /// The runs for which the agent is an auxiliary member.
+    pub assist: Vec<RunName>,
     pub averaging: averaging::Config,
 }
 
 type Setter = fn(&mut Settings, &Value) -> Result<(), String>;
 
 /// Every key. `docs/agent.md` describes each.
-const KEYS: [(&str, Setter); 15] = [
+const KEYS: [(&str, Setter); 18] = [
     ("name", |s, v| parsed(v).map(|name| s.name = Some(name))),
     ("state_dir", |s, v| {
         path(&text(v)?).map(|path| s.state_dir = Some(path))
@@ -42,7 +47,7 @@ const KEYS: [(&str, Setter); 15] = [
     }),
     ("join", |s, v| text(v).map(|token| s.join = Some(token))),
     ("data.roots", |s, v| {
-        paths_of(v).map(|roots| s.data_roots = roots)
+        several(v, path).map(|roots| s.data_roots = roots)
     }),
     ("socket.group", |s, v| {
         group(&text(v)?).map(|group| s.socket_group = Some(group))
@@ -53,6 +58,12 @@ const KEYS: [(&str, Setter); 15] = [
     ("net.threads", |s, v| {
         threads(v).map(|threads| s.threads = threads)
     }),
+    ("net.lanes", |s, v| {
+        lanes(&text(v)?).map(|plain| s.plain_lanes = plain)
+    }),
+    ("net.bandwidth", |s, v| {
+        parse_bandwidth(&text(v)?).map(|rate| s.bandwidth = Some(rate))
+    }),
     ("net.heartbeat", |s, v| {
         span(v).map(|span| s.detector.heartbeat = span)
     }),
@@ -61,6 +72,10 @@ const KEYS: [(&str, Setter); 15] = [
     }),
     ("net.down_after", |s, v| {
         span(v).map(|span| s.detector.down_after = span)
+    }),
+    ("averaging.assist", |s, v| {
+        let run = |name: &str| name.parse().map_err(|error| format!("{error}"));
+        several(v, run).map(|runs| s.assist = runs)
     }),
     ("averaging.patience", |s, v| {
         span(v).map(|span| s.averaging.patience = span)
@@ -87,7 +102,10 @@ impl Default for Settings {
             threads: std::thread::available_parallelism()
                 .map_or(1, usize::from)
                 .min(8),
+            plain_lanes: false,
+            bandwidth: None,
             detector: DetectorConfig::default(),
+            assist: Vec::new(),
             averaging: averaging::Config::default(),
         }
     }
@@ -256,13 +274,22 @@ fn path(text: &str) -> Result<PathBuf, String> {
     std::path::absolute(expanded).map_err(|error| error.to_string())
 }
 
-fn paths_of(value: &Value) -> Result<Vec<PathBuf>, String> {
+/// A list, or one text with commas in it.
+fn several<T>(value: &Value, read: impl Fn(&str) -> Result<T, String>) -> Result<Vec<T>, String> {
     match value {
-        Value::Array(items) => items.iter().map(|item| path(&text(item)?)).collect(),
+        Value::Array(items) => items.iter().map(|item| read(&text(item)?)).collect(),
         one => text(one)?
             .split(',')
-            .map(|part| path(part.trim()))
+            .map(|part| read(part.trim()))
             .collect(),
+    }
+}
+
+/// Whether they are plain.
+fn lanes(kind: &str) -> Result<bool, String> {
+    match kind {
+        "tls" | "plain" => Ok(kind == "plain"),
+        _ => Err(format!("\"{kind}\" is neither tls nor plain")),
     }
 }
 

@@ -42,8 +42,8 @@ pub async fn serve(agent: &Arc<Agent>, listener: &Listener, shared: bool) {
 
 async fn converse(agent: Arc<Agent>, connection: Connection) -> io::Result<()> {
     let user = connection.user()?;
+    let mut trainer = TrainerSession::new(agent.averaging.clone(), connection.pid());
     let mut stream = BufReader::new(connection);
-    let mut trainer = TrainerSession::new(agent.averaging.clone());
     let wrong = |text: String| Reply::Error(FailureKind::Usage.because(text));
     loop {
         let request = Json.decode(&read_bytes(&mut stream, MAX_FRAME).await?);

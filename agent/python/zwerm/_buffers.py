@@ -26,8 +26,6 @@ class Buffers:
     def __init__(self, given: Any) -> None:
         self._tensors = tensors = collect(given)
         self._module = given if is_module(given) else None
-        self.round = 0
-        """The last round whose mean was written."""
         self._in_place: list[tuple[Tensor, int]] = []
         self._copies: list[tuple[Tensor, Any]] = []
         self._means: list[Any] = []
@@ -35,8 +33,9 @@ class Buffers:
             t.value.device for t in tensors if not t.is_numpy and t.value.is_cuda
         }
         self._uses_torch = not all(tensor.is_numpy for tensor in tensors)
+        self._flag = sum(tensor.size for tensor in tensors)
         self.arenas = [
-            Arena(sum(tensor.size for tensor in tensors)),
+            Arena(self._flag + 1),
             Arena(sum(aligned(tensor.size) for tensor in tensors)),
         ]
         self.placements = [self._place(tensor) for tensor in tensors]
@@ -50,6 +49,14 @@ class Buffers:
             for tensor, offset in zip(self._tensors, offsets, strict=True)
         ]
 
+    @property
+    def mean_is_whole(self) -> bool:
+        """The agent sets this before it tells the others that it holds a result."""
+        return bool(self.arenas[0][self._flag])
+
+    def forget_mean(self) -> None:
+        self.arenas[0][self._flag] = 0
+
     def copy_in(self) -> None:
         self._check()
         for tensor, address in self._in_place:
@@ -59,12 +66,11 @@ class Buffers:
                 )
         self._copy((copy, tensor.value) for tensor, copy in self._copies)
 
-    def copy_out(self, round_number: int) -> None:
+    def copy_out(self) -> None:
         self._check()
         self._copy(
             zip((tensor.value for tensor in self._tensors), self._means, strict=True)
         )
-        self.round = round_number
 
     def _check(self) -> None:
         """All is checked before anything is copied, so that nothing fails halfway."""

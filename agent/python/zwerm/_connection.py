@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import select
 import socket
 import struct
 import weakref
@@ -23,6 +24,10 @@ _LENGTH = struct.Struct(">I")
 _MAX_PATH = 107
 _MAX_IDLE = 4
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+class AgentGone(AgentUnavailable):
+    """It has stopped or died, as opposed to being silent. Another may take over."""
 
 
 def _close_inherited() -> None:
@@ -57,7 +62,7 @@ class Connection:
             self._connect()
         except OSError as error:
             self.close()
-            raise AgentUnavailable(
+            raise AgentGone(
                 f"there is no agent at {path}: {error.strerror or error}",
                 "start zwermd on this machine, or give its socket in ZWERM_AGENT",
             ) from None
@@ -66,6 +71,14 @@ class Connection:
     @property
     def is_open(self) -> bool:
         return self._socket.fileno() >= 0
+
+    def has_hung_up(self) -> bool:
+        """Whether the agent has closed its end, as it does by ending."""
+        if not self.is_open:
+            return True
+        poll = select.poll()
+        poll.register(self._socket, select.POLLHUP)
+        return bool(poll.poll(0))
 
     def ask(
         self, request: Message, limit: float = ANSWER_LIMIT, fds: Sequence[int] = ()
@@ -147,7 +160,7 @@ class Connection:
                 raise AgentUnavailable(text) from None
             if isinstance(error, OSError):
                 text = f"lost the agent at {self._path}: {error.strerror or error}"
-                raise AgentUnavailable(text, "see whether zwermd is running") from None
+                raise AgentGone(text, "see whether zwermd is running") from None
             raise
 
 
@@ -191,6 +204,6 @@ def _frame(request: Message) -> bytes:
 
 def _checked(reply: Message) -> Message:
     if reply["type"] == "error":
-        kind = InvalidArgument if reply["kind"] == "usage" else Error
-        raise kind(reply["message"], reply.get("hint"))
+        kinds = {"usage": InvalidArgument, "unreachable": AgentGone}
+        raise kinds.get(reply["kind"], Error)(reply["message"], reply.get("hint"))
     return reply

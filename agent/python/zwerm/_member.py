@@ -1,11 +1,17 @@
 """A member's tie to its agent, and its hold on the buffers between steps."""
 
 import os
+import threading
+import time
 
 from zwerm._buffers import Buffers
-from zwerm._connection import Agent, Connection, Message
+from zwerm._connection import Agent, AgentGone, Connection, Message
+
+RESTART_LIMIT = 10.0
+"""How long a call waits for an agent that has gone to be started again."""
 
 _CLOSE_LIMIT = 2.0
+_RETRY_PAUSE = 0.05
 
 
 class Member:
@@ -15,21 +21,49 @@ class Member:
         self.agent = Agent(path)
         self.buffers = buffers
         self.pid = os.getpid()
-        self._attachment = Connection(path)
-        request = {**request, "type": "attach", "tensors": buffers.placements}
-        reply = self._attachment.ask(
-            request, fds=[arena.fd for arena in buffers.arenas]
-        )
-        buffers.find_means(reply["offsets"])
-        self.name: str = reply["name"]
-        self._id: str = reply["member"]
+        self.round = 0
+        """The last round whose mean was written."""
+        self.behind = False
+        """An agent could not say, or did not live to say, how a later round ended."""
+        self._parent: str | None = None
+        self._request = {
+            **request,
+            "type": "attach",
+            "tensors": buffers.placements,
+            "flag": True,
+        }
         self._starts = 0
-        self._unsettled = False
+        self._closed = False
+        self._attaching = threading.Lock()
+        self._attach({})
+
+    def has_lost_agent(self) -> bool:
+        return self._attachment.has_hung_up()
+
+    def await_end_of_agent(self, until: float) -> None:
+        """One that says it is stopping may still be at work on the buffers."""
+        while not self.has_lost_agent():
+            _pause(until, AgentGone(f"lost the agent at {self.agent.path}"))
+
+    def reattach(self, until: float) -> None:
+        """If its agent has gone, attaches to the next one that comes by then."""
+        with self._attaching:
+            while not self._closed and self.has_lost_agent():
+                self.agent.close()
+                resume = {"name": self.name, "round": self.round, "behind": self.behind}
+                try:
+                    self._attach({**resume, "parent": self._parent})
+                except AgentGone as error:
+                    _pause(until, error)
+
+    def take_mean(self, committed: Message) -> None:
+        self.buffers.copy_out()
+        self.round, self._parent = committed["number"], committed["attempt"]
+        self.behind = False
 
     def state(self) -> Message:
-        state: Message = self.agent.ask({"type": "member", "member": self._id})[
-            "member"
-        ]
+        self.reattach(time.monotonic() + RESTART_LIMIT)
+        state: Message = self.agent.ask({"type": "member", "member": self.id})["member"]
         return state
 
     def number_next_step(self) -> None:
@@ -37,7 +71,8 @@ class Member:
         self._starts += 1
 
     def start(self, options: Message, limit: float) -> Message:
-        request = {"type": "start", "member": self._id, "number": self._starts}
+        self.buffers.forget_mean()
+        request = {"type": "start", "member": self.id, "number": self._starts}
         status: Message = self.agent.ask({**request, "options": options}, limit)["step"]
         return status
 
@@ -51,7 +86,7 @@ class Member:
 
         Returns its final status, if it had begun.
         """
-        if not self._unsettled:
+        if not self._unsettled or self.has_lost_agent():
             return None
         status: Message | None = self.agent.ask(self._abandonment(), limit).get("step")
         while status and not status["outcome"]:
@@ -61,9 +96,26 @@ class Member:
         return status
 
     def close(self) -> None:
+        self._closed = True
         self._attachment.post({"type": "detach"})
         self._attachment.end(_CLOSE_LIMIT)
         self.agent.close()
 
+    def _attach(self, resume: Message) -> None:
+        attachment = Connection(self.agent.path)
+        fds = [arena.fd for arena in self.buffers.arenas]
+        reply = attachment.ask({**self._request, "resume": resume}, fds=fds)
+        self.buffers.find_means(reply["offsets"])
+        self.name: str = reply["name"]
+        self.id: str = reply["member"]
+        """Another for each agent that it attaches to."""
+        self._attachment, self._unsettled = attachment, False
+
     def _abandonment(self) -> Message:
-        return {"type": "abandon", "member": self._id, "number": self._starts}
+        return {"type": "abandon", "member": self.id, "number": self._starts}
+
+
+def _pause(until: float, error: AgentGone) -> None:
+    if time.monotonic() >= until:
+        raise error
+    time.sleep(_RETRY_PAUSE)

@@ -11,7 +11,8 @@ from zwerm import _arguments
 from zwerm._buffers import Buffers
 from zwerm._connection import Message, find_socket
 from zwerm._member import Member
-from zwerm.control import Result, StepControl, Terms
+from zwerm._terms import Terms
+from zwerm.control import Result, StepControl
 from zwerm.errors import Error, InvalidArgument
 
 if TYPE_CHECKING:
@@ -30,7 +31,13 @@ class Averager:
     or with none, when every attached member has stepped; it never has fewer members
     than ``min_group_size``. ``agent`` is the path of the agent's socket.
 
+    ``codec`` is ``none``, ``fp16``, ``bf16`` or ``int8``. A ``client`` accepts no
+    connections and reduces nothing. An ``auxiliary`` has ``None`` for tensors, and each
+    of its steps reduces for one group. ``bandwidth``, such as ``"200Mbit"``, stands in
+    for the measurement of this node's link.
+
     The member stays attached until ``close()``, or the end of this object or process.
+    If its agent is restarted, it attaches again by itself.
     """
 
     def __init__(
@@ -42,6 +49,9 @@ class Averager:
         codec: str = "none",
         *,
         agent: "str | os.PathLike[str] | None" = None,
+        client: bool = False,
+        auxiliary: bool = False,
+        bandwidth: str | None = None,
     ) -> None:
         if target_group_size is not None:
             target_group_size = _arguments.size("target_group_size", target_group_size)
@@ -49,14 +59,25 @@ class Averager:
             raise InvalidArgument(
                 f"run ({run!r}) and codec ({codec!r}) must be strings"
             )
+        if not isinstance(bandwidth, str | None):
+            raise InvalidArgument(
+                f'bandwidth is {bandwidth!r}, and must have a unit, as "200Mbit" has'
+            )
+        if auxiliary and (client or tensors is not None):
+            raise InvalidArgument(
+                "an auxiliary member only reduces: "
+                "its tensors must be None, and it cannot be a client"
+            )
         request: Message = {
             "run": run,
             "target_group_size": target_group_size,
             "min_group_size": _arguments.size("min_group_size", min_group_size),
             "codec": codec,
+            "role": "auxiliary" if auxiliary else "client" if client else "full",
+            "bandwidth": bandwidth,
         }
         self._member: Member | None = Member(
-            find_socket(agent), request, Buffers(tensors)
+            find_socket(agent), request, Buffers([] if auxiliary else tensors)
         )
         self.run = run
         self.name = self._member.name
@@ -118,7 +139,6 @@ class Averager:
             "weight": weight,
             "allow_retries": bool(allow_retries),
             "require_trigger": bool(require_trigger),
-            "gather": list(terms.gather),
         }
         asked = False
         try:
@@ -126,13 +146,10 @@ class Averager:
                 self._clear_last(member, terms)
                 if not require_trigger:
                     member.buffers.copy_in()
-                if terms.ends is not None:
-                    options["timeout"] = terms.ends - time.monotonic()
-                if scheduled_time is not None:
-                    options["scheduled_in"] = scheduled_time - time.time()
                 member.number_next_step()
                 asked = True
-                status = member.start(options, terms.answer_limit())
+                status = terms.start(member, options, scheduled_time)
+                self.name = member.name
                 control = StepControl(
                     member.agent, status, terms, scheduled_time, member
                 )
@@ -164,8 +181,8 @@ class Averager:
         """Whether the others may hold the mean of a round that this member missed."""
         member = self._own_member()
         state = member.state()
-        missed = self._last is None and state["round"] > member.buffers.round
-        return bool(state["behind"] or missed)
+        missed = self._last is None and state["round"] > member.round
+        return bool(state["behind"] or member.behind or missed)
 
     def close(self) -> None:
         """Leaves the run. A step that is under way is cancelled."""

@@ -1,19 +1,21 @@
 """The control of one step: watching it, steering it, and taking its result."""
 
+import asyncio
 import os
 import threading
 import time
 import warnings
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
 from zwerm import _arguments
 from zwerm._buffers import interrupts_deferred
-from zwerm._connection import ANSWER_LIMIT, Agent, Message
+from zwerm._connection import Agent, AgentGone, Message
 from zwerm._member import Member
+from zwerm._terms import Terms
 from zwerm.errors import (
     AgentUnavailable,
     Cancelled,
@@ -23,9 +25,6 @@ from zwerm.errors import (
     StepFailed,
     Timeout,
 )
-
-_DEADLINE_GRACE = 1.0
-"""The agent ends a step at its deadline. A frozen one is given this much longer."""
 
 
 class Stage(str, Enum):
@@ -51,34 +50,17 @@ class Result:
     seconds: float
     """How long the exchange took."""
 
+    weight: float | None = None
+    """The sum of the members' weights."""
 
-@dataclass(frozen=True)
-class Terms:
-    """What is fixed when a step is made."""
+    id: str = ""
+    """Names this result. Members that hold the same id hold the same bits."""
 
-    deadline: float | None
-    """By ``time.time()``, to show."""
+    parents: dict[str, str | None] = field(default_factory=dict)
+    """For each member, the id of the result that it held before."""
 
-    ends: float | None
-    """By ``time.monotonic()``, which all processes of a machine share, to decide."""
-
-    gather: bytes
-
-    def answer_limit(self) -> float:
-        if self.ends is None:
-            return ANSWER_LIMIT
-        return min(
-            ANSWER_LIMIT, max(0.0, self.ends - time.monotonic()) + _DEADLINE_GRACE
-        )
-
-    @contextmanager
-    def silence_is_timeout(self) -> Iterator[None]:
-        try:
-            yield
-        except AgentUnavailable as error:
-            if self.ends is not None and time.monotonic() >= self.ends:
-                raise Timeout(f"the step timed out, and {error}") from None
-            raise
+    auxiliaries: list[str] = field(default_factory=list)
+    """Members that reduced, and are not in the mean."""
 
 
 class StepControl:
@@ -102,8 +84,9 @@ class StepControl:
         self._terms = terms
         self._scheduled_time = scheduled_time
         self._member = member
+        self._member_id = member.id if member else None
         self._given_up: Error | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._warned: set[str] = set()
         self._take(status)
 
@@ -209,6 +192,9 @@ class StepControl:
             return bool(self._status["outcome"]["kind"] == "cancelled")
         with self._final_if_unanswered():
             request = {"type": "cancel", "step": self.id}
+            if (member := self._owner()) and self._is_orphan(member):
+                member.behind |= member.buffers.mean_is_whole
+                raise AgentGone(f"step {self.id} ended with its agent")
             return bool(self._agent.ask(request, self._terms.answer_limit())["in_time"])
 
     def result(self) -> Result:
@@ -217,8 +203,8 @@ class StepControl:
         Ctrl-C ends the wait and not the step, so this can be called again.
         """
         with self._final_if_unanswered():
-            while request := self._next_wait():
-                self._take(self._agent.ask(request, self._terms.answer_limit())["step"])
+            while wait := self._next_wait():
+                self._ask("wait", **wait)
         return self._conclude()
 
     def __await__(self) -> Generator[Any, None, Result]:
@@ -226,20 +212,56 @@ class StepControl:
 
     async def _result_async(self) -> Result:
         with self._final_if_unanswered():
-            while request := self._next_wait():
-                reply = await self._agent.ask_async(request, self._terms.answer_limit())
-                self._take(reply["step"])
+            while wait := self._next_wait():
+                request = {"type": "wait", "step": self.id, **wait}
+                limit = self._terms.answer_limit()
+                try:
+                    self._take((await self._agent.ask_async(request, limit))["step"])
+                except Error as error:
+                    await asyncio.to_thread(self._outlive_agent, request["step"], error)
         return self._conclude()
 
     def _next_wait(self) -> Message | None:
         owner = self._owner() is not None
         if owner and self._status["triggered"] and not self._status["loaded"]:
             self.allow_allreduce()
-        return (
-            None
-            if self._has_ended()
-            else {"type": "wait", "step": self.id, "owner": owner}
-        )
+        return None if self._has_ended() else {"owner": owner}
+
+    def _outlive_agent(self, step: str, error: Error) -> None:
+        """Starts the step again on the next agent if that is safe, or raises."""
+        member, until = self._owner(), self._terms.restart_deadline()
+        with self._lock:
+            if self.id != step:
+                return
+            if member is None or not (
+                isinstance(error, AgentGone) or self._is_orphan(member)
+            ):
+                raise error
+            with self._final_if_unanswered():
+                if member.id == self._member_id:
+                    member.await_end_of_agent(until)
+                if member.buffers.mean_is_whole:
+                    member.behind = True
+                    raise AgentGone(
+                        f"the agent at {self._agent.path} ended just as a round did, "
+                        "and the others may have committed it",
+                        "step with weight 0 to take on the others' tensors",
+                    )
+                if not self.allow_retries:
+                    raise AgentGone(f"lost the agent at {self._agent.path}")
+                self._start_again(member)
+
+    def _is_orphan(self, member: Member) -> bool:
+        return member.has_lost_agent() or member.id != self._member_id
+
+    def _start_again(self, member: Member) -> None:
+        before = self._status
+        options = {"weight": before["weight"], "require_trigger": not before["loaded"]}
+        status = self._terms.start(member, options, self._scheduled_time)
+        status["began_allreduce"] |= before["began_allreduce"]
+        self._status, self._member_id = status, member.id
+        if before["triggered"] and not before["loaded"]:
+            self._ask("trigger", loaded=False)
 
     @contextmanager
     def _final_if_unanswered(self) -> Iterator[None]:
@@ -260,6 +282,9 @@ class StepControl:
 
     def _make_way(self, limit: float) -> None:
         """Gives up the buffers to the member's next step."""
+        if self._member and not self._has_ended() and self._is_orphan(self._member):
+            self._member.behind |= self._member.buffers.mean_is_whole
+            self._give_up(AgentGone(f"step {self.id} ended with its agent"))
         if not self._has_ended():
             self._take(
                 self._agent.ask({"type": "status", "step": self.id}, limit)["step"]
@@ -278,16 +303,28 @@ class StepControl:
     def _conclude(self) -> Result:
         outcome = self._status["outcome"]
         if self._given_up or outcome["kind"] != "done":
+            error = self._given_up or _error(outcome)
+            if self._member and getattr(error, "kind", None) == "outcome_unknown":
+                self._member.behind = True
             self._member = None
-            raise self._given_up or _error(outcome)
+            raise error
         if self._owner():
             with self._lock, interrupts_deferred():
                 if self._member:
-                    self._member.buffers.copy_out(outcome["number"])
+                    self._member.take_mean(outcome)
                 self._member = None
         members = list(outcome["members"])
         gathered = dict(zip(members, map(bytes, outcome["gathered"]), strict=True))
-        return Result(members, gathered, outcome["number"], outcome["seconds"])
+        return Result(
+            members,
+            gathered,
+            outcome["number"],
+            outcome["seconds"],
+            outcome.get("weight"),
+            outcome["attempt"],
+            dict(zip(members, outcome.get("parents", []), strict=False)),
+            outcome.get("auxiliaries", []),
+        )
 
     def _owner(self) -> Member | None:
         """The member, if this is the control that reads and writes its tensors."""
@@ -303,13 +340,22 @@ class StepControl:
         return self._status
 
     def _ask(self, kind: str, **fields: Any) -> None:
-        request = {"type": kind, "step": self.id, **fields}
-        self._take(self._agent.ask(request, self._terms.answer_limit())["step"])
+        while True:
+            request = {"type": kind, "step": self.id, **fields}
+            try:
+                reply = self._agent.ask(request, self._terms.answer_limit())
+            except Error as error:
+                self._outlive_agent(request["step"], error)
+            else:
+                return self._take(reply["step"])
 
     def _take(self, status: Message) -> None:
         # Replies to two threads may overtake each other, and these facts are final.
-        if not self._has_ended() and (status["loaded"] or not self._status["loaded"]):
-            self._status = status
+        known = self._status
+        current = status["id"] == known["id"] and status["loaded"] >= known["loaded"]
+        if current and not self._has_ended():
+            began = status["began_allreduce"] or known["began_allreduce"]
+            self._status = {**status, "began_allreduce": began}
         for warning in status["warnings"]:
             if warning not in self._warned:
                 self._warned.add(warning)

@@ -13,7 +13,7 @@ class InvalidArgument(Error, ValueError):
 
 
 class AgentUnavailable(Error, ConnectionError):
-    """No agent is at the socket, or the agent stopped answering."""
+    """No agent is at the socket, or the agent stopped answering or ended."""
 
 
 class Cancelled(Error):
@@ -35,7 +35,7 @@ class StepFailed(Error):
 
 
 class Mismatch(StepFailed):
-    """The members' tensors differ in number, name, type or shape."""
+    """The members' tensors differ in number, name, type or shape, or codec."""
 
 
 class NotFinite(StepFailed):

@@ -23,7 +23,7 @@ use crate::output;
 
 const PLAN: &str = "local.json";
 const START_LIMIT: Duration = Duration::from_secs(60);
-const STOP_LIMIT: Duration = Duration::from_secs(5);
+const STOP_LIMIT: Duration = Duration::from_secs(8);
 const POLL: Duration = Duration::from_millis(20);
 
 /// What a later `up` needs to start the same agents again.

@@ -57,6 +57,8 @@ pub struct Buffers {
     pub input: Input,
     output: Arc<Mutex<Arena>>,
     bytes: usize,
+    /// The byte after the mean is a flag for the trainer.
+    pub flagged: bool,
 }
 
 impl Buffers {
@@ -104,6 +106,7 @@ impl Buffers {
             input: Input { arenas, extents },
             output,
             bytes: layout.bytes(),
+            flagged: false,
         })
     }
 
@@ -119,6 +122,15 @@ impl Buffers {
         Window {
             lease: Arc::new(self.output.clone().lock_owned().await),
             range: 0..self.bytes,
+        }
+    }
+
+    /// Marks the mean as whole.
+    pub async fn raise_flag(&self) {
+        if self.flagged
+            && let Some(flag) = self.output.lock().await.bytes_mut().get_mut(self.bytes)
+        {
+            *flag = 1;
         }
     }
 }

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::Duration;
 
-use zwerm_core::averaging::{StepOptions, StepStatus};
+use zwerm_core::averaging::{MemberRole, Resume, StepOptions, StepStatus};
 use zwerm_core::cluster::{MemberId, RunName};
 use zwerm_core::tensor::{Dtype, TensorSpec};
 use zwerm_proto::local::{Attach, PlacedTensor, Reply, Request};
@@ -35,7 +35,7 @@ impl Trainer {
             dtype: Dtype::F32,
             shape: vec![elements as u64],
         };
-        let request = Request::Attach(Attach {
+        let request = Request::Attach(Box::new(Attach {
             run,
             target_group_size: None,
             min_group_size: 2,
@@ -45,7 +45,11 @@ impl Trainer {
                 arena: 1,
                 offset: 0,
             }],
-        });
+            role: MemberRole::Full,
+            bandwidth: None,
+            resume: Resume::default(),
+            flag: false,
+        }));
         match checked(connection.ask(&request, &[mean.as_fd(), tensor.as_fd()])).await? {
             Reply::Attached { member, .. } => Ok(Self {
                 connection,

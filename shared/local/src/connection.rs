@@ -139,6 +139,11 @@ impl Connection {
     pub fn user(&self) -> io::Result<u32> {
         Ok(self.stream.peer_cred()?.uid())
     }
+
+    /// The process that connected, unless it is in a namespace that this one cannot see into.
+    pub fn pid(&self) -> Option<i32> {
+        self.stream.peer_cred().ok()?.pid().filter(|&pid| pid > 0)
+    }
 }
 
 impl AsyncRead for Connection {

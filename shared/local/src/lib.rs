@@ -6,8 +6,10 @@ mod client;
 mod connection;
 pub mod files;
 pub mod paths;
+mod process;
 
 pub use arena::Arena;
 pub use buffers::{Buffers, Input, Window};
 pub use client::Trainer;
 pub use connection::{Connection, Listener};
+pub use process::{Condition, Process};

@@ -1,12 +1,14 @@
-//! A lane: one admitted TLS connection, with no multiplexer on it.
+//! A lane: one admitted connection, with no multiplexer on it.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::AsFd;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use rustix::net::sockopt;
-use tokio::io::BufReader;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
@@ -23,7 +25,60 @@ const READ_BUFFER: usize = 64 << 10;
 /// How much is encrypted before it is handed to the socket.
 const WRITE_BUFFER: usize = 128 << 10;
 
-pub type Lane = TlsStream<BufReader<TcpStream>>;
+type Encrypted = TlsStream<BufReader<TcpStream>>;
+
+pub enum Lane {
+    Encrypted(Box<Encrypted>),
+    /// Admitted over TLS like any other, which both sides then agreed to drop.
+    Plain(TcpStream),
+}
+
+impl Lane {
+    fn socket(&mut self) -> &mut TcpStream {
+        match self {
+            Self::Encrypted(stream) => stream.get_mut().0.get_mut(),
+            Self::Plain(socket) => socket,
+        }
+    }
+
+    fn stream(&mut self) -> Pin<&mut dyn Stream> {
+        match self {
+            Self::Encrypted(stream) => Pin::new(&mut **stream),
+            Self::Plain(socket) => Pin::new(socket),
+        }
+    }
+}
+
+trait Stream: AsyncRead + AsyncWrite + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Unpin> Stream for T {}
+
+impl AsyncRead for Lane {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.get_mut().stream().poll_read(cx, buffer)
+    }
+}
+
+impl AsyncWrite for Lane {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.get_mut().stream().poll_write(cx, bytes)
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.get_mut().stream().poll_flush(cx)
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.get_mut().stream().poll_shutdown(cx)
+    }
+}
 
 /// Sets the options that every connection has. Keep-alives end one whose other side has vanished.
 pub(crate) fn tune(socket: &TcpStream) -> io::Result<()> {
@@ -87,7 +142,7 @@ impl LaneMaker {
 
     async fn admit(
         &self,
-        mut lane: Lane,
+        mut lane: Encrypted,
         direction: Direction,
         class: LaneClass,
     ) -> Result<(Lane, Peer, LaneClass), ConnectError> {
@@ -103,14 +158,50 @@ impl LaneMaker {
             remote,
             local,
         };
-        let (peer, class) = self.admission.run(&mut lane, secured, Some(class)).await?;
-        Ok((lane, peer, class))
+        let (peer, theirs) = self.admission.run(&mut lane, secured, Some(class)).await?;
+        let class = if direction == Direction::Dialled {
+            class
+        } else {
+            theirs
+        };
+        if class == LaneClass::Bulk {
+            // What is unsent when such a lane closes is of no use, and would clog a slow link.
+            sockopt::set_socket_linger(lane.get_ref().0.get_ref(), Some(Duration::ZERO))
+                .map_err(io::Error::from)?;
+            let ours = self.admission.gate.as_ref().map(|gate| gate.hello());
+            if [&ours, &peer.agent]
+                .iter()
+                .all(|hello| hello.as_ref().is_some_and(|hello| hello.plain_lanes))
+            {
+                return Ok((Lane::Plain(drop_tls(lane, direction).await?), peer, class));
+            }
+        }
+        Ok((Lane::Encrypted(Box::new(lane)), peer, class))
+    }
+}
+
+/// TLS reads ahead, so neither side may send a plain byte until the other has stopped reading
+/// through it. The dialler's last encrypted byte says that it has, and a plain one answers.
+async fn drop_tls(mut lane: Encrypted, direction: Direction) -> io::Result<TcpStream> {
+    let bare = |lane| match lane {
+        TlsStream::Client(lane) => BufReader::into_inner(lane.into_inner().0),
+        TlsStream::Server(lane) => BufReader::into_inner(lane.into_inner().0),
+    };
+    if direction == Direction::Dialled {
+        lane.write_u8(0).await?;
+        lane.flush().await?;
+        let mut socket: TcpStream = bare(lane);
+        socket.read_u8().await.map(|_| socket)
+    } else {
+        lane.read_u8().await?;
+        let mut socket = bare(lane);
+        socket.write_u8(0).await.map(|()| socket)
     }
 }
 
 /// Makes another runtime the one that is woken by this lane's socket.
 pub(crate) fn move_to(lane: &mut Lane, runtime: &Handle) -> io::Result<()> {
-    let socket = lane.get_mut().0.get_mut();
+    let socket = lane.socket();
     let copy = socket.as_fd().try_clone_to_owned()?;
     let _inside = runtime.enter();
     *socket = TcpStream::from_std(copy.into())?;
@@ -118,13 +209,9 @@ pub(crate) fn move_to(lane: &mut Lane, runtime: &Handle) -> io::Result<()> {
 }
 
 /// Whether an idle lane has neither been closed nor spoken out of turn.
-pub(crate) fn is_quiet(lane: &Lane) -> bool {
+pub(crate) fn is_quiet(lane: &mut Lane) -> bool {
     let silent = |error: io::Error| error.kind() == io::ErrorKind::WouldBlock;
-    lane.get_ref()
-        .0
-        .get_ref()
-        .try_read(&mut [0])
-        .is_err_and(silent)
+    lane.socket().try_read(&mut [0]).is_err_and(silent)
 }
 
 /// Opens a console's channel to the agent at `address`.

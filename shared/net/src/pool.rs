@@ -128,7 +128,7 @@ impl Pool {
     fn take_idle(&self, node: &NodeName, class: LaneClass) -> Option<Lane> {
         let mut idle = self.idle.lock();
         let lanes = idle.get_mut(&(node.clone(), class))?;
-        std::iter::from_fn(|| lanes.pop()).find(is_quiet)
+        std::iter::from_fn(|| lanes.pop()).find_map(|mut lane| is_quiet(&mut lane).then_some(lane))
     }
 
     /// Tries all addresses at once, so that a dead one costs no time.

@@ -43,6 +43,7 @@ impl Agent {
             instance: rand::random(),
             port: address.port(),
             admission: None,
+            plain_lanes: false,
         }));
         let (endpoint, inbox) =
             Endpoint::start(credential, gate, listener, Handle::current()).unwrap();

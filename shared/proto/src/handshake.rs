@@ -59,6 +59,9 @@ pub struct AgentHello {
     pub port: u16,
     /// Its own entry in the roster, for a peer that has not heard of it yet.
     pub admission: Option<ByteBuf>,
+    /// It would have bulk lanes unencrypted. They are if both sides say so.
+    #[serde(default)]
+    pub plain_lanes: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -4,7 +4,9 @@
 //! connection, which is how a step can be steered from another thread or process.
 
 use serde::{Deserialize, Serialize};
-use zwerm_core::averaging::{MemberStatus, StepChange, StepOptions, StepStatus};
+use zwerm_core::averaging::{
+    MemberRole, MemberStatus, Resume, StepChange, StepOptions, StepStatus,
+};
 use zwerm_core::cluster::{MemberId, MemberName, NodeName, RunName, Span, StepId};
 use zwerm_core::tensor::TensorSpec;
 
@@ -24,7 +26,7 @@ pub enum Request {
     /// The rest of this connection is a console's conversation. There is no reply.
     Console,
     /// Its frame comes with the descriptors of the arenas. The first is for the mean.
-    Attach(Attach),
+    Attach(Box<Attach>),
     Detach,
     Member {
         member: MemberId,
@@ -72,7 +74,19 @@ pub struct Attach {
     pub target_group_size: Option<usize>,
     pub min_group_size: usize,
     pub codec: String,
+    /// An auxiliary member has none, and brings no arenas.
     pub tensors: Vec<PlacedTensor>,
+    #[serde(default)]
+    pub role: MemberRole,
+    /// Of the node's link, such as `200Mbit`, in place of a measurement.
+    #[serde(default)]
+    pub bandwidth: Option<String>,
+    #[serde(default)]
+    pub resume: Resume,
+    /// The byte after the mean is to be set to 1 before the member says that it holds a result. A
+    /// trainer whose agent has died can then tell whether the others may have committed.
+    #[serde(default)]
+    pub flag: bool,
 }
 
 /// A tensor, and where the agent finds its values: contiguous, in row-major order.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use zwerm_core::averaging;
-use zwerm_core::cluster::{self, AttemptId, Event, NodeName, RecordKey, RecordVersion, Role};
+use zwerm_core::cluster::{self, AttemptId, Event, NodeName, RecordKey, RecordVersion, Role, Span};
 
 use crate::command::CommandResult;
 use crate::handshake::Signed;
@@ -92,6 +92,11 @@ pub enum Call {
     Command {
         signed: Signed,
     },
+    /// In place of a lane. With `stuck`, the callee is asked to send its own this way too.
+    Message {
+        message: Box<ServiceMessage>,
+        stuck: bool,
+    },
     #[serde(other)]
     Unknown,
 }
@@ -120,8 +125,14 @@ pub enum Reply {
 pub enum Purpose {
     /// Frames of [`ServiceMessage`] follow, in one direction.
     Messages,
-    /// The raw bytes of a member's part follow, unless its weight is 0. The mean comes back.
+    /// A member's part follows chunk by chunk, unless its weight is 0, and the mean comes back.
+    /// A chunk is its bare values, or a frame of the group's codec.
     Part(PartHeader),
+    /// To measure the opener's link. The other side sends a byte when its own link is free, and
+    /// answers a byte with another. After one more it sends noise until the lane closes.
+    Reserve,
+    /// Noise follows. After that long, its rate in bytes a second comes back as a big-endian u64.
+    Sink { seconds: Span },
     /// Frames of `console::Request` follow, answered by `console::Update`.
     Console,
     #[serde(other)]

@@ -29,6 +29,31 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
         .map_err(|_| format!("\"{text}\" is not a size: write it like 1KB, 256MiB or 1.5GB"))
 }
 
+/// `200Mbit`, `1 Gbit/s`, `50Mbps` or `25MB/s`, in bytes a second. A bare number could mean either.
+pub fn parse_bandwidth(text: &str) -> Result<u64, String> {
+    let text = text.trim();
+    let rate = text.strip_suffix("/s").unwrap_or(text);
+    let in_bits = ["bits", "bit", "Bit", "bps", "b"]
+        .iter()
+        .find_map(|unit| rate.strip_suffix(unit));
+    let bytes = match in_bits {
+        Some(bits) => parse_size(&format!("{bits}B")).map(|bits| bits / 8).ok(),
+        None => parse_size(rate).ok().filter(|_| rate.ends_with('B')),
+    };
+    bytes.filter(|&bytes| bytes > 0).ok_or_else(|| {
+        format!("\"{text}\" is not a bandwidth: write it like 200Mbit, 1Gbit/s or 25MB/s")
+    })
+}
+
+/// As links are sold: `940 Mbit/s`, `9.4 Gbit/s`.
+pub fn show_bandwidth(bytes: u64) -> String {
+    match bytes as f64 * 8e-6 {
+        megabits @ 999.5.. => format!("{:.1} Gbit/s", megabits / 1e3),
+        megabits @ 9.95.. => format!("{megabits:.0} Mbit/s"),
+        megabits => format!("{megabits:.1} Mbit/s"),
+    }
+}
+
 pub fn show_size(bytes: u64) -> String {
     ByteSize(bytes).display().si().to_string()
 }
@@ -88,6 +113,23 @@ pub fn decode_text(bytes: &[u8]) -> Result<String, String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_bandwidth_says_whether_it_is_in_bits() {
+        for text in [
+            "200Mbit",
+            " 200 Mbit/s",
+            "200mbps",
+            "0.2Gb/s",
+            "25MB/s",
+            "25 MB",
+        ] {
+            assert_eq!(parse_bandwidth(text), Ok(25_000_000), "{text}");
+        }
+        for text in ["200", "200M", "0Mbit", "-1Gbit", "fast"] {
+            assert!(parse_bandwidth(text).is_err(), "{text}");
+        }
+    }
 
     #[test]
     fn times_are_read_as_people_write_them() {

@@ -35,6 +35,7 @@ impl Gate for OpenGate {
             instance: self.0,
             port: 0,
             admission: None,
+            plain_lanes: false,
         }
     }
 

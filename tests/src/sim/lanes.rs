@@ -31,29 +31,21 @@ pub struct Transfer {
 
 impl Transfer {
     pub fn start(exchange: Exchange, input: &[u8]) -> Self {
-        let reducers: Vec<_> = (0..exchange.group.seats.len())
-            .filter(|&r| !exchange.slice(r).is_empty())
-            .collect();
+        let reduces = !exchange.slice(exchange.rank).is_empty();
+        let own = (reduces && exchange.has_tensors(exchange.rank)).then_some(exchange.rank);
+        let reducers: Vec<_> = exchange.reducers().chain(own).collect();
         let mut transfer = Self {
             mean: vec![0xff; input.len()],
-            traffic: Traffic {
-                owed: exchange.owed(),
-                ..Traffic::default()
-            },
+            traffic: exchange.traffic(),
             outbox: Vec::new(),
             parts: BTreeMap::new(),
             missing: reducers.len(),
             exchange,
         };
         for rank in reducers {
-            let bytes = input[transfer.exchange.slice(rank)].to_vec();
-            transfer.post(
-                rank,
-                Payload::Part {
-                    weight: transfer.exchange.weight,
-                    bytes,
-                },
-            );
+            let bytes = transfer.through_codec(rank, input[transfer.exchange.slice(rank)].to_vec());
+            let weight = transfer.exchange.weight;
+            transfer.post(rank, Payload::Part { weight, bytes });
         }
         transfer
     }
@@ -65,8 +57,16 @@ impl Transfer {
                 self.traffic.received += bytes.len() as u64;
                 self.traffic.owed[parcel.from].parts = 0;
                 self.parts.insert(parcel.from, (weight, bytes));
-                if self.parts.len() == self.exchange.group.seats.len() {
-                    return self.reduce().err().map(Err);
+                let ranks = 0..self.exchange.group.seats.len();
+                if self.parts.len()
+                    < ranks
+                        .filter(|&rank| self.exchange.has_tensors(rank))
+                        .count()
+                {
+                    return None;
+                }
+                if let Err(fault) = self.reduce() {
+                    return Some(Err(fault));
                 }
             }
             Payload::Mean(bytes) => {
@@ -80,8 +80,10 @@ impl Transfer {
     }
 
     fn reduce(&mut self) -> Result<(), Fault> {
-        let weights: Vec<_> = self.parts.values().map(|(weight, _)| *weight).collect();
+        let weight = |rank| self.parts.get(&rank).map_or(0.0, |(weight, _)| *weight);
+        let weights: Vec<_> = (0..self.exchange.group.seats.len()).map(weight).collect();
         let reducer = self.exchange.reducer(&weights)?;
+        self.traffic.weight = Some(reducer.total);
         let slice = self.exchange.slice(self.exchange.rank);
         let mut mean = vec![0; slice.len()];
         for chunk in self.exchange.chunks(self.exchange.rank) {
@@ -90,8 +92,27 @@ impl Transfer {
             let parts: Vec<_> = reducer.contributors().iter().map(part).collect();
             reducer.reduce(&chunk, &parts, &mut mean[range])?;
         }
-        (0..weights.len()).for_each(|rank| self.post(rank, Payload::Mean(mean.clone())));
+        let mean = self.through_codec(self.exchange.rank, mean);
+        for rank in std::mem::take(&mut self.parts).into_keys() {
+            self.post(rank, Payload::Mean(mean.clone()));
+        }
         Ok(())
+    }
+
+    /// What the other end gets of values of the slice that `rank` reduces.
+    fn through_codec(&self, rank: usize, mut bytes: Vec<u8>) -> Vec<u8> {
+        let (codec, start) = (self.exchange.schema.codec, self.exchange.slice(rank).start);
+        for chunk in self
+            .exchange
+            .chunks(rank)
+            .filter(|chunk| codec.packs(chunk.dtype))
+        {
+            let values = &mut bytes[chunk.range.start - start..chunk.range.end - start];
+            let (mut errors, mut frame) = (vec![0; values.len() / chunk.dtype.size()], Vec::new());
+            codec.encode(chunk.dtype, values, &mut errors, &mut frame);
+            codec.decode(chunk.dtype, &frame, values);
+        }
+        bytes
     }
 
     fn post(&mut self, rank: usize, payload: Payload) {

@@ -5,19 +5,19 @@ use zwerm_core::cluster::Span;
 
 use super::scenario::{Rng, up_to};
 
+#[derive(Default)]
 pub struct Network {
     pub delay: Span,
     pub loss: f64,
     pub cuts: Vec<(u32, u32)>,
+    pub stalls: Vec<(u32, u32)>,
+    /// By node. Nothing can dial one, so two of them have no connection.
+    pub clients: Vec<bool>,
 }
 
 impl Network {
     pub fn is_cut(&self, from: usize, to: usize) -> bool {
-        from != to
-            && self
-                .cuts
-                .iter()
-                .any(|(a, b)| a & (1 << from) != 0 && b & (1 << to) != 0)
+        from != to && (blocks(&self.cuts, from, to) || (self.clients[from] && self.clients[to]))
     }
 
     /// After what delays a message arrives: not at all, once or twice.
@@ -31,11 +31,18 @@ impl Network {
 
     /// A lane makes up for loss, but not for a cut.
     pub fn lane(&self, rng: &mut Rng, from: usize, to: usize) -> Option<Span> {
-        (!self.is_cut(from, to)).then(|| self.latency(rng))
+        let stalls = from != to && blocks(&self.stalls, from, to);
+        (!stalls && !self.is_cut(from, to)).then(|| self.latency(rng))
     }
 
     fn latency(&self, rng: &mut Rng) -> Span {
         let straggler = if rng.random_bool(0.03) { 6.0 } else { 1.0 };
         up_to(rng, self.delay * straggler)
     }
+}
+
+fn blocks(masks: &[(u32, u32)], from: usize, to: usize) -> bool {
+    masks
+        .iter()
+        .any(|(a, b)| a & (1 << from) != 0 && b & (1 << to) != 0)
 }

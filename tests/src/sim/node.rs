@@ -1,8 +1,10 @@
 //! One life of one simulated agent: the real machines, wired as the agent wires them, on a clock
 //! of its own.
 
+use std::sync::Arc;
+
 use rand::RngExt;
-use zwerm_core::averaging::{Averaging, Config, MemberCard, commit};
+use zwerm_core::averaging::{Averaging, Config, MemberCard, MemberRole, commit};
 use zwerm_core::cluster::{
     Announcement, Board, Detector, DetectorConfig, Incarnation, Moment, NodeId, Span, Version,
 };
@@ -11,6 +13,8 @@ use super::scenario::{Rng, up_to};
 use super::trainer::Trainer;
 
 pub type Cards = Announcement<Vec<MemberCard>>;
+
+const GOSSIP_LIMIT: usize = 8;
 
 /// A clock that starts anywhere, and runs up to a tenth fast or slow.
 pub struct Clock {
@@ -47,7 +51,7 @@ impl Node {
         rng: &mut Rng,
         world: Span,
         (index, life): (usize, u64),
-        trainers: usize,
+        trainers: &[MemberRole],
         commit_rule: commit::Rule,
     ) -> Self {
         let name = format!("n{index}").parse().expect("a valid name");
@@ -68,7 +72,13 @@ impl Node {
         Self {
             averaging: Averaging::new(clock.read(world), id.clone(), config),
             detector: Detector::new(clock.read(world), DetectorConfig::default()),
-            trainers: (0..trainers).map(|_| Trainer::default()).collect(),
+            trainers: trainers
+                .iter()
+                .map(|&role| Trainer {
+                    role,
+                    ..Trainer::default()
+                })
+                .collect(),
             frozen_until: Span::ZERO,
             wakes: None,
             board: Board::default(),
@@ -78,9 +88,15 @@ impl Node {
         }
     }
 
-    pub fn announce(&mut self) -> Cards {
+    /// Its own members, and in a small cluster what it knows of the others', as gossip would.
+    pub fn announce(&mut self, now: Moment) -> Arc<[Cards]> {
+        let gossips = self.board.nodes().count() < GOSSIP_LIMIT;
+        let others = self.board.nodes().filter(|_| gossips);
+        let others: Vec<_> = others
+            .flat_map(|node| self.board.news_of(now, node, None))
+            .collect();
         self.counter += 1;
-        Announcement {
+        let own = Announcement {
             node: self.id.name.clone(),
             topic: "members".to_owned(),
             version: Version {
@@ -90,14 +106,22 @@ impl Node {
             age: Span::ZERO,
             lifetime: Span::secs(60),
             body: self.averaging.cards(),
-        }
+        };
+        others.into_iter().chain([own]).collect()
     }
 
     /// A heartbeat, which here always carries its sender's members.
-    pub fn hear(&mut self, now: Moment, from: &NodeId, cards: Cards) {
+    pub fn hear(&mut self, now: Moment, from: &NodeId, news: &[Cards]) {
         self.detector.heard(now, from);
-        if self.board.merge(now, cards.clone()) {
-            self.averaging.cards_changed(now, from, cards.body);
+        for cards in news.iter().filter(|cards| cards.node != self.id.name) {
+            if self.board.merge(now, cards.clone()) {
+                let node = NodeId {
+                    name: cards.node.clone(),
+                    incarnation: cards.version.incarnation,
+                };
+                self.detector.expect(now, &node);
+                self.averaging.cards_changed(now, &node, cards.body.clone());
+            }
         }
     }
 

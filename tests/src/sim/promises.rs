@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::AddAssign;
 
 use zwerm_core::averaging::commit::Standing;
-use zwerm_core::averaging::{Exchange, Outcome, Round, Stage, StepStatus, Wait, WaitKind};
+use zwerm_core::averaging::{Exchange, Outcome, Round, Schema, Stage, StepStatus, Wait, WaitKind};
 use zwerm_core::cluster::{AttemptId, MemberId, MemberName, Moment, NodeId};
-use zwerm_core::tensor::{Dtype, Layout};
+use zwerm_core::tensor::{Codec, Dtype, Layout};
 
-use super::trainer::Stepping;
+use super::faults::Trouble;
+use super::trainer::{Stepping, values};
 
 pub type Violation = String;
 
@@ -33,6 +34,13 @@ pub struct Tally {
     pub cancels: u64,
     pub timeouts: u64,
     pub failures: u64,
+    /// Commits of a group in which two members could not speak to each other.
+    pub commits_across_cuts: u64,
+    pub assisted_commits: u64,
+    /// Times that a node was avoided, for its lanes or for coming and going.
+    pub bans: u64,
+    /// The troubles during which a round was committed.
+    pub worked_through: BTreeSet<Trouble>,
 }
 
 impl AddAssign for Tally {
@@ -44,6 +52,10 @@ impl AddAssign for Tally {
         self.cancels += other.cancels;
         self.timeouts += other.timeouts;
         self.failures += other.failures;
+        self.commits_across_cuts += other.commits_across_cuts;
+        self.assisted_commits += other.assisted_commits;
+        self.bans += other.bans;
+        self.worked_through.extend(other.worked_through);
     }
 }
 
@@ -61,6 +73,7 @@ struct AttemptRecord {
     endings: BTreeMap<MemberId, Standing>,
     /// Every member that any member gave up on.
     lost: BTreeSet<MemberName>,
+    has_cuts: bool,
     result: Option<Vec<u8>>,
 }
 
@@ -98,6 +111,14 @@ impl Promises {
         record.seats = seats
             .map(|seat| (seat.ticket.member.clone(), seat.name.clone()))
             .collect();
+        record.has_cuts = exchange
+            .group
+            .seats
+            .iter()
+            .any(|seat| !seat.cut_from.is_empty());
+        if !exchange.has_tensors(exchange.rank) {
+            return Ok(());
+        }
         let (tensors, gather) = (step.tensors.clone(), step.gather.clone());
         let contribution = Contribution {
             weight: step.weight,
@@ -170,7 +191,7 @@ impl Promises {
         status: &StepStatus,
         step: &Stepping,
         mean: Option<&[u8]>,
-        layout: &Layout,
+        schema: &Schema,
     ) -> Result<(), Violation> {
         let id = &step.id;
         let cancelled = matches!(status.outcome, Some(Outcome::Cancelled { .. }));
@@ -187,7 +208,7 @@ impl Promises {
             Some(Outcome::Done(round)) => {
                 self.tally.commits += 1;
                 let mean = mean.ok_or_else(|| format!("step {id} is done without an exchange"))?;
-                self.check_result(round, mean, layout)?;
+                self.check_result(round, mean, schema)?;
             }
             Some(Outcome::Cancelled { .. }) => self.tally.cancels += 1,
             Some(Outcome::TimedOut { .. }) => self.tally.timeouts += 1,
@@ -201,7 +222,7 @@ impl Promises {
         &mut self,
         round: &Round,
         mean: &[u8],
-        layout: &Layout,
+        Schema { layout, codec }: &Schema,
     ) -> Result<(), Violation> {
         let attempt = &round.attempt;
         let record = self.attempts.entry(attempt.clone()).or_default();
@@ -214,13 +235,33 @@ impl Promises {
         let gathered = round.gathered.iter().map(|bytes| &bytes[..]);
         let whole = gathered.eq(record.given.values().map(|given| &given.gather[..]));
         promise!(whole, "{attempt} garbled the gathered data");
-        let expected = record
-            .result
-            .get_or_insert_with(|| plain_mean(&record.given, layout));
+        let weight: f64 = record.given.values().map(|given| given.weight).sum();
         promise!(
-            mean == expected,
+            round.weight == Some(weight),
+            "{attempt} gives the weight {:?} for {weight}",
+            round.weight
+        );
+        self.tally.commits_across_cuts += u64::from(record.has_cuts);
+        self.tally.assisted_commits += u64::from(!round.auxiliaries.is_empty());
+        if let Some(result) = &record.result {
+            promise!(mean == result, "{attempt} has two results");
+            return Ok(());
+        }
+        let expected = plain_mean(&record.given, layout);
+        // A codec rounds twice, each time by half a step of values up to 128.
+        let near = |(got, exact): (f64, f64)| (got - exact).abs() <= 1.01;
+        let right = match codec {
+            Codec::None => mean == expected,
+            _ => values(layout, mean)
+                .into_iter()
+                .zip(values(layout, &expected))
+                .all(near),
+        };
+        promise!(
+            right,
             "{attempt} committed something other than the weighted mean"
         );
+        record.result = Some(mean.to_vec());
         Ok(())
     }
 }

@@ -3,15 +3,21 @@
 use std::sync::Arc;
 
 use rand::RngExt;
-use zwerm_core::averaging::MemberSpec;
+use zwerm_core::averaging::{MemberRole, MemberSpec};
 use zwerm_core::cluster::Span;
-use zwerm_core::tensor::{Dtype, TensorSpec};
+use zwerm_core::tensor::{Codec, Dtype, Layout, TensorSpec};
+
+use super::Crowd;
+use super::faults::{Fault, TROUBLES, Trouble, chaos, two_of};
 
 /// Named, so that a seed means the same run whatever `rand` makes its default.
 pub type Rng = rand::rngs::Xoshiro256PlusPlus;
 
 /// Faults and awkward trainers are confined to the start of a run. After it, all must recover.
 pub const STORM: Span = Span::secs(12);
+/// The longest that a trainer takes between two steps.
+pub const COMPUTE: Span = Span::millis(900);
+pub const LASTING: Span = Span::secs(55);
 
 pub fn up_to(rng: &mut Rng, limit: Span) -> Span {
     limit * rng.random::<f64>()
@@ -23,25 +29,19 @@ pub enum Weather {
     Calm,
     /// One node dies in the middle of telling its groupmates something.
     OneCrash,
-    /// Loss, crashes, restarts, freezes and partitions together.
+    /// Loss, and several troubles together.
     Chaos,
-}
-
-#[derive(Clone, Debug)]
-pub enum Fault {
-    Crash(usize),
-    Restart(usize),
-    Freeze(usize, Span),
-    /// Nothing passes from a node of the first set to one of the second. Sets are bit masks.
-    Cut(u32, u32),
-    Heal,
+    /// One trouble, on these nodes, that goes on for `LASTING`. The others must work through it.
+    Lasting(Trouble, (usize, usize)),
+    /// As `Calm`, with trainers that carry each result into their next step, for that many rounds.
+    Mixing(u64),
 }
 
 #[derive(Debug)]
 pub struct Scenario {
     pub weather: Weather,
-    /// How many trainers each node has.
-    pub trainers: Vec<usize>,
+    /// Those of each node.
+    pub trainers: Vec<Vec<MemberRole>>,
     pub spec: MemberSpec,
     pub delay: Span,
     pub loss: f64,
@@ -54,75 +54,95 @@ pub struct Scenario {
 
 impl Scenario {
     pub fn draw(rng: &mut Rng) -> Self {
-        let weather = match rng.random_range(0..10) {
+        let weather = match rng.random_range(0..12) {
             0 => Weather::Calm,
             1..5 => Weather::OneCrash,
+            5..7 => return Self::lasting(rng),
             _ => Weather::Chaos,
         };
         let nodes = rng.random_range(2..=6);
-        let trainers: Vec<_> = (0..nodes)
-            .map(|_| 1 + usize::from(rng.random_bool(0.15)))
-            .collect();
-        let members = trainers.iter().sum();
-        let target = rng.random_bool(0.4).then(|| rng.random_range(2..=members));
-        let spec = MemberSpec {
-            run: "sim".parse().expect("a valid name"),
-            layout: Arc::new(tensors(rng).try_into().expect("a valid layout")),
-            target,
-            min: rng.random_range(1..=2),
-        };
-        let chaos = weather == Weather::Chaos;
+        let mut trainers = vec![vec![MemberRole::Full]; nodes];
+        for (index, roles) in trainers.iter_mut().enumerate() {
+            match rng.random_range(0..20) {
+                0..3 => roles.push(MemberRole::Full),
+                3..5 => roles.push(MemberRole::Auxiliary),
+                5..9 if index >= 2 => roles[0] = MemberRole::Client,
+                9 if index >= 2 => roles[0] = MemberRole::Auxiliary,
+                _ => {}
+            }
+        }
+        let members = trainers
+            .iter()
+            .flatten()
+            .filter(|role| **role != MemberRole::Auxiliary)
+            .count();
+        let mut scenario = Self::calm(trainers, tensors(rng));
+        scenario.spec.target = rng.random_bool(0.4).then(|| rng.random_range(2..=members));
+        scenario.spec.min = rng.random_range(1..=2);
+        if rng.random_bool(0.3) {
+            scenario.spec.schema.codec = Codec::ALL[rng.random_range(1..4)];
+        }
+        if weather == Weather::Chaos {
+            scenario.loss = [0.0, 0.02, 0.25][rng.random_range(0..3)];
+            scenario.faults = chaos(rng, nodes);
+        }
         Self {
             weather,
-            trainers,
-            spec,
             delay: Span::millis([1, 20, 150][rng.random_range(0..3)]),
-            loss: if chaos {
-                [0.0, 0.02, 0.25][rng.random_range(0..3)]
-            } else {
-                0.0
-            },
             mischief: [0.0, 0.03, 0.12][rng.random_range(0..3)],
-            faults: if chaos {
-                faults(rng, nodes)
-            } else {
-                Vec::new()
-            },
             doomed: (weather == Weather::OneCrash)
                 .then(|| (rng.random_range(0..nodes), rng.random_range(0..5 * members))),
+            ..scenario
+        }
+    }
+
+    pub fn crowd(crowd: Crowd) -> Self {
+        let trainers = vec![vec![MemberRole::Full; crowd.members_per_node]; crowd.nodes];
+        let layout = Layout::vector(Dtype::F32, 16).expect("a valid layout");
+        let mut scenario = Self::calm(trainers, layout);
+        scenario.spec.target = Some(crowd.group_size);
+        Self {
+            weather: Weather::Mixing(crowd.rounds),
+            ..scenario
+        }
+    }
+
+    fn lasting(rng: &mut Rng) -> Self {
+        let nodes = rng.random_range(4..=6);
+        let (trouble, pair) = (
+            TROUBLES[rng.random_range(0..TROUBLES.len())],
+            two_of(rng, nodes),
+        );
+        let at = Span::secs(3) + up_to(rng, Span::secs(2));
+        Self {
+            weather: Weather::Lasting(trouble, pair),
+            faults: trouble.faults(pair, at, LASTING),
+            ..Self::calm(vec![vec![MemberRole::Full]; nodes], tensors(rng))
+        }
+    }
+
+    fn calm(trainers: Vec<Vec<MemberRole>>, layout: Layout) -> Self {
+        Self {
+            weather: Weather::Calm,
+            trainers,
+            spec: MemberSpec::new("sim".parse().expect("a valid name"), Arc::new(layout)),
+            delay: Span::millis(20),
+            loss: 0.0,
+            mischief: 0.0,
+            faults: Vec::new(),
+            doomed: None,
         }
     }
 }
 
 /// Mostly small, which one member reduces; sometimes large enough to be cut into slices.
-fn tensors(rng: &mut Rng) -> Vec<TensorSpec> {
+fn tensors(rng: &mut Rng) -> Layout {
     let doubles = if rng.random_bool(0.2) { 8_300 } else { 3 };
     let tensor = |(dtype, elements): (Dtype, u64)| TensorSpec {
         name: dtype.to_string(),
         dtype,
         shape: vec![elements],
     };
-    [(Dtype::F32, rng.random_range(1..40)), (Dtype::F64, doubles)]
-        .map(tensor)
-        .into()
-}
-
-fn faults(rng: &mut Rng, nodes: usize) -> Vec<(Span, Fault)> {
-    let mut faults = vec![(STORM, Fault::Heal)];
-    for _ in 0..rng.random_range(1..=4) {
-        let (at, lasts) = (up_to(rng, STORM), up_to(rng, Span::secs(9)));
-        let (node, side) = (rng.random_range(0..nodes), rng.random_range(1..1 << nodes));
-        match rng.random_range(0..5) {
-            0 => faults.push((at, Fault::Crash(node))),
-            1 => faults.extend([(at, Fault::Crash(node)), (at + lasts, Fault::Restart(node))]),
-            2 => faults.push((at, Fault::Freeze(node, lasts))),
-            3 => faults.extend([(at, Fault::Cut(1 << node, side)), (at + lasts, Fault::Heal)]),
-            _ => faults.extend([
-                (at, Fault::Cut(side, !side)),
-                (at, Fault::Cut(!side, side)),
-                (at + lasts, Fault::Heal),
-            ]),
-        }
-    }
-    faults
+    let tensors = [(Dtype::F32, rng.random_range(1..40)), (Dtype::F64, doubles)].map(tensor);
+    Vec::from(tensors).try_into().expect("a valid layout")
 }

@@ -1,15 +1,19 @@
 //! The agent's shell, simulated: it feeds one node's machines, and carries out their outputs.
 
+use rand::RngExt;
 use zwerm_core::averaging::commit::Standing;
-use zwerm_core::averaging::{Message, Outcome, Output, Rejection, StepChange};
+use zwerm_core::averaging::{
+    MemberRole, MemberSpec, Message, Outcome, Output, Rejection, Resume, StepChange, StepOptions,
+    StepStatus,
+};
 use zwerm_core::cluster::{DetectorConfig, Moment, Span};
 
 use super::lanes::{Parcel, Transfer};
 use super::node::Node;
 use super::promises::{Violation, promise, step_is_sound};
-use super::scenario::{STORM, up_to};
+use super::scenario::{COMPUTE, STORM, Weather, up_to};
 use super::surroundings::{Input, Surroundings, index_of};
-use super::trainer::{Act, Stepping, draw_acts, draw_options, draw_tensors};
+use super::trainer::{Act, Stepping, Trainer, draw_acts, draw_options, draw_tensors};
 
 impl Surroundings {
     pub fn feed(
@@ -20,19 +24,20 @@ impl Surroundings {
         input: Input,
     ) -> Result<(), Violation> {
         match input {
-            Input::Beat => {
+            Input::Beat(beat) => {
                 node.detector.watch(now, |_| true, Span::ZERO);
                 node.detector.tick(now);
-                self.broadcast(index, &Input::Heartbeat(node.id.clone(), node.announce()));
-                self.later(
-                    index,
-                    node,
-                    DetectorConfig::default().heartbeat,
-                    Input::Beat,
-                );
+                if beat == 0 {
+                    self.broadcast(
+                        index,
+                        &Input::Heartbeat(node.id.clone(), node.announce(now)),
+                    );
+                }
+                let pause = DetectorConfig::default().heartbeat * 0.25;
+                self.later(index, node, pause, Input::Beat((beat + 1) % 4));
             }
             Input::Tick => {}
-            Input::Heartbeat(from, cards) => node.hear(now, &from, cards),
+            Input::Heartbeat(from, cards) => node.hear(now, &from, &cards),
             Input::Message(from, message) => {
                 self.log(format_args!(
                     "n{index} hears from {}: {message:?}",
@@ -42,6 +47,14 @@ impl Surroundings {
             }
             Input::Parcel(parcel) => self.unpack(index, node, now, parcel),
             Input::Closed(name) => node.detector.gone(&name, "its connection closed"),
+            Input::Left(from) => node.detector.left(&from),
+            Input::Trainer(trainer, act)
+                if node.trainers[trainer].frozen_until > self.now
+                    && !matches!(act, Act::SeenFrozen(_)) =>
+            {
+                let delay = node.trainers[trainer].frozen_until - self.now;
+                self.later(index, node, delay, Input::Trainer(trainer, act));
+            }
             Input::Trainer(trainer, act) => {
                 self.log(format_args!("n{index}'s trainer {trainer}: {act:?}"));
                 self.act(index, node, now, trainer, act)?;
@@ -82,9 +95,24 @@ impl Surroundings {
         let mut next = Vec::new();
         match (act, trainer.member.clone(), &mut trainer.step) {
             (Act::Attach, None, _) => {
-                let card = machine
-                    .attach(now, self.scenario.spec.clone())
-                    .map_err(refused)?;
+                let of_run = self.scenario.spec.clone();
+                let spec = MemberSpec {
+                    role: trainer.role,
+                    bandwidth: self
+                        .rng
+                        .random_bool(0.7)
+                        .then(|| self.rng.random_range(1..100)),
+                    resume: self
+                        .memories
+                        .get(&(index, which))
+                        .cloned()
+                        .unwrap_or_default(),
+                    ..match trainer.role {
+                        MemberRole::Auxiliary => MemberSpec::auxiliary(of_run.run),
+                        _ => of_run,
+                    }
+                };
+                let card = machine.attach(now, spec).map_err(refused)?;
                 trainer.member = Some(card.id);
                 next.push((Span::millis(500), Act::Step));
             }
@@ -94,12 +122,25 @@ impl Surroundings {
                 } else {
                     0.0
                 };
-                let options = draw_options(&mut self.rng, mischief);
+                let mut options = draw_options(&mut self.rng, mischief);
+                let drawn = (
+                    draw_tensors(&mut self.rng, &self.scenario.spec.schema.layout, mischief),
+                    options.weight,
+                );
+                let given = trainer.carried.clone().unwrap_or(drawn);
+                options.weight = given.1;
+                trainer.first.get_or_insert_with(|| given.clone());
+                if trainer.role == MemberRole::Auxiliary {
+                    options = StepOptions {
+                        weight: 0.0,
+                        ..StepOptions::default()
+                    };
+                }
                 let step = idle.insert(Stepping {
                     id: machine
                         .start(now, &member, options.clone())
                         .map_err(refused)?,
-                    tensors: draw_tensors(&mut self.rng, &self.scenario.spec.layout, mischief),
+                    tensors: given.0,
                     weight: options.weight,
                     gather: options.gather.into_vec(),
                     loaded: !options.require_trigger,
@@ -107,8 +148,14 @@ impl Surroundings {
                     cancelled: false,
                     deadline: options.timeout.map(|timeout| now + timeout),
                     after_storm: self.now > self.calm_from,
+                    started: self.now,
                 });
                 next = draw_acts(&mut self.rng, step, self.scenario.delay, mischief);
+                if trainer.role == MemberRole::Auxiliary
+                    || matches!(self.scenario.weather, Weather::Mixing(_))
+                {
+                    next.retain(|(_, act)| !matches!(act, Act::Reweigh(..)));
+                }
             }
             (Act::Permit(id), _, Some(step)) if step.id == id => {
                 machine.trigger(now, &id, false).map_err(refused)?;
@@ -134,7 +181,13 @@ impl Surroundings {
                     .cancel(now, &id, scope, "its trainer")
                     .map_err(refused)?;
             }
+            (Act::SeenFrozen(frozen), Some(member), _)
+                if frozen == (trainer.frozen_until > self.now) =>
+            {
+                machine.trainer_frozen(now, &member, frozen);
+            }
             (Act::Detach, Some(member), _) => {
+                self.memories.remove(&(index, which));
                 machine.detach(now, &member, "went away");
                 trainer.member = None;
                 next.push((up_to(&mut self.rng, Span::secs(2)), Act::Attach));
@@ -149,8 +202,14 @@ impl Surroundings {
 
     /// Carries out the node's outputs, and says whether it lived through that.
     pub fn drain(&mut self, index: usize, node: &mut Node) -> Result<bool, Violation> {
+        let now = node.clock.read(self.now);
         while let Some(output) = node.averaging.poll() {
             match output {
+                Output::Survey { .. } => return Err("small tensors had a link measured".to_owned()),
+                Output::Note { kind, text } => {
+                    self.log(format_args!("n{index} notes: {text}"));
+                    self.promises.tally.bans += u64::from(kind == "node_avoided");
+                }
                 Output::Send { to, message } => {
                     if self.dies_before(index, &message) {
                         return Ok(false);
@@ -162,7 +221,10 @@ impl Surroundings {
                     );
                 }
                 Output::CardsChanged => {
-                    self.broadcast(index, &Input::Heartbeat(node.id.clone(), node.announce()));
+                    self.broadcast(
+                        index,
+                        &Input::Heartbeat(node.id.clone(), node.announce(now)),
+                    );
                 }
                 Output::Exchange(exchange) => {
                     let member = Some(exchange.member());
@@ -223,18 +285,51 @@ impl Surroundings {
                                 ))
                             });
                     let (which, step, trainer) = found.ok_or("a step ended twice")?;
-                    let mean = trainer.transfer.take().map(|transfer| transfer.mean);
-                    let layout = &self.scenario.spec.layout;
-                    self.promises
-                        .step_finished(&status, &step, mean.as_deref(), layout)?;
-                    let done = matches!(status.outcome, Some(Outcome::Done(_)));
-                    trainer.recovered |= done && step.after_storm;
-                    let compute = up_to(&mut self.rng, Span::millis(900));
-                    self.later(index, node, compute, Input::Trainer(which, Act::Step));
+                    if let Some(pause) = self.retire((index, which), trainer, &status, &step)? {
+                        self.later(index, node, pause, Input::Trainer(which, Act::Step));
+                    }
                 }
             }
         }
         Ok(true)
+    }
+
+    /// Checks how a step ended. Returns how long the trainer computes, if it steps again.
+    fn retire(
+        &mut self,
+        who: (usize, usize),
+        trainer: &mut Trainer,
+        status: &StepStatus,
+        step: &Stepping,
+    ) -> Result<Option<Span>, Violation> {
+        let mean = trainer.transfer.take().map(|transfer| transfer.mean);
+        if trainer.role == MemberRole::Auxiliary {
+            return Ok(Some(Span::millis(1)));
+        }
+        self.promises
+            .step_finished(status, step, mean.as_deref(), &self.scenario.spec.schema)?;
+        self.lasted(who.0, status, step)?;
+        if let Some(Outcome::Done(round)) = &status.outcome {
+            trainer.recovered |= step.after_storm;
+            trainer.rounds += 1;
+            let (name, parent) = (Some(status.member.clone()), Some(round.attempt.clone()));
+            self.memories.insert(
+                who,
+                Resume {
+                    name,
+                    round: round.number,
+                    parent,
+                    behind: false,
+                },
+            );
+            if let Weather::Mixing(rounds) = self.scenario.weather {
+                trainer.carried = mean.zip(round.weight);
+                if trainer.rounds == rounds {
+                    return Ok(None);
+                }
+            }
+        }
+        Ok(Some(up_to(&mut self.rng, COMPUTE)))
     }
 
     fn dies_before(&mut self, index: usize, message: &Message) -> bool {

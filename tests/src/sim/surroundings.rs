@@ -1,26 +1,31 @@
 //! What lies between the nodes: the queue of events, the network, and the one generator.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use zwerm_core::averaging::Message;
+use zwerm_core::averaging::{Message, Resume};
 use zwerm_core::cluster::{NodeId, NodeName, Span};
 
+use super::faults::Fault;
 use super::lanes::Parcel;
 use super::network::Network;
 use super::node::{Cards, Node};
 use super::promises::Promises;
-use super::scenario::{Fault, Rng, Scenario};
+use super::scenario::{Rng, Scenario};
 use super::trainer::Act;
 
 #[derive(Clone)]
 pub enum Input {
-    Beat,
+    /// The detector is ticked four times for each heartbeat.
+    Beat(u8),
     Tick,
-    Heartbeat(NodeId, Cards),
+    Heartbeat(NodeId, Arc<[Cards]>),
     Message(NodeId, Box<Message>),
     Parcel(Parcel),
     /// The connection to a node that crashed has closed.
     Closed(NodeName),
+    /// A node has said that it is stopping.
+    Left(NodeId),
     Trainer(usize, Act),
 }
 
@@ -41,6 +46,8 @@ pub struct Surroundings {
     pub promises: Promises,
     /// When the last fault is over.
     pub calm_from: Span,
+    /// By node and trainer: what outlasts an agent.
+    pub memories: BTreeMap<(usize, usize), Resume>,
     pub trace: bool,
 }
 

@@ -1,9 +1,9 @@
 //! A simulated trainer: it steps again and again, and now and then does something awkward.
 
 use rand::RngExt;
-use zwerm_core::averaging::{CancelScope, StepOptions};
+use zwerm_core::averaging::{CancelScope, MemberRole, StepOptions};
 use zwerm_core::cluster::{MemberId, Moment, Span, StepId};
-use zwerm_core::tensor::{Dtype, Layout};
+use zwerm_core::tensor::Layout;
 
 use super::lanes::{Parcel, Transfer};
 use super::scenario::{Rng, up_to};
@@ -18,17 +18,25 @@ pub enum Act {
     Reweigh(StepId, f64),
     Cancel(StepId, CancelScope),
     Detach,
+    /// Its agent notices that it is frozen, or no longer is.
+    SeenFrozen(bool),
 }
 
 #[derive(Default)]
 pub struct Trainer {
+    pub role: MemberRole,
     pub member: Option<MemberId>,
+    pub frozen_until: Span,
     pub step: Option<Stepping>,
     pub transfer: Option<Transfer>,
     /// Parcels for an exchange that has not started here yet.
     pub parked: Vec<Parcel>,
     /// It has committed a round that it began after the storm.
     pub recovered: bool,
+    pub rounds: u64,
+    /// The tensors and the weight of its first step, and of its next if it carries them on.
+    pub first: Option<(Vec<u8>, f64)>,
+    pub carried: Option<(Vec<u8>, f64)>,
 }
 
 /// What the trainer itself knows of its step, to hold the machine to.
@@ -43,6 +51,8 @@ pub struct Stepping {
     /// On its own node's clock.
     pub deadline: Option<Moment>,
     pub after_storm: bool,
+    /// In world time.
+    pub started: Span,
 }
 
 pub fn draw_options(rng: &mut Rng, mischief: f64) -> StepOptions {
@@ -66,13 +76,8 @@ pub fn draw_options(rng: &mut Rng, mischief: f64) -> StepOptions {
 pub fn draw_tensors(rng: &mut Rng, layout: &Layout, mischief: f64) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(layout.bytes());
     for chunk in layout.chunks(0..layout.bytes(), layout.bytes().next_multiple_of(8)) {
-        for _ in 0..chunk.range.len() / chunk.dtype.size() {
-            let value = rng.random::<i8>();
-            match chunk.dtype {
-                Dtype::F64 => bytes.extend(f64::from(value).to_le_bytes()),
-                _ => bytes.extend(f32::from(value).to_le_bytes()),
-            }
-        }
+        let values = (0..chunk.range.len() / chunk.dtype.size()).map(|_| rng.random::<i8>().into());
+        bytes.extend(chunk.dtype.bytes_of(values));
     }
     if rng.random_bool(mischief) {
         let word = rng.random_range(0..bytes.len() / 8) * 8;
@@ -100,4 +105,11 @@ pub fn draw_acts(rng: &mut Rng, step: &Stepping, delay: Span, mischief: f64) -> 
         }
     }
     acts
+}
+
+pub fn values(layout: &Layout, bytes: &[u8]) -> Vec<f64> {
+    let chunks = layout.chunks(0..layout.bytes(), layout.bytes().next_multiple_of(8));
+    chunks
+        .flat_map(|chunk| chunk.dtype.values(&bytes[chunk.range]))
+        .collect()
 }

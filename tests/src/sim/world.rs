@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use rand::{RngExt, SeedableRng};
-use zwerm_core::averaging::commit;
-use zwerm_core::cluster::{NodeId, Span};
+use rand::RngExt;
+use zwerm_core::averaging::{MemberRole, commit};
+use zwerm_core::cluster::{DetectorConfig, NodeId, Span};
 
+use super::faults::Fault;
 use super::network::Network;
 use super::node::Node;
 use super::promises::{Promises, Tally, Violation, promise};
-use super::scenario::{Fault, Rng, STORM, Scenario, up_to};
+use super::scenario::{Rng, STORM, Scenario, Weather, up_to};
 use super::surroundings::{Event, Input, Surroundings};
-use super::trainer::Act;
+use super::trainer::{Act, Trainer, values};
 
 /// By this time every trainer must have committed a round that it began after the last fault.
 const RECOVERY_LIMIT: Span = Span::secs(200);
@@ -24,9 +25,7 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(seed: u64, rule: commit::Rule, trace: bool) -> Self {
-        let mut rng = Rng::seed_from_u64(seed);
-        let scenario = Scenario::draw(&mut rng);
+    pub fn new(rng: Rng, scenario: Scenario, rule: commit::Rule, trace: bool) -> Self {
         if trace {
             println!("{scenario:?}");
         }
@@ -38,13 +37,19 @@ impl World {
             network: Network {
                 delay: scenario.delay,
                 loss: scenario.loss,
-                cuts: Vec::new(),
+                clients: scenario
+                    .trainers
+                    .iter()
+                    .map(|roles| roles[..] == [MemberRole::Client])
+                    .collect(),
+                ..Network::default()
             },
             scenario,
             queue: BTreeMap::new(),
             queued: 0,
             promises: Promises::default(),
             calm_from: faults.iter().map(|(at, _)| *at).fold(STORM, Span::max),
+            memories: BTreeMap::new(),
             trace,
         };
         let boots = (0..nodes.len()).map(|index| (Span::ZERO, Fault::Restart(index)));
@@ -59,7 +64,7 @@ impl World {
         }
     }
 
-    pub fn run(mut self) -> Result<Tally, Violation> {
+    pub fn run(&mut self) -> Result<Tally, Violation> {
         while let Some(((at, _), event)) = self.around.queue.pop_first() {
             self.around.now = at;
             self.around.promises.tally.events += 1;
@@ -67,13 +72,13 @@ impl World {
                 self.around.network.loss = 0.0;
             }
             match event {
-                Event::Fault(fault) => self.strike(fault),
+                Event::Fault(fault) => self.strike(fault)?,
                 Event::Input(index, life, input) => {
                     self.deliver(index, life, input)
                         .map_err(|broken| format!("at {at}: {broken}"))?;
                 }
             }
-            if at > self.around.calm_from && self.has_recovered() {
+            if self.is_over() {
                 break;
             }
             let weather = self.around.scenario.weather;
@@ -82,21 +87,65 @@ impl World {
                 "no recovery by {at}, long after {weather:?} weather"
             );
         }
-        Ok(self.around.promises.tally)
+        Ok(self.around.promises.tally.clone())
     }
 
-    fn has_recovered(&self) -> bool {
-        let trainers = || self.nodes.iter().flatten().flat_map(|node| &node.trainers);
-        trainers().count() < self.around.scenario.spec.min || trainers().all(|t| t.recovered)
+    /// For [`Weather::Mixing`].
+    pub fn distance_from_the_mean(&self) -> f64 {
+        let layout = &self.around.scenario.spec.schema.layout;
+        let (mut sums, mut total) = (vec![0.0; layout.bytes()], 0.0);
+        for (tensors, weight) in self.trainers().filter_map(|trainer| trainer.first.as_ref()) {
+            sums.iter_mut()
+                .zip(values(layout, tensors))
+                .for_each(|(sum, value)| *sum += weight * value);
+            total += weight;
+        }
+        let distance = |trainer: &Trainer| {
+            let (tensors, _) = trainer.carried.as_ref()?;
+            let each = values(layout, tensors).into_iter().zip(&sums);
+            each.map(|(value, sum)| (value - sum / total).abs())
+                .reduce(f64::max)
+        };
+        self.trainers()
+            .map(|trainer| distance(trainer).unwrap_or(f64::INFINITY))
+            .fold(0.0, f64::max)
     }
 
-    fn strike(&mut self, fault: Fault) {
+    /// Those that have tensors.
+    fn trainers(&self) -> impl Iterator<Item = &Trainer> {
+        let all = self.nodes.iter().flatten().flat_map(|node| &node.trainers);
+        all.filter(|trainer| trainer.role != MemberRole::Auxiliary)
+    }
+
+    fn is_over(&self) -> bool {
+        let Surroundings {
+            scenario,
+            now,
+            calm_from,
+            promises,
+            ..
+        } = &self.around;
+        if let Weather::Mixing(rounds) = scenario.weather {
+            return promises.tally.commits
+                == rounds * scenario.trainers.iter().map(Vec::len).sum::<usize>() as u64;
+        }
+        let can_reduce = || {
+            self.trainers()
+                .any(|trainer| trainer.role == MemberRole::Full)
+        };
+        now > calm_from
+            && (self.trainers().count() < scenario.spec.min
+                || !can_reduce()
+                || self.trainers().all(|t| t.recovered))
+    }
+
+    fn strike(&mut self, fault: Fault) -> Result<(), Violation> {
         let around = &mut self.around;
         around.log(format_args!("{fault:?}"));
         match fault {
             Fault::Crash(index) => {
                 let Some(node) = self.nodes[index].take() else {
-                    return;
+                    return Ok(());
                 };
                 // A killed process closes its connections. A machine that loses power does not.
                 if around.rng.random_bool(0.7) {
@@ -104,12 +153,48 @@ impl World {
                 }
                 around.promises.crashed(node.id);
             }
+            Fault::Stop(index) => {
+                if let Some(mut node) = self.nodes[index].take() {
+                    let now = node.clock.read(around.now);
+                    for member in node
+                        .trainers
+                        .iter()
+                        .filter_map(|trainer| trainer.member.as_ref())
+                    {
+                        node.averaging
+                            .detach(now, member, "left: its agent was stopped");
+                    }
+                    around.drain(index, &mut node)?;
+                    around.broadcast(index, &Input::Left(node.id.clone()));
+                    around.promises.crashed(node.id);
+                }
+            }
+            Fault::KillTrainer(index) => {
+                around.after(
+                    Span::ZERO,
+                    Event::Input(index, None, Input::Trainer(0, Act::Detach)),
+                );
+            }
+            Fault::FreezeTrainer(index, lasts) => {
+                if let Some(node) = &mut self.nodes[index] {
+                    node.trainers[0].frozen_until = around.now + lasts;
+                    around.calm_from = around.calm_from.max(around.now + lasts);
+                    let seen = |frozen| Input::Trainer(0, Act::SeenFrozen(frozen));
+                    around.later(
+                        index,
+                        node,
+                        DetectorConfig::default().down_after,
+                        seen(true),
+                    );
+                    around.later(index, node, lasts, seen(false));
+                }
+            }
             Fault::Restart(index) if self.nodes[index].is_none() => {
                 self.lives += 1;
-                let (who, trainers) = ((index, self.lives), around.scenario.trainers[index]);
+                let (who, trainers) = ((index, self.lives), &around.scenario.trainers[index]);
                 let node = Node::boot(&mut around.rng, around.now, who, trainers, self.rule);
-                around.later(index, &node, Span::ZERO, Input::Beat);
-                for trainer in 0..trainers {
+                around.later(index, &node, Span::ZERO, Input::Beat(0));
+                for trainer in 0..node.trainers.len() {
                     let delay = up_to(&mut around.rng, Span::millis(300));
                     around.later(index, &node, delay, Input::Trainer(trainer, Act::Attach));
                 }
@@ -123,8 +208,10 @@ impl World {
                 }
             }
             Fault::Cut(from, to) => around.network.cuts.push((from, to)),
-            Fault::Heal => around.network.cuts.clear(),
+            Fault::Stall(from, to) => around.network.stalls.push((from, to)),
+            Fault::Heal => (around.network.cuts, around.network.stalls) = Default::default(),
         }
+        Ok(())
     }
 
     fn deliver(
@@ -160,7 +247,6 @@ impl World {
         if alive {
             return around.inspect(index, node, now);
         }
-        self.strike(Fault::Crash(index));
-        Ok(())
+        self.strike(Fault::Crash(index))
     }
 }

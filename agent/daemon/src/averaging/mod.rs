@@ -2,7 +2,12 @@
 
 mod exchange;
 mod journal;
+mod lifecycle;
+mod meter;
 mod pipes;
+mod reduction;
+mod supplies;
+mod survey;
 mod trainer;
 
 use std::collections::{BTreeSet, HashMap};
@@ -12,25 +17,31 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
+use zwerm_core::averaging::commit::Standing;
 use zwerm_core::averaging::{
-    Averaging, Config, MemberCard, MemberSpec, Message, Output, Rejection, StepOptions, StepStatus,
+    Averaging, MemberCard, MemberSpec, Message, Output, Rejection, StepOptions, StepStatus,
 };
-use zwerm_core::cluster::{HealthChange, Level, MemberId, Moment, NodeId, NodeName, Span, StepId};
+use zwerm_core::cluster::{
+    HealthChange, Level, MemberId, Moment, NodeId, NodeName, Span, StepId, list,
+};
 use zwerm_local::Buffers;
 use zwerm_net::Channel;
 use zwerm_proto::frame::Encoding::Cbor;
-use zwerm_proto::peer::{Announcement, PartHeader, ServiceMessage, topic};
-use zwerm_proto::units::show_size;
+use zwerm_proto::peer::{Announcement, Purpose, ServiceMessage, topic};
+use zwerm_proto::units::{show_bandwidth, show_size};
 use zwerm_proto::{Failure, FailureKind};
 
 use self::journal::Journal;
 use self::pipes::{Pipe, Switchboard};
+use self::supplies::Supplies;
+use self::survey::Surveyor;
 pub use self::trainer::TrainerSession;
 use crate::clock;
 use crate::cluster::{Cluster, Service};
+use crate::settings::Settings;
 
 struct Attachment {
-    buffers: Arc<Buffers>,
+    supplies: Arc<Supplies>,
     exchange: Option<AbortOnDropHandle<()>>,
     /// The number of the last start that its trainer made or abandoned, and the step if one began.
     latest: Option<(u64, Option<StepId>)>,
@@ -42,13 +53,19 @@ struct Inner {
     journal: Journal,
     /// When the timer task will next wake by itself.
     alarm: Option<Moment>,
+    survey: Option<AbortOnDropHandle<()>>,
+    /// The agent is stopping, and takes no more members.
+    leaving: bool,
 }
 
 pub struct AveragingService {
     this: Weak<Self>,
     cluster: Arc<Cluster>,
     bulk: Handle,
+    /// This node's link as its settings declare it, in bytes a second.
+    bandwidth: Option<u64>,
     switchboard: Switchboard,
+    surveyor: Surveyor,
     inner: Mutex<Inner>,
     alarm_moved: Notify,
     /// Wakes all who wait for a step when one finishes, or is triggered from elsewhere.
@@ -80,23 +97,30 @@ pub fn to_failure(rejection: Rejection) -> Failure {
 }
 
 impl AveragingService {
-    pub fn start(cluster: Arc<Cluster>, config: Config, bulk: Handle) -> Arc<Self> {
+    pub fn start(cluster: Arc<Cluster>, settings: &Settings, bulk: Handle) -> Arc<Self> {
         let inner = Inner {
-            machine: Averaging::new(clock::now(), cluster.node.clone(), config),
+            machine: Averaging::new(clock::now(), cluster.node.clone(), settings.averaging),
             attachments: HashMap::new(),
             journal: Journal::new(cluster.events.clone()),
             alarm: None,
+            survey: None,
+            leaving: false,
         };
         let service = Arc::new_cyclic(|this| Self {
             this: this.clone(),
             cluster,
             bulk,
+            bandwidth: settings.bandwidth,
             switchboard: Switchboard::default(),
+            surveyor: Surveyor::default(),
             inner: Mutex::new(inner),
             alarm_moved: Notify::new(),
             steps_changed: Notify::new(),
         });
         tokio::spawn(service.clone().keep_time());
+        for run in &settings.assist {
+            tokio::spawn(service.clone().assist(run.clone()));
+        }
         service
     }
 
@@ -131,31 +155,34 @@ impl AveragingService {
     /// group formed afterwards overlooks anyone.
     pub async fn attach(
         self: &Arc<Self>,
-        spec: MemberSpec,
-        buffers: Arc<Buffers>,
+        mut spec: MemberSpec,
+        buffers: Option<Arc<Buffers>>,
     ) -> Result<Membership, Failure> {
         self.cluster.acquainted().await;
-        let size = show_size(spec.layout.bytes() as u64);
+        self.check_staying()?;
+        spec.bandwidth = spec.bandwidth.or(self.bandwidth);
+        let manner = match (spec.bytes(), spec.resume.name.is_some()) {
+            (0, _) => "as an auxiliary".to_owned(),
+            (bytes, false) => format!("with {} of tensors", show_size(bytes)),
+            (_, true) => "again, after its agent restarted".to_owned(),
+        };
         let card = self.command(|machine, now| machine.attach(now, spec))?;
         self.inner.lock().attachments.insert(
             card.id.clone(),
             Attachment {
-                buffers,
+                supplies: Arc::new(Supplies::new(buffers)),
                 exchange: None,
                 latest: None,
             },
         );
-        let text = format!(
-            "{} joined run {} with {size} of tensors",
-            card.name, card.run
-        );
+        let text = format!("{} joined run {} {manner}", card.name, card.run);
         self.cluster
             .events
             .log(Level::Info, "member_attached", text);
         let membership = Membership {
             service: self.clone(),
             card,
-            parting: "left: its trainer is gone",
+            parting: lifecycle::TRAINER_GONE,
         };
         self.cluster.tell_all(topic::MEMBERS).await;
         Ok(membership)
@@ -167,6 +194,7 @@ impl AveragingService {
         options: StepOptions,
         number: Option<u64>,
     ) -> Result<StepStatus, Failure> {
+        self.check_staying()?;
         if number.is_some()
             && self
                 .with_latest(member, |latest| latest.as_ref().map(|l| l.0))
@@ -238,14 +266,16 @@ impl AveragingService {
         self.cluster.mark_stale();
     }
 
-    pub fn accept_part(&self, from: NodeId, header: PartHeader, channel: Channel) {
-        self.switchboard
-            .deliver(from, header, Pipe::Lane(Box::new(channel)));
-    }
-
-    pub fn detach_all(&self) {
-        for card in self.drive(|machine, _| machine.cards()) {
-            self.detach(&card, "left: its agent was stopped");
+    /// A channel that is not for averaging is closed.
+    pub fn accept(&self, from: NodeId, purpose: Purpose, channel: Channel) {
+        match purpose {
+            Purpose::Part(header) => {
+                self.switchboard
+                    .deliver(from, header, Pipe::Lane(Box::new(channel)))
+            }
+            Purpose::Reserve => drop(self.bulk.spawn(self.surveyor.clone().lend(channel))),
+            Purpose::Sink { seconds } => drop(self.bulk.spawn(survey::sink(channel, seconds))),
+            _ => {}
         }
     }
 
@@ -262,24 +292,51 @@ impl AveragingService {
     fn carry_out(&self, inner: &mut Inner, output: Output) {
         match output {
             Output::Send { to, message } => {
-                self.cluster.send(&to, ServiceMessage::Averaging(message))
+                let message = ServiceMessage::Averaging(message);
+                match inner.machine.is_client(&to) {
+                    true => self.cluster.send_by_call(&to, message, false),
+                    false => self.cluster.send(&to, message),
+                }
             }
+            Output::Survey { helpers } => {
+                let service = self.this.upgrade().filter(|_| !helpers.is_empty());
+                let task = service.map(|service| tokio::spawn(service.survey(helpers)));
+                inner.survey = task.map(AbortOnDropHandle::new);
+            }
+            Output::Note { kind, text } => self.cluster.events.log(Level::Warning, kind, text),
             Output::Exchange(plan) => {
+                // The two would share the link, and the figure would be wrong.
+                if !plan.is_small() && inner.survey.take().is_some() {
+                    inner.machine.surveyed(clock::now(), None);
+                }
                 if let Some((attachment, service)) = inner
                     .attachments
                     .get_mut(plan.member())
                     .zip(self.this.upgrade())
                 {
                     let task =
-                        tokio::spawn(exchange::run(service, plan, attachment.buffers.clone()));
+                        tokio::spawn(exchange::run(service, plan, attachment.supplies.clone()));
                     attachment.exchange = Some(AbortOnDropHandle::new(task));
                 }
             }
             Output::AttemptEnded {
-                member, run, fault, ..
+                member,
+                run,
+                attempt,
+                standing,
+                fault,
+                ..
             } => {
                 if let Some(attachment) = inner.attachments.get_mut(&member) {
                     attachment.exchange = None;
+                    attachment.supplies = Arc::new(
+                        attachment
+                            .supplies
+                            .following(standing == Standing::Committed),
+                    );
+                }
+                if standing == Standing::Aborted {
+                    self.switchboard.clear(&attempt);
                 }
                 fault.inspect(|fault| inner.journal.attempt_failed(&run, fault));
             }
@@ -294,6 +351,28 @@ impl AveragingService {
                 self.cluster.spread();
             }
         }
+    }
+
+    async fn survey(self: Arc<Self>, helpers: Vec<NodeName>) {
+        let (service, with) = (self.clone(), list(&helpers));
+        let measuring = async move { service.surveyor.measure(&service.cluster, helpers).await };
+        let rate = match AbortOnDropHandle::new(self.bulk.spawn(measuring)).await {
+            Ok(Ok(rate)) => Some(rate),
+            Ok(Err(error)) => {
+                tracing::info!("the link could not be measured with {with}: {error}");
+                None
+            }
+            Err(_) => None,
+        };
+        if let Some(rate) = rate {
+            let text = format!(
+                "{} measured its link at {}, with {with}",
+                self.cluster.node.name,
+                show_bandwidth(rate)
+            );
+            self.cluster.events.log(Level::Info, "link_measured", text);
+        }
+        self.drive(|machine, now| machine.surveyed(now, rate));
     }
 
     async fn keep_time(self: Arc<Self>) {
@@ -326,12 +405,15 @@ impl Service for AveragingService {
 
     fn announced(&self, said: &Announcement) {
         if said.topic == topic::MEMBERS
-            && let Ok(cards) = Cbor.decode(&said.body)
+            && let Ok(cards) = Cbor.decode::<Vec<MemberCard>>(&said.body)
         {
             let node = NodeId {
                 name: said.node.clone(),
                 incarnation: said.version.incarnation,
             };
+            if !cards.is_empty() {
+                self.cluster.expect(&node);
+            }
             self.drive(|machine, now| machine.cards_changed(now, &node, cards));
         }
     }

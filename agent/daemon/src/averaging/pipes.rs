@@ -1,15 +1,18 @@
 //! The two-way pipe between a contributor and a reducer, and how it finds its reducer.
 
 use std::collections::HashMap;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, DuplexStream};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use zwerm_core::averaging::MAX_GROUP;
 use zwerm_core::cluster::{AttemptId, Moment, NodeId, Span};
+use zwerm_local::Window;
 use zwerm_net::Channel;
 use zwerm_proto::peer::PartHeader;
 
+use super::meter::Meter;
+use super::supplies::Supplies;
 use crate::clock;
 
 /// The most reducers for which pipes are waiting. A pipe for a further one is closed.
@@ -17,28 +20,18 @@ const MAX_DESKS: usize = 4_096;
 /// A pipe is closed if its reducer has not come for it by then.
 const UNCLAIMED: Span = Span::secs(30);
 
-pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
-impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
-
 pub enum Pipe {
     Lane(Box<Channel>),
-    /// Between two members of this agent.
-    Memory(DuplexStream),
+    Memory(Neighbour),
 }
 
-impl Pipe {
-    pub fn stream(&mut self) -> &mut dyn Stream {
-        match self {
-            Self::Lane(channel) => &mut channel.lane,
-            Self::Memory(stream) => stream,
-        }
-    }
-
-    pub fn release(self) {
-        if let Self::Lane(channel) = self {
-            channel.release();
-        }
-    }
+/// A contributor on the reducer's own agent.
+pub struct Neighbour {
+    pub supplies: Arc<Supplies>,
+    pub meter: Meter,
+    /// Its buffer for this slice, for as long as it stays in the attempt.
+    pub mean: Weak<Mutex<Window>>,
+    pub done: oneshot::Sender<()>,
 }
 
 pub struct Arrival {
@@ -93,6 +86,11 @@ impl Switchboard {
             .or_default()
             .receiver
             .take()
+    }
+
+    /// Closes the pipes that came for an attempt which has ended here.
+    pub fn clear(&self, attempt: &AttemptId) {
+        self.desks.lock().retain(|(of, _), _| of != attempt);
     }
 
     /// Clears the desks that are done with, or that nobody came for.

@@ -3,11 +3,12 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use zwerm_core::averaging::{CancelScope, MemberSpec, Rejection, StepStatus};
-use zwerm_core::cluster::clean;
+use tokio_util::task::AbortOnDropHandle;
+use zwerm_core::averaging::{CancelScope, MemberRole, MemberSpec, Outcome, Rejection, StepStatus};
 use zwerm_core::tensor::Layout;
-use zwerm_local::{Arena, Buffers};
-use zwerm_proto::local::{Attach, Reply, Request, WAIT_LIMIT};
+use zwerm_local::{Arena, Buffers, Process};
+use zwerm_proto::local::{Attach, PlacedTensor, Reply, Request, WAIT_LIMIT};
+use zwerm_proto::units::parse_bandwidth;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::{AveragingService, Membership, to_failure};
@@ -16,26 +17,49 @@ const TRAINER: &str = "its trainer";
 
 pub struct TrainerSession {
     service: Arc<AveragingService>,
+    pid: Option<i32>,
     membership: Option<Membership>,
+    watch: Option<AbortOnDropHandle<()>>,
 }
 
 impl TrainerSession {
-    pub fn new(service: Arc<AveragingService>) -> Self {
+    pub fn new(service: Arc<AveragingService>, pid: Option<i32>) -> Self {
         Self {
             service,
+            pid,
             membership: None,
+            watch: None,
         }
     }
 
+    /// What goes wrong because the agent is stopping is put down to that, so that the trainer
+    /// waits for the next agent.
     pub async fn answer(
+        &mut self,
+        request: Request,
+        descriptors: Vec<OwnedFd>,
+    ) -> Result<Reply, Failure> {
+        let reply = self.carry_out(request, descriptors).await;
+        let in_vain = match &reply {
+            Ok(Reply::Step { step }) => matches!(step.outcome, Some(Outcome::Cancelled { .. })),
+            other => other.is_err(),
+        };
+        if in_vain {
+            self.service.check_staying()?;
+        }
+        reply
+    }
+
+    async fn carry_out(
         &mut self,
         request: Request,
         descriptors: Vec<OwnedFd>,
     ) -> Result<Reply, Failure> {
         let service = &self.service;
         let step = match request {
-            Request::Attach(attach) => return self.attach(attach, descriptors).await,
+            Request::Attach(attach) => return self.attach(*attach, descriptors).await,
             Request::Detach => {
+                self.watch = None;
                 if let Some(mut membership) = self.membership.take() {
                     membership.parting = "was closed by its trainer";
                 }
@@ -101,52 +125,73 @@ impl TrainerSession {
         attach: Attach,
         descriptors: Vec<OwnedFd>,
     ) -> Result<Reply, Failure> {
-        let wrong = |cause: &dyn std::fmt::Display| FailureKind::Usage.because(cause);
         if self.membership.is_some() {
-            return Err(wrong(&"a connection attaches one member at a time"));
+            return Err(wrong("a connection attaches one member at a time"));
         }
-        if attach.codec != "none" {
-            return Err(wrong(&format!(
-                "this agent has no codec \"{}\": it has only \"none\"",
-                clean(&attach.codec)
-            )));
-        }
-        // The first arena is for the mean, so a tensor that claims to lie in it lies nowhere.
-        let places: Vec<_> = attach
-            .tensors
-            .iter()
-            .map(|t| (t.arena.wrapping_sub(1), t.offset))
-            .collect();
-        let specs: Vec<_> = attach
-            .tensors
-            .into_iter()
-            .map(|tensor| tensor.spec)
-            .collect();
-        let layout = Arc::new(Layout::try_from(specs).map_err(|error| wrong(&error))?);
-        let mut arenas = descriptors
-            .into_iter()
-            .map(|file| Arena::open(file).map_err(|error| wrong(&error)));
-        let output = arenas
-            .next()
-            .ok_or_else(|| wrong(&"no shared memory came with the request"))??;
-        let buffers = Buffers::new(&layout, output, arenas.collect::<Result<_, _>>()?, places);
-        let buffers = Arc::new(buffers.map_err(|error| wrong(&error))?);
-
-        let offsets = layout.ranges().iter().map(|range| range.start).collect();
-        let spec = MemberSpec {
-            run: attach.run,
-            layout,
-            target: attach.target_group_size,
-            min: attach.min_group_size,
+        let codec = attach.codec.parse().map_err(wrong)?;
+        let (mut spec, buffers, offsets) = match attach.role {
+            MemberRole::Auxiliary if attach.tensors.is_empty() => {
+                (MemberSpec::auxiliary(attach.run), None, Vec::new())
+            }
+            MemberRole::Auxiliary => return Err(wrong("an auxiliary member has no tensors")),
+            _ => {
+                let (layout, mut buffers) = map_tensors(attach.tensors, descriptors)?;
+                buffers.flagged = attach.flag;
+                let offsets = layout.ranges().iter().map(|range| range.start).collect();
+                (
+                    MemberSpec::new(attach.run, Arc::new(layout)),
+                    Some(Arc::new(buffers)),
+                    offsets,
+                )
+            }
         };
+        (spec.schema.codec, spec.role, spec.resume) = (codec, attach.role, attach.resume);
+        (spec.target, spec.min) = (attach.target_group_size, attach.min_group_size);
+        spec.bandwidth = attach
+            .bandwidth
+            .as_deref()
+            .map(parse_bandwidth)
+            .transpose()
+            .map_err(wrong)?;
+
+        let process = self.pid.and_then(|pid| Process::open(pid).ok());
         let card = &self
             .membership
             .insert(self.service.attach(spec, buffers).await?)
             .card;
+        let watch =
+            process.map(|process| self.service.clone().watch_trainer(card.clone(), process));
+        self.watch = watch.map(tokio::spawn).map(AbortOnDropHandle::new);
         Ok(Reply::Attached {
             member: card.id.clone(),
             name: card.name.clone(),
             offsets,
         })
     }
+}
+
+fn map_tensors(
+    tensors: Vec<PlacedTensor>,
+    descriptors: Vec<OwnedFd>,
+) -> Result<(Layout, Buffers), Failure> {
+    // The first arena is for the mean, so a tensor that claims to lie in it lies nowhere.
+    let places: Vec<_> = tensors
+        .iter()
+        .map(|t| (t.arena.wrapping_sub(1), t.offset))
+        .collect();
+    let specs: Vec<_> = tensors.into_iter().map(|tensor| tensor.spec).collect();
+    let layout = Layout::try_from(specs).map_err(wrong)?;
+    let mut arenas = descriptors
+        .into_iter()
+        .map(|file| Arena::open(file).map_err(wrong));
+    let output = arenas
+        .next()
+        .ok_or_else(|| wrong("no shared memory came with the request"))??;
+    let buffers =
+        Buffers::new(&layout, output, arenas.collect::<Result<_, _>>()?, places).map_err(wrong)?;
+    Ok((layout, buffers))
+}
+
+fn wrong(cause: impl std::fmt::Display) -> Failure {
+    FailureKind::Usage.because(cause)
 }

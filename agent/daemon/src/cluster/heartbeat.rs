@@ -16,6 +16,8 @@ use crate::clock;
 /// In a cluster too large for all to watch all, a node watches this many on each side of it in
 /// the roster, beside those that it works with.
 const RING_REACH: usize = 8;
+/// Silence is judged this many times between two heartbeats, so that a verdict is not late.
+const TICKS: u32 = 4;
 const RECONCILE_EVERY: Span = Span::secs(10);
 /// How long a console's first picture waits for the slowest node.
 const POLL_LIMIT: Duration = Duration::from_millis(500);
@@ -62,7 +64,6 @@ impl Cluster {
         let mut reconciled = clock::now();
         loop {
             self.choose_watched();
-            self.judge(|detector| detector.tick(clock::now()));
             let watched = self.state.lock().watched.clone();
             for node in watched
                 .into_iter()
@@ -82,7 +83,10 @@ impl Cluster {
                     tokio::spawn(self.clone().reconcile(node.clone()));
                 }
             }
-            clock::sleep(self.config.heartbeat).await;
+            for _ in 0..TICKS {
+                self.judge(|detector| detector.tick(clock::now()));
+                clock::sleep(self.config.heartbeat * (1.0 / f64::from(TICKS))).await;
+            }
         }
     }
 

@@ -22,6 +22,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 use zwerm_core::cluster::{
     Board, Detector, DetectorConfig, HealthChange, Level, NodeId, NodeName, NodeState, NodeSummary,
+    Span,
 };
 use zwerm_net::{Credential, Endpoint, Inbox, Peer};
 use zwerm_proto::Failure;
@@ -104,7 +105,7 @@ impl Cluster {
             &folder,
             credential.clone(),
             incarnation,
-            listen.port(),
+            (listen.port(), settings.plain_lanes),
             events.clone(),
         )?;
         let roster = Arc::new(roster);
@@ -227,7 +228,7 @@ impl Cluster {
             Call::Events { after } => Reply::Events {
                 events: self.events.after(after),
             },
-            Call::Command { .. } | Call::Unknown => Reply::Unknown,
+            Call::Command { .. } | Call::Message { .. } | Call::Unknown => Reply::Unknown,
         }
     }
 
@@ -246,6 +247,15 @@ impl Cluster {
         .await;
         self.save();
         self.events.close();
+    }
+
+    /// See [`Detector::expect`].
+    pub fn expect(&self, node: &NodeId) {
+        self.judge(|detector| detector.expect(clock::now(), node));
+    }
+
+    pub fn down_after(&self) -> Span {
+        self.config.down_after
     }
 
     fn services(&self) -> impl Iterator<Item = &Arc<dyn Service>> {

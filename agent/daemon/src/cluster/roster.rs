@@ -72,7 +72,7 @@ impl Roster {
         folder: &StateDir,
         credential: Credential,
         incarnation: Incarnation,
-        port: u16,
+        (port, plain_lanes): (u16, bool),
         events: Arc<EventLog>,
     ) -> Result<Self> {
         let roster = Self {
@@ -82,6 +82,7 @@ impl Roster {
                 instance: rand::random(),
                 port,
                 admission: None,
+                plain_lanes,
             },
             events,
             records: Mutex::default(),

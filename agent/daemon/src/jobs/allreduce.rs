@@ -100,12 +100,11 @@ impl Allreduce {
         // The operator named these nodes, so a mean of fewer would be the wrong answer.
         let (run, size) = (job.id.as_str().parse()?, job.nodes.len());
         let spec = MemberSpec {
-            run,
-            layout: Arc::new(layout),
             target: Some(size),
             min: size,
+            ..MemberSpec::new(run, Arc::new(layout))
         };
-        let mut membership = averaging.attach(spec, buffers.clone()).await?;
+        let mut membership = averaging.attach(spec, Some(buffers.clone())).await?;
         membership.parting = "left: its job has ended";
         let options = StepOptions {
             timeout: job.timeout,

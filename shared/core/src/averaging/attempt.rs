@@ -5,17 +5,15 @@ use std::sync::Arc;
 use super::commit::{Mate, Move, Standing, Verdict};
 use super::config::{RESEND, SILENCE};
 use super::context::Context;
+use super::member::Member;
 use super::messages::{Report, Ticket};
 use super::status::Blocker;
+use super::transfer::Transfer;
 use super::{
-    Exchange, Fault, FaultKind, Group, MAX_GROUP, Message, Output, Round, Timer, Traffic, WaitKind,
-    partition,
+    Cut, Exchange, Fault, FaultKind, Group, MAX_GROUP, MemberRole, Message, Output, Round, Seat,
+    Timer, Traffic, WaitKind, partition,
 };
-use crate::cluster::{MemberName, Moment, RunName, Span, list};
-use crate::tensor::Layout;
-
-/// A broken lane is nearly always a symptom. The cause is given this long to arrive.
-const LANE_GRACE: Span = Span::millis(300);
+use crate::cluster::{MemberName, Moment, NodeId, Span, list};
 
 /// How an attempt ended.
 pub(super) enum Ending {
@@ -28,33 +26,43 @@ pub(super) enum Ending {
 struct Peer {
     standing: Standing,
     heard: Moment,
+    moved: u64,
     lost: Option<Fault>,
-}
-
-struct Transfer {
-    began: Moment,
-    /// When a byte last moved.
-    moved_at: Moment,
-    traffic: Traffic,
-    broken: Option<(Fault, Moment)>,
 }
 
 pub(super) struct Attempt {
     pub group: Arc<Group>,
     rank: usize,
+    /// Its weight is filled in when it starts.
+    exchange: Exchange,
+    /// The bytes that this member sends and receives if no weight is 0.
+    pub expected: u64,
     /// By rank, this member included.
     peers: Vec<Peer>,
     transfer: Option<Transfer>,
+    /// The sum of the weights.
+    weight: Option<f64>,
+    /// This agent has been paused, so the others may have given up on it.
+    wary: bool,
     resend_at: Moment,
     ending: Option<Ending>,
 }
 
 impl Attempt {
-    /// `None` if the group has no seat for that ticket, or its slices do not fit the layout.
-    pub fn join(now: Moment, group: Arc<Group>, ticket: &Ticket, layout: &Layout) -> Option<Self> {
+    /// `None` if the group has no seat for that ticket, or its slices do not fit the tensors.
+    pub fn join(now: Moment, group: Arc<Group>, ticket: &Ticket, member: &Member) -> Option<Self> {
         let rank = group.seats.iter().position(|seat| seat.ticket == *ticket)?;
+        let schema = match member.spec.role {
+            MemberRole::Auxiliary => group.outline.as_ref()?.schema()?,
+            _ => member.spec.schema.clone(),
+        };
         let slices = group.seats.iter().map(|seat| &seat.slice);
-        if group.seats.len() > MAX_GROUP || !partition::tile(slices, layout.bytes()) {
+        let miscast = (group.seats[rank].role == MemberRole::Auxiliary)
+            != (member.spec.role == MemberRole::Auxiliary);
+        if miscast
+            || group.seats.len() > MAX_GROUP
+            || !partition::tile(slices, schema.layout.bytes())
+        {
             return None;
         }
         let peer = |ready| Peer {
@@ -64,17 +72,32 @@ impl Attempt {
                 Standing::Waiting
             },
             heard: now,
+            moved: 0,
             lost: None,
         };
-        let peers = group.seats.iter().map(|seat| peer(seat.ready)).collect();
+        let exchange = Exchange {
+            group: group.clone(),
+            rank,
+            weight: 0.0,
+            schema,
+        };
         Some(Self {
+            peers: group.seats.iter().map(|seat| peer(seat.ready)).collect(),
             group,
             rank,
-            peers,
+            expected: exchange.expected(),
+            exchange,
             transfer: None,
+            weight: None,
+            wary: false,
             resend_at: now + RESEND,
             ending: None,
         })
+    }
+
+    /// The fraction of the tensors that this member reduces.
+    pub fn share(&self) -> f64 {
+        self.exchange.slice(self.rank).len() as f64 / self.exchange.schema.layout.bytes() as f64
     }
 
     pub fn ticket(&self) -> &Ticket {
@@ -98,6 +121,20 @@ impl Attempt {
             return;
         };
         self.peers[rank].heard = now;
+        self.weight = self
+            .weight
+            .or(report.weight.filter(|weight| weight.is_finite()));
+        if report.moved > self.peers[rank].moved {
+            self.peers[rank].moved = report.moved;
+            self.transfer
+                .iter_mut()
+                .for_each(|transfer| transfer.moved(now));
+        }
+        for lost in self.mates().filter(|lost| report.lost.contains(lost)) {
+            if self.are_apart(self.rank, lost) {
+                self.lose(lost, &format!("{} has given up on it", self.name(rank)));
+            }
+        }
         let name = self.name(rank);
         match report.standing {
             Standing::Aborted => {
@@ -113,11 +150,9 @@ impl Attempt {
     }
 
     pub fn progress(&mut self, now: Moment, traffic: Traffic) {
+        self.weight = self.weight.or(traffic.weight);
         if let Some(transfer) = &mut self.transfer {
-            if traffic.moved() > transfer.traffic.moved() {
-                transfer.moved_at = now;
-            }
-            transfer.traffic = traffic;
+            transfer.update(now, traffic);
         }
     }
 
@@ -129,13 +164,14 @@ impl Attempt {
         match result {
             Ok(()) if self.ending.is_none() => self.announce(cx, Standing::Holding, None),
             Ok(()) => {}
-            Err(fault) if fault.kind == FaultKind::Transfer => {
-                transfer.broken.get_or_insert((fault, cx.now + LANE_GRACE));
-            }
-            Err(fault) => {
-                self.ending.get_or_insert(Ending::Aborted(fault));
-            }
+            Err(fault) if fault.kind == FaultKind::Transfer => transfer.lane_broke(cx.now, fault),
+            Err(fault) => self.abort(fault),
         }
+    }
+
+    /// Only for a member that has not reported.
+    pub fn abort(&mut self, fault: Fault) {
+        self.ending.get_or_insert(Ending::Aborted(fault));
     }
 
     /// This agent was not running for a while, so the silence of the others proves nothing.
@@ -143,6 +179,7 @@ impl Attempt {
         self.peers.iter_mut().for_each(|peer| peer.heard = now);
         if let Some(transfer) = &mut self.transfer {
             transfer.moved_at = now;
+            self.wary = true;
         }
     }
 
@@ -151,7 +188,7 @@ impl Attempt {
         &mut self,
         cx: &mut Context,
         weight: Option<f64>,
-        layout: &Arc<Layout>,
+        member: &Member,
     ) -> Option<Ending> {
         self.notice_losses(cx);
         let ending = self.ending.take().or_else(|| match self.has_reported() {
@@ -162,7 +199,7 @@ impl Attempt {
             return ending;
         }
         if let Some(weight) = weight {
-            self.get_ready(cx, weight, layout);
+            self.get_ready(cx, weight, member.pause);
         }
         if cx.now >= self.resend_at {
             self.announce(cx, self.standing(), None);
@@ -170,8 +207,31 @@ impl Attempt {
         None
     }
 
-    /// Tells the groupmates who need to know, and returns what to remember.
-    pub fn conclude(&mut self, cx: &mut Context, run: &RunName, ending: &Ending) -> Verdict {
+    /// Tells the groupmates who need to know, and leaves with the member what it must remember.
+    pub fn conclude(&mut self, cx: &mut Context, member: &mut Member, ending: &Ending) {
+        let pause = self
+            .transfer
+            .as_ref()
+            .map_or(member.pause, |t| t.longest_pause(cx.now));
+        match ending {
+            Ending::Committed => {
+                member.trail.clone_from(&self.group.seats[self.rank].trail);
+                member.pause = pause * 0.5;
+            }
+            Ending::Aborted(fault) if fault.kind == FaultKind::Transfer => {
+                self.blame_lanes(cx, fault);
+                // Other lanes deserve no more patience. The same ones may only be slow.
+                let seats = self.group.seats.iter();
+                let lanes: Vec<_> = seats
+                    .map(|seat| (seat.name.clone(), !seat.slice.is_empty()))
+                    .collect();
+                if lanes == member.failed_with {
+                    member.pause = pause;
+                }
+                member.failed_with = lanes;
+            }
+            _ => {}
+        }
         let (standing, fault) = match ending {
             Ending::Committed => (Standing::Committed, None),
             Ending::Aborted(fault) => (Standing::Aborted, Some(fault.clone())),
@@ -187,31 +247,34 @@ impl Attempt {
         }
         cx.outputs.push_back(Output::AttemptEnded {
             member: self.ticket().member.clone(),
-            run: run.clone(),
+            run: member.spec.run.clone(),
             attempt: self.group.attempt.clone(),
             standing,
             fault: fault.clone(),
             lost: self.names(|peer| peer.lost.is_some()),
         });
-        Verdict {
+        member.verdicts.record(Verdict {
             attempt: self.group.attempt.clone(),
             ticket: self.ticket().number,
             standing,
             fault,
-        }
+            weight: self.weight,
+        });
     }
 
     pub fn round(&self, now: Moment) -> Round {
+        let seats = self.group.seats.iter();
+        let (auxiliaries, members): (Vec<&Seat>, Vec<_>) =
+            seats.partition(|seat| seat.role == MemberRole::Auxiliary);
+        let names = |seats: &[&Seat]| seats.iter().map(|seat| seat.name.clone()).collect();
         Round {
             number: self.group.round,
             attempt: self.group.attempt.clone(),
-            members: self.names(|_| true),
-            gathered: self
-                .group
-                .seats
-                .iter()
-                .map(|seat| seat.gather.clone())
-                .collect(),
+            members: names(&members),
+            auxiliaries: names(&auxiliaries),
+            gathered: members.iter().map(|seat| seat.gather.clone()).collect(),
+            parents: members.iter().map(|seat| seat.parent.clone()).collect(),
+            weight: self.weight,
             seconds: self
                 .transfer
                 .as_ref()
@@ -249,14 +312,6 @@ impl Attempt {
         self.transfer
             .as_ref()
             .map(|transfer| (transfer.traffic.moved(), transfer.began))
-    }
-
-    /// The bytes that this member sends and receives if no weight is 0.
-    pub fn expected(&self) -> u64 {
-        let own = self.group.seats[self.rank].slice.len();
-        self.mates()
-            .map(|rank| 2 * (own + self.group.seats[rank].slice.len()) as u64)
-            .sum()
     }
 
     pub fn blocker(&self, triggered: bool) -> Blocker {
@@ -311,19 +366,51 @@ impl Attempt {
             .collect()
     }
 
+    fn node(&self, rank: usize) -> &NodeId {
+        &self.group.seats[rank].ticket.member.node
+    }
+
+    /// Whether two members cannot speak to each other directly.
+    fn are_apart(&self, one: usize, other: usize) -> bool {
+        let seats = &self.group.seats;
+        let clients = [one, other]
+            .iter()
+            .all(|&rank| seats[rank].role == MemberRole::Client);
+        self.node(one) != self.node(other) && (clients || seats[one].cut_from.contains(&other))
+    }
+
+    /// The node that passes on this member's reports to that one, if any must.
+    fn go_between(&self, rank: usize) -> Option<NodeId> {
+        let serves = |&hub: &usize| {
+            let near = |end| self.node(hub) != self.node(end) && !self.are_apart(hub, end);
+            self.peers[hub].lost.is_none() && near(self.rank) && near(rank)
+        };
+        let hub = self
+            .are_apart(self.rank, rank)
+            .then(|| self.mates().find(serves))??;
+        Some(self.node(hub).clone())
+    }
+
     fn announce(&mut self, cx: &mut Context, standing: Standing, fault: Option<&Fault>) {
         self.peers[self.rank].standing = standing;
         self.resend_at = cx.now + RESEND;
+        let lost: Vec<_> = self
+            .mates()
+            .filter(|&rank| self.peers[rank].lost.is_some())
+            .collect();
         for rank in self.mates() {
-            let to = &self.group.seats[rank].ticket;
             let report = Report {
                 attempt: self.group.attempt.clone(),
                 from: self.ticket().clone(),
-                to: to.clone(),
+                to: self.group.seats[rank].ticket.clone(),
                 standing,
                 fault: fault.cloned(),
+                moved: self.moved().map_or(0, |(bytes, _)| bytes),
+                weight: self.weight,
+                lost: lost.clone(),
+                via: self.go_between(rank),
             };
-            cx.send(&to.member.node, Message::Report(report));
+            cx.send(&report.first_hop(), Message::Report(report));
         }
     }
 
@@ -335,10 +422,8 @@ impl Attempt {
 
     fn notice_losses(&mut self, cx: &Context) {
         for rank in self.mates() {
-            if let Some(reason) = cx
-                .directory
-                .loss(&self.group.seats[rank].ticket.member.node)
-            {
+            let verdict = cx.directory.loss(self.node(rank));
+            if let Some(reason) = verdict.filter(|_| self.go_between(rank).is_none()) {
                 self.lose(rank, reason);
             } else if cx.now - self.peers[rank].heard >= SILENCE {
                 self.lose(rank, &format!("it has not answered for {SILENCE}"));
@@ -357,46 +442,80 @@ impl Attempt {
             if let Some((fault, at)) = &transfer.broken {
                 return (cx.now >= *at).then(|| fault.clone());
             }
-            (cx.now - transfer.moved_at >= cx.config.stall).then(|| {
-                let (own, laggards) = (self.name(self.rank), self.laggards(transfer));
-                let (from, stall) = (list(&laggards), cx.config.stall);
-                let text = format!("{own} received nothing from {from} for {stall}");
-                Fault {
-                    kind: FaultKind::Transfer,
-                    member: laggards.into_iter().next(),
-                    text,
-                }
-            })
+            let stuck = self.stuck(transfer);
+            transfer
+                .has_stalled(cx.now, cx.config.stall, !stuck.is_empty())
+                .then(|| {
+                    let blamed = match stuck.is_empty() {
+                        true => self.laggards(transfer),
+                        false => stuck.iter().map(|&rank| self.name(rank).clone()).collect(),
+                    };
+                    let (own, quiet) = (self.name(self.rank), cx.now - transfer.moved_at);
+                    let text = format!(
+                        "nothing passed between {own} and {} for {quiet}",
+                        list(&blamed)
+                    );
+                    Fault {
+                        kind: FaultKind::Transfer,
+                        member: blamed.into_iter().next(),
+                        text,
+                    }
+                })
         })
     }
 
-    fn get_ready(&mut self, cx: &mut Context, weight: f64, layout: &Arc<Layout>) {
+    fn stuck(&self, transfer: &Transfer) -> Vec<usize> {
+        transfer
+            .traffic
+            .stuck(|rank| self.peers[rank].standing >= Standing::Holding)
+    }
+
+    /// Holds a failed transfer against the nodes whose lanes this member saw fail.
+    fn blame_lanes(&self, cx: &mut Context, fault: &Fault) {
+        let Some(transfer) = self.transfer.as_ref().filter(|_| !self.has_reported()) else {
+            return;
+        };
+        let stalled = transfer.has_nearly_stalled(cx.now, cx.config.stall);
+        let broke = transfer
+            .broken
+            .as_ref()
+            .is_some_and(|(own, _)| own == fault);
+        let ranks = match broke {
+            true => self
+                .mates()
+                .filter(|&rank| Some(self.name(rank)) == fault.member.as_ref())
+                .collect(),
+            false if stalled => self.stuck(transfer),
+            false => Vec::new(),
+        };
+        let others = ranks.into_iter().map(|rank| self.node(rank));
+        for node in others.filter(|node| *node != self.node(self.rank)) {
+            let ban = cx.bans.lane_failed(cx.now, node, stalled);
+            cx.note_ban(node, Cut::Lanes, ban);
+        }
+    }
+
+    fn get_ready(&mut self, cx: &mut Context, weight: f64, pause: Span) {
         if self.standing() == Standing::Waiting {
             self.announce(cx, Standing::Ready, None);
         }
         if self.transfer.is_none() && self.ready() == self.peers.len() {
-            let (group, layout) = (self.group.clone(), layout.clone());
-            let exchange = Exchange {
-                group,
-                rank: self.rank,
-                weight,
-                layout,
+            self.exchange.weight = if self.exchange.has_tensors(self.rank) {
+                weight
+            } else {
+                0.0
             };
-            let traffic = Traffic {
-                owed: exchange.owed(),
-                ..Traffic::default()
-            };
-            self.transfer = Some(Transfer {
-                began: cx.now,
-                moved_at: cx.now,
-                traffic,
-                broken: None,
-            });
-            cx.outputs.push_back(Output::Exchange(exchange));
+            self.transfer = Some(Transfer::new(cx.now, self.exchange.traffic(), pause));
+            cx.outputs
+                .push_back(Output::Exchange(self.exchange.clone()));
         }
     }
 
     fn decide(&mut self, cx: &mut Context) -> Option<Ending> {
+        // What the others said before the pause may not be their last word. A fence asks for that.
+        if std::mem::take(&mut self.wary) && self.peers.len() > 1 {
+            self.announce(cx, Standing::Fenced, None);
+        }
         let mate = |peer: &Peer| Mate {
             standing: peer.standing,
             lost: peer.lost.is_some(),
@@ -410,7 +529,10 @@ impl Attempt {
                 self.announce(cx, Standing::Fenced, None);
                 self.decide(cx)
             }
-            Move::Retry => self.first_loss().map(Ending::Aborted),
+            Move::Retry => Some(Ending::Aborted(self.first_loss().unwrap_or_else(|| {
+                let text = "the members lost touch with one another as the round ended";
+                Fault::general(FaultKind::Lost, text.to_owned())
+            }))),
             Move::GiveUp => {
                 let (own, lost) = (self.name(self.rank), self.names(|peer| peer.lost.is_some()));
                 let text = format!(

@@ -94,6 +94,8 @@ pub(super) struct Verdict {
     pub ticket: u64,
     pub standing: Standing,
     pub fault: Option<Fault>,
+    /// The sum of the weights.
+    pub weight: Option<f64>,
 }
 
 #[derive(Default)]
@@ -114,18 +116,22 @@ impl Verdicts {
     }
 
     /// What to tell a groupmate about an attempt on a ticket that is no longer open.
-    pub fn recall(&self, attempt: &AttemptId, ticket: u64) -> (Standing, Option<Fault>) {
-        match self
+    pub fn recall(&self, attempt: &AttemptId, ticket: u64) -> Verdict {
+        let remembered = self
             .recent
             .iter()
-            .rev()
-            .find(|verdict| verdict.attempt == *attempt)
-        {
-            Some(verdict) => (verdict.standing, verdict.fault.clone()),
-            None if ticket <= self.forgotten => (Standing::Gone, None),
-            // It never joined and now never will, so nobody can commit.
-            None => (Standing::Aborted, None),
-        }
+            .rfind(|verdict| verdict.attempt == *attempt);
+        remembered.cloned().unwrap_or_else(|| Verdict {
+            attempt: attempt.clone(),
+            ticket,
+            standing: match ticket <= self.forgotten {
+                true => Standing::Gone,
+                // It never joined and now never will, so nobody can commit.
+                false => Standing::Aborted,
+            },
+            fault: None,
+            weight: None,
+        })
     }
 }
 
@@ -188,10 +194,14 @@ mod tests {
                 ticket,
                 standing: Committed,
                 fault: None,
+                weight: None,
             });
         }
-        assert_eq!(verdicts.recall(&attempt(1), 1).0, Standing::Gone);
-        assert_eq!(verdicts.recall(&attempt(300), 300).0, Committed);
-        assert_eq!(verdicts.recall(&attempt(999), 299).0, Standing::Aborted);
+        assert_eq!(verdicts.recall(&attempt(1), 1).standing, Standing::Gone);
+        assert_eq!(verdicts.recall(&attempt(300), 300).standing, Committed);
+        assert_eq!(
+            verdicts.recall(&attempt(999), 299).standing,
+            Standing::Aborted
+        );
     }
 }

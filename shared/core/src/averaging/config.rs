@@ -20,7 +20,7 @@ pub struct Config {
     /// How long a run's first group waits for trainers that have yet to attach, when it has its
     /// minimum but not its target.
     pub assembly: Span,
-    /// An exchange in which no byte moves for this long is abandoned.
+    /// The longest that an exchange may go without moving a byte, however slow it has been.
     pub stall: Span,
     /// Always [`commit::rule`], but for the test which shows that a wrong rule is caught.
     pub commit_rule: commit::Rule,

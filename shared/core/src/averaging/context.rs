@@ -2,15 +2,19 @@
 
 use std::collections::VecDeque;
 
+use super::cuts::Bans;
 use super::directory::Directory;
-use super::{Config, Message, Output};
-use crate::cluster::{Moment, NodeId};
+use super::gauge::Gauge;
+use super::{Config, Cut, Cuts, MAX_GROUP, Message, Output};
+use crate::cluster::{Moment, NodeId, RunName, Span};
 
 pub(super) struct Context {
     pub now: Moment,
     pub node: NodeId,
     pub config: Config,
     pub directory: Directory,
+    pub bans: Bans,
+    pub gauge: Gauge,
     pub outputs: VecDeque<Output>,
     /// Messages from this agent to itself, handled before the input returns.
     pub loopback: VecDeque<Message>,
@@ -24,6 +28,8 @@ impl Context {
             node,
             config,
             directory: Directory::default(),
+            bans: Bans::default(),
+            gauge: Gauge::default(),
             outputs: VecDeque::new(),
             loopback: VecDeque::new(),
             serial: 0,
@@ -37,6 +43,36 @@ impl Context {
             self.outputs.push_back(Output::Send {
                 to: to.name.clone(),
                 message,
+            });
+        }
+    }
+
+    /// The nodes of a run that this one cannot exchange with, or would rather not.
+    pub fn cuts(&self, run: &RunName) -> Cuts {
+        let silent = self.directory.down().map(|node| (node, Cut::Silent));
+        let of_run = self
+            .bans
+            .all()
+            .chain(silent)
+            .filter(|(node, _)| self.directory.takes_part(node, run));
+        of_run
+            .take(MAX_GROUP)
+            .map(|(node, cut)| (node.clone(), cut))
+            .collect()
+    }
+
+    /// Changes whenever the directory or the bans do.
+    pub fn version(&self) -> u64 {
+        self.directory.version + self.bans.version
+    }
+
+    pub fn note_ban(&mut self, node: &NodeId, cut: Cut, lasts: Option<Span>) {
+        if let Some(lasts) = lasts {
+            let (own, node) = (&self.node.name, &node.name);
+            let text = format!("{node} {}: {own} avoids it for {lasts}", cut.as_str());
+            self.outputs.push_back(Output::Note {
+                kind: "node_avoided",
+                text,
             });
         }
     }

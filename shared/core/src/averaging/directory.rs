@@ -1,10 +1,12 @@
 //! Which members are attached where, as far as this agent knows, and who makes each run's groups.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::{Cuts, MemberRole};
 use crate::cluster::{MemberId, MemberName, NodeId, NodeName, RunName};
 use crate::tensor::Fingerprint;
 
@@ -22,7 +24,19 @@ pub struct MemberCard {
     pub turn: u64,
     /// Its last step ended without a result. Those still on that turn do not wait for it.
     pub passed: bool,
+    #[serde(default)]
+    pub role: MemberRole,
+    /// The size of its tensors.
+    #[serde(default)]
+    pub bytes: u64,
+    /// Its trainer is stopped, and nobody waits for it.
+    #[serde(default)]
+    pub frozen: bool,
+    #[serde(default)]
+    pub cuts: Cuts,
 }
+
+pub(super) const RESTARTED: &str = "its agent restarted";
 
 struct Entry {
     node: NodeId,
@@ -34,38 +48,76 @@ struct Entry {
 #[derive(Default)]
 pub(super) struct Directory {
     nodes: BTreeMap<NodeName, Entry>,
+    down: BTreeSet<NodeName>,
+    /// Those worked out since the last change.
+    matchmakers: BTreeMap<RunName, Option<NodeId>>,
+    /// Counts the changes.
+    pub version: u64,
 }
 
 impl Directory {
-    pub fn set_health(&mut self, node: &NodeId, down: Option<String>) {
+    /// Returns the members that are lost by this.
+    pub fn set_health(&mut self, node: &NodeId, down: Option<String>) -> Vec<MemberCard> {
+        let ends = |entry: &&Entry| match entry.node == *node {
+            true => down.is_some(),
+            false => entry.node.incarnation < node.incarnation,
+        };
+        let live = self
+            .nodes
+            .get(&node.name)
+            .filter(|entry| entry.down.is_none());
+        let lost = live
+            .filter(ends)
+            .map_or(Vec::new(), |entry| entry.cards.clone());
+        let is_down = down.is_some();
+        self.version += 1;
+        self.matchmakers.clear();
         if let Some(entry) = self.entry(node) {
             entry.down = down;
+            match is_down {
+                true => self.down.insert(node.name.clone()),
+                false => self.down.remove(&node.name),
+            };
         }
+        lost
+    }
+
+    pub fn down(&self) -> impl Iterator<Item = &NodeName> {
+        self.down.iter()
+    }
+
+    /// Whether a node had a member of that run when it was last heard of.
+    pub fn takes_part(&self, node: &NodeName, run: &RunName) -> bool {
+        self.cards_of(node).iter().any(|card| card.run == *run)
+    }
+
+    pub fn cards_of(&self, node: &NodeName) -> &[MemberCard] {
+        self.nodes.get(node).map_or(&[], |entry| &entry.cards)
     }
 
     pub fn set_cards(&mut self, node: &NodeId, mut cards: Vec<MemberCard>) {
         cards.retain(|card| card.id.node == *node);
-        if let Some(entry) = self.entry(node) {
-            entry.cards = cards;
-        }
+        self.change_cards(node, |held| *held = cards);
     }
 
     /// Adds or replaces one card.
     pub fn set_card(&mut self, card: MemberCard) {
-        if let Some(entry) = self.entry(&card.id.node) {
-            entry.cards.retain(|held| held.id != card.id);
-            entry.cards.push(card);
-        }
+        self.change_cards(&card.id.node.clone(), |cards| {
+            match cards.iter_mut().find(|held| held.id == card.id) {
+                Some(held) => *held = card,
+                None => cards.push(card),
+            }
+        });
     }
 
     pub fn remove_card(&mut self, member: &MemberId) {
-        if let Some(entry) = self.entry(&member.node) {
-            entry.cards.retain(|held| held.id != *member);
-        }
+        self.change_cards(&member.node, |cards| {
+            cards.retain(|held| held.id != *member)
+        });
     }
 
     /// The members of a run on nodes that are not down.
-    pub fn live<'a>(&'a self, run: &'a RunName) -> impl Iterator<Item = &'a MemberCard> {
+    pub fn live<'a>(&'a self, run: &'a RunName) -> impl Iterator<Item = &'a MemberCard> + Clone {
         let nodes = self.nodes.values().filter(|entry| entry.down.is_none());
         nodes
             .flat_map(|entry| &entry.cards)
@@ -76,7 +128,7 @@ impl Directory {
     pub fn loss(&self, node: &NodeId) -> Option<&str> {
         let entry = self.nodes.get(&node.name)?;
         match entry.node.incarnation.cmp(&node.incarnation) {
-            std::cmp::Ordering::Greater => Some("its agent restarted"),
+            std::cmp::Ordering::Greater => Some(RESTARTED),
             std::cmp::Ordering::Equal => entry.down.as_deref(),
             std::cmp::Ordering::Less => None,
         }
@@ -84,12 +136,46 @@ impl Directory {
 
     /// One of the run's own live nodes, by rendezvous hashing: agents that see the same members
     /// pick the same one without a word, and the next in line when it is lost.
-    pub fn matchmaker(&self, run: &RunName) -> Option<NodeId> {
-        let score = |node: &&NodeId| xxh3_64(format!("{} {run}", node.name).as_bytes());
-        self.live(run)
-            .map(|card| &card.id.node)
-            .max_by_key(score)
-            .cloned()
+    pub fn matchmaker(&mut self, run: &RunName) -> Option<NodeId> {
+        if !self.matchmakers.contains_key(run) {
+            self.matchmakers.insert(run.clone(), self.best_placed(run));
+        }
+        self.matchmakers[run].clone()
+    }
+
+    /// Among those that accept connections, the nodes with the fewest cuts come first. So two
+    /// nodes that are cut from each other agree on a third.
+    fn best_placed(&self, run: &RunName) -> Option<NodeId> {
+        let mut cuts = BTreeMap::<_, BTreeSet<_>>::new();
+        for card in self.live(run) {
+            let own = &card.id.node.name;
+            for (one, other) in card.cuts.keys().flat_map(|node| [(own, node), (node, own)]) {
+                cuts.entry(one).or_default().insert(other);
+            }
+        }
+        let merit = |card: &&MemberCard| {
+            let node = &card.id.node.name;
+            let cuts = cuts.get(node).map_or(0, BTreeSet::len);
+            let score = xxh3_64(format!("{node} {run}").as_bytes());
+            (card.role != MemberRole::Client, Reverse(cuts), score)
+        };
+        let best = self.live(run).max_by_key(merit)?;
+        Some(best.id.node.clone())
+    }
+
+    fn change_cards(&mut self, node: &NodeId, change: impl FnOnce(&mut Vec<MemberCard>)) {
+        let Some(Entry { cards, .. }) = self.entry(node) else {
+            return;
+        };
+        let before = cards.clone();
+        change(cards);
+        let placed_alike = |(a, b): (&MemberCard, &MemberCard)| a.id == b.id && a.cuts == b.cuts;
+        let changed = *cards != before;
+        // Cards change with every round, and the matchmaker of a large run is slow to work out.
+        if cards.len() != before.len() || !cards.iter().zip(&before).all(placed_alike) {
+            self.matchmakers.clear();
+        }
+        self.version += u64::from(changed);
     }
 
     /// `None` for a life of the node that a later one has replaced.
@@ -102,6 +188,9 @@ impl Directory {
         let entry = self.nodes.entry(node.name.clone()).or_insert_with(fresh);
         if entry.node.incarnation < node.incarnation {
             *entry = fresh();
+            self.down.remove(&node.name);
+            self.version += 1;
+            self.matchmakers.clear();
         }
         (entry.node == *node).then_some(entry)
     }

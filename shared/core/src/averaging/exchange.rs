@@ -6,9 +6,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::partition::SMALL;
-use super::{Fault, FaultKind, Group};
+use super::{Fault, FaultKind, Group, MemberRole, Schema};
 use crate::cluster::{MemberId, MemberName, clean, list};
-use crate::tensor::{Chunk, Layout, Weights, weighted_mean};
+use crate::tensor::{Chunk, Codec, Weights, weighted_mean};
 
 /// One chunk from every member together, sized to stay in a core's own cache.
 const WORKING_SET: usize = 1 << 20;
@@ -21,7 +21,7 @@ pub struct Exchange {
     pub rank: usize,
     /// A member of weight 0 sends no parts, whatever its tensors hold.
     pub weight: f64,
-    pub layout: Arc<Layout>,
+    pub schema: Schema,
 }
 
 impl Exchange {
@@ -37,15 +37,43 @@ impl Exchange {
         self.group.seats[rank].slice.clone()
     }
 
-    /// The ranks of the other members.
-    pub fn mates(&self) -> impl Iterator<Item = usize> + use<> {
-        let own = self.rank;
-        (0..self.group.seats.len()).filter(move |&rank| rank != own)
+    /// Whether it sends parts and takes means, which an auxiliary member does not.
+    pub fn has_tensors(&self, rank: usize) -> bool {
+        self.group.seats[rank].role != MemberRole::Auxiliary
+    }
+
+    /// The ranks of the others that this member sends parts to.
+    pub fn reducers(&self) -> impl Iterator<Item = usize> {
+        let reduces = |rank: &usize| *rank != self.rank && !self.slice(*rank).is_empty();
+        (0..self.group.seats.len())
+            .filter(reduces)
+            .filter(|_| self.has_tensors(self.rank))
+    }
+
+    /// The ranks of the others that this member sends means to.
+    pub fn takers(&self) -> impl Iterator<Item = usize> {
+        let takes = |rank: &usize| *rank != self.rank && self.has_tensors(*rank);
+        (0..self.group.seats.len())
+            .filter(takes)
+            .filter(|_| !self.slice(self.rank).is_empty())
+    }
+
+    /// The bytes that this member sends and receives if no weight is 0.
+    pub fn expected(&self) -> u64 {
+        let Schema { layout, codec } = &self.schema;
+        let size = |rank| match codec {
+            Codec::None => self.slice(rank).len(),
+            _ => (layout.chunks(self.slice(rank), self.chunk_size()))
+                .map(|chunk| codec.wire_size(chunk.dtype, chunk.range.len()))
+                .sum(),
+        };
+        let own = size(self.rank) * self.takers().count();
+        2 * (own + self.reducers().map(size).sum::<usize>()) as u64
     }
 
     /// Whether moving it is too little work to be worth another thread.
     pub fn is_small(&self) -> bool {
-        self.layout.bytes() <= SMALL
+        self.schema.layout.bytes() <= SMALL
     }
 
     pub fn chunk_size(&self) -> usize {
@@ -54,19 +82,22 @@ impl Exchange {
 
     /// The chunks of the slice that `rank` reduces.
     pub fn chunks(&self, rank: usize) -> impl Iterator<Item = Chunk> + Send {
-        self.layout.chunks(self.slice(rank), self.chunk_size())
+        self.schema
+            .layout
+            .chunks(self.slice(rank), self.chunk_size())
     }
 
-    /// What this member has yet to receive, before any byte has moved.
-    pub fn owed(&self) -> Vec<Owed> {
-        let owed = |rank| match rank == self.rank {
-            true => Owed::default(),
-            false => Owed {
-                parts: self.slice(self.rank).len(),
-                means: self.slice(rank).len(),
-            },
-        };
-        (0..self.group.seats.len()).map(owed).collect()
+    /// How things stand before any byte has moved.
+    pub fn traffic(&self) -> Traffic {
+        let mut owed = vec![Owed::default(); self.group.seats.len()];
+        self.takers()
+            .for_each(|rank| owed[rank].parts = self.slice(self.rank).len());
+        self.reducers()
+            .for_each(|rank| owed[rank].means = self.slice(rank).len());
+        Traffic {
+            owed,
+            ..Traffic::default()
+        }
     }
 
     /// Prepares to reduce this member's slice, given every member's weight by rank.
@@ -80,7 +111,8 @@ impl Exchange {
             .collect();
         let positive: Vec<_> = contributors.iter().map(|&rank| weights[rank]).collect();
         let weights = Weights::new(&positive).ok_or_else(|| {
-            let names = list(self.group.seats.iter().map(|seat| &seat.name));
+            let ranks = (0..self.group.seats.len()).filter(|&rank| self.has_tensors(rank));
+            let names = list(ranks.map(|rank| self.name(rank)));
             let text = format!("all weights are 0 (on {names}), so there is no mean");
             Fault::general(FaultKind::ZeroWeights, text)
         })?;
@@ -88,6 +120,7 @@ impl Exchange {
             exchange: self,
             contributors,
             weights,
+            total: positive.iter().sum::<f64>().min(f64::MAX),
         })
     }
 
@@ -103,6 +136,8 @@ pub struct Reducer<'a> {
     exchange: &'a Exchange,
     contributors: Vec<usize>,
     weights: Weights,
+    /// The sum of the weights.
+    pub total: f64,
 }
 
 impl Reducer<'_> {
@@ -121,32 +156,41 @@ impl Reducer<'_> {
             };
             let (tensor, index) = self
                 .exchange
+                .schema
                 .layout
                 .locate(chunk.range.start + found.offset)
                 .unwrap_or_default();
-            let text = format!(
-                "{name} has {what} in its tensor {}, element {index}",
-                clean(tensor)
-            );
+            let text = match tensor {
+                "" => format!("{name} has {what} among its {} values", chunk.dtype),
+                _ => format!(
+                    "{name} has {what} in its tensor {}, element {index}",
+                    clean(tensor)
+                ),
+            };
             Fault::of(FaultKind::NotFinite, name, text)
         })
     }
 }
 
-/// The bytes that one groupmate has yet to deliver.
+/// The bytes of values that one groupmate has yet to deliver.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Owed {
     pub parts: usize,
     pub means: usize,
+    /// A mean is waiting for room in the lane to it.
+    pub blocked: bool,
 }
 
 /// How far an exchange has come.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Traffic {
+    /// As they are on the wire.
     pub sent: u64,
     pub received: u64,
     /// By rank.
     pub owed: Vec<Owed>,
+    /// The sum of the weights, which only a reducer learns here.
+    pub weight: Option<f64>,
 }
 
 impl Traffic {
@@ -156,16 +200,24 @@ impl Traffic {
 
     /// The ranks furthest behind. Parts come first: until they arrive, no means can go out.
     pub(super) fn laggards(&self) -> Vec<usize> {
-        let furthest = |of: fn(&Owed) -> usize| {
-            let most = self.owed.iter().map(of).max().filter(|&most| most > 0)?;
-            Some(
-                (0..self.owed.len())
-                    .filter(|&rank| of(&self.owed[rank]) == most)
-                    .collect(),
-            )
-        };
-        furthest(|owed| owed.parts)
-            .or_else(|| furthest(|owed| owed.means))
+        let behind = self.furthest(|owed| owed.parts);
+        behind
+            .or_else(|| self.furthest(|owed| owed.means))
             .unwrap_or_default()
+    }
+
+    /// In a stall, the ranks whose lanes to this member are at fault. A mean that has not come
+    /// shows that only if its reducer `has_finished`: otherwise it may be waiting for another.
+    pub(super) fn stuck(&self, has_finished: impl Fn(usize) -> bool) -> Vec<usize> {
+        let unsent = |rank: &usize| self.owed[*rank].means > 0 && has_finished(*rank);
+        (self.furthest(|owed| owed.blocked.into()))
+            .or_else(|| self.furthest(|owed| owed.parts))
+            .unwrap_or_else(|| (0..self.owed.len()).filter(unsent).collect())
+    }
+
+    fn furthest(&self, of: fn(&Owed) -> usize) -> Option<Vec<usize>> {
+        let most = self.owed.iter().map(of).max().filter(|&most| most > 0)?;
+        let ranks = 0..self.owed.len();
+        Some(ranks.filter(|&rank| of(&self.owed[rank]) == most).collect())
     }
 }

@@ -19,7 +19,7 @@ pub enum FaultKind {
     Transfer,
     NotFinite,
     ZeroWeights,
-    /// The members' tensors differ in number, name, type or shape.
+    /// The members' tensors differ in number, name, type or shape, or their codecs differ.
     Mismatch,
     /// The others may have committed, and this member cannot find out.
     OutcomeUnknown,

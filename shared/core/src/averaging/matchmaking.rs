@@ -3,43 +3,28 @@
 //! Any agent can be a matchmaker, and all that one knows is repeated to it every moment, so losing
 //! it loses nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::assessment::{Assessment, Seeker, assess, end_of_parting, surveys};
 use super::config::SILENCE;
 use super::context::Context;
 use super::messages::{Answer, Pending, Seek, Ticket};
 use super::mismatch::{Factions, Layouts};
-use super::{Fault, Group, MAX_GROUP, MemberCard, Message, Seat, partition};
-use crate::cluster::{AttemptId, MemberId, MemberName, Moment, RunName, Span};
-use crate::tensor::{Fingerprint, Layout};
+use super::moshpit::{self, Draw};
+use super::seating::Seating;
+use super::{Cut, Fault, Group, MAX_GROUP, MemberRole, Message, Schema};
+use crate::cluster::{AttemptId, MemberId, MemberName, Moment, RunName, Span, list};
+use crate::tensor::Fingerprint;
 
 /// The most seekers of one run. Further ones are ignored, and ask again.
 const MAX_POOL: usize = 4_096;
-/// A group that is due but incomplete waits this long for members that step at the same moment.
-const SETTLE: Span = Span::millis(500);
 /// Seekers are told whom they wait for only after this long, which a quick round never takes.
 const QUIET: Span = Span::millis(20);
 /// How long an answer is kept, to be repeated to a member that asks again on the same ticket.
 const RECALL: Span = Span::secs(30);
 /// The most refusals of others that a member is told about.
 const MAX_NOTICES: usize = 4;
-
-struct Seeker {
-    seek: Seek,
-    arrived: Moment,
-    heard: Moment,
-}
-
-impl Seeker {
-    fn member(&self) -> &MemberId {
-        &self.seek.ticket.member
-    }
-
-    fn scheduled(&self) -> Option<Moment> {
-        self.seek.scheduled_in.map(|span| self.heard + span)
-    }
-}
 
 /// A ticket that is no longer open. It has no answer if it was withdrawn.
 struct Closed {
@@ -48,21 +33,18 @@ struct Closed {
     at: Moment,
 }
 
-/// How the pool compares with what its members asked for.
-struct Assessment {
-    min: usize,
-    /// The size at which a group is full.
-    target: usize,
-    need: usize,
-    missing: Vec<MemberName>,
-    turn: u64,
-    starts: Option<Moment>,
-}
-
 pub(super) struct Matchmaker {
     run: RunName,
     /// In order of arrival.
     pool: Vec<Seeker>,
+    /// They join groups that others make up.
+    auxiliaries: Vec<Seeker>,
+    /// Members that others have waited for in vain, and that have not asked since.
+    idle: BTreeSet<MemberId>,
+    /// Why seekers were left out of the last group that they were drawn for.
+    barred: BTreeMap<MemberName, Cut>,
+    /// The context's version when the pool was last served, unless the pool has changed since.
+    served: Option<u64>,
     closed: BTreeMap<MemberId, Closed>,
     layouts: Layouts,
     /// Refusals of others that each member has yet to be told about.
@@ -78,6 +60,10 @@ impl Matchmaker {
         Self {
             run,
             pool: Vec::new(),
+            auxiliaries: Vec::new(),
+            idle: BTreeSet::new(),
+            barred: BTreeMap::new(),
+            served: None,
             closed: BTreeMap::new(),
             layouts: Layouts::default(),
             notices: BTreeMap::new(),
@@ -101,24 +87,30 @@ impl Matchmaker {
             }
             return;
         }
-        match self
-            .pool
+        self.served = None;
+        self.idle.remove(&ticket.member);
+        let quiet = self.quiet();
+        let pool = match seek.role {
+            MemberRole::Auxiliary => &mut self.auxiliaries,
+            _ => &mut self.pool,
+        };
+        match pool
             .iter()
             .position(|seeker| *seeker.member() == ticket.member)
         {
-            Some(index) if self.pool[index].seek.ticket.number > ticket.number => {}
+            Some(index) if pool[index].seek.ticket.number > ticket.number => {}
             Some(index) => {
-                let arrived = self.pool[index].arrived;
-                self.pool[index] = Seeker {
+                let arrived = pool[index].arrived;
+                pool[index] = Seeker {
                     seek,
                     arrived,
                     heard: now,
                 };
                 // A member that is still asking is answered, so that it knows that it is heard.
-                self.tell_at = self.tell_at.or(Some(now + QUIET));
+                self.tell_at = self.tell_at.or(Some(now + quiet));
             }
-            None if self.pool.len() < MAX_POOL => {
-                self.pool.push(Seeker {
+            None if pool.len() < MAX_POOL => {
+                pool.push(Seeker {
                     seek,
                     arrived: now,
                     heard: now,
@@ -130,8 +122,8 @@ impl Matchmaker {
 
     pub fn withdraw(&mut self, now: Moment, ticket: &Ticket) {
         let member = &ticket.member;
-        self.pool
-            .retain(|s| s.member() != member || s.seek.ticket.number > ticket.number);
+        self.served = None;
+        self.keep(|s| s.member() != member || s.seek.ticket.number > ticket.number);
         if self
             .closed
             .get(member)
@@ -146,26 +138,37 @@ impl Matchmaker {
         }
     }
 
-    pub fn learn(&mut self, layout: Arc<Layout>) {
-        self.layouts.learn(layout);
+    pub fn learn(&mut self, schema: Schema) {
+        self.served = None;
+        self.layouts.learn(schema);
     }
 
     /// Starts every group that is due.
     pub fn advance(&mut self, cx: &mut Context) {
         let now = cx.now;
+        if self.served.replace(cx.version()) == Some(cx.version())
+            && self.next_deadline().is_none_or(|due| now < due)
+        {
+            return;
+        }
         self.closed.retain(|_, closed| now - closed.at < RECALL);
-        self.pool.retain(|seeker| {
+        self.keep(|seeker| {
             now - seeker.heard < SILENCE && cx.directory.loss(&seeker.member().node).is_none()
         });
         self.starts = None;
         while !self.pool.is_empty() && self.serve_pool(cx) {}
         if self.pool.is_empty() {
-            (self.starts, self.told, self.tell_at) = (None, None, None);
+            (self.starts, self.told) = (None, None);
+            self.barred.clear();
+            if self.tell_at.take().is_some() {
+                self.tell_auxiliaries(cx);
+            }
         }
     }
 
     pub fn next_deadline(&self) -> Option<Moment> {
-        let silent = self.pool.iter().map(|seeker| seeker.heard + SILENCE).min();
+        let seekers = self.pool.iter().chain(&self.auxiliaries);
+        let silent = seekers.map(|seeker| seeker.heard + SILENCE).min();
         let forgotten = self.closed.values().map(|closed| closed.at + RECALL).max();
         [self.starts, self.tell_at, silent.or(forgotten)]
             .into_iter()
@@ -174,7 +177,7 @@ impl Matchmaker {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.pool.is_empty() && self.closed.is_empty()
+        self.pool.is_empty() && self.auxiliaries.is_empty() && self.closed.is_empty()
     }
 
     /// Answers some of the pool for good if it can, and says whether it did.
@@ -184,21 +187,33 @@ impl Matchmaker {
         if leader.is_some_and(|leader| self.seekers().any(|seek| seek.fingerprint != leader)) {
             return self.refuse_unlike(cx, &factions, leader);
         }
-        let assessment = self.assess(cx, leader);
+        let mut assessment = assess(cx, &self.run, &self.pool, leader);
+        let mut obstacle = None;
         if assessment.starts.is_some_and(|starts| starts <= cx.now) {
             let first = self.pool[0].seek.fingerprint;
             if self.seekers().any(|seek| seek.fingerprint != first) {
                 return self.refuse_unlike(cx, &factions, None);
             }
-            self.start_group(cx, &assessment);
-            return true;
-        }
-        if self.refuse_if_stranded(cx, &assessment) {
+            match self.start_groups(cx, &mut assessment) {
+                Ok(()) => return true,
+                Err(why) => obstacle = why,
+            }
+        } else if self.refuse_if_stranded(cx, &assessment) {
             return true;
         }
         self.starts = assessment.starts;
-        self.tell(cx, assessment);
+        self.tell(cx, assessment, obstacle);
         false
+    }
+
+    fn keep(&mut self, wanted: impl Fn(&Seeker) -> bool) {
+        self.pool.retain(&wanted);
+        self.auxiliaries.retain(&wanted);
+    }
+
+    /// A large pool is told its news less often, since each telling is that much more work.
+    fn quiet(&self) -> Span {
+        QUIET * (1 + self.pool.len() / 16) as f64
     }
 
     fn seekers(&self) -> impl Iterator<Item = &Seek> {
@@ -207,7 +222,11 @@ impl Matchmaker {
 
     fn factions(&mut self, cx: &Context) -> Factions {
         let mut factions = Factions::default();
-        for card in cx.directory.live(&self.run) {
+        let live = cx.directory.live(&self.run);
+        for card in live
+            .clone()
+            .filter(|card| card.role != MemberRole::Auxiliary)
+        {
             factions.add(card.fingerprint, &card.id, &card.name, card.round);
         }
         for seek in self.seekers() {
@@ -219,113 +238,105 @@ impl Matchmaker {
             );
         }
         self.layouts.prune(&factions);
-        self.notices
-            .retain(|member, _| cx.directory.live(&self.run).any(|c| c.id == *member));
+        let attached = |member: &MemberId| live.clone().any(|card| card.id == *member);
+        self.notices.retain(|member, _| attached(member));
+        self.idle.retain(attached);
         factions
     }
 
-    fn assess(&self, cx: &Context, leader: Option<Fingerprint>) -> Assessment {
-        let have = self.pool.len();
-        let min = self
-            .seekers()
-            .map(|seek| seek.min)
-            .max()
-            .unwrap_or(1)
-            .clamp(1, MAX_GROUP);
-        let asked = self.seekers().filter_map(|seek| seek.target).min();
-        let target = asked.unwrap_or(MAX_GROUP).clamp(min, MAX_GROUP);
-        let turn = self.seekers().map(|seek| seek.turn).max().unwrap_or(0);
-        let (excused, absent): (Vec<&MemberCard>, Vec<_>) = (cx.directory.live(&self.run))
-            .filter(|card| leader.is_none_or(|leader| card.fingerprint == leader))
-            .filter(|card| self.pool.iter().all(|seeker| *seeker.member() != card.id))
-            .partition(|card| card.passed && card.turn > turn);
-        let missing: Vec<_> = absent.iter().map(|card| card.name.clone()).collect();
-        let left_over = asked.is_some() && absent.iter().all(|card| card.turn > turn);
-        let scheduled = self.pool.iter().filter_map(Seeker::scheduled).min();
-        let starts = match scheduled {
-            _ if have >= target => Some(cx.now),
-            _ if have < min => None,
-            _ if missing.is_empty() && asked.is_none() => Some(cx.now),
-            Some(time) if missing.is_empty() => Some(time),
-            Some(time) => Some(time.max(self.pool[min - 1].arrived + SETTLE)),
-            // The others have had this turn in full groups, and may never step again.
-            None if !missing.is_empty() => left_over.then(|| self.end_of_assembly(cx)),
-            // Everyone is here, and short of the target. In a run under way the others are gone.
-            None if self.seekers().any(|seek| seek.seasoned) => Some(cx.now),
-            None => Some(self.end_of_assembly(cx)),
-        };
-        // A member that sat this round out may be stepping again at this very moment.
-        let starts = starts.map(|time| match have < target && !excused.is_empty() {
-            true => time.max(self.pool[have - 1].arrived + SETTLE),
-            false => time,
-        });
-        let need = if asked.is_some() {
-            target
-        } else {
-            (have + missing.len()).clamp(min, target)
-        };
-        Assessment {
-            min,
-            target,
-            need,
-            missing,
-            turn,
-            starts,
+    /// A group is due. If none starts, the assessment says when one will, and the error what else
+    /// than members it waits for.
+    fn start_groups(
+        &mut self,
+        cx: &mut Context,
+        assessment: &mut Assessment,
+    ) -> Result<(), Option<String>> {
+        if let Some((members, until)) = surveys(cx.now, self.pool.iter().chain(&self.auxiliaries)) {
+            assessment.starts = Some(until);
+            return Err(Some(format!(
+                "the link of {} to be measured",
+                list(members)
+            )));
         }
-    }
-
-    /// When to stop hoping to reach the target: a while after the last arrival,
-    /// and no later than halfway to any member's deadline.
-    fn end_of_assembly(&self, cx: &Context) -> Moment {
-        let last = self.pool.last().map_or(cx.now, |seeker| seeker.arrived);
-        let halfway = |s: &Seeker| s.arrived + (s.heard + s.seek.time_left - s.arrived) * 0.5;
-        self.pool
+        let Draw { groups, kept } = self.draw(cx.now, assessment).ok_or(None)?;
+        let newest = groups
             .iter()
-            .map(halfway)
-            .fold(last + cx.config.assembly, Moment::min)
-    }
-
-    fn start_group(&mut self, cx: &mut Context, assessment: &Assessment) {
-        let size = self.pool.len().min(assessment.target);
-        let mut seeks: Vec<_> = self.pool.drain(..size).map(|seeker| seeker.seek).collect();
-        // The order of a sum decides its last bit, so it must not depend on who came first.
-        seeks.sort_by(|a, b| a.name.cmp(&b.name));
-        let local = seeks
-            .iter()
-            .position(|seek| seek.ticket.member.node == cx.node);
-        let slices = partition::slices(seeks[0].bytes, size, local.unwrap_or(0));
-        let seat = |(seek, slice): (Seek, _)| Seat {
-            ticket: seek.ticket,
-            name: seek.name,
-            ready: seek.ready,
-            slice,
-            gather: seek.gather,
-        };
-        let group = Arc::new(Group {
-            attempt: AttemptId {
-                node: cx.node.clone(),
-                serial: cx.serial(),
-            },
-            round: seeks
-                .iter()
-                .map(|seek| seek.round)
-                .max()
-                .unwrap_or(0)
-                .saturating_add(1),
-            turn: assessment.turn,
-            seats: seeks.into_iter().zip(slices).map(seat).collect(),
-        });
-        for seat in &group.seats {
-            let warnings = self.warnings(&seat.ticket.member);
-            self.close(
-                cx,
-                &seat.ticket,
-                Answer::Group {
-                    group: group.clone(),
-                    warnings,
+            .flatten()
+            .map(|&index| self.pool[index].seek.round)
+            .max();
+        let round = newest.unwrap_or(0).saturating_add(1);
+        let (mut planned, number) = (Vec::new(), groups.len());
+        for (index, drawn) in groups.into_iter().enumerate() {
+            let auxiliaries = self.auxiliaries.iter().skip(index).step_by(number);
+            let auxiliaries: Vec<_> = auxiliaries.map(|seeker| &seeker.seek).collect();
+            let mut drawn: Vec<_> = drawn.iter().map(|&index| &self.pool[index].seek).collect();
+            let plan = |drawn: &[_]| Seating::plan(drawn, &auxiliaries, assessment.min);
+            // A group of clients gives its last place to a member that can reduce.
+            let seating = plan(&drawn).or_else(|| {
+                let spare = self.pool.iter().find(|s| s.seek.role == MemberRole::Full);
+                *drawn.last_mut()? = &spare.filter(|_| number == 1)?.seek;
+                plan(&drawn)
+            });
+            let Some(seating) = seating else { continue };
+            let seats = seating.seats(drawn[0].bytes, kept, &cx.node);
+            let assisted = seats.iter().any(|seat| seat.role == MemberRole::Auxiliary);
+            self.barred.extend(seating.barred);
+            planned.push(Arc::new(Group {
+                attempt: AttemptId {
+                    node: cx.node.clone(),
+                    serial: cx.serial(),
                 },
-            );
+                round,
+                turn: assessment.turn,
+                outline: drawn
+                    .iter()
+                    .find_map(|seek| seek.outline.clone())
+                    .filter(|_| assisted),
+                seats,
+            }));
         }
+        if planned.is_empty() {
+            assessment.starts = None;
+            return Err(Some(
+                "a member that is not a client, to reduce the tensors".to_owned(),
+            ));
+        }
+        for group in planned {
+            for seat in &group.seats {
+                let (group, warnings) = (group.clone(), self.warnings(&seat.ticket.member));
+                self.barred.remove(&seat.name);
+                self.close(cx, &seat.ticket, Answer::Group { group, warnings });
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` while it is worth waiting for members that would mix better.
+    fn draw(&mut self, now: Moment, assessment: &mut Assessment) -> Option<Draw> {
+        let (pool, size): (Vec<_>, _) = (self.seekers().collect(), assessment.target);
+        let expected = assessment
+            .missing
+            .iter()
+            .filter(|(id, _)| !self.idle.contains(id))
+            .count();
+        let members = pool.len() + expected;
+        let is_choice = size >= 2 && pool.len() >= size && members > size;
+        if let Some(draw) = is_choice
+            .then(|| moshpit::ideal(&pool, size, members))
+            .flatten()
+        {
+            return Some(draw);
+        }
+        let draw = moshpit::dealt(&pool, size);
+        if is_choice && expected > 0 {
+            assessment.starts = Some(end_of_parting(&self.pool));
+            if Some(now) < assessment.starts {
+                return None;
+            }
+            self.idle
+                .extend(assessment.missing.iter().map(|(id, _)| id.clone()));
+        }
+        Some(draw)
     }
 
     /// Refuses the seekers that differ from `leader`, or all of them if no layout leads.
@@ -386,33 +397,46 @@ impl Matchmaker {
         true
     }
 
-    fn tell(&mut self, cx: &mut Context, assessment: Assessment) {
-        let Assessment {
-            need,
-            missing,
-            turn,
-            starts,
-            ..
-        } = assessment;
-        let news = (self.pool.len(), missing);
+    fn tell(&mut self, cx: &mut Context, assessment: Assessment, obstacle: Option<String>) {
+        let missing = assessment.missing.into_iter().take(MAX_GROUP);
+        let news = (self.pool.len(), missing.map(|(_, name)| name).collect());
         if self.told.as_ref() != Some(&news) {
-            self.tell_at = self.tell_at.or(Some(cx.now + QUIET));
+            self.tell_at = self.tell_at.or(Some(cx.now + self.quiet()));
         }
         if self.tell_at.take_if(|at| *at <= cx.now).is_none() {
             return;
         }
         for seeker in &self.pool {
+            let name = &seeker.seek.name;
+            let barred = self.barred.get(name).map(|cut| {
+                format!(
+                    "the others to take {name} back: to them it {}",
+                    cut.as_str()
+                )
+            });
             let pending = Pending {
                 have: news.0,
-                need,
-                missing: news.1.iter().take(MAX_GROUP).cloned().collect(),
-                starts_in: starts.map(|starts| starts - cx.now),
-                turn,
+                need: assessment.need,
+                missing: news.1.clone(),
+                starts_in: assessment.starts.map(|starts| starts - cx.now),
+                turn: assessment.turn,
                 warnings: self.warnings(seeker.member()),
+                obstacle: obstacle.clone().or(barred),
             };
             answer_to(cx, &seeker.seek.ticket, Answer::Pending(pending));
         }
         self.told = Some(news);
+        self.tell_auxiliaries(cx);
+    }
+
+    fn tell_auxiliaries(&self, cx: &mut Context) {
+        for seeker in &self.auxiliaries {
+            let pending = Pending {
+                obstacle: Some("a group that it can help".to_owned()),
+                ..Pending::default()
+            };
+            answer_to(cx, &seeker.seek.ticket, Answer::Pending(pending));
+        }
     }
 
     fn warnings(&self, member: &MemberId) -> Vec<String> {
@@ -425,7 +449,7 @@ impl Matchmaker {
     }
 
     fn close(&mut self, cx: &mut Context, ticket: &Ticket, answer: Answer) {
-        self.pool.retain(|seeker| *seeker.member() != ticket.member);
+        self.keep(|seeker| *seeker.member() != ticket.member);
         self.notices.remove(&ticket.member);
         let closed = Closed {
             ticket: ticket.number,

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::commit::Verdicts;
-use super::{MAX_GATHER, MAX_GROUP, MemberCard, Outcome, StepStatus};
-use crate::cluster::{MemberId, MemberName, Moment, RunName, Span, StepId};
-use crate::tensor::Layout;
+use super::{Cuts, MAX_GATHER, MAX_GROUP, MemberCard, Outcome, Schema, StepStatus};
+use crate::cluster::{AttemptId, MemberId, MemberName, Moment, RunName, Span, StepId};
+use crate::tensor::{Codec, Dtype, Layout};
 
 /// The most members of one agent.
 pub(super) const MAX_MEMBERS: usize = 256;
@@ -35,15 +37,75 @@ pub enum Rejection {
     Finished(StepId),
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MemberRole {
+    /// It has tensors, and reduces.
+    #[default]
+    Full,
+    /// It reduces, and has no tensors.
+    Auxiliary,
+    /// It accepts no connections, and reduces nothing.
+    #[serde(other)]
+    Client,
+}
+
+/// What a trainer remembers of its member, for an agent that has restarted.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Resume {
+    /// It keeps this name if it is free.
+    pub name: Option<MemberName>,
+    pub round: u64,
+    pub parent: Option<AttemptId>,
+    pub behind: bool,
+}
+
 #[derive(Clone, Debug)]
 pub struct MemberSpec {
     pub run: RunName,
-    pub layout: Arc<Layout>,
+    /// An auxiliary member takes on each group's, and its own means nothing.
+    pub schema: Schema,
+    pub role: MemberRole,
     pub target: Option<usize>,
     pub min: usize,
+    /// Bytes a second, in place of a measurement.
+    pub bandwidth: Option<u64>,
+    pub resume: Resume,
 }
 
 impl MemberSpec {
+    pub fn new(run: RunName, layout: Arc<Layout>) -> Self {
+        Self {
+            run,
+            schema: Schema {
+                layout,
+                codec: Codec::None,
+            },
+            role: MemberRole::Full,
+            target: None,
+            min: 2,
+            bandwidth: None,
+            resume: Resume::default(),
+        }
+    }
+
+    pub fn auxiliary(run: RunName) -> Self {
+        let layout = Layout::vector(Dtype::F32, 1).expect("one value is a layout");
+        Self {
+            role: MemberRole::Auxiliary,
+            ..Self::new(run, Arc::new(layout))
+        }
+    }
+
+    /// The size of its tensors.
+    pub fn bytes(&self) -> u64 {
+        match self.role {
+            MemberRole::Auxiliary => 0,
+            _ => self.schema.layout.bytes() as u64,
+        }
+    }
+
     pub(super) fn check(&self) -> Result<(), Rejection> {
         if !(1..=MAX_GROUP).contains(&self.min) {
             return Err(Rejection::MinSize(self.min));
@@ -62,6 +124,20 @@ pub(super) struct Member {
     pub name: MemberName,
     pub spec: MemberSpec,
     pub round: u64,
+    /// The attempt that was that round.
+    pub parent: Option<AttemptId>,
+    /// See [`super::moshpit`].
+    pub trail: Vec<u16>,
+    /// When it last had a group.
+    pub grouped: Option<Moment>,
+    /// The fraction of the tensors that it reduced in that group.
+    pub share: Option<f64>,
+    /// The longest pause in its recent exchanges.
+    pub pause: Span,
+    /// The members of the last group in which an exchange failed, and whether each reduced.
+    pub failed_with: Vec<(MemberName, bool)>,
+    pub cuts: Cuts,
+    pub frozen: bool,
     /// When it committed that round, and how long the exchange took.
     pub committed: Option<(Moment, Span)>,
     pub turn: u64,
@@ -78,16 +154,24 @@ impl Member {
         Self {
             id,
             name,
-            spec,
-            round: 0,
+            round: spec.resume.round,
+            parent: spec.resume.parent.clone(),
+            trail: Vec::new(),
+            grouped: None,
+            share: None,
+            pause: Span::ZERO,
+            failed_with: Vec::new(),
+            cuts: Cuts::new(),
+            frozen: false,
             committed: None,
             turn,
             passed: false,
-            seasoned: false,
-            behind: false,
+            seasoned: spec.resume.round > 0,
+            behind: spec.resume.behind,
             requested: false,
             verdicts: Verdicts::default(),
             last: None,
+            spec,
         }
     }
 
@@ -96,10 +180,14 @@ impl Member {
             id: self.id.clone(),
             name: self.name.clone(),
             run: self.spec.run.clone(),
-            fingerprint: self.spec.layout.fingerprint(),
+            fingerprint: self.spec.schema.fingerprint(),
             round: self.round,
             turn: self.turn,
             passed: self.passed,
+            role: self.spec.role,
+            bytes: self.spec.bytes(),
+            frozen: self.frozen,
+            cuts: self.cuts.clone(),
         }
     }
 
@@ -109,6 +197,7 @@ impl Member {
         if let Some(Outcome::Done(round)) = &status.outcome {
             (self.passed, self.behind, self.requested) = (false, false, false);
             self.round = round.number;
+            self.parent = Some(round.attempt.clone());
             self.committed = Some((now, round.seconds));
         }
         self.last = Some((status, now));

@@ -5,26 +5,21 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Fault;
 use super::commit::Standing;
-use crate::cluster::{AttemptId, MemberId, MemberName, RunName, Span};
-use crate::tensor::{Fingerprint, Layout};
+use super::schema::Outline;
+use super::{Cuts, Fault, MemberRole};
+use crate::cluster::{AttemptId, MemberId, MemberName, NodeId, RunName, Span};
+use crate::tensor::{Codec, Fingerprint, Layout};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Message {
     /// Member to matchmaker, repeated until answered.
-    Seek(Seek),
+    Seek(Box<Seek>),
     /// Member to matchmaker.
-    Withdraw {
-        run: RunName,
-        ticket: Ticket,
-    },
+    Withdraw { run: RunName, ticket: Ticket },
     /// Matchmaker to member.
-    Answer {
-        ticket: Ticket,
-        answer: Answer,
-    },
+    Answer { ticket: Ticket, answer: Answer },
     /// Matchmaker to a member's agent, to put a difference into words.
     Describe {
         run: RunName,
@@ -33,6 +28,8 @@ pub enum Message {
     Description {
         run: RunName,
         layout: Arc<Layout>,
+        #[serde(default)]
+        codec: Codec,
     },
     /// Member to groupmate, on every change and repeated until the attempt is over.
     Report(Report),
@@ -70,6 +67,26 @@ pub struct Seek {
     pub scheduled_in: Option<Span>,
     pub time_left: Span,
     pub gather: Gathered,
+    #[serde(default)]
+    pub role: MemberRole,
+    #[serde(default)]
+    pub outline: Option<Outline>,
+    /// Of its node's link, in bytes a second.
+    #[serde(default)]
+    pub bandwidth: Option<u64>,
+    /// That is being measured now.
+    #[serde(default)]
+    pub measuring: bool,
+    #[serde(default)]
+    pub cuts: Cuts,
+    /// The attempt that it last committed.
+    #[serde(default)]
+    pub parent: Option<AttemptId>,
+    #[serde(default)]
+    pub trail: Vec<u16>,
+    /// From its last group to the start of this step.
+    #[serde(default)]
+    pub pace: Span,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -87,7 +104,7 @@ pub enum Answer {
     Unknown,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pending {
     pub have: usize,
     pub need: usize,
@@ -97,6 +114,9 @@ pub struct Pending {
     pub starts_in: Option<Span>,
     pub turn: u64,
     pub warnings: Vec<String>,
+    /// What it waits for, if that is not just more members. It follows the words "waiting for".
+    #[serde(default)]
+    pub obstacle: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -107,6 +127,9 @@ pub struct Group {
     pub turn: u64,
     /// A member's index here is its *rank*, and sums are taken in this order.
     pub seats: Vec<Seat>,
+    /// For an auxiliary member.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outline: Option<Outline>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -117,6 +140,17 @@ pub struct Seat {
     /// The bytes of the flat buffer that this member reduces.
     pub slice: Range<usize>,
     pub gather: Gathered,
+    #[serde(default)]
+    pub role: MemberRole,
+    /// The ranks of those that it cannot reach, or that cannot reach it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cut_from: Vec<usize>,
+    /// The attempt that it last committed.
+    #[serde(default)]
+    pub parent: Option<AttemptId>,
+    /// Its trail, once it has committed this one.
+    #[serde(default)]
+    pub trail: Vec<u16>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -128,4 +162,23 @@ pub struct Report {
     /// Comes with [`Standing::Aborted`]. It is absent from a member that was never in the group.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fault: Option<Fault>,
+    /// The bytes that it has sent and received.
+    #[serde(default)]
+    pub moved: u64,
+    /// The sum of the weights, once it knows. Reducers are the first to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub weight: Option<f64>,
+    /// The ranks that it has given up on, for those who are cut from them and cannot tell.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lost: Vec<usize>,
+    /// The node that passes this on, and the answer back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub via: Option<NodeId>,
+}
+
+impl Report {
+    /// Where its sender sends it.
+    pub(super) fn first_hop(&self) -> NodeId {
+        self.via.as_ref().unwrap_or(&self.to.member.node).clone()
+    }
 }

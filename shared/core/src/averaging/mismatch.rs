@@ -2,13 +2,12 @@
 //! the run's, and puts the first difference into words.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use super::config::RESEND;
 use super::context::Context;
-use super::{Fault, FaultKind, Message};
+use super::{Fault, FaultKind, Message, Schema};
 use crate::cluster::{MemberId, MemberName, Moment, RunName, list};
-use crate::tensor::{Fingerprint, Layout};
+use crate::tensor::Fingerprint;
 
 /// A run's live members, by layout.
 #[derive(Default)]
@@ -63,13 +62,13 @@ impl Factions {
 #[derive(Default)]
 pub(super) struct Layouts {
     /// Each is either here, or was asked for at that moment.
-    known: BTreeMap<Fingerprint, Result<Arc<Layout>, Moment>>,
+    known: BTreeMap<Fingerprint, Result<Schema, Moment>>,
 }
 
 impl Layouts {
-    pub fn learn(&mut self, layout: Arc<Layout>) {
-        if let Some(slot) = self.known.get_mut(&layout.fingerprint()) {
-            *slot = Ok(layout);
+    pub fn learn(&mut self, schema: Schema) {
+        if let Some(slot) = self.known.get_mut(&schema.fingerprint()) {
+            *slot = Ok(schema);
         }
     }
 
@@ -89,7 +88,7 @@ impl Layouts {
         theirs: Fingerprint,
     ) -> Option<Fault> {
         let [our_layout, their_layout] = [ours, theirs].map(|of| self.fetch(cx, run, factions, of));
-        let difference = our_layout?.first_difference(&*their_layout?)?;
+        let difference = our_layout?.first_difference(&their_layout?)?;
         let others: Vec<_> = factions.members(theirs).map(|(_, name)| name).collect();
         let have = if others.len() == 1 { "has" } else { "have" };
         let text = format!(
@@ -107,7 +106,7 @@ impl Layouts {
         run: &RunName,
         factions: &Factions,
         fingerprint: Fingerprint,
-    ) -> Option<Arc<Layout>> {
+    ) -> Option<Schema> {
         match self.known.get(&fingerprint) {
             Some(Ok(layout)) => return Some(layout.clone()),
             Some(Err(asked)) if cx.now - *asked < RESEND => return None,

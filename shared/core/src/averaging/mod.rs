@@ -1,34 +1,45 @@
 //! Averaging: members of a run find a group, exchange their tensors, and commit the mean together.
 //!
 //! [`Averaging`] is one agent's whole share of that. A step goes through `search` (answered by
-//! some agent's `matchmaking`), then `attempt`, which ends by the rule in `commit`.
+//! some agent's `matchmaking`), then `attempt`, which ends by the rule in `commit`. A matchmaker
+//! asks `assessment` when a group is due, `moshpit` who is in it, and `seating` who reduces what.
 
+mod assessment;
 mod attempt;
 pub mod commit;
 mod config;
 mod context;
+mod cuts;
 mod directory;
 mod exchange;
 mod fault;
+mod gauge;
 mod history;
 mod matchmaking;
 mod member;
 mod messages;
 mod mismatch;
+mod moshpit;
 mod output;
 mod partition;
+mod schema;
 mod search;
+mod seating;
 mod service;
 mod status;
 mod step;
+mod transfer;
 
 pub use config::{Config, MAX_GATHER, MAX_GROUP};
+pub use cuts::{Cut, Cuts};
 pub use directory::MemberCard;
 pub use exchange::{Exchange, Owed, Reducer, Traffic};
 pub use fault::{Fault, FaultKind};
-pub use member::{MemberSpec, Rejection};
+pub use gauge::SURVEY_LIMIT;
+pub use member::{MemberRole, MemberSpec, Rejection, Resume};
 pub use messages::{Gathered, Group, Message, Seat};
 pub use output::{Output, Timer};
+pub use schema::Schema;
 pub use service::Averaging;
 pub use status::{
     LastStep, MemberStatus, Outcome, Round, Stage, Status, StepStatus, Wait, WaitKind,

@@ -25,6 +25,11 @@ pub enum Output {
     Finished(Box<StepStatus>),
     /// Announce [`super::Averaging::cards`] without delay.
     CardsChanged,
+    /// Stop any measurement of this node's link. If there are helpers, start one with them, and
+    /// report through [`super::Averaging::surveyed`].
+    Survey { helpers: Vec<NodeName> },
+    /// For the event log.
+    Note { kind: &'static str, text: String },
 }
 
 /// What the next deadline is for.
@@ -38,4 +43,6 @@ pub enum Timer {
     LaneGrace,
     /// Starting a group that is short of its target, or telling its members whom they wait for.
     Matchmaking,
+    /// Taking back a node that was avoided.
+    Ban,
 }

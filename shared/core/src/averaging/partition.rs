@@ -6,15 +6,99 @@ use std::ops::Range;
 pub(super) const SMALL: usize = 64 << 10;
 /// Slices start on cache lines, and so never inside an element.
 const ALIGN: usize = 64;
+/// Bandwidths within this factor count as equal: a measurement cannot tell them apart.
+const SAME_SPEED: f64 = 1.3;
 
-/// Equal slices for `members`, or all of a small buffer for the member `favoured`.
-pub(super) fn slices(bytes: usize, members: usize, favoured: usize) -> Vec<Range<usize>> {
-    let cut = |rank: usize| match rank {
-        _ if rank == members => bytes,
-        _ if bytes <= SMALL => bytes * usize::from(rank > favoured),
-        _ => bytes / members * rank / ALIGN * ALIGN,
+/// The members of a group that are on one node, and so share one link.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Site {
+    /// Those that have tensors.
+    pub contributors: usize,
+    /// Those that may reduce.
+    pub reducers: usize,
+    pub bandwidth: Option<u64>,
+}
+
+/// The fraction that each site reduces. At least one must have a reducer.
+///
+/// Of n contributors, a site that has c and reduces the fraction f moves size × (c + (n − 2c)·f)
+/// each way. The fractions make the largest traffic ÷ bandwidth as small as it can be.
+pub(super) fn shares(sites: &[Site]) -> Vec<f64> {
+    let total: usize = sites.iter().map(|site| site.contributors).sum();
+    let cost = |site: &Site| total as f64 - 2.0 * site.contributors as f64;
+    // A site with half of the contributors or more moves no more for reducing everything.
+    let free = sites
+        .iter()
+        .map(|site| f64::from(site.reducers > 0 && cost(site) <= 0.0));
+    if free.clone().any(|share| share > 0.0) {
+        return normalised(free.collect());
+    }
+    let speeds = speeds(sites);
+    let within = |time: f64| {
+        sites
+            .iter()
+            .zip(&speeds)
+            .map(move |(site, speed)| match site.reducers {
+                0 => 0.0,
+                _ => ((time * speed - site.contributors as f64) / cost(site)).max(0.0),
+            })
     };
-    (0..members).map(|rank| cut(rank)..cut(rank + 1)).collect()
+    let (mut short, mut enough) = (
+        0.0,
+        total as f64 / speeds.iter().copied().fold(f64::MAX, f64::min),
+    );
+    for _ in 0..128 {
+        let time = f64::midpoint(short, enough);
+        match within(time).sum::<f64>() < 1.0 {
+            true => short = time,
+            false => enough = time,
+        }
+    }
+    normalised(within(enough).collect())
+}
+
+/// A site that has no figure is taken to be as fast as the median of those that have.
+fn speeds(sites: &[Site]) -> Vec<f64> {
+    let speed = |site: &Site| site.bandwidth.map(|rate| rate.max(1) as f64);
+    let mut known: Vec<_> = sites
+        .iter()
+        .filter(|site| site.reducers > 0)
+        .filter_map(speed)
+        .collect();
+    known.sort_by(|a, b| b.total_cmp(a));
+    let usual = known.get(known.len() / 2).copied().unwrap_or(1.0);
+    known.dedup_by(|slower, faster| *slower * SAME_SPEED >= *faster);
+    let level = |speed: f64| {
+        known
+            .iter()
+            .copied()
+            .rfind(|top| *top >= speed)
+            .unwrap_or(speed)
+    };
+    sites
+        .iter()
+        .map(|site| level(speed(site).unwrap_or(usual)))
+        .collect()
+}
+
+fn normalised(shares: Vec<f64>) -> Vec<f64> {
+    let sum: f64 = shares.iter().sum();
+    shares.into_iter().map(|share| share / sum).collect()
+}
+
+/// A slice for each fraction. One whose fraction is 0 is empty.
+pub(super) fn slices(bytes: usize, fractions: &[f64]) -> Vec<Range<usize>> {
+    let last = fractions.iter().rposition(|&fraction| fraction > 0.0);
+    let (mut start, mut covered) = (0, 0.0);
+    let slice = |(rank, fraction): (usize, &f64)| {
+        covered += fraction;
+        let end = match Some(rank) >= last {
+            true => bytes,
+            false => ((bytes as f64 * covered) as usize).min(bytes) / ALIGN * ALIGN,
+        };
+        std::mem::replace(&mut start, end)..end
+    };
+    fractions.iter().enumerate().map(slice).collect()
 }
 
 /// Whether slices that a peer sent cover the buffer exactly, in order and aligned.
@@ -35,15 +119,82 @@ mod tests {
 
     use super::*;
 
+    /// One member on each node. A bandwidth of 0 is a client.
+    fn sites(bandwidths: &[u64]) -> Vec<Site> {
+        let site = |&rate: &u64| Site {
+            contributors: 1,
+            reducers: usize::from(rate > 0),
+            bandwidth: (rate > 0).then_some(rate),
+        };
+        bandwidths.iter().map(site).collect()
+    }
+
+    fn per_mille(sites: &[Site]) -> Vec<f64> {
+        shares(sites)
+            .iter()
+            .map(|share| (share * 1e3).round())
+            .collect()
+    }
+
+    fn slowest(bandwidths: &[u64], fractions: &[f64]) -> f64 {
+        let others = bandwidths.len() as f64 - 2.0;
+        let time = |(&rate, share): (&u64, &f64)| (1.0 + others * share) / rate as f64;
+        bandwidths
+            .iter()
+            .zip(fractions)
+            .map(time)
+            .fold(0.0, f64::max)
+    }
+
+    #[test]
+    fn the_work_goes_to_the_fast() {
+        assert_eq!(
+            per_mille(&sites(&[100, 100, 100, 10])),
+            [333.0, 333.0, 333.0, 0.0]
+        );
+        assert_eq!(
+            per_mille(&sites(&[100, 50, 25, 0])),
+            [833.0, 167.0, 0.0, 0.0]
+        );
+        assert_eq!(
+            per_mille(&sites(&[1000, 100, 100, 100])),
+            [1000.0, 0.0, 0.0, 0.0]
+        );
+        assert_eq!(per_mille(&sites(&[100, 90, 110, 95])), [250.0; 4]);
+    }
+
+    #[test]
+    fn members_of_one_node_share_its_link_and_an_auxiliary_lends_its_own() {
+        let mut sites = sites(&[100; 4]);
+        sites[0].contributors = 0;
+        assert_eq!(per_mille(&sites), [400.0, 200.0, 200.0, 200.0]);
+        sites[0].contributors = 4;
+        assert_eq!(per_mille(&sites), [1000.0, 0.0, 0.0, 0.0]);
+    }
+
     proptest! {
         #[test]
-        fn slices_tile_the_buffer_evenly(bytes in 1..400_000usize, members in 1..257usize) {
-            let slices = slices(bytes, members, members / 2);
+        fn no_other_split_is_quicker(
+            members in prop::collection::vec((0..12u32, 0.001..1.0f64), 2..9),
+        ) {
+            let bandwidths: Vec<_> = members.iter().map(|(power, _)| 3u64.pow(*power)).collect();
+            let other = normalised(members.iter().map(|(_, share)| share.powi(4)).collect());
+            let ours = shares(&sites(&bandwidths));
+            prop_assert!(slowest(&bandwidths, &ours) <= slowest(&bandwidths, &other) * (1.0 + 1e-9));
+        }
+
+        #[test]
+        fn slices_tile_the_buffer_and_clients_get_none(
+            bytes in 1..400_000usize,
+            mut bandwidths in prop::collection::vec(prop_oneof![Just(0), any::<u64>(), 1..9u64], 1..257),
+        ) {
+            bandwidths[0] |= 1;
+            let fractions = shares(&sites(&bandwidths));
+            let slices = slices(bytes, &fractions);
             prop_assert!(tile(slices.iter(), bytes));
-            if bytes <= SMALL {
-                prop_assert_eq!(&slices[members / 2], &(0..bytes));
-            } else {
-                prop_assert!(slices.iter().all(|s| s.len() <= bytes / members + members + ALIGN));
+            for ((slice, fraction), rate) in slices.iter().zip(fractions).zip(bandwidths) {
+                prop_assert!((slice.len() as f64 - bytes as f64 * fraction).abs() <= ALIGN as f64 + 1.0);
+                prop_assert!(rate > 0 || slice.is_empty());
             }
         }
     }

@@ -37,7 +37,7 @@ impl Search {
     }
 
     /// Asks if it is time to, or if the run has another matchmaker now.
-    pub fn advance(&mut self, cx: &mut Context, seek: impl FnOnce(Ticket) -> Seek) {
+    pub fn advance(&mut self, cx: &mut Context, seek: impl FnOnce(&Context, Ticket) -> Seek) {
         if cx.now < self.not_before {
             return;
         }
@@ -55,10 +55,20 @@ impl Search {
             *self = Self::new(cx, &self.run, &self.ticket.member, Span::ZERO);
         }
         if cx.now >= self.ask_at {
-            cx.send(&matchmaker, Message::Seek(seek(self.ticket.clone())));
+            let seek = Box::new(seek(cx, self.ticket.clone()));
+            cx.send(&matchmaker, Message::Seek(seek));
             self.matchmaker = Some(matchmaker);
             self.ask_at = cx.now + RESEND;
         }
+    }
+
+    /// Stops asking, until the next `advance`.
+    pub fn suspend(&mut self, cx: &mut Context) {
+        if self.matchmaker.is_some() {
+            self.withdraw(cx);
+            *self = Self::new(cx, &self.run, &self.ticket.member, Span::ZERO);
+        }
+        self.ask_at = cx.now + RESEND;
     }
 
     /// The member's wishes have changed, and the matchmaker should know at once.
@@ -114,9 +124,13 @@ impl Search {
             Some(span) => format!(", starts anyway in {}", span - (now - *heard)),
             None => String::new(),
         };
-        let text = format!("{whom} (has {} of {}{start})", pending.have, pending.need);
+        let usual = || format!("{whom} (has {} of {}{start})", pending.have, pending.need);
+        let text = pending.obstacle.clone().unwrap_or_else(usual);
         Blocker {
-            kind: WaitKind::Members,
+            kind: match pending.obstacle {
+                Some(_) => WaitKind::Links,
+                None => WaitKind::Members,
+            },
             who: pending.missing.clone(),
             text,
         }

@@ -9,17 +9,21 @@ use std::collections::{BTreeMap, VecDeque};
 use super::commit::{Standing, Verdicts};
 use super::config::RESEND;
 use super::context::Context;
+use super::directory::RESTARTED;
+use super::gauge::WORTH_MEASURING;
 use super::history::{History, last_step};
 use super::matchmaking::Matchmaker;
 use super::member::{MAX_MEMBERS, Member};
 use super::messages::Report;
 use super::step::Step;
 use super::{
-    CancelScope, Config, Fault, FaultKind, MemberCard, MemberSpec, MemberStatus, Message, Outcome,
-    Output, Rejection, Status, StepChange, StepOptions, StepStatus, Timer, Traffic,
+    CancelScope, Config, Cut, Fault, FaultKind, MemberCard, MemberRole, MemberSpec, MemberStatus,
+    Message, Outcome, Output, Rejection, Schema, Status, StepChange, StepOptions, StepStatus,
+    Timer, Traffic,
 };
 use crate::cluster::{
-    AttemptId, HealthChange, MemberId, MemberName, Moment, NodeId, NodeState, RunName, StepId,
+    AttemptId, HealthChange, MemberId, MemberName, Moment, NodeId, NodeName, NodeState, RunName,
+    StepId,
 };
 
 /// Members that have left, and can still answer for their attempts.
@@ -38,6 +42,8 @@ pub struct Averaging {
     matchmakers: BTreeMap<RunName, Matchmaker>,
     history: History,
     departed: VecDeque<(MemberId, Verdicts)>,
+    /// The context's version when the members' cuts were last worked out.
+    reviewed: u64,
 }
 
 /// Commands.
@@ -49,6 +55,7 @@ impl Averaging {
             matchmakers: BTreeMap::new(),
             history: History::default(),
             departed: VecDeque::new(),
+            reviewed: 0,
         }
     }
 
@@ -60,9 +67,13 @@ impl Averaging {
         self.set_time(now);
         let cx = &mut self.cx;
         let free = |name: &MemberName| cx.directory.live(&spec.run).all(|card| card.name != *name);
-        let name = (1..=u16::MAX)
-            .map(|number| MemberName::nth(&cx.node.name, number))
-            .find(free);
+        let former = spec
+            .resume
+            .name
+            .clone()
+            .filter(|name| name.node() == cx.node.name);
+        let numbered = (1..=u16::MAX).map(|number| MemberName::nth(&cx.node.name, number));
+        let name = former.into_iter().chain(numbered).find(free);
         let name = name.ok_or(Rejection::TooManyMembers)?;
         let turn = cx
             .directory
@@ -74,6 +85,9 @@ impl Averaging {
             node: cx.node.clone(),
             serial: cx.serial(),
         };
+        if spec.bytes() >= WORTH_MEASURING {
+            cx.gauge.doubt(now);
+        }
         let member = Member::new(id.clone(), name, spec, turn);
         let card = member.card();
         cx.directory.set_card(card.clone());
@@ -203,7 +217,44 @@ impl Averaging {
         self.set_time(now);
         let down =
             (change.state == NodeState::Down).then(|| change.reason.clone().unwrap_or_default());
-        self.cx.directory.set_health(&change.node, down);
+        let reason = down.clone().unwrap_or_else(|| RESTARTED.to_owned());
+        for card in self.cx.directory.set_health(&change.node, down) {
+            if self.cx.directory.takes_part(&self.cx.node.name, &card.run) {
+                let text = format!("run {}: {} was lost: {reason}", card.run, card.name);
+                self.cx.outputs.push_back(Output::Note {
+                    kind: "member_lost",
+                    text,
+                });
+            }
+        }
+        let ban = self.cx.bans.health_changed(now, change);
+        let colleague = |attached: &Attached| {
+            self.cx
+                .directory
+                .takes_part(&change.node.name, &attached.member.spec.run)
+        };
+        let ban = ban.filter(|_| self.members.values().any(colleague));
+        self.cx.note_ban(&change.node, Cut::Flapping, ban);
+        self.settle();
+    }
+
+    /// A member's trainer has been stopped, or runs again.
+    pub fn trainer_frozen(&mut self, now: Moment, id: &MemberId, frozen: bool) {
+        self.set_time(now);
+        if let Some(Attached { member, step }) = self.members.get_mut(id) {
+            member.frozen = frozen;
+            step.iter_mut().for_each(|step| step.wishes_changed(now));
+            self.cx.directory.set_card(member.card());
+            self.cx.outputs.push_back(Output::CardsChanged);
+        }
+        self.settle();
+    }
+
+    /// The result of [`Output::Survey`] in bytes a second, or `None` if it failed.
+    pub fn surveyed(&mut self, now: Moment, rate: Option<u64>) {
+        self.set_time(now);
+        self.cx.gauge.measured(now, rate);
+        self.repeat_seeks();
         self.settle();
     }
 
@@ -262,9 +313,11 @@ impl Averaging {
             .values()
             .filter_map(Matchmaker::next_deadline);
         let pools = pools.map(|at| (at, Timer::Matchmaking));
+        let ban = self.cx.bans.next_deadline().map(|at| (at, Timer::Ban));
         steps
             .map(|step| step.next_deadline(&self.cx))
             .chain(pools)
+            .chain(ban)
             .min()
     }
 
@@ -280,6 +333,12 @@ impl Averaging {
         self.members
             .values()
             .flat_map(|attached| self.cx.directory.live(&attached.member.spec.run))
+    }
+
+    /// Whether all that is known of a node's members says that it accepts no connections.
+    pub fn is_client(&self, node: &NodeName) -> bool {
+        let cards = self.cx.directory.cards_of(node);
+        !cards.is_empty() && cards.iter().all(|card| card.role == MemberRole::Client)
     }
 
     pub fn step(&self, now: Moment, id: &StepId) -> Result<StepStatus, Rejection> {
@@ -303,7 +362,7 @@ impl Averaging {
             id: member.id.clone(),
             name: member.name.clone(),
             run: member.spec.run.clone(),
-            bytes: member.spec.layout.bytes() as u64,
+            bytes: member.spec.bytes(),
             round: member.round,
             round_ago: member.committed.map(|(at, _)| now - at),
             round_seconds: member.committed.map(|(_, seconds)| seconds),
@@ -311,6 +370,13 @@ impl Averaging {
             requested: member.requested,
             step: step.as_ref().map(|step| step.status(&self.cx, member, now)),
             last: member.last.as_ref().map(|last| last_step(now, last)),
+            role: member.spec.role,
+            codec: member.spec.schema.codec,
+            bandwidth: member.spec.bandwidth.or(self.cx.gauge.rate()),
+            bandwidth_declared: member.spec.bandwidth.is_some(),
+            share: member.share,
+            frozen: member.frozen,
+            cuts: member.cuts.clone(),
         })
     }
 
@@ -389,6 +455,9 @@ impl Averaging {
         };
         *step = None;
         let before = member.card();
+        if let (Some((_, last)), Some(Outcome::Done(round))) = (member.committed, &status.outcome) {
+            self.cx.gauge.compare(self.cx.now, last, round.seconds);
+        }
         member.end_step(self.cx.now, status.clone());
         self.cx.directory.set_card(member.card());
         // Between ordinary rounds a card changes in nothing that others must know at once.
@@ -404,6 +473,7 @@ impl Averaging {
     /// Runs everything that is due, and this agent's messages to itself.
     fn settle(&mut self) {
         loop {
+            self.review_links();
             let stepping = self
                 .members
                 .iter()
@@ -415,7 +485,7 @@ impl Averaging {
                 matchmaker.advance(&mut self.cx);
                 !matchmaker.is_idle()
             });
-            if self.cx.loopback.is_empty() {
+            if self.cx.loopback.is_empty() && self.reviewed == self.cx.version() {
                 return;
             }
             let node = self.cx.node.clone();
@@ -423,6 +493,49 @@ impl Averaging {
                 self.dispatch(&node, message);
             }
         }
+    }
+
+    /// Brings the members' cuts up to date, and has this node's link measured if that is due.
+    fn review_links(&mut self) {
+        let cx = &mut self.cx;
+        cx.bans.expire(cx.now);
+        let measuring = cx.gauge.is_measuring();
+        cx.check_survey();
+        let mut news = false;
+        if self.reviewed != cx.version() {
+            for Attached { member, .. } in self.members.values_mut() {
+                let cuts = cx.cuts(&member.spec.run);
+                if cuts != member.cuts {
+                    (member.cuts, news) = (cuts, true);
+                    cx.directory.set_card(member.card());
+                }
+            }
+            self.reviewed = cx.version();
+        }
+        cx.outputs.extend(news.then_some(Output::CardsChanged));
+        let specs = self.members.values().map(|attached| &attached.member.spec);
+        let unmeasured = specs.filter(|spec| match spec.role {
+            MemberRole::Full => spec.bandwidth.is_none() && spec.bytes() >= WORTH_MEASURING,
+            role => spec.bandwidth.is_none() && role == MemberRole::Auxiliary,
+        });
+        if !self
+            .members
+            .values()
+            .any(|attached| attached.step.as_ref().is_some_and(Step::is_pressed))
+        {
+            unmeasured.for_each(|spec| cx.survey_if_due(&spec.run));
+        }
+        if news || measuring != cx.gauge.is_measuring() {
+            self.repeat_seeks();
+        }
+    }
+
+    fn repeat_seeks(&mut self) {
+        let steps = self
+            .members
+            .values_mut()
+            .filter_map(|attached| attached.step.as_mut());
+        steps.for_each(|step| step.wishes_changed(self.cx.now));
     }
 
     fn dispatch(&mut self, from: &NodeId, message: Message) {
@@ -436,7 +549,7 @@ impl Averaging {
                     }
                     Entry::Vacant(_) => return,
                 };
-                matchmaker.seek(&mut self.cx, seek);
+                matchmaker.seek(&mut self.cx, *seek);
             }
             Message::Withdraw { run, ticket } if ticket.member.node == *from => {
                 if let Some(matchmaker) = self.matchmakers.get_mut(&run) {
@@ -449,26 +562,30 @@ impl Averaging {
                 });
             }
             Message::Describe { run, fingerprint } => {
-                let mut layouts = self
+                let mut schemas = self
                     .members
                     .values()
-                    .map(|attached| &attached.member.spec.layout);
-                if let Some(layout) = layouts.find(|layout| layout.fingerprint() == fingerprint) {
-                    self.cx.send(
-                        from,
-                        Message::Description {
-                            run,
-                            layout: layout.clone(),
-                        },
-                    );
+                    .map(|attached| &attached.member.spec.schema);
+                if let Some(schema) = schemas.find(|schema| schema.fingerprint() == fingerprint) {
+                    let Schema { layout, codec } = schema.clone();
+                    self.cx
+                        .send(from, Message::Description { run, layout, codec });
                 }
             }
-            Message::Description { run, layout } => {
+            Message::Description { run, layout, codec } => {
                 if let Some(matchmaker) = self.matchmakers.get_mut(&run) {
-                    matchmaker.learn(layout);
+                    matchmaker.learn(Schema { layout, codec });
                 }
             }
-            Message::Report(report) if report.from.member.node == *from => {
+            Message::Report(report) if report.via.as_ref() == Some(&self.cx.node) => {
+                let to = report.to.member.node.clone();
+                if report.from.member.node == *from && to.name != self.cx.node.name {
+                    self.cx.send(&to, Message::Report(report));
+                }
+            }
+            Message::Report(report)
+                if report.via.as_ref().unwrap_or(&report.from.member.node) == from =>
+            {
                 self.route_report(report)
             }
             _ => {}
@@ -494,18 +611,21 @@ impl Averaging {
             .get(&id)
             .map(|attached| &attached.member.verdicts);
         let departed = self.departed.iter().find(|(member, _)| *member == id);
-        let (standing, fault) = match attached.or(departed.map(|(_, verdicts)| verdicts)) {
-            Some(verdicts) => verdicts.recall(&report.attempt, report.to.number),
-            None => (Standing::Gone, None),
-        };
-        let node = report.from.member.node.clone();
+        let verdicts = attached.or(departed.map(|(_, verdicts)| verdicts));
+        let verdict = verdicts.map(|verdicts| verdicts.recall(&report.attempt, report.to.number));
         let reply = Report {
             attempt: report.attempt,
             from: report.to,
             to: report.from,
-            standing,
-            fault,
+            standing: verdict
+                .as_ref()
+                .map_or(Standing::Gone, |verdict| verdict.standing),
+            weight: verdict.as_ref().and_then(|verdict| verdict.weight),
+            fault: verdict.and_then(|verdict| verdict.fault),
+            moved: 0,
+            lost: Vec::new(),
+            via: report.via,
         };
-        self.cx.send(&node, Message::Report(reply));
+        self.cx.send(&reply.first_hop(), Message::Report(reply));
     }
 }

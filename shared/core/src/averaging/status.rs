@@ -4,8 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Fault, Gathered};
+use super::{Cuts, Fault, Gathered, MemberRole};
 use crate::cluster::{AttemptId, MemberId, MemberName, NodeName, RunName, Span, StepId, list};
+use crate::tensor::Codec;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -91,6 +92,15 @@ pub struct Round {
     pub gathered: Vec<Gathered>,
     /// From entering the exchange to committing.
     pub seconds: Span,
+    /// The sum of the members' weights.
+    #[serde(default)]
+    pub weight: Option<f64>,
+    /// Those that reduced for the members, and are not in the mean.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub auxiliaries: Vec<MemberName>,
+    /// For each member, the attempt that it had last committed. Only its own trainer is given it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub parents: Vec<Option<AttemptId>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -100,6 +110,8 @@ pub enum WaitKind {
     Matchmaker,
     /// For more members to step.
     Members,
+    /// For links to be measured, or for members that it can exchange with.
+    Links,
     /// For its own trigger.
     Trigger,
     /// It is triggered, and its trainer has yet to hand over the tensors.
@@ -174,7 +186,7 @@ impl StepStatus {
     pub fn without_gathered(&self) -> Self {
         let mut status = self.clone();
         if let Some(Outcome::Done(round)) = &mut status.outcome {
-            round.gathered = Vec::new();
+            (round.gathered, round.parents) = (Vec::new(), Vec::new());
         }
         status
     }
@@ -205,6 +217,25 @@ pub struct MemberStatus {
     pub requested: bool,
     pub step: Option<StepStatus>,
     pub last: Option<LastStep>,
+    #[serde(default)]
+    pub role: MemberRole,
+    #[serde(default)]
+    pub codec: Codec,
+    /// Of its node's link, in bytes a second.
+    #[serde(default)]
+    pub bandwidth: Option<u64>,
+    /// That figure was given, not measured.
+    #[serde(default)]
+    pub bandwidth_declared: bool,
+    /// The fraction of the tensors that it reduced in its latest group.
+    #[serde(default)]
+    pub share: Option<f64>,
+    /// Its trainer is stopped.
+    #[serde(default)]
+    pub frozen: bool,
+    /// The run's nodes that it does not exchange with.
+    #[serde(default)]
+    pub cuts: Cuts,
 }
 
 /// One agent's averaging, as it announces it.

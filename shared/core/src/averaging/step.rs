@@ -7,12 +7,14 @@ use serde::{Deserialize, Serialize};
 
 use super::attempt::{Attempt, Ending};
 use super::context::Context;
+use super::gauge::WORTH_MEASURING;
 use super::member::Member;
 use super::messages::{Answer, Report, Seek, Ticket};
 use super::search::Search;
 use super::status::Blocker;
 use super::{
-    Fault, FaultKind, Gathered, MAX_GATHER, Outcome, Rejection, Stage, StepStatus, Timer, Wait,
+    Fault, FaultKind, Gathered, MAX_GATHER, MemberRole, Outcome, Rejection, Stage, StepStatus,
+    Timer, Wait, WaitKind,
 };
 use crate::cluster::{AttemptId, Moment, Span, StepId};
 
@@ -68,7 +70,7 @@ pub enum CancelScope {
 
 enum Phase {
     Looking(Search),
-    Grouped(Attempt),
+    Grouped(Box<Attempt>),
 }
 
 pub(super) struct Step {
@@ -82,6 +84,8 @@ pub(super) struct Step {
     last_fault: Option<Fault>,
     warnings: Vec<String>,
     started: Moment,
+    /// From the member's last group to `started`.
+    pace: Span,
     scheduled: Option<Moment>,
     /// The stage it is in, and since when.
     stage: (Stage, Moment),
@@ -117,6 +121,7 @@ impl Step {
             last_fault: None,
             warnings: Vec::new(),
             started: cx.now,
+            pace: member.grouped.map_or(Span::ZERO, |at| cx.now - at),
             scheduled: None,
             stage: (Stage::Idle, cx.now),
             furthest: ((Stage::Idle, 0), cx.now),
@@ -158,6 +163,11 @@ impl Step {
         }
     }
 
+    /// Whether it has a group, or has lost one: no time to measure a link.
+    pub fn is_pressed(&self) -> bool {
+        self.retries > 0 || matches!(self.phase, Phase::Grouped(_))
+    }
+
     /// Whether it is too late to cancel.
     pub fn has_reported(&self) -> bool {
         matches!(&self.phase, Phase::Grouped(attempt) if attempt.has_reported())
@@ -179,9 +189,7 @@ impl Step {
                     true => Ending::Unknown(fault),
                     false => Ending::Aborted(fault),
                 };
-                member
-                    .verdicts
-                    .record(attempt.conclude(cx, &member.spec.run, &ending));
+                attempt.conclude(cx, member, &ending);
             }
         }
         self.finished(cx, member, outcome)
@@ -207,7 +215,7 @@ impl Step {
                 self.warn(warnings);
             }
             Answer::Group { group, warnings } => {
-                let mut attempt = Attempt::join(cx.now, group, ticket, &member.spec.layout)?;
+                let mut attempt = Attempt::join(cx.now, group, ticket, member)?;
                 for report in search.early.drain(..) {
                     if report.attempt == attempt.group.attempt {
                         attempt.receive(cx.now, report);
@@ -215,7 +223,8 @@ impl Step {
                 }
                 member.turn = member.turn.max(attempt.group.turn);
                 member.seasoned = true;
-                self.phase = Phase::Grouped(attempt);
+                (member.grouped, member.share) = (Some(cx.now), Some(attempt.share()));
+                self.phase = Phase::Grouped(Box::new(attempt));
                 self.warn(warnings);
             }
             Answer::Refused { fault } => {
@@ -270,25 +279,38 @@ impl Step {
             );
             return Some(self.abandon(cx, member, fault, outcome));
         }
-        if let Phase::Looking(search) = &mut self.phase {
-            let now = cx.now;
-            search.advance(cx, |ticket| Seek {
-                run: member.spec.run.clone(),
-                ticket,
-                name: member.name.clone(),
-                fingerprint: member.spec.layout.fingerprint(),
-                bytes: member.spec.layout.bytes(),
-                target: member.spec.target,
-                min: member.spec.min,
-                round: member.round,
-                turn: member.turn,
-                seasoned: member.seasoned,
-                ready: self.loaded,
-                scheduled_in: self.scheduled.map(|time| time - now),
-                time_left: gives_up - now,
-                gather: self.options.gather.clone(),
-            });
+        let Phase::Looking(search) = &mut self.phase else {
+            return None;
+        };
+        if member.frozen && !self.loaded {
+            search.suspend(cx);
+            return None;
         }
+        let spec = &member.spec;
+        search.advance(cx, |cx, ticket| Seek {
+            run: spec.run.clone(),
+            ticket,
+            name: member.name.clone(),
+            fingerprint: spec.schema.fingerprint(),
+            bytes: spec.bytes() as usize,
+            target: spec.target,
+            min: spec.min,
+            round: member.round,
+            turn: member.turn,
+            seasoned: member.seasoned,
+            ready: self.loaded,
+            scheduled_in: self.scheduled.map(|time| time - cx.now),
+            time_left: gives_up - cx.now,
+            gather: self.options.gather.clone(),
+            role: spec.role,
+            outline: Some(spec.schema.outline()),
+            bandwidth: spec.bandwidth.or(cx.gauge.rate()),
+            measuring: cx.gauge.is_measuring() && !(1..WORTH_MEASURING).contains(&spec.bytes()),
+            cuts: cx.cuts(&spec.run),
+            parent: member.parent.clone(),
+            trail: member.trail.clone(),
+            pace: self.pace,
+        });
         None
     }
 
@@ -301,10 +323,10 @@ impl Step {
     }
 
     pub fn status(&self, cx: &Context, member: &Member, now: Moment) -> StepStatus {
-        let blocker = self.blocker(now);
+        let blocker = self.blocker(member, now);
         let attempt = match &self.phase {
             Phase::Looking(_) => None,
-            Phase::Grouped(attempt) => Some(attempt),
+            Phase::Grouped(attempt) => Some(&**attempt),
         };
         let moved = attempt.and_then(Attempt::moved);
         let still_since = attempt.and_then(Attempt::moved_at).unwrap_or(self.stage.1);
@@ -333,7 +355,7 @@ impl Step {
             has_deadline: self.options.timeout.is_some(),
             scheduled_in: self.scheduled.map(|time| time - now),
             bytes_moved: moved.map_or(0, |(bytes, _)| bytes),
-            bytes_expected: attempt.map_or(0, Attempt::expected),
+            bytes_expected: attempt.map_or(0, |attempt| attempt.expected),
             rate: moved
                 .filter(|&(bytes, since)| bytes > 0 && now > since)
                 .map(|(bytes, since)| (bytes as f64 / (now - since).as_secs()) as u64),
@@ -358,12 +380,14 @@ impl Step {
             return None;
         };
         let weight = self.loaded.then_some(self.options.weight);
-        let ending = attempt.advance(cx, weight, &member.spec.layout);
+        if member.frozen && !self.loaded {
+            let text = format!("{} was lost: its trainer is frozen", member.name);
+            attempt.abort(Fault::of(FaultKind::Lost, &member.name, text));
+        }
+        let ending = attempt.advance(cx, weight, member);
         self.began_allreduce |= attempt.is_exchanging();
         let ending = ending?;
-        member
-            .verdicts
-            .record(attempt.conclude(cx, &member.spec.run, &ending));
+        attempt.conclude(cx, member, &ending);
         match ending {
             Ending::Committed => Some(Outcome::Done(attempt.round(cx.now))),
             Ending::Unknown(fault) => {
@@ -376,7 +400,10 @@ impl Step {
                 ..
             }) => Some(Outcome::Cancelled { text }),
             Ending::Aborted(fault) => {
-                let size = attempt.group.seats.len();
+                let seats = attempt.group.seats.iter();
+                let size = seats
+                    .filter(|seat| seat.role != MemberRole::Auxiliary)
+                    .count();
                 self.retry(cx, member, fault, size)
                     .err()
                     .map(Outcome::failed)
@@ -444,8 +471,13 @@ impl Step {
         self.deadline().unwrap_or(progress + cx.config.patience)
     }
 
-    fn blocker(&self, now: Moment) -> Blocker {
+    fn blocker(&self, member: &Member, now: Moment) -> Blocker {
         match &self.phase {
+            _ if member.frozen && !self.loaded => Blocker {
+                kind: WaitKind::Trainer,
+                who: vec![member.name.clone()],
+                text: "its trainer, which is frozen".to_owned(),
+            },
             Phase::Looking(search) => search.blocker(now),
             Phase::Grouped(attempt) => attempt.blocker(self.triggered),
         }
@@ -456,7 +488,11 @@ impl Step {
             Some(timeout) => timeout.to_string(),
             None => format!("{} without progress", cx.config.patience),
         };
-        let (name, run, wait) = (&member.name, &member.spec.run, self.blocker(cx.now).text);
+        let (name, run, wait) = (
+            &member.name,
+            &member.spec.run,
+            self.blocker(member, cx.now).text,
+        );
         let mut text =
             format!("{name} timed out in run \"{run}\" after {after}, waiting for {wait}");
         for earlier in self
@@ -470,7 +506,7 @@ impl Step {
         text
     }
 
-    fn wishes_changed(&mut self, now: Moment) {
+    pub fn wishes_changed(&mut self, now: Moment) {
         if let Phase::Looking(search) = &mut self.phase {
             search.ask_again(now);
         }

@@ -133,6 +133,27 @@ impl Detector {
         }
     }
 
+    /// Others say that the node has work to share with this one. If it never speaks for itself, it
+    /// must come to be counted down like any other, or it would be waited for.
+    pub fn expect(&mut self, now: Moment, node: &NodeId) {
+        if self
+            .peers
+            .get(&node.name)
+            .is_none_or(|peer| peer.incarnation < node.incarnation)
+        {
+            let peer = Peer {
+                incarnation: node.incarnation,
+                state: NodeState::Suspect,
+                reason: None,
+                heard: now,
+                counted_from: now,
+                watched: self.peers.get(&node.name).is_some_and(|peer| peer.watched),
+                left: false,
+            };
+            self.peers.insert(node.name.clone(), peer);
+        }
+    }
+
     /// There is proof that the node is gone, such as a closed connection and a closed port.
     pub fn gone(&mut self, name: &NodeName, reason: &str) {
         self.judge(name, NodeState::Down, Some(reason.to_owned()));
@@ -269,6 +290,19 @@ mod tests {
         assert_eq!(states(&mut detector), []);
         (13..=15).for_each(|second| detector.tick(at(second)));
         assert_eq!(states(&mut detector), [Suspect, Down]);
+    }
+
+    #[test]
+    fn a_life_that_is_known_only_from_others_is_counted_down() {
+        let mut detector = detector(true);
+        detector.gone(&peer(1).name, "killed");
+        detector.expect(at(0), &peer(2));
+        (1..=5).for_each(|second| detector.tick(at(second)));
+        let changes = std::iter::from_fn(|| detector.poll()).map(|c| (c.node, c.state));
+        assert_eq!(
+            changes.collect::<Vec<_>>(),
+            [(peer(1), Down), (peer(2), Down)]
+        );
     }
 
     #[test]

@@ -41,6 +41,20 @@ impl Dtype {
             }
         })
     }
+
+    /// The reverse of [`Self::values`], and as slow.
+    pub fn bytes_of(self, values: impl IntoIterator<Item = f64>) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        for value in values {
+            match self {
+                Self::F64 => bytes.extend(value.to_le_bytes()),
+                Self::F32 => bytes.extend((value as f32).to_le_bytes()),
+                Self::F16 => bytes.extend(f16::from_f64(value).to_le_bytes()),
+                Self::Bf16 => bytes.extend(bf16::from_f64(value).to_le_bytes()),
+            }
+        }
+        bytes
+    }
 }
 
 impl fmt::Display for Dtype {

@@ -7,7 +7,7 @@ use std::fmt;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::Xxh3Default;
+use xxhash_rust::xxh3::{Xxh3Default, xxh3_64_with_seed};
 
 use super::Dtype;
 use crate::cluster::clean;
@@ -52,6 +52,13 @@ pub enum LayoutError {
 /// Equal for two layouts exactly when they can be averaged together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Fingerprint(u64);
+
+impl Fingerprint {
+    /// Also stands for one more thing that must be equal.
+    pub fn with(self, word: &str) -> Self {
+        Self(xxh3_64_with_seed(word.as_bytes(), self.0))
+    }
+}
 
 /// A run of elements of one type, as a range of bytes in the flat buffer.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -143,6 +150,21 @@ impl Layout {
             shape: vec![elements],
         }]
         .try_into()
+    }
+
+    /// A flat buffer with that many values of each type, whose tensors are not known.
+    pub fn unnamed(values: &[(Dtype, u64)]) -> Result<Self, LayoutError> {
+        let tensor = |&(dtype, elements): &(Dtype, u64)| TensorSpec {
+            name: String::new(),
+            dtype,
+            shape: vec![elements],
+        };
+        values.iter().map(tensor).collect::<Vec<_>>().try_into()
+    }
+
+    pub fn values_by_type(&self) -> Vec<(Dtype, u64)> {
+        let count = |chunk: &Chunk| (chunk.dtype, (chunk.range.len() / chunk.dtype.size()) as u64);
+        self.segments.iter().map(count).collect()
     }
 
     pub fn bytes(&self) -> usize {

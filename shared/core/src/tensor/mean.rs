@@ -8,6 +8,7 @@ use half::slice::HalfFloatSliceExt;
 use multiversion::multiversion;
 
 use super::Dtype;
+use super::convert::{from_brain, to_brain};
 
 /// Elements summed at a time, few enough for the sums to stay in the first-level cache.
 const BLOCK: usize = 512;
@@ -156,17 +157,14 @@ impl Narrow for Brain {
     #[inline(always)]
     fn accumulate(sums: &mut [f64], weight: f64, bytes: &[u8]) {
         for (sum, element) in sums.iter_mut().zip(bytes.as_chunks().0) {
-            let bits = u32::from(u16::from_le_bytes(*element)) << 16;
-            *sum += weight * f64::from(f32::from_bits(bits));
+            *sum += weight * f64::from(from_brain(u16::from_le_bytes(*element)));
         }
     }
 
     #[inline(always)]
     fn round(means: &[f64], out: &mut [u8]) {
         for (mean, element) in means.iter().zip(out.as_chunks_mut().0) {
-            let bits = round_to_odd(*mean).to_bits();
-            let nearest_even = bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) >> 16;
-            *element = (nearest_even as u16).to_le_bytes();
+            *element = to_brain(round_to_odd(*mean)).to_le_bytes();
         }
     }
 }
@@ -258,20 +256,10 @@ mod tests {
 
     use super::*;
 
-    fn encode(dtype: Dtype, values: &[f64]) -> Vec<u8> {
-        let bytes = |&value: &f64| match dtype {
-            Dtype::F64 => value.to_le_bytes().to_vec(),
-            Dtype::F32 => (value as f32).to_le_bytes().to_vec(),
-            Dtype::F16 => f16::from_f64(value).to_le_bytes().to_vec(),
-            Dtype::Bf16 => bf16::from_f64(value).to_le_bytes().to_vec(),
-        };
-        values.iter().flat_map(bytes).collect()
-    }
-
     fn mean(dtype: Dtype, members: &[(f64, Vec<f64>)]) -> Result<Vec<f64>, NotFinite> {
         let parts: Vec<_> = members
             .iter()
-            .map(|(_, values)| encode(dtype, values))
+            .map(|(_, values)| dtype.bytes_of(values.iter().copied()))
             .collect();
         let parts: Vec<_> = parts.iter().map(Vec::as_slice).collect();
         let weights: Vec<_> = members.iter().map(|(weight, _)| *weight).collect();

@@ -1,0 +1,113 @@
+//! Members that come and go without a word from a trainer: the agent's own auxiliaries, those whose
+//! trainer stops or dies, and all of them when the agent is stopped.
+
+use std::sync::Arc;
+
+use zwerm_core::averaging::{MemberCard, MemberSpec, Stage, StepOptions};
+use zwerm_core::cluster::{Level, RunName, Span};
+use zwerm_local::{Condition, Process};
+use zwerm_proto::{Failure, FailureKind};
+
+use super::AveragingService;
+use crate::clock;
+
+pub const TRAINER_GONE: &str = "left: its trainer is gone";
+const LOOK_EVERY: Span = Span::millis(250);
+/// How long a stopping agent lets an exchange go on, so that the round is not wasted.
+const LAST_ROUND: Span = Span::secs(5);
+/// For the trainers to take their last results, and the last messages to leave.
+const LAST_WORDS: Span = Span::millis(50);
+
+impl AveragingService {
+    /// Reduces for a run as an auxiliary member, until the agent stops.
+    pub(super) async fn assist(self: Arc<Self>, run: RunName) {
+        let assisting = async {
+            let membership = self
+                .attach(MemberSpec::auxiliary(run.clone()), None)
+                .await?;
+            let options = StepOptions {
+                timeout: Some(Span::MAX),
+                ..StepOptions::default()
+            };
+            while self.check_staying().is_ok() {
+                let step = self.start_step(&membership.card.id, options.clone(), None)?;
+                self.wait(&step.id, Span::MAX, |step| step.outcome.is_some())
+                    .await?;
+                tokio::task::yield_now().await;
+            }
+            Ok::<_, Failure>(())
+        };
+        if let (Err(failure), Ok(())) = (assisting.await, self.check_staying()) {
+            let text = format!("run {run} cannot be assisted: {failure}");
+            self.cluster.events.log(Level::Error, "assist_failed", text);
+        }
+    }
+
+    /// A stopped trainer is given as long as a silent node.
+    pub(super) async fn watch_trainer(self: Arc<Self>, card: MemberCard, mut process: Process) {
+        let (mut ran, mut frozen) = (clock::now(), false);
+        loop {
+            clock::sleep(LOOK_EVERY).await;
+            match process.condition() {
+                Condition::Gone => return self.detach(&card, TRAINER_GONE),
+                Condition::Running => ran = clock::now(),
+                Condition::Stopped => {}
+            }
+            if frozen == (clock::now() - ran >= self.cluster.down_after()) {
+                continue;
+            }
+            frozen = !frozen;
+            self.drive(|machine, now| machine.trainer_frozen(now, &card.id, frozen));
+            let (level, kind, news) = match frozen {
+                true => (
+                    Level::Warning,
+                    "member_lost",
+                    "was lost: its trainer is frozen",
+                ),
+                false => (
+                    Level::Info,
+                    "member_back",
+                    "is back: its trainer runs again",
+                ),
+            };
+            let text = format!("run {}: {} {news}", card.run, card.name);
+            self.cluster.events.log(level, kind, text);
+        }
+    }
+
+    /// Detaches every member, each as soon as it is not in an exchange.
+    pub async fn leave(&self) {
+        self.inner.lock().leaving = true;
+        let until = clock::now() + LAST_ROUND;
+        loop {
+            let changed = self.steps_changed.notified();
+            let cards = self.drive(|machine, _| machine.cards());
+            if cards.is_empty() {
+                return clock::sleep(LAST_WORDS).await;
+            }
+            let exchanging = |card: &&MemberCard| {
+                let status = self.drive(|machine, now| machine.member(now, &card.id));
+                status
+                    .ok()
+                    .and_then(|status| status.step)
+                    .is_some_and(|step| step.stage == Stage::RunningAllreduce)
+            };
+            let free: Vec<_> = cards
+                .iter()
+                .filter(|card| clock::now() >= until || !exchanging(card))
+                .collect();
+            free.iter()
+                .for_each(|card| self.detach(card, "left: its agent was stopped"));
+            if free.is_empty() {
+                tokio::time::timeout(LAST_WORDS.into(), changed).await.ok();
+            }
+        }
+    }
+
+    pub(super) fn check_staying(&self) -> Result<(), Failure> {
+        match self.inner.lock().leaving {
+            true => Err(FailureKind::Unreachable.because("the agent is stopping")),
+            false => Ok(()),
+        }
+    }
+}

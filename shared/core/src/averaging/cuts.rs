@@ -1,0 +1,212 @@
+//! Nodes that are up, and that this agent would still rather not exchange with: those whose lanes
+//! fail, and those that keep coming and going. Each is avoided for a while, and longer each time.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::{HealthChange, Incarnation, Moment, NodeId, NodeName, NodeState, Span};
+
+const FIRST_LANE_BAN: Span = Span::secs(30);
+const LONGEST_LANE_BAN: Span = Span::secs(600);
+/// Lanes that have worked for this long start with a clean record.
+const LANE_MEMORY: Span = Span::secs(60);
+/// A node that is lost again this soon after it came back has flapped. It is also its first ban.
+const STEADY: Span = Span::secs(15);
+const LONGEST_FLAP_BAN: Span = Span::secs(120);
+/// One flap may be bad luck.
+const FLAPS_FORGIVEN: u32 = 1;
+
+/// Why one node does not exchange with another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cut {
+    /// Its heartbeats pass, and its lanes stall or break.
+    Lanes,
+    Flapping,
+    /// It is down, as far as this node can tell.
+    #[serde(other)]
+    Silent,
+}
+
+pub type Cuts = BTreeMap<NodeName, Cut>;
+
+impl Cut {
+    /// Follows the name of the node that was cut.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Lanes => "answers heartbeats, but its lanes fail",
+            Self::Flapping => "keeps coming and going",
+            Self::Silent => "cannot be reached",
+        }
+    }
+}
+
+#[derive(Default)]
+struct Record {
+    incarnation: Incarnation,
+    state: Option<NodeState>,
+    ban: Option<(Cut, Moment)>,
+    /// Lane failures in a row, and when they are forgotten.
+    lane_failures: (u32, Moment),
+    /// Silent losses in a row, and until when the next one counts as in that row.
+    losses: (u32, Moment),
+}
+
+#[derive(Default)]
+pub(super) struct Bans {
+    records: BTreeMap<NodeName, Record>,
+    /// When each ban ends.
+    running: BTreeMap<NodeName, Moment>,
+    /// Counts the changes to who is banned.
+    pub version: u64,
+}
+
+impl Bans {
+    /// Returns how long the node is banned for, if this gets it banned. A stall does at once. A
+    /// lane may break once by chance.
+    pub fn lane_failed(&mut self, now: Moment, node: &NodeId, stalled: bool) -> Option<Span> {
+        let record = self.records.entry(node.name.clone()).or_default();
+        let earlier = record.lane_failures.0 * u32::from(now < record.lane_failures.1);
+        let healthy = record.state.is_none_or(|state| state == NodeState::Up);
+        if !healthy || record.ban.is_some() || record.incarnation > node.incarnation {
+            return None;
+        }
+        let failures = (earlier + 1).max(2 * u32::from(stalled));
+        let ban = (failures >= 2).then(|| doubled(FIRST_LANE_BAN, failures - 2, LONGEST_LANE_BAN));
+        record.lane_failures = (failures, now + ban.unwrap_or_default() + LANE_MEMORY);
+        self.ban(&node.name, Some((Cut::Lanes, now + ban?)));
+        ban
+    }
+
+    /// Returns how long the node is banned for, if this gets it banned. Only losses in silence
+    /// count: the others are noticed at once, and cost little.
+    pub fn health_changed(&mut self, now: Moment, change: &HealthChange) -> Option<Span> {
+        let record = self.records.entry(change.node.name.clone()).or_default();
+        let before = record.state.replace(change.state);
+        let restarted = change.node.incarnation > record.incarnation;
+        record.incarnation = change.node.incarnation;
+        let (losses, until) = &mut record.losses;
+        let mut ban = None;
+        match (before, change.state) {
+            (Some(NodeState::Suspect), NodeState::Down) => {
+                *losses = 1 + *losses * u32::from(now < *until);
+            }
+            (_, NodeState::Down) => *losses = 0,
+            (Some(NodeState::Down), NodeState::Up) => {
+                let repeats = losses.checked_sub(FLAPS_FORGIVEN + 2);
+                ban = repeats.map(|repeats| doubled(STEADY, repeats, LONGEST_FLAP_BAN));
+                *until = now + ban.unwrap_or_default() + STEADY;
+            }
+            _ if restarted => {}
+            _ => return None,
+        }
+        // Whatever was wrong with its lanes was a symptom.
+        record.lane_failures.0 = 0;
+        self.ban(
+            &change.node.name,
+            ban.map(|span| (Cut::Flapping, now + span)),
+        );
+        ban
+    }
+
+    pub fn expire(&mut self, now: Moment) {
+        let ended = self.running.iter().filter(|(_, until)| **until <= now);
+        for node in ended.map(|(node, _)| node.clone()).collect::<Vec<_>>() {
+            self.ban(&node, None);
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Moment> {
+        self.running.values().copied().min()
+    }
+
+    pub fn has(&self, node: &NodeName) -> bool {
+        self.running.contains_key(node)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = (&NodeName, Cut)> {
+        let cut = |node| Some((node, self.records.get(node)?.ban?.0));
+        self.running.keys().filter_map(cut)
+    }
+
+    fn ban(&mut self, node: &NodeName, ban: Option<(Cut, Moment)>) {
+        self.records.entry(node.clone()).or_default().ban = ban;
+        let before = match ban {
+            Some((_, until)) => self.running.insert(node.clone(), until),
+            None => self.running.remove(node),
+        };
+        self.version += u64::from(ban.is_some() || before.is_some());
+    }
+}
+
+fn doubled(first: Span, times: u32, most: Span) -> Span {
+    (first * f64::from(1 << times.min(16))).min(most)
+}
+
+#[cfg(test)]
+mod tests {
+    use NodeState::{Down, Suspect, Up};
+
+    use super::*;
+
+    fn at(second: u64) -> Moment {
+        Moment::START + Span::secs(second)
+    }
+
+    fn node() -> NodeId {
+        NodeId {
+            name: "n1".parse().unwrap(),
+            incarnation: Incarnation(1),
+        }
+    }
+
+    /// The ban, in seconds, that each return earns. The node is up for `uptime` between losses.
+    fn bans_of_returns(states: &[NodeState], uptime: u64) -> Vec<f64> {
+        let mut bans = Bans::default();
+        let returns = (0..6).map(|turn| {
+            let mut change = |second, state| {
+                let change = HealthChange {
+                    node: node(),
+                    state,
+                    reason: None,
+                };
+                bans.health_changed(at(turn * (uptime + 1) + second), &change)
+            };
+            states
+                .iter()
+                .for_each(|state| assert_eq!(change(0, *state), None));
+            change(1, Up).map_or(0.0, Span::as_secs)
+        });
+        returns.collect()
+    }
+
+    #[test]
+    fn only_a_node_that_keeps_falling_silent_is_banned() {
+        assert_eq!(
+            bans_of_returns(&[Suspect, Down], 8),
+            [0.0, 0.0, 15.0, 30.0, 60.0, 120.0]
+        );
+        assert_eq!(bans_of_returns(&[Suspect, Down], 20), [0.0; 6]);
+        assert_eq!(bans_of_returns(&[Down], 2), [0.0; 6]);
+        assert_eq!(bans_of_returns(&[Suspect], 2), [0.0; 6]);
+    }
+
+    #[test]
+    fn a_lane_may_break_once_and_a_ban_ends() {
+        let mut bans = Bans::default();
+        assert_eq!(bans.lane_failed(at(0), &node(), false), None);
+        assert_eq!(bans.lane_failed(at(100), &node(), false), None);
+        assert_eq!(
+            bans.lane_failed(at(101), &node(), false),
+            Some(Span::secs(30))
+        );
+        assert_eq!(bans.all().collect::<Vec<_>>(), [(&node().name, Cut::Lanes)]);
+        bans.expire(at(131));
+        assert!(!bans.has(&node().name));
+        assert_eq!(
+            bans.lane_failed(at(140), &node(), true),
+            Some(Span::secs(60))
+        );
+    }
+}

@@ -1,0 +1,57 @@
+//! What the members of a group must agree on: their tensors, and the codec.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::tensor::{Codec, Difference, Dtype, Fingerprint, Layout};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Schema {
+    pub layout: Arc<Layout>,
+    pub codec: Codec,
+}
+
+/// As much of a schema as it takes to reduce it, for a member that has no tensors of its own.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Outline {
+    pub codec: Codec,
+    /// How many values there are of each type.
+    pub values: Vec<(Dtype, u64)>,
+}
+
+impl Schema {
+    pub fn fingerprint(&self) -> Fingerprint {
+        match self.codec {
+            Codec::None => self.layout.fingerprint(),
+            codec => self.layout.fingerprint().with(&codec.to_string()),
+        }
+    }
+
+    pub(super) fn first_difference(&self, other: &Self) -> Option<Difference> {
+        self.layout.first_difference(&other.layout).or_else(|| {
+            (self.codec != other.codec).then(|| Difference {
+                ours: format!("its codec is {}", self.codec),
+                theirs: other.codec.to_string(),
+            })
+        })
+    }
+
+    pub(super) fn outline(&self) -> Outline {
+        Outline {
+            codec: self.codec,
+            values: self.layout.values_by_type(),
+        }
+    }
+}
+
+impl Outline {
+    /// `None` if it describes nothing that this agent can reduce.
+    pub(super) fn schema(&self) -> Option<Schema> {
+        let layout = Arc::new(Layout::unnamed(&self.values).ok()?);
+        (self.codec != Codec::Unknown).then_some(Schema {
+            layout,
+            codec: self.codec,
+        })
+    }
+}

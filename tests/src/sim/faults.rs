@@ -1,0 +1,133 @@
+//! The faults that strike a simulated cluster, and the kinds of trouble that they make up.
+
+use rand::RngExt;
+use rand::seq::SliceRandom;
+use zwerm_core::cluster::Span;
+
+use super::scenario::{Rng, STORM, up_to};
+
+#[derive(Clone, Debug)]
+pub enum Fault {
+    Crash(usize),
+    /// As SIGTERM does.
+    Stop(usize),
+    Restart(usize),
+    Freeze(usize, Span),
+    KillTrainer(usize),
+    FreezeTrainer(usize, Span),
+    /// Nothing passes from a node of the first set to one of the second. Sets are bit masks.
+    Cut(u32, u32),
+    /// The same for tensors alone.
+    Stall(u32, u32),
+    Heal,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Trouble {
+    Crash,
+    Stop,
+    Freeze,
+    KilledTrainer,
+    FrozenTrainer,
+    /// One node hears the others, and they do not hear it.
+    Mute,
+    /// Two nodes on one side, and the rest on the other.
+    Split,
+    /// Two nodes are cut from each other, and both reach the rest.
+    PairCut,
+    PairStall,
+    /// All of one node's lanes stall.
+    NodeStall,
+    Flapping,
+}
+
+pub const TROUBLES: [Trouble; 11] = [
+    Trouble::Crash,
+    Trouble::Stop,
+    Trouble::Freeze,
+    Trouble::KilledTrainer,
+    Trouble::FrozenTrainer,
+    Trouble::Mute,
+    Trouble::Split,
+    Trouble::PairCut,
+    Trouble::PairStall,
+    Trouble::NodeStall,
+    Trouble::Flapping,
+];
+
+impl Trouble {
+    /// It strikes the node `one`, and `other` too if it takes two.
+    pub fn faults(self, (one, other): (usize, usize), at: Span, lasts: Span) -> Vec<(Span, Fault)> {
+        let (a, b, end) = (1 << one, 1 << other, at + lasts);
+        let both_ways = |fault: fn(u32, u32) -> Fault, a, b| {
+            vec![(at, fault(a, b)), (at, fault(b, a)), (end, Fault::Heal)]
+        };
+        match self {
+            Self::Crash => vec![(at, Fault::Crash(one)), (end, Fault::Restart(one))],
+            Self::Stop => vec![(at, Fault::Stop(one)), (end, Fault::Restart(one))],
+            Self::Freeze => vec![(at, Fault::Freeze(one, lasts))],
+            Self::KilledTrainer => vec![(at, Fault::KillTrainer(one))],
+            Self::FrozenTrainer => vec![(at, Fault::FreezeTrainer(one, lasts))],
+            Self::Mute => vec![(at, Fault::Cut(a, !a)), (end, Fault::Heal)],
+            Self::Split => both_ways(Fault::Cut, a | b, !(a | b)),
+            Self::PairCut => both_ways(Fault::Cut, a, b),
+            Self::PairStall => both_ways(Fault::Stall, a, b),
+            Self::NodeStall => both_ways(Fault::Stall, a, !a),
+            Self::Flapping => {
+                let starts = (0..).map(|turn| at + Span::secs(10 * turn));
+                let freeze = |at| (at, Fault::Freeze(one, Span::secs(7)));
+                starts
+                    .take_while(|start| *start <= end)
+                    .map(freeze)
+                    .collect()
+            }
+        }
+    }
+
+    /// The longest that it may hold up a step on a node that it does not strike.
+    pub fn cost(self) -> Span {
+        match self {
+            Self::Stop | Self::KilledTrainer => Span::secs(2),
+            Self::PairStall => Span::secs(8),
+            Self::NodeStall => Span::secs(14),
+            _ => Span::secs(6),
+        }
+    }
+}
+
+pub fn two_of(rng: &mut Rng, nodes: usize) -> (usize, usize) {
+    let mut all: Vec<_> = (0..nodes).collect();
+    all.shuffle(rng);
+    (all[0], all[1])
+}
+
+/// Up to five troubles at once, and cuts and deaths of no pattern.
+pub fn chaos(rng: &mut Rng, nodes: usize) -> Vec<(Span, Fault)> {
+    let mut faults = vec![(STORM, Fault::Heal)];
+    for _ in 0..rng.random_range(1..=5) {
+        let (at, lasts) = (up_to(rng, STORM), up_to(rng, Span::secs(9)));
+        let (pair, side) = (two_of(rng, nodes), rng.random_range(1..1 << nodes));
+        match rng.random_range(0..TROUBLES.len() + 4) {
+            0 => faults.push((at, Fault::Crash(pair.0))),
+            1 | 2 => faults.extend([
+                (at, Fault::Cut(1 << pair.0, side)),
+                (at + lasts, Fault::Heal),
+            ]),
+            3 => faults.extend([
+                (at, Fault::Cut(side, !side)),
+                (at, Fault::Cut(!side, side)),
+                (at + lasts, Fault::Heal),
+            ]),
+            index => {
+                let trouble = TROUBLES[index - 4];
+                let lasts = if trouble == Trouble::Flapping {
+                    lasts * 4.0
+                } else {
+                    lasts
+                };
+                faults.extend(trouble.faults(pair, at, lasts));
+            }
+        }
+    }
+    faults
+}
