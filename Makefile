@@ -4,6 +4,7 @@ CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/zwerm
 PYTHON ?= python3
 TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
 SEEDS ?= 10000
+FAULTS ?= 200
 
 # An environment is named for its requirements, so changing them makes a new one.
 environment = $(CACHE)/python-$(1)-$(shell cksum < tests/requirements/$(1).txt | cut -d' ' -f1)
@@ -13,9 +14,12 @@ HIVEMIND := $(call environment,hivemind)
 export PYTHONPATH := $(CURDIR)/agent/python
 export PYTHONPYCACHEPREFIX := $(CACHE)/bytecode
 
+ON_RELEASE := env ZWERM_TEST_PROGRAMS=$(TARGET)/release \
+    PYTHONPATH=$(PYTHONPATH):$(CURDIR)/tests/python $(DEV)/bin/python -u
+
 need = command -v $(1) >/dev/null || { echo "error: $(1) is missing: $(2)" >&2; exit 1; }
 
-.PHONY: demo build test test-rust test-python lint format sim bench screenshot rust python
+.PHONY: demo build test test-rust test-python lint format sim bench faults screenshot rust python
 
 demo: build
 	@$(TARGET)/release/zwerm demo
@@ -50,12 +54,16 @@ format: rust $(DEV)/ready
 sim: build
 	$(TARGET)/release/zwerm-sim $(if $(SEED),--replay $(SEED),--seeds $(SEEDS))
 
+# `make bench PARTS=links` runs one part.
 # hivemind reaches out to the network by default, so all runs in a namespace with only loopback.
 bench: build $(DEV)/ready $(HIVEMIND)/ready
 	@$(call need,unshare,install util-linux)
 	@$(call need,ip,install iproute2)
 	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh \
-	    $(DEV)/bin/python tests/bench/run.py $(TARGET)/release $(HIVEMIND)/bin/python
+	    $(ON_RELEASE) tests/bench/run.py $(HIVEMIND)/bin/python $(PARTS)
+
+faults: build $(DEV)/ready
+	$(ON_RELEASE) tests/bench/faults.py $(FAULTS) $(SEED)
 
 screenshot: build $(DEV)/ready
 	$(DEV)/bin/python assets/screenshot.py $(TARGET)/release/zwerm assets/console.png

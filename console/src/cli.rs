@@ -55,6 +55,12 @@ pub enum Command {
     Why,
     /// List the nodes
     Nodes,
+    /// List the members of runs, with their links and their share of the work
+    Members {
+        /// Only those of this run
+        #[arg(long, value_name = "R")]
+        run: Option<RunName>,
+    },
     /// Show the latest events of every node that is up
     Events {
         /// Go on printing new ones

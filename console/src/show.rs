@@ -2,10 +2,10 @@
 
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
-use zwerm_core::averaging::{Stage, StepStatus};
-use zwerm_core::cluster::{Event, NodeState, Readings, count};
+use zwerm_core::averaging::{MemberRole, MemberStatus, Stage, StepStatus};
+use zwerm_core::cluster::{Event, NodeState, Readings, count, list};
 use zwerm_core::diagnosis::{NodePicture, Run};
-use zwerm_proto::units::show_size;
+use zwerm_proto::units::{show_bandwidth, show_size};
 
 pub fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".to_owned(), |value| value.to_string())
@@ -108,6 +108,38 @@ pub fn node_row(node: &NodePicture) -> [String; 8] {
                 .and_then(|summary| summary.addresses.first()),
         ),
     ]
+}
+
+pub const MEMBER_COLUMNS: [&str; 9] = [
+    "RUN", "MEMBER", "ROLE", "TENSORS", "CODEC", "ROUND", "LINK", "REDUCES", "CUT FROM",
+];
+
+pub fn member_row(member: &MemberStatus) -> [String; 9] {
+    let has_tensors = member.role != MemberRole::Auxiliary;
+    [
+        member.run.to_string(),
+        member.name.to_string(),
+        member.role.as_str().to_owned(),
+        or_dash(has_tensors.then(|| short_size(member.bytes))),
+        or_dash(has_tensors.then_some(member.codec)),
+        member.round.to_string(),
+        or_dash(link(member)),
+        or_dash(share(member)),
+        or_dash((!member.cuts.is_empty()).then(|| list(member.cuts.keys()))),
+    ]
+}
+
+pub fn link(member: &MemberStatus) -> Option<String> {
+    let source = if member.bandwidth_declared {
+        " (declared)"
+    } else {
+        ""
+    };
+    Some(format!("{}{source}", show_bandwidth(member.bandwidth?)))
+}
+
+pub fn share(member: &MemberStatus) -> Option<String> {
+    Some(format!("{:.0}%", 100.0 * member.share?))
 }
 
 pub fn run_line(run: &Run) -> String {

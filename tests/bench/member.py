@@ -1,7 +1,7 @@
 """One member of one system, which does what each line of its input says.
 
 Only the call that averages is timed. Every system gets the same torch tensor, in
-ordinary memory, and must leave the mean in it.
+ordinary memory unless its manner is ``empty``, and must leave the mean in it.
 """
 
 import json
@@ -24,12 +24,16 @@ class Zwerm:
     def __init__(self, rank: int, tensor: torch.Tensor, place: str) -> None:
         import zwerm
 
+        manner = sys.argv[5]
+        if manner == "empty":
+            tensor = zwerm.empty(tensor.shape, tensor.dtype)
         self.averager = zwerm.Averager(
             [tensor],
-            run=f"bench-{tensor.numel()}",
+            run=f"bench {tensor.numel()} {manner}",
+            codec="int8" if manner == "int8" else "none",
             target_group_size=MEMBERS,
             min_group_size=MEMBERS,
-            agent=f"{place}/n{rank}/agent.sock",
+            agent=f"{place}/n{0 if manner == 'one agent' else rank}/agent.sock",
         )
         self.tensor = tensor
         answer(None)

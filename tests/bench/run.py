@@ -1,93 +1,33 @@
 """Times zwerm, Gloo and hivemind in one run, and holds the ratios to their targets.
 
-    run.py FOLDER_OF_PROGRAMS HIVEMIND_PYTHON
+    run.py HIVEMIND_PYTHON [loopback] [local] [links] [churn]
 
-A round's time is that of its slowest member. Every round is checked: one that hivemind
-gets wrong is reported and run again. The exit status is 1 if a target is missed.
+With no part named, all are run. The exit status is 1 if a target is missed.
 """
 
-import json
 import os
-import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-MEMBERS = 4
-KB, MB, GB, MIB = 10**3, 10**6, 10**9, 2**20
+import churn
+import hosts
+from harness import Cluster
+from teams import GB, KB, MB, MEMBERS, MIB, Entrant, Target, race, show
+
 IDLE_SECONDS = 20
-MEMBER = Path(__file__).with_name("member.py")
-
-
-class Team:
-    """Four processes of one system."""
-
-    def __init__(self, name: str, python: str, size: int, place: str) -> None:
-        self.name = name
-        self.times: list[float] = []
-        self._turn = self._wrong = 0
-        self._members: list[subprocess.Popen[str]] = []
-        for rank in range(MEMBERS):
-            member = subprocess.Popen(
-                [python, MEMBER, name, str(rank), str(size), place],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-                start_new_session=True,
-                env={
-                    **os.environ,
-                    "GLOO_SOCKET_IFNAME": "lo",
-                    "HIVEMIND_LOGLEVEL": "ERROR",
-                },
-            )
-            self._members.append(member)
-            if (addresses := self._reply(member)) and rank == 0:
-                place = json.dumps(addresses)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for member in self._members:
-            os.killpg(member.pid, signal.SIGKILL)
-            member.wait()
-
-    def round(self) -> float:
-        self._turn += 1
-        self._all("fill")
-        seconds = max(self._all("average"))
-        error = max(self._all("check"))
-        if error < 1e-3:
-            return seconds
-        print(f"{self.name} reported success with a mean that is off by {error:g}")
-        self._wrong += 1
-        if self.name != "hivemind" or self._wrong > 5:
-            sys.exit(f"error: {self.name} cannot be timed")
-        return self.round()
-
-    def _all(self, order: str) -> list[Any]:
-        for member in self._members:
-            print(order, self._turn, file=member.stdin, flush=True)
-        return [self._reply(member) for member in self._members]
-
-    def _reply(self, member: subprocess.Popen[str]) -> Any:
-        if not (line := member.stdout.readline()):
-            sys.exit(f"error: a member of {self.name} died")
-        return json.loads(line)
+LARGE = 100 * MB
 
 
 class Agents:
-    def __init__(self, folder: Path) -> None:
-        self.folder = str(folder)
-        self._pids = [
-            int((folder / f"n{k}/agent.pid").read_text()) for k in range(MEMBERS)
-        ]
+    def __init__(self, cluster: Cluster) -> None:
+        self._pids = [cluster.pid(node) for node in range(MEMBERS)]
 
     def memory(self, field: str) -> int:
         """The largest of any agent, in bytes."""
@@ -121,76 +61,39 @@ class Agents:
 
 
 @contextmanager
-def local_cluster(programs: Path) -> Iterator[Agents]:
-    with tempfile.TemporaryDirectory(prefix="zwerm-bench-") as folder:
-        local = [programs / "zwerm", "local"]
-        subprocess.check_output(
-            [*local, "up", "--dir", folder, "--nodes", str(MEMBERS)]
-        )
-        try:
-            yield Agents(Path(folder))
-        finally:
-            subprocess.check_output([*local, "down", "--dir", folder])
+def running(kind: type[Cluster], **options: Any) -> Iterator[Any]:
+    with (
+        tempfile.TemporaryDirectory(prefix="zwerm-bench-") as folder,
+        kind(Path(folder), **options) as cluster,
+    ):
+        yield cluster
 
 
-def race(place: str, *entrants: tuple[str, str, int, int]) -> list[float]:
-    """Medians. Each entrant is a system, its Python, a size and a number of rounds.
-
-    They take turns, so that the machine's changes of pace reach all alike.
-    """
-    with ExitStack() as stack:
-        teams = {
-            stack.enter_context(Team(name, python, size, place)): (size, rounds)
-            for name, python, size, rounds in entrants
-        }
-        for team in teams:
-            team.round()
-        for turn in range(max(rounds for _, rounds in teams.values())):
-            for team in (team for team, (_, rounds) in teams.items() if turn < rounds):
-                team.times.append(team.round())
-        for team, (size, rounds) in teams.items():
-            low, high = 1e3 * min(team.times), 1e3 * max(team.times)
-            spread = f"({low:.2f} to {high:.2f} in {rounds} rounds)"
-            show(size, team.name, statistics.median(team.times), spread)
-        return [statistics.median(team.times) for team in teams]
-
-
-def show(size: int, name: str, seconds: float, remark: str = "") -> None:
-    print(f"{size:>13,} bytes  {name:9} {1e3 * seconds:9.2f} ms  {remark}".rstrip())
-
-
-def lane_limit(programs: Path, size: int) -> float:
-    command = [programs / "zwerm-lane-limit", str(MEMBERS), str(size), "16"]
-    seconds = statistics.median(
-        map(float, subprocess.check_output(command).split()[1:])
-    )
-    show(size, "bare TLS", seconds)
+def lane_limit(cluster: Cluster) -> float:
+    program = cluster.program.with_name("zwerm-lane-limit")
+    times = subprocess.check_output([program, str(MEMBERS), str(LARGE), "16"])
+    seconds = statistics.median(map(float, times.split()[1:]))
+    show(LARGE, "bare TLS", seconds)
     return seconds
 
 
-def main() -> int:
-    programs, hivemind, python = Path(sys.argv[1]), sys.argv[2], sys.executable
-    print(
-        f"{MEMBERS} members on {MEMBERS} agents, f32, loopback, {os.cpu_count()} cores"
-    )
-    with local_cluster(programs) as agents:
+def loopback() -> list[Target]:
+    with running(Cluster) as cluster:
+        agents, place = Agents(cluster), str(cluster.folder)
         idle_core, idle_memory = agents.busiest(IDLE_SECONDS), agents.memory("VmRSS")
-        place, large = agents.folder, 100 * MB
         ours_small, gloo_small = race(
-            place, ("zwerm", python, KB, 500), ("gloo", python, KB, 500)
+            place, Entrant("zwerm", KB, 500), Entrant("gloo", KB, 500)
         )
         ours, gloo = race(
-            place, ("zwerm", python, large, 21), ("gloo", python, large, 21)
+            place, Entrant("zwerm", LARGE, 21), Entrant("gloo", LARGE, 21)
         )
-        limit = lane_limit(programs, large)
-        beyond_large = agents.memory("VmHWM") - 2 * large
-        huge, tenth = race(place, ("zwerm", python, GB, 7), ("zwerm", python, large, 7))
-        beyond_huge = agents.memory("VmHWM") - 2 * (GB + large)
-        theirs, beside = race(
-            place, ("hivemind", hivemind, large, 7), ("zwerm", python, large, 7)
-        )
-
-    targets = [
+        print(f"The bare lanes take {lane_limit(cluster) / ours:.0%} of our time.")
+        beyond_large = agents.memory("VmHWM") - 2 * LARGE
+        huge, tenth = race(place, Entrant("zwerm", GB, 7), Entrant("zwerm", LARGE, 7))
+        beyond_huge = agents.memory("VmHWM") - 2 * (GB + LARGE)
+        hivemind = Entrant("hivemind", LARGE, 7, python=sys.argv[1])
+        theirs, beside = race(place, hivemind, Entrant("zwerm", LARGE, 7))
+    return [
         ("100 MB: hivemind's time / ours", theirs / beside, ">=", 5),
         ("100 MB: our time / Gloo's", ours / gloo, "<=", 3),
         ("1 KB: our time / Gloo's", ours_small / gloo_small, "<=", 2),
@@ -200,13 +103,84 @@ def main() -> int:
         ("100 MB round, MiB beyond two copies", beyond_large / MIB, "<=", 64),
         ("1 GB round, MiB beyond two copies", beyond_huge / MIB, "<=", 64),
     ]
-    print(f"\n{'100 MB: share of the limit reached':38}{100 * limit / ours:7.0f}%")
+
+
+def local() -> list[Target]:
+    with running(Cluster, settings=["net.lanes=plain"]) as cluster:
+        plain, together, gloo = race(
+            str(cluster.folder),
+            Entrant("zwerm", LARGE, 21, "empty"),
+            Entrant("zwerm", LARGE, 21, "one agent"),
+            Entrant("gloo", LARGE, 21),
+        )
+    return [
+        ("plain lanes, zwerm.empty: speed / Gloo's", gloo / plain, ">=", 0.75),
+        ("one agent: speed / Gloo's", gloo / together, ">=", 1),
+    ]
+
+
+def links() -> list[Target]:
+    """Nothing is declared: the agents measure, and find the link that has slowed."""
+    if reason := hosts.why_not():
+        sys.exit(f"error: links cannot be shaped here: {reason}")
+    with running(hosts.Hosts) as cluster:
+        place, entries = str(cluster.folder), [host.enter for host in cluster.hosts]
+        ours, gloo = Entrant("zwerm", LARGE, 7), Entrant("gloo", LARGE, 7)
+        for node in range(MEMBERS):
+            cluster.shape(node, "1gbit")
+        even, even_gloo = race(place, ours, gloo, hosts=entries)
+        cluster.shape(MEMBERS - 1, "200mbit")
+        packed = Entrant("zwerm", LARGE, 7, "int8")
+        uneven, int8, uneven_gloo = race(place, ours, packed, gloo, hosts=entries)
+    return [
+        ("all at 1 Gbit/s: speed / Gloo's", even_gloo / even, ">=", 0.9),
+        ("one at 200 Mbit/s: speed / Gloo's", uneven_gloo / uneven, ">=", 1.35),
+        ("one at 200 Mbit/s, int8: speed / Gloo's", uneven_gloo / int8, ">=", 4.5),
+    ]
+
+
+def wear() -> list[Target]:
+    with running(Cluster) as cluster:
+        early, late = churn.run(cluster, warm_up=1_000, rounds=5_000)
+    print(f"After 1,000 rounds: {early}\nAfter 5,000 more:   {late}")
+    return [
+        (
+            "5,000 rounds: MiB of memory gained",
+            (late.memory - early.memory) / MIB,
+            "<=",
+            2,
+        ),
+        (
+            "5,000 rounds: descriptors gained",
+            late.descriptors - early.descriptors,
+            "<=",
+            churn.IDLE_LANES,
+        ),
+        (
+            "5,000 rounds: bytes of shared memory gained",
+            late.shared - early.shared,
+            "<=",
+            0,
+        ),
+    ]
+
+
+def main() -> int:
+    parts = {"loopback": loopback, "local": local, "links": links, "churn": wear}
+    if unknown := set(sys.argv[2:]) - set(parts):
+        sys.exit(f"error: there is no part {min(unknown)}: choose from {list(parts)}")
+    print(f"{MEMBERS} members, f32, {os.cpu_count()} cores")
+    targets = []
+    for name in sys.argv[2:] or parts:
+        print(f"\n{name}")
+        targets += parts[name]()
+    print()
     missed = 0
     for what, figure, sign, target in targets:
         met = figure >= target if sign == ">=" else figure <= target
         missed += not met
         verdict = "met" if met else "MISSED"
-        print(f"{what:38}{figure:8.2f}   target {sign} {target:<3} {verdict}")
+        print(f"{what:44}{figure:8.2f}   target {sign} {target:<4} {verdict}")
     return 1 if missed else 0
 
 

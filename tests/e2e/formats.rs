@@ -7,9 +7,9 @@ use std::path::Path;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use zwerm_core::averaging::MemberCard;
+use zwerm_core::averaging::{MemberCard, Schema};
 use zwerm_core::cluster::NodeSummary;
-use zwerm_core::tensor::Layout;
+use zwerm_core::tensor::{Codec, Dtype, Layout};
 use zwerm_proto::frame::Encoding::{Cbor, Json};
 use zwerm_proto::{command, console, handshake, local, peer};
 
@@ -102,6 +102,30 @@ fn a_layouts_fingerprint_is_as_it_was() {
         serde_json::to_value(layout.fingerprint()).unwrap(),
         15_507_914_261_811_134_863u64
     );
+    let schema = Schema {
+        layout: layout.into(),
+        codec: Codec::Int8,
+    };
+    assert_eq!(
+        serde_json::to_value(schema.fingerprint()).unwrap(),
+        14_962_855_970_795_558_131u64
+    );
+}
+
+#[test]
+fn a_codecs_frames_are_as_they_were() {
+    let frames: [(Codec, &[u8]); 3] = [
+        (Codec::Fp16, &[1, 8, 240, 119, 240, 243, 0, 84]),
+        (Codec::Bf16, &[1, 0, 254, 66, 126, 194, 128, 62]),
+        (Codec::Int8, &[1, 0, 0, 0, 128, 63, 127, 192, 0]),
+    ];
+    for (codec, golden) in frames {
+        let (values, mut frame) = (Dtype::F32.bytes_of([127.0, -63.5, 0.25]), Vec::new());
+        codec.encode(Dtype::F32, &values, &mut [0; 3], &mut frame);
+        assert_eq!(frame, golden, "{codec}");
+        codec.encode(Dtype::F32, &f32::MAX.to_le_bytes(), &mut [0], &mut frame);
+        assert_eq!(frame, [0, 0, 255, 255, 127, 127], "{codec}");
+    }
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! A few hundred seeds of the simulator, and proof that it can fail. `make sim` runs 10,000.
 
 use zwerm_core::averaging::commit::{self, Mate, Move, Standing};
-use zwerm_tests::sim::{self, Tally};
+use zwerm_tests::sim::{self, Crowd, TROUBLES, Tally};
 
 const SEEDS: u64 = 500;
 
@@ -18,13 +18,65 @@ fn the_promises_hold_through_every_kind_of_trouble() {
         cancels,
         timeouts,
         failures,
+        commits_across_cuts,
+        assisted_commits,
+        bans,
         ..
     } = total;
-    let met = [commits_after_loss, late_aborts, cancels, timeouts, failures];
+    let met = [
+        commits_after_loss,
+        late_aborts,
+        cancels,
+        timeouts,
+        failures,
+        commits_across_cuts,
+        assisted_commits,
+        bans,
+    ];
     assert!(
         met.iter().all(|&times| times >= 20),
         "the seeds have grown too tame: {total:?}"
     );
+    assert!(total.worked_through.iter().eq(&TROUBLES), "{total:?}");
+}
+
+fn distance(nodes: usize, members_per_node: usize, group_size: usize, rounds: u64) -> f64 {
+    sim::mix(
+        7,
+        Crowd {
+            nodes,
+            members_per_node,
+            group_size,
+            rounds,
+        },
+    )
+    .unwrap()
+}
+
+/// Two roundings of an f32 below 128.
+const ROUNDING: f64 = 1e-5;
+
+#[test]
+fn a_thousand_members_in_groups_of_32_reach_the_weighted_mean_in_two_rounds() {
+    assert!(distance(128, 8, 32, 2) < ROUNDING);
+}
+
+#[test]
+fn a_full_grid_takes_one_round_for_each_dimension_and_no_fewer() {
+    for (members, size, dimensions) in [(27, 3, 3), (16, 2, 4), (16, 4, 2)] {
+        assert!(distance(members, 1, size, dimensions) < 2.0 * ROUNDING);
+        assert!(distance(members, 1, size, dimensions - 1) > 1.0);
+    }
+}
+
+#[test]
+fn members_that_fill_no_grid_converge() {
+    for (members, size) in [(6, 2), (24, 4), (15, 3)] {
+        assert!(
+            distance(members, 1, size, 12) < 0.5,
+            "{members} in groups of {size}"
+        );
+    }
 }
 
 #[test]

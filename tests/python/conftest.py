@@ -1,7 +1,10 @@
 """Real clusters for the tests, started with the programs in ZWERM_TEST_PROGRAMS."""
 
+from contextlib import ExitStack
+
 import pytest
 
+import hosts
 from harness import Cluster
 
 
@@ -24,3 +27,12 @@ def own_cluster(tmp_path):
     """Four agents for a test that kills or freezes some."""
     with Cluster(tmp_path) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def make_hosts(tmp_path):
+    """Makes agents whose links can be cut and slowed."""
+    if reason := hosts.why_not():
+        pytest.skip(f"cuts and slow links were not tested: {reason}")
+    with ExitStack() as stack:
+        yield lambda **options: stack.enter_context(hosts.Hosts(tmp_path, **options))

@@ -2,11 +2,15 @@
 
 import json
 import os
+import select
 import subprocess
 import sys
 import textwrap
 import time
 from pathlib import Path
+from signal import SIGKILL, pidfd_send_signal
+
+import numpy as np
 
 import zwerm
 
@@ -53,25 +57,45 @@ def reach(controls, stage):
     until(lambda: all(control.stage == stage for control in controls), stage)
 
 
+def members(cluster, size, **options):
+    """Arrays of 1, 2, 4 and 8, and a member for each."""
+    arrays = [np.full(size, 2.0**k, np.float32) for k in range(4)]
+    return arrays, cluster.attach([[array] for array in arrays], **options)
+
+
+def assert_whole(arrays, results):
+    assert all(result.members == results[0].members for result in results), results
+    mean = np.float32(np.mean([2.0 ** int(name[1]) for name in results[0].members]))
+    assert all((array == mean).all() for array in arrays)
+
+
 class Cluster:
-    def __init__(self, folder):
+    def __init__(self, folder, nodes=4, settings=()):
         programs = os.environ.get("ZWERM_TEST_PROGRAMS")
         assert programs, (
             "run `make test`, or name the folder of zwerm in ZWERM_TEST_PROGRAMS"
         )
         self.program = Path(programs, "zwerm")
         self.folder = folder
+        self.nodes = nodes
+        self.settings = [word for setting in settings for word in ("--set", setting)]
+        self.enter = []
         self.run = "test"
         self._averagers = []
         self._scripts = []
 
     def __enter__(self):
-        self.zwerm("local", "up", "--dir", self.folder, "--nodes", "4")
+        self.revive()
         return self
 
     def __exit__(self, *_):
         self.zwerm("local", "down", "--dir", self.folder)
         self.leave()
+
+    def revive(self):
+        """Starts the agents that are not running."""
+        place = ["--dir", self.folder, "--nodes", str(self.nodes)]
+        self.zwerm("local", "up", *place, *self.settings)
 
     def leave(self):
         for script in self._scripts:
@@ -84,12 +108,25 @@ class Cluster:
     def socket(self, node):
         return self.folder / f"n{node}" / "agent.sock"
 
-    def signal(self, node, number):
-        os.kill(int((self.folder / f"n{node}" / "agent.pid").read_text()), number)
+    def pid(self, node):
+        return int((self.folder / f"n{node}" / "agent.pid").read_text())
 
-    def zwerm(self, *arguments, status=0):
+    def signal(self, node, number):
+        os.kill(self.pid(node), number)
+
+    def kill(self, node, number=SIGKILL):
+        """Returns when the agent has ended."""
+        pid = os.pidfd_open(self.pid(node))
+        pidfd_send_signal(pid, number)
+        assert select.select([pid], [], [], LIMIT)[0]
+        os.close(pid)
+
+    def zwerm(self, *arguments, status=0, via=None):
+        """``via`` is the node to ask. With ``status=None``, any will do."""
         context = ["--context", self.folder / "context.toml"]
-        command = [self.program, "--json", *context, *arguments]
+        if via is not None:
+            context = ["--agent", self.socket(via)]
+        command = [*self.enter, self.program, "--json", *context, *arguments]
         done = subprocess.run(
             command,
             capture_output=True,
@@ -97,8 +134,22 @@ class Cluster:
             timeout=3 * LIMIT,
             check=False,
         )
-        assert done.returncode == status, done.stderr
+        assert status in (None, done.returncode), done.stderr
         return json.loads(done.stdout)
+
+    def events(self, kind):
+        """What any agent has logged under that kind."""
+        logs = self.folder.glob("n*/events.jsonl")
+        lines = (line for log in logs for line in log.read_text().split("\n")[:-1])
+        return [e["text"] for e in map(json.loads, lines) if e.get("kind") == kind]
+
+    def findings(self, kind, via=0):
+        return [f for f in self.zwerm("why", via=via)["findings"] if f["kind"] == kind]
+
+    def members(self):
+        """By name: what the console knows of each member of the run."""
+        members = self.zwerm("members", "--run", self.run, via=0)["members"]
+        return {member["name"]: member for member in members}
 
     def steps(self):
         return self.zwerm("step", "list", "--run", self.run)["steps"]
@@ -112,14 +163,14 @@ class Cluster:
         self._averagers += made
         return made
 
-    def spawn(self, node, *arguments):
+    def spawn(self, node, *arguments, enter=()):
         environment = {
             **os.environ,
             "ZWERM_AGENT": str(self.socket(node)),
             "RUN": self.run,
         }
         script = subprocess.Popen(
-            [sys.executable, "-u", *arguments],
+            [*enter, sys.executable, "-u", *arguments],
             env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -128,7 +179,7 @@ class Cluster:
         self._scripts.append(script)
         return script
 
-    def script(self, node, source):
+    def script(self, node, source, enter=()):
         """A trainer in a process of its own. ``RUN`` is the run's name."""
         start = (
             "import faulthandler, os, signal, sys, numpy as np, zwerm\n"
@@ -136,4 +187,4 @@ class Cluster:
             "RUN = os.environ['RUN']\n"
             "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         )
-        return self.spawn(node, "-c", start + textwrap.dedent(source))
+        return self.spawn(node, "-c", start + textwrap.dedent(source), enter=enter)

@@ -1,36 +1,29 @@
 """A member that dies means a retry without it: never a hang or a mixed tensor."""
 
+import asyncio
 import signal
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+import churn
 import zwerm
-from harness import LIMIT, average, outcomes, reach, start, until
-
-
-def members(cluster, size, **options):
-    arrays = [np.full(size, 2.0**k, np.float32) for k in range(4)]
-    return arrays, cluster.attach([[array] for array in arrays], **options)
-
-
-def assert_whole(arrays, results):
-    assert all(result.members == results[0].members for result in results), results
-    mean = np.float32(np.mean([2.0 ** int(name[1]) for name in results[0].members]))
-    assert all((array == mean).all() for array in arrays)
+from harness import LIMIT, assert_whole, average, members, outcomes, reach, start, until
 
 
 # One of the four is the run's matchmaker.
 @pytest.mark.parametrize("victim", range(4))
-def test_an_agent_killed_in_mid_exchange(own_cluster, victim):
+def test_an_agent_killed_in_mid_exchange(own_cluster, victim, monkeypatch):
     arrays, averagers = members(own_cluster, 10_000_000, target_group_size=4)
     controls = start(averagers)
     until(lambda: controls[victim].began_allreduce)
     own_cluster.signal(victim, signal.SIGKILL)
     dead, untouched = controls.pop(victim), arrays.pop(victim)
+    monkeypatch.setattr("zwerm._terms.RESTART_LIMIT", 0.1)
     assert_whole(arrays, [control.result() for control in controls])
     with pytest.raises(zwerm.AgentUnavailable):
         dead.result()
@@ -46,6 +39,13 @@ def test_an_agent_lost_while_its_group_waits_for_it(own_cluster, number):
     results = outcomes(controls[:3])
     assert results[0].members == ["n0", "n1", "n2"]
     assert_whole(arrays[:3], results)
+    reason = {
+        signal.SIGKILL: "n3 was lost: its agent is not running",
+        signal.SIGTERM: "n3 left: its agent was stopped",
+        signal.SIGSTOP: "n3 was lost: it stopped answering",
+    }[number]
+    kind = "member_detached" if number == signal.SIGTERM else "member_lost"
+    until(lambda: any(reason in text for text in own_cluster.events(kind)), reason)
 
 
 def test_a_frozen_agent_does_not_outlast_a_deadline_and_comes_back(own_cluster):
@@ -98,15 +98,17 @@ def test_an_agent_that_has_just_restarted_knows_who_else_is_in_a_run(own_cluster
     assert not controls[0].done()
 
 
-def test_a_killed_trainer_is_noticed_though_its_forked_child_lives(cluster):
+# The package hears nothing of a fork by a C library, so that child keeps the socket.
+@pytest.mark.parametrize("fork", ["os.fork", "__import__('ctypes').PyDLL(None).fork"])
+def test_a_killed_trainer_is_noticed_though_its_forked_child_lives(cluster, fork):
     arrays = [np.full(5, 2.0**k, np.float32) for k in range(2)]
     averagers = cluster.attach([[array] for array in arrays])
     script = cluster.script(
         2,
-        """
+        f"""
         averager = zwerm.Averager([np.ones(5, np.float32)], RUN)
         averager.step(wait=False, require_trigger=True)
-        if os.fork():
+        if {fork}():
             print("forked")
         sys.stdin.read()
         os._exit(0)
@@ -117,6 +119,49 @@ def test_a_killed_trainer_is_noticed_though_its_forked_child_lives(cluster):
     reach(controls, "awaiting_trigger")
     script.kill()
     assert_whole(arrays, outcomes(controls))
+
+
+@pytest.mark.parametrize("stepped", [False, True])
+def test_a_frozen_trainer_is_left_out_and_comes_back(cluster, stepped):
+    arrays = [np.full(5, 2.0**k, np.float32) for k in range(2)]
+    averagers = cluster.attach([[array] for array in arrays])
+    script = cluster.script(
+        2,
+        f"""
+        averager = zwerm.Averager([np.full(5, 4, np.float32)], RUN)
+        early = {stepped} and averager.step(wait=False, require_trigger=True)
+        print("stopping")
+        os.kill(os.getpid(), signal.SIGSTOP)
+        control = early or averager.step(wait=False)
+        control.allow_allreduce()
+        print(*control.result().members)
+        """,
+    )
+    assert script.stdout.readline() == "stopping\n"
+    results = average(averagers)
+    assert results[0].members == ["n0", "n1"]
+    assert_whole(arrays, results)
+    assert [f["nodes"] for f in cluster.findings("trainer_frozen")] == [["n2"]]
+    script.send_signal(signal.SIGCONT)
+    until(lambda: [step["waiting_for"] for step in cluster.steps()] == [["n0", "n1"]])
+    average(averagers)
+    assert script.stdout.readline() == "n0 n1 n2\n"
+
+
+def test_a_trainer_that_is_only_busy_is_waited_for(cluster):
+    averagers = cluster.attach([[np.zeros(5)], [np.zeros(5)]])
+    script = cluster.script(
+        2,
+        """
+        import ctypes
+        averager = zwerm.Averager([np.zeros(5)], RUN)
+        print("attached")
+        ctypes.PyDLL(None).sleep(7)  # It holds the interpreter's lock all that time.
+        averager.step()
+        """,
+    )
+    assert script.stdout.readline() == "attached\n"
+    assert average(averagers)[0].members == ["n0", "n1", "n2"]
 
 
 def test_a_long_wait_names_the_trainer_that_has_not_stepped(cluster):
@@ -143,3 +188,64 @@ def test_a_restarted_agent_takes_a_new_member_into_the_run(own_cluster):
     assert [(len(result.members), result.round) for result in average(averagers)] == [
         (4, 2)
     ] * 4
+
+
+@pytest.mark.parametrize("wait", ["result", "await"])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_waiting_step_carries_on_when_its_agent_is_restarted(
+    own_cluster, number, wait
+):
+    arrays, averagers = members(own_cluster, 100_000, min_group_size=4)
+    [first, *_] = average(averagers)
+    arrays[3][:] = 7.75
+    control = averagers[3].step(wait=False, weight=3, gather=b"still here")
+
+    def restart():
+        own_cluster.kill(3, number)
+        own_cluster.revive()
+        average(averagers[:3])
+
+    async def awaited():
+        return await control
+
+    with ThreadPoolExecutor() as pool:
+        others = pool.submit(restart)
+        result = control.result() if wait == "result" else asyncio.run(awaited())
+        others.result()
+    assert (result.round, result.gathered["n3"]) == (2, b"still here")
+    assert result.parents == dict.fromkeys(first.members, first.id)
+    assert all((array == 5.75).all() for array in arrays)
+
+
+def test_an_idle_member_keeps_its_name_and_round_when_its_agent_is_restarted(
+    own_cluster,
+):
+    averagers = own_cluster.attach([[np.ones(2)]] * 3, nodes=[0, 1, 1])
+    average(averagers)
+    own_cluster.kill(1)
+    own_cluster.revive()
+    assert (averagers[2].round, averagers[1].round) == (1, 1)
+    assert [result.round for result in average(averagers)] == [2] * 3
+    assert [averager.name for averager in averagers] == ["n0", "n1", "n1#2"]
+
+
+def test_a_step_that_may_have_been_committed_is_not_repeated(own_cluster):
+    arrays, averagers = members(own_cluster, 10)
+    controls = start(averagers[3:]) + start(averagers[:3])
+    assert controls[1].result().members == ["n0", "n1", "n2", "n3"]
+    own_cluster.kill(3)
+    own_cluster.revive()
+    with pytest.raises(zwerm.AgentUnavailable, match="may have committed"):
+        controls[0].result()
+    assert (arrays[3] == 8).all()
+    assert averagers[3].behind
+    outcomes(controls[2:])
+    average(averagers, weight=[1, 1, 1, 0])
+    assert (arrays[3] == 3.75).all()
+    assert not averagers[3].behind
+
+
+def test_rounds_with_churn_leave_no_descriptors_or_shared_memory_behind(own_cluster):
+    early, late = churn.run(own_cluster, warm_up=100, rounds=400)
+    assert late.shared == early.shared > 0
+    assert late.descriptors <= early.descriptors + churn.IDLE_LANES

@@ -24,6 +24,7 @@ pub async fn run(Cli { global, command }: Cli) -> Result<ExitCode> {
         Some(Command::Status) => return watch::status(global).await,
         Some(Command::Why) => watch::why(global).await?,
         Some(Command::Nodes) => watch::nodes(global).await?,
+        Some(Command::Members { run }) => watch::members(global, run).await?,
         Some(Command::Events { follow }) => watch::events(global, follow).await?,
         Some(Command::Wait { condition, timeout }) => {
             watch::wait(global, condition, timeout).await?

@@ -1,12 +1,12 @@
-//! The commands that only look: `status`, `why`, `nodes`, `events` and `wait`.
+//! The commands that only look: `status`, `why`, `nodes`, `members`, `events` and `wait`.
 
 use std::process::ExitCode;
 
 use anyhow::Result;
 use jiff::tz::TimeZone;
 use serde_json::json;
-use zwerm_core::cluster::{Event, Span};
-use zwerm_core::diagnosis::{Finding, NodePicture, Picture, Run, diagnose, is_healthy};
+use zwerm_core::cluster::{Event, RunName, Span};
+use zwerm_core::diagnosis::{Finding, NodePicture, Picture, Run, RunMember, diagnose, is_healthy};
 use zwerm_proto::{Failure, FailureKind};
 
 use super::allreduce;
@@ -98,6 +98,41 @@ pub async fn nodes(global: &Global) -> Result<()> {
         })
     };
     output::document(json!({ "nodes": picture.nodes.iter().map(node).collect::<Vec<_>>() }));
+    Ok(())
+}
+
+pub async fn members(global: &Global, only: Option<RunName>) -> Result<()> {
+    let picture = Session::open(global).await?.picture;
+    let mut runs = picture.runs();
+    runs.retain(|run| only.as_ref().is_none_or(|only| run.name == only));
+    let members: Vec<_> = runs.iter().flat_map(Run::live).collect();
+    let document = |RunMember { node, status }: &&RunMember| {
+        json!({
+            "run": status.run,
+            "name": status.name,
+            "node": node.name,
+            "role": status.role,
+            "codec": status.codec,
+            "bytes": status.bytes,
+            "round": status.round,
+            "bandwidth": status.bandwidth,
+            "bandwidth_declared": status.bandwidth_declared,
+            "share": status.share,
+            "behind": status.behind,
+            "frozen": status.frozen,
+            "cuts": status.cuts,
+        })
+    };
+    match global.json {
+        true => {
+            output::document(json!({ "members": members.iter().map(document).collect::<Vec<_>>() }))
+        }
+        false if members.is_empty() => output::line("no member is attached".to_owned()),
+        false => output::table(
+            show::MEMBER_COLUMNS,
+            members.iter().map(|member| show::member_row(member.status)),
+        ),
+    }
     Ok(())
 }
 

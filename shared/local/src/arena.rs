@@ -13,6 +13,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
+/// A memory file, and an offset in it.
+pub type Place<'a> = (BorrowedFd<'a>, u64);
+
 pub struct Arena {
     file: OwnedFd,
     map: MmapRaw,
@@ -50,6 +53,15 @@ impl Arena {
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: the exclusive reference rules out every other slice in this process.
         unsafe { self.part_mut(0..self.size()) }
+    }
+
+    /// Where in the file `bytes` lie, if they are part of this mapping.
+    pub(crate) fn place_of(&self, bytes: &[u8]) -> Option<Place<'_>> {
+        let offset = bytes
+            .as_ptr()
+            .addr()
+            .checked_sub(self.map.as_ptr().addr())?;
+        (offset + bytes.len() <= self.size()).then(|| (self.file.as_fd(), offset as u64))
     }
 
     /// # Safety

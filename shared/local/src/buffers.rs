@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use zwerm_core::tensor::Layout;
 
-use crate::Arena;
+use crate::{Arena, Place};
 
 /// A run of the flat buffer that lies in one piece in one arena.
 struct Extent {
@@ -50,6 +50,11 @@ impl Input {
             scratch.extend_from_slice(piece);
         }
         scratch
+    }
+
+    /// Where bytes that `read` gave lie, unless it had to gather them.
+    pub fn place_of(&self, bytes: &[u8]) -> Option<Place<'_>> {
+        self.arenas.iter().find_map(|arena| arena.place_of(bytes))
     }
 }
 
@@ -144,6 +149,10 @@ pub struct Window {
 }
 
 impl Window {
+    pub fn place(&self) -> Option<Place<'_>> {
+        self.lease.place_of(self)
+    }
+
     /// Splits off the first `bytes`.
     pub fn take(&mut self, bytes: usize) -> Self {
         assert!(bytes <= self.range.len());

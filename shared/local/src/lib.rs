@@ -8,7 +8,7 @@ pub mod files;
 pub mod paths;
 mod process;
 
-pub use arena::Arena;
+pub use arena::{Arena, Place};
 pub use buffers::{Buffers, Input, Window};
 pub use client::Trainer;
 pub use connection::{Connection, Listener};

@@ -2,16 +2,15 @@
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::os::fd::AsFd;
-use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use rustix::net::sockopt;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, ReadBuf};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, Interest, ReadHalf, WriteHalf};
+use tokio::net::{TcpStream, tcp};
 use tokio::runtime::Handle;
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
+use tokio_util::either::Either;
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::Purpose;
@@ -27,56 +26,54 @@ const WRITE_BUFFER: usize = 128 << 10;
 
 type Encrypted = TlsStream<BufReader<TcpStream>>;
 
-pub enum Lane {
-    Encrypted(Box<Encrypted>),
-    /// Admitted over TLS like any other, which both sides then agreed to drop.
-    Plain(TcpStream),
-}
+/// A plain one was admitted over TLS like any other, which both sides then agreed to drop.
+pub type Lane = Either<Box<Encrypted>, TcpStream>;
+pub type LaneReader<'a> = Either<ReadHalf<&'a mut Encrypted>, tcp::ReadHalf<'a>>;
+pub type LaneWriter<'a> = Either<WriteHalf<&'a mut Encrypted>, tcp::WriteHalf<'a>>;
 
-impl Lane {
-    fn socket(&mut self) -> &mut TcpStream {
-        match self {
-            Self::Encrypted(stream) => stream.get_mut().0.get_mut(),
-            Self::Plain(socket) => socket,
+pub fn split(lane: &mut Lane) -> (LaneReader<'_>, LaneWriter<'_>) {
+    match lane {
+        Either::Left(stream) => {
+            let (reader, writer) = tokio::io::split(&mut **stream);
+            (Either::Left(reader), Either::Left(writer))
         }
-    }
-
-    fn stream(&mut self) -> Pin<&mut dyn Stream> {
-        match self {
-            Self::Encrypted(stream) => Pin::new(&mut **stream),
-            Self::Plain(socket) => Pin::new(socket),
+        Either::Right(socket) => {
+            let (reader, writer) = socket.split();
+            (Either::Right(reader), Either::Right(writer))
         }
     }
 }
 
-trait Stream: AsyncRead + AsyncWrite + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Unpin> Stream for T {}
-
-impl AsyncRead for Lane {
-    fn poll_read(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        self.get_mut().stream().poll_read(cx, buffer)
-    }
+pub fn is_plain(lane: &Lane) -> bool {
+    matches!(lane, Either::Right(_))
 }
 
-impl AsyncWrite for Lane {
-    fn poll_write(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        self.get_mut().stream().poll_write(cx, bytes)
-    }
+/// Writes some of `bytes`, which also lie in `file` at `offset`. A plain lane sends the file's own
+/// pages, so they must not change until the other side has read them.
+pub async fn write_in_place(
+    writer: &mut LaneWriter<'_>,
+    bytes: &[u8],
+    (file, offset): (BorrowedFd<'_>, u64),
+) -> io::Result<usize> {
+    let Either::Right(writer) = writer else {
+        return writer.write(bytes).await;
+    };
+    let socket: &TcpStream = writer.as_ref();
+    let send = || {
+        Ok(rustix::fs::sendfile(
+            socket,
+            file,
+            Some(&mut { offset }),
+            bytes.len(),
+        )?)
+    };
+    socket.async_io(Interest::WRITABLE, send).await
+}
 
-    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.get_mut().stream().poll_flush(cx)
-    }
-
-    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.get_mut().stream().poll_shutdown(cx)
+fn socket(lane: &mut Lane) -> &mut TcpStream {
+    match lane {
+        Either::Left(stream) => stream.get_mut().0.get_mut(),
+        Either::Right(socket) => socket,
     }
 }
 
@@ -173,10 +170,10 @@ impl LaneMaker {
                 .iter()
                 .all(|hello| hello.as_ref().is_some_and(|hello| hello.plain_lanes))
             {
-                return Ok((Lane::Plain(drop_tls(lane, direction).await?), peer, class));
+                return Ok((Either::Right(drop_tls(lane, direction).await?), peer, class));
             }
         }
-        Ok((Lane::Encrypted(Box::new(lane)), peer, class))
+        Ok((Either::Left(Box::new(lane)), peer, class))
     }
 }
 
@@ -201,7 +198,7 @@ async fn drop_tls(mut lane: Encrypted, direction: Direction) -> io::Result<TcpSt
 
 /// Makes another runtime the one that is woken by this lane's socket.
 pub(crate) fn move_to(lane: &mut Lane, runtime: &Handle) -> io::Result<()> {
-    let socket = lane.socket();
+    let socket = socket(lane);
     let copy = socket.as_fd().try_clone_to_owned()?;
     let _inside = runtime.enter();
     *socket = TcpStream::from_std(copy.into())?;
@@ -211,7 +208,7 @@ pub(crate) fn move_to(lane: &mut Lane, runtime: &Handle) -> io::Result<()> {
 /// Whether an idle lane has neither been closed nor spoken out of turn.
 pub(crate) fn is_quiet(lane: &mut Lane) -> bool {
     let silent = |error: io::Error| error.kind() == io::ErrorKind::WouldBlock;
-    lane.socket().try_read(&mut [0]).is_err_and(silent)
+    socket(lane).try_read(&mut [0]).is_err_and(silent)
 }
 
 /// Opens a console's channel to the agent at `address`.

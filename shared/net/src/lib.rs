@@ -6,7 +6,7 @@ mod admission;
 mod codec;
 mod credentials;
 mod endpoint;
-mod lane;
+pub mod lane;
 mod listener;
 mod pool;
 mod swarm;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use zwerm_core::averaging;
-use zwerm_core::cluster::{self, AttemptId, Event, NodeName, RecordKey, RecordVersion, Role, Span};
+use zwerm_core::cluster::{self, AttemptId, Event, NodeName, RecordKey, RecordVersion, Role};
 
 use crate::command::CommandResult;
 use crate::handshake::Signed;
@@ -126,13 +126,14 @@ pub enum Purpose {
     /// Frames of [`ServiceMessage`] follow, in one direction.
     Messages,
     /// A member's part follows chunk by chunk, unless its weight is 0, and the mean comes back.
-    /// A chunk is its bare values, or a frame of the group's codec.
+    /// A chunk is its bare values, or a frame of the group's codec. On a plain lane, one byte then
+    /// says that the whole mean has been read.
     Part(PartHeader),
     /// To measure the opener's link. The other side sends a byte when its own link is free, and
     /// answers a byte with another. After one more it sends noise until the lane closes.
     Reserve,
-    /// Noise follows. After that long, its rate in bytes a second comes back as a big-endian u64.
-    Sink { seconds: Span },
+    /// Noise follows. Every few milliseconds, the bytes read so far come back as a big-endian u64.
+    Sink,
     /// Frames of `console::Request` follow, answered by `console::Update`.
     Console,
     #[serde(other)]

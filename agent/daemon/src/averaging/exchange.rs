@@ -6,6 +6,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
@@ -16,11 +17,12 @@ use zwerm_core::averaging::{Exchange, Fault, FaultKind};
 use zwerm_core::cluster::Span;
 use zwerm_local::Window;
 use zwerm_net::ConnectError;
+use zwerm_net::lane::{self, Lane, LaneWriter};
 use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::{PartHeader, Purpose};
 
 use super::AveragingService;
-use super::meter::Meter;
+use super::meter::{Inlet, Meter};
 use super::pipes::{Neighbour, Pipe};
 use super::supplies::Supplies;
 
@@ -31,6 +33,8 @@ pub(super) struct Work {
     pub plan: Exchange,
     pub supplies: Arc<Supplies>,
     pub meter: Meter,
+    /// By rank: whether bytes have come from it lately.
+    heard: Vec<AtomicBool>,
 }
 
 /// Runs the exchange and reports to the machine. Dropping it stops every task.
@@ -38,6 +42,12 @@ pub async fn run(service: Arc<AveragingService>, plan: Exchange, supplies: Arc<S
     let _busy = (!plan.is_small()).then(|| service.surveyor.hold_off());
     let work = Arc::new(Work {
         meter: Meter::new(plan.traffic()),
+        heard: plan
+            .group
+            .seats
+            .iter()
+            .map(|_| AtomicBool::new(false))
+            .collect(),
         service,
         plan,
         supplies,
@@ -57,11 +67,28 @@ pub async fn run(service: Arc<AveragingService>, plan: Exchange, supplies: Arc<S
         if ended {
             return;
         }
-        work.service.cluster.mark_stale();
+        work.service.progressed();
+        for (seat, heard) in work.plan.group.seats.iter().zip(&work.heard) {
+            if heard.swap(false, Ordering::Relaxed) {
+                work.service.cluster.heard_bulk(&seat.ticket.member.node);
+            }
+        }
     }
 }
 
 impl Work {
+    pub fn split<'a>(&'a self, lane: &'a mut Lane, rank: usize) -> (Inlet<'a>, LaneWriter<'a>) {
+        let ((reader, writer), meter) = (lane::split(lane), &self.meter);
+        (
+            Inlet {
+                reader,
+                meter,
+                heard: &self.heard[rank],
+            },
+            writer,
+        )
+    }
+
     async fn move_all(self: Arc<Self>) -> Result<(), Fault> {
         let plan = &self.plan;
         let runtime = if plan.is_small() {
@@ -116,11 +143,14 @@ impl Work {
             .endpoint
             .open(node, addresses, class, &purpose)
             .await?;
-        let (reader, writer) = tokio::io::split(&mut channel.lane);
+        let (inlet, writer) = self.split(&mut channel.lane, reducer);
         tokio::try_join!(
             self.send_part(reducer, writer),
-            self.take_mean(reducer, reader, mean)
+            self.take_mean(reducer, inlet, mean)
         )?;
+        if lane::is_plain(&channel.lane) {
+            channel.lane.write_u8(0).await?;
+        }
         channel.release();
         Ok(())
     }
@@ -143,18 +173,19 @@ impl Work {
             .map_err(|_| io::Error::other("its reducer has stopped"))
     }
 
-    async fn send_part(
-        &self,
-        reducer: usize,
-        mut writer: impl AsyncWriteExt + Unpin,
-    ) -> io::Result<()> {
+    async fn send_part(&self, reducer: usize, mut writer: LaneWriter<'_>) -> io::Result<()> {
         let (mut scratch, mut frame) = (Vec::new(), Vec::new());
         let codec = self.plan.schema.codec;
         for chunk in self.plan.chunks(reducer).filter(|_| self.plan.weight > 0.0) {
             let part = self
                 .supplies
                 .wire_part(codec, &chunk, &mut scratch, &mut frame);
-            self.meter.write(&mut writer, part).await?;
+            let place = self
+                .supplies
+                .buffers
+                .as_ref()
+                .and_then(|buffers| buffers.input.place_of(part));
+            self.meter.write(&mut writer, part, place).await?;
         }
         writer.flush().await
     }
@@ -162,14 +193,14 @@ impl Work {
     async fn take_mean(
         &self,
         reducer: usize,
-        mut reader: impl tokio::io::AsyncRead + Unpin,
+        mut inlet: Inlet<'_>,
         mut mean: Window,
     ) -> io::Result<()> {
         let (codec, mut frame) = (self.plan.schema.codec, Vec::new());
         for chunk in self.plan.chunks(reducer) {
             let values = &mut mean.take(chunk.range.len());
-            self.meter
-                .read_chunk(&mut reader, (codec, chunk.dtype), &mut frame, values)
+            inlet
+                .read_chunk(codec, chunk.dtype, &mut frame, values)
                 .await?;
             self.meter.traffic().owed[reducer].means -= chunk.range.len();
         }

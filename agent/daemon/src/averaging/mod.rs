@@ -4,6 +4,7 @@ mod exchange;
 mod journal;
 mod lifecycle;
 mod meter;
+mod outputs;
 mod pipes;
 mod reduction;
 mod supplies;
@@ -17,18 +18,15 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
-use zwerm_core::averaging::commit::Standing;
 use zwerm_core::averaging::{
-    Averaging, MemberCard, MemberSpec, Message, Output, Rejection, StepOptions, StepStatus,
+    Averaging, MemberCard, MemberSpec, Message, Rejection, StepOptions, StepStatus,
 };
-use zwerm_core::cluster::{
-    HealthChange, Level, MemberId, Moment, NodeId, NodeName, Span, StepId, list,
-};
+use zwerm_core::cluster::{HealthChange, Level, MemberId, Moment, NodeId, NodeName, Span, StepId};
 use zwerm_local::Buffers;
 use zwerm_net::Channel;
 use zwerm_proto::frame::Encoding::Cbor;
-use zwerm_proto::peer::{Announcement, Purpose, ServiceMessage, topic};
-use zwerm_proto::units::{show_bandwidth, show_size};
+use zwerm_proto::peer::{Announcement, Purpose, topic};
+use zwerm_proto::units::show_size;
 use zwerm_proto::{Failure, FailureKind};
 
 use self::journal::Journal;
@@ -39,6 +37,8 @@ pub use self::trainer::TrainerSession;
 use crate::clock;
 use crate::cluster::{Cluster, Service};
 use crate::settings::Settings;
+
+const NEWS_EVERY: Span = Span::secs(1);
 
 struct Attachment {
     supplies: Arc<Supplies>,
@@ -53,6 +53,9 @@ struct Inner {
     journal: Journal,
     /// When the timer task will next wake by itself.
     alarm: Option<Moment>,
+    /// When a step was last commanded, and when its progress was last announced.
+    stirred: Moment,
+    announced: Moment,
     survey: Option<AbortOnDropHandle<()>>,
     /// The agent is stopping, and takes no more members.
     leaving: bool,
@@ -103,6 +106,8 @@ impl AveragingService {
             attachments: HashMap::new(),
             journal: Journal::new(cluster.events.clone()),
             alarm: None,
+            stirred: Moment::START,
+            announced: Moment::START,
             survey: None,
             leaving: false,
         };
@@ -146,6 +151,7 @@ impl AveragingService {
         command: impl FnOnce(&mut Averaging, Moment) -> Result<T, Rejection>,
     ) -> Result<T, Failure> {
         let result = self.drive(command).map_err(to_failure)?;
+        self.inner.lock().stirred = clock::now();
         self.cluster.mark_stale();
         self.steps_changed.notify_waiters();
         Ok(result)
@@ -263,7 +269,17 @@ impl AveragingService {
 
     pub fn receive(&self, from: &NodeId, message: Message) {
         self.drive(|machine, now| machine.receive(now, from, message));
-        self.cluster.mark_stale();
+        self.progressed();
+    }
+
+    /// Has the steps announced again. A long wait or exchange is announced only once a second, so
+    /// that news of it does not take a slow link away from the tensors.
+    fn progressed(&self) {
+        let (now, inner) = (clock::now(), &mut *self.inner.lock());
+        if now - inner.stirred < NEWS_EVERY || now - inner.announced >= NEWS_EVERY {
+            inner.announced = now;
+            self.cluster.mark_stale();
+        }
     }
 
     /// A channel that is not for averaging is closed.
@@ -274,7 +290,7 @@ impl AveragingService {
                     .deliver(from, header, Pipe::Lane(Box::new(channel)))
             }
             Purpose::Reserve => drop(self.bulk.spawn(self.surveyor.clone().lend(channel))),
-            Purpose::Sink { seconds } => drop(self.bulk.spawn(survey::sink(channel, seconds))),
+            Purpose::Sink => drop(self.bulk.spawn(survey::sink(channel))),
             _ => {}
         }
     }
@@ -289,92 +305,6 @@ impl AveragingService {
         }
     }
 
-    fn carry_out(&self, inner: &mut Inner, output: Output) {
-        match output {
-            Output::Send { to, message } => {
-                let message = ServiceMessage::Averaging(message);
-                match inner.machine.is_client(&to) {
-                    true => self.cluster.send_by_call(&to, message, false),
-                    false => self.cluster.send(&to, message),
-                }
-            }
-            Output::Survey { helpers } => {
-                let service = self.this.upgrade().filter(|_| !helpers.is_empty());
-                let task = service.map(|service| tokio::spawn(service.survey(helpers)));
-                inner.survey = task.map(AbortOnDropHandle::new);
-            }
-            Output::Note { kind, text } => self.cluster.events.log(Level::Warning, kind, text),
-            Output::Exchange(plan) => {
-                // The two would share the link, and the figure would be wrong.
-                if !plan.is_small() && inner.survey.take().is_some() {
-                    inner.machine.surveyed(clock::now(), None);
-                }
-                if let Some((attachment, service)) = inner
-                    .attachments
-                    .get_mut(plan.member())
-                    .zip(self.this.upgrade())
-                {
-                    let task =
-                        tokio::spawn(exchange::run(service, plan, attachment.supplies.clone()));
-                    attachment.exchange = Some(AbortOnDropHandle::new(task));
-                }
-            }
-            Output::AttemptEnded {
-                member,
-                run,
-                attempt,
-                standing,
-                fault,
-                ..
-            } => {
-                if let Some(attachment) = inner.attachments.get_mut(&member) {
-                    attachment.exchange = None;
-                    attachment.supplies = Arc::new(
-                        attachment
-                            .supplies
-                            .following(standing == Standing::Committed),
-                    );
-                }
-                if standing == Standing::Aborted {
-                    self.switchboard.clear(&attempt);
-                }
-                fault.inspect(|fault| inner.journal.attempt_failed(&run, fault));
-            }
-            Output::Finished(status) => {
-                inner.journal.step_finished(&status);
-                self.steps_changed.notify_waiters();
-                self.cluster.mark_stale();
-            }
-            Output::CardsChanged => {
-                self.cluster
-                    .announce(topic::MEMBERS, &inner.machine.cards());
-                self.cluster.spread();
-            }
-        }
-    }
-
-    async fn survey(self: Arc<Self>, helpers: Vec<NodeName>) {
-        let (service, with) = (self.clone(), list(&helpers));
-        let measuring = async move { service.surveyor.measure(&service.cluster, helpers).await };
-        let rate = match AbortOnDropHandle::new(self.bulk.spawn(measuring)).await {
-            Ok(Ok(rate)) => Some(rate),
-            Ok(Err(error)) => {
-                tracing::info!("the link could not be measured with {with}: {error}");
-                None
-            }
-            Err(_) => None,
-        };
-        if let Some(rate) = rate {
-            let text = format!(
-                "{} measured its link at {}, with {with}",
-                self.cluster.node.name,
-                show_bandwidth(rate)
-            );
-            self.cluster.events.log(Level::Info, "link_measured", text);
-        }
-        self.drive(|machine, now| machine.surveyed(now, rate));
-    }
-
     async fn keep_time(self: Arc<Self>) {
         loop {
             let alarm = self.inner.lock().alarm;
@@ -383,7 +313,7 @@ impl AveragingService {
                 () = clock::sleep(alarm.map_or(Span::secs(3_600), |alarm| alarm - clock::now())) => {
                     self.inner.lock().alarm = None;
                     self.drive(|machine, now| machine.tick(now));
-                    self.cluster.mark_stale();
+                    self.progressed();
                 }
             }
         }

@@ -3,13 +3,13 @@
 use std::io;
 use std::sync::Arc;
 
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use zwerm_core::averaging::Fault;
 use zwerm_core::tensor::{Chunk, Codec};
 use zwerm_local::Window;
-use zwerm_net::Channel;
+use zwerm_net::{Channel, lane};
 use zwerm_proto::peer::PartHeader;
 
 use super::exchange::{Work, finish, stopped};
@@ -22,8 +22,20 @@ const PARTS_AHEAD: usize = 2;
 const MEANS_AHEAD_IN_PLACE: usize = 256;
 const MEANS_AHEAD: usize = 32;
 
-/// A chunk of the mean, as it goes on the wire.
-type Piece = Arc<dyn std::ops::Deref<Target = [u8]> + Send + Sync>;
+/// A chunk of the mean, as values or as a frame.
+enum Piece {
+    InPlace(Window),
+    Apart(Vec<u8>),
+}
+
+impl Piece {
+    fn bytes_mut(&mut self) -> &mut [u8] {
+        match self {
+            Self::InPlace(window) => window,
+            Self::Apart(bytes) => bytes,
+        }
+    }
+}
 
 /// Where one member's part comes from, and its mean goes.
 enum Feed {
@@ -32,7 +44,7 @@ enum Feed {
     Lane {
         parts: mpsc::Receiver<Vec<u8>>,
         spare: mpsc::Sender<Vec<u8>>,
-        means: mpsc::Sender<Piece>,
+        means: mpsc::Sender<Arc<Piece>>,
     },
     Memory(Neighbour),
 }
@@ -41,7 +53,7 @@ enum Feed {
 struct Intake {
     parts: mpsc::Sender<Vec<u8>>,
     spare: mpsc::Receiver<Vec<u8>>,
-    means: mpsc::Receiver<Piece>,
+    means: mpsc::Receiver<Arc<Piece>>,
 }
 
 impl Work {
@@ -116,17 +128,14 @@ impl Work {
                 Feed::None => self.supplies.local_part(codec, &chunk, held, &mut frame),
             });
             let parts: Vec<_> = parts.collect();
-            let reduce = |values: &mut [u8]| reducer.reduce(&chunk, &parts, values);
-            let piece = match &mut mean {
-                Some(mean) => self.conclude(
-                    &chunk,
-                    &feeds,
-                    weights,
-                    mean.take(chunk.range.len()),
-                    reduce,
-                ),
-                None => self.conclude(&chunk, &feeds, weights, vec![0; chunk.range.len()], reduce),
-            }?;
+            let mut piece = match &mut mean {
+                Some(mean) => Piece::InPlace(mean.take(chunk.range.len())),
+                None => Piece::Apart(vec![0; chunk.range.len()]),
+            };
+            reducer.reduce(&chunk, &parts, piece.bytes_mut())?;
+            let packed = self.pack(&chunk, piece.bytes_mut());
+            self.hand_to_neighbours(&chunk, piece.bytes_mut(), &feeds, weights);
+            let piece = Arc::new(packed.map_or(piece, Piece::Apart));
             for (&rank, held) in reducer.contributors().iter().zip(&mut held) {
                 if let Feed::Lane { spare, .. } = &feeds[rank] {
                     spare.try_send(std::mem::take(held)).ok();
@@ -149,32 +158,26 @@ impl Work {
         Ok(true)
     }
 
-    /// Has a chunk's mean written to `values`, and from there to the members on this agent.
-    fn conclude(
-        &self,
-        chunk: &Chunk,
-        feeds: &[Feed],
-        weights: &[f64],
-        mut values: impl std::ops::DerefMut<Target = [u8]> + Send + Sync + 'static,
-        reduce: impl FnOnce(&mut [u8]) -> Result<(), Fault>,
-    ) -> Result<Piece, Fault> {
-        reduce(&mut values)?;
+    /// A chunk's frame, if it travels in one. What the others will decode from that is the result,
+    /// so it replaces `values` here too.
+    fn pack(&self, chunk: &Chunk, values: &mut [u8]) -> Option<Vec<u8>> {
         let (codec, mut frame) = (self.plan.schema.codec, Vec::new());
-        if codec.packs(chunk.dtype) {
-            // What the others will decode is the result, so this member keeps that too.
-            self.supplies
-                .means
-                .encode(codec, chunk, &values, &mut frame);
-            codec.decode(chunk.dtype, &frame, &mut values);
-        }
-        let size = codec.wire_size(chunk.dtype, values.len()) as u64;
+        codec.packs(chunk.dtype).then(|| {
+            self.supplies.means.encode(codec, chunk, values, &mut frame);
+            codec.decode(chunk.dtype, &frame, values);
+            frame
+        })
+    }
+
+    fn hand_to_neighbours(&self, chunk: &Chunk, values: &[u8], feeds: &[Feed], weights: &[f64]) {
+        let size = self.plan.schema.codec.wire_size(chunk.dtype, values.len()) as u64;
         for (feed, &weight) in feeds.iter().zip(weights) {
             let Feed::Memory(neighbour) = feed else {
                 continue;
             };
             // A neighbour that has taken its buffer back has left, and its word is on the way.
             if let Some(theirs) = neighbour.mean.upgrade() {
-                theirs.lock().take(values.len()).copy_from_slice(&values);
+                theirs.lock().take(values.len()).copy_from_slice(values);
             }
             let part = if weight > 0.0 { size } else { 0 };
             for (meter, sent, received) in
@@ -186,11 +189,6 @@ impl Work {
             }
             neighbour.meter.traffic().owed[self.plan.rank].means -= values.len();
         }
-        Ok(if frame.is_empty() {
-            Arc::new(values)
-        } else {
-            Arc::new(frame)
-        })
     }
 
     /// Reads one groupmate's part, and writes the mean back to it.
@@ -205,7 +203,7 @@ impl Work {
             mut spare,
             mut means,
         } = intake;
-        let (mut reader, mut writer) = tokio::io::split(&mut channel.lane);
+        let (mut inlet, mut writer) = self.split(&mut channel.lane, header.from);
         let cut_short = || io::Error::other("another lane of the exchange failed");
         let receiving = async {
             let (codec, mut frame) = (self.plan.schema.codec, Vec::new());
@@ -216,8 +214,8 @@ impl Work {
             {
                 let mut part = spare.recv().await.ok_or_else(cut_short)?;
                 part.resize(chunk.range.len(), 0);
-                self.meter
-                    .read_chunk(&mut reader, (codec, chunk.dtype), &mut frame, &mut part)
+                inlet
+                    .read_chunk(codec, chunk.dtype, &mut frame, &mut part)
                     .await?;
                 self.meter.traffic().owed[header.from].parts -= chunk.range.len();
                 parts.send(part).await.map_err(|_| cut_short())?;
@@ -228,13 +226,27 @@ impl Work {
             for _ in self.plan.chunks(self.plan.rank) {
                 let piece = means.recv().await.ok_or_else(cut_short)?;
                 self.meter.traffic().owed[header.from].blocked = true;
-                self.meter.write(&mut writer, &piece).await?;
+                match &*piece {
+                    Piece::InPlace(window) => {
+                        self.meter
+                            .write(&mut writer, window, window.place())
+                            .await?
+                    }
+                    Piece::Apart(bytes) => self.meter.write(&mut writer, bytes, None).await?,
+                }
                 writer.flush().await?;
                 self.meter.traffic().owed[header.from].blocked = false;
             }
             Ok(())
         };
         tokio::try_join!(receiving, sending)?;
+        // Until it has read the mean, a plain lane carries this member's own pages. A member that
+        // reported before then might retry, and write over them while the other goes on to commit.
+        if lane::is_plain(&channel.lane) {
+            self.meter.traffic().owed[header.from].blocked = true;
+            channel.lane.read_u8().await?;
+            self.meter.traffic().owed[header.from].blocked = false;
+        }
         channel.release();
         Ok(())
     }

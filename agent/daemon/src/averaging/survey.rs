@@ -4,12 +4,15 @@
 //! A node takes part in one survey at a time, and in none during an exchange. A surveyor reserves
 //! all its nodes in the order of their names, so two never wait for each other.
 
+use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use futures::future::try_join_all;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 use zwerm_core::averaging::SURVEY_LIMIT;
 use zwerm_core::cluster::{NodeName, Span};
@@ -20,11 +23,17 @@ use zwerm_proto::peer::Purpose;
 use super::meter::at_least_one;
 use crate::cluster::Cluster;
 
-/// Each direction runs long enough for TCP to get up to speed. The first third is not counted.
+/// Each direction runs until TCP is up to speed and enough bytes have passed to even out its
+/// losses, within these times. The first third is not counted.
 const ROUND_TRIPS: f64 = 16.0;
-const SHORTEST: Span = Span::millis(150);
-const LONGEST: Span = Span::millis(800);
+const ENOUGH: u64 = 8 << 20;
+const SHORTEST: Span = Span::millis(120);
+const LONGEST: Span = Span::millis(600);
+const SAMPLE_EVERY: Duration = Duration::from_millis(5);
 const BLOCK: usize = 64 << 10;
+
+/// Of work that ends only with an error.
+type Endless = io::Result<Infallible>;
 
 #[derive(Clone, Default)]
 pub struct Surveyor {
@@ -70,23 +79,15 @@ impl Surveyor {
 
         let mut sinks = Vec::new();
         for node in nodes.iter().filter(|node| **node != cluster.node.name) {
-            sinks.push(tokio::io::split(
-                open(node, Purpose::Sink { seconds }).await?.lane,
-            ));
+            sinks.push(open(node, Purpose::Sink).await?);
         }
-        let (mut readers, mut writers): (Vec<_>, Vec<_>) = sinks.into_iter().unzip();
-        let up = tokio::select! {
-            rates = try_join_all(readers.iter_mut().map(AsyncReadExt::read_u64)) => rates?,
-            failed = try_join_all(writers.iter_mut().map(flood)) => failed?,
-        };
-        drop((readers, writers));
+        let total = AtomicU64::new(0);
+        let sending = sinks.into_iter().map(|channel| send(channel, &total));
+        let up = rate(&total, seconds, try_join_all(sending)).await?;
 
-        let down = try_join_all(reserved.iter_mut().map(async |channel| {
-            nudge(&mut channel.lane).await?;
-            rate(&mut channel.lane, seconds).await
-        }));
-        let total = |rates: Vec<u64>| rates.into_iter().fold(0, u64::saturating_add);
-        Ok(total(up).min(total(down.await?)))
+        let total = AtomicU64::new(0);
+        let receiving = reserved.into_iter().map(|channel| receive(channel, &total));
+        Ok(up.min(rate(&total, seconds, try_join_all(receiving)).await?))
     }
 
     /// Answers [`Purpose::Reserve`], until the surveyor closes the lane.
@@ -107,17 +108,50 @@ impl Surveyor {
 }
 
 /// Answers [`Purpose::Sink`], until the surveyor closes the lane.
-pub async fn sink(mut channel: Channel, seconds: Span) {
-    let lane = &mut channel.lane;
+pub async fn sink(mut channel: Channel) {
+    let (mut block, mut total, mut told) = (vec![0; BLOCK], 0, Instant::now());
     let sinking = async {
-        let rate = rate(lane, seconds).await?;
-        lane.write_u64(rate).await?;
-        lane.flush().await?;
-        tokio::io::copy(lane, &mut tokio::io::sink()).await
+        loop {
+            total += at_least_one(channel.lane.read(&mut block).await?)? as u64;
+            if told.elapsed() >= SAMPLE_EVERY {
+                told = Instant::now();
+                channel.lane.write_u64(total).await?;
+                channel.lane.flush().await?;
+            }
+        }
     };
-    tokio::time::timeout(SURVEY_LIMIT.into(), sinking)
-        .await
-        .ok();
+    let _: Result<Endless, _> = tokio::time::timeout(SURVEY_LIMIT.into(), sinking).await;
+}
+
+/// Adds to `total` what the other side says that it has had.
+async fn send(channel: Channel, total: &AtomicU64) -> Endless {
+    let (mut reader, mut writer) = tokio::io::split(channel.lane);
+    let counting = async {
+        let mut before = 0;
+        loop {
+            let now = reader.read_u64().await?;
+            total.fetch_add(
+                now.saturating_sub(std::mem::replace(&mut before, now)),
+                Relaxed,
+            );
+        }
+    };
+    tokio::select! {
+        failed = counting => failed,
+        failed = flood(&mut writer) => failed,
+    }
+}
+
+async fn receive(mut channel: Channel, total: &AtomicU64) -> Endless {
+    let mut block = vec![0; BLOCK];
+    nudge(&mut channel.lane).await?;
+    loop {
+        total.fetch_add(
+            at_least_one(channel.lane.read(&mut block).await?)? as u64,
+            Relaxed,
+        );
+        tokio::task::yield_now().await;
+    }
 }
 
 async fn nudge(lane: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
@@ -125,8 +159,7 @@ async fn nudge(lane: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
     lane.flush().await
 }
 
-/// Ends only with an error.
-async fn flood(lane: &mut (impl AsyncWrite + Unpin)) -> io::Result<u64> {
+async fn flood(lane: &mut (impl AsyncWrite + Unpin)) -> Endless {
     // Noise, since a tunnel may compress what it carries.
     let mut block = vec![0; BLOCK];
     rand::fill(&mut block[..]);
@@ -136,19 +169,30 @@ async fn flood(lane: &mut (impl AsyncWrite + Unpin)) -> io::Result<u64> {
     }
 }
 
-/// Reads for that long from the first byte, or until two more reads have come.
-async fn rate(lane: &mut (impl AsyncRead + Unpin), seconds: Span) -> io::Result<u64> {
-    let (mut block, whole) = (vec![0; BLOCK], Duration::from(seconds));
-    lane.read_u8().await?;
-    let mut read_until = async |end: Instant| {
-        let mut bytes = at_least_one(lane.read(&mut block).await?)?;
-        while Instant::now() < end {
-            bytes += at_least_one(lane.read(&mut block).await?)?;
+/// How fast `total` grows while `traffic` runs, which is for at least `seconds` from its first byte.
+async fn rate(
+    total: &AtomicU64,
+    seconds: Span,
+    traffic: impl Future<Output = io::Result<Vec<Infallible>>>,
+) -> io::Result<u64> {
+    let sampling = async {
+        let mut samples = Vec::new();
+        loop {
+            tokio::time::sleep(SAMPLE_EVERY).await;
+            let (now, bytes) = (Instant::now(), total.load(Relaxed));
+            if bytes <= samples.last().map_or(0, |&(_, before)| before) {
+                continue;
+            }
+            samples.push((now, bytes));
+            let ran = Span::from(now - samples[0].0);
+            if ran >= seconds && (bytes >= ENOUGH || ran >= LONGEST) {
+                let (from, before) = samples[samples.len() / 3];
+                return ((bytes - before) as f64 / (now - from).as_secs_f64()) as u64;
+            }
         }
-        Ok::<_, io::Error>(bytes)
     };
-    read_until(Instant::now() + whole / 3).await?;
-    let began = Instant::now();
-    let bytes = read_until(began + whole * 2 / 3).await?;
-    Ok((bytes as f64 / began.elapsed().as_secs_f64()) as u64)
+    tokio::select! {
+        rate = sampling => Ok(rate),
+        failed = traffic => failed.and(Err(io::Error::other("there are no helpers"))),
+    }
 }

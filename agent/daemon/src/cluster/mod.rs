@@ -254,6 +254,11 @@ impl Cluster {
         self.judge(|detector| detector.expect(clock::now(), node));
     }
 
+    /// See [`Detector::heard_bulk`].
+    pub fn heard_bulk(&self, node: &NodeId) {
+        self.judge(|detector| detector.heard_bulk(clock::now(), node));
+    }
+
     pub fn down_after(&self) -> Span {
         self.config.down_after
     }

@@ -2,9 +2,11 @@
 
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
-use zwerm_core::averaging::{Outcome, Stage, StepStatus, WaitKind};
+use zwerm_core::averaging::{MemberRole, MemberStatus, Outcome, Stage, StepStatus, WaitKind};
 use zwerm_core::cluster::{MemberName, Span, count};
 use zwerm_core::diagnosis::RunMember;
+
+use zwerm_core::tensor::Codec;
 
 use super::widgets::{Table, Text, panel, prose};
 use crate::show;
@@ -92,6 +94,7 @@ fn row(member: &RunMember) -> [Text; 8] {
             Tone::Plain,
         ),
         None if member.is_lost() => (("node down".to_owned(), Tone::Bad), None, Tone::Faint),
+        None if status.frozen => (("trainer frozen".to_owned(), Tone::Bad), None, Tone::Faint),
         None => (
             ("idle".to_owned(), Tone::Faint),
             status.last.as_ref().map(|last| &last.step),
@@ -104,6 +107,8 @@ fn row(member: &RunMember) -> [Text; 8] {
             Some(WaitKind::Trigger) => "its trigger".to_owned(),
             Some(WaitKind::Trainer) => "its trainer".to_owned(),
             Some(WaitKind::Members) if step.waiting_for.is_empty() => "more members".to_owned(),
+            Some(WaitKind::Links) if status.role == MemberRole::Auxiliary => "a group".to_owned(),
+            Some(WaitKind::Links) if step.waiting_for.is_empty() => "links".to_owned(),
             _ => names(&step.waiting_for),
         });
     [
@@ -151,12 +156,16 @@ fn details(member: &RunMember, theme: Theme) -> Vec<Text> {
     };
     texts.push((
         format!(
-            "It has {} of tensors, and is at round {}{behind}.",
-            show::short_size(status.bytes),
-            status.round
+            "{}, and is at round {}{behind}.{}",
+            holdings(status),
+            status.round,
+            duties(status)
         ),
         Tone::Plain,
     ));
+    for (node, cut) in status.cuts.iter().take(3) {
+        texts.push((format!("To it, {node} {}.", cut.as_str()), Tone::Warning));
+    }
     if let Some((last, outcome)) = status
         .last
         .as_ref()
@@ -176,6 +185,25 @@ fn details(member: &RunMember, theme: Theme) -> Vec<Text> {
         ));
     }
     texts
+}
+
+fn holdings(status: &MemberStatus) -> String {
+    let size = show::short_size(status.bytes);
+    let codec = match status.codec {
+        Codec::None => String::new(),
+        codec => format!(", sent as {codec}"),
+    };
+    match status.role {
+        MemberRole::Auxiliary => "It is an auxiliary with no tensors".to_owned(),
+        MemberRole::Client => format!("It is a client with {size} of tensors{codec}"),
+        MemberRole::Full => format!("It has {size} of tensors{codec}"),
+    }
+}
+
+fn duties(status: &MemberStatus) -> String {
+    let link = show::link(status).map(|link| format!(" Its link is {link}."));
+    let share = show::share(status).map(|share| format!(" It reduces {share}."));
+    link.into_iter().chain(share).collect()
 }
 
 fn under_way(step: &StepStatus, theme: Theme) -> Vec<Text> {

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Cuts, MemberRole};
+use super::{Cut, Cuts, MemberRole};
 use crate::cluster::{MemberId, MemberName, NodeId, NodeName, RunName};
 use crate::tensor::Fingerprint;
 
@@ -141,6 +141,20 @@ impl Directory {
             self.matchmakers.insert(run.clone(), self.best_placed(run));
         }
         self.matchmakers[run].clone()
+    }
+
+    /// The nodes of a run that several others avoid, and that groups therefore leave out.
+    pub fn outcasts(&self, run: &RunName) -> Cuts {
+        let mut first_to_avoid = BTreeMap::new();
+        let mut outcasts = Cuts::new();
+        for card in self.live(run) {
+            for (node, &cut) in card.cuts.iter().filter(|(_, cut)| **cut != Cut::Silent) {
+                if *first_to_avoid.entry(node).or_insert(&card.id.node) != &card.id.node {
+                    outcasts.insert(node.clone(), cut);
+                }
+            }
+        }
+        outcasts
     }
 
     /// Among those that accept connections, the nodes with the fewest cuts come first. So two

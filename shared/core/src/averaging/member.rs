@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::commit::Verdicts;
+use super::matchmaking::Line;
 use super::{Cuts, MAX_GATHER, MAX_GROUP, MemberCard, Outcome, Schema, StepStatus};
 use crate::cluster::{AttemptId, MemberId, MemberName, Moment, RunName, Span, StepId};
 use crate::tensor::{Codec, Dtype, Layout};
@@ -48,6 +49,16 @@ pub enum MemberRole {
     /// It accepts no connections, and reduces nothing.
     #[serde(other)]
     Client,
+}
+
+impl MemberRole {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Full => "full",
+            Self::Auxiliary => "auxiliary",
+            Self::Client => "client",
+        }
+    }
 }
 
 /// What a trainer remembers of its member, for an agent that has restarted.
@@ -126,8 +137,7 @@ pub(super) struct Member {
     pub round: u64,
     /// The attempt that was that round.
     pub parent: Option<AttemptId>,
-    /// See [`super::moshpit`].
-    pub trail: Vec<u16>,
+    pub line: Option<Line>,
     /// When it last had a group.
     pub grouped: Option<Moment>,
     /// The fraction of the tensors that it reduced in that group.
@@ -156,7 +166,7 @@ impl Member {
             name,
             round: spec.resume.round,
             parent: spec.resume.parent.clone(),
-            trail: Vec::new(),
+            line: None,
             grouped: None,
             share: None,
             pause: Span::ZERO,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::commit::Standing;
+use super::matchmaking::Line;
 use super::schema::Outline;
 use super::{Cuts, Fault, MemberRole};
 use crate::cluster::{AttemptId, MemberId, MemberName, NodeId, RunName, Span};
@@ -83,7 +84,7 @@ pub struct Seek {
     #[serde(default)]
     pub parent: Option<AttemptId>,
     #[serde(default)]
-    pub trail: Vec<u16>,
+    pub line: Option<Line>,
     /// From its last group to the start of this step.
     #[serde(default)]
     pub pace: Span,
@@ -148,9 +149,9 @@ pub struct Seat {
     /// The attempt that it last committed.
     #[serde(default)]
     pub parent: Option<AttemptId>,
-    /// Its trail, once it has committed this one.
+    /// Where it goes next, once it has committed this one.
     #[serde(default)]
-    pub trail: Vec<u16>,
+    pub line: Option<Line>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

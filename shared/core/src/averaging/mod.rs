@@ -1,10 +1,8 @@
 //! Averaging: members of a run find a group, exchange their tensors, and commit the mean together.
 //!
 //! [`Averaging`] is one agent's whole share of that. A step goes through `search` (answered by
-//! some agent's `matchmaking`), then `attempt`, which ends by the rule in `commit`. A matchmaker
-//! asks `assessment` when a group is due, `moshpit` who is in it, and `seating` who reduces what.
+//! some agent's `matchmaking`), then `attempt`, which ends by the rule in `commit`.
 
-mod assessment;
 mod attempt;
 pub mod commit;
 mod config;
@@ -18,17 +16,13 @@ mod history;
 mod matchmaking;
 mod member;
 mod messages;
-mod mismatch;
-mod moshpit;
 mod output;
 mod partition;
 mod schema;
 mod search;
-mod seating;
 mod service;
 mod status;
 mod step;
-mod transfer;
 
 pub use config::{Config, MAX_GATHER, MAX_GROUP};
 pub use cuts::{Cut, Cuts};

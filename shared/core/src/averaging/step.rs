@@ -308,7 +308,7 @@ impl Step {
             measuring: cx.gauge.is_measuring() && !(1..WORTH_MEASURING).contains(&spec.bytes()),
             cuts: cx.cuts(&spec.run),
             parent: member.parent.clone(),
-            trail: member.trail.clone(),
+            line: member.line,
             pace: self.pace,
         });
         None

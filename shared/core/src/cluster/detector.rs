@@ -124,6 +124,18 @@ impl Detector {
         }
     }
 
+    /// Its tensors are arriving, and may be crowding out its heartbeats. They revive nobody, since
+    /// a dead node's last bytes can be long on the way.
+    pub fn heard_bulk(&mut self, now: Moment, node: &NodeId) {
+        if self
+            .peers
+            .get(&node.name)
+            .is_some_and(|peer| peer.state != NodeState::Down)
+        {
+            self.heard(now, node);
+        }
+    }
+
     /// A new announcement of the node arrived, by any route. That vouches only for a peer we do
     /// not watch: one we work with must be within our own reach.
     pub fn heard_of(&mut self, now: Moment, node: &NodeId, age: Span) {

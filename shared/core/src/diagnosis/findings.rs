@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::{NodePicture, Picture, Run, RunMember};
+use super::{NodePicture, Picture, Run, RunMember, links};
 use crate::averaging::{Outcome, StepStatus, Wait, WaitKind};
 use crate::cluster::{MemberName, NodeName, NodeState, RunName, Span, clean, list, shell_word};
 
@@ -40,6 +40,9 @@ impl Severity {
 pub enum FindingKind {
     NodeDown,
     NodeSuspect,
+    NodeFlapping,
+    LinkCut,
+    TrainerFrozen,
     StepFailed,
     MemberBehind,
     Retrying,
@@ -64,7 +67,9 @@ pub fn diagnose(picture: &Picture) -> Vec<Finding> {
     for run in picture.runs() {
         findings.extend(retrying(&run).or_else(|| long_wait(picture, &run)));
         findings.extend(run.live().filter_map(behind));
+        findings.extend(run.live().filter_map(frozen));
     }
+    findings.extend(links::cuts(picture));
     findings.extend(failed_steps(picture));
     findings.sort_by_key(|finding| (finding.severity, finding.kind));
     findings
@@ -196,6 +201,10 @@ fn long_wait(picture: &Picture, run: &Run) -> Option<Finding> {
             clean(&wait.text),
             format!("start the missing trainers under this run's name; {cancel}"),
         ),
+        WaitKind::Links => (
+            clean(&wait.text),
+            format!("`zwerm members` shows roles, links and cuts; {cancel}"),
+        ),
         WaitKind::Members if all_up => (
             format!("{who}: the agent is up, the trainer has not stepped"),
             format!("see whether that trainer is slow or hung; {cancel}"),
@@ -218,6 +227,19 @@ fn long_wait(picture: &Picture, run: &Run) -> Option<Finding> {
         run: Some(name.clone()),
         text: format!("run {name} has waited {waited} for {what}{limit}"),
         remedy,
+    })
+}
+
+fn frozen(member: &RunMember) -> Option<Finding> {
+    let (name, run) = (&member.status.name, &member.status.run);
+    member.status.frozen.then(|| Finding {
+        id: format!("frozen:{run}:{name}"),
+        kind: FindingKind::TrainerFrozen,
+        severity: Severity::Warning,
+        nodes: vec![name.node()],
+        run: Some(run.clone()),
+        text: format!("the trainer of {name} is frozen, and run {run} goes on without it"),
+        remedy: "resume that process (`kill -CONT`), and it rejoins by itself".to_owned(),
     })
 }
 

@@ -1,6 +1,7 @@
 //! The picture of a whole cluster, and what is wrong in it.
 
 mod findings;
+mod links;
 mod picture;
 mod runs;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{NodePicture, Picture};
-use crate::averaging::{MemberStatus, Stage, StepStatus};
+use crate::averaging::{MemberRole, MemberStatus, Stage, StepStatus};
 use crate::cluster::{NodeState, RunName, Span};
 
 #[derive(Clone, Copy)]
@@ -33,8 +33,15 @@ impl<'a> Run<'a> {
         self.members.iter().filter(|member| !member.is_lost())
     }
 
+    /// Those that the run's progress depends on. An auxiliary member may wait for ever.
     pub fn steps(&self) -> impl Iterator<Item = &'a StepStatus> {
-        self.members.iter().filter_map(RunMember::step)
+        self.members.iter().filter_map(|member| {
+            let helps = member.status.role == MemberRole::Auxiliary;
+            let is_aside = |step: &StepStatus| {
+                (helps || member.status.frozen) && step.stage == Stage::LookingForGroup
+            };
+            member.step().filter(|step| !is_aside(step))
+        })
     }
 
     pub fn round(&self) -> u64 {

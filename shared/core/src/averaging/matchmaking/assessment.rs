@@ -3,10 +3,10 @@
 
 use std::collections::BTreeSet;
 
-use super::context::Context;
-use super::gauge::SURVEY_LIMIT;
-use super::messages::Seek;
-use super::{MAX_GROUP, MemberCard, MemberRole};
+use crate::averaging::context::Context;
+use crate::averaging::gauge::SURVEY_LIMIT;
+use crate::averaging::messages::Seek;
+use crate::averaging::{MAX_GROUP, MemberCard, MemberRole};
 use crate::cluster::{MemberId, MemberName, Moment, RunName, Span};
 use crate::tensor::Fingerprint;
 

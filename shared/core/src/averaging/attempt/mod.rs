@@ -1,17 +1,20 @@
 //! One member's part in one group: waiting for all to be ready, exchanging, and deciding.
 
+mod obstacles;
+mod reports;
+mod transfer;
+
 use std::sync::Arc;
 
+use self::transfer::Transfer;
 use super::commit::{Mate, Move, Standing, Verdict};
-use super::config::{RESEND, SILENCE};
+use super::config::RESEND;
 use super::context::Context;
 use super::member::Member;
-use super::messages::{Report, Ticket};
-use super::status::Blocker;
-use super::transfer::Transfer;
+use super::messages::Ticket;
 use super::{
-    Cut, Exchange, Fault, FaultKind, Group, MAX_GROUP, MemberRole, Message, Output, Round, Seat,
-    Timer, Traffic, WaitKind, partition,
+    Exchange, Fault, FaultKind, Group, MAX_GROUP, MemberRole, Output, Round, Seat, Timer, Traffic,
+    partition,
 };
 use crate::cluster::{MemberName, Moment, NodeId, Span, list};
 
@@ -113,42 +116,6 @@ impl Attempt {
         self.standing() >= Standing::Holding
     }
 
-    pub fn receive(&mut self, now: Moment, report: Report) {
-        let Some(rank) = self
-            .mates()
-            .find(|&rank| self.group.seats[rank].ticket == report.from)
-        else {
-            return;
-        };
-        self.peers[rank].heard = now;
-        self.weight = self
-            .weight
-            .or(report.weight.filter(|weight| weight.is_finite()));
-        if report.moved > self.peers[rank].moved {
-            self.peers[rank].moved = report.moved;
-            self.transfer
-                .iter_mut()
-                .for_each(|transfer| transfer.moved(now));
-        }
-        for lost in self.mates().filter(|lost| report.lost.contains(lost)) {
-            if self.are_apart(self.rank, lost) {
-                self.lose(lost, &format!("{} has given up on it", self.name(rank)));
-            }
-        }
-        let name = self.name(rank);
-        match report.standing {
-            Standing::Aborted => {
-                let fault = report.fault.unwrap_or_else(|| {
-                    let text = format!("{name} had moved on before it heard of the group");
-                    Fault::of(FaultKind::NotJoined, name, text)
-                });
-                self.ending.get_or_insert(Ending::Aborted(fault));
-            }
-            Standing::Gone => self.lose(rank, "it has left the attempt"),
-            standing => self.peers[rank].standing = self.peers[rank].standing.max(standing),
-        }
-    }
-
     pub fn progress(&mut self, now: Moment, traffic: Traffic) {
         self.weight = self.weight.or(traffic.weight);
         if let Some(transfer) = &mut self.transfer {
@@ -215,7 +182,7 @@ impl Attempt {
             .map_or(member.pause, |t| t.longest_pause(cx.now));
         match ending {
             Ending::Committed => {
-                member.trail.clone_from(&self.group.seats[self.rank].trail);
+                member.line = self.group.seats[self.rank].line;
                 member.pause = pause * 0.5;
             }
             Ending::Aborted(fault) if fault.kind == FaultKind::Transfer => {
@@ -314,28 +281,6 @@ impl Attempt {
             .map(|transfer| (transfer.traffic.moved(), transfer.began))
     }
 
-    pub fn blocker(&self, triggered: bool) -> Blocker {
-        let short_of = |standing| self.names(|p| p.standing < standing && p.lost.is_none());
-        let (kind, who) = match (self.standing(), &self.transfer) {
-            (Standing::Waiting, _) if triggered => (WaitKind::Trainer, short_of(Standing::Ready)),
-            (Standing::Waiting, _) => (WaitKind::Trigger, short_of(Standing::Ready)),
-            (Standing::Ready, None) => (WaitKind::Mates, short_of(Standing::Ready)),
-            (Standing::Ready, Some(transfer)) => (WaitKind::Parts, self.laggards(transfer)),
-            (Standing::Holding, _) => (WaitKind::Reports, short_of(Standing::Holding)),
-            _ => (WaitKind::Fences, short_of(Standing::Fenced)),
-        };
-        let text = match kind {
-            WaitKind::Trigger => "its trigger".to_owned(),
-            WaitKind::Trainer => "its trainer to hand over the tensors".to_owned(),
-            WaitKind::Mates => format!("{} to get a trigger and hand over the tensors", list(&who)),
-            WaitKind::Parts if who.is_empty() => "its own work on the tensors".to_owned(),
-            WaitKind::Parts => format!("tensors from {}", list(&who)),
-            WaitKind::Reports => format!("{} to confirm the result", list(&who)),
-            _ => format!("{} to say whether the round was committed", list(&who)),
-        };
-        Blocker { kind, who, text }
-    }
-
     fn standing(&self) -> Standing {
         self.peers[self.rank].standing
     }
@@ -357,142 +302,8 @@ impl Attempt {
         (0..self.peers.len()).filter(move |&rank| rank != own)
     }
 
-    fn laggards(&self, transfer: &Transfer) -> Vec<MemberName> {
-        transfer
-            .traffic
-            .laggards()
-            .into_iter()
-            .map(|rank| self.name(rank).clone())
-            .collect()
-    }
-
     fn node(&self, rank: usize) -> &NodeId {
         &self.group.seats[rank].ticket.member.node
-    }
-
-    /// Whether two members cannot speak to each other directly.
-    fn are_apart(&self, one: usize, other: usize) -> bool {
-        let seats = &self.group.seats;
-        let clients = [one, other]
-            .iter()
-            .all(|&rank| seats[rank].role == MemberRole::Client);
-        self.node(one) != self.node(other) && (clients || seats[one].cut_from.contains(&other))
-    }
-
-    /// The node that passes on this member's reports to that one, if any must.
-    fn go_between(&self, rank: usize) -> Option<NodeId> {
-        let serves = |&hub: &usize| {
-            let near = |end| self.node(hub) != self.node(end) && !self.are_apart(hub, end);
-            self.peers[hub].lost.is_none() && near(self.rank) && near(rank)
-        };
-        let hub = self
-            .are_apart(self.rank, rank)
-            .then(|| self.mates().find(serves))??;
-        Some(self.node(hub).clone())
-    }
-
-    fn announce(&mut self, cx: &mut Context, standing: Standing, fault: Option<&Fault>) {
-        self.peers[self.rank].standing = standing;
-        self.resend_at = cx.now + RESEND;
-        let lost: Vec<_> = self
-            .mates()
-            .filter(|&rank| self.peers[rank].lost.is_some())
-            .collect();
-        for rank in self.mates() {
-            let report = Report {
-                attempt: self.group.attempt.clone(),
-                from: self.ticket().clone(),
-                to: self.group.seats[rank].ticket.clone(),
-                standing,
-                fault: fault.cloned(),
-                moved: self.moved().map_or(0, |(bytes, _)| bytes),
-                weight: self.weight,
-                lost: lost.clone(),
-                via: self.go_between(rank),
-            };
-            cx.send(&report.first_hop(), Message::Report(report));
-        }
-    }
-
-    fn lose(&mut self, rank: usize, reason: &str) {
-        let name = self.name(rank);
-        let fault = Fault::of(FaultKind::Lost, name, format!("{name} was lost: {reason}"));
-        self.peers[rank].lost.get_or_insert(fault);
-    }
-
-    fn notice_losses(&mut self, cx: &Context) {
-        for rank in self.mates() {
-            let verdict = cx.directory.loss(self.node(rank));
-            if let Some(reason) = verdict.filter(|_| self.go_between(rank).is_none()) {
-                self.lose(rank, reason);
-            } else if cx.now - self.peers[rank].heard >= SILENCE {
-                self.lose(rank, &format!("it has not answered for {SILENCE}"));
-            }
-        }
-    }
-
-    fn first_loss(&self) -> Option<Fault> {
-        self.peers.iter().find_map(|peer| peer.lost.clone())
-    }
-
-    /// A reason to abort. A member that has not reported may, since nobody commits without it.
-    fn obstacle(&self, cx: &Context) -> Option<Fault> {
-        self.first_loss().or_else(|| {
-            let transfer = self.transfer.as_ref()?;
-            if let Some((fault, at)) = &transfer.broken {
-                return (cx.now >= *at).then(|| fault.clone());
-            }
-            let stuck = self.stuck(transfer);
-            transfer
-                .has_stalled(cx.now, cx.config.stall, !stuck.is_empty())
-                .then(|| {
-                    let blamed = match stuck.is_empty() {
-                        true => self.laggards(transfer),
-                        false => stuck.iter().map(|&rank| self.name(rank).clone()).collect(),
-                    };
-                    let (own, quiet) = (self.name(self.rank), cx.now - transfer.moved_at);
-                    let text = format!(
-                        "nothing passed between {own} and {} for {quiet}",
-                        list(&blamed)
-                    );
-                    Fault {
-                        kind: FaultKind::Transfer,
-                        member: blamed.into_iter().next(),
-                        text,
-                    }
-                })
-        })
-    }
-
-    fn stuck(&self, transfer: &Transfer) -> Vec<usize> {
-        transfer
-            .traffic
-            .stuck(|rank| self.peers[rank].standing >= Standing::Holding)
-    }
-
-    /// Holds a failed transfer against the nodes whose lanes this member saw fail.
-    fn blame_lanes(&self, cx: &mut Context, fault: &Fault) {
-        let Some(transfer) = self.transfer.as_ref().filter(|_| !self.has_reported()) else {
-            return;
-        };
-        let stalled = transfer.has_nearly_stalled(cx.now, cx.config.stall);
-        let broke = transfer
-            .broken
-            .as_ref()
-            .is_some_and(|(own, _)| own == fault);
-        let ranks = match broke {
-            true => self
-                .mates()
-                .filter(|&rank| Some(self.name(rank)) == fault.member.as_ref())
-                .collect(),
-            false if stalled => self.stuck(transfer),
-            false => Vec::new(),
-        };
-        let others = ranks.into_iter().map(|rank| self.node(rank));
-        for node in others.filter(|node| *node != self.node(self.rank)) {
-            let ban = cx.bans.lane_failed(cx.now, node, stalled);
-            cx.note_ban(node, Cut::Lanes, ban);
-        }
     }
 
     fn get_ready(&mut self, cx: &mut Context, weight: f64, pause: Span) {

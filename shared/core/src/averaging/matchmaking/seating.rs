@@ -3,21 +3,20 @@
 //! Tensors pass only between a reducer and the others. So two members that cannot reach each other
 //! can be in one group, if neither reduces, and a *hub*, which all can reach, passes on their words.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::messages::Seek;
-use super::partition::{self, Site};
-use super::{Cut, MAX_GROUP, MemberRole, Seat, moshpit};
-use crate::cluster::{MemberName, NodeId, NodeName};
+use super::moshpit::Line;
+use crate::averaging::messages::Seek;
+use crate::averaging::partition::{self, Site};
+use crate::averaging::{Cut, MAX_GROUP, MemberRole, Seat};
+use crate::cluster::{NodeId, NodeName};
 
 pub(super) struct Seating<'a> {
     /// In the order of their names, which decides the last bit of a sum.
     seeks: Vec<&'a Seek>,
     /// With cuts that leave no way to form a group, trying is better than waiting.
     heeds_cuts: bool,
-    /// Members that had to be left out, and why.
-    pub barred: Vec<(MemberName, Cut)>,
 }
 
 impl<'a> Seating<'a> {
@@ -26,7 +25,6 @@ impl<'a> Seating<'a> {
         let fresh = |heeds_cuts| Self {
             seeks: drawn.to_vec(),
             heeds_cuts,
-            barred: Vec::new(),
         };
         let mut seating = fresh(true);
         // A member that two others avoid is itself what is wrong.
@@ -40,16 +38,19 @@ impl<'a> Seating<'a> {
         Some(seating)
     }
 
-    /// `kept` is as in [`moshpit::Draw`]. A small buffer is reduced on `here` if it can be.
-    pub fn seats(&self, bytes: usize, kept: usize, here: &NodeId) -> Vec<Seat> {
+    /// A small buffer is reduced on `here` if it can be.
+    pub fn seats(&self, bytes: usize, line: Option<Line>, here: &NodeId) -> Vec<Seat> {
         let slices = self.slices(bytes, here);
         let useful = |(seek, slice): &(&&Seek, Range<usize>)| {
             seek.role != MemberRole::Auxiliary || !slice.is_empty()
         };
         let seated: Vec<_> = self.seeks.iter().zip(slices).filter(useful).collect();
-        let mut rank = 0;
+        let members = seated
+            .iter()
+            .filter(|(seek, _)| seek.role != MemberRole::Auxiliary);
+        let (size, mut rank) = (members.count(), 0);
         let seat = |(seek, slice): &(&&Seek, Range<usize>)| {
-            let trail = moshpit::trail(&seek.trail, kept, rank);
+            let line = line.and_then(|line| line.next(size, rank));
             rank += usize::from(seek.role != MemberRole::Auxiliary);
             Seat {
                 ticket: seek.ticket.clone(),
@@ -62,7 +63,7 @@ impl<'a> Seating<'a> {
                     .filter(|&other| self.cut(seek, seated[other].0).is_some())
                     .collect(),
                 parent: seek.parent.clone(),
-                trail,
+                line,
             }
         };
         seated.iter().map(seat).collect()
@@ -83,28 +84,19 @@ impl<'a> Seating<'a> {
 
     /// Says whether any member had cuts that `count` with at least that many nodes.
     fn bar_the_most_cut(&mut self, least: usize, count: fn(Cut) -> bool) -> bool {
-        let cuts = |(index, seek): (usize, &&Seek)| {
-            let cut = |other: &&'a Seek| {
-                Some((
-                    node(other),
-                    self.cut(other, seek).filter(|&cut| count(cut))?,
-                ))
-            };
-            let cuts: BTreeMap<_, _> = self.seeks.iter().filter_map(cut).collect();
-            Some((cuts.len(), index, cuts.into_values().next()?))
+        let cut_from = |seek: &Seek| {
+            let others = self
+                .seeks
+                .iter()
+                .filter(|other| self.cut(other, seek).is_some_and(count));
+            others
+                .map(|other| node(other))
+                .collect::<BTreeSet<_>>()
+                .len()
         };
-        let worst = self
-            .seeks
-            .iter()
-            .enumerate()
-            .filter_map(cuts)
-            .max_by_key(|(nodes, ..)| *nodes);
-        let Some((_, index, cut)) = worst.filter(|(nodes, ..)| *nodes >= least) else {
-            return false;
-        };
-        self.barred
-            .push((self.seeks.remove(index).name.clone(), cut));
-        true
+        let worst = self.seeks.iter().map(|seek| cut_from(seek)).zip(0..).max();
+        let barred = worst.filter(|(nodes, _)| *nodes >= least);
+        barred.map(|(_, index)| self.seeks.remove(index)).is_some()
     }
 
     fn cut(&self, one: &Seek, other: &Seek) -> Option<Cut> {

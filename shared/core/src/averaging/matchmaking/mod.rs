@@ -1,20 +1,25 @@
 //! The matchmaker of one run: it pools the members that seek a group, and decides when one starts.
 //!
 //! Any agent can be a matchmaker, and all that one knows is repeated to it every moment, so losing
-//! it loses nothing.
+//! it loses nothing. `assessment` says when a group is due, `moshpit` who is in it, and `seating`
+//! who reduces what.
+
+mod assessment;
+mod groups;
+mod mismatch;
+mod moshpit;
+mod seating;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
-use super::assessment::{Assessment, Seeker, assess, end_of_parting, surveys};
+use self::assessment::{Assessment, Seeker, assess};
+use self::mismatch::{Factions, Layouts};
+pub use self::moshpit::Line;
 use super::config::SILENCE;
 use super::context::Context;
 use super::messages::{Answer, Pending, Seek, Ticket};
-use super::mismatch::{Factions, Layouts};
-use super::moshpit::{self, Draw};
-use super::seating::Seating;
-use super::{Cut, Fault, Group, MAX_GROUP, MemberRole, Message, Schema};
-use crate::cluster::{AttemptId, MemberId, MemberName, Moment, RunName, Span, list};
+use super::{Fault, MAX_GROUP, MemberRole, Message, Schema};
+use crate::cluster::{MemberId, MemberName, Moment, RunName, Span};
 use crate::tensor::Fingerprint;
 
 /// The most seekers of one run. Further ones are ignored, and ask again.
@@ -41,8 +46,8 @@ pub(super) struct Matchmaker {
     auxiliaries: Vec<Seeker>,
     /// Members that others have waited for in vain, and that have not asked since.
     idle: BTreeSet<MemberId>,
-    /// Why seekers were left out of the last group that they were drawn for.
-    barred: BTreeMap<MemberName, Cut>,
+    /// See [`moshpit::Dealer::opened`].
+    opened: usize,
     /// The context's version when the pool was last served, unless the pool has changed since.
     served: Option<u64>,
     closed: BTreeMap<MemberId, Closed>,
@@ -62,7 +67,7 @@ impl Matchmaker {
             pool: Vec::new(),
             auxiliaries: Vec::new(),
             idle: BTreeSet::new(),
-            barred: BTreeMap::new(),
+            opened: 0,
             served: None,
             closed: BTreeMap::new(),
             layouts: Layouts::default(),
@@ -159,7 +164,6 @@ impl Matchmaker {
         while !self.pool.is_empty() && self.serve_pool(cx) {}
         if self.pool.is_empty() {
             (self.starts, self.told) = (None, None);
-            self.barred.clear();
             if self.tell_at.take().is_some() {
                 self.tell_auxiliaries(cx);
             }
@@ -244,101 +248,6 @@ impl Matchmaker {
         factions
     }
 
-    /// A group is due. If none starts, the assessment says when one will, and the error what else
-    /// than members it waits for.
-    fn start_groups(
-        &mut self,
-        cx: &mut Context,
-        assessment: &mut Assessment,
-    ) -> Result<(), Option<String>> {
-        if let Some((members, until)) = surveys(cx.now, self.pool.iter().chain(&self.auxiliaries)) {
-            assessment.starts = Some(until);
-            return Err(Some(format!(
-                "the link of {} to be measured",
-                list(members)
-            )));
-        }
-        let Draw { groups, kept } = self.draw(cx.now, assessment).ok_or(None)?;
-        let newest = groups
-            .iter()
-            .flatten()
-            .map(|&index| self.pool[index].seek.round)
-            .max();
-        let round = newest.unwrap_or(0).saturating_add(1);
-        let (mut planned, number) = (Vec::new(), groups.len());
-        for (index, drawn) in groups.into_iter().enumerate() {
-            let auxiliaries = self.auxiliaries.iter().skip(index).step_by(number);
-            let auxiliaries: Vec<_> = auxiliaries.map(|seeker| &seeker.seek).collect();
-            let mut drawn: Vec<_> = drawn.iter().map(|&index| &self.pool[index].seek).collect();
-            let plan = |drawn: &[_]| Seating::plan(drawn, &auxiliaries, assessment.min);
-            // A group of clients gives its last place to a member that can reduce.
-            let seating = plan(&drawn).or_else(|| {
-                let spare = self.pool.iter().find(|s| s.seek.role == MemberRole::Full);
-                *drawn.last_mut()? = &spare.filter(|_| number == 1)?.seek;
-                plan(&drawn)
-            });
-            let Some(seating) = seating else { continue };
-            let seats = seating.seats(drawn[0].bytes, kept, &cx.node);
-            let assisted = seats.iter().any(|seat| seat.role == MemberRole::Auxiliary);
-            self.barred.extend(seating.barred);
-            planned.push(Arc::new(Group {
-                attempt: AttemptId {
-                    node: cx.node.clone(),
-                    serial: cx.serial(),
-                },
-                round,
-                turn: assessment.turn,
-                outline: drawn
-                    .iter()
-                    .find_map(|seek| seek.outline.clone())
-                    .filter(|_| assisted),
-                seats,
-            }));
-        }
-        if planned.is_empty() {
-            assessment.starts = None;
-            return Err(Some(
-                "a member that is not a client, to reduce the tensors".to_owned(),
-            ));
-        }
-        for group in planned {
-            for seat in &group.seats {
-                let (group, warnings) = (group.clone(), self.warnings(&seat.ticket.member));
-                self.barred.remove(&seat.name);
-                self.close(cx, &seat.ticket, Answer::Group { group, warnings });
-            }
-        }
-        Ok(())
-    }
-
-    /// `None` while it is worth waiting for members that would mix better.
-    fn draw(&mut self, now: Moment, assessment: &mut Assessment) -> Option<Draw> {
-        let (pool, size): (Vec<_>, _) = (self.seekers().collect(), assessment.target);
-        let expected = assessment
-            .missing
-            .iter()
-            .filter(|(id, _)| !self.idle.contains(id))
-            .count();
-        let members = pool.len() + expected;
-        let is_choice = size >= 2 && pool.len() >= size && members > size;
-        if let Some(draw) = is_choice
-            .then(|| moshpit::ideal(&pool, size, members))
-            .flatten()
-        {
-            return Some(draw);
-        }
-        let draw = moshpit::dealt(&pool, size);
-        if is_choice && expected > 0 {
-            assessment.starts = Some(end_of_parting(&self.pool));
-            if Some(now) < assessment.starts {
-                return None;
-            }
-            self.idle
-                .extend(assessment.missing.iter().map(|(id, _)| id.clone()));
-        }
-        Some(draw)
-    }
-
     /// Refuses the seekers that differ from `leader`, or all of them if no layout leads.
     fn refuse_unlike(
         &mut self,
@@ -406,9 +315,11 @@ impl Matchmaker {
         if self.tell_at.take_if(|at| *at <= cx.now).is_none() {
             return;
         }
+        let outcasts = cx.directory.outcasts(&self.run);
         for seeker in &self.pool {
             let name = &seeker.seek.name;
-            let barred = self.barred.get(name).map(|cut| {
+            let cut = outcasts.get(&seeker.member().node.name);
+            let barred = cut.map(|cut| {
                 format!(
                     "the others to take {name} back: to them it {}",
                     cut.as_str()

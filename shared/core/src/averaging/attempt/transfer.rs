@@ -3,7 +3,7 @@
 //! Slow is not dead. An exchange has stalled only when no member of the group has moved a byte
 //! for several times the longest pause that this member has lately seen.
 
-use super::{Fault, Traffic};
+use crate::averaging::{Fault, Traffic};
 use crate::cluster::{Moment, Span};
 
 /// A broken lane is nearly always a symptom. The cause is given this long to arrive.

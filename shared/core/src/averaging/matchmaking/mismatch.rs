@@ -3,9 +3,9 @@
 
 use std::collections::BTreeMap;
 
-use super::config::RESEND;
-use super::context::Context;
-use super::{Fault, FaultKind, Message, Schema};
+use crate::averaging::config::RESEND;
+use crate::averaging::context::Context;
+use crate::averaging::{Fault, FaultKind, Message, Schema};
 use crate::cluster::{MemberId, MemberName, Moment, RunName, list};
 use crate::tensor::Fingerprint;
 

@@ -3,33 +3,27 @@
 //! Methods fall into three families: commands from trainers and operators, inputs from the network
 //! and the clock, and outputs to poll.
 
-use std::collections::btree_map::Entry;
+mod links;
+mod messages;
+
 use std::collections::{BTreeMap, VecDeque};
 
-use super::commit::{Standing, Verdicts};
+use super::commit::Verdicts;
 use super::config::RESEND;
 use super::context::Context;
-use super::directory::RESTARTED;
 use super::gauge::WORTH_MEASURING;
 use super::history::{History, last_step};
 use super::matchmaking::Matchmaker;
 use super::member::{MAX_MEMBERS, Member};
-use super::messages::Report;
 use super::step::Step;
 use super::{
-    CancelScope, Config, Cut, Fault, FaultKind, MemberCard, MemberRole, MemberSpec, MemberStatus,
-    Message, Outcome, Output, Rejection, Schema, Status, StepChange, StepOptions, StepStatus,
-    Timer, Traffic,
+    CancelScope, Config, Fault, FaultKind, MemberCard, MemberSpec, MemberStatus, Message, Outcome,
+    Output, Rejection, Status, StepChange, StepOptions, StepStatus, Timer, Traffic,
 };
-use crate::cluster::{
-    AttemptId, HealthChange, MemberId, MemberName, Moment, NodeId, NodeName, NodeState, RunName,
-    StepId,
-};
+use crate::cluster::{AttemptId, MemberId, MemberName, Moment, NodeId, RunName, StepId};
 
 /// Members that have left, and can still answer for their attempts.
 const MAX_DEPARTED: usize = 64;
-/// The most runs that one agent makes groups for. Seekers of further ones are ignored.
-const MAX_RUNS: usize = 1_024;
 
 struct Attached {
     member: Member,
@@ -213,31 +207,6 @@ impl Averaging {
         self.settle();
     }
 
-    pub fn health_changed(&mut self, now: Moment, change: &HealthChange) {
-        self.set_time(now);
-        let down =
-            (change.state == NodeState::Down).then(|| change.reason.clone().unwrap_or_default());
-        let reason = down.clone().unwrap_or_else(|| RESTARTED.to_owned());
-        for card in self.cx.directory.set_health(&change.node, down) {
-            if self.cx.directory.takes_part(&self.cx.node.name, &card.run) {
-                let text = format!("run {}: {} was lost: {reason}", card.run, card.name);
-                self.cx.outputs.push_back(Output::Note {
-                    kind: "member_lost",
-                    text,
-                });
-            }
-        }
-        let ban = self.cx.bans.health_changed(now, change);
-        let colleague = |attached: &Attached| {
-            self.cx
-                .directory
-                .takes_part(&change.node.name, &attached.member.spec.run)
-        };
-        let ban = ban.filter(|_| self.members.values().any(colleague));
-        self.cx.note_ban(&change.node, Cut::Flapping, ban);
-        self.settle();
-    }
-
     /// A member's trainer has been stopped, or runs again.
     pub fn trainer_frozen(&mut self, now: Moment, id: &MemberId, frozen: bool) {
         self.set_time(now);
@@ -246,23 +215,6 @@ impl Averaging {
             step.iter_mut().for_each(|step| step.wishes_changed(now));
             self.cx.directory.set_card(member.card());
             self.cx.outputs.push_back(Output::CardsChanged);
-        }
-        self.settle();
-    }
-
-    /// The result of [`Output::Survey`] in bytes a second, or `None` if it failed.
-    pub fn surveyed(&mut self, now: Moment, rate: Option<u64>) {
-        self.set_time(now);
-        self.cx.gauge.measured(now, rate);
-        self.repeat_seeks();
-        self.settle();
-    }
-
-    /// Another node has announced its members.
-    pub fn cards_changed(&mut self, now: Moment, node: &NodeId, cards: Vec<MemberCard>) {
-        self.set_time(now);
-        if node.name != self.cx.node.name {
-            self.cx.directory.set_cards(node, cards);
         }
         self.settle();
     }
@@ -333,12 +285,6 @@ impl Averaging {
         self.members
             .values()
             .flat_map(|attached| self.cx.directory.live(&attached.member.spec.run))
-    }
-
-    /// Whether all that is known of a node's members says that it accepts no connections.
-    pub fn is_client(&self, node: &NodeName) -> bool {
-        let cards = self.cx.directory.cards_of(node);
-        !cards.is_empty() && cards.iter().all(|card| card.role == MemberRole::Client)
     }
 
     pub fn step(&self, now: Moment, id: &StepId) -> Result<StepStatus, Rejection> {
@@ -493,139 +439,5 @@ impl Averaging {
                 self.dispatch(&node, message);
             }
         }
-    }
-
-    /// Brings the members' cuts up to date, and has this node's link measured if that is due.
-    fn review_links(&mut self) {
-        let cx = &mut self.cx;
-        cx.bans.expire(cx.now);
-        let measuring = cx.gauge.is_measuring();
-        cx.check_survey();
-        let mut news = false;
-        if self.reviewed != cx.version() {
-            for Attached { member, .. } in self.members.values_mut() {
-                let cuts = cx.cuts(&member.spec.run);
-                if cuts != member.cuts {
-                    (member.cuts, news) = (cuts, true);
-                    cx.directory.set_card(member.card());
-                }
-            }
-            self.reviewed = cx.version();
-        }
-        cx.outputs.extend(news.then_some(Output::CardsChanged));
-        let specs = self.members.values().map(|attached| &attached.member.spec);
-        let unmeasured = specs.filter(|spec| match spec.role {
-            MemberRole::Full => spec.bandwidth.is_none() && spec.bytes() >= WORTH_MEASURING,
-            role => spec.bandwidth.is_none() && role == MemberRole::Auxiliary,
-        });
-        if !self
-            .members
-            .values()
-            .any(|attached| attached.step.as_ref().is_some_and(Step::is_pressed))
-        {
-            unmeasured.for_each(|spec| cx.survey_if_due(&spec.run));
-        }
-        if news || measuring != cx.gauge.is_measuring() {
-            self.repeat_seeks();
-        }
-    }
-
-    fn repeat_seeks(&mut self) {
-        let steps = self
-            .members
-            .values_mut()
-            .filter_map(|attached| attached.step.as_mut());
-        steps.for_each(|step| step.wishes_changed(self.cx.now));
-    }
-
-    fn dispatch(&mut self, from: &NodeId, message: Message) {
-        match message {
-            Message::Seek(seek) if seek.ticket.member.node == *from => {
-                let has_room = self.matchmakers.len() < MAX_RUNS;
-                let matchmaker = match self.matchmakers.entry(seek.run.clone()) {
-                    Entry::Occupied(entry) => entry.into_mut(),
-                    Entry::Vacant(entry) if has_room => {
-                        entry.insert(Matchmaker::new(seek.run.clone()))
-                    }
-                    Entry::Vacant(_) => return,
-                };
-                matchmaker.seek(&mut self.cx, *seek);
-            }
-            Message::Withdraw { run, ticket } if ticket.member.node == *from => {
-                if let Some(matchmaker) = self.matchmakers.get_mut(&run) {
-                    matchmaker.withdraw(self.cx.now, &ticket);
-                }
-            }
-            Message::Answer { ticket, answer } => {
-                self.drive(&ticket.member, |cx, member, step| {
-                    step.answer(cx, member, &ticket, answer)
-                });
-            }
-            Message::Describe { run, fingerprint } => {
-                let mut schemas = self
-                    .members
-                    .values()
-                    .map(|attached| &attached.member.spec.schema);
-                if let Some(schema) = schemas.find(|schema| schema.fingerprint() == fingerprint) {
-                    let Schema { layout, codec } = schema.clone();
-                    self.cx
-                        .send(from, Message::Description { run, layout, codec });
-                }
-            }
-            Message::Description { run, layout, codec } => {
-                if let Some(matchmaker) = self.matchmakers.get_mut(&run) {
-                    matchmaker.learn(Schema { layout, codec });
-                }
-            }
-            Message::Report(report) if report.via.as_ref() == Some(&self.cx.node) => {
-                let to = report.to.member.node.clone();
-                if report.from.member.node == *from && to.name != self.cx.node.name {
-                    self.cx.send(&to, Message::Report(report));
-                }
-            }
-            Message::Report(report)
-                if report.via.as_ref().unwrap_or(&report.from.member.node) == from =>
-            {
-                self.route_report(report)
-            }
-            _ => {}
-        }
-    }
-
-    /// Gives a report to the step it is for, or answers it from memory.
-    fn route_report(&mut self, report: Report) {
-        let id = report.to.member.clone();
-        let stale = match self
-            .members
-            .get_mut(&id)
-            .and_then(|attached| attached.step.as_mut())
-        {
-            Some(step) => step.receive(self.cx.now, report),
-            None => Some(report),
-        };
-        let Some(report) = stale.filter(|report| !report.standing.is_final()) else {
-            return;
-        };
-        let attached = self
-            .members
-            .get(&id)
-            .map(|attached| &attached.member.verdicts);
-        let departed = self.departed.iter().find(|(member, _)| *member == id);
-        let verdicts = attached.or(departed.map(|(_, verdicts)| verdicts));
-        let verdict = verdicts.map(|verdicts| verdicts.recall(&report.attempt, report.to.number));
-        let reply = Report {
-            attempt: report.attempt,
-            from: report.to,
-            to: report.from,
-            standing: verdict
-                .as_ref()
-                .map_or(Standing::Gone, |verdict| verdict.standing),
-            weight: verdict.as_ref().and_then(|verdict| verdict.weight),
-            fault: verdict.and_then(|verdict| verdict.fault),
-            moved: 0,
-            lost: Vec::new(),
-            via: report.via,
-        };
-        self.cx.send(&reply.first_hop(), Message::Report(reply));
     }
 }

@@ -1,0 +1,101 @@
+//! Carrying out what the averaging machine asks for.
+
+use std::sync::Arc;
+
+use tokio_util::task::AbortOnDropHandle;
+use zwerm_core::averaging::Output;
+use zwerm_core::averaging::commit::Standing;
+use zwerm_core::cluster::{Level, NodeName, list};
+use zwerm_proto::peer::{ServiceMessage, topic};
+use zwerm_proto::units::show_bandwidth;
+
+use super::{AveragingService, Inner, exchange};
+use crate::clock;
+
+impl AveragingService {
+    pub(super) fn carry_out(&self, inner: &mut Inner, output: Output) {
+        match output {
+            Output::Send { to, message } => {
+                let message = ServiceMessage::Averaging(message);
+                match inner.machine.is_client(&to) {
+                    true => self.cluster.send_by_call(&to, message, false),
+                    false => self.cluster.send(&to, message),
+                }
+            }
+            Output::Survey { helpers } => {
+                let service = self.this.upgrade().filter(|_| !helpers.is_empty());
+                let task = service.map(|service| tokio::spawn(service.survey(helpers)));
+                inner.survey = task.map(AbortOnDropHandle::new);
+            }
+            Output::Note { kind, text } => self.cluster.events.log(Level::Warning, kind, text),
+            Output::Exchange(plan) => {
+                // The two would share the link, and the figure would be wrong.
+                if !plan.is_small() && inner.survey.take().is_some() {
+                    inner.machine.surveyed(clock::now(), None);
+                }
+                if let Some((attachment, service)) = inner
+                    .attachments
+                    .get_mut(plan.member())
+                    .zip(self.this.upgrade())
+                {
+                    let task =
+                        tokio::spawn(exchange::run(service, plan, attachment.supplies.clone()));
+                    attachment.exchange = Some(AbortOnDropHandle::new(task));
+                }
+            }
+            Output::AttemptEnded {
+                member,
+                run,
+                attempt,
+                standing,
+                fault,
+                ..
+            } => {
+                if let Some(attachment) = inner.attachments.get_mut(&member) {
+                    attachment.exchange = None;
+                    attachment.supplies = Arc::new(
+                        attachment
+                            .supplies
+                            .following(standing == Standing::Committed),
+                    );
+                }
+                if standing == Standing::Aborted {
+                    self.switchboard.clear(&attempt);
+                }
+                fault.inspect(|fault| inner.journal.attempt_failed(&run, fault));
+            }
+            Output::Finished(status) => {
+                inner.journal.step_finished(&status);
+                self.steps_changed.notify_waiters();
+                self.cluster.mark_stale();
+            }
+            Output::CardsChanged => {
+                self.cluster
+                    .announce(topic::MEMBERS, &inner.machine.cards());
+                self.cluster.spread();
+            }
+        }
+    }
+
+    async fn survey(self: Arc<Self>, helpers: Vec<NodeName>) {
+        let (service, with) = (self.clone(), list(&helpers));
+        let measuring = async move { service.surveyor.measure(&service.cluster, helpers).await };
+        let rate = match AbortOnDropHandle::new(self.bulk.spawn(measuring)).await {
+            Ok(Ok(rate)) => Some(rate),
+            Ok(Err(error)) => {
+                tracing::info!("the link could not be measured with {with}: {error}");
+                None
+            }
+            Err(_) => None,
+        };
+        if let Some(rate) = rate {
+            let text = format!(
+                "{} measured its link at {}, with {with}",
+                self.cluster.node.name,
+                show_bandwidth(rate)
+            );
+            self.cluster.events.log(Level::Info, "link_measured", text);
+        }
+        self.drive(|machine, now| machine.surveyed(now, rate));
+    }
+}

@@ -1,0 +1,102 @@
+//! What holds an attempt up: in words while it waits, and as a fault once it has waited enough.
+
+use super::Attempt;
+use super::transfer::Transfer;
+use crate::averaging::commit::Standing;
+use crate::averaging::context::Context;
+use crate::averaging::status::Blocker;
+use crate::averaging::{Cut, Fault, FaultKind, WaitKind};
+use crate::cluster::{MemberName, list};
+
+impl Attempt {
+    pub fn blocker(&self, triggered: bool) -> Blocker {
+        let short_of = |standing| self.names(|p| p.standing < standing && p.lost.is_none());
+        let (kind, who) = match (self.standing(), &self.transfer) {
+            (Standing::Waiting, _) if triggered => (WaitKind::Trainer, short_of(Standing::Ready)),
+            (Standing::Waiting, _) => (WaitKind::Trigger, short_of(Standing::Ready)),
+            (Standing::Ready, None) => (WaitKind::Mates, short_of(Standing::Ready)),
+            (Standing::Ready, Some(transfer)) => (WaitKind::Parts, self.laggards(transfer)),
+            (Standing::Holding, _) => (WaitKind::Reports, short_of(Standing::Holding)),
+            _ => (WaitKind::Fences, short_of(Standing::Fenced)),
+        };
+        let text = match kind {
+            WaitKind::Trigger => "its trigger".to_owned(),
+            WaitKind::Trainer => "its trainer to hand over the tensors".to_owned(),
+            WaitKind::Mates => format!("{} to get a trigger and hand over the tensors", list(&who)),
+            WaitKind::Parts if who.is_empty() => "its own work on the tensors".to_owned(),
+            WaitKind::Parts => format!("tensors from {}", list(&who)),
+            WaitKind::Reports => format!("{} to confirm the result", list(&who)),
+            _ => format!("{} to say whether the round was committed", list(&who)),
+        };
+        Blocker { kind, who, text }
+    }
+
+    /// A reason to abort. A member that has not reported may, since nobody commits without it.
+    pub(super) fn obstacle(&self, cx: &Context) -> Option<Fault> {
+        self.first_loss().or_else(|| {
+            let transfer = self.transfer.as_ref()?;
+            if let Some((fault, at)) = &transfer.broken {
+                return (cx.now >= *at).then(|| fault.clone());
+            }
+            let stuck = self.stuck(transfer);
+            transfer
+                .has_stalled(cx.now, cx.config.stall, !stuck.is_empty())
+                .then(|| {
+                    let blamed = match stuck.is_empty() {
+                        true => self.laggards(transfer),
+                        false => stuck.iter().map(|&rank| self.name(rank).clone()).collect(),
+                    };
+                    let (own, quiet) = (self.name(self.rank), cx.now - transfer.moved_at);
+                    let text = format!(
+                        "nothing passed between {own} and {} for {quiet}",
+                        list(&blamed)
+                    );
+                    Fault {
+                        kind: FaultKind::Transfer,
+                        member: blamed.into_iter().next(),
+                        text,
+                    }
+                })
+        })
+    }
+
+    /// Holds a failed transfer against the nodes whose lanes this member saw fail.
+    pub(super) fn blame_lanes(&self, cx: &mut Context, fault: &Fault) {
+        let Some(transfer) = self.transfer.as_ref().filter(|_| !self.has_reported()) else {
+            return;
+        };
+        let stalled = transfer.has_nearly_stalled(cx.now, cx.config.stall);
+        let broke = transfer
+            .broken
+            .as_ref()
+            .is_some_and(|(own, _)| own == fault);
+        let ranks = match broke {
+            true => self
+                .mates()
+                .filter(|&rank| Some(self.name(rank)) == fault.member.as_ref())
+                .collect(),
+            false if stalled => self.stuck(transfer),
+            false => Vec::new(),
+        };
+        let others = ranks.into_iter().map(|rank| self.node(rank));
+        for node in others.filter(|node| *node != self.node(self.rank)) {
+            let ban = cx.bans.lane_failed(cx.now, node, stalled);
+            cx.note_ban(node, Cut::Lanes, ban);
+        }
+    }
+
+    fn stuck(&self, transfer: &Transfer) -> Vec<usize> {
+        transfer
+            .traffic
+            .stuck(|rank| self.peers[rank].standing >= Standing::Holding)
+    }
+
+    fn laggards(&self, transfer: &Transfer) -> Vec<MemberName> {
+        transfer
+            .traffic
+            .laggards()
+            .into_iter()
+            .map(|rank| self.name(rank).clone())
+            .collect()
+    }
+}

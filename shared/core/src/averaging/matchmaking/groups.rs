@@ -1,0 +1,115 @@
+//! Starting the groups that are due, or saying what holds them up.
+
+use std::sync::Arc;
+
+use super::Matchmaker;
+use super::assessment::{Assessment, end_of_parting, surveys};
+use super::moshpit::{Dealer, Draw};
+use super::seating::Seating;
+use crate::averaging::context::Context;
+use crate::averaging::messages::Answer;
+use crate::averaging::{Group, MemberRole};
+use crate::cluster::{AttemptId, Moment, list};
+
+impl Matchmaker {
+    /// A group is due. If none starts, the assessment says when one will, and the error what else
+    /// than members it waits for.
+    pub(super) fn start_groups(
+        &mut self,
+        cx: &mut Context,
+        assessment: &mut Assessment,
+    ) -> Result<(), Option<String>> {
+        if let Some((members, until)) = surveys(cx.now, self.pool.iter().chain(&self.auxiliaries)) {
+            assessment.starts = Some(until);
+            return Err(Some(format!(
+                "the link of {} to be measured",
+                list(members)
+            )));
+        }
+        let groups = self.draw(cx.now, assessment).ok_or(None)?;
+        let newest = groups
+            .iter()
+            .flat_map(|draw| &draw.members)
+            .map(|&index| self.pool[index].seek.round)
+            .max();
+        let round = newest.unwrap_or(0).saturating_add(1);
+        let (mut planned, number) = (Vec::new(), groups.len());
+        for (index, Draw { members, line }) in groups.into_iter().enumerate() {
+            let auxiliaries = self.auxiliaries.iter().skip(index).step_by(number);
+            let auxiliaries: Vec<_> = auxiliaries.map(|seeker| &seeker.seek).collect();
+            let mut drawn: Vec<_> = members
+                .iter()
+                .map(|&index| &self.pool[index].seek)
+                .collect();
+            let plan = |drawn: &[_]| Seating::plan(drawn, &auxiliaries, assessment.min);
+            // A group of clients gives its last place to a member that can reduce.
+            let seating = plan(&drawn).or_else(|| {
+                let spare = self.pool.iter().find(|s| s.seek.role == MemberRole::Full);
+                *drawn.last_mut()? = &spare.filter(|_| number == 1)?.seek;
+                plan(&drawn)
+            });
+            let Some(seating) = seating else { continue };
+            let seats = seating.seats(drawn[0].bytes, line, &cx.node);
+            let assisted = seats.iter().any(|seat| seat.role == MemberRole::Auxiliary);
+            planned.push(Arc::new(Group {
+                attempt: AttemptId {
+                    node: cx.node.clone(),
+                    serial: cx.serial(),
+                },
+                round,
+                turn: assessment.turn,
+                outline: drawn
+                    .iter()
+                    .find_map(|seek| seek.outline.clone())
+                    .filter(|_| assisted),
+                seats,
+            }));
+        }
+        if planned.is_empty() {
+            assessment.starts = None;
+            return Err(Some(
+                "a member that is not a client, to reduce the tensors".to_owned(),
+            ));
+        }
+        for group in planned {
+            for seat in &group.seats {
+                let (group, warnings) = (group.clone(), self.warnings(&seat.ticket.member));
+                self.close(cx, &seat.ticket, Answer::Group { group, warnings });
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` while it is worth waiting for members that would mix better.
+    fn draw(&mut self, now: Moment, assessment: &mut Assessment) -> Option<Vec<Draw>> {
+        let (pool, size): (Vec<_>, _) = (
+            self.pool.iter().map(|seeker| &seeker.seek).collect(),
+            assessment.target,
+        );
+        let expected = assessment
+            .missing
+            .iter()
+            .filter(|(id, _)| !self.idle.contains(id))
+            .count();
+        let members = pool.len() + expected;
+        let is_choice = size >= 2 && pool.len() >= size && members > size;
+        let mut dealer = Dealer {
+            pool: &pool,
+            size,
+            members,
+            opened: &mut self.opened,
+        };
+        if let Some(draw) = is_choice.then(|| dealer.ideal()).flatten() {
+            return Some(vec![draw]);
+        }
+        if is_choice && expected > 0 {
+            assessment.starts = Some(end_of_parting(&self.pool));
+            if Some(now) < assessment.starts {
+                return None;
+            }
+            self.idle
+                .extend(assessment.missing.iter().map(|(id, _)| id.clone()));
+        }
+        Some(dealer.deal())
+    }
+}

@@ -1,0 +1,105 @@
+//! Who goes with whom, when a run has more members than one group takes.
+//!
+//! If the members fill G groups of M, each group has a number, its *line*, and sends its member of
+//! rank r to line (line × M + r) mod G for the next round. That is Moshpit's grid when there are
+//! M^d members: any d rounds mix all with all. With members left over there are no lines, and
+//! groupmates are merely kept apart as far as can be.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::averaging::messages::Seek;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Line {
+    pub number: u32,
+    /// How many there are.
+    pub of: u32,
+}
+
+impl Line {
+    /// Where its member of that rank goes next.
+    pub(super) fn next(self, size: usize, rank: usize) -> Option<Self> {
+        let number = (self.number as usize * size + rank).checked_rem(self.of as usize)?;
+        Some(Self {
+            number: number as u32,
+            ..self
+        })
+    }
+}
+
+/// One group, as indices into the pool.
+pub(super) struct Draw {
+    pub members: Vec<usize>,
+    pub line: Option<Line>,
+}
+
+/// Draws for a run of `members`, in groups of `size`.
+pub(super) struct Dealer<'a> {
+    pub pool: &'a [&'a Seek],
+    pub size: usize,
+    pub members: usize,
+    /// How many lines have been handed to groups that had none.
+    pub opened: &'a mut usize,
+}
+
+impl Dealer<'_> {
+    /// A full group that mixes as well as any could, if the pool holds one.
+    pub fn ideal(&mut self) -> Option<Draw> {
+        let (pool, size) = (self.pool, self.size);
+        let Some(of) = self.lines() else {
+            let most = size.div_ceil(self.members.div_ceil(size));
+            let mut taken = BTreeMap::new();
+            let fits = |index: &usize| {
+                let parent = &pool[*index].parent;
+                let taken = taken.entry(parent).or_insert(0);
+                *taken += 1;
+                parent.is_none() || *taken <= most
+            };
+            let members: Vec<_> = (0..pool.len()).filter(fits).take(size).collect();
+            return (members.len() == size).then_some(Draw {
+                members,
+                line: None,
+            });
+        };
+        let mut queues = BTreeMap::<_, Vec<_>>::new();
+        let (line, members) = (0..pool.len()).find_map(|index| {
+            let line = pool[index].line.filter(|line| line.of == of);
+            let queue = queues.entry((pool[index].round, line)).or_default();
+            queue.push(index);
+            (queue.len() == size).then(|| (line, queue.clone()))
+        })?;
+        Some(Draw {
+            members,
+            line: line.or_else(|| self.open_line()),
+        })
+    }
+
+    /// As many full groups as the pool holds, of those that came first, or one that is short.
+    /// Groupmates are dealt out like cards, on new lines, which puts a disturbed run back in order.
+    pub fn deal(&mut self) -> Vec<Draw> {
+        let groups = (self.pool.len() / self.size).max(1);
+        let mut order: Vec<_> = (0..self.pool.len().min(groups * self.size)).collect();
+        order.sort_by_key(|&index| &self.pool[index].parent);
+        let draw = |group| Draw {
+            members: order.iter().copied().skip(group).step_by(groups).collect(),
+            line: self.open_line(),
+        };
+        (0..groups).map(draw).collect()
+    }
+
+    fn lines(&self) -> Option<u32> {
+        let full = self.members > self.size && self.members.is_multiple_of(self.size);
+        full.then_some((self.members / self.size) as u32)
+    }
+
+    fn open_line(&mut self) -> Option<Line> {
+        let of = self.lines()?;
+        *self.opened += 1;
+        Some(Line {
+            number: (*self.opened % of as usize) as u32,
+            of,
+        })
+    }
+}

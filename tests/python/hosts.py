@@ -1,0 +1,174 @@
+"""Agents on hosts of their own: network namespaces on one bridge, made without root.
+
+A packet is dropped in silence by sending it to a hardware address that nobody has.
+"""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from harness import LIMIT, Cluster, until
+
+PORT = 7411
+NOBODY = "02:00:00:00:00:ff"
+VOID = "198.18.0.253"
+_VOID = f"ip neigh replace {VOID} lladdr {NOBODY} dev eth0"
+PATH = os.environ["PATH"] + ":/usr/sbin:/sbin"
+
+
+def why_not():
+    """Why there can be no hosts on this machine, or None if there can."""
+    for program in ("ip", "tc", "ss", "unshare", "nsenter"):
+        if not shutil.which(program, path=PATH):
+            return f"{program} is missing (iproute2 and util-linux have them all)"
+    trial = ["unshare", "--map-root-user", "--net", "true"]
+    done = subprocess.run(trial, capture_output=True, text=True, check=False)
+    return done.stderr.strip() if done.returncode else None
+
+
+def address(node):
+    return f"198.18.0.{node + 1}"
+
+
+class Namespace:
+    """It lasts as long as a process that waits for the end of its input."""
+
+    def __init__(self, inside=None):
+        unshare = [*inside.enter, "unshare"] if inside else ["unshare", "-r"]
+        self._holder = subprocess.Popen(
+            [*unshare, "--net", "sh", "-c", "echo; exec cat"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        assert self._holder.stdout.readline(), "a namespace could not be made"
+        self.pid = self._holder.pid
+        self.enter = ["nsenter", f"-t{self.pid}", "-U", "-n", "--preserve-credentials"]
+        self.run("ip link set lo up")
+
+    def run(self, *commands):
+        return subprocess.check_output(
+            [*self.enter, "sh", "-ec", "\n".join(commands)],
+            env={**os.environ, "PATH": PATH},
+            text=True,
+        )
+
+    def close(self):
+        self._holder.communicate(timeout=LIMIT)
+
+
+class Hosts(Cluster):
+    """No connection can be made to the nodes in ``firewalled``."""
+
+    def __init__(self, folder, nodes=4, settings=(), firewalled=()):
+        super().__init__(Path(folder), nodes, settings)
+        self._firewalled = firewalled
+        self._agents = {}
+
+    def __enter__(self):
+        self._switch = Namespace()
+        self._switch.run(
+            "ip link add br0 type bridge",
+            "ip addr add 198.18.0.254/24 dev br0",
+            "ip link set br0 up",
+        )
+        self.enter = self._switch.enter
+        self.hosts = [self._plug_in(node) for node in range(self.nodes)]
+        try:
+            self.zwerm("cluster", "init", "lab", "--address", f"{address(0)}:{PORT}")
+            self._token = self.zwerm("cluster", "invite", "--role", "node")["token"]
+            self.revive()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        for agent in self._agents.values():
+            agent.kill()
+            agent.wait()
+        self.leave()
+        for namespace in [*self.hosts, self._switch]:
+            namespace.close()
+
+    def revive(self):
+        for node, host in enumerate(self.hosts):
+            if node in self._agents and self._agents[node].poll() is None:
+                continue
+            command = [*host.enter, self.program.with_name("zwermd")]
+            command += ["--name", f"n{node}", "--state-dir", self.folder / f"n{node}"]
+            with open(self.folder / f"n{node}.log", "a") as log:
+                self._agents[node] = subprocess.Popen(
+                    [*command, *self.settings],
+                    env={**os.environ, "ZWERM_JOIN": self._token},
+                    stderr=log,
+                )
+        for node in range(self.nodes):
+            self._await_peers(node)
+
+    def await_exit(self, node):
+        self._agents[node].wait(LIMIT)
+
+    def shape(self, node, rate, burst="256kb"):
+        """Limits both directions of a node's link, as in ``200mbit``."""
+        bucket = f"root tbf rate {rate} burst {burst} latency 50ms"
+        self.hosts[node].run(f"tc qdisc replace dev eth0 {bucket}")
+        self._switch.run(f"tc qdisc replace dev port{node} {bucket}")
+
+    def cut(self, senders, receivers):
+        """Drops all that the first send to the second."""
+        for node in senders:
+            self.hosts[node].run(
+                *(
+                    f"ip neigh replace {address(other)} lladdr {NOBODY} dev eth0"
+                    for other in receivers
+                )
+            )
+
+    def heal(self):
+        for host in self.hosts:
+            host.run(f"ip neigh flush dev eth0 nud permanent; {_VOID}")
+
+    def connections(self, node):
+        """The ports from which the open connections of a node were made."""
+        lines = self.hosts[node].run("ss -Htn state established").splitlines()
+        ends = (end for line in lines for end in line.split()[-2:])
+        return {int(end.rsplit(":", 1)[1]) for end in ends} - {PORT}
+
+    def cut_all_but(self, ports, node, others):
+        """Drops what a node sends to those, unless it is on one of the connections."""
+        self.hosts[node].run(
+            *(
+                f"ip rule add priority 10 ipproto tcp {end} {port} lookup main"
+                for port in ports
+                for end in ("sport", "dport")
+            ),
+            *(f"ip rule add priority 20 to {address(k)} lookup 9" for k in others),
+        )
+
+    def _plug_in(self, node):
+        host = Namespace(inside=self._switch)
+        self._switch.run(
+            f"ip link add port{node} type veth peer name eth0 netns {host.pid}",
+            f"ip link set port{node} master br0 up",
+        )
+        host.run(
+            f"ip addr add {address(node)}/24 dev eth0",
+            "ip link set eth0 up",
+            _VOID,
+            f"ip route add default via {VOID} table 9",
+        )
+        if node in self._firewalled:
+            host.run(f"ip rule add ipproto tcp sport {PORT} lookup 9")
+        return host
+
+    def _await_peers(self, node):
+        walled = set(self._firewalled)
+        peers = set(range(self.nodes)) - (walled if node in walled else set())
+
+        def sees_all():
+            nodes = self.zwerm("nodes", via=node, status=None).get("nodes", [])
+            up = {entry["name"] for entry in nodes if entry["state"] == "up"}
+            return up >= {f"n{peer}" for peer in peers}
+
+        until(sees_all, f"n{node} to see its peers")

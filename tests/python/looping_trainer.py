@@ -1,0 +1,28 @@
+"""Averages that many values again and again, and prints what each step left in them."""
+
+import json
+import os
+import random
+import sys
+import time
+
+import numpy as np
+
+import zwerm
+
+array = np.zeros(int(sys.argv[1]), np.float32)
+averager = zwerm.Averager([array], os.environ["RUN"])
+while True:
+    value = random.randrange(1 << 20)
+    array[:] = value
+    step = {"began": time.monotonic(), "expected": value}
+    try:
+        result = averager.step(gather=str(value).encode())
+    except zwerm.Error as error:
+        step["error"] = str(error)
+    else:
+        mean = np.mean([int(given) for given in result.gathered.values()])
+        step |= {"id": result.id, "members": result.members}
+        step["expected"] = float(np.float32(mean))
+    step["ended"] = time.monotonic()
+    print(json.dumps({**step, "low": float(array.min()), "high": float(array.max())}))
