@@ -109,9 +109,9 @@ class Hosts(Cluster):
     def await_exit(self, node):
         self._agents[node].wait(LIMIT)
 
-    def shape(self, node, rate, burst="256kb"):
+    def shape(self, node, rate, burst="256kb", queue="50ms"):
         """Limits both directions of a node's link, as in ``200mbit``."""
-        bucket = f"root tbf rate {rate} burst {burst} latency 50ms"
+        bucket = f"root tbf rate {rate} burst {burst} latency {queue}"
         self.hosts[node].run(f"tc qdisc replace dev eth0 {bucket}")
         self._switch.run(f"tc qdisc replace dev port{node} {bucket}")
 

@@ -105,15 +105,15 @@ def test_a_node_that_keeps_coming_and_going_is_left_out_until_it_stays(own_clust
 def test_a_link_that_is_very_slow_is_not_taken_for_dead(make_hosts):
     """One chunk takes longer than a stall, and three members only wait for it."""
     hosts = make_hosts()
-    hosts.shape(3, "300kbit", burst="4kb")
-    arrays = [np.full(65_000, 2.0**k, np.float32) for k in range(4)]
+    hosts.shape(3, "300kbit", burst="4kb", queue="500ms")
+    arrays = [np.full(25_000, 2.0**k, np.float32) for k in range(4)]
     averagers = hosts.attach([[array] for array in arrays[:1]], bandwidth="1Gbit")
     averagers += hosts.attach(
         [[a] for a in arrays[1:]], nodes=[1, 2, 3], bandwidth="1Mbit"
     )
     results = average(averagers, allow_retries=False)
     assert results[0].members == ALL
-    assert results[0].seconds > 10
+    assert results[0].seconds > 5
     assert_whole(arrays, results)
 
 

@@ -205,7 +205,7 @@ async fn read_messages(agent: Arc<Agent>, from: NodeId, channel: Channel) {
 }
 
 fn deliver(agent: &Agent, from: &NodeId, message: ServiceMessage, stuck: bool) {
-    agent.cluster.heard_bulk(from);
+    agent.cluster.heard_on_lane(from);
     agent.cluster.message_arrived(&from.name, stuck);
     match message {
         ServiceMessage::Averaging(message) => agent.averaging.receive(from, message),

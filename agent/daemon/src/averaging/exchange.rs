@@ -70,7 +70,7 @@ pub async fn run(service: Arc<AveragingService>, plan: Exchange, supplies: Arc<S
         work.service.progressed();
         for (seat, heard) in work.plan.group.seats.iter().zip(&work.heard) {
             if heard.swap(false, Ordering::Relaxed) {
-                work.service.cluster.heard_bulk(&seat.ticket.member.node);
+                work.service.cluster.heard_on_lane(&seat.ticket.member.node);
             }
         }
     }

@@ -91,6 +91,11 @@ impl Cluster {
         (Span::millis(150) * self.roster.nodes().len() as f64).max(Span::secs(2))
     }
 
+    /// The least time between two announcements of news that can wait, such as a step's stage.
+    fn news_gap(&self) -> Span {
+        (Span::millis(60) * self.roster.nodes().len() as f64).max(Span::millis(200))
+    }
+
     pub(super) fn refresh(&self) {
         let summary = {
             let summary = &mut self.state.lock().summary;
@@ -118,7 +123,7 @@ impl Cluster {
             }
             self.refresh();
             self.spread();
-            clock::sleep(interval * 0.1).await;
+            clock::sleep(self.news_gap()).await;
             tokio::select! {
                 () = self.stale.notified() => {}
                 () = self.events.logged.notified() => {}

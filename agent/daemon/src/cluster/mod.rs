@@ -254,9 +254,9 @@ impl Cluster {
         self.judge(|detector| detector.expect(clock::now(), node));
     }
 
-    /// See [`Detector::heard_bulk`].
-    pub fn heard_bulk(&self, node: &NodeId) {
-        self.judge(|detector| detector.heard_bulk(clock::now(), node));
+    /// See [`Detector::heard_on_lane`].
+    pub fn heard_on_lane(&self, node: &NodeId) {
+        self.judge(|detector| detector.heard_on_lane(clock::now(), node));
     }
 
     pub fn down_after(&self) -> Span {

@@ -18,12 +18,16 @@ const MIN_HELPERS: usize = 2;
 const LIFETIME: Span = Span::secs(600);
 /// A figure is not doubted before it is this old.
 const FRESH: Span = Span::secs(3);
+/// Nor is a doubt acted on before this many times as long as the measurement took, so that rounds
+/// of uneven length do not spend their time on measuring.
+const REST: f64 = 10.0;
 const AFTER_FAILURE: Span = Span::secs(30);
 
 struct Figure {
     /// Bytes a second.
     rate: u64,
     at: Moment,
+    took: Span,
     helpers: usize,
 }
 
@@ -59,10 +63,11 @@ impl Gauge {
 
     pub fn measured(&mut self, now: Moment, rate: Option<u64>) {
         match (self.under_way.take(), rate) {
-            (Some((helpers, _)), Some(rate)) => {
+            (Some((helpers, began)), Some(rate)) => {
                 self.figure = Some(Figure {
                     rate,
                     at: now,
+                    took: now - began,
                     helpers: helpers.len(),
                 });
                 self.doubted = false;
@@ -92,7 +97,14 @@ impl Context {
     /// Starts a measurement with the other nodes of `run`, if one is due.
     pub fn survey_if_due(&mut self, run: &RunName) {
         let gauge = &self.gauge;
-        let trusted = |f: &&Figure| !gauge.doubted && self.now - f.at < LIFETIME;
+        let trusted = |f: &&Figure| {
+            self.now - f.at
+                < if gauge.doubted {
+                    f.took * REST
+                } else {
+                    LIFETIME
+                }
+        };
         let helped_by = gauge
             .figure
             .as_ref()

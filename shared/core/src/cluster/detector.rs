@@ -124,9 +124,9 @@ impl Detector {
         }
     }
 
-    /// Its tensors are arriving, and may be crowding out its heartbeats. They revive nobody, since
-    /// a dead node's last bytes can be long on the way.
-    pub fn heard_bulk(&mut self, now: Moment, node: &NodeId) {
+    /// Something of its came on a lane, where tensors may be crowding out its heartbeats. That
+    /// revives nobody, since a dead node's last bytes can be long on the way.
+    pub fn heard_on_lane(&mut self, now: Moment, node: &NodeId) {
         if self
             .peers
             .get(&node.name)
