@@ -146,9 +146,9 @@ class Cluster:
     def findings(self, kind, via=0):
         return [f for f in self.zwerm("why", via=via)["findings"] if f["kind"] == kind]
 
-    def members(self):
+    def members(self, via=0):
         """By name: what the console knows of each member of the run."""
-        members = self.zwerm("members", "--run", self.run, via=0)["members"]
+        members = self.zwerm("members", "--run", self.run, via=via)["members"]
         return {member["name"]: member for member in members}
 
     def steps(self):

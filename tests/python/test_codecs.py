@@ -94,6 +94,14 @@ def test_the_errors_of_int8_do_not_add_up_over_rounds_or_failed_attempts(cluster
     assert abs(total - 50 * np.mean(given, axis=0)).max() < 1.2 * ERROR["int8"]
 
 
+@pytest.mark.parametrize("assisted", [False, True])
+def test_a_small_tensor_is_not_drowned_by_its_neighbour(cluster, assisted):
+    given = [{"a": np.full(16, 500.0), "b": np.full(64, 0.5)} for _ in range(2)]
+    helpers = cluster.attach([None], nodes=[3], auxiliary=True) if assisted else []
+    average(cluster.attach(given, codec="int8", client=assisted) + helpers)
+    np.testing.assert_allclose(given[0]["b"], 0.5, rtol=1e-6)
+
+
 def test_members_must_agree_on_the_codec(cluster):
     averagers = cluster.attach([[np.ones(3)]] * 2, codec="int8")
     [odd] = cluster.attach([[np.ones(3)]], nodes=[2])

@@ -224,9 +224,62 @@ def test_an_idle_member_keeps_its_name_and_round_when_its_agent_is_restarted(
     average(averagers)
     own_cluster.kill(1)
     own_cluster.revive()
-    assert (averagers[2].round, averagers[1].round) == (1, 1)
+    until(lambda: [m["round"] for m in own_cluster.members().values()] == [1, 1, 1])
     assert [result.round for result in average(averagers)] == [2] * 3
     assert [averager.name for averager in averagers] == ["n0", "n1", "n1#2"]
+
+
+def test_a_step_cancelled_while_its_agent_is_away_does_not_start_again(own_cluster):
+    [averager] = own_cluster.attach([[np.ones(2)]], nodes=[3])
+    control = averager.step(wait=False)
+    own_cluster.kill(3)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(control.result)
+        until(waiting.running)
+        assert control.cancel()
+        assert isinstance(waiting.exception(LIMIT), zwerm.Cancelled)
+    own_cluster.revive()
+    until(own_cluster.members)
+    assert not own_cluster.steps()
+
+
+def test_what_an_operator_did_to_a_step_outlasts_its_agent(own_cluster):
+    arrays = [np.full(2, 2.0**k) for k in range(3)]
+    averagers = own_cluster.attach([[array] for array in arrays], nodes=[0, 3, 3])
+    changed, cancelled = start(averagers[1:], require_trigger=True)
+    own_cluster.zwerm("step", "set", changed.id, "--weight", "3")
+    own_cluster.zwerm("step", "trigger", changed.id)
+    own_cluster.zwerm("step", "cancel", cancelled.id, "--yes")
+    own_cluster.kill(3)
+    own_cluster.revive()
+    with pytest.raises(zwerm.Cancelled):
+        cancelled.result()
+    averagers[2].close()
+    until(lambda: list(own_cluster.members()) == ["n0", "n3"])
+    [other] = start(averagers[:1])
+    assert changed.result().weight == other.result().weight == 4
+    assert [array[0] for array in arrays] == [1.75, 1.75, 4]
+
+
+def test_a_trainer_that_polls_outlives_a_graceful_restart(own_cluster):
+    [averager] = own_cluster.attach([[np.ones(2)]], nodes=[3])
+    with ThreadPoolExecutor() as pool:
+        restart = pool.submit(
+            lambda: (own_cluster.kill(3, signal.SIGTERM), own_cluster.revive())
+        )
+        while not restart.done():
+            assert not averager.requested
+    assert averager.round == 0
+    assert list(own_cluster.members()) == ["n3"]
+
+
+def test_a_control_can_be_cancelled_after_its_averager_is_closed(cluster):
+    [averager] = cluster.attach([[np.ones(2)]])
+    control = averager.step(wait=False)
+    averager.close()
+    assert control.cancel()
+    with pytest.raises(zwerm.Cancelled):
+        control.result()
 
 
 def test_a_step_that_may_have_been_committed_is_not_repeated(own_cluster):

@@ -34,6 +34,17 @@ def test_groupmates_part_when_the_members_fill_no_grid(cluster):
     assert np.mean(arrays) == 2.5
 
 
+def test_clients_are_spread_over_the_groups(cluster):
+    arrays = [np.full(3, 2.0**k) for k in range(4)]
+    averagers = cluster.attach([[a] for a in arrays[2:]], [2, 3], target_group_size=2)
+    averagers += cluster.attach(
+        [[a] for a in arrays[:2]], target_group_size=2, client=True
+    )
+    for _ in range(2):
+        average(averagers)
+    assert (np.array(arrays) == 3.75).all()
+
+
 def test_members_that_never_step_do_not_stop_a_full_group_for_long(cluster):
     averagers = cluster.attach([[np.ones(2)]] * 4, target_group_size=2)
     for _ in range(20):
@@ -44,6 +55,8 @@ def test_members_that_never_step_do_not_stop_a_full_group_for_long(cluster):
 def test_32_agents_finish_a_round(tmp_path):
     with Cluster(tmp_path, nodes=32) as cluster:
         arrays = [np.full(250_000, k, np.float32) for k in range(32)]
-        results = average(cluster.attach([[array] for array in arrays]))
+        results = average(
+            cluster.attach([[array] for array in arrays], min_group_size=32)
+        )
         assert {len(result.members) for result in results} == {32}
         assert all((array == 15.5).all() for array in arrays)

@@ -65,17 +65,23 @@ def test_clients_alone_wait_for_an_auxiliary_to_reduce_for_them(cluster, codec):
         assert (halves == 1.25).all()
 
 
+def test_clients_are_told_when_their_only_reducer_has_nan(cluster):
+    averagers = cluster.attach([[np.ones(2)], [np.ones(2)]], client=True)
+    averagers += cluster.attach([[np.full(2, np.nan)]], nodes=[2])
+    assert all(isinstance(o, zwerm.NotFinite) for o in outcomes(start(averagers)))
+
+
 def test_an_agent_assists_by_itself_and_the_run_outlives_it(tmp_path):
     with Cluster(tmp_path, settings=["averaging.assist=test"]) as cluster:
         arrays = [np.full(100_000, 2.0**k, np.float32) for k in range(3)]
         averagers = cluster.attach([[array] for array in arrays])
-        until(lambda: "n3" in average(averagers)[0].auxiliaries)
+        until(lambda: "n3#0" in average(averagers)[0].auxiliaries)
         assert not cluster.zwerm("why")["findings"]
         cluster.kill(3)
         arrays[0][:] = 10
         [result, *_] = average(averagers)
         assert len(result.members) == 3
-        assert "n3" not in result.auxiliaries
+        assert "n3#0" not in result.auxiliaries
         np.testing.assert_allclose(arrays, (10 + 2 * 7 / 3) / 3, rtol=1e-6)
 
 

@@ -48,6 +48,19 @@ def test_two_members_cut_from_each_other_average_through_a_third(make_hosts, pai
     third = (pair[1] + 1) % 4
     [finding] = until(lambda: hosts.findings("link_cut", via=third))
     assert sorted(finding["nodes"]) == [ALL[node] for node in pair]
+    until(lambda: "can still reach it" in str(hosts.findings("node_down", via=pair[0])))
+
+
+def test_two_members_cut_from_each_other_are_not_drawn_as_a_pair(make_hosts):
+    hosts = make_hosts()
+    _, averagers = members(hosts, 10, target_group_size=2)
+    hosts.cut([0], [1])
+    until(
+        lambda: [bool(m["cuts"]) for m in hosts.members(via=2).values()] == [1, 1, 0, 0]
+    )
+    pairs = {tuple(result.members) for _ in range(6) for result in average(averagers)}
+    assert len(pairs) > 2
+    assert ("n0", "n1") not in pairs
 
 
 def test_lanes_that_stall_between_two_nodes_are_gone_round(make_hosts):

@@ -1,13 +1,14 @@
 """A member's shared memory, and copying its tensors in and the mean out."""
 
 import signal
+import struct
 import sys
 import threading
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,19 @@ from zwerm.errors import InvalidArgument
 
 _MAX_ARENAS = 200
 """The agent's limit. Tensors in further arenas are copied like any others."""
+
+_SLATE = struct.Struct("<BBd")
+
+
+class Slate(NamedTuple):
+    """What the agent has noted about the step, in memory that outlasts it."""
+
+    mean_is_whole: bool
+    """It is noted before the others are told, so without it nobody has committed."""
+
+    weight: float | None
+    triggered: bool
+    cancelled: bool
 
 
 class Buffers:
@@ -33,9 +47,9 @@ class Buffers:
             t.value.device for t in tensors if not t.is_numpy and t.value.is_cuda
         }
         self._uses_torch = not all(tensor.is_numpy for tensor in tensors)
-        self._flag = sum(tensor.size for tensor in tensors)
+        self._slate_at = sum(tensor.size for tensor in tensors)
         self.arenas = [
-            Arena(self._flag + 1),
+            Arena(self._slate_at + _SLATE.size),
             Arena(sum(aligned(tensor.size) for tensor in tensors)),
         ]
         self.placements = [self._place(tensor) for tensor in tensors]
@@ -49,13 +63,12 @@ class Buffers:
             for tensor, offset in zip(self._tensors, offsets, strict=True)
         ]
 
-    @property
-    def mean_is_whole(self) -> bool:
-        """The agent sets this before it tells the others that it holds a result."""
-        return bool(self.arenas[0][self._flag])
+    def slate(self) -> Slate:
+        whole, state, weight = _SLATE.unpack_from(self.arenas[0], self._slate_at)
+        return Slate(bool(whole), weight if state else None, state == 2, state == 3)
 
-    def forget_mean(self) -> None:
-        self.arenas[0][self._flag] = 0
+    def wipe_slate(self) -> None:
+        _SLATE.pack_into(self.arenas[0], self._slate_at, 0, 0, 0)
 
     def copy_in(self) -> None:
         self._check()

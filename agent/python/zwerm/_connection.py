@@ -23,17 +23,23 @@ ANSWER_LIMIT = 15.0
 _LENGTH = struct.Struct(">I")
 _MAX_PATH = 107
 _MAX_IDLE = 4
-_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+_sockets: set[socket.socket] = set()
+"""Not a weak set, whose callbacks would swallow a Ctrl-C that fell in them."""
 
 
 class AgentGone(AgentUnavailable):
     """It has stopped or died, as opposed to being silent. Another may take over."""
 
 
+def _close(connected: socket.socket) -> None:
+    _sockets.discard(connected)
+    connected.close()
+
+
 def _close_inherited() -> None:
     """A forked child that kept them open would keep a dead trainer attached."""
     for inherited in list(_sockets):
-        inherited.close()
+        _close(inherited)
 
 
 os.register_at_fork(after_in_child=_close_inherited)
@@ -55,7 +61,7 @@ class Connection:
         self._path = path
         self._socket = socket.socket(socket.AF_UNIX)
         self._received = bytearray()
-        self.close = weakref.finalize(self, self._socket.close)
+        self.close = weakref.finalize(self, _close, self._socket)
         _sockets.add(self._socket)
         try:
             self._socket.settimeout(limit)
@@ -73,11 +79,12 @@ class Connection:
         return self._socket.fileno() >= 0
 
     def has_hung_up(self) -> bool:
-        """Whether the agent has closed its end, as it does by ending."""
-        if not self.is_open:
-            return True
+        """Whether either side has closed it, as an agent does by ending."""
         poll = select.poll()
-        poll.register(self._socket, select.POLLHUP)
+        try:
+            poll.register(self._socket, select.POLLHUP)
+        except ValueError:
+            return True
         return bool(poll.poll(0))
 
     def ask(

@@ -3,15 +3,20 @@
 import os
 import threading
 import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
 
 from zwerm._buffers import Buffers
 from zwerm._connection import Agent, AgentGone, Connection, Message
+from zwerm.errors import Error
 
 RESTART_LIMIT = 10.0
 """How long a call waits for an agent that has gone to be started again."""
 
 _CLOSE_LIMIT = 2.0
 _RETRY_PAUSE = 0.05
+_LOOK_EVERY = 0.2
 
 
 class Member:
@@ -30,12 +35,16 @@ class Member:
             **request,
             "type": "attach",
             "tensors": buffers.placements,
-            "flag": True,
+            "slate": True,
         }
         self._starts = 0
-        self._closed = False
+        self.closed = False
         self._attaching = threading.Lock()
         self._attach({})
+        keeper = (weakref.ref(self),)
+        threading.Thread(
+            target=_keep_attached, args=keeper, name="zwerm", daemon=True
+        ).start()
 
     def has_lost_agent(self) -> bool:
         return self._attachment.has_hung_up()
@@ -45,33 +54,52 @@ class Member:
         while not self.has_lost_agent():
             _pause(until, AgentGone(f"lost the agent at {self.agent.path}"))
 
-    def reattach(self, until: float) -> None:
+    def reattach(self, until: float, unless: Callable[[], bool] = bool) -> None:
         """If its agent has gone, attaches to the next one that comes by then."""
-        with self._attaching:
-            while not self._closed and self.has_lost_agent():
-                self.agent.close()
-                resume = {"name": self.name, "round": self.round, "behind": self.behind}
-                try:
-                    self._attach({**resume, "parent": self._parent})
-                except AgentGone as error:
-                    _pause(until, error)
+        while self.has_lost_agent() and not unless():
+            if self.closed:
+                raise Error("this averager is closed")
+            if not self._attaching.acquire(timeout=_RETRY_PAUSE):
+                _pause(until, AgentGone(f"lost the agent at {self.agent.path}"))
+                continue
+            try:
+                if self.has_lost_agent():
+                    self.agent.close()
+                    known = {"round": self.round, "behind": self.behind}
+                    self._attach({**known, "name": self.name, "parent": self._parent})
+                continue
+            except AgentGone as error:
+                failure = error
+            finally:
+                self._attaching.release()
+            _pause(until, failure)
 
-    def take_mean(self, committed: Message) -> None:
+    def take_mean(self, committed: Message, committed_as: str | None) -> None:
         self.buffers.copy_out()
         self.round, self._parent = committed["number"], committed["attempt"]
         self.behind = False
+        if committed_as != self.id:
+            # The present agent was told of an older round. The next call tells it anew.
+            self._attachment.end(_CLOSE_LIMIT)
 
     def state(self) -> Message:
-        self.reattach(time.monotonic() + RESTART_LIMIT)
-        state: Message = self.agent.ask({"type": "member", "member": self.id})["member"]
-        return state
+        until = time.monotonic() + RESTART_LIMIT
+        while True:
+            self.reattach(until)
+            try:
+                reply = self.agent.ask({"type": "member", "member": self.id})
+            except AgentGone:
+                self.await_end_of_agent(until)
+            else:
+                state: Message = reply["member"]
+                return state
 
     def number_next_step(self) -> None:
         """From here on ``abandon`` means that step, and no longer the one before."""
         self._starts += 1
 
     def start(self, options: Message, limit: float) -> Message:
-        self.buffers.forget_mean()
+        self.buffers.wipe_slate()
         request = {"type": "start", "member": self.id, "number": self._starts}
         status: Message = self.agent.ask({**request, "options": options}, limit)["step"]
         return status
@@ -96,7 +124,7 @@ class Member:
         return status
 
     def close(self) -> None:
-        self._closed = True
+        self.closed = True
         self._attachment.post({"type": "detach"})
         self._attachment.end(_CLOSE_LIMIT)
         self.agent.close()
@@ -110,9 +138,20 @@ class Member:
         self.id: str = reply["member"]
         """Another for each agent that it attaches to."""
         self._attachment, self._unsettled = attachment, False
+        if self.closed:
+            attachment.close()
 
     def _abandonment(self) -> Message:
         return {"type": "abandon", "member": self.id, "number": self._starts}
+
+
+def _keep_attached(reference: "weakref.ref[Member]") -> None:
+    """A member that came back only at its next step would not be waited for."""
+    while (member := reference()) and not member.closed:
+        with suppress(Error):
+            member.reattach(until=0)
+        del member
+        time.sleep(_LOOK_EVERY)
 
 
 def _pause(until: float, error: AgentGone) -> None:

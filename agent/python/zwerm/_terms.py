@@ -53,8 +53,8 @@ class Terms:
                 return member.start(options, self.answer_limit())
             except AgentGone:
                 member.await_end_of_agent(until)
-                member.behind |= member.buffers.mean_is_whole
-                if member.buffers.mean_is_whole or time.monotonic() >= until:
+                member.behind |= member.buffers.slate().mean_is_whole
+                if member.buffers.slate().mean_is_whole or time.monotonic() >= until:
                     raise
 
     @contextmanager

@@ -193,8 +193,11 @@ class StepControl:
         with self._final_if_unanswered():
             request = {"type": "cancel", "step": self.id}
             if (member := self._owner()) and self._is_orphan(member):
-                member.behind |= member.buffers.mean_is_whole
-                raise AgentGone(f"step {self.id} ended with its agent")
+                if member.buffers.slate().mean_is_whole:
+                    member.behind = True
+                    raise AgentGone(f"step {self.id} ended with its agent")
+                self._end_cancelled()
+                return True
             return bool(self._agent.ask(request, self._terms.answer_limit())["in_time"])
 
     def result(self) -> Result:
@@ -237,30 +240,44 @@ class StepControl:
                 isinstance(error, AgentGone) or self._is_orphan(member)
             ):
                 raise error
+            if self._has_ended():
+                return
             with self._final_if_unanswered():
                 if member.id == self._member_id:
                     member.await_end_of_agent(until)
-                if member.buffers.mean_is_whole:
+                if member.buffers.slate().mean_is_whole:
                     member.behind = True
                     raise AgentGone(
                         f"the agent at {self._agent.path} ended just as a round did, "
                         "and the others may have committed it",
                         "step with weight 0 to take on the others' tensors",
                     )
+                if member.buffers.slate().cancelled:
+                    self._end_cancelled()
+                    return
                 if not self.allow_retries:
                     raise AgentGone(f"lost the agent at {self._agent.path}")
                 self._start_again(member)
 
     def _is_orphan(self, member: Member) -> bool:
-        return member.has_lost_agent() or member.id != self._member_id
+        lost = member.has_lost_agent() and not member.closed
+        return lost or member.id != self._member_id
 
     def _start_again(self, member: Member) -> None:
-        before = self._status
-        options = {"weight": before["weight"], "require_trigger": not before["loaded"]}
+        before, slate = self._status, member.buffers.slate()
+        weight = before["weight"] if slate.weight is None else slate.weight
+        options = {"weight": weight, "require_trigger": not before["loaded"]}
+        member.reattach(self._terms.restart_deadline(), unless=self._has_ended)
+        # Another thread may have cancelled it while there was no agent to tell.
+        if self._has_ended():
+            return
         status = self._terms.start(member, options, self._scheduled_time)
+        if self._has_ended():
+            member.abandon()
+            return
         status["began_allreduce"] |= before["began_allreduce"]
         self._status, self._member_id = status, member.id
-        if before["triggered"] and not before["loaded"]:
+        if (before["triggered"] or slate.triggered) and not before["loaded"]:
             self._ask("trigger", loaded=False)
 
     @contextmanager
@@ -280,10 +297,14 @@ class StepControl:
         outcome = {"kind": "failed", "fault": {"kind": "other", "text": str(error)}}
         self._status = {**self._status, "stage": "finished", "outcome": outcome}
 
+    def _end_cancelled(self) -> None:
+        outcome = {"kind": "cancelled", "text": f"step {self.id} was cancelled"}
+        self._status = {**self._status, "stage": "finished", "outcome": outcome}
+
     def _make_way(self, limit: float) -> None:
         """Gives up the buffers to the member's next step."""
         if self._member and not self._has_ended() and self._is_orphan(self._member):
-            self._member.behind |= self._member.buffers.mean_is_whole
+            self._member.behind |= self._member.buffers.slate().mean_is_whole
             self._give_up(AgentGone(f"step {self.id} ended with its agent"))
         if not self._has_ended():
             self._take(
@@ -304,14 +325,17 @@ class StepControl:
         outcome = self._status["outcome"]
         if self._given_up or outcome["kind"] != "done":
             error = self._given_up or _error(outcome)
-            if self._member and getattr(error, "kind", None) == "outcome_unknown":
+            if (
+                self._member
+                and outcome.get("fault", {}).get("kind") == "outcome_unknown"
+            ):
                 self._member.behind = True
             self._member = None
             raise error
         if self._owner():
             with self._lock, interrupts_deferred():
                 if self._member:
-                    self._member.take_mean(outcome)
+                    self._member.take_mean(outcome, self._member_id)
                 self._member = None
         members = list(outcome["members"])
         gathered = dict(zip(members, map(bytes, outcome["gathered"]), strict=True))
@@ -346,8 +370,11 @@ class StepControl:
                 reply = self._agent.ask(request, self._terms.answer_limit())
             except Error as error:
                 self._outlive_agent(request["step"], error)
+                if self._has_ended():
+                    return
             else:
-                return self._take(reply["step"])
+                self._take(reply["step"])
+                return
 
     def _take(self, status: Message) -> None:
         # Replies to two threads may overtake each other, and these facts are final.

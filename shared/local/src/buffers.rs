@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use zwerm_core::tensor::Layout;
 
-use crate::{Arena, Place};
+use crate::{Arena, Place, Slate};
 
 /// A run of the flat buffer that lies in one piece in one arena.
 struct Extent {
@@ -60,10 +60,9 @@ impl Input {
 
 pub struct Buffers {
     pub input: Input,
+    pub slate: Option<Slate>,
     output: Arc<Mutex<Arena>>,
     bytes: usize,
-    /// The byte after the mean is a flag for the trainer.
-    pub flagged: bool,
 }
 
 impl Buffers {
@@ -109,9 +108,9 @@ impl Buffers {
         let output = Arc::new(Mutex::new(output));
         Ok(Self {
             input: Input { arenas, extents },
+            slate: None,
             output,
             bytes: layout.bytes(),
-            flagged: false,
         })
     }
 
@@ -127,15 +126,6 @@ impl Buffers {
         Window {
             lease: Arc::new(self.output.clone().lock_owned().await),
             range: 0..self.bytes,
-        }
-    }
-
-    /// Marks the mean as whole.
-    pub async fn raise_flag(&self) {
-        if self.flagged
-            && let Some(flag) = self.output.lock().await.bytes_mut().get_mut(self.bytes)
-        {
-            *flag = 1;
         }
     }
 }

@@ -48,7 +48,7 @@ impl Trainer {
             role: MemberRole::Full,
             bandwidth: None,
             resume: Resume::default(),
-            flag: false,
+            slate: false,
         }));
         match checked(connection.ask(&request, &[mean.as_fd(), tensor.as_fd()])).await? {
             Reply::Attached { member, .. } => Ok(Self {

@@ -7,9 +7,11 @@ mod connection;
 pub mod files;
 pub mod paths;
 mod process;
+mod slate;
 
 pub use arena::{Arena, Place};
 pub use buffers::{Buffers, Input, Window};
 pub use client::Trainer;
 pub use connection::{Connection, Listener};
 pub use process::{Condition, Process};
+pub use slate::Slate;

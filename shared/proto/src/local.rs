@@ -83,10 +83,9 @@ pub struct Attach {
     pub bandwidth: Option<String>,
     #[serde(default)]
     pub resume: Resume,
-    /// The byte after the mean is to be set to 1 before the member says that it holds a result. A
-    /// trainer whose agent has died can then tell whether the others may have committed.
+    /// The mean is followed by a slate, as `zwerm_local::Slate` describes it.
     #[serde(default)]
-    pub flag: bool,
+    pub slate: bool,
 }
 
 /// A tensor, and where the agent finds its values: contiguous, in row-major order.

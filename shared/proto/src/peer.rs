@@ -151,6 +151,7 @@ pub struct PartHeader {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "service", rename_all = "snake_case")]
+#[expect(clippy::large_enum_variant, reason = "the small one is rare")]
 pub enum ServiceMessage {
     Averaging(averaging::Message),
     #[serde(other)]

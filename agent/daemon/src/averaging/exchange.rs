@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use zwerm_core::averaging::{Exchange, Fault, FaultKind};
 use zwerm_core::cluster::Span;
-use zwerm_local::Window;
+use zwerm_local::{Slate, Window};
 use zwerm_net::ConnectError;
 use zwerm_net::lane::{self, Lane, LaneWriter};
 use zwerm_proto::handshake::LaneClass;
@@ -117,8 +117,11 @@ impl Work {
         }
         drop(output);
         finish(&mut tasks).await?;
-        buffers.raise_flag().await;
-        Ok(())
+        buffers
+            .slate
+            .iter()
+            .try_for_each(Slate::note_whole_mean)
+            .map_err(|_| stopped())
     }
 
     async fn contribute(&self, reducer: usize, mean: Window) -> Result<(), ConnectError> {

@@ -3,8 +3,8 @@
 
 use std::sync::Arc;
 
-use zwerm_core::averaging::{MemberCard, MemberSpec, Stage, StepOptions};
-use zwerm_core::cluster::{Level, RunName, Span};
+use zwerm_core::averaging::{MemberCard, MemberSpec, Outcome, Stage, StepOptions};
+use zwerm_core::cluster::{Level, MemberName, RunName, Span};
 use zwerm_local::{Condition, Process};
 use zwerm_proto::{Failure, FailureKind};
 
@@ -22,18 +22,22 @@ impl AveragingService {
     /// Reduces for a run as an auxiliary member, until the agent stops.
     pub(super) async fn assist(self: Arc<Self>, run: RunName) {
         let assisting = async {
-            let membership = self
-                .attach(MemberSpec::auxiliary(run.clone()), None)
-                .await?;
+            let mut spec = MemberSpec::auxiliary(run.clone());
+            // A name that leaves the node's own to its trainer.
+            spec.resume.name = Some(MemberName::nth(&self.cluster.node.name, 0));
+            let membership = self.attach(spec, None).await?;
             let options = StepOptions {
-                timeout: Some(Span::MAX),
+                timeout: Some(Span::secs(86_400)),
                 ..StepOptions::default()
             };
             while self.check_staying().is_ok() {
                 let step = self.start_step(&membership.card.id, options.clone(), None)?;
-                self.wait(&step.id, Span::MAX, |step| step.outcome.is_some())
+                let ended = self
+                    .wait(&step.id, Span::MAX, |step| step.outcome.is_some())
                     .await?;
-                tokio::task::yield_now().await;
+                if !matches!(ended.outcome, Some(Outcome::Done(_))) {
+                    clock::sleep(LOOK_EVERY).await;
+                }
             }
             Ok::<_, Failure>(())
         };

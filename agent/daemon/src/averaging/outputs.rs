@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use tokio_util::task::AbortOnDropHandle;
-use zwerm_core::averaging::Output;
 use zwerm_core::averaging::commit::Standing;
+use zwerm_core::averaging::{Output, Steering};
 use zwerm_core::cluster::{Level, NodeName, list};
 use zwerm_proto::peer::{ServiceMessage, topic};
 use zwerm_proto::units::show_bandwidth;
@@ -26,6 +26,22 @@ impl AveragingService {
                 let service = self.this.upgrade().filter(|_| !helpers.is_empty());
                 let task = service.map(|service| tokio::spawn(service.survey(helpers)));
                 inner.survey = task.map(AbortOnDropHandle::new);
+            }
+            // A step that this agent cancels by stopping may start again on the next one.
+            Output::Steered {
+                steering: Steering::Cancelled,
+                ..
+            } if inner.leaving => {}
+            Output::Steered { member, steering } => {
+                let buffers = inner
+                    .attachments
+                    .get(&member)
+                    .and_then(|attachment| attachment.supplies.buffers.as_ref());
+                if let Some(Err(error)) =
+                    buffers.and_then(|buffers| Some(buffers.slate.as_ref()?.note(steering)))
+                {
+                    tracing::warn!("cannot write to the shared memory of {member}: {error}");
+                }
             }
             Output::Note { kind, text } => self.cluster.events.log(Level::Warning, kind, text),
             Output::Exchange(plan) => {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio_util::task::AbortOnDropHandle;
 use zwerm_core::averaging::{CancelScope, MemberRole, MemberSpec, Outcome, Rejection, StepStatus};
 use zwerm_core::tensor::Layout;
-use zwerm_local::{Arena, Buffers, Process};
+use zwerm_local::{Arena, Buffers, Process, Slate};
 use zwerm_proto::local::{Attach, PlacedTensor, Reply, Request, WAIT_LIMIT};
 use zwerm_proto::units::parse_bandwidth;
 use zwerm_proto::{Failure, FailureKind};
@@ -135,8 +135,7 @@ impl TrainerSession {
             }
             MemberRole::Auxiliary => return Err(wrong("an auxiliary member has no tensors")),
             _ => {
-                let (layout, mut buffers) = map_tensors(attach.tensors, descriptors)?;
-                buffers.flagged = attach.flag;
+                let (layout, buffers) = map_tensors(attach.tensors, descriptors, attach.slate)?;
                 let offsets = layout.ranges().iter().map(|range| range.start).collect();
                 (
                     MemberSpec::new(attach.run, Arc::new(layout)),
@@ -173,6 +172,7 @@ impl TrainerSession {
 fn map_tensors(
     tensors: Vec<PlacedTensor>,
     descriptors: Vec<OwnedFd>,
+    has_slate: bool,
 ) -> Result<(Layout, Buffers), Failure> {
     // The first arena is for the mean, so a tensor that claims to lie in it lies nowhere.
     let places: Vec<_> = tensors
@@ -187,8 +187,10 @@ fn map_tensors(
     let output = arenas
         .next()
         .ok_or_else(|| wrong("no shared memory came with the request"))??;
-    let buffers =
+    let slate = has_slate.then(|| Slate::after(&output, layout.bytes()));
+    let mut buffers =
         Buffers::new(&layout, output, arenas.collect::<Result<_, _>>()?, places).map_err(wrong)?;
+    buffers.slate = slate.transpose().map_err(wrong)?;
     Ok((layout, buffers))
 }
 

@@ -143,6 +143,20 @@ impl Directory {
         self.matchmakers[run].clone()
     }
 
+    /// Whether some live members of a run could not make up a group of that size: they are cut
+    /// from each other, or are all clients.
+    pub fn has_misfits(&self, run: &RunName, size: usize) -> bool {
+        let number = |role| self.live(run).filter(|card| card.role == role).count();
+        if number(MemberRole::Client) >= size && number(MemberRole::Auxiliary) == 0 {
+            return true;
+        }
+        let is_live = |node| !self.down.contains(node) && self.takes_part(node, run);
+        let dialled = self
+            .live(run)
+            .filter(|card| card.role != MemberRole::Client);
+        dialled.flat_map(|card| card.cuts.keys()).any(is_live)
+    }
+
     /// The nodes of a run that several others avoid, and that groups therefore leave out.
     pub fn outcasts(&self, run: &RunName) -> Cuts {
         let mut first_to_avoid = BTreeMap::new();
@@ -167,11 +181,16 @@ impl Directory {
                 cuts.entry(one).or_default().insert(other);
             }
         }
+        // An agent that does not announce its tensors' size goes by the score alone, so all must.
+        let all_know_places = self
+            .live(run)
+            .all(|card| card.bytes > 0 || card.role == MemberRole::Auxiliary);
         let merit = |card: &&MemberCard| {
             let node = &card.id.node.name;
             let cuts = cuts.get(node).map_or(0, BTreeSet::len);
             let score = xxh3_64(format!("{node} {run}").as_bytes());
-            (card.role != MemberRole::Client, Reverse(cuts), score)
+            let place = (card.role != MemberRole::Client, Reverse(cuts));
+            (all_know_places.then_some(place), score)
         };
         let best = self.live(run).max_by_key(merit)?;
         Some(best.id.node.clone())

@@ -60,10 +60,11 @@ impl Exchange {
 
     /// The bytes that this member sends and receives if no weight is 0.
     pub fn expected(&self) -> u64 {
-        let Schema { layout, codec } = &self.schema;
+        let codec = self.schema.codec;
         let size = |rank| match codec {
             Codec::None => self.slice(rank).len(),
-            _ => (layout.chunks(self.slice(rank), self.chunk_size()))
+            _ => self
+                .chunks(rank)
                 .map(|chunk| codec.wire_size(chunk.dtype, chunk.range.len()))
                 .sum(),
         };
@@ -82,9 +83,8 @@ impl Exchange {
 
     /// The chunks of the slice that `rank` reduces.
     pub fn chunks(&self, rank: usize) -> impl Iterator<Item = Chunk> + Send {
-        self.schema
-            .layout
-            .chunks(self.slice(rank), self.chunk_size())
+        let Schema { layout, codec } = &self.schema;
+        layout.cut(self.slice(rank), self.chunk_size(), *codec != Codec::None)
     }
 
     /// How things stand before any byte has moved.

@@ -110,7 +110,12 @@ impl Context {
             .as_ref()
             .filter(trusted)
             .map_or(0, |f| f.helpers);
-        if gauge.is_measuring() || self.now < gauge.not_before || helped_by >= BLOCK - 1 {
+        // One that is under way gives way to one with more helpers, as members attach one by one.
+        let helped_by = gauge
+            .under_way
+            .as_ref()
+            .map_or(helped_by, |(helpers, _)| helpers.len());
+        if self.now < gauge.not_before || helped_by >= BLOCK - 1 {
             return;
         }
         let helpers = self.helpers(run);

@@ -144,7 +144,7 @@ pub(super) struct Member {
     pub share: Option<f64>,
     /// The longest pause in its recent exchanges.
     pub pause: Span,
-    /// The members of the last group in which an exchange failed, and whether each reduced.
+    /// The members of a group whose exchange failed since its last round, and whether each reduced.
     pub failed_with: Vec<(MemberName, bool)>,
     pub cuts: Cuts,
     pub frozen: bool,

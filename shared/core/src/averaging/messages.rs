@@ -70,6 +70,7 @@ pub struct Seek {
     pub gather: Gathered,
     #[serde(default)]
     pub role: MemberRole,
+    /// Only while the run has an auxiliary member.
     #[serde(default)]
     pub outline: Option<Outline>,
     /// Of its node's link, in bytes a second.

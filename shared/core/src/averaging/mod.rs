@@ -32,7 +32,7 @@ pub use fault::{Fault, FaultKind};
 pub use gauge::SURVEY_LIMIT;
 pub use member::{MemberRole, MemberSpec, Rejection, Resume};
 pub use messages::{Gathered, Group, Message, Seat};
-pub use output::{Output, Timer};
+pub use output::{Output, Steering, Timer};
 pub use schema::Schema;
 pub use service::Averaging;
 pub use status::{

@@ -28,8 +28,20 @@ pub enum Output {
     /// Stop any measurement of this node's link. If there are helpers, start one with them, and
     /// report through [`super::Averaging::surveyed`].
     Survey { helpers: Vec<NodeName> },
+    /// Keep this where the member's trainer will find it, should this agent die.
+    Steered {
+        member: MemberId,
+        steering: Steering,
+    },
     /// For the event log.
     Note { kind: &'static str, text: String },
+}
+
+/// What has been done to a step since it began, perhaps by others than its trainer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Steering {
+    Running { weight: f64, triggered: bool },
+    Cancelled,
 }
 
 /// What the next deadline is for.

@@ -16,7 +16,7 @@ pub struct Schema {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Outline {
     pub codec: Codec,
-    /// How many values there are of each type.
+    /// Each tensor's type and number of values.
     pub values: Vec<(Dtype, u64)>,
 }
 
@@ -40,7 +40,7 @@ impl Schema {
     pub(super) fn outline(&self) -> Outline {
         Outline {
             codec: self.codec,
-            values: self.layout.values_by_type(),
+            values: self.layout.sizes(),
         }
     }
 }

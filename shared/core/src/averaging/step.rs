@@ -13,8 +13,8 @@ use super::messages::{Answer, Report, Seek, Ticket};
 use super::search::Search;
 use super::status::Blocker;
 use super::{
-    Fault, FaultKind, Gathered, MAX_GATHER, MemberRole, Outcome, Rejection, Stage, StepStatus,
-    Timer, Wait, WaitKind,
+    Fault, FaultKind, Gathered, Group, MAX_GATHER, MemberRole, Outcome, Rejection, Seat, Stage,
+    Steering, StepStatus, Timer, Wait, WaitKind,
 };
 use crate::cluster::{AttemptId, Moment, Span, StepId};
 
@@ -68,6 +68,7 @@ pub enum CancelScope {
     Step,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a member has one")]
 enum Phase {
     Looking(Search),
     Grouped(Box<Attempt>),
@@ -160,6 +161,13 @@ impl Step {
         if loaded && !self.loaded {
             self.loaded = true;
             self.wishes_changed(now);
+        }
+    }
+
+    pub fn steering(&self) -> Steering {
+        Steering::Running {
+            weight: self.options.weight,
+            triggered: self.triggered,
         }
     }
 
@@ -303,7 +311,11 @@ impl Step {
             time_left: gives_up - cx.now,
             gather: self.options.gather.clone(),
             role: spec.role,
-            outline: Some(spec.schema.outline()),
+            outline: cx
+                .directory
+                .live(&spec.run)
+                .any(|card| card.role == MemberRole::Auxiliary)
+                .then(|| spec.schema.outline()),
             bandwidth: spec.bandwidth.or(cx.gauge.rate()),
             measuring: cx.gauge.is_measuring() && !(1..WORTH_MEASURING).contains(&spec.bytes()),
             cuts: cx.cuts(&spec.run),
@@ -400,11 +412,8 @@ impl Step {
                 ..
             }) => Some(Outcome::Cancelled { text }),
             Ending::Aborted(fault) => {
-                let seats = attempt.group.seats.iter();
-                let size = seats
-                    .filter(|seat| seat.role != MemberRole::Auxiliary)
-                    .count();
-                self.retry(cx, member, fault, size)
+                let group = attempt.group.clone();
+                self.retry(cx, member, fault, &group)
                     .err()
                     .map(Outcome::failed)
             }
@@ -417,13 +426,25 @@ impl Step {
         cx: &mut Context,
         member: &Member,
         mut fault: Fault,
-        group_size: usize,
+        group: &Group,
     ) -> Result<(), Fault> {
         let own = fault.member.as_ref() == Some(&member.name);
+        let group_size = group
+            .seats
+            .iter()
+            .filter(|seat| seat.role != MemberRole::Auxiliary)
+            .count();
+        let cannot_reduce = |seat: &Seat| {
+            seat.role == MemberRole::Client || Some(&seat.name) == fault.member.as_ref()
+        };
         match fault.kind {
             FaultKind::NotJoined => {}
             FaultKind::ZeroWeights => return Err(fault),
             FaultKind::NotFinite if own => return Err(fault),
+            FaultKind::NotFinite if group.seats.iter().all(cannot_reduce) => {
+                fault.text += "; without it, only clients remain";
+                return Err(fault);
+            }
             FaultKind::NotFinite if group_size <= member.spec.min => {
                 fault.text += &format!(
                     "; without it, fewer than {} members remain",

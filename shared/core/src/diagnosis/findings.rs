@@ -63,7 +63,11 @@ pub struct Finding {
 }
 
 pub fn diagnose(picture: &Picture) -> Vec<Finding> {
-    let mut findings: Vec<_> = picture.nodes.iter().filter_map(node_health).collect();
+    let mut findings: Vec<_> = picture
+        .nodes
+        .iter()
+        .filter_map(|node| node_health(picture, node))
+        .collect();
     for run in picture.runs() {
         findings.extend(retrying(&run).or_else(|| long_wait(picture, &run)));
         findings.extend(run.live().filter_map(behind));
@@ -81,11 +85,12 @@ pub fn is_healthy(findings: &[Finding]) -> bool {
         .all(|finding| finding.severity != Severity::Grave)
 }
 
-fn node_health(node: &NodePicture) -> Option<Finding> {
+fn node_health(picture: &Picture, node: &NodePicture) -> Option<Finding> {
     let name = &node.name;
     let silence = node
         .silent_for
         .map_or("yet".to_owned(), |span| format!("for {span}"));
+    let witnesses = links::witnesses(picture, node);
     let (kind, severity, text, remedy) = match node.state {
         NodeState::Up => return None,
         NodeState::Suspect => (
@@ -93,6 +98,19 @@ fn node_health(node: &NodePicture) -> Option<Finding> {
             Severity::Warning,
             format!("{name} has not been heard from {silence}"),
             "if it stays silent it is counted down, and runs go on without it".to_owned(),
+        ),
+        NodeState::Down if !witnesses.is_empty() => (
+            FindingKind::NodeDown,
+            Severity::Grave,
+            format!(
+                "{name} is down to {}, but {} can still reach it",
+                picture.via,
+                list(witnesses)
+            ),
+            format!(
+                "check the route and the firewall between {name} and {}",
+                picture.via
+            ),
         ),
         NodeState::Down => {
             let reason = clean(node.reason.as_deref().unwrap_or("it does not answer"));

@@ -3,9 +3,33 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::findings::FindingKind;
-use super::{Finding, Picture, Severity};
-use crate::averaging::{Cut, MemberRole};
-use crate::cluster::{NodeName, NodeState, list};
+use super::{Finding, NodePicture, Picture, Severity};
+use crate::averaging::{Cut, MemberRole, MemberStatus};
+use crate::cluster::{NodeName, NodeState, Span, list};
+
+/// By this time all that have lost a node have said so, and the node's own word is still fresh
+/// only if others have passed it on.
+const SETTLED: Span = Span::secs(8);
+
+/// For a node that is down to the viewing agent: the nodes of its runs that still reach it.
+pub(super) fn witnesses<'a>(picture: &'a Picture, node: &NodePicture) -> Vec<&'a NodeName> {
+    let fresh = node.summary_age.is_some_and(|age| age < SETTLED * 0.5);
+    if node.state != NodeState::Down || node.silent_for < Some(SETTLED) || !fresh {
+        return Vec::new();
+    }
+    let reaches = |member: &MemberStatus| {
+        let shares_run = node
+            .averaging
+            .members
+            .iter()
+            .any(|its| its.run == member.run);
+        shares_run && !member.cuts.contains_key(&node.name)
+    };
+    let others = picture
+        .up()
+        .filter(|other| other.averaging.members.iter().any(reaches));
+    others.map(|other| &other.name).collect()
+}
 
 /// Both ends may report one cut. Each is given once, under the node that has the most.
 pub(super) fn cuts(picture: &Picture) -> Vec<Finding> {

@@ -81,7 +81,9 @@ pub struct Difference {
 pub struct Layout {
     tensors: Vec<TensorSpec>,
     ranges: Vec<Range<usize>>,
+    /// In flat order: the tensors of each type together, and each tensor by itself.
     segments: Vec<Chunk>,
+    pieces: Vec<Chunk>,
     fingerprint: Fingerprint,
 }
 
@@ -93,7 +95,7 @@ impl TryFrom<Vec<TensorSpec>> for Layout {
             return Err(LayoutError::TooMany(tensors.len()));
         }
         let mut ranges = vec![0..0; tensors.len()];
-        let mut segments = Vec::new();
+        let (mut segments, mut pieces) = (Vec::new(), Vec::new());
         let mut end = 0;
         for dtype in Dtype::ALL {
             let start = end;
@@ -104,6 +106,10 @@ impl TryFrom<Vec<TensorSpec>> for Layout {
                         .filter(|&bytes| bytes <= MAX_BYTES - end as u64);
                     *range = end..end + bytes.ok_or(LayoutError::TooLarge)? as usize;
                     end = range.end;
+                    pieces.push(Chunk {
+                        dtype,
+                        range: range.clone(),
+                    });
                 }
             }
             if end > start {
@@ -121,6 +127,7 @@ impl TryFrom<Vec<TensorSpec>> for Layout {
             tensors,
             ranges,
             segments,
+            pieces,
         })
     }
 }
@@ -152,7 +159,7 @@ impl Layout {
         .try_into()
     }
 
-    /// A flat buffer with that many values of each type, whose tensors are not known.
+    /// Nameless tensors with that many values of that type each.
     pub fn unnamed(values: &[(Dtype, u64)]) -> Result<Self, LayoutError> {
         let tensor = |&(dtype, elements): &(Dtype, u64)| TensorSpec {
             name: String::new(),
@@ -162,9 +169,10 @@ impl Layout {
         values.iter().map(tensor).collect::<Vec<_>>().try_into()
     }
 
-    pub fn values_by_type(&self) -> Vec<(Dtype, u64)> {
+    /// What [`Self::unnamed`] takes to give the same chunks.
+    pub fn sizes(&self) -> Vec<(Dtype, u64)> {
         let count = |chunk: &Chunk| (chunk.dtype, (chunk.range.len() / chunk.dtype.size()) as u64);
-        self.segments.iter().map(count).collect()
+        self.pieces.iter().map(count).collect()
     }
 
     pub fn bytes(&self) -> usize {
@@ -183,7 +191,26 @@ impl Layout {
     /// Cuts `slice` into pieces of one type and at most `size` bytes. `size` and the start of
     /// `slice` must be multiples of 8.
     pub fn chunks(&self, slice: Range<usize>, size: usize) -> impl Iterator<Item = Chunk> + Send {
-        self.segments.iter().flat_map(move |segment| {
+        self.cut(slice, size, false)
+    }
+
+    /// As `chunks`. With `by_tensor`, none has values of two tensors, whose scales may be far apart.
+    pub fn cut(
+        &self,
+        slice: Range<usize>,
+        size: usize,
+        by_tensor: bool,
+    ) -> impl Iterator<Item = Chunk> + Send {
+        let runs = if by_tensor {
+            &self.pieces
+        } else {
+            &self.segments
+        };
+        let first = runs.partition_point(|run| run.range.end <= slice.start);
+        let touched = runs[first..]
+            .iter()
+            .take_while(move |run| run.range.start < slice.end);
+        touched.flat_map(move |segment| {
             let (dtype, end) = (segment.dtype, slice.end.min(segment.range.end));
             (slice.start.max(segment.range.start)..end)
                 .step_by(size)

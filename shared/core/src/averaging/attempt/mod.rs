@@ -184,6 +184,7 @@ impl Attempt {
             Ending::Committed => {
                 member.line = self.group.seats[self.rank].line;
                 member.pause = pause * 0.5;
+                member.failed_with.clear();
             }
             Ending::Aborted(fault) if fault.kind == FaultKind::Transfer => {
                 self.blame_lanes(cx, fault);

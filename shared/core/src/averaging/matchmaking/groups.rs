@@ -9,7 +9,7 @@ use super::seating::Seating;
 use crate::averaging::context::Context;
 use crate::averaging::messages::Answer;
 use crate::averaging::{Group, MemberRole};
-use crate::cluster::{AttemptId, Moment, list};
+use crate::cluster::{AttemptId, list};
 
 impl Matchmaker {
     /// A group is due. If none starts, the assessment says when one will, and the error what else
@@ -26,7 +26,7 @@ impl Matchmaker {
                 list(members)
             )));
         }
-        let groups = self.draw(cx.now, assessment).ok_or(None)?;
+        let groups = self.draw(cx, assessment).ok_or(None)?;
         let newest = groups
             .iter()
             .flat_map(|draw| &draw.members)
@@ -36,7 +36,13 @@ impl Matchmaker {
         let (mut planned, number) = (Vec::new(), groups.len());
         for (index, Draw { members, line }) in groups.into_iter().enumerate() {
             let auxiliaries = self.auxiliaries.iter().skip(index).step_by(number);
-            let auxiliaries: Vec<_> = auxiliaries.map(|seeker| &seeker.seek).collect();
+            let outline = members
+                .iter()
+                .find_map(|&index| self.pool[index].seek.outline.as_ref());
+            let auxiliaries: Vec<_> = auxiliaries
+                .map(|seeker| &seeker.seek)
+                .filter(|_| outline.is_some())
+                .collect();
             let mut drawn: Vec<_> = members
                 .iter()
                 .map(|&index| &self.pool[index].seek)
@@ -58,10 +64,7 @@ impl Matchmaker {
                 },
                 round,
                 turn: assessment.turn,
-                outline: drawn
-                    .iter()
-                    .find_map(|seek| seek.outline.clone())
-                    .filter(|_| assisted),
+                outline: outline.filter(|_| assisted).cloned(),
                 seats,
             }));
         }
@@ -81,7 +84,7 @@ impl Matchmaker {
     }
 
     /// `None` while it is worth waiting for members that would mix better.
-    fn draw(&mut self, now: Moment, assessment: &mut Assessment) -> Option<Vec<Draw>> {
+    fn draw(&mut self, cx: &Context, assessment: &mut Assessment) -> Option<Vec<Draw>> {
         let (pool, size): (Vec<_>, _) = (
             self.pool.iter().map(|seeker| &seeker.seek).collect(),
             assessment.target,
@@ -98,13 +101,18 @@ impl Matchmaker {
             size,
             members,
             opened: &mut self.opened,
+            outcasts: &cx.directory.outcasts(&self.run),
         };
-        if let Some(draw) = is_choice.then(|| dealer.ideal()).flatten() {
+        // If not all can go with all, the first groups must not leave misfits to the last.
+        if let Some(draw) = (is_choice && !cx.directory.has_misfits(&self.run, size))
+            .then(|| dealer.ideal())
+            .flatten()
+        {
             return Some(vec![draw]);
         }
         if is_choice && expected > 0 {
             assessment.starts = Some(end_of_parting(&self.pool));
-            if Some(now) < assessment.starts {
+            if Some(cx.now) < assessment.starts {
                 return None;
             }
             self.idle

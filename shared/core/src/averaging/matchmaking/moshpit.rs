@@ -5,11 +5,13 @@
 //! M^d members: any d rounds mix all with all. With members left over there are no lines, and
 //! groupmates are merely kept apart as far as can be.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 use crate::averaging::messages::Seek;
+use crate::averaging::{Cuts, MemberRole};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Line {
@@ -42,6 +44,7 @@ pub(super) struct Dealer<'a> {
     pub members: usize,
     /// How many lines have been handed to groups that had none.
     pub opened: &'a mut usize,
+    pub outcasts: &'a Cuts,
 }
 
 impl Dealer<'_> {
@@ -78,15 +81,51 @@ impl Dealer<'_> {
 
     /// As many full groups as the pool holds, of those that came first, or one that is short.
     /// Groupmates are dealt out like cards, on new lines, which puts a disturbed run back in order.
+    /// Clients, and members that are cut from each other, go into different groups if they can.
     pub fn deal(&mut self) -> Vec<Draw> {
-        let groups = (self.pool.len() / self.size).max(1);
-        let mut order: Vec<_> = (0..self.pool.len().min(groups * self.size)).collect();
-        order.sort_by_key(|&index| &self.pool[index].parent);
-        let draw = |group| Draw {
-            members: order.iter().copied().skip(group).step_by(groups).collect(),
+        let (pool, size) = (self.pool, self.size);
+        let node = |index: usize| &pool[index].ticket.member.node.name;
+        let mut order: Vec<_> = (0..pool.len())
+            .filter(|&index| !self.outcasts.contains_key(node(index)))
+            .collect();
+        if order.len() < size {
+            order = (0..pool.len()).collect();
+        }
+        let mut groups = vec![Vec::new(); (order.len() / size).max(1)];
+        let number = groups.len();
+        order.truncate(number * size);
+        let is_client = |index: usize| pool[index].role == MemberRole::Client;
+        order.sort_by_key(|&index| {
+            (
+                Reverse((pool[index].cuts.len(), is_client(index))),
+                &pool[index].parent,
+            )
+        });
+        for (place, index) in order.into_iter().enumerate() {
+            let is_cut = |&other: &usize| {
+                pool[index].cuts.contains_key(node(other))
+                    || pool[other].cuts.contains_key(node(index))
+            };
+            let open = (place..place + number)
+                .map(|turn| turn % number)
+                .filter(|&group| groups[group].len() < size);
+            let best = open.min_by_key(|&group| {
+                let mates = || groups[group].iter();
+                let clients = mates()
+                    .filter(|&&other| is_client(other) && is_client(index))
+                    .count();
+                let old = mates()
+                    .filter(|&&other| pool[other].parent == pool[index].parent)
+                    .count();
+                (mates().any(is_cut), clients, old)
+            });
+            groups[best.unwrap_or_default()].push(index);
+        }
+        let draw = |members| Draw {
+            members,
             line: self.open_line(),
         };
-        (0..groups).map(draw).collect()
+        groups.into_iter().map(draw).collect()
     }
 
     fn lines(&self) -> Option<u32> {

@@ -18,7 +18,7 @@ use super::member::{MAX_MEMBERS, Member};
 use super::step::Step;
 use super::{
     CancelScope, Config, Fault, FaultKind, MemberCard, MemberSpec, MemberStatus, Message, Outcome,
-    Output, Rejection, Status, StepChange, StepOptions, StepStatus, Timer, Traffic,
+    Output, Rejection, Status, Steering, StepChange, StepOptions, StepStatus, Timer, Traffic,
 };
 use crate::cluster::{AttemptId, MemberId, MemberName, Moment, NodeId, RunName, StepId};
 
@@ -133,7 +133,9 @@ impl Averaging {
     /// Lets the step exchange once it has its tensors; `loaded` says that it has them now.
     pub fn trigger(&mut self, now: Moment, id: &StepId, loaded: bool) -> Result<(), Rejection> {
         self.set_time(now);
-        self.running(id)?.1.trigger(now, loaded);
+        let (member, step) = self.running(id)?;
+        step.trigger(now, loaded);
+        self.steered(member);
         self.settle();
         Ok(())
     }
@@ -145,7 +147,9 @@ impl Averaging {
         change: StepChange,
     ) -> Result<(), Rejection> {
         self.set_time(now);
-        self.running(id)?.1.change(now, change)?;
+        let (member, step) = self.running(id)?;
+        step.change(now, change)?;
+        self.steered(member);
         self.settle();
         Ok(())
     }
@@ -194,6 +198,7 @@ impl Averaging {
             Some(step) => step.trigger(now, false),
             None => attached.member.requested = true,
         }
+        self.steered(id.clone());
         self.settle();
         Ok(())
     }
@@ -353,6 +358,19 @@ impl Averaging {
         self.cx.now = now;
     }
 
+    fn steered(&mut self, member: MemberId) {
+        if let Some(step) = self
+            .members
+            .get(&member)
+            .and_then(|attached| attached.step.as_ref())
+        {
+            let steering = step.steering();
+            self.cx
+                .outputs
+                .push_back(Output::Steered { member, steering });
+        }
+    }
+
     fn find_finished(&self, id: &StepId) -> Option<&StepStatus> {
         let last = self
             .members
@@ -400,6 +418,12 @@ impl Averaging {
             return;
         };
         *step = None;
+        if let Some(Outcome::Cancelled { .. }) = status.outcome {
+            let (member, steering) = (id.clone(), Steering::Cancelled);
+            self.cx
+                .outputs
+                .push_back(Output::Steered { member, steering });
+        }
         let before = member.card();
         if let (Some((_, last)), Some(Outcome::Done(round))) = (member.committed, &status.outcome) {
             self.cx.gauge.compare(self.cx.now, last, round.seconds);
