@@ -33,7 +33,21 @@ class Holdings:
     shared: int
 
 
+def holds_closed_sockets(pid):
+    """An agent keeps a lane of an attempt that it never joined for some seconds."""
+    tables = [Path(f"/proc/{pid}/net/{kind}").read_text() for kind in ("tcp", "unix")]
+    listed = set(" ".join(tables).split())
+    links = (os.path.realpath(fd) for fd in Path(f"/proc/{pid}/fd").iterdir())
+    sockets = (link.split("socket:[")[1][:-1] for link in links if "socket:[" in link)
+    return not listed.issuperset(sockets)
+
+
 def holdings(cluster):
+    until(
+        lambda: not any(holds_closed_sockets(cluster.pid(node)) for node in STEADY),
+        "the agents to let go of closed sockets",
+    )
+
     def of(node):
         folder = Path(f"/proc/{cluster.pid(node)}")
         status = (folder / "status").read_text()

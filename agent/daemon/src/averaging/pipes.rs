@@ -1,6 +1,6 @@
 //! The two-way pipe between a contributor and a reducer, and how it finds its reducer.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -18,7 +18,9 @@ use crate::clock;
 /// The most reducers for which pipes are waiting. A pipe for a further one is closed.
 const MAX_DESKS: usize = 4_096;
 /// A pipe is closed if its reducer has not come for it by then.
-const UNCLAIMED: Span = Span::secs(30);
+const UNCLAIMED: Span = Span::secs(10);
+/// How many aborted attempts are remembered, so that their late pipes are closed at once.
+const MAX_ABORTED: usize = 64;
 
 pub enum Pipe {
     Lane(Box<Channel>),
@@ -62,11 +64,15 @@ impl Default for Desk {
 #[derive(Default)]
 pub struct Switchboard {
     desks: Mutex<HashMap<(AttemptId, usize), Desk>>,
+    aborted: Mutex<VecDeque<AttemptId>>,
 }
 
 impl Switchboard {
     pub fn deliver(&self, from: NodeId, header: PartHeader, pipe: Pipe) {
         let mut desks = self.desks.lock();
+        if self.aborted.lock().contains(&header.attempt) {
+            return;
+        }
         let key = (header.attempt.clone(), header.to);
         if desks.len() < MAX_DESKS || desks.contains_key(&key) {
             desks
@@ -88,9 +94,12 @@ impl Switchboard {
             .take()
     }
 
-    /// Closes the pipes that came for an attempt which has ended here.
+    /// Closes the pipes that have come for an attempt which was aborted, and those still to come.
     pub fn clear(&self, attempt: &AttemptId) {
-        self.desks.lock().retain(|(of, _), _| of != attempt);
+        let (mut desks, mut aborted) = (self.desks.lock(), self.aborted.lock());
+        desks.retain(|(of, _), _| of != attempt);
+        aborted.truncate(MAX_ABORTED - 1);
+        aborted.push_front(attempt.clone());
     }
 
     /// Clears the desks that are done with, or that nobody came for.
