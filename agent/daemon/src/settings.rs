@@ -59,7 +59,7 @@ const KEYS: [(&str, Setter); 18] = [
         threads(v).map(|threads| s.threads = threads)
     }),
     ("net.lanes", |s, v| {
-        lanes(&text(v)?).map(|plain| s.plain_lanes = plain)
+        lanes(&text(v)?.to_lowercase()).map(|plain| s.plain_lanes = plain)
     }),
     ("net.bandwidth", |s, v| {
         parse_bandwidth(&text(v)?).map(|rate| s.bandwidth = Some(rate))

@@ -49,9 +49,13 @@ class Member:
     def has_lost_agent(self) -> bool:
         return self._attachment.has_hung_up()
 
-    def await_end_of_agent(self, until: float) -> None:
+    def is_with_agent_of(self, given_id: str) -> bool:
+        """Whether it last attached to the agent process that gave out that id."""
+        return self.id.rpartition(":")[0] == given_id.rpartition(":")[0]
+
+    def await_end_of_agent(self, given_id: str, until: float) -> None:
         """One that says it is stopping may still be at work on the buffers."""
-        while not self.has_lost_agent():
+        while not self.has_lost_agent() and self.is_with_agent_of(given_id):
             _pause(until, AgentGone(f"lost the agent at {self.agent.path}"))
 
     def reattach(self, until: float, unless: Callable[[], bool] = bool) -> None:
@@ -74,11 +78,11 @@ class Member:
                 self._attaching.release()
             _pause(until, failure)
 
-    def take_mean(self, committed: Message, committed_as: str | None) -> None:
+    def take_mean(self, committed: Message, step: str) -> None:
         self.buffers.copy_out()
         self.round, self._parent = committed["number"], committed["attempt"]
         self.behind = False
-        if committed_as != self.id:
+        if not self.is_with_agent_of(step):
             # The present agent was told of an older round. The next call tells it anew.
             self._attachment.end(_CLOSE_LIMIT)
 
@@ -86,10 +90,11 @@ class Member:
         until = time.monotonic() + RESTART_LIMIT
         while True:
             self.reattach(until)
+            asking_as = self.id
             try:
-                reply = self.agent.ask({"type": "member", "member": self.id})
+                reply = self.agent.ask({"type": "member", "member": asking_as})
             except AgentGone:
-                self.await_end_of_agent(until)
+                self.await_end_of_agent(asking_as, until)
             else:
                 state: Message = reply["member"]
                 return state

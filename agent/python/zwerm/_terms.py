@@ -49,10 +49,11 @@ class Terms:
                 options["timeout"] = self.ends - time.monotonic()
             if scheduled_time is not None:
                 options["scheduled_in"] = scheduled_time - time.time()
+            asking_as = member.id
             try:
                 return member.start(options, self.answer_limit())
             except AgentGone:
-                member.await_end_of_agent(until)
+                member.await_end_of_agent(asking_as, until)
                 member.behind |= member.buffers.slate().mean_is_whole
                 if member.buffers.slate().mean_is_whole or time.monotonic() >= until:
                     raise

@@ -84,7 +84,6 @@ class StepControl:
         self._terms = terms
         self._scheduled_time = scheduled_time
         self._member = member
-        self._member_id = member.id if member else None
         self._given_up: Error | None = None
         self._lock = threading.RLock()
         self._warned: set[str] = set()
@@ -243,8 +242,7 @@ class StepControl:
             if self._has_ended():
                 return
             with self._final_if_unanswered():
-                if member.id == self._member_id:
-                    member.await_end_of_agent(until)
+                member.await_end_of_agent(step, until)
                 if member.buffers.slate().mean_is_whole:
                     member.behind = True
                     raise AgentGone(
@@ -261,7 +259,7 @@ class StepControl:
 
     def _is_orphan(self, member: Member) -> bool:
         lost = member.has_lost_agent() and not member.closed
-        return lost or member.id != self._member_id
+        return lost or not member.is_with_agent_of(self.id)
 
     def _start_again(self, member: Member) -> None:
         before, slate = self._status, member.buffers.slate()
@@ -276,7 +274,7 @@ class StepControl:
             member.abandon()
             return
         status["began_allreduce"] |= before["began_allreduce"]
-        self._status, self._member_id = status, member.id
+        self._status = status
         if (before["triggered"] or slate.triggered) and not before["loaded"]:
             self._ask("trigger", loaded=False)
 
@@ -335,7 +333,7 @@ class StepControl:
         if self._owner():
             with self._lock, interrupts_deferred():
                 if self._member:
-                    self._member.take_mean(outcome, self._member_id)
+                    self._member.take_mean(outcome, self.id)
                 self._member = None
         members = list(outcome["members"])
         gathered = dict(zip(members, map(bytes, outcome["gathered"]), strict=True))
