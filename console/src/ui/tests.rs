@@ -76,6 +76,7 @@ fn picture(third_run: &str) -> Value {
     let mut lost = node("n3", vec![member("n3", "gpt", Value::Null)]);
     (lost["state"], lost["reason"], lost["silent_for"]) =
         (json!("down"), json!("its agent was stopped"), json!(75.0));
+    lost["summary_age"] = json!(76.0);
     let nodes = [
         node("n0", busy("n0", "n1")),
         node("n1", second),

@@ -27,6 +27,7 @@ pub(super) fn witnesses<'a>(picture: &'a Picture, node: &NodePicture) -> Vec<&'a
     };
     let others = picture
         .up()
+        .filter(|other| other.name != picture.via)
         .filter(|other| other.averaging.members.iter().any(reaches));
     others.map(|other| &other.name).collect()
 }
