@@ -57,11 +57,17 @@ impl AveragingService {
                 Condition::Running => ran = clock::now(),
                 Condition::Stopped => {}
             }
-            if frozen == (clock::now() - ran >= self.cluster.down_after()) {
+            let was_frozen = frozen;
+            frozen = clock::now() - ran >= self.cluster.down_after();
+            // It may have taken a step between two looks, which clears the mark.
+            self.drive(|machine, now| {
+                if (machine.member(now, &card.id)).is_ok_and(|member| member.frozen != frozen) {
+                    machine.trainer_frozen(now, &card.id, frozen);
+                }
+            });
+            if frozen == was_frozen {
                 continue;
             }
-            frozen = !frozen;
-            self.drive(|machine, now| machine.trainer_frozen(now, &card.id, frozen));
             let (level, kind, news) = match frozen {
                 true => (
                     Level::Warning,

@@ -114,6 +114,10 @@ impl Averaging {
         options: StepOptions,
     ) -> Result<StepId, Rejection> {
         self.set_time(now);
+        // A trainer that steps runs again, and must be waited for from this round on.
+        if self.members.get(id).is_some_and(|own| own.member.frozen) {
+            self.trainer_frozen(now, id, false);
+        }
         let attached = self
             .members
             .get_mut(id)
