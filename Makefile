@@ -11,6 +11,12 @@ environment = $(CACHE)/python-$(1)-$(shell cksum < tests/requirements/$(1).txt |
 DEV := $(call environment,dev)
 HIVEMIND := $(call environment,hivemind)
 
+# The CUDA build where there is an NVIDIA driver. `make build TORCH=cuda` takes it anywhere.
+TORCH ?= $(if $(wildcard /proc/driver/nvidia/version /usr/lib/wsl/lib/libcuda.so.1),cuda,cpu)
+TORCH_PINS := agent/torch/libtorch-$(TORCH).txt
+TORCH_CACHE := $(CACHE)/libtorch-$(TORCH)-$(shell cksum < $(TORCH_PINS) | cut -d' ' -f1)
+
+export LIBTORCH := $(TORCH_CACHE)/packages/torch
 export PYTHONPATH := $(CURDIR)/agent/python
 export PYTHONPYCACHEPREFIX := $(CACHE)/bytecode
 
@@ -19,20 +25,20 @@ ON_RELEASE := env ZWERM_TEST_PROGRAMS=$(TARGET)/release \
 
 need = command -v $(1) >/dev/null || { echo "error: $(1) is missing: $(2)" >&2; exit 1; }
 
-.PHONY: demo build test test-rust test-python lint format sim bench faults screenshot rust python
+.PHONY: demo build test test-rust test-python lint format sim bench faults screenshot rust python libtorch
 
 demo: build
 	@$(TARGET)/release/zwerm demo
 
-build: rust
+build: rust libtorch
 	cargo build --locked --release --workspace
 
 test: test-rust test-python
 
-test-rust: rust
+test-rust: rust libtorch
 	cargo test --locked --workspace
 
-test-python: rust $(DEV)/ready
+test-python: rust libtorch $(DEV)/ready
 	cargo build --locked --workspace --all-targets
 	ZWERM_TEST_PROGRAMS=$(TARGET)/debug $(DEV)/bin/pytest tests/python
 
@@ -40,7 +46,7 @@ lint: rust $(DEV)/ready
 	@$(call need,cargo-clippy,run 'rustup component add clippy')
 	@$(call need,rustfmt,run 'rustup component add rustfmt')
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	cargo clippy --locked --workspace --all-targets --features zwerm-torch/lint-only -- --deny warnings
 	$(DEV)/bin/ruff check --no-cache
 	$(DEV)/bin/ruff format --no-cache --check
 	$(DEV)/bin/mypy --strict --cache-dir $(CACHE)/mypy agent/python/zwerm
@@ -71,6 +77,15 @@ screenshot: build $(DEV)/ready
 rust:
 	@$(call need,cargo,install Rust 1.95 or later from https://rustup.rs)
 	@$(call need,cc,install a C compiler; on Debian that is the package build-essential)
+
+libtorch: $(TORCH_CACHE)/ready
+	@$(call need,c++,install a C++ compiler; on Debian that is the package build-essential)
+
+$(TORCH_CACHE)/ready: | python
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --target $(@D)/packages \
+	    $(if $(filter cpu,$(TORCH)),--no-deps) --requirement $(TORCH_PINS)
+	touch $@
 
 python:
 	@$(call need,$(PYTHON),install Python 3.11 or later)

@@ -16,7 +16,7 @@ import time
 import pyte
 from PIL import Image, ImageDraw, ImageFont
 
-COLUMNS, ROWS = 96, 21
+COLUMNS, ROWS = 96, 26
 CELL, MARGIN = (12, 24), 14
 PAPER, INK, FAINT = "#14171c", "#d8dee9", "#7b8494"
 COLOURS = {
@@ -82,9 +82,9 @@ def main() -> None:
         start_new_session=True,
     )
     try:
-        watch(terminal, screen, stream, "Press t", "auto 4 looking for group 3/4")
-        os.write(terminal, b"2")
-        watch(terminal, screen, stream, "n2 looking for group", "for n3 to step")
+        watch(terminal, screen, stream, "Press t", "sums")
+        os.write(terminal, b"5")
+        watch(terminal, screen, stream, "4 members at round 30", "n3 30")
         draw(screen).quantize(64).save(sys.argv[2], optimize=True)
     finally:
         demo.terminate()

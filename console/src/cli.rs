@@ -41,7 +41,7 @@ pub struct Global {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run a local cluster that averages checked data, with the console on top
+    /// Run a local cluster that trains a small model, with the console on top
     Demo {
         #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u16).range(2..=32))]
         nodes: u16,
@@ -72,6 +72,9 @@ pub enum Command {
     Step(StepCommand),
     /// Start an all-reduce: of a run, of files, or as a network test
     Allreduce(Allreduce),
+    /// List training runs, or start and stop the built-in trainer
+    #[command(subcommand)]
+    Train(TrainCommand),
     /// Wait for a condition
     #[command(after_help = "Example:\n  zwerm wait --for nodes=4 --timeout 30s")]
     Wait {
@@ -143,7 +146,7 @@ Examples:
   zwerm allreduce --probe 100MB
   zwerm allreduce --file '{node}/model.safetensors' --out '{node}/mean.safetensors'")]
 pub struct Allreduce {
-    /// Ask this run's trainers to average at their next safe point
+    /// Ask this run's trainers to average at their next safe point; it returns at once
     #[arg(long, value_name = "R", group = "what", conflicts_with_all = ["nodes", "timeout", "detach"])]
     pub run: Option<RunName>,
     /// Average each node's safetensors file; {node} stands for its name
@@ -164,6 +167,45 @@ pub struct Allreduce {
     /// Print the job's id and return; `zwerm wait --for job=ID` follows it
     #[arg(long)]
     pub detach: bool,
+    /// Only say what would be done
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Subcommand)]
+pub enum TrainCommand {
+    /// List the runs that train, with their loss, pace and joiners, and the built-in trainers
+    List {
+        /// Only this run
+        #[arg(long, value_name = "R")]
+        run: Option<RunName>,
+    },
+    /// Train a small language model on sums; returns when every node does
+    #[command(after_help = "Example:\n  zwerm train start --run sums --rounds 120")]
+    Start {
+        #[command(flatten)]
+        trainers: Trainers,
+        /// Each node's checkpoint, under its data.roots; {node} stands for its name [default: {node}/R]
+        #[arg(long, value_name = "DIR")]
+        out: Option<String>,
+        /// End after this round [default: never]
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+        rounds: Option<u64>,
+        /// The time from one round to the next
+        #[arg(long, value_name = "T", default_value = "1s", value_parser = parse_span)]
+        sync_every: Span,
+    },
+    /// Have the built-in trainers save their checkpoints and end
+    Stop(Trainers),
+}
+
+#[derive(Args)]
+pub struct Trainers {
+    #[arg(long, value_name = "R")]
+    pub run: RunName,
+    /// [default: all that are up]
+    #[arg(long, value_name = "NODE", value_delimiter = ',', num_args = 1..)]
+    pub nodes: Vec<NodeName>,
     /// Only say what would be done
     #[arg(long)]
     pub dry_run: bool,

@@ -7,7 +7,7 @@ use zwerm_core::cluster::{
     JobId, NodeId, NodeName, NodeState, Role, RunName, Span, StepId, list, shell_word,
 };
 use zwerm_core::diagnosis::Picture;
-use zwerm_proto::command::{Action, AllreduceJob, Source};
+use zwerm_proto::command::{Action, AllreduceJob, Source, TrainingJob};
 use zwerm_proto::{Failure, FailureKind};
 
 use crate::show;
@@ -48,6 +48,8 @@ pub enum Operation {
         nodes: Vec<NodeName>,
         timeout: Option<Span>,
     },
+    StartTraining(TrainingJob, Vec<NodeName>),
+    StopTraining(RunName, Vec<NodeName>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -151,6 +153,36 @@ impl Operation {
                 };
                 targets.into_iter().map(order).collect()
             }
+            Self::StartTraining(job, nodes) => {
+                let order = |target| Order {
+                    target,
+                    action: Action::StartTraining(job.clone()),
+                };
+                participants(picture, nodes, within)?
+                    .into_iter()
+                    .map(order)
+                    .collect()
+            }
+            Self::StopTraining(run, nodes) => {
+                let trains = |target: &NodeId| {
+                    let node = picture.node(&target.name);
+                    let mut trainers = node.iter().flat_map(|node| &node.training.builtin);
+                    trainers.any(|trainer| trainer.run == *run && !trainer.state.has_ended())
+                };
+                let order = |target| Order {
+                    target,
+                    action: Action::StopTraining { run: run.clone() },
+                };
+                let targets = participants(picture, nodes, within)?.into_iter();
+                let orders: Vec<_> = targets.filter(trains).map(order).collect();
+                if orders.is_empty() {
+                    let text = format!("no built-in trainer is at work in run \"{run}\"");
+                    return Err(FailureKind::Failed
+                        .because(text)
+                        .hint("`zwerm train list` shows them"));
+                }
+                orders
+            }
         })
     }
 }
@@ -174,6 +206,14 @@ impl fmt::Display for Operation {
                 )
             }
             Self::Allreduce { .. } => f.write_str("zwerm allreduce --file"),
+            Self::StartTraining(job, _) => write!(
+                f,
+                "zwerm train start --run {}",
+                shell_word(job.run.as_str())
+            ),
+            Self::StopTraining(run, _) => {
+                write!(f, "zwerm train stop --run {}", shell_word(run.as_str()))
+            }
         }
     }
 }

@@ -37,6 +37,18 @@ pub fn weight(weight: f64) -> String {
     }
 }
 
+/// Three digits that matter: `0.0412`, `2.41`, `318`, `12.7k`.
+pub fn figure(value: f64) -> String {
+    match value.abs() {
+        0.0 => "0".to_owned(),
+        ..0.001 | 1e9.. => format!("{value:.1e}"),
+        size @ ..1e3 => format!("{value:.0$}", (2.0 - size.log10().floor()) as usize),
+        ..1e6 => figure(value / 1e3) + "k",
+        1e6.. => figure(value / 1e6) + "M",
+        _ => value.to_string(),
+    }
+}
+
 pub fn moved(step: &StepStatus) -> String {
     or_dash((step.bytes_moved > 0).then(|| short_size(step.bytes_moved)))
 }

@@ -1,6 +1,6 @@
 """Times zwerm, Gloo and hivemind in one run, and holds the ratios to their targets.
 
-    run.py HIVEMIND_PYTHON [loopback] [local] [links] [churn]
+    run.py HIVEMIND_PYTHON [loopback] [local] [links] [churn] [training]
 
 With no part named, all are run. The exit status is 1 if a target is missed.
 """
@@ -18,6 +18,7 @@ from typing import Any
 
 import churn
 import hosts
+import training
 from harness import Cluster
 from teams import GB, KB, MB, MEMBERS, MIB, Entrant, Target, race, show
 
@@ -165,8 +166,35 @@ def wear() -> list[Target]:
     ]
 
 
+def train() -> list[Target]:
+    if reason := hosts.why_not():
+        sys.exit(f"error: links cannot be shaped here: {reason}")
+    with running(Cluster) as cluster:
+        shares = {
+            m: training.compute_share(cluster, m) for m in ("gradients", "diloco")
+        }
+    with running(hosts.Hosts, nodes=2) as cluster:
+        unshaped = training.joiner_share(cluster, "unshaped")
+        print(
+            f"With no limit on the link, a joiner has {unshaped:.0%} of a lane's rate."
+        )
+        for node in range(2):
+            cluster.shape(node, "1gbit")
+        joiner = training.joiner_share(cluster, "1 Gbit/s")
+    return [
+        *((f"{m}: % of time in compute", 100 * s, ">=", 95) for m, s in shares.items()),
+        ("1 Gbit/s: joiner's rate / a bare lane's", joiner, ">=", 0.8),
+    ]
+
+
 def main() -> int:
-    parts = {"loopback": loopback, "local": local, "links": links, "churn": wear}
+    parts = {
+        "loopback": loopback,
+        "local": local,
+        "links": links,
+        "churn": wear,
+        "training": train,
+    }
     if unknown := set(sys.argv[2:]) - set(parts):
         sys.exit(f"error: there is no part {min(unknown)}: choose from {list(parts)}")
     print(f"{MEMBERS} members, f32, {os.cpu_count()} cores")

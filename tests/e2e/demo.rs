@@ -3,8 +3,9 @@
 use std::fs;
 
 use rustix::process::Signal;
+use serde_json::Value;
 
-use crate::harness::{Sandbox, signal, until};
+use crate::harness::{Ran, Sandbox, signal, until};
 use crate::pty::Terminal;
 
 /// The processes whose command line names the sandbox, which is their temporary folder.
@@ -31,10 +32,26 @@ fn the_headless_demo_checks_its_results() {
         "run auto, round 3: 3 members",
         "run manual, round 1: 3 members",
         "the same mean on 3 nodes",
+        "3 members train a language model, whose loss fell",
     ] {
         assert!(printed.contains(words), "{printed}");
     }
     assert!(is_clean(&sandbox));
+}
+
+#[test]
+fn without_a_worker_the_demo_probes_and_says_what_is_missing() {
+    let sandbox = Sandbox::new();
+    let mut demo = sandbox.command("zwerm", "--json demo --headless --nodes 2");
+    let printed = Ran::of(demo.env("ZWERM_WORKER_PROGRAM", sandbox.path("zwerm-torch"))).ok();
+    let printed: Value = serde_json::from_str(&printed).unwrap();
+    assert_eq!(printed["probe"].as_array().unwrap().len(), 2);
+    assert!(printed["training"].is_null());
+    let missing = printed["missing"].as_str().unwrap();
+    assert!(
+        missing.contains("zwerm-torch") && missing.contains("make build"),
+        "{missing}"
+    );
 }
 
 #[test]
@@ -52,6 +69,8 @@ fn the_demo_says_which_key_to_press_and_cleans_up_however_it_ends() {
             terminal.shows("awaiting trigger 4/4");
             terminal.press("t");
             terminal.shows("manual 1 ");
+            terminal.press("5");
+            terminal.shows("Run sums: loss");
             terminal.press("q");
             assert_eq!(terminal.exit_code(), 0);
             assert!(is_clean(&sandbox));

@@ -10,6 +10,7 @@ use serde_json::Value;
 use zwerm_core::averaging::{MemberCard, Schema};
 use zwerm_core::cluster::NodeSummary;
 use zwerm_core::tensor::{Codec, Dtype, Layout};
+use zwerm_core::training;
 use zwerm_proto::frame::Encoding::{Cbor, Json};
 use zwerm_proto::{command, console, handshake, local, peer};
 
@@ -84,6 +85,9 @@ fn messages_are_read_and_written_as_they_were() {
             "roster" => check::<peer::RosterEntry>(sample),
             "summary" => check::<NodeSummary>(sample),
             "members" => check::<Vec<MemberCard>>(sample),
+            "offer" => check::<peer::Offer>(sample),
+            "training" => check::<training::Status>(sample),
+            "curves" => check::<Vec<training::Curve>>(sample),
             "command" => check::<command::Command>(sample),
             "console request" => check::<console::Request>(sample),
             "console update" => check::<console::Update>(sample),

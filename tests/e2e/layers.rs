@@ -16,7 +16,7 @@ fn layer(package: &str) -> u8 {
         "zwerm-core" => 0,
         "zwerm-proto" => 1,
         "zwerm-net" | "zwerm-local" => 2,
-        "zwerm" | "zwermd" | "zwerm-tests" => 3,
+        "zwerm" | "zwermd" | "zwerm-torch" | "zwerm-tests" => 3,
         other => panic!("{other} has no layer yet: give it one here, and in docs/architecture.md"),
     }
 }
@@ -56,6 +56,7 @@ fn crates_depend_only_on_lower_layers() {
                 ]
                 .contains(&used),
                 "libp2p" | "rustls" | "tokio-rustls" => name == "zwerm-net",
+                "tch" | "torch-sys" => name == "zwerm-torch",
                 "ratatui" | "crossterm" => name == "zwerm",
                 _ => true,
             };

@@ -163,6 +163,16 @@ class Cluster:
         self._averagers += made
         return made
 
+    def optimizer(self, node, inner, **options):
+        options.setdefault("timeout", LIMIT)
+        made = zwerm.Optimizer(inner, self.run, agent=self.socket(node), **options)
+        self._averagers.append(made)
+        return made
+
+    def training(self, via=0):
+        """What the console knows of the run's training."""
+        return self.zwerm("train", "list", "--run", self.run, via=via)
+
     def spawn(self, node, *arguments, enter=()):
         environment = {
             **os.environ,

@@ -1,4 +1,4 @@
-"""A published model's weights, and the example that ships with the package."""
+"""A published model's weights, and the examples that ship with the package."""
 
 import hashlib
 import shutil
@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors.torch import load_file, save_file
 
 from harness import LIMIT
 from test_mean import within_one_ulp
 
 EXAMPLE = Path(__file__).parents[2] / "agent/python/examples/digits.py"
+FINETUNE = EXAMPLE.with_name("finetune.py")
 
 
 def test_four_perturbed_copies_of_smollm2_become_one_file(own_cluster):
@@ -62,3 +63,35 @@ def test_the_example_learns_all_digits_from_shards_that_each_lack_most(cluster):
     }
     assert len(accuracies) == 1
     assert float(accuracies.pop()) > 0.94
+
+
+def test_fine_tuning_loses_little_to_a_kill_and_a_joiner(cluster, monkeypatch):
+    try:
+        wanted = ["*.json", "merges.txt", "model.safetensors"]
+        model = snapshot_download(
+            "distilbert/distilgpt2", allow_patterns=wanted, ignore_patterns="*/*"
+        )
+    except OSError as error:
+        pytest.skip(f"distilgpt2 cannot be downloaded, so it was not tuned: {error}")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+    def start(node, run):
+        options = ["--model", model, "--run", run, "--seed", str(node)]
+        return cluster.spawn(node, FINETUNE, *options)
+
+    def ending(scripts):
+        outputs = [s.communicate(timeout=10 * LIMIT)[0].splitlines() for s in scripts]
+        (lines,) = {tuple(output[-2:]) for output in outputs}
+        return lines[0], float(lines[1].removeprefix("loss "))
+
+    last_round, calm = ending([start(node, "calm") for node in range(2)])
+    assert last_round == "round 12 n0 n1"
+
+    survivor, victim = (start(node, "rough") for node in range(2))
+    assert [victim.stdout.readline().split()[1] for _ in range(4)][-1] == "4"
+    victim.kill()
+    last_round, rough = ending([survivor, start(2, "rough")])
+    assert last_round == "round 12 n0 n2"
+    print(f"undisturbed {calm}, disturbed {rough}")
+    assert calm < 1.5, "it began above 5"
+    assert abs(rough / calm - 1) < 0.03

@@ -1,3 +1,4 @@
 //! The deterministic simulator. The end-to-end tests and their harness are in `e2e`.
 
+pub mod bare;
 pub mod sim;

@@ -27,12 +27,14 @@ use crate::jobs::Jobs;
 use crate::settings::Settings;
 use crate::socket;
 use crate::state::StateDir;
+use crate::training::{Builtins, Training};
 
 /// Every service of one agent.
 pub struct Agent {
     pub cluster: Arc<Cluster>,
     pub averaging: Arc<AveragingService>,
     pub jobs: Arc<Jobs>,
+    pub training: Arc<Training>,
     pub commands: Commands,
 }
 
@@ -80,13 +82,21 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
     let roots = crate::jobs::Roots::new(&settings.data_roots, state.path())?;
 
     let (cluster, inbox) = Cluster::start(&settings, state.clone(), port, bulk.clone())?;
-    let averaging = AveragingService::start(cluster.clone(), &settings, bulk);
+    let averaging = AveragingService::start(cluster.clone(), &settings, bulk.clone());
+    let builtins = Builtins::new(
+        cluster.clone(),
+        roots.clone(),
+        path.clone(),
+        settings.worker.clone(),
+    );
+    let training = Training::new(cluster.clone(), averaging.clone(), bulk, builtins);
     let jobs = Jobs::new(cluster.clone(), averaging.clone(), roots);
-    cluster.serve(vec![averaging.clone(), jobs.clone()]);
+    cluster.serve(vec![averaging.clone(), jobs.clone(), training.clone()]);
     let agent = Arc::new(Agent {
         cluster: cluster.clone(),
         averaging,
         jobs,
+        training,
         commands: Commands::default(),
     });
     let local = Listener::bind(&path, settings.socket_group)
@@ -189,6 +199,7 @@ fn accept(
         (Purpose::Messages, Some(from)) => {
             drop(tokio::spawn(read_messages(agent.clone(), from, channel)))
         }
+        (Purpose::State(wish), Some(from)) => agent.training.accept(&from, wish, channel),
         (purpose, Some(from)) => agent.averaging.accept(from, purpose, channel),
         (_, None) => {}
     }

@@ -7,9 +7,11 @@ mod cluster;
 mod console;
 mod events;
 mod jobs;
+mod memory;
 mod settings;
 mod socket;
 mod state;
+mod training;
 
 use std::io::IsTerminal;
 use std::path::PathBuf;

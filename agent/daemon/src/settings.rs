@@ -29,12 +29,14 @@ pub struct Settings {
     /// The runs for which the agent is an auxiliary member.
     pub assist: Vec<RunName>,
     pub averaging: averaging::Config,
+    /// Where `zwerm-torch` is, if not in a usual place.
+    pub worker: Option<PathBuf>,
 }
 
 type Setter = fn(&mut Settings, &Value) -> Result<(), String>;
 
 /// Every key. `docs/agent.md` describes each.
-const KEYS: [(&str, Setter); 18] = [
+const KEYS: [(&str, Setter); 19] = [
     ("name", |s, v| parsed(v).map(|name| s.name = Some(name))),
     ("state_dir", |s, v| {
         path(&text(v)?).map(|path| s.state_dir = Some(path))
@@ -86,6 +88,9 @@ const KEYS: [(&str, Setter); 18] = [
     ("averaging.stall", |s, v| {
         span(v).map(|span| s.averaging.stall = span)
     }),
+    ("worker.program", |s, v| {
+        path(&text(v)?).map(|path| s.worker = Some(path))
+    }),
 ];
 
 impl Default for Settings {
@@ -107,6 +112,7 @@ impl Default for Settings {
             detector: DetectorConfig::default(),
             assist: Vec::new(),
             averaging: averaging::Config::default(),
+            worker: None,
         }
     }
 }

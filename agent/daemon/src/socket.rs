@@ -1,6 +1,7 @@
 //! The local socket: it greets each program, and hands it to the service that it asks for.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use tokio::io::BufReader;
@@ -48,6 +49,7 @@ async fn converse(agent: Arc<Agent>, connection: Connection) -> io::Result<()> {
     loop {
         let request = Json.decode(&read_bytes(&mut stream, MAX_FRAME).await?);
         let descriptors = stream.get_mut().take_descriptors();
+        let mut loaded = None;
         let reply = match request {
             Ok(Request::Hello { protocol: PROTOCOL }) => Reply::Welcome {
                 protocol: PROTOCOL,
@@ -59,12 +61,24 @@ async fn converse(agent: Arc<Agent>, connection: Connection) -> io::Result<()> {
             Ok(Request::Console) => {
                 return console::serve(agent, stream, Seat::Local { user }).await;
             }
+            Ok(Request::Train { member, deed }) => {
+                match agent.training.answer(&member, deed, descriptors).await {
+                    Ok((news, snapshot)) => {
+                        loaded = snapshot;
+                        Reply::News(Box::new(news))
+                    }
+                    Err(failure) => {
+                        Reply::Error(agent.averaging.check_staying().err().unwrap_or(failure))
+                    }
+                }
+            }
             Ok(request) => trainer
                 .answer(request, descriptors)
                 .await
                 .unwrap_or_else(Reply::Error),
             Err(error) => wrong(format!("the agent cannot read that request: {error}")),
         };
-        Json.write(&mut stream, &reply).await?;
+        let passed = loaded.as_ref().map(|snapshot| snapshot.as_fd());
+        stream.get_mut().send(&reply, passed.as_slice()).await?;
     }
 }

@@ -2,7 +2,11 @@
 
 averager = zwerm.Averager(model, run="gpt")
 averager.step()
+
+optimizer = zwerm.Optimizer(torch.optim.AdamW(model.parameters()), run="gpt")
 """
+
+from typing import TYPE_CHECKING, Any
 
 from zwerm._memory import empty
 from zwerm.averager import Averager
@@ -17,6 +21,9 @@ from zwerm.errors import (
     StepFailed,
     Timeout,
 )
+
+if TYPE_CHECKING:
+    from zwerm.optimizer import Optimizer as Optimizer
 
 __all__ = [
     "AgentUnavailable",
@@ -33,3 +40,12 @@ __all__ = [
     "Timeout",
     "empty",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """``Optimizer`` needs torch, which is imported only for those who ask for it."""
+    if name != "Optimizer":
+        raise AttributeError(f"module 'zwerm' has no attribute {name!r}")
+    from zwerm.optimizer import Optimizer
+
+    return Optimizer

@@ -2,9 +2,37 @@
 
 import math
 import operator
+import re
+from datetime import timedelta
 from typing import Any
 
 from zwerm.errors import InvalidArgument
+
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_TIME = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(ms|s|min|m|h|d)\s*")
+
+
+def check_names(run: Any, codec: Any, bandwidth: Any) -> None:
+    """The agent checks what they say."""
+    if not isinstance(run, str) or not isinstance(codec, str):
+        raise InvalidArgument(f"run ({run!r}) and codec ({codec!r}) must be strings")
+    if not isinstance(bandwidth, str | None):
+        raise InvalidArgument(
+            f'bandwidth is {bandwidth!r}, and must have a unit, as "200Mbit" has'
+        )
+
+
+def seconds(name: str, value: Any) -> float:
+    """From a number, a ``timedelta``, or a time such as ``"1h30m"``."""
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if not isinstance(value, str):
+        return not_negative(name, value)
+    if not value or _TIME.sub("", value):
+        raise InvalidArgument(
+            f'{name} is {value!r}, and a time is written like "500ms", "30s" or "5m"'
+        )
+    return sum(float(number) * _UNITS[unit] for number, unit in _TIME.findall(value))
 
 
 def finite(name: str, value: Any) -> float:

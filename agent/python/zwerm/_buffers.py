@@ -54,8 +54,12 @@ class Buffers:
         ]
         self.placements = [self._place(tensor) for tensor in tensors]
         if self._devices:
-            self._pin(self.arenas[0], len(self.arenas[0]))
-            self._pin(self.arenas[1], self.arenas[1].used)
+            self.pin()
+
+    def pin(self) -> None:
+        """Lets the GPU copy straight to and from shared memory."""
+        self._pin(self.arenas[0], len(self.arenas[0]))
+        self._pin(self.arenas[1], self.arenas[1].used)
 
     def find_means(self, offsets: Sequence[int]) -> None:
         self._means = [
@@ -134,7 +138,6 @@ class Buffers:
             torch.cuda.current_stream(device).synchronize()
 
     def _pin(self, arena: Arena, size: int) -> None:
-        """Lets the GPU copy straight to and from shared memory."""
         runtime = sys.modules["torch"].cuda.cudart()
         portable = 1
         if not size:

@@ -88,15 +88,20 @@ class Connection:
         return bool(poll.poll(0))
 
     def ask(
-        self, request: Message, limit: float = ANSWER_LIMIT, fds: Sequence[int] = ()
+        self,
+        request: Message,
+        limit: float = ANSWER_LIMIT,
+        fds: Sequence[int] = (),
+        passed: list[int] | None = None,
     ) -> Message:
+        """A descriptor that comes with the reply is added to ``passed``."""
         frame = _frame(request)
         with self._closed_if_interrupted(limit):
             self._socket.settimeout(limit)
             sent = socket.send_fds(self._socket, [frame], fds) if fds else 0
             if sent < len(frame):
                 self._socket.sendall(frame[sent:])
-            while (reply := self._take(self._socket.recv(65536))) is None:
+            while (reply := self._take(self._receive(passed))) is None:
                 pass
         return _checked(reply)
 
@@ -143,6 +148,15 @@ class Connection:
         finally:
             os.close(fd)
 
+    def _receive(self, passed: list[int] | None) -> bytes:
+        if passed is None:
+            return self._socket.recv(65536)
+        piece, fds, _, _ = socket.recv_fds(self._socket, 65536, 1)
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        passed += fds
+        return piece
+
     def _take(self, piece: bytes) -> Message | None:
         """Adds bytes that were received, and returns the reply once it is whole."""
         if not piece:
@@ -178,9 +192,15 @@ class Agent:
         self.path = path
         self._idle: list[Connection] = []
 
-    def ask(self, request: Message, limit: float = ANSWER_LIMIT) -> Message:
+    def ask(
+        self,
+        request: Message,
+        limit: float = ANSWER_LIMIT,
+        fds: Sequence[int] = (),
+        passed: list[int] | None = None,
+    ) -> Message:
         with self._borrowed(limit) as connection:
-            return connection.ask(request, limit)
+            return connection.ask(request, limit, fds, passed)
 
     async def ask_async(self, request: Message, limit: float) -> Message:
         with self._borrowed(limit) as connection:

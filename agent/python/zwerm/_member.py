@@ -78,6 +78,10 @@ class Member:
                 self._attaching.release()
             _pause(until, failure)
 
+    def amend(self, **fields: object) -> None:
+        """Changes what it tells the next agent that it attaches to."""
+        self._request = {**self._request, **fields}
+
     def take_mean(self, committed: Message, step: str) -> None:
         self.buffers.copy_out()
         self.round, self._parent = committed["number"], committed["attempt"]

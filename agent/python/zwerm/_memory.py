@@ -32,11 +32,18 @@ _F_ADD_SEALS = 1033
 _SEAL_SHRINK_GROW_AND_SEAL = 0x7
 
 
-def _memory_file() -> int:
+def memory_file(size: int) -> int:
+    """The descriptor of a new one, sealed at that size."""
     libc = ctypes.CDLL(None, use_errno=True)
     fd: int = libc.memfd_create(b"zwerm", _MFD_CLOEXEC_AND_SEALING)
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    try:
+        os.ftruncate(fd, size)
+        fcntl(fd, _F_ADD_SEALS, _SEAL_SHRINK_GROW_AND_SEAL)
+    except BaseException:
+        os.close(fd)
+        raise
     return fd
 
 
@@ -49,10 +56,8 @@ class Arena(mmap.mmap):
 
     def __new__(cls, size: int) -> "Self":
         size = max(size, 1)
-        fd = _memory_file()
+        fd = memory_file(size)
         try:
-            os.ftruncate(fd, size)
-            fcntl(fd, _F_ADD_SEALS, _SEAL_SHRINK_GROW_AND_SEAL)
             arena = super().__new__(cls, fd, size)
         except BaseException:
             os.close(fd)

@@ -55,14 +55,7 @@ class Averager:
     ) -> None:
         if target_group_size is not None:
             target_group_size = _arguments.size("target_group_size", target_group_size)
-        if not isinstance(run, str) or not isinstance(codec, str):
-            raise InvalidArgument(
-                f"run ({run!r}) and codec ({codec!r}) must be strings"
-            )
-        if not isinstance(bandwidth, str | None):
-            raise InvalidArgument(
-                f'bandwidth is {bandwidth!r}, and must have a unit, as "200Mbit" has'
-            )
+        _arguments.check_names(run, codec, bandwidth)
         if auxiliary and (client or tensors is not None):
             raise InvalidArgument(
                 "an auxiliary member only reduces: "

@@ -322,7 +322,7 @@ class StepControl:
     def _conclude(self) -> Result:
         outcome = self._status["outcome"]
         if self._given_up or outcome["kind"] != "done":
-            error = self._given_up or _error(outcome)
+            error = self._given_up or error_of(outcome)
             if (
                 self._member
                 and outcome.get("fault", {}).get("kind") == "outcome_unknown"
@@ -393,7 +393,7 @@ def _handed_over(
     return StepControl(Agent(path), status, terms, scheduled_time)
 
 
-def _error(outcome: Message) -> Error:
+def error_of(outcome: Message) -> Error:
     if outcome["kind"] == "cancelled":
         return Cancelled(outcome["text"])
     if outcome["kind"] == "timed_out":

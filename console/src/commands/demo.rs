@@ -12,10 +12,10 @@ use zwerm_core::cluster::{Span, count};
 use zwerm_proto::FailureKind;
 use zwerm_proto::command::Source;
 
-use super::allreduce;
 use super::demo_trainers::{AUTOMATIC, Checked, MANUAL, Trainers};
 use super::local::LocalCluster;
 use super::session::Session;
+use super::{allreduce, demo_training};
 use crate::cli::Global;
 use crate::context::{Access, Context};
 use crate::link::Link;
@@ -29,7 +29,7 @@ const PROBE_BYTES: u64 = 16_000_000;
 /// A folder and agents that go when this is dropped, and also when this process is killed.
 ///
 /// The agents stop when their input, a pipe from this process, ends. A shell removes the folder
-/// when its own input ends, which takes the death of this process and of every agent.
+/// when its own input ends, which takes the death of this process and of every agent and worker.
 struct Scaffold {
     dir: PathBuf,
     sweeper: Child,
@@ -100,16 +100,33 @@ pub async fn run(global: &Global, nodes: u16, headless: bool) -> Result<()> {
     ));
     let mut scaffold = Scaffold::new()?;
     let cluster = scaffold.start(nodes).await?;
-    let access = Access::Context(Context::load(&cluster.context())?.into());
+    let access = || anyhow::Ok(Access::Context(Context::load(&cluster.context())?.into()));
+    let mut session = Session::begin(Link::open(access()?, false)).await?;
+    let missing = demo_training::start(&mut session)
+        .await?
+        .err()
+        .map(|failure| {
+            let hint = failure
+                .hint
+                .map_or(String::new(), |hint| format!(" {hint}."));
+            format!(
+                "No model is trained, and only probes run: {}.{hint}",
+                failure.message
+            )
+        });
+    missing.iter().for_each(output::note);
     let mut trainers =
         Trainers::start((0..nodes.into()).map(|node| cluster.socket(node)).collect());
     if headless {
-        let story =
-            tokio::time::timeout(HEADLESS_LIMIT.into(), play(global, access, &mut trainers));
+        let story = tokio::time::timeout(
+            HEADLESS_LIMIT.into(),
+            play(global, session, &mut trainers, missing),
+        );
         return story.await.map_err(|_| {
             FailureKind::TimedOut.because(format!("the demo took over {HEADLESS_LIMIT}"))
         })?;
     }
+    drop(session);
     let narrate = async {
         loop {
             match trainers.next().await {
@@ -119,19 +136,24 @@ pub async fn run(global: &Global, nodes: u16, headless: bool) -> Result<()> {
         }
     };
     tokio::select! {
-        result = ui::run(access) => result,
+        result = ui::run(access()?, missing) => result,
         never = narrate => never,
     }
 }
 
-/// Does what an operator would: watches a few rounds, triggers the waiting run, tests the network.
-async fn play(global: &Global, access: Access, trainers: &mut Trainers) -> Result<()> {
+/// Does what an operator would: watches a few rounds, triggers the waiting run, tests the network,
+/// and looks at the loss.
+async fn play(
+    global: &Global,
+    mut session: Session,
+    trainers: &mut Trainers,
+    missing: Option<String>,
+) -> Result<()> {
     let say = |text: String| {
         if !global.json {
             output::line(text)
         }
     };
-    let mut session = Session::begin(Link::open(access, false)).await?;
     let nodes = session.picture.nodes.len();
     let mut rounds = Vec::new();
     while rounds.len() < HEADLESS_ROUNDS {
@@ -168,11 +190,30 @@ async fn play(global: &Global, access: Access, trainers: &mut Trainers) -> Resul
     say(format!("a network test: {probe}"));
     allreduce::start(&mut session, id, &orders).await?;
     let shares = allreduce::follow(&mut session, id).await?;
-    match global.json {
-        true => output::document(
-            json!({ "ok": true, "nodes": nodes, "rounds": rounds, "probe": shares }),
-        ),
-        false => allreduce::print(global, id, &shares),
+    if !global.json {
+        allreduce::print(global, id, &shares);
+    }
+    let training = match missing {
+        None => Some(demo_training::watch(&mut session).await?),
+        Some(_) => None,
+    };
+    if let Some(progress) = &training {
+        let (from, to) = (
+            show::figure(progress.first_loss),
+            show::figure(progress.loss),
+        );
+        say(format!(
+            "run {}, round {}: {} train a language model, whose loss fell from {from} to {to}",
+            progress.run,
+            progress.round,
+            count(progress.members, "member")
+        ));
+    }
+    if global.json {
+        output::document(json!({
+            "ok": true, "nodes": nodes, "rounds": rounds, "probe": shares,
+            "training": training, "missing": missing,
+        }));
     }
     Ok(())
 }

@@ -4,9 +4,11 @@ mod allreduce;
 mod cluster;
 mod demo;
 mod demo_trainers;
+mod demo_training;
 mod local;
 mod session;
 mod step;
+mod train;
 mod watch;
 
 use std::process::ExitCode;
@@ -20,7 +22,7 @@ use crate::ui;
 pub async fn run(Cli { global, command }: Cli) -> Result<ExitCode> {
     let global = &global;
     match command {
-        None => ui::run(Access::choose(global)?).await?,
+        None => ui::run(Access::choose(global)?, None).await?,
         Some(Command::Status) => return watch::status(global).await,
         Some(Command::Why) => watch::why(global).await?,
         Some(Command::Nodes) => watch::nodes(global).await?,
@@ -31,6 +33,7 @@ pub async fn run(Cli { global, command }: Cli) -> Result<ExitCode> {
         }
         Some(Command::Step(command)) => step::run(global, command).await?,
         Some(Command::Allreduce(arguments)) => allreduce::run(global, arguments).await?,
+        Some(Command::Train(command)) => train::run(global, command).await?,
         Some(Command::Cluster(command)) => cluster::run(global, command).await?,
         Some(Command::Local(command)) => local::run(global, command).await?,
         Some(Command::Demo { nodes, headless }) => demo::run(global, nodes, headless).await?,

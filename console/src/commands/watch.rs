@@ -119,6 +119,7 @@ pub async fn members(global: &Global, only: Option<RunName>) -> Result<()> {
             "bandwidth_declared": status.bandwidth_declared,
             "share": status.share,
             "behind": status.behind,
+            "catching_up": status.lineage.as_ref().is_some_and(|lineage| lineage.follows),
             "frozen": status.frozen,
             "cuts": status.cuts,
         })

@@ -33,7 +33,8 @@ const TICK: Duration = Duration::from_secs(1);
 /// The lines of this console's own log that are kept.
 const OWN_LOG: usize = 500;
 
-pub async fn run(access: Access) -> Result<()> {
+/// `no_training` says why a demo has no model to show.
+pub async fn run(access: Access, no_training: Option<String>) -> Result<()> {
     let (mut screen, mut input) = Screen::enter()?;
     start_own_log();
     let mut link = Link::open(access, true);
@@ -43,6 +44,7 @@ pub async fn run(access: Access) -> Result<()> {
         TimeZone::system(),
         rand::random(),
     );
+    model.no_training = no_training;
     let (mut terminate, mut hang_up) = (
         signal(SignalKind::terminate())?,
         signal(SignalKind::hangup())?,

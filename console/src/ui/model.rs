@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use jiff::tz::TimeZone;
 use zwerm_core::cluster::{Event, MemberId, NodeName, RunName, Span};
-use zwerm_core::diagnosis::{Finding, Picture, RunMember};
+use zwerm_core::diagnosis::{Finding, Picture, Run, RunMember};
 
 use super::theme::{Theme, Tone};
 use crate::orders::{Operation, Order, Reach};
@@ -15,10 +15,17 @@ pub enum Tab {
     Steps,
     Nodes,
     Log,
+    Training,
 }
 
 impl Tab {
-    pub const ALL: [Self; 4] = [Self::Overview, Self::Steps, Self::Nodes, Self::Log];
+    pub const ALL: [Self; 5] = [
+        Self::Overview,
+        Self::Steps,
+        Self::Nodes,
+        Self::Log,
+        Self::Training,
+    ];
 }
 
 pub enum Overlay {
@@ -54,6 +61,9 @@ pub struct Model {
     pub tab: Tab,
     /// Selections are by id, so they stay put when rows come and go.
     pub run: Option<RunName>,
+    pub training_run: Option<RunName>,
+    /// Why nothing trains, if the console was started in order to show that.
+    pub no_training: Option<String>,
     pub member: Option<MemberId>,
     pub node: Option<NodeName>,
     /// How many events lie below the bottom of the log.
@@ -79,6 +89,8 @@ impl Model {
             events: VecDeque::new(),
             tab: Tab::Overview,
             run: None,
+            training_run: None,
+            no_training: None,
             member: None,
             node: None,
             log_back: 0,
@@ -97,6 +109,11 @@ impl Model {
             .collect()
     }
 
+    pub fn training_runs(&self) -> Vec<Run<'_>> {
+        let runs = self.picture.iter().flat_map(Picture::runs);
+        runs.filter(Run::trains).collect()
+    }
+
     pub fn selected_member(&self) -> Option<RunMember<'_>> {
         self.members()
             .into_iter()
@@ -109,6 +126,7 @@ impl Model {
             Tab::Steps => self
                 .selected_member()
                 .map(|member| member.status.run.clone()),
+            Tab::Training => self.training_run.clone(),
             _ => self.run.clone(),
         }
     }
@@ -117,7 +135,7 @@ impl Model {
     pub fn run_to_trigger(&self) -> Option<RunName> {
         let steps = self.picture.iter().flat_map(Picture::steps);
         let waiting: Vec<_> = steps
-            .filter(|step| !step.triggered)
+            .filter(|step| !step.triggered && !step.is_ahead_of_time())
             .map(|step| &step.run)
             .collect();
         let only = waiting

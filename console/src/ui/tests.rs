@@ -152,6 +152,42 @@ fn actions(effect: Effect) -> Vec<String> {
     }
 }
 
+/// Run gpt trains: n0 and n1 have curves, and n2 is catching up.
+fn training_picture() -> Value {
+    let trainee = |name: &str, since: u32| {
+        let mut status = member(name, "gpt", Value::Null);
+        status["lineage"] = json!({ "round": 212, "follows": since == 100 });
+        let point =
+            |at: u32| json!({ "samples": 4_000.0, "loss": 2.0 + 60.0 / f64::from(at + 10) });
+        let mut node = node(name, vec![status]);
+        node["curves"] = json!([{
+            "run": "gpt", "width": 8.0, "ended_ago": 3.0, "loss": 2.55, "rate": 500.0,
+            "points": (since..100).map(point).collect::<Vec<_>>(),
+        }]);
+        node
+    };
+    let mut joiner = trainee("n2", 100);
+    joiner["curves"] = json!([]);
+    joiner["training"] = json!({ "loading": [{
+        "run": "gpt", "member": "n2", "from": ["n0"], "bytes": 180_000_000,
+        "total": 400_000_000, "rate": 118_000_000,
+    }] });
+    json!({ "cluster": "lab", "via": "n0", "nodes": [trainee("n0", 0), trainee("n1", 40), joiner] })
+}
+
+#[test]
+fn a_run_that_trains_is_plotted_with_its_joiner() {
+    for (name, keys) in [("training_overview", "1"), ("training", "5")] {
+        let mut model = model_of(training_picture(), "n3 is down");
+        press(&mut model, keys);
+        insta::assert_snapshot!(name, screen(&model, 80, 24));
+        model.theme.unicode = false;
+        for (width, height) in (0..40).flat_map(|width| (0..18).map(move |h| (width, h))) {
+            assert!(screen(&model, width, height).is_ascii());
+        }
+    }
+}
+
 const SCREENS: [(&str, &str); 6] = [
     ("overview", "1"),
     ("steps", "2"),

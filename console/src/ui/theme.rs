@@ -1,7 +1,7 @@
 //! Colours and line characters. Colour only ever repeats what a word or a sign already says.
 
 use ratatui::style::{Color, Modifier, Style};
-use ratatui::symbols::border;
+use ratatui::symbols::{bar, border};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Tone {
@@ -28,6 +28,18 @@ const ASCII_BORDER: border::Set = border::Set {
     vertical_right: "|",
     horizontal_top: "-",
     horizontal_bottom: "-",
+};
+
+const ASCII_LEVELS: bar::Set = bar::Set {
+    full: "#",
+    seven_eighths: "#",
+    three_quarters: "=",
+    five_eighths: "=",
+    half: "-",
+    three_eighths: "-",
+    one_quarter: "_",
+    one_eighth: "_",
+    empty: " ",
 };
 
 impl Theme {
@@ -65,6 +77,15 @@ impl Theme {
             border::PLAIN
         } else {
             ASCII_BORDER
+        }
+    }
+
+    /// The cells of a plot's columns.
+    pub fn levels(self) -> bar::Set<'static> {
+        if self.unicode {
+            bar::NINE_LEVELS
+        } else {
+            ASCII_LEVELS
         }
     }
 

@@ -115,7 +115,7 @@ fn press(model: &mut Model, key: KeyEvent) -> Effect {
     match key.code {
         KeyCode::Char('q') => return Effect::Quit,
         KeyCode::Char('?') => model.overlay = Some(Overlay::Help),
-        KeyCode::Char(digit @ '1'..='4') => model.tab = Tab::ALL[digit as usize - '1' as usize],
+        KeyCode::Char(digit @ '1'..='5') => model.tab = Tab::ALL[digit as usize - '1' as usize],
         KeyCode::Tab | KeyCode::Right => model.tab = Tab::ALL[(tab + 1) % Tab::ALL.len()],
         KeyCode::BackTab | KeyCode::Left => {
             model.tab = Tab::ALL[(tab + Tab::ALL.len() - 1) % Tab::ALL.len()]
@@ -151,7 +151,7 @@ fn command(model: &mut Model, key: char) -> Result<Effect, Failure> {
     let picture = picture.ok_or_else(|| cannot("there is no agent to send that to"))?;
     let run = model
         .selected_run()
-        .filter(|_| matches!(model.tab, Tab::Overview | Tab::Steps));
+        .filter(|_| matches!(model.tab, Tab::Overview | Tab::Steps | Tab::Training));
     let operation = match (key, run) {
         ('t', _) => Operation::Trigger(Selection::Run(
             model
@@ -221,6 +221,11 @@ fn select(model: &mut Model, tab: Tab, by: isize) {
                 model.member.as_ref(),
                 by,
             );
+        }
+        Tab::Training => {
+            let runs = model.training_runs();
+            let names = runs.iter().map(|run| run.name).collect();
+            model.training_run = moved(names, model.training_run.as_ref(), by);
         }
         Tab::Nodes => {
             model.node = moved(

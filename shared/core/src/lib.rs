@@ -6,3 +6,4 @@ pub mod cluster;
 pub mod diagnosis;
 pub mod jobs;
 pub mod tensor;
+pub mod training;

@@ -16,6 +16,29 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 /// A memory file, and an offset in it.
 pub type Place<'a> = (BorrowedFd<'a>, u64);
 
+pub(crate) fn memory_file() -> io::Result<OwnedFd> {
+    Ok(fs::memfd_create(
+        "zwerm",
+        MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
+    )?)
+}
+
+/// Fixes a memory file's size for good.
+pub(crate) fn seal(file: impl AsFd) -> io::Result<()> {
+    Ok(fs::fcntl_add_seals(
+        file,
+        SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL,
+    )?)
+}
+
+pub(crate) fn check_sealed(file: impl AsFd) -> io::Result<()> {
+    if fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
+        return Ok(());
+    }
+    let text = "shared memory must be a memory file that is sealed against shrinking";
+    Err(io::Error::new(io::ErrorKind::InvalidInput, text))
+}
+
 pub struct Arena {
     file: OwnedFd,
     map: MmapRaw,
@@ -23,19 +46,16 @@ pub struct Arena {
 
 impl Arena {
     pub fn create(bytes: usize) -> io::Result<Self> {
-        let file = fs::memfd_create("zwerm", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        let file = memory_file()?;
         fs::ftruncate(&file, bytes as u64)?;
-        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        seal(&file)?;
         Self::open(file)
     }
 
     /// Maps an arena that another process made. Without the seal, a truncation there would crash
     /// this process.
     pub fn open(file: OwnedFd) -> io::Result<Self> {
-        if !fs::fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
-            let text = "shared memory must be a memory file that is sealed against shrinking";
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, text));
-        }
+        check_sealed(&file)?;
         let map = MmapOptions::new().map_raw(&file)?;
         Ok(Self { file, map })
     }

@@ -4,10 +4,10 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::Duration;
 
-use zwerm_core::averaging::{MemberRole, Resume, StepOptions, StepStatus};
+use zwerm_core::averaging::{Lineage, MemberRole, Resume, StepOptions, StepStatus};
 use zwerm_core::cluster::{MemberId, RunName};
 use zwerm_core::tensor::{Dtype, TensorSpec};
-use zwerm_proto::local::{Attach, PlacedTensor, Reply, Request};
+use zwerm_proto::local::{Attach, Deed, News, PlacedTensor, Reply, Request};
 use zwerm_proto::{Failure, FailureKind};
 
 use crate::{Arena, Connection};
@@ -26,6 +26,16 @@ pub struct Trainer {
 
 impl Trainer {
     pub async fn attach(socket: &Path, run: RunName, elements: usize) -> Result<Self, Failure> {
+        Self::attach_with(socket, run, elements, None).await
+    }
+
+    /// With a lineage it is a training member, and goes on alone if it has to.
+    pub async fn attach_with(
+        socket: &Path,
+        run: RunName,
+        elements: usize,
+        lineage: Option<Lineage>,
+    ) -> Result<Self, Failure> {
         let mut connection = Connection::open(socket).await?;
         let arena =
             || Arena::create(4 * elements).map_err(|error| FailureKind::Failed.because(error));
@@ -38,7 +48,7 @@ impl Trainer {
         let request = Request::Attach(Box::new(Attach {
             run,
             target_group_size: None,
-            min_group_size: 2,
+            min_group_size: if lineage.is_some() { 1 } else { 2 },
             codec: "none".to_owned(),
             tensors: vec![PlacedTensor {
                 spec,
@@ -49,6 +59,7 @@ impl Trainer {
             bandwidth: None,
             resume: Resume::default(),
             slate: false,
+            lineage,
         }));
         match checked(connection.ask(&request, &[mean.as_fd(), tensor.as_fd()])).await? {
             Reply::Attached { member, .. } => Ok(Self {
@@ -75,11 +86,26 @@ impl Trainer {
             };
             request = match status.id.clone() {
                 _ if status.outcome.is_some() => return Ok(status),
-                step if status.triggered && !status.loaded => {
-                    Request::Trigger { step, loaded: true }
-                }
-                step => Request::Wait { step, owner: true },
+                step if status.triggered && !status.loaded => Request::Trigger {
+                    step,
+                    loaded: true,
+                    gather: None,
+                },
+                step => Request::Wait {
+                    step,
+                    owner: true,
+                    limit: None,
+                },
             };
+        }
+    }
+
+    /// For a training member.
+    pub async fn tell(&mut self, deed: Deed) -> Result<News, Failure> {
+        let member = self.member.clone();
+        match checked(self.connection.ask(&Request::Train { member, deed }, &[])).await? {
+            Reply::News(news) => Ok(*news),
+            other => Err(unexpected(&other)),
         }
     }
 

@@ -13,6 +13,7 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
+use serde::Serialize;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, Interest, ReadBuf};
 use tokio::net::{UnixListener, UnixStream};
 use zwerm_proto::frame::Encoding::Json;
@@ -112,8 +113,18 @@ impl Connection {
     }
 
     pub async fn ask(&mut self, request: &Request, pass: &[BorrowedFd<'_>]) -> io::Result<Reply> {
-        let mut frame = Vec::new();
-        Json.frame(request, &mut frame)?;
+        self.send(request, pass).await?;
+        Json.read(self).await
+    }
+
+    /// Writes one frame, with those descriptors.
+    pub async fn send(
+        &mut self,
+        message: &impl Serialize,
+        pass: &[BorrowedFd<'_>],
+    ) -> io::Result<()> {
+        let mut frame = Vec::with_capacity(512);
+        Json.frame(message, &mut frame)?;
         let send = || {
             let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
             let mut control = SendAncillaryBuffer::new(&mut space);
@@ -126,8 +137,7 @@ impl Connection {
             )?)
         };
         let sent = self.stream.async_io(Interest::WRITABLE, send).await?;
-        self.stream.write_all(&frame[sent..]).await?;
-        Json.read(self).await
+        self.stream.write_all(&frame[sent..]).await
     }
 
     /// Those that have come with the bytes read so far. Any beyond `MAX_ARENAS` were closed.

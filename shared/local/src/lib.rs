@@ -8,6 +8,7 @@ pub mod files;
 pub mod paths;
 mod process;
 mod slate;
+mod snapshot;
 
 pub use arena::{Arena, Place};
 pub use buffers::{Buffers, Input, Window};
@@ -15,3 +16,4 @@ pub use client::Trainer;
 pub use connection::{Connection, Listener};
 pub use process::{Condition, Process};
 pub use slate::Slate;
+pub use snapshot::Snapshot;

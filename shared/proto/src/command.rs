@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use zwerm_core::averaging::{CancelScope, StepChange};
-use zwerm_core::cluster::{JobId, MemberId, NodeId, NodeName, Span, StepId};
+use zwerm_core::cluster::{JobId, MemberId, NodeId, NodeName, RunName, Span, StepId};
 
 use crate::Failure;
 
@@ -44,6 +44,10 @@ pub enum Action {
     CancelJob {
         job: JobId,
     },
+    StartTraining(TrainingJob),
+    StopTraining {
+        run: RunName,
+    },
     #[serde(other)]
     Unknown,
 }
@@ -57,6 +61,8 @@ impl fmt::Display for Action {
             Self::RequestAverage { member } => write!(f, "ask member {member} to average"),
             Self::Allreduce(job) => write!(f, "start job {}", job.id),
             Self::CancelJob { job } => write!(f, "cancel job {job}"),
+            Self::StartTraining(job) => write!(f, "start the built-in trainer in run {}", job.run),
+            Self::StopTraining { run } => write!(f, "stop the built-in trainer in run {run}"),
             Self::Unknown => f.write_str("do something that this version does not know"),
         }
     }
@@ -69,6 +75,17 @@ pub struct AllreduceJob {
     pub nodes: Vec<NodeName>,
     pub source: Source,
     pub timeout: Option<Span>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TrainingJob {
+    pub run: RunName,
+    /// The folder for its checkpoint. `{node}` stands for the node's name.
+    pub out: Option<String>,
+    /// It ends after this round.
+    pub rounds: Option<u64>,
+    /// The time from one round to the next.
+    pub sync_every: Span,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -5,10 +5,12 @@
 
 use serde::{Deserialize, Serialize};
 use zwerm_core::averaging::{
-    MemberRole, MemberStatus, Resume, StepChange, StepOptions, StepStatus,
+    Footing, Gathered, Lineage, MemberRole, MemberStatus, Resume, StepChange, StepOptions,
+    StepStatus,
 };
 use zwerm_core::cluster::{MemberId, MemberName, NodeName, RunName, Span, StepId};
 use zwerm_core::tensor::TensorSpec;
+use zwerm_core::training::Loading;
 
 use crate::Failure;
 
@@ -47,15 +49,20 @@ pub enum Request {
     Status {
         step: StepId,
     },
-    /// Answered when the step has finished or, for its `owner`, needs the tensors.
+    /// Answered when the step has finished or, for its `owner`, needs the tensors, and
+    /// otherwise after `limit` or [`WAIT_LIMIT`].
     Wait {
         step: StepId,
         owner: bool,
+        #[serde(default)]
+        limit: Option<Span>,
     },
-    /// `loaded` says that the tensors are in place.
+    /// `loaded` says that the tensors are in place. With them may come a new `gather`.
     Trigger {
         step: StepId,
         loaded: bool,
+        #[serde(default)]
+        gather: Option<Gathered>,
     },
     Change {
         step: StepId,
@@ -64,8 +71,55 @@ pub enum Request {
     Cancel {
         step: StepId,
     },
+    Train {
+        member: MemberId,
+        #[serde(flatten)]
+        deed: Deed,
+    },
     #[serde(other)]
     Unknown,
+}
+
+/// What a training member tells its agent. Each is answered with [`News`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "deed", rename_all = "snake_case")]
+pub enum Deed {
+    /// Only asks for the news. With `fresh`, the agent first asks the other nodes for theirs.
+    Look {
+        #[serde(default)]
+        fresh: bool,
+    },
+    /// For the console's curves: it computed that many samples in that time.
+    Report {
+        samples: f64,
+        seconds: Span,
+        loss: Option<f64>,
+    },
+    /// Between steps only.
+    Declare { lineage: Lineage },
+    /// Its frame comes with a sealed memory file: a snapshot of the declared state.
+    Offer,
+    /// Starts loading the leading state, unless that is under way.
+    Fetch,
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct News {
+    pub footing: Footing,
+    /// The run's live members, and how many of them are catching up.
+    pub members: usize,
+    pub followers: usize,
+    /// An operator has asked for a round.
+    pub requested: bool,
+    /// A joiner waits for a snapshot of this member's state.
+    pub wanted: bool,
+    /// How far a fetch has come.
+    pub loading: Option<Loading>,
+    /// The fetch has ended, and the snapshot's descriptor comes with this frame.
+    pub loaded: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -86,6 +140,9 @@ pub struct Attach {
     /// The mean is followed by a slate, as `zwerm_local::Slate` describes it.
     #[serde(default)]
     pub slate: bool,
+    /// Makes it a training member.
+    #[serde(default)]
+    pub lineage: Option<Lineage>,
 }
 
 /// A tensor, and where the agent finds its values: contiguous, in row-major order.
@@ -120,6 +177,7 @@ pub enum Reply {
     Cancelled {
         in_time: bool,
     },
+    News(Box<News>),
     Error(Failure),
     #[serde(other)]
     Unknown,

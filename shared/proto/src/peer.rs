@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use zwerm_core::averaging;
-use zwerm_core::cluster::{self, AttemptId, Event, NodeName, RecordKey, RecordVersion, Role};
+use zwerm_core::cluster::{
+    self, AttemptId, Event, MemberId, NodeName, RecordKey, RecordVersion, Role, RunName,
+};
 
 use crate::command::CommandResult;
 use crate::handshake::Signed;
@@ -23,6 +25,10 @@ pub mod topic {
     pub const AVERAGING: &str = "averaging.status";
     /// A list of `JobStatus`.
     pub const JOBS: &str = "jobs";
+    /// Training's `Status`.
+    pub const TRAINING: &str = "training.status";
+    /// A list of training's `Curve`.
+    pub const CURVES: &str = "training.curves";
 }
 
 /// Shared facts, by gossip or in a call.
@@ -134,10 +140,28 @@ pub enum Purpose {
     Reserve,
     /// Noise follows. Every few milliseconds, the bytes read so far come back as a big-endian u64.
     Sink,
+    /// The other side sends frames of [`Offer`] until one has a size. The opener then sends a frame
+    /// that lists the hashes of the first blocks as it holds them. For each block come its hash, as
+    /// a big-endian u64, and its bytes unless the opener holds them.
+    State(Wish),
     /// Frames of `console::Request` follow, answered by `console::Update`.
     Console,
     #[serde(other)]
     Unknown,
+}
+
+/// For the state of a training member.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Wish {
+    pub run: RunName,
+    pub donor: MemberId,
+    pub asker: MemberId,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Offer {
+    /// The size of the snapshot, once there is one.
+    pub bytes: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,20 +1,17 @@
 //! The limit that `make bench` compares a round with: the same bytes over the same lanes, from and
 //! into memory, with no copy in, no arithmetic and no agreement. It prints each round's seconds.
 
-use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpListener;
-use tokio::runtime::Handle;
 use tokio::task::JoinSet;
-use zwerm_core::cluster::{Incarnation, Role};
-use zwerm_net::{Authority, Channel, Endpoint, Gate, Peer};
-use zwerm_proto::handshake::{AgentHello, LaneClass, Refusal};
+use zwerm_core::cluster::Role;
+use zwerm_net::{Authority, Channel};
+use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::Purpose;
+use zwerm_tests::bare;
 
 const CHUNK: usize = 256 << 10;
 
@@ -24,26 +21,6 @@ struct Options {
     /// The size of each member's tensors.
     bytes: usize,
     rounds: usize,
-}
-
-struct OpenGate(u64);
-
-impl Gate for OpenGate {
-    fn hello(&self) -> AgentHello {
-        AgentHello {
-            incarnation: Incarnation(1),
-            instance: self.0,
-            port: 0,
-            admission: None,
-            plain_lanes: false,
-        }
-    }
-
-    fn admit(&self, _: &Peer) -> Result<(), Refusal> {
-        Ok(())
-    }
-
-    fn refused(&self, _: SocketAddr, _: &Refusal) {}
 }
 
 /// One end of a lane, which sends one slice and receives one.
@@ -77,15 +54,7 @@ async fn main() -> Result<()> {
     let invitation = Authority::new("bench").invite(Role::Node, None, &[]);
     let mut nodes = Vec::new();
     for index in 0..members {
-        let listener = TcpListener::bind("127.0.0.1:0").await?;
-        let (name, address) = (
-            format!("n{index}").parse()?,
-            listener.local_addr()?.to_string(),
-        );
-        let gate = Arc::new(OpenGate(index as u64));
-        let (endpoint, inbox) =
-            Endpoint::start(invitation.accept(&name), gate, listener, Handle::current())?;
-        nodes.push((name, address, endpoint, inbox));
+        nodes.push(bare::node(&invitation, index, "127.0.0.1").await?);
     }
     let mut ends = Vec::new();
     for from in 0..members {

@@ -114,7 +114,7 @@ impl AveragingService {
         }
     }
 
-    pub(super) fn check_staying(&self) -> Result<(), Failure> {
+    pub fn check_staying(&self) -> Result<(), Failure> {
         match self.inner.lock().leaving {
             true => Err(FailureKind::Unreachable.because("the agent is stopping")),
             false => Ok(()),

@@ -90,9 +90,9 @@ impl Drop for Membership {
 }
 
 pub fn to_failure(rejection: Rejection) -> Failure {
-    use Rejection::{Gather, MinSize, TargetSize, Weight};
+    use Rejection::{Gather, MinSize, TargetSize, Voters, Weight};
     match rejection {
-        MinSize(_) | TargetSize(..) | Weight(_) | Gather(_) => {
+        MinSize(_) | TargetSize(..) | Weight(_) | Gather(_) | Voters => {
             FailureKind::Usage.because(rejection)
         }
         _ => FailureKind::Failed.because(rejection),
@@ -143,6 +143,10 @@ impl AveragingService {
             self.alarm_moved.notify_one();
         }
         result
+    }
+
+    pub fn look<T>(&self, read: impl FnOnce(&Averaging, Moment) -> T) -> T {
+        read(&self.inner.lock().machine, clock::now())
     }
 
     /// As `drive`, for a command that changes what consoles and waiting trainers should see.

@@ -94,26 +94,35 @@ impl TrainerSession {
             Request::Status { step } => service
                 .drive(|machine, now| machine.step(now, &step))
                 .map_err(to_failure),
-            Request::Wait { step, owner } => {
+            Request::Wait { step, owner, limit } => {
                 let needs_owner = |step: &StepStatus| owner && step.triggered && !step.loaded;
                 service
-                    .wait(&step, WAIT_LIMIT, |step| {
-                        step.outcome.is_some() || needs_owner(step)
-                    })
+                    .wait(
+                        &step,
+                        limit.map_or(WAIT_LIMIT, |limit| limit.min(WAIT_LIMIT)),
+                        |step| step.outcome.is_some() || needs_owner(step),
+                    )
                     .await
             }
-            Request::Trigger { step, loaded } => {
-                service.command(|machine, now| match machine.trigger(now, &step, loaded) {
+            Request::Trigger {
+                step,
+                loaded,
+                gather,
+            } => service.command(|machine, now| {
+                let gathered = gather.map_or(Ok(()), |gather| machine.set_gather(&step, gather));
+                match gathered.and_then(|()| machine.trigger(now, &step, loaded)) {
                     Ok(()) | Err(Rejection::Finished(_)) => machine.step(now, &step),
                     Err(rejection) => Err(rejection),
-                })
-            }
+                }
+            }),
             Request::Change { step, change } => service.command(|machine, now| {
                 machine.change(now, &step, change)?;
                 machine.step(now, &step)
             }),
-            Request::Hello { .. } | Request::Console | Request::Unknown => Err(FailureKind::Usage
-                .because("this agent does not know that request: it may be too old")),
+            Request::Hello { .. } | Request::Console | Request::Train { .. } | Request::Unknown => {
+                Err(FailureKind::Usage
+                    .because("this agent does not know that request: it may be too old"))
+            }
         };
         Ok(Reply::Step {
             step: Box::new(step?),
@@ -146,6 +155,7 @@ impl TrainerSession {
         };
         (spec.schema.codec, spec.role, spec.resume) = (codec, attach.role, attach.resume);
         (spec.target, spec.min) = (attach.target_group_size, attach.min_group_size);
+        spec.lineage = attach.lineage;
         spec.bandwidth = attach
             .bandwidth
             .as_deref()

@@ -87,7 +87,7 @@ impl Cluster {
 
     /// Gossip brings each announcement to each node several times, so in a larger cluster they
     /// come more rarely.
-    pub(super) fn summary_interval(&self) -> Span {
+    pub fn summary_interval(&self) -> Span {
         (Span::millis(150) * self.roster.nodes().len() as f64).max(Span::secs(2))
     }
 

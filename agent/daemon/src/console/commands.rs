@@ -130,6 +130,19 @@ fn carry_out(agent: &Agent, action: Action, by: &str) -> CommandResult {
                 Err(FailureKind::Failed.because(format!("job {job} is not running on {node}")))
             }
         },
+        Action::StartTraining(job) => {
+            let run = job.run.clone();
+            Ok(match agent.training.builtins.start(job)? {
+                true => format!("{node} trains in run {run}"),
+                false => format!("{node} was training in run {run} already"),
+            })
+        }
+        Action::StopTraining { run } => match agent.training.builtins.stop(&run) {
+            true => Ok(format!("{node} stops training in run {run}")),
+            false => {
+                Err(FailureKind::Failed.because(format!("{node} does not train in run {run}")))
+            }
+        },
         Action::Unknown => {
             Err(FailureKind::Failed.because(format!("{node} is too old for that command")))
         }

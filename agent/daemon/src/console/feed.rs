@@ -73,6 +73,8 @@ fn node_picture(cluster: &Cluster, name: NodeName) -> NodePicture {
     let (summary, summary_age) = cluster.read(&name, topic::SUMMARY).unzip();
     let (averaging, averaging_age) = cluster.read(&name, topic::AVERAGING).unwrap_or_default();
     let (jobs, _) = cluster.read(&name, topic::JOBS).unwrap_or_default();
+    let (training, _) = cluster.read(&name, topic::TRAINING).unwrap_or_default();
+    let (curves, curves_age) = cluster.read(&name, topic::CURVES).unwrap_or_default();
     NodePicture {
         name,
         state,
@@ -84,6 +86,9 @@ fn node_picture(cluster: &Cluster, name: NodeName) -> NodePicture {
         averaging,
         averaging_age,
         jobs,
+        training,
+        curves,
+        curves_age,
     }
 }
 

@@ -18,6 +18,7 @@ use zwerm_proto::{Failure, FailureKind};
 use super::Roots;
 use super::checkpoint::Checkpoint;
 use crate::averaging::AveragingService;
+use crate::memory::check_room;
 
 pub enum Allreduce {
     File {
@@ -195,20 +196,5 @@ impl Mean {
 
 /// Refuses tensors whose two copies would bring the out-of-memory killer.
 fn check_memory(bytes: u64) -> Result<()> {
-    let mut system = sysinfo::System::new()?;
-    system.refresh_memory();
-    let limit = system
-        .cgroup_limits()
-        .map_or(u64::MAX, |limits| limits.total_memory);
-    let (needs, free) = (
-        bytes.saturating_mul(2),
-        system.available_memory().min(limit),
-    );
-    ensure!(
-        needs <= free,
-        "it needs {} of memory, and {} is free",
-        show_size(needs),
-        show_size(free)
-    );
-    Ok(())
+    check_room(bytes.saturating_mul(2))
 }

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use zwerm_core::cluster::{NodeName, list};
 use zwerm_proto::{Failure, FailureKind};
 
+#[derive(Clone)]
 pub struct Roots {
     /// With every link resolved. There is at least one.
     roots: Vec<PathBuf>,

@@ -6,6 +6,7 @@ mod nodes;
 mod overlay;
 mod overview;
 mod steps;
+mod training;
 mod widgets;
 
 use ratatui::Frame;
@@ -26,6 +27,7 @@ pub fn draw(frame: &mut Frame, model: &Model) {
         (Some(picture), Tab::Overview) => overview::draw(frame, body, model, picture),
         (Some(_), Tab::Steps) => steps::draw(frame, body, model),
         (Some(picture), Tab::Nodes) => nodes::draw(frame, body, model, picture),
+        (Some(picture), Tab::Training) => training::draw(frame, body, model, picture),
         (None, _) => {
             let inside = widgets::panel(frame, body, model.theme, "Connecting");
             let text = model.lost.as_deref().unwrap_or("Looking for an agent.");

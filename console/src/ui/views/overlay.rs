@@ -10,7 +10,7 @@ use crate::ui::theme::Tone;
 
 const WIDTH: u16 = 72;
 const HELP: [&str; 11] = [
-    "1-4, Tab    change the view",
+    "1-5, Tab    change the view",
     "j k, arrows select a row; PgUp, PgDn, Home and End go further",
     "Enter, Esc  go to the selected run's steps, and back",
     "",

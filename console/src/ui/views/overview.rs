@@ -10,7 +10,7 @@ use zwerm_core::diagnosis::{Finding, FindingKind, Picture, Run, Severity};
 use zwerm_core::jobs::{JobState, JobStatus};
 
 use super::widgets::{Table, Text, lines, panel, prose, wrap};
-use super::{log, steps};
+use super::{log, steps, training};
 use crate::orders::Reach;
 use crate::show;
 use crate::ui::model::Model;
@@ -36,9 +36,14 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
         framed(jobs.len())
     };
     let for_runs = framed(runs.len().clamp(1, (usize::from(area.height) / 3).max(1)) + 1);
-    let [top, middle, job_area, bottom] = Layout::vertical([
+    let for_training = match training::summary_height(model, area.width) {
+        0 => Constraint::Length(0),
+        height => framed(height),
+    };
+    let [top, middle, training_area, job_area, bottom] = Layout::vertical([
         framed(attention.len().max(2)),
         for_runs,
+        for_training,
         for_jobs,
         Constraint::Fill(1),
     ])
@@ -68,6 +73,8 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
         }
         .draw(frame, inside, theme, run_row);
     }
+    let inside = panel(frame, training_area, theme, "Training");
+    training::summary(frame, inside, model, picture);
     let inside = panel(frame, job_area, theme, "Jobs");
     lines(frame, inside, theme, &jobs);
     if bottom.height >= 3 {

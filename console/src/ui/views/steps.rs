@@ -94,6 +94,9 @@ fn row(member: &RunMember) -> [Text; 8] {
             Tone::Plain,
         ),
         None if member.is_lost() => (("node down".to_owned(), Tone::Bad), None, Tone::Faint),
+        None if member.is_catching_up() => {
+            (("catching up".to_owned(), Tone::Warning), None, Tone::Faint)
+        }
         None if status.frozen => (("trainer frozen".to_owned(), Tone::Bad), None, Tone::Faint),
         None => (
             ("idle".to_owned(), Tone::Faint),
@@ -105,7 +108,7 @@ fn row(member: &RunMember) -> [Text; 8] {
         .step()
         .map(|step| match step.wait.as_ref().map(|wait| wait.kind) {
             Some(WaitKind::Trigger) => "its trigger".to_owned(),
-            Some(WaitKind::Trainer) => "its trainer".to_owned(),
+            Some(WaitKind::Trainer | WaitKind::Compute) => "its trainer".to_owned(),
             Some(WaitKind::Members) if step.waiting_for.is_empty() => "more members".to_owned(),
             Some(WaitKind::Links) if status.role == MemberRole::Auxiliary => "a group".to_owned(),
             Some(WaitKind::Links) if step.waiting_for.is_empty() => "links".to_owned(),

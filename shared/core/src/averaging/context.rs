@@ -5,8 +5,10 @@ use std::collections::VecDeque;
 use super::cuts::Bans;
 use super::directory::Directory;
 use super::gauge::Gauge;
-use super::{Config, Cut, Cuts, MAX_GROUP, Message, Output};
+use super::lineage::Claim;
+use super::{Config, Cut, Cuts, MAX_GROUP, MemberCard, Message, Output};
 use crate::cluster::{Moment, NodeId, RunName, Span};
+use crate::tensor::Fingerprint;
 
 pub(super) struct Context {
     pub now: Moment,
@@ -59,6 +61,18 @@ impl Context {
             .take(MAX_GROUP)
             .map(|(node, cut)| (node.clone(), cut))
             .collect()
+    }
+
+    /// The states that a run's members with those tensors hold, and could give to others.
+    pub fn claims<'a>(
+        &'a self,
+        run: &'a RunName,
+        fingerprint: Fingerprint,
+    ) -> impl Iterator<Item = Claim<'a>> {
+        (self.directory.live(run))
+            .filter(move |card| card.fingerprint == fingerprint)
+            .filter(|card| !card.frozen && !self.bans.has(&card.id.node.name))
+            .filter_map(MemberCard::claim)
     }
 
     /// Changes whenever the directory or the bans do.

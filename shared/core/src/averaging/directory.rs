@@ -6,7 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Cut, Cuts, MemberRole};
+use super::lineage::Claim;
+use super::{Cut, Cuts, Lineage, MemberRole};
 use crate::cluster::{MemberId, MemberName, NodeId, NodeName, RunName};
 use crate::tensor::Fingerprint;
 
@@ -34,6 +35,24 @@ pub struct MemberCard {
     pub frozen: bool,
     #[serde(default)]
     pub cuts: Cuts,
+    /// Of a training member.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lineage: Option<Lineage>,
+}
+
+impl MemberCard {
+    pub fn follows(&self) -> bool {
+        self.lineage.as_ref().is_some_and(|lineage| lineage.follows)
+    }
+
+    pub(super) fn claim(&self) -> Option<Claim<'_>> {
+        Some(Claim {
+            id: &self.id,
+            name: &self.name,
+            role: self.role,
+            lineage: self.lineage.as_ref().filter(|lineage| !lineage.follows)?,
+        })
+    }
 }
 
 pub(super) const RESTARTED: &str = "its agent restarted";

@@ -23,6 +23,10 @@ pub enum FaultKind {
     Mismatch,
     /// The others may have committed, and this member cannot find out.
     OutcomeUnknown,
+    /// A training member does not hold the state that its run goes on from.
+    Behind,
+    /// It has had the same rounds as the others, and its parameters differ.
+    Drifted,
     #[serde(other)]
     Other,
 }
@@ -64,7 +68,12 @@ impl Fault {
                 "start it with the same model and dtype, or under another run name"
             }
             FaultKind::OutcomeUnknown => "step with weight 0 to take on the others' tensors",
-            FaultKind::Left | FaultKind::CalledOff | FaultKind::NotJoined | FaultKind::Other => {
+            FaultKind::Left
+            | FaultKind::CalledOff
+            | FaultKind::NotJoined
+            | FaultKind::Behind
+            | FaultKind::Drifted
+            | FaultKind::Other => {
                 return None;
             }
         })

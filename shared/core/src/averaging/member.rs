@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::commit::Verdicts;
 use super::matchmaking::Line;
-use super::{Cuts, MAX_GATHER, MAX_GROUP, MemberCard, Outcome, Schema, StepStatus};
+use super::{Cuts, Lineage, MAX_GATHER, MAX_GROUP, MemberCard, Outcome, Schema, StepStatus};
 use crate::cluster::{AttemptId, MemberId, MemberName, Moment, RunName, Span, StepId};
 use crate::tensor::{Codec, Dtype, Layout};
 
@@ -36,6 +36,12 @@ pub enum Rejection {
     Began(StepId),
     #[error("step {0} has finished")]
     Finished(StepId),
+    #[error("this run already has {MAX_GROUP} members, the most that can train together")]
+    RunIsFull,
+    #[error("only a member that attached with a lineage can train")]
+    NotTraining,
+    #[error("a lineage names {MAX_GROUP} voters at most")]
+    Voters,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,6 +89,8 @@ pub struct MemberSpec {
     /// Bytes a second, in place of a measurement.
     pub bandwidth: Option<u64>,
     pub resume: Resume,
+    /// Makes it a training member.
+    pub lineage: Option<Lineage>,
 }
 
 impl MemberSpec {
@@ -98,6 +106,7 @@ impl MemberSpec {
             min: 2,
             bandwidth: None,
             resume: Resume::default(),
+            lineage: None,
         }
     }
 
@@ -198,12 +207,37 @@ impl Member {
             bytes: self.spec.bytes(),
             frozen: self.frozen,
             cuts: self.cuts.clone(),
+            lineage: self.spec.lineage.clone(),
         }
+    }
+
+    pub fn trains(&self) -> bool {
+        self.spec.lineage.is_some()
+    }
+
+    pub fn follows(&self) -> bool {
+        (self.spec.lineage.as_ref()).is_some_and(|lineage| lineage.follows)
+    }
+
+    pub fn declare(&mut self, lineage: Lineage) -> Result<(), Rejection> {
+        let own = self.spec.lineage.as_mut().ok_or(Rejection::NotTraining)?;
+        if lineage.voters.len() > MAX_GROUP {
+            return Err(Rejection::Voters);
+        }
+        (self.round, self.parent) = (lineage.round, lineage.attempt.clone());
+        self.behind = lineage.unsure;
+        self.passed &= !lineage.follows;
+        *own = Lineage {
+            seniority: own.seniority,
+            ..lineage
+        };
+        Ok(())
     }
 
     pub fn end_step(&mut self, now: Moment, status: StepStatus) {
         self.turn = self.turn.saturating_add(1);
-        self.passed = true;
+        // A round that a follower missed would undo its catching up.
+        self.passed = !self.follows();
         if let Some(Outcome::Done(round)) = &status.outcome {
             (self.passed, self.behind, self.requested) = (false, false, false);
             self.round = round.number;

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::commit::Standing;
+use super::lineage::Claim;
 use super::matchmaking::Line;
 use super::schema::Outline;
-use super::{Cuts, Fault, MemberRole};
+use super::{Cuts, Fault, Lineage, MemberRole};
 use crate::cluster::{AttemptId, MemberId, MemberName, NodeId, RunName, Span};
 use crate::tensor::{Codec, Fingerprint, Layout};
 
@@ -89,6 +90,24 @@ pub struct Seek {
     /// From its last group to the start of this step.
     #[serde(default)]
     pub pace: Span,
+    /// Of a training member.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lineage: Option<Lineage>,
+}
+
+impl Seek {
+    pub(super) fn follows(&self) -> bool {
+        self.lineage.as_ref().is_some_and(|lineage| lineage.follows)
+    }
+
+    pub(super) fn claim(&self) -> Option<Claim<'_>> {
+        Some(Claim {
+            id: &self.ticket.member,
+            name: &self.name,
+            role: self.role,
+            lineage: self.lineage.as_ref().filter(|lineage| !lineage.follows)?,
+        })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -176,6 +195,9 @@ pub struct Report {
     /// The node that passes this on, and the answer back.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub via: Option<NodeId>,
+    /// Comes with [`Standing::Ready`], if it is no longer what the member's seat says.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gather: Option<Gathered>,
 }
 
 impl Report {

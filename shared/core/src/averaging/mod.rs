@@ -13,6 +13,7 @@ mod exchange;
 mod fault;
 mod gauge;
 mod history;
+mod lineage;
 mod matchmaking;
 mod member;
 mod messages;
@@ -30,11 +31,12 @@ pub use directory::MemberCard;
 pub use exchange::{Exchange, Owed, Reducer, Traffic};
 pub use fault::{Fault, FaultKind};
 pub use gauge::SURVEY_LIMIT;
+pub use lineage::{Footing, Lineage};
 pub use member::{MemberRole, MemberSpec, Rejection, Resume};
 pub use messages::{Gathered, Group, Message, Seat};
 pub use output::{Output, Steering, Timer};
 pub use schema::Schema;
-pub use service::Averaging;
+pub use service::{Averaging, Outlook};
 pub use status::{
     LastStep, MemberStatus, Outcome, Round, Stage, Status, StepStatus, Wait, WaitKind,
 };

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cuts, Fault, Gathered, MemberRole};
+use super::{Cuts, Fault, Gathered, Lineage, MemberRole};
 use crate::cluster::{AttemptId, MemberId, MemberName, NodeName, RunName, Span, StepId, list};
 use crate::tensor::Codec;
 
@@ -116,6 +116,8 @@ pub enum WaitKind {
     Trigger,
     /// It is triggered, and its trainer has yet to hand over the tensors.
     Trainer,
+    /// It is a training member's, begun ahead of time while that still computes.
+    Compute,
     /// For groupmates to be triggered and hand over theirs.
     Mates,
     /// For tensor bytes.
@@ -182,6 +184,11 @@ pub struct StepStatus {
 }
 
 impl StepStatus {
+    /// Its trainer is still computing, and waits for nobody.
+    pub fn is_ahead_of_time(&self) -> bool {
+        (self.wait.as_ref()).is_some_and(|wait| wait.kind == WaitKind::Compute)
+    }
+
     /// As it is shown to others than its trainer.
     pub fn without_gathered(&self) -> Self {
         let mut status = self.clone();
@@ -236,6 +243,9 @@ pub struct MemberStatus {
     /// The run's nodes that it does not exchange with.
     #[serde(default)]
     pub cuts: Cuts,
+    /// Of a training member.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lineage: Option<Lineage>,
 }
 
 /// One agent's averaging, as it announces it.

@@ -16,7 +16,7 @@ use super::{
     Fault, FaultKind, Gathered, Group, MAX_GATHER, MemberRole, Outcome, Rejection, Seat, Stage,
     Steering, StepStatus, Timer, Wait, WaitKind,
 };
-use crate::cluster::{AttemptId, Moment, Span, StepId};
+use crate::cluster::{AttemptId, MemberId, Moment, Span, StepId};
 
 /// The most warnings that a step keeps. Later ones are dropped.
 const MAX_WARNINGS: usize = 8;
@@ -80,6 +80,8 @@ pub(super) struct Step {
     phase: Phase,
     triggered: bool,
     loaded: bool,
+    /// It is a training member's, and waits for nobody before it has its tensors.
+    trains: bool,
     began_allreduce: bool,
     retries: u32,
     last_fault: Option<Fault>,
@@ -116,6 +118,7 @@ impl Step {
             phase: Phase::Looking(Search::new(cx, &member.spec.run, &member.id, Span::ZERO)),
             triggered: !options.require_trigger,
             loaded: !options.require_trigger,
+            trains: member.trains(),
             options,
             began_allreduce: false,
             retries: 0,
@@ -161,7 +164,25 @@ impl Step {
         if loaded && !self.loaded {
             self.loaded = true;
             self.wishes_changed(now);
+            if self.trains {
+                (self.stage.1, self.furthest.1) = (now, now);
+            }
         }
+    }
+
+    pub fn set_gather(&mut self, gather: Gathered) -> Result<(), Rejection> {
+        if gather.len() > MAX_GATHER {
+            return Err(Rejection::Gather(gather.len()));
+        }
+        if !self.loaded {
+            self.options.gather = gather;
+        }
+        Ok(())
+    }
+
+    pub fn is_grouped_without(&self, member: &MemberId) -> bool {
+        let is_other = |seat: &Seat| seat.ticket.member != *member;
+        matches!(&self.phase, Phase::Grouped(attempt) if attempt.group.seats.iter().all(is_other))
     }
 
     pub fn steering(&self) -> Steering {
@@ -303,7 +324,7 @@ impl Step {
             bytes: spec.bytes() as usize,
             target: spec.target,
             min: spec.min,
-            round: member.round,
+            round: if member.follows() { 0 } else { member.round },
             turn: member.turn,
             seasoned: member.seasoned,
             ready: self.loaded,
@@ -322,6 +343,7 @@ impl Step {
             parent: member.parent.clone(),
             line: member.line,
             pace: self.pace,
+            lineage: spec.lineage.clone(),
         });
         None
     }
@@ -391,12 +413,12 @@ impl Step {
         let Phase::Grouped(attempt) = &mut self.phase else {
             return None;
         };
-        let weight = self.loaded.then_some(self.options.weight);
+        let offer = self.loaded.then_some(&self.options);
         if member.frozen && !self.loaded {
             let text = format!("{} was lost: its trainer is frozen", member.name);
             attempt.abort(Fault::of(FaultKind::Lost, &member.name, text));
         }
-        let ending = attempt.advance(cx, weight, member);
+        let ending = attempt.advance(cx, offer, member);
         self.began_allreduce |= attempt.is_exchanging();
         let ending = ending?;
         attempt.conclude(cx, member, &ending);
@@ -498,6 +520,11 @@ impl Step {
                 kind: WaitKind::Trainer,
                 who: vec![member.name.clone()],
                 text: "its trainer, which is frozen".to_owned(),
+            },
+            _ if self.trains && !self.loaded => Blocker {
+                kind: WaitKind::Compute,
+                who: vec![member.name.clone()],
+                text: "its trainer, which is computing".to_owned(),
             },
             Phase::Looking(search) => search.blocker(now),
             Phase::Grouped(attempt) => attempt.blocker(self.triggered),

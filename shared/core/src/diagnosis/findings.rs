@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::{NodePicture, Picture, Run, RunMember, links};
-use crate::averaging::{Outcome, StepStatus, Wait, WaitKind};
+use super::{NodePicture, Picture, Run, RunMember, links, training};
+use crate::averaging::{FaultKind, Outcome, StepStatus, Wait, WaitKind};
 use crate::cluster::{MemberName, NodeName, NodeState, RunName, Span, clean, list, shell_word};
 
 /// A wait is a finding from here on. One for a trigger is a note from its start.
@@ -43,6 +43,9 @@ pub enum FindingKind {
     NodeFlapping,
     LinkCut,
     TrainerFrozen,
+    GpuUnusable,
+    WorkerFailed,
+    CatchingUp,
     StepFailed,
     MemberBehind,
     Retrying,
@@ -74,6 +77,7 @@ pub fn diagnose(picture: &Picture) -> Vec<Finding> {
         findings.extend(run.live().filter_map(frozen));
     }
     findings.extend(links::cuts(picture));
+    findings.extend(training::findings(picture));
     findings.extend(failed_steps(picture));
     findings.sort_by_key(|finding| (finding.severity, finding.kind));
     findings
@@ -171,6 +175,7 @@ fn long_wait(picture: &Picture, run: &Run) -> Option<Finding> {
     let waits: Vec<(&StepStatus, &Wait)> = run
         .steps()
         .filter_map(|step| Some((step, step.wait.as_ref()?)))
+        .filter(|(step, _)| !step.is_ahead_of_time())
         .collect();
     let own = |wait: &Wait| matches!(wait.kind, WaitKind::Trigger | WaitKind::Trainer);
     let &(step, wait) = waits
@@ -206,6 +211,7 @@ fn long_wait(picture: &Picture, run: &Run) -> Option<Finding> {
         format!("--run {}", shell_word(name.as_str())),
     );
     let cancel = format!("`zwerm step cancel {flag}` ends the wait");
+    let is_loading = |m: &RunMember| m.is_catching_up() && culprits.contains(&&m.status.name);
     let (what, remedy) = match wait.kind {
         WaitKind::Trigger => (
             format!("a trigger on {who}"),
@@ -223,10 +229,18 @@ fn long_wait(picture: &Picture, run: &Run) -> Option<Finding> {
             clean(&wait.text),
             format!("`zwerm members` shows roles, links and cuts; {cancel}"),
         ),
-        WaitKind::Members if all_up => (
-            format!("{who}: the agent is up, the trainer has not stepped"),
-            format!("see whether that trainer is slow or hung; {cancel}"),
+        WaitKind::Members | WaitKind::Mates if run.live().any(is_loading) => (
+            format!("{who}, of whom some are catching up"),
+            "the run goes on when they have; `zwerm train list` says how far they are".to_owned(),
         ),
+        WaitKind::Members | WaitKind::Mates
+            if all_up && (run.trains() || wait.kind == WaitKind::Members) =>
+        {
+            (
+                format!("{who}: the agent is up, the trainer has not stepped"),
+                format!("see whether that trainer is slow or hung; {cancel}"),
+            )
+        }
         _ => (
             clean(&wait.text),
             format!("look at {} and its links; {cancel}", list(&nodes)),
@@ -287,6 +301,9 @@ fn failed_steps(picture: &Picture) -> Vec<Finding> {
             let Some(Outcome::Failed { fault, hint }) = &last.step.outcome else {
                 continue;
             };
+            if matches!(fault.kind, FaultKind::Behind | FaultKind::Drifted) {
+                continue;
+            }
             let (run, culprit) = (&last.step.run, fault.member.as_ref());
             let id = format!("failed:{run}:{}", culprit.map_or("", MemberName::as_str));
             if last.ended_ago + node.averaging_age < RECENT && findings.iter().all(|f| f.id != id) {

@@ -4,7 +4,9 @@ mod findings;
 mod links;
 mod picture;
 mod runs;
+mod training;
 
 pub use findings::{Finding, FindingKind, Severity, diagnose, is_healthy};
 pub use picture::{NodePicture, Picture};
 pub use runs::{Run, RunMember};
+pub use training::describe_loading;

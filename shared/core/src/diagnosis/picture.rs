@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::averaging::{self, StepStatus};
 use crate::cluster::{Incarnation, JobId, NodeId, NodeName, NodeState, NodeSummary, Span};
 use crate::jobs::JobStatus;
+use crate::training::{self, Curve};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Picture {
@@ -33,6 +34,13 @@ pub struct NodePicture {
     pub averaging_age: Span,
     #[serde(default)]
     pub jobs: Vec<JobStatus>,
+    #[serde(default)]
+    pub training: training::Status,
+    #[serde(default)]
+    pub curves: Vec<Curve>,
+    /// How long ago `curves` were true.
+    #[serde(default)]
+    pub curves_age: Span,
 }
 
 impl NodePicture {

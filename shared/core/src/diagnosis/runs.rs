@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::{NodePicture, Picture};
 use crate::averaging::{MemberRole, MemberStatus, Stage, StepStatus};
 use crate::cluster::{NodeState, RunName, Span};
+use crate::training::{Curve, Loading, Sample, resample};
 
 #[derive(Clone, Copy)]
 pub struct RunMember<'a> {
@@ -19,6 +20,22 @@ impl<'a> RunMember<'a> {
 
     pub fn step(&self) -> Option<&'a StepStatus> {
         self.status.step.as_ref().filter(|_| !self.is_lost())
+    }
+
+    pub fn is_catching_up(&self) -> bool {
+        (self.status.lineage.as_ref()).is_some_and(|lineage| lineage.follows)
+    }
+
+    pub fn loading(&self) -> Option<&'a Loading> {
+        let MemberStatus { run, name, .. } = self.status;
+        let mut loads = self.node.training.loading.iter();
+        loads.find(|load| load.run == *run && load.member == *name)
+    }
+
+    /// Of its node, and so of all the run's members there.
+    pub fn curve(&self) -> Option<&'a Curve> {
+        let mut curves = self.node.curves.iter();
+        curves.find(|curve| curve.run == self.status.run)
     }
 }
 
@@ -42,6 +59,29 @@ impl<'a> Run<'a> {
             };
             member.step().filter(|step| !is_aside(step))
         })
+    }
+
+    pub fn trains(&self) -> bool {
+        self.members
+            .iter()
+            .any(|member| member.status.lineage.is_some())
+    }
+
+    /// The latest loss, by the nodes' samples, and the samples a second of them all.
+    pub fn pace(&self) -> (Option<f64>, Option<f64>) {
+        let by_node: BTreeMap<_, _> = (self.live())
+            .filter_map(|member| Some((&member.node.name, member.curve()?)))
+            .collect();
+        let rates = by_node
+            .values()
+            .filter_map(|curve| curve.rate.map(f64::from));
+        let (sum, weights) = by_node.values().fold((0.0, 0.0), |(sum, weights), curve| {
+            let weight = f64::from(curve.rate.unwrap_or(0.0)).max(1e-9);
+            let add = |loss| (sum + f64::from(loss) * weight, weights + weight);
+            curve.loss.map_or((sum, weights), add)
+        });
+        let loss = Some(sum / weights).filter(|loss| loss.is_finite());
+        (loss, rates.reduce(|sum, rate| sum + rate))
     }
 
     pub fn round(&self) -> u64 {
@@ -76,6 +116,21 @@ impl<'a> Run<'a> {
 }
 
 impl Picture {
+    /// A run's loss and samples a second from its start, those of nodes that have left included.
+    pub fn history(&self, run: &RunName, columns: usize) -> Vec<Sample> {
+        let curves = self.nodes.iter().filter_map(|node| {
+            let curve = node.curves.iter().find(|curve| curve.run == *run)?;
+            let attached = node
+                .averaging
+                .members
+                .iter()
+                .any(|member| member.run == *run);
+            let growing = attached && node.state != NodeState::Down;
+            Some((curve, node.curves_age, growing))
+        });
+        resample(&curves.collect::<Vec<_>>(), columns)
+    }
+
     /// By name.
     pub fn runs(&self) -> Vec<Run<'_>> {
         let mut runs = BTreeMap::<_, Vec<_>>::new();

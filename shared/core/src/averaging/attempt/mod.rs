@@ -13,8 +13,8 @@ use super::context::Context;
 use super::member::Member;
 use super::messages::Ticket;
 use super::{
-    Exchange, Fault, FaultKind, Group, MAX_GROUP, MemberRole, Output, Round, Seat, Timer, Traffic,
-    partition,
+    Exchange, Fault, FaultKind, Gathered, Group, MAX_GROUP, MemberRole, Output, Round, Seat,
+    StepOptions, Timer, Traffic, partition,
 };
 use crate::cluster::{MemberName, Moment, NodeId, Span, list};
 
@@ -31,6 +31,8 @@ struct Peer {
     heard: Moment,
     moved: u64,
     lost: Option<Fault>,
+    /// In place of what its seat says.
+    gather: Option<Gathered>,
 }
 
 pub(super) struct Attempt {
@@ -77,6 +79,7 @@ impl Attempt {
             heard: now,
             moved: 0,
             lost: None,
+            gather: None,
         };
         let exchange = Exchange {
             group: group.clone(),
@@ -150,11 +153,11 @@ impl Attempt {
         }
     }
 
-    /// `weight` is `None` until this member is triggered and has its tensors.
+    /// `offer` is `None` until this member is triggered and has its tensors.
     pub fn advance(
         &mut self,
         cx: &mut Context,
-        weight: Option<f64>,
+        offer: Option<&StepOptions>,
         member: &Member,
     ) -> Option<Ending> {
         self.notice_losses(cx);
@@ -165,8 +168,8 @@ impl Attempt {
         if ending.is_some() {
             return ending;
         }
-        if let Some(weight) = weight {
-            self.get_ready(cx, weight, member.pause);
+        if let Some(offer) = offer {
+            self.get_ready(cx, offer, member.pause);
         }
         if cx.now >= self.resend_at {
             self.announce(cx, self.standing(), None);
@@ -240,7 +243,10 @@ impl Attempt {
             attempt: self.group.attempt.clone(),
             members: names(&members),
             auxiliaries: names(&auxiliaries),
-            gathered: members.iter().map(|seat| seat.gather.clone()).collect(),
+            gathered: (self.group.seats.iter().zip(&self.peers))
+                .filter(|(seat, _)| seat.role != MemberRole::Auxiliary)
+                .map(|(seat, peer)| peer.gather.as_ref().unwrap_or(&seat.gather).clone())
+                .collect(),
             parents: members.iter().map(|seat| seat.parent.clone()).collect(),
             weight: self.weight,
             seconds: self
@@ -307,13 +313,15 @@ impl Attempt {
         &self.group.seats[rank].ticket.member.node
     }
 
-    fn get_ready(&mut self, cx: &mut Context, weight: f64, pause: Span) {
+    fn get_ready(&mut self, cx: &mut Context, offer: &StepOptions, pause: Span) {
         if self.standing() == Standing::Waiting {
+            let changed = offer.gather != self.group.seats[self.rank].gather;
+            self.peers[self.rank].gather = changed.then(|| offer.gather.clone());
             self.announce(cx, Standing::Ready, None);
         }
         if self.transfer.is_none() && self.ready() == self.peers.len() {
             self.exchange.weight = if self.exchange.has_tensors(self.rank) {
-                weight
+                offer.weight
             } else {
                 0.0
             };

@@ -5,7 +5,7 @@ use crate::averaging::commit::Standing;
 use crate::averaging::config::{RESEND, SILENCE};
 use crate::averaging::context::Context;
 use crate::averaging::messages::Report;
-use crate::averaging::{Fault, FaultKind, MemberRole, Message};
+use crate::averaging::{Fault, FaultKind, MAX_GATHER, MemberRole, Message};
 use crate::cluster::{Moment, NodeId};
 
 impl Attempt {
@@ -17,6 +17,9 @@ impl Attempt {
             return;
         };
         self.peers[rank].heard = now;
+        if let Some(gather) = report.gather.filter(|gather| gather.len() <= MAX_GATHER) {
+            self.peers[rank].gather = Some(gather);
+        }
         self.weight = self
             .weight
             .or(report.weight.filter(|weight| weight.is_finite()));
@@ -52,6 +55,9 @@ impl Attempt {
             .mates()
             .filter(|&rank| self.peers[rank].lost.is_some())
             .collect();
+        // Nobody can hold the result before all have heard that all are ready.
+        let gather = self.peers[self.rank].gather.clone();
+        let gather = gather.filter(|_| standing == Standing::Ready);
         for rank in self.mates() {
             let report = Report {
                 attempt: self.group.attempt.clone(),
@@ -63,6 +69,7 @@ impl Attempt {
                 weight: self.weight,
                 lost: lost.clone(),
                 via: self.go_between(rank),
+                gather: gather.clone(),
             };
             cx.send(&report.first_hop(), Message::Report(report));
         }

@@ -6,6 +6,7 @@ use super::Matchmaker;
 use super::assessment::{Assessment, end_of_parting, surveys};
 use super::moshpit::{Dealer, Draw};
 use super::seating::Seating;
+use super::vetting::shortfall;
 use crate::averaging::context::Context;
 use crate::averaging::messages::Answer;
 use crate::averaging::{Group, MemberRole};
@@ -34,6 +35,7 @@ impl Matchmaker {
             .max();
         let round = newest.unwrap_or(0).saturating_add(1);
         let (mut planned, number) = (Vec::new(), groups.len());
+        let mut obstacle = "a member that is not a client, to reduce the tensors".to_owned();
         for (index, Draw { members, line }) in groups.into_iter().enumerate() {
             let auxiliaries = self.auxiliaries.iter().skip(index).step_by(number);
             let outline = members
@@ -55,6 +57,10 @@ impl Matchmaker {
                 plan(&drawn)
             });
             let Some(seating) = seating else { continue };
+            if let Some(lack) = shortfall(&seating.seeks, assessment.min) {
+                obstacle = lack;
+                continue;
+            }
             let seats = seating.seats(drawn[0].bytes, line, &cx.node);
             let assisted = seats.iter().any(|seat| seat.role == MemberRole::Auxiliary);
             planned.push(Arc::new(Group {
@@ -70,9 +76,7 @@ impl Matchmaker {
         }
         if planned.is_empty() {
             assessment.starts = None;
-            return Err(Some(
-                "a member that is not a client, to reduce the tensors".to_owned(),
-            ));
+            return Err(Some(obstacle));
         }
         for group in planned {
             for seat in &group.seats {

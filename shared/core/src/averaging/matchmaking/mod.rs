@@ -1,14 +1,15 @@
 //! The matchmaker of one run: it pools the members that seek a group, and decides when one starts.
 //!
 //! Any agent can be a matchmaker, and all that one knows is repeated to it every moment, so losing
-//! it loses nothing. `assessment` says when a group is due, `moshpit` who is in it, and `seating`
-//! who reduces what.
+//! it loses nothing. `assessment` says when a group is due, `moshpit` who is in it, `seating` who
+//! reduces what, and `vetting` which training members may not be in it.
 
 mod assessment;
 mod groups;
 mod mismatch;
 mod moshpit;
 mod seating;
+mod vetting;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -193,9 +194,14 @@ impl Matchmaker {
         }
         let mut assessment = assess(cx, &self.run, &self.pool, leader);
         let mut obstacle = None;
-        if assessment.starts.is_some_and(|starts| starts <= cx.now) {
-            let first = self.pool[0].seek.fingerprint;
-            if self.seekers().any(|seek| seek.fingerprint != first) {
+        let due = assessment.starts.is_some_and(|starts| starts <= cx.now);
+        let first = self.pool[0].seek.fingerprint;
+        let alike = self.seekers().all(|seek| seek.fingerprint == first);
+        if alike && self.refuse_stale(cx, due) {
+            return true;
+        }
+        if due {
+            if !alike {
                 return self.refuse_unlike(cx, &factions, None);
             }
             match self.start_groups(cx, &mut assessment) {

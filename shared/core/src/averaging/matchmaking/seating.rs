@@ -14,7 +14,7 @@ use crate::cluster::{NodeId, NodeName};
 
 pub(super) struct Seating<'a> {
     /// In the order of their names, which decides the last bit of a sum.
-    seeks: Vec<&'a Seek>,
+    pub seeks: Vec<&'a Seek>,
     /// With cuts that leave no way to form a group, trying is better than waiting.
     heeds_cuts: bool,
 }
@@ -115,7 +115,11 @@ impl<'a> Seating<'a> {
     }
 
     fn slices(&self, bytes: usize, here: &NodeId) -> Vec<Range<usize>> {
-        let hubs: Vec<_> = self.seeks.iter().map(|seek| self.is_hub(seek)).collect();
+        // The link of a member that is catching up is busy enough.
+        let is_free = |seek: &&Seek| self.is_hub(seek) && !seek.follows();
+        let any_free = self.seeks.iter().any(is_free);
+        let reduces = |seek: &&Seek| self.is_hub(seek) && !(any_free && seek.follows());
+        let hubs: Vec<_> = self.seeks.iter().map(reduces).collect();
         let mut fractions = vec![0.0; hubs.len()];
         if bytes <= partition::SMALL {
             let best = (0..hubs.len())

@@ -74,7 +74,12 @@ impl Averaging {
             self.reviewed = cx.version();
         }
         cx.outputs.extend(news.then_some(Output::CardsChanged));
-        let specs = self.members.values().map(|attached| &attached.member.spec);
+        // A training member may first have a state to load, which would spoil the figure.
+        let is_settled = |Attached { member, step }: &&Attached| {
+            !member.trains() || !member.follows() && (step.is_some() || member.grouped.is_some())
+        };
+        let settled = self.members.values().filter(is_settled);
+        let specs = settled.map(|attached| &attached.member.spec);
         let unmeasured = specs.filter(|spec| match spec.role {
             MemberRole::Full => spec.bandwidth.is_none() && spec.bytes() >= WORTH_MEASURING,
             role => spec.bandwidth.is_none() && role == MemberRole::Auxiliary,

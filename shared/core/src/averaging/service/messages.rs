@@ -100,6 +100,7 @@ impl Averaging {
             moved: 0,
             lost: Vec::new(),
             via: report.via,
+            gather: None,
         };
         self.cx.send(&reply.first_hop(), Message::Report(reply));
     }

@@ -5,9 +5,11 @@
 
 mod links;
 mod messages;
+mod training;
 
 use std::collections::{BTreeMap, VecDeque};
 
+pub use self::training::Outlook;
 use super::commit::Verdicts;
 use super::config::RESEND;
 use super::context::Context;
@@ -17,8 +19,9 @@ use super::matchmaking::Matchmaker;
 use super::member::{MAX_MEMBERS, Member};
 use super::step::Step;
 use super::{
-    CancelScope, Config, Fault, FaultKind, MemberCard, MemberSpec, MemberStatus, Message, Outcome,
-    Output, Rejection, Status, Steering, StepChange, StepOptions, StepStatus, Timer, Traffic,
+    CancelScope, Config, Fault, FaultKind, MAX_GROUP, MemberCard, MemberSpec, MemberStatus,
+    Message, Outcome, Output, Rejection, Status, Steering, StepChange, StepOptions, StepStatus,
+    Timer, Traffic,
 };
 use crate::cluster::{AttemptId, MemberId, MemberName, Moment, NodeId, RunName, StepId};
 
@@ -53,7 +56,7 @@ impl Averaging {
         }
     }
 
-    pub fn attach(&mut self, now: Moment, spec: MemberSpec) -> Result<MemberCard, Rejection> {
+    pub fn attach(&mut self, now: Moment, mut spec: MemberSpec) -> Result<MemberCard, Rejection> {
         spec.check()?;
         if self.members.len() >= MAX_MEMBERS {
             return Err(Rejection::TooManyMembers);
@@ -82,7 +85,17 @@ impl Averaging {
         if spec.bytes() >= WORTH_MEASURING {
             cx.gauge.doubt(now);
         }
-        let member = Member::new(id.clone(), name, spec, turn);
+        let lineage = spec.lineage.clone();
+        if let Some(own) = &mut spec.lineage {
+            let live = cx.directory.live(&spec.run);
+            if live.clone().count() >= MAX_GROUP {
+                return Err(Rejection::RunIsFull);
+            }
+            let earlier = live.filter_map(|card| Some(card.lineage.as_ref()?.seniority));
+            own.seniority = earlier.max().unwrap_or(0).saturating_add(1);
+        }
+        let mut member = Member::new(id.clone(), name, spec, turn);
+        lineage.map_or(Ok(()), |lineage| member.declare(lineage))?;
         let card = member.card();
         cx.directory.set_card(card.clone());
         cx.outputs.push_back(Output::CardsChanged);
@@ -128,8 +141,10 @@ impl Averaging {
         let step = attached
             .step
             .insert(Step::start(&mut self.cx, &attached.member, options)?);
+        if std::mem::take(&mut attached.member.requested) && attached.member.trains() {
+            step.trigger(now, false);
+        }
         let step = step.id.clone();
-        attached.member.requested = false;
         self.settle();
         Ok(step)
     }
@@ -332,6 +347,7 @@ impl Averaging {
             share: member.share,
             frozen: member.frozen,
             cuts: member.cuts.clone(),
+            lineage: member.spec.lineage.clone(),
         })
     }
 

@@ -1,0 +1,261 @@
+//! The built-in trainer as the agent runs it: one worker for each device, restarted when it dies.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use futures::future::join_all;
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+use zwerm_core::cluster::{Level, RunName, Span};
+use zwerm_core::training::{Builtin, BuiltinState, Devices};
+use zwerm_proto::command::TrainingJob;
+use zwerm_proto::{Failure, FailureKind};
+
+use super::worker::{self, Worker};
+use crate::clock;
+use crate::cluster::Cluster;
+use crate::jobs::Roots;
+
+const MAX_RUNNING: usize = 4;
+/// Beyond this many runs, the oldest that has ended is forgotten.
+const MAX_KEPT: usize = 8;
+const PROBE_LIMIT: Span = Span::secs(120);
+/// How long a worker has to write its checkpoint and end.
+const STOP_LIMIT: Span = Span::secs(10);
+/// A worker that ends this many times in a row, each time within `SHORT_LIFE`, is given up.
+const MAX_FAILURES: u32 = 5;
+const SHORT_LIFE: Span = Span::secs(30);
+const FIRST_PAUSE: Span = Span::millis(250);
+/// A worker ends with this status if starting it again would change nothing.
+const USAGE: i32 = 2;
+
+struct Entry {
+    run: RunName,
+    trainers: Vec<Builtin>,
+    stop: CancellationToken,
+}
+
+impl Entry {
+    fn is_running(&self) -> bool {
+        (self.trainers.iter()).any(|trainer| !trainer.state.has_ended())
+    }
+}
+
+pub struct Builtins {
+    cluster: Arc<Cluster>,
+    roots: Roots,
+    socket: PathBuf,
+    program: Option<PathBuf>,
+    entries: Mutex<Vec<Entry>>,
+    devices: Mutex<Option<Devices>>,
+}
+
+impl Builtins {
+    pub fn new(
+        cluster: Arc<Cluster>,
+        roots: Roots,
+        socket: PathBuf,
+        program: Option<PathBuf>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            cluster,
+            roots,
+            socket,
+            program,
+            entries: Mutex::default(),
+            devices: Mutex::default(),
+        })
+    }
+
+    /// Says whether it was not running already.
+    pub fn start(self: &Arc<Self>, job: TrainingJob) -> Result<bool, Failure> {
+        let node = &self.cluster.node.name;
+        let program = worker::find(self.program.as_deref()).map_err(|cause| {
+            let failure = FailureKind::Failed.because(format!("{node} has no worker: {cause}"));
+            failure.hint("`make build` fetches libtorch and builds zwerm-torch")
+        })?;
+        let out = job.out.as_ref().map(|out| self.roots.resolve(out, node));
+        let out = out.transpose()?;
+        let stop = CancellationToken::new();
+        {
+            let entries = &mut *self.entries.lock();
+            entries.retain(|entry| entry.run != job.run || entry.is_running());
+            if entries.iter().any(|entry| entry.run == job.run) {
+                return Ok(false);
+            }
+            if entries.iter().filter(|entry| entry.is_running()).count() >= MAX_RUNNING {
+                let text = format!("{node} trains in {MAX_RUNNING} runs, the most it takes");
+                return Err(FailureKind::Failed.because(text));
+            }
+            let oldest = entries.iter().position(|entry| !entry.is_running());
+            (oldest.filter(|_| entries.len() >= MAX_KEPT)).map(|oldest| entries.remove(oldest));
+            entries.push(Entry {
+                run: job.run.clone(),
+                trainers: vec![starting(&job.run, "")],
+                stop: stop.clone(),
+            });
+        }
+        self.cluster.mark_stale();
+        tokio::spawn(self.clone().run(program, job, out, stop));
+        Ok(true)
+    }
+
+    /// Says whether it was running.
+    pub fn stop(&self, run: &RunName) -> bool {
+        let entries = self.entries.lock();
+        let mut running = entries.iter().filter(|entry| entry.is_running());
+        let entry = running.find(|entry| entry.run == *run);
+        entry.inspect(|entry| entry.stop.cancel()).is_some()
+    }
+
+    pub fn status(&self) -> (Vec<Builtin>, Option<Devices>) {
+        let entries = self.entries.lock();
+        let trainers = entries.iter().flat_map(|entry| entry.trainers.clone());
+        (trainers.collect(), self.devices.lock().clone())
+    }
+
+    async fn run(
+        self: Arc<Self>,
+        program: PathBuf,
+        job: TrainingJob,
+        out: Option<PathBuf>,
+        stop: CancellationToken,
+    ) {
+        let devices = match probe(&program).await {
+            Ok(devices) => devices,
+            Err(cause) => return self.set(&job.run, 0, BuiltinState::Failed, cause),
+        };
+        if let Some(trouble) = &devices.trouble {
+            let text = format!("{} cannot use its GPU: {trouble}", self.cluster.node.name);
+            (self.cluster.events).log(Level::Warning, "gpu_unusable", text);
+        }
+        let trainers = devices.usable.iter().map(|d| starting(&job.run, d));
+        self.update(&job.run, |all| *all = trainers.collect());
+        *self.devices.lock() = Some(devices.clone());
+        let supervise = |(index, device): (usize, &String)| {
+            // The others catch up with the first, so it alone needs a checkpoint.
+            let out = out.as_deref().filter(|_| index == 0);
+            let arguments = self.arguments(&job, device, out);
+            self.supervise(&job.run, index, &program, arguments, &stop)
+        };
+        join_all(devices.usable.iter().enumerate().map(supervise)).await;
+    }
+
+    fn arguments(&self, job: &TrainingJob, device: &str, out: Option<&Path>) -> Vec<OsString> {
+        let mut words = vec![
+            "train".to_owned(),
+            "--tether".to_owned(),
+            format!("--run={}", job.run),
+            format!("--device={device}"),
+            format!("--sync-every={}s", job.sync_every.as_secs()),
+        ];
+        words.extend(job.rounds.map(|rounds| format!("--rounds={rounds}")));
+        let mut words: Vec<OsString> = words.into_iter().map(Into::into).collect();
+        words.extend(["--agent".into(), self.socket.clone().into()]);
+        words.extend(out.into_iter().flat_map(|out| ["--out".into(), out.into()]));
+        words
+    }
+
+    async fn supervise(
+        &self,
+        run: &RunName,
+        index: usize,
+        program: &Path,
+        arguments: Vec<OsString>,
+        stop: &CancellationToken,
+    ) {
+        let mut failures = 0;
+        let (state, text) = loop {
+            let began = clock::now();
+            let mut worker = match Worker::start(program, &arguments, false) {
+                Ok(worker) => worker,
+                Err(error) => break (BuiltinState::Failed, format!("it cannot start: {error}")),
+            };
+            self.update(run, |all| all[index].pid = Some(worker.pid()));
+            let mut said = String::new();
+            while let Some(Some(line)) = stop.run_until_cancelled(worker.next_line()).await {
+                match line.strip_prefix("error: ") {
+                    Some(cause) => said = format!(": {cause}"),
+                    None if said.is_empty() => self.set(run, index, BuiltinState::Running, line),
+                    None => {}
+                }
+            }
+            worker.release();
+            let status = worker.end(STOP_LIMIT).await.ok();
+            let cause = status.map_or("it was lost".to_owned(), |s| format!("it ended with {s}"));
+            failures = 1 + failures * u32::from(clock::now() - began < SHORT_LIFE);
+            match status.and_then(|status| status.code()) {
+                Some(0) if stop.is_cancelled() => break (BuiltinState::Stopped, String::new()),
+                Some(0) => break (BuiltinState::Done, String::new()),
+                _ if stop.is_cancelled() => break (BuiltinState::Stopped, cause + &said),
+                code if code == Some(USAGE) || failures == MAX_FAILURES => {
+                    break (BuiltinState::Failed, cause + &said);
+                }
+                _ => self.set(run, index, BuiltinState::Restarting, cause + &said),
+            }
+            let pause = clock::sleep(FIRST_PAUSE * f64::from(1 << (failures - 1)));
+            if stop.run_until_cancelled(pause).await.is_none() {
+                break (BuiltinState::Stopped, String::new());
+            }
+            self.update(run, |all| all[index].restarts += 1);
+        };
+        self.set(run, index, state, text);
+    }
+
+    /// An empty text leaves the last one.
+    fn set(&self, run: &RunName, index: usize, state: BuiltinState, text: String) {
+        let (level, kind) = match state {
+            BuiltinState::Restarting | BuiltinState::Failed => (Level::Warning, "worker_failed"),
+            _ => (Level::Info, "worker"),
+        };
+        self.update(run, |all| {
+            let (trainer, node) = (&mut all[index], &self.cluster.node.name);
+            if !text.is_empty() {
+                trainer.text = text;
+            }
+            trainer.pid = trainer.pid.filter(|_| state == BuiltinState::Running);
+            if std::mem::replace(&mut trainer.state, state) != state {
+                let (state, text) = (state.as_str(), &trainer.text);
+                let text = format!("run {run}: the trainer on {node} is {state}: {text}");
+                self.cluster.events.log(level, kind, text);
+            }
+        });
+    }
+
+    fn update(&self, run: &RunName, change: impl FnOnce(&mut Vec<Builtin>)) {
+        let entries = &mut *self.entries.lock();
+        if let Some(entry) = entries.iter_mut().find(|entry| entry.run == *run) {
+            change(&mut entry.trainers);
+        }
+        self.cluster.mark_stale();
+    }
+}
+
+fn starting(run: &RunName, device: &str) -> Builtin {
+    Builtin {
+        run: run.clone(),
+        device: device.to_owned(),
+        state: BuiltinState::Starting,
+        pid: None,
+        restarts: 0,
+        text: String::new(),
+    }
+}
+
+async fn probe(program: &Path) -> Result<Devices, String> {
+    let cannot =
+        |cause: &dyn std::fmt::Display| format!("{} does not run: {cause}", program.display());
+    let mut worker = Worker::start(program, &["devices".into()], true).map_err(|e| cannot(&e))?;
+    let mut last = format!("it said nothing for {PROBE_LIMIT}");
+    let reading = async {
+        while let Some(line) = worker.next_line().await {
+            last = line;
+        }
+    };
+    tokio::time::timeout(PROBE_LIMIT.into(), reading).await.ok();
+    worker.end(FIRST_PAUSE).await.ok();
+    let devices = serde_json::from_str::<Devices>(&last).ok();
+    let devices = devices.filter(|devices| !devices.usable.is_empty());
+    devices.ok_or_else(|| cannot(&last))
+}

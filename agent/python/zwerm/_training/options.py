@@ -1,0 +1,83 @@
+"""The optimizer's arguments, checked."""
+
+import math
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from zwerm import _arguments
+from zwerm.errors import InvalidArgument
+
+MODES = ("gradients", "local", "diloco")
+_LOCAL_STEPS = 50
+
+
+@dataclass(frozen=True)
+class Cadence:
+    """When a round is due. Exactly one is set."""
+
+    steps: int | None = None
+    seconds: float | None = None
+    samples: int | None = None
+    """Of the run as a whole."""
+
+
+def cadence(mode: str, sync_every: Any, target_batch_size: Any) -> Cadence:
+    if mode not in MODES:
+        raise InvalidArgument(
+            f"mode is {mode!r}, and must be one of {', '.join(MODES)}"
+        )
+    if target_batch_size is not None:
+        if sync_every is not None:
+            raise InvalidArgument(
+                "sync_every and target_batch_size both say when to average: give one"
+            )
+        return Cadence(samples=_arguments.size("target_batch_size", target_batch_size))
+    if sync_every is None:
+        return Cadence(steps=1 if mode == "gradients" else _LOCAL_STEPS)
+    if isinstance(sync_every, (str, timedelta)):
+        return Cadence(seconds=_arguments.seconds("sync_every", sync_every))
+    try:
+        return Cadence(steps=_arguments.size("sync_every", sync_every))
+    except InvalidArgument as error:
+        raise InvalidArgument(f'{error}, or a time such as "5m"') from None
+
+
+def outer_rule(mode: str, rate: Any, momentum: Any) -> tuple[float, float]:
+    """The outer learning rate and momentum. Local SGD is the rule with 1 and 0."""
+    if mode != "diloco":
+        if (rate, momentum) != (None, None):
+            raise InvalidArgument(
+                f"outer_lr and outer_momentum are for mode 'diloco', not {mode!r}"
+            )
+        return 1.0, 0.0
+    rate = _arguments.not_negative("outer_lr", 0.7 if rate is None else rate)
+    momentum = _arguments.not_negative(
+        "outer_momentum", 0.9 if momentum is None else momentum
+    )
+    if momentum >= 1:
+        raise InvalidArgument(f"outer_momentum is {momentum}, and must be below 1")
+    return rate, momentum
+
+
+def needs_majority(quorum: Any) -> bool:
+    if quorum not in (None, "any", "majority"):
+        raise InvalidArgument(f"quorum is {quorum!r}, and must be 'any' or 'majority'")
+    return bool(quorum == "majority")
+
+
+def timeout(value: Any) -> float | None:
+    if value is None or value == math.inf:
+        return None
+    return _arguments.seconds("timeout", value)
+
+
+def loss(value: Any) -> float | None:
+    """``None`` for one that cannot be plotted."""
+    if value is None:
+        return None
+    try:
+        number = float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise InvalidArgument(f"loss is {value!r}, and must be one number") from None
+    return number if math.isfinite(number) else None

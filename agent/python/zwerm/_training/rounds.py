@@ -1,0 +1,108 @@
+"""What members tell one another with a round, and what all then conclude from it."""
+
+import json
+import zlib
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from zwerm._connection import Message
+from zwerm.errors import Mismatch
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """Names a member's state. The agents let only members with one state average."""
+
+    round: int = 0
+    attempt: str | None = None
+    digest: int | None = None
+    follows: bool = False
+    voters: tuple[str, ...] = ()
+    unsure: bool = False
+
+
+@dataclass(frozen=True)
+class Note:
+    """It is gathered with the tensors."""
+
+    base: str | None = None
+    """The attempt of the state that its tensors were computed from."""
+
+    follows: bool = False
+    samples: float = 0
+    batch: float = 0
+    """The samples of its latest step."""
+
+    seconds: float | None = None
+    """What a step takes it."""
+
+    steps: int = 0
+    """Those of its whole life, which a learning-rate schedule has counted too."""
+
+    forced: bool = False
+    """The round was asked for, so it counts however few its samples are."""
+
+    target: int | None = None
+    without_gradient: str = "0"
+    """A hexadecimal number, with a bit for each parameter."""
+
+    rule: Any = field(default_factory=list)
+    """The hyperparameters of the step that all will take."""
+
+    def encode(self) -> bytes:
+        return zlib.compress(json.dumps({"version": 1, **asdict(self)}).encode())
+
+    @classmethod
+    def decode(cls, name: str, data: bytes) -> "Note":
+        try:
+            said = json.loads(zlib.decompress(data))
+        except (zlib.error, ValueError):
+            raise Mismatch(
+                f"{name} is in this run, and is no zwerm.Optimizer"
+            ) from None
+        return cls(**{f.name: said[f.name] for f in fields(cls) if f.name in said})
+
+
+@dataclass(frozen=True)
+class Round:
+    """A committed round. All its members, and all who replay it, read it alike."""
+
+    number: int
+    attempt: str
+    notes: dict[str, Note]
+    """Of the members that are in the mean."""
+
+    @classmethod
+    def of(cls, outcome: Message) -> "Round":
+        said = zip(outcome["members"], outcome["gathered"], strict=True)
+        notes = {name: Note.decode(name, bytes(data)) for name, data in said}
+        notes = {name: note for name, note in notes.items() if not note.follows}
+        if len({note.base for note in notes.values()}) != 1:
+            raise Mismatch(
+                f"the members of round {outcome['number']} came from different states",
+                "one of the run's agents is too old to train: upgrade it",
+            )
+        return cls(outcome["number"], outcome["attempt"], notes)
+
+    @property
+    def lead(self) -> Note:
+        """The member that has taken the most steps sets the hyperparameters."""
+        return max(self.notes.values(), key=lambda note: note.steps)
+
+    @property
+    def samples(self) -> float:
+        return sum(note.samples for note in self.notes.values())
+
+    @property
+    def lacks(self) -> float:
+        """The samples by which it falls short of the target batch size."""
+        if any(note.forced for note in self.notes.values()):
+            return 0
+        return max(0, (self.lead.target or 0) - self.samples)
+
+    def has_gradient(self, count: int) -> list[bool]:
+        """For each parameter, whether any member in the mean had one."""
+        nowhere = -1
+        for note in self.notes.values():
+            nowhere &= int(note.without_gradient, 16) if note.samples else -1
+        return [not nowhere >> index & 1 for index in range(count)]

@@ -1,0 +1,122 @@
+"""A tree of tensors and plain values in a memory file. Nothing in it is a pickle.
+
+The tensors come first, in order and each at a multiple of 64 bytes, so that two
+snapshots which begin with the same tensors begin with the same bytes. Then comes a
+manifest in JSON, and its length as a little-endian u64.
+"""
+
+import json
+import math
+import mmap
+import os
+import struct
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zwerm._memory import aligned, memory_file
+from zwerm.errors import Error, InvalidArgument
+
+VERSION = 1
+_LENGTH = struct.Struct("<Q")
+
+
+def map_tensors(tree: Any, change: Callable[[Tensor], Any]) -> Any:
+    """A copy of the tree, with each tensor changed."""
+    if isinstance(tree, Tensor):
+        return change(tree)
+    if isinstance(tree, dict):
+        copy = {key: map_tensors(value, change) for key, value in tree.items()}
+        return Counter(copy) if isinstance(tree, Counter) else copy
+    if isinstance(tree, (list, tuple)):
+        items = [map_tensors(item, change) for item in tree]
+        return tuple(items) if isinstance(tree, tuple) else items
+    return tree
+
+
+def write(tree: Any) -> int:
+    """The descriptor of a sealed memory file that holds it."""
+    placed: list[tuple[Tensor, int]] = []
+    size = 0
+
+    def place(tensor: Tensor) -> list[Any]:
+        nonlocal size
+        offset, size = size, size + aligned(tensor.numel() * tensor.element_size())
+        placed.append((tensor, offset))
+        return [str(tensor.dtype).removeprefix("torch."), list(tensor.shape), offset]
+
+    manifest = json.dumps({"version": VERSION, "tree": _encode(tree, place)}).encode()
+    fd = memory_file(size + len(manifest) + _LENGTH.size)
+    try:
+        for tensor, offset in placed:
+            flat = tensor.detach().to_dense().cpu().contiguous().reshape(-1)
+            _write_all(fd, flat.view(torch.uint8).numpy().data, offset)
+        _write_all(fd, memoryview(manifest + _LENGTH.pack(len(manifest))), size)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
+
+
+def read(fd: int) -> Any:
+    """Its tensors lie in the file, and must be copied rather than changed."""
+
+    def find(dtype: str, shape: list[int], offset: int) -> Tensor:
+        kind, count = getattr(torch, dtype), math.prod(shape)
+        if not count:
+            return torch.empty(shape, dtype=kind, device="cpu")
+        flat = torch.frombuffer(memory, dtype=kind, count=count, offset=offset)
+        return flat.view(shape)
+
+    try:
+        memory = mmap.mmap(fd, 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        end = len(memory) - _LENGTH.size
+        manifest = json.loads(memory[end - _LENGTH.unpack_from(memory, end)[0] : end])
+        if manifest["version"] > VERSION:
+            raise Error("a peer's state is of a later zwerm", "upgrade this one")
+        return _decode(manifest["tree"], find)
+    except (AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
+        raise Error(f"a peer's state cannot be read: {error!r}") from None
+
+
+def _write_all(fd: int, data: memoryview, offset: int) -> None:
+    while len(data):
+        written = os.pwrite(fd, data, offset)
+        data, offset = data[written:], offset + written
+
+
+def _encode(tree: Any, place: Callable[[Tensor], list[Any]]) -> Any:
+    if isinstance(tree, Tensor):
+        return {"tensor": place(tree)}
+    if isinstance(tree, dict):
+        pairs = [[_encode(k, place), _encode(v, place)] for k, v in tree.items()]
+        return {"counter" if isinstance(tree, Counter) else "dict": pairs}
+    if isinstance(tree, (list, tuple)):
+        items = [_encode(item, place) for item in tree]
+        return {"tuple": items} if isinstance(tree, tuple) else items
+    if isinstance(tree, np.generic):
+        return tree.item()
+    if tree is None or isinstance(tree, (int, float, str)):
+        return tree
+    raise InvalidArgument(
+        f"the state of the optimizer or its scheduler holds a {type(tree).__name__}, "
+        "and only tensors, numbers and text can be given to a joiner"
+    )
+
+
+def _decode(tree: Any, find: Callable[..., Tensor]) -> Any:
+    if isinstance(tree, list):
+        return [_decode(item, find) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    ((kind, body),) = tree.items()
+    if kind == "tensor":
+        return find(*body)
+    items = _decode(body, find)
+    if kind == "tuple":
+        return tuple(items)
+    return Counter(dict(items)) if kind == "counter" else dict(items)

@@ -1,0 +1,94 @@
+"""The rank that speaks for a member: it decides what each step leads to."""
+
+import os
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from zwerm._connection import Message
+from zwerm._training import snapshot
+from zwerm._training.exchange import Ending, conclude
+from zwerm._training.link import Link
+from zwerm._training.pace import Pace
+from zwerm.errors import AgentUnavailable
+
+_REST = 10.0
+"""Between rounds, an agent that did not answer is left alone for this long."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    is_due: bool = False
+    is_forced: bool = False
+    wanted: bool = False
+    """A joiner waits for a snapshot."""
+    ending: Ending | None = None
+    """The member must catch up first."""
+
+
+class Speaker:
+    def __init__(self, link: Link, pace: Pace, min_members: int) -> None:
+        self.link = link
+        self.pace = pace
+        self._members = self._min_members = min_members
+        self._reported = time.monotonic()
+        self._rest_until = 0.0
+
+    def is_level(self) -> bool:
+        """Whether it holds the leading state, by what all agents know now."""
+        return bool(self.link.tell("look", fresh=True)["footing"] == "level")
+
+    def turn(self, samples: float, loss: float | None, usable: bool) -> Turn:
+        link, pace = self.link, self.pace
+        pace.count(samples, usable)
+        news = self.report(samples, loss)
+        self._members = max(self._min_members, news.get("members", 0))
+        step = link.step or {}
+        ending = conclude(link) if step.get("outcome") else None
+        if ending is Ending.SKIPPED:
+            pace.restart(keep=True)
+            return Turn(wanted=news.get("wanted", False))
+        if isinstance(ending, Ending):
+            return Turn(ending=ending)
+        if link.step is None and news.get("footing") == "behind":
+            return Turn(ending=Ending.BEHIND)
+        is_forced = news.get("requested", False)
+        is_awaited = pace.hurries and step.get("stage") == "awaiting_trigger"
+        is_due = is_forced or is_awaited or pace.is_due(self._members)
+        return Turn(is_due, is_forced, news.get("wanted", False))
+
+    def report(self, samples: float, loss: float | None) -> Message:
+        """The news is empty without an agent, which local steps do not need."""
+        now = time.monotonic()
+        if now < self._rest_until:
+            return {}
+        seconds = now - self._reported
+        self._reported = now if samples else self._reported
+        try:
+            if self.link.step:
+                self.link.ask_step("status")
+            return self.link.tell("report", samples=samples, seconds=seconds, loss=loss)
+        except AgentUnavailable:
+            self._rest_until = now + _REST * (not self.link.member.has_lost_agent())
+            return {}
+
+    def resume(self) -> None:
+        """If the next step ends the period, its group is found while it is computed."""
+        link, pace = self.link, self.pace
+        is_near = pace.hurries or pace.is_due(self._members, steps_ahead=1)
+        if is_near and link.step is None and time.monotonic() >= self._rest_until:
+            with suppress(AgentUnavailable):
+                link.begin()
+        pace.resume()
+
+    def offer(self, state: Any) -> None:
+        fd = snapshot.write(state)
+        try:
+            self.offer_file(fd)
+        finally:
+            os.close(fd)
+
+    def offer_file(self, fd: int) -> None:
+        with suppress(AgentUnavailable):
+            self.link.tell("offer", fds=[fd])

@@ -1,0 +1,31 @@
+"""The shared memory of a training member, which its mode reads and writes directly."""
+
+import torch
+from torch import Tensor
+
+from zwerm._buffers import Buffers
+
+
+def wide(tensor: Tensor) -> torch.dtype:
+    """The type in which a parameter's gradients and changes are summed."""
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+class Trays(Buffers):
+    def __init__(self, mode: str, parameters: list[Tensor]) -> None:
+        # The names make members with another mode or precision a mismatch. Pages that
+        # are never touched cost nothing.
+        shapes = {
+            f"{index:05} of {mode}, {str(p.dtype).removeprefix('torch.')}": torch.empty(
+                p.shape, dtype=wide(p), device="cpu"
+            )
+            for index, p in enumerate(parameters)
+        }
+        super().__init__(shapes)
+        self.inputs: list[Tensor] = [copy for _, copy in self._copies]
+        if any(parameter.is_cuda for parameter in parameters):
+            self.pin()
+
+    @property
+    def means(self) -> list[Tensor]:
+        return self._means

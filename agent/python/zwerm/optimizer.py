@@ -1,0 +1,319 @@
+"""The optimizer: training across machines by wrapping the one that a script has."""
+
+import inspect
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from zwerm import _arguments
+from zwerm._connection import find_socket
+from zwerm._training import options
+from zwerm._training.link import Link
+from zwerm._training.modes import Gradients, Outer, Parts
+from zwerm._training.overflow import unscale
+from zwerm._training.pace import Pace
+from zwerm._training.ranks import Ranks
+from zwerm._training.replica import Replica
+from zwerm._training.rounds import Lineage
+from zwerm._training.speaker import Speaker
+from zwerm._training.trainee import Trainee
+from zwerm._training.trays import Trays
+from zwerm.errors import Error, InvalidArgument
+
+if TYPE_CHECKING:
+    from typing import Self
+
+Callback = TypeVar("Callback", bound=Callable[..., object])
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Makes ``optimizer`` train together with the other members of ``run``.
+
+    In ``mode`` ``gradients`` all take the same step, on the mean of their gradients. In
+    ``local`` each steps alone, and the parameters are averaged now and then. ``diloco``
+    applies the mean change by an outer SGD, with ``outer_lr`` and Nesterov's
+    ``outer_momentum``.
+
+    A round comes after ``sync_every`` steps, or after a time such as ``"5m"``, or when
+    the run has ``target_batch_size`` samples. It needs ``min_members``, and with
+    ``quorum="majority"`` more than half of the last round's. ``timeout`` bounds one.
+
+    The ranks of ``process_group`` are one member. ``scheduler`` is stepped with the
+    wrapped optimizer, and given to joiners. ``max_grad_norm`` clips what that optimizer
+    steps on. ``batch_size_per_step`` stands in for the ``samples`` of ``step()``. The
+    other arguments are those of ``Averager``.
+
+    If the run is under way, making it loads the run's state into the parameters.
+    """
+
+    # A gradient scaler then calls step() after an overflow too, so that the others need
+    # not wait for this member.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        run: str,
+        mode: str = "gradients",
+        sync_every: int | str | timedelta | None = None,
+        *,
+        codec: str = "none",
+        outer_lr: float | None = None,
+        outer_momentum: float | None = None,
+        target_batch_size: int | None = None,
+        min_members: int = 2,
+        timeout: float | str | timedelta | None = None,
+        quorum: str | None = None,
+        process_group: "torch.distributed.ProcessGroup | None" = None,
+        scheduler: Any = None,
+        max_grad_norm: float | None = None,
+        batch_size_per_step: int | None = None,
+        agent: "str | os.PathLike[str] | None" = None,
+        client: bool = False,
+        bandwidth: str | None = None,
+    ) -> None:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            kind = type(optimizer).__name__
+            raise InvalidArgument(f"optimizer must be a torch optimizer, not a {kind}")
+        _arguments.check_names(run, codec, bandwidth)
+        cadence = options.cadence(mode, sync_every, target_batch_size)
+        rule = options.outer_rule(mode, outer_lr, outer_momentum)
+        min_members = _arguments.size("min_members", min_members)
+        limit = options.timeout(timeout)
+        if max_grad_norm is not None:
+            max_grad_norm = _arguments.not_negative("max_grad_norm", max_grad_norm)
+        if batch_size_per_step is not None:
+            _arguments.size("batch_size_per_step", batch_size_per_step)
+        if scheduler is not None and not hasattr(scheduler, "state_dict"):
+            raise InvalidArgument(f"scheduler is {scheduler!r}, not a torch scheduler")
+        self.optimizer = optimizer
+        """The one that is wrapped."""
+        self.run, self.mode = run, mode
+        self._batch_size = batch_size_per_step
+        self._needs_samples = target_batch_size is not None
+        self._pid, self._closed = os.getpid(), False
+        parameters = _trainable(optimizer)
+        ranks = Ranks(process_group, parameters)
+        self._parts = Parts(optimizer, parameters, ranks, scheduler, max_grad_norm)
+        request = {
+            "run": run,
+            "target_group_size": None,
+            "min_group_size": min_members,
+            "codec": codec,
+            "role": "client" if client else "full",
+            "bandwidth": bandwidth,
+        }
+
+        def attach(lineage: Lineage) -> Speaker:
+            trays = Trays(mode, parameters)
+            link = Link(find_socket(agent), request, trays, lineage, limit)
+            return Speaker(link, Pace(cadence), min_members)
+
+        accumulates = mode == "gradients"
+        terms = (
+            limit,
+            options.needs_majority(quorum),
+            cadence.samples if accumulates else None,
+        )
+        with torch.no_grad():
+            rules = Gradients(self._parts) if accumulates else Outer(self._parts, rule)
+            replica = Replica(self._parts, mode, rules)
+            self._trainee = Trainee(self._parts, replica, attach, terms)
+            try:
+                self._trainee.level()
+            except BaseException:
+                self.close()
+                raise
+
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        *,
+        samples: float | None = None,
+        loss: Any = None,
+    ) -> Any:
+        """Makes use of the gradients, and has a round if one is due.
+
+        ``samples`` is this rank's batch size, and weighs it. ``loss`` is for the
+        console's plot. Gradients that are not finite are left out. A member that finds
+        itself behind loads the run's state instead.
+        """
+        trainee, parts = self._open_trainee(), self._parts
+        samples, loss = self._samples(samples), options.loss(loss)
+        self._check_parameters()
+        with torch.no_grad():
+            trainee.check_start()
+        take: Callable[[float], None] = trainee.replica.mode.take
+        if closure and self.mode != "gradients":
+            # The wrapped optimizer may call it many times, as L-BFGS does.
+            result, take, is_finite = parts.step(closure), lambda _: None, True
+        else:
+            with torch.enable_grad():
+                result = closure() if closure else None
+            with torch.no_grad():
+                is_finite = unscale(parts.parameters, vars(self).get("grad_scale"))
+        overflowed = not is_finite or bool(vars(self).get("found_inf", False))
+        total, overflows, losses, reporters = parts.ranks.add_up(
+            [samples, overflowed, loss or 0.0, loss is not None]
+        )
+        loss = losses / reporters if reporters else None
+        with torch.no_grad():
+            trainee.step(total, loss, take if total and not overflows else None)
+        return result
+
+    def sync(self) -> None:
+        """Has a round now, as at the end of training. All members must come to it."""
+        with torch.no_grad():
+            self._open_trainee().sync()
+
+    def report(self, loss: Any) -> None:
+        """Gives the console a loss, where something else calls ``step()``."""
+        number = options.loss(loss)
+        self._open_trainee().tell(lambda speaker: speaker.report(0, number))
+
+    def on_round(self, callback: Callback) -> Callback:
+        """Calls it after each round and each catching up, when all hold the same state.
+
+        It is given the round's number if it takes an argument.
+        """
+        if not callable(callback):
+            raise InvalidArgument(f"on_round takes a function, not {callback!r}")
+        takes_number = _takes_argument(callback)
+
+        def call(number: int) -> None:
+            with torch.enable_grad():
+                callback(number) if takes_number else callback()
+
+        self._trainee.callbacks.append(call)
+        return callback
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of all that resuming needs, the trained parameters included.
+
+        It is unsharded, and only the first rank's holds anything. If the parameters are
+        sharded, all ranks must call this.
+        """
+        with torch.no_grad():
+            saved = self._trainee.replica.save(own=True)
+        is_local = self.mode != "gradients"
+        self._trainee.tell(lambda s: saved["zwerm"].update(s.pace.save(is_local)))
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Resumes from it, or from the run's state if that is of a later round.
+
+        All ranks must call this, and the first rank's is the one that counts.
+        """
+        with torch.no_grad():
+            self._open_trainee().restore(state_dict)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.optimizer.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        raise InvalidArgument("a run's parameters are fixed when its optimizer is made")
+
+    def close(self) -> None:
+        """Leaves the run. What has been computed since the last round is not shared."""
+        if not self._closed and os.getpid() == self._pid:
+            self._closed = True
+            self._trainee.tell(lambda speaker: speaker.link.member.close())
+
+    @property
+    def name(self) -> str:
+        """This member's, as the console shows it."""
+        return self._trainee.name
+
+    @property
+    def round(self) -> int:
+        """The last round that the parameters include. It is the same on all members."""
+        return self._trainee.replica.round
+
+    @property
+    def total_samples(self) -> float:
+        """Of all members, in all those rounds."""
+        return self._trainee.replica.samples
+
+    @property
+    def members(self) -> list[str]:
+        """Those of the last round."""
+        return list(self._trainee.replica.voters)
+
+    def __getattr__(self, name: str) -> Any:
+        """``param_groups``, ``state`` and all else are the wrapped optimizer's."""
+        if name == "optimizer" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("param_groups", "state", "defaults"):
+            setattr(self.optimizer, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise Error("an optimizer cannot be pickled", "save its state_dict()")
+
+    def __enter__(self) -> "Self":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Optimizer {self.name} of run {self.run!r}, {self.mode}>"
+
+    def _open_trainee(self) -> Trainee:
+        if self._closed:
+            raise Error("this optimizer is closed")
+        if os.getpid() != self._pid:
+            raise Error("this optimizer belongs to another process", "make one in each")
+        return self._trainee
+
+    def _samples(self, samples: float | None) -> float:
+        if samples is not None:
+            return _arguments.not_negative("samples", samples)
+        if self._batch_size is None and self._needs_samples:
+            raise InvalidArgument(
+                "target_batch_size needs to know each step's samples",
+                "call step(samples=N), or give batch_size_per_step",
+            )
+        return self._batch_size or 1
+
+    def _check_parameters(self) -> None:
+        known = set(map(id, self._parts.parameters))
+        groups = self.optimizer.param_groups
+        if any(
+            p.requires_grad and id(p) not in known for g in groups for p in g["params"]
+        ):
+            raise InvalidArgument(
+                "a parameter needs gradients now that did not when the optimizer was "
+                "made, so the members would not share it",
+                "make a new optimizer, under another run name",
+            )
+
+
+def _trainable(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    groups = optimizer.param_groups
+    parameters = [p for group in groups for p in group["params"] if p.requires_grad]
+    if not parameters:
+        raise InvalidArgument("none of the optimizer's parameters needs gradients")
+    for index, parameter in enumerate(parameters):
+        if parameter.is_meta or not parameter.is_floating_point():
+            raise InvalidArgument(
+                f"parameter {index} is complex, or on the meta device"
+            )
+    return parameters
+
+
+def _takes_argument(callback: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(callback).bind()
+    except TypeError:
+        return True
+    except ValueError:
+        return False
+    return False

@@ -1,0 +1,64 @@
+//! `zwerm-torch`: the worker. An agent starts one for each device, and restarts it if it dies.
+
+mod checkpoint;
+mod devices;
+mod llama;
+mod sums;
+mod trainer;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, Parser};
+use zwerm_core::cluster::{RunName, Span};
+use zwerm_proto::Failure;
+use zwerm_proto::units::parse_span;
+
+/// The zwerm worker. An agent starts it: see `zwerm train start`.
+#[derive(Parser)]
+#[command(version)]
+enum Command {
+    /// Print as JSON the devices that can be used, and why a GPU cannot
+    Devices,
+    /// Train a small language model on sums, as a member of a run
+    Train(Train),
+}
+
+#[derive(Args)]
+struct Train {
+    /// The socket of this machine's agent
+    #[arg(long, value_name = "SOCKET", env = "ZWERM_AGENT")]
+    agent: PathBuf,
+    #[arg(long, value_name = "R")]
+    run: RunName,
+    /// cpu, or cuda:N
+    #[arg(long, value_name = "D", default_value = "cpu")]
+    device: String,
+    /// The checkpoint's folder. It resumes from one that is there
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// End after this round
+    #[arg(long, value_name = "N")]
+    rounds: Option<u64>,
+    /// The time from one round to the next
+    #[arg(long, value_name = "T", default_value = "1s", value_parser = parse_span)]
+    sync_every: Span,
+    /// Save and end when standard input does
+    #[arg(long)]
+    tether: bool,
+}
+
+fn main() -> ExitCode {
+    let result = match Command::parse() {
+        Command::Devices => serde_json::to_string(&devices::survey())
+            .map(|json| println!("{json}"))
+            .map_err(Into::into),
+        Command::Train(options) => trainer::run(options),
+    };
+    let Err(error) = result else {
+        return ExitCode::SUCCESS;
+    };
+    let failure = Failure::from_chain(error.as_ref());
+    eprintln!("{}", failure.report());
+    ExitCode::from(failure.kind.exit_status())
+}

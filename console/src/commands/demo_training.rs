@@ -1,0 +1,78 @@
+//! The demo's training run, which the agents' own workers carry out.
+
+use anyhow::Result;
+use serde::Serialize;
+use zwerm_core::cluster::{RunName, Span};
+use zwerm_core::training::BuiltinState;
+use zwerm_proto::Failure;
+use zwerm_proto::command::TrainingJob;
+
+use super::session::{Session, combine};
+use super::train;
+use crate::orders::Operation;
+
+pub const RUN: &str = "sums";
+/// Each worker takes about 200 MB.
+const MAX_WORKERS: usize = 8;
+const ROUNDS_TO_WATCH: u64 = 5;
+
+#[derive(Serialize)]
+pub struct Progress {
+    pub run: &'static str,
+    pub round: u64,
+    pub members: usize,
+    pub first_loss: f64,
+    pub loss: f64,
+}
+
+/// Returns when the workers run. The inner error says what is missing for that.
+pub async fn start(session: &mut Session) -> Result<Result<(), Failure>> {
+    let run: RunName = RUN.parse()?;
+    let job = TrainingJob {
+        run: run.clone(),
+        out: None,
+        rounds: None,
+        sync_every: Span::secs(1),
+    };
+    let nodes = session
+        .picture
+        .up()
+        .take(MAX_WORKERS)
+        .map(|node| node.name.clone());
+    let orders = session.plan(&Operation::StartTraining(job, nodes.collect()))?;
+    let results = session.execute(&orders).await?;
+    let first_failure = results.into_iter().filter_map(Result::err).take(1);
+    Ok(match combine(first_failure.collect()) {
+        Some(failure) => Err(failure),
+        None => {
+            train::settle(session, &run, &orders, |state| {
+                state == BuiltinState::Running
+            })
+            .await
+        }
+    })
+}
+
+/// Returns when there have been a few rounds, and the loss has fallen.
+pub async fn watch(session: &mut Session) -> Result<Progress> {
+    loop {
+        let runs = session.picture.runs();
+        let progress = runs
+            .iter()
+            .find(|run| run.name.as_str() == RUN)
+            .and_then(|run| {
+                let history = session.picture.history(run.name, 64);
+                Some(Progress {
+                    run: RUN,
+                    round: run.round(),
+                    members: run.live().count(),
+                    first_loss: history.iter().find_map(|sample| sample.loss)?,
+                    loss: run.pace().0?,
+                })
+            });
+        match progress.filter(|p| p.round >= ROUNDS_TO_WATCH && p.loss < 0.9 * p.first_loss) {
+            Some(progress) => return Ok(progress),
+            None => session.next_picture().await?,
+        }
+    }
+}

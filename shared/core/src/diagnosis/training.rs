@@ -1,0 +1,99 @@
+//! Findings about training: members that are catching up, workers that fail, and unusable GPUs.
+
+use super::{Finding, FindingKind, NodePicture, Picture, RunMember, Severity};
+use crate::cluster::{clean, list, shell_word};
+use crate::training::{Builtin, BuiltinState, Loading};
+
+pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
+    let runs = picture.runs();
+    let members = runs.iter().flat_map(|run| run.live());
+    let workers = picture.live().flat_map(|node| {
+        let trainers = node.training.builtin.iter();
+        let failing = trainers.filter_map(move |trainer| failing_worker(node, trainer));
+        failing.chain(unusable_gpu(node))
+    });
+    members.filter_map(catching_up).chain(workers).collect()
+}
+
+/// How far a member that is catching up has come.
+pub fn describe_loading(loading: Option<&Loading>) -> String {
+    let Some(loading) = loading else {
+        return "taking on the state".to_owned();
+    };
+    let from = list(&loading.from);
+    let text = match (loading.fraction(), loading.from.is_empty()) {
+        (Some(fraction), _) => format!("{:.0}% loaded from {from}", (100.0 * fraction).floor()),
+        (None, false) => format!("waiting for a snapshot from {from}"),
+        (None, true) => "looking for a donor".to_owned(),
+    };
+    match &loading.trouble {
+        Some(trouble) => clean(&format!("{text}; {trouble}")),
+        None => text,
+    }
+}
+
+fn catching_up(member: &RunMember) -> Option<Finding> {
+    let (name, run, loading) = (&member.status.name, &member.status.run, member.loading());
+    let stuck = loading.is_some_and(|loading| loading.trouble.is_some() && loading.total.is_none());
+    member.is_catching_up().then(|| Finding {
+        id: format!("catching_up:{run}:{name}"),
+        kind: FindingKind::CatchingUp,
+        severity: if stuck {
+            Severity::Warning
+        } else {
+            Severity::Note
+        },
+        nodes: vec![name.node()],
+        run: Some(run.clone()),
+        text: format!(
+            "{name} is catching up with run {run}: {}",
+            describe_loading(loading)
+        ),
+        remedy: match loading.is_some_and(|loading| loading.total.is_none()) {
+            true => "a donor takes its snapshot in its next optimizer step".to_owned(),
+            false => "it trains with the others once it has the state".to_owned(),
+        },
+    })
+}
+
+fn failing_worker(node: &NodePicture, trainer: &Builtin) -> Option<Finding> {
+    let (name, run) = (&node.name, &trainer.run);
+    let deed = match trainer.state {
+        BuiltinState::Restarting => "is being restarted",
+        BuiltinState::Failed => "has failed",
+        _ => return None,
+    };
+    Some(Finding {
+        id: format!("worker:{run}:{name}:{}", clean(&trainer.device)),
+        kind: FindingKind::WorkerFailed,
+        severity: Severity::Warning,
+        nodes: vec![name.clone()],
+        run: Some(run.clone()),
+        text: clean(&format!(
+            "the trainer of run {run} on {name} {deed}: {}",
+            trainer.text
+        )),
+        remedy: format!(
+            "`zwerm events` has the details; `zwerm train stop --run {}` gives it up",
+            shell_word(run.as_str())
+        ),
+    })
+}
+
+fn unusable_gpu(node: &NodePicture) -> Option<Finding> {
+    let (name, trouble) = (
+        &node.name,
+        node.training.devices.as_ref()?.trouble.as_ref()?,
+    );
+    Some(Finding {
+        id: format!("gpu:{name}"),
+        kind: FindingKind::GpuUnusable,
+        severity: Severity::Warning,
+        nodes: vec![name.clone()],
+        run: None,
+        text: clean(&format!(
+            "{name} trains on its CPU, since its GPU cannot be used: {trouble}"
+        )),
+        remedy: "`zwerm-torch devices` on that machine checks it again".to_owned(),
+    })
+}

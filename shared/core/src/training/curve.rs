@@ -1,0 +1,234 @@
+//! A node's loss and samples over the whole of a run, in a bounded number of points.
+
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::{Moment, RunName, Span};
+
+/// With this many points, neighbours are merged, and each covers twice the time.
+const MAX_POINTS: usize = 128;
+const NARROWEST: Span = Span::secs(1);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Point {
+    pub samples: f32,
+    /// The mean of those that were reported.
+    pub loss: Option<f32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Curve {
+    pub run: RunName,
+    /// The time that each point covers.
+    pub width: Span,
+    /// Oldest first.
+    pub points: Vec<Point>,
+    /// Since the last point ended.
+    pub ended_ago: Span,
+    /// Over the last few seconds, however wide the points have grown.
+    pub loss: Option<f32>,
+    pub rate: Option<f32>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Sums {
+    samples: f64,
+    loss: f64,
+    losses: f64,
+}
+
+impl Sums {
+    fn plus(self, other: Self) -> Self {
+        Self {
+            samples: self.samples + other.samples,
+            loss: self.loss + other.loss,
+            losses: self.losses + other.losses,
+        }
+    }
+
+    fn loss(&self) -> Option<f32> {
+        let mean = (self.loss / self.losses) as f32;
+        mean.is_finite().then_some(mean)
+    }
+}
+
+pub struct Recorder {
+    began: Moment,
+    width: Span,
+    buckets: Vec<Sums>,
+    /// What has come since the latest figures were taken, and when they were.
+    fresh: (Sums, Moment),
+    loss: Option<f32>,
+    rate: Option<f32>,
+    pub last: Moment,
+}
+
+impl Recorder {
+    const LATEST_EVERY: Span = Span::secs(2);
+
+    pub fn new(now: Moment) -> Self {
+        Self {
+            began: now,
+            width: NARROWEST,
+            buckets: Vec::new(),
+            fresh: (Sums::default(), now),
+            loss: None,
+            rate: None,
+            last: now,
+        }
+    }
+
+    /// The samples were computed over the last `took`. What is not finite is left out.
+    pub fn record(&mut self, now: Moment, took: Span, samples: f64, loss: Option<f64>) {
+        while self.position(now) >= MAX_POINTS as f64 {
+            let merge = |pair: &[Sums]| pair.iter().copied().fold(Sums::default(), Sums::plus);
+            self.buckets = self.buckets.chunks(2).map(merge).collect();
+            self.width = self.width * 2.0;
+        }
+        let samples = if samples.is_finite() {
+            samples.clamp(0.0, 1e18)
+        } else {
+            0.0
+        };
+        let loss = loss.filter(|loss| loss.is_finite());
+        let new = |share: f64| Sums {
+            samples: samples * share,
+            loss: loss.unwrap_or(0.0) * share,
+            losses: loss.map_or(0.0, |_| share),
+        };
+        let end = self.position(now);
+        let start = (end - took.as_secs() / self.width.as_secs()).max(0.0);
+        self.buckets.resize(end as usize + 1, Sums::default());
+        for (bucket, index) in self.buckets.iter_mut().zip(0u32..).skip(start as usize) {
+            let overlap = end.min(f64::from(index + 1)) - start.max(index.into());
+            *bucket = bucket.plus(new(if end > start {
+                overlap / (end - start)
+            } else {
+                1.0
+            }));
+        }
+        let (fresh, since) = (self.fresh.0.plus(new(1.0)), self.fresh.1);
+        self.fresh.0 = fresh;
+        if now - since >= Self::LATEST_EVERY {
+            self.rate = Some((fresh.samples / (now - since).as_secs()) as f32);
+            self.loss = fresh.loss().or(self.loss);
+            self.fresh = (Sums::default(), now);
+        }
+        self.last = now;
+    }
+
+    /// The point that is still filling is left out.
+    pub fn curve(&self, now: Moment, run: RunName) -> Curve {
+        let whole = &self.buckets[..self.buckets.len().saturating_sub(1)];
+        let point = |sums: &Sums| Point {
+            samples: sums.samples as f32,
+            loss: sums.loss(),
+        };
+        Curve {
+            run,
+            width: self.width,
+            points: whole.iter().map(point).collect(),
+            ended_ago: now - (self.began + self.width * whole.len() as f64),
+            loss: self.loss,
+            rate: self.rate,
+        }
+    }
+
+    fn position(&self, now: Moment) -> f64 {
+        (now - self.began).as_secs() / self.width.as_secs()
+    }
+}
+
+/// A run at one moment.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Sample {
+    pub ago: Span,
+    /// The mean over the nodes, by their samples.
+    pub loss: Option<f64>,
+    /// Samples a second, of all nodes.
+    pub rate: f64,
+}
+
+/// The nodes' curves as one, oldest first. Each comes with its age. It ends where the first of
+/// those that are still `growing` does, so that late news does not look like a slump.
+pub fn resample(curves: &[(&Curve, Span, bool)], columns: usize) -> Vec<Sample> {
+    let end = |&(curve, age, _): &(&Curve, Span, bool)| curve.ended_ago + age;
+    let start = |of: &(&Curve, Span, bool)| end(of) + of.0.width * of.0.points.len() as f64;
+    let drawn = curves.iter().filter(|(curve, ..)| !curve.points.is_empty());
+    let (Some(oldest), Some(newest)) =
+        (drawn.clone().map(start).max(), drawn.clone().map(end).min())
+    else {
+        return Vec::new();
+    };
+    let fresh = |ended: &Span| *ended < newest + (oldest - newest) * 0.2 + Span::secs(5);
+    let growing = drawn.clone().filter(|(.., growing)| *growing).map(end);
+    let newest = growing.filter(fresh).max().unwrap_or(newest);
+    let sample = |column: usize| {
+        let ago = oldest - (oldest - newest) * ((column as f64 + 0.5) / columns as f64);
+        let (mut rate, mut loss, mut weights) = (0.0, 0.0, 0.0);
+        for of in drawn.clone().filter(|of| start(of) >= ago) {
+            let width = of.0.width.max(NARROWEST).as_secs();
+            let Some(point) =
+                of.0.points
+                    .get(((start(of) - ago).as_secs() / width) as usize)
+            else {
+                continue;
+            };
+            let own = f64::from(point.samples) / width;
+            rate += own;
+            if let Some(own_loss) = point.loss {
+                loss += f64::from(own_loss) * own.max(1e-9);
+                weights += own.max(1e-9);
+            }
+        }
+        Sample {
+            ago,
+            loss: Some(loss / weights).filter(|loss| loss.is_finite()),
+            rate: if rate.is_finite() { rate } else { 0.0 },
+        }
+    };
+    (0..columns).map(sample).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A step of 30 samples every 3 seconds, with a loss that falls from 1 to 0.
+    fn steady(from: u64, until: u64, now: u64) -> Curve {
+        let at = |second| Moment::START + Span::secs(second);
+        let mut recorder = Recorder::new(at(from));
+        for second in (from + 3..=until).step_by(3) {
+            let loss = 1.0 - second as f64 / now as f64;
+            recorder.record(at(second), Span::secs(3), 30.0, Some(loss));
+        }
+        recorder.curve(at(now), "r".parse().unwrap())
+    }
+
+    #[test]
+    fn a_curve_stays_bounded_and_keeps_its_rate() {
+        for seconds in [30, 90_000] {
+            let curve = steady(0, seconds, seconds);
+            assert!(
+                (MAX_POINTS.min(seconds as usize) / 2..=MAX_POINTS).contains(&curve.points.len())
+            );
+            assert_eq!(curve.rate, Some(10.0));
+            for point in &curve.points {
+                assert!((f64::from(point.samples) / curve.width.as_secs() - 10.0).abs() < 1e-3);
+            }
+        }
+    }
+
+    #[test]
+    fn the_rates_of_nodes_add_up_while_each_trains() {
+        let (all_along, late) = (steady(0, 900, 900), steady(450, 900, 900));
+        let samples = resample(
+            &[(&all_along, Span::ZERO, true), (&late, Span::ZERO, true)],
+            4,
+        );
+        let rates: Vec<_> = samples.iter().map(|sample| sample.rate.round()).collect();
+        assert_eq!(rates, [10.0, 10.0, 20.0, 20.0]);
+        for (sample, loss) in samples.iter().zip([0.875, 0.625, 0.375, 0.125]) {
+            assert!((sample.loss.unwrap() - loss).abs() < 0.02, "{samples:?}");
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! What an agent announces about its training, apart from the curves.
+
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::{MemberName, RunName};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub loading: Vec<Loading>,
+    pub builtin: Vec<Builtin>,
+    /// Absent until the worker has been asked.
+    pub devices: Option<Devices>,
+}
+
+/// A member that is loading the state of its run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Loading {
+    pub run: RunName,
+    pub member: MemberName,
+    /// Who gives it, or has been asked to.
+    pub from: Vec<MemberName>,
+    pub bytes: u64,
+    /// Known once a donor has a snapshot.
+    pub total: Option<u64>,
+    /// Bytes a second.
+    pub rate: Option<u64>,
+    /// Why the last try failed.
+    pub trouble: Option<String>,
+}
+
+impl Loading {
+    pub fn fraction(&self) -> Option<f64> {
+        Some(self.bytes as f64 / self.total?.max(1) as f64)
+    }
+}
+
+/// What `zwerm-torch devices` prints.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Devices {
+    /// Such as `cuda:0`, or only `cpu`.
+    pub usable: Vec<String>,
+    /// Why a GPU of this machine is not among them.
+    pub trouble: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BuiltinState {
+    Starting,
+    Running,
+    /// It ended by itself, and is about to be started again.
+    Restarting,
+    Done,
+    Stopped,
+    #[serde(other)]
+    Failed,
+}
+
+impl BuiltinState {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Starting => "starting",
+            Self::Running => "running",
+            Self::Restarting => "restarting",
+            Self::Done => "done",
+            Self::Stopped => "stopped",
+            Self::Failed => "failed",
+        }
+    }
+
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Done | Self::Stopped | Self::Failed)
+    }
+}
+
+/// One process of the built-in trainer.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Builtin {
+    pub run: RunName,
+    /// Empty until the devices are known.
+    pub device: String,
+    pub state: BuiltinState,
+    pub pid: Option<u32>,
+    pub restarts: u32,
+    /// The last thing that it said, or why it ended.
+    pub text: String,
+}

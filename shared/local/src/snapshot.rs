@@ -1,0 +1,58 @@
+//! A snapshot: a trainer's state in a memory file. An agent passes it on without mapping it, and
+//! knows nothing of what it holds.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+
+use crate::arena::{check_sealed, memory_file, seal};
+
+pub struct Snapshot {
+    file: File,
+    bytes: u64,
+}
+
+impl Snapshot {
+    /// One that is still to be written.
+    pub fn empty() -> io::Result<Self> {
+        Ok(Self {
+            file: memory_file()?.into(),
+            bytes: 0,
+        })
+    }
+
+    /// One that a trainer has made.
+    pub fn open(file: OwnedFd) -> io::Result<Self> {
+        check_sealed(&file)?;
+        let file = File::from(file);
+        let bytes = file.metadata()?.len();
+        Ok(Self { file, bytes })
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub fn resize(&mut self, bytes: u64) -> io::Result<()> {
+        self.file.set_len(bytes).map(|()| self.bytes = bytes)
+    }
+
+    pub fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        self.file.read_exact_at(into, offset)
+    }
+
+    pub fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.file.write_all_at(bytes, offset)
+    }
+
+    pub fn seal(&self) -> io::Result<()> {
+        seal(&self.file)
+    }
+}
+
+impl AsFd for Snapshot {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}

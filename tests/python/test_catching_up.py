@@ -1,0 +1,289 @@
+"""Joiners, members that drift or fall behind, partitions, and checkpoints."""
+
+import json
+import re
+import signal
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from torch.optim.lr_scheduler import StepLR
+
+import zwerm
+from harness import until
+from trainees import (
+    Background,
+    Trainee,
+    adam,
+    assert_alike,
+    flat,
+    model,
+    together,
+    trainees,
+)
+from zwerm._training import snapshot
+from zwerm._training.digest import digest
+from zwerm._training.rounds import Note
+
+MODES = [{"mode": "gradients"}, {"mode": "diloco", "sync_every": 3}]
+each_mode = pytest.mark.parametrize("mode", MODES, ids=lambda mode: mode["mode"])
+GOLDEN = Path(__file__).parents[1] / "golden"
+
+
+@each_mode
+@pytest.mark.parametrize("node", [0, 3], ids=["beside a donor", "elsewhere"])
+def test_a_joiner_takes_on_the_whole_state(cluster, mode, node):
+    options = {**mode, "inner": adam, "scheduler": lambda o: StepLR(o, 2, 0.99)}
+    members = trainees(cluster, 2, **options)
+    with Background(members) as training:
+        for _ in range(2):
+            training.round_of(members)
+        joiner = Trainee(cluster, node, net=model(9), **options)
+        assert joiner.optimizer.round >= 1
+        assert joiner.optimizer.param_groups[0]["lr"] < 0.01
+        assert len(joiner.optimizer.state) == 4
+        training.add(joiner)
+        for _ in range(3):
+            training.round_of([*members, joiner])
+    assert_alike([*members, joiner])
+    loads = [text for text in cluster.events("state_loaded") if cluster.run in text]
+    assert len(loads) == 2, "n1 at the start, and the joiner once"
+
+
+def test_the_others_go_on_while_a_joiner_loads_and_a_dead_donor_costs_little(
+    make_hosts,
+):
+    hosts = make_hosts()
+
+    def member(node):
+        """Adam's state makes a snapshot 3 times a round."""
+        net = model(0, ballast=1_000_000)
+        return Trainee(hosts, node, adam, net, bandwidth="1Gbit")
+
+    members = [member(node) for node in range(3)]
+    hosts.shape(3, "40mbit")
+
+    def loading():
+        run = hosts.training(via=1)["runs"][0]
+        loads = [m["loading"] for m in run["members"] if m["catching_up"]]
+        return next((x for x in loads if x and x["bytes"] > 4e6), None)
+
+    with Background(members, pause=0.3) as training, ThreadPoolExecutor() as pool:
+        first = training.round_of(members)
+        joining = pool.submit(member, 3)
+        load = until(loading, "the joiner to load a third")
+        assert 12e6 < load["total"] < 12.1e6
+        (finding,) = hosts.findings("catching_up", via=1)
+        assert re.search(r"n3 is catching up.*% loaded from n[012]", finding["text"])
+        donor = members.pop(int(load["from"][0][1]))
+        hosts.kill(donor.node)
+        training.leave(donor)
+        joiner = joining.result()
+        assert joiner.optimizer.round >= first + 2, "rounds went on, and were replayed"
+        training.add(joiner)
+        training.round_of([*members, joiner])
+    assert_alike([*members, joiner])
+    assert len(hosts.events("donor_lost")) == 1
+    assert len(hosts.events("state_loaded")) == 1
+
+
+def test_a_second_donor_sends_only_what_the_first_did_not(make_hosts):
+    hosts = make_hosts(nodes=3)
+    nets = [model(seed, ballast=5_000_000) for seed in (0, 0, 1)]
+    for node in range(2):
+        Trainee(hosts, node, net=nets[node])
+    hosts.shape(2, "50mbit")
+
+    def donor():
+        members = hosts.training(via=2)["runs"][0]["members"]
+        loads = [member["loading"] for member in members if member["loading"]]
+        return next((x["from"][0] for x in loads if x["bytes"] > 8e6), None)
+
+    with ThreadPoolExecutor() as pool:
+        joining = pool.submit(Trainee, hosts, 2, net=nets[2])
+        hosts.signal(int(until(donor)[1]), signal.SIGSTOP)
+        joining.result()
+    assert torch.equal(flat(nets[2]), flat(nets[0]))
+    (text,) = hosts.events("state_loaded")
+    assert 20 <= float(re.search(r"receiving ([\d.]+) MB", text)[1]) < 22, text
+    assert "silent" in hosts.events("donor_lost")[0]
+
+
+def test_a_member_that_has_drifted_is_reloaded_even_if_it_is_the_senior(cluster):
+    members = trainees(cluster, 3)
+    together(lambda member: member.train_to(2), members)
+    members[0].net[0].bias.data[0] += 1e-6
+    together(lambda member: member.train_to(6), members)
+    assert_alike(members, since=4)
+    assert_alike(members[1:])
+    assert [member.steps for member in members] == [7, 6, 6]
+
+
+def test_a_member_that_always_drifts_is_not_reloaded_after_every_round(cluster):
+    members = trainees(cluster, 2)
+
+    def nudge():
+        members[1].net[0].bias.data.add_(1e-6)
+
+    members[1].optimizer.register_step_post_hook(lambda *_: nudge())
+    with pytest.warns(RuntimeWarning, match="keep drifting"):
+        together(lambda member: member.train_to(30), members)
+    assert members[1].steps == 33
+
+
+@each_mode
+def test_a_member_whose_agent_was_down_catches_up(own_cluster, mode):
+    members = trainees(own_cluster, 3, min_members=2, **mode)
+    with Background(members) as training:
+        training.round_of(members)
+        own_cluster.kill(0)
+        training.round_of(members[1:])
+        own_cluster.revive()
+        since = training.round_of(members)
+    assert_alike(members, since)
+
+
+@each_mode
+def test_after_everything_is_killed_the_newest_checkpoint_wins(
+    own_cluster, mode, tmp_path
+):
+    script = f"""
+        import torch
+        from pathlib import Path
+        sys.path.append({str(Path(__file__).parent)!r})
+        from trainees import adam, backward, batch, model
+        k = int(os.environ["ZWERM_AGENT"][-12])
+        net = model(k)
+        optimizer = zwerm.Optimizer(adam(net), RUN, min_members=3, **{mode})
+
+        @optimizer.on_round
+        def save(number):
+            if number == [2, 5, 3][k]:
+                torch.save(optimizer.state_dict(), f"{tmp_path}/{{k}}.pt")
+            if number == 6:
+                print(flush=True)
+
+        while True:
+            backward(net, batch(k, optimizer.round))
+            optimizer.step()
+    """
+    scripts = [own_cluster.script(k, script) for k in range(3)]
+    assert all(script.stdout.readline() for script in scripts)
+    for node in range(4):
+        own_cluster.kill(node)
+    own_cluster.leave()
+    own_cluster.revive()
+
+    saved = [torch.load(tmp_path / f"{k}.pt", weights_only=True) for k in range(3)]
+    members = []
+    for k in range(3):
+        members.append(Trainee(own_cluster, k, adam, model(10 + k), **mode))
+        members[k].optimizer.load_state_dict(saved[k])
+    newest = torch.cat([p.flatten() for p in saved[1]["zwerm"]["shared"]])
+    assert torch.equal(flat(members[2].net), newest)
+    together(lambda member: member.train_to(8), members)
+    assert torch.equal(members[0].rounds[5][1][: len(newest)], newest)
+    assert all(min(member.rounds) >= 5 for member in members)
+    assert members[0].rounds[8][0] == ["n0", "n1", "n2"]
+    assert_alike(members)
+
+
+@each_mode
+def test_resuming_gives_the_bits_of_a_run_that_never_stopped(cluster, mode):
+    options = {**mode, "inner": adam, "scheduler": lambda o: StepLR(o, 2, 0.9)}
+    members = trainees(cluster, 2, **options)
+    together(lambda member: [member.step() for _ in range(7)], members)
+    saved = [member.checkpoint() for member in members]
+    together(lambda member: [member.step() for _ in range(8)], members)
+    cluster.leave()
+
+    cluster.run = cluster.run[-90:] + " again"
+    again = trainees(cluster, 2, **options)
+    for member, own in zip(again, saved, strict=True):
+        member.optimizer.load_state_dict(own)
+        member.steps = 7
+    together(lambda member: [member.step() for _ in range(8)], again)
+    assert torch.equal(flat(again[1].net), flat(members[1].net))
+    assert again[1].optimizer.total_samples == members[1].optimizer.total_samples
+
+
+def test_the_first_format_of_checkpoints_opens_whole(cluster):
+    saved = torch.load(GOLDEN / "optimizer-1.pt", weights_only=True)
+    options = {"mode": "diloco", "sync_every": 3, "min_members": 1}
+    member = Trainee(cluster, 0, adam, scheduler=lambda o: StepLR(o, 2, 0.9), **options)
+    member.optimizer.load_state_dict(saved)
+    again = member.optimizer.state_dict()
+    assert again["zwerm"].keys() >= saved["zwerm"].keys()
+    for key, value in saved["zwerm"].items():
+        if key in ("shared", "momentum", "own"):
+            torch.testing.assert_close(again["zwerm"][key], value, rtol=0, atol=0)
+        else:
+            assert again["zwerm"][key] == value
+    torch.testing.assert_close(again["state"], saved["state"], rtol=0, atol=0)
+    member.step()
+    member.step()
+    assert member.optimizer.round == 3
+
+
+def split(hosts):
+    hosts.cut([0, 1], [2, 3])
+    hosts.cut([2, 3], [0, 1])
+
+
+@each_mode
+def test_the_sides_of_a_healed_split_end_with_the_same_parameters(make_hosts, mode):
+    hosts = make_hosts()
+    members = trainees(hosts, min_members=2, **mode)
+    with Background(members) as training:
+        training.round_of(members)
+        split(hosts)
+        for side in (members[:2], members[2:]):
+            training.round_of(side)
+        hosts.heal()
+        since = training.round_of(members)
+        training.round_of(members)
+    assert_alike(members, since)
+
+
+def test_a_majority_forbids_a_fork(make_hosts):
+    hosts = make_hosts()
+    members = trainees(hosts, min_members=1, quorum="majority")
+
+    def lack_quorum(via):
+        steps = hosts.zwerm("step", "list", via=via)["steps"]
+        waits = [step["wait"]["text"] for step in steps if step["node"] == f"n{via}"]
+        return any("a majority of the last round's members" in text for text in waits)
+
+    with Background(members) as training:
+        training.round_of(members)
+        split(hosts)
+        until(lambda: lack_quorum(0) and lack_quorum(2), "both sides to wait")
+        hosts.heal()
+        training.round_of(members)
+        assert all(len(names) >= 3 for m in members for names, _ in m.rounds.values())
+        training.leave(members[3])
+        training.round_of(members[:3])
+
+
+def test_a_joiner_says_whom_it_waited_for(cluster):
+    members = trainees(cluster, 2)
+    together(Trainee.step, members)
+    with pytest.raises(zwerm.Timeout, match=r"n2 could not catch up.* from n0 or n1"):
+        Trainee(cluster, 2, timeout=1)
+    together(Trainee.step, members)
+    assert members[0].optimizer.round == 2
+
+
+def test_what_members_give_one_another_is_read_as_it_was():
+    golden = json.loads((GOLDEN / "training.json").read_text())
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write(bytes.fromhex(golden["snapshot"]))
+        tree = snapshot.read(file.fileno())
+    assert (tree["w"].dtype, tree["w"].tolist()) == (torch.bfloat16, [[1.5, -2]])
+    assert (tree[3], tree["step"].item()) == ([(0.9, None), {2: 2}, "x"], 4)
+    note = Note("n1:1:3", False, 8, 4, 0.5, 7, True, 64, "5", [{"lr": 0.1}])
+    assert Note.decode("n0", bytes.fromhex(golden["note"])) == note
+    tensors = [torch.arange(1000.0), torch.arange(5.0).bfloat16()]
+    assert digest(tensors) == golden["digest"]

@@ -1,0 +1,105 @@
+"""The ranks of a DDP or FSDP2 job as one member, on Gloo."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import pytest
+
+from harness import Cluster, until
+from trainees import Background, Trainee, adam, backward, batch, flat, model, sgd
+
+TRAINER = Path(__file__).with_name("ranked_trainer.py")
+pytestmark = pytest.mark.usefixtures("own_run")
+
+
+class Machine:
+    def __init__(self, cluster, node, kind):
+        self._cluster = cluster
+        store = cluster.folder / kind
+        self._ranks = [
+            cluster.spawn(node, TRAINER, kind, str(rank), store, str(node))
+            for rank in range(2)
+        ]
+
+    def start(self, inner, rounds, **options):
+        order = [self._cluster.run, inner, rounds, {"timeout": 60, **options}]
+        for rank in self._ranks:
+            print(json.dumps(order), file=rank.stdin, flush=True)
+
+    def outcome(self):
+        first, second = (json.loads(rank.stdout.readline()) for rank in self._ranks)
+        assert first == second
+        return first
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("machines"), nodes=3) as cluster:
+        yield cluster, [Machine(cluster, 1, "fsdp"), Machine(cluster, 2, "ddp")]
+
+
+@pytest.fixture
+def own_run(lab, request):
+    lab[0].run = request.node.name[-100:]
+
+
+def digests(member):
+    said = {}
+
+    @member.optimizer.on_round
+    def record(number):
+        said[str(number)] = hashlib.sha256(
+            flat(member.net).numpy().tobytes()
+        ).hexdigest()
+
+    return said
+
+
+def test_sharded_replicated_and_plain_members_train_as_one_process_would(lab):
+    cluster, machines = lab
+    plain = Trainee(cluster, 0, min_members=3)
+    said = digests(plain)
+    for machine in machines:
+        machine.start("sgd", 10, min_members=3)
+    plain.train_to(10)
+    for machine in machines:
+        assert machine.outcome() == {"began": 0, **said, "steps": 10}
+
+    reference = model(0)
+    optimizer = sgd(reference)
+    for step in range(10):
+        backward(reference, *(batch(k, step) for k in (0, 10, 11, 20, 21)))
+        optimizer.step()
+    assert (flat(plain.net) - flat(reference)).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("mode", [{}, {"mode": "diloco", "sync_every": 3}], ids=str)
+@pytest.mark.parametrize("first", [0, 1], ids=["fsdp first", "ddp first"])
+def test_all_ranks_catch_up_and_can_be_donors(lab, mode, first):
+    cluster, machines = lab
+    one, other = machines[first], machines[1 - first]
+    plain = Trainee(cluster, 0, adam, min_members=1, **mode)
+    said = digests(plain)
+    with Background([plain]) as training:
+        training.round_of([plain])
+        one.start("adam", 100, min_members=2, **mode)
+        training.round_of([plain], ["n0", f"n{1 + first}"])
+    until(lambda: len(cluster.members()) == 1)
+    other.start("adam", 5, min_members=2, **mode)
+    joined = other.outcome()
+    last = Trainee(cluster, 0, adam, min_members=1, **mode)
+    later = digests(last)
+    with Background([last]):
+        theirs = one.outcome()
+
+    assert theirs["began"] > 0 and joined["began"] > theirs["began"]
+    for ours in (said, joined, later):
+        rounds = [n for n in ours.keys() & theirs.keys() if n.isdigit()]
+        assert rounds and all(ours[n] == theirs[n] for n in rounds)
+
+
+def test_all_ranks_get_the_same_error(lab):
+    for machine in lab[1]:
+        machine.start("sgd", 1, min_members=3, timeout=1)
+        assert machine.outcome() == {"error": "Timeout"}

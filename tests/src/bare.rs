@@ -1,0 +1,48 @@
+//! A node that has lanes and nothing else, for the limits that `make bench` compares with.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::Result;
+use tokio::net::TcpListener;
+use tokio::runtime::Handle;
+use zwerm_core::cluster::{Incarnation, NodeName};
+use zwerm_net::{Endpoint, Gate, Inbox, Invitation, Peer};
+use zwerm_proto::handshake::{AgentHello, Refusal};
+
+struct OpenGate(u64);
+
+impl Gate for OpenGate {
+    fn hello(&self) -> AgentHello {
+        AgentHello {
+            incarnation: Incarnation(1),
+            instance: self.0,
+            port: 0,
+            admission: None,
+            plain_lanes: false,
+        }
+    }
+
+    fn admit(&self, _: &Peer) -> Result<(), Refusal> {
+        Ok(())
+    }
+
+    fn refused(&self, _: SocketAddr, _: &Refusal) {}
+}
+
+/// Node `n{index}`, with its address on that host.
+pub async fn node(
+    invitation: &Invitation,
+    index: usize,
+    host: &str,
+) -> Result<(NodeName, String, Endpoint, Inbox)> {
+    let listener = TcpListener::bind((host, 0)).await?;
+    let (name, address) = (
+        format!("n{index}").parse()?,
+        listener.local_addr()?.to_string(),
+    );
+    let gate = Arc::new(OpenGate(index as u64));
+    let (endpoint, inbox) =
+        Endpoint::start(invitation.accept(&name), gate, listener, Handle::current())?;
+    Ok((name, address, endpoint, inbox))
+}
