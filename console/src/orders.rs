@@ -6,7 +6,7 @@ use zwerm_core::averaging::{CancelScope, MemberStatus, StepChange, StepStatus};
 use zwerm_core::cluster::{
     JobId, NodeId, NodeName, NodeState, Role, RunName, Span, StepId, list, shell_word,
 };
-use zwerm_core::diagnosis::Picture;
+use zwerm_core::diagnosis::{NodePicture, Picture};
 use zwerm_proto::command::{Action, AllreduceJob, Source, TrainingJob};
 use zwerm_proto::{Failure, FailureKind};
 
@@ -154,6 +154,7 @@ impl Operation {
                 targets.into_iter().map(order).collect()
             }
             Self::StartTraining(job, nodes) => {
+                check_no_scripts(picture, &job.run)?;
                 let order = |target| Order {
                     target,
                     action: Action::StartTraining(job.clone()),
@@ -279,6 +280,27 @@ fn nothing_in(picture: &Picture, run: &RunName, lack: &str) -> Failure {
             list(runs.iter().map(|run| run.name))
         )),
     }
+}
+
+/// Were the built-in trainers the more, a script's members would be refused as a mismatch.
+fn check_no_scripts(picture: &Picture, run: &RunName) -> Result<(), Failure> {
+    let has_script = |node: &&NodePicture| {
+        node.averaging
+            .members
+            .iter()
+            .any(|member| member.run == *run)
+            && node
+                .training
+                .builtin
+                .iter()
+                .all(|trainer| trainer.run != *run)
+    };
+    picture.live().find(has_script).map_or(Ok(()), |node| {
+        let text = format!("run \"{run}\" is in use by a script on {}", node.name);
+        Err(FailureKind::Failed
+            .because(text)
+            .hint("choose another name"))
+    })
 }
 
 fn known_node(picture: &Picture, name: &NodeName) -> Result<NodeId, Failure> {

@@ -227,6 +227,62 @@ def test_the_first_format_of_checkpoints_opens_whole(cluster):
     assert member.optimizer.round == 3
 
 
+@each_mode
+def test_a_joiners_old_weights_and_checkpoint_do_not_undo_the_run(cluster, mode):
+    first = Trainee(cluster, 0, min_members=1, **mode)
+    first.train_to(1)
+    old = first.checkpoint()
+    with Background([first]) as training:
+        training.round_of([first])
+        joiner = Trainee(cluster, 1, min_members=1, **mode)
+    number, weights = joiner.optimizer.round, flat(joiner.net)
+    joiner.optimizer.load_state_dict(old)
+    joiner.net.load_state_dict(model(0).state_dict())
+    with pytest.warns(RuntimeWarning, match="set back"):
+        joiner.step()
+    assert joiner.optimizer.round >= number > 1
+    assert torch.equal(flat(joiner.net), weights)
+
+
+def test_a_script_that_clamps_after_each_step_can_be_joined(cluster):
+    def train(member, last_round):
+        while member.optimizer.round < last_round:
+            member.step()
+            member.net[0].weight.data.clamp_(-0.1, 0.1)
+
+    members = trainees(cluster, 2)
+    together(lambda member: train(member, 100), members)
+    members[1].optimizer.close()
+    with ThreadPoolExecutor() as pool:
+        going_on = pool.submit(train, members[0], 103)
+        joiner = Trainee(cluster, 2, min_members=2)
+        train(joiner, 103)
+        going_on.result()
+    assert joiner.steps == 3
+
+
+def test_a_state_that_cannot_be_given_is_the_joiners_error_alone(cluster):
+    member = Trainee(cluster, 0, min_members=1)
+    member.step()
+    member.optimizer.state[member.net[0].bias]["projector"] = object()
+    words = r"n0 cannot give its state.* object"
+    with Background([member]) as training:
+        with (
+            pytest.warns(RuntimeWarning, match=words),
+            pytest.raises(zwerm.Error, match=words),
+        ):
+            Trainee(cluster, 1)
+        training.round_of([member])
+
+
+def test_a_sync_has_its_round_after_catching_up(cluster):
+    members = trainees(cluster, 2, mode="local", sync_every=9)
+    members[1].net.load_state_dict(model(5).state_dict())
+    together(lambda member: (member.step(), member.optimizer.sync()), members)
+    assert [member.optimizer.round for member in members] == [1, 1]
+    assert_alike(members)
+
+
 def split(hosts):
     hosts.cut([0, 1], [2, 3])
     hosts.cut([2, 3], [0, 1])

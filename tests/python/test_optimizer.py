@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.optim.lr_scheduler import LambdaLR, MultiStepLR
+from torch.optim.lr_scheduler import LambdaLR, MultiStepLR, ReduceLROnPlateau
 
 import zwerm
 from harness import until
@@ -101,13 +101,16 @@ def test_schedules_and_clipping_act_on_the_common_step(cluster, is_handed_over):
     assert_near(members, reference)
 
 
-def test_members_whose_schedules_differ_take_the_same_step(cluster):
-    members = trainees(cluster, 2)
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+def test_members_whose_schedules_differ_take_the_same_step(cluster, kind):
+    members = trainees(
+        cluster, 2, inner=lambda net: torch.optim.AdamW(net.parameters(), lr=kind(0.05))
+    )
     for member in members:
         LambdaLR(member.optimizer, lambda _, k=member.node: 1 + k)
     together(lambda member: member.train_to(3), members)
     assert_alike(members)
-    assert members[1].optimizer.param_groups[0]["lr"] == 0.1
+    assert members[1].optimizer.param_groups[0]["lr"] == pytest.approx(0.1)
     assert members[1].steps == 3, "it has not had to catch up"
 
 
@@ -278,8 +281,60 @@ def test_a_timeout_names_who_is_late_and_the_batch_is_kept(cluster):
     assert members[1].optimizer.total_samples == 3 * 8
 
 
+def test_an_optimizer_may_keep_its_state_in_its_groups(cluster):
+    class Counting(torch.optim.SGD):
+        def step(self):
+            self.param_groups[0]["k"] += 1
+
+    members = trainees(
+        cluster, 2, inner=lambda net: Counting([{"params": net.parameters(), "k": 0}])
+    )
+    together(lambda member: member.train_to(3), members)
+    assert members[1].optimizer.param_groups[0]["k"] == 3
+
+
+def test_a_sync_leaves_the_gradients_as_they_were(cluster):
+    member = Trainee(cluster, 0, sync_every=5, min_members=1)
+    member.step()
+    member.optimizer.zero_grad()
+    member.optimizer.sync()
+    assert member.optimizer.round == 1
+    assert all(parameter.grad is None for parameter in member.net.parameters())
+
+
+def test_a_scaler_is_not_left_in_the_optimizer_by_an_error(cluster):
+    member, scaler = Trainee(cluster, 0, timeout=0.05), torch.amp.GradScaler("cpu")
+    seen = []
+    for _ in range(2):
+        backward(member.net, batch(0, 0), scale=scaler.scale)
+        with pytest.raises(zwerm.Timeout):
+            scaler.step(member.optimizer)
+        seen.append(member.net[0].bias.grad.clone())
+    assert torch.equal(*seen)
+
+
+def test_by_default_the_last_member_goes_on_if_the_others_left_and_not_if_lost(
+    own_cluster,
+):
+    members = trainees(own_cluster, 3, min_members=None, timeout=2)
+    members[2].optimizer.on_round(members[2].optimizer.close)
+    together(Trainee.step, members)
+    own_cluster.kill(1)
+    with pytest.raises(zwerm.Timeout, match="1 more member"):
+        members[0].step()
+    members[1].optimizer.close()
+    own_cluster.revive()
+    members[0].train_to(3)
+    assert members[0].optimizer.members == ["n0"]
+
+
 def test_the_console_has_the_loss_and_the_pace(cluster):
-    members = trainees(cluster, 2, mode="local", sync_every=5, inner=adam)
+    class Falling(Trainee):
+        def step(self):
+            self.steps += 1
+            self.optimizer.step(samples=8, loss=1 + 1 / self.steps)
+
+    members = [Falling(cluster, k, mode="local", sync_every=5) for k in range(2)]
 
     def has_history():
         run = cluster.training(via=3)["runs"][0]
@@ -288,7 +343,7 @@ def test_the_console_has_the_loss_and_the_pace(cluster):
     with Background(members):
         until(lambda: cluster.training(via=3)["runs"][0]["history"])
         run = until(has_history)
-    assert 0 < run["loss"] < run["history"][0]["loss"]
+    assert 1 < run["loss"] < run["history"][0]["loss"] <= 2
     assert 8 < run["samples_per_second"] <= 2 * 8 / 0.01
 
 
@@ -312,9 +367,16 @@ def test_a_closure_is_called_as_often_as_the_wrapped_optimizer_likes(cluster):
     assert_alike(members)
 
 
-def test_members_of_another_mode_are_refused(cluster):
-    members = [*trainees(cluster, 2), Trainee(cluster, 2, mode="local", sync_every=1)]
-    with pytest.raises(zwerm.Mismatch, match=r"local.*gradients"):
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"mode": "local", "sync_every": 1}, "local.*gradients"),
+        ({"inner": adam}, "AdamW.*SGD"),
+    ],
+)
+def test_members_of_another_kind_are_refused(cluster, options, words):
+    members = [*trainees(cluster, 2), Trainee(cluster, 2, **options)]
+    with pytest.raises(zwerm.Mismatch, match=words):
         members[2].step()
 
 
@@ -332,6 +394,8 @@ def test_members_of_another_mode_are_refused(cluster):
         ({"min_members": 0}, "min_members is 0"),
         ({"codec": "zip"}, "zip"),
         ({"process_group": 2}, "not a ProcessGroup"),
+        ({"max_grad_norm": 0}, "leave it out"),
+        ({"scheduler": ReduceLROnPlateau}, "step it yourself"),
         ({"timeout": -1}, "must not be negative"),
     ],
 )

@@ -77,7 +77,7 @@ def test_fine_tuning_loses_little_to_a_kill_and_a_joiner(cluster, monkeypatch):
 
     def start(node, run):
         options = ["--model", model, "--run", run, "--seed", str(node)]
-        return cluster.spawn(node, FINETUNE, *options)
+        return cluster.spawn(node, FINETUNE, *options, "--min-members", "2")
 
     def ending(scripts):
         outputs = [s.communicate(timeout=10 * LIMIT)[0].splitlines() for s in scripts]

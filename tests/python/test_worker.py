@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 
+import numpy as np
 import pytest
 from safetensors import safe_open
 
@@ -83,6 +84,12 @@ def test_another_model_is_never_overwritten(cluster):
     assert "did not write" in error
     assert [path.name for path in folder.iterdir()] == ["config.json"]
     assert "outside the data roots" in str(cluster.zwerm(*start, "../x", status=4))
+
+
+def test_it_stays_out_of_a_scripts_run(cluster):
+    cluster.attach([[np.zeros(3)]])
+    refusal = cluster.zwerm("train", "start", "--run", cluster.run, status=1)
+    assert "in use by a script on n0" in refusal["error"]["message"]
 
 
 def test_a_worker_that_cannot_run_is_named(tmp_path):

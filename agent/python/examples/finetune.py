@@ -52,6 +52,7 @@ def main() -> None:
     parser.add_argument("--run", default="finetune")
     parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--seed", type=int, default=0, help="one for each member")
+    parser.add_argument("--min-members", type=int)
     args = parser.parse_args()
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
@@ -65,7 +66,12 @@ def main() -> None:
     # The others wait for this member from here on, so the slow set-up comes first.
     inner = torch.optim.AdamW(model.parameters(), lr=5e-3)
     optimizer = zwerm.Optimizer(
-        inner, args.run, mode="diloco", sync_every=4, outer_momentum=0.5
+        inner,
+        args.run,
+        mode="diloco",
+        sync_every=4,
+        outer_momentum=0.5,
+        min_members=args.min_members,
     )
     # A schedule that goes by the run's round is at the right place in a joiner too.
     schedule = torch.optim.lr_scheduler.LambdaLR(

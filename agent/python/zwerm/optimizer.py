@@ -1,6 +1,5 @@
 """The optimizer: training across machines by wrapping the one that a script has."""
 
-import inspect
 import os
 from collections.abc import Callable
 from datetime import timedelta
@@ -39,7 +38,8 @@ class Optimizer(torch.optim.Optimizer):
 
     A round comes after ``sync_every`` steps, or after a time such as ``"5m"``, or when
     the run has ``target_batch_size`` samples. It needs ``min_members``, and with
-    ``quorum="majority"`` more than half of the last round's. ``timeout`` bounds one.
+    ``quorum="majority"`` more than half of the last round's. By default it needs two,
+    or one once all others have left rather than been lost. ``timeout`` bounds a round.
 
     The ranks of ``process_group`` are one member. ``scheduler`` is stepped with the
     wrapped optimizer, and given to joiners. ``max_grad_norm`` clips what that optimizer
@@ -64,7 +64,7 @@ class Optimizer(torch.optim.Optimizer):
         outer_lr: float | None = None,
         outer_momentum: float | None = None,
         target_batch_size: int | None = None,
-        min_members: int = 2,
+        min_members: int | None = None,
         timeout: float | str | timedelta | None = None,
         quorum: str | None = None,
         process_group: "torch.distributed.ProcessGroup | None" = None,
@@ -81,14 +81,14 @@ class Optimizer(torch.optim.Optimizer):
         _arguments.check_names(run, codec, bandwidth)
         cadence = options.cadence(mode, sync_every, target_batch_size)
         rule = options.outer_rule(mode, outer_lr, outer_momentum)
-        min_members = _arguments.size("min_members", min_members)
+        least = _arguments.size(
+            "min_members", 2 if min_members is None else min_members
+        )
         limit = options.timeout(timeout)
-        if max_grad_norm is not None:
-            max_grad_norm = _arguments.not_negative("max_grad_norm", max_grad_norm)
+        max_grad_norm = options.max_grad_norm(max_grad_norm)
         if batch_size_per_step is not None:
             _arguments.size("batch_size_per_step", batch_size_per_step)
-        if scheduler is not None and not hasattr(scheduler, "state_dict"):
-            raise InvalidArgument(f"scheduler is {scheduler!r}, not a torch scheduler")
+        options.check_scheduler(scheduler)
         self.optimizer = optimizer
         """The one that is wrapped."""
         self.run, self.mode = run, mode
@@ -101,19 +101,20 @@ class Optimizer(torch.optim.Optimizer):
         request = {
             "run": run,
             "target_group_size": None,
-            "min_group_size": min_members,
+            "min_group_size": least,
+            "may_remain": min_members is None,
             "codec": codec,
             "role": "client" if client else "full",
             "bandwidth": bandwidth,
         }
 
         def attach(lineage: Lineage) -> Speaker:
-            trays = Trays(mode, parameters)
+            trays = Trays(f"{mode} with {type(optimizer).__name__}", parameters)
             link = Link(find_socket(agent), request, trays, lineage, limit)
-            return Speaker(link, Pace(cadence), min_members)
+            return Speaker(link, Pace(cadence), least)
 
         accumulates = mode == "gradients"
-        terms = (
+        policy = options.Policy(
             limit,
             options.needs_majority(quorum),
             cadence.samples if accumulates else None,
@@ -121,7 +122,7 @@ class Optimizer(torch.optim.Optimizer):
         with torch.no_grad():
             rules = Gradients(self._parts) if accumulates else Outer(self._parts, rule)
             replica = Replica(self._parts, mode, rules)
-            self._trainee = Trainee(self._parts, replica, attach, terms)
+            self._trainee = Trainee(self._parts, replica, attach, policy)
             try:
                 self._trainee.level()
             except BaseException:
@@ -141,11 +142,21 @@ class Optimizer(torch.optim.Optimizer):
         console's plot. Gradients that are not finite are left out. A member that finds
         itself behind loads the run's state instead.
         """
+        try:
+            return self._step(closure, self._samples(samples), options.loss(loss))
+        except BaseException:
+            # A gradient scaler removes these only if the step returns.
+            for name in ("grad_scale", "found_inf"):
+                vars(self).pop(name, None)
+            raise
+
+    def _step(
+        self, closure: Callable[[], Any] | None, samples: float, loss: float | None
+    ) -> Any:
         trainee, parts = self._open_trainee(), self._parts
-        samples, loss = self._samples(samples), options.loss(loss)
         self._check_parameters()
         with torch.no_grad():
-            trainee.check_start()
+            is_usable = trainee.check_start() or closure is not None
         take: Callable[[float], None] = trainee.replica.mode.take
         if closure and self.mode != "gradients":
             # The wrapped optimizer may call it many times, as L-BFGS does.
@@ -161,7 +172,9 @@ class Optimizer(torch.optim.Optimizer):
         )
         loss = losses / reporters if reporters else None
         with torch.no_grad():
-            trainee.step(total, loss, take if total and not overflows else None)
+            trainee.step(
+                total, loss, take if total and is_usable and not overflows else None
+            )
         return result
 
     def sync(self) -> None:
@@ -181,7 +194,7 @@ class Optimizer(torch.optim.Optimizer):
         """
         if not callable(callback):
             raise InvalidArgument(f"on_round takes a function, not {callback!r}")
-        takes_number = _takes_argument(callback)
+        takes_number = options.takes_argument(callback)
 
         def call(number: int) -> None:
             with torch.enable_grad():
@@ -307,13 +320,3 @@ def _trainable(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
                 f"parameter {index} is complex, or on the meta device"
             )
     return parameters
-
-
-def _takes_argument(callback: Callable[..., object]) -> bool:
-    try:
-        inspect.signature(callback).bind()
-    except TypeError:
-        return True
-    except ValueError:
-        return False
-    return False

@@ -1,5 +1,7 @@
 //! `zwerm train`: list, start and stop.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use serde_json::json;
 use zwerm_core::cluster::{RunName, Span, list};
@@ -51,6 +53,17 @@ pub async fn run(global: &Global, command: TrainCommand) -> Result<()> {
     if dry_run {
         print_dry_run(global, &orders);
         return Ok(());
+    }
+    let is_at_work = |(node, trainer): &(&NodePicture, &Builtin)| {
+        is_target(&orders, node) && !trainer.state.has_ended()
+    };
+    let at_work = builtins(&session.picture, Some(&run)).filter(is_at_work);
+    let at_work: BTreeSet<_> = at_work.map(|(node, _)| &node.name).collect();
+    if matches!(operation, Operation::StartTraining(..)) && !at_work.is_empty() {
+        output::note(format!(
+            "Already training, with the earlier options: {}.",
+            list(at_work)
+        ));
     }
     let results = session.execute(&orders).await?;
     combine(results.into_iter().filter_map(Result::err).collect()).map_or(Ok(()), Err)?;

@@ -60,6 +60,7 @@ impl Trainer {
             resume: Resume::default(),
             slate: false,
             lineage,
+            may_remain: false,
         }));
         match checked(connection.ask(&request, &[mean.as_fd(), tensor.as_fd()])).await? {
             Reply::Attached { member, .. } => Ok(Self {

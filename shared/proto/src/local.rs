@@ -143,6 +143,9 @@ pub struct Attach {
     /// Makes it a training member.
     #[serde(default)]
     pub lineage: Option<Lineage>,
+    /// See `MemberSpec`.
+    #[serde(default)]
+    pub may_remain: bool,
 }
 
 /// A tensor, and where the agent finds its values: contiguous, in row-major order.

@@ -155,7 +155,7 @@ impl TrainerSession {
         };
         (spec.schema.codec, spec.role, spec.resume) = (codec, attach.role, attach.resume);
         (spec.target, spec.min) = (attach.target_group_size, attach.min_group_size);
-        spec.lineage = attach.lineage;
+        (spec.lineage, spec.may_remain) = (attach.lineage, attach.may_remain);
         spec.bandwidth = attach
             .bandwidth
             .as_deref()

@@ -4,6 +4,7 @@ import time
 import warnings
 from enum import Enum, auto
 
+from zwerm._connection import Message
 from zwerm._training.link import Link
 from zwerm._training.rounds import Note, Round
 from zwerm.control import error_of
@@ -14,6 +15,7 @@ PATIENCE = 600.0
 
 _LOOK_EVERY = 0.05
 _GRACE = 1.0
+_WARN_AFTER = 30.0
 
 
 class Ending(Enum):
@@ -78,6 +80,7 @@ class Exchange:
         self._began = time.monotonic()
         self._outage = Outage()
         self._followers = 0
+        self._has_warned = False
         self.wanted = False
         """A joiner waits for a snapshot."""
 
@@ -108,6 +111,7 @@ class Exchange:
         if not (outcome := step["outcome"]):
             news = link.tell("look")
             self.wanted, self._followers = news["wanted"], news["followers"]
+            self._warn_if_stranded(step)
             return None
         ending = conclude(link)
         fault = outcome.get("fault", {})
@@ -118,6 +122,17 @@ class Exchange:
         if outcome["kind"] == "timed_out" and not is_patient:
             raise error_of(outcome)
         return ending
+
+    def _warn_if_stranded(self, step: Message) -> None:
+        """A wait for members that nobody can name may be for ever."""
+        wait = step["wait"]
+        is_stranded = step["stage"] == "looking_for_group" and not step["waiting_for"]
+        if is_stranded and wait["seconds"] > _WARN_AFTER and not self._has_warned:
+            self._has_warned = True
+            text = (
+                f"{step['member']} is waiting in run {step['run']!r} for {wait['text']}"
+            )
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
 
     def _check_time(self) -> None:
         link, timeout = self._link, self._timeout

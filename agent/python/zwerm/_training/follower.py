@@ -87,6 +87,8 @@ class Follower:
         if passed:
             self.load.fd = passed[0]
             self.load.state = snapshot.read(passed[0])
+            if "error" in self.load.state:
+                raise Error(self.load.state["error"])
         in_vain = news["footing"] == "level" and self._loading.get("total") is None
         self._is_over = bool(passed) or in_vain
 

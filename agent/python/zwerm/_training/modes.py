@@ -113,7 +113,8 @@ class Gradients(Mode):
 
     def fill(self) -> dict[str, Any]:
         rule = [_numbers(group) for group in self._parts.inner.param_groups]
-        return {"without_gradient": f"{self._without:x}", "rule": rule}
+        without = f"{self._without:x}"
+        return {"samples": self._samples, "without_gradient": without, "rule": rule}
 
     def apply(self, committed: Round, means: list[Tensor]) -> bool:
         if committed.lacks:
@@ -150,18 +151,18 @@ class Gradients(Mode):
         parts = self._parts
         groups = parts.inner.param_groups
         own = [_numbers(group) for group in groups]
+        for group, numbers in zip(groups, rule, strict=False):
+            _set_numbers(group, numbers)
+        common = [_numbers(group) for group in groups]
         try:
-            for group, numbers in zip(groups, rule, strict=False):
-                group.update(
-                    {
-                        k: tuple(v) if isinstance(v, list) else v
-                        for k, v in numbers.items()
-                    }
-                )
             parts.inner.step()
         finally:
-            for group, numbers in zip(groups, own, strict=True):
-                group.update(numbers)
+            for group, before, given in zip(groups, own, common, strict=True):
+                # What the step itself has changed is state, as in Prodigy, and stays.
+                now = _numbers(group)
+                _set_numbers(
+                    group, {k: v for k, v in before.items() if now.get(k) == given[k]}
+                )
         if parts.scheduler is not None:
             parts.scheduler.step()
 
@@ -242,7 +243,17 @@ def _numbers(group: dict[str, Any]) -> dict[str, Any]:
         return isinstance(value, (int, float)) and not isinstance(value, bool)
 
     return {
-        key: value
+        key: float(value) if isinstance(value, Tensor) else value
         for key, value in group.items()
-        if is_number(value) or (isinstance(value, tuple) and all(map(is_number, value)))
+        if is_number(value)
+        or (isinstance(value, tuple) and all(map(is_number, value)))
+        or (key == "lr" and isinstance(value, Tensor))
     }
+
+
+def _set_numbers(group: dict[str, Any], numbers: dict[str, Any]) -> None:
+    for key, value in numbers.items():
+        if isinstance(group.get(key), Tensor):
+            group[key].fill_(value)
+        else:
+            group[key] = tuple(value) if isinstance(value, list) else value

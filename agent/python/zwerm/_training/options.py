@@ -1,6 +1,8 @@
 """The optimizer's arguments, checked."""
 
+import inspect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -20,6 +22,16 @@ class Cadence:
     seconds: float | None = None
     samples: int | None = None
     """Of the run as a whole."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What a round needs, and how long it may take."""
+
+    timeout: float | None
+    needs_majority: bool
+    samples: int | None
+    """With fewer, it does not count."""
 
 
 def cadence(mode: str, sync_every: Any, target_batch_size: Any) -> Cadence:
@@ -64,6 +76,33 @@ def needs_majority(quorum: Any) -> bool:
     if quorum not in (None, "any", "majority"):
         raise InvalidArgument(f"quorum is {quorum!r}, and must be 'any' or 'majority'")
     return bool(quorum == "majority")
+
+
+def max_grad_norm(value: Any) -> float | None:
+    if value is not None and not _arguments.not_negative("max_grad_norm", value):
+        raise InvalidArgument("max_grad_norm is 0: for no clipping, leave it out")
+    return None if value is None else float(value)
+
+
+def check_scheduler(scheduler: Any) -> None:
+    if scheduler is None:
+        return
+    if not hasattr(scheduler, "state_dict"):
+        raise InvalidArgument(f"scheduler is {scheduler!r}, not a torch scheduler")
+    if takes_argument(scheduler.step):
+        raise InvalidArgument(
+            f"a {type(scheduler).__name__} needs a value to step: step it yourself"
+        )
+
+
+def takes_argument(function: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return True
+    except ValueError:
+        return False
+    return False
 
 
 def timeout(value: Any) -> float | None:

@@ -34,6 +34,7 @@ class Replica:
         self.samples = 0.0
         self.voters: tuple[str, ...] = ()
         """The members of that round."""
+        self.was_forced = False
         self._parts = parts
         self._name = name
 
@@ -46,6 +47,7 @@ class Replica:
         self.round, self.attempt = committed.number, committed.attempt
         self.samples += committed.samples if counted else 0
         self.voters = tuple(committed.notes)
+        self.was_forced = committed.is_forced
         return counted
 
     def save(self, own: bool) -> dict[str, Any]:
@@ -61,7 +63,9 @@ class Replica:
             "scheduler": parts.scheduler and parts.scheduler.state_dict(),
         }
         if not own:
-            ours.update(voters=self.voters, digest=self.digest())
+            ours.update(
+                voters=self.voters, forced=self.was_forced, digest=self.digest()
+            )
 
         def unshard(tensor: Tensor) -> Tensor | None:
             value = whole(tensor)
@@ -90,7 +94,17 @@ class Replica:
         is_same = ours["attempt"] == self.attempt
         self.voters = tuple(ours.get("voters", self.voters if is_same else ()))
         self.round, self.attempt = ours["round"], ours["attempt"]
-        self.samples = ours["samples"]
+        self.samples, self.was_forced = ours["samples"], ours.get("forced", False)
+
+    def round_of(self, saved: Any) -> int | None:
+        """Of the first rank's ``saved``, unless that is a plain optimizer's."""
+
+        def read() -> int | None:
+            self._check(saved)
+            number: int | None = saved.get("zwerm", {}).get("round")
+            return number
+
+        return self._parts.ranks.ask(read)
 
     def _outline(self, saved: Any) -> Any:
         """The tree with its tensors' shapes and types, and none of their values."""

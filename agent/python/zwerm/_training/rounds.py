@@ -94,11 +94,13 @@ class Round:
         return sum(note.samples for note in self.notes.values())
 
     @property
+    def is_forced(self) -> bool:
+        return any(note.forced for note in self.notes.values())
+
+    @property
     def lacks(self) -> float:
         """The samples by which it falls short of the target batch size."""
-        if any(note.forced for note in self.notes.values()):
-            return 0
-        return max(0, (self.lead.target or 0) - self.samples)
+        return 0 if self.is_forced else max(0, (self.lead.target or 0) - self.samples)
 
     def has_gradient(self, count: int) -> list[bool]:
         """For each parameter, whether any member in the mean had one."""

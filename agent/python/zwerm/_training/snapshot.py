@@ -73,7 +73,7 @@ def read(fd: int) -> Any:
         return flat.view(shape)
 
     try:
-        memory = mmap.mmap(fd, 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        memory = mmap.mmap(fd, 0)
         end = len(memory) - _LENGTH.size
         manifest = json.loads(memory[end - _LENGTH.unpack_from(memory, end)[0] : end])
         if manifest["version"] > VERSION:

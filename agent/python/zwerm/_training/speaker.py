@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from zwerm._training import snapshot
 from zwerm._training.exchange import Ending, conclude
 from zwerm._training.link import Link
 from zwerm._training.pace import Pace
-from zwerm.errors import AgentUnavailable
+from zwerm.errors import AgentUnavailable, Error
 
 _REST = 10.0
 """Between rounds, an agent that did not answer is left alone for this long."""
@@ -34,6 +35,8 @@ class Speaker:
         self._members = self._min_members = min_members
         self._reported = time.monotonic()
         self._rest_until = 0.0
+        self.start: Any = None
+        """The snapshot of the state that its first step must start from."""
 
     def is_level(self) -> bool:
         """Whether it holds the leading state, by what all agents know now."""
@@ -77,18 +80,28 @@ class Speaker:
         """If the next step ends the period, its group is found while it is computed."""
         link, pace = self.link, self.pace
         is_near = pace.hurries or pace.is_due(self._members, steps_ahead=1)
-        if is_near and link.step is None and time.monotonic() >= self._rest_until:
+        is_free = link.step is None and not link.member.closed
+        if is_near and is_free and time.monotonic() >= self._rest_until:
             with suppress(AgentUnavailable):
                 link.begin()
         pace.resume()
 
-    def offer(self, state: Any) -> None:
-        fd = snapshot.write(state)
+    def offer(self, state: Any, is_start: bool) -> None:
+        """If no snapshot can be made, that is the joiner's error alone."""
+        state["zwerm"]["declared"] = self.link.lineage.digest
         try:
-            self.offer_file(fd)
+            fd = snapshot.write(state)
+        except (Error, OSError, MemoryError) as error:
+            text = f"{self.link.member.name} cannot give its state: {error}"
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
+            fd = snapshot.write({"error": text})
+        try:
+            self.offer_file(fd, is_start)
         finally:
             os.close(fd)
 
-    def offer_file(self, fd: int) -> None:
+    def offer_file(self, fd: int, is_start: bool) -> None:
+        if is_start:
+            self.start = snapshot.read(fd)
         with suppress(AgentUnavailable):
             self.link.tell("offer", fds=[fd])

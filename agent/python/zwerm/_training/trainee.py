@@ -13,9 +13,10 @@ from zwerm._buffers import interrupts_deferred
 from zwerm._training.exchange import Ending, Exchange
 from zwerm._training.follower import Follower
 from zwerm._training.modes import Parts
+from zwerm._training.options import Policy
 from zwerm._training.replica import Replica
 from zwerm._training.rounds import Lineage, Note, Round
-from zwerm._training.speaker import Speaker, Turn
+from zwerm._training.speaker import Speaker
 
 T = TypeVar("T")
 
@@ -32,17 +33,19 @@ class Trainee:
         parts: Parts,
         replica: Replica,
         attach: Callable[[Lineage], Speaker],
-        terms: tuple[float | None, bool, int | None],
+        policy: Policy,
     ) -> None:
-        """``terms`` are the timeout, whether a majority is needed, and the target."""
         self.replica = replica
         self.callbacks: list[Callable[[int], object]] = []
         self._parts, self._ranks = parts, parts.ranks
-        self._timeout, self._needs_majority, self._target = terms
+        self._policy = policy
         self._drifts: deque[int] = deque(maxlen=_DRIFTS)
         self._is_tolerant = False
         self._is_fresh = True
-        lineage = self._lineage()
+        """It has not stepped since it had its state, which has no local progress."""
+        self._is_given = False
+        """Likewise, and that state came from a peer."""
+        lineage = self._lineage(replica.digest())
 
         def begin() -> str:
             self._speaker = attach(lineage)
@@ -60,57 +63,96 @@ class Trainee:
             call(self._speaker)
 
     def level(self) -> None:
-        """Takes on the leading state, or else offers this one to later members."""
-        if self.ask(Speaker.is_level) or not self._catch_up(offer=True):
-            self._offer()
+        """Takes on the leading state, and offers its own to later members."""
+        self._is_given = not self.ask(Speaker.is_level) and self._catch_up(
+            is_start=True
+        )
+        if not self._is_given:
+            self._offer(is_start=True)
+        self._is_fresh = not self.ask(lambda speaker: speaker.pace.samples)
 
     def restore(self, saved: Any) -> None:
+        number = self.replica.round_of(saved)
+        if self._is_given and number is not None and number < self.replica.round:
+            return
         with interrupts_deferred():
             self.replica.restore(saved)
             self._declare()
         self.tell(lambda speaker: speaker.pace.restore(saved.get("zwerm", {})))
-        self._is_fresh = not self.ask(lambda speaker: speaker.pace.samples)
         self.level()
 
-    def check_start(self) -> None:
-        """Weights may have been loaded into the model since the optimizer was made."""
-        if self._is_fresh:
-            self._is_fresh = False
-            self.replica.mode.rebase()
-            digest = self._lineage().digest
-            if self.ask(lambda speaker: speaker.link.lineage.digest != digest):
-                self._declare()
+    def check_start(self) -> bool:
+        """Weights may have been loaded into the model since it had its state.
+
+        Before the first round they are the start. Later they would undo the run's work,
+        and are set back. Says whether the gradients are still of use.
+        """
+        is_fresh, self._is_fresh, self._is_given = self._is_fresh, False, False
+        start: Any = self._speaker.start if self._ranks.speaks else None
+        self.tell(lambda speaker: setattr(speaker, "start", None))
+        if not is_fresh:
+            return True
+        self.replica.mode.rebase()
+        digest = self.replica.digest()
+        expected = self._ranks.ask(lambda: start.get("zwerm", {}).get("digest"))
+        if self._ranks.ask(lambda: digest == expected):
+            return True
+        if expected is None or not self.replica.round:
+            self._declare()
+            return True
+        self.replica.restore(start)
+        warnings.warn(
+            f"the weights of {self.name} were changed after it had the state "
+            f"of round {self.replica.round}, and are set back to that",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+        return False
 
     def step(
         self, samples: float, loss: float | None, take: Callable[[float], None] | None
     ) -> None:
         """``take`` makes use of the batch. There is none after an overflow."""
         turn = self.ask(lambda speaker: speaker.turn(samples, loss, take is not None))
-        if turn.ending:
-            self._recover(turn.ending)
-        else:
+        if not (turn.ending and self._recover(turn.ending)):
             if take:
                 with interrupts_deferred():
                     take(samples)
-            self._go_on(turn)
+            if turn.wanted:
+                self._offer()
+            if turn.is_due and (ending := self._round(turn.is_forced)):
+                self._recover(ending)
         self.tell(Speaker.resume)
 
     def sync(self) -> None:
+        """A member that must catch up first has its round afterwards, unless the last
+        round of the state that it loaded was the one that was asked for."""
         self.check_start()
-        self._go_on(Turn(is_due=True, is_forced=True))
+        parameters = self._parts.parameters
+        gradients = [parameter.grad for parameter in parameters]
+        try:
+            for parameter in parameters:
+                parameter.grad = None
+            while (ending := self._round(is_forced=True)) is not None:
+                before = self.replica.round
+                self._recover(ending)
+                if self.replica.was_forced and self.replica.round > before:
+                    break
+        finally:
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.grad = gradient
+        self.tell(lambda speaker: speaker.pace.resume())
 
-    def _go_on(self, turn: Turn) -> None:
-        if not turn.is_due:
-            if turn.wanted:
-                self._offer()
-            return
-        ending = self._exchange(turn.is_forced)
+    def _round(self, is_forced: bool) -> Ending | None:
+        """Returns why the member must catch up, if it must."""
+        ending = self._exchange(is_forced)
         if isinstance(ending, Round):
             self._announce()
         elif ending is Ending.SKIPPED:
             self.tell(lambda speaker: speaker.pace.restart(keep=True))
         else:
-            self._recover(ending)
+            return ending
+        return None
 
     def _exchange(self, is_forced: bool) -> Round | Ending:
         fields = self.replica.mode.fill()
@@ -119,7 +161,7 @@ class Trainee:
         def pursue(speaker: Speaker) -> tuple[Round | Ending | None, bool]:
             if not exchanges:
                 note = replace(self._note(speaker, is_forced), **fields)
-                exchanges.append(Exchange(speaker.link, note, self._timeout))
+                exchanges.append(Exchange(speaker.link, note, self._policy.timeout))
             return exchanges[0].pursue(), exchanges[0].wanted
 
         try:
@@ -143,7 +185,7 @@ class Trainee:
             seconds=pace.step_seconds,
             steps=pace.lifetime_steps,
             forced=is_forced,
-            target=self._target,
+            target=self._policy.samples,
         )
 
     def _apply(self, committed: Round) -> None:
@@ -153,20 +195,24 @@ class Trainee:
             self._declare()
             self.tell(lambda s: s.pace.plan(committed, s.link.member.name, counted))
 
-    def _recover(self, ending: Ending) -> None:
-        if self._catch_up(offer=False):
-            if ending is Ending.DRIFTED:
-                self._note_drift()
-            self._announce()
-        else:
+    def _recover(self, ending: Ending) -> bool:
+        """Says whether a state was loaded."""
+        if not self._catch_up(is_start=False):
             # The matchmaker knows of a better state than this agent can find yet.
             time.sleep(_PAUSE)
+            return False
+        if ending is Ending.DRIFTED:
+            self._note_drift()
+        self._announce()
+        return True
 
-    def _catch_up(self, offer: bool) -> bool:
+    def _catch_up(self, is_start: bool) -> bool:
         """Says whether a state was loaded."""
         followers: list[Follower] = []
         self.tell(
-            lambda speaker: followers.append(Follower(speaker.link, self._timeout))
+            lambda speaker: followers.append(
+                Follower(speaker.link, self._policy.timeout)
+            )
         )
         try:
             while not self._ranks.ask(lambda: followers[0].pursue()):
@@ -186,12 +232,22 @@ class Trainee:
                         self.replica.apply(committed, means)
                     self._parts.inner.zero_grad()
                     self.tell(lambda speaker: speaker.pace.rejoin(self.replica.round))
-            self._declare(keep_doubt=not is_loaded)
-            if load and load.fd is not None and offer and not rounds:
-                self._speaker.offer_file(load.fd)
+            if not is_loaded:
+                self.tell(_stop_following)
+            elif rounds:
+                self._declare()
+                if is_start:
+                    self._offer(is_start)
+            elif load and load.fd is not None:
+                # A script may change the parameters between steps, as a clamp does, so
+                # they need not be as they were when the donors took their digest.
+                declared = load.state["zwerm"]["declared"]
+                self._speaker.link.declare(self._lineage(declared))
+                if is_start:
+                    self._speaker.offer_file(load.fd, is_start)
             return is_loaded
         except BaseException:
-            self.tell(lambda s: s.link.declare(replace(s.link.lineage, follows=False)))
+            self.tell(_stop_following)
             raise
         finally:
             for follower in followers:
@@ -209,28 +265,25 @@ class Trainee:
                 stacklevel=2,
             )
 
-    def _offer(self) -> None:
+    def _offer(self, is_start: bool = False) -> None:
         state = self.replica.save(own=False)
-        self.ask(lambda speaker: speaker.offer(state))
+        self.ask(lambda speaker: speaker.offer(state, is_start))
 
     def _announce(self) -> None:
         for callback in self.callbacks:
             callback(self.replica.round)
 
-    def _lineage(self) -> Lineage:
+    def _lineage(self, digest: int | None) -> Lineage:
+        replica = self.replica
+        voters = replica.voters if self._policy.needs_majority else ()
+        return Lineage(replica.round, replica.attempt, digest, voters=voters)
+
+    def _declare(self) -> None:
         replica = self.replica
         is_compared = not self._is_tolerant or replica.round % _COMPARE_EVERY == 0
-        return Lineage(
-            replica.round,
-            replica.attempt,
-            replica.digest() if is_compared else None,
-            voters=replica.voters if self._needs_majority else (),
-        )
+        lineage = self._lineage(replica.digest() if is_compared else None)
+        self.tell(lambda speaker: speaker.link.declare(lineage))
 
-    def _declare(self, keep_doubt: bool = False) -> None:
-        lineage = self._lineage()
-        self.tell(
-            lambda speaker: speaker.link.declare(
-                replace(lineage, unsure=keep_doubt and speaker.link.lineage.unsure)
-            )
-        )
+
+def _stop_following(speaker: Speaker) -> None:
+    speaker.link.declare(replace(speaker.link.lineage, follows=False))

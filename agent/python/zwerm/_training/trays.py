@@ -12,11 +12,11 @@ def wide(tensor: Tensor) -> torch.dtype:
 
 
 class Trays(Buffers):
-    def __init__(self, mode: str, parameters: list[Tensor]) -> None:
-        # The names make members with another mode or precision a mismatch. Pages that
-        # are never touched cost nothing.
+    def __init__(self, kind: str, parameters: list[Tensor]) -> None:
+        # The names make members with another mode, optimizer or precision a mismatch.
+        # Pages that are never touched cost nothing.
         shapes = {
-            f"{index:05} of {mode}, {str(p.dtype).removeprefix('torch.')}": torch.empty(
+            f"{index:05} of {kind}, {str(p.dtype).removeprefix('torch.')}": torch.empty(
                 p.shape, dtype=wide(p), device="cpu"
             )
             for index, p in enumerate(parameters)

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::commit::Verdicts;
+use super::context::Context;
 use super::matchmaking::Line;
 use super::{Cuts, Lineage, MAX_GATHER, MAX_GROUP, MemberCard, Outcome, Schema, StepStatus};
 use crate::cluster::{AttemptId, MemberId, MemberName, Moment, RunName, Span, StepId};
@@ -91,6 +92,9 @@ pub struct MemberSpec {
     pub resume: Resume,
     /// Makes it a training member.
     pub lineage: Option<Lineage>,
+    /// Whatever `min` is, it goes on alone once all others have left. A member that is lost has
+    /// not left, and may be on the better side of a partition.
+    pub may_remain: bool,
 }
 
 impl MemberSpec {
@@ -107,6 +111,7 @@ impl MemberSpec {
             bandwidth: None,
             resume: Resume::default(),
             lineage: None,
+            may_remain: false,
         }
     }
 
@@ -217,6 +222,19 @@ impl Member {
 
     pub fn follows(&self) -> bool {
         (self.spec.lineage.as_ref()).is_some_and(|lineage| lineage.follows)
+    }
+
+    /// The fewest members that it will have a round with.
+    pub fn min(&self, cx: &Context) -> usize {
+        let is_last = || {
+            let mut members = cx.directory.live(&self.spec.run);
+            let others_left = members.all(|card| card.id == self.id || card.claim().is_none());
+            self.grouped.is_some() && self.cuts.is_empty() && others_left
+        };
+        match self.spec.may_remain && (self.follows() || is_last()) {
+            true => 1,
+            false => self.spec.min,
+        }
     }
 
     pub fn declare(&mut self, lineage: Lineage) -> Result<(), Rejection> {

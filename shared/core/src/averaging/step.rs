@@ -323,7 +323,7 @@ impl Step {
             fingerprint: spec.schema.fingerprint(),
             bytes: spec.bytes() as usize,
             target: spec.target,
-            min: spec.min,
+            min: member.min(cx),
             round: if member.follows() { 0 } else { member.round },
             turn: member.turn,
             seasoned: member.seasoned,

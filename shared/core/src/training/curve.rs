@@ -59,7 +59,9 @@ pub struct Recorder {
     fresh: (Sums, Moment),
     loss: Option<f32>,
     rate: Option<f32>,
+    /// When the latest samples came, and how long they had taken.
     pub last: Moment,
+    took: Span,
 }
 
 impl Recorder {
@@ -74,6 +76,7 @@ impl Recorder {
             loss: None,
             rate: None,
             last: now,
+            took: Span::ZERO,
         }
     }
 
@@ -113,12 +116,15 @@ impl Recorder {
             self.loss = fresh.loss().or(self.loss);
             self.fresh = (Sums::default(), now);
         }
-        self.last = now;
+        if samples > 0.0 {
+            (self.last, self.took) = (now, took);
+        }
     }
 
     /// The point that is still filling is left out.
     pub fn curve(&self, now: Moment, run: RunName) -> Curve {
         let whole = &self.buckets[..self.buckets.len().saturating_sub(1)];
+        let is_still = now - self.last > (self.took + Self::LATEST_EVERY) * 3.0;
         let point = |sums: &Sums| Point {
             samples: sums.samples as f32,
             loss: sums.loss(),
@@ -129,7 +135,7 @@ impl Recorder {
             points: whole.iter().map(point).collect(),
             ended_ago: now - (self.began + self.width * whole.len() as f64),
             loss: self.loss,
-            rate: self.rate,
+            rate: self.rate.map(|rate| if is_still { 0.0 } else { rate }),
         }
     }
 
@@ -216,6 +222,12 @@ mod tests {
                 assert!((f64::from(point.samples) / curve.width.as_secs() - 10.0).abs() < 1e-3);
             }
         }
+    }
+
+    #[test]
+    fn a_node_that_has_stopped_has_no_rate() {
+        assert_eq!(steady(0, 30, 35).rate, Some(10.0));
+        assert_eq!(steady(0, 30, 60).rate, Some(0.0));
     }
 
     #[test]
