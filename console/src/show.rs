@@ -57,6 +57,10 @@ pub fn moved(step: &StepStatus) -> String {
 pub fn run_stage(run: &Run) -> String {
     match run.stage() {
         (Stage::Idle, 0) => "no live member".to_owned(),
+        (Stage::Idle, _) if run.trains() => "computing".to_owned(),
+        _ if run.trains() && run.steps().all(StepStatus::is_ahead_of_time) => {
+            "computing".to_owned()
+        }
         (Stage::Idle, _) => "idle".to_owned(),
         (furthest, members) => format!("{} {members}/{}", stage(furthest), run.live().count()),
     }

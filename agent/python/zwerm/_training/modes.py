@@ -195,7 +195,9 @@ class Outer(Mode):
         ):
             if tray is not None:
                 # What a narrow parameter cannot hold of the anchor is no change.
-                torch.sub(anchor.to(value.dtype), tray.copy_(value), out=tray)
+                is_alike = value.is_cpu and value.dtype == tray.dtype
+                ours = value if is_alike else tray.copy_(value)
+                torch.sub(anchor.to(value.dtype), ours, out=tray)
                 total += float(tray.sum())
         if self._ranks.ask(lambda: math.isfinite(total)):
             return {"rule": self._rule}
