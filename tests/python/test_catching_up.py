@@ -236,6 +236,7 @@ def test_a_joiners_old_weights_and_checkpoint_do_not_undo_the_run(cluster, mode)
         training.round_of([first])
         joiner = Trainee(cluster, 1, min_members=1, **mode)
     number, weights = joiner.optimizer.round, flat(joiner.net)
+    joiner.optimizer.load_state_dict(joiner.checkpoint())
     joiner.optimizer.load_state_dict(old)
     joiner.net.load_state_dict(model(0).state_dict())
     with pytest.warns(RuntimeWarning, match="set back"):

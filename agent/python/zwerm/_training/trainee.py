@@ -10,13 +10,14 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from zwerm._buffers import interrupts_deferred
-from zwerm._training.exchange import Ending, Exchange
+from zwerm._training.exchange import PATIENCE, Ending, Exchange
 from zwerm._training.follower import Follower
 from zwerm._training.modes import Parts
 from zwerm._training.options import Policy
 from zwerm._training.replica import Replica
 from zwerm._training.rounds import Lineage, Note, Round
 from zwerm._training.speaker import Speaker
+from zwerm.errors import Timeout
 
 T = TypeVar("T")
 
@@ -43,8 +44,9 @@ class Trainee:
         self._is_tolerant = False
         self._is_fresh = True
         """It has not stepped since it had its state, which has no local progress."""
-        self._is_given = False
-        """Likewise, and that state came from a peer."""
+        self._given_round = 0
+        """Until its first step: the round that it had from a peer."""
+        self._refused_since: float | None = None
         lineage = self._lineage(replica.digest())
 
         def begin() -> str:
@@ -64,16 +66,15 @@ class Trainee:
 
     def level(self) -> None:
         """Takes on the leading state, and offers its own to later members."""
-        self._is_given = not self.ask(Speaker.is_level) and self._catch_up(
-            is_start=True
-        )
-        if not self._is_given:
+        if not self.ask(Speaker.is_level) and self._catch_up(is_start=True):
+            self._given_round = self.replica.round
+        else:
             self._offer(is_start=True)
         self._is_fresh = not self.ask(lambda speaker: speaker.pace.samples)
 
     def restore(self, saved: Any) -> None:
         number = self.replica.round_of(saved)
-        if self._is_given and number is not None and number < self.replica.round:
+        if number is not None and number < self._given_round:
             return
         with interrupts_deferred():
             self.replica.restore(saved)
@@ -87,7 +88,7 @@ class Trainee:
         Before the first round they are the start. Later they would undo the run's work,
         and are set back. Says whether the gradients are still of use.
         """
-        is_fresh, self._is_fresh, self._is_given = self._is_fresh, False, False
+        is_fresh, self._is_fresh, self._given_round = self._is_fresh, False, 0
         start: Any = self._speaker.start if self._ranks.speaks else None
         self.tell(lambda speaker: setattr(speaker, "start", None))
         if not is_fresh:
@@ -147,6 +148,7 @@ class Trainee:
         """Returns why the member must catch up, if it must."""
         ending = self._exchange(is_forced)
         if isinstance(ending, Round):
+            self._refused_since = None
             self._announce()
         elif ending is Ending.SKIPPED:
             self.tell(lambda speaker: speaker.pace.restart(keep=True))
@@ -198,13 +200,25 @@ class Trainee:
     def _recover(self, ending: Ending) -> bool:
         """Says whether a state was loaded."""
         if not self._catch_up(is_start=False):
-            # The matchmaker knows of a better state than this agent can find yet.
-            time.sleep(_PAUSE)
+            self._ranks.ask(self._await_donor)
             return False
+        self._refused_since = None
         if ending is Ending.DRIFTED:
             self._note_drift()
         self._announce()
         return True
+
+    def _await_donor(self) -> None:
+        """The matchmaker knows of a better state than this agent can find yet."""
+        now, timeout = time.monotonic(), self._policy.timeout
+        since = self._refused_since = self._refused_since or now
+        if now - since > (PATIENCE if timeout is None else timeout):
+            self._refused_since = None
+            raise Timeout(
+                f"{self.name} must catch up, and reaches no member that is ahead",
+                "`zwerm why` says which links are cut",
+            )
+        time.sleep(_PAUSE)
 
     def _catch_up(self, is_start: bool) -> bool:
         """Says whether a state was loaded."""
