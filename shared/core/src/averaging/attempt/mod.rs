@@ -201,6 +201,7 @@ impl Attempt {
                 }
                 member.failed_with = lanes;
             }
+            Ending::Aborted(fault) if fault.kind == FaultKind::Left => self.blame_lanes(cx, fault),
             _ => {}
         }
         let (standing, fault) = match ending {

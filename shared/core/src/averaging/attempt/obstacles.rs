@@ -60,7 +60,8 @@ impl Attempt {
         })
     }
 
-    /// Holds a failed transfer against the nodes whose lanes this member saw fail.
+    /// Holds a failed transfer against the nodes whose lanes this member saw fail. A member that
+    /// leaves in the middle of a stall answers for its own, or its next step would cost another.
     pub(super) fn blame_lanes(&self, cx: &mut Context, fault: &Fault) {
         let Some(transfer) = self.transfer.as_ref().filter(|_| !self.has_reported()) else {
             return;
@@ -78,7 +79,11 @@ impl Attempt {
             false if stalled => self.stuck(transfer),
             false => Vec::new(),
         };
-        let others = ranks.into_iter().map(|rank| self.node(rank));
+        let answers = |&rank: &usize| {
+            fault.kind != FaultKind::Left || Some(self.name(rank)) == fault.member.as_ref()
+        };
+        let others = ranks.into_iter().filter(answers);
+        let others = others.map(|rank| self.node(rank));
         for node in others.filter(|node| *node != self.node(self.rank)) {
             let ban = cx.bans.lane_failed(cx.now, node, stalled);
             cx.note_ban(node, Cut::Lanes, ban);
