@@ -40,6 +40,13 @@ fn the_promises_hold_through_every_kind_of_trouble() {
     assert!(total.worked_through.iter().eq(&TROUBLES), "{total:?}");
 }
 
+#[test]
+fn a_member_that_leaves_a_stall_does_not_cost_the_others_another() {
+    for seed in [2_215, 9_151] {
+        sim::run(seed, commit::rule, false).unwrap_or_else(|broken| panic!("seed {seed} {broken}"));
+    }
+}
+
 fn distance(nodes: usize, members_per_node: usize, group_size: usize, rounds: u64) -> f64 {
     sim::mix(
         7,

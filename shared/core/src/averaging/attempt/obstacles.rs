@@ -66,7 +66,11 @@ impl Attempt {
         let Some(transfer) = self.transfer.as_ref().filter(|_| !self.has_reported()) else {
             return;
         };
-        let stalled = transfer.has_nearly_stalled(cx.now, cx.config.stall);
+        let has_left = fault.kind == FaultKind::Left;
+        let stalled = match has_left {
+            true => transfer.has_begun_to_stall(cx.now, cx.config.stall),
+            false => transfer.has_nearly_stalled(cx.now, cx.config.stall),
+        };
         let broke = transfer
             .broken
             .as_ref()
@@ -79,9 +83,7 @@ impl Attempt {
             false if stalled => self.stuck(transfer),
             false => Vec::new(),
         };
-        let answers = |&rank: &usize| {
-            fault.kind != FaultKind::Left || Some(self.name(rank)) == fault.member.as_ref()
-        };
+        let answers = |&rank: &usize| !has_left || Some(self.name(rank)) == fault.member.as_ref();
         let others = ranks.into_iter().filter(answers);
         let others = others.map(|rank| self.node(rank));
         for node in others.filter(|node| *node != self.node(self.rank)) {

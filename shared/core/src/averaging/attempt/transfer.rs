@@ -66,6 +66,11 @@ impl Transfer {
         now - self.moved_at >= SHORTEST_STALL.min(ceiling) * 0.7
     }
 
+    /// Whether a member that leaves now may be leaving a stall that it has caused.
+    pub fn has_begun_to_stall(&self, now: Moment, ceiling: Span) -> bool {
+        now - self.moved_at >= SHORTEST_STALL.min(ceiling) * 0.4
+    }
+
     fn limit(&self, ceiling: Span) -> Span {
         (self.longest_pause * PAUSES_IN_A_STALL)
             .max(SHORTEST_STALL)
