@@ -183,6 +183,8 @@ def test_a_restarted_agent_takes_a_new_member_into_the_run(own_cluster):
     average(averagers)
     own_cluster.signal(1, signal.SIGKILL)
     until(lambda: own_cluster.zwerm("nodes")["nodes"][1]["state"] == "down")
+    # Otherwise it would attach to the new agent by itself, and be waited for.
+    averagers[1].close()
     own_cluster.zwerm("local", "up", "--dir", own_cluster.folder)
     [averagers[1]] = own_cluster.attach([[np.zeros(10, np.float32)]], nodes=[1])
     assert [(len(result.members), result.round) for result in average(averagers)] == [
