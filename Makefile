@@ -56,9 +56,10 @@ format: rust $(DEV)/ready
 	$(DEV)/bin/ruff check --no-cache --fix-only
 	$(DEV)/bin/ruff format --no-cache
 
-# `make sim SEED=17` replays one seed and prints its events.
+# `make sim SEED=17 ONLY=sharing` replays one seed and prints its events.
 sim: build
-	$(TARGET)/release/zwerm-sim $(if $(SEED),--replay $(SEED),--seeds $(SEEDS))
+	$(TARGET)/release/zwerm-sim $(if $(SEED),--replay $(SEED),--seeds $(SEEDS)) \
+	    $(if $(ONLY),--only $(ONLY))
 
 # `make bench PARTS=links` runs one part.
 # hivemind reaches out to the network by default, so all runs in a namespace with only loopback.
@@ -72,7 +73,7 @@ faults: build $(DEV)/ready
 	$(ON_RELEASE) tests/bench/faults.py $(FAULTS) $(SEED)
 
 screenshot: build $(DEV)/ready
-	$(DEV)/bin/python assets/screenshot.py $(TARGET)/release/zwerm assets/console.png
+	$(DEV)/bin/python assets/screenshot.py $(TARGET)/release/zwerm assets
 
 rust:
 	@$(call need,cargo,install Rust 1.95 or later from https://rustup.rs)

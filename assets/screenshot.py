@@ -1,6 +1,6 @@
 """Runs the demo on a pseudo-terminal, and draws what its console shows.
 
-screenshot.py ZWERM PICTURE
+screenshot.py ZWERM FOLDER
 """
 
 import fcntl
@@ -24,6 +24,7 @@ COLOURS = {
     "00cd00": "#9ccc80",
     "cdcd00": "#ebcb8b",
     "00cdcd": "#7fcfdf",
+    "7f7f7f": FAINT,
 }
 
 
@@ -49,10 +50,22 @@ def draw(screen: pyte.Screen) -> Image.Image:
             ink = COLOURS.get(cell.fg, FAINT if cell.italics else INK)
             if cell.reverse:
                 pen.rectangle((x, y, x + CELL[0], y + CELL[1]), ink)
+            if "\u2800" <= cell.data <= "\u28ff":
+                braille(pen, (x, y), ord(cell.data) & 0xFF, ink)
+                continue
             pen.text(
                 (x, y), cell.data, PAPER if cell.reverse else ink, fonts[cell.bold]
             )
     return picture
+
+
+def braille(pen: ImageDraw.ImageDraw, at: tuple[int, int], dots: int, ink: str) -> None:
+    """The font has none."""
+    places = [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (1, 2), (0, 3), (1, 3)]
+    for bit, (column, row) in enumerate(places):
+        x, y = at[0] + 1 + column * CELL[0] // 2, at[1] + 1 + row * CELL[1] // 4
+        if dots >> bit & 1:
+            pen.ellipse((x, y, x + 3, y + 3), ink)
 
 
 def watch(
@@ -85,7 +98,10 @@ def main() -> None:
         watch(terminal, screen, stream, "Press t", "sums")
         os.write(terminal, b"5")
         watch(terminal, screen, stream, "4 members at round 30", "n3 30")
-        draw(screen).quantize(64).save(sys.argv[2], optimize=True)
+        draw(screen).quantize(64).save(f"{sys.argv[2]}/console.png", optimize=True)
+        os.write(terminal, b"6j")
+        watch(terminal, screen, stream, "Vertex 1", "Solid")
+        draw(screen).quantize(64).save(f"{sys.argv[2]}/graph.png", optimize=True)
     finally:
         demo.terminate()
         demo.wait()

@@ -2,8 +2,10 @@
 
 use std::path::PathBuf;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 use zwerm_core::cluster::{JobId, NodeName, Role, RunName, Span, StepId};
+use zwerm_core::sharing::{Kind, MAX_VERTICES};
 use zwerm_proto::units::{parse_address, parse_size, parse_span};
 
 /// Watch and steer a zwerm cluster. With no command, this opens the terminal UI.
@@ -72,6 +74,9 @@ pub enum Command {
     Step(StepCommand),
     /// Start an all-reduce: of a run, of files, or as a network test
     Allreduce(Allreduce),
+    /// Show or set the graph on which a run's members mix with their neighbours
+    #[command(subcommand)]
+    Graph(GraphCommand),
     /// List training runs, or start and stop the built-in trainer
     #[command(subcommand)]
     Train(TrainCommand),
@@ -170,6 +175,64 @@ pub struct Allreduce {
     /// Only say what would be done
     #[arg(long)]
     pub dry_run: bool,
+}
+
+#[derive(Subcommand)]
+pub enum GraphCommand {
+    /// Set a run's graph, before its trainers come or while they run
+    Set(GraphSet),
+    /// Show a run's graph, its members, and how far apart their models are
+    Show {
+        #[arg(long, value_name = "R")]
+        run: RunName,
+        /// Print only the graph, for Graphviz or as a file of edges
+        #[arg(long, value_enum)]
+        format: Option<GraphFormat>,
+    },
+    /// List the runs that have a graph, or members that mix
+    List,
+    /// Forget a run's graph; its members then form a ring
+    Clear {
+        #[arg(long, value_name = "R")]
+        run: RunName,
+        /// Only say what would be done
+        #[arg(long)]
+        dry_run: bool,
+    },
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("what").required(true)), after_help = "\
+Examples:
+  zwerm graph set --run g --kind regular --degree 3 --dry-run
+  zwerm graph set --run g --file lab.edges")]
+pub struct GraphSet {
+    #[arg(long, value_name = "R")]
+    pub run: RunName,
+    /// On this machine: two vertices a line, or if it ends in .adj, a line for each vertex
+    #[arg(long, value_name = "F", group = "what", conflicts_with_all = ["degree", "seed", "size"])]
+    pub file: Option<PathBuf>,
+    /// Drawn on the members that there are; changing is a new regular graph each round
+    #[arg(long, group = "what", value_parser = kinds())]
+    pub kind: Option<Kind>,
+    /// For regular, small-world and changing [default: 4]
+    #[arg(long, value_name = "D", value_parser = clap::value_parser!(u32).range(2..i64::from(MAX_VERTICES)))]
+    pub degree: Option<u32>,
+    /// For regular, small-world and changing [default: 0]
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u64>,
+    /// How many members the first round waits for [default: until none has come for 3s]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_VERTICES)))]
+    pub size: Option<u32>,
+    /// Only give the new graph's spectral gap, diameter and cut vertices
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum GraphFormat {
+    Dot,
+    Edges,
 }
 
 #[derive(Subcommand)]
@@ -285,6 +348,13 @@ pub enum Condition {
     Nodes(usize),
     Healthy,
     Job(JobId),
+}
+
+fn kinds() -> impl TypedValueParser<Value = Kind> {
+    PossibleValuesParser::new(Kind::ALL.map(Kind::as_str)).map(|name| {
+        let named = Kind::ALL.into_iter().find(|kind| kind.as_str() == name);
+        named.unwrap_or(Kind::Unknown)
+    })
 }
 
 fn parse_condition(text: &str) -> Result<Condition, String> {

@@ -3,6 +3,7 @@
 mod cli;
 mod commands;
 mod context;
+mod graph_facts;
 mod link;
 mod orders;
 mod output;

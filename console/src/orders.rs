@@ -7,6 +7,7 @@ use zwerm_core::cluster::{
     JobId, NodeId, NodeName, NodeState, Role, RunName, Span, StepId, list, shell_word,
 };
 use zwerm_core::diagnosis::{NodePicture, Picture};
+use zwerm_core::sharing::Wiring;
 use zwerm_proto::command::{Action, AllreduceJob, Source, TrainingJob};
 use zwerm_proto::{Failure, FailureKind};
 
@@ -50,6 +51,8 @@ pub enum Operation {
     },
     StartTraining(TrainingJob, Vec<NodeName>),
     StopTraining(RunName, Vec<NodeName>),
+    /// With no wiring, the run's graph is forgotten.
+    SetGraph(RunName, Option<Wiring>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -184,6 +187,22 @@ impl Operation {
                 }
                 orders
             }
+            Self::SetGraph(..) if reach == Reach::OwnNode => {
+                let text = format!(
+                    "the socket of {} commands that node alone, and a graph is the whole cluster's",
+                    picture.via
+                );
+                return Err(FailureKind::Denied
+                    .because(text)
+                    .hint("use an operator's --context"));
+            }
+            Self::SetGraph(run, wiring) => vec![Order {
+                target: known_node(picture, &picture.via)?,
+                action: Action::SetGraph {
+                    run: run.clone(),
+                    wiring: wiring.clone(),
+                },
+            }],
         })
     }
 }
@@ -212,6 +231,10 @@ impl fmt::Display for Operation {
                 "zwerm train start --run {}",
                 shell_word(job.run.as_str())
             ),
+            Self::SetGraph(run, wiring) => {
+                let deed = if wiring.is_some() { "set" } else { "clear" };
+                write!(f, "zwerm graph {deed} --run {}", shell_word(run.as_str()))
+            }
             Self::StopTraining(run, _) => {
                 write!(f, "zwerm train stop --run {}", shell_word(run.as_str()))
             }

@@ -58,6 +58,12 @@ pub fn run_stage(run: &Run) -> String {
     match run.stage() {
         (Stage::Idle, 0) => "no live member".to_owned(),
         (Stage::Idle, _) if run.trains() => "computing".to_owned(),
+        (Stage::LookingForGroup, members) if run.shares() => {
+            format!("waiting {members}/{}", run.live().count())
+        }
+        (Stage::RunningAllreduce, members) if run.shares() => {
+            format!("mixing {members}/{}", run.live().count())
+        }
         _ if run.trains() && run.steps().all(StepStatus::is_ahead_of_time) => {
             "computing".to_owned()
         }
@@ -137,12 +143,16 @@ pub fn member_row(member: &MemberStatus) -> [String; 9] {
         member.name.to_string(),
         member.role.as_str().to_owned(),
         or_dash(has_tensors.then(|| short_size(member.bytes))),
-        or_dash(has_tensors.then_some(member.codec)),
+        or_dash(has_tensors.then(|| codec(member))),
         member.round.to_string(),
         or_dash(link(member)),
         or_dash(share(member)),
         or_dash((!member.cuts.is_empty()).then(|| list(member.cuts.keys()))),
     ]
+}
+
+pub fn codec(member: &MemberStatus) -> String {
+    (member.shares.clone()).unwrap_or_else(|| member.codec.to_string())
 }
 
 pub fn link(member: &MemberStatus) -> Option<String> {

@@ -1,7 +1,8 @@
 """One member of one system, which does what each line of its input says.
 
 Only the call that averages is timed. Every system gets the same torch tensor, in
-ordinary memory unless its manner is ``empty``, and must leave the mean in it.
+ordinary memory unless its manner is ``empty``, and must leave the mean in it: that of
+all, or if its manner is ``ring``, that of itself and its two neighbours.
 """
 
 import json
@@ -14,6 +15,10 @@ from typing import Any
 import torch
 
 MEMBERS = 4
+
+
+def neighbours(rank: int) -> list[int]:
+    return [(rank + 1) % MEMBERS, (rank - 1) % MEMBERS]
 
 
 def answer(value: Any) -> None:
@@ -54,6 +59,41 @@ class Gloo:
     def average(self) -> None:
         torch.distributed.all_reduce(self.tensor)
         self.tensor /= MEMBERS
+
+
+class ZwermRing:
+    def __init__(self, rank: int, tensor: torch.Tensor, place: str) -> None:
+        import zwerm
+
+        self.sharing = zwerm.Sharing(
+            [tensor],
+            run=f"ring {tensor.numel()}",
+            rank=rank,
+            min_members=MEMBERS,
+            agent=f"{place}/n{rank}/agent.sock",
+        )
+        self.tensor = tensor
+        answer(None)
+
+    def average(self) -> None:
+        self.sharing.step()
+
+
+class GlooRing(Gloo):
+    """All four transfers at once, into buffers that are kept, and sums in place."""
+
+    def __init__(self, rank: int, tensor: torch.Tensor, place: str) -> None:
+        super().__init__(rank, tensor, place)
+        self.inboxes = {k: torch.zeros_like(tensor) for k in neighbours(rank)}
+
+    def average(self) -> None:
+        dist = torch.distributed
+        requests = [dist.irecv(inbox, k) for k, inbox in self.inboxes.items()]
+        requests += [dist.isend(self.tensor, k) for k in self.inboxes]
+        for request in requests:
+            request.wait()
+        for count, inbox in enumerate(self.inboxes.values(), 2):
+            self.tensor.lerp_(inbox, 1 / count)
 
 
 class Hivemind:
@@ -104,6 +144,10 @@ def main() -> None:
     )
     torch.set_num_threads(1)
     kind = {"zwerm": Zwerm, "gloo": Gloo, "hivemind": Hivemind}[name]
+    mean = (MEMBERS - 1) / 2
+    if sys.argv[5] == "ring":
+        kind = {"zwerm": ZwermRing, "gloo": GlooRing}[name]
+        mean = (rank + sum(neighbours(rank))) / 3
     system = kind(rank, torch.zeros(size // 4), place)
     for line in sys.stdin:
         order, turn = line.split()
@@ -114,8 +158,8 @@ def main() -> None:
             answer(timed(system.average))
         else:
             low, high = map(float, system.tensor.aminmax())
-            mean = (MEMBERS - 1) / 2 + int(turn)
-            answer(max(mean - low, high - mean) if low <= high else math.inf)
+            right = mean + int(turn)
+            answer(max(right - low, high - right) if low <= high else math.inf)
 
 
 if __name__ == "__main__":

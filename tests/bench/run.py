@@ -1,6 +1,6 @@
 """Times zwerm, Gloo and hivemind in one run, and holds the ratios to their targets.
 
-    run.py HIVEMIND_PYTHON [loopback] [local] [links] [churn] [training]
+    run.py HIVEMIND_PYTHON [loopback] [local] [links] [churn] [training] [sharing]
 
 With no part named, all are run. The exit status is 1 if a target is missed.
 """
@@ -18,6 +18,7 @@ from typing import Any
 
 import churn
 import hosts
+import sharing
 import training
 from harness import Cluster
 from teams import GB, KB, MB, MEMBERS, MIB, Entrant, Target, race, show
@@ -187,6 +188,34 @@ def train() -> list[Target]:
     ]
 
 
+def share() -> list[Target]:
+    if reason := hosts.why_not():
+        sys.exit(f"error: links cannot be shaped here: {reason}")
+
+    def rings(rounds: int) -> list[Entrant]:
+        return [Entrant(name, LARGE, rounds, "ring") for name in ("zwerm", "gloo")]
+
+    with running(Cluster) as cluster:
+        ours, gloo = race(str(cluster.folder), *rings(21))
+    with running(hosts.Hosts) as cluster:
+        for node in range(MEMBERS):
+            cluster.shape(node, "1gbit")
+        entries = [host.enter for host in cluster.hosts]
+        wired, wired_gloo = race(str(cluster.folder), *rings(7), hosts=entries)
+    peaks = []
+    for degree in (1, 8):
+        with running(Cluster) as cluster:
+            peaks.append(sharing.peak_of_a_hub(cluster, degree, LARGE) / MIB)
+    with running(Cluster) as cluster:
+        pause = sharing.pause_after_a_kill(cluster)
+    return [
+        ("ring, 100 MB: our time / Gloo's", ours / gloo, "<=", 3),
+        ("ring, 1 Gbit/s: our time / Gloo's", wired / wired_gloo, "<=", 1.1),
+        ("peak memory: degree 8 / degree 1", peaks[1] / peaks[0], "<=", 1.05),
+        ("ring of 6: seconds lost to a kill", pause, "<=", 2),
+    ]
+
+
 def main() -> int:
     parts = {
         "loopback": loopback,
@@ -194,6 +223,7 @@ def main() -> int:
         "links": links,
         "churn": wear,
         "training": train,
+        "sharing": share,
     }
     if unknown := set(sys.argv[2:]) - set(parts):
         sys.exit(f"error: there is no part {min(unknown)}: choose from {list(parts)}")

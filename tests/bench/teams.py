@@ -30,7 +30,8 @@ class Entrant:
     size: int
     rounds: int
     manner: str = ""
-    """For zwerm: a codec, ``empty`` for shared memory, or ``one agent``."""
+    """For zwerm: a codec, ``empty`` for shared memory, or ``one agent``.
+    For Gloo too: ``ring``."""
 
     python: str = sys.executable
 

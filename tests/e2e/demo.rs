@@ -33,6 +33,7 @@ fn the_headless_demo_checks_its_results() {
         "run manual, round 1: 3 members",
         "the same mean on 3 nodes",
         "3 members train a language model, whose loss fell",
+        "6 members mix with their neighbours, and their spread fell",
     ] {
         assert!(printed.contains(words), "{printed}");
     }
@@ -71,6 +72,8 @@ fn the_demo_says_which_key_to_press_and_cleans_up_however_it_ends() {
             terminal.shows("manual 1 ");
             terminal.press("5");
             terminal.shows("Run sums: loss");
+            terminal.press("6");
+            terminal.shows("Run gossip: regular, 8 members");
             terminal.press("q");
             assert_eq!(terminal.exit_code(), 0);
             assert!(is_clean(&sandbox));

@@ -6,11 +6,12 @@ use std::path::Path;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 use zwerm_core::averaging::{MemberCard, Schema};
 use zwerm_core::cluster::NodeSummary;
+use zwerm_core::sharing::mixing::{Form, Mixer, Scratch, Side};
 use zwerm_core::tensor::{Codec, Dtype, Layout};
-use zwerm_core::training;
+use zwerm_core::{sharing, training};
 use zwerm_proto::frame::Encoding::{Cbor, Json};
 use zwerm_proto::{command, console, handshake, local, peer};
 
@@ -88,6 +89,10 @@ fn messages_are_read_and_written_as_they_were() {
             "offer" => check::<peer::Offer>(sample),
             "training" => check::<training::Status>(sample),
             "curves" => check::<Vec<training::Curve>>(sample),
+            "graph" => check::<peer::GraphEntry>(sample),
+            "seats" => check::<Vec<sharing::RunCard>>(sample),
+            "sharing" => check::<sharing::Status>(sample),
+            "sketches" => check::<Vec<sharing::Sketches>>(sample),
             "command" => check::<command::Command>(sample),
             "console request" => check::<console::Request>(sample),
             "console update" => check::<console::Update>(sample),
@@ -130,6 +135,45 @@ fn a_codecs_frames_are_as_they_were() {
         codec.encode(Dtype::F32, &f32::MAX.to_le_bytes(), &mut [0], &mut frame);
         assert_eq!(frame, [0, 0, 255, 255, 127, 127], "{codec}");
     }
+}
+
+/// Agents of two versions must draw the same graphs, pick the same values and take the same sums.
+#[test]
+fn what_sharing_draws_and_sends_is_as_it_was() {
+    let taken: Vec<_> = (0..9).collect();
+    let graph = |kind: sharing::Kind| {
+        let (degree, seed, size) = (3, 7, None);
+        let wiring = sharing::Wiring::Generated {
+            kind,
+            degree,
+            seed,
+            size,
+        };
+        (
+            kind.to_string(),
+            json!(wiring.graph(&taken, 5).edges().collect::<Vec<_>>()),
+        )
+    };
+    let mut now: serde_json::Map<_, _> = sharing::Kind::ALL.into_iter().map(graph).collect();
+    let values = (0..600).map(|at| f64::from(at % 300 * (at % 300)));
+    let (layout, values) = (
+        Layout::vector(Dtype::F32, 600).unwrap(),
+        Dtype::F32.bytes_of(values),
+    );
+    for method in ["topk:0.005", "random:0.005", "choco:0.005"] {
+        let (mixer, mut values) = (Mixer::new(&layout, method.parse().unwrap()), values.clone());
+        now.insert("sketch".to_owned(), json!(mixer.sketch(&values).unwrap()));
+        let packet = &mixer.pack(1, &mut values, &mut Dtype::F32.bytes_of([1.0; 600]));
+        let side = Side {
+            values: &values,
+            round: 5,
+            packet,
+        };
+        let frame = json!(mixer.frame(0, Form::Message, side, &mut Scratch::default()));
+        now.insert(method.to_owned(), frame);
+    }
+    let now = Value::Object(now);
+    assert!(covers(&now, &lines("sharing.json")[0], Value::eq), "{now}");
 }
 
 #[test]

@@ -1,6 +1,7 @@
-//! A few hundred seeds of the simulator, and proof that it can fail. `make sim` runs 10,000.
+//! A few hundred seeds of each simulator, and proof that they can fail. `make sim` runs 10,000.
 
 use zwerm_core::averaging::commit::{self, Mate, Move, Standing};
+use zwerm_tests::mesh::{self, Sabotage};
 use zwerm_tests::sim::{self, Crowd, TROUBLES, Tally};
 
 const SEEDS: u64 = 500;
@@ -123,4 +124,35 @@ fn waiting_for_the_dead_is_caught() {
             false => Move::Stay,
         };
     check_caught(patient, "still waits");
+}
+
+#[test]
+fn sharing_keeps_the_mean_through_rewiring_and_every_kind_of_trouble() {
+    let mut total = mesh::Tally::default();
+    for seed in 0..SEEDS {
+        total +=
+            mesh::run(seed, None, false).unwrap_or_else(|broken| panic!("seed {seed}: {broken}"));
+    }
+    let met = [
+        total.exact,
+        total.kept,
+        total.rewirings,
+        total.compensations,
+        total.broken_pulls,
+    ];
+    assert!(
+        met.iter().all(|&times| times >= 100),
+        "the seeds have grown too tame: {total:?}"
+    );
+}
+
+#[test]
+fn a_shell_that_loses_the_mean_is_caught() {
+    for sabotage in [Sabotage::SkipsPayments, Sabotage::KeepsBrokenFlows] {
+        let caught = (0..100).find_map(|seed| mesh::run(seed, Some(sabotage), false).err());
+        assert!(
+            caught.is_some_and(|broken| broken.contains("the mean")),
+            "{sabotage:?}"
+        );
+    }
 }

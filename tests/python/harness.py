@@ -163,6 +163,14 @@ class Cluster:
         self._averagers += made
         return made
 
+    def share(self, tensors, node, **options):
+        made = zwerm.Sharing(tensors, self.run, agent=self.socket(node), **options)
+        self._averagers.append(made)
+        return made
+
+    def graph(self, verb="show", *arguments, **options):
+        return self.zwerm("graph", verb, "--run", self.run, *arguments, **options)
+
     def optimizer(self, node, inner, **options):
         options.setdefault("timeout", LIMIT)
         made = zwerm.Optimizer(inner, self.run, agent=self.socket(node), **options)

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from harness import Cluster, until
+from mesh import assert_close, wire
+from test_gossip import d_psgd
 from trainees import Background, Trainee, adam, backward, batch, flat, model, sgd
 
 TRAINER = Path(__file__).with_name("ranked_trainer.py")
@@ -72,6 +74,21 @@ def test_sharded_replicated_and_plain_members_train_as_one_process_would(lab):
         backward(reference, *(batch(k, step) for k in (0, 10, 11, 20, 21)))
         optimizer.step()
     assert (flat(plain.net) - flat(reference)).abs().max() < 1e-5
+
+
+def test_sharded_replicated_and_plain_members_gossip_as_one_process_would(lab):
+    cluster, machines = lab
+    wire(cluster, [(0, 1), (1, 2)])
+    plain = Trainee(cluster, 0, mode="gossip", rank=0)
+    for rank, machine in enumerate(machines, 1):
+        machine.start("sgd", 6, mode="gossip", rank=rank)
+    plain.train_to(6)
+    assert [machine.outcome()["steps"] for machine in machines] == [6, 6]
+
+    def data(rank, step):
+        return [batch(k, step) for k in ([0], [10, 11], [20, 21])[rank]]
+
+    assert_close(flat(plain.net), d_psgd([(0, 1), (1, 2)], 6, 1, data)[0])
 
 
 @pytest.mark.parametrize("mode", [{}, {"mode": "diloco", "sync_every": 3}], ids=str)

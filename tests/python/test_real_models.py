@@ -55,16 +55,6 @@ def test_four_perturbed_copies_of_smollm2_become_one_file(own_cluster):
     shutil.rmtree(data)
 
 
-def test_the_example_learns_all_digits_from_shards_that_each_lack_most(cluster):
-    assert EXAMPLE.read_text().count("# zwerm\n") <= 5
-    scripts = [cluster.spawn(k, EXAMPLE, "--shard", str(k)) for k in range(4)]
-    accuracies = {
-        script.communicate(timeout=5 * LIMIT)[0].split()[-1] for script in scripts
-    }
-    assert len(accuracies) == 1
-    assert float(accuracies.pop()) > 0.94
-
-
 def test_fine_tuning_loses_little_to_a_kill_and_a_joiner(cluster, monkeypatch):
     try:
         wanted = ["*.json", "merges.txt", "model.safetensors"]

@@ -1,4 +1,5 @@
-//! The deterministic simulator. The end-to-end tests and their harness are in `e2e`.
+//! The deterministic simulators. The end-to-end tests and their harness are in `e2e`.
 
 pub mod bare;
+pub mod mesh;
 pub mod sim;

@@ -25,6 +25,7 @@ use crate::cluster::Cluster;
 use crate::console::{self, Commands, Seat};
 use crate::jobs::Jobs;
 use crate::settings::Settings;
+use crate::sharing::SharingService;
 use crate::socket;
 use crate::state::StateDir;
 use crate::training::{Builtins, Training};
@@ -33,6 +34,7 @@ use crate::training::{Builtins, Training};
 pub struct Agent {
     pub cluster: Arc<Cluster>,
     pub averaging: Arc<AveragingService>,
+    pub sharing: Arc<SharingService>,
     pub jobs: Arc<Jobs>,
     pub training: Arc<Training>,
     pub commands: Commands,
@@ -83,6 +85,8 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
 
     let (cluster, inbox) = Cluster::start(&settings, state.clone(), port, bulk.clone())?;
     let averaging = AveragingService::start(cluster.clone(), &settings, bulk.clone());
+    let sharing =
+        SharingService::start(cluster.clone(), averaging.clone(), &settings, bulk.clone());
     let builtins = Builtins::new(
         cluster.clone(),
         roots.clone(),
@@ -91,10 +95,16 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
     );
     let training = Training::new(cluster.clone(), averaging.clone(), bulk, builtins);
     let jobs = Jobs::new(cluster.clone(), averaging.clone(), roots);
-    cluster.serve(vec![averaging.clone(), jobs.clone(), training.clone()]);
+    cluster.serve(vec![
+        averaging.clone(),
+        sharing.clone(),
+        jobs.clone(),
+        training.clone(),
+    ]);
     let agent = Arc::new(Agent {
         cluster: cluster.clone(),
         averaging,
+        sharing,
         jobs,
         training,
         commands: Commands::default(),
@@ -200,6 +210,7 @@ fn accept(
             drop(tokio::spawn(read_messages(agent.clone(), from, channel)))
         }
         (Purpose::State(wish), Some(from)) => agent.training.accept(&from, wish, channel),
+        (Purpose::Share(request), Some(from)) => agent.sharing.accept(&from, request, channel),
         (purpose, Some(from)) => agent.averaging.accept(from, purpose, channel),
         (_, None) => {}
     }
@@ -220,6 +231,7 @@ fn deliver(agent: &Agent, from: &NodeId, message: ServiceMessage, stuck: bool) {
     agent.cluster.message_arrived(&from.name, stuck);
     match message {
         ServiceMessage::Averaging(message) => agent.averaging.receive(from, message),
+        ServiceMessage::Sharing(message) => agent.sharing.receive(from, message),
         ServiceMessage::Unknown => {}
     }
 }

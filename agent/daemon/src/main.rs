@@ -9,9 +9,11 @@ mod events;
 mod jobs;
 mod memory;
 mod settings;
+mod sharing;
 mod socket;
 mod state;
 mod training;
+mod vigil;
 
 use std::io::IsTerminal;
 use std::path::PathBuf;

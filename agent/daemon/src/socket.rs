@@ -16,6 +16,7 @@ use crate::agent::Agent;
 use crate::averaging::TrainerSession;
 use crate::clock;
 use crate::console::{self, Seat};
+use crate::sharing;
 
 /// Further connections wait in the kernel's queue.
 const MAX_CONNECTIONS: usize = 2_048;
@@ -44,6 +45,7 @@ pub async fn serve(agent: &Arc<Agent>, listener: &Listener, shared: bool) {
 async fn converse(agent: Arc<Agent>, connection: Connection) -> io::Result<()> {
     let user = connection.user()?;
     let mut trainer = TrainerSession::new(agent.averaging.clone(), connection.pid());
+    let mut sharer = sharing::Session::new(agent.clone(), connection.pid());
     let mut stream = BufReader::new(connection);
     let wrong = |text: String| Reply::Error(FailureKind::Usage.because(text));
     loop {
@@ -72,6 +74,15 @@ async fn converse(agent: Arc<Agent>, connection: Connection) -> io::Result<()> {
                     }
                 }
             }
+            Ok(Request::Join(join)) => {
+                (sharer.join(*join, descriptors).await).unwrap_or_else(Reply::Error)
+            }
+            Ok(Request::Share {
+                member,
+                number,
+                act,
+            }) => (sharer.act(&member, number, act).await).unwrap_or_else(Reply::Error),
+            Ok(Request::Detach) if sharer.leave() => Reply::Detached,
             Ok(request) => trainer
                 .answer(request, descriptors)
                 .await

@@ -1,12 +1,14 @@
 """Learn scikit-learn's digits on several agents, each of which sees its own shard.
 
-It is an ordinary PyTorch script, with three lines added. Each names zwerm in a comment.
+It is an ordinary PyTorch script. Each line that was added names zwerm in a comment.
 Run it once for each shard:
 
     zwerm local up --dir /tmp/lab --nodes 4
     for k in 0 1 2 3; do
         ZWERM_AGENT=/tmp/lab/n$k/agent.sock python digits.py --shard $k --shards 4 &
     done; wait
+
+With --gossip, each mixes with its neighbours only. --gossip choco also sends far less.
 """
 
 import argparse
@@ -22,7 +24,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Learn handwritten digits.")
     parser.add_argument("--shard", type=int, default=0)
     parser.add_argument("--shards", type=int, default=4)
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--gossip", metavar="CODEC", nargs="?", const="none")
     args = parser.parse_args()
 
     # One seed for all, so that every member starts from the same weights.
@@ -41,7 +44,14 @@ def main() -> None:
 
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    averager = zwerm.Averager(model, run="digits", min_group_size=args.shards)  # zwerm
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
+    if args.gossip:
+        run, size = f"digits-{args.gossip}", args.shards
+        member = zwerm.Sharing(
+            model, run, args.shard, args.gossip, min_members=size
+        )  # zwerm
+    else:
+        member = zwerm.Averager(model, "digits", min_group_size=args.shards)  # zwerm
 
     for step in range(1, args.steps + 1):
         batch = mine[torch.randint(len(mine), (32,))]
@@ -49,12 +59,13 @@ def main() -> None:
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        averager.step()  # zwerm
-        if step % 100 == 0 or step == args.steps:
+        schedule.step()
+        member.step()  # zwerm
+        if step % 250 == 0 or step == args.steps:
             right = model(images[test]).argmax(1) == labels[test]
-            print(
-                f"shard {args.shard}, step {step}: accuracy {right.float().mean():.3f}"
-            )
+            sent = f"sent {member.total_data} bytes, " if args.gossip else ""
+            accuracy = right.float().mean()
+            print(f"shard {args.shard}, step {step}: {sent}accuracy {accuracy:.3f}")
 
 
 if __name__ == "__main__":

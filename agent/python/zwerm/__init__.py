@@ -3,6 +3,9 @@
 averager = zwerm.Averager(model, run="gpt")
 averager.step()
 
+sharing = zwerm.Sharing(model, run="g", rank=3)
+sharing.step()
+
 optimizer = zwerm.Optimizer(torch.optim.AdamW(model.parameters()), run="gpt")
 """
 
@@ -21,6 +24,7 @@ from zwerm.errors import (
     StepFailed,
     Timeout,
 )
+from zwerm.sharing import Mixed, Sharing
 
 if TYPE_CHECKING:
     from zwerm.optimizer import Optimizer as Optimizer
@@ -32,8 +36,10 @@ __all__ = [
     "Error",
     "InvalidArgument",
     "Mismatch",
+    "Mixed",
     "NotFinite",
     "Result",
+    "Sharing",
     "Stage",
     "StepControl",
     "StepFailed",

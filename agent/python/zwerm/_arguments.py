@@ -9,6 +9,7 @@ from typing import Any
 from zwerm.errors import InvalidArgument
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_MAX_VERTICES = 1024
 _TIME = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(ms|s|min|m|h|d)\s*")
 
 
@@ -20,6 +21,26 @@ def check_names(run: Any, codec: Any, bandwidth: Any) -> None:
         raise InvalidArgument(
             f'bandwidth is {bandwidth!r}, and must have a unit, as "200Mbit" has'
         )
+
+
+def to_share(run: Any, rank: Any, codec: Any, min_members: Any) -> dict[str, Any]:
+    """As a sharing member's agent takes them."""
+    check_names(run, codec, None)
+    if rank is not None:
+        is_whole = hasattr(rank, "__index__") and not isinstance(rank, bool)
+        if not is_whole or not 0 <= operator.index(rank) < _MAX_VERTICES:
+            raise InvalidArgument(
+                f"rank is {rank!r}, and must be a whole number "
+                f"from 0 to {_MAX_VERTICES - 1}"
+            )
+        rank = operator.index(rank)
+    if min_members is not None:
+        min_members = size("min_members", min_members)
+    return {"run": run, "rank": rank, "codec": codec, "min_members": min_members}
+
+
+def timeout(value: Any) -> float | None:
+    return None if value is None or value == math.inf else seconds("timeout", value)
 
 
 def seconds(name: str, value: Any) -> float:

@@ -6,7 +6,7 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -34,19 +34,64 @@ class Slate(NamedTuple):
     cancelled: bool
 
 
-class Buffers:
-    """The first arena takes the mean, and the second the copies of the tensors."""
+class Tensors:
+    """A user's tensors, and copying them from and to shared memory."""
 
-    def __init__(self, given: Any) -> None:
-        self._tensors = tensors = collect(given)
+    def __init__(self, given: Any, only: Callable[[str], object] | None = None) -> None:
+        self._tensors = tensors = collect(given, only)
         self._module = given if is_module(given) else None
-        self._in_place: list[tuple[Tensor, int]] = []
-        self._copies: list[tuple[Tensor, Any]] = []
-        self._means: list[Any] = []
         self._devices = {
             t.value.device for t in tensors if not t.is_numpy and t.value.is_cuda
         }
         self._uses_torch = not all(tensor.is_numpy for tensor in tensors)
+
+    def _check(self) -> None:
+        """All is checked before anything is copied, so that nothing fails halfway."""
+        if self._module is not None:
+            follow(self._tensors, self._module)
+        for tensor in self._tensors:
+            tensor.check_unchanged()
+
+    def _copy(self, pairs: Iterable[tuple[Any, Any]]) -> None:
+        torch: Any = sys.modules.get("torch")
+        with torch.inference_mode() if self._uses_torch else nullcontext():
+            for target, source in pairs:
+                if isinstance(target, np.ndarray):
+                    np.copyto(target, source)
+                else:
+                    # Only the devices that are waited for below may run ahead.
+                    pinned = (
+                        target.device in self._devices or source.device in self._devices
+                    )
+                    target.copy_(source, non_blocking=pinned)
+        for device in self._devices:
+            torch.cuda.current_stream(device).synchronize()
+
+    def _pin(self, arena: Arena, size: int) -> None:
+        runtime = sys.modules["torch"].cuda.cudart()
+        portable = 1
+        if not size:
+            return
+        if code := int(runtime.cudaHostRegister(arena.address, size, portable)):
+            text = f"cannot pin shared memory (CUDA error {code}): copies are slower"
+            warnings.warn(text, stacklevel=4)
+        else:
+            # It holds the arena, which must stay mapped until it is unpinned.
+            unpin = weakref.finalize(
+                self, lambda: runtime.cudaHostUnregister(arena.address)
+            )
+            unpin.atexit = False
+
+
+class Buffers(Tensors):
+    """The first arena takes the mean, and the second the copies of the tensors."""
+
+    def __init__(self, given: Any) -> None:
+        super().__init__(given)
+        tensors = self._tensors
+        self._in_place: list[tuple[Tensor, int]] = []
+        self._copies: list[tuple[Tensor, Any]] = []
+        self._means: list[Any] = []
         self._slate_at = sum(tensor.size for tensor in tensors)
         self.arenas = [
             Arena(self._slate_at + _SLATE.size),
@@ -89,13 +134,6 @@ class Buffers:
             zip((tensor.value for tensor in self._tensors), self._means, strict=True)
         )
 
-    def _check(self) -> None:
-        """All is checked before anything is copied, so that nothing fails halfway."""
-        if self._module is not None:
-            follow(self._tensors, self._module)
-        for tensor in self._tensors:
-            tensor.check_unchanged()
-
     def _place(self, tensor: Tensor) -> Message:
         address = tensor.address()
         found = locate(address, tensor.size) if address else None
@@ -121,36 +159,6 @@ class Buffers:
             "arena": self.arenas.index(arena),
             "offset": offset,
         }
-
-    def _copy(self, pairs: Iterable[tuple[Any, Any]]) -> None:
-        torch: Any = sys.modules.get("torch")
-        with torch.inference_mode() if self._uses_torch else nullcontext():
-            for target, source in pairs:
-                if isinstance(target, np.ndarray):
-                    np.copyto(target, source)
-                else:
-                    # Only the devices that are waited for below may run ahead.
-                    pinned = (
-                        target.device in self._devices or source.device in self._devices
-                    )
-                    target.copy_(source, non_blocking=pinned)
-        for device in self._devices:
-            torch.cuda.current_stream(device).synchronize()
-
-    def _pin(self, arena: Arena, size: int) -> None:
-        runtime = sys.modules["torch"].cuda.cudart()
-        portable = 1
-        if not size:
-            return
-        if code := int(runtime.cudaHostRegister(arena.address, size, portable)):
-            text = f"cannot pin shared memory (CUDA error {code}): copies are slower"
-            warnings.warn(text, stacklevel=4)
-        else:
-            # It holds the arena, which must stay mapped until it is unpinned.
-            unpin = weakref.finalize(
-                self, lambda: runtime.cudaHostUnregister(arena.address)
-            )
-            unpin.atexit = False
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Finding the tensors to average in what a user passes, numpy's and torch's alike."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,18 @@ class Tensor:
             return int(value.ctypes.data) if plain else None
         return int(value.data_ptr()) if value.is_cpu and value.is_contiguous() else None
 
+    def bounds(self) -> tuple[str, int, int]:
+        """Its device, and the addresses between which its values lie."""
+        value = self.value
+        if self.is_numpy:
+            device, start, strides = "cpu", value.ctypes.data, value.strides
+        else:
+            device, start = str(value.device), value.data_ptr()
+            strides = [stride * value.itemsize for stride in value.stride()]
+        spans = [(n - 1) * step for n, step in zip(self.shape, strides, strict=True)]
+        low = start + sum(span for span in spans if span < 0)
+        return device, low, low + sum(map(abs, spans)) + value.itemsize
+
     def check_unchanged(self) -> None:
         value = self.value
         if value.dtype != self.dtype or value.shape != self.shape:
@@ -73,7 +85,7 @@ def follow(tensors: list[Tensor], module: Any) -> None:
         tensor.value = state[tensor.name]
 
 
-def collect(tensors: Any) -> list[Tensor]:
+def collect(tensors: Any, only: Callable[[str], object] | None = None) -> list[Tensor]:
     """The floating-point tensors, in an order that is the same on every member."""
     torch = sys.modules.get("torch")
     named: Iterable[tuple[Any, Any]]
@@ -97,7 +109,8 @@ def collect(tensors: Any) -> list[Tensor]:
         raise InvalidArgument(
             f"tensors must be a list, a dict or a torch module, not a {kind}"
         )
-    described = (_describe(str(name), value) for name, value in named)
+    chosen = (item for item in named if only is None or only(str(item[0])))
+    described = (_describe(str(name), value) for name, value in chosen)
     return [tensor for tensor in described if tensor]
 
 

@@ -23,6 +23,12 @@ class Terms:
 
     gather: bytes
 
+    @classmethod
+    def within(cls, timeout: float | None, gather: bytes = b"") -> "Terms":
+        if timeout is None:
+            return cls(None, None, gather)
+        return cls(time.time() + timeout, time.monotonic() + timeout, gather)
+
     def answer_limit(self) -> float:
         if self.ends is None:
             return ANSWER_LIMIT

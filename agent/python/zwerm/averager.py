@@ -3,7 +3,6 @@
 import math
 import os
 import threading
-import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -228,6 +227,5 @@ def _terms(timeout: float | None, gather: bytes) -> Terms:
             f"gather holds {len(gather)} bytes, and may hold {_MAX_GATHER}"
         )
     if timeout is None or timeout == math.inf:
-        return Terms(None, None, gather)
-    timeout = _arguments.not_negative("timeout", timeout)
-    return Terms(time.time() + timeout, time.monotonic() + timeout, gather)
+        return Terms.within(None, gather)
+    return Terms.within(_arguments.not_negative("timeout", timeout), gather)

@@ -25,7 +25,7 @@ class Timeout(Error, TimeoutError):
 
 
 class StepFailed(Error):
-    """The step ended without a mean."""
+    """The step ended without a result."""
 
     kind: str = "other"
     """A word for the cause, such as ``lost`` or ``zero_weights``."""

@@ -10,6 +10,7 @@ import torch
 from zwerm import _arguments
 from zwerm._connection import find_socket
 from zwerm._training import options
+from zwerm._training.gossiper import Gossiper
 from zwerm._training.link import Link
 from zwerm._training.modes import Gradients, Outer, Parts
 from zwerm._training.overflow import unscale
@@ -34,7 +35,8 @@ class Optimizer(torch.optim.Optimizer):
     In ``mode`` ``gradients`` all take the same step, on the mean of their gradients. In
     ``local`` each steps alone, and the parameters are averaged now and then. ``diloco``
     applies the mean change by an outer SGD, with ``outer_lr`` and Nesterov's
-    ``outer_momentum``.
+    ``outer_momentum``. In ``gossip`` each steps alone, and mixes its parameters with
+    its neighbours' as ``Sharing`` does, with that class's ``rank`` and ``codec``.
 
     A round comes after ``sync_every`` steps, or after a time such as ``"5m"``, or when
     the run has ``target_batch_size`` samples. It needs ``min_members``, and with
@@ -46,7 +48,8 @@ class Optimizer(torch.optim.Optimizer):
     steps on. ``batch_size_per_step`` stands in for the ``samples`` of ``step()``. The
     other arguments are those of ``Averager``.
 
-    If the run is under way, making it loads the run's state into the parameters.
+    If the run is under way, making it loads the run's state into the parameters. In
+    ``gossip``, its first round does that.
     """
 
     # A gradient scaler then calls step() after an overflow too, so that the others need
@@ -74,6 +77,7 @@ class Optimizer(torch.optim.Optimizer):
         agent: "str | os.PathLike[str] | None" = None,
         client: bool = False,
         bandwidth: str | None = None,
+        rank: int | None = None,
     ) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):
             kind = type(optimizer).__name__
@@ -84,7 +88,11 @@ class Optimizer(torch.optim.Optimizer):
         least = _arguments.size(
             "min_members", 2 if min_members is None else min_members
         )
-        limit = options.timeout(timeout)
+        limit = _arguments.timeout(timeout)
+        majority = options.needs_majority(quorum)
+        options.check_fits_mode(
+            mode, rank, quorum=majority, client=client, bandwidth=bandwidth
+        )
         max_grad_norm = options.max_grad_norm(max_grad_norm)
         if batch_size_per_step is not None:
             _arguments.size("batch_size_per_step", batch_size_per_step)
@@ -98,6 +106,12 @@ class Optimizer(torch.optim.Optimizer):
         parameters = _trainable(optimizer)
         ranks = Ranks(process_group, parameters)
         self._parts = Parts(optimizer, parameters, ranks, scheduler, max_grad_norm)
+        self._trainee: Trainee | Gossiper
+        if mode == "gossip":
+            terms = _arguments.to_share(run, rank, codec, min_members)
+            path = find_socket(agent)
+            self._trainee = Gossiper(self._parts, path, terms, cadence, limit)
+            return
         request = {
             "run": run,
             "target_group_size": None,
@@ -116,15 +130,15 @@ class Optimizer(torch.optim.Optimizer):
         accumulates = mode == "gradients"
         policy = options.Policy(
             limit,
-            options.needs_majority(quorum),
+            majority,
             cadence.samples if accumulates else None,
         )
         with torch.no_grad():
             rules = Gradients(self._parts) if accumulates else Outer(self._parts, rule)
             replica = Replica(self._parts, mode, rules)
-            self._trainee = Trainee(self._parts, replica, attach, policy)
+            self._trainee = trainee = Trainee(self._parts, replica, attach, policy)
             try:
-                self._trainee.level()
+                trainee.level()
             except BaseException:
                 self.close()
                 raise
@@ -184,8 +198,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def report(self, loss: Any) -> None:
         """Gives the console a loss, where something else calls ``step()``."""
-        number = options.loss(loss)
-        self._open_trainee().tell(lambda speaker: speaker.report(0, number))
+        self._open_trainee().report(options.loss(loss))
 
     def on_round(self, callback: Callback) -> Callback:
         """Calls it after each round and each catching up, when all hold the same state.
@@ -211,8 +224,7 @@ class Optimizer(torch.optim.Optimizer):
         """
         with torch.no_grad():
             saved = self._trainee.replica.save(own=True)
-        is_local = self.mode != "gradients"
-        self._trainee.tell(lambda s: saved["zwerm"].update(s.pace.save(is_local)))
+        self._trainee.save_pace(saved["zwerm"], self.mode != "gradients")
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -233,7 +245,7 @@ class Optimizer(torch.optim.Optimizer):
         """Leaves the run. What has been computed since the last round is not shared."""
         if not self._closed and os.getpid() == self._pid:
             self._closed = True
-            self._trainee.tell(lambda speaker: speaker.link.member.close())
+            self._trainee.close()
 
     @property
     def name(self) -> str:
@@ -247,7 +259,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def total_samples(self) -> float:
-        """Of all members, in all those rounds."""
+        """Of all members, in all those rounds. In ``gossip``, of this member."""
         return self._trainee.replica.samples
 
     @property
@@ -279,7 +291,7 @@ class Optimizer(torch.optim.Optimizer):
     def __repr__(self) -> str:
         return f"<Optimizer {self.name} of run {self.run!r}, {self.mode}>"
 
-    def _open_trainee(self) -> Trainee:
+    def _open_trainee(self) -> Trainee | Gossiper:
         if self._closed:
             raise Error("this optimizer is closed")
         if os.getpid() != self._pid:

@@ -15,7 +15,7 @@ use zwerm_proto::command::Source;
 use super::demo_trainers::{AUTOMATIC, Checked, MANUAL, Trainers};
 use super::local::LocalCluster;
 use super::session::Session;
-use super::{allreduce, demo_training};
+use super::{allreduce, demo_gossip, demo_training};
 use crate::cli::Global;
 use crate::context::{Access, Context};
 use crate::link::Link;
@@ -115,21 +115,29 @@ pub async fn run(global: &Global, nodes: u16, headless: bool) -> Result<()> {
             )
         });
     missing.iter().for_each(output::note);
-    let mut trainers =
-        Trainers::start((0..nodes.into()).map(|node| cluster.socket(node)).collect());
+    let sockets: Vec<_> = (0..nodes.into()).map(|node| cluster.socket(node)).collect();
+    let mut gossip = demo_gossip::Members::start(&mut session, &sockets).await?;
+    let mut trainers = Trainers::start(sockets);
     if headless {
         let story = tokio::time::timeout(
             HEADLESS_LIMIT.into(),
             play(global, session, &mut trainers, missing),
         );
-        return story.await.map_err(|_| {
-            FailureKind::TimedOut.because(format!("the demo took over {HEADLESS_LIMIT}"))
-        })?;
+        let too_long =
+            || FailureKind::TimedOut.because(format!("the demo took over {HEADLESS_LIMIT}"));
+        return tokio::select! {
+            result = story => result.map_err(|_| too_long())?,
+            failure = gossip.failure() => failure,
+        };
     }
     drop(session);
     let narrate = async {
         loop {
-            match trainers.next().await {
+            let news = tokio::select! {
+                checked = trainers.next() => checked,
+                failure = gossip.failure() => failure,
+            };
+            match news {
                 Ok(checked) => tracing::info!("{}", sentence(&checked)),
                 Err(error) => tracing::error!("{error:#}"),
             }
@@ -142,7 +150,7 @@ pub async fn run(global: &Global, nodes: u16, headless: bool) -> Result<()> {
 }
 
 /// Does what an operator would: watches a few rounds, triggers the waiting run, tests the network,
-/// and looks at the loss.
+/// and looks at the loss and the graph.
 async fn play(
     global: &Global,
     mut session: Session,
@@ -209,10 +217,19 @@ async fn play(
             count(progress.members, "member")
         ));
     }
+    let gossip = demo_gossip::watch(&mut session).await?;
+    say(format!(
+        "run {}, round {}: {} mix with their neighbours, and their spread fell from {} to {}",
+        gossip.run,
+        gossip.round,
+        count(gossip.members, "member"),
+        show::figure(gossip.first_spread),
+        show::figure(gossip.spread)
+    ));
     if global.json {
         output::document(json!({
             "ok": true, "nodes": nodes, "rounds": rounds, "probe": shares,
-            "training": training, "missing": missing,
+            "training": training, "missing": missing, "gossip": gossip,
         }));
     }
     Ok(())

@@ -3,8 +3,11 @@
 mod allreduce;
 mod cluster;
 mod demo;
+mod demo_gossip;
 mod demo_trainers;
 mod demo_training;
+mod graph;
+mod graph_report;
 mod local;
 mod session;
 mod step;
@@ -33,6 +36,7 @@ pub async fn run(Cli { global, command }: Cli) -> Result<ExitCode> {
         }
         Some(Command::Step(command)) => step::run(global, command).await?,
         Some(Command::Allreduce(arguments)) => allreduce::run(global, arguments).await?,
+        Some(Command::Graph(command)) => graph::run(global, command).await?,
         Some(Command::Train(command)) => train::run(global, command).await?,
         Some(Command::Cluster(command)) => cluster::run(global, command).await?,
         Some(Command::Local(command)) => local::run(global, command).await?,

@@ -4,9 +4,11 @@ use std::collections::VecDeque;
 
 use jiff::tz::TimeZone;
 use zwerm_core::cluster::{Event, MemberId, NodeName, RunName, Span};
-use zwerm_core::diagnosis::{Finding, Picture, Run, RunMember};
+use zwerm_core::diagnosis::{Finding, Picture, Run, RunGraph, RunMember};
+use zwerm_core::sharing::{Graph, Vertex};
 
 use super::theme::{Theme, Tone};
+use crate::graph_facts::Facts;
 use crate::orders::{Operation, Order, Reach};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -16,15 +18,17 @@ pub enum Tab {
     Nodes,
     Log,
     Training,
+    Graph,
 }
 
 impl Tab {
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 6] = [
         Self::Overview,
         Self::Steps,
         Self::Nodes,
         Self::Log,
         Self::Training,
+        Self::Graph,
     ];
 }
 
@@ -42,6 +46,14 @@ pub struct Notice {
     pub text: String,
     pub tone: Tone,
     pub at: Span,
+}
+
+/// The graph on screen. Its facts take too long to work out for every frame.
+pub struct Drawn {
+    pub graph: Graph,
+    /// The part of it that has members.
+    pub working: Graph,
+    pub facts: Facts,
 }
 
 pub struct Model {
@@ -62,6 +74,11 @@ pub struct Model {
     /// Selections are by id, so they stay put when rows come and go.
     pub run: Option<RunName>,
     pub training_run: Option<RunName>,
+    pub graph_run: Option<RunName>,
+    pub vertex: Option<Vertex>,
+    pub drawn: Option<Drawn>,
+    /// The matrix where the graph would be drawn, and the other way round.
+    pub flipped: bool,
     /// Why nothing trains, if the console was started in order to show that.
     pub no_training: Option<String>,
     pub member: Option<MemberId>,
@@ -90,6 +107,10 @@ impl Model {
             tab: Tab::Overview,
             run: None,
             training_run: None,
+            graph_run: None,
+            vertex: None,
+            drawn: None,
+            flipped: false,
             no_training: None,
             member: None,
             node: None,
@@ -114,6 +135,10 @@ impl Model {
         runs.filter(Run::trains).collect()
     }
 
+    pub fn selected_graph(&self) -> Option<RunGraph<'_>> {
+        Some(self.picture.as_ref()?.run_graph(self.graph_run.as_ref()?))
+    }
+
     pub fn selected_member(&self) -> Option<RunMember<'_>> {
         self.members()
             .into_iter()
@@ -127,6 +152,7 @@ impl Model {
                 .selected_member()
                 .map(|member| member.status.run.clone()),
             Tab::Training => self.training_run.clone(),
+            Tab::Graph => self.graph_run.clone(),
             _ => self.run.clone(),
         }
     }

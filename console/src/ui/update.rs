@@ -6,8 +6,9 @@ use zwerm_core::diagnosis::{Picture, diagnose};
 use zwerm_proto::command::Source;
 use zwerm_proto::{Failure, FailureKind};
 
-use super::model::{Model, Notice, Overlay, Tab};
+use super::model::{Drawn, Model, Notice, Overlay, Tab};
 use super::theme::Tone;
+use crate::graph_facts::Facts;
 use crate::link::News;
 use crate::orders::{Operation, Order, Selection};
 
@@ -15,6 +16,8 @@ use crate::orders::{Operation, Order, Selection};
 const MAX_EVENTS: usize = 5_000;
 const NOTICE_LIFE: Span = Span::secs(6);
 const PAGE: isize = 10;
+/// A changing graph that is larger keeps the facts of an earlier round, which are much the same.
+const QUICK_FACTS: usize = 128;
 const PROBE_BYTES: u64 = 16_000_000;
 
 pub enum Message {
@@ -115,7 +118,7 @@ fn press(model: &mut Model, key: KeyEvent) -> Effect {
     match key.code {
         KeyCode::Char('q') => return Effect::Quit,
         KeyCode::Char('?') => model.overlay = Some(Overlay::Help),
-        KeyCode::Char(digit @ '1'..='5') => model.tab = Tab::ALL[digit as usize - '1' as usize],
+        KeyCode::Char(digit @ '1'..='6') => model.tab = Tab::ALL[digit as usize - '1' as usize],
         KeyCode::Tab | KeyCode::Right => model.tab = Tab::ALL[(tab + 1) % Tab::ALL.len()],
         KeyCode::BackTab | KeyCode::Left => {
             model.tab = Tab::ALL[(tab + Tab::ALL.len() - 1) % Tab::ALL.len()]
@@ -126,6 +129,8 @@ fn press(model: &mut Model, key: KeyEvent) -> Effect {
         KeyCode::PageUp => select(model, model.tab, -PAGE),
         KeyCode::End => select(model, model.tab, isize::MAX),
         KeyCode::Home => select(model, model.tab, -isize::MAX),
+        KeyCode::Char('n') if model.tab == Tab::Graph => next_graph(model),
+        KeyCode::Char('m') if model.tab == Tab::Graph => model.flipped ^= true,
         KeyCode::Enter if model.tab == Tab::Overview => {
             let first = model
                 .members()
@@ -142,16 +147,48 @@ fn press(model: &mut Model, key: KeyEvent) -> Effect {
         }
         _ => {}
     }
+    select(model, Tab::Graph, 0);
     Effect::None
+}
+
+fn next_graph(model: &mut Model) {
+    let runs: Vec<_> = model.picture.iter().flat_map(Picture::run_graphs).collect();
+    let now = runs
+        .iter()
+        .position(|run| Some(run.name) == model.graph_run.as_ref());
+    let next = now.and_then(|now| runs.get(now + 1)).or(runs.first());
+    (model.graph_run, model.vertex) = (next.map(|run| run.name.clone()), None);
+}
+
+fn redraw_graph(model: &mut Model) {
+    let earlier = model.drawn.take();
+    model.drawn = model.selected_graph().map(|run| {
+        let graph = run.graph();
+        let working = run.working(&graph);
+        let is_slow = run.wiring().changes_each_round() && graph.size() > QUICK_FACTS;
+        let still_holds = |earlier: &Drawn| match is_slow {
+            true => earlier.working.vertices().eq(working.vertices()),
+            false => (&earlier.graph, &earlier.working) == (&graph, &working),
+        };
+        let facts = earlier.filter(still_holds).map(|earlier| earlier.facts);
+        Drawn {
+            facts: facts.unwrap_or_else(|| Facts::of(&working, &graph)),
+            graph,
+            working,
+        }
+    });
 }
 
 fn command(model: &mut Model, key: char) -> Result<Effect, Failure> {
     let cannot = |text: &str| FailureKind::Failed.because(text);
     let picture = model.picture.as_ref().filter(|_| model.lost.is_none());
     let picture = picture.ok_or_else(|| cannot("there is no agent to send that to"))?;
-    let run = model
-        .selected_run()
-        .filter(|_| matches!(model.tab, Tab::Overview | Tab::Steps | Tab::Training));
+    let run = model.selected_run().filter(|_| {
+        matches!(
+            model.tab,
+            Tab::Overview | Tab::Steps | Tab::Training | Tab::Graph
+        )
+    });
     let operation = match (key, run) {
         ('t', _) => Operation::Trigger(Selection::Run(
             model
@@ -227,6 +264,19 @@ fn select(model: &mut Model, tab: Tab, by: isize) {
             let names = runs.iter().map(|run| run.name).collect();
             model.training_run = moved(names, model.training_run.as_ref(), by);
         }
+        Tab::Graph if model.tab == Tab::Graph => {
+            let runs = picture.run_graphs();
+            let names = runs.iter().map(|run| run.name).collect();
+            model.graph_run = moved(names, model.graph_run.as_ref(), 0);
+            redraw_graph(model);
+            let vertices: Vec<_> = model
+                .drawn
+                .iter()
+                .flat_map(|d| d.graph.vertices())
+                .collect();
+            model.vertex = moved(vertices.iter().collect(), model.vertex.as_ref(), by);
+        }
+        Tab::Graph => {}
         Tab::Nodes => {
             model.node = moved(
                 picture.nodes.iter().map(|node| &node.name).collect(),

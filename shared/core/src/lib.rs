@@ -5,5 +5,6 @@ pub mod averaging;
 pub mod cluster;
 pub mod diagnosis;
 pub mod jobs;
+pub mod sharing;
 pub mod tensor;
 pub mod training;

@@ -61,8 +61,7 @@ impl Input {
 pub struct Buffers {
     pub input: Input,
     pub slate: Option<Slate>,
-    output: Arc<Mutex<Arena>>,
-    bytes: usize,
+    output: Lender,
 }
 
 impl Buffers {
@@ -74,11 +73,7 @@ impl Buffers {
         places: impl IntoIterator<Item = (usize, usize)>,
     ) -> io::Result<Self> {
         let invalid = |text: String| io::Error::new(io::ErrorKind::InvalidInput, text);
-        if output.size() < layout.bytes() {
-            return Err(invalid(
-                "the memory for the mean is smaller than the tensors".to_owned(),
-            ));
-        }
+        let output = Lender::new(output, layout.bytes())?;
         let mut places = places.into_iter();
         let mut extents = Vec::new();
         for (index, flat) in layout.ranges().iter().cloned().enumerate() {
@@ -105,12 +100,10 @@ impl Buffers {
             }
             joins
         });
-        let output = Arc::new(Mutex::new(output));
         Ok(Self {
             input: Input { arenas, extents },
             slate: None,
             output,
-            bytes: layout.bytes(),
         })
     }
 
@@ -120,11 +113,32 @@ impl Buffers {
         Self::new(layout, Arena::create(layout.bytes())?, vec![input], places)
     }
 
-    /// The whole buffer for the mean, once every window of an earlier attempt is gone. So the
-    /// stragglers of a failed attempt can never write into the next one's result.
     pub async fn output(&self) -> Window {
+        self.output.lend().await
+    }
+}
+
+/// The buffer for a result.
+pub struct Lender {
+    arena: Arc<Mutex<Arena>>,
+    bytes: usize,
+}
+
+impl Lender {
+    pub fn new(arena: Arena, bytes: usize) -> io::Result<Self> {
+        if arena.size() < bytes {
+            let text = "the memory for the result is smaller than the tensors";
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, text));
+        }
+        let arena = Arc::new(Mutex::new(arena));
+        Ok(Self { arena, bytes })
+    }
+
+    /// The whole of it, once every window of an earlier attempt is gone. So the stragglers of a
+    /// failed attempt can never write into the next one's result.
+    pub async fn lend(&self) -> Window {
         Window {
-            lease: Arc::new(self.output.clone().lock_owned().await),
+            lease: Arc::new(self.arena.clone().lock_owned().await),
             range: 0..self.bytes,
         }
     }
@@ -132,7 +146,7 @@ impl Buffers {
 
 type Lease = Arc<OwnedMutexGuard<Arena>>;
 
-/// The sole right to a part of the buffer for the mean.
+/// The sole right to a part of the buffer for a result.
 pub struct Window {
     lease: Lease,
     range: Range<usize>,
@@ -214,7 +228,7 @@ mod tests {
     async fn the_mean_is_not_lent_twice() {
         let buffers = buffers([(0, 0), (0, 8)]).unwrap();
         let straggler = buffers.output().await.take(4);
-        assert!(buffers.output.try_lock().is_err());
+        assert!(buffers.output.arena.try_lock().is_err());
         drop(straggler);
         assert_eq!(buffers.output().await.len(), 12);
     }

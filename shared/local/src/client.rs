@@ -122,7 +122,9 @@ impl Trainer {
     }
 }
 
-async fn checked(asking: impl Future<Output = std::io::Result<Reply>>) -> Result<Reply, Failure> {
+pub(crate) async fn checked(
+    asking: impl Future<Output = std::io::Result<Reply>>,
+) -> Result<Reply, Failure> {
     match tokio::time::timeout(ANSWER_LIMIT, asking).await {
         Ok(Ok(Reply::Error(failure))) => Err(failure),
         Ok(Ok(reply)) => Ok(reply),
@@ -133,6 +135,6 @@ async fn checked(asking: impl Future<Output = std::io::Result<Reply>>) -> Result
     }
 }
 
-fn unexpected(reply: &Reply) -> Failure {
+pub(crate) fn unexpected(reply: &Reply) -> Failure {
     FailureKind::Failed.because(format!("the agent answered out of turn: {reply:?}"))
 }

@@ -7,13 +7,15 @@ mod connection;
 pub mod files;
 pub mod paths;
 mod process;
+mod sharer;
 mod slate;
 mod snapshot;
 
 pub use arena::{Arena, Place};
-pub use buffers::{Buffers, Input, Window};
+pub use buffers::{Buffers, Input, Lender, Window};
 pub use client::Trainer;
 pub use connection::{Connection, Listener};
 pub use process::{Condition, Process};
+pub use sharer::Sharer;
 pub use slate::Slate;
 pub use snapshot::Snapshot;

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use zwerm_core::averaging::{CancelScope, StepChange};
 use zwerm_core::cluster::{JobId, MemberId, NodeId, NodeName, RunName, Span, StepId};
+use zwerm_core::sharing::Wiring;
 
 use crate::Failure;
 
@@ -48,6 +49,11 @@ pub enum Action {
     StopTraining {
         run: RunName,
     },
+    /// For the whole cluster. With no wiring, the run's graph is forgotten.
+    SetGraph {
+        run: RunName,
+        wiring: Option<Wiring>,
+    },
     #[serde(other)]
     Unknown,
 }
@@ -63,6 +69,10 @@ impl fmt::Display for Action {
             Self::CancelJob { job } => write!(f, "cancel job {job}"),
             Self::StartTraining(job) => write!(f, "start the built-in trainer in run {}", job.run),
             Self::StopTraining { run } => write!(f, "stop the built-in trainer in run {run}"),
+            Self::SetGraph { run, wiring } => match wiring {
+                Some(wiring) => write!(f, "set the graph of run {run} to {wiring}"),
+                None => write!(f, "clear the graph of run {run}"),
+            },
             Self::Unknown => f.write_str("do something that this version does not know"),
         }
     }

@@ -9,6 +9,7 @@ use zwerm_core::averaging::{
     StepStatus,
 };
 use zwerm_core::cluster::{MemberId, MemberName, NodeName, RunName, Span, StepId};
+use zwerm_core::sharing::{self, Begin, Cue, Token, Vertex};
 use zwerm_core::tensor::TensorSpec;
 use zwerm_core::training::Loading;
 
@@ -75,6 +76,53 @@ pub enum Request {
         member: MemberId,
         #[serde(flatten)]
         deed: Deed,
+    },
+    /// Attaches a sharing member. Its frame comes with the descriptors of an arena for the sum, and
+    /// of one for each slot.
+    Join(Box<Join>),
+    /// `number` counts the member's steps. What is asked under an earlier one is passed over.
+    Share {
+        member: MemberId,
+        number: u64,
+        act: Act,
+    },
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Join {
+    pub run: RunName,
+    pub token: Token,
+    pub rank: Option<Vertex>,
+    pub codec: String,
+    pub tensors: Vec<TensorSpec>,
+    pub min_members: Option<usize>,
+    pub trains: bool,
+    pub resume: Option<sharing::Resume>,
+}
+
+/// What a sharing member's trainer does. The first three are answered with its step's cue, once that
+/// is not to wait, or after [`WAIT_LIMIT`]. The others are answered with `outlook`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Act {
+    Begin(Begin),
+    Wait,
+    /// It mixes with the neighbours `chosen`, or with all.
+    Load {
+        turn: u64,
+        chosen: Option<Vec<Vertex>>,
+    },
+    /// `taken` is the last turn whose sum it has added to its tensors.
+    End {
+        taken: u64,
+    },
+    /// As `Deed::Report`.
+    Report {
+        samples: f64,
+        seconds: Span,
+        loss: Option<f64>,
     },
     #[serde(other)]
     Unknown,
@@ -181,6 +229,20 @@ pub enum Reply {
         in_time: bool,
     },
     News(Box<News>),
+    /// For each tensor: where it goes in a slot, and where its part of the sum will be.
+    Joined {
+        member: MemberId,
+        name: MemberName,
+        vertex: Vertex,
+        offsets: Vec<usize>,
+        sum_offsets: Vec<usize>,
+    },
+    Cue(Box<Cue>),
+    /// How many members mix in the run, and whether an operator has asked for a round.
+    Outlook {
+        members: usize,
+        requested: bool,
+    },
     Error(Failure),
     #[serde(other)]
     Unknown,

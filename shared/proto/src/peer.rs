@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use zwerm_core::averaging;
 use zwerm_core::cluster::{
     self, AttemptId, Event, MemberId, NodeName, RecordKey, RecordVersion, Role, RunName,
 };
+use zwerm_core::{averaging, sharing};
 
 use crate::command::CommandResult;
 use crate::handshake::Signed;
@@ -29,6 +29,12 @@ pub mod topic {
     pub const TRAINING: &str = "training.status";
     /// A list of training's `Curve`.
     pub const CURVES: &str = "training.curves";
+    /// A list of sharing's `RunCard`.
+    pub const SEATS: &str = "sharing.seats";
+    /// Sharing's `Status`.
+    pub const SHARING: &str = "sharing.status";
+    /// A list of sharing's `Sketches`.
+    pub const SKETCHES: &str = "sharing.sketches";
 }
 
 /// Shared facts, by gossip or in a call.
@@ -71,6 +77,14 @@ pub struct RosterEntry {
     pub role: Role,
     /// The peer id of the invitation that it came in on.
     pub invitation: String,
+}
+
+/// The value of `graph/RUN`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GraphEntry {
+    pub wiring: sharing::Wiring,
+    /// Who set it.
+    pub by: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -144,6 +158,9 @@ pub enum Purpose {
     /// that lists the hashes of the first blocks as it holds them. For each block come its hash, as
     /// a big-endian u64, and its bytes unless the opener holds them.
     State(Wish),
+    /// The other side sends a byte, which is 0 if it does not have those tensors. If it has, a frame
+    /// for each piece follows, and then a byte that is 0 if they were overwritten meanwhile.
+    Share(sharing::Request),
     /// Frames of `console::Request` follow, answered by `console::Update`.
     Console,
     #[serde(other)]
@@ -175,9 +192,9 @@ pub struct PartHeader {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "service", rename_all = "snake_case")]
-#[expect(clippy::large_enum_variant, reason = "the small one is rare")]
 pub enum ServiceMessage {
     Averaging(averaging::Message),
+    Sharing(sharing::Message),
     #[serde(other)]
     Unknown,
 }

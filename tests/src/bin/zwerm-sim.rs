@@ -1,12 +1,14 @@
-//! Runs the simulator over many seeds, or replays one.
+//! Runs the simulators over many seeds, or replays one.
 
+use std::fmt::{Debug, Display};
+use std::ops::{AddAssign, Range};
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 use zwerm_core::averaging::commit;
-use zwerm_tests::sim::{self, Tally};
+use zwerm_tests::{mesh, sim};
 
-/// Drives zwerm's averaging through simulated faults, and checks its promises.
+/// Drives zwerm's averaging and sharing through simulated faults, and checks their promises.
 #[derive(Parser)]
 struct Options {
     /// How many seeds to run, counting from 0.
@@ -15,6 +17,15 @@ struct Options {
     /// Run this seed alone, and print every event.
     #[arg(long, value_name = "SEED")]
     replay: Option<u64>,
+    /// Simulate only this service.
+    #[arg(long)]
+    only: Option<Service>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Service {
+    Averaging,
+    Sharing,
 }
 
 fn main() -> ExitCode {
@@ -22,19 +33,38 @@ fn main() -> ExitCode {
     let seeds = options
         .replay
         .map_or(0..options.seeds, |seed| seed..seed + 1);
-    let (mut total, mut clean, mut broken) = (Tally::default(), 0, 0);
+    let (trace, mut broken) = (options.replay.is_some(), 0);
+    if options.only != Some(Service::Sharing) {
+        broken += sweep("averaging", seeds.clone(), |seed| {
+            sim::run(seed, commit::rule, trace)
+        });
+    }
+    if options.only != Some(Service::Averaging) {
+        broken += sweep("sharing", seeds, |seed| mesh::run(seed, None, trace));
+    }
+    ExitCode::from(u8::from(broken > 0))
+}
+
+/// Returns how many seeds broke a promise.
+fn sweep<T: AddAssign + Default + Debug, E: Display>(
+    service: &str,
+    seeds: Range<u64>,
+    run: impl Fn(u64) -> Result<T, E>,
+) -> u64 {
+    let (mut total, mut clean, mut broken) = (T::default(), 0, 0);
     for seed in seeds {
-        match sim::run(seed, commit::rule, options.replay.is_some()) {
+        match run(seed) {
             Ok(tally) => {
                 total += tally;
                 clean += 1;
             }
             Err(violation) => {
-                println!("seed {seed} {violation}\n  replay it with: make sim SEED={seed}");
+                println!("seed {seed} {violation}");
+                println!("  replay it with: make sim SEED={seed} ONLY={service}");
                 broken += 1;
             }
         }
     }
-    println!("{total:?}\n{clean} seeds clean, {broken} broke a promise");
-    ExitCode::from(u8::from(broken > 0))
+    println!("{total:?}\n{service}: {clean} seeds clean, {broken} broke a promise");
+    broken
 }

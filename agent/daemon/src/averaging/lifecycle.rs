@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use zwerm_core::averaging::{MemberCard, MemberSpec, Outcome, Stage, StepOptions};
 use zwerm_core::cluster::{Level, MemberName, RunName, Span};
-use zwerm_local::{Condition, Process};
+use zwerm_local::Process;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::AveragingService;
-use crate::clock;
+use crate::{clock, vigil};
 
-pub const TRAINER_GONE: &str = "left: its trainer is gone";
-const LOOK_EVERY: Span = Span::millis(250);
+/// How long an auxiliary rests after a step that failed.
+const REST: Span = Span::millis(250);
 /// How long a stopping agent lets an exchange go on, so that the round is not wasted.
 const LAST_ROUND: Span = Span::secs(5);
 /// For the trainers to take their last results, and the last messages to leave.
@@ -36,7 +36,7 @@ impl AveragingService {
                     .wait(&step.id, Span::MAX, |step| step.outcome.is_some())
                     .await?;
                 if !matches!(ended.outcome, Some(Outcome::Done(_))) {
-                    clock::sleep(LOOK_EVERY).await;
+                    clock::sleep(REST).await;
                 }
             }
             Ok::<_, Failure>(())
@@ -47,42 +47,17 @@ impl AveragingService {
         }
     }
 
-    /// A stopped trainer is given as long as a silent node.
-    pub(super) async fn watch_trainer(self: Arc<Self>, card: MemberCard, mut process: Process) {
-        let (mut ran, mut frozen) = (clock::now(), false);
-        loop {
-            clock::sleep(LOOK_EVERY).await;
-            match process.condition() {
-                Condition::Gone => return self.detach(&card, TRAINER_GONE),
-                Condition::Running => ran = clock::now(),
-                Condition::Stopped => {}
-            }
-            let was_frozen = frozen;
-            frozen = clock::now() - ran >= self.cluster.down_after();
-            // It may have taken a step between two looks, which clears the mark.
+    pub(super) async fn watch_trainer(self: Arc<Self>, card: MemberCard, process: Process) {
+        // It may have taken a step between two looks, which clears the mark.
+        let judge = |frozen| {
             self.drive(|machine, now| {
                 if (machine.member(now, &card.id)).is_ok_and(|member| member.frozen != frozen) {
                     machine.trainer_frozen(now, &card.id, frozen);
                 }
-            });
-            if frozen == was_frozen {
-                continue;
-            }
-            let (level, kind, news) = match frozen {
-                true => (
-                    Level::Warning,
-                    "member_lost",
-                    "was lost: its trainer is frozen",
-                ),
-                false => (
-                    Level::Info,
-                    "member_back",
-                    "is back: its trainer runs again",
-                ),
-            };
-            let text = format!("run {}: {} {news}", card.run, card.name);
-            self.cluster.events.log(level, kind, text);
-        }
+            })
+        };
+        vigil::keep(&self.cluster, (&card.run, &card.name), process, judge).await;
+        self.detach(&card, vigil::TRAINER_GONE);
     }
 
     /// Detaches every member, each as soon as it is not in an exchange.

@@ -192,7 +192,7 @@ impl AveragingService {
         let membership = Membership {
             service: self.clone(),
             card,
-            parting: lifecycle::TRAINER_GONE,
+            parting: crate::vigil::TRAINER_GONE,
         };
         self.cluster.tell_all(topic::MEMBERS).await;
         Ok(membership)

@@ -61,7 +61,7 @@ impl TrainerSession {
             Request::Detach => {
                 self.watch = None;
                 if let Some(mut membership) = self.membership.take() {
-                    membership.parting = "was closed by its trainer";
+                    membership.parting = crate::vigil::TRAINER_CLOSED;
                 }
                 return Ok(Reply::Detached);
             }
@@ -119,10 +119,13 @@ impl TrainerSession {
                 machine.change(now, &step, change)?;
                 machine.step(now, &step)
             }),
-            Request::Hello { .. } | Request::Console | Request::Train { .. } | Request::Unknown => {
-                Err(FailureKind::Usage
-                    .because("this agent does not know that request: it may be too old"))
-            }
+            Request::Hello { .. }
+            | Request::Console
+            | Request::Train { .. }
+            | Request::Join(_)
+            | Request::Share { .. }
+            | Request::Unknown => Err(FailureKind::Usage
+                .because("this agent does not know that request: it may be too old")),
         };
         Ok(Reply::Step {
             step: Box::new(step?),

@@ -73,6 +73,10 @@ impl Cluster {
             announcements: own.into_iter().collect(),
             ..Facts::default()
         };
+        self.tell(facts).await;
+    }
+
+    pub(super) async fn tell(&self, facts: Facts) {
         let tell = |node| {
             self.endpoint.call(
                 node,

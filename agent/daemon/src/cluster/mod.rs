@@ -22,7 +22,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 use zwerm_core::cluster::{
     Board, Detector, DetectorConfig, HealthChange, Level, NodeId, NodeName, NodeState, NodeSummary,
-    Span,
+    RecordKey, RecordVersion, Span,
 };
 use zwerm_net::{Credential, Endpoint, Inbox, Peer};
 use zwerm_proto::Failure;
@@ -45,6 +45,9 @@ pub trait Service: Send + Sync {
     fn announce(&self);
     fn health_changed(&self, _change: &HealthChange) {}
     fn announced(&self, _announcement: &Announcement) {}
+    fn records_changed(&self) {}
+    /// The records of those versions are on this agent's disk.
+    fn records_saved(&self, _versions: &BTreeMap<RecordKey, RecordVersion>) {}
     /// The nodes that it works with now, which are then watched closely.
     fn colleagues(&self) -> BTreeSet<NodeName> {
         BTreeSet::new()
@@ -153,6 +156,8 @@ impl Cluster {
     /// Starts dialling, heartbeats and announcements on behalf of these services.
     pub fn serve(self: &Arc<Self>, services: Vec<Arc<dyn Service>>) {
         self.services.get_or_init(|| services);
+        self.services()
+            .for_each(|service| service.records_changed());
         tokio::spawn(self.clone().keep_announcing());
         tokio::spawn(self.clone().keep_beating());
         tokio::spawn(self.clone().keep_dialling());
@@ -207,6 +212,22 @@ impl Cluster {
             });
             self.roster_changed();
         }
+    }
+
+    /// Signs a record, or with no value its tombstone, and tells every node that is up.
+    pub fn write_record(self: &Arc<Self>, key: RecordKey, value: Option<Vec<u8>>) -> bool {
+        let Some(record) = self.roster.write(key, value) else {
+            return false;
+        };
+        let (cluster, records) = (self.clone(), vec![record]);
+        let facts = Facts {
+            records,
+            ..Facts::default()
+        };
+        self.endpoint.publish(&facts);
+        tokio::spawn(async move { cluster.tell(facts).await });
+        self.roster_changed();
+        true
     }
 
     pub fn answer(&self, from: &NodeId, call: Call) -> Reply {
@@ -323,6 +344,8 @@ impl Cluster {
             .iter()
             .for_each(|node| self.endpoint.disconnect(node));
         self.choose_watched();
+        self.services()
+            .for_each(|service| service.records_changed());
         self.unsaved.notify_one();
         self.changed.send_replace(());
     }
@@ -330,20 +353,24 @@ impl Cluster {
     async fn keep_saving(self: Arc<Self>) {
         loop {
             self.unsaved.notified().await;
-            let cluster = self.clone();
-            tokio::task::spawn_blocking(move || cluster.save())
-                .await
-                .ok();
+            let (cluster, versions) = (self.clone(), self.roster.versions());
+            if let Ok(true) = tokio::task::spawn_blocking(move || cluster.save()).await {
+                self.services()
+                    .for_each(|service| service.records_saved(&versions));
+            }
         }
     }
 
-    fn save(&self) {
+    /// Says whether the records were saved.
+    fn save(&self) -> bool {
         let addresses = self.state.lock().addresses.to_file();
-        for result in [self.roster.save(&self.folder), addresses.save(&self.folder)] {
+        let results = [self.roster.save(&self.folder), addresses.save(&self.folder)];
+        for result in &results {
             if let Err(error) = result {
                 self.events
                     .log(Level::Error, "state_not_saved", format!("{error:#}"));
             }
         }
+        results[0].is_ok()
     }
 }

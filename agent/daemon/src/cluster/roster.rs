@@ -137,19 +137,33 @@ impl Roster {
             role: *role,
             invitation: identity.invitation.clone(),
         };
-        let counter = self.records.lock().next_counter(&key);
-        let body = RecordBody {
-            key,
-            counter,
-            value: Some(Cbor.encode(&entry).into()),
-        };
-        let signed = Cbor.encode(&self.credential.sign(Domain::Record, &body));
         self.events.log(
             Level::Info,
             "admitted",
             format!("{name} was admitted with the role {role}"),
         );
+        self.write(key, Some(Cbor.encode(&entry)))
+    }
+
+    /// Returns the new record, unless there is no room for it.
+    pub fn write(&self, key: RecordKey, value: Option<Vec<u8>>) -> Option<ByteBuf> {
+        let counter = self.records.lock().next_counter(&key);
+        let body = RecordBody {
+            key,
+            counter,
+            value: value.map(Into::into),
+        };
+        let signed = Cbor.encode(&self.credential.sign(Domain::Record, &body));
         self.merge(&signed).then(|| signed.into())
+    }
+
+    /// The records of one kind, tombstones included, for which `is_wanted` holds.
+    pub fn of_kind(&self, prefix: &str, is_wanted: impl Fn(&Record) -> bool) -> Vec<Record> {
+        let records = self.records.lock();
+        let chosen = records
+            .iter()
+            .filter(|r| r.key.starts_with(prefix) && is_wanted(r));
+        chosen.cloned().collect()
     }
 
     pub fn check_person(&self, identity: &Identity) -> Result<(), Refusal> {

@@ -45,6 +45,14 @@ impl Commands {
                 .because(text)
                 .hint("use an operator's --context"));
         }
+        if let Action::SetGraph { .. } = command.action {
+            let text = format!(
+                "the socket of {own} commands that node alone, and a graph is the whole cluster's"
+            );
+            return Err(FailureKind::Denied
+                .because(text)
+                .hint("use an operator's --context"));
+        }
         if let Action::CancelStep { scope, .. } = &mut command.action {
             *scope = CancelScope::Step;
         }
@@ -80,6 +88,9 @@ impl Commands {
 
 fn carry_out(agent: &Agent, action: Action, by: &str) -> CommandResult {
     let (averaging, node) = (&agent.averaging, &agent.cluster.node.name);
+    if let Some(result) = agent.sharing.command(&action, by) {
+        return result;
+    }
     match action {
         Action::TriggerStep { step } => {
             averaging.command(|machine, now| machine.trigger(now, &step, false))?;
@@ -143,6 +154,7 @@ fn carry_out(agent: &Agent, action: Action, by: &str) -> CommandResult {
                 Err(FailureKind::Failed.because(format!("{node} does not train in run {run}")))
             }
         },
+        Action::SetGraph { run, wiring } => agent.sharing.graphs.set(&run, wiring, by),
         Action::Unknown => {
             Err(FailureKind::Failed.because(format!("{node} is too old for that command")))
         }

@@ -30,7 +30,7 @@ pub async fn run(agent: Arc<Agent>, with_events: bool, updates: mpsc::Sender<Upd
             changes.mark_unchanged();
             updates
                 .send(Update::Picture {
-                    picture: picture(cluster),
+                    picture: picture(&agent),
                 })
                 .await
                 .ok()?;
@@ -48,7 +48,8 @@ pub async fn run(agent: Arc<Agent>, with_events: bool, updates: mpsc::Sender<Upd
     });
 }
 
-fn picture(cluster: &Cluster) -> Picture {
+fn picture(agent: &Agent) -> Picture {
+    let cluster = &agent.cluster;
     Picture {
         cluster: cluster.credential.identity().cluster.clone(),
         via: cluster.node.name.clone(),
@@ -58,6 +59,8 @@ fn picture(cluster: &Cluster) -> Picture {
             .into_iter()
             .map(|name| node_picture(cluster, name))
             .collect(),
+        graphs: agent.sharing.graphs.all(),
+        spreads: agent.sharing.spreads(),
     }
 }
 
@@ -75,7 +78,8 @@ fn node_picture(cluster: &Cluster, name: NodeName) -> NodePicture {
     let (jobs, _) = cluster.read(&name, topic::JOBS).unwrap_or_default();
     let (training, _) = cluster.read(&name, topic::TRAINING).unwrap_or_default();
     let (curves, curves_age) = cluster.read(&name, topic::CURVES).unwrap_or_default();
-    NodePicture {
+    let (sharing, sharing_age) = cluster.read(&name, topic::SHARING).unwrap_or_default();
+    let picture = NodePicture {
         name,
         state,
         reason,
@@ -89,7 +93,10 @@ fn node_picture(cluster: &Cluster, name: NodeName) -> NodePicture {
         training,
         curves,
         curves_age,
-    }
+        sharing,
+        sharing_age,
+    };
+    picture.with_sharing_listed()
 }
 
 /// The first update is sent even if it is empty, so that a console knows that it has the past.

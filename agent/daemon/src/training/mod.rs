@@ -164,7 +164,7 @@ impl Training {
         .transpose()
     }
 
-    fn record(&self, run: &RunName, seconds: Span, samples: f64, loss: Option<f64>) {
+    pub fn record(&self, run: &RunName, seconds: Span, samples: f64, loss: Option<f64>) {
         let (now, recorders) = (clock::now(), &mut self.inner.lock().recorders);
         if !recorders.contains_key(run) && recorders.len() >= MAX_CURVES {
             let stillest = recorders.values().map(|recorder| recorder.last).min();

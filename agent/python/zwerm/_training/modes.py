@@ -72,6 +72,11 @@ class Mode(ABC):
     def rebase(self) -> None:
         """Takes the parameters as they are now for the shared ones."""
 
+    def _step_alone(self) -> None:
+        if (limit := self._parts.max_grad_norm) is not None:
+            torch.nn.utils.clip_grad_norm_(self._parameters, limit)
+        self._parts.step()
+
     def _wholes(self) -> Iterator[Tensor]:
         return map(whole, self._parameters)
 
@@ -184,9 +189,7 @@ class Outer(Mode):
         return iter(self._anchor)
 
     def take(self, samples: float) -> None:
-        if (limit := self._parts.max_grad_norm) is not None:
-            torch.nn.utils.clip_grad_norm_(self._parameters, limit)
-        self._parts.step()
+        self._step_alone()
 
     def fill(self) -> dict[str, Any]:
         total = 0.0
@@ -236,6 +239,37 @@ class Outer(Mode):
                 anchor.to(value.dtype), value.cpu()
             ):
                 anchor.copy_(value)
+
+
+class Neighbourly(Mode):
+    """Gossip. The trays take the parameters, and what comes back is added to them."""
+
+    def shared(self) -> Iterator[Tensor]:
+        return iter(())
+
+    def take(self, samples: float) -> None:
+        self._step_alone()
+
+    def fill(self) -> dict[str, Any]:
+        for value, tray in zip_longest(self._wholes(), self.trays):
+            if tray is not None:
+                tray.copy_(value)
+        return {}
+
+    def apply(self, committed: Round, means: list[Tensor]) -> bool:
+        if self._ranks.ask(lambda: bool(means)):
+            for parameter, flows in zip_longest(self._parameters, means):
+                self._ranks.add(parameter, flows)
+        return True
+
+    def save(self, own: bool) -> dict[str, Any]:
+        return {"shared": self._parameters}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._write(saved["shared"])
+
+    def rebase(self) -> None:
+        """There are none that all hold alike."""
 
 
 def _numbers(group: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 from zwerm import _arguments
 from zwerm.errors import InvalidArgument
 
-MODES = ("gradients", "local", "diloco")
+MODES = ("gradients", "local", "diloco", "gossip")
 _LOCAL_STEPS = 50
 
 
@@ -46,7 +46,7 @@ def cadence(mode: str, sync_every: Any, target_batch_size: Any) -> Cadence:
             )
         return Cadence(samples=_arguments.size("target_batch_size", target_batch_size))
     if sync_every is None:
-        return Cadence(steps=1 if mode == "gradients" else _LOCAL_STEPS)
+        return Cadence(steps=1 if mode in ("gradients", "gossip") else _LOCAL_STEPS)
     if isinstance(sync_every, (str, timedelta)):
         return Cadence(seconds=_arguments.seconds("sync_every", sync_every))
     try:
@@ -105,10 +105,13 @@ def takes_argument(function: Callable[..., object]) -> bool:
     return False
 
 
-def timeout(value: Any) -> float | None:
-    if value is None or value == math.inf:
-        return None
-    return _arguments.seconds("timeout", value)
+def check_fits_mode(mode: str, rank: Any, **averaging: Any) -> None:
+    """``averaging`` has the arguments that mean nothing in a graph."""
+    if mode != "gossip" and rank is not None:
+        raise InvalidArgument(f"rank is a vertex for mode 'gossip', not for {mode!r}")
+    for name, value in averaging.items() if mode == "gossip" else ():
+        if value:
+            raise InvalidArgument(f"mode 'gossip' has no use for {name}")
 
 
 def loss(value: Any) -> float | None:

@@ -77,8 +77,18 @@ class Ranks:
 
     def write(self, target: Any, values: Tensor | None) -> None:
         """Gives every rank's ``target`` its part of the first rank's ``values``."""
+        local(target).copy_(self._part(target, values, target.dtype))
+
+    def add(self, target: Any, values: Tensor | None) -> None:
+        """As ``write``, but adds them. They have single precision at least."""
+        part = self._part(
+            target, values, torch.promote_types(target.dtype, torch.float32)
+        )
+        local(target).add_(part.to(local(target).device))
+
+    def _part(self, target: Any, values: Tensor | None, dtype: torch.dtype) -> Tensor:
         if self._group is not None:
-            full = torch.empty(target.shape, dtype=target.dtype, device=self._device)
+            full = torch.empty(target.shape, dtype=dtype, device=self._device)
             if self.speaks and values is not None:
                 full.copy_(values)
             dist.broadcast(full, self._speaker, self._group)
@@ -88,4 +98,4 @@ class Ranks:
             from torch.distributed.tensor import distribute_tensor
 
             values = distribute_tensor(values, target.device_mesh, target.placements)
-        local(target).copy_(local(values))
+        return local(values)

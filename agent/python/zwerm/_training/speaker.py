@@ -3,6 +3,7 @@
 import os
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -28,13 +29,42 @@ class Turn:
     """The member must catch up first."""
 
 
+class Reporter:
+    """Tells the agent of each step, for the console's curves."""
+
+    def __init__(self) -> None:
+        self._reported = time.monotonic()
+        self._rest_until = 0.0
+
+    def is_resting(self) -> bool:
+        return time.monotonic() < self._rest_until
+
+    def report(
+        self,
+        send: Callable[..., Message],
+        has_lost_agent: Callable[[], bool],
+        samples: float,
+        loss: float | None,
+    ) -> Message:
+        """The news is empty without an agent, which local steps do not need."""
+        if self.is_resting():
+            return {}
+        now = time.monotonic()
+        seconds = now - self._reported
+        self._reported = now if samples else self._reported
+        try:
+            return send(samples=samples, seconds=seconds, loss=loss)
+        except AgentUnavailable:
+            self._rest_until = now + _REST * (not has_lost_agent())
+            return {}
+
+
 class Speaker:
     def __init__(self, link: Link, pace: Pace, min_members: int) -> None:
         self.link = link
         self.pace = pace
         self._members = self._min_members = min_members
-        self._reported = time.monotonic()
-        self._rest_until = 0.0
+        self._reporter = Reporter()
         self.start: Any = None
         """The snapshot of the state that its first step must start from."""
 
@@ -62,26 +92,21 @@ class Speaker:
         return Turn(is_due, is_forced, news.get("wanted", False))
 
     def report(self, samples: float, loss: float | None) -> Message:
-        """The news is empty without an agent, which local steps do not need."""
-        now = time.monotonic()
-        if now < self._rest_until:
-            return {}
-        seconds = now - self._reported
-        self._reported = now if samples else self._reported
-        try:
-            if self.link.step:
-                self.link.ask_step("status")
-            return self.link.tell("report", samples=samples, seconds=seconds, loss=loss)
-        except AgentUnavailable:
-            self._rest_until = now + _REST * (not self.link.member.has_lost_agent())
-            return {}
+        link = self.link
+
+        def send(**fields: Any) -> Message:
+            if link.step:
+                link.ask_step("status")
+            return link.tell("report", **fields)
+
+        return self._reporter.report(send, link.member.has_lost_agent, samples, loss)
 
     def resume(self) -> None:
         """If the next step ends the period, its group is found while it is computed."""
         link, pace = self.link, self.pace
         is_near = pace.hurries or pace.is_due(self._members, steps_ahead=1)
         is_free = link.step is None and not link.member.closed
-        if is_near and is_free and time.monotonic() >= self._rest_until:
+        if is_near and is_free and not self._reporter.is_resting():
             with suppress(AgentUnavailable):
                 link.begin()
         pace.resume()

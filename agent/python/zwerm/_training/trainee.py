@@ -64,6 +64,15 @@ class Trainee:
         if self._ranks.speaks:
             call(self._speaker)
 
+    def report(self, loss: float | None) -> None:
+        self.tell(lambda speaker: speaker.report(0, loss))
+
+    def save_pace(self, into: dict[str, Any], has_own_progress: bool) -> None:
+        self.tell(lambda speaker: into.update(speaker.pace.save(has_own_progress)))
+
+    def close(self) -> None:
+        self.tell(lambda speaker: speaker.link.member.close())
+
     def level(self) -> None:
         """Takes on the leading state, and offers its own to later members."""
         if not self.ask(Speaker.is_level) and self._catch_up(is_start=True):

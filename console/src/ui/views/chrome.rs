@@ -67,20 +67,28 @@ pub fn footer(frame: &mut Frame, area: Rect, model: &Model) {
         let text = fit(&format!(" {text}"), area.width.into(), theme);
         return frame.render_widget(Line::styled(text, theme.style(tone)), area);
     }
-    let keys = [
-        ("t", "trigger"),
-        ("c", "cancel"),
-        ("a", "all-reduce"),
-        ("p", "probe"),
-        ("j/k", "select"),
-        ("?", "help"),
-        ("q", "quit"),
-    ];
+    let keys = match model.tab {
+        Tab::Graph => [
+            ("n", "next run"),
+            ("m", "matrix"),
+            ("c", "cancel"),
+            ("a", "mix now"),
+        ],
+        _ => [
+            ("t", "trigger"),
+            ("c", "cancel"),
+            ("a", "all-reduce"),
+            ("p", "probe"),
+        ],
+    };
+    let keys = keys
+        .into_iter()
+        .chain([("j/k", "select"), ("?", "help"), ("q", "quit")]);
     let pair = |(key, deed)| {
         [
             Span::styled(format!(" {key} "), theme.style(Tone::Busy)).bold(),
             Span::raw(format!("{deed} ")),
         ]
     };
-    frame.render_widget(keys.into_iter().flat_map(pair).collect::<Line>(), area);
+    frame.render_widget(keys.flat_map(pair).collect::<Line>(), area);
 }

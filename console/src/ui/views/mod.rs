@@ -1,6 +1,7 @@
 //! The views: each draws a part of the model, and changes nothing.
 
 mod chrome;
+mod graph;
 mod log;
 mod nodes;
 mod overlay;
@@ -28,6 +29,7 @@ pub fn draw(frame: &mut Frame, model: &Model) {
         (Some(_), Tab::Steps) => steps::draw(frame, body, model),
         (Some(picture), Tab::Nodes) => nodes::draw(frame, body, model, picture),
         (Some(picture), Tab::Training) => training::draw(frame, body, model, picture),
+        (Some(picture), Tab::Graph) => graph::draw(frame, body, model, picture),
         (None, _) => {
             let inside = widgets::panel(frame, body, model.theme, "Connecting");
             let text = model.lost.as_deref().unwrap_or("Looking for an agent.");

@@ -6,8 +6,6 @@ use zwerm_core::averaging::{MemberRole, MemberStatus, Outcome, Stage, StepStatus
 use zwerm_core::cluster::{MemberName, Span, count};
 use zwerm_core::diagnosis::RunMember;
 
-use zwerm_core::tensor::Codec;
-
 use super::widgets::{Table, Text, panel, prose};
 use crate::show;
 use crate::ui::model::Model;
@@ -192,8 +190,8 @@ fn details(member: &RunMember, theme: Theme) -> Vec<Text> {
 
 fn holdings(status: &MemberStatus) -> String {
     let size = show::short_size(status.bytes);
-    let codec = match status.codec {
-        Codec::None => String::new(),
+    let codec = match show::codec(status).as_str() {
+        "none" => String::new(),
         codec => format!(", sent as {codec}"),
     };
     match status.role {

@@ -246,6 +246,9 @@ pub struct MemberStatus {
     /// Of a training member.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lineage: Option<Lineage>,
+    /// Its codec, if it is a sharing member. A picture lists those among the others.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shares: Option<String>,
 }
 
 /// One agent's averaging, as it announces it.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::{NodePicture, Picture, Run, RunMember, links, training};
+use super::{NodePicture, Picture, Run, RunMember, links, sharing, training};
 use crate::averaging::{FaultKind, Outcome, StepStatus, Wait, WaitKind};
 use crate::cluster::{MemberName, NodeName, NodeState, RunName, Span, clean, list, shell_word};
 
@@ -43,11 +43,15 @@ pub enum FindingKind {
     NodeFlapping,
     LinkCut,
     TrainerFrozen,
+    NotFinite,
+    GraphSplit,
     GpuUnusable,
     WorkerFailed,
     CatchingUp,
     StepFailed,
     MemberBehind,
+    VertexVacant,
+    EdgeOneSided,
     Retrying,
     AwaitingTrigger,
     LongWait,
@@ -78,6 +82,7 @@ pub fn diagnose(picture: &Picture) -> Vec<Finding> {
     }
     findings.extend(links::cuts(picture));
     findings.extend(training::findings(picture));
+    findings.extend(sharing::findings(picture));
     findings.extend(failed_steps(picture));
     findings.sort_by_key(|finding| (finding.severity, finding.kind));
     findings
@@ -178,9 +183,15 @@ fn long_wait(picture: &Picture, run: &Run) -> Option<Finding> {
         .filter(|(step, _)| !step.is_ahead_of_time())
         .collect();
     let own = |wait: &Wait| matches!(wait.kind, WaitKind::Trigger | WaitKind::Trainer);
-    let &(step, wait) = waits
-        .iter()
-        .max_by_key(|(_, wait)| (own(wait), wait.seconds))?;
+    // In a graph, most wait for a neighbour that is itself waiting.
+    let is_root = |name: &MemberName| run.shares() && run.steps().all(|step| step.member != *name);
+    let &(step, wait) = waits.iter().max_by_key(|(step, wait)| {
+        (
+            own(wait),
+            step.waiting_for.iter().any(is_root),
+            wait.seconds,
+        )
+    })?;
     let (name, waited) = (run.name, wait.seconds);
     // A member that said when it would be ready is not late before then.
     let early = waits
@@ -197,6 +208,11 @@ fn long_wait(picture: &Picture, run: &Run) -> Option<Finding> {
             .iter()
             .filter(|(_, w)| w.kind == wait.kind)
             .map(|(s, _)| &s.member)
+            .collect(),
+        false if step.waiting_for.iter().any(is_root) => step
+            .waiting_for
+            .iter()
+            .filter(|name| is_root(name))
             .collect(),
         false => step.waiting_for.iter().collect(),
     };
@@ -224,6 +240,10 @@ fn long_wait(picture: &Picture, run: &Run) -> Option<Finding> {
         WaitKind::Members if culprits.is_empty() => (
             clean(&wait.text),
             format!("start the missing trainers under this run's name; {cancel}"),
+        ),
+        WaitKind::Links if run.shares() => (
+            clean(&wait.text),
+            format!("`zwerm graph show {flag}` lists the vertices; {cancel}"),
         ),
         WaitKind::Links => (
             clean(&wait.text),
@@ -292,16 +312,17 @@ fn behind(member: &RunMember) -> Option<Finding> {
 fn failed_steps(picture: &Picture) -> Vec<Finding> {
     let mut findings: Vec<Finding> = Vec::new();
     for node in picture.live() {
-        for last in node
+        for (last, shares) in node
             .averaging
             .members
             .iter()
-            .filter_map(|member| member.last.as_ref())
+            .filter_map(|member| Some((member.last.as_ref()?, member.shares.is_some())))
         {
             let Some(Outcome::Failed { fault, hint }) = &last.step.outcome else {
                 continue;
             };
-            if matches!(fault.kind, FaultKind::Behind | FaultKind::Drifted) {
+            let has_own_finding = fault.kind == FaultKind::NotFinite && shares;
+            if matches!(fault.kind, FaultKind::Behind | FaultKind::Drifted) || has_own_finding {
                 continue;
             }
             let (run, culprit) = (&last.step.run, fault.member.as_ref());

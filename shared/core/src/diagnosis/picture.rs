@@ -1,10 +1,13 @@
 //! The cluster as one agent sees it. The UI, `--json` and the diagnosis all read this.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::averaging::{self, StepStatus};
-use crate::cluster::{Incarnation, JobId, NodeId, NodeName, NodeState, NodeSummary, Span};
+use crate::cluster::{Incarnation, JobId, NodeId, NodeName, NodeState, NodeSummary, RunName, Span};
 use crate::jobs::JobStatus;
+use crate::sharing::{self, Spread, StoredGraph};
 use crate::training::{self, Curve};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -14,6 +17,11 @@ pub struct Picture {
     pub via: NodeName,
     /// Every node of the roster.
     pub nodes: Vec<NodePicture>,
+    #[serde(default)]
+    pub graphs: Vec<StoredGraph>,
+    /// As far back as the viewing agent has seen.
+    #[serde(default)]
+    pub spreads: BTreeMap<RunName, Spread>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,6 +49,11 @@ pub struct NodePicture {
     /// How long ago `curves` were true.
     #[serde(default)]
     pub curves_age: Span,
+    #[serde(default)]
+    pub sharing: sharing::Status,
+    /// How long ago `sharing` was true.
+    #[serde(default)]
+    pub sharing_age: Span,
 }
 
 impl NodePicture {

@@ -67,6 +67,11 @@ impl<'a> Run<'a> {
             .any(|member| member.status.lineage.is_some())
     }
 
+    /// Whether its members mix with their neighbours, rather than average.
+    pub fn shares(&self) -> bool {
+        (self.members.iter()).any(|member| member.status.shares.is_some())
+    }
+
     /// The latest loss, by the nodes' samples, and the samples a second of them all.
     pub fn pace(&self) -> (Option<f64>, Option<f64>) {
         let by_node: BTreeMap<_, _> = (self.live())

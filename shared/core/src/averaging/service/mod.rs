@@ -348,6 +348,7 @@ impl Averaging {
             frozen: member.frozen,
             cuts: member.cuts.clone(),
             lineage: member.spec.lineage.clone(),
+            shares: None,
         })
     }
 

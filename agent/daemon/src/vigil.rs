@@ -1,0 +1,48 @@
+//! Keeping an eye on a trainer's process. A stopped one is given as long as a silent node.
+
+use zwerm_core::cluster::{Level, MemberName, Moment, RunName, Span};
+use zwerm_local::{Condition, Process};
+
+use crate::clock;
+use crate::cluster::Cluster;
+
+pub const TRAINER_GONE: &str = "left: its trainer is gone";
+pub const TRAINER_CLOSED: &str = "was closed by its trainer";
+const LOOK_EVERY: Span = Span::millis(250);
+
+/// Tells `judge` at each look whether the trainer is frozen. Returns when it is gone.
+pub async fn keep(
+    cluster: &Cluster,
+    (run, name): (&RunName, &MemberName),
+    mut process: Process,
+    judge: impl Fn(bool),
+) {
+    let (mut ran, mut frozen): (Moment, _) = (clock::now(), false);
+    loop {
+        clock::sleep(LOOK_EVERY).await;
+        match process.condition() {
+            Condition::Gone => return,
+            Condition::Running => ran = clock::now(),
+            Condition::Stopped => {}
+        }
+        let was_frozen = frozen;
+        frozen = clock::now() - ran >= cluster.down_after();
+        judge(frozen);
+        let (level, kind, news) = match frozen {
+            _ if frozen == was_frozen => continue,
+            true => (
+                Level::Warning,
+                "member_lost",
+                "was lost: its trainer is frozen",
+            ),
+            false => (
+                Level::Info,
+                "member_back",
+                "is back: its trainer runs again",
+            ),
+        };
+        cluster
+            .events
+            .log(level, kind, format!("run {run}: {name} {news}"));
+    }
+}

@@ -1,0 +1,1 @@
+"""What ``Sharing`` and the optimizer's gossip mode are made of."""

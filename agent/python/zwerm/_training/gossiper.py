@@ -1,0 +1,147 @@
+"""One member's way through the rounds of gossip. All ranks call every method."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from zwerm._buffers import interrupts_deferred
+from zwerm._connection import Message
+from zwerm._sharing.link import Link
+from zwerm._sharing.shelf import Shelf
+from zwerm._terms import Terms
+from zwerm._training.exchange import PATIENCE, Outage
+from zwerm._training.modes import Neighbourly, Parts
+from zwerm._training.options import Cadence
+from zwerm._training.pace import Pace
+from zwerm._training.replica import Replica
+from zwerm._training.rounds import Note, Round
+from zwerm._training.speaker import Reporter
+from zwerm.errors import AgentUnavailable, Cancelled
+
+
+class Gossiper:
+    """It has the methods that the optimizer uses of a ``Trainee``."""
+
+    def __init__(
+        self,
+        parts: Parts,
+        path: str,
+        request: Message,
+        cadence: Cadence,
+        timeout: float | None,
+    ) -> None:
+        self.replica = Replica(parts, "gossip", Neighbourly(parts))
+        self.callbacks: list[Callable[[int], object]] = []
+        self._ranks = parts.ranks
+        self._pace, self._reporter = Pace(cadence), Reporter()
+        self._timeout = timeout
+        self._members: int = request["min_members"] or 1
+
+        def attach() -> str:
+            # Pages that are never touched cost nothing.
+            shapes = {
+                f"{index:05}": torch.empty(p.shape, dtype=p.dtype, device="cpu")
+                for index, p in enumerate(parts.parameters)
+            }
+            shelf = Shelf(shapes)
+            if any(parameter.is_cuda for parameter in parts.parameters):
+                shelf.pin()
+            self._link = Link(path, {**request, "trains": True}, shelf)
+            return self._link.name
+
+        self.name = self._ranks.ask(attach)
+
+    def check_start(self) -> bool:
+        """Any weights will do: a joiner takes on a neighbour's in its first round."""
+        return True
+
+    def restore(self, saved: Any) -> None:
+        with interrupts_deferred():
+            self.replica.restore(saved)
+        if self._ranks.speaks:
+            self._pace.restore(saved.get("zwerm", {}))
+            self._link.rounds = max(self._link.rounds, self.replica.round)
+
+    def save_pace(self, into: dict[str, Any], has_own_progress: bool) -> None:
+        if self._ranks.speaks:
+            into.update(self._pace.save(has_own_progress))
+
+    def report(self, loss: float | None) -> None:
+        if self._ranks.speaks:
+            self._report(0, loss)
+
+    def close(self) -> None:
+        if self._ranks.speaks:
+            self._link.close()
+
+    def step(
+        self, samples: float, loss: float | None, take: Callable[[float], None] | None
+    ) -> None:
+        def count() -> bool:
+            self._pace.count(samples, take is not None)
+            news = self._report(samples, loss)
+            self._members = max(1, news.get("members", self._members))
+            return news.get("requested") or self._pace.is_due(self._members)
+
+        is_due = self._ranks.ask(count)
+        if take:
+            with interrupts_deferred():
+                take(samples)
+        if is_due:
+            self.sync()
+        self._pace.resume()
+
+    def sync(self) -> None:
+        """A round that an operator cancels is tried again when the next is due."""
+        try:
+            with ExitStack() as stack:
+                if self._ranks.speaks:
+                    stack.enter_context(self._link.step())
+                self._mix(Terms.within(self._timeout))
+        except Cancelled:
+            self._pace.restart(keep=True)
+            return
+        self._pace.restart(keep=False)
+        for callback in self.callbacks:
+            callback(self.replica.round)
+
+    def _mix(self, terms: Terms) -> None:
+        mode, speaks, outage = self.replica.mode, self._ranks.speaks, Outage()
+        while (cue := self._ranks.ask(lambda: self._cue(terms, outage)))[
+            "cue"
+        ] != "take":
+            if cue["cue"] == "load":
+                if speaks:
+                    mode.trays = self._link.shelf.slot(cue["slot"], cue["held"])
+                mode.fill()
+                if speaks:
+                    self._link.loaded(cue, None)
+        used = (edge["member"] for edge in cue["edges"] if edge["state"] == "used")
+        notes = dict.fromkeys(sorted([self.name, *used]), Note())
+        notes[self.name] = Note(samples=cue["samples"])
+        sums = self._link.shelf.sums if speaks and cue["has_sum"] else []
+        with interrupts_deferred():
+            number = max(self.replica.round + 1, cue["round"])
+            self.replica.apply(Round(number, str(number), notes), sums)
+            if speaks:
+                self._link.taken(cue)
+
+    def _cue(self, terms: Terms, outage: Outage) -> Message:
+        """Outlasts an agent that is down or frozen for a while."""
+        try:
+            cue = self._link.next_cue(terms)
+        except AgentUnavailable as error:
+            outage.note(error)
+            is_over = terms.ends is not None and time.monotonic() >= terms.ends
+            if is_over or (terms.ends is None and outage.seconds() > PATIENCE):
+                raise
+            return {"cue": "wait"}
+        outage.error = None
+        return {**cue, "memo": None, "samples": self._pace.samples}
+
+    def _report(self, samples: float, loss: float | None) -> Message:
+        link = self._link
+        return self._reporter.report(link.report, link.has_lost_agent, samples, loss)

@@ -1,0 +1,206 @@
+//! The picture of one sharing run: its graph, and who sits on it.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{NodePicture, Picture};
+use crate::cluster::{MemberName, NodeState, RunName, Span};
+use crate::sharing::{
+    Absence, EdgeStatus, Ending, Graph, MAX_VERTICES, MemberStatus, RunStatus, SpreadPoint,
+    StoredGraph, Vertex, Wait, Wiring,
+};
+
+const MOMENT: Span = Span::millis(500);
+
+#[derive(Clone, Copy)]
+pub struct GraphMember<'a> {
+    pub node: &'a NodePicture,
+    pub run: &'a RunStatus,
+    pub status: &'a MemberStatus,
+}
+
+impl<'a> GraphMember<'a> {
+    pub fn is_lost(&self) -> bool {
+        self.node.state == NodeState::Down
+    }
+
+    /// Its vertex, if it mixes.
+    pub fn seat(&self) -> Option<Vertex> {
+        let is_there = !self.is_lost() && self.status.absence.is_none();
+        self.status
+            .vertex
+            .filter(|&at| is_there && at < MAX_VERTICES)
+    }
+
+    pub fn edge_to(&self, vertex: Vertex) -> Option<&'a EdgeStatus> {
+        self.status.edges.iter().find(|edge| edge.vertex == vertex)
+    }
+
+    pub fn state(&self) -> &'static str {
+        match (self.status.absence, &self.status.step) {
+            _ if self.is_lost() => "lost",
+            (Some(Absence::Frozen), _) => "frozen",
+            _ if self.is_not_finite() => "not finite",
+            _ if self.status.vertex.is_none() => "unplaced",
+            (_, Some(_)) => "stepping",
+            (_, None) => "computing",
+        }
+    }
+
+    /// What it waits for, if that is for more than a moment.
+    pub fn wait(&self) -> Option<&'a Wait> {
+        let step = self.status.step.as_ref().filter(|_| !self.is_lost())?;
+        step.wait.as_ref().filter(|_| step.still_for >= MOMENT)
+    }
+
+    pub fn is_not_finite(&self) -> bool {
+        let ending = self.status.last.as_ref().map(|last| &last.ending);
+        matches!(ending, Some(Ending::NotFinite { .. }))
+    }
+}
+
+pub struct RunGraph<'a> {
+    pub name: &'a RunName,
+    /// `None` if the run has the default graph.
+    pub stored: Option<&'a StoredGraph>,
+    /// By vertex, and those with none last. Those on nodes that are down are included.
+    pub members: Vec<GraphMember<'a>>,
+    pub spread: &'a [SpreadPoint],
+    nodes_up: usize,
+}
+
+impl<'a> RunGraph<'a> {
+    pub fn wiring(&self) -> Cow<'a, Wiring> {
+        self.stored
+            .map_or_else(Cow::default, |stored| Cow::Borrowed(&stored.wiring))
+    }
+
+    pub fn live(&self) -> impl Iterator<Item = &GraphMember<'a>> {
+        self.members.iter().filter(|member| !member.is_lost())
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.live().any(|member| member.run.started)
+    }
+
+    pub fn round(&self) -> u64 {
+        self.live()
+            .map(|member| member.status.round)
+            .max()
+            .unwrap_or(0)
+    }
+
+    /// The one that mixes there, or else one that did.
+    pub fn at(&self, vertex: Vertex) -> Option<&GraphMember<'a>> {
+        let there = self
+            .members
+            .iter()
+            .filter(|m| m.status.vertex == Some(vertex));
+        there.max_by_key(|member| member.seat().is_some())
+    }
+
+    /// The vertices of the members that mix.
+    pub fn seats(&self) -> BTreeSet<Vertex> {
+        self.members.iter().filter_map(GraphMember::seat).collect()
+    }
+
+    pub fn graph(&self) -> Graph {
+        self.drawn(&self.wiring())
+    }
+
+    /// What that wiring gives for these members. Until the run has begun, a generated graph has the
+    /// size that it was given, and with no members either, one vertex for each node that is up.
+    pub fn drawn(&self, wiring: &Wiring) -> Graph {
+        let seats = self.seats();
+        let size = wiring.size().filter(|_| !self.has_begun());
+        let size = size.or(seats.is_empty().then_some(self.nodes_up as u32));
+        let taken: Vec<_> = match size {
+            Some(size) => (0..size.min(MAX_VERTICES)).collect(),
+            None => seats.into_iter().collect(),
+        };
+        wiring.graph(&taken, self.round().max(1))
+    }
+
+    /// The part of a graph on which members mix now: all of it, until the run has begun.
+    pub fn working(&self, graph: &Graph) -> Graph {
+        let (seats, has_begun) = (self.seats(), self.has_begun());
+        graph.among(|vertex| !has_begun || seats.contains(&vertex))
+    }
+
+    /// The round from which the stored graph holds, once all the run's nodes have agreed on it.
+    pub fn agreed_from(&self) -> Option<u64> {
+        let version = self.stored.map_or(0, |stored| stored.version);
+        let from =
+            |member: &GraphMember| (member.run.version == version).then_some(member.run.from);
+        self.live().map(from).min()?
+    }
+
+    /// By how many rounds it is behind the foremost. Members announce at different times, so one
+    /// that has only just had a round cannot be told from those in step.
+    pub fn lag(&self, member: &GraphMember) -> u64 {
+        match member.status.round_ago {
+            Some(ago) if ago < MOMENT * 2.0 && !member.is_lost() => 0,
+            _ => self.round().saturating_sub(member.status.round),
+        }
+    }
+
+    /// Those that keep others waiting, and do not wait themselves.
+    pub fn awaited(&self) -> BTreeSet<&'a MemberName> {
+        let waits = self.members.iter().filter_map(GraphMember::wait);
+        let mut awaited: BTreeSet<_> = waits.flat_map(|wait| &wait.who).collect();
+        for member in self.members.iter().filter(|m| m.status.step.is_some()) {
+            awaited.remove(&member.status.name);
+        }
+        awaited
+    }
+
+    /// Bytes a second on each edge that carries any, in both directions together.
+    pub fn rates(&self) -> BTreeMap<(Vertex, Vertex), u64> {
+        let mut rates = BTreeMap::<_, u64>::new();
+        for (member, at) in self.members.iter().filter_map(|m| Some((m, m.seat()?))) {
+            let is_live = |edge: &&EdgeStatus| edge.rate > 0 && !edge.state.is_fault();
+            for edge in member.status.edges.iter().filter(is_live) {
+                let rate = rates
+                    .entry((at.min(edge.vertex), at.max(edge.vertex)))
+                    .or_default();
+                *rate = rate.saturating_add(edge.rate);
+            }
+        }
+        rates
+    }
+}
+
+impl Picture {
+    /// Those with members first, and then those that only have a stored graph.
+    pub fn run_graphs(&self) -> Vec<RunGraph<'_>> {
+        let statuses = self.nodes.iter().flat_map(|node| &node.sharing.runs);
+        let attached: BTreeSet<_> = statuses.map(|status| &status.run).collect();
+        let stored = self.graphs.iter().map(|stored| &stored.run);
+        let names = attached
+            .iter()
+            .copied()
+            .chain(stored.filter(|run| !attached.contains(run)));
+        names.map(|name| self.run_graph(name)).collect()
+    }
+
+    pub fn run_graph<'a>(&'a self, name: &'a RunName) -> RunGraph<'a> {
+        let mut members = Vec::new();
+        for node in &self.nodes {
+            for run in node.sharing.runs.iter().filter(|run| run.run == *name) {
+                members.extend((run.members.iter()).map(|status| GraphMember {
+                    node,
+                    run,
+                    status,
+                }));
+            }
+        }
+        members.sort_by_key(|member| member.status.vertex.unwrap_or(Vertex::MAX));
+        RunGraph {
+            name,
+            stored: self.graphs.iter().find(|stored| stored.run == *name),
+            members,
+            spread: self.spreads.get(name).map_or(&[], |spread| &spread.points),
+            nodes_up: self.up().count(),
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! Agreeing on the round from which a new graph, or a new set of members, holds.
+//!
+//! A node that sees a change promises the first round that none of its members has begun, and holds
+//! them back from it. When every node has promised, the highest promise is the round. No node
+//! leads, and no trainer is asked.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use xxhash_rust::xxh3::Xxh3Default;
+
+use super::cards::{Promise, Seat};
+use super::{Graph, Vertex, Wiring};
+use crate::cluster::{MemberId, Moment, NodeName, Span};
+
+/// After this, a node decides by the promises that it has. Its edges may then be out of step with
+/// the others' for some rounds, in which both ends leave them out.
+const HOLD_LIMIT: Span = Span::secs(5);
+/// The most promises, pending epochs and decided ones that are kept. The oldest go first.
+const KEPT: usize = 8;
+
+/// A graph with its members, from one round on.
+pub struct Epoch {
+    key: u64,
+    pub from: u64,
+    /// Of the stored graph, or 0 for the default.
+    pub version: u64,
+    pub wiring: Arc<Wiring>,
+    pub seats: BTreeMap<Vertex, Seat>,
+    /// The graph of one round.
+    drawn: Option<(u64, Graph)>,
+}
+
+impl Epoch {
+    pub fn new(version: u64, wiring: Arc<Wiring>, seats: &BTreeMap<Vertex, Seat>) -> Self {
+        let seats = seats.range(..wiring.room());
+        let seats: BTreeMap<_, _> = seats.map(|(at, seat)| (*at, seat.clone())).collect();
+        let mut hasher = Xxh3Default::new();
+        hasher.update(format!("{version} {}", wiring.digest()).as_bytes());
+        for (vertex, seat) in &seats {
+            hasher.update(format!(",{vertex} {}", seat.id).as_bytes());
+        }
+        Self {
+            key: hasher.digest(),
+            from: 0,
+            version,
+            wiring,
+            seats,
+            drawn: None,
+        }
+    }
+
+    /// Each with the member that sits there, if any does.
+    pub fn neighbours(&mut self, vertex: Vertex, round: u64) -> Vec<(Vertex, Option<Seat>)> {
+        let round = round * u64::from(self.wiring.changes_each_round());
+        self.drawn.take_if(|(of, _)| *of != round);
+        let (_, graph) = self.drawn.get_or_insert_with(|| {
+            let taken: Vec<_> = self.seats.keys().copied().collect();
+            (round, self.wiring.graph(&taken, round))
+        });
+        let seated = |&vertex: &Vertex| (vertex, self.seats.get(&vertex).cloned());
+        graph.neighbours(vertex).iter().map(seated).collect()
+    }
+
+    fn has(&self, seat: &Seat) -> bool {
+        self.seats.get(&seat.vertex) == Some(seat)
+    }
+
+    fn nodes(&self) -> BTreeSet<&NodeName> {
+        self.seats.values().map(|seat| &seat.id.node.name).collect()
+    }
+}
+
+#[derive(Default)]
+pub struct Epochs {
+    decided: VecDeque<Epoch>,
+    /// Each has this node's promise as its `from`.
+    pending: VecDeque<Epoch>,
+    held_since: Moment,
+    pub promises: Vec<Promise>,
+    /// The nodes whose promise for the latest is missing.
+    pub awaited: Vec<NodeName>,
+}
+
+impl Epochs {
+    /// `unbegun` is the first round that no member of this node has begun.
+    pub fn propose(&mut self, now: Moment, mut epoch: Epoch, unbegun: u64) {
+        let latest = self.pending.back().or(self.decided.back());
+        if latest.is_some_and(|latest| latest.key == epoch.key) {
+            return;
+        }
+        epoch.from = unbegun.max(latest.map_or(0, |latest| latest.from));
+        self.promises.retain(|promise| promise.key != epoch.key);
+        self.promises
+            .drain(..self.promises.len().saturating_sub(KEPT - 1));
+        self.promises.push(Promise {
+            key: epoch.key,
+            from: epoch.from,
+        });
+        if self.pending.is_empty() {
+            self.held_since = now;
+        }
+        // The first stays, since its promise is what holds the members back.
+        if self.pending.len() == KEPT {
+            self.pending.remove(1);
+        }
+        self.pending.push_back(epoch);
+    }
+
+    /// Says whether the latest has just been decided. `promises` gives those of another node.
+    pub fn decide<'a>(
+        &mut self,
+        now: Moment,
+        own: &NodeName,
+        promises: impl Fn(&NodeName) -> &'a [Promise],
+    ) -> bool {
+        let Some(latest) = self.pending.back() else {
+            return false;
+        };
+        let lags = |node: &&NodeName| {
+            *node != own && promises(node).last().map(|last| last.key) != Some(latest.key)
+        };
+        self.awaited = latest.nodes().into_iter().filter(lags).cloned().collect();
+        if !self.awaited.is_empty() && now - self.held_since < HOLD_LIMIT {
+            return false;
+        }
+        self.awaited.clear();
+        while let Some(mut epoch) = self.pending.pop_front() {
+            let promised = |node: &NodeName| match node == own {
+                true => Some(epoch.from),
+                false => (promises(node)
+                    .iter()
+                    .find(|promise| promise.key == epoch.key))
+                .map(|promise| promise.from),
+            };
+            let all: Vec<_> = epoch.nodes().into_iter().map(promised).collect();
+            // One that was overtaken counts if all had promised, since some may have decided it.
+            if self.pending.is_empty() || all.iter().all(Option::is_some) {
+                epoch.from = all.into_iter().flatten().max().unwrap_or(epoch.from);
+                self.decided.retain(|earlier| earlier.from < epoch.from);
+                self.decided.push_back(epoch);
+            }
+        }
+        self.decided
+            .drain(..self.decided.len().saturating_sub(KEPT));
+        true
+    }
+
+    pub fn latest(&self) -> Option<&Epoch> {
+        self.decided.back()
+    }
+
+    /// The round that a member goes on with, which is `round` unless it has missed some, and its
+    /// epoch. `None` while it must wait. Nobody waits for one that is `alone`.
+    pub fn place(&mut self, seat: &Seat, mut round: u64, alone: bool) -> Option<(u64, &mut Epoch)> {
+        let seated = self
+            .decided
+            .iter()
+            .rev()
+            .take_while(|e| e.has(seat))
+            .count();
+        let first = self.decided.len() - seated;
+        let latest = self.decided.back().filter(|_| seated > 0)?;
+        // Members in step lie fewer rounds apart than there are members.
+        let spread = self.decided.iter().map(|epoch| epoch.seats.len()).max()?;
+        if alone || latest.from.saturating_sub(round) > spread as u64 {
+            round = round.max(latest.from);
+        }
+        round = round.max(self.decided[first].from);
+        if self
+            .pending
+            .front()
+            .is_some_and(|held| round >= held.from || alone)
+        {
+            return None;
+        }
+        let epoch = self.decided.iter_mut().rfind(|epoch| epoch.from <= round)?;
+        Some((round, epoch))
+    }
+
+    /// A member that has lost its seat finishes the rounds that it still has.
+    pub fn place_leaver(&mut self, seat: &Seat, round: u64) -> Option<(u64, &mut Epoch)> {
+        let is_held = self.pending.front().is_some_and(|held| round >= held.from);
+        let epoch = self.decided.iter_mut().rfind(|epoch| epoch.from <= round)?;
+        (epoch.has(seat) && !is_held).then_some((round, epoch))
+    }
+
+    pub fn seats(&self, id: &MemberId) -> bool {
+        (self.latest()).is_some_and(|epoch| epoch.seats.values().any(|seat| seat.id == *id))
+    }
+}

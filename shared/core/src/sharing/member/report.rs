@@ -1,0 +1,245 @@
+//! What a member says of itself: its cues, its status, its bytes and its events.
+
+use super::turn::{Edge, Phase, Turn};
+use super::{Cue, Cx, Member, Memo};
+use crate::cluster::{Level, MemberName, Moment, Span, StepId, list};
+use crate::sharing::seating::Seating;
+use crate::sharing::{
+    Config, EdgeState, EdgeStatus, LastStep, MemberStatus, StepStatus, Vertex, Wait, WaitKind,
+};
+
+/// A rate is taken over one to two of these.
+const WINDOW: Span = Span::secs(5);
+/// The most edges in a status. Those with a fault come first.
+const MAX_SHOWN: usize = 128;
+
+pub struct Traffic {
+    sent: u64,
+    received: u64,
+    /// What `sent` was at the start of the last window, and of this one.
+    marks: [(Moment, u64); 2],
+}
+
+impl Traffic {
+    fn rate(&self, now: Moment) -> u64 {
+        let is_stale = now - self.marks[1].0 > WINDOW;
+        let (then, sent) = self.marks[usize::from(is_stale)];
+        ((self.sent - sent) as f64 / (now - then).as_secs().max(1.0)) as u64
+    }
+}
+
+impl Member {
+    pub fn count(&mut self, now: Moment, vertex: Vertex, sent: u64, received: u64) {
+        let traffic = self.traffic.entry(vertex).or_insert(Traffic {
+            sent: 0,
+            received: 0,
+            marks: [(now, 0); 2],
+        });
+        if now - traffic.marks[1].0 > WINDOW {
+            traffic.marks = [traffic.marks[1], (now, traffic.sent)];
+        }
+        traffic.sent += sent;
+        traffic.received += received;
+        if let Some(step) = &mut self.step {
+            step.bytes_moved += sent + received;
+            step.stirred = now;
+        }
+    }
+
+    /// `None` if it knows nothing of that step.
+    pub fn cue(&self, now: Moment, step: &StepId) -> Option<Cue> {
+        if self.step_id() != Some(step) {
+            let (.., ending) = self.last.as_ref().filter(|last| last.1.id == *step)?;
+            let ending = ending.clone();
+            return Some(Cue::Ended { ending });
+        }
+        let seat = &self.card.seat;
+        let memo = || Memo {
+            name: seat.name.clone(),
+            vertex: seat.vertex,
+            ledger: self.ledger.clone(),
+        };
+        Some(match self.turn() {
+            Some(turn) if turn.phase == Phase::Loading => Cue::Load {
+                turn: turn.number,
+                round: turn.round,
+                vertex: seat.vertex,
+                neighbours: turn.edges.iter().map(|edge| edge.vertex).collect(),
+                slot: turn.slot,
+                held: self.ledger.slots(),
+                memo: memo(),
+            },
+            Some(turn) if turn.is_ready() => Cue::Take {
+                turn: turn.number,
+                round: turn.round,
+                has_sum: turn.inflows().next().is_some(),
+                edges: self.edges(now),
+                compensated: turn.payments.iter().map(|p| p.0.name.clone()).collect(),
+                sent: self.traffic.iter().map(|(at, t)| (*at, t.sent)).collect(),
+                memo: memo(),
+            },
+            _ => Cue::Wait { wait: self.wait()? },
+        })
+    }
+
+    pub(super) fn wait(&self) -> Option<Wait> {
+        let step = self.step.as_ref()?;
+        let Some(turn) = &step.turn else {
+            return step.wait.clone();
+        };
+        let own = |kind, text: &str| Wait {
+            kind,
+            who: vec![self.card.seat.name.clone()],
+            text: text.to_owned(),
+        };
+        let of = |is_it: fn(&Edge) -> bool| -> Vec<MemberName> {
+            let edges = turn.edges.iter().filter(|edge| is_it(edge));
+            edges
+                .filter_map(|edge| Some(edge.seat.as_ref()?.name.clone()))
+                .collect()
+        };
+        let late = of(|edge| edge.state == EdgeState::Waiting);
+        let moving = turn.inflows().filter(|(_, inflow)| !inflow.is_whole);
+        let sources: Vec<_> = moving.map(|(seat, _)| seat.name.clone()).collect();
+        let (kind, text, who) = match turn.phase {
+            Phase::Loading => return Some(own(WaitKind::Trainer, "its trainer's tensors")),
+            Phase::Packing => return Some(own(WaitKind::Tensors, "its tensors to be packed")),
+            Phase::Ready => return Some(own(WaitKind::Trainer, "its trainer to take the result")),
+            Phase::Exchanging if !late.is_empty() => {
+                let text = format!("{} to step into round {}", list(&late), turn.round);
+                (WaitKind::Neighbours, text, late)
+            }
+            Phase::Exchanging if !sources.is_empty() => {
+                let text = format!("tensors from {}", list(&sources));
+                (WaitKind::Tensors, text, sources)
+            }
+            Phase::Exchanging => {
+                let takers = of(|edge| edge.serves.is_some());
+                let text = format!("{} to receive its tensors", list(&takers));
+                (WaitKind::Tensors, text, takers)
+            }
+        };
+        Some(Wait { kind, who, text })
+    }
+
+    pub(super) fn step_status(&self, now: Moment, config: &Config) -> Option<StepStatus> {
+        let step = self.step.as_ref()?;
+        Some(StepStatus {
+            id: step.id.clone(),
+            wait: self.wait(),
+            elapsed: now - step.began,
+            still_for: now - step.stirred,
+            time_left: step.deadline.unwrap_or(step.stirred + config.patience) - now,
+            has_deadline: step.deadline.is_some(),
+            bytes_moved: step.bytes_moved,
+        })
+    }
+
+    /// Those of the open turn, or else of the last round.
+    pub(super) fn edges(&self, now: Moment) -> Vec<EdgeStatus> {
+        let describe = |edge: &Edge| EdgeStatus {
+            vertex: edge.vertex,
+            member: edge.seat.as_ref().map(|seat| seat.name.clone()),
+            state: edge.state,
+            weight: (edge.inflow.as_ref()).map_or(0.0, |inflow| inflow.flow.weight),
+            sent: 0,
+            received: 0,
+            rate: 0,
+        };
+        let mut edges = match self.turn().filter(|turn| turn.is_open()) {
+            Some(turn) => turn.edges.iter().map(describe).collect(),
+            None => self.last_edges.clone(),
+        };
+        for edge in &mut edges {
+            if let Some(traffic) = self.traffic.get(&edge.vertex) {
+                (edge.sent, edge.received) = (traffic.sent, traffic.received);
+                edge.rate = traffic.rate(now);
+            }
+        }
+        edges
+    }
+
+    /// Logs what is new about a round that has been had.
+    pub(super) fn report_round(&mut self, cx: &mut Cx, turn: &Turn, edges: Vec<EdgeStatus>) {
+        let (own, round) = (&self.card.seat.name, turn.round);
+        for edge in &edges {
+            let mut before = self.last_edges.iter().filter(|e| e.vertex == edge.vertex);
+            let before = before.next().map(|edge| edge.state);
+            let Some(name) = edge.member.as_ref().filter(|_| before != Some(edge.state)) else {
+                continue;
+            };
+            let cause = match edge.state {
+                EdgeState::Lost => "its node is down",
+                EdgeState::Frozen => "its trainer is frozen",
+                EdgeState::NotFinite => "its tensors are not finite",
+                _ => continue,
+            };
+            let text = format!("{own} had round {round} without {name}: {cause}");
+            cx.note(Level::Warning, "neighbour_dropped", text);
+        }
+        for (seat, inflow) in &turn.payments {
+            let then = self
+                .ledger
+                .hold(inflow.flow.own)
+                .map_or(0, |hold| hold.round);
+            let name = &seat.name;
+            let text =
+                format!("{own} has evened out round {then}, in which only {name} used their edge");
+            cx.note(Level::Info, "edge_compensated", text);
+        }
+        if let Some((donor, _)) = turn.mixed().next().filter(|_| turn.adopts) {
+            let text = format!(
+                "{own} took on the tensors of {} in round {round}",
+                donor.name
+            );
+            cx.note(Level::Info, "state_loaded", text);
+        }
+        self.last_edges = edges;
+    }
+
+    pub fn status(
+        &self,
+        now: Moment,
+        config: &Config,
+        seating: &Seating,
+        room: Vertex,
+    ) -> MemberStatus {
+        let mut edges = self.edges(now);
+        edges.sort_by_key(|edge| !edge.state.is_fault());
+        edges.truncate(MAX_SHOWN);
+        edges.sort_by_key(|edge| edge.vertex);
+        // A neighbour that is only finishing its round is no news.
+        let open = self.ledger.unsettled(|token| self.word_of(token));
+        let unsettled = open
+            .filter(|(_, peer, u)| u.balance.is_one_sided() || seating.find(peer.token).is_none());
+        let seat = &self.card.seat;
+        let is_seated = seat.vertex < room
+            && Some(self.card.schema) == seating.schema
+            && seating
+                .seats
+                .get(&seat.vertex)
+                .is_none_or(|holder| holder == seat);
+        MemberStatus {
+            id: seat.id.clone(),
+            name: seat.name.clone(),
+            vertex: is_seated.then_some(seat.vertex),
+            method: self.spec.method.to_string(),
+            bytes: self.spec.layout.bytes() as u64,
+            trains: self.spec.trains,
+            absence: self.card.absence,
+            requested: self.requested,
+            round: self.had.0,
+            round_ago: self.had.1.map(|(ended, _)| now - ended),
+            round_seconds: self.had.1.map(|(_, took)| took),
+            step: self.step_status(now, config),
+            last: self.last.clone().map(|(ended, step, ending)| LastStep {
+                step,
+                ending,
+                ended_ago: now - ended,
+            }),
+            edges,
+            sent: self.traffic.values().map(|traffic| traffic.sent).sum(),
+            unsettled: unsettled.map(|(.., u)| u).take(MAX_SHOWN).collect(),
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! Sharing: each member mixes its tensors with those of its neighbours in a graph (D-PSGD).
+//!
+//! Three layers, none of which relies on the one before for its safety:
+//!
+//! 1. The run's nodes agree on who sits where, and from which round (`seating`, `epochs`).
+//! 2. The two ends of each edge agree on using it in a round, and pull each other's tensors
+//!    (`member`). An edge that either does not know of is left out by both.
+//! 3. If only one end used it after all, the other makes that up later (`ledger`).
+
+mod cards;
+mod dice;
+mod epochs;
+mod graph;
+mod ledger;
+mod member;
+mod messages;
+mod method;
+pub mod mixing;
+mod output;
+mod run;
+mod seating;
+mod service;
+mod spread;
+mod status;
+
+pub use cards::{RunCard, Token};
+pub use graph::{
+    Format, Graph, Kind, MAX_VERTICES, ParseError, StoredGraph, Vertex, Wiring, metropolis, parse,
+};
+pub use ledger::SLOTS;
+pub use member::{Begin, Cue, MemberSpec, Memo, Resume, Trouble};
+pub use messages::Message;
+pub use method::Method;
+pub use output::{Output, Pull, Request};
+pub use service::{Config, Rejection, Sharing};
+pub use spread::{Sketches, Spread, SpreadPoint, Trail};
+pub use status::{
+    Absence, Balance, EdgeState, EdgeStatus, Ending, LastStep, MemberStatus, RunStatus, Status,
+    StepStatus, Unsettled, Wait, WaitKind,
+};

@@ -1,0 +1,318 @@
+//! One agent's sharing: the machine that its shell, or the simulator, drives.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use super::member::{Cx, Member};
+use super::run::{Run, Shared};
+use super::seating::Directory;
+use super::{
+    Begin, Cue, MAX_VERTICES, MemberSpec, Message, Output, RunCard, RunStatus, Trouble, Vertex,
+    Wiring,
+};
+use crate::cluster::{
+    HealthChange, MemberId, MemberName, Moment, NodeId, NodeName, RunName, Span, StepId,
+};
+
+/// How often all that has no deadline of its own is looked at, while there are members.
+const TICK: Span = Span::millis(100);
+/// The most members on one agent.
+const MAX_MEMBERS: usize = 1_024;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    /// A step with no deadline fails after this long without progress.
+    pub patience: Span,
+    /// How long after the last member attached a run's first round waits for vacant vertices.
+    pub assembly: Span,
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Rejection {
+    #[error("there is no member {0}")]
+    NoMember(MemberId),
+    #[error("there is no step {0} under way")]
+    NoStep(StepId),
+    #[error("rank {0} is taken, by {1}")]
+    RankTaken(Vertex, MemberName),
+    #[error("the rank is {0}, and the run's graph has the vertices 0 to {last}", last = .1 - 1)]
+    RankBeyond(Vertex, Vertex),
+    #[error("vertex {0} was chosen, and is no neighbour in this round")]
+    NoNeighbour(Vertex),
+    #[error("a run has {MAX_VERTICES} members at most, and an agent {MAX_MEMBERS}")]
+    RunIsFull,
+    #[error("what the member has kept from its last agent is damaged")]
+    Memo,
+}
+
+pub struct Sharing {
+    shared: Shared,
+    runs: BTreeMap<RunName, Run>,
+    homes: BTreeMap<MemberId, RunName>,
+    wirings: BTreeMap<RunName, (u64, Arc<Wiring>)>,
+    ticked: Moment,
+}
+
+impl Sharing {
+    pub fn new(now: Moment, node: NodeId, config: Config) -> Self {
+        Self {
+            shared: Shared {
+                now,
+                node,
+                config,
+                directory: Directory::default(),
+                out: VecDeque::new(),
+            },
+            runs: BTreeMap::new(),
+            homes: BTreeMap::new(),
+            wirings: BTreeMap::new(),
+            ticked: now,
+        }
+    }
+
+    // Commands.
+
+    /// Returns its name and its vertex. `id` must be new.
+    pub fn attach(
+        &mut self,
+        now: Moment,
+        id: MemberId,
+        spec: MemberSpec,
+    ) -> Result<(MemberName, Vertex), Rejection> {
+        if self.homes.len() >= MAX_MEMBERS {
+            return Err(Rejection::RunIsFull);
+        }
+        self.shared.now = now;
+        let name = spec.run.clone();
+        let wiring = self.wirings.get(&name).cloned().unwrap_or_default();
+        let run =
+            (self.runs.entry(name.clone())).or_insert_with(|| Run::new(now, name.clone(), wiring));
+        let seat = run.attach(&self.shared, id.clone(), spec);
+        if seat.is_ok() {
+            self.homes.insert(id, name.clone());
+        }
+        self.refresh(now, |run| *run == name);
+        seat.map(|seat| (seat.name, seat.vertex))
+    }
+
+    pub fn detach(&mut self, now: Moment, member: &MemberId) {
+        if let Some(name) = self.homes.remove(member) {
+            self.runs
+                .get_mut(&name)
+                .and_then(|run| run.members.remove(member));
+            self.refresh(now, |run| *run == name);
+        }
+    }
+
+    pub fn begin(
+        &mut self,
+        now: Moment,
+        member: &MemberId,
+        step: StepId,
+        begin: Begin,
+    ) -> Result<(), Rejection> {
+        let name = self.homes.get(member);
+        if let Some(run) = name.and_then(|name| self.runs.get_mut(name)) {
+            run.is_stale |= !run.card.started;
+        }
+        self.drive(now, member, |member, cx| member.begin(cx, step, begin))
+    }
+
+    /// The trainer has followed a `Load` cue. It mixes with the neighbours `chosen`, or with all.
+    pub fn load(
+        &mut self,
+        now: Moment,
+        member: &MemberId,
+        turn: u64,
+        chosen: Option<&[Vertex]>,
+    ) -> Result<(), Rejection> {
+        self.drive(now, member, |member, cx| member.load(cx, turn, chosen))?
+    }
+
+    /// The trainer is done with its step. `taken` is the last turn whose `Take` cue it followed.
+    pub fn end(&mut self, now: Moment, member: &MemberId, taken: u64) -> Result<(), Rejection> {
+        self.drive(now, member, |member, cx| member.end(cx, taken))
+    }
+
+    /// Says whether it came in time.
+    pub fn cancel(&mut self, now: Moment, step: &StepId, by: &str) -> Result<bool, Rejection> {
+        let owner = self.members().find(|member| member.step_id() == Some(step));
+        let owner = owner.ok_or_else(|| Rejection::NoStep(step.clone()))?;
+        let owner = owner.card.seat.id.clone();
+        self.drive(now, &owner, |member, cx| member.cancel(cx, by))
+    }
+
+    /// Asks for a round at the trainer's next safe point. Returns the member's name.
+    pub fn request(&mut self, now: Moment, member: &MemberId) -> Result<MemberName, Rejection> {
+        self.drive(now, member, |member, _| {
+            member.requested = member.step_id().is_none();
+            member.card.seat.name.clone()
+        })
+    }
+
+    // Inputs.
+
+    pub fn receive(&mut self, now: Moment, node: &NodeId, message: Message) {
+        let Message {
+            run,
+            from,
+            to,
+            body,
+        } = message;
+        if from.node == *node && self.homes.get(&to) == Some(&run) {
+            self.drive(now, &to, |member, cx| member.receive(cx, from, body))
+                .ok();
+        }
+    }
+
+    pub fn cards_changed(&mut self, now: Moment, node: &NodeId, cards: Vec<RunCard>) {
+        let changed = self.shared.directory.set_cards(node, cards);
+        self.refresh(now, |run| changed.contains(run));
+    }
+
+    pub fn health_changed(&mut self, now: Moment, change: &HealthChange) {
+        self.shared.directory.set_health(change);
+        self.refresh(now, |_| true);
+    }
+
+    /// With no graph, the run has the default one.
+    pub fn graph_changed(&mut self, now: Moment, name: &RunName, graph: Option<(u64, Wiring)>) {
+        let graph = graph.map(|(version, wiring)| (version, Arc::new(wiring)));
+        if let Some(run) = self.runs.get_mut(name) {
+            run.wiring = graph.clone().unwrap_or_default();
+        }
+        match graph {
+            Some(graph) => self.wirings.insert(name.clone(), graph),
+            None => self.wirings.remove(name),
+        };
+        self.refresh(now, |run| run == name);
+    }
+
+    pub fn trainer_frozen(&mut self, now: Moment, member: &MemberId, frozen: bool) {
+        self.drive(now, member, |member, _| member.set_frozen(frozen))
+            .ok();
+    }
+
+    /// The error is the offset of a value that is not finite.
+    pub fn packed(&mut self, now: Moment, member: &MemberId, turn: u64, result: Result<(), usize>) {
+        self.drive(now, member, |member, cx| member.packed(cx, turn, result))
+            .ok();
+    }
+
+    /// With a failure comes whether any of the flow had been added.
+    pub fn pulled(
+        &mut self,
+        now: Moment,
+        member: &MemberId,
+        pull: u64,
+        result: Result<(), (Trouble, bool)>,
+    ) {
+        self.drive(now, member, |member, cx| member.pulled(cx, pull, result))
+            .ok();
+    }
+
+    /// Further bytes that have gone to and come from a vertex.
+    pub fn count(&mut self, now: Moment, member: &MemberId, vertex: Vertex, bytes: (u64, u64)) {
+        let run = self
+            .homes
+            .get(member)
+            .and_then(|run| self.runs.get_mut(run));
+        if let Some(member) = run.and_then(|run| run.members.get_mut(member)) {
+            member.count(now, vertex, bytes.0, bytes.1);
+        }
+    }
+
+    pub fn tick(&mut self, now: Moment) {
+        (self.ticked, self.shared.now) = (now, now);
+        self.runs
+            .values_mut()
+            .for_each(|run| run.advance(&mut self.shared));
+    }
+
+    // Outputs, and questions.
+
+    /// A message between two members of this agent is delivered here.
+    pub fn poll(&mut self) -> Option<Output> {
+        loop {
+            match self.shared.out.pop_front()? {
+                Output::Send(message) if message.to.node == self.shared.node => {
+                    self.receive(self.shared.now, &message.from.node.clone(), *message);
+                }
+                output => return Some(output),
+            }
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Moment> {
+        let due = |member: &Member| member.deadline(&self.shared.config);
+        let tick = (!self.runs.is_empty()).then(|| self.ticked + TICK);
+        self.members().filter_map(due).chain(tick).min()
+    }
+
+    pub fn cue(&self, now: Moment, member: &MemberId, step: &StepId) -> Result<Cue, Rejection> {
+        let cue = self.member(member)?.cue(now, step);
+        cue.ok_or_else(|| Rejection::NoStep(step.clone()))
+    }
+
+    /// The slot and the round of a member's turn, for as long as it keeps those tensors.
+    pub fn source(&self, member: &MemberId, turn: u64) -> Option<(usize, u64)> {
+        self.member(member).ok()?.source(turn)
+    }
+
+    /// The members that mix in its run, and whether an operator has asked it for a round.
+    pub fn outlook(&self, member: &MemberId) -> Result<(usize, bool), Rejection> {
+        let member = self.member(member)?;
+        Ok((self.runs[&member.spec.run].size(), member.requested))
+    }
+
+    pub fn cards(&self) -> Vec<RunCard> {
+        self.runs.values().map(|run| run.card.clone()).collect()
+    }
+
+    pub fn status(&mut self, now: Moment) -> Vec<RunStatus> {
+        self.shared.now = now;
+        self.runs
+            .values()
+            .map(|run| run.status(&self.shared))
+            .collect()
+    }
+
+    pub fn colleagues(&self) -> BTreeSet<NodeName> {
+        let nodes = |run| self.shared.directory.nodes(run);
+        self.runs.keys().flat_map(nodes).cloned().collect()
+    }
+
+    fn members(&self) -> impl Iterator<Item = &Member> {
+        self.runs.values().flat_map(|run| run.members.values())
+    }
+
+    fn member(&self, id: &MemberId) -> Result<&Member, Rejection> {
+        let run = self.homes.get(id).and_then(|run| self.runs.get(run));
+        (run.and_then(|run| run.members.get(id))).ok_or_else(|| Rejection::NoMember(id.clone()))
+    }
+
+    fn drive<T>(
+        &mut self,
+        now: Moment,
+        id: &MemberId,
+        input: impl FnOnce(&mut Member, &mut Cx) -> T,
+    ) -> Result<T, Rejection> {
+        self.shared.now = now;
+        let run = self.homes.get(id).and_then(|run| self.runs.get_mut(run));
+        (run.and_then(|run| run.drive(&mut self.shared, id, input)))
+            .ok_or_else(|| Rejection::NoMember(id.clone()))
+    }
+
+    fn refresh(&mut self, now: Moment, is_concerned: impl Fn(&RunName) -> bool) {
+        self.shared.now = now;
+        self.runs.retain(|name, run| {
+            if run.members.is_empty() {
+                self.shared.out.push_back(Output::CardsChanged);
+            } else if is_concerned(name) {
+                run.is_stale = true;
+                run.advance(&mut self.shared);
+            }
+            !run.members.is_empty()
+        });
+    }
+}

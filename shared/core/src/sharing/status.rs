@@ -1,0 +1,227 @@
+//! What sharing looks like from outside: to a trainer, and to the console.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::Vertex;
+use crate::cluster::{MemberId, MemberName, RunName, Span, StepId};
+
+/// Why an attached member is not waited for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Absence {
+    /// Its last tensors were not finite, and it has offered no others.
+    NotFinite,
+    #[serde(other)]
+    Frozen,
+}
+
+/// What has become of an edge in a round.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EdgeState {
+    Waiting,
+    Moving,
+    Used,
+    /// One end's hook left it out.
+    Declined,
+    /// One end is new, and takes on a neighbour's tensors.
+    Adopting,
+    Vacant,
+    Lost,
+    Left,
+    Frozen,
+    NotFinite,
+    /// The neighbour has gone on without this member.
+    Passed,
+    #[serde(other)]
+    Broken,
+}
+
+impl EdgeState {
+    pub fn is_fault(self) -> bool {
+        use EdgeState::{Adopting, Declined, Moving, Used, Waiting};
+        !matches!(self, Waiting | Moving | Used | Declined | Adopting)
+    }
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Waiting => "waiting",
+            Self::Moving => "moving",
+            Self::Used => "used",
+            Self::Declined => "declined",
+            Self::Adopting => "adopting",
+            Self::Vacant => "vacant",
+            Self::Lost => "lost",
+            Self::Left => "left",
+            Self::Frozen => "frozen",
+            Self::NotFinite => "not finite",
+            Self::Passed => "passed",
+            Self::Broken => "broken",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EdgeStatus {
+    pub vertex: Vertex,
+    pub member: Option<MemberName>,
+    pub state: EdgeState,
+    /// 0 unless the two have agreed to use it.
+    pub weight: f64,
+    /// In bytes, since this member attached.
+    pub sent: u64,
+    pub received: u64,
+    /// Bytes sent a second, over the last 5 to 10 s.
+    pub rate: u64,
+}
+
+/// How an edge of a past round stands, if not as it should.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Balance {
+    /// Only the neighbour used it.
+    Owes,
+    /// Only this member did.
+    Owed,
+    /// This member used it, and the neighbour has not said whether it did.
+    Unconfirmed,
+    /// This member did not, and the neighbour has not said.
+    #[serde(other)]
+    Unknown,
+}
+
+impl Balance {
+    pub fn is_one_sided(self) -> bool {
+        matches!(self, Self::Owes | Self::Owed)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Unsettled {
+    pub member: MemberName,
+    pub round: u64,
+    pub balance: Balance,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WaitKind {
+    /// For the run's first members to attach.
+    Assembly,
+    /// For a vertex to become free.
+    Vertex,
+    /// For the run's nodes to agree on a change.
+    Agreement,
+    /// For neighbours to finish the round before.
+    Finish,
+    /// For its own trainer.
+    Trainer,
+    /// For neighbours to step.
+    Neighbours,
+    #[serde(other)]
+    Tensors,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Wait {
+    pub kind: WaitKind,
+    pub who: Vec<MemberName>,
+    /// Follows the words "waiting for".
+    pub text: String,
+}
+
+/// How a step ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Ending {
+    Done {
+        round: u64,
+        with: Vec<MemberName>,
+    },
+    Cancelled {
+        text: String,
+    },
+    TimedOut {
+        text: String,
+    },
+    /// Its own tensors are not. The round counts as had.
+    NotFinite {
+        round: u64,
+        text: String,
+    },
+    /// It cannot be in this run: for its tensors, its method or its rank.
+    Mismatch {
+        text: String,
+    },
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StepStatus {
+    pub id: StepId,
+    pub wait: Option<Wait>,
+    pub elapsed: Span,
+    /// Since anything happened.
+    pub still_for: Span,
+    pub time_left: Span,
+    pub has_deadline: bool,
+    /// Sent and received.
+    pub bytes_moved: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LastStep {
+    pub step: StepStatus,
+    pub ending: Ending,
+    pub ended_ago: Span,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MemberStatus {
+    pub id: MemberId,
+    pub name: MemberName,
+    /// `None` for one that the graph has no place for.
+    pub vertex: Option<Vertex>,
+    pub method: String,
+    /// The size of its tensors.
+    pub bytes: u64,
+    /// It is an optimizer's.
+    pub trains: bool,
+    pub absence: Option<Absence>,
+    /// An operator has asked for a round, and it has not stepped since.
+    pub requested: bool,
+    /// The last that it had, or 0.
+    pub round: u64,
+    pub round_ago: Option<Span>,
+    pub round_seconds: Option<Span>,
+    pub step: Option<StepStatus>,
+    pub last: Option<LastStep>,
+    /// Of the round at hand, or else of the last.
+    pub edges: Vec<EdgeStatus>,
+    /// Over all edges that it has had.
+    pub sent: u64,
+    pub unsettled: Vec<Unsettled>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RunStatus {
+    pub run: RunName,
+    /// The version of the latest graph that the run's nodes have agreed on, or 0 for the default.
+    pub version: u64,
+    /// The round from which that version holds.
+    pub from: u64,
+    pub started: bool,
+    pub members: Vec<MemberStatus>,
+}
+
+/// One agent's sharing, as it announces it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub runs: Vec<RunStatus>,
+    /// The versions of the graphs that have reached its disk within the last minute.
+    pub saved: BTreeMap<RunName, u64>,
+}

@@ -1,0 +1,111 @@
+//! A sharing member written in Rust: one vector of f32, attached through the same socket as a script.
+
+use std::os::fd::AsFd;
+use std::path::Path;
+
+use zwerm_core::cluster::{MemberId, RunName};
+use zwerm_core::sharing::{Begin, Cue, Ending, SLOTS, Token, Vertex};
+use zwerm_core::tensor::{Dtype, TensorSpec};
+use zwerm_proto::local::{Act, Join, Reply, Request};
+use zwerm_proto::{Failure, FailureKind};
+
+use crate::client::{checked, unexpected};
+use crate::{Arena, Connection};
+
+/// Detaches when it is dropped, and does not outlast its agent.
+pub struct Sharer {
+    connection: Connection,
+    member: MemberId,
+    /// The sum, and then the slots.
+    arenas: Vec<Arena>,
+    steps: u64,
+    taken: u64,
+}
+
+impl Sharer {
+    /// `token` must differ from that of every other member of the run.
+    pub async fn join(
+        socket: &Path,
+        run: RunName,
+        token: Token,
+        rank: Vertex,
+        elements: usize,
+    ) -> Result<Self, Failure> {
+        let mut connection = Connection::open(socket).await?;
+        let arenas: Result<Vec<_>, _> = (0..=SLOTS).map(|_| Arena::create(4 * elements)).collect();
+        let arenas = arenas.map_err(|error| FailureKind::Failed.because(error))?;
+        let request = Request::Join(Box::new(Join {
+            run,
+            token,
+            rank: Some(rank),
+            codec: "none".to_owned(),
+            tensors: vec![TensorSpec {
+                name: "0".to_owned(),
+                dtype: Dtype::F32,
+                shape: vec![elements as u64],
+            }],
+            min_members: None,
+            trains: false,
+            resume: None,
+        }));
+        let descriptors: Vec<_> = arenas.iter().map(AsFd::as_fd).collect();
+        match checked(connection.ask(&request, &descriptors)).await? {
+            Reply::Joined { member, .. } => Ok(Self {
+                connection,
+                member,
+                arenas,
+                steps: 0,
+                taken: 0,
+            }),
+            other => Err(unexpected(&other)),
+        }
+    }
+
+    /// Mixes `values` with its neighbours'. Returns the round, or how the step ended without one.
+    pub async fn step(&mut self, values: &mut [f32]) -> Result<Result<u64, Ending>, Failure> {
+        self.steps += 1;
+        let mut act = Act::Begin(Begin::default());
+        let result = loop {
+            act = match self.ask(act).await? {
+                Reply::Cue(cue) => match *cue {
+                    Cue::Load { turn, slot, .. } if slot < SLOTS => {
+                        let room = self.arenas[1 + slot].bytes_mut().as_chunks_mut().0;
+                        (room.iter_mut().zip(&*values)).for_each(|(to, v)| *to = v.to_le_bytes());
+                        Act::Load { turn, chosen: None }
+                    }
+                    Cue::Take {
+                        turn,
+                        round,
+                        has_sum,
+                        ..
+                    } => {
+                        let flows = self.arenas[0]
+                            .bytes()
+                            .as_chunks()
+                            .0
+                            .iter()
+                            .filter(|_| has_sum);
+                        (values.iter_mut().zip(flows))
+                            .for_each(|(v, f)| *v += f32::from_le_bytes(*f));
+                        self.taken = turn;
+                        break Ok(round);
+                    }
+                    Cue::Ended { ending } => break Err(ending),
+                    _ => Act::Wait,
+                },
+                other => return Err(unexpected(&other)),
+            };
+        };
+        self.ask(Act::End { taken: self.taken }).await?;
+        Ok(result)
+    }
+
+    async fn ask(&mut self, act: Act) -> Result<Reply, Failure> {
+        let request = Request::Share {
+            member: self.member.clone(),
+            number: self.steps,
+            act,
+        };
+        checked(self.connection.ask(&request, &[])).await
+    }
+}

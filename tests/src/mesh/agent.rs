@@ -1,0 +1,251 @@
+//! A simulated agent: the real machine, in a shell that moves bytes at once.
+
+use std::collections::BTreeMap;
+
+use rand::RngExt;
+use zwerm_core::cluster::{Incarnation, MemberId, Moment, NodeId, NodeState, Span};
+use zwerm_core::sharing::mixing::{Packet, Scratch, Side};
+use zwerm_core::sharing::{Config, Output, Pull, Sharing, Trouble};
+
+use super::Sabotage;
+use super::world::{Event, VALUES, World};
+
+const STALL: Span = Span::secs(10);
+
+#[derive(Default)]
+pub struct Attachment {
+    pub trainer: usize,
+    public: Vec<u8>,
+    packet: (u64, Packet),
+    /// Counts the restarts, so that the pulls of an earlier one are not heard of again.
+    generation: u64,
+}
+
+pub struct Agent {
+    pub id: NodeId,
+    pub machine: Sharing,
+    pub attachments: BTreeMap<MemberId, Attachment>,
+    pub is_frozen: bool,
+    pub is_dead: bool,
+    /// Of the graph that it knows.
+    pub version: u64,
+    /// For each other node: which life, its state, and when it was last heard.
+    pub verdicts: BTreeMap<usize, (NodeId, NodeState, Moment)>,
+    pub announced: BTreeMap<usize, u64>,
+    pub serial: u64,
+    alarm: Option<Moment>,
+}
+
+impl Agent {
+    pub fn new(node: usize, life: u64, now: Moment) -> Self {
+        let id = NodeId {
+            name: format!("n{node}").parse().unwrap(),
+            incarnation: Incarnation(life),
+        };
+        let config = Config {
+            patience: Span::secs(600),
+            assembly: Span::secs(15),
+        };
+        Self {
+            machine: Sharing::new(now, id.clone(), config),
+            id,
+            attachments: BTreeMap::new(),
+            is_frozen: false,
+            is_dead: false,
+            version: 0,
+            verdicts: BTreeMap::new(),
+            announced: BTreeMap::new(),
+            serial: 0,
+            alarm: None,
+        }
+    }
+
+    pub fn runs(&self) -> bool {
+        !self.is_frozen && !self.is_dead
+    }
+}
+
+impl World {
+    pub fn deliver(&mut self, node: usize, event: Event) {
+        let now = self.now;
+        match event {
+            Event::Message(from, message) => {
+                self.say(|| format!("{} -> {}: {:?}", message.from, message.to, message.body));
+                self.agents[node].machine.receive(now, &from, *message);
+            }
+            Event::Cards(from, number, cards) => {
+                let sender = self.node_of(&from);
+                let latest = self.agents[node].announced.entry(sender).or_default();
+                if number > *latest {
+                    *latest = number;
+                    self.agents[node].machine.cards_changed(now, &from, cards);
+                }
+            }
+            Event::Graph(version) if version > self.agents[node].version => {
+                let graph = (version, self.graphs[version as usize - 1].clone());
+                self.agents[node].version = version;
+                (self.agents[node].machine).graph_changed(now, &self.run, Some(graph));
+            }
+            Event::Packed(member, turn, slot, publish) => {
+                self.pack(node, &member, turn, slot, publish)
+            }
+            Event::Pulled(generation, pull) => self.pull(node, generation, *pull),
+            Event::Tick => {
+                self.agents[node].alarm = None;
+                self.agents[node].machine.tick(now);
+            }
+            Event::Graph(_) | Event::Beat | Event::Trainer(_) => {}
+        }
+    }
+
+    pub fn carry_out(&mut self, node: usize) {
+        while let Some(output) = self.agents[node].machine.poll() {
+            let latency = self.latency();
+            let attachments = &mut self.agents[node].attachments;
+            match output {
+                Output::Send(message) => {
+                    let (from, to) = (self.agents[node].id.clone(), self.node_of(&message.to.node));
+                    let is_cut = self.cuts.contains(&(node.min(to), node.max(to)));
+                    if !is_cut && !self.rng.random_bool(self.loss) {
+                        // Without faults they stay in order, as on a lane.
+                        let latency = if self.wayward { latency } else { self.delay };
+                        self.post(latency, to, Event::Message(from, message));
+                    }
+                }
+                Output::Pack {
+                    member,
+                    turn,
+                    slot,
+                    publish,
+                } => {
+                    self.trainers[attachments[&member].trainer].is_packing = true;
+                    self.post(
+                        latency * 0.1,
+                        node,
+                        Event::Packed(member, turn, slot, publish),
+                    );
+                }
+                Output::Restart { member, kept } => {
+                    let Some(attachment) = attachments.get_mut(&member) else {
+                        continue;
+                    };
+                    attachment.generation += 1;
+                    if !kept {
+                        self.trainers[attachment.trainer].sum.fill(0);
+                    }
+                }
+                Output::Halt { member } => {
+                    attachments.entry(member).and_modify(|a| a.generation += 1);
+                }
+                Output::Pull(pull) => {
+                    let generation = attachments[&pull.request.asker].generation;
+                    self.post(latency * 3.0, node, Event::Pulled(generation, pull));
+                }
+                Output::Cue => {}
+                Output::CardsChanged => self.gossip_cards(node),
+                Output::Note { kind, text, .. } => {
+                    self.say(|| text);
+                    self.written_off |= kind == "edge_written_off";
+                    self.tally.compensations += u64::from(kind == "edge_compensated");
+                }
+            }
+        }
+        let agent = &mut self.agents[node];
+        if let Some(due) = agent.machine.next_deadline()
+            && agent.alarm.is_none_or(|alarm| due < alarm)
+        {
+            agent.alarm = Some(due);
+            self.post(due - self.now, node, Event::Tick);
+        }
+    }
+
+    fn pack(&mut self, node: usize, member: &MemberId, turn: u64, slot: usize, publish: bool) {
+        let Some(attachment) = self.agents[node].attachments.get_mut(member) else {
+            return;
+        };
+        let trainer = &mut self.trainers[attachment.trainer];
+        let values = &mut trainer.slots[slot];
+        trainer.is_packing = false;
+        let result = self.mixer.sketch(values).map(|_| {
+            attachment.public.resize(8 * VALUES, 0);
+            if publish {
+                attachment.public.copy_from_slice(values);
+            }
+            attachment.packet = (turn, self.mixer.pack(turn, values, &mut attachment.public));
+        });
+        self.agents[node]
+            .machine
+            .packed(self.now, member, turn, result);
+    }
+
+    fn pull(&mut self, node: usize, generation: u64, pull: Pull) {
+        let asker = pull.request.asker.clone();
+        let attachment = self.agents[node].attachments.get(&asker);
+        if attachment.is_none_or(|attachment| attachment.generation != generation) {
+            return;
+        }
+        let source = self.node_of(&pull.request.source.node);
+        let broken = || Trouble::Broken("the lane broke".to_owned());
+        let result = if self.agents[source].is_dead {
+            Err((broken(), false))
+        } else if !self.reaches(node, source) && self.rng.random_bool(0.98) {
+            return self.post(
+                STALL * 0.02,
+                node,
+                Event::Pulled(generation, Box::new(pull)),
+            );
+        } else if !self.reaches(node, source) {
+            Err((Trouble::Stalled("the lane stalled".to_owned()), false))
+        } else {
+            let breaks = source != node && self.rng.random_bool(self.breakage);
+            self.tally.broken_pulls += u64::from(breaks);
+            match self.add(node, source, &pull, breaks) {
+                None => Err((Trouble::Refused, false)),
+                Some(()) if breaks => {
+                    Err((broken(), self.sabotage != Some(Sabotage::KeepsBrokenFlows)))
+                }
+                Some(()) => Ok(()),
+            }
+        };
+        self.say(|| format!("{pull:?}: {result:?}"));
+        self.agents[node]
+            .machine
+            .pulled(self.now, &asker, pull.number, result);
+    }
+
+    /// With `breaks`, only the first half of the flow is added.
+    fn add(&mut self, node: usize, source: usize, pull: &Pull, breaks: bool) -> Option<()> {
+        let side = |node: usize, member, turn, (slot, round): (usize, u64)| {
+            let attachment = self.agents[node].attachments.get(member)?;
+            let (packed, packet) = &attachment.packet;
+            let side = Side {
+                values: &self.trainers[attachment.trainer].slots[slot],
+                round,
+                packet: if *packed == turn { packet } else { &[] },
+            };
+            Some((attachment.trainer, side))
+        };
+        let (request, [sending, adding]) =
+            (&pull.request, &mut [(); 2].map(|()| Scratch::default()));
+        let held = self.agents[source]
+            .machine
+            .source(&request.source, request.turn)?;
+        let (_, theirs) = side(source, &request.source, request.turn, held)?;
+        let (own, ours) = side(node, &request.asker, pull.turn, (pull.slot, pull.round))?;
+        let frame = self.mixer.frame(0, request.form, theirs, sending)?;
+        let mut sum = self.trainers[own].sum.clone();
+        let is_payment = pull.turn != self.trainers[own].loaded;
+        assert!((self.mixer).add(
+            (0, request.form),
+            (ours, frame),
+            pull.weight,
+            (&mut sum, false),
+            adding
+        ));
+        if !(is_payment && self.sabotage == Some(Sabotage::SkipsPayments)) {
+            let added = if breaks { 4 * VALUES } else { 8 * VALUES };
+            self.trainers[own].sum[..added].copy_from_slice(&sum[..added]);
+        }
+        Some(())
+    }
+}

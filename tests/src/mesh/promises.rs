@@ -1,0 +1,195 @@
+//! The course of a seed, and what must hold at its end.
+
+use rand::RngExt;
+use zwerm_core::cluster::Span;
+use zwerm_core::sharing::{Graph, Method};
+use zwerm_core::tensor::Codec;
+
+use super::Tally;
+use super::trainer::Trainer;
+use super::world::{VALUES, World};
+
+/// Values start within ±100, and are f64.
+const TOLERANCE: f64 = 1e-9;
+/// Longer than any avoidance.
+const RECOVERY: Span = Span::secs(45);
+const FURTHER_ROUNDS: u64 = 40;
+
+impl World {
+    pub fn run(mut self) -> Result<Tally, String> {
+        let (start, is_calm) = (self.total(), self.rng.random_bool(0.25));
+        let deadly = !is_calm && self.rng.random_bool(0.3);
+        self.more_rounds(1, Span::secs(10))?;
+        if !is_calm {
+            self.wayward = true;
+            self.loss = self.rng.random_range(0.0..0.1);
+            self.breakage = self.rng.random_range(0.0..0.05);
+        }
+        for _ in 0..self.rng.random_range(1..12) {
+            let longest = if self.rng.random_bool(0.3) {
+                9_000
+            } else {
+                700
+            };
+            let pause = self.up_to(Span::millis(longest));
+            self.pass(pause, |_| false)?;
+            match is_calm {
+                true => self.rewire(),
+                false => self.strike(deadly),
+            }
+        }
+        if !is_calm {
+            self.heal();
+            (self.wayward, self.loss, self.breakage) = (false, 0.0, 0.0);
+            self.pass(RECOVERY, |_| false)?;
+        }
+        let (settled, apart) = (self.rest(5)?, self.distance());
+        let end = self.rest(FURTHER_ROUNDS)?;
+        if self.distance() > 0.999 * apart && apart > 5.0 {
+            return Err(format!(
+                "with {}, the members stay {apart} apart",
+                self.method
+            ));
+        }
+        if is_calm {
+            self.compare_with_the_matrix()?;
+        }
+        if self.method.keeps_the_mean() {
+            same("the mean after the faults", &settled, &end)?;
+            if !deadly && !self.written_off {
+                same("the mean since the start", &start, &end)?;
+                self.tally.kept += u64::from(!is_calm);
+            }
+        }
+        Ok(self.tally)
+    }
+
+    fn living(&self) -> impl Iterator<Item = &Trainer> {
+        self.trainers.iter().filter(|trainer| !trainer.is_dead)
+    }
+
+    fn total(&self) -> Vec<f64> {
+        (0..VALUES)
+            .map(|at| self.living().map(|t| t.values[at]).sum())
+            .collect()
+    }
+
+    /// How far apart the two ends of an edge in use are, at most.
+    fn distance(&self) -> f64 {
+        let last = |t: &'_ Trainer| {
+            t.history
+                .last_key_value()
+                .map(|(_, had)| (had.vertex, had.neighbours.clone()))
+        };
+        let mut distance: f64 = 0.0;
+        for (one, other) in self
+            .living()
+            .flat_map(|one| self.living().map(move |o| (one, o)))
+        {
+            if last(one)
+                .zip(last(other))
+                .is_some_and(|(a, b)| a.1.contains(&b.0))
+            {
+                let gaps = one
+                    .values
+                    .iter()
+                    .zip(&other.values)
+                    .map(|(a, b)| (a - b).abs());
+                distance = gaps.fold(distance, f64::max);
+            }
+        }
+        distance
+    }
+
+    fn more_rounds(&mut self, rounds: u64, limit: Span) -> Result<(), String> {
+        let goals: Vec<_> = self.trainers.iter().map(|t| t.steps + rounds).collect();
+        let have_stepped = |world: &Self| {
+            let has_stepped = |(t, goal): (&Trainer, &u64)| {
+                t.is_dead || t.steps >= *goal || t.round >= t.last_round
+            };
+            world.trainers.iter().zip(&goals).all(has_stepped)
+        };
+        if self.pass(limit, have_stepped)? {
+            return Ok(());
+        }
+        let runs = self
+            .agents
+            .iter_mut()
+            .flat_map(|a| a.machine.status(self.now));
+        let members = runs.flat_map(|run| run.members);
+        let waits = members.map(|m| (m.id, m.round, m.step.and_then(|step| step.wait)));
+        Err(format!("the run is stuck: {:?}", waits.collect::<Vec<_>>()))
+    }
+
+    /// Has all stop after one and the same round, with nothing left to settle. Returns the total.
+    fn rest(&mut self, rounds: u64) -> Result<Vec<f64>, String> {
+        let last = self.living().map(|t| t.round).max().unwrap_or(0) + rounds;
+        self.trainers.iter_mut().for_each(|t| t.last_round = last);
+        // One that has no neighbour left stays in its round.
+        self.more_rounds(rounds + 20, Span::secs(2) * (rounds + 20) as f64)?;
+        self.pass(Span::secs(3), |_| false)?;
+        let runs = self
+            .agents
+            .iter_mut()
+            .flat_map(|a| a.machine.status(self.now));
+        match runs
+            .flat_map(|run| run.members)
+            .find(|m| !m.unsettled.is_empty())
+        {
+            Some(member) => Err(format!("{} has {:?}", member.id, member.unsettled)),
+            None => Ok(self.total()),
+        }
+    }
+
+    /// In each round all must have had one of the graphs, and no earlier one than in the last.
+    fn compare_with_the_matrix(&mut self) -> Result<(), String> {
+        let vertices: Vec<_> = (0..self.trainers.len() as u32).collect();
+        let mut earliest = 0;
+        for round in 1..=self.trainers[0].round {
+            let all: Option<Vec<_>> = self.living().map(|t| t.history.get(&round)).collect();
+            let mut all = all.ok_or(format!("a member skipped round {round}"))?;
+            all.sort_by_key(|had| had.vertex);
+            let fits = |g: &Graph| {
+                all.iter()
+                    .all(|had| g.neighbours(had.vertex) == had.neighbours)
+            };
+            let graphs = self
+                .graphs
+                .iter()
+                .map(|wiring| wiring.graph(&vertices, round));
+            let found = graphs
+                .enumerate()
+                .skip(earliest)
+                .find(|(_, graph)| fits(graph));
+            let graph;
+            (earliest, graph) =
+                found.ok_or(format!("the members differ on the graph of round {round}"))?;
+            for had in all
+                .iter()
+                .filter(|_| self.method == Method::Dense(Codec::None))
+            {
+                let mixed = |at: usize| {
+                    let share = |&v: &u32| graph.weight(had.vertex, v);
+                    let others = had
+                        .neighbours
+                        .iter()
+                        .map(|v| share(v) * all[*v as usize].before[at]);
+                    let own = 1.0 - had.neighbours.iter().map(share).sum::<f64>();
+                    own * had.before[at] + others.sum::<f64>()
+                };
+                let expected: Vec<_> = (0..VALUES).map(mixed).collect();
+                same(&format!("round {round}"), &expected, &had.after)?;
+            }
+        }
+        self.tally.exact += 1;
+        Ok(())
+    }
+}
+
+fn same(what: &str, expected: &[f64], found: &[f64]) -> Result<(), String> {
+    let gaps = expected.iter().zip(found).map(|(a, b)| (a - b).abs());
+    match gaps.fold(0.0, f64::max) {
+        ..TOLERANCE => Ok(()),
+        gap => Err(format!("{what} is off by {gap:e}")),
+    }
+}

@@ -1,0 +1,211 @@
+//! A simulated trainer: it follows its cues, as the Python package does.
+
+use std::collections::BTreeMap;
+
+use rand::RngExt;
+use zwerm_core::cluster::{MemberId, Span, StepId};
+use zwerm_core::sharing::{Begin, Cue, Ending, MemberSpec, Memo, Resume, SLOTS, Token, Vertex};
+use zwerm_core::tensor::Dtype;
+
+use super::Rng;
+use super::agent::Attachment;
+use super::world::{Event, VALUES, World};
+
+const POLL: Span = Span::millis(15);
+
+/// One round as a trainer had it.
+pub struct Had {
+    pub vertex: Vertex,
+    pub neighbours: Vec<Vertex>,
+    pub before: Vec<f64>,
+    pub after: Vec<f64>,
+}
+
+pub struct Trainer {
+    pub node: usize,
+    rank: Option<Vertex>,
+    pub values: Vec<f64>,
+    pub slots: [Vec<u8>; SLOTS],
+    pub sum: Vec<u8>,
+    pub member: Option<MemberId>,
+    pub step: Option<StepId>,
+    memo: Option<Memo>,
+    pub loaded: u64,
+    offered: (Vertex, Vec<Vertex>),
+    taken: u64,
+    pub round: u64,
+    pub steps: u64,
+    pub history: BTreeMap<u64, Had>,
+    compute: Span,
+    pub is_packing: bool,
+    pub is_frozen: bool,
+    pub is_dead: bool,
+    /// It takes no step beyond this round.
+    pub last_round: u64,
+}
+
+impl Trainer {
+    pub fn new(rng: &mut Rng, index: usize, node: usize, is_ranked: bool) -> Self {
+        Self {
+            node,
+            rank: is_ranked.then_some(index as Vertex),
+            values: (0..VALUES)
+                .map(|_| rng.random_range(-100.0..100.0))
+                .collect(),
+            slots: Default::default(),
+            sum: vec![0; 8 * VALUES],
+            member: None,
+            step: None,
+            memo: None,
+            loaded: 0,
+            offered: Default::default(),
+            taken: 0,
+            round: 0,
+            steps: 0,
+            history: BTreeMap::new(),
+            compute: Span::millis(rng.random_range(1..300)),
+            is_packing: false,
+            is_frozen: false,
+            is_dead: false,
+            last_round: u64::MAX,
+        }
+    }
+}
+
+impl World {
+    pub fn train(&mut self, index: usize) -> Result<(), String> {
+        let Trainer {
+            node,
+            is_dead,
+            is_frozen,
+            ..
+        } = self.trainers[index];
+        let pause = match is_frozen || !self.agents[node].runs() {
+            _ if is_dead => return Ok(()),
+            true => POLL * 10.0,
+            false => self.act(index, node)?,
+        };
+        self.post(pause, node, Event::Trainer(index));
+        Ok(())
+    }
+
+    /// Returns how long until it acts again.
+    fn act(&mut self, index: usize, node: usize) -> Result<Span, String> {
+        let (now, [gives_up, hurries]) = (
+            self.now,
+            [0.002, 0.02].map(|p| self.wayward && self.rng.random_bool(p)),
+        );
+        let (timeout, picky) = (
+            self.up_to(Span::millis(300)),
+            self.wayward && self.rng.random_bool(0.03),
+        );
+        let compute = self.up_to(self.trainers[index].compute);
+        let (agent, trainer) = (&mut self.agents[node], &mut self.trainers[index]);
+        agent.serial += 1;
+        let (serial, machine) = (agent.serial, &mut agent.machine);
+        let fail = |error| format!("trainer {index} was refused: {error}");
+        let Some(member) = trainer.member.clone().filter(|id| id.node == agent.id) else {
+            let id = MemberId {
+                node: agent.id.clone(),
+                serial,
+            };
+            let spec = MemberSpec {
+                run: self.run.clone(),
+                token: Token(index as u64),
+                rank: trainer.rank,
+                layout: self.layout.clone(),
+                method: self.method,
+                min_members: None,
+                trains: false,
+                resume: trainer.memo.clone().map(|memo| Resume {
+                    memo,
+                    taken: trainer.taken,
+                    round: trainer.round,
+                }),
+            };
+            machine.attach(now, id.clone(), spec).map_err(fail)?;
+            let mut attachment = Attachment::default();
+            attachment.trainer = index;
+            agent.attachments.insert(id.clone(), attachment);
+            (trainer.member, trainer.step, trainer.is_packing) = (Some(id), None, false);
+            return Ok(POLL);
+        };
+        let Some(step) = &trainer.step else {
+            if trainer.round < trainer.last_round {
+                let step = StepId {
+                    node: agent.id.clone(),
+                    serial,
+                };
+                let begin = Begin {
+                    timeout: hurries.then_some(timeout),
+                    taken: trainer.taken,
+                    round: trainer.round,
+                };
+                machine
+                    .begin(now, &member, step.clone(), begin)
+                    .map_err(fail)?;
+                trainer.step = Some(step);
+            }
+            return Ok(POLL);
+        };
+        let cue = machine.cue(now, &member, step).map_err(fail)?;
+        if self.trace && !matches!(cue, Cue::Wait { .. }) {
+            println!("{member}: {cue:?}, gives up: {gives_up}");
+        }
+        match cue {
+            _ if gives_up => {}
+            Cue::Wait { .. } | Cue::Unknown => return Ok(POLL),
+            Cue::Load { .. } if trainer.is_packing => return Ok(POLL),
+            Cue::Load {
+                turn,
+                vertex,
+                neighbours,
+                slot,
+                memo,
+                ..
+            } => {
+                trainer.slots[slot] = Dtype::F64.bytes_of(trainer.values.iter().copied());
+                let chosen = picky.then(|| &neighbours[..neighbours.len() / 2]);
+                machine.load(now, &member, turn, chosen).map_err(fail)?;
+                (trainer.loaded, trainer.memo, trainer.offered) =
+                    (turn, Some(memo), (vertex, neighbours));
+                return Ok(POLL);
+            }
+            Cue::Take {
+                turn,
+                round,
+                has_sum,
+                memo,
+                ..
+            } => {
+                let before = trainer.values.clone();
+                let flows = Dtype::F64.values(&trainer.sum).filter(|_| has_sum);
+                (trainer.values.iter_mut().zip(flows)).for_each(|(value, flow)| *value += flow);
+                let ((vertex, neighbours), after) =
+                    (trainer.offered.clone(), trainer.values.clone());
+                trainer.history.insert(
+                    round,
+                    Had {
+                        vertex,
+                        neighbours,
+                        before,
+                        after,
+                    },
+                );
+                (trainer.taken, trainer.round, trainer.memo) = (turn, round, Some(memo));
+                trainer.steps += 1;
+                self.tally.rounds += 1;
+            }
+            Cue::Ended {
+                ending: Ending::Mismatch { text },
+            } => return Err(text),
+            Cue::Ended { .. } => {}
+        }
+        // One that is in a hurry leaves the end of this step to the start of the next.
+        if !hurries {
+            machine.end(now, &member, trainer.taken).map_err(fail)?;
+        }
+        trainer.step = None;
+        Ok(compute)
+    }
+}

@@ -1,0 +1,104 @@
+//! What strikes a run: faults, and an operator's new graphs.
+
+use rand::RngExt;
+use rand::seq::IndexedRandom;
+use zwerm_core::cluster::Span;
+use zwerm_core::sharing::{Graph, Kind, Wiring};
+
+use super::agent::Agent;
+use super::world::{Event, World};
+
+impl World {
+    pub fn rewire(&mut self) {
+        let size = self.trainers.len() as u32;
+        let wiring = if self.rng.random_bool(0.5) {
+            let mut edges: Vec<_> = (1..size)
+                .map(|v| (self.rng.random_range(0..v), v))
+                .collect();
+            for _ in 0..self.rng.random_range(0..size) {
+                edges.push((
+                    self.rng.random_range(0..size),
+                    self.rng.random_range(0..size),
+                ));
+            }
+            Wiring::Fixed {
+                size,
+                edges: Graph::new(0..size, edges).edges().collect(),
+                source: "a file".to_owned(),
+            }
+        } else {
+            Wiring::Generated {
+                kind: *Kind::ALL.choose(&mut self.rng).unwrap(),
+                degree: self.rng.random_range(2..5),
+                seed: self.rng.random(),
+                size: self.rng.random_bool(0.5).then_some(size),
+            }
+        };
+        self.say(|| format!("the graph is set to {wiring:?}"));
+        self.graphs.push(wiring);
+        self.tally.rewirings += 1;
+        for node in 0..self.agents.len() {
+            let (latency, version) = (self.latency(), self.graphs.len() as u64);
+            self.post(latency, node, Event::Graph(version));
+        }
+    }
+
+    /// With `deadly`, a trainer may be killed.
+    pub fn strike(&mut self, deadly: bool) {
+        let [node, other] = [(); 2].map(|()| self.rng.random_range(0..self.agents.len()));
+        let index = self.rng.random_range(0..self.trainers.len());
+        let trouble = self.rng.random_range(0..9);
+        self.say(|| format!("trouble {trouble}: n{node}, n{other}, trainer {index}"));
+        match trouble {
+            0 => self.agents[node].is_frozen = !self.agents[node].is_dead,
+            1 => (self.agents[node].is_dead, self.agents[node].is_frozen) = (true, false),
+            2 if node != other => _ = self.cuts.insert((node.min(other), node.max(other))),
+            3 => {
+                let pairs = (0..node).flat_map(|a| (node..self.agents.len()).map(move |b| (a, b)));
+                self.cuts.extend(pairs);
+            }
+            4 => self.freeze_trainer(index, true),
+            5 if deadly && self.trainers.iter().filter(|t| !t.is_dead).count() > 2 => {
+                self.kill(index)
+            }
+            6 => self.rewire(),
+            _ => self.heal(),
+        }
+    }
+
+    pub fn heal(&mut self) {
+        self.cuts.clear();
+        for node in 0..self.agents.len() {
+            let old = &self.agents[node];
+            if old.is_dead {
+                let version = old.version;
+                self.agents[node] = Agent::new(node, old.id.incarnation.0 + 1, self.now);
+                self.deliver(node, Event::Graph(version));
+            }
+            self.agents[node].is_frozen = false;
+            self.post(Span::ZERO, node, Event::Graph(self.graphs.len() as u64));
+        }
+        (0..self.trainers.len()).for_each(|index| self.freeze_trainer(index, false));
+    }
+
+    fn freeze_trainer(&mut self, index: usize, frozen: bool) {
+        let trainer = &mut self.trainers[index];
+        let (node, agent) = (trainer.node, &mut self.agents[trainer.node]);
+        if let Some(member) = trainer.member.as_ref().filter(|_| agent.runs()) {
+            trainer.is_frozen = frozen;
+            agent.machine.trainer_frozen(self.now, member, frozen);
+            self.carry_out(node);
+        }
+    }
+
+    fn kill(&mut self, index: usize) {
+        let trainer = &mut self.trainers[index];
+        let (node, agent) = (trainer.node, &mut self.agents[trainer.node]);
+        if let Some(member) = trainer.member.as_ref().filter(|_| agent.runs()) {
+            trainer.is_dead = true;
+            agent.machine.detach(self.now, member);
+            agent.attachments.remove(member);
+            self.carry_out(node);
+        }
+    }
+}

@@ -1,0 +1,240 @@
+//! The clock, the network, and the order of events.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use rand::RngExt;
+use rand::seq::IndexedRandom;
+use zwerm_core::cluster::{HealthChange, MemberId, Moment, NodeId, NodeState, RunName, Span};
+use zwerm_core::sharing::mixing::Mixer;
+use zwerm_core::sharing::{Message, Method, Pull, RunCard, Wiring};
+use zwerm_core::tensor::{Dtype, Layout};
+
+use super::agent::Agent;
+use super::trainer::Trainer;
+use super::{Rng, Sabotage, Tally};
+
+pub const VALUES: usize = 12;
+const METHODS: [&str; 7] = [
+    "none",
+    "none",
+    "none",
+    "int8",
+    "random:0.5",
+    "choco:0.5:0.4",
+    "topk:0.5",
+];
+const BEAT: Span = Span::millis(250);
+const DOWN_AFTER: Span = Span::millis(4_500);
+
+#[derive(Debug)]
+pub enum Event {
+    Message(NodeId, Box<Message>),
+    /// With a number that orders those of one node.
+    Cards(NodeId, u64, Vec<RunCard>),
+    Graph(u64),
+    Packed(MemberId, u64, usize, bool),
+    /// The number of the sum that it was begun for, and the pull.
+    Pulled(u64, Box<Pull>),
+    Tick,
+    Beat,
+    Trainer(usize),
+}
+
+pub struct World {
+    pub rng: Rng,
+    pub now: Moment,
+    pub run: RunName,
+    pub method: Method,
+    pub layout: Arc<Layout>,
+    pub mixer: Mixer,
+    pub agents: Vec<Agent>,
+    pub trainers: Vec<Trainer>,
+    /// Version 1 is the first.
+    pub graphs: Vec<Wiring>,
+    pub delay: Span,
+    pub loss: f64,
+    /// How likely a pull is to break off.
+    pub breakage: f64,
+    pub cuts: BTreeSet<(usize, usize)>,
+    /// Trainers time out, give up and leave edges out.
+    pub wayward: bool,
+    pub sabotage: Option<Sabotage>,
+    pub trace: bool,
+    pub tally: Tally,
+    pub written_off: bool,
+    /// Each is for one node.
+    queue: BTreeMap<(Moment, u64), (usize, Event)>,
+    sequence: u64,
+}
+
+impl World {
+    pub fn new(mut rng: Rng, sabotage: Option<Sabotage>, trace: bool) -> Self {
+        let method = METHODS.choose(&mut rng).unwrap().parse().unwrap();
+        let layout = Arc::new(Layout::vector(Dtype::F64, VALUES as u64).unwrap());
+        let (nodes, members) = (rng.random_range(1..=6), rng.random_range(2..=8));
+        let is_ranked = rng.random_bool(0.7);
+        let trainer = |index| Trainer::new(&mut rng, index, index % nodes, is_ranked);
+        let mut world = Self {
+            trainers: (0..members).map(trainer).collect(),
+            agents: (0..nodes)
+                .map(|node| Agent::new(node, 1, Moment::START))
+                .collect(),
+            delay: Span::millis(rng.random_range(1..40)),
+            rng,
+            now: Moment::START,
+            run: "r".parse().unwrap(),
+            mixer: Mixer::new(&layout, method),
+            method,
+            layout,
+            graphs: Vec::new(),
+            loss: 0.0,
+            breakage: 0.0,
+            cuts: BTreeSet::new(),
+            wayward: false,
+            sabotage,
+            trace,
+            tally: Tally::default(),
+            written_off: false,
+            queue: BTreeMap::new(),
+            sequence: 0,
+        };
+        world.rewire();
+        for node in 0..nodes {
+            world.post(Span::ZERO, node, Event::Graph(1));
+            world.post(Span::ZERO, node, Event::Beat);
+        }
+        for index in 0..members {
+            let wait = Span::millis(100) + world.up_to(Span::secs(1));
+            world.post(wait, index % nodes, Event::Trainer(index));
+        }
+        world
+    }
+
+    pub fn up_to(&mut self, most: Span) -> Span {
+        most * self.rng.random::<f64>()
+    }
+
+    pub fn latency(&mut self) -> Span {
+        let straggler = if self.rng.random_bool(0.03) { 6.0 } else { 1.0 };
+        self.up_to(self.delay * straggler)
+    }
+
+    pub fn post(&mut self, after: Span, node: usize, event: Event) {
+        self.sequence += 1;
+        self.queue
+            .insert((self.now + after, self.sequence), (node, event));
+    }
+
+    pub fn node_of(&self, id: &NodeId) -> usize {
+        id.name.as_str()[1..].parse().unwrap()
+    }
+
+    pub fn reaches(&self, from: usize, to: usize) -> bool {
+        self.agents[to].runs() && !self.cuts.contains(&(from.min(to), from.max(to)))
+    }
+
+    /// Directly, or by way of other nodes, as gossip does.
+    pub fn hears(&self, from: usize) -> BTreeSet<usize> {
+        let mut heard = BTreeSet::from([from]);
+        for _ in &self.agents {
+            let is_near = |&to: &usize| heard.iter().any(|&via| self.reaches(via, to));
+            heard = &heard | &(0..self.agents.len()).filter(is_near).collect();
+        }
+        heard
+    }
+
+    pub fn say(&self, text: impl FnOnce() -> String) {
+        if self.trace {
+            println!("{:10.4} {}", (self.now - Moment::START).as_secs(), text());
+        }
+    }
+
+    /// Runs until `done` holds, for `limit` at most. Says whether it came to hold.
+    pub fn pass(&mut self, limit: Span, done: impl Fn(&Self) -> bool) -> Result<bool, String> {
+        let until = self.now + limit;
+        while !done(self) {
+            let Some(next) = self
+                .queue
+                .first_entry()
+                .filter(|next| next.key().0 <= until)
+            else {
+                self.now = until;
+                return Ok(false);
+            };
+            let ((at, _), (node, event)) = next.remove_entry();
+            self.now = at;
+            match event {
+                Event::Trainer(index) => self.train(index)?,
+                Event::Beat => self.beat(node),
+                _ if self.agents[node].is_frozen => self.post(BEAT, node, event),
+                _ if self.agents[node].is_dead => {}
+                event => self.deliver(node, event),
+            }
+            self.carry_out(node);
+        }
+        Ok(true)
+    }
+
+    /// Stands in for heartbeats: it judges the other nodes, and repairs what gossip has missed.
+    fn beat(&mut self, node: usize) {
+        self.post(BEAT, node, Event::Beat);
+        if !self.agents[node].runs() {
+            let now = self.now;
+            return self.agents[node]
+                .verdicts
+                .values_mut()
+                .for_each(|v| v.2 = now);
+        }
+        let (now, heard) = (self.now, self.hears(node));
+        for other in (0..self.agents.len()).filter(|&other| other != node) {
+            let (is_heard, them) = (self.reaches(node, other), &self.agents[other]);
+            let (id, cards, is_dead, version) = (
+                them.id.clone(),
+                them.machine.cards(),
+                them.is_dead,
+                them.version,
+            );
+            let verdicts = &mut self.agents[node].verdicts;
+            let verdict = verdicts
+                .entry(other)
+                .or_insert((id.clone(), NodeState::Suspect, now));
+            let before = (verdict.0.clone(), verdict.1);
+            if is_heard {
+                *verdict = (id.clone(), NodeState::Up, now);
+            } else if is_dead || now - verdict.2 >= DOWN_AFTER {
+                verdict.1 = NodeState::Down;
+            }
+            let (judged, state) = (verdict.0.clone(), verdict.1);
+            if before != (judged.clone(), state) {
+                self.say(|| format!("n{node} counts n{other} {}", state.as_str()));
+                let change = HealthChange {
+                    node: judged,
+                    state,
+                    reason: None,
+                };
+                self.agents[node].machine.health_changed(now, &change);
+            }
+            if heard.contains(&other) && self.rng.random_bool(0.3) {
+                self.agents[node].announced.insert(other, self.sequence);
+                self.agents[node].machine.cards_changed(now, &id, cards);
+                self.deliver(node, Event::Graph(version));
+            }
+        }
+    }
+
+    /// Of two announcements, the one that was made later stays.
+    pub fn gossip_cards(&mut self, node: usize) {
+        let (id, cards) = (
+            self.agents[node].id.clone(),
+            self.agents[node].machine.cards(),
+        );
+        for other in self.hears(node).into_iter().filter(|&other| other != node) {
+            if !self.rng.random_bool(self.loss) {
+                let latency = self.latency();
+                let event = Event::Cards(id.clone(), self.sequence + 1, cards.clone());
+                self.post(latency, other, event);
+            }
+        }
+    }
+}
