@@ -45,7 +45,9 @@ impl World {
         }
         let (settled, apart) = (self.rest(5)?, self.distance());
         let end = self.rest(FURTHER_ROUNDS)?;
-        if self.distance() > 0.999 * apart && apart > 5.0 {
+        // Top-k does not send again what a neighbour has missed, while other values still change.
+        let must_converge = is_calm || self.method.keeps_the_mean();
+        if must_converge && self.distance() > 0.999 * apart && apart > 5.0 {
             return Err(format!(
                 "with {}, the members stay {apart} apart",
                 self.method
@@ -128,6 +130,11 @@ impl World {
         // One that has no neighbour left stays in its round.
         self.more_rounds(rounds + 20, Span::secs(2) * (rounds + 20) as f64)?;
         self.pass(Span::secs(3), |_| false)?;
+        // Nobody can tell that a trainer has died while its agent was down.
+        let has_restarted = self.agents.iter().any(|agent| agent.id.incarnation.0 > 1);
+        if has_restarted && self.trainers.iter().any(|trainer| trainer.is_dead) {
+            return Ok(self.total());
+        }
         let runs = self
             .agents
             .iter_mut()

@@ -161,8 +161,12 @@ impl Member {
             }
             let is_here = seat.id.node == self.card.seat.id.node;
             let has_left = is_here || cx.directory.has_left(cx.run, &seat.id);
+            let is_replaced =
+                !cx.seating.knows(seat.token) && cx.seating.seats.contains_key(&seat.vertex);
             if has_left && !cx.seating.knows(seat.token) {
                 self.give_up_on(cx, seat.token, "it has left");
+            } else if is_replaced && cx.now - heard >= SILENCE {
+                self.give_up_on(cx, seat.token, "another has taken its place");
             } else if cx.now - heard >= FORGOTTEN {
                 self.give_up_on(cx, seat.token, "it has not come back");
             }

@@ -21,7 +21,7 @@ const MAX_LEAD: u64 = 4;
 /// Why a pull failed.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Trouble {
-    /// The neighbour no longer has those tensors.
+    /// The neighbour no longer has those tensors, or its agent has restarted.
     Refused,
     /// The lane broke, or could not be opened.
     Broken(String),
@@ -277,12 +277,10 @@ impl Member {
                 }
                 EdgeState::Broken
             }
-            Trouble::Refused | Trouble::Spoilt => {
+            Trouble::Refused => EdgeState::Passed,
+            Trouble::Spoilt => {
                 // That flow can never be had, so no later turn must try to pay it.
                 (self.ledger).forget(|turn, peer| (turn, peer.token) == (flow.own, seat.token));
-                if *trouble == Trouble::Refused {
-                    return EdgeState::Left;
-                }
                 let (own, name) = (&self.card.seat.name, &seat.name);
                 let text = format!("{name} sent NaN or infinity to {own}, which left it out");
                 cx.note(Level::Error, "not_finite", text);
