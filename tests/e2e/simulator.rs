@@ -147,6 +147,11 @@ fn sharing_keeps_the_mean_through_rewiring_and_every_kind_of_trouble() {
 }
 
 #[test]
+fn members_that_try_a_round_again_do_not_wait_for_one_another_in_a_circle() {
+    mesh::run(3635, None, false).unwrap();
+}
+
+#[test]
 fn a_shell_that_loses_the_mean_is_caught() {
     for sabotage in [Sabotage::SkipsPayments, Sabotage::KeepsBrokenFlows] {
         let caught = (0..100).find_map(|seed| mesh::run(seed, Some(sabotage), false).err());

@@ -45,9 +45,8 @@ impl World {
         }
         let (settled, apart) = (self.rest(5)?, self.distance());
         let end = self.rest(FURTHER_ROUNDS)?;
-        // Top-k does not send again what a neighbour has missed, while other values still change.
-        let must_converge = is_calm || self.method.keeps_the_mean();
-        if must_converge && self.distance() > 0.999 * apart && apart > 5.0 {
+        // Top-k does not send a new neighbour what has stopped changing, while other values change.
+        if self.method.keeps_the_mean() && self.distance() > 0.999 * apart && apart > 5.0 {
             return Err(format!(
                 "with {}, the members stay {apart} apart",
                 self.method

@@ -17,6 +17,9 @@ const DESCRIPTION: Span = Span::secs(2);
 /// cannot move the mean.
 const REFRESH: u64 = 1_000;
 const CHEAP_SLOT: usize = 8 << 20;
+/// How long a member that tries a round again waits to hear what its last try owes. No longer: the
+/// neighbour is in that very round, and may itself be waiting for this member, through others.
+const RECKONING: Span = Span::secs(2);
 
 fn wait(kind: WaitKind, who: Vec<MemberName>, text: String) -> Wait {
     Wait { kind, who, text }
@@ -137,10 +140,13 @@ impl Member {
         let is_cheap =
             self.spec.layout.bytes() <= CHEAP_SLOT && !self.spec.method.has_public_copy();
         let spare = u64::from(is_cheap && self.last_counted == self.ledger.ended);
+        let is_patient = (self.step.as_ref()).is_some_and(|step| cx.now - step.stirred < RECKONING);
         let open = self.ledger.unsettled(|token| self.word_of(token));
         let awaited = open.filter(|(turn, peer, unsettled)| {
             let is_there = self.reachable(cx, peer.token).is_some();
-            turn + spare <= self.ledger.ended && is_there && !unsettled.balance.is_one_sided()
+            let is_due = turn + spare <= self.ledger.ended;
+            let is_safe = unsettled.round < self.round || is_patient;
+            is_due && is_safe && is_there && !unsettled.balance.is_one_sided()
         });
         awaited.map(|(.., unsettled)| unsettled.member).collect()
     }
