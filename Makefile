@@ -66,7 +66,9 @@ sim: build
 bench: build $(DEV)/ready $(HIVEMIND)/ready
 	@$(call need,unshare,install util-linux)
 	@$(call need,ip,install iproute2)
-	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh \
+	$(if $(filter serving,$(or $(PARTS),serving)), \
+	    $(ON_RELEASE) -c 'import served; served.published(served.SMOL)')
+	HF_HUB_OFFLINE=1 unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh \
 	    $(ON_RELEASE) tests/bench/run.py $(HIVEMIND)/bin/python $(PARTS)
 
 faults: build $(DEV)/ready

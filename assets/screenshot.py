@@ -102,6 +102,11 @@ def main() -> None:
         os.write(terminal, b"6j")
         watch(terminal, screen, stream, "Vertex 1", "Solid")
         draw(screen).quantize(64).save(f"{sys.argv[2]}/graph.png", optimize=True)
+        os.write(terminal, b"7")
+        watch(terminal, screen, stream, "sums-2", "2 blocks, complete")
+        os.write(terminal, b"g\r")
+        watch(terminal, screen, stream, "done; n")
+        draw(screen).quantize(64).save(f"{sys.argv[2]}/serving.png", optimize=True)
     finally:
         demo.terminate()
         demo.wait()

@@ -38,25 +38,27 @@ pub enum News {
     Lost(Failure),
 }
 
-trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
-impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
+pub trait Connected: AsyncRead + AsyncWrite + Unpin + Send {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Connected for T {}
 
 pub struct Link {
+    pub access: Arc<Access>,
     pub reach: Reach,
     commands: mpsc::Sender<Command>,
     news: mpsc::Receiver<News>,
 }
 
 impl Link {
-    pub fn open(access: Access, with_events: bool) -> Self {
-        let reach = match &access {
+    pub fn open(access: impl Into<Arc<Access>>, with_events: bool) -> Self {
+        let access = access.into();
+        let reach = match &*access {
             Access::Context(context) => Reach::Role(context.credential.identity().role),
             Access::Socket(_) => Reach::OwnNode,
         };
         let (commands, command_queue) = mpsc::channel(QUEUE);
         let (news_sender, news) = mpsc::channel(4);
         let worker = Worker {
-            access: Arc::new(access),
+            access: access.clone(),
             with_events,
             commands: command_queue,
             news: news_sender,
@@ -65,6 +67,7 @@ impl Link {
         };
         tokio::spawn(worker.run());
         Self {
+            access,
             reach,
             commands,
             news,
@@ -178,7 +181,7 @@ impl Worker {
                 Update::Result { id, result } if unanswered.remove(&id).is_some() => {
                     News::Result(id, result)
                 }
-                Update::Result { .. } | Update::Unknown => continue,
+                Update::Result { .. } | Update::Said { .. } | Update::Unknown => continue,
             };
             news.send(item)
                 .await
@@ -187,7 +190,7 @@ impl Worker {
     }
 }
 
-fn request(access: &Access, command: &Command) -> Request {
+pub fn request(access: &Access, command: &Command) -> Request {
     match access {
         Access::Context(context) => Request::Signed {
             id: command.id,
@@ -200,7 +203,7 @@ fn request(access: &Access, command: &Command) -> Request {
     }
 }
 
-async fn connect(access: &Access) -> Result<(Box<dyn Stream>, Encoding, String), Failure> {
+pub async fn connect(access: &Access) -> Result<(Box<dyn Connected>, Encoding, String), Failure> {
     match access {
         Access::Context(context) => {
             let (lane, name) = dial_any(context).await?;

@@ -8,6 +8,7 @@ mod link;
 mod orders;
 mod output;
 mod show;
+mod stream;
 mod ui;
 
 use std::process::ExitCode;

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{IsTerminal, Write};
 
 use comfy_table::{Table, presets};
+use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
 use zwerm_core::cluster::clean;
 use zwerm_proto::{Failure, FailureKind};
@@ -11,9 +12,14 @@ use zwerm_proto::{Failure, FailureKind};
 /// The version of every JSON document. Fields may be added within it.
 const SCHEMA: u32 = 1;
 
-/// Ends the program quietly if whoever reads the output has gone, as `head` does.
 fn print(text: &str) {
-    if let Err(error) = writeln!(std::io::stdout(), "{text}") {
+    write(&format!("{text}\n"));
+}
+
+/// Ends the program quietly if whoever reads the output has gone, as `head` does.
+fn write(text: &str) {
+    let mut out = std::io::stdout();
+    if let Err(error) = out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
         let gone = error.kind() == std::io::ErrorKind::BrokenPipe;
         if !gone {
             note(format!("error: cannot write the output: {error}"));
@@ -29,6 +35,21 @@ pub fn line(text: impl Display) {
 /// Text of this program's own, which must be printed whole.
 pub fn verbatim(text: &str) {
     print(text);
+}
+
+/// A part of a model's answer, as it is. Only a terminal is spared its control characters.
+pub fn piece(text: &str) {
+    let is_harmful = |c: char| c.is_control() && !"\n\t".contains(c);
+    match std::io::stdout().is_terminal() {
+        true => write(&text.replace('\r', "").replace(is_harmful, "\u{fffd}")),
+        false => write(text),
+    }
+}
+
+/// It is drawn only on a terminal.
+pub fn progress_bar() -> ProgressBar {
+    let style = ProgressStyle::with_template("{bar:24} {percent:>3}% {wide_msg}");
+    ProgressBar::new(1).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
 }
 
 pub fn note(text: impl Display) {

@@ -4,7 +4,8 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use zwerm_core::averaging::{MemberRole, MemberStatus, Stage, StepStatus};
 use zwerm_core::cluster::{Event, NodeState, Readings, count, list};
-use zwerm_core::diagnosis::{NodePicture, Run};
+use zwerm_core::diagnosis::{NodePicture, Run, ServedModel};
+use zwerm_core::serving::{Hop, Request};
 use zwerm_proto::units::{show_bandwidth, show_size};
 
 pub fn or_dash(value: Option<impl ToString>) -> String {
@@ -186,4 +187,54 @@ pub fn event_time(event: &Event, zone: &TimeZone, format: &str) -> String {
     time.to_zoned_datetime(zone.clone())
         .strftime(format)
         .to_string()
+}
+
+pub fn model_state(model: &ServedModel) -> String {
+    let ((least, blocks), all) = (model.bottleneck(), model.shape().map(|shape| shape.blocks));
+    match all.map(|all| count(all, "block")) {
+        None if model.servers.is_empty() => "it has no server".to_owned(),
+        None => "no server has read it yet".to_owned(),
+        Some(all) if least > 0.0 => {
+            format!(
+                "{all}, complete; the bottleneck is {} tokens/s at {}",
+                figure(least),
+                list(blocks)
+            )
+        }
+        Some(all) => format!("{all}, incomplete; no server has {}", list(blocks)),
+    }
+}
+
+/// Of its prompt, and made so far.
+pub fn request_tokens(request: &Request) -> String {
+    format!("{}+{}", request.prompt_tokens, request.tokens)
+}
+
+/// With what it waits for or how it ended, unless all is well.
+pub fn request_route(request: &Request) -> String {
+    let hop = |hop: &Hop| {
+        let millis = hop
+            .seconds
+            .map(|seconds| format!(" {:.1}ms", 1e3 * seconds.as_secs()));
+        hop.label.clone() + &millis.unwrap_or_default()
+    };
+    let route = request
+        .route
+        .iter()
+        .map(hop)
+        .collect::<Vec<_>>()
+        .join(" > ");
+    let state = match (&request.ending, &request.wait) {
+        (Some(ending), _) => Some(ending.clone()),
+        (None, wait) => wait
+            .as_ref()
+            .map(|wait| format!("waits {} for {wait}", request.waited)),
+    };
+    let failovers = (request.failovers > 0).then(|| count(request.failovers as usize, "failover"));
+    let parts = [
+        state,
+        Some(route).filter(|route| !route.is_empty()),
+        failovers,
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
 }

@@ -1,6 +1,7 @@
 """Times zwerm, Gloo and hivemind in one run, and holds the ratios to their targets.
 
     run.py HIVEMIND_PYTHON [loopback] [local] [links] [churn] [training] [sharing]
+                           [serving]
 
 With no part named, all are run. The exit status is 1 if a target is missed.
 """
@@ -18,6 +19,7 @@ from typing import Any
 
 import churn
 import hosts
+import serving
 import sharing
 import training
 from harness import Cluster
@@ -216,6 +218,30 @@ def share() -> list[Target]:
     ]
 
 
+def serve() -> list[Target]:
+    peer = serving.Peer()
+    with running(Cluster, nodes=3) as cluster:
+        rates, memory = serving.rates(cluster, peer)
+    with running(Cluster) as cluster:
+        pause = serving.pause_beyond_prefill(cluster, peer)
+    seconds, share = serving.planning(cluster.program)
+
+    def ratio(ours: str, theirs: str, target: float) -> Target:
+        return f"{ours} / {theirs}", rates[ours] / rates[theirs], ">=", target
+
+    return [
+        ratio("3 agents", "transformers", 1.25),
+        ratio("3 agents, int8", "transformers", 2),
+        ratio("3 agents", "1 agent", 0.9),
+        ratio("prefill, 3 agents", "prefill, transformers", 0.9),
+        ratio("8 requests", "1 request", 3),
+        ("10 blocks, no head: MB", memory / MB, "<=", 400),
+        ("failover: seconds beyond a prefill", pause, "<=", 1),
+        ("planning 200 servers: seconds", seconds, "<=", 1),
+        ("planning 200 servers: share of the bound", share, ">=", 0.97),
+    ]
+
+
 def main() -> int:
     parts = {
         "loopback": loopback,
@@ -224,6 +250,7 @@ def main() -> int:
         "churn": wear,
         "training": train,
         "sharing": share,
+        "serving": serve,
     }
     if unknown := set(sys.argv[2:]) - set(parts):
         sys.exit(f"error: there is no part {min(unknown)}: choose from {list(parts)}")

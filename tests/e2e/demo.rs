@@ -34,6 +34,7 @@ fn the_headless_demo_checks_its_results() {
         "the same mean on 3 nodes",
         "3 members train a language model, whose loss fell",
         "6 members mix with their neighbours, and their spread fell",
+        "is served as sums-1 by n",
     ] {
         assert!(printed.contains(words), "{printed}");
     }
@@ -74,6 +75,11 @@ fn the_demo_says_which_key_to_press_and_cleans_up_however_it_ends() {
             terminal.shows("Run sums: loss");
             terminal.press("6");
             terminal.shows("Run gossip: regular, 8 members");
+            terminal.press("7");
+            terminal.shows("2 blocks, complete");
+            terminal.press("g\r");
+            terminal.shows("> 47+85=");
+            terminal.shows("done; n");
             terminal.press("q");
             assert_eq!(terminal.exit_code(), 0);
             assert!(is_clean(&sandbox));

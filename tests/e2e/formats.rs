@@ -1,6 +1,7 @@
 //! Every format against its golden copy. A golden copy is added to and never changed: what it
 //! holds must go on being read, and being written.
 
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::path::Path;
 
@@ -8,11 +9,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use zwerm_core::averaging::{MemberCard, Schema};
-use zwerm_core::cluster::NodeSummary;
+use zwerm_core::cluster::{NodeSummary, ServerId};
 use zwerm_core::sharing::mixing::{Form, Mixer, Scratch, Side};
 use zwerm_core::tensor::{Codec, Dtype, Layout};
-use zwerm_core::{sharing, training};
+use zwerm_core::{serving, sharing, training};
 use zwerm_proto::frame::Encoding::{Cbor, Json};
+use zwerm_proto::serving::{FromHop, ToHop};
 use zwerm_proto::{command, console, handshake, local, peer};
 
 use crate::harness::{Sandbox, copy_files, free_address};
@@ -93,6 +95,10 @@ fn messages_are_read_and_written_as_they_were() {
             "seats" => check::<Vec<sharing::RunCard>>(sample),
             "sharing" => check::<sharing::Status>(sample),
             "sketches" => check::<Vec<sharing::Sketches>>(sample),
+            "serving" => check::<serving::Status>(sample),
+            "proofs" => check::<BTreeMap<ServerId, serving::Claim>>(sample),
+            "to hop" => check::<ToHop>(sample),
+            "from hop" => check::<FromHop>(sample),
             "command" => check::<command::Command>(sample),
             "console request" => check::<console::Request>(sample),
             "console update" => check::<console::Update>(sample),

@@ -61,7 +61,9 @@ class Hosts(Cluster):
     """No connection can be made to the nodes in ``firewalled``."""
 
     def __init__(self, folder, nodes=4, settings=(), firewalled=()):
-        super().__init__(Path(folder), nodes, settings)
+        data = Path(folder, "data")
+        data.mkdir(parents=True, exist_ok=True)
+        super().__init__(Path(folder), nodes, [f"data.roots={data}", *settings])
         self._firewalled = firewalled
         self._agents = {}
 

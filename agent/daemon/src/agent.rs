@@ -24,6 +24,7 @@ use crate::averaging::AveragingService;
 use crate::cluster::Cluster;
 use crate::console::{self, Commands, Seat};
 use crate::jobs::Jobs;
+use crate::serving::Serving;
 use crate::settings::Settings;
 use crate::sharing::SharingService;
 use crate::socket;
@@ -37,6 +38,7 @@ pub struct Agent {
     pub sharing: Arc<SharingService>,
     pub jobs: Arc<Jobs>,
     pub training: Arc<Training>,
+    pub serving: Arc<Serving>,
     pub commands: Commands,
 }
 
@@ -93,6 +95,8 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
         path.clone(),
         settings.worker.clone(),
     );
+    let (places, surveyor) = ((state.clone(), roots.clone()), averaging.surveyor.clone());
+    let serving = Serving::start(cluster.clone(), places, surveyor, &settings, bulk.clone())?;
     let training = Training::new(cluster.clone(), averaging.clone(), bulk, builtins);
     let jobs = Jobs::new(cluster.clone(), averaging.clone(), roots);
     cluster.serve(vec![
@@ -100,6 +104,7 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
         sharing.clone(),
         jobs.clone(),
         training.clone(),
+        serving.clone(),
     ]);
     let agent = Arc::new(Agent {
         cluster: cluster.clone(),
@@ -107,6 +112,7 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
         sharing,
         jobs,
         training,
+        serving,
         commands: Commands::default(),
     });
     let local = Listener::bind(&path, settings.socket_group)
@@ -211,6 +217,8 @@ fn accept(
         }
         (Purpose::State(wish), Some(from)) => agent.training.accept(&from, wish, channel),
         (Purpose::Share(request), Some(from)) => agent.sharing.accept(&from, request, channel),
+        (Purpose::Hop(opening), Some(from)) => agent.serving.accept_hop(&from, *opening, channel),
+        (Purpose::Feed { session }, Some(_)) => agent.serving.accept_feed(&session, channel),
         (purpose, Some(from)) => agent.averaging.accept(from, purpose, channel),
         (_, None) => {}
     }

@@ -8,12 +8,14 @@ mod console;
 mod events;
 mod jobs;
 mod memory;
+mod serving;
 mod settings;
 mod sharing;
 mod socket;
 mod state;
 mod training;
 mod vigil;
+mod worker;
 
 use std::io::IsTerminal;
 use std::path::PathBuf;

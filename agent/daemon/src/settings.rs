@@ -8,7 +8,7 @@ use toml::{Table, Value};
 use zwerm_core::averaging;
 use zwerm_core::cluster::{DetectorConfig, NodeName, RunName, Span};
 use zwerm_local::{files, paths};
-use zwerm_proto::units::{parse_address, parse_bandwidth, parse_span};
+use zwerm_proto::units::{parse_address, parse_bandwidth, parse_size, parse_span};
 use zwerm_proto::{DEFAULT_PORT, Failure, FailureKind};
 
 pub struct Settings {
@@ -31,12 +31,16 @@ pub struct Settings {
     pub averaging: averaging::Config,
     /// Where `zwerm-torch` is, if not in a usual place.
     pub worker: Option<PathBuf>,
+    /// For the requests that enter here: how many may wait for each model, and the bytes of hops'
+    /// inputs that are kept for all.
+    pub serving_queue: usize,
+    pub replay_memory: u64,
 }
 
 type Setter = fn(&mut Settings, &Value) -> Result<(), String>;
 
 /// Every key. `docs/agent.md` describes each.
-const KEYS: [(&str, Setter); 19] = [
+const KEYS: [(&str, Setter); 21] = [
     ("name", |s, v| parsed(v).map(|name| s.name = Some(name))),
     ("state_dir", |s, v| {
         path(&text(v)?).map(|path| s.state_dir = Some(path))
@@ -88,6 +92,12 @@ const KEYS: [(&str, Setter); 19] = [
     ("averaging.stall", |s, v| {
         span(v).map(|span| s.averaging.stall = span)
     }),
+    ("serving.queue", |s, v| {
+        parsed(v).map(|length| s.serving_queue = length)
+    }),
+    ("serving.replay_memory", |s, v| {
+        parse_size(&text(v)?).map(|bytes| s.replay_memory = bytes)
+    }),
     ("worker.program", |s, v| {
         path(&text(v)?).map(|path| s.worker = Some(path))
     }),
@@ -113,6 +123,8 @@ impl Default for Settings {
             assist: Vec::new(),
             averaging: averaging::Config::default(),
             worker: None,
+            serving_queue: 64,
+            replay_memory: 1 << 30,
         }
     }
 }

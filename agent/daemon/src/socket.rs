@@ -16,6 +16,7 @@ use crate::agent::Agent;
 use crate::averaging::TrainerSession;
 use crate::clock;
 use crate::console::{self, Seat};
+use crate::serving::Passing;
 use crate::sharing;
 
 /// Further connections wait in the kernel's queue.
@@ -46,6 +47,7 @@ async fn converse(agent: Arc<Agent>, connection: Connection) -> io::Result<()> {
     let user = connection.user()?;
     let mut trainer = TrainerSession::new(agent.averaging.clone(), connection.pid());
     let mut sharer = sharing::Session::new(agent.clone(), connection.pid());
+    let mut passing = None;
     let mut stream = BufReader::new(connection);
     let wrong = |text: String| Reply::Error(FailureKind::Usage.because(text));
     loop {
@@ -82,6 +84,19 @@ async fn converse(agent: Arc<Agent>, connection: Connection) -> io::Result<()> {
                 number,
                 act,
             }) => (sharer.act(&member, number, act).await).unwrap_or_else(Reply::Error),
+            Ok(Request::Model { model }) => (agent.serving.shape(&model))
+                .map_or_else(Reply::Error, |shape| Reply::Model { shape }),
+            Ok(request @ (Request::Pass(_) | Request::Await)) => {
+                let waiting = async {
+                    if let Request::Pass(pass) = request {
+                        passing = Some(agent.serving.pass(pass, descriptors.into_iter().next())?);
+                    }
+                    Passing::wait(&mut passing).await
+                };
+                let (reply, file) = waiting.await.unwrap_or_else(|e| (Reply::Error(e), None));
+                loaded = file.map(Arc::new);
+                reply
+            }
             Ok(Request::Detach) if sharer.leave() => Reply::Detached,
             Ok(request) => trainer
                 .answer(request, descriptors)

@@ -7,8 +7,11 @@ sharing = zwerm.Sharing(model, run="g", rank=3)
 sharing.step()
 
 optimizer = zwerm.Optimizer(torch.optim.AdamW(model.parameters()), run="gpt")
+
+hidden_states = zwerm.RemoteBlocks("Qwen/Qwen3-8B")(hidden_states)
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from zwerm._memory import empty
@@ -28,6 +31,7 @@ from zwerm.sharing import Mixed, Sharing
 
 if TYPE_CHECKING:
     from zwerm.optimizer import Optimizer as Optimizer
+    from zwerm.remote import RemoteBlocks as RemoteBlocks
 
 __all__ = [
     "AgentUnavailable",
@@ -49,9 +53,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """``Optimizer`` needs torch, which is imported only for those who ask for it."""
-    if name != "Optimizer":
+    """These need torch, which is imported only for those who ask for them."""
+    modules = {"Optimizer": "zwerm.optimizer", "RemoteBlocks": "zwerm.remote"}
+    if name not in modules:
         raise AttributeError(f"module 'zwerm' has no attribute {name!r}")
-    from zwerm.optimizer import Optimizer
-
-    return Optimizer
+    return getattr(importlib.import_module(modules[name]), name)

@@ -15,7 +15,7 @@ const CUDA_NEEDED: c_int = 13_000;
 const NO_DEVICE: c_int = 100;
 
 pub fn survey() -> Devices {
-    let gpus = gpus();
+    let gpus = gpus().and_then(|count| (0..count).try_for_each(touch).map(|()| count));
     let mut usable: Vec<_> = (0..*gpus.as_ref().unwrap_or(&0))
         .map(|index| format!("cuda:{index}"))
         .collect();
@@ -34,12 +34,42 @@ pub fn open(name: &str) -> Result<Device, Failure> {
     match index {
         None if name == "cpu" => Ok(Device::Cpu),
         None => Err(wrong("a device is cpu or cuda:N")),
-        Some(index) if index < gpus().map_err(|cause| wrong(&cause))? => Ok(Device::Cuda(index)),
+        Some(index) if index < gpus().map_err(|cause| wrong(&cause))? => touch(index)
+            .map(|()| Device::Cuda(index))
+            .map_err(|cause| wrong(&cause)),
         Some(_) => Err(wrong("this machine has no such GPU")),
     }
 }
 
-/// How many work. An error means that one is there, and does not.
+/// Of a GPU, as its driver says.
+pub fn free_memory(device: Device) -> anyhow::Result<Option<u64>> {
+    type Inquire = unsafe extern "C" fn(*mut usize, *mut usize) -> c_int;
+    if device == Device::Cpu {
+        return Ok(None);
+    }
+    // This makes the device's context the thread's current one.
+    Tensor::f_ones([1], (Kind::Float, device))?.f_double_value(&[0])?;
+    let (mut free, mut total) = (0, 0);
+    // SAFETY: `gpus` has loaded this library already, and that is the function's type in its API.
+    let status = unsafe {
+        let driver = Library::new("libcuda.so.1")?;
+        driver.get::<Inquire>("cuMemGetInfo_v2")?(&raw mut free, &raw mut total)
+    };
+    anyhow::ensure!(
+        status == 0,
+        "its free memory cannot be read (CUDA error {status})"
+    );
+    Ok(Some(free as u64))
+}
+
+/// The first GPU with that much memory free, or else the CPU.
+pub fn with_room(bytes: u64) -> Device {
+    let has_room = |gpu: &Device| free_memory(*gpu).is_ok_and(|free| free >= Some(bytes));
+    let mut all = (0..gpus().unwrap_or(0)).map(Device::Cuda);
+    all.find(has_room).unwrap_or(Device::Cpu)
+}
+
+/// How many there are. An error means that one is there, and does not.
 fn gpus() -> Result<usize, String> {
     // SAFETY: NVIDIA's driver library is made to be loaded this way.
     let Ok(driver) = (unsafe { Library::new("libcuda.so.1") }) else {
@@ -61,20 +91,22 @@ fn gpus() -> Result<usize, String> {
     })?;
     std::mem::forget(back_end);
     let count = usize::try_from(Cuda::device_count()).unwrap_or(0);
-    for index in 0..count {
-        let one = Tensor::f_ones([1], (Kind::Float, Device::Cuda(index)));
-        one.and_then(|one| one.f_double_value(&[0]))
-            .map_err(|error| {
-                let error = error.to_string();
-                format!(
-                    "cuda:{index} fails: {}",
-                    error.lines().next().unwrap_or_default()
-                )
-            })?;
-    }
     (count > 0)
         .then_some(count)
         .ok_or_else(|| "libtorch finds no GPU, though the driver does".to_owned())
+}
+
+/// Tries a GPU. That takes some of its memory for good, so a worker tries only its own.
+fn touch(index: usize) -> Result<(), String> {
+    let one = Tensor::f_ones([1], (Kind::Float, Device::Cuda(index)));
+    let read = one.and_then(|one| one.f_double_value(&[0]));
+    read.map(drop).map_err(|error| {
+        let error = error.to_string();
+        format!(
+            "cuda:{index} fails: {}",
+            error.lines().next().unwrap_or_default()
+        )
+    })
 }
 
 /// Says whether it has any device for this process.

@@ -2,8 +2,14 @@
 
 mod checkpoint;
 mod devices;
+mod head;
+mod link;
 mod llama;
+mod model;
+mod serving;
+mod source;
 mod sums;
+mod system;
 mod trainer;
 
 use std::path::PathBuf;
@@ -14,7 +20,7 @@ use zwerm_core::cluster::{RunName, Span};
 use zwerm_proto::Failure;
 use zwerm_proto::units::parse_span;
 
-/// The zwerm worker. An agent starts it: see `zwerm train start`.
+/// The zwerm worker. An agent starts it: see `zwerm train start` and `zwerm serve start`.
 #[derive(Parser)]
 #[command(version)]
 enum Command {
@@ -22,6 +28,10 @@ enum Command {
     Devices,
     /// Train a small language model on sums, as a member of a run
     Train(Train),
+    /// Serve a model's blocks, as the agent on standard input says
+    Serve,
+    /// Turn prompts into rows and rows into tokens, as the agent on standard input says
+    Head,
 }
 
 #[derive(Args)]
@@ -54,6 +64,8 @@ fn main() -> ExitCode {
             .map(|json| println!("{json}"))
             .map_err(Into::into),
         Command::Train(options) => trainer::run(options),
+        Command::Serve => serving::run(),
+        Command::Head => head::run(),
     };
     let Err(error) = result else {
         return ExitCode::SUCCESS;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 use serde_json::json;
 use zwerm_core::cluster::{JobId, NodeName, NodeState, clean, count, list};
 use zwerm_core::diagnosis::Picture;
@@ -105,9 +105,7 @@ pub async fn start(session: &mut Session, id: &JobId, orders: &[Order]) -> Resul
 
 /// Waits for the job to end, and returns every node's share if all went well.
 pub async fn follow(session: &mut Session, id: &JobId) -> Result<Vec<JobStatus>, Failure> {
-    let style = ProgressStyle::with_template("{bar:24} {percent:>3}% {wide_msg}");
-    let bar =
-        ProgressBar::new(1).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+    let bar = output::progress_bar();
     let mut running_at = Instant::now();
     let shares = loop {
         let shares: Vec<_> = session.picture.job(id).cloned().collect();

@@ -2,20 +2,20 @@
 
 use std::io::{self, PipeWriter};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context as _, Result, bail};
 use serde_json::json;
 use zwerm_core::averaging::{Stage, StepStatus};
-use zwerm_core::cluster::{Span, count};
+use zwerm_core::cluster::{Span, count, list};
 use zwerm_proto::FailureKind;
 use zwerm_proto::command::Source;
 
 use super::demo_trainers::{AUTOMATIC, Checked, MANUAL, Trainers};
 use super::local::LocalCluster;
 use super::session::Session;
-use super::{allreduce, demo_gossip, demo_training};
+use super::{allreduce, demo_gossip, demo_serving, demo_training};
 use crate::cli::Global;
 use crate::context::{Access, Context};
 use crate::link::Link;
@@ -118,10 +118,11 @@ pub async fn run(global: &Global, nodes: u16, headless: bool) -> Result<()> {
     let sockets: Vec<_> = (0..nodes.into()).map(|node| cluster.socket(node)).collect();
     let mut gossip = demo_gossip::Members::start(&mut session, &sockets).await?;
     let mut trainers = Trainers::start(sockets);
+    let data = scaffold.dir.join("data");
     if headless {
         let story = tokio::time::timeout(
             HEADLESS_LIMIT.into(),
-            play(global, session, &mut trainers, missing),
+            play(global, session, &mut trainers, missing, &data),
         );
         let too_long =
             || FailureKind::TimedOut.because(format!("the demo took over {HEADLESS_LIMIT}"));
@@ -130,7 +131,13 @@ pub async fn run(global: &Global, nodes: u16, headless: bool) -> Result<()> {
             failure = gossip.failure() => failure,
         };
     }
-    drop(session);
+    let has_model = missing.is_none();
+    let publish = async {
+        if has_model && let Err(error) = demo_serving::keep_publishing(session, &data).await {
+            tracing::error!("the checkpoint is not served: {error:#}");
+        }
+        std::future::pending().await
+    };
     let narrate = async {
         loop {
             let news = tokio::select! {
@@ -144,18 +151,20 @@ pub async fn run(global: &Global, nodes: u16, headless: bool) -> Result<()> {
         }
     };
     tokio::select! {
-        result = ui::run(access()?, missing) => result,
+        result = ui::run(access()?, missing, demo_serving::QUESTION) => result,
+        never = publish => never,
         never = narrate => never,
     }
 }
 
 /// Does what an operator would: watches a few rounds, triggers the waiting run, tests the network,
-/// and looks at the loss and the graph.
+/// looks at the loss and the graph, and asks the model a question.
 async fn play(
     global: &Global,
     mut session: Session,
     trainers: &mut Trainers,
     missing: Option<String>,
+    data: &Path,
 ) -> Result<()> {
     let say = |text: String| {
         if !global.json {
@@ -226,10 +235,22 @@ async fn play(
         show::figure(gossip.first_spread),
         show::figure(gossip.spread)
     ));
+    let mut serving = None;
+    if missing.is_none() {
+        let model = demo_serving::publish(&mut session, data, 1).await?;
+        let said = serving.insert(demo_serving::ask(&session, model).await?);
+        say(format!(
+            "its early checkpoint is served as {} by {}, and answers {} with {}",
+            said.model,
+            list(&said.route),
+            said.prompt,
+            said.answer.trim()
+        ));
+    }
     if global.json {
         output::document(json!({
             "ok": true, "nodes": nodes, "rounds": rounds, "probe": shares,
-            "training": training, "missing": missing, "gossip": gossip,
+            "training": training, "missing": missing, "gossip": gossip, "serving": serving,
         }));
     }
     Ok(())

@@ -30,7 +30,7 @@ pub async fn start(session: &mut Session) -> Result<Result<(), Failure>> {
     let run: RunName = RUN.parse()?;
     let job = TrainingJob {
         run: run.clone(),
-        out: None,
+        out: Some(format!("{{node}}/{RUN}")),
         rounds: None,
         sync_every: Span::secs(1),
     };

@@ -4,11 +4,14 @@ mod allreduce;
 mod cluster;
 mod demo;
 mod demo_gossip;
+mod demo_serving;
 mod demo_trainers;
 mod demo_training;
+mod generate;
 mod graph;
 mod graph_report;
 mod local;
+mod serve;
 mod session;
 mod step;
 mod train;
@@ -25,7 +28,7 @@ use crate::ui;
 pub async fn run(Cli { global, command }: Cli) -> Result<ExitCode> {
     let global = &global;
     match command {
-        None => ui::run(Access::choose(global)?, None).await?,
+        None => ui::run(Access::choose(global)?, None, "").await?,
         Some(Command::Status) => return watch::status(global).await,
         Some(Command::Why) => watch::why(global).await?,
         Some(Command::Nodes) => watch::nodes(global).await?,
@@ -38,6 +41,8 @@ pub async fn run(Cli { global, command }: Cli) -> Result<ExitCode> {
         Some(Command::Allreduce(arguments)) => allreduce::run(global, arguments).await?,
         Some(Command::Graph(command)) => graph::run(global, command).await?,
         Some(Command::Train(command)) => train::run(global, command).await?,
+        Some(Command::Serve(command)) => serve::run(global, command).await?,
+        Some(Command::Generate(arguments)) => generate::run(global, arguments).await?,
         Some(Command::Cluster(command)) => cluster::run(global, command).await?,
         Some(Command::Local(command)) => local::run(global, command).await?,
         Some(Command::Demo { nodes, headless }) => demo::run(global, nodes, headless).await?,

@@ -14,6 +14,7 @@ use crate::context::Access;
 use crate::link::{Link, News};
 use crate::orders::{Operation, Order};
 use crate::output;
+use crate::stream::{self, Stream};
 
 /// How long a command that is under way waits for an answer, or looks for another agent.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -50,6 +51,24 @@ impl Session {
                 _ => {}
             }
         }
+    }
+
+    /// A new link's first picture is fresh, and so shows all that the commands so far have done.
+    pub async fn refresh(&mut self) -> Result<(), Failure> {
+        *self = Self::begin(Link::open(self.link.access.clone(), false)).await?;
+        Ok(())
+    }
+
+    pub async fn stream(&self, order: &Order) -> Result<Stream, Failure> {
+        let addresses = stream::addresses(&self.picture, order);
+        Stream::open(&self.link.access, order.clone(), &addresses).await
+    }
+
+    /// As `execute`, but it fails if any of them does.
+    pub async fn demand(&mut self, orders: &[Order]) -> Result<Vec<String>, Failure> {
+        let results = self.execute(orders).await?;
+        let failures = results.iter().filter_map(|result| result.clone().err());
+        combine(failures.collect()).map_or(Ok(results.into_iter().flatten().collect()), Err)
     }
 
     pub fn plan(&self, operation: &Operation) -> Result<Vec<Order>, Failure> {

@@ -65,10 +65,8 @@ pub async fn run(global: &Global, command: TrainCommand) -> Result<()> {
             list(at_work)
         ));
     }
-    let results = session.execute(&orders).await?;
-    combine(results.into_iter().filter_map(Result::err).collect()).map_or(Ok(()), Err)?;
-    // A new session's first picture is fresh, and so shows no earlier trainer of that name.
-    let mut session = Session::open(global).await?;
+    session.demand(&orders).await?;
+    session.refresh().await?;
     let has_settled = |state: BuiltinState| match operation {
         Operation::StopTraining(..) => state.has_ended(),
         _ => !matches!(state, BuiltinState::Starting | BuiltinState::Restarting),

@@ -54,6 +54,13 @@ pub async fn status(global: &Global) -> Result<ExitCode> {
         ));
         runs.iter()
             .for_each(|run| output::line(show::run_line(run)));
+        for model in picture.models() {
+            output::line(format!(
+                "model {}: {}",
+                model.name,
+                show::model_state(&model)
+            ));
+        }
         findings.iter().for_each(print_finding);
     }
     Ok(ExitCode::from(if healthy { 0 } else { UNHEALTHY }))
@@ -113,7 +120,7 @@ pub async fn members(global: &Global, only: Option<RunName>) -> Result<()> {
             "node": node.name,
             "role": status.role,
             "codec": show::codec(status),
-        "shares": status.shares.is_some(),
+            "shares": status.shares.is_some(),
             "bytes": status.bytes,
             "round": status.round,
             "bandwidth": status.bandwidth,
@@ -196,6 +203,13 @@ pub async fn wait(global: &Global, condition: Condition, timeout: Span) -> Resul
                     up => Err(format!("{up} of the {number} nodes are up")),
                 };
                 until(global, link, enough, &mut unmet).await
+            }
+            Condition::Serving(name) => {
+                let complete = |picture: &Picture| match picture.model(name) {
+                    model if model.is_complete() => Ok(()),
+                    model => Err(format!("{name}: {}", show::model_state(&model))),
+                };
+                until(global, link, complete, &mut unmet).await
             }
             Condition::Healthy => {
                 let healthy = |picture: &Picture| match diagnose(picture) {

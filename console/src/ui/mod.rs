@@ -1,6 +1,7 @@
 //! The terminal UI. This loop is all that touches the world: `update` and the views are pure.
 
 mod model;
+mod talk;
 mod terminal;
 #[cfg(test)]
 mod tests;
@@ -8,11 +9,13 @@ mod theme;
 mod update;
 mod views;
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use crossterm::event::{Event, KeyEventKind};
-use futures::FutureExt;
+use futures::stream::{self, LocalBoxStream};
+use futures::{FutureExt, StreamExt};
 use jiff::ZonedDateTime;
 use jiff::tz::TimeZone;
 use tokio::signal::unix::{SignalKind, signal};
@@ -27,14 +30,16 @@ use self::theme::Theme;
 use self::update::{Effect, Message, update};
 use crate::context::Access;
 use crate::link::Link;
+use crate::orders::Order;
+use crate::stream::Stream;
 
 /// Ages on screen move this often when nothing else does.
 const TICK: Duration = Duration::from_secs(1);
 /// The lines of this console's own log that are kept.
 const OWN_LOG: usize = 500;
 
-/// `no_training` says why a demo has no model to show.
-pub async fn run(access: Access, no_training: Option<String>) -> Result<()> {
+/// `no_training` says why a demo has no model to show, and `prompt` is one that it suggests.
+pub async fn run(access: Access, no_training: Option<String>, prompt: &str) -> Result<()> {
     let (mut screen, mut input) = Screen::enter()?;
     start_own_log();
     let mut link = Link::open(access, true);
@@ -44,7 +49,8 @@ pub async fn run(access: Access, no_training: Option<String>) -> Result<()> {
         TimeZone::system(),
         rand::random(),
     );
-    model.no_training = no_training;
+    (model.no_training, model.talk.input) = (no_training, prompt.into());
+    let mut answer = stream::pending().boxed_local();
     let (mut terminate, mut hang_up) = (
         signal(SignalKind::terminate())?,
         signal(SignalKind::hangup())?,
@@ -57,6 +63,7 @@ pub async fn run(access: Access, no_training: Option<String>) -> Result<()> {
         let mut next = tokio::select! {
             key = input.recv() => from_terminal(key),
             news = link.next() => Some(Message::News(news)),
+            Some(part) = answer.next() => Some(part),
             _ = ticks.tick() => None,
             _ = terminate.recv() => return Ok(()),
             _ = hang_up.recv() => return Ok(()),
@@ -74,11 +81,16 @@ pub async fn run(access: Access, no_training: Option<String>) -> Result<()> {
         while let Some(message) = next
             .take()
             .or_else(|| input.recv().now_or_never().and_then(from_terminal))
+            .or_else(|| answer.next().now_or_never().flatten())
         {
             match update(&mut model, message) {
                 Effect::None => {}
                 Effect::Quit => return Ok(()),
                 Effect::Fail(failure) => return Err(failure.into()),
+                Effect::Ask(order, addresses) => {
+                    answer = ask(link.access.clone(), *order, addresses)
+                }
+                Effect::Hush => answer = stream::pending().boxed_local(),
                 Effect::Send(orders) => {
                     if let Some(failure) =
                         orders.into_iter().find_map(|order| link.send(order).err())
@@ -93,6 +105,26 @@ pub async fn run(access: Access, no_training: Option<String>) -> Result<()> {
             return Ok(());
         }
     }
+}
+
+/// The parts of an answer, and then nothing for ever.
+fn ask(
+    access: Arc<Access>,
+    order: Order,
+    addresses: Vec<String>,
+) -> LocalBoxStream<'static, Message> {
+    let opening = async move { Stream::open(&access, order, &addresses).await };
+    let parts = opening.into_stream().flat_map(|opened| {
+        stream::unfold(Some(opened), async |opened| {
+            let (part, stream) = match opened? {
+                Ok(mut stream) => (stream.next().await, Some(stream)),
+                Err(failure) => (Err(failure), None),
+            };
+            let rest = stream.filter(|_| matches!(part, Ok(Some(_))));
+            Some((Message::Said(part), rest.map(Ok)))
+        })
+    });
+    parts.chain(stream::pending()).boxed_local()
 }
 
 fn from_terminal(input: Option<Input>) -> Option<Message> {

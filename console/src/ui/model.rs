@@ -3,10 +3,11 @@
 use std::collections::VecDeque;
 
 use jiff::tz::TimeZone;
-use zwerm_core::cluster::{Event, MemberId, NodeName, RunName, Span};
+use zwerm_core::cluster::{Event, MemberId, ModelName, NodeName, RunName, ServerId, Span};
 use zwerm_core::diagnosis::{Finding, Picture, Run, RunGraph, RunMember};
 use zwerm_core::sharing::{Graph, Vertex};
 
+use super::talk::Talk;
 use super::theme::{Theme, Tone};
 use crate::graph_facts::Facts;
 use crate::orders::{Operation, Order, Reach};
@@ -19,16 +20,18 @@ pub enum Tab {
     Log,
     Training,
     Graph,
+    Serving,
 }
 
 impl Tab {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::Overview,
         Self::Steps,
         Self::Nodes,
         Self::Log,
         Self::Training,
         Self::Graph,
+        Self::Serving,
     ];
 }
 
@@ -37,7 +40,7 @@ pub enum Overlay {
     /// Its orders were fixed when it opened, so a yes hits what it names and nothing newer.
     Confirm {
         question: String,
-        operation: Operation,
+        operation: Box<Operation>,
         orders: Vec<Order>,
     },
 }
@@ -81,6 +84,9 @@ pub struct Model {
     pub flipped: bool,
     /// Why nothing trains, if the console was started in order to show that.
     pub no_training: Option<String>,
+    pub served: Option<ModelName>,
+    pub server: Option<ServerId>,
+    pub talk: Talk,
     pub member: Option<MemberId>,
     pub node: Option<NodeName>,
     /// How many events lie below the bottom of the log.
@@ -112,6 +118,9 @@ impl Model {
             drawn: None,
             flipped: false,
             no_training: None,
+            served: None,
+            server: None,
+            talk: Talk::default(),
             member: None,
             node: None,
             log_back: 0,

@@ -89,6 +89,14 @@ impl Theme {
         }
     }
 
+    /// A heatmap's cells, from the lowest.
+    pub fn shades(self) -> [&'static str; 4] {
+        match self.unicode {
+            true => ["░", "▒", "▓", "█"],
+            false => [":", "=", "%", "#"],
+        }
+    }
+
     pub fn ellipsis(self) -> &'static str {
         if self.unicode { "…" } else { "~" }
     }

@@ -3,10 +3,12 @@
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use zwerm_core::cluster::{Span, clean, count, list};
 use zwerm_core::diagnosis::{Picture, diagnose};
-use zwerm_proto::command::Source;
+use zwerm_proto::command::{ServeDeed, Source};
+use zwerm_proto::serving::Said;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::model::{Drawn, Model, Notice, Overlay, Tab};
+use super::talk::{self, State};
 use super::theme::Tone;
 use crate::graph_facts::Facts;
 use crate::link::News;
@@ -21,10 +23,15 @@ const QUICK_FACTS: usize = 128;
 const PROBE_BYTES: u64 = 16_000_000;
 
 pub enum Message {
-    Time { now: Span, clock: String },
+    Time {
+        now: Span,
+        clock: String,
+    },
     Key(KeyEvent),
     News(News),
     Unsent(Failure),
+    /// A part of the prompt's answer, or with none its end.
+    Said(Result<Option<Said>, Failure>),
     HangUp,
 }
 
@@ -32,6 +39,9 @@ pub enum Message {
 pub enum Effect {
     None,
     Send(Vec<Order>),
+    /// Starts an answer, with its node's addresses, in place of any that is under way.
+    Ask(Box<Order>, Vec<String>),
+    Hush,
     Quit,
     Fail(Failure),
 }
@@ -43,6 +53,7 @@ pub fn update(model: &mut Model, message: Message) -> Effect {
             model.notice.take_if(|notice| now - notice.at > NOTICE_LIFE);
         }
         Message::Key(key) => return press(model, key),
+        Message::Said(part) => talk::hear(&mut model.talk, part),
         Message::HangUp => return Effect::Quit,
         Message::News(News::Picture(picture)) => take_picture(model, picture),
         Message::News(News::Events(events)) => {
@@ -96,12 +107,11 @@ fn tell(model: &mut Model, tone: Tone, text: &str) {
 }
 
 fn press(model: &mut Model, key: KeyEvent) -> Effect {
-    if key.modifiers.contains(KeyModifiers::CONTROL) {
-        return if key.code == KeyCode::Char('c') {
-            Effect::Quit
-        } else {
-            Effect::None
-        };
+    match (key.modifiers.contains(KeyModifiers::CONTROL), key.code) {
+        (true, KeyCode::Char('c')) => return Effect::Quit,
+        _ if model.talk.is_typing => return talk::edit(model, key),
+        (true, _) => return Effect::None,
+        (false, _) => {}
     }
     model.notice = None;
     match (model.overlay.take(), key.code) {
@@ -118,7 +128,7 @@ fn press(model: &mut Model, key: KeyEvent) -> Effect {
     match key.code {
         KeyCode::Char('q') => return Effect::Quit,
         KeyCode::Char('?') => model.overlay = Some(Overlay::Help),
-        KeyCode::Char(digit @ '1'..='6') => model.tab = Tab::ALL[digit as usize - '1' as usize],
+        KeyCode::Char(digit @ '1'..='7') => model.tab = Tab::ALL[digit as usize - '1' as usize],
         KeyCode::Tab | KeyCode::Right => model.tab = Tab::ALL[(tab + 1) % Tab::ALL.len()],
         KeyCode::BackTab | KeyCode::Left => {
             model.tab = Tab::ALL[(tab + Tab::ALL.len() - 1) % Tab::ALL.len()]
@@ -131,6 +141,17 @@ fn press(model: &mut Model, key: KeyEvent) -> Effect {
         KeyCode::Home => select(model, model.tab, -isize::MAX),
         KeyCode::Char('n') if model.tab == Tab::Graph => next_graph(model),
         KeyCode::Char('m') if model.tab == Tab::Graph => model.flipped ^= true,
+        KeyCode::Char('n') if model.tab == Tab::Serving => next_model(model),
+        KeyCode::Char('g') | KeyCode::Enter if model.tab == Tab::Serving => {
+            model.talk.is_typing = model.served.is_some();
+        }
+        KeyCode::Char('c') if model.tab == Tab::Serving => {
+            if let Some(state @ State::Running(_)) = &mut model.talk.state {
+                *state = State::Done;
+            }
+            return Effect::Hush;
+        }
+        KeyCode::Char('r') if model.tab != Tab::Serving => {}
         KeyCode::Enter if model.tab == Tab::Overview => {
             let first = model
                 .members()
@@ -139,7 +160,7 @@ fn press(model: &mut Model, key: KeyEvent) -> Effect {
             (model.member, model.tab) = (first.map(|member| member.status.id.clone()), Tab::Steps);
         }
         KeyCode::Esc => model.tab = Tab::Overview,
-        KeyCode::Char(key @ ('t' | 'c' | 'a' | 'p')) => {
+        KeyCode::Char(key @ ('t' | 'c' | 'a' | 'p' | 'r')) => {
             return command(model, key).unwrap_or_else(|failure| {
                 tell(model, Tone::Bad, &failure.message);
                 Effect::None
@@ -158,6 +179,15 @@ fn next_graph(model: &mut Model) {
         .position(|run| Some(run.name) == model.graph_run.as_ref());
     let next = now.and_then(|now| runs.get(now + 1)).or(runs.first());
     (model.graph_run, model.vertex) = (next.map(|run| run.name.clone()), None);
+}
+
+fn next_model(model: &mut Model) {
+    let models: Vec<_> = model.picture.iter().flat_map(Picture::models).collect();
+    let next = models
+        .iter()
+        .find(|other| Some(other.name) > model.served.as_ref());
+    model.served = next.or(models.first()).map(|next| next.name.clone());
+    select(model, Tab::Serving, 0);
 }
 
 fn redraw_graph(model: &mut Model) {
@@ -202,6 +232,13 @@ fn command(model: &mut Model, key: char) -> Result<Effect, Failure> {
         }
         ('c', Some(run)) => Operation::Cancel(Selection::Run(run)),
         ('c', None) => return Err(cannot("select a run in Overview, or a step in Steps")),
+        ('r', _) => {
+            let model = model
+                .served
+                .clone()
+                .ok_or_else(|| cannot("no model is served"))?;
+            Operation::Serve(ServeDeed::Rebalance { model }, Vec::new())
+        }
         ('a', Some(run)) => Operation::Request(run),
         _ => {
             model.nonce = model.nonce.wrapping_add(1);
@@ -222,7 +259,7 @@ fn command(model: &mut Model, key: char) -> Result<Effect, Failure> {
         );
         model.overlay = Some(Overlay::Confirm {
             question,
-            operation,
+            operation: operation.into(),
             orders,
         });
         return Ok(Effect::None);
@@ -277,6 +314,19 @@ fn select(model: &mut Model, tab: Tab, by: isize) {
             model.vertex = moved(vertices.iter().collect(), model.vertex.as_ref(), by);
         }
         Tab::Graph => {}
+        Tab::Serving => {
+            let models = picture.models();
+            model.served = moved(
+                models.iter().map(|m| m.name).collect(),
+                model.served.as_ref(),
+                0,
+            );
+            let chosen = models
+                .iter()
+                .filter(|m| Some(m.name) == model.served.as_ref());
+            let servers = chosen.flat_map(|m| &m.servers).map(|server| &server.id);
+            model.server = moved(servers.collect(), model.server.as_ref(), by);
+        }
         Tab::Nodes => {
             model.node = moved(
                 picture.nodes.iter().map(|node| &node.name).collect(),

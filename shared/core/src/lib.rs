@@ -5,6 +5,7 @@ pub mod averaging;
 pub mod cluster;
 pub mod diagnosis;
 pub mod jobs;
+pub mod serving;
 pub mod sharing;
 pub mod tensor;
 pub mod training;

@@ -11,8 +11,6 @@ use zwerm_proto::units::decode_text;
 pub const SECRET: u32 = 0o600;
 /// For a file whose permissions the umask decides.
 pub const ORDINARY: u32 = 0o666;
-/// The most that is read of a file that people edit.
-const MAX_TEXT: u64 = 1 << 20;
 
 /// Puts what `write` writes at `path`, or changes nothing.
 pub fn replace_with(
@@ -40,14 +38,19 @@ pub fn replace(path: &Path, mode: u32, contents: &[u8]) -> io::Result<()> {
     replace_with(path, mode, |file| file.write_all(contents))
 }
 
-/// Reads a file that people edit, however their editor saved it.
+/// Reads a file that people edit, of up to 1 MiB, however their editor saved it.
 pub fn read_text(path: &Path) -> io::Result<String> {
+    read_long_text(path, 1)
+}
+
+/// As [`read_text`], of up to that many MiB.
+pub fn read_long_text(path: &Path, most: u64) -> io::Result<String> {
     let mut bytes = Vec::new();
     File::open(path)?
-        .take(MAX_TEXT + 1)
+        .take((most << 20) + 1)
         .read_to_end(&mut bytes)?;
-    let text = match bytes.len() as u64 > MAX_TEXT {
-        true => Err("it is larger than 1 MiB".to_owned()),
+    let text = match bytes.len() as u64 > most << 20 {
+        true => Err(format!("it is larger than {most} MiB")),
         false => decode_text(&bytes),
     };
     text.map_err(|cause| io::Error::new(io::ErrorKind::InvalidData, cause))

@@ -4,10 +4,11 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use zwerm_core::averaging::{CancelScope, StepChange};
-use zwerm_core::cluster::{JobId, MemberId, NodeId, NodeName, RunName, Span, StepId};
+use zwerm_core::cluster::{JobId, MemberId, ModelName, NodeId, NodeName, RunName, Span, StepId};
 use zwerm_core::sharing::Wiring;
 
 use crate::Failure;
+use crate::serving::{Generation, Listen, ServeJob};
 
 /// Drawn at random. An agent carries out each id once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -54,8 +55,52 @@ pub enum Action {
         run: RunName,
         wiring: Option<Wiring>,
     },
+    Serve {
+        deed: ServeDeed,
+    },
+    /// These two are answered in parts: see `console::Request::Stream`.
+    Generate(Box<Generation>),
+    CheckFit(ServeJob),
     #[serde(other)]
     Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum ServeDeed {
+    Start(ServeJob),
+    Stop {
+        model: ModelName,
+        only_failed: bool,
+    },
+    Drain {
+        model: ModelName,
+    },
+    /// For the whole cluster.
+    Rebalance {
+        model: ModelName,
+    },
+    /// It is answered with the endpoint's URL.
+    Listen(Listen),
+    Unlisten {
+        model: ModelName,
+    },
+    #[serde(other)]
+    Unknown,
+}
+
+impl ServeDeed {
+    /// Its word on the command line, and its model.
+    pub fn words(&self) -> Option<(&'static str, &ModelName)> {
+        Some(match self {
+            Self::Start(job) => ("start", &job.model),
+            Self::Stop { model, .. } => ("stop", model),
+            Self::Drain { model } => ("drain", model),
+            Self::Rebalance { model } => ("rebalance", model),
+            Self::Listen(Listen { model, .. }) | Self::Unlisten { model } => ("http", model),
+            Self::Unknown => return None,
+        })
+    }
 }
 
 impl fmt::Display for Action {
@@ -73,6 +118,19 @@ impl fmt::Display for Action {
                 Some(wiring) => write!(f, "set the graph of run {run} to {wiring}"),
                 None => write!(f, "clear the graph of run {run}"),
             },
+            Self::Serve { deed } => match (deed, deed.words()) {
+                (ServeDeed::Listen(listen), _) => {
+                    write!(f, "open an endpoint for {}", listen.model)
+                }
+                (ServeDeed::Unlisten { model }, _) => write!(f, "close the endpoint for {model}"),
+                (_, Some((verb @ ("start" | "stop"), model))) => {
+                    write!(f, "{verb} serving {model}")
+                }
+                (_, Some((verb, model))) => write!(f, "{verb} {model}"),
+                (_, None) => Self::Unknown.fmt(f),
+            },
+            Self::Generate(generation) => write!(f, "generate with {}", generation.model),
+            Self::CheckFit(job) => write!(f, "check whether {} fits", job.model),
             Self::Unknown => f.write_str("do something that this version does not know"),
         }
     }

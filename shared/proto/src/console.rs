@@ -6,6 +6,7 @@ use zwerm_core::diagnosis::Picture;
 
 use crate::command::{Command, CommandId, CommandResult};
 use crate::handshake::Signed;
+use crate::serving::Said;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -21,6 +22,8 @@ pub enum Request {
     },
     /// Only on the local socket, and only for its own agent.
     Local { command: Command },
+    /// One of those two, whose answer comes in parts. It stops when the connection closes.
+    Stream { request: Box<Request> },
     #[serde(other)]
     Unknown,
 }
@@ -37,6 +40,9 @@ pub enum Update {
     Result {
         id: CommandId,
         result: CommandResult,
+    },
+    Said {
+        said: Said,
     },
     #[serde(other)]
     Unknown,

@@ -13,6 +13,8 @@ pub enum FailureKind {
     Denied,
     TimedOut,
     Unreachable,
+    /// It may succeed when there is less to do.
+    Busy,
     #[serde(other)]
     Failed,
 }
@@ -20,7 +22,7 @@ pub enum FailureKind {
 impl FailureKind {
     pub fn exit_status(self) -> u8 {
         match self {
-            Self::Failed => 1,
+            Self::Failed | Self::Busy => 1,
             Self::Usage => 2,
             Self::Denied => 4,
             Self::TimedOut => 5,

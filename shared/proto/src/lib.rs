@@ -11,7 +11,9 @@ pub mod frame;
 pub mod handshake;
 pub mod local;
 pub mod peer;
+pub mod serving;
 pub mod units;
+pub mod worker;
 
 pub use failure::{Failure, FailureKind};
 

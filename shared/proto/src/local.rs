@@ -8,12 +8,14 @@ use zwerm_core::averaging::{
     Footing, Gathered, Lineage, MemberRole, MemberStatus, Resume, StepChange, StepOptions,
     StepStatus,
 };
-use zwerm_core::cluster::{MemberId, MemberName, NodeName, RunName, Span, StepId};
+use zwerm_core::cluster::{MemberId, MemberName, ModelName, NodeName, RunName, Span, StepId};
+use zwerm_core::serving::Shape;
 use zwerm_core::sharing::{self, Begin, Cue, Token, Vertex};
 use zwerm_core::tensor::TensorSpec;
 use zwerm_core::training::Loading;
 
 use crate::Failure;
+use crate::serving::Pass;
 
 /// The most shared-memory files that come with one `attach`.
 pub const MAX_ARENAS: usize = 200;
@@ -86,6 +88,13 @@ pub enum Request {
         number: u64,
         act: Act,
     },
+    Model {
+        model: ModelName,
+    },
+    /// Answered with `passed`, or after [`WAIT_LIMIT`] with `waiting`. So is `await`, which goes on
+    /// waiting for this connection's pass.
+    Pass(Pass),
+    Await,
     #[serde(other)]
     Unknown,
 }
@@ -242,6 +251,17 @@ pub enum Reply {
     Outlook {
         members: usize,
         requested: bool,
+    },
+    Model {
+        shape: Shape,
+    },
+    Waiting {
+        text: String,
+    },
+    /// A memory file comes with it. For each sequence it has a *plane* of rows for each of the listed
+    /// blocks: that block's inputs, or their gradients.
+    Passed {
+        planes: Vec<Vec<usize>>,
     },
     Error(Failure),
     #[serde(other)]

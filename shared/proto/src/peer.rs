@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use zwerm_core::cluster::{
-    self, AttemptId, Event, MemberId, NodeName, RecordKey, RecordVersion, Role, RunName,
+    self, AttemptId, Event, MemberId, NodeName, RecordKey, RecordVersion, RequestId, Role, RunName,
 };
 use zwerm_core::{averaging, sharing};
 
 use crate::command::CommandResult;
 use crate::handshake::Signed;
+use crate::serving::Opening;
 
 /// Its body is CBOR, of a type that its topic decides.
 pub type Announcement = cluster::Announcement<ByteBuf>;
@@ -35,6 +36,10 @@ pub mod topic {
     pub const SHARING: &str = "sharing.status";
     /// A list of sharing's `Sketches`.
     pub const SKETCHES: &str = "sharing.sketches";
+    /// Serving's `Status`.
+    pub const SERVING: &str = "serving.status";
+    /// A map from a server's id to its `Claim`.
+    pub const PROOFS: &str = "serving.proofs";
 }
 
 /// Shared facts, by gossip or in a call.
@@ -105,6 +110,7 @@ pub enum Call {
     },
     /// The caller is stopping.
     Leaving,
+    Ping,
     Events {
         after: u64,
     },
@@ -161,6 +167,10 @@ pub enum Purpose {
     /// The other side sends a byte, which is 0 if it does not have those tensors. If it has, a frame
     /// for each piece follows, and then a byte that is 0 if they were overwritten meanwhile.
     Share(sharing::Request),
+    /// Frames of `ToHop` follow, and `FromHop` come back. Each side ends with an empty frame.
+    Hop(Box<Opening>),
+    /// As `Hop`, from the server before in a chain. Nothing comes back but the empty frame.
+    Feed { session: RequestId },
     /// Frames of `console::Request` follow, answered by `console::Update`.
     Console,
     #[serde(other)]

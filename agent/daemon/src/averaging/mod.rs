@@ -32,7 +32,7 @@ use zwerm_proto::{Failure, FailureKind};
 use self::journal::Journal;
 use self::pipes::{Pipe, Switchboard};
 use self::supplies::Supplies;
-use self::survey::Surveyor;
+pub use self::survey::Surveyor;
 pub use self::trainer::TrainerSession;
 use crate::clock;
 use crate::cluster::{Cluster, Service};
@@ -68,7 +68,7 @@ pub struct AveragingService {
     /// This node's link as its settings declare it, in bytes a second.
     bandwidth: Option<u64>,
     switchboard: Switchboard,
-    surveyor: Surveyor,
+    pub surveyor: Surveyor,
     inner: Mutex<Inner>,
     alarm_moved: Notify,
     /// Wakes all who wait for a step when one finishes, or is triggered from elsewhere.

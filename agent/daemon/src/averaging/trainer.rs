@@ -123,6 +123,9 @@ impl TrainerSession {
             | Request::Console
             | Request::Train { .. }
             | Request::Join(_)
+            | Request::Model { .. }
+            | Request::Pass(_)
+            | Request::Await
             | Request::Share { .. }
             | Request::Unknown => Err(FailureKind::Usage
                 .because("this agent does not know that request: it may be too old")),

@@ -246,6 +246,7 @@ impl Cluster {
                 self.judge(|detector| detector.left(from));
                 Reply::Done
             }
+            Call::Ping => Reply::Done,
             Call::Events { after } => Reply::Events {
                 events: self.events.after(after),
             },

@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 
 use parking_lot::Mutex;
 use zwerm_core::averaging::CancelScope;
-use zwerm_core::cluster::{Level, Role};
+use zwerm_core::cluster::{Level, NodeId, NodeName, Role};
 use zwerm_net::Domain;
-use zwerm_proto::FailureKind;
-use zwerm_proto::command::{Action, Command, CommandId, CommandResult};
+use zwerm_proto::command::{Action, Command, CommandId, CommandResult, ServeDeed};
 use zwerm_proto::handshake::Signed;
+use zwerm_proto::{Failure, FailureKind};
 
 use crate::agent::Agent;
 
@@ -21,38 +21,13 @@ pub struct Commands {
 }
 
 impl Commands {
-    /// The role that counts is the signer's, not that of the agent which passed the command on.
     pub fn signed(&self, agent: &Agent, signed: &Signed) -> CommandResult {
-        let cluster = &agent.cluster;
-        let (command, signer): (Command, _) = cluster.credential.verify(Domain::Command, signed)?;
-        cluster.roster.check_person(&signer)?;
-        if signer.role != Role::Operator {
-            let (name, role) = (&signer.name, signer.role);
-            let text = format!("{name} has the role {role}, and may not {}", command.action);
-            cluster.events.log(Level::Warning, "command_denied", &text);
-            return Err(FailureKind::Denied
-                .because(text)
-                .hint("commands need the role operator"));
-        }
-        self.once(agent, command, signer.name.as_str())
+        let (command, by) = check_signed(agent, signed)?;
+        self.once(agent, command, by.as_str())
     }
 
     pub fn local(&self, agent: &Agent, mut command: Command, user: u32) -> CommandResult {
-        let (own, target) = (&agent.cluster.node.name, &command.target.name);
-        if own != target {
-            let text = format!("the socket of {own} commands that node alone, not {target}");
-            return Err(FailureKind::Denied
-                .because(text)
-                .hint("use an operator's --context"));
-        }
-        if let Action::SetGraph { .. } = command.action {
-            let text = format!(
-                "the socket of {own} commands that node alone, and a graph is the whole cluster's"
-            );
-            return Err(FailureKind::Denied
-                .because(text)
-                .hint("use an operator's --context"));
-        }
+        check_local(agent, &command)?;
         if let Action::CancelStep { scope, .. } = &mut command.action {
             *scope = CancelScope::Step;
         }
@@ -65,10 +40,7 @@ impl Commands {
         Command { id, target, action }: Command,
         by: &str,
     ) -> CommandResult {
-        if target != agent.cluster.node {
-            let text = format!("{} has restarted since that command was given", target.name);
-            return Err(FailureKind::Failed.because(text));
-        }
+        check_target(agent, &target)?;
         let mut done = self.done.lock();
         if let Some((_, result)) = done.iter().find(|(earlier, _)| *earlier == id) {
             return result.clone();
@@ -84,6 +56,46 @@ impl Commands {
         done.push_back((id, result.clone()));
         result
     }
+}
+
+/// The role that counts is the signer's, not that of the agent which passed the command on.
+pub fn check_signed(agent: &Agent, signed: &Signed) -> Result<(Command, NodeName), Failure> {
+    let cluster = &agent.cluster;
+    let (command, signer): (Command, _) = cluster.credential.verify(Domain::Command, signed)?;
+    cluster.roster.check_person(&signer)?;
+    if signer.role != Role::Operator {
+        let (name, role) = (&signer.name, signer.role);
+        let text = format!("{name} has the role {role}, and may not {}", command.action);
+        cluster.events.log(Level::Warning, "command_denied", &text);
+        return Err(FailureKind::Denied
+            .because(text)
+            .hint("commands need the role operator"));
+    }
+    Ok((command, signer.name))
+}
+
+pub fn check_local(agent: &Agent, command: &Command) -> Result<(), Failure> {
+    let (own, target) = (&agent.cluster.node.name, &command.target.name);
+    let beyond = match &command.action {
+        _ if own != target => format!("not {target}"),
+        Action::SetGraph { .. } => "and a graph is the whole cluster's".to_owned(),
+        Action::Serve {
+            deed: ServeDeed::Rebalance { .. },
+        } => "and a rebalance moves others".to_owned(),
+        _ => return Ok(()),
+    };
+    Err(FailureKind::Denied
+        .because(format!(
+            "the socket of {own} commands that node alone, {beyond}"
+        ))
+        .hint("use an operator's --context"))
+}
+
+pub fn check_target(agent: &Agent, target: &NodeId) -> Result<(), Failure> {
+    let text = || format!("{} has restarted since that command was given", target.name);
+    (*target == agent.cluster.node)
+        .then_some(())
+        .ok_or_else(|| FailureKind::Failed.because(text()))
 }
 
 fn carry_out(agent: &Agent, action: Action, by: &str) -> CommandResult {
@@ -155,6 +167,10 @@ fn carry_out(agent: &Agent, action: Action, by: &str) -> CommandResult {
             }
         },
         Action::SetGraph { run, wiring } => agent.sharing.graphs.set(&run, wiring, by),
+        Action::Serve { deed } => agent.serving.command(deed),
+        Action::Generate(_) | Action::CheckFit(_) => {
+            Err(FailureKind::Usage.because("that command's answer must be streamed"))
+        }
         Action::Unknown => {
             Err(FailureKind::Failed.because(format!("{node} is too old for that command")))
         }

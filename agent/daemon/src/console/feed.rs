@@ -79,6 +79,7 @@ fn node_picture(cluster: &Cluster, name: NodeName) -> NodePicture {
     let (training, _) = cluster.read(&name, topic::TRAINING).unwrap_or_default();
     let (curves, curves_age) = cluster.read(&name, topic::CURVES).unwrap_or_default();
     let (sharing, sharing_age) = cluster.read(&name, topic::SHARING).unwrap_or_default();
+    let (serving, _) = cluster.read(&name, topic::SERVING).unwrap_or_default();
     let picture = NodePicture {
         name,
         state,
@@ -95,6 +96,7 @@ fn node_picture(cluster: &Cluster, name: NodeName) -> NodePicture {
         curves_age,
         sharing,
         sharing_age,
+        serving,
     };
     picture.with_sharing_listed()
 }

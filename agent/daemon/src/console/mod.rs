@@ -4,6 +4,7 @@
 
 mod commands;
 mod feed;
+mod streams;
 
 use std::io;
 use std::sync::Arc;
@@ -61,6 +62,9 @@ pub async fn serve(
                 Request::Watch { events } if feed.is_empty() => {
                     drop(feed.spawn(feed::run(agent, events, updates)))
                 }
+                Request::Stream { request } => {
+                    drop(commands.spawn(streams::run(agent, seat, *request, updates)))
+                }
                 request => drop(commands.spawn(async move {
                     if let Some(result) = obey(&agent, seat, request).await {
                         updates.send(result).await.ok();
@@ -89,7 +93,7 @@ async fn obey(agent: &Agent, seat: Seat, request: Request) -> Option<Update> {
             command.id,
             Err(FailureKind::Denied.because("a command over the network must be signed")),
         ),
-        (Request::Watch { .. } | Request::Unknown, _) => return None,
+        (Request::Watch { .. } | Request::Stream { .. } | Request::Unknown, _) => return None,
     };
     Some(Update::Result { id, result })
 }

@@ -12,21 +12,16 @@ use zwerm_core::training::{Builtin, BuiltinState, Devices};
 use zwerm_proto::command::TrainingJob;
 use zwerm_proto::{Failure, FailureKind};
 
-use super::worker::{self, Worker};
 use crate::clock;
 use crate::cluster::Cluster;
 use crate::jobs::Roots;
+use crate::worker::{self, Restarts, Worker};
 
 const MAX_RUNNING: usize = 4;
 /// Beyond this many runs, the oldest that has ended is forgotten.
 const MAX_KEPT: usize = 8;
-const PROBE_LIMIT: Span = Span::secs(120);
 /// How long a worker has to write its checkpoint and end.
 const STOP_LIMIT: Span = Span::secs(10);
-/// A worker that ends this many times in a row, each time within `SHORT_LIFE`, is given up.
-const MAX_FAILURES: u32 = 5;
-const SHORT_LIFE: Span = Span::secs(30);
-const FIRST_PAUSE: Span = Span::millis(250);
 /// A worker ends with this status if starting it again would change nothing.
 const USAGE: i32 = 2;
 
@@ -71,10 +66,7 @@ impl Builtins {
     /// Says whether it was not running already.
     pub fn start(self: &Arc<Self>, job: TrainingJob) -> Result<bool, Failure> {
         let node = &self.cluster.node.name;
-        let program = worker::find(self.program.as_deref()).map_err(|cause| {
-            let failure = FailureKind::Failed.because(format!("{node} has no worker: {cause}"));
-            failure.hint("`make build` fetches libtorch and builds zwerm-torch")
-        })?;
+        let program = worker::find(self.program.as_deref(), node)?;
         let out = job.out.as_ref().map(|out| self.roots.resolve(out, node));
         let out = out.transpose()?;
         let stop = CancellationToken::new();
@@ -122,14 +114,10 @@ impl Builtins {
         out: Option<PathBuf>,
         stop: CancellationToken,
     ) {
-        let devices = match probe(&program).await {
+        let devices = match worker::probe(&program, &self.cluster).await {
             Ok(devices) => devices,
             Err(cause) => return self.set(&job.run, 0, BuiltinState::Failed, cause),
         };
-        if let Some(trouble) = &devices.trouble {
-            let text = format!("{} cannot use its GPU: {trouble}", self.cluster.node.name);
-            (self.cluster.events).log(Level::Warning, "gpu_unusable", text);
-        }
         let trainers = devices.usable.iter().map(|d| starting(&job.run, d));
         self.update(&job.run, |all| *all = trainers.collect());
         *self.devices.lock() = Some(devices.clone());
@@ -165,7 +153,7 @@ impl Builtins {
         arguments: Vec<OsString>,
         stop: &CancellationToken,
     ) {
-        let mut failures = 0;
+        let mut restarts = Restarts::default();
         let (state, text) = loop {
             let began = clock::now();
             let mut worker = match Worker::start(program, &arguments, false) {
@@ -184,17 +172,17 @@ impl Builtins {
             worker.release();
             let status = worker.end(STOP_LIMIT).await.ok();
             let cause = status.map_or("it was lost".to_owned(), |s| format!("it ended with {s}"));
-            failures = 1 + failures * u32::from(clock::now() - began < SHORT_LIFE);
+            let pause = restarts.pause(clock::now() - began);
             match status.and_then(|status| status.code()) {
                 Some(0) if stop.is_cancelled() => break (BuiltinState::Stopped, String::new()),
                 Some(0) => break (BuiltinState::Done, String::new()),
                 _ if stop.is_cancelled() => break (BuiltinState::Stopped, cause + &said),
-                code if code == Some(USAGE) || failures == MAX_FAILURES => {
+                code if code == Some(USAGE) || pause.is_none() => {
                     break (BuiltinState::Failed, cause + &said);
                 }
                 _ => self.set(run, index, BuiltinState::Restarting, cause + &said),
             }
-            let pause = clock::sleep(FIRST_PAUSE * f64::from(1 << (failures - 1)));
+            let pause = clock::sleep(pause.unwrap_or_default());
             if stop.run_until_cancelled(pause).await.is_none() {
                 break (BuiltinState::Stopped, String::new());
             }
@@ -241,21 +229,4 @@ fn starting(run: &RunName, device: &str) -> Builtin {
         restarts: 0,
         text: String::new(),
     }
-}
-
-async fn probe(program: &Path) -> Result<Devices, String> {
-    let cannot =
-        |cause: &dyn std::fmt::Display| format!("{} does not run: {cause}", program.display());
-    let mut worker = Worker::start(program, &["devices".into()], true).map_err(|e| cannot(&e))?;
-    let mut last = format!("it said nothing for {PROBE_LIMIT}");
-    let reading = async {
-        while let Some(line) = worker.next_line().await {
-            last = line;
-        }
-    };
-    tokio::time::timeout(PROBE_LIMIT.into(), reading).await.ok();
-    worker.end(FIRST_PAUSE).await.ok();
-    let devices = serde_json::from_str::<Devices>(&last).ok();
-    let devices = devices.filter(|devices| !devices.usable.is_empty());
-    devices.ok_or_else(|| cannot(&last))
 }

@@ -5,7 +5,6 @@
 mod builtin;
 mod donor;
 mod fetch;
-mod worker;
 
 use std::collections::{BTreeMap, HashMap};
 use std::os::fd::OwnedFd;

@@ -67,7 +67,19 @@ pub fn footer(frame: &mut Frame, area: Rect, model: &Model) {
         let text = fit(&format!(" {text}"), area.width.into(), theme);
         return frame.render_widget(Line::styled(text, theme.style(tone)), area);
     }
+    if model.talk.is_typing {
+        return frame.render_widget(
+            Line::raw(" Enter sends the prompt, and Esc leaves it"),
+            area,
+        );
+    }
     let keys = match model.tab {
+        Tab::Serving => [
+            ("g", "prompt"),
+            ("c", "cut off"),
+            ("n", "next model"),
+            ("r", "rebalance"),
+        ],
         Tab::Graph => [
             ("n", "next run"),
             ("m", "matrix"),

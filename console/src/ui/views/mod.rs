@@ -6,6 +6,7 @@ mod log;
 mod nodes;
 mod overlay;
 mod overview;
+mod serving;
 mod steps;
 mod training;
 mod widgets;
@@ -30,6 +31,7 @@ pub fn draw(frame: &mut Frame, model: &Model) {
         (Some(picture), Tab::Nodes) => nodes::draw(frame, body, model, picture),
         (Some(picture), Tab::Training) => training::draw(frame, body, model, picture),
         (Some(picture), Tab::Graph) => graph::draw(frame, body, model, picture),
+        (Some(picture), Tab::Serving) => serving::draw(frame, body, model, picture),
         (None, _) => {
             let inside = widgets::panel(frame, body, model.theme, "Connecting");
             let text = model.lost.as_deref().unwrap_or("Looking for an agent.");

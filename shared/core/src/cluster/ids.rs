@@ -94,6 +94,17 @@ fn is_run_name(text: &str) -> bool {
     (1..=128).contains(&text.len()) && !text.chars().any(is_unprintable)
 }
 
+fn is_model_name(text: &str) -> bool {
+    (1..=512).contains(&text.len()) && !text.chars().any(is_unprintable)
+}
+
+name!(
+    /// A Hugging Face name or a folder, as the operator gave it.
+    ModelName,
+    "model name",
+    "use 1 to 512 bytes of printable text",
+    is_model_name
+);
 name!(
     NodeName,
     "node name",
@@ -205,6 +216,8 @@ serial_id!(
     "member id"
 );
 serial_id!(StepId, "step id");
+serial_id!(ServerId, "server id");
+serial_id!(RequestId, "request id");
 serial_id!(
     /// One try of one group at a round.
     AttemptId,

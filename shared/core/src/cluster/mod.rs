@@ -2,6 +2,7 @@
 
 mod announcements;
 mod detector;
+mod dice;
 mod events;
 mod ids;
 mod records;
@@ -11,10 +12,11 @@ mod time;
 
 pub use announcements::{Announcement, Board, Topic, Version};
 pub use detector::{Detector, DetectorConfig, Health, HealthChange, NodeState};
+pub use dice::Dice;
 pub use events::{Event, Level};
 pub use ids::{
-    AttemptId, Incarnation, JobId, MemberId, MemberName, NameError, NodeId, NodeName, RunName,
-    StepId,
+    AttemptId, Incarnation, JobId, MemberId, MemberName, ModelName, NameError, NodeId, NodeName,
+    RequestId, RunName, ServerId, StepId,
 };
 pub use records::{Record, RecordKey, RecordSet, RecordVersion};
 pub use summary::{NodeSummary, Readings, Role};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::{NodePicture, Picture, Run, RunMember, links, sharing, training};
+use super::{NodePicture, Picture, Run, RunMember, links, serving, sharing, training};
 use crate::averaging::{FaultKind, Outcome, StepStatus, Wait, WaitKind};
 use crate::cluster::{MemberName, NodeName, NodeState, RunName, Span, clean, list, shell_word};
 
@@ -47,6 +47,9 @@ pub enum FindingKind {
     GraphSplit,
     GpuUnusable,
     WorkerFailed,
+    ServerFailed,
+    BlocksMissing,
+    EndpointClosed,
     CatchingUp,
     StepFailed,
     MemberBehind,
@@ -55,6 +58,7 @@ pub enum FindingKind {
     Retrying,
     AwaitingTrigger,
     LongWait,
+    RequestWaiting,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -83,6 +87,7 @@ pub fn diagnose(picture: &Picture) -> Vec<Finding> {
     findings.extend(links::cuts(picture));
     findings.extend(training::findings(picture));
     findings.extend(sharing::findings(picture));
+    findings.extend(serving::findings(picture));
     findings.extend(failed_steps(picture));
     findings.sort_by_key(|finding| (finding.severity, finding.kind));
     findings

@@ -4,13 +4,16 @@ mod findings;
 mod graphs;
 mod links;
 mod listing;
+mod models;
 mod picture;
 mod runs;
+mod serving;
 mod sharing;
 mod training;
 
 pub use findings::{Finding, FindingKind, Severity, diagnose, is_healthy};
 pub use graphs::{GraphMember, RunGraph};
+pub use models::ServedModel;
 pub use picture::{NodePicture, Picture};
 pub use runs::{Run, RunMember};
 pub use training::describe_loading;

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::averaging::{self, StepStatus};
 use crate::cluster::{Incarnation, JobId, NodeId, NodeName, NodeState, NodeSummary, RunName, Span};
 use crate::jobs::JobStatus;
+use crate::serving;
 use crate::sharing::{self, Spread, StoredGraph};
 use crate::training::{self, Curve};
 
@@ -54,6 +55,8 @@ pub struct NodePicture {
     /// How long ago `sharing` was true.
     #[serde(default)]
     pub sharing_age: Span,
+    #[serde(default)]
+    pub serving: serving::Status,
 }
 
 impl NodePicture {

@@ -8,7 +8,6 @@
 //! 3. If only one end used it after all, the other makes that up later (`ledger`).
 
 mod cards;
-mod dice;
 mod epochs;
 mod graph;
 mod ledger;

@@ -6,7 +6,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::sharing::dice::Dice;
+use crate::cluster::Dice;
 
 /// Tries at swapping two edges, for each edge of a random regular graph.
 const SWAPS: usize = 8;

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use self::select::Threshold;
 pub use self::sketch::Sketch;
 use super::Method;
-use super::dice::Dice;
+use crate::cluster::Dice;
 use crate::tensor::{Codec, Dtype, FRAME_HEADER, Layout};
 
 /// No piece then has more values than a u16 can index.

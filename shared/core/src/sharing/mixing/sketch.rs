@@ -5,7 +5,7 @@ use multiversion::multiversion;
 
 use super::Piece;
 use super::element::{Element, for_dtype};
-use crate::sharing::dice::Dice;
+use crate::cluster::Dice;
 use crate::tensor::Dtype;
 
 /// A distance comes out within about an eighth.

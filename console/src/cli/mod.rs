@@ -1,12 +1,16 @@
 //! The command line.
 
+mod serve;
+
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
-use zwerm_core::cluster::{JobId, NodeName, Role, RunName, Span, StepId};
+use zwerm_core::cluster::{JobId, ModelName, NodeName, Role, RunName, Span, StepId};
 use zwerm_core::sharing::{Kind, MAX_VERTICES};
 use zwerm_proto::units::{parse_address, parse_size, parse_span};
+
+pub use self::serve::{Generate, ServeCommand, ServeStart, Servers};
 
 /// Watch and steer a zwerm cluster. With no command, this opens the terminal UI.
 #[derive(Parser)]
@@ -43,7 +47,7 @@ pub struct Global {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run a local cluster that trains a small model, with the console on top
+    /// Run a local cluster that trains and serves a small model, with the console on top
     Demo {
         #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u16).range(2..=32))]
         nodes: u16,
@@ -80,10 +84,15 @@ pub enum Command {
     /// List training runs, or start and stop the built-in trainer
     #[command(subcommand)]
     Train(TrainCommand),
+    /// Serve a language model's blocks across nodes
+    #[command(subcommand)]
+    Serve(ServeCommand),
+    /// Have a served model answer a prompt
+    Generate(Generate),
     /// Wait for a condition
     #[command(after_help = "Example:\n  zwerm wait --for nodes=4 --timeout 30s")]
     Wait {
-        /// nodes=N (at least N are up), healthy, or job=ID
+        /// nodes=N (at least N are up), healthy, job=ID, or serving=MODEL (every block has a server)
         #[arg(long = "for", value_name = "CONDITION", value_parser = parse_condition)]
         condition: Condition,
         #[arg(long, value_name = "T", default_value = "10m", value_parser = parse_span)]
@@ -348,6 +357,7 @@ pub enum Condition {
     Nodes(usize),
     Healthy,
     Job(JobId),
+    Serving(ModelName),
 }
 
 fn kinds() -> impl TypedValueParser<Value = Kind> {
@@ -362,9 +372,10 @@ fn parse_condition(text: &str) -> Result<Condition, String> {
         None if text == "healthy" => Some(Condition::Healthy),
         Some(("nodes", number)) => number.parse().ok().map(Condition::Nodes),
         Some(("job", id)) => id.parse().ok().map(Condition::Job),
+        Some(("serving", model)) => serve::parse_model(model).ok().map(Condition::Serving),
         _ => None,
     };
-    condition.ok_or_else(|| "expected nodes=N, healthy or job=ID".to_owned())
+    condition.ok_or_else(|| "expected nodes=N, healthy, job=ID or serving=MODEL".to_owned())
 }
 
 fn parse_weight(text: &str) -> Result<f64, String> {

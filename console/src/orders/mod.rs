@@ -1,5 +1,7 @@
 //! From what an operator wants to what each agent is asked. The shell and the keys both come here.
 
+mod serving;
+
 use std::fmt;
 
 use zwerm_core::averaging::{CancelScope, MemberStatus, StepChange, StepStatus};
@@ -8,7 +10,8 @@ use zwerm_core::cluster::{
 };
 use zwerm_core::diagnosis::{NodePicture, Picture};
 use zwerm_core::sharing::Wiring;
-use zwerm_proto::command::{Action, AllreduceJob, Source, TrainingJob};
+use zwerm_proto::command::{Action, AllreduceJob, ServeDeed, Source, TrainingJob};
+use zwerm_proto::serving::Generation;
 use zwerm_proto::{Failure, FailureKind};
 
 use crate::show;
@@ -53,6 +56,9 @@ pub enum Operation {
     StopTraining(RunName, Vec<NodeName>),
     /// With no wiring, the run's graph is forgotten.
     SetGraph(RunName, Option<Wiring>),
+    Serve(ServeDeed, Vec<NodeName>),
+    /// It has one order, for the entry node.
+    Generate(Box<Generation>, Option<NodeName>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -203,6 +209,11 @@ impl Operation {
                     wiring: wiring.clone(),
                 },
             }],
+            Self::Serve(deed, nodes) => serving::orders(picture, deed, nodes, within)?,
+            Self::Generate(generation, via) => vec![Order {
+                target: serving::entry(picture, &generation.model, via.as_ref(), within)?,
+                action: Action::Generate(generation.clone()),
+            }],
         })
     }
 }
@@ -234,6 +245,19 @@ impl fmt::Display for Operation {
             Self::SetGraph(run, wiring) => {
                 let deed = if wiring.is_some() { "set" } else { "clear" };
                 write!(f, "zwerm graph {deed} --run {}", shell_word(run.as_str()))
+            }
+            Self::Serve(deed, _) => {
+                let words = deed
+                    .words()
+                    .map(|(verb, model)| format!("{verb} {}", shell_word(model.as_str())));
+                write!(f, "zwerm serve {}", words.unwrap_or_default())
+            }
+            Self::Generate(generation, _) => {
+                write!(
+                    f,
+                    "zwerm generate {}",
+                    shell_word(generation.model.as_str())
+                )
             }
             Self::StopTraining(run, _) => {
                 write!(f, "zwerm train stop --run {}", shell_word(run.as_str()))

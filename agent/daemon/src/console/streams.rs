@@ -1,0 +1,76 @@
+//! Commands whose answer comes in parts, carried out here or fetched from the agent that they are for.
+
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+use zwerm_core::cluster::NodeName;
+use zwerm_net::ConnectError;
+use zwerm_proto::command::Action;
+use zwerm_proto::console::{Request, Update};
+use zwerm_proto::frame::Encoding::Cbor;
+use zwerm_proto::handshake::LaneClass;
+use zwerm_proto::peer::Purpose;
+use zwerm_proto::serving::Said;
+use zwerm_proto::{Failure, FailureKind};
+
+use super::Seat;
+use super::commands::{check_local, check_signed, check_target};
+use crate::agent::Agent;
+
+pub async fn run(agent: Arc<Agent>, seat: Seat, request: Request, updates: mpsc::Sender<Update>) {
+    if let Err(failure) = answer(&agent, seat, request, &updates).await {
+        let said = Said::Failed(failure);
+        updates.send(Update::Said { said }).await.ok();
+    }
+}
+
+async fn answer(
+    agent: &Agent,
+    seat: Seat,
+    request: Request,
+    updates: &mpsc::Sender<Update>,
+) -> Result<(), Failure> {
+    let own = &agent.cluster.node.name;
+    let command = match (&request, seat) {
+        (Request::Signed { to, .. }, _) if to != own => {
+            let lost =
+                |error| FailureKind::Unreachable.because(format!("{own} has lost {to}: {error}"));
+            return relay(agent, to, request.clone(), updates)
+                .await
+                .map_err(lost);
+        }
+        (Request::Signed { signed, .. }, _) => check_signed(agent, signed)?.0,
+        (Request::Local { command }, Seat::Local { .. }) => {
+            check_local(agent, command).map(|()| command.clone())?
+        }
+        _ => return Err(FailureKind::Denied.because("a command over the network must be signed")),
+    };
+    check_target(agent, &command.target)?;
+    let mut stream = match command.action {
+        Action::Generate(generation) => agent.serving.generate(*generation),
+        Action::CheckFit(job) => agent.serving.check_fit(job),
+        _ => return Err(FailureKind::Usage.because(format!("{own} cannot stream that command"))),
+    };
+    while let Some(said) = stream.next().await
+        && updates.send(Update::Said { said }).await.is_ok()
+    {}
+    Ok(())
+}
+
+/// It lasts until the console leaves, which it does when the answer ends or falls silent.
+async fn relay(
+    agent: &Agent,
+    to: &NodeName,
+    request: Request,
+    updates: &mpsc::Sender<Update>,
+) -> Result<(), ConnectError> {
+    let (cluster, request) = (&agent.cluster, request.into());
+    let addresses = || cluster.addresses(to);
+    let opening = cluster
+        .endpoint
+        .open(to, addresses, LaneClass::Control, &Purpose::Console);
+    let mut lane = opening.await?.lane;
+    Cbor.write(&mut lane, &Request::Stream { request }).await?;
+    while updates.send(Cbor.read(&mut lane).await?).await.is_ok() {}
+    Ok(())
+}

@@ -1,0 +1,142 @@
+//! The heads of the models whose requests enter here. Each is a worker of its own, so it outlives
+//! this node's servers, and a node that serves no block can have one.
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+use zwerm_core::cluster::{ModelName, Span};
+use zwerm_core::serving::{Proof, Server};
+use zwerm_proto::worker::Description;
+use zwerm_proto::{Failure, FailureKind};
+
+use super::requests::Ticket;
+use crate::clock;
+use crate::serving::pipe::{News, Pipe, Task};
+use crate::serving::server::described;
+use crate::serving::{Serving, TICK};
+
+/// A head ends when it has had no request for this long, unless its model has an endpoint here.
+const IDLE_LIMIT: Span = Span::secs(600);
+
+pub struct Head(watch::Receiver<Stage>);
+
+#[derive(Clone)]
+enum Stage {
+    Starting(String),
+    Ready(Arc<Pipe>, Arc<Description>),
+    Failed(Failure),
+}
+
+impl Serving {
+    /// Starts the model's head if it has none, or one with other weights than its servers have.
+    pub(super) async fn head(
+        self: &Arc<Self>,
+        ticket: &Ticket,
+    ) -> Result<(Arc<Pipe>, Arc<Description>), Failure> {
+        let (node, model) = (&self.cluster.node.name, &ticket.model);
+        let server = self.exemplar(model)?;
+        let proof = self.claim_of(&server.id).map(|claim| claim.proof);
+        let head = self.head_for(&server, proof.as_ref());
+        let mut stage = head.0.clone();
+        loop {
+            let now = stage.borrow_and_update().clone();
+            match now {
+                Stage::Starting(text) => ticket.wait_for(format!("the head on {node}: {text}")),
+                Stage::Failed(failure) => {
+                    let message = format!("{node} cannot run the head of {model}: {failure}");
+                    return Err(Failure { message, ..failure });
+                }
+                Stage::Ready(pipe, described) => {
+                    return match proof.and_then(|proof| proof.difference(&described.proof)) {
+                        None => Ok((pipe, described)),
+                        Some(difference) => Err(FailureKind::Failed.because(format!(
+                            "{node} has other weights of {model} than {}: they differ in {difference}",
+                            server.label()
+                        ))),
+                    };
+                }
+            }
+            stage.changed().await.ok();
+        }
+    }
+
+    /// So that an endpoint's first request need not wait for it.
+    pub(in crate::serving) fn warm_head(self: &Arc<Self>, model: &ModelName) {
+        if let Ok(server) = self.exemplar(model) {
+            self.head_for(&server, None);
+        }
+    }
+
+    fn head_for(self: &Arc<Self>, server: &Server, proof: Option<&Proof>) -> Arc<Head> {
+        let is_usable = |head: &&Arc<Head>| match &*head.0.borrow() {
+            Stage::Starting(_) => true,
+            Stage::Ready(pipe, own) => {
+                !pipe.has_ended() && proof.is_none_or(|p| p.difference(&own.proof).is_none())
+            }
+            Stage::Failed(_) => false,
+        };
+        let heads = &mut *self.entry.heads.lock();
+        if let Some(head) = heads.get(&server.model).filter(is_usable) {
+            return head.clone();
+        }
+        let (stage, receiver) = watch::channel(Stage::Starting("starting".to_owned()));
+        let (head, serving, server) = (Arc::new(Head(receiver)), self.clone(), server.clone());
+        heads.insert(server.model.clone(), head.clone());
+        self.bulk.spawn(async move {
+            let ended = serving.keep_head(&server, &stage).await;
+            stage.send_replace(Stage::Failed(
+                ended
+                    .err()
+                    .unwrap_or(FailureKind::Failed.because("it has ended")),
+            ));
+            (serving.entry.heads.lock())
+                .retain(|_, head| !matches!(*head.0.borrow(), Stage::Failed(_)));
+        });
+        head
+    }
+
+    async fn keep_head(
+        &self,
+        server: &Server,
+        stage: &watch::Sender<Stage>,
+    ) -> Result<(), Failure> {
+        let model = &server.model;
+        let own = self
+            .hosts()
+            .into_iter()
+            .find(|host| host.job.model == *model);
+        let (pipe, mut news) = self.start_worker(Task {
+            role: "head",
+            model,
+            device: String::new(),
+            precision: server.precision,
+            threads: own.and_then(|host| host.job.threads),
+            sharers: 1,
+        })?;
+        let doing = |text, progress: Option<zwerm_core::serving::Progress>| {
+            let percent = progress.map_or(String::new(), |p| format!(" ({}%)", p.percent()));
+            stage.send_replace(Stage::Starting(format!("{text}{percent}")));
+        };
+        let description = described(&mut news, doing).await?;
+        stage.send_replace(Stage::Ready(pipe.clone(), description.into()));
+        let mut used = clock::now();
+        loop {
+            if let Ok(None | Some(News::Ended(_) | News::Frozen(true))) =
+                tokio::time::timeout((TICK * 4.0).into(), news.recv()).await
+            {
+                return Ok(());
+            }
+            let is_current = self
+                .exemplar(model)
+                .is_ok_and(|now| now.precision == server.precision);
+            if pipe.is_used() {
+                used = clock::now();
+            } else if stage.is_closed()
+                || !is_current
+                || clock::now() - used >= IDLE_LIMIT && !self.endpoints.has(model)
+            {
+                return Ok(());
+            }
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! Requests that enter the cluster by this node. It keeps each one's route and each hop's inputs.
+
+mod chain;
+mod generation;
+mod heads;
+mod leg;
+mod passing;
+mod requests;
+mod seeking;
+mod stream;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use zwerm_core::cluster::ModelName;
+
+use self::heads::Head;
+pub use self::passing::Passing;
+use self::requests::Requests;
+pub use self::stream::Stream;
+use crate::settings::Settings;
+
+pub struct Entry {
+    pub requests: Requests,
+    heads: Mutex<BTreeMap<ModelName, Arc<Head>>>,
+    /// For each model, the requests that wait for a route take turns at this.
+    lines: Mutex<BTreeMap<ModelName, Arc<tokio::sync::Mutex<()>>>>,
+    queue: usize,
+    /// A permit for each KiB of hops' inputs that may be kept.
+    replay: Arc<Semaphore>,
+}
+
+impl Entry {
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            requests: Requests::default(),
+            heads: Mutex::default(),
+            lines: Mutex::default(),
+            queue: settings.serving_queue,
+            replay: Semaphore::new((settings.replay_memory >> 10) as usize).into(),
+        }
+    }
+
+    /// Those that it has requests for, or has had of late.
+    pub fn models(&self) -> BTreeSet<ModelName> {
+        let mut models = self.requests.models();
+        models.extend(self.heads.lock().keys().cloned());
+        models
+    }
+}

@@ -1,0 +1,51 @@
+//! Work whose answer comes in parts, and which stops when nobody listens any more.
+
+use std::sync::Arc;
+
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+use zwerm_core::cluster::Span;
+use zwerm_proto::Failure;
+use zwerm_proto::serving::Said;
+
+/// The parts that a slow listener may be behind. With more, the work waits.
+const QUEUE: usize = 16_384;
+const KEEP_ALIVE: Span = Span::secs(1);
+
+pub struct Stream {
+    said: mpsc::Receiver<Said>,
+    wait: Arc<dyn Fn() -> String + Send + Sync>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Stream {
+    /// `wait` says what the work waits for.
+    pub fn spawn<Work: Future<Output = Result<(), Failure>> + Send + 'static>(
+        runtime: &Handle,
+        wait: impl Fn() -> String + Send + Sync + 'static,
+        work: impl FnOnce(mpsc::Sender<Said>) -> Work,
+    ) -> Self {
+        let (sender, said) = mpsc::channel(QUEUE);
+        let work = work(sender.clone());
+        let task = runtime.spawn(async move {
+            let last = work.await.map_or_else(Said::Failed, |()| Said::Done);
+            sender.send(last).await.ok();
+        });
+        Self {
+            said,
+            wait: Arc::new(wait),
+            _task: AbortOnDropHandle::new(task),
+        }
+    }
+
+    /// The last is `Done` or `Failed`.
+    pub async fn next(&mut self) -> Option<Said> {
+        let next = tokio::time::timeout(KEEP_ALIVE.into(), self.said.recv()).await;
+        next.unwrap_or_else(|_| {
+            Some(Said::Waiting {
+                text: (self.wait)(),
+            })
+        })
+    }
+}

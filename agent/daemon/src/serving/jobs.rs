@@ -1,0 +1,232 @@
+//! The operator's commands about the models that this node serves, and the file that remembers them.
+
+use std::sync::Arc;
+
+use futures::future::join_all;
+use serde::{Deserialize, Serialize};
+use zwerm_core::cluster::{Level, ModelName, ServerId};
+use zwerm_core::serving::{Blocks, ServerState};
+use zwerm_proto::command::{CommandResult, ServeDeed};
+use zwerm_proto::serving::{Listen, ServeJob};
+use zwerm_proto::{Failure, FailureKind};
+
+use super::Serving;
+use super::server::Host;
+use crate::worker;
+
+const FILE: &str = "serving.json";
+const MAX_MODELS: usize = 16;
+
+/// Its servers share its settings.
+pub struct Job {
+    settings: ServeJob,
+    hosts: Vec<Arc<Host>>,
+}
+
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+struct Saved {
+    jobs: Vec<SavedJob>,
+    endpoints: Vec<Listen>,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+struct SavedJob {
+    #[serde(flatten)]
+    settings: ServeJob,
+    /// Each server's device, and its last span.
+    servers: Vec<(String, Blocks)>,
+}
+
+impl Serving {
+    pub(super) fn hosts(&self) -> Vec<Arc<Host>> {
+        let jobs = self.jobs.lock();
+        jobs.values().flat_map(|job| job.hosts.clone()).collect()
+    }
+
+    pub(super) fn host(&self, id: &ServerId) -> Option<Arc<Host>> {
+        self.hosts().into_iter().find(|host| host.id == *id)
+    }
+
+    pub fn command(self: &Arc<Self>, deed: ServeDeed) -> CommandResult {
+        let node = &self.cluster.node.name;
+        let _runtime = self.bulk.enter();
+        let each = |model: &ModelName, act: &dyn Fn(&Arc<Host>)| {
+            let hosts = self.jobs.lock().get(model).map(|job| job.hosts.clone());
+            let absent = || FailureKind::Failed.because(format!("{node} does not serve {model}"));
+            hosts
+                .ok_or_else(absent)
+                .map(|hosts| hosts.iter().for_each(act))
+        };
+        let result = match deed {
+            ServeDeed::Start(job) => self.begin(job),
+            ServeDeed::Stop { model, only_failed } => each(&model, &|host| {
+                if !only_failed || host.card().state == ServerState::Failed {
+                    self.remove(host);
+                }
+            })
+            .map(|()| format!("{node} has stopped serving {model}")),
+            ServeDeed::Drain { model } => each(&model, &|host| match host.card().state {
+                ServerState::Failed => self.remove(host),
+                _ => host.drain(),
+            })
+            .map(|()| format!("{node} takes no new request for {model}")),
+            ServeDeed::Rebalance { model } => each(&model, &|host| host.nudge())
+                .map(|()| format!("asked for a rebalance of {model}")),
+            ServeDeed::Listen(listen) => self.listen(listen),
+            ServeDeed::Unlisten { model } => self.unlisten(&model),
+            ServeDeed::Unknown => {
+                Err(FailureKind::Failed.because(format!("{node} is too old for that command")))
+            }
+        };
+        self.unsaved.notify_one();
+        self.stir();
+        result
+    }
+
+    fn begin(self: &Arc<Self>, job: ServeJob) -> CommandResult {
+        let (node, model) = (&self.cluster.node.name, job.model.clone());
+        job.check()
+            .map_err(|cause| FailureKind::Usage.because(cause))?;
+        self.program()?;
+        self.origin(&model)?;
+        let earlier = self.hosts().into_iter().filter(|h| h.job.model == model);
+        let (failed, running): (Vec<_>, Vec<_>) =
+            earlier.partition(|h| h.card().state == ServerState::Failed);
+        if running
+            .iter()
+            .any(|h| h.card().state == ServerState::Draining)
+        {
+            let text = format!("{node} is still draining {model}");
+            return Err(FailureKind::Failed
+                .because(text)
+                .hint("`zwerm serve stop` ends that at once"));
+        }
+        failed.iter().for_each(|host| self.remove(host));
+        if let Some(first) = running.first() {
+            for host in failed {
+                self.launch(self.add(&first.job, host.card().device, None), false);
+            }
+            let options = if first.job == job {
+                ""
+            } else {
+                ", with its earlier options"
+            };
+            return Ok(format!("{node} serves {model} already{options}"));
+        } else if self.jobs.lock().len() >= MAX_MODELS {
+            let text = format!("{node} serves {MAX_MODELS} models, the most it takes");
+            return Err(FailureKind::Failed.because(text));
+        }
+        self.launch(self.add(&job, String::new(), None), true);
+        Ok(format!("{node} starts serving {model}"))
+    }
+
+    fn add(&self, settings: &ServeJob, device: String, span: Option<Blocks>) -> Arc<Host> {
+        let (node, serial) = (self.cluster.node.clone(), self.serial());
+        let host = Host::new(ServerId { node, serial }, settings.clone(), device, span);
+        let jobs = &mut *self.jobs.lock();
+        let job = jobs.entry(settings.model.clone()).or_insert_with(|| Job {
+            settings: settings.clone(),
+            hosts: Vec::new(),
+        });
+        job.hosts.push(host.clone());
+        host
+    }
+
+    /// A server that `is_first` finds out the devices, and brings the servers of the others.
+    fn launch(self: &Arc<Self>, host: Arc<Host>, is_first: bool) {
+        let serving = self.clone();
+        self.bulk.spawn(async move {
+            let mut hosts = vec![host.clone()];
+            if is_first {
+                let devices = match serving.devices(&host.job).await {
+                    Ok(_) if host.stop.is_cancelled() => return,
+                    Ok(devices) => devices,
+                    Err(failure) => return host.fail(&serving, &failure),
+                };
+                host.set_device(devices[0].clone());
+                hosts.extend(
+                    devices
+                        .into_iter()
+                        .skip(1)
+                        .map(|d| serving.add(&host.job, d, None)),
+                );
+            }
+            serving.cluster.acquainted().await;
+            join_all(hosts.into_iter().map(|host| host.run(serving.clone()))).await;
+        });
+    }
+
+    /// At least one. Further CPU workers are `cpu:1`, `cpu:2` and so on.
+    pub(super) async fn devices(&self, job: &ServeJob) -> Result<Vec<String>, Failure> {
+        let node = &self.cluster.node.name;
+        if job.devices.is_empty() {
+            let found = worker::probe(&self.program()?, &self.cluster).await;
+            return found.map(|devices| devices.usable).map_err(|cause| {
+                let failure = FailureKind::Failed.because(format!("{node} has no worker: {cause}"));
+                failure.hint(worker::REMEDY)
+            });
+        }
+        let mut cpus = 0..;
+        let name = |device: &String| match (device == "cpu").then(|| cpus.next()).flatten() {
+            Some(number @ 1..) => format!("cpu:{number}"),
+            _ => device.clone(),
+        };
+        Ok(job.devices.iter().map(name).collect())
+    }
+
+    pub(super) fn remove(&self, host: &Host) {
+        host.stop.cancel();
+        self.jobs.lock().retain(|_, job| {
+            job.hosts.retain(|other| other.id != host.id);
+            !job.hosts.is_empty()
+        });
+        self.unsaved.notify_one();
+        self.stir();
+    }
+
+    pub(super) fn resume(self: &Arc<Self>) -> anyhow::Result<()> {
+        let saved: Saved = self.folder.read(FILE)?.unwrap_or_default();
+        for SavedJob { settings, servers } in saved.jobs {
+            settings
+                .check()
+                .map_err(|cause| anyhow::anyhow!("cannot read {FILE}: {cause}"))?;
+            for (device, span) in servers {
+                self.launch(self.add(&settings, device, Some(span)), false);
+            }
+        }
+        let _runtime = self.bulk.enter();
+        saved
+            .endpoints
+            .into_iter()
+            .for_each(|listen| self.listen_again(listen));
+        Ok(())
+    }
+
+    pub(super) async fn keep_saving(self: Arc<Self>) {
+        loop {
+            self.unsaved.notified().await;
+            let save = |job: &Job| SavedJob {
+                settings: job.settings.clone(),
+                servers: job
+                    .hosts
+                    .iter()
+                    .filter_map(|host| host.to_resume())
+                    .collect(),
+            };
+            let jobs = self
+                .jobs
+                .lock()
+                .values()
+                .map(save)
+                .filter(|job| !job.servers.is_empty())
+                .collect();
+            let (folder, endpoints) = (self.folder.clone(), self.endpoints.to_resume());
+            let saving =
+                tokio::task::spawn_blocking(move || folder.write(FILE, Saved { jobs, endpoints }));
+            if let Ok(Err(error)) = saving.await {
+                (self.cluster.events).log(Level::Error, "state_not_saved", format!("{error:#}"));
+            }
+        }
+    }
+}

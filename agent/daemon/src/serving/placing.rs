@@ -1,0 +1,55 @@
+//! Placing the servers of the models that this node leads.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use zwerm_core::cluster::ModelName;
+use zwerm_core::serving::Placement;
+
+use super::{Serving, TICK};
+use crate::clock;
+
+impl Serving {
+    pub(super) async fn keep_placing(self: Arc<Self>) {
+        let (mut changes, mut placements) = (self.changed.subscribe(), BTreeMap::new());
+        self.cluster.acquainted().await;
+        loop {
+            if placements.is_empty() {
+                changes.changed().await.ok();
+            } else {
+                tokio::time::timeout(TICK.into(), changes.changed())
+                    .await
+                    .ok();
+            }
+            let serving = self.clone();
+            let reviewing = tokio::task::spawn_blocking(move || serving.review(placements));
+            placements = reviewing.await.unwrap_or_default();
+            clock::sleep(TICK * 0.2).await;
+        }
+    }
+
+    fn review(
+        &self,
+        mut earlier: BTreeMap<ModelName, Placement>,
+    ) -> BTreeMap<ModelName, Placement> {
+        let models: Vec<_> = self.jobs.lock().keys().cloned().collect();
+        let (mut placements, mut leading) = (BTreeMap::new(), (Vec::new(), BTreeMap::new()));
+        for model in models {
+            let (servers, mut placement) = (
+                self.servers(&model),
+                earlier.remove(&model).unwrap_or_default(),
+            );
+            if Placement::leader(&servers) == Some(&self.cluster.node.name) {
+                leading.0.extend(placement.review(clock::now(), &servers));
+                leading.1.extend(placement.answered().clone());
+            } else {
+                placement.follow(&servers);
+            }
+            placements.insert(model, placement);
+        }
+        if std::mem::replace(&mut *self.leading.lock(), leading.clone()) != leading {
+            self.stir();
+        }
+        placements
+    }
+}

@@ -1,0 +1,202 @@
+//! A server's life: one worker after another, until it is stopped or there is no point in a next.
+
+use std::cmp::Reverse;
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use zwerm_core::cluster::{Level, Moment, Span};
+use zwerm_core::serving::{Blocks, Progress, Server, ServerState};
+use zwerm_proto::serving::Fit;
+use zwerm_proto::worker::{FromWorker, ToWorker};
+use zwerm_proto::{Failure, FailureKind};
+
+use super::Host;
+use super::fit::{described, fit, sharers};
+use super::moving::Mover;
+use crate::clock;
+use crate::serving::pipe::News;
+use crate::serving::{Serving, TICK};
+use crate::worker::Restarts;
+
+/// A worker that stays frozen this long is replaced.
+const THAW_LIMIT: Span = Span::secs(60);
+
+enum End {
+    /// Another worker may do better.
+    Lost(String),
+    Failed(Failure),
+}
+
+impl From<Failure> for End {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+impl Host {
+    pub async fn run(self: Arc<Self>, serving: Arc<Serving>) {
+        let (mut restarts, mut known) = (Restarts::default(), None);
+        let lives = async {
+            loop {
+                let began = clock::now();
+                let cause = tokio::select! {
+                    Err(end) = self.live(&serving, &mut known) => match end {
+                        End::Lost(cause) => cause,
+                        End::Failed(failure) => return failure,
+                    },
+                    () = self.hung.notified() => "its worker has stopped answering".to_owned(),
+                };
+                let Some(pause) = restarts.pause(clock::now() - began) else {
+                    return FailureKind::Failed.because(cause);
+                };
+                if self.card().state == ServerState::Draining {
+                    serving.remove(&self);
+                }
+                let text = format!(
+                    "{}, a server of {}, is restarted: {cause}",
+                    self.card().label(),
+                    self.job.model
+                );
+                (serving.cluster.events).log(Level::Warning, "worker_failed", text);
+                self.retire(ServerState::Restarting, cause);
+                serving.stir();
+                clock::sleep(pause).await;
+                self.state.lock().card.restarts += 1;
+            }
+        };
+        let is_drained = || {
+            let state = self.state.lock();
+            state.card.state == ServerState::Draining && state.guests.is_empty()
+        };
+        let drained = async {
+            while !is_drained() {
+                clock::sleep(TICK).await;
+            }
+        };
+        tokio::select! {
+            failure = lives => self.fail(&serving, &failure),
+            () = drained => serving.remove(&self),
+            () = self.stop.cancelled() => {}
+        }
+    }
+
+    /// `known` is what its first worker found out.
+    async fn live(&self, serving: &Serving, known: &mut Option<Fit>) -> Result<Infallible, End> {
+        let device = self.card().device;
+        let (pipe, mut news) = serving.start_server(&self.job, &device)?;
+        self.state.lock().card.pid = Some(pipe.pid);
+        let description = described(&mut news, |text, progress| {
+            self.show(serving, text, progress)
+        })
+        .await;
+        let description = match description {
+            Err(failure) if known.is_some() => return Err(End::Lost(failure.message)),
+            description => description?,
+        };
+        let earlier = self.state.lock().proof.replace(description.proof.clone());
+        if let Some(difference) = earlier.and_then(|earlier| earlier.difference(&description.proof))
+        {
+            let text = format!("the model has changed since this server started, in {difference}");
+            return Err(FailureKind::Failed.because(text).into());
+        }
+        let mut bandwidth = None;
+        let fit = match known.clone() {
+            Some(fit) => fit,
+            None => {
+                let fit = fit(&self.job, &device, &description, sharers(&self.job))?;
+                self.show(serving, "measuring its link".to_owned(), None);
+                bandwidth = serving.bandwidth().await;
+                self.show(serving, "measuring its speed".to_owned(), None);
+                pipe.tell(ToWorker::Measure(fit.room)).await;
+                fit
+            }
+        };
+        self.state.lock().pipe = Some(pipe.clone());
+        let (mut mover, mut changes) = (Mover::new(fit.clone()), serving.changed.subscribe());
+        let mut frozen_since = None::<Moment>;
+        loop {
+            let servers = serving.servers(&self.job.model);
+            self.check_proof(serving, &servers)?;
+            if let Some(spans) = known
+                .is_some()
+                .then(|| mover.tend(self, serving, &servers, frozen_since.is_some()))
+                .flatten()
+            {
+                pipe.tell(ToWorker::Hold(spans)).await;
+            }
+            if frozen_since.is_some_and(|since| clock::now() - since >= THAW_LIMIT) {
+                return Err(End::Lost(format!("its worker was frozen for {THAW_LIMIT}")));
+            }
+            let news = tokio::select! {
+                Some(news) = news.recv() => news,
+                _ = changes.changed() => continue,
+                () = clock::sleep(TICK) => continue,
+            };
+            match news {
+                News::Ended(cause) => return Err(End::Lost(cause)),
+                News::Frozen(true) if known.is_none() => {
+                    return Err(End::Lost("its worker froze".to_owned()));
+                }
+                News::Frozen(is_frozen) => frozen_since = is_frozen.then(clock::now),
+                News::Word(FromWorker::Failed(failure)) => return Err(failure.into()),
+                News::Word(FromWorker::Doing(text, progress)) => self.show(serving, text, progress),
+                News::Word(FromWorker::Measured(rate)) => {
+                    self.join(known.insert(fit.clone()), rate);
+                    self.set_bandwidth(bandwidth);
+                    serving.stir();
+                }
+                News::Word(FromWorker::Held(spans, proof)) => {
+                    self.state.lock().proof = Some(proof);
+                    mover.held(spans);
+                }
+                News::Word(FromWorker::NotHeld(failure)) => {
+                    mover.not_held(self, serving, failure)?
+                }
+                News::Word(_) => {}
+            }
+        }
+    }
+
+    fn show(&self, serving: &Serving, text: String, progress: Option<Progress>) {
+        let card = &mut self.state.lock().card;
+        (card.text, card.progress) = (text, progress);
+        serving.cluster.mark_stale();
+    }
+
+    fn join(&self, fit: &Fit, rate: f64) {
+        let state = &mut *self.state.lock();
+        let fits = |span: &Blocks| fit.shape.all().covers(*span) && span.len() == fit.length;
+        let (card, resumed) = (&mut state.card, state.last_span.filter(fits));
+        card.target = self.job.span.or(resumed);
+        card.reason = if card.pinned {
+            "it is pinned"
+        } else {
+            "it resumed"
+        }
+        .to_owned();
+        (card.shape, card.length, card.room) = (Some(fit.shape.clone()), fit.length, fit.room);
+        (card.token_bytes, card.speed.compute, card.pace) = (fit.token_bytes, rate, rate.recip());
+        (card.text, card.progress) = ("waiting for its span".to_owned(), None);
+    }
+
+    /// Of two that differ, one that has served stays, or else the one with the lower id.
+    fn check_proof(&self, serving: &Serving, servers: &[Server]) -> Result<(), Failure> {
+        let Some((id, own)) = self.proof() else {
+            return Ok(());
+        };
+        let rival = |other: &Server| {
+            let theirs = serving.claim_of(&other.id)?;
+            let outranks = (theirs.has_served, Reverse(&other.id)) > (own.has_served, Reverse(&id));
+            let difference = own.proof.difference(&theirs.proof).filter(|_| outranks)?;
+            Some(format!(
+                "its weights are not those of {}: they differ in {difference}",
+                other.label()
+            ))
+        };
+        let hint = "give every node the same files, or stop the model's other servers first";
+        let rival = servers.iter().filter(|s| s.state.counts()).find_map(rival);
+        rival.map_or(Ok(()), |text| {
+            Err(FailureKind::Failed.because(text).hint(hint))
+        })
+    }
+}

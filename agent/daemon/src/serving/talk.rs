@@ -1,0 +1,88 @@
+//! A channel as two queues, so that a session on another node looks like one on this.
+
+use std::io;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::sync::mpsc;
+use zwerm_core::cluster::{NodeName, Span};
+use zwerm_net::{Channel, ConnectError, lane};
+use zwerm_proto::frame::Encoding::Cbor;
+use zwerm_proto::frame::{MAX_FRAME, read_bytes};
+use zwerm_proto::handshake::LaneClass;
+use zwerm_proto::peer::Purpose;
+
+use super::Serving;
+use crate::clock;
+
+/// Frames that are waiting are sent together, up to about this many bytes.
+const BATCH: usize = 256 << 10;
+/// Once one side has no more use for it, a lane that is not free again by then is closed.
+const PARTING: Span = Span::secs(2);
+
+/// Each direction ends with an empty frame when its queue does. The lane is then free again.
+pub async fn carry<Out: Serialize, In: DeserializeOwned>(
+    mut channel: Channel,
+    mut outgoing: mpsc::Receiver<Out>,
+    incoming: mpsc::Sender<In>,
+) {
+    let (reader, mut writer) = lane::split(&mut channel.lane);
+    let writing = async {
+        write_all(&mut writer, &mut outgoing).await?;
+        writer.write_u32(0).await?;
+        writer.flush().await
+    };
+    let reading = async move {
+        let mut reader = BufReader::new(reader);
+        let listening = async {
+            while let frame @ [_, ..] = &read_bytes(&mut reader, MAX_FRAME).await?[..] {
+                incoming.send(Cbor.decode(frame)?).await.ok();
+            }
+            Ok(())
+        };
+        tokio::select! {
+            result = listening => result,
+            () = async { incoming.closed().await; clock::sleep(PARTING).await } => {
+                Err(io::ErrorKind::TimedOut.into())
+            }
+        }
+    };
+    if futures::try_join!(writing, reading).is_ok() {
+        channel.release();
+    }
+}
+
+/// Writes each message as a frame, until the queue ends.
+pub async fn write_all(
+    writer: &mut (impl AsyncWrite + Unpin),
+    messages: &mut mpsc::Receiver<impl Serialize>,
+) -> io::Result<()> {
+    while let Some(first) = messages.recv().await {
+        let mut batch = Vec::new();
+        Cbor.frame(&first, &mut batch)?;
+        while batch.len() < BATCH
+            && let Ok(next) = messages.try_recv()
+        {
+            Cbor.frame(&next, &mut batch)?;
+        }
+        writer.write_all(&batch).await?;
+        writer.flush().await?;
+    }
+    Ok(())
+}
+
+impl Serving {
+    pub(super) async fn dial(
+        &self,
+        node: &NodeName,
+        purpose: Purpose,
+    ) -> Result<Channel, ConnectError> {
+        let addresses = || self.cluster.addresses(node);
+        (self
+            .cluster
+            .endpoint
+            .open(node, addresses, LaneClass::Bulk, &purpose))
+        .await
+    }
+}

@@ -1,0 +1,73 @@
+//! What lies before the first block and after the last: the embeddings, and the output layer.
+
+use anyhow::Result;
+use tch::{Device, Kind, Tensor};
+
+use super::config::Family;
+use super::linear::Linear;
+use super::norm::Norm;
+use super::{Config, Engine, Tensors};
+
+pub struct Ends {
+    engine: Engine,
+    /// Its rows are read from the file as they are needed.
+    table: (&'static str, [i64; 2]),
+    places: Option<Tensor>,
+    first_norm: Option<Norm>,
+    last_norm: Norm,
+    output: Linear,
+}
+
+impl Ends {
+    pub fn load(tensors: &mut dyn Tensors, config: &Config, engine: Engine) -> Result<Self> {
+        let (table, last_norm) = match config.family {
+            Family::Gpt2 => ("wte.weight", "ln_f"),
+            Family::Bloom => ("word_embeddings.weight", "ln_f"),
+            _ => ("embed_tokens.weight", "norm"),
+        };
+        let (hidden, shape) = (config.hidden, [config.vocabulary, config.hidden]);
+        _ = tensors.rows(table, &shape, 0..1)?;
+        let places = (config.family == Family::Gpt2)
+            .then(|| tensors.whole("wpe.weight", &[config.context, hidden]));
+        let mut norm = |name| Norm::load(tensors, name, hidden, config, engine);
+        let first_norm =
+            (config.family == Family::Bloom).then(|| norm("word_embeddings_layernorm"));
+        let output = if config.is_tied {
+            table
+        } else {
+            "lm_head.weight"
+        };
+        Ok(Self {
+            engine,
+            table: (table, shape),
+            places: places.transpose()?.map(|places| engine.adopt(&places)),
+            first_norm: first_norm.transpose()?,
+            last_norm: norm(last_norm)?,
+            output: Linear::read(
+                engine,
+                shape[0],
+                |rows| tensors.rows(output, &shape, rows),
+                None,
+            )?,
+        })
+    }
+
+    /// The ids are in the vocabulary, and the positions in the context.
+    pub fn embed(&self, tensors: &mut dyn Tensors, ids: &[u32], position: usize) -> Result<Tensor> {
+        let (name, shape) = &self.table;
+        let rows = ids
+            .iter()
+            .map(|&id| tensors.rows(name, shape, id.into()..i64::from(id) + 1));
+        let mut x = (self.engine).adopt(&Tensor::cat(&rows.collect::<Result<Vec<_>>>()?, 0));
+        if let Some(places) = &self.places {
+            x += places.narrow(0, position as i64, ids.len() as i64);
+        }
+        Ok(self.first_norm.iter().fold(x, |x, norm| norm.forward(&x)))
+    }
+
+    /// For each row, one for each token.
+    pub fn logits(&self, x: &Tensor) -> Tensor {
+        let logits = self.output.forward(&self.last_norm.forward(x));
+        logits.to_device(Device::Cpu).to_kind(Kind::Float)
+    }
+}

@@ -1,0 +1,96 @@
+//! A command whose answer comes in parts. It has a connection of its own, so dropping it ends the work.
+
+use std::time::Duration;
+
+use tokio::io::BufReader;
+use tokio::time::timeout;
+use zwerm_core::cluster::NodeName;
+use zwerm_core::diagnosis::Picture;
+use zwerm_net::dial_as_console;
+use zwerm_proto::command::{Command, CommandId};
+use zwerm_proto::console::{Request, Update};
+use zwerm_proto::frame::Encoding;
+use zwerm_proto::serving::Said;
+use zwerm_proto::{Failure, FailureKind};
+
+use crate::context::Access;
+use crate::link::{self, Connected};
+use crate::orders::Order;
+
+/// The agent says something every second.
+const SILENCE: Duration = Duration::from_secs(10);
+/// After this, the target is reached through another agent.
+const DIRECT_LIMIT: Duration = Duration::from_secs(1);
+
+pub struct Stream {
+    connection: BufReader<Box<dyn Connected>>,
+    encoding: Encoding,
+    target: NodeName,
+}
+
+/// Where the order's target can be dialled.
+pub fn addresses(picture: &Picture, order: &Order) -> Vec<String> {
+    let summary = picture
+        .node(&order.target.name)
+        .and_then(|node| node.summary.as_ref());
+    summary
+        .map(|summary| summary.addresses.clone())
+        .unwrap_or_default()
+}
+
+impl Stream {
+    /// It goes straight to the target if it can, so that no other agent's loss ends it.
+    pub async fn open(
+        access: &Access,
+        order: Order,
+        addresses: &[String],
+    ) -> Result<Self, Failure> {
+        let Order { target, action } = order;
+        let direct = match (access, addresses.first()) {
+            (Access::Context(context), Some(address)) => {
+                timeout(DIRECT_LIMIT, dial_as_console(&context.credential, address))
+                    .await
+                    .ok()
+            }
+            _ => None,
+        };
+        let (connection, encoding): (Box<dyn Connected>, _) = match direct {
+            Some(Ok((lane, _))) => (Box::new(lane), Encoding::Cbor),
+            _ => link::connect(access)
+                .await
+                .map(|(stream, encoding, _)| (stream, encoding))?,
+        };
+        let (id, name) = (CommandId(rand::random()), target.name.clone());
+        let request = link::request(access, &Command { id, target, action }).into();
+        let mut stream = Self {
+            connection: BufReader::new(connection),
+            encoding,
+            target: name,
+        };
+        let sent = encoding
+            .write(&mut stream.connection, &Request::Stream { request })
+            .await;
+        sent.map_err(|error| stream.lost(&error))?;
+        Ok(stream)
+    }
+
+    /// `None` when the work is done. Nothing must be asked after that, or after an error.
+    pub async fn next(&mut self) -> Result<Option<Said>, Failure> {
+        loop {
+            let update = timeout(SILENCE, self.encoding.read(&mut self.connection)).await;
+            let update = update.map_err(|_| self.lost(&"it has stopped answering"))?;
+            match update.map_err(|_| self.lost(&"its connection closed"))? {
+                Update::Said { said: Said::Done } => return Ok(None),
+                Update::Said {
+                    said: Said::Failed(failure),
+                } => return Err(failure),
+                Update::Said { said } => return Ok(Some(said)),
+                _ => {}
+            }
+        }
+    }
+
+    fn lost(&self, cause: &dyn std::fmt::Display) -> Failure {
+        FailureKind::Unreachable.because(format!("lost {}: {cause}", self.target))
+    }
+}

@@ -1,0 +1,73 @@
+//! The prompt that is typed in the Serving view, and its answer.
+
+use crossterm::event::{Event, KeyCode, KeyEvent};
+use tui_input::Input;
+use tui_input::backend::crossterm::EventHandler;
+use zwerm_proto::serving::{Generation, Prompt, Said};
+use zwerm_proto::{Failure, FailureKind};
+
+use super::model::Model;
+use super::update::Effect;
+use crate::orders::Operation;
+
+const MAX_PROMPT: usize = 4_096;
+
+#[derive(Default)]
+pub struct Talk {
+    pub input: Input,
+    pub is_typing: bool,
+    pub answer: String,
+    pub state: Option<State>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum State {
+    /// With what it waits for, if that is long in coming.
+    Running(Option<String>),
+    Done,
+    Failed(String),
+}
+
+/// A key while the prompt is being typed.
+pub fn edit(model: &mut Model, key: KeyEvent) -> Effect {
+    let talk = &mut model.talk;
+    match key.code {
+        KeyCode::Esc => talk.is_typing = false,
+        KeyCode::Enter => {
+            (talk.is_typing, talk.answer, talk.state) =
+                (false, String::new(), Some(State::Running(None)));
+            return ask(model).unwrap_or_else(|failure| {
+                hear(&mut model.talk, Err(failure));
+                Effect::Hush
+            });
+        }
+        KeyCode::Char(_) if talk.input.value().len() >= MAX_PROMPT => {}
+        _ => drop(talk.input.handle_event(&Event::Key(key))),
+    }
+    Effect::None
+}
+
+fn ask(model: &Model) -> Result<Effect, Failure> {
+    let chosen = model.picture.as_ref().zip(model.served.clone());
+    let (picture, name) = chosen.ok_or(FailureKind::Failed.because("no model is served"))?;
+    let generation = Generation::plain(name, Prompt::Plain(model.talk.input.value().to_owned()));
+    let order = Operation::Generate(generation.into(), None)
+        .orders(picture, model.reach)?
+        .remove(0);
+    let addresses = crate::stream::addresses(picture, &order);
+    Ok(Effect::Ask(order.into(), addresses))
+}
+
+/// With no part, the answer is whole.
+pub fn hear(talk: &mut Talk, part: Result<Option<Said>, Failure>) {
+    talk.state = Some(match part {
+        Ok(Some(Said::Token { token, .. })) => {
+            talk.answer += &token.text;
+            State::Running(None)
+        }
+        Ok(Some(Said::Waiting { text })) => State::Running(Some(text)),
+        Ok(Some(_)) => return,
+        Ok(None) => State::Done,
+        Err(failure) => State::Failed(failure.message),
+    });
+}

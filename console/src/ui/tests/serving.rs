@@ -1,0 +1,136 @@
+//! The Serving view, and its prompt.
+
+use crossterm::event::KeyCode;
+use serde_json::{Value, json};
+use zwerm_core::cluster::Span;
+use zwerm_core::serving::{Blocks, Hop, Precision, Request, Server, ServerState, Shape};
+use zwerm_proto::FailureKind;
+use zwerm_proto::command::Action;
+use zwerm_proto::serving::{Prompt, Said, Token};
+
+use super::{actions, model_of, node, press, screen};
+use crate::ui::model::Model;
+use crate::ui::update::{Effect, Message, update};
+
+fn server(index: usize, span: Blocks, blocks: usize, throughput: f64) -> Server {
+    let id = format!("n{index}:1:1").parse().unwrap();
+    let mut server = Server::new(id, "acme/chat".parse().unwrap(), Precision::Bf16);
+    server.shape = Some(Shape {
+        family: "llama".to_owned(),
+        blocks,
+        hidden: 4_096,
+        context: 8_192,
+    });
+    (server.state, server.span, server.target) = (ServerState::Online, Some(span), Some(span));
+    (server.length, server.room) = (span.len(), span.len());
+    (server.speed.compute, server.rate) = (throughput * span.len() as f64, 31.0);
+    (server.cache_used, server.cache_total) = (1 << 28, 1 << 31);
+    server.reason = "it joined".to_owned();
+    server
+}
+
+fn servers() -> Vec<Server> {
+    let spans = [(0, 200.0), (10, 60.0), (20, 120.0), (20, 90.0)].into_iter();
+    let one = |(index, (start, speed))| server(index, Blocks::at(start, 10), 30, speed);
+    spans.enumerate().map(one).collect()
+}
+
+/// One request has passed the first three servers.
+fn serving(servers: &[Server], down: Option<usize>) -> Model {
+    let hop = |server: &Server| Hop {
+        server: server.id.clone(),
+        label: server.label(),
+        blocks: server.span.unwrap(),
+        seconds: Some(Span::from(1.0 / server.throughput())),
+    };
+    let request = Request {
+        prompt_tokens: 40,
+        tokens: 112,
+        rate: Some(31.0),
+        route: servers.iter().take(3).map(hop).collect(),
+        ..Request::new("n0:1:7".parse().unwrap(), servers[0].model.clone())
+    };
+    let holder = |server: &Server| {
+        let mut node = node(server.node().as_str(), Vec::new());
+        node["serving"] = json!({ "servers": [server] });
+        node
+    };
+    let mut nodes: Vec<Value> = servers.iter().map(holder).collect();
+    nodes[0]["serving"]["requests"] = json!([request]);
+    nodes[0]["serving"]["rates"] = json!({ "acme/chat": 31.0 });
+    down.inspect(|&index| nodes[index]["state"] = json!("down"));
+    let mut model = model_of(json!({ "cluster": "lab", "via": "n0", "nodes": nodes }), "");
+    press(&mut model, "7");
+    model
+}
+
+fn enter(model: &mut Model) -> Effect {
+    update(model, Message::Key(KeyCode::Enter.into()))
+}
+
+fn say(model: &mut Model, text: &str) {
+    let token = Token {
+        id: 1,
+        text: text.to_owned(),
+        finish: None,
+        logprobs: Vec::new(),
+    };
+    let said = Said::Token {
+        token,
+        route: Vec::new(),
+        prompt_tokens: 1,
+    };
+    update(model, Message::Said(Ok(Some(said))));
+}
+
+#[test]
+fn the_heatmap_marks_the_bottleneck() {
+    insta::assert_snapshot!("whole", screen(&serving(&servers(), None), 80, 24));
+}
+
+#[test]
+fn a_hole_and_the_move_that_closes_it_read_without_colour() {
+    let mut servers = servers();
+    (servers[3].state, servers[3].target) = (ServerState::Moving, Some(Blocks::at(10, 10)));
+    let mut model = serving(&servers, Some(1));
+    (model.theme.colour, model.theme.unicode) = (false, false);
+    let shown = screen(&model, 80, 24);
+    assert!(shown.is_ascii());
+    insta::assert_snapshot!("hole_in_ascii", shown);
+}
+
+#[test]
+fn many_servers_scroll_and_a_hole_of_one_block_still_shows() {
+    let span = |index: usize| Blocks::at(index % 21 * 6, if index % 21 == 9 { 5 } else { 6 });
+    let one = |index| server(index, span(index), 126, 10.0 + index as f64);
+    let mut model = serving(&(0..200).map(one).collect::<Vec<_>>(), None);
+    press(&mut model, &"j".repeat(90));
+    insta::assert_snapshot!("many", screen(&model, 80, 24));
+}
+
+#[test]
+fn a_prompt_takes_every_key_and_its_answer_stays_text_at_every_size() {
+    let mut model = serving(&servers(), None);
+    assert_eq!(actions(press(&mut model, "r")), ["rebalance acme/chat"]);
+    assert_eq!(press(&mut model, "gq? 1 数据"), Effect::None);
+    let Effect::Ask(order, _) = enter(&mut model) else {
+        panic!("nothing was asked");
+    };
+    let Action::Generate(generation) = order.action else {
+        panic!("{order:?}");
+    };
+    assert_eq!(generation.prompt, Prompt::Plain("q? 1 数据".to_owned()));
+
+    say(&mut model, "\x1b[2J\x07\rParis");
+    assert!(screen(&model, 80, 24).contains("Paris"));
+    say(&mut model, &"长".repeat(900));
+    let lost = FailureKind::Failed.because("no server has blocks 10:20");
+    update(&mut model, Message::Said(Err(lost)));
+    assert!(screen(&model, 80, 24).contains("error: no server has blocks 10:20"));
+    for keys in ["", "g"] {
+        press(&mut model, keys);
+        for (width, height) in (0..50).flat_map(|width| (0..20).map(move |h| (width, h))) {
+            assert!(!screen(&model, width, height).contains(['\x1b', '\x07', '\r']));
+        }
+    }
+}

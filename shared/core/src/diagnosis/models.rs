@@ -1,0 +1,104 @@
+//! The models of a picture, each with its servers, its capacities and its requests.
+
+use std::collections::BTreeSet;
+
+use super::Picture;
+use crate::cluster::{ModelName, NodeName, NodeState};
+use crate::serving::{Blocks, Endpoint, Request, Server, ServerState, Shape};
+
+pub struct ServedModel<'a> {
+    pub name: &'a ModelName,
+    /// In the order of their spans. Those of a node that is down are offline.
+    pub servers: Vec<Server>,
+    /// Those under way first.
+    pub requests: Vec<&'a Request>,
+    pub endpoints: Vec<(&'a NodeName, &'a Endpoint)>,
+    /// Tokens made a second.
+    pub rate: f64,
+}
+
+impl Picture {
+    pub fn models(&self) -> Vec<ServedModel<'_>> {
+        let servers = self.nodes.iter().flat_map(|node| &node.serving.servers);
+        let endpoints = self.live().flat_map(|node| &node.serving.endpoints);
+        let names = servers.map(|s| &s.model).chain(endpoints.map(|e| &e.model));
+        let names: BTreeSet<_> = names.collect();
+        names.into_iter().map(|name| self.model(name)).collect()
+    }
+
+    pub fn model<'a>(&'a self, name: &'a ModelName) -> ServedModel<'a> {
+        let mut servers = Vec::new();
+        for node in &self.nodes {
+            let own = node
+                .serving
+                .servers
+                .iter()
+                .filter(|s| s.model == *name && s.is_sound());
+            servers.extend(own.map(|server| match node.state {
+                NodeState::Down => Server {
+                    state: ServerState::Offline,
+                    requests: 0,
+                    rate: 0.0,
+                    ..server.clone()
+                },
+                _ => server.clone(),
+            }));
+        }
+        servers.sort_by_key(|server| (server.place().is_none(), server.place()));
+        let requests = self
+            .live()
+            .flat_map(|node| node.serving.requests.iter().rev());
+        let mut requests: Vec<_> = requests.filter(|r| r.model == *name).collect();
+        requests.sort_by_key(|request| request.ending.is_some());
+        let endpoints = self
+            .live()
+            .flat_map(|n| n.serving.endpoints.iter().map(|e| (&n.name, e)));
+        ServedModel {
+            name,
+            servers,
+            requests,
+            endpoints: endpoints.filter(|(_, e)| e.model == *name).collect(),
+            rate: (self.live().filter_map(|n| n.serving.rates.get(name))).fold(0.0, |a, b| a + b),
+        }
+    }
+}
+
+impl ServedModel<'_> {
+    pub fn shape(&self) -> Option<&Shape> {
+        let known = self.servers.iter().filter(|server| server.shape.is_some());
+        known.min_by_key(|s| !s.state.serves())?.shape.as_ref()
+    }
+
+    /// Of each block, in tokens a second, from the servers that take requests.
+    pub fn capacities(&self) -> Vec<f64> {
+        let capacity = |block| {
+            let holders = self
+                .servers
+                .iter()
+                .filter(|s| s.served().any(|span| span.has(block)));
+            holders.fold(0.0, |sum, server| sum + server.throughput())
+        };
+        (0..self.shape().map_or(0, |shape| shape.blocks))
+            .map(capacity)
+            .collect()
+    }
+
+    /// The least capacity, and the blocks that have it.
+    pub fn bottleneck(&self) -> (f64, Vec<Blocks>) {
+        let capacities = self.capacities();
+        let least = capacities.iter().copied().reduce(f64::min).unwrap_or(0.0);
+        (
+            least,
+            Blocks::at(0, capacities.len()).runs(|block| capacities[block] <= least),
+        )
+    }
+
+    pub fn holes(&self) -> Vec<Blocks> {
+        let (least, blocks) = self.bottleneck();
+        if least > 0.0 { Vec::new() } else { blocks }
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.bottleneck().0 > 0.0
+    }
+}

@@ -1,0 +1,152 @@
+//! Findings about serving: holes, servers in trouble, and requests that wait.
+
+use super::{Finding, FindingKind, Picture, ServedModel, Severity};
+use crate::cluster::{NodeName, Span, clean, count, list, shell_word};
+use crate::serving::{Server, ServerState};
+
+const LONG_WAIT: Span = Span::secs(5);
+
+pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for model in picture.models() {
+        findings.extend(holes(&model));
+        findings.extend(model.servers.iter().filter_map(trouble));
+        findings.extend(waiting(&model));
+        findings.extend(model.endpoints.iter().filter_map(|(node, endpoint)| {
+            let (name, cause) = (model.name, endpoint.trouble.as_ref()?);
+            let text = format!("the endpoint of {name} is closed: {cause}");
+            let remedy = "free that port, and run `zwerm serve http` again".to_owned();
+            let id = format!("endpoint:{name}:{node}");
+            Some(warning(
+                id,
+                FindingKind::EndpointClosed,
+                vec![(*node).clone()],
+                &text,
+                remedy,
+            ))
+        }));
+    }
+    findings
+}
+
+fn warning(
+    id: String,
+    kind: FindingKind,
+    nodes: Vec<NodeName>,
+    text: &str,
+    remedy: String,
+) -> Finding {
+    let (severity, run, text) = (Severity::Warning, None, clean(text));
+    Finding {
+        id,
+        kind,
+        severity,
+        nodes,
+        run,
+        text,
+        remedy,
+    }
+}
+
+/// It is grave if the model has been whole.
+fn holes(model: &ServedModel) -> Option<Finding> {
+    let (name, holes) = (model.name, model.holes());
+    let concerned = || {
+        let touches = |server: &&Server| {
+            let spans = server.target.into_iter().chain(server.span);
+            (spans.flat_map(|span| holes.iter().map(move |hole| span.overlap(*hole))))
+                .any(|o| o.is_some())
+        };
+        model.servers.iter().filter(touches)
+    };
+    let is_coming =
+        |block| concerned().any(|s| s.state.counts() && s.target.is_some_and(|t| t.has(block)));
+    let will_close = holes.iter().flat_map(|hole| hole.range()).all(is_coming);
+    let states = concerned().map(|server| format!("; {} is {}", server.label(), server.describe()));
+    let text = format!(
+        "no server has blocks {} of {name}{}",
+        list(&holes),
+        states.take(3).collect::<String>()
+    );
+    let remedy = match will_close {
+        true => "requests wait until they are loaded".to_owned(),
+        false => format!(
+            "add a server: zwerm serve start {} --nodes NODE",
+            shell_word(name.as_str())
+        ),
+    };
+    let nodes = concerned().map(|server| server.node().clone()).collect();
+    let finding = warning(
+        format!("blocks:{name}"),
+        FindingKind::BlocksMissing,
+        nodes,
+        &text,
+        remedy,
+    );
+    let is_wanted = |s: &Server| !matches!(s.state, ServerState::Offline | ServerState::Draining);
+    let severity = match model.servers.iter().any(|server| server.was_complete) {
+        true => Severity::Grave,
+        false if will_close => Severity::Note,
+        false => Severity::Warning,
+    };
+    (!holes.is_empty() && model.servers.iter().any(is_wanted)).then_some(Finding {
+        severity,
+        ..finding
+    })
+}
+
+fn trouble(server: &Server) -> Option<Finding> {
+    let (label, model) = (server.label(), &server.model);
+    let remedy = match server.state {
+        ServerState::Failed => server.hint.clone().unwrap_or(format!(
+            "`zwerm serve start` tries again, and `zwerm serve stop {} --nodes {}` gives it up",
+            shell_word(model.as_str()),
+            server.node()
+        )),
+        ServerState::Frozen | ServerState::Restarting => {
+            "requests go on elsewhere, and its agent replaces the worker".to_owned()
+        }
+        _ => return None,
+    };
+    let (id, nodes) = (
+        format!("server:{model}:{label}"),
+        vec![server.node().clone()],
+    );
+    let text = format!("{label}, a server of {model}, is {}", server.describe());
+    Some(warning(
+        id,
+        FindingKind::ServerFailed,
+        nodes,
+        &text,
+        clean(&remedy),
+    ))
+}
+
+fn waiting(model: &ServedModel) -> Option<Finding> {
+    let slow = || {
+        model
+            .requests
+            .iter()
+            .filter(|r| r.ending.is_none() && r.waited >= LONG_WAIT)
+    };
+    let (name, longest) = (model.name, slow().max_by_key(|request| request.waited)?);
+    let (number, wait) = (count(slow().count(), "request"), longest.wait.as_ref()?);
+    let text = format!(
+        "{name} has {number} waiting, up to {} for {wait}",
+        longest.waited
+    );
+    let words: Vec<_> = wait.split([' ', ',', '/', ':']).collect();
+    let named = model
+        .servers
+        .iter()
+        .map(Server::node)
+        .filter(|n| words.contains(&n.as_str()));
+    let remedy = "`zwerm serve status` shows each server's load and cache".to_owned();
+    Some(warning(
+        format!("requests:{name}"),
+        FindingKind::RequestWaiting,
+        named.cloned().collect(),
+        &text,
+        remedy,
+    ))
+}

@@ -1,0 +1,224 @@
+//! From where a model's servers are to where they should be, with few blocks to load on the way.
+
+use super::petals::{self, Placed, best_window};
+use super::planner::{Piece, Problem, least};
+use super::{Blocks, Policy, Speed};
+use crate::cluster::list;
+
+/// A rebalance that an operator asks for is made if it gains this share.
+const LEAST_GAIN: f64 = 0.01;
+
+/// All that a server's place depends on.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Seat {
+    pub target: Option<Blocks>,
+    pub length: usize,
+    pub room: usize,
+    pub pinned: bool,
+    pub speed: Speed,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Seating {
+    pub blocks: usize,
+    pub seats: Vec<Seat>,
+    pub policy: Policy,
+    pub quality: f64,
+    /// Spans may be longer than they are meant to be, if a hole could not be closed otherwise.
+    pub may_grow: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Proposal {
+    /// The seats that change, by their index.
+    pub moves: Vec<(usize, Blocks)>,
+    pub reason: String,
+    pub is_urgent: bool,
+}
+
+impl Seating {
+    /// With `eager`, any gain is worth a move.
+    pub fn propose(&self, eager: bool) -> Option<Proposal> {
+        let proposal = match self.policy {
+            _ if self.seats.iter().any(|seat| seat.target.is_none()) => self.seat_joiners(),
+            Policy::Petals => self.move_as_petals(eager)?,
+            Policy::Planner => self.replan(eager)?,
+        };
+        (!proposal.moves.is_empty()).then_some(proposal)
+    }
+
+    fn placed(&self, chosen: impl Fn(&Seat) -> bool) -> Vec<Placed> {
+        let place = |seat: &Seat| {
+            let (span, speed) = (seat.target?, seat.speed);
+            let throughput = speed.throughput(span.len());
+            Some(Placed { span, throughput })
+        };
+        let seats = self.seats.iter().filter(|seat| chosen(seat));
+        seats.filter_map(place).collect()
+    }
+
+    fn capacities(&self, chosen: impl Fn(&Seat) -> bool) -> Vec<f64> {
+        petals::capacities(self.blocks, &self.placed(chosen))
+    }
+
+    fn indices(&self, chosen: impl Fn(&Seat) -> bool) -> Vec<usize> {
+        let all = 0..self.seats.len();
+        all.filter(|&index| chosen(&self.seats[index])).collect()
+    }
+
+    fn pieces(&self, indices: &[usize]) -> Vec<Piece> {
+        let seats = indices.iter().map(|&index| &self.seats[index]);
+        seats.map(|seat| seat.piece(seat.length)).collect()
+    }
+
+    fn moves(&self, indices: &[usize], pieces: &[Piece], starts: &[usize]) -> Vec<(usize, Blocks)> {
+        let spans = pieces
+            .iter()
+            .zip(starts)
+            .map(|(p, &s)| Blocks::at(s, p.length));
+        let moves = indices.iter().copied().zip(spans);
+        (moves.filter(|(index, span)| self.seats[*index].target != Some(*span))).collect()
+    }
+
+    /// Each takes the weakest window, the fastest first, unless the planner finds better.
+    fn seat_joiners(&self) -> Proposal {
+        let joiners = self.indices(|seat| seat.target.is_none());
+        let (base, pieces) = (&self.capacities(|_| true), &self.pieces(&joiners));
+        let (mut starts, mut raised) = (vec![0; pieces.len()], base.clone());
+        let mut order: Vec<_> = (0..pieces.len()).collect();
+        // Equal servers lie in the order of their names, whatever the noise in their speeds.
+        if pieces.iter().map(|piece| piece.length).sum::<usize>() > self.blocks {
+            order.sort_by(|&a, &b| pieces[b].throughput.total_cmp(&pieces[a].throughput));
+        }
+        for index in order {
+            starts[index] = best_window(&raised, pieces[index].length);
+            pieces[index].add(&mut raised, starts[index], 1.0);
+        }
+        let problem = Problem { base, pieces };
+        let planned = (self.policy == Policy::Planner).then(|| problem.solve());
+        let is_better = |planned: &Vec<_>| problem.bottleneck(planned) > least(&raised) * 1.000_001;
+        Proposal {
+            moves: self.moves(
+                &joiners,
+                pieces,
+                &planned.filter(is_better).unwrap_or(starts),
+            ),
+            reason: "it joined".to_owned(),
+            is_urgent: true,
+        }
+    }
+
+    fn move_as_petals(&self, eager: bool) -> Option<Proposal> {
+        let (placed, now) = (self.placed(|_| true), least(&self.capacities(|_| true)));
+        let quality = if eager { 1.0 } else { self.quality };
+        let wish = |index: usize| {
+            let start = petals::should_move(self.blocks, &placed, index, quality)?;
+            let span = Blocks::at(start, placed[index].span.len());
+            (span != placed[index].span).then_some((index, span))
+        };
+        let free = self.indices(|seat| !seat.pinned);
+        Some(Proposal {
+            moves: vec![free.into_iter().find_map(wish)?],
+            reason: format!("Petals' rule, with a bottleneck of {now:.1} tokens/s"),
+            is_urgent: now == 0.0,
+        })
+    }
+
+    fn replan(&self, eager: bool) -> Option<Proposal> {
+        let (free, capacities) = (self.indices(|s| !s.pinned), self.capacities(|_| true));
+        let base = &self.capacities(|seat| seat.pinned);
+        let (pieces, best) = self.fitting_plan(base, &free)?;
+        let problem = Problem {
+            base,
+            pieces: &pieces,
+        };
+        let (now, possible) = (least(&capacities), problem.bottleneck(&best));
+        let spans: Vec<_> = free.iter().filter_map(|&i| self.seats[i].target).collect();
+        let has_grown = |(span, &index): (&Blocks, &usize)| span.len() > self.seats[index].length;
+        let can_shrink = pieces == self.pieces(&free) && spans.iter().zip(&free).any(has_grown);
+        let quality = if eager {
+            1.0 - LEAST_GAIN
+        } else {
+            self.quality.min(1.0 - LEAST_GAIN)
+        };
+        if now >= quality * possible && !can_shrink {
+            return None;
+        }
+        // Well clear of the quality, so that the next review finds nothing to do.
+        let floor = possible * (1.0 + quality) / 2.0;
+        let starts = cheapest(problem, &spans, best, floor);
+        let holes = Blocks::at(0, self.blocks).runs(|block| capacities[block] == 0.0);
+        let after = problem.bottleneck(&starts);
+        Some(Proposal {
+            moves: self.moves(&free, &pieces, &starts),
+            reason: match can_shrink {
+                _ if !holes.is_empty() => format!("blocks {} had no server", list(&holes)),
+                true => "the blocks that were taken over have servers again".to_owned(),
+                false => format!("the bottleneck rises from {now:.1} to {after:.1} tokens/s"),
+            },
+            is_urgent: !holes.is_empty(),
+        })
+    }
+
+    /// The best layout with no hole, of spans that are no longer than that needs.
+    fn fitting_plan(&self, base: &[f64], free: &[usize]) -> Option<(Vec<Piece>, Vec<usize>)> {
+        let (mut pieces, holes) = (
+            self.pieces(free),
+            base.iter().filter(|&&c| c == 0.0).count(),
+        );
+        loop {
+            let problem = Problem {
+                base,
+                pieces: &pieces,
+            };
+            let is_enough = pieces.iter().map(|piece| piece.length).sum::<usize>() >= holes;
+            let solved = is_enough.then(|| problem.solve());
+            if let Some(starts) = solved.filter(|starts| problem.bottleneck(starts) > 0.0) {
+                return Some((pieces, starts));
+            }
+            let longer =
+                free.iter()
+                    .zip(&pieces)
+                    .enumerate()
+                    .filter_map(|(at, (&index, piece))| {
+                        let seat = &self.seats[index];
+                        (self.may_grow && piece.length < seat.room)
+                            .then(|| (at, seat.piece(piece.length + 1)))
+                    });
+            let (at, piece) = longer.max_by(|a, b| a.1.throughput.total_cmp(&b.1.throughput))?;
+            pieces[at] = piece;
+        }
+    }
+}
+
+impl Seat {
+    fn piece(&self, length: usize) -> Piece {
+        let throughput = self.speed.throughput(length);
+        Piece { length, throughput }
+    }
+}
+
+/// A layout that reaches `floor`: by a few moves from the present one, or else by way of the best.
+fn cheapest(problem: Problem, spans: &[Blocks], best: Vec<usize>, floor: f64) -> Vec<usize> {
+    let last = |piece: &Piece| problem.base.len() - piece.length;
+    let pairs = || spans.iter().zip(problem.pieces);
+    let homes: Vec<_> = pairs().map(|(s, piece)| s.start.min(last(piece))).collect();
+    let loads = |starts: &Vec<usize>| {
+        let new = pairs().zip(starts).map(|((span, piece), &start)| {
+            let kept = span.overlap(Blocks::at(start, piece.length));
+            piece.length - kept.map_or(0, Blocks::len)
+        });
+        new.sum::<usize>()
+    };
+    let mirrored = problem.pieces.iter().zip(&best).map(|(p, s)| last(p) - s);
+    let layouts = [
+        problem.climb(homes.clone(), floor),
+        mirrored.collect(),
+        best.clone(),
+    ];
+    let sound = layouts
+        .into_iter()
+        .filter(|l| problem.bottleneck(l) >= floor);
+    let settled = sound.map(|layout| problem.send_home(layout, &homes, floor));
+    settled.min_by_key(loads).unwrap_or(best)
+}

@@ -1,0 +1,20 @@
+//! Block serving: which server holds which of a model's blocks, and which chain a request takes.
+
+mod layout;
+mod model;
+pub mod petals;
+mod placement;
+pub mod planner;
+mod proof;
+mod rate;
+mod routing;
+mod status;
+#[cfg(test)]
+mod tests;
+
+pub use model::{Blocks, MAX_BLOCKS, Policy, Precision, Shape};
+pub use placement::{Order, Placement, may_release};
+pub use proof::{Claim, Proof};
+pub use rate::Rate;
+pub use routing::{Need, Obstacle, route};
+pub use status::{Endpoint, Hop, Progress, Request, Server, ServerState, Speed, Status};

@@ -1,0 +1,82 @@
+//! Petals' placement rule, exactly: which blocks a server takes, and whether it should move.
+
+use std::cmp::Ordering;
+
+use super::Blocks;
+use super::planner::least;
+
+pub const DEFAULT_QUALITY: f64 = 0.75;
+/// A server's present place wins by this share of its throughput.
+const EPSILON: f64 = 1e-3;
+/// The rule ends by itself long before this.
+const MAX_PASSES: usize = 1_000;
+
+/// One that is not offline. Its throughput is finite and not negative, and its span is in the model.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Placed {
+    pub span: Blocks,
+    pub throughput: f64,
+}
+
+/// The servers are summed in the order given, which is to be that of their ids.
+pub fn capacities(blocks: usize, servers: &[Placed]) -> Vec<f64> {
+    let mut capacities = vec![0.0; blocks];
+    for server in servers {
+        add(&mut capacities, server.span, server.throughput);
+    }
+    capacities
+}
+
+/// The start of the window whose capacities, weakest first, are least.
+pub fn best_window(capacities: &[f64], length: usize) -> usize {
+    let sorted = |window: &[f64]| {
+        let mut window = window.to_vec();
+        window.sort_by(f64::total_cmp);
+        window
+    };
+    let weakest = least(capacities);
+    let windows = capacities.windows(length).enumerate();
+    let candidates = windows.filter(|(_, window)| window.contains(&weakest));
+    let best = (candidates.map(|(start, window)| (start, sorted(window))))
+        .min_by(|a, b| a.1.partial_cmp(&b.1).unwrap_or(Ordering::Equal));
+    best.map_or(0, |(start, _)| start)
+}
+
+/// Where `servers[own]` should move to, if anywhere.
+pub fn should_move(blocks: usize, servers: &[Placed], own: usize, quality: f64) -> Option<usize> {
+    let (mut capacities, mut servers) = (capacities(blocks, servers), servers.to_vec());
+    let before = least(&capacities);
+    let Placed { span, throughput } = servers[own];
+    let mut without = capacities.clone();
+    add(&mut without, span, -throughput * (1.0 + EPSILON));
+    if quality > 1.0 {
+        return Some(best_window(&without, span.len()));
+    }
+    let would_break_the_chain = before > EPSILON && least(&without) <= 0.0;
+    if would_break_the_chain || !relocate(&mut capacities, &mut servers[own]) {
+        return None;
+    }
+    let start = servers[own].span.start;
+    for _ in 0..MAX_PASSES {
+        let moves = servers.iter_mut().map(|s| relocate(&mut capacities, s));
+        if moves.filter(|&has_moved| has_moved).count() == 0 {
+            break;
+        }
+    }
+    let after = least(&capacities);
+    (after >= before && after >= EPSILON && before / after < quality - EPSILON).then_some(start)
+}
+
+/// Says whether it has moved.
+fn relocate(capacities: &mut [f64], server: &mut Placed) -> bool {
+    let Placed { span, throughput } = *server;
+    add(capacities, span, -throughput * (1.0 + EPSILON));
+    server.span = Blocks::at(best_window(capacities, span.len()), span.len());
+    add(capacities, span, throughput * EPSILON);
+    add(capacities, server.span, throughput);
+    server.span != span
+}
+
+fn add(capacities: &mut [f64], span: Blocks, amount: f64) {
+    (capacities[span.range()].iter_mut()).for_each(|capacity| *capacity += amount);
+}

@@ -1,0 +1,158 @@
+//! When a model's servers are told to move. One node decides for all, so that two never take the
+//! same hole; it keeps nothing that the next could not do without.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::layout::{Proposal, Seat, Seating};
+use super::{Blocks, Server, ServerState};
+use crate::cluster::{Moment, NodeName, ServerId, Span};
+
+/// Servers that are ready wait this long for those that are still starting.
+const GATHERING: Span = Span::secs(15);
+/// An order that has not been taken by then is planned anew.
+const ORDER_LIFE: Span = Span::secs(10);
+/// A move that closes no hole needs the same facts for this long, and this long since the last.
+const STEADY: Span = Span::secs(5);
+const REST: Span = Span::secs(30);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Order {
+    pub server: ServerId,
+    /// It holds only for a server that has had this many, so a late one does nothing.
+    pub after: u64,
+    pub span: Blocks,
+    pub reason: String,
+}
+
+/// For one model.
+#[derive(Default)]
+pub struct Placement {
+    orders: Vec<(Order, Moment)>,
+    /// The facts as last seen, since when they have held, and what follows from them.
+    known: Option<(Seating, Moment, Option<Proposal>)>,
+    gathering_since: Option<Moment>,
+    last_move: Option<Moment>,
+    /// The operator's requests that have been dealt with.
+    nudges: BTreeMap<ServerId, u64>,
+}
+
+impl Placement {
+    /// Of the model's servers on nodes that are not down.
+    pub fn leader(servers: &[Server]) -> Option<&NodeName> {
+        let alive = servers.iter().filter(|s| s.state != ServerState::Failed);
+        alive.map(Server::node).min()
+    }
+
+    /// For a node that does not lead: if it comes to, earlier requests are not new to it.
+    pub fn follow(&mut self, servers: &[Server]) {
+        *self = Self::default();
+        self.nudges = nudges(servers);
+    }
+
+    /// The operator's requests that have been dealt with, in all.
+    pub fn answered(&self) -> &BTreeMap<ServerId, u64> {
+        &self.nudges
+    }
+
+    /// The orders that stand. It may take some tenths of a second.
+    pub fn review(&mut self, now: Moment, servers: &[Server]) -> Vec<Order> {
+        self.orders.retain(|(order, given)| {
+            let awaits = |s: &Server| s.id == order.server && s.orders == order.after;
+            now - *given < ORDER_LIFE && servers.iter().any(awaits)
+        });
+        let is_starting = |s: &Server| s.state == ServerState::Starting && s.target.is_none();
+        let since = (servers.iter().any(is_starting)).then(|| self.gathering_since.unwrap_or(now));
+        self.gathering_since = since;
+        if since.is_none_or(|since| now - since >= GATHERING) {
+            self.decide(now, servers);
+        }
+        self.orders.iter().map(|(order, _)| order.clone()).collect()
+    }
+
+    fn decide(&mut self, now: Moment, all: &[Server]) {
+        let mut servers: Vec<_> =
+            (all.iter().filter(|s| s.state.counts() && s.shape.is_some())).collect();
+        let shape = servers
+            .iter()
+            .find(|s| s.state.serves())
+            .or(servers.first());
+        let shape = shape.and_then(|server| server.shape.as_ref());
+        servers.retain(|server| server.shape.as_ref() == shape);
+        let Some((shape, first)) = shape.zip(servers.first()) else {
+            return;
+        };
+        let seating = Seating {
+            blocks: shape.blocks,
+            seats: servers.iter().map(|server| self.seat(server)).collect(),
+            policy: first.policy,
+            quality: first.quality,
+            may_grow: servers.iter().any(|server| server.was_complete),
+        };
+        if self.known.as_ref().is_none_or(|known| known.0 != seating) {
+            self.known = Some((seating.clone(), now, seating.propose(false)));
+        }
+        let is_still = self.orders.is_empty() && servers.iter().all(|s| s.span == s.target);
+        let is_new = |s: &Server| s.nudges > self.nudges.get(&s.id).copied().unwrap_or(0);
+        let is_asked = is_still && all.iter().any(is_new);
+        let has_rested = self.last_move.is_none_or(|last| now - last >= REST);
+        let proposal = match &self.known {
+            _ if is_asked => seating.propose(true),
+            Some((_, since, Some(proposal))) => {
+                let is_due = is_still && has_rested && now - *since >= STEADY;
+                (proposal.is_urgent || is_due).then(|| proposal.clone())
+            }
+            _ => None,
+        };
+        if is_asked {
+            self.nudges = nudges(all);
+        }
+        let Some(Proposal { moves, reason, .. }) = proposal else {
+            return;
+        };
+        for (index, span) in moves {
+            let server = servers[index];
+            if server.target.is_some() {
+                self.last_move = Some(now);
+            }
+            let order = Order {
+                server: server.id.clone(),
+                after: server.orders,
+                span,
+                reason: reason.clone(),
+            };
+            self.orders
+                .retain(|(earlier, _)| earlier.server != server.id);
+            self.orders.push((order, now));
+        }
+    }
+
+    fn seat(&self, server: &Server) -> Seat {
+        let ordered = self.orders.iter().find(|(o, _)| o.server == server.id);
+        Seat {
+            target: ordered.map(|(order, _)| order.span).or(server.target),
+            length: server.length,
+            room: server.room,
+            pinned: server.pinned,
+            speed: server.speed,
+        }
+    }
+}
+
+fn nudges(servers: &[Server]) -> BTreeMap<ServerId, u64> {
+    let nudged = servers.iter().filter(|server| server.nudges > 0);
+    nudged.map(|s| (s.id.clone(), s.nudges)).collect()
+}
+
+/// Whether a server that has moved can let go of its former span: others serve it, and will stay.
+pub fn may_release(own: &Server, servers: &[Server]) -> bool {
+    let others = servers.iter().filter(|server| server.id != own.id);
+    let stays = |server: &Server| {
+        let (span, target) = server.span.zip(server.target)?;
+        span.overlap(target).filter(|_| server.state.serves())
+    };
+    let kept: Vec<_> = others.filter_map(stays).chain(own.span).collect();
+    let mut blocks = own.former.unwrap_or_default().range();
+    blocks.all(|block| kept.iter().any(|span| span.has(block)))
+}

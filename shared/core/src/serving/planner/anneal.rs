@@ -1,0 +1,131 @@
+//! A good layout by annealing. Its energy is the squared shortfall of each block, and a block that
+//! stays weak counts for more and more.
+
+use super::{Problem, least};
+use crate::cluster::Dice;
+
+/// Moves tried for each pair of pieces, and at most.
+const TRIES: usize = 100;
+const MAX_TRIES: usize = 1_000_000;
+/// The weights and the temperature change this often.
+const STAGES: usize = 1_000;
+/// The first temperature, in squares of a typical throughput, and the share of it that is the last.
+const HEAT: f64 = 0.3;
+const COOLING: f64 = 0.003;
+const URGENCY: f64 = 0.05;
+
+struct Layout<'a> {
+    problem: Problem<'a>,
+    starts: Vec<usize>,
+    capacities: Vec<f64>,
+    weights: Vec<f64>,
+    goal: f64,
+}
+
+pub fn layout(problem: Problem) -> Vec<usize> {
+    let (count, starts) = (problem.pieces.len(), in_rows(problem));
+    let mut best = (problem.bottleneck(&starts), starts.clone());
+    let mut layout = Layout {
+        problem,
+        capacities: problem.capacities(&starts),
+        starts,
+        weights: vec![1.0; problem.base.len()],
+        goal: problem.bound(),
+    };
+    let typical = problem.pieces.iter().map(|p| p.throughput).sum::<f64>() / count as f64;
+    let (tries, mut dice) = ((TRIES * count * count).min(MAX_TRIES), Dice::new(0, 0));
+    let mut heat = HEAT * typical * typical;
+    for _ in 0..STAGES {
+        for _ in 0..tries / STAGES {
+            // Halving the odds for each unit of heat needs no logarithm.
+            let allowance = heat * f64::from(dice.bits().leading_zeros());
+            if layout.try_move(&mut dice, allowance) && least(&layout.capacities) > best.0 {
+                best = (least(&layout.capacities), layout.starts.clone());
+            }
+        }
+        heat *= COOLING.powf(1.0 / STAGES as f64);
+        layout.reweigh();
+    }
+    best.1
+}
+
+/// The fastest first, end to end, and each row the other way from the last.
+fn in_rows(Problem { base, pieces }: Problem) -> Vec<usize> {
+    let mut order: Vec<_> = (0..pieces.len()).collect();
+    order.sort_by(|&a, &b| pieces[b].throughput.total_cmp(&pieces[a].throughput));
+    let (mut starts, mut at, mut is_back) = (vec![0; pieces.len()], 0, false);
+    for index in order {
+        let last = base.len() - pieces[index].length;
+        starts[index] = if is_back {
+            last - at.min(last)
+        } else {
+            at.min(last)
+        };
+        at += pieces[index].length;
+        if at >= base.len() {
+            (at, is_back) = (0, !is_back);
+        }
+    }
+    starts
+}
+
+impl Layout<'_> {
+    /// Says whether it was kept.
+    fn try_move(&mut self, dice: &mut Dice, allowance: f64) -> bool {
+        let (pieces, blocks) = (self.problem.pieces, self.capacities.len());
+        let (a, b) = (dice.below(pieces.len()), dice.below(pieces.len()));
+        let (from_a, from_b) = (self.starts[a], self.starts[b]);
+        let (long_a, long_b) = (pieces[a].length, pieces[b].length);
+        let (to_a, to_b) = match dice.below(8) {
+            0 => (dice.below(blocks), from_b),
+            1 => (from_a + 1, from_b),
+            2 => (from_a.saturating_sub(1), from_b),
+            3..6 => (from_b, from_a),
+            _ => (
+                (from_b + long_b).saturating_sub(long_a),
+                (from_a + long_a).saturating_sub(long_b),
+            ),
+        };
+        let mut change = self.shift(b, to_b.min(blocks - long_b));
+        change += self.shift(a, to_a.min(blocks - long_a));
+        if change > allowance {
+            self.shift(a, from_a);
+            self.shift(b, from_b);
+        }
+        change <= allowance
+    }
+
+    /// Returns the change in energy.
+    fn shift(&mut self, index: usize, to: usize) -> f64 {
+        let (from, piece) = (self.starts[index], self.problem.pieces[index]);
+        let moved = from.abs_diff(to).min(piece.length);
+        let (left, gained) = match from < to {
+            true => (from, to + piece.length - moved),
+            false => (from + piece.length - moved, to),
+        };
+        self.starts[index] = to;
+        self.raise(left, moved, -piece.throughput) + self.raise(gained, moved, piece.throughput)
+    }
+
+    fn raise(&mut self, start: usize, length: usize, by: f64) -> f64 {
+        let blocks = self.capacities[start..][..length].iter_mut();
+        let change = |(capacity, weight): (&mut f64, &f64)| {
+            let before = (self.goal - *capacity).max(0.0);
+            *capacity += by;
+            let after = (self.goal - *capacity).max(0.0);
+            weight * (after * after - before * before)
+        };
+        blocks.zip(&self.weights[start..]).map(change).sum()
+    }
+
+    fn reweigh(&mut self) {
+        let worst = self.goal - least(&self.capacities);
+        for (weight, capacity) in self.weights.iter_mut().zip(&self.capacities) {
+            if self.goal - capacity >= 0.8 * worst {
+                *weight *= 1.0 + URGENCY;
+            }
+        }
+        let mean = self.weights.iter().sum::<f64>() / self.weights.len() as f64;
+        self.weights.iter_mut().for_each(|weight| *weight /= mean);
+    }
+}

@@ -1,0 +1,67 @@
+//! The planner: where servers of given lengths should start, so that the weakest block is as strong
+//! as it can be.
+//!
+//! Annealing finds a good layout of any size. A search then looks for a better one, and with up to
+//! seven servers tries every one that could be.
+
+mod anneal;
+mod moves;
+mod search;
+
+/// Capacities within this share of one another count as equal.
+const TIE: f64 = 1e-9;
+
+/// A server that has yet to be placed. Its length is from 1 to the model's.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Piece {
+    pub length: usize,
+    pub throughput: f64,
+}
+
+/// Pieces on top of a `base`: each block's capacity from the servers that stay where they are.
+#[derive(Clone, Copy)]
+pub struct Problem<'a> {
+    pub base: &'a [f64],
+    pub pieces: &'a [Piece],
+}
+
+impl Problem<'_> {
+    /// A start for each piece. The same problem always has the same answer.
+    pub fn solve(self) -> Vec<usize> {
+        search::improve(self, anneal::layout(self))
+    }
+
+    pub fn capacities(self, starts: &[usize]) -> Vec<f64> {
+        let mut capacities = self.base.to_vec();
+        for (piece, &start) in self.pieces.iter().zip(starts) {
+            piece.add(&mut capacities, start, 1.0);
+        }
+        capacities
+    }
+
+    pub fn bottleneck(self, starts: &[usize]) -> f64 {
+        least(&self.capacities(starts))
+    }
+
+    /// No layout's bottleneck is higher.
+    pub fn bound(self) -> f64 {
+        let area: f64 = self.pieces.iter().map(Piece::area).sum();
+        (area + self.base.iter().sum::<f64>()) / self.base.len() as f64
+    }
+}
+
+impl Piece {
+    fn area(&self) -> f64 {
+        self.length as f64 * self.throughput
+    }
+
+    pub(super) fn add(&self, capacities: &mut [f64], start: usize, sign: f64) {
+        for capacity in &mut capacities[start..start + self.length] {
+            *capacity += sign * self.throughput;
+        }
+    }
+}
+
+pub fn least(capacities: &[f64]) -> f64 {
+    capacities.iter().copied().fold(f64::INFINITY, f64::min)
+}

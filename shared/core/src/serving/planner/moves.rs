@@ -1,0 +1,55 @@
+//! Reaching a good enough layout with few moves, since each costs a server the loading of blocks.
+
+use super::{Problem, least};
+use crate::serving::petals::best_window;
+
+impl Problem<'_> {
+    /// Makes the one move that does most for the blocks below `floor`, until none is or none helps.
+    pub fn climb(self, mut starts: Vec<usize>, floor: f64) -> Vec<usize> {
+        let lack = |all: &[f64]| {
+            all.iter()
+                .map(|c| (floor - c).max(0.0).powi(2))
+                .sum::<f64>()
+        };
+        for _ in 0..starts.len() {
+            let capacities = self.capacities(&starts);
+            let moves = self.pieces.iter().enumerate().map(|(index, piece)| {
+                let mut tried = capacities.clone();
+                piece.add(&mut tried, starts[index], -1.0);
+                let to = best_window(&tried, piece.length);
+                piece.add(&mut tried, to, 1.0);
+                (lack(&tried), index, to)
+            });
+            match moves.min_by(|a, b| a.0.total_cmp(&b.0)) {
+                Some((left, index, to)) if left < 0.999 * lack(&capacities) => starts[index] = to,
+                _ => break,
+            }
+        }
+        starts
+    }
+
+    /// Puts each piece back home, alone or in exchange for one that is there, if `floor` holds.
+    pub fn send_home(self, mut starts: Vec<usize>, homes: &[usize], floor: f64) -> Vec<usize> {
+        let last = |index: usize| self.base.len() - self.pieces[index].length;
+        for own in (0..starts.len()).chain(0..starts.len()) {
+            let (home, capacities) = (homes[own], self.capacities(&starts));
+            let is_guest = |other: &usize| starts[*other] == home && homes[*other] != home;
+            let guests = (0..starts.len()).filter(is_guest);
+            let exchanges = guests.map(|guest| vec![(guest, starts[own].min(last(guest)))]);
+            let holds = |moves: &Vec<(usize, usize)>| {
+                let mut tried = capacities.clone();
+                for &(index, to) in moves {
+                    self.pieces[index].add(&mut tried, starts[index], -1.0);
+                    self.pieces[index].add(&mut tried, to, 1.0);
+                }
+                least(&tried) >= floor
+            };
+            let options = std::iter::once(Vec::new()).chain(exchanges);
+            let mut options = options.map(|others| [others, vec![(own, home)]].concat());
+            for (index, to) in options.find(holds).unwrap_or_default() {
+                starts[index] = to;
+            }
+        }
+        starts
+    }
+}

@@ -1,0 +1,81 @@
+//! The search for a layout that beats a given one.
+//!
+//! The first block that is too weak needs another piece, and that piece does most good if it starts
+//! there. So only the order of the pieces has to be tried.
+
+use super::{Piece, Problem, TIE, least};
+use crate::serving::petals::best_window;
+
+/// Placements tried in one search. Seven pieces have 13,699 at most.
+const EFFORT: usize = 15_000;
+/// With more pieces than that could order, it stops after this many gains.
+const GAINS: usize = 16;
+const EXACT: usize = 7;
+
+struct Search<'a> {
+    pieces: &'a [Piece],
+    /// Every block must be above this.
+    target: f64,
+    starts: Vec<Option<usize>>,
+    effort: usize,
+}
+
+pub fn improve(problem: Problem, mut best: Vec<usize>) -> Vec<usize> {
+    let gains = match problem.pieces.len() {
+        ..=EXACT => usize::MAX,
+        _ => GAINS,
+    };
+    for _ in 0..gains {
+        let mut search = Search {
+            pieces: problem.pieces,
+            target: problem.bottleneck(&best) * (1.0 + TIE),
+            starts: vec![None; best.len()],
+            effort: EFFORT,
+        };
+        let area = problem.pieces.iter().map(Piece::area).sum();
+        let Some(mut capacities) = search.extend(problem.base.to_vec(), area) else {
+            break;
+        };
+        for (index, piece) in problem.pieces.iter().enumerate() {
+            best[index] = search.starts[index].unwrap_or_else(|| {
+                let start = best_window(&capacities, piece.length);
+                piece.add(&mut capacities, start, 1.0);
+                start
+            });
+        }
+        debug_assert!(least(&capacities) > search.target);
+    }
+    best
+}
+
+impl Search<'_> {
+    /// `area` is that of the pieces that are left. Returns the capacities once all are enough.
+    fn extend(&mut self, capacities: Vec<f64>, area: f64) -> Option<Vec<f64>> {
+        let Some(weak) = capacities.iter().position(|&c| c <= self.target) else {
+            return Some(capacities);
+        };
+        let lack = capacities.iter().map(|c| (self.target - c).max(0.0));
+        if lack.sum::<f64>() > area {
+            return None;
+        }
+        for (index, piece) in self.pieces.iter().enumerate() {
+            let is_twin =
+                |other: usize| self.starts[other].is_none() && self.pieces[other] == *piece;
+            if self.starts[index].is_some() || (0..index).any(is_twin) {
+                continue;
+            }
+            self.effort = self.effort.checked_sub(1)?;
+            let (start, mut raised) = (
+                weak.min(capacities.len() - piece.length),
+                capacities.clone(),
+            );
+            piece.add(&mut raised, start, 1.0);
+            self.starts[index] = Some(start);
+            if let Some(found) = self.extend(raised, area - piece.area()) {
+                return Some(found);
+            }
+            self.starts[index] = None;
+        }
+        None
+    }
+}

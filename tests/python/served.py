@@ -1,0 +1,174 @@
+"""Models to serve, and ways to ask them."""
+
+import json
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from harness import LIMIT, until
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISTIL = "distilbert/distilgpt2"
+CASES = Path(__file__).parents[1] / "cases/serving"
+VOCABULARY = 96
+CONTEXT = 4096
+
+
+def cases(name, **wanted):
+    found = map(json.loads, (CASES / f"{name}.jsonl").read_text().splitlines())
+    return [case for case in found if wanted.items() <= case.items()]
+
+
+@cache
+def published(name):
+    """Returns its folder, or skips the test."""
+    try:
+        wanted = ["*.json", "merges.txt", "model.safetensors"]
+        return snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*")
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded, so it was not served: {error}")
+
+
+def build(family="llama", seed=0, blocks=6, **options):
+    """Its weights are large enough for every part of it to count."""
+    sizes = {"hidden_size": 48, "num_hidden_layers": blocks, "num_attention_heads": 6}
+    if family != "bloom":
+        sizes["max_position_embeddings"] = CONTEXT
+    if family not in ("gpt2", "bloom"):
+        sizes |= {"num_key_value_heads": 2, "intermediate_size": 100}
+    tokens = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
+    config = AutoConfig.for_model(
+        family, vocab_size=VOCABULARY, **(sizes | tokens | options)
+    )
+    model = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    dice = torch.Generator().manual_seed(seed)
+    for name, weight in model.named_parameters():
+        is_gain = weight.dim() == 1 and name.endswith("weight")
+        weight.normal_(float(is_gain), 0.15, generator=dice)
+    return model
+
+
+def write(model, folder, **options):
+    """Token 7 is spelt ``w7``."""
+    model.save_pretrained(folder, **options)
+    words = {f"w{k}": k for k in range(VOCABULARY)}
+    tokenizer = Tokenizer(models.WordLevel(words, unk_token="w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return model
+
+
+def spell(ids):
+    return " ".join(f"w{k}" for k in ids)
+
+
+class Served:
+    """A model on a cluster."""
+
+    def __init__(self, cluster, name):
+        self.cluster, self.name = cluster, name
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.do("stop", "--yes", status=None)
+
+    def do(self, verb, *arguments, **options):
+        return self.cluster.zwerm("serve", verb, self.name, *arguments, **options)
+
+    def start(self, nodes, *arguments, **options):
+        return self.do("start", "--nodes", nodes, *map(str, arguments), **options)
+
+    def status(self, via=None):
+        found = self.do("status", via=via)["models"]
+        return found[0] if found else {"complete": False, "servers": []}
+
+    def servers(self):
+        return {server["node"]: server for server in self.status()["servers"]}
+
+    def spans(self):
+        """Of those that are online."""
+        online = (s for s in self.status()["servers"] if s["state"] == "online")
+        return sorted((server["start"], server["end"]) for server in online)
+
+    def await_spans(self, *spans):
+        until(lambda: self.spans() == sorted(spans), f"the spans {spans}")
+
+    def ask(self, prompt, tokens, *arguments, via=0):
+        command = ["generate", self.name, "--prompt", prompt, *map(str, arguments)]
+        return Answer(self.cluster, via, *command, "--max-tokens", str(tokens))
+
+    def raw(self, prompt, tokens, *arguments, via=0):
+        return self.ask(prompt, tokens, "--raw", *arguments, via=via)
+
+
+class Tiny(Served):
+    """A made-up model in the cluster's data folder."""
+
+    PROMPT = (5, 80, 31, 2, 64, 17)
+
+    def __init__(self, cluster, name="tiny", model=None, **options):
+        super().__init__(cluster, name)
+        self.folder = cluster.folder / "data" / name
+        self.model = write(model or build(), self.folder, **options)
+
+    def long(self, tokens=1500, via=0):
+        """An answer that has begun, and will take a while."""
+        answer = self.raw(spell(self.PROMPT), tokens, via=via)
+        answer.take(5)
+        return answer
+
+    def check(self, answer, tokens=1500):
+        """Each token is transformers' choice, or ties with it."""
+        ids = answer.ids()
+        assert len(ids) == tokens
+        logits = self.model(torch.tensor([[*self.PROMPT, *ids[:-1]]])).logits[0]
+        logits = logits[-tokens:]
+        assert (logits.amax(1) - logits[range(tokens), ids]).max() < 1e-3
+
+
+class Answer:
+    """A running ``zwerm generate``."""
+
+    def __init__(self, cluster, via, *arguments):
+        where = ["--json", "--agent", cluster.socket(via)]
+        limit = ["timeout", "--foreground", str(3 * LIMIT)]
+        self.process = subprocess.Popen(
+            [*limit, cluster.program, *where, *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+        )
+        self.lines = []
+
+    def take(self, count):
+        for _ in range(count):
+            self.lines.append(json.loads(self.process.stdout.readline()))
+            assert "error" not in self.lines[-1], self.lines[-1]
+        return self.lines[-1]
+
+    def end(self, status=0):
+        if not self.process.stdout.closed:
+            with self.process.stdout as rest:
+                self.lines += map(json.loads, rest)
+        assert status in (None, self.process.wait()), self.lines[-1:]
+        return self.lines
+
+    def ids(self):
+        return [line["id"] for line in self.end()]
+
+    def text(self):
+        return "".join(line["text"] for line in self.end())
+
+    def routes(self):
+        """Each once, in their order."""
+        return list(dict.fromkeys(" ".join(line["route"]) for line in self.end()))
+
+    def error(self, status=1):
+        return self.end(status)[-1]["error"]["message"]
