@@ -107,6 +107,9 @@ def main() -> None:
         os.write(terminal, b"g\r")
         watch(terminal, screen, stream, "done; n")
         draw(screen).quantize(64).save(f"{sys.argv[2]}/serving.png", optimize=True)
+        os.write(terminal, b"8")
+        watch(terminal, screen, stream, "sums-shuffled", '{"text":')
+        draw(screen).quantize(64).save(f"{sys.argv[2]}/jobs.png", optimize=True)
     finally:
         demo.terminate()
         demo.wait()

@@ -13,11 +13,11 @@ use zwerm_proto::{Failure, FailureKind};
 const SCHEMA: u32 = 1;
 
 fn print(text: &str) {
-    write(&format!("{text}\n"));
+    raw(&format!("{text}\n"));
 }
 
 /// Ends the program quietly if whoever reads the output has gone, as `head` does.
-fn write(text: &str) {
+pub fn raw(text: &str) {
     let mut out = std::io::stdout();
     if let Err(error) = out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
         let gone = error.kind() == std::io::ErrorKind::BrokenPipe;
@@ -41,8 +41,8 @@ pub fn verbatim(text: &str) {
 pub fn piece(text: &str) {
     let is_harmful = |c: char| c.is_control() && !"\n\t".contains(c);
     match std::io::stdout().is_terminal() {
-        true => write(&text.replace('\r', "").replace(is_harmful, "\u{fffd}")),
-        false => write(text),
+        true => raw(&text.replace('\r', "").replace(is_harmful, "\u{fffd}")),
+        false => raw(text),
     }
 }
 
@@ -50,6 +50,13 @@ pub fn piece(text: &str) {
 pub fn progress_bar() -> ProgressBar {
     let style = ProgressStyle::with_template("{bar:24} {percent:>3}% {wide_msg}");
     ProgressBar::new(1).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+}
+
+pub fn show_progress(bar: &ProgressBar, fraction: Option<f64>, text: &str) {
+    const STEPS: u64 = 1_000;
+    bar.set_length(STEPS);
+    bar.set_position((fraction.unwrap_or(0.0) * STEPS as f64) as u64);
+    bar.set_message(clean(text));
 }
 
 pub fn note(text: impl Display) {

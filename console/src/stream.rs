@@ -1,6 +1,6 @@
 //! A command whose answer comes in parts. It has a connection of its own, so dropping it ends the work.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::io::BufReader;
 use tokio::time::timeout;
@@ -9,6 +9,7 @@ use zwerm_core::diagnosis::Picture;
 use zwerm_net::dial_as_console;
 use zwerm_proto::command::{Command, CommandId};
 use zwerm_proto::console::{Request, Update};
+use zwerm_proto::data::Answer;
 use zwerm_proto::frame::Encoding;
 use zwerm_proto::serving::Said;
 use zwerm_proto::{Failure, FailureKind};
@@ -16,9 +17,12 @@ use zwerm_proto::{Failure, FailureKind};
 use crate::context::Access;
 use crate::link::{self, Connected};
 use crate::orders::Order;
+use crate::output;
 
 /// The agent says something every second.
 const SILENCE: Duration = Duration::from_secs(10);
+/// For the answer to a question about data.
+const DISK_LIMIT: Duration = Duration::from_secs(120);
 /// After this, the target is reached through another agent.
 const DIRECT_LIMIT: Duration = Duration::from_secs(1);
 
@@ -88,6 +92,26 @@ impl Stream {
                 _ => {}
             }
         }
+    }
+
+    pub async fn next_answer(&mut self) -> Result<Option<Answer>, Failure> {
+        let (bar, began) = (output::progress_bar(), Instant::now());
+        let answer = loop {
+            match self.next().await {
+                Ok(Some(Said::Data { answer })) => break Ok(Some(*answer)),
+                Ok(Some(Said::Waiting { text })) if began.elapsed() > DISK_LIMIT => {
+                    let text = format!("{} has waited {DISK_LIMIT:?} for {text}", self.target);
+                    break Err(FailureKind::TimedOut.because(text));
+                }
+                Ok(Some(Said::Waiting { text })) => {
+                    output::show_progress(&bar, None, &format!("{} waits for {text}", self.target))
+                }
+                Ok(Some(_)) => {}
+                ended => break ended.map(|_| None),
+            }
+        };
+        bar.finish_and_clear();
+        answer
     }
 
     fn lost(&self, cause: &dyn std::fmt::Display) -> Failure {

@@ -1,7 +1,7 @@
 """Times zwerm, Gloo and hivemind in one run, and holds the ratios to their targets.
 
     run.py HIVEMIND_PYTHON [loopback] [local] [links] [churn] [training] [sharing]
-                           [serving]
+                           [serving] [data]
 
 With no part named, all are run. The exit status is 1 if a target is missed.
 """
@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import churn
+import data
 import hosts
 import serving
 import sharing
@@ -242,6 +243,11 @@ def serve() -> list[Target]:
     ]
 
 
+def datasets() -> list[Target]:
+    with tempfile.TemporaryDirectory(prefix="zwerm-bench-") as folder:
+        return data.run(Path(folder))
+
+
 def main() -> int:
     parts = {
         "loopback": loopback,
@@ -251,6 +257,7 @@ def main() -> int:
         "training": train,
         "sharing": share,
         "serving": serve,
+        "data": datasets,
     }
     if unknown := set(sys.argv[2:]) - set(parts):
         sys.exit(f"error: there is no part {min(unknown)}: choose from {list(parts)}")

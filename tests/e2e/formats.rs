@@ -15,7 +15,7 @@ use zwerm_core::tensor::{Codec, Dtype, Layout};
 use zwerm_core::{serving, sharing, training};
 use zwerm_proto::frame::Encoding::{Cbor, Json};
 use zwerm_proto::serving::{FromHop, ToHop};
-use zwerm_proto::{command, console, handshake, local, peer};
+use zwerm_proto::{command, console, data, handshake, local, peer};
 
 use crate::harness::{Sandbox, copy_files, free_address};
 
@@ -97,6 +97,9 @@ fn messages_are_read_and_written_as_they_were() {
             "sketches" => check::<Vec<sharing::Sketches>>(sample),
             "serving" => check::<serving::Status>(sample),
             "proofs" => check::<BTreeMap<ServerId, serving::Claim>>(sample),
+            "jobs" => check::<Vec<zwerm_core::jobs::JobStatus>>(sample),
+            "share offer" => check::<data::Offer>(sample),
+            "share tally" => check::<data::Tally>(sample),
             "to hop" => check::<ToHop>(sample),
             "from hop" => check::<FromHop>(sample),
             "command" => check::<command::Command>(sample),

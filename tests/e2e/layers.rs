@@ -1,4 +1,4 @@
-//! Imports run one way: programs, then `net` and `local`, then `proto`, then `core`.
+//! Imports run one way: programs, then `net`, `local` and `dataset`, then `proto`, then `core`.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -15,7 +15,7 @@ fn layer(package: &str) -> u8 {
     match package {
         "zwerm-core" => 0,
         "zwerm-proto" => 1,
-        "zwerm-net" | "zwerm-local" => 2,
+        "zwerm-net" | "zwerm-local" | "zwerm-dataset" => 2,
         "zwerm" | "zwermd" | "zwerm-torch" | "zwerm-tests" => 3,
         other => panic!("{other} has no layer yet: give it one here, and in docs/architecture.md"),
     }

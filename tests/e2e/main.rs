@@ -1,6 +1,7 @@
 //! End-to-end tests: real programs, sockets and terminals.
 
 mod allreduce;
+mod datasets;
 mod demo;
 mod formats;
 mod harness;

@@ -97,8 +97,14 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
     );
     let (places, surveyor) = ((state.clone(), roots.clone()), averaging.surveyor.clone());
     let serving = Serving::start(cluster.clone(), places, surveyor, &settings, bulk.clone())?;
-    let training = Training::new(cluster.clone(), averaging.clone(), bulk, builtins);
-    let jobs = Jobs::new(cluster.clone(), averaging.clone(), roots);
+    let training = Training::new(cluster.clone(), averaging.clone(), bulk.clone(), builtins);
+    let jobs = Jobs::new(
+        cluster.clone(),
+        averaging.clone(),
+        (state.clone(), roots.clone()),
+        &settings,
+        bulk,
+    )?;
     cluster.serve(vec![
         averaging.clone(),
         sharing.clone(),
@@ -113,7 +119,7 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
         jobs,
         training,
         serving,
-        commands: Commands::default(),
+        commands: Commands::new(roots),
     });
     let local = Listener::bind(&path, settings.socket_group)
         .with_context(|| format!("cannot make the socket {}", path.display()))?;
@@ -182,7 +188,8 @@ async fn route(agent: &Arc<Agent>, mut inbox: Inbox) {
                 SwarmEvent::Disconnected(node) => agent.cluster.disconnected(&node),
                 SwarmEvent::News(facts) => agent.cluster.learn(facts),
                 SwarmEvent::Call { call: Call::Command { signed }, responder, .. } => {
-                    responder.send(Reply::Command { result: agent.commands.signed(agent, &signed) });
+                    let result = agent.commands.signed(agent, &signed);
+                    tokio::spawn(result.map(|result| responder.send(Reply::Command { result })));
                 }
                 SwarmEvent::Call { from, call: Call::Message { message, stuck }, responder } => {
                     responder.send(Reply::Done);
@@ -219,6 +226,7 @@ fn accept(
         (Purpose::Share(request), Some(from)) => agent.sharing.accept(&from, request, channel),
         (Purpose::Hop(opening), Some(from)) => agent.serving.accept_hop(&from, *opening, channel),
         (Purpose::Feed { session }, Some(_)) => agent.serving.accept_feed(&session, channel),
+        (Purpose::Scatter { job }, Some(from)) => agent.jobs.accept(&from.name, &job, channel),
         (purpose, Some(from)) => agent.averaging.accept(from, purpose, channel),
         (_, None) => {}
     }

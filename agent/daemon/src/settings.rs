@@ -18,6 +18,9 @@ pub struct Settings {
     pub advertise: Option<String>,
     pub join: Option<String>,
     pub data_roots: Vec<PathBuf>,
+    /// How many dataset jobs may run at once, and how many more may wait.
+    pub data_jobs: usize,
+    pub data_queue: usize,
     pub socket_group: Option<u32>,
     pub log_level: tracing::Level,
     /// For encryption and arithmetic.
@@ -40,7 +43,7 @@ pub struct Settings {
 type Setter = fn(&mut Settings, &Value) -> Result<(), String>;
 
 /// Every key. `docs/agent.md` describes each.
-const KEYS: [(&str, Setter); 21] = [
+const KEYS: [(&str, Setter); 23] = [
     ("name", |s, v| parsed(v).map(|name| s.name = Some(name))),
     ("state_dir", |s, v| {
         path(&text(v)?).map(|path| s.state_dir = Some(path))
@@ -54,6 +57,12 @@ const KEYS: [(&str, Setter); 21] = [
     ("join", |s, v| text(v).map(|token| s.join = Some(token))),
     ("data.roots", |s, v| {
         several(v, path).map(|roots| s.data_roots = roots)
+    }),
+    ("data.jobs", |s, v| {
+        between(v, 1, 64).map(|jobs| s.data_jobs = jobs)
+    }),
+    ("data.queue", |s, v| {
+        between(v, 0, 256).map(|length| s.data_queue = length)
     }),
     ("socket.group", |s, v| {
         group(&text(v)?).map(|group| s.socket_group = Some(group))
@@ -112,6 +121,8 @@ impl Default for Settings {
             advertise: None,
             join: None,
             data_roots: Vec::new(),
+            data_jobs: 2,
+            data_queue: 16,
             socket_group: None,
             log_level: tracing::Level::INFO,
             threads: std::thread::available_parallelism()
@@ -275,6 +286,13 @@ fn span(value: &Value) -> Result<Span, String> {
     (span >= Span::millis(10))
         .then_some(span)
         .ok_or("it must be at least 10ms".to_owned())
+}
+
+fn between(value: &Value, least: usize, most: usize) -> Result<usize, String> {
+    let number = parsed(value)
+        .ok()
+        .filter(|number| (least..=most).contains(number));
+    number.ok_or_else(|| format!("expected a whole number from {least} to {most}"))
 }
 
 fn threads(value: &Value) -> Result<usize, String> {

@@ -9,6 +9,8 @@ sharing.step()
 optimizer = zwerm.Optimizer(torch.optim.AdamW(model.parameters()), run="gpt")
 
 hidden_states = zwerm.RemoteBlocks("Qwen/Qwen3-8B")(hidden_states)
+
+for record in zwerm.data.Dataset("corpus", rank=3, world_size=8): ...
 """
 
 import importlib
@@ -19,6 +21,7 @@ from zwerm.averager import Averager
 from zwerm.control import Result, Stage, StepControl
 from zwerm.errors import (
     AgentUnavailable,
+    BadDataset,
     Cancelled,
     Error,
     InvalidArgument,
@@ -30,12 +33,14 @@ from zwerm.errors import (
 from zwerm.sharing import Mixed, Sharing
 
 if TYPE_CHECKING:
+    from zwerm import data as data
     from zwerm.optimizer import Optimizer as Optimizer
     from zwerm.remote import RemoteBlocks as RemoteBlocks
 
 __all__ = [
     "AgentUnavailable",
     "Averager",
+    "BadDataset",
     "Cancelled",
     "Error",
     "InvalidArgument",
@@ -53,7 +58,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """These need torch, which is imported only for those who ask for them."""
+    """These are imported only for those who ask for them, since some need torch."""
+    if name == "data":
+        return importlib.import_module("zwerm.data")
     modules = {"Optimizer": "zwerm.optimizer", "RemoteBlocks": "zwerm.remote"}
     if name not in modules:
         raise AttributeError(f"module 'zwerm' has no attribute {name!r}")

@@ -16,6 +16,10 @@ class AgentUnavailable(Error, ConnectionError):
     """No agent is at the socket, or the agent stopped answering or ended."""
 
 
+class BadDataset(Error):
+    """A dataset is missing or damaged. The message names the file and the offset."""
+
+
 class Cancelled(Error):
     """The step was cancelled, by its trainer or by an operator."""
 

@@ -7,6 +7,7 @@ mod link;
 mod llama;
 mod model;
 mod serving;
+mod shard;
 mod source;
 mod sums;
 mod system;
@@ -47,6 +48,14 @@ struct Train {
     /// The checkpoint's folder. It resumes from one that is there
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
+    /// A dataset of sums [default: it makes up its own]
+    #[arg(long, value_name = "DIR")]
+    data: Option<PathBuf>,
+    /// Its place among those who share the dataset
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    rank: u64,
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    world_size: u64,
     /// End after this round
     #[arg(long, value_name = "N")]
     rounds: Option<u64>,

@@ -2,6 +2,7 @@
 //!
 //! A tenth of the sums are never trained on, and show whether the model has learnt to add.
 
+use anyhow::Result;
 use tch::{Device, Kind, Reduction, Tensor};
 
 use crate::llama::{Config, Llama};
@@ -27,17 +28,38 @@ pub fn config() -> Config {
     }
 }
 
-fn is_held_out(&(a, b): &(u32, u32)) -> bool {
+pub type Sum = (u32, u32);
+
+/// Only a sum that is right, of terms below 100.
+pub fn parse(text: &str) -> Option<Sum> {
+    let (question, answer) = text.split_once('=')?;
+    let ((a, b), number) = (question.split_once('+')?, |text: &str| {
+        text.trim().parse::<u32>().ok()
+    });
+    let (a, b) = (number(a)?, number(b)?);
+    (a < 100 && b < 100 && a + b == number(answer)?).then_some((a, b))
+}
+
+/// One that may be trained on.
+pub fn random() -> Sum {
+    loop {
+        let sum = (rand::random_range(0..100), rand::random_range(0..100));
+        if !is_held_out(&sum) {
+            return sum;
+        }
+    }
+}
+
+pub fn is_held_out(&(a, b): &Sum) -> bool {
     (a * 131 + b * 71 + a * b) % 101 < 10
 }
 
 pub struct Batch(Tensor);
 
 impl Batch {
-    pub fn random(device: Device) -> Self {
-        let sums =
-            std::iter::repeat_with(|| (rand::random_range(0..100), rand::random_range(0..100)));
-        Self::of(sums.filter(|sum| !is_held_out(sum)).take(BATCH), device)
+    pub fn draw(next: impl FnMut() -> Result<Sum>, device: Device) -> Result<Self> {
+        let sums: Result<Vec<_>> = std::iter::repeat_with(next).take(BATCH).collect();
+        Ok(Self::of(sums?.into_iter(), device))
     }
 
     pub fn held_out(device: Device) -> Self {
@@ -74,7 +96,7 @@ impl Batch {
         )
     }
 
-    fn of(sums: impl Iterator<Item = (u32, u32)>, device: Device) -> Self {
+    fn of(sums: impl Iterator<Item = Sum>, device: Device) -> Self {
         let text: String = sums
             .map(|(a, b)| format!("{a:02}+{b:02}={:03}\n", a + b))
             .collect();

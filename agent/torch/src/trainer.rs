@@ -18,6 +18,7 @@ use zwerm_proto::FailureKind;
 use zwerm_proto::local::Deed;
 
 use crate::llama::Llama;
+use crate::shard::Shard;
 use crate::sums::{self, Batch};
 use crate::{Train, checkpoint, devices};
 
@@ -67,6 +68,7 @@ struct Trainer {
     optimizer: Optimizer,
     /// By name, which is their order in the flat buffer.
     weights: Vec<(String, Tensor)>,
+    shard: Option<Shard>,
     member: Member,
     lineage: Lineage,
     /// The flat weights of `lineage`, unless they have been saved.
@@ -98,6 +100,8 @@ impl Trainer {
                 lineage = saved;
             }
         }
+        let open = |folder| Shard::open(folder, options.rank, options.world_size, lineage.round);
+        let shard = options.data.as_deref().map(open).transpose()?;
         let elements = weights.iter().map(|(_, weight)| weight.numel()).sum();
         let (run, declared) = (options.run.clone(), Some(lineage.clone()));
         let member = Member::attach_with(&options.agent, run, elements, declared).await?;
@@ -108,6 +112,7 @@ impl Trainer {
             device,
             model,
             weights,
+            shard,
             member,
             lineage,
             unsaved: None,
@@ -148,7 +153,12 @@ impl Trainer {
     async fn compute(&mut self) -> Result<()> {
         let until = Instant::now() + Duration::from(self.options.sync_every);
         loop {
-            let (began, batch) = (Instant::now(), Batch::random(self.device));
+            let next = || {
+                self.shard
+                    .as_mut()
+                    .map_or_else(|| Ok(sums::random()), Shard::next)
+            };
+            let (began, batch) = (Instant::now(), Batch::draw(next, self.device)?);
             let loss = batch.loss(&self.model);
             self.steps += 1;
             self.optimizer

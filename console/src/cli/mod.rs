@@ -1,5 +1,6 @@
 //! The command line.
 
+mod data;
 mod serve;
 
 use std::path::PathBuf;
@@ -10,6 +11,7 @@ use zwerm_core::cluster::{JobId, ModelName, NodeName, Role, RunName, Span, StepI
 use zwerm_core::sharing::{Kind, MAX_VERTICES};
 use zwerm_proto::units::{parse_address, parse_size, parse_span};
 
+pub use self::data::{DataCommand, DataJob, JobCommand, Manner};
 pub use self::serve::{Generate, ServeCommand, ServeStart, Servers};
 
 /// Watch and steer a zwerm cluster. With no command, this opens the terminal UI.
@@ -89,6 +91,12 @@ pub enum Command {
     Serve(ServeCommand),
     /// Have a served model answer a prompt
     Generate(Generate),
+    /// Convert, shuffle, merge, scatter and inspect datasets, here or on nodes
+    #[command(subcommand)]
+    Data(DataCommand),
+    /// List, follow or cancel the jobs of the agents
+    #[command(subcommand)]
+    Job(JobCommand),
     /// Wait for a condition
     #[command(after_help = "Example:\n  zwerm wait --for nodes=4 --timeout 30s")]
     Wait {
@@ -260,6 +268,9 @@ pub enum TrainCommand {
         /// Each node's checkpoint, under its data.roots; {node} stands for its name [default: {node}/R]
         #[arg(long, value_name = "DIR")]
         out: Option<String>,
+        /// A dataset of sums, which the nodes share out unless the path has {node} [default: made-up ones]
+        #[arg(long, value_name = "DIR")]
+        data: Option<String>,
         /// End after this round [default: never]
         #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
         rounds: Option<u64>,

@@ -15,7 +15,7 @@ use zwerm_proto::command::Source;
 use super::demo_trainers::{AUTOMATIC, Checked, MANUAL, Trainers};
 use super::local::LocalCluster;
 use super::session::Session;
-use super::{allreduce, demo_gossip, demo_serving, demo_training};
+use super::{allreduce, demo_data, demo_gossip, demo_serving, demo_training, job};
 use crate::cli::Global;
 use crate::context::{Access, Context};
 use crate::link::Link;
@@ -102,6 +102,10 @@ pub async fn run(global: &Global, nodes: u16, headless: bool) -> Result<()> {
     let cluster = scaffold.start(nodes).await?;
     let access = || anyhow::Ok(Access::Context(Context::load(&cluster.context())?.into()));
     let mut session = Session::begin(Link::open(access()?, false)).await?;
+    let data = scaffold.dir.join("data");
+    for done in demo_data::prepare(&mut session, &data).await? {
+        (headless && !global.json).then(|| output::line(done));
+    }
     let missing = demo_training::start(&mut session)
         .await?
         .err()
@@ -118,7 +122,6 @@ pub async fn run(global: &Global, nodes: u16, headless: bool) -> Result<()> {
     let sockets: Vec<_> = (0..nodes.into()).map(|node| cluster.socket(node)).collect();
     let mut gossip = demo_gossip::Members::start(&mut session, &sockets).await?;
     let mut trainers = Trainers::start(sockets);
-    let data = scaffold.dir.join("data");
     if headless {
         let story = tokio::time::timeout(
             HEADLESS_LIMIT.into(),
@@ -205,8 +208,8 @@ async fn play(
     };
     let orders = session.plan(&probe)?;
     say(format!("a network test: {probe}"));
-    allreduce::start(&mut session, id, &orders).await?;
-    let shares = allreduce::follow(&mut session, id).await?;
+    job::start(&mut session, id, &orders).await?;
+    let shares = job::follow(&mut session, id).await?;
     if !global.json {
         allreduce::print(global, id, &shares);
     }

@@ -5,8 +5,9 @@ use serde::Serialize;
 use zwerm_core::cluster::{RunName, Span};
 use zwerm_core::training::BuiltinState;
 use zwerm_proto::Failure;
-use zwerm_proto::command::TrainingJob;
+use zwerm_proto::command::{TrainingData, TrainingJob};
 
+use super::demo_data::SHUFFLED;
 use super::session::{Session, combine};
 use super::train;
 use crate::orders::Operation;
@@ -33,6 +34,7 @@ pub async fn start(session: &mut Session) -> Result<Result<(), Failure>> {
         out: Some(format!("{{node}}/{RUN}")),
         rounds: None,
         sync_every: Span::secs(1),
+        data: Some(TrainingData::whole(SHUFFLED.to_owned())),
     };
     let nodes = session
         .picture

@@ -2,7 +2,9 @@
 
 mod allreduce;
 mod cluster;
+mod data;
 mod demo;
+mod demo_data;
 mod demo_gossip;
 mod demo_serving;
 mod demo_trainers;
@@ -10,6 +12,7 @@ mod demo_training;
 mod generate;
 mod graph;
 mod graph_report;
+mod job;
 mod local;
 mod serve;
 mod session;
@@ -43,6 +46,8 @@ pub async fn run(Cli { global, command }: Cli) -> Result<ExitCode> {
         Some(Command::Train(command)) => train::run(global, command).await?,
         Some(Command::Serve(command)) => serve::run(global, command).await?,
         Some(Command::Generate(arguments)) => generate::run(global, arguments).await?,
+        Some(Command::Data(command)) => data::run(global, command).await?,
+        Some(Command::Job(command)) => job::run(global, command).await?,
         Some(Command::Cluster(command)) => cluster::run(global, command).await?,
         Some(Command::Local(command)) => local::run(global, command).await?,
         Some(Command::Demo { nodes, headless }) => demo::run(global, nodes, headless).await?,

@@ -7,7 +7,7 @@ use serde_json::json;
 use zwerm_core::cluster::{RunName, Span, list};
 use zwerm_core::diagnosis::{NodePicture, Picture, Run, RunMember, describe_loading};
 use zwerm_core::training::{Builtin, BuiltinState};
-use zwerm_proto::command::TrainingJob;
+use zwerm_proto::command::{TrainingData, TrainingJob};
 use zwerm_proto::{Failure, FailureKind};
 
 use super::session::{Session, combine, print_dry_run};
@@ -29,6 +29,7 @@ pub async fn run(global: &Global, command: TrainCommand) -> Result<()> {
         TrainCommand::Start {
             trainers,
             out,
+            data,
             rounds,
             sync_every,
         } => {
@@ -37,6 +38,7 @@ pub async fn run(global: &Global, command: TrainCommand) -> Result<()> {
                 run: trainers.run.clone(),
                 rounds,
                 sync_every,
+                data: data.map(TrainingData::whole),
             };
             (
                 trainers.run,

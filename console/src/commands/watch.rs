@@ -9,7 +9,7 @@ use zwerm_core::cluster::{Event, RunName, Span};
 use zwerm_core::diagnosis::{Finding, NodePicture, Picture, Run, RunMember, diagnose, is_healthy};
 use zwerm_proto::{Failure, FailureKind};
 
-use super::allreduce;
+use super::job;
 use super::session::Session;
 use crate::cli::{Condition, Global};
 use crate::context::Access;
@@ -189,13 +189,8 @@ pub async fn wait(global: &Global, condition: Condition, timeout: Span) -> Resul
         match &condition {
             Condition::Job(id) => {
                 let mut session = Session::begin(link).await?;
-                if session.picture.job(id).next().is_none() {
-                    return Err(allreduce::unknown(id));
-                }
                 unmet = format!("job {id} is still running");
-                allreduce::follow(&mut session, id)
-                    .await
-                    .map(|shares| allreduce::print(global, id, &shares))
+                job::await_known(global, &mut session, id).await
             }
             Condition::Nodes(number) => {
                 let enough = |picture: &Picture| match picture.up().count() {

@@ -1,5 +1,6 @@
 //! From what an operator wants to what each agent is asked. The shell and the keys both come here.
 
+mod data;
 mod serving;
 
 use std::fmt;
@@ -11,9 +12,11 @@ use zwerm_core::cluster::{
 use zwerm_core::diagnosis::{NodePicture, Picture};
 use zwerm_core::sharing::Wiring;
 use zwerm_proto::command::{Action, AllreduceJob, ServeDeed, Source, TrainingJob};
+use zwerm_proto::data::{DataJob, Query, Task};
 use zwerm_proto::serving::Generation;
 use zwerm_proto::{Failure, FailureKind};
 
+pub use self::data::unknown_job;
 use crate::show;
 
 /// What a console may command. The agents enforce it; this only gives the answer sooner.
@@ -59,6 +62,10 @@ pub enum Operation {
     Serve(ServeDeed, Vec<NodeName>),
     /// It has one order, for the entry node.
     Generate(Box<Generation>, Option<NodeName>),
+    Data(Box<DataJob>),
+    /// With no nodes named, all that are up are asked.
+    Ask(Query, Vec<NodeName>),
+    CancelJob(JobId),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -67,7 +74,18 @@ pub struct Order {
     pub action: Action,
 }
 
+fn job_id(kind: &str, nonce: u32) -> JobId {
+    format!("{kind}-{nonce:08x}")
+        .parse()
+        .expect("a word and hexadecimal digits")
+}
+
 impl Operation {
+    pub fn data(task: Task, nodes: Vec<NodeName>, nonce: u32) -> (JobId, Self) {
+        let id = job_id(task.verb(), nonce);
+        (id.clone(), Self::Data(DataJob { id, nodes, task }.into()))
+    }
+
     pub fn allreduce(
         source: Source,
         nodes: Vec<NodeName>,
@@ -79,11 +97,8 @@ impl Operation {
         } else {
             "file"
         };
-        let id = format!("{kind}-{nonce:08x}")
-            .parse()
-            .expect("a word and hexadecimal digits");
         Self::Allreduce {
-            id,
+            id: job_id(kind, nonce),
             source,
             nodes,
             timeout,
@@ -156,22 +171,11 @@ impl Operation {
                     source: source.clone(),
                     timeout: *timeout,
                 };
-                let order = |target| Order {
-                    target,
-                    action: Action::Allreduce(job.clone()),
-                };
-                targets.into_iter().map(order).collect()
+                data::each(targets, &Action::Allreduce(job))
             }
             Self::StartTraining(job, nodes) => {
                 check_no_scripts(picture, &job.run)?;
-                let order = |target| Order {
-                    target,
-                    action: Action::StartTraining(job.clone()),
-                };
-                participants(picture, nodes, within)?
-                    .into_iter()
-                    .map(order)
-                    .collect()
+                data::share_out(job, participants(picture, nodes, within)?)
             }
             Self::StopTraining(run, nodes) => {
                 let trains = |target: &NodeId| {
@@ -214,6 +218,14 @@ impl Operation {
                 target: serving::entry(picture, &generation.model, via.as_ref(), within)?,
                 action: Action::Generate(generation.clone()),
             }],
+            Self::Data(job) => data::start(picture, job, within)?,
+            Self::Ask(query, nodes) => data::each(
+                participants(picture, nodes, within)?,
+                &Action::AskData {
+                    query: query.clone(),
+                },
+            ),
+            Self::CancelJob(id) => data::cancel(picture, id, within)?,
         })
     }
 }
@@ -259,6 +271,17 @@ impl fmt::Display for Operation {
                     shell_word(generation.model.as_str())
                 )
             }
+            Self::Data(job) => match &job.task {
+                Task::Mask { folder, file, .. } => {
+                    let (verb, folder) = (job.task.verb(), folder.display().to_string());
+                    let (folder, file, nodes) =
+                        (shell_word(&folder), shell_word(file), list(&job.nodes));
+                    write!(f, "zwerm data {verb} {folder} {file} --node {nodes}")
+                }
+                task => write!(f, "zwerm data {}", task.verb()),
+            },
+            Self::Ask(..) => f.write_str("zwerm data info"),
+            Self::CancelJob(id) => write!(f, "zwerm job cancel {id}"),
             Self::StopTraining(run, _) => {
                 write!(f, "zwerm train stop --run {}", shell_word(run.as_str()))
             }

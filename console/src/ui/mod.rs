@@ -1,5 +1,6 @@
 //! The terminal UI. This loop is all that touches the world: `update` and the views are pure.
 
+mod desk;
 mod model;
 mod talk;
 mod terminal;
@@ -27,7 +28,7 @@ use self::model::Model;
 pub use self::terminal::has_terminal;
 use self::terminal::{Input, Screen};
 use self::theme::Theme;
-use self::update::{Effect, Message, update};
+use self::update::{Effect, Message, Part, update};
 use crate::context::Access;
 use crate::link::Link;
 use crate::orders::Order;
@@ -51,6 +52,7 @@ pub async fn run(access: Access, no_training: Option<String>, prompt: &str) -> R
     );
     (model.no_training, model.talk.input) = (no_training, prompt.into());
     let mut answer = stream::pending().boxed_local();
+    let mut reply = stream::pending().boxed_local();
     let (mut terminate, mut hang_up) = (
         signal(SignalKind::terminate())?,
         signal(SignalKind::hangup())?,
@@ -64,6 +66,7 @@ pub async fn run(access: Access, no_training: Option<String>, prompt: &str) -> R
             key = input.recv() => from_terminal(key),
             news = link.next() => Some(Message::News(news)),
             Some(part) = answer.next() => Some(part),
+            Some(part) = reply.next() => Some(part),
             _ = ticks.tick() => None,
             _ = terminate.recv() => return Ok(()),
             _ = hang_up.recv() => return Ok(()),
@@ -82,13 +85,14 @@ pub async fn run(access: Access, no_training: Option<String>, prompt: &str) -> R
             .take()
             .or_else(|| input.recv().now_or_never().and_then(from_terminal))
             .or_else(|| answer.next().now_or_never().flatten())
+            .or_else(|| reply.next().now_or_never().flatten())
         {
             match update(&mut model, message) {
                 Effect::None => {}
                 Effect::Quit => return Ok(()),
                 Effect::Fail(failure) => return Err(failure.into()),
                 Effect::Ask(order, addresses) => {
-                    answer = ask(link.access.clone(), *order, addresses)
+                    answer = ask(link.access.clone(), *order, addresses, Message::Said)
                 }
                 Effect::Hush => answer = stream::pending().boxed_local(),
                 Effect::Send(orders) => {
@@ -99,6 +103,9 @@ pub async fn run(access: Access, no_training: Option<String>, prompt: &str) -> R
                     }
                 }
             }
+        }
+        if let Some((order, addresses)) = desk::next_question(&mut model) {
+            reply = ask(link.access.clone(), order, addresses, Message::Replied);
         }
         tui_logger::move_events();
         if screen.draw(|frame| views::draw(frame, &model)).is_err() {
@@ -112,16 +119,17 @@ fn ask(
     access: Arc<Access>,
     order: Order,
     addresses: Vec<String>,
+    wrap: fn(Part) -> Message,
 ) -> LocalBoxStream<'static, Message> {
     let opening = async move { Stream::open(&access, order, &addresses).await };
-    let parts = opening.into_stream().flat_map(|opened| {
-        stream::unfold(Some(opened), async |opened| {
+    let parts = opening.into_stream().flat_map(move |opened| {
+        stream::unfold(Some(opened), move |opened| async move {
             let (part, stream) = match opened? {
                 Ok(mut stream) => (stream.next().await, Some(stream)),
                 Err(failure) => (Err(failure), None),
             };
             let rest = stream.filter(|_| matches!(part, Ok(Some(_))));
-            Some((Message::Said(part), rest.map(Ok)))
+            Some((wrap(part), rest.map(Ok)))
         })
     });
     parts.chain(stream::pending()).boxed_local()

@@ -6,7 +6,9 @@ use jiff::tz::TimeZone;
 use zwerm_core::cluster::{Event, MemberId, ModelName, NodeName, RunName, ServerId, Span};
 use zwerm_core::diagnosis::{Finding, Picture, Run, RunGraph, RunMember};
 use zwerm_core::sharing::{Graph, Vertex};
+use zwerm_proto::{Failure, FailureKind};
 
+use super::desk::Desk;
 use super::talk::Talk;
 use super::theme::{Theme, Tone};
 use crate::graph_facts::Facts;
@@ -21,10 +23,11 @@ pub enum Tab {
     Training,
     Graph,
     Serving,
+    Jobs,
 }
 
 impl Tab {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Overview,
         Self::Steps,
         Self::Nodes,
@@ -32,6 +35,7 @@ impl Tab {
         Self::Training,
         Self::Graph,
         Self::Serving,
+        Self::Jobs,
     ];
 }
 
@@ -87,6 +91,7 @@ pub struct Model {
     pub served: Option<ModelName>,
     pub server: Option<ServerId>,
     pub talk: Talk,
+    pub desk: Desk,
     pub member: Option<MemberId>,
     pub node: Option<NodeName>,
     /// How many events lie below the bottom of the log.
@@ -121,6 +126,7 @@ impl Model {
             served: None,
             server: None,
             talk: Talk::default(),
+            desk: Desk::default(),
             member: None,
             node: None,
             log_back: 0,
@@ -128,6 +134,17 @@ impl Model {
             notice: None,
             nonce,
         }
+    }
+
+    /// The picture, if there is an agent to send orders to.
+    pub fn live_picture(&self) -> Result<&Picture, Failure> {
+        let picture = self.picture.as_ref().filter(|_| self.lost.is_none());
+        picture.ok_or_else(|| FailureKind::Failed.because("there is no agent to send that to"))
+    }
+
+    pub fn next_nonce(&mut self) -> u32 {
+        self.nonce = self.nonce.wrapping_add(1);
+        self.nonce
     }
 
     /// The rows of the Steps view.

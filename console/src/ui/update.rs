@@ -7,6 +7,7 @@ use zwerm_proto::command::{ServeDeed, Source};
 use zwerm_proto::serving::Said;
 use zwerm_proto::{Failure, FailureKind};
 
+use super::desk;
 use super::model::{Drawn, Model, Notice, Overlay, Tab};
 use super::talk::{self, State};
 use super::theme::Tone;
@@ -22,6 +23,9 @@ const PAGE: isize = 10;
 const QUICK_FACTS: usize = 128;
 const PROBE_BYTES: u64 = 16_000_000;
 
+/// Of a streamed answer. With none, that has ended.
+pub type Part = Result<Option<Said>, Failure>;
+
 pub enum Message {
     Time {
         now: Span,
@@ -30,8 +34,10 @@ pub enum Message {
     Key(KeyEvent),
     News(News),
     Unsent(Failure),
-    /// A part of the prompt's answer, or with none its end.
-    Said(Result<Option<Said>, Failure>),
+    /// To the prompt.
+    Said(Part),
+    /// To the question about data.
+    Replied(Part),
     HangUp,
 }
 
@@ -54,6 +60,7 @@ pub fn update(model: &mut Model, message: Message) -> Effect {
         }
         Message::Key(key) => return press(model, key),
         Message::Said(part) => talk::hear(&mut model.talk, part),
+        Message::Replied(part) => desk::hear(model, part),
         Message::HangUp => return Effect::Quit,
         Message::News(News::Picture(picture)) => take_picture(model, picture),
         Message::News(News::Events(events)) => {
@@ -98,7 +105,7 @@ fn take_picture(model: &mut Model, picture: Picture) {
     }
 }
 
-fn tell(model: &mut Model, tone: Tone, text: &str) {
+pub fn tell(model: &mut Model, tone: Tone, text: &str) {
     model.notice = Some(Notice {
         text: clean(text),
         tone,
@@ -110,6 +117,7 @@ fn press(model: &mut Model, key: KeyEvent) -> Effect {
     match (key.modifiers.contains(KeyModifiers::CONTROL), key.code) {
         (true, KeyCode::Char('c')) => return Effect::Quit,
         _ if model.talk.is_typing => return talk::edit(model, key),
+        _ if model.desk.form.is_open => return desk::edit(model, key),
         (true, _) => return Effect::None,
         (false, _) => {}
     }
@@ -128,7 +136,7 @@ fn press(model: &mut Model, key: KeyEvent) -> Effect {
     match key.code {
         KeyCode::Char('q') => return Effect::Quit,
         KeyCode::Char('?') => model.overlay = Some(Overlay::Help),
-        KeyCode::Char(digit @ '1'..='7') => model.tab = Tab::ALL[digit as usize - '1' as usize],
+        KeyCode::Char(digit @ '1'..='8') => model.tab = Tab::ALL[digit as usize - '1' as usize],
         KeyCode::Tab | KeyCode::Right => model.tab = Tab::ALL[(tab + 1) % Tab::ALL.len()],
         KeyCode::BackTab | KeyCode::Left => {
             model.tab = Tab::ALL[(tab + Tab::ALL.len() - 1) % Tab::ALL.len()]
@@ -139,6 +147,11 @@ fn press(model: &mut Model, key: KeyEvent) -> Effect {
         KeyCode::PageUp => select(model, model.tab, -PAGE),
         KeyCode::End => select(model, model.tab, isize::MAX),
         KeyCode::Home => select(model, model.tab, -isize::MAX),
+        KeyCode::Char('n' | 's' | 'm' | 'u' | 'c' | 'r') | KeyCode::Enter
+            if model.tab == Tab::Jobs =>
+        {
+            return desk::press(model, key.code).unwrap_or_else(|failure| refuse(model, &failure));
+        }
         KeyCode::Char('n') if model.tab == Tab::Graph => next_graph(model),
         KeyCode::Char('m') if model.tab == Tab::Graph => model.flipped ^= true,
         KeyCode::Char('n') if model.tab == Tab::Serving => next_model(model),
@@ -161,14 +174,16 @@ fn press(model: &mut Model, key: KeyEvent) -> Effect {
         }
         KeyCode::Esc => model.tab = Tab::Overview,
         KeyCode::Char(key @ ('t' | 'c' | 'a' | 'p' | 'r')) => {
-            return command(model, key).unwrap_or_else(|failure| {
-                tell(model, Tone::Bad, &failure.message);
-                Effect::None
-            });
+            return command(model, key).unwrap_or_else(|failure| refuse(model, &failure));
         }
         _ => {}
     }
     select(model, Tab::Graph, 0);
+    Effect::None
+}
+
+fn refuse(model: &mut Model, failure: &Failure) -> Effect {
+    tell(model, Tone::Bad, &failure.message);
     Effect::None
 }
 
@@ -211,8 +226,7 @@ fn redraw_graph(model: &mut Model) {
 
 fn command(model: &mut Model, key: char) -> Result<Effect, Failure> {
     let cannot = |text: &str| FailureKind::Failed.because(text);
-    let picture = model.picture.as_ref().filter(|_| model.lost.is_none());
-    let picture = picture.ok_or_else(|| cannot("there is no agent to send that to"))?;
+    model.live_picture()?;
     let run = model.selected_run().filter(|_| {
         matches!(
             model.tab,
@@ -240,17 +254,14 @@ fn command(model: &mut Model, key: char) -> Result<Effect, Failure> {
             Operation::Serve(ServeDeed::Rebalance { model }, Vec::new())
         }
         ('a', Some(run)) => Operation::Request(run),
-        _ => {
-            model.nonce = model.nonce.wrapping_add(1);
-            Operation::allreduce(
-                Source::Probe { bytes: PROBE_BYTES },
-                Vec::new(),
-                None,
-                model.nonce,
-            )
-        }
+        _ => Operation::allreduce(
+            Source::Probe { bytes: PROBE_BYTES },
+            Vec::new(),
+            None,
+            model.next_nonce(),
+        ),
     };
-    let orders = operation.orders(picture, model.reach)?;
+    let orders = operation.orders(model.live_picture()?, model.reach)?;
     if let (Operation::Cancel(_), Some(run)) = (&operation, model.selected_run()) {
         let nodes = list(orders.iter().map(|order| &order.target.name));
         let question = format!(
@@ -270,14 +281,6 @@ fn command(model: &mut Model, key: char) -> Result<Effect, Failure> {
 
 /// Moves a tab's selection, or puts it on the first row if what it was on has gone.
 fn select(model: &mut Model, tab: Tab, by: isize) {
-    fn moved<T: PartialEq + Clone>(rows: Vec<&T>, from: Option<&T>, by: isize) -> Option<T> {
-        let index = rows
-            .iter()
-            .position(|row| Some(*row) == from)
-            .unwrap_or(0)
-            .saturating_add_signed(by);
-        rows.get(index).or(rows.last()).map(|&row| row.clone())
-    }
     let Some(picture) = &model.picture else {
         return;
     };
@@ -327,6 +330,7 @@ fn select(model: &mut Model, tab: Tab, by: isize) {
             let servers = chosen.flat_map(|m| &m.servers).map(|server| &server.id);
             model.server = moved(servers.collect(), model.server.as_ref(), by);
         }
+        Tab::Jobs => desk::select(model, by),
         Tab::Nodes => {
             model.node = moved(
                 picture.nodes.iter().map(|node| &node.name).collect(),
@@ -341,4 +345,14 @@ fn select(model: &mut Model, tab: Tab, by: isize) {
                 .min(model.events.len().saturating_sub(1))
         }
     }
+}
+
+/// The row that is `by` further on, or the first if `from` has gone.
+pub fn moved<T: PartialEq + Clone>(rows: Vec<&T>, from: Option<&T>, by: isize) -> Option<T> {
+    let index = rows
+        .iter()
+        .position(|row| Some(*row) == from)
+        .unwrap_or(0)
+        .saturating_add_signed(by);
+    rows.get(index).or(rows.last()).map(|&row| row.clone())
 }

@@ -4,13 +4,59 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::{JobId, NodeName, Span};
 
+pub const ALLREDUCE: &str = "allreduce";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum JobState {
+    Queued,
     Running,
     Done,
+    Cancelled,
+    /// Its agent stopped before it had ended.
+    Interrupted,
     #[serde(other)]
     Failed,
+}
+
+impl JobState {
+    pub fn has_ended(self) -> bool {
+        !matches!(self, Self::Queued | Self::Running)
+    }
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Queued => "queued",
+            Self::Running => "running",
+            Self::Done => "done",
+            Self::Cancelled => "cancelled",
+            Self::Interrupted => "interrupted",
+            Self::Failed => "failed",
+        }
+    }
+}
+
+/// Of a job's present phase, in bytes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Progress {
+    pub phase: String,
+    /// The file or the node that it is busy with.
+    pub place: String,
+    pub done: u64,
+    pub total: Option<u64>,
+    /// A second.
+    pub rate: Option<u64>,
+    pub left: Option<Span>,
+    /// Since it last moved.
+    pub still: Span,
+}
+
+impl Progress {
+    pub fn fraction(&self) -> Option<f64> {
+        let total = self.total.filter(|total| *total > 0)?;
+        Some((self.done as f64 / total as f64).min(1.0))
+    }
 }
 
 /// One node's share of a job.
@@ -31,6 +77,57 @@ pub struct JobStatus {
     pub timed_out: bool,
     #[serde(default)]
     pub result: Option<JobResult>,
+    /// `allreduce`, or the word after `zwerm data`.
+    #[serde(default = "allreduce")]
+    pub kind: String,
+    /// What it was asked to do.
+    #[serde(default)]
+    pub title: String,
+    #[serde(default)]
+    pub progress: Option<Progress>,
+    /// When its node took it.
+    #[serde(default)]
+    pub unix_ms: i64,
+    /// What to do about its failure.
+    #[serde(default)]
+    pub hint: Option<String>,
+    /// It failed on a path outside the data roots.
+    #[serde(default)]
+    pub denied: bool,
+}
+
+fn allreduce() -> String {
+    ALLREDUCE.to_owned()
+}
+
+impl JobStatus {
+    pub fn new(id: JobId, node: NodeName, nodes: Vec<NodeName>, kind: &str, title: String) -> Self {
+        Self {
+            id,
+            node,
+            nodes,
+            state: JobState::Running,
+            text: String::new(),
+            blames: None,
+            timed_out: false,
+            result: None,
+            kind: kind.to_owned(),
+            title,
+            progress: None,
+            unix_ms: 0,
+            hint: None,
+            denied: false,
+        }
+    }
+
+    pub fn is_allreduce(&self) -> bool {
+        self.kind == ALLREDUCE
+    }
+
+    /// It has ended in any way but well.
+    pub fn has_failed(&self) -> bool {
+        self.state.has_ended() && self.state != JobState::Done
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -8,6 +8,7 @@ use zwerm_core::cluster::{JobId, MemberId, ModelName, NodeId, NodeName, RunName,
 use zwerm_core::sharing::Wiring;
 
 use crate::Failure;
+use crate::data::{DataJob, Query};
 use crate::serving::{Generation, Listen, ServeJob};
 
 /// Drawn at random. An agent carries out each id once.
@@ -58,9 +59,13 @@ pub enum Action {
     Serve {
         deed: ServeDeed,
     },
-    /// These two are answered in parts: see `console::Request::Stream`.
+    Data(Box<DataJob>),
+    /// These three are answered in parts: see `console::Request::Stream`.
     Generate(Box<Generation>),
     CheckFit(ServeJob),
+    AskData {
+        query: Query,
+    },
     #[serde(other)]
     Unknown,
 }
@@ -129,6 +134,8 @@ impl fmt::Display for Action {
                 (_, Some((verb, model))) => write!(f, "{verb} {model}"),
                 (_, None) => Self::Unknown.fmt(f),
             },
+            Self::Data(job) => write!(f, "{} as job {}", job.task, job.id),
+            Self::AskData { .. } => f.write_str("look at its datasets"),
             Self::Generate(generation) => write!(f, "generate with {}", generation.model),
             Self::CheckFit(job) => write!(f, "check whether {} fits", job.model),
             Self::Unknown => f.write_str("do something that this version does not know"),
@@ -154,6 +161,28 @@ pub struct TrainingJob {
     pub rounds: Option<u64>,
     /// The time from one round to the next.
     pub sync_every: Span,
+    /// With none, it makes up its own sums.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub data: Option<TrainingData>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TrainingData {
+    /// `{node}` stands for the node's name.
+    pub folder: String,
+    /// The node's place among the `nodes` that share the dataset.
+    pub rank: u64,
+    pub nodes: u64,
+}
+
+impl TrainingData {
+    pub fn whole(folder: String) -> Self {
+        Self {
+            folder,
+            rank: 0,
+            nodes: 1,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -6,6 +6,7 @@
 
 pub mod command;
 pub mod console;
+pub mod data;
 mod failure;
 pub mod frame;
 pub mod handshake;

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use zwerm_core::cluster::{
-    self, AttemptId, Event, MemberId, NodeName, RecordKey, RecordVersion, RequestId, Role, RunName,
+    self, AttemptId, Event, JobId, MemberId, NodeName, RecordKey, RecordVersion, RequestId, Role,
+    RunName,
 };
 use zwerm_core::{averaging, sharing};
 
@@ -171,6 +172,8 @@ pub enum Purpose {
     Hop(Box<Opening>),
     /// As `Hop`, from the server before in a chain. Nothing comes back but the empty frame.
     Feed { session: RequestId },
+    /// The opener fetches its share of a dataset: see `zwerm_dataset::jobs::share`.
+    Scatter { job: JobId },
     /// Frames of `console::Request` follow, answered by `console::Update`.
     Console,
     #[serde(other)]

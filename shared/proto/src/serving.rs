@@ -220,6 +220,9 @@ pub enum Said {
         prompt_tokens: usize,
     },
     Fit(Fit),
+    Data {
+        answer: Box<crate::data::Answer>,
+    },
     Done,
     Failed(Failure),
     #[serde(other)]

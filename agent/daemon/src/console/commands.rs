@@ -1,61 +1,149 @@
 //! Carrying out a command on this agent, after checking who gave it and what it was meant for.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared, ready};
 use parking_lot::Mutex;
 use zwerm_core::averaging::CancelScope;
-use zwerm_core::cluster::{Level, NodeId, NodeName, Role};
+use zwerm_core::cluster::{Level, NodeId, NodeName, Role, Span, list};
 use zwerm_net::Domain;
-use zwerm_proto::command::{Action, Command, CommandId, CommandResult, ServeDeed};
+use zwerm_proto::command::{
+    Action, AllreduceJob, Command, CommandId, CommandResult, ServeDeed, Source,
+};
 use zwerm_proto::handshake::Signed;
 use zwerm_proto::{Failure, FailureKind};
 
 use crate::agent::Agent;
+use crate::jobs::{Roots, Threads};
 
 /// How many commands are remembered, so that a repeat gets the same answer and does nothing.
 const MEMORY: usize = 4_096;
+/// For a look at a command's paths. It is less than a console waits.
+const DISK_LIMIT: Span = Span::secs(4);
+static THREADS: Threads = Threads::new("commands", 64, false);
 
-#[derive(Default)]
+/// The command goes on whether or not this is awaited.
+type Outcome = Shared<BoxFuture<'static, CommandResult>>;
+
 pub struct Commands {
-    done: Mutex<VecDeque<(CommandId, CommandResult)>>,
+    roots: Roots,
+    done: Mutex<VecDeque<(CommandId, Outcome)>>,
+}
+
+fn at_once(result: CommandResult) -> Outcome {
+    ready(result).boxed().shared()
 }
 
 impl Commands {
-    pub fn signed(&self, agent: &Agent, signed: &Signed) -> CommandResult {
-        let (command, by) = check_signed(agent, signed)?;
-        self.once(agent, command, by.as_str())
+    pub fn new(roots: Roots) -> Self {
+        Self {
+            roots,
+            done: Mutex::default(),
+        }
     }
 
-    pub fn local(&self, agent: &Agent, mut command: Command, user: u32) -> CommandResult {
-        check_local(agent, &command)?;
+    pub fn signed(&self, agent: &Arc<Agent>, signed: &Signed) -> Outcome {
+        match check_signed(agent, signed) {
+            Ok((command, by)) => self.once(agent, command, by.to_string()),
+            Err(failure) => at_once(Err(failure)),
+        }
+    }
+
+    pub fn local(&self, agent: &Arc<Agent>, mut command: Command, user: u32) -> Outcome {
         if let Action::CancelStep { scope, .. } = &mut command.action {
             *scope = CancelScope::Step;
         }
-        self.once(agent, command, &format!("local user {user}"))
+        match check_local(agent, &command) {
+            Ok(()) => self.once(agent, command, format!("local user {user}")),
+            Err(failure) => at_once(Err(failure)),
+        }
     }
 
     fn once(
         &self,
-        agent: &Agent,
+        agent: &Arc<Agent>,
         Command { id, target, action }: Command,
-        by: &str,
-    ) -> CommandResult {
-        check_target(agent, &target)?;
-        let mut done = self.done.lock();
-        if let Some((_, result)) = done.iter().find(|(earlier, _)| *earlier == id) {
-            return result.clone();
+        by: String,
+    ) -> Outcome {
+        if let Err(failure) = check_target(agent, &target) {
+            return at_once(Err(failure));
         }
-        agent
-            .cluster
-            .events
-            .log(Level::Info, "command", format!("{by} asked to {action}"));
-        let result = carry_out(agent, action, by);
+        let mut done = self.done.lock();
+        if let Some((_, outcome)) = done.iter().find(|(earlier, _)| *earlier == id) {
+            return outcome.clone();
+        }
+        (agent.cluster.events).log(Level::Info, "command", format!("{by} asked to {action}"));
+        let outcome = match paths(&action, &target.name) {
+            paths if paths.is_empty() => at_once(carry_out(agent, action, &by)),
+            paths => carry_out_aside(agent.clone(), action, by, paths)
+                .boxed()
+                .shared(),
+        };
+        tokio::spawn(outcome.clone());
         if done.len() == MEMORY {
             done.pop_front();
         }
-        done.push_back((id, result.clone()));
-        result
+        done.push_back((id, outcome.clone()));
+        outcome
     }
+}
+
+/// Those that it looks at on that node.
+fn paths(action: &Action, node: &NodeName) -> Vec<String> {
+    match action {
+        Action::Allreduce(AllreduceJob {
+            source: Source::File { input, output, .. },
+            ..
+        }) => vec![input.clone(), output.clone()],
+        Action::StartTraining(job) => job
+            .out
+            .iter()
+            .chain(job.data.iter().map(|data| &data.folder))
+            .cloned()
+            .collect(),
+        Action::Serve {
+            deed: ServeDeed::Start(job),
+        } => vec![job.model.to_string()],
+        Action::Data(job) => job
+            .task
+            .clone()
+            .paths(node)
+            .iter()
+            .map(|path| path.display().to_string())
+            .collect(),
+        _ => Vec::new(),
+    }
+}
+
+/// A mount may hang, so this keeps off the thread that answers heartbeats. The paths are tried
+/// first, so that a command which is reported as timed out is never carried out later.
+async fn carry_out_aside(
+    agent: Arc<Agent>,
+    action: Action,
+    by: String,
+    paths: Vec<String>,
+) -> CommandResult {
+    let (own, shown) = (agent.clone(), list(&paths));
+    let looking = THREADS.run(move || {
+        paths
+            .iter()
+            .for_each(|path| _ = own.commands.roots.resolve(path, &own.cluster.node.name));
+        Ok(())
+    });
+    tokio::time::timeout(DISK_LIMIT.into(), looking)
+        .await
+        .map_err(|_| {
+            let text = format!(
+                "{} has waited {DISK_LIMIT} for the disk of {shown}, and has done nothing",
+                agent.cluster.node.name
+            );
+            FailureKind::TimedOut
+                .because(text)
+                .hint("see whether a mount under data.roots hangs")
+        })??;
+    THREADS.run(move || carry_out(&agent, action, &by)).await
 }
 
 /// The role that counts is the signer's, not that of the agent which passed the command on.
@@ -144,8 +232,12 @@ fn carry_out(agent: &Agent, action: Action, by: &str) -> CommandResult {
             let id = job.id.clone();
             agent
                 .jobs
-                .start(job)
+                .start_allreduce(job)
                 .map(|()| format!("started job {id} on {node}"))
+        }
+        Action::Data(job) => {
+            let started = format!("started job {} on {node}", job.id);
+            agent.jobs.start_data(*job).map(|()| started)
         }
         Action::CancelJob { job } => match agent.jobs.cancel(&job) {
             true => Ok(format!("cancelled job {job} on {node}")),
@@ -168,7 +260,7 @@ fn carry_out(agent: &Agent, action: Action, by: &str) -> CommandResult {
         },
         Action::SetGraph { run, wiring } => agent.sharing.graphs.set(&run, wiring, by),
         Action::Serve { deed } => agent.serving.command(deed),
-        Action::Generate(_) | Action::CheckFit(_) => {
+        Action::Generate(_) | Action::CheckFit(_) | Action::AskData { .. } => {
             Err(FailureKind::Usage.because("that command's answer must be streamed"))
         }
         Action::Unknown => {

@@ -83,11 +83,11 @@ pub async fn serve(
     }
 }
 
-async fn obey(agent: &Agent, seat: Seat, request: Request) -> Option<Update> {
+async fn obey(agent: &Arc<Agent>, seat: Seat, request: Request) -> Option<Update> {
     let (id, result) = match (request, seat) {
         (Request::Signed { id, to, signed }, _) => (id, pass_on(agent, &to, signed).await),
         (Request::Local { command }, Seat::Local { user }) => {
-            (command.id, agent.commands.local(agent, command, user))
+            (command.id, agent.commands.local(agent, command, user).await)
         }
         (Request::Local { command }, Seat::Remote) => (
             command.id,
@@ -98,10 +98,10 @@ async fn obey(agent: &Agent, seat: Seat, request: Request) -> Option<Update> {
     Some(Update::Result { id, result })
 }
 
-async fn pass_on(agent: &Agent, to: &NodeName, signed: Signed) -> CommandResult {
+async fn pass_on(agent: &Arc<Agent>, to: &NodeName, signed: Signed) -> CommandResult {
     let cluster = &agent.cluster;
     if *to == cluster.node.name {
-        return agent.commands.signed(agent, &signed);
+        return agent.commands.signed(agent, &signed).await;
     }
     match cluster
         .call(to, Call::Command { signed }, COMMAND_LIMIT)

@@ -49,6 +49,7 @@ async fn answer(
     let mut stream = match command.action {
         Action::Generate(generation) => agent.serving.generate(*generation),
         Action::CheckFit(job) => agent.serving.check_fit(job),
+        Action::AskData { query } => agent.jobs.query(query),
         _ => return Err(FailureKind::Usage.because(format!("{own} cannot stream that command"))),
     };
     while let Some(said) = stream.next().await

@@ -5,22 +5,25 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 use zwerm_core::averaging::{MemberSpec, Outcome, Round, StepOptions};
 use zwerm_core::cluster::{NodeName, Span};
-use zwerm_core::jobs::JobResult;
+use zwerm_core::jobs::{ALLREDUCE, JobResult, JobState, JobStatus};
 use zwerm_core::tensor::{Dtype, Layout, probe};
 use zwerm_local::{Arena, Buffers};
 use zwerm_proto::command::{AllreduceJob, Source};
 use zwerm_proto::units::show_size;
 use zwerm_proto::{Failure, FailureKind};
 
-use super::Roots;
 use super::checkpoint::Checkpoint;
+use super::{Jobs, Roots, cancelled};
 use crate::averaging::AveragingService;
 use crate::memory::check_room;
 
-pub enum Allreduce {
+const MAX_RUNNING: usize = 4;
+
+enum Allreduce {
     File {
         input: PathBuf,
         output: PathBuf,
@@ -38,14 +41,58 @@ enum Use {
     Check(Vec<u32>),
 }
 
-pub struct Mean {
+struct Mean {
     buffers: Arc<Buffers>,
     round: Round,
     then: Use,
 }
 
+impl Jobs {
+    /// It looks at the paths, so it may block.
+    pub fn start_allreduce(self: &Arc<Self>, job: AllreduceJob) -> Result<(), Failure> {
+        let node = self.cluster.node.name.clone();
+        let work = Allreduce::new(&job, &node, &self.roots)?;
+        let title = match &job.source {
+            Source::File { input, output, .. } => format!("average {input} to {output}"),
+            _ => "test the network".to_owned(),
+        };
+        let status = JobStatus {
+            text: "preparing its tensors".to_owned(),
+            ..JobStatus::new(job.id.clone(), node, job.nodes.clone(), ALLREDUCE, title)
+        };
+        let cancel = self.admit(status, MAX_RUNNING)?;
+        tokio::spawn(self.clone().run_allreduce(job, work, cancel));
+        Ok(())
+    }
+
+    async fn run_allreduce(
+        self: Arc<Self>,
+        job: AllreduceJob,
+        work: Allreduce,
+        cancel: CancellationToken,
+    ) {
+        let report = |text: &str| self.update(&job.id, |entry| entry.status.text = text.to_owned());
+        let own_fault = |error: anyhow::Error| (None, Failure::from_chain(error.as_ref()));
+        let averaging = async {
+            let averaged = tokio::select! {
+                biased;
+                averaged = work.average(&self.averaging, &job, report) => averaged.map_err(own_fault),
+                fault = self.partner_failure(&job.id, &job.nodes) => Err(fault),
+                () = cancel.cancelled() => Err(cancelled()),
+            };
+            // A committed mean is delivered whatever becomes of the others.
+            averaged?.deliver(report).await.map_err(own_fault)
+        };
+        let (ended, ()) = tokio::join!(averaging, self.save());
+        let done = |(text, result)| {
+            move |status: &mut JobStatus| (status.text, status.result) = (text, Some(result))
+        };
+        self.end(&job.id, ended.map(done), JobState::Failed).await;
+    }
+}
+
 impl Allreduce {
-    pub fn new(job: &AllreduceJob, node: &NodeName, roots: &Roots) -> Result<Self, Failure> {
+    fn new(job: &AllreduceJob, node: &NodeName, roots: &Roots) -> Result<Self, Failure> {
         let seed = |node: &NodeName| xxh3_64(format!("{} {node}", job.id).as_bytes()) as u32;
         match &job.source {
             _ if !job.nodes.contains(node) => {
@@ -89,7 +136,7 @@ impl Allreduce {
     }
 
     /// Dropping this leaves the run.
-    pub async fn average(
+    async fn average(
         self,
         averaging: &Arc<AveragingService>,
         job: &AllreduceJob,
@@ -157,7 +204,7 @@ impl Allreduce {
 
 impl Mean {
     /// Writes or checks the mean, and says what was done.
-    pub async fn deliver(self, report: impl Fn(&str)) -> Result<(String, JobResult)> {
+    async fn deliver(self, report: impl Fn(&str)) -> Result<(String, JobResult)> {
         report(if matches!(self.then, Use::Write(..)) {
             "writing the mean"
         } else {

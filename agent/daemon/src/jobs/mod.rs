@@ -1,194 +1,258 @@
-//! This node's share of the jobs that operators start: running each, and announcing how it goes.
+//! This node's share of the jobs that operators start: admitting each, and announcing how it goes.
 
 mod allreduce;
 mod checkpoint;
+mod data;
+mod history;
+mod listing;
+mod queries;
 mod roots;
+mod scatter;
+mod threads;
 
-use std::collections::VecDeque;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
-use zwerm_core::cluster::{JobId, Level, NodeName, NodeState};
+use zwerm_core::cluster::{Incarnation, JobId, Level, NodeName, NodeState, Span};
 use zwerm_core::jobs::{JobState, JobStatus};
-use zwerm_proto::command::AllreduceJob;
+use zwerm_dataset::Control;
+use zwerm_proto::data::Report;
 use zwerm_proto::peer::topic;
 use zwerm_proto::{Failure, FailureKind};
 
-use self::allreduce::Allreduce;
+use self::history::History;
 pub use self::roots::Roots;
+use self::scatter::Sender;
+pub use self::threads::Threads;
 use crate::averaging::AveragingService;
 use crate::cluster::{Cluster, Service};
+use crate::settings::Settings;
+use crate::state::StateDir;
 
-const MAX_RUNNING: usize = 4;
-/// Beyond this many jobs, the oldest that has ended is forgotten.
+/// Beyond this many jobs that have ended, the oldest is forgotten.
 const MAX_KEPT: usize = 32;
+const TICK: Span = Span::millis(250);
 
 struct Entry {
     status: JobStatus,
+    report: Option<Report>,
     cancel: CancellationToken,
+    /// While its work runs.
+    control: Option<Arc<Control>>,
+    /// How it has ended, while that is being saved.
+    ending: Option<JobStatus>,
 }
 
 pub struct Jobs {
     cluster: Arc<Cluster>,
     averaging: Arc<AveragingService>,
     roots: Roots,
-    entries: Mutex<VecDeque<Entry>>,
+    bulk: Handle,
+    history: History,
+    /// Oldest first.
+    entries: Mutex<Vec<Entry>>,
+    /// Dataset jobs take turns at these, and `room` is how many may run or wait.
+    slots: Semaphore,
+    room: usize,
+    senders: Mutex<HashMap<JobId, Arc<Sender>>>,
 }
 
+/// Why a share has failed, and the node whose fault that is, unless it is this one's.
+type Fault = (Option<NodeName>, Failure);
+
 impl Jobs {
-    pub fn new(cluster: Arc<Cluster>, averaging: Arc<AveragingService>, roots: Roots) -> Arc<Self> {
-        Arc::new(Self {
+    pub fn new(
+        cluster: Arc<Cluster>,
+        averaging: Arc<AveragingService>,
+        (folder, roots): (Arc<StateDir>, Roots),
+        settings: &Settings,
+        bulk: Handle,
+    ) -> anyhow::Result<Arc<Self>> {
+        let history = History::new(folder);
+        Ok(Arc::new(Self {
+            entries: Mutex::new(history.load(&cluster)?),
             cluster,
             averaging,
             roots,
-            entries: Mutex::default(),
-        })
+            bulk,
+            history,
+            slots: Semaphore::new(settings.data_jobs),
+            room: settings.data_jobs + settings.data_queue,
+            senders: Mutex::default(),
+        }))
     }
 
-    pub fn start(self: &Arc<Self>, job: AllreduceJob) -> Result<(), Failure> {
-        let node = self.cluster.node.name.clone();
-        let work = Allreduce::new(&job, &node, &self.roots)?;
-        let mut entries = self.entries.lock();
-        if entries.iter().any(|entry| entry.status.id == job.id) {
-            return Err(FailureKind::Failed.because(format!("{node} already has a job {}", job.id)));
-        }
-        let running = |entry: &&Entry| entry.status.state == JobState::Running;
-        if entries.iter().filter(running).count() >= MAX_RUNNING {
-            let text = format!("{node} is running {MAX_RUNNING} jobs, the most it takes");
+    /// Says whether the job was under way.
+    pub fn cancel(&self, id: &JobId) -> bool {
+        let entries = self.entries.lock();
+        let entry = entries
+            .iter()
+            .find(|e| e.status.id == *id && !e.status.state.has_ended());
+        entry.inspect(|entry| entry.cancel.cancel()).is_some()
+    }
+
+    /// All-reduces and dataset jobs are counted apart, each up to `most`.
+    fn admit(&self, mut status: JobStatus, most: usize) -> Result<CancellationToken, Failure> {
+        let (node, mut entries) = (&self.cluster.node.name, self.entries.lock());
+        let is_rival = |other: &&Entry| {
+            !other.status.state.has_ended() && other.status.is_allreduce() == status.is_allreduce()
+        };
+        if entries.iter().any(|entry| entry.status.id == status.id) {
+            return Err(
+                FailureKind::Failed.because(format!("{node} already has a job {}", status.id))
+            );
+        } else if entries.iter().filter(is_rival).count() >= most {
+            let text = format!("{node} has {most} such jobs under way, the most it takes");
             return Err(FailureKind::Failed
                 .because(text)
                 .hint("try again when one has ended"));
         }
-        if entries.len() >= MAX_KEPT
-            && let Some(oldest) = entries.iter().position(|entry| !running(&entry))
-        {
-            entries.remove(oldest);
-        }
-        let status = JobStatus {
-            id: job.id.clone(),
-            node,
-            nodes: job.nodes.clone(),
-            state: JobState::Running,
-            text: "preparing its tensors".to_owned(),
-            blames: None,
-            timed_out: false,
-            result: None,
-        };
-        let cancel = CancellationToken::new();
-        entries.push_back(Entry {
-            status,
-            cancel: cancel.clone(),
-        });
+        status.unix_ms = jiff::Timestamp::now().as_millisecond();
+        let entry = Entry::new(status, None);
+        let cancel = entry.cancel.clone();
+        entries.push(entry);
         drop(entries);
-        self.announce();
-        self.cluster.spread();
-        tokio::spawn(self.clone().run(job, work, cancel));
-        Ok(())
+        self.publish();
+        Ok(cancel)
     }
 
-    /// Says whether the job was running.
-    pub fn cancel(&self, id: &JobId) -> bool {
-        let entries = self.entries.lock();
-        let running = entries
-            .iter()
-            .find(|e| e.status.id == *id && e.status.state == JobState::Running);
-        running.inspect(|entry| entry.cancel.cancel()).is_some()
-    }
-
-    async fn run(self: Arc<Self>, job: AllreduceJob, work: Allreduce, cancel: CancellationToken) {
-        let report = |text: &str| self.update(&job.id, |status| status.text = text.to_owned());
-        let own_fault = |error: anyhow::Error| (None, Failure::from_chain(error.as_ref()));
-        let averaged = tokio::select! {
-            biased;
-            averaged = work.average(&self.averaging, &job, report) => averaged.map_err(own_fault),
-            (node, text) = self.partner_failure(&job) => Err((Some(node), FailureKind::Failed.because(text))),
-            () = cancel.cancelled() => Err((None, FailureKind::Failed.because("it was cancelled"))),
-        };
-        // A committed mean is delivered whatever becomes of the others.
-        let ended = match averaged {
-            Ok(mean) => mean.deliver(report).await.map_err(own_fault),
-            Err(failure) => Err(failure),
-        };
-        self.update(&job.id, |status| {
+    /// `done` completes the status of a share that has succeeded. Nobody hears of the end before
+    /// it is saved.
+    async fn end(
+        &self,
+        id: &JobId,
+        ended: Result<impl FnOnce(&mut JobStatus), Fault>,
+        failed: JobState,
+    ) {
+        self.update(id, |entry| {
+            let status = entry.ending.insert(entry.status.clone());
             match ended {
-                Ok((text, result)) => {
-                    (status.state, status.text, status.result) =
-                        (JobState::Done, text, Some(result))
+                Ok(done) => {
+                    status.state = JobState::Done;
+                    done(status);
                 }
                 Err((blames, failure)) => {
-                    (status.state, status.text, status.blames) =
-                        (JobState::Failed, failure.message, blames);
+                    (status.state, status.blames) = (failed, blames);
                     status.timed_out = failure.kind == FailureKind::TimedOut;
+                    status.denied = failure.kind == FailureKind::Denied;
+                    (status.text, status.hint) = (failure.message, failure.hint);
                 }
             }
-            let (level, kind) = match status.state {
+        });
+        self.save().await;
+        self.update(id, |entry| {
+            entry.status = entry.ending.take().unwrap_or(entry.status.clone());
+            entry.control = None;
+            let (level, kind) = match entry.status.state {
                 JobState::Done => (Level::Info, "job_done"),
                 _ => (Level::Warning, "job_failed"),
             };
-            self.cluster
-                .events
-                .log(level, kind, format!("job {}: {}", job.id, status.text));
+            (self.cluster.events).log(level, kind, format!("job {id}: {}", entry.status.text));
         });
-        self.announce();
-        self.cluster.spread();
+        let mut entries = self.entries.lock();
+        let is_old = |entry: &Entry| entry.status.state.has_ended() && entry.status.id != *id;
+        if entries.iter().filter(|entry| is_old(entry)).count() >= MAX_KEPT {
+            entries
+                .iter()
+                .position(is_old)
+                .map(|oldest| entries.remove(oldest));
+        }
+        drop(entries);
+        self.publish();
     }
 
-    /// Returns when another node of the job is down, or has failed before averaging.
-    async fn partner_failure(&self, job: &AllreduceJob) -> (NodeName, String) {
+    /// That node's share of a job, if it has announced one. It is an error if the node is down, or
+    /// has restarted since `life`.
+    fn share_of(
+        &self,
+        id: &JobId,
+        node: &NodeName,
+        life: Option<Incarnation>,
+    ) -> Result<Option<JobStatus>, Fault> {
+        let health = self.cluster.health(node);
+        if health
+            .is_some_and(|h| h.state == NodeState::Down || life.is_some_and(|l| l < h.incarnation))
+        {
+            return Err((
+                Some(node.clone()),
+                FailureKind::Failed.because(format!("{node} went down")),
+            ));
+        }
+        let (jobs, _) =
+            (self.cluster.read::<Vec<JobStatus>>(node, topic::JOBS)).unwrap_or_default();
+        Ok(jobs.into_iter().find(|share| share.id == *id))
+    }
+
+    fn life_of(&self, node: &NodeName) -> Option<Incarnation> {
+        self.cluster.health(node).map(|health| health.incarnation)
+    }
+
+    /// Returns when one of those nodes is down, or its share has failed by itself.
+    async fn partner_failure(&self, id: &JobId, nodes: &[NodeName]) -> Fault {
         let mut changes = self.cluster.changes();
-        let lives: Vec<_> = job
-            .nodes
-            .iter()
-            .map(|node| self.cluster.health(node).map(|h| h.incarnation))
-            .collect();
+        let lives: Vec<_> = nodes.iter().map(|node| self.life_of(node)).collect();
         loop {
-            for (node, life) in job.nodes.iter().zip(&lives) {
-                let health = self.cluster.health(node);
-                if health.is_some_and(|h| {
-                    h.state == NodeState::Down || life.is_some_and(|life| life < h.incarnation)
-                }) {
-                    return (node.clone(), format!("{node} went down"));
-                }
-                let (jobs, _) = self
-                    .cluster
-                    .read::<Vec<JobStatus>>(node, topic::JOBS)
-                    .unwrap_or_default();
-                let failed =
-                    |share: &&JobStatus| share.id == job.id && share.state == JobState::Failed;
-                if let Some(share) = jobs
-                    .iter()
-                    .find(failed)
-                    .filter(|share| share.blames.is_none())
-                {
-                    return (node.clone(), format!("it failed on {node}: {}", share.text));
+            for (node, life) in nodes.iter().zip(&lives) {
+                match self.share_of(id, node, *life) {
+                    Err(fault) => return fault,
+                    Ok(Some(share)) if share.has_failed() && share.blames.is_none() => {
+                        return fault_of(&share);
+                    }
+                    Ok(_) => {}
                 }
             }
             changes.changed().await.ok();
         }
     }
 
-    fn update(&self, id: &JobId, change: impl FnOnce(&mut JobStatus)) {
-        if let Some(entry) = self
-            .entries
-            .lock()
-            .iter_mut()
-            .find(|entry| entry.status.id == *id)
-        {
-            change(&mut entry.status);
+    fn update(&self, id: &JobId, change: impl FnOnce(&mut Entry)) {
+        if let Some(entry) = self.entries.lock().iter_mut().find(|e| e.status.id == *id) {
+            change(entry);
         }
         self.cluster.mark_stale();
+    }
+
+    fn publish(&self) {
+        self.announce();
+        self.cluster.spread();
+    }
+}
+
+fn fault_of(share: &JobStatus) -> Fault {
+    let text = format!("it failed on {}: {}", share.node, share.text);
+    (Some(share.node.clone()), FailureKind::Failed.because(text))
+}
+
+fn cancelled() -> Fault {
+    (None, FailureKind::Failed.because("it was cancelled"))
+}
+
+impl Entry {
+    fn new(status: JobStatus, report: Option<Report>) -> Self {
+        Self {
+            status,
+            report,
+            cancel: CancellationToken::new(),
+            control: None,
+            ending: None,
+        }
     }
 }
 
 impl Service for Jobs {
     fn announce(&self) {
-        let statuses: Vec<_> = self
-            .entries
-            .lock()
-            .iter()
-            .map(|entry| entry.status.clone())
-            .collect();
+        let status = |entry: &Entry| JobStatus {
+            progress: entry
+                .control
+                .as_ref()
+                .and_then(|control| control.gauge.read()),
+            ..entry.status.clone()
+        };
+        let statuses: Vec<_> = self.entries.lock().iter().map(status).collect();
         self.cluster.announce(topic::JOBS, &statuses);
     }
 }

@@ -36,7 +36,27 @@ impl Roots {
     /// Where a path in a command really leads. A relative one starts at the first root, and
     /// `{node}` stands for the node's name. The file need not exist.
     pub fn resolve(&self, given: &str, node: &NodeName) -> Result<PathBuf, Failure> {
-        let path = self.roots[0].join(given.replace("{node}", node.as_str()));
+        self.confine(
+            &self.roots[0].join(given.replace("{node}", node.as_str())),
+            node,
+        )
+    }
+
+    pub fn all(&self) -> &[PathBuf] {
+        &self.roots
+    }
+
+    /// As a command would give it.
+    pub fn shorten(&self, path: &Path) -> String {
+        let short = path
+            .strip_prefix(&self.roots[0])
+            .ok()
+            .filter(|short| *short != Path::new(""));
+        short.unwrap_or(path).display().to_string()
+    }
+
+    /// As `resolve`, for a path that is absolute and meant as it is.
+    pub fn confine(&self, path: &Path, node: &NodeName) -> Result<PathBuf, Failure> {
         let real = path.ancestors().find_map(|ancestor| {
             let rest = path.strip_prefix(ancestor).ok()?;
             let mut real = ancestor.canonicalize().ok()?;

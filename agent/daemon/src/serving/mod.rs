@@ -28,7 +28,7 @@ use zwerm_proto::serving::ToHop;
 
 use self::directory::{Directory, Proofs};
 use self::entry::Entry;
-pub use self::entry::{Passing, Stream};
+pub use self::entry::Passing;
 use self::http::Endpoints;
 use self::jobs::Job;
 use self::links::Links;

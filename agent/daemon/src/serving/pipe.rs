@@ -77,7 +77,7 @@ impl Serving {
     ) -> Result<(Arc<Pipe>, mpsc::Receiver<News>), Failure> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let setup = Setup {
-            origin: self.origin(task.model)?,
+            origin: tokio::task::block_in_place(|| self.origin(task.model))?,
             device: task.device,
             precision: task.precision,
             threads: task

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use zwerm_core::cluster::{Level, RunName, Span};
 use zwerm_core::training::{Builtin, BuiltinState, Devices};
-use zwerm_proto::command::TrainingJob;
+use zwerm_proto::command::{TrainingData, TrainingJob};
 use zwerm_proto::{Failure, FailureKind};
 
 use crate::clock;
@@ -68,7 +68,8 @@ impl Builtins {
         let node = &self.cluster.node.name;
         let program = worker::find(self.program.as_deref(), node)?;
         let out = job.out.as_ref().map(|out| self.roots.resolve(out, node));
-        let out = out.transpose()?;
+        let data = (job.data.as_ref()).map(|data| self.roots.resolve(&data.folder, node));
+        let (out, data) = (out.transpose()?, data.transpose()?);
         let stop = CancellationToken::new();
         {
             let entries = &mut *self.entries.lock();
@@ -89,7 +90,7 @@ impl Builtins {
             });
         }
         self.cluster.mark_stale();
-        tokio::spawn(self.clone().run(program, job, out, stop));
+        tokio::spawn(self.clone().run(program, job, (out, data), stop));
         Ok(true)
     }
 
@@ -111,7 +112,7 @@ impl Builtins {
         self: Arc<Self>,
         program: PathBuf,
         job: TrainingJob,
-        out: Option<PathBuf>,
+        (out, data): (Option<PathBuf>, Option<PathBuf>),
         stop: CancellationToken,
     ) {
         let devices = match worker::probe(&program, &self.cluster).await {
@@ -124,7 +125,15 @@ impl Builtins {
         let supervise = |(index, device): (usize, &String)| {
             // The others catch up with the first, so it alone needs a checkpoint.
             let out = out.as_deref().filter(|_| index == 0);
-            let arguments = self.arguments(&job, device, out);
+            let mut arguments = self.arguments(&job, device, out);
+            if let Some((folder, TrainingData { rank, nodes, .. })) =
+                data.as_ref().zip(job.data.as_ref())
+            {
+                // This divides the node's blocks, however many devices the others have.
+                let rank = format!("--rank={}", rank + nodes * index as u64);
+                let world = format!("--world-size={}", nodes * devices.usable.len() as u64);
+                arguments.extend(["--data".into(), folder.into(), rank.into(), world.into()]);
+            }
             self.supervise(&job.run, index, &program, arguments, &stop)
         };
         join_all(devices.usable.iter().enumerate().map(supervise)).await;

@@ -1,6 +1,7 @@
 //! Screens by snapshot, and the keys, with no terminal and no cluster.
 
 mod graph;
+mod jobs;
 mod serving;
 
 use crossterm::event::KeyCode;

@@ -73,20 +73,31 @@ pub fn footer(frame: &mut Frame, area: Rect, model: &Model) {
             area,
         );
     }
-    let keys = match model.tab {
-        Tab::Serving => [
+    if model.desk.form.is_open {
+        let keys = " Enter starts the job, Tab completes a path, Up and Down move, and Esc leaves";
+        return frame.render_widget(Line::raw(keys), area);
+    }
+    let keys: &[_] = match model.tab {
+        Tab::Jobs => &[
+            ("s", "start"),
+            ("c", "cancel"),
+            ("m/u", "mask"),
+            ("n", "node"),
+            ("Enter", "list"),
+        ],
+        Tab::Serving => &[
             ("g", "prompt"),
             ("c", "cut off"),
             ("n", "next model"),
             ("r", "rebalance"),
         ],
-        Tab::Graph => [
+        Tab::Graph => &[
             ("n", "next run"),
             ("m", "matrix"),
             ("c", "cancel"),
             ("a", "mix now"),
         ],
-        _ => [
+        _ => &[
             ("t", "trigger"),
             ("c", "cancel"),
             ("a", "all-reduce"),
@@ -94,7 +105,8 @@ pub fn footer(frame: &mut Frame, area: Rect, model: &Model) {
         ],
     };
     let keys = keys
-        .into_iter()
+        .iter()
+        .copied()
         .chain([("j/k", "select"), ("?", "help"), ("q", "quit")]);
     let pair = |(key, deed)| {
         [

@@ -1,7 +1,9 @@
 //! The views: each draws a part of the model, and changes nothing.
 
 mod chrome;
+mod form;
 mod graph;
+mod jobs;
 mod log;
 mod nodes;
 mod overlay;
@@ -32,6 +34,7 @@ pub fn draw(frame: &mut Frame, model: &Model) {
         (Some(picture), Tab::Training) => training::draw(frame, body, model, picture),
         (Some(picture), Tab::Graph) => graph::draw(frame, body, model, picture),
         (Some(picture), Tab::Serving) => serving::draw(frame, body, model, picture),
+        (Some(picture), Tab::Jobs) => jobs::draw(frame, body, model, picture),
         (None, _) => {
             let inside = widgets::panel(frame, body, model.theme, "Connecting");
             let text = model.lost.as_deref().unwrap_or("Looking for an agent.");
@@ -42,6 +45,9 @@ pub fn draw(frame: &mut Frame, model: &Model) {
                 &[(text.to_owned(), Tone::Plain)],
             );
         }
+    }
+    if model.desk.form.is_open {
+        form::draw(frame, body, model);
     }
     if let Some(overlay) = &model.overlay {
         overlay::draw(frame, body, model, overlay);

@@ -9,12 +9,14 @@ use crate::ui::model::{Model, Overlay};
 use crate::ui::theme::Tone;
 
 const WIDTH: u16 = 72;
-const HELP: [&str; 13] = [
-    "1-7, Tab    change the view",
+const HELP: [&str; 15] = [
+    "1-8, Tab    change the view",
     "j k, arrows select a row; PgUp, PgDn, Home and End go further",
     "Enter, Esc  go to the selected run's steps, and back",
     "n, m        in Graph: the next run; the matrix or the drawing",
     "g, c, n, r  in Serving: prompt; cut it off; next model; rebalance",
+    "s, m, u, c  in Jobs: start a job; mask or unmask a file; cancel",
+    "Enter, n, r in Jobs: the next list; the next node; look again",
     "",
     "t           trigger the run that is waiting for it",
     "c           cancel the selected step, or the selected run's steps",

@@ -7,7 +7,7 @@ use ratatui::layout::{Constraint, Layout, Rect};
 use zwerm_core::averaging::WaitKind;
 use zwerm_core::cluster::{Role, count};
 use zwerm_core::diagnosis::{Finding, FindingKind, Picture, Run, Severity};
-use zwerm_core::jobs::{JobState, JobStatus};
+use zwerm_core::jobs::JobStatus;
 
 use super::widgets::{Table, Text, lines, panel, prose, wrap};
 use super::{log, steps, training};
@@ -147,26 +147,15 @@ fn run_row(run: &Run) -> [Text; 5] {
 fn jobs(picture: &Picture) -> Vec<Text> {
     let mut seen = BTreeSet::new();
     let newest_first = picture.live().flat_map(|node| node.jobs.iter().rev());
-    let rank = |share: &&JobStatus| {
-        (
-            share.state == JobState::Failed,
-            share.state == JobState::Running,
-            share.blames.is_none(),
-        )
-    };
     let line = |job: &JobStatus| {
-        let share = picture.job(&job.id).max_by_key(rank).unwrap_or(job);
-        let (word, tone) = match share.state {
-            JobState::Running => ("running", Tone::Busy),
-            JobState::Done => ("done", Tone::Good),
-            JobState::Failed => ("failed", Tone::Bad),
-        };
+        let share = show::telling(picture.job(&job.id)).unwrap_or(job);
+        let (word, tone) = (share.state.as_str(), super::jobs::tone(share.state));
         (
             format!(
                 "{} {word} on {}: {}",
                 job.id,
                 count(job.nodes.len(), "node"),
-                share.text
+                show::job_text(share)
             ),
             tone,
         )

@@ -6,6 +6,7 @@ use ratatui::layout::{Margin, Rect};
 use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Paragraph};
+use tui_input::Input;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 use zwerm_core::cluster::clean;
 
@@ -70,6 +71,27 @@ pub fn lines(frame: &mut Frame, area: Rect, theme: Theme, texts: &[Text]) {
         Paragraph::new(texts.iter().map(line).collect::<Vec<_>>()),
         area,
     );
+}
+
+/// A line of typed text. With `has_cursor`, it scrolls so that the cursor can be seen.
+pub fn input(frame: &mut Frame, area: Rect, theme: Theme, input: &Input, has_cursor: bool) {
+    let (typed, room) = (input.value(), usize::from(area.width.saturating_sub(1)));
+    let before: Vec<_> = typed.chars().take(input.cursor()).collect();
+    let (mut hidden, mut column) = (if has_cursor { before.len() } else { 0 }, 0);
+    while let Some(width) = before[..hidden].last().map(|c| c.width().unwrap_or(0))
+        && column + width <= room
+    {
+        (hidden, column) = (hidden - 1, column + width);
+    }
+    lines(
+        frame,
+        area,
+        theme,
+        &[(typed.chars().skip(hidden).collect(), Tone::Busy)],
+    );
+    if has_cursor && !area.is_empty() {
+        frame.set_cursor_position((area.x + column as u16, area.y));
+    }
 }
 
 /// One paragraph for each text.

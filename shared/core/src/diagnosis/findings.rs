@@ -59,6 +59,8 @@ pub enum FindingKind {
     AwaitingTrigger,
     LongWait,
     RequestWaiting,
+    JobStalled,
+    JobInterrupted,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -88,6 +90,7 @@ pub fn diagnose(picture: &Picture) -> Vec<Finding> {
     findings.extend(training::findings(picture));
     findings.extend(sharing::findings(picture));
     findings.extend(serving::findings(picture));
+    findings.extend(super::jobs::findings(picture));
     findings.extend(failed_steps(picture));
     findings.sort_by_key(|finding| (finding.severity, finding.kind));
     findings

@@ -2,6 +2,7 @@
 
 mod findings;
 mod graphs;
+mod jobs;
 mod links;
 mod listing;
 mod models;

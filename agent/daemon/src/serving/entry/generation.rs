@@ -9,13 +9,13 @@ use zwerm_proto::serving::{Generation, Mode, Said};
 use zwerm_proto::worker::{Answer, Description, ToWorker};
 use zwerm_proto::{Failure, FailureKind};
 
-use super::Stream;
 use super::chain::{Break, Chain, Keeping};
 use super::requests::Ticket;
 use super::seeking::{Gap, Seeker};
 use crate::clock;
 use crate::serving::Serving;
 use crate::serving::pipe::Session;
+use crate::stream::Stream;
 
 /// A request gives up when the head has died under it this often in a row.
 const MAX_HEADS: usize = 3;
@@ -33,12 +33,15 @@ struct Voice<'a> {
     max_tokens: usize,
 }
 
+/// The tokens that a slow listener may be behind.
+const QUEUE: usize = 16_384;
+
 impl Serving {
     pub fn generate(self: &Arc<Self>, generation: Generation) -> Stream {
         let ticket = Ticket::new(self, &generation.model);
         let (serving, id) = (self.clone(), ticket.id.clone());
         let wait = move || serving.entry.requests.wait_of(&id);
-        Stream::spawn(&self.bulk, wait, async move |said| {
+        Stream::spawn(&self.bulk, QUEUE, wait, async move |said| {
             let result = answer(&ticket, generation, &said).await;
             ticket.end(result)
         })

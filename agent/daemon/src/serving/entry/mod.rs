@@ -7,7 +7,6 @@ mod leg;
 mod passing;
 mod requests;
 mod seeking;
-mod stream;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -19,7 +18,6 @@ use zwerm_core::cluster::ModelName;
 use self::heads::Head;
 pub use self::passing::Passing;
 use self::requests::Requests;
-pub use self::stream::Stream;
 use crate::settings::Settings;
 
 pub struct Entry {

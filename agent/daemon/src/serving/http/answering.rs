@@ -67,7 +67,7 @@ pub async fn answer(
         choices: vec![(0, Vec::new()); asked.choices.len()],
     };
     let generate = |(index, generation)| {
-        let next = move |mut stream: crate::serving::Stream| async move {
+        let next = move |mut stream: crate::stream::Stream| async move {
             Some(((index, stream.next().await?), stream))
         };
         stream::unfold(site.serving.generate(generation), next).boxed()

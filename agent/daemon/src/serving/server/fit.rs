@@ -11,8 +11,9 @@ use zwerm_proto::worker::{Description, FromWorker};
 use zwerm_proto::{Failure, FailureKind};
 
 use crate::memory;
+use crate::serving::Serving;
 use crate::serving::pipe::{News, Pipe, Task};
-use crate::serving::{Serving, Stream};
+use crate::stream::Stream;
 
 /// The share of free memory that a server takes. The rest is for activations and for loading.
 const SHARE: f64 = 0.8;
@@ -125,17 +126,22 @@ impl Serving {
     pub fn check_fit(self: &Arc<Self>, job: ServeJob) -> Stream {
         let serving = self.clone();
         let wait = || "its worker to read the model's description".to_owned();
-        Stream::spawn(&self.bulk, wait, async move |said: mpsc::Sender<Said>| {
-            job.check()
-                .map_err(|cause| FailureKind::Usage.because(cause))?;
-            for device in serving.devices(&job).await? {
-                let (_pipe, mut news) = serving.start_server(&job, &device)?;
-                let described = described(&mut news, |_, _| {}).await?;
-                said.send(Said::Fit(fit(&job, &device, &described, sharers(&job))?))
-                    .await
-                    .ok();
-            }
-            Ok(())
-        })
+        Stream::spawn(
+            &self.bulk,
+            1,
+            wait,
+            async move |said: mpsc::Sender<Said>| {
+                job.check()
+                    .map_err(|cause| FailureKind::Usage.because(cause))?;
+                for device in serving.devices(&job).await? {
+                    let (_pipe, mut news) = serving.start_server(&job, &device)?;
+                    let described = described(&mut news, |_, _| {}).await?;
+                    said.send(Said::Fit(fit(&job, &device, &described, sharers(&job))?))
+                        .await
+                        .ok();
+                }
+                Ok(())
+            },
+        )
     }
 }

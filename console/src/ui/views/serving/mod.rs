@@ -4,11 +4,10 @@ mod heatmap;
 
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
-use unicode_width::UnicodeWidthStr;
 use zwerm_core::diagnosis::{Picture, ServedModel};
 use zwerm_core::serving::Request;
 
-use super::widgets::{Table, Text, fit, lines, panel, prose, wrap};
+use super::widgets::{Table, Text, fit, input, lines, panel, prose, wrap};
 use crate::show;
 use crate::ui::model::Model;
 use crate::ui::talk::State;
@@ -81,17 +80,9 @@ fn row(request: &Request) -> [Text; 4] {
 /// The answer's last lines, under the prompt.
 fn talk(frame: &mut Frame, area: Rect, model: &Model) {
     let (talk, theme, width) = (&model.talk, model.theme, usize::from(area.width));
-    let (typed, room) = (talk.input.value(), width.saturating_sub(3));
-    let before: String = typed.chars().take(talk.input.cursor()).collect();
-    let hidden = (0..=before.chars().count())
-        .find(|&n| before.chars().skip(n).collect::<String>().width() <= room);
-    let hidden = hidden.filter(|_| talk.is_typing).unwrap_or(0);
     let mut texts = vec![match (talk.is_typing, &talk.state) {
         (false, None) => ("Press g to type a prompt.".to_owned(), Tone::Faint),
-        _ => (
-            format!("> {}", typed.chars().skip(hidden).collect::<String>()),
-            Tone::Busy,
-        ),
+        _ => (">".to_owned(), Tone::Busy),
     }];
     let paragraphs = talk
         .answer
@@ -115,11 +106,13 @@ fn talk(frame: &mut Frame, area: Rect, model: &Model) {
     texts.truncate(usize::from(
         area.height > 1 || talk.is_typing || all.is_empty(),
     ));
+    let has_prompt = !texts.is_empty() && (talk.is_typing || talk.state.is_some());
     let skipped = (all.len() + texts.len()).saturating_sub(area.height.into());
     texts.extend(all.into_iter().skip(skipped));
     lines(frame, area, theme, &texts);
-    if talk.is_typing && !area.is_empty() {
-        let column = 2 + before.chars().skip(hidden).collect::<String>().width();
-        frame.set_cursor_position((area.x + (column as u16).min(area.width - 1), area.y));
+    if let Some(row) = area.rows().next().filter(|_| has_prompt) {
+        let [_, typed] =
+            Layout::horizontal([Constraint::Length(2), Constraint::Fill(1)]).areas(row);
+        input(frame, typed, theme, &talk.input, talk.is_typing);
     }
 }

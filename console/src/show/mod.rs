@@ -1,5 +1,7 @@
 //! Facts of the picture as words, the same in tables and on screen. `-` stands for unknown.
 
+mod jobs;
+
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use zwerm_core::averaging::{MemberRole, MemberStatus, Stage, StepStatus};
@@ -7,6 +9,8 @@ use zwerm_core::cluster::{Event, NodeState, Readings, count, list};
 use zwerm_core::diagnosis::{NodePicture, Run, ServedModel};
 use zwerm_core::serving::{Hop, Request};
 use zwerm_proto::units::{show_bandwidth, show_size};
+
+pub use self::jobs::{dataset, file_state, job_fraction, job_state, job_text, progress, telling};
 
 pub fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".to_owned(), |value| value.to_string())

@@ -9,8 +9,6 @@ use zwerm_core::cluster::Span;
 use zwerm_proto::Failure;
 use zwerm_proto::serving::Said;
 
-/// The parts that a slow listener may be behind. With more, the work waits.
-const QUEUE: usize = 16_384;
 const KEEP_ALIVE: Span = Span::secs(1);
 
 pub struct Stream {
@@ -20,13 +18,14 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// `wait` says what the work waits for.
+    /// The work waits for a listener who is `queue` parts behind. `wait` says what else it waits for.
     pub fn spawn<Work: Future<Output = Result<(), Failure>> + Send + 'static>(
         runtime: &Handle,
+        queue: usize,
         wait: impl Fn() -> String + Send + Sync + 'static,
         work: impl FnOnce(mpsc::Sender<Said>) -> Work,
     ) -> Self {
-        let (sender, said) = mpsc::channel(QUEUE);
+        let (sender, said) = mpsc::channel(queue);
         let work = work(sender.clone());
         let task = runtime.spawn(async move {
             let last = work.await.map_or_else(Said::Failed, |()| Said::Done);

@@ -1,0 +1,87 @@
+//! Which nodes a dataset job, a question about data or a cancel goes to.
+
+use zwerm_core::cluster::{JobId, NodeId, NodeName};
+use zwerm_core::diagnosis::Picture;
+use zwerm_proto::command::{Action, TrainingJob};
+use zwerm_proto::data::{DataJob, Task};
+use zwerm_proto::{Failure, FailureKind};
+
+use super::{Order, participants};
+
+pub fn each(targets: Vec<NodeId>, action: &Action) -> Vec<Order> {
+    let order = |target| Order {
+        target,
+        action: action.clone(),
+    };
+    targets.into_iter().map(order).collect()
+}
+
+/// A dataset that is the same for all trainers is divided among them.
+pub fn share_out(job: &TrainingJob, targets: Vec<NodeId>) -> Vec<Order> {
+    let nodes = targets.len() as u64;
+    let order = |(target, rank)| {
+        let mut job = job.clone();
+        if let Some(data) = job
+            .data
+            .as_mut()
+            .filter(|data| !data.folder.contains("{node}"))
+        {
+            (data.rank, data.nodes) = (rank, nodes);
+        }
+        Order {
+            target,
+            action: Action::StartTraining(job),
+        }
+    };
+    targets.into_iter().zip(0..).map(order).collect()
+}
+
+/// A job that names no nodes, or a scatter no receivers, takes all that are up.
+pub fn start(
+    picture: &Picture,
+    job: &DataJob,
+    within: impl Fn(&NodeName) -> bool,
+) -> Result<Vec<Order>, Failure> {
+    let mut job = job.clone();
+    if let Task::Scatter(scatter) = &mut job.task {
+        if scatter.to.is_empty() {
+            scatter.to = picture.up().map(|node| (node.name.clone(), 1.0)).collect();
+        }
+        let receivers = scatter.to.iter().map(|(node, _)| node);
+        job.nodes = receivers.chain([&scatter.from]).cloned().collect();
+    }
+    let targets = participants(picture, &job.nodes, within)?;
+    job.nodes = targets.iter().map(|node| node.name.clone()).collect();
+    Ok(each(targets, &Action::Data(job.into())))
+}
+
+pub fn cancel(
+    picture: &Picture,
+    id: &JobId,
+    within: impl Fn(&NodeName) -> bool,
+) -> Result<Vec<Order>, Failure> {
+    let shares = picture.job(id).filter(|share| !share.state.has_ended());
+    let mut nodes: Vec<_> = shares.map(|share| share.node.clone()).collect();
+    if nodes.is_empty() {
+        let ended = |_| FailureKind::Failed.because(format!("job {id} has ended already"));
+        return Err(picture
+            .job(id)
+            .next()
+            .map_or_else(|| unknown_job(picture, id), ended));
+    } else if nodes.iter().any(&within) {
+        nodes.retain(&within);
+    }
+    Ok(each(
+        participants(picture, &nodes, within)?,
+        &Action::CancelJob { job: id.clone() },
+    ))
+}
+
+pub fn unknown_job(picture: &Picture, id: &JobId) -> Failure {
+    FailureKind::Failed.because(
+        match picture.shares().iter().find(|(job, _)| job.id == *id) {
+            Some((job, _)) => format!("{}, which had job {id}, is down", job.node),
+            None => format!("no node that is up knows of a job {id}"),
+        },
+    )
+}

@@ -1,0 +1,59 @@
+//! The jobs of a picture, and findings about those that stand still or were cut short.
+
+use super::Picture;
+use super::findings::{Finding, FindingKind, Severity};
+use crate::cluster::{NodeState, Span, clean};
+use crate::jobs::{JobState, JobStatus};
+
+const LONG_WAIT: Span = Span::secs(10);
+
+impl Picture {
+    /// Every node's share of every job, those under way first and then the newest. With each comes
+    /// whether its node is down, in which case an unfinished share is only its last word.
+    pub fn shares(&self) -> Vec<(&JobStatus, bool)> {
+        let nodes = self.nodes.iter().map(|n| (n, n.state == NodeState::Down));
+        let all =
+            nodes.flat_map(|(node, is_down)| node.jobs.iter().rev().map(move |j| (j, is_down)));
+        let mut all: Vec<_> = all.collect();
+        all.sort_by_key(|(job, _)| (job.state.has_ended(), std::cmp::Reverse(job.unix_ms)));
+        all
+    }
+}
+
+pub(super) fn findings(picture: &Picture) -> impl Iterator<Item = Finding> {
+    let finding = |job: &JobStatus, is_newest: bool| {
+        let (id, node) = (&job.id, &job.node);
+        let stalled = job.progress.as_ref().filter(|p| p.still >= LONG_WAIT);
+        let (kind, severity, text, remedy) = match (stalled, job.state) {
+            (Some(progress), _) => (
+                FindingKind::JobStalled,
+                Severity::Warning,
+                format!(
+                    "has waited {} for {}, while {}",
+                    progress.still, progress.place, progress.phase
+                ),
+                format!("see whether that is slow or hung; `zwerm job cancel {id}` ends the wait"),
+            ),
+            (_, JobState::Interrupted) if is_newest => (
+                FindingKind::JobInterrupted,
+                Severity::Note,
+                format!("was interrupted: {}", job.title),
+                "run it again".to_owned(),
+            ),
+            _ => return None,
+        };
+        Some(Finding {
+            id: format!("job:{id}:{node}"),
+            kind,
+            severity,
+            nodes: vec![node.clone()],
+            run: None,
+            text: clean(&format!("job {id} on {node} {text}")),
+            remedy,
+        })
+    };
+    let newest_first = picture
+        .live()
+        .flat_map(|node| node.jobs.iter().rev().enumerate());
+    newest_first.filter_map(move |(index, job)| finding(job, index == 0))
+}

@@ -1,0 +1,48 @@
+//! Whether the disks have room for a job, asked before it starts.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use zwerm_proto::data::Space;
+use zwerm_proto::units::show_size;
+
+use super::nearest;
+use crate::{Cannot, Result, failed};
+
+/// For each file system, by its device.
+#[derive(Default)]
+pub struct Needs(Vec<(u64, Space)>);
+
+impl Needs {
+    pub fn add(&mut self, place: &Path, bytes: u64) -> Result<()> {
+        let folder = nearest(place);
+        let device = folder.metadata().cannot("read", folder)?.dev();
+        if let Some((_, space)) = self.0.iter_mut().find(|(other, _)| *other == device) {
+            space.needed = space.needed.saturating_add(bytes);
+            return Ok(());
+        }
+        let disk = rustix::fs::statvfs(folder).cannot("read", folder)?;
+        let space = Space {
+            folder: folder.display().to_string(),
+            needed: bytes,
+            // Some mounts give no figures at all.
+            free: (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize)),
+        };
+        self.0.push((device, space));
+        Ok(())
+    }
+
+    pub fn check(self) -> Result<Vec<Space>> {
+        for (_, space) in &self.0 {
+            if let Some(free) = space.free.filter(|&free| free < space.needed) {
+                let (needed, free) = (show_size(space.needed), show_size(free));
+                let text = format!(
+                    "not enough space in {}: about {needed} are needed, and {free} are free",
+                    space.folder
+                );
+                return Err(failed(text).hint("make room, or give a --scratch on another disk"));
+            }
+        }
+        Ok(self.0.into_iter().map(|(_, space)| space).collect())
+    }
+}

@@ -1,0 +1,203 @@
+//! `meta.bin`: a line of JSON for each data file, written as Python writes it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{ErrorKind, Read};
+use std::path::{Component, Path, PathBuf};
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use zwerm_proto::units::{decode_text, show_size};
+
+use super::{MAX_BLOCK_SIZE, OVERHEAD};
+use crate::{Cannot, Control, Result, failed, wrong};
+
+pub const INDEX: &str = "meta.bin";
+const MAX_BYTES: u64 = 64 << 20;
+const MAX_BLOCKS: u64 = 1 << 32;
+const MAX_NAME: usize = 200;
+const KEYS: [&str; 7] = [
+    "file_name",
+    "block_begin",
+    "block_end",
+    "nbytes",
+    "nlines",
+    "mask",
+    "block_size",
+];
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+pub struct Entry {
+    #[serde(rename = "file_name")]
+    pub name: String,
+    pub block_begin: u64,
+    pub block_end: u64,
+    /// The payloads' lengths, and 4 for each.
+    pub nbytes: u64,
+    pub nlines: u64,
+    pub mask: bool,
+    pub block_size: u64,
+    /// The keys that others have added, ready to be written again.
+    #[serde(skip)]
+    pub others: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Index {
+    pub folder: PathBuf,
+    pub entries: Vec<Entry>,
+}
+
+impl Entry {
+    pub fn blocks(&self) -> u64 {
+        self.block_end - self.block_begin
+    }
+
+    pub fn file_bytes(&self) -> u64 {
+        self.blocks() * self.block_size
+    }
+
+    pub fn payload_bytes(&self) -> u64 {
+        self.nbytes.saturating_sub(self.nlines.saturating_mul(4))
+    }
+
+    fn parse(line: &str, begin: u64) -> std::result::Result<Self, String> {
+        let cause = |error: serde_json::Error| error.to_string().replace("line 1 ", "");
+        let mut entry: Self = serde_json::from_str(line).map_err(cause)?;
+        let all: BTreeMap<String, &RawValue> = serde_json::from_str(line).map_err(cause)?;
+        for (key, value) in all.iter().filter(|(key, _)| !KEYS.contains(&key.as_str())) {
+            entry.others += &format!(", {}: {value}", quote(key));
+        }
+        let mut parts = Path::new(&entry.name).components().peekable();
+        let is_inside = parts.peek().is_some() && parts.all(|p| matches!(p, Component::Normal(_)));
+        Err(match () {
+            () if !is_inside || entry.name == INDEX => {
+                format!("\"{}\" names no data file in its folder", entry.name)
+            }
+            () if entry.block_begin != begin => {
+                format!("its first block is {}, not {begin}", entry.block_begin)
+            }
+            () if !(begin..=MAX_BLOCKS).contains(&entry.block_end) => {
+                format!("its block_end is not from {begin} to {MAX_BLOCKS}")
+            }
+            () if !(OVERHEAD..=MAX_BLOCK_SIZE).contains(&entry.block_size) => {
+                format!("its block_size is not from {OVERHEAD} to {MAX_BLOCK_SIZE}")
+            }
+            () if entry.nbytes.max(entry.nlines) > entry.file_bytes() => {
+                "its blocks cannot hold its records".to_owned()
+            }
+            () => return Ok(entry),
+        })
+    }
+}
+
+impl Index {
+    pub fn exists(folder: &Path) -> bool {
+        folder.join(INDEX).symlink_metadata().is_ok()
+    }
+
+    pub fn read(folder: &Path, control: &Control) -> Result<Self> {
+        let (path, shown) = (folder.join(INDEX), folder.display());
+        if !folder.metadata().cannot("read", folder)?.is_dir() {
+            return Err(failed(format!(
+                "{shown} is a file, and no dataset's folder"
+            )));
+        } else if path
+            .metadata()
+            .is_err_and(|e| e.kind() == ErrorKind::NotFound)
+        {
+            return Err(failed(format!("{shown} is no dataset: it has no {INDEX}"))
+                .hint("`zwerm data convert` makes one of JSON Lines or Parquet"));
+        }
+        let mut bytes = Vec::new();
+        let mut file = control.open(&path)?.take(MAX_BYTES + 1);
+        file.read_to_end(&mut bytes).cannot("read", &path)?;
+        if bytes.first() == Some(&0x80) {
+            let text = format!(
+                "{shown} has the legacy layout (v0) of CPM-Live before September 2022 and of \
+                 ModelCenter, which zwerm does not read"
+            );
+            return Err(failed(text)
+                .hint("export it as JSON Lines with the code that wrote it, and convert that"));
+        } else if bytes.len() as u64 > MAX_BYTES {
+            return Err(format!("it is over {}", show_size(MAX_BYTES))).cannot("read", &path);
+        }
+        let (mut entries, mut names) = (Vec::<Entry>::new(), BTreeSet::new());
+        let text = decode_text(&bytes).cannot("read", &path)?;
+        for (number, line) in (1..)
+            .zip(text.lines())
+            .filter(|(_, l)| !l.trim().is_empty())
+        {
+            let damaged = |cause| failed(format!("{}, line {number}: {cause}", path.display()));
+            let begin = entries.last().map_or(0, |entry| entry.block_end);
+            let entry = Entry::parse(line, begin).map_err(damaged)?;
+            if !names.insert(entry.name.clone()) {
+                return Err(damaged(format!("it lists \"{}\" again", entry.name)));
+            }
+            entries.push(entry);
+        }
+        if entries.is_empty() {
+            return Err(failed(format!("{} lists no file", path.display())));
+        }
+        let folder = folder.to_owned();
+        Ok(Self { folder, entries })
+    }
+
+    pub fn unmasked(&self) -> impl Iterator<Item = &Entry> + Clone {
+        self.entries.iter().filter(|entry| !entry.mask)
+    }
+
+    pub fn path(&self, entry: &Entry) -> PathBuf {
+        self.folder.join(&entry.name)
+    }
+
+    pub fn lists(&self, name: &str) -> bool {
+        self.entries.iter().any(|entry| entry.name == name)
+    }
+
+    /// The blocks are numbered from 0, in the entries' order.
+    pub fn to_text(&self) -> String {
+        let mut end = 0;
+        let line = |entry: &Entry| {
+            end += entry.blocks();
+            let values = [
+                quote(&entry.name),
+                (end - entry.blocks()).to_string(),
+                end.to_string(),
+                entry.nbytes.to_string(),
+                entry.nlines.to_string(),
+                entry.mask.to_string(),
+                entry.block_size.to_string(),
+            ];
+            let pairs = KEYS
+                .iter()
+                .zip(values)
+                .map(|(k, v)| format!("\"{k}\": {v}"));
+            let pairs = pairs.collect::<Vec<_>>().join(", ");
+            format!("{{{pairs}{}}}\n", entry.others)
+        };
+        self.entries.iter().map(line).collect()
+    }
+}
+
+/// For a new data file.
+pub fn check_name(name: &str) -> Result<()> {
+    let is_plain = !name.starts_with('.') && !name.contains(|c: char| c == '/' || c.is_control());
+    match is_plain && name != INDEX && (1..=MAX_NAME).contains(&name.len()) {
+        true => Ok(()),
+        false => Err(
+            wrong(format!("a data file cannot be named \"{name}\"")).hint(format!(
+                "give 1 to {MAX_NAME} bytes, with no slash and no dot in front, other than {INDEX}"
+            )),
+        ),
+    }
+}
+
+/// With ASCII alone.
+fn quote(text: &str) -> String {
+    let quoted = serde_json::Value::from(text).to_string();
+    let escape = |unit: u16| match u8::try_from(unit) {
+        Ok(byte @ ..0x7f) => char::from(byte).to_string(),
+        _ => format!("\\u{unit:04x}"),
+    };
+    quoted.encode_utf16().map(escape).collect()
+}

@@ -1,0 +1,244 @@
+//! Convert and shuffle: all records of some sources, into one new file.
+
+use std::path::Path;
+
+use zwerm_proto::data::{Existing, Report, Rewrite, Serializer};
+use zwerm_proto::units::show_size;
+
+use super::{check_joining, is_same, records, serializer};
+use crate::disk::{Needs, Stage, check_target, publish};
+use crate::format::{
+    DEFAULT_BLOCK_SIZE, Entry, Framing, MAX_BLOCK_SIZE, OVERHEAD, Packer, check_name,
+};
+use crate::input::{self, Encoding, Kind, Reading, Source};
+use crate::shuffle::{Budget, Scratch, Shuffle};
+use crate::{Cannot, Control, Result, failed, wrong};
+
+/// What the sources and the settings come to.
+struct Plan<'a> {
+    job: &'a Rewrite,
+    sources: Vec<Source>,
+    framing: Framing,
+    encoding: Encoding,
+    /// Of the new file's records.
+    kind: Option<Serializer>,
+    budget: Budget,
+    control: &'a Control,
+}
+
+pub fn run(job: &Rewrite, converts: bool, is_dry: bool, control: &Control) -> Result<Report> {
+    let (mut report, target) = (Report::default(), job.target.display());
+    control.gauge.begin("looking", &target, None);
+    let plan = Plan::new(job, converts, &mut report, control)?;
+    plan.check_target()?;
+    if !is_dry {
+        Stage::sweep(&job.target);
+        Stage::sweep(job.target.parent().unwrap_or(&job.target));
+    }
+    let sizes = || plan.sources.iter().map(|source| source.sizes);
+    let bytes = sizes()
+        .flatten()
+        .fold(0, |sum: u64, size| sum.saturating_add(size.1));
+    let mut needs = Needs::default();
+    needs.add(&job.target, bytes)?;
+    if job.seed.is_some() && bytes > job.memory / 4 {
+        needs.add(job.scratch.as_ref().unwrap_or(&job.target), bytes)?;
+    }
+    (report.space, report.seed) = (needs.check()?, job.seed);
+    if is_dry {
+        if sizes().any(|size| size.is_none()) {
+            report.note("the size of a stream is unknown, and is not counted".to_owned());
+        }
+        let (size, memory) = (show_size(bytes), show_size(job.memory));
+        report.text = format!("would write about {size} to {target}, in {memory} of memory");
+        return Ok(Report { bytes, ..report });
+    }
+    let total = sizes().map(|size| Some(size?.0)).sum();
+    let stage = Stage::new(&job.target)?;
+    control.gauge.begin("reading", &target, total);
+    let entry = plan.write(&stage, &mut report)?;
+    if entry.nlines == 0 {
+        let skipped = report
+            .bad
+            .first()
+            .map(|first| format!(" but bad ones, such as {first}"));
+        return Err(failed(format!(
+            "there are no records{}",
+            skipped.unwrap_or_default()
+        )));
+    }
+    report.bytes = entry.payload_bytes();
+    if plan.framing == Framing::Lines {
+        control.check()?;
+        stage.publish_file(&job.target, job.existing == Existing::Replace)?;
+    } else {
+        let check = |index: &_| check_joining(plan.kind, index, control);
+        let place = (job.target.as_path(), job.existing, job.name.as_deref());
+        report.file = Some(publish(&stage, entry, place, check, control)?);
+    }
+    let (count, size) = (records(report.records), show_size(report.bytes));
+    report.text = format!("wrote {count} ({size}) to {target}");
+    (report.text).extend(job.seed.map(|seed| format!(", shuffled with seed {seed}")));
+    if report.skipped > 0 {
+        report.text += &format!(", and skipped {}", report.skipped);
+    }
+    Ok(report)
+}
+
+impl<'a> Plan<'a> {
+    fn new(
+        job: &'a Rewrite,
+        converts: bool,
+        report: &mut Report,
+        control: &'a Control,
+    ) -> Result<Self> {
+        let budget = Budget::new(job.memory, job.threads)?;
+        job.name.as_deref().map(check_name).transpose()?;
+        if job
+            .block_size
+            .is_some_and(|size| !(OVERHEAD..=MAX_BLOCK_SIZE).contains(&size))
+        {
+            return Err(wrong(format!(
+                "--block-size must be from {OVERHEAD} bytes to 1GiB"
+            )));
+        } else if let Some(folder) = job.scratch.as_ref().filter(|folder| !folder.is_dir()) {
+            return Err("it is no folder").cannot("write scratch files in", folder);
+        }
+        let sources = input::list(&job.sources, &job.columns, report, control)?;
+        let mut paths = job.sources.iter().chain(sources.iter().map(|s| &s.path));
+        if paths.any(|source| is_same(source, &job.target)) {
+            let text = format!("{} is both a source and the target", job.target.display());
+            return Err(wrong(text).hint("a source is never changed: give another target"));
+        }
+        let mut plan = Self {
+            job,
+            sources,
+            framing: Framing::Blocks(job.block_size.unwrap_or(DEFAULT_BLOCK_SIZE)),
+            encoding: Encoding::Verbatim,
+            kind: Some(job.serializer).filter(|_| converts),
+            budget,
+            control,
+        };
+        let are_blocks = |source: &Source| matches!(source.kind, Kind::Blocks(..));
+        match plan.sources.iter().find(|source| are_blocks(source)) {
+            Some(source) if converts => {
+                let text = format!("{} is of a dataset already", source.path.display());
+                return Err(wrong(text).hint("`zwerm data cat` prints one as JSON Lines"));
+            }
+            None if converts && job.serializer == Serializer::Json => {
+                plan.encoding = Encoding::Json
+            }
+            None if converts => plan.encoding = Encoding::Pickle,
+            None => plan.take_lines()?,
+            Some(_) if plan.sources.iter().all(are_blocks) => plan.take_blocks()?,
+            Some(_) => return Err(wrong("datasets and JSON Lines cannot be shuffled together")),
+        }
+        Ok(plan)
+    }
+
+    fn take_blocks(&mut self) -> Result<()> {
+        let (mut largest, mut last) = (OVERHEAD, None::<&Path>);
+        for source in &self.sources {
+            let Kind::Blocks(index, entry) = &source.kind else {
+                continue;
+            };
+            if last.replace(&index.folder) != Some(&index.folder) {
+                check_joining(self.kind, index, self.control)?;
+                self.kind = self.kind.or_else(|| serializer(index, self.control));
+            }
+            largest = largest.max(entry.block_size);
+        }
+        self.framing = Framing::Blocks(self.job.block_size.unwrap_or(largest));
+        Ok(())
+    }
+
+    fn take_lines(&mut self) -> Result<()> {
+        let (job, end) = (self.job, self.job.target.extension().unwrap_or_default());
+        self.framing = Framing::Lines;
+        let text = match () {
+            () if self.sources.iter().any(|s| matches!(s.kind, Kind::Parquet)) => {
+                "Parquet cannot be shuffled as it is"
+            }
+            () if job.block_size.is_some()
+                || job.name.is_some()
+                || job.existing == Existing::Append =>
+            {
+                "--block-size, --name and --append are for datasets, and this writes JSON Lines"
+            }
+            () if ["gz", "zst", "zstd", "parquet"]
+                .iter()
+                .any(|other| end == *other) =>
+            {
+                "this writes plain JSON Lines, and the target's name says otherwise"
+            }
+            () => return Ok(()),
+        };
+        Err(wrong(text).hint("`zwerm data convert` makes a shuffled dataset"))
+    }
+
+    fn check_target(&self) -> Result<()> {
+        let Rewrite {
+            target,
+            existing,
+            name,
+            ..
+        } = self.job;
+        if self.framing != Framing::Lines {
+            let index = check_target(target, *existing, name.as_deref(), self.control)?;
+            let kind = self.kind.filter(|_| *existing == Existing::Append);
+            return check_joining(kind, &index, self.control);
+        }
+        match target.symlink_metadata() {
+            Ok(about) if !about.is_file() => Err("it is no regular file").cannot("write", target),
+            Ok(_) if *existing != Existing::Replace => {
+                Err(failed(format!("{} exists already", target.display()))
+                    .hint("choose another target, or add --replace"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Into the stage's first file, which it syncs.
+    fn write(&self, stage: &Stage, report: &mut Report) -> Result<Entry> {
+        let (job, budget, control) = (self.job, self.budget, self.control);
+        let reading = Reading {
+            encoding: self.encoding,
+            columns: &job.columns,
+            skips_bad: job.skip_bad,
+            takes_lines: job.lines,
+            budget,
+            limit: match self.framing {
+                Framing::Blocks(size) => budget.record.min((size - OVERHEAD) as usize),
+                Framing::Lines => budget.record,
+            },
+            control,
+        };
+        let packer = Packer::new(stage.create(0)?, job.target.clone(), self.framing);
+        let Some(seed) = job.seed else {
+            reading.feed(&self.sources, &packer, report)?;
+            control.gauge.begin("syncing", job.target.display(), None);
+            return packer.finish();
+        };
+        let folder = job.scratch.clone().unwrap_or(stage.files());
+        let scratch = Scratch::new(
+            &folder,
+            job.scratch.as_ref().unwrap_or(&job.target),
+            budget.threads,
+        )?;
+        let shuffle = Shuffle {
+            seed,
+            budget,
+            scratch: &scratch,
+            packer: &packer,
+            target: &job.target,
+            control,
+        };
+        shuffle.run(|dealer| reading.feed(&self.sources, dealer, report))?;
+        control.gauge.begin("syncing", job.target.display(), None);
+        std::thread::scope(|scope| {
+            // Freeing the scratch files takes a while too.
+            scope.spawn(|| drop(scratch));
+            packer.finish()
+        })
+    }
+}

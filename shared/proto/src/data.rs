@@ -1,0 +1,338 @@
+//! Datasets: the jobs that can be asked for, the questions, and what comes of both.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use zwerm_core::cluster::{JobId, NodeName, Span, list};
+
+pub const DEFAULT_MEMORY: u64 = 256 << 20;
+/// The most bad records, and the most notes, that a report spells out.
+pub const MAX_LISTED: usize = 100;
+
+/// Each of its nodes does the task, with `{node}` in a path standing for its name.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DataJob {
+    pub id: JobId,
+    pub nodes: Vec<NodeName>,
+    pub task: Task,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Task {
+    Convert(Rewrite),
+    Shuffle(Rewrite),
+    Scatter(Scatter),
+    Merge {
+        target: PathBuf,
+        source: PathBuf,
+    },
+    Mask {
+        folder: PathBuf,
+        file: String,
+        masked: bool,
+    },
+    Compact {
+        folder: PathBuf,
+    },
+    Verify {
+        folder: PathBuf,
+    },
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Rewrite {
+    pub sources: Vec<PathBuf>,
+    pub target: PathBuf,
+    pub existing: Existing,
+    /// With none, the records keep their order.
+    pub seed: Option<u64>,
+    pub memory: u64,
+    pub threads: Option<usize>,
+    pub block_size: Option<u64>,
+    pub scratch: Option<PathBuf>,
+    pub name: Option<String>,
+    pub skip_bad: bool,
+    /// Each line is a record, even in a file that is one array.
+    pub lines: bool,
+    /// These two are for converting.
+    pub serializer: Serializer,
+    pub columns: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Scatter {
+    pub source: PathBuf,
+    pub target: PathBuf,
+    pub existing: Existing,
+    pub from: NodeName,
+    /// With their weights, in the order of their shares.
+    pub to: Vec<(NodeName, f64)>,
+}
+
+/// What to do about a target that exists.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Existing {
+    Append,
+    Replace,
+    #[default]
+    #[serde(other)]
+    Refuse,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Serializer {
+    #[default]
+    Pickle,
+    Json,
+    #[serde(other)]
+    Raw,
+}
+
+impl fmt::Display for Serializer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Pickle => "pickle",
+            Self::Json => "json",
+            Self::Raw => "raw",
+        })
+    }
+}
+
+impl Task {
+    pub fn verb(&self) -> &'static str {
+        match self {
+            Self::Convert(_) => "convert",
+            Self::Shuffle(_) => "shuffle",
+            Self::Scatter(_) => "scatter",
+            Self::Merge { .. } => "merge",
+            Self::Mask { masked: true, .. } => "mask",
+            Self::Mask { .. } => "unmask",
+            Self::Compact { .. } => "compact",
+            Self::Verify { .. } => "verify",
+            Self::Unknown => "job",
+        }
+    }
+
+    /// Those that concern that node.
+    pub fn paths(&mut self, node: &NodeName) -> Vec<&mut PathBuf> {
+        match self {
+            Self::Convert(job) | Self::Shuffle(job) => (job.sources.iter_mut())
+                .chain([&mut job.target])
+                .chain(&mut job.scratch)
+                .collect(),
+            Self::Scatter(job) => {
+                let receives = job.to.iter().any(|(to, _)| to == node);
+                let source = (job.from == *node).then_some(&mut job.source);
+                source
+                    .into_iter()
+                    .chain(receives.then_some(&mut job.target))
+                    .collect()
+            }
+            Self::Merge { target, source } => vec![target, source],
+            Self::Mask { folder, .. } | Self::Compact { folder } | Self::Verify { folder } => {
+                vec![folder]
+            }
+            Self::Unknown => Vec::new(),
+        }
+    }
+}
+
+impl fmt::Display for Task {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let verb = self.verb();
+        match self {
+            Self::Convert(job) | Self::Shuffle(job) => {
+                let sources = list(job.sources.iter().map(|source| source.display()));
+                write!(f, "{verb} {sources} to {}", job.target.display())
+            }
+            Self::Scatter(Scatter {
+                source,
+                target,
+                from,
+                ..
+            }) => {
+                write!(
+                    f,
+                    "{verb} {} of {from} to {}",
+                    source.display(),
+                    target.display()
+                )
+            }
+            Self::Merge { target, source } => {
+                write!(f, "{verb} {} into {}", source.display(), target.display())
+            }
+            Self::Mask { folder, file, .. } => write!(f, "{verb} {file} in {}", folder.display()),
+            Self::Compact { folder } | Self::Verify { folder } => {
+                write!(f, "{verb} {}", folder.display())
+            }
+            Self::Unknown => f.write_str("do a job that this version does not know"),
+        }
+    }
+}
+
+/// What a job has done, or would.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    pub text: String,
+    pub records: u64,
+    /// Of their payloads.
+    pub bytes: u64,
+    pub seconds: Span,
+    pub seed: Option<u64>,
+    /// The data file that it made.
+    pub file: Option<String>,
+    pub skipped: u64,
+    /// The first of those.
+    pub bad: Vec<String>,
+    pub notes: Vec<String>,
+    pub space: Vec<Space>,
+}
+
+impl Report {
+    pub fn note(&mut self, text: String) {
+        self.notes
+            .extend((self.notes.len() < MAX_LISTED).then_some(text));
+    }
+}
+
+/// Of one file system, in bytes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Space {
+    pub folder: String,
+    pub needed: u64,
+    pub free: Option<u64>,
+}
+
+/// Its totals leave out the files that are masked or missing.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Info {
+    pub folder: String,
+    pub records: u64,
+    pub payload_bytes: u64,
+    pub blocks: u64,
+    pub serializer: Option<Serializer>,
+    pub sizes: Option<Sizes>,
+    pub files: Vec<FileInfo>,
+    /// For each rank, if a world size was given.
+    pub rank_blocks: Option<Vec<u64>>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct FileInfo {
+    pub name: String,
+    pub masked: bool,
+    pub missing: bool,
+    pub blocks: u64,
+    pub block_size: u64,
+    pub records: u64,
+    pub payload_bytes: u64,
+    pub serializer: Option<Serializer>,
+    pub trouble: Option<String>,
+}
+
+/// Of a sample of the payloads.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sizes {
+    pub sampled: u64,
+    pub least: u64,
+    pub median: u64,
+    pub most: u64,
+}
+
+/// A dataset under a node's data roots.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Listed {
+    /// As a command would give it.
+    pub path: String,
+    pub files: usize,
+    pub records: u64,
+    pub payload_bytes: u64,
+    pub trouble: Option<String>,
+}
+
+/// A question to one node, which changes nothing there.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Query {
+    Datasets,
+    Info {
+        folder: PathBuf,
+        world_size: Option<usize>,
+    },
+    Records(Printing),
+    /// Those that start so.
+    Paths {
+        prefix: String,
+    },
+    DryRun {
+        task: Box<Task>,
+    },
+    Report {
+        job: JobId,
+    },
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Printing {
+    pub folder: PathBuf,
+    pub limit: Option<u64>,
+    pub serializer: Option<Serializer>,
+    /// Whatever a terminal might act on gets an escape.
+    pub for_terminal: bool,
+    /// Each line is cut to about this many bytes.
+    pub width: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Answer {
+    /// `is_whole` is false if the search reached one of its limits.
+    Datasets {
+        datasets: Vec<Listed>,
+        is_whole: bool,
+    },
+    Info(Info),
+    /// The next part of some JSON Lines.
+    Text {
+        text: String,
+    },
+    /// A folder's ends in a slash.
+    Paths {
+        paths: Vec<String>,
+    },
+    Report(Report),
+    #[serde(other)]
+    Unknown,
+}
+
+/// A scatter's sender says what a share is.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Offer {
+    pub records: u64,
+    pub bytes: u64,
+    pub block_size: u64,
+    pub serializer: Option<Serializer>,
+}
+
+/// Of a share's first records: XXH3-128 over each one's length, in 4 bytes with the lowest first,
+/// and its payload.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Tally {
+    pub records: u64,
+    pub digest: String,
+}
