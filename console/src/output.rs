@@ -17,9 +17,9 @@ fn print(text: &str) {
 }
 
 /// Ends the program quietly if whoever reads the output has gone, as `head` does.
-pub fn raw(text: &str) {
+pub fn raw(text: &(impl AsRef<[u8]> + ?Sized)) {
     let mut out = std::io::stdout();
-    if let Err(error) = out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+    if let Err(error) = out.write_all(text.as_ref()).and_then(|()| out.flush()) {
         let gone = error.kind() == std::io::ErrorKind::BrokenPipe;
         if !gone {
             note(format!("error: cannot write the output: {error}"));

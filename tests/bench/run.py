@@ -22,6 +22,7 @@ import data
 import hosts
 import serving
 import sharing
+import store
 import training
 from harness import Cluster
 from teams import GB, KB, MB, MEMBERS, MIB, Entrant, Target, race, show
@@ -248,6 +249,32 @@ def datasets() -> list[Target]:
         return data.run(Path(folder))
 
 
+def meet() -> list[Target]:
+    with tempfile.TemporaryDirectory(prefix="zwerm-bench-") as folder:
+        found = store.measure(Path(folder))
+    targets: list[Target] = []
+    for case in dict.fromkeys(case for _, case in found):
+        ours, torch, away = (found[name, case] for name in ("zwerm", "torch", "away"))
+        if case == "release":
+            what = f"{store.WAITERS} waiters released: ms"
+            ours, torch, away = (1000 * seconds for seconds in (ours, torch, away))
+            targets.append(
+                (
+                    f"{store.WAITERS} waiters: PyTorch's time / ours",
+                    torch / ours,
+                    ">=",
+                    1,
+                )
+            )
+        else:
+            what = f"{case} clients: calls a second"
+            targets.append(
+                (f"{case} clients: our rate / PyTorch's", ours / torch, ">=", 1)
+            )
+        print(f"{what:32} ours {ours:8.1f}  PyTorch {torch:8.1f}  away {away:8.1f}")
+    return targets
+
+
 def main() -> int:
     parts = {
         "loopback": loopback,
@@ -258,6 +285,7 @@ def main() -> int:
         "sharing": share,
         "serving": serve,
         "data": datasets,
+        "store": meet,
     }
     if unknown := set(sys.argv[2:]) - set(parts):
         sys.exit(f"error: there is no part {min(unknown)}: choose from {list(parts)}")

@@ -19,6 +19,7 @@ from urllib.parse import urlsplit
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging
 
 import zwerm
 from harness import LIMIT, Cluster, until
@@ -35,6 +36,10 @@ RIVERS = cases("greedy")[0]
 
 class Peer:
     def __init__(self) -> None:
+        # The tests' own modules set one thread as they are imported.
+        torch.set_num_threads(len(os.sched_getaffinity(0)))
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
         folder = published(SMOL)
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         self.model.requires_grad_(False)
@@ -47,7 +52,7 @@ class Peer:
         ids, cache, times = torch.tensor([prompt]), None, [time.perf_counter()]
         with torch.inference_mode():
             for _ in range(tokens):
-                step = self.model(ids, past_key_values=cache, logits_to_keep=1)
+                step = self.model(ids, cache=cache, logits_to_keep=1)
                 ids, cache = step.logits.argmax(-1), step.past_key_values
                 times.append(time.perf_counter())
         return times

@@ -97,3 +97,18 @@ fn a_prefetcher_ends_passes_a_panic_on_and_leaves_no_thread() {
     drop(Prefetcher::new(std::iter::repeat(held.clone()), 4));
     assert_eq!(Arc::strong_count(&held), 1);
 }
+
+#[test]
+fn a_block_that_has_become_zeros_is_an_error() {
+    let sandbox = crate::harness::Sandbox::new();
+    let folder = sandbox.path("set");
+    crate::harness::copy_files(&case("masked"), &folder);
+    let mut bytes = std::fs::read(folder.join("part_0")).unwrap();
+    bytes[4096..8192].fill(0);
+    std::fs::remove_file(folder.join("part_0")).unwrap();
+    std::fs::write(folder.join("part_0"), bytes).unwrap();
+    let failure = Dataset::open(&folder, Options::default())
+        .unwrap()
+        .find_map(Result::err);
+    assert!(failure.unwrap().message.contains("part_0"));
+}

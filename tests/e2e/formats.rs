@@ -12,9 +12,10 @@ use zwerm_core::averaging::{MemberCard, Schema};
 use zwerm_core::cluster::{NodeSummary, ServerId};
 use zwerm_core::sharing::mixing::{Form, Mixer, Scratch, Side};
 use zwerm_core::tensor::{Codec, Dtype, Layout};
-use zwerm_core::{serving, sharing, training};
+use zwerm_core::{serving, sharing, store, training};
 use zwerm_proto::frame::Encoding::{Cbor, Json};
 use zwerm_proto::serving::{FromHop, ToHop};
+use zwerm_proto::store::{Replies, Requests, Welcome};
 use zwerm_proto::{command, console, data, handshake, local, peer};
 
 use crate::harness::{Sandbox, copy_files, free_address};
@@ -100,6 +101,12 @@ fn messages_are_read_and_written_as_they_were() {
             "jobs" => check::<Vec<zwerm_core::jobs::JobStatus>>(sample),
             "share offer" => check::<data::Offer>(sample),
             "share tally" => check::<data::Tally>(sample),
+            "store record" => check::<store::StoreRecord>(sample),
+            "stores" => check::<store::Status>(sample),
+            "store input" => check::<store::Input>(sample),
+            "store welcome" => check::<Welcome>(sample),
+            "store requests" => check::<Requests>(sample),
+            "store replies" => check::<Replies>(sample),
             "to hop" => check::<ToHop>(sample),
             "from hop" => check::<FromHop>(sample),
             "command" => check::<command::Command>(sample),

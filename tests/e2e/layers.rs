@@ -47,6 +47,7 @@ fn crates_depend_only_on_lower_layers() {
             let allowed = match used {
                 _ if used.starts_with("zwerm") => layer(used) < layer(name),
                 _ if name == "zwerm-core" => [
+                    "bytesize",
                     "half",
                     "multiversion",
                     "serde",

@@ -170,3 +170,12 @@ def test_a_target_that_exists_is_kept_unless_the_user_says_so(tmp_path):
     data("convert", "-", target, "--replace", given=b"4")
     assert output("cat", target) == b"4\n"
     assert len(os.listdir(target)) == 3 and (target / "notes.txt").read_text() == "mine"
+
+
+def test_the_space_needed_is_that_of_the_records_as_they_are_written(tmp_path):
+    repeated = pa.table({"text": [f"{k % 10}" * 200 for k in range(20_000)]})
+    pq.write_table(repeated, tmp_path / "in.parquet")
+    floats = save(tmp_path / "in.jsonl", [json.dumps([0.5] * 50).encode()] * 5000)
+    for source in (tmp_path / "in.parquet", floats):
+        needed = data("convert", source, tmp_path / "x", "--dry-run")["bytes"]
+        assert 1 <= needed / converted(tmp_path, source)[1]["bytes"] < 1.1

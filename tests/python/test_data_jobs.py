@@ -329,3 +329,13 @@ def test_stored_jobs_open_and_documents_keep_their_fields(tmp_path):
         case("masked", tmp_path / "data")
         golden.check_documents("data-documents.jsonl", cluster.zwerm)
         assert len(list(zwerm.data.Dataset(tmp_path / "data/mixed"))) == 57
+
+
+def test_nodes_that_share_a_disk_replace_neither_the_source_nor_one_another(cluster):
+    root, lines = cluster.folder / "data", texts(100)
+    write(root / "kept", lines)
+    words = ["--from", "n0", "--to", "n1,n2", "--replace"]
+    assert "both" in error(cluster, "data", "scatter", "kept", "kept", *words)
+    assert payloads(root / "kept") == lines
+    for _ in range(5):
+        assert "share" in error(cluster, "data", "scatter", "kept", "common", *words)

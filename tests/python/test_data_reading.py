@@ -178,3 +178,18 @@ def test_a_prefetcher_that_is_dropped_leaves_no_thread():
     gc.collect()
     until(lambda: not thread.is_alive())
     assert next(source) <= 6
+
+
+def test_a_block_that_has_become_zeros_is_no_empty_block(folder):
+    with (folder / "more").open("r+b") as file:
+        file.write(bytes(128))
+    with pytest.raises(zwerm.BadDataset, match="more, offset 0 is damaged"):
+        list(Dataset(folder))
+
+
+def test_a_second_iterator_repeats_no_record_of_a_loaded_state_or_a_stream(folder):
+    stream, resumed = Dataset(folder, repeat=True), Dataset(folder)
+    taken = list(islice(stream, 100)) + list(islice(stream, 200))
+    resumed.load_state_dict(saved(stream))
+    iter(resumed)
+    assert sorted(taken + list(resumed)) == ALL

@@ -83,3 +83,14 @@ def test_a_bad_line_is_named_and_nothing_is_answered(server, words):
     text = f'{good}\n{{"blocks": 4, "servers": [{server}]}}\n'
     (only,) = plan(text=text, status=2)
     assert words in only["error"]["message"]
+
+
+def test_a_newcomer_goes_into_a_hole_that_it_cannot_close_and_a_slip_is_no_note():
+    servers = [
+        {"start": 0, "end": 10, "throughput": 5},
+        {"num_blocks": 10, "throughput": 5},
+    ]
+    text = json.dumps([{"blocks": 30, "servers": servers, "note": "mine"}])
+    assert plan(text=text)[0]["starts"] == [0, 10]
+    (refused,) = plan(text=text.replace('"end"', '"stat": "offline", "end"'), status=2)
+    assert 'no key "stat"' in refused["error"]["message"]

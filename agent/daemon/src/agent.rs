@@ -29,6 +29,7 @@ use crate::settings::Settings;
 use crate::sharing::SharingService;
 use crate::socket;
 use crate::state::StateDir;
+use crate::stores::Stores;
 use crate::training::{Builtins, Training};
 
 /// Every service of one agent.
@@ -39,6 +40,7 @@ pub struct Agent {
     pub jobs: Arc<Jobs>,
     pub training: Arc<Training>,
     pub serving: Arc<Serving>,
+    pub stores: Arc<Stores>,
     pub commands: Commands,
 }
 
@@ -98,6 +100,7 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
     let (places, surveyor) = ((state.clone(), roots.clone()), averaging.surveyor.clone());
     let serving = Serving::start(cluster.clone(), places, surveyor, &settings, bulk.clone())?;
     let training = Training::new(cluster.clone(), averaging.clone(), bulk.clone(), builtins);
+    let stores = Stores::new(cluster.clone(), state.path(), bulk.clone());
     let jobs = Jobs::new(
         cluster.clone(),
         averaging.clone(),
@@ -111,6 +114,7 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
         jobs.clone(),
         training.clone(),
         serving.clone(),
+        stores.clone(),
     ]);
     let agent = Arc::new(Agent {
         cluster: cluster.clone(),
@@ -119,6 +123,7 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
         jobs,
         training,
         serving,
+        stores,
         commands: Commands::new(roots),
     });
     let local = Listener::bind(&path, settings.socket_group)
@@ -227,6 +232,7 @@ fn accept(
         (Purpose::Hop(opening), Some(from)) => agent.serving.accept_hop(&from, *opening, channel),
         (Purpose::Feed { session }, Some(_)) => agent.serving.accept_feed(&session, channel),
         (Purpose::Scatter { job }, Some(from)) => agent.jobs.accept(&from.name, &job, channel),
+        (Purpose::Store(hello), Some(from)) => agent.stores.accept(from.name, hello, channel),
         (purpose, Some(from)) => agent.averaging.accept(from, purpose, channel),
         (_, None) => {}
     }

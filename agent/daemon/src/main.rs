@@ -13,6 +13,7 @@ mod settings;
 mod sharing;
 mod socket;
 mod state;
+mod stores;
 mod stream;
 mod training;
 mod vigil;

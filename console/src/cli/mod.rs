@@ -2,6 +2,7 @@
 
 mod data;
 mod serve;
+mod store;
 
 use std::path::PathBuf;
 
@@ -13,6 +14,7 @@ use zwerm_proto::units::{parse_address, parse_size, parse_span};
 
 pub use self::data::{DataCommand, DataJob, JobCommand, Manner};
 pub use self::serve::{Generate, ServeCommand, ServeStart, Servers};
+pub use self::store::{StoreCommand, StoreEnd, StoreOpen};
 
 /// Watch and steer a zwerm cluster. With no command, this opens the terminal UI.
 #[derive(Parser)]
@@ -97,6 +99,9 @@ pub enum Command {
     /// List, follow or cancel the jobs of the agents
     #[command(subcommand)]
     Job(JobCommand),
+    /// Open and inspect the stores at which PyTorch and CuPy jobs meet
+    #[command(subcommand)]
+    Store(StoreCommand),
     /// Wait for a condition
     #[command(after_help = "Example:\n  zwerm wait --for nodes=4 --timeout 30s")]
     Wait {

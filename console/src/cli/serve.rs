@@ -179,11 +179,11 @@ impl ServeStart {
     }
 }
 
-/// A folder has one name however it is typed. One that starts with a dot is from here.
+/// A folder that starts with a dot is from here. It may be gone, as when its servers are stopped.
 pub fn parse_model(text: &str) -> Result<ModelName, String> {
     let is_from_here = matches!(text.split('/').next(), Some("." | ".."));
     let whole = is_from_here
-        .then(|| std::fs::canonicalize(text))
+        .then(|| std::fs::canonicalize(text).or_else(|_| std::path::absolute(text)))
         .transpose();
     let whole = whole
         .map_err(|error| error.to_string())?

@@ -17,6 +17,7 @@ mod local;
 mod serve;
 mod session;
 mod step;
+mod store;
 mod train;
 mod watch;
 
@@ -48,6 +49,7 @@ pub async fn run(Cli { global, command }: Cli) -> Result<ExitCode> {
         Some(Command::Generate(arguments)) => generate::run(global, arguments).await?,
         Some(Command::Data(command)) => data::run(global, command).await?,
         Some(Command::Job(command)) => job::run(global, command).await?,
+        Some(Command::Store(command)) => store::run(global, command).await?,
         Some(Command::Cluster(command)) => cluster::run(global, command).await?,
         Some(Command::Local(command)) => local::run(global, command).await?,
         Some(Command::Demo { nodes, headless }) => demo::run(global, nodes, headless).await?,

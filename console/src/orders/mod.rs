@@ -2,6 +2,7 @@
 
 mod data;
 mod serving;
+mod store;
 
 use std::fmt;
 
@@ -14,9 +15,11 @@ use zwerm_core::sharing::Wiring;
 use zwerm_proto::command::{Action, AllreduceJob, ServeDeed, Source, TrainingJob};
 use zwerm_proto::data::{DataJob, Query, Task};
 use zwerm_proto::serving::Generation;
+use zwerm_proto::store::{StoreDeed, StoreQuestion};
 use zwerm_proto::{Failure, FailureKind};
 
 pub use self::data::unknown_job;
+pub use self::store::find_store;
 use crate::show;
 
 /// What a console may command. The agents enforce it; this only gives the answer sooner.
@@ -66,6 +69,8 @@ pub enum Operation {
     /// With no nodes named, all that are up are asked.
     Ask(Query, Vec<NodeName>),
     CancelJob(JobId),
+    Store(StoreDeed),
+    AskStore(StoreQuestion),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -226,6 +231,14 @@ impl Operation {
                 },
             ),
             Self::CancelJob(id) => data::cancel(picture, id, within)?,
+            Self::Store(deed) => vec![Order {
+                target: store::target(picture, deed, within)?,
+                action: Action::Store { deed: deed.clone() },
+            }],
+            Self::AskStore(question) => vec![Order {
+                target: store::home(picture, &question.name, within)?,
+                action: Action::AskStore(question.clone()),
+            }],
         })
     }
 }
@@ -280,6 +293,10 @@ impl fmt::Display for Operation {
                 }
                 task => write!(f, "zwerm data {}", task.verb()),
             },
+            Self::Store(deed) => deed.words().map_or(Ok(()), |(verb, name)| {
+                write!(f, "zwerm store {verb} {name}")
+            }),
+            Self::AskStore(question) => write!(f, "zwerm store show {}", question.name),
             Self::Ask(..) => f.write_str("zwerm data info"),
             Self::CancelJob(id) => write!(f, "zwerm job cancel {id}"),
             Self::StopTraining(run, _) => {

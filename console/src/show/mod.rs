@@ -1,6 +1,7 @@
 //! Facts of the picture as words, the same in tables and on screen. `-` stands for unknown.
 
 mod jobs;
+mod stores;
 
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
@@ -11,6 +12,10 @@ use zwerm_core::serving::{Hop, Request};
 use zwerm_proto::units::{show_bandwidth, show_size};
 
 pub use self::jobs::{dataset, file_state, job_fraction, job_state, job_text, progress, telling};
+pub use self::stores::{
+    STORE_COLUMNS, store_contents, store_deed, store_endpoint, store_key, store_row,
+    store_settings, store_waiter,
+};
 
 pub fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".to_owned(), |value| value.to_string())

@@ -3,7 +3,9 @@
 use std::collections::VecDeque;
 
 use jiff::tz::TimeZone;
-use zwerm_core::cluster::{Event, MemberId, ModelName, NodeName, RunName, ServerId, Span};
+use zwerm_core::cluster::{
+    Event, MemberId, ModelName, NodeName, RunName, ServerId, Span, StoreName,
+};
 use zwerm_core::diagnosis::{Finding, Picture, Run, RunGraph, RunMember};
 use zwerm_core::sharing::{Graph, Vertex};
 use zwerm_proto::{Failure, FailureKind};
@@ -24,10 +26,11 @@ pub enum Tab {
     Graph,
     Serving,
     Jobs,
+    Stores,
 }
 
 impl Tab {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Overview,
         Self::Steps,
         Self::Nodes,
@@ -36,6 +39,7 @@ impl Tab {
         Self::Graph,
         Self::Serving,
         Self::Jobs,
+        Self::Stores,
     ];
 }
 
@@ -92,6 +96,7 @@ pub struct Model {
     pub server: Option<ServerId>,
     pub talk: Talk,
     pub desk: Desk,
+    pub store: Option<StoreName>,
     pub member: Option<MemberId>,
     pub node: Option<NodeName>,
     /// How many events lie below the bottom of the log.
@@ -127,6 +132,7 @@ impl Model {
             server: None,
             talk: Talk::default(),
             desk: Desk::default(),
+            store: None,
             member: None,
             node: None,
             log_back: 0,

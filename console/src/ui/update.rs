@@ -5,6 +5,7 @@ use zwerm_core::cluster::{Span, clean, count, list};
 use zwerm_core::diagnosis::{Picture, diagnose};
 use zwerm_proto::command::{ServeDeed, Source};
 use zwerm_proto::serving::Said;
+use zwerm_proto::store::StoreDeed;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::desk;
@@ -14,6 +15,7 @@ use super::theme::Tone;
 use crate::graph_facts::Facts;
 use crate::link::News;
 use crate::orders::{Operation, Order, Selection};
+use crate::show;
 
 /// The most events that are kept. The oldest go first.
 const MAX_EVENTS: usize = 5_000;
@@ -136,7 +138,7 @@ fn press(model: &mut Model, key: KeyEvent) -> Effect {
     match key.code {
         KeyCode::Char('q') => return Effect::Quit,
         KeyCode::Char('?') => model.overlay = Some(Overlay::Help),
-        KeyCode::Char(digit @ '1'..='8') => model.tab = Tab::ALL[digit as usize - '1' as usize],
+        KeyCode::Char(digit @ '1'..='9') => model.tab = Tab::ALL[digit as usize - '1' as usize],
         KeyCode::Tab | KeyCode::Right => model.tab = Tab::ALL[(tab + 1) % Tab::ALL.len()],
         KeyCode::BackTab | KeyCode::Left => {
             model.tab = Tab::ALL[(tab + Tab::ALL.len() - 1) % Tab::ALL.len()]
@@ -164,6 +166,9 @@ fn press(model: &mut Model, key: KeyEvent) -> Effect {
             }
             return Effect::Hush;
         }
+        KeyCode::Char('r') if model.tab == Tab::Stores => {
+            return reset_store(model).unwrap_or_else(|failure| refuse(model, &failure));
+        }
         KeyCode::Char('r') if model.tab != Tab::Serving => {}
         KeyCode::Enter if model.tab == Tab::Overview => {
             let first = model
@@ -185,6 +190,25 @@ fn press(model: &mut Model, key: KeyEvent) -> Effect {
 fn refuse(model: &mut Model, failure: &Failure) -> Effect {
     tell(model, Tone::Bad, &failure.message);
     Effect::None
+}
+
+fn reset_store(model: &mut Model) -> Result<Effect, Failure> {
+    let picture = model.live_picture()?;
+    let store = model.store.as_ref().and_then(|name| picture.store(name));
+    let store = store.ok_or_else(|| FailureKind::Failed.because("no store is open"))?;
+    let deed = StoreDeed::Reset {
+        name: store.record.spec.name.clone(),
+        id: store.record.id,
+    };
+    let question = format!("This will {}.", show::store_deed(&deed, &store));
+    let operation = Box::new(Operation::Store(deed));
+    let orders = operation.orders(picture, model.reach)?;
+    model.overlay = Some(Overlay::Confirm {
+        question,
+        operation,
+        orders,
+    });
+    Ok(Effect::None)
 }
 
 fn next_graph(model: &mut Model) {
@@ -331,6 +355,17 @@ fn select(model: &mut Model, tab: Tab, by: isize) {
             model.server = moved(servers.collect(), model.server.as_ref(), by);
         }
         Tab::Jobs => desk::select(model, by),
+        Tab::Stores => {
+            model.store = moved(
+                picture
+                    .stores
+                    .iter()
+                    .map(|store| &store.spec.name)
+                    .collect(),
+                model.store.as_ref(),
+                by,
+            )
+        }
         Tab::Nodes => {
             model.node = moved(
                 picture.nodes.iter().map(|node| &node.name).collect(),

@@ -7,5 +7,6 @@ pub mod diagnosis;
 pub mod jobs;
 pub mod serving;
 pub mod sharing;
+pub mod store;
 pub mod tensor;
 pub mod training;

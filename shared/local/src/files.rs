@@ -11,6 +11,7 @@ use zwerm_proto::units::decode_text;
 pub const SECRET: u32 = 0o600;
 /// For a file whose permissions the umask decides.
 pub const ORDINARY: u32 = 0o666;
+const DRAFT: &str = ".zwerm-";
 
 /// Puts what `write` writes at `path`, or changes nothing.
 pub fn replace_with(
@@ -24,7 +25,7 @@ pub fn replace_with(
         .unwrap_or(Path::new("."));
     let mut builder = tempfile::Builder::new();
     let mut draft = builder
-        .prefix(".zwerm-")
+        .prefix(DRAFT)
         .permissions(Permissions::from_mode(mode))
         .tempfile_in(folder)?;
     let mut buffered = BufWriter::new(draft.as_file_mut());
@@ -36,6 +37,17 @@ pub fn replace_with(
 
 pub fn replace(path: &Path, mode: u32, contents: &[u8]) -> io::Result<()> {
     replace_with(path, mode, |file| file.write_all(contents))
+}
+
+/// Removes what a crash in [`replace`] has left, in a folder that nobody else is writing to.
+pub fn remove_drafts(folder: &Path) -> io::Result<()> {
+    for entry in std::fs::read_dir(folder)? {
+        let entry = entry?;
+        if entry.file_name().to_string_lossy().starts_with(DRAFT) {
+            std::fs::remove_file(entry.path())?;
+        }
+    }
+    Ok(())
 }
 
 /// Reads a file that people edit, of up to 1 MiB, however their editor saved it.

@@ -197,7 +197,7 @@ async fn drop_tls(mut lane: Encrypted, direction: Direction) -> io::Result<TcpSt
 }
 
 /// Makes another runtime the one that is woken by this lane's socket.
-pub(crate) fn move_to(lane: &mut Lane, runtime: &Handle) -> io::Result<()> {
+pub fn move_to(lane: &mut Lane, runtime: &Handle) -> io::Result<()> {
     let socket = socket(lane);
     let copy = socket.as_fd().try_clone_to_owned()?;
     let _inside = runtime.enter();

@@ -10,6 +10,7 @@ use zwerm_core::sharing::Wiring;
 use crate::Failure;
 use crate::data::{DataJob, Query};
 use crate::serving::{Generation, Listen, ServeJob};
+use crate::store::{StoreDeed, StoreQuestion};
 
 /// Drawn at random. An agent carries out each id once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -60,12 +61,16 @@ pub enum Action {
         deed: ServeDeed,
     },
     Data(Box<DataJob>),
-    /// These three are answered in parts: see `console::Request::Stream`.
+    Store {
+        deed: StoreDeed,
+    },
+    /// These four are answered in parts: see `console::Request::Stream`.
     Generate(Box<Generation>),
     CheckFit(ServeJob),
     AskData {
         query: Query,
     },
+    AskStore(StoreQuestion),
     #[serde(other)]
     Unknown,
 }
@@ -136,6 +141,8 @@ impl fmt::Display for Action {
             },
             Self::Data(job) => write!(f, "{} as job {}", job.task, job.id),
             Self::AskData { .. } => f.write_str("look at its datasets"),
+            Self::Store { deed } => deed.fmt(f),
+            Self::AskStore(question) => write!(f, "look into store {}", question.name),
             Self::Generate(generation) => write!(f, "generate with {}", generation.model),
             Self::CheckFit(job) => write!(f, "check whether {} fits", job.model),
             Self::Unknown => f.write_str("do something that this version does not know"),

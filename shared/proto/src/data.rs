@@ -327,6 +327,10 @@ pub struct Offer {
     pub bytes: u64,
     pub block_size: u64,
     pub serializer: Option<Serializer>,
+    /// The inode of the source's index and the time of its last change, by which a receiver that
+    /// shares the disk knows it.
+    #[serde(default)]
+    pub source: Option<(u64, i64, i64)>,
 }
 
 /// Of a share's first records: XXH3-128 over each one's length, in 4 bytes with the lowest first,

@@ -66,7 +66,8 @@ impl Encoding {
         self.decode(&read_bytes(from, MAX_FRAME).await?)
     }
 
-    fn append(self, message: &impl Serialize, to: &mut Vec<u8>) {
+    /// As `encode`, onto the end of `to`.
+    pub fn append(self, message: &impl Serialize, to: &mut Vec<u8>) {
         let written = match self {
             Self::Cbor => ciborium::into_writer(message, to).is_ok(),
             Self::Json => serde_json::to_writer(to, message).is_ok(),

@@ -13,6 +13,7 @@ pub mod handshake;
 pub mod local;
 pub mod peer;
 pub mod serving;
+pub mod store;
 pub mod units;
 pub mod worker;
 

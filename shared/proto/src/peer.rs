@@ -41,6 +41,8 @@ pub mod topic {
     pub const SERVING: &str = "serving.status";
     /// A map from a server's id to its `Claim`.
     pub const PROOFS: &str = "serving.proofs";
+    /// The store service's `Status`.
+    pub const STORES: &str = "store.status";
 }
 
 /// Shared facts, by gossip or in a call.
@@ -174,6 +176,8 @@ pub enum Purpose {
     Feed { session: RequestId },
     /// The opener fetches its share of a dataset: see `zwerm_dataset::jobs::share`.
     Scatter { job: JobId },
+    /// From a store's endpoint to its home.
+    Store(crate::store::Hello),
     /// Frames of `console::Request` follow, answered by `console::Update`.
     Console,
     #[serde(other)]

@@ -223,6 +223,9 @@ pub enum Said {
     Data {
         answer: Box<crate::data::Answer>,
     },
+    Store {
+        answer: Box<crate::store::StoreAnswer>,
+    },
     Done,
     Failed(Failure),
     #[serde(other)]

@@ -75,9 +75,10 @@ impl Commands {
             return outcome.clone();
         }
         (agent.cluster.events).log(Level::Info, "command", format!("{by} asked to {action}"));
-        let outcome = match paths(&action, &target.name) {
-            paths if paths.is_empty() => at_once(carry_out(agent, action, &by)),
-            paths => carry_out_aside(agent.clone(), action, by, paths)
+        let outcome = match (paths(&action, &target.name), action) {
+            (_, Action::Store { deed }) => agent.stores.clone().command(deed, by).boxed().shared(),
+            (paths, action) if paths.is_empty() => at_once(carry_out(agent, action, &by)),
+            (paths, action) => carry_out_aside(agent.clone(), action, by, paths)
                 .boxed()
                 .shared(),
         };
@@ -170,6 +171,9 @@ pub fn check_local(agent: &Agent, command: &Command) -> Result<(), Failure> {
         Action::Serve {
             deed: ServeDeed::Rebalance { .. },
         } => "and a rebalance moves others".to_owned(),
+        Action::Store { deed } if agent.stores.concerns_others(deed) => {
+            "and that store is on other nodes too".to_owned()
+        }
         _ => return Ok(()),
     };
     Err(FailureKind::Denied
@@ -260,10 +264,13 @@ fn carry_out(agent: &Agent, action: Action, by: &str) -> CommandResult {
         },
         Action::SetGraph { run, wiring } => agent.sharing.graphs.set(&run, wiring, by),
         Action::Serve { deed } => agent.serving.command(deed),
-        Action::Generate(_) | Action::CheckFit(_) | Action::AskData { .. } => {
+        Action::Generate(_)
+        | Action::CheckFit(_)
+        | Action::AskData { .. }
+        | Action::AskStore(_) => {
             Err(FailureKind::Usage.because("that command's answer must be streamed"))
         }
-        Action::Unknown => {
+        Action::Store { .. } | Action::Unknown => {
             Err(FailureKind::Failed.because(format!("{node} is too old for that command")))
         }
     }

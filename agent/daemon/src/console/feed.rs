@@ -61,6 +61,7 @@ fn picture(agent: &Agent) -> Picture {
             .collect(),
         graphs: agent.sharing.graphs.all(),
         spreads: agent.sharing.spreads(),
+        stores: agent.stores.all(),
     }
 }
 
@@ -80,6 +81,7 @@ fn node_picture(cluster: &Cluster, name: NodeName) -> NodePicture {
     let (curves, curves_age) = cluster.read(&name, topic::CURVES).unwrap_or_default();
     let (sharing, sharing_age) = cluster.read(&name, topic::SHARING).unwrap_or_default();
     let (serving, _) = cluster.read(&name, topic::SERVING).unwrap_or_default();
+    let (store, store_age) = cluster.read(&name, topic::STORES).unwrap_or_default();
     let picture = NodePicture {
         name,
         state,
@@ -97,6 +99,8 @@ fn node_picture(cluster: &Cluster, name: NodeName) -> NodePicture {
         sharing,
         sharing_age,
         serving,
+        store,
+        store_age,
     };
     picture.with_sharing_listed()
 }

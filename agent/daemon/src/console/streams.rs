@@ -50,6 +50,7 @@ async fn answer(
         Action::Generate(generation) => agent.serving.generate(*generation),
         Action::CheckFit(job) => agent.serving.check_fit(job),
         Action::AskData { query } => agent.jobs.query(query),
+        Action::AskStore(question) => agent.stores.ask(question),
         _ => return Err(FailureKind::Usage.because(format!("{own} cannot stream that command"))),
     };
     while let Some(said) = stream.next().await

@@ -271,7 +271,16 @@ impl Jobs {
         stream
             .set_read_timeout(Some(SILENCE.into()))
             .map_err(broken)?;
-        WORK.run(move || share::receive((&target, existing), &mut stream, from.as_str(), &control))
-            .await
+        let (id, own) = (id.clone(), self.cluster.node.name.clone());
+        WORK.run(move || {
+            share::receive(
+                (&target, existing),
+                (&id, &own),
+                &mut stream,
+                from.as_str(),
+                &control,
+            )
+        })
+        .await
     }
 }

@@ -100,8 +100,9 @@ class Dataset(_Base[Any]):
         self._restart(max(loaded.next_epoch - 1, 0), loaded)
 
     def __iter__(self) -> Iterator[Any]:
+        """A generator, so that an iterator which is never read changes nothing."""
         self._begin()
-        return self._records(self._state, self._state.copy())
+        yield from self._records(self._state, self._state.copy())
 
     def __getstate__(self) -> dict[str, Any]:
         """Only a process that is being started can share memory."""
@@ -134,6 +135,8 @@ class Dataset(_Base[Any]):
             was_read, self._shared[1:] = any(self._shared[1:]), [0] * _MAX_WORKERS
         if resumed and resumed[1] == self.epoch and not was_read:
             self._state = resumed[0]
+        elif self.repeat and not worker and not was_read:
+            self._state = self._state.copy()
         else:
             self._state = self._fresh(self._state.seed)
         if worker:

@@ -86,6 +86,7 @@ class Files:
         self.unmasked = [entry for entry in self.entries if not entry.mask]
         self._ends = [entry.block_end for entry in self.entries]
         self._inodes = {entry: self._check(entry).st_ino for entry in self.unmasked}
+        self._counted: set[Entry] = set()
         self._head = b""
         if (first := folder / self.entries[0].file_name).is_file():
             with open(first, "rb") as file:
@@ -114,6 +115,19 @@ class Files:
 
     def read(self, block: int) -> tuple[bytes, list[tuple[int, int]]]:
         """The block, and where each of its payloads starts and ends."""
+        entry, (data, spans) = self._entry_of(block), self._read(block)
+        # A writer may leave a block empty, and so may a crash. The totals tell which.
+        if not spans and entry not in self._counted:
+            blocks = range(entry.block_begin, entry.block_end)
+            if (found := sum(len(self._read(n)[1]) for n in blocks)) != entry.nlines:
+                raise BadDataset(
+                    f"{self.place(block, 0)} is damaged: the block is empty, and the "
+                    f"file has {found} of its {entry.nlines} records"
+                )
+            self._counted.add(entry)
+        return data, spans
+
+    def _read(self, block: int) -> tuple[bytes, list[tuple[int, int]]]:
         entry = self._entry_of(block)
         self._check(entry)
         with open(self.folder / entry.file_name, "rb") as file:

@@ -68,12 +68,17 @@ pub fn run(global: &Global, path: &Path) -> Result<(), Failure> {
         return Err(wrong(&format!("it must be under {MAX_FILE} bytes")));
     }
     let text = decode_text(&bytes).map_err(|cause| wrong(&cause))?;
-    let mut questions = serde_json::Deserializer::from_str(&text).into_iter::<Question>();
-    while let Some(question) = questions.next() {
-        let line = || text[..questions.byte_offset()].lines().count();
-        let question = question.map_err(|error| wrong(&error))?;
-        answers
-            .push(answer(question).map_err(|cause| wrong(&format!("line {}: {cause}", line())))?);
+    let mut values = serde_json::Deserializer::from_str(&text).into_iter::<Value>();
+    while let Some(value) = values.next() {
+        let line = || text[..values.byte_offset()].lines().count();
+        let questions = match value.map_err(|error| wrong(&error))? {
+            Value::Array(several) => several,
+            one => vec![one],
+        };
+        for question in questions {
+            let answered = read_question(question).and_then(answer);
+            answers.push(answered.map_err(|cause| wrong(&format!("line {}: {cause}", line())))?);
+        }
     }
     if answers.is_empty() {
         return Err(wrong(&"it has no question"));
@@ -82,6 +87,51 @@ pub fn run(global: &Global, path: &Path) -> Result<(), Failure> {
         match global.json {
             true => output::document(answer),
             false => output::verbatim(&answer.to_string()),
+        }
+    }
+    Ok(())
+}
+
+fn read_question(question: Value) -> Result<Question, String> {
+    check_spelling(
+        &question,
+        &[
+            "blocks",
+            "servers",
+            "num_blocks",
+            "local",
+            "balance_quality",
+        ],
+    )?;
+    for server in question["servers"].as_array().into_iter().flatten() {
+        check_spelling(
+            server,
+            &["id", "start", "end", "num_blocks", "throughput", "state"],
+        )?;
+    }
+    let plain = |error: serde_json::Error| {
+        error
+            .to_string()
+            .replace("usize", "a whole number")
+            .replace("f64", "a number")
+    };
+    serde_json::from_value(question).map_err(plain)
+}
+
+/// Other keys may be notes or earlier answers, so only one that is nearly ours is an error.
+fn check_spelling(object: &Value, known: &[&str]) -> Result<(), String> {
+    let keys = object
+        .as_object()
+        .into_iter()
+        .flat_map(|object| object.keys());
+    for key in keys.filter(|key| !known.contains(&key.as_str())) {
+        if let Some(meant) = known
+            .iter()
+            .find(|own| strsim::damerau_levenshtein(own, &key.to_lowercase()) <= 1 && key != "pid")
+        {
+            return Err(format!(
+                "there is no key \"{key}\": did you mean \"{meant}\"?"
+            ));
         }
     }
     Ok(())
@@ -108,6 +158,11 @@ fn answer(
             server.throughput,
         );
         match server.start {
+            None if server.state == Some(State::Offline) => {
+                return Err(format!(
+                    "server {number} is offline, and so cannot be placed"
+                ));
+            }
             None => pieces.push(Piece {
                 length: span.len(),
                 throughput,
@@ -141,7 +196,7 @@ fn answer(
                 base,
                 pieces: &pieces,
             };
-            let planned = problem.solve();
+            let planned = problem.join();
             let mut new = planned.iter().copied();
             let starts: Vec<_> = servers
                 .iter()

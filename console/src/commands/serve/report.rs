@@ -56,7 +56,7 @@ fn row(server: &Server) -> [String; 8] {
         show::or_dash(server.place()),
         server.precision.as_str().to_owned(),
         show::or_dash(known.map(|_| show::figure(server.throughput()))),
-        show::or_dash(known.map(|_| {
+        show::or_dash(known.filter(|_| server.state.counts()).map(|_| {
             [server.cache_used, server.cache_total]
                 .map(show::short_size)
                 .join(" of ")

@@ -3,6 +3,7 @@
 mod graph;
 mod jobs;
 mod serving;
+mod stores;
 
 use crossterm::event::KeyCode;
 use jiff::tz::TimeZone;

@@ -43,16 +43,31 @@ pub fn header(frame: &mut Frame, area: Rect, model: &Model) {
 }
 
 pub fn tabs(frame: &mut Frame, area: Rect, model: &Model) {
-    let label = |(tab, number): (Tab, u8)| {
-        let label = Span::raw(format!(" {number} {tab:?} "));
-        if tab == model.tab {
-            label.reversed().bold()
-        } else {
-            label
-        }
+    let line = |margin: &str, gap: &'static str| {
+        let label = |(tab, number): (Tab, u8)| {
+            let label = Span::raw(format!("{margin}{number} {tab:?}{margin}"));
+            [
+                Span::raw(gap),
+                if tab == model.tab {
+                    label.reversed().bold()
+                } else {
+                    label
+                },
+            ]
+        };
+        Tab::ALL
+            .into_iter()
+            .zip(1..)
+            .flat_map(label)
+            .collect::<Line>()
     };
+    let roomy = line(" ", "");
     frame.render_widget(
-        Tab::ALL.into_iter().zip(1..).map(label).collect::<Line>(),
+        if roomy.width() <= area.width.into() {
+            roomy
+        } else {
+            line("", " ")
+        },
         area,
     );
 }
@@ -85,6 +100,7 @@ pub fn footer(frame: &mut Frame, area: Rect, model: &Model) {
             ("n", "node"),
             ("Enter", "list"),
         ],
+        Tab::Stores => &[("r", "reset")],
         Tab::Serving => &[
             ("g", "prompt"),
             ("c", "cut off"),

@@ -10,6 +10,7 @@ mod overlay;
 mod overview;
 mod serving;
 mod steps;
+mod stores;
 mod training;
 mod widgets;
 
@@ -35,6 +36,7 @@ pub fn draw(frame: &mut Frame, model: &Model) {
         (Some(picture), Tab::Graph) => graph::draw(frame, body, model, picture),
         (Some(picture), Tab::Serving) => serving::draw(frame, body, model, picture),
         (Some(picture), Tab::Jobs) => jobs::draw(frame, body, model, picture),
+        (Some(picture), Tab::Stores) => stores::draw(frame, body, model, picture),
         (None, _) => {
             let inside = widgets::panel(frame, body, model.theme, "Connecting");
             let text = model.lost.as_deref().unwrap_or("Looking for an agent.");

@@ -1,4 +1,4 @@
-//! What opens over a view: the help, and the question before a cancel.
+//! What opens over a view: the help, and the question before something is destroyed.
 
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Rect};
@@ -9,14 +9,15 @@ use crate::ui::model::{Model, Overlay};
 use crate::ui::theme::Tone;
 
 const WIDTH: u16 = 72;
-const HELP: [&str; 15] = [
-    "1-8, Tab    change the view",
+const HELP: [&str; 16] = [
+    "1-9, Tab    change the view",
     "j k, arrows select a row; PgUp, PgDn, Home and End go further",
     "Enter, Esc  go to the selected run's steps, and back",
     "n, m        in Graph: the next run; the matrix or the drawing",
     "g, c, n, r  in Serving: prompt; cut it off; next model; rebalance",
     "s, m, u, c  in Jobs: start a job; mask or unmask a file; cancel",
     "Enter, n, r in Jobs: the next list; the next node; look again",
+    "r           in Stores: reset the selected store",
     "",
     "t           trigger the run that is waiting for it",
     "c           cancel the selected step, or the selected run's steps",
@@ -43,10 +44,7 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model, overlay: &Overlay) {
                 (question.clone(), Tone::Warning),
                 (format!("In a shell: {operation}"), Tone::Faint),
                 (String::new(), Tone::Plain),
-                (
-                    "y: yes, cancel     any other key: No".to_owned(),
-                    Tone::Plain,
-                ),
+                ("y: yes     any other key: No".to_owned(), Tone::Plain),
             ],
         ),
     };

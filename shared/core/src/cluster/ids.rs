@@ -127,6 +127,12 @@ name!(
     is_member_name
 );
 name!(
+    StoreName,
+    "store name",
+    "use 1 to 64 ASCII letters, digits, '.', '_' or '-', starting with a letter or digit",
+    is_word
+);
+name!(
     JobId,
     "job id",
     "expected an id such as probe-3fa85f64",

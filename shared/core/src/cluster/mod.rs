@@ -16,7 +16,7 @@ pub use dice::Dice;
 pub use events::{Event, Level};
 pub use ids::{
     AttemptId, Incarnation, JobId, MemberId, MemberName, ModelName, NameError, NodeId, NodeName,
-    RequestId, RunName, ServerId, StepId,
+    RequestId, RunName, ServerId, StepId, StoreName,
 };
 pub use records::{Record, RecordKey, RecordSet, RecordVersion};
 pub use summary::{NodeSummary, Readings, Role};

@@ -9,8 +9,8 @@ use crate::averaging::{FaultKind, Outcome, StepStatus, Wait, WaitKind};
 use crate::cluster::{MemberName, NodeName, NodeState, RunName, Span, clean, list, shell_word};
 
 /// A wait is a finding from here on. One for a trigger is a note from its start.
-const LONG_WAIT: Span = Span::secs(5);
-const GRAVE_WAIT: Span = Span::secs(120);
+pub(super) const LONG_WAIT: Span = Span::secs(5);
+pub(super) const GRAVE_WAIT: Span = Span::secs(120);
 /// From this many failed attempts on, a step is going round in circles rather than waiting.
 const MANY_RETRIES: u32 = 4;
 /// How long a failed step stays a finding if its member does not step again.
@@ -50,6 +50,9 @@ pub enum FindingKind {
     ServerFailed,
     BlocksMissing,
     EndpointClosed,
+    StoreUnavailable,
+    StoreRefused,
+    StoreLeftovers,
     CatchingUp,
     StepFailed,
     MemberBehind,
@@ -59,6 +62,7 @@ pub enum FindingKind {
     AwaitingTrigger,
     LongWait,
     RequestWaiting,
+    StoreWait,
     JobStalled,
     JobInterrupted,
 }
@@ -91,6 +95,7 @@ pub fn diagnose(picture: &Picture) -> Vec<Finding> {
     findings.extend(sharing::findings(picture));
     findings.extend(serving::findings(picture));
     findings.extend(super::jobs::findings(picture));
+    findings.extend(super::stores::findings(picture));
     findings.extend(failed_steps(picture));
     findings.sort_by_key(|finding| (finding.severity, finding.kind));
     findings

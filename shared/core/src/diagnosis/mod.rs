@@ -10,6 +10,7 @@ mod picture;
 mod runs;
 mod serving;
 mod sharing;
+mod stores;
 mod training;
 
 pub use findings::{Finding, FindingKind, Severity, diagnose, is_healthy};
@@ -17,4 +18,5 @@ pub use graphs::{GraphMember, RunGraph};
 pub use models::ServedModel;
 pub use picture::{NodePicture, Picture};
 pub use runs::{Run, RunMember};
+pub use stores::{StoreEndpoint, StorePicture};
 pub use training::describe_loading;

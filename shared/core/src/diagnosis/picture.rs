@@ -9,6 +9,7 @@ use crate::cluster::{Incarnation, JobId, NodeId, NodeName, NodeState, NodeSummar
 use crate::jobs::JobStatus;
 use crate::serving;
 use crate::sharing::{self, Spread, StoredGraph};
+use crate::store::{self, StoreRecord};
 use crate::training::{self, Curve};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,6 +24,8 @@ pub struct Picture {
     /// As far back as the viewing agent has seen.
     #[serde(default)]
     pub spreads: BTreeMap<RunName, Spread>,
+    #[serde(default)]
+    pub stores: Vec<StoreRecord>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,6 +60,11 @@ pub struct NodePicture {
     pub sharing_age: Span,
     #[serde(default)]
     pub serving: serving::Status,
+    #[serde(default)]
+    pub store: store::Status,
+    /// How long ago `store` was true.
+    #[serde(default)]
+    pub store_age: Span,
 }
 
 impl NodePicture {

@@ -12,6 +12,7 @@ pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
         findings.extend(holes(&model));
         findings.extend(model.servers.iter().filter_map(trouble));
         findings.extend(waiting(&model));
+        findings.extend(unserved(&model));
         findings.extend(model.endpoints.iter().filter_map(|(node, endpoint)| {
             let (name, cause) = (model.name, endpoint.trouble.as_ref()?);
             let text = format!("the endpoint of {name} is closed: {cause}");
@@ -93,6 +94,29 @@ fn holes(model: &ServedModel) -> Option<Finding> {
         severity,
         ..finding
     })
+}
+
+fn unserved(model: &ServedModel) -> Option<Finding> {
+    let ((node, _), name) = (
+        model
+            .endpoints
+            .first()
+            .filter(|_| model.servers.is_empty())?,
+        shell_word(model.name.as_str()),
+    );
+    let text = format!(
+        "{node} has an endpoint for {}, which has no server",
+        model.name
+    );
+    let remedy =
+        format!("`zwerm serve start {name}`, or `zwerm serve http {name} --node {node} --close`");
+    Some(warning(
+        format!("blocks:{}", model.name),
+        FindingKind::BlocksMissing,
+        vec![(*node).clone()],
+        &text,
+        remedy,
+    ))
 }
 
 fn trouble(server: &Server) -> Option<Finding> {

@@ -1,6 +1,6 @@
 //! From where a model's servers are to where they should be, with few blocks to load on the way.
 
-use super::petals::{self, Placed, best_window};
+use super::petals::{self, Placed};
 use super::planner::{Piece, Problem, least};
 use super::{Blocks, Policy, Speed};
 use crate::cluster::list;
@@ -80,29 +80,15 @@ impl Seating {
         (moves.filter(|(index, span)| self.seats[*index].target != Some(*span))).collect()
     }
 
-    /// Each takes the weakest window, the fastest first, unless the planner finds better.
     fn seat_joiners(&self) -> Proposal {
         let joiners = self.indices(|seat| seat.target.is_none());
         let (base, pieces) = (&self.capacities(|_| true), &self.pieces(&joiners));
-        let (mut starts, mut raised) = (vec![0; pieces.len()], base.clone());
-        let mut order: Vec<_> = (0..pieces.len()).collect();
-        // Equal servers lie in the order of their names, whatever the noise in their speeds.
-        if pieces.iter().map(|piece| piece.length).sum::<usize>() > self.blocks {
-            order.sort_by(|&a, &b| pieces[b].throughput.total_cmp(&pieces[a].throughput));
-        }
-        for index in order {
-            starts[index] = best_window(&raised, pieces[index].length);
-            pieces[index].add(&mut raised, starts[index], 1.0);
-        }
-        let problem = Problem { base, pieces };
-        let planned = (self.policy == Policy::Planner).then(|| problem.solve());
-        let is_better = |planned: &Vec<_>| problem.bottleneck(planned) > least(&raised) * 1.000_001;
+        let starts = match self.policy {
+            Policy::Planner => Problem { base, pieces }.join(),
+            Policy::Petals => Problem { base, pieces }.fill_weakest(),
+        };
         Proposal {
-            moves: self.moves(
-                &joiners,
-                pieces,
-                &planned.filter(is_better).unwrap_or(starts),
-            ),
+            moves: self.moves(&joiners, pieces, &starts),
             reason: "it joined".to_owned(),
             is_urgent: true,
         }

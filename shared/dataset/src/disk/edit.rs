@@ -159,8 +159,9 @@ pub fn check_target(
     };
     let mut files = fs::read_dir(target).into_iter().flatten().flatten();
     if existing == Existing::Refuse && files.any(|f| is_foreign(&f.file_name().to_string_lossy())) {
-        return Err(failed(format!("{shown} exists already"))
-            .hint("choose another target, or add --append or --replace"));
+        return Err(failed(format!("{shown} exists already")).hint(
+            "choose another target, or add --replace; convert and shuffle can also --append",
+        ));
     }
     let index = index_of(target, control)?;
     let is_taken = |name: &&str| match index.lists(name) {

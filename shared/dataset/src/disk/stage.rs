@@ -38,7 +38,12 @@ impl Stage {
     pub fn resume(target: &Path) -> Result<Self> {
         let name = target.file_name().unwrap_or_default().as_encoded_bytes();
         let name = format!("{OURS}{:08x}{LASTING}", crc32fast::hash(name));
-        let busy = || failed(format!("another job is sending to {}", target.display()));
+        let busy = || {
+            failed(format!(
+                "another job or node is writing a share to {}",
+                target.display()
+            ))
+        };
         let mut stage = Self::take(home(target)?.join(name), target)?.ok_or_else(busy)?;
         stage.is_kept = true;
         Ok(stage)

@@ -16,7 +16,7 @@ use zwerm_proto::units::show_size;
 pub use self::listing::{Kind, Source, list};
 use self::rows::Rows;
 use self::text::{Cut, Place, Text};
-use crate::format::{Batch, Records};
+use crate::format::{Batch, OVERHEAD, Records};
 use crate::pipeline::{self, Size, Stages};
 use crate::shuffle::Budget;
 use crate::value::{Flaw, Json, Nowhere, Pickle, parse};
@@ -94,6 +94,56 @@ impl Reading<'_> {
         pipeline::run(&feed, self.budget.threads)
     }
 
+    /// About how many bytes the records of these files come to. The first records of the largest
+    /// text and of the largest Parquet file show how much each kind grows.
+    pub fn estimate(&self, sources: &[Source]) -> u64 {
+        let size = |source: &&Source| source.sizes.map_or(0, |sizes| sizes.1);
+        let of_kind = |is_it: fn(&Kind) -> bool| {
+            let all = || {
+                sources
+                    .iter()
+                    .filter(|source| source.sizes.is_some() && is_it(&source.kind))
+            };
+            let growth = all()
+                .max_by_key(size)
+                .and_then(|largest| self.growth(largest));
+            all().map(|source| size(&source) as f64).sum::<f64>() * growth.unwrap_or(1.0)
+        };
+        let kinds: [fn(&Kind) -> bool; 3] = [
+            |kind| matches!(kind, Kind::Text),
+            |kind| matches!(kind, Kind::Parquet),
+            |kind| matches!(kind, Kind::Blocks(..)),
+        ];
+        kinds.into_iter().map(of_kind).sum::<f64>() as u64
+    }
+
+    /// Damage is not named here, but when its turn comes.
+    fn growth(&self, source: &Source) -> Option<f64> {
+        let mut piece = Piece::default();
+        let read = match self
+            .open(source)
+            .ok()
+            .filter(|_| self.encoding != Encoding::Verbatim)?
+        {
+            Reader::Blocks(_) => return None,
+            Reader::Text(mut text) => {
+                piece.cut = text.fill(&mut piece.read, self).ok()?;
+                self.parse(&mut piece);
+                piece.read.bytes.len() as f64
+            }
+            Reader::Parquet(mut rows) => {
+                rows.fill(&mut piece.read, &mut piece.bad, self).ok()?;
+                source.sizes?.1 as f64 * rows.fraction_done()
+            }
+        };
+        let written: usize = piece
+            .payloads()
+            .iter()
+            .map(|payload| payload.len() + OVERHEAD as usize)
+            .sum();
+        (piece.bad.is_empty() && written > 0).then(|| written as f64 / read.max(1.0))
+    }
+
     fn open(&self, source: &Source) -> Result<Reader> {
         self.control.gauge.turn_to(&source.path);
         Ok(match &source.kind {
@@ -113,6 +163,33 @@ impl Reading<'_> {
             false => "a sixteenth of --memory",
         };
         format!("{what} is over {}, {bound}", show_size(limit as u64))
+    }
+
+    fn parse(&self, piece: &mut Piece) {
+        let Some(cut) = &piece.cut else { return };
+        piece.is_encoded = self.encoding != Encoding::Verbatim || cut.is_array;
+        piece.encoded.clear();
+        let (Batch { bytes, spans }, bad) = (&mut piece.read, &mut piece.bad);
+        let lines = (!cut.is_array).then(|| text::split(bytes, spans));
+        let (mut place, mut counted) = (Place::default(), 0);
+        let mut place_of = |at: usize| {
+            place = place.then(Place::across(&bytes[counted..at]));
+            counted = at;
+            place
+        };
+        spans.retain(|span| {
+            let (start, end) = (span.start as usize, span.end as usize);
+            if !bad.is_empty() && !self.skips_bad {
+                return false;
+            }
+            let into = piece.is_encoded.then_some(&mut piece.encoded);
+            let flaw = self.encode(&bytes[start..end], into).err();
+            (flaw.map(|flaw| bad.push((place_of(start + flaw.at), flaw.cause)))).is_none()
+        });
+        if let Some(flaw) = &cut.flaw {
+            bad.push((place_of(flaw.at), flaw.cause.clone()));
+        }
+        piece.end = lines.unwrap_or_else(|| place_of(bytes.len()));
     }
 
     /// Checks one record's text, and adds its payload if there is a batch for it.
@@ -194,32 +271,7 @@ impl<D: Destination> Stages for Feed<'_, D> {
     }
 
     fn work(&self, piece: &mut Piece) -> Result<()> {
-        let (reading, Some(cut)) = (self.reading, &piece.cut) else {
-            return Ok(());
-        };
-        piece.is_encoded = reading.encoding != Encoding::Verbatim || cut.is_array;
-        piece.encoded.clear();
-        let (Batch { bytes, spans }, bad) = (&mut piece.read, &mut piece.bad);
-        let lines = (!cut.is_array).then(|| text::split(bytes, spans));
-        let (mut place, mut counted) = (Place::default(), 0);
-        let mut place_of = |at: usize| {
-            place = place.then(Place::across(&bytes[counted..at]));
-            counted = at;
-            place
-        };
-        spans.retain(|span| {
-            let (start, end) = (span.start as usize, span.end as usize);
-            if !bad.is_empty() && !reading.skips_bad {
-                return false;
-            }
-            let into = piece.is_encoded.then_some(&mut piece.encoded);
-            let flaw = reading.encode(&bytes[start..end], into).err();
-            (flaw.map(|flaw| bad.push((place_of(start + flaw.at), flaw.cause)))).is_none()
-        });
-        if let Some(flaw) = &cut.flaw {
-            bad.push((place_of(flaw.at), flaw.cause.clone()));
-        }
-        piece.end = lines.unwrap_or_else(|| place_of(bytes.len()));
+        self.reading.parse(piece);
         Ok(())
     }
 

@@ -92,6 +92,10 @@ impl Rows {
         })
     }
 
+    pub fn fraction_done(&self) -> f64 {
+        self.done as f64 / self.total.max(1) as f64
+    }
+
     /// The `line` of a bad place is its row. It is false at the end.
     pub fn fill(
         &mut self,

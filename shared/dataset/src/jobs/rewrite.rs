@@ -36,9 +36,7 @@ pub fn run(job: &Rewrite, converts: bool, is_dry: bool, control: &Control) -> Re
         Stage::sweep(job.target.parent().unwrap_or(&job.target));
     }
     let sizes = || plan.sources.iter().map(|source| source.sizes);
-    let bytes = sizes()
-        .flatten()
-        .fold(0, |sum: u64, size| sum.saturating_add(size.1));
+    let bytes = plan.reading().estimate(&plan.sources);
     let mut needs = Needs::default();
     needs.add(&job.target, bytes)?;
     if job.seed.is_some() && bytes > job.memory / 4 {
@@ -183,7 +181,23 @@ impl<'a> Plan<'a> {
             name,
             ..
         } = self.job;
-        if self.framing != Framing::Lines {
+        let (shown, is_lines) = (target.display().to_string(), self.framing == Framing::Lines);
+        if shown == "-" {
+            return Err(
+                wrong("the target cannot be standard output").hint("name a file or a folder")
+            );
+        } else if is_lines && shown.ends_with('/') {
+            return Err(wrong(format!(
+                "this writes one file of JSON Lines, and {shown} names a folder"
+            ))
+            .hint("`zwerm data convert` makes a dataset"));
+        } else if !is_lines && shown.ends_with(".jsonl") && !target.exists() {
+            return Err(wrong(format!(
+                "this writes a dataset, and the name {shown} says otherwise"
+            ))
+            .hint("`zwerm data cat` prints a dataset as JSON Lines"));
+        }
+        if !is_lines {
             let index = check_target(target, *existing, name.as_deref(), self.control)?;
             let kind = self.kind.filter(|_| *existing == Existing::Append);
             return check_joining(kind, &index, self.control);
@@ -198,10 +212,9 @@ impl<'a> Plan<'a> {
         }
     }
 
-    /// Into the stage's first file, which it syncs.
-    fn write(&self, stage: &Stage, report: &mut Report) -> Result<Entry> {
+    fn reading(&self) -> Reading<'a> {
         let (job, budget, control) = (self.job, self.budget, self.control);
-        let reading = Reading {
+        Reading {
             encoding: self.encoding,
             columns: &job.columns,
             skips_bad: job.skip_bad,
@@ -212,7 +225,13 @@ impl<'a> Plan<'a> {
                 Framing::Lines => budget.record,
             },
             control,
-        };
+        }
+    }
+
+    /// Into the stage's first file, which it syncs.
+    fn write(&self, stage: &Stage, report: &mut Report) -> Result<Entry> {
+        let (job, budget, control) = (self.job, self.budget, self.control);
+        let reading = self.reading();
         let packer = Packer::new(stage.create(0)?, job.target.clone(), self.framing);
         let Some(seed) = job.seed else {
             reading.feed(&self.sources, &packer, report)?;

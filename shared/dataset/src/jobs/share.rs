@@ -6,13 +6,14 @@
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::Xxh3;
-use zwerm_core::cluster::NodeName;
+use zwerm_core::cluster::{JobId, NodeName};
 use zwerm_proto::data::{Existing, Offer, Report, Scatter, Tally};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::units::show_size;
@@ -21,7 +22,8 @@ use zwerm_proto::{Failure, FailureKind};
 use super::{PIECE, check_joining, records, serializer};
 use crate::disk::{Needs, Stage, check_target, publish};
 use crate::format::{
-    Batch, Entry, Framing, Index, MAX_BLOCK_SIZE, OVERHEAD, Packer, Records, Scanner, open_file,
+    Batch, Entry, Framing, INDEX, Index, MAX_BLOCK_SIZE, OVERHEAD, Packer, Records, Scanner,
+    open_file,
 };
 use crate::{Cannot, Control, Result, failed, wrong};
 
@@ -31,6 +33,10 @@ const MAX_MESSAGE: u32 = 1 << 16;
 /// In place of a length, it says that the sender is still reading.
 const STILL_HERE: u32 = u32::MAX;
 const PULSE: Duration = Duration::from_secs(1);
+/// A share that replaces a dataset leaves its job and its node in this file. Nodes that share a disk
+/// could otherwise replace one another's shares.
+const RECEIPT: &str = ".scattered";
+const SHARED_DISK: &str = "where nodes share a disk, put {node} in the target";
 
 /// A dataset, divided by weights into runs of its records.
 pub struct Shares {
@@ -53,6 +59,26 @@ impl Counter {
         let (records, digest) = (self.0, format!("{:032x}", self.1.digest128()));
         Tally { records, digest }
     }
+}
+
+fn identity(folder: &Path) -> Option<(u64, i64, i64)> {
+    let about = folder.join(INDEX).metadata().ok()?;
+    Some((about.ino(), about.ctime(), about.ctime_nsec()))
+}
+
+/// Refuses a target that is the source, or holds another node's share of this job.
+fn check_own(target: &Path, offer: &Offer, (job, node): (&JobId, &NodeName)) -> Result<()> {
+    let receipt = std::fs::read_to_string(target.join(RECEIPT)).unwrap_or_default();
+    let text = match receipt.split_once(' ') {
+        _ if offer.source.is_some() && identity(target) == offer.source => {
+            "is both the source and the target".to_owned()
+        }
+        Some((theirs, other)) if theirs == job.as_str() && other != node.as_str() => {
+            format!("has the share of {other}")
+        }
+        _ => return Ok(()),
+    };
+    Err(wrong(format!("{} {text}", target.display())).hint(SHARED_DISK))
 }
 
 fn lost(error: io::Error) -> Failure {
@@ -134,6 +160,7 @@ impl Shares {
                 .max()
                 .unwrap_or(OVERHEAD),
             serializer: serializer(&index, control),
+            source: identity(folder),
         };
         let sum = |count: usize| weights[..count].iter().sum::<f64>();
         let edge =
@@ -239,6 +266,7 @@ pub fn dry_run(job: &Scatter, node: &NodeName, control: &Control) -> Result<Repo
 /// If the stream breaks, the error is `Unreachable`, and what has come is kept for another try.
 pub fn receive(
     (target, existing): (&Path, Existing),
+    (job, node): (&JobId, &NodeName),
     stream: &mut (impl Read + Write),
     sender: &str,
     control: &Control,
@@ -253,6 +281,7 @@ pub fn receive(
         )));
     }
     report.records = offer.records;
+    check_own(target, &offer, (job, node))?;
     if let Err(refusal) = check_target(target, existing, None, control) {
         let index = Index::read(target, control).map_err(|_| refusal.clone())?;
         control.gauge.begin("comparing", &shown, None);
@@ -263,7 +292,7 @@ pub fn receive(
         let is_whole = hear::<u64>(stream)? == offer.records;
         return is_whole.then_some(report).ok_or(refusal);
     }
-    let mut stage = Stage::resume(target)?;
+    let mut stage = Stage::resume(target).map_err(|failure| failure.hint(SHARED_DISK))?;
     let framing = Framing::Blocks(offer.block_size);
     let (mut packer, has) = reopen(&stage, &offer, target, control)?;
     say(stream, &has.tally())?;
@@ -301,7 +330,10 @@ pub fn receive(
         )));
     }
     report.bytes = entry.payload_bytes();
-    let check = |index: &_| check_joining(offer.serializer, index, control);
+    let check = |index: &_| {
+        check_own(target, &offer, (job, node))?;
+        check_joining(offer.serializer, index, control)
+    };
     report.file = Some(publish(
         &stage,
         entry,
@@ -310,6 +342,13 @@ pub fn receive(
         control,
     )?);
     stage.is_kept = false;
+    if existing == Existing::Replace {
+        let receipt = target.join(RECEIPT);
+        std::fs::remove_file(&receipt).ok();
+        File::create_new(&receipt)
+            .and_then(|mut file| write!(file, "{job} {node}"))
+            .cannot("write", &receipt)?;
+    }
     report.text = format!(
         "received {count_shown} ({}) in {shown}",
         show_size(report.bytes)

@@ -5,14 +5,14 @@ mod state;
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use zwerm_proto::data::Serializer;
 
 pub use self::prefetch::Prefetcher;
 use self::state::Mark;
 pub use self::state::State;
-use crate::format::{Batch, Index, Scanner, open_file};
+use crate::format::{Batch, Index, Records, Scanner, open_file};
 use crate::order::Keys;
 use crate::value::{Json, Undecodable, decode};
 use crate::{Cannot, Control, Result, failed, jobs, wrong};
@@ -37,6 +37,8 @@ pub struct Dataset {
 }
 
 struct Files {
+    /// For each file, whether its records have been held against the index.
+    counted: Vec<OnceLock<()>>,
     index: Index,
     /// Of each unmasked file, so that one that is replaced is noticed.
     inodes: Vec<Option<u64>>,
@@ -87,6 +89,7 @@ impl Dataset {
             }
         }
         let files = Arc::new(Files {
+            counted: vec![OnceLock::new(); index.entries.len()],
             index,
             inodes,
             serializer: serializer.unwrap_or(Serializer::Raw),
@@ -228,6 +231,14 @@ impl Files {
         }
         let block = block - entry.block_begin;
         let mut scanner = Scanner::new(file, path, entry.block_size, block..block + 1);
-        scanner.fill(batch, entry.block_size as usize).map(drop)
+        scanner.fill(batch, entry.block_size as usize)?;
+        // A writer may leave a block empty, and so may a crash. Only the file's totals tell which.
+        if batch.spans.is_empty() && self.counted[number].get().is_none() {
+            let (control, mut passing) = (Control::default(), Batch::default());
+            let mut records = Records::open(index, entry, &control)?;
+            while records.fill(&mut passing, entry.block_size as usize, &control)? {}
+            self.counted[number].set(()).ok();
+        }
+        Ok(())
     }
 }

@@ -1,11 +1,10 @@
 //! A server's life: one worker after another, until it is stopped or there is no point in a next.
 
-use std::cmp::Reverse;
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use zwerm_core::cluster::{Level, Moment, Span};
-use zwerm_core::serving::{Blocks, Progress, Server, ServerState};
+use zwerm_core::cluster::{Level, Moment, ServerId, Span};
+use zwerm_core::serving::{Blocks, Claim, Progress, Proof, Server, ServerState};
 use zwerm_proto::serving::Fit;
 use zwerm_proto::worker::{FromWorker, ToWorker};
 use zwerm_proto::{Failure, FailureKind};
@@ -179,24 +178,45 @@ impl Host {
         (card.text, card.progress) = ("waiting for its span".to_owned(), None);
     }
 
-    /// Of two that differ, one that has served stays, or else the one with the lower id.
+    /// Of two that differ, one that has served stays, or else the one with the lower id. One that
+    /// must give way itself displaces nobody.
     fn check_proof(&self, serving: &Serving, servers: &[Server]) -> Result<(), Failure> {
         let Some((id, own)) = self.proof() else {
             return Ok(());
         };
-        let rival = |other: &Server| {
-            let theirs = serving.claim_of(&other.id)?;
-            let outranks = (theirs.has_served, Reverse(&other.id)) > (own.has_served, Reverse(&id));
-            let difference = own.proof.difference(&theirs.proof).filter(|_| outranks)?;
-            Some(format!(
-                "its weights are not those of {}: they differ in {difference}",
-                other.label()
-            ))
+        let others = servers.iter().filter(|s| s.state.counts() && s.id != id);
+        let mut above: Vec<_> = others
+            .map(|other| (other, serving.claim_of(&other.id)))
+            .collect();
+        let rank = |id: &ServerId, claim: Option<&Claim>| {
+            (!claim.is_some_and(|claim| claim.has_served), id.clone())
         };
-        let hint = "give every node the same files, or stop the model's other servers first";
-        let rival = servers.iter().filter(|s| s.state.counts()).find_map(rival);
-        rival.map_or(Ok(()), |text| {
-            Err(FailureKind::Failed.because(text).hint(hint))
-        })
+        above.retain(|(other, claim)| rank(&other.id, claim.as_ref()) < rank(&id, Some(&own)));
+        above.sort_by_key(|(other, claim)| rank(&other.id, claim.as_ref()));
+        let mut staying = Vec::<Proof>::new();
+        for (other, claim) in above {
+            let theirs = match claim {
+                Some(claim) => claim.proof,
+                // What it will show may displace those after it, and until it has a span this one can wait.
+                None if self.state.lock().card.target.is_none() => break,
+                None => continue,
+            };
+            if staying
+                .iter()
+                .any(|proof| proof.difference(&theirs).is_some())
+            {
+                continue;
+            } else if let Some(difference) = own.proof.difference(&theirs) {
+                let text = format!(
+                    "its weights are not those of {}: they differ in {difference}",
+                    other.label()
+                );
+                return Err(FailureKind::Failed.because(text).hint(
+                    "give every node the same files, or stop the model's other servers first",
+                ));
+            }
+            staying.push(theirs);
+        }
+        Ok(())
     }
 }

@@ -224,6 +224,10 @@ impl Host {
         state.rate.add(clock::now(), rows as f64);
         if let Some(pace) = pace.filter(|pace| (0.0..1e6).contains(pace)) {
             state.card.pace += SMOOTHING * (pace - state.card.pace);
+            // It was measured at a busy moment. The figure only rises, so no server flaps.
+            if state.card.pace * state.card.speed.compute < 0.5 {
+                state.card.speed.compute = state.card.pace.recip();
+            }
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::ui::theme::Tone;
 use crate::ui::views::widgets::{Text, fit, lines, panel, wrap};
 
 /// What the weight and the rate of an edge take.
-const FIGURES: usize = 16;
+const FIGURES: usize = 17;
 
 pub fn draw(frame: &mut Frame, area: Rect, scene: &Scene, cut_vertices: &[Vertex]) {
     let Some(vertex) = scene.selected else {
@@ -43,7 +43,7 @@ pub fn draw(frame: &mut Frame, area: Rect, scene: &Scene, cut_vertices: &[Vertex
 
     let room = width.saturating_sub(FIGURES);
     let row = |who: &str, weight: &str, rate: &str| {
-        format!("{:room$}{weight:>6}{rate:>10}", fit(who, room, scene.theme))
+        format!("{:room$}{weight:>6}{rate:>11}", fit(who, room, scene.theme))
     };
     let (mut rows, mut kept) = (Vec::new(), 1.0);
     for &to in scene.graph.neighbours(vertex) {

@@ -8,6 +8,8 @@ mod anneal;
 mod moves;
 mod search;
 
+use super::petals::best_window;
+
 /// Capacities within this share of one another count as equal.
 const TIE: f64 = 1e-9;
 
@@ -29,6 +31,28 @@ impl Problem<'_> {
     /// A start for each piece. The same problem always has the same answer.
     pub fn solve(self) -> Vec<usize> {
         search::improve(self, anneal::layout(self))
+    }
+
+    /// Each piece takes the weakest window, the fastest first.
+    pub fn fill_weakest(self) -> Vec<usize> {
+        let (pieces, mut raised) = (self.pieces, self.base.to_vec());
+        let (mut starts, mut order) = (vec![0; pieces.len()], Vec::from_iter(0..pieces.len()));
+        // Equal servers lie in the order of their names, whatever the noise in their speeds.
+        if pieces.iter().map(|piece| piece.length).sum::<usize>() > self.base.len() {
+            order.sort_by(|&a, &b| pieces[b].throughput.total_cmp(&pieces[a].throughput));
+        }
+        for index in order {
+            starts[index] = best_window(&raised, pieces[index].length);
+            pieces[index].add(&mut raised, starts[index], 1.0);
+        }
+        starts
+    }
+
+    /// The weakest windows, unless `solve` finds better. So they fill a hole that they cannot close.
+    pub fn join(self) -> Vec<usize> {
+        let (simple, planned) = (self.fill_weakest(), self.solve());
+        let is_better = self.bottleneck(&planned) > self.bottleneck(&simple) * (1.0 + TIE);
+        if is_better { planned } else { simple }
     }
 
     pub fn capacities(self, starts: &[usize]) -> Vec<f64> {

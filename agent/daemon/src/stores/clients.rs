@@ -1,0 +1,102 @@
+//! An endpoint's connections, and the replies that wait for each.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+
+use tokio::sync::Notify;
+use zwerm_core::cluster::Moment;
+use zwerm_core::store::{ClientNo, Process, Reply};
+
+use super::processes::Ports;
+use crate::clock;
+
+/// A client has one request and one wait under way at most, so a sound home never fills this.
+const MAX_REPLIES: usize = 4;
+
+pub struct Seat {
+    pub number: ClientNo,
+    pub since: Moment,
+    /// Until its process has been looked for, if that is on this machine.
+    pub ports: Cell<Option<Ports>>,
+    pub process: Cell<Process>,
+    /// It cannot go on without the home.
+    pub is_expecting: Cell<bool>,
+    /// Cancels that the endpoint has answered itself, and the home has yet to.
+    pub cancels_owed: Cell<usize>,
+    replies: RefCell<VecDeque<Reply>>,
+    arrived: Notify,
+}
+
+impl Seat {
+    /// Dropping it loses nothing.
+    pub async fn reply(&self) -> Reply {
+        loop {
+            if let Some(reply) = self.replies.borrow_mut().pop_front() {
+                return reply;
+            }
+            self.arrived.notified().await;
+        }
+    }
+
+    pub fn deliver(&self, reply: Reply) {
+        let (owed, mut replies) = (self.cancels_owed.get(), self.replies.borrow_mut());
+        match reply {
+            Reply::Released if owed > 0 => {}
+            Reply::Cancelled if owed > 0 => self.cancels_owed.set(owed - 1),
+            _ if replies.len() >= MAX_REPLIES => {}
+            reply => replies.push_back(reply),
+        }
+        self.arrived.notify_one();
+    }
+}
+
+#[derive(Default)]
+pub struct Clients {
+    seats: RefCell<BTreeMap<ClientNo, Rc<Seat>>>,
+    count: Cell<u64>,
+    /// Wakes those who wait until the home can take their requests.
+    pub room: Notify,
+    /// The endpoint's status should be renewed now.
+    pub news: Notify,
+}
+
+impl Clients {
+    pub fn seat(&self, ports: Option<Ports>) -> Rc<Seat> {
+        let seat = Rc::new(Seat {
+            number: ClientNo(self.count.replace(self.count.get() + 1)),
+            since: clock::now(),
+            ports: ports.into(),
+            process: Cell::default(),
+            is_expecting: Cell::default(),
+            cancels_owed: Cell::default(),
+            replies: RefCell::default(),
+            arrived: Notify::new(),
+        });
+        self.seats.borrow_mut().insert(seat.number, seat.clone());
+        seat
+    }
+
+    pub fn unseat(&self, client: ClientNo) {
+        self.seats.borrow_mut().remove(&client);
+    }
+
+    pub fn all(&self) -> Vec<Rc<Seat>> {
+        self.seats.borrow().values().cloned().collect()
+    }
+
+    pub fn deliver(&self, client: ClientNo, reply: Reply) {
+        if let Some(seat) = self.seats.borrow().get(&client) {
+            seat.deliver(reply);
+        }
+    }
+
+    pub fn refuse_all(&self, cause: &str) {
+        self.all().iter().for_each(|seat| {
+            seat.deliver(Reply::Refused {
+                cause: cause.to_owned(),
+            })
+        });
+        self.room.notify_waiters();
+    }
+}

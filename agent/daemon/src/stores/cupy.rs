@@ -1,0 +1,65 @@
+//! One connection of CuPy's client, which carries one request.
+//!
+//! A failure is answered rather than closed on, since the client would send its request again.
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use zwerm_core::store::{Protocol, Reply, Request};
+use zwerm_proto::store::klv::{self, FRAME};
+
+use super::endpoint::{Client, STALL};
+
+/// An error is why the request was refused.
+pub async fn serve(client: &mut Client, socket: &mut TcpStream) -> Result<(), String> {
+    let reading = timeout(STALL.into(), read_frame(socket)).await;
+    let Some(frame) =
+        reading.map_err(|_| format!("it left a request unfinished for {STALL}"))??
+    else {
+        return Ok(());
+    };
+    let asked = match klv::parse(&frame) {
+        Ok(request) => ask(client, socket, request).await,
+        Err(cause) => Err(cause),
+    };
+    let Some(reply) = asked.unwrap_or_else(|cause| Some(Reply::Refused { cause })) else {
+        return Ok(());
+    };
+    // The client reads once, so the reply must be one write.
+    socket.write_all(&klv::encode(&reply)).await.ok();
+    match reply {
+        Reply::Refused { cause } => Err(cause),
+        _ => Ok(()),
+    }
+}
+
+async fn read_frame(socket: &mut TcpStream) -> Result<Option<[u8; FRAME]>, String> {
+    let (mut frame, mut have) = ([0; FRAME], 0);
+    while have < FRAME {
+        match socket.read(&mut frame[have..]).await {
+            Ok(0) | Err(_) => return Ok(None),
+            Ok(more) => have += more,
+        }
+        if !klv::may_begin(&frame[..have]) {
+            return Err("it speaks neither PyTorch's protocol nor CuPy's".to_owned());
+        }
+    }
+    Ok(Some(frame))
+}
+
+/// `None` if the client left a barrier before it was released.
+async fn ask(
+    client: &mut Client,
+    socket: &mut TcpStream,
+    request: Request,
+) -> Result<Option<Reply>, String> {
+    let may_wait = request.may_wait();
+    client.open(Protocol::Cupy).await?;
+    client.send(request).await?;
+    client.seat.is_expecting.set(true);
+    tokio::select! {
+        biased;
+        reply = client.seat.reply() => Ok(Some(reply)),
+        _ = socket.read_u8(), if may_wait => Ok(None),
+    }
+}

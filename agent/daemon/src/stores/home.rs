@@ -1,0 +1,252 @@
+//! A store at its home: the machine, its journal, and the links from other nodes' endpoints.
+//!
+//! No reply leaves before the inputs that led to it are in the journal. While that cannot be
+//! written, nothing is answered and nothing is taken.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use anyhow::Result;
+use tokio::sync::Notify;
+use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::time::timeout;
+use zwerm_core::cluster::{Level, NodeName, Span};
+use zwerm_core::store::{Blob, Contents, Detail, Input, Resume, Store};
+use zwerm_net::{Channel, lane};
+use zwerm_proto::frame::Encoding::Cbor;
+use zwerm_proto::store::{Batch, Requests, Welcome};
+
+use super::clients::Clients;
+use super::journal::Journal;
+use super::link;
+use super::post::Place;
+use crate::clock;
+
+pub struct Home {
+    place: Arc<Place>,
+    clients: Rc<Clients>,
+    /// The wall clock when the agent started.
+    origin: Span,
+    state: RefCell<State>,
+}
+
+struct State {
+    store: Store,
+    journal: Journal,
+    fault: Option<String>,
+    /// Wakes the writer of each endpoint's newest link.
+    links: BTreeMap<NodeName, Rc<Notify>>,
+    syncing: Option<JoinHandle<()>>,
+    compacting: Option<JoinHandle<()>>,
+}
+
+fn is_idle(work: Option<&JoinHandle<()>>) -> bool {
+    work.is_none_or(JoinHandle::is_finished)
+}
+
+impl Home {
+    pub fn open(place: Arc<Place>, clients: Rc<Clients>) -> Result<Self> {
+        place.make_folder()?;
+        let (journal, store, lost) = Journal::open(&place.folder, &place.record.spec)?;
+        if lost > 0 {
+            let text = format!(
+                "has a journal whose last {lost} bytes are torn or damaged; it goes on with all before them"
+            );
+            place.log(Level::Warning, "store_journal_torn", &text);
+        }
+        let origin =
+            Span::millis(jiff::Timestamp::now().as_millisecond().unsigned_abs()) - clock::uptime();
+        let state = State {
+            store,
+            journal,
+            fault: None,
+            links: BTreeMap::new(),
+            syncing: None,
+            compacting: None,
+        };
+        let home = Self {
+            place,
+            clients,
+            origin,
+            state: state.into(),
+        };
+        home.apply(&Input::Restart);
+        Ok(home)
+    }
+
+    fn now(&self) -> Span {
+        self.origin + clock::uptime()
+    }
+
+    pub fn fault(&self) -> Option<String> {
+        self.state.borrow().fault.clone()
+    }
+
+    pub fn report(&self, detail: Detail) -> Contents {
+        let store = &self.state.borrow().store;
+        let nodes = if store.has_waiters() {
+            self.place.cluster.roster.nodes()
+        } else {
+            Vec::new()
+        };
+        store.report(self.now(), &nodes, detail)
+    }
+
+    /// A key that has no prefix, such as `init/`, is found by its name too.
+    pub fn value(&self, key: &Blob) -> Option<Blob> {
+        let store = &self.state.borrow().store;
+        store
+            .value(key)
+            .or_else(|| store.value(&key.name().into()))
+            .cloned()
+    }
+
+    /// Says whether it changed the store.
+    pub fn apply(&self, input: &Input) -> bool {
+        let (now, state) = (self.now(), &mut *self.state.borrow_mut());
+        let has_changed = state.store.apply(now, input);
+        if has_changed {
+            state.journal.push(now, input);
+        }
+        if let Err(error) = state.journal.write() {
+            let fault = format!(
+                "cannot write its journal in {}: {error}",
+                self.place.folder.display()
+            );
+            if state.fault.replace(fault.clone()).is_none() {
+                self.place.log(Level::Error, "store_failed", &fault);
+            }
+            return has_changed;
+        }
+        if state.fault.take().is_some() {
+            self.place
+                .log(Level::Info, "store_recovered", "writes its journal again");
+            self.clients.room.notify_waiters();
+        }
+        while let Some((client, reply)) = state.store.poll_local() {
+            self.clients.deliver(client, reply);
+        }
+        while let Some(node) = state.store.poll_stirred() {
+            state.links.get(&node).inspect(|link| link.notify_one());
+        }
+        has_changed
+    }
+
+    pub fn tick(&self) {
+        self.apply(&Input::Tick);
+        let state = &mut *self.state.borrow_mut();
+        if is_idle(state.syncing.as_ref())
+            && let Some(sync) = state.journal.sync()
+        {
+            state.syncing = Some(self.aside("sync", sync));
+        }
+        if state.journal.is_long(&state.store) && is_idle(state.compacting.as_ref()) {
+            let work = state.journal.compact(state.store.clone());
+            state.compacting = Some(self.aside("compact", move || work?()));
+        }
+    }
+
+    fn aside(
+        &self,
+        deed: &'static str,
+        work: impl FnOnce() -> io::Result<()> + Send + 'static,
+    ) -> JoinHandle<()> {
+        let place = self.place.clone();
+        spawn_blocking(move || {
+            if let Err(error) = work() {
+                place.log(
+                    Level::Error,
+                    "store_not_saved",
+                    &format!("cannot {deed} its journal: {error}"),
+                );
+            }
+        })
+    }
+
+    pub async fn serve_link(self: Rc<Self>, node: NodeName, resume: Resume, channel: Channel) {
+        let own = Rc::new(Notify::new());
+        let older = self
+            .state
+            .borrow_mut()
+            .links
+            .insert(node.clone(), own.clone());
+        older.inspect(|older| older.notify_one());
+        self.apply(&Input::Attach {
+            node: node.clone(),
+            resume,
+        });
+        if let Err(error) = self.converse(&node, resume.heard, &own, channel).await {
+            tracing::debug!(
+                "the link from {node} to store {} has ended: {error}",
+                self.place.record.spec.name
+            );
+        }
+        if self.is_newest(&node, &own) {
+            self.state.borrow_mut().links.remove(&node);
+            self.apply(&Input::Detach { node });
+        }
+    }
+
+    fn is_newest(&self, node: &NodeName, link: &Rc<Notify>) -> bool {
+        self.state
+            .borrow()
+            .links
+            .get(node)
+            .is_some_and(|newest| Rc::ptr_eq(newest, link))
+    }
+
+    async fn converse(
+        &self,
+        node: &NodeName,
+        heard: u64,
+        own: &Rc<Notify>,
+        mut channel: Channel,
+    ) -> io::Result<()> {
+        let applied = || match self.fault() {
+            Some(fault) => Err(io::Error::other(fault)),
+            None if !self.is_newest(node, own) => {
+                Err(io::Error::other("a newer one has taken its place"))
+            }
+            None => Ok(self.state.borrow().store.applied(node)),
+        };
+        lane::move_to(&mut channel.lane, &tokio::runtime::Handle::current())?;
+        timeout(
+            link::SILENCE.into(),
+            Cbor.write(
+                &mut channel.lane,
+                &Welcome {
+                    applied: applied()?,
+                },
+            ),
+        )
+        .await??;
+        let had = || applied()?.ok_or_else(|| io::Error::other("its clients have been given up"));
+        let next = |first| {
+            Ok(Batch {
+                first,
+                had: had()?,
+                messages: self.state.borrow().store.unheard(node, first),
+            })
+        };
+        let take = |Requests {
+                        first,
+                        messages,
+                        had: heard,
+                    }| {
+            if first != had()? {
+                return Err(io::Error::other("its requests are out of order"));
+            }
+            self.apply(&Input::Remote {
+                node: node.clone(),
+                first,
+                requests: messages,
+                heard,
+            });
+            Ok(())
+        };
+        link::converse(&mut channel.lane, heard, own, next, take).await
+    }
+}

@@ -1,0 +1,59 @@
+//! Which node a command or a question about a store goes to.
+
+use zwerm_core::cluster::{NodeId, NodeName, StoreName, list};
+use zwerm_core::diagnosis::{Picture, StorePicture};
+use zwerm_proto::store::StoreDeed;
+use zwerm_proto::{Failure, FailureKind};
+
+use super::{known_node, participants};
+
+pub fn find_store<'a>(picture: &'a Picture, name: &StoreName) -> Result<StorePicture<'a>, Failure> {
+    picture.store(name).ok_or_else(|| {
+        let failure = FailureKind::Failed.because(format!("there is no store {name}"));
+        match picture.stores.is_empty() {
+            true => failure.hint(format!(
+                "`zwerm store open {name} --home {}` opens it",
+                picture.via
+            )),
+            false => failure.hint(format!(
+                "the stores are {}",
+                list(picture.stores.iter().map(|store| &store.spec.name))
+            )),
+        }
+    })
+}
+
+pub fn home(
+    picture: &Picture,
+    name: &StoreName,
+    within: impl Fn(&NodeName) -> bool,
+) -> Result<NodeId, Failure> {
+    let store = find_store(picture, name)?;
+    let home = &store.record.spec.home;
+    if store.is_home_down {
+        let failure = FailureKind::Unreachable.because(format!(
+            "store {name} is unavailable: its home {home} is down"
+        ));
+        return Err(failure.hint(format!("start zwermd on {home}")));
+    }
+    Ok(participants(picture, std::slice::from_ref(home), within)?.remove(0))
+}
+
+pub fn target(
+    picture: &Picture,
+    deed: &StoreDeed,
+    within: impl Fn(&NodeName) -> bool,
+) -> Result<NodeId, Failure> {
+    match deed {
+        StoreDeed::Open { spec } => {
+            let unknown = spec.on.iter().filter(|node| picture.node(node).is_none());
+            unknown
+                .into_iter()
+                .try_for_each(|node| known_node(picture, node).map(drop))?;
+            Ok(participants(picture, std::slice::from_ref(&spec.home), within)?.remove(0))
+        }
+        StoreDeed::Set { name, .. } | StoreDeed::Reset { name, .. } => home(picture, name, within),
+        // Any agent can close one, so a home that is gone for good is no obstacle.
+        StoreDeed::Close { .. } | StoreDeed::Unknown => known_node(picture, &picture.via),
+    }
+}

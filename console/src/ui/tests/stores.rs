@@ -1,0 +1,70 @@
+//! The Stores view.
+
+use serde_json::{Value, json};
+use zwerm_core::store::Spec;
+
+use super::{actions, model_of, node, press, screen};
+use crate::ui::model::Model;
+
+fn picture() -> Value {
+    let record = |id: u32, name: &str, home: &str| json!({ "id": id, "by": "ops", "spec": Spec::new(name.parse().unwrap(), home.parse().unwrap()) });
+    let waiter = |node: &str, rank: u32, seconds: f64| json!({ "node": node, "rank": rank, "pid": 4100 + rank, "protocol": "pytorch", "seconds": seconds, "reachable": true });
+    let mut nodes = ["n0", "n1", "n2", "n3"].map(|name| node(name, Vec::new()));
+    for node in &mut nodes {
+        node["store"] = json!({ "endpoints": [{ "store": 1, "port": 29500, "clients": 1 }] });
+    }
+    nodes[0]["store"]["homes"] = json!([{ "store": 1, "fault": null, "contents": {
+        "keys": 2, "queues": 1, "bytes": 900, "clients": 3, "waiting": 2, "leftovers": 1,
+        "gatherings": [{
+            "for": "barrier", "key": "init", "size": 3, "arrived": 2, "missing": ["n2"],
+            "waiters": [waiter("n0", 0, 41.0), waiter("n1", 1, 12.0)],
+            "absent": [{ "node": "n2", "rank": 2, "pid": 4102 }],
+        }],
+        "listed": [
+            { "key": "work", "bytes": 40, "length": 5, "is_leftover": false },
+            { "key": "default_pg/0//cpu//0/1", "bytes": 144, "length": null, "is_leftover": true },
+            { "key": "\u{1b}[2Jinit", "bytes": 1, "length": null, "is_leftover": false },
+        ],
+    } }]);
+    nodes[3]["state"] = json!("down");
+    json!({ "cluster": "lab", "via": "n0", "nodes": nodes, "stores": [record(1, "job", "n0"), record(2, "old", "n3")] })
+}
+
+fn model() -> Model {
+    let mut model = model_of(picture(), "");
+    press(&mut model, "9");
+    model
+}
+
+#[test]
+fn it_names_who_has_arrived_and_who_has_not() {
+    let mut model = model();
+    insta::assert_snapshot!(screen(&model, 80, 24));
+    press(&mut model, "j");
+    assert!(screen(&model, 80, 24).contains("Unknown: its home n3 is down"));
+    let wait = model
+        .findings
+        .iter()
+        .find(|finding| finding.id == "store:job:wait")
+        .unwrap();
+    assert_eq!(
+        wait.text,
+        "store job has waited 41s for n2 (rank 2, pid 4102): 2 of 3 arrived at barrier \"init\""
+    );
+}
+
+#[test]
+fn a_reset_is_sent_to_the_home_after_a_yes_alone() {
+    let mut model = model();
+    assert!(actions(press(&mut model, "rn")).is_empty());
+    assert_eq!(actions(press(&mut model, "ry")), ["reset store job"]);
+}
+
+#[test]
+fn it_is_drawn_at_every_small_size() {
+    let mut model = model();
+    model.theme.unicode = false;
+    for (width, height) in (0..40).flat_map(|width| (0..18).map(move |height| (width, height))) {
+        assert!(!screen(&model, width, height).contains('\u{1b}'));
+    }
+}

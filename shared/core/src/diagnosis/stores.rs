@@ -1,0 +1,298 @@
+//! A store as the whole cluster shows it, and findings about it.
+
+use core::net::SocketAddr;
+
+use super::findings::{Finding, FindingKind, GRAVE_WAIT, LONG_WAIT, Severity};
+use super::{NodePicture, Picture};
+use crate::cluster::{NodeName, NodeState, Span, StoreName, clean, count, list};
+use crate::store::{Contents, EndpointStatus, Gathering, HomeStatus, StoreRecord};
+
+pub struct StorePicture<'a> {
+    pub record: &'a StoreRecord,
+    /// `None` if its home is down, or has not spoken of it yet.
+    pub home: Option<&'a HomeStatus>,
+    pub is_home_down: bool,
+    /// How long ago `home` was true.
+    pub age: Span,
+    pub endpoints: Vec<StoreEndpoint<'a>>,
+}
+
+pub struct StoreEndpoint<'a> {
+    pub node: &'a NodePicture,
+    pub status: Option<&'a EndpointStatus>,
+    /// Where clients on that node connect. Agents on one machine share a port that was named.
+    pub address: Option<SocketAddr>,
+}
+
+impl StoreEndpoint<'_> {
+    /// Why it has no address.
+    pub fn trouble(&self) -> Option<&str> {
+        match self.status {
+            _ if self.address.is_some() => None,
+            None if self.node.state == NodeState::Down => Some("its node is down"),
+            status => Some(
+                status
+                    .and_then(|status| status.fault.as_deref())
+                    .unwrap_or("it is starting"),
+            ),
+        }
+    }
+}
+
+impl<'a> StorePicture<'a> {
+    pub fn contents(&self) -> Option<&'a Contents> {
+        self.home.map(|home| &home.contents)
+    }
+
+    /// Why it answers no one.
+    pub fn trouble(&self) -> Option<String> {
+        let node = &self.record.spec.home;
+        match self.home {
+            Some(home) => home.fault.as_ref().map(|fault| format!("{node} {fault}")),
+            None if self.is_home_down => Some(format!("its home {node} is down")),
+            None => Some(format!("{node} is starting it")),
+        }
+    }
+}
+
+impl Picture {
+    pub fn store(&self, name: &StoreName) -> Option<StorePicture<'_>> {
+        let record = self
+            .stores
+            .iter()
+            .find(|record| record.spec.name == *name)?;
+        Some(self.store_of(record))
+    }
+
+    pub fn all_stores(&self) -> Vec<StorePicture<'_>> {
+        self.stores
+            .iter()
+            .map(|record| self.store_of(record))
+            .collect()
+    }
+
+    fn store_of<'a>(&'a self, record: &'a StoreRecord) -> StorePicture<'a> {
+        let status = |node: &'a NodePicture| {
+            let found = node
+                .store
+                .endpoints
+                .iter()
+                .find(|endpoint| endpoint.store == record.id);
+            found.filter(|_| node.state != NodeState::Down)
+        };
+        let host = |node: &'a NodePicture| node.summary.as_ref().map(|summary| &summary.host);
+        let endpoint = |node| {
+            let shared = || {
+                self.nodes
+                    .iter()
+                    .filter(|other| host(other) == host(node))
+                    .find_map(|other| status(other)?.port)
+            };
+            let may_share = |own: &EndpointStatus| own.is_port_taken && record.spec.port != 0;
+            let port =
+                status(node).and_then(|own| own.port.or_else(|| may_share(own).then(shared)?));
+            StoreEndpoint {
+                node,
+                status: status(node),
+                address: port.map(|port| SocketAddr::new(record.spec.address, port)),
+            }
+        };
+        let home = self.live().find(|node| node.name == record.spec.home);
+        StorePicture {
+            record,
+            home: home
+                .and_then(|node| node.store.homes.iter().find(|home| home.store == record.id)),
+            is_home_down: home.is_none(),
+            age: home.map_or(Span::ZERO, |node| node.store_age),
+            endpoints: self
+                .nodes
+                .iter()
+                .filter(|node| record.spec.is_on(&node.name))
+                .map(endpoint)
+                .collect(),
+        }
+    }
+}
+
+impl Gathering {
+    /// Who has yet to come, with their processes where these are known.
+    pub fn latecomers(&self) -> String {
+        let describe = |node: &NodeName| {
+            let mut there = self
+                .absent
+                .iter()
+                .filter(|absentee| absentee.node == *node && absentee.process.pid.is_some());
+            match (there.next(), there.count()) {
+                (None, _) => node.to_string(),
+                (Some(first), 0) => format!("{node} ({})", first.process),
+                (Some(first), more) => format!("{node} ({}, and {more} more)", first.process),
+            }
+        };
+        match self.missing.is_empty() {
+            true => "a process that has not connected".to_owned(),
+            false => list(self.missing.iter().map(describe)),
+        }
+    }
+
+    /// `2 of 4` at a barrier, or just `2`.
+    pub fn tally(&self) -> String {
+        self.size.map_or(self.arrived.to_string(), |size| {
+            format!("{} of {size}", self.arrived)
+        })
+    }
+}
+
+pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
+    picture.all_stores().iter().flat_map(findings_of).collect()
+}
+
+fn findings_of(store: &StorePicture) -> Vec<Finding> {
+    let (spec, mut findings) = (&store.record.spec, Vec::new());
+    let (name, home) = (&spec.name, &spec.home);
+    let mut add =
+        |about: &str, (kind, severity), nodes: &[NodeName], text: String, remedy: String| {
+            let (id, text) = (
+                format!("store:{name}:{about}"),
+                clean(&format!("store {name} {text}")),
+            );
+            findings.push(Finding {
+                id,
+                kind,
+                severity,
+                nodes: nodes.to_vec(),
+                run: None,
+                text,
+                remedy,
+            });
+        };
+    let at_home = std::slice::from_ref(home);
+    if let Some(trouble) = store
+        .trouble()
+        .filter(|_| store.is_home_down || store.home.is_some())
+    {
+        let (severity, remedy) = match store.is_home_down {
+            true => (
+                Severity::Warning,
+                format!(
+                    "start zwermd on {home}: clients on other nodes wait {} for it",
+                    spec.patience
+                ),
+            ),
+            false => (
+                Severity::Grave,
+                format!("see to the state folder of {home}, or `zwerm store close {name}`"),
+            ),
+        };
+        add(
+            "home",
+            (FindingKind::StoreUnavailable, severity),
+            at_home,
+            format!("is unavailable: {trouble}"),
+            remedy,
+        );
+    }
+    for endpoint in &store.endpoints {
+        let (Some(status), node) = (endpoint.status, &endpoint.node.name) else {
+            continue;
+        };
+        let (there, unavailable) = (
+            std::slice::from_ref(node),
+            (FindingKind::StoreUnavailable, Severity::Warning),
+        );
+        if let Some(fault) = status.fault.as_ref().filter(|_| endpoint.address.is_none()) {
+            add(
+                node.as_str(),
+                unavailable,
+                there,
+                format!("has no endpoint on {node}: {fault}"),
+                "once that is mended, it listens within a second".to_owned(),
+            );
+        } else if let Some(apart) = status
+            .apart_for
+            .filter(|apart| *apart >= LONG_WAIT && store.trouble().is_none())
+        {
+            let text =
+                format!("is unavailable on {node}, which has not reached {home} for {apart}");
+            add(
+                node.as_str(),
+                unavailable,
+                there,
+                text,
+                format!("check the route and the firewall from {node} to {home}"),
+            );
+        }
+        if let Some(refusal) = &status.refusal {
+            let text = format!(
+                "closed the connection of {} on {node}: {}",
+                refusal.process, refusal.cause
+            );
+            let remedy = "that client has had an error; `zwerm store open --help` gives the limits"
+                .to_owned();
+            add(
+                &format!("refused:{node}"),
+                (FindingKind::StoreRefused, Severity::Warning),
+                there,
+                text,
+                remedy,
+            );
+        }
+    }
+    let Some(contents) = store.contents() else {
+        return findings;
+    };
+    if let Some(gathering) = contents
+        .gatherings
+        .iter()
+        .find(|gathering| gathering.longest() + store.age >= LONG_WAIT)
+    {
+        let waited = gathering.longest() + store.age;
+        // A key may be awaited for a job's whole life, as a signal that is never meant to come.
+        let severity = if waited >= GRAVE_WAIT && gathering.size.is_some() {
+            Severity::Grave
+        } else {
+            Severity::Warning
+        };
+        let text = format!(
+            "has waited {waited} for {}: {} arrived at {gathering}",
+            gathering.latecomers(),
+            gathering.tally()
+        );
+        let remedy = format!(
+            "see whether that process has started, or is stuck; `zwerm store show {name}` lists all who wait"
+        );
+        add(
+            "wait",
+            (FindingKind::StoreWait, severity),
+            &gathering.missing,
+            text,
+            remedy,
+        );
+    }
+    let leftovers = match &contents.leftover_used {
+        Some(key) => Some((
+            Severity::Warning,
+            format!("has given a client the key \"{key}\", which an earlier job left"),
+        )),
+        None if contents.leftovers > 0 && contents.clients > 0 => Some((
+            Severity::Note,
+            format!(
+                "is in use, and holds {} that an earlier job left",
+                count(contents.leftovers, "key")
+            ),
+        )),
+        None => None,
+    };
+    if let Some((severity, text)) = leftovers {
+        let remedy = format!(
+            "unless that is meant: stop the job, run `zwerm store reset {name}`, and start it again"
+        );
+        add(
+            "leftovers",
+            (FindingKind::StoreLeftovers, severity),
+            at_home,
+            text,
+            remedy,
+        );
+    }
+    findings
+}

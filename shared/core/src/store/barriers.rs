@@ -1,0 +1,155 @@
+//! The two barriers. CuPy's counts those who wait now, and PyTorch's counts arrivals under a key.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use serde::{Deserialize, Serialize};
+
+use super::machine::Store;
+use super::messages::ClientId;
+use super::waits::{Goal, Wait};
+use super::{Blob, Reply};
+use crate::cluster::{NodeName, Span};
+
+/// How many crews are remembered, and how many keys for each. The oldest go first, and their
+/// barriers then stand open, as all used ones do on PyTorch's server.
+const MAX_CREWS: usize = 256;
+const MAX_KEYS: usize = 256;
+
+/// Clients that have passed barriers together. If they come to one of those keys again, they mean
+/// to wait for one another again.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Crew {
+    members: BTreeSet<ClientId>,
+    keys: VecDeque<Blob>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Barriers {
+    crews: VecDeque<Crew>,
+    /// How many came from each node to the last of CuPy's.
+    pub last_gathering: BTreeMap<NodeName, usize>,
+}
+
+impl Barriers {
+    pub fn disband(&mut self, client: &ClientId) {
+        self.crews.retain(|crew| !crew.members.contains(client));
+    }
+
+    fn crew(&self, key: &Blob, client: &ClientId, size: i64) -> Option<&BTreeSet<ClientId>> {
+        let fits = |crew: &&Crew| {
+            crew.members.len() as i64 == size
+                && crew.members.contains(client)
+                && crew.keys.contains(key)
+        };
+        self.crews.iter().find(fits).map(|crew| &crew.members)
+    }
+
+    pub fn forget_key(&mut self, key: &Blob) {
+        self.crews
+            .iter_mut()
+            .for_each(|crew| crew.keys.retain(|own| own != key));
+    }
+
+    fn note(&mut self, key: &Blob, members: BTreeSet<ClientId>) {
+        let known = self.crews.iter().position(|crew| crew.members == members);
+        let mut crew = known
+            .and_then(|index| self.crews.remove(index))
+            .unwrap_or(Crew {
+                members,
+                keys: VecDeque::new(),
+            });
+        crew.keys.retain(|own| own != key);
+        crew.keys.push_front(key.clone());
+        crew.keys.truncate(MAX_KEYS);
+        self.crews.push_front(crew);
+        self.crews.truncate(MAX_CREWS);
+    }
+}
+
+impl Store {
+    pub(super) fn arrive(
+        &mut self,
+        now: Span,
+        client: &ClientId,
+        key: &Blob,
+        size: i64,
+    ) -> Result<(), String> {
+        let total = self.table.add(key, 1)?;
+        self.written(key);
+        let goal = Goal::Barrier { key: key.clone() };
+        self.waits.insert(Wait {
+            client: client.clone(),
+            since: now,
+            goals: [goal.clone()].into(),
+            size,
+        });
+        let waiting = || self.waits.on(&goal);
+        let passing: BTreeSet<_> = match self.barriers.crew(key, client, size) {
+            Some(crew) if self.waits.count_on(&goal) < crew.len() => return Ok(()),
+            Some(crew)
+                if waiting().filter(|wait| crew.contains(&wait.client)).count() < crew.len() =>
+            {
+                return Ok(());
+            }
+            Some(crew) => crew.clone(),
+            None if total < size => return Ok(()),
+            None => {
+                let is_again =
+                    |wait: &&Wait| self.barriers.crew(key, &wait.client, wait.size).is_some();
+                waiting()
+                    .filter(|wait| !is_again(wait))
+                    .map(|wait| wait.client.clone())
+                    .collect()
+            }
+        };
+        passing.iter().for_each(|client| self.release(client));
+        if size > 1 && passing.len() as i64 == size {
+            self.barriers.note(key, passing);
+        }
+        Ok(())
+    }
+
+    pub(super) fn gather(&mut self, now: Span, client: &ClientId) -> Result<(), String> {
+        let size = self
+            .spec
+            .world_size
+            .ok_or("a barrier needs a world size: open the store with --world-size N")?;
+        self.waits.insert(Wait {
+            client: client.clone(),
+            since: now,
+            goals: [Goal::Gathering].into(),
+            size: size.into(),
+        });
+        self.release_gathering();
+        Ok(())
+    }
+
+    /// A waiter whose endpoint is out of reach may have gone, and so does not count meanwhile.
+    pub(super) fn release_gathering(&mut self) {
+        let size = self
+            .spec
+            .world_size
+            .map_or(usize::MAX, |size| size.max(1) as usize);
+        while self.waits.count_on(&Goal::Gathering) >= size {
+            let waiting = self.waits.on(&Goal::Gathering).map(|wait| &wait.client);
+            let present: Vec<_> = waiting
+                .filter(|id| self.is_attached(&id.0))
+                .take(size)
+                .cloned()
+                .collect();
+            if present.len() < size {
+                return;
+            }
+            self.barriers.last_gathering.clear();
+            for client in present {
+                self.release(&client);
+                *self.barriers.last_gathering.entry(client.0).or_default() += 1;
+            }
+        }
+    }
+
+    fn release(&mut self, client: &ClientId) {
+        self.waits.remove(client);
+        self.reply(client, Reply::Released);
+    }
+}

@@ -1,0 +1,149 @@
+//! The endpoints as the home knows them: how far each has come, and what it has yet to hear.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::machine::Store;
+use super::messages::ClientId;
+use super::{ClientNo, Outbox, Reply, Request, Resume};
+use crate::cluster::{NodeName, Span};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Link {
+    epoch: u64,
+    /// How many of its requests have been applied.
+    applied: u64,
+    unheard: Outbox<(ClientNo, Reply)>,
+    detached_at: Option<Span>,
+}
+
+pub(super) type Links = BTreeMap<NodeName, Link>;
+
+impl Store {
+    /// The number of the endpoint's next request. It is `None` if its clients have been given up.
+    pub fn applied(&self, node: &NodeName) -> Option<u64> {
+        self.links.get(node).map(|link| link.applied)
+    }
+
+    pub fn unheard(&self, node: &NodeName, first: u64) -> Vec<(ClientNo, Reply)> {
+        let batch = |link: &Link| link.unheard.batch(first, |(_, reply)| reply.weight());
+        self.links.get(node).map(batch).unwrap_or_default()
+    }
+
+    pub(super) fn is_attached(&self, node: &NodeName) -> bool {
+        *node == self.spec.home
+            || self
+                .links
+                .get(node)
+                .is_some_and(|link| link.detached_at.is_none())
+    }
+
+    pub(super) fn reply(&mut self, ClientId(node, client): &ClientId, reply: Reply) {
+        match self.links.get_mut(node) {
+            Some(link) => {
+                link.unheard.push((*client, reply));
+                self.stirred.insert(node.clone());
+            }
+            None => self.local.push_back((*client, reply)),
+        }
+    }
+
+    /// An endpoint cannot go on if a power cut has taken some of what it was told.
+    pub(super) fn attach(
+        &mut self,
+        now: Span,
+        node: &NodeName,
+        Resume {
+            epoch,
+            is_new,
+            confirmed,
+            heard,
+        }: Resume,
+    ) {
+        let goes_on = |link: &&mut Link| {
+            link.epoch == epoch && confirmed <= link.applied && link.unheard.can_resume(heard)
+        };
+        if let Some(link) = self.links.get_mut(node).filter(goes_on) {
+            link.detached_at = None;
+            return self.release_gathering();
+        }
+        self.forget(now, node);
+        if is_new && *node != self.spec.home {
+            let link = Link {
+                epoch,
+                applied: 0,
+                unheard: Outbox::default(),
+                detached_at: None,
+            };
+            self.links.insert(node.clone(), link);
+        }
+    }
+
+    pub(super) fn detach(&mut self, now: Span, node: &NodeName) {
+        if let Some(link) = self.links.get_mut(node) {
+            link.detached_at = Some(now);
+        }
+    }
+
+    pub(super) fn restart(&mut self, now: Span) {
+        self.links
+            .values_mut()
+            .for_each(|link| link.detached_at = Some(now));
+        self.forget(now, &self.spec.home.clone());
+        self.local.clear();
+    }
+
+    /// Requests that have been applied already are passed over.
+    pub(super) fn take_batch(
+        &mut self,
+        now: Span,
+        node: &NodeName,
+        (first, heard): (u64, u64),
+        requests: &[(ClientNo, Request)],
+    ) -> bool {
+        let Some(link) = self
+            .links
+            .get_mut(node)
+            .filter(|link| first <= link.applied)
+        else {
+            return false;
+        };
+        let has_heard = link.unheard.confirm(heard).len() > 0;
+        let news = requests
+            .get((link.applied - first) as usize..)
+            .unwrap_or_default();
+        link.applied += news.len() as u64;
+        for (client, request) in news {
+            self.take(now, &ClientId(node.clone(), *client), request);
+        }
+        has_heard || !news.is_empty()
+    }
+
+    /// Says whether any endpoint had been away for longer than the store's patience.
+    pub(super) fn forget_the_lost(&mut self, now: Span) -> bool {
+        let is_lost = |link: &Link| {
+            link.detached_at
+                .is_some_and(|at| now - at > self.spec.patience)
+        };
+        let lost: Vec<_> = self
+            .links
+            .iter()
+            .filter(|(_, link)| is_lost(link))
+            .map(|(node, _)| node.clone())
+            .collect();
+        lost.iter().for_each(|node| self.forget(now, node));
+        !lost.is_empty()
+    }
+
+    fn forget(&mut self, now: Span, node: &NodeName) {
+        let clients: Vec<_> = self
+            .clients
+            .keys()
+            .filter(|id| id.0 == *node)
+            .cloned()
+            .collect();
+        clients.iter().for_each(|client| self.close(now, client));
+        self.links.remove(node);
+    }
+}

@@ -1,0 +1,444 @@
+//! The store itself: what each input does.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
+
+use super::barriers::Barriers;
+use super::links::Links;
+use super::messages::{ClientId, OVERHEAD, weight};
+use super::table::{Entry, Table};
+use super::waits::{Goal, Wait, Waits};
+use super::{
+    Blob, ClientNo, Input, MAX_CLIENTS, MAX_MESSAGE, Process, Protocol, Reply, Request, Spec,
+};
+use crate::cluster::{NodeName, Span};
+
+/// CuPy connects for each request, so only so long a pause shows that its job has ended.
+const LULL: Span = Span::secs(60);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Client {
+    pub protocol: Protocol,
+    pub process: Process,
+    /// The queue that it was last woken for, until it pops.
+    woken_for: Option<Blob>,
+}
+
+/// Its times are the home's wall clock, so that they mean the same after a restart.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Store {
+    pub(super) spec: Spec,
+    pub(super) table: Table,
+    pub(super) waits: Waits,
+    pub(super) barriers: Barriers,
+    pub(super) clients: BTreeMap<ClientId, Client>,
+    pub(super) links: Links,
+    /// When the last client left, until the era ends.
+    deserted_at: Option<Span>,
+    /// The first key of an earlier era that a client of this one has used.
+    pub(super) leftover_used: Option<Blob>,
+    #[serde(skip)]
+    pub(super) local: VecDeque<(ClientNo, Reply)>,
+    #[serde(skip)]
+    pub(super) stirred: BTreeSet<NodeName>,
+}
+
+impl Store {
+    pub fn new(spec: Spec) -> Self {
+        Self {
+            table: Table::new(spec.memory),
+            spec,
+            waits: Waits::default(),
+            barriers: Barriers::default(),
+            clients: BTreeMap::new(),
+            links: Links::new(),
+            deserted_at: None,
+            leftover_used: None,
+            local: VecDeque::new(),
+            stirred: BTreeSet::new(),
+        }
+    }
+
+    /// Says whether the state has changed. If so, the input must be in the journal before any
+    /// reply leaves.
+    pub fn apply(&mut self, now: Span, input: &Input) -> bool {
+        match input {
+            Input::Local { client, request } => {
+                return self.take(now, &ClientId(self.spec.home.clone(), *client), request);
+            }
+            Input::Remote {
+                node,
+                first,
+                requests,
+                heard,
+            } => return self.take_batch(now, node, (*first, *heard), requests),
+            Input::Attach { node, resume } => self.attach(now, node, *resume),
+            Input::Detach { node } => self.detach(now, node),
+            Input::Restart => self.restart(now),
+            Input::Tick => {
+                let has_ended = self.deserted_at.is_some_and(|at| now - at > LULL);
+                if has_ended {
+                    self.end_era();
+                }
+                return self.forget_the_lost(now) || has_ended;
+            }
+            Input::Set { key, value } => {
+                let entry = Entry {
+                    value: value.clone(),
+                    is_integer: false,
+                    era: None,
+                };
+                return self
+                    .table
+                    .insert(key, entry)
+                    .map(|()| self.written(key))
+                    .is_ok();
+            }
+            Input::Reset => self.reset(now),
+            Input::Unknown => return false,
+        }
+        true
+    }
+
+    /// The next reply for the home's own endpoint.
+    pub fn poll_local(&mut self) -> Option<(ClientNo, Reply)> {
+        self.local.pop_front()
+    }
+
+    /// The next node whose endpoint has new replies to hear.
+    pub fn poll_stirred(&mut self) -> Option<NodeName> {
+        self.stirred.pop_first()
+    }
+
+    pub fn value(&self, key: &Blob) -> Option<&Blob> {
+        self.table.value(key)
+    }
+
+    pub fn has_waiters(&self) -> bool {
+        self.waits.len() > 0
+    }
+
+    /// What its keys, values and queues take.
+    pub fn bytes(&self) -> u64 {
+        self.table.bytes
+    }
+
+    /// Says whether the state has changed.
+    pub(super) fn take(&mut self, now: Span, client: &ClientId, request: &Request) -> bool {
+        let result = match request {
+            Request::Open { protocol } => self.open(client, *protocol).map(|()| true),
+            _ if !self.clients.contains_key(client) => Ok(false),
+            _ if request.may_wait() && self.waits.has(client) => {
+                Err("it began a wait while in another".to_owned())
+            }
+            _ => {
+                let is_news = self.note_leftover(request);
+                self.carry_out(now, client, request)
+                    .map(|has_changed| has_changed || is_news)
+            }
+        };
+        result.unwrap_or_else(|cause| {
+            self.refuse(now, client, cause);
+            true
+        })
+    }
+
+    fn carry_out(
+        &mut self,
+        now: Span,
+        client: &ClientId,
+        request: &Request,
+    ) -> Result<bool, String> {
+        let (reply, has_changed) = match request {
+            Request::Identify { process } => {
+                self.clients
+                    .entry(client.clone())
+                    .and_modify(|own| own.process = *process);
+                (None, true)
+            }
+            Request::Close => {
+                self.close(now, client);
+                (None, true)
+            }
+            Request::Set { pairs } => {
+                self.table.check_room(
+                    pairs
+                        .iter()
+                        .map(|(key, value)| self.table.growth(key, value))
+                        .sum(),
+                )?;
+                for (key, value) in pairs {
+                    self.set(key, value, false)?;
+                }
+                (None, true)
+            }
+            Request::Put {
+                key,
+                value,
+                is_integer,
+            } => {
+                self.set(key, value, *is_integer)?;
+                (Some(Reply::Stored), true)
+            }
+            Request::CompareSet {
+                key,
+                expected,
+                value,
+            } => {
+                let old = self.table.value(key).cloned();
+                let agrees = old
+                    .as_ref()
+                    .map_or(expected.is_empty(), |old| old == expected);
+                if agrees {
+                    self.set(key, value, false)?;
+                }
+                let shown = if agrees {
+                    value.clone()
+                } else {
+                    old.unwrap_or_else(|| expected.clone())
+                };
+                (
+                    Some(Reply::Values {
+                        values: vec![shown],
+                    }),
+                    agrees,
+                )
+            }
+            Request::Add { key, amount } => {
+                let number = self.table.add(key, *amount)?;
+                self.written(key);
+                (Some(Reply::Number { number }), true)
+            }
+            Request::Append { key, value } => {
+                self.table.append(key, value)?;
+                self.written(key);
+                (None, true)
+            }
+            Request::Delete { key } => {
+                let existed = self.table.remove(key).is_some();
+                if existed {
+                    self.barriers.forget_key(key);
+                }
+                (
+                    Some(Reply::Number {
+                        number: existed.into(),
+                    }),
+                    existed,
+                )
+            }
+            Request::Push { key, value } => {
+                self.table.push(key, value.clone())?;
+                self.offer(key);
+                (None, true)
+            }
+            Request::Pop { key } => {
+                self.take_wake(client);
+                let (length, value) = (self.table.queue_length(key) as i64, self.table.pop(key));
+                (Some(Reply::Popped { length, value }), true)
+            }
+            Request::Wait { keys } => match self.wait(now, client, keys)? {
+                true => (None, true),
+                false => (Some(Reply::Released), false),
+            },
+            Request::CancelWait => {
+                self.stop_waiting(client);
+                (Some(Reply::Cancelled), true)
+            }
+            Request::Barrier { key, size } => self
+                .arrive(now, client, key, *size)
+                .map(|()| (None, true))?,
+            Request::Gather => self.gather(now, client).map(|()| (None, true))?,
+            question => (Some(self.answer(question)?), false),
+        };
+        reply
+            .into_iter()
+            .for_each(|reply| self.reply(client, reply));
+        Ok(has_changed)
+    }
+
+    /// The requests that only read.
+    fn answer(&self, question: &Request) -> Result<Reply, String> {
+        let table = &self.table;
+        let bounded = |blobs: Vec<Blob>| match weight(&blobs) > MAX_MESSAGE + OVERHEAD {
+            true => Err(format!(
+                "its reply would be longer than {}",
+                ByteSize(MAX_MESSAGE as u64)
+            )),
+            false => Ok(blobs),
+        };
+        Ok(match question {
+            Request::Get { keys } => Reply::Values {
+                values: bounded(
+                    keys.iter()
+                        .map(|key| table.value(key).cloned().unwrap_or_default())
+                        .collect(),
+                )?,
+            },
+            Request::Fetch { key } => match table.entries.get(key) {
+                Some(entry) => Reply::Found {
+                    value: entry.value.clone(),
+                    is_integer: entry.is_integer,
+                },
+                None => Reply::Missing { key: key.clone() },
+            },
+            Request::Check { keys } => Reply::Checked {
+                is_ready: keys.iter().all(|key| table.has(key)),
+            },
+            Request::CountKeys => Reply::Number {
+                number: table.entries.len() as i64,
+            },
+            Request::QueueLength { key } => Reply::Number {
+                number: table.queue_length(key) as i64,
+            },
+            Request::ListKeys => Reply::Keys {
+                keys: bounded(table.entries.keys().cloned().collect())?,
+            },
+            Request::Ping { nonce } => Reply::Pong { nonce: *nonce },
+            _ => return Err(format!("{} is too old for its request", self.spec.home)),
+        })
+    }
+
+    fn open(&mut self, client: &ClientId, protocol: Protocol) -> Result<(), String> {
+        if self.clients.len() >= MAX_CLIENTS {
+            return Err(format!(
+                "the store has {MAX_CLIENTS} connections, which is its limit"
+            ));
+        }
+        self.deserted_at = None;
+        self.clients.insert(
+            client.clone(),
+            Client {
+                protocol,
+                process: Process::default(),
+                woken_for: None,
+            },
+        );
+        Ok(())
+    }
+
+    pub(super) fn close(&mut self, now: Span, client: &ClientId) {
+        self.stop_waiting(client);
+        self.barriers.disband(client);
+        match self
+            .clients
+            .remove(client)
+            .filter(|_| self.clients.is_empty())
+            .map(|last| last.protocol)
+        {
+            Some(Protocol::Pytorch) => self.end_era(),
+            Some(Protocol::Cupy) => self.deserted_at = Some(now),
+            None => {}
+        }
+    }
+
+    fn refuse(&mut self, now: Span, client: &ClientId, cause: String) {
+        self.reply(client, Reply::Refused { cause });
+        self.close(now, client);
+    }
+
+    fn end_era(&mut self) {
+        self.table.end_era();
+        (self.deserted_at, self.leftover_used) = (None, None);
+    }
+
+    /// Says whether this is the first use of an earlier job's key.
+    fn note_leftover(&mut self, request: &Request) -> bool {
+        let keys = match request {
+            _ if self.leftover_used.is_some() => return false,
+            Request::Get { keys } | Request::Check { keys } | Request::Wait { keys } => {
+                keys.as_slice()
+            }
+            Request::Add { key, .. }
+            | Request::Append { key, .. }
+            | Request::Barrier { key, .. }
+            | Request::CompareSet { key, .. }
+            | Request::Fetch { key }
+            | Request::Pop { key } => std::slice::from_ref(key),
+            _ => &[],
+        };
+        self.leftover_used = keys.iter().find(|key| self.table.is_leftover(key)).cloned();
+        self.leftover_used.is_some()
+    }
+
+    fn set(&mut self, key: &Blob, value: &Blob, is_integer: bool) -> Result<(), String> {
+        self.table.set(key, value.clone(), is_integer)?;
+        self.written(key);
+        Ok(())
+    }
+
+    pub(super) fn written(&mut self, key: &Blob) {
+        for client in self
+            .waits
+            .reach(&Goal::Key { key: key.clone() }, usize::MAX)
+        {
+            self.reply(&client, Reply::Released);
+        }
+    }
+
+    /// Wakes one waiter of a queue.
+    fn offer(&mut self, key: &Blob) {
+        for client in self.waits.reach(&Goal::Key { key: key.clone() }, 1) {
+            self.reply(&client, Reply::Released);
+            self.clients
+                .entry(client)
+                .and_modify(|own| own.woken_for = Some(key.clone()));
+        }
+    }
+
+    fn take_wake(&mut self, client: &ClientId) -> Option<Blob> {
+        self.clients.get_mut(client)?.woken_for.take()
+    }
+
+    /// Says whether the client has to wait.
+    fn wait(&mut self, now: Span, client: &ClientId, keys: &[Blob]) -> Result<bool, String> {
+        let missing = || keys.iter().filter(|key| !self.table.has(key));
+        if missing().next().is_none() {
+            return Ok(false);
+        }
+        self.table
+            .check_room(self.waits.bytes() + weight(missing()))?;
+        let goals = missing()
+            .map(|key| Goal::Key { key: key.clone() })
+            .collect();
+        self.waits.insert(Wait {
+            client: client.clone(),
+            since: now,
+            goals,
+            size: 0,
+        });
+        Ok(true)
+    }
+
+    /// A client that gives up as a push wakes it must not take that wake from the next in line.
+    fn stop_waiting(&mut self, client: &ClientId) {
+        self.waits.remove(client);
+        if let Some(key) = self
+            .take_wake(client)
+            .filter(|key| self.table.queue_length(key) > 0)
+        {
+            self.offer(&key);
+        }
+    }
+
+    /// Those at a barrier are refused, since its count is gone. Those who wait for keys go on.
+    fn reset(&mut self, now: Span) {
+        let is_at_barrier = |wait: &&Wait| !matches!(wait.goals.first(), Some(Goal::Key { .. }));
+        let stranded: Vec<_> = self
+            .waits
+            .all()
+            .filter(is_at_barrier)
+            .map(|wait| wait.client.clone())
+            .collect();
+        for client in stranded {
+            self.refuse(
+                now,
+                &client,
+                "the store was reset while it waited at a barrier".to_owned(),
+            );
+        }
+        (self.table, self.barriers, self.leftover_used) =
+            (Table::new(self.spec.memory), Barriers::default(), None);
+    }
+}

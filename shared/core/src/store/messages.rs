@@ -1,0 +1,264 @@
+//! What a store is given, and what it answers, whichever protocol the client speaks.
+
+use serde::{Deserialize, Serialize};
+
+use super::Blob;
+use crate::cluster::NodeName;
+
+/// Numbers the connections of one endpoint.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ClientNo(pub u64);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct ClientId(pub NodeName, pub ClientNo);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Protocol {
+    Cupy,
+    #[serde(other)]
+    Pytorch,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Process {
+    /// The variable `RANK` that it was started with.
+    pub rank: Option<u32>,
+    pub pid: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Request {
+    /// These three come from the endpoint, about the connection.
+    Open {
+        protocol: Protocol,
+    },
+    Identify {
+        process: Process,
+    },
+    Close,
+    /// PyTorch's, as its protocol has them.
+    Set {
+        pairs: Vec<(Blob, Blob)>,
+    },
+    CompareSet {
+        key: Blob,
+        expected: Blob,
+        value: Blob,
+    },
+    Get {
+        keys: Vec<Blob>,
+    },
+    Add {
+        key: Blob,
+        amount: i64,
+    },
+    Check {
+        keys: Vec<Blob>,
+    },
+    Wait {
+        keys: Vec<Blob>,
+    },
+    CountKeys,
+    Delete {
+        key: Blob,
+    },
+    Append {
+        key: Blob,
+        value: Blob,
+    },
+    CancelWait,
+    Ping {
+        nonce: u32,
+    },
+    Push {
+        key: Blob,
+        value: Blob,
+    },
+    Pop {
+        key: Blob,
+    },
+    QueueLength {
+        key: Blob,
+    },
+    ListKeys,
+    Barrier {
+        key: Blob,
+        size: i64,
+    },
+    /// CuPy's set, get and barrier. An integer's value is its decimal text.
+    Put {
+        key: Blob,
+        value: Blob,
+        is_integer: bool,
+    },
+    Fetch {
+        key: Blob,
+    },
+    Gather,
+    #[serde(other)]
+    Unknown,
+}
+
+/// What a key or a value costs beside its bytes, roughly.
+pub(super) const OVERHEAD: usize = 64;
+
+pub(super) fn weight<'a>(blobs: impl IntoIterator<Item = &'a Blob>) -> usize {
+    blobs.into_iter().map(|blob| blob.len() + OVERHEAD).sum()
+}
+
+impl Request {
+    /// It has a reply that depends on no other client.
+    pub fn is_answered_at_once(&self) -> bool {
+        !self.may_wait()
+            && !self.is_unacknowledged_write()
+            && !matches!(
+                self,
+                Self::Open { .. } | Self::Identify { .. } | Self::Close
+            )
+    }
+
+    pub fn may_wait(&self) -> bool {
+        matches!(
+            self,
+            Self::Wait { .. } | Self::Barrier { .. } | Self::Gather
+        )
+    }
+
+    pub fn is_unacknowledged_write(&self) -> bool {
+        matches!(
+            self,
+            Self::Set { .. } | Self::Append { .. } | Self::Push { .. }
+        )
+    }
+
+    /// No less than its size in memory or in a message.
+    pub fn weight(&self) -> usize {
+        OVERHEAD
+            + match self {
+                Self::Set { pairs } => weight(pairs.iter().flat_map(|(key, value)| [key, value])),
+                Self::CompareSet {
+                    key,
+                    expected,
+                    value,
+                } => weight([key, expected, value]),
+                Self::Get { keys } | Self::Check { keys } | Self::Wait { keys } => weight(keys),
+                Self::Append { key, value }
+                | Self::Push { key, value }
+                | Self::Put { key, value, .. } => weight([key, value]),
+                Self::Add { key, .. }
+                | Self::Delete { key }
+                | Self::Pop { key }
+                | Self::QueueLength { key }
+                | Self::Barrier { key, .. }
+                | Self::Fetch { key } => weight([key]),
+                _ => 0,
+            }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Reply {
+    Values {
+        values: Vec<Blob>,
+    },
+    Number {
+        number: i64,
+    },
+    Checked {
+        is_ready: bool,
+    },
+    /// A wait or a barrier is over.
+    Released,
+    Cancelled,
+    Pong {
+        nonce: u32,
+    },
+    /// With the queue's length before.
+    Popped {
+        length: i64,
+        value: Option<Blob>,
+    },
+    Keys {
+        keys: Vec<Blob>,
+    },
+    Stored,
+    Found {
+        value: Blob,
+        is_integer: bool,
+    },
+    Missing {
+        key: Blob,
+    },
+    /// The store has done nothing of that request, and will take no other from that client.
+    Refused {
+        cause: String,
+    },
+    #[serde(other)]
+    Unknown,
+}
+
+impl Reply {
+    /// As [`Request::weight`].
+    pub fn weight(&self) -> usize {
+        OVERHEAD
+            + match self {
+                Self::Values { values: blobs } | Self::Keys { keys: blobs } => weight(blobs),
+                Self::Popped { value, .. } => weight(value),
+                Self::Found { value: blob, .. } | Self::Missing { key: blob } => weight([blob]),
+                Self::Refused { cause } => cause.len(),
+                _ => 0,
+            }
+    }
+}
+
+/// Where an endpoint stands when it connects. Requests and replies are each numbered from 0.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Resume {
+    /// Drawn at random whenever the endpoint starts with no clients and both counts at 0.
+    pub epoch: u64,
+    /// It has sent no request in this epoch.
+    pub is_new: bool,
+    /// It can send again the requests from this one on.
+    pub confirmed: u64,
+    pub heard: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Input {
+    /// From a client of the home's own endpoint.
+    Local {
+        client: ClientNo,
+        request: Request,
+    },
+    /// From another node's endpoint, which has heard that many replies.
+    Remote {
+        node: NodeName,
+        first: u64,
+        requests: Vec<(ClientNo, Request)>,
+        heard: u64,
+    },
+    Attach {
+        node: NodeName,
+        resume: Resume,
+    },
+    Detach {
+        node: NodeName,
+    },
+    /// The home's agent has started: its own clients are gone, and no endpoint is attached.
+    Restart,
+    /// Time has passed.
+    Tick,
+    /// The operator's.
+    Set {
+        key: Blob,
+        value: Blob,
+    },
+    Reset,
+    #[serde(other)]
+    Unknown,
+}

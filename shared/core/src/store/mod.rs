@@ -1,0 +1,36 @@
+//! Rendezvous stores: keys, counters, queues and barriers, and who waits for which.
+//!
+//! A store's state follows from its inputs alone. So a journal of the inputs restores all of it,
+//! down to the replies that an endpoint has yet to hear.
+
+mod barriers;
+mod blob;
+mod links;
+mod machine;
+mod messages;
+mod outbox;
+mod report;
+mod status;
+mod table;
+#[cfg(test)]
+mod tests;
+mod waits;
+
+pub use blob::Blob;
+pub use machine::Store;
+pub use messages::{ClientNo, Input, Process, Protocol, Reply, Request, Resume};
+pub use outbox::Outbox;
+pub use report::Detail;
+pub use status::{
+    Absentee, Awaited, Contents, EndpointStatus, Gathering, HomeStatus, KeyStatus, Refusal, Spec,
+    Status, StoreRecord, Waiter,
+};
+
+/// The first three are those of PyTorch's server. A request beyond a limit is refused.
+pub const MAX_KEY: usize = 8 << 10;
+pub const MAX_VALUE: usize = 8 << 20;
+pub const MAX_KEYS_IN_REQUEST: usize = 128 << 10;
+/// For a whole request or reply, and for a value that appends have grown.
+pub const MAX_MESSAGE: usize = 24 << 20;
+/// On all of a store's endpoints together.
+pub const MAX_CLIENTS: usize = 65_536;

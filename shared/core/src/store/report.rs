@@ -1,0 +1,162 @@
+//! A store's account of itself: its keys, who waits for what, and who has not come.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::machine::Store;
+use super::waits::{Goal, Wait};
+use super::{Absentee, Awaited, Contents, Gathering, KeyStatus, Protocol, Waiter};
+use crate::cluster::{NodeName, Span};
+
+/// The most of each list that a report has.
+#[derive(Clone, Copy)]
+pub struct Detail {
+    gatherings: usize,
+    waiters: usize,
+    absent: usize,
+    keys: usize,
+}
+
+impl Detail {
+    /// For an announcement, which every node is sent.
+    pub const BRIEF: Self = Self {
+        gatherings: 6,
+        waiters: 16,
+        absent: 16,
+        keys: 32,
+    };
+    pub const FULL: Self = Self {
+        gatherings: 1_024,
+        waiters: usize::MAX,
+        absent: 64,
+        keys: 10_000,
+    };
+}
+
+impl Store {
+    /// `nodes` are all of the cluster's.
+    pub fn report(&self, now: Span, nodes: &[NodeName], detail: Detail) -> Contents {
+        let table = &self.table;
+        let entries = table.entries.iter().map(|(key, entry)| KeyStatus {
+            key: key.to_string(),
+            bytes: entry.value.len(),
+            length: None,
+            is_leftover: table.is_old(entry.era),
+        });
+        let queues = table.queues.iter().map(|(key, queue)| KeyStatus {
+            key: key.to_string(),
+            bytes: queue.values.iter().map(|value| value.len()).sum(),
+            length: Some(queue.values.len()),
+            is_leftover: table.is_old(Some(queue.era)),
+        });
+        // A wait for several keys is listed under the first that it lacks.
+        let mut groups = BTreeMap::<&Goal, Vec<&Wait>>::new();
+        for wait in self.waits.all() {
+            wait.goals
+                .first()
+                .into_iter()
+                .for_each(|goal| groups.entry(goal).or_default().push(wait));
+        }
+        let mut groups: Vec<_> = groups.into_iter().collect();
+        groups.sort_by_key(|(goal, waits)| (matches!(goal, Goal::Key { .. }), waits[0].since));
+        groups.truncate(detail.gatherings);
+        Contents {
+            keys: table.entries.len(),
+            queues: table.queues.len(),
+            bytes: table.bytes,
+            clients: self.clients.len(),
+            waiting: self.waits.len(),
+            leftovers: table.leftovers,
+            leftover_used: self.leftover_used.as_ref().map(ToString::to_string),
+            gatherings: groups
+                .iter()
+                .map(|(goal, waits)| self.gathering(now, goal, waits, nodes, detail))
+                .collect(),
+            listed: queues.chain(entries).take(detail.keys).collect(),
+        }
+    }
+
+    fn gathering(
+        &self,
+        now: Span,
+        goal: &Goal,
+        waits: &[&Wait],
+        nodes: &[NodeName],
+        detail: Detail,
+    ) -> Gathering {
+        let waiter = |wait: &&Wait| {
+            let (client, node) = (self.clients.get(&wait.client)?, wait.client.0.clone());
+            let reachable = self.is_attached(&node);
+            Some(Waiter {
+                node,
+                process: client.process,
+                protocol: client.protocol,
+                seconds: now - wait.since,
+                reachable,
+            })
+        };
+        let waiters: Vec<_> = waits.iter().filter_map(waiter).collect();
+        let mut present = BTreeMap::<&NodeName, usize>::new();
+        for waiter in waiters.iter().filter(|waiter| waiter.reachable) {
+            *present.entry(&waiter.node).or_default() += 1;
+        }
+        let (awaited, key, size) = match goal {
+            Goal::Gathering => (Awaited::Barrier, None, Some(waits[0].size)),
+            Goal::Barrier { key } => (Awaited::Barrier, Some(key.to_string()), Some(waits[0].size)),
+            Goal::Key { key } => (Awaited::Key, Some(key.to_string()), None),
+        };
+        let (arrived, absent) = (present.values().sum::<usize>(), self.absent(goal, &waiters));
+
+        // A node for each who is known to take part and has not come. If they are too few to be all
+        // who lack, the rest may be on any node that has sent no one.
+        let mut known: Vec<_> = absent.iter().map(|absentee| &absentee.node).collect();
+        if *goal == Goal::Gathering {
+            for (node, before) in &self.barriers.last_gathering {
+                known.extend(std::iter::repeat_n(
+                    node,
+                    before.saturating_sub(present.get(node).copied().unwrap_or(0)),
+                ));
+            }
+        }
+        if (known.len() as i64) < size.map_or(1, |size| size.saturating_sub(arrived as i64)) {
+            known.extend(
+                nodes
+                    .iter()
+                    .filter(|node| self.spec.is_on(node) && !present.contains_key(node)),
+            );
+        }
+        let missing = known
+            .into_iter()
+            .cloned()
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .collect();
+        Gathering {
+            awaited,
+            key,
+            size,
+            arrived,
+            missing,
+            waiters: waiters.into_iter().take(detail.waiters).collect(),
+            absent: absent.into_iter().take(detail.absent).collect(),
+        }
+    }
+
+    /// A process may have several connections, and is present if one of them waits.
+    fn absent(&self, goal: &Goal, waiters: &[Waiter]) -> BTreeSet<Absentee> {
+        let present: BTreeSet<_> = waiters
+            .iter()
+            .filter(|w| w.reachable)
+            .map(|w| (&w.node, w.process.pid))
+            .collect();
+        let others = self.clients.iter().filter(|(id, client)| {
+            (*goal != Goal::Gathering || client.protocol == Protocol::Cupy)
+                && !present.contains(&(&id.0, client.process.pid))
+        });
+        others
+            .map(|(id, client)| Absentee {
+                node: id.0.clone(),
+                process: client.process,
+            })
+            .collect()
+    }
+}

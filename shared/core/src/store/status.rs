@@ -1,0 +1,233 @@
+//! What a store was opened as, and what its home and its endpoints say of it.
+
+use core::net::{IpAddr, Ipv4Addr};
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{MAX_CLIENTS, Process, Protocol};
+use crate::cluster::{NodeName, Span, StoreName};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Spec {
+    pub name: StoreName,
+    pub home: NodeName,
+    /// The nodes with an endpoint. With none named, every node has one.
+    pub on: Vec<NodeName>,
+    #[serde(with = "as_text")]
+    pub address: IpAddr,
+    /// With 0, each endpoint finds a free one, and keeps it.
+    pub port: u16,
+    /// Of CuPy's barrier.
+    pub world_size: Option<u32>,
+    /// The most bytes that it holds.
+    pub memory: u64,
+    /// The most on each endpoint.
+    pub connections: usize,
+    /// How long a client is kept waiting while its endpoint and the home are apart.
+    pub patience: Span,
+}
+
+/// An address's own CBOR form cannot be read back from within a tagged message.
+mod as_text {
+    use core::net::IpAddr;
+
+    use serde::{Deserialize, Deserializer, Serializer, de};
+
+    pub fn serialize<S: Serializer>(address: &IpAddr, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(address)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<IpAddr, D::Error> {
+        String::deserialize(from)?
+            .parse()
+            .map_err(de::Error::custom)
+    }
+}
+
+impl Spec {
+    pub fn new(name: StoreName, home: NodeName) -> Self {
+        Self {
+            name,
+            home,
+            on: Vec::new(),
+            address: Ipv4Addr::LOCALHOST.into(),
+            port: 0,
+            world_size: None,
+            memory: 256 << 20,
+            connections: 4_096,
+            patience: Span::secs(300),
+        }
+    }
+
+    pub fn is_on(&self, node: &NodeName) -> bool {
+        self.on.is_empty() || self.on.contains(node)
+    }
+
+    pub fn check(&self) -> Result<(), String> {
+        let most = MAX_CLIENTS;
+        if self
+            .world_size
+            .is_some_and(|size| !(1..=most).contains(&(size as usize)))
+        {
+            Err(format!("a store's world size is from 1 to {most}"))
+        } else if !(1..=most).contains(&self.connections) {
+            Err(format!(
+                "a store's limit of connections is from 1 to {most}"
+            ))
+        } else if !(1 << 10..=2 << 30).contains(&self.memory) {
+            Err("a store's memory is from 1KiB to 2GiB".to_owned())
+        } else if self.patience < Span::secs(1) {
+            Err("a store's patience is 1s or more".to_owned())
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// The value of the record `store/NAME`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StoreRecord {
+    /// Drawn at random, to tell it from an earlier store of its name.
+    pub id: u32,
+    pub spec: Spec,
+    /// Who opened it.
+    pub by: String,
+}
+
+/// One node's part in all stores.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub homes: Vec<HomeStatus>,
+    pub endpoints: Vec<EndpointStatus>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HomeStatus {
+    pub store: u32,
+    /// Why it answers no one.
+    pub fault: Option<String>,
+    pub contents: Contents,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct EndpointStatus {
+    pub store: u32,
+    pub port: Option<u16>,
+    /// Why it does not listen.
+    pub fault: Option<String>,
+    pub is_port_taken: bool,
+    pub clients: usize,
+    /// For how long it has been out of touch with the home.
+    pub apart_for: Option<Span>,
+    /// The last, if it was in the last minute.
+    pub refusal: Option<Refusal>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Refusal {
+    pub process: Process,
+    pub cause: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Contents {
+    pub keys: usize,
+    pub queues: usize,
+    pub bytes: u64,
+    pub clients: usize,
+    pub waiting: usize,
+    /// Keys and queues that an earlier job left.
+    pub leftovers: usize,
+    /// The first of them that the present job has used.
+    pub leftover_used: Option<String>,
+    /// These lists may be cut short. Barriers come first, and then keys, each by their longest wait.
+    pub gatherings: Vec<Gathering>,
+    pub listed: Vec<KeyStatus>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KeyStatus {
+    pub key: String,
+    pub bytes: usize,
+    /// A queue's.
+    pub length: Option<usize>,
+    pub is_leftover: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Awaited {
+    Barrier,
+    #[serde(other)]
+    Key,
+}
+
+/// All who wait for one thing.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gathering {
+    #[serde(rename = "for")]
+    pub awaited: Awaited,
+    /// CuPy's barrier has none.
+    pub key: Option<String>,
+    /// A barrier's.
+    pub size: Option<i64>,
+    pub arrived: usize,
+    /// The first to arrive.
+    pub waiters: Vec<Waiter>,
+    /// The nodes from which someone has yet to come.
+    pub missing: Vec<NodeName>,
+    /// Processes that are connected, and do not wait here.
+    pub absent: Vec<Absentee>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Waiter {
+    pub node: NodeName,
+    #[serde(flatten)]
+    pub process: Process,
+    pub protocol: Protocol,
+    pub seconds: Span,
+    /// Its endpoint is in touch with the home.
+    pub reachable: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Absentee {
+    pub node: NodeName,
+    #[serde(flatten)]
+    pub process: Process,
+}
+
+impl Gathering {
+    pub fn longest(&self) -> Span {
+        self.waiters
+            .first()
+            .map_or(Span::ZERO, |first| first.seconds)
+    }
+}
+
+/// What is awaited: `barrier "init"`, `key "a"`, `CuPy's barrier`.
+impl fmt::Display for Gathering {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.awaited, &self.key) {
+            (_, None) => f.write_str("CuPy's barrier"),
+            (Awaited::Barrier, Some(key)) => write!(f, "barrier \"{key}\""),
+            (Awaited::Key, Some(key)) => write!(f, "key \"{key}\""),
+        }
+    }
+}
+
+/// `rank 3, pid 4711`, as far as these are known.
+impl fmt::Display for Process {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.rank, self.pid) {
+            (Some(rank), Some(pid)) => write!(f, "rank {rank}, pid {pid}"),
+            (_, Some(pid)) => write!(f, "pid {pid}"),
+            (_, None) => f.write_str("a process"),
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! A store's keys and queues, the room that they take, and which job wrote them.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
+
+use super::messages::weight;
+use super::{Blob, MAX_MESSAGE};
+
+/// Numbers the jobs that have used a store, one after another.
+pub(super) type Era = u64;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Entry {
+    pub value: Blob,
+    #[serde(default)]
+    pub is_integer: bool,
+    /// `None` if the operator set it.
+    pub era: Option<Era>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Queue {
+    pub values: VecDeque<Blob>,
+    pub era: Era,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Table {
+    pub entries: BTreeMap<Blob, Entry>,
+    /// None is empty.
+    pub queues: BTreeMap<Blob, Queue>,
+    pub era: Era,
+    /// How many entries and queues are of earlier eras.
+    pub leftovers: usize,
+    pub bytes: u64,
+    pub limit: u64,
+}
+
+impl Table {
+    pub fn new(limit: u64) -> Self {
+        Self {
+            entries: BTreeMap::new(),
+            queues: BTreeMap::new(),
+            era: 0,
+            leftovers: 0,
+            bytes: 0,
+            limit,
+        }
+    }
+
+    pub fn is_old(&self, era: Option<Era>) -> bool {
+        era.is_some_and(|era| era < self.era)
+    }
+
+    pub fn is_leftover(&self, key: &Blob) -> bool {
+        self.leftovers > 0
+            && (self.is_old(self.entries.get(key).and_then(|entry| entry.era))
+                || self.is_old(self.queues.get(key).map(|queue| queue.era)))
+    }
+
+    pub fn end_era(&mut self) {
+        self.era += 1;
+        let by_clients = self.entries.values().filter(|entry| entry.era.is_some());
+        self.leftovers = by_clients.count() + self.queues.len();
+    }
+
+    pub fn has(&self, key: &Blob) -> bool {
+        self.entries.contains_key(key) || self.queues.contains_key(key)
+    }
+
+    pub fn value(&self, key: &Blob) -> Option<&Blob> {
+        self.entries.get(key).map(|entry| &entry.value)
+    }
+
+    pub fn check_room(&self, more: usize) -> Result<(), String> {
+        match more > 0 && self.bytes + more as u64 > self.limit {
+            true => Err(format!(
+                "the store is full: its limit is {}",
+                ByteSize(self.limit)
+            )),
+            false => Ok(()),
+        }
+    }
+
+    /// What it would add to set that key.
+    pub fn growth(&self, key: &Blob, value: &Blob) -> usize {
+        self.value(key).map_or_else(
+            || weight([key, value]),
+            |old| value.len().saturating_sub(old.len()),
+        )
+    }
+
+    /// A client's write.
+    pub fn set(&mut self, key: &Blob, value: Blob, is_integer: bool) -> Result<(), String> {
+        self.insert(
+            key,
+            Entry {
+                value,
+                is_integer,
+                era: Some(self.era),
+            },
+        )
+    }
+
+    pub fn insert(&mut self, key: &Blob, entry: Entry) -> Result<(), String> {
+        self.check_room(self.growth(key, &entry.value))?;
+        self.bytes += weight([key, &entry.value]) as u64;
+        let old = self.entries.insert(key.clone(), entry);
+        self.write_off(key, old);
+        Ok(())
+    }
+
+    pub fn remove(&mut self, key: &Blob) -> Option<Blob> {
+        let old = self.entries.remove(key);
+        self.write_off(key, old)
+    }
+
+    fn write_off(&mut self, key: &Blob, old: Option<Entry>) -> Option<Blob> {
+        let old = old?;
+        self.bytes -= weight([key, &old.value]) as u64;
+        self.leftovers -= usize::from(self.is_old(old.era));
+        Some(old.value)
+    }
+
+    pub fn append(&mut self, key: &Blob, more: &Blob) -> Result<(), String> {
+        let Some(old) = self.value(key) else {
+            return self.set(key, more.clone(), false);
+        };
+        if old.len() + more.len() > MAX_MESSAGE {
+            return Err(format!(
+                "an append would make key \"{key}\" longer than {}",
+                ByteSize(MAX_MESSAGE as u64)
+            ));
+        }
+        self.check_room(more.len())?;
+        let mut value = self.remove(key).unwrap_or_default();
+        value.extend(more);
+        self.set(key, value, false)
+    }
+
+    pub fn add(&mut self, key: &Blob, amount: i64) -> Result<i64, String> {
+        let old = self.value(key).map_or(Some(0), |text| leading_number(text));
+        let total = old
+            .ok_or_else(|| format!("key \"{key}\" holds no number to add to"))?
+            .wrapping_add(amount);
+        self.set(key, total.to_string().into(), false)?;
+        Ok(total)
+    }
+
+    pub fn push(&mut self, key: &Blob, value: Blob) -> Result<(), String> {
+        let is_new = !self.queues.contains_key(key);
+        let cost = weight([&value].into_iter().chain(is_new.then_some(key)));
+        self.check_room(cost)?;
+        self.bytes += cost as u64;
+        let era = self.era;
+        let queue = self.queues.entry(key.clone()).or_insert_with(|| Queue {
+            values: VecDeque::new(),
+            era,
+        });
+        queue.values.push_back(value);
+        Ok(())
+    }
+
+    pub fn queue_length(&self, key: &Blob) -> usize {
+        self.queues.get(key).map_or(0, |queue| queue.values.len())
+    }
+
+    pub fn pop(&mut self, key: &Blob) -> Option<Blob> {
+        let queue = self.queues.get_mut(key)?;
+        let (value, era) = (queue.values.pop_front()?, queue.era);
+        self.bytes -= weight([&value]) as u64;
+        if queue.values.is_empty() {
+            self.queues.remove(key);
+            self.bytes -= weight([key]) as u64;
+            self.leftovers -= usize::from(self.is_old(Some(era)));
+        }
+        Some(value)
+    }
+}
+
+/// As C's `strtoll`, which PyTorch's server reads counters with.
+fn leading_number(text: &[u8]) -> Option<i64> {
+    let start = text
+        .iter()
+        .position(|byte| !b" \t\n\x0b\x0c\r".contains(byte))?;
+    let text = &text[start..];
+    let sign = usize::from(b"+-".contains(&text[0]));
+    let digits = text[sign..]
+        .iter()
+        .take_while(|byte| byte.is_ascii_digit())
+        .count();
+    std::str::from_utf8(&text[..sign + digits])
+        .ok()?
+        .parse()
+        .ok()
+}

@@ -1,0 +1,351 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::cluster::{NodeName, Span};
+
+fn node(name: &str) -> NodeName {
+    name.parse().unwrap()
+}
+
+fn key(name: &str) -> Blob {
+    Blob::key_named(name.as_bytes())
+}
+
+fn set(name: &str, value: &str) -> Request {
+    Request::Set {
+        pairs: vec![(key(name), value.into())],
+    }
+}
+
+fn barrier(size: i64) -> Request {
+    Request::Barrier {
+        key: key("b"),
+        size,
+    }
+}
+
+fn wait(name: &str) -> Request {
+    Request::Wait {
+        keys: vec![key(name)],
+    }
+}
+
+fn empty_store() -> Store {
+    Store::new(Spec {
+        world_size: Some(2),
+        memory: 2_000,
+        ..Spec::new("s".parse().unwrap(), node("n0"))
+    })
+}
+
+/// With clients 0 to 3 on its home.
+fn store() -> Store {
+    let mut store = empty_store();
+    for client in 0..4 {
+        ask(
+            &mut store,
+            client,
+            Request::Open {
+                protocol: Protocol::Pytorch,
+            },
+        );
+        let process = Process {
+            pid: Some(100 + client as u32),
+            rank: None,
+        };
+        ask(&mut store, client, Request::Identify { process });
+    }
+    store
+}
+
+fn ask(store: &mut Store, client: u64, request: Request) -> Vec<(u64, Reply)> {
+    store.apply(
+        Span::ZERO,
+        &Input::Local {
+            client: ClientNo(client),
+            request,
+        },
+    );
+    std::iter::from_fn(|| store.poll_local())
+        .map(|(client, reply)| (client.0, reply))
+        .collect()
+}
+
+fn released(store: &mut Store, client: u64, request: Request) -> Vec<u64> {
+    let replies = ask(store, client, request).into_iter();
+    replies
+        .filter(|(_, reply)| *reply == Reply::Released)
+        .map(|(client, _)| client)
+        .collect()
+}
+
+fn attach(store: &mut Store, epoch: u64, confirmed: u64, heard: u64) {
+    store.apply(
+        Span::ZERO,
+        &Input::Attach {
+            node: node("n1"),
+            resume: Resume {
+                epoch,
+                is_new: confirmed == 0,
+                confirmed,
+                heard,
+            },
+        },
+    );
+}
+
+fn from_n1(first: u64, requests: &[Request]) -> Input {
+    let requests = requests
+        .iter()
+        .map(|request| (ClientNo(0), request.clone()))
+        .collect();
+    Input::Remote {
+        node: node("n1"),
+        first,
+        requests,
+        heard: 0,
+    }
+}
+
+fn report(store: &Store) -> Contents {
+    store.report(Span::secs(7), &["n0", "n1", "n2"].map(node), Detail::FULL)
+}
+
+const OPEN: Request = Request::Open {
+    protocol: Protocol::Cupy,
+};
+const NOBODY: [u64; 0] = [];
+
+#[test]
+fn those_who_passed_a_barrier_together_wait_for_one_another_again_and_a_latecomer_does_not() {
+    let mut store = store();
+    for _ in 0..3 {
+        assert_eq!(released(&mut store, 1, barrier(2)), NOBODY);
+        assert_eq!(released(&mut store, 0, barrier(2)), [0, 1]);
+    }
+    assert_eq!(released(&mut store, 0, barrier(2)), NOBODY);
+    assert_eq!(released(&mut store, 2, barrier(2)), [2]);
+    assert_eq!(released(&mut store, 1, barrier(2)), [0, 1]);
+    assert_eq!(store.value(&key("b")), Some(&"9".into()));
+}
+
+#[test]
+fn a_write_releases_no_barrier_and_a_failed_compare_no_wait() {
+    let mut store = store();
+    ask(&mut store, 0, barrier(2));
+    ask(&mut store, 1, wait("k"));
+    assert_eq!(released(&mut store, 2, set("b", "1")), NOBODY);
+    let compare = Request::CompareSet {
+        key: key("k"),
+        expected: "x".into(),
+        value: "y".into(),
+    };
+    assert_eq!(released(&mut store, 2, compare), NOBODY);
+    assert_eq!(released(&mut store, 2, set("k", "")), [1]);
+}
+
+#[test]
+fn a_push_wakes_the_oldest_waiter_and_the_next_if_that_one_gives_up() {
+    let mut store = store();
+    for client in [2, 0, 1] {
+        ask(&mut store, client, wait("q"));
+    }
+    assert_eq!(
+        released(
+            &mut store,
+            3,
+            Request::Push {
+                key: key("q"),
+                value: "v".into()
+            }
+        ),
+        [2]
+    );
+    assert_eq!(released(&mut store, 2, Request::CancelWait), [0]);
+    ask(&mut store, 0, Request::Pop { key: key("q") });
+    assert_eq!(released(&mut store, 0, Request::Close), NOBODY);
+    assert_eq!(store.bytes(), 0);
+}
+
+#[test]
+fn a_waiter_that_has_left_or_is_out_of_reach_does_not_count_for_cupy() {
+    let mut store = store();
+    ask(&mut store, 0, Request::Gather);
+    ask(&mut store, 0, Request::Close);
+    attach(&mut store, 1, 0, 0);
+    store.apply(Span::ZERO, &from_n1(0, &[OPEN, Request::Gather]));
+    store.apply(Span::ZERO, &Input::Detach { node: node("n1") });
+    assert_eq!(released(&mut store, 1, Request::Gather), NOBODY);
+    assert_eq!(report(&store).gatherings[0].missing, [node("n1")]);
+    attach(&mut store, 1, 2, 0);
+    assert_eq!(store.poll_local(), Some((ClientNo(1), Reply::Released)));
+    assert_eq!(
+        store.unheard(&node("n1"), 0),
+        [(ClientNo(0), Reply::Released)]
+    );
+}
+
+#[test]
+fn a_request_that_comes_twice_is_applied_once_and_its_reply_is_kept() {
+    let (mut store, add) = (
+        store(),
+        Request::Add {
+            key: key("n"),
+            amount: 1,
+        },
+    );
+    attach(&mut store, 1, 0, 0);
+    store.apply(Span::ZERO, &from_n1(0, &[OPEN, add.clone()]));
+    store.apply(Span::ZERO, &from_n1(1, &[add.clone(), add.clone()]));
+    assert!(
+        !store.apply(Span::ZERO, &from_n1(4, &[add])),
+        "one is missing before it"
+    );
+    let totals = [1, 2].map(|number| (ClientNo(0), Reply::Number { number }));
+    assert_eq!(store.unheard(&node("n1"), 0), totals);
+}
+
+#[test]
+fn an_endpoint_that_was_told_more_than_the_store_knows_or_stays_away_is_given_up() {
+    let ways: [fn(&mut Store); 3] = [
+        |store| attach(store, 1, 3, 0),
+        |store| attach(store, 1, 2, 1),
+        |store| {
+            store.apply(Span::ZERO, &Input::Detach { node: node("n1") });
+            assert!(!store.apply(Span::secs(299), &Input::Tick));
+            assert!(store.apply(Span::secs(301), &Input::Tick));
+        },
+    ];
+    for way in ways {
+        let mut store = empty_store();
+        attach(&mut store, 1, 0, 0);
+        store.apply(Span::ZERO, &from_n1(0, &[OPEN, wait("k")]));
+        way(&mut store);
+        assert_eq!(
+            (store.applied(&node("n1")), report(&store).waiting),
+            (None, 0)
+        );
+    }
+}
+
+#[test]
+fn a_request_that_does_not_fit_changes_nothing_and_is_its_clients_last() {
+    let mut store = store();
+    let pairs = vec![(key("a"), "1".into()), (key("b"), vec![0; 2_000].into())];
+    assert!(matches!(
+        ask(&mut store, 0, Request::Set { pairs })[..],
+        [(0, Reply::Refused { .. })]
+    ));
+    ask(&mut store, 0, set("c", "1"));
+    assert_eq!(
+        ask(&mut store, 1, Request::CountKeys),
+        [(1, Reply::Number { number: 0 })]
+    );
+}
+
+#[test]
+fn keys_are_leftovers_once_their_jobs_last_client_has_left() {
+    let mut store = store();
+    ask(&mut store, 0, set("a", "1"));
+    store.apply(
+        Span::ZERO,
+        &Input::Set {
+            key: key("operator"),
+            value: "1".into(),
+        },
+    );
+    for client in 0..4 {
+        assert_eq!(report(&store).leftovers, 0);
+        ask(&mut store, client, Request::Close);
+    }
+    ask(&mut store, 4, OPEN);
+    assert_eq!(
+        (report(&store).leftovers, report(&store).leftover_used),
+        (1, None)
+    );
+    ask(&mut store, 4, Request::Fetch { key: key("a") });
+    assert_eq!(report(&store).leftover_used.as_deref(), Some("a"));
+    ask(&mut store, 4, set("a", "2"));
+    ask(&mut store, 4, Request::Close);
+    assert_eq!(
+        report(&store).leftovers,
+        0,
+        "CuPy's next request has a new connection"
+    );
+    store.apply(Span::secs(61), &Input::Tick);
+    assert_eq!(report(&store).leftovers, 1);
+}
+
+#[test]
+fn the_missing_are_those_connected_and_beyond_them_the_nodes_that_sent_no_one() {
+    for (size, missing) in [(4, vec!["n0"]), (5, vec!["n0", "n1", "n2"])] {
+        let mut store = store();
+        (0..3).for_each(|client| drop(ask(&mut store, client, barrier(size))));
+        let gathering = &report(&store).gatherings[0];
+        assert_eq!((gathering.arrived, gathering.longest()), (3, Span::secs(7)));
+        assert_eq!(
+            gathering.missing,
+            missing.into_iter().map(node).collect::<Vec<_>>()
+        );
+        assert_eq!(gathering.absent[0].process.pid, Some(103));
+    }
+}
+
+fn any_request() -> impl Strategy<Value = Request> {
+    (0..16u8, "[abq]", "[0-9x]{0,300}", 1..4i64).prop_map(|(kind, name, value, number)| {
+        let (key, value) = (
+            key(&name),
+            Blob::from(&value[..value.len().min(number as usize * 100)]),
+        );
+        match kind {
+            0 | 1 => OPEN,
+            2 => Request::Close,
+            3 => Request::Set {
+                pairs: vec![(key, value)],
+            },
+            4 => Request::Add {
+                key,
+                amount: number,
+            },
+            5 => Request::Append { key, value },
+            6 => Request::Delete { key },
+            7 => Request::Push { key, value },
+            8 => Request::Pop { key },
+            9 | 10 => Request::Wait { keys: vec![key] },
+            11 => Request::CancelWait,
+            12 => Request::Barrier { key, size: number },
+            13 => Request::Gather,
+            14 => Request::CompareSet {
+                key,
+                expected: Blob::default(),
+                value,
+            },
+            _ => Request::Get { keys: vec![key] },
+        }
+    })
+}
+
+proptest! {
+    #[test]
+    fn the_inputs_that_it_calls_changes_rebuild_it_whole(
+        steps in prop::collection::vec((any::<bool>(), 0..3u64, any_request()), 0..120),
+    ) {
+        let (mut live, mut rebuilt) = (empty_store(), empty_store());
+        attach(&mut live, 1, 0, 0);
+        attach(&mut rebuilt, 1, 0, 0);
+        for (is_local, client, request) in steps {
+            let (client, first) = (ClientNo(client), live.applied(&node("n1")).unwrap());
+            let input = match is_local {
+                true => Input::Local { client, request },
+                false => Input::Remote { node: node("n1"), first, requests: vec![(client, request)], heard: 0 },
+            };
+            if live.apply(Span::ZERO, &input) {
+                rebuilt.apply(Span::ZERO, &input);
+            }
+            live.local.clear();
+            rebuilt.local.clear();
+            prop_assert!(live.bytes() <= 2_000);
+        }
+        prop_assert_eq!(format!("{live:?}"), format!("{rebuilt:?}"));
+    }
+}

@@ -1,0 +1,148 @@
+//! The waits under way, found by their client or by what they are for. A client has one at most.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::Blob;
+use super::messages::{ClientId, weight};
+use crate::cluster::Span;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub(super) enum Goal {
+    /// CuPy's barrier, which has no name.
+    Gathering,
+    Barrier {
+        key: Blob,
+    },
+    Key {
+        key: Blob,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Wait {
+    pub client: ClientId,
+    pub since: Span,
+    /// Those that it still lacks.
+    pub goals: BTreeSet<Goal>,
+    /// A barrier's.
+    pub size: i64,
+}
+
+/// Numbers the waits in the order of their arrival.
+type Ticket = u64;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(from = "Vec<Wait>", into = "Vec<Wait>")]
+pub(super) struct Waits {
+    all: BTreeMap<Ticket, Wait>,
+    by_client: BTreeMap<ClientId, Ticket>,
+    by_goal: BTreeMap<Goal, BTreeSet<Ticket>>,
+    bytes: usize,
+}
+
+impl Goal {
+    fn weight(&self) -> usize {
+        match self {
+            Self::Gathering => 0,
+            Self::Barrier { key } | Self::Key { key } => weight([key]),
+        }
+    }
+}
+
+impl From<Vec<Wait>> for Waits {
+    fn from(list: Vec<Wait>) -> Self {
+        let mut waits = Self::default();
+        list.into_iter().for_each(|wait| waits.insert(wait));
+        waits
+    }
+}
+
+impl From<Waits> for Vec<Wait> {
+    fn from(waits: Waits) -> Self {
+        waits.all.into_values().collect()
+    }
+}
+
+impl Waits {
+    /// The room that the awaited keys take.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn len(&self) -> usize {
+        self.all.len()
+    }
+
+    pub fn has(&self, client: &ClientId) -> bool {
+        self.by_client.contains_key(client)
+    }
+
+    pub fn insert(&mut self, wait: Wait) {
+        let ticket = self.all.last_key_value().map_or(0, |(last, _)| last + 1);
+        for goal in &wait.goals {
+            self.bytes += goal.weight();
+            self.by_goal.entry(goal.clone()).or_default().insert(ticket);
+        }
+        self.by_client.insert(wait.client.clone(), ticket);
+        self.all.insert(ticket, wait);
+    }
+
+    /// Says whether the client was waiting.
+    pub fn remove(&mut self, client: &ClientId) -> bool {
+        let Some(ticket) = self.by_client.remove(client) else {
+            return false;
+        };
+        let goals = self
+            .all
+            .remove(&ticket)
+            .into_iter()
+            .flat_map(|wait| wait.goals);
+        goals.for_each(|goal| self.unlist(&goal, ticket));
+        true
+    }
+
+    /// Oldest first.
+    pub fn all(&self) -> impl Iterator<Item = &Wait> {
+        self.all.values()
+    }
+
+    /// Oldest first.
+    pub fn on(&self, goal: &Goal) -> impl Iterator<Item = &Wait> + use<'_> {
+        let tickets = self.by_goal.get(goal).into_iter().flatten();
+        tickets.filter_map(|ticket| self.all.get(ticket))
+    }
+
+    pub fn count_on(&self, goal: &Goal) -> usize {
+        self.by_goal.get(goal).map_or(0, BTreeSet::len)
+    }
+
+    /// Gives the goal to that many of its waiters, and returns those who then lack nothing.
+    pub fn reach(&mut self, goal: &Goal, most: usize) -> Vec<ClientId> {
+        let tickets = self.by_goal.get(goal).into_iter().flatten();
+        let mut released = Vec::new();
+        for ticket in tickets.take(most).copied().collect::<Vec<_>>() {
+            self.unlist(goal, ticket);
+            if let Some(wait) = self.all.get_mut(&ticket)
+                && wait.goals.remove(goal)
+                && wait.goals.is_empty()
+            {
+                released.push(wait.client.clone());
+            }
+        }
+        released.iter().for_each(|client| _ = self.remove(client));
+        released
+    }
+
+    fn unlist(&mut self, goal: &Goal, ticket: Ticket) {
+        self.bytes -= goal.weight();
+        if let Some(tickets) = self.by_goal.get_mut(goal)
+            && tickets.remove(&ticket)
+            && tickets.is_empty()
+        {
+            self.by_goal.remove(goal);
+        }
+    }
+}
