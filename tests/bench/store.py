@@ -1,6 +1,7 @@
 """PyTorch's client against our store, at its home and away, and against its own."""
 
 import json
+import os
 import selectors
 import socket
 import statistics
@@ -40,9 +41,10 @@ for port, call, start, end in map(json.loads, sys.stdin):
 
 
 def python(stack, source):
+    quiet = os.environ | {"TORCH_CPP_LOG_LEVEL": "ERROR"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     return stack.enter_context(
-        subprocess.Popen([sys.executable, "-c", source], text=True, **pipes)
+        subprocess.Popen([sys.executable, "-c", source], text=True, env=quiet, **pipes)
     )
 
 

@@ -171,7 +171,7 @@ def test_a_node_with_other_weights_can_neither_serve_nor_be_the_head(cluster):
         assert "not those of n0" in refusal(model, "--span", "3:6")
         model.start("n2", "--span", "3:6")
         assert model.raw("w1", 3).routes() == ["n0 n2"]
-        assert "n1 has other weights" in model.raw("w1", 3, "--via", "n1").error()
+        assert "n1 has other weights" in model.raw("w1", 3, via=1).error()
     with Served(cluster, "{node}/own") as model:
         model.start("n0,n1,n2", "--blocks", 3, status=1)
         model.await_spans((0, 3), (3, 6))

@@ -139,7 +139,7 @@ def test_a_rank_that_is_missing_from_a_barrier_is_named(cluster, monkeypatch):
         bare.sendall({request(0x12, b"/start", 3)})
         print(bare.recv(1).hex())
     """
-    with Store(cluster) as store:
+    with Store(cluster, "--world-size", "3") as store:
         ranks = []
         for rank in range(3):
             monkeypatch.setenv("RANK", str(rank))

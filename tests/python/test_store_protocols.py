@@ -257,11 +257,27 @@ def test_a_client_that_never_reads_holds_up_no_other(store, node):
         assert peak_memory(store.cluster, node) - before < 100 << 20
 
 
+def test_many_clients_that_stall_with_long_replies_are_closed(store):
+    client = store.torch(1)
+    client.set("big", "x" * (8 << 20))
+    assert client.check(["big"])
+    before = peak_memory(store.cluster, 0)
+    with ExitStack() as stack:
+        for _ in range(60):
+            stack.enter_context(store.socket(0, GREETING + request(0x03, b"/big")))
+        until(lambda: "stalled" in str(store.cluster.findings("store_refused")))
+        until(lambda: store("show")["clients"] <= 17)
+        assert peak_memory(store.cluster, 0) - before < 50 << 20
+        assert client.multi_get(["big", "big"]) == [b"x" * (8 << 20)] * 2
+
+
 def test_a_full_store_and_a_full_endpoint_refuse_and_say_why(cluster):
     with Store(cluster, "--memory", "1KiB", "--connections", "2") as store:
         first, second = store.torch(1), store.torch(1)
         with store.socket(1, GREETING + b"\x07") as third:
             assert receive(third, 8) == b""
+        with pytest.raises(RuntimeError, match="2 connections"):
+            store.cupy(1)["a"]
         until(lambda: "2 connections" in str(cluster.findings("store_refused")))
         first.set("a", "x" * 800)
         assert first.check(["a"])

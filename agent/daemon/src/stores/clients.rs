@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
 use tokio::sync::Notify;
-use zwerm_core::cluster::Moment;
+use zwerm_core::cluster::{Moment, Span};
 use zwerm_core::store::{ClientNo, Process, Reply};
 
 use super::processes::Ports;
@@ -13,6 +13,9 @@ use crate::clock;
 
 /// A client has one request and one wait under way at most, so a sound home never fills this.
 const MAX_REPLIES: usize = 4;
+/// For all clients that have stalled for longer than the grace.
+const MAX_HELD: usize = 128 << 20;
+const GRACE: Span = Span::secs(1);
 
 pub struct Seat {
     pub number: ClientNo,
@@ -24,11 +27,27 @@ pub struct Seat {
     pub is_expecting: Cell<bool>,
     /// Cancels that the endpoint has answered itself, and the home has yet to.
     pub cancels_owed: Cell<usize>,
+    /// The bytes of a reply that it does not read or a request that it does not finish, and since when.
+    pub held: Cell<Option<(usize, Moment)>>,
+    pub evicted: Notify,
     replies: RefCell<VecDeque<Reply>>,
     arrived: Notify,
 }
 
+pub struct Holding<'a>(&'a Seat);
+
+impl Drop for Holding<'_> {
+    fn drop(&mut self) {
+        self.0.held.set(None);
+    }
+}
+
 impl Seat {
+    pub fn hold(&self, bytes: usize) -> Holding<'_> {
+        self.held.set(Some((bytes, clock::now())));
+        Holding(self)
+    }
+
     /// Dropping it loses nothing.
     pub async fn reply(&self) -> Reply {
         loop {
@@ -70,6 +89,8 @@ impl Clients {
             process: Cell::default(),
             is_expecting: Cell::default(),
             cancels_owed: Cell::default(),
+            held: Cell::default(),
+            evicted: Notify::new(),
             replies: RefCell::default(),
             arrived: Notify::new(),
         });
@@ -81,6 +102,10 @@ impl Clients {
         self.seats.borrow_mut().remove(&client);
     }
 
+    pub fn len(&self) -> usize {
+        self.seats.borrow().len()
+    }
+
     pub fn all(&self) -> Vec<Rc<Seat>> {
         self.seats.borrow().values().cloned().collect()
     }
@@ -88,6 +113,23 @@ impl Clients {
     pub fn deliver(&self, client: ClientNo, reply: Reply) {
         if let Some(seat) = self.seats.borrow().get(&client) {
             seat.deliver(reply);
+        }
+    }
+
+    /// Closes those that have stalled longest, until the rest hold no more than they may.
+    pub fn evict_hoarders(&self) {
+        let mut holders: Vec<_> = self
+            .all()
+            .into_iter()
+            .filter_map(|seat| Some((seat.held.get()?, seat)))
+            .collect();
+        holders.sort_by_key(|((_, since), _)| std::cmp::Reverse(*since));
+        let mut total = 0;
+        for ((bytes, since), seat) in holders {
+            total += bytes;
+            if total > MAX_HELD && clock::now() - since > GRACE {
+                seat.evicted.notify_one();
+            }
         }
     }
 

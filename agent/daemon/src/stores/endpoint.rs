@@ -16,6 +16,7 @@ use zwerm_proto::store::c10d;
 
 use super::clients::{Clients, Seat};
 use super::home::Home;
+use super::linger::Linger;
 use super::post::Place;
 use super::processes::{self, Ports};
 use super::uplink::Uplink;
@@ -27,6 +28,8 @@ pub const STALL: Span = Span::secs(60);
 /// Holds the port that it found, as text.
 const PORT_FILE: &str = "port";
 const BACKLOG: u32 = 4_096;
+/// Beyond its limit, an endpoint takes this many connections only to refuse them in words.
+const TOLD_WHY: usize = 64;
 const REBIND: Span = Span::millis(100);
 /// A store that has just been closed may hold the port for a moment yet.
 const QUIET_TRIES: u32 = 3;
@@ -44,6 +47,7 @@ pub struct Endpoint {
     place: Arc<Place>,
     clients: Rc<Clients>,
     route: Route,
+    linger: Linger,
     /// `None` until it has been tried.
     address: RefCell<Option<io::Result<SocketAddr>>>,
     connections: Cell<usize>,
@@ -68,6 +72,7 @@ impl Endpoint {
             place,
             clients,
             route,
+            linger: Linger::default(),
             address: RefCell::default(),
             connections: Cell::default(),
             apart_since: Cell::default(),
@@ -76,6 +81,8 @@ impl Endpoint {
             last_logged: Cell::default(),
         });
         spawn_local(endpoint.clone().listen());
+        let own = endpoint.clone();
+        spawn_local(async move { own.linger.run().await });
         endpoint
     }
 
@@ -124,6 +131,7 @@ impl Endpoint {
     }
 
     pub fn tick(self: &Rc<Self>) {
+        self.clients.evict_hoarders();
         let seats = self.clients.all();
         if let Err(cause) = self.check_patience() {
             let stuck = seats.iter().filter(|seat| seat.is_expecting.get());
@@ -231,15 +239,10 @@ impl Endpoint {
         };
         self.address.replace(Some(listener.local_addr()));
         self.clients.news.notify_one();
-        let most = self.place.record.spec.connections;
         loop {
             match listener.accept().await {
-                Ok(_) if self.connections.get() >= most => {
-                    self.note_refusal(
-                        Process::default(),
-                        format!("the endpoint has {most} connections, which is its limit"),
-                    );
-                }
+                Ok(_)
+                    if self.connections.get() >= self.place.record.spec.connections + TOLD_WHY => {}
                 Ok((socket, _)) => {
                     self.connections.set(self.connections.get() + 1);
                     spawn_local(self.clone().serve(socket));
@@ -265,9 +268,17 @@ impl Endpoint {
                 is_open: false,
                 last_write: 0,
             };
-            let ended = match first[0] == c10d::GREETING[0] {
-                true => pytorch::serve(&mut client, &mut socket).await,
-                false => cupy::serve(&mut client, &mut socket).await,
+            let seat = client.seat.clone();
+            let serving = async {
+                match first[0] == c10d::GREETING[0] {
+                    true => pytorch::serve(&mut client, &mut socket).await,
+                    false => cupy::serve(&mut client, &mut socket).await,
+                }
+            };
+            let ended = tokio::select! {
+                biased;
+                ended = serving => ended,
+                () = seat.evicted.notified() => Err("it stalled in a long request or reply, and so did too many others".to_owned()),
             };
             if let Err(cause) = ended {
                 self.note_refusal(client.seat.process.get(), cause);
@@ -297,6 +308,12 @@ impl Endpoint {
 
 impl Client {
     pub async fn open(&mut self, protocol: Protocol) -> Result<(), String> {
+        let most = self.endpoint.place.record.spec.connections;
+        if self.endpoint.clients.len() > most {
+            return Err(format!(
+                "the endpoint has {most} connections, which is its limit"
+            ));
+        }
         self.send(Request::Open { protocol }).await?;
         self.is_open = true;
         Ok(())
@@ -315,6 +332,10 @@ impl Client {
             self.last_write = count;
         }
         Ok(())
+    }
+
+    pub fn note_reply(&self) {
+        self.endpoint.linger.note_reply(self.seat.number);
     }
 
     /// Whether it may be given a reply that has not come from the home.

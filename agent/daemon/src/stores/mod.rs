@@ -6,6 +6,7 @@ mod cupy;
 mod endpoint;
 mod home;
 mod journal;
+mod linger;
 mod link;
 mod post;
 mod processes;

@@ -54,6 +54,7 @@ impl Connection<'_> {
             self.input.shrink_to(2 * BUFFER);
         }
         self.input.reserve(BUFFER);
+        let _holding = is_midway.then(|| self.client.seat.hold(self.input.len()));
         let reading = self.socket.read_buf(&mut self.input);
         let read = match is_midway {
             true => timeout(STALL.into(), reading)
@@ -144,15 +145,28 @@ impl Connection<'_> {
     /// If the client has gone, what it sent before is still carried out.
     async fn pass_on(&mut self, reply: &Reply) -> Result<(), String> {
         self.is_waiting &= !matches!(reply, Reply::Released | Reply::Cancelled);
-        c10d::encode(reply, &mut self.output)?;
-        let sent = self.socket.try_write(&self.output).unwrap_or(0);
-        if sent < self.output.len() {
-            let writing = timeout(STALL.into(), self.socket.write_all(&self.output[sent..]));
-            writing
+        let long = c10d::encode(reply, &mut self.output)?;
+        let mut at = if long.is_empty() {
+            self.socket.try_write(&self.output).unwrap_or(0)
+        } else {
+            0
+        };
+        if at < self.output.len() {
+            let _holding = self.client.seat.hold(reply.weight());
+            let writing = async {
+                for (place, value) in &long {
+                    self.socket.write_all(&self.output[at..*place]).await?;
+                    self.socket.write_all(value).await?;
+                    at = *place;
+                }
+                self.socket.write_all(&self.output[at..]).await
+            };
+            timeout(STALL.into(), writing)
                 .await
                 .map_err(|_| format!("it left a reply unread for {STALL}"))?
                 .ok();
         }
+        self.client.note_reply();
         self.output.clear();
         self.output.shrink_to(BUFFER);
         Ok(())

@@ -114,6 +114,7 @@ impl Uplink {
                 epoch: state.epoch,
                 is_new: state.is_new,
                 confirmed: state.outbox.confirmed(),
+                taken: state.outbox.end(),
                 heard: state.heard,
             }
         };

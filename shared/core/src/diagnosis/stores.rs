@@ -270,7 +270,11 @@ fn findings_of(store: &StorePicture) -> Vec<Finding> {
     }
     let leftovers = match &contents.leftover_used {
         Some(key) => Some((
-            Severity::Warning,
+            if contents.clients > 0 {
+                Severity::Warning
+            } else {
+                Severity::Note
+            },
             format!("has given a client the key \"{key}\", which an earlier job left"),
         )),
         None if contents.leftovers > 0 && contents.clients > 0 => Some((

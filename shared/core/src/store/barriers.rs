@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::machine::Store;
 use super::messages::ClientId;
-use super::waits::{Goal, Wait};
+use super::waits::{Goal, Wait, Waits};
 use super::{Blob, Reply};
 use crate::cluster::{NodeName, Span};
 
@@ -21,6 +21,15 @@ const MAX_KEYS: usize = 256;
 struct Crew {
     members: BTreeSet<ClientId>,
     keys: VecDeque<Blob>,
+    /// The others go on waiting for as many.
+    #[serde(default)]
+    departed: usize,
+}
+
+impl Crew {
+    fn meets_at(&self, key: &Blob, size: i64) -> bool {
+        (self.members.len() + self.departed) as i64 == size && self.keys.contains(key)
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -31,17 +40,33 @@ pub(super) struct Barriers {
 }
 
 impl Barriers {
-    pub fn disband(&mut self, client: &ClientId) {
-        self.crews.retain(|crew| !crew.members.contains(client));
+    pub fn leave(&mut self, client: &ClientId) {
+        self.crews.retain_mut(|crew| {
+            crew.departed += usize::from(crew.members.remove(client));
+            !crew.members.is_empty()
+        });
     }
 
     fn crew(&self, key: &Blob, client: &ClientId, size: i64) -> Option<&BTreeSet<ClientId>> {
-        let fits = |crew: &&Crew| {
-            crew.members.len() as i64 == size
-                && crew.members.contains(client)
-                && crew.keys.contains(key)
-        };
+        let fits = |crew: &&Crew| crew.members.contains(client) && crew.meets_at(key, size);
         self.crews.iter().find(fits).map(|crew| &crew.members)
+    }
+
+    /// A newcomer takes the place of one who has left, if the others are waiting for it.
+    fn recruit(&mut self, key: &Blob, client: &ClientId, size: i64, waits: &Waits) {
+        let goal = Goal::Barrier { key: key.clone() };
+        let wants = |crew: &&mut Crew| {
+            crew.departed > 0
+                && crew.meets_at(key, size)
+                && !crew.members.contains(client)
+                && waits
+                    .on(&goal)
+                    .any(|wait| crew.members.contains(&wait.client))
+        };
+        if let Some(crew) = self.crews.iter_mut().find(wants) {
+            crew.members.insert(client.clone());
+            crew.departed -= 1;
+        }
     }
 
     pub fn forget_key(&mut self, key: &Blob) {
@@ -51,12 +76,16 @@ impl Barriers {
     }
 
     fn note(&mut self, key: &Blob, members: BTreeSet<ClientId>) {
-        let known = self.crews.iter().position(|crew| crew.members == members);
+        let known = self
+            .crews
+            .iter()
+            .position(|crew| crew.members == members && crew.departed == 0);
         let mut crew = known
             .and_then(|index| self.crews.remove(index))
             .unwrap_or(Crew {
                 members,
                 keys: VecDeque::new(),
+                departed: 0,
             });
         crew.keys.retain(|own| own != key);
         crew.keys.push_front(key.clone());
@@ -76,6 +105,7 @@ impl Store {
     ) -> Result<(), String> {
         let total = self.table.add(key, 1)?;
         self.written(key);
+        self.barriers.recruit(key, client, size, &self.waits);
         let goal = Goal::Barrier { key: key.clone() };
         self.waits.insert(Wait {
             client: client.clone(),
@@ -85,9 +115,9 @@ impl Store {
         });
         let waiting = || self.waits.on(&goal);
         let passing: BTreeSet<_> = match self.barriers.crew(key, client, size) {
-            Some(crew) if self.waits.count_on(&goal) < crew.len() => return Ok(()),
+            Some(_) if self.waits.count_on(&goal) < size as usize => return Ok(()),
             Some(crew)
-                if waiting().filter(|wait| crew.contains(&wait.client)).count() < crew.len() =>
+                if waiting().filter(|wait| crew.contains(&wait.client)).count() < size as usize =>
             {
                 return Ok(());
             }
@@ -124,7 +154,7 @@ impl Store {
         Ok(())
     }
 
-    /// A waiter whose endpoint is out of reach may have gone, and so does not count meanwhile.
+    /// A waiter whose endpoint is out of reach, or is still catching up, may have gone, and so does not count meanwhile.
     pub(super) fn release_gathering(&mut self) {
         let size = self
             .spec
@@ -133,7 +163,7 @@ impl Store {
         while self.waits.count_on(&Goal::Gathering) >= size {
             let waiting = self.waits.on(&Goal::Gathering).map(|wait| &wait.client);
             let present: Vec<_> = waiting
-                .filter(|id| self.is_attached(&id.0))
+                .filter(|id| self.is_up_to_date(&id.0))
                 .take(size)
                 .cloned()
                 .collect();

@@ -14,6 +14,9 @@ pub(super) struct Link {
     epoch: u64,
     /// How many of its requests have been applied.
     applied: u64,
+    /// How many it had taken when it attached.
+    #[serde(default)]
+    backlog: u64,
     unheard: Outbox<(ClientNo, Reply)>,
     detached_at: Option<Span>,
 }
@@ -39,6 +42,14 @@ impl Store {
                 .is_some_and(|link| link.detached_at.is_none())
     }
 
+    pub(super) fn is_up_to_date(&self, node: &NodeName) -> bool {
+        self.is_attached(node)
+            && self
+                .links
+                .get(node)
+                .is_none_or(|link| link.applied >= link.backlog)
+    }
+
     pub(super) fn reply(&mut self, ClientId(node, client): &ClientId, reply: Reply) {
         match self.links.get_mut(node) {
             Some(link) => {
@@ -58,6 +69,7 @@ impl Store {
             epoch,
             is_new,
             confirmed,
+            taken,
             heard,
         }: Resume,
     ) {
@@ -65,7 +77,7 @@ impl Store {
             link.epoch == epoch && confirmed <= link.applied && link.unheard.can_resume(heard)
         };
         if let Some(link) = self.links.get_mut(node).filter(goes_on) {
-            link.detached_at = None;
+            (link.detached_at, link.backlog) = (None, taken);
             return self.release_gathering();
         }
         self.forget(now, node);
@@ -73,6 +85,7 @@ impl Store {
             let link = Link {
                 epoch,
                 applied: 0,
+                backlog: taken,
                 unheard: Outbox::default(),
                 detached_at: None,
             };
@@ -113,9 +126,12 @@ impl Store {
         let news = requests
             .get((link.applied - first) as usize..)
             .unwrap_or_default();
-        link.applied += news.len() as u64;
         for (client, request) in news {
             self.take(now, &ClientId(node.clone(), *client), request);
+        }
+        if let Some(link) = self.links.get_mut(node).filter(|_| !news.is_empty()) {
+            link.applied += news.len() as u64;
+            self.release_gathering();
         }
         has_heard || !news.is_empty()
     }

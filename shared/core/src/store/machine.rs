@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::barriers::Barriers;
 use super::links::Links;
-use super::messages::{ClientId, OVERHEAD, weight};
+use super::messages::{ClientId, weight};
 use super::table::{Entry, Table};
 use super::waits::{Goal, Wait, Waits};
 use super::{
@@ -37,7 +37,7 @@ pub struct Store {
     pub(super) links: Links,
     /// When the last client left, until the era ends.
     deserted_at: Option<Span>,
-    /// The first key of an earlier era that a client of this one has used.
+    /// The first key of an earlier era that a client has used. It is kept until the next job begins.
     pub(super) leftover_used: Option<Blob>,
     #[serde(skip)]
     pub(super) local: VecDeque<(ClientNo, Reply)>,
@@ -261,13 +261,16 @@ impl Store {
     /// The requests that only read.
     fn answer(&self, question: &Request) -> Result<Reply, String> {
         let table = &self.table;
-        let bounded = |blobs: Vec<Blob>| match weight(&blobs) > MAX_MESSAGE + OVERHEAD {
-            true => Err(format!(
-                "its reply would be longer than {}",
-                ByteSize(MAX_MESSAGE as u64)
-            )),
-            false => Ok(blobs),
-        };
+        let bounded =
+            |blobs: Vec<Blob>| match blobs.iter().map(|blob| 8 + blob.len()).sum::<usize>()
+                > MAX_MESSAGE + 8
+            {
+                true => Err(format!(
+                    "its reply would be longer than {}",
+                    ByteSize(MAX_MESSAGE as u64)
+                )),
+                false => Ok(blobs),
+            };
         Ok(match question {
             Request::Get { keys } => Reply::Values {
                 values: bounded(
@@ -306,7 +309,9 @@ impl Store {
                 "the store has {MAX_CLIENTS} connections, which is its limit"
             ));
         }
-        self.deserted_at = None;
+        if self.deserted_at.take().is_none() && self.clients.is_empty() {
+            self.leftover_used = None;
+        }
         self.clients.insert(
             client.clone(),
             Client {
@@ -320,7 +325,7 @@ impl Store {
 
     pub(super) fn close(&mut self, now: Span, client: &ClientId) {
         self.stop_waiting(client);
-        self.barriers.disband(client);
+        self.barriers.leave(client);
         match self
             .clients
             .remove(client)
@@ -340,7 +345,7 @@ impl Store {
 
     fn end_era(&mut self) {
         self.table.end_era();
-        (self.deserted_at, self.leftover_used) = (None, None);
+        self.deserted_at = None;
     }
 
     /// Says whether this is the first use of an earlier job's key.

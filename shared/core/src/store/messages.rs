@@ -103,7 +103,7 @@ pub enum Request {
 }
 
 /// What a key or a value costs beside its bytes, roughly.
-pub(super) const OVERHEAD: usize = 64;
+const OVERHEAD: usize = 64;
 
 pub(super) fn weight<'a>(blobs: impl IntoIterator<Item = &'a Blob>) -> usize {
     blobs.into_iter().map(|blob| blob.len() + OVERHEAD).sum()
@@ -224,6 +224,9 @@ pub struct Resume {
     pub is_new: bool,
     /// It can send again the requests from this one on.
     pub confirmed: u64,
+    /// How many requests it has taken, whether or not they have been sent.
+    #[serde(default)]
+    pub taken: u64,
     pub heard: u64,
 }
 

@@ -7,6 +7,9 @@ use super::waits::{Goal, Wait};
 use super::{Absentee, Awaited, Contents, Gathering, KeyStatus, Protocol, Waiter};
 use crate::cluster::{NodeName, Span};
 
+/// A wait is listed under this many of the keys that it lacks.
+const KEYS_OF_A_WAIT: usize = 16;
+
 /// The most of each list that a report has.
 #[derive(Clone, Copy)]
 pub struct Detail {
@@ -26,7 +29,7 @@ impl Detail {
     };
     pub const FULL: Self = Self {
         gatherings: 1_024,
-        waiters: usize::MAX,
+        waiters: 4_096,
         absent: 64,
         keys: 10_000,
     };
@@ -48,12 +51,11 @@ impl Store {
             length: Some(queue.values.len()),
             is_leftover: table.is_old(Some(queue.era)),
         });
-        // A wait for several keys is listed under the first that it lacks.
         let mut groups = BTreeMap::<&Goal, Vec<&Wait>>::new();
         for wait in self.waits.all() {
             wait.goals
-                .first()
-                .into_iter()
+                .iter()
+                .take(KEYS_OF_A_WAIT)
                 .for_each(|goal| groups.entry(goal).or_default().push(wait));
         }
         let mut groups: Vec<_> = groups.into_iter().collect();

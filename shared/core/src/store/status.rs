@@ -142,7 +142,7 @@ pub struct Contents {
     pub waiting: usize,
     /// Keys and queues that an earlier job left.
     pub leftovers: usize,
-    /// The first of them that the present job has used.
+    /// The first of them that the present job, or the last, has used.
     pub leftover_used: Option<String>,
     /// These lists may be cut short. Barriers come first, and then keys, each by their longest wait.
     pub gatherings: Vec<Gathering>,

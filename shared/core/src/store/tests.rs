@@ -88,6 +88,7 @@ fn attach(store: &mut Store, epoch: u64, confirmed: u64, heard: u64) {
                 epoch,
                 is_new: confirmed == 0,
                 confirmed,
+                taken: confirmed,
                 heard,
             },
         },
@@ -127,6 +128,58 @@ fn those_who_passed_a_barrier_together_wait_for_one_another_again_and_a_latecome
     assert_eq!(released(&mut store, 2, barrier(2)), [2]);
     assert_eq!(released(&mut store, 1, barrier(2)), [0, 1]);
     assert_eq!(store.value(&key("b")), Some(&"9".into()));
+}
+
+#[test]
+fn a_crew_that_has_lost_a_member_waits_for_another() {
+    let mut store = store();
+    (0..3).for_each(|client| drop(ask(&mut store, client, barrier(3))));
+    ask(&mut store, 0, barrier(3));
+    ask(&mut store, 2, Request::Close);
+    assert_eq!(released(&mut store, 1, barrier(3)), NOBODY);
+    assert_eq!(released(&mut store, 3, barrier(3)), [0, 1, 3]);
+}
+
+#[test]
+fn a_cupy_waiter_that_left_while_the_home_was_away_never_counts() {
+    let mut store = store();
+    ask(&mut store, 0, Request::Gather);
+    let resume = Resume {
+        epoch: 1,
+        is_new: true,
+        confirmed: 0,
+        taken: 3,
+        heard: 0,
+    };
+    store.apply(
+        Span::ZERO,
+        &Input::Attach {
+            node: node("n1"),
+            resume,
+        },
+    );
+    store.apply(Span::ZERO, &from_n1(0, &[OPEN, Request::Gather]));
+    store.apply(Span::ZERO, &from_n1(2, &[Request::Close]));
+    assert_eq!(released(&mut store, 1, Request::Gather), [0, 1]);
+}
+
+#[test]
+fn a_wait_is_listed_under_each_key_that_it_lacks() {
+    let mut store = store();
+    ask(&mut store, 0, set("b", ""));
+    ask(
+        &mut store,
+        1,
+        Request::Wait {
+            keys: ["a", "b", "c"].map(key).into(),
+        },
+    );
+    let keys: Vec<_> = report(&store)
+        .gatherings
+        .into_iter()
+        .flat_map(|gathering| gathering.key)
+        .collect();
+    assert_eq!(keys, ["a", "c"]);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Changing a dataset so that a crash at any moment leaves it as it was, or complete.
 
+pub mod cache;
 mod edit;
 mod lock;
 mod space;

@@ -1,14 +1,13 @@
 //! Writing records. Their places are handed out in order, and any thread may then fill them.
 
 use std::fs::File;
-use std::num::NonZero;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use parking_lot::Mutex;
-use rustix::fs::{Advice, fadvise};
 
 use super::{Entry, HEADER, MARKER};
+use crate::disk::cache;
 use crate::{Cannot, Result};
 
 /// The bytes of one write.
@@ -27,6 +26,8 @@ pub struct Packer {
     shown: PathBuf,
     framing: Framing,
     claimed: Mutex<Claimed>,
+    /// A file takes one write at a time, and the kernel would make the others spin.
+    writing: Mutex<()>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -55,6 +56,7 @@ impl Packer {
             shown,
             framing,
             claimed: Mutex::default(),
+            writing: Mutex::default(),
         }
     }
 
@@ -105,9 +107,7 @@ impl Packer {
         }
         self.put(first, buffer)?;
         // This starts the disk on it now, so that the sync at the end has little left to do.
-        if let Some(length) = NonZero::new(end - from) {
-            fadvise(&self.file, from, Some(length), Advice::DontNeed).ok();
-        }
+        cache::write_behind(&self.file, from..end, 0);
         Ok(())
     }
 
@@ -133,6 +133,7 @@ impl Packer {
     }
 
     fn put(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let _turn = self.writing.lock();
         (self.file.write_all_at(bytes, offset)).cannot("write", &self.shown)
     }
 }

@@ -54,10 +54,12 @@ enum Reader {
     Parquet(Box<Rows>),
 }
 
+type OpenFile = (Arc<Path>, Reader);
+
 struct Feed<'a, D> {
     reading: &'a Reading<'a>,
     destination: &'a D,
-    sources: Mutex<(VecDeque<&'a Source>, Option<(Arc<Path>, Reader)>)>,
+    sources: Mutex<(VecDeque<&'a Source>, Option<OpenFile>)>,
     /// The file whose turn it is, and how far it has come.
     turn: Mutex<(Option<Arc<Path>>, Place, &'a mut Report)>,
 }

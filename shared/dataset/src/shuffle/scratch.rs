@@ -10,11 +10,14 @@ use std::path::{Path, PathBuf};
 use parking_lot::Mutex;
 use zwerm_proto::Failure;
 
+use crate::disk::cache;
 use crate::{Cannot, Result, failed};
 
 pub const LINK: usize = 16;
 /// A file takes one write at a time, so several threads need several.
 const MAX_FILES: usize = 8;
+/// So much may stay in the page cache, and need never reach the disk.
+const CACHED: u64 = 1536 << 20;
 
 /// Its offset, its length with the link, and its file. With no length it is none.
 #[derive(Clone, Copy)]
@@ -62,6 +65,11 @@ impl Scratch {
             IoSlice::advance_slices(&mut left, written);
         }
         let extent = u128::from(*end) | ((length as u128) << 64) | ((index as u128) << 96);
+        cache::write_behind(
+            &self.files[index].0,
+            *end..*end + length as u64,
+            self.cached(),
+        );
         *end += length as u64;
         Ok(Extent(extent))
     }
@@ -71,10 +79,16 @@ impl Scratch {
         let file = self.files.get((extent.0 >> 96) as usize);
         let (file, _) = file.ok_or_else(|| self.damaged())?;
         (file.read_exact_at(into, extent.0 as u64)).cannot("read scratch files in", &self.shown)?;
+        let start = extent.0 as u64;
+        cache::release(file, start.max(self.cached())..start + into.len() as u64);
         let link = Extent(u128::from_le_bytes(
             *into.last_chunk().ok_or_else(|| self.damaged())?,
         ));
         Ok((link.length() >= LINK).then_some(link))
+    }
+
+    fn cached(&self) -> u64 {
+        CACHED / self.files.len() as u64
     }
 
     pub fn damaged(&self) -> Failure {

@@ -39,26 +39,28 @@ pub fn parse(text: &str, keys: &[String], sink: &mut impl Sink) -> Parsed {
     }
 }
 
-/// The length of the run that has no quote, backslash or control character.
-fn plain_run(bytes: &[u8]) -> usize {
-    const ONES: u64 = u64::MAX / 255;
-    let is_special = |byte: u8| (byte < 0x20) | (byte == b'"') | (byte == b'\\');
-    // The lowest bit that this sets is in the first such byte.
-    let find = |word: u64| {
-        let below = |word: u64, limit: u8| word.wrapping_sub(ONES * u64::from(limit)) & !word;
-        let equal = |byte: u8| below(word ^ (ONES * u64::from(byte)), 1);
-        (below(word, 0x20) | equal(b'"') | equal(b'\\')) & (ONES << 7)
-    };
-    let wide = bytes.as_chunks::<32>().0.iter();
-    let clean = wide.take_while(|run| !run.iter().fold(false, |any, b| any | is_special(*b)));
-    let mut at = 32 * clean.count();
-    for word in bytes[at..].as_chunks().0 {
-        match find(u64::from_le_bytes(*word)) {
-            0 => at += 8,
-            found => return at + found.trailing_zeros() as usize / 8,
-        }
-    }
-    at + bytes[at..].iter().take_while(|b| !is_special(**b)).count()
+const WINDOW: usize = 64;
+
+/// A bit for each quote, backslash and control character in the next window, and from the end on.
+#[inline(always)]
+fn specials(bytes: &[u8]) -> u64 {
+    let mut padded = [0; WINDOW];
+    let window = bytes.first_chunk().unwrap_or_else(|| {
+        padded[..bytes.len()].copy_from_slice(bytes);
+        &padded
+    });
+    let flags: [u8; WINDOW] = std::array::from_fn(|at| {
+        u8::from((window[at] < 0x20) | (window[at] == b'"') | (window[at] == b'\\'))
+    });
+    // The product gathers the lowest bits of a word's bytes in its highest byte.
+    let gather =
+        |word: &[u8; 8]| u64::from_le_bytes(*word).wrapping_mul(0x0102_0408_1020_4080) >> 56;
+    flags
+        .as_chunks()
+        .0
+        .iter()
+        .rev()
+        .fold(0, |bits, word| (bits << 8) | gather(word))
 }
 
 impl<'a> Parser<'a> {
@@ -179,28 +181,35 @@ impl<'a> Parser<'a> {
     }
 
     fn string(&mut self, keeps: bool) -> Parsed<&[u8]> {
-        let opening = self.at;
+        let (opening, bytes) = (self.at, self.text.as_bytes());
         self.at += 1;
         self.unescaped.clear();
+        let (mut window, mut bits) = (self.at, specials(self.rest()));
         loop {
-            let (run, rest) = self.rest().split_at(plain_run(self.rest()));
-            self.at += run.len();
-            match rest.first() {
+            while bits == 0 {
+                window += WINDOW;
+                bits = specials(&bytes[window..]);
+            }
+            let (start, end) = (self.at, window + bits.trailing_zeros() as usize);
+            self.at = end;
+            match bytes.get(end) {
                 Some(b'"') => {
                     self.at += 1;
                     if self.unescaped.is_empty() {
-                        return Ok(run);
+                        return Ok(&bytes[start..end]);
                     }
-                    self.unescaped.extend_from_slice(run);
+                    self.unescaped.extend_from_slice(&bytes[start..end]);
                     return Ok(&self.unescaped);
                 }
                 Some(b'\\') => {
                     let code = self.escape()?;
                     if keeps {
-                        self.unescaped.reserve(run.len() + rest.len().min(1 << 16));
-                        self.unescaped.extend_from_slice(run);
-                        push_code(code, &mut self.unescaped);
+                        self.keep(&bytes[start..], end - start, code);
                     }
+                    (window, bits) = match self.at - window {
+                        passed @ ..WINDOW => (window, bits >> passed << passed),
+                        _ => (self.at, specials(self.rest())),
+                    };
                 }
                 Some(_) => return self.flaw("a string has a control character without an escape"),
                 None => {
@@ -211,19 +220,51 @@ impl<'a> Parser<'a> {
         }
     }
 
+    /// Adds a run of `from`, and the escape that follows it.
+    #[inline(always)]
+    fn keep(&mut self, from: &[u8], run: usize, code: u32) {
+        let out = &mut self.unescaped;
+        if out.is_empty() {
+            out.reserve(run + from.len().min(1 << 16));
+        }
+        // To copy a fixed length and cut it back is quicker than to copy a short one.
+        match from
+            .first_chunk::<{ 2 * WINDOW }>()
+            .filter(|more| run <= more.len())
+        {
+            Some(more) => {
+                out.extend_from_slice(more);
+                out.truncate(out.len() - more.len() + run);
+            }
+            None => out.extend_from_slice(&from[..run]),
+        }
+        match code {
+            ..0x80 => out.push(code as u8),
+            _ => push_code(code, out),
+        }
+    }
+
+    #[inline(always)]
     fn escape(&mut self) -> Parsed<u32> {
         let unit = |bytes: &[u8]| {
             let digits = bytes.strip_prefix(b"\\u")?.first_chunk::<4>()?;
             let add = |sum, digit: &u8| Some(16 * sum + char::from(*digit).to_digit(16)?);
             digits.iter().try_fold(0, add)
         };
-        let (code, length) = match self.rest().get(1) {
-            Some(&same @ (b'"' | b'\\' | b'/')) => (same.into(), 2),
-            Some(b'b') => (8, 2),
-            Some(b't') => (9, 2),
-            Some(b'n') => (10, 2),
-            Some(b'f') => (12, 2),
-            Some(b'r') => (13, 2),
+        const SIMPLE: [u8; 256] = {
+            let (mut table, letters, mut at) = ([0; 256], b"\"\\/btnfr", 0);
+            while at < letters.len() {
+                table[letters[at] as usize] = b"\"\\/\x08\t\n\x0c\r"[at];
+                at += 1;
+            }
+            table
+        };
+        let (code, length) = match self
+            .rest()
+            .get(1)
+            .map(|letter| SIMPLE[usize::from(*letter)])
+        {
+            Some(code @ 1..) => (code.into(), 2),
             _ => match unit(self.rest()) {
                 Some(high @ 0xd800..0xdc00) => match unit(&self.rest()[6..]) {
                     Some(low @ 0xdc00..0xe000) => {

@@ -165,11 +165,17 @@ pub fn parse(bytes: &[u8]) -> Result<Option<(Request, usize)>, String> {
     }
 }
 
-/// The protocol has no error reply: for one, the connection must be closed.
-pub fn encode(reply: &Reply, to: &mut Vec<u8>) -> Result<(), String> {
-    let put = |to: &mut Vec<u8>, blob: &Blob| {
+/// The protocol has no error reply: for one, the connection must be closed. Long values are not
+/// copied: each is returned with the place in `to` at which it belongs.
+pub fn encode(reply: &Reply, to: &mut Vec<u8>) -> Result<Vec<(usize, Blob)>, String> {
+    const LONG: usize = 32 << 10;
+    let mut long = Vec::new();
+    let mut put = |to: &mut Vec<u8>, blob: &Blob| {
         to.extend((blob.len() as u64).to_le_bytes());
-        to.extend_from_slice(blob);
+        match blob.len() < LONG {
+            true => to.extend_from_slice(blob),
+            false => long.push((to.len(), blob.clone())),
+        }
     };
     match reply {
         Reply::Values { values } => values.iter().for_each(|value| put(to, value)),
@@ -188,7 +194,7 @@ pub fn encode(reply: &Reply, to: &mut Vec<u8>) -> Result<(), String> {
         Reply::Refused { cause } => return Err(cause.clone()),
         _ => return Err("the store's reply is not of PyTorch's protocol".to_owned()),
     }
-    Ok(())
+    Ok(long)
 }
 
 #[cfg(test)]
