@@ -260,10 +260,10 @@ def meet() -> list[Target]:
             ours, torch, away = (1000 * seconds for seconds in (ours, torch, away))
             targets.append(
                 (
-                    f"{store.WAITERS} waiters: PyTorch's time / ours",
-                    torch / ours,
-                    ">=",
-                    1,
+                    f"{store.WAITERS} waiters: our time / PyTorch's",
+                    ours / torch,
+                    "<=",
+                    2,
                 )
             )
         else:

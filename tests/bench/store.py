@@ -13,8 +13,8 @@ from contextlib import ExitStack
 from harness import Cluster, until
 from stores import GREETING, Store, receive, request
 
-SECONDS = 1.0
-TURNS = 7
+SECONDS = 0.5
+TURNS = 15
 WAITERS = 1000
 SERVER = """
 import sys, stores

@@ -171,7 +171,7 @@ impl Endpoint {
     fn forward(&self, seat: &Seat, request: Request) -> u64 {
         match &self.route {
             Route::Home(home) => {
-                home.apply(&Input::Local {
+                home.apply_soon(&Input::Local {
                     client: seat.number,
                     request,
                 });

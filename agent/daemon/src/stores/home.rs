@@ -31,6 +31,7 @@ pub struct Home {
     /// The wall clock when the agent started.
     origin: Span,
     state: RefCell<State>,
+    uncommitted: Notify,
 }
 
 struct State {
@@ -72,6 +73,7 @@ impl Home {
             clients,
             origin,
             state: state.into(),
+            uncommitted: Notify::new(),
         };
         home.apply(&Input::Restart);
         Ok(home)
@@ -106,11 +108,41 @@ impl Home {
 
     /// Says whether it changed the store.
     pub fn apply(&self, input: &Input) -> bool {
+        let has_changed = self.take(input);
+        self.commit();
+        has_changed
+    }
+
+    /// The changes of all clients that are ready now share one write to the journal.
+    pub fn apply_soon(&self, input: &Input) {
+        self.take(input);
+        let is_behind = self.state.borrow().journal.is_behind();
+        if is_behind {
+            self.uncommitted.notify_one()
+        } else {
+            self.commit()
+        }
+    }
+
+    pub async fn keep_committing(self: Rc<Self>) {
+        loop {
+            self.uncommitted.notified().await;
+            self.commit();
+        }
+    }
+
+    fn take(&self, input: &Input) -> bool {
         let (now, state) = (self.now(), &mut *self.state.borrow_mut());
         let has_changed = state.store.apply(now, input);
         if has_changed {
             state.journal.push(now, input);
         }
+        has_changed
+    }
+
+    /// Writes the journal, and then lets the replies go.
+    pub fn commit(&self) {
+        let state = &mut *self.state.borrow_mut();
         if let Err(error) = state.journal.write() {
             let fault = format!(
                 "cannot write its journal in {}: {error}",
@@ -119,7 +151,7 @@ impl Home {
             if state.fault.replace(fault.clone()).is_none() {
                 self.place.log(Level::Error, "store_failed", &fault);
             }
-            return has_changed;
+            return;
         }
         if state.fault.take().is_some() {
             self.place
@@ -132,7 +164,6 @@ impl Home {
         while let Some(node) = state.store.poll_stirred() {
             state.links.get(&node).inspect(|link| link.notify_one());
         }
-        has_changed
     }
 
     pub fn tick(&self) {
@@ -225,6 +256,7 @@ impl Home {
         .await??;
         let had = || applied()?.ok_or_else(|| io::Error::other("its clients have been given up"));
         let next = |first| {
+            self.commit();
             Ok(Batch {
                 first,
                 had: had()?,

@@ -214,9 +214,13 @@ impl Journal {
         self.inputs += 1;
     }
 
+    pub fn is_behind(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
     /// Hands what was pushed to the kernel, where it outlives this process. It can be tried again.
     pub fn write(&mut self) -> io::Result<()> {
-        if self.pending.is_empty() {
+        if !self.is_behind() {
             return Ok(());
         }
         self.file.write_all_at(&self.pending, self.length)?;
@@ -235,7 +239,7 @@ impl Journal {
     }
 
     pub fn is_long(&self, store: &Store) -> bool {
-        self.pending.is_empty() && self.backlog > LEAST_TO_COMPACT.max(2 * store.bytes())
+        !self.is_behind() && self.backlog > LEAST_TO_COMPACT.max(2 * store.bytes())
     }
 
     /// Begins a new file, and returns the slow work that puts a snapshot in place of the old ones.

@@ -137,6 +137,8 @@ async fn serve(place: Arc<Place>, mut errands: mpsc::Receiver<Errand>) {
         true => Some(open_home(&place, &clients, &mut errands).await),
         false => None,
     };
+    home.iter()
+        .for_each(|home| _ = spawn_local(home.clone().keep_committing()));
     let route = || {
         home.clone().map_or_else(
             || Route::Uplink(Uplink::start(place.clone(), clients.clone())),
@@ -207,6 +209,7 @@ async fn open_home(
 
 fn run(errand: Errand, home: Result<&Rc<Home>, &str>) {
     // What has not reached the journal must not be seen.
+    home.iter().for_each(|home| home.commit());
     let home = home
         .map_err(str::to_owned)
         .and_then(|home| home.fault().map_or(Ok(home), Err));
