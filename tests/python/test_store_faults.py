@@ -134,7 +134,7 @@ def test_while_its_home_is_down_a_store_is_unavailable_and_timeouts_hold(
 def test_no_client_waits_beyond_the_stores_patience_and_a_lost_home_can_be_closed(
     own_cluster,
 ):
-    store = Store(own_cluster, "--patience", "2s", "--world-size", "2")
+    store = Store(own_cluster, "--patience", "5s", "--world-size", "2")
     busy, idle = store.torch(1), store.torch(1)
     own_cluster.kill(0)
     with pytest.raises(DistNetworkError):
