@@ -1,11 +1,11 @@
 //! A context: one person's key to one cluster, and where that cluster's agents are.
 
+use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 use serde::{Deserialize, Serialize};
-use zwerm_core::diagnosis::Picture;
 use zwerm_local::{files, paths};
 use zwerm_net::{Authority, Credential};
 use zwerm_proto::units::parse_address;
@@ -15,7 +15,7 @@ use crate::cli::Global;
 
 const FORMAT: u32 = 1;
 /// The most addresses of agents that are remembered.
-const MAX_REMEMBERED: usize = 16;
+pub const MAX_REMEMBERED: usize = 16;
 
 #[derive(Serialize, Deserialize)]
 struct ContextFile {
@@ -39,6 +39,8 @@ pub struct Context {
     pub credential: Credential,
     /// Only the operator who made the cluster has it.
     pub authority: Option<Authority>,
+    /// The only address that is dialled, such as the near end of a tunnel.
+    pub tunnel: Option<String>,
 }
 
 /// How a console reaches its cluster.
@@ -58,19 +60,47 @@ fn usual_context() -> Option<PathBuf> {
 }
 
 impl Access {
+    /// What to call the cluster before an agent has named it.
+    pub fn cluster(&self) -> String {
+        match self {
+            Self::Context(context) => context.credential.identity().cluster.clone(),
+            Self::Socket(path) => path.display().to_string(),
+        }
+    }
+
+    /// The options that give another console the same.
+    pub fn options(&self) -> Vec<std::ffi::OsString> {
+        match self {
+            Self::Socket(path) => vec!["--agent".into(), path.into()],
+            Self::Context(context) => {
+                let tunnel = context
+                    .tunnel
+                    .iter()
+                    .map(|at| format!("--connect={at}").into());
+                ["--context".into(), (&context.path).into()]
+                    .into_iter()
+                    .chain(tunnel)
+                    .collect()
+            }
+        }
+    }
+
     /// Flags come first, then variables, then the usual places; a context before a socket.
     pub fn choose(global: &Global) -> Result<Self> {
         if let Some(socket) = &global.agent {
             return Ok(Self::Socket(socket.clone()));
         }
         let usual_socket = || Some(paths::default_state_dir()?.join(paths::SOCKET));
-        let open =
-            |path: PathBuf| Context::load(&path).map(|context| Self::Context(context.into()));
+        let open = |path: PathBuf| {
+            let tunnel = global.connect.clone();
+            Context::load(&path).map(|context| Self::Context(Context { tunnel, ..context }.into()))
+        };
         (global
             .context
             .clone()
             .or_else(|| variable("ZWERM_CONTEXT"))
             .map(open))
+        .or_else(|| global.connect.as_ref().and(usual_context()).map(open))
         .or_else(|| variable("ZWERM_AGENT").map(|socket| Ok(Self::Socket(socket))))
         .or_else(|| usual_context().filter(|path| path.exists()).map(open))
         .or_else(|| {
@@ -135,6 +165,7 @@ impl Context {
                 .map_err(Failure::from)
                 .with_context(place)?,
             authority: authority.map_err(Failure::from).with_context(place)?,
+            tunnel: None,
         })
     }
 
@@ -160,17 +191,19 @@ impl Context {
 
     /// The context's own addresses, then those of agents seen earlier.
     pub fn all_addresses(&self) -> Vec<String> {
+        if let Some(tunnel) = &self.tunnel {
+            return vec![tunnel.clone()];
+        }
         let remembered = self.remembered().addresses.into_iter().take(MAX_REMEMBERED);
         let others = remembered.filter(|address| !self.addresses.contains(address));
         self.addresses.iter().cloned().chain(others).collect()
     }
 
     /// Notes where the agents are, if the folder can be written to.
-    pub fn remember(&self, picture: &Picture) {
+    pub fn remember(&self, seen: &BTreeSet<String>) {
         let earlier = self.remembered();
-        let seen = picture
-            .up()
-            .filter_map(|node| parse_address(node.summary.as_ref()?.addresses.first()?).ok());
+        let seen = seen.iter().filter(|_| self.tunnel.is_none());
+        let seen = seen.filter_map(|address| parse_address(address).ok());
         let mut addresses: Vec<_> = seen.take(MAX_REMEMBERED).collect();
         if addresses
             .iter()

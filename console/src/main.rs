@@ -4,9 +4,11 @@ mod cli;
 mod commands;
 mod context;
 mod graph_facts;
+mod heat;
 mod link;
 mod orders;
 mod output;
+mod recording;
 mod show;
 mod stream;
 mod ui;
@@ -24,7 +26,10 @@ fn main() -> ExitCode {
         error.exit()
     });
     let json = cli.global.json;
-    let runtime = tokio::runtime::Builder::new_current_thread()
+    output::end_with_console();
+    // The worker reads and decodes what agents send, so that a large picture never delays a key.
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(1)
         .enable_all()
         .build();
     let result = runtime.map_err(anyhow::Error::from).and_then(|runtime| {

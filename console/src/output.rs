@@ -11,6 +11,31 @@ use zwerm_proto::{Failure, FailureKind};
 
 /// The version of every JSON document. Fields may be added within it.
 const SCHEMA: u32 = 1;
+/// Set for a command that the UI's prompt runs. A question then goes to standard error as a line
+/// that starts with `QUESTION`, which cleaned text never holds, and its answer comes as input.
+pub const FROM_PROMPT: &str = "ZWERM_FROM_PROMPT";
+pub const QUESTION: char = '\x01';
+
+fn is_from_prompt() -> bool {
+    std::env::var_os(FROM_PROMPT).is_some()
+}
+
+pub fn end_with_console() {
+    if is_from_prompt() {
+        rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL)).ok();
+    }
+}
+
+/// Of the terminal that the output goes to, if it does.
+pub fn width() -> Option<u16> {
+    let size = std::io::stdout()
+        .is_terminal()
+        .then(crossterm::terminal::size);
+    size?
+        .ok()
+        .map(|(width, _)| width)
+        .filter(|width| *width > 0)
+}
 
 fn print(text: &str) {
     raw(&format!("{text}\n"));
@@ -64,9 +89,13 @@ pub fn note(text: impl Display) {
 }
 
 /// Prints an object, with the schema number added.
-pub fn document(mut object: Value) {
+pub fn document(object: Value) {
+    print(&with_schema(object).to_string());
+}
+
+pub fn with_schema(mut object: Value) -> Value {
     object["schema"] = SCHEMA.into();
-    print(&object.to_string());
+    object
 }
 
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
@@ -95,18 +124,17 @@ pub fn confirm(yes: bool, deed: &str) -> Result<(), Failure> {
     if yes {
         return Ok(());
     }
-    if !std::io::stdin().is_terminal() {
+    if !std::io::stdin().is_terminal() && !is_from_prompt() {
         let failure = FailureKind::Usage.because(format!(
             "this would {deed}, and there is no terminal to ask on"
         ));
         return Err(failure.hint("add --yes to go ahead"));
     }
-    write!(
-        std::io::stderr(),
-        "This will {}. Go ahead? [y/N] ",
-        clean(deed)
-    )
-    .ok();
+    let question = match is_from_prompt() {
+        true => format!("{QUESTION}This will {}.\n", clean(deed)),
+        false => format!("This will {}. Go ahead? [y/N] ", clean(deed)),
+    };
+    std::io::stderr().write_all(question.as_bytes()).ok();
     let mut answer = String::new();
     std::io::stdin().read_line(&mut answer).ok();
     match answer.trim().to_lowercase().as_str() {

@@ -8,7 +8,7 @@ use zwerm_core::cluster::NodeName;
 use zwerm_core::diagnosis::Picture;
 use zwerm_net::dial_as_console;
 use zwerm_proto::command::{Command, CommandId};
-use zwerm_proto::console::{Request, Update};
+use zwerm_proto::console::{LogLevel, Request, Update};
 use zwerm_proto::data::Answer;
 use zwerm_proto::frame::Encoding;
 use zwerm_proto::serving::Said;
@@ -32,26 +32,53 @@ pub struct Stream {
     target: NodeName,
 }
 
-/// Where the order's target can be dialled.
-pub fn addresses(picture: &Picture, order: &Order) -> Vec<String> {
-    let summary = picture
-        .node(&order.target.name)
-        .and_then(|node| node.summary.as_ref());
-    summary
-        .map(|summary| summary.addresses.clone())
-        .unwrap_or_default()
+/// What to ask, of which node, and where that can be dialled.
+#[derive(Debug, PartialEq)]
+pub struct Question {
+    pub node: NodeName,
+    pub about: About,
+    addresses: Vec<String>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum About {
+    Order(Box<Order>),
+    Logs { level: LogLevel, follow: bool },
+}
+
+impl Question {
+    pub fn order(picture: &Picture, order: Order) -> Self {
+        Self::new(
+            picture,
+            &order.target.name.clone(),
+            About::Order(order.into()),
+        )
+    }
+
+    pub fn logs(picture: &Picture, node: &NodeName, level: LogLevel, follow: bool) -> Self {
+        Self::new(picture, node, About::Logs { level, follow })
+    }
+
+    fn new(picture: &Picture, node: &NodeName, about: About) -> Self {
+        let summary = picture.node(node).and_then(|node| node.summary.as_ref());
+        Self {
+            node: node.clone(),
+            about,
+            addresses: summary.map(|s| s.addresses.clone()).unwrap_or_default(),
+        }
+    }
 }
 
 impl Stream {
-    /// It goes straight to the target if it can, so that no other agent's loss ends it.
-    pub async fn open(
-        access: &Access,
-        order: Order,
-        addresses: &[String],
-    ) -> Result<Self, Failure> {
-        let Order { target, action } = order;
+    /// It goes straight to the node if it can, so that no other agent's loss ends it.
+    pub async fn open(access: &Access, question: Question) -> Result<Self, Failure> {
+        let Question {
+            node,
+            about,
+            addresses,
+        } = question;
         let direct = match (access, addresses.first()) {
-            (Access::Context(context), Some(address)) => {
+            (Access::Context(context), Some(address)) if context.tunnel.is_none() => {
                 timeout(DIRECT_LIMIT, dial_as_console(&context.credential, address))
                     .await
                     .ok()
@@ -64,12 +91,24 @@ impl Stream {
                 .await
                 .map(|(stream, encoding, _)| (stream, encoding))?,
         };
-        let (id, name) = (CommandId(rand::random()), target.name.clone());
-        let request = link::request(access, &Command { id, target, action }).into();
+        let request = Box::new(match about {
+            About::Order(order) => {
+                let (id, Order { target, action }) = (CommandId(rand::random()), *order);
+                link::request(access, &Command { id, target, action })
+            }
+            About::Logs { level, follow } => {
+                let node = node.clone();
+                Request::Logs {
+                    node,
+                    level,
+                    follow,
+                }
+            }
+        });
         let mut stream = Self {
             connection: BufReader::new(connection),
             encoding,
-            target: name,
+            target: node,
         };
         let sent = encoding
             .write(&mut stream.connection, &Request::Stream { request })

@@ -198,7 +198,11 @@ fn fields_and_variants_of_a_later_version_are_passed_over() {
     let call = |json| Cbor.decode::<peer::Call>(&later(json)).unwrap();
     assert_eq!(
         call(r#"{"type": "events", "after": 3, "new": [1]}"#),
-        peer::Call::Events { after: 3 }
+        peer::Call::Events {
+            after: 3,
+            of: None,
+            most: None
+        }
     );
     assert_eq!(
         call(r#"{"type": "new", "with": {"a": 1}}"#),

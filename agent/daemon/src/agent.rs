@@ -21,16 +21,18 @@ use zwerm_proto::peer::{Call, Purpose, Reply, ServiceMessage};
 use zwerm_proto::{Failure, FailureKind};
 
 use crate::averaging::AveragingService;
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, Service};
 use crate::console::{self, Commands, Seat};
+use crate::hardware::Hardware;
 use crate::jobs::Jobs;
+use crate::probes::Probes;
 use crate::serving::Serving;
 use crate::settings::Settings;
 use crate::sharing::SharingService;
-use crate::socket;
 use crate::state::StateDir;
 use crate::stores::Stores;
 use crate::training::{Builtins, Training};
+use crate::{drain, metrics, socket};
 
 /// Every service of one agent.
 pub struct Agent {
@@ -41,6 +43,7 @@ pub struct Agent {
     pub training: Arc<Training>,
     pub serving: Arc<Serving>,
     pub stores: Arc<Stores>,
+    pub probes: Arc<Probes>,
     pub commands: Commands,
 }
 
@@ -82,7 +85,11 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
         signal(SignalKind::terminate())?,
         signal(SignalKind::interrupt())?,
     );
-    let port = listen(&settings.listen).await?;
+    let port = listen(&settings.listen, "--listen HOST:PORT").await?;
+    let metrics = match &settings.metrics {
+        Some(address) => Some(listen(address, "metrics.listen").await?.into_std()?),
+        None => None,
+    };
     let address = port.local_addr()?;
     let path = state.path().join(paths::SOCKET);
     let roots = crate::jobs::Roots::new(&settings.data_roots, state.path())?;
@@ -106,16 +113,23 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
         averaging.clone(),
         (state.clone(), roots.clone()),
         &settings,
-        bulk,
+        bulk.clone(),
     )?;
-    cluster.serve(vec![
+    let probes = Probes::new(cluster.clone(), averaging.surveyor.clone(), bulk.clone());
+    let folders = [state.path().to_owned()]
+        .into_iter()
+        .chain(roots.all().to_vec());
+    let services: Vec<Arc<dyn Service>> = vec![
         averaging.clone(),
         sharing.clone(),
         jobs.clone(),
         training.clone(),
         serving.clone(),
         stores.clone(),
-    ]);
+        probes.clone(),
+        averaging.timekeeper.clone(),
+    ];
+    cluster.serve(services, Hardware::start(folders));
     let agent = Arc::new(Agent {
         cluster: cluster.clone(),
         averaging,
@@ -124,8 +138,15 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
         training,
         serving,
         stores,
+        probes,
         commands: Commands::new(roots),
     });
+    tokio::spawn(drain::follow_orders(agent.clone()));
+    if let Some(port) = metrics {
+        let text = format!("metrics are at http://{}/metrics", port.local_addr()?);
+        cluster.events.log(Level::Info, "metrics", text);
+        bulk.spawn(metrics::serve(agent.clone(), port));
+    }
     let local = Listener::bind(&path, settings.socket_group)
         .with_context(|| format!("cannot make the socket {}", path.display()))?;
 
@@ -172,7 +193,7 @@ async fn end_of_input() {
     tokio::task::spawn_blocking(drain).await.ok();
 }
 
-async fn listen(address: &str) -> Result<TcpListener, Failure> {
+async fn listen(address: &str, setting: &str) -> Result<TcpListener, Failure> {
     TcpListener::bind(address)
         .await
         .map_err(|error| match error.kind() {
@@ -180,7 +201,9 @@ async fn listen(address: &str) -> Result<TcpListener, Failure> {
                 .because(format!(
                     "cannot listen on {address}: that port is already in use"
                 ))
-                .hint("stop the program that has it, or choose another with --listen HOST:PORT"),
+                .hint(format!(
+                    "stop the program that has it, or choose another with {setting}"
+                )),
             _ => FailureKind::Failed.because(format!("cannot listen on {address}: {error}")),
         })
 }

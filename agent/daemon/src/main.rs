@@ -5,9 +5,15 @@ mod averaging;
 mod clock;
 mod cluster;
 mod console;
+mod drain;
 mod events;
+mod hardware;
 mod jobs;
+mod logbook;
+mod logs;
 mod memory;
+mod metrics;
+mod probes;
 mod serving;
 mod settings;
 mod sharing;
@@ -19,14 +25,10 @@ mod training;
 mod vigil;
 mod worker;
 
-use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 use zwerm_proto::Failure;
 
 use crate::settings::Settings;
@@ -92,27 +94,6 @@ fn run(flags: Flags) -> anyhow::Result<()> {
     let variables = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
     let settings = Settings::load(flags.config.as_deref(), variables, &flags.set, named)?;
-    start_logging(settings.log_level);
+    logs::start(settings.log_level);
     agent::run(settings, flags.tether)
-}
-
-fn start_logging(level: Level) {
-    // libp2p warns of ordinary things, such as a first node having no peers.
-    let others = if level == Level::TRACE {
-        Level::DEBUG
-    } else {
-        Level::ERROR
-    };
-    let filter = Targets::new()
-        .with_target("zwerm", level)
-        .with_default(others);
-    let format = tracing_subscriber::fmt::layer()
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .log_internal_errors(false)
-        .with_target(false);
-    tracing_subscriber::registry()
-        .with(format)
-        .with(filter)
-        .init();
 }

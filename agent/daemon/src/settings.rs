@@ -1,5 +1,6 @@
 //! Settings: from flags, then `ZWERM_*` variables, then TOML, then the defaults.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -38,12 +39,14 @@ pub struct Settings {
     /// inputs that are kept for all.
     pub serving_queue: usize,
     pub replay_memory: u64,
+    /// Where Prometheus can scrape it.
+    pub metrics: Option<String>,
 }
 
 type Setter = fn(&mut Settings, &Value) -> Result<(), String>;
 
 /// Every key. `docs/agent.md` describes each.
-const KEYS: [(&str, Setter); 23] = [
+const KEYS: [(&str, Setter); 24] = [
     ("name", |s, v| parsed(v).map(|name| s.name = Some(name))),
     ("state_dir", |s, v| {
         path(&text(v)?).map(|path| s.state_dir = Some(path))
@@ -69,6 +72,12 @@ const KEYS: [(&str, Setter); 23] = [
     }),
     ("log.level", |s, v| {
         parsed(v).map(|level| s.log_level = level)
+    }),
+    ("metrics.listen", |s, v| {
+        let address = text(v)?;
+        let has_port = (address.rsplit_once(':')).is_some_and(|(_, p)| p.parse::<u16>().is_ok());
+        s.metrics = Some(address);
+        has_port.then_some(()).ok_or("write HOST:PORT".to_owned())
     }),
     ("net.threads", |s, v| {
         threads(v).map(|threads| s.threads = threads)
@@ -136,6 +145,7 @@ impl Default for Settings {
             worker: None,
             serving_queue: 64,
             replay_memory: 1 << 30,
+            metrics: None,
         }
     }
 }
@@ -186,6 +196,29 @@ impl Settings {
         }
         settings.check()?;
         Ok(settings)
+    }
+
+    /// Of those that nodes should agree on, the ones that are not the default.
+    pub fn unusual(&self) -> BTreeMap<String, String> {
+        let all = |s: &Self| {
+            let spans = [
+                ("net.heartbeat", s.detector.heartbeat),
+                ("net.suspect_after", s.detector.suspect_after),
+                ("net.down_after", s.detector.down_after),
+                ("averaging.patience", s.averaging.patience),
+                ("averaging.assembly", s.averaging.assembly),
+                ("averaging.stall", s.averaging.stall),
+            ];
+            let lanes = ("net.lanes", if s.plain_lanes { "plain" } else { "tls" });
+            let spans = spans.map(|(key, span)| (key.to_owned(), span.to_string()));
+            spans
+                .into_iter()
+                .chain([(lanes.0.to_owned(), lanes.1.to_owned())])
+        };
+        let pairs = all(self).zip(all(&Self::default()));
+        pairs
+            .filter_map(|(own, usual)| (own != usual).then_some(own))
+            .collect()
     }
 
     fn apply_table(

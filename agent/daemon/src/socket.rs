@@ -51,7 +51,12 @@ async fn converse(agent: Arc<Agent>, connection: Connection) -> io::Result<()> {
     let mut stream = BufReader::new(connection);
     let wrong = |text: String| Reply::Error(FailureKind::Usage.because(text));
     loop {
-        let request = Json.decode(&read_bytes(&mut stream, MAX_FRAME).await?);
+        // A trainer whose connection ends keeps trying to attach again, and so is back after a drain.
+        let request = tokio::select! {
+            bytes = read_bytes(&mut stream, MAX_FRAME) => Json.decode(&bytes?),
+            () = trainer.dismissed() => return Ok(()),
+            () = sharer.dismissed() => return Ok(()),
+        };
         let descriptors = stream.get_mut().take_descriptors();
         let mut loaded = None;
         let reply = match request {
@@ -72,7 +77,7 @@ async fn converse(agent: Arc<Agent>, connection: Connection) -> io::Result<()> {
                         Reply::News(Box::new(news))
                     }
                     Err(failure) => {
-                        Reply::Error(agent.averaging.check_staying().err().unwrap_or(failure))
+                        Reply::Error(agent.averaging.check_welcome().err().unwrap_or(failure))
                     }
                 }
             }

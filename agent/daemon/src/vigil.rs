@@ -8,6 +8,7 @@ use crate::cluster::Cluster;
 
 pub const TRAINER_GONE: &str = "left: its trainer is gone";
 pub const TRAINER_CLOSED: &str = "was closed by its trainer";
+pub const DRAINED: &str = "left: its node is drained";
 const LOOK_EVERY: Span = Span::millis(250);
 
 /// Tells `judge` at each look whether the trainer is frozen. Returns when it is gone.

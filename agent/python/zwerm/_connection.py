@@ -6,6 +6,7 @@ import os
 import select
 import socket
 import struct
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -34,6 +35,16 @@ class AgentGone(AgentUnavailable):
 def _close(connected: socket.socket) -> None:
     _sockets.discard(connected)
     connected.close()
+
+
+def _take_leave(connected: socket.socket) -> None:
+    """Tells the agent that the member was not lost, unless an error ends the script."""
+    error = getattr(sys, "last_value", None)
+    if error is None or isinstance(error, KeyboardInterrupt) or hasattr(sys, "ps1"):
+        with suppress(OSError):
+            connected.setblocking(False)
+            connected.send(_frame({"type": "detach"}), socket.MSG_NOSIGNAL)
+    _close(connected)
 
 
 def _close_inherited() -> None:
@@ -77,6 +88,11 @@ class Connection:
     @property
     def is_open(self) -> bool:
         return self._socket.fileno() >= 0
+
+    def hold_member(self) -> None:
+        """From now on, the end of this object or of the script closes its member."""
+        self.close.detach()
+        self.close = weakref.finalize(self, _take_leave, self._socket)
 
     def has_hung_up(self) -> bool:
         """Whether either side has closed it, as an agent does by ending."""

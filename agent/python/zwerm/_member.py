@@ -142,6 +142,7 @@ class Member:
         attachment = Connection(self.agent.path)
         fds = [arena.fd for arena in self.buffers.arenas]
         reply = attachment.ask({**self._request, "resume": resume}, fds=fds)
+        attachment.hold_member()
         self.buffers.find_means(reply["offsets"])
         self.name: str = reply["name"]
         self.id: str = reply["member"]

@@ -57,7 +57,9 @@ pub fn run(options: Train) -> Result<()> {
             } => Ok(()),
             ended = trainer.train() => ended,
         };
-        trainer.save().and(ended)
+        trainer.save().and(ended)?;
+        trainer.member.close().await;
+        Ok(())
     })
 }
 

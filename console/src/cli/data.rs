@@ -14,6 +14,7 @@ pub enum DataCommand {
     #[command(flatten)]
     Job(DataJob),
     /// Show a dataset's files, masks and record sizes
+    #[command(after_help = "Example:\n  zwerm data info corpus --world-size 8")]
     Info {
         #[arg(value_name = "DIR")]
         folder: PathBuf,
@@ -24,6 +25,7 @@ pub enum DataCommand {
         nodes: Nodes,
     },
     /// Print a dataset's records as JSON Lines; nothing in a pickle is run
+    #[command(after_help = "Example:\n  zwerm data cat corpus --limit 3")]
     Cat {
         #[arg(value_name = "DIR")]
         folder: PathBuf,
@@ -37,6 +39,7 @@ pub enum DataCommand {
         node: Option<NodeName>,
     },
     /// List the datasets under the data roots of the nodes
+    #[command(after_help = "Example:\n  zwerm data list --node all")]
     List(Nodes),
 }
 
@@ -89,6 +92,7 @@ pub enum DataJob {
         manner: Manner,
     },
     /// Add copies of one dataset's files to another
+    #[command(after_help = "Example:\n  zwerm data merge corpus more")]
     Merge {
         #[arg(value_name = "DST")]
         target: PathBuf,
@@ -98,12 +102,16 @@ pub enum DataJob {
         place: Place,
     },
     /// Have readers leave a file out
+    #[command(after_help = "Example:\n  zwerm data mask corpus data")]
     Mask(Masking),
     /// Have readers take a file again
+    #[command(after_help = "Example:\n  zwerm data unmask corpus data")]
     Unmask(Masking),
     /// Drop the files that are gone from the index; saved reading positions are void afterwards
+    #[command(after_help = "Example:\n  zwerm data compact corpus")]
     Compact(Folder),
     /// Read every record, and name any damage
+    #[command(after_help = "Example:\n  zwerm data verify corpus --node n1")]
     Verify(Folder),
 }
 
@@ -198,14 +206,17 @@ pub struct Manner {
 #[derive(Subcommand)]
 pub enum JobCommand {
     /// List the jobs under way, and the last 32 of each node
+    #[command(after_help = "Example:\n  zwerm job list --node n1")]
     List {
         /// Only those of this node
         #[arg(long)]
         node: Option<NodeName>,
     },
     /// Show how a job goes, or what came of it
+    #[command(after_help = "Example:\n  zwerm job show shuffle-0c1f52a9")]
     Show { id: JobId },
     /// Follow a job to its end; it fails if the job does
+    #[command(after_help = "Example:\n  zwerm job wait shuffle-0c1f52a9 --timeout 1h")]
     Wait {
         id: JobId,
         /// [default: for as long as the job takes]
@@ -213,6 +224,7 @@ pub enum JobCommand {
         timeout: Option<Span>,
     },
     /// Stop a job; its target stays as it was
+    #[command(after_help = "Example:\n  zwerm job cancel shuffle-0c1f52a9")]
     Cancel {
         id: JobId,
         /// Only say what would be done

@@ -3,6 +3,9 @@
 mod data;
 mod serve;
 mod store;
+#[cfg(test)]
+mod tests;
+mod watching;
 
 use std::path::PathBuf;
 
@@ -15,6 +18,9 @@ use zwerm_proto::units::{parse_address, parse_size, parse_span};
 pub use self::data::{DataCommand, DataJob, JobCommand, Manner};
 pub use self::serve::{Generate, ServeCommand, ServeStart, Servers};
 pub use self::store::{StoreCommand, StoreEnd, StoreOpen};
+pub use self::watching::{Alarm, Heat, Logs, Named, NodeCommand, Replay, Snapshot};
+use crate::link::Kept;
+use crate::ui::Palette;
 
 /// Watch and steer a zwerm cluster. With no command, this opens the terminal UI.
 #[derive(Parser)]
@@ -32,7 +38,7 @@ pub struct Cli {
     pub command: Option<Command>,
 }
 
-#[derive(Args, Default)]
+#[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Global options")]
 pub struct Global {
     /// The cluster and who you are in it [env: ZWERM_CONTEXT; default: ~/.config/zwerm/context.toml]
@@ -41,17 +47,32 @@ pub struct Global {
     /// Use this agent's socket instead: it shows the cluster, and commands that node [env: ZWERM_AGENT]
     #[arg(long, global = true, value_name = "SOCKET", conflicts_with = "context")]
     pub agent: Option<PathBuf>,
+    /// Dial only this address, such as the near end of `ssh -L`
+    #[arg(long, global = true, value_name = "HOST:PORT", conflicts_with = "agent", value_parser = parse_address)]
+    pub connect: Option<String>,
     /// Print one JSON document, or one a line for a stream
     #[arg(long, global = true)]
     pub json: bool,
     /// Answer yes to any question
     #[arg(long, short, global = true)]
     pub yes: bool,
+    /// Refuse whatever would change anything
+    #[arg(long, global = true, env = "ZWERM_READ_ONLY", hide_env_values = true, value_parser = clap::builder::FalseyValueParser::new())]
+    pub read_only: bool,
+    /// Colours for the terminal's background [default: by NO_COLOR and COLORFGBG, or dark]
+    #[arg(long, global = true, env = "ZWERM_THEME", hide_env_values = true)]
+    pub theme: Option<Palette>,
+    /// Draw in ASCII [default: unless the locale is UTF-8]
+    #[arg(long, global = true)]
+    pub ascii: bool,
+    #[arg(skip)]
+    pub kept: Option<Kept>,
 }
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Run a local cluster that trains and serves a small model, with the console on top
+    #[command(after_help = "Example:\n  zwerm demo --nodes 4")]
     Demo {
         #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u16).range(2..=32))]
         nodes: u16,
@@ -60,23 +81,35 @@ pub enum Command {
         headless: bool,
     },
     /// Say whether the cluster is healthy; exits 3 if it is not
+    #[command(after_help = "Example:\n  zwerm status --json")]
     Status,
     /// Say what is wrong, and whom the cluster is waiting for
+    #[command(after_help = "Example:\n  zwerm why")]
     Why,
     /// List the nodes
+    #[command(after_help = "Example:\n  zwerm nodes --json")]
     Nodes,
+    /// Show, drain, resume or forget a node
+    #[command(subcommand)]
+    Node(NodeCommand),
+    /// Print heatmaps of links, traffic and rounds
+    Heat(Heat),
     /// List the members of runs, with their links and their share of the work
+    #[command(after_help = "Example:\n  zwerm members --run gpt")]
     Members {
         /// Only those of this run
         #[arg(long, value_name = "R")]
         run: Option<RunName>,
     },
-    /// Show the latest events of every node that is up
+    /// Show the timeline: what happened on every node, and who gave which command
+    #[command(after_help = "Example:\n  zwerm events --follow")]
     Events {
         /// Go on printing new ones
         #[arg(long, short)]
         follow: bool,
     },
+    /// Show an agent's own log
+    Logs(Logs),
     /// List, trigger, cancel or change steps
     #[command(subcommand)]
     Step(StepCommand),
@@ -92,6 +125,9 @@ pub enum Command {
     #[command(subcommand)]
     Serve(ServeCommand),
     /// Have a served model answer a prompt
+    #[command(
+        after_help = "Example:\n  zwerm generate Qwen/Qwen3-8B --prompt 'Why is the sky blue?'"
+    )]
     Generate(Generate),
     /// Convert, shuffle, merge, scatter and inspect datasets, here or on nodes
     #[command(subcommand)]
@@ -111,17 +147,69 @@ pub enum Command {
         #[arg(long, value_name = "T", default_value = "10m", value_parser = parse_span)]
         timeout: Span,
     },
+    /// Wake someone when a finding opens or clears, or no agent answers
+    Watch(Alarm),
+    /// Run a file of commands over one connection, and stop at the first that fails
+    #[command(after_help = "\
+It has a command a line, quoted as in a shell; # starts a comment. All are checked before one is run.
+
+Example:
+  zwerm script nightly.zwerm --yes")]
+    Script {
+        /// Or - for standard input
+        file: PathBuf,
+    },
+    /// Print a screen of the terminal UI as text
+    Snapshot(Snapshot),
+    /// Record what the terminal UI would show, until Ctrl-C
+    #[command(after_help = "Example:\n  zwerm record night.jsonl --for 12h")]
+    Record {
+        file: PathBuf,
+        /// End after this long
+        #[arg(long = "for", value_name = "T", value_parser = parse_span)]
+        length: Option<Span>,
+    },
+    /// Play a recording in the terminal UI, with pause, seek and speed
+    Replay(Replay),
     /// Make a cluster, and invite nodes and people to it
     #[command(subcommand)]
     Cluster(ClusterCommand),
     /// Start or stop a cluster on this machine
     #[command(subcommand)]
     Local(LocalCommand),
+    /// Print the completions for a shell
+    #[command(
+        after_help = "Example:\n  zwerm completions bash > ~/.local/share/bash-completion/completions/zwerm"
+    )]
+    Completions { shell: clap_complete::Shell },
+    /// Print the man page, or write one for each command
+    #[command(after_help = "Example:\n  zwerm man ~/.local/share/man/man1")]
+    Man { folder: Option<PathBuf> },
+}
+
+impl Command {
+    /// Whether it may change something without asking an agent.
+    pub fn changes_this_machine(&self) -> bool {
+        match self {
+            Self::Data(DataCommand::Job(job)) => !matches!(job, DataJob::Verify(_)),
+            Self::Cluster(_) | Self::Local(_) | Self::Demo { .. } => true,
+            _ => false,
+        }
+    }
+}
+
+/// The words of a line as a shell would take them, without a leading `zwerm`. `None` if a quote
+/// is open.
+pub fn split(line: &str) -> Option<Vec<String>> {
+    let mut words = shlex::split(line)?;
+    words.drain(..usize::from(words.first().is_some_and(|word| word == "zwerm")));
+    Some(words)
 }
 
 #[derive(Subcommand)]
 pub enum StepCommand {
     /// List the steps under way
+    #[command(after_help = "Example:\n  zwerm step list --all --run gpt")]
     List {
         /// Add those that ended recently
         #[arg(long)]
@@ -138,6 +226,7 @@ pub enum StepCommand {
     Cancel(Steps),
     /// Change a step whose exchange has not begun
     #[command(group(ArgGroup::new("change").required(true).multiple(true)))]
+    #[command(after_help = "Example:\n  zwerm step set n2:1:17 --weight 32")]
     Set {
         id: StepId,
         #[arg(long, value_name = "W", group = "change", allow_hyphen_values = true, value_parser = parse_weight)]
@@ -204,6 +293,7 @@ pub enum GraphCommand {
     /// Set a run's graph, before its trainers come or while they run
     Set(GraphSet),
     /// Show a run's graph, its members, and how far apart their models are
+    #[command(after_help = "Example:\n  zwerm graph show --run g --format dot")]
     Show {
         #[arg(long, value_name = "R")]
         run: RunName,
@@ -212,8 +302,10 @@ pub enum GraphCommand {
         format: Option<GraphFormat>,
     },
     /// List the runs that have a graph, or members that mix
+    #[command(after_help = "Example:\n  zwerm graph list")]
     List,
     /// Forget a run's graph; its members then form a ring
+    #[command(after_help = "Example:\n  zwerm graph clear --run g")]
     Clear {
         #[arg(long, value_name = "R")]
         run: RunName,
@@ -260,6 +352,7 @@ pub enum GraphFormat {
 #[derive(Subcommand)]
 pub enum TrainCommand {
     /// List the runs that train, with their loss, pace and joiners, and the built-in trainers
+    #[command(after_help = "Example:\n  zwerm train list --run sums")]
     List {
         /// Only this run
         #[arg(long, value_name = "R")]
@@ -284,6 +377,7 @@ pub enum TrainCommand {
         sync_every: Span,
     },
     /// Have the built-in trainers save their checkpoints and end
+    #[command(after_help = "Example:\n  zwerm train stop --run sums")]
     Stop(Trainers),
 }
 
@@ -311,6 +405,7 @@ pub enum ClusterCommand {
         address: Vec<String>,
     },
     /// Print a token that admits any number of nodes or people; needs no running agent
+    #[command(after_help = "Example:\n  zwerm cluster invite --role node --expires 1d")]
     Invite {
         #[arg(long, value_enum)]
         role: RoleArgument,
@@ -322,6 +417,7 @@ pub enum ClusterCommand {
         address: Vec<String>,
     },
     /// Write a context for a second person
+    #[command(after_help = "Example:\n  zwerm cluster join \"$TOKEN\" --name ada")]
     Join {
         token: String,
         /// The name shown beside your commands [default: your user name]
@@ -345,6 +441,7 @@ pub enum LocalCommand {
         set: Vec<String>,
     },
     /// Stop its agents; the folder stays
+    #[command(after_help = "Example:\n  zwerm local down --dir /tmp/lab")]
     Down {
         #[arg(long, value_name = "D")]
         dir: PathBuf,

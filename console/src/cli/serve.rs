@@ -15,16 +15,20 @@ pub enum ServeCommand {
     /// Have nodes serve a model's blocks; returns when they do. Run again, it adds nodes
     Start(ServeStart),
     /// Show the models, their servers and their requests
+    #[command(after_help = "Example:\n  zwerm serve status --json")]
     Status {
         /// Only this one
         #[arg(value_parser = parse_model)]
         model: Option<ModelName>,
     },
     /// Stop serving at once; requests go on elsewhere if they can
+    #[command(after_help = "Example:\n  zwerm serve stop Qwen/Qwen3-8B --nodes n2")]
     Stop(Servers),
     /// Take no new request, and stop after the last
+    #[command(after_help = "Example:\n  zwerm serve drain Qwen/Qwen3-8B --nodes n2")]
     Drain(Servers),
     /// Move servers now, if that raises the bottleneck at all
+    #[command(after_help = "Example:\n  zwerm serve rebalance Qwen/Qwen3-8B")]
     Rebalance {
         #[arg(value_parser = parse_model)]
         model: ModelName,
@@ -49,6 +53,7 @@ pub enum ServeCommand {
         close: bool,
     },
     /// Answer what-if questions about placement, a JSON line for each; needs no cluster
+    #[command(after_help = "Example:\n  zwerm serve plan questions.jsonl")]
     Plan {
         /// JSON Lines, or - for standard input
         file: PathBuf,

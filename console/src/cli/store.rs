@@ -14,10 +14,13 @@ pub enum StoreCommand {
     /// Open a store, and print how to launch a job with it
     Open(StoreOpen),
     /// List the stores
+    #[command(after_help = "Example:\n  zwerm store list")]
     List,
     /// Show who waits for what, the endpoints and the keys
+    #[command(after_help = "Example:\n  zwerm store show job")]
     Show { name: StoreName },
     /// Print a key's value
+    #[command(after_help = "Example:\n  zwerm store get job go")]
     Get { name: StoreName, key: OsString },
     /// Set a key, which releases those who wait for it
     #[command(after_help = "Example:\n  zwerm store set job go 1")]
@@ -31,8 +34,10 @@ pub enum StoreCommand {
         file: Option<PathBuf>,
     },
     /// Delete every key and queue; clients at a barrier get an error
+    #[command(after_help = "Example:\n  zwerm store reset job --yes")]
     Reset(StoreEnd),
     /// Delete a store, and end its connections
+    #[command(after_help = "Example:\n  zwerm store close job")]
     Close(StoreEnd),
 }
 

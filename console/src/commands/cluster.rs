@@ -74,6 +74,7 @@ pub async fn run(global: &Global, command: ClusterCommand) -> Result<()> {
                 addresses,
                 credential,
                 authority: None,
+                tunnel: global.connect.clone(),
             };
             // Meeting an agent now puts the new key in the roster, where it outlasts the token.
             match dial_any(&context).await {
@@ -100,6 +101,7 @@ pub fn found(path: &Path, cluster: &str, addresses: Vec<String>) -> Context {
         addresses,
         credential,
         authority: Some(authority),
+        tunnel: None,
     }
 }
 

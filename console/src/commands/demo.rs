@@ -18,7 +18,7 @@ use super::session::Session;
 use super::{allreduce, demo_data, demo_gossip, demo_serving, demo_training, job};
 use crate::cli::Global;
 use crate::context::{Access, Context};
-use crate::link::Link;
+use crate::link::{Link, Wish};
 use crate::orders::{Operation, Selection};
 use crate::{output, show, ui};
 
@@ -101,7 +101,7 @@ pub async fn run(global: &Global, nodes: u16, headless: bool) -> Result<()> {
     let mut scaffold = Scaffold::new()?;
     let cluster = scaffold.start(nodes).await?;
     let access = || anyhow::Ok(Access::Context(Context::load(&cluster.context())?.into()));
-    let mut session = Session::begin(Link::open(access()?, false)).await?;
+    let mut session = Session::begin(Link::open(access()?, Wish::Pictures)).await?;
     let data = scaffold.dir.join("data");
     for done in demo_data::prepare(&mut session, &data).await? {
         (headless && !global.json).then(|| output::line(done));
@@ -154,7 +154,7 @@ pub async fn run(global: &Global, nodes: u16, headless: bool) -> Result<()> {
         }
     };
     tokio::select! {
-        result = ui::run(access()?, missing, demo_serving::QUESTION) => result,
+        result = ui::run(global, Link::open(access()?, Wish::Screen), missing, demo_serving::QUESTION) => result,
         never = publish => never,
         never = narrate => never,
     }

@@ -18,7 +18,7 @@ use zwerm_proto::FailureKind;
 use super::session::Session;
 use crate::cli::{Global, LocalCommand};
 use crate::context::{Access, Context};
-use crate::link::Link;
+use crate::link::{Link, Wish};
 use crate::output;
 
 const PLAN: &str = "local.json";
@@ -309,9 +309,12 @@ impl LocalCluster {
     }
 
     async fn sees_all(&self, node: usize, total: usize) -> Result<()> {
-        let picture = Session::begin(Link::open(Access::Socket(self.socket(node)), false))
-            .await?
-            .picture;
+        let picture = Session::begin(Link::open(
+            Access::Socket(self.socket(node)),
+            Wish::Pictures,
+        ))
+        .await?
+        .picture;
         let unseen = |name: &String| picture.up().all(|up| up.name.as_str() != name);
         match (0..total).map(|other| format!("n{other}")).find(unseen) {
             Some(other) => bail!("n{node} does not see {other}"),

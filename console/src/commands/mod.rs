@@ -1,5 +1,6 @@
 //! The scripted console: one function for each command.
 
+mod alarm;
 mod allreduce;
 mod cluster;
 mod data;
@@ -12,34 +13,55 @@ mod demo_training;
 mod generate;
 mod graph;
 mod graph_report;
+mod heat;
+mod history;
 mod job;
 mod local;
+mod look;
+mod manual;
+mod node;
+mod script;
 mod serve;
 mod session;
 mod step;
 mod store;
 mod train;
-mod watch;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
+use zwerm_proto::FailureKind;
 
 use crate::cli::{Cli, Command};
-use crate::context::Access;
+use crate::link::{Link, Wish};
 use crate::ui;
 
 pub async fn run(Cli { global, command }: Cli) -> Result<ExitCode> {
     let global = &global;
+    if global.read_only && command.as_ref().is_some_and(Command::changes_this_machine) {
+        return Err(FailureKind::Denied
+            .because("denied: this console is read-only")
+            .into());
+    }
     match command {
-        None => ui::run(Access::choose(global)?, None, "").await?,
-        Some(Command::Status) => return watch::status(global).await,
-        Some(Command::Why) => watch::why(global).await?,
-        Some(Command::Nodes) => watch::nodes(global).await?,
-        Some(Command::Members { run }) => watch::members(global, run).await?,
-        Some(Command::Events { follow }) => watch::events(global, follow).await?,
+        None => ui::run(global, Link::of(global, Wish::Screen)?, None, "").await?,
+        Some(Command::Node(command)) => node::run(global, command).await?,
+        Some(Command::Heat(arguments)) => heat::run(global, arguments).await?,
+        Some(Command::Logs(arguments)) => history::logs(global, arguments).await?,
+        Some(Command::Record { file, length }) => history::record(global, &file, length).await?,
+        Some(Command::Replay(arguments)) => history::replay(global, arguments).await?,
+        Some(Command::Snapshot(arguments)) => ui::snapshot(global, arguments).await?,
+        Some(Command::Watch(arguments)) => alarm::run(global, arguments).await?,
+        Some(Command::Script { file }) => return script::run(global, &file).await,
+        Some(Command::Completions { shell }) => manual::completions(global, shell),
+        Some(Command::Man { folder }) => manual::man(global, folder.as_deref())?,
+        Some(Command::Status) => return look::status(global).await,
+        Some(Command::Why) => look::why(global).await?,
+        Some(Command::Nodes) => look::nodes(global).await?,
+        Some(Command::Members { run }) => look::members(global, run).await?,
+        Some(Command::Events { follow }) => history::events(global, follow).await?,
         Some(Command::Wait { condition, timeout }) => {
-            watch::wait(global, condition, timeout).await?
+            look::wait(global, condition, timeout).await?
         }
         Some(Command::Step(command)) => step::run(global, command).await?,
         Some(Command::Allreduce(arguments)) => allreduce::run(global, arguments).await?,

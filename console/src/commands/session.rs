@@ -10,11 +10,10 @@ use zwerm_proto::command::CommandResult;
 use zwerm_proto::{Failure, FailureKind};
 
 use crate::cli::Global;
-use crate::context::Access;
-use crate::link::{Link, News};
+use crate::link::{Link, News, Wish};
 use crate::orders::{Operation, Order};
 use crate::output;
-use crate::stream::{self, Stream};
+use crate::stream::{Question, Stream};
 
 /// How long a command that is under way waits for an answer, or looks for another agent.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -26,15 +25,16 @@ pub struct Session {
 
 impl Session {
     pub async fn open(global: &Global) -> Result<Self> {
-        Ok(Self::begin(Link::open(Access::choose(global)?, false)).await?)
+        Ok(Self::begin(Link::of(global, Wish::Pictures)?).await?)
     }
 
     pub async fn begin(mut link: Link) -> Result<Self, Failure> {
         loop {
             match link.next().await {
                 News::Picture(picture) => return Ok(Self { link, picture }),
+                News::Lost(_) if std::mem::take(&mut link.is_second_hand) => {}
                 News::Lost(failure) => return Err(failure),
-                News::Events(_) | News::Result(..) => {}
+                _ => {}
             }
         }
     }
@@ -53,15 +53,15 @@ impl Session {
         }
     }
 
-    /// A new link's first picture is fresh, and so shows all that the commands so far have done.
+    /// A fresh picture shows all that the commands so far have done.
     pub async fn refresh(&mut self) -> Result<(), Failure> {
-        *self = Self::begin(Link::open(self.link.access.clone(), false)).await?;
+        *self = Self::begin(self.link.again(Wish::Pictures)).await?;
         Ok(())
     }
 
     pub async fn stream(&self, order: &Order) -> Result<Stream, Failure> {
-        let addresses = stream::addresses(&self.picture, order);
-        Stream::open(&self.link.access, order.clone(), &addresses).await
+        let question = Question::order(&self.picture, order.clone());
+        Stream::open(&self.link.access, question).await
     }
 
     /// As `execute`, but it fails if any of them does.

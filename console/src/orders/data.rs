@@ -6,7 +6,7 @@ use zwerm_proto::command::{Action, TrainingJob};
 use zwerm_proto::data::{DataJob, Task};
 use zwerm_proto::{Failure, FailureKind};
 
-use super::{Order, participants};
+use super::{Order, participants, workers};
 
 pub fn each(targets: Vec<NodeId>, action: &Action) -> Vec<Order> {
     let order = |target| Order {
@@ -45,12 +45,13 @@ pub fn start(
     let mut job = job.clone();
     if let Task::Scatter(scatter) = &mut job.task {
         if scatter.to.is_empty() {
-            scatter.to = picture.up().map(|node| (node.name.clone(), 1.0)).collect();
+            let all = workers(picture, &[], |_| true)?.into_iter();
+            scatter.to = all.map(|node| (node.name, 1.0)).collect();
         }
         let receivers = scatter.to.iter().map(|(node, _)| node);
         job.nodes = receivers.chain([&scatter.from]).cloned().collect();
     }
-    let targets = participants(picture, &job.nodes, within)?;
+    let targets = workers(picture, &job.nodes, within)?;
     job.nodes = targets.iter().map(|node| node.name.clone()).collect();
     Ok(each(targets, &Action::Data(job.into())))
 }

@@ -1,24 +1,25 @@
 //! From what an operator wants to what each agent is asked. The shell and the keys both come here.
 
 mod data;
+mod nodes;
 mod serving;
 mod store;
 
 use std::fmt;
 
 use zwerm_core::averaging::{CancelScope, MemberStatus, StepChange, StepStatus};
-use zwerm_core::cluster::{
-    JobId, NodeId, NodeName, NodeState, Role, RunName, Span, StepId, list, shell_word,
-};
+use zwerm_core::cluster::{JobId, NodeId, NodeName, Role, RunName, Span, StepId, list, shell_word};
 use zwerm_core::diagnosis::{NodePicture, Picture};
 use zwerm_core::sharing::Wiring;
-use zwerm_proto::command::{Action, AllreduceJob, ServeDeed, Source, TrainingJob};
+use zwerm_proto::command::{Action, AllreduceJob, NodeDeed, ServeDeed, Source, TrainingJob};
 use zwerm_proto::data::{DataJob, Query, Task};
 use zwerm_proto::serving::Generation;
 use zwerm_proto::store::{StoreDeed, StoreQuestion};
 use zwerm_proto::{Failure, FailureKind};
 
 pub use self::data::unknown_job;
+pub use self::nodes::{find_node, known_node};
+use self::nodes::{participants, workers};
 pub use self::store::find_store;
 use crate::show;
 
@@ -28,6 +29,8 @@ pub enum Reach {
     Role(Role),
     /// Through the local socket.
     OwnNode,
+    /// By its own choice. It may still ask what its role allows.
+    ReadOnly,
 }
 
 impl fmt::Display for Reach {
@@ -35,6 +38,7 @@ impl fmt::Display for Reach {
         match self {
             Self::Role(role) => role.fmt(f),
             Self::OwnNode => f.write_str("local socket"),
+            Self::ReadOnly => f.write_str("read-only"),
         }
     }
 }
@@ -71,6 +75,9 @@ pub enum Operation {
     CancelJob(JobId),
     Store(StoreDeed),
     AskStore(StoreQuestion),
+    Node(NodeDeed, NodeName),
+    /// Between all pairs of them, or with none named, of all that are up.
+    ProbeLinks(Vec<NodeName>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -117,6 +124,9 @@ impl Operation {
                 "denied: the role {role} may watch, and not command"
             ));
             return Err(failure.hint("ask for a token from `zwerm cluster invite --role operator`"));
+        }
+        if reach == Reach::ReadOnly && !matches!(self, Self::Ask(..) | Self::AskStore(_)) {
+            return Err(FailureKind::Denied.because("denied: this console is read-only"));
         }
         let within = |node: &NodeName| reach != Reach::OwnNode || *node == picture.via;
         let each = |steps: Vec<StepId>, action: &dyn Fn(StepId) -> Action| {
@@ -168,7 +178,7 @@ impl Operation {
                 nodes,
                 timeout,
             } => {
-                let targets = participants(picture, nodes, within)?;
+                let targets = workers(picture, nodes, within)?;
                 let nodes = targets.iter().map(|node| node.name.clone()).collect();
                 let job = AllreduceJob {
                     id: id.clone(),
@@ -180,7 +190,7 @@ impl Operation {
             }
             Self::StartTraining(job, nodes) => {
                 check_no_scripts(picture, &job.run)?;
-                data::share_out(job, participants(picture, nodes, within)?)
+                data::share_out(job, workers(picture, nodes, within)?)
             }
             Self::StopTraining(run, nodes) => {
                 let trains = |target: &NodeId| {
@@ -230,6 +240,8 @@ impl Operation {
                     query: query.clone(),
                 },
             ),
+            Self::Node(deed, node) => vec![nodes::decide(picture, *deed, node, within)?],
+            Self::ProbeLinks(named) => nodes::probe(participants(picture, named, within)?)?,
             Self::CancelJob(id) => data::cancel(picture, id, within)?,
             Self::Store(deed) => vec![Order {
                 target: store::target(picture, deed, within)?,
@@ -297,6 +309,8 @@ impl fmt::Display for Operation {
                 write!(f, "zwerm store {verb} {name}")
             }),
             Self::AskStore(question) => write!(f, "zwerm store show {}", question.name),
+            Self::Node(deed, node) => write!(f, "zwerm node {} {node}", deed.as_str()),
+            Self::ProbeLinks(_) => f.write_str("zwerm heat links --probe"),
             Self::Ask(..) => f.write_str("zwerm data info"),
             Self::CancelJob(id) => write!(f, "zwerm job cancel {id}"),
             Self::StopTraining(run, _) => {
@@ -388,51 +402,4 @@ fn check_no_scripts(picture: &Picture, run: &RunName) -> Result<(), Failure> {
             .because(text)
             .hint("choose another name"))
     })
-}
-
-fn known_node(picture: &Picture, name: &NodeName) -> Result<NodeId, Failure> {
-    let node = picture.node(name).ok_or_else(|| {
-        let failure = FailureKind::Failed.because(format!("there is no node {name}"));
-        failure.hint(format!(
-            "the nodes are {}",
-            list(picture.nodes.iter().map(|node| &node.name))
-        ))
-    })?;
-    node.id()
-        .filter(|_| node.state != NodeState::Down)
-        .ok_or_else(|| {
-            FailureKind::Unreachable
-                .because(format!("{name} is down"))
-                .hint("`zwerm why` says what became of it")
-        })
-}
-
-fn participants(
-    picture: &Picture,
-    named: &[NodeName],
-    within: impl Fn(&NodeName) -> bool,
-) -> Result<Vec<NodeId>, Failure> {
-    if let Some(other) = named.iter().find(|node| !within(node)) {
-        let text = format!(
-            "the socket of {} commands that node alone, not {other}",
-            picture.via
-        );
-        return Err(FailureKind::Denied
-            .because(text)
-            .hint("use an operator's --context"));
-    }
-    let mut names: Vec<_> = match named {
-        [] => picture
-            .up()
-            .map(|node| &node.name)
-            .filter(|node| within(node))
-            .collect(),
-        named => named.iter().collect(),
-    };
-    names.sort();
-    names.dedup();
-    names
-        .into_iter()
-        .map(|name| known_node(picture, name))
-        .collect()
 }

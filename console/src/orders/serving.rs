@@ -6,7 +6,7 @@ use zwerm_core::serving::{Placement, ServerState};
 use zwerm_proto::command::{Action, ServeDeed};
 use zwerm_proto::{Failure, FailureKind};
 
-use super::{Order, participants};
+use super::{Order, participants, workers};
 
 pub fn orders(
     picture: &Picture,
@@ -14,7 +14,10 @@ pub fn orders(
     named: &[NodeName],
     within: impl Fn(&NodeName) -> bool,
 ) -> Result<Vec<Order>, Failure> {
-    let mut targets = participants(picture, named, within)?;
+    let mut targets = match deed {
+        ServeDeed::Start(_) => workers(picture, named, within)?,
+        _ => participants(picture, named, within)?,
+    };
     match deed {
         ServeDeed::Stop { model, .. }
         | ServeDeed::Drain { model }
@@ -61,7 +64,7 @@ pub fn entry(
         .iter()
         .filter(|s| s.state.counts())
         .map(|s| &s.id.node);
-    let up = participants(picture, via.cloned().as_slice(), within)?;
+    let up = workers(picture, via.cloned().as_slice(), within)?;
     let best = entered
         .chain(holders)
         .find(|node| up.contains(node))

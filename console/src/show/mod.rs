@@ -1,17 +1,22 @@
 //! Facts of the picture as words, the same in tables and on screen. `-` stands for unknown.
 
+mod findings;
 mod jobs;
+mod nodes;
 mod stores;
 
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use zwerm_core::averaging::{MemberRole, MemberStatus, Stage, StepStatus};
-use zwerm_core::cluster::{Event, NodeState, Readings, count, list};
-use zwerm_core::diagnosis::{NodePicture, Run, ServedModel};
+pub use zwerm_core::cluster::size as short_size;
+use zwerm_core::cluster::{count, list};
+use zwerm_core::diagnosis::{Cost, Impact, Run, ServedModel};
 use zwerm_core::serving::{Hop, Request};
-use zwerm_proto::units::{show_bandwidth, show_size};
+use zwerm_proto::units::show_bandwidth;
 
+pub use self::findings::{Clause, clauses};
 pub use self::jobs::{dataset, file_state, job_fraction, job_state, job_text, progress, telling};
+pub use self::nodes::{NODE_COLUMNS, node_details, node_row};
 pub use self::stores::{
     STORE_COLUMNS, store_contents, store_deed, store_endpoint, store_key, store_row,
     store_settings, store_waiter,
@@ -27,15 +32,6 @@ pub fn stage(stage: Stage) -> String {
 
 pub fn rate(bytes_a_second: u64) -> String {
     format!("{}/s", short_size(bytes_a_second))
-}
-
-/// At most three digits: `150 MB`, `1.5 GB`.
-pub fn short_size(bytes: u64) -> String {
-    let size = show_size(bytes);
-    match size.split_once('.') {
-        Some((whole, rest)) if whole.len() > 1 => format!("{whole}{}", &rest[1..]),
-        _ => size,
-    }
 }
 
 pub fn weight(weight: f64) -> String {
@@ -89,57 +85,13 @@ pub fn last_round(run: &Run) -> String {
     )
 }
 
-pub const NODE_COLUMNS: [&str; 8] = [
-    "NODE",
-    "STATE",
-    "HEARD",
-    "CPU",
-    "MEMORY",
-    "DISK FREE",
-    "MEMBERS",
-    "ADDRESS",
-];
-
-/// The readings of a node that is down are left out: they no longer hold.
-pub fn readings(node: &NodePicture) -> Option<&Readings> {
-    node.summary
-        .as_ref()
-        .filter(|_| node.state != NodeState::Down)?
-        .readings
-        .as_ref()
-}
-
-pub fn node_row(node: &NodePicture) -> [String; 8] {
-    let readings = readings(node);
-    let heard = node.silent_for.map(|span| match span.as_secs() {
-        ..1.5 => "now".to_owned(),
-        _ => format!("{span} ago"),
-    });
-    let memory = |r: &Readings| {
-        format!(
-            "{} of {}",
-            short_size(r.memory_used),
-            short_size(r.memory_total)
-        )
+pub fn cost(cost: &Cost) -> String {
+    let word = match cost.impact {
+        Impact::Breaks => "breaks",
+        Impact::Stays => "stays",
+        Impact::Harmless => "fine",
     };
-    [
-        node.name.to_string(),
-        node.state.as_str().to_owned(),
-        or_dash(heard),
-        or_dash(readings.map(|readings| format!("{}%", readings.cpu_percent))),
-        or_dash(readings.map(memory)),
-        or_dash(
-            readings
-                .and_then(|readings| readings.disk_free)
-                .map(short_size),
-        ),
-        or_dash((node.state != NodeState::Down).then_some(node.averaging.members.len())),
-        or_dash(
-            node.summary
-                .as_ref()
-                .and_then(|summary| summary.addresses.first()),
-        ),
-    ]
+    format!("{word}: {}", cost.text)
 }
 
 pub const MEMBER_COLUMNS: [&str; 9] = [
@@ -191,8 +143,8 @@ pub fn run_line(run: &Run) -> String {
     )
 }
 
-pub fn event_time(event: &Event, zone: &TimeZone, format: &str) -> String {
-    let time = Timestamp::from_millisecond(event.unix_ms).unwrap_or_default();
+pub fn time(unix_ms: i64, zone: &TimeZone, format: &str) -> String {
+    let time = Timestamp::from_millisecond(unix_ms).unwrap_or_default();
     time.to_zoned_datetime(zone.clone())
         .strftime(format)
         .to_string()

@@ -1,22 +1,28 @@
 //! All that the screen shows.
 
-use std::collections::VecDeque;
+use std::cell::Cell;
+use std::collections::{BTreeSet, VecDeque};
 
 use jiff::tz::TimeZone;
 use zwerm_core::cluster::{
     Event, MemberId, ModelName, NodeName, RunName, ServerId, Span, StoreName,
 };
-use zwerm_core::diagnosis::{Finding, Picture, Run, RunGraph, RunMember};
+use zwerm_core::diagnosis::{Finding, Picture, Run, RunGraph, RunMember, Severity};
 use zwerm_core::sharing::{Graph, Vertex};
 use zwerm_proto::{Failure, FailureKind};
 
+use super::arrangement::Arrangement;
 use super::desk::Desk;
+use super::lens::Lens;
+use super::playback::Playback;
+use super::prompt::{Output, Prompt};
+use super::tail::Tail;
 use super::talk::Talk;
 use super::theme::{Theme, Tone};
 use crate::graph_facts::Facts;
 use crate::orders::{Operation, Order, Reach};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Tab {
     Overview,
     Steps,
@@ -27,10 +33,11 @@ pub enum Tab {
     Serving,
     Jobs,
     Stores,
+    Heat,
 }
 
 impl Tab {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Overview,
         Self::Steps,
         Self::Nodes,
@@ -40,14 +47,18 @@ impl Tab {
         Self::Serving,
         Self::Jobs,
         Self::Stores,
+        Self::Heat,
     ];
 }
 
 pub enum Overlay {
     Help,
+    /// As it was when it was opened.
+    Finding(Box<Finding>),
+    Output(Output),
     /// Its orders were fixed when it opened, so a yes hits what it names and nothing newer.
     Confirm {
-        question: String,
+        question: Vec<String>,
         operation: Box<Operation>,
         orders: Vec<Order>,
     },
@@ -82,7 +93,14 @@ pub struct Model {
     /// Oldest first.
     pub events: VecDeque<Event>,
     pub tab: Tab,
-    /// Selections are by id, so they stay put when rows come and go.
+    /// The views that Enter has led from.
+    trail: Vec<Tab>,
+    arrangements: [Arrangement; Tab::ALL.len()],
+    pub is_filtering: bool,
+    /// The Overview has either this or a run selected.
+    pub finding: Option<String>,
+    /// Its selection has been moved.
+    pub has_chosen: bool,
     pub run: Option<RunName>,
     pub training_run: Option<RunName>,
     pub graph_run: Option<RunName>,
@@ -101,7 +119,15 @@ pub struct Model {
     pub node: Option<NodeName>,
     /// How many events lie below the bottom of the log.
     pub log_back: usize,
+    pub tail: Tail,
+    pub lens: Lens,
+    pub prompt: Prompt,
+    pub playback: Option<Playback>,
     pub overlay: Option<Overlay>,
+    /// The overlay's first line, once it has been scrolled.
+    pub scroll: Option<usize>,
+    /// As of the last frame: its first line, and the furthest that can be.
+    pub scrolled: Cell<(usize, usize)>,
     pub notice: Option<Notice>,
     /// Numbers the jobs that this console starts.
     pub nonce: u32,
@@ -121,6 +147,11 @@ impl Model {
             lost: None,
             events: VecDeque::new(),
             tab: Tab::Overview,
+            trail: Vec::new(),
+            arrangements: Default::default(),
+            is_filtering: false,
+            finding: None,
+            has_chosen: false,
             run: None,
             training_run: None,
             graph_run: None,
@@ -136,7 +167,13 @@ impl Model {
             member: None,
             node: None,
             log_back: 0,
+            tail: Tail::default(),
+            lens: Lens::default(),
+            prompt: Prompt::default(),
+            playback: None,
             overlay: None,
+            scroll: None,
+            scrolled: Cell::default(),
             notice: None,
             nonce,
         }
@@ -144,8 +181,57 @@ impl Model {
 
     /// The picture, if there is an agent to send orders to.
     pub fn live_picture(&self) -> Result<&Picture, Failure> {
+        if self.playback.is_some() {
+            return Err(FailureKind::Failed.because("this is a recording, and has no agent to ask"));
+        }
         let picture = self.picture.as_ref().filter(|_| self.lost.is_none());
         picture.ok_or_else(|| FailureKind::Failed.because("there is no agent to send that to"))
+    }
+
+    pub fn switch(&mut self, tab: Tab) {
+        self.tab = tab;
+        self.trail.clear();
+    }
+
+    pub fn descend(&mut self, tab: Tab) {
+        self.trail.retain(|earlier| *earlier != self.tab);
+        self.trail.push(std::mem::replace(&mut self.tab, tab));
+    }
+
+    pub fn ascend(&mut self) {
+        self.tail.node.take_if(|_| self.tab == Tab::Log);
+        self.tab = self.trail.pop().unwrap_or(Tab::Overview);
+    }
+
+    pub fn open(&mut self, overlay: Overlay) {
+        (self.overlay, self.scroll) = (Some(overlay), None);
+    }
+
+    pub fn is_typing(&self) -> bool {
+        let is_in_view = self.talk.is_typing || self.desk.form.is_open;
+        is_in_view || self.is_filtering || self.prompt.input.is_some()
+    }
+
+    /// Of the present view.
+    pub fn arrangement(&self) -> &Arrangement {
+        &self.arrangements[self.tab as usize]
+    }
+
+    pub fn arrangement_mut(&mut self) -> &mut Arrangement {
+        &mut self.arrangements[self.tab as usize]
+    }
+
+    /// The nodes that a finding above a note names.
+    pub fn blamed(&self) -> BTreeSet<&NodeName> {
+        let serious = self
+            .findings
+            .iter()
+            .filter(|f| f.severity != Severity::Note);
+        serious.flat_map(|finding| &finding.nodes).collect()
+    }
+
+    pub fn selected_finding(&self) -> Option<&Finding> {
+        (self.findings.iter()).find(|finding| Some(&finding.id) == self.finding.as_ref())
     }
 
     pub fn next_nonce(&mut self) -> u32 {
@@ -153,7 +239,6 @@ impl Model {
         self.nonce
     }
 
-    /// The rows of the Steps view.
     pub fn members(&self) -> Vec<RunMember<'_>> {
         self.picture
             .iter()
@@ -185,7 +270,7 @@ impl Model {
                 .map(|member| member.status.run.clone()),
             Tab::Training => self.training_run.clone(),
             Tab::Graph => self.graph_run.clone(),
-            _ => self.run.clone(),
+            _ => (self.run.clone()).or_else(|| self.selected_finding()?.run.clone()),
         }
     }
 

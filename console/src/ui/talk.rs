@@ -1,16 +1,15 @@
 //! The prompt that is typed in the Serving view, and its answer.
 
-use crossterm::event::{Event, KeyCode, KeyEvent};
+use crossterm::event::{KeyCode, KeyEvent};
 use tui_input::Input;
-use tui_input::backend::crossterm::EventHandler;
 use zwerm_proto::serving::{Generation, Prompt, Said};
 use zwerm_proto::{Failure, FailureKind};
 
 use super::model::Model;
+use super::prompt::type_into;
 use super::update::Effect;
 use crate::orders::Operation;
-
-const MAX_PROMPT: usize = 4_096;
+use crate::stream::Question;
 
 #[derive(Default)]
 pub struct Talk {
@@ -41,8 +40,7 @@ pub fn edit(model: &mut Model, key: KeyEvent) -> Effect {
                 Effect::Hush
             });
         }
-        KeyCode::Char(_) if talk.input.value().len() >= MAX_PROMPT => {}
-        _ => drop(talk.input.handle_event(&Event::Key(key))),
+        _ => type_into(&mut talk.input, key),
     }
     Effect::None
 }
@@ -54,8 +52,7 @@ fn ask(model: &Model) -> Result<Effect, Failure> {
     let order = Operation::Generate(generation.into(), None)
         .orders(picture, model.reach)?
         .remove(0);
-    let addresses = crate::stream::addresses(picture, &order);
-    Ok(Effect::Ask(order.into(), addresses))
+    Ok(Effect::Ask(Question::order(picture, order)))
 }
 
 /// With no part, the answer is whole.

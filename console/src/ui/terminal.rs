@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Stdout};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use crossterm::event::Event;
+use crossterm::event::{DisableBracketedPaste, EnableBracketedPaste, Event};
 use crossterm::terminal::{
     EnterAlternateScreen, LeaveAlternateScreen, disable_raw_mode, enable_raw_mode,
 };
@@ -17,6 +17,9 @@ use zwerm_proto::FailureKind;
 
 /// After a hang-up the program has this long to end by itself.
 const HANG_UP_GRACE: Duration = Duration::from_secs(1);
+
+/// With this set, a build for tests panics after its first frame.
+const STAGED_PANIC: &str = "ZWERM_TEST_PANIC";
 
 pub enum Input {
     Event(Event),
@@ -42,6 +45,8 @@ impl Screen {
         std::panic::set_hook(Box::new(move |panic| {
             restore();
             report(panic);
+            // Whichever thread it was, the rest must not go on drawing.
+            std::process::exit(101);
         }));
         let screen = Self {
             terminal: std::mem::ManuallyDrop::new(Terminal::new(CrosstermBackend::new(
@@ -49,7 +54,7 @@ impl Screen {
             ))?),
         };
         enable_raw_mode()?;
-        execute!(io::stdout(), EnterAlternateScreen)?;
+        execute!(io::stdout(), EnterAlternateScreen, EnableBracketedPaste)?;
 
         let (sender, input) = mpsc::channel(256);
         let watcher = sender.clone();
@@ -69,7 +74,10 @@ impl Screen {
     }
 
     pub fn draw(&mut self, view: impl FnOnce(&mut Frame)) -> io::Result<()> {
-        self.terminal.draw(view).map(drop)
+        self.terminal.draw(view)?;
+        let is_staged = cfg!(debug_assertions) && std::env::var_os(STAGED_PANIC).is_some();
+        assert!(!is_staged, "{STAGED_PANIC} is set");
+        Ok(())
     }
 }
 
@@ -82,7 +90,13 @@ impl Drop for Screen {
 /// It cannot panic, and does no harm if it runs twice.
 fn restore() {
     disable_raw_mode().ok();
-    execute!(io::stdout(), LeaveAlternateScreen, cursor::Show).ok();
+    execute!(
+        io::stdout(),
+        DisableBracketedPaste,
+        LeaveAlternateScreen,
+        cursor::Show
+    )
+    .ok();
 }
 
 /// Asking for no event still reports a hang-up, and takes no input from the reader.

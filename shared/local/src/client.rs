@@ -101,6 +101,13 @@ impl Trainer {
         }
     }
 
+    /// Without this, its agent reports that the trainer vanished.
+    pub async fn close(mut self) {
+        checked(self.connection.ask(&Request::Detach, &[]))
+            .await
+            .ok();
+    }
+
     /// For a training member.
     pub async fn tell(&mut self, deed: Deed) -> Result<News, Failure> {
         let member = self.member.clone();

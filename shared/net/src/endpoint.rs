@@ -1,5 +1,6 @@
 //! An agent's handle on the network.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -156,6 +157,11 @@ impl Endpoint {
     /// Closes the connections for calls to a node that has stopped answering on them.
     pub fn disconnect(&self, node: &NodeName) {
         self.orders.try_send(Order::Disconnect(node.clone())).ok();
+    }
+
+    /// The bytes sent on lanes to each node, and received from it.
+    pub fn traffic(&self) -> BTreeMap<NodeName, (u64, u64)> {
+        self.pool.maker.meters.read()
     }
 
     pub fn close_idle_lanes(&self, node: &NodeName) {

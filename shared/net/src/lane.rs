@@ -16,6 +16,7 @@ use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::Purpose;
 
 use crate::admission::{Admission, Secured, within_limit};
+use crate::meter::{Metered, Meters};
 use crate::tls::{LaneTls, peer_key};
 use crate::{ConnectError, Credential, Direction, Peer};
 
@@ -24,12 +25,13 @@ const READ_BUFFER: usize = 64 << 10;
 /// How much is encrypted before it is handed to the socket.
 const WRITE_BUFFER: usize = 128 << 10;
 
-type Encrypted = TlsStream<BufReader<TcpStream>>;
+type Socket = Metered<TcpStream>;
+type Encrypted = TlsStream<BufReader<Socket>>;
 
 /// A plain one was admitted over TLS like any other, which both sides then agreed to drop.
-pub type Lane = Either<Box<Encrypted>, TcpStream>;
-pub type LaneReader<'a> = Either<ReadHalf<&'a mut Encrypted>, tcp::ReadHalf<'a>>;
-pub type LaneWriter<'a> = Either<WriteHalf<&'a mut Encrypted>, tcp::WriteHalf<'a>>;
+pub type Lane = Either<Box<Encrypted>, Socket>;
+pub type LaneReader<'a> = Either<ReadHalf<&'a mut Encrypted>, Metered<tcp::ReadHalf<'a>>>;
+pub type LaneWriter<'a> = Either<WriteHalf<&'a mut Encrypted>, Metered<tcp::WriteHalf<'a>>>;
 
 pub fn split(lane: &mut Lane) -> (LaneReader<'_>, LaneWriter<'_>) {
     match lane {
@@ -37,8 +39,10 @@ pub fn split(lane: &mut Lane) -> (LaneReader<'_>, LaneWriter<'_>) {
             let (reader, writer) = tokio::io::split(&mut **stream);
             (Either::Left(reader), Either::Left(writer))
         }
-        Either::Right(socket) => {
+        Either::Right(Metered { socket, meter }) => {
             let (reader, writer) = socket.split();
+            let (mut reader, mut writer) = (Metered::new(reader), Metered::new(writer));
+            (reader.meter, writer.meter) = (meter.clone(), meter.clone());
             (Either::Right(reader), Either::Right(writer))
         }
     }
@@ -58,7 +62,7 @@ pub async fn write_in_place(
     let Either::Right(writer) = writer else {
         return writer.write(bytes).await;
     };
-    let socket: &TcpStream = writer.as_ref();
+    let socket: &TcpStream = writer.socket.as_ref();
     let send = || {
         Ok(rustix::fs::sendfile(
             socket,
@@ -67,13 +71,14 @@ pub async fn write_in_place(
             bytes.len(),
         )?)
     };
-    socket.async_io(Interest::WRITABLE, send).await
+    let sent = socket.async_io(Interest::WRITABLE, send).await?;
+    Ok(writer.meter.count_sent(sent))
 }
 
 fn socket(lane: &mut Lane) -> &mut TcpStream {
     match lane {
-        Either::Left(stream) => stream.get_mut().0.get_mut(),
-        Either::Right(socket) => socket,
+        Either::Left(stream) => &mut stream.get_mut().0.get_mut().socket,
+        Either::Right(plain) => &mut plain.socket,
     }
 }
 
@@ -95,6 +100,7 @@ pub(crate) fn ends(socket: &TcpStream) -> io::Result<(SocketAddr, SocketAddr)> {
 pub(crate) struct LaneMaker {
     tls: LaneTls,
     admission: Admission,
+    pub meters: Meters,
 }
 
 impl LaneMaker {
@@ -102,6 +108,7 @@ impl LaneMaker {
         Ok(Self {
             tls: LaneTls::new(&admission.credential.key)?,
             admission,
+            meters: Meters::default(),
         })
     }
 
@@ -113,7 +120,7 @@ impl LaneMaker {
         within_limit(async {
             let socket = TcpStream::connect(address).await?;
             tune(&socket)?;
-            let socket = BufReader::with_capacity(READ_BUFFER, socket);
+            let socket = BufReader::with_capacity(READ_BUFFER, Metered::new(socket));
             // An address in place of a name, so that no name is sent in the clear.
             let nameless = std::net::IpAddr::from(Ipv4Addr::UNSPECIFIED).into();
             let lane = TlsConnector::from(self.tls.client.clone())
@@ -127,7 +134,7 @@ impl LaneMaker {
 
     pub async fn accept(&self, socket: TcpStream) -> Result<(Lane, Peer, LaneClass), ConnectError> {
         within_limit(async {
-            let socket = BufReader::with_capacity(READ_BUFFER, socket);
+            let socket = BufReader::with_capacity(READ_BUFFER, Metered::new(socket));
             let lane = TlsAcceptor::from(self.tls.server.clone())
                 .accept(socket)
                 .await?;
@@ -148,7 +155,7 @@ impl LaneMaker {
             TlsStream::Server(lane) => lane.get_mut().1.set_buffer_limit(Some(WRITE_BUFFER)),
         }
         let (socket, connection) = lane.get_ref();
-        let (remote, local) = ends(socket.get_ref())?;
+        let (remote, local) = ends(&socket.get_ref().socket)?;
         let secured = Secured {
             key: peer_key(connection)?,
             direction,
@@ -156,6 +163,9 @@ impl LaneMaker {
             local,
         };
         let (peer, theirs) = self.admission.run(&mut lane, secured, Some(class)).await?;
+        if let Some(node) = peer.node().filter(|_| self.admission.gate.is_some()) {
+            lane.get_mut().0.get_mut().meter = self.meters.of(&node.name);
+        }
         let class = if direction == Direction::Dialled {
             class
         } else {
@@ -163,7 +173,7 @@ impl LaneMaker {
         };
         if class == LaneClass::Bulk {
             // What is unsent when such a lane closes is of no use, and would clog a slow link.
-            sockopt::set_socket_linger(lane.get_ref().0.get_ref(), Some(Duration::ZERO))
+            sockopt::set_socket_linger(&lane.get_ref().0.get_ref().socket, Some(Duration::ZERO))
                 .map_err(io::Error::from)?;
             let ours = self.admission.gate.as_ref().map(|gate| gate.hello());
             if [&ours, &peer.agent]
@@ -179,7 +189,7 @@ impl LaneMaker {
 
 /// TLS reads ahead, so neither side may send a plain byte until the other has stopped reading
 /// through it. The dialler's last encrypted byte says that it has, and a plain one answers.
-async fn drop_tls(mut lane: Encrypted, direction: Direction) -> io::Result<TcpStream> {
+async fn drop_tls(mut lane: Encrypted, direction: Direction) -> io::Result<Socket> {
     let bare = |lane| match lane {
         TlsStream::Client(lane) => BufReader::into_inner(lane.into_inner().0),
         TlsStream::Server(lane) => BufReader::into_inner(lane.into_inner().0),
@@ -187,7 +197,7 @@ async fn drop_tls(mut lane: Encrypted, direction: Direction) -> io::Result<TcpSt
     if direction == Direction::Dialled {
         lane.write_u8(0).await?;
         lane.flush().await?;
-        let mut socket: TcpStream = bare(lane);
+        let mut socket: Socket = bare(lane);
         socket.read_u8().await.map(|_| socket)
     } else {
         lane.read_u8().await?;

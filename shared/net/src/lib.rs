@@ -8,6 +8,7 @@ mod credentials;
 mod endpoint;
 pub mod lane;
 mod listener;
+mod meter;
 mod pool;
 mod swarm;
 #[cfg(test)]

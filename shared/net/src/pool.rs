@@ -57,7 +57,7 @@ pub struct IncomingChannel {
 }
 
 pub(crate) struct Pool {
-    maker: LaneMaker,
+    pub maker: LaneMaker,
     bulk: Handle,
     idle: Mutex<HashMap<(NodeName, LaneClass), Vec<Lane>>>,
     incoming: mpsc::Sender<IncomingChannel>,

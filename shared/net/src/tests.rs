@@ -129,7 +129,7 @@ async fn calls_made_at_once_all_get_their_own_reply() {
     tokio::spawn(async move {
         while let Some(event) = host.inbox.events.recv().await {
             if let SwarmEvent::Call {
-                call: Call::Events { after },
+                call: Call::Events { after, .. },
                 responder,
                 from,
             } = event
@@ -142,9 +142,15 @@ async fn calls_made_at_once_all_get_their_own_reply() {
         drop(host);
     });
     let call = |after| {
-        guest
-            .endpoint
-            .call(&name, Call::Events { after }, Duration::from_secs(10))
+        guest.endpoint.call(
+            &name,
+            Call::Events {
+                after,
+                of: None,
+                most: None,
+            },
+            Duration::from_secs(10),
+        )
     };
     for (after, reply) in futures::future::join_all((0..40).map(call))
         .await

@@ -4,7 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use zwerm_core::averaging::{CancelScope, StepChange};
-use zwerm_core::cluster::{JobId, MemberId, ModelName, NodeId, NodeName, RunName, Span, StepId};
+use zwerm_core::cluster::{
+    JobId, MemberId, ModelName, NodeId, NodeName, RunName, Span, StepId, list,
+};
 use zwerm_core::sharing::Wiring;
 
 use crate::Failure;
@@ -64,6 +66,15 @@ pub enum Action {
     Store {
         deed: StoreDeed,
     },
+    /// For the whole cluster.
+    Node {
+        deed: NodeDeed,
+        node: NodeName,
+    },
+    /// Measure the link to each of them in turn, and announce the results.
+    ProbeLinks {
+        peers: Vec<NodeName>,
+    },
     /// These four are answered in parts: see `console::Request::Stream`.
     Generate(Box<Generation>),
     CheckFit(ServeJob),
@@ -73,6 +84,30 @@ pub enum Action {
     AskStore(StoreQuestion),
     #[serde(other)]
     Unknown,
+}
+
+/// The most links that one node probes at a time.
+pub const MAX_PROBED: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NodeDeed {
+    Drain,
+    Resume,
+    Forget,
+    #[serde(other)]
+    Unknown,
+}
+
+impl NodeDeed {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Drain => "drain",
+            Self::Resume => "resume",
+            Self::Forget => "forget",
+            Self::Unknown => "change",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -142,6 +177,8 @@ impl fmt::Display for Action {
             Self::Data(job) => write!(f, "{} as job {}", job.task, job.id),
             Self::AskData { .. } => f.write_str("look at its datasets"),
             Self::Store { deed } => deed.fmt(f),
+            Self::Node { deed, node } => write!(f, "{} node {node}", deed.as_str()),
+            Self::ProbeLinks { peers } => write!(f, "probe its links to {}", list(peers)),
             Self::AskStore(question) => write!(f, "look into store {}", question.name),
             Self::Generate(generation) => write!(f, "generate with {}", generation.model),
             Self::CheckFit(job) => write!(f, "check whether {} fits", job.model),

@@ -1,8 +1,8 @@
 //! A console's conversation with its one agent, over a lane or the local socket.
 
 use serde::{Deserialize, Serialize};
-use zwerm_core::cluster::{Event, NodeName};
-use zwerm_core::diagnosis::Picture;
+use zwerm_core::cluster::{Event, NodeName, Span};
+use zwerm_core::diagnosis::{Patch, Picture};
 
 use crate::command::{Command, CommandId, CommandResult};
 use crate::handshake::Signed;
@@ -11,9 +11,8 @@ use crate::serving::Said;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Request {
-    /// Starts the pictures: a fresh one, then one on every change and at least one a second. With
-    /// `events`, the recent events follow the first picture, and then each new one.
-    Watch { events: bool },
+    /// Starts the pictures, or starts them again.
+    Watch(Watch),
     /// For the agent `to`, which checks the signer's role.
     Signed {
         id: CommandId,
@@ -22,10 +21,30 @@ pub enum Request {
     },
     /// Only on the local socket, and only for its own agent.
     Local { command: Command },
-    /// One of those two, whose answer comes in parts. It stops when the connection closes.
+    /// Only in a `Stream`. Whoever may watch may ask for it.
+    Logs {
+        node: NodeName,
+        level: LogLevel,
+        follow: bool,
+    },
+    /// One of those three, whose answer comes in parts. It stops when the connection closes.
     Stream { request: Box<Request> },
     #[serde(other)]
     Unknown,
+}
+
+/// A fresh picture comes first, then one on every change and at least two a second.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Watch {
+    /// The recent events follow the first picture, and then each new one.
+    pub events: bool,
+    /// Later pictures may come as patches.
+    pub patches: bool,
+    /// The least time between two pictures, up to half a second.
+    pub pace: Span,
+    /// It comes back with each whole picture, which tells them from those of an earlier watch.
+    pub mark: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,6 +52,12 @@ pub enum Request {
 pub enum Update {
     Picture {
         picture: Picture,
+        /// An agent that gives none cannot be asked to watch again.
+        #[serde(default)]
+        mark: Option<u64>,
+    },
+    Patch {
+        patch: Patch,
     },
     Events {
         events: Vec<Event>,
@@ -46,4 +71,35 @@ pub enum Update {
     },
     #[serde(other)]
     Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LogLevel {
+    Error,
+    Warning,
+    Info,
+    #[serde(other)]
+    Debug,
+}
+
+impl LogLevel {
+    pub const ALL: [Self; 4] = [Self::Error, Self::Warning, Self::Info, Self::Debug];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Error => "error",
+            Self::Warning => "warning",
+            Self::Info => "info",
+            Self::Debug => "debug",
+        }
+    }
+}
+
+/// A line of an agent's own log.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LogLine {
+    pub unix_ms: i64,
+    pub level: LogLevel,
+    pub text: String,
 }

@@ -43,6 +43,10 @@ pub mod topic {
     pub const PROOFS: &str = "serving.proofs";
     /// The store service's `Status`.
     pub const STORES: &str = "store.status";
+    /// A `Logbook`.
+    pub const LOGBOOK: &str = "logbook";
+    /// `Links`.
+    pub const LINKS: &str = "links";
 }
 
 /// Shared facts, by gossip or in a call.
@@ -87,6 +91,12 @@ pub struct RosterEntry {
     pub invitation: String,
 }
 
+/// The value of `drain/NODE`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DrainEntry {
+    pub by: String,
+}
+
 /// The value of `graph/RUN`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GraphEntry {
@@ -114,8 +124,17 @@ pub enum Call {
     /// The caller is stopping.
     Leaving,
     Ping,
+    /// For the callee's own, or the copies that it has `of` another's: the newest `most` of them.
     Events {
         after: u64,
+        #[serde(default)]
+        of: Option<NodeName>,
+        #[serde(default)]
+        most: Option<usize>,
+    },
+    /// The caller's own, of which the callee is to keep copies.
+    Keep {
+        events: Vec<Event>,
     },
     /// A signed `Command`, passed on for a console.
     Command {

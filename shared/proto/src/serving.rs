@@ -226,6 +226,11 @@ pub enum Said {
     Store {
         answer: Box<crate::store::StoreAnswer>,
     },
+    Log {
+        lines: Vec<crate::console::LogLine>,
+        /// Lines before these that the reader was too slow for.
+        skipped: u64,
+    },
     Done,
     Failed(Failure),
     #[serde(other)]

@@ -1,5 +1,5 @@
 //! Members that come and go without a word from a trainer: the agent's own auxiliaries, those whose
-//! trainer stops or dies, and all of them when the agent is stopped.
+//! trainer stops or dies, and all of them when the agent is stopped or drained.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use zwerm_core::cluster::{Level, MemberName, RunName, Span};
 use zwerm_local::Process;
 use zwerm_proto::{Failure, FailureKind};
 
-use super::AveragingService;
+use super::{AveragingService, Membership};
 use crate::{clock, vigil};
 
 /// How long an auxiliary rests after a step that failed.
@@ -18,32 +18,52 @@ const LAST_ROUND: Span = Span::secs(5);
 /// For the trainers to take their last results, and the last messages to leave.
 const LAST_WORDS: Span = Span::millis(50);
 
-impl AveragingService {
-    /// Reduces for a run as an auxiliary member, until the agent stops.
-    pub(super) async fn assist(self: Arc<Self>, run: RunName) {
-        let assisting = async {
-            let mut spec = MemberSpec::auxiliary(run.clone());
-            // A name that leaves the node's own to its trainer.
-            spec.resume.name = Some(MemberName::nth(&self.cluster.node.name, 0));
-            let membership = self.attach(spec, None).await?;
-            let options = StepOptions {
-                timeout: Some(Span::secs(86_400)),
-                ..StepOptions::default()
-            };
-            while self.check_staying().is_ok() {
-                let step = self.start_step(&membership.card.id, options.clone(), None)?;
-                let ended = self
-                    .wait(&step.id, Span::MAX, |step| step.outcome.is_some())
-                    .await?;
-                if !matches!(ended.outcome, Some(Outcome::Done(_))) {
-                    clock::sleep(REST).await;
-                }
+impl Membership {
+    /// Returns when the node is drained and this member is in no exchange.
+    pub(super) async fn dismissed(&mut self) {
+        loop {
+            self.service.cluster.until_drained(true).await;
+            if !self.service.is_exchanging(&self.card) {
+                return self.parting = vigil::DRAINED;
             }
-            Ok::<_, Failure>(())
-        };
-        if let (Err(failure), Ok(())) = (assisting.await, self.check_staying()) {
+            clock::sleep(LAST_WORDS).await;
+        }
+    }
+}
+
+impl AveragingService {
+    /// Reduces for a run as an auxiliary member, whenever the node is not drained.
+    pub(super) async fn assist(self: Arc<Self>, run: RunName) {
+        let mut assisted = Ok(());
+        while assisted.is_ok() {
+            self.cluster.until_drained(false).await;
+            assisted = self.assist_until_drained(&run).await;
+        }
+        if let (Err(failure), Ok(())) = (assisted, self.check_staying()) {
             let text = format!("run {run} cannot be assisted: {failure}");
             self.cluster.events.log(Level::Error, "assist_failed", text);
+        }
+    }
+
+    async fn assist_until_drained(self: &Arc<Self>, run: &RunName) -> Result<(), Failure> {
+        let mut spec = MemberSpec::auxiliary(run.clone());
+        // A name that leaves the node's own to its trainer.
+        spec.resume.name = Some(MemberName::nth(&self.cluster.node.name, 0));
+        let mut membership = self.attach(spec, None).await?;
+        let options = StepOptions {
+            timeout: Some(Span::secs(86_400)),
+            ..StepOptions::default()
+        };
+        loop {
+            let step = self.start_step(&membership.card.id, options.clone(), None)?;
+            let ended = tokio::select! {
+                biased;
+                () = membership.dismissed() => return Ok(()),
+                ended = self.wait(&step.id, Span::MAX, |step| step.outcome.is_some()) => ended?,
+            };
+            if !matches!(ended.outcome, Some(Outcome::Done(_))) {
+                clock::sleep(REST).await;
+            }
         }
     }
 
@@ -70,16 +90,9 @@ impl AveragingService {
             if cards.is_empty() {
                 return clock::sleep(LAST_WORDS).await;
             }
-            let exchanging = |card: &&MemberCard| {
-                let status = self.drive(|machine, now| machine.member(now, &card.id));
-                status
-                    .ok()
-                    .and_then(|status| status.step)
-                    .is_some_and(|step| step.stage == Stage::RunningAllreduce)
-            };
             let free: Vec<_> = cards
                 .iter()
-                .filter(|card| clock::now() >= until || !exchanging(card))
+                .filter(|card| clock::now() >= until || !self.is_exchanging(card))
                 .collect();
             free.iter()
                 .for_each(|card| self.detach(card, "left: its agent was stopped"));
@@ -87,6 +100,17 @@ impl AveragingService {
                 tokio::time::timeout(LAST_WORDS.into(), changed).await.ok();
             }
         }
+    }
+
+    fn is_exchanging(&self, card: &MemberCard) -> bool {
+        let status = self.drive(|machine, now| machine.member(now, &card.id));
+        let step = status.ok().and_then(|status| status.step);
+        step.is_some_and(|step| step.stage == Stage::RunningAllreduce)
+    }
+
+    /// For trainers. Unlike them, a job that is under way outlasts a drain.
+    pub fn check_welcome(&self) -> Result<(), Failure> {
+        self.check_staying().and(self.cluster.check_undrained())
     }
 
     pub fn check_staying(&self) -> Result<(), Failure> {

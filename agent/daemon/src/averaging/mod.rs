@@ -36,6 +36,7 @@ pub use self::survey::Surveyor;
 pub use self::trainer::TrainerSession;
 use crate::clock;
 use crate::cluster::{Cluster, Service};
+use crate::logbook::Timekeeper;
 use crate::settings::Settings;
 
 const NEWS_EVERY: Span = Span::secs(1);
@@ -69,6 +70,7 @@ pub struct AveragingService {
     bandwidth: Option<u64>,
     switchboard: Switchboard,
     pub surveyor: Surveyor,
+    pub timekeeper: Arc<Timekeeper>,
     inner: Mutex<Inner>,
     alarm_moved: Notify,
     /// Wakes all who wait for a step when one finishes, or is triggered from elsewhere.
@@ -113,6 +115,7 @@ impl AveragingService {
         };
         let service = Arc::new_cyclic(|this| Self {
             this: this.clone(),
+            timekeeper: Timekeeper::new(cluster.clone()),
             cluster,
             bulk,
             bandwidth: settings.bandwidth,
@@ -302,6 +305,8 @@ impl AveragingService {
     fn detach(&self, card: &MemberCard, deed: &str) {
         self.drive(|machine, now| machine.detach(now, &card.id, deed));
         if self.inner.lock().attachments.remove(&card.id).is_some() {
+            let has_vanished = deed == crate::vigil::TRAINER_GONE;
+            self.timekeeper.left((&card.run, &card.name), has_vanished);
             let text = format!("run {}: {} {deed}", card.run, card.name);
             self.cluster
                 .events
@@ -335,6 +340,10 @@ impl Service for AveragingService {
 
     fn health_changed(&self, change: &HealthChange) {
         self.drive(|machine, now| machine.health_changed(now, change));
+    }
+
+    fn forget(&self, node: &NodeName) {
+        self.drive(|machine, _| machine.forget(node));
     }
 
     fn announced(&self, said: &Announcement) {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use tokio_util::task::AbortOnDropHandle;
 use zwerm_core::averaging::commit::Standing;
-use zwerm_core::averaging::{Output, Steering};
-use zwerm_core::cluster::{Level, NodeName, list};
+use zwerm_core::averaging::{FaultKind, Outcome, Output, Steering, StepStatus};
+use zwerm_core::cluster::{Level, MishapKind, NodeName, list};
 use zwerm_proto::peer::{ServiceMessage, topic};
 use zwerm_proto::units::show_bandwidth;
 
@@ -31,7 +31,7 @@ impl AveragingService {
             Output::Steered {
                 steering: Steering::Cancelled,
                 ..
-            } if inner.leaving => {}
+            } if inner.leaving || self.cluster.check_undrained().is_err() => {}
             Output::Steered { member, steering } => {
                 let buffers = inner
                     .attachments
@@ -82,6 +82,7 @@ impl AveragingService {
             }
             Output::Finished(status) => {
                 inner.journal.step_finished(&status);
+                self.time(&status);
                 self.steps_changed.notify_waiters();
                 self.cluster.mark_stale();
             }
@@ -91,6 +92,26 @@ impl AveragingService {
                 self.cluster.spread();
             }
         }
+    }
+
+    fn time(&self, step: &StepStatus) {
+        let who = (&step.run, &step.member);
+        match &step.outcome {
+            Some(Outcome::Done(round)) => {
+                return (self.timekeeper).ended(who, Some((round.number, round.seconds)));
+            }
+            Some(Outcome::Failed { fault, .. }) if fault.member.as_ref() == Some(who.1) => {
+                let kind = match fault.kind {
+                    FaultKind::NotFinite => Some(MishapKind::NotFinite),
+                    FaultKind::Mismatch => Some(MishapKind::Mismatch),
+                    FaultKind::Drifted => Some(MishapKind::Drifted),
+                    _ => None,
+                };
+                kind.inspect(|kind| self.timekeeper.failed(who, *kind, &fault.text));
+            }
+            _ => {}
+        }
+        self.timekeeper.ended(who, None);
     }
 
     async fn survey(self: Arc<Self>, helpers: Vec<NodeName>) {

@@ -50,8 +50,18 @@ impl Surveyor {
     pub async fn measure(
         &self,
         cluster: &Cluster,
-        mut nodes: Vec<NodeName>,
+        nodes: Vec<NodeName>,
     ) -> Result<u64, ConnectError> {
+        let (up, down) = self.both_ways(cluster, nodes).await?;
+        Ok(up.min(down))
+    }
+
+    /// To those nodes, and from them.
+    pub async fn both_ways(
+        &self,
+        cluster: &Cluster,
+        mut nodes: Vec<NodeName>,
+    ) -> Result<(u64, u64), ConnectError> {
         let open = async |node: &NodeName, purpose| {
             let addresses = || cluster.addresses(node);
             cluster
@@ -87,7 +97,7 @@ impl Surveyor {
 
         let total = AtomicU64::new(0);
         let receiving = reserved.into_iter().map(|channel| receive(channel, &total));
-        Ok(up.min(rate(&total, seconds, try_join_all(receiving)).await?))
+        Ok((up, rate(&total, seconds, try_join_all(receiving)).await?))
     }
 
     /// Answers [`Purpose::Reserve`], until the surveyor closes the lane.

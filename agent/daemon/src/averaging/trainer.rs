@@ -32,22 +32,33 @@ impl TrainerSession {
         }
     }
 
-    /// What goes wrong because the agent is stopping is put down to that, so that the trainer
+    /// What goes wrong because the agent is stopping or drained is put down to that, so that the trainer
     /// waits for the next agent.
     pub async fn answer(
         &mut self,
         request: Request,
         descriptors: Vec<OwnedFd>,
     ) -> Result<Reply, Failure> {
+        if let Request::Attach(_) | Request::Start { .. } = request {
+            self.service.check_welcome()?;
+        }
         let reply = self.carry_out(request, descriptors).await;
         let in_vain = match &reply {
             Ok(Reply::Step { step }) => matches!(step.outcome, Some(Outcome::Cancelled { .. })),
             other => other.is_err(),
         };
         if in_vain {
-            self.service.check_staying()?;
+            self.service.check_welcome()?;
         }
         reply
+    }
+
+    /// Returns if it has a member, once a drain has taken that out.
+    pub async fn dismissed(&mut self) {
+        match &mut self.membership {
+            Some(membership) => membership.dismissed().await,
+            None => std::future::pending().await,
+        }
     }
 
     async fn carry_out(
@@ -56,6 +67,7 @@ impl TrainerSession {
         descriptors: Vec<OwnedFd>,
     ) -> Result<Reply, Failure> {
         let service = &self.service;
+        let loads = matches!(request, Request::Start { .. } | Request::Trigger { .. });
         let step = match request {
             Request::Attach(attach) => return self.attach(*attach, descriptors).await,
             Request::Detach => {
@@ -130,9 +142,11 @@ impl TrainerSession {
             | Request::Unknown => Err(FailureKind::Usage
                 .because("this agent does not know that request: it may be too old")),
         };
-        Ok(Reply::Step {
-            step: Box::new(step?),
-        })
+        let step = Box::new(step?);
+        if loads && step.loaded && step.outcome.is_none() {
+            service.timekeeper.ready((&step.run, &step.member));
+        }
+        Ok(Reply::Step { step })
     }
 
     async fn attach(
@@ -174,6 +188,9 @@ impl TrainerSession {
             .membership
             .insert(self.service.attach(spec, buffers).await?)
             .card;
+        if attach.role != MemberRole::Auxiliary {
+            self.service.timekeeper.arrived((&card.run, &card.name));
+        }
         let watch =
             process.map(|process| self.service.clone().watch_trainer(card.clone(), process));
         self.watch = watch.map(tokio::spawn).map(AbortOnDropHandle::new);

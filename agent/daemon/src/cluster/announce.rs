@@ -1,21 +1,28 @@
 //! This node's own announcements: writing them, and spreading them at a pace that suits the size
 //! of the cluster.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
 use serde::Serialize;
-use zwerm_core::cluster::{Span, Version};
+use zwerm_core::cluster::{Level, NodeName, NodeState, Readings, Span, Version};
+use zwerm_core::diagnosis::{Finding, Severity, hardware_findings};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::peer::{Announcement, Call, Facts, topic};
 
 use super::Cluster;
-use super::readings::Sampler;
+use super::traffic::Counter;
 use crate::clock;
+use crate::hardware::Hardware;
 
 /// How long a word of one trainer's arrival waits for the slowest node.
 const TELL_LIMIT: Duration = Duration::from_secs(1);
+/// The most nodes that a summary names as unheard.
+const MAX_UNHEARD: usize = 32;
+/// For faults of the machine, which do not wait for the next summary.
+const LOOK_EVERY: Span = Span::secs(5);
 
 impl Cluster {
     /// Writes an announcement, unless it says what the last one did and that is still fresh.
@@ -101,38 +108,68 @@ impl Cluster {
     }
 
     pub(super) fn refresh(&self) {
+        let (now, last_event, drained) = (clock::now(), self.events.last(), *self.drained.borrow());
         let summary = {
-            let summary = &mut self.state.lock().summary;
-            summary.last_event = self.events.last();
+            let state = &mut *self.state.lock();
+            let health = |node: &NodeName| state.detector.health(now, node);
+            let is_down =
+                |node: &&NodeName| health(node).is_some_and(|h| h.state == NodeState::Down);
+            let unheard = state.watched.iter().filter(is_down).take(MAX_UNHEARD);
+            let summary = &mut state.summary;
+            summary.unheard = unheard.cloned().collect();
+            (summary.last_event, summary.drained) = (last_event, drained);
+            // The times alone are no news.
+            if *summary != state.stamped {
+                summary.uptime = clock::uptime();
+                summary.unix_ms = Some(jiff::Timestamp::now().as_millisecond());
+                state.stamped = summary.clone();
+            }
             summary.clone()
         };
         self.announce(topic::SUMMARY, &summary);
         self.services().for_each(|service| service.announce());
     }
 
-    pub(super) async fn keep_announcing(self: Arc<Self>) {
-        let sampler = Sampler::start(self.folder.path().to_owned());
-        let mut due = clock::now();
+    pub(super) async fn keep_announcing(self: Arc<Self>, hardware: Hardware) {
+        let (mut due, mut logged) = (clock::now(), self.events.logged());
+        let (mut counter, mut faults) = (Counter::default(), BTreeSet::new());
         loop {
-            let interval = self.summary_interval();
-            if clock::now() >= due {
-                let summary = &mut self.state.lock().summary;
-                (summary.uptime, summary.readings) = (clock::uptime(), sampler.latest());
-                due = clock::now()
-                    + if summary.readings.is_some() {
-                        interval
-                    } else {
-                        interval * 0.1
-                    };
+            let (interval, readings) = (self.summary_interval(), hardware.latest());
+            let is_alarming = (readings.as_ref()).is_some_and(|r| self.log_faults(r, &mut faults));
+            if clock::now() >= due || is_alarming {
+                let is_whole = readings.as_ref().is_some_and(|r| r.gpus.is_some());
+                due = clock::now() + if is_whole { interval } else { interval * 0.1 };
+                let traffic = counter.count(self.endpoint.traffic());
+                let state = &mut *self.state.lock();
+                state.histories.note(&self.node, &traffic);
+                (state.summary.readings, state.summary.traffic) = (readings, Some(traffic));
             }
+            logged.mark_unchanged();
             self.refresh();
             self.spread();
             clock::sleep(self.news_gap()).await;
             tokio::select! {
                 () = self.stale.notified() => {}
-                () = self.events.logged.notified() => {}
-                () = clock::sleep(due - clock::now()) => {}
+                _ = logged.changed() => {}
+                () = clock::sleep((due - clock::now()).min(LOOK_EVERY)) => {}
             }
         }
+    }
+
+    /// Puts each new fault of the machine on the timeline, and says whether there was one.
+    fn log_faults(&self, readings: &Readings, known: &mut BTreeSet<(String, Severity)>) -> bool {
+        let mut faults = hardware_findings(&self.node.name, readings);
+        faults.retain(|fault| fault.severity != Severity::Note);
+        let key = |fault: &Finding| (fault.id.clone(), fault.severity);
+        let before = std::mem::replace(known, faults.iter().map(key).collect());
+        faults.retain(|fault| !before.contains(&key(fault)));
+        for fault in &faults {
+            let level = match fault.severity {
+                Severity::Grave => Level::Error,
+                _ => Level::Warning,
+            };
+            self.events.log(level, "hardware", &fault.text);
+        }
+        !faults.is_empty()
     }
 }

@@ -91,6 +91,11 @@ impl AddressBook {
         new
     }
 
+    pub fn forget(&mut self, node: &NodeName) {
+        self.known.peers.remove(node);
+        self.tries.remove(&Target::Node(node.clone()));
+    }
+
     pub fn of(&self, node: &NodeName) -> Vec<String> {
         self.known.peers.get(node).cloned().unwrap_or_default()
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
-use zwerm_core::cluster::{NodeId, NodeName, NodeSummary, Span};
+use zwerm_core::cluster::{NodeId, NodeName, NodeSummary, Span, Throughput, Version};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::peer::{Announcement, Call, Facts, Inventory, Reply, topic};
 
@@ -29,6 +29,36 @@ impl Cluster {
         Some((Cbor.decode(&said.body).ok()?, said.age))
     }
 
+    /// As `read`, with nothing for a node that has not spoken.
+    pub fn said<T: DeserializeOwned + Default>(&self, node: &NodeName, topic: &str) -> (T, Span) {
+        self.read(node, topic).unwrap_or_default()
+    }
+
+    pub fn versions<const N: usize>(
+        &self,
+        node: &NodeName,
+        topics: [&str; N],
+    ) -> [Option<Version>; N] {
+        let board = &self.state.lock().board;
+        topics.map(|topic| board.version(node, topic))
+    }
+
+    pub fn throughput(&self, node: &NodeName) -> Throughput {
+        self.state.lock().histories.of(node)
+    }
+
+    pub fn last_event(&self, node: &NodeName) -> u64 {
+        match *node == self.node.name {
+            true => self.events.last(),
+            false => self
+                .state
+                .lock()
+                .last_events
+                .get(node)
+                .map_or(0, |seq| *seq),
+        }
+    }
+
     pub fn learn(&self, facts: Facts) {
         if facts
             .records
@@ -41,6 +71,7 @@ impl Cluster {
         }
         for announcement in facts.announcements {
             let news = announcement.node != self.node.name
+                && !self.roster.is_forgotten(&announcement.node)
                 && self
                     .state
                     .lock()
@@ -125,7 +156,12 @@ impl Cluster {
         if announcement.topic == topic::SUMMARY
             && let Ok(summary) = Cbor.decode::<NodeSummary>(&announcement.body)
         {
-            let book = &mut self.state.lock().addresses;
+            let state = &mut *self.state.lock();
+            (summary.traffic.iter()).for_each(|traffic| state.histories.note(&node, traffic));
+            state
+                .last_events
+                .insert(node.name.clone(), summary.last_event);
+            let book = &mut state.addresses;
             if summary
                 .addresses
                 .iter()

@@ -4,9 +4,12 @@ mod announce;
 mod dialer;
 mod facts;
 mod heartbeat;
+mod keepers;
+mod knock;
 mod links;
-mod readings;
 mod roster;
+mod standing;
+mod traffic;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -19,10 +22,10 @@ use parking_lot::Mutex;
 use serde_bytes::ByteBuf;
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, mpsc, watch};
 use zwerm_core::cluster::{
     Board, Detector, DetectorConfig, HealthChange, Level, NodeId, NodeName, NodeState, NodeSummary,
-    RecordKey, RecordVersion, Span,
+    RecordKey, RecordVersion, Silence, Span,
 };
 use zwerm_net::{Credential, Endpoint, Inbox, Peer};
 use zwerm_proto::Failure;
@@ -31,8 +34,10 @@ use zwerm_proto::peer::{Announcement, Call, Facts, Reply};
 use self::dialer::AddressBook;
 use self::links::Link;
 pub use self::roster::{RECORDS, Roster};
+use self::traffic::Histories;
 use crate::clock;
 use crate::events::EventLog;
+use crate::hardware::Hardware;
 use crate::settings::Settings;
 use crate::state::StateDir;
 
@@ -46,6 +51,8 @@ pub trait Service: Send + Sync {
     fn health_changed(&self, _change: &HealthChange) {}
     fn announced(&self, _announcement: &Announcement) {}
     fn records_changed(&self) {}
+    /// A node that was down has left the roster, and another may take its name.
+    fn forget(&self, _node: &NodeName) {}
     /// The records of those versions are on this agent's disk.
     fn records_saved(&self, _versions: &BTreeMap<RecordKey, RecordVersion>) {}
     /// The nodes that it works with now, which are then watched closely.
@@ -62,11 +69,18 @@ struct State {
     /// Own announcements that have not been gossiped yet.
     unsent: Vec<Announcement>,
     summary: NodeSummary,
+    /// `summary` as it was when it was last given the time.
+    stamped: NodeSummary,
     watched: BTreeSet<NodeName>,
     /// The peers whose facts this agent has fetched since it started.
     reconciled: BTreeSet<NodeName>,
     addresses: AddressBook,
     links: BTreeMap<NodeName, Link>,
+    histories: Histories,
+    /// The `seq` of each node's newest event, by its summary.
+    last_events: BTreeMap<NodeName, u64>,
+    /// Each node's key, as of the last change to the roster.
+    keys: BTreeMap<NodeName, String>,
 }
 
 pub struct Cluster {
@@ -87,6 +101,9 @@ pub struct Cluster {
     redial: Notify,
     unsaved: Notify,
     refused: watch::Sender<Option<Failure>>,
+    drained: watch::Sender<bool>,
+    /// The nodes whose port is to be knocked at.
+    silent: OnceLock<mpsc::Sender<NodeName>>,
 }
 
 impl Cluster {
@@ -119,6 +136,7 @@ impl Cluster {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             host: zwerm_local::paths::host_name(),
             pid: std::process::id(),
+            settings: settings.unusual(),
             ..NodeSummary::default()
         };
         let state = State {
@@ -127,10 +145,14 @@ impl Cluster {
             counter: 0,
             unsent: Vec::new(),
             summary,
+            stamped: NodeSummary::default(),
             watched: BTreeSet::new(),
             reconciled: BTreeSet::new(),
             addresses: AddressBook::load(&folder, &credential.identity().addresses)?,
             links: BTreeMap::new(),
+            histories: Histories::default(),
+            last_events: BTreeMap::new(),
+            keys: BTreeMap::new(),
         };
         let cluster = Self {
             node,
@@ -149,16 +171,23 @@ impl Cluster {
             redial: Notify::new(),
             unsaved: Notify::new(),
             refused: watch::Sender::new(None),
+            drained: watch::Sender::new(false),
+            silent: OnceLock::new(),
         };
+        cluster.review_standing();
         Ok((Arc::new(cluster), inbox))
     }
 
     /// Starts dialling, heartbeats and announcements on behalf of these services.
-    pub fn serve(self: &Arc<Self>, services: Vec<Arc<dyn Service>>) {
+    pub fn serve(self: &Arc<Self>, services: Vec<Arc<dyn Service>>, hardware: Hardware) {
         self.services.get_or_init(|| services);
         self.services()
             .for_each(|service| service.records_changed());
-        tokio::spawn(self.clone().keep_announcing());
+        tokio::spawn(self.clone().keep_announcing(hardware));
+        let (silent, queue) = mpsc::channel(1_024);
+        self.silent.get_or_init(|| silent);
+        tokio::spawn(self.clone().keep_knocking(queue));
+        tokio::spawn(self.clone().keep_copying());
         tokio::spawn(self.clone().keep_beating());
         tokio::spawn(self.clone().keep_dialling());
         tokio::spawn(self.clone().keep_saving());
@@ -247,9 +276,18 @@ impl Cluster {
                 Reply::Done
             }
             Call::Ping => Reply::Done,
-            Call::Events { after } => Reply::Events {
-                events: self.events.after(after),
-            },
+            Call::Events { after, of, most } => {
+                let (of, most) = (
+                    of.unwrap_or(self.node.name.clone()),
+                    most.unwrap_or(usize::MAX),
+                );
+                let events = self.events.of(&of, after, most);
+                Reply::Events { events }
+            }
+            Call::Keep { events } => {
+                self.events.copies.keep(&from.name, events);
+                Reply::Done
+            }
             Call::Command { .. } | Call::Message { .. } | Call::Unknown => Reply::Unknown,
         }
     }
@@ -321,6 +359,9 @@ impl Cluster {
                         format!("{name} is down: {reason}"),
                     );
                     self.endpoint.disconnect(name);
+                    if let (Some(silent), Some(_)) = (self.silent.get(), Silence::of(reason)) {
+                        silent.try_send(name.clone()).ok();
+                    }
                 }
             }
             if change.state != NodeState::Up {
@@ -344,6 +385,7 @@ impl Cluster {
             .displaced()
             .iter()
             .for_each(|node| self.endpoint.disconnect(node));
+        self.review_standing();
         self.choose_watched();
         self.services()
             .for_each(|service| service.records_changed());

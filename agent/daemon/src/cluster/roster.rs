@@ -47,7 +47,7 @@ pub struct Roster {
 }
 
 /// A node is filed under its name, which no other key may then take.
-fn node_key(name: &NodeName) -> RecordKey {
+pub fn node_key(name: &NodeName) -> RecordKey {
     format!("{NODES}{name}")
 }
 
@@ -190,6 +190,17 @@ impl Roster {
         names.sort();
         names.dedup();
         names
+    }
+
+    pub fn keys(&self) -> BTreeMap<NodeName, String> {
+        let records = self.of_kind(NODES, |_| true);
+        let entries = records.iter().filter_map(entry_of);
+        entries.map(|entry| (entry.name, entry.key)).collect()
+    }
+
+    pub fn is_forgotten(&self, node: &NodeName) -> bool {
+        let records = self.records.lock();
+        (records.get(&node_key(node))).is_some_and(|record| record.value.is_none())
     }
 
     pub fn key(&self, node: &NodeName) -> Option<String> {

@@ -16,6 +16,7 @@ use zwerm_proto::handshake::Signed;
 use zwerm_proto::{Failure, FailureKind};
 
 use crate::agent::Agent;
+use crate::drain;
 use crate::jobs::{Roots, Threads};
 
 /// How many commands are remembered, so that a repeat gets the same answer and does nothing.
@@ -74,7 +75,8 @@ impl Commands {
         if let Some((_, outcome)) = done.iter().find(|(earlier, _)| *earlier == id) {
             return outcome.clone();
         }
-        (agent.cluster.events).log(Level::Info, "command", format!("{by} asked to {action}"));
+        let (events, who, what) = (agent.cluster.events.clone(), by.clone(), action.to_string());
+        events.log_by(&by, Level::Info, "command", format!("{by} asked to {what}"));
         let outcome = match (paths(&action, &target.name), action) {
             (_, Action::Store { deed }) => agent.stores.clone().command(deed, by).boxed().shared(),
             (paths, action) if paths.is_empty() => at_once(carry_out(agent, action, &by)),
@@ -82,7 +84,12 @@ impl Commands {
                 .boxed()
                 .shared(),
         };
-        tokio::spawn(outcome.clone());
+        tokio::spawn(outcome.clone().map(move |result| {
+            if let Err(failure) = result {
+                let text = format!("{who} could not {what}: {failure}");
+                events.log_by(&who, Level::Warning, "command_failed", text);
+            }
+        }));
         if done.len() == MEMORY {
             done.pop_front();
         }
@@ -155,7 +162,7 @@ pub fn check_signed(agent: &Agent, signed: &Signed) -> Result<(Command, NodeName
     if signer.role != Role::Operator {
         let (name, role) = (&signer.name, signer.role);
         let text = format!("{name} has the role {role}, and may not {}", command.action);
-        cluster.events.log(Level::Warning, "command_denied", &text);
+        (cluster.events).log_by(name.as_str(), Level::Warning, "command_denied", &text);
         return Err(FailureKind::Denied
             .because(text)
             .hint("commands need the role operator"));
@@ -167,6 +174,7 @@ pub fn check_local(agent: &Agent, command: &Command) -> Result<(), Failure> {
     let (own, target) = (&agent.cluster.node.name, &command.target.name);
     let beyond = match &command.action {
         _ if own != target => format!("not {target}"),
+        Action::Node { node, .. } if node != own => format!("not {node}"),
         Action::SetGraph { .. } => "and a graph is the whole cluster's".to_owned(),
         Action::Serve {
             deed: ServeDeed::Rebalance { .. },
@@ -192,6 +200,7 @@ pub fn check_target(agent: &Agent, target: &NodeId) -> Result<(), Failure> {
 
 fn carry_out(agent: &Agent, action: Action, by: &str) -> CommandResult {
     let (averaging, node) = (&agent.averaging, &agent.cluster.node.name);
+    drain::check_admits(agent, &action)?;
     if let Some(result) = agent.sharing.command(&action, by) {
         return result;
     }
@@ -264,6 +273,8 @@ fn carry_out(agent: &Agent, action: Action, by: &str) -> CommandResult {
         },
         Action::SetGraph { run, wiring } => agent.sharing.graphs.set(&run, wiring, by),
         Action::Serve { deed } => agent.serving.command(deed),
+        Action::Node { deed, node } => agent.cluster.decide(deed, &node, by),
+        Action::ProbeLinks { peers } => agent.probes.start(peers),
         Action::Generate(_)
         | Action::CheckFit(_)
         | Action::AskData { .. }

@@ -1,151 +1,131 @@
 //! What a watching console is sent: the cluster's picture, and every node's events.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::StreamExt;
 use futures::future::join_all;
 use tokio::sync::mpsc;
-use zwerm_core::cluster::{Event, NodeName, NodeState, NodeSummary, Span};
-use zwerm_core::diagnosis::{NodePicture, Picture};
-use zwerm_proto::console::Update;
-use zwerm_proto::peer::{Call, Reply, topic};
+use zwerm_core::cluster::{Event, NodeName, NodeState, Span};
+use zwerm_proto::console::{Update, Watch};
+use zwerm_proto::peer::{Call, Reply};
 
+use super::pictures::Told;
 use crate::agent::Agent;
 use crate::clock;
 use crate::cluster::Cluster;
 
 /// The least and the most time between two pictures.
 const PACE: Span = Span::millis(100);
-const KEEP_ALIVE: Span = Span::millis(400);
+const KEEP_ALIVE: Span = Span::millis(500);
+/// A large cluster is always changing, so its pace is this much for each node.
+const PACE_BY_NODE: f64 = 0.0005;
 const FETCH_LIMIT: Duration = Duration::from_secs(1);
+const FETCHES_AT_ONCE: usize = 64;
 /// The most events in one update. The newest are kept.
 const MAX_EVENTS: usize = 5_000;
+/// How many nodes are asked for their copies of the events of one that is down.
+const KEEPERS_ASKED: usize = 4;
 
-pub async fn run(agent: Arc<Agent>, with_events: bool, updates: mpsc::Sender<Update>) {
+pub async fn run(agent: Arc<Agent>, watch: Watch, updates: mpsc::Sender<Update>) -> Option<()> {
     let cluster = &agent.cluster;
     let mut changes = cluster.changes();
+    cluster.poll_peers().await;
+    let whole = || {
+        let ((told, picture), mark) = (Told::start(&agent), Some(watch.mark));
+        (told, Update::Picture { picture, mark })
+    };
+    let (mut told, first) = whole();
+    updates.send(first).await.ok()?;
     let pictures = async {
         loop {
+            let for_size = Span::from(PACE_BY_NODE * cluster.roster.nodes().len() as f64);
+            let pace = watch.pace.max(for_size).clamp(PACE, KEEP_ALIVE);
+            clock::sleep(pace).await;
+            (tokio::time::timeout((KEEP_ALIVE - pace).into(), changes.changed()).await).ok();
+            // What has had to wait for a slow console would be stale.
+            let room = updates.reserve().await.ok()?;
             changes.mark_unchanged();
-            updates
-                .send(Update::Picture {
-                    picture: picture(&agent),
-                })
-                .await
-                .ok()?;
-            clock::sleep(PACE).await;
-            tokio::time::timeout(KEEP_ALIVE.into(), changes.changed())
-                .await
-                .ok();
+            match watch.patches.then(|| told.patch(&agent)).flatten() {
+                Some(patch) => room.send(Update::Patch { patch }),
+                None => {
+                    let (new, picture) = whole();
+                    told = new;
+                    room.send(picture);
+                }
+            }
         }
     };
-    cluster.poll_peers().await;
-    let _: (Option<()>, _) = tokio::join!(pictures, async {
-        if with_events {
-            follow_events(cluster, &updates).await;
-        }
-    });
-}
-
-fn picture(agent: &Agent) -> Picture {
-    let cluster = &agent.cluster;
-    Picture {
-        cluster: cluster.credential.identity().cluster.clone(),
-        via: cluster.node.name.clone(),
-        nodes: cluster
-            .roster
-            .nodes()
-            .into_iter()
-            .map(|name| node_picture(cluster, name))
-            .collect(),
-        graphs: agent.sharing.graphs.all(),
-        spreads: agent.sharing.spreads(),
-        stores: agent.stores.all(),
+    tokio::select! {
+        ended = pictures => ended,
+        ended = follow_events(cluster, &updates), if watch.events => ended,
     }
 }
 
-fn node_picture(cluster: &Cluster, name: NodeName) -> NodePicture {
-    let health = cluster.health(&name);
-    let (state, reason) = match &health {
-        Some(health) => (health.state, health.reason.clone()),
-        None => match cluster.absence(&name) {
-            Some(reason) => (NodeState::Down, Some(reason)),
-            None => (NodeState::Suspect, None),
-        },
-    };
-    let (summary, summary_age) = cluster.read(&name, topic::SUMMARY).unzip();
-    let (averaging, averaging_age) = cluster.read(&name, topic::AVERAGING).unwrap_or_default();
-    let (jobs, _) = cluster.read(&name, topic::JOBS).unwrap_or_default();
-    let (training, _) = cluster.read(&name, topic::TRAINING).unwrap_or_default();
-    let (curves, curves_age) = cluster.read(&name, topic::CURVES).unwrap_or_default();
-    let (sharing, sharing_age) = cluster.read(&name, topic::SHARING).unwrap_or_default();
-    let (serving, _) = cluster.read(&name, topic::SERVING).unwrap_or_default();
-    let (store, store_age) = cluster.read(&name, topic::STORES).unwrap_or_default();
-    let picture = NodePicture {
-        name,
-        state,
-        reason,
-        silent_for: health.as_ref().map(|health| health.silent_for),
-        incarnation: health.map(|health| health.incarnation),
-        summary,
-        summary_age,
-        averaging,
-        averaging_age,
-        jobs,
-        training,
-        curves,
-        curves_age,
-        sharing,
-        sharing_age,
-        serving,
-        store,
-        store_age,
-    };
-    picture.with_sharing_listed()
-}
-
 /// The first update is sent even if it is empty, so that a console knows that it has the past.
-async fn follow_events(cluster: &Cluster, updates: &mpsc::Sender<Update>) {
+async fn follow_events(cluster: &Cluster, updates: &mpsc::Sender<Update>) -> Option<()> {
     let mut changes = cluster.changes();
     let mut cursors = BTreeMap::<NodeName, u64>::new();
+    let mut salvaged = BTreeSet::new();
     for round in 0u64.. {
         changes.mark_unchanged();
         let nodes = cluster.roster.nodes();
-        let fetch = |node| events_after(cluster, node, cursors.get(node).copied().unwrap_or(0));
-        let mut events: Vec<_> = join_all(nodes.iter().map(fetch))
-            .await
-            .into_iter()
-            .flatten()
-            .collect();
+        cursors.retain(|node, _| nodes.binary_search(node).is_ok());
+        let most = (2 * MAX_EVENTS / nodes.len()).max(16);
+        let mut wanted = Vec::new();
+        for node in nodes {
+            let after = cursors.get(&node).copied().unwrap_or(0);
+            let holders = match cluster.health(&node).map(|health| health.state) {
+                Some(NodeState::Up) => {
+                    salvaged.remove(&node);
+                    Vec::from_iter((cluster.last_event(&node) > after).then(|| node.clone()))
+                }
+                Some(NodeState::Suspect) if round > 0 => Vec::new(),
+                _ if !salvaged.insert(node.clone()) => Vec::new(),
+                _ => cluster.successors(&node).take(KEEPERS_ASKED).collect(),
+            };
+            wanted.extend((!holders.is_empty()).then_some((node, holders, after)));
+        }
+        let fetches = futures::stream::iter(wanted)
+            .map(|(node, holders, after)| fetch(cluster, node, holders, (after, most)));
+        let mut events = fetches.buffer_unordered(FETCHES_AT_ONCE).concat().await;
         cursors.extend(events.iter().map(|event| (event.node.clone(), event.seq)));
         events.sort_by_key(|event| event.unix_ms);
         events.drain(..events.len().saturating_sub(MAX_EVENTS));
-        if (round == 0 || !events.is_empty())
-            && updates.send(Update::Events { events }).await.is_err()
-        {
-            return;
+        if round == 0 || !events.is_empty() {
+            updates.send(Update::Events { events }).await.ok()?;
         }
         clock::sleep(PACE).await;
         changes.changed().await.ok();
     }
+    None
 }
 
-async fn events_after(cluster: &Cluster, node: &NodeName, after: u64) -> Vec<Event> {
-    if *node == cluster.node.name {
-        return cluster.events.after(after);
+/// A node's events in their order, from all of those that hold any.
+async fn fetch(
+    cluster: &Cluster,
+    node: NodeName,
+    holders: Vec<NodeName>,
+    (after, most): (u64, usize),
+) -> Vec<Event> {
+    let mut asking = Vec::new();
+    for holder in &holders {
+        let (of, node) = (Some(node.clone()), &node);
+        asking.push(async move {
+            if *holder == cluster.node.name {
+                return cluster.events.of(node, after, most);
+            }
+            let most = Some(most);
+            let call = Call::Events { after, of, most };
+            match cluster.call(holder, call, FETCH_LIMIT).await {
+                Ok(Reply::Events { events }) => events,
+                _ => Vec::new(),
+            }
+        });
     }
-    let up = cluster
-        .health(node)
-        .is_some_and(|health| health.state == NodeState::Up);
-    let summary = cluster.read::<NodeSummary>(node, topic::SUMMARY);
-    if up
-        && summary.is_some_and(|(summary, _)| summary.last_event > after)
-        && let Ok(Reply::Events { events }) = cluster
-            .call(node, Call::Events { after }, FETCH_LIMIT)
-            .await
-    {
-        return events;
-    }
-    Vec::new()
+    let all = join_all(asking).await.into_iter().flatten();
+    let own = all.filter(|event| event.node == node);
+    let by_number: BTreeMap<_, _> = own.map(|event| (event.seq, event)).collect();
+    by_number.into_values().collect()
 }

@@ -4,6 +4,7 @@
 
 mod commands;
 mod feed;
+mod pictures;
 mod streams;
 
 use std::io;
@@ -22,6 +23,7 @@ use zwerm_proto::handshake::Signed;
 use zwerm_proto::peer::{Call, Reply};
 
 pub use self::commands::Commands;
+pub use self::pictures::whole as picture;
 use crate::agent::Agent;
 
 /// Further consoles are disconnected, and try another agent.
@@ -59,8 +61,9 @@ pub async fn serve(
         loop {
             let (agent, updates) = (agent.clone(), updates.clone());
             match encoding.read(&mut reader).await? {
-                Request::Watch { events } if feed.is_empty() => {
-                    drop(feed.spawn(feed::run(agent, events, updates)))
+                Request::Watch(watch) => {
+                    feed.shutdown().await;
+                    feed.spawn(feed::run(agent, watch, updates));
                 }
                 Request::Stream { request } => {
                     drop(commands.spawn(streams::run(agent, seat, *request, updates)))
@@ -93,7 +96,7 @@ async fn obey(agent: &Arc<Agent>, seat: Seat, request: Request) -> Option<Update
             command.id,
             Err(FailureKind::Denied.because("a command over the network must be signed")),
         ),
-        (Request::Watch { .. } | Request::Stream { .. } | Request::Unknown, _) => return None,
+        _ => return None,
     };
     Some(Update::Result { id, result })
 }

@@ -16,6 +16,8 @@ use zwerm_proto::{Failure, FailureKind};
 use super::Seat;
 use super::commands::{check_local, check_signed, check_target};
 use crate::agent::Agent;
+use crate::logs;
+use crate::stream::Stream;
 
 pub async fn run(agent: Arc<Agent>, seat: Seat, request: Request, updates: mpsc::Sender<Update>) {
     if let Err(failure) = answer(&agent, seat, request, &updates).await {
@@ -32,12 +34,15 @@ async fn answer(
 ) -> Result<(), Failure> {
     let own = &agent.cluster.node.name;
     let command = match (&request, seat) {
-        (Request::Signed { to, .. }, _) if to != own => {
+        (Request::Signed { to, .. } | Request::Logs { node: to, .. }, _) if to != own => {
             let lost =
                 |error| FailureKind::Unreachable.because(format!("{own} has lost {to}: {error}"));
             return relay(agent, to, request.clone(), updates)
                 .await
                 .map_err(lost);
+        }
+        (Request::Logs { level, follow, .. }, _) => {
+            return pass_on(logs::stream(*level, *follow), updates).await;
         }
         (Request::Signed { signed, .. }, _) => check_signed(agent, signed)?.0,
         (Request::Local { command }, Seat::Local { .. }) => {
@@ -46,13 +51,17 @@ async fn answer(
         _ => return Err(FailureKind::Denied.because("a command over the network must be signed")),
     };
     check_target(agent, &command.target)?;
-    let mut stream = match command.action {
+    let stream = match command.action {
         Action::Generate(generation) => agent.serving.generate(*generation),
         Action::CheckFit(job) => agent.serving.check_fit(job),
         Action::AskData { query } => agent.jobs.query(query),
         Action::AskStore(question) => agent.stores.ask(question),
         _ => return Err(FailureKind::Usage.because(format!("{own} cannot stream that command"))),
     };
+    pass_on(stream, updates).await
+}
+
+async fn pass_on(mut stream: Stream, updates: &mpsc::Sender<Update>) -> Result<(), Failure> {
     while let Some(said) = stream.next().await
         && updates.send(Update::Said { said }).await.is_ok()
     {}

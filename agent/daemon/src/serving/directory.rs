@@ -22,6 +22,11 @@ pub struct Directory {
 }
 
 impl Directory {
+    pub fn forget(&mut self, node: &NodeName) {
+        self.statuses.remove(node);
+        self.proofs.remove(node);
+    }
+
     /// Says whether it was about serving.
     pub fn learn(&mut self, announcement: &Announcement) -> bool {
         let (name, incarnation) = (announcement.node.clone(), announcement.version.incarnation);

@@ -28,6 +28,7 @@ pub struct Job {
 struct Saved {
     jobs: Vec<SavedJob>,
     endpoints: Vec<Listen>,
+    aside: Vec<ServeJob>,
 }
 
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -82,6 +83,32 @@ impl Serving {
         self.unsaved.notify_one();
         self.stir();
         result
+    }
+
+    /// Drains every server, and remembers the models.
+    pub fn set_aside(self: &Arc<Self>) {
+        for host in self.hosts() {
+            let (model, state) = (host.job.model.clone(), host.card().state);
+            if !matches!(state, ServerState::Draining | ServerState::Failed) {
+                let aside = &mut *self.aside.lock();
+                aside.retain(|job| job.model != model);
+                aside.push(host.job.clone());
+            }
+        }
+        let models: Vec<_> = self.jobs.lock().keys().cloned().collect();
+        for model in models {
+            self.command(ServeDeed::Drain { model }).ok();
+        }
+    }
+
+    pub fn take_up(self: &Arc<Self>) -> Vec<Failure> {
+        let jobs = std::mem::take(&mut *self.aside.lock());
+        let start = |job: ServeJob| {
+            let (model, only_failed) = (job.model.clone(), false);
+            self.command(ServeDeed::Stop { model, only_failed }).ok();
+            self.command(ServeDeed::Start(job)).err()
+        };
+        jobs.into_iter().filter_map(start).collect()
     }
 
     fn begin(self: &Arc<Self>, job: ServeJob) -> CommandResult {
@@ -187,6 +214,7 @@ impl Serving {
 
     pub(super) fn resume(self: &Arc<Self>) -> anyhow::Result<()> {
         let saved: Saved = self.folder.read(FILE)?.unwrap_or_default();
+        *self.aside.lock() = saved.aside;
         for SavedJob { settings, servers } in saved.jobs {
             settings
                 .check()
@@ -221,9 +249,13 @@ impl Serving {
                 .map(save)
                 .filter(|job| !job.servers.is_empty())
                 .collect();
-            let (folder, endpoints) = (self.folder.clone(), self.endpoints.to_resume());
-            let saving =
-                tokio::task::spawn_blocking(move || folder.write(FILE, Saved { jobs, endpoints }));
+            let saved = Saved {
+                jobs,
+                endpoints: self.endpoints.to_resume(),
+                aside: self.aside.lock().clone(),
+            };
+            let folder = self.folder.clone();
+            let saving = tokio::task::spawn_blocking(move || folder.write(FILE, saved));
             if let Ok(Err(error)) = saving.await {
                 (self.cluster.events).log(Level::Error, "state_not_saved", format!("{error:#}"));
             }

@@ -24,7 +24,7 @@ use tokio::sync::{Notify, mpsc, watch};
 use zwerm_core::cluster::{HealthChange, ModelName, NodeName, RequestId, ServerId, Span};
 use zwerm_core::serving::{Order, Status};
 use zwerm_proto::peer::{Announcement, topic};
-use zwerm_proto::serving::ToHop;
+use zwerm_proto::serving::{ServeJob, ToHop};
 
 use self::directory::{Directory, Proofs};
 use self::entry::Entry;
@@ -52,6 +52,8 @@ pub struct Serving {
     /// Ticks when any node's servers, orders or health may have changed.
     changed: watch::Sender<()>,
     jobs: Mutex<BTreeMap<ModelName, Job>>,
+    /// Those that a drain of the node has stopped.
+    aside: Mutex<Vec<ServeJob>>,
     unsaved: Notify,
     /// As the leader of some models: its orders, and the rebalances that it has dealt with.
     leading: Mutex<(Vec<Order>, BTreeMap<ServerId, u64>)>,
@@ -81,6 +83,7 @@ impl Serving {
             directory: Mutex::default(),
             changed: watch::Sender::new(()),
             jobs: Mutex::default(),
+            aside: Mutex::default(),
             unsaved: Notify::new(),
             leading: Mutex::default(),
             inlets: Mutex::default(),
@@ -137,6 +140,11 @@ impl Service for Serving {
         if self.directory.lock().learn(announcement) {
             self.changed.send_replace(());
         }
+    }
+
+    fn forget(&self, node: &NodeName) {
+        self.directory.lock().forget(node);
+        self.changed.send_replace(());
     }
 
     fn colleagues(&self) -> BTreeSet<NodeName> {

@@ -48,6 +48,10 @@ struct Attachment {
     sum: Option<Arc<Sum>>,
     pulls: JoinSet<()>,
     trail: Trail,
+    /// When the last neighbour of its step was ready.
+    pulled: Option<Moment>,
+    /// The round that its step has had, and how long the tensors moved.
+    had: Option<(u64, Span)>,
 }
 
 struct Inner {
@@ -277,6 +281,10 @@ impl Service for SharingService {
             }
             self.drive(|machine, now| machine.cards_changed(now, &node, cards));
         }
+    }
+
+    fn forget(&self, node: &NodeName) {
+        self.drive(|machine, now| machine.forget(now, node));
     }
 
     fn records_changed(&self) {

@@ -56,6 +56,7 @@ impl SharingService {
                 let attachment = inner.attachments.get_mut(&pull.request.asker)?;
                 let (supplies, sum) = (attachment.supplies.clone(), attachment.sum.clone()?);
                 let pulling = self.this.upgrade()?.pull(supplies, sum, *pull);
+                attachment.pulled = Some(clock::now());
                 attachment.pulls.spawn_on(pulling, &self.control);
             }
             Output::Cue => self.cues_changed.notify_waiters(),

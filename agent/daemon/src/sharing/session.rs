@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
-use zwerm_core::cluster::{Level, MemberId, MemberName, StepId};
-use zwerm_core::sharing::{Cue, MemberSpec, Method, Rejection, Trail, Vertex, Wait, WaitKind};
+use zwerm_core::cluster::{Level, MemberId, MemberName, MishapKind, Span, StepId};
+use zwerm_core::sharing::{
+    Cue, Ending, MemberSpec, Method, Rejection, Trail, Vertex, Wait, WaitKind,
+};
 use zwerm_core::tensor::Layout;
 use zwerm_local::Process;
 use zwerm_proto::local::{Act, Join, Reply, WAIT_LIMIT};
@@ -18,6 +20,9 @@ use super::supplies::Supplies;
 use super::{Attachment, SharingService, to_failure};
 use crate::agent::Agent;
 use crate::{clock, memory, vigil};
+
+/// How long a drain waits for a step that stands still.
+const LAST_ROUND: Span = Span::secs(5);
 
 /// A member lasts as long as the session that attached it.
 pub struct Session {
@@ -56,6 +61,21 @@ impl Session {
         member.is_some_and(|member| self.agent.sharing.detach(&member, vigil::TRAINER_CLOSED))
     }
 
+    /// Returns if it has a member, once a drain has taken that out.
+    pub async fn dismissed(&self) {
+        let (service, Some(member)) = (&self.agent.sharing, &self.member) else {
+            return std::future::pending().await;
+        };
+        loop {
+            service.cluster.until_drained(true).await;
+            if !service.is_mixing(member) {
+                service.detach(member, vigil::DRAINED);
+                return;
+            }
+            clock::sleep(LAST_ROUND * 0.02).await;
+        }
+    }
+
     /// Returns once this node knows of the others' members, and they know of this one.
     pub async fn join(&mut self, join: Join, descriptors: Vec<OwnedFd>) -> Result<Reply, Failure> {
         if self.member.is_some() {
@@ -80,7 +100,7 @@ impl Session {
             resume: join.resume.clone(),
         };
         cluster.acquainted().await;
-        service.averaging.check_staying()?;
+        service.averaging.check_welcome()?;
         let mut attached = service.attach(spec(), &supplies);
         if let Err(Rejection::RankTaken(..)) = attached {
             // Its last holder may have left a moment ago.
@@ -89,6 +109,7 @@ impl Session {
         }
         let (member, name, vertex) = attached.map_err(to_failure)?;
         self.member = Some(member.clone());
+        service.averaging.timekeeper.arrived((&join.run, &name));
         let (run, size) = (&join.run, show_size(layout.bytes() as u64));
         let text = format!("{name} joined run {run} at vertex {vertex}, with {size} of tensors");
         cluster.events.log(Level::Info, "member_attached", text);
@@ -116,8 +137,14 @@ impl Session {
 
     pub async fn act(&self, member: &MemberId, number: u64, act: Act) -> Result<Reply, Failure> {
         let service = &self.agent.sharing;
-        let (run, (latest, mut step)) =
-            service.with(member, |a| (a.run.clone(), a.latest.clone()))?;
+        if let Act::Begin(_) = act {
+            service.cluster.check_undrained()?;
+        }
+        let known = service.with(member, |a| {
+            (a.run.clone(), a.name.clone(), a.latest.clone())
+        });
+        let (run, name, (latest, mut step)) = known.map_err(|error| service.excuse(error))?;
+        let timekeeper = &service.averaging.timekeeper;
         if number < latest {
             return Err(FailureKind::Failed.because("that step has been overtaken by a later one"));
         }
@@ -128,6 +155,7 @@ impl Session {
                 let (node, serial) = (member.node.clone(), service.serial());
                 let id = step.insert(StepId { node, serial }).clone();
                 set_latest(step.clone())?;
+                timekeeper.ready((&run, &name));
                 service.drive(|machine, now| machine.begin(now, member, id, begin))
             }
             Act::Begin(_) | Act::Wait => Ok(()),
@@ -136,6 +164,8 @@ impl Session {
             }
             Act::End { taken } => {
                 set_latest(None)?;
+                let (_, had) = service.with(member, |a| (a.pulled.take(), a.had.take()))?;
+                timekeeper.ended((&run, &name), had);
                 service.drive(|machine, now| machine.end(now, member, taken))
             }
             Act::Report {
@@ -151,9 +181,17 @@ impl Session {
         .map_err(to_failure)?;
         if wants_cue {
             let step = step.ok_or_else(|| FailureKind::Failed.because("that step has ended"))?;
-            return Ok(Reply::Cue(Box::new(
-                service.await_cue(member, &step).await?,
-            )));
+            let cue = (service.await_cue(member, &step).await).map_err(|e| service.excuse(e))?;
+            match &cue {
+                Cue::Take { round, .. } => service.with(member, |a| {
+                    a.had = Some((*round, a.pulled.map_or(Span::ZERO, |at| clock::now() - at)));
+                })?,
+                Cue::Ended {
+                    ending: Ending::Mismatch { text },
+                } => timekeeper.failed((&run, &name), MishapKind::Mismatch, text),
+                _ => {}
+            }
+            return Ok(Reply::Cue(Box::new(cue)));
         }
         let outlook = service.inner.lock().machine.outlook(member);
         let (members, requested) = outlook.map_err(to_failure)?;
@@ -162,6 +200,21 @@ impl Session {
 }
 
 impl SharingService {
+    /// What fails for a member that a drain has taken out is put down to that.
+    fn excuse(&self, failure: Failure) -> Failure {
+        self.cluster.check_undrained().err().unwrap_or(failure)
+    }
+
+    /// Whether it has a step that is getting somewhere.
+    fn is_mixing(&self, member: &MemberId) -> bool {
+        let runs = self.inner.lock().machine.status(clock::now());
+        let mut members = runs.iter().flat_map(|run| &run.members);
+        let step = members
+            .find(|m| m.id == *member)
+            .and_then(|m| m.step.as_ref());
+        step.is_some_and(|step| step.still_for < LAST_ROUND)
+    }
+
     fn serial(&self) -> u64 {
         self.averaging.drive(|machine, _| machine.serial())
     }
@@ -184,6 +237,8 @@ impl SharingService {
             sum: None,
             pulls: JoinSet::new(),
             trail: Trail::default(),
+            pulled: None,
+            had: None,
         };
         self.inner
             .lock()
@@ -199,6 +254,7 @@ impl SharingService {
         else {
             return false;
         };
+        (self.averaging.timekeeper).left((&run, &name), deed == vigil::TRAINER_GONE);
         let text = format!("run {run}: {name} {deed}");
         self.cluster
             .events

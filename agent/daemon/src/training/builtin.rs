@@ -26,7 +26,7 @@ const STOP_LIMIT: Span = Span::secs(10);
 const USAGE: i32 = 2;
 
 struct Entry {
-    run: RunName,
+    job: TrainingJob,
     trainers: Vec<Builtin>,
     stop: CancellationToken,
 }
@@ -44,6 +44,8 @@ pub struct Builtins {
     program: Option<PathBuf>,
     entries: Mutex<Vec<Entry>>,
     devices: Mutex<Option<Devices>>,
+    /// Those that a drain has stopped.
+    aside: Mutex<Vec<TrainingJob>>,
 }
 
 impl Builtins {
@@ -60,6 +62,7 @@ impl Builtins {
             program,
             entries: Mutex::default(),
             devices: Mutex::default(),
+            aside: Mutex::default(),
         })
     }
 
@@ -73,8 +76,8 @@ impl Builtins {
         let stop = CancellationToken::new();
         {
             let entries = &mut *self.entries.lock();
-            entries.retain(|entry| entry.run != job.run || entry.is_running());
-            if entries.iter().any(|entry| entry.run == job.run) {
+            entries.retain(|entry| entry.job.run != job.run || entry.is_running());
+            if entries.iter().any(|entry| entry.job.run == job.run) {
                 return Ok(false);
             }
             if entries.iter().filter(|entry| entry.is_running()).count() >= MAX_RUNNING {
@@ -84,7 +87,7 @@ impl Builtins {
             let oldest = entries.iter().position(|entry| !entry.is_running());
             (oldest.filter(|_| entries.len() >= MAX_KEPT)).map(|oldest| entries.remove(oldest));
             entries.push(Entry {
-                run: job.run.clone(),
+                job: job.clone(),
                 trainers: vec![starting(&job.run, "")],
                 stop: stop.clone(),
             });
@@ -98,8 +101,32 @@ impl Builtins {
     pub fn stop(&self, run: &RunName) -> bool {
         let entries = self.entries.lock();
         let mut running = entries.iter().filter(|entry| entry.is_running());
-        let entry = running.find(|entry| entry.run == *run);
+        let entry = running.find(|entry| entry.job.run == *run);
         entry.inspect(|entry| entry.stop.cancel()).is_some()
+    }
+
+    pub fn set_aside(&self) {
+        for entry in self.entries.lock().iter() {
+            if entry.is_running() && !entry.stop.is_cancelled() {
+                entry.stop.cancel();
+                self.aside.lock().push(entry.job.clone());
+            }
+        }
+    }
+
+    /// Returns when those that were set aside have written their checkpoints.
+    pub async fn until_set_aside(&self) {
+        let is_stopping = |entry: &Entry| entry.is_running() && entry.stop.is_cancelled();
+        while self.entries.lock().iter().any(is_stopping) {
+            clock::sleep(Span::millis(50)).await;
+        }
+    }
+
+    pub fn take_up(self: &Arc<Self>) -> Vec<Failure> {
+        let jobs = std::mem::take(&mut *self.aside.lock());
+        jobs.into_iter()
+            .filter_map(|job| self.start(job).err())
+            .collect()
     }
 
     pub fn status(&self) -> (Vec<Builtin>, Option<Devices>) {
@@ -222,7 +249,7 @@ impl Builtins {
 
     fn update(&self, run: &RunName, change: impl FnOnce(&mut Vec<Builtin>)) {
         let entries = &mut *self.entries.lock();
-        if let Some(entry) = entries.iter_mut().find(|entry| entry.run == *run) {
+        if let Some(entry) = entries.iter_mut().find(|entry| entry.job.run == *run) {
             change(&mut entry.trainers);
         }
         self.cluster.mark_stale();

@@ -126,12 +126,14 @@ class Link:
             return None
 
     def _ask(self, act: Message, limit: float) -> Message:
+        request = self._about_step(act)
         try:
-            return self._agent.ask(self._about_step(act), limit)
+            return self._agent.ask(request, limit)
         except AgentUnavailable:
             raise
         except Error:
-            if self.has_lost_agent():
+            # Between steps, the keeper may have attached anew meanwhile.
+            if self.has_lost_agent() or request["member"] != self._id:
                 raise AgentGone(f"lost the agent at {self._agent.path}") from None
             raise
 
@@ -171,6 +173,7 @@ class Link:
         known = {"memo": self._memo, "taken": self._taken, "round": self.round}
         request = {**self._request, "resume": self._memo and known}
         reply = attachment.ask(request, fds=[arena.fd for arena in self.shelf.arenas])
+        attachment.hold_member()
         self.shelf.find(reply["offsets"], reply["sum_offsets"])
         self.name: str = reply["name"]
         self._id, self.rank = reply["member"], reply["vertex"]

@@ -144,4 +144,4 @@ class Gossiper:
 
     def _report(self, samples: float, loss: float | None) -> Message:
         link = self._link
-        return self._reporter.report(link.report, link.has_lost_agent, samples, loss)
+        return self._reporter.report(link.report, samples, loss)

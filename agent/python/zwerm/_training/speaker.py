@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from zwerm._connection import Message
+from zwerm._connection import AgentGone, Message
 from zwerm._training import snapshot
 from zwerm._training.exchange import Ending, conclude
 from zwerm._training.link import Link
@@ -42,7 +42,6 @@ class Reporter:
     def report(
         self,
         send: Callable[..., Message],
-        has_lost_agent: Callable[[], bool],
         samples: float,
         loss: float | None,
     ) -> Message:
@@ -54,8 +53,10 @@ class Reporter:
         self._reported = now if samples else self._reported
         try:
             return send(samples=samples, seconds=seconds, loss=loss)
+        except AgentGone:
+            return {}
         except AgentUnavailable:
-            self._rest_until = now + _REST * (not has_lost_agent())
+            self._rest_until = now + _REST
             return {}
 
 
@@ -99,7 +100,7 @@ class Speaker:
                 link.ask_step("status")
             return link.tell("report", **fields)
 
-        return self._reporter.report(send, link.member.has_lost_agent, samples, loss)
+        return self._reporter.report(send, samples, loss)
 
     def resume(self) -> None:
         """If the next step ends the period, its group is found while it is computed."""

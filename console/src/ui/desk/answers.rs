@@ -5,7 +5,8 @@ use zwerm_proto::data::{Answer, Query};
 use zwerm_proto::serving::Said;
 
 use super::Desk;
-use crate::orders::{Operation, Order};
+use crate::orders::Operation;
+use crate::stream;
 use crate::ui::model::{Model, Tab};
 use crate::ui::update::Part;
 
@@ -106,8 +107,8 @@ impl Desk {
     }
 }
 
-/// It takes the place of any question that is open, and comes with its node's addresses.
-pub fn next_question(model: &mut Model) -> Option<(Order, Vec<String>)> {
+/// It takes the place of any question that is open.
+pub fn next_question(model: &mut Model) -> Option<stream::Question> {
     let picture = model
         .live_picture()
         .ok()
@@ -147,7 +148,7 @@ pub fn next_question(model: &mut Model) -> Option<(Order, Vec<String>)> {
     match operation.orders(picture, model.reach) {
         Ok(mut orders) => orders
             .pop()
-            .map(|order| (order.clone(), crate::stream::addresses(picture, &order))),
+            .map(|order| stream::Question::order(picture, order)),
         Err(failure) => {
             hear(model, Err(failure));
             None

@@ -4,16 +4,17 @@ mod answers;
 mod form;
 
 use crossterm::event::KeyCode;
-use zwerm_core::cluster::{JobId, NodeName, list};
+use zwerm_core::cluster::{JobId, NodeName};
 use zwerm_proto::data::{Answer, Info, Listed, Printing, Query, Task};
 use zwerm_proto::{Failure, FailureKind};
 
 use self::answers::Answers;
 pub use self::answers::{Known, hear, next_question};
 pub use self::form::{Form, edit};
-use super::model::{Model, Overlay};
-use super::theme::Tone;
-use super::update::{Effect, moved, tell};
+use super::model::Model;
+use super::selection::moved;
+use super::update::Effect;
+use super::{deeds, views};
 use crate::orders::Operation;
 
 const PREVIEW_RECORDS: u64 = 24;
@@ -75,10 +76,11 @@ impl Desk {
 
 /// Moves in the present list, and keeps every selection on a row that exists.
 pub fn select(model: &mut Model, by: isize) {
-    let (Some(picture), desk) = (&model.picture, &mut model.desk) else {
+    let Some(picture) = &model.picture else {
         return;
     };
-    let (present, shares) = (desk.pane, picture.shares());
+    let (present, shares) = (model.desk.pane, views::shares(model, picture));
+    let desk = &mut model.desk;
     let by = |pane| if pane == present { by } else { 0 };
     let shares: Vec<_> = shares
         .iter()
@@ -144,15 +146,9 @@ fn cancel(model: &mut Model) -> Result<Effect, Failure> {
         .filter(|_| model.desk.pane == Pane::Jobs);
     let (id, _) =
         chosen.ok_or(FailureKind::Failed.because("select a job: Enter changes the list"))?;
-    let operation = Operation::CancelJob(id.clone());
-    let orders = operation.orders(model.live_picture()?, model.reach)?;
-    let nodes = list(orders.iter().map(|order| &order.target.name));
-    model.overlay = Some(Overlay::Confirm {
-        question: format!("Cancel job {id}, on {nodes}?"),
-        operation: operation.into(),
-        orders,
-    });
-    Ok(Effect::None)
+    deeds::ask(model, Operation::CancelJob(id.clone()), |orders| {
+        vec![format!("Cancel job {id}, on {}?", deeds::targets(orders))]
+    })
 }
 
 fn mask(model: &mut Model, masked: bool) -> Result<Effect, Failure> {
@@ -172,7 +168,5 @@ fn mask(model: &mut Model, masked: bool) -> Result<Effect, Failure> {
         masked,
     };
     let (_, operation) = Operation::data(task, vec![node.clone()], model.next_nonce());
-    let orders = operation.orders(model.live_picture()?, model.reach)?;
-    tell(model, Tone::Busy, &operation.to_string());
-    Ok(Effect::Send(orders))
+    deeds::send(model, operation)
 }

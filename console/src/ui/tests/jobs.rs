@@ -42,7 +42,7 @@ fn key(model: &mut Model, key: KeyCode) -> Effect {
 }
 
 fn asked(model: &mut Model) -> Option<Query> {
-    match next_question(model)?.0.action {
+    match super::order_of(next_question(model)?).action {
         Action::AskData { query } => Some(query),
         other => panic!("{other}"),
     }
@@ -125,10 +125,7 @@ fn a_node_is_asked_again_when_a_job_ends_and_says_what_it_waits_for() {
     );
     assert!(screen(&model, 80, 24).contains("Waiting for /mnt/nfs."));
     press(&mut model, "n");
-    assert_eq!(
-        next_question(&mut model).unwrap().0.target.name.as_str(),
-        "n1"
-    );
+    assert_eq!(next_question(&mut model).unwrap().node.as_str(), "n1");
     model.reach = Reach::Role(Role::Viewer);
     press(&mut model, "r");
     assert_eq!(asked(&mut model), None);

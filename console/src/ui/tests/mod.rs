@@ -7,19 +7,17 @@ mod stores;
 
 use crossterm::event::KeyCode;
 use jiff::tz::TimeZone;
-use ratatui::Terminal;
-use ratatui::backend::TestBackend;
 use serde_json::{Value, json};
 use zwerm_core::cluster::{Role, Span};
 use zwerm_proto::FailureKind;
 use zwerm_proto::command::Action;
 
 use super::model::Model;
-use super::theme::Theme;
+use super::theme::{Palette, Theme};
 use super::update::{Effect, Message, update};
-use super::views;
 use crate::link::News;
-use crate::orders::Reach;
+use crate::orders::{Order, Reach};
+use crate::stream::{About, Question};
 
 fn step(node: &str, run: &str, stage: &str, wait: (&str, &str), from: &[&str]) -> Value {
     let exchanging = stage == "running_allreduce";
@@ -93,7 +91,7 @@ fn picture(third_run: &str) -> Value {
 
 fn model_of(picture: Value, event: &str) -> Model {
     let theme = Theme {
-        colour: true,
+        palette: Palette::Dark,
         unicode: true,
     };
     let mut model = Model::new(Reach::Role(Role::Operator), theme, TimeZone::UTC, 0);
@@ -135,16 +133,14 @@ fn press(model: &mut Model, keys: &str) -> Effect {
 }
 
 fn screen(model: &Model, width: u16, height: u16) -> String {
-    let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
-    terminal.draw(|frame| views::draw(frame, model)).unwrap();
-    let buffer = terminal.backend().buffer();
-    let row = |y| {
-        (0..width)
-            .map(|x| buffer[(x, y)].symbol())
-            .collect::<String>()
-            + "\n"
-    };
-    (0..height).map(row).collect()
+    super::snapshot::screen(model, (width, height)).join("\n")
+}
+
+fn order_of(question: Question) -> Order {
+    match question.about {
+        About::Order(order) => *order,
+        other => panic!("{other:?}"),
+    }
 }
 
 fn actions(effect: Effect) -> Vec<String> {
@@ -218,7 +214,7 @@ fn a_lost_agent_leaves_the_picture_with_its_age() {
         "n3 is down",
     );
     model.theme = Theme {
-        colour: false,
+        palette: Palette::None,
         unicode: false,
     };
     update(

@@ -93,7 +93,7 @@ fn a_hole_and_the_move_that_closes_it_read_without_colour() {
     let mut servers = servers();
     (servers[3].state, servers[3].target) = (ServerState::Moving, Some(Blocks::at(10, 10)));
     let mut model = serving(&servers, Some(1));
-    (model.theme.colour, model.theme.unicode) = (false, false);
+    (model.theme.palette, model.theme.unicode) = (crate::ui::Palette::None, false);
     let shown = screen(&model, 80, 24);
     assert!(shown.is_ascii());
     insta::assert_snapshot!("hole_in_ascii", shown);
@@ -113,9 +113,10 @@ fn a_prompt_takes_every_key_and_its_answer_stays_text_at_every_size() {
     let mut model = serving(&servers(), None);
     assert_eq!(actions(press(&mut model, "r")), ["rebalance acme/chat"]);
     assert_eq!(press(&mut model, "gq? 1 数据"), Effect::None);
-    let Effect::Ask(order, _) = enter(&mut model) else {
+    let Effect::Ask(question) = enter(&mut model) else {
         panic!("nothing was asked");
     };
+    let order = super::order_of(question);
     let Action::Generate(generation) = order.action else {
         panic!("{order:?}");
     };

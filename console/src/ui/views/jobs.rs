@@ -10,9 +10,41 @@ use super::widgets::{Table, Text, lines, panel, prose};
 use crate::show::{self, short_size};
 use crate::ui::desk::{Known, Pane};
 use crate::ui::model::Model;
-use crate::ui::theme::Tone;
+use crate::ui::theme::{Theme, Tone};
 
 const BAR: usize = 8;
+pub const COLUMNS: [(&str, usize); 4] = [("JOB", 16), ("NODE", 4), ("STATE", 7), ("LATEST", 0)];
+
+pub fn shares<'a>(model: &Model, picture: &'a Picture) -> Vec<(&'a JobStatus, bool)> {
+    (model.arrangement()).apply(picture.shares(), |share| row(picture, model.theme, share))
+}
+
+fn row(picture: &Picture, theme: Theme, &(job, is_down): &(&JobStatus, bool)) -> [Text; 4] {
+    let state = show::job_state(job, is_down);
+    let tone = if state == job.state.as_str() {
+        tone(job.state)
+    } else {
+        Tone::Bad
+    };
+    let latest = match show::job_fraction(picture, job) {
+        Some(done) => (
+            format!(
+                "{} {:>2.0}% {}",
+                theme.bar(done, BAR),
+                100.0 * done,
+                show::job_text(job)
+            ),
+            tone,
+        ),
+        None => plain(show::job_text(job)),
+    };
+    [
+        plain(&job.id),
+        plain(&job.node),
+        (state.to_owned(), tone),
+        latest,
+    ]
+}
 
 pub fn tone(state: JobState) -> Tone {
     match state {
@@ -25,7 +57,7 @@ pub fn tone(state: JobState) -> Tone {
 }
 
 pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
-    let (shares, desk) = (picture.shares(), &model.desk);
+    let (shares, desk) = (shares(model, picture), &model.desk);
     let is_chosen = |job: &JobStatus| {
         desk.share
             .as_ref()
@@ -84,8 +116,8 @@ fn jobs(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture, selecte
         list_panel(frame, area, model, Pane::Jobs, "Jobs"),
         model.theme,
     );
-    let items = &picture.shares();
-    if items.is_empty() {
+    let items = &shares(model, picture);
+    if items.is_empty() && !model.arrangement().hides_rows() {
         return prose(
             frame,
             inside,
@@ -96,39 +128,12 @@ fn jobs(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture, selecte
             )],
         );
     }
-    let row = |&(job, is_down): &(&JobStatus, bool)| {
-        let state = show::job_state(job, is_down);
-        let tone = if state == job.state.as_str() {
-            tone(job.state)
-        } else {
-            Tone::Bad
-        };
-        let latest = match show::job_fraction(picture, job) {
-            Some(done) => (
-                format!(
-                    "{} {:>2.0}% {}",
-                    theme.bar(done, BAR),
-                    100.0 * done,
-                    show::job_text(job)
-                ),
-                tone,
-            ),
-            None => plain(show::job_text(job)),
-        };
-        [
-            plain(&job.id),
-            plain(&job.node),
-            (state.to_owned(), tone),
-            latest,
-        ]
-    };
-    let columns = [("JOB", 16), ("NODE", 4), ("STATE", 7), ("LATEST", 0)];
     Table {
-        columns,
+        columns: COLUMNS,
         items,
         selected,
     }
-    .draw(frame, inside, theme, row);
+    .draw(frame, inside, theme, |share| row(picture, theme, share));
 }
 
 /// Says why there is no answer, if there is none.
@@ -142,6 +147,9 @@ fn answer<'a>(
         Known::Answer(answer) => return Some(answer),
         Known::Failed(cause) => (cause.to_owned(), Tone::Bad),
         Known::NotYet(Some(place)) => (format!("Waiting for {place}."), Tone::Warning),
+        Known::NotYet(None) if model.playback.is_some() => {
+            ("A recording has no datasets.".to_owned(), Tone::Faint)
+        }
         Known::NotYet(None) => ("Asking.".to_owned(), Tone::Faint),
     };
     prose(frame, area, model.theme, &[excuse]);

@@ -1,43 +1,74 @@
-//! The Log view: the events of every node, and below them this console's own log.
+//! The Log view: the timeline of all nodes above this console's own log, or one agent's log.
 
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
 use tui_logger::TuiLoggerWidget;
 use zwerm_core::cluster::{Event, Level};
+use zwerm_proto::console::{LogLevel, LogLine};
 
 use super::widgets::{Text, lines, panel, wrap};
 use crate::show;
 use crate::ui::model::Model;
 use crate::ui::theme::Tone;
 
+/// What is shown, the newest first, and each with its time. That is put into words only for the
+/// few that are on screen.
+fn entries(model: &Model) -> impl Iterator<Item = (i64, Text)> {
+    let is_timeline = model.tail.node.is_none();
+    let events = model.events.iter().rev().take_while(move |_| is_timeline);
+    let logged = model
+        .tail
+        .lines
+        .iter()
+        .rev()
+        .take_while(move |_| !is_timeline);
+    let (all, own) = (
+        events.map(event).chain(logged.map(log_line)),
+        model.arrangement(),
+    );
+    all.filter(|(_, text)| !own.hides_rows() || own.admits(std::slice::from_ref(text)))
+}
+
+pub fn log_length(model: &Model) -> usize {
+    entries(model).count()
+}
+
 pub fn draw(frame: &mut Frame, area: Rect, model: &Model) {
-    let below = if area.height >= 14 { 6 } else { 0 };
+    let tail = &model.tail;
+    let below = if area.height >= 14 && tail.node.is_none() {
+        5
+    } else {
+        0
+    };
     let [top, bottom] =
         Layout::vertical([Constraint::Fill(1), Constraint::Length(below)]).areas(area);
-    let title = match model.log_back {
-        0 => "Events".to_owned(),
-        back => format!("Events ({back} newer; End follows them)"),
+    let mut title = match &tail.node {
+        None => "Events".to_owned(),
+        Some(node) => format!("Log of {node}, down to {}", tail.level.as_str()),
     };
+    if model.log_back > 0 {
+        title += &format!(" ({} newer; End follows them)", model.log_back);
+    }
     let inside = panel(frame, top, model.theme, &title);
-    let width = usize::from(inside.width);
-    let wrapped = |event| {
-        let (text, tone) = line(model, event);
-        wrap(&text, width, "           ")
-            .into_iter()
-            .rev()
-            .map(move |line| (line, tone))
+    let wrapped = |(text, tone): Text| {
+        let all = wrap(&text, inside.width.into(), "           ");
+        all.into_iter().rev().map(move |line| (line, tone))
     };
-    newest_last(
-        frame,
-        inside,
-        model,
-        model
-            .events
-            .iter()
-            .rev()
-            .skip(model.log_back)
-            .flat_map(wrapped),
-    );
+    let trouble = match &tail.trouble {
+        _ if tail.node.is_none() => None,
+        _ if model.playback.is_some() => Some("A recording has no agent's log.".to_owned()),
+        trouble => trouble
+            .as_ref()
+            .map(|(cause, _)| format!("No more lines: {cause}.")),
+    };
+    let shown = entries(model)
+        .skip(model.log_back)
+        .map(|entry| timed(model, entry));
+    let all = trouble
+        .map(|text| (text, Tone::Bad))
+        .into_iter()
+        .chain(shown);
+    newest_last(frame, inside, model, all.flat_map(wrapped));
 
     let inside = panel(frame, bottom, model.theme, "This console");
     let own = TuiLoggerWidget::default()
@@ -55,12 +86,12 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model) {
 
 /// The newest events, one line each.
 pub fn latest(frame: &mut Frame, area: Rect, model: &Model) {
-    newest_last(
-        frame,
-        area,
-        model,
-        model.events.iter().rev().map(|event| line(model, event)),
-    );
+    let all = model
+        .events
+        .iter()
+        .rev()
+        .map(|own| timed(model, event(own)));
+    newest_last(frame, area, model, all);
 }
 
 fn newest_last(
@@ -74,19 +105,32 @@ fn newest_last(
     lines(frame, area, model.theme, &texts);
 }
 
-fn line(model: &Model, event: &Event) -> Text {
+fn timed(model: &Model, (unix_ms, (text, tone)): (i64, Text)) -> Text {
+    (
+        format!("{} {text}", show::time(unix_ms, &model.zone, "%T")),
+        tone,
+    )
+}
+
+fn event(event: &Event) -> (i64, Text) {
     let (sign, tone) = match event.level {
+        Level::Info if event.by.is_some() => ('>', Tone::Busy),
         Level::Info => (' ', Tone::Plain),
         Level::Warning => ('~', Tone::Warning),
         Level::Error => ('!', Tone::Bad),
     };
     (
-        format!(
-            "{} {sign} {}: {}",
-            show::event_time(event, &model.zone, "%T"),
-            event.node,
-            event.text
-        ),
-        tone,
+        event.unix_ms,
+        (format!("{sign} {}: {}", event.node, event.text), tone),
     )
+}
+
+fn log_line(line: &LogLine) -> (i64, Text) {
+    let (sign, tone) = match line.level {
+        LogLevel::Debug => ('.', Tone::Faint),
+        LogLevel::Info => (' ', Tone::Plain),
+        LogLevel::Warning => ('~', Tone::Warning),
+        LogLevel::Error => ('!', Tone::Bad),
+    };
+    (line.unix_ms, (format!("{sign} {}", line.text), tone))
 }

@@ -1,8 +1,10 @@
 //! The views: each draws a part of the model, and changes nothing.
 
+mod attention;
 mod chrome;
 mod form;
 mod graph;
+mod heat;
 mod jobs;
 mod log;
 mod nodes;
@@ -17,8 +19,30 @@ mod widgets;
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout};
 
+pub use self::attention::findings;
+pub use self::jobs::shares;
+pub use self::log::log_length;
+pub use self::nodes::nodes;
+pub use self::overview::runs;
+pub use self::steps::members;
+pub use self::stores::stores;
+pub use self::widgets::fit;
 use super::model::{Model, Tab};
 use super::theme::Tone;
+use crate::show;
+
+/// Those that a view can be sorted by.
+pub fn columns(tab: Tab) -> Vec<&'static str> {
+    let headings = |columns: &[(&'static str, usize)]| columns.iter().map(|c| c.0).collect();
+    match tab {
+        Tab::Overview => headings(&overview::COLUMNS),
+        Tab::Steps => headings(&steps::COLUMNS),
+        Tab::Jobs => headings(&jobs::COLUMNS),
+        Tab::Nodes => show::NODE_COLUMNS.into(),
+        Tab::Stores => show::STORE_COLUMNS.into(),
+        _ => Vec::new(),
+    }
+}
 
 pub fn draw(frame: &mut Frame, model: &Model) {
     let line = Constraint::Length(1);
@@ -26,7 +50,6 @@ pub fn draw(frame: &mut Frame, model: &Model) {
         Layout::vertical([line, line, Constraint::Fill(1), line]).areas(frame.area());
     chrome::header(frame, header, model);
     chrome::tabs(frame, tabs, model);
-    chrome::footer(frame, footer, model);
     match (&model.picture, model.tab) {
         (_, Tab::Log) => log::draw(frame, body, model),
         (Some(picture), Tab::Overview) => overview::draw(frame, body, model, picture),
@@ -37,6 +60,7 @@ pub fn draw(frame: &mut Frame, model: &Model) {
         (Some(picture), Tab::Serving) => serving::draw(frame, body, model, picture),
         (Some(picture), Tab::Jobs) => jobs::draw(frame, body, model, picture),
         (Some(picture), Tab::Stores) => stores::draw(frame, body, model, picture),
+        (Some(picture), Tab::Heat) => heat::draw(frame, body, model, picture),
         (None, _) => {
             let inside = widgets::panel(frame, body, model.theme, "Connecting");
             let text = model.lost.as_deref().unwrap_or("Looking for an agent.");
@@ -48,10 +72,12 @@ pub fn draw(frame: &mut Frame, model: &Model) {
             );
         }
     }
+    chrome::arrangement(frame, body, model);
     if model.desk.form.is_open {
         form::draw(frame, body, model);
     }
     if let Some(overlay) = &model.overlay {
         overlay::draw(frame, body, model, overlay);
     }
+    chrome::footer(frame, footer, model);
 }

@@ -1,40 +1,66 @@
-//! The Nodes view: each node's health and readings, with their age.
+//! The Nodes view: each node's health and hardware, with their age.
+
+use std::collections::BTreeSet;
 
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
-use zwerm_core::cluster::{NodeState, count};
+use zwerm_core::cluster::{NodeName, NodeState, count};
 use zwerm_core::diagnosis::{NodePicture, Picture};
 
-use super::widgets::{Table, Text, panel, prose};
+use super::attention::mark;
+use super::widgets::{Table, Text, lines, panel, wrap};
 use crate::show;
 use crate::ui::model::Model;
 use crate::ui::theme::Tone;
 
+pub fn nodes<'a>(model: &Model, picture: &'a Picture) -> Vec<&'a NodePicture> {
+    let blamed = model.blamed();
+    let all = picture.nodes.iter().collect();
+    model
+        .arrangement()
+        .apply(all, |node| row(picture, node, &blamed))
+}
+
 pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
-    let selected = picture
-        .nodes
+    let (items, blamed) = (&nodes(model, picture)[..], model.blamed());
+    let selected = items
         .iter()
-        .position(|node| Some(&node.name) == model.node.as_ref());
-    let below = if area.height >= 14 { 6 } else { 0 };
+        .position(|n| Some(&n.name) == model.node.as_ref());
+    let width = usize::from(area.width.saturating_sub(4));
+    let texts = selected.map_or(Vec::new(), |index| {
+        details(model, picture, items[index], width)
+    });
+    // The table keeps half of the view, and the details have whatever else it does not need.
+    let rows = (items.len().min(1_000) as u16 + 3).min(area.height / 2);
+    let below = match area.height {
+        ..14 => 0,
+        all => (texts.len().clamp(7, 1_000) as u16 + 2).min(all - rows),
+    };
     let [top, bottom] =
         Layout::vertical([Constraint::Fill(1), Constraint::Length(below)]).areas(area);
     let inside = panel(frame, top, model.theme, &count(picture.nodes.len(), "node"));
     let columns = show::NODE_COLUMNS.map(|heading| (heading, 0));
-    Table {
+    let table = Table {
         columns,
-        items: &picture.nodes,
+        items,
         selected,
-    }
-    .draw(frame, inside, model.theme, row);
-    if let Some(node) = selected.map(|index| &picture.nodes[index]) {
-        let inside = panel(frame, bottom, model.theme, node.name.as_str());
-        prose(frame, inside, model.theme, &details(node));
-    }
+    };
+    table.draw(frame, inside, model.theme, |node| {
+        row(picture, node, &blamed)
+    });
+    let name = selected.map_or("No node is shown", |index| items[index].name.as_str());
+    let inside = panel(frame, bottom, model.theme, name);
+    lines(frame, inside, model.theme, &texts);
 }
 
-fn row(node: &NodePicture) -> [Text; 8] {
-    let mut cells = show::node_row(node).map(|text| (text, Tone::Plain));
+fn row(picture: &Picture, node: &NodePicture, blamed: &BTreeSet<&NodeName>) -> [Text; 9] {
+    let mut cells = show::node_row(picture, node).map(|text| (text, Tone::Plain));
     cells[1].1 = match node.state {
+        _ if picture.drains.contains_key(&node.name) => Tone::Busy,
+        NodeState::Up if blamed.contains(&node.name) => {
+            cells[1].0 += " ~";
+            Tone::Warning
+        }
         NodeState::Up => Tone::Good,
         NodeState::Suspect => Tone::Warning,
         NodeState::Down => Tone::Bad,
@@ -42,37 +68,17 @@ fn row(node: &NodePicture) -> [Text; 8] {
     cells
 }
 
-fn details(node: &NodePicture) -> Vec<Text> {
-    let mut texts: Vec<_> = node
-        .reason
+fn details(model: &Model, picture: &Picture, node: &NodePicture, width: usize) -> Vec<Text> {
+    let findings = model
+        .findings
         .iter()
-        .map(|reason| (format!("Down: {reason}."), Tone::Bad))
-        .collect();
-    let Some((summary, age)) = node.summary.as_ref().zip(node.summary_age) else {
-        texts.push(("Nothing recent is known of it.".to_owned(), Tone::Faint));
-        return texts;
-    };
-    let (version, pid, host, addresses) = (
-        &summary.version,
-        summary.pid,
-        &summary.host,
-        summary.addresses.join(", "),
-    );
-    texts.push((
-        format!("zwermd {version}, pid {pid} on {host}, at {addresses}."),
-        Tone::Plain,
-    ));
-    let mut said = format!("As of {age} ago: running for {}", summary.uptime);
-    if let Some(readings) = show::readings(node) {
-        let (received, sent) = (
-            show::rate(readings.receive_rate),
-            show::rate(readings.send_rate),
-        );
-        said += &format!(
-            ", {}, receiving {received}, sending {sent}",
-            count(readings.cores, "core")
-        );
-    }
-    texts.push((said + ".", Tone::Plain));
-    texts
+        .filter(|f| f.nodes.contains(&node.name));
+    let findings = findings.take(3).map(|finding| {
+        let (sign, tone) = mark(finding.severity);
+        (format!("{sign} {}", finding.text), tone)
+    });
+    let facts = show::node_details(picture, node).into_iter();
+    let all = findings.chain(facts.map(|text| (text, Tone::Plain)));
+    let wrapped = |(text, tone): Text| wrap(&text, width, "  ").into_iter().map(move |l| (l, tone));
+    all.flat_map(wrapped).collect()
 }

@@ -1,131 +1,87 @@
-//! The Overview: what needs attention, the runs, and the latest jobs and events.
+//! The Overview: what needs attention, and a line for each run, model, store and recent job.
 
 use std::collections::BTreeSet;
 
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
 use zwerm_core::averaging::WaitKind;
-use zwerm_core::cluster::{Role, count};
-use zwerm_core::diagnosis::{Finding, FindingKind, Picture, Run, Severity};
+use zwerm_core::cluster::count;
+use zwerm_core::diagnosis::{Picture, Run, ServedModel, StorePicture};
 use zwerm_core::jobs::JobStatus;
 
-use super::widgets::{Table, Text, lines, panel, prose, wrap};
+use super::attention::Attention;
+use super::widgets::{Table, Text, lines, panel, prose};
 use super::{log, steps, training};
-use crate::orders::Reach;
 use crate::show;
 use crate::ui::model::Model;
-use crate::ui::theme::Tone;
+use crate::ui::theme::{Theme, Tone};
 
-const MAX_JOBS: usize = 3;
+pub const COLUMNS: [(&str, usize); 5] = [
+    ("RUN", 6),
+    ("ROUND", 0),
+    ("STAGE", 21),
+    ("WAITING FOR", 11),
+    ("LAST ROUND", 20),
+];
+/// Of models, of stores and of jobs.
+const MOST: usize = 2;
+const BAR: usize = 10;
+
+pub fn runs<'a>(model: &Model, picture: &'a Picture) -> Vec<Run<'a>> {
+    model.arrangement().apply(picture.runs(), run_row)
+}
 
 pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
-    let (theme, runs, jobs) = (model.theme, picture.runs(), jobs(picture));
-    let mut attention = attention(model, usize::from(area.width).saturating_sub(4));
-    let room = (usize::from(area.height) / 2).saturating_sub(2).max(2);
-    if attention.len() > room {
-        attention.truncate(room - 1);
-        attention.push((
-            format!("`zwerm why` lists all {}", model.findings.len()),
-            Tone::Faint,
-        ));
-    }
-    let framed = |lines: usize| Constraint::Length(lines.min(1_000) as u16 + 2);
-    let for_jobs = if jobs.is_empty() {
-        Constraint::Length(0)
-    } else {
-        framed(jobs.len())
+    let (theme, runs, height) = (model.theme, runs(model, picture), usize::from(area.height));
+    let room = (height / 2).saturating_sub(2).max(2);
+    let attention = Attention::new(model, usize::from(area.width).saturating_sub(4), room);
+    let services = services(picture, theme);
+    // Each panel takes what it needs of what those above it have left.
+    let mut left = height;
+    let mut take = |lines: usize, least: usize| {
+        let own = if lines > 0 && left >= least + 2 {
+            (lines + 2).min(left)
+        } else {
+            0
+        };
+        left -= own;
+        Constraint::Length(own as u16)
     };
-    let for_runs = framed(runs.len().clamp(1, (usize::from(area.height) / 3).max(1)) + 1);
-    let for_training = match training::summary_height(model, area.width) {
-        0 => Constraint::Length(0),
-        height => framed(height),
-    };
-    let [top, middle, training_area, job_area, bottom] = Layout::vertical([
-        framed(attention.len().max(2)),
-        for_runs,
-        for_training,
-        for_jobs,
-        Constraint::Fill(1),
+    let [top, middle, plots, others, bottom] = Layout::vertical([
+        take(attention.height(), 0),
+        take(runs.len().clamp(1, (height / 4).max(1)) + 1, 1),
+        take(training::summary_height(model, area.width), 1),
+        take(services.len(), 1),
+        take(height, 1),
     ])
     .areas(area);
 
-    let inside = panel(frame, top, theme, "Needs attention");
-    lines(frame, inside, theme, &attention);
+    attention.draw(frame, top, model);
     let inside = panel(frame, middle, theme, "Runs");
-    if runs.is_empty() {
+    if runs.is_empty() && !model.arrangement().hides_rows() {
         let text = "No trainer is attached. Press a to try an all-reduce of generated data.";
         prose(frame, inside, theme, &[(text.to_owned(), Tone::Faint)]);
     } else {
-        let columns = [
-            ("RUN", 6),
-            ("ROUND", 0),
-            ("STAGE", 21),
-            ("WAITING FOR", 11),
-            ("LAST ROUND", 20),
-        ];
-        let selected = runs
-            .iter()
-            .position(|run| Some(run.name) == model.run.as_ref());
+        let selected = runs.iter().position(|r| Some(r.name) == model.run.as_ref());
+        let (columns, items) = (COLUMNS, &runs[..]);
         Table {
             columns,
-            items: &runs,
+            items,
             selected,
         }
         .draw(frame, inside, theme, run_row);
     }
-    let inside = panel(frame, training_area, theme, "Training");
+    let inside = panel(frame, plots, theme, "Training");
     training::summary(frame, inside, model, picture);
-    let inside = panel(frame, job_area, theme, "Jobs");
-    lines(frame, inside, theme, &jobs);
-    if bottom.height >= 3 {
-        let inside = panel(frame, bottom, theme, "Latest events");
-        log::latest(frame, inside, model);
-    }
-}
-
-fn attention(model: &Model, width: usize) -> Vec<Text> {
-    let describe = |finding: &Finding| {
-        let (sign, tone) = match finding.severity {
-            Severity::Grave => ('!', Tone::Bad),
-            Severity::Warning => ('~', Tone::Warning),
-            Severity::Note => ('-', Tone::Plain),
-        };
-        let may_command = matches!(model.reach, Reach::Role(Role::Operator) | Reach::OwnNode);
-        let (remedy, remedy_tone) = match &finding.run {
-            Some(run) if finding.kind == FindingKind::AwaitingTrigger && may_command => {
-                let how = if model.run_to_trigger().as_ref() == Some(run) {
-                    "Press"
-                } else {
-                    "Select it and press"
-                };
-                (format!("{how} t to trigger run {run}."), Tone::Busy)
-            }
-            _ => (finding.remedy.clone(), Tone::Faint),
-        };
-        let text = wrap(&format!("{sign} {}", finding.text), width, "  ")
-            .into_iter()
-            .map(move |line| (line, tone));
-        text.chain(
-            wrap(&format!("  {remedy}"), width, "  ")
-                .into_iter()
-                .map(move |line| (line, remedy_tone)),
-        )
-    };
-    match (model.findings.is_empty(), &model.lost) {
-        (true, None) => vec![(
-            "Nothing: every node is up, and nobody is kept waiting.".to_owned(),
-            Tone::Good,
-        )],
-        (true, Some(_)) => vec![(
-            "Unknown: this console has lost its agent.".to_owned(),
-            Tone::Bad,
-        )],
-        (false, _) => model.findings.iter().take(100).flat_map(describe).collect(),
-    }
+    let inside = panel(frame, others, theme, "Models, stores and jobs");
+    lines(frame, inside, theme, &services);
+    let inside = panel(frame, bottom, theme, "Latest events");
+    log::latest(frame, inside, model);
 }
 
 fn run_row(run: &Run) -> [Text; 5] {
-    let awaited: BTreeSet<_> = run.steps().flat_map(|step| &step.waiting_for).collect();
+    let waits = run.steps().filter(|step| !step.is_ahead_of_time());
+    let awaited: BTreeSet<_> = waits.flat_map(|step| &step.waiting_for).collect();
     let awaited = match run
         .steps()
         .filter_map(|step| step.wait.as_ref())
@@ -143,26 +99,63 @@ fn run_row(run: &Run) -> [Text; 5] {
     ]
 }
 
-/// One line for each of the latest jobs, from the share that says most about it.
-fn jobs(picture: &Picture) -> Vec<Text> {
+fn services(picture: &Picture, theme: Theme) -> Vec<Text> {
+    let (models, stores) = (picture.models(), picture.all_stores());
     let mut seen = BTreeSet::new();
-    let newest_first = picture.live().flat_map(|node| node.jobs.iter().rev());
-    let line = |job: &JobStatus| {
-        let share = show::telling(picture.job(&job.id)).unwrap_or(job);
-        let (word, tone) = (share.state.as_str(), super::jobs::tone(share.state));
-        (
-            format!(
-                "{} {word} on {}: {}",
-                job.id,
-                count(job.nodes.len(), "node"),
-                show::job_text(share)
-            ),
-            tone,
-        )
-    };
-    newest_first
-        .filter(|job| seen.insert(&job.id))
-        .take(MAX_JOBS)
-        .map(line)
+    let jobs = picture.shares().into_iter();
+    let jobs = jobs.filter(|(job, is_down)| !is_down && seen.insert(&job.id));
+    (models.iter().take(MOST).map(|model| served(model, theme)))
+        .chain(stores.iter().take(MOST).map(store))
+        .chain(jobs.take(MOST).map(|(own, _)| job(picture, own, theme)))
         .collect()
+}
+
+fn served(model: &ServedModel, theme: Theme) -> Text {
+    let capacities = model.capacities();
+    let (held, all) = (
+        capacities.iter().filter(|c| **c > 0.0).count(),
+        capacities.len(),
+    );
+    let name = model.name.as_str().rsplit('/').next().unwrap_or_default();
+    let text = format!(
+        "model {name} {} {held}/{all} blocks on {}, {} tokens/s",
+        theme.bar(held as f64 / all.max(1) as f64, BAR),
+        count(model.servers.len(), "server"),
+        show::figure(model.rate),
+    );
+    (
+        text,
+        if model.is_complete() {
+            Tone::Plain
+        } else {
+            Tone::Warning
+        },
+    )
+}
+
+fn store(store: &StorePicture) -> Text {
+    let state = match (store.trouble(), store.contents()) {
+        (None, Some(own)) => {
+            let (keys, clients) = (count(own.keys, "key"), count(own.clients, "client"));
+            format!("{keys}, {clients}, {} waiting", own.waiting)
+        }
+        (trouble, _) => trouble.unwrap_or_default(),
+    };
+    let text = format!("store {}: {state}", store.record.spec.name);
+    (text, super::stores::tone(store))
+}
+
+/// From the share that says most about it.
+fn job(picture: &Picture, job: &JobStatus, theme: Theme) -> Text {
+    let share = show::telling(picture.job(&job.id)).unwrap_or(job);
+    let bar = show::job_fraction(picture, share).map(|done| theme.bar(done, BAR) + " ");
+    let text = format!(
+        "job {} {} on {}: {}{}",
+        job.id,
+        share.state.as_str(),
+        count(job.nodes.len(), "node"),
+        bar.unwrap_or_default(),
+        show::job_text(share)
+    );
+    (text, super::jobs::tone(share.state))
 }

@@ -11,6 +11,21 @@ use crate::show;
 use crate::ui::model::Model;
 use crate::ui::theme::{Theme, Tone};
 
+pub const COLUMNS: [(&str, usize); 8] = [
+    ("RUN", 6),
+    ("MEMBER", 6),
+    ("STAGE", 17),
+    ("WEIGHT", 6),
+    ("LEFT", 6),
+    ("MOVED", 6),
+    ("RATE", 8),
+    ("WAITING FOR", 0),
+];
+
+pub fn members(model: &Model) -> Vec<RunMember<'_>> {
+    model.arrangement().apply(model.members(), row)
+}
+
 pub fn tone(stage: Stage) -> Tone {
     match stage {
         Stage::LookingForGroup => Tone::Busy,
@@ -30,7 +45,7 @@ pub fn names<'a>(members: impl IntoIterator<Item = &'a MemberName>) -> String {
 }
 
 pub fn draw(frame: &mut Frame, area: Rect, model: &Model) {
-    let (theme, members) = (model.theme, model.members());
+    let (theme, members) = (model.theme, members(model));
     let selected = members
         .iter()
         .position(|member| Some(&member.status.id) == model.member.as_ref());
@@ -47,7 +62,7 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model) {
         theme,
         &format!("Steps of {}", count(members.len(), "member")),
     );
-    if members.is_empty() {
+    if members.is_empty() && !model.arrangement().hides_rows() {
         return prose(
             frame,
             inside,
@@ -55,18 +70,8 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model) {
             &[("No trainer is attached.".to_owned(), Tone::Faint)],
         );
     }
-    let columns = [
-        ("RUN", 6),
-        ("MEMBER", 6),
-        ("STAGE", 17),
-        ("WEIGHT", 6),
-        ("LEFT", 6),
-        ("MOVED", 6),
-        ("RATE", 8),
-        ("WAITING FOR", 0),
-    ];
     Table {
-        columns,
+        columns: COLUMNS,
         items: &members,
         selected,
     }

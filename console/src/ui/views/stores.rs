@@ -13,14 +13,27 @@ use crate::ui::theme::{Theme, Tone};
 
 const HOW_TO: &str = "No store is open. Open one with: zwerm store open NAME --home NODE";
 
+pub fn stores<'a>(model: &Model, picture: &'a Picture) -> Vec<StorePicture<'a>> {
+    model.arrangement().apply(picture.all_stores(), row)
+}
+
+fn row(store: &StorePicture) -> [Text; show::STORE_COLUMNS.len()] {
+    show::store_row(store).map(|text| (text, tone(store)))
+}
+
 pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
-    let (theme, stores) = (model.theme, picture.all_stores());
+    let (theme, stores) = (model.theme, stores(model, picture));
     let Some(chosen) = stores
         .iter()
         .position(|store| Some(&store.record.spec.name) == model.store.as_ref())
     else {
         let inside = panel(frame, area, theme, "Stores");
-        return prose(frame, inside, theme, &[(HOW_TO.to_owned(), Tone::Faint)]);
+        let text = if picture.stores.is_empty() {
+            HOW_TO
+        } else {
+            "The filter hides them all."
+        };
+        return prose(frame, inside, theme, &[(text.to_owned(), Tone::Faint)]);
     };
     let store = &stores[chosen];
     let waits = waits(store, usize::from(area.width.saturating_sub(4)));
@@ -38,9 +51,7 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
         items: &stores,
         selected: Some(chosen),
     };
-    table.draw(frame, inside, theme, |store| {
-        show::store_row(store).map(|text| (text, tone(store)))
-    });
+    table.draw(frame, inside, theme, row);
     let inside = panel(
         frame,
         middle,
@@ -67,7 +78,7 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
     });
 }
 
-fn tone(store: &StorePicture) -> Tone {
+pub fn tone(store: &StorePicture) -> Tone {
     match store.contents().filter(|_| store.trouble().is_none()) {
         None => Tone::Bad,
         Some(contents) if contents.waiting > 0 => Tone::Warning,

@@ -1,6 +1,8 @@
 //! The pieces that views are made of. All text passes through here, to be cleaned and fitted by
 //! its width on screen.
 
+use std::ops::Range;
+
 use ratatui::Frame;
 use ratatui::layout::{Margin, Rect};
 use ratatui::style::Stylize;
@@ -57,7 +59,16 @@ pub fn wrap(text: &str, width: usize, indent: &str) -> Vec<String> {
                     .to_owned(),
             );
         }
-        line += word;
+        // A word that is longer than a line is broken, not hidden.
+        let mut used = line.width();
+        for letter in word.chars() {
+            used += letter.width().unwrap_or(0);
+            if used > width && letter != ' ' && width > indent.len() + 2 {
+                lines.push(std::mem::replace(&mut line, indent.to_owned()));
+                used = indent.len() + letter.width().unwrap_or(0);
+            }
+            line.push(letter);
+        }
     }
     lines.push(line);
     lines
@@ -110,6 +121,22 @@ pub fn prose(frame: &mut Frame, area: Rect, theme: Theme, texts: &[Text]) {
     );
 }
 
+/// Says which of a list's items are shown, on the frame's lower edge, which lies just below `area`.
+pub fn edge_note(frame: &mut Frame, area: Rect, shown: Range<usize>, total: usize) {
+    if !shown.is_empty() && shown.len() < total && !area.is_empty() {
+        let text = format!(" {} to {} of {total} ", shown.start + 1, shown.end);
+        let edge = Rect {
+            y: area.bottom(),
+            height: 1,
+            ..area
+        };
+        frame.render_widget(
+            Line::raw(text).right_aligned(),
+            edge.intersection(frame.area()),
+        );
+    }
+}
+
 pub struct Table<'a, T, const N: usize> {
     /// Each heading, and the least width of its column, which keeps it from jumping about.
     pub columns: [(&'a str, usize); N],
@@ -143,22 +170,7 @@ impl<T, const N: usize> Table<'_, T, N> {
                 .columns
                 .map(|(heading, _)| (heading.to_owned(), Tone::Faint)),
         );
-        // On the frame's lower edge, which lies just below the table.
-        if rows.len() < self.items.len() && height > 0 {
-            let shown = format!(
-                " {} to {} of {} ",
-                first + 1,
-                first + rows.len(),
-                self.items.len()
-            );
-            let edge = Rect {
-                y: area.bottom(),
-                height: 1,
-                ..area
-            }
-            .intersection(frame.area());
-            frame.render_widget(Line::raw(shown).right_aligned(), edge);
-        }
+        edge_note(frame, area, first..first + rows.len(), self.items.len());
         let marked = |(cells, index): (&[Text; N], usize)| match Some(index) == self.selected {
             true => line(&cells.clone().map(|(text, _)| (text, Tone::Plain))).reversed(),
             false => line(cells),

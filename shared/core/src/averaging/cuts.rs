@@ -110,6 +110,11 @@ impl Bans {
         ban
     }
 
+    pub fn forget(&mut self, node: &NodeName) {
+        self.ban(node, None);
+        self.records.remove(node);
+    }
+
     pub fn expire(&mut self, now: Moment) {
         let ended = self.running.iter().filter(|(_, until)| **until <= now);
         for node in ended.map(|(node, _)| node.clone()).collect::<Vec<_>>() {

@@ -119,6 +119,13 @@ impl Directory {
         self.change_cards(node, |held| *held = cards);
     }
 
+    pub fn forget(&mut self, node: &NodeName) {
+        self.nodes.remove(node);
+        self.down.remove(node);
+        self.matchmakers.clear();
+        self.version += 1;
+    }
+
     /// Adds or replaces one card.
     pub fn set_card(&mut self, card: MemberCard) {
         self.change_cards(&card.id.node.clone(), |cards| {

@@ -249,6 +249,9 @@ pub struct MemberStatus {
     /// Its codec, if it is a sharing member. A picture lists those among the others.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shares: Option<String>,
+    /// The fewest members that it goes on with when others leave.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub needs: Option<usize>,
 }
 
 /// One agent's averaging, as it announces it.

@@ -125,16 +125,21 @@ impl<B: Clone> Board<B> {
         self.nodes.keys()
     }
 
+    /// The version held of one announcement.
+    pub fn version(&self, node: &NodeName, topic: &str) -> Option<Version> {
+        Some(self.nodes.get(node)?.get(topic)?.announcement.version)
+    }
+
+    pub fn forget(&mut self, node: &NodeName) {
+        self.len -= self.nodes.remove(node).map_or(0, |topics| topics.len());
+    }
+
     pub fn expire(&mut self, now: Moment) {
         for topics in self.nodes.values_mut() {
             topics.retain(|_, pin| pin.age(now) < pin.announcement.lifetime);
         }
         self.nodes.retain(|_, topics| !topics.is_empty());
         self.len = self.nodes.values().map(BTreeMap::len).sum();
-    }
-
-    fn version(&self, node: &NodeName, topic: &str) -> Option<Version> {
-        Some(self.nodes.get(node)?.get(topic)?.announcement.version)
     }
 
     fn topics(&self, node: &NodeName) -> impl Iterator<Item = &Pinned<B>> + use<'_, B> {

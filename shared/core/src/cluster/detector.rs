@@ -29,6 +29,29 @@ impl NodeState {
     }
 }
 
+/// What a knock at the port of a silent node has shown.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Silence {
+    Unexplained,
+    Frozen,
+    CutOff,
+}
+
+impl Silence {
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Unexplained => "it stopped answering: it is frozen, cut off or powered down",
+            Self::Frozen => "it stopped answering and its port still opens: its agent is frozen",
+            Self::CutOff => "it stopped answering, as did its port: it is cut off or powered down",
+        }
+    }
+
+    pub fn of(reason: &str) -> Option<Self> {
+        let all = [Self::Unexplained, Self::Frozen, Self::CutOff];
+        all.into_iter().find(|silence| silence.reason() == reason)
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct DetectorConfig {
     /// How often heartbeats are sent, and the longest that the caller leaves between ticks.
@@ -168,7 +191,21 @@ impl Detector {
 
     /// There is proof that the node is gone, such as a closed connection and a closed port.
     pub fn gone(&mut self, name: &NodeName, reason: &str) {
+        self.explain(name, reason);
         self.judge(name, NodeState::Down, Some(reason.to_owned()));
+    }
+
+    /// More is known of why a node that fell silent is down.
+    pub fn explain(&mut self, name: &NodeName, reason: &str) {
+        let known = self.peers.get_mut(name).and_then(|p| p.reason.as_mut());
+        if let Some(known) = known.filter(|known| Silence::of(known).is_some()) {
+            reason.clone_into(known);
+        }
+    }
+
+    /// Its name is free for a node that counts its lives from the start.
+    pub fn forget(&mut self, name: &NodeName) {
+        self.peers.remove(name);
     }
 
     /// The node said that it is stopping.
@@ -208,8 +245,8 @@ impl Detector {
             };
             let silence = now - peer.counted_from - allowance;
             if silence >= self.config.down_after {
-                let reason = "it stopped answering: it is frozen, cut off or powered down";
-                verdicts.push((name.clone(), NodeState::Down, Some(reason.to_owned())));
+                let reason = Silence::Unexplained.reason().to_owned();
+                verdicts.push((name.clone(), NodeState::Down, Some(reason)));
             } else if silence >= self.config.suspect_after {
                 verdicts.push((name.clone(), NodeState::Suspect, None));
             }

@@ -35,4 +35,7 @@ pub struct Event {
     /// A stable word for scripts, such as `node_down`.
     pub kind: String,
     pub text: String,
+    /// Who gave the command, if it is one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub by: Option<String>,
 }

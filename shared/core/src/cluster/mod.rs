@@ -4,21 +4,27 @@ mod announcements;
 mod detector;
 mod dice;
 mod events;
+mod hardware;
 mod ids;
+mod logbook;
 mod records;
 mod summary;
 mod text;
 mod time;
+mod traffic;
 
 pub use announcements::{Announcement, Board, Topic, Version};
-pub use detector::{Detector, DetectorConfig, Health, HealthChange, NodeState};
+pub use detector::{Detector, DetectorConfig, Health, HealthChange, NodeState, Silence};
 pub use dice::Dice;
 pub use events::{Event, Level};
+pub use hardware::{Disk, Gpu, Gpus, Readings};
 pub use ids::{
     AttemptId, Incarnation, JobId, MemberId, MemberName, ModelName, NameError, NodeId, NodeName,
     RequestId, RunName, ServerId, StepId, StoreName,
 };
+pub use logbook::{Departure, Lap, Laps, Logbook, Mishap, MishapKind};
 pub use records::{Record, RecordKey, RecordSet, RecordVersion};
-pub use summary::{NodeSummary, Readings, Role};
-pub use text::{clean, count, list, shell_word};
+pub use summary::{NodeSummary, Role};
+pub use text::{clean, count, list, shell_word, size};
 pub use time::{Moment, Span};
+pub use traffic::{HISTORY, LinkRate, Links, Throughput, Traffic};

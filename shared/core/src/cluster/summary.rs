@@ -1,10 +1,11 @@
 //! What a node announces about itself, and the roles that a key can have.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Span;
+use super::{NodeName, Readings, Span, Traffic};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -41,19 +42,13 @@ pub struct NodeSummary {
     pub readings: Option<Readings>,
     /// The `seq` of its newest event.
     pub last_event: u64,
-}
-
-/// Sizes are in bytes and rates in bytes a second.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Readings {
-    pub cores: usize,
-    /// Of all cores together, 0 to 100.
-    pub cpu_percent: f64,
-    pub memory_used: u64,
-    pub memory_total: u64,
-    /// Of the file system that holds the state folder.
-    pub disk_free: Option<u64>,
-    pub receive_rate: u64,
-    pub send_rate: u64,
+    /// By its own wall clock, when it wrote this. It shows a clock that is wrong, and decides nothing.
+    pub unix_ms: Option<i64>,
+    /// Of the settings that nodes should agree on, those that are not the default.
+    pub settings: BTreeMap<String, String>,
+    /// The nodes that it sends heartbeats to, and counts as down.
+    pub unheard: Vec<NodeName>,
+    pub traffic: Option<Traffic>,
+    /// It knows that it is drained, and takes no new work.
+    pub drained: bool,
 }

@@ -50,6 +50,18 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+/// At most three digits: `150 MB`, `1.5 GB`.
+pub fn size(bytes: u64) -> String {
+    let mut value = bytes as f64;
+    let mut units = ["B", "kB", "MB", "GB", "TB", "PB", "EB"].into_iter();
+    while value >= 999.5 {
+        value /= 1e3;
+        units.next();
+    }
+    let decimals = usize::from(value < 9.95 && bytes >= 1_000);
+    format!("{value:.decimals$} {}", units.next().unwrap_or_default())
+}
+
 /// Quotes a word so that a command can be pasted into a shell as it stands.
 pub fn shell_word(word: &str) -> String {
     let plain = |c: char| c.is_ascii_alphanumeric() || "._-:/".contains(c);
@@ -67,6 +79,15 @@ mod tests {
     fn escapes_do_not_survive_cleaning() {
         assert_eq!(clean("a\x1b[2Jb\n数\u{202e}"), "a\u{fffd}[2Jb 数\u{fffd}");
         assert_eq!(clean(&"x".repeat(9_000)).len(), MAX_CHARS + 3);
+    }
+
+    #[test]
+    fn sizes_have_three_digits_at_most() {
+        let shown = [7, 999, 1_000, 9_960, 999_600, 118_000_000, u64::MAX].map(size);
+        let meant = [
+            "7 B", "999 B", "1.0 kB", "10 kB", "1.0 MB", "118 MB", "18 EB",
+        ];
+        assert_eq!(shown, meant);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use super::Picture;
 use super::findings::{Finding, FindingKind, Severity};
-use crate::cluster::{NodeState, Span, clean};
+use crate::cluster::{NodeState, Span};
 use crate::jobs::{JobState, JobStatus};
 
 const LONG_WAIT: Span = Span::secs(10);
@@ -42,15 +42,9 @@ pub(super) fn findings(picture: &Picture) -> impl Iterator<Item = Finding> {
             ),
             _ => return None,
         };
-        Some(Finding {
-            id: format!("job:{id}:{node}"),
-            kind,
-            severity,
-            nodes: vec![node.clone()],
-            run: None,
-            text: clean(&format!("job {id} on {node} {text}")),
-            remedy,
-        })
+        let text = format!("job {id} on {node} {text}");
+        let finding = Finding::new(format!("job:{id}:{node}"), kind, text, remedy);
+        Some(finding.rated(severity).on([node.clone()]))
     };
     let newest_first = picture
         .live()

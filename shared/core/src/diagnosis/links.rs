@@ -2,34 +2,31 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::findings::FindingKind;
-use super::{Finding, NodePicture, Picture, Severity};
-use crate::averaging::{Cut, MemberRole, MemberStatus};
+use super::{Finding, FindingKind, NodePicture, Picture};
+use crate::averaging::{Cut, MemberRole};
 use crate::cluster::{NodeName, NodeState, Span, list};
 
 /// By this time all that have lost a node have said so, and the node's own word is still fresh
 /// only if others have passed it on.
-const SETTLED: Span = Span::secs(8);
+const SETTLED: Span = Span::secs(7);
 
-/// For a node that is down to the viewing agent: the nodes of its runs that still reach it.
+fn unheard(node: &NodePicture) -> &[NodeName] {
+    (node.summary.as_ref()).map_or(&[], |summary| &summary.unheard)
+}
+
+/// For a node that is down to the viewing agent: the nodes that still reach it.
 pub(super) fn witnesses<'a>(picture: &'a Picture, node: &NodePicture) -> Vec<&'a NodeName> {
     let fresh = node.summary_age.is_some_and(|age| age < SETTLED * 0.5);
     if node.state != NodeState::Down || node.silent_for < Some(SETTLED) || !fresh {
         return Vec::new();
     }
-    let reaches = |member: &MemberStatus| {
-        let shares_run = node
-            .averaging
-            .members
-            .iter()
-            .any(|its| its.run == member.run);
-        shares_run && !member.cuts.contains_key(&node.name)
+    let reaches = |other: &&NodePicture| {
+        let mut members = other.averaging.members.iter();
+        other.name != picture.via
+            && !unheard(other).contains(&node.name)
+            && members.all(|member| !member.cuts.contains_key(&node.name))
     };
-    let others = picture
-        .up()
-        .filter(|other| other.name != picture.via)
-        .filter(|other| other.averaging.members.iter().any(reaches));
-    others.map(|other| &other.name).collect()
+    picture.up().filter(reaches).map(|n| &n.name).collect()
 }
 
 /// Both ends may report one cut. Each is given once, under the node that has the most.
@@ -37,23 +34,22 @@ pub(super) fn cuts(picture: &Picture) -> Vec<Finding> {
     let is_up = |node| picture.node(node).is_some_and(|n| n.state == NodeState::Up);
     let is_client = |node| {
         let members = picture.node(node).map_or(&[][..], |n| &n.averaging.members);
-        members
-            .iter()
-            .all(|member| member.role == MemberRole::Client)
+        !members.is_empty() && members.iter().all(|m| m.role == MemberRole::Client)
     };
     let mut ends = BTreeMap::<&NodeName, (Cut, BTreeSet<_>)>::new();
     for node in picture.up() {
-        for (other, &cut) in node
-            .averaging
-            .members
-            .iter()
-            .flat_map(|member| &member.cuts)
-        {
+        let of_runs = node.averaging.members.iter().flat_map(|m| &m.cuts);
+        // One end alone may only be late in hearing that the other is back.
+        let is_mutual = |other: &&NodeName| {
+            picture
+                .node(other)
+                .is_some_and(|o| unheard(o).contains(&node.name))
+        };
+        let silent = unheard(node).iter().filter(is_mutual);
+        for (other, &cut) in of_runs.chain(silent.map(|other| (other, &Cut::Silent))) {
             if is_up(other) && !(is_client(other) && is_client(&node.name)) {
-                ends.entry(other)
-                    .or_insert((cut, BTreeSet::new()))
-                    .1
-                    .insert(&node.name);
+                let (_, theirs) = ends.entry(other).or_insert((cut, BTreeSet::new()));
+                theirs.insert(&node.name);
             }
         }
     }
@@ -86,20 +82,10 @@ fn finding(node: &NodeName, cut: Cut, others: BTreeSet<&NodeName>) -> Finding {
         Cut::Silent => (
             FindingKind::LinkCut,
             format!("{node} is up, and {named} cannot reach it"),
-            "check the route and the firewall between them; runs go round it by a third node".to_owned(),
+            "check the route and the firewall between them, both ways; runs go round it by a third node".to_owned(),
         ),
     };
-    Finding {
-        id: format!("cut:{node}"),
-        kind,
-        severity: Severity::Warning,
-        nodes: [node]
-            .into_iter()
-            .chain(others.into_iter().filter(|_| cut != Cut::Flapping))
-            .cloned()
-            .collect(),
-        run: None,
-        text,
-        remedy,
-    }
+    let others = others.into_iter().filter(|_| cut != Cut::Flapping);
+    Finding::new(format!("cut:{node}"), kind, text, remedy)
+        .on([node].into_iter().chain(others).cloned())
 }

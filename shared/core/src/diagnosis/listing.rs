@@ -70,6 +70,7 @@ fn member(run: &RunName, status: &sharing::MemberStatus) -> MemberStatus {
             ..Lineage::default()
         }),
         shares: Some(status.method.clone()),
+        needs: None,
     }
 }
 

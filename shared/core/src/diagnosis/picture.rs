@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::averaging::{self, StepStatus};
-use crate::cluster::{Incarnation, JobId, NodeId, NodeName, NodeState, NodeSummary, RunName, Span};
+use crate::cluster::{
+    Incarnation, JobId, Links, Logbook, NodeId, NodeName, NodeState, NodeSummary, Readings,
+    RunName, Span, Throughput,
+};
 use crate::jobs::JobStatus;
 use crate::serving;
 use crate::sharing::{self, Spread, StoredGraph};
@@ -26,6 +29,12 @@ pub struct Picture {
     pub spreads: BTreeMap<RunName, Spread>,
     #[serde(default)]
     pub stores: Vec<StoreRecord>,
+    /// The nodes that are taken out, and by whom.
+    #[serde(default)]
+    pub drains: BTreeMap<NodeName, String>,
+    /// By the wall clock of the viewing agent.
+    #[serde(default)]
+    pub unix_ms: Option<i64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -65,9 +74,55 @@ pub struct NodePicture {
     /// How long ago `store` was true.
     #[serde(default)]
     pub store_age: Span,
+    #[serde(default)]
+    pub logbook: Logbook,
+    #[serde(default)]
+    pub links: Links,
+    /// Up to the traffic in `summary`, as far back as the viewing agent has seen.
+    #[serde(default)]
+    pub throughput: Throughput,
 }
 
 impl NodePicture {
+    /// Of a node that has said nothing.
+    pub fn new(name: NodeName, state: NodeState) -> Self {
+        Self {
+            name,
+            state,
+            reason: None,
+            silent_for: None,
+            incarnation: None,
+            summary: None,
+            summary_age: None,
+            averaging: Default::default(),
+            averaging_age: Span::ZERO,
+            jobs: Vec::new(),
+            training: Default::default(),
+            curves: Vec::new(),
+            curves_age: Span::ZERO,
+            sharing: Default::default(),
+            sharing_age: Span::ZERO,
+            serving: Default::default(),
+            store: Default::default(),
+            store_age: Span::ZERO,
+            logbook: Logbook::default(),
+            links: Links::default(),
+            throughput: Throughput::default(),
+        }
+    }
+
+    /// Those of a node that is down are left out: they no longer hold.
+    pub fn readings(&self) -> Option<&Readings> {
+        let summary = self.summary.as_ref()?;
+        (summary.readings.as_ref()).filter(|_| self.state != NodeState::Down)
+    }
+
+    /// Of its agent, as of this picture.
+    pub fn uptime(&self) -> Span {
+        let said = self.summary.as_ref().map(|summary| summary.uptime);
+        said.unwrap_or_default() + self.summary_age.unwrap_or_default()
+    }
+
     pub fn id(&self) -> Option<NodeId> {
         Some(NodeId {
             name: self.name.clone(),
@@ -78,7 +133,32 @@ impl NodePicture {
 
 impl Picture {
     pub fn node(&self, name: &NodeName) -> Option<&NodePicture> {
-        self.nodes.iter().find(|node| node.name == *name)
+        match self.nodes.binary_search_by(|node| node.name.cmp(name)) {
+            Ok(index) => self.nodes.get(index),
+            // An agent lists them in order, which a reader must not count on.
+            Err(_) => self.nodes.iter().find(|node| node.name == *name),
+        }
+    }
+
+    /// How many seconds its clock is ahead of the viewing agent's.
+    pub fn clock_offset(&self, node: &NodePicture) -> Option<f64> {
+        let ahead = node.summary.as_ref()?.unix_ms? as f64 - self.unix_ms? as f64;
+        Some(ahead / 1e3 + node.summary_age?.as_secs())
+    }
+
+    /// By sender and receiver: bytes a second as last probed, and how long ago that was.
+    pub fn link_rates(&self) -> BTreeMap<(&NodeName, &NodeName), (u64, Span)> {
+        let mut rates = BTreeMap::new();
+        for node in self.live() {
+            for (other, link) in &node.links.0 {
+                let (own, age) = (&node.name, node.uptime() - link.at);
+                for (pair, rate) in [((own, other), link.to), ((other, own), link.from)] {
+                    let held = rates.entry(pair).or_insert((rate, age));
+                    *held = if age < held.1 { (rate, age) } else { *held };
+                }
+            }
+        }
+        rates
     }
 
     /// The nodes that are not down. What the others last said no longer holds.

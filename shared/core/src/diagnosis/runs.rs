@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{NodePicture, Picture};
 use crate::averaging::{MemberRole, MemberStatus, Stage, StepStatus};
-use crate::cluster::{NodeState, RunName, Span};
+use crate::cluster::{Lap, NodeState, RunName, Span};
 use crate::training::{Curve, Loading, Sample, resample};
 
 #[derive(Clone, Copy)]
@@ -32,6 +32,12 @@ impl<'a> RunMember<'a> {
         loads.find(|load| load.run == *run && load.member == *name)
     }
 
+    /// Its latest rounds, oldest first.
+    pub fn laps(&self) -> impl DoubleEndedIterator<Item = &'a Lap> + use<'a> {
+        let MemberStatus { run, name, .. } = self.status;
+        self.node.logbook.laps(run, name).into_iter().flatten()
+    }
+
     /// Of its node, and so of all the run's members there.
     pub fn curve(&self) -> Option<&'a Curve> {
         let mut curves = self.node.curves.iter();
@@ -48,6 +54,11 @@ pub struct Run<'a> {
 impl<'a> Run<'a> {
     pub fn live(&self) -> impl Iterator<Item = &RunMember<'a>> {
         self.members.iter().filter(|member| !member.is_lost())
+    }
+
+    /// The live members that have tensors.
+    pub fn trainers(&self) -> impl Iterator<Item = &RunMember<'a>> {
+        (self.live()).filter(|member| member.status.role != MemberRole::Auxiliary)
     }
 
     /// Those that the run's progress depends on. An auxiliary member may wait for ever.

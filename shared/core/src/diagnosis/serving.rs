@@ -1,7 +1,7 @@
 //! Findings about serving: holes, servers in trouble, and requests that wait.
 
 use super::{Finding, FindingKind, Picture, ServedModel, Severity};
-use crate::cluster::{NodeName, Span, clean, count, list, shell_word};
+use crate::cluster::{NodeName, Span, count, list, shell_word};
 use crate::serving::{Server, ServerState};
 
 const LONG_WAIT: Span = Span::secs(5);
@@ -37,16 +37,7 @@ fn warning(
     text: &str,
     remedy: String,
 ) -> Finding {
-    let (severity, run, text) = (Severity::Warning, None, clean(text));
-    Finding {
-        id,
-        kind,
-        severity,
-        nodes,
-        run,
-        text,
-        remedy,
-    }
+    Finding::new(id, kind, text, remedy).on(nodes)
 }
 
 /// It is grave if the model has been whole.
@@ -72,7 +63,7 @@ fn holes(model: &ServedModel) -> Option<Finding> {
     let remedy = match will_close {
         true => "requests wait until they are loaded".to_owned(),
         false => format!(
-            "add a server: zwerm serve start {} --nodes NODE",
+            "add a server: `zwerm serve start {} --nodes NODE`",
             shell_word(name.as_str())
         ),
     };
@@ -90,9 +81,11 @@ fn holes(model: &ServedModel) -> Option<Finding> {
         false if will_close => Severity::Note,
         false => Severity::Warning,
     };
-    (!holes.is_empty() && model.servers.iter().any(is_wanted)).then_some(Finding {
-        severity,
-        ..finding
+    (!holes.is_empty() && model.servers.iter().any(is_wanted)).then(|| {
+        let held = |server: &Server| format!("{} is {}", server.label(), server.describe());
+        finding
+            .rated(severity)
+            .shown_by(model.servers.iter().take(6).map(held))
     })
 }
 
@@ -137,13 +130,7 @@ fn trouble(server: &Server) -> Option<Finding> {
         vec![server.node().clone()],
     );
     let text = format!("{label}, a server of {model}, is {}", server.describe());
-    Some(warning(
-        id,
-        FindingKind::ServerFailed,
-        nodes,
-        &text,
-        clean(&remedy),
-    ))
+    Some(warning(id, FindingKind::ServerFailed, nodes, &text, remedy))
 }
 
 fn waiting(model: &ServedModel) -> Option<Finding> {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Finding, FindingKind, GraphMember, Picture, RunGraph, Severity};
-use crate::cluster::{MemberName, NodeState, clean, list, shell_word};
+use crate::cluster::{MemberName, NodeState, list, shell_word};
 use crate::sharing::{Balance, EdgeState, Ending};
 
 pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
@@ -25,15 +25,10 @@ fn finding<'a>(
     remedy: String,
 ) -> Finding {
     let nodes: BTreeSet<_> = members.into_iter().map(MemberName::node).collect();
-    Finding {
-        id: format!("{id}:{}", run.name),
-        kind,
-        severity: Severity::Warning,
-        nodes: nodes.into_iter().collect(),
-        run: Some(run.name.clone()),
-        text: clean(&format!("run {}: {text}", run.name)),
-        remedy,
-    }
+    let (name, text) = (run.name, format!("run {}: {text}", run.name));
+    Finding::new(format!("{id}:{name}"), kind, text, remedy)
+        .in_run(name)
+        .on(nodes)
 }
 
 fn not_finite(run: &RunGraph, member: &GraphMember) -> Option<Finding> {

@@ -4,7 +4,7 @@ use core::net::SocketAddr;
 
 use super::findings::{Finding, FindingKind, GRAVE_WAIT, LONG_WAIT, Severity};
 use super::{NodePicture, Picture};
-use crate::cluster::{NodeName, NodeState, Span, StoreName, clean, count, list};
+use crate::cluster::{NodeName, NodeState, Span, StoreName, count, list};
 use crate::store::{Contents, EndpointStatus, Gathering, HomeStatus, StoreRecord};
 
 pub struct StorePicture<'a> {
@@ -153,17 +153,20 @@ fn findings_of(store: &StorePicture) -> Vec<Finding> {
         |about: &str, (kind, severity), nodes: &[NodeName], text: String, remedy: String| {
             let (id, text) = (
                 format!("store:{name}:{about}"),
-                clean(&format!("store {name} {text}")),
+                format!("store {name} {text}"),
             );
-            findings.push(Finding {
-                id,
-                kind,
-                severity,
-                nodes: nodes.to_vec(),
-                run: None,
-                text,
-                remedy,
+            let facts = store.contents().map(|contents| {
+                let (keys, clients) = (
+                    count(contents.keys, "key"),
+                    count(contents.clients, "client"),
+                );
+                format!(
+                    "it has {keys} and {clients}, of which {} wait",
+                    contents.waiting
+                )
             });
+            let finding = Finding::new(id, kind, text, remedy).rated(severity);
+            findings.push(finding.on(nodes.iter().cloned()).shown_by(facts));
         };
     let at_home = std::slice::from_ref(home);
     if let Some(trouble) = store

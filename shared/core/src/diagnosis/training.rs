@@ -1,11 +1,10 @@
 //! Findings about training: members that are catching up, workers that fail, and unusable GPUs.
 
-use super::{Finding, FindingKind, NodePicture, Picture, RunMember, Severity};
+use super::{Finding, FindingKind, NodePicture, Picture, Run, RunMember, Severity};
 use crate::cluster::{clean, list, shell_word};
 use crate::training::{Builtin, BuiltinState, Loading};
 
-pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
-    let runs = picture.runs();
+pub(super) fn findings(picture: &Picture, runs: &[Run]) -> Vec<Finding> {
     let members = runs.iter().flat_map(|run| run.live());
     let workers = picture.live().flat_map(|node| {
         let trainers = node.training.builtin.iter();
@@ -35,24 +34,25 @@ pub fn describe_loading(loading: Option<&Loading>) -> String {
 fn catching_up(member: &RunMember) -> Option<Finding> {
     let (name, run, loading) = (&member.status.name, &member.status.run, member.loading());
     let stuck = loading.is_some_and(|loading| loading.trouble.is_some() && loading.total.is_none());
-    member.is_catching_up().then(|| Finding {
-        id: format!("catching_up:{run}:{name}"),
-        kind: FindingKind::CatchingUp,
-        severity: if stuck {
+    member.is_catching_up().then(|| {
+        let text = format!(
+            "{name} is catching up with run {run}: {}",
+            describe_loading(loading)
+        );
+        let remedy = match loading.is_some_and(|loading| loading.total.is_none()) {
+            true => "a donor takes its snapshot in its next optimizer step",
+            false => "it trains with the others once it has the state",
+        };
+        let severity = if stuck {
             Severity::Warning
         } else {
             Severity::Note
-        },
-        nodes: vec![name.node()],
-        run: Some(run.clone()),
-        text: format!(
-            "{name} is catching up with run {run}: {}",
-            describe_loading(loading)
-        ),
-        remedy: match loading.is_some_and(|loading| loading.total.is_none()) {
-            true => "a donor takes its snapshot in its next optimizer step".to_owned(),
-            false => "it trains with the others once it has the state".to_owned(),
-        },
+        };
+        let (id, kind) = (format!("catching_up:{run}:{name}"), FindingKind::CatchingUp);
+        Finding::new(id, kind, text, remedy)
+            .rated(severity)
+            .in_run(run)
+            .on([name.node()])
     })
 }
 
@@ -63,21 +63,20 @@ fn failing_worker(node: &NodePicture, trainer: &Builtin) -> Option<Finding> {
         BuiltinState::Failed => "has failed",
         _ => return None,
     };
-    Some(Finding {
-        id: format!("worker:{run}:{name}:{}", clean(&trainer.device)),
-        kind: FindingKind::WorkerFailed,
-        severity: Severity::Warning,
-        nodes: vec![name.clone()],
-        run: Some(run.clone()),
-        text: clean(&format!(
-            "the trainer of run {run} on {name} {deed}: {}",
-            trainer.text
-        )),
-        remedy: format!(
-            "`zwerm events` has the details; `zwerm train stop --run {}` gives it up",
-            shell_word(run.as_str())
-        ),
-    })
+    let text = format!(
+        "the trainer of run {run} on {name} {deed}: {}",
+        trainer.text
+    );
+    let remedy = format!(
+        "`zwerm events` has the details; `zwerm train stop --run {}` gives it up",
+        shell_word(run.as_str())
+    );
+    let id = format!("worker:{run}:{name}:{}", trainer.device);
+    Some(
+        Finding::new(id, FindingKind::WorkerFailed, text, remedy)
+            .in_run(run)
+            .on([name.clone()]),
+    )
 }
 
 fn unusable_gpu(node: &NodePicture) -> Option<Finding> {
@@ -85,15 +84,15 @@ fn unusable_gpu(node: &NodePicture) -> Option<Finding> {
         &node.name,
         node.training.devices.as_ref()?.trouble.as_ref()?,
     );
-    Some(Finding {
-        id: format!("gpu:{name}"),
-        kind: FindingKind::GpuUnusable,
-        severity: Severity::Warning,
-        nodes: vec![name.clone()],
-        run: None,
-        text: clean(&format!(
-            "{name} trains on its CPU, since its GPU cannot be used: {trouble}"
-        )),
-        remedy: "`zwerm-torch devices` on that machine checks it again".to_owned(),
-    })
+    let text = format!("{name} trains on its CPU, since its GPU cannot be used: {trouble}");
+    let remedy = "`zwerm-torch devices` on that machine checks it again";
+    Some(
+        Finding::new(
+            format!("gpu:{name}"),
+            FindingKind::GpuUnusable,
+            text,
+            remedy,
+        )
+        .on([name.clone()]),
+    )
 }

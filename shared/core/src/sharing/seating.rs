@@ -35,6 +35,11 @@ impl Directory {
             .collect()
     }
 
+    pub fn forget(&mut self, node: &NodeName) {
+        self.sites.remove(node);
+        self.health.remove(node);
+    }
+
     pub fn set_health(&mut self, change: &HealthChange) {
         let health = (change.node.incarnation, change.state);
         self.health.insert(change.node.name.clone(), health);

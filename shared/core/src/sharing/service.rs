@@ -175,6 +175,12 @@ impl Sharing {
         self.refresh(now, |_| true);
     }
 
+    /// A node that was down has left the cluster, and another may take its name.
+    pub fn forget(&mut self, now: Moment, node: &NodeName) {
+        self.shared.directory.forget(node);
+        self.refresh(now, |_| true);
+    }
+
     /// With no graph, the run has the default one.
     pub fn graph_changed(&mut self, now: Moment, name: &RunName, graph: Option<(u64, Wiring)>) {
         let graph = graph.map(|(version, wiring)| (version, Arc::new(wiring)));

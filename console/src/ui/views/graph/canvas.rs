@@ -13,6 +13,7 @@ use zwerm_core::sharing::{Graph, Vertex};
 
 use super::marks::Scene;
 use crate::show;
+use crate::ui::theme::{Palette, Tone};
 
 /// The columns that a label takes, with the gap beside it.
 const LABEL: u16 = 5;
@@ -79,8 +80,8 @@ pub fn draw(frame: &mut Frame, area: Rect, scene: &Scene) {
         };
         let coords: Vec<_> = (0..=steps as usize).filter(is_drawn).map(along).collect();
         let color = match is_selected(edge) {
-            _ if !theme.colour => Color::Reset,
-            true => Color::Cyan,
+            _ if theme.palette == Palette::None => Color::Reset,
+            true => theme.style(Tone::Busy).fg.unwrap_or_default(),
             false if is_crowded => Color::DarkGray,
             false => Color::Reset,
         };

@@ -33,6 +33,12 @@ impl Averaging {
         self.settle();
     }
 
+    /// A node that was down has left the cluster, and another may take its name.
+    pub fn forget(&mut self, node: &NodeName) {
+        self.cx.directory.forget(node);
+        self.cx.bans.forget(node);
+    }
+
     /// Another node has announced its members.
     pub fn cards_changed(&mut self, now: Moment, node: &NodeId, cards: Vec<MemberCard>) {
         self.set_time(now);

@@ -349,6 +349,11 @@ impl Averaging {
             cuts: member.cuts.clone(),
             lineage: member.spec.lineage.clone(),
             shares: None,
+            needs: Some(if member.spec.may_remain {
+                1
+            } else {
+                member.spec.min
+            }),
         })
     }
 

@@ -1,19 +1,18 @@
-//! The commands that only look: `status`, `why`, `nodes`, `members`, `events` and `wait`.
+//! The commands that only look: `status`, `why`, `nodes`, `members` and `wait`.
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use jiff::tz::TimeZone;
 use serde_json::json;
-use zwerm_core::cluster::{Event, RunName, Span};
-use zwerm_core::diagnosis::{Finding, NodePicture, Picture, Run, RunMember, diagnose, is_healthy};
+use zwerm_core::cluster::{RunName, Span};
+use zwerm_core::diagnosis::{Finding, Picture, Run, RunMember, diagnose, is_healthy};
 use zwerm_proto::{Failure, FailureKind};
 
-use super::job;
 use super::session::Session;
+use super::{job, node};
 use crate::cli::{Condition, Global};
-use crate::context::Access;
-use crate::link::{Link, News};
+use crate::link::{Link, News, Wish};
+use crate::show::Clause;
 use crate::{output, show};
 
 const UNHEALTHY: u8 = 3;
@@ -78,33 +77,28 @@ pub async fn why(global: &Global) -> Result<()> {
 
 fn print_finding(finding: &Finding) {
     output::line(format!("{}: {}", finding.severity.as_str(), finding.text));
-    output::line(format!("  {}", finding.remedy));
+    for (clause, text) in show::clauses(finding) {
+        output::line(match clause {
+            Clause::Effect => format!("  {text}"),
+            Clause::Evidence => format!("  seen: {text}"),
+            Clause::Remedy => format!("  try: {text}"),
+        });
+    }
 }
 
 pub async fn nodes(global: &Global) -> Result<()> {
     let picture = Session::open(global).await?.picture;
-    if !global.json {
-        output::table(show::NODE_COLUMNS, picture.nodes.iter().map(show::node_row));
-        return Ok(());
+    let nodes = picture.nodes.iter();
+    match global.json {
+        true => {
+            let nodes: Vec<_> = nodes.map(|own| node::document(&picture, own)).collect();
+            output::document(json!({ "nodes": nodes }));
+        }
+        false => output::table(
+            show::NODE_COLUMNS,
+            nodes.map(|own| show::node_row(&picture, own)),
+        ),
     }
-    let node = |node: &NodePicture| {
-        let summary = node.summary.as_ref();
-        json!({
-            "name": node.name,
-            "state": node.state,
-            "reason": node.reason,
-            "silent_for": node.silent_for,
-            "incarnation": node.incarnation,
-            "addresses": summary.map(|summary| &summary.addresses),
-            "host": summary.map(|summary| &summary.host),
-            "pid": summary.map(|summary| summary.pid),
-            "version": summary.map(|summary| &summary.version),
-            "uptime": summary.map(|summary| summary.uptime),
-            "readings": show::readings(node),
-            "readings_age": node.summary_age,
-        })
-    };
-    output::document(json!({ "nodes": picture.nodes.iter().map(node).collect::<Vec<_>>() }));
     Ok(())
 }
 
@@ -145,45 +139,8 @@ pub async fn members(global: &Global, only: Option<RunName>) -> Result<()> {
     Ok(())
 }
 
-pub async fn events(global: &Global, follow: bool) -> Result<()> {
-    let mut link = Link::open(Access::choose(global)?, true);
-    let zone = TimeZone::system();
-    let print = |event: &Event| match global.json {
-        true => output::document(json!(event)),
-        false => {
-            let time = show::event_time(event, &zone, "%F %T");
-            output::line(format!(
-                "{time}  {}  {:7}  {}",
-                event.node,
-                event.level.as_str(),
-                event.text
-            ));
-        }
-    };
-    let (mut began, mut connected) = (false, false);
-    loop {
-        match link.next().await {
-            News::Events(events) => {
-                match global.json && !follow {
-                    true => output::document(json!({ "events": events })),
-                    false => events.iter().for_each(print),
-                }
-                if !follow {
-                    return Ok(());
-                }
-                (began, connected) = (true, true);
-            }
-            News::Lost(failure) if !began => return Err(failure.into()),
-            News::Lost(failure) if std::mem::take(&mut connected) => {
-                output::note(format!("{failure}; trying again"))
-            }
-            _ => {}
-        }
-    }
-}
-
 pub async fn wait(global: &Global, condition: Condition, timeout: Span) -> Result<()> {
-    let link = Link::open(Access::choose(global)?, false);
+    let link = Link::of(global, Wish::Pictures)?;
     let mut unmet = "no agent has answered".to_owned();
     let waiting = async {
         match &condition {
@@ -238,7 +195,7 @@ async fn until(
             },
             News::Lost(failure) if failure.kind == FailureKind::Unreachable => failure.message,
             News::Lost(failure) => return Err(failure),
-            News::Events(_) | News::Result(..) => continue,
+            _ => continue,
         };
     }
     if global.json {

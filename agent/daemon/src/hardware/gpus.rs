@@ -1,0 +1,128 @@
+//! The GPUs, as NVIDIA's management library shows them.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use nvml_wrapper::bitmasks::device::ThrottleReasons;
+use nvml_wrapper::bitmasks::event::EventTypes;
+use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError, TemperatureSensor};
+use nvml_wrapper::enums::event::XidError;
+use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::{EventSet, Nvml};
+use zwerm_core::cluster::{Gpu, Gpus};
+
+use super::INTERVAL;
+
+/// A driver that is not there is looked for again after this many intervals.
+const RETRY: usize = 30;
+const THROTTLE_MEMORY: Duration = Duration::from_secs(60);
+const XID_MEMORY: Duration = Duration::from_secs(3_600);
+const MAX_XIDS: usize = 8;
+const MAX_GPUS: u32 = 64;
+
+/// What one reading does not show.
+#[derive(Default)]
+struct Past {
+    name: String,
+    throttled: Option<(&'static str, Instant)>,
+    xids: VecDeque<(u64, Instant)>,
+}
+
+pub fn sample(report: &dyn Fn(Option<Gpus>)) {
+    loop {
+        let trouble = match Nvml::init().and_then(|nvml| watch(&nvml, report)) {
+            Ok(()) | Err(NvmlError::LibloadingError(_) | NvmlError::DriverNotLoaded) => None,
+            Err(error) => Some(error.to_string()),
+        };
+        for _ in 0..RETRY {
+            report(Some(Gpus {
+                trouble: trouble.clone(),
+                ..Gpus::default()
+            }));
+            std::thread::sleep(INTERVAL);
+        }
+    }
+}
+
+/// It returns only if the driver has no GPU, or cannot be used.
+fn watch(nvml: &Nvml, report: &dyn Fn(Option<Gpus>)) -> Result<(), NvmlError> {
+    let (driver, count) = (nvml.sys_driver_version()?, nvml.device_count()?);
+    let mut pasts: Vec<_> = (0..count.min(MAX_GPUS)).map(|_| Past::default()).collect();
+    let listen = |index| {
+        let (device, set) = (nvml.device_by_index(index).ok()?, nvml.create_event_set());
+        (device.register_events(EventTypes::CRITICAL_XID_ERROR, set.ok()?)).ok()
+    };
+    let events: Vec<_> = (0..count.min(MAX_GPUS)).map(listen).collect();
+    while !pasts.is_empty() {
+        let read = |((past, events), index): ((&mut Past, &Option<EventSet>), u32)| {
+            events.iter().for_each(|events| past.take_xids(events));
+            past.read(nvml, index)
+        };
+        report(Some(Gpus {
+            driver: Some(driver.clone()),
+            devices: pasts.iter_mut().zip(&events).zip(0..).map(read).collect(),
+            ..Gpus::default()
+        }));
+        std::thread::sleep(INTERVAL);
+    }
+    Ok(())
+}
+
+impl Past {
+    fn take_xids(&mut self, events: &EventSet) {
+        for event in std::iter::from_fn(|| events.wait(0).ok()).take(256) {
+            if let Some(XidError::Value(code)) = event.event_data {
+                self.xids.retain(|(earlier, _)| *earlier != code);
+                self.xids.push_back((code, Instant::now()));
+            }
+        }
+        self.xids.retain(|(_, at)| at.elapsed() < XID_MEMORY);
+        self.xids.drain(..self.xids.len().saturating_sub(MAX_XIDS));
+    }
+
+    fn read(&mut self, nvml: &Nvml, index: u32) -> Gpu {
+        let mut gpu = Gpu {
+            index,
+            name: self.name.clone(),
+            xids: self.xids.iter().map(|(code, _)| *code).collect(),
+            ..Gpu::default()
+        };
+        let device = match nvml.device_by_index(index) {
+            Ok(device) => device,
+            // A container may be kept from some of the machine's GPUs.
+            Err(NvmlError::NoPermission) => return gpu,
+            Err(_) => return Gpu { lost: true, ..gpu },
+        };
+        let memory = device.memory_info();
+        gpu.lost = matches!(memory, Err(NvmlError::GpuLost));
+        (gpu.memory_used, gpu.memory_total) = memory.ok().map(|m| (m.used, m.total)).unzip();
+        if let Ok(name) = device.name() {
+            (gpu.name, self.name) = (name.clone(), name);
+        }
+        gpu.load_percent = device.utilization_rates().ok().map(|rates| rates.gpu);
+        gpu.celsius = device.temperature(TemperatureSensor::Gpu).ok();
+        let watts = |milliwatts: u32| milliwatts / 1_000;
+        gpu.watts = device.power_usage().ok().map(watts);
+        gpu.watts_limit = device.enforced_power_limit().ok().map(watts);
+        let errors = |kind| device.total_ecc_errors(kind, EccCounter::Volatile).ok();
+        gpu.ecc_corrected = errors(MemoryError::Corrected);
+        gpu.ecc_uncorrected = errors(MemoryError::Uncorrected);
+        let cause = device.current_throttle_reasons().ok().and_then(throttling);
+        self.throttled = cause.map(|c| (c, Instant::now())).or(self.throttled);
+        let lately = (self.throttled).filter(|(_, at)| at.elapsed() < THROTTLE_MEMORY);
+        gpu.throttled = lately.map(|(cause, _)| cause.to_owned());
+        gpu
+    }
+}
+
+/// Idling and the power cap are how a healthy card runs, and are left out.
+fn throttling(reasons: ThrottleReasons) -> Option<&'static str> {
+    let heat = ThrottleReasons::HW_THERMAL_SLOWDOWN | ThrottleReasons::SW_THERMAL_SLOWDOWN;
+    let causes = [
+        (heat, "heat"),
+        (ThrottleReasons::HW_POWER_BRAKE_SLOWDOWN, "its power supply"),
+        (ThrottleReasons::HW_SLOWDOWN, "heat or its power supply"),
+    ];
+    let found = causes.into_iter().find(|(bit, _)| reasons.intersects(*bit));
+    found.map(|(_, cause)| cause)
+}

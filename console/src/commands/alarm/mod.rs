@@ -1,0 +1,68 @@
+//! `zwerm watch`: waking someone when a finding opens or clears, or no agent answers.
+
+mod delivery;
+mod tracker;
+
+use std::sync::mpsc;
+use std::time::Instant;
+
+use anyhow::Result;
+use jiff::tz::TimeZone;
+use serde_json::json;
+use zwerm_core::cluster::Span;
+use zwerm_core::diagnosis::diagnose;
+use zwerm_proto::FailureKind;
+
+use self::tracker::Tracker;
+use crate::cli::{Alarm, Global};
+use crate::link::{Link, News, Wish};
+use crate::{output, show};
+
+/// Further alarms are only printed, until the receiver has caught up.
+const QUEUE: usize = 1_024;
+
+pub async fn run(global: &Global, alarm: Alarm) -> Result<()> {
+    let (mut link, began) = (Link::of(global, Wish::Pictures)?, Instant::now());
+    let (mut tracker, zone) = (
+        Tracker::new(alarm.lasting, alarm.severity),
+        TimeZone::system(),
+    );
+    let (queue, alarms) = mpsc::sync_channel(QUEUE);
+    std::thread::spawn(move || delivery::deliver_all(&alarm, alarms));
+    let mut cluster = link.access.cluster();
+    loop {
+        let news = link.next().await;
+        let now = Span::from(began.elapsed());
+        let changes = match news {
+            News::Picture(picture) => {
+                let changes = tracker.see(now, diagnose(&picture));
+                cluster = picture.cluster;
+                changes
+            }
+            News::Lost(failure) if failure.kind == FailureKind::Denied && !tracker.has_seen() => {
+                return Err(failure.into());
+            }
+            News::Lost(failure) => Vec::from_iter(tracker.lose(now, failure)),
+            _ => continue,
+        };
+        for change in changes {
+            let (unix_ms, text) = (
+                jiff::Timestamp::now().as_millisecond(),
+                change.text(&cluster),
+            );
+            let document = output::with_schema(json!({
+                "event": change.event(), "cluster": cluster, "unix_ms": unix_ms, "text": text,
+                "finding": change.finding(),
+            }));
+            match global.json {
+                true => output::document(document.clone()),
+                false => output::line(format!("{}  {text}", show::time(unix_ms, &zone, "%F %T"))),
+            }
+            if queue.try_send(document).is_err() {
+                output::note(format!(
+                    "warning: {QUEUE} alarms wait, so that one is dropped"
+                ));
+            }
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! Heatmaps of the picture, for the Heat view and for `zwerm heat`.
+
+mod grid;
+mod paint;
+
+use std::collections::BTreeMap;
+
+use clap::ValueEnum;
+use serde::Serialize;
+use zwerm_core::cluster::{HISTORY, Lap, NodeName, NodeState, Span};
+use zwerm_core::diagnosis::{NodePicture, Pacing, Picture, Run};
+
+pub use self::grid::Grid;
+pub use self::paint::Canvas;
+use crate::show;
+
+/// The time axis grows by these steps as the history does.
+const STEPS: [u64; 3] = [2, 4, 5];
+const TIME_COLUMNS: u64 = 60;
+const MAX_ROUNDS: usize = 32;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    /// Node by node: what each link can carry, as last probed
+    #[default]
+    Links,
+    /// Node by node: what each link carries now
+    Traffic,
+    /// Node by time: what each node has moved
+    Time,
+    /// Member by round: who was late, and why
+    Rounds,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Share {
+    /// How much longer than the median member it computed and transferred
+    #[default]
+    Lateness,
+    Compute,
+    Wait,
+    Transfer,
+}
+
+#[derive(Clone, Copy)]
+pub enum Detail {
+    None,
+    Age(Span),
+    Lap(Lap),
+}
+
+#[derive(Clone, Copy)]
+pub struct Cell {
+    pub row: usize,
+    pub column: usize,
+    /// In the map's unit.
+    pub value: f64,
+    pub detail: Detail,
+}
+
+/// A cell that is unknown is left out.
+pub struct Map {
+    pub kind: Kind,
+    pub title: String,
+    /// Each with its node.
+    pub rows: Vec<(String, NodeName)>,
+    pub columns: Vec<String>,
+    pub cells: Vec<Cell>,
+    /// The scale reaches at least this, so that noise does not look hot.
+    pub least_top: f64,
+}
+
+impl Map {
+    fn of_nodes(kind: Kind, title: &str, nodes: &[&NodePicture]) -> Self {
+        let rows = nodes.iter().map(|n| (n.name.to_string(), n.name.clone()));
+        Self {
+            kind,
+            title: title.to_owned(),
+            rows: rows.collect(),
+            columns: nodes.iter().map(|node| node.name.to_string()).collect(),
+            cells: Vec::new(),
+            least_top: 10_000.0,
+        }
+    }
+
+    fn of_pairs<'a>(
+        mut self,
+        pairs: impl Iterator<Item = (&'a NodeName, &'a NodeName, u64, Detail)>,
+    ) -> Self {
+        let places: BTreeMap<_, _> = self.rows.iter().map(|(_, node)| node).zip(0..).collect();
+        let cell = |(from, to, rate, detail)| {
+            Some(Cell {
+                row: *places.get(from)?,
+                column: *places.get(to)?,
+                value: rate as f64,
+                detail,
+            })
+        };
+        self.cells = pairs.filter_map(cell).collect();
+        self
+    }
+
+    pub fn links(picture: &Picture, nodes: &[&NodePicture]) -> Self {
+        let rates = picture.link_rates().into_iter();
+        Self::of_nodes(
+            Kind::Links,
+            "Link rates as probed, from row to column",
+            nodes,
+        )
+        .of_pairs(rates.map(|((from, to), (rate, age))| (from, to, rate, Detail::Age(age))))
+    }
+
+    pub fn traffic(nodes: &[&NodePicture]) -> Self {
+        let live = nodes.iter().filter(|node| node.state != NodeState::Down);
+        let counts = live.filter_map(|n| Some((n, n.summary.as_ref()?.traffic.as_ref()?)));
+        let pairs = counts.flat_map(|(node, traffic)| {
+            let age = Detail::Age(node.uptime() - traffic.at);
+            (traffic.to.iter()).map(move |(to, rate)| (&node.name, to, *rate, age))
+        });
+        Self::of_nodes(Kind::Traffic, "Traffic now, from row to column", nodes).of_pairs(pairs)
+    }
+
+    pub fn time(nodes: &[&NodePicture]) -> Self {
+        let mut map = Self::of_nodes(Kind::Time, "Traffic by time, sent and received", nodes);
+        let longest = nodes.iter().map(|node| node.throughput.length()).max();
+        let longest = longest.unwrap_or_default().min(HISTORY).as_secs() as u64;
+        let fitting = STEPS
+            .into_iter()
+            .find(|step| step * TIME_COLUMNS >= longest);
+        let step = fitting.unwrap_or(STEPS[2]);
+        let count = longest.div_ceil(step).clamp(TIME_COLUMNS / 4, TIME_COLUMNS);
+        let label = |back| format!("{} ago", Span::secs(step * (back + 1)));
+        map.columns = (0..count).rev().map(label).collect();
+        for (row, node) in nodes.iter().enumerate() {
+            let Some(traffic) = node.summary.as_ref().and_then(|s| s.traffic.as_ref()) else {
+                continue;
+            };
+            let age = node.uptime() - traffic.at;
+            let rates = (node.throughput).resample(age, Span::secs(step), count as usize);
+            let known = rates.into_iter().enumerate().filter_map(|(column, rate)| {
+                let (value, detail) = (rate?, Detail::None);
+                Some(Cell {
+                    row,
+                    column,
+                    value,
+                    detail,
+                })
+            });
+            map.cells.extend(known);
+        }
+        map
+    }
+
+    pub fn rounds(run: Option<&Run>, nodes: &[&NodePicture], share: Share) -> Self {
+        let mut map = Self::of_nodes(Kind::Rounds, "Lateness by round", &[]);
+        let Some(run) = run else { return map };
+        let pacing = Pacing::of(run);
+        let mut rounds: Vec<_> = pacing.rounds().rev().take(MAX_ROUNDS).collect();
+        rounds.reverse();
+        map.title = format!("{share:?} by round, in run {}", run.name);
+        map.columns = rounds.iter().map(u64::to_string).collect();
+        let shown: std::collections::BTreeSet<_> = nodes.iter().map(|node| &node.name).collect();
+        let mut wholes = 0.0;
+        for member in run.members.iter().filter(|m| shown.contains(&m.node.name)) {
+            for lap in member.laps() {
+                let value = match share {
+                    Share::Lateness => pacing.lateness(lap),
+                    Share::Compute => lap.compute,
+                    Share::Wait => lap.wait,
+                    Share::Transfer => lap.transfer,
+                };
+                if let Ok(column) = rounds.binary_search(&lap.round) {
+                    let (row, value, detail) = (map.rows.len(), value.as_secs(), Detail::Lap(*lap));
+                    map.cells.push(Cell {
+                        row,
+                        column,
+                        value,
+                        detail,
+                    });
+                    wholes += lap.whole().as_secs();
+                }
+            }
+            (map.rows).push((member.status.name.to_string(), member.node.name.clone()));
+        }
+        map.least_top = 0.25 * wholes / map.cells.len().max(1) as f64;
+        map
+    }
+
+    pub fn unit(&self) -> &'static str {
+        match self.kind {
+            Kind::Rounds => "seconds",
+            _ => "bytes_per_second",
+        }
+    }
+
+    pub fn show(&self, value: f64) -> String {
+        match self.kind {
+            Kind::Rounds => Span::from(value).to_string(),
+            _ => show::rate(value as u64),
+        }
+    }
+
+    /// What there is to say of a map with no cells. `probe` is how one is started.
+    pub fn excuse(&self, probe: &str) -> String {
+        match self.kind {
+            Kind::Links => format!("No link has been probed yet: {probe} measures every pair."),
+            Kind::Traffic => "No node is sending to another.".to_owned(),
+            Kind::Time => "Nothing has been counted yet.".to_owned(),
+            Kind::Rounds => "No run has had a round after its first.".to_owned(),
+        }
+    }
+
+    pub fn describe(&self, cell: &Cell) -> String {
+        let (row, column) = (&self.rows[cell.row].0, &self.columns[cell.column]);
+        let value = self.show(cell.value);
+        match (cell.detail, self.kind) {
+            (Detail::Age(age), Kind::Links) if cell.value == 0.0 => {
+                format!("{row} to {column}: the probe failed, {age} ago")
+            }
+            (Detail::Age(age), _) => format!("{row} to {column}: {value}, {age} ago"),
+            (Detail::None, _) => format!("{row}, {column}: {value}"),
+            (Detail::Lap(lap), _) => format!(
+                "{row} in round {column}: {value}; compute {}, wait {}, transfer {}",
+                lap.compute, lap.wait, lap.transfer
+            ),
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! A finding in words, in the order in which it is read.
+
+use zwerm_core::diagnosis::Finding;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Clause {
+    Effect,
+    Evidence,
+    Remedy,
+}
+
+/// All that comes after its own text.
+pub fn clauses(finding: &Finding) -> Vec<(Clause, String)> {
+    let effects = finding.effects.iter();
+    let unsaid = effects.clone().filter(|e| !finding.text.ends_with(&e.text));
+    let evidence = finding.evidence.iter().cloned();
+    let remedies = [finding].into_iter().chain(effects);
+    let mut clauses: Vec<_> = (unsaid
+        .map(|effect| (Clause::Effect, format!("so {}", effect.text))))
+    .chain(evidence.map(|fact| (Clause::Evidence, fact)))
+    .chain(remedies.map(|own| (Clause::Remedy, own.remedy.clone())))
+    .collect();
+    clauses.dedup();
+    clauses
+}

@@ -1,0 +1,140 @@
+//! What an agent remembers of the members that it has had: how their rounds went, how they left,
+//! and the faults that were theirs. Every `at` is the agent's uptime, so that nothing here changes
+//! while nothing happens.
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+
+use super::{MemberName, RunName, Span};
+
+/// The oldest go first beyond these.
+const MAX_LAPS: usize = 32;
+const MAX_TIMED: usize = 64;
+const MAX_DEPARTURES: usize = 16;
+const MAX_MISHAPS: usize = 8;
+
+/// One member's round. It is written as four numbers, since there are many.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "(u64, f32, f32, f32)", into = "(u64, f32, f32, f32)")]
+pub struct Lap {
+    pub round: u64,
+    /// From the end of its last step until it handed over its tensors.
+    pub compute: Span,
+    /// From then until the last of its partners had.
+    pub wait: Span,
+    pub transfer: Span,
+}
+
+impl Lap {
+    pub fn whole(&self) -> Span {
+        self.compute + self.wait + self.transfer
+    }
+}
+
+impl From<(u64, f32, f32, f32)> for Lap {
+    fn from((round, compute, wait, transfer): (u64, f32, f32, f32)) -> Self {
+        let [compute, wait, transfer] = [compute, wait, transfer].map(|s| f64::from(s).into());
+        Self {
+            round,
+            compute,
+            wait,
+            transfer,
+        }
+    }
+}
+
+impl From<Lap> for (u64, f32, f32, f32) {
+    fn from(lap: Lap) -> Self {
+        let seconds = |span: Span| span.as_secs() as f32;
+        let [compute, wait, transfer] = [lap.compute, lap.wait, lap.transfer].map(seconds);
+        (lap.round, compute, wait, transfer)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Laps {
+    pub run: RunName,
+    pub member: MemberName,
+    /// Oldest first.
+    pub laps: VecDeque<Lap>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Departure {
+    pub run: RunName,
+    pub member: MemberName,
+    /// Its trainer went without closing it.
+    pub vanished: bool,
+    pub at: Span,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MishapKind {
+    NotFinite,
+    Mismatch,
+    Drifted,
+    #[serde(other)]
+    Other,
+}
+
+/// A step that failed by a fault of its own member.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mishap {
+    pub run: RunName,
+    pub member: MemberName,
+    pub kind: MishapKind,
+    pub text: String,
+    pub at: Span,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Logbook {
+    /// Of the members that are attached.
+    pub timed: Vec<Laps>,
+    pub departures: VecDeque<Departure>,
+    pub mishaps: VecDeque<Mishap>,
+}
+
+fn push<T>(entries: &mut VecDeque<T>, entry: T, most: usize) {
+    entries.drain(..(entries.len() + 1).saturating_sub(most));
+    entries.push_back(entry);
+}
+
+impl Logbook {
+    pub fn laps(&self, run: &RunName, member: &MemberName) -> Option<&VecDeque<Lap>> {
+        let is_its = |timed: &&Laps| (&timed.run, &timed.member) == (run, member);
+        self.timed.iter().find(is_its).map(|timed| &timed.laps)
+    }
+
+    pub fn arrive(&mut self, run: &RunName, member: &MemberName) {
+        (self.departures).retain(|left| (&left.run, &left.member) != (run, member));
+        if self.timed.len() < MAX_TIMED && self.laps(run, member).is_none() {
+            self.timed.push(Laps {
+                run: run.clone(),
+                member: member.clone(),
+                laps: VecDeque::new(),
+            });
+        }
+    }
+
+    pub fn record(&mut self, run: &RunName, member: &MemberName, lap: Lap) {
+        let is_its = |timed: &&mut Laps| (&timed.run, &timed.member) == (run, member);
+        if let Some(timed) = self.timed.iter_mut().find(is_its) {
+            timed.laps.retain(|earlier| earlier.round < lap.round);
+            push(&mut timed.laps, lap, MAX_LAPS);
+        }
+    }
+
+    pub fn depart(&mut self, left: Departure) {
+        (self.timed).retain(|timed| (&timed.run, &timed.member) != (&left.run, &left.member));
+        push(&mut self.departures, left, MAX_DEPARTURES);
+    }
+
+    pub fn note(&mut self, new: Mishap) {
+        (self.mishaps).retain(|old| (&old.run, &old.member) != (&new.run, &new.member));
+        push(&mut self.mishaps, new, MAX_MISHAPS);
+    }
+}

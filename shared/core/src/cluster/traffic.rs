@@ -1,0 +1,135 @@
+//! The bytes that a node moves on its lanes, and their history as another node has heard it.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use serde::{Deserialize, Serialize};
+
+use super::{NodeName, Span};
+
+/// A history is this long at most, and has this many stretches.
+pub const HISTORY: Span = Span::secs(300);
+const MAX_STRETCHES: usize = 150;
+const SHORTEST: Span = Span::secs(1);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Traffic {
+    /// Since the agent started.
+    pub sent: u64,
+    pub received: u64,
+    /// Bytes a second to its busiest peers, lately.
+    pub to: BTreeMap<NodeName, u64>,
+    /// The agent's uptime when this was counted.
+    pub at: Span,
+}
+
+/// Stretches of time, the newest last, each with its seconds and its bytes a second in both
+/// directions. One in which the agent restarted has no rate.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Throughput(VecDeque<(f32, Option<f32>)>);
+
+impl Throughput {
+    /// Says whether `now` is far enough from `before` to count.
+    pub fn extend(&mut self, before: &Traffic, now: &Traffic) -> bool {
+        let seconds = now.at - before.at;
+        if seconds < SHORTEST {
+            return false;
+        }
+        let total = |traffic: &Traffic| traffic.sent.saturating_add(traffic.received);
+        let bytes = total(now).saturating_sub(total(before));
+        self.push(seconds, Some((bytes as f64 / seconds.as_secs()) as f32));
+        true
+    }
+
+    pub fn interrupt(&mut self, gap: Span) {
+        self.push(gap, None);
+    }
+
+    fn push(&mut self, seconds: Span, rate: Option<f32>) {
+        self.0.push_back((seconds.as_secs() as f32, rate));
+        let beyond_first = |all: &VecDeque<_>| all.iter().skip(1).map(|(s, _)| *s).sum::<f32>();
+        while self.0.len() > MAX_STRETCHES || f64::from(beyond_first(&self.0)) > HISTORY.as_secs() {
+            self.0.pop_front();
+        }
+    }
+
+    pub fn length(&self) -> Span {
+        let seconds = self.0.iter().map(|(seconds, _)| f64::from(*seconds));
+        seconds.sum::<f64>().into()
+    }
+
+    pub fn latest(&self) -> Option<f64> {
+        self.0.back()?.1.map(f64::from)
+    }
+
+    /// The mean rate in each of `columns` spans of `width`, the newest last, if the history ended
+    /// `age` ago.
+    pub fn resample(&self, age: Span, width: Span, columns: usize) -> Vec<Option<f64>> {
+        let (width, mut from) = (width.as_secs(), age.as_secs());
+        let mut sums = vec![(0.0, 0.0); columns];
+        for &(seconds, rate) in self.0.iter().rev() {
+            let to = from + Span::from(f64::from(seconds)).as_secs();
+            let touched = sums.iter_mut().enumerate().skip((from / width) as usize);
+            for (column, (bytes, known)) in touched {
+                let overlap = to.min((column + 1) as f64 * width) - from.max(column as f64 * width);
+                let Some(rate) = rate.filter(|rate| overlap > 0.0 && rate.is_finite()) else {
+                    break;
+                };
+                (*bytes, *known) = (*bytes + overlap * f64::from(rate), *known + overlap);
+            }
+            from = to;
+        }
+        let mean = |(bytes, known): (f64, f64)| (known > 0.0).then(|| bytes / known);
+        sums.into_iter().rev().map(mean).collect()
+    }
+}
+
+/// What a node's latest probes have found.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Links(pub BTreeMap<NodeName, LinkRate>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LinkRate {
+    /// Bytes a second to that node and from it. 0 means that no lane could be opened.
+    pub to: u64,
+    pub from: u64,
+    /// The prober's uptime.
+    pub at: Span,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn counted(seconds: u64, sent: u64) -> Traffic {
+        Traffic {
+            sent,
+            at: Span::secs(seconds),
+            ..Traffic::default()
+        }
+    }
+
+    #[test]
+    fn a_column_has_the_mean_of_what_is_known_of_it() {
+        let mut history = Throughput::default();
+        history.extend(&counted(0, 0), &counted(4, 400));
+        history.interrupt(Span::secs(4));
+        history.extend(&counted(0, 0), &counted(1, 10));
+        history.extend(&counted(1, 10), &counted(2, 40));
+        assert_eq!(
+            history.resample(Span::secs(2), Span::secs(2), 7),
+            [None, Some(100.0), Some(100.0), None, None, Some(20.0), None]
+        );
+    }
+
+    #[test]
+    fn a_history_is_bounded() {
+        let mut history = Throughput::default();
+        for second in (0..9_000).step_by(10) {
+            history.extend(&counted(second, 0), &counted(second + 10, 0));
+        }
+        assert_eq!(history.length(), HISTORY + Span::secs(10));
+    }
+}

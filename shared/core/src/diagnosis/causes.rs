@@ -1,0 +1,86 @@
+//! Putting each symptom under its cause, so that one cause is reported once.
+
+use super::FindingKind::{self, *};
+use super::{Finding, Severity};
+
+/// With more findings than this, the later ones are taken to explain nothing.
+const MAX_CAUSES: usize = 64;
+
+fn is_wait(kind: FindingKind) -> bool {
+    matches!(
+        kind,
+        LongWait | Retrying | RequestWaiting | StoreWait | JobStalled
+    )
+}
+
+/// Whether a finding of the first kind can bring about one of the second.
+fn can_cause(cause: FindingKind, effect: FindingKind) -> bool {
+    let of_absence = is_wait(effect)
+        || matches!(
+            effect,
+            GraphSplit | VertexVacant | EdgeOneSided | BlocksMissing | StepFailed
+        );
+    match cause {
+        NodeDown | NodeSuspect | NodeFlapping | LinkCut => {
+            of_absence || matches!(effect, LinkCut | StoreUnavailable | SlowLink | MemberBehind)
+        }
+        GpuFault => {
+            matches!(effect, GpuUnusable | WorkerFailed | ServerFailed | LongWait)
+                || matches!(effect, RunVanished | TrainerGone | BlocksMissing)
+        }
+        DiskHung => matches!(effect, JobStalled | StoreUnavailable),
+        DiskFull => effect == StoreUnavailable,
+        DescriptorsLow => matches!(effect, StoreUnavailable | StoreRefused),
+        TrainerFrozen => of_absence && !matches!(effect, BlocksMissing | StepFailed),
+        NotFinite | StepFailed | WorkerFailed => {
+            matches!(effect, RunVanished | TrainerGone | VertexVacant)
+                || (cause == NotFinite && effect == GraphSplit)
+        }
+        ServerFailed => matches!(effect, BlocksMissing | RequestWaiting),
+        GpuThrottled => effect == SlowCompute,
+        _ => false,
+    }
+}
+
+fn explains(cause: &Finding, effect: &Finding) -> bool {
+    let shares_run = cause.run.is_none() || effect.run.is_none() || cause.run == effect.run;
+    let is_blamed = |node| cause.nodes.contains(node);
+    let has_its_nodes = match (cause.kind, effect.kind) {
+        // These name the node that suffers beside the one that is at fault.
+        (NodeDown | NodeSuspect, LinkCut | EdgeOneSided | BlocksMissing) => {
+            effect.nodes.iter().any(is_blamed)
+        }
+        (DiskFull | DiskHung, StoreUnavailable) if !effect.id.ends_with(":home") => false,
+        // A node whose links are cut still answers for its own trainer.
+        (LinkCut, LongWait | StepFailed | StoreWait | BlocksMissing) => false,
+        _ => !effect.nodes.is_empty() && effect.nodes.iter().all(is_blamed),
+    };
+    // Requests wait for their model's blocks, whichever node they name.
+    let is_starved = (cause.kind, effect.kind) == (BlocksMissing, RequestWaiting)
+        && cause.id.strip_prefix("blocks:") == effect.id.strip_prefix("requests:");
+    is_starved || (can_cause(cause.kind, effect.kind) && shares_run && has_its_nodes)
+}
+
+pub(super) fn fold(mut findings: Vec<Finding>) -> Vec<Finding> {
+    findings.sort_by_key(|finding| finding.kind);
+    let mut causes: Vec<Finding> = Vec::new();
+    for finding in findings {
+        let is_cause = |cause: &&mut Finding| {
+            explains(cause, &finding) || cause.effects.iter().any(|own| explains(own, &finding))
+        };
+        match causes.iter_mut().take(MAX_CAUSES).find(is_cause) {
+            Some(cause) => cause.effects.push(finding),
+            None => causes.push(finding),
+        }
+    }
+    for cause in &mut causes {
+        cause.effects.sort_by_key(|effect| effect.severity);
+        if let Some(gravest) = cause.effects.first() {
+            cause.severity = cause.severity.min(gravest.severity);
+            if gravest.severity == Severity::Grave {
+                cause.text += &format!("; so {}", gravest.text);
+            }
+        }
+    }
+    causes
+}

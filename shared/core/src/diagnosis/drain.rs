@@ -1,0 +1,143 @@
+//! What a node is at work on, and what it would cost to take it out.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use super::{NodePicture, Picture, Run, RunGraph, ServedModel};
+use crate::cluster::{NodeName, clean, count, list};
+use crate::serving::Server;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Impact {
+    /// Something stops working.
+    Breaks,
+    /// It cannot be moved, and goes on until the agent is stopped.
+    Stays,
+    Harmless,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Cost {
+    pub impact: Impact,
+    pub text: String,
+}
+
+impl NodePicture {
+    /// What a drain has to wait for.
+    pub fn work(&self) -> Vec<String> {
+        let runs = self.averaging.members.iter().map(|member| &member.run);
+        let trainers = self.training.builtin.iter();
+        let runs = runs.chain(trainers.filter(|t| !t.state.has_ended()).map(|t| &t.run));
+        let jobs = self.jobs.iter().filter(|job| !job.state.has_ended());
+        let work = (runs.map(|run| format!("run {run}")))
+            .chain((self.serving.servers.iter()).map(|s| format!("a server of {}", s.model)))
+            .chain(jobs.map(|job| format!("job {}", job.id)));
+        BTreeSet::from_iter(work).into_iter().collect()
+    }
+}
+
+impl Picture {
+    /// The worst first.
+    pub fn cost_of_draining(&self, node: &NodePicture) -> Vec<Cost> {
+        let name = &node.name;
+        let is_job = |run: &Run| {
+            node.jobs
+                .iter()
+                .any(|job| job.id.as_str() == run.name.as_str())
+        };
+        let runs = self.runs();
+        let averaging = runs.iter().filter(|run| !run.shares() && !is_job(run));
+        let mut costs: Vec<_> = averaging.filter_map(|run| group(run, name)).collect();
+        costs.extend(self.run_graphs().iter().filter_map(|run| graph(run, name)));
+        costs.extend(self.models().into_iter().filter_map(|m| blocks(m, name)));
+        for job in node.jobs.iter().filter(|job| !job.state.has_ended()) {
+            let text = format!("job {} is finished first", job.id);
+            costs.push((Impact::Harmless, text));
+        }
+        for store in self.stores.iter().filter(|store| store.spec.home == *name) {
+            let text = format!("store {} has its home there", store.spec.name);
+            costs.push((Impact::Stays, text));
+        }
+        for endpoint in &node.serving.endpoints {
+            let text = format!("the HTTP endpoint of {} is there", endpoint.model);
+            costs.push((Impact::Stays, text));
+        }
+        costs.sort();
+        let cost = |(impact, text): (_, String)| Cost {
+            impact,
+            text: clean(&text),
+        };
+        costs.into_iter().map(cost).collect()
+    }
+}
+
+fn group(run: &Run, node: &NodeName) -> Option<(Impact, String)> {
+    run.live().find(|member| member.node.name == *node)?;
+    let rest: Vec<_> = run.trainers().filter(|m| m.node.name != *node).collect();
+    let needed = rest.iter().filter_map(|member| member.status.needs).max();
+    let (name, left) = (run.name, count(rest.len(), "member"));
+    Some(match needed {
+        _ if rest.is_empty() => (Impact::Breaks, format!("run {name} has no other member")),
+        Some(needed) if needed > rest.len() => (
+            Impact::Breaks,
+            format!("run {name} can form no group: it needs {needed}, and is left with {left}"),
+        ),
+        _ => (Impact::Harmless, format!("run {name} goes on with {left}")),
+    })
+}
+
+fn graph(run: &RunGraph, node: &NodeName) -> Option<(Impact, String)> {
+    run.live().find(|member| member.node.name == *node)?;
+    let others = run.live().filter(|member| member.node.name != *node);
+    let seats: Vec<_> = others.filter_map(|member| member.seat()).collect();
+    let name = run.name;
+    if seats.is_empty() {
+        return Some((Impact::Breaks, format!("run {name} has no other member")));
+    }
+    let graph = run.wiring().graph(&seats, run.round().max(1));
+    let working = graph.among(|vertex| seats.binary_search(&vertex).is_ok());
+    Some(match working.describe_parts() {
+        Some(parts) => (
+            Impact::Breaks,
+            format!("the graph of run {name} falls into {parts}"),
+        ),
+        None => (
+            Impact::Harmless,
+            format!(
+                "run {name} goes on with {}, whose graph stays connected",
+                count(seats.len(), "member")
+            ),
+        ),
+    })
+}
+
+fn blocks(mut model: ServedModel, node: &NodeName) -> Option<(Impact, String)> {
+    let mut there = model
+        .servers
+        .iter_mut()
+        .filter(|s| s.node() == node)
+        .peekable();
+    there.peek()?;
+    there.for_each(|server| server.state = crate::serving::ServerState::Draining);
+    let (name, holes) = (model.name, model.holes());
+    let can_move = |server: &Server| server.state.serves() && !server.pinned;
+    let hope = match model.servers.iter().any(can_move) {
+        true => ", unless another server has room for them",
+        false => "",
+    };
+    Some(match holes.is_empty() {
+        true => (
+            Impact::Harmless,
+            format!("every block of {name} stays covered"),
+        ),
+        false => (
+            Impact::Breaks,
+            format!(
+                "blocks {} of {name} lose their last server{hope}",
+                list(holes)
+            ),
+        ),
+    })
+}

@@ -1,0 +1,55 @@
+//! The facts that go with any finding: how its nodes stand, and what its run waits for.
+
+use super::{Finding, FindingKind, NodePicture, Picture, Run};
+use crate::cluster::{NodeState, RunName, clean};
+
+/// Of a finding's nodes and of its run's steps, this many are described.
+const MOST: usize = 3;
+
+pub(super) fn complete(picture: &Picture, runs: &[Run], finding: &mut Finding) {
+    let run = finding.run.as_ref();
+    let nodes = finding.nodes.iter().filter_map(|name| picture.node(name));
+    let mut facts: Vec<_> = nodes.take(MOST).map(|node| vitals(node, run)).collect();
+    if matches!(
+        finding.kind,
+        FindingKind::LongWait | FindingKind::Retrying | FindingKind::AwaitingTrigger
+    ) {
+        let steps = (runs.iter().filter(|own| Some(own.name) == run)).flat_map(Run::steps);
+        let waits = steps.filter_map(|step| {
+            let (wait, name) = (step.wait.as_ref()?, &step.member);
+            let text = format!("{name} has waited {} for {}", wait.seconds, wait.text);
+            (!step.is_ahead_of_time()).then_some(text)
+        });
+        facts.extend(waits.take(MOST));
+    }
+    (finding.evidence).extend(facts.iter().map(|fact| clean(fact)));
+}
+
+/// The ages of its agent's last word and of its last round, which tell dead from hung from slow.
+fn vitals(node: &NodePicture, run: Option<&RunName>) -> String {
+    let mut text = match node.silent_for {
+        Some(span) if span.as_secs() < 1.5 => format!("{}: its agent answers", node.name),
+        Some(span) => format!("{}: its agent was last heard {span} ago", node.name),
+        None => format!("{}: its agent has not been heard from", node.name),
+    };
+    let mut members = node.averaging.members.iter();
+    if let Some(member) = members.find(|member| run.is_none_or(|run| member.run == *run)) {
+        text += &match member.round_ago {
+            Some(ago) => format!(
+                "; it had round {} of run {} {} ago",
+                member.round,
+                member.run,
+                ago + node.averaging_age
+            ),
+            None => format!("; it has had no round of run {}", member.run),
+        };
+    }
+    if let Some(readings) = node.readings().filter(|_| node.state == NodeState::Up) {
+        text += &format!("; CPU {}%", readings.cpu_percent);
+        let gpus = readings.gpus.iter().flat_map(|gpus| &gpus.devices);
+        if let Some(load) = gpus.filter_map(|gpu| gpu.load_percent).max() {
+            text += &format!(", GPU {load}%");
+        }
+    }
+    text
+}

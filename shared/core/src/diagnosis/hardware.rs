@@ -1,0 +1,188 @@
+//! Findings about a machine: its disks, its GPUs, its memory and the agent's descriptors.
+
+use std::collections::BTreeMap;
+
+use super::{Finding, FindingKind, Picture, Severity};
+use crate::cluster::{Disk, Gpu, Gpus, NodeName, Readings, Span, count, list, size};
+
+/// A disk is nearly full below both this share and this many bytes, and full below the second pair.
+const NEARLY_FULL: (f64, u64) = (0.1, 10_000_000_000);
+const FULL: (f64, u64) = (0.01, 100_000_000);
+const FEW_INODES: f64 = 0.02;
+/// One that will be full this soon is a finding.
+const SOON: Span = Span::secs(600);
+const LITTLE_MEMORY: f64 = 0.03;
+const MOST_DESCRIPTORS: f64 = 0.9;
+
+/// Agents that share a machine report its faults once.
+pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
+    let mut findings = BTreeMap::<_, Finding>::new();
+    for node in picture.live() {
+        let Some((summary, readings)) = node.summary.as_ref().zip(node.readings()) else {
+            continue;
+        };
+        for finding in of_readings(&node.name, readings) {
+            let part = match finding.kind {
+                FindingKind::DescriptorsLow => finding.id.clone(),
+                _ => finding.id.replacen(&format!(":{}", node.name), "", 1),
+            };
+            findings
+                .entry((&summary.host, part))
+                .and_modify(|first| first.nodes.push(node.name.clone()))
+                .or_insert(finding);
+        }
+    }
+    findings.into_values().collect()
+}
+
+pub fn of_readings(node: &NodeName, readings: &Readings) -> Vec<Finding> {
+    let disks = readings.disks.iter().filter_map(|own| disk(node, own));
+    let gpus = readings.gpus.iter().flat_map(|own| gpus(node, own));
+    let all = disks.chain(gpus).chain(memory(node, readings));
+    (all.chain(descriptors(node, readings)))
+        .map(|finding| finding.on([node.clone()]))
+        .collect()
+}
+
+fn disk(node: &NodeName, disk: &Disk) -> Option<Finding> {
+    let (mount, id) = (&disk.mount, format!("disk:{node}:{}", disk.mount));
+    if let Some(span) = disk.hung_for {
+        let text = format!("the disk {mount} of {node} has not answered for {span}");
+        let remedy = "see to that mount or its server: whatever touches it waits";
+        return Some(Finding::new(id, FindingKind::DiskHung, text, remedy));
+    }
+    let limit = |(share, bytes): (f64, u64)| ((share * disk.total as f64) as u64).min(bytes);
+    // One that hovers round a limit stays below it, and one that was cleared out is free at once.
+    let is_below = |mark| disk.least_free < limit(mark) && disk.free < 2 * limit(mark);
+    let lacks_inodes = (disk.inodes_free as f64) < FEW_INODES * disk.inodes_total as f64;
+    let soon = disk.full_in().filter(|left| *left < SOON);
+    let has_no_inodes = disk.inodes_total > 0 && disk.inodes_free == 0;
+    let (severity, state) = match soon {
+        _ if is_below(FULL) => (Severity::Grave, "is full"),
+        _ if has_no_inodes => (Severity::Grave, "has no inodes left"),
+        _ if is_below(NEARLY_FULL) => (Severity::Warning, "is nearly full"),
+        _ if lacks_inodes => (Severity::Warning, "is nearly out of inodes"),
+        Some(_) if disk.free < disk.total / 5 => (Severity::Warning, "is filling"),
+        Some(_) => (Severity::Note, "is filling"),
+        None => return None,
+    };
+    let (free, total) = (size(disk.free), size(disk.total));
+    let forecast = disk.full_in().filter(|_| severity != Severity::Grave);
+    let forecast = forecast.map_or(String::new(), |left| format!(", and none in {left}"));
+    let text = format!("the disk {mount} of {node} {state}: {free} of {total} free{forecast}");
+    let remedy = "delete or move files there; `zwerm job list` shows the jobs that write";
+    let inodes = (disk.inodes_total > 0).then(|| {
+        format!(
+            "{} of {} inodes are free",
+            disk.inodes_free, disk.inodes_total
+        )
+    });
+    let rate = (disk.fill_rate).map(|rate| format!("it fills at {}/s", size(rate)));
+    let finding = Finding::new(id, FindingKind::DiskFull, text, remedy);
+    Some(finding.rated(severity).shown_by(inodes).shown_by(rate))
+}
+
+fn gpus(node: &NodeName, gpus: &Gpus) -> Vec<Finding> {
+    let (severity, state) = match (gpus.hung_for, &gpus.trouble) {
+        (Some(span), _) => (Severity::Grave, format!("has not answered for {span}")),
+        (_, Some(trouble)) => (Severity::Warning, format!("cannot be read: {trouble}")),
+        _ => {
+            return gpus
+                .devices
+                .iter()
+                .filter_map(|own| gpu(node, own))
+                .collect();
+        }
+    };
+    let text = format!("the GPU driver of {node} {state}");
+    let remedy = format!("`zwerm node drain {node}`, and reload the driver or reboot");
+    let id = format!("gpu:{node}:driver");
+    vec![Finding::new(id, FindingKind::GpuFault, text, remedy).rated(severity)]
+}
+
+/// What an Xid means, and whether the hardware is at fault rather than a program. By NVIDIA's
+/// catalogue of them.
+fn xid(code: u64) -> (&'static str, bool) {
+    match code {
+        13 | 31 | 43 | 45 => ("a fault of a program on it", false),
+        63 | 92 | 94 => ("a memory error that it has contained", false),
+        48 | 64 | 95 | 140 => ("a memory error that it could not correct", true),
+        74 => ("an NVLink error", true),
+        79 => ("it has fallen off the bus", true),
+        119 | 120 => ("its system processor has failed", true),
+        _ => ("see NVIDIA's catalogue", false),
+    }
+}
+
+fn gpu(node: &NodeName, gpu: &Gpu) -> Option<Finding> {
+    let replace = format!("`zwerm node drain {node}`, then reset or replace that GPU");
+    let worst = gpu.xids.iter().copied().max_by_key(|code| xid(*code).1);
+    let had = |code| format!("has had Xid {code}: {}", xid(code).0);
+    let (fault, grave) = (FindingKind::GpuFault, Severity::Grave);
+    let (kind, severity, state, remedy) = match (worst, gpu.ecc_uncorrected, &gpu.throttled) {
+        (Some(code), ..) if xid(code).1 => (fault, grave, had(code), replace),
+        _ if gpu.lost => (fault, grave, "is missing".to_owned(), replace),
+        (_, Some(errors @ 1..), _) => {
+            let errors = count(errors as usize, "uncorrected ECC error");
+            (fault, grave, format!("has had {errors}"), replace)
+        }
+        (Some(code), ..) => {
+            let remedy = format!("look at that program and at dmesg; if it recurs, {replace}");
+            (fault, Severity::Warning, had(code), remedy)
+        }
+        (_, _, Some(cause)) => (
+            FindingKind::GpuThrottled,
+            Severity::Warning,
+            format!("is slowed by {cause}"),
+            "check its cooling and its power supply".to_owned(),
+        ),
+        _ => return None,
+    };
+    let facts = [
+        gpu.celsius.map(|celsius| format!("{celsius} C")),
+        gpu.watts.map(|watts| format!("{watts} W")),
+        (gpu.ecc_corrected).map(|errors| count(errors as usize, "corrected ECC error")),
+        (!gpu.xids.is_empty()).then(|| format!("Xid {} in the last hour", list(&gpu.xids))),
+    ];
+    let facts: Vec<_> = facts.into_iter().flatten().collect();
+    let facts = (!facts.is_empty()).then(|| format!("{}: {}", gpu.name, facts.join(", ")));
+    let (id, text) = (
+        format!("gpu:{node}:{}", gpu.index),
+        format!("GPU {} of {node} {state}", gpu.index),
+    );
+    Some(
+        Finding::new(id, kind, text, remedy)
+            .rated(severity)
+            .shown_by(facts),
+    )
+}
+
+fn memory(node: &NodeName, readings: &Readings) -> Option<Finding> {
+    let total = readings.memory_total;
+    let free = total.saturating_sub(readings.memory_used);
+    ((free as f64) < LITTLE_MEMORY * total as f64).then(|| {
+        let text = format!(
+            "{node} has {} of {} of memory left",
+            size(free),
+            size(total)
+        );
+        let remedy = "when none is left, the kernel kills the largest process";
+        Finding::new(
+            format!("memory:{node}"),
+            FindingKind::MemoryLow,
+            text,
+            remedy,
+        )
+        .rated(Severity::Note)
+    })
+}
+
+fn descriptors(node: &NodeName, readings: &Readings) -> Option<Finding> {
+    let (open, limit) = readings.descriptors?;
+    (open as f64 >= MOST_DESCRIPTORS * limit as f64).then(|| {
+        let text = format!("the agent of {node} uses {open} of its {limit} file descriptors");
+        let remedy = "raise its limit (LimitNOFILE, or ulimit -Hn), and restart it";
+        let id = format!("descriptors:{node}");
+        Finding::new(id, FindingKind::DescriptorsLow, text, remedy)
+    })
+}

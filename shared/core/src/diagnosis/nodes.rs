@@ -1,0 +1,125 @@
+//! Findings about nodes that do not answer, or that an operator has taken out.
+
+use super::{Finding, FindingKind, NodePicture, Picture, Severity, links};
+use crate::cluster::{NodeState, Silence, list};
+
+/// More nodes than this that are down together have one cause, and get one finding.
+const FEW: usize = 4;
+
+pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
+    let (drained, working): (Vec<_>, Vec<_>) =
+        (picture.nodes.iter()).partition(|node| picture.drains.contains_key(&node.name));
+    let mut absent = working;
+    absent.retain(|node| node.state != NodeState::Up);
+    let mut findings = match isolation(picture, &absent) {
+        Some(finding) => vec![finding],
+        None => {
+            let (down, suspect): (Vec<_>, Vec<_>) =
+                (absent.into_iter()).partition(|node| node.state == NodeState::Down);
+            let mut findings = together(picture, &down, "are down");
+            findings.extend(together(picture, &suspect, "have fallen silent"));
+            findings
+        }
+    };
+    findings.extend(drained.into_iter().map(|node| drain(picture, node)));
+    findings
+}
+
+/// If all the others seem cut off, it is the viewing agent that is.
+fn isolation(picture: &Picture, absent: &[&NodePicture]) -> Option<Finding> {
+    let is_cut_off = |node: &&NodePicture| node.reason.as_deref() == Some(Silence::CutOff.reason());
+    let via = &picture.via;
+    (picture.up().count() == 1 && absent.len() > 1 && absent.iter().all(is_cut_off)).then(|| {
+        let names = absent.iter().map(|node| node.name.clone());
+        let text = format!(
+            "{via} is cut off: it reaches none of {}",
+            list(names.clone())
+        );
+        let remedy = format!("check the network of {via}; another agent can show the rest");
+        Finding::new(format!("node:{via}"), FindingKind::NodeDown, text, remedy)
+            .rated(Severity::Grave)
+            .on([via.clone()])
+            .on(names)
+    })
+}
+
+fn together(picture: &Picture, nodes: &[&NodePicture], state: &str) -> Vec<Finding> {
+    let each = nodes.iter().take(FEW).map(|node| absence(picture, node));
+    let each: Vec<_> = each.collect();
+    if nodes.len() <= FEW {
+        return each;
+    }
+    let names = nodes.iter().map(|node| node.name.clone());
+    let text = format!("{} nodes {state}: {}", nodes.len(), list(names.clone()));
+    let remedy = "check what they share, such as a switch or power; `zwerm nodes` lists them";
+    let id = format!("nodes:{}", nodes[0].state.as_str());
+    let finding = Finding::new(id, each[0].kind, text, remedy).rated(each[0].severity);
+    vec![
+        finding
+            .on(names)
+            .shown_by(each.into_iter().map(|one| one.text)),
+    ]
+}
+
+fn absence(picture: &Picture, node: &NodePicture) -> Finding {
+    let (name, via) = (&node.name, &picture.via);
+    let finding = |kind, text: String, remedy: String| {
+        Finding::new(format!("node:{name}"), kind, text, remedy).on([name.clone()])
+    };
+    if node.state != NodeState::Down {
+        let silence = (node.silent_for).map_or("yet".to_owned(), |span| format!("for {span}"));
+        return finding(
+            FindingKind::NodeSuspect,
+            format!("{name} has not been heard from {silence}"),
+            "if it stays silent it is counted down, and runs go on without it".to_owned(),
+        );
+    }
+    let witnesses = links::witnesses(picture, node);
+    let reason = node.reason.as_deref().unwrap_or("it does not answer");
+    let since = (node.silent_for).map_or(String::new(), |span| format!(" (silent for {span})"));
+    let (text, remedy) = match witnesses.is_empty() {
+        false => (
+            format!(
+                "{name} is down to {via}, but {} can still reach it",
+                list(witnesses)
+            ),
+            format!("check the route and the firewall between {name} and {via}, both ways"),
+        ),
+        true => (
+            format!("{name} is down: {reason}{since}"),
+            match Silence::of(reason) {
+                Some(Silence::Frozen) => {
+                    format!("resume zwermd there (`kill -CONT`) or restart it: {name} rejoins")
+                }
+                Some(Silence::CutOff) => {
+                    format!("check its power and its network: {name} rejoins by itself")
+                }
+                _ => {
+                    format!("start zwermd there, and {name} rejoins; or `zwerm node forget {name}`")
+                }
+            },
+        ),
+    };
+    finding(FindingKind::NodeDown, text, remedy).rated(Severity::Grave)
+}
+
+fn drain(picture: &Picture, node: &NodePicture) -> Finding {
+    let (name, by) = (&node.name, &picture.drains[&node.name]);
+    let state = match (node.state, node.work()) {
+        (NodeState::Down, _) => "is drained, and down".to_owned(),
+        (_, work) if work.is_empty() => "is drained".to_owned(),
+        (_, work) => format!("is being drained, and still has {}", list(work)),
+    };
+    let (text, remedy) = (
+        format!("{name} {state}: {by} took it out"),
+        format!("`zwerm node resume {name}` takes it back"),
+    );
+    Finding::new(
+        format!("drain:{name}"),
+        FindingKind::NodeDrained,
+        text,
+        remedy,
+    )
+    .rated(Severity::Note)
+    .on([name.clone()])
+}

@@ -1,0 +1,280 @@
+//! How a run's rounds go: who is late and why, and whether the run keeps its own pace.
+
+use std::collections::BTreeMap;
+
+use super::{Finding, FindingKind, Picture, Run, RunMember, Severity};
+use crate::averaging::StepStatus;
+use crate::cluster::{Lap, NodeName, Span, list, shell_word, size};
+
+/// A member is late if it computes this many times as long as the others, and this much longer.
+const SLOWER: f64 = 2.0;
+const LATE: Span = Span::millis(250);
+/// It takes this many rounds in a row to become a straggler, and as many to cease to be one.
+const STREAK: usize = 4;
+/// A link is slow if the usual one is this many times as fast.
+const NARROWER: u64 = 5;
+/// A run has stopped after this many times its longest recent round, and no sooner than this.
+const STALLED: (f64, Span) = (10.0, Span::secs(30));
+const LONG_STALL: Span = Span::secs(300);
+
+fn median<T: Ord + Copy>(values: impl IntoIterator<Item = T>) -> Option<T> {
+    let mut values: Vec<_> = values.into_iter().collect();
+    let middle = values.len().checked_sub(1)? / 2;
+    Some(*values.select_nth_unstable(middle).1)
+}
+
+/// The median member's times in each recent round of a run.
+pub struct Pacing {
+    /// With how many members have given theirs.
+    rounds: BTreeMap<u64, (Lap, usize)>,
+}
+
+impl Pacing {
+    pub fn of(run: &Run) -> Self {
+        let mut rounds = BTreeMap::<_, Vec<_>>::new();
+        for lap in run.live().flat_map(RunMember::laps) {
+            rounds.entry(lap.round).or_default().push(lap);
+        }
+        let usual = |(round, laps): (u64, Vec<&Lap>)| {
+            let of = |part: fn(&Lap) -> Span| median(laps.iter().map(|lap| part(lap)));
+            let lap = Lap {
+                round,
+                compute: of(|lap| lap.compute)?,
+                wait: of(|lap| lap.wait)?,
+                transfer: of(|lap| lap.transfer)?,
+            };
+            Some((round, (lap, laps.len())))
+        };
+        Self {
+            rounds: rounds.into_iter().filter_map(usual).collect(),
+        }
+    }
+
+    /// Oldest first.
+    pub fn rounds(&self) -> impl DoubleEndedIterator<Item = u64> {
+        self.rounds.keys().copied()
+    }
+
+    /// How much longer than the median member it computed and transferred.
+    pub fn lateness(&self, lap: &Lap) -> Span {
+        self.rounds
+            .get(&lap.round)
+            .map_or(Span::ZERO, |(usual, _)| {
+                (lap.compute - usual.compute) + (lap.transfer - usual.transfer)
+            })
+    }
+
+    /// Its laps that can be compared, each with the usual time to compute and whether it was late.
+    fn judged<'a>(&self, member: &RunMember<'a>) -> impl Iterator<Item = (&'a Lap, Span, bool)> {
+        member.laps().filter_map(|lap| {
+            let (usual, members) = self.rounds.get(&lap.round)?;
+            let is_late = lap.compute >= (usual.compute * SLOWER).max(usual.compute + LATE);
+            (*members > 1).then_some((lap, usual.compute, is_late))
+        })
+    }
+
+    /// How long it usually computes, if it is a straggler.
+    pub(super) fn straggling(&self, member: &RunMember) -> Option<Span> {
+        let (mut straggles, mut against) = (false, 0);
+        for (_, _, is_late) in self.judged(member) {
+            against = if is_late == straggles { 0 } else { against + 1 };
+            if against == STREAK {
+                (straggles, against) = (is_late, 0);
+            }
+        }
+        let late = self.judged(member).filter(|judged| straggles && judged.2);
+        median(late.map(|(lap, ..)| lap.compute))
+    }
+}
+
+pub(super) fn findings(picture: &Picture, runs: &[Run]) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for run in runs {
+        let pacing = Pacing::of(run);
+        let causes: Vec<_> = (slow_compute(run, &pacing).into_iter())
+            .chain(slow_links(run))
+            .collect();
+        findings.extend(stalled(run).or_else(|| slowed(run).filter(|_| causes.is_empty())));
+        findings.extend(causes);
+    }
+    let is_new = |new: &Finding| findings.iter().all(|old| old.id != new.id);
+    let probed: Vec<_> = probed_links(picture).into_iter().filter(is_new).collect();
+    findings.extend(probed);
+    // A node's link may slow several runs.
+    findings.sort_by(|a, b| a.id.cmp(&b.id));
+    findings.dedup_by(|a, b| a.id == b.id);
+    findings
+}
+
+fn slow_compute(run: &Run, pacing: &Pacing) -> Option<Finding> {
+    let stragglers = run.live().filter_map(|m| Some((pacing.straggling(m)?, m)));
+    let mut stragglers: Vec<_> = stragglers.collect();
+    stragglers.sort_by_key(|(compute, _)| std::cmp::Reverse(*compute));
+    let (&(compute, worst), name) = (stragglers.first()?, run.name);
+    let judged: Vec<_> = pacing.judged(worst).collect();
+    let recent = &judged[judged.len().saturating_sub(10)..];
+    let (late, usual) = (
+        recent.iter().filter(|judged| judged.2).count(),
+        median(recent.iter().map(|judged| judged.1))?,
+    );
+    let others = match &stragglers[1..] {
+        [] => String::new(),
+        rest => format!("; {} too", list(rest.iter().map(|(_, m)| &m.status.name))),
+    };
+    let text = format!(
+        "{} was late in {late} of {} rounds of run {name}: slow compute, {compute} against {usual} \
+         for the rest{others}",
+        worst.status.name,
+        recent.len()
+    );
+    let remedy = format!(
+        "see what slows it, give it less to do (sync_every as a time), or `zwerm node drain {}`",
+        worst.node.name
+    );
+    let laps = recent.iter().rev().take(3).map(|(lap, ..)| {
+        let Lap {
+            compute,
+            wait,
+            transfer,
+            round,
+        } = lap;
+        format!("round {round}: it computed {compute}, waited {wait} and transferred {transfer}")
+    });
+    let finding = Finding::new(
+        format!("slow:{name}"),
+        FindingKind::SlowCompute,
+        text,
+        remedy,
+    );
+    let nodes = stragglers
+        .iter()
+        .map(|(_, member)| member.node.name.clone());
+    Some(finding.in_run(name).on(nodes).shown_by(laps))
+}
+
+fn slow_link(node: &NodeName, rate: u64, usual: u64, harm: &str) -> Finding {
+    let (rate, usual) = (size(rate), size(usual));
+    let text = format!("{node} has a slow link, {rate}/s against {usual}/s for the rest{harm}");
+    let remedy =
+        "check its network, or send less with a codec; `zwerm heat --probe` tests all pairs";
+    Finding::new(format!("link:{node}"), FindingKind::SlowLink, text, remedy).on([node.clone()])
+}
+
+/// By the measurements that a run's members make of their own links.
+fn slow_links(run: &Run) -> Vec<Finding> {
+    let measured = run
+        .live()
+        .filter(|member| !member.status.bandwidth_declared);
+    let rates = measured.filter_map(|member| Some((member.status.bandwidth?.max(1), member)));
+    let rates: Vec<_> = rates.collect();
+    let usual = median(rates.iter().map(|(rate, _)| std::cmp::Reverse(*rate)));
+    let usual = usual.map_or(0, |rate| rate.0);
+    let finding = |&(rate, member): &(u64, &RunMember)| {
+        let bytes = member.status.bytes;
+        let takes = Span::from(bytes as f64 / rate as f64);
+        let harm = format!(": its transfer holds up run {}", run.name);
+        let fact = format!("its {} take {takes} each way", size(bytes));
+        (rate < usual / NARROWER && takes >= LATE * 2.0).then(|| {
+            let finding = slow_link(&member.node.name, rate, usual, &harm);
+            finding.in_run(run.name).shown_by([fact])
+        })
+    };
+    rates.iter().filter_map(finding).collect()
+}
+
+/// By the probes of pairs, which tell a slow node from a slow path between two.
+fn probed_links(picture: &Picture) -> Vec<Finding> {
+    let mut rates = picture.link_rates();
+    rates.retain(|_, (rate, age)| *rate > 0 && *age < Span::secs(3_600));
+    let mut best = BTreeMap::<&NodeName, [u64; 2]>::new();
+    for (&(from, to), &(rate, _)) in &rates {
+        for (node, way) in [(from, 0), (to, 1)] {
+            let own = &mut best.entry(node).or_default()[way];
+            *own = rate.max(*own);
+        }
+    }
+    let best: BTreeMap<_, _> = (best.into_iter())
+        .map(|(node, [out, back])| (node, out.min(back)))
+        .collect();
+    let usual = median(best.values().map(std::cmp::Reverse)).map_or(0, |rate| *rate.0);
+    let is_slow = |rate: u64| rate < usual / NARROWER;
+    let nodes = best.iter().filter(|(_, rate)| is_slow(**rate)).take(8);
+    let mut findings: Vec<_> = nodes
+        .map(|(n, rate)| slow_link(n, *rate, usual, ""))
+        .collect();
+    let mut paths = rates.iter().filter(|((from, to), (rate, _))| {
+        is_slow(*rate) && !is_slow(best[from]) && !is_slow(best[to])
+    });
+    if let Some(((from, to), (rate, _))) = paths.next() {
+        let more = match paths.count() {
+            0 => String::new(),
+            more => format!("; so are {more} more"),
+        };
+        let (rate, usual) = (size(*rate), size(usual));
+        let text =
+            format!("the path from {from} to {to} is slow, {rate}/s against {usual}/s{more}");
+        let remedy = "check the route between them; `zwerm heat` shows every pair";
+        let finding = Finding::new("link:paths".to_owned(), FindingKind::SlowLink, text, remedy);
+        findings.push(finding.on([(*from).clone(), (*to).clone()]));
+    }
+    let note = |finding: Finding| finding.rated(Severity::Note);
+    findings.into_iter().map(note).collect()
+}
+
+/// The lengths of its recent rounds, oldest first, by the member that has had the most.
+fn periods(run: &Run) -> Vec<Span> {
+    let senior = run.live().max_by_key(|member| member.laps().count());
+    (senior
+        .iter()
+        .flat_map(|member| member.laps())
+        .map(Lap::whole))
+    .collect()
+}
+
+/// Nobody waits, since nobody steps.
+fn stalled(run: &Run) -> Option<Finding> {
+    let (periods, (ago, _), name) = (periods(run), run.last_round()?, run.name);
+    let (usual, longest) = (median(periods.iter().copied())?, *periods.iter().max()?);
+    let is_still = run.steps().all(StepStatus::is_ahead_of_time)
+        && run.live().any(|member| !member.status.frozen);
+    (is_still && periods.len() >= STREAK && ago > (longest * STALLED.0).max(STALLED.1)).then(|| {
+        let text = format!(
+            "run {name} has had no round for {ago}, against one every {usual}: no trainer steps"
+        );
+        let remedy = format!(
+            "see whether its trainers are hung or only pausing; `zwerm allreduce --run {}` asks \
+             them for a round",
+            shell_word(name.as_str())
+        );
+        let severity = match ago >= LONG_STALL {
+            true => Severity::Warning,
+            false => Severity::Note,
+        };
+        let nodes = run.trainers().map(|member| member.node.name.clone());
+        let finding = Finding::new(
+            format!("pace:{name}"),
+            FindingKind::RunStalled,
+            text,
+            remedy,
+        );
+        finding.rated(severity).in_run(name).on(nodes)
+    })
+}
+
+fn slowed(run: &Run) -> Option<Finding> {
+    let (periods, name) = (periods(run), run.name);
+    let (before, lately) = periods.split_at(periods.len().checked_sub(STREAK)?);
+    let (usual, quickest) = (median(before.iter().copied())?, *lately.iter().min()?);
+    (before.len() >= STREAK && quickest >= (usual * SLOWER).max(usual + LATE)).then(|| {
+        let text = format!("run {name} has slowed: a round takes {quickest}, and took {usual}");
+        let remedy = format!(
+            "`zwerm heat rounds --run {}` shows where the time goes",
+            shell_word(name.as_str())
+        );
+        let lengths = list(lately);
+        Finding::new(format!("pace:{name}"), FindingKind::RunSlowed, text, remedy)
+            .rated(Severity::Note)
+            .in_run(name)
+            .shown_by([format!("its last rounds took {lengths}")])
+    })
+}

@@ -1,0 +1,123 @@
+//! The difference between two pictures. A console that has the first is sent only this.
+
+use std::collections::BTreeMap;
+use std::mem::take;
+
+use serde::{Deserialize, Serialize};
+
+use super::{NodePicture, Picture};
+use crate::cluster::{NodeName, Span};
+
+/// The fields of a node's picture that change together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Part {
+    Summary,
+    /// Averaging and sharing.
+    Members,
+    Jobs,
+    Training,
+    Curves,
+    Serving,
+    Store,
+    Logbook,
+    Links,
+    #[serde(other)]
+    Unknown,
+}
+
+impl Part {
+    pub const ALL: [Self; 9] = [
+        Self::Summary,
+        Self::Members,
+        Self::Jobs,
+        Self::Training,
+        Self::Curves,
+        Self::Serving,
+        Self::Store,
+        Self::Logbook,
+        Self::Links,
+    ];
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NodePatch {
+    /// Its health counts, and of the rest only `parts`.
+    pub node: NodePicture,
+    pub parts: Vec<Part>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Patch {
+    /// All that is not mentioned has grown this much older.
+    pub elapsed: Span,
+    pub unix_ms: Option<i64>,
+    pub nodes: Vec<NodePatch>,
+    /// The silences of nodes that have been heard from, and have no other news.
+    pub heard: BTreeMap<NodeName, Span>,
+    /// A picture with no nodes, if anything else has changed.
+    pub rest: Option<Box<Picture>>,
+}
+
+impl Picture {
+    pub fn apply(&mut self, patch: Patch) {
+        if let Some(rest) = patch.rest {
+            let nodes = take(&mut self.nodes);
+            *self = Self { nodes, ..*rest };
+        }
+        self.unix_ms = patch.unix_ms;
+        let news = patch.nodes.into_iter();
+        let mut news: BTreeMap<_, _> = news.map(|new| (new.node.name.clone(), new)).collect();
+        for node in &mut self.nodes {
+            node.grow_older(patch.elapsed);
+            node.silent_for = patch.heard.get(&node.name).copied().or(node.silent_for);
+            if let Some(new) = news.remove(&node.name) {
+                node.take_on(new);
+            }
+        }
+    }
+}
+
+impl NodePicture {
+    fn grow_older(&mut self, by: Span) {
+        let always = [
+            &mut self.averaging_age,
+            &mut self.curves_age,
+            &mut self.sharing_age,
+            &mut self.store_age,
+        ];
+        let ages = always.into_iter().chain(&mut self.summary_age);
+        (ages.chain(&mut self.silent_for)).for_each(|age| *age = *age + by);
+    }
+
+    fn take_on(&mut self, NodePatch { mut node, parts }: NodePatch) {
+        (self.state, self.reason) = (node.state, node.reason);
+        (self.silent_for, self.incarnation) = (node.silent_for, node.incarnation);
+        for part in parts {
+            match part {
+                Part::Summary => {
+                    (self.summary, self.summary_age) = (node.summary.take(), node.summary_age);
+                    self.throughput = take(&mut node.throughput);
+                }
+                Part::Members => {
+                    (self.averaging, self.sharing) =
+                        (take(&mut node.averaging), take(&mut node.sharing));
+                    (self.averaging_age, self.sharing_age) = (node.averaging_age, node.sharing_age);
+                }
+                Part::Jobs => self.jobs = take(&mut node.jobs),
+                Part::Training => self.training = take(&mut node.training),
+                Part::Curves => {
+                    (self.curves, self.curves_age) = (take(&mut node.curves), node.curves_age)
+                }
+                Part::Serving => self.serving = take(&mut node.serving),
+                Part::Store => {
+                    (self.store, self.store_age) = (take(&mut node.store), node.store_age)
+                }
+                Part::Logbook => self.logbook = take(&mut node.logbook),
+                Part::Links => self.links = take(&mut node.links),
+                Part::Unknown => {}
+            }
+        }
+    }
+}

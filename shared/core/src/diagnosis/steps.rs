@@ -1,0 +1,236 @@
+//! Findings about steps: those that wait, retry or fail, and members that are left behind.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::findings::{GRAVE_WAIT, LONG_WAIT};
+use super::{Finding, FindingKind, Pacing, Picture, Run, RunMember, Severity};
+use crate::averaging::{Fault, FaultKind, Outcome, StepStatus, Wait, WaitKind};
+use crate::cluster::{MemberName, MishapKind, NodeState, RunName, Span, list, shell_word};
+
+/// From this many failed attempts on, a step is going round in circles rather than waiting.
+const MANY_RETRIES: u32 = 4;
+/// How long a failed step stays a finding.
+const RECENT: Span = Span::secs(60);
+/// A straggler is taken to be hung once it has taken this many times as long as usual.
+const OVERDUE: f64 = 3.0;
+
+pub(super) fn findings(picture: &Picture, runs: &[Run]) -> Vec<Finding> {
+    let mut findings = failed_steps(picture);
+    for run in runs {
+        findings.extend(retrying(run).or_else(|| long_wait(picture, run)));
+        findings.extend(run.live().filter_map(behind));
+        findings.extend(run.live().filter_map(frozen));
+    }
+    findings
+}
+
+fn retrying(run: &Run) -> Option<Finding> {
+    let step = run
+        .steps()
+        .filter(|step| step.retries >= MANY_RETRIES)
+        .max_by_key(|step| step.retries)?;
+    let (name, fault) = (run.name, step.last_fault.as_ref()?);
+    let text = format!(
+        "run {name} has failed {} attempts in {}: {}",
+        step.retries, step.elapsed, fault.text
+    );
+    let remedy = fault.hint().unwrap_or("`zwerm events` has each attempt");
+    let severity = match step.elapsed >= GRAVE_WAIT {
+        true => Severity::Grave,
+        false => Severity::Warning,
+    };
+    let finding = Finding::new(format!("wait:{name}"), FindingKind::Retrying, text, remedy);
+    let nodes = fault.member.iter().map(MemberName::node);
+    Some(finding.rated(severity).in_run(name).on(nodes))
+}
+
+fn is_own(wait: &Wait) -> bool {
+    matches!(wait.kind, WaitKind::Trigger | WaitKind::Trainer)
+}
+
+/// One finding for a run, from the wait that is nearest to the cause.
+fn long_wait(picture: &Picture, run: &Run) -> Option<Finding> {
+    let waits: Vec<(&StepStatus, &Wait)> = run
+        .steps()
+        .filter_map(|step| Some((step, step.wait.as_ref()?)))
+        .filter(|(step, _)| !step.is_ahead_of_time())
+        .collect();
+    // In a graph, most wait for a neighbour that is itself waiting.
+    let stepping = run.shares().then(|| run.steps().map(|step| &step.member));
+    let stepping: Option<BTreeSet<_>> = stepping.map(Iterator::collect);
+    let is_root = |name: &MemberName| stepping.as_ref().is_some_and(|all| !all.contains(name));
+    let has_root = |step: &StepStatus| step.waiting_for.iter().any(is_root);
+    let &(step, wait) =
+        (waits.iter()).max_by_key(|(step, wait)| (is_own(wait), has_root(step), wait.seconds))?;
+    let (name, waited) = (run.name, wait.seconds);
+    // A member that said when it would be ready is not late before then.
+    let early = (waits.iter()).any(|(step, _)| step.scheduled_in > Some(Span::ZERO));
+    let severity = match waited {
+        _ if waited >= GRAVE_WAIT && !early => Severity::Grave,
+        _ if waited >= LONG_WAIT && !early => Severity::Warning,
+        _ if waited >= LONG_WAIT || wait.kind == WaitKind::Trigger => Severity::Note,
+        _ => return None,
+    };
+    let alike = waits.iter().filter(|(_, other)| other.kind == wait.kind);
+    let awaited = step.waiting_for.iter();
+    let culprits: Vec<&MemberName> = match is_own(wait) {
+        true => alike.map(|(step, _)| &step.member).collect(),
+        false if has_root(step) => awaited.filter(|name| is_root(name)).collect(),
+        false => awaited.collect(),
+    };
+    if wait.kind != WaitKind::Trigger && are_only_slow(run, &culprits, waited) {
+        return None;
+    }
+    let (what, remedy) = describe(picture, run, wait, &culprits);
+    let time_left = waits.iter().filter_map(|(step, _)| step.time_left).min();
+    let limit = time_left.map_or(String::new(), |left| format!(" (times out in {left})"));
+    let kind = match wait.kind {
+        WaitKind::Trigger => FindingKind::AwaitingTrigger,
+        _ => FindingKind::LongWait,
+    };
+    let text = format!("run {name} has waited {waited} for {what}{limit}");
+    let nodes = BTreeSet::from_iter(culprits.iter().map(|member| member.node()));
+    let finding = Finding::new(format!("wait:{name}"), kind, text, remedy);
+    Some(finding.rated(severity).in_run(name).on(nodes))
+}
+
+/// A straggler has a finding that lasts. One for the wait would come and go with each round.
+fn are_only_slow(run: &Run, culprits: &[&MemberName], waited: Span) -> bool {
+    let pacing = Pacing::of(run);
+    let is_in_time = |name: &&MemberName| {
+        let member = run.live().find(|member| member.status.name == **name);
+        let usual = member.and_then(|member| pacing.straggling(member));
+        usual.is_some_and(|usual| waited < usual * OVERDUE)
+    };
+    !culprits.is_empty() && culprits.iter().all(is_in_time)
+}
+
+/// What the run waits for, and the remedy.
+fn describe(picture: &Picture, run: &Run, wait: &Wait, who: &[&MemberName]) -> (String, String) {
+    let nodes = BTreeSet::from_iter(who.iter().map(|member| member.node()));
+    let is_up = |node| picture.node(node).is_some_and(|n| n.state == NodeState::Up);
+    let is_loading = |m: &RunMember| m.is_catching_up() && who.contains(&&m.status.name);
+    let (named, flag) = (
+        list(who),
+        format!("--run {}", shell_word(run.name.as_str())),
+    );
+    let (cancel, text) = (
+        format!("`zwerm step cancel {flag}` ends the wait"),
+        wait.text.clone(),
+    );
+    match wait.kind {
+        WaitKind::Trigger => (
+            format!("a trigger on {named}"),
+            format!("`zwerm step trigger {flag}` starts it"),
+        ),
+        WaitKind::Trainer => (
+            format!("the trainer of {named} to hand over its tensors"),
+            format!("it does so when it calls result(); {cancel}"),
+        ),
+        WaitKind::Members if who.is_empty() => (
+            text,
+            format!("start the missing trainers under this run's name; {cancel}"),
+        ),
+        WaitKind::Links if run.shares() => (
+            text,
+            format!("`zwerm graph show {flag}` lists the vertices; {cancel}"),
+        ),
+        WaitKind::Links => (
+            text,
+            format!("`zwerm members` shows roles, links and cuts; {cancel}"),
+        ),
+        WaitKind::Members | WaitKind::Mates if run.live().any(is_loading) => (
+            format!("{named}, of whom some are catching up"),
+            "the run goes on when they have; `zwerm train list` says how far they are".to_owned(),
+        ),
+        WaitKind::Members | WaitKind::Mates
+            if nodes.iter().all(is_up) && (run.trains() || wait.kind == WaitKind::Members) =>
+        {
+            (
+                format!("{named}: the agent is up, the trainer has not stepped"),
+                format!("see whether that trainer is slow or hung; {cancel}"),
+            )
+        }
+        _ => (
+            text,
+            format!("look at {} and its links; {cancel}", list(&nodes)),
+        ),
+    }
+}
+
+fn frozen(member: &RunMember) -> Option<Finding> {
+    let (name, run) = (&member.status.name, &member.status.run);
+    member.status.frozen.then(|| {
+        let text = format!("the trainer of {name} is frozen, and run {run} goes on without it");
+        let remedy = "resume that process (`kill -CONT`), and it rejoins by itself";
+        let (id, kind) = (format!("frozen:{run}:{name}"), FindingKind::TrainerFrozen);
+        Finding::new(id, kind, text, remedy)
+            .in_run(run)
+            .on([name.node()])
+    })
+}
+
+fn behind(member: &RunMember) -> Option<Finding> {
+    let (name, run) = (&member.status.name, &member.status.run);
+    member.status.behind.then(|| {
+        let text =
+            format!("{name} could not learn how a round of run {run} ended, and may be behind");
+        let remedy = "its next round brings it level with the others";
+        let (id, kind) = (format!("behind:{run}:{name}"), FindingKind::MemberBehind);
+        Finding::new(id, kind, text, remedy)
+            .in_run(run)
+            .on([name.node()])
+    })
+}
+
+/// The last steps of attached members, and the faults of members that may since have gone on or
+/// left. Each cause is given once.
+fn failed_steps(picture: &Picture) -> Vec<Finding> {
+    let mut faults = BTreeMap::<(&RunName, Option<MemberName>), Fault>::new();
+    for node in picture.live() {
+        for member in &node.averaging.members {
+            if let Some(last) = &member.last
+                && let Some(Outcome::Failed { fault, .. }) = &last.step.outcome
+                && last.ended_ago + node.averaging_age < RECENT
+                && !matches!(fault.kind, FaultKind::Behind | FaultKind::Drifted)
+                && !(fault.kind == FaultKind::NotFinite && member.shares.is_some())
+            {
+                let key = (&member.run, fault.member.clone());
+                faults.entry(key).or_insert_with(|| fault.clone());
+            }
+        }
+        for mishap in (node.logbook.mishaps.iter()).filter(|m| node.uptime() - m.at < RECENT) {
+            let kind = match mishap.kind {
+                MishapKind::NotFinite => FaultKind::NotFinite,
+                MishapKind::Mismatch => FaultKind::Mismatch,
+                MishapKind::Drifted => FaultKind::Drifted,
+                MishapKind::Other => FaultKind::Other,
+            };
+            let fault = || Fault::of(kind, &mishap.member, mishap.text.clone());
+            let key = (&mishap.run, Some(mishap.member.clone()));
+            faults.entry(key).or_insert_with(fault);
+        }
+    }
+    let finding = |((run, culprit), fault): ((&RunName, Option<MemberName>), Fault)| {
+        let id = format!(
+            "failed:{run}:{}",
+            culprit.as_ref().map_or("", MemberName::as_str)
+        );
+        let finding = match fault.kind {
+            FaultKind::Drifted => Finding::new(
+                id,
+                FindingKind::ReplicaDrifted,
+                format!("the replicas of run {run} disagreed: {}", fault.text),
+                "it reloads the others' state; if that recurs, compare its GPU and its libraries",
+            ),
+            _ => Finding::new(
+                id,
+                FindingKind::StepFailed,
+                format!("a step of run {run} failed: {}", fault.text),
+                fault.hint().unwrap_or("`zwerm events` has the details"),
+            ),
+        };
+        finding.in_run(run).on(culprit.map(|name| name.node()))
+    };
+    faults.into_iter().map(finding).collect()
+}
