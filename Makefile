@@ -5,6 +5,8 @@ PYTHON ?= python3
 TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
 SEEDS ?= 10000
 FAULTS ?= 200
+# Python test files that run side by side. They spend much of their time waiting.
+JOBS ?= 2
 
 # An environment is named for its requirements, so changing them makes a new one.
 environment = $(CACHE)/python-$(1)-$(shell cksum < tests/requirements/$(1).txt | cut -d' ' -f1)
@@ -40,7 +42,7 @@ test-rust: rust libtorch
 
 test-python: rust libtorch $(DEV)/ready
 	cargo build --locked --workspace --all-targets
-	ZWERM_TEST_PROGRAMS=$(TARGET)/debug $(DEV)/bin/pytest tests/python
+	ZWERM_TEST_PROGRAMS=$(TARGET)/debug $(DEV)/bin/pytest tests/python --numprocesses $(JOBS) --dist loadfile
 
 lint: rust $(DEV)/ready
 	@$(call need,cargo-clippy,run 'rustup component add clippy')

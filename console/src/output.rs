@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -15,6 +16,9 @@ const SCHEMA: u32 = 1;
 /// that starts with `QUESTION`, which cleaned text never holds, and its answer comes as input.
 pub const FROM_PROMPT: &str = "ZWERM_FROM_PROMPT";
 pub const QUESTION: char = '\x01';
+
+/// While the UI has the terminal, work that runs beside it must not write there.
+pub static UI_IS_OPEN: AtomicBool = AtomicBool::new(false);
 
 fn is_from_prompt() -> bool {
     std::env::var_os(FROM_PROMPT).is_some()
@@ -73,6 +77,9 @@ pub fn piece(text: &str) {
 
 /// It is drawn only on a terminal.
 pub fn progress_bar() -> ProgressBar {
+    if UI_IS_OPEN.load(Ordering::Relaxed) {
+        return ProgressBar::hidden();
+    }
     let style = ProgressStyle::with_template("{bar:24} {percent:>3}% {wide_msg}");
     ProgressBar::new(1).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
 }
@@ -85,6 +92,9 @@ pub fn show_progress(bar: &ProgressBar, fraction: Option<f64>, text: &str) {
 }
 
 pub fn note(text: impl Display) {
+    if UI_IS_OPEN.load(Ordering::Relaxed) {
+        return tracing::info!("{}", clean(&text.to_string()));
+    }
     writeln!(std::io::stderr(), "{}", clean(&text.to_string())).ok();
 }
 

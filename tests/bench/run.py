@@ -1,7 +1,7 @@
 """Times zwerm, Gloo and hivemind in one run, and holds the ratios to their targets.
 
     run.py HIVEMIND_PYTHON [loopback] [local] [links] [churn] [training] [sharing]
-                           [serving] [data]
+                           [serving] [data] [store] [console]
 
 With no part named, all are run. The exit status is 1 if a target is missed.
 """
@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import churn
+import console
 import data
 import hosts
 import serving
@@ -48,18 +49,13 @@ class Agents:
 
     def busiest(self, seconds: float) -> float:
         """The largest share of a core that any agent uses over that time."""
-        before = [self._nanoseconds(pid) for pid in self._pids]
+        before = [console.nanoseconds(pid) for pid in self._pids]
         time.sleep(seconds)
         used = (
-            self._nanoseconds(pid) - was
+            console.nanoseconds(pid) - was
             for pid, was in zip(self._pids, before, strict=True)
         )
         return max(used) / 1e9 / seconds
-
-    @staticmethod
-    def _nanoseconds(pid: int) -> int:
-        # This is the id of a process's own CPU clock, which counts ended threads too.
-        return time.clock_gettime_ns((~pid << 3) | 2)
 
     @staticmethod
     def _read(pid: int, name: str) -> str:
@@ -286,6 +282,7 @@ def main() -> int:
         "serving": serve,
         "data": datasets,
         "store": meet,
+        "console": console.measure,
     }
     if unknown := set(sys.argv[2:]) - set(parts):
         sys.exit(f"error: there is no part {min(unknown)}: choose from {list(parts)}")

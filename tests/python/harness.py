@@ -144,7 +144,37 @@ class Cluster:
         return [e["text"] for e in map(json.loads, lines) if e.get("kind") == kind]
 
     def findings(self, kind, via=0):
-        return [f for f in self.zwerm("why", via=via)["findings"] if f["kind"] == kind]
+        """Those that are put down to another included."""
+        causes = self.zwerm("why", via=via)["findings"]
+        found = (f for cause in causes for f in [cause, *cause["effects"]])
+        return [f for f in found if f["kind"] == kind]
+
+    def command(self, *arguments):
+        """The words that run the console, as a person would."""
+        context = ["--context", self.folder / "context.toml"]
+        return [str(word) for word in [*self.enter, self.program, *context, *arguments]]
+
+    def text(self, *arguments, status=0, **options):
+        """What a command prints for people, its errors included."""
+        done = subprocess.run(
+            self.command(*arguments),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            input=options.pop("input", ""),
+            text=True,
+            timeout=LIMIT,
+            check=False,
+            **options,
+        )
+        assert done.returncode == status, done.stdout
+        return done.stdout
+
+    def background(self, *arguments, **options):
+        """A console that is killed when the test ends, with its output to read."""
+        options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, **options}
+        console = subprocess.Popen(self.command(*arguments), text=True, **options)
+        self._scripts.append(console)
+        return console
 
     def members(self, via=0):
         """By name: what the console knows of each member of the run."""

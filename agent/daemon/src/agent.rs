@@ -87,7 +87,7 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
     );
     let port = listen(&settings.listen, "--listen HOST:PORT").await?;
     let metrics = match &settings.metrics {
-        Some(address) => Some(listen(address, "metrics.listen").await?.into_std()?),
+        Some(address) => Some(listen(address, "metrics.address").await?.into_std()?),
         None => None,
     };
     let address = port.local_addr()?;
@@ -244,6 +244,7 @@ fn accept(
 ) {
     match (purpose, peer.node()) {
         (Purpose::Console, _) => {
+            tracing::debug!("a console of {} connected from afar", peer.identity.name);
             agent.cluster.enrol(&peer);
             tokio::spawn(console::serve(agent.clone(), channel.lane, Seat::Remote));
         }

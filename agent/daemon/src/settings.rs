@@ -73,7 +73,7 @@ const KEYS: [(&str, Setter); 24] = [
     ("log.level", |s, v| {
         parsed(v).map(|level| s.log_level = level)
     }),
-    ("metrics.listen", |s, v| {
+    ("metrics.address", |s, v| {
         let address = text(v)?;
         let has_port = (address.rsplit_once(':')).is_some_and(|(_, p)| p.parse::<u16>().is_ok());
         s.metrics = Some(address);

@@ -10,6 +10,7 @@ use zwerm_core::cluster::RunName;
 use zwerm_core::sharing::{Kind, Token, Vertex, Wiring};
 use zwerm_local::Sharer;
 
+use super::demo_trainers::outlast_agent;
 use super::graph;
 use super::session::Session;
 use crate::orders::Operation;
@@ -62,17 +63,24 @@ impl Members {
 /// Gradient descent on the squared distance from its own data, with a falling rate. Only by mixing
 /// do the members come to agree, on the mean of all their data.
 async fn fit(socket: PathBuf, run: RunName, rank: Vertex) -> Result<()> {
-    let mut sharer = Sharer::join(&socket, run, Token(rank.into()), rank, ELEMENTS).await?;
     let data: Vec<f32> = (0..ELEMENTS)
         .map(|_| rand::random_range(-1.0..1.0))
         .collect();
     let mut model = data.clone();
     loop {
-        if let Ok(round) = sharer.step(&mut model).await? {
-            let rate = 1.0 / (1.0 + round as f32);
-            (model.iter_mut().zip(&data)).for_each(|(value, own)| *value += rate * (own - *value));
-        }
-        tokio::time::sleep(COMPUTE).await;
+        let fitting = async {
+            let token = Token(rand::random::<u32>().into());
+            let mut sharer = Sharer::join(&socket, run.clone(), token, rank, ELEMENTS).await?;
+            loop {
+                if let Ok(round) = sharer.step(&mut model).await? {
+                    let rate = 1.0 / (1.0 + round as f32);
+                    let pairs = model.iter_mut().zip(&data);
+                    pairs.for_each(|(value, own)| *value += rate * (own - *value));
+                }
+                tokio::time::sleep(COMPUTE).await;
+            }
+        };
+        outlast_agent(fitting.await).await?;
     }
 }
 

@@ -65,6 +65,7 @@ pub async fn publish(session: &mut Session, data: &Path, edition: u32) -> Result
     let nodes = session
         .picture
         .up()
+        .filter(|node| !session.picture.drains.contains_key(&node.name))
         .take(MAX_SERVERS)
         .map(|node| node.name.clone());
     let orders = session.plan(&Operation::Serve(ServeDeed::Start(job), nodes.collect()))?;

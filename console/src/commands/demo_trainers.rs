@@ -14,6 +14,7 @@ use zwerm_core::averaging::{Outcome, StepOptions};
 use zwerm_core::cluster::Span;
 use zwerm_core::tensor::probe;
 use zwerm_local::Trainer;
+use zwerm_proto::{Failure, FailureKind};
 
 /// This run steps by itself.
 pub const AUTOMATIC: &str = "auto";
@@ -47,7 +48,7 @@ impl Trainers {
         let mut tasks = JoinSet::new();
         for (index, socket) in sockets.iter().enumerate() {
             // The machines are uneven, so that the console has someone to be waiting for.
-            let compute = Duration::from_millis(400 + 1_600 * index as u64 / sockets.len() as u64);
+            let compute = Duration::from_millis(800 + 800 * index as u64 / sockets.len() as u64);
             for run in [AUTOMATIC, MANUAL] {
                 let training = train(
                     socket.clone(),
@@ -101,8 +102,30 @@ async fn train(
     attached: Arc<Barrier>,
     reports: mpsc::Sender<Checked>,
 ) -> Result<()> {
-    let mut trainer = Trainer::attach(&socket, run.parse()?, ELEMENTS).await?;
+    let mut trainer = Trainer::attach(&socket, run.parse()?, ELEMENTS).await;
     attached.wait().await;
+    loop {
+        let training = async { keep_training(trainer?, run, compute, &reports).await };
+        outlast_agent(training.await).await?;
+        trainer = Trainer::attach(&socket, run.parse()?, ELEMENTS).await;
+    }
+}
+
+/// Pauses and succeeds if the work ended only because its agent is gone or drained.
+pub async fn outlast_agent(ended: Result<()>) -> Result<()> {
+    sleep(SAFE_POINT).await;
+    ended.or_else(|error| match Failure::from_chain(error.as_ref()).kind {
+        FailureKind::Unreachable => Ok(()),
+        _ => Err(error),
+    })
+}
+
+async fn keep_training(
+    mut trainer: Trainer,
+    run: &'static str,
+    compute: Duration,
+    reports: &mpsc::Sender<Checked>,
+) -> Result<()> {
     loop {
         let seed: u32 = rand::random();
         trainer = spawn_blocking(move || {

@@ -19,7 +19,8 @@ pub struct Canvas<'a> {
     theme: Theme,
     /// In characters.
     label: usize,
-    cell: (usize, usize),
+    room: usize,
+    tallness: usize,
 }
 
 impl<'a> Canvas<'a> {
@@ -30,44 +31,52 @@ impl<'a> Canvas<'a> {
         let label = (widest.unwrap_or(0) + usize::from(is_binned)).min(WIDEST_LABEL) + 1;
         let room = width.saturating_sub(label);
         let grid = Grid::new(map, (room, height));
-        let cell = (
-            (room / grid.columns.len().max(1)).clamp(1, WIDEST_CELL),
-            (height / grid.rows.len().max(1)).clamp(1, TALLEST_CELL),
-        );
+        let room = room.clamp(grid.columns.len(), WIDEST_CELL * grid.columns.len());
+        let tallness = (height / grid.rows.len().max(1)).clamp(1, TALLEST_CELL);
         Self {
             map,
             grid,
             theme,
             label,
-            cell,
+            room,
+            tallness,
         }
     }
 
     pub fn flat(mut self) -> Self {
-        self.cell.1 = 1;
+        self.tallness = 1;
         self
+    }
+
+    /// Where a column starts. The columns share out the whole width.
+    fn start(&self, column: usize) -> usize {
+        self.label + column * self.room / self.grid.columns.len().max(1)
+    }
+
+    fn narrowest(&self) -> usize {
+        self.start(1) - self.start(0)
     }
 
     pub fn lines(&self, cursor: Option<(usize, usize)>) -> Vec<Line<'static>> {
         let rows = (0..self.grid.rows.len())
-            .flat_map(|row| (0..self.cell.1).map(move |line| self.line(row, line, cursor)));
+            .flat_map(|row| (0..self.tallness).map(move |line| self.line(row, line, cursor)));
         [self.heading()].into_iter().chain(rows).collect()
     }
 
-    /// As many of the columns' names as fit, each where its column starts.
+    /// As many of the columns' names as fit.
     fn heading(&self) -> Line<'static> {
-        let (mut text, end) = (
-            String::new(),
-            self.label + self.grid.columns.len() * self.cell.0,
-        );
+        let (mut text, width) = (String::new(), self.narrowest());
         for (index, bin) in self.grid.columns.iter().enumerate() {
-            let most = WIDEST_LABEL.min(self.cell.0.max(READABLE) - 1);
+            let most = WIDEST_LABEL.min(width.max(READABLE) - 1);
             let name = fit(&self.map.columns[bin.start], most, self.theme);
-            let (start, gap) = (
-                self.label + index * self.cell.0,
-                1 + 2 * usize::from(self.cell.0 < 5),
-            );
-            if (text.is_empty() || text.width() + gap <= start) && start + name.width() <= end {
+            let inset = if width >= READABLE {
+                (width - name.width()) / 2
+            } else {
+                0
+            };
+            let (start, gap) = (self.start(index) + inset, if width < 5 { 3 } else { 1 });
+            let is_clear = text.is_empty() || text.width() + gap <= start;
+            if is_clear && start + name.width() <= self.label + self.room {
                 text += &(" ".repeat(start - text.width()) + &name);
             }
         }
@@ -75,7 +84,7 @@ impl<'a> Canvas<'a> {
     }
 
     fn line(&self, row: usize, line: usize, cursor: Option<(usize, usize)>) -> Line<'static> {
-        let (bin, is_middle) = (&self.grid.rows[row], line == (self.cell.1 - 1) / 2);
+        let (bin, is_middle) = (&self.grid.rows[row], line == (self.tallness - 1) / 2);
         let more = if bin.len() > 1 { "+" } else { "" };
         let name = fit(
             &self.map.rows[bin.start].0,
@@ -103,12 +112,15 @@ impl<'a> Canvas<'a> {
         is_middle: bool,
         has_cursor: bool,
     ) -> Vec<Span<'static>> {
-        let (cell, width) = (self.grid.get(place), self.cell.0);
+        let (cell, width) = (
+            self.grid.get(place),
+            self.start(place.1 + 1) - self.start(place.1),
+        );
         let (shade, fill, ink) = match cell {
             Some(cell) => self.theme.heat(cell.value / self.grid.top),
             None => (" ", Style::new(), Style::new()),
         };
-        let value = cell.filter(|_| is_middle && width >= READABLE);
+        let value = cell.filter(|_| is_middle && self.narrowest() >= READABLE);
         let value = value.map(|cell| self.map.show(cell.value));
         let text = match (value, has_cursor && is_middle) {
             (Some(value), true) => format!("[{value}]"),

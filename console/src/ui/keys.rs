@@ -16,6 +16,12 @@ use crate::heat::Kind;
 const PAGE: isize = 10;
 
 pub fn press(model: &mut Model, key: KeyEvent) -> Effect {
+    // A slow link delivers Esc together with the next key, which then reads as Alt and that key.
+    if key.modifiers.contains(KeyModifiers::ALT) {
+        let effect = press(model, KeyCode::Esc.into());
+        let next = press(model, key.code.into());
+        return if next == Effect::None { effect } else { next };
+    }
     let effect = match (key.modifiers.contains(KeyModifiers::CONTROL), key.code) {
         (true, KeyCode::Char('c')) => return interrupt(model),
         _ if model.prompt.input.is_some() => Ok(prompt::edit(model, key)),

@@ -1,6 +1,7 @@
 //! Taking the terminal, reading it, and giving it back as it was: on return, panic or hang-up.
 
 use std::io::{self, IsTerminal, Stdout};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -14,6 +15,8 @@ use ratatui::{Frame, Terminal};
 use rustix::event::{PollFd, PollFlags, poll};
 use tokio::sync::mpsc;
 use zwerm_proto::FailureKind;
+
+use crate::output::UI_IS_OPEN;
 
 /// After a hang-up the program has this long to end by itself.
 const HANG_UP_GRACE: Duration = Duration::from_secs(1);
@@ -53,6 +56,7 @@ impl Screen {
                 io::stdout(),
             ))?),
         };
+        UI_IS_OPEN.store(true, Ordering::Relaxed);
         enable_raw_mode()?;
         execute!(io::stdout(), EnterAlternateScreen, EnableBracketedPaste)?;
 
@@ -89,6 +93,7 @@ impl Drop for Screen {
 
 /// It cannot panic, and does no harm if it runs twice.
 fn restore() {
+    UI_IS_OPEN.store(false, Ordering::Relaxed);
     disable_raw_mode().ok();
     execute!(
         io::stdout(),

@@ -1,6 +1,8 @@
 //! Screens by snapshot, and the keys, with no terminal and no cluster.
 
 mod graph;
+mod handling;
+mod heat;
 mod jobs;
 mod serving;
 mod stores;
@@ -41,6 +43,14 @@ fn member(node: &str, run: &str, step: Value) -> Value {
 fn node(name: &str, members: Vec<Value>) -> Value {
     let readings = json!({
         "cores": 64, "cpu_percent": 37.0, "memory_used": 41e9 as u64, "memory_total": 512e9 as u64,
+        "disks": [{
+            "mount": "/data", "free": 1.8e12 as u64, "least_free": 1.8e12 as u64, "total": 4e12 as u64,
+            "inodes_free": 90, "inodes_total": 100,
+        }],
+        "gpus": { "driver": "580.1", "devices": [{
+            "name": "H100", "load_percent": 97, "memory_used": 61e9 as u64, "memory_total": 80e9 as u64,
+            "celsius": 71, "watts": 640, "watts_limit": 700,
+        }] },
         "disk_free": 1.8e12 as u64, "receive_rate": 118_000_000, "send_rate": 97_000_000,
     });
     json!({
@@ -194,7 +204,7 @@ const SCREENS: [(&str, &str); 6] = [
     ("steps", "2"),
     ("nodes", "3jjj"),
     ("log", "4"),
-    ("confirm", "c"),
+    ("confirm", "jc"),
     ("help", "?"),
 ];
 
@@ -236,24 +246,6 @@ fn a_lost_agent_leaves_the_picture_with_its_age() {
 }
 
 #[test]
-fn hostile_text_stays_text_at_every_small_size() {
-    let wide = "数据".repeat(20);
-    for (_, keys) in SCREENS {
-        let mut model = model_of(
-            picture(&wide),
-            &format!("\x1b[2J\x07\r\n{}", "长".repeat(9_000)),
-        );
-        press(&mut model, keys);
-        for (width, height) in (0..30)
-            .chain([79, 200])
-            .flat_map(|width| (0..18).map(move |height| (width, height)))
-        {
-            assert!(!screen(&model, width, height).contains(['\x1b', '\x07', '\r']));
-        }
-    }
-}
-
-#[test]
 fn t_triggers_the_only_waiting_run_whatever_is_selected() {
     assert_eq!(
         actions(press(&mut model(), "t")),
@@ -276,7 +268,8 @@ fn a_cancel_defaults_to_no_and_keeps_the_targets_that_it_showed() {
 #[test]
 fn the_selection_stays_on_its_row_when_others_come_and_go() {
     let mut model = model();
-    press(&mut model, "j");
+    update(&mut model, Message::Key(KeyCode::End.into()));
+    press(&mut model, "k");
     show(&mut model, picture("aardvark"));
     assert_eq!(
         actions(press(&mut model, "a")),

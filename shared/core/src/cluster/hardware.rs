@@ -45,9 +45,10 @@ pub struct Disk {
 }
 
 impl Disk {
+    /// No forecast reaches beyond a day.
     pub fn full_in(&self) -> Option<Span> {
         let rate = self.fill_rate.filter(|rate| *rate > 0)?;
-        Some((self.free as f64 / rate as f64).into())
+        Some((self.free as f64 / rate as f64).into()).filter(|left| *left < Span::secs(86_400))
     }
 }
 

@@ -1,1 +1,230 @@
+//! Findings from constructed pictures, for what real processes are slow to show or cannot.
 
+use serde_json::{Value, json};
+
+use super::FindingKind::*;
+use super::{Finding, Patch, Picture, Severity, diagnose};
+
+fn node(index: usize) -> Value {
+    json!({
+        "name": format!("n{index}"), "state": "up", "silent_for": 0.1, "incarnation": 1, "summary_age": 1.0,
+        "summary": { "version": "1.0.0", "host": format!("h{index}"), "uptime": 500.0, "unix_ms": 99_000, "readings": {} },
+    })
+}
+
+fn cluster(size: usize) -> Value {
+    let nodes: Vec<_> = (0..size).map(node).collect();
+    json!({ "cluster": "lab", "via": "n0", "unix_ms": 100_000, "nodes": nodes })
+}
+
+fn findings(picture: &Value) -> Vec<Finding> {
+    diagnose(&serde_json::from_value(picture.clone()).unwrap())
+}
+
+#[track_caller]
+fn only(picture: &Value) -> Finding {
+    let all = findings(picture);
+    assert_eq!(all.len(), 1, "{all:#?}");
+    all[0].clone()
+}
+
+/// Three members of run r compute for a second, but n2 for `own` of each round.
+fn timed(own: &[f64]) -> Value {
+    let mut picture = cluster(3);
+    for index in 0..3 {
+        let (name, node) = (format!("n{index}"), &mut picture["nodes"][index]);
+        let lap = |(round, late): (usize, &f64)| match index {
+            2 => json!([round, late, 0.0, 0.1]),
+            _ => json!([round, 1.0, late - 1.0, 0.1]),
+        };
+        let laps: Vec<_> = own.iter().enumerate().map(lap).collect();
+        node["logbook"] = json!({ "timed": [{ "run": "r", "member": name, "laps": laps }] });
+        node["averaging"] = json!({ "recent": [], "members": [{
+            "id": format!("{name}:1:1"), "name": name, "run": "r", "bytes": 8, "round": own.len(),
+            "round_ago": 1.0, "round_seconds": 0.1, "behind": false, "requested": false,
+        }] });
+    }
+    picture
+}
+
+fn wait_for_n2(picture: &mut Value, seconds: f64) {
+    picture["nodes"][0]["averaging"]["members"][0]["step"] = json!({
+        "id": "n0:1:2", "run": "r", "node": "n0", "member": "n0", "stage": "looking_for_group",
+        "waiting_for": ["n2"], "wait": { "kind": "members", "text": "n2 to step", "seconds": seconds },
+        "weight": 1.0, "triggered": true, "loaded": true, "began_allreduce": false, "allow_retries": true,
+        "retries": 0, "elapsed": seconds, "has_deadline": false, "bytes_moved": 0, "bytes_expected": 0, "warnings": [],
+    });
+}
+
+#[test]
+fn a_straggler_takes_a_streak_to_be_named_and_another_to_be_cleared() {
+    let computes = [1, 3, 3, 3, 1, 3, 3, 3, 3, 1, 1, 1, 3, 1, 1, 1, 1, 3].map(f64::from);
+    let is_named = |rounds| {
+        findings(&timed(&computes[..rounds]))
+            .iter()
+            .any(|f| f.kind == SlowCompute)
+    };
+    let named: Vec<_> = (1..=computes.len())
+        .filter(|rounds| is_named(*rounds))
+        .collect();
+    assert_eq!(named, Vec::from_iter(9..=16));
+}
+
+#[test]
+fn a_straggler_is_not_called_hung_until_it_is_overdue() {
+    let mut picture = timed(&[8.0; 6]);
+    wait_for_n2(&mut picture, 6.0);
+    assert_eq!(only(&picture).kind, SlowCompute);
+    wait_for_n2(&mut picture, 30.0);
+    assert!(findings(&picture).iter().any(|f| f.kind == LongWait));
+}
+
+#[test]
+fn a_run_is_held_against_its_own_past() {
+    let mut picture = timed(&[1.0; 12]);
+    assert_eq!(findings(&picture), []);
+    for node in picture["nodes"].as_array_mut().unwrap() {
+        (8..12).for_each(|round| node["logbook"]["timed"][0]["laps"][round][1] = json!(2.5));
+    }
+    assert_eq!(
+        only(&picture).text,
+        "run r has slowed: a round takes 2.6s, and took 1.1s"
+    );
+    for node in picture["nodes"].as_array_mut().unwrap() {
+        node["averaging"]["members"][0]["round_ago"] = json!(400.0);
+    }
+    let stalled = only(&picture);
+    assert_eq!(
+        (stalled.kind, stalled.severity),
+        (RunStalled, Severity::Warning)
+    );
+}
+
+#[test]
+fn a_wait_goes_under_the_silent_node_that_it_is_for_and_lends_it_its_severity() {
+    let mut picture = timed(&[1.0]);
+    wait_for_n2(&mut picture, 200.0);
+    picture["nodes"][2]["state"] = json!("suspect");
+    let cause = only(&picture);
+    assert_eq!((cause.kind, cause.severity), (NodeSuspect, Severity::Grave));
+    assert_eq!(cause.effects[0].kind, LongWait);
+}
+
+#[test]
+fn a_rack_that_is_down_is_one_finding() {
+    let mut picture = cluster(9);
+    (3..9).for_each(|index| picture["nodes"][index]["state"] = json!("down"));
+    assert_eq!(only(&picture).nodes.len(), 6);
+}
+
+#[test]
+fn only_the_minority_is_named_for_a_difference() {
+    let cases = [
+        (
+            "version",
+            json!("0.9.0"),
+            "version is 0.9.0 on n3, and 1.0.0 on the other 4",
+        ),
+        (
+            "settings",
+            json!({ "net.lanes": "plain" }),
+            "net.lanes is plain on n3, and the default on the other 4",
+        ),
+        ("unix_ms", json!(9_000), "clocks differ: n3 is 90s behind"),
+    ];
+    for (field, value, text) in cases {
+        let mut picture = cluster(5);
+        picture["nodes"][3]["summary"][field] = value;
+        let finding = only(&picture);
+        assert_eq!((&finding.text[..], finding.nodes.len()), (text, 1));
+    }
+}
+
+#[test]
+fn hardware_is_judged_by_its_readings() {
+    let gpu = |fields: Value| json!({ "gpus": { "driver": "580", "devices": [fields] } });
+    let disk = |free: f64, least: f64, more: Value| {
+        let mut disk = json!({ "mount": "/d", "free": free as u64, "least_free": least as u64, "total": 1e11 as u64 });
+        (disk.as_object_mut().unwrap()).extend(more.as_object().unwrap().clone());
+        json!({ "disks": [disk] })
+    };
+    let cases = [
+        (
+            gpu(json!({ "load_percent": 100, "ecc_corrected": 4, "ecc_uncorrected": 0 })),
+            "",
+        ),
+        (
+            gpu(json!({ "xids": [79, 31], "lost": true })),
+            "grave GPU 0 of n1 has had Xid 79",
+        ),
+        (
+            gpu(json!({ "xids": [31] })),
+            "warning GPU 0 of n1 has had Xid 31",
+        ),
+        (gpu(json!({ "lost": true })), "grave GPU 0 of n1 is missing"),
+        (
+            gpu(json!({ "ecc_uncorrected": 2 })),
+            "grave GPU 0 of n1 has had 2 uncorrected",
+        ),
+        (
+            gpu(json!({ "throttled": "heat" })),
+            "warning GPU 0 of n1 is slowed by heat",
+        ),
+        (
+            json!({ "gpus": { "trouble": "a mismatch" } }),
+            "warning the GPU driver of n1 cannot be read",
+        ),
+        (disk(11e9, 11e9, json!({})), ""),
+        (
+            disk(11e9, 9e9, json!({})),
+            "warning the disk /d of n1 is nearly full",
+        ),
+        (disk(60e9, 0.0, json!({})), ""),
+        (disk(5e7, 5e7, json!({})), "grave the disk /d of n1 is full"),
+        (
+            disk(15e9, 15e9, json!({ "fill_rate": 100_000_000 })),
+            "warning the disk /d of n1 is filling: 15 GB of 100 GB free, and none in 2m30s",
+        ),
+        (
+            disk(60e9, 60e9, json!({ "inodes_free": 1, "inodes_total": 100 })),
+            "warning the disk /d of n1 is nearly out of inodes",
+        ),
+        (
+            json!({ "descriptors": [1_000, 1_024] }),
+            "warning the agent of n1 uses 1000",
+        ),
+    ];
+    for (readings, start) in cases {
+        let mut picture = cluster(2);
+        picture["nodes"][1]["summary"]["readings"] = readings;
+        let said = |finding: &Finding| format!("{} {}", finding.severity.as_str(), finding.text);
+        let all: String = findings(&picture).iter().map(said).collect();
+        assert!(
+            all.starts_with(start) && all.is_empty() == start.is_empty(),
+            "{all}"
+        );
+    }
+}
+
+#[test]
+fn a_patch_replaces_its_parts_and_ages_the_rest() {
+    let mut picture: Picture = serde_json::from_value(timed(&[1.0])).unwrap();
+    let patch: Patch = serde_json::from_value(json!({
+        "elapsed": 2.0, "heard": { "n0": 0.5 },
+        "nodes": [{ "node": { "name": "n1", "state": "suspect", "silent_for": 3.0 }, "parts": ["members", "later"] }],
+    }))
+    .unwrap();
+    picture.apply(patch);
+    let facts = picture.nodes.iter().map(|node| {
+        let (silence, age) = (node.silent_for.unwrap(), node.summary_age.unwrap());
+        format!(
+            "{} {silence} {age} {}",
+            node.state.as_str(),
+            node.averaging.members.len()
+        )
+    });
+    assert_eq!(
+        Vec::from_iter(facts),
+        ["up 500ms 3s 1", "suspect 3s 3s 0", "up 2.1s 3s 1"]
+    );
+}
