@@ -228,3 +228,15 @@ def test_a_healthy_cluster_under_full_load_has_only_notes(own_cluster):
         for burner in burners:
             burner.kill()
             burner.wait()
+
+
+def test_a_node_that_the_viewing_agent_does_not_watch(tmp_path):
+    with Cluster(tmp_path, nodes=24) as cluster:
+        names = [node["name"] for node in cluster.zwerm("nodes", via=0)["nodes"]]
+        far = names[len(names) // 2]
+        cluster.signal(int(far[1:]), SIGSTOP)
+        try:
+            assert len(first(cluster, "node_down", [far], "its agent is frozen")) == 1
+        finally:
+            cluster.signal(int(far[1:]), SIGCONT)
+        until(lambda: not cluster.zwerm("why", via=0)["findings"])

@@ -123,7 +123,7 @@ impl Service for Timekeeper {
         let interval = self.cluster.summary_interval();
         let (now, inner) = (clock::now(), &mut *self.inner.lock());
         if inner.is_in_use && now >= inner.due {
-            inner.due = now + interval * 0.5;
+            inner.due = now + interval * 0.4;
             self.cluster.announce(topic::LOGBOOK, &inner.book);
         }
     }

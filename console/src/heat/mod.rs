@@ -3,12 +3,12 @@
 mod grid;
 mod paint;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeSet, HashMap};
 
 use clap::ValueEnum;
 use serde::Serialize;
 use zwerm_core::cluster::{HISTORY, Lap, NodeName, NodeState, Span};
-use zwerm_core::diagnosis::{NodePicture, Pacing, Picture, Run};
+use zwerm_core::diagnosis::{NodePicture, Pacing, Picture, Probed, Run};
 
 pub use self::grid::Grid;
 pub use self::paint::Canvas;
@@ -85,41 +85,53 @@ impl Map {
         }
     }
 
-    fn of_pairs<'a>(
-        mut self,
-        pairs: impl Iterator<Item = (&'a NodeName, &'a NodeName, u64, Detail)>,
-    ) -> Self {
-        let places: BTreeMap<_, _> = self.rows.iter().map(|(_, node)| node).zip(0..).collect();
-        let cell = |(from, to, rate, detail)| {
-            Some(Cell {
-                row: *places.get(from)?,
-                column: *places.get(to)?,
-                value: rate as f64,
-                detail,
-            })
-        };
-        self.cells = pairs.filter_map(cell).collect();
-        self
+    fn places(&self) -> HashMap<&NodeName, usize> {
+        self.rows.iter().map(|(_, node)| node).zip(0..).collect()
     }
 
     pub fn links(picture: &Picture, nodes: &[&NodePicture]) -> Self {
-        let rates = picture.link_rates().into_iter();
-        Self::of_nodes(
+        let map = Self::of_nodes(
             Kind::Links,
             "Link rates as probed, from row to column",
             nodes,
-        )
-        .of_pairs(rates.map(|((from, to), (rate, age))| (from, to, rate, Detail::Age(age))))
+        );
+        let places = map.places();
+        let places = Vec::from_iter(picture.nodes.iter().map(|n| places.get(&n.name).copied()));
+        let cell = |link: Probed| {
+            Some(Cell {
+                row: places[link.from]?,
+                column: places[link.to]?,
+                value: link.rate as f64,
+                detail: Detail::Age(link.age),
+            })
+        };
+        let cells = picture.link_rates().into_iter().filter_map(cell).collect();
+        Self { cells, ..map }
     }
 
     pub fn traffic(nodes: &[&NodePicture]) -> Self {
-        let live = nodes.iter().filter(|node| node.state != NodeState::Down);
-        let counts = live.filter_map(|n| Some((n, n.summary.as_ref()?.traffic.as_ref()?)));
-        let pairs = counts.flat_map(|(node, traffic)| {
-            let age = Detail::Age(node.uptime() - traffic.at);
-            (traffic.to.iter()).map(move |(to, rate)| (&node.name, to, *rate, age))
-        });
-        Self::of_nodes(Kind::Traffic, "Traffic now, from row to column", nodes).of_pairs(pairs)
+        let map = Self::of_nodes(Kind::Traffic, "Traffic now, from row to column", nodes);
+        let (places, mut cells) = (map.places(), Vec::new());
+        for (row, node) in nodes.iter().enumerate() {
+            let summary = node
+                .summary
+                .as_ref()
+                .filter(|_| node.state != NodeState::Down);
+            let Some(traffic) = summary.and_then(|summary| summary.traffic.as_ref()) else {
+                continue;
+            };
+            let detail = Detail::Age(node.uptime() - traffic.at);
+            cells.extend(traffic.to.iter().filter_map(|(to, rate)| {
+                let (column, value) = (*places.get(to)?, *rate as f64);
+                Some(Cell {
+                    row,
+                    column,
+                    value,
+                    detail,
+                })
+            }));
+        }
+        Self { cells, ..map }
     }
 
     pub fn time(nodes: &[&NodePicture]) -> Self {
@@ -161,7 +173,7 @@ impl Map {
         rounds.reverse();
         map.title = format!("{share:?} by round, in run {}", run.name);
         map.columns = rounds.iter().map(u64::to_string).collect();
-        let shown: std::collections::BTreeSet<_> = nodes.iter().map(|node| &node.name).collect();
+        let shown: BTreeSet<_> = nodes.iter().map(|node| &node.name).collect();
         let mut wholes = 0.0;
         for member in run.members.iter().filter(|m| shown.contains(&m.node.name)) {
             for lap in member.laps() {

@@ -22,6 +22,8 @@ pub fn press(model: &mut Model, key: KeyEvent) -> Effect {
         let next = press(model, key.code.into());
         return if next == Effect::None { effect } else { next };
     }
+    let is_sideways = model.tab == Tab::Heat && matches!(key.code, KeyCode::Char('h' | 'l'));
+    let only_moves = !model.is_typing() && (is_sideways || distance(key.code).is_some());
     let effect = match (key.modifiers.contains(KeyModifiers::CONTROL), key.code) {
         (true, KeyCode::Char('c')) => return interrupt(model),
         _ if model.prompt.input.is_some() => Ok(prompt::edit(model, key)),
@@ -37,7 +39,9 @@ pub fn press(model: &mut Model, key: KeyEvent) -> Effect {
             }
         }
     };
-    select(model, 0);
+    if !only_moves {
+        select(model, 0);
+    }
     effect.unwrap_or_else(|failure| {
         tell(model, Tone::Bad, &failure.message);
         Effect::None

@@ -1,6 +1,7 @@
 //! Which heatmap is shown, and where its cursor is.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
+use std::rc::Rc;
 
 use clap::ValueEnum;
 use zwerm_core::cluster::{NodeName, RunName};
@@ -18,6 +19,8 @@ pub struct Lens {
     cursor: (usize, usize),
     /// What the last frame had for the map, which decides its bins.
     pub room: Cell<(usize, usize)>,
+    /// Kept while only the cursor moves: of a large cluster, it takes long to make.
+    map: OnceCell<Rc<Map>>,
 }
 
 impl Default for Lens {
@@ -29,6 +32,7 @@ impl Default for Lens {
             run: None,
             cursor: (0, 0),
             room: Cell::new((76, 15)),
+            map: OnceCell::new(),
         }
     }
 }
@@ -42,6 +46,10 @@ pub fn following<T: ValueEnum + PartialEq + Copy>(now: T) -> T {
 }
 
 impl Lens {
+    pub fn outdate(&mut self) {
+        self.map.take();
+    }
+
     fn is_timed(&self) -> bool {
         matches!(self.kind, Kind::Time | Kind::Rounds)
     }
@@ -80,7 +88,11 @@ fn timed_runs(picture: &Picture) -> Vec<Run<'_>> {
     runs
 }
 
-pub fn map(model: &Model, picture: &Picture) -> Map {
+pub fn map(model: &Model, picture: &Picture) -> Rc<Map> {
+    (model.lens.map.get_or_init(|| make(model, picture).into())).clone()
+}
+
+fn make(model: &Model, picture: &Picture) -> Map {
     let (lens, arrangement) = (&model.lens, model.arrangement());
     let mut nodes: Vec<_> = picture.nodes.iter().collect();
     if arrangement.hides_rows() {

@@ -60,7 +60,8 @@ pub fn select(model: &mut Model, by: isize) {
             model.log_back = model.log_back.saturating_add_signed(-by).min(last);
         }
         Tab::Heat if by != 0 => drop(lens::shift(model, (by, 0))),
-        Tab::Log | Tab::Heat => {}
+        Tab::Heat => model.lens.outdate(),
+        Tab::Log => {}
     }
 }
 

@@ -114,6 +114,11 @@ pub enum Call {
         known: Versions,
         refresh: bool,
     },
+    /// A heartbeat for a large cluster, with a digest of the versions of the caller's own
+    /// announcements. It is answered with the callee's.
+    Pulse {
+        digest: u64,
+    },
     /// Answered with what the caller lacks, and the callee's inventory.
     Reconcile {
         inventory: Inventory,
@@ -153,6 +158,9 @@ pub enum Call {
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Reply {
     Done,
+    Pulse {
+        digest: u64,
+    },
     Facts {
         facts: Facts,
         inventory: Option<Inventory>,

@@ -28,7 +28,7 @@ impl Cluster {
     /// Writes an announcement, unless it says what the last one did and that is still fresh.
     pub fn announce(&self, topic: &str, body: &impl Serialize) {
         let (now, body) = (clock::now(), Cbor.encode(body));
-        let lifetime = (self.summary_interval() * 10.0).max(Span::secs(120));
+        let lifetime = (self.summary_interval() * 30.0).max(Span::secs(120));
         let state = &mut *self.state.lock();
         let last = state.board.get(now, &self.node.name, topic);
         if last.is_some_and(|last| last.body == body && last.age < lifetime * 0.3) {
@@ -99,7 +99,7 @@ impl Cluster {
     /// Gossip brings each announcement to each node several times, so in a larger cluster they
     /// come more rarely.
     pub fn summary_interval(&self) -> Span {
-        (Span::millis(150) * self.roster.nodes().len() as f64).max(Span::secs(2))
+        (Span::millis(400) * (self.roster.nodes().len() as f64 - 3.0)).max(Span::secs(2))
     }
 
     /// The least time between two announcements of news that can wait, such as a step's stage.
@@ -138,7 +138,12 @@ impl Cluster {
             let is_alarming = (readings.as_ref()).is_some_and(|r| self.log_faults(r, &mut faults));
             if clock::now() >= due || is_alarming {
                 let is_whole = readings.as_ref().is_some_and(|r| r.gpus.is_some());
-                due = clock::now() + if is_whole { interval } else { interval * 0.1 };
+                due = clock::now()
+                    + if is_whole {
+                        interval
+                    } else {
+                        Span::millis(200)
+                    };
                 let traffic = counter.count(self.endpoint.traffic());
                 let state = &mut *self.state.lock();
                 state.histories.note(&self.node, &traffic);

@@ -153,6 +153,7 @@ impl Cluster {
             name: announcement.node.clone(),
             incarnation: announcement.version.incarnation,
         };
+        let mut unheard = None;
         if announcement.topic == topic::SUMMARY
             && let Ok(summary) = Cbor.decode::<NodeSummary>(&announcement.body)
         {
@@ -173,6 +174,10 @@ impl Cluster {
                 self.unsaved.notify_one();
                 self.redial.notify_one();
             }
+            unheard = Some(summary.unheard);
+        }
+        if let Some(unheard) = unheard {
+            self.take_reports(&node.name, unheard);
         }
         if !self.state.lock().watched.contains(&node.name) {
             self.judge(|detector| detector.heard_of(clock::now(), &node, announcement.age));

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use rand::seq::IndexedRandom;
-use zwerm_core::cluster::{Health, NodeName, NodeState, Span};
+use xxhash_rust::xxh3::xxh3_64;
+use zwerm_core::cluster::{Health, Moment, NodeName, NodeState, Silence, Span};
+use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::peer::{Call, Facts, Reply, Versions};
 
 use super::Cluster;
@@ -64,19 +66,26 @@ impl Cluster {
         let mut reconciled = clock::now();
         loop {
             self.choose_watched();
-            let watched = self.state.lock().watched.clone();
+            let (watched, behind) = {
+                let state = &mut *self.state.lock();
+                (state.watched.clone(), std::mem::take(&mut state.behind))
+            };
+            let is_large = watched.len() > RING_REACH;
             for node in watched
                 .into_iter()
                 .filter(|node| self.roster.is_connected(node))
             {
-                let cluster = self.clone();
-                tokio::spawn(async move {
-                    cluster
-                        .beat(&node, false, cluster.config.down_after.into())
-                        .await
-                });
+                let (cluster, is_full) = (self.clone(), !is_large || behind.contains(&node));
+                if is_full || !self.is_its_turn(&node) {
+                    tokio::spawn(async move {
+                        let limit = cluster.config.down_after.into();
+                        if is_full || cluster.pulse(&node, limit).await == Some(false) {
+                            cluster.beat(&node, false, limit).await
+                        }
+                    });
+                }
             }
-            if clock::now() - reconciled >= RECONCILE_EVERY {
+            if clock::now() - reconciled >= RECONCILE_EVERY.max(self.summary_interval() * 4.0) {
                 reconciled = clock::now();
                 self.state.lock().board.expire(reconciled);
                 if let Some(node) = self.responsive().choose(&mut rand::rng()) {
@@ -105,6 +114,44 @@ impl Cluster {
                 ..Facts::default()
             },
             inventory: None,
+        }
+    }
+
+    pub(super) fn answer_pulse(&self, from: &NodeName, digest: u64) -> Reply {
+        self.state.lock().pulsed.insert(from.clone(), clock::now());
+        if digest != self.digest(from) {
+            self.state.lock().behind.insert(from.clone());
+        }
+        let digest = self.digest(&self.node.name);
+        Reply::Pulse { digest }
+    }
+
+    /// A node has said whom it cannot reach. One that this agent does not watch is counted down when
+    /// half of its watchers have, which is much sooner than its own silence would show.
+    pub(super) fn take_reports(&self, from: &NodeName, unheard: Vec<NodeName>) {
+        let lost: Vec<_> = {
+            let state = &mut *self.state.lock();
+            let before = state.unheard.remove(from).unwrap_or_default();
+            let reports = |node| {
+                state
+                    .unheard
+                    .values()
+                    .filter(|all| all.contains(node))
+                    .count()
+            };
+            let new = unheard.iter().filter(|node| !before.contains(node));
+            let decided = new.filter(|node| reports(node) + 1 == RING_REACH);
+            let lost = decided
+                .filter(|node| !state.watched.contains(node))
+                .cloned()
+                .collect();
+            state
+                .unheard
+                .extend((!unheard.is_empty()).then(|| (from.clone(), unheard)));
+            lost
+        };
+        for node in lost {
+            self.judge(|detector| detector.gone(&node, Silence::Unexplained.reason()));
         }
     }
 
@@ -137,6 +184,40 @@ impl Cluster {
             state.watched = watched;
             self.redial.notify_one();
         }
+    }
+
+    /// One call tells both ends that the other lives, so one of a pair leaves it to the other for
+    /// as long as that calls in time.
+    fn is_its_turn(&self, node: &NodeName) -> bool {
+        let parity = |name: &NodeName| xxh3_64(name.as_str().as_bytes()) % 2;
+        let is_recent = |at: &Moment| clock::now() - *at < self.config.heartbeat * 1.2;
+        let own = &self.node.name;
+        (node < own) == (parity(node) == parity(own))
+            && self.state.lock().pulsed.get(node).is_some_and(is_recent)
+    }
+
+    fn digest(&self, node: &NodeName) -> u64 {
+        xxh3_64(&Cbor.encode(&self.state.lock().board.versions_of(node)))
+    }
+
+    /// Says whether this agent has all of the node's announcements, if it answers.
+    async fn pulse(&self, node: &NodeName, limit: Duration) -> Option<bool> {
+        let (id, digest) = (
+            self.roster.connection(node)?.node()?,
+            self.digest(&self.node.name),
+        );
+        let reply = self
+            .endpoint
+            .call(node, Call::Pulse { digest }, limit)
+            .await
+            .ok()?;
+        self.heard(&id);
+        Some(
+            reply
+                == Reply::Pulse {
+                    digest: self.digest(node),
+                },
+        )
     }
 
     async fn beat(&self, node: &NodeName, refresh: bool, limit: Duration) {

@@ -1,5 +1,6 @@
 //! Telling a frozen agent from a machine that is gone: the kernel still opens a frozen one's port.
 
+use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,11 +28,14 @@ impl Cluster {
             return;
         }
         let knocks = addresses.into_iter().map(TcpStream::connect).map(Box::pin);
-        let silence = match tokio::time::timeout(LIMIT, select_ok(knocks)).await {
-            Ok(Ok(_)) => Silence::Frozen,
-            _ => Silence::CutOff,
+        let reason = match tokio::time::timeout(LIMIT, select_ok(knocks)).await {
+            Ok(Ok(_)) => Silence::Frozen.reason(),
+            Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused => {
+                "its agent is not running (nothing listens on its port)"
+            }
+            _ => Silence::CutOff.reason(),
         };
-        self.judge(|detector| detector.explain(&node, silence.reason()));
+        self.judge(|detector| detector.explain(&node, reason));
         self.changed.send_replace(());
     }
 }

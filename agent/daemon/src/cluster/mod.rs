@@ -24,8 +24,8 @@ use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc, watch};
 use zwerm_core::cluster::{
-    Board, Detector, DetectorConfig, HealthChange, Level, NodeId, NodeName, NodeState, NodeSummary,
-    RecordKey, RecordVersion, Silence, Span,
+    Board, Detector, DetectorConfig, HealthChange, Level, Moment, NodeId, NodeName, NodeState,
+    NodeSummary, RecordKey, RecordVersion, Silence, Span,
 };
 use zwerm_net::{Credential, Endpoint, Inbox, Peer};
 use zwerm_proto::Failure;
@@ -77,6 +77,11 @@ struct State {
     addresses: AddressBook,
     links: BTreeMap<NodeName, Link>,
     histories: Histories,
+    /// The peers whose last pulse showed that this agent lacks some of their announcements.
+    behind: BTreeSet<NodeName>,
+    pulsed: BTreeMap<NodeName, Moment>,
+    /// By each node that has lost any of those that it watches: which.
+    unheard: BTreeMap<NodeName, Vec<NodeName>>,
     /// The `seq` of each node's newest event, by its summary.
     last_events: BTreeMap<NodeName, u64>,
     /// Each node's key, as of the last change to the roster.
@@ -151,6 +156,9 @@ impl Cluster {
             addresses: AddressBook::load(&folder, &credential.identity().addresses)?,
             links: BTreeMap::new(),
             histories: Histories::default(),
+            behind: BTreeSet::new(),
+            pulsed: BTreeMap::new(),
+            unheard: BTreeMap::new(),
             last_events: BTreeMap::new(),
             keys: BTreeMap::new(),
         };
@@ -263,6 +271,7 @@ impl Cluster {
         self.heard(from);
         match call {
             Call::Heartbeat { known, refresh } => self.answer_heartbeat(&known, refresh),
+            Call::Pulse { digest } => self.answer_pulse(&from.name, digest),
             Call::Reconcile { inventory } => Reply::Facts {
                 facts: self.news_for(&inventory),
                 inventory: Some(self.inventory()),

@@ -198,6 +198,10 @@ impl Roster {
         entries.map(|entry| (entry.name, entry.key)).collect()
     }
 
+    pub fn release_name(&self, node: &NodeName) {
+        self.claims.lock().remove(node);
+    }
+
     pub fn is_forgotten(&self, node: &NodeName) -> bool {
         let records = self.records.lock();
         (records.get(&node_key(node))).is_some_and(|record| record.value.is_none())

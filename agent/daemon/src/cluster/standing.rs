@@ -105,7 +105,9 @@ impl Cluster {
             state.board.forget(node);
             state.addresses.forget(node);
             state.histories.forget(node);
+            state.unheard.remove(node);
         }
+        self.roster.release_name(node);
         self.events.copies.forget(node);
         self.endpoint.disconnect(node);
         self.services().for_each(|service| service.forget(node));

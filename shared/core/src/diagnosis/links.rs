@@ -16,7 +16,10 @@ fn unheard(node: &NodePicture) -> &[NodeName] {
 
 /// For a node that is down to the viewing agent: the nodes that still reach it.
 pub(super) fn witnesses<'a>(picture: &'a Picture, node: &NodePicture) -> Vec<&'a NodeName> {
-    let fresh = node.summary_age.is_some_and(|age| age < SETTLED * 0.5);
+    // Summaries come more rarely in a larger cluster.
+    let limit = (SETTLED * 0.5).max(Span::millis(500) * picture.nodes.len() as f64);
+    let is_fresh = |age: Span| age < limit && Some(age + SETTLED * 0.5) < node.silent_for;
+    let fresh = node.summary_age.is_some_and(is_fresh);
     if node.state != NodeState::Down || node.silent_for < Some(SETTLED) || !fresh {
         return Vec::new();
     }

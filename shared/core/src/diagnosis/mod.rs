@@ -32,7 +32,7 @@ pub use hardware::of_readings as hardware_findings;
 pub use models::ServedModel;
 pub use pace::Pacing;
 pub use patch::{NodePatch, Part, Patch};
-pub use picture::{NodePicture, Picture};
+pub use picture::{NodePicture, Picture, Probed};
 pub use runs::{Run, RunMember};
 pub use stores::{StoreEndpoint, StorePicture};
 pub use training::describe_loading;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Finding, FindingKind, Picture, Run, RunMember, Severity};
+use super::{Finding, FindingKind, Picture, Probed, Run, RunMember, Severity};
 use crate::averaging::StepStatus;
 use crate::cluster::{Lap, NodeName, Span, list, shell_word, size};
 
@@ -82,8 +82,8 @@ impl Pacing {
                 (straggles, against) = (is_late, 0);
             }
         }
-        let late = self.judged(member).filter(|judged| straggles && judged.2);
-        median(late.map(|(lap, ..)| lap.compute))
+        let late = self.judged(member).filter(|judged| judged.2);
+        straggles.then(|| median(late.map(|(lap, ..)| lap.compute)))?
     }
 }
 
@@ -185,27 +185,26 @@ fn slow_links(run: &Run) -> Vec<Finding> {
 /// By the probes of pairs, which tell a slow node from a slow path between two.
 fn probed_links(picture: &Picture) -> Vec<Finding> {
     let mut rates = picture.link_rates();
-    rates.retain(|_, (rate, age)| *rate > 0 && *age < Span::secs(3_600));
-    let mut best = BTreeMap::<&NodeName, [u64; 2]>::new();
-    for (&(from, to), &(rate, _)) in &rates {
-        for (node, way) in [(from, 0), (to, 1)] {
-            let own = &mut best.entry(node).or_default()[way];
-            *own = rate.max(*own);
-        }
+    rates.retain(|link| link.rate > 0 && link.age < Span::secs(3_600));
+    let mut best = vec![[0; 2]; picture.nodes.len()];
+    for link in &rates {
+        best[link.from][0] = best[link.from][0].max(link.rate);
+        best[link.to][1] = best[link.to][1].max(link.rate);
     }
-    let best: BTreeMap<_, _> = (best.into_iter())
-        .map(|(node, [out, back])| (node, out.min(back)))
-        .collect();
-    let usual = median(best.values().map(std::cmp::Reverse)).map_or(0, |rate| *rate.0);
+    let best: Vec<_> = best.into_iter().map(|[out, back]| out.min(back)).collect();
+    let known = || {
+        best.iter()
+            .zip(&picture.nodes)
+            .filter(|(rate, _)| **rate > 0)
+    };
+    let usual = median(known().map(|(rate, _)| std::cmp::Reverse(*rate))).map_or(0, |rate| rate.0);
     let is_slow = |rate: u64| rate < usual / NARROWER;
-    let nodes = best.iter().filter(|(_, rate)| is_slow(**rate)).take(8);
-    let mut findings: Vec<_> = nodes
-        .map(|(n, rate)| slow_link(n, *rate, usual, ""))
-        .collect();
-    let mut paths = rates.iter().filter(|((from, to), (rate, _))| {
-        is_slow(*rate) && !is_slow(best[from]) && !is_slow(best[to])
-    });
-    if let Some(((from, to), (rate, _))) = paths.next() {
+    let nodes = known().filter(|(rate, _)| is_slow(**rate)).take(8);
+    let mut findings = Vec::from_iter(nodes.map(|(rate, n)| slow_link(&n.name, *rate, usual, "")));
+    let mut paths = (rates.iter())
+        .filter(|link| is_slow(link.rate) && !is_slow(best[link.from]) && !is_slow(best[link.to]));
+    if let Some(Probed { from, to, rate, .. }) = paths.next() {
+        let [from, to] = [from, to].map(|place| &picture.nodes[*place].name);
         let more = match paths.count() {
             0 => String::new(),
             more => format!("; so are {more} more"),
@@ -215,7 +214,7 @@ fn probed_links(picture: &Picture) -> Vec<Finding> {
             format!("the path from {from} to {to} is slow, {rate}/s against {usual}/s{more}");
         let remedy = "check the route between them; `zwerm heat` shows every pair";
         let finding = Finding::new("link:paths".to_owned(), FindingKind::SlowLink, text, remedy);
-        findings.push(finding.on([(*from).clone(), (*to).clone()]));
+        findings.push(finding.on([from.clone(), to.clone()]));
     }
     let note = |finding: Finding| finding.rated(Severity::Note);
     findings.into_iter().map(note).collect()

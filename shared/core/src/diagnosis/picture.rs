@@ -1,6 +1,6 @@
 //! The cluster as one agent sees it. The UI, `--json` and the diagnosis all read this.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
 
@@ -83,6 +83,15 @@ pub struct NodePicture {
     pub throughput: Throughput,
 }
 
+pub struct Probed {
+    /// Places in the picture's `nodes`.
+    pub from: usize,
+    pub to: usize,
+    /// Bytes a second, or 0 if the probe failed.
+    pub rate: u64,
+    pub age: Span,
+}
+
 impl NodePicture {
     /// Of a node that has said nothing.
     pub fn new(name: NodeName, state: NodeState) -> Self {
@@ -146,15 +155,26 @@ impl Picture {
         Some(ahead / 1e3 + node.summary_age?.as_secs())
     }
 
-    /// By sender and receiver: bytes a second as last probed, and how long ago that was.
-    pub fn link_rates(&self) -> BTreeMap<(&NodeName, &NodeName), (u64, Span)> {
-        let mut rates = BTreeMap::new();
-        for node in self.live() {
-            for (other, link) in &node.links.0 {
-                let (own, age) = (&node.name, node.uptime() - link.at);
-                for (pair, rate) in [((own, other), link.to), ((other, own), link.from)] {
-                    let held = rates.entry(pair).or_insert((rate, age));
-                    *held = if age < held.1 { (rate, age) } else { *held };
+    /// Each direction of each pair, by its latest probe.
+    pub fn link_rates(&self) -> Vec<Probed> {
+        let places: HashMap<_, _> = self.nodes.iter().map(|n| &n.name).zip(0..).collect();
+        let mut rates = Vec::new();
+        let is_live = |node: &NodePicture| node.state != NodeState::Down;
+        for (own, node) in self.nodes.iter().enumerate().filter(|(_, n)| is_live(n)) {
+            for (name, link) in &node.links.0 {
+                let (Some(&other), age) = (places.get(name), node.uptime() - link.at) else {
+                    continue;
+                };
+                let peer: &NodePicture = &self.nodes[other];
+                let theirs = peer.links.0.get(&node.name).filter(|_| is_live(peer));
+                if theirs.is_none_or(|theirs| (age, own) < (peer.uptime() - theirs.at, other)) {
+                    let ways = [(own, other, link.to), (other, own, link.from)];
+                    rates.extend(ways.map(|(from, to, rate)| Probed {
+                        from,
+                        to,
+                        rate,
+                        age,
+                    }));
                 }
             }
         }
