@@ -77,7 +77,7 @@ faults: build $(DEV)/ready
 	$(ON_RELEASE) tests/bench/faults.py $(FAULTS) $(SEED)
 
 screenshot: build $(DEV)/ready
-	$(DEV)/bin/python assets/screenshot.py $(TARGET)/release/zwerm assets
+	$(ON_RELEASE) assets/screenshot.py $(TARGET)/release/zwerm assets
 
 rust:
 	@$(call need,cargo,install Rust 1.95 or later from https://rustup.rs)

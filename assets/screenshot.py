@@ -1,20 +1,21 @@
 """Runs the demo on a pseudo-terminal, and draws what its console shows.
 
-screenshot.py ZWERM FOLDER
+screenshot.py ZWERM FOLDER [VIEW]...
+
+With no view named, it draws those that the documentation shows.
 """
 
-import fcntl
 import os
-import pty
-import select
-import struct
-import subprocess
 import sys
-import termios
+import tempfile
 import time
+from pathlib import Path
+from signal import SIGCONT, SIGSTOP
 
 import pyte
 from PIL import Image, ImageDraw, ImageFont
+
+from terminals import Terminal
 
 COLUMNS, ROWS = 96, 26
 CELL, MARGIN = (12, 24), 14
@@ -47,7 +48,11 @@ def draw(screen: pyte.Screen) -> Image.Image:
         for column in range(screen.columns):
             cell = screen.buffer[row][column]
             x, y = MARGIN + column * CELL[0], MARGIN + row * CELL[1]
-            ink = COLOURS.get(cell.fg, FAINT if cell.italics else INK)
+            usual = INK if cell.bg == "default" else f"#{cell.fg}"
+            ink = COLOURS.get(cell.fg, FAINT if cell.italics else usual)
+            if cell.bg != "default":
+                pen.rectangle((x, y, x + CELL[0], y + CELL[1]), f"#{cell.bg}")
+                ink = usual
             if cell.reverse:
                 pen.rectangle((x, y, x + CELL[0], y + CELL[1]), ink)
             if "\u2800" <= cell.data <= "\u28ff":
@@ -68,51 +73,58 @@ def braille(pen: ImageDraw.ImageDraw, at: tuple[int, int], dots: int, ink: str) 
             pen.ellipse((x, y, x + 3, y + 3), ink)
 
 
-def watch(
-    terminal: int, screen: pyte.Screen, stream: pyte.ByteStream, *words: str
-) -> None:
-    """Returns when a finished frame has all the words."""
-    deadline = time.monotonic() + 60
-    while time.monotonic() < deadline:
-        if select.select([terminal], [], [], 0.03)[0]:
-            stream.feed(os.read(terminal, 65536))
-        elif all(word in " ".join("".join(screen.display).split()) for word in words):
-            return
-    sys.exit(f"error: the console never showed {words}")
+SHOWN = ["overview", "training", "graph", "serving", "jobs", "heat", "rounds"]
+# Each picture, the keys that lead to it from the one before, and words that it has.
+TOUR = [
+    ("training", "5", "4 members at round 30", "n3 30"),
+    ("graph", "6j", "Vertex 1", "Solid"),
+    (None, "7", "sums-2", "2 blocks, complete"),
+    ("serving", "g\r", "done; n"),
+    ("jobs", "8", "sums-shuffled", '{"text":'),
+    ("stores", "9", "Stores"),
+    ("steps", "2", "Steps of"),
+    ("time", "0", "Traffic by time"),
+    ("rounds", "mjjjh", "Lateness by round"),
+    ("heat", "pkl", "n2 to n"),
+    ("traffic", "m", "Traffic now"),
+    ("nodes", "3", "no GPU"),
+    ("log", "4", "probe its links"),
+    (None, "1t", "triggered step"),
+]
 
 
 def main() -> None:
-    terminal, far_end = pty.openpty()
-    fcntl.ioctl(far_end, termios.TIOCSWINSZ, struct.pack("4H", ROWS, COLUMNS, 0, 0))
-    screen = Screen(COLUMNS, ROWS)
-    stream = pyte.ByteStream(screen)
-    demo = subprocess.Popen(
-        [sys.argv[1], "demo"],
-        stdin=far_end,
-        stdout=far_end,
-        stderr=subprocess.DEVNULL,
-        env={**os.environ, "LC_ALL": "C.UTF-8", "NO_COLOR": ""},
-        start_new_session=True,
-    )
-    try:
-        watch(terminal, screen, stream, "Press t", "sums")
-        os.write(terminal, b"5")
-        watch(terminal, screen, stream, "4 members at round 30", "n3 30")
-        draw(screen).quantize(64).save(f"{sys.argv[2]}/console.png", optimize=True)
-        os.write(terminal, b"6j")
-        watch(terminal, screen, stream, "Vertex 1", "Solid")
-        draw(screen).quantize(64).save(f"{sys.argv[2]}/graph.png", optimize=True)
-        os.write(terminal, b"7")
-        watch(terminal, screen, stream, "sums-2", "2 blocks, complete")
-        os.write(terminal, b"g\r")
-        watch(terminal, screen, stream, "done; n")
-        draw(screen).quantize(64).save(f"{sys.argv[2]}/serving.png", optimize=True)
-        os.write(terminal, b"8")
-        watch(terminal, screen, stream, "sums-shuffled", '{"text":')
-        draw(screen).quantize(64).save(f"{sys.argv[2]}/jobs.png", optimize=True)
-    finally:
-        demo.terminate()
-        demo.wait()
+    program, folder, *wanted = sys.argv[1:]
+
+    def take(name: str | None, keys: str, *words: str) -> None:
+        terminal.press(keys)
+        terminal.shows(*words)
+        # For a probe to end, and for its notice to go.
+        time.sleep(8 if name == "heat" else 0)
+        while terminal.text() and not terminal.bytes.endswith(b"\x1b[?25l"):
+            time.sleep(0.005)
+        if name in (wanted or SHOWN) or (name and wanted == ["all"]):
+            picture = draw(terminal.screen).quantize(128)
+            picture.save(f"{folder}/{name}.png", optimize=True)
+
+    with (
+        tempfile.TemporaryDirectory() as place,
+        Terminal(
+            [program, "demo"], (COLUMNS, ROWS), Screen, NO_COLOR="", TMPDIR=place
+        ) as terminal,
+    ):
+        terminal.shows("Press t", "sums")
+        for stop in TOUR:
+            take(*stop)
+        agent = int(next(Path(place).glob("*/n3/agent.pid")).read_text())
+        os.kill(agent, SIGSTOP)
+        try:
+            take("overview", "", "its agent is frozen")
+            take("finding", "\r", "Evidence")
+        finally:
+            os.kill(agent, SIGCONT)
+        terminal.process.terminate()
+        terminal.process.wait()
 
 
 if __name__ == "__main__":

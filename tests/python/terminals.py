@@ -20,10 +20,10 @@ from hosts import PATH
 
 
 class Terminal:
-    def __init__(self, command, size=(80, 24), **variables):
+    def __init__(self, command, size=(80, 24), screen=pyte.Screen, **variables):
         self._near, far = pty.openpty()
         fcntl.ioctl(far, termios.TIOCSWINSZ, struct.pack("4H", size[1], size[0], 0, 0))
-        self.screen = pyte.Screen(*size)
+        self.screen = screen(*size)
         self._stream = pyte.ByteStream(self.screen)
         self.bytes = bytearray()
         self.process = subprocess.Popen(
