@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use zwerm_core::averaging::{MemberCard, Schema};
-use zwerm_core::cluster::{NodeSummary, ServerId};
+use zwerm_core::cluster::{Links, Logbook, NodeSummary, ServerId};
 use zwerm_core::sharing::mixing::{Form, Mixer, Scratch, Side};
 use zwerm_core::tensor::{Codec, Dtype, Layout};
 use zwerm_core::{serving, sharing, store, training};
@@ -88,6 +88,9 @@ fn messages_are_read_and_written_as_they_were() {
             "record" => check::<peer::RecordBody>(sample),
             "roster" => check::<peer::RosterEntry>(sample),
             "summary" => check::<NodeSummary>(sample),
+            "drain" => check::<peer::DrainEntry>(sample),
+            "logbook" => check::<Logbook>(sample),
+            "links" => check::<Links>(sample),
             "members" => check::<Vec<MemberCard>>(sample),
             "offer" => check::<peer::Offer>(sample),
             "training" => check::<training::Status>(sample),
