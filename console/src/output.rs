@@ -20,7 +20,7 @@ pub const QUESTION: char = '\x01';
 /// While the UI has the terminal, work that runs beside it must not write there.
 pub static UI_IS_OPEN: AtomicBool = AtomicBool::new(false);
 
-fn is_from_prompt() -> bool {
+pub fn is_from_prompt() -> bool {
     std::env::var_os(FROM_PROMPT).is_some()
 }
 

@@ -129,6 +129,14 @@ def test_a_forgotten_node_is_gone_and_its_name_is_free(own_cluster):
     for via in range(3):
         until(lambda v=via: own_cluster.zwerm("status", via=v, status=None)["healthy"])
         assert len(own_cluster.zwerm("nodes", via=via)["nodes"]) == 3
+    past = own_cluster.zwerm("events", "--nodes", "n3")["events"]
+    assert {event["node"] for event in past} == {"n3"}
+    commands = own_cluster.zwerm("events", "--commands")["events"]
+    assert [event["text"].split(" asked to ")[1] for event in commands] == [
+        "forget node n3"
+    ]
+    grave = own_cluster.zwerm("events", "--level", "error")["events"]
+    assert {event["level"] for event in grave} == {"error"}
 
     shutil.rmtree(own_cluster.folder / "n3")
     token = own_cluster.zwerm("cluster", "invite", "--role", "node")["token"]

@@ -18,7 +18,7 @@ use zwerm_proto::units::{parse_address, parse_size, parse_span};
 pub use self::data::{DataCommand, DataJob, JobCommand, Manner};
 pub use self::serve::{Generate, ServeCommand, ServeStart, Servers};
 pub use self::store::{StoreCommand, StoreEnd, StoreOpen};
-pub use self::watching::{Alarm, Heat, Logs, Named, NodeCommand, Replay, Snapshot};
+pub use self::watching::{Alarm, Events, Heat, Logs, Named, NodeCommand, Replay, Snapshot};
 use crate::link::Kept;
 use crate::ui::Palette;
 
@@ -102,12 +102,7 @@ pub enum Command {
         run: Option<RunName>,
     },
     /// Show the timeline: what happened on every node, and who gave which command
-    #[command(after_help = "Example:\n  zwerm events --follow")]
-    Events {
-        /// Go on printing new ones
-        #[arg(long, short)]
-        follow: bool,
-    },
+    Events(Events),
     /// Show an agent's own log
     Logs(Logs),
     /// List, trigger, cancel or change steps
@@ -162,7 +157,7 @@ Example:
     /// Print a screen of the terminal UI as text
     Snapshot(Snapshot),
     /// Record what the terminal UI would show, until Ctrl-C
-    #[command(after_help = "Example:\n  zwerm record night.jsonl --for 12h")]
+    #[command(after_help = "It grows by a few kilobytes a second for each busy node.\n\nExample:\n  zwerm record night.jsonl --for 12h")]
     Record {
         file: PathBuf,
         /// End after this long

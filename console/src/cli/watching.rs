@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, Args, Subcommand};
-use zwerm_core::cluster::{NodeName, RunName, Span};
+use zwerm_core::cluster::{Event, Level, NodeName, RunName, Span};
 use zwerm_core::diagnosis::Severity;
 use zwerm_proto::console::LogLevel;
 use zwerm_proto::units::parse_span;
@@ -66,6 +66,31 @@ pub struct Heat {
     /// For rounds
     #[arg(long, value_enum, default_value_t)]
     pub part: Share,
+}
+
+#[derive(Args)]
+#[command(after_help = "Example:\n  zwerm events --level warning --follow")]
+pub struct Events {
+    /// Go on printing new ones
+    #[arg(long, short)]
+    pub follow: bool,
+    /// Only those that these nodes logged
+    #[arg(long, value_name = "NODE", value_delimiter = ',')]
+    pub nodes: Vec<NodeName>,
+    /// The least grave to show
+    #[arg(long, default_value = "info", value_parser = among([Level::Error, Level::Warning, Level::Info], Level::as_str))]
+    pub level: Level,
+    /// Only operators' commands
+    #[arg(long)]
+    pub commands: bool,
+}
+
+impl Events {
+    pub fn wants(&self, event: &Event) -> bool {
+        (self.nodes.is_empty() || self.nodes.contains(&event.node))
+            && event.level.is_at_least(self.level)
+            && (event.by.is_some() || !self.commands)
+    }
 }
 
 #[derive(Args)]

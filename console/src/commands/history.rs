@@ -14,7 +14,7 @@ use zwerm_proto::console::LogLine;
 use zwerm_proto::serving::Said;
 
 use super::session::Session;
-use crate::cli::{Global, Logs, Replay};
+use crate::cli::{Events, Global, Logs, Replay};
 use crate::link::{Link, News, Wish};
 use crate::orders::known_node;
 use crate::recording::{Player, Recorder};
@@ -39,12 +39,14 @@ fn print_event(global: &Global, zone: &TimeZone, event: &Event) {
     }
 }
 
-pub async fn events(global: &Global, follow: bool) -> Result<()> {
+pub async fn events(global: &Global, which: Events) -> Result<()> {
+    let follow = which.follow;
     let (mut link, zone) = (Link::of(global, Wish::Events)?, TimeZone::system());
     let (mut began, mut connected) = (false, false);
     loop {
         match link.next_raw().await {
-            News::Events(events) => {
+            News::Events(mut events) => {
+                events.retain(|event| which.wants(event));
                 match global.json && !follow {
                     true => output::document(json!({ "events": events })),
                     false => events.iter().for_each(|e| print_event(global, &zone, e)),

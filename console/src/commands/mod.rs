@@ -59,7 +59,7 @@ pub async fn run(Cli { global, command }: Cli) -> Result<ExitCode> {
         Some(Command::Why) => look::why(global).await?,
         Some(Command::Nodes) => look::nodes(global).await?,
         Some(Command::Members { run }) => look::members(global, run).await?,
-        Some(Command::Events { follow }) => history::events(global, follow).await?,
+        Some(Command::Events(which)) => history::events(global, which).await?,
         Some(Command::Wait { condition, timeout }) => {
             look::wait(global, condition, timeout).await?
         }

@@ -167,6 +167,9 @@ async fn until(
         let node = find_node(&session.picture, name)?;
         let Some(obstacle) = unmet(node).filter(|_| node.state != NodeState::Down) else {
             bar.finish_and_clear();
+            if node.state == NodeState::Down {
+                output::note(format!("{name} is down, and will hear of it when it is back"));
+            }
             return Ok(());
         };
         if Span::from(began.elapsed()) >= limit {

@@ -50,6 +50,9 @@ pub async fn run(global: &Global, path: &Path) -> Result<ExitCode> {
 }
 
 fn read(path: &Path) -> Result<String, Failure> {
+    if path == Path::new("-") && output::is_from_prompt() {
+        return Err(FailureKind::Usage.because("the prompt has no input to give: name a file"));
+    }
     let mut bytes = Vec::new();
     let read = match path == Path::new("-") {
         true => std::io::stdin().take(MAX_BYTES + 1).read_to_end(&mut bytes),
@@ -90,6 +93,9 @@ fn parse(line: &str) -> Result<Option<Cli>, Failure> {
     }
     let cli =
         Cli::try_parse_from(["zwerm".to_owned()].into_iter().chain(words)).map_err(|error| {
+            if !error.use_stderr() {
+                return wrong("--help and --version are not commands");
+            }
             let text = error.render().to_string();
             let cause = text.split("\n\n").next().unwrap_or_default();
             wrong(
@@ -100,9 +106,9 @@ fn parse(line: &str) -> Result<Option<Cli>, Failure> {
                     .join(" "),
             )
         })?;
-    let Global { context, agent, .. } = &cli.global;
+    let own = &cli.global;
     match &cli.command {
-        _ if context.is_some() || agent.is_some() => {
+        _ if own.context.is_some() || own.agent.is_some() || own.connect.is_some() => {
             Err(wrong("a script has one cluster: name it before `script`"))
         }
         None | Some(Command::Script { .. } | Command::Demo { .. }) => Err(wrong(

@@ -110,7 +110,7 @@ pub fn probe(nodes: Vec<NodeId>) -> Result<Vec<Order>, Failure> {
     let (count, half) = (nodes.len(), nodes.len() / 2);
     if count < 2 {
         let failure = FailureKind::Failed.because("a probe of pairs needs two nodes that are up");
-        return Err(failure.hint("through an agent's socket there is only that node"));
+        return Err(failure.hint("name two or more; an agent's socket commands only its own"));
     }
     let order = |(index, target): (usize, &NodeId)| {
         let offsets = (1..=half).step_by(half.div_ceil(MAX_PROBED));

@@ -105,7 +105,7 @@ fn disk(disk: &Disk) -> String {
     let (free, total) = (short_size(disk.free), short_size(disk.total));
     let inodes = (disk.inodes_total > 0).then(|| {
         let share = 100.0 * disk.inodes_free as f64 / disk.inodes_total as f64;
-        format!(", and {share:.0}% of its inodes")
+        format!(", {share:.0}% of inodes free")
     });
     let forecast = disk.full_in().map(|left| format!("; full in {left}"));
     let more: String = inodes.into_iter().chain(forecast).collect();

@@ -227,6 +227,7 @@ impl Session {
                 for news in player.seek(at)? {
                     update(model, Message::News(news));
                 }
+                self.keep_time()?;
             }
             _ => {}
         }

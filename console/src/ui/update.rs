@@ -94,7 +94,9 @@ fn hear(model: &mut Model, news: News) -> Effect {
             review(model);
         }
         News::Patch(patch) => {
-            model.picture.as_mut().map(|picture| picture.apply(patch));
+            if let Some(picture) = &mut model.picture {
+                picture.apply(patch);
+            }
             review(model);
         }
         News::Events(events) => {

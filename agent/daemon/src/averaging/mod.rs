@@ -177,7 +177,7 @@ impl AveragingService {
         let manner = match (spec.bytes(), spec.resume.name.is_some()) {
             (0, _) => "as an auxiliary".to_owned(),
             (bytes, false) => format!("with {} of tensors", show_size(bytes)),
-            (_, true) => "again, after its agent restarted".to_owned(),
+            (_, true) => "again".to_owned(),
         };
         let card = self.command(|machine, now| machine.attach(now, spec))?;
         self.inner.lock().attachments.insert(

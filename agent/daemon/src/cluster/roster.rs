@@ -63,6 +63,10 @@ fn key_of(peer: &Peer) -> RecordKey {
     }
 }
 
+fn node_of(record: &Record) -> Option<NodeName> {
+    record.key.strip_prefix(NODES)?.parse().ok()
+}
+
 fn entry_of(record: &Record) -> Option<RosterEntry> {
     Cbor.decode(record.value.as_ref()?).ok()
 }
@@ -183,7 +187,7 @@ impl Roster {
     pub fn nodes(&self) -> Vec<NodeName> {
         let records = self.records.lock();
         let live = records.iter().filter(|record| record.value.is_some());
-        let names = live.filter_map(|record| record.key.strip_prefix(NODES)?.parse().ok());
+        let names = live.filter_map(node_of);
         let mut names: Vec<_> = names
             .chain([self.credential.identity().name.clone()])
             .collect();
@@ -205,6 +209,12 @@ impl Roster {
     pub fn is_forgotten(&self, node: &NodeName) -> bool {
         let records = self.records.lock();
         (records.get(&node_key(node))).is_some_and(|record| record.value.is_none())
+    }
+
+    /// The names of those that were forgotten, and that no other has taken since.
+    pub fn former_nodes(&self) -> Vec<NodeName> {
+        let former = self.of_kind(NODES, |record| record.value.is_none());
+        former.iter().filter_map(node_of).collect()
     }
 
     pub fn key(&self, node: &NodeName) -> Option<String> {

@@ -108,7 +108,6 @@ impl Cluster {
             state.unheard.remove(node);
         }
         self.roster.release_name(node);
-        self.events.copies.forget(node);
         self.endpoint.disconnect(node);
         self.services().for_each(|service| service.forget(node));
     }

@@ -74,7 +74,7 @@ async fn follow_events(cluster: &Cluster, updates: &mpsc::Sender<Update>) -> Opt
         cursors.retain(|node, _| nodes.binary_search(node).is_ok());
         let most = (2 * MAX_EVENTS / nodes.len()).max(16);
         let mut wanted = Vec::new();
-        for node in nodes {
+        for node in nodes.into_iter().chain(cluster.roster.former_nodes()) {
             let after = cursors.get(&node).copied().unwrap_or(0);
             let holders = match cluster.health(&node).map(|health| health.state) {
                 Some(NodeState::Up) => {

@@ -41,10 +41,6 @@ impl Copies {
         (nodes.get(node)).map_or(Vec::new(), |events| later_than(events, seq))
     }
 
-    pub fn forget(&self, node: &NodeName) {
-        self.nodes.lock().remove(node);
-    }
-
     /// Says whether it was new.
     fn add(&self, event: &Event) -> bool {
         let nodes = &mut *self.nodes.lock();

@@ -36,7 +36,7 @@ impl Change {
     pub fn text(&self, cluster: &str) -> String {
         match self {
             Self::Opened(new) => format!("{cluster}: {}: {}", new.severity.as_str(), new.text),
-            Self::Cleared(old) => format!("{cluster}: cleared: {}", old.text),
+            Self::Cleared(old) => format!("{cluster}: cleared (it was: {})", old.text),
             Self::Unreachable(failure) => format!("{cluster}: unreachable: {failure}"),
             Self::Reachable => format!("{cluster}: an agent answers again"),
         }
@@ -47,7 +47,8 @@ struct Tracked {
     finding: Finding,
     since: Span,
     seen: Span,
-    has_fired: bool,
+    /// The gravest that it has fired as.
+    fired: Option<Severity>,
 }
 
 pub struct Tracker {
@@ -95,19 +96,21 @@ impl Tracker {
         for finding in findings.into_iter().filter(|f| f.severity <= self.least) {
             current.insert(finding.id.clone());
             let earlier = self.open.remove(&finding.id);
-            let (since, had_fired) = earlier.map_or((now, false), |old| (old.since, old.has_fired));
-            let has_fired = had_fired || now - since >= self.lasting;
-            changes.extend((has_fired && !had_fired).then(|| Change::Opened(finding.clone())));
+            let (since, mut fired) = earlier.map_or((now, None), |old| (old.since, old.fired));
+            if now - since >= self.lasting && fired.is_none_or(|told| finding.severity < told) {
+                fired = Some(finding.severity);
+                changes.push(Change::Opened(finding.clone()));
+            }
             let tracked = Tracked {
                 finding,
                 since,
                 seen: now,
-                has_fired,
+                fired,
             };
             self.open.insert(tracked.finding.id.clone(), tracked);
         }
         self.open.retain(|id, tracked| {
-            if !tracked.has_fired {
+            if tracked.fired.is_none() {
                 return current.contains(id);
             } else if present.contains(id) || lost.is_some() {
                 tracked.seen = now;
@@ -127,11 +130,15 @@ mod tests {
 
     use super::*;
 
-    /// A character for each second: whether n0 is down.
+    /// A character for each second: n0 is up, suspect (?) or down (!).
     fn alarms(lasting: u64, seconds: &str) -> Vec<(usize, &'static str)> {
         let mut tracker = Tracker::new(Span::secs(lasting), Severity::Warning);
         let mut second = |(at, sign): (usize, char)| {
-            let state = if sign == '!' { "down" } else { "up" };
+            let state = match sign {
+                '!' => "down",
+                '?' => "suspect",
+                _ => "up",
+            };
             let picture =
                 json!({ "cluster": "c", "via": "n1", "nodes": [{ "name": "n0", "state": state }] });
             let findings = diagnose(&serde_json::from_value(picture).unwrap());
@@ -139,6 +146,11 @@ mod tests {
             changes.map(move |change| (at, change.event()))
         };
         seconds.chars().enumerate().flat_map(&mut second).collect()
+    }
+
+    #[test]
+    fn what_grows_graver_fires_again() {
+        assert_eq!(alarms(0, ".?!?!"), [(1, "opened"), (2, "opened")]);
     }
 
     #[test]

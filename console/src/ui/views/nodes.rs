@@ -38,7 +38,11 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
     };
     let [top, bottom] =
         Layout::vertical([Constraint::Fill(1), Constraint::Length(below)]).areas(area);
-    let inside = panel(frame, top, model.theme, &count(picture.nodes.len(), "node"));
+    let mut title = count(picture.nodes.len(), "node");
+    if model.arrangement().hides_rows() {
+        title = format!("{} of {title}", items.len());
+    }
+    let inside = panel(frame, top, model.theme, &title);
     let columns = show::NODE_COLUMNS.map(|heading| (heading, 0));
     let table = Table {
         columns,
@@ -48,7 +52,11 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
     table.draw(frame, inside, model.theme, |node| {
         row(picture, node, &blamed)
     });
-    let name = selected.map_or("No node is shown", |index| items[index].name.as_str());
+    let none = match model.arrangement().only_faults {
+        true => "No node is at fault",
+        false => "No node matches",
+    };
+    let name = selected.map_or(none, |index| items[index].name.as_str());
     let inside = panel(frame, bottom, model.theme, name);
     lines(frame, inside, model.theme, &texts);
 }

@@ -14,6 +14,10 @@ pub enum Level {
 }
 
 impl Level {
+    pub fn is_at_least(self, least: Self) -> bool {
+        self == least || self == Self::Error || least == Self::Info
+    }
+
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Info => "info",

@@ -50,6 +50,8 @@ fn explains(cause: &Finding, effect: &Finding) -> bool {
         (NodeDown | NodeSuspect, LinkCut | EdgeOneSided | BlocksMissing) => {
             effect.nodes.iter().any(is_blamed)
         }
+        // One member's fault raises in every trainer.
+        (StepFailed, RunVanished) => effect.nodes.iter().any(is_blamed),
         (DiskFull | DiskHung, StoreUnavailable) if !effect.id.ends_with(":home") => false,
         // A node whose links are cut still answers for its own trainer.
         (LinkCut, LongWait | StepFailed | StoreWait | BlocksMissing) => false,
@@ -79,6 +81,8 @@ pub(super) fn fold(mut findings: Vec<Finding>) -> Vec<Finding> {
             cause.severity = cause.severity.min(gravest.severity);
             if gravest.severity == Severity::Grave {
                 cause.text += &format!("; so {}", gravest.text);
+            } else if gravest.kind == RunVanished {
+                cause.text += &format!("; and {}", gravest.text);
             }
         }
     }
