@@ -8,6 +8,10 @@ FAULTS ?= 200
 # Python test files that run side by side. They spend much of their time waiting.
 JOBS ?= 2
 
+PREFIX ?= $(if $(filter 0,$(shell id -u)),/usr/local,$(HOME)/.local)
+RELEASE := zwerm-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-$(shell uname -m)
+FUZZ ?= 30
+
 # An environment is named for its requirements, so changing them makes a new one.
 environment = $(CACHE)/python-$(1)-$(shell cksum < tests/requirements/$(1).txt | cut -d' ' -f1)
 DEV := $(call environment,dev)
@@ -27,13 +31,41 @@ ON_RELEASE := env ZWERM_TEST_PROGRAMS=$(TARGET)/release \
 
 need = command -v $(1) >/dev/null || { echo "error: $(1) is missing: $(2)" >&2; exit 1; }
 
-.PHONY: demo build test test-rust test-python lint format sim bench faults screenshot rust python libtorch
+.PHONY: demo build install dist check-install test test-rust test-python lint format sim fuzz bench \
+    faults screenshot rust python libtorch
 
 demo: build
 	@$(TARGET)/release/zwerm demo
 
 build: rust libtorch
 	cargo build --locked --release --workspace
+
+install: ROOT = $(DESTDIR)$(PREFIX)
+install: build
+	install -D -t "$(ROOT)/bin" $(addprefix $(TARGET)/release/,zwerm zwermd zwerm-torch)
+	install -D -m 644 -t "$(ROOT)/share/zwerm" LICENSE $(addprefix assets/,agent.toml zwermd.service zwerm.sbatch)
+	install -D -m 644 -t "$(ROOT)/share/zwerm/examples" agent/python/examples/*.py
+	cd "$(ROOT)/share" && \
+	mkdir -p man/man1 bash-completion/completions zsh/site-functions fish/vendor_completions.d && \
+	../bin/zwerm man man/man1 && ../bin/zwermd man > man/man1/zwermd.1 && \
+	for program in zwerm zwermd; do \
+	    ../bin/$$program completions bash > bash-completion/completions/$$program && \
+	    ../bin/$$program completions zsh > zsh/site-functions/_$$program && \
+	    ../bin/$$program completions fish > fish/vendor_completions.d/$$program.fish || exit; \
+	done
+
+# The wheel is built from a copy, since setuptools writes beside its source.
+dist: libtorch
+	rm -rf $(TARGET)/dist
+	$(MAKE) install DESTDIR= PREFIX=$(TARGET)/dist/$(RELEASE)
+	cp -r agent/python $(TARGET)/dist/python
+	$(TORCH_CACHE)/bin/pip wheel --quiet --no-deps -w $(TARGET)/dist/$(RELEASE)/share/zwerm $(TARGET)/dist/python
+	cd $(TARGET)/dist && tar --owner 0 --group 0 -czf $(RELEASE).tar.gz $(RELEASE) && rm -r $(RELEASE) python
+	@echo "wrote $(TARGET)/dist/$(RELEASE).tar.gz"
+
+check-install: dist
+	@$(call need,unshare,install util-linux)
+	unshare --map-root-user --mount tests/install/check.sh $(TARGET)/dist/$(RELEASE).tar.gz $(CURDIR) $(CACHE)
 
 test: test-rust test-python
 
@@ -42,7 +74,7 @@ test-rust: rust libtorch
 
 test-python: rust libtorch $(DEV)/ready
 	cargo build --locked --workspace --all-targets
-	ZWERM_TEST_PROGRAMS=$(TARGET)/debug $(DEV)/bin/pytest tests/python --numprocesses $(JOBS) --dist loadfile
+	ZWERM_TEST_PROGRAMS=$(TARGET)/debug $(DEV)/bin/pytest tests/python --numprocesses $(JOBS) --dist loadgroup
 
 lint: rust $(DEV)/ready
 	@$(call need,cargo-clippy,run 'rustup component add clippy')
@@ -62,6 +94,9 @@ format: rust $(DEV)/ready
 sim: build
 	$(TARGET)/release/zwerm-sim $(if $(SEED),--replay $(SEED),--seeds $(SEEDS)) \
 	    $(if $(ONLY),--only $(ONLY))
+
+fuzz: rust libtorch
+	ZWERM_FUZZ=$(FUZZ) cargo test --locked --workspace fuzz::
 
 # `make bench PARTS=links` runs one part.
 # hivemind reaches out to the network by default, so all runs in a namespace with only loopback.

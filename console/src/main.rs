@@ -5,6 +5,7 @@ mod commands;
 mod context;
 mod graph_facts;
 mod heat;
+mod invitations;
 mod link;
 mod orders;
 mod output;
@@ -16,12 +17,17 @@ mod ui;
 use std::process::ExitCode;
 
 use clap::Parser;
+use zwerm_core::cluster::redact;
 use zwerm_proto::{Failure, FailureKind};
 
 fn main() -> ExitCode {
     let cli = cli::Cli::try_parse().unwrap_or_else(|error| {
         if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") {
             output::error_document(&FailureKind::Usage.because(error.render()));
+        }
+        if let std::borrow::Cow::Owned(text) = redact(&error.render().to_string()) {
+            eprint!("{text}");
+            std::process::exit(error.exit_code());
         }
         error.exit()
     });

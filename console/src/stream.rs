@@ -7,7 +7,6 @@ use tokio::time::timeout;
 use zwerm_core::cluster::NodeName;
 use zwerm_core::diagnosis::Picture;
 use zwerm_net::dial_as_console;
-use zwerm_proto::command::{Command, CommandId};
 use zwerm_proto::console::{LogLevel, Request, Update};
 use zwerm_proto::data::Answer;
 use zwerm_proto::frame::Encoding;
@@ -44,6 +43,7 @@ pub struct Question {
 pub enum About {
     Order(Box<Order>),
     Logs { level: LogLevel, follow: bool },
+    Holders,
 }
 
 impl Question {
@@ -57,6 +57,10 @@ impl Question {
 
     pub fn logs(picture: &Picture, node: &NodeName, level: LogLevel, follow: bool) -> Self {
         Self::new(picture, node, About::Logs { level, follow })
+    }
+
+    pub fn holders(picture: &Picture) -> Self {
+        Self::new(picture, &picture.via, About::Holders)
     }
 
     fn new(picture: &Picture, node: &NodeName, about: About) -> Self {
@@ -92,10 +96,8 @@ impl Stream {
                 .map(|(stream, encoding, _)| (stream, encoding))?,
         };
         let request = Box::new(match about {
-            About::Order(order) => {
-                let (id, Order { target, action }) = (CommandId(rand::random()), *order);
-                link::request(access, &Command { id, target, action })
-            }
+            About::Order(order) => link::request(access, &link::issue(*order)),
+            About::Holders => Request::Holders,
             About::Logs { level, follow } => {
                 let node = node.clone();
                 Request::Logs {

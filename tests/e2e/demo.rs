@@ -35,6 +35,10 @@ fn the_headless_demo_checks_its_results() {
         "3 members train a language model, whose loss fell",
         "6 members mix with their neighbours, and their spread fell",
         "is served as sums-1 by n",
+        "3 clients met at a barrier",
+        "`zwerm why` says: n2 is down",
+        ": 2 members averaged",
+        "sums-1 gives the same answer as before",
     ] {
         assert!(printed.contains(words), "{printed}");
     }
@@ -80,6 +84,10 @@ fn the_demo_says_which_key_to_press_and_cleans_up_however_it_ends() {
             terminal.press("g\r");
             terminal.shows("> 47+85=");
             terminal.shows("done; n");
+            terminal.press("1K");
+            terminal.shows("n3 is down");
+            terminal.shows("demo 3/4 up");
+            terminal.shows("demo 4/4 up");
             terminal.press("q");
             assert_eq!(terminal.exit_code(), 0);
             assert!(is_clean(&sandbox));

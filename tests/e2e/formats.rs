@@ -20,9 +20,9 @@ use zwerm_proto::{command, console, data, handshake, local, peer};
 
 use crate::harness::{Sandbox, copy_files, free_address};
 
-const GOLDEN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/golden");
+pub const GOLDEN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/golden");
 
-fn lines(name: &str) -> Vec<Value> {
+pub fn lines(name: &str) -> Vec<Value> {
     let text = std::fs::read_to_string(Path::new(GOLDEN).join(name)).unwrap();
     text.lines()
         .map(|line| serde_json::from_str(line).unwrap())

@@ -12,14 +12,14 @@ use zwerm_proto::frame::Encoding::Cbor;
 
 use crate::harness::{Sandbox, block_on, copy_files, free_address, signal, until};
 
-fn first_address(sandbox: &Sandbox) -> String {
+pub fn first_address(sandbox: &Sandbox) -> String {
     sandbox.json("nodes")["nodes"][0]["addresses"][0]
         .as_str()
         .unwrap()
         .to_owned()
 }
 
-fn credential(token: &str) -> Credential {
+pub fn credential(token: &str) -> Credential {
     Invitation::from_token(token)
         .unwrap()
         .accept(&"eve".parse().unwrap())
@@ -242,6 +242,7 @@ fn the_agent_that_carries_a_command_out_checks_its_signer_and_does_it_once() {
                 id,
                 target,
                 action: Action::Allreduce(job),
+                issued: None,
             },
         );
         block_on(async {

@@ -46,9 +46,9 @@ class Campaign:
         self._trainers = [self._start(node) for node in NODES]
         self._means = {}
 
-    def strike(self, fault):
+    def strike(self, fault, victim=None):
         usual = self._await_health()
-        victim = self._choice.choice(NODES)
+        victim = self._choice.choice(NODES) if victim is None else victim
         survivors = [node for node in NODES if node != victim]
         time.sleep(self._choice.uniform(0, 2 * usual))
         mend = self._inflict(fault, victim, survivors)

@@ -36,3 +36,14 @@ def make_hosts(tmp_path):
         pytest.skip(f"cuts and slow links were not tested: {reason}")
     with ExitStack() as stack:
         yield lambda **options: stack.enter_context(hosts.Hosts(tmp_path, **options))
+
+
+# These keep every core busy, so they take turns when files run side by side.
+HEAVY = {"test_real_models", "test_worker", "test_serving_published", "test_large_runs"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        group = "heavy" if item.path.stem in HEAVY else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))

@@ -56,8 +56,8 @@ def test_an_agent_out_of_descriptors_says_so_and_goes_on(tmp_path):
     cluster = Cluster(tmp_path, nodes=2)
     with cluster:
         pid = cluster.pid(1)
-        used = len(os.listdir(f"/proc/{pid}/fd"))
-        subprocess.run(["prlimit", f"--pid={pid}", f"--nofile={used}:"], check=True)
+        half = len(os.listdir(f"/proc/{pid}/fd")) // 2
+        subprocess.run(["prlimit", f"--pid={pid}", f"--nofile={half}:"], check=True)
         (finding,) = until(lambda: cluster.findings("descriptors_low"))
         assert finding["nodes"] == ["n1"]
         subprocess.run(["prlimit", f"--pid={pid}", "--nofile=1024:"], check=True)

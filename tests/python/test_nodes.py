@@ -37,8 +37,10 @@ def test_a_dry_run_says_what_would_break(own_cluster):
             True,
             [
                 "stays: store s has its home there",
-                "harmless: run star goes on with 3 members, "
-                "whose graph stays connected",
+                (
+                    "harmless: run star goes on with 3 members, "
+                    "whose graph stays connected"
+                ),
             ],
         )
         refusal = own_cluster.zwerm("node", "drain", "n0", status=2)["error"]

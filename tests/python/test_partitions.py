@@ -142,3 +142,10 @@ def test_a_stopping_agent_finishes_the_round_that_it_is_in(make_hosts):
     assert_whole(arrays, results)
     hosts.await_exit(3)
     assert average(averagers[:3])[0].members == ALL[:3]
+
+
+def test_agents_restart_one_at_a_time_under_a_run(make_hosts):
+    campaign = Campaign(make_hosts(), 100_000, random.Random(1))
+    for node in range(4):
+        assert campaign.strike("agent stopped", node).fault == "agent stopped"
+    campaign.finish()

@@ -17,6 +17,7 @@ use zwerm_core::cluster::{Level, NodeId};
 use zwerm_local::{Listener, paths};
 use zwerm_net::{Channel, Inbox, IncomingChannel, SwarmEvent};
 use zwerm_proto::frame::{Encoding::Cbor, MAX_FRAME, read_bytes};
+use zwerm_proto::handshake::RefusalKind;
 use zwerm_proto::peer::{Call, Purpose, Reply, ServiceMessage};
 use zwerm_proto::{Failure, FailureKind};
 
@@ -166,7 +167,7 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
     let refusal = tokio::select! {
         () = signalled() => None,
         () = end_of_input(), if tether => None,
-        failure = cluster.turned_away() => Some(failure),
+        refusal = cluster.turned_away() => Some(refusal),
         () = &mut routing => None,
         () = socket::serve(&agent, &local, settings.socket_group.is_some()) => None,
     };
@@ -181,9 +182,12 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
     cluster.leave().await;
     match refusal {
         None => Ok(()),
-        Some(failure) => {
-            state.discard_identity();
-            Err(failure.into())
+        Some(refusal) => {
+            // With no key, a revoked node would make a new one from the token in its settings.
+            if refusal.kind != RefusalKind::Revoked || cluster.roster.versions().is_empty() {
+                state.discard_identity();
+            }
+            Err(Failure::from(refusal).into())
         }
     }
 }

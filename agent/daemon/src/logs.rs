@@ -22,9 +22,10 @@ use crate::stream::Stream;
 const KEPT: usize = 500;
 const LOOK_EVERY: Span = Span::millis(100);
 
-/// For each level: how many lines it has had, and the latest of them.
-static LINES: Mutex<[(u64, VecDeque<(u64, LogLine)>); 4]> =
-    Mutex::new([const { (0, VecDeque::new()) }; 4]);
+/// How many lines a level has had, and the latest of them.
+type OfLevel = (u64, VecDeque<(u64, LogLine)>);
+
+static LINES: Mutex<[OfLevel; 4]> = Mutex::new([const { (0, VecDeque::new()) }; 4]);
 
 pub fn start(level: Level) {
     // libp2p warns of ordinary things, such as a first node having no peers.

@@ -2,6 +2,7 @@
 
 mod agent;
 mod averaging;
+mod checkup;
 mod clock;
 mod cluster;
 mod console;
@@ -9,6 +10,7 @@ mod drain;
 mod events;
 mod hardware;
 mod jobs;
+mod libtorch;
 mod logbook;
 mod logs;
 mod memory;
@@ -25,10 +27,12 @@ mod training;
 mod vigil;
 mod worker;
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser, Subcommand};
+use zwerm_core::cluster::redact;
 use zwerm_proto::Failure;
 
 use crate::settings::Settings;
@@ -40,6 +44,7 @@ use crate::settings::Settings;
 #[derive(Parser)]
 #[command(
     version,
+    disable_help_subcommand = true,
     after_help = "Example:\n  zwermd --name gpu1 --join \"$TOKEN\""
 )]
 struct Flags {
@@ -67,10 +72,32 @@ struct Flags {
     /// Stop when standard input ends, so as not to outlive the program that started it
     #[arg(long)]
     tether: bool,
+    #[command(subcommand)]
+    errand: Option<Errand>,
+}
+
+#[derive(Subcommand)]
+enum Errand {
+    /// Fetch the libtorch that the worker needs from PyPI, and print where it is
+    FetchLibtorch {
+        /// [default: cuda if there is an NVIDIA driver]
+        build: Option<libtorch::Build>,
+    },
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the man page
+    Man,
 }
 
 fn main() -> ExitCode {
-    match run(Flags::parse()) {
+    let mut flags = Flags::try_parse().unwrap_or_else(|error| {
+        if let std::borrow::Cow::Owned(text) = redact(&error.render().to_string()) {
+            eprint!("{text}");
+            std::process::exit(error.exit_code());
+        }
+        error.exit()
+    });
+    match flags.errand.take().map_or_else(|| run(flags), do_errand) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             let failure = Failure::from_chain(error.as_ref());
@@ -78,6 +105,21 @@ fn main() -> ExitCode {
             ExitCode::from(failure.kind.exit_status())
         }
     }
+}
+
+fn do_errand(errand: Errand) -> anyhow::Result<()> {
+    let mut text = Vec::new();
+    match errand {
+        Errand::FetchLibtorch { build } => {
+            let folder = libtorch::fetch(build.unwrap_or_else(libtorch::Build::for_this_machine))?;
+            writeln!(text, "{}", folder.display())?;
+        }
+        Errand::Completions { shell } => {
+            clap_complete::generate(shell, &mut Flags::command(), "zwermd", &mut text)
+        }
+        Errand::Man => clap_mangen::Man::new(Flags::command()).render(&mut text)?,
+    }
+    Ok(std::io::stdout().write_all(&text)?)
 }
 
 fn run(flags: Flags) -> anyhow::Result<()> {

@@ -13,8 +13,8 @@ use zwerm_core::cluster::{Level, NodeName, Span, clean};
 use zwerm_core::training::Devices;
 use zwerm_proto::{Failure, FailureKind};
 
-use crate::clock;
 use crate::cluster::Cluster;
+use crate::{clock, libtorch};
 
 const PROGRAM: &str = "zwerm-torch";
 /// A longer line counts as several.
@@ -28,7 +28,7 @@ const FIRST_PAUSE: Span = Span::millis(250);
 /// How often an idle OpenMP thread looks for work before it sleeps: long enough to bridge two
 /// products of a step, and short enough to leave the cores to the next worker.
 const SPINS: &str = "4000";
-pub const REMEDY: &str = "`make build` fetches libtorch and builds zwerm-torch";
+pub const REMEDY: &str = "`zwermd fetch-libtorch` fetches libtorch; in a checkout, `make build` does and builds zwerm-torch";
 
 #[derive(Default)]
 pub struct Restarts {
@@ -73,7 +73,7 @@ pub async fn probe(program: &Path, cluster: &Cluster) -> Result<Devices, String>
 }
 
 /// Beside this program, or on the `PATH`, unless the settings say where it is.
-fn locate(configured: Option<&Path>) -> Result<PathBuf, String> {
+pub fn locate(configured: Option<&Path>) -> Result<PathBuf, String> {
     if let Some(path) = configured {
         let missing = || format!("there is no {}", path.display());
         return path.is_file().then(|| path.to_owned()).ok_or_else(missing);
@@ -125,6 +125,7 @@ impl Worker {
         let said = BufReader::new(Receiver::from_owned_fd(reader.into())?);
         let child = command
             .env("RUST_BACKTRACE", "0")
+            .envs(libtorch::library_path().map(|path| ("LD_LIBRARY_PATH", path)))
             .stdout(if answers {
                 writer.try_clone()?.into()
             } else {

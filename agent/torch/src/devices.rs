@@ -87,7 +87,7 @@ fn gpus() -> Result<usize, String> {
     // SAFETY: it is the CUDA half of the libtorch that this program is linked to.
     let back_end = unsafe { Library::new("libtorch_cuda.so") }.map_err(|error| {
         let cause = Failure::from_chain(&error);
-        format!("this libtorch lacks its CUDA parts ({cause}): run `make build` on this machine")
+        format!("this libtorch lacks its CUDA parts ({cause}): run `zwermd fetch-libtorch` on this machine")
     })?;
     std::mem::forget(back_end);
     let count = usize::try_from(Cuda::device_count()).unwrap_or(0);

@@ -86,6 +86,9 @@ pub enum Command {
     /// Say what is wrong, and whom the cluster is waiting for
     #[command(after_help = "Example:\n  zwerm why")]
     Why,
+    /// Test the ways between nodes, and their clocks, versions, limits and libtorch; exits 3 if one fails
+    #[command(after_help = "Example:\n  zwerm doctor")]
+    Doctor,
     /// List the nodes
     #[command(after_help = "Example:\n  zwerm nodes --json")]
     Nodes,
@@ -157,7 +160,9 @@ Example:
     /// Print a screen of the terminal UI as text
     Snapshot(Snapshot),
     /// Record what the terminal UI would show, until Ctrl-C
-    #[command(after_help = "It grows by a few kilobytes a second for each busy node.\n\nExample:\n  zwerm record night.jsonl --for 12h")]
+    #[command(
+        after_help = "It grows by a few kilobytes a second for each busy node.\n\nExample:\n  zwerm record night.jsonl --for 12h"
+    )]
     Record {
         file: PathBuf,
         /// End after this long
@@ -166,7 +171,7 @@ Example:
     },
     /// Play a recording in the terminal UI, with pause, seek and speed
     Replay(Replay),
-    /// Make a cluster, and invite nodes and people to it
+    /// Make a cluster, invite nodes and people to it, and revoke them
     #[command(subcommand)]
     Cluster(ClusterCommand),
     /// Start or stop a cluster on this machine
@@ -187,6 +192,7 @@ impl Command {
     pub fn changes_this_machine(&self) -> bool {
         match self {
             Self::Data(DataCommand::Job(job)) => !matches!(job, DataJob::Verify(_)),
+            Self::Cluster(ClusterCommand::List) => false,
             Self::Cluster(_) | Self::Local(_) | Self::Demo { .. } => true,
             _ => false,
         }
@@ -418,6 +424,18 @@ pub enum ClusterCommand {
         /// The name shown beside your commands [default: your user name]
         #[arg(long, value_name = "N")]
         name: Option<NodeName>,
+    },
+    /// List the nodes and people that hold a key, and the invitations
+    #[command(after_help = "Example:\n  zwerm cluster list")]
+    List,
+    /// Shut out a node, a person, or an invitation and all who came in on it, for good
+    #[command(after_help = "Example:\n  zwerm cluster revoke n2 --dry-run")]
+    Revoke {
+        /// A name or a key, as `zwerm cluster list` shows them, or a token
+        what: String,
+        /// Only say who would be shut out
+        #[arg(long)]
+        dry_run: bool,
     },
 }
 

@@ -4,13 +4,15 @@ use std::path::Path;
 
 use anyhow::Result;
 use serde_json::json;
-use zwerm_core::cluster::{NodeName, Role};
+use zwerm_core::cluster::{NodeName, Role, Span};
 use zwerm_local::paths;
 use zwerm_net::{Authority, Invitation};
 use zwerm_proto::{Failure, FailureKind};
 
+use super::keys;
 use crate::cli::{ClusterCommand, Global};
 use crate::context::Context;
+use crate::invitations::{self, Note};
 use crate::link::dial_any;
 use crate::output;
 
@@ -18,11 +20,13 @@ use crate::output;
 const MAX_ADDRESSES: usize = 16;
 
 pub async fn run(global: &Global, command: ClusterCommand) -> Result<()> {
-    let path = Context::path(global)?;
+    let path = Context::path(global);
     match command {
+        ClusterCommand::List => keys::show(global).await?,
+        ClusterCommand::Revoke { what, dry_run } => keys::revoke(global, &what, dry_run).await?,
         ClusterCommand::Init { name, address } => {
             check_addresses(&address)?;
-            let context = found(&path, &name, address);
+            let context = found(&path?, &name, address);
             keep(global, &context)?;
             if !global.json {
                 output::note(
@@ -35,11 +39,11 @@ pub async fn run(global: &Global, command: ClusterCommand) -> Result<()> {
             expires,
             address,
         } => {
-            let context = Context::load(&path)?;
+            let context = Context::load(&path?)?;
             let authority = context.authority.as_ref().ok_or_else(|| {
                 let text = format!(
                     "denied: the context {} does not hold the cluster's authority key",
-                    path.display()
+                    context.path.display()
                 );
                 FailureKind::Denied
                     .because(text)
@@ -51,12 +55,12 @@ pub async fn run(global: &Global, command: ClusterCommand) -> Result<()> {
                 &address
             };
             check_addresses(addresses)?;
-            let token = authority
-                .invite(role.into(), Some(expires), addresses)
-                .to_token();
+            let invitation = authority.invite(role.into(), Some(expires), addresses);
+            let (token, key) = (invitation.to_token(), invitation.key());
+            note(&context, key.clone(), role.into(), expires);
             match global.json {
                 true => output::document(
-                    json!({ "token": token, "role": Role::from(role), "expires_in": expires }),
+                    json!({ "token": token, "key": key, "role": Role::from(role), "expires_in": expires }),
                 ),
                 false => output::verbatim(&token),
             }
@@ -70,7 +74,7 @@ pub async fn run(global: &Global, command: ClusterCommand) -> Result<()> {
                 .map_err(Failure::from)?;
             let addresses = credential.identity().addresses.clone();
             let context = Context {
-                path,
+                path: path?,
                 addresses,
                 credential,
                 authority: None,
@@ -88,6 +92,21 @@ pub async fn run(global: &Global, command: ClusterCommand) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn note(context: &Context, key: String, role: Role, lasts: Span) {
+    let now = jiff::Timestamp::now().as_millisecond();
+    let note = Note {
+        authority: context.credential.identity().authority.clone(),
+        key,
+        role,
+        expires_unix_ms: now.saturating_add((1e3 * lasts.as_secs()) as i64),
+    };
+    if let Err(error) = invitations::add(context, &note) {
+        output::note(format!(
+            "warning: until it is used, only its token can revoke it: it cannot be noted: {error}"
+        ));
+    }
 }
 
 /// A new authority, and its first operator.

@@ -185,6 +185,11 @@ impl LocalCluster {
         Ok(stopped)
     }
 
+    /// `None` if it is not running.
+    pub fn kill(&self, node: usize) -> Option<()> {
+        kill_process(self.running(node)?, Signal::KILL).ok()
+    }
+
     fn state(&self, node: usize) -> PathBuf {
         self.dir.join(format!("n{node}"))
     }

@@ -15,7 +15,7 @@ use crate::link::{Link, News, Wish};
 use crate::show::Clause;
 use crate::{output, show};
 
-const UNHEALTHY: u8 = 3;
+pub const UNHEALTHY: u8 = 3;
 /// A wait is given at least this long, so that a condition that already holds is seen to.
 const ONE_LOOK: Span = Span::secs(1);
 

@@ -5,17 +5,14 @@ mod allreduce;
 mod cluster;
 mod data;
 mod demo;
-mod demo_data;
-mod demo_gossip;
-mod demo_serving;
-mod demo_trainers;
-mod demo_training;
+mod doctor;
 mod generate;
 mod graph;
 mod graph_report;
 mod heat;
 mod history;
 mod job;
+mod keys;
 mod local;
 mod look;
 mod manual;
@@ -44,7 +41,7 @@ pub async fn run(Cli { global, command }: Cli) -> Result<ExitCode> {
             .into());
     }
     match command {
-        None => ui::run(global, Link::of(global, Wish::Screen)?, None, "").await?,
+        None => ui::run(global, Link::of(global, Wish::Screen)?, None).await?,
         Some(Command::Node(command)) => node::run(global, command).await?,
         Some(Command::Heat(arguments)) => heat::run(global, arguments).await?,
         Some(Command::Logs(arguments)) => history::logs(global, arguments).await?,
@@ -56,6 +53,7 @@ pub async fn run(Cli { global, command }: Cli) -> Result<ExitCode> {
         Some(Command::Completions { shell }) => manual::completions(global, shell),
         Some(Command::Man { folder }) => manual::man(global, folder.as_deref())?,
         Some(Command::Status) => return look::status(global).await,
+        Some(Command::Doctor) => return doctor::run(global).await,
         Some(Command::Why) => look::why(global).await?,
         Some(Command::Nodes) => look::nodes(global).await?,
         Some(Command::Members { run }) => look::members(global, run).await?,

@@ -168,7 +168,9 @@ async fn until(
         let Some(obstacle) = unmet(node).filter(|_| node.state != NodeState::Down) else {
             bar.finish_and_clear();
             if node.state == NodeState::Down {
-                output::note(format!("{name} is down, and will hear of it when it is back"));
+                output::note(format!(
+                    "{name} is down, and will hear of it when it is back"
+                ));
             }
             return Ok(());
         };

@@ -220,7 +220,9 @@ impl Map {
             Kind::Links => format!("No link has been probed yet: {probe} measures every pair."),
             Kind::Traffic => "No node is sending to another.".to_owned(),
             Kind::Time => "Nothing has been counted yet.".to_owned(),
-            Kind::Rounds => "None of these nodes has a member with two rounds behind it.".to_owned(),
+            Kind::Rounds => {
+                "None of these nodes has a member with two rounds behind it.".to_owned()
+            }
         }
     }
 

@@ -9,12 +9,13 @@ use tokio::time::{sleep, timeout};
 use zwerm_core::cluster::{NodeName, list};
 use zwerm_local::Connection;
 use zwerm_net::{ConnectError, Domain, Lane, dial_as_console};
-use zwerm_proto::command::Command;
+use zwerm_proto::command::{Command, CommandId};
 use zwerm_proto::console::Request;
 use zwerm_proto::frame::Encoding;
 use zwerm_proto::{Failure, FailureKind, local};
 
 use crate::context::{Access, Context};
+use crate::orders::Order;
 
 /// Each address is given this head start over the next.
 const STAGGER: Duration = Duration::from_millis(100);
@@ -23,6 +24,15 @@ pub const SILENCE: Duration = Duration::from_secs(3);
 
 pub trait Connected: AsyncRead + AsyncWrite + Unpin + Send {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Connected for T {}
+
+pub fn issue(Order { target, action }: Order) -> Command {
+    Command {
+        id: CommandId(rand::random()),
+        target,
+        action,
+        issued: Some(jiff::Timestamp::now().as_millisecond()),
+    }
+}
 
 pub fn request(access: &Access, command: &Command) -> Request {
     match access {

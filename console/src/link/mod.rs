@@ -12,7 +12,7 @@ use zwerm_proto::command::{Command, CommandId, CommandResult};
 use zwerm_proto::console::Watch;
 use zwerm_proto::{Failure, FailureKind};
 
-pub use self::dial::{Connected, connect, dial_any, request};
+pub use self::dial::{Connected, connect, dial_any, issue, request};
 use self::worker::Worker;
 use crate::cli::Global;
 use crate::context::Access;
@@ -146,9 +146,9 @@ impl Link {
     }
 
     /// Its result will come as news, under the id that is returned.
-    pub fn send(&self, Order { target, action }: Order) -> Result<CommandId, Failure> {
-        let id = CommandId(rand::random());
-        let errand = Errand::Command(Command { id, target, action }.into());
+    pub fn send(&self, order: Order) -> Result<CommandId, Failure> {
+        let command = issue(order);
+        let (id, errand) = (command.id, Errand::Command(command.into()));
         (self.errands.try_send(errand).map(|()| id)).map_err(|_| {
             FailureKind::Failed.because(format!("more than {QUEUE} commands are waiting"))
         })

@@ -1,6 +1,6 @@
 //! The keys that command the cluster.
 
-use zwerm_core::cluster::{RunName, count, list};
+use zwerm_core::cluster::{NodeName, RunName, count, list};
 use zwerm_proto::command::{NodeDeed, ServeDeed, Source};
 use zwerm_proto::store::StoreDeed;
 use zwerm_proto::{Failure, FailureKind};
@@ -147,4 +147,18 @@ pub fn forget(model: &mut Model) -> Outcome {
     ask(model, Operation::Node(NodeDeed::Forget, name), |_| {
         vec![question]
     })
+}
+
+/// In Nodes the one that is selected, and elsewhere the last that is up.
+pub fn kill(model: &mut Model) -> Outcome {
+    let absence = model
+        .absence
+        .ok_or_else(|| cannot("K kills a node only in `zwerm demo`"))?;
+    let is_meant = |name: &NodeName| model.tab != Tab::Nodes || model.node.as_ref() == Some(name);
+    let up = model.live_picture()?.up().map(|node| node.name.clone());
+    let node = up.filter(is_meant).last();
+    let node = node.ok_or_else(|| cannot("select a node that is up"))?;
+    let text = format!("{node} is killed, and will be started again in {absence}");
+    tell(model, Tone::Warning, &text);
+    Ok(Effect::Kill(node))
 }

@@ -258,6 +258,7 @@ fn anywhere(model: &mut Model, key: KeyCode) -> Result<Effect, Failure> {
             select(model, 0);
             return desk::press(model, key);
         }
+        KeyCode::Char('K') => return deeds::kill(model),
         KeyCode::Char('t') => return deeds::trigger(model),
         KeyCode::Char('c') => return deeds::cancel(model),
         KeyCode::Char('a') => return deeds::average(model),

@@ -23,7 +23,7 @@ mod update;
 mod views;
 
 pub use self::model::Tab;
-pub use self::session::{replay, run};
+pub use self::session::{Demo, replay, run};
 pub use self::snapshot::snapshot;
 pub use self::terminal::has_terminal;
 pub use self::theme::{Palette, Theme, Tone};

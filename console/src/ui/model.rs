@@ -110,6 +110,8 @@ pub struct Model {
     pub flipped: bool,
     /// Why nothing trains, if the console was started in order to show that.
     pub no_training: Option<String>,
+    /// In the demo: how long a node that is killed stays dead.
+    pub absence: Option<Span>,
     pub served: Option<ModelName>,
     pub server: Option<ServerId>,
     pub talk: Talk,
@@ -159,6 +161,7 @@ impl Model {
             drawn: None,
             flipped: false,
             no_training: None,
+            absence: None,
             served: None,
             server: None,
             talk: Talk::default(),

@@ -10,11 +10,12 @@ use futures::stream::{self, LocalBoxStream};
 use futures::{FutureExt, StreamExt};
 use jiff::tz::TimeZone;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::{NodeName, Span};
 use zwerm_proto::Failure;
 
 use super::errand::{Errand, History};
@@ -53,19 +54,29 @@ struct Session {
     streams: [Parts; 3],
     errand: Option<Errand>,
     history: History,
+    victims: Option<mpsc::Sender<NodeName>>,
     began: Instant,
 }
 
-/// `no_training` says why a demo has no model to show, and `prompt` is one that it suggests.
-pub async fn run(
-    global: &Global,
-    link: Link,
-    no_training: Option<String>,
-    prompt: &str,
-) -> Result<()> {
-    let mut model = new_model(global, link.reach);
-    (model.no_training, model.talk.input) = (no_training, prompt.into());
-    Session::new(model, Source::Live(link.into())).run().await
+/// What the console has in the demo alone.
+pub struct Demo {
+    /// Why there is no model to show.
+    pub no_training: Option<String>,
+    /// One to suggest for the model.
+    pub prompt: &'static str,
+    /// Takes the nodes to kill, which stay dead for `absence`.
+    pub victims: mpsc::Sender<NodeName>,
+    pub absence: Span,
+}
+
+pub async fn run(global: &Global, link: Link, demo: Option<Demo>) -> Result<()> {
+    let mut session = Session::new(new_model(global, link.reach), Source::Live(link.into()));
+    if let Some(demo) = demo {
+        let model = &mut session.model;
+        (model.no_training, model.talk.input) = (demo.no_training, demo.prompt.into());
+        (model.absence, session.victims) = (Some(demo.absence), Some(demo.victims));
+    }
+    session.run().await
 }
 
 pub async fn replay(global: &Global, player: Player, at: Span, speed: f64) -> Result<()> {
@@ -99,6 +110,7 @@ impl Session {
             streams: [(); 3].map(|()| silence()),
             errand: None,
             history,
+            victims: None,
             began: Instant::now(),
         }
     }
@@ -220,6 +232,7 @@ impl Session {
                 self.errand = Some(Errand::start(link, model.theme, &words));
             }
             (Effect::Answer(is_yes), _) => self.errand.iter_mut().for_each(|e| e.answer(is_yes)),
+            (Effect::Kill(node), _) => drop(self.victims.as_ref().map(|to| to.try_send(node))),
             (Effect::Abandon, _) => self.errand = None,
             (Effect::Seek, Source::Recording(player)) => {
                 model.events.clear();

@@ -1,7 +1,7 @@
 //! How the model changes with each piece of news.
 
 use crossterm::event::{KeyCode, KeyEvent};
-use zwerm_core::cluster::{Span, clean};
+use zwerm_core::cluster::{NodeName, Span, clean};
 use zwerm_core::diagnosis::diagnose;
 use zwerm_proto::serving::Said;
 use zwerm_proto::{Failure, FailureKind};
@@ -52,6 +52,8 @@ pub enum Effect {
     Run(Vec<String>),
     Answer(bool),
     Abandon,
+    /// One of the demo's agents.
+    Kill(NodeName),
     /// The recording must be read again, up to where the playback now stands.
     Seek,
     Quit,

@@ -46,6 +46,16 @@ pub fn default_state_dir() -> Option<PathBuf> {
     )
 }
 
+/// `~/.local/share/zwerm`.
+pub fn data_dir() -> Option<PathBuf> {
+    Some(
+        etcetera::choose_base_strategy()
+            .ok()?
+            .data_dir()
+            .join("zwerm"),
+    )
+}
+
 /// `~/.config/zwerm`.
 pub fn config_dir() -> Option<PathBuf> {
     Some(

@@ -9,14 +9,14 @@ use libp2p::identity::Keypair;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use zwerm_core::cluster::{NodeName, Role, Span, clean};
+use zwerm_core::cluster::{NodeName, Role, SECRET_PREFIXES, Span, clean};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::handshake::{Chain, Refusal, RefusalKind, Signed};
 use zwerm_proto::{Failure, FailureKind};
 
-const TOKEN: &str = "zwerm1-";
-const CREDENTIAL: &str = "zwerm-credential1-";
-const AUTHORITY: &str = "zwerm-authority1-";
+const TOKEN: &str = SECRET_PREFIXES[0];
+const CREDENTIAL: &str = SECRET_PREFIXES[1];
+const AUTHORITY: &str = SECRET_PREFIXES[2];
 
 /// What a signature is for. One made for one purpose is worthless for another.
 #[derive(Clone, Copy, Debug)]
@@ -235,6 +235,11 @@ pub struct Invitation {
 }
 
 impl Invitation {
+    /// The public name of it, by which it is revoked.
+    pub fn key(&self) -> String {
+        id_of(&self.key)
+    }
+
     pub fn to_token(&self) -> String {
         to_text(TOKEN, &self.key, &self.certificate)
     }

@@ -19,7 +19,7 @@ use crate::lane::LaneMaker;
 use crate::pool::Pool;
 use crate::swarm::{Driver, Order};
 use crate::transport::{Admitted, Transport};
-use crate::{Channel, ConnectError, Credential, Gate, IncomingChannel, Peer, listener};
+use crate::{Channel, ConnectError, Credential, Gate, Identity, IncomingChannel, Peer, listener};
 
 /// The length of each queue. When one is full, callers wait, and what needs no answer is dropped.
 const QUEUE: usize = 1_024;
@@ -162,6 +162,18 @@ impl Endpoint {
     /// The bytes sent on lanes to each node, and received from it.
     pub fn traffic(&self) -> BTreeMap<NodeName, (u64, u64)> {
         self.pool.maker.meters.read()
+    }
+
+    /// Ends every lane of such a peer, be it idle or in use.
+    pub fn cut(&self, is_unwelcome: impl Fn(&Identity) -> bool) {
+        self.pool.maker.lines.cut(is_unwelcome);
+    }
+
+    /// Opens a new lane for tensors to that address, and closes it.
+    pub async fn try_lane(&self, node: &NodeName, address: &str) -> Result<(), ConnectError> {
+        let addresses = [address.to_owned()];
+        let dialling = self.pool.dial(node, &addresses, LaneClass::Bulk);
+        dialling.await.map(drop)
     }
 
     pub fn close_idle_lanes(&self, node: &NodeName) {

@@ -16,6 +16,7 @@ use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::Purpose;
 
 use crate::admission::{Admission, Secured, within_limit};
+use crate::lines::Lines;
 use crate::meter::{Metered, Meters};
 use crate::tls::{LaneTls, peer_key};
 use crate::{ConnectError, Credential, Direction, Peer};
@@ -39,11 +40,16 @@ pub fn split(lane: &mut Lane) -> (LaneReader<'_>, LaneWriter<'_>) {
             let (reader, writer) = tokio::io::split(&mut **stream);
             (Either::Left(reader), Either::Left(writer))
         }
-        Either::Right(Metered { socket, meter }) => {
+        Either::Right(Metered {
+            socket,
+            meter,
+            line,
+        }) => {
             let (reader, writer) = socket.split();
-            let (mut reader, mut writer) = (Metered::new(reader), Metered::new(writer));
-            (reader.meter, writer.meter) = (meter.clone(), meter.clone());
-            (Either::Right(reader), Either::Right(writer))
+            (
+                Either::Right(Metered::half(reader, meter, line)),
+                Either::Right(Metered::half(writer, meter, line)),
+            )
         }
     }
 }
@@ -64,6 +70,7 @@ pub async fn write_in_place(
     };
     let socket: &TcpStream = writer.socket.as_ref();
     let send = || {
+        writer.line.check()?;
         Ok(rustix::fs::sendfile(
             socket,
             file,
@@ -101,6 +108,7 @@ pub(crate) struct LaneMaker {
     tls: LaneTls,
     admission: Admission,
     pub meters: Meters,
+    pub lines: Lines,
 }
 
 impl LaneMaker {
@@ -109,6 +117,7 @@ impl LaneMaker {
             tls: LaneTls::new(&admission.credential.key)?,
             admission,
             meters: Meters::default(),
+            lines: Lines::default(),
         })
     }
 
@@ -163,6 +172,7 @@ impl LaneMaker {
             local,
         };
         let (peer, theirs) = self.admission.run(&mut lane, secured, Some(class)).await?;
+        (self.lines).add(&peer.identity, &lane.get_ref().0.get_ref().line);
         if let Some(node) = peer.node().filter(|_| self.admission.gate.is_some()) {
             lane.get_mut().0.get_mut().meter = self.meters.of(&node.name);
         }

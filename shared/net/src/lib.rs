@@ -7,6 +7,7 @@ mod codec;
 mod credentials;
 mod endpoint;
 pub mod lane;
+mod lines;
 mod listener;
 mod meter;
 mod pool;

@@ -12,6 +12,8 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use zwerm_core::cluster::NodeName;
 
+use crate::lines::{Line, Way};
+
 #[derive(Debug, Default)]
 pub(crate) struct Meter {
     sent: AtomicU64,
@@ -45,13 +47,28 @@ impl Meters {
 pub struct Metered<S> {
     pub(crate) socket: S,
     pub(crate) meter: Arc<Meter>,
+    pub(crate) line: Arc<Line>,
 }
 
 impl<S> Metered<S> {
     /// What passes is added to no node's count until it is given that node's meter.
     pub(crate) fn new(socket: S) -> Self {
-        let meter = Arc::default();
-        Self { socket, meter }
+        let (meter, line) = Default::default();
+        Self {
+            socket,
+            meter,
+            line,
+        }
+    }
+
+    /// Half of a lane that has that meter and line.
+    pub(crate) fn half(socket: S, meter: &Arc<Meter>, line: &Arc<Line>) -> Self {
+        let (meter, line) = (meter.clone(), line.clone());
+        Self {
+            socket,
+            meter,
+            line,
+        }
     }
 }
 
@@ -62,7 +79,8 @@ impl<S: AsyncRead + Unpin> AsyncRead for Metered<S> {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
-        ready!(Pin::new(&mut self.socket).poll_read(cx, buffer))?;
+        let Self { socket, line, .. } = &mut *self;
+        ready!(line.guard(Way::In, cx, |cx| Pin::new(socket).poll_read(cx, buffer)))?;
         let read = buffer.filled().len() - before;
         self.meter.received.fetch_add(read as u64, Relaxed);
         Poll::Ready(Ok(()))
@@ -75,7 +93,8 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Metered<S> {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.socket).poll_write(cx, bytes);
+        let Self { socket, line, .. } = &mut *self;
+        let written = line.guard(Way::Out, cx, |cx| Pin::new(socket).poll_write(cx, bytes));
         written.map_ok(|bytes| self.meter.count_sent(bytes))
     }
 
@@ -84,7 +103,10 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Metered<S> {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.socket).poll_write_vectored(cx, slices);
+        let Self { socket, line, .. } = &mut *self;
+        let written = line.guard(Way::Out, cx, |cx| {
+            Pin::new(socket).poll_write_vectored(cx, slices)
+        });
         written.map_ok(|bytes| self.meter.count_sent(bytes))
     }
 

@@ -132,7 +132,7 @@ impl Pool {
     }
 
     /// Tries all addresses at once, so that a dead one costs no time.
-    async fn dial(
+    pub async fn dial(
         &self,
         node: &NodeName,
         addresses: &[String],

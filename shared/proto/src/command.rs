@@ -25,6 +25,9 @@ pub struct Command {
     pub id: CommandId,
     pub target: NodeId,
     pub action: Action,
+    /// In Unix milliseconds, by its signer's clock. It is compared only with that signer's others.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub issued: Option<i64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -75,13 +78,21 @@ pub enum Action {
     ProbeLinks {
         peers: Vec<NodeName>,
     },
-    /// These four are answered in parts: see `console::Request::Stream`.
+    /// A member's key, or an invitation's and so those of all who came in on it.
+    Revoke {
+        key: String,
+    },
+    /// These five are answered in parts: see `console::Request::Stream`.
     Generate(Box<Generation>),
     CheckFit(ServeJob),
     AskData {
         query: Query,
     },
     AskStore(StoreQuestion),
+    /// Try the ways to each of them, and the worker.
+    Examine {
+        peers: Vec<NodeName>,
+    },
     #[serde(other)]
     Unknown,
 }
@@ -178,6 +189,8 @@ impl fmt::Display for Action {
             Self::AskData { .. } => f.write_str("look at its datasets"),
             Self::Store { deed } => deed.fmt(f),
             Self::Node { deed, node } => write!(f, "{} node {node}", deed.as_str()),
+            Self::Examine { .. } => f.write_str("check itself"),
+            Self::Revoke { key } => write!(f, "revoke {key}"),
             Self::ProbeLinks { peers } => write!(f, "probe its links to {}", list(peers)),
             Self::AskStore(question) => write!(f, "look into store {}", question.name),
             Self::Generate(generation) => write!(f, "generate with {}", generation.model),

@@ -27,7 +27,9 @@ pub enum Request {
         level: LogLevel,
         follow: bool,
     },
-    /// One of those three, whose answer comes in parts. It stops when the connection closes.
+    /// Only in a `Stream`. Whoever may watch may ask for it.
+    Holders,
+    /// One of those four, whose answer comes in parts. It stops when the connection closes.
     Stream { request: Box<Request> },
     #[serde(other)]
     Unknown,

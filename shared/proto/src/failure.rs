@@ -3,7 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use zwerm_core::cluster::clean;
+use zwerm_core::cluster::{clean, redact};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -33,7 +33,7 @@ impl FailureKind {
     pub fn because(self, message: impl fmt::Display) -> Failure {
         Failure {
             kind: self,
-            message: message.to_string(),
+            message: redact(&message.to_string()).into_owned(),
             hint: None,
         }
     }
@@ -62,13 +62,11 @@ impl Failure {
     /// `Failure` among them.
     pub fn from_chain(error: &(dyn std::error::Error + 'static)) -> Self {
         let chain = || std::iter::successors(Some(error), |error| error.source());
+        let causes: Vec<_> = chain().map(ToString::to_string).collect();
         let found = chain().find_map(|error| error.downcast_ref::<Self>());
         Self {
             kind: found.map_or(FailureKind::Failed, |failure| failure.kind),
-            message: chain()
-                .map(ToString::to_string)
-                .collect::<Vec<_>>()
-                .join(": "),
+            message: redact(&causes.join(": ")).into_owned(),
             hint: found.and_then(|failure| failure.hint.clone()),
         }
     }

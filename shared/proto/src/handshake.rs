@@ -79,6 +79,7 @@ pub enum RefusalKind {
     NameTaken,
     KeyInUse,
     Role,
+    Revoked,
     #[serde(other)]
     Other,
 }
@@ -106,6 +107,9 @@ impl RefusalKind {
             Self::NameTaken => "start it under another --name",
             Self::KeyInUse => "give each agent a state folder of its own, and never copy one",
             Self::Role => "an agent needs a token from `zwerm cluster invite --role node`",
+            Self::Revoked => {
+                "to come back takes a new token, and for an agent an empty state folder"
+            }
             Self::Damaged | Self::Expired | Self::Other => {
                 "ask the operator for a new token: `zwerm cluster invite`"
             }

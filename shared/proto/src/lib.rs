@@ -4,6 +4,7 @@
 //! connection states its version first. Within a version, fields and variants may be added: a
 //! reader skips fields that it does not know, and reads such a variant as `Unknown`.
 
+pub mod checkup;
 pub mod command;
 pub mod console;
 pub mod data;
@@ -12,6 +13,7 @@ pub mod frame;
 pub mod handshake;
 pub mod local;
 pub mod peer;
+pub mod roster;
 pub mod serving;
 pub mod store;
 pub mod units;

@@ -226,6 +226,12 @@ pub enum Said {
     Store {
         answer: Box<crate::store::StoreAnswer>,
     },
+    Checkup {
+        checkup: crate::checkup::Checkup,
+    },
+    Holders {
+        holders: crate::roster::Holders,
+    },
     Log {
         lines: Vec<crate::console::LogLine>,
         /// Lines before these that the reader was too slow for.

@@ -10,7 +10,6 @@ use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 use zwerm_core::cluster::{Level, Moment, NodeName, Span};
 use zwerm_net::{CallError, ConnectError, Direction, Peer};
-use zwerm_proto::Failure;
 use zwerm_proto::handshake::{Refusal, RefusalKind};
 use zwerm_proto::peer::{Call, Reply};
 use zwerm_proto::units::parse_address;
@@ -333,7 +332,7 @@ impl Cluster {
         }
     }
 
-    /// An agent that was never admitted stops, since trying again cannot help. A member goes on.
+    /// One that was never admitted or is revoked stops, since trying again cannot help.
     fn was_refused(&self, address: &str, refusal: Refusal, lost: bool) {
         let text = format!(
             "the agent at {address} refused {}: {refusal}",
@@ -344,9 +343,8 @@ impl Cluster {
             RefusalKind::OtherCluster => lost,
             _ => true,
         };
-        if hopeless && self.roster.is_newcomer() {
-            self.refused
-                .send_replace(Some(Failure::from(Refusal { text, ..refusal })));
+        if refusal.kind == RefusalKind::Revoked || (hopeless && self.roster.is_newcomer()) {
+            self.refused.send_replace(Some(Refusal { text, ..refusal }));
         } else {
             self.events.log(
                 Level::Error,

@@ -7,6 +7,7 @@ mod heartbeat;
 mod keepers;
 mod knock;
 mod links;
+mod revocation;
 mod roster;
 mod standing;
 mod traffic;
@@ -28,7 +29,7 @@ use zwerm_core::cluster::{
     NodeSummary, RecordKey, RecordVersion, Silence, Span,
 };
 use zwerm_net::{Credential, Endpoint, Inbox, Peer};
-use zwerm_proto::Failure;
+use zwerm_proto::handshake::Refusal;
 use zwerm_proto::peer::{Announcement, Call, Facts, Reply};
 
 use self::dialer::AddressBook;
@@ -105,7 +106,7 @@ pub struct Cluster {
     stale: Notify,
     redial: Notify,
     unsaved: Notify,
-    refused: watch::Sender<Option<Failure>>,
+    refused: watch::Sender<Option<Refusal>>,
     drained: watch::Sender<bool>,
     /// The nodes whose port is to be knocked at.
     silent: OnceLock<mpsc::Sender<NodeName>>,
@@ -199,18 +200,19 @@ impl Cluster {
         tokio::spawn(self.clone().keep_beating());
         tokio::spawn(self.clone().keep_dialling());
         tokio::spawn(self.clone().keep_saving());
+        tokio::spawn(self.clone().keep_cutting());
     }
 
     pub fn changes(&self) -> watch::Receiver<()> {
         self.changed.subscribe()
     }
 
-    /// Returns if the cluster refuses an agent that it has never admitted.
-    pub async fn turned_away(&self) -> Failure {
+    /// Returns if the cluster refuses an agent that it has never admitted, or has revoked.
+    pub async fn turned_away(&self) -> Refusal {
         let mut refused = self.refused.subscribe();
         loop {
-            if let Some(failure) = refused.borrow_and_update().clone() {
-                return failure;
+            if let Some(refusal) = refused.borrow_and_update().clone() {
+                return refusal;
             }
             refused.changed().await.ok();
         }
@@ -391,7 +393,7 @@ impl Cluster {
 
     fn roster_changed(&self) {
         self.roster
-            .displaced()
+            .unwelcome()
             .iter()
             .for_each(|node| self.endpoint.disconnect(node));
         self.review_standing();

@@ -10,6 +10,7 @@ use base64::prelude::BASE64_STANDARD as BASE64;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use tokio::sync::watch;
 use zwerm_core::cluster::{
     Incarnation, Level, Moment, NodeName, Record, RecordKey, RecordSet, RecordVersion, Role, Span,
 };
@@ -17,12 +18,15 @@ use zwerm_net::{Credential, Direction, Domain, Gate, Identity, Peer};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::handshake::{AgentHello, Refusal, RefusalKind};
 use zwerm_proto::peer::{RecordBody, RosterEntry};
+use zwerm_proto::roster::{Holders, Revocation};
 
+use super::revocation::{REVOKED, revoker};
 use crate::clock;
 use crate::events::EventLog;
 use crate::state::StateDir;
 
 pub const RECORDS: &str = "records.json";
+const ROSTER: &str = "roster/";
 const NODES: &str = "roster/node/";
 /// Longer than a handshake can take.
 const CLAIM_LIFE: Span = Span::secs(6);
@@ -40,6 +44,8 @@ pub struct Roster {
     hello: AgentHello,
     events: Arc<EventLog>,
     records: Mutex<RecordSet>,
+    /// Who revoked each key that is.
+    revoked: watch::Sender<BTreeMap<String, NodeName>>,
     connected: Mutex<BTreeMap<NodeName, Arc<Peer>>>,
     /// Names that a key has passed admission with, and that the roster may not have yet.
     claims: Mutex<BTreeMap<NodeName, (String, Moment)>>,
@@ -67,6 +73,15 @@ fn node_of(record: &Record) -> Option<NodeName> {
     record.key.strip_prefix(NODES)?.parse().ok()
 }
 
+fn entry_for(identity: &Identity) -> RosterEntry {
+    RosterEntry {
+        name: identity.name.clone(),
+        key: identity.key.clone(),
+        role: identity.role,
+        invitation: identity.invitation.clone(),
+    }
+}
+
 fn entry_of(record: &Record) -> Option<RosterEntry> {
     Cbor.decode(record.value.as_ref()?).ok()
 }
@@ -90,6 +105,7 @@ impl Roster {
             },
             events,
             records: Mutex::default(),
+            revoked: watch::Sender::default(),
             connected: Mutex::default(),
             claims: Mutex::default(),
             last_refusal: Mutex::default(),
@@ -124,29 +140,61 @@ impl Roster {
 
     /// Keeps a signed record if its signer had the right and it is news, and says whether it was.
     pub fn merge(&self, signed: &[u8]) -> bool {
-        self.open(signed)
-            .is_some_and(|(record, _)| self.records.lock().merge(record))
+        let Some((record, _)) = self.open(signed) else {
+            return false;
+        };
+        if let Some(key) = record.key.strip_prefix(REVOKED) {
+            let Some(by) = revoker(&self.credential, &record) else {
+                return false;
+            };
+            (self.revoked).send_if_modified(|keys| keys.insert(key.to_owned(), by).is_none());
+        }
+        self.records.lock().merge(record)
+    }
+
+    pub fn revocations(&self) -> watch::Receiver<BTreeMap<String, NodeName>> {
+        self.revoked.subscribe()
+    }
+
+    pub fn check_unrevoked(&self, holder: &Identity) -> Result<(), Refusal> {
+        let (revoked, name) = (self.revoked.borrow(), &holder.name);
+        let mut keys = [("key", &holder.key), ("invitation", &holder.invitation)].into_iter();
+        match keys.find_map(|(what, key)| Some((what, revoked.get(key)?))) {
+            Some((what, by)) => {
+                Err(RefusalKind::Revoked.because(format!("{by} has revoked the {what} of {name}")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub fn holders(&self) -> Holders {
+        let records = self.of_kind(ROSTER, |_| true);
+        let mut entries: Vec<_> = records.iter().filter_map(entry_of).collect();
+        // An agent is enrolled by the first other that it meets.
+        let own = entry_for(self.credential.identity());
+        if !entries.contains(&own) {
+            entries.insert(0, own);
+        }
+        let revoked = self.revoked.borrow().clone().into_iter();
+        Holders {
+            entries,
+            revocations: revoked.map(|(key, by)| Revocation { key, by }).collect(),
+        }
     }
 
     /// Returns the new record, if there is one to spread.
     pub fn enrol(&self, peer: &Peer) -> Option<ByteBuf> {
         let (key, identity) = (key_of(peer), &peer.identity);
-        if self.entry(&key).is_some() {
+        if self.entry(&key).is_some() || self.check_unrevoked(identity).is_err() {
             return None;
         }
         let Identity { name, role, .. } = identity;
-        let entry = RosterEntry {
-            name: name.clone(),
-            key: identity.key.clone(),
-            role: *role,
-            invitation: identity.invitation.clone(),
-        };
         self.events.log(
             Level::Info,
             "admitted",
             format!("{name} was admitted with the role {role}"),
         );
-        self.write(key, Some(Cbor.encode(&entry)))
+        self.write(key, Some(Cbor.encode(&entry_for(identity))))
     }
 
     /// Returns the new record, unless there is no room for it.
@@ -171,6 +219,7 @@ impl Roster {
     }
 
     pub fn check_person(&self, identity: &Identity) -> Result<(), Refusal> {
+        self.check_unrevoked(identity)?;
         self.check_standing(&person_key(identity), identity)
     }
 
@@ -186,7 +235,7 @@ impl Roster {
     /// Every node's name, this one's included.
     pub fn nodes(&self) -> Vec<NodeName> {
         let records = self.records.lock();
-        let live = records.iter().filter(|record| record.value.is_some());
+        let live = records.iter().filter(|record| self.holds(record));
         let names = live.filter_map(node_of);
         let mut names: Vec<_> = names
             .chain([self.credential.identity().name.clone()])
@@ -197,7 +246,7 @@ impl Roster {
     }
 
     pub fn keys(&self) -> BTreeMap<NodeName, String> {
-        let records = self.of_kind(NODES, |_| true);
+        let records = self.of_kind(NODES, |record| self.holds(record));
         let entries = records.iter().filter_map(entry_of);
         entries.map(|entry| (entry.name, entry.key)).collect()
     }
@@ -208,12 +257,12 @@ impl Roster {
 
     pub fn is_forgotten(&self, node: &NodeName) -> bool {
         let records = self.records.lock();
-        (records.get(&node_key(node))).is_some_and(|record| record.value.is_none())
+        (records.get(&node_key(node))).is_some_and(|record| !self.holds(record))
     }
 
-    /// The names of those that were forgotten, and that no other has taken since.
+    /// The names of those that were forgotten or revoked, and that no other has taken since.
     pub fn former_nodes(&self) -> Vec<NodeName> {
-        let former = self.of_kind(NODES, |record| record.value.is_none());
+        let former = self.of_kind(NODES, |record| !self.holds(record));
         former.iter().filter_map(node_of).collect()
     }
 
@@ -243,9 +292,9 @@ impl Roster {
         self.connected.lock().keys().cloned().collect()
     }
 
-    /// Connected nodes whose name the roster has given to another key, after two agents admitted
-    /// two keys under it.
-    pub fn displaced(&self) -> Vec<NodeName> {
+    /// Connected nodes that are revoked, or whose name the roster has given to another key, after
+    /// two agents admitted two keys under it.
+    pub fn unwelcome(&self) -> Vec<NodeName> {
         let connected = self.connected.lock().clone();
         let lost = |peer: &Peer| {
             self.key(&peer.identity.name)
@@ -253,7 +302,7 @@ impl Roster {
         };
         connected
             .into_iter()
-            .filter(|(_, peer)| lost(peer))
+            .filter(|(_, peer)| lost(peer) || self.check_unrevoked(&peer.identity).is_err())
             .map(|(name, _)| name)
             .collect()
     }
@@ -277,7 +326,17 @@ impl Roster {
     }
 
     fn entry(&self, key: &str) -> Option<RosterEntry> {
-        self.records.lock().get(key).and_then(entry_of)
+        let records = self.records.lock();
+        entry_of(records.get(key).filter(|record| self.holds(record))?)
+    }
+
+    /// Whether it is neither a tombstone nor the entry of someone who is revoked.
+    fn holds(&self, record: &Record) -> bool {
+        let revoked = self.revoked.borrow();
+        let is_struck = |entry: RosterEntry| {
+            revoked.contains_key(&entry.key) || revoked.contains_key(&entry.invitation)
+        };
+        record.value.is_some() && (revoked.is_empty() || !entry_of(record).is_some_and(is_struck))
     }
 
     fn open(&self, signed: &[u8]) -> Option<(Record, Identity)> {
@@ -371,6 +430,7 @@ impl Gate for Roster {
     }
 
     fn admit(&self, peer: &Peer) -> Result<(), Refusal> {
+        self.check_unrevoked(&peer.identity)?;
         self.check_key_is_free(peer)?;
         self.check_standing(&key_of(peer), &peer.identity)
             .or_else(|refusal| {

@@ -98,7 +98,7 @@ impl Cluster {
 
     /// The name's next holder counts its lives and its events from the start.
     fn forget(&self, node: &NodeName) {
-        self.judge(|detector| detector.gone(node, "it was forgotten"));
+        self.judge(|detector| detector.gone(node, "it was taken off the roster"));
         {
             let state = &mut *self.state.lock();
             state.detector.forget(node);

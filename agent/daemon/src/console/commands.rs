@@ -8,13 +8,14 @@ use futures::future::{BoxFuture, Shared, ready};
 use parking_lot::Mutex;
 use zwerm_core::averaging::CancelScope;
 use zwerm_core::cluster::{Level, NodeId, NodeName, Role, Span, list};
-use zwerm_net::Domain;
+use zwerm_net::{Domain, Identity};
 use zwerm_proto::command::{
     Action, AllreduceJob, Command, CommandId, CommandResult, ServeDeed, Source,
 };
 use zwerm_proto::handshake::Signed;
 use zwerm_proto::{Failure, FailureKind};
 
+use super::replays::Replays;
 use crate::agent::Agent;
 use crate::drain;
 use crate::jobs::{Roots, Threads};
@@ -31,6 +32,7 @@ type Outcome = Shared<BoxFuture<'static, CommandResult>>;
 pub struct Commands {
     roots: Roots,
     done: Mutex<VecDeque<(CommandId, Outcome)>>,
+    replays: Mutex<Replays>,
 }
 
 fn at_once(result: CommandResult) -> Outcome {
@@ -42,12 +44,15 @@ impl Commands {
         Self {
             roots,
             done: Mutex::default(),
+            replays: Mutex::default(),
         }
     }
 
     pub fn signed(&self, agent: &Arc<Agent>, signed: &Signed) -> Outcome {
         match check_signed(agent, signed) {
-            Ok((command, by)) => self.once(agent, command, by.to_string()),
+            Ok((command, by)) => {
+                self.once(agent, command, by.name.to_string(), Some((&by, signed)))
+            }
             Err(failure) => at_once(Err(failure)),
         }
     }
@@ -57,28 +62,50 @@ impl Commands {
             *scope = CancelScope::Step;
         }
         match check_local(agent, &command) {
-            Ok(()) => self.once(agent, command, format!("local user {user}")),
+            Ok(()) => self.once(agent, command, format!("local user {user}"), None),
             Err(failure) => at_once(Err(failure)),
         }
+    }
+
+    pub fn check_new(&self, signer: &Identity, command: &Command) -> Result<(), Failure> {
+        if (self.replays.lock()).admit(&signer.key, command.id, command.issued) {
+            return Ok(());
+        }
+        let text = format!(
+            "that command of {} is a copy, or too old to tell",
+            signer.name
+        );
+        let hint = "give it anew, and see whether your clock has been set back";
+        Err(FailureKind::Denied.because(text).hint(hint))
     }
 
     fn once(
         &self,
         agent: &Arc<Agent>,
-        Command { id, target, action }: Command,
+        command: Command,
         by: String,
+        signature: Option<(&Identity, &Signed)>,
     ) -> Outcome {
-        if let Err(failure) = check_target(agent, &target) {
+        if let Err(failure) = check_target(agent, &command.target) {
             return at_once(Err(failure));
         }
         let mut done = self.done.lock();
-        if let Some((_, outcome)) = done.iter().find(|(earlier, _)| *earlier == id) {
+        if let Some((_, outcome)) = done.iter().find(|(earlier, _)| *earlier == command.id) {
             return outcome.clone();
         }
+        if let Some(Err(failure)) = signature.map(|(signer, _)| self.check_new(signer, &command)) {
+            return at_once(Err(failure));
+        }
+        let Command {
+            id, target, action, ..
+        } = command;
         let (events, who, what) = (agent.cluster.events.clone(), by.clone(), action.to_string());
         events.log_by(&by, Level::Info, "command", format!("{by} asked to {what}"));
         let outcome = match (paths(&action, &target.name), action) {
             (_, Action::Store { deed }) => agent.stores.clone().command(deed, by).boxed().shared(),
+            (_, Action::Revoke { key }) if let Some((_, order)) = signature => {
+                at_once(agent.cluster.revoke(&key, order))
+            }
             (paths, action) if paths.is_empty() => at_once(carry_out(agent, action, &by)),
             (paths, action) => carry_out_aside(agent.clone(), action, by, paths)
                 .boxed()
@@ -155,7 +182,7 @@ async fn carry_out_aside(
 }
 
 /// The role that counts is the signer's, not that of the agent which passed the command on.
-pub fn check_signed(agent: &Agent, signed: &Signed) -> Result<(Command, NodeName), Failure> {
+pub fn check_signed(agent: &Agent, signed: &Signed) -> Result<(Command, Identity), Failure> {
     let cluster = &agent.cluster;
     let (command, signer): (Command, _) = cluster.credential.verify(Domain::Command, signed)?;
     cluster.roster.check_person(&signer)?;
@@ -167,7 +194,7 @@ pub fn check_signed(agent: &Agent, signed: &Signed) -> Result<(Command, NodeName
             .because(text)
             .hint("commands need the role operator"));
     }
-    Ok((command, signer.name))
+    Ok((command, signer))
 }
 
 pub fn check_local(agent: &Agent, command: &Command) -> Result<(), Failure> {
@@ -175,6 +202,7 @@ pub fn check_local(agent: &Agent, command: &Command) -> Result<(), Failure> {
     let beyond = match &command.action {
         _ if own != target => format!("not {target}"),
         Action::Node { node, .. } if node != own => format!("not {node}"),
+        Action::Revoke { .. } => "and a revocation is the whole cluster's".to_owned(),
         Action::SetGraph { .. } => "and a graph is the whole cluster's".to_owned(),
         Action::Serve {
             deed: ServeDeed::Rebalance { .. },
@@ -278,10 +306,11 @@ fn carry_out(agent: &Agent, action: Action, by: &str) -> CommandResult {
         Action::Generate(_)
         | Action::CheckFit(_)
         | Action::AskData { .. }
+        | Action::Examine { .. }
         | Action::AskStore(_) => {
             Err(FailureKind::Usage.because("that command's answer must be streamed"))
         }
-        Action::Store { .. } | Action::Unknown => {
+        Action::Store { .. } | Action::Revoke { .. } | Action::Unknown => {
             Err(FailureKind::Failed.because(format!("{node} is too old for that command")))
         }
     }

@@ -5,6 +5,7 @@
 mod commands;
 mod feed;
 mod pictures;
+mod replays;
 mod streams;
 
 use std::io;

@@ -16,8 +16,8 @@ use zwerm_proto::{Failure, FailureKind};
 use super::Seat;
 use super::commands::{check_local, check_signed, check_target};
 use crate::agent::Agent;
-use crate::logs;
 use crate::stream::Stream;
+use crate::{checkup, logs};
 
 pub async fn run(agent: Arc<Agent>, seat: Seat, request: Request, updates: mpsc::Sender<Update>) {
     if let Err(failure) = answer(&agent, seat, request, &updates).await {
@@ -27,7 +27,7 @@ pub async fn run(agent: Arc<Agent>, seat: Seat, request: Request, updates: mpsc:
 }
 
 async fn answer(
-    agent: &Agent,
+    agent: &Arc<Agent>,
     seat: Seat,
     request: Request,
     updates: &mpsc::Sender<Update>,
@@ -44,7 +44,18 @@ async fn answer(
         (Request::Logs { level, follow, .. }, _) => {
             return pass_on(logs::stream(*level, *follow), updates).await;
         }
-        (Request::Signed { signed, .. }, _) => check_signed(agent, signed)?.0,
+        (Request::Holders, _) => {
+            let holders = agent.cluster.roster.holders();
+            for said in [Said::Holders { holders }, Said::Done] {
+                updates.send(Update::Said { said }).await.ok();
+            }
+            return Ok(());
+        }
+        (Request::Signed { signed, .. }, _) => {
+            let (command, signer) = check_signed(agent, signed)?;
+            agent.commands.check_new(&signer, &command)?;
+            command
+        }
         (Request::Local { command }, Seat::Local { .. }) => {
             check_local(agent, command).map(|()| command.clone())?
         }
@@ -55,6 +66,7 @@ async fn answer(
         Action::Generate(generation) => agent.serving.generate(*generation),
         Action::CheckFit(job) => agent.serving.check_fit(job),
         Action::AskData { query } => agent.jobs.query(query),
+        Action::Examine { peers } => checkup::stream(agent.clone(), peers),
         Action::AskStore(question) => agent.stores.ask(question),
         _ => return Err(FailureKind::Usage.because(format!("{own} cannot stream that command"))),
     };

@@ -97,6 +97,11 @@ impl Builtins {
         Ok(true)
     }
 
+    pub async fn try_worker(&self) -> Result<Devices, String> {
+        let program = worker::locate(self.program.as_deref())?;
+        worker::probe(&program, &self.cluster).await
+    }
+
     /// Says whether it was running.
     pub fn stop(&self, run: &RunName) -> bool {
         let entries = self.entries.lock();

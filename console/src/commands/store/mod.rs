@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use zwerm_core::cluster::{NodeState, Span, StoreName, list};
 use zwerm_core::diagnosis::StorePicture;
-use zwerm_core::store::Blob;
+use zwerm_core::store::{Blob, Spec};
 use zwerm_proto::serving::Said;
 use zwerm_proto::store::{StoreAnswer, StoreDeed, StoreQuestion};
 use zwerm_proto::{Failure, FailureKind};
@@ -133,15 +133,24 @@ async fn open(
     let spec = arguments.spec();
     spec.check()
         .map_err(|cause| FailureKind::Usage.because(cause))?;
+    let name = spec.name.clone();
+    if arguments.dry_run {
+        let orders = session.plan(&Operation::Store(StoreDeed::Open { spec: spec.into() }))?;
+        print_dry_run(global, &orders);
+        return Ok(());
+    }
+    establish(session, spec).await?;
+    report::opened(global, &find_store(&session.picture, &name)?);
+    Ok(())
+}
+
+/// Returns when clients can use it. A new store that cannot be used is closed again.
+pub async fn establish(session: &mut Session, spec: Spec) -> Result<(), Failure> {
     let (name, is_new) = (
         spec.name.clone(),
         session.picture.store(&spec.name).is_none(),
     );
     let orders = session.plan(&Operation::Store(StoreDeed::Open { spec: spec.into() }))?;
-    if arguments.dry_run {
-        print_dry_run(global, &orders);
-        return Ok(());
-    }
     session.demand(&orders).await?;
     let began = Instant::now();
     let failure = loop {
@@ -150,10 +159,7 @@ async fn open(
             .as_ref()
             .map_or(Ok(Some("the cluster to hear of it".to_owned())), lacking)
         {
-            Ok(None) => {
-                report::opened(global, &find_store(&session.picture, &name)?);
-                return Ok(());
-            }
+            Ok(None) => return Ok(()),
             Ok(Some(what)) if began.elapsed() > Duration::from(SETTLE_LIMIT) => {
                 break FailureKind::TimedOut
                     .because(format!("store {name} has waited {SETTLE_LIMIT} for {what}"));

@@ -10,6 +10,7 @@ use zwerm_core::cluster::count;
 use zwerm_core::diagnosis::Severity;
 
 use super::widgets::{fit, input, lines};
+use crate::heat::Kind;
 use crate::ui::model::{Model, Overlay, Tab};
 use crate::ui::theme::Tone;
 
@@ -168,6 +169,9 @@ fn keys(model: &Model, width: usize) -> Line<'static> {
                 _ if model.playback.is_some() => {
                     "Space pause|,/. 5s|</> further|-/+ speed|/ filter"
                 }
+                Tab::Overview if model.absence.is_some() => {
+                    "Enter details|t trigger|K kill a node|c cancel|a all-reduce|x remedy"
+                }
                 Tab::Overview => {
                     "Enter details|t trigger|c cancel|a all-reduce|x remedy|s shuffle|/ filter"
                 }
@@ -179,7 +183,10 @@ fn keys(model: &Model, width: usize) -> Line<'static> {
                 Tab::Serving => "g prompt|c cut off|n next model|r rebalance|j/k select",
                 Tab::Jobs => "s start|c cancel|m/u mask|n node|Enter list|/ filter|o sort",
                 Tab::Stores => "r reset|/ filter|o sort|j/k select",
-                Tab::Heat => "m map|p probe|v part|n next run|hjkl cursor|Enter node|/ filter",
+                Tab::Heat if model.lens.kind == Kind::Rounds => {
+                    "m map|v part|n next run|hjkl cursor|Enter node|/ filter"
+                }
+                Tab::Heat => "m map|p probe|hjkl cursor|Enter node|/ filter",
             },
             ": command|? help|q quit",
         ),

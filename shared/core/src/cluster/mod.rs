@@ -25,6 +25,6 @@ pub use ids::{
 pub use logbook::{Departure, Lap, Laps, Logbook, Mishap, MishapKind};
 pub use records::{Record, RecordKey, RecordSet, RecordVersion};
 pub use summary::{NodeSummary, Role};
-pub use text::{clean, count, list, shell_word, size};
+pub use text::{SECRET_PREFIXES, clean, count, list, redact, shell_word, size};
 pub use time::{Moment, Span};
 pub use traffic::{HISTORY, LinkRate, Links, Throughput, Traffic};

@@ -1,5 +1,6 @@
 //! Text for people: making remote text safe to show, and the wording of lists and counts.
 
+use std::borrow::Cow;
 use std::fmt::Display;
 
 /// The most characters of remote text that are shown.
@@ -7,8 +8,36 @@ const MAX_CHARS: usize = 2_000;
 /// The most names that a sentence spells out.
 const MAX_LISTED: usize = 6;
 
-/// Replaces whatever could move a terminal's cursor or reorder its text, and caps the length.
+/// Of a token, a credential and an authority key.
+pub const SECRET_PREFIXES: [&str; 3] = ["zwerm1-", "zwerm-credential1-", "zwerm-authority1-"];
+/// Longer than any name, and shorter than any secret.
+const SHORTEST_SECRET: usize = 65;
+
+/// Leaves only the prefix of each secret, for text that may quote one given in the wrong place.
+pub fn redact(text: &str) -> Cow<'_, str> {
+    let is_base64 = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_".contains(byte);
+    let (mut redacted, mut copied) = (String::new(), 0);
+    for (at, _) in text.match_indices("zwerm") {
+        let prefix = SECRET_PREFIXES.iter().find(|p| text[at..].starts_with(**p));
+        let Some(start) = prefix.filter(|_| at >= copied).map(|p| at + p.len()) else {
+            continue;
+        };
+        let length = text[start..].bytes().take_while(is_base64).count();
+        if length >= SHORTEST_SECRET {
+            redacted.extend([&text[copied..start], "(secret)"]);
+            copied = start + length;
+        }
+    }
+    match copied {
+        0 => text.into(),
+        _ => (redacted + &text[copied..]).into(),
+    }
+}
+
+/// Replaces secrets and whatever could move a terminal's cursor or reorder its text, and caps the
+/// length.
 pub fn clean(text: &str) -> String {
+    let text = redact(text);
     let harmless = |c: char| match c {
         '\n' | '\t' => ' ',
         c if is_unprintable(c) => char::REPLACEMENT_CHARACTER,
@@ -79,6 +108,14 @@ mod tests {
     fn escapes_do_not_survive_cleaning() {
         assert_eq!(clean("a\x1b[2Jb\n数\u{202e}"), "a\u{fffd}[2Jb 数\u{fffd}");
         assert_eq!(clean(&"x".repeat(9_000)).len(), MAX_CHARS + 3);
+    }
+
+    #[test]
+    fn secrets_do_not_survive_cleaning() {
+        let body = "zwerm1-aB_9".repeat(9);
+        let text = format!("é zwerm1-{body}: zwerm1-lab 'zwerm-authority1-{body}");
+        let meant = "é zwerm1-(secret): zwerm1-lab 'zwerm-authority1-(secret)";
+        assert_eq!(clean(&text), meant);
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! The cluster as one agent sees it. The UI, `--json` and the diagnosis all read this.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
@@ -157,7 +157,12 @@ impl Picture {
 
     /// Each direction of each pair, by its latest probe.
     pub fn link_rates(&self) -> Vec<Probed> {
-        let places: HashMap<_, _> = self.nodes.iter().map(|n| &n.name).zip(0..).collect();
+        #[expect(
+            clippy::disallowed_types,
+            reason = "it is looked up, and never gone through"
+        )]
+        let places: std::collections::HashMap<_, _> =
+            self.nodes.iter().map(|n| &n.name).zip(0..).collect();
         let mut rates = Vec::new();
         let is_live = |node: &NodePicture| node.state != NodeState::Down;
         for (own, node) in self.nodes.iter().enumerate().filter(|(_, n)| is_live(n)) {

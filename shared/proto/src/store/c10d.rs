@@ -6,6 +6,8 @@ use zwerm_core::store::{
 
 /// VALIDATE and its magic number, with which every connection begins.
 pub const GREETING: [u8; 5] = [0x00, 0xce, 0xf7, 0x85, 0x3c];
+pub const ADD: u8 = 0x04;
+pub const BARRIER: u8 = 0x12;
 
 enum Stop {
     Incomplete,
@@ -93,7 +95,7 @@ impl Fields<'_> {
             0x03 => Request::Get {
                 keys: vec![self.key()?],
             },
-            0x04 => Request::Add {
+            ADD => Request::Add {
                 key: self.key()?,
                 amount: self.number()?,
             },
@@ -126,7 +128,7 @@ impl Fields<'_> {
             0x0f => Request::Pop { key: self.key()? },
             0x10 => Request::QueueLength { key: self.key()? },
             0x11 => Request::ListKeys,
-            0x12 => Request::Barrier {
+            BARRIER => Request::Barrier {
                 key: self.key()?,
                 size: self.number()?,
             },

@@ -12,9 +12,9 @@ use zwerm_core::serving::{Policy, Precision};
 use zwerm_proto::command::ServeDeed;
 use zwerm_proto::serving::{Generation, Prompt, Said, ServeJob};
 
-use super::demo_training::RUN;
-use super::serve;
-use super::session::Session;
+use super::training::RUN;
+use crate::commands::serve;
+use crate::commands::session::Session;
 use crate::orders::Operation;
 
 pub const QUESTION: &str = "47+85=";

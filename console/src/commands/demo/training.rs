@@ -7,9 +7,9 @@ use zwerm_core::training::BuiltinState;
 use zwerm_proto::Failure;
 use zwerm_proto::command::{TrainingData, TrainingJob};
 
-use super::demo_data::SHUFFLED;
-use super::session::{Session, combine};
-use super::train;
+use super::data::SHUFFLED;
+use crate::commands::session::{Session, combine};
+use crate::commands::train;
 use crate::orders::Operation;
 
 pub const RUN: &str = "sums";

@@ -5,8 +5,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use zwerm_proto::data::{DEFAULT_MEMORY, Rewrite, Task};
 
-use super::job;
-use super::session::Session;
+use crate::commands::job;
+use crate::commands::session::Session;
 use crate::orders::Operation;
 
 const TEXT: &str = "sums.jsonl";

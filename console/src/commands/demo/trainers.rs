@@ -1,6 +1,7 @@
 //! The demo's trainers: two on each agent, attached through its socket like any script. Each
 //! round they make new data, and check every value of the mean.
 
+use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,10 +12,12 @@ use tokio::sync::{Barrier, mpsc};
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep};
 use zwerm_core::averaging::{Outcome, StepOptions};
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::{Span, count};
 use zwerm_core::tensor::probe;
 use zwerm_local::Trainer;
 use zwerm_proto::{Failure, FailureKind};
+
+use crate::show;
 
 /// This run steps by itself.
 pub const AUTOMATIC: &str = "auto";
@@ -32,6 +35,19 @@ pub struct Checked {
     pub members: usize,
     pub bytes: u64,
     pub seconds: Span,
+    #[serde(skip)]
+    pub at: std::time::Instant,
+}
+
+impl fmt::Display for Checked {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (run, round, seconds) = (self.run, self.round, self.seconds);
+        let (members, size) = (count(self.members, "member"), show::short_size(self.bytes));
+        write!(
+            f,
+            "run {run}, round {round}: {members} averaged {size} in {seconds}, checked"
+        )
+    }
 }
 
 pub struct Trainers {
@@ -165,6 +181,7 @@ async fn keep_training(
                     members,
                     bytes,
                     seconds: round.seconds,
+                    at: std::time::Instant::now(),
                 })
                 .await?;
         }

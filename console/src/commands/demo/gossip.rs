@@ -10,9 +10,9 @@ use zwerm_core::cluster::RunName;
 use zwerm_core::sharing::{Kind, Token, Vertex, Wiring};
 use zwerm_local::Sharer;
 
-use super::demo_trainers::outlast_agent;
-use super::graph;
-use super::session::Session;
+use super::trainers::outlast_agent;
+use crate::commands::graph;
+use crate::commands::session::Session;
 use crate::orders::Operation;
 
 pub const RUN: &str = "gossip";

@@ -1,0 +1,58 @@
+//! Revoking a key, and ending the connections of those who held it.
+//!
+//! The record `revoked/KEY` holds the operator's own signed command, so no node can make one up.
+//! It has no tombstone, so none can take one back.
+
+use std::sync::Arc;
+
+use zwerm_core::cluster::{NodeName, Record, Role, Span};
+use zwerm_net::{Credential, Domain};
+use zwerm_proto::FailureKind;
+use zwerm_proto::command::{Action, Command, CommandResult};
+use zwerm_proto::frame::Encoding::Cbor;
+use zwerm_proto::handshake::Signed;
+
+use super::Cluster;
+use crate::clock;
+
+pub const REVOKED: &str = "revoked/";
+/// Before each sweep. The first lets the command's answer and its record get out.
+const PAUSE: Span = Span::millis(400);
+/// Together they outlast a handshake that began before the record came.
+const SWEEPS: usize = 15;
+
+/// The operator who asked for that record, if one did.
+pub fn revoker(credential: &Credential, record: &Record) -> Option<NodeName> {
+    let signed = Cbor.decode(record.value.as_ref()?).ok()?;
+    let (command, signer): (Command, _) = credential.verify(Domain::Command, &signed).ok()?;
+    let key = record.key.strip_prefix(REVOKED)?.to_owned();
+    (signer.role == Role::Operator && command.action == Action::Revoke { key })
+        .then_some(signer.name)
+}
+
+impl Cluster {
+    pub fn revoke(self: &Arc<Self>, key: &str, order: &Signed) -> CommandResult {
+        match self.write_record(format!("{REVOKED}{key}"), Some(Cbor.encode(order))) {
+            true => Ok(format!("revoked {key}")),
+            false => Err(FailureKind::Failed.because("the cluster has no room for another record")),
+        }
+    }
+
+    pub(super) async fn keep_cutting(self: Arc<Self>) {
+        let roster = &self.roster;
+        let mut revocations = roster.revocations();
+        loop {
+            let sweeps = SWEEPS * usize::from(!revocations.borrow_and_update().is_empty());
+            for _ in 0..sweeps {
+                clock::sleep(PAUSE).await;
+                self.endpoint
+                    .cut(|peer| roster.check_unrevoked(peer).is_err());
+                (roster.unwelcome().iter()).for_each(|node| self.endpoint.disconnect(node));
+                if let Err(refusal) = roster.check_unrevoked(self.credential.identity()) {
+                    self.refused.send_replace(Some(refusal));
+                }
+            }
+            revocations.changed().await.ok();
+        }
+    }
+}

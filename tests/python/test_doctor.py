@@ -1,0 +1,31 @@
+"""`zwerm doctor` names the address that fails, and the remedy."""
+
+from harness import Cluster, until
+from hosts import PORT, address
+
+
+def test_a_sound_cluster_has_no_problem(cluster):
+    report = cluster.zwerm("doctor")
+    assert (report["ok"], report["nodes"], report["ways"]) == (True, 4, 12)
+    assert [p for p in report["problems"] if p["check"] != "limits"] == []
+    assert cluster.zwerm("doctor", via=1)["ways"] == 3
+
+
+def test_a_port_that_is_shut(make_hosts):
+    hosts = make_hosts(nodes=3, firewalled=[2])
+    failed = [p for p in hosts.zwerm("doctor", status=3)["problems"] if p["failed"]]
+    assert {problem["nodes"][0] for problem in failed} == {"n2"}
+    [problem] = [p for p in failed if p["check"] == "lanes"]
+    assert problem["nodes"] == ["n2", "n0", "n1"]
+    assert f"{address(2)}:{PORT}" in problem["text"]
+    assert "--advertise" in problem["remedy"]
+
+
+def test_a_missing_worker_is_a_warning_and_a_dead_agent_a_failure(tmp_path):
+    with Cluster(tmp_path, 3, [f"worker.program={tmp_path}/none"]) as cluster:
+        printed = cluster.text("doctor")
+        assert "warning: n0, n1 and n2 cannot serve a model" in printed
+        assert "zwermd fetch-libtorch" in printed
+        cluster.kill(2)
+        until(lambda: cluster.findings("node_down"))
+        assert "failed: n2 is down" in cluster.text("doctor", status=3)
