@@ -112,10 +112,8 @@ def test_cuts_cost_edges_and_never_the_mean(make_hosts):
             members[:2], lambda m, last: last.left_out.keys() == {1 - m.rank}
         )
         assert hosts.graph(via=2)["edges"] == [[0, 1], [0, 3], [1, 2], [2, 3]]
-        assert until(lambda: hosts.findings("link_cut", via=2))[0]["nodes"] == [
-            "n0",
-            "n1",
-        ]
+        finding = until(lambda: hosts.findings("link_cut", via=2))[0]
+        assert sorted(finding["nodes"]) == ["n0", "n1"]
         hosts.cut([0, 3], [1, 2])
         mixing.round_where(members, lambda m, last: last.weights == {3 - m.rank: 0.5})
         hosts.heal()
