@@ -39,7 +39,13 @@ def make_hosts(tmp_path):
 
 
 # These keep every core busy, so they take turns when files run side by side.
-HEAVY = {"test_real_models", "test_worker", "test_serving_published", "test_large_runs"}
+HEAVY = {
+    "test_gossip",
+    "test_large_runs",
+    "test_real_models",
+    "test_serving_published",
+    "test_worker",
+}
 
 
 @pytest.hookimpl(tryfirst=True)
