@@ -85,7 +85,7 @@ TOUR = [
     ("steps", "2", "Steps of"),
     ("time", "0", "Traffic by time"),
     ("rounds", "mjjjh", "Lateness by round"),
-    ("heat", "pkl", "n2 to n"),
+    ("heat", "pkll", "n2 to n"),
     ("traffic", "m", "Traffic now"),
     ("nodes", "3", "no GPU"),
     ("log", "4", "probe its links"),
