@@ -18,6 +18,7 @@ from PIL import Image, ImageDraw, ImageFont
 from terminals import Terminal
 
 COLUMNS, ROWS = 96, 26
+ALTERNATE_SCREEN = 1049
 CELL, MARGIN = (12, 24), 14
 PAPER, INK, FAINT = "#14171c", "#d8dee9", "#7b8494"
 COLOURS = {
@@ -35,6 +36,12 @@ class Screen(pyte.Screen):
     def select_graphic_rendition(self, *codes: int, **options: bool) -> None:
         renamed = {(2,): (3,), (22,): (22, 23)}.get(codes, codes)
         super().select_graphic_rendition(*renamed, **options)
+
+    def set_mode(self, *modes: int, **options: bool) -> None:
+        """Nor has it an alternate screen, which a terminal gives empty."""
+        if ALTERNATE_SCREEN in modes:
+            self.erase_in_display(2)
+        super().set_mode(*modes, **options)
 
 
 def draw(screen: pyte.Screen) -> Image.Image:
@@ -76,7 +83,8 @@ def braille(pen: ImageDraw.ImageDraw, at: tuple[int, int], dots: int, ink: str) 
 SHOWN = ["overview", "training", "graph", "serving", "jobs", "heat", "rounds"]
 # Each picture, the keys that lead to it from the one before, and words that it has.
 TOUR = [
-    ("training", "5", "4 members at round 30", "n3 30"),
+    (None, "5", "4 members at round 15"),
+    ("training", "", "4 members at round 30", "n3 30"),
     ("graph", "6j", "Vertex 1", "Solid"),
     (None, "7", "sums-2", "2 blocks, complete"),
     ("serving", "g\r", "done; n"),
