@@ -32,10 +32,14 @@ def own_cluster(tmp_path):
 @pytest.fixture
 def make_hosts(tmp_path):
     """Makes agents whose links can be cut and slowed."""
-    if reason := hosts.why_not():
-        pytest.skip(f"cuts and slow links were not tested: {reason}")
     with ExitStack() as stack:
-        yield lambda **options: stack.enter_context(hosts.Hosts(tmp_path, **options))
+
+        def make(kind=hosts.Hosts, **options):
+            if reason := kind.why_not():
+                pytest.skip(f"this network was not tested: {reason}")
+            return stack.enter_context(kind(tmp_path, **options))
+
+        yield make
 
 
 # These keep every core busy, so they take turns when files run side by side.

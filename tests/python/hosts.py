@@ -17,16 +17,6 @@ _VOID = f"ip neigh replace {VOID} lladdr {NOBODY} dev eth0"
 PATH = os.environ["PATH"] + ":/usr/sbin:/sbin"
 
 
-def why_not():
-    """Why there can be no hosts on this machine, or None if there can."""
-    for program in ("ip", "tc", "ss", "unshare", "nsenter"):
-        if not shutil.which(program, path=PATH):
-            return f"{program} is missing (iproute2 and util-linux have them all)"
-    trial = ["unshare", "--map-root-user", "--net", "true"]
-    done = subprocess.run(trial, capture_output=True, text=True, check=False)
-    return done.stderr.strip() if done.returncode else None
-
-
 def address(node):
     return f"198.18.0.{node + 1}"
 
@@ -34,16 +24,27 @@ def address(node):
 class Namespace:
     """It lasts as long as a process that waits for the end of its input."""
 
-    def __init__(self, inside=None):
+    def __init__(self, inside=None, hosts_file=None):
+        """It sees ``hosts_file`` as /etc/hosts, and so do those inside it."""
         unshare = [*inside.enter, "unshare"] if inside else ["unshare", "-r"]
+        bind = f"mount --bind {hosts_file} /etc/hosts;" if hosts_file else ""
         self._holder = subprocess.Popen(
-            [*unshare, "--net", "sh", "-c", "echo; exec cat"],
+            [
+                *unshare,
+                "--net",
+                *(["--mount"] if bind else []),
+                "sh",
+                "-ec",
+                f"{bind} echo; exec cat",
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
         assert self._holder.stdout.readline(), "a namespace could not be made"
         self.pid = self._holder.pid
         self.enter = ["nsenter", f"-t{self.pid}", "-U", "-n", "--preserve-credentials"]
+        if hosts_file or (inside and "-m" in inside.enter):
+            self.enter.append("-m")
         self.run("ip link set lo up")
 
     def run(self, *commands):
@@ -60,6 +61,9 @@ class Namespace:
 class Hosts(Cluster):
     """No connection can be made to the nodes in ``firewalled``."""
 
+    NEEDS = ("ip", "tc", "ss", "unshare", "nsenter")
+    SEED = f"{address(0)}:{PORT}"
+
     def __init__(self, folder, nodes=4, settings=(), firewalled=()):
         data = Path(folder, "data")
         data.mkdir(parents=True, exist_ok=True)
@@ -67,17 +71,22 @@ class Hosts(Cluster):
         self._firewalled = firewalled
         self._agents = {}
 
+    @classmethod
+    def why_not(cls):
+        """Why there can be no such hosts on this machine, or None if there can."""
+        for program in cls.NEEDS:
+            if not shutil.which(program, path=PATH):
+                return f"{program} is missing (.ci/run names the packages)"
+        trial = ["unshare", "--map-root-user", "--net", "true"]
+        done = subprocess.run(trial, capture_output=True, text=True, check=False)
+        return done.stderr.strip() if done.returncode else None
+
     def __enter__(self):
-        self._switch = Namespace()
-        self._switch.run(
-            "ip link add br0 type bridge",
-            "ip addr add 198.18.0.254/24 dev br0",
-            "ip link set br0 up",
-        )
+        self._switch = self._build_switch()
         self.enter = self._switch.enter
         self.hosts = [self._plug_in(node) for node in range(self.nodes)]
         try:
-            self.zwerm("cluster", "init", "lab", "--address", f"{address(0)}:{PORT}")
+            self.zwerm("cluster", "init", "lab", "--address", self.SEED)
             self._token = self.zwerm("cluster", "invite", "--role", "node")["token"]
             self.revive()
         except BaseException:
@@ -101,7 +110,7 @@ class Hosts(Cluster):
             command += ["--name", f"n{node}", "--state-dir", self.folder / f"n{node}"]
             with open(self.folder / f"n{node}.log", "a") as log:
                 self._agents[node] = subprocess.Popen(
-                    [*command, *self.settings],
+                    [*command, *self._flags(node), *self.settings],
                     env={**os.environ, "ZWERM_JOIN": self._token},
                     stderr=log,
                 )
@@ -148,6 +157,18 @@ class Hosts(Cluster):
             *(f"ip rule add priority 20 to {address(k)} lookup 9" for k in others),
         )
 
+    def _flags(self, node):
+        return []
+
+    def _build_switch(self):
+        switch = Namespace()
+        switch.run(
+            "ip link add br0 type bridge",
+            "ip addr add 198.18.0.254/24 dev br0",
+            "ip link set br0 up",
+        )
+        return switch
+
     def _plug_in(self, node):
         host = Namespace(inside=self._switch)
         self._switch.run(
@@ -165,12 +186,9 @@ class Hosts(Cluster):
         return host
 
     def _await_peers(self, node):
-        walled = set(self._firewalled)
-        peers = set(range(self.nodes)) - (walled if node in walled else set())
-
         def sees_all():
             nodes = self.zwerm("nodes", via=node, status=None).get("nodes", [])
             up = {entry["name"] for entry in nodes if entry["state"] == "up"}
-            return up >= {f"n{peer}" for peer in peers}
+            return up >= {f"n{peer}" for peer in range(self.nodes)}
 
         until(sees_all, f"n{node} to see its peers")

@@ -1,4 +1,7 @@
-"""Averages that many values again and again, and prints what each step left in them."""
+"""Averages that many values again and again, and prints what each step left in them.
+
+looping_trainer.py VALUES [PAUSE]
+"""
 
 import json
 import os
@@ -26,3 +29,5 @@ while True:
         step["expected"] = float(np.float32(mean))
     step["ended"] = time.monotonic()
     print(json.dumps({**step, "low": float(array.min()), "high": float(array.max())}))
+    if sys.argv[2:]:
+        time.sleep(float(sys.argv[2]))

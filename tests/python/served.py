@@ -126,9 +126,12 @@ class Tiny(Served):
         return answer
 
     def check(self, answer, tokens=1500):
+        assert len(answer.ids()) == tokens
+        self.check_ids(answer.ids())
+
+    def check_ids(self, ids):
         """Each token is transformers' choice, or ties with it."""
-        ids = answer.ids()
-        assert len(ids) == tokens
+        tokens = len(ids)
         logits = self.model(torch.tensor([[*self.PROMPT, *ids[:-1]]])).logits[0]
         logits = logits[-tokens:]
         assert (logits.amax(1) - logits[range(tokens), ids]).max() < 1e-3

@@ -11,14 +11,20 @@ def test_a_sound_cluster_has_no_problem(cluster):
     assert cluster.zwerm("doctor", via=1)["ways"] == 3
 
 
-def test_a_port_that_is_shut(make_hosts):
+def test_a_port_that_is_shut_is_a_warning_while_the_node_can_dial_out(make_hosts):
     hosts = make_hosts(nodes=3, firewalled=[2])
-    failed = [p for p in hosts.zwerm("doctor", status=3)["problems"] if p["failed"]]
-    assert {problem["nodes"][0] for problem in failed} == {"n2"}
-    [problem] = [p for p in failed if p["check"] == "lanes"]
-    assert problem["nodes"] == ["n2", "n0", "n1"]
+    [problem] = [p for p in hosts.zwerm("doctor")["problems"] if p["check"] == "lanes"]
+    assert (problem["nodes"], problem["failed"]) == (["n2", "n0", "n1"], False)
     assert f"{address(2)}:{PORT}" in problem["text"]
     assert "--advertise" in problem["remedy"]
+
+
+def test_no_lane_either_way_is_a_failure(make_hosts):
+    hosts = make_hosts(nodes=3)
+    hosts.cut_all_but(hosts.connections(2), 2, [1])
+    failed = [p for p in hosts.zwerm("doctor", status=3)["problems"] if p["failed"]]
+    assert [problem["nodes"] for problem in failed] == [["n1", "n2"], ["n2", "n1"]]
+    assert f"{address(2)}:{PORT} (no answer)" in failed[1]["text"]
 
 
 def test_a_missing_worker_is_a_warning_and_a_dead_agent_a_failure(tmp_path):

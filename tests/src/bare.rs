@@ -1,13 +1,12 @@
 //! A node that has lanes and nothing else, for the limits that `make bench` compares with.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use zwerm_core::cluster::{Incarnation, NodeName};
-use zwerm_net::{Endpoint, Gate, Inbox, Invitation, Peer};
+use zwerm_net::{Endpoint, Ends, Gate, Inbox, Invitation, Peer};
 use zwerm_proto::handshake::{AgentHello, Refusal};
 
 struct OpenGate(u64);
@@ -27,7 +26,7 @@ impl Gate for OpenGate {
         Ok(())
     }
 
-    fn refused(&self, _: SocketAddr, _: &Refusal) {}
+    fn refused(&self, _: Option<Ends>, _: &Refusal) {}
 }
 
 /// Node `n{index}`, with its address on that host.

@@ -3,23 +3,21 @@
 //! One thread runs every service and answers heartbeats. Encryption and arithmetic on tensors run
 //! on the `bulk` threads, and disk work on blocking ones, so that a busy node is not a dead one.
 
-use std::io::ErrorKind;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use futures::FutureExt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::BufReader;
-use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Handle};
 use tokio::signal::unix::{SignalKind, signal};
 use zwerm_core::cluster::{Level, NodeId};
 use zwerm_local::{Listener, paths};
 use zwerm_net::{Channel, Inbox, IncomingChannel, SwarmEvent};
+use zwerm_proto::Failure;
 use zwerm_proto::frame::{Encoding::Cbor, MAX_FRAME, read_bytes};
 use zwerm_proto::handshake::RefusalKind;
 use zwerm_proto::peer::{Call, Purpose, Reply, ServiceMessage};
-use zwerm_proto::{Failure, FailureKind};
 
 use crate::averaging::AveragingService;
 use crate::cluster::{Cluster, Service};
@@ -33,7 +31,7 @@ use crate::sharing::SharingService;
 use crate::state::StateDir;
 use crate::stores::Stores;
 use crate::training::{Builtins, Training};
-use crate::{drain, metrics, socket};
+use crate::{drain, metrics, ports, socket};
 
 /// Every service of one agent.
 pub struct Agent {
@@ -86,9 +84,13 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
         signal(SignalKind::terminate())?,
         signal(SignalKind::interrupt())?,
     );
-    let port = listen(&settings.listen, "--listen HOST:PORT").await?;
+    let port = ports::agents_port(settings.listen.as_deref()).await?;
     let metrics = match &settings.metrics {
-        Some(address) => Some(listen(address, "metrics.address").await?.into_std()?),
+        Some(address) => Some(
+            ports::listen(address, "metrics.address")
+                .await?
+                .into_std()?,
+        ),
         None => None,
     };
     let address = port.local_addr()?;
@@ -197,21 +199,6 @@ async fn end_of_input() {
     tokio::task::spawn_blocking(drain).await.ok();
 }
 
-async fn listen(address: &str, setting: &str) -> Result<TcpListener, Failure> {
-    TcpListener::bind(address)
-        .await
-        .map_err(|error| match error.kind() {
-            ErrorKind::AddrInUse => FailureKind::Failed
-                .because(format!(
-                    "cannot listen on {address}: that port is already in use"
-                ))
-                .hint(format!(
-                    "stop the program that has it, or choose another with {setting}"
-                )),
-            _ => FailureKind::Failed.because(format!("cannot listen on {address}: {error}")),
-        })
-}
-
 async fn route(agent: &Arc<Agent>, mut inbox: Inbox) {
     loop {
         tokio::select! {
@@ -226,6 +213,10 @@ async fn route(agent: &Arc<Agent>, mut inbox: Inbox) {
                 SwarmEvent::Call { from, call: Call::Message { message, stuck }, responder } => {
                     responder.send(Reply::Done);
                     deliver(agent, &from, *message, stuck);
+                }
+                SwarmEvent::Call { from, call: Call::DialBack { class }, responder } => {
+                    let cluster = agent.cluster.clone();
+                    tokio::spawn(async move { responder.send(cluster.dial_back(&from.name, class).await) });
                 }
                 SwarmEvent::Call { from, call, responder } => {
                     responder.send(agent.cluster.answer(&from, call));

@@ -6,7 +6,8 @@ use std::time::Duration;
 use futures::future::{join, join_all};
 use tokio::runtime::Handle;
 use zwerm_core::cluster::NodeName;
-use zwerm_proto::checkup::{Checkup, Way};
+use zwerm_net::Route;
+use zwerm_proto::checkup::{Checkup, Detour, Way};
 use zwerm_proto::command::MAX_PROBED;
 use zwerm_proto::peer::Call;
 use zwerm_proto::serving::Said;
@@ -32,14 +33,35 @@ async fn way(cluster: &Cluster, to: NodeName) -> Way {
     let (mut lanes, node) = (Vec::new(), &to);
     for address in cluster.addresses(node) {
         lanes.push(async move {
-            let failure = cluster.endpoint.try_lane(node, &address).await.err();
+            let failure = cluster.endpoint.try_address(node, &address).await.err();
             (address, failure.map(|error| error.to_string()))
         });
     }
     let (reply, lanes) = join(cluster.call(node, Call::Ping, CALL_LIMIT), join_all(lanes)).await;
+    let detour = match lanes.iter().all(|(_, failure)| failure.is_some()) {
+        true => detour(cluster, node).await,
+        false => None,
+    };
     Way {
+        detour,
         call_failure: reply.err().map(|error| error.to_string()),
         lanes,
         to,
     }
+}
+
+async fn detour(cluster: &Cluster, to: &NodeName) -> Option<Detour> {
+    for route in cluster.routes(to).await {
+        let detour = match &route {
+            Route::Direct(_) => continue,
+            Route::Back => Detour::Back,
+            Route::Relayed(through) => Detour::Relayed {
+                relay: through.relay.clone(),
+            },
+        };
+        if cluster.endpoint.try_route(to, &route).await.is_ok() {
+            return Some(detour);
+        }
+    }
+    None
 }

@@ -15,6 +15,7 @@ mod logbook;
 mod logs;
 mod memory;
 mod metrics;
+mod ports;
 mod probes;
 mod serving;
 mod settings;
@@ -57,7 +58,7 @@ struct Flags {
     /// Holds its key, its peers and agent.sock [default: ~/.local/state/zwerm/HOST]
     #[arg(long, value_name = "D")]
     state_dir: Option<String>,
-    /// Its one port [default: 0.0.0.0:7411]
+    /// Its one port [default: 7411, on every IPv4 and IPv6 address]
     #[arg(long, value_name = "HOST:PORT")]
     listen: Option<String>,
     /// Where others should dial it, if that is not where they see it

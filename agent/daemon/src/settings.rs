@@ -10,12 +10,12 @@ use zwerm_core::averaging;
 use zwerm_core::cluster::{DetectorConfig, NodeName, RunName, Span};
 use zwerm_local::{files, paths};
 use zwerm_proto::units::{parse_address, parse_bandwidth, parse_size, parse_span};
-use zwerm_proto::{DEFAULT_PORT, Failure, FailureKind};
+use zwerm_proto::{Failure, FailureKind};
 
 pub struct Settings {
     pub name: Option<NodeName>,
     pub state_dir: Option<PathBuf>,
-    pub listen: String,
+    pub listen: Option<String>,
     pub advertise: Option<String>,
     pub join: Option<String>,
     pub data_roots: Vec<PathBuf>,
@@ -52,7 +52,7 @@ const KEYS: [(&str, Setter); 24] = [
         path(&text(v)?).map(|path| s.state_dir = Some(path))
     }),
     ("listen", |s, v| {
-        parse_address(&text(v)?).map(|address| s.listen = address)
+        parse_address(&text(v)?).map(|address| s.listen = Some(address))
     }),
     ("advertise", |s, v| {
         parse_address(&text(v)?).map(|address| s.advertise = Some(address))
@@ -126,7 +126,7 @@ impl Default for Settings {
         Self {
             name: None,
             state_dir: None,
-            listen: format!("0.0.0.0:{DEFAULT_PORT}"),
+            listen: None,
             advertise: None,
             join: None,
             data_roots: Vec::new(),

@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::json;
 use zwerm_core::cluster::{NodeName, NodeState, count, list};
 use zwerm_core::diagnosis::{FindingKind, NodePicture, Picture, diagnose};
-use zwerm_proto::checkup::{Checkup, Way};
+use zwerm_proto::checkup::{Checkup, Detour, Way};
 use zwerm_proto::command::{Action, MAX_PROBED};
 use zwerm_proto::serving::Said;
 use zwerm_proto::{Failure, FailureKind};
@@ -109,6 +109,17 @@ async fn examine(
     Err(FailureKind::Failed.because("it gave no answer"))
 }
 
+fn tried(way: &Way) -> String {
+    let failures = way
+        .lanes
+        .iter()
+        .filter_map(|(at, why)| Some(format!("{at} ({})", why.as_ref()?)));
+    match way.lanes.is_empty() {
+        true => "no address of it is known".to_owned(),
+        false => format!("tried {}", list(failures)),
+    }
+}
+
 impl Problems {
     fn add<'a>(
         &mut self,
@@ -172,22 +183,37 @@ impl Problems {
 
     fn of_ways(&mut self, to: &NodeName, ways: &[(&NodeName, &Way)]) {
         let is_shut = |way: &Way| way.lanes.iter().all(|(_, failure)| failure.is_some());
-        let shut: Vec<_> = ways.iter().filter(|(_, way)| is_shut(way)).collect();
-        if let Some((_, way)) = shut.first() {
-            let tried = way
-                .lanes
-                .iter()
-                .filter_map(|(at, why)| Some(format!("{at} ({})", why.as_ref()?)));
-            let tried = match way.lanes.is_empty() {
-                true => "no address of it is known".to_owned(),
-                false => format!("tried {}", list(tried)),
-            };
-            let from = shut.iter().map(|(from, _)| *from);
-            let text = format!("{} cannot open a lane to {to}: {tried}", list(from.clone()));
-            let remedy = format!(
-                "open that port to them; behind a port mapping, start {to} with --advertise HOST:PORT"
+        let shut = ways.iter().filter(|(_, way)| is_shut(way));
+        let (detoured, cut): (Vec<_>, Vec<_>) = shut.partition(|(_, way)| way.detour.is_some());
+        let remedy = format!(
+            "open that port to them; behind a port mapping, start {to} with --advertise HOST:PORT"
+        );
+        if let Some((_, way)) = cut.first() {
+            let from = cut.iter().map(|(from, _)| *from);
+            let text = format!(
+                "{} cannot open a lane to {to}: {}",
+                list(from.clone()),
+                tried(way)
             );
-            self.add("lanes", true, [to].into_iter().chain(from), text, remedy);
+            self.add("lanes", true, [to].into_iter().chain(from), text, &remedy);
+        }
+        if let Some((_, way)) = detoured.first() {
+            let from = detoured.iter().map(|(from, _)| *from);
+            let relayed = detoured.iter().filter_map(|(from, way)| match &way.detour {
+                Some(Detour::Relayed { relay }) => Some(format!("{relay} relays for {from}")),
+                _ => None,
+            });
+            let instead = match relayed.collect::<Vec<_>>() {
+                relayed if relayed.is_empty() => "It dials out instead".to_owned(),
+                relayed => format!("It dials out instead, and {}", list(relayed)),
+            };
+            let text = format!(
+                "{} cannot dial {to}: {}. {instead}",
+                list(from.clone()),
+                tried(way)
+            );
+            let remedy = format!("nothing, unless a relay is too slow; then {remedy}");
+            self.add("lanes", false, [to].into_iter().chain(from), text, remedy);
         }
         for (from, way) in ways.iter().filter(|(_, way)| !is_shut(way)) {
             if let Some(cause) = &way.call_failure {

@@ -62,6 +62,7 @@ pub fn document(picture: &Picture, node: &NodePicture) -> Value {
         "silent_for": node.silent_for,
         "incarnation": node.incarnation,
         "addresses": summary.map(|summary| &summary.addresses),
+        "relays": summary.map(|summary| &summary.relays),
         "host": summary.map(|summary| &summary.host),
         "pid": summary.map(|summary| summary.pid),
         "version": summary.map(|summary| &summary.version),

@@ -71,6 +71,18 @@ pub fn node_details(picture: &Picture, node: &NodePicture) -> Vec<String> {
         summary.uptime,
         zwerm_core::cluster::Span::secs(age.as_secs() as u64),
     )];
+    lines.extend(
+        summary
+            .relays
+            .as_ref()
+            .map(|relays| match relays.is_empty() {
+                true => "It cannot be dialled, and has no relay.".to_owned(),
+                false => format!(
+                    "It cannot be dialled, and is relayed to by {}.",
+                    list(relays)
+                ),
+            }),
+    );
     if let Some(by) = picture.drains.get(&node.name) {
         lines.push(format!("{by} has drained it."));
     }

@@ -14,7 +14,7 @@ use zwerm_proto::handshake::{
     AgentHello, Hello, LaneClass, MAX_HANDSHAKE, Refusal, RefusalKind, Verdict, Versioned,
 };
 
-use crate::{Credential, Identity};
+use crate::{Credential, Ends, Identity};
 
 /// From the first packet to the last verdict.
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(5);
@@ -31,8 +31,8 @@ pub struct Peer {
     pub identity: Identity,
     pub agent: Option<AgentHello>,
     pub direction: Direction,
-    pub remote: SocketAddr,
-    pub local: SocketAddr,
+    /// A circuit through a relay has none.
+    pub ends: Option<Ends>,
 }
 
 impl Peer {
@@ -47,11 +47,10 @@ impl Peer {
 
     /// Where an agent can be dialled, as far as this connection shows.
     pub fn address(&self) -> Option<SocketAddr> {
+        let remote = self.ends?.remote;
         match self.direction {
-            Direction::Dialled => Some(self.remote),
-            Direction::Accepted => {
-                Some(SocketAddr::new(self.remote.ip(), self.agent.as_ref()?.port))
-            }
+            Direction::Dialled => Some(remote),
+            Direction::Accepted => Some(SocketAddr::new(remote.ip(), self.agent.as_ref()?.port)),
         }
     }
 }
@@ -62,7 +61,7 @@ pub trait Gate: Send + Sync + 'static {
     /// Called for a peer whose chain leads to this cluster's authority.
     fn admit(&self, peer: &Peer) -> Result<(), Refusal>;
     /// Called for every peer that this side turns away.
-    fn refused(&self, from: SocketAddr, refusal: &Refusal);
+    fn refused(&self, from: Option<Ends>, refusal: &Refusal);
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -91,8 +90,7 @@ pub(crate) async fn within_limit<T>(
 pub(crate) struct Secured {
     pub key: String,
     pub direction: Direction,
-    pub remote: SocketAddr,
-    pub local: SocketAddr,
+    pub ends: Option<Ends>,
 }
 
 #[derive(Clone)]
@@ -125,11 +123,11 @@ impl Admission {
         {
             return Err(ConnectError::Itself);
         }
-        let remote = secured.remote;
+        let ends = secured.ends;
         let judged = theirs.and_then(|hello| self.judge(hello, secured, class.is_none()));
         let refusal = judged.as_ref().err().cloned();
         if let (Some(gate), Some(refusal)) = (&self.gate, &refusal) {
-            gate.refused(remote, refusal);
+            gate.refused(ends, refusal);
         }
         Cbor.write(stream, &Verdict { refusal }).await?;
         let verdict: Verdict = Cbor.decode(&read_bytes(stream, MAX_HANDSHAKE).await?)?;
@@ -148,8 +146,7 @@ impl Admission {
         let Secured {
             key,
             direction,
-            remote,
-            local,
+            ends,
         } = secured;
         let identity = self.credential.recognise(&hello.chain, &key)?;
         let acts_as_agent = agents_only || hello.agent.is_some() || direction == Direction::Dialled;
@@ -161,8 +158,7 @@ impl Admission {
             identity,
             agent: hello.agent,
             direction,
-            remote,
-            local,
+            ends,
         };
         if let Some(gate) = &self.gate {
             gate.admit(&peer)?;

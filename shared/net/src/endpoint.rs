@@ -16,10 +16,12 @@ use zwerm_proto::peer::{Call, Facts, Purpose, Reply};
 
 use crate::admission::Admission;
 use crate::lane::LaneMaker;
+use crate::listener::Sorter;
 use crate::pool::Pool;
+use crate::relay::Relays;
 use crate::swarm::{Driver, Order};
-use crate::transport::{Admitted, Transport};
-use crate::{Channel, ConnectError, Credential, Gate, Identity, IncomingChannel, Peer, listener};
+use crate::transport::Upgrader;
+use crate::{Channel, ConnectError, Credential, Gate, Identity, IncomingChannel, Peer, Route};
 
 /// The length of each queue. When one is full, callers wait, and what needs no answer is dropped.
 const QUEUE: usize = 1_024;
@@ -67,8 +69,9 @@ pub enum CallError {
 
 #[derive(Clone)]
 pub struct Endpoint {
-    orders: mpsc::Sender<Order>,
-    pool: Arc<Pool>,
+    pub(crate) orders: mpsc::Sender<Order>,
+    pub(crate) pool: Arc<Pool>,
+    pub(crate) upgrader: Upgrader,
 }
 
 impl Endpoint {
@@ -86,24 +89,31 @@ impl Endpoint {
         let (orders, order_queue) = mpsc::channel(QUEUE);
         let (event_sender, events) = mpsc::channel(QUEUE);
         let (channel_sender, channels) = mpsc::channel(QUEUE);
-        let (arrival_sender, arrivals) = mpsc::channel(QUEUE);
+        let (circuit_sender, circuits) = mpsc::channel(QUEUE);
+        let arrivals = mpsc::channel(QUEUE);
 
-        let pool = Arc::new(Pool::new(
-            LaneMaker::new(admission.clone())?,
-            bulk,
-            channel_sender,
-        ));
-        let admitted = Admitted::default();
-        let transport = Transport::new(admission.clone(), admitted.clone(), arrivals)?;
-        let driver = Driver::new(
-            &admission.credential.key,
-            transport,
-            admitted,
-            orders.downgrade(),
-        )?;
+        let id = admission.credential.key.public().to_peer_id();
+        let classes = [Handle::current(), bulk].map(|runtime| {
+            let relays = Relays::start(id, &runtime, circuit_sender.clone());
+            (runtime, relays)
+        });
+        let maker = LaneMaker::new(admission.clone())?;
+        let pool = Arc::new(Pool::new(maker, classes, channel_sender));
+        let upgrader = Upgrader::new(admission)?;
+        let sorter = Sorter {
+            pool: pool.clone(),
+            upgrader: upgrader.clone(),
+            swarm: arrivals.0.clone(),
+        };
+        let driver = Driver::new(id, upgrader.clone(), arrivals, orders.downgrade())?;
         tokio::spawn(driver.run(order_queue, event_sender));
-        tokio::spawn(listener::serve(listener, pool.clone(), arrival_sender));
-        Ok((Self { orders, pool }, Inbox { events, channels }))
+        tokio::spawn(sorter.serve(listener, circuits));
+        let endpoint = Self {
+            orders,
+            pool,
+            upgrader,
+        };
+        Ok((endpoint, Inbox { events, channels }))
     }
 
     /// Connects for calls to whichever agent is at `HOST:PORT`.
@@ -169,26 +179,29 @@ impl Endpoint {
         self.pool.maker.lines.cut(is_unwelcome);
     }
 
-    /// Opens a new lane for tensors to that address, and closes it.
-    pub async fn try_lane(&self, node: &NodeName, address: &str) -> Result<(), ConnectError> {
-        let addresses = [address.to_owned()];
-        let dialling = self.pool.dial(node, &addresses, LaneClass::Bulk);
-        dialling.await.map(drop)
-    }
-
     pub fn close_idle_lanes(&self, node: &NodeName) {
         self.pool.forget(node);
     }
 
-    /// Opens a channel on an idle lane, or on a new one to one of `addresses`. Call it on the
-    /// runtime that goes with `class`.
+    /// Ends the circuits that the node relays for this agent, and that this agent relays for it.
+    pub fn close_circuits(&self, node: &NodeName) {
+        for class in [LaneClass::Control, LaneClass::Bulk] {
+            self.pool.relays(class).leave(node);
+        }
+    }
+
+    /// Opens a channel on an idle lane, or on a new one by the first of `routes` that works. Call
+    /// it on the runtime that is to serve the lane.
     pub async fn open(
         &self,
         node: &NodeName,
-        addresses: impl FnOnce() -> Vec<String>,
+        routes: impl Future<Output = Vec<Route>>,
         class: LaneClass,
         purpose: &Purpose,
     ) -> Result<Channel, ConnectError> {
-        self.pool.open(node, addresses, class, purpose).await
+        // Boxed, so that the usual case of an idle lane does not carry its size.
+        let new_lane =
+            async { Box::pin(async { self.new_lane(node, &routes.await, class).await }).await };
+        self.pool.open(node, new_lane, class, purpose).await
     }
 }

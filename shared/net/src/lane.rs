@@ -1,8 +1,8 @@
 //! A lane: one admitted connection, with no multiplexer on it.
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::net::Ipv4Addr;
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use rustix::net::sockopt;
@@ -19,6 +19,7 @@ use crate::admission::{Admission, Secured, within_limit};
 use crate::lines::Lines;
 use crate::meter::{Metered, Meters};
 use crate::tls::{LaneTls, peer_key};
+use crate::wire::{self, Wire};
 use crate::{ConnectError, Credential, Direction, Peer};
 
 /// rustls asks its socket for a few kilobytes at a time. This turns that into fewer system calls.
@@ -27,7 +28,7 @@ const READ_BUFFER: usize = 64 << 10;
 const WRITE_BUFFER: usize = 128 << 10;
 
 type Socket = Metered<TcpStream>;
-type Encrypted = TlsStream<BufReader<Socket>>;
+type Encrypted = TlsStream<BufReader<Metered<Wire>>>;
 
 /// A plain one was admitted over TLS like any other, which both sides then agreed to drop.
 pub type Lane = Either<Box<Encrypted>, Socket>;
@@ -47,8 +48,8 @@ pub fn split(lane: &mut Lane) -> (LaneReader<'_>, LaneWriter<'_>) {
         }) => {
             let (reader, writer) = socket.split();
             (
-                Either::Right(Metered::half(reader, meter, line)),
-                Either::Right(Metered::half(writer, meter, line)),
+                Either::Right(Metered::part(reader, meter, line)),
+                Either::Right(Metered::part(writer, meter, line)),
             )
         }
     }
@@ -82,27 +83,6 @@ pub async fn write_in_place(
     Ok(writer.meter.count_sent(sent))
 }
 
-fn socket(lane: &mut Lane) -> &mut TcpStream {
-    match lane {
-        Either::Left(stream) => &mut stream.get_mut().0.get_mut().socket,
-        Either::Right(plain) => &mut plain.socket,
-    }
-}
-
-/// Sets the options that every connection has. Keep-alives end one whose other side has vanished.
-pub(crate) fn tune(socket: &TcpStream) -> io::Result<()> {
-    socket.set_nodelay(true)?;
-    sockopt::set_socket_keepalive(socket, true)?;
-    sockopt::set_tcp_keepidle(socket, Duration::from_secs(30))?;
-    Ok(sockopt::set_tcp_keepintvl(socket, Duration::from_secs(10))?)
-}
-
-/// An IPv4 peer of a dual-stack listener is shown as IPv4.
-pub(crate) fn ends(socket: &TcpStream) -> io::Result<(SocketAddr, SocketAddr)> {
-    let plain = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
-    Ok((plain(socket.peer_addr()?), plain(socket.local_addr()?)))
-}
-
 #[derive(Clone)]
 pub(crate) struct LaneMaker {
     tls: LaneTls,
@@ -126,10 +106,13 @@ impl LaneMaker {
         address: &str,
         class: LaneClass,
     ) -> Result<(Lane, Peer), ConnectError> {
+        within_limit(async { self.over(Wire::connect(address).await?, class).await }).await
+    }
+
+    /// For a wire that this side has opened.
+    pub async fn over(&self, wire: Wire, class: LaneClass) -> Result<(Lane, Peer), ConnectError> {
         within_limit(async {
-            let socket = TcpStream::connect(address).await?;
-            tune(&socket)?;
-            let socket = BufReader::with_capacity(READ_BUFFER, Metered::new(socket));
+            let socket = BufReader::with_capacity(READ_BUFFER, Metered::new(wire));
             // An address in place of a name, so that no name is sent in the clear.
             let nameless = std::net::IpAddr::from(Ipv4Addr::UNSPECIFIED).into();
             let lane = TlsConnector::from(self.tls.client.clone())
@@ -141,9 +124,9 @@ impl LaneMaker {
         .await
     }
 
-    pub async fn accept(&self, socket: TcpStream) -> Result<(Lane, Peer, LaneClass), ConnectError> {
+    pub async fn accept(&self, wire: Wire) -> Result<(Lane, Peer, LaneClass), ConnectError> {
         within_limit(async {
-            let socket = BufReader::with_capacity(READ_BUFFER, Metered::new(socket));
+            let socket = BufReader::with_capacity(READ_BUFFER, Metered::new(wire));
             let lane = TlsAcceptor::from(self.tls.server.clone())
                 .accept(socket)
                 .await?;
@@ -164,16 +147,19 @@ impl LaneMaker {
             TlsStream::Server(lane) => lane.get_mut().1.set_buffer_limit(Some(WRITE_BUFFER)),
         }
         let (socket, connection) = lane.get_ref();
-        let (remote, local) = ends(&socket.get_ref().socket)?;
+        let ends = socket.get_ref().socket.ends()?;
         let secured = Secured {
             key: peer_key(connection)?,
             direction,
-            remote,
-            local,
+            ends,
         };
         let (peer, theirs) = self.admission.run(&mut lane, secured, Some(class)).await?;
         (self.lines).add(&peer.identity, &lane.get_ref().0.get_ref().line);
-        if let Some(node) = peer.node().filter(|_| self.admission.gate.is_some()) {
+        // What a circuit carries is counted on the lane to its relay.
+        if let Some(node) = peer
+            .node()
+            .filter(|_| self.admission.gate.is_some() && ends.is_some())
+        {
             lane.get_mut().0.get_mut().meter = self.meters.of(&node.name);
         }
         let class = if direction == Direction::Dialled {
@@ -181,10 +167,11 @@ impl LaneMaker {
         } else {
             theirs
         };
-        if class == LaneClass::Bulk {
+        if class == LaneClass::Bulk
+            && let Some(socket) = lane.get_ref().0.get_ref().socket.socket()
+        {
             // What is unsent when such a lane closes is of no use, and would clog a slow link.
-            sockopt::set_socket_linger(&lane.get_ref().0.get_ref().socket, Some(Duration::ZERO))
-                .map_err(io::Error::from)?;
+            sockopt::set_socket_linger(socket, Some(Duration::ZERO)).map_err(io::Error::from)?;
             let ours = self.admission.gate.as_ref().map(|gate| gate.hello());
             if [&ours, &peer.agent]
                 .iter()
@@ -200,35 +187,45 @@ impl LaneMaker {
 /// TLS reads ahead, so neither side may send a plain byte until the other has stopped reading
 /// through it. The dialler's last encrypted byte says that it has, and a plain one answers.
 async fn drop_tls(mut lane: Encrypted, direction: Direction) -> io::Result<Socket> {
-    let bare = |lane| match lane {
-        TlsStream::Client(lane) => BufReader::into_inner(lane.into_inner().0),
-        TlsStream::Server(lane) => BufReader::into_inner(lane.into_inner().0),
+    let bare = |lane: Encrypted| {
+        let metered = match lane {
+            TlsStream::Client(lane) => lane.into_inner().0.into_inner(),
+            TlsStream::Server(lane) => lane.into_inner().0.into_inner(),
+        };
+        match metered.socket {
+            Wire::Tcp(socket) => Ok(Metered::part(socket, &metered.meter, &metered.line)),
+            Wire::Circuit(_) => Err(io::Error::other("a circuit is always encrypted")),
+        }
     };
     if direction == Direction::Dialled {
         lane.write_u8(0).await?;
         lane.flush().await?;
-        let mut socket: Socket = bare(lane);
+        let mut socket = bare(lane)?;
         socket.read_u8().await.map(|_| socket)
     } else {
         lane.read_u8().await?;
-        let mut socket = bare(lane);
+        let mut socket = bare(lane)?;
         socket.write_u8(0).await.map(|()| socket)
     }
 }
 
-/// Makes another runtime the one that is woken by this lane's socket.
+/// Makes another runtime the one that is woken by this lane's socket, if it has one.
 pub fn move_to(lane: &mut Lane, runtime: &Handle) -> io::Result<()> {
-    let socket = socket(lane);
-    let copy = socket.as_fd().try_clone_to_owned()?;
-    let _inside = runtime.enter();
-    *socket = TcpStream::from_std(copy.into())?;
-    Ok(())
+    match lane {
+        Either::Left(stream) => match &mut stream.get_mut().0.get_mut().socket {
+            Wire::Tcp(socket) => wire::move_to(socket, runtime),
+            Wire::Circuit(_) => Ok(()),
+        },
+        Either::Right(plain) => wire::move_to(&mut plain.socket, runtime),
+    }
 }
 
 /// Whether an idle lane has neither been closed nor spoken out of turn.
 pub(crate) fn is_quiet(lane: &mut Lane) -> bool {
-    let silent = |error: io::Error| error.kind() == io::ErrorKind::WouldBlock;
-    socket(lane).try_read(&mut [0]).is_err_and(silent)
+    match lane {
+        Either::Left(stream) => stream.get_mut().0.get_mut().socket.is_quiet(),
+        Either::Right(plain) => wire::is_quiet(&plain.socket),
+    }
 }
 
 /// Opens a console's channel to the agent at `address`.

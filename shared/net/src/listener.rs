@@ -1,4 +1,5 @@
-//! The agent's one port. A connection's first byte tells a lane from libp2p.
+//! The agent's one port, and the circuits that relays pass on to it. A connection's first byte
+//! tells a lane from libp2p.
 //!
 //! The listener is ours because libp2p's sets `SO_REUSEPORT`, under which two agents would share a
 //! port in silence.
@@ -6,52 +7,61 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::net::{TcpListener, TcpStream};
+use futures::FutureExt;
+use tokio::net::TcpListener;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
-use crate::ConnectError;
 use crate::admission::within_limit;
-use crate::lane::tune;
 use crate::pool::Pool;
+use crate::transport::{Upgrader, Upgrading};
+use crate::wire::Wire;
+use crate::{ConnectError, Direction};
 
 /// The most connections that are not yet admitted. Further ones wait in the kernel's queue.
 const MAX_STRANGERS: usize = 512;
 const TLS_HANDSHAKE: u8 = 0x16;
 
-/// A connection, and its place among the strangers.
-pub(crate) type Arrival = (TcpStream, OwnedSemaphorePermit);
-
-pub(crate) async fn serve(listener: TcpListener, pool: Arc<Pool>, swarm: mpsc::Sender<Arrival>) {
-    let strangers = Arc::new(Semaphore::new(MAX_STRANGERS));
-    while let Ok(permit) = strangers.clone().acquire_owned().await {
-        match listener.accept().await {
-            Ok((socket, from)) => {
-                let sorting = sort((socket, permit), pool.clone(), swarm.clone());
-                tokio::spawn(async move {
-                    if let Err(error) = sorting.await {
-                        tracing::debug!("a connection from {from} ended: {error}");
-                    }
-                });
-            }
-            Err(error) => {
-                tracing::warn!("cannot accept a connection: {error}");
-                tokio::time::sleep(Duration::from_millis(500)).await;
-            }
-        }
-    }
+#[derive(Clone)]
+pub(crate) struct Sorter {
+    pub pool: Arc<Pool>,
+    pub upgrader: Upgrader,
+    pub swarm: mpsc::Sender<Upgrading>,
 }
 
-async fn sort(
-    (socket, permit): Arrival,
-    pool: Arc<Pool>,
-    swarm: mpsc::Sender<Arrival>,
-) -> Result<(), ConnectError> {
-    tune(&socket)?;
-    let mut first = [0];
-    within_limit(async { Ok(socket.peek(&mut first).await?) }).await?;
-    match first {
-        [TLS_HANDSHAKE] => pool.accept(socket).await?,
-        _ => drop(swarm.send((socket, permit)).await),
+impl Sorter {
+    pub async fn serve(self, listener: TcpListener, mut circuits: mpsc::Receiver<Wire>) {
+        let strangers = Arc::new(Semaphore::new(MAX_STRANGERS));
+        while let Ok(place) = strangers.clone().acquire_owned().await {
+            let (wire, from) = tokio::select! {
+                Some(circuit) = circuits.recv() => (Ok(circuit), "a relay".to_owned()),
+                accepted = listener.accept() => match accepted {
+                    Ok((socket, from)) => (Wire::tcp(socket), from.to_string()),
+                    Err(error) => {
+                        tracing::warn!("cannot accept a connection: {error}");
+                        tokio::time::sleep(Duration::from_millis(500)).await;
+                        continue;
+                    }
+                },
+            };
+            let sorter = self.clone();
+            tokio::spawn(async move {
+                if let Err(error) = async { sorter.sort(wire?, place).await }.await {
+                    tracing::debug!("a connection from {from} ended: {error}");
+                }
+            });
+        }
     }
-    Ok(())
+
+    async fn sort(self, mut wire: Wire, place: OwnedSemaphorePermit) -> Result<(), ConnectError> {
+        match within_limit(async { Ok(wire.peek().await?) }).await? {
+            Some(TLS_HANDSHAKE) => self.pool.accept(wire).await?,
+            Some(_) => {
+                let upgrading = self.upgrader.upgrade(wire, Direction::Accepted);
+                let arrival = upgrading.inspect(move |_| drop(place)).boxed();
+                self.swarm.send(arrival).await.ok();
+            }
+            None => {}
+        }
+        Ok(())
+    }
 }

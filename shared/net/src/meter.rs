@@ -61,8 +61,8 @@ impl<S> Metered<S> {
         }
     }
 
-    /// Half of a lane that has that meter and line.
-    pub(crate) fn half(socket: S, meter: &Arc<Meter>, line: &Arc<Line>) -> Self {
+    /// Part of a lane that has that meter and line.
+    pub(crate) fn part(socket: S, meter: &Arc<Meter>, line: &Arc<Line>) -> Self {
         let (meter, line) = (meter.clone(), line.clone());
         Self {
             socket,

@@ -7,16 +7,17 @@ use std::sync::Arc;
 use futures::FutureExt;
 use futures::future::select_ok;
 use parking_lot::Mutex;
-use tokio::net::TcpStream;
 use tokio::runtime::Handle;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use zwerm_core::cluster::NodeName;
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::Purpose;
 
 use crate::lane::{LaneMaker, is_quiet, move_to};
-use crate::{ConnectError, Lane, Peer};
+use crate::relay::Relays;
+use crate::wire::Wire;
+use crate::{ConnectError, Direction, Lane, Peer};
 
 /// The most idle lanes kept to one node, of each class. Further ones are closed.
 const MAX_IDLE: usize = 16;
@@ -58,32 +59,49 @@ pub struct IncomingChannel {
 
 pub(crate) struct Pool {
     pub maker: LaneMaker,
-    bulk: Handle,
+    control: (Handle, Relays),
+    bulk: (Handle, Relays),
     idle: Mutex<HashMap<(NodeName, LaneClass), Vec<Lane>>>,
+    /// Those who have asked a node to dial, oldest first.
+    borrowers: Mutex<Vec<(NodeName, LaneClass, oneshot::Sender<Lane>)>>,
     incoming: mpsc::Sender<IncomingChannel>,
 }
 
 impl Pool {
-    pub fn new(maker: LaneMaker, bulk: Handle, incoming: mpsc::Sender<IncomingChannel>) -> Self {
+    pub fn new(
+        maker: LaneMaker,
+        [control, bulk]: [(Handle, Relays); 2],
+        incoming: mpsc::Sender<IncomingChannel>,
+    ) -> Self {
         Self {
             maker,
+            control,
             bulk,
             idle: Mutex::default(),
+            borrowers: Mutex::default(),
             incoming,
         }
     }
 
-    /// A new lane is woken by the runtime that this is called on.
+    pub fn runtime(&self, class: LaneClass) -> &Handle {
+        &self.of(class).0
+    }
+
+    pub fn relays(&self, class: LaneClass) -> &Relays {
+        &self.of(class).1
+    }
+
+    /// `new_lane` is awaited only if none is idle.
     pub async fn open(
         self: &Arc<Self>,
         node: &NodeName,
-        addresses: impl FnOnce() -> Vec<String>,
+        new_lane: impl Future<Output = Result<Lane, ConnectError>>,
         class: LaneClass,
         purpose: &Purpose,
     ) -> Result<Channel, ConnectError> {
         let mut lane = match self.take_idle(node, class) {
             Some(lane) => lane,
-            None => self.dial(node, &addresses(), class).await?,
+            None => new_lane.await?,
         };
         Cbor.write(&mut lane, purpose).await?;
         Ok(Channel {
@@ -97,31 +115,64 @@ impl Pool {
         self.idle.lock().retain(|(to, _), _| to != node);
     }
 
-    pub async fn accept(self: Arc<Self>, socket: TcpStream) -> Result<(), ConnectError> {
-        let (mut lane, peer, class) = self.maker.accept(socket).await?;
-        let runtime = match class {
-            LaneClass::Control => Handle::current(),
-            LaneClass::Bulk => move_to(&mut lane, &self.bulk).map(|()| self.bulk.clone())?,
-        };
+    pub async fn accept(self: Arc<Self>, wire: Wire) -> Result<(), ConnectError> {
+        let (lane, peer, class) = self.maker.accept(wire).await?;
+        Ok(self.serve(lane, peer, class)?)
+    }
+
+    /// Waits for the peer to open channels on a lane that the control thread holds.
+    pub fn serve(self: Arc<Self>, mut lane: Lane, peer: Peer, class: LaneClass) -> io::Result<()> {
+        let runtime = self.runtime(class).clone();
+        if class == LaneClass::Bulk {
+            move_to(&mut lane, &runtime)?;
+        }
         runtime.spawn(self.await_channel(lane, Arc::new(peer)));
         Ok(())
     }
 
+    pub fn await_loan(&self, node: &NodeName, class: LaneClass) -> oneshot::Receiver<Lane> {
+        let ((sender, loan), mut borrowers) = (oneshot::channel(), self.borrowers.lock());
+        borrowers.retain(|(_, _, borrower)| !borrower.is_closed());
+        borrowers.push((node.clone(), class, sender));
+        loan
+    }
+
+    fn of(&self, class: LaneClass) -> &(Handle, Relays) {
+        match class {
+            LaneClass::Control => &self.control,
+            LaneClass::Bulk => &self.bulk,
+        }
+    }
+
     async fn await_channel(self: Arc<Self>, mut lane: Lane, peer: Arc<Peer>) {
-        if let Ok(purpose) = Cbor.read(&mut lane).await {
-            let channel = Channel {
-                lane,
-                home: Home::Accepted(peer.clone()),
-                pool: self.clone(),
-            };
-            self.incoming
-                .send(IncomingChannel {
+        match (Cbor.read(&mut lane).await, peer.node()) {
+            (Ok(Purpose::Lent { class }), Some(node)) => self.pass_on(lane, &node.name, class),
+            (Ok(Purpose::Relay { class }), Some(_)) => {
+                let joining = self.relays(class).join(lane, &peer, Direction::Accepted);
+                joining.await.ok();
+            }
+            (Ok(purpose), _) => {
+                let (home, pool) = (Home::Accepted(peer.clone()), self.clone());
+                let channel = Channel { lane, home, pool };
+                let incoming = IncomingChannel {
                     peer,
                     purpose,
                     channel,
-                })
-                .await
-                .ok();
+                };
+                self.incoming.send(incoming).await.ok();
+            }
+            (Err(_), _) => {}
+        }
+    }
+
+    /// A lent lane that nobody waits for any more is closed.
+    fn pass_on(&self, lane: Lane, node: &NodeName, class: LaneClass) {
+        let mut borrowers = self.borrowers.lock();
+        let mut waiting = borrowers.extract_if(.., |(lender, wanted, borrower)| {
+            (&*lender, *wanted) == (node, class) && !borrower.is_closed()
+        });
+        if let Some((_, _, borrower)) = waiting.next() {
+            borrower.send(lane).ok();
         }
     }
 
@@ -137,23 +188,24 @@ impl Pool {
         node: &NodeName,
         addresses: &[String],
         class: LaneClass,
-    ) -> Result<Lane, ConnectError> {
+    ) -> Result<(Lane, Peer), ConnectError> {
         if addresses.is_empty() {
             return Err(io::Error::other(format!("no address of {node} is known")).into());
         }
         let attempts = addresses.iter().map(|address| {
             async move {
                 let (lane, peer) = self.maker.dial(address, class).await?;
-                let found = &peer.identity.name;
-                match found == node {
-                    true => Ok(lane),
-                    false => {
-                        Err(io::Error::other(format!("{address} is {found}, not {node}")).into())
-                    }
-                }
+                expect_node(node, &peer, address).map(|()| (lane, peer))
             }
             .boxed()
         });
-        select_ok(attempts).await.map(|(lane, _)| lane)
+        select_ok(attempts).await.map(|(first, _)| first)
+    }
+}
+
+pub(crate) fn expect_node(node: &NodeName, peer: &Peer, place: &str) -> Result<(), ConnectError> {
+    match &peer.identity.name {
+        found if found == node => Ok(()),
+        found => Err(io::Error::other(format!("{place} is {found}, not {node}")).into()),
     }
 }

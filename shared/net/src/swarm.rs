@@ -7,9 +7,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
+use libp2p::core::muxing::StreamMuxerBox;
 use libp2p::core::transport::TransportError;
-use libp2p::identity::Keypair;
 use libp2p::request_response::{self as calls, OutboundRequestId, ResponseChannel};
 use libp2p::swarm::dial_opts::DialOpts;
 use libp2p::swarm::{self, ConnectionId, DialError, NetworkBehaviour};
@@ -20,7 +20,7 @@ use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::peer::{Call, Reply};
 
 use crate::codec::CallCodec;
-use crate::transport::{Admitted, Transport, multiaddr};
+use crate::transport::{Admitted, Transport, Upgrader, Upgrading, multiaddr};
 use crate::{CallError, ConnectError, Peer, Responder, SwarmEvent};
 
 const CALL_LIMIT: Duration = Duration::from_secs(10);
@@ -30,6 +30,8 @@ const GOSSIP_TOPIC: &str = "zwerm/facts";
 
 pub(crate) enum Order {
     Dial(SocketAddr, oneshot::Sender<Result<Arc<Peer>, ConnectError>>),
+    /// A connection that was opened through a relay.
+    Adopt(PeerId, StreamMuxerBox, oneshot::Sender<Arc<Peer>>),
     Call(
         NodeName,
         Box<Call>,
@@ -98,6 +100,8 @@ impl Behaviour {
 pub(crate) struct Driver {
     swarm: Swarm<Behaviour>,
     admitted: Admitted,
+    arrivals: mpsc::Sender<Upgrading>,
+    adopted: Vec<(PeerId, oneshot::Sender<Arc<Peer>>)>,
     connected: HashMap<NodeName, PeerId>,
     connections: HashMap<ConnectionId, Arc<Peer>>,
     dials: HashMap<ConnectionId, oneshot::Sender<Result<Arc<Peer>, ConnectError>>>,
@@ -107,17 +111,20 @@ pub(crate) struct Driver {
 
 impl Driver {
     pub fn new(
-        key: &Keypair,
-        transport: Transport,
-        admitted: Admitted,
+        id: PeerId,
+        upgrader: Upgrader,
+        (arrivals, queue): (mpsc::Sender<Upgrading>, mpsc::Receiver<Upgrading>),
         orders: mpsc::WeakSender<Order>,
     ) -> io::Result<Self> {
-        let id = key.public().to_peer_id();
+        let admitted = upgrader.admitted.clone();
+        let transport = Transport::new(Some(upgrader), queue);
         let config = swarm::Config::with_tokio_executor()
             .with_idle_connection_timeout(Duration::from_secs(60));
         Ok(Self {
             swarm: Swarm::new(transport.boxed(), Behaviour::new(id)?, id, config),
             admitted,
+            arrivals,
+            adopted: Vec::new(),
             connected: HashMap::new(),
             connections: HashMap::new(),
             dials: HashMap::new(),
@@ -160,6 +167,12 @@ impl Driver {
                 match self.swarm.dial(options) {
                     Ok(()) => drop(self.dials.insert(connection, result)),
                     Err(error) => drop(result.send(Err(dial_error(error)))),
+                }
+            }
+            Order::Adopt(id, muxer, result) => {
+                let arrival = futures::future::ok((id, muxer)).boxed();
+                if self.arrivals.try_send(arrival).is_ok() {
+                    self.adopted.push((id, result));
                 }
             }
             Order::Call(node, call, result) => match self.connected.get(&node) {
@@ -231,12 +244,17 @@ impl Driver {
 
     fn established(&mut self, id: PeerId, connection: ConnectionId) -> Option<Arc<Peer>> {
         let peer = self.admitted.lock().get(&id)?.clone();
-        // A connection to an earlier life of that agent may not have noticed its death.
         let instance = |peer: &Peer| peer.agent.as_ref().map(|agent| agent.instance);
         for (&old, earlier) in &self.connections {
-            if earlier.identity.key == peer.identity.key && instance(earlier) != instance(&peer) {
+            // A connection to an earlier life of that agent may not have noticed its death.
+            let is_stale = instance(earlier) != instance(&peer);
+            let is_detour = earlier.ends.is_none() && peer.ends.is_some();
+            if earlier.identity.key == peer.identity.key && (is_stale || is_detour) {
                 self.swarm.close_connection(old);
             }
+        }
+        for (_, result) in self.adopted.extract_if(.., |(adopted, _)| *adopted == id) {
+            result.send(peer.clone()).ok();
         }
         self.connections.insert(connection, peer.clone());
         self.connected.insert(peer.identity.name.clone(), id);

@@ -1,14 +1,16 @@
 //! Endpoints on real loopback sockets. These live inside the crate so that they can damage a chain.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Handle;
+use tokio_rustls::TlsConnector;
 use zwerm_core::cluster::{Incarnation, Role, Span};
-use zwerm_proto::handshake::{AgentHello, LaneClass, Refusal, RefusalKind};
+use zwerm_proto::PROTOCOL;
+use zwerm_proto::frame::Encoding::Cbor;
+use zwerm_proto::handshake::{AgentHello, Hello, LaneClass, Refusal, RefusalKind, Verdict};
 use zwerm_proto::peer::{Call, Purpose, Reply};
 
 use crate::*;
@@ -25,7 +27,7 @@ impl Gate for FirstMeeting {
         peer.identity.check_expiry()
     }
 
-    fn refused(&self, _: SocketAddr, _: &Refusal) {}
+    fn refused(&self, _: Option<Ends>, _: &Refusal) {}
 }
 
 struct Agent {
@@ -55,9 +57,14 @@ impl Agent {
     }
 
     async fn open(&self, host: &Self) -> Result<Channel, ConnectError> {
-        let (name, addresses) = ("host".parse().unwrap(), || vec![host.address.clone()]);
+        let routes = async { vec![Route::Direct(vec![host.address.clone()])] };
         self.endpoint
-            .open(&name, addresses, LaneClass::Bulk, &Purpose::Messages)
+            .open(
+                &"host".parse().unwrap(),
+                routes,
+                LaneClass::Bulk,
+                &Purpose::Messages,
+            )
             .await
     }
 }
@@ -183,7 +190,7 @@ async fn a_released_lane_carries_the_next_channel() {
         };
         tokio::try_join!(writing, accepted.channel.lane.read_exact(&mut received)).unwrap();
         assert!(received == sent);
-        sources.push(accepted.peer.remote);
+        sources.push(accepted.peer.ends.unwrap().remote);
         opened.release();
         accepted.channel.release();
     }
@@ -204,4 +211,85 @@ async fn an_agent_knows_its_own_address_and_shrugs_off_noise() {
         socket.read_to_end(&mut Vec::new()).await.ok();
     }
     assert!(guest.endpoint.dial(&host.address).await.is_ok());
+}
+
+#[tokio::test]
+async fn a_relay_carries_many_lanes_at_once_and_far_more_than_its_default_limit() {
+    let lab = Authority::new("lab");
+    let [host, relay, guest] =
+        ["host", "relay", "guest"].map(|name| credential(&lab, name, Role::Node, None));
+    let (name, key) = (host.identity().name.clone(), host.identity().key.clone());
+    let (mut host, relay, guest) =
+        tokio::join!(Agent::start(host), Agent::start(relay), Agent::start(guest));
+    let detour = Detour {
+        relay: "relay".parse().unwrap(),
+        addresses: vec![relay.address.clone()],
+        key,
+    };
+    let open = || {
+        let routes = async { vec![Route::Relayed(detour.clone())] };
+        (guest.endpoint).open(&name, routes, LaneClass::Bulk, &Purpose::Messages)
+    };
+    let refusal = open().await.err().unwrap().to_string();
+    assert!(refusal.contains("relay does not relay to it"), "{refusal}");
+
+    let reserving = host.endpoint.reserve(&detour.relay, &detour.addresses);
+    let lost = reserving.await.unwrap();
+    let sent: Vec<u8> = (0..1_000_003u32).map(|index| (index % 251) as u8).collect();
+    let send = async |_| {
+        let mut channel = open().await.unwrap();
+        channel.lane.write_all(&sent).await.unwrap();
+        channel.lane.flush().await.unwrap();
+        channel
+    };
+    let receiving = async {
+        for _ in 0..40 {
+            let mut accepted = host.inbox.channels.recv().await.unwrap();
+            let mut received = vec![0; sent.len()];
+            (accepted.channel.lane.read_exact(&mut received).await).unwrap();
+            assert!(received == sent && accepted.peer.ends.is_none());
+        }
+    };
+    tokio::join!(futures::future::join_all((0..40).map(send)), receiving);
+    assert!(relay.endpoint.traffic()[&name].0 > 40_000_000);
+
+    let mut flooded = open().await.unwrap();
+    drop(host.inbox.channels.recv().await);
+    while flooded.lane.write_all(&sent).await.is_ok() {}
+
+    relay.endpoint.close_circuits(&name);
+    lost.await;
+}
+
+#[tokio::test]
+async fn a_stranger_that_says_nothing_is_dropped_and_keeps_no_member_out() {
+    let (host, guest) = pair().await;
+    let mut silent = TcpStream::connect(&host.address).await.unwrap();
+    assert!(guest.endpoint.dial(&host.address).await.is_ok());
+    assert_eq!(silent.read(&mut [0]).await.unwrap(), 0);
+}
+
+#[tokio::test]
+async fn another_protocol_version_is_refused_in_words_whatever_else_it_says() {
+    #[derive(serde::Serialize)]
+    struct Later {
+        protocol: u32,
+        chain: &'static str,
+    }
+    let (host, _) = pair().await;
+    let tls = tls::LaneTls::new(&libp2p::identity::Keypair::generate_ed25519()).unwrap();
+    let socket = TcpStream::connect(&host.address).await.unwrap();
+    let connecting = TlsConnector::from(tls.client).connect("host".try_into().unwrap(), socket);
+    let mut lane = connecting.await.unwrap();
+    let (protocol, chain) = (PROTOCOL + 1, "of another kind");
+    Cbor.write(&mut lane, &Later { protocol, chain })
+        .await
+        .unwrap();
+    let hello: Hello = Cbor.read(&mut lane).await.unwrap();
+    let verdict: Verdict = Cbor.read(&mut lane).await.unwrap();
+    let words = format!(
+        "one side speaks protocol {protocol}, and the other {}",
+        hello.protocol
+    );
+    assert_eq!(verdict.refusal, Some(RefusalKind::Version.because(words)));
 }

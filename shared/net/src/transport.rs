@@ -1,4 +1,4 @@
-//! libp2p's transport: TCP from our own listener, TLS, admission, then yamux. With admission
+//! libp2p's transport: a wire of our own, TLS, admission, then yamux. With admission
 //! inside the upgrade, a stranger never reaches any behaviour.
 
 use std::collections::HashMap;
@@ -17,18 +17,17 @@ use libp2p::multiaddr::Protocol;
 use libp2p::{Multiaddr, PeerId, tls, yamux};
 use multistream_select::{Negotiated, Version, dialer_select_proto, listener_select_proto};
 use parking_lot::Mutex;
-use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio_util::compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
 
 use crate::admission::{Admission, Secured, within_limit};
-use crate::lane::{ends, tune};
-use crate::listener::Arrival;
+use crate::wire::Wire;
 use crate::{ConnectError, Direction, Peer};
 
 /// What admission learnt about each peer, for the swarm, which is told only a peer id.
 pub(crate) type Admitted = Arc<Mutex<HashMap<PeerId, Arc<Peer>>>>;
 type Upgraded = Result<(PeerId, StreamMuxerBox), ConnectError>;
+pub(crate) type Upgrading = BoxFuture<'static, Upgraded>;
 
 pub(crate) fn multiaddr(address: SocketAddr) -> Multiaddr {
     Multiaddr::from(address.ip()).with(Protocol::Tcp(address.port()))
@@ -44,27 +43,37 @@ fn socket_address(address: &Multiaddr) -> Option<SocketAddr> {
 }
 
 #[derive(Clone)]
-struct Upgrader {
+pub(crate) struct Upgrader {
     tls: tls::Config,
     admission: Admission,
-    admitted: Admitted,
+    pub admitted: Admitted,
 }
 
 impl Upgrader {
-    async fn upgrade(self, socket: TcpStream, direction: Direction) -> Upgraded {
-        let (remote, local) = ends(&socket)?;
-        let (id, secure) = apply(self.tls, socket.compat(), direction).await?;
-        let mut secure = secure.compat();
-        let secured = Secured {
-            key: id.to_string(),
-            direction,
-            remote,
-            local,
-        };
-        let (peer, _) = self.admission.run(&mut secure, secured, None).await?;
-        let muxer = apply(yamux::Config::default(), secure.into_inner(), direction).await?;
-        self.admitted.lock().insert(id, Arc::new(peer));
-        Ok((id, StreamMuxerBox::new(muxer)))
+    pub fn new(admission: Admission) -> io::Result<Self> {
+        Ok(Self {
+            tls: tls::Config::new(&admission.credential.key).map_err(io::Error::other)?,
+            admission,
+            admitted: Admitted::default(),
+        })
+    }
+
+    pub async fn upgrade(self, wire: Wire, direction: Direction) -> Upgraded {
+        within_limit(async {
+            let ends = wire.ends()?;
+            let (id, secure) = apply(self.tls, wire.compat(), direction).await?;
+            let mut secure = secure.compat();
+            let secured = Secured {
+                key: id.to_string(),
+                direction,
+                ends,
+            };
+            let (peer, _) = self.admission.run(&mut secure, secured, None).await?;
+            let muxer = apply(yamux::Config::default(), secure.into_inner(), direction).await?;
+            self.admitted.lock().insert(id, Arc::new(peer));
+            Ok((id, StreamMuxerBox::new(muxer)))
+        })
+        .await
     }
 }
 
@@ -92,36 +101,28 @@ where
 }
 
 pub(crate) struct Transport {
-    upgrader: Upgrader,
-    arrivals: mpsc::Receiver<Arrival>,
+    /// Without one, it dials nobody.
+    upgrader: Option<Upgrader>,
+    /// The connections that the swarm has not dialled itself.
+    arrivals: mpsc::Receiver<Upgrading>,
     listener_id: ListenerId,
 }
 
 impl Transport {
-    pub fn new(
-        admission: Admission,
-        admitted: Admitted,
-        arrivals: mpsc::Receiver<Arrival>,
-    ) -> io::Result<Self> {
-        let tls = tls::Config::new(&admission.credential.key).map_err(io::Error::other)?;
-        let upgrader = Upgrader {
-            tls,
-            admission,
-            admitted,
-        };
-        Ok(Self {
+    pub fn new(upgrader: Option<Upgrader>, arrivals: mpsc::Receiver<Upgrading>) -> Self {
+        Self {
             upgrader,
             arrivals,
             listener_id: ListenerId::next(),
-        })
+        }
     }
 }
 
 impl libp2p::Transport for Transport {
     type Output = (PeerId, StreamMuxerBox);
     type Error = ConnectError;
-    type ListenerUpgrade = BoxFuture<'static, Upgraded>;
-    type Dial = BoxFuture<'static, Upgraded>;
+    type ListenerUpgrade = Upgrading;
+    type Dial = Upgrading;
 
     fn listen_on(
         &mut self,
@@ -140,12 +141,11 @@ impl libp2p::Transport for Transport {
         to: Multiaddr,
         _: DialOpts,
     ) -> Result<Self::Dial, TransportError<ConnectError>> {
-        let address = socket_address(&to).ok_or(TransportError::MultiaddrNotSupported(to))?;
-        let upgrader = self.upgrader.clone();
+        let (address, upgrader) = (socket_address(&to).zip(self.upgrader.clone()))
+            .ok_or(TransportError::MultiaddrNotSupported(to))?;
         let dialling = async move {
-            let socket = TcpStream::connect(address).await?;
-            tune(&socket)?;
-            upgrader.upgrade(socket, Direction::Dialled).await
+            let wire = Wire::connect(address).await?;
+            upgrader.upgrade(wire, Direction::Dialled).await
         };
         Ok(within_limit(dialling).boxed())
     }
@@ -153,20 +153,15 @@ impl libp2p::Transport for Transport {
     fn poll(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<TransportEvent<Self::ListenerUpgrade, ConnectError>> {
-        while let Poll::Ready(Some((socket, permit))) = self.arrivals.poll_recv(cx) {
-            let Ok((remote, local)) = ends(&socket) else {
-                continue;
-            };
-            let upgrading =
-                within_limit(self.upgrader.clone().upgrade(socket, Direction::Accepted));
-            return Poll::Ready(TransportEvent::Incoming {
+    ) -> Poll<TransportEvent<Upgrading, ConnectError>> {
+        match self.arrivals.poll_recv(cx) {
+            Poll::Ready(Some(upgrade)) => Poll::Ready(TransportEvent::Incoming {
                 listener_id: self.listener_id,
-                upgrade: upgrading.inspect(move |_| drop(permit)).boxed(),
-                local_addr: multiaddr(local),
-                send_back_addr: multiaddr(remote),
-            });
+                upgrade,
+                local_addr: Multiaddr::empty(),
+                send_back_addr: Multiaddr::empty(),
+            }),
+            _ => Poll::Pending,
         }
-        Poll::Pending
     }
 }

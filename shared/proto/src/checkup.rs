@@ -18,4 +18,18 @@ pub struct Way {
     pub call_failure: Option<String>,
     /// Each address that is known of it, with why a new lane to that failed.
     pub lanes: Vec<(String, Option<String>)>,
+    /// How a lane was opened all the same, if none of those worked.
+    #[serde(default)]
+    pub detour: Option<Detour>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Detour {
+    Relayed {
+        relay: NodeName,
+    },
+    /// The other node dialled.
+    #[serde(other)]
+    Back,
 }

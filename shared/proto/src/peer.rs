@@ -11,7 +11,7 @@ use zwerm_core::cluster::{
 use zwerm_core::{averaging, sharing};
 
 use crate::command::CommandResult;
-use crate::handshake::Signed;
+use crate::handshake::{LaneClass, Signed};
 use crate::serving::Opening;
 
 /// Its body is CBOR, of a type that its topic decides.
@@ -150,6 +150,12 @@ pub enum Call {
         message: Box<ServiceMessage>,
         stuck: bool,
     },
+    /// The callee is to dial the caller, and open with [`Purpose::Lent`].
+    DialBack {
+        class: LaneClass,
+    },
+    /// The caller has tried to dial the callee, in vain, and so could be its relay.
+    Undialable,
     #[serde(other)]
     Unknown,
 }
@@ -170,6 +176,9 @@ pub enum Reply {
     },
     Command {
         result: CommandResult,
+    },
+    Failed {
+        cause: String,
     },
     #[serde(other)]
     Unknown,
@@ -207,6 +216,10 @@ pub enum Purpose {
     Store(crate::store::Hello),
     /// Frames of `console::Request` follow, answered by `console::Update`.
     Console,
+    /// The other side has asked for this lane, and opens channels on it as if it had dialled.
+    Lent { class: LaneClass },
+    /// yamux follows, and on it libp2p's circuit relay, for lanes of that class.
+    Relay { class: LaneClass },
     #[serde(other)]
     Unknown,
 }

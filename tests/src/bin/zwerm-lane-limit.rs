@@ -8,7 +8,7 @@ use clap::Parser;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::JoinSet;
 use zwerm_core::cluster::Role;
-use zwerm_net::{Authority, Channel};
+use zwerm_net::{Authority, Channel, Route};
 use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::Purpose;
 use zwerm_tests::bare;
@@ -64,7 +64,7 @@ async fn main() -> Result<()> {
                 .2
                 .open(
                     name,
-                    || vec![address.clone()],
+                    async { vec![Route::Direct(vec![address.clone()])] },
                     LaneClass::Bulk,
                     &Purpose::Messages,
                 )

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use zwerm_core::cluster::Role;
-use zwerm_net::{Authority, Invitation};
+use zwerm_net::{Authority, Invitation, Route};
 use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::Purpose;
 use zwerm_tests::bare;
@@ -57,7 +57,7 @@ async fn main() -> Result<()> {
             let (sender, mut target) = ("n0".parse()?, vec![1; bytes]);
             let opening = endpoint.open(
                 &sender,
-                || vec![address],
+                async { vec![Route::Direct(vec![address])] },
                 LaneClass::Bulk,
                 &Purpose::Messages,
             );

@@ -141,11 +141,7 @@ impl Work {
         } else {
             LaneClass::Bulk
         };
-        let (addresses, purpose) = (|| cluster.addresses(node), Purpose::Part(header));
-        let mut channel = cluster
-            .endpoint
-            .open(node, addresses, class, &purpose)
-            .await?;
+        let mut channel = cluster.open(node, class, &Purpose::Part(header)).await?;
         let (inlet, writer) = self.split(&mut channel.lane, reducer);
         tokio::try_join!(
             self.send_part(reducer, writer),

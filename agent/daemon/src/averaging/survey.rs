@@ -62,13 +62,8 @@ impl Surveyor {
         cluster: &Cluster,
         mut nodes: Vec<NodeName>,
     ) -> Result<(u64, u64), ConnectError> {
-        let open = async |node: &NodeName, purpose| {
-            let addresses = || cluster.addresses(node);
-            cluster
-                .endpoint
-                .open(node, addresses, LaneClass::Bulk, &purpose)
-                .await
-        };
+        let open =
+            async |node: &NodeName, purpose| cluster.open(node, LaneClass::Bulk, &purpose).await;
         nodes.push(cluster.node.name.clone());
         nodes.sort();
         let (mut reserved, mut _own, mut round_trip) = (Vec::new(), None, Duration::ZERO);

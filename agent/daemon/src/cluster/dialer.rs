@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures::future::join_all;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
 use serde::{Deserialize, Serialize};
 use zwerm_core::cluster::{Level, Moment, NodeName, Span};
 use zwerm_net::{CallError, ConnectError, Direction, Peer};
@@ -23,6 +25,8 @@ const PEERS: &str = "peers.json";
 const MAX_ADDRESSES: usize = 4;
 const FIRST_PAUSE: Span = Span::millis(100);
 const LONGEST_PAUSE: Span = Span::secs(3);
+/// How long a direct connection, made by either side, is given before a relay is asked.
+const HEAD_START: Span = Span::millis(300);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct PeersFile {
@@ -40,6 +44,8 @@ enum Target {
     /// An address from the invitation, until it is known who is there.
     Seed(String),
     Node(NodeName),
+    /// Through its relays.
+    Relayed(NodeName),
 }
 
 #[derive(Default)]
@@ -50,6 +56,14 @@ struct Tries {
     /// Why the last one failed.
     cause: Option<String>,
     refusal: Option<Refusal>,
+}
+
+impl Tries {
+    fn fail(&mut self) {
+        let pause = FIRST_PAUSE * f64::from(1 << self.failures.min(8));
+        self.not_before = clock::now() + pause.min(LONGEST_PAUSE);
+        (self.failures, self.under_way) = (self.failures.saturating_add(1), false);
+    }
 }
 
 pub struct AddressBook {
@@ -93,6 +107,7 @@ impl AddressBook {
     pub fn forget(&mut self, node: &NodeName) {
         self.known.peers.remove(node);
         self.tries.remove(&Target::Node(node.clone()));
+        self.tries.remove(&Target::Relayed(node.clone()));
     }
 
     pub fn of(&self, node: &NodeName) -> Vec<String> {
@@ -101,8 +116,10 @@ impl AddressBook {
 
     /// Lets the node be dialled without the pause that its last failure earned.
     pub fn hurry(&mut self, node: &NodeName) {
-        if let Some(tries) = self.tries.get_mut(&Target::Node(node.clone())) {
-            (tries.failures, tries.not_before) = (0, Moment::START);
+        for target in [Target::Node(node.clone()), Target::Relayed(node.clone())] {
+            if let Some(tries) = self.tries.get_mut(&target) {
+                (tries.failures, tries.not_before) = (0, Moment::START);
+            }
         }
     }
 
@@ -153,27 +170,53 @@ impl Cluster {
         limit: Duration,
     ) -> Result<Reply, CallError> {
         if !self.roster.is_connected(node) {
-            let addresses = self.addresses(node);
-            let dialling = join_all(addresses.iter().map(|address| self.endpoint.dial(address)));
-            tokio::time::timeout(limit, dialling).await.ok();
+            tokio::time::timeout(limit, self.connect(node)).await.ok();
         }
         self.endpoint.call(node, call, limit).await
     }
 
-    /// Where to open a lane to the node.
+    /// Returns when the node is connected, or every way to it has failed.
+    pub(super) async fn connect(&self, node: &NodeName) {
+        let addresses = self.addresses(node);
+        let direct = addresses.iter().map(|address| {
+            let dialling = self.endpoint.dial(address);
+            dialling
+                .map(|peer| peer.is_ok_and(|peer| peer.identity.name == *node))
+                .boxed()
+        });
+        let tries: FuturesUnordered<_> = direct
+            .chain([self.connect_by_relay(node).boxed()])
+            .collect();
+        tries.any(std::future::ready).await;
+    }
+
+    async fn connect_by_relay(&self, node: &NodeName) -> bool {
+        if self.detours(node).is_empty() {
+            return false;
+        }
+        clock::sleep(HEAD_START).await;
+        self.roster.is_connected(node) || {
+            let dialled = self.endpoint.dial_through(&self.detours(node)).await;
+            (dialled.inspect_err(|error| tracing::debug!("{node} was not reached: {error}")))
+                .is_ok()
+        }
+    }
+
+    /// Where to dial the node.
     pub fn addresses(&self, node: &NodeName) -> Vec<String> {
         match self
             .roster
             .connection(node)
-            .filter(|peer| peer.direction == Direction::Dialled)
+            .and_then(|peer| peer.ends.filter(|_| peer.direction == Direction::Dialled))
         {
-            Some(peer) => vec![peer.remote.to_string()],
+            Some(ends) => vec![ends.remote.to_string()],
             None => self.state.lock().addresses.of(node),
         }
     }
 
     /// A connection shows where the peer is, and which of this machine's addresses reaches it.
     pub(super) fn note_addresses(&self, peer: &Peer) {
+        let Some(ends) = peer.ends else { return };
         let mut state = self.state.lock();
         if peer
             .address()
@@ -181,7 +224,7 @@ impl Cluster {
         {
             self.unsaved.notify_one();
         }
-        let own = std::net::SocketAddr::new(peer.local.ip(), self.listen.port());
+        let own = std::net::SocketAddr::new(ends.local.ip(), self.listen.port());
         let (listed, text) = (&mut state.summary.addresses, own.to_string());
         let useful = !own.ip().is_loopback() || listed.is_empty();
         if self.advertise.is_none()
@@ -218,8 +261,10 @@ impl Cluster {
             .watched
             .iter()
             .filter(|node| !self.roster.is_connected(node));
+        let hidden = absent.clone().filter(|node| state.routing.is_hidden(node));
         let wanted: Vec<_> = absent
             .map(|node| (Target::Node(node.clone()), book.of(node)))
+            .chain(hidden.map(|node| (Target::Relayed(node.clone()), Vec::new())))
             .chain(seeds)
             .collect();
         let mut pause = LONGEST_PAUSE;
@@ -239,6 +284,20 @@ impl Cluster {
     }
 
     async fn dial(self: Arc<Self>, target: Target, addresses: Vec<String>) {
+        if let Target::Relayed(node) = &target {
+            match self.connect_by_relay(node).await {
+                true => self.reached(&target),
+                false => self
+                    .state
+                    .lock()
+                    .addresses
+                    .tries
+                    .entry(target)
+                    .or_default()
+                    .fail(),
+            }
+            return self.redial.notify_one();
+        }
         let results = join_all(addresses.iter().map(|address| self.endpoint.dial(address))).await;
         let mut errors = Vec::new();
         let mut reached = false;
@@ -290,7 +349,10 @@ impl Cluster {
             ConnectError::Refused(refusal) => Some((*address, refusal.clone())),
             _ => None,
         });
+        let is_hidden =
+            matches!(target, Target::Node(node) if self.state.lock().routing.is_hidden(node));
         let cause = match (&refusal, errors.first()) {
+            _ if is_hidden => "it cannot be dialled, and has not dialled in".to_owned(),
             (Some((_, refusal)), _) => format!("it refuses {}: {refusal}", self.node.name),
             (_, Some((address, ConnectError::Io(error)))) if is_closed_port(error) => {
                 format!("its agent is not running (nothing listens on {address})")
@@ -302,14 +364,9 @@ impl Cluster {
             let book = &mut self.state.lock().addresses;
             let tries = book.tries.entry(target.clone()).or_default();
             let repeated = tries.cause.as_ref() == Some(&cause);
-            *tries = Tries {
-                failures: tries.failures.saturating_add(1),
-                not_before: clock::now()
-                    + (FIRST_PAUSE * f64::from(1 << tries.failures.min(8))).min(LONGEST_PAUSE),
-                under_way: false,
-                cause: Some(cause.clone()),
-                refusal: refusal.as_ref().map(|(_, refusal)| refusal.clone()),
-            };
+            tries.fail();
+            tries.cause = Some(cause.clone());
+            tries.refusal = refusal.as_ref().map(|(_, refusal)| refusal.clone());
             (repeated, book.is_lost())
         };
         match (refusal, target) {
@@ -320,6 +377,7 @@ impl Cluster {
             _ => {}
         }
         if let Target::Node(node) = target.clone()
+            && !is_hidden
             && !self.roster.is_connected(&node)
         {
             // Silence or a missing route may pass, and is left to the detector's clock.

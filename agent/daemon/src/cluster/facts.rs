@@ -174,6 +174,10 @@ impl Cluster {
                 self.unsaved.notify_one();
                 self.redial.notify_one();
             }
+            if state.routing.note_relays(&node.name, summary.relays) {
+                state.addresses.hurry(&node.name);
+                self.redial.notify_one();
+            }
             unheard = Some(summary.unheard);
         }
         if let Some(unheard) = unheard {

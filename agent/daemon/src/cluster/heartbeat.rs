@@ -173,10 +173,19 @@ impl Cluster {
         let mut watched: BTreeSet<_> = ring
             .chain(self.services().flat_map(|s| s.colleagues()))
             .collect();
-        watched.remove(&self.node.name);
 
         let interval = self.summary_interval();
         let mut state = self.state.lock();
+        // A relay that has failed must be left before its circuits' ends give each other up.
+        let relays = watched
+            .iter()
+            .flat_map(|node| state.routing.relays_of(node));
+        let relays: Vec<_> = relays
+            .filter(|relay| nodes.contains(relay))
+            .cloned()
+            .collect();
+        watched.extend(relays);
+        watched.remove(&self.node.name);
         state
             .detector
             .watch(clock::now(), |node| watched.contains(node), interval);

@@ -24,7 +24,7 @@ impl Cluster {
 
     async fn knock(&self, node: NodeName) {
         let addresses = self.state.lock().addresses.of(&node);
-        if addresses.is_empty() {
+        if addresses.is_empty() || self.state.lock().routing.is_hidden(&node) {
             return;
         }
         let knocks = addresses.into_iter().map(TcpStream::connect).map(Box::pin);

@@ -87,10 +87,8 @@ impl Cluster {
         to: &NodeName,
         mut messages: mpsc::Receiver<ServiceMessage>,
     ) -> Result<(), ConnectError> {
-        let addresses = || self.addresses(to);
         let mut channel = self
-            .endpoint
-            .open(to, addresses, LaneClass::Control, &Purpose::Messages)
+            .open(to, LaneClass::Control, &Purpose::Messages)
             .await?;
         while let Some(first) = messages.recv().await {
             let mut batch = Vec::with_capacity(1_024);

@@ -9,6 +9,7 @@ mod knock;
 mod links;
 mod revocation;
 mod roster;
+mod routes;
 mod standing;
 mod traffic;
 
@@ -35,6 +36,7 @@ use zwerm_proto::peer::{Announcement, Call, Facts, Reply};
 use self::dialer::AddressBook;
 use self::links::Link;
 pub use self::roster::{RECORDS, Roster};
+use self::routes::Routing;
 use self::traffic::Histories;
 use crate::clock;
 use crate::events::EventLog;
@@ -76,6 +78,7 @@ struct State {
     /// The peers whose facts this agent has fetched since it started.
     reconciled: BTreeSet<NodeName>,
     addresses: AddressBook,
+    routing: Routing,
     links: BTreeMap<NodeName, Link>,
     histories: Histories,
     /// The peers whose last pulse showed that this agent lacks some of their announcements.
@@ -155,6 +158,7 @@ impl Cluster {
             watched: BTreeSet::new(),
             reconciled: BTreeSet::new(),
             addresses: AddressBook::load(&folder, &credential.identity().addresses)?,
+            routing: Routing::default(),
             links: BTreeMap::new(),
             histories: Histories::default(),
             behind: BTreeSet::new(),
@@ -221,7 +225,7 @@ impl Cluster {
     pub fn connected(self: &Arc<Self>, peer: &Arc<Peer>) {
         let Some(node) = peer.node() else { return };
         self.enrol(peer);
-        let ends = |peer: &Peer| (peer.local.ip(), peer.remote.ip());
+        let ends = |peer: &Peer| peer.ends.map(|ends| (ends.local.ip(), ends.remote.ip()));
         if self
             .roster
             .connection(&node.name)
@@ -232,12 +236,18 @@ impl Cluster {
         self.roster.set_connected(peer.clone());
         self.note_addresses(peer);
         self.heard(&node);
-        tokio::spawn(self.clone().reconcile(node.name));
+        let (cluster, peer) = (self.clone(), peer.clone());
+        tokio::spawn(async move {
+            // Its facts say which address it advertises.
+            cluster.clone().reconcile(node.name).await;
+            cluster.try_dialling_back(&peer).await;
+        });
     }
 
     pub fn disconnected(&self, node: &NodeName) {
         self.roster.set_disconnected(node);
         self.drop_lanes(node);
+        self.state.lock().routing.disconnected(node);
         self.state.lock().addresses.hurry(node);
         self.redial.notify_one();
     }
@@ -269,7 +279,7 @@ impl Cluster {
         true
     }
 
-    pub fn answer(&self, from: &NodeId, call: Call) -> Reply {
+    pub fn answer(self: &Arc<Self>, from: &NodeId, call: Call) -> Reply {
         self.heard(from);
         match call {
             Call::Heartbeat { known, refresh } => self.answer_heartbeat(&known, refresh),
@@ -299,7 +309,13 @@ impl Cluster {
                 self.events.copies.keep(&from.name, events);
                 Reply::Done
             }
-            Call::Command { .. } | Call::Message { .. } | Call::Unknown => Reply::Unknown,
+            Call::Undialable => {
+                self.take_offer(&from.name);
+                Reply::Done
+            }
+            Call::Command { .. } | Call::Message { .. } | Call::DialBack { .. } | Call::Unknown => {
+                Reply::Unknown
+            }
         }
     }
 
@@ -389,6 +405,7 @@ impl Cluster {
     fn drop_lanes(&self, node: &NodeName) {
         self.state.lock().links.remove(node);
         self.endpoint.close_idle_lanes(node);
+        self.endpoint.close_circuits(node);
     }
 
     fn roster_changed(&self) {

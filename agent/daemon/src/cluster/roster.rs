@@ -1,7 +1,6 @@
 //! The records that this agent holds, and the roster among them, which decides who is let in.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -14,7 +13,7 @@ use tokio::sync::watch;
 use zwerm_core::cluster::{
     Incarnation, Level, Moment, NodeName, Record, RecordKey, RecordSet, RecordVersion, Role, Span,
 };
-use zwerm_net::{Credential, Direction, Domain, Gate, Identity, Peer};
+use zwerm_net::{Credential, Direction, Domain, Ends, Gate, Identity, Peer};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::handshake::{AgentHello, Refusal, RefusalKind};
 use zwerm_proto::peer::{RecordBody, RosterEntry};
@@ -443,14 +442,17 @@ impl Gate for Roster {
         self.claim_name(peer)
     }
 
-    fn refused(&self, from: SocketAddr, refusal: &Refusal) {
+    fn refused(&self, from: Option<Ends>, refusal: &Refusal) {
         let (now, mut last) = (clock::now(), self.last_refusal.lock());
         if last.is_none_or(|(kind, at)| kind != refusal.kind || now - at > REFUSAL_QUIET) {
             *last = Some((refusal.kind, now));
+            let from = from.map_or("a relayed peer".to_owned(), |ends| {
+                ends.remote.ip().to_string()
+            });
             self.events.log(
                 Level::Warning,
                 "peer_refused",
-                format!("refused {}: {refusal}", from.ip()),
+                format!("refused {from}: {refusal}"),
             );
         }
     }

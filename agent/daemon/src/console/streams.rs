@@ -88,10 +88,7 @@ async fn relay(
     updates: &mpsc::Sender<Update>,
 ) -> Result<(), ConnectError> {
     let (cluster, request) = (&agent.cluster, request.into());
-    let addresses = || cluster.addresses(to);
-    let opening = cluster
-        .endpoint
-        .open(to, addresses, LaneClass::Control, &Purpose::Console);
+    let opening = cluster.open(to, LaneClass::Control, &Purpose::Console);
     let mut lane = opening.await?.lane;
     Cbor.write(&mut lane, &Request::Stream { request }).await?;
     while updates.send(Cbor.read(&mut lane).await?).await.is_ok() {}

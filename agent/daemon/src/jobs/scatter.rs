@@ -255,13 +255,8 @@ impl Jobs {
         let (mut stream, _bridge) = if from == self.cluster.node.name {
             (self.serve(id, &from)?.1, None)
         } else {
-            let (purpose, addresses) = (Purpose::Scatter { job: id.clone() }, || {
-                self.cluster.addresses(&from)
-            });
-            let channel = self
-                .cluster
-                .endpoint
-                .open(&from, addresses, LaneClass::Bulk, &purpose);
+            let purpose = Purpose::Scatter { job: id.clone() };
+            let channel = self.cluster.open(&from, LaneClass::Bulk, &purpose);
             let (channel, (ours, theirs)) = (
                 channel.await.map_err(broken)?,
                 UnixStream::pair().map_err(broken)?,

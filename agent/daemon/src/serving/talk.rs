@@ -78,11 +78,6 @@ impl Serving {
         node: &NodeName,
         purpose: Purpose,
     ) -> Result<Channel, ConnectError> {
-        let addresses = || self.cluster.addresses(node);
-        (self
-            .cluster
-            .endpoint
-            .open(node, addresses, LaneClass::Bulk, &purpose))
-        .await
+        self.cluster.open(node, LaneClass::Bulk, &purpose).await
     }
 }

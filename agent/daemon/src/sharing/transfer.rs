@@ -176,13 +176,8 @@ impl Intake {
             true => LaneClass::Control,
             false => LaneClass::Bulk,
         };
-        let (addresses, purpose) = (
-            || cluster.addresses(&node.name),
-            Purpose::Share(request.clone()),
-        );
-        let opening = cluster
-            .endpoint
-            .open(&node.name, addresses, class, &purpose);
+        let purpose = Purpose::Share(request.clone());
+        let opening = cluster.open(&node.name, class, &purpose);
         let mut channel = opening.await.map_err(broken)?;
         let lane = &mut channel.lane;
         let mut is_sound = lane.read_u8().await.map_err(broken)? != 0;

@@ -123,15 +123,7 @@ impl Uplink {
             id: record.id,
             resume,
         });
-        let mut channel = cluster
-            .endpoint
-            .open(
-                home,
-                || cluster.addresses(home),
-                LaneClass::Control,
-                &purpose,
-            )
-            .await?;
+        let mut channel = cluster.open(home, LaneClass::Control, &purpose).await?;
         let Welcome { applied } = timeout(link::SILENCE.into(), Cbor.read(&mut channel.lane))
             .await
             .map_err(io::Error::from)??;

@@ -212,8 +212,8 @@ async fn ask(service: &Training, wish: Wish) -> Result<Source> {
         let snapshot = service.snapshot_for(&wish).await;
         return snapshot.map(Source::Near).context(DECLINED);
     }
-    let (addresses, purpose) = (|| cluster.addresses(&node), Purpose::State(wish));
-    let opening = (cluster.endpoint).open(&node, addresses, LaneClass::Bulk, &purpose);
+    let purpose = Purpose::State(wish);
+    let opening = cluster.open(&node, LaneClass::Bulk, &purpose);
     let mut channel = Box::new(opening.await?);
     loop {
         let offer = timeout(cluster.down_after().into(), Cbor.read(&mut channel.lane)).await;

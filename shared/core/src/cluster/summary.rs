@@ -34,6 +34,9 @@ impl fmt::Display for Role {
 pub struct NodeSummary {
     /// Where it can be dialled, as `HOST:PORT`.
     pub addresses: Vec<String>,
+    /// The nodes that relay to it. Absent unless some node has found that it cannot be dialled.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub relays: Option<Vec<NodeName>>,
     pub version: String,
     pub host: String,
     pub pid: u32,
