@@ -15,7 +15,7 @@ from campaign import FAULTS, SILENT, Campaign
 
 
 def main() -> int:
-    if reason := hosts.why_not():
+    if reason := hosts.Hosts.why_not():
         sys.exit(f"error: links cannot be cut here: {reason}")
     choice = random.Random(int(sys.argv[2]) if sys.argv[2:] else 0)
     faults = [FAULTS[index % len(FAULTS)] for index in range(int(sys.argv[1]))]

@@ -26,6 +26,7 @@ import sharing
 import store
 import training
 from harness import Cluster
+from networks import Natted
 from teams import GB, KB, MB, MEMBERS, MIB, Entrant, Target, race, show
 
 IDLE_SECONDS = 20
@@ -123,7 +124,7 @@ def local() -> list[Target]:
 
 def links() -> list[Target]:
     """Nothing is declared: the agents measure, and find the link that has slowed."""
-    if reason := hosts.why_not():
+    if reason := hosts.Hosts.why_not():
         sys.exit(f"error: links cannot be shaped here: {reason}")
     with running(hosts.Hosts) as cluster:
         place, entries = str(cluster.folder), [host.enter for host in cluster.hosts]
@@ -139,6 +140,20 @@ def links() -> list[Target]:
         ("one at 200 Mbit/s: speed / Gloo's", uneven_gloo / uneven, ">=", 1.35),
         ("one at 200 Mbit/s, int8: speed / Gloo's", uneven_gloo / int8, ">=", 4.5),
     ]
+
+
+def nat() -> list[Target]:
+    """Figures with no target: what it costs that two of the four are relayed."""
+    if reason := Natted.why_not():
+        sys.exit(f"error: there can be no NAT here: {reason}")
+    for hidden in ([], [3], [2, 3]):
+        with running(Natted, hidden=hidden) as cluster:
+            place, entries = str(cluster.folder), [h.enter for h in cluster.hosts]
+            for node in range(MEMBERS):
+                cluster.shape(node, "1gbit")
+            print(f"{len(hidden)} behind NAT")
+            race(place, Entrant("zwerm", LARGE, 5), hosts=entries)
+    return []
 
 
 def wear() -> list[Target]:
@@ -168,7 +183,7 @@ def wear() -> list[Target]:
 
 
 def train() -> list[Target]:
-    if reason := hosts.why_not():
+    if reason := hosts.Hosts.why_not():
         sys.exit(f"error: links cannot be shaped here: {reason}")
     with running(Cluster) as cluster:
         shares = {
@@ -189,7 +204,7 @@ def train() -> list[Target]:
 
 
 def share() -> list[Target]:
-    if reason := hosts.why_not():
+    if reason := hosts.Hosts.why_not():
         sys.exit(f"error: links cannot be shaped here: {reason}")
 
     def rings(rounds: int) -> list[Entrant]:
@@ -276,6 +291,7 @@ def main() -> int:
         "loopback": loopback,
         "local": local,
         "links": links,
+        "nat": nat,
         "churn": wear,
         "training": train,
         "sharing": share,

@@ -96,7 +96,9 @@ def test_the_console_and_doctor_say_who_is_behind_nat(make_hosts):
     hosts = make_hosts(Natted, hidden=[2, 3])
     until(lambda: all(len(relays(hosts, node)) == 2 for node in (2, 3)), "relays")
     assert (relays(hosts, 0), sorted(relays(hosts, 2))) == ([], ["n0", "n1"])
-    assert "It cannot be dialled, and is relayed" in hosts.text("node", "show", "n3")
+    assert "It cannot be dialled, but can be reached" in hosts.text(
+        "node", "show", "n3"
+    )
     until(lambda: all(not hosts.findings("link_cut", via) for via in range(4)))
     problems = lane_problems(hosts)
     assert sorted(problems) == ["n2", "n3"] and not problems["n2"]["failed"]
@@ -131,10 +133,53 @@ def test_a_node_behind_nat_is_missed_when_it_dies_and_can_come_back(make_hosts):
     until(lambda: [f["nodes"] for f in hosts.findings("node_down", 3)] == [["n2"]])
     hosts.await_exit(2)
     hosts.revive()
+    assert len(hosts.events("node_down")) == 3
     until(lambda: all(len(hosts.members(via)) == 4 for via in range(4)))
     for node, array in enumerate(arrays):
         array[:] = 2.0**node
     assert_whole(arrays, average(averagers))
+
+
+def test_the_only_relay_is_the_cause_while_it_is_down_and_rounds_go_on_after(
+    make_hosts,
+):
+    hosts = make_hosts(Natted, nodes=3, hidden=[1, 2])
+    arrays = [np.zeros(100_000, np.float32) for _ in range(2)]
+    averagers = hosts.attach([[a] for a in arrays], nodes=[1, 2])
+    average(averagers)
+    until(lambda: relays(hosts, 1) and relays(hosts, 2), "relays")
+    hosts.zwerm("nodes", via=1)
+    hosts.kill(0, signal.SIGTERM)
+    until(lambda: len(hosts.findings("node_down", via=1)) == 2)
+    causes = hosts.zwerm("why", via=1)["findings"]
+    [cause] = [f for f in causes if f["kind"] == "node_down"]
+    assert cause["nodes"] == ["n0"] and "no relay by which to reach n2" in cause["text"]
+    hosts.await_exit(0)
+    hosts.revive()
+    until(lambda: all(len(hosts.members(via)) == 2 for via in (1, 2)))
+    arrays[0][:], arrays[1][:] = 2, 4
+    assert_whole(arrays, average(averagers, allow_retries=False))
+
+
+def test_relays_are_left_once_ports_are_opened(make_hosts):
+    hosts = make_hosts(firewalled=[2, 3])
+    arrays = [np.zeros(1_000_000, np.float32) for _ in range(2)]
+    averagers = hosts.attach([[a] for a in arrays], nodes=[2, 3])
+
+    def relayed_in_a_round():
+        def sent():
+            counters = (host.run("grep eth0 /proc/net/dev") for host in hosts.hosts[:2])
+            return sum(int(line.split()[9]) for line in counters)
+
+        before = sent()
+        average(averagers)
+        return sent() - before
+
+    assert relayed_in_a_round() > 8e6
+    for node in (2, 3):
+        hosts.hosts[node].run(f"ip rule del ipproto tcp sport {PORT} lookup 9")
+    until(lambda: relayed_in_a_round() < 1e6, "a direct way")
+    until(lambda: all(shown(hosts, node)["relays"] is None for node in (2, 3)))
 
 
 def test_nodes_behind_port_mappings_are_dialled_where_they_advertise(make_hosts):

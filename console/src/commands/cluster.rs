@@ -30,7 +30,7 @@ pub async fn run(global: &Global, command: ClusterCommand) -> Result<()> {
             keep(global, &context)?;
             if !global.json {
                 output::note(
-                    "Next: `zwerm cluster invite --role node`, then `zwermd --join TOKEN` on each node.",
+                    "Next: `zwerm cluster invite --role node`, then `ZWERM_JOIN=TOKEN zwermd` on each node.",
                 );
             }
         }

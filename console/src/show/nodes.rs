@@ -78,7 +78,7 @@ pub fn node_details(picture: &Picture, node: &NodePicture) -> Vec<String> {
             .map(|relays| match relays.is_empty() {
                 true => "It cannot be dialled, and has no relay.".to_owned(),
                 false => format!(
-                    "It cannot be dialled, and is relayed to by {}.",
+                    "It cannot be dialled, but can be reached through {}.",
                     list(relays)
                 ),
             }),

@@ -200,8 +200,9 @@ impl Endpoint {
         purpose: &Purpose,
     ) -> Result<Channel, ConnectError> {
         // Boxed, so that the usual case of an idle lane does not carry its size.
-        let new_lane =
-            async { Box::pin(async { self.new_lane(node, &routes.await, class).await }).await };
+        let new_lane = async {
+            Box::pin(async { Ok(self.new_lane(node, &routes.await, class).await?.0) }).await
+        };
         self.pool.open(node, new_lane, class, purpose).await
     }
 }

@@ -59,6 +59,10 @@ pub fn is_plain(lane: &Lane) -> bool {
     matches!(lane, Either::Right(_))
 }
 
+pub(crate) fn is_relayed(lane: &Lane) -> bool {
+    matches!(lane, Either::Left(stream) if stream.get_ref().0.get_ref().socket.socket().is_none())
+}
+
 /// Writes some of `bytes`, which also lie in `file` at `offset`. A plain lane sends the file's own
 /// pages, so they must not change until the other side has read them.
 pub async fn write_in_place(

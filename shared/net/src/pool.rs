@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures::FutureExt;
 use futures::future::select_ok;
@@ -14,7 +15,7 @@ use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::Purpose;
 
-use crate::lane::{LaneMaker, is_quiet, move_to};
+use crate::lane::{LaneMaker, is_quiet, is_relayed, move_to};
 use crate::relay::Relays;
 use crate::wire::Wire;
 use crate::{ConnectError, Direction, Lane, Peer};
@@ -30,7 +31,7 @@ pub struct Channel {
 }
 
 enum Home {
-    Opened(NodeName, LaneClass),
+    Opened(NodeName, LaneClass, Instant),
     Accepted(Arc<Peer>),
 }
 
@@ -39,11 +40,11 @@ impl Channel {
     pub fn release(self) {
         let Self { lane, home, pool } = self;
         match home {
-            Home::Opened(node, class) => {
+            Home::Opened(node, class, since) => {
                 let mut idle = pool.idle.lock();
                 let lanes = idle.entry((node, class)).or_default();
                 if lanes.len() < MAX_IDLE {
-                    lanes.push(lane);
+                    lanes.push((lane, since));
                 }
             }
             Home::Accepted(peer) => drop(tokio::spawn(pool.await_channel(lane, peer))),
@@ -57,13 +58,19 @@ pub struct IncomingChannel {
     pub channel: Channel,
 }
 
+/// A lane, and when its last channel was opened.
+type Idle = (Lane, Instant);
+type Loan = oneshot::Sender<(Lane, Arc<Peer>)>;
+
 pub(crate) struct Pool {
     pub maker: LaneMaker,
     control: (Handle, Relays),
     bulk: (Handle, Relays),
-    idle: Mutex<HashMap<(NodeName, LaneClass), Vec<Lane>>>,
+    idle: Mutex<HashMap<(NodeName, LaneClass), Vec<Idle>>>,
+    /// When the lanes to each node were last forgotten.
+    forgotten: Mutex<HashMap<NodeName, Instant>>,
     /// Those who have asked a node to dial, oldest first.
-    borrowers: Mutex<Vec<(NodeName, LaneClass, oneshot::Sender<Lane>)>>,
+    borrowers: Mutex<Vec<(NodeName, LaneClass, Loan)>>,
     incoming: mpsc::Sender<IncomingChannel>,
 }
 
@@ -78,6 +85,7 @@ impl Pool {
             control,
             bulk,
             idle: Mutex::default(),
+            forgotten: Mutex::default(),
             borrowers: Mutex::default(),
             incoming,
         }
@@ -106,31 +114,41 @@ impl Pool {
         Cbor.write(&mut lane, purpose).await?;
         Ok(Channel {
             lane,
-            home: Home::Opened(node.clone(), class),
+            home: Home::Opened(node.clone(), class, Instant::now()),
             pool: self.clone(),
         })
     }
 
     pub fn forget(&self, node: &NodeName) {
         self.idle.lock().retain(|(to, _), _| to != node);
+        self.forgotten.lock().insert(node.clone(), Instant::now());
     }
 
     pub async fn accept(self: Arc<Self>, wire: Wire) -> Result<(), ConnectError> {
         let (lane, peer, class) = self.maker.accept(wire).await?;
-        Ok(self.serve(lane, peer, class)?)
+        Ok(self.serve(lane, Arc::new(peer), class)?)
     }
 
     /// Waits for the peer to open channels on a lane that the control thread holds.
-    pub fn serve(self: Arc<Self>, mut lane: Lane, peer: Peer, class: LaneClass) -> io::Result<()> {
+    pub fn serve(
+        self: Arc<Self>,
+        mut lane: Lane,
+        peer: Arc<Peer>,
+        class: LaneClass,
+    ) -> io::Result<()> {
         let runtime = self.runtime(class).clone();
         if class == LaneClass::Bulk {
             move_to(&mut lane, &runtime)?;
         }
-        runtime.spawn(self.await_channel(lane, Arc::new(peer)));
+        runtime.spawn(self.await_channel(lane, peer));
         Ok(())
     }
 
-    pub fn await_loan(&self, node: &NodeName, class: LaneClass) -> oneshot::Receiver<Lane> {
+    pub fn await_loan(
+        &self,
+        node: &NodeName,
+        class: LaneClass,
+    ) -> oneshot::Receiver<(Lane, Arc<Peer>)> {
         let ((sender, loan), mut borrowers) = (oneshot::channel(), self.borrowers.lock());
         borrowers.retain(|(_, _, borrower)| !borrower.is_closed());
         borrowers.push((node.clone(), class, sender));
@@ -146,7 +164,7 @@ impl Pool {
 
     async fn await_channel(self: Arc<Self>, mut lane: Lane, peer: Arc<Peer>) {
         match (Cbor.read(&mut lane).await, peer.node()) {
-            (Ok(Purpose::Lent { class }), Some(node)) => self.pass_on(lane, &node.name, class),
+            (Ok(Purpose::Lent { class }), Some(_)) => self.pass_on(lane, &peer, class),
             (Ok(Purpose::Relay { class }), Some(_)) => {
                 let joining = self.relays(class).join(lane, &peer, Direction::Accepted);
                 joining.await.ok();
@@ -166,20 +184,25 @@ impl Pool {
     }
 
     /// A lent lane that nobody waits for any more is closed.
-    fn pass_on(&self, lane: Lane, node: &NodeName, class: LaneClass) {
-        let mut borrowers = self.borrowers.lock();
+    fn pass_on(&self, lane: Lane, peer: &Arc<Peer>, class: LaneClass) {
+        let (node, mut borrowers) = (&peer.identity.name, self.borrowers.lock());
         let mut waiting = borrowers.extract_if(.., |(lender, wanted, borrower)| {
             (&*lender, *wanted) == (node, class) && !borrower.is_closed()
         });
         if let Some((_, _, borrower)) = waiting.next() {
-            borrower.send(lane).ok();
+            borrower.send((lane, peer.clone())).ok();
         }
     }
 
+    /// A relayed lane that was in use when a direct way opened would otherwise be used for ever.
     fn take_idle(&self, node: &NodeName, class: LaneClass) -> Option<Lane> {
+        let forgotten = self.forgotten.lock().get(node).copied();
         let mut idle = self.idle.lock();
         let lanes = idle.get_mut(&(node.clone(), class))?;
-        std::iter::from_fn(|| lanes.pop()).find_map(|mut lane| is_quiet(&mut lane).then_some(lane))
+        std::iter::from_fn(|| lanes.pop()).find_map(|(mut lane, since)| {
+            let is_outdated = Some(since) < forgotten && is_relayed(&lane);
+            (!is_outdated && is_quiet(&mut lane)).then_some(lane)
+        })
     }
 
     /// Tries all addresses at once, so that a dead one costs no time.

@@ -30,7 +30,7 @@ const CALL_LIMIT: Duration = Duration::from_secs(6);
 pub enum Route {
     /// To one of these addresses.
     Direct(Vec<String>),
-    /// The node is called, and asked to dial this one.
+    /// The node is called, and asked to open a lane to this one by a route of its own.
     Back,
     Relayed(Detour),
 }
@@ -81,10 +81,11 @@ impl Endpoint {
     pub async fn lend_lane(
         &self,
         node: &NodeName,
-        addresses: &[String],
+        mut routes: Vec<Route>,
         class: LaneClass,
     ) -> Result<(), ConnectError> {
-        let (mut lane, peer) = self.pool.dial(node, addresses, class).await?;
+        routes.retain(|route| !matches!(route, Route::Back));
+        let (mut lane, peer) = self.new_lane(node, &routes, class).await?;
         Cbor.write(&mut lane, &Purpose::Lent { class }).await?;
         Ok(self.pool.clone().serve(lane, peer, class)?)
     }
@@ -109,7 +110,7 @@ impl Endpoint {
         node: &NodeName,
         routes: &[Route],
         class: LaneClass,
-    ) -> Result<Lane, ConnectError> {
+    ) -> Result<(Lane, Arc<Peer>), ConnectError> {
         let tries = routes.iter().map(|route| self.lane_by(node, route, class));
         first_of(tries.collect()).await
     }
@@ -119,19 +120,26 @@ impl Endpoint {
         node: &NodeName,
         route: &Route,
         class: LaneClass,
-    ) -> Result<Lane, ConnectError> {
+    ) -> Result<(Lane, Arc<Peer>), ConnectError> {
         match route {
-            Route::Direct(addresses) => Ok(self.pool.dial(node, addresses, class).await?.0),
+            Route::Direct(addresses) => {
+                let (lane, peer) = self.pool.dial(node, addresses, class).await?;
+                Ok((lane, Arc::new(peer)))
+            }
             Route::Back => self.borrow_lane(node, class).await,
             Route::Relayed(detour) => {
                 let circuit = self.circuit(detour, class).await?;
                 let (lane, peer) = self.pool.maker.over(circuit, class).await?;
-                expect_node(node, &peer, "the circuit's end").map(|()| lane)
+                expect_node(node, &peer, "the circuit's end").map(|()| (lane, Arc::new(peer)))
             }
         }
     }
 
-    async fn borrow_lane(&self, node: &NodeName, class: LaneClass) -> Result<Lane, ConnectError> {
+    async fn borrow_lane(
+        &self,
+        node: &NodeName,
+        class: LaneClass,
+    ) -> Result<(Lane, Arc<Peer>), ConnectError> {
         let asking = async {
             let cause = match self.call(node, Call::DialBack { class }, CALL_LIMIT).await {
                 Ok(Reply::Done) => {
@@ -144,12 +152,12 @@ impl Endpoint {
             };
             io::Error::other(format!("{node} was asked to dial, and did not: {cause}"))
         };
-        let mut lane = tokio::select! {
-            Ok(lane) = self.pool.await_loan(node, class) => lane,
+        let (mut lane, peer) = tokio::select! {
+            Ok(loan) = self.pool.await_loan(node, class) => loan,
             error = asking => return Err(error.into()),
         };
         move_to(&mut lane, &Handle::current())?;
-        Ok(lane)
+        Ok((lane, peer))
     }
 
     async fn circuit(&self, detour: &Detour, class: LaneClass) -> Result<Wire, ConnectError> {

@@ -17,7 +17,7 @@ use libp2p::{PeerId, StreamProtocol, Swarm, Transport as _, gossipsub, kad};
 use tokio::sync::{mpsc, oneshot};
 use zwerm_core::cluster::NodeName;
 use zwerm_proto::frame::Encoding::Cbor;
-use zwerm_proto::peer::{Call, Reply};
+use zwerm_proto::peer::{Call, Facts, Reply};
 
 use crate::codec::CallCodec;
 use crate::transport::{Admitted, Transport, Upgrader, Upgrading, multiaddr};
@@ -61,6 +61,7 @@ impl Behaviour {
         // Only members are on these connections, and records carry signatures of their own.
         let gossip = gossipsub::ConfigBuilder::default()
             .validation_mode(gossipsub::ValidationMode::Permissive)
+            .validate_messages()
             .heartbeat_initial_delay(Duration::from_millis(200))
             // Each neighbour in the mesh costs a copy of all news. Heartbeats repair what is missed.
             .mesh_n_low(3)
@@ -236,8 +237,19 @@ impl Driver {
             }
             Event::Behaviour(BehaviourEvent::Calls(event)) => self.call_event(event),
             Event::Behaviour(BehaviourEvent::Gossip(gossipsub::Event::Message {
-                message, ..
-            })) => Cbor.decode(&message.data).ok().map(SwarmEvent::News),
+                message,
+                message_id,
+                propagation_source,
+            })) => {
+                let facts: Option<Facts> = Cbor.decode(&message.data).ok();
+                let verdict = match &facts {
+                    Some(facts) if facts.sent_to_all => gossipsub::MessageAcceptance::Ignore,
+                    _ => gossipsub::MessageAcceptance::Accept,
+                };
+                let gossip = &mut self.swarm.behaviour_mut().gossip;
+                gossip.report_message_validation_result(&message_id, &propagation_source, verdict);
+                facts.map(SwarmEvent::News)
+            }
             _ => None,
         }
     }

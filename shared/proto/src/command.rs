@@ -189,7 +189,7 @@ impl fmt::Display for Action {
             Self::AskData { .. } => f.write_str("look at its datasets"),
             Self::Store { deed } => deed.fmt(f),
             Self::Node { deed, node } => write!(f, "{} node {node}", deed.as_str()),
-            Self::Examine { .. } => f.write_str("check itself"),
+            Self::Examine { .. } => f.write_str("examine the node"),
             Self::Revoke { key } => write!(f, "revoke {key}"),
             Self::ProbeLinks { peers } => write!(f, "probe its links to {}", list(peers)),
             Self::AskStore(question) => write!(f, "look into store {}", question.name),

@@ -56,6 +56,9 @@ pub struct Facts {
     pub announcements: Vec<Announcement>,
     /// Each is a [`Signed`] [`RecordBody`], in CBOR.
     pub records: Vec<ByteBuf>,
+    /// Of gossip: its author has sent it to every node, so it is not passed on.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub sent_to_all: bool,
 }
 
 impl Facts {
@@ -154,8 +157,10 @@ pub enum Call {
     DialBack {
         class: LaneClass,
     },
-    /// The caller has tried to dial the callee, in vain, and so could be its relay.
-    Undialable,
+    /// The caller has tried to dial the callee. If that was in vain, it could be its relay.
+    Dialled {
+        reached: bool,
+    },
     #[serde(other)]
     Unknown,
 }

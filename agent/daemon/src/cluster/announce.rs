@@ -63,6 +63,7 @@ impl Cluster {
         if !announcements.is_empty() {
             self.endpoint.publish(&Facts {
                 announcements,
+                sent_to_all: self.responsive().len() + 1 >= self.roster.nodes().len(),
                 ..Facts::default()
             });
         }

@@ -1,165 +1,24 @@
-//! Where the other nodes are, and keeping a connection to each that is watched. Only addresses
-//! that this agent was given, or that members told it, are ever dialled.
+//! Keeping a connection to each node that is watched. Only addresses that this agent was given, or
+//! that members told it, are ever dialled.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
-use serde::{Deserialize, Serialize};
-use zwerm_core::cluster::{Level, Moment, NodeName, Span};
+use zwerm_core::cluster::{Level, NodeName, Span};
 use zwerm_net::{CallError, ConnectError, Direction, Peer};
 use zwerm_proto::handshake::{Refusal, RefusalKind};
 use zwerm_proto::peer::{Call, Reply};
-use zwerm_proto::units::parse_address;
 
 use super::Cluster;
+use super::addresses::{LONGEST_PAUSE, MAX_ADDRESSES, Target};
+use super::routes::TRY_AGAIN;
 use crate::clock;
-use crate::state::StateDir;
 
-const PEERS: &str = "peers.json";
-/// For each node, the newest are kept.
-const MAX_ADDRESSES: usize = 4;
-const FIRST_PAUSE: Span = Span::millis(100);
-const LONGEST_PAUSE: Span = Span::secs(3);
 /// How long a direct connection, made by either side, is given before a relay is asked.
 const HEAD_START: Span = Span::millis(300);
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct PeersFile {
-    peers: BTreeMap<NodeName, Vec<String>>,
-}
-
-impl PeersFile {
-    pub fn save(self, folder: &StateDir) -> Result<()> {
-        folder.write(PEERS, self)
-    }
-}
-
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Target {
-    /// An address from the invitation, until it is known who is there.
-    Seed(String),
-    Node(NodeName),
-    /// Through its relays.
-    Relayed(NodeName),
-}
-
-#[derive(Default)]
-struct Tries {
-    failures: u32,
-    not_before: Moment,
-    under_way: bool,
-    /// Why the last one failed.
-    cause: Option<String>,
-    refusal: Option<Refusal>,
-}
-
-impl Tries {
-    fn fail(&mut self) {
-        let pause = FIRST_PAUSE * f64::from(1 << self.failures.min(8));
-        self.not_before = clock::now() + pause.min(LONGEST_PAUSE);
-        (self.failures, self.under_way) = (self.failures.saturating_add(1), false);
-    }
-}
-
-pub struct AddressBook {
-    known: PeersFile,
-    seeds: Vec<String>,
-    /// One of the seeds is this agent itself.
-    is_seed: bool,
-    tries: BTreeMap<Target, Tries>,
-}
-
-impl AddressBook {
-    pub fn load(folder: &StateDir, seeds: &[String]) -> Result<Self> {
-        let known = folder.read(PEERS)?.unwrap_or_default();
-        Ok(Self {
-            known,
-            seeds: seeds.to_vec(),
-            is_seed: false,
-            tries: BTreeMap::new(),
-        })
-    }
-
-    pub fn to_file(&self) -> PeersFile {
-        self.known.clone()
-    }
-
-    /// Says whether the address is new.
-    pub fn add(&mut self, node: &NodeName, address: &str) -> bool {
-        let Ok(address) = parse_address(address) else {
-            return false;
-        };
-        let addresses = self.known.peers.entry(node.clone()).or_default();
-        let new = !addresses.contains(&address);
-        if new {
-            addresses.insert(0, address);
-            addresses.truncate(MAX_ADDRESSES);
-            self.hurry(node);
-        }
-        new
-    }
-
-    pub fn forget(&mut self, node: &NodeName) {
-        self.known.peers.remove(node);
-        self.tries.remove(&Target::Node(node.clone()));
-        self.tries.remove(&Target::Relayed(node.clone()));
-    }
-
-    pub fn of(&self, node: &NodeName) -> Vec<String> {
-        self.known.peers.get(node).cloned().unwrap_or_default()
-    }
-
-    /// Lets the node be dialled without the pause that its last failure earned.
-    pub fn hurry(&mut self, node: &NodeName) {
-        for target in [Target::Node(node.clone()), Target::Relayed(node.clone())] {
-            if let Some(tries) = self.tries.get_mut(&target) {
-                (tries.failures, tries.not_before) = (0, Moment::START);
-            }
-        }
-    }
-
-    /// Why the node could not be dialled, if that was tried.
-    pub fn trouble(&self, node: &NodeName) -> Option<String> {
-        self.tries.get(&Target::Node(node.clone()))?.cause.clone()
-    }
-
-    /// Whether nothing more is to be hoped for from these nodes, nor from a newcomer's seeds.
-    pub fn has_tried_in_vain<'a>(
-        &self,
-        nodes: impl Iterator<Item = &'a NodeName>,
-        newcomer: bool,
-    ) -> bool {
-        let failed = |target| {
-            self.tries
-                .get(&target)
-                .is_some_and(|t| t.cause.is_some() && t.refusal.is_none())
-        };
-        let mut seeds = self
-            .seeds
-            .iter()
-            .filter(|_| newcomer)
-            .cloned()
-            .map(Target::Seed);
-        // A seed that was just reached has yet to show up in the roster.
-        let arriving = newcomer && !self.known.peers.is_empty();
-        !arriving && seeds.all(failed) && nodes.cloned().map(Target::Node).all(failed)
-    }
-
-    /// Whether every address that this agent was given leads to another cluster.
-    fn is_lost(&self) -> bool {
-        let refused = |seed: &String| {
-            self.tries
-                .get(&Target::Seed(seed.clone()))
-                .is_some_and(|t| t.refusal.is_some())
-        };
-        !self.is_seed && self.seeds.iter().all(refused)
-    }
-}
 
 impl Cluster {
     /// Calls any node, connecting first to one that is not watched.
@@ -257,12 +116,13 @@ impl Cluster {
             .seeds
             .iter()
             .map(|seed| (Target::Seed(seed.clone()), vec![seed.clone()]));
-        let absent = state
-            .watched
-            .iter()
-            .filter(|node| !self.roster.is_connected(node));
-        let hidden = absent.clone().filter(|node| state.routing.is_hidden(node));
-        let wanted: Vec<_> = absent
+        let connection = |node| self.roster.connection(node);
+        let watched = || state.watched.iter();
+        let indirect =
+            watched().filter(|node| connection(node).is_none_or(|peer| peer.ends.is_none()));
+        let hidden =
+            watched().filter(|node| state.routing.is_hidden(node) && connection(node).is_none());
+        let wanted: Vec<_> = indirect
             .map(|node| (Target::Node(node.clone()), book.of(node)))
             .chain(hidden.map(|node| (Target::Relayed(node.clone()), Vec::new())))
             .chain(seeds)
@@ -285,16 +145,11 @@ impl Cluster {
 
     async fn dial(self: Arc<Self>, target: Target, addresses: Vec<String>) {
         if let Target::Relayed(node) = &target {
-            match self.connect_by_relay(node).await {
-                true => self.reached(&target),
-                false => self
-                    .state
-                    .lock()
-                    .addresses
-                    .tries
-                    .entry(target)
-                    .or_default()
-                    .fail(),
+            let reached = self.connect_by_relay(node).await;
+            let book = &mut self.state.lock().addresses;
+            match reached {
+                true => book.reached(&target),
+                false => book.tries.entry(target).or_default().fail(),
             }
             return self.redial.notify_one();
         }
@@ -324,24 +179,10 @@ impl Cluster {
             }
         }
         match reached {
-            true => self.reached(&target),
+            true => self.state.lock().addresses.reached(&target),
             false => self.missed(&target, &errors),
         }
         self.redial.notify_one();
-    }
-
-    fn reached(&self, target: &Target) {
-        let book = &mut self.state.lock().addresses;
-        // The pause lets the new connection be noticed before the node is found absent again.
-        book.tries.insert(
-            target.clone(),
-            Tries {
-                not_before: clock::now() + FIRST_PAUSE,
-                ..Tries::default()
-            },
-        );
-        book.seeds
-            .retain(|seed| Target::Seed(seed.clone()) != *target);
     }
 
     fn missed(&self, target: &Target, errors: &[(&String, ConnectError)]) {
@@ -360,16 +201,23 @@ impl Cluster {
             (_, Some((address, error))) => format!("it cannot be reached at {address}: {error}"),
             (_, None) => "no address of it is known".to_owned(),
         };
+        let is_relayed = matches!(target, Target::Node(node) if self.roster.is_connected(node));
         let (repeated, lost) = {
             let book = &mut self.state.lock().addresses;
             let tries = book.tries.entry(target.clone()).or_default();
             let repeated = tries.cause.as_ref() == Some(&cause);
             tries.fail();
+            if is_relayed {
+                tries.not_before = clock::now() + TRY_AGAIN;
+            }
             tries.cause = Some(cause.clone());
             tries.refusal = refusal.as_ref().map(|(_, refusal)| refusal.clone());
             (repeated, book.is_lost())
         };
         match (refusal, target) {
+            // Another cluster's agent may have the same private address.
+            (Some((_, refusal)), Target::Node(_))
+                if refusal.kind == RefusalKind::OtherCluster && is_hidden => {}
             (Some((address, refusal)), _) if !repeated => self.was_refused(address, refusal, lost),
             (None, Target::Seed(seed)) if !repeated && self.roster.connected().is_empty() => {
                 tracing::info!("waiting for an agent at {seed}: {cause}");
@@ -419,8 +267,9 @@ fn is_proof(error: &ConnectError) -> bool {
         ConnectError::Io(error) => {
             is_closed_port(error) || error.kind() == std::io::ErrorKind::Other
         }
-        ConnectError::TimedOut => false,
-        ConnectError::Refused(_) | ConnectError::Refusing(_) | ConnectError::Itself => true,
+        // Two nodes behind NAT may have one private address.
+        ConnectError::TimedOut | ConnectError::Itself => false,
+        ConnectError::Refused(_) | ConnectError::Refusing(_) => true,
     }
 }
 

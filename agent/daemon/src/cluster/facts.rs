@@ -145,6 +145,7 @@ impl Cluster {
         Facts {
             announcements: board.nodes().flat_map(news).collect(),
             records,
+            ..Facts::default()
         }
     }
 

@@ -1,5 +1,6 @@
 //! This agent's place in the cluster: who else is in it, whether they are up, and what they say.
 
+mod addresses;
 mod announce;
 mod dialer;
 mod facts;
@@ -7,6 +8,7 @@ mod heartbeat;
 mod keepers;
 mod knock;
 mod links;
+mod reservations;
 mod revocation;
 mod roster;
 mod routes;
@@ -33,8 +35,9 @@ use zwerm_net::{Credential, Endpoint, Inbox, Peer};
 use zwerm_proto::handshake::Refusal;
 use zwerm_proto::peer::{Announcement, Call, Facts, Reply};
 
-use self::dialer::AddressBook;
+use self::addresses::AddressBook;
 use self::links::Link;
+use self::reservations::Reservations;
 pub use self::roster::{RECORDS, Roster};
 use self::routes::Routing;
 use self::traffic::Histories;
@@ -79,6 +82,7 @@ struct State {
     reconciled: BTreeSet<NodeName>,
     addresses: AddressBook,
     routing: Routing,
+    reservations: Reservations,
     links: BTreeMap<NodeName, Link>,
     histories: Histories,
     /// The peers whose last pulse showed that this agent lacks some of their announcements.
@@ -159,6 +163,7 @@ impl Cluster {
             reconciled: BTreeSet::new(),
             addresses: AddressBook::load(&folder, &credential.identity().addresses)?,
             routing: Routing::default(),
+            reservations: Reservations::default(),
             links: BTreeMap::new(),
             histories: Histories::default(),
             behind: BTreeSet::new(),
@@ -236,19 +241,24 @@ impl Cluster {
         self.roster.set_connected(peer.clone());
         self.note_addresses(peer);
         self.heard(&node);
+        if peer.ends.is_some() && self.state.lock().reservations.has_offer(&node.name) {
+            self.take_offer(&node.name);
+        }
         let (cluster, peer) = (self.clone(), peer.clone());
         tokio::spawn(async move {
             // Its facts say which address it advertises.
             cluster.clone().reconcile(node.name).await;
-            cluster.try_dialling_back(&peer).await;
+            cluster.keep_trying(&peer).await;
         });
     }
 
     pub fn disconnected(&self, node: &NodeName) {
         self.roster.set_disconnected(node);
         self.drop_lanes(node);
-        self.state.lock().routing.disconnected(node);
-        self.state.lock().addresses.hurry(node);
+        let state = &mut *self.state.lock();
+        state.routing.disconnected(node);
+        state.reservations.disconnected(node);
+        state.addresses.hurry(node);
         self.redial.notify_one();
     }
 
@@ -309,8 +319,11 @@ impl Cluster {
                 self.events.copies.keep(&from.name, events);
                 Reply::Done
             }
-            Call::Undialable => {
-                self.take_offer(&from.name);
+            Call::Dialled { reached } => {
+                match reached {
+                    true => self.drop_offer(&from.name),
+                    false => self.take_offer(&from.name),
+                }
                 Reply::Done
             }
             Call::Command { .. } | Call::Message { .. } | Call::DialBack { .. } | Call::Unknown => {

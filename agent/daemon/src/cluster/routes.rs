@@ -1,47 +1,35 @@
-//! Reaching nodes that cannot be dialled, and being reached as one.
+//! Reaching nodes that cannot be dialled.
 //!
 //! An agent that accepts a connection tries to dial its peer. If that fails, it asks the peer to
 //! dial whenever it needs a lane, and offers to be its relay. The peer announces the relays that
 //! it has taken, and through them any node can connect.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use futures::future::join_all;
-use tokio::sync::Semaphore;
-use tokio_util::task::AbortOnDropHandle;
-use zwerm_core::cluster::{Level, NodeName, NodeState, Span};
+use zwerm_core::cluster::{NodeName, NodeState, Span};
 use zwerm_net::{Channel, ConnectError, Detour, Direction, Peer, Route};
 use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::{Call, Purpose, Reply};
 
 use super::Cluster;
+use super::reservations::RELAYS;
 use crate::clock;
 
-/// How many relays a node takes, so that it is not cut off by the loss of one.
-const RELAYS: usize = 2;
-const PAUSE: Span = Span::millis(500);
+/// How often a node that is reached another way is dialled, in case that has come to work.
+pub const TRY_AGAIN: Span = Span::secs(10);
 const CALL_LIMIT: Span = Span::secs(5);
 
+#[derive(Default)]
 pub struct Routing {
-    /// Of the connected nodes that this agent has tried to dial in return, whether it could.
+    /// Of the connected nodes that this agent has tried to dial, whether it could.
     dialable: BTreeMap<NodeName, bool>,
     /// By each node that has announced that it cannot be dialled.
     relays: BTreeMap<NodeName, Vec<NodeName>>,
-    /// For each node that has offered: the task that holds a reservation there, or awaits its turn.
-    offers: BTreeMap<NodeName, AbortOnDropHandle<()>>,
-    turns: Arc<Semaphore>,
-}
-
-impl Default for Routing {
-    fn default() -> Self {
-        Self {
-            dialable: BTreeMap::new(),
-            relays: BTreeMap::new(),
-            offers: BTreeMap::new(),
-            turns: Arc::new(Semaphore::new(RELAYS)),
-        }
-    }
+    /// Those that did so earlier, and have not been dialled since. After a restart, a node takes a
+    /// while to find out again.
+    doubtful: BTreeSet<NodeName>,
 }
 
 impl Routing {
@@ -51,11 +39,14 @@ impl Routing {
             Some(relays) => self.relays.insert(node.clone(), relays),
             None => self.relays.remove(node),
         };
+        if before.is_some() && self.dialable.get(node) != Some(&true) {
+            self.doubtful.insert(node.clone());
+        }
         before != relays
     }
 
     pub fn is_hidden(&self, node: &NodeName) -> bool {
-        self.relays.contains_key(node)
+        self.relays.contains_key(node) || self.doubtful.contains(node)
     }
 
     pub fn relays_of(&self, node: &NodeName) -> impl Iterator<Item = &NodeName> {
@@ -64,7 +55,20 @@ impl Routing {
 
     pub fn disconnected(&mut self, node: &NodeName) {
         self.dialable.remove(node);
-        self.offers.remove(node);
+    }
+
+    pub fn forget(&mut self, node: &NodeName) {
+        self.relays.remove(node);
+        self.doubtful.remove(node);
+    }
+
+    /// Says whether the node should be told.
+    fn tried(&mut self, node: &NodeName, reached: bool) -> bool {
+        let before = self.dialable.insert(node.clone(), reached);
+        if reached {
+            self.doubtful.remove(node);
+        }
+        !reached || before == Some(false) || self.relays.contains_key(node)
     }
 }
 
@@ -99,7 +103,7 @@ impl Cluster {
                 Some(false) => vec![Route::Back, direct],
                 None => vec![direct, Route::Back],
             },
-            (None, _) if !state.routing.is_hidden(node) => vec![direct],
+            (None, _) if !state.routing.is_hidden(node) => vec![direct, Route::Back],
             (None, _) if state.summary.relays.is_some() => relayed.chain([Route::Back]).collect(),
             (None, _) => [Route::Back].into_iter().chain(relayed).collect(),
         }
@@ -122,102 +126,49 @@ impl Cluster {
         usable.filter_map(detour).collect()
     }
 
-    /// For a connection that has just been made.
-    pub(super) async fn try_dialling_back(&self, peer: &Peer) {
-        if peer.direction == Direction::Dialled || peer.ends.is_none() {
-            return;
-        }
+    /// Finds out whether the peer of a new connection can be dialled. While it cannot, and that
+    /// connection lasts, it goes on trying.
+    pub(super) async fn keep_trying(&self, peer: &Arc<Peer>) {
         let node = &peer.identity.name;
-        let addresses = self.addresses(node);
-        let tries = join_all(
-            addresses
-                .iter()
-                .map(|at| self.endpoint.try_address(node, at)),
-        )
-        .await;
-        // An open port with a slow agent behind it shows nothing.
-        let is_slow = |result| matches!(result, &Err(ConnectError::TimedOut));
-        let is_dialable = tries.iter().any(Result::is_ok);
-        let current = self.roster.connection(node).and_then(|now| now.node());
-        if current != peer.node() || (!is_dialable && tries.iter().any(is_slow)) {
-            return;
-        }
-        (self.state.lock().routing.dialable).insert(node.clone(), is_dialable);
-        if !is_dialable {
-            let telling = self
-                .endpoint
-                .call(node, Call::Undialable, CALL_LIMIT.into());
-            telling.await.ok();
+        let is_current =
+            || (self.roster.connection(node)).is_some_and(|now| Arc::ptr_eq(&now, peer));
+        while peer.ends.is_some() && is_current() {
+            let reached = match peer.direction {
+                Direction::Dialled => Some(true),
+                Direction::Accepted => self.try_addresses(node).await,
+            };
+            if let Some(reached) = reached.filter(|_| is_current()) {
+                if self.state.lock().routing.tried(node, reached) {
+                    let call = Call::Dialled { reached };
+                    self.endpoint.call(node, call, CALL_LIMIT.into()).await.ok();
+                }
+                if reached {
+                    return;
+                }
+            }
+            clock::sleep(TRY_AGAIN).await;
         }
     }
 
-    pub async fn dial_back(&self, node: &NodeName, class: LaneClass) -> Reply {
+    /// An open port with a slow agent behind it shows nothing.
+    async fn try_addresses(&self, node: &NodeName) -> Option<bool> {
         let addresses = self.addresses(node);
-        match self.endpoint.lend_lane(node, &addresses, class).await {
+        let tries = addresses
+            .iter()
+            .map(|at| self.endpoint.try_address(node, at));
+        let results = join_all(tries).await;
+        let is_slow = |result| matches!(result, &Err(ConnectError::TimedOut));
+        let reached = results.iter().any(Result::is_ok);
+        (reached || !results.iter().any(is_slow)).then_some(reached)
+    }
+
+    pub async fn dial_back(&self, node: &NodeName, class: LaneClass) -> Reply {
+        let routes = self.routes(node).await;
+        match self.endpoint.lend_lane(node, routes, class).await {
             Ok(()) => Reply::Done,
             Err(error) => Reply::Failed {
                 cause: error.to_string(),
             },
         }
-    }
-
-    pub(super) fn take_offer(self: &Arc<Self>, relay: &NodeName) {
-        let is_news = {
-            let state = &mut *self.state.lock();
-            let turns = state.routing.turns.clone();
-            state
-                .routing
-                .offers
-                .entry(relay.clone())
-                .or_insert_with(|| {
-                    let keeping = self.clone().keep_reservation(relay.clone(), turns);
-                    AbortOnDropHandle::new(tokio::spawn(keeping))
-                });
-            let is_news = state.summary.relays.is_none();
-            state.summary.relays.get_or_insert_default();
-            is_news
-        };
-        if is_news {
-            let own = &self.node.name;
-            let text = format!("{relay} cannot dial {own}, which will dial out and use relays");
-            self.events.log(Level::Info, "undialable", text);
-        }
-    }
-
-    async fn keep_reservation(self: Arc<Self>, relay: NodeName, turns: Arc<Semaphore>) {
-        loop {
-            let turn = turns.acquire().await;
-            match self.endpoint.reserve(&relay, &self.addresses(&relay)).await {
-                Ok(lost) => {
-                    let _announced = Announced::new(&self, &relay);
-                    lost.await;
-                }
-                Err(error) => tracing::debug!("{relay} gave no reservation: {error}"),
-            }
-            drop(turn);
-            clock::sleep(PAUSE).await;
-        }
-    }
-}
-
-/// A relay is in this node's summary for as long as this lives.
-struct Announced<'a>(&'a Cluster, &'a NodeName);
-
-impl<'a> Announced<'a> {
-    fn new(cluster: &'a Cluster, relay: &'a NodeName) -> Self {
-        let this = Self(cluster, relay);
-        this.change(|relays| relays.push(relay.clone()));
-        this
-    }
-
-    fn change(&self, change: impl FnOnce(&mut Vec<NodeName>)) {
-        change(self.0.state.lock().summary.relays.get_or_insert_default());
-        self.0.mark_stale();
-    }
-}
-
-impl Drop for Announced<'_> {
-    fn drop(&mut self) {
-        self.change(|relays| relays.retain(|relay| relay != self.1));
     }
 }

@@ -104,7 +104,7 @@ impl Cluster {
             state.detector.forget(node);
             state.board.forget(node);
             state.addresses.forget(node);
-            state.routing.note_relays(node, None);
+            state.routing.forget(node);
             state.histories.forget(node);
             state.unheard.remove(node);
         }

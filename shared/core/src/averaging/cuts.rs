@@ -126,6 +126,11 @@ impl Bans {
         self.running.values().copied().min()
     }
 
+    pub fn is_silent(&self, node: &NodeName) -> bool {
+        let state = self.records.get(node).and_then(|record| record.state);
+        state == Some(NodeState::Suspect)
+    }
+
     pub fn has(&self, node: &NodeName) -> bool {
         self.running.contains_key(node)
     }

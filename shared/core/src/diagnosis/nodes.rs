@@ -1,7 +1,7 @@
 //! Findings about nodes that do not answer, or that an operator has taken out.
 
 use super::{Finding, FindingKind, NodePicture, Picture, Severity, links};
-use crate::cluster::{NodeState, Silence, list};
+use crate::cluster::{NodeName, NodeState, Silence, list};
 
 /// More nodes than this that are down together have one cause, and get one finding.
 const FEW: usize = 4;
@@ -16,7 +16,17 @@ pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
         None => {
             let (down, suspect): (Vec<_>, Vec<_>) =
                 (absent.into_iter()).partition(|node| node.state == NodeState::Down);
+            let (stranded, down): (Vec<_>, Vec<_>) =
+                (down.into_iter()).partition(|node| lost_relays(picture, node).is_some());
             let mut findings = together(picture, &down, "are down");
+            for node in stranded {
+                let relays = lost_relays(picture, node).unwrap_or_default();
+                let effect = stranding(picture, node, relays);
+                match findings.iter_mut().find(|f| f.nodes.contains(&relays[0])) {
+                    Some(cause) => cause.effects.push(effect),
+                    None => findings.push(effect),
+                }
+            }
             findings.extend(together(picture, &suspect, "have fallen silent"));
             findings
         }
@@ -41,6 +51,35 @@ fn isolation(picture: &Picture, absent: &[&NodePicture]) -> Option<Finding> {
             .on([via.clone()])
             .on(names)
     })
+}
+
+/// Its relays, if the viewing agent needs one to reach it and all are down.
+fn lost_relays<'a>(picture: &Picture, node: &'a NodePicture) -> Option<&'a [NodeName]> {
+    picture
+        .node(&picture.via)?
+        .summary
+        .as_ref()?
+        .relays
+        .as_ref()?;
+    let relays = node.summary.as_ref()?.relays.as_deref()?;
+    let is_down = |relay| {
+        picture
+            .node(relay)
+            .is_some_and(|r| r.state == NodeState::Down)
+    };
+    (!relays.is_empty() && relays.iter().all(is_down)).then_some(relays)
+}
+
+fn stranding(picture: &Picture, node: &NodePicture, relays: &[NodeName]) -> Finding {
+    let (name, via) = (&node.name, &picture.via);
+    let text = format!("{via} has no relay by which to reach {name}");
+    let remedy = format!(
+        "bring {} back, or add a node that both can dial",
+        list(relays)
+    );
+    Finding::new(format!("node:{name}"), FindingKind::NodeDown, text, remedy)
+        .rated(Severity::Grave)
+        .on([name.clone()])
 }
 
 fn together(picture: &Picture, nodes: &[&NodePicture], state: &str) -> Vec<Finding> {

@@ -66,6 +66,13 @@ impl Attempt {
         let Some(transfer) = self.transfer.as_ref().filter(|_| !self.has_reported()) else {
             return;
         };
+        // A mate that has fallen silent stalls every lane, and a reducer that loses it closes its own.
+        if self
+            .mates()
+            .any(|rank| cx.bans.is_silent(&self.node(rank).name))
+        {
+            return;
+        }
         let has_left = fault.kind == FaultKind::Left;
         let stalled = match has_left {
             true => transfer.has_begun_to_stall(cx.now, cx.config.stall),
