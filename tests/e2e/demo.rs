@@ -5,6 +5,7 @@ use std::fs;
 use rustix::process::Signal;
 use serde_json::Value;
 
+use crate::formats::{covers, is_same_type, lines};
 use crate::harness::{Ran, Sandbox, signal, until};
 use crate::pty::Terminal;
 
@@ -53,6 +54,8 @@ fn without_a_worker_the_demo_probes_and_says_what_is_missing() {
     let printed: Value = serde_json::from_str(&printed).unwrap();
     assert_eq!(printed["probe"].as_array().unwrap().len(), 2);
     assert!(printed["training"].is_null());
+    let golden = &lines("demo.json")[0];
+    assert!(covers(&printed, golden, is_same_type), "{printed}");
     let missing = printed["missing"].as_str().unwrap();
     assert!(
         missing.contains("zwerm-torch") && missing.contains("make build"),

@@ -30,7 +30,7 @@ pub fn lines(name: &str) -> Vec<Value> {
 }
 
 /// Whether `now` has every field of `golden`, with leaves that are `alike`.
-fn covers(now: &Value, golden: &Value, alike: fn(&Value, &Value) -> bool) -> bool {
+pub fn covers(now: &Value, golden: &Value, alike: fn(&Value, &Value) -> bool) -> bool {
     match (now, golden) {
         (Value::Object(now), Value::Object(golden)) => golden
             .iter()
@@ -44,6 +44,10 @@ fn covers(now: &Value, golden: &Value, alike: fn(&Value, &Value) -> bool) -> boo
         }
         _ => alike(now, golden),
     }
+}
+
+pub fn is_same_type(now: &Value, golden: &Value) -> bool {
+    golden.is_null() || std::mem::discriminant(now) == std::mem::discriminant(golden)
 }
 
 /// A sample is a message as JSON and, if peers send it, as CBOR in hexadecimal.
@@ -224,11 +228,8 @@ fn json_documents_keep_their_fields() {
     });
     for sample in lines("documents.jsonl") {
         let now = sandbox.json(sample["command"].as_str().unwrap());
-        let same_type = |now: &Value, golden: &Value| {
-            golden.is_null() || std::mem::discriminant(now) == std::mem::discriminant(golden)
-        };
         assert!(
-            covers(&now, &sample["prints"], same_type),
+            covers(&now, &sample["prints"], is_same_type),
             "{now} lacks some of {sample}"
         );
     }

@@ -3,12 +3,13 @@
 use std::fs;
 
 use rustix::process::Signal;
-use zwerm_core::cluster::{Incarnation, NodeId};
+use zwerm_core::cluster::{Incarnation, NodeId, NodeName};
 use zwerm_net::{Credential, Domain, Invitation, dial_as_console};
 use zwerm_proto::FailureKind;
 use zwerm_proto::command::{Action, AllreduceJob, Command, CommandId, CommandResult, Source};
 use zwerm_proto::console::{Request, Update};
 use zwerm_proto::frame::Encoding::Cbor;
+use zwerm_proto::serving::Said;
 
 use crate::harness::{Sandbox, block_on, copy_files, free_address, signal, until};
 
@@ -270,6 +271,47 @@ fn the_agent_that_carries_a_command_out_checks_its_signer_and_does_it_once() {
     assert_eq!(
         sandbox.zwerm("events").ok().matches("eve asked to").count(),
         1
+    );
+}
+
+#[test]
+fn a_captured_question_is_not_answered_again() {
+    let sandbox = Sandbox::with_cluster(1);
+    let operator = credential(&sandbox.zwerm("cluster invite --role operator").ok());
+    let (to, id) = ("n0".parse::<NodeName>().unwrap(), CommandId(7));
+    let command = Command {
+        id,
+        target: NodeId {
+            name: to.clone(),
+            incarnation: Incarnation(1),
+        },
+        action: Action::Examine { peers: Vec::new() },
+        issued: None,
+    };
+    let signed = operator.sign(Domain::Command, &command);
+    let request = Box::new(Request::Signed { id, to, signed });
+    let request = Request::Stream { request };
+    let is_answered = || {
+        block_on(async {
+            let address = first_address(&sandbox);
+            let (mut lane, _) = dial_as_console(&operator, &address).await.unwrap();
+            Cbor.write(&mut lane, &request).await.unwrap();
+            loop {
+                match Cbor.read(&mut lane).await.unwrap() {
+                    Update::Said {
+                        said: Said::Checkup { .. },
+                    } => return Ok(()),
+                    Update::Said {
+                        said: Said::Failed(failure),
+                    } => return Err(failure.kind),
+                    _ => {}
+                }
+            }
+        })
+    };
+    assert_eq!(
+        [is_answered(), is_answered()],
+        [Ok(()), Err(FailureKind::Denied)]
     );
 }
 
