@@ -5,6 +5,7 @@ PYTHON ?= python3
 TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
 SEEDS ?= 10000
 FAULTS ?= 200
+MINUTES ?= 30
 # Python test files that run side by side. They spend much of their time waiting.
 JOBS ?= 2
 
@@ -32,7 +33,7 @@ ON_RELEASE := env ZWERM_TEST_PROGRAMS=$(TARGET)/release \
 need = command -v $(1) >/dev/null || { echo "error: $(1) is missing: $(2)" >&2; exit 1; }
 
 .PHONY: demo build install dist check-install test test-rust test-python lint format sim fuzz bench \
-    faults screenshot rust python libtorch
+    faults soak screenshot rust python libtorch
 
 demo: build
 	@$(TARGET)/release/zwerm demo
@@ -65,7 +66,10 @@ dist: libtorch
 
 check-install: dist
 	@$(call need,unshare,install util-linux)
-	unshare --map-root-user --mount tests/install/check.sh $(TARGET)/dist/$(RELEASE).tar.gz $(CURDIR) $(CACHE)
+	for source in $(TARGET)/dist/$(RELEASE).tar.gz $(CURDIR); do \
+	    CARGO_TARGET_DIR=$(TARGET)/from-git unshare --map-root-user --mount \
+	        tests/install/check.sh $$source $(CURDIR) $(CACHE) || exit; \
+	done
 
 test: test-rust test-python
 
@@ -110,6 +114,9 @@ bench: build $(DEV)/ready $(HIVEMIND)/ready
 
 faults: build $(DEV)/ready
 	$(ON_RELEASE) tests/bench/faults.py $(FAULTS) $(SEED)
+
+soak: build $(DEV)/ready
+	$(ON_RELEASE) tests/soak/run.py $(MINUTES) $(SEED)
 
 screenshot: build $(DEV)/ready
 	$(ON_RELEASE) assets/screenshot.py $(TARGET)/release/zwerm assets

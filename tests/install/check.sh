@@ -1,42 +1,50 @@
 #!/bin/sh
-# Uses the tarball as a new user would: with an empty home, and with the checkout and the caches
-# hidden. It runs in a mount namespace of its own.
+# Installs as a new user would, from a tarball or from a repository's last commit, into an empty
+# home. It then hides the folders named, and runs the demo and an example. It needs a mount
+# namespace of its own.
 #
-#     check.sh TARBALL HIDDEN...
+#     check.sh TARBALL|REPOSITORY HIDDEN...
 set -eu
 place=$(mktemp -d)
 trap 'zwerm local down --dir "$place/lab" >/dev/null 2>&1; rm -rf "$place"' EXIT
-tar -xzf "$1" -C "$place" --strip-components 1
+source=$1
 shift
 cd "$place"
-for folder; do mount -t tmpfs none "$folder"; done
 for config in "$HOME/.config/pip/pip.conf" "$HOME/.pip/pip.conf"; do
     if [ -f "$config" ]; then export PIP_CONFIG_FILE="${PIP_CONFIG_FILE:-$config}"; fi
 done
 unset LIBTORCH LD_LIBRARY_PATH PYTHONPATH PYTHONPYCACHEPREFIX XDG_DATA_HOME XDG_CACHE_HOME
-export HOME="$place/home" PATH="$place/bin:$PATH"
+export CARGO_HOME="${CARGO_HOME:-$HOME/.cargo}" RUSTUP_HOME="${RUSTUP_HOME:-$HOME/.rustup}"
+python3 -m venv venv
+export HOME="$place/home" PATH="$place/bin:$place/venv/bin:$PATH"
 
-test -s share/man/man1/zwermd.1
-bash -n share/bash-completion/completions/zwerm
-bash -n share/zwerm/zwerm.sbatch
-zwermd fetch-libtorch cpu
+if [ -d "$source" ]; then
+    git clone --quiet "$source" repository
+    url="file://$place/repository"
+    cargo install --quiet --root . --locked --git "$url" zwerm zwermd
+    LIBTORCH=$(zwermd fetch-libtorch cpu) cargo install --quiet --root . --locked --git "$url" zwerm-torch
+    pip install --quiet "git+$url#subdirectory=agent/python"
+    cp repository/agent/python/examples/digits.py .
+    rm -rf repository
+else
+    tar -xzf "$source" --strip-components 1
+    test -s share/man/man1/zwermd.1
+    bash -n share/bash-completion/completions/zwerm
+    bash -n share/zwerm/zwerm.sbatch
+    zwermd fetch-libtorch cpu
+    pip install --quiet share/zwerm/zwerm-*.whl
+    cp share/zwerm/examples/digits.py .
+fi
+for folder; do mount -t tmpfs none "$folder"; done
+
 zwerm demo --headless | tee story
 grep -q 'is served as' story
 
-python3 -m venv venv
-venv/bin/pip install --quiet share/zwerm/zwerm-*.whl
+pip install --quiet --no-compile torch scikit-learn
 zwerm local up --dir lab --nodes 2
-venv/bin/python - <<'PYTHON'
-import numpy as np
-import zwerm
-
-arrays = [np.full(8, k, np.float32) for k in range(2)]
-members = [
-    zwerm.Averager([array], "r", agent=f"lab/n{k}/agent.sock")
-    for k, array in enumerate(arrays)
-]
-for control in [member.step(wait=False, timeout=60) for member in members]:
-    control.result()
-assert all((array == 0.5).all() for array in arrays), arrays
-PYTHON
-echo "The tarball works."
+ZWERM_AGENT=lab/n0/agent.sock python digits.py --shard 0 --shards 2 --steps 500 &
+ZWERM_AGENT=lab/n1/agent.sock python digits.py --shard 1 --shards 2 --steps 500 | tee learnt
+wait $!
+# Alone, a shard could not pass 0.6.
+grep -q 'step 500: accuracy 0.9' learnt
+echo "What was installed from $source works."

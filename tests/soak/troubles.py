@@ -1,0 +1,62 @@
+"""The faults of the soak, and a record of when the cluster was not whole."""
+
+import contextlib
+import math
+import os
+import time
+from signal import SIGCONT, SIGKILL, SIGSTOP
+
+from loads import NODES
+
+KILLS = ("agent killed", "two agents killed", "worker killed", "trainer killed")
+FREEZES = ("agent frozen", "worker frozen", "trainer frozen")
+CUTS = ("node cut off", "cut one way", "split in two")
+
+
+class Troubles:
+    def __init__(self, hosts, dice):
+        self._hosts, self._dice = hosts, dice
+        self._whole_since = 0.0
+
+    def may_excuse(self, began):
+        """Whether a fault has been at work since then."""
+        return began < self._whole_since
+
+    def end(self):
+        self._whole_since = time.monotonic()
+
+    def strike(self, training, serving):
+        """Returns when the fault has been mended: its kind, and its description."""
+        hosts, dice = self._hosts, self._dice
+        kind = dice.choice(KILLS + FREEZES + CUTS)
+        number = 2 if "two" in kind else 1
+        # A frozen worker is ended by its agent, so that spares n0 too.
+        spares_n0 = kind in KILLS or "worker" in kind
+        victims = sorted(dice.sample(NODES[1:] if spares_n0 else NODES, number))
+        others = [node for node in NODES if node not in victims]
+        pid_of = hosts.pid
+        if "worker" in kind:
+            pid_of = serving.worker
+        elif "trainer" in kind:
+            pid_of = lambda node: training.scripts[node].pid
+        pids = [] if kind in CUTS else [pid_of(node) for node in victims]
+
+        self._whole_since = math.inf
+        for pid in pids:
+            os.kill(pid, SIGKILL if kind in KILLS else SIGSTOP)
+        if kind in CUTS:
+            hosts.cut(victims, others)
+            if kind != "cut one way":
+                hosts.cut(others, victims)
+        seconds = dice.uniform(0.5, 10)
+        time.sleep(seconds)
+
+        if kind in FREEZES:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pids[0], SIGCONT)
+        if kind == "trainer killed":
+            training.start(victims[0])
+        hosts.heal()
+        hosts.revive()
+        names = " ".join(f"n{node}" for node in victims)
+        return kind, f"{kind}: {names}, {seconds:.1f} s"
