@@ -92,8 +92,10 @@ impl Attempt {
         };
         let answers = |&rank: &usize| !has_left || Some(self.name(rank)) == fault.member.as_ref();
         let others = ranks.into_iter().filter(answers);
-        let others = others.map(|rank| self.node(rank));
-        for node in others.filter(|node| *node != self.node(self.rank)) {
+        // A reducer that gives up on a stalled lane closes its others, which have not stalled.
+        let stuck = self.stuck(transfer);
+        for rank in others.filter(|&rank| self.node(rank) != self.node(self.rank)) {
+            let (node, stalled) = (self.node(rank), stalled && stuck.contains(&rank));
             let ban = cx.bans.lane_failed(cx.now, node, stalled);
             cx.note_ban(node, Cut::Lanes, ban);
         }
