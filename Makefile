@@ -26,6 +26,8 @@ TORCH_CACHE := $(CACHE)/libtorch-$(TORCH)-$(shell cksum < $(TORCH_PINS) | cut -d
 export LIBTORCH := $(TORCH_CACHE)/packages/torch
 export PYTHONPATH := $(CURDIR)/agent/python
 export PYTHONPYCACHEPREFIX := $(CACHE)/bytecode
+# Many container images set this, and every process would then compile PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 ON_RELEASE := env ZWERM_TEST_PROGRAMS=$(TARGET)/release \
     PYTHONPATH=$(PYTHONPATH):$(CURDIR)/tests/python $(DEV)/bin/python -u
