@@ -32,24 +32,19 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     pixels, digits = load_digits(return_X_y=True)
-    images, labels = (
-        torch.tensor(pixels / 16, dtype=torch.float32),
-        torch.tensor(digits),
-    )
+    images = torch.tensor(pixels / 16, dtype=torch.float32)
+    labels = torch.tensor(digits)
     test, train = torch.randperm(len(labels)).tensor_split([360])
     # A shard holds only some of the digits, so no member could learn all ten alone.
-    mine = train[labels[train].argsort(stable=True)].tensor_split(args.shards)[
-        args.shard
-    ]
+    by_digit = train[labels[train].argsort(stable=True)]
+    mine = by_digit.tensor_split(args.shards)[args.shard]
 
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
     if args.gossip:
-        run, size = f"digits-{args.gossip}", args.shards
-        member = zwerm.Sharing(
-            model, run, args.shard, args.gossip, min_members=size
-        )  # zwerm
+        run, codec, size = f"digits-{args.gossip}", args.gossip, args.shards
+        member = zwerm.Sharing(model, run, args.shard, codec, min_members=size)  # zwerm
     else:
         member = zwerm.Averager(model, "digits", min_group_size=args.shards)  # zwerm
 

@@ -1,13 +1,11 @@
 """A member's shared memory, and copying its tensors in and the mean out."""
 
-import signal
 import struct
 import sys
-import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -159,22 +157,3 @@ class Buffers(Tensors):
             "arena": self.arenas.index(arena),
             "offset": offset,
         }
-
-
-@contextmanager
-def interrupts_deferred() -> Iterator[None]:
-    """Holds Ctrl-C back until the block has ended."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(
-        handler
-    ):
-        yield
-        return
-    held = []
-    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])

@@ -24,6 +24,7 @@ ANSWER_LIMIT = 15.0
 _LENGTH = struct.Struct(">I")
 _MAX_PATH = 107
 _MAX_IDLE = 4
+_END_LIMIT = 2.0
 _sockets: set[socket.socket] = set()
 """Not a weak set, whose callbacks would swallow a Ctrl-C that fell in them."""
 
@@ -133,11 +134,16 @@ class Connection:
                     pass
             self._socket.sendall(_frame(request))
 
-    def end(self, limit: float) -> None:
-        """Closes once the agent has dealt with what was sent, or after ``limit``."""
+    def detach(self) -> None:
+        """Takes its member out of the run, and closes."""
+        self.post({"type": "detach"})
+        self.end()
+
+    def end(self) -> None:
+        """Closes once the agent has dealt with what was sent, or has been silent."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
-            self._socket.settimeout(limit)
+            self._socket.settimeout(_END_LIMIT)
             while self._socket.recv(65536):
                 pass
         self.close()

@@ -3,20 +3,17 @@
 import os
 import threading
 import time
-import weakref
 from collections.abc import Callable
-from contextlib import suppress
 
 from zwerm._buffers import Buffers
 from zwerm._connection import Agent, AgentGone, Connection, Message
+from zwerm._keeper import keep_attached
 from zwerm.errors import Error
 
 RESTART_LIMIT = 10.0
 """How long a call waits for an agent that has gone to be started again."""
 
-_CLOSE_LIMIT = 2.0
 _RETRY_PAUSE = 0.05
-_LOOK_EVERY = 0.2
 
 
 class Member:
@@ -41,10 +38,7 @@ class Member:
         self.closed = False
         self._attaching = threading.Lock()
         self._attach({})
-        keeper = (weakref.ref(self),)
-        threading.Thread(
-            target=_keep_attached, args=keeper, name="zwerm", daemon=True
-        ).start()
+        keep_attached(self)
 
     def has_lost_agent(self) -> bool:
         return self._attachment.has_hung_up()
@@ -78,6 +72,10 @@ class Member:
                 self._attaching.release()
             _pause(until, failure)
 
+    def try_to_reattach(self) -> None:
+        """Once, without waiting for an agent to come."""
+        self.reattach(until=0)
+
     def amend(self, **fields: object) -> None:
         """Changes what it tells the next agent that it attaches to."""
         self._request = {**self._request, **fields}
@@ -88,7 +86,7 @@ class Member:
         self.behind = False
         if not self.is_with_agent_of(step):
             # The present agent was told of an older round. The next call tells it anew.
-            self._attachment.end(_CLOSE_LIMIT)
+            self._attachment.end()
 
     def state(self) -> Message:
         until = time.monotonic() + RESTART_LIMIT
@@ -134,8 +132,7 @@ class Member:
 
     def close(self) -> None:
         self.closed = True
-        self._attachment.post({"type": "detach"})
-        self._attachment.end(_CLOSE_LIMIT)
+        self._attachment.detach()
         self.agent.close()
 
     def _attach(self, resume: Message) -> None:
@@ -153,15 +150,6 @@ class Member:
 
     def _abandonment(self) -> Message:
         return {"type": "abandon", "member": self.id, "number": self._starts}
-
-
-def _keep_attached(reference: "weakref.ref[Member]") -> None:
-    """A member that came back only at its next step would not be waited for."""
-    while (member := reference()) and not member.closed:
-        with suppress(Error):
-            member.reattach(until=0)
-        del member
-        time.sleep(_LOOK_EVERY)
 
 
 def _pause(until: float, error: AgentGone) -> None:

@@ -45,10 +45,8 @@ class Terms:
         self, member: Member, options: Message, scheduled_time: float | None
     ) -> Message:
         """Starts a step, on the next agent if this one has gone."""
-        options, until = (
-            {**options, "gather": list(self.gather)},
-            self.restart_deadline(),
-        )
+        options = {**options, "gather": list(self.gather)}
+        until = self.restart_deadline()
         while True:
             member.reattach(until)
             if self.ends is not None:

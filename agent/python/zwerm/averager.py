@@ -1,9 +1,9 @@
 """The averager: one member of one run."""
 
-import math
 import os
 import threading
 from contextlib import suppress
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from zwerm import _arguments
@@ -81,7 +81,7 @@ class Averager:
     def step(
         self,
         weight: float = ...,
-        timeout: float | None = ...,
+        timeout: float | str | timedelta | None = ...,
         gather: bytes = ...,
         allow_retries: bool = ...,
         scheduled_time: float | None = ...,
@@ -93,7 +93,7 @@ class Averager:
     def step(
         self,
         weight: float = ...,
-        timeout: float | None = ...,
+        timeout: float | str | timedelta | None = ...,
         gather: bytes = ...,
         allow_retries: bool = ...,
         scheduled_time: float | None = ...,
@@ -104,7 +104,7 @@ class Averager:
     def step(
         self,
         weight: float = 1.0,
-        timeout: float | None = None,
+        timeout: float | str | timedelta | None = None,
         gather: bytes = b"",
         allow_retries: bool = True,
         scheduled_time: float | None = None,
@@ -114,11 +114,12 @@ class Averager:
     ) -> Result | StepControl:
         """Replaces the tensors with their weighted mean over a group, or raises.
 
-        ``timeout`` is a hard deadline in seconds. With none, the step fails after ten
-        minutes without progress. ``gather`` is handed to all members with the result.
-        ``scheduled_time``, by ``time.time()``, is when a group may start without those
-        that are late. With ``require_trigger``, the group forms but the tensors are not
-        read until ``allow_allreduce()`` or an operator's trigger.
+        ``timeout`` is a hard deadline, in seconds or such as ``"5m"``. With none, the
+        step fails after ten minutes without progress. ``gather`` is handed to all
+        members with the result. ``scheduled_time``, by ``time.time()``, is when a group
+        may start without those that are late. With ``require_trigger``, the group forms
+        but the tensors are not read until ``allow_allreduce()`` or an operator's
+        trigger.
 
         Ctrl-C cancels the step. If that is too late, the mean is still written whole.
         """
@@ -218,7 +219,7 @@ class Averager:
                 StepControl(member.agent, status, terms, None, member).result()
 
 
-def _terms(timeout: float | None, gather: bytes) -> Terms:
+def _terms(timeout: float | str | timedelta | None, gather: bytes) -> Terms:
     if not isinstance(gather, (bytes, bytearray, memoryview)):
         raise InvalidArgument(f"gather must be bytes, not a {type(gather).__name__}")
     gather = bytes(gather)
@@ -226,6 +227,4 @@ def _terms(timeout: float | None, gather: bytes) -> Terms:
         raise InvalidArgument(
             f"gather holds {len(gather)} bytes, and may hold {_MAX_GATHER}"
         )
-    if timeout is None or timeout == math.inf:
-        return Terms.within(None, gather)
-    return Terms.within(_arguments.not_negative("timeout", timeout), gather)
+    return Terms.within(_arguments.timeout(timeout), gather)

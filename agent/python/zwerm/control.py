@@ -12,8 +12,8 @@ from enum import Enum
 from typing import Any
 
 from zwerm import _arguments
-from zwerm._buffers import interrupts_deferred
 from zwerm._connection import Agent, AgentGone, Message
+from zwerm._interrupts import interrupts_deferred
 from zwerm._member import Member
 from zwerm._terms import Terms
 from zwerm.errors import (

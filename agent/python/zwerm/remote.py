@@ -4,12 +4,14 @@ import mmap
 import os
 import time
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from zwerm import _arguments
 from zwerm._connection import Connection, Message, find_socket
 from zwerm._memory import memory_file
 from zwerm.errors import InvalidArgument, Timeout
@@ -26,7 +28,7 @@ class RemoteBlocks(torch.nn.Module):
     sequence starts at position 0, so pad on the right.
 
     A lost server's part is done again on another. ``timeout`` limits each pass, in
-    seconds.
+    seconds or as a time such as ``"5m"``.
     """
 
     def __init__(
@@ -36,10 +38,11 @@ class RemoteBlocks(torch.nn.Module):
         end: int | None = None,
         *,
         agent: "str | os.PathLike[str] | None" = None,
-        timeout: float | None = None,
+        timeout: float | str | timedelta | None = None,
     ) -> None:
         super().__init__()
-        self.model, self.timeout = os.fspath(model).rstrip("/"), timeout
+        self.model = os.fspath(model).rstrip("/")
+        self.timeout = _arguments.timeout(timeout)
         self._socket = find_socket(agent)
         connection = Connection(self._socket)
         shape = connection.ask({"type": "model", "model": self.model})["shape"]

@@ -8,8 +8,8 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from zwerm import _arguments
-from zwerm._buffers import interrupts_deferred
 from zwerm._connection import Message, find_socket
+from zwerm._interrupts import interrupts_deferred
 from zwerm._sharing.link import Link
 from zwerm._sharing.shelf import Shelf
 from zwerm._terms import Terms

@@ -8,21 +8,19 @@ import os
 import secrets
 import threading
 import time
-import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from zwerm._connection import ANSWER_LIMIT, Agent, AgentGone, Connection, Message
+from zwerm._keeper import keep_attached
 from zwerm._sharing.shelf import Shelf
 from zwerm._terms import Terms
 from zwerm.control import error_of
 from zwerm.errors import AgentUnavailable, Error
 
-_CLOSE_LIMIT = 2.0
 _RETRY_PAUSE = 0.05
-_LOOK_EVERY = 0.2
 _HINTS = {
     "not_finite": "its neighbours have gone on without it; restore the tensors",
     "mismatch": "give it the others' model and codec and a rank of its own, "
@@ -54,10 +52,7 @@ class Link:
         self._sent_earlier: Counter[int] = Counter()
         self._busy = threading.Lock()
         self._attach()
-        keeper = (weakref.ref(self),)
-        threading.Thread(
-            target=_keep_attached, args=keeper, name="zwerm", daemon=True
-        ).start()
+        keep_attached(self)
 
     @property
     def sent(self) -> dict[int, int]:
@@ -98,7 +93,8 @@ class Link:
     def has_lost_agent(self) -> bool:
         return self._attachment.has_hung_up()
 
-    def reattach_if_idle(self) -> None:
+    def try_to_reattach(self) -> None:
+        """A step that is under way sees to that itself."""
         if self.has_lost_agent() and self._busy.acquire(blocking=False):
             try:
                 self._reattach()
@@ -107,8 +103,7 @@ class Link:
 
     def close(self) -> None:
         self.closed = True
-        self._attachment.post({"type": "detach"})
-        self._attachment.end(_CLOSE_LIMIT)
+        self._attachment.detach()
         self._agent.close()
 
     def _try_for_cue(self, terms: Terms, until: float) -> Message | None:
@@ -181,12 +176,3 @@ class Link:
         self._attachment = attachment
         if self.closed:
             attachment.close()
-
-
-def _keep_attached(reference: "weakref.ref[Link]") -> None:
-    """A member that came back only at its next step would not be waited for."""
-    while (link := reference()) and not link.closed:
-        with suppress(Error):
-            link.reattach_if_idle()
-        del link
-        time.sleep(_LOOK_EVERY)

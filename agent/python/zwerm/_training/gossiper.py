@@ -3,12 +3,13 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 
-from zwerm._buffers import interrupts_deferred
 from zwerm._connection import Message
+from zwerm._interrupts import interrupts_deferred
 from zwerm._sharing.link import Link
 from zwerm._sharing.shelf import Shelf
 from zwerm._terms import Terms
@@ -110,9 +111,8 @@ class Gossiper:
 
     def _mix(self, terms: Terms) -> None:
         mode, speaks, outage = self.replica.mode, self._ranks.speaks, Outage()
-        while (cue := self._ranks.ask(lambda: self._cue(terms, outage)))[
-            "cue"
-        ] != "take":
+        next_cue = partial(self._cue, terms, outage)
+        while (cue := self._ranks.ask(next_cue))["cue"] != "take":
             if cue["cue"] == "load":
                 if speaks:
                     mode.trays = self._link.shelf.slot(cue["slot"], cue["held"])
@@ -143,5 +143,4 @@ class Gossiper:
         return {**cue, "memo": None, "samples": self._pace.samples}
 
     def _report(self, samples: float, loss: float | None) -> Message:
-        link = self._link
-        return self._reporter.report(link.report, samples, loss)
+        return self._reporter.report(self._link.report, samples, loss)

@@ -131,7 +131,7 @@ class Link:
         return self.step
 
     def _catch_agent_up(self) -> None:
-        self.member.reattach(until=0)
+        self.member.try_to_reattach()
         self.member.settle(self._limit)
         if not self._declared:
             self.tell("declare", lineage=asdict(self.lineage))

@@ -98,7 +98,7 @@ class Pace:
 def allot(samples: float, notes: list[Note]) -> list[int]:
     """Each member's steps, at least one, so as to reach ``samples`` soonest."""
     known = all(note.seconds for note in notes)
-    seconds = [note.seconds or 1.0 if known else 1.0 for note in notes]
+    seconds = [(note.seconds or 1.0) if known else 1.0 for note in notes]
 
     def steps(by: float) -> list[int]:
         return [max(1, math.floor(by / each)) for each in seconds]

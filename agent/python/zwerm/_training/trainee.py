@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from zwerm._buffers import interrupts_deferred
+from zwerm._interrupts import interrupts_deferred
 from zwerm._training.exchange import PATIENCE, Ending, Exchange
 from zwerm._training.follower import Follower
 from zwerm._training.modes import Parts

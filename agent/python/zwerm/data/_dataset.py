@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from zwerm.data import _ledger, _serializers, _state
-from zwerm.data._format import Files
+from zwerm.data._format import HEADER, Files
 from zwerm.data._order import Keys, whole
 from zwerm.data._state import State
 from zwerm.errors import BadDataset, Error, InvalidArgument
@@ -172,7 +172,7 @@ class Dataset(_Base[Any]):
             try:
                 record = decode(data[start:end])
             except Exception as error:
-                where = files.place(place[1], start - 5)
+                where = files.place(place[1], start - HEADER.size)
                 raise BadDataset(f"{where} cannot be decoded: {error}") from error
             now = count if count < len(spans) else None
             _ledger.settle((state.note, (files, place, now)))

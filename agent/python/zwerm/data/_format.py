@@ -18,7 +18,8 @@ _MAX_INDEX = 64 << 20
 _MAX_BLOCKS = 1 << 32
 _MAX_BLOCK_SIZE = 1 << 30
 _MARKER = 0x1F
-_HEADER = struct.Struct("<BI")
+HEADER = struct.Struct("<BI")
+"""A record's marker and length."""
 # This much of the first file tells one shuffle of a dataset from another.
 _HEAD = 4096
 
@@ -46,7 +47,7 @@ def _entry(line: str, begin: int) -> Entry:
         raise ValueError(f"its first block is {entry.block_begin}, not {begin}")
     if not begin <= entry.block_end <= _MAX_BLOCKS:
         raise ValueError(f"its block_end is not from {begin} to {_MAX_BLOCKS}")
-    if not _HEADER.size < entry.block_size <= _MAX_BLOCK_SIZE:
+    if not HEADER.size < entry.block_size <= _MAX_BLOCK_SIZE:
         raise ValueError(f"its block_size is not from 6 to {_MAX_BLOCK_SIZE}")
     return entry
 
@@ -136,9 +137,9 @@ class Files:
             file.seek((block - entry.block_begin) * entry.block_size)
             data = file.read(entry.block_size)
         spans, at, last = [], 0, len(data) - 1
-        while at + _HEADER.size <= last and data[at] == _MARKER:
-            start = at + _HEADER.size
-            end = start + _HEADER.unpack_from(data, at)[1]
+        while at + HEADER.size <= last and data[at] == _MARKER:
+            start = at + HEADER.size
+            end = start + HEADER.unpack_from(data, at)[1]
             if end > last:
                 break
             spans.append((start, end))
