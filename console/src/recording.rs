@@ -117,7 +117,7 @@ pub struct Player {
     path: PathBuf,
     file: BufReader<File>,
     place: Place,
-    pub began_unix_ms: i64,
+    began_unix_ms: i64,
     pub length: Span,
     wholes: Vec<(Span, Place)>,
     /// With how many events each has.
@@ -161,6 +161,17 @@ impl Player {
             true => Err(wrong("holds no picture").into()),
             false => Ok(player),
         }
+    }
+
+    /// A warning, if the recording is over by then.
+    pub fn ends_before(&self, at: Span) -> Option<String> {
+        let length = self.length;
+        (at > length)
+            .then(|| format!("the recording ends at {length}, before --at {at}: this is its end"))
+    }
+
+    pub fn unix_ms(&self, at: Span) -> i64 {
+        (self.began_unix_ms).saturating_add((1e3 * at.as_secs()) as i64)
     }
 
     /// What a console that had watched until then would hold: the picture, and the events.

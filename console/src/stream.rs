@@ -7,10 +7,9 @@ use tokio::time::timeout;
 use zwerm_core::cluster::NodeName;
 use zwerm_core::diagnosis::Picture;
 use zwerm_net::dial_as_console;
-use zwerm_proto::console::{LogLevel, Request, Update};
+use zwerm_proto::console::{LogLevel, Request, Said, Update};
 use zwerm_proto::data::Answer;
 use zwerm_proto::frame::Encoding;
-use zwerm_proto::serving::Said;
 use zwerm_proto::{Failure, FailureKind};
 
 use crate::context::Access;

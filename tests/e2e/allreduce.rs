@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-use crate::harness::{Sandbox, until};
+use crate::harness::{Ran, Sandbox, until};
 
 const AVERAGE: &str = "allreduce --file {node}.in --out {node}.out";
 
@@ -149,7 +149,7 @@ fn a_job_fails_rather_than_hangs_when_a_node_dies() {
     let sandbox = Sandbox::with_cluster(3);
     sandbox.signal_agent("n2", Signal::STOP);
     let mut command = sandbox.command("zwerm", "allreduce --probe 1MB --nodes n0,n1,n2");
-    let running = std::thread::spawn(move || crate::harness::Ran::of(&mut command));
+    let running = std::thread::spawn(move || Ran::of(&mut command));
     until("the others are waiting", || {
         running.is_finished() || sandbox.zwerm("step list").ok().contains("probe-")
     });

@@ -5,7 +5,7 @@ use std::fs;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::formats::{covers, is_same_type, lines};
+use crate::golden::{covers, is_same_type, lines};
 use crate::harness::{Ran, Sandbox, signal, until};
 use crate::pty::Terminal;
 

@@ -1,78 +1,48 @@
 //! Every format against its golden copy. A golden copy is added to and never changed: what it
 //! holds must go on being read, and being written.
 
-use std::collections::BTreeMap;
-use std::fmt::Debug;
 use std::path::Path;
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use zwerm_core::averaging::{MemberCard, Schema};
-use zwerm_core::cluster::{Links, Logbook, NodeSummary, ServerId};
+use zwerm_core::averaging::Schema;
+use zwerm_core::sharing;
 use zwerm_core::sharing::mixing::{Form, Mixer, Scratch, Side};
 use zwerm_core::tensor::{Codec, Dtype, Layout};
-use zwerm_core::{serving, sharing, store, training};
 use zwerm_proto::frame::Encoding::{Cbor, Json};
-use zwerm_proto::serving::{FromHop, ToHop};
-use zwerm_proto::store::{Replies, Requests, Welcome};
-use zwerm_proto::{command, console, data, handshake, local, peer};
+use zwerm_proto::peer;
 
-use crate::harness::{Sandbox, copy_files, free_address};
+use crate::golden::{Check, GOLDEN, Message, covers, is_same_type, lines, with_its_type};
+use crate::harness::{Sandbox, copy_files, free_address, until};
 
-pub const GOLDEN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/golden");
+struct AsItWas;
 
-pub fn lines(name: &str) -> Vec<Value> {
-    let text = std::fs::read_to_string(Path::new(GOLDEN).join(name)).unwrap();
-    text.lines()
-        .map(|line| serde_json::from_str(line).unwrap())
-        .collect()
-}
+impl Check for AsItWas {
+    type Verdict = ();
 
-/// Whether `now` has every field of `golden`, with leaves that are `alike`.
-pub fn covers(now: &Value, golden: &Value, alike: fn(&Value, &Value) -> bool) -> bool {
-    match (now, golden) {
-        (Value::Object(now), Value::Object(golden)) => golden
-            .iter()
-            .all(|(key, golden)| now.get(key).is_some_and(|now| covers(now, golden, alike))),
-        (Value::Array(now), Value::Array(golden)) => {
-            now.len() >= golden.len()
-                && now
-                    .iter()
-                    .zip(golden)
-                    .all(|(now, golden)| covers(now, golden, alike))
-        }
-        _ => alike(now, golden),
-    }
-}
-
-pub fn is_same_type(now: &Value, golden: &Value) -> bool {
-    golden.is_null() || std::mem::discriminant(now) == std::mem::discriminant(golden)
-}
-
-/// A sample is a message as JSON and, if peers send it, as CBOR in hexadecimal.
-fn check<T: Serialize + DeserializeOwned + PartialEq + Debug>(sample: &Value) {
-    let message: T = Json
-        .decode(&Json.encode(&sample["json"]))
-        .unwrap_or_else(|error| panic!("{error}: {sample}"));
-    let written = serde_json::to_value(&message).unwrap();
-    assert!(
-        covers(&written, &sample["json"], Value::eq),
-        "{written} lacks some of {sample}"
-    );
-    assert_eq!(Cbor.decode::<T>(&Cbor.encode(&message)).unwrap(), message);
-    if let Some(hex) = sample["cbor"].as_str() {
-        let bytes: Vec<_> = (0..hex.len())
-            .step_by(2)
-            .map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap())
-            .collect();
-        assert_eq!(Cbor.decode::<T>(&bytes).unwrap(), message);
-        // Whatever is done to a message, reading it gives an error at worst.
-        for at in 0..bytes.len() {
-            assert!(Cbor.decode::<T>(&bytes[..at]).is_err());
-            let mut damaged = bytes.clone();
-            damaged[at] ^= 0x1b;
-            Cbor.decode::<T>(&damaged).ok();
+    /// A sample is a message as JSON and, if peers send it, as CBOR in hexadecimal.
+    fn check<T: Message>(self, sample: &Value) {
+        let message: T = Json
+            .decode(&Json.encode(&sample["json"]))
+            .unwrap_or_else(|error| panic!("{error}: {sample}"));
+        let written = serde_json::to_value(&message).unwrap();
+        assert!(
+            covers(&written, &sample["json"], Value::eq),
+            "{written} lacks some of {sample}"
+        );
+        assert_eq!(Cbor.decode::<T>(&Cbor.encode(&message)).unwrap(), message);
+        if let Some(hex) = sample["cbor"].as_str() {
+            let bytes: Vec<_> = (0..hex.len())
+                .step_by(2)
+                .map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap())
+                .collect();
+            assert_eq!(Cbor.decode::<T>(&bytes).unwrap(), message);
+            // Whatever is done to a message, reading it gives an error at worst.
+            for at in 0..bytes.len() {
+                assert!(Cbor.decode::<T>(&bytes[..at]).is_err());
+                let mut damaged = bytes.clone();
+                damaged[at] ^= 0x1b;
+                Cbor.decode::<T>(&damaged).ok();
+            }
         }
     }
 }
@@ -82,47 +52,7 @@ fn messages_are_read_and_written_as_they_were() {
     let samples = lines("messages.jsonl");
     assert!(samples.len() >= 50);
     for sample in &samples {
-        match sample["of"].as_str().unwrap() {
-            "hello" => check::<handshake::Hello>(sample),
-            "verdict" => check::<handshake::Verdict>(sample),
-            "call" => check::<peer::Call>(sample),
-            "reply" => check::<peer::Reply>(sample),
-            "purpose" => check::<peer::Purpose>(sample),
-            "service" => check::<peer::ServiceMessage>(sample),
-            "record" => check::<peer::RecordBody>(sample),
-            "roster" => check::<peer::RosterEntry>(sample),
-            "summary" => check::<NodeSummary>(sample),
-            "drain" => check::<peer::DrainEntry>(sample),
-            "logbook" => check::<Logbook>(sample),
-            "links" => check::<Links>(sample),
-            "members" => check::<Vec<MemberCard>>(sample),
-            "offer" => check::<peer::Offer>(sample),
-            "training" => check::<training::Status>(sample),
-            "curves" => check::<Vec<training::Curve>>(sample),
-            "graph" => check::<peer::GraphEntry>(sample),
-            "seats" => check::<Vec<sharing::RunCard>>(sample),
-            "sharing" => check::<sharing::Status>(sample),
-            "sketches" => check::<Vec<sharing::Sketches>>(sample),
-            "serving" => check::<serving::Status>(sample),
-            "proofs" => check::<BTreeMap<ServerId, serving::Claim>>(sample),
-            "jobs" => check::<Vec<zwerm_core::jobs::JobStatus>>(sample),
-            "share offer" => check::<data::Offer>(sample),
-            "share tally" => check::<data::Tally>(sample),
-            "store record" => check::<store::StoreRecord>(sample),
-            "stores" => check::<store::Status>(sample),
-            "store input" => check::<store::Input>(sample),
-            "store welcome" => check::<Welcome>(sample),
-            "store requests" => check::<Requests>(sample),
-            "store replies" => check::<Replies>(sample),
-            "to hop" => check::<ToHop>(sample),
-            "from hop" => check::<FromHop>(sample),
-            "command" => check::<command::Command>(sample),
-            "console request" => check::<console::Request>(sample),
-            "console update" => check::<console::Update>(sample),
-            "local request" => check::<local::Request>(sample),
-            "local reply" => check::<local::Reply>(sample),
-            other => panic!("no type is known as {other}"),
-        }
+        with_its_type(sample, AsItWas);
     }
 }
 
@@ -223,7 +153,7 @@ fn fields_and_variants_of_a_later_version_are_passed_over() {
 fn json_documents_keep_their_fields() {
     let sandbox = Sandbox::with_cluster(3);
     let run = sandbox.waiting_run("r", 2);
-    crate::harness::until("n0 has readings", || {
+    until("n0 has readings", || {
         !sandbox.json("nodes")["nodes"][0]["readings"].is_null()
     });
     for sample in lines("documents.jsonl") {
@@ -271,9 +201,6 @@ fn what_was_stored_opens_whole() {
     let token = sandbox
         .zwerm(&format!("cluster invite --role node --address {address}"))
         .ok();
-    let _n2 = sandbox.agent(
-        "n2",
-        &format!("--name n2 --listen 127.0.0.1:0 --join {token}"),
-    );
+    let _n2 = sandbox.join("n2", &token);
     sandbox.await_states("", "n0 up, n1 down, n2 up");
 }

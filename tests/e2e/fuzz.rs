@@ -15,11 +15,10 @@ use zwerm_core::sharing::{self, Format};
 use zwerm_dataset::{Dataset, Options};
 use zwerm_net::{Authority, Credential, Invitation};
 use zwerm_proto::frame::Encoding::{Cbor, Json};
-use zwerm_proto::serving::{FromHop, ToHop};
-use zwerm_proto::store::{Replies, Requests, c10d, klv};
-use zwerm_proto::{command, console, handshake, local, peer};
+use zwerm_proto::store::{c10d, klv};
+use zwerm_proto::{command, console};
 
-use crate::formats::{GOLDEN, lines};
+use crate::golden::{Check, GOLDEN, Message, lines, with_its_type};
 use crate::harness::{Sandbox, copy_files};
 
 /// `attempt` says whether its input was accepted. Some must be and some must not, or the damage
@@ -98,22 +97,22 @@ fn decode<T: DeserializeOwned>(rng: &mut impl Rng, sample: &Value) -> Option<T> 
         .ok()
 }
 
+struct IsRead<'a>(&'a mut StdRng);
+
+impl Check for IsRead<'_> {
+    type Verdict = bool;
+
+    fn check<T: Message>(self, sample: &Value) -> bool {
+        decode::<T>(self.0, sample).is_some()
+    }
+}
+
 #[test]
 fn messages_of_peers_consoles_and_trainers() {
     let samples = lines("messages.jsonl");
     fuzz(40_000, |rng| {
         let sample = samples.choose(rng).unwrap();
         match sample["of"].as_str().unwrap() {
-            "hello" => decode::<handshake::Hello>(rng, sample).is_some(),
-            "reply" => decode::<peer::Reply>(rng, sample).is_some(),
-            "purpose" => decode::<peer::Purpose>(rng, sample).is_some(),
-            "service" => decode::<peer::ServiceMessage>(rng, sample).is_some(),
-            "store requests" => decode::<Requests>(rng, sample).is_some(),
-            "store replies" => decode::<Replies>(rng, sample).is_some(),
-            "to hop" => decode::<ToHop>(rng, sample).is_some(),
-            "from hop" => decode::<FromHop>(rng, sample).is_some(),
-            "local request" => decode::<local::Request>(rng, sample).is_some(),
-            "console request" => decode::<console::Request>(rng, sample).is_some(),
             "command" => decode::<command::Command>(rng, sample)
                 .map(|c| c.action.to_string())
                 .is_some(),
@@ -121,7 +120,7 @@ fn messages_of_peers_consoles_and_trainers() {
                 Some(console::Update::Picture { picture, .. }) => diagnose(&picture).is_empty(),
                 other => other.is_some(),
             },
-            _ => decode::<peer::Call>(rng, sample).is_some(),
+            _ => with_its_type(sample, IsRead(rng)),
         }
     });
 }

@@ -12,6 +12,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 use zwerm_core::averaging::{Outcome, StepOptions};
 use zwerm_local::Trainer;
+use zwerm_net::{Credential, Invitation};
 
 const LIMIT: Duration = Duration::from_secs(60);
 
@@ -47,6 +48,13 @@ pub fn free_address() -> String {
 
 pub fn signal(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}
+
+/// That of a person called eve, who has accepted the token.
+pub fn credential(token: &str) -> Credential {
+    Invitation::from_token(token)
+        .unwrap()
+        .accept(&"eve".parse().unwrap())
 }
 
 pub struct Ran {
@@ -169,6 +177,22 @@ impl Sandbox {
             child: command.stderr(File::create(&log).unwrap()).spawn().unwrap(),
             log,
         }
+    }
+
+    /// Starts a new node on any port, with a state folder of its name.
+    pub fn join(&self, name: &str, token: &str) -> Process {
+        self.agent(
+            name,
+            &format!("--name {name} --listen 127.0.0.1:0 --join {token}"),
+        )
+    }
+
+    pub fn first_address(&self) -> String {
+        let nodes = self.json("nodes");
+        nodes["nodes"][0]["addresses"][0]
+            .as_str()
+            .unwrap()
+            .to_owned()
     }
 
     pub fn signal_agent(&self, state: &str, which: Signal) {

@@ -5,6 +5,7 @@ mod datasets;
 mod demo;
 mod formats;
 mod fuzz;
+mod golden;
 mod harness;
 mod layers;
 mod membership;

@@ -7,7 +7,7 @@ use std::process::Stdio;
 
 use rustix::process::Signal;
 
-use crate::harness::{Ran, Sandbox, free_address, signal};
+use crate::harness::{Ran, Sandbox, free_address, signal, until};
 
 #[test]
 fn agents_start_in_any_order_and_go_on_without_the_first() {
@@ -58,7 +58,8 @@ fn a_node_that_is_lost_is_named_with_the_reason() {
         .for_each(|(node, how, _)| sandbox.signal_agent(node, *how));
     sandbox.await_states("", "n0 down, n1 down, n2 down, n3 up");
     let findings = sandbox.json("why")["findings"].clone();
-    for (finding, (node, _, reason)) in findings.as_array().unwrap().iter().zip(ways) {
+    for (index, (node, _, reason)) in ways.into_iter().enumerate() {
+        let finding = &findings[index];
         assert_eq!(
             (&finding["nodes"][0], &finding["severity"]),
             (&node.into(), &"grave".into())
@@ -128,7 +129,7 @@ fn twenty_agents_see_one_another_and_average() {
 #[test]
 fn readings_arrive_for_every_node() {
     let sandbox = Sandbox::with_cluster(2);
-    crate::harness::until("both have readings", || {
+    until("both have readings", || {
         let nodes = sandbox.json("nodes");
         (0..2).all(|node| nodes["nodes"][node]["readings"]["memory_total"].as_u64() > Some(1 << 20))
     });

@@ -9,21 +9,13 @@ use tokio::io::AsyncReadExt;
 use zwerm_core::cluster::SECRET_PREFIXES;
 use zwerm_net::dial_as_console;
 
-use crate::harness::{Process, Sandbox, block_on, until};
-use crate::trust::{credential, first_address};
-
-fn join(sandbox: &Sandbox, name: &str, token: &str) -> Process {
-    sandbox.agent(
-        name,
-        &format!("--name {name} --listen 127.0.0.1:0 --join {token}"),
-    )
-}
+use crate::harness::{Sandbox, block_on, credential, until};
 
 #[test]
 fn a_revoked_node_stops_and_stays_out_even_of_a_node_that_was_away() {
     let sandbox = Sandbox::with_cluster(2);
     let token = sandbox.zwerm("cluster invite --role node").ok();
-    let (x, y) = (join(&sandbox, "x", &token), join(&sandbox, "y", &token));
+    let (x, y) = (sandbox.join("x", &token), sandbox.join("y", &token));
     for via in ["n0", "n1"] {
         sandbox.await_states(
             &format!("--agent {via}/agent.sock"),
@@ -47,12 +39,12 @@ fn a_revoked_node_stops_and_stays_out_even_of_a_node_that_was_away() {
     sandbox.signal_agent("n0", Signal::KILL);
     for name in ["x", "y", "y"] {
         let words = format!("revoked the key of {name}");
-        join(&sandbox, name, &token).end().fails(4, &[&words]);
+        sandbox.join(name, &token).end().fails(4, &[&words]);
     }
 
     sandbox.zwerm("local up --dir .").ok();
     fs::remove_dir_all(sandbox.path("x")).unwrap();
-    let _new = join(&sandbox, "x", &token);
+    let _new = sandbox.join("x", &token);
     sandbox.await_states("", "n0 up, n1 up, x up");
 }
 
@@ -73,7 +65,7 @@ fn a_revoked_persons_open_lane_is_cut() {
         assert!(!is_cut(Duration::from_secs(1)).await);
         sandbox.zwerm("cluster revoke eve --yes").ok();
         assert!(is_cut(Duration::from_secs(5)).await);
-        let refusal = dial_as_console(&eve, &first_address(&sandbox))
+        let refusal = dial_as_console(&eve, &sandbox.first_address())
             .await
             .err()
             .unwrap();
@@ -102,7 +94,7 @@ fn a_revoked_invitation_takes_its_holders_with_it() {
             "cluster join {bobs} --name bob --context bob.toml"
         ))
         .ok();
-    let x = join(&sandbox, "x", token);
+    let x = sandbox.join("x", token);
     sandbox.await_states("", "n0 up, x up");
 
     let plan = sandbox
@@ -114,7 +106,8 @@ fn a_revoked_invitation_takes_its_holders_with_it() {
         sandbox.zwerm(&format!("cluster revoke {what} --yes")).ok();
     }
     x.end().fails(4, &["revoked the invitation of x"]);
-    join(&sandbox, "z", spare)
+    sandbox
+        .join("z", spare)
         .end()
         .fails(4, &["revoked the invitation of z"]);
     sandbox
@@ -163,7 +156,7 @@ fn secrets_are_only_in_files_of_mode_600() {
         .zwerm("local up --dir . --nodes 1 --set log.level=trace")
         .ok();
     let token = sandbox.zwerm("cluster invite --role node").ok();
-    let _x = join(&sandbox, "x", &token);
+    let _x = sandbox.join("x", &token);
     sandbox.await_states("", "n0 up, x up");
     sandbox.zwerm("record night.jsonl --for 1s").ok();
     for misplaced in [

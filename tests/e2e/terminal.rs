@@ -9,6 +9,7 @@ use rustix::process::Signal;
 use rustix::pty::{OpenptFlags, grantpt, openpt, ptsname, unlockpt};
 use zwerm_core::averaging::Outcome;
 
+use crate::golden::GOLDEN;
 use crate::harness::{Sandbox, signal, until};
 use crate::pty::Terminal;
 
@@ -116,6 +117,19 @@ fn the_console_ends_when_its_terminal_hangs_up() {
     File::from(master).read_exact(&mut [0; 8]).unwrap();
     until("the console ends", || console.try_wait().unwrap().is_some());
     assert!(console.wait().unwrap().code().is_some());
+}
+
+#[test]
+fn a_replay_that_starts_past_the_end_says_so() {
+    let (sandbox, warning) = (Sandbox::new(), "before --at 2h");
+    std::fs::copy(format!("{GOLDEN}/recording-1.jsonl"), sandbox.path("night")).unwrap();
+    Terminal::open(&sandbox, "replay night --at 2h").shows(warning);
+    for command in ["replay night", "snapshot --from night"] {
+        let [within, past] = ["1s", "2h"].map(|at| sandbox.zwerm(&format!("{command} --at {at}")));
+        assert_eq!(within.err, "");
+        assert!(past.err.contains(warning), "{}", past.err);
+        assert!(!past.ok().contains("at 2h"));
+    }
 }
 
 #[test]

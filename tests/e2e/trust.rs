@@ -4,27 +4,13 @@ use std::fs;
 
 use rustix::process::Signal;
 use zwerm_core::cluster::{Incarnation, NodeId, NodeName};
-use zwerm_net::{Credential, Domain, Invitation, dial_as_console};
+use zwerm_net::{Credential, Domain, dial_as_console};
 use zwerm_proto::FailureKind;
 use zwerm_proto::command::{Action, AllreduceJob, Command, CommandId, CommandResult, Source};
-use zwerm_proto::console::{Request, Update};
+use zwerm_proto::console::{Request, Said, Update};
 use zwerm_proto::frame::Encoding::Cbor;
-use zwerm_proto::serving::Said;
 
-use crate::harness::{Sandbox, block_on, copy_files, free_address, signal, until};
-
-pub fn first_address(sandbox: &Sandbox) -> String {
-    sandbox.json("nodes")["nodes"][0]["addresses"][0]
-        .as_str()
-        .unwrap()
-        .to_owned()
-}
-
-pub fn credential(token: &str) -> Credential {
-    Invitation::from_token(token)
-        .unwrap()
-        .accept(&"eve".parse().unwrap())
-}
+use crate::harness::{Sandbox, block_on, copy_files, credential, free_address, signal, until};
 
 fn await_expiry(token: &str) {
     until("the token has expired", || {
@@ -35,6 +21,7 @@ fn await_expiry(token: &str) {
 #[test]
 fn an_agent_with_a_bad_token_stops_and_is_told_why() {
     let sandbox = Sandbox::with_cluster(1);
+    // All use one state folder.
     let join = |name: &str, token: &str| {
         sandbox.agent(
             "x",
@@ -61,7 +48,7 @@ fn an_agent_with_a_bad_token_stops_and_is_told_why() {
     sandbox
         .zwerm(&format!(
             "cluster init other --address {} --context other.toml",
-            first_address(&sandbox)
+            sandbox.first_address()
         ))
         .ok();
     let foreign = sandbox
@@ -99,14 +86,8 @@ fn a_token_must_be_shown_before_it_expires_and_then_its_holder_stays() {
     let (node, person) = (invite("node", ""), invite("viewer", ""));
     let later = free_address();
     let late_token = invite("node", &format!("--address {later}"));
-    let late = sandbox.agent(
-        "late",
-        &format!("--name late --listen 127.0.0.1:0 --join {late_token}"),
-    );
-    let early = sandbox.agent(
-        "early",
-        &format!("--name early --listen 127.0.0.1:0 --join {node}"),
-    );
+    let late = sandbox.join("late", &late_token);
+    let early = sandbox.join("early", &node);
     sandbox
         .zwerm(&format!("cluster join {person} --context early.toml"))
         .ok();
@@ -127,10 +108,7 @@ fn a_token_must_be_shown_before_it_expires_and_then_its_holder_stays() {
     let token = sandbox
         .zwerm(&format!("cluster invite --role node --address {later}"))
         .ok();
-    let _new = sandbox.agent(
-        "new",
-        &format!("--name new --listen 127.0.0.1:0 --join {token}"),
-    );
+    let _new = sandbox.join("new", &token);
     sandbox.await_states("--agent new/agent.sock", "early up, n0 up, new up");
 }
 
@@ -223,7 +201,7 @@ fn the_agent_that_carries_a_command_out_checks_its_signer_and_does_it_once() {
     let sandbox = Sandbox::with_cluster(2);
     let [viewer, operator] = ["viewer", "operator"]
         .map(|role| credential(&sandbox.zwerm(&format!("cluster invite --role {role}")).ok()));
-    let address = first_address(&sandbox);
+    let address = sandbox.first_address();
     let send = |signer: &Credential, incarnation| -> CommandResult {
         let target = NodeId {
             name: "n1".parse().unwrap(),
@@ -293,7 +271,7 @@ fn a_captured_question_is_not_answered_again() {
     let request = Request::Stream { request };
     let is_answered = || {
         block_on(async {
-            let address = first_address(&sandbox);
+            let address = sandbox.first_address();
             let (mut lane, _) = dial_as_console(&operator, &address).await.unwrap();
             Cbor.write(&mut lane, &request).await.unwrap();
             loop {

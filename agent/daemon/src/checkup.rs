@@ -9,8 +9,8 @@ use zwerm_core::cluster::NodeName;
 use zwerm_net::Route;
 use zwerm_proto::checkup::{Checkup, Detour, Way};
 use zwerm_proto::command::MAX_PROBED;
+use zwerm_proto::console::Said;
 use zwerm_proto::peer::Call;
-use zwerm_proto::serving::Said;
 
 use crate::agent::Agent;
 use crate::cluster::Cluster;

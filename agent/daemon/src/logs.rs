@@ -11,9 +11,8 @@ use tracing::{Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::prelude::*;
-use zwerm_core::cluster::{Span, clean};
-use zwerm_proto::console::{LogLevel, LogLine};
-use zwerm_proto::serving::Said;
+use zwerm_core::cluster::{Span, clean, push_within};
+use zwerm_proto::console::{LogLevel, LogLine, Said};
 
 use crate::clock;
 use crate::stream::Stream;
@@ -72,8 +71,7 @@ impl<S: Subscriber> tracing_subscriber::Layer<S> for Memory {
         let levels = &mut *LINES.lock();
         let place = levels.iter().map(|(count, _)| count).sum();
         let (count, lines) = &mut levels[level as usize];
-        lines.drain(..(lines.len() + 1).saturating_sub(KEPT));
-        lines.push_back((place, line));
+        push_within(lines, (place, line), KEPT);
         *count += 1;
     }
 }

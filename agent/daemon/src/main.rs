@@ -1,7 +1,9 @@
 //! `zwermd`: the headless agent, one for each node.
 
 mod agent;
+mod alarm;
 mod averaging;
+mod batches;
 mod checkup;
 mod clock;
 mod cluster;

@@ -7,7 +7,7 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 use zwerm_core::cluster::Span;
 use zwerm_proto::Failure;
-use zwerm_proto::serving::Said;
+use zwerm_proto::console::Said;
 
 const KEEP_ALIVE: Span = Span::secs(1);
 

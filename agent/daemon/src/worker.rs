@@ -53,15 +53,9 @@ pub fn find(configured: Option<&Path>, node: &NodeName) -> Result<PathBuf, Failu
 pub async fn probe(program: &Path, cluster: &Cluster) -> Result<Devices, String> {
     let cannot =
         |cause: &dyn std::fmt::Display| format!("{} does not run: {cause}", program.display());
-    let mut worker = Worker::start(program, &["devices".into()], true).map_err(|e| cannot(&e))?;
-    let mut last = format!("it said nothing for {PROBE_LIMIT}");
-    let reading = async {
-        while let Some(line) = worker.next_line().await {
-            last = line;
-        }
-    };
-    tokio::time::timeout(PROBE_LIMIT.into(), reading).await.ok();
-    worker.end(FIRST_PAUSE).await.ok();
+    let worker = Worker::start(program, &["devices".into()], true).map_err(|e| cannot(&e))?;
+    // A task of its own ends the worker even if the asker has left.
+    let last = (tokio::spawn(worker.last_line()).await).map_err(|error| cannot(&error))?;
     let devices = serde_json::from_str::<Devices>(&last).ok();
     let devices = devices.filter(|devices| !devices.usable.is_empty());
     let devices = devices.ok_or_else(|| cannot(&last))?;
@@ -148,6 +142,19 @@ impl Worker {
         limited.read_until(b'\n', &mut self.line).await.ok()?;
         let line = std::mem::take(&mut self.line);
         (!line.is_empty()).then(|| clean(String::from_utf8_lossy(&line).trim_end()))
+    }
+
+    /// Hears it out, and ends it.
+    async fn last_line(mut self) -> String {
+        let mut last = format!("it said nothing for {PROBE_LIMIT}");
+        let reading = async {
+            while let Some(line) = self.next_line().await {
+                last = line;
+            }
+        };
+        tokio::time::timeout(PROBE_LIMIT.into(), reading).await.ok();
+        self.end(FIRST_PAUSE).await.ok();
+        last
     }
 
     /// Asks it to save its work and end.

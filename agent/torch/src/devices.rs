@@ -69,7 +69,7 @@ pub fn with_room(bytes: u64) -> Device {
     all.find(has_room).unwrap_or(Device::Cpu)
 }
 
-/// How many there are. An error means that one is there, and does not.
+/// How many libtorch can use. An error means that one is there, and does not work.
 fn gpus() -> Result<usize, String> {
     // SAFETY: NVIDIA's driver library is made to be loaded this way.
     let Ok(driver) = (unsafe { Library::new("libcuda.so.1") }) else {

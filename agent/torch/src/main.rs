@@ -1,15 +1,11 @@
 //! `zwerm-torch`: the worker. An agent starts one for each device, and restarts it if it dies.
 
-mod checkpoint;
 mod devices;
 mod head;
 mod link;
-mod llama;
 mod model;
 mod serving;
-mod shard;
 mod source;
-mod sums;
 mod system;
 mod trainer;
 

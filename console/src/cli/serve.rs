@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand, ValueEnum};
 use zwerm_core::cluster::{ModelName, NodeName};
 use zwerm_core::serving::petals::DEFAULT_QUALITY;
 use zwerm_core::serving::{Blocks, Policy, Precision};
 use zwerm_proto::serving::{DEFAULT_MAX_TOKENS, ServeJob};
 use zwerm_proto::units::parse_size;
+
+use super::among;
 
 #[derive(Subcommand)]
 pub enum ServeCommand {
@@ -78,7 +79,7 @@ pub struct ServeStart {
     #[arg(long, value_name = "A:B", conflicts_with = "blocks")]
     span: Option<Blocks>,
     /// Of the weights
-    #[arg(long, default_value = "f32", value_parser = precisions())]
+    #[arg(long, default_value = "f32", value_parser = among(Precision::ALL, Precision::as_str))]
     dtype: Precision,
     /// A server on each: GPUs by number, or cpu [default: every GPU, or else the CPU]
     #[arg(long, value_name = "D", value_delimiter = ',', value_parser = parse_device)]
@@ -147,10 +148,10 @@ pub struct Generate {
         allow_hyphen_values = true
     )]
     pub temperature: f64,
-    /// Draw among the likeliest tokens that together have this probability
+    /// With a temperature, draw among the likeliest tokens that together have this probability
     #[arg(long, value_name = "P")]
     pub top_p: Option<f64>,
-    /// Draw among this many of the likeliest
+    /// With a temperature, draw among this many of the likeliest
     #[arg(long, value_name = "K")]
     pub top_k: Option<usize>,
     /// [default: at random]
@@ -203,11 +204,4 @@ fn parse_device(text: &str) -> Result<String, String> {
         Err(_) if text.trim() == "cpu" => Ok("cpu".to_owned()),
         Err(_) => Err("expected a GPU's number, or cpu".to_owned()),
     }
-}
-
-fn precisions() -> impl TypedValueParser<Value = Precision> {
-    PossibleValuesParser::new(Precision::ALL.map(Precision::as_str)).map(|name| {
-        let named = Precision::ALL.into_iter().find(|p| p.as_str() == name);
-        named.unwrap_or_default()
-    })
 }

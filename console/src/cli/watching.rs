@@ -1,14 +1,15 @@
-//! The arguments of the commands for looking after a cluster: nodes, heatmaps, logs and alarms.
+//! The arguments of the commands for looking after a cluster: nodes, heatmaps, logs, waits, alarms
+//! and replays.
 
 use std::path::PathBuf;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, Args, Subcommand};
-use zwerm_core::cluster::{Event, Level, NodeName, RunName, Span};
+use zwerm_core::cluster::{Event, JobId, Level, ModelName, NodeName, RunName, Span};
 use zwerm_core::diagnosis::Severity;
 use zwerm_proto::console::LogLevel;
 use zwerm_proto::units::parse_span;
 
+use super::{among, serve};
 use crate::heat::{Kind, Share};
 use crate::ui::Tab;
 
@@ -141,6 +142,9 @@ pub struct Snapshot {
     /// As `/` does
     #[arg(long, value_name = "TEXT")]
     pub filter: Option<String>,
+    /// For the heat view [default: time]
+    #[arg(long)]
+    pub map: Option<Kind>,
     /// From this recording
     #[arg(long, value_name = "FILE")]
     pub from: Option<PathBuf>,
@@ -163,15 +167,23 @@ pub struct Replay {
     pub speed: f64,
 }
 
-fn among<T: Copy + Send + Sync + 'static, const N: usize>(
-    all: [T; N],
-    name: fn(T) -> &'static str,
-) -> impl TypedValueParser<Value = T> {
-    PossibleValuesParser::new(all.map(name)).map(move |given| {
-        all.into_iter()
-            .find(|one| name(*one) == given)
-            .unwrap_or(all[0])
-    })
+#[derive(Clone)]
+pub enum Condition {
+    Nodes(usize),
+    Healthy,
+    Job(JobId),
+    Serving(ModelName),
+}
+
+pub fn parse_condition(text: &str) -> Result<Condition, String> {
+    let condition = match text.split_once('=') {
+        None if text == "healthy" => Some(Condition::Healthy),
+        Some(("nodes", number)) => number.parse().ok().map(Condition::Nodes),
+        Some(("job", id)) => id.parse().ok().map(Condition::Job),
+        Some(("serving", model)) => serve::parse_model(model).ok().map(Condition::Serving),
+        _ => None,
+    };
+    condition.ok_or_else(|| "expected nodes=N, healthy, job=ID or serving=MODEL".to_owned())
 }
 
 fn parse_screen(text: &str) -> Result<(u16, u16), String> {

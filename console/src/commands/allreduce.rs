@@ -35,19 +35,17 @@ pub async fn run(global: &Global, arguments: Allreduce) -> Result<()> {
         },
     };
     let everyone = nodes.is_empty();
-    let operation = run.map_or_else(
-        || Operation::allreduce(source, nodes, timeout, rand::random()),
-        Operation::Request,
-    );
+    let (id, as_job) = Operation::allreduce(source, nodes, timeout, rand::random());
+    let operation = run.map_or(as_job, Operation::Request);
     let mut session = Session::open(global).await?;
     let orders = session.plan(&operation)?;
     if dry_run {
         print_dry_run(global, &orders);
         return Ok(());
     }
-    let Operation::Allreduce { id, .. } = operation else {
+    if let Operation::Request(_) = operation {
         return Ok(session.perform(global, &orders).await?);
-    };
+    }
     if let Some(file) = in_place {
         output::confirm(
             global.yes,

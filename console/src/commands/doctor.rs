@@ -11,13 +11,13 @@ use zwerm_core::cluster::{NodeName, NodeState, count, list};
 use zwerm_core::diagnosis::{FindingKind, NodePicture, Picture, diagnose};
 use zwerm_proto::checkup::{Checkup, Detour, Way};
 use zwerm_proto::command::{Action, MAX_PROBED};
-use zwerm_proto::serving::Said;
+use zwerm_proto::console::Said;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::look::UNHEALTHY;
 use super::session::Session;
 use crate::cli::Global;
-use crate::orders::{Order, Reach, known_node};
+use crate::orders::{Order, Reach, known_node, read_only_denial};
 use crate::output;
 
 const AT_ONCE: usize = 16;
@@ -41,8 +41,7 @@ pub async fn run(global: &Global) -> Result<ExitCode> {
     let session = &Session::open(global).await?;
     let (picture, reach) = (&session.picture, session.link.reach);
     if reach == Reach::ReadOnly {
-        let failure = FailureKind::Denied.because("denied: this console is read-only");
-        return Err(failure.into());
+        return Err(read_only_denial().into());
     }
     let up: Vec<_> = picture.up().collect();
     let is_asked =

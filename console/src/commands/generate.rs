@@ -5,10 +5,9 @@ use std::io::{IsTerminal, Read};
 use anyhow::Result;
 use serde_json::json;
 use zwerm_proto::FailureKind;
-use zwerm_proto::serving::{
-    ChatMessage, Finish, Generation, MAX_PROMPT_BYTES, Prompt, Said, Sampling,
-};
-use zwerm_proto::units::decode_text;
+use zwerm_proto::console::Said;
+use zwerm_proto::serving::{ChatMessage, Finish, Generation, MAX_PROMPT_BYTES, Prompt, Sampling};
+use zwerm_proto::text::decode_text;
 
 use super::session::Session;
 use crate::cli::{Generate, Global};

@@ -120,7 +120,7 @@ async fn set(global: &Global, arguments: GraphSet) -> Result<()> {
     let orders = session.plan(&Operation::SetGraph(run.clone(), Some(wiring.clone())))?;
     if !left_out.is_empty() {
         let deed = format!("leave {} of run {run} without a vertex", list(&left_out));
-        confirm(global, deed).await?;
+        output::confirm(global.yes, &deed)?;
     }
     store(&mut session, run, Some(&wiring), &orders).await?;
     let graph = session.picture.run_graph(run);
@@ -146,18 +146,13 @@ async fn clear(global: &Global, run: RunName, dry_run: bool) -> Result<()> {
         print_dry_run(global, &orders);
         return Ok(());
     }
-    confirm(global, format!("forget the graph of run {run}")).await?;
+    output::confirm(global.yes, &format!("forget the graph of run {run}"))?;
     store(&mut session, &run, None, &orders).await?;
     match global.json {
         true => output::document(json!({ "run": run, "cleared": true })),
         false => output::line(format!("cleared the graph of run {run}")),
     }
     Ok(())
-}
-
-async fn confirm(global: &Global, deed: String) -> Result<()> {
-    let yes = global.yes;
-    Ok(tokio::task::spawn_blocking(move || output::confirm(yes, &deed)).await??)
 }
 
 /// Returns when every node that is up has the graph on its disk, and the run's nodes have agreed on

@@ -131,7 +131,7 @@ impl<'a> Report<'a> {
             show::or_dash(member.map(|member| &member.status.name)),
             member.map_or("vacant".to_owned(), state),
             show::or_dash(member.map(|member| member.status.round)),
-            show::or_dash(member.map(|member| show::short_size(member.status.sent))),
+            show::or_dash(member.map(|member| show::size(member.status.sent))),
             show::or_dash(live.map(rate).map(show::rate)),
             show::or_dash(neighbours),
         ]

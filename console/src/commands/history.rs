@@ -10,8 +10,7 @@ use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use zwerm_core::cluster::{Event, Span, count};
 use zwerm_core::diagnosis::{Picture, diagnose};
-use zwerm_proto::console::LogLine;
-use zwerm_proto::serving::Said;
+use zwerm_proto::console::{LogLine, Said};
 
 use super::session::Session;
 use crate::cli::{Events, Global, Logs, Replay};
@@ -144,6 +143,10 @@ pub async fn replay(global: &Global, Replay { file, at, speed }: Replay) -> Resu
     if ui::has_terminal() && !global.json {
         return ui::replay(global, player, at, speed).await;
     }
+    if let Some(warning) = player.ends_before(at) {
+        output::note(format!("warning: {warning}"));
+    }
+    let at = at.min(player.length);
     let (zone, mut picture) = (TimeZone::system(), None::<Picture>);
     let (mut open, mut next) = (BTreeMap::new(), Some((at, player.seek(at)?)));
     while let Some((at, news)) = next {
@@ -163,9 +166,7 @@ pub async fn replay(global: &Global, Replay { file, at, speed }: Replay) -> Resu
             .filter(|f| is_new(&f.id, f.kind))
             .map(|f| ("opened", f));
         let cleared = before.values().filter(|f| !open.contains_key(&f.id));
-        let unix_ms = player
-            .began_unix_ms
-            .saturating_add((1e3 * at.as_secs()) as i64);
+        let unix_ms = player.unix_ms(at);
         for (event, finding) in opened.chain(cleared.map(|f| ("cleared", f))) {
             match global.json {
                 true => output::document(

@@ -8,9 +8,9 @@ use serde_json::json;
 use zwerm_core::cluster::{NodeName, Role, list};
 use zwerm_net::Invitation;
 use zwerm_proto::command::Action;
+use zwerm_proto::console::Said;
 use zwerm_proto::peer::RosterEntry;
 use zwerm_proto::roster::Holders;
-use zwerm_proto::serving::Said;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::session::Session;

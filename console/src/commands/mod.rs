@@ -27,18 +27,16 @@ mod train;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use zwerm_proto::FailureKind;
 
 use crate::cli::{Cli, Command};
 use crate::link::{Link, Wish};
+use crate::orders::read_only_denial;
 use crate::ui;
 
 pub async fn run(Cli { global, command }: Cli) -> Result<ExitCode> {
     let global = &global;
     if global.read_only && command.as_ref().is_some_and(Command::changes_this_machine) {
-        return Err(FailureKind::Denied
-            .because("denied: this console is read-only")
-            .into());
+        return Err(read_only_denial().into());
     }
     match command {
         None => ui::run(global, Link::of(global, Wish::Screen)?, None).await?,

@@ -6,10 +6,10 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use zwerm_proto::units::decode_text;
+use zwerm_proto::text::decode_text;
 use zwerm_proto::{Failure, FailureKind};
 
-use crate::cli::{Cli, Command, Global};
+use crate::cli::{Cli, Command, Global, complaint, split};
 use crate::output;
 
 const MAX_BYTES: u64 = 16 << 20;
@@ -87,25 +87,15 @@ fn join_lines(text: &str) -> Vec<(usize, String)> {
 /// `None` for a line with no command.
 fn parse(line: &str) -> Result<Option<Cli>, Failure> {
     let wrong = |cause: &str| FailureKind::Usage.because(cause).hint("no command was run");
-    let words = crate::cli::split(line).ok_or_else(|| wrong("a quote is not closed"))?;
+    let words = split(line).ok_or_else(|| wrong("a quote is not closed"))?;
     if words.is_empty() {
         return Ok(None);
     }
-    let cli =
-        Cli::try_parse_from(["zwerm".to_owned()].into_iter().chain(words)).map_err(|error| {
-            if !error.use_stderr() {
-                return wrong("--help and --version are not commands");
-            }
-            let text = error.render().to_string();
-            let cause = text.split("\n\n").next().unwrap_or_default();
-            wrong(
-                &cause
-                    .trim_start_matches("error: ")
-                    .split_whitespace()
-                    .collect::<Vec<_>>()
-                    .join(" "),
-            )
-        })?;
+    let cli = Cli::try_parse_from(["zwerm".to_owned()].into_iter().chain(words));
+    let cli = cli.map_err(|error| match error.use_stderr() {
+        true => wrong(&complaint(&error)),
+        false => wrong("--help and --version are not commands"),
+    })?;
     let own = &cli.global;
     match &cli.command {
         _ if own.context.is_some() || own.agent.is_some() || own.connect.is_some() => {

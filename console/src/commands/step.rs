@@ -45,9 +45,7 @@ pub async fn run(global: &Global, command: StepCommand) -> Result<()> {
     if let Operation::Cancel(_) = operation {
         let nodes = list(orders.iter().map(|order| &order.target.name));
         let deed = format!("cancel {} on {nodes}", count(orders.len(), "step"));
-        // The link keeps its agent's pictures flowing while the operator thinks.
-        let yes = global.yes;
-        tokio::task::spawn_blocking(move || output::confirm(yes, &deed)).await??;
+        output::confirm(global.yes, &deed)?;
     }
     Ok(session.perform(global, &orders).await?)
 }

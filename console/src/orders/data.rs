@@ -1,40 +1,12 @@
 //! Which nodes a dataset job, a question about data or a cancel goes to.
 
-use zwerm_core::cluster::{JobId, NodeId, NodeName};
+use zwerm_core::cluster::{JobId, NodeName};
 use zwerm_core::diagnosis::Picture;
-use zwerm_proto::command::{Action, TrainingJob};
+use zwerm_proto::command::Action;
 use zwerm_proto::data::{DataJob, Task};
 use zwerm_proto::{Failure, FailureKind};
 
-use super::{Order, participants, workers};
-
-pub fn each(targets: Vec<NodeId>, action: &Action) -> Vec<Order> {
-    let order = |target| Order {
-        target,
-        action: action.clone(),
-    };
-    targets.into_iter().map(order).collect()
-}
-
-/// A dataset that is the same for all trainers is divided among them.
-pub fn share_out(job: &TrainingJob, targets: Vec<NodeId>) -> Vec<Order> {
-    let nodes = targets.len() as u64;
-    let order = |(target, rank)| {
-        let mut job = job.clone();
-        if let Some(data) = job
-            .data
-            .as_mut()
-            .filter(|data| !data.folder.contains("{node}"))
-        {
-            (data.rank, data.nodes) = (rank, nodes);
-        }
-        Order {
-            target,
-            action: Action::StartTraining(job),
-        }
-    };
-    targets.into_iter().zip(0..).map(order).collect()
-}
+use super::{Order, each, participants, workers};
 
 /// A job that names no nodes, or a scatter no receivers, takes all that are up.
 pub fn start(

@@ -92,10 +92,9 @@ pub fn decide(
             "`zwerm node drain {name}`, and stop its agent first"
         )));
     }
-    if let Some(store) =
-        (picture.stores.iter()).find(|store| deed == NodeDeed::Forget && store.spec.home == *name)
+    if deed == NodeDeed::Forget
+        && let Some(store) = picture.stores_at(name).first()
     {
-        let store = &store.spec.name;
         let failure = FailureKind::Failed.because(format!("{name} is the home of store {store}"));
         return Err(failure.hint(format!("`zwerm store close {store}` gives that up")));
     }

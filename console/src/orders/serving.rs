@@ -6,7 +6,7 @@ use zwerm_core::serving::{Placement, ServerState};
 use zwerm_proto::command::{Action, ServeDeed};
 use zwerm_proto::{Failure, FailureKind};
 
-use super::{Order, participants, workers};
+use super::{Order, each, participants, workers};
 
 pub fn orders(
     picture: &Picture,
@@ -38,11 +38,7 @@ pub fn orders(
         }
         _ => {}
     }
-    let order = |target| Order {
-        target,
-        action: Action::Serve { deed: deed.clone() },
-    };
-    Ok(targets.into_iter().map(order).collect())
+    Ok(each(targets, &Action::Serve { deed: deed.clone() }))
 }
 
 /// Unless it is named: a node that has had the model's requests, and so has its head, or else one

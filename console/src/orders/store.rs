@@ -5,7 +5,7 @@ use zwerm_core::diagnosis::{Picture, StorePicture};
 use zwerm_proto::store::StoreDeed;
 use zwerm_proto::{Failure, FailureKind};
 
-use super::{known_node, participants};
+use super::{find_node, known_node, participants};
 
 pub fn find_store<'a>(picture: &'a Picture, name: &StoreName) -> Result<StorePicture<'a>, Failure> {
     picture.store(name).ok_or_else(|| {
@@ -46,10 +46,7 @@ pub fn target(
 ) -> Result<NodeId, Failure> {
     match deed {
         StoreDeed::Open { spec } => {
-            let unknown = spec.on.iter().filter(|node| picture.node(node).is_none());
-            unknown
-                .into_iter()
-                .try_for_each(|node| known_node(picture, node).map(drop))?;
+            (spec.on.iter()).try_for_each(|node| find_node(picture, node).map(drop))?;
             Ok(participants(picture, std::slice::from_ref(&spec.home), within)?.remove(0))
         }
         StoreDeed::Set { name, .. } | StoreDeed::Reset { name, .. } => home(picture, name, within),

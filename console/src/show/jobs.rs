@@ -5,7 +5,7 @@ use zwerm_core::diagnosis::Picture;
 use zwerm_core::jobs::{JobState, JobStatus, Progress};
 use zwerm_proto::data::{FileInfo, Info};
 
-use super::{rate, short_size};
+use super::{rate, size};
 
 /// After this, a job says what it waits for.
 const STILL: Span = Span::secs(2);
@@ -21,8 +21,8 @@ pub fn progress(progress: &Progress) -> String {
         return format!("{phase}: has waited {still} for {place}");
     }
     let done = (progress.done > 0).then(|| match progress.total {
-        Some(total) => format!("{} of {}", short_size(progress.done), short_size(total)),
-        None => short_size(progress.done),
+        Some(total) => format!("{} of {}", size(progress.done), size(total)),
+        None => size(progress.done),
     });
     let left = progress
         .left
@@ -77,7 +77,7 @@ pub fn dataset(info: &Info) -> String {
         count(info.records as usize, &kind),
         count(info.blocks as usize, "block"),
     );
-    format!("{records} ({}) in {blocks}", short_size(info.payload_bytes))
+    format!("{records} ({}) in {blocks}", size(info.payload_bytes))
 }
 
 pub fn file_state(file: &FileInfo) -> &'static str {

@@ -8,7 +8,7 @@ mod stores;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use zwerm_core::averaging::{MemberRole, MemberStatus, Stage, StepStatus};
-pub use zwerm_core::cluster::size as short_size;
+pub use zwerm_core::cluster::show_size as size;
 use zwerm_core::cluster::{count, list};
 use zwerm_core::diagnosis::{Cost, Impact, Run, ServedModel};
 use zwerm_core::serving::{Hop, Request};
@@ -31,7 +31,7 @@ pub fn stage(stage: Stage) -> String {
 }
 
 pub fn rate(bytes_a_second: u64) -> String {
-    format!("{}/s", short_size(bytes_a_second))
+    format!("{}/s", size(bytes_a_second))
 }
 
 pub fn weight(weight: f64) -> String {
@@ -45,6 +45,8 @@ pub fn weight(weight: f64) -> String {
 
 /// Three digits that matter: `0.0412`, `2.41`, `318`, `12.7k`.
 pub fn figure(value: f64) -> String {
+    // Rounded first, since that may carry it into the next power of ten.
+    let value: f64 = format!("{value:.2e}").parse().unwrap_or(value);
     match value.abs() {
         0.0 => "0".to_owned(),
         ..0.001 | 1e9.. => format!("{value:.1e}"),
@@ -56,7 +58,7 @@ pub fn figure(value: f64) -> String {
 }
 
 pub fn moved(step: &StepStatus) -> String {
-    or_dash((step.bytes_moved > 0).then(|| short_size(step.bytes_moved)))
+    or_dash((step.bytes_moved > 0).then(|| size(step.bytes_moved)))
 }
 
 /// Such as `awaiting trigger 3/4`.
@@ -104,7 +106,7 @@ pub fn member_row(member: &MemberStatus) -> [String; 9] {
         member.run.to_string(),
         member.name.to_string(),
         member.role.as_str().to_owned(),
-        or_dash(has_tensors.then(|| short_size(member.bytes))),
+        or_dash(has_tensors.then(|| size(member.bytes))),
         or_dash(has_tensors.then(|| codec(member))),
         member.round.to_string(),
         or_dash(link(member)),
@@ -198,4 +200,13 @@ pub fn request_route(request: &Request) -> String {
         failovers,
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_figure_has_three_digits_even_where_rounding_carries() {
+        let shown = [0.041_23, 0.999_99, 99.96, 999.7, 12_740.0, f64::NAN].map(super::figure);
+        assert_eq!(shown, ["0.0412", "1.00", "100", "1.00k", "12.7k", "NaN"]);
+    }
 }

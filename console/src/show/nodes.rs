@@ -3,7 +3,7 @@
 use zwerm_core::cluster::{Disk, Gpu, Gpus, NodeState, Readings, count, list};
 use zwerm_core::diagnosis::{NodePicture, Picture};
 
-use super::{or_dash, rate, short_size};
+use super::{or_dash, rate, size};
 
 pub const NODE_COLUMNS: [&str; 9] = [
     "NODE",
@@ -35,7 +35,7 @@ pub fn node_row(picture: &Picture, node: &NodePicture) -> [String; 9] {
         or_dash(heard),
         or_dash(readings.map(|readings| format!("{}%", readings.cpu_percent))),
         or_dash(readings.map(|readings| format!("{}%", memory(readings)))),
-        or_dash(readings.and_then(least_free).map(short_size)),
+        or_dash(readings.and_then(least_free).map(size)),
         or_dash(readings.and_then(|r| r.gpus.as_ref()).map(gpus_in_brief)),
         or_dash((node.state != NodeState::Down).then_some(node.averaging.members.len())),
         or_dash(node.summary.as_ref().and_then(|s| s.addresses.first())),
@@ -100,8 +100,8 @@ pub fn node_details(picture: &Picture, node: &NodePicture) -> Vec<String> {
     lines.push(format!(
         "{}, {} of {} of memory; network {} in, {} out.",
         count(readings.cores, "core"),
-        short_size(readings.memory_used),
-        short_size(readings.memory_total),
+        size(readings.memory_used),
+        size(readings.memory_total),
         rate(readings.receive_rate),
         rate(readings.send_rate),
     ));
@@ -114,7 +114,7 @@ fn disk(disk: &Disk) -> String {
     if let Some(span) = disk.hung_for {
         return format!("Disk {}: no answer for {span}.", disk.mount);
     }
-    let (free, total) = (short_size(disk.free), short_size(disk.total));
+    let (free, total) = (size(disk.free), size(disk.total));
     let inodes = (disk.inodes_total > 0).then(|| {
         let share = 100.0 * disk.inodes_free as f64 / disk.inodes_total as f64;
         format!(", {share:.0}% of inodes free")
@@ -147,7 +147,7 @@ fn gpu(gpu: &Gpu) -> String {
     let facts = [
         gpu.lost.then(|| "missing".to_owned()),
         gpu.load_percent.map(|load| format!("{load}%")),
-        memory.map(|(used, all)| format!("{} of {}", short_size(used), short_size(all))),
+        memory.map(|(used, all)| format!("{} of {}", size(used), size(all))),
         gpu.celsius.map(|celsius| format!("{celsius} C")),
         gpu.watts.map(|watts| format!("{watts}{limit} W")),
         (gpu.throttled.as_ref()).map(|cause| format!("slowed by {cause}")),

@@ -5,7 +5,7 @@ use zwerm_core::diagnosis::{StoreEndpoint, StorePicture};
 use zwerm_core::store::{Contents, Gathering, KeyStatus, Spec, Waiter};
 use zwerm_proto::store::StoreDeed;
 
-use super::{or_dash, short_size};
+use super::{or_dash, size};
 
 pub const STORE_COLUMNS: [&str; 6] = ["STORE", "HOME", "KEYS", "SIZE", "CLIENTS", "STATE"];
 
@@ -30,19 +30,19 @@ pub fn store_row(store: &StorePicture) -> [String; 6] {
         spec.name.to_string(),
         spec.home.to_string(),
         or_dash(contents.map(|c| c.keys + c.queues)),
-        or_dash(contents.map(|c| short_size(c.bytes))),
+        or_dash(contents.map(|c| size(c.bytes))),
         or_dash(contents.map(|c| c.clients)),
         state,
     ]
 }
 
 pub fn store_settings(spec: &Spec) -> String {
-    let size = spec
+    let world = spec
         .world_size
         .map_or(String::new(), |size| format!("world size {size}; "));
     format!(
-        "{size}at most {}, and {} a node; patience {}",
-        short_size(spec.memory),
+        "{world}at most {}, and {} a node; patience {}",
+        size(spec.memory),
         count(spec.connections, "connection"),
         spec.patience
     )
@@ -53,7 +53,7 @@ pub fn store_contents(contents: Option<&Contents>) -> String {
         format!(
             "{} in {}, and {}",
             count(c.keys + c.queues, "key"),
-            short_size(c.bytes),
+            size(c.bytes),
             count(c.clients, "client")
         )
     })
@@ -99,7 +99,7 @@ pub fn store_key(key: &KeyStatus) -> [String; 3] {
         key.is_leftover.then(|| "left".to_owned()),
     ];
     [
-        short_size(key.bytes as u64),
+        size(key.bytes as u64),
         notes.into_iter().flatten().collect::<Vec<_>>().join(", "),
         key.key.clone(),
     ]

@@ -1,7 +1,7 @@
 //! The keys that command the cluster.
 
 use zwerm_core::cluster::{NodeName, RunName, count, list};
-use zwerm_proto::command::{NodeDeed, ServeDeed, Source};
+use zwerm_proto::command::{NodeDeed, ServeDeed};
 use zwerm_proto::store::StoreDeed;
 use zwerm_proto::{Failure, FailureKind};
 
@@ -11,8 +11,6 @@ use super::update::{Effect, tell};
 use crate::heat::Kind;
 use crate::orders::{Operation, Order, Selection, find_node};
 use crate::show;
-
-const PROBE_BYTES: u64 = 16_000_000;
 
 type Outcome = Result<Effect, Failure>;
 
@@ -88,8 +86,8 @@ pub fn average(model: &mut Model) -> Outcome {
 }
 
 pub fn probe(model: &mut Model) -> Outcome {
-    let (source, nonce) = (Source::Probe { bytes: PROBE_BYTES }, model.next_nonce());
-    send(model, Operation::allreduce(source, Vec::new(), None, nonce))
+    let (_, probe) = Operation::usual_probe(model.next_nonce());
+    send(model, probe)
 }
 
 pub fn probe_links(model: &mut Model) -> Outcome {
@@ -110,7 +108,11 @@ pub fn rebalance(model: &mut Model) -> Outcome {
 
 pub fn reset_store(model: &mut Model) -> Outcome {
     let picture = model.live_picture()?;
-    let store = model.store.as_ref().and_then(|name| picture.store(name));
+    let store = model
+        .shelf
+        .store
+        .as_ref()
+        .and_then(|name| picture.store(name));
     let store = store.ok_or_else(|| cannot("no store is open"))?;
     let deed = StoreDeed::Reset {
         name: store.record.spec.name.clone(),

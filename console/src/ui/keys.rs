@@ -193,7 +193,7 @@ fn of_view(model: &mut Model, key: KeyCode) -> Option<Result<Effect, Failure>> {
             model.descend(Tab::Heat);
         }
         (Tab::Graph, Char('n')) => selection::next_graph(model),
-        (Tab::Graph, Char('m')) => model.flipped ^= true,
+        (Tab::Graph, Char('m')) => model.is_graph_flipped ^= true,
         (Tab::Serving, Char('n')) => selection::next_model(model),
         (Tab::Serving, Char('g') | Enter) => model.talk.is_typing = model.served.is_some(),
         (Tab::Serving, Char('c')) => {
@@ -206,6 +206,7 @@ fn of_view(model: &mut Model, key: KeyCode) -> Option<Result<Effect, Failure>> {
         (Tab::Jobs, Char('n' | 's' | 'm' | 'u' | 'c' | 'r') | Enter) => {
             return Some(desk::press(model, key));
         }
+        (Tab::Stores, Enter) => model.shelf.next_pane(),
         (Tab::Stores, Char('r')) => return Some(deeds::reset_store(model)),
         (Tab::Heat, Char('m')) => model.lens.kind = lens::following(model.lens.kind),
         (Tab::Heat, Char('v')) => model.lens.share = lens::following(model.lens.share),

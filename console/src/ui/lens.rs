@@ -54,19 +54,22 @@ impl Lens {
         matches!(self.kind, Kind::Time | Kind::Rounds)
     }
 
+    /// A node has no link to itself, so the cursor is never there.
+    fn is_diagonal(&self, canvas: &Canvas, (row, column): (usize, usize)) -> bool {
+        !self.is_timed() && row == column && canvas.grid.bin_size() == (1, 1)
+    }
+
     /// The row and the column of the grid that the cursor is on.
     pub fn place(&self, canvas: &Canvas) -> (usize, usize) {
         let last = |bins: &[_]| bins.len().saturating_sub(1);
         let (rows, columns) = (last(&canvas.grid.rows), last(&canvas.grid.columns));
-        let column = self.cursor.1.min(columns);
-        (
-            self.cursor.0.min(rows),
-            if self.is_timed() {
-                columns - column
-            } else {
-                column
-            },
-        )
+        let (row, column) = (self.cursor.0.min(rows), self.cursor.1.min(columns));
+        match self.is_diagonal(canvas, (row, column)) {
+            true if column < columns => (row, column + 1),
+            true => (row, column.saturating_sub(1)),
+            false if self.is_timed() => (row, columns - column),
+            false => (row, column),
+        }
     }
 
     pub fn next_run(&mut self, picture: &Picture) {
@@ -127,11 +130,17 @@ pub fn shift(model: &mut Model, (down, right): (isize, isize)) -> Option<NodeNam
         let last = bins.len().saturating_sub(1);
         at.min(last).saturating_add_signed(by).min(last)
     };
-    let across = if lens.is_timed() { -right } else { right };
-    lens.cursor = (
-        within(lens.cursor.0, down, &canvas.grid.rows),
-        within(lens.cursor.1, across, &canvas.grid.columns),
-    );
+    let (rows, columns) = (&canvas.grid.rows, &canvas.grid.columns);
+    let row = within(lens.cursor.0, down, rows);
+    let column = match lens.is_timed() || right == 0 {
+        true => within(lens.cursor.1, -right, columns),
+        false => {
+            let next = within(lens.place(&canvas).1, right, columns);
+            let onwards = right * isize::from(lens.is_diagonal(&canvas, (row, next)));
+            within(next, onwards, columns)
+        }
+    };
+    lens.cursor = (row, column);
     let place = lens.place(&canvas);
     let first = canvas.grid.rows.get(place.0)?.start;
     let row = canvas.grid.get(place).map_or(first, |cell| cell.row);

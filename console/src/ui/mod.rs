@@ -1,4 +1,5 @@
-//! The terminal UI. Only `session` touches the world: `update` and the views are pure.
+//! The terminal UI. `update` and the views are pure: `session`, `terminal`, `errand` and `snapshot`
+//! touch the world for them.
 
 mod arrangement;
 mod completion;
@@ -12,6 +13,7 @@ mod playback;
 mod prompt;
 mod selection;
 mod session;
+mod shelf;
 mod snapshot;
 mod tail;
 mod talk;
@@ -19,6 +21,7 @@ mod terminal;
 #[cfg(test)]
 mod tests;
 mod theme;
+mod timeline;
 mod update;
 mod views;
 

@@ -1,12 +1,10 @@
 //! All that the screen shows.
 
 use std::cell::Cell;
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 
 use jiff::tz::TimeZone;
-use zwerm_core::cluster::{
-    Event, MemberId, ModelName, NodeName, RunName, ServerId, Span, StoreName,
-};
+use zwerm_core::cluster::{MemberId, ModelName, NodeName, RunName, ServerId, Span};
 use zwerm_core::diagnosis::{Finding, Picture, Run, RunGraph, RunMember, Severity};
 use zwerm_core::sharing::{Graph, Vertex};
 use zwerm_proto::{Failure, FailureKind};
@@ -16,9 +14,11 @@ use super::desk::Desk;
 use super::lens::Lens;
 use super::playback::Playback;
 use super::prompt::{Output, Prompt};
+use super::shelf::Shelf;
 use super::tail::Tail;
 use super::talk::Talk;
 use super::theme::{Theme, Tone};
+use super::timeline::Timeline;
 use crate::graph_facts::Facts;
 use crate::orders::{Operation, Order, Reach};
 
@@ -90,8 +90,7 @@ pub struct Model {
     pub findings: Vec<Finding>,
     /// Why there is no agent at the moment.
     pub lost: Option<String>,
-    /// Oldest first.
-    pub events: VecDeque<Event>,
+    pub timeline: Timeline,
     pub tab: Tab,
     /// The views that Enter has led from.
     trail: Vec<Tab>,
@@ -99,7 +98,7 @@ pub struct Model {
     pub is_filtering: bool,
     /// The Overview has either this or a run selected.
     pub finding: Option<String>,
-    /// Its selection has been moved.
+    /// The Overview's selection has been moved.
     pub has_chosen: bool,
     pub run: Option<RunName>,
     pub training_run: Option<RunName>,
@@ -107,7 +106,7 @@ pub struct Model {
     pub vertex: Option<Vertex>,
     pub drawn: Option<Drawn>,
     /// The matrix where the graph would be drawn, and the other way round.
-    pub flipped: bool,
+    pub is_graph_flipped: bool,
     /// Why nothing trains, if the console was started in order to show that.
     pub no_training: Option<String>,
     /// In the demo: how long a node that is killed stays dead.
@@ -116,10 +115,10 @@ pub struct Model {
     pub server: Option<ServerId>,
     pub talk: Talk,
     pub desk: Desk,
-    pub store: Option<StoreName>,
+    pub shelf: Shelf,
     pub member: Option<MemberId>,
     pub node: Option<NodeName>,
-    /// How many events lie below the bottom of the log.
+    /// How many entries lie below the bottom of the log.
     pub log_back: usize,
     pub tail: Tail,
     pub lens: Lens,
@@ -147,7 +146,7 @@ impl Model {
             picture_at: Span::ZERO,
             findings: Vec::new(),
             lost: None,
-            events: VecDeque::new(),
+            timeline: Timeline::default(),
             tab: Tab::Overview,
             trail: Vec::new(),
             arrangements: Default::default(),
@@ -159,14 +158,14 @@ impl Model {
             graph_run: None,
             vertex: None,
             drawn: None,
-            flipped: false,
+            is_graph_flipped: false,
             no_training: None,
             absence: None,
             served: None,
             server: None,
             talk: Talk::default(),
             desk: Desk::default(),
-            store: None,
+            shelf: Shelf::default(),
             member: None,
             node: None,
             log_back: 0,
@@ -217,7 +216,11 @@ impl Model {
 
     /// Of the present view.
     pub fn arrangement(&self) -> &Arrangement {
-        &self.arrangements[self.tab as usize]
+        self.arrangement_of(self.tab)
+    }
+
+    pub fn arrangement_of(&self, tab: Tab) -> &Arrangement {
+        &self.arrangements[tab as usize]
     }
 
     pub fn arrangement_mut(&mut self) -> &mut Arrangement {

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use crossterm::event::{Event, KeyCode, KeyEvent};
 use tui_input::Input;
 use tui_input::backend::crossterm::EventHandler;
+use zwerm_core::cluster::redact;
 
 use super::completion::complete;
 use super::model::{Model, Overlay};
@@ -15,6 +16,8 @@ const MAX_LINE: usize = 4_096;
 const MAX_HISTORY: usize = 200;
 /// The oldest lines of output go beyond this many.
 const MAX_OUTPUT: usize = 2_000;
+/// Output goes on in a new line after this many bytes.
+const FULL_LINE: usize = 1_500;
 
 #[derive(Default)]
 pub struct Prompt {
@@ -103,8 +106,8 @@ fn run(model: &mut Model, line: &str) -> Effect {
         _ => "",
     };
     let history = &mut model.prompt.history;
-    // A token is a secret.
-    if !words.iter().flatten().any(|word| word == "join") {
+    // A token is a secret, and so may be a damaged one that `cluster join` is given.
+    if redact(line) == line && !words.iter().flatten().any(|word| word == "join") {
         history.retain(|earlier| earlier != line);
         history.push(line.to_owned());
         history.drain(..history.len().saturating_sub(MAX_HISTORY));
@@ -129,7 +132,7 @@ impl Output {
             Printed::End(failure) => (self.end, self.question) = (Some(failure), None),
             Printed::Bytes(bytes) => {
                 for (index, piece) in bytes.split(|&byte| byte == b'\n').enumerate() {
-                    let is_full = self.lines.back().is_none_or(|line| line.len() >= 1_500);
+                    let is_full = self.lines.back().is_none_or(|line| line.len() >= FULL_LINE);
                     if index > 0 || is_full {
                         self.lines.push_back(Vec::new());
                     }

@@ -4,7 +4,7 @@ use zwerm_core::cluster::{NodeName, RunName};
 use zwerm_core::diagnosis::Picture;
 
 use super::model::{Drawn, Model, Tab};
-use super::{desk, lens, views};
+use super::{desk, lens, shelf, views};
 use crate::graph_facts::Facts;
 
 /// A changing graph that is larger keeps the facts of an earlier round, which are much the same.
@@ -46,11 +46,7 @@ pub fn select(model: &mut Model, by: isize) {
             model.server = moved(servers.collect(), model.server.as_ref(), by);
         }
         Tab::Jobs => desk::select(model, by),
-        Tab::Stores => {
-            let stores = views::stores(model, picture);
-            let names = stores.iter().map(|store| &store.record.spec.name).collect();
-            model.store = moved(names, model.store.as_ref(), by);
-        }
+        Tab::Stores => shelf::select(model, by),
         Tab::Nodes => {
             let names = views::nodes(model, picture).into_iter().map(|n| &n.name);
             model.node = moved(names.collect(), model.node.as_ref(), by);
@@ -65,6 +61,19 @@ pub fn select(model: &mut Model, by: isize) {
     }
 }
 
+/// Keeps a log that is scrolled back on the same lines while `add` puts new ones below them.
+pub fn hold_log(model: &mut Model, add: impl FnOnce(&mut Model)) {
+    let before = (model.log_back > 0).then(|| views::log_length(model));
+    add(model);
+    model.log_back += before.map_or(0, |before| views::log_length(model) - before);
+}
+
+#[derive(Clone, PartialEq)]
+enum OverviewRow {
+    Finding(String),
+    Run(RunName),
+}
+
 /// The findings come first, and then the runs. Until it is moved, the selection is the top one.
 fn overview(model: &mut Model, by: isize) {
     let findings = views::findings(model).into_iter();
@@ -72,15 +81,17 @@ fn overview(model: &mut Model, by: isize) {
         .picture
         .iter()
         .flat_map(|picture| views::runs(model, picture));
-    let rows: Vec<_> = (findings.map(|finding| Ok(finding.id.clone())))
-        .chain(runs.map(|run| Err(run.name.clone())))
+    let rows: Vec<_> = (findings.map(|finding| OverviewRow::Finding(finding.id.clone())))
+        .chain(runs.map(|run| OverviewRow::Run(run.name.clone())))
         .collect();
-    let now = model.finding.clone().map(Ok).or(model.run.clone().map(Err));
+    let now = model.finding.clone().map(OverviewRow::Finding);
+    let now = now.or(model.run.clone().map(OverviewRow::Run));
     let now = now.filter(|_| model.has_chosen);
     model.has_chosen |= by != 0;
     (model.finding, model.run) = match moved(rows.iter().collect(), now.as_ref(), by) {
-        Some(Err(run)) => (None, Some(run)),
-        finding => (finding.and_then(Result::ok), None),
+        Some(OverviewRow::Finding(id)) => (Some(id), None),
+        Some(OverviewRow::Run(run)) => (None, Some(run)),
+        None => (None, None),
     };
 }
 

@@ -22,8 +22,8 @@ use super::errand::{Errand, History};
 use super::model::Model;
 use super::playback::Playback;
 use super::terminal::{Input, Screen};
-use super::theme::Theme;
-use super::update::{Effect, Message, Part, update};
+use super::theme::{Theme, Tone};
+use super::update::{Effect, Message, Part, tell, update};
 use super::{desk, tail, views};
 use crate::cli::Global;
 use crate::context::Access;
@@ -50,8 +50,12 @@ enum Source {
 struct Session {
     model: Model,
     source: Source,
-    /// The answers to the prompt, to a question about data, and the log that is followed.
-    streams: [Parts; 3],
+    /// Of a served model.
+    answer: Parts,
+    /// To the question about data.
+    reply: Parts,
+    /// Of the agent that the Log view follows.
+    log: Parts,
     errand: Option<Errand>,
     history: History,
     victims: Option<mpsc::Sender<NodeName>>,
@@ -82,6 +86,9 @@ pub async fn run(global: &Global, link: Link, demo: Option<Demo>) -> Result<()> 
 pub async fn replay(global: &Global, player: Player, at: Span, speed: f64) -> Result<()> {
     let mut model = new_model(global, Reach::ReadOnly);
     model.playback = Some(Playback::new(player.length, at, speed));
+    if let Some(warning) = player.ends_before(at) {
+        tell(&mut model, Tone::Warning, &warning);
+    }
     let mut session = Session::new(model, Source::Recording(player.into()));
     session.carry_out(Effect::Seek)?;
     session.run().await
@@ -107,7 +114,9 @@ impl Session {
         Self {
             model,
             source,
-            streams: [(); 3].map(|()| silence()),
+            answer: silence(),
+            reply: silence(),
+            log: silence(),
             errand: None,
             history,
             victims: None,
@@ -186,13 +195,12 @@ impl Session {
                 None => std::future::pending().await,
             }
         };
-        let [answer, reply, log] = &mut self.streams;
         tokio::select! {
             message = news => message,
             message = printed => message,
-            Some(part) = answer.next() => part,
-            Some(part) = reply.next() => part,
-            Some(part) = log.next() => part,
+            Some(part) = self.answer.next() => part,
+            Some(part) = self.reply.next() => part,
+            Some(part) = self.log.next() => part,
         }
     }
 
@@ -202,9 +210,7 @@ impl Session {
         if let (Source::Recording(player), Some(playback)) = (&mut self.source, &mut model.playback)
         {
             let at = playback.advance(now - model.now);
-            unix_ms = player
-                .began_unix_ms
-                .saturating_add((1e3 * at.as_secs()) as i64);
+            unix_ms = player.unix_ms(at);
             for news in player.advance(at)? {
                 update(model, Message::News(news));
             }
@@ -219,9 +225,9 @@ impl Session {
         match (effect, &mut self.source) {
             (Effect::Fail(failure), _) => return Err(failure),
             (Effect::Ask(question), Source::Live(link)) => {
-                self.streams[0] = ask(link.access.clone(), question, Message::Said)
+                self.answer = ask(link.access.clone(), question, Message::Said)
             }
-            (Effect::Hush, _) => self.streams[0] = silence(),
+            (Effect::Hush, _) => self.answer = silence(),
             (Effect::Send(orders), Source::Live(link)) => {
                 if let Some(failure) = orders.into_iter().find_map(|o| link.send(o).err()) {
                     update(model, Message::Unsent(failure));
@@ -235,7 +241,7 @@ impl Session {
             (Effect::Kill(node), _) => drop(self.victims.as_ref().map(|to| to.try_send(node))),
             (Effect::Abandon, _) => self.errand = None,
             (Effect::Seek, Source::Recording(player)) => {
-                model.events.clear();
+                model.timeline = Default::default();
                 let at = model.playback.as_ref().map_or(Span::ZERO, |own| own.at);
                 for news in player.seek(at)? {
                     update(model, Message::News(news));
@@ -252,11 +258,11 @@ impl Session {
             return;
         };
         if let Some(question) = desk::next_question(&mut self.model) {
-            self.streams[1] = ask(link.access.clone(), question, Message::Replied);
+            self.reply = ask(link.access.clone(), question, Message::Replied);
         }
         if let Some(change) = tail::next_question(&mut self.model) {
             let follow = |question| ask(link.access.clone(), question, Message::Logged);
-            self.streams[2] = change.map_or_else(silence, follow);
+            self.log = change.map_or_else(silence, follow);
         }
     }
 }

@@ -7,8 +7,9 @@ use ratatui::backend::TestBackend;
 use serde_json::json;
 use unicode_width::UnicodeWidthStr;
 use zwerm_core::cluster::Span;
+use zwerm_proto::Failure;
 
-use super::model::Model;
+use super::model::{Model, Tab};
 use super::playback::Playback;
 use super::theme::Theme;
 use super::update::{Message, update};
@@ -27,18 +28,26 @@ pub async fn snapshot(global: &Global, wish: Snapshot) -> Result<()> {
     let theme = Theme::chosen(global).without_colour();
     let mut model = Model::new(Reach::ReadOnly, theme, TimeZone::system(), 0);
     model.tab = wish.view;
+    if let Some(kind) = wish.map {
+        if wish.view != Tab::Heat {
+            let failure = Failure::usage("only the heat view has a --map");
+            return Err(failure.hint("`zwerm snapshot heat` takes it").into());
+        }
+        model.lens.kind = kind;
+    }
     model.arrangement_mut().filter = wish.filter.unwrap_or_default().into();
     let unix_ms = match &wish.from {
         Some(path) => {
             let mut player = Player::open(path)?;
+            if let Some(warning) = wish.at.and_then(|at| player.ends_before(at)) {
+                output::note(format!("warning: {warning}"));
+            }
             let playback = Playback::new(player.length, wish.at.unwrap_or(Span::MAX), 1.0);
             let at = model.playback.insert(playback).at;
             for news in player.seek(at)? {
                 update(&mut model, Message::News(news));
             }
-            player
-                .began_unix_ms
-                .saturating_add((1e3 * at.as_secs()) as i64)
+            player.unix_ms(at)
         }
         None => {
             look(&mut model, Link::of(global, Wish::Screen)?).await?;

@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 
 use zwerm_core::cluster::{NodeName, Span, count};
-use zwerm_proto::console::{LogLevel, LogLine};
-use zwerm_proto::serving::Said;
+use zwerm_proto::console::{LogLevel, LogLine, Said};
 
 use super::model::{Model, Tab};
+use super::selection::hold_log;
 use super::update::Part;
 use crate::orders::known_node;
 use crate::stream::Question;
@@ -77,10 +77,10 @@ pub fn hear(model: &mut Model, part: Part) {
                 level: LogLevel::Warning,
                 text: format!("({} came too fast)", count(skipped as usize, "line")),
             });
-            model.log_back += if model.log_back > 0 { lines.len() } else { 0 };
-            tail.lines.extend(gap.into_iter().chain(lines));
-            tail.lines
-                .drain(..tail.lines.len().saturating_sub(MAX_LINES));
+            let new = gap.into_iter().chain(lines);
+            hold_log(model, |model| model.tail.lines.extend(new));
+            let held = &mut model.tail.lines;
+            held.drain(..held.len().saturating_sub(MAX_LINES));
         }
         Ok(_) => {}
         Err(failure) => tail.trouble = Some((failure.message, model.now)),

@@ -2,7 +2,8 @@
 
 use crossterm::event::{KeyCode, KeyEvent};
 use tui_input::Input;
-use zwerm_proto::serving::{Generation, Prompt, Said};
+use zwerm_proto::console::Said;
+use zwerm_proto::serving::{Generation, Prompt};
 use zwerm_proto::{Failure, FailureKind};
 
 use super::model::Model;

@@ -3,20 +3,18 @@
 use crossterm::event::{KeyCode, KeyEvent};
 use zwerm_core::cluster::{NodeName, Span, clean};
 use zwerm_core::diagnosis::diagnose;
-use zwerm_proto::serving::Said;
+use zwerm_proto::console::Said;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::model::{Model, Notice, Overlay};
 use super::prompt::Printed;
-use super::selection::select;
+use super::selection::{hold_log, select};
 use super::theme::Tone;
 use super::{desk, keys, tail, talk};
 use crate::link::News;
 use crate::orders::Order;
 use crate::stream::Question;
 
-/// The most events that are kept. The oldest go first.
-const MAX_EVENTS: usize = 5_000;
 const NOTICE_LIFE: Span = Span::secs(6);
 
 /// Of a streamed answer. With none, that has ended.
@@ -102,11 +100,8 @@ fn hear(model: &mut Model, news: News) -> Effect {
             review(model);
         }
         News::Events(events) => {
-            let is_held = model.log_back > 0 && model.tail.node.is_none();
-            model.log_back += if is_held { events.len() } else { 0 };
-            model.events.extend(events);
-            (model.events.make_contiguous()).sort_by_key(|event| event.unix_ms);
-            (model.events).drain(..model.events.len().saturating_sub(MAX_EVENTS));
+            hold_log(model, |model| model.timeline.add(events));
+            model.timeline.trim();
         }
         // One failure is not hidden by the successes that arrive with it.
         News::Result(_, Ok(text)) => {

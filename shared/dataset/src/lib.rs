@@ -2,6 +2,7 @@
 //!
 //! It knows nothing of a cluster. Every call blocks, and belongs on a thread of its own.
 
+mod budget;
 mod control;
 mod disk;
 mod format;

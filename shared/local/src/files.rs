@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use zwerm_proto::units::decode_text;
+use zwerm_proto::text::decode_text;
 
 /// For a file that only its owner may read.
 pub const SECRET: u32 = 0o600;

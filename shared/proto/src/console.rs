@@ -4,9 +4,14 @@ use serde::{Deserialize, Serialize};
 use zwerm_core::cluster::{Event, NodeName, Span};
 use zwerm_core::diagnosis::{Patch, Picture};
 
+use crate::Failure;
+use crate::checkup::Checkup;
 use crate::command::{Command, CommandId, CommandResult};
+use crate::data::Answer;
 use crate::handshake::Signed;
-use crate::serving::Said;
+use crate::roster::Holders;
+use crate::serving::{Fit, Token};
+use crate::store::StoreAnswer;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -71,6 +76,42 @@ pub enum Update {
     Said {
         said: Said,
     },
+    #[serde(other)]
+    Unknown,
+}
+
+/// One part of the answer to a streamed command. One comes at least every second.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Said {
+    Waiting {
+        text: String,
+    },
+    Token {
+        token: Token,
+        route: Vec<NodeName>,
+        prompt_tokens: usize,
+    },
+    Fit(Fit),
+    Data {
+        answer: Box<Answer>,
+    },
+    Store {
+        answer: Box<StoreAnswer>,
+    },
+    Checkup {
+        checkup: Checkup,
+    },
+    Holders {
+        holders: Holders,
+    },
+    Log {
+        lines: Vec<LogLine>,
+        /// Lines before these that the reader was too slow for.
+        skipped: u64,
+    },
+    Done,
+    Failed(Failure),
     #[serde(other)]
     Unknown,
 }

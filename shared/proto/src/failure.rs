@@ -51,6 +51,10 @@ pub struct Failure {
 }
 
 impl Failure {
+    pub fn usage(cause: impl fmt::Display) -> Self {
+        FailureKind::Usage.because(cause)
+    }
+
     pub fn hint(self, hint: impl fmt::Display) -> Self {
         Self {
             hint: Some(hint.to_string()),

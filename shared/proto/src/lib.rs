@@ -16,6 +16,7 @@ pub mod peer;
 pub mod roster;
 pub mod serving;
 pub mod store;
+pub mod text;
 pub mod units;
 pub mod worker;
 

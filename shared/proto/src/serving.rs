@@ -1,11 +1,9 @@
-//! Serving: what an operator asks for, what a generation says, and what passes along a chain.
+//! Serving: what an operator asks for, what a generation gives, and what passes along a chain.
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use zwerm_core::cluster::{ModelName, NodeName, RequestId, ServerId, Span};
 use zwerm_core::serving::{Blocks, Policy, Precision, Proof, Shape};
-
-use crate::Failure;
 
 pub const DEFAULT_MAX_TOKENS: usize = 1_024;
 pub const MAX_DEVICES: usize = 32;
@@ -205,42 +203,6 @@ pub enum Finish {
     Length,
     #[serde(other)]
     Stop,
-}
-
-/// One part of the answer to a streamed command. One comes at least every second.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
-pub enum Said {
-    Waiting {
-        text: String,
-    },
-    Token {
-        token: Token,
-        route: Vec<NodeName>,
-        prompt_tokens: usize,
-    },
-    Fit(Fit),
-    Data {
-        answer: Box<crate::data::Answer>,
-    },
-    Store {
-        answer: Box<crate::store::StoreAnswer>,
-    },
-    Checkup {
-        checkup: crate::checkup::Checkup,
-    },
-    Holders {
-        holders: crate::roster::Holders,
-    },
-    Log {
-        lines: Vec<crate::console::LogLine>,
-        /// Lines before these that the reader was too slow for.
-        skipped: u64,
-    },
-    Done,
-    Failed(Failure),
-    #[serde(other)]
-    Unknown,
 }
 
 /// A *session* is one request's use of one server, for as long as its channel lasts.

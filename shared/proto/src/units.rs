@@ -4,6 +4,7 @@ use std::net::Ipv6Addr;
 
 use bytesize::ByteSize;
 use zwerm_core::cluster::Span;
+pub use zwerm_core::cluster::show_size;
 
 use crate::DEFAULT_PORT;
 
@@ -54,10 +55,6 @@ pub fn show_bandwidth(bytes: u64) -> String {
     }
 }
 
-pub fn show_size(bytes: u64) -> String {
-    ByteSize(bytes).display().si().to_string()
-}
-
 /// Checks `HOST:PORT`, and adds the default port to a bare host.
 pub fn parse_address(text: &str) -> Result<String, String> {
     let text = text.trim();
@@ -86,28 +83,6 @@ pub fn parse_address(text: &str) -> Result<String, String> {
             "\"{text}\" is not an address: write it like gpu1:7411 or [::1]:7411"
         )),
     }
-}
-
-/// The text of a file as editors save it: UTF-8 with a byte-order mark or without, or UTF-16 with
-/// one, and any line ending.
-pub fn decode_text(bytes: &[u8]) -> Result<String, String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = rest.as_chunks().0.iter().map(|pair| unit(*pair)).collect();
-        String::from_utf16(&units).map_err(|_| "it is not valid UTF-16".to_owned())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
-            let before = &bytes[..error.utf8_error().valid_up_to()];
-            let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
-            format!("line {line} is not UTF-8: save the file as UTF-8")
-        })?,
-    };
-    Ok(text
-        .trim_start_matches('\u{feff}')
-        .replace("\r\n", "\n")
-        .replace('\r', "\n"))
 }
 
 #[cfg(test)]
@@ -169,19 +144,5 @@ mod tests {
         for bad in ["", ":1", "a:b", "a:70000", "http://a:1", "a b:1"] {
             assert!(parse_address(bad).is_err(), "{bad}");
         }
-    }
-
-    #[test]
-    fn a_file_saved_on_windows_reads_like_a_clean_one() {
-        let utf16: Vec<_> = "\u{feff}é\r\n"
-            .encode_utf16()
-            .flat_map(u16::to_le_bytes)
-            .collect();
-        assert_eq!(decode_text(&utf16).as_deref(), Ok("é\n"));
-        assert_eq!(
-            decode_text("\u{feff}é\r\n".as_bytes()).as_deref(),
-            Ok("é\n")
-        );
-        assert!(decode_text(b"a\n\xe9").unwrap_err().contains("line 2"));
     }
 }

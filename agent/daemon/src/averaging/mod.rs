@@ -34,6 +34,7 @@ use self::pipes::{Pipe, Switchboard};
 use self::supplies::Supplies;
 pub use self::survey::Surveyor;
 pub use self::trainer::TrainerSession;
+use crate::alarm::Alarm;
 use crate::clock;
 use crate::cluster::{Cluster, Service};
 use crate::logbook::Timekeeper;
@@ -52,8 +53,6 @@ struct Inner {
     machine: Averaging,
     attachments: HashMap<MemberId, Attachment>,
     journal: Journal,
-    /// When the timer task will next wake by itself.
-    alarm: Option<Moment>,
     /// When a step was last commanded, and when its progress was last announced.
     stirred: Moment,
     announced: Moment,
@@ -72,7 +71,7 @@ pub struct AveragingService {
     pub surveyor: Surveyor,
     pub timekeeper: Arc<Timekeeper>,
     inner: Mutex<Inner>,
-    alarm_moved: Notify,
+    alarm: Alarm,
     /// Wakes all who wait for a step when one finishes, or is triggered from elsewhere.
     steps_changed: Notify,
 }
@@ -107,7 +106,6 @@ impl AveragingService {
             machine: Averaging::new(clock::now(), cluster.node.clone(), settings.averaging),
             attachments: HashMap::new(),
             journal: Journal::new(cluster.events.clone()),
-            alarm: None,
             stirred: Moment::START,
             announced: Moment::START,
             survey: None,
@@ -122,7 +120,7 @@ impl AveragingService {
             switchboard: Switchboard::default(),
             surveyor: Surveyor::default(),
             inner: Mutex::new(inner),
-            alarm_moved: Notify::new(),
+            alarm: Alarm::default(),
             steps_changed: Notify::new(),
         });
         tokio::spawn(service.clone().keep_time());
@@ -139,11 +137,8 @@ impl AveragingService {
         while let Some(output) = inner.machine.poll() {
             self.carry_out(inner, output);
         }
-        if let Some((due, _)) = inner.machine.next_deadline()
-            && inner.alarm.is_none_or(|alarm| due < alarm)
-        {
-            inner.alarm = Some(due);
-            self.alarm_moved.notify_one();
+        if let Some((due, _)) = inner.machine.next_deadline() {
+            self.alarm.set(due);
         }
         result
     }
@@ -316,15 +311,9 @@ impl AveragingService {
 
     async fn keep_time(self: Arc<Self>) {
         loop {
-            let alarm = self.inner.lock().alarm;
-            tokio::select! {
-                () = self.alarm_moved.notified() => {}
-                () = clock::sleep(alarm.map_or(Span::secs(3_600), |alarm| alarm - clock::now())) => {
-                    self.inner.lock().alarm = None;
-                    self.drive(|machine, now| machine.tick(now));
-                    self.progressed();
-                }
-            }
+            self.alarm.ring().await;
+            self.drive(|machine, now| machine.tick(now));
+            self.progressed();
         }
     }
 }
@@ -350,10 +339,7 @@ impl Service for AveragingService {
         if said.topic == topic::MEMBERS
             && let Ok(cards) = Cbor.decode::<Vec<MemberCard>>(&said.body)
         {
-            let node = NodeId {
-                name: said.node.clone(),
-                incarnation: said.version.incarnation,
-            };
+            let node = said.author();
             if !cards.is_empty() {
                 self.cluster.expect(&node);
             }

@@ -155,14 +155,16 @@ impl TrainerSession {
         descriptors: Vec<OwnedFd>,
     ) -> Result<Reply, Failure> {
         if self.membership.is_some() {
-            return Err(wrong("a connection attaches one member at a time"));
+            return Err(Failure::usage("a connection attaches one member at a time"));
         }
-        let codec = attach.codec.parse().map_err(wrong)?;
+        let codec = attach.codec.parse().map_err(Failure::usage)?;
         let (mut spec, buffers, offsets) = match attach.role {
             MemberRole::Auxiliary if attach.tensors.is_empty() => {
                 (MemberSpec::auxiliary(attach.run), None, Vec::new())
             }
-            MemberRole::Auxiliary => return Err(wrong("an auxiliary member has no tensors")),
+            MemberRole::Auxiliary => {
+                return Err(Failure::usage("an auxiliary member has no tensors"));
+            }
             _ => {
                 let (layout, buffers) = map_tensors(attach.tensors, descriptors, attach.slate)?;
                 let offsets = layout.ranges().iter().map(|range| range.start).collect();
@@ -181,7 +183,7 @@ impl TrainerSession {
             .as_deref()
             .map(parse_bandwidth)
             .transpose()
-            .map_err(wrong)?;
+            .map_err(Failure::usage)?;
 
         let process = self.pid.and_then(|pid| Process::open(pid).ok());
         let card = &self
@@ -213,20 +215,16 @@ fn map_tensors(
         .map(|t| (t.arena.wrapping_sub(1), t.offset))
         .collect();
     let specs: Vec<_> = tensors.into_iter().map(|tensor| tensor.spec).collect();
-    let layout = Layout::try_from(specs).map_err(wrong)?;
+    let layout = Layout::try_from(specs).map_err(Failure::usage)?;
     let mut arenas = descriptors
         .into_iter()
-        .map(|file| Arena::open(file).map_err(wrong));
+        .map(|file| Arena::open(file).map_err(Failure::usage));
     let output = arenas
         .next()
-        .ok_or_else(|| wrong("no shared memory came with the request"))??;
+        .ok_or_else(|| Failure::usage("no shared memory came with the request"))??;
     let slate = has_slate.then(|| Slate::after(&output, layout.bytes()));
-    let mut buffers =
-        Buffers::new(&layout, output, arenas.collect::<Result<_, _>>()?, places).map_err(wrong)?;
-    buffers.slate = slate.transpose().map_err(wrong)?;
+    let mut buffers = Buffers::new(&layout, output, arenas.collect::<Result<_, _>>()?, places)
+        .map_err(Failure::usage)?;
+    buffers.slate = slate.transpose().map_err(Failure::usage)?;
     Ok((layout, buffers))
-}
-
-fn wrong(cause: impl std::fmt::Display) -> Failure {
-    FailureKind::Usage.because(cause)
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
-use zwerm_core::cluster::{NodeId, NodeName, NodeSummary, Span, Throughput, Version};
+use zwerm_core::cluster::{NodeName, NodeSummary, Span, Throughput, Version};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::peer::{Announcement, Call, Facts, Inventory, Reply, topic};
 
@@ -150,10 +150,7 @@ impl Cluster {
     }
 
     fn act_on(&self, announcement: &Announcement) {
-        let node = NodeId {
-            name: announcement.node.clone(),
-            incarnation: announcement.version.incarnation,
-        };
+        let node = announcement.author();
         let mut unheard = None;
         if announcement.topic == topic::SUMMARY
             && let Ok(summary) = Cbor.decode::<NodeSummary>(&announcement.body)

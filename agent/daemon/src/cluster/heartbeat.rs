@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use rand::seq::IndexedRandom;
 use xxhash_rust::xxh3::xxh3_64;
-use zwerm_core::cluster::{Health, Moment, NodeName, NodeState, Silence, Span};
+use zwerm_core::cluster::{Moment, NodeName, Silence, Span};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::peer::{Call, Facts, Reply, Versions};
 
@@ -25,27 +25,6 @@ const RECONCILE_EVERY: Span = Span::secs(10);
 const POLL_LIMIT: Duration = Duration::from_millis(500);
 
 impl Cluster {
-    /// `None` for a node that has not been heard from since this agent started.
-    pub fn health(&self, node: &NodeName) -> Option<Health> {
-        if *node == self.node.name {
-            let incarnation = self.node.incarnation;
-            return Some(Health {
-                state: NodeState::Up,
-                incarnation,
-                silent_for: Span::ZERO,
-                reason: None,
-            });
-        }
-        self.state.lock().detector.health(clock::now(), node)
-    }
-
-    /// Why a node that has not been heard from counts as down. It is `None` in the first moments.
-    pub fn absence(&self, node: &NodeName) -> Option<String> {
-        let long_enough = clock::uptime() > self.config.down_after;
-        let trouble = self.state.lock().addresses.trouble(node);
-        trouble.or_else(|| long_enough.then(|| format!("{} has not heard from it", self.node.name)))
-    }
-
     /// Asks every connected node that is up for its announcements as of now.
     pub async fn poll_peers(&self) {
         self.refresh();
@@ -55,11 +34,6 @@ impl Cluster {
                 .map(|node| self.beat(node, true, POLL_LIMIT)),
         )
         .await;
-    }
-
-    pub(super) fn responsive(&self) -> Vec<NodeName> {
-        let up = |node: &NodeName| self.health(node).is_some_and(|h| h.state == NodeState::Up);
-        self.roster.connected().into_iter().filter(up).collect()
     }
 
     pub(super) async fn keep_beating(self: Arc<Self>) {

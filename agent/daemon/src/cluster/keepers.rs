@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use zwerm_core::cluster::{NodeName, NodeState, Span};
+use zwerm_core::cluster::{NodeName, Span};
 use zwerm_proto::peer::Call;
 
 use super::Cluster;
@@ -23,9 +23,9 @@ impl Cluster {
         let mut nodes = self.roster.nodes();
         let own = nodes.partition_point(|other| other <= node);
         nodes.rotate_left(own);
-        nodes.into_iter().filter(move |other| {
-            other != node && self.health(other).is_some_and(|h| h.state == NodeState::Up)
-        })
+        nodes
+            .into_iter()
+            .filter(move |other| other != node && self.is_up(other))
     }
 
     pub(super) async fn keep_copying(self: Arc<Self>) {

@@ -6,21 +6,18 @@
 
 use std::sync::Arc;
 
-use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 use zwerm_core::cluster::{Moment, NodeName, Span};
 use zwerm_net::ConnectError;
-use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::{Call, Purpose, ServiceMessage};
 
 use super::Cluster;
+use crate::batches;
 use crate::clock;
 
 const QUEUE: usize = 4_096;
-/// Messages that are waiting are sent together, up to about this many bytes.
-const BATCH: usize = 64 << 10;
 /// A lane is taken to be stuck when messages have gone unanswered this long, with no pause in them.
 const UNANSWERED: Span = Span::millis(1_500);
 const PAUSE: Span = Span::secs(1);
@@ -90,17 +87,6 @@ impl Cluster {
         let mut channel = self
             .open(to, LaneClass::Control, &Purpose::Messages)
             .await?;
-        while let Some(first) = messages.recv().await {
-            let mut batch = Vec::with_capacity(1_024);
-            Cbor.frame(&first, &mut batch)?;
-            while batch.len() < BATCH
-                && let Ok(next) = messages.try_recv()
-            {
-                Cbor.frame(&next, &mut batch)?;
-            }
-            channel.lane.write_all(&batch).await?;
-            channel.lane.flush().await?;
-        }
-        Ok(())
+        Ok(batches::write_all(&mut channel.lane, &mut messages).await?)
     }
 }

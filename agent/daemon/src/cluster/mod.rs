@@ -4,10 +4,12 @@ mod addresses;
 mod announce;
 mod dialer;
 mod facts;
+mod health;
 mod heartbeat;
 mod keepers;
 mod knock;
 mod links;
+mod records;
 mod reservations;
 mod revocation;
 mod roster;
@@ -28,12 +30,12 @@ use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc, watch};
 use zwerm_core::cluster::{
-    Board, Detector, DetectorConfig, HealthChange, Level, Moment, NodeId, NodeName, NodeState,
-    NodeSummary, RecordKey, RecordVersion, Silence, Span,
+    Board, Detector, DetectorConfig, HealthChange, Level, Moment, NodeId, NodeName, NodeSummary,
+    RecordKey, RecordVersion,
 };
 use zwerm_net::{Credential, Endpoint, Inbox, Peer};
 use zwerm_proto::handshake::Refusal;
-use zwerm_proto::peer::{Announcement, Call, Facts, Reply};
+use zwerm_proto::peer::{Announcement, Call, Reply};
 
 use self::addresses::AddressBook;
 use self::links::Link;
@@ -262,33 +264,6 @@ impl Cluster {
         self.redial.notify_one();
     }
 
-    /// Adds a key that has passed admission to the roster, if it is new.
-    pub fn enrol(&self, peer: &Peer) {
-        if let Some(record) = self.roster.enrol(peer) {
-            self.endpoint.publish(&Facts {
-                records: vec![record],
-                ..Facts::default()
-            });
-            self.roster_changed();
-        }
-    }
-
-    /// Signs a record, or with no value its tombstone, and tells every node that is up.
-    pub fn write_record(self: &Arc<Self>, key: RecordKey, value: Option<Vec<u8>>) -> bool {
-        let Some(record) = self.roster.write(key, value) else {
-            return false;
-        };
-        let (cluster, records) = (self.clone(), vec![record]);
-        let facts = Facts {
-            records,
-            ..Facts::default()
-        };
-        self.endpoint.publish(&facts);
-        tokio::spawn(async move { cluster.tell(facts).await });
-        self.roster_changed();
-        true
-    }
-
     pub fn answer(self: &Arc<Self>, from: &NodeId, call: Call) -> Reply {
         self.heard(from);
         match call {
@@ -349,112 +324,7 @@ impl Cluster {
         self.events.close();
     }
 
-    /// See [`Detector::expect`].
-    pub fn expect(&self, node: &NodeId) {
-        self.judge(|detector| detector.expect(clock::now(), node));
-    }
-
-    /// See [`Detector::heard_on_lane`].
-    pub fn heard_on_lane(&self, node: &NodeId) {
-        self.judge(|detector| detector.heard_on_lane(clock::now(), node));
-    }
-
-    pub fn down_after(&self) -> Span {
-        self.config.down_after
-    }
-
     fn services(&self) -> impl Iterator<Item = &Arc<dyn Service>> {
         self.services.get().into_iter().flatten()
-    }
-
-    fn heard(&self, node: &NodeId) {
-        self.judge(|detector| detector.heard(clock::now(), node));
-    }
-
-    /// Gives the detector an input, and acts on its verdicts.
-    fn judge(&self, input: impl FnOnce(&mut Detector)) {
-        let changes: Vec<_> = {
-            let detector = &mut self.state.lock().detector;
-            input(detector);
-            std::iter::from_fn(|| detector.poll()).collect()
-        };
-        for change in changes {
-            let name = &change.node.name;
-            match change.state {
-                NodeState::Up => self
-                    .events
-                    .log(Level::Info, "node_up", format!("{name} is up")),
-                NodeState::Suspect => {
-                    self.events.log(
-                        Level::Warning,
-                        "node_suspect",
-                        format!("{name} has fallen silent"),
-                    );
-                }
-                NodeState::Down => {
-                    let reason = change.reason.as_deref().unwrap_or_default();
-                    self.events.log(
-                        Level::Error,
-                        "node_down",
-                        format!("{name} is down: {reason}"),
-                    );
-                    self.endpoint.disconnect(name);
-                    if let (Some(silent), Some(_)) = (self.silent.get(), Silence::of(reason)) {
-                        silent.try_send(name.clone()).ok();
-                    }
-                }
-            }
-            if change.state != NodeState::Up {
-                self.drop_lanes(name);
-            }
-            self.services()
-                .for_each(|service| service.health_changed(&change));
-            self.changed.send_replace(());
-        }
-    }
-
-    /// A lane to a node that has moved or lost power looks open for many minutes. New ones are
-    /// cheap, so they are preferred whenever there is doubt.
-    fn drop_lanes(&self, node: &NodeName) {
-        self.state.lock().links.remove(node);
-        self.endpoint.close_idle_lanes(node);
-        self.endpoint.close_circuits(node);
-    }
-
-    fn roster_changed(&self) {
-        self.roster
-            .unwelcome()
-            .iter()
-            .for_each(|node| self.endpoint.disconnect(node));
-        self.review_standing();
-        self.choose_watched();
-        self.services()
-            .for_each(|service| service.records_changed());
-        self.unsaved.notify_one();
-        self.changed.send_replace(());
-    }
-
-    async fn keep_saving(self: Arc<Self>) {
-        loop {
-            self.unsaved.notified().await;
-            let (cluster, versions) = (self.clone(), self.roster.versions());
-            if let Ok(true) = tokio::task::spawn_blocking(move || cluster.save()).await {
-                self.services()
-                    .for_each(|service| service.records_saved(&versions));
-            }
-        }
-    }
-
-    /// Says whether the records were saved.
-    fn save(&self) -> bool {
-        let addresses = self.state.lock().addresses.to_file();
-        let results = [self.roster.save(&self.folder), addresses.save(&self.folder)];
-        for result in &results {
-            if let Err(error) = result {
-                self.events
-                    .log(Level::Error, "state_not_saved", format!("{error:#}"));
-            }
-        }
-        results[0].is_ok()
     }
 }

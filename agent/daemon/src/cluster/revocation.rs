@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use zwerm_core::cluster::{NodeName, Record, Role, Span};
 use zwerm_net::{Credential, Domain};
-use zwerm_proto::FailureKind;
 use zwerm_proto::command::{Action, Command, CommandResult};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::handshake::Signed;
@@ -32,10 +31,8 @@ pub fn revoker(credential: &Credential, record: &Record) -> Option<NodeName> {
 
 impl Cluster {
     pub fn revoke(self: &Arc<Self>, key: &str, order: &Signed) -> CommandResult {
-        match self.write_record(format!("{REVOKED}{key}"), Some(Cbor.encode(order))) {
-            true => Ok(format!("revoked {key}")),
-            false => Err(FailureKind::Failed.because("the cluster has no room for another record")),
-        }
+        self.write_record(format!("{REVOKED}{key}"), Some(Cbor.encode(order)))?;
+        Ok(format!("revoked {key}"))
     }
 
     pub(super) async fn keep_cutting(self: Arc<Self>) {

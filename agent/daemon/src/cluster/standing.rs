@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tokio::sync::watch;
-use zwerm_core::cluster::{NodeName, NodeState};
+use zwerm_core::cluster::NodeName;
 use zwerm_proto::command::{CommandResult, NodeDeed};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::peer::DrainEntry;
@@ -22,16 +22,15 @@ impl Cluster {
             return Err(failed(format!("there is no node {node}")));
         }
         let (key, is_drained) = (format!("{DRAINS}{node}"), self.drains().contains_key(node));
-        let is_there = (self.health(node)).is_some_and(|health| health.state != NodeState::Down);
-        let (is_written, state) = match deed {
-            NodeDeed::Drain if is_drained => (true, "was drained already"),
+        let (written, state) = match deed {
+            NodeDeed::Drain if is_drained => (Ok(()), "was drained already"),
             NodeDeed::Drain => {
                 let entry = Cbor.encode(&DrainEntry { by: by.to_owned() });
                 (self.write_record(key, Some(entry)), "takes no new work")
             }
             NodeDeed::Resume if is_drained => (self.write_record(key, None), "takes work again"),
-            NodeDeed::Resume => (true, "was not drained"),
-            NodeDeed::Forget if is_there => {
+            NodeDeed::Resume => (Ok(()), "was not drained"),
+            NodeDeed::Forget if self.is_live(node) => {
                 return Err(failed(format!("{node} is not down")).hint("stop its agent first"));
             }
             NodeDeed::Forget => {
@@ -42,12 +41,7 @@ impl Cluster {
                 return Err(failed(format!("{} is too old for that", self.node.name)));
             }
         };
-        match is_written {
-            true => Ok(format!("{node} {state}")),
-            false => Err(failed(
-                "the cluster has no room for another record".to_owned(),
-            )),
-        }
+        written.map(|()| format!("{node} {state}"))
     }
 
     /// With who took each out.
@@ -107,6 +101,8 @@ impl Cluster {
             state.routing.forget(node);
             state.histories.forget(node);
             state.unheard.remove(node);
+            state.pulsed.remove(node);
+            state.last_events.remove(node);
         }
         self.roster.release_name(node);
         self.endpoint.disconnect(node);

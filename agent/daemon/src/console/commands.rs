@@ -7,7 +7,7 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, Shared, ready};
 use parking_lot::Mutex;
 use zwerm_core::averaging::CancelScope;
-use zwerm_core::cluster::{Level, NodeId, NodeName, Role, Span, list};
+use zwerm_core::cluster::{Level, NodeId, NodeName, Role, Span, list, push_within};
 use zwerm_net::{Domain, Identity};
 use zwerm_proto::command::{
     Action, AllreduceJob, Command, CommandId, CommandResult, ServeDeed, Source,
@@ -117,10 +117,7 @@ impl Commands {
                 events.log_by(&who, Level::Warning, "command_failed", text);
             }
         }));
-        if done.len() == MEMORY {
-            done.pop_front();
-        }
-        done.push_back((id, outcome.clone()));
+        push_within(&mut done, (id, outcome.clone()), MEMORY);
         outcome
     }
 }

@@ -6,11 +6,10 @@ use tokio::sync::mpsc;
 use zwerm_core::cluster::NodeName;
 use zwerm_net::ConnectError;
 use zwerm_proto::command::Action;
-use zwerm_proto::console::{Request, Update};
+use zwerm_proto::console::{Request, Said, Update};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::Purpose;
-use zwerm_proto::serving::Said;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::Seat;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::path::Path;
 
 use parking_lot::Mutex;
-use zwerm_core::cluster::{Event, NodeName, clean};
+use zwerm_core::cluster::{Event, NodeName, clean, push_within};
 
 use super::file::EventFile;
 use super::{IN_MEMORY, later_than};
@@ -57,8 +57,7 @@ impl Copies {
             Some(_) => return false,
             None => {}
         }
-        events.drain(..(events.len() + 1).saturating_sub(IN_MEMORY));
-        events.push_back(event.clone());
+        push_within(events, event.clone(), IN_MEMORY);
         true
     }
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use zwerm_core::cluster::{Event, Level, NodeName, clean};
+use zwerm_core::cluster::{Event, Level, NodeName, clean, push_within};
 
 use self::copies::Copies;
 use self::file::EventFile;
@@ -68,10 +68,7 @@ impl EventLog {
             by,
         };
         self.file.append(event.clone());
-        if recent.len() == IN_MEMORY {
-            recent.pop_front();
-        }
-        recent.push_back(event);
+        push_within(&mut recent, event, IN_MEMORY);
         self.logged.send_replace(());
     }
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::path::Path;
 
 use sysinfo::{DiskRefreshKind, Disks};
-use zwerm_core::cluster::Disk;
+use zwerm_core::cluster::{Disk, push_within};
 
 use super::INTERVAL;
 
@@ -24,8 +24,7 @@ pub fn sample(folder: &Path, report: &dyn Fn(Disk)) {
             disk.free = stats.f_bavail.saturating_mul(stats.f_frsize);
             disk.total = stats.f_blocks.saturating_mul(stats.f_frsize);
             (disk.inodes_free, disk.inodes_total) = (stats.f_favail, stats.f_files);
-            frees.drain(..(frees.len() + 1).saturating_sub(WINDOW));
-            frees.push_back(disk.free);
+            push_within(&mut frees, disk.free, WINDOW);
             disk.least_free = frees.iter().copied().fold(disk.free, u64::min);
             disk.fill_rate = fill_rate(&frees);
         }

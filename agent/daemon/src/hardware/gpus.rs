@@ -9,7 +9,7 @@ use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError, TemperatureSe
 use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{EventSet, Nvml};
-use zwerm_core::cluster::{Gpu, Gpus};
+use zwerm_core::cluster::{Gpu, Gpus, push_within};
 
 use super::INTERVAL;
 
@@ -73,11 +73,10 @@ impl Past {
         for event in std::iter::from_fn(|| events.wait(0).ok()).take(256) {
             if let Some(XidError::Value(code)) = event.event_data {
                 self.xids.retain(|(earlier, _)| *earlier != code);
-                self.xids.push_back((code, Instant::now()));
+                push_within(&mut self.xids, (code, Instant::now()), MAX_XIDS);
             }
         }
         self.xids.retain(|(_, at)| at.elapsed() < XID_MEMORY);
-        self.xids.drain(..self.xids.len().saturating_sub(MAX_XIDS));
     }
 
     fn read(&mut self, nvml: &Nvml, index: u32) -> Gpu {

@@ -26,16 +26,22 @@ struct SavedJob {
     report: Option<Report>,
 }
 
-/// Whoever writes has the lock, so that an older list never replaces a newer.
-pub struct History(Arc<tokio::sync::Mutex<()>>, Arc<StateDir>);
+pub struct History {
+    /// Whoever writes has it, so that an older list never replaces a newer.
+    turn: Arc<tokio::sync::Mutex<()>>,
+    folder: Arc<StateDir>,
+}
 
 impl History {
     pub fn new(folder: Arc<StateDir>) -> Self {
-        Self(Arc::default(), folder)
+        Self {
+            turn: Arc::default(),
+            folder,
+        }
     }
 
     pub fn load(&self, cluster: &Cluster) -> anyhow::Result<Vec<Entry>> {
-        let mut saved: Saved = self.1.read(FILE)?.unwrap_or_default();
+        let mut saved: Saved = self.folder.read(FILE)?.unwrap_or_default();
         let statuses = saved.jobs.iter_mut().map(|job| &mut job.status);
         let mut has_changed = false;
         for status in statuses.filter(|status| !status.state.has_ended()) {
@@ -47,7 +53,7 @@ impl History {
         }
         if has_changed {
             // A full disk must not keep the agent from starting.
-            self.1.write(FILE, &saved).ok();
+            self.folder.write(FILE, &saved).ok();
         }
         Ok((saved
             .jobs
@@ -59,9 +65,9 @@ impl History {
 
 impl Jobs {
     pub(super) async fn save(&self) {
-        let History(lock, folder) = &self.history;
+        let History { turn, folder } = &self.history;
         let saving = async {
-            let (turn, folder) = (lock.clone().lock_owned().await, folder.clone());
+            let (turn, folder) = (turn.clone().lock_owned().await, folder.clone());
             let job = |entry: &Entry| SavedJob {
                 status: entry.ending.as_ref().unwrap_or(&entry.status).clone(),
                 report: entry.report.clone(),

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use zwerm_dataset::Control;
 use zwerm_dataset::jobs::{self, share};
+use zwerm_proto::console::Said;
 use zwerm_proto::data::{Answer, Query, Task};
-use zwerm_proto::serving::Said;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::{Jobs, Threads, listing};

@@ -29,18 +29,17 @@ impl Directory {
 
     /// Says whether it was about serving.
     pub fn learn(&mut self, announcement: &Announcement) -> bool {
-        let (name, incarnation) = (announcement.node.clone(), announcement.version.incarnation);
+        let node = announcement.author();
         match announcement.topic.as_str() {
             topic::SERVING => {
                 let mut status: Status = Cbor.decode(&announcement.body).unwrap_or_default();
-                let node = NodeId { name, incarnation };
                 (status.servers).retain(|server| server.id.node == node && server.is_sound());
                 status.requests.clear();
                 self.statuses.insert(node.name, status);
             }
             topic::PROOFS => {
                 let proofs = Cbor.decode(&announcement.body).unwrap_or_default();
-                self.proofs.insert(name, proofs);
+                self.proofs.insert(node.name, proofs);
             }
             _ => return false,
         }
@@ -111,7 +110,7 @@ impl Serving {
         let leader = Placement::leader(servers)?;
         let is_it = |order: &&Order| order.server == own.id && order.after == own.orders;
         match *leader == self.cluster.node.name {
-            true => self.leading.lock().0.iter().find(is_it).cloned(),
+            true => self.leading.lock().orders.iter().find(is_it).cloned(),
             false => (self
                 .directory
                 .lock()

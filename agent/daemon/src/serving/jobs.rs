@@ -113,8 +113,7 @@ impl Serving {
 
     fn begin(self: &Arc<Self>, job: ServeJob) -> CommandResult {
         let (node, model) = (&self.cluster.node.name, job.model.clone());
-        job.check()
-            .map_err(|cause| FailureKind::Usage.because(cause))?;
+        job.check().map_err(Failure::usage)?;
         self.program()?;
         self.origin(&model)?;
         let earlier = self.hosts().into_iter().filter(|h| h.job.model == model);

@@ -7,7 +7,7 @@ use futures::future::join_all;
 use parking_lot::Mutex;
 use rand::seq::IteratorRandom;
 use zwerm_core::averaging::SURVEY_LIMIT;
-use zwerm_core::cluster::{Moment, NodeName, NodeState, Span};
+use zwerm_core::cluster::{Moment, NodeName, Span};
 use zwerm_proto::peer::Call;
 
 use super::Serving;
@@ -50,11 +50,7 @@ impl Serving {
     pub(super) async fn bandwidth(&self) -> Option<u64> {
         let (rate, not_before) = &mut *self.links.bandwidth.lock().await;
         let own = &self.cluster.node.name;
-        let is_up = |node: &NodeName| {
-            self.cluster
-                .health(node)
-                .is_some_and(|h| h.state == NodeState::Up)
-        };
+        let is_up = |node: &NodeName| self.cluster.is_up(node);
         let mut helpers: Vec<_> = self.colleagues().into_iter().filter(is_up).collect();
         helpers.sort_by_key(|node| node < own);
         helpers.truncate(HELPERS);

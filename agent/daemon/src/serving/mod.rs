@@ -21,8 +21,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc, watch};
-use zwerm_core::cluster::{HealthChange, ModelName, NodeName, RequestId, ServerId, Span};
-use zwerm_core::serving::{Order, Status};
+use zwerm_core::cluster::{HealthChange, ModelName, NodeName, RequestId, Span};
+use zwerm_core::serving::Status;
 use zwerm_proto::peer::{Announcement, topic};
 use zwerm_proto::serving::{ServeJob, ToHop};
 
@@ -32,6 +32,7 @@ pub use self::entry::Passing;
 use self::http::Endpoints;
 use self::jobs::Job;
 use self::links::Links;
+use self::placing::Leading;
 use crate::averaging::Surveyor;
 use crate::cluster::{Cluster, Service};
 use crate::jobs::Roots;
@@ -55,8 +56,7 @@ pub struct Serving {
     /// Those that a drain of the node has stopped.
     aside: Mutex<Vec<ServeJob>>,
     unsaved: Notify,
-    /// As the leader of some models: its orders, and the rebalances that it has dealt with.
-    leading: Mutex<(Vec<Order>, BTreeMap<ServerId, u64>)>,
+    leading: Mutex<Leading>,
     /// Where the server before may put the rows of each session here.
     inlets: Mutex<HashMap<RequestId, mpsc::WeakSender<ToHop>>>,
     links: Links,
@@ -116,7 +116,7 @@ impl Serving {
 
 impl Service for Serving {
     fn announce(&self) {
-        let (hosts, (orders, answered)) = (self.hosts(), self.leading.lock().clone());
+        let (hosts, Leading { orders, answered }) = (self.hosts(), self.leading.lock().clone());
         let (requests, rates) = self.entry.requests.status();
         let proofs: Proofs = hosts.iter().filter_map(|host| host.proof()).collect();
         let status = Status {

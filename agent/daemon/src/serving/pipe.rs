@@ -17,7 +17,8 @@ use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::worker::{Answer, FromWorker, Origin, Setup, ToWorker};
 use zwerm_proto::{Failure, FailureKind};
 
-use super::{Serving, TICK, talk};
+use super::{Serving, TICK};
+use crate::batches;
 use crate::clock;
 use crate::worker::{self, Worker};
 
@@ -179,7 +180,7 @@ impl Pipe {
         let writing = async {
             // What it said before it stopped reading must still be heard.
             if Cbor.write(&mut writer, &setup).await.is_ok() {
-                talk::write_all(&mut writer, &mut orders).await.ok();
+                batches::write_all(&mut writer, &mut orders).await.ok();
             }
             std::future::pending::<()>().await;
         };

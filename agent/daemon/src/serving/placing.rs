@@ -3,11 +3,19 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use zwerm_core::cluster::ModelName;
-use zwerm_core::serving::Placement;
+use zwerm_core::cluster::{ModelName, ServerId};
+use zwerm_core::serving::{Order, Placement};
 
 use super::{Serving, TICK};
 use crate::clock;
+
+/// What this node has to say as the leader of some models.
+#[derive(Clone, Default, PartialEq)]
+pub struct Leading {
+    pub orders: Vec<Order>,
+    /// The rebalances that it has dealt with.
+    pub answered: BTreeMap<ServerId, u64>,
+}
 
 impl Serving {
     pub(super) async fn keep_placing(self: Arc<Self>) {
@@ -33,15 +41,17 @@ impl Serving {
         mut earlier: BTreeMap<ModelName, Placement>,
     ) -> BTreeMap<ModelName, Placement> {
         let models: Vec<_> = self.jobs.lock().keys().cloned().collect();
-        let (mut placements, mut leading) = (BTreeMap::new(), (Vec::new(), BTreeMap::new()));
+        let (mut placements, mut leading) = (BTreeMap::new(), Leading::default());
         for model in models {
             let (servers, mut placement) = (
                 self.servers(&model),
                 earlier.remove(&model).unwrap_or_default(),
             );
             if Placement::leader(&servers) == Some(&self.cluster.node.name) {
-                leading.0.extend(placement.review(clock::now(), &servers));
-                leading.1.extend(placement.answered().clone());
+                leading
+                    .orders
+                    .extend(placement.review(clock::now(), &servers));
+                leading.answered.extend(placement.answered().clone());
             } else {
                 placement.follow(&servers);
             }

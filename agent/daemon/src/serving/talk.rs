@@ -4,7 +4,7 @@ use std::io;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::sync::mpsc;
 use zwerm_core::cluster::{NodeName, Span};
 use zwerm_net::{Channel, ConnectError, lane};
@@ -14,10 +14,9 @@ use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::Purpose;
 
 use super::Serving;
+use crate::batches;
 use crate::clock;
 
-/// Frames that are waiting are sent together, up to about this many bytes.
-const BATCH: usize = 256 << 10;
 /// Once one side has no more use for it, a lane that is not free again by then is closed.
 const PARTING: Span = Span::secs(2);
 
@@ -29,7 +28,7 @@ pub async fn carry<Out: Serialize, In: DeserializeOwned>(
 ) {
     let (reader, mut writer) = lane::split(&mut channel.lane);
     let writing = async {
-        write_all(&mut writer, &mut outgoing).await?;
+        batches::write_all(&mut writer, &mut outgoing).await?;
         writer.write_u32(0).await?;
         writer.flush().await
     };
@@ -51,25 +50,6 @@ pub async fn carry<Out: Serialize, In: DeserializeOwned>(
     if futures::try_join!(writing, reading).is_ok() {
         channel.release();
     }
-}
-
-/// Writes each message as a frame, until the queue ends.
-pub async fn write_all(
-    writer: &mut (impl AsyncWrite + Unpin),
-    messages: &mut mpsc::Receiver<impl Serialize>,
-) -> io::Result<()> {
-    while let Some(first) = messages.recv().await {
-        let mut batch = Vec::new();
-        Cbor.frame(&first, &mut batch)?;
-        while batch.len() < BATCH
-            && let Ok(next) = messages.try_recv()
-        {
-            Cbor.frame(&next, &mut batch)?;
-        }
-        writer.write_all(&batch).await?;
-        writer.flush().await?;
-    }
-    Ok(())
 }
 
 impl Serving {

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use zwerm_core::cluster::{Moment, RecordKey, RecordVersion, RunName, Span};
 use zwerm_core::sharing::{StoredGraph, Wiring};
-use zwerm_proto::FailureKind;
 use zwerm_proto::command::CommandResult;
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::peer::GraphEntry;
+use zwerm_proto::{Failure, FailureKind};
 
 use crate::clock;
 use crate::cluster::Cluster;
@@ -59,9 +59,7 @@ impl Graphs {
 
     pub fn set(&self, run: &RunName, wiring: Option<Wiring>, by: &str) -> CommandResult {
         if let Some(wiring) = &wiring {
-            wiring
-                .check()
-                .map_err(|cause| FailureKind::Usage.because(cause))?;
+            wiring.check().map_err(Failure::usage)?;
             let mut others = self.all();
             others.retain(|stored| stored.run != *run);
             let stored: usize = others.iter().map(|stored| edges(&stored.wiring)).sum();
@@ -76,10 +74,8 @@ impl Graphs {
         }
         let by = by.to_owned();
         let value = wiring.map(|wiring| Cbor.encode(&GraphEntry { wiring, by }));
-        match self.cluster.write_record(format!("{KIND}{run}"), value) {
-            true => Ok(format!("stored the graph of run {run}")),
-            false => Err(FailureKind::Failed.because("the cluster has no room for another record")),
-        }
+        self.cluster.write_record(format!("{KIND}{run}"), value)?;
+        Ok(format!("stored the graph of run {run}"))
     }
 
     /// Takes in the records that are new, and returns the graphs that have changed. One that this

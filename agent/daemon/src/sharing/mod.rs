@@ -14,8 +14,8 @@ use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use zwerm_core::cluster::{
-    HealthChange, MemberId, MemberName, Moment, NodeId, NodeName, NodeState, RecordKey,
-    RecordVersion, RunName, Span, StepId,
+    HealthChange, MemberId, MemberName, Moment, NodeId, NodeName, RecordKey, RecordVersion,
+    RunName, Span, StepId,
 };
 use zwerm_core::sharing::{
     Config, Message, Rejection, RunCard, Sharing, Sketches, Spread, Status, Trail,
@@ -28,6 +28,7 @@ use zwerm_proto::{Failure, FailureKind};
 use self::graphs::Graphs;
 pub use self::session::Session;
 use self::supplies::{Sum, Supplies};
+use crate::alarm::Alarm;
 use crate::averaging::AveragingService;
 use crate::clock;
 use crate::cluster::{Cluster, Service};
@@ -57,8 +58,6 @@ struct Attachment {
 struct Inner {
     machine: Sharing,
     attachments: HashMap<MemberId, Attachment>,
-    /// When the timer task will next wake by itself.
-    alarm: Option<Moment>,
     announced: Moment,
     sketched: Moment,
 }
@@ -73,7 +72,7 @@ pub struct SharingService {
     pub graphs: Graphs,
     inner: Mutex<Inner>,
     spreads: Mutex<BTreeMap<RunName, Spread>>,
-    alarm_moved: Notify,
+    alarm: Alarm,
     cues_changed: Notify,
 }
 
@@ -100,7 +99,6 @@ impl SharingService {
         let inner = Inner {
             machine: Sharing::new(clock::now(), cluster.node.clone(), config),
             attachments: HashMap::new(),
-            alarm: None,
             announced: Moment::START,
             sketched: Moment::START,
         };
@@ -113,7 +111,7 @@ impl SharingService {
             bulk,
             inner: Mutex::new(inner),
             spreads: Mutex::default(),
-            alarm_moved: Notify::new(),
+            alarm: Alarm::default(),
             cues_changed: Notify::new(),
         });
         tokio::spawn(service.clone().keep_time());
@@ -167,29 +165,22 @@ impl SharingService {
         let inner = &mut *self.inner.lock();
         let result = input(&mut inner.machine, clock::now());
         self.carry_out_all(inner);
-        if let Some(due) = inner.machine.next_deadline()
-            && inner.alarm.is_none_or(|alarm| due < alarm)
-        {
-            inner.alarm = Some(due);
-            self.alarm_moved.notify_one();
+        if let Some(due) = inner.machine.next_deadline() {
+            self.alarm.set(due);
         }
         result
     }
 
     async fn keep_time(self: Arc<Self>) {
         loop {
-            let alarm = self.inner.lock().alarm;
-            tokio::select! {
-                () = self.alarm_moved.notified() => {}
-                () = clock::sleep(alarm.map_or(Span::secs(3_600), |alarm| alarm - clock::now())) => self.tick(),
-            }
+            self.alarm.ring().await;
+            self.tick();
         }
     }
 
     fn tick(&self) {
         {
             let (now, inner) = (clock::now(), &mut *self.inner.lock());
-            inner.alarm = None;
             for (member, attachment) in &inner.attachments {
                 attachment.count(&mut inner.machine, member);
             }
@@ -204,9 +195,7 @@ impl SharingService {
 
     /// Every agent keeps each run's history, so that a console has it from the moment it opens.
     fn compare_sketches(&self) {
-        let is_live = |node: &NodeName| {
-            (self.cluster.health(node)).is_some_and(|health| health.state != NodeState::Down)
-        };
+        let is_live = |node: &NodeName| self.cluster.is_live(node);
         let nodes = self.cluster.roster.nodes().into_iter().filter(is_live);
         let said =
             nodes.filter_map(|node| self.cluster.read::<Vec<Sketches>>(&node, topic::SKETCHES));
@@ -272,10 +261,7 @@ impl Service for SharingService {
         if said.topic == topic::SEATS
             && let Ok(cards) = Cbor.decode::<Vec<RunCard>>(&said.body)
         {
-            let node = NodeId {
-                name: said.node.clone(),
-                incarnation: said.version.incarnation,
-            };
+            let node = said.author();
             if !cards.is_empty() {
                 self.cluster.expect(&node);
             }

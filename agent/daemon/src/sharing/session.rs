@@ -40,10 +40,6 @@ impl Drop for Session {
     }
 }
 
-fn wrong(cause: impl std::fmt::Display) -> Failure {
-    FailureKind::Usage.because(cause)
-}
-
 impl Session {
     pub fn new(agent: Arc<Agent>, pid: Option<i32>) -> Self {
         Self {
@@ -79,16 +75,17 @@ impl Session {
     /// Returns once this node knows of the others' members, and they know of this one.
     pub async fn join(&mut self, join: Join, descriptors: Vec<OwnedFd>) -> Result<Reply, Failure> {
         if self.member.is_some() {
-            return Err(wrong("a connection attaches one member at a time"));
+            return Err(Failure::usage("a connection attaches one member at a time"));
         }
         let (service, cluster) = (self.agent.sharing.clone(), &self.agent.cluster);
-        let method: Method = join.codec.parse().map_err(wrong)?;
-        let layout = Arc::new(Layout::try_from(join.tensors).map_err(wrong)?);
+        let method: Method = join.codec.parse().map_err(Failure::usage)?;
+        let layout = Arc::new(Layout::try_from(join.tensors).map_err(Failure::usage)?);
         if method.has_public_copy() {
             memory::check_room(layout.bytes() as u64)
                 .map_err(|error| FailureKind::Failed.because(format!("codec {method}: {error}")))?;
         }
-        let supplies = Arc::new(Supplies::new(&layout, method, descriptors).map_err(wrong)?);
+        let supplies =
+            Arc::new(Supplies::new(&layout, method, descriptors).map_err(Failure::usage)?);
         let spec = || MemberSpec {
             run: join.run.clone(),
             token: join.token,
@@ -176,7 +173,7 @@ impl Session {
                 self.agent.training.record(&run, seconds, samples, loss);
                 Ok(())
             }
-            Act::Unknown => return Err(wrong("this agent is too old for that request")),
+            Act::Unknown => return Err(Failure::usage("this agent is too old for that request")),
         }
         .map_err(to_failure)?;
         if wants_cue {

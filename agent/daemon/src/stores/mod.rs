@@ -26,9 +26,9 @@ use zwerm_core::cluster::{Level, NodeName, Span, StoreName};
 use zwerm_core::store::{Input, MAX_KEY, MAX_VALUE, Spec, Status, StoreRecord};
 use zwerm_net::Channel;
 use zwerm_proto::command::CommandResult;
+use zwerm_proto::console::Said;
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::peer::topic;
-use zwerm_proto::serving::Said;
 use zwerm_proto::store::{Hello, StoreAnswer, StoreDeed, StoreQuestion};
 use zwerm_proto::{Failure, FailureKind};
 
@@ -173,8 +173,7 @@ impl Stores {
     }
 
     fn open(&self, spec: Spec, by: String) -> CommandResult {
-        spec.check()
-            .map_err(|cause| FailureKind::Usage.because(cause))?;
+        spec.check().map_err(Failure::usage)?;
         let (name, all) = (spec.name.clone(), self.all());
         match all.iter().find(|store| store.spec.name == name) {
             Some(store) if store.spec == spec => Ok(format!("store {name} was open already")),
@@ -199,13 +198,8 @@ impl Stores {
     }
 
     fn write(&self, name: &StoreName, record: Option<&StoreRecord>) -> Result<(), Failure> {
-        match self.cluster.write_record(
-            format!("{KIND}{name}"),
-            record.map(|record| Cbor.encode(record)),
-        ) {
-            true => Ok(()),
-            false => Err(FailureKind::Failed.because("the cluster has no room for another record")),
-        }
+        let value = record.map(|record| Cbor.encode(record));
+        self.cluster.write_record(format!("{KIND}{name}"), value)
     }
 
     pub fn ask(self: &Arc<Self>, StoreQuestion { name, id, key }: StoreQuestion) -> Stream {

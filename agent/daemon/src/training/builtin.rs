@@ -207,7 +207,9 @@ impl Builtins {
                 match line.strip_prefix("error: ") {
                     Some(cause) => said = format!(": {cause}"),
                     None if said.is_empty() => self.set(run, index, BuiltinState::Running, line),
-                    None => {}
+                    None => {
+                        said.extend(line.strip_prefix("hint: ").map(|hint| format!("; {hint}")))
+                    }
                 }
             }
             worker.release();

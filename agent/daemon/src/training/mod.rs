@@ -108,13 +108,13 @@ impl Training {
             }
             Deed::Offer => {
                 let file = descriptors.into_iter().next();
-                let file = file.ok_or_else(|| wrong("no snapshot came with the offer"))?;
-                let snapshot = Arc::new(Snapshot::open(file).map_err(wrong)?);
+                let file = file.ok_or_else(|| Failure::usage("no snapshot came with the offer"))?;
+                let snapshot = Arc::new(Snapshot::open(file).map_err(Failure::usage)?);
                 self.with_trainee(id, |trainee| trainee.snapshot = Some(snapshot));
                 self.offered.notify_waiters();
             }
             Deed::Fetch => loaded = self.fetch(&member)?,
-            Deed::Unknown => return Err(wrong("this agent is too old for that request")),
+            Deed::Unknown => return Err(Failure::usage("this agent is too old for that request")),
         }
         let news = News {
             loaded: loaded.is_some(),
@@ -149,7 +149,7 @@ impl Training {
 
     fn fetch(self: &Arc<Self>, member: &MemberStatus) -> Result<Option<Arc<Snapshot>>, Failure> {
         if !member.lineage.as_ref().is_some_and(|own| own.follows) {
-            return Err(wrong(
+            return Err(Failure::usage(
                 "only a member that follows its run can fetch a state",
             ));
         }
@@ -208,8 +208,4 @@ impl Service for Training {
         self.cluster.announce(topic::TRAINING, &status);
         curves.inspect(|curves| self.cluster.announce(topic::CURVES, curves));
     }
-}
-
-fn wrong(cause: impl std::fmt::Display) -> Failure {
-    FailureKind::Usage.because(cause)
 }

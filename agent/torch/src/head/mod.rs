@@ -273,9 +273,11 @@ impl Session {
         } else {
             self.spelling.push(language, id)?
         };
-        let finish = match self.ids.len() - self.prompt_tokens == self.max_tokens {
-            _ if is_end || self.spelling.has_stopped() => Some(Finish::Stop),
-            is_full => is_full.then_some(Finish::Length),
+        let is_full = self.ids.len() - self.prompt_tokens == self.max_tokens;
+        let finish = if is_end || self.spelling.has_stopped() {
+            Some(Finish::Stop)
+        } else {
+            is_full.then_some(Finish::Length)
         };
         if finish.is_some() {
             text += &self.spelling.rest(language)?;

@@ -121,7 +121,7 @@ impl Language {
             (Prompt::Chat(_), None) => bail!(
                 FailureKind::Usage
                     .because("the model has no chat template")
-                    .hint("use /v1/completions")
+                    .hint("leave out --system, or over HTTP use /v1/completions")
             ),
         };
         let refused =

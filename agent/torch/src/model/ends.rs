@@ -26,6 +26,7 @@ impl Ends {
             _ => ("embed_tokens.weight", "norm"),
         };
         let (hidden, shape) = (config.hidden, [config.vocabulary, config.hidden]);
+        // A table that is missing or of another shape must fail now, and not with the first prompt.
         _ = tensors.rows(table, &shape, 0..1)?;
         let places = (config.family == Family::Gpt2)
             .then(|| tensors.whole("wpe.weight", &[config.context, hidden]));

@@ -50,6 +50,7 @@ pub fn block_rate(config: &Config, engine: Engine, most: usize) -> Result<f64> {
                 &positions,
             );
         }
+        // A GPU has not finished until its result is read.
         pack(&x);
         quickest = quickest.min(start.elapsed());
     }

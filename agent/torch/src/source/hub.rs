@@ -123,12 +123,12 @@ impl Hub {
             return Ok(link.is_file().then_some(link));
         }
         let Some((hash, size)) = self.ask(&self.commit, file)?.blob else {
-            make(&absence).ok();
+            open_to_append(&absence).ok();
             return Ok(None);
         };
         let fetch = || {
             let locks = (self.cache.join(".locks")).join(self.folder().strip_prefix(&self.cache)?);
-            let lock = make(&locks.join(format!("{hash}.lock")))?;
+            let lock = open_to_append(&locks.join(format!("{hash}.lock")))?;
             let blob = self.folder().join("blobs").join(&hash);
             let part = blob.with_extension("incomplete");
             while let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
@@ -136,7 +136,7 @@ impl Hub {
                 std::thread::sleep(REPORT_EVERY);
             }
             if !blob.is_file() {
-                self.download(file, make(&part)?, size)?;
+                self.download(file, open_to_append(&part)?, size)?;
                 fs::rename(&part, &blob)?;
             }
             if !link.is_file() {
@@ -157,6 +157,12 @@ impl Hub {
 
     fn url(&self, revision: &str, file: &str) -> String {
         format!("{}/{}/resolve/{revision}/{file}", self.endpoint, self.name)
+    }
+
+    /// The endpoint's scheme and host, without the path that a mirror may have.
+    fn origin(&self) -> String {
+        let parts: Vec<_> = self.endpoint.split('/').take(3).collect();
+        parts.join("/")
     }
 
     fn signed<B>(&self, request: ureq::RequestBuilder<B>) -> ureq::RequestBuilder<B> {
@@ -181,15 +187,7 @@ impl Hub {
             let response =
                 response.with_context(|| format!("{} does not answer", self.endpoint))?;
             match header(&response, &["location"]).filter(|to| to.starts_with('/')) {
-                Some(path) => {
-                    url = self
-                        .endpoint
-                        .splitn(4, '/')
-                        .take(3)
-                        .collect::<Vec<_>>()
-                        .join("/")
-                        + &path
-                }
+                Some(path) => url = self.origin() + &path,
                 None => return self.read_entry(&response, revision),
             }
         }
@@ -276,8 +274,8 @@ fn header<B>(response: &Response<B>, names: &[&str]) -> Option<String> {
     value.to_str().ok().map(str::to_owned)
 }
 
-/// Opens a file to add to, making it and its folder if need be.
-fn make(path: &Path) -> std::io::Result<File> {
+/// It makes the file and its folder if need be.
+fn open_to_append(path: &Path) -> std::io::Result<File> {
     path.parent().map(fs::create_dir_all).transpose()?;
     File::options().create(true).append(true).open(path)
 }

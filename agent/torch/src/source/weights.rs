@@ -80,10 +80,7 @@ impl Weights {
             }
         }
         if let (Source::Folder(_), Some(first)) = (&weights.source, names.first()) {
-            weights
-                .shards
-                .first_key_value()
-                .with_context(|| lacks(&weights.source, first))?;
+            ensure!(!weights.shards.is_empty(), lacks(&weights.source, first));
         }
         Ok((weights, config))
     }

@@ -6,7 +6,7 @@ use zwerm_proto::data::{Answer, FileInfo, Info, Listed, Report};
 
 use crate::cli::Global;
 use crate::output;
-use crate::show::{self, short_size};
+use crate::show::{self, size};
 
 /// The ranks whose blocks are spelt out.
 const MAX_RANKS: usize = 32;
@@ -89,7 +89,7 @@ fn listed_row(node: &NodeName, dataset: &Listed) -> [String; 5] {
         dataset
             .trouble
             .clone()
-            .unwrap_or(short_size(dataset.payload_bytes)),
+            .unwrap_or(size(dataset.payload_bytes)),
     ]
 }
 
@@ -107,10 +107,7 @@ pub fn print_report(prefix: &str, report: &Report, is_dry: bool) {
         .for_each(|note| output::note(format!("{prefix}note: {note}")));
     output::line(format!("{prefix}{}", report.text));
     for space in report.space.iter().filter(|_| is_dry) {
-        let (needed, free) = (
-            short_size(space.needed),
-            show::or_dash(space.free.map(short_size)),
-        );
+        let (needed, free) = (size(space.needed), show::or_dash(space.free.map(size)));
         output::line(format!(
             "{prefix}it needs about {needed} in {}, where {free} are free",
             space.folder
@@ -135,7 +132,7 @@ fn print_info(prefix: &str, info: &Info) {
             file.name.clone(),
             show::file_state(file).to_owned(),
             file.records.to_string(),
-            short_size(file.payload_bytes),
+            size(file.payload_bytes),
             file.blocks.to_string(),
             file.block_size.to_string(),
         ]

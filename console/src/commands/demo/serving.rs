@@ -10,7 +10,8 @@ use zwerm_core::cluster::{ModelName, NodeName};
 use zwerm_core::serving::petals::DEFAULT_QUALITY;
 use zwerm_core::serving::{Policy, Precision};
 use zwerm_proto::command::ServeDeed;
-use zwerm_proto::serving::{Generation, Prompt, Said, ServeJob};
+use zwerm_proto::console::Said;
+use zwerm_proto::serving::{Generation, Prompt, ServeJob};
 
 use super::training::RUN;
 use crate::commands::serve;

@@ -2,11 +2,10 @@
 
 use std::time::Instant;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use zwerm_core::averaging::{Stage, StepStatus};
 use zwerm_core::cluster::{NodeName, Span, count, list};
-use zwerm_proto::command::Source;
 
 use super::meeting::Met;
 use super::scaffold::Scaffold;
@@ -20,7 +19,6 @@ use crate::orders::{Operation, Selection};
 use crate::{output, show};
 
 const ROUNDS: usize = 3;
-const PROBE_BYTES: u64 = 16_000_000;
 
 pub struct Story<'a> {
     pub global: &'a Global,
@@ -91,12 +89,8 @@ impl Story<'_> {
     }
 
     async fn probe(&mut self) -> Result<Value> {
-        let source = Source::Probe { bytes: PROBE_BYTES };
-        let probe = Operation::allreduce(source, Vec::new(), None, rand::random());
-        let Operation::Allreduce { id, .. } = &probe else {
-            bail!("a probe is an all-reduce")
-        };
-        let orders = self.session.plan(&probe)?;
+        let (id, probe) = &Operation::usual_probe(rand::random());
+        let orders = self.session.plan(probe)?;
         self.say(format!("a network test: {probe}"));
         job::start(&mut self.session, id, &orders).await?;
         let shares = job::follow(&mut self.session, id).await?;

@@ -42,7 +42,7 @@ pub struct Checked {
 impl fmt::Display for Checked {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (run, round, seconds) = (self.run, self.round, self.seconds);
-        let (members, size) = (count(self.members, "member"), show::short_size(self.bytes));
+        let (members, size) = (count(self.members, "member"), show::size(self.bytes));
         write!(
             f,
             "run {run}, round {round}: {members} averaged {size} in {seconds}, checked"

@@ -8,7 +8,7 @@ use zwerm_proto::Failure;
 use zwerm_proto::command::{TrainingData, TrainingJob};
 
 use super::data::SHUFFLED;
-use crate::commands::session::{Session, combine};
+use crate::commands::session::Session;
 use crate::commands::train;
 use crate::orders::Operation;
 
@@ -43,8 +43,7 @@ pub async fn start(session: &mut Session) -> Result<Result<(), Failure>> {
         .map(|node| node.name.clone());
     let orders = session.plan(&Operation::StartTraining(job, nodes.collect()))?;
     let results = session.execute(&orders).await?;
-    let first_failure = results.into_iter().filter_map(Result::err).take(1);
-    Ok(match combine(first_failure.collect()) {
+    Ok(match results.into_iter().find_map(Result::err) {
         Some(failure) => Err(failure),
         None => {
             train::settle(session, &run, &orders, |state| {

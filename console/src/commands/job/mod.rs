@@ -14,7 +14,7 @@ pub use self::following::{follow, start};
 use super::session::{Session, print_dry_run};
 use super::{allreduce, data};
 use crate::cli::{Global, JobCommand};
-use crate::orders::{Operation, unknown_job};
+use crate::orders::{Operation, find_node, unknown_job};
 use crate::{output, show};
 
 pub async fn run(global: &Global, command: JobCommand) -> Result<()> {
@@ -23,8 +23,7 @@ pub async fn run(global: &Global, command: JobCommand) -> Result<()> {
         JobCommand::List { node } => {
             let mut shares = session.picture.shares();
             if let Some(node) = &node {
-                let unknown = || FailureKind::Failed.because(format!("there is no node {node}"));
-                session.picture.node(node).ok_or_else(unknown)?;
+                find_node(&session.picture, node)?;
                 shares.retain(|(share, _)| share.node == *node);
             }
             print_list(global, &session.picture, &shares);

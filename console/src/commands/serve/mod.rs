@@ -8,7 +8,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use serde_json::json;
-use zwerm_core::cluster::{ModelName, clean, count, list};
+use zwerm_core::cluster::{ModelName, count, list};
 use zwerm_core::diagnosis::Picture;
 use zwerm_core::serving::{Progress, Server};
 use zwerm_local::files;
@@ -110,9 +110,8 @@ async fn follow(
 ) -> Result<(), Failure> {
     let bar = output::progress_bar();
     while let Some((text, progress)) = pending(&session.picture) {
-        bar.set_length(100);
-        bar.set_position(progress.map_or(0, Progress::percent));
-        bar.set_message(clean(&text));
+        let done = progress.map(|progress| progress.percent() as f64 / 100.0);
+        output::show_progress(&bar, done, &text);
         session.next_picture().await?;
     }
     bar.finish_and_clear();

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use zwerm_core::serving::petals::{self, DEFAULT_QUALITY, Placed};
 use zwerm_core::serving::planner::{Piece, Problem};
 use zwerm_core::serving::{Blocks, MAX_BLOCKS};
-use zwerm_proto::units::decode_text;
+use zwerm_proto::text::decode_text;
 use zwerm_proto::{Failure, FailureKind};
 
 use crate::cli::Global;

@@ -58,7 +58,7 @@ fn row(server: &Server) -> [String; 8] {
         show::or_dash(known.map(|_| show::figure(server.throughput()))),
         show::or_dash(known.filter(|_| server.state.counts()).map(|_| {
             [server.cache_used, server.cache_total]
-                .map(show::short_size)
+                .map(show::size)
                 .join(" of ")
         })),
         server.requests.to_string(),

@@ -7,7 +7,8 @@ use zwerm_core::cluster::{ModelName, count, list};
 use zwerm_core::diagnosis::Picture;
 use zwerm_core::serving::ServerState;
 use zwerm_proto::command::{Action, ServeDeed};
-use zwerm_proto::serving::{Fit, Said, ServeJob};
+use zwerm_proto::console::Said;
+use zwerm_proto::serving::{Fit, ServeJob};
 use zwerm_proto::{Failure, FailureKind};
 
 use super::{follow, report, servers_of};
@@ -170,7 +171,7 @@ async fn check_fit(
             fit.block_bytes.saturating_mul(fit.length as u64),
             fit.memory,
         ]
-        .map(show::short_size);
+        .map(show::size);
         let [weights, memory] = sizes;
         [
             node.to_string(),

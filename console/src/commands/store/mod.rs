@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use zwerm_core::cluster::{NodeState, Span, StoreName, list};
 use zwerm_core::diagnosis::StorePicture;
 use zwerm_core::store::{Blob, Spec};
-use zwerm_proto::serving::Said;
+use zwerm_proto::console::Said;
 use zwerm_proto::store::{StoreAnswer, StoreDeed, StoreQuestion};
 use zwerm_proto::{Failure, FailureKind};
 

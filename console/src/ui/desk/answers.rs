@@ -1,8 +1,8 @@
 //! What nodes have said about their datasets, and what to ask next. One question is open at a time.
 
 use zwerm_core::cluster::{JobId, NodeName, Span};
+use zwerm_proto::console::Said;
 use zwerm_proto::data::{Answer, Query};
-use zwerm_proto::serving::Said;
 
 use super::Desk;
 use crate::orders::Operation;

@@ -1,25 +1,24 @@
 //! The form that starts a job. It makes a command line, so it takes whatever the shell does.
 
 use clap::Parser;
-use crossterm::event::{Event, KeyCode, KeyEvent};
+use crossterm::event::{KeyCode, KeyEvent};
 use tui_input::Input;
-use tui_input::backend::crossterm::EventHandler;
 use zwerm_core::cluster::{NodeName, shell_word};
 use zwerm_proto::command::Action;
 use zwerm_proto::data::{Answer, Query};
 use zwerm_proto::{Failure, FailureKind};
 
-use crate::cli::DataJob;
+use crate::cli::{DataJob, complaint};
 use crate::orders::Operation;
-use crate::show::short_size;
+use crate::show::size;
 use crate::ui::model::Model;
+use crate::ui::prompt::type_into;
 use crate::ui::theme::Tone;
 use crate::ui::update::{Effect, tell};
 
 const KINDS: [&str; 6] = [
     "shuffle", "convert", "scatter", "merge", "compact", "verify",
 ];
-const MAX_TEXT: usize = 4_096;
 const SOURCE: usize = 0;
 const TARGET: usize = 1;
 const NODES: usize = 2;
@@ -152,7 +151,7 @@ impl Form {
                 let needs = report.space.iter().map(|space| {
                     format!(
                         "; it needs about {} in {}",
-                        short_size(space.needed),
+                        size(space.needed),
                         space.folder
                     )
                 });
@@ -186,8 +185,7 @@ pub fn edit(model: &mut Model, key: KeyEvent) -> Effect {
         (KeyCode::Up | KeyCode::BackTab, _) => form.step(-1),
         (KeyCode::Right | KeyCode::Char(' '), None) => form.kind = (form.kind + 1) % KINDS.len(),
         (KeyCode::Left, None) => form.kind = (form.kind + KINDS.len() - 1) % KINDS.len(),
-        (KeyCode::Char(_), Some(field)) if form.inputs[field].value().len() >= MAX_TEXT => {}
-        (_, Some(field)) => drop(form.inputs[field].handle_event(&Event::Key(key))),
+        (_, Some(field)) => type_into(&mut form.inputs[field], key),
         (_, None) => {}
     }
     Effect::None
@@ -202,15 +200,8 @@ fn submit(model: &mut Model) -> Result<Effect, Failure> {
     {
         return Err(FailureKind::Usage.because(format!("\"{label}\" is empty")));
     }
-    let line = Line::try_parse_from(form.words()).map_err(|error| {
-        let text = error.to_string();
-        let cause = text
-            .split("\n\n")
-            .next()
-            .unwrap_or_default()
-            .trim_start_matches("error: ");
-        FailureKind::Usage.because(cause.split_whitespace().collect::<Vec<_>>().join(" "))
-    })?;
+    let line = Line::try_parse_from(form.words())
+        .map_err(|error| FailureKind::Usage.because(complaint(&error)))?;
     let (task, nodes, manner) = line.job.into_task(nonce)?;
     let (id, operation) = Operation::data(task, nodes.unwrap_or_default(), nonce);
     let (orders, shown) = (

@@ -1,8 +1,9 @@
 //! The Graph view.
 
+use serde_json::{Value, json};
 use zwerm_core::sharing::Wiring;
 
-use super::*;
+use super::{model_of, node, press, screen, show};
 
 /// Members on four nodes. Member 1 is late, its neighbours wait, and the last has NaN. Edges at the
 /// lower half of the vertices carry more.

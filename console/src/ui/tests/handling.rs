@@ -3,19 +3,15 @@
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use serde_json::json;
 use unicode_width::UnicodeWidthStr;
-use zwerm_proto::serving::Said;
+use zwerm_proto::console::Said;
 
-use super::{actions, heat, model, model_of, picture, press, screen, training_picture};
+use super::{actions, heat, key, model, model_of, picture, press, screen, training_picture};
 use crate::orders::Reach;
 use crate::ui::model::{Model, Tab};
 use crate::ui::prompt::Printed;
 use crate::ui::theme::Palette;
 use crate::ui::update::{Effect, Message, update};
 use crate::ui::{tail, views};
-
-fn key(model: &mut Model, key: KeyCode) -> Effect {
-    update(model, Message::Key(key.into()))
-}
 
 fn typed(model: &Model) -> &str {
     model.prompt.input.as_ref().unwrap().value()
@@ -53,8 +49,11 @@ fn the_prompt_runs_a_line_passes_on_its_question_and_recalls_it_without_secrets(
     );
     assert!(screen(&model, 80, 24).contains("This will cancel."));
     assert_eq!(key(&mut model, KeyCode::Enter), Effect::Answer(false));
-    press(&mut model, ":cluster join secret");
-    key(&mut model, KeyCode::Enter);
+    let token = format!("zwerm1-{}", "A".repeat(200));
+    for secret in ["join secret", &format!("revoke {token}")] {
+        press(&mut model, &format!(":cluster {secret}"));
+        key(&mut model, KeyCode::Enter);
+    }
     press(&mut model, ":");
     key(&mut model, KeyCode::Up);
     assert_eq!(typed(&model), "step cancel --run 'a b'");

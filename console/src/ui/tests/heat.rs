@@ -57,6 +57,24 @@ fn each_map_has_its_legend_and_the_value_under_its_cursor() {
 }
 
 #[test]
+fn the_cursor_is_never_on_the_link_from_a_node_to_itself() {
+    let mut model = model_of(picture(4), "");
+    for (keys, link) in [
+        ("0mm", "n0 to n1"),
+        ("h", "n0 to n1"),
+        ("j", "n1 to n0"),
+        ("l", "n1 to n2"),
+        ("h", "n1 to n0"),
+        ("jjllll", "n3 to n2"),
+        ("h", "n3 to n1"),
+    ] {
+        press(&mut model, keys);
+        let shown = screen(&model, 80, 24);
+        assert!(shown.contains(&format!("{link}: ")), "{link}\n{shown}");
+    }
+}
+
+#[test]
 fn a_thousand_nodes_are_binned_and_the_straggler_still_shows() {
     let mut model = model_of(picture(1_000), "");
     press(&mut model, "0m");

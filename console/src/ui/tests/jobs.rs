@@ -4,10 +4,10 @@ use crossterm::event::KeyCode;
 use serde_json::{Value, json};
 use zwerm_core::cluster::Role;
 use zwerm_proto::command::Action;
+use zwerm_proto::console::Said;
 use zwerm_proto::data::{Query, Task};
-use zwerm_proto::serving::Said;
 
-use super::{actions, model_of, node, press, screen, show};
+use super::{actions, key, model_of, node, press, screen, show};
 use crate::orders::Reach;
 use crate::ui::desk::next_question;
 use crate::ui::model::Model;
@@ -35,10 +35,6 @@ fn picture(first_state: &str) -> Value {
         first,
     ]);
     json!({ "cluster": "lab", "via": "n0", "nodes": nodes })
-}
-
-fn key(model: &mut Model, key: KeyCode) -> Effect {
-    update(model, Message::Key(key.into()))
 }
 
 fn asked(model: &mut Model) -> Option<Query> {

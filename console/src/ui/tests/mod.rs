@@ -4,6 +4,7 @@ mod graph;
 mod handling;
 mod heat;
 mod jobs;
+mod log;
 mod serving;
 mod stores;
 
@@ -135,11 +136,14 @@ fn show(model: &mut Model, picture: Value) {
     );
 }
 
+fn key(model: &mut Model, key: KeyCode) -> Effect {
+    update(model, Message::Key(key.into()))
+}
+
 /// Returns the effect of the last key.
 fn press(model: &mut Model, keys: &str) -> Effect {
-    keys.chars().fold(Effect::None, |_, key| {
-        update(model, Message::Key(KeyCode::Char(key).into()))
-    })
+    keys.chars()
+        .fold(Effect::None, |_, own| key(model, KeyCode::Char(own)))
 }
 
 fn screen(model: &Model, width: u16, height: u16) -> String {
@@ -268,7 +272,7 @@ fn a_cancel_defaults_to_no_and_keeps_the_targets_that_it_showed() {
 #[test]
 fn the_selection_stays_on_its_row_when_others_come_and_go() {
     let mut model = model();
-    update(&mut model, Message::Key(KeyCode::End.into()));
+    key(&mut model, KeyCode::End);
     press(&mut model, "k");
     show(&mut model, picture("aardvark"));
     assert_eq!(

@@ -6,9 +6,10 @@ use zwerm_core::cluster::Span;
 use zwerm_core::serving::{Blocks, Hop, Precision, Request, Server, ServerState, Shape};
 use zwerm_proto::FailureKind;
 use zwerm_proto::command::Action;
-use zwerm_proto::serving::{Prompt, Said, Token};
+use zwerm_proto::console::Said;
+use zwerm_proto::serving::{Prompt, Token};
 
-use super::{actions, model_of, node, press, screen};
+use super::{actions, key, model_of, node, press, screen};
 use crate::ui::model::Model;
 use crate::ui::update::{Effect, Message, update};
 
@@ -64,10 +65,6 @@ fn serving(servers: &[Server], down: Option<usize>) -> Model {
     model
 }
 
-fn enter(model: &mut Model) -> Effect {
-    update(model, Message::Key(KeyCode::Enter.into()))
-}
-
 fn say(model: &mut Model, text: &str) {
     let token = Token {
         id: 1,
@@ -113,7 +110,7 @@ fn a_prompt_takes_every_key_and_its_answer_stays_text_at_every_size() {
     let mut model = serving(&servers(), None);
     assert_eq!(actions(press(&mut model, "r")), ["rebalance acme/chat"]);
     assert_eq!(press(&mut model, "gq? 1 数据"), Effect::None);
-    let Effect::Ask(question) = enter(&mut model) else {
+    let Effect::Ask(question) = key(&mut model, KeyCode::Enter) else {
         panic!("nothing was asked");
     };
     let order = super::order_of(question);

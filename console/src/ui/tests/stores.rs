@@ -1,9 +1,10 @@
 //! The Stores view.
 
+use crossterm::event::KeyCode;
 use serde_json::{Value, json};
 use zwerm_core::store::Spec;
 
-use super::{actions, model_of, node, press, screen};
+use super::{actions, key, model_of, node, press, screen};
 use crate::ui::model::Model;
 
 fn picture() -> Value {
@@ -51,6 +52,36 @@ fn it_names_who_has_arrived_and_who_has_not() {
         wait.text,
         "store job has waited 41s for n2 (rank 2, pid 4102): 2 of 3 arrived at barrier \"init\""
     );
+}
+
+#[test]
+fn each_list_scrolls_to_its_end_and_no_further() {
+    let mut picture = picture();
+    let contents = &mut picture["nodes"][0]["store"]["homes"][0]["contents"];
+    for (list, count) in [("listed", 30), ("gatherings", 6)] {
+        let numbered = |number| {
+            let mut one = contents[list][0].clone();
+            one["key"] = json!(format!("{list}-{number}"));
+            one
+        };
+        contents[list] = (0..count).map(numbered).collect();
+    }
+    let more = (10..30).map(|number| node(&format!("x{number}"), Vec::new()));
+    picture["nodes"].as_array_mut().unwrap().extend(more);
+    let mut model = model_of(picture, "");
+    press(&mut model, "9");
+    for last in ["gatherings-5", "listed-29", "x29"] {
+        key(&mut model, KeyCode::Enter);
+        assert!(!screen(&model, 80, 24).contains(last), "{last}");
+        key(&mut model, KeyCode::End);
+        let at_end = screen(&model, 80, 24);
+        assert!(at_end.contains(last), "{at_end}");
+        press(&mut model, "k");
+        assert_ne!(screen(&model, 80, 24), at_end);
+    }
+    key(&mut model, KeyCode::Enter);
+    press(&mut model, "j");
+    assert!(screen(&model, 80, 24).contains("Waiting in old"));
 }
 
 #[test]

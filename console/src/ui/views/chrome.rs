@@ -182,7 +182,7 @@ fn keys(model: &Model, width: usize) -> Line<'static> {
                 Tab::Graph => "n next run|m matrix|c cancel|a mix now|j/k select",
                 Tab::Serving => "g prompt|c cut off|n next model|r rebalance|j/k select",
                 Tab::Jobs => "s start|c cancel|m/u mask|n node|Enter list|/ filter|o sort",
-                Tab::Stores => "r reset|/ filter|o sort|j/k select",
+                Tab::Stores => "r reset|Enter list|/ filter|o sort|j/k select",
                 Tab::Heat if model.lens.kind == Kind::Rounds => {
                     "m map|v part|n next run|hjkl cursor|Enter node|/ filter"
                 }

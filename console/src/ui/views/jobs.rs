@@ -6,8 +6,8 @@ use zwerm_core::diagnosis::Picture;
 use zwerm_core::jobs::{JobState, JobStatus};
 use zwerm_proto::data::{Answer, FileInfo, Listed, Query};
 
-use super::widgets::{Table, Text, lines, panel, prose};
-use crate::show::{self, short_size};
+use super::widgets::{Table, Text, lines, list_panel, panel, prose};
+use crate::show::{self, size};
 use crate::ui::desk::{Known, Pane};
 use crate::ui::model::Model;
 use crate::ui::theme::{Theme, Tone};
@@ -102,9 +102,8 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
     preview(frame, bottom, model);
 }
 
-fn list_panel(frame: &mut Frame, area: Rect, model: &Model, pane: Pane, title: &str) -> Rect {
-    let mark = if model.desk.pane == pane { "> " } else { "" };
-    panel(frame, area, model.theme, &format!("{mark}{title}"))
+fn pane_panel(frame: &mut Frame, area: Rect, model: &Model, pane: Pane, title: &str) -> Rect {
+    list_panel(frame, area, model.theme, model.desk.pane == pane, title)
 }
 
 fn plain(text: impl ToString) -> Text {
@@ -113,7 +112,7 @@ fn plain(text: impl ToString) -> Text {
 
 fn jobs(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture, selected: Option<usize>) {
     let (inside, theme) = (
-        list_panel(frame, area, model, Pane::Jobs, "Jobs"),
+        pane_panel(frame, area, model, Pane::Jobs, "Jobs"),
         model.theme,
     );
     let items = &shares(model, picture);
@@ -170,7 +169,7 @@ fn datasets(frame: &mut Frame, area: Rect, model: &Model) {
         if is_part { "Some datasets" } else { "Datasets" },
         show::or_dash(desk.node.as_ref())
     );
-    let inside = list_panel(frame, area, model, Pane::Datasets, &title);
+    let inside = pane_panel(frame, area, model, Pane::Datasets, &title);
     let Some(Answer::Datasets {
         datasets: items, ..
     }) = answer(frame, inside, model, Some(Query::Datasets))
@@ -189,7 +188,7 @@ fn datasets(frame: &mut Frame, area: Rect, model: &Model) {
         None => [
             plain(&dataset.path),
             plain(dataset.records),
-            plain(short_size(dataset.payload_bytes)),
+            plain(size(dataset.payload_bytes)),
         ],
         Some(_) => [
             plain(&dataset.path),
@@ -211,7 +210,7 @@ fn datasets(frame: &mut Frame, area: Rect, model: &Model) {
 
 fn files(frame: &mut Frame, area: Rect, model: &Model) {
     let (inside, desk) = (
-        list_panel(frame, area, model, Pane::Files, "Files"),
+        pane_panel(frame, area, model, Pane::Files, "Files"),
         &model.desk,
     );
     let Some(Answer::Info(info)) = answer(frame, inside, model, desk.info_query()) else {

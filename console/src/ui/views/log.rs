@@ -3,30 +3,40 @@
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
 use tui_logger::TuiLoggerWidget;
-use zwerm_core::cluster::{Event, Level};
+use zwerm_core::cluster::Level;
 use zwerm_proto::console::{LogLevel, LogLine};
 
-use super::widgets::{Text, lines, panel, wrap};
+use super::widgets::{Text, lines, panel, wrap_toned};
 use crate::show;
-use crate::ui::model::Model;
+use crate::ui::model::{Model, Tab};
 use crate::ui::theme::Tone;
+use crate::ui::timeline::Entry;
 
 /// What is shown, the newest first, and each with its time. That is put into words only for the
 /// few that are on screen.
 fn entries(model: &Model) -> impl Iterator<Item = (i64, Text)> {
-    let is_timeline = model.tail.node.is_none();
-    let events = model.events.iter().rev().take_while(move |_| is_timeline);
+    let (is_timeline, own) = (model.tail.node.is_none(), model.arrangement_of(Tab::Log));
+    let events = model
+        .timeline
+        .newest_first()
+        .take_while(move |_| is_timeline);
+    // A filter finds each observer, also those that the line has no room to name.
+    let events = events.filter(|entry| {
+        let observers = entry
+            .observers
+            .iter()
+            .map(|node| (format!("{node}:"), Tone::Plain));
+        !own.hides_rows() || own.admits(&Vec::from_iter(observers.chain([event(entry).1])))
+    });
     let logged = model
         .tail
         .lines
         .iter()
         .rev()
         .take_while(move |_| !is_timeline);
-    let (all, own) = (
-        events.map(event).chain(logged.map(log_line)),
-        model.arrangement(),
-    );
-    all.filter(|(_, text)| !own.hides_rows() || own.admits(std::slice::from_ref(text)))
+    let logged = (logged.map(log_line))
+        .filter(|(_, text)| !own.hides_rows() || own.admits(std::slice::from_ref(text)));
+    events.map(event).chain(logged)
 }
 
 pub fn log_length(model: &Model) -> usize {
@@ -50,9 +60,10 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model) {
         title += &format!(" ({} newer; End follows them)", model.log_back);
     }
     let inside = panel(frame, top, model.theme, &title);
-    let wrapped = |(text, tone): Text| {
-        let all = wrap(&text, inside.width.into(), "           ");
-        all.into_iter().rev().map(move |line| (line, tone))
+    let last_line_first = |text| {
+        wrap_toned([text], inside.width.into(), "           ")
+            .into_iter()
+            .rev()
     };
     let trouble = match &tail.trouble {
         _ if tail.node.is_none() => None,
@@ -68,7 +79,7 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model) {
         .map(|text| (text, Tone::Bad))
         .into_iter()
         .chain(shown);
-    newest_last(frame, inside, model, all.flat_map(wrapped));
+    newest_last(frame, inside, model, all.flat_map(last_line_first));
 
     let inside = panel(frame, bottom, model.theme, "This console");
     let own = TuiLoggerWidget::default()
@@ -87,9 +98,8 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model) {
 /// The newest events, one line each.
 pub fn latest(frame: &mut Frame, area: Rect, model: &Model) {
     let all = model
-        .events
-        .iter()
-        .rev()
+        .timeline
+        .newest_first()
         .map(|own| timed(model, event(own)));
     newest_last(frame, area, model, all);
 }
@@ -112,7 +122,11 @@ fn timed(model: &Model, (unix_ms, (text, tone)): (i64, Text)) -> Text {
     )
 }
 
-fn event(event: &Event) -> (i64, Text) {
+fn event(Entry { event, observers }: &Entry) -> (i64, Text) {
+    let by = match observers.len() - 1 {
+        0 => event.node.to_string(),
+        others => format!("{}+{others}", event.node),
+    };
     let (sign, tone) = match event.level {
         Level::Info if event.by.is_some() => ('>', Tone::Busy),
         Level::Info => (' ', Tone::Plain),
@@ -121,7 +135,7 @@ fn event(event: &Event) -> (i64, Text) {
     };
     (
         event.unix_ms,
-        (format!("{sign} {}: {}", event.node, event.text), tone),
+        (format!("{sign} {by}: {}", event.text), tone),
     )
 }
 

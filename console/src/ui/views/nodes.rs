@@ -8,7 +8,7 @@ use zwerm_core::cluster::{NodeName, NodeState, count};
 use zwerm_core::diagnosis::{NodePicture, Picture};
 
 use super::attention::mark;
-use super::widgets::{Table, Text, lines, panel, wrap};
+use super::widgets::{Table, Text, lines, panel, wrap_toned};
 use crate::show;
 use crate::ui::model::Model;
 use crate::ui::theme::Tone;
@@ -87,6 +87,5 @@ fn details(model: &Model, picture: &Picture, node: &NodePicture, width: usize) -
     });
     let facts = show::node_details(picture, node).into_iter();
     let all = findings.chain(facts.map(|text| (text, Tone::Plain)));
-    let wrapped = |(text, tone): Text| wrap(&text, width, "  ").into_iter().map(move |l| (l, tone));
-    all.flat_map(wrapped).collect()
+    wrap_toned(all, width, "  ")
 }

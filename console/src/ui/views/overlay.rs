@@ -6,7 +6,7 @@ use ratatui::widgets::Clear;
 use zwerm_core::diagnosis::Finding;
 
 use super::attention::mark;
-use super::widgets::{Text, edge_note, lines, panel, wrap};
+use super::widgets::{Text, edge_note, lines, panel, wrap_toned};
 use crate::show::{self, Clause};
 use crate::ui::model::{Model, Overlay};
 use crate::ui::prompt::Output;
@@ -30,7 +30,7 @@ Log          n the next agent's log, l its level
 Graph        n the next run, m the matrix or the drawing
 Serving      g prompt, c cut it off, n the next model, r rebalance
 Jobs         s start, c cancel, m and u mask, n the next node, r look again
-Stores       r resets the selected store
+Stores       r resets the selected store, Enter the next list to scroll
 Heat         m the next map, p probe all pairs, h j k l move the cursor;
              for rounds, n the next run and v the next part of the time
 Replay       Space pauses, , and . seek, < and > further, - and + speed";
@@ -65,11 +65,7 @@ pub fn draw(frame: &mut Frame, body: Rect, model: &Model, overlay: &Overlay) {
         ),
     };
     let width = width.min(body.width);
-    let wrapped = texts.iter().flat_map(|(text, tone)| {
-        let all = wrap(text, width.saturating_sub(4).into(), "    ");
-        all.into_iter().map(|line| (line, *tone))
-    });
-    let texts: Vec<_> = wrapped.collect();
+    let texts = wrap_toned(texts, width.saturating_sub(4).into(), "    ");
     let height = Constraint::Length((texts.len().min(1_000) as u16 + 2).min(body.height));
     let area = body.centered(Constraint::Length(width), height);
     frame.render_widget(

@@ -194,7 +194,7 @@ fn details(member: &RunMember, theme: Theme) -> Vec<Text> {
 }
 
 fn holdings(status: &MemberStatus) -> String {
-    let size = show::short_size(status.bytes);
+    let size = show::size(status.bytes);
     let codec = match show::codec(status).as_str() {
         "none" => String::new(),
         codec => format!(", sent as {codec}"),
@@ -245,8 +245,8 @@ fn under_way(step: &StepStatus, theme: Theme) -> Vec<Text> {
     if step.stage == Stage::RunningAllreduce && step.bytes_expected > 0 {
         let bar = theme.bar(step.bytes_moved as f64 / step.bytes_expected as f64, 24);
         let (moved, expected) = (
-            show::short_size(step.bytes_moved),
-            show::short_size(step.bytes_expected),
+            show::size(step.bytes_moved),
+            show::size(step.bytes_expected),
         );
         texts.push((format!("{bar} {moved} of {expected}"), Tone::Good));
     }

@@ -6,10 +6,13 @@ use zwerm_core::cluster::list;
 use zwerm_core::diagnosis::{Picture, StorePicture};
 use zwerm_core::store::{Gathering, Waiter};
 
-use super::widgets::{Table, Text, lines, panel, prose, wrap};
+use super::widgets::{
+    Table, Text, edge_note, lines, list_panel, panel, prose, table_rows, wrap_toned,
+};
 use crate::show;
 use crate::ui::model::Model;
-use crate::ui::theme::{Theme, Tone};
+use crate::ui::shelf::Pane;
+use crate::ui::theme::Tone;
 
 const HOW_TO: &str = "No store is open. Open one with: zwerm store open NAME --home NODE";
 
@@ -22,10 +25,10 @@ fn row(store: &StorePicture) -> [Text; show::STORE_COLUMNS.len()] {
 }
 
 pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
-    let (theme, stores) = (model.theme, stores(model, picture));
+    let (theme, shelf, stores) = (model.theme, &model.shelf, stores(model, picture));
     let Some(chosen) = stores
         .iter()
-        .position(|store| Some(&store.record.spec.name) == model.store.as_ref())
+        .position(|store| Some(&store.record.spec.name) == shelf.store.as_ref())
     else {
         let inside = panel(frame, area, theme, "Stores");
         let text = if picture.stores.is_empty() {
@@ -45,37 +48,26 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
     ];
     let [top, middle, bottom] = Layout::vertical(heights).areas(area);
 
-    let inside = panel(frame, top, theme, "Stores");
+    let inside = list_panel(frame, top, theme, shelf.pane == Pane::Stores, "Stores");
     let table = Table {
         columns: show::STORE_COLUMNS.map(|heading| (heading, 0)),
         items: &stores,
         selected: Some(chosen),
     };
     table.draw(frame, inside, theme, row);
-    let inside = panel(
-        frame,
-        middle,
-        theme,
-        &format!("Waiting in {}", store.record.spec.name),
-    );
-    lines(frame, inside, theme, &waits);
+
+    let title = format!("Waiting in {}", store.record.spec.name);
+    let inside = list_panel(frame, middle, theme, shelf.pane == Pane::Waiting, &title);
+    let room = usize::from(inside.height);
+    let first = shelf.first_row(Pane::Waiting, waits.len(), room);
+    let shown = first..waits.len().min(first + room);
+    lines(frame, inside, theme, &waits[shown.clone()]);
+    edge_note(frame, inside, shown, waits.len());
+
     let [left, right] =
         Layout::horizontal([Constraint::Fill(5), Constraint::Fill(4)]).areas(bottom);
-    keys(frame, left, theme, store);
-    let inside = panel(frame, right, theme, "Endpoints");
-    let table = Table {
-        columns: [("NODE", 0), ("CLIENTS", 0), ("ADDRESS", 0)],
-        items: &store.endpoints,
-        selected: None,
-    };
-    table.draw(frame, inside, theme, |endpoint| {
-        let is_sound = endpoint.address.is_some()
-            && endpoint
-                .status
-                .is_some_and(|status| status.apart_for.is_none());
-        show::store_endpoint(endpoint)
-            .map(|text| (text, if is_sound { Tone::Plain } else { Tone::Bad }))
-    });
+    keys(frame, left, model, store);
+    endpoints(frame, right, model, store);
 }
 
 pub fn tone(store: &StorePicture) -> Tone {
@@ -121,15 +113,10 @@ fn waits(store: &StorePicture, width: usize) -> Vec<Text> {
         }
         _ => vec![("Nobody waits.".to_owned(), Tone::Faint)],
     };
-    let wrapped = |(text, tone): Text| {
-        wrap(&text, width, "           ")
-            .into_iter()
-            .map(move |line| (line, tone))
-    };
-    texts.into_iter().flat_map(wrapped).collect()
+    wrap_toned(texts, width, "           ")
 }
 
-fn keys(frame: &mut Frame, area: Rect, theme: Theme, store: &StorePicture) {
+fn keys(frame: &mut Frame, area: Rect, model: &Model, store: &StorePicture) {
     let (total, items) = store
         .contents()
         .map_or((0, &[][..]), |c| (c.keys + c.queues, &c.listed));
@@ -138,22 +125,44 @@ fn keys(frame: &mut Frame, area: Rect, theme: Theme, store: &StorePicture) {
         0 => "Keys".to_owned(),
         left => format!("Keys: {left} of {total} left by an earlier job"),
     };
-    let inside = panel(frame, area, theme, &title);
+    let (theme, shelf) = (model.theme, &model.shelf);
+    let inside = list_panel(frame, area, theme, shelf.pane == Pane::Keys, &title);
     let table = Table {
         columns: [("SIZE", 0), ("NOTE", 0), ("KEY", 0)],
         items,
         selected: None,
     };
-    table.draw(frame, inside, theme, |key| {
-        show::store_key(key).map(|text| {
-            (
-                text,
-                if key.is_leftover {
-                    Tone::Warning
-                } else {
-                    Tone::Plain
-                },
-            )
-        })
+    let first = shelf.first_row(Pane::Keys, items.len(), table_rows(inside));
+    table.draw_from(first, frame, inside, theme, |key| {
+        let tone = match key.is_leftover {
+            true => Tone::Warning,
+            false => Tone::Plain,
+        };
+        show::store_key(key).map(|text| (text, tone))
+    });
+}
+
+fn endpoints(frame: &mut Frame, area: Rect, model: &Model, store: &StorePicture) {
+    let (theme, shelf, items) = (model.theme, &model.shelf, &store.endpoints);
+    let inside = list_panel(
+        frame,
+        area,
+        theme,
+        shelf.pane == Pane::Endpoints,
+        "Endpoints",
+    );
+    let table = Table {
+        columns: [("NODE", 0), ("CLIENTS", 0), ("ADDRESS", 0)],
+        items,
+        selected: None,
+    };
+    let first = shelf.first_row(Pane::Endpoints, items.len(), table_rows(inside));
+    table.draw_from(first, frame, inside, theme, |endpoint| {
+        let has_home = endpoint.status.is_some_and(|own| own.apart_for.is_none());
+        let tone = match endpoint.address.is_some() && has_home {
+            true => Tone::Plain,
+            false => Tone::Bad,
+        };
+        show::store_endpoint(endpoint).map(|text| (text, tone))
     });
 }

@@ -216,7 +216,7 @@ fn catching_up(member: &RunMember, theme: Theme) -> String {
     match measured.zip(loading) {
         Some(((fraction, total, rate), load)) => {
             let (bar, percent) = (theme.bar(fraction, 8), (100.0 * fraction).floor());
-            let (total, rate, from) = (show::short_size(total), show::rate(rate), list(&load.from));
+            let (total, rate, from) = (show::size(total), show::rate(rate), list(&load.from));
             format!("catching up {bar} {percent}% of {total} from {from}, {rate}")
         }
         None => format!("catching up: {}", describe_loading(loading)),

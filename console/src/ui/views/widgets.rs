@@ -32,6 +32,18 @@ pub fn panel(frame: &mut Frame, area: Rect, theme: Theme, title: &str) -> Rect {
     area.inner(Margin::new(2, 1))
 }
 
+/// As `panel`, for one of several lists. The one that the arrows move in is marked.
+pub fn list_panel(
+    frame: &mut Frame,
+    area: Rect,
+    theme: Theme,
+    is_present: bool,
+    title: &str,
+) -> Rect {
+    let mark = if is_present { "> " } else { "" };
+    panel(frame, area, theme, &format!("{mark}{title}"))
+}
+
 /// Cuts text to `width` cells, with a sign if anything was cut.
 pub fn fit(text: &str, width: usize, theme: Theme) -> String {
     let text = clean(text);
@@ -74,6 +86,16 @@ pub fn wrap(text: &str, width: usize, indent: &str) -> Vec<String> {
     lines
 }
 
+/// As `wrap`, for paragraphs whose lines keep their tones.
+pub fn wrap_toned(texts: impl IntoIterator<Item = Text>, width: usize, indent: &str) -> Vec<Text> {
+    let one = |(text, tone): Text| {
+        wrap(&text, width, indent)
+            .into_iter()
+            .map(move |line| (line, tone))
+    };
+    texts.into_iter().flat_map(one).collect()
+}
+
 /// One line for each text.
 pub fn lines(frame: &mut Frame, area: Rect, theme: Theme, texts: &[Text]) {
     let line =
@@ -107,18 +129,8 @@ pub fn input(frame: &mut Frame, area: Rect, theme: Theme, input: &Input, has_cur
 
 /// One paragraph for each text.
 pub fn prose(frame: &mut Frame, area: Rect, theme: Theme, texts: &[Text]) {
-    let wrapped = |(text, tone): &Text| {
-        let tone = *tone;
-        wrap(text, area.width.into(), "")
-            .into_iter()
-            .map(move |line| (line, tone))
-    };
-    lines(
-        frame,
-        area,
-        theme,
-        &texts.iter().flat_map(wrapped).collect::<Vec<_>>(),
-    );
+    let wrapped = wrap_toned(texts.iter().cloned(), area.width.into(), "");
+    lines(frame, area, theme, &wrapped);
 }
 
 /// Says which of a list's items are shown, on the frame's lower edge, which lies just below `area`.
@@ -137,6 +149,11 @@ pub fn edge_note(frame: &mut Frame, area: Rect, shown: Range<usize>, total: usiz
     }
 }
 
+/// How many rows of a table fit under its heading.
+pub fn table_rows(area: Rect) -> usize {
+    usize::from(area.height).saturating_sub(1)
+}
+
 pub struct Table<'a, T, const N: usize> {
     /// Each heading, and the least width of its column, which keeps it from jumping about.
     pub columns: [(&'a str, usize); N],
@@ -147,13 +164,23 @@ pub struct Table<'a, T, const N: usize> {
 impl<T, const N: usize> Table<'_, T, N> {
     /// Only the rows that can be seen are made.
     pub fn draw(&self, frame: &mut Frame, area: Rect, theme: Theme, row: impl Fn(&T) -> [Text; N]) {
-        let height = usize::from(area.height).saturating_sub(1);
-        let first = (self.selected.unwrap_or(0) + 1).saturating_sub(height);
+        let first = (self.selected.unwrap_or(0) + 1).saturating_sub(table_rows(area));
+        self.draw_from(first, frame, area, theme, row);
+    }
+
+    pub fn draw_from(
+        &self,
+        first: usize,
+        frame: &mut Frame,
+        area: Rect,
+        theme: Theme,
+        row: impl Fn(&T) -> [Text; N],
+    ) {
         let rows: Vec<_> = self
             .items
             .iter()
             .skip(first)
-            .take(height)
+            .take(table_rows(area))
             .map(row)
             .collect();
         let (widths, gap) = self.widths(&rows, area.width.into());

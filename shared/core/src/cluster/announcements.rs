@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Incarnation, Moment, NodeName, Span};
+use super::{Incarnation, Moment, NodeId, NodeName, Span};
 
 /// The most announcements a board holds. One under a new key is dropped beyond that.
 const CAPACITY: usize = 32_768;
@@ -28,6 +28,16 @@ pub struct Announcement<B> {
     /// The age at which it is forgotten.
     pub lifetime: Span,
     pub body: B,
+}
+
+impl<B> Announcement<B> {
+    /// The life of the node that wrote it.
+    pub fn author(&self) -> NodeId {
+        NodeId {
+            name: self.node.clone(),
+            incarnation: self.version.incarnation,
+        }
+    }
 }
 
 struct Pinned<B> {

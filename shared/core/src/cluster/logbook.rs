@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use super::{MemberName, RunName, Span};
+use super::{MemberName, RunName, Span, push_within};
 
 /// The oldest go first beyond these.
 const MAX_LAPS: usize = 32;
@@ -98,11 +98,6 @@ pub struct Logbook {
     pub mishaps: VecDeque<Mishap>,
 }
 
-fn push<T>(entries: &mut VecDeque<T>, entry: T, most: usize) {
-    entries.drain(..(entries.len() + 1).saturating_sub(most));
-    entries.push_back(entry);
-}
-
 impl Logbook {
     pub fn laps(&self, run: &RunName, member: &MemberName) -> Option<&VecDeque<Lap>> {
         let is_its = |timed: &&Laps| (&timed.run, &timed.member) == (run, member);
@@ -124,17 +119,17 @@ impl Logbook {
         let is_its = |timed: &&mut Laps| (&timed.run, &timed.member) == (run, member);
         if let Some(timed) = self.timed.iter_mut().find(is_its) {
             timed.laps.retain(|earlier| earlier.round < lap.round);
-            push(&mut timed.laps, lap, MAX_LAPS);
+            push_within(&mut timed.laps, lap, MAX_LAPS);
         }
     }
 
     pub fn depart(&mut self, left: Departure) {
         (self.timed).retain(|timed| (&timed.run, &timed.member) != (&left.run, &left.member));
-        push(&mut self.departures, left, MAX_DEPARTURES);
+        push_within(&mut self.departures, left, MAX_DEPARTURES);
     }
 
     pub fn note(&mut self, new: Mishap) {
         (self.mishaps).retain(|old| (&old.run, &old.member) != (&new.run, &new.member));
-        push(&mut self.mishaps, new, MAX_MISHAPS);
+        push_within(&mut self.mishaps, new, MAX_MISHAPS);
     }
 }

@@ -7,6 +7,7 @@ mod events;
 mod hardware;
 mod ids;
 mod logbook;
+mod recent;
 mod records;
 mod summary;
 mod text;
@@ -23,8 +24,9 @@ pub use ids::{
     RequestId, RunName, ServerId, StepId, StoreName,
 };
 pub use logbook::{Departure, Lap, Laps, Logbook, Mishap, MishapKind};
+pub use recent::push_within;
 pub use records::{Record, RecordKey, RecordSet, RecordVersion};
 pub use summary::{NodeSummary, Role};
-pub use text::{SECRET_PREFIXES, clean, count, list, redact, shell_word, size};
+pub use text::{SECRET_PREFIXES, clean, count, list, redact, shell_word, show_size};
 pub use time::{Moment, Span};
 pub use traffic::{HISTORY, LinkRate, Links, Throughput, Traffic};

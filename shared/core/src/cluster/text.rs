@@ -80,7 +80,7 @@ pub fn count(number: usize, noun: &str) -> String {
 }
 
 /// At most three digits: `150 MB`, `1.5 GB`.
-pub fn size(bytes: u64) -> String {
+pub fn show_size(bytes: u64) -> String {
     let mut value = bytes as f64;
     let mut units = ["B", "kB", "MB", "GB", "TB", "PB", "EB"].into_iter();
     while value >= 999.5 {
@@ -120,7 +120,7 @@ mod tests {
 
     #[test]
     fn sizes_have_three_digits_at_most() {
-        let shown = [7, 999, 1_000, 9_960, 999_600, 118_000_000, u64::MAX].map(size);
+        let shown = [7, 999, 1_000, 9_960, 999_600, 118_000_000, u64::MAX].map(show_size);
         let meant = [
             "7 B", "999 B", "1.0 kB", "10 kB", "1.0 MB", "118 MB", "18 EB",
         ];

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Finding, FindingKind, Picture, Severity};
-use crate::cluster::{Disk, Gpu, Gpus, NodeName, Readings, Span, count, list, size};
+use crate::cluster::{Disk, Gpu, Gpus, NodeName, Readings, Span, count, list, show_size};
 
 /// A disk is nearly full below both this share and this many bytes, and full below the second pair.
 const NEARLY_FULL: (f64, u64) = (0.1, 10_000_000_000);
@@ -66,7 +66,7 @@ fn disk(node: &NodeName, disk: &Disk) -> Option<Finding> {
         Some(_) => (Severity::Note, "is filling"),
         None => return None,
     };
-    let (free, total) = (size(disk.free), size(disk.total));
+    let (free, total) = (show_size(disk.free), show_size(disk.total));
     let forecast = disk.full_in().filter(|_| severity != Severity::Grave);
     let forecast = forecast.map_or(String::new(), |left| format!(", and none in {left}"));
     let text = format!("the disk {mount} of {node} {state}: {free} of {total} free{forecast}");
@@ -77,7 +77,7 @@ fn disk(node: &NodeName, disk: &Disk) -> Option<Finding> {
             disk.inodes_free, disk.inodes_total
         )
     });
-    let rate = (disk.fill_rate).map(|rate| format!("it fills at {}/s", size(rate)));
+    let rate = (disk.fill_rate).map(|rate| format!("it fills at {}/s", show_size(rate)));
     let finding = Finding::new(id, FindingKind::DiskFull, text, remedy);
     Some(finding.rated(severity).shown_by(inodes).shown_by(rate))
 }
@@ -163,8 +163,8 @@ fn memory(node: &NodeName, readings: &Readings) -> Option<Finding> {
     ((free as f64) < LITTLE_MEMORY * total as f64).then(|| {
         let text = format!(
             "{node} has {} of {} of memory left",
-            size(free),
-            size(total)
+            show_size(free),
+            show_size(total)
         );
         let remedy = "when none is left, the kernel kills the largest process";
         Finding::new(

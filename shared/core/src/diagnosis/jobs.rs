@@ -5,7 +5,7 @@ use super::findings::{Finding, FindingKind, Severity};
 use crate::cluster::{NodeState, Span};
 use crate::jobs::{JobState, JobStatus};
 
-const LONG_WAIT: Span = Span::secs(10);
+const LONG_STANDSTILL: Span = Span::secs(10);
 
 impl Picture {
     /// Every node's share of every job, those under way first and then the newest. With each comes
@@ -23,7 +23,7 @@ impl Picture {
 pub(super) fn findings(picture: &Picture) -> impl Iterator<Item = Finding> {
     let finding = |job: &JobStatus, is_newest: bool| {
         let (id, node) = (&job.id, &job.node);
-        let stalled = job.progress.as_ref().filter(|p| p.still >= LONG_WAIT);
+        let stalled = job.progress.as_ref().filter(|p| p.still >= LONG_STANDSTILL);
         let (kind, severity, text, remedy) = match (stalled, job.state) {
             (Some(progress), _) => (
                 FindingKind::JobStalled,

@@ -34,7 +34,6 @@ pub(super) fn witnesses<'a>(picture: &'a Picture, node: &NodePicture) -> Vec<&'a
 
 /// Both ends may report one cut. Each is given once, under the node that has the most.
 pub(super) fn cuts(picture: &Picture) -> Vec<Finding> {
-    let is_up = |node| picture.node(node).is_some_and(|n| n.state == NodeState::Up);
     let is_client = |node| {
         let members = picture.node(node).map_or(&[][..], |n| &n.averaging.members);
         !members.is_empty() && members.iter().all(|m| m.role == MemberRole::Client)
@@ -50,7 +49,7 @@ pub(super) fn cuts(picture: &Picture) -> Vec<Finding> {
         };
         let silent = unheard(node).iter().filter(is_mutual);
         for (other, &cut) in of_runs.chain(silent.map(|other| (other, &Cut::Silent))) {
-            if is_up(other) && !(is_client(other) && is_client(&node.name)) {
+            if picture.is_up(other) && !(is_client(other) && is_client(&node.name)) {
                 let (_, theirs) = ends.entry(other).or_insert((cut, BTreeSet::new()));
                 theirs.insert(&node.name);
             }

@@ -134,7 +134,10 @@ fn absence(picture: &Picture, node: &NodePicture) -> Finding {
                     format!("check its power and its network: {name} rejoins by itself")
                 }
                 _ => {
-                    format!("start zwermd there, and {name} rejoins; or `zwerm node forget {name}`")
+                    let close = |store| format!("`zwerm store close {store}`, then ");
+                    let first: String = picture.stores_at(name).into_iter().map(close).collect();
+                    let forget = format!("{first}`zwerm node forget {name}`");
+                    format!("start zwermd there, and {name} rejoins; or {forget}")
                 }
             },
         ),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Finding, FindingKind, Picture, Probed, Run, RunMember, Severity};
 use crate::averaging::StepStatus;
-use crate::cluster::{Lap, NodeName, Span, list, shell_word, size};
+use crate::cluster::{Lap, NodeName, Span, list, shell_word, show_size};
 
 /// A member is late if it computes this many times as long as the others, and this much longer.
 const SLOWER: f64 = 2.0;
@@ -153,7 +153,7 @@ fn slow_compute(run: &Run, pacing: &Pacing) -> Option<Finding> {
 }
 
 fn slow_link(node: &NodeName, rate: u64, usual: u64, harm: &str) -> Finding {
-    let (rate, usual) = (size(rate), size(usual));
+    let (rate, usual) = (show_size(rate), show_size(usual));
     let text = format!("{node} has a slow link, {rate}/s against {usual}/s for the rest{harm}");
     let remedy =
         "check its network, or send less with a codec; `zwerm heat --probe` tests all pairs";
@@ -173,7 +173,7 @@ fn slow_links(run: &Run) -> Vec<Finding> {
         let bytes = member.status.bytes;
         let takes = Span::from(bytes as f64 / rate as f64);
         let harm = format!(": its transfer holds up run {}", run.name);
-        let fact = format!("its {} take {takes} each way", size(bytes));
+        let fact = format!("its {} take {takes} each way", show_size(bytes));
         (rate < usual / NARROWER && takes >= LATE * 2.0).then(|| {
             let finding = slow_link(&member.node.name, rate, usual, &harm);
             finding.in_run(run.name).shown_by([fact])
@@ -209,7 +209,7 @@ fn probed_links(picture: &Picture) -> Vec<Finding> {
             0 => String::new(),
             more => format!("; so are {more} more"),
         };
-        let (rate, usual) = (size(*rate), size(usual));
+        let (rate, usual) = (show_size(*rate), show_size(usual));
         let text =
             format!("the path from {from} to {to} is slow, {rate}/s against {usual}/s{more}");
         let remedy = "check the route between them; `zwerm heat` shows every pair";

@@ -149,6 +149,10 @@ impl Picture {
         }
     }
 
+    pub(super) fn is_up(&self, name: &NodeName) -> bool {
+        (self.node(name)).is_some_and(|node| node.state == NodeState::Up)
+    }
+
     /// How many seconds its clock is ahead of the viewing agent's.
     pub fn clock_offset(&self, node: &NodePicture) -> Option<f64> {
         let ahead = node.summary.as_ref()?.unix_ms? as f64 - self.unix_ms? as f64;

@@ -1,10 +1,9 @@
 //! Findings about serving: holes, servers in trouble, and requests that wait.
 
+use super::findings::LONG_WAIT;
 use super::{Finding, FindingKind, Picture, ServedModel, Severity};
-use crate::cluster::{NodeName, Span, count, list, shell_word};
+use crate::cluster::{NodeName, count, list, shell_word};
 use crate::serving::{Server, ServerState};
-
-const LONG_WAIT: Span = Span::secs(5);
 
 pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
     let mut findings = Vec::new();

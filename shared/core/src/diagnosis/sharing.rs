@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Finding, FindingKind, GraphMember, Picture, RunGraph, Severity};
-use crate::cluster::{MemberName, NodeState, list, shell_word};
+use crate::cluster::{MemberName, list, shell_word};
 use crate::sharing::{Balance, EdgeState, Ending};
 
 pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
@@ -87,9 +87,7 @@ fn broken_edges(picture: &Picture, run: &RunGraph) -> Vec<Finding> {
     {
         let is_cut = |state| matches!(state, EdgeState::Broken | EdgeState::Lost);
         let edges = member.status.edges.iter().filter(|edge| is_cut(edge.state));
-        let is_up = |name: &&MemberName| {
-            (picture.node(&name.node())).is_some_and(|node| node.state == NodeState::Up)
-        };
+        let is_up = |name: &&MemberName| picture.is_up(&name.node());
         for other in edges.filter_map(|edge| edge.member.as_ref()).filter(is_up) {
             let own = &member.status.name;
             pairs.insert((own.min(other), own.max(other)));

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::findings::{GRAVE_WAIT, LONG_WAIT};
 use super::{Finding, FindingKind, Pacing, Picture, Run, RunMember, Severity};
 use crate::averaging::{Fault, FaultKind, Outcome, StepStatus, Wait, WaitKind};
-use crate::cluster::{MemberName, MishapKind, NodeState, RunName, Span, list, shell_word};
+use crate::cluster::{MemberName, MishapKind, RunName, Span, list, shell_word};
 
 /// From this many failed attempts on, a step is going round in circles rather than waiting.
 const MANY_RETRIES: u32 = 4;
@@ -108,7 +108,6 @@ fn are_only_slow(run: &Run, culprits: &[&MemberName], waited: Span) -> bool {
 /// What the run waits for, and the remedy.
 fn describe(picture: &Picture, run: &Run, wait: &Wait, who: &[&MemberName]) -> (String, String) {
     let nodes = BTreeSet::from_iter(who.iter().map(|member| member.node()));
-    let is_up = |node| picture.node(node).is_some_and(|n| n.state == NodeState::Up);
     let is_loading = |m: &RunMember| m.is_catching_up() && who.contains(&&m.status.name);
     let (named, flag) = (
         list(who),
@@ -144,7 +143,8 @@ fn describe(picture: &Picture, run: &Run, wait: &Wait, who: &[&MemberName]) -> (
             "the run goes on when they have; `zwerm train list` says how far they are".to_owned(),
         ),
         WaitKind::Members | WaitKind::Mates
-            if nodes.iter().all(is_up) && (run.trains() || wait.kind == WaitKind::Members) =>
+            if nodes.iter().all(|node| picture.is_up(node))
+                && (run.trains() || wait.kind == WaitKind::Members) =>
         {
             (
                 format!("{named}: the agent is up, the trainer has not stepped"),

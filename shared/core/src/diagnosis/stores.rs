@@ -71,6 +71,13 @@ impl Picture {
             .collect()
     }
 
+    /// Those whose home it is.
+    pub fn stores_at(&self, node: &NodeName) -> Vec<&StoreName> {
+        let specs = self.stores.iter().map(|record| &record.spec);
+        let homed = specs.filter(|spec| spec.home == *node);
+        homed.map(|spec| &spec.name).collect()
+    }
+
     fn store_of<'a>(&'a self, record: &'a StoreRecord) -> StorePicture<'a> {
         let status = |node: &'a NodePicture| {
             let found = node

@@ -100,9 +100,8 @@ impl<'a> Edit<'a> {
     }
 
     fn settle(&self) {
-        let (folder, note) = (&self.index.folder, self.index.folder.join(IN_DOUBT));
-        let doubts = serde_json::from_slice::<Vec<Doubt>>(&fs::read(&note).unwrap_or_default());
-        for (name, meant) in doubts.unwrap_or_default() {
+        let folder = &self.index.folder;
+        for (name, meant) in noted_doubts(folder) {
             let path = folder.join(&name);
             let is_ours =
                 identity(&path) == Some(meant) && self.control.allow(parent(&path)).is_ok();
@@ -111,7 +110,7 @@ impl<'a> Edit<'a> {
             }
         }
         fs::remove_file(folder.join(NEXT_INDEX)).ok();
-        fs::remove_file(note).ok();
+        fs::remove_file(folder.join(IN_DOUBT)).ok();
     }
 
     /// The only entry takes a name that was not free before. Without links it keeps its own.
@@ -124,6 +123,12 @@ impl<'a> Edit<'a> {
         entry.name = name.to_owned();
         self.commit(vec![entry], &[(stage.path(0), name.to_owned())])
     }
+}
+
+/// A note that is cut short was never acted on, so it counts as none.
+fn noted_doubts(folder: &Path) -> Vec<Doubt> {
+    let note = fs::read(folder.join(IN_DOUBT)).unwrap_or_default();
+    serde_json::from_slice(&note).unwrap_or_default()
 }
 
 fn identity(path: &Path) -> Option<(u64, u64)> {
@@ -150,8 +155,7 @@ pub fn check_target(
     if is_there(target) && !target.is_dir() {
         return Err(failed(format!("{shown} exists, and is no folder")));
     }
-    let note = fs::read(target.join(IN_DOUBT)).unwrap_or_default();
-    let doubts: Vec<Doubt> = serde_json::from_slice(&note).unwrap_or_default();
+    let doubts = noted_doubts(target);
     let is_foreign = |name: &str| {
         is_there(&target.join(name))
             && !name.starts_with(OURS)
@@ -186,7 +190,7 @@ pub fn publish(
 ) -> Result<String> {
     let wished = name.unwrap_or("data");
     entry.name = wished.to_owned();
-    if !is_there(target) && found(stage, &entry, target, control)? {
+    if !is_there(target) && publish_folder(stage, &entry, target, control)? {
         return Ok(entry.name);
     }
     let mut edit = Edit::begin(target, control)?;
@@ -207,7 +211,7 @@ pub fn publish(
 }
 
 /// Makes the whole folder appear at once. It is false if another job has come first.
-fn found(stage: &Stage, entry: &Entry, target: &Path, control: &Control) -> Result<bool> {
+fn publish_folder(stage: &Stage, entry: &Entry, target: &Path, control: &Control) -> Result<bool> {
     let (folder, entries) = (stage.files(), vec![entry.clone()]);
     let (named, index) = (folder.join(&entry.name), Index { folder, entries });
     fs::rename(stage.path(0), &named).cannot("write", target)?;

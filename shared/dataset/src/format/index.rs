@@ -6,7 +6,8 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use zwerm_proto::units::{decode_text, show_size};
+use zwerm_proto::text::decode_text;
+use zwerm_proto::units::show_size;
 
 use super::{MAX_BLOCK_SIZE, OVERHEAD};
 use crate::{Cannot, Control, Result, failed, wrong};
@@ -144,6 +145,16 @@ impl Index {
 
     pub fn unmasked(&self) -> impl Iterator<Item = &Entry> + Clone {
         self.entries.iter().filter(|entry| !entry.mask)
+    }
+
+    /// Of the unmasked files.
+    pub fn records(&self) -> u64 {
+        self.unmasked().map(|entry| entry.nlines).sum()
+    }
+
+    /// Of the unmasked files.
+    pub fn payload_bytes(&self) -> u64 {
+        self.unmasked().map(Entry::payload_bytes).sum()
     }
 
     pub fn path(&self, entry: &Entry) -> PathBuf {

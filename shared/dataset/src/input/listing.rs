@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use zwerm_core::cluster;
 use zwerm_proto::data::Report;
-use zwerm_proto::units::decode_text;
+use zwerm_proto::text::decode_text;
 
 use super::bytes::{PARQUET, decode};
 use super::rows;

@@ -16,9 +16,9 @@ use zwerm_proto::units::show_size;
 pub use self::listing::{Kind, Source, list};
 use self::rows::Rows;
 use self::text::{Cut, Place, Text};
-use crate::format::{Batch, OVERHEAD, Records};
+use crate::budget::Budget;
+use crate::format::{Batch, OVERHEAD, Packer, Records};
 use crate::pipeline::{self, Size, Stages};
-use crate::shuffle::Budget;
 use crate::value::{Flaw, Json, Nowhere, Pickle, parse};
 use crate::{Control, Result, failed};
 
@@ -27,6 +27,16 @@ pub trait Destination: Sync {
     /// For one batch after another. What it returns is given to `accept`.
     fn claim(&self, batch: &Batch) -> u64;
     fn accept(&self, claim: u64, batch: &Batch, buffer: &mut Vec<u8>) -> Result<()>;
+}
+
+impl Destination for Packer {
+    fn claim(&self, batch: &Batch) -> u64 {
+        self.claim(batch.iter().map(<[u8]>::len))
+    }
+
+    fn accept(&self, claim: u64, batch: &Batch, buffer: &mut Vec<u8>) -> Result<()> {
+        self.write(claim, batch.iter(), buffer)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -30,8 +30,8 @@ fn edit(
     }
     Ok(Report {
         text,
-        records: index.unmasked().map(|entry| entry.nlines).sum(),
-        bytes: index.unmasked().map(Entry::payload_bytes).sum(),
+        records: index.records(),
+        bytes: index.payload_bytes(),
         ..Report::default()
     })
 }

@@ -146,8 +146,8 @@ pub fn verify(folder: &Path, control: &Control) -> Result<Report> {
             records(unchecked)
         ));
     }
-    report.records = index.unmasked().map(|entry| entry.nlines).sum();
-    report.bytes = index.unmasked().map(Entry::payload_bytes).sum();
+    report.records = index.records();
+    report.bytes = index.payload_bytes();
     let (files, size) = (count(index.entries.len(), "file"), show_size(report.bytes));
     let (shown, count) = (folder.display(), records(report.records));
     report.text = format!("{shown} is sound: {files}, with {count} ({size}) to read");
@@ -159,8 +159,8 @@ pub fn listed(folder: &Path, control: &Control) -> Listed {
     match Index::read(folder, control) {
         Ok(index) => Listed {
             files: index.entries.len(),
-            records: index.unmasked().map(|entry| entry.nlines).sum(),
-            payload_bytes: index.unmasked().map(Entry::payload_bytes).sum(),
+            records: index.records(),
+            payload_bytes: index.payload_bytes(),
             ..Listed::default()
         },
         Err(failure) => Listed {

@@ -6,12 +6,13 @@ use zwerm_proto::data::{Existing, Report, Rewrite, Serializer};
 use zwerm_proto::units::show_size;
 
 use super::{check_joining, is_same, records, serializer};
+use crate::budget::Budget;
 use crate::disk::{Needs, Stage, check_target, publish};
 use crate::format::{
     DEFAULT_BLOCK_SIZE, Entry, Framing, MAX_BLOCK_SIZE, OVERHEAD, Packer, check_name,
 };
 use crate::input::{self, Encoding, Kind, Reading, Source};
-use crate::shuffle::{Budget, Scratch, Shuffle};
+use crate::shuffle::{Scratch, Shuffle};
 use crate::{Cannot, Control, Result, failed, wrong};
 
 /// What the sources and the settings come to.

@@ -117,16 +117,15 @@ impl State {
             Some(state) => state.clone(),
             None => redeal(index, states, own)?,
         };
-        let is_read = |block| {
-            index
-                .unmasked()
-                .any(|e| (e.block_begin..e.block_end).contains(&block))
-        };
-        next.todo.retain(|&(_, block, _)| is_read(block));
+        next.todo.retain(|&(_, block, _)| is_read(index, block));
         next.dataset = own.dataset;
         *self = next;
         Ok(())
     }
+}
+
+fn is_read(index: &Index, block: u64) -> bool {
+    (index.unmasked()).any(|entry| (entry.block_begin..entry.block_end).contains(&block))
 }
 
 /// All that the old ranks had left goes round the new ones.
@@ -145,6 +144,7 @@ fn redeal(index: &Index, states: &[State], own: &State) -> Result<State> {
         (state.next_epoch..next_epoch).for_each(|_| state.deal(index));
         pool.extend(state.todo);
     }
+    pool.retain(|&(_, block, _)| is_read(index, block));
     pool.sort_by_cached_key(|&(epoch, block, _)| states[0].key(epoch, block));
     let todo = pool.into_iter().skip(own.rank as usize);
     Ok(State {
@@ -153,4 +153,38 @@ fn redeal(index: &Index, states: &[State], own: &State) -> Result<State> {
         todo: todo.step_by(own.world_size as usize).collect(),
         ..own.clone()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::format::Entry;
+
+    #[test]
+    fn blocks_masked_since_a_state_was_saved_take_no_turn_at_another_world_size() {
+        let file = |block_begin, block_end| Entry {
+            name: format!("from {block_begin}"),
+            block_begin,
+            block_end,
+            ..Entry::default()
+        };
+        let folder = tempfile::tempdir().unwrap();
+        let mut index = Index {
+            folder: folder.path().to_owned(),
+            entries: vec![file(0, 1), file(1, 2), file(2, 3)],
+        };
+        let options = |rank, world_size| Options {
+            rank,
+            world_size,
+            seed: None,
+            ..Options::default()
+        };
+        let saved = [State::new(&index, &options(0, 1))];
+        index.entries[1].mask = true;
+        for (rank, block) in [(0, 0), (1, 2)] {
+            let mut state = State::new(&index, &options(rank, 2));
+            state.load(&index, &saved).unwrap();
+            assert_eq!(state.todo, [(0, block, 0)]);
+        }
+    }
 }

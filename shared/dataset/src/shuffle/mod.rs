@@ -12,58 +12,15 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-use zwerm_proto::units::show_size;
 
 use self::piles::{Pile, Piles, records};
 pub use self::scratch::Scratch;
+use crate::budget::Budget;
 use crate::format::{Batch, Packer};
 use crate::input::Destination;
 use crate::order::Keys;
 use crate::pipeline::{self, Size, Stages};
-use crate::{Control, Result, wrong};
-
-const MIN_MEMORY: u64 = 32 << 20;
-/// The program itself.
-const RESERVE: u64 = 12 << 20;
-/// Beyond this, more memory gains nothing.
-const MAX_MEMORY: u64 = 4 << 30;
-const PIECES: (usize, usize) = (32 << 10, 256 << 10);
-/// A thread holds its piece as it was read and as payloads, with their spans, and one write.
-const PIECES_HELD: usize = 16;
-
-/// How a job's memory is divided.
-#[derive(Clone, Copy)]
-pub struct Budget {
-    pub threads: usize,
-    /// What a thread reads at once.
-    pub piece: usize,
-    /// The longest record. Only one thread at a time holds one that is longer than a piece.
-    pub record: usize,
-    /// For the piles' buffers, and as much again for those that are being sorted.
-    piles: usize,
-}
-
-impl Budget {
-    pub fn new(memory: u64, threads: Option<usize>) -> Result<Self> {
-        if memory < MIN_MEMORY {
-            let given = show_size(memory);
-            return Err(wrong(format!(
-                "--memory is {given}, and a job needs at least 32MiB"
-            )));
-        }
-        let memory = memory.min(MAX_MEMORY);
-        let usable = (memory - RESERVE) as usize;
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let for_pieces = usable / 4 / PIECES_HELD;
-        let threads = threads.unwrap_or(cores).clamp(1, for_pieces / PIECES.0);
-        Ok(Self {
-            threads,
-            piece: (for_pieces / threads).min(PIECES.1),
-            record: memory as usize / 16,
-            piles: usable / 8 * 3,
-        })
-    }
-}
+use crate::{Control, Result};
 
 pub struct Shuffle<'a> {
     pub seed: u64,
@@ -194,15 +151,5 @@ impl Stages for Sorting<'_> {
         let payloads = piece.order.iter().map(payload);
         (self.shuffle.packer).write(piece.claim, payloads, &mut piece.buffer)?;
         self.shuffle.control.advance(piece.bytes.len() as u64)
-    }
-}
-
-impl Destination for Packer {
-    fn claim(&self, batch: &Batch) -> u64 {
-        self.claim(batch.iter().map(<[u8]>::len))
-    }
-
-    fn accept(&self, claim: u64, batch: &Batch, buffer: &mut Vec<u8>) -> Result<()> {
-        self.write(claim, batch.iter(), buffer)
     }
 }

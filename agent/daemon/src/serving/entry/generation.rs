@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc;
 use zwerm_core::cluster::Span;
-use zwerm_proto::serving::{Generation, Mode, Said};
+use zwerm_proto::console::Said;
+use zwerm_proto::serving::{Generation, Mode};
 use zwerm_proto::worker::{Answer, Description, ToWorker};
 use zwerm_proto::{Failure, FailureKind};
 
@@ -53,9 +54,7 @@ async fn answer(
     generation: Generation,
     said: &mpsc::Sender<Said>,
 ) -> Result<(), Failure> {
-    generation
-        .check()
-        .map_err(|cause| FailureKind::Usage.because(cause))?;
+    generation.check().map_err(Failure::usage)?;
     let mut voice = Voice {
         ticket,
         generation,

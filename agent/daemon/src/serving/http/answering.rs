@@ -10,7 +10,8 @@ use axum::response::{IntoResponse, Response};
 use futures::StreamExt;
 use futures::stream::{self, select_all};
 use serde_json::{Value, json};
-use zwerm_proto::serving::{Logprob, Said, Token};
+use zwerm_proto::console::Said;
+use zwerm_proto::serving::{Logprob, Token};
 use zwerm_proto::{Failure, FailureKind};
 
 use super::asking::{Api, read};

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use tokio::sync::mpsc;
 use zwerm_core::cluster::count;
 use zwerm_core::serving::Progress;
-use zwerm_proto::serving::{Fit, Said, ServeJob};
+use zwerm_proto::console::Said;
+use zwerm_proto::serving::{Fit, ServeJob};
 use zwerm_proto::units::show_size;
 use zwerm_proto::worker::{Description, FromWorker};
 use zwerm_proto::{Failure, FailureKind};
@@ -131,8 +132,7 @@ impl Serving {
             1,
             wait,
             async move |said: mpsc::Sender<Said>| {
-                job.check()
-                    .map_err(|cause| FailureKind::Usage.because(cause))?;
+                job.check().map_err(Failure::usage)?;
                 for device in serving.devices(&job).await? {
                     let (_pipe, mut news) = serving.start_server(&job, &device)?;
                     let described = described(&mut news, |_, _| {}).await?;

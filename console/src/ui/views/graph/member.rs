@@ -9,7 +9,7 @@ use zwerm_core::sharing::{EdgeState, Vertex};
 use super::marks::{Mark, Scene};
 use crate::show;
 use crate::ui::theme::Tone;
-use crate::ui::views::widgets::{Text, fit, lines, panel, wrap};
+use crate::ui::views::widgets::{Text, fit, lines, panel, wrap_toned};
 
 /// What the weight and the rate of an edge take.
 const FIGURES: usize = 17;
@@ -34,12 +34,8 @@ pub fn draw(frame: &mut Frame, area: Rect, scene: &Scene, cut_vertices: &[Vertex
     if cut_vertices.contains(&vertex) {
         said.push(("its loss splits the graph".to_owned(), Tone::Plain));
     }
-    let wrapped = |(text, tone): Text| wrap(&text, width, "  ").into_iter().map(move |l| (l, tone));
-    let mut texts: Vec<_> = said
-        .into_iter()
-        .flat_map(wrapped)
-        .take(height / 2)
-        .collect();
+    let mut texts = wrap_toned(said, width, "  ");
+    texts.truncate(height / 2);
 
     let room = width.saturating_sub(FIGURES);
     let row = |who: &str, weight: &str, rate: &str| {
@@ -98,7 +94,7 @@ fn describe(scene: &Scene, vertex: Vertex, member: &GraphMember) -> Vec<Text> {
         "none" => String::new(),
         method => format!(", {method}"),
     };
-    let sent = format!("sent {}{codec}", show::short_size(status.sent));
+    let sent = format!("sent {}{codec}", show::size(status.sent));
     let mut texts = vec![
         (state, mark.tone()),
         (round, Tone::Plain),

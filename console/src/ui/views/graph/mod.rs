@@ -38,7 +38,7 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
 
     let scene = Scene::new(&run, &drawn.graph, model.vertex, theme);
     let room = left.inner(ratatui::layout::Margin::new(2, 1));
-    if canvas::fits(&drawn.graph, room) != model.flipped {
+    if canvas::fits(&drawn.graph, room) != model.is_graph_flipped {
         let inside = panel(frame, left, theme, &canvas::title(&scene));
         canvas::draw(frame, inside, &scene);
     } else {

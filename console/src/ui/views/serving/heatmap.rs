@@ -110,7 +110,7 @@ fn about(server: &Server) -> String {
     match server.state {
         ServerState::Online => {
             let cache = [server.cache_used, server.cache_total]
-                .map(show::short_size)
+                .map(show::size)
                 .join(" of ");
             format!(
                 "{label} has {place} in {}, cache {cache}: {}",

@@ -7,7 +7,7 @@ use ratatui::layout::{Constraint, Layout, Rect};
 use zwerm_core::diagnosis::{Picture, ServedModel};
 use zwerm_core::serving::Request;
 
-use super::widgets::{Table, Text, fit, input, lines, panel, prose, wrap};
+use super::widgets::{Table, Text, fit, input, lines, panel, prose, wrap_toned};
 use crate::show;
 use crate::ui::model::Model;
 use crate::ui::talk::State;
@@ -96,12 +96,7 @@ fn talk(frame: &mut Frame, area: Rect, model: &Model) {
         }
         _ => None,
     };
-    let wrapped = |(text, tone): Text| {
-        wrap(&text, width, "")
-            .into_iter()
-            .map(move |line| (line, tone))
-    };
-    let all: Vec<_> = paragraphs.chain(remark).flat_map(wrapped).collect();
+    let all = wrap_toned(paragraphs.chain(remark), width, "");
     // With one line only, it is the answer's once there is one.
     texts.truncate(usize::from(
         area.height > 1 || talk.is_typing || all.is_empty(),

@@ -116,3 +116,79 @@ impl Attempt {
             .collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::averaging::attempt::Ending;
+    use crate::averaging::member::Member;
+    use crate::averaging::messages::Ticket;
+    use crate::averaging::{Config, Group, MemberSpec, Seat, StepOptions};
+    use crate::cluster::{HealthChange, Moment, NodeState, Span};
+    use crate::tensor::{Dtype, Layout};
+
+    fn seat(rank: usize) -> Seat {
+        Seat {
+            ticket: Ticket {
+                member: format!("n{rank}:1:1").parse().unwrap(),
+                number: 1,
+            },
+            name: format!("n{rank}").parse().unwrap(),
+            ready: true,
+            slice: 64 * rank..64 * (rank + 1),
+            gather: Default::default(),
+            role: Default::default(),
+            cut_from: Vec::new(),
+            parent: None,
+            line: None,
+        }
+    }
+
+    /// Whom n0 avoids, when it has waited 4 s for a part from n1 and its lane to `broken` breaks.
+    fn avoided(broken: usize, silent: Option<usize>) -> Vec<String> {
+        let Seat { ticket, name, .. } = seat(0);
+        let cx = &mut Context::new(Moment::START, ticket.member.node.clone(), Config::default());
+        let layout = Arc::new(Layout::vector(Dtype::F32, 48).unwrap());
+        let spec = MemberSpec::new("r".parse().unwrap(), layout);
+        let member = &mut Member::new(ticket.member.clone(), name, spec, 0);
+        let group = Group {
+            attempt: "n0:1:2".parse().unwrap(),
+            round: 1,
+            turn: 0,
+            seats: (0..3).map(seat).collect(),
+            outline: None,
+        };
+        let mut attempt = Attempt::join(cx.now, group.into(), &ticket, member).unwrap();
+        attempt.advance(cx, Some(&StepOptions::default()), member);
+        let mut traffic = attempt.exchange.traffic();
+        traffic.owed[2].parts = 0;
+        attempt.progress(cx.now, traffic);
+
+        cx.now = cx.now + Span::secs(4);
+        if let Some(rank) = silent {
+            let change = HealthChange {
+                node: attempt.node(rank).clone(),
+                state: NodeState::Suspect,
+                reason: None,
+            };
+            cx.bans.health_changed(cx.now, &change);
+        }
+        let fault = attempt.exchange.lane_fault(broken, &"it was reset");
+        attempt.exchange_ended(cx, Err(fault.clone()));
+        attempt.conclude(cx, member, &Ending::Aborted(fault));
+        cx.bans.all().map(|(node, _)| node.to_string()).collect()
+    }
+
+    #[test]
+    fn a_lane_that_breaks_in_a_stall_is_avoided_only_if_it_was_the_one_that_stalled() {
+        assert_eq!(avoided(1, None), ["n1"]);
+        assert_eq!(avoided(2, None), [""; 0]);
+    }
+
+    #[test]
+    fn no_lane_is_avoided_while_a_mate_is_silent() {
+        assert_eq!(avoided(1, Some(2)), [""; 0]);
+    }
+}

@@ -1,13 +1,19 @@
 //! What a matchmaker does when a run's members have unlike tensors: it decides whose layout is
-//! the run's, and puts the first difference into words.
+//! the run's, and refuses the others with the first difference in words.
 
 use std::collections::BTreeMap;
 
+use super::Matchmaker;
+use super::assessment::{Assessment, Seeker};
 use crate::averaging::config::RESEND;
 use crate::averaging::context::Context;
-use crate::averaging::{Fault, FaultKind, Message, Schema};
+use crate::averaging::messages::Answer;
+use crate::averaging::{Fault, FaultKind, MemberRole, Message, Schema};
 use crate::cluster::{MemberId, MemberName, Moment, RunName, list};
 use crate::tensor::Fingerprint;
+
+/// The most refusals of others that a member is told about.
+const MAX_NOTICES: usize = 4;
 
 /// A run's live members, by layout.
 #[derive(Default)]
@@ -122,5 +128,89 @@ impl Layouts {
         );
         self.known.insert(fingerprint, Err(cx.now));
         None
+    }
+}
+
+impl Matchmaker {
+    pub(super) fn factions(&mut self, cx: &Context) -> Factions {
+        let mut factions = Factions::default();
+        let live = cx.directory.live(&self.run);
+        for card in live
+            .clone()
+            .filter(|card| card.role != MemberRole::Auxiliary)
+        {
+            factions.add(card.fingerprint, &card.id, &card.name, card.round);
+        }
+        for seek in self.seekers() {
+            factions.add(
+                seek.fingerprint,
+                &seek.ticket.member,
+                &seek.name,
+                seek.round,
+            );
+        }
+        self.layouts.prune(&factions);
+        let attached = |member: &MemberId| live.clone().any(|card| card.id == *member);
+        self.notices.retain(|member, _| attached(member));
+        self.idle.retain(attached);
+        factions
+    }
+
+    /// Refuses the seekers that differ from `leader`, or all of them if no layout leads.
+    pub(super) fn refuse_unlike(
+        &mut self,
+        cx: &mut Context,
+        factions: &Factions,
+        leader: Option<Fingerprint>,
+    ) -> bool {
+        let unlike = self
+            .pool
+            .iter()
+            .filter(|seeker| Some(seeker.seek.fingerprint) != leader);
+        let explain = |seeker: &Seeker| {
+            let ours = (&seeker.seek.name, seeker.seek.fingerprint);
+            let theirs = leader.or(factions.rival(ours.1))?;
+            let fault = self
+                .layouts
+                .explain(cx, &self.run, factions, ours, theirs)?;
+            Some((seeker.seek.ticket.clone(), fault))
+        };
+        let explained: Vec<_> = unlike.map(explain).collect();
+        let Some(refusals) = explained.into_iter().collect::<Option<Vec<_>>>() else {
+            self.tell_at = None;
+            return false;
+        };
+        for (ticket, fault) in refusals {
+            for (member, _) in leader
+                .into_iter()
+                .flat_map(|leader| factions.members(leader))
+            {
+                let notices = self.notices.entry(member.clone()).or_default();
+                if notices.len() < MAX_NOTICES && notices.iter().all(|n| n.member != fault.member) {
+                    notices.push(fault.clone());
+                }
+            }
+            self.close(cx, &ticket, Answer::Refused { fault });
+        }
+        true
+    }
+
+    /// Refuses a pool that is below its minimum only because others were refused.
+    pub(super) fn refuse_if_stranded(&mut self, cx: &mut Context, assessment: &Assessment) -> bool {
+        let have = self.pool.len();
+        let notices = |seeker: &Seeker| self.notices.get(seeker.member()).map_or(0, Vec::len);
+        let refused = self.pool.iter().map(notices).min().unwrap_or(0);
+        if !assessment.missing.is_empty() || !(have + 1..=have + refused).contains(&assessment.min)
+        {
+            return false;
+        }
+        for seeker in std::mem::take(&mut self.pool) {
+            if let Some(mut fault) = self.notices.get_mut(seeker.member()).and_then(Vec::pop) {
+                fault.text +=
+                    &format!("; without it, fewer than {} members remain", assessment.min);
+                self.close(cx, &seeker.seek.ticket, Answer::Refused { fault });
+            }
+        }
+        true
     }
 }

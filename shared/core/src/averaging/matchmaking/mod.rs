@@ -2,7 +2,7 @@
 //!
 //! Any agent can be a matchmaker, and all that one knows is repeated to it every moment, so losing
 //! it loses nothing. `assessment` says when a group is due, `moshpit` who is in it, `seating` who
-//! reduces what, and `vetting` which training members may not be in it.
+//! reduces what, and `mismatch` and `vetting` who may not be in it.
 
 mod assessment;
 mod groups;
@@ -14,14 +14,13 @@ mod vetting;
 use std::collections::{BTreeMap, BTreeSet};
 
 use self::assessment::{Assessment, Seeker, assess};
-use self::mismatch::{Factions, Layouts};
+use self::mismatch::Layouts;
 pub use self::moshpit::Line;
 use super::config::SILENCE;
 use super::context::Context;
 use super::messages::{Answer, Pending, Seek, Ticket};
 use super::{Fault, MAX_GROUP, MemberRole, Message, Schema};
 use crate::cluster::{MemberId, MemberName, Moment, RunName, Span};
-use crate::tensor::Fingerprint;
 
 /// The most seekers of one run. Further ones are ignored, and ask again.
 const MAX_POOL: usize = 4_096;
@@ -29,8 +28,6 @@ const MAX_POOL: usize = 4_096;
 const QUIET: Span = Span::millis(20);
 /// How long an answer is kept, to be repeated to a member that asks again on the same ticket.
 const RECALL: Span = Span::secs(30);
-/// The most refusals of others that a member is told about.
-const MAX_NOTICES: usize = 4;
 
 /// A ticket that is no longer open. It has no answer if it was withdrawn.
 struct Closed {
@@ -228,88 +225,6 @@ impl Matchmaker {
 
     fn seekers(&self) -> impl Iterator<Item = &Seek> {
         self.pool.iter().map(|seeker| &seeker.seek)
-    }
-
-    fn factions(&mut self, cx: &Context) -> Factions {
-        let mut factions = Factions::default();
-        let live = cx.directory.live(&self.run);
-        for card in live
-            .clone()
-            .filter(|card| card.role != MemberRole::Auxiliary)
-        {
-            factions.add(card.fingerprint, &card.id, &card.name, card.round);
-        }
-        for seek in self.seekers() {
-            factions.add(
-                seek.fingerprint,
-                &seek.ticket.member,
-                &seek.name,
-                seek.round,
-            );
-        }
-        self.layouts.prune(&factions);
-        let attached = |member: &MemberId| live.clone().any(|card| card.id == *member);
-        self.notices.retain(|member, _| attached(member));
-        self.idle.retain(attached);
-        factions
-    }
-
-    /// Refuses the seekers that differ from `leader`, or all of them if no layout leads.
-    fn refuse_unlike(
-        &mut self,
-        cx: &mut Context,
-        factions: &Factions,
-        leader: Option<Fingerprint>,
-    ) -> bool {
-        let unlike = self
-            .pool
-            .iter()
-            .filter(|seeker| Some(seeker.seek.fingerprint) != leader);
-        let explain = |seeker: &Seeker| {
-            let ours = (&seeker.seek.name, seeker.seek.fingerprint);
-            let theirs = leader.or(factions.rival(ours.1))?;
-            let fault = self
-                .layouts
-                .explain(cx, &self.run, factions, ours, theirs)?;
-            Some((seeker.seek.ticket.clone(), fault))
-        };
-        let explained: Vec<_> = unlike.map(explain).collect();
-        let Some(refusals) = explained.into_iter().collect::<Option<Vec<_>>>() else {
-            self.tell_at = None;
-            return false;
-        };
-        for (ticket, fault) in refusals {
-            for (member, _) in leader
-                .into_iter()
-                .flat_map(|leader| factions.members(leader))
-            {
-                let notices = self.notices.entry(member.clone()).or_default();
-                if notices.len() < MAX_NOTICES && notices.iter().all(|n| n.member != fault.member) {
-                    notices.push(fault.clone());
-                }
-            }
-            self.close(cx, &ticket, Answer::Refused { fault });
-        }
-        true
-    }
-
-    /// Refuses a pool that is below its minimum only because others were refused.
-    fn refuse_if_stranded(&mut self, cx: &mut Context, assessment: &Assessment) -> bool {
-        let have = self.pool.len();
-        let notices = |seeker: &Seeker| self.notices.get(seeker.member()).map_or(0, Vec::len);
-        let refused = self.pool.iter().map(notices).min().unwrap_or(0);
-        if !assessment.missing.is_empty() || !(have + 1..=have + refused).contains(&assessment.min)
-        {
-            return false;
-        }
-        for seeker in std::mem::take(&mut self.pool) {
-            if let Some(mut fault) = self.notices.get_mut(seeker.member()).and_then(Vec::pop) {
-                fault.text +=
-                    &format!("; without it, fewer than {} members remain", assessment.min);
-                self.close(cx, &seeker.seek.ticket, Answer::Refused { fault });
-            }
-        }
-        true
     }
 
     fn tell(&mut self, cx: &mut Context, assessment: Assessment, obstacle: Option<String>) {

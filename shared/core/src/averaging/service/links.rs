@@ -56,11 +56,6 @@ impl Averaging {
         self.settle();
     }
 
-    /// For an id of another service, which then differs from all of averaging's.
-    pub fn serial(&mut self) -> u64 {
-        self.cx.serial()
-    }
-
     /// Whether all that is known of a node's members says that it accepts no connections.
     pub fn is_client(&self, node: &NodeName) -> bool {
         let cards = self.cx.directory.cards_of(node);

@@ -1,4 +1,7 @@
 //! A Llama-shaped language model, with the weights and the arithmetic of Hugging Face's.
+//!
+//! The served [`crate::model`] cannot stand in for it: that fuses and packs its weights, which are
+//! frozen.
 
 use serde::{Deserialize, Serialize};
 use tch::nn::{Init, Path};
@@ -60,13 +63,13 @@ impl Norm {
 }
 
 /// The rotation that gives queries and keys their positions.
-pub struct Rotary {
+struct Rotary {
     cos: Tensor,
     sin: Tensor,
 }
 
 impl Rotary {
-    pub fn new(config: &Config, length: i64, device: Device) -> Self {
+    fn new(config: &Config, length: i64, device: Device) -> Self {
         let (size, floats) = (config.head_size(), (Kind::Float, device));
         let exponents = Tensor::arange_start_step(0, size, 2, floats) / size as f64;
         let rates = (exponents * -config.rope_theta.ln()).exp();
@@ -83,7 +86,7 @@ impl Rotary {
     }
 }
 
-pub struct Block {
+struct Block {
     head_size: i64,
     before_attention: Norm,
     query: Linear,
@@ -97,7 +100,7 @@ pub struct Block {
 }
 
 impl Block {
-    pub fn new(path: &Path, config: &Config) -> Self {
+    fn new(path: &Path, config: &Config) -> Self {
         let (attention, mlp) = (path / "self_attn", path / "mlp");
         let (hidden, wide) = (config.hidden_size, config.intermediate_size);
         let shared = config.num_key_value_heads * config.head_size();
@@ -116,7 +119,7 @@ impl Block {
     }
 
     /// `x` is batch × positions × hidden size.
-    pub fn forward(&self, x: &Tensor, rotary: &Rotary) -> Tensor {
+    fn forward(&self, x: &Tensor, rotary: &Rotary) -> Tensor {
         let normed = self.before_attention.forward(x);
         let heads = |projection: &Linear| {
             let flat = projection.forward(&normed);

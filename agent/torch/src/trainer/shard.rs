@@ -7,7 +7,7 @@ use serde_json::Value;
 use zwerm_dataset::{Dataset, Options};
 use zwerm_proto::{Failure, FailureKind};
 
-use crate::sums::{self, Sum};
+use super::sums::{self, Sum};
 
 const AHEAD: usize = 256;
 /// With this many held-out sums in a row, it has no others.

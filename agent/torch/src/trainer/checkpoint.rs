@@ -14,7 +14,7 @@ use serde_json::{Map, Value, json};
 use zwerm_core::averaging::Lineage;
 use zwerm_local::files;
 
-use crate::sums;
+use super::sums;
 
 const WEIGHTS: &str = "model.safetensors";
 const MARK: &str = "zwerm";

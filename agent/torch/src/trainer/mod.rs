@@ -3,6 +3,11 @@
 //! A round averages the parameters themselves, so its mean is the run's whole state, and a member
 //! catches up by taking part in one at weight 0.
 
+mod checkpoint;
+mod llama;
+mod shard;
+mod sums;
+
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -17,10 +22,10 @@ use zwerm_local::Trainer as Member;
 use zwerm_proto::FailureKind;
 use zwerm_proto::local::Deed;
 
-use crate::llama::Llama;
-use crate::shard::Shard;
-use crate::sums::{self, Batch};
-use crate::{Train, checkpoint, devices};
+use self::llama::Llama;
+use self::shard::Shard;
+use self::sums::Batch;
+use crate::{Train, devices};
 
 const RATE: f64 = 3e-3;
 const WARM_UP_STEPS: f64 = 20.0;
@@ -234,10 +239,10 @@ impl Trainer {
 
 fn shapes(weights: &[(String, Tensor)]) -> Vec<(String, Vec<usize>)> {
     let shape = |weight: &Tensor| weight.size().iter().map(|&side| side as usize).collect();
-    (weights
+    weights
         .iter()
-        .map(|(name, weight)| (name.clone(), shape(weight))))
-    .collect()
+        .map(|(name, weight)| (name.clone(), shape(weight)))
+        .collect()
 }
 
 fn write_weights(weights: &mut [(String, Tensor)], mut values: &[u8]) {

@@ -1,4 +1,6 @@
-//! The records that this agent holds, and the roster among them, which decides who is let in.
+//! The records that this agent holds, and the roster among them.
+
+mod gate;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,26 +13,21 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use tokio::sync::watch;
 use zwerm_core::cluster::{
-    Incarnation, Level, Moment, NodeName, Record, RecordKey, RecordSet, RecordVersion, Role, Span,
+    Incarnation, Level, Moment, NodeName, Record, RecordKey, RecordSet, RecordVersion, Role,
 };
-use zwerm_net::{Credential, Direction, Domain, Ends, Gate, Identity, Peer};
+use zwerm_net::{Credential, Domain, Identity, Peer};
 use zwerm_proto::frame::Encoding::Cbor;
-use zwerm_proto::handshake::{AgentHello, Refusal, RefusalKind};
+use zwerm_proto::handshake::{AgentHello, RefusalKind};
 use zwerm_proto::peer::{RecordBody, RosterEntry};
 use zwerm_proto::roster::{Holders, Revocation};
 
 use super::revocation::{REVOKED, revoker};
-use crate::clock;
 use crate::events::EventLog;
 use crate::state::StateDir;
 
 pub const RECORDS: &str = "records.json";
 const ROSTER: &str = "roster/";
 const NODES: &str = "roster/node/";
-/// Longer than a handshake can take.
-const CLAIM_LIFE: Span = Span::secs(6);
-/// A stranger that keeps knocking is logged this often at most.
-const REFUSAL_QUIET: Span = Span::secs(10);
 
 #[derive(Default, Serialize, Deserialize)]
 struct RecordsFile {
@@ -155,17 +152,6 @@ impl Roster {
         self.revoked.subscribe()
     }
 
-    pub fn check_unrevoked(&self, holder: &Identity) -> Result<(), Refusal> {
-        let (revoked, name) = (self.revoked.borrow(), &holder.name);
-        let mut keys = [("key", &holder.key), ("invitation", &holder.invitation)].into_iter();
-        match keys.find_map(|(what, key)| Some((what, revoked.get(key)?))) {
-            Some((what, by)) => {
-                Err(RefusalKind::Revoked.because(format!("{by} has revoked the {what} of {name}")))
-            }
-            None => Ok(()),
-        }
-    }
-
     pub fn holders(&self) -> Holders {
         let records = self.of_kind(ROSTER, |_| true);
         let mut entries: Vec<_> = records.iter().filter_map(entry_of).collect();
@@ -217,20 +203,6 @@ impl Roster {
         chosen.cloned().collect()
     }
 
-    pub fn check_person(&self, identity: &Identity) -> Result<(), Refusal> {
-        self.check_unrevoked(identity)?;
-        self.check_standing(&person_key(identity), identity)
-    }
-
-    /// A key in the roster stays welcome. Any other needs an invitation that has not expired.
-    fn check_standing(&self, key: &str, identity: &Identity) -> Result<(), Refusal> {
-        match self.entry(key) {
-            Some(entry) if entry.key == identity.key => Ok(()),
-            Some(_) => Err(name_taken(&identity.name)),
-            None => identity.check_expiry(),
-        }
-    }
-
     /// Every node's name, this one's included.
     pub fn nodes(&self) -> Vec<NodeName> {
         let records = self.records.lock();
@@ -248,10 +220,6 @@ impl Roster {
         let records = self.of_kind(NODES, |record| self.holds(record));
         let entries = records.iter().filter_map(entry_of);
         entries.map(|entry| (entry.name, entry.key)).collect()
-    }
-
-    pub fn release_name(&self, node: &NodeName) {
-        self.claims.lock().remove(node);
     }
 
     pub fn is_forgotten(&self, node: &NodeName) -> bool {
@@ -289,21 +257,6 @@ impl Roster {
     /// The nodes that can be called.
     pub fn connected(&self) -> Vec<NodeName> {
         self.connected.lock().keys().cloned().collect()
-    }
-
-    /// Connected nodes that are revoked, or whose name the roster has given to another key, after
-    /// two agents admitted two keys under it.
-    pub fn unwelcome(&self) -> Vec<NodeName> {
-        let connected = self.connected.lock().clone();
-        let lost = |peer: &Peer| {
-            self.key(&peer.identity.name)
-                .is_some_and(|key| key != peer.identity.key)
-        };
-        connected
-            .into_iter()
-            .filter(|(_, peer)| lost(peer) || self.check_unrevoked(&peer.identity).is_err())
-            .map(|(name, _)| name)
-            .collect()
     }
 
     pub fn is_connected(&self, node: &NodeName) -> bool {
@@ -353,107 +306,5 @@ impl Roster {
             signed: signed.to_vec(),
         };
         (signer.role != Role::Viewer).then_some((record, signer))
-    }
-
-    /// Whether a member that we know has admitted the peer while we were away.
-    fn is_vouched_for(&self, peer: &Peer) -> bool {
-        let admission = peer
-            .agent
-            .as_ref()
-            .and_then(|agent| agent.admission.as_ref());
-        admission
-            .and_then(|signed| self.open(signed))
-            .is_some_and(|(record, signer)| {
-                entry_of(&record).is_some_and(|entry| entry.key == peer.identity.key)
-                    && self
-                        .entry(&node_key(&signer.name))
-                        .is_some_and(|entry| entry.key == signer.key)
-            })
-    }
-
-    /// Of two agents that ask for one name at the same moment, the first gets it.
-    fn claim_name(&self, peer: &Peer) -> Result<(), Refusal> {
-        let Identity { name, key, .. } = &peer.identity;
-        if peer.agent.is_none() || self.key(name).is_some() {
-            return Ok(());
-        }
-        let (now, mut claims) = (clock::now(), self.claims.lock());
-        claims.retain(|_, (_, made)| now - *made < CLAIM_LIFE);
-        let (holder, _) = claims
-            .entry(name.clone())
-            .or_insert_with(|| (key.clone(), now));
-        if holder == key {
-            Ok(())
-        } else {
-            Err(name_taken(name))
-        }
-    }
-
-    fn check_key_is_free(&self, peer: &Peer) -> Result<(), Refusal> {
-        let (Some(agent), ours) = (&peer.agent, self.credential.identity()) else {
-            return Ok(());
-        };
-        let name = &peer.identity.name;
-        if *name == ours.name && peer.identity.key != ours.key {
-            return Err(name_taken(name));
-        }
-        let twin = self.connection(name).is_some_and(|live| {
-            live.identity.key == peer.identity.key
-                && live
-                    .agent
-                    .as_ref()
-                    .is_some_and(|live| live.instance != agent.instance)
-        });
-        match twin || *name == ours.name {
-            true => Err(RefusalKind::KeyInUse
-                .because(format!("a running agent already has the key of {name}"))),
-            false => Ok(()),
-        }
-    }
-}
-
-fn name_taken(name: &NodeName) -> Refusal {
-    RefusalKind::NameTaken.because(format!(
-        "the name {name} is taken by a node with another key"
-    ))
-}
-
-impl Gate for Roster {
-    fn hello(&self) -> AgentHello {
-        let records = self.records.lock();
-        let own = records.get(&node_key(&self.credential.identity().name));
-        AgentHello {
-            admission: own.map(|record| record.signed.clone().into()),
-            ..self.hello.clone()
-        }
-    }
-
-    fn admit(&self, peer: &Peer) -> Result<(), Refusal> {
-        self.check_unrevoked(&peer.identity)?;
-        self.check_key_is_free(peer)?;
-        self.check_standing(&key_of(peer), &peer.identity)
-            .or_else(|refusal| {
-                // A newcomer has no roster yet, and the node that it was sent to may be an old one.
-                let sent_there = peer.direction == Direction::Dialled && self.is_newcomer();
-                let excused = refusal.kind == RefusalKind::Expired
-                    && (sent_there || self.is_vouched_for(peer));
-                if excused { Ok(()) } else { Err(refusal) }
-            })?;
-        self.claim_name(peer)
-    }
-
-    fn refused(&self, from: Option<Ends>, refusal: &Refusal) {
-        let (now, mut last) = (clock::now(), self.last_refusal.lock());
-        if last.is_none_or(|(kind, at)| kind != refusal.kind || now - at > REFUSAL_QUIET) {
-            *last = Some((refusal.kind, now));
-            let from = from.map_or("a relayed peer".to_owned(), |ends| {
-                ends.remote.ip().to_string()
-            });
-            self.events.log(
-                Level::Warning,
-                "peer_refused",
-                format!("refused {from}: {refusal}"),
-            );
-        }
     }
 }

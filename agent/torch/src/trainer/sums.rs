@@ -5,7 +5,7 @@
 use anyhow::Result;
 use tch::{Device, Kind, Reduction, Tensor};
 
-use crate::llama::{Config, Llama};
+use super::llama::{Config, Llama};
 
 pub const ALPHABET: &str = "0123456789+=\n";
 pub const END: i64 = 12;
@@ -33,9 +33,8 @@ pub type Sum = (u32, u32);
 /// Only a sum that is right, of terms below 100.
 pub fn parse(text: &str) -> Option<Sum> {
     let (question, answer) = text.split_once('=')?;
-    let ((a, b), number) = (question.split_once('+')?, |text: &str| {
-        text.trim().parse::<u32>().ok()
-    });
+    let (a, b) = question.split_once('+')?;
+    let number = |text: &str| text.trim().parse::<u32>().ok();
     let (a, b) = (number(a)?, number(b)?);
     (a < 100 && b < 100 && a + b == number(answer)?).then_some((a, b))
 }

@@ -3,70 +3,25 @@
 //! It is `looking_for_group` while it has a [`Search`], and `awaiting_trigger` and then
 //! `running_allreduce` while it has an [`Attempt`]. A failed attempt leads to a new search.
 
-use serde::{Deserialize, Serialize};
+mod attempts;
+mod options;
+mod report;
 
+pub use self::options::{CancelScope, StepChange, StepOptions};
 use super::attempt::{Attempt, Ending};
 use super::context::Context;
 use super::gauge::WORTH_MEASURING;
 use super::member::Member;
 use super::messages::{Answer, Report, Seek, Ticket};
 use super::search::Search;
-use super::status::Blocker;
 use super::{
-    Fault, FaultKind, Gathered, Group, MAX_GATHER, MemberRole, Outcome, Rejection, Seat, Stage,
-    Steering, StepStatus, Timer, Wait, WaitKind,
+    Fault, FaultKind, Gathered, MAX_GATHER, MemberRole, Outcome, Rejection, Seat, Stage, Steering,
+    StepStatus, Timer,
 };
 use crate::cluster::{AttemptId, MemberId, Moment, Span, StepId};
 
 /// The most warnings that a step keeps. Later ones are dropped.
 const MAX_WARNINGS: usize = 8;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct StepOptions {
-    pub weight: f64,
-    /// A hard deadline, which bounds every stage.
-    pub timeout: Option<Span>,
-    pub scheduled_in: Option<Span>,
-    pub allow_retries: bool,
-    /// Unless this is set, the step is triggered and the tensors are in place.
-    pub require_trigger: bool,
-    pub gather: Gathered,
-}
-
-impl Default for StepOptions {
-    fn default() -> Self {
-        Self {
-            weight: 1.0,
-            timeout: None,
-            scheduled_in: None,
-            allow_retries: true,
-            require_trigger: false,
-            gather: Gathered::new(),
-        }
-    }
-}
-
-/// What may change until the exchange begins.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct StepChange {
-    pub weight: Option<f64>,
-    pub scheduled_in: Option<Span>,
-}
-
-/// Whose steps a cancel ends.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum CancelScope {
-    /// Its groupmates' too. Otherwise cancelling a run's steps one by one could free the last of
-    /// them to average alone.
-    Group,
-    /// The groupmates go on without it.
-    #[default]
-    #[serde(other)]
-    Step,
-}
 
 #[expect(clippy::large_enum_variant, reason = "a member has one")]
 enum Phase {
@@ -356,139 +311,6 @@ impl Step {
         of_phase.min((self.gives_up(cx), Timer::StepDeadline))
     }
 
-    pub fn status(&self, cx: &Context, member: &Member, now: Moment) -> StepStatus {
-        let blocker = self.blocker(member, now);
-        let attempt = match &self.phase {
-            Phase::Looking(_) => None,
-            Phase::Grouped(attempt) => Some(&**attempt),
-        };
-        let moved = attempt.and_then(Attempt::moved);
-        let still_since = attempt.and_then(Attempt::moved_at).unwrap_or(self.stage.1);
-        StepStatus {
-            id: self.id.clone(),
-            run: member.spec.run.clone(),
-            node: cx.node.name.clone(),
-            member: member.name.clone(),
-            stage: self.stage.0,
-            waiting_for: blocker.who,
-            wait: Some(Wait {
-                kind: blocker.kind,
-                text: blocker.text,
-                seconds: now - still_since,
-            }),
-            outcome: None,
-            weight: self.options.weight,
-            triggered: self.triggered,
-            loaded: self.loaded,
-            began_allreduce: self.began_allreduce,
-            allow_retries: self.options.allow_retries,
-            retries: self.retries,
-            last_fault: self.last_fault.clone(),
-            elapsed: now - self.started,
-            time_left: Some(self.gives_up(cx) - now),
-            has_deadline: self.options.timeout.is_some(),
-            scheduled_in: self.scheduled.map(|time| time - now),
-            bytes_moved: moved.map_or(0, |(bytes, _)| bytes),
-            bytes_expected: attempt.map_or(0, |attempt| attempt.expected),
-            rate: moved
-                .filter(|&(bytes, since)| bytes > 0 && now > since)
-                .map(|(bytes, since)| (bytes as f64 / (now - since).as_secs()) as u64),
-            warnings: self.warnings.clone(),
-        }
-    }
-
-    fn finished(&self, cx: &Context, member: &Member, outcome: Outcome) -> StepStatus {
-        StepStatus {
-            stage: Stage::Finished,
-            outcome: Some(outcome),
-            waiting_for: Vec::new(),
-            wait: None,
-            time_left: None,
-            scheduled_in: None,
-            ..self.status(cx, member, cx.now)
-        }
-    }
-
-    fn advance_attempt(&mut self, cx: &mut Context, member: &mut Member) -> Option<Outcome> {
-        let Phase::Grouped(attempt) = &mut self.phase else {
-            return None;
-        };
-        let offer = self.loaded.then_some(&self.options);
-        if member.frozen && !self.loaded {
-            let text = format!("{} was lost: its trainer is frozen", member.name);
-            attempt.abort(Fault::of(FaultKind::Lost, &member.name, text));
-        }
-        let ending = attempt.advance(cx, offer, member);
-        self.began_allreduce |= attempt.is_exchanging();
-        let ending = ending?;
-        attempt.conclude(cx, member, &ending);
-        match ending {
-            Ending::Committed => Some(Outcome::Done(attempt.round(cx.now))),
-            Ending::Unknown(fault) => {
-                member.behind = true;
-                Some(Outcome::failed(fault))
-            }
-            Ending::Aborted(Fault {
-                kind: FaultKind::CalledOff,
-                text,
-                ..
-            }) => Some(Outcome::Cancelled { text }),
-            Ending::Aborted(fault) => {
-                let group = attempt.group.clone();
-                self.retry(cx, member, fault, &group)
-                    .err()
-                    .map(Outcome::failed)
-            }
-        }
-    }
-
-    /// Looks for a new group, unless the fault ends the step.
-    fn retry(
-        &mut self,
-        cx: &mut Context,
-        member: &Member,
-        mut fault: Fault,
-        group: &Group,
-    ) -> Result<(), Fault> {
-        let own = fault.member.as_ref() == Some(&member.name);
-        let group_size = group
-            .seats
-            .iter()
-            .filter(|seat| seat.role != MemberRole::Auxiliary)
-            .count();
-        let cannot_reduce = |seat: &Seat| {
-            seat.role == MemberRole::Client || Some(&seat.name) == fault.member.as_ref()
-        };
-        match fault.kind {
-            FaultKind::NotJoined => {}
-            FaultKind::ZeroWeights => return Err(fault),
-            FaultKind::NotFinite if own => return Err(fault),
-            FaultKind::NotFinite if group.seats.iter().all(cannot_reduce) => {
-                fault.text += "; without it, only clients remain";
-                return Err(fault);
-            }
-            FaultKind::NotFinite if group_size <= member.spec.min => {
-                fault.text += &format!(
-                    "; without it, fewer than {} members remain",
-                    member.spec.min
-                );
-                return Err(fault);
-            }
-            _ if !self.options.allow_retries => return Err(fault),
-            _ => {
-                self.retries += 1;
-                self.last_fault = Some(fault);
-            }
-        }
-        // One or two losses are met at once. More suggest a fault that lasts.
-        let pause = match self.retries {
-            0..=2 => Span::ZERO,
-            retries => Span::millis(50 << (retries - 3).min(5)),
-        };
-        self.phase = Phase::Looking(Search::new(cx, &member.spec.run, &member.id, pause));
-        Ok(())
-    }
-
     fn note_progress(&mut self, now: Moment) {
         let reached = match &self.phase {
             Phase::Looking(search) => (Stage::LookingForGroup, search.company() as u64),
@@ -512,46 +334,6 @@ impl Step {
     fn gives_up(&self, cx: &Context) -> Moment {
         let progress = self.furthest.1.max(self.scheduled.unwrap_or_default());
         self.deadline().unwrap_or(progress + cx.config.patience)
-    }
-
-    fn blocker(&self, member: &Member, now: Moment) -> Blocker {
-        match &self.phase {
-            _ if member.frozen && !self.loaded => Blocker {
-                kind: WaitKind::Trainer,
-                who: vec![member.name.clone()],
-                text: "its trainer, which is frozen".to_owned(),
-            },
-            _ if self.trains && !self.loaded => Blocker {
-                kind: WaitKind::Compute,
-                who: vec![member.name.clone()],
-                text: "its trainer, which is computing".to_owned(),
-            },
-            Phase::Looking(search) => search.blocker(now),
-            Phase::Grouped(attempt) => attempt.blocker(self.triggered),
-        }
-    }
-
-    fn timeout_text(&self, cx: &Context, member: &Member) -> String {
-        let after = match self.options.timeout {
-            Some(timeout) => timeout.to_string(),
-            None => format!("{} without progress", cx.config.patience),
-        };
-        let (name, run, wait) = (
-            &member.name,
-            &member.spec.run,
-            self.blocker(member, cx.now).text,
-        );
-        let mut text =
-            format!("{name} timed out in run \"{run}\" after {after}, waiting for {wait}");
-        for earlier in self
-            .last_fault
-            .iter()
-            .map(|fault| &fault.text)
-            .chain(&self.warnings)
-        {
-            text += &format!("; before that, {earlier}");
-        }
-        text
     }
 
     pub fn wishes_changed(&mut self, now: Moment) {

@@ -1,16 +1,19 @@
 //! Settings: from flags, then `ZWERM_*` variables, then TOML, then the defaults.
 
+mod keys;
+mod values;
+
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 
 use toml::{Table, Value};
 use zwerm_core::averaging;
-use zwerm_core::cluster::{DetectorConfig, NodeName, RunName, Span};
+use zwerm_core::cluster::{DetectorConfig, NodeName, RunName};
 use zwerm_local::{files, paths};
-use zwerm_proto::units::{parse_address, parse_bandwidth, parse_size, parse_span};
 use zwerm_proto::{Failure, FailureKind};
+
+use self::keys::{KEYS, key_of_variable, nearest};
 
 pub struct Settings {
     pub name: Option<NodeName>,
@@ -42,84 +45,6 @@ pub struct Settings {
     /// Where Prometheus can scrape it.
     pub metrics: Option<String>,
 }
-
-type Setter = fn(&mut Settings, &Value) -> Result<(), String>;
-
-/// Every key. `docs/agent.md` describes each.
-const KEYS: [(&str, Setter); 24] = [
-    ("name", |s, v| parsed(v).map(|name| s.name = Some(name))),
-    ("state_dir", |s, v| {
-        path(&text(v)?).map(|path| s.state_dir = Some(path))
-    }),
-    ("listen", |s, v| {
-        parse_address(&text(v)?).map(|address| s.listen = Some(address))
-    }),
-    ("advertise", |s, v| {
-        parse_address(&text(v)?).map(|address| s.advertise = Some(address))
-    }),
-    ("join", |s, v| text(v).map(|token| s.join = Some(token))),
-    ("data.roots", |s, v| {
-        several(v, path).map(|roots| s.data_roots = roots)
-    }),
-    ("data.jobs", |s, v| {
-        between(v, 1, 64).map(|jobs| s.data_jobs = jobs)
-    }),
-    ("data.queue", |s, v| {
-        between(v, 0, 256).map(|length| s.data_queue = length)
-    }),
-    ("socket.group", |s, v| {
-        group(&text(v)?).map(|group| s.socket_group = Some(group))
-    }),
-    ("log.level", |s, v| {
-        parsed(v).map(|level| s.log_level = level)
-    }),
-    ("metrics.address", |s, v| {
-        let address = text(v)?;
-        let has_port = (address.rsplit_once(':')).is_some_and(|(_, p)| p.parse::<u16>().is_ok());
-        s.metrics = Some(address);
-        has_port.then_some(()).ok_or("write HOST:PORT".to_owned())
-    }),
-    ("net.threads", |s, v| {
-        threads(v).map(|threads| s.threads = threads)
-    }),
-    ("net.lanes", |s, v| {
-        lanes(&text(v)?.to_lowercase()).map(|plain| s.plain_lanes = plain)
-    }),
-    ("net.bandwidth", |s, v| {
-        parse_bandwidth(&text(v)?).map(|rate| s.bandwidth = Some(rate))
-    }),
-    ("net.heartbeat", |s, v| {
-        span(v).map(|span| s.detector.heartbeat = span)
-    }),
-    ("net.suspect_after", |s, v| {
-        span(v).map(|span| s.detector.suspect_after = span)
-    }),
-    ("net.down_after", |s, v| {
-        span(v).map(|span| s.detector.down_after = span)
-    }),
-    ("averaging.assist", |s, v| {
-        let run = |name: &str| name.parse().map_err(|error| format!("{error}"));
-        several(v, run).map(|runs| s.assist = runs)
-    }),
-    ("averaging.patience", |s, v| {
-        span(v).map(|span| s.averaging.patience = span)
-    }),
-    ("averaging.assembly", |s, v| {
-        span(v).map(|span| s.averaging.assembly = span)
-    }),
-    ("averaging.stall", |s, v| {
-        span(v).map(|span| s.averaging.stall = span)
-    }),
-    ("serving.queue", |s, v| {
-        parsed(v).map(|length| s.serving_queue = length)
-    }),
-    ("serving.replay_memory", |s, v| {
-        parse_size(&text(v)?).map(|bytes| s.replay_memory = bytes)
-    }),
-    ("worker.program", |s, v| {
-        path(&text(v)?).map(|path| s.worker = Some(path))
-    }),
-];
 
 impl Default for Settings {
     fn default() -> Self {
@@ -259,115 +184,10 @@ impl Settings {
     }
 }
 
-/// Other programs have `ZWERM_*` variables too, so only one that is nearly a key's is an error.
-fn key_of_variable(name: &str) -> Result<Option<&'static str>, Failure> {
-    let distances = KEYS
-        .iter()
-        .filter(|_| name.starts_with("ZWERM_"))
-        .map(|(key, _)| {
-            let variable = format!("ZWERM_{}", key.replace('.', "_").to_uppercase());
-            (strsim::damerau_levenshtein(name, &variable), *key, variable)
-        });
-    match distances.min() {
-        Some((0, key, _)) => Ok(Some(key)),
-        Some((1, _, meant)) => {
-            let failure = FailureKind::Usage.because(format!("the variable {name} is no setting"));
-            Err(failure.hint(format!("did you mean {meant}?")))
-        }
-        _ => Ok(None),
-    }
-}
-
-/// A key in the wrong table is as common a slip as a wrong letter, so last words are compared too.
-fn nearest(key: &str) -> &'static str {
-    let last = |key: &str| key.rsplit('.').next().unwrap_or(key).to_lowercase();
-    let likeness = |known: &str| {
-        strsim::normalized_damerau_levenshtein(known, key)
-            + strsim::normalized_damerau_levenshtein(&last(known), &last(key))
-    };
-    let known = KEYS.iter().map(|(known, _)| *known);
-    known
-        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
-        .unwrap_or_default()
-}
-
 fn read_table(file: &Path) -> Result<Table, Failure> {
     let wrong =
         |cause: &dyn Display| FailureKind::Usage.because(format!("{}: {cause}", file.display()));
     files::read_toml(file).map_err(|error| wrong(&error))
-}
-
-fn text(value: &Value) -> Result<String, String> {
-    match value {
-        Value::String(text) => Ok(text.trim().to_owned()),
-        Value::Integer(_) | Value::Float(_) => Ok(value.to_string()),
-        other => Err(format!(
-            "expected one value, and found a {}",
-            other.type_str()
-        )),
-    }
-}
-
-fn parsed<T: FromStr<Err: Display>>(value: &Value) -> Result<T, String> {
-    text(value)?
-        .parse()
-        .map_err(|error: T::Err| error.to_string())
-}
-
-fn span(value: &Value) -> Result<Span, String> {
-    let span = parse_span(&text(value)?)?;
-    (span >= Span::millis(10))
-        .then_some(span)
-        .ok_or("it must be at least 10ms".to_owned())
-}
-
-fn between(value: &Value, least: usize, most: usize) -> Result<usize, String> {
-    let number = parsed(value)
-        .ok()
-        .filter(|number| (least..=most).contains(number));
-    number.ok_or_else(|| format!("expected a whole number from {least} to {most}"))
-}
-
-fn threads(value: &Value) -> Result<usize, String> {
-    let number = parsed(value)
-        .ok()
-        .filter(|number| (1..=256).contains(number));
-    number.ok_or_else(|| format!("{value} is not a number from 1 to 256"))
-}
-
-fn path(text: &str) -> Result<PathBuf, String> {
-    let expanded = match (text.strip_prefix("~/"), std::env::home_dir()) {
-        (Some(rest), Some(home)) => home.join(rest),
-        _ => text.into(),
-    };
-    std::path::absolute(expanded).map_err(|error| error.to_string())
-}
-
-/// A list, or one text with commas in it.
-fn several<T>(value: &Value, read: impl Fn(&str) -> Result<T, String>) -> Result<Vec<T>, String> {
-    match value {
-        Value::Array(items) => items.iter().map(|item| read(&text(item)?)).collect(),
-        one => text(one)?
-            .split(',')
-            .map(|part| read(part.trim()))
-            .collect(),
-    }
-}
-
-/// Whether they are plain.
-fn lanes(kind: &str) -> Result<bool, String> {
-    match kind {
-        "tls" | "plain" => Ok(kind == "plain"),
-        _ => Err(format!("\"{kind}\" is neither tls nor plain")),
-    }
-}
-
-fn group(name: &str) -> Result<u32, String> {
-    let named = || Some(nix::unistd::Group::from_name(name).ok()??.gid.as_raw());
-    name.parse()
-        .ok()
-        .or_else(named)
-        .ok_or_else(|| format!("there is no Unix group \"{name}\""))
 }
 
 #[cfg(test)]
@@ -447,7 +267,7 @@ mod tests {
 
     #[test]
     fn the_manual_describes_every_key() {
-        let manual = include_str!("../../../docs/agent.md");
+        let manual = include_str!("../../../../docs/agent.md");
         for (key, _) in KEYS {
             assert!(manual.contains(&format!("| `{key}` |")), "{key}");
         }

@@ -1,0 +1,118 @@
+//! The keys of the settings: what each sets, and which one a mistyped name may mean.
+
+use toml::Value;
+use zwerm_proto::units::{parse_address, parse_bandwidth, parse_size};
+use zwerm_proto::{Failure, FailureKind};
+
+use super::Settings;
+use super::values::{between, group, lanes, parsed, path, several, span, text};
+
+type Setter = fn(&mut Settings, &Value) -> Result<(), String>;
+
+/// Every key. `docs/agent.md` describes each.
+pub const KEYS: [(&str, Setter); 24] = [
+    ("name", |s, v| parsed(v).map(|name| s.name = Some(name))),
+    ("state_dir", |s, v| {
+        path(&text(v)?).map(|path| s.state_dir = Some(path))
+    }),
+    ("listen", |s, v| {
+        parse_address(&text(v)?).map(|address| s.listen = Some(address))
+    }),
+    ("advertise", |s, v| {
+        parse_address(&text(v)?).map(|address| s.advertise = Some(address))
+    }),
+    ("join", |s, v| text(v).map(|token| s.join = Some(token))),
+    ("data.roots", |s, v| {
+        several(v, path).map(|roots| s.data_roots = roots)
+    }),
+    ("data.jobs", |s, v| {
+        between(v, 1, 64).map(|jobs| s.data_jobs = jobs)
+    }),
+    ("data.queue", |s, v| {
+        between(v, 0, 256).map(|length| s.data_queue = length)
+    }),
+    ("socket.group", |s, v| {
+        group(&text(v)?).map(|group| s.socket_group = Some(group))
+    }),
+    ("log.level", |s, v| {
+        parsed(v).map(|level| s.log_level = level)
+    }),
+    ("metrics.address", |s, v| {
+        let address = text(v)?;
+        let has_port = (address.rsplit_once(':')).is_some_and(|(_, p)| p.parse::<u16>().is_ok());
+        s.metrics = Some(address);
+        has_port.then_some(()).ok_or("write HOST:PORT".to_owned())
+    }),
+    ("net.threads", |s, v| {
+        between(v, 1, 256).map(|threads| s.threads = threads)
+    }),
+    ("net.lanes", |s, v| {
+        lanes(&text(v)?.to_lowercase()).map(|plain| s.plain_lanes = plain)
+    }),
+    ("net.bandwidth", |s, v| {
+        parse_bandwidth(&text(v)?).map(|rate| s.bandwidth = Some(rate))
+    }),
+    ("net.heartbeat", |s, v| {
+        span(v).map(|span| s.detector.heartbeat = span)
+    }),
+    ("net.suspect_after", |s, v| {
+        span(v).map(|span| s.detector.suspect_after = span)
+    }),
+    ("net.down_after", |s, v| {
+        span(v).map(|span| s.detector.down_after = span)
+    }),
+    ("averaging.assist", |s, v| {
+        let run = |name: &str| name.parse().map_err(|error| format!("{error}"));
+        several(v, run).map(|runs| s.assist = runs)
+    }),
+    ("averaging.patience", |s, v| {
+        span(v).map(|span| s.averaging.patience = span)
+    }),
+    ("averaging.assembly", |s, v| {
+        span(v).map(|span| s.averaging.assembly = span)
+    }),
+    ("averaging.stall", |s, v| {
+        span(v).map(|span| s.averaging.stall = span)
+    }),
+    ("serving.queue", |s, v| {
+        parsed(v).map(|length| s.serving_queue = length)
+    }),
+    ("serving.replay_memory", |s, v| {
+        parse_size(&text(v)?).map(|bytes| s.replay_memory = bytes)
+    }),
+    ("worker.program", |s, v| {
+        path(&text(v)?).map(|path| s.worker = Some(path))
+    }),
+];
+
+/// Other programs have `ZWERM_*` variables too, so only one that is nearly a key's is an error.
+pub fn key_of_variable(name: &str) -> Result<Option<&'static str>, Failure> {
+    let distances = KEYS
+        .iter()
+        .filter(|_| name.starts_with("ZWERM_"))
+        .map(|(key, _)| {
+            let variable = format!("ZWERM_{}", key.replace('.', "_").to_uppercase());
+            (strsim::damerau_levenshtein(name, &variable), *key, variable)
+        });
+    match distances.min() {
+        Some((0, key, _)) => Ok(Some(key)),
+        Some((1, _, meant)) => {
+            let failure = FailureKind::Usage.because(format!("the variable {name} is no setting"));
+            Err(failure.hint(format!("did you mean {meant}?")))
+        }
+        _ => Ok(None),
+    }
+}
+
+/// A key in the wrong table is as common a slip as a wrong letter, so last words are compared too.
+pub fn nearest(key: &str) -> &'static str {
+    let last = |key: &str| key.rsplit('.').next().unwrap_or(key).to_lowercase();
+    let likeness = |known: &str| {
+        strsim::normalized_damerau_levenshtein(known, key)
+            + strsim::normalized_damerau_levenshtein(&last(known), &last(key))
+    };
+    let known = KEYS.iter().map(|(known, _)| *known);
+    known
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+        .unwrap_or_default()
+}

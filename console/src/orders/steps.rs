@@ -1,0 +1,114 @@
+//! Which steps or members a command about a run goes to.
+
+use zwerm_core::averaging::{CancelScope, MemberStatus, StepChange, StepStatus};
+use zwerm_core::cluster::{NodeName, RunName, StepId, list};
+use zwerm_core::diagnosis::Picture;
+use zwerm_proto::command::Action;
+use zwerm_proto::{Failure, FailureKind};
+
+use super::{Order, known_node};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Selection {
+    Steps(Vec<StepId>),
+    Run(RunName),
+}
+
+fn order(step: StepId, action: impl Fn(StepId) -> Action) -> Order {
+    Order {
+        target: step.node.clone(),
+        action: action(step),
+    }
+}
+
+pub fn trigger(
+    picture: &Picture,
+    which: &Selection,
+    within: impl Fn(&NodeName) -> bool,
+) -> Result<Vec<Order>, Failure> {
+    let one = |step| order(step, |step| Action::TriggerStep { step });
+    Ok(select(picture, which, within)?
+        .into_iter()
+        .map(one)
+        .collect())
+}
+
+pub fn cancel(
+    picture: &Picture,
+    which: &Selection,
+    within: impl Fn(&NodeName) -> bool,
+) -> Result<Vec<Order>, Failure> {
+    let scope = match which {
+        Selection::Steps(_) => CancelScope::Step,
+        Selection::Run(_) => CancelScope::Group,
+    };
+    let one = |step| order(step, |step| Action::CancelStep { step, scope });
+    Ok(select(picture, which, within)?
+        .into_iter()
+        .map(one)
+        .collect())
+}
+
+pub fn set(step: StepId, change: StepChange) -> Order {
+    order(step, |step| Action::SetStep { step, change })
+}
+
+pub fn request(
+    picture: &Picture,
+    run: &RunName,
+    within: impl Fn(&NodeName) -> bool,
+) -> Result<Vec<Order>, Failure> {
+    let nodes = picture.live().filter(|node| within(&node.name));
+    let members = nodes.flat_map(|node| &node.averaging.members);
+    let ask = |member: &MemberStatus| Order {
+        target: member.id.node.clone(),
+        action: Action::RequestAverage {
+            member: member.id.clone(),
+        },
+    };
+    let orders: Vec<_> = members.filter(|m| m.run == *run).map(ask).collect();
+    match orders.is_empty() {
+        true => Err(nothing_in(picture, run, "no trainer attached")),
+        false => Ok(orders),
+    }
+}
+
+fn select(
+    picture: &Picture,
+    which: &Selection,
+    within: impl Fn(&NodeName) -> bool,
+) -> Result<Vec<StepId>, Failure> {
+    match which {
+        Selection::Steps(ids) => {
+            ids.iter()
+                .try_for_each(|id| known_node(picture, &id.node.name).map(drop))?;
+            Ok(ids.clone())
+        }
+        Selection::Run(run) => {
+            let chosen = |step: &&StepStatus| step.run == *run && within(&step.node);
+            let ids: Vec<_> = picture
+                .steps()
+                .filter(chosen)
+                .map(|step| step.id.clone())
+                .collect();
+            if ids.is_empty() {
+                Err(nothing_in(picture, run, "no step under way"))
+            } else {
+                Ok(ids)
+            }
+        }
+    }
+}
+
+fn nothing_in(picture: &Picture, run: &RunName, lack: &str) -> Failure {
+    let runs = picture.runs();
+    let failure = FailureKind::Failed.because(format!("run \"{run}\" has {lack}"));
+    match runs.iter().any(|known| known.name == run) {
+        true => failure.hint("`zwerm step list --all` shows its recent steps"),
+        false if runs.is_empty() => failure.hint("no trainer is attached to any agent"),
+        false => failure.hint(format!(
+            "the runs are {}",
+            list(runs.iter().map(|run| run.name))
+        )),
+    }
+}

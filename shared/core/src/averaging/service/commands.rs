@@ -1,0 +1,222 @@
+//! Commands from trainers and operators.
+
+use super::{Attached, Averaging};
+use crate::averaging::gauge::WORTH_MEASURING;
+use crate::averaging::member::{MAX_MEMBERS, Member};
+use crate::averaging::step::Step;
+use crate::averaging::{
+    CancelScope, Fault, FaultKind, MAX_GROUP, MemberCard, MemberSpec, Outcome, Output, Rejection,
+    StepChange, StepOptions,
+};
+use crate::cluster::{MemberId, MemberName, Moment, StepId, push_within};
+
+/// Members that have left, and can still answer for their attempts.
+const MAX_DEPARTED: usize = 64;
+
+impl Averaging {
+    pub fn attach(&mut self, now: Moment, mut spec: MemberSpec) -> Result<MemberCard, Rejection> {
+        spec.check()?;
+        if self.members.len() >= MAX_MEMBERS {
+            return Err(Rejection::TooManyMembers);
+        }
+        self.set_time(now);
+        let cx = &mut self.cx;
+        let free = |name: &MemberName| cx.directory.live(&spec.run).all(|card| card.name != *name);
+        let former = spec
+            .resume
+            .name
+            .clone()
+            .filter(|name| name.node() == cx.node.name);
+        let numbered = (1..=u16::MAX).map(|number| MemberName::nth(&cx.node.name, number));
+        let name = former.into_iter().chain(numbered).find(free);
+        let name = name.ok_or(Rejection::TooManyMembers)?;
+        let turn = cx
+            .directory
+            .live(&spec.run)
+            .map(|card| card.turn)
+            .max()
+            .unwrap_or(0);
+        let id = MemberId {
+            node: cx.node.clone(),
+            serial: cx.serial(),
+        };
+        if spec.bytes() >= WORTH_MEASURING {
+            cx.gauge.doubt(now);
+        }
+        let lineage = spec.lineage.clone();
+        if let Some(own) = &mut spec.lineage {
+            let live = cx.directory.live(&spec.run);
+            if live.clone().count() >= MAX_GROUP {
+                return Err(Rejection::RunIsFull);
+            }
+            let earlier = live.filter_map(|card| Some(card.lineage.as_ref()?.seniority));
+            own.seniority = earlier.max().unwrap_or(0).saturating_add(1);
+        }
+        let mut member = Member::new(id.clone(), name, spec, turn);
+        lineage.map_or(Ok(()), |lineage| member.declare(lineage))?;
+        let card = member.card();
+        cx.directory.set_card(card.clone());
+        cx.outputs.push_back(Output::CardsChanged);
+        self.members.insert(id, Attached { member, step: None });
+        self.settle();
+        Ok(card)
+    }
+
+    /// Ends the member's step too. `deed` says what it did, as in "was closed by its trainer".
+    pub fn detach(&mut self, now: Moment, id: &MemberId, deed: &str) {
+        self.set_time(now);
+        self.abandon(id, FaultKind::Left, deed);
+        let Some(Attached { member, .. }) = self.members.remove(id) else {
+            return;
+        };
+        push_within(
+            &mut self.departed,
+            (member.id, member.verdicts),
+            MAX_DEPARTED,
+        );
+        self.cx.directory.remove_card(id);
+        self.cx.outputs.push_back(Output::CardsChanged);
+        self.settle();
+    }
+
+    pub fn start(
+        &mut self,
+        now: Moment,
+        id: &MemberId,
+        options: StepOptions,
+    ) -> Result<StepId, Rejection> {
+        self.set_time(now);
+        // A trainer that steps runs again, and must be waited for from this round on.
+        if self.members.get(id).is_some_and(|own| own.member.frozen) {
+            self.trainer_frozen(now, id, false);
+        }
+        let attached = self
+            .members
+            .get_mut(id)
+            .ok_or_else(|| Rejection::NoSuchMember(id.clone()))?;
+        if let Some(step) = &attached.step {
+            return Err(Rejection::Busy(step.id.clone()));
+        }
+        let step = attached
+            .step
+            .insert(Step::start(&mut self.cx, &attached.member, options)?);
+        if std::mem::take(&mut attached.member.requested) && attached.member.trains() {
+            step.trigger(now, false);
+        }
+        let step = step.id.clone();
+        self.settle();
+        Ok(step)
+    }
+
+    /// Lets the step exchange once it has its tensors; `loaded` says that it has them now.
+    pub fn trigger(&mut self, now: Moment, id: &StepId, loaded: bool) -> Result<(), Rejection> {
+        self.set_time(now);
+        let (member, step) = self.running(id)?;
+        step.trigger(now, loaded);
+        self.steered(member);
+        self.settle();
+        Ok(())
+    }
+
+    pub fn change(
+        &mut self,
+        now: Moment,
+        id: &StepId,
+        change: StepChange,
+    ) -> Result<(), Rejection> {
+        self.set_time(now);
+        let (member, step) = self.running(id)?;
+        step.change(now, change)?;
+        self.steered(member);
+        self.settle();
+        Ok(())
+    }
+
+    /// Says whether the cancel came in time, which a repeat of one that did also does.
+    pub fn cancel(
+        &mut self,
+        now: Moment,
+        id: &StepId,
+        scope: CancelScope,
+        by: &str,
+    ) -> Result<bool, Rejection> {
+        self.set_time(now);
+        match self.running(id) {
+            Ok((_, step)) if step.has_reported() => {}
+            Ok((member, _)) => {
+                let (kind, deed) = match scope {
+                    CancelScope::Step => {
+                        (FaultKind::Left, format!("had its step cancelled by {by}"))
+                    }
+                    CancelScope::Group => (
+                        FaultKind::CalledOff,
+                        format!("and its run had their steps cancelled by {by}"),
+                    ),
+                };
+                self.abandon(&member, kind, &deed);
+                self.settle();
+            }
+            Err(Rejection::Finished(_)) => {}
+            Err(rejection) => return Err(rejection),
+        }
+        Ok(matches!(
+            self.step(now, id)?.outcome,
+            Some(Outcome::Cancelled { .. })
+        ))
+    }
+
+    /// Asks a member's trainer to average at its next safe point.
+    pub fn request(&mut self, now: Moment, id: &MemberId) -> Result<(), Rejection> {
+        self.set_time(now);
+        let attached = self
+            .members
+            .get_mut(id)
+            .ok_or_else(|| Rejection::NoSuchMember(id.clone()))?;
+        match &mut attached.step {
+            Some(step) => step.trigger(now, false),
+            None => attached.member.requested = true,
+        }
+        self.steered(id.clone());
+        self.settle();
+        Ok(())
+    }
+
+    /// For an id of another service, which then differs from all of averaging's.
+    pub fn serial(&mut self) -> u64 {
+        self.cx.serial()
+    }
+
+    pub(super) fn running(&mut self, id: &StepId) -> Result<(MemberId, &mut Step), Rejection> {
+        if self.find_finished(id).is_some() {
+            return Err(Rejection::Finished(id.clone()));
+        }
+        let found = self.members.iter_mut().find_map(|(member, attached)| {
+            Some((
+                member.clone(),
+                attached.step.as_mut().filter(|step| step.id == *id)?,
+            ))
+        });
+        found.ok_or_else(|| Rejection::NoSuchStep(id.clone()))
+    }
+
+    fn steered(&mut self, member: MemberId) {
+        if let Some(step) = self
+            .members
+            .get(&member)
+            .and_then(|attached| attached.step.as_ref())
+        {
+            let steering = step.steering();
+            self.cx
+                .outputs
+                .push_back(Output::Steered { member, steering });
+        }
+    }
+
+    fn abandon(&mut self, id: &MemberId, kind: FaultKind, deed: &str) {
+        self.drive(id, |cx, member, step| {
+            let text = format!("{} {deed}", member.name);
+            let fault = Fault::of(kind, &member.name, text.clone());
+            Some(step.abandon(cx, member, fault, Outcome::Cancelled { text }))
+        });
+    }
+}

@@ -1,0 +1,89 @@
+//! What the machine tells of its members and their steps.
+
+use super::{Attached, Averaging};
+use crate::averaging::history::last_step;
+use crate::averaging::{MemberCard, MemberStatus, Rejection, Status, StepStatus};
+use crate::cluster::{MemberId, Moment, StepId};
+
+impl Averaging {
+    pub fn cards(&self) -> Vec<MemberCard> {
+        self.members
+            .values()
+            .map(|attached| attached.member.card())
+            .collect()
+    }
+
+    /// The live members, on any node, of the runs that this agent takes part in.
+    pub fn colleagues(&self) -> impl Iterator<Item = &MemberCard> {
+        self.members
+            .values()
+            .flat_map(|attached| self.cx.directory.live(&attached.member.spec.run))
+    }
+
+    pub fn step(&self, now: Moment, id: &StepId) -> Result<StepStatus, Rejection> {
+        let running = self.members.values().find_map(|Attached { member, step }| {
+            Some(
+                step.as_ref()
+                    .filter(|step| step.id == *id)?
+                    .status(&self.cx, member, now),
+            )
+        });
+        let status = running.or_else(|| self.find_finished(id).cloned());
+        status.ok_or_else(|| Rejection::NoSuchStep(id.clone()))
+    }
+
+    pub fn member(&self, now: Moment, id: &MemberId) -> Result<MemberStatus, Rejection> {
+        let Attached { member, step } = self
+            .members
+            .get(id)
+            .ok_or_else(|| Rejection::NoSuchMember(id.clone()))?;
+        Ok(MemberStatus {
+            id: member.id.clone(),
+            name: member.name.clone(),
+            run: member.spec.run.clone(),
+            bytes: member.spec.bytes(),
+            round: member.round,
+            round_ago: member.committed.map(|(at, _)| now - at),
+            round_seconds: member.committed.map(|(_, seconds)| seconds),
+            behind: member.behind,
+            requested: member.requested,
+            step: step.as_ref().map(|step| step.status(&self.cx, member, now)),
+            last: member.last.as_ref().map(|last| last_step(now, last)),
+            role: member.spec.role,
+            codec: member.spec.schema.codec,
+            bandwidth: member.spec.bandwidth.or(self.cx.gauge.rate()),
+            bandwidth_declared: member.spec.bandwidth.is_some(),
+            share: member.share,
+            frozen: member.frozen,
+            cuts: member.cuts.clone(),
+            lineage: member.spec.lineage.clone(),
+            shares: None,
+            needs: Some(if member.spec.may_remain {
+                1
+            } else {
+                member.spec.min
+            }),
+        })
+    }
+
+    pub fn status(&self, now: Moment) -> Status {
+        Status {
+            members: self
+                .members
+                .keys()
+                .filter_map(|id| self.member(now, id).ok())
+                .collect(),
+            recent: self.history.recent(now),
+        }
+    }
+
+    pub(super) fn find_finished(&self, id: &StepId) -> Option<&StepStatus> {
+        let last = self
+            .members
+            .values()
+            .filter_map(|attached| attached.member.last.as_ref());
+        last.map(|(step, _)| step)
+            .chain(self.history.newest_first())
+            .find(|step| step.id == *id)
+    }
+}

@@ -1,0 +1,95 @@
+//! Seeing a step through one attempt, and deciding whether another follows.
+
+use super::{Phase, Step};
+use crate::averaging::attempt::Ending;
+use crate::averaging::context::Context;
+use crate::averaging::member::Member;
+use crate::averaging::search::Search;
+use crate::averaging::{Fault, FaultKind, Group, MemberRole, Outcome, Seat};
+use crate::cluster::Span;
+
+impl Step {
+    pub(super) fn advance_attempt(
+        &mut self,
+        cx: &mut Context,
+        member: &mut Member,
+    ) -> Option<Outcome> {
+        let Phase::Grouped(attempt) = &mut self.phase else {
+            return None;
+        };
+        let offer = self.loaded.then_some(&self.options);
+        if member.frozen && !self.loaded {
+            let text = format!("{} was lost: its trainer is frozen", member.name);
+            attempt.abort(Fault::of(FaultKind::Lost, &member.name, text));
+        }
+        let ending = attempt.advance(cx, offer, member);
+        self.began_allreduce |= attempt.is_exchanging();
+        let ending = ending?;
+        attempt.conclude(cx, member, &ending);
+        match ending {
+            Ending::Committed => Some(Outcome::Done(attempt.round(cx.now))),
+            Ending::Unknown(fault) => {
+                member.behind = true;
+                Some(Outcome::failed(fault))
+            }
+            Ending::Aborted(Fault {
+                kind: FaultKind::CalledOff,
+                text,
+                ..
+            }) => Some(Outcome::Cancelled { text }),
+            Ending::Aborted(fault) => {
+                let group = attempt.group.clone();
+                self.retry(cx, member, fault, &group)
+                    .err()
+                    .map(Outcome::failed)
+            }
+        }
+    }
+
+    /// Looks for a new group, unless the fault ends the step.
+    fn retry(
+        &mut self,
+        cx: &mut Context,
+        member: &Member,
+        mut fault: Fault,
+        group: &Group,
+    ) -> Result<(), Fault> {
+        let own = fault.member.as_ref() == Some(&member.name);
+        let group_size = group
+            .seats
+            .iter()
+            .filter(|seat| seat.role != MemberRole::Auxiliary)
+            .count();
+        let cannot_reduce = |seat: &Seat| {
+            seat.role == MemberRole::Client || Some(&seat.name) == fault.member.as_ref()
+        };
+        match fault.kind {
+            FaultKind::NotJoined => {}
+            FaultKind::ZeroWeights => return Err(fault),
+            FaultKind::NotFinite if own => return Err(fault),
+            FaultKind::NotFinite if group.seats.iter().all(cannot_reduce) => {
+                fault.text += "; without it, only clients remain";
+                return Err(fault);
+            }
+            FaultKind::NotFinite if group_size <= member.spec.min => {
+                fault.text += &format!(
+                    "; without it, fewer than {} members remain",
+                    member.spec.min
+                );
+                return Err(fault);
+            }
+            _ if !self.options.allow_retries => return Err(fault),
+            _ => {
+                self.retries += 1;
+                self.last_fault = Some(fault);
+            }
+        }
+        // One or two losses are met at once. More suggest a fault that lasts.
+        let pause = match self.retries {
+            0..=2 => Span::ZERO,
+            retries => Span::millis(50 << (retries - 3).min(5)),
+        };
+        self.phase = Phase::Looking(Search::new(cx, &member.spec.run, &member.id, pause));
+        Ok(())
+    }
+}

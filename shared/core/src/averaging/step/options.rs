@@ -1,0 +1,53 @@
+//! What trainers and operators may ask of a step.
+
+use serde::{Deserialize, Serialize};
+
+use crate::averaging::Gathered;
+use crate::cluster::Span;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StepOptions {
+    pub weight: f64,
+    /// A hard deadline, which bounds every stage.
+    pub timeout: Option<Span>,
+    pub scheduled_in: Option<Span>,
+    pub allow_retries: bool,
+    /// Unless this is set, the step is triggered and the tensors are in place.
+    pub require_trigger: bool,
+    pub gather: Gathered,
+}
+
+impl Default for StepOptions {
+    fn default() -> Self {
+        Self {
+            weight: 1.0,
+            timeout: None,
+            scheduled_in: None,
+            allow_retries: true,
+            require_trigger: false,
+            gather: Gathered::new(),
+        }
+    }
+}
+
+/// What may change until the exchange begins.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StepChange {
+    pub weight: Option<f64>,
+    pub scheduled_in: Option<Span>,
+}
+
+/// Whose steps a cancel ends.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CancelScope {
+    /// Its groupmates' too. Otherwise cancelling a run's steps one by one could free the last of
+    /// them to average alone.
+    Group,
+    /// The groupmates go on without it.
+    #[default]
+    #[serde(other)]
+    Step,
+}
