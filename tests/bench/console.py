@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from harness import Cluster, average, members, until
+from harness import Cluster, average, members, peak_memory, until
 from teams import KB, MIB, Target
 from terminals import Terminal
 
@@ -147,9 +147,8 @@ def thousand(cluster: Cluster) -> list[Target]:
                 middle, high = np.percentile(times, [50, 95]) * 1e3
                 print(f"  after {way:6} median {middle:5.1f} ms, 95% {high:5.1f} ms")
                 slowest = max(slowest, high)
-            status = Path(f"/proc/{terminal.process.pid}/status").read_text()
+            peak = peak_memory(terminal.process.pid)
             agent.kill()
-    peak = 1024 * int(status.split("VmHWM:")[1].split()[0])
     return [
         ("1,000 nodes: ms from a key to its frame", slowest, "<=", 16),
         ("1,000 nodes: the console's MiB", peak / MIB, "<=", 150),

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from blocks import program
+from harness import program
 from teams import GB, MIB, Target
 
 TURNS = 5

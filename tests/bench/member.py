@@ -1,5 +1,7 @@
 """One member of one system, which does what each line of its input says.
 
+    member.py SYSTEM RANK BYTES PLACE MANNER
+
 Only the call that averages is timed. Every system gets the same torch tensor, in
 ordinary memory unless its manner is ``empty``, and must leave the mean in it: that of
 all, or if its manner is ``ring``, that of itself and its two neighbours.
@@ -136,12 +138,8 @@ def timed(call: Callable[[], None]) -> float:
 
 
 def main() -> None:
-    name, rank, size, place = (
-        sys.argv[1],
-        int(sys.argv[2]),
-        int(sys.argv[3]),
-        sys.argv[4],
-    )
+    name, place = sys.argv[1], sys.argv[4]
+    rank, size = int(sys.argv[2]), int(sys.argv[3])
     torch.set_num_threads(1)
     kind = {"zwerm": Zwerm, "gloo": Gloo, "hivemind": Hivemind}[name]
     mean = (MEMBERS - 1) / 2

@@ -1,7 +1,7 @@
 """Times zwerm, Gloo and hivemind in one run, and holds the ratios to their targets.
 
-    run.py HIVEMIND_PYTHON [loopback] [local] [links] [churn] [training] [sharing]
-                           [serving] [data] [store] [console]
+    run.py HIVEMIND_PYTHON [loopback] [local] [links] [nat] [churn] [training]
+                           [sharing] [serving] [data] [store] [console]
 
 With no part named, all are run. The exit status is 1 if a target is missed.
 """
@@ -25,7 +25,7 @@ import serving
 import sharing
 import store
 import training
-from harness import Cluster
+from harness import Cluster, memory
 from networks import Natted
 from teams import GB, KB, MB, MEMBERS, MIB, Entrant, Target, race, show
 
@@ -39,14 +39,7 @@ class Agents:
 
     def memory(self, field: str) -> int:
         """The largest of any agent, in bytes."""
-        lines = (
-            line
-            for pid in self._pids
-            for line in self._read(pid, "status").splitlines()
-        )
-        return 1024 * max(
-            int(line.split()[1]) for line in lines if line.startswith(field)
-        )
+        return max(memory(pid, field) for pid in self._pids)
 
     def busiest(self, seconds: float) -> float:
         """The largest share of a core that any agent uses over that time."""
@@ -57,10 +50,6 @@ class Agents:
             for pid, was in zip(self._pids, before, strict=True)
         )
         return max(used) / 1e9 / seconds
-
-    @staticmethod
-    def _read(pid: int, name: str) -> str:
-        return Path(f"/proc/{pid}/{name}").read_text()
 
 
 @contextmanager
@@ -234,7 +223,7 @@ def share() -> list[Target]:
 def serve() -> list[Target]:
     peer = serving.Peer()
     with running(Cluster, nodes=3) as cluster:
-        rates, memory = serving.rates(cluster, peer)
+        rates, peak = serving.rates(cluster, peer)
     with running(Cluster) as cluster:
         pause = serving.pause_beyond_prefill(cluster, peer)
     seconds, share = serving.planning(cluster.program)
@@ -248,7 +237,7 @@ def serve() -> list[Target]:
         ratio("3 agents", "1 agent", 0.9),
         ratio("prefill, 3 agents", "prefill, transformers", 0.9),
         ratio("8 requests", "1 request", 3),
-        ("10 blocks, no head: MB", memory / MB, "<=", 400),
+        ("10 blocks, no head: MB", peak / MB, "<=", 400),
         ("failover: seconds beyond a prefill", pause, "<=", 1),
         ("planning 200 servers: seconds", seconds, "<=", 1),
         ("planning 200 servers: share of the bound", share, ">=", 0.97),

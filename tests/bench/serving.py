@@ -22,8 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 import zwerm
-from harness import LIMIT, Cluster, until
-from mesh import peak_memory
+from harness import LIMIT, Cluster, peak_memory, until
 from served import SMOL, Served, cases, published
 
 TURNS = 7

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from harness import Cluster
-from mesh import Mixing, longest_pause, mix, peak_memory, ring, seat, values, wire
+from harness import Cluster, peak_memory
+from mesh import Mixing, longest_pause, mix, ring, seat, values, wire
 from teams import MIB
 
 KILLS = 20

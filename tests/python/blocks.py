@@ -2,19 +2,14 @@
 
 import hashlib
 import json
-import os
 import random
 import shutil
 import subprocess
 from pathlib import Path
 
-from harness import LIMIT
+from harness import LIMIT, program
 
 CASES = Path(__file__).parents[1] / "cases" / "cpm"
-
-
-def program():
-    return Path(os.environ["ZWERM_TEST_PROGRAMS"], "zwerm")
 
 
 def launch(*arguments, enter=(), **options):

@@ -47,6 +47,7 @@ class Campaign:
         self._means = {}
 
     def strike(self, fault, victim=None):
+        """Asserts that the others go on alike without the victim, and then mends it."""
         usual = self._await_health()
         victim = self._choice.choice(NODES) if victim is None else victim
         survivors = [node for node in NODES if node != victim]

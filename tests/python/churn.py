@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import zwerm
-from harness import LIMIT, outcomes, start, until
+from harness import LIMIT, memory, outcomes, start, until
 
 STEADY = range(3)
 """These agents are measured. The fourth is killed now and then."""
@@ -50,11 +50,10 @@ def holdings(cluster):
 
     def of(node):
         folder = Path(f"/proc/{cluster.pid(node)}")
-        status = (folder / "status").read_text()
         lines = (folder / "maps").read_text().splitlines()
         ranges = (line.split()[0].split("-") for line in lines if "memfd:" in line)
         return (
-            1024 * int(status.split("RssAnon:")[1].split()[0]),
+            memory(cluster.pid(node), "RssAnon"),
             len(os.listdir(folder / "fd")),
             sum(int(end, 16) - int(begin, 16) for begin, end in ranges),
         )

@@ -1,7 +1,9 @@
 """A local cluster, and ways to put members on it."""
 
 import json
+import math
 import os
+import re
 import select
 import subprocess
 import sys
@@ -15,6 +17,23 @@ import numpy as np
 import zwerm
 
 LIMIT = 60
+EXAMPLES = Path(__file__).parents[2] / "agent/python/examples"
+
+
+def program():
+    folder = os.environ.get("ZWERM_TEST_PROGRAMS")
+    assert folder, "run `make test`, or name the folder of zwerm in ZWERM_TEST_PROGRAMS"
+    return Path(folder, "zwerm")
+
+
+def memory(pid, field):
+    """In bytes. ``field`` is one of its status in /proc, such as ``RssAnon``."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", status)[1])
+
+
+def peak_memory(pid):
+    return memory(pid, "VmHWM")
 
 
 def until(condition, what="the condition"):
@@ -69,19 +88,22 @@ def assert_whole(arrays, results):
     assert all((array == mean).all() for array in arrays)
 
 
+def within_one_ulp(got, exact):
+    """Of torch tensors, by the precision of ``got``."""
+    size = exact.to(got.dtype).abs()
+    ulp = size.nextafter(size.new_tensor(math.inf)) - size
+    return bool(((got.double() - exact).abs() <= ulp.double()).all())
+
+
 class Cluster:
     def __init__(self, folder, nodes=4, settings=()):
-        programs = os.environ.get("ZWERM_TEST_PROGRAMS")
-        assert programs, (
-            "run `make test`, or name the folder of zwerm in ZWERM_TEST_PROGRAMS"
-        )
-        self.program = Path(programs, "zwerm")
+        self.program = program()
         self.folder = folder
         self.nodes = nodes
         self.settings = [word for setting in settings for word in ("--set", setting)]
         self.enter = []
         self.run = "test"
-        self._averagers = []
+        self._attached = []
         self._scripts = []
 
     def __enter__(self):
@@ -101,9 +123,9 @@ class Cluster:
         for script in self._scripts:
             script.kill()
             script.communicate(timeout=LIMIT)
-        for averager in self._averagers:
-            averager.close()
-        self._averagers, self._scripts = [], []
+        for member in self._attached:
+            member.close()
+        self._attached, self._scripts = [], []
 
     def socket(self, node):
         return self.folder / f"n{node}" / "agent.sock"
@@ -190,12 +212,12 @@ class Cluster:
             zwerm.Averager(own, self.run, agent=self.socket(node), **options)
             for own, node in zip(tensors, nodes or range(len(tensors)), strict=True)
         ]
-        self._averagers += made
+        self._attached += made
         return made
 
     def share(self, tensors, node, **options):
         made = zwerm.Sharing(tensors, self.run, agent=self.socket(node), **options)
-        self._averagers.append(made)
+        self._attached.append(made)
         return made
 
     def graph(self, verb="show", *arguments, **options):
@@ -204,7 +226,7 @@ class Cluster:
     def optimizer(self, node, inner, **options):
         options.setdefault("timeout", LIMIT)
         made = zwerm.Optimizer(inner, self.run, agent=self.socket(node), **options)
-        self._averagers.append(made)
+        self._attached.append(made)
         return made
 
     def training(self, via=0):

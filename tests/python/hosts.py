@@ -140,6 +140,11 @@ class Hosts(Cluster):
         for host in self.hosts:
             host.run(f"ip neigh flush dev eth0 nud permanent; {_VOID}")
 
+    def sent(self, node):
+        """The bytes that have left by any of a node's interfaces, loopback included."""
+        lines = self.hosts[node].run("cat /proc/net/dev").splitlines()[2:]
+        return sum(int(line.split()[9]) for line in lines)
+
     def connections(self, node):
         """The ports from which the open connections of a node were made."""
         lines = self.hosts[node].run("ss -Htn state established").splitlines()

@@ -1,15 +1,14 @@
 """Graphs, their weight matrices by numpy, and members that mix on them."""
 
-import re
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
+import torch
 
 import zwerm
 from harness import LIMIT, until
-from trainees import together
+from trainees import backward, flat, model, sgd, together
 
 KITE = [(0, 1), (0, 2), (1, 2), (2, 3), (3, 4), (2, 5), (0, 5)]
 """Degrees 3, 2, 4, 2, 1 and 2."""
@@ -32,6 +31,23 @@ def matrix(edges, without=()):
 
 def gap(edges):
     return 1 - np.sort(np.abs(np.linalg.eigvalsh(matrix(edges))))[-2]
+
+
+def d_psgd(edges, rounds, sync_every, data):
+    """D-PSGD in one process. ``data`` gives a member's batches for a step."""
+    nets = [model(rank) for rank in range(len(matrix(edges)))]
+    optimizers = [sgd(net) for net in nets]
+    for step in range(rounds * sync_every):
+        for rank, (net, optimizer) in enumerate(zip(nets, optimizers, strict=True)):
+            backward(net, *data(rank, step))
+            optimizer.step()
+        if (step + 1) % sync_every == 0:
+            mixed = torch.tensor(matrix(edges)).float() @ torch.stack(
+                [*map(flat, nets)]
+            )
+            for net, row in zip(nets, mixed, strict=True):
+                torch.nn.utils.vector_to_parameters(row, net.parameters())
+    return np.stack([*map(flat, nets)])
 
 
 def wire(cluster, edges, *arguments):
@@ -72,11 +88,6 @@ def assert_close(found, expected, tolerance=1e-5):
 
 def longest_pause(mixing, members):
     return max(np.diff([at for _, at, _ in mixing.history[k]]).max() for k in members)
-
-
-def peak_memory(pid):
-    status = Path(f"/proc/{pid}/status").read_text()
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
 
 
 class Mixing:

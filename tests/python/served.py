@@ -32,7 +32,7 @@ def published(name):
         wanted = ["*.json", "merges.txt", "model.safetensors"]
         return snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*")
     except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded, so it was not served: {error}")
+        pytest.skip(f"{name} cannot be downloaded, so it was not tested: {error}")
 
 
 def build(family="llama", seed=0, blocks=6, **options):

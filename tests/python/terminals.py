@@ -76,9 +76,9 @@ def free_port():
         return server.getsockname()[1]
 
 
-def is_open(port):
+def is_open(port, host="127.0.0.1"):
     with socket.socket() as knock:
-        return knock.connect_ex(("127.0.0.1", port)) == 0
+        return knock.connect_ex((host, port)) == 0
 
 
 class Sshd:

@@ -170,10 +170,8 @@ def test_the_queue_is_bounded_and_jobs_can_be_cancelled(tmp_path):
 
 def test_a_job_outlasts_its_console_and_shows_its_progress(cluster):
     with closing(Held(cluster, "lasting")) as held:
-        context = ["--context", cluster.folder / "context.toml"]
-        with subprocess.Popen(
-            [cluster.program, *context, "data", *held.words], stderr=subprocess.PIPE
-        ) as console:
+        command = cluster.command("data", *held.words)
+        with subprocess.Popen(command, stderr=subprocess.PIPE) as console:
             job = console.stderr.readline().split()[1].decode()
             console.send_signal(SIGKILL)
         reach(cluster, job, "running")
@@ -311,6 +309,12 @@ def test_the_built_in_trainers_read_their_shards(own_cluster):
             == ["running", "failed"]
         )
     )
+
+
+def test_a_trainer_without_a_block_says_how_to_get_one(own_cluster):
+    write(own_cluster.folder / "data/sums", ["1+7=8"])
+    words = ["train", "start", "--nodes", "n0,n1", "--data", "sums", "--run", "r"]
+    assert "no record for rank 1; shuffle it with" in error(own_cluster, *words)
 
 
 def test_stored_jobs_open_and_documents_keep_their_fields(tmp_path):

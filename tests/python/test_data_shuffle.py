@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from scipy.stats import chi2_contingency, chisquare
 
-from blocks import contents, data, payloads, program, save, texts, write
+from blocks import contents, data, payloads, save, texts, write
+from harness import program
 from zwerm.data import Range, random_range
 
 UNLIKELY = 1e-4

@@ -201,7 +201,7 @@ def test_a_disk_nearly_full_and_then_full(tmp_path):
         with cluster:
             (disk.inside / "most").write_bytes(bytes(60 << 20))
             first(cluster, "disk_full", ["n2"], str(tmp_path / "n2"), "nearly full")
-            disk.fill().stat()
+            disk.fill()
             first(cluster, "disk_full", ["n2"], "is full")
             cluster.zwerm("status", status=3)
             cluster.graph("set", "--kind", "ring", status=None)

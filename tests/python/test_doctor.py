@@ -1,6 +1,8 @@
 """`zwerm doctor` names the address that fails, and the remedy."""
 
-from harness import Cluster, until
+from pathlib import Path
+
+from harness import LIMIT, Cluster, until
 from hosts import PORT, address
 
 
@@ -35,3 +37,22 @@ def test_a_missing_worker_is_a_warning_and_a_dead_agent_a_failure(tmp_path):
         cluster.kill(2)
         until(lambda: cluster.findings("node_down"))
         assert "failed: n2 is down" in cluster.text("doctor", status=3)
+
+
+def test_a_worker_that_outlasts_its_doctor_leaves_no_zombie(tmp_path):
+    worker, started, gate = (tmp_path / name for name in ("worker", "pid", "gate"))
+    worker.write_text(
+        f"#!/bin/sh\necho $$ > '{started}'\nuntil [ -e '{gate}' ]; do sleep 0.1; done\n"
+    )
+    worker.chmod(0o755)
+    with Cluster(tmp_path, 1, [f"worker.program={worker}"]) as cluster:
+        doctor = cluster.background("doctor")
+        try:
+            pid = until(lambda: started.exists() and started.read_text().strip())
+            doctor.kill()
+            doctor.wait(LIMIT)
+            # By its answer to this, the agent has seen the doctor leave.
+            cluster.zwerm("nodes")
+        finally:
+            gate.touch()
+        until(lambda: not Path("/proc", pid).exists(), "the worker to be reaped")

@@ -90,6 +90,7 @@ def test_all_weights_zero_is_no_mean(cluster):
         ({"weight": float("nan")}, "weight is nan"),
         ({"weight": "3"}, "weight is '3'"),
         ({"timeout": -1}, "timeout is -1"),
+        ({"timeout": "soon"}, "a time is written like"),
         ({"scheduled_time": float("inf")}, "scheduled_time is inf"),
         ({"gather": "text"}, "gather must be bytes"),
         ({"gather": bytes(20_000)}, "may hold 16384"),

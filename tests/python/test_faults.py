@@ -271,6 +271,7 @@ def test_a_trainer_that_polls_outlives_a_graceful_restart(own_cluster):
         )
         while not restart.done():
             assert not averager.requested
+        restart.result()
     assert averager.round == 0
     assert list(own_cluster.members()) == ["n3"]
 

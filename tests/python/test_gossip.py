@@ -7,14 +7,12 @@ import pytest
 import torch
 
 import zwerm
-from harness import LIMIT, until
-from mesh import KITE, assert_close, matrix, ring, wire
-from test_real_models import EXAMPLE
+from harness import EXAMPLES, LIMIT, until
+from mesh import KITE, assert_close, d_psgd, ring, wire
 from trainees import (
     Background,
     Trainee,
     adam,
-    backward,
     batch,
     flat,
     model,
@@ -22,29 +20,14 @@ from trainees import (
     together,
 )
 
+EXAMPLE = EXAMPLES / "digits.py"
+
 
 def gossipers(cluster, ranks, **options):
     return [
         Trainee(cluster, rank % 4, net=model(rank), mode="gossip", rank=rank, **options)
         for rank in ranks
     ]
-
-
-def d_psgd(edges, rounds, sync_every, data):
-    """D-PSGD in one process. ``data`` gives a member's batches for a step."""
-    nets = [model(rank) for rank in range(len(matrix(edges)))]
-    optimizers = [sgd(net) for net in nets]
-    for step in range(rounds * sync_every):
-        for rank, (net, optimizer) in enumerate(zip(nets, optimizers, strict=True)):
-            backward(net, *data(rank, step))
-            optimizer.step()
-        if (step + 1) % sync_every == 0:
-            mixed = torch.tensor(matrix(edges)).float() @ torch.stack(
-                [*map(flat, nets)]
-            )
-            for net, row in zip(nets, mixed, strict=True):
-                torch.nn.utils.vector_to_parameters(row, net.parameters())
-    return np.stack([*map(flat, nets)])
 
 
 @pytest.mark.parametrize("sync_every", [None, 3])

@@ -15,8 +15,7 @@ def pairs(edges):
 
 
 def printed(cluster, *arguments):
-    context = ["--context", cluster.folder / "context.toml"]
-    command = [cluster.program, *context, "graph", *arguments, "--run", cluster.run]
+    command = cluster.command("graph", *arguments, "--run", cluster.run)
     return subprocess.check_output(command, text=True, timeout=LIMIT)
 
 

@@ -90,8 +90,7 @@ def test_members_of_one_agent_use_no_network(make_hosts):
     arrays = [np.full(5_000_000, 2.0**k, np.float32) for k in range(4)]
     average(hosts.attach([[array] for array in arrays], nodes=[0] * 4))
     assert all((array == 3.75).all() for array in arrays)
-    devices = hosts.hosts[0].run("cat /proc/net/dev").splitlines()[2:]
-    assert sum(int(line.split()[9]) for line in devices) < 1_000_000
+    assert hosts.sent(0) < 1_000_000
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness import Cluster, until
-from mesh import assert_close, wire
-from test_gossip import d_psgd
+from mesh import assert_close, d_psgd, wire
 from trainees import Background, Trainee, adam, backward, batch, flat, model, sgd
 
 TRAINER = Path(__file__).with_name("ranked_trainer.py")

@@ -5,18 +5,9 @@ import pytest
 import torch
 
 import zwerm
-from harness import average
+from harness import average, within_one_ulp
 
 WEIGHTS = [1.0, 2.5, 0.25, 7.0]
-
-
-def within_one_ulp(got, exact):
-    nearest = exact.to(got.dtype)
-    ulp = (
-        torch.nextafter(nearest.abs(), torch.tensor(torch.inf, dtype=got.dtype))
-        - nearest.abs()
-    )
-    return bool(((got.double() - exact).abs() <= ulp.double()).all())
 
 
 @pytest.mark.parametrize("size", [1, 1000, 1_000_003])

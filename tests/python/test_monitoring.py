@@ -69,6 +69,7 @@ def test_traffic_is_counted_by_pair_and_by_time(own_cluster):
     until(lambda: pairs() == ["n1n3", "n3n1"])
     until(lambda: {cell["row"] for cell in busy("time")} == {"n1", "n3"})
     assert "MB/s   blank: unknown" in own_cluster.text("heat", "time")
+    until(lambda: own_cluster.zwerm("heat", "rounds")["maps"][0]["cells"])
     golden.check_documents("monitoring-documents.jsonl", own_cluster.zwerm)
 
 
@@ -121,6 +122,12 @@ def test_a_snapshot_is_a_screen_of_text(cluster, view):
     assert len(lines) == 24 and "4/4 up" in lines[0]
     assert all(len(line) <= 80 and line.isprintable() for line in lines)
     assert "Asking" not in "".join(lines)
+
+
+def test_a_snapshot_shows_the_map_that_is_named(cluster):
+    assert "Traffic by time" in cluster.text("snapshot", "heat")
+    assert "Link rates" in cluster.text("snapshot", "heat", "--map", "links")
+    assert "heat view" in cluster.text("snapshot", "nodes", "--map", "links", status=2)
 
 
 def test_a_script_stops_at_its_first_failure(own_cluster, tmp_path):

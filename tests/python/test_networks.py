@@ -74,7 +74,7 @@ def test_two_of_four_behind_nat_serve_meet_and_fetch_data(make_hosts):
         tiny.check(answer, 100)
         assert answer.routes() == ["n2 n3 n0"]
 
-    store = Store(hosts, home="n2")
+    store, scripts = Store(hosts, home="n2"), []
     for node in range(4):
         source = f"""
             from torch.distributed import TCPStore
@@ -83,8 +83,8 @@ def test_two_of_four_behind_nat_serve_meet_and_fetch_data(make_hosts):
             store.barrier("all", 4)
             print(store.add("total", 0))
         """
-        hosts.script(node, source, enter=hosts.hosts[node].enter)
-    assert [script.stdout.readline() for script in hosts._scripts] == ["15\n"] * 4
+        scripts.append(hosts.script(node, source, enter=hosts.hosts[node].enter))
+    assert [script.stdout.readline() for script in scripts] == ["15\n"] * 4
 
     records, data = texts(20_000), hosts.folder / "data"
     write(data / "corpus", records)

@@ -14,7 +14,8 @@ ALL = ["n0", "n1", "n2", "n3"]
 
 def test_each_single_fault_at_a_random_moment(make_hosts):
     campaign = Campaign(make_hosts(), 2_000_000, random.Random(1))
-    assert [campaign.strike(fault).fault for fault in FAULTS] == list(FAULTS)
+    for fault in FAULTS:
+        campaign.strike(fault)
     campaign.finish()
 
 
@@ -147,5 +148,5 @@ def test_a_stopping_agent_finishes_the_round_that_it_is_in(make_hosts):
 def test_agents_restart_one_at_a_time_under_a_run(make_hosts):
     campaign = Campaign(make_hosts(), 100_000, random.Random(1))
     for node in range(4):
-        assert campaign.strike("agent stopped", node).fault == "agent stopped"
+        campaign.strike("agent stopped", node)
     campaign.finish()

@@ -2,18 +2,16 @@
 
 import hashlib
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
-from harness import LIMIT
-from test_mean import within_one_ulp
+from harness import EXAMPLES, LIMIT, within_one_ulp
+from served import DISTIL, published
 
-EXAMPLE = Path(__file__).parents[2] / "agent/python/examples/digits.py"
-FINETUNE = EXAMPLE.with_name("finetune.py")
+FINETUNE = EXAMPLES / "finetune.py"
 
 
 def test_four_perturbed_copies_of_smollm2_become_one_file(own_cluster):
@@ -56,13 +54,7 @@ def test_four_perturbed_copies_of_smollm2_become_one_file(own_cluster):
 
 
 def test_fine_tuning_loses_little_to_a_kill_and_a_joiner(cluster, monkeypatch):
-    try:
-        wanted = ["*.json", "merges.txt", "model.safetensors"]
-        model = snapshot_download(
-            "distilbert/distilgpt2", allow_patterns=wanted, ignore_patterns="*/*"
-        )
-    except OSError as error:
-        pytest.skip(f"distilgpt2 cannot be downloaded, so it was not tuned: {error}")
+    model = published(DISTIL)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
     def start(node, run):

@@ -182,5 +182,9 @@ def test_remote_blocks_take_any_span_and_refuse_what_cannot_pass(cluster):
             middle(torch.zeros(1, 4097, 48))
         with pytest.raises(zwerm.InvalidArgument, match="no span of the 6 blocks"):
             zwerm.RemoteBlocks("tiny", 2, 7, agent=cluster.socket(3))
+        with pytest.raises(zwerm.InvalidArgument, match="timeout is 'soon'"):
+            zwerm.RemoteBlocks("tiny", agent=cluster.socket(3), timeout="soon")
+        patient = zwerm.RemoteBlocks("tiny", agent=cluster.socket(3), timeout="5m")
+        assert patient.timeout == 300
         with pytest.raises(zwerm.Error, match="the cluster serves tiny"):
             zwerm.RemoteBlocks("other", agent=cluster.socket(3))

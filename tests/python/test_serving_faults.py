@@ -60,13 +60,13 @@ def test_a_lost_span_can_be_split_among_others(tmp_path, memory):
         tiny = Tiny(cluster)
         tiny.start("n1", "--span", "0:6")
         answer = tiny.long(4000)
-        paused = head_of(cluster, 0)
+        head = head_of(cluster, 0)
         tiny.start("n2", "--span", "0:2", "--detach")
         tiny.start("n3", "--span", "2:6", "--detach")
         cluster.kill(1)
         tiny.check(answer, 4000)
         assert answer.routes() == ["n1", "n2 n3"]
-        assert head_of(cluster, 0) == paused
+        assert head_of(cluster, 0) == head
         was_whole = "all blocks are computed again" in cluster.events("failover")[0]
         assert was_whole == (memory == "0")
 

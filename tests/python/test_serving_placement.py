@@ -48,15 +48,10 @@ def test_hops_inside_a_node_never_touch_its_link(make_hosts):
     hosts = make_hosts(nodes=2)
     tiny = Tiny(hosts)
     tiny.start("n0", "--devices", "cpu,cpu", "--blocks", 3)
-
-    def sent():
-        lines = hosts.hosts[0].run("cat /proc/net/dev").splitlines()[2:]
-        return sum(int(line.split()[9]) for line in lines)
-
     tiny.check(tiny.long(10), 10)
-    before = sent()
+    before = hosts.sent(0)
     tiny.raw("w1 " * 4000, 1).end()
-    assert sent() - before < 4000 * 48 * 4 / 4
+    assert hosts.sent(0) - before < 4000 * 48 * 4 / 4
 
 
 @pytest.mark.parametrize("memory", ["1GB", "1900KB"])

@@ -1,21 +1,18 @@
 """``zwerm serve plan``, on the reference cases."""
 
 import json
-import os
 import random
 import subprocess
-from pathlib import Path
 
 import pytest
 
-from harness import LIMIT
+from harness import LIMIT, program
 from served import CASES, cases
 
 
 def plan(path="-", text=None, status=0):
-    program = Path(os.environ["ZWERM_TEST_PROGRAMS"], "zwerm")
     done = subprocess.run(
-        [program, "--json", "serve", "plan", path],
+        [program(), "--json", "serve", "plan", path],
         input=text,
         capture_output=True,
         text=True,

@@ -4,16 +4,15 @@ import json
 import re
 import urllib.error
 import urllib.request
-from pathlib import Path
 
 import openai
 import pytest
 from transformers import AutoTokenizer
 
-from harness import LIMIT, Cluster, until
+from harness import EXAMPLES, LIMIT, Cluster, until
 from served import DISTIL, SMOL, Served, cases, published
 
-EXAMPLE = Path(__file__).parents[2] / "agent/python/examples/prompt_tuning.py"
+EXAMPLE = EXAMPLES / "prompt_tuning.py"
 BLOCKS = {SMOL: 30, DISTIL: 6}
 RIVERS = cases("greedy")[0]
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

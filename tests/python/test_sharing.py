@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import zwerm
-from harness import LIMIT, Cluster, until
+from harness import LIMIT, Cluster, peak_memory, until
 from mesh import (
     KITE,
     Mixing,
@@ -16,7 +16,6 @@ from mesh import (
     attempt,
     matrix,
     mix,
-    peak_memory,
     ring,
     seat,
     values,

@@ -147,7 +147,8 @@ def test_no_client_waits_beyond_the_stores_patience_and_a_lost_home_can_be_close
 
     folder = store.folder()
     own_cluster.kill(0)
-    until(lambda: own_cluster.findings("node_down", via=1))
+    (down,) = until(lambda: own_cluster.findings("node_down", via=1))
+    assert down["remedy"].endswith("`zwerm store close s`, then `zwerm node forget n0`")
     assert "n0 is down" in store("set", "k", "1", status=6)["error"]["message"]
     store("close", "--yes")
     own_cluster.revive()

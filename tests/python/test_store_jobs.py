@@ -12,6 +12,7 @@ import pytest
 import golden
 from harness import LIMIT, until
 from stores import GREETING, Store, cupy_folder, frame, receive, request
+from terminals import is_open
 
 ALLREDUCE = """
 import os, torch, torch.distributed as dist
@@ -191,15 +192,10 @@ def test_an_earlier_jobs_keys_are_pointed_out_and_reset_clears_them(cluster):
         until(lambda: not cluster.findings("store_leftovers"))
 
 
-def is_open(host, port):
-    with socket.socket() as probe:
-        return probe.connect_ex((host, port)) == 0
-
-
 def test_it_listens_on_loopback_alone_unless_told_and_close_leaves_nothing(cluster):
     with Store(cluster, "--on", "n1") as store:
         port, client = store.ports[1], store.torch(1)
-        assert list(store.ports) == [1] and not is_open("127.0.0.2", port)
+        assert list(store.ports) == [1] and not is_open(port, "127.0.0.2")
         assert Store(cluster, "--on", "n1").ports == store.ports
         assert (
             "other settings"
@@ -210,14 +206,11 @@ def test_it_listens_on_loopback_alone_unless_told_and_close_leaves_nothing(clust
     with pytest.raises(RuntimeError):
         client.num_keys()
     until(lambda: not any(folder.exists() for folder in folders))
-    assert (
-        not is_open("127.0.0.1", port)
-        and cluster.zwerm("store", "list")["stores"] == []
-    )
+    assert not is_open(port) and cluster.zwerm("store", "list")["stores"] == []
     with Store(cluster, "--expose", "127.0.0.2", "--port", str(port)) as store:
         assert set(store.opened["endpoints"].values()) == {f"127.0.0.2:{port}"}
         assert len(store.ports) == 4 and store("show")["keys"] == 0
-        assert is_open("127.0.0.2", port) and not is_open("127.0.0.1", port)
+        assert is_open(port, "127.0.0.2") and not is_open(port)
 
 
 def test_what_cannot_be_opened_says_why_and_leaves_no_store(cluster):

@@ -11,18 +11,18 @@ from pathlib import Path
 
 import pytest
 
-from harness import until
+from harness import peak_memory, until
 from stores import GREETING, Store, frame, receive, request, torch_client, torch_server
 
 CASES = Path(__file__).parents[1] / "cases/store"
-# Where CuPy's server is at fault, and the status that we answer with. None is a close.
+# Where CuPy's server is at fault, and we answer with an error.
 FAULTS = {
-    "set_oversize": 1,
-    "get_missing_long": 1,
-    "set_short_int": 1,
-    "get_missing_non_ascii": 1,
-    "length_257": 1,
-    "length_negative": 1,
+    "set_oversize",
+    "get_missing_long",
+    "set_short_int",
+    "get_missing_non_ascii",
+    "length_257",
+    "length_negative",
 }
 BOTH = pytest.mark.parametrize("node", [0, 1], ids=["home", "away"])
 PACES = pytest.mark.parametrize("piece", [1 << 20, 1], ids=["whole", "bytewise"])
@@ -86,9 +86,7 @@ def test_cupys_capture_replays(store, node, piece):
             reply = bare.recv(1000)
         if line["name"] in FAULTS:
             status, length, text = struct.unpack("<ii256s", reply)
-            assert (
-                status == FAULTS[line["name"]] and 0 < length <= 256 and text.isascii()
-            )
+            assert status == 1 and 0 < length <= 256 and text.isascii()
         else:
             assert reply.hex() == line["reply"], line["name"]
 
@@ -196,15 +194,10 @@ def test_writes_just_before_a_close_are_applied_in_order(store, node):
     assert client.get("log") == b"".join(b"%d," % n for n in range(5000))
 
 
-def peak_memory(cluster, node):
-    status = Path(f"/proc/{cluster.pid(node)}/status").read_text()
-    return int(status.split("VmHWM:")[1].split()[0]) << 10
-
-
 def test_bad_input_closes_that_connection_alone_and_takes_no_memory(own_cluster):
     store, huge = Store(own_cluster, "--world-size", "2"), struct.pack("<Q", 2**63)
     bystander = store.torch(1)
-    before = [peak_memory(own_cluster, node) for node in (0, 1)]
+    before = [peak_memory(own_cluster.pid(node)) for node in (0, 1)]
     wrong = [
         b"GET / HTTP/1.1\r\n\r\n",
         b"\x00\x01\x02\x03\x04",
@@ -240,7 +233,7 @@ def test_bad_input_closes_that_connection_alone_and_takes_no_memory(own_cluster)
     until(lambda: store("show")["clients"] == 1)
     assert bystander.num_keys() == 0
     assert all(
-        peak_memory(own_cluster, node) - before[node] < 20 << 20 for node in (0, 1)
+        peak_memory(own_cluster.pid(node)) - before[node] < 20 << 20 for node in (0, 1)
     )
     assert until(lambda: own_cluster.findings("store_refused"))
 
@@ -250,24 +243,24 @@ def test_a_client_that_never_reads_holds_up_no_other(store, node):
     client = store.torch(node)
     client.set("big", "x" * (4 << 20))
     assert client.check(["big"])
-    before = peak_memory(store.cluster, node)
+    before = peak_memory(store.cluster.pid(node))
     with store.socket(node, GREETING + request(0x03, b"/big") * 2000) as deaf:
         assert receive(deaf, 8) == struct.pack("<Q", 4 << 20)
         assert [client.add("n", 1) for _ in range(500)] == list(range(1, 501))
-        assert peak_memory(store.cluster, node) - before < 100 << 20
+        assert peak_memory(store.cluster.pid(node)) - before < 100 << 20
 
 
 def test_many_clients_that_stall_with_long_replies_are_closed(store):
     client = store.torch(1)
     client.set("big", "x" * (8 << 20))
     assert client.check(["big"])
-    before = peak_memory(store.cluster, 0)
+    before = peak_memory(store.cluster.pid(0))
     with ExitStack() as stack:
         for _ in range(60):
             stack.enter_context(store.socket(0, GREETING + request(0x03, b"/big")))
         until(lambda: "stalled" in str(store.cluster.findings("store_refused")))
         until(lambda: store("show")["clients"] <= 17)
-        assert peak_memory(store.cluster, 0) - before < 50 << 20
+        assert peak_memory(store.cluster.pid(0)) - before < 50 << 20
         assert client.multi_get(["big", "big"]) == [b"x" * (8 << 20)] * 2
 
 

@@ -41,12 +41,14 @@ def test_it_learns_to_add_through_a_crash_and_transformers_opens_its_work(own_cl
     until(lambda: trainers(cluster)["n1"]["restarts"] == 1)
     assert "SIGKILL" in cluster.events("worker_failed")[0]
 
-    def has_learnt(percent):
+    def better_than(best):
         words = trainers(cluster)["n1"]["text"].split()
-        return "2" in words[3:4] and int(words[5].rstrip("%")) >= percent
+        percent = int(words[5].rstrip("%")) if "2" in words[3:4] else 0
+        return percent > best and percent
 
-    for percent in (1, 20, 60, 90):
-        until(lambda percent=percent: has_learnt(percent), f"{percent}% to be right")
+    best = 0
+    while best < 90:
+        best = until(lambda best=best: better_than(best), f"over {best}% to be right")
     stopped = cluster.zwerm("train", "stop", *run)["trainers"]
     assert [each["state"] for each in stopped] == ["stopped"] * 2
 

@@ -8,15 +8,14 @@ processes are frozen and cut off but never killed, so that their memory can be f
 
 import os
 import random
-import re
 import shutil
 import statistics
 import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
-from pathlib import Path
 
+from harness import memory
 from hosts import Hosts
 from loads import NODES, Averaging, Gossip, Meeting, Serving, Shuffling, Training
 from troubles import Troubles
@@ -27,9 +26,8 @@ GROWTH, SLACK = 1.1, {"MiB": 2, "descriptors": 20}
 
 
 def footprint(pid):
-    status = Path(f"/proc/{pid}/status").read_text()
     return {
-        "MiB": int(re.search(r"RssAnon:\s*(\d+)", status)[1]) / 1024,
+        "MiB": memory(pid, "RssAnon") / 2**20,
         "descriptors": len(os.listdir(f"/proc/{pid}/fd")),
     }
 
@@ -82,10 +80,8 @@ def soak(hosts, minutes, dice):
         for name, pid in followed.items():
             for unit, amount in footprint(pid).items():
                 samples[name, unit].append(amount)
-        memory = samples["n0's agent", "MiB"][-1]
-        print(
-            f"{elapsed:5.0f} s  {trouble:40} whole in {took:4.1f} s  {memory:.1f} MiB"
-        )
+        held = samples["n0's agent", "MiB"][-1]
+        print(f"{elapsed:5.0f} s  {trouble:40} whole in {took:4.1f} s  {held:.1f} MiB")
 
     print(f"\n{struck.total()} faults on {len(NODES)} nodes: {dict(struck)}")
     print(f"The slowest recovery took {slowest:.1f} s.")
