@@ -29,7 +29,9 @@ pub fn add(context: &Context, note: &Note) -> io::Result<()> {
     let options = options.create(true).append(true).mode(files::SECRET);
     // The line end comes first, in case the last line was cut short.
     let line = format!("\n{}", serde_json::to_string(note)?);
-    options.open(path(context))?.write_all(line.as_bytes())
+    let mut file = options.open(path(context))?;
+    file.write_all(line.as_bytes())?;
+    file.sync_all()
 }
 
 pub fn read(context: &Context) -> Vec<Note> {

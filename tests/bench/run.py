@@ -1,7 +1,7 @@
 """Times zwerm, Gloo and hivemind in one run, and holds the ratios to their targets.
 
     run.py HIVEMIND_PYTHON [loopback] [local] [links] [nat] [churn] [training]
-                           [sharing] [serving] [data] [store] [console]
+                           [sharing] [serving] [data] [store] [console] [scale]
 
 With no part named, all are run. The exit status is 1 if a target is missed.
 """
@@ -21,6 +21,7 @@ import churn
 import console
 import data
 import hosts
+import scale
 import serving
 import sharing
 import store
@@ -288,6 +289,7 @@ def main() -> int:
         "data": datasets,
         "store": meet,
         "console": console.measure,
+        "scale": scale.measure,
     }
     if unknown := set(sys.argv[2:]) - set(parts):
         sys.exit(f"error: there is no part {min(unknown)}: choose from {list(parts)}")

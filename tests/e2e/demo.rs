@@ -35,11 +35,12 @@ fn the_headless_demo_checks_its_results() {
         "the same mean on 3 nodes",
         "3 members train a language model, whose loss fell",
         "6 members mix with their neighbours, and their spread fell",
-        "is served as sums-1 by n",
+        "its checkpoint is served as sums-",
+        "and answers 47+85= with 132",
         "3 clients met at a barrier",
         "`zwerm why` says: n2 is down",
         ": 2 members averaged",
-        "sums-1 gives the same answer as before",
+        " gives the same answer as before",
     ] {
         assert!(printed.contains(words), "{printed}");
     }
@@ -86,6 +87,7 @@ fn the_demo_says_which_key_to_press_and_cleans_up_however_it_ends() {
             terminal.shows("2 blocks, complete");
             terminal.press("g\r");
             terminal.shows("> 47+85=");
+            terminal.shows("132");
             terminal.shows("done; n");
             terminal.press("1K");
             terminal.shows("n3 is down");

@@ -44,6 +44,7 @@ def make_hosts(tmp_path):
 
 # These keep every core busy, so they take turns when files run side by side.
 HEAVY = {
+    "test_crowds",
     "test_gossip",
     "test_large_runs",
     "test_real_models",

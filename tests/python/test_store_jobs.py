@@ -90,8 +90,7 @@ def test_gloo_ranks_on_two_nodes_meet_and_all_reduce(cluster, tmp_path, way):
         assert run_all([launch(0), launch(1)]) == ["11.0"] * 2
         shown = until(lambda: (shown := store("show"))["clients"] == 0 and shown)
         assert shown["leftovers"] == shown["keys"] > 0
-        if way == "variables":
-            store("reset", "--yes")
+        if way != "in code":
             assert run_all([launch(0), launch(1)]) == ["11.0"] * 2
 
 
@@ -166,19 +165,22 @@ def test_a_rank_that_is_missing_from_a_barrier_is_named(cluster, monkeypatch):
         until(lambda: not cluster.findings("store_wait"))
 
 
-def test_an_earlier_jobs_keys_are_pointed_out_and_reset_clears_them(cluster):
+def test_an_earlier_jobs_keys_are_for_the_operator_alone_and_reset_clears_them(cluster):
     with Store(cluster) as store, Store(cluster, name="other") as other:
         earlier, neighbour = store.torch(1), other.torch(1)
         earlier.set("address", "old")
+        earlier.add("count", 5)
         neighbour.set("own", "1")
         del earlier
-        until(lambda: store("show")["leftovers"] == 1)
+        until(lambda: store("show")["leftovers"] == 2)
         later = store.torch(2)
         later.set("fresh", "1")
-        assert later.get("address") == b"old" and not later.check(["own"])
-        until(lambda: 'the key "address"' in str(cluster.findings("store_leftovers")))
+        assert later.add("count", 1) == 1
+        assert not later.check(["address"]) and not later.check(["own"])
+        assert cluster.text("store", "get", "s", "address") == "old"
         assert {k["key"]: k["is_leftover"] for k in store("show")["listed"]} == {
             "address": True,
+            "count": False,
             "fresh": False,
         }
 
@@ -189,7 +191,7 @@ def test_an_earlier_jobs_keys_are_pointed_out_and_reset_clears_them(cluster):
             store("reset", "--yes")
             assert receive(stranded, 1) == b""
         assert (later.num_keys(), neighbour.num_keys()) == (0, 1)
-        until(lambda: not cluster.findings("store_leftovers"))
+        assert store("show")["keys"] == 0
 
 
 def test_it_listens_on_loopback_alone_unless_told_and_close_leaves_nothing(cluster):

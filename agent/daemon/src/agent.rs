@@ -24,6 +24,7 @@ use crate::cluster::{Cluster, Service};
 use crate::console::{self, Commands, Seat};
 use crate::hardware::Hardware;
 use crate::jobs::Jobs;
+use crate::local_users::LocalUsers;
 use crate::probes::Probes;
 use crate::serving::Serving;
 use crate::settings::Settings;
@@ -32,6 +33,9 @@ use crate::state::StateDir;
 use crate::stores::Stores;
 use crate::training::{Builtins, Training};
 use crate::{drain, metrics, ports, socket};
+
+/// How many of a peer's messages are handled before other work gets a turn.
+const MESSAGES_AT_ONCE: usize = 256;
 
 /// Every service of one agent.
 pub struct Agent {
@@ -103,14 +107,17 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
         SharingService::start(cluster.clone(), averaging.clone(), &settings, bulk.clone());
     let builtins = Builtins::new(
         cluster.clone(),
-        roots.clone(),
+        (&state, roots.clone()),
         path.clone(),
         settings.worker.clone(),
-    );
+    )?;
     let (places, surveyor) = ((state.clone(), roots.clone()), averaging.surveyor.clone());
     let serving = Serving::start(cluster.clone(), places, surveyor, &settings, bulk.clone())?;
     let training = Training::new(cluster.clone(), averaging.clone(), bulk.clone(), builtins);
-    let stores = Stores::new(cluster.clone(), state.path(), bulk.clone());
+    let users = LocalUsers {
+        group: settings.socket_group,
+    };
+    let stores = Stores::new(cluster.clone(), &state, users, bulk.clone())?;
     let jobs = Jobs::new(
         cluster.clone(),
         averaging.clone(),
@@ -210,9 +217,9 @@ async fn route(agent: &Arc<Agent>, mut inbox: Inbox) {
                     let result = agent.commands.signed(agent, &signed);
                     tokio::spawn(result.map(|result| responder.send(Reply::Command { result })));
                 }
-                SwarmEvent::Call { from, call: Call::Message { message, stuck }, responder } => {
+                SwarmEvent::Call { from, call: Call::Messages { frames, stuck }, responder } => {
                     responder.send(Reply::Done);
-                    deliver(agent, &from, *message, stuck);
+                    deliver(agent, &from, &frames, stuck).await;
                 }
                 SwarmEvent::Call { from, call: Call::DialBack { class }, responder } => {
                     let cluster = agent.cluster.clone();
@@ -259,20 +266,31 @@ fn accept(
 
 async fn read_messages(agent: Arc<Agent>, from: NodeId, channel: Channel) {
     let mut lane = BufReader::new(channel.lane);
-    while let Ok(bytes) = read_bytes(&mut lane, MAX_FRAME).await {
-        match Cbor.decode(&bytes) {
-            Ok(message) => deliver(&agent, &from, message, false),
-            Err(error) => tracing::debug!("a message from {} cannot be read: {error}", from.name),
-        }
+    while let Ok(batch) = read_bytes(&mut lane, MAX_FRAME).await {
+        deliver(&agent, &from, &batch, false).await;
     }
 }
 
-fn deliver(agent: &Agent, from: &NodeId, message: ServiceMessage, stuck: bool) {
+/// Hands a batch of frames to the services. It yields now and then, so that heartbeats are answered.
+async fn deliver(agent: &Agent, from: &NodeId, mut batch: &[u8], stuck: bool) {
     agent.cluster.heard_on_lane(from);
-    agent.cluster.message_arrived(&from.name, stuck);
-    match message {
-        ServiceMessage::Averaging(message) => agent.averaging.receive(from, message),
-        ServiceMessage::Sharing(message) => agent.sharing.receive(from, message),
-        ServiceMessage::Unknown => {}
+    agent.cluster.messages_arrived(&from.name, stuck);
+    loop {
+        let mut for_averaging = Vec::new();
+        for _ in 0..MESSAGES_AT_ONCE {
+            let Ok(frame) = read_bytes(&mut batch, MAX_FRAME).await else {
+                return agent.averaging.receive(from, for_averaging);
+            };
+            match Cbor.decode(&frame) {
+                Ok(ServiceMessage::Averaging(message)) => for_averaging.push(message),
+                Ok(ServiceMessage::Sharing(message)) => agent.sharing.receive(from, message),
+                Ok(ServiceMessage::Unknown) => {}
+                Err(error) => {
+                    tracing::debug!("a message from {} cannot be read: {error}", from.name)
+                }
+            }
+        }
+        agent.averaging.receive(from, for_averaging);
+        tokio::task::yield_now().await;
     }
 }

@@ -37,7 +37,8 @@ pub async fn follow_orders(agent: Arc<Agent>) {
 fn take_up(agent: &Agent) {
     let failures = agent.training.builtins.take_up().into_iter();
     for failure in failures.chain(agent.serving.take_up()) {
-        let text = format!("work from before the drain cannot be taken up: {failure}");
+        let text =
+            format!("work from before the drain or the restart cannot be taken up: {failure}");
         agent
             .cluster
             .events

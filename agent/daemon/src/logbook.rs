@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use zwerm_core::cluster::{
-    Departure, Lap, Logbook, MemberName, Mishap, MishapKind, Moment, RunName, Span,
+    Departure, Eviction, Lap, Level, Logbook, MemberName, Mishap, MishapKind, Moment, RunName, Span,
 };
 use zwerm_proto::peer::topic;
 
@@ -19,6 +19,7 @@ struct Stopwatch {
     /// When its last step ended, and when the next had its tensors.
     ended: Option<Moment>,
     ready: Option<Moment>,
+    had_rounds: bool,
 }
 
 #[derive(Default)]
@@ -66,6 +67,7 @@ impl Timekeeper {
         let Some(watch) = inner.watches.get_mut(&key(who)) else {
             return;
         };
+        watch.had_rounds |= round.is_some();
         if let (Some(before), Some(ready), Some((round, transfer))) =
             (watch.ended.replace(now), watch.ready.take(), round)
         {
@@ -97,17 +99,48 @@ impl Timekeeper {
 
     pub fn left(&self, who: Who, vanished: bool) {
         let (run, member) = key(who);
-        let departure = Departure {
-            run,
-            member,
-            vanished,
-            at: clock::uptime(),
-        };
         self.tell_soon(|inner| {
-            if inner.watches.remove(&key(who)).is_some() {
-                inner.book.depart(departure);
+            if let Some(Stopwatch { had_rounds, .. }) = inner.watches.remove(&key(who)) {
+                inner.book.depart(Departure {
+                    run,
+                    member,
+                    vanished,
+                    had_rounds,
+                    at: clock::uptime(),
+                });
             }
         });
+    }
+
+    pub fn evict(&self, who: Who, by: &str) {
+        let ((run, member), by) = (key(who), by.to_owned());
+        self.tell_soon(|inner| {
+            inner.book.end_eviction(who.0, who.1);
+            inner.book.evictions.push(Eviction { run, member, by });
+        });
+    }
+
+    pub fn is_evicted(&self, (run, member): Who) -> bool {
+        self.inner.lock().book.eviction(run, member).is_some()
+    }
+
+    /// Its trainer has stepped. Says whether that ends an eviction.
+    pub fn stepped(&self, who @ (run, member): Who) -> bool {
+        let was_evicted = self.is_evicted(who);
+        if was_evicted {
+            self.tell_soon(|inner| _ = inner.book.end_eviction(run, member));
+            let text =
+                format!("run {run}: {member} was evicted, and is back: its trainer has stepped");
+            self.cluster.events.log(Level::Info, "member_back", text);
+        }
+        was_evicted
+    }
+
+    /// Says whether it had left.
+    pub fn accept_loss(&self, (run, member): Who) -> bool {
+        let mut had_left = false;
+        self.tell_soon(|inner| had_left = inner.book.forget_departure(run, member));
+        had_left
     }
 
     fn tell_soon(&self, change: impl FnOnce(&mut Inner)) {

@@ -13,6 +13,7 @@ mod events;
 mod hardware;
 mod jobs;
 mod libtorch;
+mod local_users;
 mod logbook;
 mod logs;
 mod memory;

@@ -10,7 +10,7 @@ use zwerm_core::cluster::Span;
 use zwerm_local::{Connection, Listener};
 use zwerm_proto::frame::{Encoding::Json, MAX_FRAME, read_bytes};
 use zwerm_proto::local::{Reply, Request};
-use zwerm_proto::{FailureKind, PROTOCOL};
+use zwerm_proto::{FailureKind, LOCAL_PROTOCOL};
 
 use crate::agent::Agent;
 use crate::averaging::TrainerSession;
@@ -60,12 +60,14 @@ async fn converse(agent: Arc<Agent>, connection: Connection) -> io::Result<()> {
         let descriptors = stream.get_mut().take_descriptors();
         let mut loaded = None;
         let reply = match request {
-            Ok(Request::Hello { protocol: PROTOCOL }) => Reply::Welcome {
-                protocol: PROTOCOL,
+            Ok(Request::Hello {
+                protocol: LOCAL_PROTOCOL,
+            }) => Reply::Welcome {
+                protocol: LOCAL_PROTOCOL,
                 node: agent.cluster.node.name.clone(),
             },
             Ok(Request::Hello { protocol }) => wrong(format!(
-                "this agent speaks protocol {PROTOCOL}, not {protocol}"
+                "this agent speaks protocol {LOCAL_PROTOCOL}, not {protocol}"
             )),
             Ok(Request::Console) => {
                 return console::serve(agent, stream, Seat::Local { user }).await;

@@ -5,15 +5,17 @@ use zwerm_local::{Condition, Process};
 
 use crate::clock;
 use crate::cluster::Cluster;
+use crate::logbook::Timekeeper;
 
 pub const TRAINER_GONE: &str = "left: its trainer is gone";
 pub const TRAINER_CLOSED: &str = "was closed by its trainer";
 pub const DRAINED: &str = "left: its node is drained";
 const LOOK_EVERY: Span = Span::millis(250);
 
-/// Tells `judge` at each look whether the trainer is frozen. Returns when it is gone.
+/// Tells `judge` at each look whether the trainer is frozen, as which one that is evicted counts
+/// too. Returns when it is gone.
 pub async fn keep(
-    cluster: &Cluster,
+    (cluster, timekeeper): (&Cluster, &Timekeeper),
     (run, name): (&RunName, &MemberName),
     mut process: Process,
     judge: impl Fn(bool),
@@ -28,7 +30,7 @@ pub async fn keep(
         }
         let was_frozen = frozen;
         frozen = clock::now() - ran >= cluster.down_after();
-        judge(frozen);
+        judge(frozen || timekeeper.is_evicted((run, name)));
         let (level, kind, news) = match frozen {
             _ if frozen == was_frozen => continue,
             true => (

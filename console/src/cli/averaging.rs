@@ -1,7 +1,7 @@
-//! The arguments of `zwerm step` and `zwerm allreduce`.
+//! The arguments of `zwerm step`, `zwerm evict` and `zwerm allreduce`.
 
 use clap::{ArgGroup, Args, Subcommand};
-use zwerm_core::cluster::{NodeName, RunName, Span, StepId};
+use zwerm_core::cluster::{MemberName, NodeName, RunName, Span, StepId};
 use zwerm_proto::units::{parse_size, parse_span};
 
 #[derive(Subcommand)]
@@ -47,6 +47,24 @@ pub struct Steps {
     /// Every step under way in this run
     #[arg(long, value_name = "R", group = "which")]
     pub run: Option<RunName>,
+    /// Only say what would be done
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Args)]
+#[command(after_help = "\
+The trainer's process is left alone, and rejoins if it steps again. For a trainer that has crashed,
+this clears the finding.
+
+Example:
+  zwerm evict --run gpt n5")]
+pub struct Evict {
+    #[arg(long, value_name = "R")]
+    pub run: RunName,
+    /// As `zwerm members` shows them
+    #[arg(value_name = "MEMBER", required = true)]
+    pub members: Vec<MemberName>,
     /// Only say what would be done
     #[arg(long)]
     pub dry_run: bool,

@@ -18,7 +18,7 @@ use clap::{Args, Parser, Subcommand};
 use zwerm_core::cluster::{RunName, Span};
 use zwerm_proto::units::{parse_address, parse_span};
 
-pub use self::averaging::{Allreduce, StepCommand, Steps};
+pub use self::averaging::{Allreduce, Evict, StepCommand, Steps};
 pub use self::cluster::{ClusterCommand, LocalCommand};
 pub use self::data::{DataCommand, DataJob, JobCommand, Manner};
 pub use self::graph::{GraphCommand, GraphFormat, GraphSet};
@@ -120,6 +120,8 @@ pub enum Command {
     /// List, trigger, cancel or change steps
     #[command(subcommand)]
     Step(StepCommand),
+    /// Have a run go on without a member whose trainer hangs
+    Evict(Evict),
     /// Start an all-reduce: of a run, of files, or as a network test
     Allreduce(Allreduce),
     /// Show or set the graph on which a run's members mix with their neighbours

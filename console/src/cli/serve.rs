@@ -49,8 +49,11 @@ pub enum ServeCommand {
         /// On this machine: the key that clients must show
         #[arg(long, value_name = "F")]
         api_key_file: Option<PathBuf>,
+        /// Without a key, admit every user of the node [default: its agent's user, and socket.group]
+        #[arg(long, conflicts_with = "api_key_file")]
+        all_users: bool,
         /// Close the endpoint instead
-        #[arg(long, conflicts_with_all = ["listen", "api_key_file"])]
+        #[arg(long, conflicts_with_all = ["listen", "api_key_file", "all_users"])]
         close: bool,
     },
     /// Answer what-if questions about placement, a JSON line for each; needs no cluster

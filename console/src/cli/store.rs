@@ -72,6 +72,9 @@ pub struct StoreOpen {
     /// Listen on this address and not on loopback. Whoever can reach it may read and write
     #[arg(long, value_name = "ADDRESS")]
     expose: Option<IpAddr>,
+    /// Admit every user of a node [default: its agent's user, and socket.group]
+    #[arg(long)]
+    all_users: bool,
     /// For its keys, values and queues [default: 256MiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     memory: Option<u64>,
@@ -95,6 +98,7 @@ impl StoreOpen {
         Spec {
             on,
             address: self.expose.unwrap_or(usual.address),
+            all_users: self.all_users || self.expose == Some(usual.address),
             port: self.port,
             world_size: self.world_size,
             memory: self.memory.unwrap_or(usual.memory),

@@ -1,6 +1,7 @@
 //! What every command must have.
 
 use clap::{CommandFactory, Parser};
+use zwerm_core::diagnosis::Remedy;
 
 use super::{Cli, split};
 
@@ -34,6 +35,52 @@ fn every_command_has_an_example_that_parses() {
             if let Err(error) = Cli::try_parse_from(["zwerm".to_owned()].into_iter().chain(words)) {
                 panic!("{example}: {error}");
             }
+        }
+    }
+}
+
+#[test]
+fn every_remedy_is_a_command_even_with_an_odd_name() {
+    use Remedy::*;
+    let (run, model) = (|| "a run's".parse().unwrap(), || "org/m 1".parse().unwrap());
+    let (node, store) = (|| "n1".parse().unwrap(), || "s".parse().unwrap());
+    let members = || vec!["n1".parse().unwrap(), "n1#2".parse().unwrap()];
+    for remedy in [
+        Evict(run(), members()),
+        EvictMany(run(), members()),
+        AcceptLoss(run(), members()),
+        Trigger(run()),
+        RequestRound(run()),
+        CancelSteps(run()),
+        ShowMembers(run()),
+        ShowRounds(run()),
+        ShowTraining(run()),
+        StopTraining(run(), node()),
+        ShowGraph(run()),
+        RewireAsRing(run()),
+        ShowEvents(Vec::new()),
+        ShowEvents(vec![node(), node()]),
+        ShowNodes,
+        ShowNode(node()),
+        Drain(node()),
+        Resume(node()),
+        Forget(node()),
+        Doctor,
+        ProbeLinks,
+        ShowServing(model()),
+        TryModel(model(), node()),
+        StopServing(model(), node()),
+        CloseEndpoint(model(), node()),
+        ShowStore(store()),
+        ResetStore(store()),
+        CloseStore(store()),
+        ShowJobs,
+        CancelJob("file-1".parse().unwrap()),
+    ] {
+        assert_eq!(split(&remedy.line()), Some(remedy.command()));
+        let words = ["zwerm".to_owned()].into_iter().chain(remedy.command());
+        if let Err(error) = Cli::try_parse_from(words) {
+            panic!("{remedy:?}: {error}");
         }
     }
 }

@@ -4,6 +4,7 @@ use anyhow::Result;
 use serde_json::json;
 use zwerm_core::cluster::{JobId, count};
 use zwerm_core::jobs::JobStatus;
+use zwerm_proto::FailureKind;
 use zwerm_proto::command::Source;
 
 use super::job;
@@ -24,19 +25,24 @@ pub async fn run(global: &Global, arguments: Allreduce) -> Result<()> {
         dry_run,
     } = arguments;
     let in_place = file.clone().filter(|file| Some(file) == out.as_ref());
-    let source = match file.zip(out) {
-        Some((input, output)) => Source::File {
-            input,
-            output,
-            replace_inputs: global.yes || in_place.is_some(),
-        },
-        None => Source::Probe {
-            bytes: probe.unwrap_or_default(),
-        },
-    };
+    let files = file.zip(out);
     let everyone = nodes.is_empty();
-    let (id, as_job) = Operation::allreduce(source, nodes, timeout, rand::random());
-    let operation = run.map_or(as_job, Operation::Request);
+    let as_job = |replace_output| {
+        let source = match files.clone() {
+            Some((input, output)) => Source::File {
+                input,
+                output,
+                replace_inputs: global.yes || in_place.is_some(),
+                replace_output,
+            },
+            None => Source::Probe {
+                bytes: probe.unwrap_or_default(),
+            },
+        };
+        Operation::allreduce(source, nodes.clone(), timeout, rand::random())
+    };
+    let (mut id, job) = as_job(global.yes || in_place.is_some());
+    let operation = run.map_or(job, Operation::Request);
     let mut session = Session::open(global).await?;
     let orders = session.plan(&operation)?;
     if dry_run {
@@ -46,7 +52,7 @@ pub async fn run(global: &Global, arguments: Allreduce) -> Result<()> {
     if let Operation::Request(_) = operation {
         return Ok(session.perform(global, &orders).await?);
     }
-    if let Some(file) = in_place {
+    if let Some(file) = &in_place {
         output::confirm(
             global.yes,
             &format!("overwrite {file} on {}", count(orders.len(), "node")),
@@ -55,7 +61,16 @@ pub async fn run(global: &Global, arguments: Allreduce) -> Result<()> {
     if everyone {
         job::warn_of_absent(&session.picture);
     }
-    job::start(&mut session, &id, &orders).await?;
+    match job::start(&mut session, &id, &orders).await {
+        Err(failure) if failure.kind == FailureKind::Unconfirmed => {
+            output::confirm(global.yes, &format!("replace its output: {failure}"))?;
+            let (new_id, job) = as_job(true);
+            let orders = session.plan(&job)?;
+            id = new_id;
+            job::start(&mut session, &id, &orders).await?;
+        }
+        started => started?,
+    }
     match detach {
         true => job::print_id(global, &id),
         false => print(global, &id, &job::follow(&mut session, &id).await?),

@@ -57,7 +57,7 @@ pub async fn run(global: &Global, command: ClusterCommand) -> Result<()> {
             check_addresses(addresses)?;
             let invitation = authority.invite(role.into(), Some(expires), addresses);
             let (token, key) = (invitation.to_token(), invitation.key());
-            note(&context, key.clone(), role.into(), expires);
+            note(&context, key.clone(), role.into(), expires)?;
             match global.json {
                 true => output::document(
                     json!({ "token": token, "key": key, "role": Role::from(role), "expires_in": expires }),
@@ -94,7 +94,8 @@ pub async fn run(global: &Global, command: ClusterCommand) -> Result<()> {
     Ok(())
 }
 
-fn note(context: &Context, key: String, role: Role, lasts: Span) {
+/// A token that is not noted could not be listed or revoked, so it is not given out.
+fn note(context: &Context, key: String, role: Role, lasts: Span) -> Result<(), Failure> {
     let now = jiff::Timestamp::now().as_millisecond();
     let note = Note {
         authority: context.credential.identity().authority.clone(),
@@ -102,11 +103,12 @@ fn note(context: &Context, key: String, role: Role, lasts: Span) {
         role,
         expires_unix_ms: now.saturating_add((1e3 * lasts.as_secs()) as i64),
     };
-    if let Err(error) = invitations::add(context, &note) {
-        output::note(format!(
-            "warning: until it is used, only its token can revoke it: it cannot be noted: {error}"
-        ));
-    }
+    invitations::add(context, &note).map_err(|error| {
+        let beside = context.path.display();
+        FailureKind::Failed.because(format!(
+            "cannot note the invitation beside {beside}: {error}"
+        ))
+    })
 }
 
 /// A new authority, and its first operator.

@@ -87,6 +87,10 @@ fn document(map: &Map) -> Value {
         match cell.detail {
             Detail::None => {}
             Detail::Age(age) => object["age"] = json!(age),
+            Detail::Failed(age) => {
+                (object["value"], object["failed"]) = (Value::Null, json!(true));
+                object["age"] = json!(age);
+            }
             Detail::Lap(lap) => {
                 (object["compute"], object["wait"]) = (json!(lap.compute), json!(lap.wait));
                 object["transfer"] = json!(lap.transfer);

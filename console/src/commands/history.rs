@@ -111,6 +111,12 @@ pub async fn record(global: &Global, path: &Path, length: Option<Span>) -> Resul
     let (began, place) = (Instant::now(), || {
         format!("cannot write {}", path.display())
     });
+    if path
+        .metadata()
+        .is_ok_and(|file| file.is_file() && file.len() > 0)
+    {
+        output::confirm(global.yes, &format!("replace {}", path.display()))?;
+    }
     let mut recorder = Recorder::create(path).with_context(place)?;
     (recorder.add(Span::ZERO, News::Picture(picture))).with_context(place)?;
     if length.is_none() {

@@ -82,6 +82,7 @@ fn print_finding(finding: &Finding) {
             Clause::Effect => format!("  {text}"),
             Clause::Evidence => format!("  seen: {text}"),
             Clause::Remedy => format!("  try: {text}"),
+            Clause::Action => format!("  run: {text}"),
         });
     }
 }
@@ -107,7 +108,7 @@ pub async fn members(global: &Global, only: Option<RunName>) -> Result<()> {
     let mut runs = picture.runs();
     runs.retain(|run| only.as_ref().is_none_or(|only| run.name == only));
     let members: Vec<_> = runs.iter().flat_map(Run::live).collect();
-    let document = |RunMember { node, status }: &&RunMember| {
+    let document = |member @ RunMember { node, status }: &&RunMember| {
         json!({
             "run": status.run,
             "name": status.name,
@@ -122,7 +123,8 @@ pub async fn members(global: &Global, only: Option<RunName>) -> Result<()> {
             "share": status.share,
             "behind": status.behind,
             "catching_up": status.lineage.as_ref().is_some_and(|lineage| lineage.follows),
-            "frozen": status.frozen,
+            "frozen": status.frozen && !member.is_evicted(),
+            "evicted": member.is_evicted(),
             "cuts": status.cuts,
         })
     };

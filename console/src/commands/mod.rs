@@ -6,6 +6,7 @@ mod cluster;
 mod data;
 mod demo;
 mod doctor;
+mod evict;
 mod generate;
 mod graph;
 mod graph_report;
@@ -60,6 +61,7 @@ pub async fn run(Cli { global, command }: Cli) -> Result<ExitCode> {
             look::wait(global, condition, timeout).await?
         }
         Some(Command::Step(command)) => step::run(global, command).await?,
+        Some(Command::Evict(arguments)) => evict::run(global, arguments).await?,
         Some(Command::Allreduce(arguments)) => allreduce::run(global, arguments).await?,
         Some(Command::Graph(command)) => graph::run(global, command).await?,
         Some(Command::Train(command)) => train::run(global, command).await?,

@@ -146,8 +146,8 @@ async fn drain(
     output::line(format!(
         "{name} {state}; `zwerm node resume {name}` takes it back"
     ));
-    let staying = costs.iter().filter(|cost| cost.impact == Impact::Stays);
-    staying.for_each(|cost| output::line(format!("  {}", show::cost(cost))));
+    let broken = costs.iter().filter(|cost| cost.impact == Impact::Breaks);
+    broken.for_each(|cost| output::line(format!("  {}", show::cost(cost))));
     Ok(())
 }
 

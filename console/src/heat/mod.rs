@@ -48,6 +48,8 @@ pub enum Share {
 pub enum Detail {
     None,
     Age(Span),
+    /// A probe of that age that moved no bytes. Its value is 0, and no measurement.
+    Failed(Span),
     Lap(Lap),
 }
 
@@ -58,6 +60,12 @@ pub struct Cell {
     /// In the map's unit.
     pub value: f64,
     pub detail: Detail,
+}
+
+impl Cell {
+    pub fn has_failed(&self) -> bool {
+        matches!(self.detail, Detail::Failed(_))
+    }
 }
 
 /// A cell that is unknown is left out.
@@ -101,8 +109,11 @@ impl Map {
             Some(Cell {
                 row: places[link.from]?,
                 column: places[link.to]?,
-                value: link.rate as f64,
-                detail: Detail::Age(link.age),
+                value: link.rate.unwrap_or(0) as f64,
+                detail: match link.rate {
+                    Some(_) => Detail::Age(link.age),
+                    None => Detail::Failed(link.age),
+                },
             })
         };
         let cells = picture.link_rates().into_iter().filter_map(cell).collect();
@@ -229,13 +240,13 @@ impl Map {
     pub fn describe(&self, cell: &Cell) -> String {
         let (row, column) = (&self.rows[cell.row].0, &self.columns[cell.column]);
         let value = self.show(cell.value);
-        match (cell.detail, self.kind) {
-            (Detail::Age(age), Kind::Links) if cell.value == 0.0 => {
+        match cell.detail {
+            Detail::Failed(age) => {
                 format!("{row} to {column}: the probe failed, {age} ago")
             }
-            (Detail::Age(age), _) => format!("{row} to {column}: {value}, {age} ago"),
-            (Detail::None, _) => format!("{row}, {column}: {value}"),
-            (Detail::Lap(lap), _) => format!(
+            Detail::Age(age) => format!("{row} to {column}: {value}, {age} ago"),
+            Detail::None => format!("{row}, {column}: {value}"),
+            Detail::Lap(lap) => format!(
                 "{row} in round {column}: {value}; compute {}, wait {}, transfer {}",
                 lap.compute, lap.wait, lap.transfer
             ),

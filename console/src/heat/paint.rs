@@ -4,7 +4,7 @@ use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span};
 use unicode_width::UnicodeWidthStr;
 
-use super::{Grid, Kind, Map};
+use super::{Cell, Grid, Kind, Map};
 use crate::ui::{Theme, Tone, fit};
 
 const WIDEST_LABEL: usize = 14;
@@ -12,6 +12,8 @@ const WIDEST_CELL: usize = 18;
 const TALLEST_CELL: usize = 3;
 /// A cell this wide has its value written in it.
 const READABLE: usize = 11;
+/// Fills the cell of a probe that failed.
+const FAILED: &str = "!";
 
 pub struct Canvas<'a> {
     map: &'a Map,
@@ -116,12 +118,17 @@ impl<'a> Canvas<'a> {
             self.grid.get(place),
             self.start(place.1 + 1) - self.start(place.1),
         );
+        let bad = self.theme.style(Tone::Bad);
         let (shade, fill, ink) = match cell {
+            Some(cell) if cell.has_failed() => (FAILED, bad, bad),
             Some(cell) => self.theme.heat(cell.value / self.grid.top),
             None => (" ", Style::new(), Style::new()),
         };
         let value = cell.filter(|_| is_middle && self.narrowest() >= READABLE);
-        let value = value.map(|cell| self.map.show(cell.value));
+        let value = value.map(|cell| match cell.has_failed() {
+            true => "failed".to_owned(),
+            false => self.map.show(cell.value),
+        });
         let text = match (value, has_cursor && is_middle) {
             (Some(value), true) => format!("[{value}]"),
             (Some(value), false) => format!(" {value} "),
@@ -153,7 +160,14 @@ impl<'a> Canvas<'a> {
             (1, 1) => String::new(),
             (rows, columns) => format!("; each is the {pick} of {rows} by {columns}"),
         };
-        let after = format!(" {}   blank: {blank}{bins}", self.map.show(self.grid.top));
+        let failed = match self.map.cells.iter().any(Cell::has_failed) {
+            true => format!("   {FAILED}: failed"),
+            false => String::new(),
+        };
+        let after = format!(
+            " {}{failed}   blank: {blank}{bins}",
+            self.map.show(self.grid.top)
+        );
         let swatches = (0..SWATCHES).map(swatch);
         [Span::raw("0 ")]
             .into_iter()

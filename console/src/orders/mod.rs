@@ -11,7 +11,7 @@ mod training;
 use std::fmt;
 
 use zwerm_core::averaging::StepChange;
-use zwerm_core::cluster::{JobId, NodeId, NodeName, Role, RunName, Span, StepId};
+use zwerm_core::cluster::{JobId, MemberName, NodeId, NodeName, Role, RunName, Span, StepId};
 use zwerm_core::diagnosis::Picture;
 use zwerm_core::sharing::Wiring;
 use zwerm_proto::command::{Action, AllreduceJob, NodeDeed, ServeDeed, Source, TrainingJob};
@@ -55,6 +55,7 @@ pub enum Operation {
     Cancel(Selection),
     Set(StepId, StepChange),
     Request(RunName),
+    Evict(RunName, Vec<MemberName>),
     /// With no nodes named, all that are up take part.
     Allreduce {
         id: JobId,
@@ -155,6 +156,7 @@ impl Operation {
             Self::Cancel(which) => steps::cancel(picture, which, within)?,
             Self::Set(step, change) => vec![steps::set(step.clone(), *change)],
             Self::Request(run) => steps::request(picture, run, within)?,
+            Self::Evict(run, members) => steps::evict(picture, run, members, within)?,
             Self::Allreduce {
                 id,
                 source,

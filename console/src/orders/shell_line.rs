@@ -3,6 +3,7 @@
 use std::fmt;
 
 use zwerm_core::cluster::{StepId, list, shell_word};
+use zwerm_core::diagnosis::Remedy;
 use zwerm_proto::command::Source;
 use zwerm_proto::data::Task;
 
@@ -16,6 +17,13 @@ impl fmt::Display for Operation {
             Self::Cancel(which) => write!(f, "zwerm step cancel {which}"),
             Self::Set(step, _) => write!(f, "zwerm step set {step}"),
             Self::Request(run) => write!(f, "zwerm allreduce --run {}", shell_word(run.as_str())),
+            Self::Evict(run, members) => {
+                write!(
+                    f,
+                    "zwerm {}",
+                    Remedy::Evict(run.clone(), members.clone()).line()
+                )
+            }
             Self::Allreduce {
                 source: Source::Probe { bytes },
                 ..

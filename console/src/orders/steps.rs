@@ -1,12 +1,12 @@
 //! Which steps or members a command about a run goes to.
 
 use zwerm_core::averaging::{CancelScope, MemberStatus, StepChange, StepStatus};
-use zwerm_core::cluster::{NodeName, RunName, StepId, list};
+use zwerm_core::cluster::{MemberName, NodeName, RunName, StepId, list};
 use zwerm_core::diagnosis::Picture;
 use zwerm_proto::command::Action;
 use zwerm_proto::{Failure, FailureKind};
 
-use super::{Order, known_node};
+use super::{Order, known_node, participants};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Selection {
@@ -71,6 +71,45 @@ pub fn request(
         true => Err(nothing_in(picture, run, "no trainer attached")),
         false => Ok(orders),
     }
+}
+
+/// A member may be attached, or have vanished.
+pub fn evict(
+    picture: &Picture,
+    run: &RunName,
+    members: &[MemberName],
+    within: impl Fn(&NodeName) -> bool,
+) -> Result<Vec<Order>, Failure> {
+    let mut known = Vec::new();
+    for node in &picture.nodes {
+        let attached = node
+            .averaging
+            .members
+            .iter()
+            .filter(|member| member.run == *run);
+        let departures = node.logbook.departures.iter();
+        let vanished = departures.filter(|left| left.run == *run && left.vanished);
+        known.extend(
+            attached
+                .map(|member| &member.name)
+                .chain(vanished.map(|left| &left.member)),
+        );
+    }
+    let order = |member: &MemberName| {
+        if known.is_empty() {
+            return Err(nothing_in(picture, run, "no member"));
+        } else if !known.contains(&member) {
+            let failure =
+                FailureKind::Failed.because(format!("run \"{run}\" has no member {member}"));
+            return Err(failure.hint(format!("its members are {}", list(&known))));
+        }
+        let (run, node, member) = (run.clone(), member.node(), member.clone());
+        Ok(Order {
+            target: participants(picture, &[node], &within)?.remove(0),
+            action: Action::Evict { run, member },
+        })
+    };
+    members.iter().map(order).collect()
 }
 
 fn select(

@@ -90,7 +90,6 @@ pub fn last_round(run: &Run) -> String {
 pub fn cost(cost: &Cost) -> String {
     let word = match cost.impact {
         Impact::Breaks => "breaks",
-        Impact::Stays => "stays",
         Impact::Harmless => "fine",
     };
     format!("{word}: {}", cost.text)
@@ -157,6 +156,10 @@ pub fn model_state(model: &ServedModel) -> String {
     match all.map(|all| count(all, "block")) {
         None if model.servers.is_empty() => "it has no server".to_owned(),
         None => "no server has read it yet".to_owned(),
+        Some(all) if least > 0.0 && !model.failing.is_empty() => {
+            let nodes = list(model.failing.iter().map(|(node, _)| node));
+            format!("{all}, complete; but its requests fail on {nodes}")
+        }
         Some(all) if least > 0.0 => {
             format!(
                 "{all}, complete; the bottleneck is {} tokens/s at {}",

@@ -133,7 +133,9 @@ fn visit(model: &mut Model, finding: &Finding) {
             model.graph_run = finding.run.clone();
             Tab::Graph
         }
-        ServerFailed | BlocksMissing | EndpointClosed | RequestWaiting => Tab::Serving,
+        ServerFailed | BlocksMissing | RequestsFailing | EndpointClosed | RequestWaiting => {
+            Tab::Serving
+        }
         StoreUnavailable | StoreRefused | StoreLeftovers | StoreWait => Tab::Stores,
         JobStalled | JobInterrupted => Tab::Jobs,
         RunVanished | TrainerGone => Tab::Log,
@@ -146,11 +148,10 @@ fn visit(model: &mut Model, finding: &Finding) {
     model.descend(tab);
 }
 
-/// Puts its remedy's command at the prompt, where Enter runs it.
+/// Puts its least harmful action at the prompt, where Enter runs it.
 fn offer(model: &mut Model, finding: &Finding) {
-    match finding.command() {
-        Some(command) => model.prompt.open(command),
-        None => tell(model, Tone::Plain, "its remedy is not a command of zwerm"),
+    if let Some(action) = finding.actions.first() {
+        model.prompt.open(&action.line());
     }
 }
 

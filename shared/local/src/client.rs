@@ -91,6 +91,7 @@ impl Trainer {
                     step,
                     loaded: true,
                     gather: None,
+                    trainer_timeout: None,
                 },
                 step => Request::Wait {
                     step,

@@ -18,7 +18,7 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, Interest, ReadBuf};
 use tokio::net::{UnixListener, UnixStream};
 use zwerm_proto::frame::Encoding::Json;
 use zwerm_proto::local::{MAX_ARENAS, Reply, Request};
-use zwerm_proto::{Failure, FailureKind, PROTOCOL};
+use zwerm_proto::{Failure, FailureKind, LOCAL_PROTOCOL};
 
 const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_ARENAS));
 /// The kernel takes socket paths of at most 107 bytes.
@@ -95,7 +95,12 @@ impl Connection {
                 descriptors: Vec::new(),
             };
             let reply = connection
-                .ask(&Request::Hello { protocol: PROTOCOL }, &[])
+                .ask(
+                    &Request::Hello {
+                        protocol: LOCAL_PROTOCOL,
+                    },
+                    &[],
+                )
                 .await?;
             Ok::<_, io::Error>((connection, reply))
         };

@@ -10,6 +10,7 @@ mod process;
 mod sharer;
 mod slate;
 mod snapshot;
+pub mod tcp_peer;
 
 pub use arena::{Arena, Place};
 pub use buffers::{Buffers, Input, Lender, Window};

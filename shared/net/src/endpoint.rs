@@ -1,14 +1,15 @@
 //! An agent's handle on the network.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use libp2p::request_response::ResponseChannel;
+use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 use zwerm_core::cluster::{NodeId, NodeName};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::handshake::LaneClass;
@@ -19,12 +20,15 @@ use crate::lane::LaneMaker;
 use crate::listener::Sorter;
 use crate::pool::Pool;
 use crate::relay::Relays;
-use crate::swarm::{Driver, Order};
+use crate::swarm::{Driver, Order, PendingCall};
 use crate::transport::Upgrader;
 use crate::{Channel, ConnectError, Credential, Gate, Identity, IncomingChannel, Peer, Route};
 
 /// The length of each queue. When one is full, callers wait, and what needs no answer is dropped.
 const QUEUE: usize = 1_024;
+/// The most calls under way to one node, heartbeats apart. Further ones wait for their turn. A
+/// connection drops calls beyond 100 in both directions together, and heartbeats must not be those.
+const MAX_CALLS: usize = 32;
 
 pub enum SwarmEvent {
     /// For each new connection, so perhaps twice for one peer.
@@ -72,6 +76,7 @@ pub struct Endpoint {
     pub(crate) orders: mpsc::Sender<Order>,
     pub(crate) pool: Arc<Pool>,
     pub(crate) upgrader: Upgrader,
+    call_slots: Arc<Mutex<HashMap<NodeName, Arc<Semaphore>>>>,
 }
 
 impl Endpoint {
@@ -108,10 +113,12 @@ impl Endpoint {
         let driver = Driver::new(id, upgrader.clone(), arrivals, orders.downgrade())?;
         tokio::spawn(driver.run(order_queue, event_sender));
         tokio::spawn(sorter.serve(listener, circuits));
+        tokio::spawn(Pool::keep_trimming(Arc::downgrade(&pool)));
         let endpoint = Self {
             orders,
             pool,
             upgrader,
+            call_slots: Arc::default(),
         };
         Ok((endpoint, Inbox { events, channels }))
     }
@@ -139,8 +146,16 @@ impl Endpoint {
     ) -> Result<Reply, CallError> {
         let (sender, result) = oneshot::channel();
         let calling = async {
+            let slot = match call {
+                Call::Heartbeat { .. } | Call::Pulse { .. } | Call::Leaving => None,
+                _ => self.call_slots(node).acquire_owned().await.ok(),
+            };
+            let pending = PendingCall {
+                result: sender,
+                _slot: slot,
+            };
             self.orders
-                .send(Order::Call(node.clone(), Box::new(call), sender))
+                .send(Order::Call(node.clone(), Box::new(call), pending))
                 .await
                 .ok();
             result.await.unwrap_or(Err(CallError::NotConnected))
@@ -148,6 +163,14 @@ impl Endpoint {
         tokio::time::timeout(limit, calling)
             .await
             .unwrap_or(Err(CallError::TimedOut))
+    }
+
+    fn call_slots(&self, node: &NodeName) -> Arc<Semaphore> {
+        let mut slots = self.call_slots.lock();
+        let of_node = slots.entry(node.clone());
+        of_node
+            .or_insert_with(|| Arc::new(Semaphore::new(MAX_CALLS)))
+            .clone()
     }
 
     /// Spreads news by gossip, which is quick and not certain.

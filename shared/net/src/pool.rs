@@ -1,13 +1,19 @@
 //! Channels, and the pool of lanes that carries them. A lane carries one channel at a time.
+//!
+//! A lane returns to the pool only after a closing handshake. The opener writes a mark after its last
+//! byte, and the other side answers with the same mark once it has read up to there and is done.
+//! Each side must find the mark as the very next bytes. So a lane is reused only when nothing of its
+//! last channel is unread or in flight, whatever the two services did; otherwise it is closed.
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::Arc;
-use std::time::Instant;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use futures::future::select_ok;
 use parking_lot::Mutex;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use zwerm_core::cluster::NodeName;
@@ -21,7 +27,13 @@ use crate::wire::Wire;
 use crate::{ConnectError, Direction, Lane, Peer};
 
 /// The most idle lanes kept to one node, of each class. Further ones are closed.
-const MAX_IDLE: usize = 16;
+const MAX_IDLE: usize = 256;
+/// This many of them are kept for good, and the others until they have been idle for `SPARE_TIME`.
+const KEPT_IDLE: usize = 16;
+const SPARE_TIME: Duration = Duration::from_secs(30);
+const END_OF_CHANNEL: [u8; 16] = *b"\xffzwerm lane end\xff";
+/// A lane whose closing handshake takes longer is closed.
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
 
 /// Dropping one closes its lane, which is how the other side learns of a failure.
 pub struct Channel {
@@ -36,9 +48,28 @@ enum Home {
 }
 
 impl Channel {
-    /// Frees the lane for another channel. Both sides must have read all that the other sent.
+    /// Ends the channel. Its lane will carry another if the other side releases it too, and each
+    /// has read all that the other sent.
     pub fn release(self) {
-        let Self { lane, home, pool } = self;
+        tokio::spawn(self.recycle());
+    }
+
+    async fn recycle(self) -> io::Result<()> {
+        let Self {
+            mut lane,
+            home,
+            pool,
+        } = self;
+        let handshake = async {
+            if let Home::Opened(..) = home {
+                write_end(&mut lane).await?;
+                read_end(&mut lane).await
+            } else {
+                read_end(&mut lane).await?;
+                write_end(&mut lane).await
+            }
+        };
+        tokio::time::timeout(HANDSHAKE_LIMIT, handshake).await??;
         match home {
             Home::Opened(node, class, since) => {
                 let mut idle = pool.idle.lock();
@@ -47,8 +78,23 @@ impl Channel {
                     lanes.push((lane, since));
                 }
             }
-            Home::Accepted(peer) => drop(tokio::spawn(pool.await_channel(lane, peer))),
+            Home::Accepted(peer) => pool.await_channel(lane, peer).await,
         }
+        Ok(())
+    }
+}
+
+async fn write_end(lane: &mut Lane) -> io::Result<()> {
+    lane.write_all(&END_OF_CHANNEL).await?;
+    lane.flush().await
+}
+
+async fn read_end(lane: &mut Lane) -> io::Result<()> {
+    let mut next = [0; END_OF_CHANNEL.len()];
+    lane.read_exact(&mut next).await?;
+    match next == END_OF_CHANNEL {
+        true => Ok(()),
+        false => Err(io::Error::other("the channel had unread bytes")),
     }
 }
 
@@ -117,6 +163,24 @@ impl Pool {
             home: Home::Opened(node.clone(), class, Instant::now()),
             pool: self.clone(),
         })
+    }
+
+    /// Closes the lanes that a burst of channels has left idle. Returns when the pool is gone.
+    pub async fn keep_trimming(pool: Weak<Self>) {
+        loop {
+            tokio::time::sleep(SPARE_TIME).await;
+            let Some(pool) = pool.upgrade() else { return };
+            for lanes in pool.idle.lock().values_mut() {
+                let spare = lanes.len().saturating_sub(KEPT_IDLE);
+                let is_unused = |(_, since): &mut Idle| since.elapsed() >= SPARE_TIME;
+                lanes.extract_if(..spare, is_unused).for_each(drop);
+            }
+        }
+    }
+
+    #[cfg(test)]
+    pub fn idle_lanes(&self) -> usize {
+        self.idle.lock().values().map(Vec::len).sum()
     }
 
     pub fn forget(&self, node: &NodeName) {

@@ -14,7 +14,7 @@ use libp2p::request_response::{self as calls, OutboundRequestId, ResponseChannel
 use libp2p::swarm::dial_opts::DialOpts;
 use libp2p::swarm::{self, ConnectionId, DialError, NetworkBehaviour};
 use libp2p::{PeerId, StreamProtocol, Swarm, Transport as _, gossipsub, kad};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use zwerm_core::cluster::NodeName;
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::peer::{Call, Facts, Reply};
@@ -32,15 +32,17 @@ pub(crate) enum Order {
     Dial(SocketAddr, oneshot::Sender<Result<Arc<Peer>, ConnectError>>),
     /// A connection that was opened through a relay.
     Adopt(PeerId, StreamMuxerBox, oneshot::Sender<Arc<Peer>>),
-    Call(
-        NodeName,
-        Box<Call>,
-        oneshot::Sender<Result<Reply, CallError>>,
-    ),
+    Call(NodeName, Box<Call>, PendingCall),
     Respond(ResponseChannel<Reply>, Box<Reply>),
     Publish(Vec<u8>),
     Disconnect(NodeName),
     Find(PeerId),
+}
+
+pub(crate) struct PendingCall {
+    pub result: oneshot::Sender<Result<Reply, CallError>>,
+    /// Held for as long as the call takes up a stream, even if its caller has given up.
+    pub _slot: Option<OwnedSemaphorePermit>,
 }
 
 #[derive(NetworkBehaviour)]
@@ -106,7 +108,7 @@ pub(crate) struct Driver {
     connected: HashMap<NodeName, PeerId>,
     connections: HashMap<ConnectionId, Arc<Peer>>,
     dials: HashMap<ConnectionId, oneshot::Sender<Result<Arc<Peer>, ConnectError>>>,
-    calls: HashMap<OutboundRequestId, oneshot::Sender<Result<Reply, CallError>>>,
+    calls: HashMap<OutboundRequestId, PendingCall>,
     orders: mpsc::WeakSender<Order>,
 }
 
@@ -176,12 +178,12 @@ impl Driver {
                     self.adopted.push((id, result));
                 }
             }
-            Order::Call(node, call, result) => match self.connected.get(&node) {
+            Order::Call(node, call, pending) => match self.connected.get(&node) {
                 Some(id) => drop(
                     self.calls
-                        .insert(behaviour.calls.send_request(id, *call), result),
+                        .insert(behaviour.calls.send_request(id, *call), pending),
                 ),
-                None => drop(result.send(Err(CallError::NotConnected))),
+                None => drop(pending.result.send(Err(CallError::NotConnected))),
             },
             Order::Respond(channel, reply) => drop(behaviour.calls.send_response(channel, *reply)),
             Order::Publish(news) => {
@@ -332,7 +334,7 @@ impl Driver {
             },
             _ => return None,
         };
-        self.calls.remove(&id)?.send(result).ok();
+        self.calls.remove(&id)?.result.send(result).ok();
         None
     }
 }

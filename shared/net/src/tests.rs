@@ -193,8 +193,96 @@ async fn a_released_lane_carries_the_next_channel() {
         sources.push(accepted.peer.ends.unwrap().remote);
         opened.release();
         accepted.channel.release();
+        while guest.endpoint.pool.idle_lanes() == 0 {
+            tokio::task::yield_now().await;
+        }
     }
     assert_eq!(sources, [sources[0]; 3]);
+}
+
+/// What a service may do wrong, or merely late, at the end of a channel.
+#[derive(Clone, Copy, Debug)]
+enum Ending {
+    OpenerLeavesBytesUnread,
+    AcceptorLeavesBytesUnread,
+    AcceptorReadsAhead,
+    AcceptorIsStillWriting,
+}
+
+#[tokio::test]
+async fn no_byte_of_one_channel_reaches_the_next_and_none_of_the_next_is_lost() {
+    for ending in [
+        Ending::OpenerLeavesBytesUnread,
+        Ending::AcceptorLeavesBytesUnread,
+        Ending::AcceptorReadsAhead,
+        Ending::AcceptorIsStillWriting,
+    ] {
+        let (mut host, guest) = pair().await;
+        let mut opened = guest.open(&host).await.unwrap();
+        let mut accepted = host.inbox.channels.recv().await.unwrap();
+        let first_lane = accepted.peer.ends.unwrap().remote;
+        let (near, far) = (&mut opened.lane, &mut accepted.channel.lane);
+        match ending {
+            Ending::OpenerLeavesBytesUnread => Cbor.write(far, &"old").await.unwrap(),
+            Ending::AcceptorIsStillWriting => {}
+            _ => Cbor.write(near, &"old").await.unwrap(),
+        }
+        opened.release();
+        tokio::task::yield_now().await;
+        let mut next = guest.open(&host).await.unwrap();
+        Cbor.write(&mut next.lane, &"question").await.unwrap();
+        match ending {
+            Ending::AcceptorReadsAhead => {
+                let mut buffered = tokio::io::BufReader::new(far);
+                assert_eq!(Cbor.read::<String>(&mut buffered).await.unwrap(), "old");
+            }
+            Ending::AcceptorIsStillWriting => Cbor.write(far, &"late").await.unwrap(),
+            _ => {}
+        }
+        accepted.channel.release();
+
+        let mut incoming = host.inbox.channels.recv().await.unwrap();
+        assert_ne!(incoming.peer.ends.unwrap().remote, first_lane, "{ending:?}");
+        let lane = &mut incoming.channel.lane;
+        assert_eq!(Cbor.read::<String>(lane).await.unwrap(), "question");
+        Cbor.write(lane, &"answer").await.unwrap();
+        assert_eq!(Cbor.read::<String>(&mut next.lane).await.unwrap(), "answer");
+        assert_eq!(guest.endpoint.pool.idle_lanes(), 0, "{ending:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_heartbeat_is_answered_while_a_flood_of_calls_is_not() {
+    let (mut host, guest) = pair().await;
+    guest.endpoint.dial(&host.address).await.unwrap();
+    let (name, limit) = ("host".parse().unwrap(), Duration::from_secs(10));
+    let answering = async {
+        let mut unanswered = Vec::new();
+        while let Some(event) = host.inbox.events.recv().await {
+            match event {
+                SwarmEvent::Call {
+                    call: Call::Pulse { digest },
+                    responder,
+                    ..
+                } => responder.send(Reply::Pulse { digest }),
+                SwarmEvent::Call { responder, .. } => unanswered.push(responder),
+                _ => {}
+            }
+        }
+    };
+    let flood = (0..500).map(|_| guest.endpoint.call(&name, Call::Ping, limit));
+    let beating = async {
+        for digest in 0..20 {
+            let reply = guest.endpoint.call(&name, Call::Pulse { digest }, limit);
+            assert_eq!(reply.await.unwrap(), Reply::Pulse { digest });
+        }
+    };
+    tokio::select! {
+        biased;
+        _ = futures::future::join_all(flood) => panic!("the flood ended before the heartbeats"),
+        () = answering => panic!("the host stopped"),
+        () = beating => {}
+    }
 }
 
 #[tokio::test]

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use zwerm_core::averaging::{CancelScope, StepChange};
 use zwerm_core::cluster::{
-    JobId, MemberId, ModelName, NodeId, NodeName, RunName, Span, StepId, list,
+    JobId, MemberId, MemberName, ModelName, NodeId, NodeName, RunName, Span, StepId, list,
 };
 use zwerm_core::sharing::Wiring;
 
@@ -48,6 +48,11 @@ pub enum Action {
     /// Ask a member's trainer to average at its next safe point.
     RequestAverage {
         member: MemberId,
+    },
+    /// Have a run stop waiting for a member, or stop missing one that has gone.
+    Evict {
+        run: RunName,
+        member: MemberName,
     },
     Allreduce(AllreduceJob),
     CancelJob {
@@ -95,6 +100,37 @@ pub enum Action {
     },
     #[serde(other)]
     Unknown,
+}
+
+impl Action {
+    /// Whether it changes what its agent keeps in the state folder. Such a command is answered only
+    /// once the change is on disk.
+    pub fn changes_stored_state(&self) -> bool {
+        match self {
+            Self::StartTraining(_)
+            | Self::StopTraining { .. }
+            | Self::SetGraph { .. }
+            | Self::Data(_)
+            | Self::Store { .. }
+            | Self::Node { .. }
+            | Self::Revoke { .. } => true,
+            Self::Allreduce(job) => matches!(job.source, Source::File { .. }),
+            Self::Serve { deed } => !matches!(deed, ServeDeed::Rebalance { .. }),
+            Self::TriggerStep { .. }
+            | Self::CancelStep { .. }
+            | Self::SetStep { .. }
+            | Self::RequestAverage { .. }
+            | Self::Evict { .. }
+            | Self::CancelJob { .. }
+            | Self::ProbeLinks { .. }
+            | Self::Generate(_)
+            | Self::CheckFit(_)
+            | Self::AskData { .. }
+            | Self::AskStore(_)
+            | Self::Examine { .. }
+            | Self::Unknown => false,
+        }
+    }
 }
 
 /// The most links that one node probes at a time.
@@ -166,6 +202,7 @@ impl fmt::Display for Action {
             Self::CancelStep { step, .. } => write!(f, "cancel step {step}"),
             Self::SetStep { step, .. } => write!(f, "change step {step}"),
             Self::RequestAverage { member } => write!(f, "ask member {member} to average"),
+            Self::Evict { run, member } => write!(f, "evict {member} from run {run}"),
             Self::Allreduce(job) => write!(f, "start job {}", job.id),
             Self::CancelJob { job } => write!(f, "cancel job {job}"),
             Self::StartTraining(job) => write!(f, "start the built-in trainer in run {}", job.run),
@@ -252,6 +289,9 @@ pub enum Source {
         /// Unless this is set, an output that is some node's input is refused.
         #[serde(default)]
         replace_inputs: bool,
+        /// Unless this is set, an output that exists is refused.
+        #[serde(default)]
+        replace_output: bool,
     },
     Probe {
         bytes: u64,

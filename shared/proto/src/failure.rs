@@ -10,6 +10,8 @@ use zwerm_core::cluster::{clean, redact};
 pub enum FailureKind {
     /// The request itself is wrong.
     Usage,
+    /// It would destroy something, and must be confirmed.
+    Unconfirmed,
     Denied,
     TimedOut,
     Unreachable,
@@ -23,7 +25,7 @@ impl FailureKind {
     pub fn exit_status(self) -> u8 {
         match self {
             Self::Failed | Self::Busy => 1,
-            Self::Usage => 2,
+            Self::Usage | Self::Unconfirmed => 2,
             Self::Denied => 4,
             Self::TimedOut => 5,
             Self::Unreachable => 6,

@@ -80,6 +80,8 @@ pub enum RefusalKind {
     KeyInUse,
     Role,
     Revoked,
+    /// The refusing agent has lost its records, and cannot tell who is revoked.
+    Rebuilding,
     #[serde(other)]
     Other,
 }
@@ -110,6 +112,9 @@ impl RefusalKind {
             Self::Revoked => {
                 "to come back takes a new token, and for an agent an empty state folder"
             }
+            Self::Rebuilding => {
+                "start another node; with none, restore that file, or delete it and restart the agent"
+            }
             Self::Damaged | Self::Expired | Self::Other => {
                 "ask the operator for a new token: `zwerm cluster invite`"
             }
@@ -119,8 +124,10 @@ impl RefusalKind {
 
 impl From<Refusal> for crate::Failure {
     fn from(refusal: Refusal) -> Self {
-        crate::FailureKind::Denied
-            .because(refusal.text)
-            .hint(refusal.kind.hint())
+        let kind = match refusal.kind {
+            RefusalKind::Rebuilding => crate::FailureKind::Unreachable,
+            _ => crate::FailureKind::Denied,
+        };
+        kind.because(refusal.text).hint(refusal.kind.hint())
     }
 }

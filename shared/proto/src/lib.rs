@@ -22,7 +22,9 @@ pub mod worker;
 
 pub use failure::{Failure, FailureKind};
 
-/// The version of everything that crosses a socket.
-pub const PROTOCOL: u32 = 1;
+/// The version of everything that crosses the network.
+pub const PROTOCOL: u32 = 2;
+/// The same for the local socket, so that trainers outlast an upgrade of their agent.
+pub const LOCAL_PROTOCOL: u32 = 1;
 /// The port of an address that names none.
 pub const DEFAULT_PORT: u16 = 7411;

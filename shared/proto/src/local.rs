@@ -66,6 +66,9 @@ pub enum Request {
         loaded: bool,
         #[serde(default)]
         gather: Option<Gathered>,
+        /// As in [`StepOptions`].
+        #[serde(default)]
+        trainer_timeout: Option<Span>,
     },
     Change {
         step: StepId,

@@ -148,9 +148,10 @@ pub enum Call {
     Command {
         signed: Signed,
     },
-    /// In place of a lane. With `stuck`, the callee is asked to send its own this way too.
-    Message {
-        message: Box<ServiceMessage>,
+    /// Frames of [`ServiceMessage`], in place of a lane. With `stuck`, the callee is asked to send
+    /// its own this way too.
+    Messages {
+        frames: ByteBuf,
         stuck: bool,
     },
     /// The callee is to dial the caller, and open with [`Purpose::Lent`].
@@ -193,7 +194,7 @@ pub enum Reply {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Purpose {
-    /// Frames of [`ServiceMessage`] follow, in one direction.
+    /// Batches follow, in one direction. Each is a frame that holds frames of [`ServiceMessage`].
     Messages,
     /// A member's part follows chunk by chunk, unless its weight is 0, and the mean comes back.
     /// A chunk is its bare values, or a frame of the group's codec. On a plain lane, one byte then

@@ -73,6 +73,9 @@ pub struct Listen {
     pub model: ModelName,
     pub address: String,
     pub key: Option<String>,
+    /// Without a key, every user of the node may ask, and not only those who may use its agent.
+    #[serde(default)]
+    pub all_users: bool,
 }
 
 /// What a device could hold.

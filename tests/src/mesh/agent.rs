@@ -141,7 +141,7 @@ impl World {
                     let generation = attachments[&pull.request.asker].generation;
                     self.post(latency * 3.0, node, Event::Pulled(generation, pull));
                 }
-                Output::Cue => {}
+                Output::Cue(_) => {}
                 Output::CardsChanged => self.gossip_cards(node),
                 Output::Note { kind, text, .. } => {
                     self.say(|| text);

@@ -57,6 +57,7 @@ pub struct Stepping {
 
 pub fn draw_options(rng: &mut Rng, mischief: f64) -> StepOptions {
     StepOptions {
+        trainer_timeout: None,
         weight: if rng.random_bool(2.0 * mischief) {
             0.0
         } else {

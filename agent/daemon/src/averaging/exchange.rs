@@ -4,6 +4,7 @@
 //! reducer a pipe from each groupmate. Every pipe has a task of its own, so encryption and codecs
 //! spread over the bulk threads. Parts are read from the trainer's memory, and means land in it.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -68,9 +69,11 @@ pub async fn run(service: Arc<AveragingService>, plan: Exchange, supplies: Arc<S
             return;
         }
         work.service.progressed();
+        let mut nodes = BTreeSet::new();
         for (seat, heard) in work.plan.group.seats.iter().zip(&work.heard) {
-            if heard.swap(false, Ordering::Relaxed) {
-                work.service.cluster.heard_on_lane(&seat.ticket.member.node);
+            let node = &seat.ticket.member.node;
+            if heard.swap(false, Ordering::Relaxed) && nodes.insert(node) {
+                work.service.cluster.heard_on_lane(node);
             }
         }
     }

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use zwerm_core::averaging::{MemberCard, MemberSpec, Outcome, Stage, StepOptions};
+use zwerm_core::averaging::{CancelScope, MemberCard, MemberSpec, Outcome, Stage, StepOptions};
 use zwerm_core::cluster::{Level, MemberName, RunName, Span};
 use zwerm_local::Process;
 use zwerm_proto::{Failure, FailureKind};
@@ -69,15 +69,42 @@ impl AveragingService {
 
     pub(super) async fn watch_trainer(self: Arc<Self>, card: MemberCard, process: Process) {
         // It may have taken a step between two looks, which clears the mark.
-        let judge = |frozen| {
+        let judge = |frozen: bool| {
             self.drive(|machine, now| {
-                if (machine.member(now, &card.id)).is_ok_and(|member| member.frozen != frozen) {
+                if machine.is_frozen(&card.id) == Some(!frozen) {
                     machine.trainer_frozen(now, &card.id, frozen);
                 }
             })
         };
-        vigil::keep(&self.cluster, (&card.run, &card.name), process, judge).await;
+        vigil::keep(
+            (&self.cluster, &self.timekeeper),
+            (&card.run, &card.name),
+            process,
+            judge,
+        )
+        .await;
         self.detach(&card, vigil::TRAINER_GONE);
+    }
+
+    /// Has its run go on without that member until it steps again. Says whether it is here.
+    pub fn evict(&self, run: &RunName, name: &MemberName, by: &str) -> bool {
+        let evicted = self.command(|machine, now| {
+            let mut cards = machine.cards().into_iter();
+            let Some(card) = cards.find(|card| (&card.run, &card.name) == (run, name)) else {
+                return Ok(false);
+            };
+            // A step that still lacks its tensors only stands aside, and goes on if they come.
+            if let Some(step) = machine
+                .member(now, &card.id)?
+                .step
+                .filter(|step| step.loaded)
+            {
+                machine.cancel(now, &step.id, CancelScope::Step, by)?;
+            }
+            machine.trainer_frozen(now, &card.id, true);
+            Ok(true)
+        });
+        evicted.unwrap_or(false)
     }
 
     /// Detaches every member, each as soon as it is not in an exchange.
@@ -85,7 +112,7 @@ impl AveragingService {
         self.inner.lock().leaving = true;
         let until = clock::now() + LAST_ROUND;
         loop {
-            let changed = self.steps_changed.notified();
+            let changed = self.step_finished.notified();
             let cards = self.drive(|machine, _| machine.cards());
             if cards.is_empty() {
                 return clock::sleep(LAST_WORDS).await;

@@ -16,7 +16,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio_util::task::AbortOnDropHandle;
 use zwerm_core::averaging::{
     Averaging, MemberCard, MemberSpec, Message, Rejection, StepOptions, StepStatus,
@@ -59,6 +59,14 @@ struct Inner {
     survey: Option<AbortOnDropHandle<()>>,
     /// The agent is stopping, and takes no more members.
     leaving: bool,
+    /// Those who wait for a step to finish, or to be steered from elsewhere.
+    waiters: HashMap<StepId, watch::Sender<()>>,
+}
+
+impl Inner {
+    fn wake(&mut self, step: &StepId) {
+        self.waiters.remove(step);
+    }
 }
 
 pub struct AveragingService {
@@ -72,8 +80,7 @@ pub struct AveragingService {
     pub timekeeper: Arc<Timekeeper>,
     inner: Mutex<Inner>,
     alarm: Alarm,
-    /// Wakes all who wait for a step when one finishes, or is triggered from elsewhere.
-    steps_changed: Notify,
+    step_finished: Notify,
 }
 
 /// Keeps a member attached.
@@ -110,6 +117,7 @@ impl AveragingService {
             announced: Moment::START,
             survey: None,
             leaving: false,
+            waiters: HashMap::new(),
         };
         let service = Arc::new_cyclic(|this| Self {
             this: this.clone(),
@@ -121,7 +129,7 @@ impl AveragingService {
             surveyor: Surveyor::default(),
             inner: Mutex::new(inner),
             alarm: Alarm::default(),
-            steps_changed: Notify::new(),
+            step_finished: Notify::new(),
         });
         tokio::spawn(service.clone().keep_time());
         for run in &settings.assist {
@@ -134,9 +142,7 @@ impl AveragingService {
     pub fn drive<T>(&self, input: impl FnOnce(&mut Averaging, Moment) -> T) -> T {
         let inner = &mut *self.inner.lock();
         let result = input(&mut inner.machine, clock::now());
-        while let Some(output) = inner.machine.poll() {
-            self.carry_out(inner, output);
-        }
+        self.carry_out_all(inner);
         if let Some((due, _)) = inner.machine.next_deadline() {
             self.alarm.set(due);
         }
@@ -147,7 +153,7 @@ impl AveragingService {
         read(&self.inner.lock().machine, clock::now())
     }
 
-    /// As `drive`, for a command that changes what consoles and waiting trainers should see.
+    /// As `drive`, for a command that changes what consoles should see.
     pub fn command<T>(
         &self,
         command: impl FnOnce(&mut Averaging, Moment) -> Result<T, Rejection>,
@@ -155,7 +161,6 @@ impl AveragingService {
         let result = self.drive(command).map_err(to_failure)?;
         self.inner.lock().stirred = clock::now();
         self.cluster.mark_stale();
-        self.steps_changed.notify_waiters();
         Ok(result)
     }
 
@@ -243,7 +248,8 @@ impl AveragingService {
             .map(|attachment| act(&mut attachment.latest))
     }
 
-    /// Waits until `ready` says so of the step, or for `limit`.
+    /// Waits until the step ends or `ready` says so of it, or for `limit`. It looks again whenever
+    /// the step is steered.
     pub async fn wait(
         &self,
         step: &StepId,
@@ -252,26 +258,26 @@ impl AveragingService {
     ) -> Result<StepStatus, Failure> {
         let until = clock::now() + limit;
         loop {
-            let changed = self.steps_changed.notified();
             let now = clock::now();
-            let status = self
-                .inner
-                .lock()
-                .machine
-                .step(now, step)
-                .map_err(to_failure)?;
-            if ready(&status) || now >= until {
-                return Ok(status);
-            }
-            tokio::time::timeout((until - now).into(), changed)
+            let mut changed = {
+                let inner = &mut *self.inner.lock();
+                let status = inner.machine.step(now, step).map_err(to_failure)?;
+                if ready(&status) || status.outcome.is_some() || now >= until {
+                    return Ok(status);
+                }
+                inner.waiters.entry(step.clone()).or_default().subscribe()
+            };
+            tokio::time::timeout((until - now).into(), changed.changed())
                 .await
                 .ok();
         }
     }
 
-    pub fn receive(&self, from: &NodeId, message: Message) {
-        self.drive(|machine, now| machine.receive(now, from, message));
-        self.progressed();
+    pub fn receive(&self, from: &NodeId, messages: Vec<Message>) {
+        if !messages.is_empty() {
+            self.drive(|machine, now| machine.receive_all(now, from, messages));
+            self.progressed();
+        }
     }
 
     /// Has the steps announced again. A long wait or exchange is announced only once a second, so

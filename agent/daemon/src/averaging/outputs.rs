@@ -13,13 +13,31 @@ use super::{AveragingService, Inner, exchange};
 use crate::clock;
 
 impl AveragingService {
-    pub(super) fn carry_out(&self, inner: &mut Inner, output: Output) {
+    pub(super) fn carry_out_all(&self, inner: &mut Inner) {
+        let mut cards_changed = false;
+        while let Some(output) = inner.machine.poll() {
+            match &output {
+                Output::CardsChanged => cards_changed = true,
+                Output::Steered { step, .. } => inner.wake(step),
+                Output::Finished(status) => inner.wake(&status.id),
+                _ => {}
+            }
+            self.carry_out(inner, output);
+        }
+        if cards_changed {
+            self.cluster
+                .announce(topic::MEMBERS, &inner.machine.cards());
+            self.cluster.spread();
+        }
+    }
+
+    fn carry_out(&self, inner: &mut Inner, output: Output) {
         match output {
             Output::Send { to, message } => {
                 let message = ServiceMessage::Averaging(message);
                 match inner.machine.is_client(&to) {
-                    true => self.cluster.send_by_call(&to, message, false),
-                    false => self.cluster.send(&to, message),
+                    true => self.cluster.send_by_call(&to, &message),
+                    false => self.cluster.send(&to, &message),
                 }
             }
             Output::Survey { helpers } => {
@@ -32,7 +50,9 @@ impl AveragingService {
                 steering: Steering::Cancelled,
                 ..
             } if inner.leaving || self.cluster.check_undrained().is_err() => {}
-            Output::Steered { member, steering } => {
+            Output::Steered {
+                member, steering, ..
+            } => {
                 let buffers = inner
                     .attachments
                     .get(&member)
@@ -83,14 +103,10 @@ impl AveragingService {
             Output::Finished(status) => {
                 inner.journal.step_finished(&status);
                 self.time(&status);
-                self.steps_changed.notify_waiters();
+                self.step_finished.notify_waiters();
                 self.cluster.mark_stale();
             }
-            Output::CardsChanged => {
-                self.cluster
-                    .announce(topic::MEMBERS, &inner.machine.cards());
-                self.cluster.spread();
-            }
+            Output::CardsChanged => {}
         }
     }
 

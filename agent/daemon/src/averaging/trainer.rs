@@ -68,6 +68,7 @@ impl TrainerSession {
     ) -> Result<Reply, Failure> {
         let service = &self.service;
         let loads = matches!(request, Request::Start { .. } | Request::Trigger { .. });
+        let starts = matches!(request, Request::Start { .. });
         let step = match request {
             Request::Attach(attach) => return self.attach(*attach, descriptors).await,
             Request::Detach => {
@@ -120,7 +121,11 @@ impl TrainerSession {
                 step,
                 loaded,
                 gather,
+                trainer_timeout,
             } => service.command(|machine, now| {
+                if let Some(timeout) = trainer_timeout {
+                    machine.set_trainer_timeout(now, &step, timeout);
+                }
                 let gathered = gather.map_or(Ok(()), |gather| machine.set_gather(&step, gather));
                 match gathered.and_then(|()| machine.trigger(now, &step, loaded)) {
                     Ok(()) | Err(Rejection::Finished(_)) => machine.step(now, &step),
@@ -145,6 +150,10 @@ impl TrainerSession {
         let step = Box::new(step?);
         if loads && step.loaded && step.outcome.is_none() {
             service.timekeeper.ready((&step.run, &step.member));
+        }
+        if (starts || loads && step.loaded) && service.timekeeper.stepped((&step.run, &step.member))
+        {
+            service.drive(|machine, now| machine.trainer_stepped(now, &step.id));
         }
         Ok(Reply::Step { step })
     }

@@ -9,9 +9,9 @@ use zwerm_proto::handshake::Refusal;
 use zwerm_proto::units::parse_address;
 
 use crate::clock;
-use crate::state::StateDir;
+use crate::state::StateFile;
 
-const PEERS: &str = "peers.json";
+pub const PEERS: &str = "peers.json";
 /// For each node, the newest are kept.
 pub const MAX_ADDRESSES: usize = 4;
 const FIRST_PAUSE: Span = Span::millis(100);
@@ -20,12 +20,6 @@ pub const LONGEST_PAUSE: Span = Span::secs(3);
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct PeersFile {
     peers: BTreeMap<NodeName, Vec<String>>,
-}
-
-impl PeersFile {
-    pub fn save(self, folder: &StateDir) -> Result<()> {
-        folder.write(PEERS, self)
-    }
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -64,8 +58,8 @@ pub struct AddressBook {
 }
 
 impl AddressBook {
-    pub fn load(folder: &StateDir, seeds: &[String]) -> Result<Self> {
-        let known = folder.read(PEERS)?.unwrap_or_default();
+    pub fn load(file: &StateFile, seeds: &[String]) -> Result<Self> {
+        let known = file.load()?;
         Ok(Self {
             known,
             seeds: seeds.to_vec(),

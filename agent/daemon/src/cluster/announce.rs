@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use serde::Serialize;
 use zwerm_core::cluster::{Level, NodeName, NodeState, Readings, Span, Version};
-use zwerm_core::diagnosis::{Finding, Severity, hardware_findings};
+use zwerm_core::diagnosis::{Finding, FindingKind, Severity, hardware_findings, state_findings};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::peer::{Announcement, Call, Facts, topic};
 
@@ -21,6 +21,9 @@ use crate::hardware::Hardware;
 const TELL_LIMIT: Duration = Duration::from_secs(1);
 /// The most nodes that a summary names as unheard.
 const MAX_UNHEARD: usize = 32;
+/// Bytes a second. After more news than that, such as the steps of hundreds of members, the next
+/// waits longer, up to the summaries' interval.
+const NEWS_RATE: f64 = 200e3;
 /// For faults of the machine, which do not wait for the next summary.
 const LOOK_EVERY: Span = Span::secs(5);
 
@@ -57,9 +60,10 @@ impl Cluster {
         self.stale.notify_one();
     }
 
-    /// Gossips what has been announced, without waiting for the usual pace.
-    pub fn spread(&self) {
+    /// Gossips what has been announced, without waiting for the usual pace. Returns its size.
+    pub fn spread(&self) -> usize {
         let announcements = std::mem::take(&mut self.state.lock().unsent);
+        let bytes = announcements.iter().map(|said| said.body.len()).sum();
         if !announcements.is_empty() {
             self.endpoint.publish(&Facts {
                 announcements,
@@ -67,21 +71,31 @@ impl Cluster {
                 ..Facts::default()
             });
         }
+        bytes
     }
 
-    /// Returns once every connected node that is up has this node's word on `topic`.
+    /// Returns once every connected node that is up has this node's word on `topic`. Callers that
+    /// come while it is being told share the next telling.
     pub async fn tell_all(&self, topic: &str) {
+        let [wanted] = self.versions(&self.node.name, [topic]);
+        let mut told = self.told.lock().await;
+        if told.get(topic) >= wanted.as_ref() {
+            return;
+        }
         self.choose_watched();
         let own = self
             .state
             .lock()
             .board
             .get(clock::now(), &self.node.name, topic);
+        let Some(own) = own else { return };
+        let version = own.version;
         let facts = Facts {
-            announcements: own.into_iter().collect(),
+            announcements: vec![own],
             ..Facts::default()
         };
         self.tell(facts).await;
+        told.insert(topic.to_owned(), version);
     }
 
     pub(super) async fn tell(&self, facts: Facts) {
@@ -119,6 +133,7 @@ impl Cluster {
             let summary = &mut state.summary;
             summary.unheard = unheard.cloned().collect();
             (summary.last_event, summary.drained) = (last_event, drained);
+            summary.state_faults = self.folder.faults();
             // The times alone are no news.
             if *summary != state.stamped {
                 summary.uptime = clock::uptime();
@@ -136,7 +151,7 @@ impl Cluster {
         let (mut counter, mut faults) = (Counter::default(), BTreeSet::new());
         loop {
             let (interval, readings) = (self.summary_interval(), hardware.latest());
-            let is_alarming = (readings.as_ref()).is_some_and(|r| self.log_faults(r, &mut faults));
+            let is_alarming = self.log_faults(readings.as_ref(), &mut faults);
             if clock::now() >= due || is_alarming {
                 let is_whole = readings.as_ref().is_some_and(|r| r.gpus.is_some());
                 due = clock::now()
@@ -152,8 +167,8 @@ impl Cluster {
             }
             logged.mark_unchanged();
             self.refresh();
-            self.spread();
-            clock::sleep(self.news_gap()).await;
+            let earned = Span::secs(1) * (self.spread() as f64 / NEWS_RATE);
+            clock::sleep(earned.min(interval).max(self.news_gap())).await;
             tokio::select! {
                 () = self.stale.notified() => {}
                 _ = logged.changed() => {}
@@ -162,9 +177,19 @@ impl Cluster {
         }
     }
 
-    /// Puts each new fault of the machine on the timeline, and says whether there was one.
-    fn log_faults(&self, readings: &Readings, known: &mut BTreeSet<(String, Severity)>) -> bool {
-        let mut faults = hardware_findings(&self.node.name, readings);
+    /// Puts each new fault of the machine or the state folder on the timeline, and says whether there was one.
+    fn log_faults(
+        &self,
+        readings: Option<&Readings>,
+        known: &mut BTreeSet<(String, Severity)>,
+    ) -> bool {
+        let name = &self.node.name;
+        let mut faults = state_findings(name, &self.folder.faults());
+        faults.extend(
+            readings
+                .into_iter()
+                .flat_map(|readings| hardware_findings(name, readings)),
+        );
         faults.retain(|fault| fault.severity != Severity::Note);
         let key = |fault: &Finding| (fault.id.clone(), fault.severity);
         let before = std::mem::replace(known, faults.iter().map(key).collect());
@@ -174,7 +199,12 @@ impl Cluster {
                 Severity::Grave => Level::Error,
                 _ => Level::Warning,
             };
-            self.events.log(level, "hardware", &fault.text);
+            let kind = match fault.kind {
+                FindingKind::StateUnsaved => "state_not_saved",
+                FindingKind::StateDamaged => "state_damaged",
+                _ => "hardware",
+            };
+            self.events.log(level, kind, &fault.text);
         }
         !faults.is_empty()
     }

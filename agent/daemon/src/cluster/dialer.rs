@@ -81,7 +81,7 @@ impl Cluster {
             .address()
             .is_some_and(|at| state.addresses.add(&peer.identity.name, &at.to_string()))
         {
-            self.unsaved.notify_one();
+            self.peers_file.save_soon();
         }
         let own = std::net::SocketAddr::new(ends.local.ip(), self.listen.port());
         let (listed, text) = (&mut state.summary.addresses, own.to_string());

@@ -115,6 +115,7 @@ impl Cluster {
         {
             self.learn(facts);
             self.state.lock().reconciled.insert(node.clone());
+            self.roster.end_rebuilding();
             let facts = self.news_for(&theirs);
             if !facts.is_empty() {
                 self.endpoint
@@ -169,7 +170,7 @@ impl Cluster {
                 .count()
                 > 0
             {
-                self.unsaved.notify_one();
+                self.peers_file.save_soon();
                 self.redial.notify_one();
             }
             if state.routing.note_relays(&node.name, summary.relays) {

@@ -106,6 +106,7 @@ impl Cluster {
     /// cheap, so they are preferred whenever there is doubt.
     pub(super) fn drop_lanes(&self, node: &NodeName) {
         self.state.lock().links.remove(node);
+        self.state.lock().call_links.remove(node);
         self.endpoint.close_idle_lanes(node);
         self.endpoint.close_circuits(node);
     }

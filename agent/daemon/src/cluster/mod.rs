@@ -31,13 +31,13 @@ use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc, watch};
 use zwerm_core::cluster::{
     Board, Detector, DetectorConfig, HealthChange, Level, Moment, NodeId, NodeName, NodeSummary,
-    RecordKey, RecordVersion,
+    RecordKey, RecordVersion, Version,
 };
 use zwerm_net::{Credential, Endpoint, Inbox, Peer};
 use zwerm_proto::handshake::Refusal;
 use zwerm_proto::peer::{Announcement, Call, Reply};
 
-use self::addresses::AddressBook;
+use self::addresses::{AddressBook, PEERS};
 use self::links::Link;
 use self::reservations::Reservations;
 pub use self::roster::{RECORDS, Roster};
@@ -47,7 +47,7 @@ use crate::clock;
 use crate::events::EventLog;
 use crate::hardware::Hardware;
 use crate::settings::Settings;
-use crate::state::StateDir;
+use crate::state::{StateDir, StateFile};
 
 /// How long a stopping agent waits for its goodbyes to arrive.
 const FAREWELL: Duration = Duration::from_millis(500);
@@ -86,6 +86,8 @@ struct State {
     routing: Routing,
     reservations: Reservations,
     links: BTreeMap<NodeName, Link>,
+    /// For the messages that never use a lane.
+    call_links: BTreeMap<NodeName, Link>,
     histories: Histories,
     /// The peers whose last pulse showed that this agent lacks some of their announcements.
     behind: BTreeSet<NodeName>,
@@ -108,13 +110,15 @@ pub struct Cluster {
     listen: SocketAddr,
     advertise: Option<String>,
     folder: Arc<StateDir>,
+    peers_file: Arc<StateFile>,
     state: Mutex<State>,
     services: OnceLock<Vec<Arc<dyn Service>>>,
     /// Ticks whenever the cluster's picture may have changed.
     changed: watch::Sender<()>,
+    /// By topic: the version of this node's announcement that all were last told of by call.
+    told: tokio::sync::Mutex<BTreeMap<String, Version>>,
     stale: Notify,
     redial: Notify,
-    unsaved: Notify,
     refused: watch::Sender<Option<Refusal>>,
     drained: watch::Sender<bool>,
     /// The nodes whose port is to be knocked at.
@@ -154,6 +158,8 @@ impl Cluster {
             settings: settings.unusual(),
             ..NodeSummary::default()
         };
+        let loss = "the other nodes' addresses, which it learns again as it meets them";
+        let peers_file = StateFile::new(&folder, PEERS, loss);
         let state = State {
             board: Board::default(),
             detector: Detector::new(clock::now(), settings.detector),
@@ -163,10 +169,11 @@ impl Cluster {
             stamped: NodeSummary::default(),
             watched: BTreeSet::new(),
             reconciled: BTreeSet::new(),
-            addresses: AddressBook::load(&folder, &credential.identity().addresses)?,
+            addresses: AddressBook::load(&peers_file, &credential.identity().addresses)?,
             routing: Routing::default(),
             reservations: Reservations::default(),
             links: BTreeMap::new(),
+            call_links: BTreeMap::new(),
             histories: Histories::default(),
             behind: BTreeSet::new(),
             pulsed: BTreeMap::new(),
@@ -184,12 +191,13 @@ impl Cluster {
             listen,
             advertise: settings.advertise.clone(),
             folder,
+            peers_file,
             state: Mutex::new(state),
             services: OnceLock::new(),
             changed: watch::Sender::new(()),
+            told: tokio::sync::Mutex::default(),
             stale: Notify::new(),
             redial: Notify::new(),
-            unsaved: Notify::new(),
             refused: watch::Sender::new(None),
             drained: watch::Sender::new(false),
             silent: OnceLock::new(),
@@ -210,7 +218,7 @@ impl Cluster {
         tokio::spawn(self.clone().keep_copying());
         tokio::spawn(self.clone().keep_beating());
         tokio::spawn(self.clone().keep_dialling());
-        tokio::spawn(self.clone().keep_saving());
+        self.keep_saving();
         tokio::spawn(self.clone().keep_cutting());
     }
 
@@ -301,9 +309,10 @@ impl Cluster {
                 }
                 Reply::Done
             }
-            Call::Command { .. } | Call::Message { .. } | Call::DialBack { .. } | Call::Unknown => {
-                Reply::Unknown
-            }
+            Call::Command { .. }
+            | Call::Messages { .. }
+            | Call::DialBack { .. }
+            | Call::Unknown => Reply::Unknown,
         }
     }
 
@@ -320,7 +329,8 @@ impl Cluster {
                 .map(|node| self.endpoint.call(node, Call::Leaving, FAREWELL)),
         )
         .await;
-        self.save();
+        self.save_records().ok();
+        self.save_addresses().ok();
         self.events.close();
     }
 

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use zwerm_core::cluster::{Level, RecordKey};
+use zwerm_core::cluster::RecordKey;
 use zwerm_net::Peer;
+use zwerm_proto::Failure;
 use zwerm_proto::peer::Facts;
-use zwerm_proto::{Failure, FailureKind};
 
 use super::Cluster;
 
@@ -21,14 +21,14 @@ impl Cluster {
         }
     }
 
-    /// Signs a record, or with no value its tombstone, and tells every node that is up.
+    /// Signs a record, or with no value its tombstone, stores it, and tells every node that is up.
+    /// It waits for the disk. If it fails, nothing has changed.
     pub fn write_record(
         self: &Arc<Self>,
         key: RecordKey,
         value: Option<Vec<u8>>,
     ) -> Result<(), Failure> {
-        let is_full = || FailureKind::Failed.because("the cluster has no room for another record");
-        let record = self.roster.write(key, value).ok_or_else(is_full)?;
+        let record = self.roster.write_durably(key, value)?;
         let (cluster, records) = (self.clone(), vec![record]);
         let facts = Facts {
             records,
@@ -49,31 +49,28 @@ impl Cluster {
         self.choose_watched();
         self.services()
             .for_each(|service| service.records_changed());
-        self.unsaved.notify_one();
+        self.roster.file.save_soon();
+        self.peers_file.save_soon();
         self.changed.send_replace(());
     }
 
-    pub(super) async fn keep_saving(self: Arc<Self>) {
-        loop {
-            self.unsaved.notified().await;
-            let (cluster, versions) = (self.clone(), self.roster.versions());
-            if let Ok(true) = tokio::task::spawn_blocking(move || cluster.save()).await {
-                self.services()
-                    .for_each(|service| service.records_saved(&versions));
-            }
-        }
+    pub(super) fn keep_saving(self: &Arc<Self>) {
+        let cluster = self.clone();
+        tokio::spawn((self.roster.file.clone()).keep_saved(move || cluster.save_records()));
+        let cluster = self.clone();
+        tokio::spawn((self.peers_file.clone()).keep_saved(move || cluster.save_addresses()));
+        tokio::spawn(self.folder.clone().keep_tending());
     }
 
-    /// Says whether the records were saved.
-    pub(super) fn save(&self) -> bool {
-        let addresses = self.state.lock().addresses.to_file();
-        let results = [self.roster.save(&self.folder), addresses.save(&self.folder)];
-        for result in &results {
-            if let Err(error) = result {
-                self.events
-                    .log(Level::Error, "state_not_saved", format!("{error:#}"));
-            }
-        }
-        results[0].is_ok()
+    pub(super) fn save_records(&self) -> Result<(), Failure> {
+        let versions = self.roster.versions();
+        self.roster.save()?;
+        self.services()
+            .for_each(|service| service.records_saved(&versions));
+        Ok(())
+    }
+
+    pub(super) fn save_addresses(&self) -> Result<(), Failure> {
+        (self.peers_file).save(|| self.state.lock().addresses.to_file())
     }
 }

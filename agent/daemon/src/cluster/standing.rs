@@ -34,7 +34,9 @@ impl Cluster {
                 return Err(failed(format!("{node} is not down")).hint("stop its agent first"));
             }
             NodeDeed::Forget => {
-                is_drained.then(|| self.write_record(key, None));
+                if is_drained {
+                    self.write_record(key, None)?;
+                }
                 (self.write_record(node_key(node), None), "is forgotten")
             }
             NodeDeed::Unknown => {

@@ -7,12 +7,15 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, Shared, ready};
 use parking_lot::Mutex;
 use zwerm_core::averaging::CancelScope;
-use zwerm_core::cluster::{Level, NodeId, NodeName, Role, Span, list, push_within};
+use zwerm_core::cluster::{
+    Level, MemberName, NodeId, NodeName, Role, RunName, Span, list, push_within,
+};
 use zwerm_net::{Domain, Identity};
 use zwerm_proto::command::{
     Action, AllreduceJob, Command, CommandId, CommandResult, ServeDeed, Source,
 };
 use zwerm_proto::handshake::Signed;
+use zwerm_proto::store::StoreDeed;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::replays::Replays;
@@ -33,6 +36,8 @@ pub struct Commands {
     roots: Roots,
     done: Mutex<VecDeque<(CommandId, Outcome)>>,
     replays: Mutex<Replays>,
+    /// Commands that change stored state take turns, since each checks that state first.
+    storing: Mutex<()>,
 }
 
 fn at_once(result: CommandResult) -> Outcome {
@@ -45,6 +50,7 @@ impl Commands {
             roots,
             done: Mutex::default(),
             replays: Mutex::default(),
+            storing: Mutex::default(),
         }
     }
 
@@ -101,15 +107,20 @@ impl Commands {
         } = command;
         let (events, who, what) = (agent.cluster.events.clone(), by.clone(), action.to_string());
         events.log_by(&by, Level::Info, "command", format!("{by} asked to {what}"));
-        let outcome = match (paths(&action, &target.name), action) {
-            (_, Action::Store { deed }) => agent.stores.clone().command(deed, by).boxed().shared(),
-            (_, Action::Revoke { key }) if let Some((_, order)) = signature => {
-                at_once(agent.cluster.revoke(&key, order))
+        let outcome = match action {
+            Action::Store {
+                deed: deed @ (StoreDeed::Set { .. } | StoreDeed::Reset { .. }),
+            } => agent.stores.clone().change_keys(deed).boxed().shared(),
+            action if action.changes_stored_state() => {
+                let (paths, order) = (
+                    paths(&action, &target.name),
+                    signature.map(|(_, s)| s.clone()),
+                );
+                carry_out_aside(agent.clone(), (action, order), by, paths)
+                    .boxed()
+                    .shared()
             }
-            (paths, action) if paths.is_empty() => at_once(carry_out(agent, action, &by)),
-            (paths, action) => carry_out_aside(agent.clone(), action, by, paths)
-                .boxed()
-                .shared(),
+            action => at_once(carry_out(agent, (action, None), &by)),
         };
         tokio::spawn(outcome.clone().map(move |result| {
             if let Err(failure) = result {
@@ -149,11 +160,11 @@ fn paths(action: &Action, node: &NodeName) -> Vec<String> {
     }
 }
 
-/// A mount may hang, so this keeps off the thread that answers heartbeats. The paths are tried
+/// It waits for disks, and a mount may hang, so this keeps off the thread that answers heartbeats. The paths are tried
 /// first, so that a command which is reported as timed out is never carried out later.
 async fn carry_out_aside(
     agent: Arc<Agent>,
-    action: Action,
+    command: (Action, Option<Signed>),
     by: String,
     paths: Vec<String>,
 ) -> CommandResult {
@@ -175,7 +186,11 @@ async fn carry_out_aside(
                 .because(text)
                 .hint("see whether a mount under data.roots hangs")
         })??;
-    THREADS.run(move || carry_out(&agent, action, &by)).await
+    let store = move || {
+        let _alone = agent.commands.storing.lock();
+        carry_out(&agent, command, &by)
+    };
+    THREADS.run(store).await
 }
 
 /// The role that counts is the signer's, not that of the agent which passed the command on.
@@ -223,7 +238,8 @@ pub fn check_target(agent: &Agent, target: &NodeId) -> Result<(), Failure> {
         .ok_or_else(|| FailureKind::Failed.because(text()))
 }
 
-fn carry_out(agent: &Agent, action: Action, by: &str) -> CommandResult {
+/// With the action comes the command as its operator signed it, unless it came by the local socket.
+fn carry_out(agent: &Agent, (action, order): (Action, Option<Signed>), by: &str) -> CommandResult {
     let (averaging, node) = (&agent.averaging, &agent.cluster.node.name);
     drain::check_admits(agent, &action)?;
     if let Some(result) = agent.sharing.command(&action, by) {
@@ -266,6 +282,7 @@ fn carry_out(agent: &Agent, action: Action, by: &str) -> CommandResult {
                 status.name
             ))
         }
+        Action::Evict { run, member } => evict(agent, &run, &member, by),
         Action::Allreduce(job) => {
             let id = job.id.clone();
             agent
@@ -290,7 +307,7 @@ fn carry_out(agent: &Agent, action: Action, by: &str) -> CommandResult {
                 false => format!("{node} was training in run {run} already"),
             })
         }
-        Action::StopTraining { run } => match agent.training.builtins.stop(&run) {
+        Action::StopTraining { run } => match agent.training.builtins.stop(&run)? {
             true => Ok(format!("{node} stops training in run {run}")),
             false => {
                 Err(FailureKind::Failed.because(format!("{node} does not train in run {run}")))
@@ -307,8 +324,24 @@ fn carry_out(agent: &Agent, action: Action, by: &str) -> CommandResult {
         | Action::AskStore(_) => {
             Err(FailureKind::Usage.because("that command's answer must be streamed"))
         }
-        Action::Store { .. } | Action::Revoke { .. } | Action::Unknown => {
+        Action::Store { deed } => agent.stores.open_or_close(deed, by),
+        Action::Revoke { key } if let Some(order) = &order => agent.cluster.revoke(&key, order),
+        Action::Revoke { .. } | Action::Unknown => {
             Err(FailureKind::Failed.because(format!("{node} is too old for that command")))
         }
+    }
+}
+
+fn evict(agent: &Agent, run: &RunName, member: &MemberName, by: &str) -> CommandResult {
+    let timekeeper = &agent.averaging.timekeeper;
+    if agent.averaging.evict(run, member, by) || agent.sharing.evict(run, member, by) {
+        timekeeper.evict((run, member), by);
+        Ok(format!(
+            "run {run} no longer waits for {member}, unless it steps again"
+        ))
+    } else if timekeeper.accept_loss((run, member)) {
+        Ok(format!("run {run} no longer misses {member}"))
+    } else {
+        Err(FailureKind::Failed.because(format!("run {run} has no member {member}")))
     }
 }

@@ -60,7 +60,11 @@ impl Jobs {
             text: "preparing its tensors".to_owned(),
             ..JobStatus::new(job.id.clone(), node, job.nodes.clone(), ALLREDUCE, title)
         };
-        let cancel = self.admit(status, MAX_RUNNING)?;
+        let cancel = match work {
+            Allreduce::File { .. } => self.admit(status, MAX_RUNNING)?,
+            // A probe leaves nothing behind, and must work on a node whose disk is full.
+            Allreduce::Probe { .. } => self.enlist(status, MAX_RUNNING)?,
+        };
         tokio::spawn(self.clone().run_allreduce(job, work, cancel));
         Ok(())
     }
@@ -83,7 +87,8 @@ impl Jobs {
             // A committed mean is delivered whatever becomes of the others.
             averaged?.deliver(report).await.map_err(own_fault)
         };
-        let (ended, ()) = tokio::join!(averaging, self.save());
+        self.history.save_soon();
+        let ended = averaging.await;
         let done = |(text, result)| {
             move |status: &mut JobStatus| (status.text, status.result) = (text, Some(result))
         };
@@ -102,6 +107,7 @@ impl Allreduce {
                 input,
                 output,
                 replace_inputs,
+                replace_output,
             } => {
                 let output = roots.resolve(output, node)?;
                 // Nodes may share a file system, so the others' inputs count too.
@@ -115,6 +121,10 @@ impl Allreduce {
                     return Err(FailureKind::Usage
                         .because(text)
                         .hint("give another --out, or add --yes"));
+                }
+                if !replace_output && output.is_file() {
+                    let text = format!("{} exists", output.display());
+                    return Err(FailureKind::Unconfirmed.because(text));
                 }
                 Ok(Self::File {
                     input: roots.resolve(input, node)?,

@@ -30,7 +30,6 @@ impl Jobs {
         let task = self.confine(task)?;
         let (cancel, jobs) = (self.admit(status, self.room)?, self.clone());
         tokio::spawn(async move {
-            jobs.save().await;
             let ended = match task {
                 Task::Scatter(scatter) => jobs.scatter(&id, scatter, &cancel).await,
                 task => {

@@ -24,14 +24,13 @@ use zwerm_proto::data::Report;
 use zwerm_proto::peer::topic;
 use zwerm_proto::{Failure, FailureKind};
 
-use self::history::History;
 pub use self::roots::Roots;
 use self::scatter::Sender;
 pub use self::threads::Threads;
 use crate::averaging::AveragingService;
 use crate::cluster::{Cluster, Service};
 use crate::settings::Settings;
-use crate::state::StateDir;
+use crate::state::{StateDir, StateFile};
 
 /// Beyond this many jobs that have ended, the oldest is forgotten.
 const MAX_KEPT: usize = 32;
@@ -52,7 +51,7 @@ pub struct Jobs {
     averaging: Arc<AveragingService>,
     roots: Roots,
     bulk: Handle,
-    history: History,
+    history: Arc<StateFile>,
     /// Oldest first.
     entries: Mutex<Vec<Entry>>,
     /// Dataset jobs take turns at these, and `room` is how many may run or wait.
@@ -72,9 +71,9 @@ impl Jobs {
         settings: &Settings,
         bulk: Handle,
     ) -> anyhow::Result<Arc<Self>> {
-        let history = History::new(folder);
-        Ok(Arc::new(Self {
-            entries: Mutex::new(history.load(&cluster)?),
+        let (history, entries) = history::open(&folder, &cluster)?;
+        let jobs = Arc::new(Self {
+            entries: Mutex::new(entries),
             cluster,
             averaging,
             roots,
@@ -83,7 +82,10 @@ impl Jobs {
             slots: Semaphore::new(settings.data_jobs),
             room: settings.data_jobs + settings.data_queue,
             senders: Mutex::default(),
-        }))
+        });
+        let own = jobs.clone();
+        tokio::spawn(jobs.history.clone().keep_saved(move || own.save()));
+        Ok(jobs)
     }
 
     /// Says whether the job was under way.
@@ -95,8 +97,20 @@ impl Jobs {
         entry.inspect(|entry| entry.cancel.cancel()).is_some()
     }
 
+    /// As `enlist`, but the job is refused unless it is on disk, so that a crash cannot hide it.
+    fn admit(&self, status: JobStatus, most: usize) -> Result<CancellationToken, Failure> {
+        let id = status.id.clone();
+        let cancel = self.enlist(status, most)?;
+        if let Err(failure) = self.save() {
+            self.entries.lock().retain(|entry| entry.status.id != id);
+            self.publish();
+            return Err(failure);
+        }
+        Ok(cancel)
+    }
+
     /// All-reduces and dataset jobs are counted apart, each up to `most`.
-    fn admit(&self, mut status: JobStatus, most: usize) -> Result<CancellationToken, Failure> {
+    fn enlist(&self, mut status: JobStatus, most: usize) -> Result<CancellationToken, Failure> {
         let (node, mut entries) = (&self.cluster.node.name, self.entries.lock());
         let is_rival = |other: &&Entry| {
             !other.status.state.has_ended() && other.status.is_allreduce() == status.is_allreduce()
@@ -123,7 +137,7 @@ impl Jobs {
     /// `done` completes the status of a share that has succeeded. Nobody hears of the end before
     /// it is saved.
     async fn end(
-        &self,
+        self: &Arc<Self>,
         id: &JobId,
         ended: Result<impl FnOnce(&mut JobStatus), Fault>,
         failed: JobState,
@@ -143,7 +157,7 @@ impl Jobs {
                 }
             }
         });
-        self.save().await;
+        self.try_to_save().await;
         self.update(id, |entry| {
             entry.status = entry.ending.take().unwrap_or(entry.status.clone());
             entry.control = None;

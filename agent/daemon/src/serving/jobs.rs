@@ -1,42 +1,24 @@
-//! The operator's commands about the models that this node serves, and the file that remembers them.
+//! The operator's commands about the models that this node serves.
 
 use std::sync::Arc;
 
 use futures::future::join_all;
-use serde::{Deserialize, Serialize};
-use zwerm_core::cluster::{Level, ModelName, ServerId};
+use zwerm_core::cluster::{ModelName, ServerId};
 use zwerm_core::serving::{Blocks, ServerState};
 use zwerm_proto::command::{CommandResult, ServeDeed};
-use zwerm_proto::serving::{Listen, ServeJob};
+use zwerm_proto::serving::ServeJob;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::Serving;
 use super::server::Host;
 use crate::worker;
 
-const FILE: &str = "serving.json";
 const MAX_MODELS: usize = 16;
 
 /// Its servers share its settings.
 pub struct Job {
-    settings: ServeJob,
-    hosts: Vec<Arc<Host>>,
-}
-
-#[derive(Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-struct Saved {
-    jobs: Vec<SavedJob>,
-    endpoints: Vec<Listen>,
-    aside: Vec<ServeJob>,
-}
-
-#[derive(PartialEq, Serialize, Deserialize)]
-struct SavedJob {
-    #[serde(flatten)]
-    settings: ServeJob,
-    /// Each server's device, and its last span.
-    servers: Vec<(String, Blocks)>,
+    pub settings: ServeJob,
+    pub hosts: Vec<Arc<Host>>,
 }
 
 impl Serving {
@@ -49,7 +31,24 @@ impl Serving {
         self.hosts().into_iter().find(|host| host.id == *id)
     }
 
+    /// But for a rebalance, it waits for the disk.
     pub fn command(self: &Arc<Self>, deed: ServeDeed) -> CommandResult {
+        match deed {
+            ServeDeed::Rebalance { .. } => return self.carry_out(deed),
+            // Nothing is begun while the disk takes no write. What ends something is never held up.
+            ServeDeed::Start(_) | ServeDeed::Listen(_) => self.save()?,
+            _ => {}
+        }
+        let done = self.carry_out(deed)?;
+        self.save().map_err(|failure| Failure {
+            message: format!("{done}, but a restart would undo that: {failure}"),
+            hint: Some("make room on that disk: the agent then stores it by itself".to_owned()),
+            ..failure
+        })?;
+        Ok(done)
+    }
+
+    fn carry_out(self: &Arc<Self>, deed: ServeDeed) -> CommandResult {
         let node = &self.cluster.node.name;
         let _runtime = self.bulk.enter();
         let each = |model: &ModelName, act: &dyn Fn(&Arc<Host>)| {
@@ -80,7 +79,7 @@ impl Serving {
                 Err(FailureKind::Failed.because(format!("{node} is too old for that command")))
             }
         };
-        self.unsaved.notify_one();
+        self.file.save_soon();
         self.stir();
         result
     }
@@ -97,7 +96,7 @@ impl Serving {
         }
         let models: Vec<_> = self.jobs.lock().keys().cloned().collect();
         for model in models {
-            self.command(ServeDeed::Drain { model }).ok();
+            self.carry_out(ServeDeed::Drain { model }).ok();
         }
     }
 
@@ -105,8 +104,8 @@ impl Serving {
         let jobs = std::mem::take(&mut *self.aside.lock());
         let start = |job: ServeJob| {
             let (model, only_failed) = (job.model.clone(), false);
-            self.command(ServeDeed::Stop { model, only_failed }).ok();
-            self.command(ServeDeed::Start(job)).err()
+            self.carry_out(ServeDeed::Stop { model, only_failed }).ok();
+            self.carry_out(ServeDeed::Start(job)).err()
         };
         jobs.into_iter().filter_map(start).collect()
     }
@@ -147,7 +146,12 @@ impl Serving {
         Ok(format!("{node} starts serving {model}"))
     }
 
-    fn add(&self, settings: &ServeJob, device: String, span: Option<Blocks>) -> Arc<Host> {
+    pub(super) fn add(
+        &self,
+        settings: &ServeJob,
+        device: String,
+        span: Option<Blocks>,
+    ) -> Arc<Host> {
         let (node, serial) = (self.cluster.node.clone(), self.serial());
         let host = Host::new(ServerId { node, serial }, settings.clone(), device, span);
         let jobs = &mut *self.jobs.lock();
@@ -160,7 +164,7 @@ impl Serving {
     }
 
     /// A server that `is_first` finds out the devices, and brings the servers of the others.
-    fn launch(self: &Arc<Self>, host: Arc<Host>, is_first: bool) {
+    pub(super) fn launch(self: &Arc<Self>, host: Arc<Host>, is_first: bool) {
         let serving = self.clone();
         self.bulk.spawn(async move {
             let mut hosts = vec![host.clone()];
@@ -177,6 +181,7 @@ impl Serving {
                         .skip(1)
                         .map(|d| serving.add(&host.job, d, None)),
                 );
+                serving.file.save_soon();
             }
             serving.cluster.acquainted().await;
             join_all(hosts.into_iter().map(|host| host.run(serving.clone()))).await;
@@ -207,57 +212,7 @@ impl Serving {
             job.hosts.retain(|other| other.id != host.id);
             !job.hosts.is_empty()
         });
-        self.unsaved.notify_one();
+        self.file.save_soon();
         self.stir();
-    }
-
-    pub(super) fn resume(self: &Arc<Self>) -> anyhow::Result<()> {
-        let saved: Saved = self.folder.read(FILE)?.unwrap_or_default();
-        *self.aside.lock() = saved.aside;
-        for SavedJob { settings, servers } in saved.jobs {
-            settings
-                .check()
-                .map_err(|cause| anyhow::anyhow!("cannot read {FILE}: {cause}"))?;
-            for (device, span) in servers {
-                self.launch(self.add(&settings, device, Some(span)), false);
-            }
-        }
-        let _runtime = self.bulk.enter();
-        saved
-            .endpoints
-            .into_iter()
-            .for_each(|listen| self.listen_again(listen));
-        Ok(())
-    }
-
-    pub(super) async fn keep_saving(self: Arc<Self>) {
-        loop {
-            self.unsaved.notified().await;
-            let save = |job: &Job| SavedJob {
-                settings: job.settings.clone(),
-                servers: job
-                    .hosts
-                    .iter()
-                    .filter_map(|host| host.to_resume())
-                    .collect(),
-            };
-            let jobs = self
-                .jobs
-                .lock()
-                .values()
-                .map(save)
-                .filter(|job| !job.servers.is_empty())
-                .collect();
-            let saved = Saved {
-                jobs,
-                endpoints: self.endpoints.to_resume(),
-                aside: self.aside.lock().clone(),
-            };
-            let folder = self.folder.clone();
-            let saving = tokio::task::spawn_blocking(move || folder.write(FILE, saved));
-            if let Ok(Err(error)) = saving.await {
-                (self.cluster.events).log(Level::Error, "state_not_saved", format!("{error:#}"));
-            }
-        }
     }
 }

@@ -9,6 +9,7 @@ mod jobs;
 mod links;
 mod pipe;
 mod placing;
+mod saved;
 mod server;
 mod talk;
 
@@ -20,7 +21,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::sync::{Notify, mpsc, watch};
+use tokio::sync::{mpsc, watch};
 use zwerm_core::cluster::{HealthChange, ModelName, NodeName, RequestId, Span};
 use zwerm_core::serving::Status;
 use zwerm_proto::peer::{Announcement, topic};
@@ -37,7 +38,7 @@ use crate::averaging::Surveyor;
 use crate::cluster::{Cluster, Service};
 use crate::jobs::Roots;
 use crate::settings::Settings;
-use crate::state::StateDir;
+use crate::state::{StateDir, StateFile};
 
 /// How often tasks look at what no event tells them.
 const TICK: Span = Span::millis(250);
@@ -55,7 +56,7 @@ pub struct Serving {
     jobs: Mutex<BTreeMap<ModelName, Job>>,
     /// Those that a drain of the node has stopped.
     aside: Mutex<Vec<ServeJob>>,
-    unsaved: Notify,
+    file: Arc<StateFile>,
     leading: Mutex<Leading>,
     /// Where the server before may put the rows of each session here.
     inlets: Mutex<HashMap<RequestId, mpsc::WeakSender<ToHop>>>,
@@ -77,6 +78,7 @@ impl Serving {
             cluster,
             bulk,
             roots,
+            file: saved::file(&folder),
             folder,
             program: settings.worker.clone(),
             serial: AtomicU64::new(1),
@@ -84,7 +86,6 @@ impl Serving {
             changed: watch::Sender::new(()),
             jobs: Mutex::default(),
             aside: Mutex::default(),
-            unsaved: Notify::new(),
             leading: Mutex::default(),
             inlets: Mutex::default(),
             links: Links::new(surveyor, settings.bandwidth),
@@ -92,7 +93,10 @@ impl Serving {
             endpoints: Endpoints::default(),
         });
         serving.resume()?;
-        serving.bulk.spawn(serving.clone().keep_saving());
+        let own = serving.clone();
+        serving
+            .bulk
+            .spawn(serving.file.clone().keep_saved(move || own.save()));
         serving.bulk.spawn(serving.clone().keep_placing());
         serving.bulk.spawn(serving.clone().keep_measuring());
         Ok(serving)
@@ -127,6 +131,7 @@ impl Service for Serving {
             round_trips: self.links.round_trips(),
             orders,
             answered,
+            failing: self.failing_models(),
         };
         self.cluster.announce(topic::PROOFS, &proofs);
         self.cluster.announce(topic::SERVING, &status);

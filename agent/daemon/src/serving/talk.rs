@@ -4,7 +4,7 @@ use std::io;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncWriteExt, BufReader};
+use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 use zwerm_core::cluster::{NodeName, Span};
 use zwerm_net::{Channel, ConnectError, lane};
@@ -26,14 +26,13 @@ pub async fn carry<Out: Serialize, In: DeserializeOwned>(
     mut outgoing: mpsc::Receiver<Out>,
     incoming: mpsc::Sender<In>,
 ) {
-    let (reader, mut writer) = lane::split(&mut channel.lane);
+    let (mut reader, mut writer) = lane::split(&mut channel.lane);
     let writing = async {
         batches::write_all(&mut writer, &mut outgoing).await?;
         writer.write_u32(0).await?;
         writer.flush().await
     };
     let reading = async move {
-        let mut reader = BufReader::new(reader);
         let listening = async {
             while let frame @ [_, ..] = &read_bytes(&mut reader, MAX_FRAME).await?[..] {
                 incoming.send(Cbor.decode(frame)?).await.ok();

@@ -53,6 +53,7 @@ struct Attachment {
     pulled: Option<Moment>,
     /// The round that its step has had, and how long the tensors moved.
     had: Option<(u64, Span)>,
+    cue_changed: Arc<Notify>,
 }
 
 struct Inner {
@@ -73,7 +74,6 @@ pub struct SharingService {
     inner: Mutex<Inner>,
     spreads: Mutex<BTreeMap<RunName, Spread>>,
     alarm: Alarm,
-    cues_changed: Notify,
 }
 
 fn to_failure(rejection: Rejection) -> Failure {
@@ -112,7 +112,6 @@ impl SharingService {
             inner: Mutex::new(inner),
             spreads: Mutex::default(),
             alarm: Alarm::default(),
-            cues_changed: Notify::new(),
         });
         tokio::spawn(service.clone().keep_time());
         service
@@ -145,6 +144,23 @@ impl SharingService {
             }
             _ => None,
         }
+    }
+
+    /// Has its neighbours go on without that member until it steps again. Says whether it is here.
+    pub fn evict(&self, run: &RunName, name: &MemberName, by: &str) -> bool {
+        let found = (self.inner.lock().attachments.iter())
+            .find(|(_, own)| (&own.run, &own.name) == (run, name))
+            .map(|(member, own)| (member.clone(), own.latest.1.clone()));
+        let Some((member, step)) = found else {
+            return false;
+        };
+        self.drive(|machine, now| {
+            if let Some(step) = step {
+                machine.cancel(now, &step, by).ok();
+            }
+            machine.trainer_frozen(now, &member, true);
+        });
+        true
     }
 
     pub fn spreads(&self) -> BTreeMap<RunName, Spread> {

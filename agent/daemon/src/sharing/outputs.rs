@@ -29,7 +29,7 @@ impl SharingService {
         match output {
             Output::Send(message) => {
                 let to = message.to.node.name.clone();
-                self.cluster.send(&to, ServiceMessage::Sharing(*message));
+                self.cluster.send(&to, &ServiceMessage::Sharing(*message));
             }
             Output::Pack {
                 member,
@@ -59,7 +59,7 @@ impl SharingService {
                 attachment.pulled = Some(clock::now());
                 attachment.pulls.spawn_on(pulling, &self.control);
             }
-            Output::Cue => self.cues_changed.notify_waiters(),
+            Output::Cue(member) => inner.attachments.get(&member)?.cue_changed.notify_waiters(),
             Output::CardsChanged => {}
             Output::Note { level, kind, text } => self.cluster.events.log(level, kind, text),
         }
@@ -89,12 +89,12 @@ impl SharingService {
         let (interval, inner) = (self.cluster.summary_interval(), &mut *self.inner.lock());
         if let Some(attachment) = inner.attachments.get_mut(&member) {
             attachment.packs -= 1;
+            attachment.cue_changed.notify_waiters();
             if let (Ok(sketch), Some((_, round))) = (result, inner.machine.source(&member, turn)) {
                 attachment
                     .trail
                     .record(clock::now(), round, sketch, interval);
             }
         }
-        self.cues_changed.notify_waiters();
     }
 }

@@ -114,7 +114,8 @@ impl Session {
             let (member, run, name) = (member.clone(), run.clone(), name.clone());
             self.watch = Some(AbortOnDropHandle::new(tokio::spawn(async move {
                 let judge = |frozen| service.drive(|m, now| m.trainer_frozen(now, &member, frozen));
-                vigil::keep(&service.cluster, (&run, &name), process, judge).await;
+                let watchers = (&*service.cluster, &*service.averaging.timekeeper);
+                vigil::keep(watchers, (&run, &name), process, judge).await;
                 service.detach(&member, vigil::TRAINER_GONE);
             })));
         }
@@ -152,6 +153,7 @@ impl Session {
                 let (node, serial) = (member.node.clone(), service.serial());
                 let id = step.insert(StepId { node, serial }).clone();
                 set_latest(step.clone())?;
+                timekeeper.stepped((&run, &name));
                 timekeeper.ready((&run, &name));
                 service.drive(|machine, now| machine.begin(now, member, id, begin))
             }
@@ -236,6 +238,7 @@ impl SharingService {
             trail: Trail::default(),
             pulled: None,
             had: None,
+            cue_changed: Arc::default(),
         };
         self.inner
             .lock()
@@ -247,7 +250,12 @@ impl SharingService {
     /// Says whether it was attached.
     fn detach(&self, member: &MemberId, deed: &str) -> bool {
         self.drive(|machine, now| machine.detach(now, member));
-        let Some(Attachment { run, name, .. }) = self.inner.lock().attachments.remove(member)
+        let Some(Attachment {
+            run,
+            name,
+            cue_changed,
+            ..
+        }) = self.inner.lock().attachments.remove(member)
         else {
             return false;
         };
@@ -256,7 +264,7 @@ impl SharingService {
         self.cluster
             .events
             .log(Level::Info, "member_detached", text);
-        self.cues_changed.notify_waiters();
+        cue_changed.notify_waiters();
         true
     }
 
@@ -272,8 +280,9 @@ impl SharingService {
 
     async fn await_cue(&self, member: &MemberId, step: &StepId) -> Result<Cue, Failure> {
         let until = clock::now() + WAIT_LIMIT;
+        let cue_changed = self.with(member, |attachment| attachment.cue_changed.clone())?;
         loop {
-            let changed = self.cues_changed.notified();
+            let changed = cue_changed.notified();
             let (now, cue) = (clock::now(), self.cue(member, step)?);
             if !matches!(cue, Cue::Wait { .. }) || now >= until {
                 return Ok(cue);

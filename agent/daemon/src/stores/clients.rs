@@ -8,7 +8,6 @@ use tokio::sync::Notify;
 use zwerm_core::cluster::{Moment, Span};
 use zwerm_core::store::{ClientNo, Process, Reply};
 
-use super::processes::Ports;
 use crate::clock;
 
 /// A client has one request and one wait under way at most, so a sound home never fills this.
@@ -20,8 +19,8 @@ const GRACE: Span = Span::secs(1);
 pub struct Seat {
     pub number: ClientNo,
     pub since: Moment,
-    /// Until its process has been looked for, if that is on this machine.
-    pub ports: Cell<Option<Ports>>,
+    /// The inode of its own socket, until its process has been looked for, if that is on this machine.
+    pub peer_socket: Cell<Option<u64>>,
     pub process: Cell<Process>,
     /// It cannot go on without the home.
     pub is_expecting: Cell<bool>,
@@ -81,11 +80,11 @@ pub struct Clients {
 }
 
 impl Clients {
-    pub fn seat(&self, ports: Option<Ports>) -> Rc<Seat> {
+    pub fn seat(&self, peer_socket: Option<u64>) -> Rc<Seat> {
         let seat = Rc::new(Seat {
             number: ClientNo(self.count.replace(self.count.get() + 1)),
             since: clock::now(),
-            ports: ports.into(),
+            peer_socket: peer_socket.into(),
             process: Cell::default(),
             is_expecting: Cell::default(),
             cancels_owed: Cell::default(),

@@ -2,6 +2,8 @@
 //!
 //! A failure is answered rather than closed on, since the client would send its request again.
 
+use std::time::Duration;
+
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -30,6 +32,14 @@ pub async fn serve(client: &mut Client, socket: &mut TcpStream) -> Result<(), St
     match reply {
         Reply::Refused { cause } => Err(cause),
         _ => Ok(()),
+    }
+}
+
+/// For a client that is not admitted. Its request is read only so that the answer arrives.
+pub async fn refuse(socket: &mut TcpStream, cause: String) {
+    if let Ok(Ok(Some(_))) = timeout(Duration::from_secs(1), read_frame(socket)).await {
+        let refusal = klv::encode(&Reply::Refused { cause });
+        socket.write_all(&refusal).await.ok();
     }
 }
 

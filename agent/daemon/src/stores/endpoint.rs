@@ -18,10 +18,9 @@ use super::clients::{Clients, Seat};
 use super::home::Home;
 use super::linger::Linger;
 use super::post::Place;
-use super::processes::{self, Ports};
 use super::uplink::Uplink;
-use super::{cupy, pytorch};
-use crate::clock;
+use super::{cupy, processes, pytorch};
+use crate::{clock, local_users};
 
 /// A client is closed if it stops this long before its first request, within one, or within a reply.
 pub const STALL: Span = Span::secs(60);
@@ -146,7 +145,7 @@ impl Endpoint {
             .into_iter()
             .filter(|seat| !self.is_identifying.get() && clock::now() - seat.since > LASTING);
         let strangers: Vec<_> = lasting
-            .filter_map(|seat| Some((seat.ports.take()?, seat)))
+            .filter_map(|seat| Some((seat.peer_socket.take()?, seat)))
             .collect();
         if !strangers.is_empty() {
             self.is_identifying.set(true);
@@ -154,13 +153,13 @@ impl Endpoint {
         }
     }
 
-    async fn identify(self: Rc<Self>, strangers: Vec<(Ports, Rc<Seat>)>) {
-        let wanted = strangers.iter().map(|(ports, _)| *ports).collect();
-        let found = spawn_blocking(move || processes::find(&wanted))
+    async fn identify(self: Rc<Self>, strangers: Vec<(u64, Rc<Seat>)>) {
+        let wanted = strangers.iter().map(|(socket, _)| *socket).collect();
+        let found = spawn_blocking(move || processes::find(wanted))
             .await
             .unwrap_or_default();
-        for (ports, seat) in strangers {
-            if let Some(&process) = found.get(&ports) {
+        for (socket, seat) in strangers {
+            if let Some(&process) = found.get(&socket) {
                 seat.process.set(process);
                 self.forward(&seat, Request::Identify { process });
             }
@@ -260,8 +259,20 @@ impl Endpoint {
 
     async fn serve(self: Rc<Self>, mut socket: TcpStream) {
         let mut first = [0];
+        let admitted = match self.place.record.spec.admits_all() {
+            true => Ok(local_users::peer_of(&socket).ok().flatten()),
+            false => self.place.users.admit(&socket).await.map(Some),
+        };
+        // One that closes without a word has only looked whether the port is open.
         if let Ok(Ok(1)) = timeout(STALL.into(), socket.peek(&mut first)).await {
-            let seat = self.clients.seat(Ports::of(&socket));
+            let peer = match admitted {
+                Ok(peer) => peer,
+                Err(cause) => {
+                    self.connections.set(self.connections.get() - 1);
+                    return self.turn_away(&mut socket, first[0], cause).await;
+                }
+            };
+            let seat = self.clients.seat(peer.map(|peer| peer.inode));
             let mut client = Client {
                 endpoint: self.clone(),
                 seat,
@@ -285,6 +296,13 @@ impl Endpoint {
             }
         }
         self.connections.set(self.connections.get() - 1);
+    }
+
+    async fn turn_away(&self, socket: &mut TcpStream, first_byte: u8, cause: String) {
+        self.note_refusal(Process::default(), cause.clone());
+        if first_byte != c10d::GREETING[0] {
+            cupy::refuse(socket, cause).await;
+        }
     }
 
     fn note_refusal(&self, process: Process, cause: String) {

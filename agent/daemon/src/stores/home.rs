@@ -14,15 +14,15 @@ use tokio::sync::Notify;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::timeout;
 use zwerm_core::cluster::{Level, NodeName, Span};
-use zwerm_core::store::{Blob, Contents, Detail, Input, Resume, Store};
+use zwerm_core::store::{Blob, Contents, Detail, Input, Resume, Store, StoreRecord};
 use zwerm_net::{Channel, lane};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::store::{Batch, Requests, Welcome};
 
 use super::clients::Clients;
-use super::journal::Journal;
-use super::link;
+use super::journal::{self, Journal};
 use super::post::Place;
+use super::{link, processes};
 use crate::clock;
 
 pub struct Home {
@@ -51,10 +51,15 @@ fn is_idle(work: Option<&JoinHandle<()>>) -> bool {
 impl Home {
     pub fn open(place: Arc<Place>, clients: Rc<Clients>) -> Result<Self> {
         place.make_folder()?;
-        let (journal, store, lost) = Journal::open(&place.folder, &place.record.spec)?;
+        let StoreRecord { id, spec, .. } = &place.record;
+        if !place.homes.has(*id) {
+            journal::create_if_missing(&place.folder, spec)?;
+        }
+        let (journal, store, lost) = Journal::open(&place.folder)?;
+        place.homes.add(*id);
         if lost > 0 {
             let text = format!(
-                "has a journal whose last {lost} bytes are torn or damaged; it goes on with all before them"
+                "has a journal whose last {lost} bytes are a write that was cut short; it goes on with all before them"
             );
             place.log(Level::Warning, "store_journal_torn", &text);
         }
@@ -75,7 +80,11 @@ impl Home {
             state: state.into(),
             uncommitted: Notify::new(),
         };
+        home.apply(&Input::SeparateJobs);
         home.apply(&Input::Restart);
+        home.look_for_end_of_job();
+        // On a full disk it opens all the same, and shows that as its fault.
+        home.sync().ok();
         Ok(home)
     }
 
@@ -111,6 +120,13 @@ impl Home {
         let has_changed = self.take(input);
         self.commit();
         has_changed
+    }
+
+    /// Returns when all that it has taken would outlast a power cut.
+    pub fn sync(&self) -> Result<(), String> {
+        self.fault().map_or(Ok(()), Err)?;
+        let sync = self.state.borrow_mut().journal.sync();
+        sync().map_err(|error| format!("cannot sync its journal: {error}"))
     }
 
     /// The changes of all clients that are ready now share one write to the journal.
@@ -166,13 +182,20 @@ impl Home {
         }
     }
 
+    /// A job whose connections ended with this agent is over once its processes are.
+    fn look_for_end_of_job(&self) {
+        let pids: Vec<_> = self.state.borrow().store.cut_off_processes().collect();
+        if !pids.is_empty() && !pids.into_iter().any(processes::is_alive) {
+            self.apply(&Input::JobEnded);
+        }
+    }
+
     pub fn tick(&self) {
+        self.look_for_end_of_job();
         self.apply(&Input::Tick);
         let state = &mut *self.state.borrow_mut();
-        if is_idle(state.syncing.as_ref())
-            && let Some(sync) = state.journal.sync()
-        {
-            state.syncing = Some(self.aside("sync", sync));
+        if is_idle(state.syncing.as_ref()) && !state.journal.is_synced() {
+            state.syncing = Some(self.aside("sync", state.journal.sync()));
         }
         if state.journal.is_long(&state.store) && is_idle(state.compacting.as_ref()) {
             let work = state.journal.compact(state.store.clone());

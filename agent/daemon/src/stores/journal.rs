@@ -1,7 +1,8 @@
 //! A store on disk: a snapshot, and the inputs since then.
 //!
-//! Both are records: a length and an XXH3 hash, each a little-endian u64, and then CBOR. The inputs
-//! lie in files named for the number of their first, so that one can begin while a snapshot is written.
+//! The inputs lie in files named for the number of their first, so that one can begin while a
+//! snapshot is written. A third file counts the inputs that have been synced, so that a journal which
+//! has lost some is not taken for a short one.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
@@ -9,20 +10,21 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
 use zwerm_core::cluster::Span;
 use zwerm_core::store::{Input, Spec, Store};
 use zwerm_local::files;
 use zwerm_proto::frame::Encoding::Cbor;
 
+use super::records::{self, HEADER, append};
+
 const VERSION: u32 = 1;
 const SNAPSHOT: &str = "snapshot";
 const INPUTS: &str = "journal-";
-/// Keeps what could not be read at the last start.
+/// Keeps the write that the last crash cut short.
 const TORN: &str = "torn";
-const HEADER: usize = 16;
+const SYNCED: &str = "synced";
 /// A new snapshot is due when the inputs are larger than this, and twice the store.
 const LEAST_TO_COMPACT: u64 = 4 << 20;
 /// A buffer that has grown beyond this is given back.
@@ -45,40 +47,15 @@ struct Snapshot<S> {
 pub struct Journal {
     folder: PathBuf,
     file: Arc<File>,
+    synced_count: Arc<File>,
     length: u64,
     pending: Vec<u8>,
     inputs: u64,
+    /// How many of those are in the files.
+    written: u64,
     /// The size of the inputs since the last snapshot.
     backlog: u64,
     is_synced: bool,
-}
-
-fn append(message: &impl Serialize, to: &mut Vec<u8>) {
-    let start = to.len();
-    to.extend([0; HEADER]);
-    Cbor.append(message, to);
-    let (header, body) = to[start..].split_at_mut(HEADER);
-    header[..8].copy_from_slice(&(body.len() as u64).to_le_bytes());
-    header[8..].copy_from_slice(&xxh3_64(body).to_le_bytes());
-}
-
-/// `None` unless the `left` bytes begin with a whole record.
-fn read_record(from: &mut impl Read, left: u64) -> io::Result<Option<Vec<u8>>> {
-    let Some(room) = left.checked_sub(HEADER as u64) else {
-        return Ok(None);
-    };
-    let mut word = || {
-        let mut bytes = [0; 8];
-        from.read_exact(&mut bytes)
-            .map(|()| u64::from_le_bytes(bytes))
-    };
-    let (length, hash) = (word()?, word()?);
-    if length > room {
-        return Ok(None);
-    }
-    let mut body = vec![0; length as usize];
-    from.read_exact(&mut body)?;
-    Ok((xxh3_64(&body) == hash).then_some(body))
 }
 
 fn write_snapshot(folder: &Path, inputs: u64, store: &Store) -> io::Result<()> {
@@ -97,7 +74,7 @@ fn write_snapshot(folder: &Path, inputs: u64, store: &Store) -> io::Result<()> {
 fn read_snapshot(path: &Path) -> Result<Snapshot<Store>> {
     let mut file = File::open(path)?;
     let length = file.metadata()?.len();
-    let body = read_record(&mut file, length)?.context("it is damaged")?;
+    let body = records::read(&mut file, length)?.context("it is damaged")?;
     let version = Cbor
         .decode::<Snapshot<serde::de::IgnoredAny>>(&body)?
         .version;
@@ -141,64 +118,111 @@ fn open_inputs(folder: &Path, first: u64) -> io::Result<File> {
     open_private(&folder.join(format!("{INPUTS}{first}")))
 }
 
-impl Journal {
-    /// Also returns how many bytes at the end could not be read.
-    pub fn open(folder: &Path, spec: &Spec) -> Result<(Self, Store, u64)> {
-        let (path, files) = (folder.join(SNAPSHOT), input_files(folder)?);
-        let place = || path.display().to_string();
-        if files.is_empty() && !path.try_exists()? {
-            write_snapshot(folder, 0, &Store::new(spec.clone())).with_context(place)?;
+/// A damaged count proves nothing.
+fn synced_count(mut file: &File) -> io::Result<u64> {
+    let length = file.metadata()?.len();
+    let record = records::read(&mut file, length)?;
+    Ok(record.and_then(|body| Cbor.decode(&body).ok()).unwrap_or(0))
+}
+
+/// The snapshot comes last, so a folder that has one has had a journal.
+pub fn create_if_missing(folder: &Path, spec: &Spec) -> io::Result<()> {
+    let is_empty = |(_, path): &(u64, PathBuf)| path.metadata().is_ok_and(|file| file.len() == 0);
+    if !folder.join(SNAPSHOT).try_exists()? && input_files(folder)?.iter().all(is_empty) {
+        open_inputs(folder, 0)?;
+        write_snapshot(folder, 0, &Store::new(spec.clone()))?;
+    }
+    Ok(())
+}
+
+/// Moves the files to a folder of their own, which it returns, and begins an empty store.
+pub fn start_anew(folder: &Path, spec: &Spec) -> io::Result<PathBuf> {
+    let kept = folder.join(format!(
+        "damaged-{}",
+        jiff::Timestamp::now().as_millisecond()
+    ));
+    fs::create_dir(&kept)?;
+    let inputs = input_files(folder)?.into_iter().map(|(_, path)| path);
+    for path in inputs.chain([SNAPSHOT, SYNCED].map(|name| folder.join(name))) {
+        if let Some(name) = path.file_name().filter(|_| path.exists()) {
+            fs::rename(&path, kept.join(name))?;
         }
+    }
+    create_if_missing(folder, spec)?;
+    Ok(kept)
+}
+
+impl Journal {
+    /// Also returns how many bytes at the end a crash had cut short. If anything that was synced is
+    /// missing or damaged, it is an error, and no file is changed.
+    pub fn open(folder: &Path) -> Result<(Self, Store, u64)> {
+        let (path, files) = (folder.join(SNAPSHOT), input_files(folder)?);
         let Snapshot {
             inputs, mut store, ..
-        } = read_snapshot(&path).with_context(place)?;
-        let file = Arc::new(open_inputs(folder, inputs)?);
+        } = read_snapshot(&path).with_context(|| path.display().to_string())?;
+        ensure!(
+            files.iter().any(|(first, _)| *first == inputs),
+            "{} is missing",
+            folder.join(format!("{INPUTS}{inputs}")).display()
+        );
         let mut journal = Self {
             folder: folder.to_owned(),
-            file,
+            file: Arc::new(open_inputs(folder, inputs)?),
+            synced_count: Arc::new(open_private(&folder.join(SYNCED))?),
             length: 0,
             pending: Vec::new(),
             inputs,
+            written: 0,
             backlog: 0,
             is_synced: true,
         };
-        let (mut torn, mut lost) = (None, 0);
+        let (mut torn, mut unneeded) = (Vec::new(), Vec::new());
         for (first, path) in files {
-            let mut file = open_private(&path)?;
-            let (size, follows) = (file.metadata()?.len(), first == journal.inputs && lost == 0);
-            let sound = match follows {
-                true => journal
-                    .replay(&file, size, &mut store)
-                    .with_context(|| path.display().to_string())?,
-                false if first < inputs => size,
-                false => 0,
-            };
-            if sound < size {
-                let torn = match &mut torn {
-                    Some(torn) => torn,
-                    None => torn.insert(
-                        open_private(&folder.join(TORN))
-                            .and_then(|torn| torn.set_len(0).map(|()| torn))?,
-                    ),
-                };
+            // A power cut may leave a later file without the end of the one before.
+            let follows = first == journal.inputs && torn.is_empty();
+            if first >= inputs {
+                let (mut file, place) = (open_private(&path)?, path.display());
+                let mut sound = 0;
+                if follows {
+                    sound = journal
+                        .replay(&file, &mut store)
+                        .with_context(|| place.to_string())?;
+                    journal.length = sound;
+                    journal.file = Arc::new(file.try_clone()?);
+                }
                 file.seek(SeekFrom::Start(sound))?;
-                lost += io::copy(&mut file, torn)?;
-                file.set_len(sound)?;
+                file.read_to_end(&mut torn)?;
+                ensure!(
+                    !follows || records::is_cut_short(&torn),
+                    "{place} is damaged at byte {sound}"
+                );
             }
-            match follows {
-                true => (journal.file, journal.length) = (Arc::new(file), sound),
-                false => fs::remove_file(path)?,
-            }
+            unneeded.extend((!follows).then_some(path));
         }
+        let synced = synced_count(&journal.synced_count)?;
+        ensure!(
+            journal.inputs >= synced,
+            "{} holds {} of the {synced} changes that were written there",
+            folder.display(),
+            journal.inputs
+        );
+        if !torn.is_empty() {
+            // A full disk is the usual cause of a torn end, and must not keep the store closed.
+            files::replace(&folder.join(TORN), files::SECRET, &torn).ok();
+            journal.file.set_len(journal.length)?;
+        }
+        unneeded.iter().try_for_each(fs::remove_file)?;
         files::remove_drafts(folder)?;
         File::open(folder)?.sync_all()?;
-        Ok((journal, store, lost))
+        journal.written = journal.inputs;
+        Ok((journal, store, torn.len() as u64))
     }
 
     /// Returns the length of the file's whole records.
-    fn replay(&mut self, file: &File, size: u64, store: &mut Store) -> io::Result<u64> {
+    fn replay(&mut self, file: &File, store: &mut Store) -> io::Result<u64> {
+        let size = file.metadata()?.len();
         let (mut reader, mut sound) = (BufReader::new(file), 0);
-        while let Some(body) = read_record(&mut reader, size - sound)? {
+        while let Some(body) = records::read(&mut reader, size - sound)? {
             let Entry { at, input } = Cbor.decode(&body)?;
             store.apply(at, &input);
             while store.poll_local().is_some() {}
@@ -228,14 +252,25 @@ impl Journal {
         self.backlog += self.pending.len() as u64;
         self.pending.clear();
         self.pending.shrink_to(KEPT_BUFFER);
+        self.written = self.inputs;
         self.is_synced = false;
         Ok(())
     }
 
+    pub fn is_synced(&self) -> bool {
+        self.is_synced
+    }
+
     /// The slow work that makes all that was written outlive a power cut.
-    pub fn sync(&mut self) -> Option<impl FnOnce() -> io::Result<()> + use<>> {
-        let file = self.file.clone();
-        (!std::mem::replace(&mut self.is_synced, true)).then_some(move || file.sync_data())
+    pub fn sync(&mut self) -> impl FnOnce() -> io::Result<()> + use<> {
+        let (file, synced_count) = (self.file.clone(), self.synced_count.clone());
+        let mut count = Vec::new();
+        append(&self.written, &mut count);
+        self.is_synced = true;
+        move || {
+            file.sync_data()?;
+            synced_count.write_all_at(&count, 0)
+        }
     }
 
     pub fn is_long(&self, store: &Store) -> bool {
@@ -246,11 +281,12 @@ impl Journal {
     pub fn compact(&mut self, store: Store) -> io::Result<impl FnOnce() -> io::Result<()> + use<>> {
         let (folder, inputs) = (self.folder.clone(), self.inputs);
         self.backlog = 0;
-        let old = std::mem::replace(&mut self.file, Arc::new(open_inputs(&folder, inputs)?));
-        self.length = 0;
+        // The count of synced inputs must not run ahead of the old file, or of the new one's name.
+        self.file.sync_data()?;
+        let new = open_inputs(&folder, inputs)?;
+        File::open(&folder)?.sync_all()?;
+        (self.file, self.length) = (Arc::new(new), 0);
         Ok(move || {
-            old.sync_data()?;
-            File::open(&folder)?.sync_all()?;
             write_snapshot(&folder, inputs, &store)?;
             let mut spent = input_files(&folder)?
                 .into_iter()
@@ -267,11 +303,12 @@ mod tests {
     use super::*;
 
     fn open(folder: &Path) -> (Journal, Store, u64) {
-        Journal::open(
-            folder,
-            &Spec::new("s".parse().unwrap(), "n0".parse().unwrap()),
-        )
-        .unwrap()
+        create_if_missing(folder, &spec()).unwrap();
+        Journal::open(folder).unwrap()
+    }
+
+    fn spec() -> Spec {
+        Spec::new("s".parse().unwrap(), "n0".parse().unwrap())
     }
 
     fn set(journal: &mut Journal, store: &mut Store, number: u8) {
@@ -305,6 +342,43 @@ mod tests {
             );
             set(&mut journal, &mut store, 9);
             assert_eq!(last_set(&open(folder.path()).1), 9);
+        }
+    }
+
+    #[test]
+    fn once_synced_no_cut_and_no_flipped_bit_goes_unnoticed_or_is_written_over() {
+        let folder = tempfile::tempdir().unwrap();
+        let (mut journal, mut store, _) = open(folder.path());
+        (1..=3).for_each(|number| set(&mut journal, &mut store, number));
+        journal.sync()().unwrap();
+        let path = folder.path().join("journal-0");
+        let whole = fs::read(&path).unwrap();
+        for at in 0..whole.len() {
+            let mut flipped = whole.clone();
+            flipped[at] ^= 0x10;
+            for damaged in [&whole[..at], &flipped] {
+                fs::write(&path, damaged).unwrap();
+                assert!(Journal::open(folder.path()).is_err(), "byte {at}");
+                assert_eq!(fs::read(&path).unwrap(), damaged);
+            }
+        }
+        let kept = start_anew(folder.path(), &spec()).unwrap();
+        assert_eq!(fs::read(kept.join("journal-0")).unwrap().len(), whole.len());
+        assert_eq!(last_set(&open(folder.path()).1), 0);
+    }
+
+    #[test]
+    fn before_any_sync_a_flipped_bit_that_whole_inputs_follow_is_noticed() {
+        let folder = tempfile::tempdir().unwrap();
+        let (mut journal, mut store, _) = open(folder.path());
+        (1..=2).for_each(|number| set(&mut journal, &mut store, number));
+        let path = folder.path().join("journal-0");
+        let whole = fs::read(&path).unwrap();
+        for at in 0..whole.len() / 2 {
+            let mut flipped = whole.clone();
+            flipped[at] ^= 0x10;
+            fs::write(&path, flipped).unwrap();
+            assert!(Journal::open(folder.path()).is_err(), "byte {at}");
         }
     }
 

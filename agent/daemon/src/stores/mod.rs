@@ -5,12 +5,14 @@ mod clients;
 mod cupy;
 mod endpoint;
 mod home;
+mod homes;
 mod journal;
 mod linger;
 mod link;
 mod post;
 mod processes;
 mod pytorch;
+mod records;
 mod uplink;
 
 use std::collections::BTreeMap;
@@ -32,8 +34,11 @@ use zwerm_proto::peer::topic;
 use zwerm_proto::store::{Hello, StoreAnswer, StoreDeed, StoreQuestion};
 use zwerm_proto::{Failure, FailureKind};
 
+use self::homes::Homes;
 use self::post::{Errand, Post};
 use crate::cluster::{Cluster, Service};
+use crate::local_users::LocalUsers;
+use crate::state::StateDir;
 use crate::stream::Stream;
 
 const KIND: &str = "store/";
@@ -48,6 +53,8 @@ const PART: usize = 1 << 20;
 pub struct Stores {
     cluster: Arc<Cluster>,
     folder: PathBuf,
+    homes: Arc<Homes>,
+    users: LocalUsers,
     bulk: Handle,
     posts: Mutex<BTreeMap<StoreName, Post>>,
 }
@@ -57,15 +64,22 @@ fn folder_of(folder: &Path, record: &StoreRecord) -> PathBuf {
 }
 
 impl Stores {
-    pub fn new(cluster: Arc<Cluster>, state: &Path, bulk: Handle) -> Arc<Self> {
+    pub fn new(
+        cluster: Arc<Cluster>,
+        state: &Arc<StateDir>,
+        users: LocalUsers,
+        bulk: Handle,
+    ) -> anyhow::Result<Arc<Self>> {
         let stores = Self {
             cluster,
-            folder: state.join(FOLDER),
+            folder: state.path().join(FOLDER),
+            homes: Homes::load(state)?,
+            users,
             bulk,
             posts: Mutex::default(),
         };
         stores.sweep();
-        Arc::new(stores)
+        Ok(Arc::new(stores))
     }
 
     /// A closed store is `None`. A record that this version cannot read is left out.
@@ -126,9 +140,10 @@ impl Stores {
         }
     }
 
-    pub async fn command(self: Arc<Self>, deed: StoreDeed, by: String) -> CommandResult {
+    /// It waits for the disk.
+    pub fn open_or_close(&self, deed: StoreDeed, by: &str) -> CommandResult {
         match deed {
-            StoreDeed::Open { spec } => self.open(*spec, by),
+            StoreDeed::Open { spec } => self.open(*spec, by.to_owned()),
             StoreDeed::Close { name, id } => {
                 if !self
                     .all()
@@ -141,6 +156,13 @@ impl Stores {
                 self.write(&name, None)
                     .map(|()| format!("closed store {name}"))
             }
+            _ => Err(self.unknown_deed()),
+        }
+    }
+
+    /// The store's own thread carries it out, and syncs its journal.
+    pub async fn change_keys(self: Arc<Self>, deed: StoreDeed) -> CommandResult {
+        match deed {
             StoreDeed::Set { key, value, .. } if key.len() > MAX_KEY || value.len() > MAX_VALUE => {
                 Err(FailureKind::Usage.because(format!(
                     "a key may have {MAX_KEY} bytes, and a value {MAX_VALUE}"
@@ -165,11 +187,13 @@ impl Stores {
                     .await
                     .map(|()| done)
             }
-            StoreDeed::Unknown => Err(FailureKind::Failed.because(format!(
-                "{} is too old for that command",
-                self.cluster.node.name
-            ))),
+            _ => Err(self.unknown_deed()),
         }
+    }
+
+    fn unknown_deed(&self) -> Failure {
+        let node = &self.cluster.node.name;
+        FailureKind::Failed.because(format!("{node} is too old for that command"))
     }
 
     fn open(&self, spec: Spec, by: String) -> CommandResult {
@@ -306,6 +330,7 @@ impl Service for Stores {
             let started = wanted.map(|record| {
                 Post::start(
                     self.cluster.clone(),
+                    (self.homes.clone(), self.users),
                     folder_of(&self.folder, &record),
                     record,
                 )

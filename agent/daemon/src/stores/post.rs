@@ -20,9 +20,11 @@ use zwerm_net::Channel;
 use super::clients::Clients;
 use super::endpoint::{Endpoint, Route};
 use super::home::Home;
+use super::homes::Homes;
+use super::journal;
 use super::uplink::Uplink;
-use crate::clock;
 use crate::cluster::Cluster;
+use crate::local_users::LocalUsers;
 
 /// How often the journal is synced and the status renewed.
 const TICK: Span = Span::millis(400);
@@ -52,15 +54,24 @@ pub struct Place {
     pub cluster: Arc<Cluster>,
     pub record: StoreRecord,
     pub folder: PathBuf,
+    pub homes: Arc<Homes>,
+    pub users: LocalUsers,
     status: Mutex<Statuses>,
 }
 
 impl Post {
-    pub fn start(cluster: Arc<Cluster>, folder: PathBuf, record: StoreRecord) -> io::Result<Self> {
+    pub fn start(
+        cluster: Arc<Cluster>,
+        (homes, users): (Arc<Homes>, LocalUsers),
+        folder: PathBuf,
+        record: StoreRecord,
+    ) -> io::Result<Self> {
         let place = Arc::new(Place {
             cluster,
             record: record.clone(),
             folder,
+            homes,
+            users,
             status: Mutex::default(),
         });
         let ((errands, inbox), (close, closed)) = (mpsc::channel(QUEUE), oneshot::channel());
@@ -78,6 +89,7 @@ impl Post {
                 drop((tasks, runtime));
                 if is_closed {
                     std::fs::remove_dir_all(&own.folder).ok();
+                    own.homes.remove(own.record.id);
                 }
             })?;
         Ok(Self {
@@ -194,17 +206,29 @@ async fn open_home(
             None,
         ));
         let refusing = async {
-            while let Some(errand) = errands.recv().await {
-                run(errand, Err(&fault));
+            loop {
+                match errands.recv().await {
+                    Some(Errand::Apply(Input::Reset, answer)) if !answer.is_closed() => {
+                        return answer.send(start_anew(place)).ok();
+                    }
+                    Some(errand) => run(errand, Err(&fault)),
+                    None => std::future::pending().await,
+                }
             }
         };
-        tokio::join!(
-            clock::sleep(REOPEN),
-            tokio::time::timeout(REOPEN.into(), refusing)
-        )
-        .1
-        .ok();
+        tokio::time::timeout(REOPEN.into(), refusing).await.ok();
     }
+}
+
+/// A reset gives up a journal that cannot be opened. Its files are kept.
+fn start_anew(place: &Place) -> Result<(), String> {
+    let kept = place
+        .make_folder()
+        .and_then(|()| journal::start_anew(&place.folder, &place.record.spec))
+        .map_err(|error| format!("cannot begin a new journal: {error}"))?;
+    let text = format!("begins anew; its damaged files are in {}", kept.display());
+    place.log(Level::Warning, "store_recovered", &text);
+    Ok(())
 }
 
 fn run(errand: Errand, home: Result<&Rc<Home>, &str>) {
@@ -221,7 +245,7 @@ fn run(errand: Errand, home: Result<&Rc<Home>, &str>) {
         Errand::Apply(_, answer) if answer.is_closed() => {}
         Errand::Apply(input, answer) => {
             let applied = home.and_then(|home| match home.apply(&input) {
-                true => home.fault().map_or(Ok(()), Err),
+                true => home.sync(),
                 false => Err("it is full".to_owned()),
             });
             answer.send(applied).ok();

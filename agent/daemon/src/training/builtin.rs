@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 use zwerm_core::cluster::{Level, RunName, Span};
 use zwerm_core::training::{Builtin, BuiltinState, Devices};
@@ -15,6 +16,7 @@ use zwerm_proto::{Failure, FailureKind};
 use crate::clock;
 use crate::cluster::Cluster;
 use crate::jobs::Roots;
+use crate::state::{StateDir, StateFile};
 use crate::worker::{self, Restarts, Worker};
 
 const MAX_RUNNING: usize = 4;
@@ -37,6 +39,12 @@ impl Entry {
     }
 }
 
+/// The jobs that the agent's next life starts again.
+#[derive(Default, Serialize, Deserialize)]
+struct Saved {
+    jobs: Vec<TrainingJob>,
+}
+
 pub struct Builtins {
     cluster: Arc<Cluster>,
     roots: Roots,
@@ -44,30 +52,62 @@ pub struct Builtins {
     program: Option<PathBuf>,
     entries: Mutex<Vec<Entry>>,
     devices: Mutex<Option<Devices>>,
-    /// Those that a drain has stopped.
+    /// Those that a drain or the agent's last stop has ended, until they are taken up again.
     aside: Mutex<Vec<TrainingJob>>,
+    file: Arc<StateFile>,
 }
 
 impl Builtins {
     pub fn new(
         cluster: Arc<Cluster>,
-        roots: Roots,
+        (folder, roots): (&Arc<StateDir>, Roots),
         socket: PathBuf,
         program: Option<PathBuf>,
-    ) -> Arc<Self> {
-        Arc::new(Self {
+    ) -> anyhow::Result<Arc<Self>> {
+        let loss = "its built-in trainers, which must be started again";
+        let file = StateFile::new(folder, "training.json", loss);
+        let builtins = Arc::new(Self {
             cluster,
             roots,
             socket,
             program,
             entries: Mutex::default(),
             devices: Mutex::default(),
-            aside: Mutex::default(),
-        })
+            aside: Mutex::new(file.load::<Saved>()?.jobs),
+            file,
+        });
+        let own = builtins.clone();
+        let save = move || own.file.save(|| own.saved());
+        tokio::spawn(builtins.file.clone().keep_saved(save));
+        Ok(builtins)
     }
 
-    /// Says whether it was not running already.
+    /// Says whether it was not running already. It waits for the disk.
     pub fn start(self: &Arc<Self>, job: TrainingJob) -> Result<bool, Failure> {
+        let with_it = || {
+            let mut saved = self.saved();
+            if saved.jobs.iter().all(|other| other.run != job.run) {
+                saved.jobs.push(job.clone());
+            }
+            saved
+        };
+        let launched = self.file.save_then(with_it, || self.launch(job.clone()))?;
+        launched.inspect_err(|_| self.file.save_soon())
+    }
+
+    fn saved(&self) -> Saved {
+        let entries = self.entries.lock();
+        let is_wanted = |entry: &&Entry| entry.is_running() && !entry.stop.is_cancelled();
+        let running = entries
+            .iter()
+            .filter(is_wanted)
+            .map(|entry| entry.job.clone());
+        Saved {
+            jobs: running.chain(self.aside.lock().clone()).collect(),
+        }
+    }
+
+    fn launch(self: &Arc<Self>, job: TrainingJob) -> Result<bool, Failure> {
         let node = &self.cluster.node.name;
         let program = worker::find(self.program.as_deref(), node)?;
         let out = job.out.as_ref().map(|out| self.roots.resolve(out, node));
@@ -102,12 +142,20 @@ impl Builtins {
         worker::probe(&program, &self.cluster).await
     }
 
-    /// Says whether it was running.
-    pub fn stop(&self, run: &RunName) -> bool {
-        let entries = self.entries.lock();
-        let mut running = entries.iter().filter(|entry| entry.is_running());
-        let entry = running.find(|entry| entry.job.run == *run);
-        entry.inspect(|entry| entry.stop.cancel()).is_some()
+    /// Says whether it was running. It waits for the disk.
+    pub fn stop(&self, run: &RunName) -> Result<bool, Failure> {
+        let without_it = || {
+            let mut saved = self.saved();
+            saved.jobs.retain(|job| job.run != *run);
+            saved
+        };
+        self.file.save_then(without_it, || {
+            self.aside.lock().retain(|job| job.run != *run);
+            let entries = self.entries.lock();
+            let mut running = entries.iter().filter(|entry| entry.is_running());
+            let entry = running.find(|entry| entry.job.run == *run);
+            entry.inspect(|entry| entry.stop.cancel()).is_some()
+        })
     }
 
     pub fn set_aside(&self) {
@@ -128,10 +176,14 @@ impl Builtins {
     }
 
     pub fn take_up(self: &Arc<Self>) -> Vec<Failure> {
-        let jobs = std::mem::take(&mut *self.aside.lock());
-        jobs.into_iter()
-            .filter_map(|job| self.start(job).err())
-            .collect()
+        let jobs = self.aside.lock().clone();
+        let launch = |job: TrainingJob| {
+            let failure = self.launch(job.clone()).err();
+            self.aside.lock().retain(|other| other.run != job.run);
+            self.file.save_soon();
+            failure
+        };
+        jobs.into_iter().filter_map(launch).collect()
     }
 
     pub fn status(&self) -> (Vec<Builtin>, Option<Devices>) {
@@ -252,6 +304,9 @@ impl Builtins {
                 self.cluster.events.log(level, kind, text);
             }
         });
+        if state.has_ended() {
+            self.file.save_soon();
+        }
     }
 
     fn update(&self, run: &RunName, change: impl FnOnce(&mut Vec<Builtin>)) {

@@ -104,9 +104,9 @@ class Exchange:
     def _advance(self) -> Round | Ending | None:
         link = self._link
         if link.step is None:
-            link.begin(self._weight, self._gather)
+            link.begin(self._weight, self._gather, self._time_left())
         elif not link.step["loaded"]:
-            link.hand_over(self._weight, self._gather)
+            link.hand_over(self._weight, self._gather, self._time_left())
         step = link.wait(_LOOK_EVERY)
         if not (outcome := step["outcome"]):
             news = link.tell("look")
@@ -122,6 +122,11 @@ class Exchange:
         if outcome["kind"] == "timed_out" and not is_patient:
             raise error_of(outcome)
         return ending
+
+    def _time_left(self) -> float | None:
+        if self._timeout is None:
+            return None
+        return max(0.0, self._began + self._timeout - time.monotonic())
 
     def _warn_if_stranded(self, step: Message) -> None:
         """A wait for members that nobody can name may be for ever."""

@@ -61,14 +61,23 @@ class Link:
         request = {"type": "train", "member": self.member.id, "deed": deed, **fields}
         return self._ask(request, request["member"], fds, passed)
 
-    def begin(self, weight: float | None = None, gather: bytes = b"") -> None:
-        """Without a weight it only finds a group, until ``hand_over``."""
+    def begin(
+        self,
+        weight: float | None = None,
+        gather: bytes = b"",
+        time_left: float | None = None,
+    ) -> None:
+        """Without a weight it only finds a group, until ``hand_over``.
+
+        ``time_left`` is for the console: the caller keeps its own deadline.
+        """
         self._catch_agent_up()
         self._expected_weight = weight or self._expected_weight
         options = {
             "weight": self._expected_weight if weight is None else weight,
             "require_trigger": weight is None,
             "gather": list(gather),
+            "trainer_timeout": time_left,
         }
         self.member.number_next_step()
         try:
@@ -77,7 +86,7 @@ class Link:
             self.member.abandon()
             raise
 
-    def hand_over(self, weight: float, gather: bytes) -> None:
+    def hand_over(self, weight: float, gather: bytes, time_left: float | None) -> None:
         """A weight that an operator has set stays, unless there is nothing to weigh."""
         step = self.ask_step("status")
         if step["weight"] != weight and (
@@ -90,7 +99,7 @@ class Link:
             except Error:
                 if not self.ask_step("status")["outcome"]:
                     raise
-        self.ask_step("trigger", loaded=True, gather=list(gather))
+        self.ask_step("trigger", loaded=True, gather=list(gather), trainer_timeout=time_left)
         self._expected_weight = weight or self._expected_weight
 
     def wait(self, seconds: float) -> Message:

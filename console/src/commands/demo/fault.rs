@@ -8,7 +8,6 @@ use zwerm_core::cluster::NodeName;
 use zwerm_core::diagnosis::{Finding, FindingKind, diagnose, is_healthy};
 
 use super::scaffold::Scaffold;
-use super::training;
 use crate::commands::session::Session;
 use crate::link::Wish;
 
@@ -33,12 +32,9 @@ pub async fn diagnosis(session: &mut Session, node: &NodeName) -> Result<Finding
 }
 
 /// Returns when the node is back in its work, and the cluster is healthy.
-pub async fn revive(scaffold: &mut Scaffold, trains: bool) -> Result<()> {
+pub async fn revive(scaffold: &mut Scaffold) -> Result<()> {
     scaffold.start().await?;
     let session = &mut Session::begin(scaffold.link(Wish::Pictures)?).await?;
-    if trains {
-        training::start(session).await??;
-    }
     while !is_healthy(&diagnose(&session.picture)) {
         session.next_picture().await?;
     }
@@ -46,7 +42,7 @@ pub async fn revive(scaffold: &mut Scaffold, trains: bool) -> Result<()> {
 }
 
 /// Kills each node that the console names, and starts the dead again when they have been missed.
-pub async fn obey(scaffold: &mut Scaffold, mut victims: mpsc::Receiver<NodeName>, trains: bool) {
+pub async fn obey(scaffold: &mut Scaffold, mut victims: mpsc::Receiver<NodeName>) {
     let report = |result: Result<()>| result.unwrap_or_else(|error| tracing::error!("{error:#}"));
     let mut is_missed = false;
     loop {
@@ -56,7 +52,7 @@ pub async fn obey(scaffold: &mut Scaffold, mut victims: mpsc::Receiver<NodeName>
                 is_missed = true;
             }
             () = tokio::time::sleep(ABSENCE), if is_missed => {
-                let revived = tokio::time::timeout(ABSENCE, revive(scaffold, trains)).await;
+                let revived = tokio::time::timeout(ABSENCE, revive(scaffold)).await;
                 report(revived.context("the cluster is slow to recover").flatten());
                 is_missed = false;
             }

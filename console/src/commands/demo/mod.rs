@@ -23,7 +23,8 @@ use crate::cli::Global;
 use crate::link::Wish;
 use crate::{output, ui};
 
-const HEADLESS_LIMIT: Span = Span::secs(170);
+/// Its trainers give way to all else on a busy machine, and the model must have learnt to add.
+const HEADLESS_LIMIT: Span = Span::secs(900);
 
 pub async fn run(global: &Global, nodes: u16, headless: bool) -> Result<()> {
     if headless {
@@ -70,7 +71,7 @@ async fn play(global: &Global, nodes: u16, headless: bool) -> Result<()> {
     }
     let (has_model, data) = (missing.is_none(), scaffold.data.clone());
     let publish = async {
-        if has_model && let Err(error) = serving::keep_publishing(session, &data).await {
+        if has_model && let Err(error) = serving::serve_when_learnt(&mut session, &data).await {
             tracing::error!("the checkpoint is not served: {error:#}");
         }
     };
@@ -93,7 +94,7 @@ async fn play(global: &Global, nodes: u16, headless: bool) -> Result<()> {
         victims,
         absence: fault::ABSENCE.into(),
     };
-    let faults = fault::obey(&mut scaffold, named, has_model);
+    let faults = fault::obey(&mut scaffold, named);
     tokio::select! {
         result = ui::run(global, link, Some(demo)) => result,
         _ = futures::future::join3(publish, narrate, faults) => Ok(()),

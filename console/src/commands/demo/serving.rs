@@ -1,8 +1,8 @@
 //! The demo's served model: copies of the checkpoint that its trainers write.
 
 use std::fs;
-use std::path::Path;
-use std::time::Duration;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
@@ -13,16 +13,16 @@ use zwerm_proto::command::ServeDeed;
 use zwerm_proto::console::Said;
 use zwerm_proto::serving::{Generation, Prompt, ServeJob};
 
-use super::training::RUN;
+use super::training::{self, RUN};
 use crate::commands::serve;
 use crate::commands::session::Session;
 use crate::orders::Operation;
 
 pub const QUESTION: &str = "47+85=";
+const ANSWER: &str = "132";
 const MAX_SERVERS: usize = 3;
-/// A newer checkpoint takes the place of the one that is served, this often and this many times.
-const RENEWAL: Duration = Duration::from_secs(45);
-const EDITIONS: u32 = 5;
+/// Below this loss the model gets nearly every sum right.
+const LEARNT_LOSS: f64 = 0.1;
 
 #[derive(Serialize)]
 pub struct Answered {
@@ -32,15 +32,43 @@ pub struct Answered {
     pub route: Vec<NodeName>,
 }
 
-/// A server's weights must stay as they are, so it is given a copy. Each has one of the two blocks.
-pub async fn publish(session: &mut Session, data: &Path, edition: u32) -> Result<ModelName> {
-    let (model, checkpoint): (ModelName, _) = (
-        format!("{RUN}-{edition}").parse()?,
-        data.join("n0").join(RUN),
-    );
-    while !checkpoint.join("model.safetensors").exists() {
+/// Returns when a checkpoint is served that answers the question rightly.
+pub async fn serve_when_learnt(session: &mut Session, data: &Path) -> Result<Answered> {
+    let mut edition = 1;
+    loop {
+        let checkpoint = learnt_checkpoint(session, data).await?;
+        let model: ModelName = format!("{RUN}-{edition}").parse()?;
+        publish(session, &checkpoint, data, &model).await?;
+        let said = ask(session, model.clone()).await?;
+        if said.answer.trim() == ANSWER {
+            return Ok(said);
+        }
+        let orders = session.plan(&Operation::Serve(ServeDeed::Drain { model }, Vec::new()))?;
+        session.demand(&orders).await?;
+        edition += 1;
+    }
+}
+
+/// The first node's folder, once it holds a checkpoint that was written with the loss low.
+async fn learnt_checkpoint(session: &mut Session, data: &Path) -> Result<PathBuf> {
+    while training::loss(&session.picture).is_none_or(|loss| loss >= LEARNT_LOSS) {
         session.next_picture().await?;
     }
+    let (folder, learnt) = (data.join("n0").join(RUN), SystemTime::now());
+    let written = || fs::metadata(folder.join("model.safetensors"))?.modified();
+    while !written().is_ok_and(|written| written > learnt) {
+        session.next_picture().await?;
+    }
+    Ok(folder)
+}
+
+/// A server's weights must stay as they are, so it is given a copy. Each has one of the two blocks.
+async fn publish(
+    session: &mut Session,
+    checkpoint: &Path,
+    data: &Path,
+    model: &ModelName,
+) -> Result<()> {
     let copy = data.join(model.as_str());
     fs::create_dir(&copy)?;
     for name in [
@@ -70,19 +98,7 @@ pub async fn publish(session: &mut Session, data: &Path, edition: u32) -> Result
         .take(MAX_SERVERS)
         .map(|node| node.name.clone());
     let orders = session.plan(&Operation::Serve(ServeDeed::Start(job), nodes.collect()))?;
-    serve::serve(session, &model, &orders).await?;
-    Ok(model)
-}
-
-pub async fn keep_publishing(mut session: Session, data: &Path) -> Result<()> {
-    let mut served = publish(&mut session, data, 1).await?;
-    for edition in 2..=EDITIONS {
-        tokio::time::sleep(RENEWAL).await;
-        session.refresh().await?;
-        let model = std::mem::replace(&mut served, publish(&mut session, data, edition).await?);
-        let orders = session.plan(&Operation::Serve(ServeDeed::Drain { model }, Vec::new()))?;
-        session.demand(&orders).await?;
-    }
+    serve::serve(session, model, &orders).await?;
     Ok(())
 }
 

@@ -127,10 +127,9 @@ impl Story<'_> {
     }
 
     async fn serve(&mut self) -> Result<Answered> {
-        let model = serving::publish(&mut self.session, &self.scaffold.data, 1).await?;
-        let said = serving::ask(&self.session, model).await?;
+        let said = serving::serve_when_learnt(&mut self.session, &self.scaffold.data).await?;
         self.say(format!(
-            "its early checkpoint is served as {} by {}, and answers {} with {}",
+            "its checkpoint is served as {} by {}, and answers {} with {}",
             said.model,
             list(&said.route),
             said.prompt,
@@ -153,7 +152,7 @@ impl Story<'_> {
         if nodes > 2 {
             self.round_of(nodes - 1, killed).await?;
         }
-        fault::revive(self.scaffold, before.is_some()).await?;
+        fault::revive(self.scaffold).await?;
         self.say(format!(
             "{node} is started again, and the cluster is healthy"
         ));

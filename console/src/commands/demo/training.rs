@@ -3,6 +3,7 @@
 use anyhow::Result;
 use serde::Serialize;
 use zwerm_core::cluster::{RunName, Span};
+use zwerm_core::diagnosis::Picture;
 use zwerm_core::training::BuiltinState;
 use zwerm_proto::Failure;
 use zwerm_proto::command::{TrainingData, TrainingJob};
@@ -76,4 +77,9 @@ pub async fn watch(session: &mut Session) -> Result<Progress> {
             None => session.next_picture().await?,
         }
     }
+}
+
+pub fn loss(picture: &Picture) -> Option<f64> {
+    let runs = picture.runs();
+    runs.iter().find(|run| run.name.as_str() == RUN)?.pace().0
 }

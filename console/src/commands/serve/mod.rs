@@ -61,6 +61,7 @@ pub async fn run(global: &Global, command: ServeCommand) -> Result<()> {
             node,
             listen: address,
             api_key_file,
+            all_users,
             ..
         } => {
             let key = api_key_file.as_deref().map(read_key).transpose()?;
@@ -69,6 +70,7 @@ pub async fn run(global: &Global, command: ServeCommand) -> Result<()> {
                 model,
                 address,
                 key,
+                all_users,
             });
             let orders = session.plan(&Operation::Serve(listen, vec![node.clone()]))?;
             let url = session.demand(&orders).await?.concat();
@@ -134,19 +136,9 @@ async fn end(
         print_dry_run(global, &orders);
         return Ok(());
     }
-    let busy = servers_of(&session.picture, &model, &orders).into_iter();
-    if let Some(requests) = busy
-        .map(|server| server.requests)
-        .max()
-        .filter(|&n| n > 0 && is_sudden)
-    {
-        output::confirm(
-            global.yes,
-            &format!(
-                "take their server from {} under way",
-                count(requests, "request")
-            ),
-        )?;
+    let harms = harms(&session.picture, &model, &orders, is_sudden);
+    if !harms.is_empty() {
+        output::confirm(global.yes, &harms.join(", and "))?;
     }
     session.demand(&orders).await?;
     let left = |picture: &Picture| {
@@ -178,6 +170,28 @@ async fn end(
         ))
     });
     Ok(())
+}
+
+/// What it would break to end those servers, in words that follow "this will".
+fn harms(picture: &Picture, model: &ModelName, orders: &[Order], is_sudden: bool) -> Vec<String> {
+    let (ending, mut harms) = (servers_of(picture, model, orders), Vec::new());
+    let busiest = ending.iter().map(|server| server.requests).max();
+    if let Some(requests) = busiest.filter(|&requests| requests > 0 && is_sudden) {
+        harms.push(format!(
+            "take their server from {} under way",
+            count(requests, "request")
+        ));
+    }
+    let mut served = picture.model(model);
+    let was_complete = served.is_complete();
+    (served.servers).retain(|server| ending.iter().all(|other| other.id != server.id));
+    if was_complete && !served.is_complete() && !served.endpoints.is_empty() {
+        let nodes = list(served.endpoints.iter().map(|(node, _)| node));
+        harms.push(format!(
+            "leave the endpoint on {nodes} without a whole model to answer with"
+        ));
+    }
+    harms
 }
 
 async fn rebalance(global: &Global, model: ModelName) -> Result<()> {

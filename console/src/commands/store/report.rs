@@ -222,7 +222,7 @@ pub fn show(global: &Global, store: &StorePicture, contents: Option<&Contents>, 
     if contents.leftovers > 0 {
         output::line("");
         output::line(format!(
-            "An earlier job left {}. `zwerm store reset {}` clears the store.",
+            "Earlier jobs left {}, which no later PyTorch job sees. `zwerm store reset {}` deletes all keys.",
             count(contents.leftovers, "key"),
             spec.name
         ));

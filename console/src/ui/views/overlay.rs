@@ -100,6 +100,10 @@ fn details(finding: &Finding) -> Vec<Text> {
             Clause::Effect => ("", tone),
             Clause::Evidence => ("Evidence", Tone::Plain),
             Clause::Remedy => ("Remedy", Tone::Busy),
+            Clause::Action => (
+                "Actions, the least harmful first; x takes that one",
+                Tone::Plain,
+            ),
         };
         if std::mem::replace(&mut before, clause) != clause {
             texts.extend([

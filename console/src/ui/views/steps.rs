@@ -100,6 +100,7 @@ fn row(member: &RunMember) -> [Text; 8] {
         None if member.is_catching_up() => {
             (("catching up".to_owned(), Tone::Warning), None, Tone::Faint)
         }
+        None if member.is_evicted() => (("evicted".to_owned(), Tone::Warning), None, Tone::Faint),
         None if status.frozen => (("trainer frozen".to_owned(), Tone::Bad), None, Tone::Faint),
         None => (
             ("idle".to_owned(), Tone::Faint),

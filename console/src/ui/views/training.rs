@@ -190,6 +190,7 @@ fn row(member: &RunMember, theme: Theme) -> [Text; 5] {
     let wait = member.step().filter(|step| !step.is_ahead_of_time());
     let state = match wait.and_then(|step| step.wait.as_ref()) {
         _ if member.is_lost() => ("node down".to_owned(), Tone::Bad),
+        _ if member.is_evicted() => ("evicted".to_owned(), Tone::Warning),
         _ if status.frozen => ("trainer frozen".to_owned(), Tone::Bad),
         _ if member.is_catching_up() => (catching_up(member, theme), Tone::Warning),
         Some(wait) => (format!("waiting for {}", wait.text), Tone::Busy),

@@ -6,6 +6,7 @@ use super::cuts::Bans;
 use super::directory::Directory;
 use super::gauge::Gauge;
 use super::lineage::Claim;
+use super::messages::{Answer, Ticket};
 use super::{Config, Cut, Cuts, MAX_GROUP, MemberCard, Message, Output};
 use crate::cluster::{Moment, NodeId, RunName, Span};
 use crate::tensor::Fingerprint;
@@ -20,6 +21,8 @@ pub(super) struct Context {
     pub outputs: VecDeque<Output>,
     /// Messages from this agent to itself, handled before the input returns.
     pub loopback: VecDeque<Message>,
+    /// The matchmakers' answers that have yet to be sent, with who gets each.
+    answers: Vec<(Vec<Ticket>, Answer)>,
     serial: u64,
 }
 
@@ -34,6 +37,7 @@ impl Context {
             gauge: Gauge::default(),
             outputs: VecDeque::new(),
             loopback: VecDeque::new(),
+            answers: Vec::new(),
             serial: 0,
         }
     }
@@ -46,6 +50,25 @@ impl Context {
                 to: to.name.clone(),
                 message,
             });
+        }
+    }
+
+    /// Members of one agent that get the same answer share a message, since a group's answer is as
+    /// long as the group.
+    pub fn answer(&mut self, ticket: &Ticket, answer: Answer) {
+        let shared = self.answers.iter_mut().rfind(|(tickets, queued)| {
+            tickets[0].member.node == ticket.member.node && *queued == answer
+        });
+        match shared {
+            Some((tickets, _)) => tickets.push(ticket.clone()),
+            None => self.answers.push((vec![ticket.clone()], answer)),
+        }
+    }
+
+    pub fn send_answers(&mut self) {
+        for (tickets, answer) in std::mem::take(&mut self.answers) {
+            let node = tickets[0].member.node.clone();
+            self.send(&node, Message::Answer { tickets, answer });
         }
     }
 
@@ -75,9 +98,9 @@ impl Context {
             .filter_map(MemberCard::claim)
     }
 
-    /// Changes whenever the directory or the bans do.
-    pub fn version(&self) -> u64 {
-        self.directory.version + self.bans.version
+    /// Changes whenever a node's health or a ban does.
+    pub fn health_version(&self) -> u64 {
+        self.directory.health_version + self.bans.version
     }
 
     pub fn note_ban(&mut self, node: &NodeId, cut: Cut, lasts: Option<Span>) {

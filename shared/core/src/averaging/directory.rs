@@ -61,7 +61,17 @@ struct Entry {
     node: NodeId,
     /// Why it is down.
     down: Option<String>,
-    cards: Vec<MemberCard>,
+    /// No list is empty.
+    cards: BTreeMap<RunName, Vec<MemberCard>>,
+}
+
+/// What has changed in the cards of one run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Change {
+    /// Only rounds, turns and the like, as happens in every round.
+    Progress,
+    /// Who the members are, or whom they are cut from.
+    Membership,
 }
 
 #[derive(Default)]
@@ -70,8 +80,10 @@ pub(super) struct Directory {
     down: BTreeSet<NodeName>,
     /// Those worked out since the last change.
     matchmakers: BTreeMap<RunName, Option<NodeId>>,
-    /// Counts the changes.
-    pub version: u64,
+    /// The runs whose cards have changed since the machine last looked.
+    pub changes: BTreeMap<RunName, Change>,
+    /// Counts the changes to nodes' health and lives, which concern every run.
+    pub health_version: u64,
 }
 
 impl Directory {
@@ -85,11 +97,11 @@ impl Directory {
             .nodes
             .get(&node.name)
             .filter(|entry| entry.down.is_none());
-        let lost = live
-            .filter(ends)
-            .map_or(Vec::new(), |entry| entry.cards.clone());
+        let lost = live.filter(ends).into_iter();
+        let lost = lost.flat_map(|entry| entry.cards.values().flatten());
+        let lost = lost.cloned().collect();
         let is_down = down.is_some();
-        self.version += 1;
+        self.health_version += 1;
         self.matchmakers.clear();
         if let Some(entry) = self.entry(node) {
             entry.down = down;
@@ -107,47 +119,81 @@ impl Directory {
 
     /// Whether a node had a member of that run when it was last heard of.
     pub fn takes_part(&self, node: &NodeName, run: &RunName) -> bool {
-        self.cards_of(node).iter().any(|card| card.run == *run)
+        (self.nodes.get(node)).is_some_and(|entry| entry.cards.contains_key(run))
     }
 
-    pub fn cards_of(&self, node: &NodeName) -> &[MemberCard] {
-        self.nodes.get(node).map_or(&[], |entry| &entry.cards)
+    pub fn cards_of(&self, node: &NodeName) -> impl Iterator<Item = &MemberCard> {
+        let entry = self.nodes.get(node).into_iter();
+        entry.flat_map(|entry| entry.cards.values().flatten())
     }
 
-    pub fn set_cards(&mut self, node: &NodeId, mut cards: Vec<MemberCard>) {
-        cards.retain(|card| card.id.node == *node);
-        self.change_cards(node, |held| *held = cards);
+    pub fn set_cards(&mut self, node: &NodeId, cards: Vec<MemberCard>) {
+        let Some(entry) = self.entry(node) else {
+            return;
+        };
+        let mut after = BTreeMap::<_, Vec<_>>::new();
+        for card in cards.into_iter().filter(|card| card.id.node == *node) {
+            after.entry(card.run.clone()).or_default().push(card);
+        }
+        let before = std::mem::replace(&mut entry.cards, after);
+        let runs: BTreeSet<_> = before.keys().chain(entry.cards.keys()).collect();
+        let change = |run: &RunName| {
+            let [old, new] = [&before, &entry.cards].map(|all| all.get(run));
+            let [old, new] = [old, new].map(|cards| cards.map_or(&[][..], Vec::as_slice));
+            Some((run.clone(), difference(old, new)?))
+        };
+        let changes: Vec<_> = runs.into_iter().filter_map(change).collect();
+        for (run, change) in changes {
+            self.note(run, change);
+        }
     }
 
     pub fn forget(&mut self, node: &NodeName) {
         self.nodes.remove(node);
         self.down.remove(node);
         self.matchmakers.clear();
-        self.version += 1;
+        self.health_version += 1;
     }
 
     /// Adds or replaces one card.
     pub fn set_card(&mut self, card: MemberCard) {
-        self.change_cards(&card.id.node.clone(), |cards| {
-            match cards.iter_mut().find(|held| held.id == card.id) {
-                Some(held) => *held = card,
-                None => cards.push(card),
+        let run = card.run.clone();
+        let Some(entry) = self.entry(&card.id.node) else {
+            return;
+        };
+        let cards = entry.cards.entry(run.clone()).or_default();
+        let serial = card.id.serial;
+        let change = match cards.iter_mut().find(|held| held.id.serial == serial) {
+            Some(held) => {
+                let before = std::mem::replace(held, card);
+                difference(&[before], std::slice::from_ref(held))
             }
-        });
+            None => {
+                cards.push(card);
+                Some(Change::Membership)
+            }
+        };
+        if let Some(change) = change {
+            self.note(run, change);
+        }
     }
 
-    pub fn remove_card(&mut self, member: &MemberId) {
-        self.change_cards(&member.node, |cards| {
-            cards.retain(|held| held.id != *member)
-        });
+    pub fn remove_card(&mut self, run: &RunName, member: &MemberId) {
+        if let Some(entry) = self.entry(&member.node)
+            && let Some(cards) = entry.cards.get_mut(run)
+        {
+            cards.retain(|held| held.id != *member);
+            if cards.is_empty() {
+                entry.cards.remove(run);
+            }
+            self.note(run.clone(), Change::Membership);
+        }
     }
 
     /// The members of a run on nodes that are not down.
     pub fn live<'a>(&'a self, run: &'a RunName) -> impl Iterator<Item = &'a MemberCard> + Clone {
         let nodes = self.nodes.values().filter(|entry| entry.down.is_none());
-        nodes
-            .flat_map(|entry| &entry.cards)
-            .filter(move |card| card.run == *run)
+        nodes.filter_map(|entry| entry.cards.get(run)).flatten()
     }
 
     /// Why that life of a node is known to be over. A node never heard of is not lost.
@@ -207,34 +253,24 @@ impl Directory {
                 cuts.entry(one).or_default().insert(other);
             }
         }
-        // An agent that does not announce its tensors' size goes by the score alone, so all must.
-        let all_know_places = self
-            .live(run)
-            .all(|card| card.bytes > 0 || card.role == MemberRole::Auxiliary);
         let merit = |card: &&MemberCard| {
             let node = &card.id.node.name;
             let cuts = cuts.get(node).map_or(0, BTreeSet::len);
             let score = xxh3_64(format!("{node} {run}").as_bytes());
             let place = (card.role != MemberRole::Client, Reverse(cuts));
-            (all_know_places.then_some(place), score)
+            (place, score)
         };
         let best = self.live(run).max_by_key(merit)?;
         Some(best.id.node.clone())
     }
 
-    fn change_cards(&mut self, node: &NodeId, change: impl FnOnce(&mut Vec<MemberCard>)) {
-        let Some(Entry { cards, .. }) = self.entry(node) else {
-            return;
-        };
-        let before = cards.clone();
-        change(cards);
-        let placed_alike = |(a, b): (&MemberCard, &MemberCard)| a.id == b.id && a.cuts == b.cuts;
-        let changed = *cards != before;
-        // Cards change with every round, and the matchmaker of a large run is slow to work out.
-        if cards.len() != before.len() || !cards.iter().zip(&before).all(placed_alike) {
-            self.matchmakers.clear();
+    fn note(&mut self, run: RunName, change: Change) {
+        // The matchmaker of a large run is slow to work out, and progress does not move it.
+        if change == Change::Membership {
+            self.matchmakers.remove(&run);
         }
-        self.version += u64::from(changed);
+        let noted = self.changes.entry(run).or_insert(change);
+        *noted = change.max(*noted);
     }
 
     /// `None` for a life of the node that a later one has replaced.
@@ -242,15 +278,23 @@ impl Directory {
         let fresh = || Entry {
             node: node.clone(),
             down: None,
-            cards: Vec::new(),
+            cards: BTreeMap::new(),
         };
         let entry = self.nodes.entry(node.name.clone()).or_insert_with(fresh);
         if entry.node.incarnation < node.incarnation {
             *entry = fresh();
             self.down.remove(&node.name);
-            self.version += 1;
+            self.health_version += 1;
             self.matchmakers.clear();
         }
         (entry.node == *node).then_some(entry)
     }
+}
+
+fn difference(before: &[MemberCard], after: &[MemberCard]) -> Option<Change> {
+    let placed_alike = |(a, b): (&MemberCard, &MemberCard)| a.id == b.id && a.cuts == b.cuts;
+    if before.len() != after.len() || !before.iter().zip(after).all(placed_alike) {
+        return Some(Change::Membership);
+    }
+    (before != after).then_some(Change::Progress)
 }

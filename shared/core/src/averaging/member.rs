@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::commit::Verdicts;
 use super::context::Context;
+use super::gauge::WORTH_MEASURING;
 use super::matchmaking::Line;
 use super::{Cuts, Lineage, MAX_GATHER, MAX_GROUP, MemberCard, Outcome, Schema, StepStatus};
 use crate::cluster::{AttemptId, MemberId, MemberName, Moment, RunName, Span, StepId};
@@ -92,7 +93,7 @@ pub struct MemberSpec {
     pub resume: Resume,
     /// Makes it a training member.
     pub lineage: Option<Lineage>,
-    /// Whatever `min` is, it goes on alone once all others have left. A member that is lost has
+    /// Whatever `min` is, it goes on alone once all others have left or are frozen. A member that is lost has
     /// not left, and may be on the better side of a partition.
     pub may_remain: bool,
 }
@@ -131,6 +132,16 @@ impl MemberSpec {
         }
     }
 
+    /// Whether its slices depend on a measurement of its node's link.
+    pub(super) fn needs_measurement(&self) -> bool {
+        self.bandwidth.is_none()
+            && match self.role {
+                MemberRole::Full => self.bytes() >= WORTH_MEASURING,
+                MemberRole::Auxiliary => true,
+                MemberRole::Client => false,
+            }
+    }
+
     pub(super) fn check(&self) -> Result<(), Rejection> {
         if !(1..=MAX_GROUP).contains(&self.min) {
             return Err(Rejection::MinSize(self.min));
@@ -166,6 +177,7 @@ pub(super) struct Member {
     pub committed: Option<(Moment, Span)>,
     pub turn: u64,
     pub passed: bool,
+    /// See [`super::messages::Seek::seasoned`].
     pub seasoned: bool,
     pub behind: bool,
     pub requested: bool,
@@ -228,7 +240,8 @@ impl Member {
     pub fn min(&self, cx: &Context) -> usize {
         let is_last = || {
             let mut members = cx.directory.live(&self.spec.run);
-            let others_left = members.all(|card| card.id == self.id || card.claim().is_none());
+            let others_left =
+                members.all(|card| card.id == self.id || card.frozen || card.claim().is_none());
             self.grouped.is_some() && self.cuts.is_empty() && others_left
         };
         match self.spec.may_remain && (self.follows() || is_last()) {

@@ -20,8 +20,11 @@ pub enum Message {
     Seek(Box<Seek>),
     /// Member to matchmaker.
     Withdraw { run: RunName, ticket: Ticket },
-    /// Matchmaker to member.
-    Answer { ticket: Ticket, answer: Answer },
+    /// Matchmaker to those members of one agent that get the same answer.
+    Answer {
+        tickets: Vec<Ticket>,
+        answer: Answer,
+    },
     /// Matchmaker to a member's agent, to put a difference into words.
     Describe {
         run: RunName,
@@ -33,8 +36,9 @@ pub enum Message {
         #[serde(default)]
         codec: Codec,
     },
-    /// Member to groupmate, on every change and repeated until the attempt is over.
-    Report(Report),
+    /// Member to its groupmates on one agent, on every change and repeated until the attempt is
+    /// over.
+    Report(Arc<Report>),
     #[serde(other)]
     Unknown,
 }
@@ -62,7 +66,8 @@ pub struct Seek {
     pub round: u64,
     /// See [`super::MemberCard::turn`].
     pub turn: u64,
-    /// It has been in a group before, so the run is not still starting up.
+    /// It has been in a group, or has seen all that it expects attach, so the run is not still
+    /// starting up.
     pub seasoned: bool,
     /// It is triggered, and its tensors are in place.
     pub ready: bool,
@@ -140,7 +145,7 @@ pub struct Pending {
     pub obstacle: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Group {
     pub attempt: AttemptId,
     /// The round that committing this attempt completes.
@@ -153,7 +158,7 @@ pub struct Group {
     pub outline: Option<Outline>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Seat {
     pub ticket: Ticket,
     pub name: MemberName,
@@ -178,7 +183,11 @@ pub struct Seat {
 pub struct Report {
     pub attempt: AttemptId,
     pub from: Ticket,
-    pub to: Ticket,
+    /// The sender's rank.
+    pub rank: usize,
+    /// The agent of the recipients.
+    pub node: NodeId,
+    pub to: Vec<Recipient>,
     pub standing: Standing,
     /// Comes with [`Standing::Aborted`]. It is absent from a member that was never in the group.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -203,6 +212,50 @@ pub struct Report {
 impl Report {
     /// Where its sender sends it.
     pub(super) fn first_hop(&self) -> NodeId {
-        self.via.as_ref().unwrap_or(&self.to.member.node).clone()
+        self.via.as_ref().unwrap_or(&self.node).clone()
+    }
+}
+
+/// A groupmate's seat, without the node that all recipients of a report share. A large group's
+/// reports are mostly these, so it travels as three bare numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "(usize, u64, u64)", into = "(usize, u64, u64)")]
+pub struct Recipient {
+    pub rank: usize,
+    /// The serial of its member's id.
+    pub member: u64,
+    /// The number of its ticket.
+    pub ticket: u64,
+}
+
+impl Recipient {
+    pub(super) fn new(rank: usize, ticket: &Ticket) -> Self {
+        (rank, ticket.member.serial, ticket.number).into()
+    }
+
+    pub(super) fn ticket_on(&self, node: &NodeId) -> Ticket {
+        Ticket {
+            member: MemberId {
+                node: node.clone(),
+                serial: self.member,
+            },
+            number: self.ticket,
+        }
+    }
+}
+
+impl From<(usize, u64, u64)> for Recipient {
+    fn from((rank, member, ticket): (usize, u64, u64)) -> Self {
+        Self {
+            rank,
+            member,
+            ticket,
+        }
+    }
+}
+
+impl From<Recipient> for (usize, u64, u64) {
+    fn from(recipient: Recipient) -> Self {
+        (recipient.rank, recipient.member, recipient.ticket)
     }
 }

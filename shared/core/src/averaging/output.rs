@@ -2,7 +2,7 @@
 
 use super::commit::Standing;
 use super::{Exchange, Fault, Message, StepStatus};
-use crate::cluster::{AttemptId, MemberId, MemberName, NodeName, RunName};
+use crate::cluster::{AttemptId, MemberId, MemberName, NodeName, RunName, StepId};
 
 #[derive(Debug)]
 pub enum Output {
@@ -31,6 +31,7 @@ pub enum Output {
     /// Keep this where the member's trainer will find it, should this agent die.
     Steered {
         member: MemberId,
+        step: StepId,
         steering: Steering,
     },
     /// For the event log.

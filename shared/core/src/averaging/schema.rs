@@ -13,7 +13,7 @@ pub struct Schema {
 }
 
 /// As much of a schema as it takes to reduce it, for a member that has no tensors of its own.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Outline {
     pub codec: Codec,
     /// Each tensor's type and number of values.

@@ -1,5 +1,7 @@
 //! A member's side of matchmaking: asking the run's matchmaker for a group until it has one.
 
+use std::sync::Arc;
+
 use super::config::{RESEND, SILENCE};
 use super::context::Context;
 use super::messages::{Pending, Report, Seek, Ticket};
@@ -17,7 +19,7 @@ pub(super) struct Search {
     pending: Option<(Pending, Moment)>,
     /// Reports from groupmates that heard of the group first. More than fit are dropped, and
     /// come again.
-    pub early: Vec<Report>,
+    pub early: Vec<Arc<Report>>,
 }
 
 impl Search {
@@ -87,7 +89,7 @@ impl Search {
         self.pending = Some((pending, now));
     }
 
-    pub fn keep_early(&mut self, report: Report) {
+    pub fn keep_early(&mut self, report: Arc<Report>) {
         if self.early.len() < 2 * MAX_GROUP {
             self.early.push(report);
         }

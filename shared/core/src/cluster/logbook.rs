@@ -66,7 +66,17 @@ pub struct Departure {
     pub member: MemberName,
     /// Its trainer went without closing it.
     pub vanished: bool,
+    #[serde(default)]
+    pub had_rounds: bool,
     pub at: Span,
+}
+
+/// An operator has had a run stop waiting for a member, which has not stepped since.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Eviction {
+    pub run: RunName,
+    pub member: MemberName,
+    pub by: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,6 +106,9 @@ pub struct Logbook {
     pub timed: Vec<Laps>,
     pub departures: VecDeque<Departure>,
     pub mishaps: VecDeque<Mishap>,
+    /// Of members that are attached.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub evictions: Vec<Eviction>,
 }
 
 impl Logbook {
@@ -104,8 +117,25 @@ impl Logbook {
         self.timed.iter().find(is_its).map(|timed| &timed.laps)
     }
 
-    pub fn arrive(&mut self, run: &RunName, member: &MemberName) {
+    pub fn eviction(&self, run: &RunName, member: &MemberName) -> Option<&Eviction> {
+        (self.evictions.iter()).find(|own| (&own.run, &own.member) == (run, member))
+    }
+
+    /// Says whether it had been evicted.
+    pub fn end_eviction(&mut self, run: &RunName, member: &MemberName) -> bool {
+        let is_its = |own: &mut Eviction| (&own.run, &own.member) == (run, member);
+        self.evictions.extract_if(.., is_its).count() > 0
+    }
+
+    /// Says whether it had left.
+    pub fn forget_departure(&mut self, run: &RunName, member: &MemberName) -> bool {
+        let before = self.departures.len();
         (self.departures).retain(|left| (&left.run, &left.member) != (run, member));
+        self.departures.len() < before
+    }
+
+    pub fn arrive(&mut self, run: &RunName, member: &MemberName) {
+        self.forget_departure(run, member);
         if self.timed.len() < MAX_TIMED && self.laps(run, member).is_none() {
             self.timed.push(Laps {
                 run: run.clone(),
@@ -123,7 +153,14 @@ impl Logbook {
         }
     }
 
-    pub fn depart(&mut self, left: Departure) {
+    /// The end of a trainer that was evicted is no news. Orderly departures are forgotten first.
+    pub fn depart(&mut self, mut left: Departure) {
+        left.vanished &= !self.end_eviction(&left.run, &left.member);
+        if self.departures.len() >= MAX_DEPARTURES
+            && let Some(orderly) = self.departures.iter().position(|old| !old.vanished)
+        {
+            self.departures.remove(orderly);
+        }
         (self.timed).retain(|timed| (&timed.run, &timed.member) != (&left.run, &left.member));
         push_within(&mut self.departures, left, MAX_DEPARTURES);
     }

@@ -23,10 +23,10 @@ pub use ids::{
     AttemptId, Incarnation, JobId, MemberId, MemberName, ModelName, NameError, NodeId, NodeName,
     RequestId, RunName, ServerId, StepId, StoreName,
 };
-pub use logbook::{Departure, Lap, Laps, Logbook, Mishap, MishapKind};
+pub use logbook::{Departure, Eviction, Lap, Laps, Logbook, Mishap, MishapKind};
 pub use recent::push_within;
 pub use records::{Record, RecordKey, RecordSet, RecordVersion};
-pub use summary::{NodeSummary, Role};
+pub use summary::{NodeSummary, Role, StateFault, StateFaultKind};
 pub use text::{SECRET_PREFIXES, clean, count, list, redact, shell_word, show_size};
 pub use time::{Moment, Span};
 pub use traffic::{HISTORY, LinkRate, Links, Throughput, Traffic};

@@ -46,6 +46,10 @@ impl RecordSet {
         newer
     }
 
+    pub fn has_room_for(&self, key: &str) -> bool {
+        self.records.len() < CAPACITY || self.records.contains_key(key)
+    }
+
     pub fn get(&self, key: &str) -> Option<&Record> {
         self.records.get(key)
     }

@@ -54,4 +54,28 @@ pub struct NodeSummary {
     pub traffic: Option<Traffic>,
     /// It knows that it is drained, and takes no new work.
     pub drained: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub state_faults: Vec<StateFault>,
+}
+
+/// Something that is wrong with a file of the state folder.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StateFault {
+    pub kind: StateFaultKind,
+    /// For a damaged file, the path of the copy that was kept.
+    pub path: String,
+    /// The error, or what was lost.
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StateFaultKind {
+    /// The last write failed, and is being tried again.
+    Unsaved,
+    /// It was damaged, and no peer has supplied its contents yet.
+    Rebuilding,
+    /// It was damaged, and the agent started without it.
+    #[serde(other)]
+    Damaged,
 }

@@ -29,7 +29,7 @@ fn can_cause(cause: FindingKind, effect: FindingKind) -> bool {
                 || matches!(effect, RunVanished | TrainerGone | BlocksMissing)
         }
         DiskHung => matches!(effect, JobStalled | StoreUnavailable),
-        DiskFull => effect == StoreUnavailable,
+        DiskFull => matches!(effect, StoreUnavailable | StateUnsaved),
         DescriptorsLow => matches!(effect, StoreUnavailable | StoreRefused),
         TrainerFrozen => of_absence && !matches!(effect, BlocksMissing | StepFailed),
         NotFinite | StepFailed | WorkerFailed => {
@@ -57,9 +57,13 @@ fn explains(cause: &Finding, effect: &Finding) -> bool {
         (LinkCut, LongWait | StepFailed | StoreWait | BlocksMissing) => false,
         _ => !effect.nodes.is_empty() && effect.nodes.iter().all(is_blamed),
     };
-    // Requests wait for their model's blocks, whichever node they name.
-    let is_starved = (cause.kind, effect.kind) == (BlocksMissing, RequestWaiting)
-        && cause.id.strip_prefix("blocks:") == effect.id.strip_prefix("requests:");
+    // Requests wait or fail for their model's blocks, whichever node they name.
+    let model = match effect.kind {
+        RequestWaiting => effect.id.strip_prefix("requests:"),
+        RequestsFailing => effect.id.strip_prefix("failing:"),
+        _ => None,
+    };
+    let is_starved = model.is_some() && cause.id.strip_prefix("blocks:") == model;
     is_starved || (can_cause(cause.kind, effect.kind) && shares_run && has_its_nodes)
 }
 

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::{Finding, FindingKind, Picture, Run, Severity};
-use crate::cluster::{Departure, RunName, Span, list};
+use super::{Finding, FindingKind, Picture, Remedy, Run, Severity};
+use crate::cluster::{Departure, RunName, Span, list, shell_word};
 
-/// A run that vanished is a warning for this long, and then a note for that long.
+/// A loss needs attention for this long, and is then a note for that long.
 const URGENT: Span = Span::secs(3_600);
 const REMEMBERED: Span = Span::secs(86_400);
-/// How long one trainer is missed by a run that goes on.
-const MISSED: Span = Span::secs(600);
+/// Trainers that went within this of a run's last one went with it.
+const TOGETHER: Span = Span::secs(600);
 
 pub(super) fn findings(picture: &Picture, runs: &[Run]) -> Vec<Finding> {
     let mut by_run = BTreeMap::<_, Vec<_>>::new();
@@ -22,45 +22,69 @@ pub(super) fn findings(picture: &Picture, runs: &[Run]) -> Vec<Finding> {
     let of_run = |(name, mut departures): (&RunName, Vec<(Span, &Departure)>)| {
         departures.sort_by_key(|(ago, _)| *ago);
         let run = runs.iter().find(|run| run.name == name);
-        let goes_on = run.is_some_and(|run| run.trainers().next().is_some());
-        finding(name, goes_on, departures)
+        finding(
+            name,
+            run.filter(|run| run.trainers().next().is_some()),
+            departures,
+        )
     };
     by_run.into_iter().filter_map(of_run).collect()
 }
 
-/// The latest departure comes first.
-fn finding(run: &RunName, goes_on: bool, mut all: Vec<(Span, &Departure)>) -> Option<Finding> {
+/// `rest` is the run, if it has a trainer left. The latest departure comes first.
+fn finding(run: &RunName, rest: Option<&Run>, mut all: Vec<(Span, &Departure)>) -> Option<Finding> {
     let &(last_ago, last) = all.first()?;
-    let has_vanished = !goes_on && last.vanished;
-    let limit = match has_vanished {
-        true => REMEMBERED.min(last_ago + MISSED),
-        false => MISSED,
+    let has_vanished = rest.is_none() && last.vanished;
+    let limit = match rest {
+        Some(_) => REMEMBERED,
+        None if has_vanished => REMEMBERED.min(last_ago + TOGETHER),
+        None => TOGETHER,
     };
     all.retain(|(ago, left)| left.vanished && *ago <= limit);
     let ago = all.first()?.0;
     all.sort_by_key(|(_, left)| &left.member);
-    let who = list(all.iter().map(|(_, left)| &left.member));
-    let look = "look in its output and in dmesg for a crash or an out-of-memory kill";
-    let id = format!("gone:{run}");
-    let finding = match has_vanished {
-        true => Finding::new(
-            id,
+    let members: Vec<_> = all.iter().map(|(_, left)| left.member.clone()).collect();
+    let (who, is_stuck) = (
+        list(&members),
+        rest.is_some_and(|rest| !rest.goes_on_without(&[])),
+    );
+    let (kind, text, then) = match has_vanished {
+        true => (
             FindingKind::RunVanished,
             format!("run {run} has no trainer left: {who} vanished without closing, {ago} ago"),
-            format!("{look}, and start the run again"),
+            "start the run again",
         ),
-        false => Finding::new(
-            id,
+        false => (
             FindingKind::TrainerGone,
-            format!("run {run} lost {who} {ago} ago: the trainer vanished without closing"),
-            format!("{look}; started again, it rejoins"),
+            format!(
+                "run {run} lost {who} {ago} ago: the trainer vanished without closing{}",
+                if is_stuck {
+                    ", and too few are left to go on"
+                } else {
+                    ""
+                }
+            ),
+            "started again, it rejoins",
         ),
     };
-    let severity = match has_vanished && ago < URGENT {
-        true => Severity::Warning,
-        false => Severity::Note,
+    let remedy = format!(
+        "look in its output and in dmesg for a crash or an out-of-memory kill; {then}, or `zwerm evict --run {} MEMBER` accepts the loss",
+        shell_word(run.as_str())
+    );
+    // A script that fails as it starts has lost nothing, and its user is still looking at it.
+    let had_begun = all.iter().any(|(_, left)| left.had_rounds);
+    let severity = match rest {
+        Some(_) if is_stuck => Severity::Grave,
+        _ if ago >= URGENT => Severity::Note,
+        None if has_vanished && had_begun => Severity::Grave,
+        None if !has_vanished => Severity::Note,
+        _ => Severity::Warning,
     };
     let each = (all.iter().take(3)).map(|(ago, left)| format!("{} went {ago} ago", left.member));
-    let nodes = all.iter().map(|(_, left)| left.member.node());
-    Some(finding.rated(severity).in_run(run).on(nodes).shown_by(each))
+    let finding = Finding::new(format!("gone:{run}"), kind, text, remedy)
+        .rated(severity)
+        .in_run(run)
+        .on(members.iter().map(|member| member.node()))
+        .shown_by(each);
+    Some(finding.offering([Remedy::AcceptLoss(run.clone(), members)]))
 }

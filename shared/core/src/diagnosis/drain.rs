@@ -13,8 +13,6 @@ use crate::serving::Server;
 pub enum Impact {
     /// Something stops working.
     Breaks,
-    /// It cannot be moved, and goes on until the agent is stopped.
-    Stays,
     Harmless,
 }
 
@@ -57,12 +55,18 @@ impl Picture {
             costs.push((Impact::Harmless, text));
         }
         for store in self.stores.iter().filter(|store| store.spec.home == *name) {
-            let text = format!("store {} has its home there", store.spec.name);
-            costs.push((Impact::Stays, text));
+            let text = format!(
+                "store {} has its home there, and is unavailable once the agent is stopped",
+                store.spec.name
+            );
+            costs.push((Impact::Breaks, text));
         }
         for endpoint in &node.serving.endpoints {
-            let text = format!("the HTTP endpoint of {} is there", endpoint.model);
-            costs.push((Impact::Stays, text));
+            let text = format!(
+                "the HTTP endpoint of {} is there, and closes once the agent is stopped",
+                endpoint.model
+            );
+            costs.push((Impact::Breaks, text));
         }
         costs.sort();
         let cost = |(impact, text): (_, String)| Cost {
@@ -76,7 +80,7 @@ impl Picture {
 fn group(run: &Run, node: &NodeName) -> Option<(Impact, String)> {
     run.live().find(|member| member.node.name == *node)?;
     let rest: Vec<_> = run.trainers().filter(|m| m.node.name != *node).collect();
-    let needed = rest.iter().filter_map(|member| member.status.needs).max();
+    let needed = rest.iter().filter_map(|member| member.needs()).max();
     let (name, left) = (run.name, count(rest.len(), "member"));
     Some(match needed {
         _ if rest.is_empty() => (Impact::Breaks, format!("run {name} has no other member")),

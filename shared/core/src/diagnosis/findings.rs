@@ -2,11 +2,14 @@
 
 use serde::Serialize;
 
+use super::remedies::{Effect, Remedy};
 use crate::cluster::{NodeName, RunName, Span, clean};
 
 /// A wait is a finding from here on. One for a trigger is a note from its start.
 pub(super) const LONG_WAIT: Span = Span::secs(5);
 pub(super) const GRAVE_WAIT: Span = Span::secs(120);
+/// The most nodes whose events one action shows.
+const MAX_NAMED: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -37,6 +40,8 @@ pub enum FindingKind {
     GpuFault,
     DiskHung,
     DiskFull,
+    StateUnsaved,
+    StateDamaged,
     DescriptorsLow,
     TrainerFrozen,
     NotFinite,
@@ -45,6 +50,7 @@ pub enum FindingKind {
     WorkerFailed,
     ServerFailed,
     BlocksMissing,
+    RequestsFailing,
     EndpointClosed,
     StoreUnavailable,
     StoreRefused,
@@ -70,6 +76,7 @@ pub enum FindingKind {
     RunSlowed,
     JobInterrupted,
     MemoryLow,
+    MemberEvicted,
     NodeDrained,
     NodeDiffers,
 }
@@ -88,6 +95,8 @@ pub struct Finding {
     /// What was measured.
     pub evidence: Vec<String>,
     pub remedy: String,
+    /// The commands that may help, its effects' included, the least harmful first.
+    pub actions: Vec<Remedy>,
     /// What follows from it. These are not listed by themselves.
     pub effects: Vec<Finding>,
 }
@@ -109,6 +118,7 @@ impl Finding {
             text: clean(text.as_ref()),
             evidence: Vec::new(),
             remedy: clean(remedy.as_ref()),
+            actions: Vec::new(),
             effects: Vec::new(),
         }
     }
@@ -134,11 +144,28 @@ impl Finding {
         self
     }
 
-    /// The first command that its remedy or an effect's offers, without the word `zwerm`.
-    pub fn command(&self) -> Option<&str> {
-        let mut quoted = self.remedy.split('`').skip(1).step_by(2);
-        let own = quoted.find_map(|words| words.strip_prefix("zwerm "));
-        own.or_else(|| self.effects.iter().find_map(Self::command))
+    pub(super) fn offering(mut self, actions: impl IntoIterator<Item = Remedy>) -> Self {
+        self.actions.extend(actions);
+        self
+    }
+
+    /// Puts the actions in order. The first is what one key or a script takes, so it is never one
+    /// that could do harm.
+    pub(super) fn rank_actions(&mut self) {
+        for effect in &mut self.effects {
+            effect.rank_actions();
+        }
+        let inherited = self.effects.iter().flat_map(|effect| &effect.actions);
+        for action in inherited {
+            if !self.actions.contains(action) {
+                self.actions.push(action.clone());
+            }
+        }
+        if self.actions.iter().all(|own| own.effect() > Effect::Shows) {
+            let nodes = self.nodes.iter().take(MAX_NAMED).cloned();
+            self.actions.push(Remedy::ShowEvents(nodes.collect()));
+        }
+        self.actions.sort_by_key(Remedy::effect);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Finding, FindingKind, Picture, Severity};
+use super::{Finding, FindingKind, Picture, Remedy, Severity};
 use crate::cluster::{Disk, Gpu, Gpus, NodeName, Readings, Span, count, list, show_size};
 
 /// A disk is nearly full below both this share and this many bytes, and full below the second pair.
@@ -40,7 +40,11 @@ pub fn of_readings(node: &NodeName, readings: &Readings) -> Vec<Finding> {
     let gpus = readings.gpus.iter().flat_map(|own| gpus(node, own));
     let all = disks.chain(gpus).chain(memory(node, readings));
     (all.chain(descriptors(node, readings)))
-        .map(|finding| finding.on([node.clone()]))
+        .map(|finding| {
+            finding
+                .on([node.clone()])
+                .offering([Remedy::ShowNode(node.clone())])
+        })
         .collect()
 }
 
@@ -153,7 +157,8 @@ fn gpu(node: &NodeName, gpu: &Gpu) -> Option<Finding> {
     Some(
         Finding::new(id, kind, text, remedy)
             .rated(severity)
-            .shown_by(facts),
+            .shown_by(facts)
+            .offering((severity == grave).then(|| Remedy::Drain(node.clone()))),
     )
 }
 

@@ -1,7 +1,6 @@
 //! The jobs of a picture, and findings about those that stand still or were cut short.
 
-use super::Picture;
-use super::findings::{Finding, FindingKind, Severity};
+use super::{Finding, FindingKind, Picture, Remedy, Severity};
 use crate::cluster::{NodeState, Span};
 use crate::jobs::{JobState, JobStatus};
 
@@ -44,6 +43,8 @@ pub(super) fn findings(picture: &Picture) -> impl Iterator<Item = Finding> {
         };
         let text = format!("job {id} on {node} {text}");
         let finding = Finding::new(format!("job:{id}:{node}"), kind, text, remedy);
+        let cancel = stalled.map(|_| Remedy::CancelJob(id.clone()));
+        let finding = finding.offering([Remedy::ShowJobs]).offering(cancel);
         Some(finding.rated(severity).on([node.clone()]))
     };
     let newest_first = picture

@@ -2,13 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Finding, FindingKind, NodePicture, Picture};
+use super::{Finding, FindingKind, NodePicture, Picture, Remedy};
 use crate::averaging::{Cut, MemberRole};
 use crate::cluster::{NodeName, NodeState, Span, list};
 
 /// By this time all that have lost a node have said so, and the node's own word is still fresh
 /// only if others have passed it on.
 const SETTLED: Span = Span::secs(7);
+/// How long a failed probe stays a finding.
+const RECENT_PROBE: Span = Span::secs(600);
 
 fn unheard(node: &NodePicture) -> &[NodeName] {
     (node.summary.as_ref()).map_or(&[], |summary| &summary.unheard)
@@ -65,7 +67,27 @@ pub(super) fn cuts(picture: &Picture) -> Vec<Finding> {
         });
         findings.push(finding(node, cut, others));
     }
+    if findings.is_empty() {
+        findings.extend(failed_probes(picture));
+    }
     findings
+}
+
+fn failed_probes(picture: &Picture) -> Option<Finding> {
+    let probes = picture.link_rates().into_iter();
+    let failed =
+        probes.filter(|link| link.rate.is_none() && link.from < link.to && link.age < RECENT_PROBE);
+    let ends = failed.map(|link| [link.from, link.to].map(|place| &picture.nodes[place].name));
+    let pairs: Vec<_> = ends
+        .filter(|ends| ends.iter().all(|end| picture.is_up(end)))
+        .collect();
+    let named = list(pairs.iter().map(|[one, other]| format!("{one} to {other}")));
+    let text = format!("a probe could move no bytes from {named}");
+    let remedy = "look for a firewall or an MTU mismatch between them; another probe clears this";
+    let finding = Finding::new("cut:probes".to_owned(), FindingKind::LinkCut, text, remedy)
+        .on(pairs.iter().flatten().map(|&node| node.clone()))
+        .offering([Remedy::ProbeLinks, Remedy::Doctor]);
+    (!pairs.is_empty()).then_some(finding)
 }
 
 fn finding(node: &NodeName, cut: Cut, others: BTreeSet<&NodeName>) -> Finding {
@@ -90,4 +112,5 @@ fn finding(node: &NodeName, cut: Cut, others: BTreeSet<&NodeName>) -> Finding {
     let others = others.into_iter().filter(|_| cut != Cut::Flapping);
     Finding::new(format!("cut:{node}"), kind, text, remedy)
         .on([node].into_iter().chain(others).cloned())
+        .offering([Remedy::ShowNode(node.clone()), Remedy::Doctor])
 }

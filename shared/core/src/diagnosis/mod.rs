@@ -16,9 +16,11 @@ mod oddities;
 mod pace;
 mod patch;
 mod picture;
+mod remedies;
 mod runs;
 mod serving;
 mod sharing;
+mod state;
 mod steps;
 mod stores;
 #[cfg(test)]
@@ -33,7 +35,9 @@ pub use models::ServedModel;
 pub use pace::Pacing;
 pub use patch::{NodePatch, Part, Patch};
 pub use picture::{NodePicture, Picture, Probed};
+pub use remedies::{Effect, Remedy};
 pub use runs::{Run, RunMember};
+pub use state::of_faults as state_findings;
 pub use stores::{StoreEndpoint, StorePicture};
 pub use training::describe_loading;
 
@@ -43,6 +47,7 @@ pub fn diagnose(picture: &Picture) -> Vec<Finding> {
     let mut findings = nodes::findings(picture);
     findings.extend(links::cuts(picture));
     findings.extend(hardware::findings(picture));
+    findings.extend(state::findings(picture));
     findings.extend(steps::findings(picture, &runs));
     findings.extend(pace::findings(picture, &runs));
     findings.extend(departures::findings(picture, &runs));
@@ -56,6 +61,7 @@ pub fn diagnose(picture: &Picture) -> Vec<Finding> {
     findings.sort_by_key(|finding| (finding.severity, finding.kind));
     for finding in &mut findings {
         evidence::complete(picture, &runs, finding);
+        finding.rank_actions();
     }
     findings
 }

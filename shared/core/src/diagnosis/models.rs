@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::Picture;
 use crate::cluster::{ModelName, NodeName, NodeState};
-use crate::serving::{Blocks, Endpoint, Request, Server, ServerState, Shape};
+use crate::serving::{Blocks, Endpoint, Failing, Request, Server, ServerState, Shape};
 
 pub struct ServedModel<'a> {
     pub name: &'a ModelName,
@@ -13,6 +13,8 @@ pub struct ServedModel<'a> {
     /// Those under way first.
     pub requests: Vec<&'a Request>,
     pub endpoints: Vec<(&'a NodeName, &'a Endpoint)>,
+    /// The entry nodes on which its requests fail.
+    pub failing: Vec<(&'a NodeName, &'a Failing)>,
     /// Tokens made a second.
     pub rate: f64,
 }
@@ -58,6 +60,10 @@ impl Picture {
             servers,
             requests,
             endpoints: endpoints.filter(|(_, e)| e.model == *name).collect(),
+            failing: (self
+                .live()
+                .filter_map(|n| Some((&n.name, n.serving.failing.get(name)?))))
+            .collect(),
             rate: (self.live().filter_map(|n| n.serving.rates.get(name))).fold(0.0, |a, b| a + b),
         }
     }

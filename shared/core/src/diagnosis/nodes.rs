@@ -1,6 +1,6 @@
 //! Findings about nodes that do not answer, or that an operator has taken out.
 
-use super::{Finding, FindingKind, NodePicture, Picture, Severity, links};
+use super::{Finding, FindingKind, NodePicture, Picture, Remedy, Severity, links};
 use crate::cluster::{NodeName, NodeState, Silence, list};
 
 /// More nodes than this that are down together have one cause, and get one finding.
@@ -96,6 +96,7 @@ fn together(picture: &Picture, nodes: &[&NodePicture], state: &str) -> Vec<Findi
     vec![
         finding
             .on(names)
+            .offering([Remedy::ShowNodes])
             .shown_by(each.into_iter().map(|one| one.text)),
     ]
 }
@@ -114,6 +115,11 @@ fn absence(picture: &Picture, node: &NodePicture) -> Finding {
         );
     }
     let witnesses = links::witnesses(picture, node);
+    let mut actions = vec![Remedy::ShowEvents(vec![name.clone()])];
+    match witnesses.is_empty() {
+        true => actions.push(Remedy::Drain(name.clone())),
+        false => actions.push(Remedy::Doctor),
+    }
     let reason = node.reason.as_deref().unwrap_or("it does not answer");
     let since = (node.silent_for).map_or(String::new(), |span| format!(" (silent for {span})"));
     let (text, remedy) = match witnesses.is_empty() {
@@ -134,15 +140,22 @@ fn absence(picture: &Picture, node: &NodePicture) -> Finding {
                     format!("check its power and its network: {name} rejoins by itself")
                 }
                 _ => {
+                    let stores = picture.stores_at(name).into_iter().cloned();
+                    actions.extend(stores.map(Remedy::CloseStore));
+                    actions.push(Remedy::Forget(name.clone()));
                     let close = |store| format!("`zwerm store close {store}`, then ");
                     let first: String = picture.stores_at(name).into_iter().map(close).collect();
                     let forget = format!("{first}`zwerm node forget {name}`");
-                    format!("start zwermd there, and {name} rejoins; or {forget}")
+                    format!(
+                        "start zwermd there, and {name} rejoins; if it is gone for good, {forget}"
+                    )
                 }
             },
         ),
     };
-    finding(FindingKind::NodeDown, text, remedy).rated(Severity::Grave)
+    finding(FindingKind::NodeDown, text, remedy)
+        .rated(Severity::Grave)
+        .offering(actions)
 }
 
 fn drain(picture: &Picture, node: &NodePicture) -> Finding {
@@ -163,5 +176,6 @@ fn drain(picture: &Picture, node: &NodePicture) -> Finding {
         remedy,
     )
     .rated(Severity::Note)
+    .offering([Remedy::ShowNode(name.clone()), Remedy::Resume(name.clone())])
     .on([name.clone()])
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Finding, FindingKind, Picture, Probed, Run, RunMember, Severity};
+use super::{Finding, FindingKind, Picture, Remedy, Run, RunMember, Severity};
 use crate::averaging::StepStatus;
 use crate::cluster::{Lap, NodeName, Span, list, shell_word, show_size};
 
@@ -149,7 +149,17 @@ fn slow_compute(run: &Run, pacing: &Pacing) -> Option<Finding> {
     let nodes = stragglers
         .iter()
         .map(|(_, member)| member.node.name.clone());
-    Some(finding.in_run(name).on(nodes).shown_by(laps))
+    let actions = [
+        Remedy::ShowRounds(name.clone()),
+        Remedy::Drain(worst.node.name.clone()),
+    ];
+    Some(
+        finding
+            .in_run(name)
+            .on(nodes)
+            .shown_by(laps)
+            .offering(actions),
+    )
 }
 
 fn slow_link(node: &NodeName, rate: u64, usual: u64, harm: &str) -> Finding {
@@ -157,7 +167,9 @@ fn slow_link(node: &NodeName, rate: u64, usual: u64, harm: &str) -> Finding {
     let text = format!("{node} has a slow link, {rate}/s against {usual}/s for the rest{harm}");
     let remedy =
         "check its network, or send less with a codec; `zwerm heat --probe` tests all pairs";
-    Finding::new(format!("link:{node}"), FindingKind::SlowLink, text, remedy).on([node.clone()])
+    Finding::new(format!("link:{node}"), FindingKind::SlowLink, text, remedy)
+        .on([node.clone()])
+        .offering([Remedy::ProbeLinks])
 }
 
 /// By the measurements that a run's members make of their own links.
@@ -184,12 +196,17 @@ fn slow_links(run: &Run) -> Vec<Finding> {
 
 /// By the probes of pairs, which tell a slow node from a slow path between two.
 fn probed_links(picture: &Picture) -> Vec<Finding> {
-    let mut rates = picture.link_rates();
-    rates.retain(|link| link.rate > 0 && link.age < Span::secs(3_600));
+    let recent = picture
+        .link_rates()
+        .into_iter()
+        .filter(|link| link.age < Span::secs(3_600));
+    let rates: Vec<_> = recent
+        .filter_map(|link| Some((link.from, link.to, link.rate?)))
+        .collect();
     let mut best = vec![[0; 2]; picture.nodes.len()];
-    for link in &rates {
-        best[link.from][0] = best[link.from][0].max(link.rate);
-        best[link.to][1] = best[link.to][1].max(link.rate);
+    for &(from, to, rate) in &rates {
+        best[from][0] = best[from][0].max(rate);
+        best[to][1] = best[to][1].max(rate);
     }
     let best: Vec<_> = best.into_iter().map(|[out, back]| out.min(back)).collect();
     let known = || {
@@ -202,8 +219,8 @@ fn probed_links(picture: &Picture) -> Vec<Finding> {
     let nodes = known().filter(|(rate, _)| is_slow(**rate)).take(8);
     let mut findings = Vec::from_iter(nodes.map(|(rate, n)| slow_link(&n.name, *rate, usual, "")));
     let mut paths = (rates.iter())
-        .filter(|link| is_slow(link.rate) && !is_slow(best[link.from]) && !is_slow(best[link.to]));
-    if let Some(Probed { from, to, rate, .. }) = paths.next() {
+        .filter(|(from, to, rate)| is_slow(*rate) && !is_slow(best[*from]) && !is_slow(best[*to]));
+    if let Some((from, to, rate)) = paths.next() {
         let [from, to] = [from, to].map(|place| &picture.nodes[*place].name);
         let more = match paths.count() {
             0 => String::new(),
@@ -214,7 +231,11 @@ fn probed_links(picture: &Picture) -> Vec<Finding> {
             format!("the path from {from} to {to} is slow, {rate}/s against {usual}/s{more}");
         let remedy = "check the route between them; `zwerm heat` shows every pair";
         let finding = Finding::new("link:paths".to_owned(), FindingKind::SlowLink, text, remedy);
-        findings.push(finding.on([from.clone(), to.clone()]));
+        findings.push(
+            finding
+                .on([from.clone(), to.clone()])
+                .offering([Remedy::ProbeLinks]),
+        );
     }
     let note = |finding: Finding| finding.rated(Severity::Note);
     findings.into_iter().map(note).collect()
@@ -256,7 +277,11 @@ fn stalled(run: &Run) -> Option<Finding> {
             text,
             remedy,
         );
-        finding.rated(severity).in_run(name).on(nodes)
+        finding
+            .rated(severity)
+            .in_run(name)
+            .on(nodes)
+            .offering([Remedy::RequestRound(name.clone())])
     })
 }
 
@@ -274,6 +299,7 @@ fn slowed(run: &Run) -> Option<Finding> {
         Finding::new(format!("pace:{name}"), FindingKind::RunSlowed, text, remedy)
             .rated(Severity::Note)
             .in_run(name)
+            .offering([Remedy::ShowRounds(name.clone())])
             .shown_by([format!("its last rounds took {lengths}")])
     })
 }

@@ -87,8 +87,8 @@ pub struct Probed {
     /// Places in the picture's `nodes`.
     pub from: usize,
     pub to: usize,
-    /// Bytes a second, or 0 if the probe failed.
-    pub rate: u64,
+    /// Bytes a second, unless the probe failed.
+    pub rate: Option<u64>,
     pub age: Span,
 }
 
@@ -181,7 +181,7 @@ impl Picture {
                     rates.extend(ways.map(|(from, to, rate)| Probed {
                         from,
                         to,
-                        rate,
+                        rate: (rate > 0).then_some(rate),
                         age,
                     }));
                 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{NodePicture, Picture};
 use crate::averaging::{MemberRole, MemberStatus, Stage, StepStatus};
-use crate::cluster::{Lap, NodeState, RunName, Span};
+use crate::cluster::{Lap, MemberName, NodeState, RunName, Span};
 use crate::training::{Curve, Loading, Sample, resample};
 
 #[derive(Clone, Copy)]
@@ -24,6 +24,20 @@ impl<'a> RunMember<'a> {
 
     pub fn is_catching_up(&self) -> bool {
         (self.status.lineage.as_ref()).is_some_and(|lineage| lineage.follows)
+    }
+
+    pub fn is_evicted(&self) -> bool {
+        let MemberStatus { run, name, .. } = self.status;
+        self.node.logbook.eviction(run, name).is_some()
+    }
+
+    /// The fewest members that it goes on with.
+    pub fn needs(&self) -> Option<usize> {
+        let voters = self.status.lineage.as_ref().map(|own| own.voters.len());
+        let majority = voters
+            .filter(|&voters| voters > 0)
+            .map(|voters| voters / 2 + 1);
+        self.status.needs.max(majority)
     }
 
     pub fn loading(&self) -> Option<&'a Loading> {
@@ -59,6 +73,14 @@ impl<'a> Run<'a> {
     /// The live members that have tensors.
     pub fn trainers(&self) -> impl Iterator<Item = &RunMember<'a>> {
         (self.live()).filter(|member| member.status.role != MemberRole::Auxiliary)
+    }
+
+    /// Whether its trainers that are not frozen could form a group without those.
+    pub fn goes_on_without(&self, absent: &[&MemberName]) -> bool {
+        let is_present = |m: &&RunMember| !m.status.frozen && !absent.contains(&&m.status.name);
+        let rest: Vec<_> = self.trainers().filter(is_present).collect();
+        let needed = rest.iter().filter_map(|member| member.needs()).max();
+        rest.len() >= needed.unwrap_or(1)
     }
 
     /// Those that the run's progress depends on. An auxiliary member may wait for ever.

@@ -1,14 +1,16 @@
-//! Findings about serving: holes, servers in trouble, and requests that wait.
+//! Findings about serving: holes, servers in trouble, and requests that wait or fail.
 
 use super::findings::LONG_WAIT;
-use super::{Finding, FindingKind, Picture, ServedModel, Severity};
+use super::{Finding, FindingKind, Picture, Remedy, ServedModel, Severity};
 use crate::cluster::{NodeName, count, list, shell_word};
 use crate::serving::{Server, ServerState};
 
 pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
     let mut findings = Vec::new();
     for model in picture.models() {
+        let first = findings.len();
         findings.extend(holes(&model));
+        findings.extend(failing(&model));
         findings.extend(model.servers.iter().filter_map(trouble));
         findings.extend(waiting(&model));
         findings.extend(unserved(&model));
@@ -17,16 +19,45 @@ pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
             let text = format!("the endpoint of {name} is closed: {cause}");
             let remedy = "free that port, and run `zwerm serve http` again".to_owned();
             let id = format!("endpoint:{name}:{node}");
-            Some(warning(
-                id,
-                FindingKind::EndpointClosed,
-                vec![(*node).clone()],
-                &text,
-                remedy,
-            ))
+            Some(
+                warning(
+                    id,
+                    FindingKind::EndpointClosed,
+                    vec![(*node).clone()],
+                    &text,
+                    remedy,
+                )
+                .offering([Remedy::CloseEndpoint(name.clone(), (*node).clone())]),
+            )
         }));
+        for finding in &mut findings[first..] {
+            finding
+                .actions
+                .push(Remedy::ShowServing(model.name.clone()));
+        }
     }
     findings
+}
+
+fn failing(model: &ServedModel) -> Option<Finding> {
+    let (name, (node, trouble)) = (model.name, model.failing.first()?);
+    let nodes = model.failing.iter().map(|(node, _)| (*node).clone());
+    let text = format!(
+        "requests for {name} fail on {}: {}",
+        list(nodes.clone()),
+        trouble.cause
+    );
+    let advice = (trouble.hint.as_deref())
+        .unwrap_or("give every node the same files, or stop the model and start it again");
+    let remedy = format!("{advice}; a request that succeeds clears this");
+    let finding = Finding::new(
+        format!("failing:{name}"),
+        FindingKind::RequestsFailing,
+        text,
+        remedy,
+    );
+    let retry = Remedy::TryModel(name.clone(), (*node).clone());
+    Some(finding.rated(Severity::Grave).on(nodes).offering([retry]))
 }
 
 fn warning(
@@ -102,13 +133,17 @@ fn unserved(model: &ServedModel) -> Option<Finding> {
     );
     let remedy =
         format!("`zwerm serve start {name}`, or `zwerm serve http {name} --node {node} --close`");
-    Some(warning(
-        format!("blocks:{}", model.name),
-        FindingKind::BlocksMissing,
-        vec![(*node).clone()],
-        &text,
-        remedy,
-    ))
+    Some(
+        warning(
+            format!("blocks:{}", model.name),
+            FindingKind::BlocksMissing,
+            vec![(*node).clone()],
+            &text,
+            remedy,
+        )
+        .rated(Severity::Grave)
+        .offering([Remedy::CloseEndpoint(model.name.clone(), (*node).clone())]),
+    )
 }
 
 fn trouble(server: &Server) -> Option<Finding> {
@@ -129,7 +164,9 @@ fn trouble(server: &Server) -> Option<Finding> {
         vec![server.node().clone()],
     );
     let text = format!("{label}, a server of {model}, is {}", server.describe());
-    Some(warning(id, FindingKind::ServerFailed, nodes, &text, remedy))
+    let give_up = (server.state == ServerState::Failed)
+        .then(|| Remedy::StopServing(model.clone(), server.node().clone()));
+    Some(warning(id, FindingKind::ServerFailed, nodes, &text, remedy).offering(give_up))
 }
 
 fn waiting(model: &ServedModel) -> Option<Finding> {

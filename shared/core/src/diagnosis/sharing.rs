@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Finding, FindingKind, GraphMember, Picture, RunGraph, Severity};
+use super::{Finding, FindingKind, GraphMember, Picture, Remedy, RunGraph, Severity};
 use crate::cluster::{MemberName, list, shell_word};
 use crate::sharing::{Balance, EdgeState, Ending};
 
@@ -28,6 +28,7 @@ fn finding<'a>(
     let (name, text) = (run.name, format!("run {}: {text}", run.name));
     Finding::new(format!("{id}:{name}"), kind, text, remedy)
         .in_run(name)
+        .offering([Remedy::ShowGraph(name.clone())])
         .on(nodes)
 }
 
@@ -57,7 +58,7 @@ fn shape(run: &RunGraph) -> Option<Finding> {
         _ => format!("vertices {} have no members", list(&empty)),
     };
     let rewire = format!("`zwerm graph set {flag} --kind ring` closes the gaps");
-    Some(match run.working(&graph).describe_parts() {
+    let finding = match run.working(&graph).describe_parts() {
         Some(parts) => finding(
             run,
             (FindingKind::GraphSplit, "graph".to_owned()),
@@ -75,7 +76,8 @@ fn shape(run: &RunGraph) -> Option<Finding> {
                 format!("the others keep that weight for themselves; {rewire}"),
             )
         },
-    })
+    };
+    Some(finding.offering([Remedy::RewireAsRing(run.name.clone())]))
 }
 
 /// Those between two members that both mix with others.

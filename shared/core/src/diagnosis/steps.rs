@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::findings::{GRAVE_WAIT, LONG_WAIT};
-use super::{Finding, FindingKind, Pacing, Picture, Run, RunMember, Severity};
+use super::{Finding, FindingKind, Pacing, Picture, Remedy, Run, RunMember, Severity};
 use crate::averaging::{Fault, FaultKind, Outcome, StepStatus, Wait, WaitKind};
 use crate::cluster::{MemberName, MishapKind, RunName, Span, list, shell_word};
 
@@ -19,7 +19,7 @@ pub(super) fn findings(picture: &Picture, runs: &[Run]) -> Vec<Finding> {
     for run in runs {
         findings.extend(retrying(run).or_else(|| long_wait(picture, run)));
         findings.extend(run.live().filter_map(behind));
-        findings.extend(run.live().filter_map(frozen));
+        findings.extend(run.live().filter_map(|member| set_aside(run, member)));
     }
     findings
 }
@@ -91,7 +91,36 @@ fn long_wait(picture: &Picture, run: &Run) -> Option<Finding> {
     let text = format!("run {name} has waited {waited} for {what}{limit}");
     let nodes = BTreeSet::from_iter(culprits.iter().map(|member| member.node()));
     let finding = Finding::new(format!("wait:{name}"), kind, text, remedy);
+    let finding = finding.offering(actions(picture, run, wait, &culprits));
     Some(finding.rated(severity).in_run(name).on(nodes))
+}
+
+/// Whether the wait is for those members' trainers, under agents that answer.
+fn are_hung(picture: &Picture, run: &Run, wait: &Wait, who: &[&MemberName]) -> bool {
+    let is_loading = |m: &RunMember| m.is_catching_up() && who.contains(&&m.status.name);
+    matches!(
+        wait.kind,
+        WaitKind::Trainer | WaitKind::Members | WaitKind::Mates
+    ) && !who.is_empty()
+        && who.iter().all(|member| picture.is_up(&member.node()))
+        && !run.live().any(is_loading)
+}
+
+fn actions(picture: &Picture, run: &Run, wait: &Wait, who: &[&MemberName]) -> Vec<Remedy> {
+    let name = || run.name.clone();
+    let mut actions = vec![Remedy::ShowMembers(name())];
+    if wait.kind == WaitKind::Trigger {
+        actions.push(Remedy::Trigger(name()));
+    } else if are_hung(picture, run, wait, who) && run.goes_on_without(who) {
+        let members = who.iter().map(|&member| member.clone()).collect();
+        // When most are late, it may be the others that are early.
+        actions.push(match 2 * who.len() < run.trainers().count() {
+            true => Remedy::Evict(name(), members),
+            false => Remedy::EvictMany(name(), members),
+        });
+    }
+    actions.push(Remedy::CancelSteps(name()));
+    actions
 }
 
 /// A straggler has a finding that lasts. One for the wait would come and go with each round.
@@ -113,10 +142,15 @@ fn describe(picture: &Picture, run: &Run, wait: &Wait, who: &[&MemberName]) -> (
         list(who),
         format!("--run {}", shell_word(run.name.as_str())),
     );
-    let (cancel, text) = (
-        format!("`zwerm step cancel {flag}` ends the wait"),
-        wait.text.clone(),
-    );
+    let text = wait.text.clone();
+    let cancel = match are_hung(picture, run, wait, who) && run.goes_on_without(who) {
+        true => {
+            let members = who.iter().map(|member| shell_word(member.as_str()));
+            let members = members.collect::<Vec<_>>().join(" ");
+            format!("`zwerm evict {flag} {members}` lets the others go on")
+        }
+        false => format!("`zwerm step cancel {flag}` ends the wait with an error in every script"),
+    };
     match wait.kind {
         WaitKind::Trigger => (
             format!("a trigger on {named}"),
@@ -158,16 +192,34 @@ fn describe(picture: &Picture, run: &Run, wait: &Wait, who: &[&MemberName]) -> (
     }
 }
 
-fn frozen(member: &RunMember) -> Option<Finding> {
-    let (name, run) = (&member.status.name, &member.status.run);
-    member.status.frozen.then(|| {
-        let text = format!("the trainer of {name} is frozen, and run {run} goes on without it");
-        let remedy = "resume that process (`kill -CONT`), and it rejoins by itself";
-        let (id, kind) = (format!("frozen:{run}:{name}"), FindingKind::TrainerFrozen);
-        Finding::new(id, kind, text, remedy)
-            .in_run(run)
-            .on([name.node()])
-    })
+/// A member that is frozen or evicted, and that its run therefore does not wait for.
+fn set_aside(run: &Run, member: &RunMember) -> Option<Finding> {
+    let (name, goes_on) = (&member.status.name, run.goes_on_without(&[]));
+    let eviction = member.node.logbook.eviction(run.name, name);
+    let (kind, severity, state, remedy) = match eviction {
+        Some(eviction) => (
+            FindingKind::MemberEvicted,
+            Severity::Note,
+            format!("{} evicted {name}", eviction.by),
+            "end or restart that trainer; if it steps again, it rejoins",
+        ),
+        None if member.status.frozen => (
+            FindingKind::TrainerFrozen,
+            Severity::Warning,
+            format!("the trainer of {name} is frozen"),
+            "resume that process (`kill -CONT`), and it rejoins by itself",
+        ),
+        None => return None,
+    };
+    let run = run.name;
+    let (severity, outlook) = match goes_on {
+        true => (severity, "goes on"),
+        false => (Severity::Grave, "cannot go on"),
+    };
+    let text = format!("{state}, and run {run} {outlook} without it");
+    let finding = Finding::new(format!("frozen:{run}:{name}"), kind, text, remedy);
+    let finding = finding.offering([Remedy::ShowMembers(run.clone())]);
+    Some(finding.rated(severity).in_run(run).on([name.node()]))
 }
 
 fn behind(member: &RunMember) -> Option<Finding> {

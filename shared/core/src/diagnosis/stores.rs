@@ -3,7 +3,7 @@
 use core::net::SocketAddr;
 
 use super::findings::{Finding, FindingKind, GRAVE_WAIT, LONG_WAIT, Severity};
-use super::{NodePicture, Picture};
+use super::{NodePicture, Picture, Remedy};
 use crate::cluster::{NodeName, NodeState, Span, StoreName, count, list};
 use crate::store::{Contents, EndpointStatus, Gathering, HomeStatus, StoreRecord};
 
@@ -172,7 +172,18 @@ fn findings_of(store: &StorePicture) -> Vec<Finding> {
                     contents.waiting
                 )
             });
-            let finding = Finding::new(id, kind, text, remedy).rated(severity);
+            let (reset, close) = (
+                Remedy::ResetStore(name.clone()),
+                Remedy::CloseStore(name.clone()),
+            );
+            let actions = match (about, store.trouble()) {
+                (_, None) => vec![Remedy::ShowStore(name.clone())],
+                ("home", _) if !store.is_home_down => vec![reset, close],
+                _ => Vec::new(),
+            };
+            let finding = Finding::new(id, kind, text, remedy)
+                .rated(severity)
+                .offering(actions);
             findings.push(finding.on(nodes.iter().cloned()).shown_by(facts));
         };
     let at_home = std::slice::from_ref(home);
@@ -190,7 +201,9 @@ fn findings_of(store: &StorePicture) -> Vec<Finding> {
             ),
             false => (
                 Severity::Grave,
-                format!("see to the state folder of {home}, or `zwerm store close {name}`"),
+                format!(
+                    "see to the state folder of {home}; `zwerm store reset {name}` begins anew, and keeps damaged files"
+                ),
             ),
         };
         add(
@@ -278,34 +291,19 @@ fn findings_of(store: &StorePicture) -> Vec<Finding> {
             remedy,
         );
     }
-    let leftovers = match &contents.leftover_used {
-        Some(key) => Some((
-            if contents.clients > 0 {
-                Severity::Warning
-            } else {
-                Severity::Note
-            },
-            format!("has given a client the key \"{key}\", which an earlier job left"),
-        )),
-        None if contents.leftovers > 0 && contents.clients > 0 => Some((
-            Severity::Note,
-            format!(
-                "is in use, and holds {} that an earlier job left",
-                count(contents.leftovers, "key")
-            ),
-        )),
-        None => None,
-    };
-    if let Some((severity, text)) = leftovers {
-        let remedy = format!(
-            "unless that is meant: stop the job, run `zwerm store reset {name}`, and start it again"
-        );
+    if let Some(key) = &contents.leftover_used {
+        let severity = match contents.clients {
+            0 => Severity::Note,
+            _ => Severity::Warning,
+        };
         add(
             "leftovers",
             (FindingKind::StoreLeftovers, severity),
             at_home,
-            text,
-            remedy,
+            format!("has given a client the key \"{key}\", which an earlier job left"),
+            format!(
+                "unless that is meant: stop the job, run `zwerm store reset {name}`, and start it again"
+            ),
         );
     }
     findings

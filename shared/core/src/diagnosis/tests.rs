@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::FindingKind::*;
-use super::{Finding, Patch, Picture, Severity, diagnose};
+use super::{Effect, Finding, Patch, Picture, Severity, diagnose};
 
 fn node(index: usize) -> Value {
     json!({
@@ -18,7 +18,11 @@ fn cluster(size: usize) -> Value {
 }
 
 fn findings(picture: &Value) -> Vec<Finding> {
-    diagnose(&serde_json::from_value(picture.clone()).unwrap())
+    let findings = diagnose(&serde_json::from_value(picture.clone()).unwrap());
+    for finding in findings.iter().flat_map(|f| f.effects.iter().chain([f])) {
+        assert!(finding.actions[0].effect() <= Effect::Shows, "{finding:#?}");
+    }
+    findings
 }
 
 #[track_caller]
@@ -108,6 +112,19 @@ fn a_wait_goes_under_the_silent_node_that_it_is_for_and_lends_it_its_severity() 
     let cause = only(&picture);
     assert_eq!((cause.kind, cause.severity), (NodeSuspect, Severity::Grave));
     assert_eq!(cause.effects[0].kind, LongWait);
+}
+
+#[test]
+fn a_probe_that_failed_is_no_slow_link() {
+    let mut picture = cluster(3);
+    picture["nodes"][0]["links"] = json!({
+        "n1": { "to": 0, "from": 0, "at": 490.0 },
+        "n2": { "to": 1e9 as u64, "from": 1e9 as u64, "at": 490.0 },
+    });
+    assert_eq!(
+        only(&picture).text,
+        "a probe could move no bytes from n0 to n1"
+    );
 }
 
 #[test]

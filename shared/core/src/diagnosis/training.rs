@@ -1,6 +1,6 @@
 //! Findings about training: members that are catching up, workers that fail, and unusable GPUs.
 
-use super::{Finding, FindingKind, NodePicture, Picture, Run, RunMember, Severity};
+use super::{Finding, FindingKind, NodePicture, Picture, Remedy, Run, RunMember, Severity};
 use crate::cluster::{clean, list, shell_word};
 use crate::training::{Builtin, BuiltinState, Loading};
 
@@ -51,6 +51,7 @@ fn catching_up(member: &RunMember) -> Option<Finding> {
         let (id, kind) = (format!("catching_up:{run}:{name}"), FindingKind::CatchingUp);
         Finding::new(id, kind, text, remedy)
             .rated(severity)
+            .offering([Remedy::ShowTraining(run.clone())])
             .in_run(run)
             .on([name.node()])
     })
@@ -74,6 +75,7 @@ fn failing_worker(node: &NodePicture, trainer: &Builtin) -> Option<Finding> {
     let id = format!("worker:{run}:{name}:{}", trainer.device);
     Some(
         Finding::new(id, FindingKind::WorkerFailed, text, remedy)
+            .offering([Remedy::StopTraining(run.clone(), name.clone())])
             .in_run(run)
             .on([name.clone()]),
     )
@@ -93,6 +95,7 @@ fn unusable_gpu(node: &NodePicture) -> Option<Finding> {
             text,
             remedy,
         )
+        .offering([Remedy::Doctor])
         .on([name.clone()]),
     )
 }

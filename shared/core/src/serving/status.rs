@@ -21,6 +21,16 @@ pub struct Status {
     /// For the models that it leads: its orders, and each server's `nudges` that it has dealt with.
     pub orders: Vec<Order>,
     pub answered: BTreeMap<ServerId, u64>,
+    /// The models whose requests fail here, through no fault of their clients.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub failing: BTreeMap<ModelName, Failing>,
+}
+
+/// The latest failure.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failing {
+    pub cause: String,
+    pub hint: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -29,7 +29,7 @@ pub enum Output {
         member: MemberId,
     },
     /// Some step has a new cue for its trainer.
-    Cue,
+    Cue(MemberId),
     CardsChanged,
     Note {
         level: Level,

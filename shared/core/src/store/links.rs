@@ -159,7 +159,7 @@ impl Store {
             .filter(|id| id.0 == *node)
             .cloned()
             .collect();
-        clients.iter().for_each(|client| self.close(now, client));
+        clients.iter().for_each(|client| self.cut_off(now, client));
         self.links.remove(node);
     }
 }

@@ -6,17 +6,15 @@ use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
 use super::barriers::Barriers;
+use super::jobs::Jobs;
 use super::links::Links;
 use super::messages::{ClientId, weight};
-use super::table::{Entry, Table};
+use super::table::{Archived, Entry, Table};
 use super::waits::{Goal, Wait, Waits};
 use super::{
     Blob, ClientNo, Input, MAX_CLIENTS, MAX_MESSAGE, Process, Protocol, Reply, Request, Spec,
 };
 use crate::cluster::{NodeName, Span};
-
-/// CuPy connects for each request, so only so long a pause shows that its job has ended.
-const LULL: Span = Span::secs(60);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Client {
@@ -36,7 +34,9 @@ pub struct Store {
     pub(super) clients: BTreeMap<ClientId, Client>,
     pub(super) links: Links,
     /// When the last client left, until the era ends.
-    deserted_at: Option<Span>,
+    pub(super) deserted_at: Option<Span>,
+    #[serde(default)]
+    pub(super) jobs: Jobs,
     /// The first key of an earlier era that a client has used. It is kept until the next job begins.
     pub(super) leftover_used: Option<Blob>,
     #[serde(skip)]
@@ -55,6 +55,7 @@ impl Store {
             clients: BTreeMap::new(),
             links: Links::new(),
             deserted_at: None,
+            jobs: Jobs::separated(),
             leftover_used: None,
             local: VecDeque::new(),
             stirred: BTreeSet::new(),
@@ -78,17 +79,16 @@ impl Store {
             Input::Detach { node } => self.detach(now, node),
             Input::Restart => self.restart(now),
             Input::Tick => {
-                let has_ended = self.deserted_at.is_some_and(|at| now - at > LULL);
-                if has_ended {
-                    self.end_era();
-                }
+                let has_ended = self.end_job_after_lull(now);
                 return self.forget_the_lost(now) || has_ended;
             }
+            Input::SeparateJobs => return self.jobs.separate(),
+            Input::JobEnded => self.end_job(),
             Input::Set { key, value } => {
                 let entry = Entry {
                     value: value.clone(),
                     is_integer: false,
-                    era: None,
+                    era: self.era_of_operators_key(),
                 };
                 return self
                     .table
@@ -112,8 +112,12 @@ impl Store {
         self.stirred.pop_first()
     }
 
+    /// As the operator sees it: the present job's, or else an earlier one's.
     pub fn value(&self, key: &Blob) -> Option<&Blob> {
-        self.table.value(key)
+        match self.table.archive.get(key) {
+            Some(Archived::Value(value)) => Some(value),
+            _ => self.table.value(key),
+        }
     }
 
     pub fn has_waiters(&self) -> bool {
@@ -309,9 +313,7 @@ impl Store {
                 "the store has {MAX_CLIENTS} connections, which is its limit"
             ));
         }
-        if self.deserted_at.take().is_none() && self.clients.is_empty() {
-            self.leftover_used = None;
-        }
+        self.join_job(protocol);
         self.clients.insert(
             client.clone(),
             Client {
@@ -324,28 +326,25 @@ impl Store {
     }
 
     pub(super) fn close(&mut self, now: Span, client: &ClientId) {
-        self.stop_waiting(client);
-        self.barriers.leave(client);
         match self
-            .clients
-            .remove(client)
+            .remove_client(client)
             .filter(|_| self.clients.is_empty())
-            .map(|last| last.protocol)
         {
-            Some(Protocol::Pytorch) => self.end_era(),
-            Some(Protocol::Cupy) => self.deserted_at = Some(now),
+            Some(last) if last.protocol == Protocol::Pytorch => self.end_job(),
+            Some(_) => self.deserted_at = Some(now),
             None => {}
         }
+    }
+
+    pub(super) fn remove_client(&mut self, client: &ClientId) -> Option<Client> {
+        self.stop_waiting(client);
+        self.barriers.leave(client);
+        self.clients.remove(client)
     }
 
     fn refuse(&mut self, now: Span, client: &ClientId, cause: String) {
         self.reply(client, Reply::Refused { cause });
         self.close(now, client);
-    }
-
-    fn end_era(&mut self) {
-        self.table.end_era();
-        self.deserted_at = None;
     }
 
     /// Says whether this is the first use of an earlier job's key.

@@ -254,6 +254,11 @@ pub enum Input {
     },
     /// The home's agent has started: its own clients are gone, and no endpoint is attached.
     Restart,
+    /// From here on, one job's keys are kept from the next. A store that was begun without that
+    /// rule replays its earlier inputs as it took them.
+    SeparateJobs,
+    /// The processes that a restart cut off have ended, and so has their job.
+    JobEnded,
     /// Time has passed.
     Tick,
     /// The operator's.

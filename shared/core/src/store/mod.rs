@@ -5,6 +5,7 @@
 
 mod barriers;
 mod blob;
+mod jobs;
 mod links;
 mod machine;
 mod messages;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::machine::Store;
+use super::table::Archived;
 use super::waits::{Goal, Wait};
 use super::{Absentee, Awaited, Contents, Gathering, KeyStatus, Protocol, Waiter};
 use crate::cluster::{NodeName, Span};
@@ -51,6 +52,15 @@ impl Store {
             length: Some(queue.values.len()),
             is_leftover: table.is_old(Some(queue.era)),
         });
+        let archived = table.archive.iter().map(|(key, old)| KeyStatus {
+            key: key.to_string(),
+            bytes: old.bytes(),
+            length: match old {
+                Archived::Value(_) => None,
+                Archived::Queue(values) => Some(values.len()),
+            },
+            is_leftover: true,
+        });
         let mut groups = BTreeMap::<&Goal, Vec<&Wait>>::new();
         for wait in self.waits.all() {
             wait.goals
@@ -62,18 +72,22 @@ impl Store {
         groups.sort_by_key(|(goal, waits)| (matches!(goal, Goal::Key { .. }), waits[0].since));
         groups.truncate(detail.gatherings);
         Contents {
-            keys: table.entries.len(),
+            keys: table.entries.len() + table.archive.len(),
             queues: table.queues.len(),
             bytes: table.bytes,
             clients: self.clients.len(),
             waiting: self.waits.len(),
-            leftovers: table.leftovers,
+            leftovers: table.leftovers + table.archive.len(),
             leftover_used: self.leftover_used.as_ref().map(ToString::to_string),
             gatherings: groups
                 .iter()
                 .map(|(goal, waits)| self.gathering(now, goal, waits, nodes, detail))
                 .collect(),
-            listed: queues.chain(entries).take(detail.keys).collect(),
+            listed: queues
+                .chain(entries)
+                .chain(archived)
+                .take(detail.keys)
+                .collect(),
         }
     }
 

@@ -16,6 +16,9 @@ pub struct Spec {
     pub on: Vec<NodeName>,
     #[serde(with = "as_text")]
     pub address: IpAddr,
+    /// Every user of a node may use its endpoint, and not only those who may use its agent.
+    #[serde(default)]
+    pub all_users: bool,
     /// With 0, each endpoint finds a free one, and keeps it.
     pub port: u16,
     /// Of CuPy's barrier.
@@ -52,12 +55,18 @@ impl Spec {
             home,
             on: Vec::new(),
             address: Ipv4Addr::LOCALHOST.into(),
+            all_users: false,
             port: 0,
             world_size: None,
             memory: 256 << 20,
             connections: 4_096,
             patience: Span::secs(300),
         }
+    }
+
+    /// One that is exposed is for whoever can reach it.
+    pub fn admits_all(&self) -> bool {
+        self.all_users || self.address != Ipv4Addr::LOCALHOST
     }
 
     pub fn is_on(&self, node: &NodeName) -> bool {

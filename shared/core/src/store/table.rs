@@ -16,7 +16,7 @@ pub(super) struct Entry {
     pub value: Blob,
     #[serde(default)]
     pub is_integer: bool,
-    /// `None` if the operator set it.
+    /// `None` if the operator set it between jobs.
     pub era: Option<Era>,
 }
 
@@ -36,6 +36,25 @@ pub(super) struct Table {
     pub leftovers: usize,
     pub bytes: u64,
     pub limit: u64,
+    /// What earlier jobs left, which only the operator sees. No key here is in use as well.
+    #[serde(default)]
+    pub archive: BTreeMap<Blob, Archived>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Archived {
+    Value(Blob),
+    Queue(VecDeque<Blob>),
+}
+
+impl Archived {
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Value(value) => value.len(),
+            Self::Queue(values) => values.iter().map(|value| value.len()).sum(),
+        }
+    }
 }
 
 impl Table {
@@ -47,6 +66,7 @@ impl Table {
             leftovers: 0,
             bytes: 0,
             limit,
+            archive: BTreeMap::new(),
         }
     }
 
@@ -64,6 +84,31 @@ impl Table {
         self.era += 1;
         let by_clients = self.entries.values().filter(|entry| entry.era.is_some());
         self.leftovers = by_clients.count() + self.queues.len();
+    }
+
+    /// Takes the leftovers out of the clients' sight. The archive has a limit as large as the
+    /// table's, beyond which it keeps the last job's alone.
+    pub fn archive_leftovers(&mut self) {
+        let era = self.era;
+        let entries =
+            (self.entries).extract_if(.., |_, entry| entry.era.is_some_and(|own| own < era));
+        let mut left = BTreeMap::new();
+        for (key, entry) in entries {
+            self.bytes -= weight([&key, &entry.value]) as u64;
+            left.insert(key, Archived::Value(entry.value));
+        }
+        for (key, queue) in self.queues.extract_if(.., |_, queue| queue.era < era) {
+            self.bytes -= weight(queue.values.iter().chain([&key])) as u64;
+            left.entry(key).or_insert(Archived::Queue(queue.values));
+        }
+        self.leftovers = 0;
+        self.archive.retain(|key, _| !left.contains_key(key));
+        let sizes =
+            (self.archive.iter().chain(&left)).map(|(key, old)| weight([key]) + old.bytes());
+        if sizes.sum::<usize>() as u64 > self.limit {
+            self.archive.clear();
+        }
+        self.archive.append(&mut left);
     }
 
     pub fn has(&self, key: &Blob) -> bool {
@@ -107,6 +152,7 @@ impl Table {
     pub fn insert(&mut self, key: &Blob, entry: Entry) -> Result<(), String> {
         self.check_room(self.growth(key, &entry.value))?;
         self.bytes += weight([key, &entry.value]) as u64;
+        self.archive.remove(key);
         let old = self.entries.insert(key.clone(), entry);
         self.write_off(key, old);
         Ok(())
@@ -154,6 +200,7 @@ impl Table {
         let cost = weight([&value].into_iter().chain(is_new.then_some(key)));
         self.check_room(cost)?;
         self.bytes += cost as u64;
+        self.archive.remove(key);
         let era = self.era;
         let queue = self.queues.entry(key.clone()).or_insert_with(|| Queue {
             values: VecDeque::new(),

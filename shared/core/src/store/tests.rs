@@ -296,37 +296,96 @@ fn a_request_that_does_not_fit_changes_nothing_and_is_its_clients_last() {
     );
 }
 
+const TORCH: Request = Request::Open {
+    protocol: Protocol::Pytorch,
+};
+
+/// Which of those keys a new client of PyTorch's finds.
+fn seen_by_a_newcomer(store: &mut Store, names: &[&str]) -> Vec<bool> {
+    ask(store, 9, TORCH);
+    let check = |name: &&str| {
+        let keys = vec![key(name)];
+        ask(store, 9, Request::Check { keys }) == [(9, Reply::Checked { is_ready: true })]
+    };
+    names.iter().map(check).collect()
+}
+
 #[test]
-fn keys_are_leftovers_once_their_jobs_last_client_has_left() {
-    let mut store = store();
-    ask(&mut store, 0, set("a", "1"));
-    store.apply(
-        Span::ZERO,
-        &Input::Set {
-            key: key("operator"),
-            value: "1".into(),
-        },
+fn the_next_job_sees_only_what_the_operator_set_between_jobs() {
+    let by_operator = |store: &mut Store, name| {
+        let (key, value) = (key(name), "1".into());
+        store.apply(Span::ZERO, &Input::Set { key, value });
+    };
+    let mut store = empty_store();
+    by_operator(&mut store, "setting");
+    let bytes = store.bytes();
+    ask(&mut store, 0, TORCH);
+    ask(&mut store, 0, set("address", "old"));
+    let (queue, value) = (key("queue"), "x".into());
+    ask(&mut store, 0, Request::Push { key: queue, value });
+    by_operator(&mut store, "go");
+    ask(&mut store, 0, Request::Close);
+    let names = ["setting", "address", "queue", "go"];
+    assert_eq!(
+        seen_by_a_newcomer(&mut store, &names),
+        [true, false, false, false]
     );
-    for client in 0..4 {
-        assert_eq!(report(&store).leftovers, 0);
-        ask(&mut store, client, Request::Close);
+    assert_eq!((store.bytes(), report(&store).leftovers), (bytes, 3));
+    assert_eq!(store.value(&key("address")), Some(&"old".into()));
+    ask(&mut store, 9, set("address", "new"));
+    assert_eq!(store.value(&key("address")), Some(&"new".into()));
+}
+
+#[test]
+fn a_restart_ends_no_job_until_its_processes_are_gone_or_stay_away() {
+    for (then, is_kept) in [
+        ((1, Input::Tick), true),
+        ((61, Input::Tick), false),
+        ((1, Input::JobEnded), false),
+    ] {
+        let mut store = empty_store();
+        ask(&mut store, 0, TORCH);
+        let process = Process {
+            rank: None,
+            pid: Some(7),
+        };
+        ask(&mut store, 0, Request::Identify { process });
+        ask(&mut store, 0, set("a", "1"));
+        store.apply(Span::ZERO, &Input::Restart);
+        assert_eq!(Vec::from_iter(store.cut_off_processes()), [7]);
+        store.apply(Span::secs(then.0), &then.1);
+        assert_eq!(seen_by_a_newcomer(&mut store, &["a"]), [is_kept]);
     }
-    ask(&mut store, 4, OPEN);
-    assert_eq!(
-        (report(&store).leftovers, report(&store).leftover_used),
-        (1, None)
-    );
-    ask(&mut store, 4, Request::Fetch { key: key("a") });
-    assert_eq!(report(&store).leftover_used.as_deref(), Some("a"));
-    ask(&mut store, 4, set("a", "2"));
-    ask(&mut store, 4, Request::Close);
-    assert_eq!(
-        report(&store).leftovers,
-        0,
-        "CuPy's next request has a new connection"
-    );
+}
+
+#[test]
+fn the_archive_keeps_within_the_stores_limit() {
+    let mut store = empty_store();
+    for job in 0..9 {
+        ask(&mut store, job, TORCH);
+        ask(&mut store, job, set(&job.to_string(), &"x".repeat(600)));
+        ask(&mut store, job, Request::Close);
+        assert!(report(&store).keys <= 4);
+    }
+    assert_eq!(seen_by_a_newcomer(&mut store, &["8"]), [false]);
+    assert!(store.value(&key("8")).is_some());
+}
+
+#[test]
+fn cupy_keeps_its_keys_through_a_pause() {
+    let cupy = Request::Open {
+        protocol: Protocol::Cupy,
+    };
+    let mut store = empty_store();
+    for request in [cupy.clone(), set("a", "1"), Request::Close] {
+        ask(&mut store, 0, request);
+    }
+    assert_eq!(report(&store).leftovers, 0);
     store.apply(Span::secs(61), &Input::Tick);
-    assert_eq!(report(&store).leftovers, 1);
+    ask(&mut store, 1, cupy);
+    let found = ask(&mut store, 1, Request::Fetch { key: key("a") });
+    assert!(matches!(found[..], [(1, Reply::Found { .. })]));
+    assert_eq!(report(&store).leftover_used.as_deref(), Some("a"));
 }
 
 #[test]
@@ -351,7 +410,8 @@ fn any_request() -> impl Strategy<Value = Request> {
             Blob::from(&value[..value.len().min(number as usize * 100)]),
         );
         match kind {
-            0 | 1 => OPEN,
+            0 => OPEN,
+            1 => TORCH,
             2 => Request::Close,
             3 => Request::Set {
                 pairs: vec![(key, value)],

@@ -25,6 +25,7 @@ impl Roster {
     }
 
     pub fn check_person(&self, identity: &Identity) -> Result<(), Refusal> {
+        self.check_whole()?;
         self.check_unrevoked(identity)?;
         self.check_standing(&person_key(identity), identity)
     }
@@ -57,7 +58,8 @@ impl Roster {
         }
     }
 
-    /// Whether a member that we know has admitted the peer while we were away.
+    /// Whether a member that we know has admitted the peer while we were away, or we ourselves
+    /// have before our records were lost.
     fn is_vouched_for(&self, peer: &Peer) -> bool {
         let admission = peer
             .agent
@@ -67,9 +69,8 @@ impl Roster {
             .and_then(|signed| self.open(signed))
             .is_some_and(|(record, signer)| {
                 entry_of(&record).is_some_and(|entry| entry.key == peer.identity.key)
-                    && self
-                        .entry(&node_key(&signer.name))
-                        .is_some_and(|entry| entry.key == signer.key)
+                    && (signer.key == self.credential.identity().key
+                        || self.key(&signer.name) == Some(signer.key))
             })
     }
 
@@ -131,6 +132,9 @@ impl Gate for Roster {
     }
 
     fn admit(&self, peer: &Peer) -> Result<(), Refusal> {
+        if peer.agent.is_none() {
+            self.check_whole()?;
+        }
         self.check_unrevoked(&peer.identity)?;
         self.check_key_is_free(peer)?;
         self.check_standing(&key_of(peer), &peer.identity)

@@ -1,15 +1,14 @@
 //! The records that this agent holds, and the roster among them.
 
 mod gate;
+mod storage;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use anyhow::Result;
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD as BASE64;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use tokio::sync::watch;
 use zwerm_core::cluster::{
@@ -23,23 +22,20 @@ use zwerm_proto::roster::{Holders, Revocation};
 
 use super::revocation::{REVOKED, revoker};
 use crate::events::EventLog;
-use crate::state::StateDir;
+use crate::state::{StateDir, StateFile};
 
 pub const RECORDS: &str = "records.json";
 const ROSTER: &str = "roster/";
 const NODES: &str = "roster/node/";
-
-#[derive(Default, Serialize, Deserialize)]
-struct RecordsFile {
-    /// Signed records in CBOR, in base64.
-    records: Vec<String>,
-}
 
 pub struct Roster {
     credential: Credential,
     hello: AgentHello,
     events: Arc<EventLog>,
     records: Mutex<RecordSet>,
+    pub(super) file: Arc<StateFile>,
+    /// The file was damaged, and no peer has supplied the records yet.
+    is_rebuilding: AtomicBool,
     /// Who revoked each key that is.
     revoked: watch::Sender<BTreeMap<String, NodeName>>,
     connected: Mutex<BTreeMap<NodeName, Arc<Peer>>>,
@@ -84,7 +80,7 @@ fn entry_of(record: &Record) -> Option<RosterEntry> {
 
 impl Roster {
     pub fn load(
-        folder: &StateDir,
+        folder: &Arc<StateDir>,
         credential: Credential,
         incarnation: Incarnation,
         (port, plain_lanes): (u16, bool),
@@ -101,37 +97,19 @@ impl Roster {
             },
             events,
             records: Mutex::default(),
+            file: StateFile::new(
+                folder,
+                RECORDS,
+                "the cluster's records, which its peers supply again",
+            ),
+            is_rebuilding: AtomicBool::new(false),
             revoked: watch::Sender::default(),
             connected: Mutex::default(),
             claims: Mutex::default(),
             last_refusal: Mutex::default(),
         };
-        for text in folder
-            .read::<RecordsFile>(RECORDS)?
-            .unwrap_or_default()
-            .records
-        {
-            if !BASE64
-                .decode(text)
-                .is_ok_and(|signed| roster.merge(&signed))
-            {
-                tracing::warn!("a record in {RECORDS} is damaged; peers will supply it again");
-            }
-        }
+        roster.load_records()?;
         Ok(roster)
-    }
-
-    pub fn save(&self, folder: &StateDir) -> Result<()> {
-        let records: Vec<_> = self
-            .records
-            .lock()
-            .iter()
-            .map(|r| BASE64.encode(&r.signed))
-            .collect();
-        match records.is_empty() {
-            true => Ok(()),
-            false => folder.write(RECORDS, RecordsFile { records }),
-        }
     }
 
     /// Keeps a signed record if its signer had the right and it is news, and says whether it was.
@@ -183,15 +161,19 @@ impl Roster {
     }
 
     /// Returns the new record, unless there is no room for it.
-    pub fn write(&self, key: RecordKey, value: Option<Vec<u8>>) -> Option<ByteBuf> {
+    fn write(&self, key: RecordKey, value: Option<Vec<u8>>) -> Option<ByteBuf> {
+        let signed = self.sign(key, value);
+        self.merge(&signed).then(|| signed.into())
+    }
+
+    fn sign(&self, key: RecordKey, value: Option<Vec<u8>>) -> Vec<u8> {
         let counter = self.records.lock().next_counter(&key);
         let body = RecordBody {
             key,
             counter,
             value: value.map(Into::into),
         };
-        let signed = Cbor.encode(&self.credential.sign(Domain::Record, &body));
-        self.merge(&signed).then(|| signed.into())
+        Cbor.encode(&self.credential.sign(Domain::Record, &body))
     }
 
     /// The records of one kind, tombstones included, for which `is_wanted` holds.

@@ -144,7 +144,7 @@ impl Voice<'_> {
                 CLIENT_LIMIT.into(),
             );
             (sending.await)
-                .map_err(|_| FailureKind::Failed.because("its client has stopped reading"))?;
+                .map_err(|_| FailureKind::Usage.because("its client has stopped reading"))?;
             if is_last {
                 return Ok(());
             }

@@ -43,21 +43,30 @@ impl Serving {
             match now {
                 Stage::Starting(text) => ticket.wait_for(format!("the head on {node}: {text}")),
                 Stage::Failed(failure) => {
-                    let message = format!("{node} cannot run the head of {model}: {failure}");
-                    return Err(Failure { message, ..failure });
+                    return Err(self.explain_head(model, failure));
                 }
                 Stage::Ready(pipe, described) => {
                     return match proof.and_then(|proof| proof.difference(&described.proof)) {
                         None => Ok((pipe, described)),
-                        Some(difference) => Err(FailureKind::Failed.because(format!(
-                            "{node} has other weights of {model} than {}: they differ in {difference}",
-                            server.label()
-                        ))),
+                        Some(difference) => {
+                            let failure = FailureKind::Failed.because(format!(
+                                "{node} has other weights of {model} than {}: they differ in {difference}",
+                                server.label()
+                            ));
+                            self.head_failed(model, &failure);
+                            Err(failure)
+                        }
                     };
                 }
             }
             stage.changed().await.ok();
         }
+    }
+
+    fn explain_head(&self, model: &ModelName, failure: Failure) -> Failure {
+        let node = &self.cluster.node.name;
+        let message = format!("{node} cannot run the head of {model}: {failure}");
+        Failure { message, ..failure }
     }
 
     /// So that an endpoint's first request need not wait for it.
@@ -84,6 +93,10 @@ impl Serving {
         heads.insert(server.model.clone(), head.clone());
         self.bulk.spawn(async move {
             let ended = serving.keep_head(&server, &stage).await;
+            if let Err(failure) = &ended {
+                let model = &server.model;
+                serving.head_failed(model, &serving.explain_head(model, failure.clone()));
+            }
             stage.send_replace(Stage::Failed(
                 ended
                     .err()

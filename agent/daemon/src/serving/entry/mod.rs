@@ -1,6 +1,7 @@
 //! Requests that enter the cluster by this node. It keeps each one's route and each hop's inputs.
 
 mod chain;
+mod failures;
 mod generation;
 mod heads;
 mod leg;
@@ -15,6 +16,7 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use zwerm_core::cluster::ModelName;
 
+use self::failures::Failures;
 use self::heads::Head;
 pub use self::passing::Passing;
 use self::requests::Requests;
@@ -22,6 +24,7 @@ use crate::settings::Settings;
 
 pub struct Entry {
     pub requests: Requests,
+    failures: Failures,
     heads: Mutex<BTreeMap<ModelName, Arc<Head>>>,
     /// For each model, the requests that wait for a route take turns at this.
     lines: Mutex<BTreeMap<ModelName, Arc<tokio::sync::Mutex<()>>>>,
@@ -34,6 +37,7 @@ impl Entry {
     pub fn new(settings: &Settings) -> Self {
         Self {
             requests: Requests::default(),
+            failures: Failures::default(),
             heads: Mutex::default(),
             lines: Mutex::default(),
             queue: settings.serving_queue,

@@ -141,6 +141,10 @@ impl Ticket {
             .as_ref()
             .map_or_else(|failure| failure.message.clone(), |_| "done".to_owned());
         self.update(|request| request.ending = Some(ending));
+        match &result {
+            Ok(_) => self.serving.request_succeeded(&self.model),
+            Err(failure) => self.serving.request_failed(&self.model, failure),
+        }
         result
     }
 }
@@ -148,7 +152,14 @@ impl Ticket {
 impl Drop for Ticket {
     fn drop(&mut self) {
         self.moved();
-        self.update(|request| _ = request.ending.get_or_insert("its client left".to_owned()));
+        let mut was_answered = false;
+        self.update(|request| {
+            was_answered = request.ending.is_none() && request.tokens > 0;
+            request.ending.get_or_insert("its client left".to_owned());
+        });
+        if was_answered {
+            self.serving.request_succeeded(&self.model);
+        }
         let known = &mut *self.serving.entry.requests.known.lock();
         let ended = known.values().filter(|k| k.request.ending.is_some());
         if ended.clone().count() > KEPT {

@@ -114,12 +114,14 @@ impl Host {
         Some((self.id.clone(), Claim { proof, has_served }))
     }
 
-    pub fn to_resume(&self) -> Option<(String, Blocks)> {
-        let state = self.state.lock();
-        let span = state
-            .last_span
-            .filter(|_| state.card.state != ServerState::Draining);
-        Some((state.card.device.clone(), span?))
+    /// Its device and its last span, unless a later life of the agent should not start it.
+    pub fn to_resume(&self) -> Option<(String, Option<Blocks>)> {
+        let State {
+            card, last_span, ..
+        } = &*self.state.lock();
+        let has_never_worked = card.state == ServerState::Failed && last_span.is_none();
+        (card.state != ServerState::Draining && !has_never_worked)
+            .then(|| (card.device.clone(), *last_span))
     }
 
     pub fn set_device(&self, device: String) {
@@ -152,6 +154,7 @@ impl Host {
         (card.target, card.hint) = (None, failure.hint.clone());
         let text = format!("{} cannot serve {}: {failure}", card.label(), card.model);
         (serving.cluster.events).log(Level::Error, "server_failed", text);
+        serving.file.save_soon();
         serving.stir();
     }
 

@@ -127,7 +127,7 @@ impl Mover {
         }
         if card.state == ServerState::Online && state.last_span != card.span {
             state.last_span = card.span;
-            serving.unsaved.notify_one();
+            serving.file.save_soon();
         }
         let is_new = std::mem::replace(&mut self.asked, wanted.clone()) != wanted;
         self.is_held &= !is_new;

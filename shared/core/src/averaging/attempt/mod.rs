@@ -4,6 +4,7 @@ mod obstacles;
 mod reports;
 mod transfer;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use self::transfer::Transfer;
@@ -27,10 +28,8 @@ pub(super) enum Ending {
 }
 
 struct Peer {
-    standing: Standing,
     heard: Moment,
     moved: u64,
-    lost: Option<Fault>,
     /// In place of what its seat says.
     gather: Option<Gathered>,
 }
@@ -44,6 +43,12 @@ pub(super) struct Attempt {
     pub expected: u64,
     /// By rank, this member included.
     peers: Vec<Peer>,
+    /// Likewise. They are scanned at every report, so they lie apart from the rest.
+    standings: Vec<Standing>,
+    /// The ranks that this member has given up on, and why.
+    lost: BTreeMap<usize, Fault>,
+    /// The context's health version and the number of losses when it last looked for more.
+    checked: Option<(u64, usize)>,
     transfer: Option<Transfer>,
     /// The sum of the weights.
     weight: Option<f64>,
@@ -70,16 +75,14 @@ impl Attempt {
         {
             return None;
         }
-        let peer = |ready| Peer {
-            standing: if ready {
-                Standing::Ready
-            } else {
-                Standing::Waiting
-            },
+        let peer = |_| Peer {
             heard: now,
             moved: 0,
-            lost: None,
             gather: None,
+        };
+        let standing = |seat: &Seat| match seat.ready {
+            true => Standing::Ready,
+            false => Standing::Waiting,
         };
         let exchange = Exchange {
             group: group.clone(),
@@ -88,7 +91,10 @@ impl Attempt {
             schema,
         };
         Some(Self {
-            peers: group.seats.iter().map(|seat| peer(seat.ready)).collect(),
+            peers: group.seats.iter().map(peer).collect(),
+            standings: group.seats.iter().map(standing).collect(),
+            lost: BTreeMap::new(),
+            checked: None,
             group,
             rank,
             expected: exchange.expected(),
@@ -210,10 +216,7 @@ impl Attempt {
             Ending::Unknown(fault) => (Standing::Gone, Some(fault.clone())),
         };
         // In a quiet round all commit by themselves. One that cannot will ask.
-        let fenced = self
-            .peers
-            .iter()
-            .any(|peer| peer.standing == Standing::Fenced);
+        let fenced = self.standings.contains(&Standing::Fenced);
         if standing != Standing::Committed || fenced {
             self.announce(cx, standing, fault.as_ref());
         }
@@ -223,7 +226,7 @@ impl Attempt {
             attempt: self.group.attempt.clone(),
             standing,
             fault: fault.clone(),
-            lost: self.names(|peer| peer.lost.is_some()),
+            lost: self.names(|rank| self.is_lost(rank)),
         });
         member.verdicts.record(Verdict {
             attempt: self.group.attempt.clone(),
@@ -272,10 +275,8 @@ impl Attempt {
 
     /// How many members are ready.
     pub fn ready(&self) -> usize {
-        self.peers
-            .iter()
-            .filter(|peer| peer.standing >= Standing::Ready)
-            .count()
+        let standings = self.standings.iter();
+        standings.filter(|&&it| it >= Standing::Ready).count()
     }
 
     pub fn moved_at(&self) -> Option<Moment> {
@@ -290,19 +291,20 @@ impl Attempt {
     }
 
     fn standing(&self) -> Standing {
-        self.peers[self.rank].standing
+        self.standings[self.rank]
+    }
+
+    fn is_lost(&self, rank: usize) -> bool {
+        self.lost.contains_key(&rank)
     }
 
     fn name(&self, rank: usize) -> &MemberName {
         &self.group.seats[rank].name
     }
 
-    fn names(&self, chosen: impl Fn(&Peer) -> bool) -> Vec<MemberName> {
-        let seats = self.group.seats.iter().zip(&self.peers);
-        seats
-            .filter(|(_, peer)| chosen(peer))
-            .map(|(seat, _)| seat.name.clone())
-            .collect()
+    fn names(&self, chosen: impl Fn(usize) -> bool) -> Vec<MemberName> {
+        let ranks = (0..self.peers.len()).filter(|&rank| chosen(rank));
+        ranks.map(|rank| self.name(rank).clone()).collect()
     }
 
     fn mates(&self) -> impl Iterator<Item = usize> + use<> {
@@ -337,11 +339,15 @@ impl Attempt {
         if std::mem::take(&mut self.wary) && self.peers.len() > 1 {
             self.announce(cx, Standing::Fenced, None);
         }
-        let mate = |peer: &Peer| Mate {
-            standing: peer.standing,
-            lost: peer.lost.is_some(),
+        let mate = |&standing| Mate {
+            standing,
+            lost: false,
         };
-        let mates: Vec<_> = self.mates().map(|rank| mate(&self.peers[rank])).collect();
+        let mut mates: Vec<_> = self.standings.iter().map(mate).collect();
+        for &rank in self.lost.keys() {
+            mates[rank].lost = true;
+        }
+        mates.swap_remove(self.rank);
         match (cx.config.commit_rule)(self.standing(), &mates) {
             Move::Stay => None,
             Move::Commit => Some(Ending::Committed),
@@ -355,7 +361,7 @@ impl Attempt {
                 Fault::general(FaultKind::Lost, text.to_owned())
             }))),
             Move::GiveUp => {
-                let (own, lost) = (self.name(self.rank), self.names(|peer| peer.lost.is_some()));
+                let (own, lost) = (self.name(self.rank), self.names(|rank| self.is_lost(rank)));
                 let text = format!(
                     "{own} lost touch with {} and cannot tell whether they committed round {}",
                     list(lost),

@@ -10,7 +10,8 @@ use crate::cluster::{MemberName, list};
 
 impl Attempt {
     pub fn blocker(&self, triggered: bool) -> Blocker {
-        let short_of = |standing| self.names(|p| p.standing < standing && p.lost.is_none());
+        let short_of =
+            |standing| self.names(|rank| self.standings[rank] < standing && !self.is_lost(rank));
         let (kind, who) = match (self.standing(), &self.transfer) {
             (Standing::Waiting, _) if triggered => (WaitKind::Trainer, short_of(Standing::Ready)),
             (Standing::Waiting, _) => (WaitKind::Trigger, short_of(Standing::Ready)),
@@ -37,6 +38,9 @@ impl Attempt {
             let transfer = self.transfer.as_ref()?;
             if let Some((fault, at)) = &transfer.broken {
                 return (cx.now >= *at).then(|| fault.clone());
+            }
+            if !transfer.has_stalled(cx.now, cx.config.stall, true) {
+                return None;
             }
             let stuck = self.stuck(transfer);
             transfer
@@ -104,7 +108,7 @@ impl Attempt {
     fn stuck(&self, transfer: &Transfer) -> Vec<usize> {
         transfer
             .traffic
-            .stuck(|rank| self.peers[rank].standing >= Standing::Holding)
+            .stuck(|rank| self.standings[rank] >= Standing::Holding)
     }
 
     fn laggards(&self, transfer: &Transfer) -> Vec<MemberName> {

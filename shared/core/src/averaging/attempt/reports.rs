@@ -1,24 +1,26 @@
 //! What the members of an attempt tell one another, by which way, and whom they give up on.
 
+use std::collections::BTreeMap;
+
 use super::{Attempt, Ending};
 use crate::averaging::commit::Standing;
 use crate::averaging::config::{RESEND, SILENCE};
 use crate::averaging::context::Context;
-use crate::averaging::messages::Report;
+use crate::averaging::messages::{Recipient, Report};
 use crate::averaging::{Fault, FaultKind, MAX_GATHER, MemberRole, Message};
 use crate::cluster::{Moment, NodeId};
 
 impl Attempt {
-    pub fn receive(&mut self, now: Moment, report: Report) {
-        let Some(rank) = self
-            .mates()
-            .find(|&rank| self.group.seats[rank].ticket == report.from)
-        else {
-            return;
-        };
+    /// Says whether the report told this member anything that it may have to act on.
+    pub fn receive(&mut self, now: Moment, report: &Report) -> bool {
+        let (rank, size) = (report.rank, self.peers.len());
+        if rank == self.rank || rank >= size || self.group.seats[rank].ticket != report.from {
+            return false;
+        }
+        let before = (self.standings[rank], self.lost.len());
         self.peers[rank].heard = now;
-        if let Some(gather) = report.gather.filter(|gather| gather.len() <= MAX_GATHER) {
-            self.peers[rank].gather = Some(gather);
+        if let Some(gather) = (report.gather.as_ref()).filter(|gather| gather.len() <= MAX_GATHER) {
+            self.peers[rank].gather = Some(gather.clone());
         }
         self.weight = self
             .weight
@@ -29,53 +31,64 @@ impl Attempt {
                 .iter_mut()
                 .for_each(|transfer| transfer.moved(now));
         }
-        for lost in self.mates().filter(|lost| report.lost.contains(lost)) {
-            if self.are_apart(self.rank, lost) {
+        for &lost in &report.lost {
+            if lost < size && self.are_apart(self.rank, lost) {
                 self.lose(lost, &format!("{} has given up on it", self.name(rank)));
             }
         }
         let name = self.name(rank);
         match report.standing {
             Standing::Aborted => {
-                let fault = report.fault.unwrap_or_else(|| {
+                let fault = report.fault.clone().unwrap_or_else(|| {
                     let text = format!("{name} had moved on before it heard of the group");
                     Fault::of(FaultKind::NotJoined, name, text)
                 });
                 self.ending.get_or_insert(Ending::Aborted(fault));
             }
             Standing::Gone => self.lose(rank, "it has left the attempt"),
-            standing => self.peers[rank].standing = self.peers[rank].standing.max(standing),
+            standing => self.standings[rank] = self.standings[rank].max(standing),
         }
+        self.ending.is_some() || before != (self.standings[rank], self.lost.len())
     }
 
+    /// Sends one report to each agent that has groupmates.
     pub(super) fn announce(&mut self, cx: &mut Context, standing: Standing, fault: Option<&Fault>) {
-        self.peers[self.rank].standing = standing;
+        self.standings[self.rank] = standing;
         self.resend_at = cx.now + RESEND;
-        let lost: Vec<_> = self
-            .mates()
-            .filter(|&rank| self.peers[rank].lost.is_some())
-            .collect();
         // Nobody can hold the result before all have heard that all are ready.
         let gather = self.peers[self.rank].gather.clone();
         let gather = gather.filter(|_| standing == Standing::Ready);
+        let mut recipients = BTreeMap::<_, Vec<_>>::new();
         for rank in self.mates() {
+            let way = (self.node(rank), self.go_between(rank));
+            let recipient = Recipient::new(rank, &self.group.seats[rank].ticket);
+            recipients.entry(way).or_default().push(recipient);
+        }
+        for ((node, via), to) in recipients {
             let report = Report {
                 attempt: self.group.attempt.clone(),
                 from: self.ticket().clone(),
-                to: self.group.seats[rank].ticket.clone(),
+                rank: self.rank,
+                node: node.clone(),
+                to,
                 standing,
                 fault: fault.cloned(),
                 moved: self.moved().map_or(0, |(bytes, _)| bytes),
                 weight: self.weight,
-                lost: lost.clone(),
-                via: self.go_between(rank),
+                lost: self.lost.keys().copied().collect(),
+                via: via.cloned(),
                 gather: gather.clone(),
             };
-            cx.send(&report.first_hop(), Message::Report(report));
+            cx.send(&report.first_hop(), Message::Report(report.into()));
         }
     }
 
+    /// It looks only if a verdict may have changed, or with each resend, for those that are silent.
     pub(super) fn notice_losses(&mut self, cx: &Context) {
+        let seen = Some((cx.health_version(), self.lost.len()));
+        if std::mem::replace(&mut self.checked, seen) == seen && cx.now < self.resend_at {
+            return;
+        }
         for rank in self.mates() {
             let verdict = cx.directory.loss(self.node(rank));
             if let Some(reason) = verdict.filter(|_| self.go_between(rank).is_none()) {
@@ -87,13 +100,13 @@ impl Attempt {
     }
 
     pub(super) fn first_loss(&self) -> Option<Fault> {
-        self.peers.iter().find_map(|peer| peer.lost.clone())
+        self.lost.values().next().cloned()
     }
 
     fn lose(&mut self, rank: usize, reason: &str) {
-        let name = self.name(rank);
-        let fault = Fault::of(FaultKind::Lost, name, format!("{name} was lost: {reason}"));
-        self.peers[rank].lost.get_or_insert(fault);
+        let name = &self.group.seats[rank].name;
+        let fault = || Fault::of(FaultKind::Lost, name, format!("{name} was lost: {reason}"));
+        self.lost.entry(rank).or_insert_with(fault);
     }
 
     /// Whether two members cannot speak to each other directly.
@@ -102,18 +115,18 @@ impl Attempt {
         let clients = [one, other]
             .iter()
             .all(|&rank| seats[rank].role == MemberRole::Client);
-        self.node(one) != self.node(other) && (clients || seats[one].cut_from.contains(&other))
+        (clients || seats[one].cut_from.contains(&other)) && self.node(one) != self.node(other)
     }
 
     /// The node that passes on this member's reports to that one, if any must.
-    fn go_between(&self, rank: usize) -> Option<NodeId> {
+    fn go_between(&self, rank: usize) -> Option<&NodeId> {
         let serves = |&hub: &usize| {
             let near = |end| self.node(hub) != self.node(end) && !self.are_apart(hub, end);
-            self.peers[hub].lost.is_none() && near(self.rank) && near(rank)
+            !self.is_lost(hub) && near(self.rank) && near(rank)
         };
         let hub = self
             .are_apart(self.rank, rank)
             .then(|| self.mates().find(serves))??;
-        Some(self.node(hub).clone())
+        Some(self.node(hub))
     }
 }

@@ -19,7 +19,7 @@ pub use self::moshpit::Line;
 use super::config::SILENCE;
 use super::context::Context;
 use super::messages::{Answer, Pending, Seek, Ticket};
-use super::{Fault, MAX_GROUP, MemberRole, Message, Schema};
+use super::{Fault, MAX_GROUP, MemberRole, Schema};
 use crate::cluster::{MemberId, MemberName, Moment, RunName, Span};
 
 /// The most seekers of one run. Further ones are ignored, and ask again.
@@ -46,8 +46,6 @@ pub(super) struct Matchmaker {
     idle: BTreeSet<MemberId>,
     /// See [`moshpit::Dealer::opened`].
     opened: usize,
-    /// The context's version when the pool was last served, unless the pool has changed since.
-    served: Option<u64>,
     closed: BTreeMap<MemberId, Closed>,
     layouts: Layouts,
     /// Refusals of others that each member has yet to be told about.
@@ -66,7 +64,6 @@ impl Matchmaker {
             auxiliaries: Vec::new(),
             idle: BTreeSet::new(),
             opened: 0,
-            served: None,
             closed: BTreeMap::new(),
             layouts: Layouts::default(),
             notices: BTreeMap::new(),
@@ -86,11 +83,10 @@ impl Matchmaker {
                 .clone()
                 .filter(|_| closed.ticket == ticket.number)
             {
-                answer_to(cx, &ticket, answer);
+                cx.answer(&ticket, answer);
             }
             return;
         }
-        self.served = None;
         self.idle.remove(&ticket.member);
         let quiet = self.quiet();
         let pool = match seek.role {
@@ -125,7 +121,6 @@ impl Matchmaker {
 
     pub fn withdraw(&mut self, now: Moment, ticket: &Ticket) {
         let member = &ticket.member;
-        self.served = None;
         self.keep(|s| s.member() != member || s.seek.ticket.number > ticket.number);
         if self
             .closed
@@ -142,18 +137,12 @@ impl Matchmaker {
     }
 
     pub fn learn(&mut self, schema: Schema) {
-        self.served = None;
         self.layouts.learn(schema);
     }
 
     /// Starts every group that is due.
     pub fn advance(&mut self, cx: &mut Context) {
         let now = cx.now;
-        if self.served.replace(cx.version()) == Some(cx.version())
-            && self.next_deadline().is_none_or(|due| now < due)
-        {
-            return;
-        }
         self.closed.retain(|_, closed| now - closed.at < RECALL);
         self.keep(|seeker| {
             now - seeker.heard < SILENCE && cx.directory.loss(&seeker.member().node).is_none()
@@ -255,7 +244,7 @@ impl Matchmaker {
                 warnings: self.warnings(seeker.member()),
                 obstacle: obstacle.clone().or(barred),
             };
-            answer_to(cx, &seeker.seek.ticket, Answer::Pending(pending));
+            cx.answer(&seeker.seek.ticket, Answer::Pending(pending));
         }
         self.told = Some(news);
         self.tell_auxiliaries(cx);
@@ -267,7 +256,7 @@ impl Matchmaker {
                 obstacle: Some("a group that it can help".to_owned()),
                 ..Pending::default()
             };
-            answer_to(cx, &seeker.seek.ticket, Answer::Pending(pending));
+            cx.answer(&seeker.seek.ticket, Answer::Pending(pending));
         }
     }
 
@@ -289,16 +278,6 @@ impl Matchmaker {
             at: cx.now,
         };
         self.closed.insert(ticket.member.clone(), closed);
-        answer_to(cx, ticket, answer);
+        cx.answer(ticket, answer);
     }
-}
-
-fn answer_to(cx: &mut Context, ticket: &Ticket, answer: Answer) {
-    cx.send(
-        &ticket.member.node,
-        Message::Answer {
-            ticket: ticket.clone(),
-            answer,
-        },
-    );
 }

@@ -12,6 +12,10 @@ use crate::averaging::partition::{self, Site};
 use crate::averaging::{Cut, MAX_GROUP, MemberRole, Seat};
 use crate::cluster::{NodeId, NodeName};
 
+/// Every member opens a lane to every reducer on another node. A node's members share its link, so
+/// in a large group only some of them reduce: as many as keep the lanes to that node within this.
+const LANES_TO_A_NODE: usize = MAX_GROUP;
+
 pub(super) struct Seating<'a> {
     /// In the order of their names, which decides the last bit of a sum.
     pub seeks: Vec<&'a Seek>,
@@ -119,7 +123,7 @@ impl<'a> Seating<'a> {
         let is_free = |seek: &&Seek| self.is_hub(seek) && !seek.follows();
         let any_free = self.seeks.iter().any(is_free);
         let reduces = |seek: &&Seek| self.is_hub(seek) && !(any_free && seek.follows());
-        let hubs: Vec<_> = self.seeks.iter().map(reduces).collect();
+        let mut hubs: Vec<_> = self.seeks.iter().map(reduces).collect();
         let mut fractions = vec![0.0; hubs.len()];
         if bytes <= partition::SMALL {
             let best = (0..hubs.len())
@@ -129,8 +133,10 @@ impl<'a> Seating<'a> {
             return partition::slices(bytes, &fractions);
         }
         let mut sites = BTreeMap::<&NodeName, Site>::new();
-        for (seek, hub) in self.seeks.iter().zip(&hubs) {
+        let most_reducers = LANES_TO_A_NODE / self.seeks.len();
+        for (seek, hub) in self.seeks.iter().zip(&mut hubs) {
             let site = sites.entry(&node(seek).name).or_default();
+            *hub &= site.reducers < most_reducers;
             site.contributors += usize::from(seek.role != MemberRole::Auxiliary);
             site.reducers += usize::from(*hub);
             site.bandwidth = site.bandwidth.max(seek.bandwidth);

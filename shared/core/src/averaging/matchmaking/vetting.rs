@@ -1,6 +1,9 @@
 //! What a matchmaker asks of training members: that they hold the leading state, and are enough.
 
+use std::collections::BTreeSet;
+
 use super::Matchmaker;
+use super::assessment::Seeker;
 use crate::averaging::context::Context;
 use crate::averaging::lineage::{Claim, Footing, lacking_quorum, leader};
 use crate::averaging::messages::{Answer, Seek};
@@ -16,9 +19,10 @@ impl Matchmaker {
         if seekers == 0 {
             return false;
         }
+        let present: BTreeSet<_> = self.pool.iter().map(Seeker::member).collect();
         let absent = cx
             .claims(&self.run, self.pool[0].seek.fingerprint)
-            .filter(|claim| self.pool.iter().all(|seeker| seeker.member() != claim.id));
+            .filter(|claim| !present.contains(claim.id));
         claims.extend(absent);
         let Some(leader) = leader(&claims) else {
             return false;

@@ -1,6 +1,8 @@
 //! Commands from trainers and operators.
 
-use super::{Attached, Averaging};
+use std::collections::BTreeSet;
+
+use super::Averaging;
 use crate::averaging::gauge::WORTH_MEASURING;
 use crate::averaging::member::{MAX_MEMBERS, Member};
 use crate::averaging::step::Step;
@@ -11,7 +13,7 @@ use crate::averaging::{
 use crate::cluster::{MemberId, MemberName, Moment, StepId, push_within};
 
 /// Members that have left, and can still answer for their attempts.
-const MAX_DEPARTED: usize = 64;
+const MAX_DEPARTED: usize = MAX_MEMBERS;
 
 impl Averaging {
     pub fn attach(&mut self, now: Moment, mut spec: MemberSpec) -> Result<MemberCard, Rejection> {
@@ -21,7 +23,12 @@ impl Averaging {
         }
         self.set_time(now);
         let cx = &mut self.cx;
-        let free = |name: &MemberName| cx.directory.live(&spec.run).all(|card| card.name != *name);
+        let taken: BTreeSet<_> = cx
+            .directory
+            .live(&spec.run)
+            .map(|card| &card.name)
+            .collect();
+        let free = |name: &MemberName| !taken.contains(name);
         let former = spec
             .resume
             .name
@@ -52,12 +59,13 @@ impl Averaging {
             let earlier = live.filter_map(|card| Some(card.lineage.as_ref()?.seniority));
             own.seniority = earlier.max().unwrap_or(0).saturating_add(1);
         }
-        let mut member = Member::new(id.clone(), name, spec, turn);
+        let mut member = Member::new(id, name, spec, turn);
         lineage.map_or(Ok(()), |lineage| member.declare(lineage))?;
         let card = member.card();
         cx.directory.set_card(card.clone());
         cx.outputs.push_back(Output::CardsChanged);
-        self.members.insert(id, Attached { member, step: None });
+        self.measuring_members += usize::from(member.spec.needs_measurement());
+        self.members.insert(member);
         self.settle();
         Ok(card)
     }
@@ -66,15 +74,16 @@ impl Averaging {
     pub fn detach(&mut self, now: Moment, id: &MemberId, deed: &str) {
         self.set_time(now);
         self.abandon(id, FaultKind::Left, deed);
-        let Some(Attached { member, .. }) = self.members.remove(id) else {
+        let Some(member) = self.members.remove(id) else {
             return;
         };
+        self.measuring_members -= usize::from(member.spec.needs_measurement());
+        self.cx.directory.remove_card(&member.spec.run, id);
         push_within(
             &mut self.departed,
             (member.id, member.verdicts),
             MAX_DEPARTED,
         );
-        self.cx.directory.remove_card(id);
         self.cx.outputs.push_back(Output::CardsChanged);
         self.settle();
     }
@@ -104,6 +113,8 @@ impl Averaging {
             step.trigger(now, false);
         }
         let step = step.id.clone();
+        self.members.step_began(&step, id);
+        self.step_agenda.wake(id.serial);
         self.settle();
         Ok(step)
     }
@@ -187,16 +198,18 @@ impl Averaging {
     }
 
     pub(super) fn running(&mut self, id: &StepId) -> Result<(MemberId, &mut Step), Rejection> {
-        if self.find_finished(id).is_some() {
-            return Err(Rejection::Finished(id.clone()));
-        }
-        let found = self.members.iter_mut().find_map(|(member, attached)| {
-            Some((
-                member.clone(),
-                attached.step.as_mut().filter(|step| step.id == *id)?,
-            ))
-        });
-        found.ok_or_else(|| Rejection::NoSuchStep(id.clone()))
+        let Some(member) = self.members.owner(id).map(|owner| owner.member.id.clone()) else {
+            return Err(match self.find_finished(id) {
+                Some(_) => Rejection::Finished(id.clone()),
+                None => Rejection::NoSuchStep(id.clone()),
+            });
+        };
+        let step = self.members.get_mut(&member);
+        let step = step.and_then(|attached| attached.step.as_mut());
+        Ok((
+            member,
+            step.ok_or_else(|| Rejection::NoSuchStep(id.clone()))?,
+        ))
     }
 
     fn steered(&mut self, member: MemberId) {
@@ -205,15 +218,20 @@ impl Averaging {
             .get(&member)
             .and_then(|attached| attached.step.as_ref())
         {
-            let steering = step.steering();
-            self.cx
-                .outputs
-                .push_back(Output::Steered { member, steering });
+            self.step_agenda.wake(member.serial);
+            self.cx.outputs.push_back(Output::Steered {
+                member,
+                step: step.id.clone(),
+                steering: step.steering(),
+            });
         }
     }
 
     fn abandon(&mut self, id: &MemberId, kind: FaultKind, deed: &str) {
-        self.drive(id, |cx, member, step| {
+        if id.node != self.cx.node {
+            return;
+        }
+        self.drive(id.serial, |cx, member, step| {
             let text = format!("{} {deed}", member.name);
             let fault = Fault::of(kind, &member.name, text.clone());
             Some(step.abandon(cx, member, fault, Outcome::Cancelled { text }))

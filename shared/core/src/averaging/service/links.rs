@@ -1,11 +1,12 @@
 //! What the agent learns of other nodes, and of its own link.
 
+use std::collections::BTreeSet;
+
 use super::{Attached, Averaging};
-use crate::averaging::directory::RESTARTED;
-use crate::averaging::gauge::WORTH_MEASURING;
+use crate::averaging::directory::{Change, RESTARTED};
 use crate::averaging::step::Step;
 use crate::averaging::{Cut, MemberCard, MemberRole, Output};
-use crate::cluster::{HealthChange, Moment, NodeId, NodeName, NodeState};
+use crate::cluster::{HealthChange, Moment, NodeId, NodeName, NodeState, RunName};
 
 impl Averaging {
     pub fn health_changed(&mut self, now: Moment, change: &HealthChange) {
@@ -58,55 +59,88 @@ impl Averaging {
 
     /// Whether all that is known of a node's members says that it accepts no connections.
     pub fn is_client(&self, node: &NodeName) -> bool {
-        let cards = self.cx.directory.cards_of(node);
-        !cards.is_empty() && cards.iter().all(|card| card.role == MemberRole::Client)
+        let mut cards = self.cx.directory.cards_of(node).peekable();
+        cards.peek().is_some() && cards.all(|card| card.role == MemberRole::Client)
     }
 
-    /// Brings the members' cuts up to date, and has this node's link measured if that is due.
+    /// Acts on what has changed in the directory, and has this node's link measured if that is due.
     pub(super) fn review_links(&mut self) {
-        let cx = &mut self.cx;
-        cx.bans.expire(cx.now);
-        let measuring = cx.gauge.is_measuring();
-        cx.check_survey();
-        let mut news = false;
-        if self.reviewed != cx.version() {
-            for Attached { member, .. } in self.members.values_mut() {
-                let cuts = cx.cuts(&member.spec.run);
-                if cuts != member.cuts {
-                    (member.cuts, news) = (cuts, true);
-                    cx.directory.set_card(member.card());
-                }
-            }
-            self.reviewed = cx.version();
+        self.cx.bans.expire(self.cx.now);
+        let was_measuring = self.cx.gauge.is_measuring();
+        self.cx.check_survey();
+        let mut changes = std::mem::take(&mut self.cx.directory.changes);
+        if self.reviewed != self.cx.health_version() {
+            self.reviewed = self.cx.health_version();
+            let runs = self.members.runs().chain(self.matchmakers.keys());
+            changes.extend(runs.map(|run| (run.clone(), Change::Membership)));
         }
-        cx.outputs.extend(news.then_some(Output::CardsChanged));
+        let mut cuts_changed = false;
+        for (run, change) in changes {
+            if change == Change::Membership {
+                cuts_changed |= self.review_members(&run);
+            }
+            self.matchmaker_agenda.wake(run);
+        }
+        (self.cx.outputs).extend(cuts_changed.then_some(Output::CardsChanged));
+        if self.measuring_members > 0 {
+            self.measure_if_due();
+        }
+        if cuts_changed || was_measuring != self.cx.gauge.is_measuring() {
+            self.repeat_seeks();
+        }
+    }
+
+    /// Tells this agent's members of a run who is in it now. Says whether their cuts have changed.
+    fn review_members(&mut self, run: &RunName) -> bool {
+        let cuts = self.cx.cuts(run);
+        let live = self.cx.directory.live(run);
+        let size = live
+            .filter(|card| card.role != MemberRole::Auxiliary)
+            .count();
+        let mut cuts_changed = false;
+        for serial in self.members.serials_in(run) {
+            let Some(Attached { member, step }) = self.members.by_serial(serial) else {
+                continue;
+            };
+            // Once all have attached, one that is missing has left, and is not still starting.
+            if !member.seasoned && member.spec.target.is_some_and(|target| size >= target) {
+                member.seasoned = true;
+                step.iter_mut()
+                    .for_each(|step| step.wishes_changed(self.cx.now));
+            }
+            if member.cuts != cuts {
+                member.cuts = cuts.clone();
+                cuts_changed = true;
+                self.cx.directory.set_card(member.card());
+            }
+            self.step_agenda.wake(serial);
+        }
+        cuts_changed
+    }
+
+    fn measure_if_due(&mut self) {
+        let is_pressed = |attached: &Attached| attached.step.as_ref().is_some_and(Step::is_pressed);
+        if self.members.values().any(is_pressed) {
+            return;
+        }
         // A training member may first have a state to load, which would spoil the figure.
         let is_settled = |Attached { member, step }: &&Attached| {
             !member.trains() || !member.follows() && (step.is_some() || member.grouped.is_some())
         };
         let settled = self.members.values().filter(is_settled);
         let specs = settled.map(|attached| &attached.member.spec);
-        let unmeasured = specs.filter(|spec| match spec.role {
-            MemberRole::Full => spec.bandwidth.is_none() && spec.bytes() >= WORTH_MEASURING,
-            role => spec.bandwidth.is_none() && role == MemberRole::Auxiliary,
-        });
-        if !self
-            .members
-            .values()
-            .any(|attached| attached.step.as_ref().is_some_and(Step::is_pressed))
-        {
-            unmeasured.for_each(|spec| cx.survey_if_due(&spec.run));
-        }
-        if news || measuring != cx.gauge.is_measuring() {
-            self.repeat_seeks();
+        let unmeasured = specs.filter(|spec| spec.needs_measurement());
+        for run in unmeasured.map(|spec| &spec.run).collect::<BTreeSet<_>>() {
+            self.cx.survey_if_due(run);
         }
     }
 
     fn repeat_seeks(&mut self) {
-        let steps = self
-            .members
-            .values_mut()
-            .filter_map(|attached| attached.step.as_mut());
-        steps.for_each(|step| step.wishes_changed(self.cx.now));
+        for Attached { member, step } in self.members.values_mut() {
+            if let Some(step) = step {
+                step.wishes_changed(self.cx.now);
+                self.step_agenda.wake(member.id.serial);
+            }
+        }
     }
 }

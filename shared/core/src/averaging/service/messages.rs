@@ -1,11 +1,13 @@
 //! Handing each message to the step or the matchmaker that it is for.
 
 use std::collections::btree_map::Entry;
+use std::sync::Arc;
 
 use super::Averaging;
-use crate::averaging::commit::Standing;
+use crate::averaging::commit::{Standing, Verdict};
 use crate::averaging::matchmaking::Matchmaker;
-use crate::averaging::messages::Report;
+use crate::averaging::messages::{Recipient, Report, Ticket};
+use crate::averaging::step::Receipt;
 use crate::averaging::{Message, Schema};
 use crate::cluster::NodeId;
 
@@ -24,17 +26,22 @@ impl Averaging {
                     }
                     Entry::Vacant(_) => return,
                 };
+                self.matchmaker_agenda.wake(seek.run.clone());
                 matchmaker.seek(&mut self.cx, *seek);
             }
             Message::Withdraw { run, ticket } if ticket.member.node == *from => {
                 if let Some(matchmaker) = self.matchmakers.get_mut(&run) {
                     matchmaker.withdraw(self.cx.now, &ticket);
+                    self.matchmaker_agenda.wake(run);
                 }
             }
-            Message::Answer { ticket, answer } => {
-                self.drive(&ticket.member, |cx, member, step| {
-                    step.answer(cx, member, &ticket, answer)
-                });
+            Message::Answer { tickets, answer } => {
+                for ticket in tickets {
+                    self.step_agenda.wake(ticket.member.serial);
+                    self.drive(ticket.member.serial, |cx, member, step| {
+                        step.answer(cx, member, &ticket, answer.clone())
+                    });
+                }
             }
             Message::Describe { run, fingerprint } => {
                 let mut schemas = self
@@ -50,10 +57,11 @@ impl Averaging {
             Message::Description { run, layout, codec } => {
                 if let Some(matchmaker) = self.matchmakers.get_mut(&run) {
                     matchmaker.learn(Schema { layout, codec });
+                    self.matchmaker_agenda.wake(run);
                 }
             }
             Message::Report(report) if report.via.as_ref() == Some(&self.cx.node) => {
-                let to = report.to.member.node.clone();
+                let to = report.node.clone();
                 if report.from.member.node == *from && to.name != self.cx.node.name {
                     self.cx.send(&to, Message::Report(report));
                 }
@@ -61,47 +69,71 @@ impl Averaging {
             Message::Report(report)
                 if report.via.as_ref().unwrap_or(&report.from.member.node) == from =>
             {
-                self.route_report(report)
+                self.route_report(&report)
             }
             _ => {}
         }
     }
 
-    /// Gives a report to the step it is for, or answers it from memory.
-    fn route_report(&mut self, report: Report) {
-        let id = report.to.member.clone();
-        let stale = match self
-            .members
-            .get_mut(&id)
-            .and_then(|attached| attached.step.as_mut())
-        {
-            Some(step) => step.receive(self.cx.now, report),
-            None => Some(report),
+    /// Gives a report to the steps that it is for, and answers for the others from memory.
+    fn route_report(&mut self, report: &Arc<Report>) {
+        let is_for_this_life = report.node == self.cx.node;
+        let mut outcomes_told = Vec::new();
+        for recipient in &report.to {
+            let attached = self.members.by_serial(recipient.member);
+            let step = attached.and_then(|attached| attached.step.as_mut());
+            let receipt = match step.filter(|_| is_for_this_life) {
+                Some(step) => step.receive(self.cx.now, recipient.ticket, report),
+                None => Receipt::Stale,
+            };
+            if receipt == Receipt::News {
+                self.step_agenda.wake(recipient.member);
+            }
+            if receipt != Receipt::Stale || report.standing.is_final() {
+                continue;
+            }
+            let ticket = recipient.ticket_on(&report.node);
+            let verdict = self.recall(&ticket, report);
+            // One member's word on the outcome is enough, unless the asker has shut that one out.
+            if let Some(verdict) = verdict.as_ref().filter(|it| it.standing != Standing::Gone) {
+                if outcomes_told.contains(&verdict.standing) {
+                    continue;
+                }
+                if !report.lost.contains(&recipient.rank) {
+                    outcomes_told.push(verdict.standing);
+                }
+            }
+            let reply = Report {
+                attempt: report.attempt.clone(),
+                from: ticket,
+                rank: recipient.rank,
+                node: report.from.member.node.clone(),
+                to: vec![Recipient::new(report.rank, &report.from)],
+                standing: verdict
+                    .as_ref()
+                    .map_or(Standing::Gone, |verdict| verdict.standing),
+                weight: verdict.as_ref().and_then(|verdict| verdict.weight),
+                fault: verdict.and_then(|verdict| verdict.fault),
+                moved: 0,
+                lost: Vec::new(),
+                via: report.via.clone(),
+                gather: None,
+            };
+            self.cx
+                .send(&reply.first_hop(), Message::Report(reply.into()));
+        }
+    }
+
+    /// How the report's attempt ended for the member with that ticket, if this agent remembers it.
+    fn recall(&self, ticket: &Ticket, report: &Report) -> Option<Verdict> {
+        let verdicts = match self.members.get(&ticket.member) {
+            Some(attached) => &attached.member.verdicts,
+            None => {
+                &(self.departed.iter())
+                    .rfind(|(id, _)| *id == ticket.member)?
+                    .1
+            }
         };
-        let Some(report) = stale.filter(|report| !report.standing.is_final()) else {
-            return;
-        };
-        let attached = self
-            .members
-            .get(&id)
-            .map(|attached| &attached.member.verdicts);
-        let departed = self.departed.iter().find(|(member, _)| *member == id);
-        let verdicts = attached.or(departed.map(|(_, verdicts)| verdicts));
-        let verdict = verdicts.map(|verdicts| verdicts.recall(&report.attempt, report.to.number));
-        let reply = Report {
-            attempt: report.attempt,
-            from: report.to,
-            to: report.from,
-            standing: verdict
-                .as_ref()
-                .map_or(Standing::Gone, |verdict| verdict.standing),
-            weight: verdict.as_ref().and_then(|verdict| verdict.weight),
-            fault: verdict.and_then(|verdict| verdict.fault),
-            moved: 0,
-            lost: Vec::new(),
-            via: report.via,
-            gather: None,
-        };
-        self.cx.send(&reply.first_hop(), Message::Report(reply));
+        Some(verdicts.recall(&report.attempt, ticket.number))
     }
 }

@@ -3,14 +3,20 @@
 //! Methods fall into three families: `commands`, inputs from the network and the clock, and outputs
 //! to poll.
 
+mod agenda;
 mod commands;
 mod links;
+mod members;
 mod messages;
 mod status;
+#[cfg(test)]
+mod tests;
 mod training;
 
 use std::collections::{BTreeMap, VecDeque};
 
+use self::agenda::Agenda;
+use self::members::{Attached, Members};
 pub use self::training::Outlook;
 use super::commit::Verdicts;
 use super::config::RESEND;
@@ -20,32 +26,35 @@ use super::matchmaking::Matchmaker;
 use super::member::Member;
 use super::step::Step;
 use super::{Config, Fault, Message, Outcome, Output, Steering, StepStatus, Timer, Traffic};
-use crate::cluster::{AttemptId, MemberId, Moment, NodeId, RunName};
-
-struct Attached {
-    member: Member,
-    step: Option<Step>,
-}
+use crate::cluster::{AttemptId, MemberId, Moment, NodeId, RunName, StepId};
 
 pub struct Averaging {
     cx: Context,
-    members: BTreeMap<MemberId, Attached>,
+    members: Members,
     matchmakers: BTreeMap<RunName, Matchmaker>,
+    /// The steps, by the serial of their member.
+    step_agenda: Agenda<u64>,
+    matchmaker_agenda: Agenda<RunName>,
     history: History,
     departed: VecDeque<(MemberId, Verdicts)>,
-    /// The context's version when the members' cuts were last worked out.
+    /// The context's health version when the members' cuts were last worked out.
     reviewed: u64,
+    /// How many members go by this node's measured link.
+    measuring_members: usize,
 }
 
 impl Averaging {
     pub fn new(now: Moment, node: NodeId, config: Config) -> Self {
         Self {
+            members: Members::new(node.clone()),
             cx: Context::new(now, node, config),
-            members: BTreeMap::new(),
             matchmakers: BTreeMap::new(),
+            step_agenda: Agenda::new(),
+            matchmaker_agenda: Agenda::new(),
             history: History::default(),
             departed: VecDeque::new(),
             reviewed: 0,
+            measuring_members: 0,
         }
     }
 }
@@ -53,12 +62,24 @@ impl Averaging {
 /// Inputs.
 impl Averaging {
     pub fn receive(&mut self, now: Moment, from: &NodeId, message: Message) {
+        self.receive_all(now, from, [message]);
+    }
+
+    /// Costs less than one by one: a step that many of them concern acts once.
+    pub fn receive_all(
+        &mut self,
+        now: Moment,
+        from: &NodeId,
+        messages: impl IntoIterator<Item = Message>,
+    ) {
         self.set_time(now);
-        self.dispatch(from, message);
+        for message in messages {
+            self.dispatch(from, message);
+        }
         self.settle();
     }
 
-    /// A member's trainer has been stopped, or runs again.
+    /// A member's trainer has been stopped or evicted, or runs again.
     pub fn trainer_frozen(&mut self, now: Moment, id: &MemberId, frozen: bool) {
         self.set_time(now);
         if let Some(Attached { member, step }) = self.members.get_mut(id) {
@@ -66,8 +87,16 @@ impl Averaging {
             step.iter_mut().for_each(|step| step.wishes_changed(now));
             self.cx.directory.set_card(member.card());
             self.cx.outputs.push_back(Output::CardsChanged);
+            self.step_agenda.wake(id.serial);
         }
         self.settle();
+    }
+
+    /// The trainer of that step is at work again.
+    pub fn trainer_stepped(&mut self, now: Moment, step: &StepId) {
+        if let Some(owner) = self.members.owner(step).filter(|owner| owner.member.frozen) {
+            self.trainer_frozen(now, &owner.member.id.clone(), false);
+        }
     }
 
     /// Tells how far an exchange has come. Its result comes with the last call.
@@ -89,6 +118,7 @@ impl Averaging {
             if let Some(result) = result {
                 attempt.exchange_ended(&mut self.cx, result);
             }
+            self.step_agenda.wake(member.serial);
         }
         self.settle();
     }
@@ -107,20 +137,11 @@ impl Averaging {
 
     /// When `tick` is due.
     pub fn next_deadline(&self) -> Option<(Moment, Timer)> {
-        let steps = self
-            .members
-            .values()
-            .filter_map(|attached| attached.step.as_ref());
-        let pools = self
-            .matchmakers
-            .values()
-            .filter_map(Matchmaker::next_deadline);
-        let pools = pools.map(|at| (at, Timer::Matchmaking));
         let ban = self.cx.bans.next_deadline().map(|at| (at, Timer::Ban));
-        steps
-            .map(|step| step.next_deadline(&self.cx))
-            .chain(pools)
-            .chain(ban)
+        let (steps, matchmakers) = (&self.step_agenda, &self.matchmaker_agenda);
+        [steps.next_deadline(), matchmakers.next_deadline(), ban]
+            .into_iter()
+            .flatten()
             .min()
     }
 }
@@ -140,27 +161,29 @@ impl Averaging {
         self.cx.now = now;
     }
 
-    /// Lets `act` work on a member's step, and retires the step if that ends it.
+    /// Lets `act` work on the step of the member with that serial, and retires the step if that
+    /// ends it.
     fn drive(
         &mut self,
-        id: &MemberId,
+        serial: u64,
         act: impl FnOnce(&mut Context, &mut Member, &mut Step) -> Option<StepStatus>,
     ) {
-        let Some(Attached { member, step }) = self.members.get_mut(id) else {
+        let Some(Attached { member, step }) = self.members.by_serial(serial) else {
             return;
         };
-        let Some(status) = step
-            .as_mut()
-            .and_then(|step| act(&mut self.cx, member, step))
-        else {
-            return;
+        let Some(running) = step else { return };
+        let Some(status) = act(&mut self.cx, member, running) else {
+            let deadline = running.next_deadline(&self.cx);
+            return self.step_agenda.schedule(serial, Some(deadline));
         };
         *step = None;
+        self.step_agenda.schedule(serial, None);
         if let Some(Outcome::Cancelled { .. }) = status.outcome {
-            let (member, steering) = (id.clone(), Steering::Cancelled);
-            self.cx
-                .outputs
-                .push_back(Output::Steered { member, steering });
+            self.cx.outputs.push_back(Output::Steered {
+                member: member.id.clone(),
+                step: status.id.clone(),
+                steering: Steering::Cancelled,
+            });
         }
         let before = member.card();
         if let (Some((_, last)), Some(Outcome::Done(round))) = (member.committed, &status.outcome) {
@@ -172,6 +195,7 @@ impl Averaging {
         if member.passed || before.passed || before.round == 0 {
             self.cx.outputs.push_back(Output::CardsChanged);
         }
+        self.members.step_ended(&status.id);
         self.history.record(self.cx.now, status.clone());
         self.cx
             .outputs
@@ -182,24 +206,43 @@ impl Averaging {
     fn settle(&mut self) {
         loop {
             self.review_links();
-            let stepping = self
-                .members
-                .iter()
-                .filter(|(_, attached)| attached.step.is_some());
-            for id in stepping.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
-                self.drive(&id, |cx, member, step| step.advance(cx, member));
+            for serial in self.step_agenda.take_due(self.cx.now) {
+                self.drive(serial, |cx, member, step| step.advance(cx, member));
             }
-            self.matchmakers.retain(|_, matchmaker| {
-                matchmaker.advance(&mut self.cx);
-                !matchmaker.is_idle()
-            });
-            if self.cx.loopback.is_empty() && self.reviewed == self.cx.version() {
-                return;
+            for run in self.matchmaker_agenda.take_due(self.cx.now) {
+                self.advance_matchmaker(run);
             }
+            self.cx.send_answers();
             let node = self.cx.node.clone();
             for message in std::mem::take(&mut self.cx.loopback) {
                 self.dispatch(&node, message);
             }
+            self.cx.send_answers();
+            if self.is_settled() {
+                return;
+            }
         }
+    }
+
+    fn is_settled(&self) -> bool {
+        self.cx.loopback.is_empty()
+            && self.cx.directory.changes.is_empty()
+            && self.reviewed == self.cx.health_version()
+            && !self.step_agenda.has_woken()
+            && !self.matchmaker_agenda.has_woken()
+    }
+
+    fn advance_matchmaker(&mut self, run: RunName) {
+        let Some(matchmaker) = self.matchmakers.get_mut(&run) else {
+            return;
+        };
+        matchmaker.advance(&mut self.cx);
+        let mut deadline = matchmaker.next_deadline();
+        if matchmaker.is_idle() {
+            self.matchmakers.remove(&run);
+            deadline = None;
+        }
+        let deadline = deadline.map(|at| (at, Timer::Matchmaking));
+        self.matchmaker_agenda.schedule(run, deadline);
     }
 }

@@ -15,19 +15,20 @@ impl Averaging {
 
     /// The live members, on any node, of the runs that this agent takes part in.
     pub fn colleagues(&self) -> impl Iterator<Item = &MemberCard> {
-        self.members
-            .values()
-            .flat_map(|attached| self.cx.directory.live(&attached.member.spec.run))
+        (self.members.runs()).flat_map(|run| self.cx.directory.live(run))
+    }
+
+    pub fn is_frozen(&self, id: &MemberId) -> Option<bool> {
+        Some(self.members.get(id)?.member.frozen)
     }
 
     pub fn step(&self, now: Moment, id: &StepId) -> Result<StepStatus, Rejection> {
-        let running = self.members.values().find_map(|Attached { member, step }| {
-            Some(
-                step.as_ref()
-                    .filter(|step| step.id == *id)?
-                    .status(&self.cx, member, now),
-            )
-        });
+        let running = self
+            .members
+            .owner(id)
+            .and_then(|Attached { member, step }| {
+                Some(step.as_ref()?.status(&self.cx, member, now))
+            });
         let status = running.or_else(|| self.find_finished(id).cloned());
         status.ok_or_else(|| Rejection::NoSuchStep(id.clone()))
     }
@@ -70,8 +71,8 @@ impl Averaging {
         Status {
             members: self
                 .members
-                .keys()
-                .filter_map(|id| self.member(now, id).ok())
+                .values()
+                .filter_map(|attached| self.member(now, &attached.member.id).ok())
                 .collect(),
             recent: self.history.recent(now),
         }
@@ -82,8 +83,8 @@ impl Averaging {
             .members
             .values()
             .filter_map(|attached| attached.member.last.as_ref());
-        last.map(|(step, _)| step)
-            .chain(self.history.newest_first())
+        (self.history.newest_first())
+            .chain(last.map(|(step, _)| step))
             .find(|step| step.id == *id)
     }
 }

@@ -3,7 +3,7 @@
 use super::{Attached, Averaging};
 use crate::averaging::lineage::{Claim, Footing, leader};
 use crate::averaging::{Gathered, Lineage, MemberCard, Output, Rejection};
-use crate::cluster::{MemberId, Moment, RunName, StepId};
+use crate::cluster::{MemberId, Moment, RunName, Span, StepId};
 
 /// A training member's place in its run, as far as its agent knows.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -48,6 +48,13 @@ impl Averaging {
     /// Replaces what a step gathers, unless it has its tensors already.
     pub fn set_gather(&mut self, id: &StepId, gather: Gathered) -> Result<(), Rejection> {
         self.running(id)?.1.set_gather(gather)
+    }
+
+    /// See [`crate::averaging::StepOptions::trainer_timeout`].
+    pub fn set_trainer_timeout(&mut self, now: Moment, id: &StepId, timeout: Span) {
+        if let Ok((_, step)) = self.running(id) {
+            step.trainer_gives_up = Some(now + timeout);
+        }
     }
 
     pub fn outlook(&self, id: &MemberId) -> Result<Outlook, Rejection> {

@@ -19,7 +19,7 @@ impl Step {
         };
         let offer = self.loaded.then_some(&self.options);
         if member.frozen && !self.loaded {
-            let text = format!("{} was lost: its trainer is frozen", member.name);
+            let text = format!("{} was lost: its trainer is frozen or evicted", member.name);
             attempt.abort(Fault::of(FaultKind::Lost, &member.name, text));
         }
         let ending = attempt.advance(cx, offer, member);

@@ -7,6 +7,8 @@ mod attempts;
 mod options;
 mod report;
 
+use std::sync::Arc;
+
 pub use self::options::{CancelScope, StepChange, StepOptions};
 use super::attempt::{Attempt, Ending};
 use super::context::Context;
@@ -29,6 +31,16 @@ enum Phase {
     Grouped(Box<Attempt>),
 }
 
+/// What a step made of a report.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Receipt {
+    /// It may now have something to do.
+    News,
+    Noted,
+    /// The report is about no ticket or attempt of this step.
+    Stale,
+}
+
 pub(super) struct Step {
     pub id: StepId,
     options: StepOptions,
@@ -45,6 +57,7 @@ pub(super) struct Step {
     /// From the member's last group to `started`.
     pace: Span,
     scheduled: Option<Moment>,
+    pub trainer_gives_up: Option<Moment>,
     /// The stage it is in, and since when.
     stage: (Stage, Moment),
     /// The furthest it has come, and when. Only getting further counts as progress, so retrying
@@ -74,6 +87,7 @@ impl Step {
             triggered: !options.require_trigger,
             loaded: !options.require_trigger,
             trains: member.trains(),
+            trainer_gives_up: options.trainer_timeout.map(|timeout| cx.now + timeout),
             options,
             began_allreduce: false,
             retries: 0,
@@ -202,7 +216,7 @@ impl Step {
                 let mut attempt = Attempt::join(cx.now, group, ticket, member)?;
                 for report in search.early.drain(..) {
                     if report.attempt == attempt.group.attempt {
-                        attempt.receive(cx.now, report);
+                        attempt.receive(cx.now, &report);
                     }
                 }
                 member.turn = member.turn.max(attempt.group.turn);
@@ -219,16 +233,21 @@ impl Step {
         None
     }
 
-    /// Hands back a report that is about no ticket or attempt of this step.
-    pub fn receive(&mut self, now: Moment, report: Report) -> Option<Report> {
+    /// `ticket` is the number of this member's that the report is addressed to.
+    pub fn receive(&mut self, now: Moment, ticket: u64, report: &Arc<Report>) -> Receipt {
         match &mut self.phase {
-            Phase::Looking(search) if search.ticket == report.to => search.keep_early(report),
-            Phase::Grouped(attempt) if attempt.group.attempt == report.attempt => {
-                attempt.receive(now, report);
+            Phase::Looking(search) if search.ticket.number == ticket => {
+                search.keep_early(report.clone());
+                Receipt::Noted
             }
-            _ => return Some(report),
+            Phase::Grouped(attempt) if attempt.group.attempt == report.attempt => {
+                match attempt.receive(now, report) {
+                    true => Receipt::News,
+                    false => Receipt::Noted,
+                }
+            }
+            _ => Receipt::Stale,
         }
-        None
     }
 
     /// The attempt under way, if it is that one or `id` is `None`.

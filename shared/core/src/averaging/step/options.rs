@@ -11,6 +11,9 @@ pub struct StepOptions {
     pub weight: f64,
     /// A hard deadline, which bounds every stage.
     pub timeout: Option<Span>,
+    /// After this long its trainer will end it, whatever it has come to. It is only shown.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trainer_timeout: Option<Span>,
     pub scheduled_in: Option<Span>,
     pub allow_retries: bool,
     /// Unless this is set, the step is triggered and the tensors are in place.
@@ -23,6 +26,7 @@ impl Default for StepOptions {
         Self {
             weight: 1.0,
             timeout: None,
+            trainer_timeout: None,
             scheduled_in: None,
             allow_retries: true,
             require_trigger: false,

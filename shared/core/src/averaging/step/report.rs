@@ -38,8 +38,8 @@ impl Step {
             retries: self.retries,
             last_fault: self.last_fault.clone(),
             elapsed: now - self.started,
-            time_left: Some(self.gives_up(cx) - now),
-            has_deadline: self.options.timeout.is_some(),
+            time_left: Some(self.trainer_gives_up.unwrap_or(self.gives_up(cx)) - now),
+            has_deadline: self.options.timeout.is_some() || self.trainer_gives_up.is_some(),
             scheduled_in: self.scheduled.map(|time| time - now),
             bytes_moved: moved.map_or(0, |(bytes, _)| bytes),
             bytes_expected: attempt.map_or(0, |attempt| attempt.expected),
@@ -67,7 +67,7 @@ impl Step {
             _ if member.frozen && !self.loaded => Blocker {
                 kind: WaitKind::Trainer,
                 who: vec![member.name.clone()],
-                text: "its trainer, which is frozen".to_owned(),
+                text: "its trainer, which is frozen or evicted".to_owned(),
             },
             _ if self.trains && !self.loaded => Blocker {
                 kind: WaitKind::Compute,

@@ -314,7 +314,7 @@ impl Member {
         });
         if is_done {
             turn.phase = Phase::Ready;
-            cx.out.push_back(Output::Cue);
+            cx.out.push_back(Output::Cue(self.card.seat.id.clone()));
         }
         self.put_back(turn);
         if let Some(ending) = ending.filter(|_| is_done) {

@@ -360,6 +360,6 @@ impl Member {
             ..status
         };
         (self.step, self.last) = (None, Some((cx.now, status, ending)));
-        cx.out.push_back(Output::Cue);
+        cx.out.push_back(Output::Cue(self.card.seat.id.clone()));
     }
 }

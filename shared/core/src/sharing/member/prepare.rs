@@ -190,7 +190,7 @@ impl Member {
         if let Some(step) = &mut self.step {
             step.turn = Some(turn);
         }
-        cx.out.push_back(Output::Cue);
+        cx.out.push_back(Output::Cue(self.card.seat.id.clone()));
     }
 
     /// The trainer has filled the slot. It mixes with the neighbours `chosen`, or with all.

@@ -1,0 +1,100 @@
+//! The records on disk, and rebuilding them from peers when that file is damaged.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use anyhow::Result;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD as BASE64;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use zwerm_core::cluster::RecordKey;
+use zwerm_proto::handshake::{Refusal, RefusalKind};
+use zwerm_proto::{Failure, FailureKind};
+
+use super::Roster;
+use crate::state::Reading;
+
+#[derive(Serialize, Deserialize)]
+struct RecordsFile {
+    /// Signed records in CBOR, in base64.
+    records: Vec<String>,
+}
+
+impl Roster {
+    /// A damaged file stays in place until it is rebuilt, so that a restart does not hide the loss.
+    pub(super) fn load_records(&self) -> Result<()> {
+        let cause = match self.file.read::<RecordsFile>()? {
+            Reading::Missing => return Ok(()),
+            Reading::Damaged(cause) => cause,
+            Reading::Sound(RecordsFile { records }) => {
+                let decoded = records.iter().filter_map(|text| BASE64.decode(text).ok());
+                let sound =
+                    decoded.filter(|signed| self.merge(signed) || self.open(signed).is_some());
+                match records.len() - sound.count() {
+                    0 => return Ok(()),
+                    bad => format!("{bad} of its records fail their check"),
+                }
+            }
+        };
+        self.file.keep_damaged(&cause)?;
+        self.is_rebuilding.store(true, SeqCst);
+        self.file.report_rebuilding(Some(&cause));
+        Ok(())
+    }
+
+    /// This agent now has all the records of a peer.
+    pub fn end_rebuilding(&self) {
+        if self.is_rebuilding.swap(false, SeqCst) {
+            self.file.report_rebuilding(None);
+            self.file.save_soon();
+        }
+    }
+
+    /// While records are missing, nobody can tell who is revoked.
+    pub(super) fn check_whole(&self) -> Result<(), Refusal> {
+        let name = &self.credential.identity().name;
+        match self.is_rebuilding.load(SeqCst) {
+            true => Err(RefusalKind::Rebuilding.because(format!(
+                "{name} has a damaged {}, and waits for another node to supply its records",
+                self.file.path().display()
+            ))),
+            false => Ok(()),
+        }
+    }
+
+    pub fn save(&self) -> Result<(), Failure> {
+        if self.check_whole().is_err() || self.records.lock().iter().next().is_none() {
+            return Ok(());
+        }
+        self.file.save(|| self.contents_with(None))
+    }
+
+    /// Returns the new record. It takes effect only once it is on disk.
+    pub fn write_durably(
+        &self,
+        key: RecordKey,
+        value: Option<Vec<u8>>,
+    ) -> Result<ByteBuf, Failure> {
+        self.check_whole()?;
+        if !self.records.lock().has_room_for(&key) {
+            return Err(FailureKind::Failed.because("the cluster has no room for another record"));
+        }
+        let signed = self.sign(key, value);
+        let contents = || self.contents_with(Some(&signed));
+        match self.file.save_then(contents, || self.merge(&signed))? {
+            true => Ok(signed.into()),
+            false => Err(FailureKind::Failed
+                .because("another node changed the same thing just now")
+                .hint("see how it stands, and give the command again")),
+        }
+    }
+
+    /// Of two records under one key, loading keeps the newer.
+    fn contents_with(&self, new: Option<&Vec<u8>>) -> RecordsFile {
+        let records = self.records.lock();
+        let signed = records.iter().map(|record| &record.signed).chain(new);
+        RecordsFile {
+            records: signed.map(|signed| BASE64.encode(signed)).collect(),
+        }
+    }
+}

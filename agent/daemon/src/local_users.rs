@@ -1,0 +1,67 @@
+//! Which users of this machine may use a loopback port that has no key: the same as may use the
+//! agent's socket.
+
+use std::ffi::CString;
+use std::{fs, io};
+
+use nix::unistd::{Gid, Uid, User, getgrouplist};
+use tokio::net::TcpStream;
+use zwerm_local::tcp_peer::{self, PeerSocket};
+
+/// The agent's own user, root, and the members of `socket.group`.
+#[derive(Clone, Copy)]
+pub struct LocalUsers {
+    pub group: Option<u32>,
+}
+
+pub fn peer_of(connection: &TcpStream) -> io::Result<Option<PeerSocket>> {
+    tcp_peer::find(connection.peer_addr()?, connection.local_addr()?)
+}
+
+impl LocalUsers {
+    /// The error says why the peer is refused.
+    pub async fn admit(self, connection: &TcpStream) -> Result<PeerSocket, String> {
+        const REMEDY: &str = "--all-users admits every user of this machine";
+        let peer = match peer_of(connection) {
+            Ok(Some(peer)) => peer,
+            Ok(None) => return Err(format!("the kernel does not say whose it is; {REMEDY}")),
+            Err(error) => return Err(format!("its user cannot be looked up: {error}; {REMEDY}")),
+        };
+        let is_admitted = match self.group {
+            _ if peer.uid == 0 || peer.uid == Uid::effective().as_raw() => true,
+            // The user database may be on the network.
+            Some(group) => (tokio::task::spawn_blocking(move || is_in_group(peer, group)).await)
+                .unwrap_or(false),
+            None => false,
+        };
+        match is_admitted {
+            true => Ok(peer),
+            false => Err(format!(
+                "user {} is neither the agent's nor in socket.group; {REMEDY}",
+                peer.uid
+            )),
+        }
+    }
+}
+
+/// A container's user may be in no database, and have the group only as a process.
+fn is_in_group(peer: PeerSocket, group: u32) -> bool {
+    let groups = groups_of_user(peer.uid).unwrap_or_default();
+    groups.contains(&Gid::from_raw(group))
+        || groups_of_process(peer.inode).is_some_and(|groups| groups.contains(&group))
+}
+
+fn groups_of_user(uid: u32) -> Option<Vec<Gid>> {
+    let user = User::from_uid(Uid::from_raw(uid)).ok()??;
+    getgrouplist(&CString::new(user.name).ok()?, user.gid).ok()
+}
+
+fn groups_of_process(socket: u64) -> Option<Vec<u32>> {
+    let (_, pid) = tcp_peer::holders([socket].into()).pop_first()?;
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let lists = status
+        .lines()
+        .filter_map(|line| line.strip_prefix("Gid:").or(line.strip_prefix("Groups:")));
+    let ids = lists.flat_map(str::split_whitespace);
+    Some(ids.filter_map(|id| id.parse().ok()).collect())
+}

@@ -1,0 +1,59 @@
+//! Which steps and matchmakers have work to do now, and when each of the others will.
+//!
+//! An input then costs only the work of those that it concerns, however many the agent has.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::averaging::Timer;
+use crate::cluster::Moment;
+
+pub(super) struct Agenda<Task> {
+    woken: BTreeSet<Task>,
+    deadlines: BTreeMap<Task, (Moment, Timer)>,
+    /// The same deadlines, the earliest first.
+    queue: BTreeSet<((Moment, Timer), Task)>,
+}
+
+impl<Task: Ord + Clone> Agenda<Task> {
+    pub fn new() -> Self {
+        Self {
+            woken: BTreeSet::new(),
+            deadlines: BTreeMap::new(),
+            queue: BTreeSet::new(),
+        }
+    }
+
+    pub fn wake(&mut self, task: Task) {
+        self.woken.insert(task);
+    }
+
+    pub fn has_woken(&self) -> bool {
+        !self.woken.is_empty()
+    }
+
+    /// The tasks that were woken, or whose deadline has come. Each must be scheduled again.
+    pub fn take_due(&mut self, now: Moment) -> BTreeSet<Task> {
+        let mut due = std::mem::take(&mut self.woken);
+        let overdue = self.queue.iter().take_while(|((at, _), _)| *at <= now);
+        due.extend(overdue.map(|(_, task)| task.clone()));
+        due
+    }
+
+    /// Replaces the task's deadline.
+    pub fn schedule(&mut self, task: Task, deadline: Option<(Moment, Timer)>) {
+        let before = match deadline {
+            Some(deadline) => self.deadlines.insert(task.clone(), deadline),
+            None => self.deadlines.remove(&task),
+        };
+        if before != deadline {
+            if let Some(before) = before {
+                self.queue.remove(&(before, task.clone()));
+            }
+            self.queue.extend(deadline.map(|deadline| (deadline, task)));
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<(Moment, Timer)> {
+        self.queue.first().map(|(deadline, _)| *deadline)
+    }
+}

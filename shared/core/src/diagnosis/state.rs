@@ -1,0 +1,45 @@
+//! Findings about an agent's state folder: files that cannot be written, or were damaged.
+
+use super::{Finding, FindingKind, Picture, Remedy, Severity};
+use crate::cluster::{NodeName, StateFault, StateFaultKind};
+
+pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
+    let summaries = picture
+        .live()
+        .filter_map(|node| Some((&node.name, node.summary.as_ref()?)));
+    summaries
+        .flat_map(|(node, summary)| of_faults(node, &summary.state_faults))
+        .collect()
+}
+
+pub fn of_faults(node: &NodeName, faults: &[StateFault]) -> Vec<Finding> {
+    let finding = |StateFault { kind, path, text }: &StateFault| {
+        let (kind, severity, text, remedy) = match kind {
+            StateFaultKind::Unsaved => (
+                FindingKind::StateUnsaved,
+                Severity::Grave,
+                format!("{node} cannot write {path}: {text}"),
+                "make room on that disk, or mend it: the agent tries again every second",
+            ),
+            StateFaultKind::Rebuilding => (
+                FindingKind::StateDamaged,
+                Severity::Grave,
+                format!(
+                    "{node} admits no console until a peer has replaced its damaged {path}: {text}"
+                ),
+                "start another node; with none, restore that file, or delete it and restart the agent",
+            ),
+            StateFaultKind::Damaged => (
+                FindingKind::StateDamaged,
+                Severity::Warning,
+                format!("{node} started without {text}; the damaged file is kept as {path}"),
+                "check that disk, and delete the damaged file to clear this",
+            ),
+        };
+        Finding::new(format!("state:{node}:{path}"), kind, text, remedy)
+            .rated(severity)
+            .on([node.clone()])
+            .offering([Remedy::ShowNode(node.clone())])
+    };
+    faults.iter().map(finding).collect()
+}

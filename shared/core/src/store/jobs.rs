@@ -1,0 +1,93 @@
+//! Where one job ends and the next begins.
+//!
+//! A PyTorch job ends when its last client disconnects. The next one starts with none of its keys.
+//! CuPy connects for each request, so its job cannot be told from one that only pauses. Its keys are
+//! marked as left after a lull, and stay in CuPy's sight.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::Protocol;
+use super::machine::Store;
+use super::messages::ClientId;
+use super::table::Era;
+use crate::cluster::Span;
+
+/// A job that has no connection, and may yet come back, has ended after this long.
+const LULL: Span = Span::secs(60);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Jobs {
+    /// See [`super::Input::SeparateJobs`].
+    are_separated: bool,
+    /// The processes on the home's node whose connections ended with its agent.
+    cut_off: BTreeSet<u32>,
+}
+
+impl Jobs {
+    pub fn separated() -> Self {
+        Self {
+            are_separated: true,
+            cut_off: BTreeSet::new(),
+        }
+    }
+
+    /// Says whether that is a change.
+    pub fn separate(&mut self) -> bool {
+        !std::mem::replace(&mut self.are_separated, true)
+    }
+}
+
+impl Store {
+    /// If the job has no connection left: the pids of its processes that a restart cut off.
+    pub fn cut_off_processes(&self) -> impl Iterator<Item = u32> {
+        let pids = self.jobs.cut_off.iter().copied();
+        pids.filter(|_| self.clients.is_empty() && self.deserted_at.is_some())
+    }
+
+    /// A client is about to be added.
+    pub(super) fn join_job(&mut self, protocol: Protocol) {
+        if self.deserted_at.take().is_none() && self.clients.is_empty() {
+            self.leftover_used = None;
+        }
+        self.jobs.cut_off.clear();
+        if self.jobs.are_separated && protocol == Protocol::Pytorch && self.table.leftovers > 0 {
+            self.table.archive_leftovers();
+        }
+    }
+
+    /// A connection has ended with an agent. Its process may live, and connect again.
+    pub(super) fn cut_off(&mut self, now: Span, client: &ClientId) {
+        if !self.jobs.are_separated {
+            return self.close(now, client);
+        }
+        let removed = self.remove_client(client);
+        if client.0 == self.spec.home {
+            (self.jobs.cut_off).extend(removed.and_then(|own| own.process.pid));
+        }
+        if self.clients.is_empty() {
+            self.deserted_at = Some(now);
+        }
+    }
+
+    /// Says whether it has ended.
+    pub(super) fn end_job_after_lull(&mut self, now: Span) -> bool {
+        let has_ended = self.deserted_at.is_some_and(|at| now - at > LULL);
+        if has_ended {
+            self.end_job();
+        }
+        has_ended
+    }
+
+    pub(super) fn end_job(&mut self) {
+        self.table.end_era();
+        self.deserted_at = None;
+        self.jobs.cut_off.clear();
+    }
+
+    /// One that is set during a job is that job's. One that is set between jobs stays.
+    pub(super) fn era_of_operators_key(&self) -> Option<Era> {
+        (self.jobs.are_separated && !self.clients.is_empty()).then_some(self.table.era)
+    }
+}
