@@ -26,7 +26,10 @@ fn open(name: &str, rank: u64, world_size: u64) -> Dataset {
 
 #[test]
 fn orders_and_states_are_those_of_the_vectors() {
-    let vectors = include_str!("../golden/orders.jsonl").lines();
+    // The first file's other vectors are of states of version 1, from which the second's go on.
+    let ranges = include_str!("../golden/orders.jsonl").lines();
+    let ranges = ranges.filter(|line| line.starts_with("{\"range\""));
+    let vectors = ranges.chain(include_str!("../golden/orders-2.jsonl").lines());
     assert!(vectors.clone().count() >= 10);
     for vector in vectors.map(|line| serde_json::from_str::<Value>(line).unwrap()) {
         let (order, seed) = (&vector["order"], vector["seed"].as_u64());
@@ -99,16 +102,44 @@ fn a_prefetcher_ends_passes_a_panic_on_and_leaves_no_thread() {
 }
 
 #[test]
-fn a_block_that_has_become_zeros_is_an_error() {
+fn ranks_differ_by_one_record_at_most() {
+    let counts = (0..4).map(|rank| open("masked", rank, 4).map(Result::unwrap).count());
+    assert_eq!(counts.collect::<Vec<_>>(), [15, 14, 14, 14]);
+}
+
+#[test]
+fn a_damaged_block_is_an_error() {
     let sandbox = crate::harness::Sandbox::new();
     let folder = sandbox.path("set");
     crate::harness::copy_files(&case("masked"), &folder);
-    let mut bytes = std::fs::read(folder.join("part_0")).unwrap();
-    bytes[4096..8192].fill(0);
-    std::fs::remove_file(folder.join("part_0")).unwrap();
-    std::fs::write(folder.join("part_0"), bytes).unwrap();
-    let failure = Dataset::open(&folder, Options::default())
-        .unwrap()
-        .find_map(Result::err);
-    assert!(failure.unwrap().message.contains("part_0"));
+    let whole = std::fs::read(folder.join("part_0")).unwrap();
+    let read_with = |spoil: fn(&mut [u8])| {
+        let mut bytes = whole.clone();
+        spoil(&mut bytes[4096..8192]);
+        std::fs::remove_file(folder.join("part_0")).unwrap();
+        std::fs::write(folder.join("part_0"), bytes).unwrap();
+        let dataset = Dataset::open(&folder, Options::default());
+        let read = dataset.and_then(Iterator::collect::<Result<Vec<_>, _>>);
+        read.map(|all| all.len()).map_err(|failure| failure.message)
+    };
+    assert!(
+        read_with(|block| block.fill(0))
+            .unwrap_err()
+            .contains("part_0 is damaged")
+    );
+    let checksums = include_str!("../golden/masked.meta.crc");
+    std::fs::write(folder.join("meta.crc"), checksums).unwrap();
+    assert_eq!(read_with(|_| ()), Ok(57));
+    let spoilers: [fn(&mut [u8]); 3] = [
+        |block| block.fill(0),
+        |block| block[20] ^= 1,
+        |block| block[2] ^= 8,
+    ];
+    for spoil in spoilers {
+        assert!(
+            read_with(spoil)
+                .unwrap_err()
+                .contains("part_0 is damaged at offset")
+        );
+    }
 }

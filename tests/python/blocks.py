@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+import pickle
 import random
 import shutil
 import subprocess
+import sys
+import zlib
 from pathlib import Path
 
 from harness import LIMIT, program
@@ -34,6 +37,31 @@ def refusal(*arguments, status=1, **options):
     return data(*arguments, status=status, **options)["error"]["message"]
 
 
+def complaint(*arguments, status=1, **options):
+    """The error's message and its hint."""
+    error = data(*arguments, status=status, **options)["error"]
+    return f"{error['message']}; {error.get('hint')}"
+
+
+def converted(folder, *arguments, **options):
+    """The records that ``convert`` makes of those sources, in order, and its report."""
+    words = ["convert", *arguments, folder / "out", "--no-shuffle", "--replace"]
+    report = data(*words, **options)
+    return [pickle.loads(payload) for payload in payloads(folder / "out")], report
+
+
+def peak(*arguments):
+    """In bytes. A small process starts it, since a child inherits its parent's peak."""
+    source = (
+        "import resource as r, subprocess, sys;"
+        "subprocess.run(sys.argv[1:], check=True);"
+        "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    command = [sys.executable, "-S", "-c", source, program(), "data"]
+    printed = subprocess.check_output([*command, *map(str, arguments)])
+    return 1024 * int(printed.split()[-1])
+
+
 def case(name, folder):
     """A copy of a reference dataset, which may be changed."""
     return Path(shutil.copytree(CASES / name, folder / name))
@@ -55,21 +83,32 @@ def index(folder):
     ]
 
 
+def checksums(folder):
+    """Each file's, as a count, a length and a CRC-32 for each block."""
+    path = folder / "meta.crc"
+    lines = map(json.loads, path.read_bytes().splitlines() if path.exists() else [])
+    return {line["file_name"]: line["blocks"] for line in lines}
+
+
 def payloads(folder):
-    """Of the unmasked files, in written order. Each figure of the index is checked."""
-    found, block = [], 0
+    """Of the unmasked files, in written order. Each figure of the index is checked, and
+    each checksum that there is."""
+    found, block, stored = [], 0, checksums(folder)
     for entry in index(folder):
         assert entry["block_begin"] == block
         block, size, own = entry["block_end"], entry["block_size"], []
         content = (folder / entry["file_name"]).read_bytes()
         assert len(content) == size * (block - entry["block_begin"])
+        sums = []
         for start in range(0, len(content), size):
-            at = start
+            at, before = start, len(own)
             while content[at] == 0x1F:
                 end = at + 5 + int.from_bytes(content[at + 1 : at + 5], "little")
                 own.append(content[at + 5 : end])
                 at = end
             assert content.count(0, at, start + size) == start + size - at > 0
+            sums.append([len(own) - before, at - start, zlib.crc32(content[start:at])])
+        assert stored.get(entry["file_name"], sums) == sums
         assert entry["nlines"] == len(own)
         assert entry["nbytes"] == sum(len(payload) + 4 for payload in own)
         found += [] if entry["mask"] else own

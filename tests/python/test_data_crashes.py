@@ -9,7 +9,18 @@ from signal import SIGCONT, SIGSTOP, SIGTERM
 
 import pytest
 
-from blocks import contents, data, index, launch, payloads, refusal, save, texts, write
+from blocks import (
+    checksums,
+    contents,
+    data,
+    index,
+    launch,
+    payloads,
+    refusal,
+    save,
+    texts,
+    write,
+)
 from harness import LIMIT, until
 from mounts import Mount
 
@@ -34,6 +45,7 @@ JOBS = {
     "merge": ("dataset", ["merge", "TARGET", "BLOCKS"]),
     "mask": ("dataset", ["mask", "TARGET", "data"]),
     "compact": ("gap", ["compact", "TARGET"]),
+    "checksum": ("dataset", ["checksum", "TARGET"]),
 }
 
 
@@ -83,8 +95,9 @@ class Job:
         """What a reader would find."""
         if not self.target.is_dir():
             return self.target.exists() and self.target.read_bytes()
-        entries = index(self.target)
-        return [(contents(self.target / e.pop("file_name")), e) for e in entries]
+        entries, sums = index(self.target), checksums(self.target)
+        names = [entry.pop("file_name") for entry in entries]
+        return entries, [(contents(self.target / n), sums.get(n)) for n in names]
 
     def run(self):
         data(*self.words, enter=self.enter)
@@ -96,13 +109,17 @@ class Job:
         """Says whether the target was as before."""
         state = self.state()
         assert state in (self.before, self.after)
-        if state == self.before or not (self.kind is None or "--append" in self.words):
+        if state == self.before or self.kind is not None:
             self.run()
             assert self.state() == self.after
             assert os.listdir(self.folder) == ["target"]
             if self.target.is_dir():
                 listed = [entry["file_name"] for entry in index(self.target)]
-                assert sorted(os.listdir(self.target)) == sorted([*listed, "meta.bin"])
+                assert {*os.listdir(self.target), "meta.crc"} == {
+                    *listed,
+                    "meta.bin",
+                    "meta.crc",
+                }
         return state == self.before
 
 
@@ -130,7 +147,7 @@ def test_a_full_disk_leaves_the_target_as_it_was(name, sources, tmp_path):
         assert "space" in refusal(*job.words, enter=disk.enter)
         filler.unlink()
         assert job.check_and_finish()
-        met = name in ("mask", "compact")
+        met = name in ("mask", "compact", "checksum")
         for _ in range(0 if met else KILLS):
             job.reset()
             process = job.launch()
@@ -181,7 +198,12 @@ def test_eight_writers_at_once_lose_no_entry(tmp_path):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(add, range(8)))
-    assert len(index(target)) == 8 * each == len(os.listdir(target)) - 1
+    assert (
+        len(index(target))
+        == 8 * each
+        == len(os.listdir(target)) - 2
+        == len(checksums(target))
+    )
     assert sorted(map(int, payloads(target))) == [
         n for n in range(8 * each) if n % 5 != 3
     ]

@@ -31,18 +31,21 @@ def wanted(among):
     return {key: among[key] for key in ("records", "sha256")}
 
 
-@pytest.mark.filterwarnings("ignore:rank")
 @pytest.mark.parametrize("name", SOUND)
 def test_a_reference_dataset_gives_its_figures(name):
     folder, given = CASES / name, expected(name)
     assert read(folder) == wanted(given)
-    assert [read(folder, rank, 3) for rank in range(3)] == given["ranks_of_3"]
+    shares = [
+        list(zwerm.data.Dataset(folder, k, 3, serializer="raw")) for k in range(3)
+    ]
+    assert figures(payload for share in shares for payload in share) == wanted(given)
     info = data("info", folder, "--world-size", 3)
     assert (info["records"], info["payload_bytes"]) == (
         given["records"],
         given["payload_bytes"],
     )
     assert info["serializer"] == (given["serializer"] if given["records"] else None)
+    assert info["rank_records"] == [len(share) for share in shares]
     assert bool(info["warnings"]) == (0 in info["rank_blocks"])
     assert data("verify", folder)["records"] == given["records"]
     assert len(output("cat", folder).splitlines()) == given["records"]
@@ -122,7 +125,7 @@ def test_mask_compact_and_merge_write_the_expected_index(tmp_path):
     target = case("merge-dst", tmp_path)
     for _ in range(2):
         data("merge", target, CASES / "merge-src")
-        same = {"expected.json": None}
+        same = {"expected.json": None, "meta.crc": None}
         assert contents(target) | same == contents(CASES / "merge-result") | same
 
 

@@ -296,25 +296,25 @@ def test_a_scatter_goes_on_from_where_it_stopped(make_hosts, fault):
     assert sorted(os.listdir(root)) == ["part", "whole"]
 
 
-def test_the_built_in_trainers_read_their_shards(own_cluster):
-    root = own_cluster.folder / "data"
-    write(root / "sums", [f"{a}+7={a + 7}" for a in range(100)], 2048)
-    write(root / "sums", [{"text": "no sum"}], name="odd")
+def test_the_built_in_trainers_read_the_shares_that_python_gives(own_cluster):
+    folder = write(own_cluster.folder / "data/sums", [f"no sum {k}" for k in range(9)])
     words = ["train", "start", "--nodes", "n0,n1", "--data", "sums", "--run", "r"]
-    said = error(own_cluster, *words)
-    assert "on n1 failed" in said and "no sum" in said and "on n0" not in said
-    until(
-        lambda: (
-            [t["state"] for t in own_cluster.zwerm("train", "list")["trainers"]]
-            == ["running", "failed"]
-        )
-    )
+    assert "which is no sum" in error(own_cluster, *words)
+
+    def failed():
+        trainers = own_cluster.zwerm("train", "list")["trainers"]
+        return [t["state"] for t in trainers] == ["failed"] * 2 and trainers
+
+    for rank, trainer in enumerate(until(failed)):
+        assert next(iter(zwerm.data.Dataset(folder, rank, 2))) in str(trainer)
 
 
-def test_a_trainer_without_a_block_says_how_to_get_one(own_cluster):
-    write(own_cluster.folder / "data/sums", ["1+7=8"])
+def test_a_trainer_of_a_damaged_dataset_names_the_file(own_cluster):
+    folder = write(own_cluster.folder / "data/sums", ["1+7=8", "2+7=9"])
+    output("checksum", folder)
+    (folder / "data").write_bytes((folder / "data").read_bytes().replace(b"=8", b"=7"))
     words = ["train", "start", "--nodes", "n0,n1", "--data", "sums", "--run", "r"]
-    assert "no record for rank 1; shuffle it with" in error(own_cluster, *words)
+    assert "sums/data is damaged at offset 0" in error(own_cluster, *words)
 
 
 def test_stored_jobs_open_and_documents_keep_their_fields(tmp_path):

@@ -1,7 +1,5 @@
 """That orders are uniform, and fixed by their seed."""
 
-import subprocess
-import sys
 from collections import Counter
 from itertools import islice, pairwise, permutations
 
@@ -9,8 +7,7 @@ import numpy as np
 import pytest
 from scipy.stats import chi2_contingency, chisquare
 
-from blocks import contents, data, payloads, save, texts, write
-from harness import program
+from blocks import contents, data, payloads, peak, save, texts, write
 from zwerm.data import Range, random_range
 
 UNLIKELY = 1e-4
@@ -54,25 +51,6 @@ def test_ranges_agree_with_pythons():
         assert parts == [list(range(*bounds))[k::3] for k in range(3)]
     start = list(islice(random_range(2**53 + 1, seed=0), 1000))
     assert len(set(start)) == 1000 and 2**52 < max(start) <= 2**53
-
-
-def peak(*arguments):
-    """In bytes. A small process starts it, since a child inherits its parent's peak."""
-    source = (
-        "import resource as r, subprocess, sys;"
-        "subprocess.run(sys.argv[1:], check=True);"
-        "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
-    )
-    command = [
-        sys.executable,
-        "-S",
-        "-c",
-        source,
-        program(),
-        "data",
-        *map(str, arguments),
-    ]
-    return 1024 * int(subprocess.check_output(command).split()[-1])
 
 
 def test_a_shuffle_beyond_its_memory_is_uniform_and_the_same_on_any_threads(tmp_path):

@@ -58,6 +58,21 @@ def test_what_is_printed_can_be_read_again(cluster, tmp_path):
         assert cluster.graph("set", "--file", tmp_path / name)["edges"] == pairs(KITE)
 
 
+def test_files_of_spreadsheets_and_networkx_are_read(cluster, tmp_path):
+    edges = pairs(KITE)
+    files = {
+        "weights.csv": "Source,Target,Weight\n"
+        + "".join(f"{a},{b},0.5\n" for a, b in edges),
+        "kite.adjlist": "#-c\n# GMT\n# \n0 1 2 5\n1 2\n2 3 5\n5\n3 4\n4\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+        assert cluster.graph("set", "--file", tmp_path / name)["edges"] == edges
+    (tmp_path / "error.csv").write_text("0,1\n#DIV/0!,2\n1,2\n")
+    refusal = cluster.graph("set", "--file", tmp_path / "error.csv", status=2)
+    assert 'line 2: "#DIV/0!"' in refusal["error"]["message"]
+
+
 def test_a_wrong_file_is_explained_and_the_running_graph_stays(cluster, tmp_path):
     wire(cluster, ring(4))
     members = seat(cluster, values(4))

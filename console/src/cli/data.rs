@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand};
 use zwerm_core::cluster::{JobId, NodeName, Span};
-use zwerm_proto::data::{Existing, Rewrite, Scatter, Serializer, Task};
+use zwerm_proto::data::{CsvOptions, Existing, Rewrite, Scatter, Serializer, Task, TextFormat};
 use zwerm_proto::units::{parse_size, parse_span};
 use zwerm_proto::{Failure, FailureKind};
 
@@ -18,7 +18,7 @@ pub enum DataCommand {
     Info {
         #[arg(value_name = "DIR")]
         folder: PathBuf,
-        /// Also count the blocks of each of that many ranks
+        /// Also count the records of each of that many ranks
         #[arg(long, value_name = "N")]
         world_size: Option<usize>,
         #[command(flatten)]
@@ -45,10 +45,10 @@ pub enum DataCommand {
 
 #[derive(Subcommand)]
 pub enum DataJob {
-    /// Make a shuffled dataset of JSON Lines (plain, gzip or zstd) or Parquet
+    /// Make a shuffled dataset of JSON, Parquet, Arrow, CSV or text files
     #[command(
         override_usage = "zwerm data convert [OPTIONS] <SRC>... <DST>",
-        after_help = "Examples:\n  zwerm data convert texts/ corpus --seed 1\n  xzcat a.jsonl.xz | zwerm data convert - corpus --append"
+        after_help = "Examples:\n  zwerm data convert texts/ corpus --seed 1\n  zwerm data convert wikitext/ corpus --split train\n  xzcat a.jsonl.xz | zwerm data convert - corpus --append"
     )]
     Convert {
         #[command(flatten)]
@@ -61,6 +61,8 @@ pub enum DataJob {
         /// Keep the records' order
         #[arg(long)]
         no_shuffle: bool,
+        #[command(flatten)]
+        csv: Csv,
     },
     /// Shuffle datasets into a dataset, or JSON Lines into JSON Lines
     #[command(
@@ -113,12 +115,28 @@ pub enum DataJob {
     /// Read every record, and name any damage
     #[command(after_help = "Example:\n  zwerm data verify corpus --node n1")]
     Verify(Folder),
+    /// Add checksums to a dataset that another program or an earlier version wrote
+    #[command(after_help = "Example:\n  zwerm data checksum corpus")]
+    Checksum(Folder),
+}
+
+#[derive(Args)]
+pub struct Csv {
+    /// Of CSV: one character, or "tab" [default: as the first rows look]
+    #[arg(long, value_name = "CHAR", value_parser = parse_delimiter)]
+    delimiter: Option<u8>,
+    /// Of CSV: the number of lines above the header
+    #[arg(long, value_name = "N")]
+    skip_rows: Option<u64>,
+    /// Of CSV that has no header
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    column_names: Vec<String>,
 }
 
 #[derive(Args)]
 pub struct Rewriting {
     // One list, so that an option may stand between the sources and the target.
-    /// Files, folders, or - for standard input; and last the target, DST
+    /// Files, folders, quoted globs, or - for standard input; and last the target, DST
     #[arg(value_name = "SRC", required = true)]
     paths: Vec<PathBuf>,
     /// The same seed gives the same bytes [default: a new one, which is printed]
@@ -139,7 +157,7 @@ pub struct Rewriting {
     /// [default: one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
-    /// Add a file to a dataset that exists
+    /// Add a file to a dataset, unless it has one with the same records
     #[arg(long, conflicts_with = "replace")]
     append: bool,
     /// Replace a target that exists, once the new one is complete
@@ -151,6 +169,15 @@ pub struct Rewriting {
     /// Take each line as a record, even in a file that is one JSON array
     #[arg(long)]
     lines: bool,
+    /// Take this split of a folder that has several, such as train; or all
+    #[arg(long, value_name = "NAME")]
+    split: Option<String>,
+    /// Take the records from the list under this key of a JSON object
+    #[arg(long, value_name = "KEY", conflicts_with = "lines")]
+    field: Option<String>,
+    /// Of the text files [default: by each one's ending, or else JSON]
+    #[arg(long, value_parser = text_formats())]
+    format: Option<TextFormat>,
     #[command(flatten)]
     place: Place,
 }
@@ -277,9 +304,11 @@ impl DataJob {
                 serializer,
                 columns,
                 no_shuffle,
+                csv,
             } => {
                 let (mut job, place) = rewrite.split(new_seed)?;
                 (job.serializer, job.columns) = (serializer, columns);
+                job.csv = csv.into_options()?;
                 job.seed = job.seed.filter(|_| !no_shuffle);
                 (Task::Convert(job), place)
             }
@@ -315,6 +344,7 @@ impl DataJob {
             Self::Unmask(masking) => mask(masking, false),
             Self::Compact(Folder { folder, place }) => (Task::Compact { folder }, place),
             Self::Verify(Folder { folder, place }) => (Task::Verify { folder }, place),
+            Self::Checksum(Folder { folder, place }) => (Task::Checksum { folder }, place),
         };
         match nodes.chosen() {
             None if manner.detach => {
@@ -342,9 +372,30 @@ impl Rewriting {
             name: self.name,
             skip_bad: self.skip_bad,
             lines: self.lines,
+            split: self.split,
+            field: self.field,
+            format: self.format,
             ..Rewrite::default()
         };
         Ok((job, self.place))
+    }
+}
+
+impl Csv {
+    fn into_options(self) -> Result<CsvOptions, Failure> {
+        let names = &self.column_names;
+        if (names.iter().enumerate())
+            .any(|(at, name)| name.is_empty() || names[..at].contains(name))
+        {
+            return Err(
+                FailureKind::Usage.because("--column-names needs a different name for each column")
+            );
+        }
+        Ok(CsvOptions {
+            delimiter: self.delimiter,
+            skip_rows: self.skip_rows,
+            column_names: self.column_names,
+        })
     }
 }
 
@@ -382,6 +433,26 @@ fn serializers(count: usize) -> impl TypedValueParser<Value = Serializer> {
             _ => Serializer::Raw,
         }
     })
+}
+
+fn text_formats() -> impl TypedValueParser<Value = TextFormat> {
+    PossibleValuesParser::new(["json", "jsonl", "csv", "tsv", "text"]).map(|name| {
+        match name.as_str() {
+            "json" => TextFormat::Json,
+            "jsonl" => TextFormat::Jsonl,
+            "csv" => TextFormat::Csv,
+            "tsv" => TextFormat::Tsv,
+            _ => TextFormat::Text,
+        }
+    })
+}
+
+fn parse_delimiter(text: &str) -> Result<u8, String> {
+    match text.as_bytes() {
+        b"tab" | b"\\t" => Ok(b'\t'),
+        [byte] if !b"\"\n\r".contains(byte) => Ok(*byte),
+        _ => Err("a delimiter is one ASCII character other than a quote, or \"tab\"".to_owned()),
+    }
 }
 
 fn parse_weight(text: &str) -> Result<f64, String> {

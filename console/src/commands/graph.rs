@@ -74,10 +74,16 @@ fn read(path: &Path) -> Result<Wiring, Failure> {
         true => Format::Adjacency,
         false => Format::Edges,
     };
-    sharing::parse(&text, format, &name).map_err(|error| Failure {
+    let parsed = sharing::parse(&text, format, &name).map_err(|error| Failure {
         hint: error.hint.map(str::to_owned),
         ..wrong(&error)
-    })
+    })?;
+    if parsed.has_attributes {
+        output::note(format!(
+            "note: only the edges of {name} are used, not their weights or other columns"
+        ));
+    }
+    Ok(parsed.wiring)
 }
 
 fn wiring(arguments: &GraphSet) -> Result<Wiring, Failure> {

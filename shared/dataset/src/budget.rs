@@ -1,12 +1,17 @@
-//! How a job's memory is divided between its threads, its longest record and a shuffle's piles.
+//! How a job's memory is divided between its decoder, its threads, its longest record and a shuffle's piles.
 
+use std::path::Path;
+
+use zwerm_proto::Failure;
 use zwerm_proto::units::show_size;
 
-use crate::{Result, wrong};
+use crate::{Result, failed, wrong};
 
 const MIN_MEMORY: u64 = 32 << 20;
 /// The program itself.
 const RESERVE: u64 = 12 << 20;
+/// What a decoder must leave for the rest, besides a quarter of all.
+const MIN_USABLE: u64 = 12 << 20;
 /// Beyond this, more memory gains nothing.
 const MAX_MEMORY: u64 = 4 << 30;
 const MIN_PIECE: usize = 32 << 10;
@@ -25,24 +30,46 @@ pub struct Budget {
     pub piles: usize,
 }
 
+/// For a file of which the decoder must hold `needed` bytes at once.
+pub fn too_little_memory(file: &Path, what: &str, needed: u64) -> Failure {
+    let with_reserve = needed.saturating_add(RESERVE);
+    let enough =
+        (with_reserve.saturating_add(MIN_USABLE)).max(with_reserve.div_ceil(3).saturating_mul(4));
+    failed(format!(
+        "cannot read {}: {what} would take up to {}, which needs --memory {}MiB",
+        file.display(),
+        show_size(needed),
+        enough.div_ceil(1 << 20)
+    ))
+}
+
 impl Budget {
-    pub fn new(memory: u64, threads: Option<usize>) -> Result<Self> {
+    pub fn check(memory: u64) -> Result<()> {
         if memory < MIN_MEMORY {
             let given = show_size(memory);
             return Err(wrong(format!(
                 "--memory is {given}, and a job needs at least 32MiB"
             )));
         }
-        let memory = memory.min(MAX_MEMORY);
-        let usable = (memory - RESERVE) as usize;
+        Ok(())
+    }
+
+    /// The most that a source's decoder may hold, of memory that has passed `check`.
+    pub fn for_decoder(memory: u64) -> u64 {
+        memory - RESERVE - MIN_USABLE.max(memory / 4)
+    }
+
+    /// `decoder` is what the most demanding source takes, and no more than `for_decoder`.
+    pub fn new(memory: u64, decoder: u64, threads: Option<usize>) -> Self {
+        let usable = ((memory - decoder).min(MAX_MEMORY) - RESERVE) as usize;
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let for_pieces = usable / 4 / PIECES_HELD;
         let threads = threads.unwrap_or(cores).clamp(1, for_pieces / MIN_PIECE);
-        Ok(Self {
+        Self {
             threads,
             piece: (for_pieces / threads).min(MAX_PIECE),
-            record: memory as usize / 16,
+            record: memory.min(MAX_MEMORY) as usize / 16,
             piles: usable / 8 * 3,
-        })
+        }
     }
 }

@@ -12,6 +12,7 @@ mod order;
 mod pipeline;
 mod reading;
 mod shuffle;
+mod sources;
 mod value;
 
 pub use self::control::{Control, Gauge};

@@ -39,6 +39,9 @@ pub enum Task {
     Verify {
         folder: PathBuf,
     },
+    Checksum {
+        folder: PathBuf,
+    },
     #[serde(other)]
     Unknown,
 }
@@ -59,9 +62,40 @@ pub struct Rewrite {
     pub skip_bad: bool,
     /// Each line is a record, even in a file that is one array.
     pub lines: bool,
-    /// These two are for converting.
+    /// Which split of a folder or a glob to take.
+    pub split: Option<String>,
+    /// The key of the list of records in a JSON object.
+    pub field: Option<String>,
+    /// With none, each file's name and first bytes decide.
+    pub format: Option<TextFormat>,
+    /// These three are for converting.
     pub serializer: Serializer,
     pub columns: Vec<String>,
+    pub csv: CsvOptions,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TextFormat {
+    /// JSON Lines, or one array whose elements are the records.
+    Json,
+    /// JSON Lines: an array that fits on one line is one record.
+    Jsonl,
+    Csv,
+    Tsv,
+    /// Each line becomes `{"text": line}`.
+    Text,
+}
+
+/// What is not given is inferred from a file's first rows.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CsvOptions {
+    pub delimiter: Option<u8>,
+    /// The number of lines above the header.
+    pub skip_rows: Option<u64>,
+    /// For files without a header.
+    pub column_names: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -116,6 +150,7 @@ impl Task {
             Self::Mask { .. } => "unmask",
             Self::Compact { .. } => "compact",
             Self::Verify { .. } => "verify",
+            Self::Checksum { .. } => "checksum",
             Self::Unknown => "job",
         }
     }
@@ -136,7 +171,10 @@ impl Task {
                     .collect()
             }
             Self::Merge { target, source } => vec![target, source],
-            Self::Mask { folder, .. } | Self::Compact { folder } | Self::Verify { folder } => {
+            Self::Mask { folder, .. }
+            | Self::Compact { folder }
+            | Self::Verify { folder }
+            | Self::Checksum { folder } => {
                 vec![folder]
             }
             Self::Unknown => Vec::new(),
@@ -169,7 +207,7 @@ impl fmt::Display for Task {
                 write!(f, "{verb} {} into {}", source.display(), target.display())
             }
             Self::Mask { folder, file, .. } => write!(f, "{verb} {file} in {}", folder.display()),
-            Self::Compact { folder } | Self::Verify { folder } => {
+            Self::Compact { folder } | Self::Verify { folder } | Self::Checksum { folder } => {
                 write!(f, "{verb} {}", folder.display())
             }
             Self::Unknown => f.write_str("do a job that this version does not know"),
@@ -222,7 +260,9 @@ pub struct Info {
     pub serializer: Option<Serializer>,
     pub sizes: Option<Sizes>,
     pub files: Vec<FileInfo>,
-    /// For each rank, if a world size was given.
+    /// For each rank in the first epoch, if a world size was given.
+    pub rank_records: Option<Vec<u64>>,
+    /// For each rank, as CPM's own readers deal the blocks.
     pub rank_blocks: Option<Vec<u64>>,
     pub warnings: Vec<String>,
 }
@@ -233,6 +273,7 @@ pub struct FileInfo {
     pub name: String,
     pub masked: bool,
     pub missing: bool,
+    pub has_checksums: bool,
     pub blocks: u64,
     pub block_size: u64,
     pub records: u64,

@@ -1,121 +1,153 @@
-"""Where a rank stands: the blocks that it has still to read.
+"""Where a rank stands: the records that it has still to read.
 
 Rust's states have the same form.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from zwerm.data._format import Files
+import numpy as np
+
+from zwerm.data._deal import Slice, Stream, deal, stream_count
+from zwerm.data._files import Files
 from zwerm.data._order import Keys, whole
 from zwerm.errors import InvalidArgument
 
-_VERSION = 1
+VERSION = 2
 
 
-@dataclass
+@dataclass(frozen=True)
 class State:
     seed: int | None
     rank: int
     world_size: int
     next_epoch: int
-    """The first epoch whose blocks are not yet in ``todo``."""
-    todo: dict[tuple[int, int], int] = field(default_factory=dict)
-    """From an epoch and a block to how many of its records are consumed."""
-    worker: tuple[int, int] = (0, 1)
-    """It has only the blocks of this worker of that many."""
+    """The first epoch that is not yet dealt into ``todo``."""
+    todo: dict[int, list[Stream]] = field(default_factory=dict)
+    """What is left of each epoch's streams."""
 
-    def copy(self) -> "State":
-        return replace(self, todo=dict(self.todo))
+    def line_up(self, epoch: int, slices: Iterable[Slice]) -> Stream:
+        """In the epoch's order of blocks."""
+        line = sorted(slices)
+        if self.seed is None:
+            return Stream(line)
+        blocks = np.array([block for block, _, _ in line], np.uint64)
+        order = Keys(self.seed, epoch).of(blocks).argsort(kind="stable")
+        return Stream(line[index] for index in order.tolist())
 
-    def order(self, files: Files, epoch: int) -> list[int]:
-        blocks = files.blocks(self.rank, self.world_size)
-        return sorted(
-            blocks, key=None if self.seed is None else Keys(self.seed, epoch).of
+    def deal(
+        self,
+        files: Files,
+        epoch: int,
+        slices: Iterable[Slice] | None = None,
+        file_count: int | None = None,
+    ) -> list[Stream]:
+        """This rank's streams of those slices, or of the first ``file_count`` files."""
+        blocks = list(files.blocks(file_count))
+        if slices is None:
+            slices = ((block, 0, each.records) for block, each in blocks)
+        largest = max((each.size for _, each in blocks), default=0)
+        count = 1 if self.seed is None else stream_count(largest)
+        return deal(
+            self.line_up(epoch, slices), count, epoch, self.rank, self.world_size
         )
-
-    def deal(self, files: Files, until: int) -> "State":
-        """Adds the blocks of the epochs before that one."""
-        for epoch in range(self.next_epoch, until):
-            self.todo.update(((epoch, block), 0) for block in self.order(files, epoch))
-            self.next_epoch += 1
-        return self.keep_to(self.worker)
-
-    def keep_to(self, worker: tuple[int, int]) -> "State":
-        number, count = self.worker = worker
-        if count > 1:
-            self.todo = {
-                (epoch, block): taken
-                for (epoch, block), taken in self.todo.items()
-                if (epoch + block // self.world_size) % count == number
-            }
-        return self
-
-    def note(self, files: Files, place: tuple[int, int], taken: int | None) -> None:
-        """With ``None``, the whole block is consumed."""
-        if place[0] >= self.next_epoch:
-            self.deal(files, place[0] + 1)
-        if taken is None:
-            self.todo.pop(place, None)
-        else:
-            self.todo[place] = taken
 
     def to_dict(self, files: Files) -> dict[str, Any]:
         count = len(files.entries)
         return {
-            "version": _VERSION,
-            "dataset": [count, files.checksum(count)],
+            "version": VERSION,
+            "dataset": [count, files.fingerprint(count)],
             "seed": self.seed,
             "rank": self.rank,
             "world_size": self.world_size,
             "next_epoch": self.next_epoch,
-            "todo": [[*place, taken] for place, taken in list(self.todo.items())],
+            "todo": [
+                [epoch, [list(each) for each in stream.slices]]
+                for epoch, streams in self.todo.items()
+                for stream in streams
+                if stream
+            ],
         }
 
 
-def _parse(saved: Mapping[str, Any], files: Files) -> State:
-    try:
-        if (version := saved["version"]) != _VERSION:
-            raise InvalidArgument(f"a state has version {version!r}, which is unknown")
-        count, checksum = saved["dataset"]
-        if checksum != files.checksum(count):
-            raise InvalidArgument(f"a state is not of {files.folder} as it is now")
-        seed = None if saved["seed"] is None else whole("seed", saved["seed"])
-        numbers = (
-            whole(key, saved[key]) for key in ("rank", "world_size", "next_epoch")
+def fresh(files: Files, seed: int | None, rank: int, world: int, epoch: int) -> State:
+    state = State(seed, rank, world, epoch + 1)
+    state.todo[epoch] = state.deal(files, epoch)
+    return state
+
+
+def _restore(saved: Mapping[str, Any], files: Files, until: int) -> State:
+    """Without the blocks that have been masked since. The epochs before ``until``,
+    which other ranks have begun, are dealt as they were to those ranks."""
+    if (version := saved["version"]) not in (1, VERSION):
+        raise InvalidArgument(f"a state has version {version!r}, which is unknown")
+    file_count, fingerprint = saved["dataset"]
+    if fingerprint != files.fingerprint(file_count):
+        raise InvalidArgument(f"a state is not of {files.folder} as it is now")
+    seed = None if saved["seed"] is None else whole("seed", saved["seed"])
+    world_size = whole("world_size", saved["world_size"], 1)
+    rank = whole("rank", saved["rank"], 0, world_size - 1)
+    state = State(seed, rank, world_size, until)
+    streams, behind = saved["todo"], range(saved["next_epoch"], until)
+    if version == 1:
+        streams = _streams_of_version_1(saved, state, files, behind)
+    for epoch, slices in streams:
+        unread = (
+            (
+                block,
+                whole("a start", start),
+                min(whole("an end", end), files.records_in(block)),
+            )
+            for block, start, end in slices
         )
-        state = State(seed, next(numbers), next(numbers), next(numbers))
-        for epoch, block, taken in saved["todo"]:
-            if files.is_read(block):
-                state.todo[whole("an epoch", epoch), block] = whole("a count", taken)
+        state.todo.setdefault(whole("an epoch", epoch), []).append(Stream(unread))
+    if version == VERSION:
+        for epoch in behind:
+            state.todo[epoch] = state.deal(files, epoch, file_count=file_count)
+    return state
+
+
+def _streams_of_version_1(
+    saved: Mapping[str, Any], state: State, files: Files, behind: range
+) -> Iterable[tuple[int, list[Slice]]]:
+    """It read whole blocks one after another, which is one stream an epoch. A rank had
+    those whose number was the rank, modulo the world size."""
+    streams: dict[int, list[Slice]] = {}
+    for epoch, block, taken in saved["todo"]:
+        streams.setdefault(epoch, []).append((block, taken, files.records_in(block)))
+    own = [
+        (block, 0, each.records)
+        for block, each in files.blocks(saved["dataset"][0])
+        if block % state.world_size == state.rank
+    ]
+    streams.update((epoch, state.line_up(epoch, own).slices) for epoch in behind)
+    return streams.items()
+
+
+def load(saved: Sequence[Any], files: Files, rank: int, world_size: int) -> State:
+    """At another world size, all that the old ranks had left is dealt to the new."""
+    try:
+        until = max(whole("next_epoch", each["next_epoch"]) for each in saved)
+        worlds = {(each["seed"], each["world_size"]) for each in saved}
+        own = [s for s in saved if (s["rank"], s["world_size"]) == (rank, world_size)]
+        states = [_restore(each, files, until) for each in own[:1] or saved]
     except InvalidArgument:
         raise
     except (KeyError, TypeError, ValueError) as error:
         raise InvalidArgument(f"that is no state of a Dataset: {error!r}") from None
-    return state
-
-
-def load(saved: Sequence[Any], files: Files, rank: int, world_size: int) -> State:
-    """At another world size, all that the old ranks had left goes round the new."""
-    states = [_parse(each, files) for each in saved]
-    if len({(state.seed, state.world_size) for state in states}) != 1:
+    if len(worlds) != 1:
         raise InvalidArgument("give states of one seed and one world size")
-    seed, before = states[0].seed, states[0].world_size
-    for state in states:
-        if (state.rank, before) == (rank, world_size):
-            return state
-    ranks = sorted(state.rank for state in states)
+    if own:
+        return states[0]
+    before, ranks = states[0].world_size, sorted(state.rank for state in states)
     if len(ranks) != before or ranks != list(range(before)):
         raise InvalidArgument(
             f"another rank or world size needs the states of all {before} ranks"
         )
-
-    def key(item: tuple[tuple[int, int], int]) -> tuple[int, int]:
-        epoch, block = item[0]
-        return epoch, block if seed is None else Keys(seed, epoch).of(block)
-
-    until = max(state.next_epoch for state in states)
-    pool = [item for s in states for item in s.deal(files, until).todo.items()]
-    todo = dict(sorted(pool, key=key)[rank::world_size])
-    return State(seed, rank, world_size, until, todo)
+    dealt = State(states[0].seed, rank, world_size, until)
+    for epoch in sorted({epoch for state in states for epoch in state.todo}):
+        streams = (each for state in states for each in state.todo.get(epoch, ()))
+        slices = (each for stream in streams for each in stream.slices)
+        dealt.todo[epoch] = dealt.deal(files, epoch, slices)
+    return dealt

@@ -9,7 +9,7 @@ import torch
 
 from zwerm.data import _ledger
 from zwerm.data._dataset import Dataset
-from zwerm.data._state import State
+from zwerm.data._progress import Part, Progress
 from zwerm.errors import InvalidArgument
 
 
@@ -18,19 +18,21 @@ class _Noting:
     """In a worker: keeps what the dataset reports, and sends it with each batch."""
 
     source: Dataset
+    batch_size: int
     own_start: Callable[[int], None] | None
     own_collate: Callable[[Any], Any]
 
     def start(self, worker: int) -> None:
         _ledger.kept.set([])
+        self.source._batch_size = self.batch_size
         if self.own_start:
             self.own_start(worker)
 
-    def collate(self, items: Any) -> tuple[Any, dict[tuple[int, int], int | None]]:
+    def collate(self, items: Any) -> tuple[Any, dict[Part, int]]:
         notes, files = _ledger.kept.get() or [], self.source._files
-        taken = {place: count for _, (of, place, count) in notes if of is files}
+        ends = {part: end for _, (of, part, end) in notes if of is files}
         notes.clear()
-        return self.own_collate(items), taken
+        return self.own_collate(items), ends
 
 
 class DataLoader(torch.utils.data.DataLoader[Any]):
@@ -48,7 +50,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         if not isinstance(self.source, Dataset):
             raise InvalidArgument("give a zwerm.data.Dataset, or name one as source=")
         if self.num_workers:
-            noting = _Noting(self.source, self.worker_init_fn, self.collate_fn)
+            noting = _Noting(
+                self.source, self.batch_size or 1, self.worker_init_fn, self.collate_fn
+            )
             self.worker_init_fn, self.collate_fn = noting.start, noting.collate
 
     def state_dict(self) -> Any:
@@ -61,21 +65,21 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         if not self.num_workers:
             return super().__iter__()
         source = self.source
-        if source._resumed:
-            # Workers that persist have not seen that state.
+        progress = source._begin()
+        if source._shared.fields.is_moved:
+            # Workers that persist have not seen that position.
             self._iterator = None
-        source._begin()
-        source._resumed = source._state, source.epoch
+        source._resumes = True
         try:
             batches = super().__iter__()
         finally:
-            source._resumed, source._is_followed = None, True
-        return self._settled(batches, source._state)
+            source._resumes = False
+        return self._settled(batches, progress)
 
-    def _settled(self, batches: Iterable[Any], state: State) -> Iterator[Any]:
-        for batch, taken in batches:
-            for place, count in taken.items():
-                _ledger.settle((state.note, (self.source._files, tuple(place), count)))
+    def _settled(self, batches: Iterable[Any], progress: Progress) -> Iterator[Any]:
+        for batch, ends in batches:
+            for part, end in ends.items():
+                _ledger.settle((progress.note, (self.source._files, tuple(part), end)))
             yield batch
 
 

@@ -8,7 +8,7 @@ use crate::cli::Global;
 use crate::output;
 use crate::show::{self, size};
 
-/// The ranks whose blocks are spelt out.
+/// The ranks whose shares are spelt out.
 const MAX_RANKS: usize = 32;
 
 pub fn done_here(global: &Global, report: &Report, is_dry: bool) {
@@ -135,24 +135,35 @@ fn print_info(prefix: &str, info: &Info) {
             size(file.payload_bytes),
             file.blocks.to_string(),
             file.block_size.to_string(),
+            if file.has_checksums { "yes" } else { "no" }.to_owned(),
         ]
     };
     output::table(
-        ["FILE", "STATE", "RECORDS", "SIZE", "BLOCKS", "BLOCK SIZE"],
+        [
+            "FILE",
+            "STATE",
+            "RECORDS",
+            "SIZE",
+            "BLOCKS",
+            "BLOCK SIZE",
+            "CHECKSUMS",
+        ],
         info.files.iter().map(row),
     );
-    if let Some(blocks) = &info.rank_blocks {
-        let each: Vec<_> = match (blocks.iter().min(), blocks.iter().max()) {
-            (Some(least), Some(most)) if blocks.len() > MAX_RANKS => {
+    let shares = [
+        ("records a rank", &info.rank_records),
+        ("blocks a rank in CPM's own readers", &info.rank_blocks),
+    ];
+    for (what, counts) in shares {
+        let Some(counts) = counts else { continue };
+        let each: Vec<_> = match (counts.iter().min(), counts.iter().max()) {
+            (Some(least), Some(most)) if counts.len() > MAX_RANKS => {
                 vec![format!("{least} to {most}")]
             }
-            _ => blocks.iter().map(u64::to_string).collect(),
+            _ => counts.iter().map(u64::to_string).collect(),
         };
-        output::line(format!(
-            "blocks a rank, for {}: {}",
-            count(blocks.len(), "rank"),
-            each.join(", ")
-        ));
+        let ranks = count(counts.len(), "rank");
+        output::line(format!("{what}, for {ranks}: {}", each.join(", ")));
     }
     info.warnings
         .iter()

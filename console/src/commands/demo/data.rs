@@ -12,7 +12,7 @@ use crate::orders::Operation;
 const TEXT: &str = "sums.jsonl";
 const SORTED: &str = "sums-sorted";
 pub const SHUFFLED: &str = "sums-shuffled";
-/// So that every trainer gets several blocks.
+/// So that this small dataset has several blocks.
 const BLOCK_SIZE: u64 = 4_096;
 
 /// Returns what each job has done.

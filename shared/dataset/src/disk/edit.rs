@@ -2,6 +2,7 @@
 //!
 //! The files that are about to come or go are noted first. Whoever next takes the lock removes
 //! those of them that the index does not list, so the swap of the index decides everything.
+//! Around that swap the checksum file covers the files of both the old index and the new.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -12,12 +13,13 @@ use zwerm_proto::data::Existing;
 
 use super::lock::Lock;
 use super::{OURS, Stage, is_there, parent, sync_folder, write_new};
-use crate::format::{Entry, INDEX, Index};
+use crate::format::{CHECKSUMS, Entry, INDEX, Index, checksums};
 use crate::{Cannot, Control, Result, failed};
 
 const LOCK: &str = ".zwerm-lock";
 const IN_DOUBT: &str = ".zwerm-in-doubt";
 const NEXT_INDEX: &str = ".zwerm-index";
+const NEXT_CHECKSUMS: &str = ".zwerm-checksums";
 
 /// A name, with the inode and size of the file that is meant, and not another that takes its name.
 type Doubt = (String, (u64, u64));
@@ -47,6 +49,7 @@ impl<'a> Edit<'a> {
     pub fn free_name(&self, name: &str, taken: &[Entry]) -> String {
         let is_free = |name: &String| {
             !self.index.lists(name)
+                && name != CHECKSUMS
                 && !is_there(&self.index.folder.join(name))
                 && taken.iter().all(|entry| entry.name != *name)
         };
@@ -67,6 +70,7 @@ impl<'a> Edit<'a> {
         };
         let staying: BTreeSet<_> = next.entries.iter().map(|entry| &entry.name).collect();
         let leaving = (self.index.entries.iter()).filter(|entry| !staying.contains(&entry.name));
+        let both = checksums::to_text(leaving.clone().chain(&next.entries));
         let leaving = leaving.map(|entry| (self.index.path(entry), entry.name.clone()));
         let leaving = leaving.filter(|(path, _)| path.exists());
         let doubts: Vec<Doubt> = (leaving.chain(arrivals.iter().cloned()))
@@ -83,20 +87,40 @@ impl<'a> Edit<'a> {
             for (from, name) in arrivals {
                 fs::rename(from, folder.join(name)).cannot("write", &folder.join(name))?;
             }
-            let (new, old) = (folder.join(NEXT_INDEX), folder.join(INDEX));
-            write_new(&new, &next.to_text())?;
-            if let Ok(old) = old.metadata() {
-                fs::set_permissions(&new, old.permissions()).ok();
-            }
+            let index = self.prepare(NEXT_INDEX, &next.to_text())?;
+            self.store_checksums(&both)?;
             sync_folder(&folder)?;
-            fs::rename(new, &old).cannot("write", &old)
+            fs::rename(index, folder.join(INDEX)).cannot("write", &folder.join(INDEX))
         };
         if let Err(failure) = swap() {
             self.settle();
             return Err(failure);
         }
         self.index = next;
-        sync_folder(&folder).map(|()| self.settle())
+        sync_folder(&folder)?;
+        // Lines of files that are not listed do no harm, if this fails.
+        self.store_checksums(&checksums::to_text(&self.index.entries))
+            .ok();
+        self.settle();
+        Ok(())
+    }
+
+    /// Writes a file that is about to replace another, with the index's permissions.
+    fn prepare(&self, name: &str, text: &str) -> Result<PathBuf> {
+        let path = self.index.folder.join(name);
+        write_new(&path, text)?;
+        if let Ok(index) = self.index.folder.join(INDEX).metadata() {
+            fs::set_permissions(&path, index.permissions()).ok();
+        }
+        Ok(path)
+    }
+
+    fn store_checksums(&self, text: &str) -> Result<()> {
+        let path = self.index.folder.join(CHECKSUMS);
+        if fs::read(&path).unwrap_or_default() == text.as_bytes() {
+            return Ok(());
+        }
+        fs::rename(self.prepare(NEXT_CHECKSUMS, text)?, &path).cannot("write", &path)
     }
 
     fn settle(&self) {
@@ -110,6 +134,7 @@ impl<'a> Edit<'a> {
             }
         }
         fs::remove_file(folder.join(NEXT_INDEX)).ok();
+        fs::remove_file(folder.join(NEXT_CHECKSUMS)).ok();
         fs::remove_file(folder.join(IN_DOUBT)).ok();
     }
 
@@ -159,6 +184,7 @@ pub fn check_target(
     let is_foreign = |name: &str| {
         is_there(&target.join(name))
             && !name.starts_with(OURS)
+            && name != CHECKSUMS
             && doubts.iter().all(|(doubt, _)| doubt != name)
     };
     let mut files = fs::read_dir(target).into_iter().flatten().flatten();
@@ -179,13 +205,13 @@ pub fn check_target(
     }
 }
 
-/// The stage's first file enters the target. `check` is asked about a dataset that it would join.
-/// Returns the file's name.
+/// The stage's first file enters the target. `check` is asked about a dataset that it would join,
+/// and may name a file there that makes it needless. Returns the name of the one or the other.
 pub fn publish(
     stage: &Stage,
     mut entry: Entry,
     (target, existing, name): (&Path, Existing, Option<&str>),
-    check: impl Fn(&Index) -> Result<()>,
+    check: impl FnOnce(&Index) -> Result<Option<String>>,
     control: &Control,
 ) -> Result<String> {
     let wished = name.unwrap_or("data");
@@ -198,7 +224,9 @@ pub fn publish(
     if existing == Existing::Replace {
         index.entries.clear();
     }
-    check(&index)?;
+    if let Some(name) = check(&index)? {
+        return Ok(name);
+    }
     entry.name = edit.free_name(wished, &[]);
     let arrival = (stage.path(0), entry.name.clone());
     index.entries.push(entry);
@@ -215,8 +243,13 @@ fn publish_folder(stage: &Stage, entry: &Entry, target: &Path, control: &Control
     let (folder, entries) = (stage.files(), vec![entry.clone()]);
     let (named, index) = (folder.join(&entry.name), Index { folder, entries });
     fs::rename(stage.path(0), &named).cannot("write", target)?;
-    fs::remove_file(index.folder.join(INDEX)).ok();
-    write_new(&index.folder.join(INDEX), &index.to_text())?;
+    for (name, text) in [
+        (INDEX, index.to_text()),
+        (CHECKSUMS, checksums::to_text([entry])),
+    ] {
+        fs::remove_file(index.folder.join(name)).ok();
+        write_new(&index.folder.join(name), &text)?;
+    }
     sync_folder(&index.folder)?;
     control.check()?;
     match fs::rename(&index.folder, target) {

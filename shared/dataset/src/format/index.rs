@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{ErrorKind, Read};
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use zwerm_proto::text::decode_text;
 use zwerm_proto::units::show_size;
 
-use super::{MAX_BLOCK_SIZE, OVERHEAD};
+use super::{CHECKSUMS, Checksums, MAX_BLOCK_SIZE, OVERHEAD, checksums};
 use crate::{Cannot, Control, Result, failed, wrong};
 
 pub const INDEX: &str = "meta.bin";
@@ -40,6 +41,9 @@ pub struct Entry {
     /// The keys that others have added, ready to be written again.
     #[serde(skip)]
     pub others: String,
+    /// From the file beside the index. Files that other programs wrote have none.
+    #[serde(skip)]
+    pub checksums: Option<Arc<Checksums>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -71,7 +75,7 @@ impl Entry {
         let mut parts = Path::new(&entry.name).components().peekable();
         let is_inside = parts.peek().is_some() && parts.all(|p| matches!(p, Component::Normal(_)));
         Err(match () {
-            () if !is_inside || entry.name == INDEX => {
+            () if !is_inside || [INDEX, CHECKSUMS].contains(&&*entry.name) => {
                 format!("\"{}\" names no data file in its folder", entry.name)
             }
             () if entry.block_begin != begin => {
@@ -107,7 +111,7 @@ impl Index {
             .is_err_and(|e| e.kind() == ErrorKind::NotFound)
         {
             return Err(failed(format!("{shown} is no dataset: it has no {INDEX}"))
-                .hint("`zwerm data convert` makes one of JSON Lines or Parquet"));
+                .hint("`zwerm data convert` makes one of JSON Lines, Parquet, CSV and more"));
         }
         let mut bytes = Vec::new();
         let mut file = control.open(&path)?.take(MAX_BYTES + 1);
@@ -139,6 +143,7 @@ impl Index {
         if entries.is_empty() {
             return Err(failed(format!("{} lists no file", path.display())));
         }
+        checksums::attach(folder, &mut entries, control)?;
         let folder = folder.to_owned();
         Ok(Self { folder, entries })
     }
@@ -193,11 +198,12 @@ impl Index {
 /// For a new data file.
 pub fn check_name(name: &str) -> Result<()> {
     let is_plain = !name.starts_with('.') && !name.contains(|c: char| c == '/' || c.is_control());
-    match is_plain && name != INDEX && (1..=MAX_NAME).contains(&name.len()) {
+    match is_plain && ![INDEX, CHECKSUMS].contains(&name) && (1..=MAX_NAME).contains(&name.len()) {
         true => Ok(()),
         false => Err(
             wrong(format!("a data file cannot be named \"{name}\"")).hint(format!(
-                "give 1 to {MAX_NAME} bytes, with no slash and no dot in front, other than {INDEX}"
+                "give 1 to {MAX_NAME} bytes, with no slash and no dot in front, other than {INDEX} \
+                 and {CHECKSUMS}"
             )),
         ),
     }

@@ -1,9 +1,11 @@
 //! The CPM block format: an index, and data files of blocks of records.
 
+pub mod checksums;
 mod index;
 mod packing;
 mod scanner;
 
+pub use self::checksums::{BlockSum, CHECKSUMS, Checksums};
 pub use self::index::{Entry, INDEX, Index, check_name};
 pub use self::packing::{Framing, Packer};
 pub use self::scanner::{Records, Scanner, open_file};

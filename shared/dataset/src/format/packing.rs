@@ -1,12 +1,13 @@
 //! Writing records. Their places are handed out in order, and any thread may then fill them.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use parking_lot::Mutex;
 
-use super::{Entry, HEADER, MARKER};
+use super::{BlockSum, Checksums, Entry, HEADER, MARKER};
 use crate::disk::cache;
 use crate::{Cannot, Result};
 
@@ -28,6 +29,17 @@ pub struct Packer {
     claimed: Mutex<Claimed>,
     /// A file takes one write at a time, and the kernel would make the others spin.
     writing: Mutex<()>,
+    sums: Mutex<Sums>,
+}
+
+/// Writes end in any order, and their checksums are joined in the file's order.
+#[derive(Default)]
+struct Sums {
+    /// Of the file up to `end`.
+    joined: Checksums,
+    end: u64,
+    /// By where a write starts: where it ends, and its sums.
+    waiting: BTreeMap<u64, (u64, Checksums)>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -57,6 +69,7 @@ impl Packer {
             framing,
             claimed: Mutex::default(),
             writing: Mutex::default(),
+            sums: Mutex::default(),
         }
     }
 
@@ -72,12 +85,37 @@ impl Packer {
         from
     }
 
+    /// Accounts for the next records, which the file holds already.
+    pub fn adopt<'a>(&self, payloads: impl Iterator<Item = &'a [u8]> + Clone) {
+        self.sum(self.claim(payloads.clone().map(<[u8]>::len)), payloads);
+    }
+
+    fn sum<'a>(&self, from: u64, payloads: impl Iterator<Item = &'a [u8]>) {
+        let Framing::Blocks(size) = self.framing else {
+            return;
+        };
+        let (mut own, mut end) = (Checksums::default(), from);
+        for payload in payloads {
+            end = self.framing.place(end, payload.len()).1;
+            own.add((end / size - from / size) as usize, payload);
+        }
+        let sums = &mut *self.sums.lock();
+        if end > from {
+            sums.waiting.insert(from, (end, own));
+        }
+        while let Some((end, next)) = sums.waiting.remove(&sums.end) {
+            sums.joined.join((sums.end / size) as usize, &next);
+            sums.end = end;
+        }
+    }
+
     pub fn write<'a>(
         &self,
         from: u64,
-        payloads: impl Iterator<Item = &'a [u8]>,
+        payloads: impl Iterator<Item = &'a [u8]> + Clone,
         buffer: &mut Vec<u8>,
     ) -> Result<()> {
+        self.sum(from, payloads.clone());
         let (mut first, mut end) = (from, from);
         buffer.clear();
         for payload in payloads {
@@ -126,6 +164,9 @@ impl Packer {
         };
         if let Framing::Blocks(size) = self.framing {
             (entry.block_size, entry.block_end) = (size, claimed.end / size + 1);
+            let mut checksums = self.sums.into_inner().joined;
+            (checksums.blocks).resize(entry.blocks() as usize, BlockSum::default());
+            entry.checksums = Some(checksums.into());
             (self.file.set_len(entry.file_bytes())).cannot("write", &self.shown)?;
         }
         self.file.sync_all().cannot("write", &self.shown)?;

@@ -1,16 +1,17 @@
-//! Reading records. Every marker, length, zero of padding and count is checked.
+//! Reading records. Every marker, length, zero of padding, count and checksum is checked.
 
 use std::fs::File;
 use std::io::ErrorKind;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use zwerm_core::cluster::shell_word;
 use zwerm_proto::Failure;
 use zwerm_proto::units::show_size;
 
-use super::{Batch, Entry, HEADER, Index, MARKER, OVERHEAD};
+use super::{Batch, BlockSum, CHECKSUMS, Checksums, Entry, HEADER, Index, MARKER, OVERHEAD};
 use crate::{Cannot, Control, Result, failed};
 
 /// A listed file, if it has the size that the index gives.
@@ -57,6 +58,10 @@ pub struct Scanner {
     pub limit: usize,
     /// The records so far, and their `nbytes`.
     pub counts: (u64, u64),
+    /// With these, a block is checked when its last record has been read.
+    checksums: Option<Arc<Checksums>>,
+    /// Of the present block so far.
+    sum: BlockSum,
 }
 
 impl Scanner {
@@ -70,7 +75,44 @@ impl Scanner {
             is_in_padding: false,
             limit: usize::MAX,
             counts: (0, 0),
+            checksums: None,
+            sum: BlockSum::default(),
         }
+    }
+
+    /// `blocks` count from the start of the entry's file.
+    pub fn of(file: File, index: &Index, entry: &Entry, blocks: Range<u64>) -> Self {
+        Self {
+            checksums: entry.checksums.clone(),
+            ..Self::new(file, index.path(entry), entry.block_size, blocks)
+        }
+    }
+
+    /// Where the records end that have been held against their checksums, if there are any.
+    pub fn checked_until(&self) -> u64 {
+        match self.checksums {
+            Some(_) => self.left.start - u64::from(self.sum.bytes),
+            None => u64::MAX,
+        }
+    }
+
+    fn end_block(&mut self, block: u64) -> Result<()> {
+        let found = std::mem::take(&mut self.sum);
+        let expected = self
+            .checksums
+            .as_ref()
+            .map(|all| all.blocks[block as usize]);
+        let Some(expected) = expected.filter(|expected| *expected != found) else {
+            return Ok(());
+        };
+        let cause = match found.records == expected.records {
+            true => format!("the block does not match its checksum in {CHECKSUMS}"),
+            false => format!(
+                "the block has {} records, and {CHECKSUMS} lists {}",
+                found.records, expected.records
+            ),
+        };
+        Err(self.damaged(block * self.block_size, &cause))
     }
 
     /// Reads `size` bytes, or one record if that is longer. A stretch of padding leaves the batch
@@ -89,6 +131,9 @@ impl Scanner {
                 if zeros.iter().fold(0, |all, byte| all | byte) != 0 {
                     let stray = zeros.iter().take_while(|byte| **byte == 0).count() as u64;
                     return Err(self.damaged(offset + stray, "data follows the end of a block"));
+                }
+                if !self.is_in_padding {
+                    self.end_block(offset / self.block_size)?;
                 }
                 (at, self.is_in_padding) = (at + zeros.len(), (zeros.len() as u64) < room);
                 continue;
@@ -109,6 +154,9 @@ impl Scanner {
                     break;
                 }
                 self.read(batch, end)?;
+            }
+            if self.checksums.is_some() {
+                self.sum.add(&batch.bytes[at..end]);
             }
             batch.spans.push((at + HEADER) as u32..end as u32);
             self.counts = (self.counts.0 + 1, self.counts.1 + 4 + length as u64);
@@ -155,9 +203,9 @@ pub struct Records {
 
 impl Records {
     pub fn open(index: &Index, entry: &Entry, control: &Control) -> Result<Self> {
-        let (file, path) = (open_file(index, entry, control)?, index.path(entry));
+        let file = open_file(index, entry, control)?;
         Ok(Self {
-            scanner: Scanner::new(file, path, entry.block_size, 0..entry.blocks()),
+            scanner: Scanner::of(file, index, entry, 0..entry.blocks()),
             expected: (entry.nlines, entry.nbytes),
         })
     }
@@ -176,5 +224,12 @@ impl Records {
             return Err(scanner.damaged(scanner.left.end, &cause));
         }
         Ok(has_more)
+    }
+
+    /// Reads on until every record before that offset has been held against its checksum.
+    pub fn check_until(&mut self, offset: u64, size: usize) -> Result<()> {
+        let mut batch = Batch::default();
+        while self.scanner.checked_until() < offset && self.scanner.fill(&mut batch, size)? {}
+        Ok(())
     }
 }

@@ -1,25 +1,33 @@
 //! A job's sources, as batches of payloads in their order, on all threads.
 
+mod arrow;
+mod arrow_values;
 mod bytes;
-mod listing;
-mod rows;
+mod columnar;
+mod csv;
+mod documents;
+mod parquet;
+mod record;
 mod text;
 
 use std::collections::VecDeque;
-use std::path::Path;
-use std::sync::Arc;
 
 use parking_lot::Mutex;
-use zwerm_proto::data::{MAX_LISTED, Report};
+use zwerm_proto::data::{MAX_LISTED, Report, Rewrite, TextFormat};
 use zwerm_proto::units::show_size;
 
-pub use self::listing::{Kind, Source, list};
-use self::rows::Rows;
-use self::text::{Cut, Place, Text};
+pub use self::arrow::ArrowFile;
+pub use self::bytes::{ARROW_FILE, ARROW_STREAM, Decoded, MAX_WINDOW, PARQUET};
+use self::columnar::Columnar;
+use self::csv::Csv;
+pub use self::parquet::ParquetFile;
+use self::record::{JsonRecord, TextRecord, Told, flaw, utf8};
+use self::text::{Cut, Layout, Place, Text};
 use crate::budget::Budget;
 use crate::format::{Batch, OVERHEAD, Packer, Records};
 use crate::pipeline::{self, Size, Stages};
-use crate::value::{Flaw, Json, Nowhere, Pickle, parse};
+use crate::sources::{Kind, Source};
+use crate::value::{Nowhere, parse};
 use crate::{Control, Result, failed};
 
 /// Where payloads go.
@@ -48,10 +56,8 @@ pub enum Encoding {
 }
 
 pub struct Reading<'a> {
+    pub job: &'a Rewrite,
     pub encoding: Encoding,
-    pub columns: &'a [String],
-    pub skips_bad: bool,
-    pub takes_lines: bool,
     pub budget: Budget,
     /// Of a payload.
     pub limit: usize,
@@ -60,33 +66,57 @@ pub struct Reading<'a> {
 
 enum Reader {
     Blocks(Records),
-    Text(Text),
-    Parquet(Box<Rows>),
+    Text(Box<Text>),
+    Csv(Box<Csv>),
+    Columnar(Columnar),
 }
 
-type OpenFile = (Arc<Path>, Reader);
+/// Of a bad record.
+enum Location {
+    /// Counted from the piece's start.
+    InText(Place),
+    Line(u64),
+    Row(u64),
+}
 
 struct Feed<'a, D> {
     reading: &'a Reading<'a>,
     destination: &'a D,
-    sources: Mutex<(VecDeque<&'a Source>, Option<OpenFile>)>,
-    /// The file whose turn it is, and how far it has come.
-    turn: Mutex<(Option<Arc<Path>>, Place, &'a mut Report)>,
+    /// Those still to be read, and the reader of the first.
+    sources: Mutex<(VecDeque<&'a Source>, Option<Reader>)>,
+    /// The source whose turn it is, and how far it has come.
+    turn: Mutex<(Option<&'a Source>, Place, &'a mut Report)>,
 }
 
 #[derive(Default)]
-struct Piece {
-    file: Option<Arc<Path>>,
+struct Piece<'a> {
+    source: Option<&'a Source>,
+    /// For the report.
+    note: Option<String>,
     /// Set if `read` is text that is yet to be parsed.
     cut: Option<Cut>,
     read: Batch,
     encoded: Batch,
     is_encoded: bool,
-    /// These count from the piece's start.
-    bad: Vec<(Place, String)>,
+    bad: Vec<(Location, String)>,
+    /// Counted from the piece's start.
     end: Place,
     claim: u64,
     buffer: Vec<u8>,
+}
+
+impl Reader {
+    /// It is false at the end.
+    fn fill(&mut self, piece: &mut Piece, source: &Source, reading: &Reading) -> Result<bool> {
+        match self {
+            Self::Blocks(records) => {
+                records.fill(&mut piece.read, reading.budget.piece, reading.control)
+            }
+            Self::Text(text) => text.fill(piece, reading),
+            Self::Csv(csv) => csv.fill(piece, source, reading),
+            Self::Columnar(rows) => rows.fill(piece, source, reading),
+        }
+    }
 }
 
 impl Reading<'_> {
@@ -107,7 +137,7 @@ impl Reading<'_> {
     }
 
     /// About how many bytes the records of these files come to. The first records of the largest
-    /// text and of the largest Parquet file show how much each kind grows.
+    /// file of each kind show how much that kind grows.
     pub fn estimate(&self, sources: &[Source]) -> u64 {
         let size = |source: &&Source| source.sizes.map_or(0, |sizes| sizes.1);
         let of_kind = |is_it: fn(&Kind) -> bool| {
@@ -122,8 +152,8 @@ impl Reading<'_> {
             all().map(|source| size(&source) as f64).sum::<f64>() * growth.unwrap_or(1.0)
         };
         let kinds: [fn(&Kind) -> bool; 3] = [
-            |kind| matches!(kind, Kind::Text),
-            |kind| matches!(kind, Kind::Parquet),
+            |kind| matches!(kind, Kind::Text(_)),
+            |kind| matches!(kind, Kind::Parquet | Kind::Arrow),
             |kind| matches!(kind, Kind::Blocks(..)),
         ];
         kinds.into_iter().map(of_kind).sum::<f64>() as u64
@@ -132,21 +162,15 @@ impl Reading<'_> {
     /// Damage is not named here, but when its turn comes.
     fn growth(&self, source: &Source) -> Option<f64> {
         let mut piece = Piece::default();
-        let read = match self
-            .open(source)
-            .ok()
-            .filter(|_| self.encoding != Encoding::Verbatim)?
-        {
+        let mut reader =
+            (self.open(source).ok()).filter(|_| self.encoding != Encoding::Verbatim)?;
+        reader.fill(&mut piece, source, self).ok()?;
+        self.parse(&mut piece, source);
+        let read = match reader {
             Reader::Blocks(_) => return None,
-            Reader::Text(mut text) => {
-                piece.cut = text.fill(&mut piece.read, self).ok()?;
-                self.parse(&mut piece);
-                piece.read.bytes.len() as f64
-            }
-            Reader::Parquet(mut rows) => {
-                rows.fill(&mut piece.read, &mut piece.bad, self).ok()?;
-                source.sizes?.1 as f64 * rows.fraction_done()
-            }
+            Reader::Text(_) => piece.read.bytes.len() as f64,
+            Reader::Csv(csv) => csv.bytes_done as f64,
+            Reader::Columnar(rows) => source.sizes?.1 as f64 * rows.fraction_done(),
         };
         let written: usize = piece
             .payloads()
@@ -164,8 +188,11 @@ impl Reading<'_> {
                 records.scanner.limit = self.limit;
                 Reader::Blocks(records)
             }
-            Kind::Text => Reader::Text(Text::open(&source.path, self)?),
-            Kind::Parquet => Reader::Parquet(Rows::open(&source.path, self)?.into()),
+            Kind::Text(TextFormat::Csv) => Reader::Csv(Csv::open(source, b',', self)?.into()),
+            Kind::Text(TextFormat::Tsv) => Reader::Csv(Csv::open(source, b'\t', self)?.into()),
+            Kind::Text(format) => Reader::Text(Text::open(source, *format, self)?.into()),
+            Kind::Parquet => Reader::Columnar(ParquetFile::open(source, self.control)?.read()),
+            Kind::Arrow => Reader::Columnar(ArrowFile::open(source, self.control)?.read(source)?),
         })
     }
 
@@ -177,12 +204,13 @@ impl Reading<'_> {
         format!("{what} is over {}, {bound}", show_size(limit as u64))
     }
 
-    fn parse(&self, piece: &mut Piece) {
+    /// Turns a piece of text into payloads.
+    fn parse(&self, piece: &mut Piece, source: &Source) {
         let Some(cut) = &piece.cut else { return };
-        piece.is_encoded = self.encoding != Encoding::Verbatim || cut.is_array;
+        piece.is_encoded = self.encoding != Encoding::Verbatim || cut.layout == Layout::Values;
         piece.encoded.clear();
         let (Batch { bytes, spans }, bad) = (&mut piece.read, &mut piece.bad);
-        let lines = (!cut.is_array).then(|| text::split(bytes, spans));
+        let lines = (cut.layout != Layout::Values).then(|| text::split(bytes, spans));
         let (mut place, mut counted) = (Place::default(), 0);
         let mut place_of = |at: usize| {
             place = place.then(Place::across(&bytes[counted..at]));
@@ -190,52 +218,49 @@ impl Reading<'_> {
             place
         };
         spans.retain(|span| {
-            let (start, end) = (span.start as usize, span.end as usize);
-            if !bad.is_empty() && !self.skips_bad {
+            if !bad.is_empty() && !self.job.skip_bad {
                 return false;
             }
+            let span = match cut.layout {
+                Layout::TextLines => text::whole_line(bytes, span),
+                _ => span.start as usize..span.end as usize,
+            };
             let into = piece.is_encoded.then_some(&mut piece.encoded);
-            let flaw = self.encode(&bytes[start..end], into).err();
-            (flaw.map(|flaw| bad.push((place_of(start + flaw.at), flaw.cause)))).is_none()
+            let Err(flaw) = self.take(&bytes[span.clone()], cut.layout, source, into) else {
+                return true;
+            };
+            bad.push((Location::InText(place_of(span.start + flaw.at)), flaw.cause));
+            false
         });
         if let Some(flaw) = &cut.flaw {
-            bad.push((place_of(flaw.at), flaw.cause.clone()));
+            bad.push((Location::InText(place_of(flaw.at)), flaw.cause.clone()));
         }
         piece.end = lines.unwrap_or_else(|| place_of(bytes.len()));
     }
 
     /// Checks one record's text, and adds its payload if there is a batch for it.
-    fn encode(&self, text: &[u8], into: Option<&mut Batch>) -> std::result::Result<(), Box<Flaw>> {
-        let flaw = |at, cause| Box::new(Flaw { at, cause });
+    fn take(&self, text: &[u8], layout: Layout, source: &Source, into: Option<&mut Batch>) -> Told {
         if text.len() > self.budget.record {
             return Err(flaw(0, self.too_long("a record", self.budget.record)));
         }
-        let text = simdutf8::compat::from_utf8(text)
-            .map_err(|error| flaw(error.valid_up_to(), "this is not valid Unicode".to_owned()))?;
+        let text = utf8(text)?;
         let Some(batch) = into else {
             return parse(text, &[], &mut Nowhere);
         };
-        let (start, out) = (batch.bytes.len(), &mut batch.bytes);
-        let mut result = match self.encoding {
-            Encoding::Pickle => Pickle::write(out, |pickle| parse(text, self.columns, pickle)),
-            Encoding::Verbatim if !text.contains(['\n', '\r']) => {
+        if layout == Layout::TextLines {
+            self.encode(&TextRecord(&[("text", text)]), source, batch)
+        } else if self.encoding == Encoding::Verbatim && !text.contains(['\n', '\r']) {
+            self.add_payload(batch, |out| {
                 out.extend_from_slice(text.as_bytes());
                 parse(text, &[], &mut Nowhere)
-            }
-            _ => parse(text, self.columns, &mut Json::new(out)),
-        };
-        if result.is_ok() && out.len() - start > self.limit {
-            result = Err(flaw(0, self.too_long("a record", self.limit)));
+            })
+        } else {
+            self.encode(&JsonRecord(text, &source.columns), source, batch)
         }
-        match result {
-            Ok(()) => batch.close(start),
-            Err(_) => out.truncate(start),
-        }
-        result
     }
 }
 
-impl Piece {
+impl Piece<'_> {
     fn payloads(&self) -> &Batch {
         if self.is_encoded {
             &self.encoded
@@ -245,74 +270,66 @@ impl Piece {
     }
 }
 
-impl<D: Destination> Stages for Feed<'_, D> {
-    type Piece = Piece;
+impl<'a, D: Destination> Stages for Feed<'a, D> {
+    type Piece = Piece<'a>;
 
-    fn fetch(&self, piece: &mut Piece) -> Result<Option<Size>> {
-        let (reading, (waiting, current)) = (self.reading, &mut *self.sources.lock());
-        let size = reading.budget.piece;
-        (piece.cut, piece.is_encoded) = (None, false);
+    fn fetch(&self, piece: &mut Piece<'a>) -> Result<Option<Size>> {
+        let (reading, (waiting, open)) = (self.reading, &mut *self.sources.lock());
+        piece.cut = None;
+        piece.is_encoded = false;
         piece.bad.clear();
-        loop {
-            let Some((file, reader)) = current else {
-                let Some(source) = waiting.pop_front() else {
-                    return Ok(None);
-                };
-                *current = Some((source.name().into(), reading.open(source)?));
-                continue;
+        while let Some(&source) = waiting.front() {
+            let reader = match open {
+                Some(reader) => reader,
+                None => open.insert(reading.open(source)?),
             };
-            let has_more = match reader {
-                Reader::Blocks(records) => records.fill(&mut piece.read, size, reading.control)?,
-                Reader::Parquet(rows) => rows.fill(&mut piece.read, &mut piece.bad, reading)?,
-                Reader::Text(text) => {
-                    piece.cut = text.fill(&mut piece.read, reading)?;
-                    piece.cut.is_some()
-                }
-            };
-            if has_more {
-                piece.file = Some(file.clone());
-                let is_usual = piece.read.bytes.capacity() <= 4 * size;
+            piece.note = None;
+            if reader.fill(piece, source, reading)? {
+                piece.source = Some(source);
+                let is_usual = piece.read.bytes.capacity() <= 4 * reading.budget.piece;
                 return Ok(Some(if is_usual {
                     Size::Usual
                 } else {
                     Size::Oversized
                 }));
             }
-            *current = None;
+            *open = None;
+            waiting.pop_front();
         }
+        Ok(None)
     }
 
-    fn work(&self, piece: &mut Piece) -> Result<()> {
-        self.reading.parse(piece);
+    fn work(&self, piece: &mut Piece<'a>) -> Result<()> {
+        if let Some(source) = piece.source {
+            self.reading.parse(piece, source);
+        }
         Ok(())
     }
 
-    fn take_turn(&self, piece: &mut Piece) -> Result<()> {
-        let (reading, (file, place, report)) = (self.reading, &mut *self.turn.lock());
-        let Some(own) = &piece.file else {
+    fn take_turn(&self, piece: &mut Piece<'a>) -> Result<()> {
+        let (reading, (current, place, report)) = (self.reading, &mut *self.turn.lock());
+        let Some(source) = piece.source else {
             return Ok(());
         };
-        if !file.as_ref().is_some_and(|file| Arc::ptr_eq(file, own)) {
-            (*file, *place) = (Some(own.clone()), Place::default());
-            if piece.cut.as_ref().is_some_and(|cut| cut.is_array) {
-                report.note(format!(
-                    "{} is one array: each element is a record",
-                    own.display()
-                ));
-            }
+        if !current.is_some_and(|current| std::ptr::eq(current, source)) {
+            (*current, *place) = (Some(source), Place::default());
         }
-        let is_lost = piece
-            .cut
-            .as_ref()
-            .is_some_and(|cut| cut.is_array && cut.flaw.is_some());
-        for (at, cause) in piece.bad.drain(..) {
-            let text = match piece.cut {
-                Some(_) => format!("{}, {}: {cause}", own.display(), place.then(at)),
-                None => format!("{}, row {}: {cause}", own.display(), at.line + 1),
+        if let Some(note) = piece.note.take() {
+            report.note(note);
+        }
+        // After such a flaw, there is no telling where the next record starts.
+        let is_fatal = (piece.cut.as_ref())
+            .is_some_and(|cut| cut.layout == Layout::Values && cut.flaw.is_some());
+        for (location, cause) in piece.bad.drain(..) {
+            let name = source.name().display();
+            let text = match location {
+                Location::InText(at) => format!("{name}, {}: {cause}", place.then(at)),
+                Location::Line(line) => format!("{name}, line {line}: {cause}"),
+                Location::Row(row) => format!("{name}, row {row}: {cause}"),
             };
-            if is_lost {
+            if is_fatal {
                 return Err(failed(text));
-            } else if !reading.skips_bad {
+            } else if !reading.job.skip_bad {
                 return Err(
                     failed(text).hint("mend it, or add --skip-bad to leave such records out")
                 );
@@ -327,7 +344,7 @@ impl<D: Destination> Stages for Feed<'_, D> {
         Ok(())
     }
 
-    fn finish(&self, piece: &mut Piece) -> Result<()> {
+    fn finish(&self, piece: &mut Piece<'a>) -> Result<()> {
         let mut buffer = std::mem::take(&mut piece.buffer);
         let result = self
             .destination

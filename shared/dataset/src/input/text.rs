@@ -1,22 +1,21 @@
-//! Cutting text into pieces that end between two records: lines, or the elements of one array.
+//! Cutting JSON or plain text into pieces that end between two records.
 
 use std::fmt;
-use std::fs::File;
-use std::io::{self, Read};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
 use memchr::{memchr2, memchr2_iter, memrchr2};
+use zwerm_proto::data::TextFormat;
 
-use super::Reading;
-use super::bytes::{Stream, decode};
-use super::listing::{INPUT, name_of};
+use super::bytes::Decoded;
+use super::documents::{Records, Splitter};
+use super::{Piece, Reading};
 use crate::format::Batch;
-use crate::value::{Flaw, Nowhere, parse};
-use crate::{Cannot, Result};
+use crate::sources::Source;
+use crate::value::{Flaw, Nowhere, TRAILING_TEXT, parse};
+use crate::{Result, failed};
+
+/// The lines that tell whether a file is JSON at all.
+const WITNESSES: usize = 100;
 
 /// Line breaks, and the characters after the last.
 #[derive(Clone, Copy, Default)]
@@ -25,32 +24,31 @@ pub struct Place {
     pub column: u64,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Layout {
+    /// The piece is yet to be [`split`].
+    JsonLines,
+    TextLines,
+    /// The batch's spans are JSON values, which may span lines.
+    Values,
+}
+
 pub struct Cut {
-    /// If so, the batch's spans are its elements. Lines are left to [`split`].
-    pub is_array: bool,
+    pub layout: Layout,
     /// After its records.
     pub flaw: Option<Flaw>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Mode {
-    Lines,
-    /// In a line that is too long.
-    Skipping,
-    BeforeArray,
-    InArray,
-    AfterArray,
-}
-
 pub struct Text {
-    name: PathBuf,
-    stream: Stream,
-    /// Of the file's own bytes, since the control last heard.
-    taken: Arc<AtomicU64>,
-    is_over: bool,
+    input: Decoded,
     /// What was read beyond the last piece.
     ahead: Vec<u8>,
-    mode: Mode,
+    layout: Layout,
+    /// For [`Layout::Values`].
+    splitter: Option<Splitter>,
+    /// In a line that is too long.
+    is_skipping: bool,
+    note: Option<String>,
 }
 
 impl Place {
@@ -81,7 +79,7 @@ fn breaks(text: &[u8]) -> impl Iterator<Item = (usize, usize)> {
 }
 
 /// Without white space or byte-order marks at its ends.
-fn trim(text: &[u8], span: Range<usize>) -> Range<u32> {
+pub fn trim(text: &[u8], span: Range<usize>) -> Range<u32> {
     let whole = &text[span.clone()];
     let is_plain = |byte: Option<&u8>| byte.is_none_or(u8::is_ascii_graphic);
     let mut kept = whole.trim_ascii();
@@ -105,86 +103,148 @@ pub fn split(text: &[u8], spans: &mut Vec<Range<u32>>) -> Place {
     Place { line, column }
 }
 
+/// The whole line that a trimmed span lies in, without its line break or a byte-order mark.
+pub fn whole_line(text: &[u8], span: &Range<u32>) -> Range<usize> {
+    let (start, end) = (span.start as usize, span.end as usize);
+    let start = memrchr2(b'\n', b'\r', &text[..start]).map_or(0, |before| before + 1);
+    let mark = "\u{feff}".as_bytes();
+    let start = start
+        + if text[start..].starts_with(mark) {
+            mark.len()
+        } else {
+            0
+        };
+    start..memchr2(b'\n', b'\r', &text[end..]).map_or(text.len(), |after| end + after)
+}
+
+fn check_json(text: &[u8]) -> std::result::Result<(), Box<Flaw>> {
+    parse(&String::from_utf8_lossy(text), &[], &mut Nowhere)
+}
+
+/// Whether `lines` start with a value that goes on beyond the first line, of that length.
+fn spans_lines(lines: &[u8], first: usize) -> bool {
+    match check_json(lines) {
+        Ok(()) => true,
+        Err(flaw) if flaw.cause == TRAILING_TEXT => !lines
+            [first..flaw.at.clamp(first, lines.len())]
+            .trim_ascii()
+            .is_empty(),
+        Err(flaw) => flaw.at >= lines.len(),
+    }
+}
+
+/// A bad line here and there does not count against it.
+fn looks_like_json(lines: &[u8]) -> bool {
+    let mut spans = Vec::new();
+    split(lines, &mut spans);
+    spans.truncate(WITNESSES);
+    let all = spans
+        .iter()
+        .map(|span| &lines[span.start as usize..span.end as usize]);
+    let good: Vec<_> = all.filter(|line| check_json(line).is_ok()).collect();
+    2 * good.len() >= spans.len() || good.iter().any(|line| line.starts_with(b"{"))
+}
+
 impl Text {
-    pub fn open(path: &Path, reading: &Reading) -> Result<Self> {
-        let name = name_of(path).to_owned();
-        let source: Stream = match path == Path::new(INPUT) {
-            true => Box::new(io::stdin()),
-            false => {
-                reading.control.allow(path)?;
-                Box::new(File::open(path).cannot("read", path)?)
-            }
-        };
-        let (stream, taken) = decode(source).cannot("read", &name)?;
+    pub fn open(source: &Source, format: TextFormat, reading: &Reading) -> Result<Self> {
         let mut text = Self {
-            name,
-            stream,
-            taken,
-            is_over: false,
+            input: Decoded::open(source, reading)?,
             ahead: Vec::new(),
-            mode: Mode::Lines,
+            layout: Layout::JsonLines,
+            splitter: None,
+            is_skipping: false,
+            note: None,
         };
-        if !reading.takes_lines && text.is_one_array(reading)? {
-            text.mode = Mode::BeforeArray;
+        let records = match &reading.job.field {
+            _ if format == TextFormat::Text => {
+                source.choose_columns(&["text"])?;
+                text.layout = Layout::TextLines;
+                None
+            }
+            Some(key) => Some(Records::Field(key.clone())),
+            None if reading.job.lines => None,
+            None => text.infer_records(format, reading)?,
+        };
+        if let Some(records) = records {
+            text.splitter = Some(Splitter::new(records));
+            text.layout = Layout::Values;
         }
         Ok(text)
     }
 
-    /// It starts with a bracket, and its first line is not a whole value with more after it.
-    fn is_one_array(&mut self, reading: &Reading) -> Result<bool> {
-        let (mut ahead, mut searched) = (Vec::new(), 0);
-        let is_array = loop {
+    /// From the first line and what follows it. `None` is JSON Lines.
+    fn infer_records(&mut self, format: TextFormat, reading: &Reading) -> Result<Option<Records>> {
+        let (mut ahead, mut first_end) = (Vec::new(), 0);
+        loop {
             let may_read = self.read(&mut ahead, reading)? && ahead.len() <= reading.budget.record;
             let text = ahead.trim_ascii_start();
-            let end = memchr2(b'\n', b'\r', &text[searched..]).map(|end| searched + end);
-            searched = end.unwrap_or(text.len());
-            let (first, rest) = text.split_at(searched);
-            if text.first().is_some_and(|byte| *byte != b'[') {
-                break false;
-            } else if !rest.trim_ascii().is_empty() {
-                let first = String::from_utf8_lossy(first);
-                break parse(&first, &[], &mut Nowhere).is_err();
-            } else if !may_read {
-                break !text.is_empty();
+            let end = memchr2(b'\n', b'\r', &text[first_end..]);
+            first_end = end.map_or(text.len(), |end| first_end + end);
+            if !may_read || !text[first_end..].trim_ascii().is_empty() {
+                break;
             }
-        };
+        }
         self.ahead = ahead;
-        Ok(is_array)
+        let (text, name) = (self.ahead.trim_ascii_start(), self.input.name.display());
+        let (first, rest) = text.split_at(first_end);
+        let (first_flaw, is_only) = (check_json(first).err(), rest.trim_ascii().is_empty());
+        let lines = match self.input.is_over {
+            true => text,
+            false => &text[..memrchr2(b'\n', b'\r', text).unwrap_or(0)],
+        };
+        Ok(match (text.first(), first_flaw) {
+            (Some(b'['), None) if is_only && format == TextFormat::Jsonl => {
+                self.note = Some(format!(
+                    "{name} is one line, and so one record; --format json takes each element of its list"
+                ));
+                None
+            }
+            (Some(b'['), flaw) if is_only || flaw.is_some() => {
+                self.note = Some(format!("{name} is one array: each element is a record"));
+                Some(Records::Elements)
+            }
+            (Some(b'{'), Some(_)) => {
+                let is_indented =
+                    first.trim_ascii() == b"{" || !is_only && spans_lines(lines, first.len());
+                is_indented.then_some(Records::Objects)
+            }
+            (Some(_), Some(flaw)) if !looks_like_json(lines) => {
+                return Err(failed(format!(
+                    "{name} is not JSON, nor named as CSV, TSV or text: on its first line, {}",
+                    flaw.cause
+                ))
+                .hint("say what it is with --format csv, tsv or text"));
+            }
+            _ => None,
+        })
     }
 
     /// Adds a piece's worth. It is false at the end.
     fn read(&mut self, bytes: &mut Vec<u8>, reading: &Reading) -> Result<bool> {
-        let mut end = bytes.len();
-        bytes.resize(end + reading.budget.piece, 0);
-        while !self.is_over && end < bytes.len() {
-            match self.stream.read(&mut bytes[end..]) {
-                Ok(count) => (end, self.is_over) = (end + count, count == 0),
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) if error.raw_os_error().is_none() => {
-                    let cause = format!("it is cut short or damaged ({error})");
-                    return Err(cause).cannot("read", &self.name);
-                }
-                Err(error) => return Err(error).cannot("read", &self.name),
-            }
-            reading.control.advance(self.taken.swap(0, Relaxed))?;
-        }
-        bytes.truncate(end);
-        Ok(!self.is_over)
+        self.input
+            .read(bytes, reading.budget.piece, reading.control)
     }
 
-    pub fn fill(&mut self, batch: &mut Batch, reading: &Reading) -> Result<Option<Cut>> {
+    /// It is false at the end.
+    pub fn fill(&mut self, piece: &mut Piece, reading: &Reading) -> Result<bool> {
+        let batch = &mut piece.read;
         batch.clear();
         batch.bytes.extend(std::mem::take(&mut self.ahead));
-        if self.is_over && batch.bytes.is_empty() && self.mode != Mode::InArray {
-            return Ok(None);
+        let is_open = self.splitter.as_ref().is_some_and(Splitter::is_open);
+        if self.input.is_over && batch.bytes.is_empty() && !is_open {
+            return Ok(false);
         }
-        let is_array = !matches!(self.mode, Mode::Lines | Mode::Skipping);
-        let (end, flaw) = match is_array {
-            true => self.elements(batch, reading)?,
-            false => self.lines(&mut batch.bytes, reading)?,
+        let (end, flaw) = match &mut self.splitter {
+            Some(splitter) => values(splitter, &mut self.input, batch, reading)?,
+            None => self.lines(&mut batch.bytes, reading)?,
         };
         self.ahead = batch.bytes.split_off(end);
-        Ok(Some(Cut { is_array, flaw }))
+        piece.cut = Some(Cut {
+            layout: self.layout,
+            flaw,
+        });
+        piece.note = self.note.take();
+        Ok(true)
     }
 
     /// Returns where the piece ends.
@@ -192,10 +252,10 @@ impl Text {
         let mut searched = 0;
         loop {
             let has_more = self.read(bytes, reading)?;
-            if self.mode == Mode::Skipping {
+            if self.is_skipping {
                 let end = memchr2(b'\n', b'\r', bytes);
                 bytes.drain(..end.unwrap_or(bytes.len()));
-                self.mode = end.map_or(Mode::Skipping, |_| Mode::Lines);
+                self.is_skipping = end.is_none();
             }
             // A CR at the very end may have its LF still to come.
             let known = bytes.strip_suffix(b"\r").unwrap_or(bytes);
@@ -204,7 +264,7 @@ impl Text {
                 Some(last) => return Ok((searched + last + 1, None)),
                 None if known.len() > reading.budget.record => {
                     bytes.drain(..known.len());
-                    self.mode = Mode::Skipping;
+                    self.is_skipping = true;
                     let cause = reading.too_long("a line", reading.budget.record);
                     return Ok((0, Some(Flaw { at: 0, cause })));
                 }
@@ -212,53 +272,35 @@ impl Text {
             }
         }
     }
+}
 
-    fn elements(&mut self, batch: &mut Batch, reading: &Reading) -> Result<(usize, Option<Flaw>)> {
-        let (mut at, mut start, mut depth, mut is_quoted) = (0, 0, 0usize, false);
-        let mut may_be_empty = false;
-        let Batch { bytes, spans } = batch;
-        let (at, cause) = 'reading: loop {
-            let has_more = self.read(bytes, reading)?;
-            while let Some(&byte) = bytes.get(at) {
-                match (self.mode, byte) {
-                    (_, b'\\') if is_quoted => at += 1,
-                    (Mode::InArray, b'"') => is_quoted = !is_quoted,
-                    _ if is_quoted => {
-                        at += memchr2(b'"', b'\\', &bytes[at..]).unwrap_or(bytes.len() - at) - 1;
-                    }
-                    (Mode::BeforeArray, b'[') => {
-                        (self.mode, start, may_be_empty) = (Mode::InArray, at + 1, true);
-                    }
-                    (Mode::InArray, b',' | b']') if depth == 0 => {
-                        let span = trim(bytes, start..at);
-                        let is_none = may_be_empty && byte == b']' && span.is_empty();
-                        spans.extend((!is_none).then_some(span));
-                        (start, may_be_empty) = (at + 1, false);
-                        if byte == b']' {
-                            self.mode = Mode::AfterArray;
-                        }
-                    }
-                    (Mode::InArray, b'[' | b'{') => depth += 1,
-                    (Mode::InArray, b']' | b'}') => depth = depth.saturating_sub(1),
-                    (Mode::AfterArray, _) if !byte.is_ascii_whitespace() => {
-                        break 'reading (at, "more follows the file's array".to_owned());
-                    }
-                    _ => {}
-                }
-                at += 1;
-            }
-            if self.mode != Mode::InArray {
-                return Ok((bytes.len(), None));
-            } else if !spans.is_empty() {
-                return Ok((start, None));
-            }
-            let first = trim(bytes, start..bytes.len()).start as usize;
-            if !has_more {
-                break (first, "the file ends before its array is closed".to_owned());
-            } else if bytes.len() > reading.budget.record {
-                break (first, reading.too_long("an element", reading.budget.record));
-            }
+/// Returns where the piece ends.
+fn values(
+    splitter: &mut Splitter,
+    input: &mut Decoded,
+    Batch { bytes, spans }: &mut Batch,
+    reading: &Reading,
+) -> Result<(usize, Option<Flaw>)> {
+    loop {
+        let has_more = input.read(bytes, reading.budget.piece, reading.control)?;
+        if let Err(flaw) = splitter.scan(bytes, spans) {
+            return Ok((bytes.len(), Some(flaw)));
+        }
+        let unfinished = splitter.unfinished();
+        let start = unfinished.unwrap_or(bytes.len());
+        let cause = if !has_more && splitter.is_open() {
+            "the file ends before its JSON is closed".to_owned()
+        } else if unfinished.is_none() || !spans.is_empty() {
+            // A CR at the very end may have its LF still to come.
+            let end = start - usize::from(has_more && bytes[..start].ends_with(b"\r"));
+            splitter.rebase(end);
+            return Ok((end, None));
+        } else if bytes.len() > reading.budget.record {
+            reading.too_long("a record", reading.budget.record)
+        } else {
+            continue;
         };
-        Ok((bytes.len(), Some(Flaw { at, cause })))
+        let at = trim(bytes, start..bytes.len()).start as usize;
+        return Ok((bytes.len(), Some(Flaw { at, cause })));
     }
 }

@@ -1,4 +1,4 @@
-//! Mask and compact, which change only the index.
+//! Mask, compact and checksum, which change no data file.
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -6,6 +6,7 @@ use std::path::Path;
 use zwerm_core::cluster::list;
 use zwerm_proto::data::Report;
 
+use super::duplicates::scan;
 use crate::disk::Edit;
 use crate::format::{Entry, Index};
 use crate::{Control, Result, failed};
@@ -82,5 +83,34 @@ pub fn compact(folder: &Path, is_dry: bool, control: &Control) -> Result<Report>
             )),
             (_, false) => Ok(format!("dropped {} from the index of {shown}", list(gone))),
         }
+    })
+}
+
+/// Adds checksums for the files that have none. They are read before the index is locked.
+pub fn checksum(folder: &Path, is_dry: bool, control: &Control) -> Result<Report> {
+    let (shown, before) = (folder.display(), Index::read(folder, control)?);
+    let lacking: Vec<_> = (before.entries.iter())
+        .filter(|entry| entry.checksums.is_none())
+        .filter(|entry| !entry.mask || before.path(entry).exists())
+        .collect();
+    let total = lacking.iter().map(|entry| entry.nbytes).sum();
+    control.gauge.begin("reading", &shown, Some(total));
+    let mut found = Vec::new();
+    for entry in lacking.iter().filter(|_| !is_dry) {
+        found.push(scan(&before, entry, control, |_, _| Ok(()))?);
+    }
+    let names = list(lacking.iter().map(|entry| &entry.name));
+    edit(folder, is_dry, control, |index| {
+        for (old, checksums) in lacking.iter().zip(&found) {
+            let entry = index.entries.iter_mut().find(|entry| **entry == **old);
+            let changed =
+                || failed(format!("another job has changed {shown}")).hint("run it again");
+            entry.ok_or_else(changed)?.checksums = Some(checksums.clone());
+        }
+        Ok(match (lacking.is_empty(), is_dry) {
+            (true, _) => format!("every file of {shown} has checksums already"),
+            (_, true) => format!("would add checksums for {names} in {shown}"),
+            (_, false) => format!("added checksums for {names} in {shown}"),
+        })
     })
 }

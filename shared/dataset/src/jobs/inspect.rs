@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use zwerm_core::cluster::{count, list};
+use zwerm_core::cluster::{count, list, shell_word};
 use zwerm_proto::data::{FileInfo, Info, Listed, Printing, Report, Serializer, Sizes};
 use zwerm_proto::units::show_size;
 
@@ -27,6 +27,7 @@ pub fn info(folder: &Path, world_size: Option<usize>, control: &Control) -> Resu
             name: entry.name.clone(),
             masked: entry.mask,
             missing: !index.path(entry).exists(),
+            has_checksums: entry.checksums.is_some(),
             blocks: entry.blocks(),
             block_size: entry.block_size,
             records: entry.nlines,
@@ -56,14 +57,21 @@ pub fn info(folder: &Path, world_size: Option<usize>, control: &Control) -> Resu
         .collect();
     if !idle.is_empty() {
         warnings.push(format!(
-            "{} {} would get no block: shuffle it with a smaller --block-size",
+            "with CPM's own readers, {} {} would get no block; zwerm's readers share evenly",
             if idle.len() == 1 { "rank" } else { "ranks" },
             list(idle.iter().map(|(rank, _)| rank))
         ));
     }
+    let records: u64 = read().map(|file| file.records).sum();
+    let shares = |size: u64| {
+        (0..size)
+            .map(|rank| (records + size - 1 - rank) / size)
+            .collect()
+    };
     Ok(Info {
         folder: folder.display().to_string(),
-        records: read().map(|file| file.records).sum(),
+        records,
+        rank_records: world_size.map(|size| shares(size as u64)),
         payload_bytes: read().map(|file| file.payload_bytes).sum(),
         blocks: read().map(|file| file.blocks).sum(),
         serializer,
@@ -127,7 +135,7 @@ pub fn verify(folder: &Path, control: &Control) -> Result<Report> {
             }
             Ok(true)
         };
-        failures.extend(each_record(&index, entry, None, control, check).err());
+        failures.extend(each_record(&index, entry, (None, false), control, check).err());
         control.check()?;
     }
     if kinds.len() > 1 {
@@ -146,11 +154,31 @@ pub fn verify(folder: &Path, control: &Control) -> Result<Report> {
             records(unchecked)
         ));
     }
+    let unsummed: Vec<_> = (index.entries.iter())
+        .filter(|entry| entry.checksums.is_none())
+        .map(|entry| &entry.name)
+        .collect();
+    let verdict = if unsummed.is_empty() {
+        "is sound"
+    } else {
+        "is well-formed"
+    };
+    if !unsummed.is_empty() {
+        report.note(format!(
+            "{} no checksums, so a changed byte may have gone unnoticed; `zwerm data checksum {}` \
+             adds them",
+            match &unsummed[..] {
+                [name] => format!("{name} has"),
+                names => format!("{} have", list(names)),
+            },
+            shell_word(&folder.to_string_lossy())
+        ));
+    }
     report.records = index.records();
     report.bytes = index.payload_bytes();
     let (files, size) = (count(index.entries.len(), "file"), show_size(report.bytes));
     let (shown, count) = (folder.display(), records(report.records));
-    report.text = format!("{shown} is sound: {files}, with {count} ({size}) to read");
+    report.text = format!("{shown} {verdict}: {files}, with {count} ({size}) to read");
     Ok(report)
 }
 
@@ -204,7 +232,7 @@ pub fn print(job: &Printing, control: &Control, mut take: impl FnMut(&str) -> bo
     let mut going = Ok(job.limit != Some(0));
     for entry in index.unmasked() {
         if going == Ok(true) {
-            going = each_record(&index, entry, job.serializer, control, &mut show);
+            going = each_record(&index, entry, (job.serializer, true), control, &mut show);
         }
     }
     if !text.is_empty() {
@@ -213,11 +241,12 @@ pub fn print(job: &Printing, control: &Control, mut take: impl FnMut(&str) -> bo
     going.map(drop)
 }
 
-/// It is false if `visit` was.
+/// It is false if `visit` was. With `checks_ahead`, `visit` sees no record of a block that fails
+/// its checksum: a second reader runs up to a block ahead.
 fn each_record(
     index: &Index,
     entry: &Entry,
-    kind: Option<Serializer>,
+    (kind, checks_ahead): (Option<Serializer>, bool),
     control: &Control,
     mut visit: impl FnMut(Serializer, &[u8]) -> std::result::Result<bool, Undecodable>,
 ) -> Result<bool> {
@@ -225,7 +254,11 @@ fn each_record(
         .or(serializer_of(index, entry, control)?)
         .unwrap_or(Serializer::Raw);
     let (mut source, mut batch) = (Records::open(index, entry, control)?, Batch::default());
+    let mut ahead = Records::open(index, entry, control)?;
     while source.fill(&mut batch, PIECE, control)? {
+        if checks_ahead {
+            ahead.check_until(source.scanner.left.start, PIECE)?;
+        }
         for (number, payload) in batch.iter().enumerate() {
             let (scanner, offset) = (&source.scanner, source.scanner.offset_of(&batch, number));
             match visit(kind, payload) {

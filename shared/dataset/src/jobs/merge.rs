@@ -2,13 +2,15 @@
 
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use zwerm_core::cluster::{count, list};
 use zwerm_proto::data::Report;
 
-use super::{PIECE, check_joining, is_same, records, serializer};
+use super::duplicates::{self, scan};
+use super::{check_joining, is_same, records, serializer};
 use crate::disk::{Edit, Needs, Stage};
-use crate::format::{Batch, Entry, Index, Records, open_file};
+use crate::format::{Checksums, Entry, Index, open_file};
 use crate::{Cannot, Control, Result, wrong};
 
 pub fn run(target: &Path, source: &Path, is_dry: bool, control: &Control) -> Result<Report> {
@@ -38,8 +40,9 @@ pub fn run(target: &Path, source: &Path, is_dry: bool, control: &Control) -> Res
         let stage = Stage::new(target)?;
         let total = new.iter().map(|entry| entry.nbytes).sum();
         control.gauge.begin("copying", &shown, Some(total));
+        let mut checksums = Vec::new();
         for (number, entry) in new.iter().enumerate() {
-            copy(&from, entry, (&stage, number), target, control)?;
+            checksums.push(copy(&from, entry, (&stage, number), target, control)?);
         }
         let (mut edit, mut arrivals) = (Edit::begin(target, control)?, Vec::new());
         check_joining(kind, &edit.index, control)?;
@@ -56,6 +59,7 @@ pub fn run(target: &Path, source: &Path, is_dry: bool, control: &Control) -> Res
             arrivals.push((stage.path(number), name.clone()));
             entries.push(Entry {
                 name,
+                checksums: Some(checksums[number].clone()),
                 ..entry.clone()
             });
             new.push(entry);
@@ -66,7 +70,7 @@ pub fn run(target: &Path, source: &Path, is_dry: bool, control: &Control) -> Res
     }
     if !known.is_empty() {
         report.note(format!(
-            "{shown} has these already, byte for byte: {}",
+            "{shown} has the records of these already: {}",
             list(known)
         ));
     }
@@ -80,51 +84,35 @@ pub fn run(target: &Path, source: &Path, is_dry: bool, control: &Control) -> Res
     Ok(report)
 }
 
-/// Whether the index lists a file with the same bytes, apart from those that were `seen`.
+/// Whether the index lists a file with the same records, apart from those that were `seen`.
 fn holds(
     index: &Index,
     seen: &[Entry],
     (from, entry): (&Index, &Entry),
     control: &Control,
 ) -> Result<bool> {
-    let figures = |e: &Entry| (e.nbytes, e.nlines, e.blocks(), e.block_size);
-    let is_alike = |other: &&Entry| figures(other) == figures(entry) && !seen.contains(other);
-    'others: for other in index.entries.iter().filter(is_alike) {
-        let Ok(mut theirs) = Records::open(index, other, control) else {
-            continue;
-        };
-        let (mut own, (mut a, mut b)) = (
-            Records::open(from, entry, control)?,
-            <(Batch, Batch)>::default(),
-        );
-        while own.fill(&mut a, PIECE, control)? {
-            if theirs.fill(&mut b, PIECE, control).is_err() || a.bytes != b.bytes {
-                continue 'others;
-            }
-        }
-        return Ok(true);
-    }
-    Ok(false)
+    let candidates = index.entries.iter().filter(|other| !seen.contains(other));
+    let digest = || match &entry.checksums {
+        Some(stored) => Ok(stored.digest),
+        None => Ok(scan(from, entry, control, |_, _| Ok(()))?.digest),
+    };
+    Ok(duplicates::find(index, candidates, entry, digest, control)?.is_some())
 }
 
 /// It is checked on the way, and synced.
 fn copy(
     from: &Index,
     entry: &Entry,
-    to: (&Stage, usize),
+    (stage, number): (&Stage, usize),
     target: &Path,
     control: &Control,
-) -> Result<()> {
-    control.gauge.turn_to(&from.path(entry));
-    let (mut source, file) = (Records::open(from, entry, control)?, to.0.create(to.1)?);
-    let (mut batch, mut offset) = (Batch::default(), 0);
-    while source.fill(&mut batch, PIECE, control)? {
+) -> Result<Arc<Checksums>> {
+    let file = stage.create(number)?;
+    let checksums = scan(from, entry, control, |batch, offset| {
         let end = batch.spans.last().map_or(0, |span| span.end as usize);
-        (file.write_all_at(&batch.bytes[..end], offset)).cannot("write", target)?;
-        offset = source.scanner.left.start;
-    }
+        (file.write_all_at(&batch.bytes[..end], offset)).cannot("write", target)
+    })?;
     let padded = file.set_len(entry.file_bytes());
-    padded
-        .and_then(|()| file.sync_all())
-        .cannot("write", target)
+    (padded.and_then(|()| file.sync_all())).cannot("write", target)?;
+    Ok(checksums)
 }

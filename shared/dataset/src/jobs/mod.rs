@@ -1,5 +1,6 @@
 //! The jobs. Each leaves its source as it was, and its target as it was or complete.
 
+mod duplicates;
 mod index;
 mod inspect;
 mod merge;
@@ -11,6 +12,7 @@ use std::time::Instant;
 
 use zwerm_proto::data::{Report, Serializer, Task};
 
+pub(crate) use self::duplicates::scan;
 pub use self::inspect::{info, listed, print};
 use crate::format::{Batch, Entry, Index, Records};
 use crate::value::guess;
@@ -34,6 +36,7 @@ pub fn run(task: &Task, is_dry: bool, control: &Control) -> Result<Report> {
             masked,
         } => index::mask(folder, file, *masked, is_dry, control),
         Task::Compact { folder } => index::compact(folder, is_dry, control),
+        Task::Checksum { folder } => index::checksum(folder, is_dry, control),
         Task::Verify { folder } => inspect::verify(folder, control),
         Task::Scatter(_) | Task::Unknown => Err(wrong("this version cannot do that job here")),
     }?;

@@ -2,17 +2,18 @@
 
 use std::path::Path;
 
-use zwerm_proto::data::{Existing, Report, Rewrite, Serializer};
+use zwerm_proto::data::{CsvOptions, Existing, Report, Rewrite, Serializer, TextFormat};
 use zwerm_proto::units::show_size;
 
-use super::{check_joining, is_same, records, serializer};
-use crate::budget::Budget;
+use super::{check_joining, duplicates, is_same, records, serializer};
+use crate::budget::{Budget, too_little_memory};
 use crate::disk::{Needs, Stage, check_target, publish};
 use crate::format::{
-    DEFAULT_BLOCK_SIZE, Entry, Framing, MAX_BLOCK_SIZE, OVERHEAD, Packer, check_name,
+    DEFAULT_BLOCK_SIZE, Entry, Framing, Index, MAX_BLOCK_SIZE, OVERHEAD, Packer, check_name,
 };
-use crate::input::{self, Encoding, Kind, Reading, Source};
+use crate::input::{Encoding, Reading};
 use crate::shuffle::{Scratch, Shuffle};
+use crate::sources::{self, Kind, Source};
 use crate::{Cannot, Control, Result, failed, wrong};
 
 /// What the sources and the settings come to.
@@ -71,9 +72,23 @@ pub fn run(job: &Rewrite, converts: bool, is_dry: bool, control: &Control) -> Re
         control.check()?;
         stage.publish_file(&job.target, job.existing == Existing::Replace)?;
     } else {
-        let check = |index: &_| check_joining(plan.kind, index, control);
+        let mut twin = plan.find_twin(&entry)?;
+        let check = |index: &Index| {
+            check_joining(plan.kind, index, control)?;
+            // Another job may have added the same records while this one looked.
+            if !index.unmasked().any(|old| Some(&old.name) == twin.as_ref()) {
+                twin = find_twin(index, &entry, control)?;
+            }
+            Ok(twin.clone())
+        };
         let place = (job.target.as_path(), job.existing, job.name.as_deref());
-        report.file = Some(publish(&stage, entry, place, check, control)?);
+        report.file = Some(publish(&stage, entry.clone(), place, check, control)?);
+        if let Some(twin) = twin {
+            let count = records(report.records);
+            report.text = format!("added nothing: {twin} in {target} has these {count} already");
+            (report.records, report.bytes, report.seed) = (0, 0, None);
+            return Ok(report);
+        }
     }
     let (count, size) = (records(report.records), show_size(report.bytes));
     report.text = format!("wrote {count} ({size}) to {target}");
@@ -84,6 +99,52 @@ pub fn run(job: &Rewrite, converts: bool, is_dry: bool, control: &Control) -> Re
     Ok(report)
 }
 
+fn is_json(source: &Source) -> bool {
+    matches!(
+        source.kind,
+        Kind::Text(TextFormat::Json | TextFormat::Jsonl)
+    )
+}
+
+/// Refuses an option that would have no effect.
+fn check_options(job: &Rewrite, sources: &[Source]) -> Result<()> {
+    let is_table = |s: &Source| matches!(s.kind, Kind::Text(TextFormat::Csv | TextFormat::Tsv));
+    if let Some(other) = sources.iter().find(|s| job.field.is_some() && !is_json(s)) {
+        let name = other.name().display();
+        return Err(wrong(format!("--field is for JSON, and {name} is none")));
+    } else if job.csv != CsvOptions::default() && !sources.iter().any(is_table) {
+        let text = "--delimiter, --skip-rows and --column-names are for CSV and TSV";
+        return Err(wrong(text).hint("--format csv reads a file of any name as CSV"));
+    }
+    Ok(())
+}
+
+/// What the most demanding source's decoder takes, if `--memory` has room for that.
+fn decoder_memory(job: &Rewrite, sources: &[Source]) -> Result<u64> {
+    let Some(most) = sources.iter().max_by_key(|source| source.memory) else {
+        return Ok(0);
+    };
+    let what = match most.kind {
+        _ if most.memory <= Budget::for_decoder(job.memory) => return Ok(most.memory),
+        Kind::Parquet => "its pages",
+        Kind::Arrow => "its largest batch",
+        _ => "its zstd window",
+    };
+    Err(too_little_memory(&most.path, what, most.memory))
+}
+
+/// The unmasked file that has the same records as `new`.
+fn find_twin(index: &Index, new: &Entry, control: &Control) -> Result<Option<String>> {
+    let digest = || {
+        Ok(new
+            .checksums
+            .as_ref()
+            .map_or(0, |checksums| checksums.digest))
+    };
+    let twin = duplicates::find(index, index.unmasked(), new, digest, control)?;
+    Ok(twin.map(|twin| twin.name.clone()))
+}
+
 impl<'a> Plan<'a> {
     fn new(
         job: &'a Rewrite,
@@ -91,7 +152,7 @@ impl<'a> Plan<'a> {
         report: &mut Report,
         control: &'a Control,
     ) -> Result<Self> {
-        let budget = Budget::new(job.memory, job.threads)?;
+        Budget::check(job.memory)?;
         job.name.as_deref().map(check_name).transpose()?;
         if job
             .block_size
@@ -103,7 +164,9 @@ impl<'a> Plan<'a> {
         } else if let Some(folder) = job.scratch.as_ref().filter(|folder| !folder.is_dir()) {
             return Err("it is no folder").cannot("write scratch files in", folder);
         }
-        let sources = input::list(&job.sources, &job.columns, report, control)?;
+        let sources = sources::find(job, report, control)?;
+        check_options(job, &sources)?;
+        let budget = Budget::new(job.memory, decoder_memory(job, &sources)?, job.threads);
         let mut paths = job.sources.iter().chain(sources.iter().map(|s| &s.path));
         if paths.any(|source| is_same(source, &job.target)) {
             let text = format!("{} is both a source and the target", job.target.display());
@@ -155,8 +218,15 @@ impl<'a> Plan<'a> {
         let (job, end) = (self.job, self.job.target.extension().unwrap_or_default());
         self.framing = Framing::Lines;
         let text = match () {
-            () if self.sources.iter().any(|s| matches!(s.kind, Kind::Parquet)) => {
-                "Parquet cannot be shuffled as it is"
+            () if !self.sources.iter().all(is_json) => {
+                "Parquet, Arrow, CSV and plain text cannot be shuffled as they are"
+            }
+            () if self
+                .sources
+                .iter()
+                .any(|s| s.partitions != self.sources[0].partitions) =>
+            {
+                "lines stay as they are, and would lose the columns in their folders' names"
             }
             () if job.block_size.is_some()
                 || job.name.is_some()
@@ -170,7 +240,10 @@ impl<'a> Plan<'a> {
             {
                 "this writes plain JSON Lines, and the target's name says otherwise"
             }
-            () => return Ok(()),
+            () => {
+                self.sources.iter_mut().for_each(|s| s.partitions.clear());
+                return Ok(());
+            }
         };
         Err(wrong(text).hint("`zwerm data convert` makes a shuffled dataset"))
     }
@@ -213,13 +286,21 @@ impl<'a> Plan<'a> {
         }
     }
 
+    /// Asked before the index is locked, because a match is read in full.
+    fn find_twin(&self, new: &Entry) -> Result<Option<String>> {
+        let (target, control) = (&self.job.target, self.control);
+        if self.job.existing != Existing::Append || !Index::exists(target) {
+            return Ok(None);
+        }
+        control.gauge.begin("comparing", target.display(), None);
+        find_twin(&Index::read(target, control)?, new, control)
+    }
+
     fn reading(&self) -> Reading<'a> {
         let (job, budget, control) = (self.job, self.budget, self.control);
         Reading {
             encoding: self.encoding,
-            columns: &job.columns,
-            skips_bad: job.skip_bad,
-            takes_lines: job.lines,
+            job,
             budget,
             limit: match self.framing {
                 Framing::Blocks(size) => budget.record.min((size - OVERHEAD) as usize),

@@ -1,21 +1,22 @@
 //! Reading for training: a rank's records in a seeded order, from any point that was saved.
 
+mod deal;
+mod files;
 mod prefetch;
 mod state;
 
-use std::os::unix::fs::MetadataExt;
+use std::collections::HashMap;
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use zwerm_proto::data::Serializer;
-
+use self::files::Files;
 pub use self::prefetch::Prefetcher;
-use self::state::Mark;
 pub use self::state::State;
-use crate::format::{Batch, Index, Records, Scanner, open_file};
+use self::state::{Cursor, Place};
+use crate::format::Batch;
 use crate::order::Keys;
 use crate::value::{Json, Undecodable, decode};
-use crate::{Cannot, Control, Result, failed, jobs, wrong};
+use crate::{Cannot, Result, failed, wrong};
 
 #[derive(Clone, Copy)]
 pub struct Options {
@@ -29,30 +30,28 @@ pub struct Options {
 
 /// An iterator of payloads. It ends after its first error.
 pub struct Dataset {
-    state: State,
-    reader: Box<dyn Iterator<Item = Result<(Vec<u8>, Mark)>> + Send>,
+    /// After the records that have been handed over.
+    consumed: Cursor,
+    reader: Box<dyn Iterator<Item = Result<Vec<u8>>> + Send>,
     files: Arc<Files>,
     repeat: bool,
     depth: usize,
 }
 
-struct Files {
-    /// For each file, whether its records have been held against the index.
-    counted: Vec<OnceLock<()>>,
-    index: Index,
-    /// Of each unmasked file, so that one that is replaced is noticed.
-    inodes: Vec<Option<u64>>,
-    serializer: Serializer,
-}
-
 struct Reader {
     files: Arc<Files>,
-    state: State,
+    cursor: Cursor,
     repeat: bool,
-    batch: Batch,
-    /// The block's records that are still to come, the next one last.
-    order: Vec<u32>,
+    /// The block that each stream is in. Streams in the same block share it.
+    open: HashMap<usize, Arc<Block>>,
     has_failed: bool,
+}
+
+/// A block's records, in their order for one epoch.
+struct Block {
+    epoch: u64,
+    number: u64,
+    records: Batch,
 }
 
 impl Default for Options {
@@ -75,27 +74,9 @@ impl Dataset {
         if rank >= world_size {
             return Err(wrong(format!("a world of {world_size} has no rank {rank}")));
         }
-        let control = Control::default();
-        let (index, mut inodes, mut serializer) =
-            (Index::read(folder, &control)?, Vec::new(), None);
-        for entry in &index.entries {
-            let file = (!entry.mask).then(|| open_file(&index, entry, &control));
-            inodes.push(
-                file.transpose()?
-                    .and_then(|file| Some(file.metadata().ok()?.ino())),
-            );
-            if serializer.is_none() && !entry.mask {
-                serializer = jobs::serializer_of(&index, entry, &control)?;
-            }
-        }
-        let files = Arc::new(Files {
-            counted: vec![OnceLock::new(); index.entries.len()],
-            index,
-            inodes,
-            serializer: serializer.unwrap_or(Serializer::Raw),
-        });
+        let files = Arc::new(Files::open(folder)?);
         let mut dataset = Self {
-            state: State::new(&files.index, &options),
+            consumed: Cursor::new(&files, &options),
             reader: Box::new(std::iter::empty()),
             files,
             repeat: options.repeat,
@@ -113,12 +94,12 @@ impl Dataset {
     }
 
     pub fn state(&self) -> State {
-        self.state.clone()
+        self.consumed.save(&self.files)
     }
 
     /// This rank's own state, or those of all ranks of any world size.
     pub fn load_state(&mut self, states: &[State]) -> Result<()> {
-        self.state.load(&self.files.index, states)?;
+        self.consumed = self.consumed.load(&self.files, states)?;
         self.restart();
         Ok(())
     }
@@ -135,10 +116,9 @@ impl Dataset {
     fn restart(&mut self) {
         let reader = Reader {
             files: self.files.clone(),
-            state: self.state.clone(),
+            cursor: self.consumed.clone(),
             repeat: self.repeat,
-            batch: Batch::default(),
-            order: Vec::new(),
+            open: HashMap::new(),
             has_failed: false,
         };
         self.reader = match self.depth {
@@ -153,92 +133,61 @@ impl Iterator for Dataset {
 
     fn next(&mut self) -> Option<Self::Item> {
         let read = self.reader.next()?;
-        Some(read.map(|(payload, mark)| {
-            self.state.pass(&self.files.index, mark);
-            payload
-        }))
+        if read.is_ok() {
+            self.consumed.advance(&self.files, self.repeat);
+        }
+        Some(read)
     }
 }
 
 impl Reader {
-    /// Loads the first block that has records left. It is false at the end.
-    fn load(&mut self) -> Result<bool> {
-        let (index, mut deals) = (&self.files.index, 0);
-        loop {
-            let Some(&(epoch, block, taken)) = self.state.todo.front() else {
-                if !self.repeat {
-                    return Ok(false);
-                } else if deals > 0 {
-                    let (folder, rank) = (index.folder.display(), self.state.rank);
-                    return Err(failed(format!("{folder} has no record for rank {rank}"))
-                        .hint("shuffle it with a smaller --block-size"));
-                }
-                self.state.deal(index);
-                deals += 1;
-                continue;
+    fn read(&mut self, place: &Place) -> Result<Vec<u8>> {
+        let holds = |block: &&Arc<Block>| (block.epoch, block.number) == (place.epoch, place.block);
+        if self.open.get(&place.stream).filter(holds).is_none() {
+            self.open.remove(&place.stream);
+            self.open.retain(|_, block| block.epoch == place.epoch);
+            let block = match self.open.values().find(holds) {
+                Some(shared) => shared.clone(),
+                None => Arc::new(self.load(place.epoch, place.block)?),
             };
-            self.files.read(block, &mut self.batch)?;
-            self.order = (0..self.batch.spans.len() as u32).collect();
-            if let Some(seed) = self.state.seed {
-                let keys = Keys::new(&[seed, epoch, block]);
-                self.order
-                    .sort_by_cached_key(|&record| keys.of(record.into()));
-            }
-            self.order.reverse();
-            self.order
-                .truncate(self.order.len().saturating_sub(taken as usize));
-            if !self.order.is_empty() {
-                return Ok(true);
-            }
-            self.state.todo.pop_front();
+            self.open.insert(place.stream, block);
         }
+        let records = &self.open[&place.stream].records;
+        Ok(records.get(place.position as usize).to_vec())
+    }
+
+    fn load(&self, epoch: u64, number: u64) -> Result<Block> {
+        let mut records = self.files.read(number)?;
+        if let Some(seed) = self.cursor.seed {
+            let keys = Keys::new(&[seed, epoch, number]);
+            let mut keyed: Vec<_> = (0..).map(|k| keys.of(k)).zip(records.spans).collect();
+            keyed.sort_unstable_by_key(|(key, _)| *key);
+            records.spans = keyed.into_iter().map(|(_, span)| span).collect();
+        }
+        Ok(Block {
+            epoch,
+            number,
+            records,
+        })
     }
 }
 
 impl Iterator for Reader {
-    type Item = Result<(Vec<u8>, Mark)>;
+    type Item = Result<Vec<u8>>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        if self.order.is_empty()
-            && !self.has_failed
-            && let Err(failure) = self.load()
-        {
-            self.has_failed = true;
-            return Some(Err(failure));
+        if self.has_failed {
+            return None;
         }
-        let payload = self.batch.get(self.order.pop()? as usize).to_vec();
-        let &(epoch, block, _) = self.state.todo.front()?;
-        let mark = Mark {
-            epoch,
-            block,
-            is_last: self.order.is_empty(),
+        let read = match self.cursor.advance(&self.files, self.repeat) {
+            Some(place) => self.read(&place),
+            None if self.repeat => {
+                let folder = self.files.index.folder.display();
+                Err(failed(format!("{folder} has no records to repeat")))
+            }
+            None => return None,
         };
-        self.state.pass(&self.files.index, mark);
-        Some(Ok((payload, mark)))
-    }
-}
-
-impl Files {
-    fn read(&self, block: u64, batch: &mut Batch) -> Result<()> {
-        let number = (self.index.entries).partition_point(|entry| entry.block_end <= block);
-        let (entry, index) = (&self.index.entries[number], &self.index);
-        let (file, path) = (
-            open_file(index, entry, &Control::default())?,
-            index.path(entry),
-        );
-        if Some(file.metadata().cannot("read", &path)?.ino()) != self.inodes[number] {
-            return Err("it was replaced after the dataset was opened").cannot("read", &path);
-        }
-        let block = block - entry.block_begin;
-        let mut scanner = Scanner::new(file, path, entry.block_size, block..block + 1);
-        scanner.fill(batch, entry.block_size as usize)?;
-        // A writer may leave a block empty, and so may a crash. Only the file's totals tell which.
-        if batch.spans.is_empty() && self.counted[number].get().is_none() {
-            let (control, mut passing) = (Control::default(), Batch::default());
-            let mut records = Records::open(index, entry, &control)?;
-            while records.fill(&mut passing, entry.block_size as usize, &control)? {}
-            self.counted[number].set(()).ok();
-        }
-        Ok(())
+        self.has_failed = read.is_err();
+        Some(read)
     }
 }

@@ -1,190 +1,256 @@
-//! Where a rank stands: the blocks that it has still to read. Python's states have the same form.
+//! Where a rank stands: the records that it has still to read. Python's states have the same form.
 
-use std::collections::VecDeque;
-use std::io::Read;
+use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
 use super::Options;
-use crate::format::Index;
+use super::deal::{Stream, deal, length};
+use super::files::Files;
 use crate::order::Keys;
-use crate::{Control, Result, wrong};
+use crate::{Result, wrong};
 
-const VERSION: u32 = 1;
-/// This much of the first file tells one shuffle of a dataset from another.
-const HEAD: u64 = 4_096;
+const VERSION: u32 = 2;
 
+/// A saved position.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct State {
     version: u32,
-    /// The number of files, and a checksum of their entries.
+    /// The number of files, and their fingerprint.
     dataset: (usize, u32),
-    pub(super) seed: Option<u64>,
-    pub(super) rank: u64,
+    seed: Option<u64>,
+    rank: u64,
     world_size: u64,
-    /// The first epoch whose blocks are not yet in `todo`.
+    /// The first epoch that is not yet dealt into `todo`.
     next_epoch: u64,
-    /// Each block's epoch, its number, and how many of its records are consumed.
-    pub(super) todo: VecDeque<(u64, u64, u64)>,
+    todo: Vec<Todo>,
 }
 
-/// Of a record.
-#[derive(Clone, Copy)]
-pub struct Mark {
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+enum Todo {
+    /// An epoch, and what is left of one of its streams.
+    Stream(u64, Stream),
+    /// In version 1: an epoch, a block, and how many of its records are consumed.
+    Block(u64, u64, u64),
+}
+
+/// A record: its epoch and block, and its position in that block's order.
+pub struct Place {
     pub epoch: u64,
     pub block: u64,
-    pub is_last: bool,
+    pub position: u64,
+    /// The number of its stream in the epoch.
+    pub stream: usize,
 }
 
-/// Of the first `count` files, so that a state outlasts an append.
-fn checksum(index: &Index, count: usize) -> u32 {
-    let (mut bytes, first) = (Vec::new(), index.path(&index.entries[0]));
-    if let Ok(file) = Control::default().open(&first) {
-        file.take(HEAD).read_to_end(&mut bytes).ok();
-    }
-    for e in index.entries.iter().take(count) {
-        bytes.extend(format!("{} {} {} {}\n", e.name, e.block_end, e.nbytes, e.nlines).bytes());
-    }
-    crc32fast::hash(&bytes)
+/// A position that moves.
+#[derive(Clone)]
+pub struct Cursor {
+    pub seed: Option<u64>,
+    rank: u64,
+    world_size: u64,
+    next_epoch: u64,
+    /// Each epoch's streams, with their lengths.
+    epochs: VecDeque<(u64, Vec<(u64, Stream)>)>,
 }
 
-impl State {
-    fn key(&self, epoch: u64, block: u64) -> (u64, u64) {
-        let key = |seed| Keys::new(&[seed, epoch]).of(block);
-        (epoch, self.seed.map_or(block, key))
-    }
-
-    pub(super) fn deal(&mut self, index: &Index) {
-        let blocks = index.unmasked().flat_map(|e| e.block_begin..e.block_end);
-        let mut own: Vec<_> = blocks
-            .filter(|b| b % self.world_size == self.rank)
-            .collect();
-        let epoch = self.next_epoch;
-        own.sort_by_cached_key(|&block| self.key(epoch, block));
-        self.todo
-            .extend(own.into_iter().map(|block| (epoch, block, 0)));
-        self.next_epoch += 1;
-    }
-
-    pub(super) fn new(index: &Index, options: &Options) -> Self {
-        let mut state = Self {
-            version: VERSION,
-            dataset: (index.entries.len(), checksum(index, index.entries.len())),
+impl Cursor {
+    pub fn new(files: &Files, options: &Options) -> Self {
+        let mut cursor = Self {
             seed: options.seed,
             rank: options.rank,
             world_size: options.world_size,
             next_epoch: options.epoch,
-            todo: VecDeque::new(),
+            epochs: VecDeque::new(),
         };
-        state.deal(index);
-        state
+        cursor.deal_next(files, usize::MAX);
+        cursor
     }
 
-    /// That record is consumed. The blocks before its own had none left.
-    pub(super) fn pass(&mut self, index: &Index, mark: Mark) {
+    /// Moves past the next record. With `repeat`, it ends only if the dataset is empty.
+    pub fn advance(&mut self, files: &Files, repeat: bool) -> Option<Place> {
         loop {
-            match self.todo.front_mut() {
-                None => self.deal(index),
-                Some((epoch, block, taken)) if (*epoch, *block) == (mark.epoch, mark.block) => {
-                    *taken += 1;
-                    return self.todo.drain(..usize::from(mark.is_last)).for_each(drop);
+            let Some((epoch, streams)) = self.epochs.front_mut() else {
+                if !repeat || files.index.records() == 0 {
+                    return None;
                 }
-                Some(_) => _ = self.todo.pop_front(),
+                self.deal_next(files, usize::MAX);
+                continue;
+            };
+            let longest = (streams.iter_mut().enumerate().rev()).max_by_key(|(_, (left, _))| *left);
+            let Some((stream, (left @ 1.., slices))) = longest else {
+                self.epochs.pop_front();
+                continue;
+            };
+            let (block, position, end) = slices.pop_front()?;
+            if position + 1 < end {
+                slices.push_front((block, position + 1, end));
             }
+            *left -= 1;
+            return Some(Place {
+                epoch: *epoch,
+                block,
+                position,
+                stream,
+            });
         }
     }
 
-    pub(super) fn load(&mut self, index: &Index, states: &[State]) -> Result<()> {
-        let (own, first) = (
-            &*self,
-            states.first().ok_or_else(|| wrong("no state is given"))?,
-        );
+    pub fn save(&self, files: &Files) -> State {
+        let count = files.index.entries.len();
+        let streams = self
+            .streams()
+            .map(|(epoch, stream)| Todo::Stream(epoch, stream.clone()));
+        State {
+            version: VERSION,
+            dataset: (count, files.fingerprint(count)),
+            seed: self.seed,
+            rank: self.rank,
+            world_size: self.world_size,
+            next_epoch: self.next_epoch,
+            todo: streams.collect(),
+        }
+    }
+
+    /// This rank's own state, or those of all ranks of any world size.
+    pub fn load(&self, files: &Files, states: &[State]) -> Result<Self> {
+        let first = states.first().ok_or_else(|| wrong("no state is given"))?;
         for state in states {
-            if state.version != VERSION {
-                return Err(wrong(format!(
-                    "a state has version {}, which is unknown",
-                    state.version
-                )));
-            } else if state.dataset.1 != checksum(index, state.dataset.0) {
-                let folder = index.folder.display();
-                return Err(wrong(format!("a state is not of {folder} as it is now")));
-            } else if (state.seed, state.world_size) != (first.seed, first.world_size) {
-                return Err(wrong("the states are of different seeds or world sizes"));
+            state.check(files, first)?;
+        }
+        let until = states.iter().map(|s| s.next_epoch).max().unwrap_or(0);
+        let is_own = |s: &&State| (s.rank, s.world_size) == (self.rank, self.world_size);
+        if let Some(own) = states.iter().find(is_own) {
+            return Ok(own.restore(files, until));
+        }
+        let mut ranks: Vec<_> = states.iter().map(|state| state.rank).collect();
+        ranks.sort_unstable();
+        if !ranks.into_iter().eq(0..first.world_size) {
+            let count = first.world_size;
+            return Err(wrong(format!(
+                "another rank or world size needs the states of all {count} ranks"
+            )));
+        }
+        let mut lines = BTreeMap::<u64, Stream>::new();
+        for state in states {
+            for (epoch, stream) in state.restore(files, until).streams() {
+                lines.entry(epoch).or_default().extend(stream);
             }
         }
-        let is_own = |s: &&State| (s.rank, s.world_size) == (own.rank, own.world_size);
-        let mut next = match states.iter().find(is_own) {
-            Some(state) => state.clone(),
-            None => redeal(index, states, own)?,
+        let mut cursor = Self {
+            seed: first.seed,
+            next_epoch: until,
+            epochs: VecDeque::new(),
+            ..*self
         };
-        next.todo.retain(|&(_, block, _)| is_read(index, block));
-        next.dataset = own.dataset;
-        *self = next;
-        Ok(())
-    }
-}
-
-fn is_read(index: &Index, block: u64) -> bool {
-    (index.unmasked()).any(|entry| (entry.block_begin..entry.block_end).contains(&block))
-}
-
-/// All that the old ranks had left goes round the new ones.
-fn redeal(index: &Index, states: &[State], own: &State) -> Result<State> {
-    let mut ranks: Vec<_> = states.iter().map(|state| state.rank).collect();
-    ranks.sort_unstable();
-    if !ranks.into_iter().eq(0..states[0].world_size) {
-        let count = states[0].world_size;
-        return Err(wrong(format!(
-            "another rank or world size needs the states of all {count} ranks"
-        )));
-    }
-    let next_epoch = states.iter().map(|s| s.next_epoch).max().unwrap_or(0);
-    let mut pool = Vec::new();
-    for mut state in states.iter().cloned() {
-        (state.next_epoch..next_epoch).for_each(|_| state.deal(index));
-        pool.extend(state.todo);
-    }
-    pool.retain(|&(_, block, _)| is_read(index, block));
-    pool.sort_by_cached_key(|&(epoch, block, _)| states[0].key(epoch, block));
-    let todo = pool.into_iter().skip(own.rank as usize);
-    Ok(State {
-        seed: states[0].seed,
-        next_epoch,
-        todo: todo.step_by(own.world_size as usize).collect(),
-        ..own.clone()
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::format::Entry;
-
-    #[test]
-    fn blocks_masked_since_a_state_was_saved_take_no_turn_at_another_world_size() {
-        let file = |block_begin, block_end| Entry {
-            name: format!("from {block_begin}"),
-            block_begin,
-            block_end,
-            ..Entry::default()
-        };
-        let folder = tempfile::tempdir().unwrap();
-        let mut index = Index {
-            folder: folder.path().to_owned(),
-            entries: vec![file(0, 1), file(1, 2), file(2, 3)],
-        };
-        let options = |rank, world_size| Options {
-            rank,
-            world_size,
-            seed: None,
-            ..Options::default()
-        };
-        let saved = [State::new(&index, &options(0, 1))];
-        index.entries[1].mask = true;
-        for (rank, block) in [(0, 0), (1, 2)] {
-            let mut state = State::new(&index, &options(rank, 2));
-            state.load(&index, &saved).unwrap();
-            assert_eq!(state.todo, [(0, block, 0)]);
+        for (epoch, line) in lines {
+            cursor.deal(files, usize::MAX, epoch, line);
         }
+        Ok(cursor)
+    }
+
+    fn streams(&self) -> impl Iterator<Item = (u64, &Stream)> {
+        let all = (self.epochs.iter())
+            .flat_map(|(epoch, streams)| streams.iter().map(|(_, stream)| (*epoch, stream)));
+        all.filter(|(_, stream)| !stream.is_empty())
+    }
+
+    fn push(&mut self, epoch: u64, stream: Stream) {
+        let counted = (length(&stream), stream);
+        match self.epochs.back_mut() {
+            Some((last, streams)) if *last == epoch => streams.push(counted),
+            _ => self.epochs.push_back((epoch, vec![counted])),
+        }
+    }
+
+    /// Puts the slices in the epoch's order of blocks.
+    fn sort(&self, epoch: u64, line: &mut Stream) {
+        let keys = self.seed.map(|seed| Keys::new(&[seed, epoch]));
+        (line.make_contiguous())
+            .sort_by_cached_key(|&(block, start, _)| (keys.map_or(block, |k| k.of(block)), start));
+    }
+
+    /// Adds this rank's share of the `line`, which is of the first `file_count` files.
+    fn deal(&mut self, files: &Files, file_count: usize, epoch: u64, mut line: Stream) {
+        self.sort(epoch, &mut line);
+        let count = self.seed.map_or(1, |_| files.stream_count(file_count));
+        for stream in deal(&line, count, epoch, self.rank, self.world_size) {
+            self.push(epoch, stream);
+        }
+    }
+
+    fn deal_next(&mut self, files: &Files, file_count: usize) {
+        let line = files
+            .blocks(file_count)
+            .map(|(block, records)| (block, 0, records));
+        self.deal(files, file_count, self.next_epoch, line.collect());
+        self.next_epoch += 1;
+    }
+}
+
+impl State {
+    fn check(&self, files: &Files, first: &Self) -> Result<()> {
+        let (version, folder) = (self.version, files.index.folder.display());
+        Err(wrong(if !(1..=VERSION).contains(&version) {
+            format!("a state has version {version}, which is unknown")
+        } else if self.dataset.1 != files.fingerprint(self.dataset.0) {
+            format!("a state is not of {folder} as it is now")
+        } else if (self.seed, self.world_size) != (first.seed, first.world_size) {
+            "the states are of different seeds or world sizes".to_owned()
+        } else if self.rank >= self.world_size {
+            format!(
+                "a state's world of {} has no rank {}",
+                self.world_size, self.rank
+            )
+        } else {
+            return Ok(());
+        }))
+    }
+
+    /// Without the blocks that have been masked since. The epochs before `until`, which other ranks
+    /// have begun, are dealt as they were to those ranks.
+    fn restore(&self, files: &Files, until: u64) -> Cursor {
+        let mut cursor = Cursor {
+            seed: self.seed,
+            rank: self.rank,
+            world_size: self.world_size,
+            next_epoch: self.next_epoch,
+            epochs: VecDeque::new(),
+        };
+        let unread = |stream: &Stream| -> Stream {
+            let clip = |&(block, start, end): &(u64, u64, u64)| {
+                let end = end.min(files.records_in(block)?);
+                (start < end).then_some((block, start, end))
+            };
+            stream.iter().filter_map(clip).collect()
+        };
+        // Version 1 read whole blocks, one after another: that is one stream an epoch.
+        let mut whole_blocks = BTreeMap::<u64, Stream>::new();
+        for todo in &self.todo {
+            match todo {
+                Todo::Stream(epoch, stream) => cursor.push(*epoch, unread(stream)),
+                Todo::Block(epoch, block, taken) => {
+                    let stream = whole_blocks.entry(*epoch).or_default();
+                    stream.push_back((*block, *taken, u64::MAX));
+                }
+            }
+        }
+        while cursor.next_epoch < until {
+            if self.version > 1 {
+                cursor.deal_next(files, self.dataset.0);
+                continue;
+            }
+            let blocks = files.blocks(self.dataset.0);
+            let own = blocks.filter(|(block, _)| block % self.world_size == self.rank);
+            let mut stream = own.map(|(block, records)| (block, 0, records)).collect();
+            cursor.sort(cursor.next_epoch, &mut stream);
+            whole_blocks.insert(cursor.next_epoch, stream);
+            cursor.next_epoch += 1;
+        }
+        for (epoch, stream) in whole_blocks {
+            cursor.push(epoch, unread(&stream));
+        }
+        cursor
     }
 }

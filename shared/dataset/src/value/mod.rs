@@ -9,7 +9,7 @@ use num_bigint::BigInt;
 use zwerm_proto::data::Serializer;
 
 pub use self::json::Json;
-pub use self::parser::{Flaw, parse};
+pub use self::parser::{Flaw, TRAILING_TEXT, parse};
 pub use self::pickle::Pickle;
 pub use self::unpickle::Undecodable;
 

@@ -5,6 +5,8 @@ use num_bigint::BigInt;
 
 use super::{Atom, MAX_DEPTH, MAX_DIGITS, Nest, Nowhere, Sink};
 
+pub const TRAILING_TEXT: &str = "more follows the value";
+
 /// What is wrong, at which byte.
 #[derive(Debug)]
 pub struct Flaw {
@@ -34,7 +36,7 @@ pub fn parse(text: &str, keys: &[String], sink: &mut impl Sink) -> Parsed {
         _ => parser.chosen(keys, sink)?,
     }
     match parser.peek() {
-        Some(_) => parser.flaw("more follows the value"),
+        Some(_) => parser.flaw(TRAILING_TEXT),
         None => Ok(()),
     }
 }

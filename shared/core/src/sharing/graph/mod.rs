@@ -2,6 +2,7 @@
 
 mod generate;
 mod parse;
+mod rows;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;

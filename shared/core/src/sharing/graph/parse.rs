@@ -3,15 +3,9 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
+use super::rows::{self, Row, check_weight, vertex};
 use super::{Graph, MAX_VERTICES, Vertex, Wiring};
 use crate::cluster::{clean, count};
-
-/// A first line of only these words names a table's columns.
-const HEADINGS: [&str; 12] = [
-    "source", "target", "src", "dst", "from", "to", "u", "v", "i", "j", "node1", "node2",
-];
-/// As much of a wrong word as is shown.
-const QUOTED: usize = 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -38,7 +32,7 @@ impl fmt::Display for ParseError {
 }
 
 impl ParseError {
-    fn new(line: impl Into<Option<usize>>, cause: String) -> Self {
+    pub(super) fn new(line: impl Into<Option<usize>>, cause: String) -> Self {
         Self {
             line: line.into(),
             cause,
@@ -46,7 +40,7 @@ impl ParseError {
         }
     }
 
-    fn hint(self, hint: impl Into<Option<&'static str>>) -> Self {
+    pub(super) fn hint(self, hint: impl Into<Option<&'static str>>) -> Self {
         Self {
             hint: hint.into(),
             ..self
@@ -54,110 +48,79 @@ impl ParseError {
     }
 }
 
-/// A line that holds anything.
-struct Row {
-    line: usize,
-    /// The number before a colon.
-    label: Option<Vertex>,
-    numbers: Vec<Vertex>,
+#[derive(Debug)]
+pub struct Parsed {
+    pub wiring: Wiring,
+    /// The file gives its edges weights or other attributes, which were left out.
+    pub has_attributes: bool,
 }
 
+/// Each edge's line and ends.
 type Listed = Vec<(usize, Vertex, Vertex)>;
+/// The number of vertices, and the line that gives it.
+type Size = Option<(usize, Vertex)>;
+type Reading = Result<(Size, Listed), ParseError>;
 
 /// `source` names the file in what is shown later.
-pub fn parse(text: &str, format: Format, source: &str) -> Result<Wiring, ParseError> {
-    let rows = rows(text)?;
+pub fn parse(text: &str, format: Format, source: &str) -> Result<Parsed, ParseError> {
+    let file = rows::split(text)?;
+    let rows = &file.rows[..];
     let Some(first) = rows.first() else {
         return Err(ParseError::new(None, "it holds no graph".to_owned()));
     };
-    let counted = match first.numbers[..] {
-        [size] if first.label.is_none() => Some((first.line, size)),
+    let counted = match &first.words[..] {
+        [size] if first.label.is_none() => Some((first.line, vertex(size, first.line)?)),
         _ => None,
     };
     let body = &rows[usize::from(counted.is_some())..];
-    let fixed = |size, listed| build(size, listed, source);
-    if rows.iter().any(|row| row.label.is_some()) {
-        return fixed(counted, labelled(body)?);
-    }
-    if format == Format::Edges {
-        return fixed(counted, pairs(body)?);
-    }
-    let with_count = adjacency(counted, body).and_then(|(size, listed)| fixed(size, listed));
-    // A first line of one number may also be vertex 0's only neighbour. That reading is taken only
-    // if every edge is then listed at both its ends, which a wrong count would not bring about.
-    with_count.or_else(|error| {
-        let uncounted = adjacency(None, &rows).ok();
-        let uncounted = uncounted.filter(|(_, listed)| is_symmetric(listed));
-        uncounted.map_or(Err(error), |(size, listed)| fixed(size, listed))
-    })
-}
-
-fn rows(text: &str) -> Result<Vec<Row>, ParseError> {
-    let mut rows = Vec::new();
-    for (whole, line) in text.replace("\r\n", "\n").split(['\n', '\r']).zip(1..) {
-        let said = whole.split(['#', '%']).next().unwrap_or_default();
-        let said = said.split("//").next().unwrap_or_default();
-        let is_heading = |word: &str| HEADINGS.contains(&&*word.to_lowercase());
-        if rows.len() < 2 && words(said).iter().all(|word| is_heading(word)) {
-            continue;
-        }
-        let numbers = |text| -> Result<Vec<_>, _> {
-            words(text).iter().map(|word| number(word, line)).collect()
-        };
-        let (label, numbers) = match said.split_once(':') {
-            Some((label, rest)) => (Some(number(label.trim(), line)?), numbers(rest)?),
-            None => (None, numbers(said)?),
-        };
-        if label.is_some() || !numbers.is_empty() {
-            rows.push(Row {
-                line,
-                label,
-                numbers,
-            });
-        }
-    }
-    Ok(rows)
-}
-
-fn words(text: &str) -> Vec<String> {
-    let parts = |c: char| c.is_whitespace() || ",;\"'()[]{}\u{feff}\u{200b}".contains(c);
-    let text = text
-        .replace("--", " ")
-        .replace("->", " ")
-        .replace(" - ", " ");
-    let mut words = Vec::new();
-    for word in text.split(parts).filter(|word| !word.is_empty()) {
-        match word.split_once('-') {
-            Some((a, b)) if a.parse::<u64>().is_ok() => words.extend([a, b].map(str::to_owned)),
-            _ => words.push(word.to_owned()),
-        }
-    }
-    words
-}
-
-fn number(word: &str, line: usize) -> Result<Vertex, ParseError> {
-    // Spreadsheets and numpy write whole numbers with a fraction.
-    let whole = word.parse().ok().filter(|value: &f64| value.fract() == 0.0);
-    let shown = clean(&word.chars().take(QUOTED).collect::<String>());
-    let cause = match whole {
-        Some(value) if value < 0.0 => format!("{shown} is negative, and vertices count from 0"),
-        Some(value) if value > f64::from(MAX_VERTICES) => {
-            format!("{shown} is out of range: a graph has {MAX_VERTICES} vertices at most")
-        }
-        Some(value) => return Ok(value as Vertex),
-        None => format!("\"{shown}\" is not a vertex's number"),
+    let finish = |(size, listed): (Size, Listed), has_weights: bool| -> Result<_, ParseError> {
+        Ok(Parsed {
+            wiring: build(size, listed, source)?,
+            has_attributes: file.has_attributes || has_weights,
+        })
     };
-    Err(ParseError::new(line, cause))
+    let is_wide = |width| !body.is_empty() && body.iter().all(|row| row.words.len() == width);
+    if rows.iter().any(|row| row.label.is_some()) {
+        return finish((counted, labelled(body)?), false);
+    } else if file.has_header || format == Format::Edges && is_wide(2) {
+        return finish((counted, pairs(body, 2)?), false);
+    }
+    // The other layouts overlap. One in which every edge is listed at both its ends does not come
+    // about by accident, so such a reading goes first.
+    let readings = [
+        adjacency(counted, body).ok(),
+        networkx(rows),
+        adjacency(None, rows).ok(),
+    ];
+    let mut symmetric = (readings.into_iter().flatten()).filter(|(_, listed)| is_symmetric(listed));
+    if let Some(parsed) = symmetric.find_map(|reading| finish(reading, false).ok()) {
+        return Ok(parsed);
+    } else if format == Format::Edges && is_wide(3) {
+        return finish((counted, pairs(body, 3)?), true);
+    }
+    // networkx lists each edge once, so its last vertex stands alone.
+    let ends_alone = rows.last().is_some_and(|row| row.words.len() == 1);
+    match (networkx(rows).filter(|_| ends_alone), format) {
+        (Some(reading), _) => finish(reading, false),
+        (None, Format::Edges) => finish((counted, pairs(body, 2)?), false),
+        (None, Format::Adjacency) => finish(adjacency(counted, body)?, false),
+    }
 }
 
-fn pairs(rows: &[Row]) -> Result<Listed, ParseError> {
-    let pair = |row: &Row| match row.numbers[..] {
-        [a, b] => Ok((row.line, a, b)),
-        ref others => {
-            let found = count(others.len(), "number");
+/// With a `width` of 3, each line ends in a weight.
+fn pairs(rows: &[Row], width: usize) -> Result<Listed, ParseError> {
+    let pair = |row: &Row| match &row.words[..] {
+        [a, b, weight @ ..] if row.words.len() == width => {
+            let edge = (row.line, vertex(a, row.line)?, vertex(b, row.line)?);
+            (weight.iter()).try_for_each(|weight| check_weight(weight, row.line))?;
+            Ok(edge)
+        }
+        _ => {
+            let found = count(row.vertices()?.len(), "number");
             let cause = format!("an edge is two vertices, and this line has {found}");
             Err(ParseError::new(row.line, cause).hint(
-                "edges take no weights, and a file with a line for each vertex must end in .adj",
+                "give every edge a weight or none; a file with a line for each vertex must end \
+                 in .adj",
             ))
         }
     };
@@ -171,14 +134,17 @@ fn labelled(rows: &[Row]) -> Result<Listed, ParseError> {
         let from = row
             .label
             .ok_or_else(|| ParseError::new(row.line, cause()))?;
-        listed.extend(row.numbers.iter().map(|&to| (row.line, from, to)));
+        listed.extend(row.vertices()?.into_iter().map(|to| (row.line, from, to)));
     }
     Ok(listed)
 }
 
-type Size = Option<(usize, Vertex)>;
-
-fn adjacency(counted: Size, rows: &[Row]) -> Result<(Size, Listed), ParseError> {
+/// Line `n` holds the neighbours of vertex `n`.
+fn adjacency(counted: Size, rows: &[Row]) -> Reading {
+    let mut listed = Listed::new();
+    for (row, from) in rows.iter().zip(0..) {
+        listed.extend(row.vertices()?.into_iter().map(|to| (row.line, from, to)));
+    }
     let found = rows.len().min(u32::MAX as usize) as u32;
     if let Some((line, size)) =
         counted.filter(|&(_, size)| size != found && (size, found) != (1, 0))
@@ -187,12 +153,21 @@ fn adjacency(counted: Size, rows: &[Row]) -> Result<(Size, Listed), ParseError> 
         let cause = format!("it says that there are {size} vertices, and has {follow} for them");
         return Err(ParseError::new(line, cause));
     }
-    let of = |(row, from): (&Row, Vertex)| {
-        let edges = row.numbers.iter().map(|&to| (row.line, from, to));
-        edges.collect::<Vec<_>>()
-    };
     let size = counted.or(rows.last().map(|last| (last.line, found)));
-    Ok((size, rows.iter().zip(0..).flat_map(of).collect()))
+    Ok((size, listed))
+}
+
+/// networkx's adjacency list: each vertex starts one line, and its neighbours follow.
+fn networkx(rows: &[Row]) -> Option<(Size, Listed)> {
+    let (mut heads, mut listed) = (BTreeSet::new(), Listed::new());
+    for row in rows {
+        let vertices = row.vertices().ok()?;
+        let (&from, neighbours) = vertices.split_first()?;
+        heads.insert(from).then_some(())?;
+        listed.extend(neighbours.iter().map(|&to| (row.line, from, to)));
+    }
+    let is_whole = rows[0].words.len() > 1 && listed.iter().all(|(_, _, to)| heads.contains(to));
+    is_whole.then_some((None, listed))
 }
 
 fn is_symmetric(listed: &Listed) -> bool {
@@ -261,9 +236,24 @@ mod tests {
             ),
             (Adjacency, "1\n0 2 3\n1 3\n1 2\n"),
             (Adjacency, "4\n0: 1\n1: 0 2 3\n2: 1 3\n3: 1 2\n"),
+            (Edges, "0,1,0.5\n1,2,2\n1,3,1\n2,3,7\n"),
+            (
+                Edges,
+                "source,target,weight\n0,1,0.5\n1,2,\n,,\n1,3,1\n2,3,7\n",
+            ),
+            (
+                Edges,
+                "Lab: racks;;\n;;\nLabel;Source;Target\n\"a;b\";0;1\nc;1;2\n;1;3\nd;2;3\n",
+            ),
+            (Edges, ",source,target\n0,0,1\n1,1,2\n2,1,3\n3,2,3\n"),
+            (Edges, "0 1 {'weight': 2}\n1 2 {}\n1 3 {'a': 'b'}\n2 3 {}\n"),
+            (Edges, "#-c\n# GMT Mon\n# \n0 1\n1 2 3\n2 3\n3\n"),
+            (Adjacency, "0 1\n1 2 3\n2 3\n3\n"),
+            (Adjacency, "3 1 2\n2 1\n1 0\n0\n"),
+            (Adjacency, "0 1\n1 0 2 3\n2 1 3\n3 1 2\n"),
         ];
         for (format, text) in files {
-            let graph = parse(text, format, "f").unwrap().graph(&[], 0);
+            let graph = parse(text, format, "f").unwrap().wiring.graph(&[], 0);
             let edges: Vec<_> = graph.edges().collect();
             assert_eq!(edges, [(0, 1), (1, 2), (1, 3), (2, 3)], "{text:?}");
             assert_eq!(graph.size(), 4);
@@ -272,11 +262,26 @@ mod tests {
 
     #[test]
     fn a_leaf_on_the_first_line_is_not_taken_for_the_count() {
-        let graph = parse("2\n2\n0 1\n", Adjacency, "f").unwrap().graph(&[], 0);
+        let graph = parse("2\n2\n0 1\n", Adjacency, "f")
+            .unwrap()
+            .wiring
+            .graph(&[], 0);
         assert_eq!(graph.edges().collect::<Vec<_>>(), [(0, 2), (1, 2)]);
         for format in [Edges, Adjacency] {
-            assert_eq!(parse("1\n", format, "f").unwrap().size(), Some(1));
+            assert_eq!(parse("1\n", format, "f").unwrap().wiring.size(), Some(1));
         }
+    }
+
+    #[test]
+    fn three_columns_are_weighted_edges_unless_they_are_an_adjacency_list() {
+        let read = |text| {
+            let parsed = parse(text, Edges, "f").unwrap();
+            let edges = parsed.wiring.graph(&[], 0).edges().count();
+            (edges, parsed.has_attributes)
+        };
+        assert_eq!(read("0 1 3\n1 2 3\n2 3 1\n3 0 1\n"), (4, true));
+        assert_eq!(read("4\n1 2 3\n0 2 3\n0 1 3\n0 1 2\n"), (6, false));
+        assert_eq!(read("0 1 3\n1 0 2\n2 1 3\n3 0 2\n"), (4, false));
     }
 
     #[test]
@@ -294,8 +299,38 @@ mod tests {
                 "line 3: \"x\" is not a vertex's number",
             ),
             (Edges, "3\n0 1\n1 -2\n", "line 3: -2 is negative"),
-            (Edges, "3\n0 1 0.5\n", "line 2: \"0.5\" is not"),
-            (Edges, "3\n0 1 2\n", "line 2: an edge is two vertices"),
+            (Edges, "3\n0 1 0.5\n1 2\n", "line 2: \"0.5\" is not"),
+            (Edges, "3\n0 1 2\n1 2\n", "line 2: an edge is two vertices"),
+            (
+                Edges,
+                "0,1,1\n1,2,0\n",
+                "line 2: this edge has the weight 0",
+            ),
+            (
+                Edges,
+                "u,v,weight\n0,1,0.0\n",
+                "line 2: this edge has the weight 0",
+            ),
+            (
+                Edges,
+                "u,v,weight\n0,1,1\n1,,2\n",
+                "line 3: an edge is two vertices",
+            ),
+            (
+                Edges,
+                "0,1\n#DIV/0!,2\n1,2\n",
+                "line 2: \"#DIV/0!\" is a spreadsheet's",
+            ),
+            (
+                Edges,
+                "0;1\n1;2\n\"#N/A\";#N/A\n",
+                "line 3: \"\"#N/A\"\" is a",
+            ),
+            (
+                Adjacency,
+                "1,2,#REF!\n0\n0\n",
+                "line 1: \"#REF!\" is a spreadsheet's",
+            ),
             (Edges, "3\n0 1\n2\n", "line 3: an edge is two vertices"),
             (
                 Edges,
@@ -337,8 +372,8 @@ mod tests {
     proptest! {
         #[test]
         fn whatever_is_accepted_is_a_sound_graph(text in "[0-4 \n,:#-]{0,40}", adjacent: bool) {
-            if let Ok(wiring) = parse(&text, if adjacent { Adjacency } else { Edges }, "f") {
-                prop_assert_eq!(wiring.check(), Ok(()));
+            if let Ok(parsed) = parse(&text, if adjacent { Adjacency } else { Edges }, "f") {
+                prop_assert_eq!(parsed.wiring.check(), Ok(()));
             }
         }
     }

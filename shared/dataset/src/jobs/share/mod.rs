@@ -104,6 +104,7 @@ fn walk(
             visit(None)?;
         }
         if number >= run.end {
+            source.check_until(source.scanner.left.start, PIECE)?;
             break;
         }
     }

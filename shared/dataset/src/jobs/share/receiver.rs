@@ -91,7 +91,7 @@ pub fn receive(
     report.bytes = entry.payload_bytes();
     let check = |index: &_| {
         check_own(target, &offer, (job, node))?;
-        check_joining(offer.serializer, index, control)
+        check_joining(offer.serializer, index, control).map(|()| None)
     };
     report.file = Some(publish(
         &stage,
@@ -139,7 +139,7 @@ fn reopen(
         .begin("resuming", target.display(), Some(length));
     while scanner.fill(&mut batch, PIECE) == Ok(true) {
         batch.iter().for_each(|payload| counter.add(payload));
-        packer.claim(batch.iter().map(<[u8]>::len));
+        packer.adopt(batch.iter());
         control.advance(batch.bytes.len() as u64)?;
     }
     packer.cut_back()?;

@@ -1,0 +1,147 @@
+"""A dataset's blocks. Every marker, length and checksum is checked."""
+
+import bisect
+import os
+import warnings
+import zlib
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from zwerm.data._index import (
+    CHECKSUMS,
+    HEADER,
+    BlockSum,
+    Entry,
+    read_checksums,
+    read_entries,
+)
+from zwerm.errors import BadDataset
+
+_MARKER = 0x1F
+# This much of the first file tells one shuffle of a dataset from another.
+_HEAD = 4096
+# Counting more than this takes long enough to say why.
+_SLOW_COUNT = 1 << 30
+
+
+def _bounds(data: bytes) -> "array[int]":
+    """Where each whole record starts, and where the last one ends."""
+    bounds, at, last = array("q", [0]), 0, len(data) - 1
+    unpack, size = HEADER.unpack_from, HEADER.size
+    while at + size <= last:
+        marker, length = unpack(data, at)
+        at += size + length
+        if marker != _MARKER or at > last:
+            break
+        bounds.append(at)
+    return bounds
+
+
+class Files:
+    """A dataset as it was when this was made. It keeps no file open."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.entries = folder, read_entries(folder)
+        self.unmasked = [entry for entry in self.entries if not entry.mask]
+        self._ends = [entry.block_end for entry in self.entries]
+        self._inodes = {entry: self._check(entry).st_ino for entry in self.unmasked}
+        self._sums = read_checksums(folder, self.unmasked)
+        uncounted = [entry for entry in self.unmasked if entry not in self._sums]
+        if sum(entry.nbytes for entry in uncounted) > _SLOW_COUNT:
+            warnings.warn(
+                f"{folder} lacks checksums, so it is read once to count its records; "
+                "`zwerm data checksum` stores them, and saves that time",
+                stacklevel=3,
+            )
+        self._sums.update((entry, self._count(entry)) for entry in uncounted)
+        self._head = b""
+        if (first := folder / self.entries[0].file_name).is_file():
+            with open(first, "rb") as file:
+                self._head = file.read(_HEAD)
+
+    def fingerprint(self, count: int) -> int:
+        """Of the first ``count`` files, so that a state outlasts an append."""
+        lines = (
+            f"{e.file_name} {e.block_end} {e.nbytes} {e.nlines}\n"
+            for e in self.entries[:count]
+        )
+        return zlib.crc32(self._head + "".join(lines).encode())
+
+    def blocks(self, count: int | None = None) -> Iterator[tuple[int, BlockSum]]:
+        """Each unmasked block of the first ``count`` files."""
+        for entry in self.entries[:count]:
+            yield from enumerate(self._sums.get(entry, ()), entry.block_begin)
+
+    def records_in(self, block: int) -> int:
+        """A block that is masked, or not there, has none."""
+        if not 0 <= block < self._ends[-1] or (entry := self._entry_of(block)).mask:
+            return 0
+        return self._sums[entry][block - entry.block_begin].records
+
+    def place(self, block: int, offset: int) -> str:
+        entry = self._entry_of(block)
+        offset += (block - entry.block_begin) * entry.block_size
+        return f"{self.folder / entry.file_name}, offset {offset}"
+
+    def read(self, block: int) -> tuple[bytes, "array[int]"]:
+        """The block's bytes, where each record starts, and where the last one ends."""
+        entry = self._entry_of(block)
+        expected = self._sums[entry][block - entry.block_begin]
+        data, bounds, found = self._read(block, expected.size + 1)
+        if found == expected:
+            return data, bounds
+        cause = f"the block does not match its checksum in {CHECKSUMS}"
+        if found.records != expected.records:
+            cause = f"the block has {found.records} of its {expected.records} records"
+        raise BadDataset(f"{self.place(block, 0)} is damaged: {cause}")
+
+    def _count(self, entry: Entry) -> list[BlockSum]:
+        blocks = range(entry.block_begin, entry.block_end)
+        sums = [self._read(block, entry.block_size)[2] for block in blocks]
+        records = sum(each.records for each in sums)
+        nbytes = sum(each.size for each in sums) - records
+        if (records, nbytes) != (entry.nlines, entry.nbytes):
+            raise BadDataset(
+                f"{self.folder / entry.file_name} is damaged: it has {records} records "
+                f"of {nbytes} bytes, and the index lists {entry.nlines} of "
+                f"{entry.nbytes}"
+            )
+        return sums
+
+    def _read(self, block: int, size: int) -> tuple[bytes, "array[int]", BlockSum]:
+        """The first ``size`` bytes, which must end in padding."""
+        entry = self._entry_of(block)
+        self._check(entry)
+        with open(self.folder / entry.file_name, "rb") as file:
+            if os.fstat(file.fileno()).st_ino != self._inodes[entry]:
+                raise BadDataset(f"{file.name} was replaced after it was opened")
+            file.seek((block - entry.block_begin) * entry.block_size)
+            data = file.read(size)
+        bounds = _bounds(data)
+        end = bounds[-1]
+        if len(data) < size or np.frombuffer(data, np.uint8)[end:].any():
+            cause = "neither a whole record nor the block's padding starts there"
+            raise BadDataset(f"{self.place(block, end)} is damaged: {cause}")
+        crc = zlib.crc32(memoryview(data)[:end])
+        return data, bounds, BlockSum(len(bounds) - 1, end, crc)
+
+    def _entry_of(self, block: int) -> Entry:
+        return self.entries[bisect.bisect_right(self._ends, block)]
+
+    def _check(self, entry: Entry) -> os.stat_result:
+        path = self.folder / entry.file_name
+        if not path.is_file():
+            hint = "put it back, or drop it with `zwerm data compact`"
+            raise BadDataset(f"{path} is listed, and missing", hint)
+        about = path.stat()
+        needed = (entry.block_end - entry.block_begin) * entry.block_size
+        if about.st_size != needed:
+            how = "truncated" if about.st_size < needed else "damaged"
+            raise BadDataset(
+                f"{path} is {how} at offset {min(about.st_size, needed)}: "
+                f"its blocks take {needed} bytes"
+            )
+        return about

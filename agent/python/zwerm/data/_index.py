@@ -1,0 +1,128 @@
+"""A dataset's index, and the checksums beside it."""
+
+import json
+import struct
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from zwerm.errors import BadDataset
+
+_INDEX = "meta.bin"
+CHECKSUMS = "meta.crc"
+_CHECKSUMS_VERSION = 1
+_MAX_INDEX = 64 << 20
+_MAX_CHECKSUMS = 256 << 20
+_MAX_BLOCKS = 1 << 32
+_MAX_BLOCK_SIZE = 1 << 30
+HEADER = struct.Struct("<BI")
+"""A record's marker and length."""
+
+
+class BlockSum(NamedTuple):
+    """Of a block's records with their headers, without the padding."""
+
+    records: int
+    size: int
+    crc: int
+
+
+class Entry(NamedTuple):
+    file_name: str
+    block_begin: int
+    block_end: int
+    nbytes: int
+    nlines: int
+    mask: bool
+    block_size: int
+
+
+def _entry(line: str, begin: int) -> Entry:
+    fields = json.loads(line)
+    for key, kind in Entry.__annotations__.items():
+        if not isinstance(fields, dict) or type(fields.get(key)) is not kind:
+            raise ValueError(f"its {key} is missing, or no {kind.__name__}")
+    entry = Entry(*(fields[key] for key in Entry._fields))
+    name = PurePosixPath(entry.file_name)
+    if (
+        name.is_absolute()
+        or ".." in name.parts
+        or str(name) in (".", _INDEX, CHECKSUMS)
+    ):
+        raise ValueError(f"{entry.file_name!r} names no data file in its folder")
+    if entry.block_begin != begin:
+        raise ValueError(f"its first block is {entry.block_begin}, not {begin}")
+    if not begin <= entry.block_end <= _MAX_BLOCKS:
+        raise ValueError(f"its block_end is not from {begin} to {_MAX_BLOCKS}")
+    if not HEADER.size < entry.block_size <= _MAX_BLOCK_SIZE:
+        raise ValueError(f"its block_size is not from 6 to {_MAX_BLOCK_SIZE}")
+    return entry
+
+
+def read_entries(folder: Path) -> list[Entry]:
+    path = folder / _INDEX
+    if not path.is_file():
+        raise BadDataset(f"{folder} is no dataset: there is no {path}")
+    if path.stat().st_size > _MAX_INDEX:
+        raise BadDataset(f"{path} is over 64 MiB")
+    data = path.read_bytes()
+    if data.startswith(b"\x80"):
+        raise BadDataset(f"{folder} has the legacy layout (v0), which is not read")
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    text = data.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n")
+    entries: dict[str, Entry] = {}
+    end = 0
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            try:
+                entry = _entry(line, end)
+                if entries.setdefault(entry.file_name, entry) is not entry:
+                    raise ValueError(f"it lists {entry.file_name!r} again")
+            except (ValueError, RecursionError) as error:
+                raise BadDataset(f"{path}, line {number}: {error}") from None
+            end = entry.block_end
+    if not entries:
+        raise BadDataset(f"{path} lists no file")
+    return list(entries.values())
+
+
+def _checksum_line(text: bytes) -> tuple[tuple[str, int, int, int], list[BlockSum]]:
+    line = json.loads(text)
+    if line["version"] != _CHECKSUMS_VERSION:
+        raise ValueError(f"it has version {line['version']!r}, which is unknown")
+    sums = [BlockSum(*block) for block in line["blocks"]]
+    nbytes, nlines, block_size = line["nbytes"], line["nlines"], line["block_size"]
+    if (
+        any(type(number) is not int or number < 0 for each in sums for number in each)
+        or any(each.size >= block_size for each in sums)
+        or sum(each.records for each in sums) != nlines
+        or sum(each.size for each in sums) != nbytes + nlines
+    ):
+        raise ValueError("its figures do not add up")
+    return (line["file_name"], nbytes, nlines, block_size), sums
+
+
+def read_checksums(folder: Path, entries: list[Entry]) -> dict[Entry, list[BlockSum]]:
+    """CPM's tools may change the index alone, so a line counts only while its figures
+    are its entry's."""
+    path = folder / CHECKSUMS
+    if not path.exists() and not path.is_symlink():
+        return {}
+    if not path.is_file() or path.stat().st_size > _MAX_CHECKSUMS:
+        raise BadDataset(f"{path} is no file of at most 256 MiB")
+    lines: dict[tuple[str, int, int, int], list[BlockSum]] = {}
+    for number, text in enumerate(path.read_bytes().split(b"\n"), 1):
+        try:
+            lines.update([_checksum_line(text)] if text.strip() else [])
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            raise BadDataset(
+                f"{path}, line {number}: it is damaged ({error})",
+                "restore it, or delete it and run `zwerm data checksum`",
+            ) from None
+    found = {}
+    for entry in entries:
+        sums = lines.get(
+            (entry.file_name, entry.nbytes, entry.nlines, entry.block_size)
+        )
+        if sums is not None and len(sums) == entry.block_end - entry.block_begin:
+            found[entry] = sums
+    return found

@@ -1,0 +1,198 @@
+//! The lines of a graph file, as numbers: comments, headers and separators are dealt with here.
+
+use super::parse::ParseError;
+use super::{MAX_VERTICES, Vertex};
+use crate::cluster::clean;
+
+/// The usual names of an edge's two ends in a header.
+const END_NAMES: [[&str; 2]; 9] = [
+    ["source", "target"],
+    ["source", "destination"],
+    ["src", "dst"],
+    ["from", "to"],
+    ["u", "v"],
+    ["i", "j"],
+    ["a", "b"],
+    ["node1", "node2"],
+    ["node_1", "node_2"],
+];
+const DELIMITERS: [char; 3] = [',', ';', '\t'];
+/// How much of a wrong word an error shows.
+const QUOTED: usize = 24;
+
+/// A line that is neither blank nor a comment.
+pub struct Row {
+    pub line: usize,
+    /// The number before a colon.
+    pub label: Option<Vertex>,
+    /// The rest, not yet parsed, because a third word may be a weight.
+    pub words: Vec<String>,
+}
+
+pub struct Rows {
+    pub rows: Vec<Row>,
+    pub has_header: bool,
+    /// Columns under a header, or networkx's attributes, were left out.
+    pub has_attributes: bool,
+}
+
+/// Where a table has the two ends of its edges, and their weights.
+struct Header {
+    delimiter: Option<char>,
+    ends: [usize; 2],
+    weight: Option<usize>,
+    width: usize,
+}
+
+impl Row {
+    pub fn vertices(&self) -> Result<Vec<Vertex>, ParseError> {
+        let vertex = |word: &String| vertex(word, self.line);
+        self.words.iter().map(vertex).collect()
+    }
+}
+
+impl Header {
+    fn parse(text: &str) -> Option<Self> {
+        let delimiter = DELIMITERS.into_iter().find(|d| text.contains(*d));
+        let names = cells(&text.to_lowercase(), delimiter);
+        let column = |name: &str| names.iter().position(|other| other == name);
+        let ends = (END_NAMES.iter()).find_map(|[a, b]| Some([column(a)?, column(b)?]))?;
+        Some(Self {
+            delimiter,
+            ends,
+            weight: column("weight"),
+            width: names.iter().filter(|name| !name.is_empty()).count(),
+        })
+    }
+
+    fn ends_of(&self, text: &str, line: usize) -> Result<Vec<String>, ParseError> {
+        if self.width == 2 && self.ends == [0, 1] {
+            return Ok(words(text));
+        }
+        let cells = cells(text, self.delimiter);
+        if let Some(weight) = self.weight.and_then(|column| cells.get(column)) {
+            check_weight(weight, line)?;
+        }
+        let ends = self.ends.iter().filter_map(|&column| cells.get(column));
+        Ok(ends.filter(|cell| !cell.is_empty()).cloned().collect())
+    }
+}
+
+pub fn split(text: &str) -> Result<Rows, ParseError> {
+    let text = text.replace("\r\n", "\n");
+    let mut lines = Vec::new();
+    for (whole, line) in text.split(['\n', '\r']).zip(1..) {
+        if let Some(cell) = whole.split(DELIMITERS).find(|cell| is_error_cell(cell)) {
+            let cause = format!("\"{}\" is a spreadsheet's error", shown(cell.trim()));
+            return Err(ParseError::new(line, cause));
+        }
+        let content = whole.split(['#', '%']).next().unwrap_or_default();
+        let content = content.split("//").next().unwrap_or_default();
+        if !words(content).is_empty() {
+            lines.push((line, content));
+        }
+    }
+    let mut numbered = lines.iter().enumerate();
+    let header = numbered.find_map(|(at, (_, content))| Some((at, Header::parse(content)?)));
+    let mut found = Rows {
+        rows: Vec::new(),
+        has_header: header.is_some(),
+        has_attributes: header.as_ref().is_some_and(|(_, header)| header.width > 2),
+    };
+    let is_numeric = |text| words(text).iter().all(|word| word.parse::<f64>().is_ok());
+    for (at, &(line, content)) in lines.iter().enumerate() {
+        let (label, words) = match &header {
+            Some((start, header)) if at > *start => (None, header.ends_of(content, line)?),
+            // The header itself, or a title above it.
+            Some(_) if !is_numeric(content) => continue,
+            _ => {
+                let bare = without_attributes(content);
+                found.has_attributes |= bare.len() < content.len();
+                match bare.split_once(':') {
+                    Some((label, rest)) => (Some(vertex(label.trim(), line)?), words(rest)),
+                    None => (None, words(bare)),
+                }
+            }
+        };
+        found.rows.push(Row { line, label, words });
+    }
+    Ok(found)
+}
+
+/// Such as `#DIV/0!`, `#NAME?` or `#N/A`, which would otherwise pass for a comment.
+fn is_error_cell(cell: &str) -> bool {
+    let Some(name) = cell.trim().trim_matches('"').strip_prefix('#') else {
+        return false;
+    };
+    let is_code = |code: &str| {
+        code.starts_with(char::is_uppercase)
+            && (code.chars()).all(|c| c.is_uppercase() || "/0_".contains(c))
+    };
+    ["N/A", "NV"].contains(&name) || name.strip_suffix(['!', '?']).is_some_and(is_code)
+}
+
+/// networkx ends an edge's line with its attributes: `0 1 {'weight': 2}`.
+fn without_attributes(text: &str) -> &str {
+    match text.split_once("{'") {
+        Some((edge, rest)) if words(edge).len() == 2 && rest.trim_end().ends_with('}') => edge,
+        _ => text,
+    }
+}
+
+fn cells(text: &str, delimiter: Option<char>) -> Vec<String> {
+    let Some(delimiter) = delimiter else {
+        return words(text);
+    };
+    let mut is_quoted = false;
+    let ends_cell = |c: char| {
+        is_quoted ^= c == '"';
+        c == delimiter && !is_quoted
+    };
+    let is_padding = |c: char| c.is_whitespace() || "\"\u{feff}".contains(c);
+    let cell = |cell: &str| cell.trim_matches(is_padding).to_owned();
+    text.split(ends_cell).map(cell).collect()
+}
+
+fn words(text: &str) -> Vec<String> {
+    let parts = |c: char| c.is_whitespace() || ",;\"'()[]{}\u{feff}\u{200b}".contains(c);
+    let text = text
+        .replace("--", " ")
+        .replace("->", " ")
+        .replace(" - ", " ");
+    let mut words = Vec::new();
+    for word in text.split(parts).filter(|word| !word.is_empty()) {
+        match word.split_once('-') {
+            Some((a, b)) if a.parse::<u64>().is_ok() => words.extend([a, b].map(str::to_owned)),
+            _ => words.push(word.to_owned()),
+        }
+    }
+    words
+}
+
+fn shown(word: &str) -> String {
+    clean(&word.chars().take(QUOTED).collect::<String>())
+}
+
+/// Weights are not used, so a 0 that was meant as "no edge" would become an edge.
+pub fn check_weight(word: &str, line: usize) -> Result<(), ParseError> {
+    if word.parse() == Ok(0.0) {
+        let error = ParseError::new(line, "this edge has the weight 0".to_owned());
+        return Err(error.hint("every listed edge is used: remove the line, or the weights"));
+    }
+    Ok(())
+}
+
+pub fn vertex(word: &str, line: usize) -> Result<Vertex, ParseError> {
+    // Spreadsheets and numpy write whole numbers with a fraction.
+    let whole = word.parse().ok().filter(|value: &f64| value.fract() == 0.0);
+    let shown = shown(word);
+    let cause = match whole {
+        Some(value) if value < 0.0 => format!("{shown} is negative, and vertices count from 0"),
+        Some(value) if value > f64::from(MAX_VERTICES) => {
+            format!("{shown} is out of range: a graph has {MAX_VERTICES} vertices at most")
+        }
+        Some(value) => return Ok(value as Vertex),
+        None => format!("\"{shown}\" is not a vertex's number"),
+    };
+    Err(ParseError::new(line, cause))
+}

@@ -1,0 +1,230 @@
+//! Which files of a folder, or of a glob's matches, hold records.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use zwerm_proto::data::{Rewrite, TextFormat};
+
+use super::outline::Outline;
+use super::probe::{ending, sample};
+use super::{Kind, Partition, lower_name, splits};
+use crate::format::Index;
+use crate::{Cannot, Control, Result, failed};
+
+/// Of the folders below one that is named.
+const MAX_DEPTH: usize = 16;
+const METADATA_FILES: [&str; 4] = [
+    "dataset_infos.json",
+    "dataset_info.json",
+    "dataset_dict.json",
+    "requirements.txt",
+];
+/// With any ending.
+const METADATA_STEMS: [&str; 5] = ["readme", "license", "licence", "notice", "citation"];
+/// The shards whose keys a lone JSON object is compared with.
+const WITNESSES: usize = 8;
+
+/// A folder with files of several classes gives only those of the first: the others are most often
+/// notes and statistics.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Class {
+    Records,
+    Tables,
+    Texts,
+    Unknown,
+}
+
+struct Candidate {
+    path: PathBuf,
+    class: Class,
+    /// The keys of a `.json` file that is one object, which may be a record or describe the others.
+    lone_object: Option<BTreeSet<String>>,
+}
+
+pub struct Search<'a> {
+    job: &'a Rewrite,
+    control: &'a Control,
+    candidates: Vec<Candidate>,
+    ignored: Vec<PathBuf>,
+    /// The real paths of the folders, so that a link leads to none twice.
+    visited: BTreeSet<PathBuf>,
+}
+
+fn class_of(kind: Option<Kind>) -> Class {
+    match kind {
+        Some(Kind::Text(TextFormat::Csv | TextFormat::Tsv)) => Class::Tables,
+        Some(Kind::Text(TextFormat::Text)) => Class::Texts,
+        Some(_) => Class::Records,
+        None => Class::Unknown,
+    }
+}
+
+/// What Hugging Face, Spark and people put beside the data.
+fn is_metadata(path: &Path) -> bool {
+    let name = lower_name(path);
+    let stem = name.split('.').next().unwrap_or_default();
+    let is_saved_dataset = || path.with_file_name("dataset_info.json").exists();
+    METADATA_FILES.contains(&name.as_str())
+        || METADATA_STEMS.contains(&stem) && class_of(ending(path)) > Class::Tables
+        || name.starts_with('_') && ending(path).is_none() && !name.contains('=')
+        || (name == "state.json" || name.starts_with("cache-") && name.ends_with(".arrow"))
+            && is_saved_dataset()
+}
+
+/// `part-0.jsonl` and `part-17.json` have the same.
+fn family(path: &Path) -> String {
+    let name = lower_name(path);
+    let stem = name.split('.').next().unwrap_or_default();
+    stem.replace(|c: char| c.is_ascii_digit(), "")
+}
+
+impl<'a> Search<'a> {
+    pub fn new(job: &'a Rewrite, control: &'a Control) -> Self {
+        Self {
+            job,
+            control,
+            candidates: Vec::new(),
+            ignored: Vec::new(),
+            visited: BTreeSet::new(),
+        }
+    }
+
+    fn outline(&self, path: &Path) -> Option<Outline> {
+        let sample = sample(path, self.control).ok()?;
+        Outline::of(&sample.bytes, sample.is_whole)
+    }
+
+    pub fn add_file(&mut self, path: PathBuf) {
+        if is_metadata(&path) {
+            return self.ignored.push(path);
+        }
+        self.control.gauge.turn_to(&path);
+        let outline = lower_name(&path)
+            .ends_with(".json")
+            .then(|| self.outline(&path));
+        self.candidates.push(Candidate {
+            class: class_of(ending(&path)),
+            lone_object: outline.flatten().filter(|o| o.is_alone).map(|o| o.keys),
+            path,
+        });
+    }
+
+    /// Subfolders are searched if their names belong to a known layout, and the others only if the
+    /// folder has no data of its own.
+    pub fn add_folder(&mut self, folder: &Path, depth: usize) -> Result<()> {
+        self.control.gauge.turn_to(folder);
+        self.control.check()?;
+        self.control.allow(folder)?;
+        if !self
+            .visited
+            .insert(folder.canonicalize().cannot("read", folder)?)
+        {
+            return Ok(());
+        } else if depth > MAX_DEPTH {
+            return Err(format!("it is over {MAX_DEPTH} folders deep")).cannot("read", folder);
+        } else if folder.join("_delta_log").is_dir() {
+            let cause = "it is a Delta table, whose files include deleted rows: export it first";
+            return Err(cause).cannot("read", folder);
+        }
+        let entries = std::fs::read_dir(folder).cannot("read", folder)?;
+        let paths = entries.map(|entry| entry.map(|entry| entry.path()));
+        let mut paths = paths
+            .collect::<io::Result<Vec<_>>>()
+            .cannot("read", folder)?;
+        paths.retain(|path| !lower_name(path).starts_with('.'));
+        paths.sort();
+        let (folders, files): (Vec<_>, Vec<_>) = paths.into_iter().partition(|path| path.is_dir());
+        let first = self.candidates.len();
+        files.into_iter().for_each(|file| self.add_file(file));
+        let has_data = (self.candidates[first..].iter())
+            .any(|file| file.class < Class::Texts && file.lone_object.is_none());
+        for inner in folders {
+            let is_layout = inner.ends_with("data")
+                || Partition::of_folder(&inner).is_some()
+                || splits::of_folder(&inner).is_some();
+            match (is_layout || !has_data) && !is_metadata(&inner) && !Index::exists(&inner) {
+                true => self.add_folder(&inner, depth + 1)?,
+                false => self.ignored.push(inner),
+            }
+        }
+        Ok(())
+    }
+
+    /// A lone object is a record if it is named like a shard beside it, or has its keys.
+    fn descriptions(&self) -> BTreeSet<PathBuf> {
+        let of_class = |class| {
+            (self.candidates.iter()).filter(move |f| f.class == class && f.lone_object.is_none())
+        };
+        let objects: Vec<_> = (self.candidates.iter())
+            .filter_map(|file| Some((&file.path, file.lone_object.as_ref()?)))
+            .collect();
+        let has_shards = of_class(Class::Records).next().is_some()
+            || objects.len() == 1 && of_class(Class::Tables).next().is_some();
+        if !has_shards || objects.is_empty() {
+            return BTreeSet::new();
+        }
+        let families: BTreeSet<_> = of_class(Class::Records).map(|f| family(&f.path)).collect();
+        let witnesses = of_class(Class::Records).take(WITNESSES);
+        let outlines: Vec<_> = witnesses
+            .filter_map(|file| self.outline(&file.path))
+            .collect();
+        let is_record = |path: &Path, keys: &BTreeSet<String>| {
+            let is_alike = |other: &Outline| {
+                !keys.is_disjoint(&other.keys)
+                    && (keys.is_subset(&other.keys) || keys.is_superset(&other.keys))
+            };
+            families.contains(&family(path))
+                || outlines.iter().any(is_alike)
+                || self
+                    .job
+                    .field
+                    .as_ref()
+                    .is_some_and(|key| keys.contains(key))
+        };
+        let described = objects
+            .into_iter()
+            .filter(|(path, keys)| !is_record(path, keys));
+        described.map(|(path, _)| path.clone()).collect()
+    }
+
+    /// The files to read and those left out, each in the order of their paths.
+    pub fn finish(mut self, shown: &Path) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
+        let descriptions = self.descriptions();
+        let is_data = |file: &Candidate| !descriptions.contains(&file.path);
+        let classes = self
+            .candidates
+            .iter()
+            .filter(|f| is_data(f))
+            .map(|f| f.class);
+        let classes: BTreeSet<_> = classes.collect();
+        let class = match self
+            .job
+            .format
+            .map(|format| class_of(Some(Kind::Text(format))))
+        {
+            Some(class) if classes.contains(&class) => Some(class),
+            Some(_) => classes.last().copied(),
+            None => classes
+                .first()
+                .copied()
+                .filter(|class| *class != Class::Unknown),
+        };
+        let (taken, others): (Vec<_>, Vec<_>) = (std::mem::take(&mut self.candidates).into_iter())
+            .partition(|file| is_data(file) && Some(file.class) == class);
+        if taken.is_empty() {
+            return Err(failed(format!(
+                "{} has no file of JSON, Parquet, Arrow, CSV or text",
+                shown.display()
+            ))
+            .hint("files are known by their endings: name others one by one, or give --format"));
+        }
+        let sorted = |paths: Vec<PathBuf>| Vec::from_iter(BTreeSet::from_iter(paths));
+        self.ignored
+            .extend(others.into_iter().map(|file| file.path));
+        Ok((
+            sorted(taken.into_iter().map(|file| file.path).collect()),
+            sorted(self.ignored),
+        ))
+    }
+}
