@@ -2,12 +2,14 @@
 
 import json
 import subprocess
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
 from huggingface_hub import snapshot_download
+from openai import OpenAI
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -43,9 +45,11 @@ def build(family="llama", seed=0, blocks=6, **options):
     if family not in ("gpt2", "bloom"):
         sizes |= {"num_key_value_heads": 2, "intermediate_size": 100}
     tokens = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
-    config = AutoConfig.for_model(
-        family, vocab_size=VOCABULARY, **(sizes | tokens | options)
-    )
+    sizes["vocab_size"] = VOCABULARY
+    return randomise(AutoConfig.for_model(family, **(sizes | tokens | options)), seed)
+
+
+def randomise(config, seed=0):
     model = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     dice = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
@@ -64,8 +68,25 @@ def write(model, folder, **options):
     return model
 
 
+def amend(file, changes):
+    """Sets keys in a file that holds a JSON object."""
+    before = json.loads(file.read_text()) if file.exists() else {}
+    file.write_text(json.dumps(before | changes))
+
+
+def largest_gap(model, prompt, answer, tops):
+    """Between the model's log-probabilities and those that ``Tiny.decode`` gave."""
+    logits = model(torch.tensor([prompt + answer[:-1]])).logits[0, -len(answer) :]
+    pairs = zip(logits.log_softmax(1).tolist(), tops, strict=True)
+    return max(abs(own[k] - p) for own, top in pairs for k, p in top.items())
+
+
 def spell(ids):
     return " ".join(f"w{k}" for k in ids)
+
+
+def unspell(text):
+    return [int(word[1:]) for word in text.split()]
 
 
 class Served:
@@ -101,6 +122,23 @@ class Served:
     def await_spans(self, *spans):
         until(lambda: self.spans() == sorted(spans), f"the spans {spans}")
 
+    def refusal(self, *arguments, status=1):
+        """Why it does not start. Nothing is left of that, and the agent is up."""
+        message = self.start("n1", *arguments, status=status)["error"]["message"]
+        until(lambda: "n1" not in self.servers(), "the failed server to go")
+        assert self.cluster.zwerm("nodes", via=1)["nodes"]
+        return message
+
+    @contextmanager
+    def client(self):
+        """OpenAI's client, at a new endpoint on n0."""
+        url = self.do("http", "--node", "n0", "--listen", "127.0.0.1:0")["url"]
+        try:
+            with OpenAI(base_url=url, api_key="none", max_retries=0) as client:
+                yield client
+        finally:
+            self.do("http", "--node", "n0", "--close")
+
     def ask(self, prompt, tokens, *arguments, via=0):
         command = ["generate", self.name, "--prompt", prompt, *map(str, arguments)]
         return Answer(self.cluster, via, *command, "--max-tokens", str(tokens))
@@ -124,6 +162,15 @@ class Tiny(Served):
         answer = self.raw(spell(self.PROMPT), tokens, via=via)
         answer.take(5)
         return answer
+
+    def decode(self, prompt, tokens):
+        """The greedy answer's ids, and for each the likeliest ids' logprobs."""
+        options = {"max_tokens": tokens, "temperature": 0, "logprobs": 20}
+        with self.client() as client:
+            made = client.completions.create(model=self.name, prompt=prompt, **options)
+        listed = made.choices[0].logprobs
+        tops = [{unspell(w)[0]: p for w, p in t.items()} for t in listed.top_logprobs]
+        return unspell("".join(listed.tokens)), tops
 
     def check(self, answer, tokens=1500):
         assert len(answer.ids()) == tokens

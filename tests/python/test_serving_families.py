@@ -4,11 +4,10 @@ import copy
 
 import pytest
 import torch
-from openai import OpenAI
 
 import zwerm
 from harness import Cluster
-from served import VOCABULARY, Tiny, build
+from served import VOCABULARY, Tiny, build, largest_gap
 
 # More than one chunk, and more than the first size of a cache.
 PROMPT, ANSWER = 270, 12
@@ -101,24 +100,6 @@ def through_zwerm(tiny, x, **options):
     return tiny.model.lm_head(norm(remote(x)))
 
 
-def decoded(tiny, prompt):
-    """The answer's ids, and for each the likeliest ids with their log-probabilities."""
-    url = tiny.do("http", "--node", "n0", "--listen", "127.0.0.1:0")["url"]
-    with OpenAI(base_url=url, api_key="none", max_retries=0) as client:
-        options = {"max_tokens": ANSWER, "temperature": 0, "logprobs": 20}
-        made = client.completions.create(model=tiny.name, prompt=prompt, **options)
-    tiny.do("http", "--node", "n0", "--close")
-    listed = made.choices[0].logprobs
-    tops = [{int(w[1:]): p for w, p in top.items()} for top in listed.top_logprobs]
-    return [int(word[1:]) for word in listed.tokens], tops
-
-
-def largest_gap(model, prompt, answer, tops):
-    logits = model(torch.tensor([prompt + answer[:-1]])).logits[0, -ANSWER:]
-    pairs = zip(logits.log_softmax(1).tolist(), tops, strict=True)
-    return max(abs(own[k] - p) for own, top in pairs for k, p in top.items())
-
-
 @pytest.mark.parametrize("name", VARIANTS)
 def test_logits_and_gradients_are_those_of_transformers(engines, name):
     family, options, ablations = VARIANTS[name]
@@ -135,7 +116,7 @@ def test_logits_and_gradients_are_those_of_transformers(engines, name):
         assert (ours - theirs).abs().max() < 1e-4 * theirs.abs().max()
 
         prompt = ids[0].tolist()
-        answer, tops = decoded(tiny, prompt)
+        answer, tops = tiny.decode(prompt, ANSWER)
     assert largest_gap(model, prompt, answer, tops) < 1e-4
 
     for ablation in ablations:

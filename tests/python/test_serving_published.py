@@ -1,5 +1,6 @@
 """Published models: the reference answers, chat, and OpenAI's own client."""
 
+import codecs
 import json
 import re
 import urllib.error
@@ -115,6 +116,26 @@ def test_characters_of_several_tokens_arrive_whole(smol):
     assert "🦀 漢字 🦀" in answer.text()
     assert any(line["text"] == "" for line in answer.lines)
     assert all("\ufffd" not in line["text"] for line in answer.lines)
+
+
+def test_the_bytes_of_an_emojis_tokens_join_to_the_text(client):
+    asked = {"model": SMOL, "temperature": 0, "max_tokens": 24}
+    (choice,) = client.completions.create(
+        **asked, prompt=" 🦀 漢字" * 8, logprobs=0
+    ).choices
+    listed = choice.logprobs
+    assert choice.text.startswith(" 🦀 漢字 🦀")
+
+    def raw(token):
+        escaped = token.removeprefix("bytes:")
+        is_text = escaped == token
+        return token.encode() if is_text else codecs.escape_decode(escaped)[0]
+
+    pieces = [raw(token) for token in listed.tokens]
+    assert any(token.startswith("bytes:") for token in listed.tokens)
+    assert b"".join(pieces).decode(errors="ignore") == choice.text
+    before = (b"".join(pieces[:k]).decode(errors="ignore") for k in range(len(pieces)))
+    assert listed.text_offset == [len(text) for text in before]
 
 
 def test_openais_client_completes(client):

@@ -11,6 +11,7 @@ mod console;
 mod drain;
 mod events;
 mod hardware;
+mod http;
 mod jobs;
 mod libtorch;
 mod local_users;

@@ -6,26 +6,34 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::http::header::CONTENT_TYPE;
+use axum::http::{HeaderMap, StatusCode};
 use axum::routing::get;
 use tokio::net::TcpListener;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Semaphore};
 use zwerm_core::cluster::{NodeState, Readings, clean};
 use zwerm_core::diagnosis::{NodePicture, Picture, diagnose, is_healthy};
 
 use crate::agent::Agent;
-use crate::console;
+use crate::{console, http};
 
 const FORMAT: &str = "text/plain; version=0.0.4; charset=utf-8";
+const MAX_CONNECTIONS: usize = 64;
 
 pub async fn serve(agent: Arc<Agent>, port: std::net::TcpListener) -> std::io::Result<()> {
     // One page is made at a time, so that scrapers cannot take every thread.
     let agent = Arc::new(Mutex::new(agent));
-    let page = async move || {
+    let is_loopback = port.local_addr()?.ip().is_loopback();
+    let page = async move |headers: HeaderMap| {
+        if is_loopback && let Err(cause) = http::check_not_from_web(&headers) {
+            return Err((StatusCode::FORBIDDEN, cause));
+        }
         let picture = console::picture(&*agent.lock().await);
-        ([(CONTENT_TYPE, FORMAT)], render(&picture))
+        Ok(([(CONTENT_TYPE, FORMAT)], render(&picture)))
     };
     let routes = Router::new().route("/metrics", get(page));
-    axum::serve(TcpListener::from_std(port)?, routes).await
+    let slots = Semaphore::new(MAX_CONNECTIONS).into();
+    http::serve(TcpListener::from_std(port)?, routes, slots).await;
+    Ok(())
 }
 
 type Labels<'a> = &'a [(&'a str, &'a str)];

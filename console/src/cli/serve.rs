@@ -6,7 +6,7 @@ use clap::{Args, Subcommand, ValueEnum};
 use zwerm_core::cluster::{ModelName, NodeName};
 use zwerm_core::serving::petals::DEFAULT_QUALITY;
 use zwerm_core::serving::{Blocks, Policy, Precision};
-use zwerm_proto::serving::{DEFAULT_MAX_TOKENS, ServeJob};
+use zwerm_proto::serving::ServeJob;
 use zwerm_proto::units::parse_size;
 
 use super::among;
@@ -141,22 +141,24 @@ pub struct Generate {
     /// A system message before the prompt
     #[arg(long, value_name = "S", conflicts_with = "raw")]
     pub system: Option<String>,
-    #[arg(long, value_name = "N", default_value_t = DEFAULT_MAX_TOKENS)]
-    pub max_tokens: usize,
-    /// 0 takes the likeliest token
-    #[arg(
-        long,
-        value_name = "T",
-        default_value_t = 0.0,
-        allow_hyphen_values = true
-    )]
-    pub temperature: f64,
-    /// With a temperature, draw among the likeliest tokens that together have this probability
+    /// [default: 1024, or the model's own limit if that is lower]
+    #[arg(long, value_name = "N")]
+    pub max_tokens: Option<usize>,
+    /// 0 takes the likeliest token [default: the model's if it asks for sampling, or else 0]
+    #[arg(long, value_name = "T", allow_hyphen_values = true)]
+    pub temperature: Option<f64>,
+    /// When sampling, draw among the likeliest tokens that together have this probability
     #[arg(long, value_name = "P")]
     pub top_p: Option<f64>,
-    /// With a temperature, draw among this many of the likeliest
+    /// When sampling, draw among this many of the likeliest tokens; 0 keeps all
     #[arg(long, value_name = "K")]
     pub top_k: Option<usize>,
+    /// When sampling, leave out tokens with less than this share of the likeliest's probability
+    #[arg(long, value_name = "P")]
+    pub min_p: Option<f64>,
+    /// Above 1, tokens of the prompt and the answer are less likely to come again
+    #[arg(long, value_name = "R")]
+    pub repetition_penalty: Option<f64>,
     /// [default: at random]
     #[arg(long, value_name = "N")]
     pub seed: Option<u64>,

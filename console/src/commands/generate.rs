@@ -1,6 +1,6 @@
 //! `zwerm generate`.
 
-use std::io::{IsTerminal, Read};
+use std::io::Read;
 
 use anyhow::Result;
 use serde_json::json;
@@ -57,7 +57,7 @@ pub async fn run(global: &Global, arguments: Generate) -> Result<()> {
     if is_mid_line {
         output::piece("\n");
     }
-    if ended? == Finish::Length && !global.json && std::io::stderr().is_terminal() {
+    if ended? == Finish::Length && !global.json {
         output::note(format!(
             "(cut off after {made} tokens, by --max-tokens or the model's context)"
         ));
@@ -76,24 +76,26 @@ fn generation(arguments: Generate) -> Result<Generation> {
     let message = |(role, content): (&str, String)| ChatMessage {
         role: role.to_owned(),
         content,
+        name: None,
+    };
+    let prompt = match arguments.system {
+        Some(system) => Prompt::Chat([("system", system), ("user", text)].map(message).into()),
+        None if arguments.raw => Prompt::Raw(text),
+        None => Prompt::Plain(text),
     };
     let generation = Generation {
-        model: arguments.model,
-        prompt: match arguments.system {
-            Some(system) => Prompt::Chat([("system", system), ("user", text)].map(message).into()),
-            None if arguments.raw => Prompt::Raw(text),
-            None => Prompt::Plain(text),
-        },
-        max_tokens: Some(arguments.max_tokens),
+        max_tokens: arguments.max_tokens,
         sampling: Sampling {
             temperature: arguments.temperature,
             top_p: arguments.top_p,
             top_k: arguments.top_k,
+            min_p: arguments.min_p,
+            repetition_penalty: arguments.repetition_penalty,
             seed: arguments.seed.unwrap_or_else(rand::random),
             ..Sampling::default()
         },
         stop: arguments.stop,
-        logprobs: None,
+        ..Generation::plain(arguments.model, prompt)
     };
     generation.check().map_err(wrong)?;
     Ok(generation)

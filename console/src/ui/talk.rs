@@ -3,7 +3,7 @@
 use crossterm::event::{KeyCode, KeyEvent};
 use tui_input::Input;
 use zwerm_proto::console::Said;
-use zwerm_proto::serving::{Generation, Prompt};
+use zwerm_proto::serving::{Finish, Generation, Prompt};
 use zwerm_proto::{Failure, FailureKind};
 
 use super::model::Model;
@@ -25,6 +25,8 @@ pub enum State {
     /// With what it waits for, if that is long in coming.
     Running(Option<String>),
     Done,
+    /// The answer reached its limit of tokens before the model ended it.
+    CutOff,
     Failed(String),
 }
 
@@ -61,10 +63,14 @@ pub fn hear(talk: &mut Talk, part: Result<Option<Said>, Failure>) {
     talk.state = Some(match part {
         Ok(Some(Said::Token { token, .. })) => {
             talk.answer += &token.text;
-            State::Running(None)
+            match token.finish {
+                Some(Finish::Length) => State::CutOff,
+                _ => State::Running(None),
+            }
         }
         Ok(Some(Said::Waiting { text })) => State::Running(Some(text)),
         Ok(Some(_)) => return,
+        Ok(None) if talk.state == Some(State::CutOff) => return,
         Ok(None) => State::Done,
         Err(failure) => State::Failed(failure.message),
     });

@@ -9,6 +9,7 @@ pub mod command;
 pub mod console;
 pub mod data;
 mod failure;
+pub mod fields;
 pub mod frame;
 pub mod handshake;
 pub mod local;

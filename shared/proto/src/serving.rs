@@ -1,7 +1,11 @@
 //! Serving: what an operator asks for, what a generation gives, and what passes along a chain.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use serde_json::Value;
 use zwerm_core::cluster::{ModelName, NodeName, RequestId, ServerId, Span};
 use zwerm_core::serving::{Blocks, Policy, Precision, Proof, Shape};
 
@@ -9,8 +13,10 @@ pub const DEFAULT_MAX_TOKENS: usize = 1_024;
 pub const MAX_DEVICES: usize = 32;
 pub const MAX_STOPS: usize = 16;
 pub const MAX_STOP_BYTES: usize = 256;
+pub const MAX_STOP_TOKENS: usize = 256;
 pub const MAX_LOGPROBS: usize = 20;
 pub const MAX_PROMPT_BYTES: usize = 4 << 20;
+pub const MAX_TEMPLATE_KWARGS_BYTES: usize = 4 << 10;
 
 /// How one node is to serve a model.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -95,11 +101,25 @@ pub struct Fit {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Generation {
     pub model: ModelName,
-    pub prompt: Prompt,
-    /// With none, [`DEFAULT_MAX_TOKENS`]. The end of the context also ends an answer.
+    /// Shared, because one request may ask for many answers to it.
+    pub prompt: Arc<Prompt>,
+    /// Further variables for the chat template.
+    #[serde(default)]
+    pub template_kwargs: BTreeMap<String, Value>,
+    /// With none, [`DEFAULT_MAX_TOKENS`] or the model's own limit, whichever is lower. The end of
+    /// the context also ends an answer.
     pub max_tokens: Option<usize>,
+    /// No end token or stop string ends the answer before it has this many tokens.
+    #[serde(default)]
+    pub min_tokens: Option<usize>,
     pub sampling: Sampling,
     pub stop: Vec<String>,
+    /// These end the answer as the model's own end tokens do.
+    #[serde(default)]
+    pub stop_token_ids: Vec<u32>,
+    /// The model's own end tokens do not end the answer.
+    #[serde(default)]
+    pub ignore_eos: bool,
     /// How many of the likeliest tokens are listed with each, if any probabilities are wanted.
     pub logprobs: Option<usize>,
 }
@@ -118,65 +138,109 @@ pub enum Prompt {
 pub struct ChatMessage {
     pub role: String,
     pub content: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
 }
 
-/// The default takes the likeliest token.
+/// What is `None` here is taken from the model's `generation_config.json`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Sampling {
-    pub temperature: f64,
+    pub temperature: Option<f64>,
+    /// Decides if there is no temperature here and the model has no `do_sample`: whether to sample,
+    /// or to take the likeliest token.
+    pub samples_by_default: bool,
     pub top_p: Option<f64>,
+    /// 0 keeps every token.
     pub top_k: Option<usize>,
+    pub min_p: Option<f64>,
+    pub repetition_penalty: Option<f64>,
     pub presence_penalty: f64,
     pub frequency_penalty: f64,
     pub seed: u64,
 }
 
+impl Sampling {
+    pub fn check(&self) -> Result<(), String> {
+        let ranges = [
+            ("temperature", self.temperature, 0.0, 100.0),
+            ("top_p", self.top_p, 0.0, 1.0),
+            ("min_p", self.min_p, 0.0, 1.0),
+            ("repetition_penalty", self.repetition_penalty, 0.01, 100.0),
+            ("presence_penalty", Some(self.presence_penalty), -2.0, 2.0),
+            ("frequency_penalty", Some(self.frequency_penalty), -2.0, 2.0),
+        ];
+        for (name, value, least, most) in ranges {
+            if value.is_some_and(|value| !(least..=most).contains(&value)) {
+                return Err(format!("{name} must be from {least} to {most}"));
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn check_stops(stops: &[String]) -> Result<(), String> {
+    let is_stop = |stop: &String| (1..=MAX_STOP_BYTES).contains(&stop.len());
+    if stops.len() > MAX_STOPS || !stops.iter().all(is_stop) {
+        return Err(format!(
+            "give at most {MAX_STOPS} stop strings, of 1 to {MAX_STOP_BYTES} bytes each"
+        ));
+    }
+    Ok(())
+}
+
 impl Generation {
-    /// With the likeliest token each time.
+    /// With the model's defaults.
     pub fn plain(model: ModelName, prompt: Prompt) -> Self {
-        let (max_tokens, sampling, stop, logprobs) = Default::default();
         Self {
             model,
-            prompt,
-            max_tokens,
-            sampling,
-            stop,
-            logprobs,
+            prompt: prompt.into(),
+            template_kwargs: BTreeMap::new(),
+            max_tokens: None,
+            min_tokens: None,
+            sampling: Sampling::default(),
+            stop: Vec::new(),
+            stop_token_ids: Vec::new(),
+            ignore_eos: false,
+            logprobs: None,
+        }
+    }
+
+    pub fn prompt_bytes(&self) -> usize {
+        let of_message = |m: &ChatMessage| {
+            m.role.len() + m.content.len() + m.name.as_deref().map_or(0, str::len)
+        };
+        match &*self.prompt {
+            Prompt::Raw(text) | Prompt::Plain(text) => text.len(),
+            Prompt::Ids(ids) => 4 * ids.len(),
+            Prompt::Chat(messages) => messages.iter().map(of_message).sum(),
         }
     }
 
     pub fn check(&self) -> Result<(), String> {
-        let sampling = &self.sampling;
-        let bytes = match &self.prompt {
-            Prompt::Raw(text) | Prompt::Plain(text) => text.len(),
-            Prompt::Ids(ids) => 4 * ids.len(),
-            Prompt::Chat(all) => all.iter().map(|m| m.role.len() + m.content.len()).sum(),
-        };
-        let penalties = [sampling.presence_penalty, sampling.frequency_penalty];
-        let is_stop = |stop: &String| (1..=MAX_STOP_BYTES).contains(&stop.len());
+        self.sampling.check()?;
+        check_stops(&self.stop)?;
+        let kwargs = &self.template_kwargs;
+        let kwargs_bytes = serde_json::to_vec(kwargs).map_or(0, |json| json.len());
         Err(match () {
-            () if bytes > MAX_PROMPT_BYTES => {
+            () if self.prompt_bytes() > MAX_PROMPT_BYTES => {
                 format!("a prompt has {MAX_PROMPT_BYTES} bytes at most")
             }
+            () if kwargs_bytes > MAX_TEMPLATE_KWARGS_BYTES => {
+                format!("chat_template_kwargs has {MAX_TEMPLATE_KWARGS_BYTES} bytes at most")
+            }
+            () if kwargs.values().any(|v| v.is_array() || v.is_object()) => {
+                "chat_template_kwargs takes only strings, numbers and booleans".to_owned()
+            }
             () if self.max_tokens == Some(0) => "max_tokens must be at least 1".to_owned(),
-            () if !(0.0..=100.0).contains(&sampling.temperature) => {
-                "temperature must be from 0 to 100".to_owned()
+            () if self.max_tokens.is_some() && self.min_tokens > self.max_tokens => {
+                "min_tokens must not exceed max_tokens".to_owned()
             }
-            () if sampling.top_p.is_some_and(|p| !(0.0..=1.0).contains(&p)) => {
-                "top_p must be from 0 to 1".to_owned()
-            }
-            () if sampling.top_k == Some(0) => "top_k must be at least 1".to_owned(),
-            () if !penalties.iter().all(|p| (-2.0..=2.0).contains(p)) => {
-                "a penalty must be from -2 to 2".to_owned()
-            }
-            () if self.stop.len() > MAX_STOPS || !self.stop.iter().all(is_stop) => {
-                format!(
-                    "give at most {MAX_STOPS} stop strings, of 1 to {MAX_STOP_BYTES} bytes each"
-                )
+            () if self.stop_token_ids.len() > MAX_STOP_TOKENS => {
+                format!("give at most {MAX_STOP_TOKENS} stop_token_ids")
             }
             () if self.logprobs > Some(MAX_LOGPROBS) => {
-                format!("at most {MAX_LOGPROBS} tokens can be listed with their probabilities")
+                format!("logprobs can list at most {MAX_LOGPROBS} tokens")
             }
             () => return Ok(()),
         })
@@ -198,6 +262,9 @@ pub struct Token {
 pub struct Logprob {
     pub token: String,
     pub logprob: f64,
+    /// What it adds to the answer's text, which may be part of a character.
+    #[serde(default)]
+    pub bytes: ByteBuf,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

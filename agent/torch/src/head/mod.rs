@@ -2,23 +2,24 @@
 //!
 //! It keeps nothing that the agent could not tell another head again.
 
-mod answer;
-mod prompt;
+mod decoding;
+mod detokenizer;
 mod sampler;
+mod template;
+mod tokenizer;
 
 use std::collections::BTreeMap;
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde_bytes::ByteBuf;
 use zwerm_core::serving::Shape;
-use zwerm_proto::FailureKind;
-use zwerm_proto::serving::{DEFAULT_MAX_TOKENS, Finish, Generation, Logprob, Rows, Token};
+use zwerm_proto::serving::{Generation, Rows};
 use zwerm_proto::worker::{Answer, Description, FromWorker, ToWorker};
 
-use self::answer::Spelling;
-use self::prompt::Language;
+use self::decoding::Decoding;
+use self::tokenizer::Tokenizer;
 use crate::link::{Link, QUEUE, failure};
 use crate::model::{Config, Ends, Engine, pack};
 use crate::source::Weights;
@@ -31,12 +32,7 @@ const MAX_GROUP: usize = 16;
 const MAX_GATHERING: Duration = Duration::from_millis(500);
 
 struct Session {
-    generation: Generation,
-    /// The prompt's, and then the answer's.
-    ids: Vec<u32>,
-    prompt_tokens: usize,
-    max_tokens: usize,
-    spelling: Spelling,
+    decoding: Decoding,
     route: u64,
     /// The last block's output, when it has come.
     row: Option<ByteBuf>,
@@ -52,7 +48,7 @@ struct Head {
     engine: Engine,
     weights: Weights,
     ends: Ends,
-    language: Language,
+    tokenizer: Tokenizer,
     sessions: BTreeMap<u64, Session>,
 }
 
@@ -60,7 +56,7 @@ pub fn run() -> Result<()> {
     let (orders, queue) = sync_channel(QUEUE);
     Link::run(orders, |link, setup| {
         let (mut weights, config) = Weights::open(&setup, link.report())?;
-        let language = Language::load(&weights.source, &config)?;
+        let tokenizer = Tokenizer::load(&weights.source, config.shape().context)?;
         let device = devices::with_room(4 * (config.vocabulary * config.hidden) as u64);
         let engine = Engine::new(device, setup.precision)?;
         link.report()("loading the output layer".to_owned(), None);
@@ -80,7 +76,7 @@ pub fn run() -> Result<()> {
             engine,
             weights,
             ends,
-            language,
+            tokenizer,
             sessions: BTreeMap::new(),
         };
         head.serve(&queue)
@@ -131,7 +127,7 @@ impl Head {
                 generation,
                 made,
             } => {
-                let begun = self.begin(session, *generation, made);
+                let begun = self.begin(session, *generation, &made);
                 (
                     session,
                     begun.unwrap_or_else(|e| Answer::Refused(failure(&e))),
@@ -141,7 +137,10 @@ impl Head {
                 session: id,
                 position,
             } => {
-                let ids = self.sessions.get(&id).and_then(|s| s.ids.get(position..));
+                let ids = self
+                    .sessions
+                    .get(&id)
+                    .and_then(|s| s.decoding.ids.get(position..));
                 let Some(ids) = ids.and_then(|ids| ids.chunks(self.shape.chunk_rows()).next())
                 else {
                     return Ok(());
@@ -181,39 +180,11 @@ impl Head {
         Ok(())
     }
 
-    fn begin(&mut self, id: u64, generation: Generation, made: Vec<u32>) -> Result<Answer> {
-        let wrong = |text: String| FailureKind::Usage.because(text);
-        let (mut ids, is_chat) = self.language.encode(&generation.prompt)?;
-        let (prompt_tokens, context) = (ids.len(), self.shape.context);
-        ensure!(
-            prompt_tokens > 0,
-            wrong("the prompt has no token".to_owned())
-        );
-        ensure!(
-            prompt_tokens < context,
-            wrong(format!(
-                "the prompt has {prompt_tokens} tokens, and the model's context is {context}, the answer included"
-            ))
-        );
-        if let Some(id) = ids
-            .iter()
-            .find(|&&id| i64::from(id) >= self.config.vocabulary)
-        {
-            return Err(wrong(format!("the model has no token {id}")).into());
-        }
-        let wished = generation.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS);
-        let max_tokens = wished.min(context - prompt_tokens);
-        let mut spelling = Spelling::new(if is_chat { &[] } else { &ids }, generation.stop.clone());
-        for &id in &made {
-            spelling.push(&self.language, id)?;
-        }
-        ids.extend(made);
+    fn begin(&mut self, id: u64, request: Generation, generated: &[u32]) -> Result<Answer> {
+        let decoding = Decoding::begin(request, generated, &self.tokenizer, &self.config)?;
+        let (prompt_tokens, max_tokens) = (decoding.prompt_tokens, decoding.max_tokens);
         let session = Session {
-            generation,
-            ids,
-            prompt_tokens,
-            max_tokens,
-            spelling,
+            decoding,
             route: 0,
             row: None,
             left: None,
@@ -242,11 +213,10 @@ impl Head {
             .logits(&self.engine.unpack(&rows, self.config.hidden));
         let mut answers = Vec::new();
         for ((id, session), logits) in ready.into_iter().zip(logits.unbind(0)) {
-            let answer = match session.next(&self.language, &logits) {
+            let answer = match session.decoding.next(&self.tokenizer, &logits) {
                 Ok(token) => {
-                    let row =
-                        self.ends
-                            .embed(&mut self.weights, &[token.id], session.ids.len() - 1)?;
+                    let position = session.decoding.ids.len() - 1;
+                    let row = self.ends.embed(&mut self.weights, &[token.id], position)?;
                     Answer::Token(token, pack(&row).into())
                 }
                 Err(error) => Answer::Refused(failure(&error)),
@@ -256,46 +226,5 @@ impl Head {
         }
         self.link.say(&answers);
         Ok(())
-    }
-}
-
-impl Session {
-    fn next(&mut self, language: &Language, logits: &tch::Tensor) -> Result<Token> {
-        let id = sampler::choose(
-            logits,
-            &self.generation.sampling,
-            &self.ids[self.prompt_tokens..],
-        )?;
-        self.ids.push(id);
-        let is_end = language.is_end(id);
-        let mut text = if is_end {
-            String::new()
-        } else {
-            self.spelling.push(language, id)?
-        };
-        let is_full = self.ids.len() - self.prompt_tokens == self.max_tokens;
-        let finish = if is_end || self.spelling.has_stopped() {
-            Some(Finish::Stop)
-        } else {
-            is_full.then_some(Finish::Length)
-        };
-        if finish.is_some() {
-            text += &self.spelling.rest(language)?;
-        }
-        let listed = self
-            .generation
-            .logprobs
-            .map(|top| sampler::logprobs(logits, id, top));
-        let name = |(id, logprob)| Logprob {
-            token: language.name(id),
-            logprob,
-        };
-        let logprobs = listed.into_iter().flatten().map(name).collect();
-        Ok(Token {
-            id,
-            text,
-            finish,
-            logprobs,
-        })
     }
 }

@@ -5,6 +5,7 @@ use tch::Tensor;
 
 use super::attention::{Attention, Segment};
 use super::config::{Activation, Family};
+use super::layout::{BLOOM_QKV, Layout, Projection};
 use super::linear::Linear;
 use super::norm::Norm;
 use super::{Config, Engine, Positions, Tensors};
@@ -41,17 +42,17 @@ impl Reader<'_> {
         Norm::load(self.tensors, &name, size, self.config, self.engine)
     }
 
-    /// `parts` are the names and outputs of those to fuse.
-    fn linear(&mut self, parts: &[(&str, i64)], inputs: i64, has_bias: bool) -> Result<Linear> {
+    fn linear(&mut self, projection: &Projection) -> Result<Linear> {
+        let (inputs, has_bias) = (projection.inputs, projection.has_bias);
         let (mut matrices, mut biases) = (Vec::new(), Vec::new());
-        for &(name, outputs) in parts {
+        for &(name, outputs) in &projection.parts {
             let mut read = |part: &str, shape: &[i64]| {
                 let tensor =
                     (self.tensors).whole(&format!("{}.{name}.{part}", self.prefix), shape)?;
                 anyhow::Ok(match (self.config.family, name) {
                     (Family::Gpt2, _) => tensor.tr(),
                     // BLOOM keeps each head's query, key and value together.
-                    (_, "self_attention.query_key_value") => {
+                    (_, BLOOM_QKV) => {
                         let heads = tensor.unflatten(0, [self.config.heads, 3, -1]);
                         heads.transpose(0, 1).flatten(0, 2)
                     }
@@ -76,69 +77,36 @@ impl Block {
         engine: Engine,
         index: usize,
     ) -> Result<Self> {
-        let (hidden, wide, size) = (config.hidden, config.wide, config.head_size);
-        let (own, shared, is_old) = (
-            config.heads * size,
-            config.shared_heads * size,
-            !config.is_modern(),
-        );
+        let layout = Layout::of(config);
         let mut reader = Reader {
             tensors,
             config,
             engine,
-            prefix: format!("{}.{index}", if is_old { "h" } else { "layers" }),
-        };
-        let norms = match config.family {
-            Family::Gpt2 => ["ln_1", "ln_2"],
-            _ => ["input_layernorm", "post_attention_layernorm"],
-        };
-        let (input, output, up, down): (&[_], _, &[_], _) = match config.family {
-            Family::Gpt2 => (
-                &[("attn.c_attn", 3 * own)],
-                "attn.c_proj",
-                &[("mlp.c_fc", wide)],
-                "mlp.c_proj",
-            ),
-            Family::Bloom => (
-                &[("self_attention.query_key_value", 3 * own)],
-                "self_attention.dense",
-                &[("mlp.dense_h_to_4h", wide)],
-                "mlp.dense_4h_to_h",
-            ),
-            _ => (
-                &[
-                    ("self_attn.q_proj", own),
-                    ("self_attn.k_proj", shared),
-                    ("self_attn.v_proj", shared),
-                ],
-                "self_attn.o_proj",
-                &[("mlp.gate_proj", wide), ("mlp.up_proj", wide)],
-                "mlp.down_proj",
-            ),
+            prefix: format!("{}.{index}", layout.blocks),
         };
         Ok(Self {
             heads: config.heads,
-            head_size: size,
-            before_attention: reader.norm(norms[0], hidden)?,
-            input: reader.linear(input, hidden, is_old || config.has_input_bias)?,
-            head_norms: match config.family {
-                Family::Qwen3 => Some((
-                    reader.norm("self_attn.q_norm", size)?,
-                    reader.norm("self_attn.k_norm", size)?,
+            head_size: config.head_size,
+            before_attention: reader.norm(layout.attention_norm, config.hidden)?,
+            input: reader.linear(&layout.qkv)?,
+            head_norms: match layout.qk_norms {
+                Some([query, key]) => Some((
+                    reader.norm(query, config.head_size)?,
+                    reader.norm(key, config.head_size)?,
                 )),
-                _ => None,
+                None => None,
             },
             attention: Attention {
                 shared_heads: config.shared_heads,
                 scale: config.scales[index],
                 window: config.windows[index],
             },
-            output: reader.linear(&[(output, hidden)], own, is_old || config.has_output_bias)?,
-            before_mlp: reader.norm(norms[1], hidden)?,
-            up: reader.linear(up, hidden, is_old || config.has_mlp_bias)?,
-            is_gated: !is_old,
+            output: reader.linear(&layout.attention_output)?,
+            before_mlp: reader.norm(layout.mlp_norm, config.hidden)?,
+            up: reader.linear(&layout.up)?,
+            is_gated: config.is_modern(),
             activation: config.activation,
-            down: reader.linear(&[(down, hidden)], wide, is_old || config.has_mlp_bias)?,
+            down: reader.linear(&layout.down)?,
             norms_residual: config.norms_residual,
         })
     }

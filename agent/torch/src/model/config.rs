@@ -1,14 +1,15 @@
-//! `config.json`, for each family. What would change the arithmetic and is not built is refused.
+//! `config.json`, for each family. A key is honoured, is known to change nothing, or is refused.
 
-use anyhow::{Context, Result, bail, ensure};
-use serde::de::DeserializeOwned;
+use anyhow::{Result, bail, ensure};
+use serde::Deserialize;
 use serde_json::Value;
 use tch::Kind;
 use zwerm_core::serving::{MAX_BLOCKS, Shape};
-use zwerm_proto::FailureKind;
+use zwerm_proto::fields::Fields;
+use zwerm_proto::{Failure, FailureKind};
 
-use super::Engine;
 use super::positions::Rope;
+use super::{Engine, GenerationConfig, inert_keys};
 
 const MAX_SIZE: i64 = 1 << 24;
 /// BLOOM names no limit, and was trained on this.
@@ -57,96 +58,99 @@ pub struct Config {
     pub norms_residual: bool,
     pub is_tied: bool,
     pub stored: Kind,
-    pub end_tokens: Value,
+    pub generation: GenerationConfig,
 }
 
-/// A JSON object in which null counts as absent.
-#[derive(Clone, Copy)]
-pub struct Fields<'a>(pub &'a Value);
-
-impl Fields<'_> {
-    pub fn get<T: DeserializeOwned>(self, name: &str) -> Result<Option<T>> {
-        let value = self.0.get(name).filter(|value| !value.is_null());
-        let parsed = value.map(|value| serde_json::from_value(value.clone()));
-        parsed
-            .transpose()
-            .with_context(|| format!("config.json: {name}"))
-    }
-
-    /// By the first of its names that is there.
-    fn size(self, names: &[&str], default: Option<i64>) -> Result<i64> {
-        let found = names.iter().find_map(|name| self.get(name).transpose());
-        let size = found.transpose()?.or(default);
-        let size = size.with_context(|| format!("config.json has no {}", names[0]))?;
-        ensure!(
-            (1..=MAX_SIZE).contains(&size),
-            "config.json: {} is {size}",
-            names[0]
-        );
-        Ok(size)
-    }
-
-    fn flag(self, name: &str, default: bool) -> Result<bool> {
-        Ok(self.get(name)?.unwrap_or(default))
-    }
+#[derive(Clone, Copy, Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+enum LayerType {
+    FullAttention,
+    SlidingAttention,
 }
 
 impl Config {
-    pub fn parse(json: &Value) -> Result<Self> {
+    /// `generation` is `generation_config.json`. A model without one has those keys in `fields`.
+    pub fn parse(mut fields: Fields, generation: Option<Fields>) -> Result<Self> {
+        let mut config = Self::take(&mut fields)?;
+        inert_keys::ignore(&mut fields, config.family);
+        match generation {
+            None => config.generation = GenerationConfig::take(&mut fields)?,
+            Some(mut own) => {
+                config.generation = GenerationConfig::take(&mut own)?;
+                own.finish().map_err(with_remedy)?;
+                let more: Vec<u32> = fields.take_list("eos_token_id")?;
+                config.generation.eos_token_ids.extend(more);
+                GenerationConfig::ignore_keys(&mut fields);
+            }
+        }
+        fields.finish().map_err(with_remedy)?;
+        Ok(config)
+    }
+
+    /// Takes the keys that decide the arithmetic.
+    fn take(fields: &mut Fields) -> Result<Self> {
         use Family::{Bloom, Gpt2, Llama, Mistral, Qwen2, Qwen3};
-        let (fields, family) = (Fields(json), family(Fields(json))?);
+        let family = family(fields)?;
         let is_old = matches!(family, Gpt2 | Bloom);
-        let hidden = fields.size(&["hidden_size", "n_embd", "n_embed"], None)?;
-        let blocks = fields.size(&["num_hidden_layers", "n_layer"], None)?;
+        let hidden = size(fields, &["hidden_size", "n_embd", "n_embed"], None)?;
+        let blocks = size(fields, &["num_hidden_layers", "n_layer"], None)?;
         ensure!(
             blocks <= MAX_BLOCKS as i64,
             "it has over {MAX_BLOCKS} blocks"
         );
-        let heads = fields.size(&["num_attention_heads", "n_head"], None)?;
-        let shared_heads = fields.size(&["num_key_value_heads"], Some(heads))?;
+        let heads = size(fields, &["num_attention_heads", "n_head"], None)?;
+        let shared_heads = size(fields, &["num_key_value_heads"], Some(heads))?;
         let usual = if family == Qwen3 { 128 } else { hidden / heads };
-        let head_size = fields.size(&["head_dim"], Some(usual))?;
+        let head_size = size(fields, &["head_dim"], Some(usual))?;
         ensure!(
-            heads % shared_heads == 0
-                && if is_old {
-                    heads * head_size == hidden
-                } else {
-                    head_size % 2 == 0
-                },
-            "config.json: its heads do not fit its sizes"
+            if is_old {
+                heads * head_size == hidden && shared_heads == heads
+            } else {
+                heads % shared_heads == 0 && head_size % 2 == 0
+            },
+            "config.json: num_attention_heads, num_key_value_heads and head_dim do not fit together"
         );
-        let limits = ["max_position_embeddings", "n_positions", "seq_length"];
-        let context = fields.size(&limits, (family == Bloom).then_some(BLOOM_CONTEXT))?;
-        let rope = (!is_old).then(|| Rope::parse(fields, head_size, context));
+        let max_positions = match family {
+            Bloom => size(
+                fields,
+                &["max_position_embeddings", "seq_length"],
+                Some(BLOOM_CONTEXT),
+            )?,
+            _ => size(fields, &["max_position_embeddings", "n_positions"], None)?,
+        };
+        let rope = (!is_old).then(|| Rope::take(fields, head_size, max_positions));
+        let rope = rope.transpose()?;
         let attention_bias =
-            matches!(family, Llama | Qwen3) && fields.flag("attention_bias", false)?;
-        let epsilon = fields
-            .get("rms_norm_eps")?
-            .or(fields.get("layer_norm_epsilon")?);
-        let scale = match fields.flag("scale_attn_weights", true)? {
+            matches!(family, Llama | Qwen3) && flag(fields, "attention_bias", false)?;
+        let scale = match family != Gpt2 || flag(fields, "scale_attn_weights", true)? {
             true => (head_size as f64).powf(-0.5),
             false => 1.0,
         };
-        let fades = family == Gpt2 && fields.flag("scale_attn_by_inverse_layer_idx", false)?;
-        let stored: Option<String> = fields.get("dtype")?.or(fields.get("torch_dtype")?);
+        let fades = family == Gpt2 && flag(fields, "scale_attn_by_inverse_layer_idx", false)?;
+        let stored: Option<String> = fields.take("dtype")?.or(fields.take("torch_dtype")?);
         let config = Self {
             family,
             blocks,
             hidden,
-            context,
-            vocabulary: fields.size(&["vocab_size"], None)?,
-            wide: fields.size(
-                &["intermediate_size", "n_inner"][usize::from(is_old)..],
-                is_old.then_some(4 * hidden),
-            )?,
+            context: rope
+                .as_ref()
+                .map_or(max_positions, |rope| rope.context.min(MAX_SIZE)),
+            vocabulary: size(fields, &["vocab_size"], None)?,
+            wide: match is_old {
+                true => size(fields, &["n_inner"], Some(4 * hidden))?,
+                false => size(fields, &["intermediate_size"], None)?,
+            },
             heads,
             shared_heads,
             head_size,
-            epsilon: epsilon.unwrap_or(if is_old { 1e-5 } else { 1e-6 }),
+            epsilon: match is_old {
+                true => fields.take("layer_norm_epsilon")?.unwrap_or(1e-5),
+                false => fields.take("rms_norm_eps")?.unwrap_or(1e-6),
+            },
             activation: activation(fields, family)?,
-            rope: rope.transpose()?,
+            rope,
             windows: match family {
-                Mistral | Qwen2 | Qwen3 => windows(fields, family, blocks)?,
+                Mistral | Qwen2 | Qwen3 => windows(fields, family, blocks as usize)?,
                 _ => vec![None; blocks as usize],
             },
             scales: (1..=blocks)
@@ -154,16 +158,16 @@ impl Config {
                 .collect(),
             has_input_bias: attention_bias || family == Qwen2,
             has_output_bias: attention_bias,
-            has_mlp_bias: family == Llama && fields.flag("mlp_bias", false)?,
+            has_mlp_bias: family == Llama && flag(fields, "mlp_bias", false)?,
             norms_residual: family == Bloom
-                && fields.flag("apply_residual_connection_post_layernorm", false)?,
-            is_tied: fields.flag("tie_word_embeddings", is_old)?,
+                && flag(fields, "apply_residual_connection_post_layernorm", false)?,
+            is_tied: flag(fields, "tie_word_embeddings", is_old)?,
             stored: match stored.as_deref() {
                 Some("bfloat16") => Kind::BFloat16,
                 Some("float16") => Kind::Half,
                 _ => Kind::Float,
             },
-            end_tokens: json["eos_token_id"].clone(),
+            generation: GenerationConfig::default(),
         };
         ensure!(
             config.shape().is_sound(),
@@ -218,17 +222,52 @@ impl Config {
     }
 }
 
-fn family(fields: Fields) -> Result<Family> {
+fn with_remedy(refusal: Failure) -> Failure {
+    refusal.hint("if it does not affect the answers, serve a copy of the model without that key")
+}
+
+/// A size that goes by several names. Those that are given must agree.
+fn size(fields: &mut Fields, names: &[&str], default: Option<i64>) -> Result<i64> {
+    let mut found: Option<(&str, i64)> = None;
+    for &name in names {
+        let Some(size) = fields.take(name)? else {
+            continue;
+        };
+        let (first, expected) = *found.get_or_insert((name, size));
+        ensure!(size == expected, "config.json: {first} and {name} differ");
+    }
+    let Some(size) = found.map(|(_, size)| size).or(default) else {
+        bail!("config.json has no {}", names[0]);
+    };
+    ensure!(
+        (1..=MAX_SIZE).contains(&size),
+        "config.json: {} is {size}",
+        names[0]
+    );
+    Ok(size)
+}
+
+fn flag(fields: &mut Fields, name: &str, default: bool) -> Result<bool> {
+    Ok(fields.take(name)?.unwrap_or(default))
+}
+
+fn family(fields: &mut Fields) -> Result<Family> {
     let unsupported = |what: String| {
         let failure = FailureKind::Usage.because(format!("{what} is not supported"));
         failure
             .hint("zwerm serves unquantized Llama, Mistral, Qwen2, Qwen3, GPT-2 and BLOOM models")
     };
-    let name: String = (fields.get("model_type")?).context("config.json has no model_type")?;
-    if fields.get::<Value>("quantization_config")?.is_some() {
+    let name: String = fields.require("model_type")?;
+    if fields.take::<Value>("quantization_config")?.is_some() {
         bail!(unsupported(
             "a checkpoint that is quantized already".to_owned()
         ));
+    }
+    // A classifier shares its family's blocks, and has no output layer that predicts tokens.
+    for class in fields.take_list::<String>("architectures")? {
+        if !class.ends_with("ForCausalLM") && !class.ends_with("Model") {
+            bail!(unsupported(format!("config.json: architectures: {class}")));
+        }
     }
     Ok(match name.as_str() {
         "llama" => Family::Llama,
@@ -241,11 +280,13 @@ fn family(fields: Fields) -> Result<Family> {
     })
 }
 
-fn activation(fields: Fields, family: Family) -> Result<Activation> {
+fn activation(fields: &mut Fields, family: Family) -> Result<Activation> {
     let name: String = match family {
         Family::Bloom => return Ok(Activation::GeluTanh),
-        Family::Gpt2 => (fields.get("activation_function")?).unwrap_or("gelu_new".into()),
-        _ => fields.get("hidden_act")?.unwrap_or("silu".into()),
+        Family::Gpt2 => fields
+            .take("activation_function")?
+            .unwrap_or("gelu_new".into()),
+        _ => fields.take("hidden_act")?.unwrap_or("silu".into()),
     };
     Ok(match name.as_str() {
         "silu" | "swish" => Activation::Silu,
@@ -256,22 +297,35 @@ fn activation(fields: Fields, family: Family) -> Result<Activation> {
     })
 }
 
-fn windows(fields: Fields, family: Family, blocks: i64) -> Result<Vec<Option<i64>>> {
-    let is_mistral = family == Family::Mistral;
-    let is_used = is_mistral || fields.flag("use_sliding_window", false)?;
-    let window = match fields.0.get("sliding_window") {
-        Some(Value::Null) => None,
-        _ if !is_used => None,
-        _ => Some(fields.size(&["sliding_window"], Some(4_096))?),
+fn windows(fields: &mut Fields, family: Family, blocks: usize) -> Result<Vec<Option<i64>>> {
+    let (is_used, first_sliding) = match family {
+        Family::Mistral => (true, 0),
+        _ => (
+            flag(fields, "use_sliding_window", false)?,
+            fields.take("max_window_layers")?.unwrap_or(28),
+        ),
     };
-    let kinds: Vec<String> = fields.get("layer_types")?.unwrap_or_default();
-    let first = fields.get("max_window_layers")?.unwrap_or(28);
-    let slides = |block: i64| match kinds.get(block as usize) {
-        _ if is_mistral => true,
-        Some(kind) => kind == "sliding_attention",
-        None => block >= first,
+    // Here null differs from absent: it turns the window off.
+    let window = match is_used && fields.peek("sliding_window") != Some(&Value::Null) {
+        true => Some(size(fields, &["sliding_window"], Some(4_096))?),
+        false => None,
     };
-    Ok((0..blocks).map(|b| window.filter(|_| slides(b))).collect())
+    fields.ignore(&["sliding_window"]);
+    let Some(types) = fields.take::<Vec<LayerType>>("layer_types")? else {
+        let of_block = |block| window.filter(|_| block >= first_sliding);
+        return Ok((0..blocks).map(of_block).collect());
+    };
+    ensure!(
+        types.len() == blocks,
+        "config.json: layer_types has {} entries for {blocks} blocks",
+        types.len()
+    );
+    ensure!(
+        window.is_some() || !types.contains(&LayerType::SlidingAttention),
+        "config.json: layer_types has sliding_attention, and no sliding window is in use"
+    );
+    let of_type = |kind| window.filter(|_| kind == LayerType::SlidingAttention);
+    Ok(types.into_iter().map(of_type).collect())
 }
 
 #[cfg(test)]
@@ -285,8 +339,9 @@ mod tests {
             "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 100,
             "max_position_embeddings": 512, "sliding_window": 8,
         });
+        let fields = Fields::new(serde_json::from_value(json).unwrap(), "");
         assert_eq!(
-            Config::parse(&json).unwrap().identity(),
+            Config::parse(fields, None).unwrap().identity(),
             "Mistral [2, 64, 512, 4, 2] 1e-6 Silu Some(\"-32.24 1.000\") \
              ([Some(8), Some(8)], [0.25, 0.25], false, false)"
         );

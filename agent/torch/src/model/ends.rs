@@ -4,6 +4,7 @@ use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
 use super::config::Family;
+use super::layout::{EMBEDDING_NORM, Layout, OUTPUT, POSITIONS};
 use super::linear::Linear;
 use super::norm::Norm;
 use super::{Config, Engine, Tensors};
@@ -20,30 +21,27 @@ pub struct Ends {
 
 impl Ends {
     pub fn load(tensors: &mut dyn Tensors, config: &Config, engine: Engine) -> Result<Self> {
-        let (table, last_norm) = match config.family {
-            Family::Gpt2 => ("wte.weight", "ln_f"),
-            Family::Bloom => ("word_embeddings.weight", "ln_f"),
-            _ => ("embed_tokens.weight", "norm"),
+        let layout = Layout::of(config);
+        // As in transformers, tying only fills in the matrix that the checkpoint leaves out.
+        let mut stored_or_tied = |name, other| {
+            let is_left_out = config.is_tied && !tensors.has(name)? && tensors.has(other)?;
+            anyhow::Ok(if is_left_out { other } else { name })
         };
+        let table = stored_or_tied(layout.embeddings, OUTPUT)?;
+        let output = stored_or_tied(OUTPUT, layout.embeddings)?;
         let (hidden, shape) = (config.hidden, [config.vocabulary, config.hidden]);
         // A table that is missing or of another shape must fail now, and not with the first prompt.
         _ = tensors.rows(table, &shape, 0..1)?;
         let places = (config.family == Family::Gpt2)
-            .then(|| tensors.whole("wpe.weight", &[config.context, hidden]));
+            .then(|| tensors.whole(POSITIONS, &[config.context, hidden]));
         let mut norm = |name| Norm::load(tensors, name, hidden, config, engine);
-        let first_norm =
-            (config.family == Family::Bloom).then(|| norm("word_embeddings_layernorm"));
-        let output = if config.is_tied {
-            table
-        } else {
-            "lm_head.weight"
-        };
+        let first_norm = (config.family == Family::Bloom).then(|| norm(EMBEDDING_NORM));
         Ok(Self {
             engine,
             table: (table, shape),
             places: places.transpose()?.map(|places| engine.adopt(&places)),
             first_norm: first_norm.transpose()?,
-            last_norm: norm(last_norm)?,
+            last_norm: norm(layout.final_norm)?,
             output: Linear::read(
                 engine,
                 shape[0],

@@ -4,7 +4,10 @@ mod attention;
 mod block;
 mod config;
 mod ends;
+mod generation;
+mod inert_keys;
 mod kernel;
+mod layout;
 mod linear;
 mod norm;
 mod positions;
@@ -19,11 +22,15 @@ pub use self::attention::{Cache, Segment};
 pub use self::block::Block;
 pub use self::config::Config;
 pub use self::ends::Ends;
+pub use self::generation::GenerationConfig;
 use self::kernel::Kernels;
+pub use self::layout::{PREFIXES, is_inert_tensor, tensor_names};
 pub use self::positions::Positions;
 
 /// Where weights come from. Each tensor has the type that it was stored in.
 pub trait Tensors {
+    fn has(&mut self, name: &str) -> Result<bool>;
+
     fn rows(&mut self, name: &str, shape: &[i64], rows: Range<i64>) -> Result<Tensor>;
 
     fn whole(&mut self, name: &str, shape: &[i64]) -> Result<Tensor> {

@@ -2,12 +2,14 @@
 
 use std::f64::consts::TAU;
 
-use anyhow::{Context, Result, bail, ensure};
-use serde_json::Value;
+use anyhow::{Result, bail, ensure};
 use tch::Tensor;
+use zwerm_proto::fields::Fields;
 
-use super::config::{Family, Fields};
+use super::config::Family;
 use super::{Config, Engine};
+
+const TRAINED: &str = "original_max_position_embeddings";
 
 #[derive(Clone, Debug)]
 pub struct Rope {
@@ -15,42 +17,58 @@ pub struct Rope {
     rates: Vec<f32>,
     /// Of the rotated values.
     gain: f64,
+    /// The positions that it serves, which scaling can make more than `max_position_embeddings`.
+    pub context: i64,
 }
 
 impl Rope {
-    pub fn parse(config: Fields, head_size: i64, context: i64) -> Result<Self> {
-        let given: Option<Value> = config.get("rope_scaling")?;
-        let given = given.or(config.get("rope_parameters")?).unwrap_or_default();
-        let own = Fields(&given);
-        let either = |name| anyhow::Ok(own.get::<f64>(name)?.or(config.get(name)?));
-        let is_whole = either("partial_rotary_factor")?.is_none_or(|share| share == 1.0);
-        ensure!(is_whole, "a partial_rotary_factor is not supported");
-        let theta = either("rope_theta")?.unwrap_or(10_000.0);
-        let trained = either("original_max_position_embeddings")?.unwrap_or(context as f64);
-        let need = |name| {
-            (own.get::<f64>(name)?).with_context(|| format!("its rope scaling has no {name}"))
+    /// Takes its keys from `config`.
+    pub fn take(config: &mut Fields, head_size: i64, max_positions: i64) -> Result<Self> {
+        // The former name wins, as in transformers.
+        let former = config
+            .peek("rope_scaling")
+            .and_then(|given| given.as_object());
+        let name = match former {
+            Some(given) if !given.is_empty() => "rope_scaling",
+            _ => "rope_parameters",
         };
-        let kind: Option<String> = own.get("rope_type")?.or(own.get("type")?);
+        let mut own = config.take_object(name)?;
+        config.ignore_neutral(&[("rope_scaling", "{}")]);
+        config.ignore(&["rope_parameters"]);
+        own.ignore_neutral(&[("partial_rotary_factor", "1")]);
+        let theta: Option<f64> = own.take("rope_theta")?.or(config.take("rope_theta")?);
+        let theta = theta.unwrap_or(10_000.0);
+        let trained: Option<f64> = config.take(TRAINED)?.or(own.take(TRAINED)?);
+        let trained = trained.unwrap_or(max_positions as f64);
+        let kind: Option<String> = own.take("rope_type")?.or(own.take("type")?);
         let (pairs, mut gain) = (head_size / 2, 1.0);
         let plain = |pair: i64| f64::from((theta as f32).powf(pair as f32 / pairs as f32).recip());
         // For each pair, the share of its rate that is not slowed by the factor.
         let (factor, kept): (f64, Box<dyn Fn(i64) -> f64>) = match kind.as_deref() {
-            // Dynamic scaling begins beyond the context, where no request goes.
-            None | Some("default" | "dynamic") => (1.0, Box::new(|_| 1.0)),
-            Some("linear") => (need("factor")?, Box::new(|_| 0.0)),
+            None | Some("default") => (1.0, Box::new(|_| 1.0)),
+            // Dynamic scaling begins beyond `max_position_embeddings`, where no request is taken:
+            // there a position's rates depend on how the prompt was split into steps.
+            Some("dynamic") => {
+                own.ignore(&["factor"]);
+                (1.0, Box::new(|_| 1.0))
+            }
+            Some("linear") => (own.require("factor")?, Box::new(|_| 0.0)),
             Some("llama3") => {
-                let (low, high) = (need("low_freq_factor")?, need("high_freq_factor")?);
+                let low: f64 = own.require("low_freq_factor")?;
+                let high: f64 = own.require("high_freq_factor")?;
                 let kept = move |pair| (trained * plain(pair) / TAU - low) / (high - low);
-                (need("factor")?, Box::new(kept))
+                (own.require("factor")?, Box::new(kept))
             }
             Some("yarn") => {
-                let factor = own.get("factor")?.unwrap_or(context as f64 / trained);
-                gain = yarn_gain(own, factor)?;
+                let factor = own
+                    .take("factor")?
+                    .unwrap_or(max_positions as f64 / trained);
+                gain = yarn_gain(&mut own, factor)?;
                 let pair_at =
                     |turns: f64| pairs as f64 * (trained / (turns * TAU)).ln() / theta.ln();
-                let mut low = pair_at(own.get("beta_fast")?.unwrap_or(32.0));
-                let mut high = pair_at(own.get("beta_slow")?.unwrap_or(1.0));
-                if own.get("truncate")?.unwrap_or(true) {
+                let mut low = pair_at(take_nonzero(&mut own, "beta_fast")?.unwrap_or(32.0));
+                let mut high = pair_at(take_nonzero(&mut own, "beta_slow")?.unwrap_or(1.0));
+                if own.take("truncate")?.unwrap_or(true) {
                     (low, high) = (low.floor(), high.ceil());
                 }
                 let (low, high) = (low.max(0.0), high.min(head_size as f64 - 1.0));
@@ -62,6 +80,7 @@ impl Rope {
             }
             Some(other) => bail!("the rope scaling \"{other}\" is not supported"),
         };
+        own.finish()?;
         let rate = |pair| {
             let kept = kept(pair).clamp(0.0, 1.0);
             (plain(pair) * (kept + (1.0 - kept) / factor)) as f32
@@ -71,7 +90,16 @@ impl Rope {
             rates.iter().all(|rate| rate.is_finite()),
             "its rope scaling is not sound"
         );
-        Ok(Self { rates, gain })
+        // Llama 3's `max_position_embeddings` is the scaled length already.
+        let scaled = match kind.as_deref() {
+            Some("linear" | "yarn") => (trained * factor) as i64,
+            _ => max_positions,
+        };
+        Ok(Self {
+            rates,
+            gain,
+            context: scaled.max(max_positions),
+        })
     }
 
     /// Rounded, since two machines' powers may differ in the last bit.
@@ -81,12 +109,16 @@ impl Rope {
     }
 }
 
-fn yarn_gain(own: Fields, factor: f64) -> Result<f64> {
+/// To transformers, 0 here means the default.
+fn take_nonzero(own: &mut Fields, name: &str) -> Result<Option<f64>> {
+    Ok(own.take(name)?.filter(|&value: &f64| value != 0.0))
+}
+
+fn yarn_gain(own: &mut Fields, factor: f64) -> Result<f64> {
     let gain = |strength: f64| 1.0 + 0.1 * strength * factor.max(1.0).ln();
-    let strength = |name| anyhow::Ok(own.get::<f64>(name)?.filter(|&value| value != 0.0));
-    let pair = strength("mscale")?.zip(strength("mscale_all_dim")?);
+    let pair = take_nonzero(own, "mscale")?.zip(take_nonzero(own, "mscale_all_dim")?);
     let usual = pair.map_or(gain(1.0), |(own, all)| gain(own) / gain(all));
-    Ok(own.get("attention_factor")?.unwrap_or(usual))
+    Ok(own.take("attention_factor")?.unwrap_or(usual))
 }
 
 /// For the rows of one step, and all its blocks.

@@ -17,6 +17,10 @@ const DURATION: Duration = Duration::from_millis(300);
 struct MadeUp(Kind);
 
 impl Tensors for MadeUp {
+    fn has(&mut self, _: &str) -> Result<bool> {
+        Ok(true)
+    }
+
     fn rows(&mut self, _: &str, shape: &[i64], _: Range<i64>) -> Result<Tensor> {
         Ok(Tensor::f_full(shape, 1e-3, (self.0, Device::Cpu))?)
     }

@@ -7,11 +7,13 @@ mod weights;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use serde_json::Value;
+use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
 use zwerm_core::serving::Progress;
 use zwerm_local::files;
+use zwerm_proto::fields::Fields;
 use zwerm_proto::worker::Origin;
+use zwerm_proto::{Failure, FailureKind};
 
 use self::hub::Hub;
 pub use self::weights::Weights;
@@ -35,26 +37,67 @@ impl Source {
         })
     }
 
-    /// `None` if the model has no such file.
-    pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
+    /// Where the file is, or will be once it has been fetched.
+    fn path(&self, name: &str) -> PathBuf {
         match self {
-            Self::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.is_file())),
-            Self::Hub(hub) => hub.file(name),
+            Self::Folder(folder) => folder.join(name),
+            Self::Hub(hub) => hub.cached(name),
         }
     }
 
-    pub fn text(&self, name: &str) -> Result<Option<String>> {
-        let read = |path: PathBuf| {
-            files::read_long_text(&path, MAX_TEXT_MIB)
-                .with_context(|| format!("cannot read {}", path.display()))
-        };
-        self.file(name)?.map(read).transpose()
+    /// It fetches nothing.
+    fn has(&self, name: &str) -> bool {
+        match self {
+            Self::Folder(_) => self.path(name).is_file(),
+            Self::Hub(hub) => hub.has(name),
+        }
     }
 
-    pub fn json(&self, name: &str) -> Result<Option<Value>> {
+    /// A file that the model must have.
+    fn fetch(&self, name: &str) -> Result<PathBuf> {
+        let is_there = match self {
+            Self::Folder(_) => self.has(name),
+            Self::Hub(hub) => hub.fetch(name)?,
+        };
+        ensure!(is_there, self.lacks(name));
+        Ok(self.path(name))
+    }
+
+    /// The error for a file that the model must have, and that was not found.
+    pub fn lacks(&self, name: &str) -> Failure {
+        let note = match name {
+            weights::WHOLE => " (only safetensors weights are read)",
+            _ => "",
+        };
+        match self {
+            Self::Folder(_) => FailureKind::Failed
+                .because(format!("there is no {}{note}", self.path(name).display())),
+            Self::Hub(hub) => hub
+                .explain_absence(name)
+                .unwrap_or(FailureKind::Failed.because(format!("it has no {name}{note}"))),
+        }
+    }
+
+    /// `None` if the model has no such file.
+    pub fn text(&self, name: &str) -> Result<Option<String>> {
+        if !self.has(name) {
+            return Ok(None);
+        }
+        let path = self.fetch(name)?;
+        let text = files::read_long_text(&path, MAX_TEXT_MIB);
+        let text = text.with_context(|| format!("cannot read {}", path.display()))?;
+        Ok(Some(text))
+    }
+
+    pub fn json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let parse = |text: String| {
-            serde_json::from_str(&text).with_context(|| format!("{name} is not valid JSON"))
+            serde_json::from_str(&text).with_context(|| format!("{name} is not valid"))
         };
         self.text(name)?.map(parse).transpose()
+    }
+
+    fn fields(&self, name: &str) -> Result<Option<Fields>> {
+        let object = self.json(name)?;
+        Ok(object.map(|object| Fields::new(object, format!("{name}: "))))
     }
 }

@@ -2,6 +2,7 @@
 //! read and never mapped, so one that is cut short under the worker is an error and no crash.
 
 use std::fs::{self, File};
+use std::io::{self, BufReader, Seek};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
@@ -12,6 +13,8 @@ use safetensors::tensor::Metadata;
 use tch::{Kind, Tensor};
 use xxhash_rust::xxh3::Xxh3;
 use zwerm_local::files;
+
+use super::hub::Checksum;
 
 const MAX_HEADER: u64 = 100 << 20;
 /// With this many remembered, all are forgotten, and computed again as they are needed.
@@ -98,11 +101,27 @@ impl Shard {
         Ok(Tensor::f_from_data_size(&bytes, &shape, kind)?)
     }
 
-    /// Of its tensors, whatever their order and its metadata. It is remembered in `folder`.
-    pub fn digest(&self, folder: &Path, mut advanced: impl FnMut(u64, u64)) -> Result<String> {
+    /// Of its tensors, whatever their order and its metadata. It is remembered in `folder`, so a
+    /// file is read, and compared with the `checksum` that the hub gave it, only once.
+    pub fn digest(
+        &self,
+        folder: &Path,
+        checksum: Option<Checksum>,
+        mut advanced: impl FnMut(u64, u64),
+    ) -> Result<String> {
         let noted = folder.join(&self.stamp);
         if let Some(digest) = fs::read_to_string(&noted).ok().filter(|d| d.len() == 32) {
             return Ok(digest);
+        }
+        if let Some(mut checksum) = checksum {
+            advanced(0, self.table.data_len() as u64);
+            let mut file = &self.file;
+            file.rewind()?;
+            io::copy(&mut BufReader::with_capacity(1 << 20, file), &mut checksum)?;
+            ensure!(
+                checksum.matches(),
+                "its contents do not match the hub's checksum"
+            );
         }
         let mut tensors: Vec<_> = self.table.tensors().into_iter().collect();
         tensors.sort_by(|a, b| a.0.cmp(&b.0));

@@ -1,6 +1,6 @@
 //! A model's tensors by name, from one shard or many. A shard is fetched when it is first needed.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -12,12 +12,14 @@ use zwerm_core::serving::{Progress, Proof};
 use zwerm_proto::FailureKind;
 use zwerm_proto::worker::Setup;
 
+use super::hub;
 use super::shard::Shard;
 use super::{Report, Source};
-use crate::model::{Config, Tensors};
+use crate::model::{Config, PREFIXES, Tensors, is_inert_tensor, tensor_names};
 
-const WHOLE: &str = "model.safetensors";
+pub(super) const WHOLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
+const ADAPTER: &str = "adapter_config.json";
 
 #[derive(Deserialize)]
 struct Index {
@@ -30,6 +32,8 @@ pub struct Weights {
     /// From a tensor's name to its shard's. With none, all are in one file.
     index: Option<BTreeMap<String, String>>,
     shards: BTreeMap<String, Shard>,
+    /// The tensors that the model reads, without their prefix.
+    expected: HashSet<String>,
     digests: PathBuf,
     report: Report,
 }
@@ -38,10 +42,21 @@ impl Weights {
     /// Every shard that is here already is checked, and goes into the proof.
     pub fn open(setup: &Setup, report: Report) -> Result<(Self, Config)> {
         let source = Source::open(setup.origin.clone(), report.clone())?;
-        let config = source.json("config.json")?;
-        let config = Config::parse(&config.with_context(|| lacks(&source, "config.json"))?)?;
-        let index = source.json(INDEX)?.map(serde_json::from_value::<Index>);
-        let index = index.transpose().context(INDEX)?.map(|i| i.weight_map);
+        ensure!(
+            !source.has(ADAPTER),
+            FailureKind::Usage
+                .because(format!("it has an {ADAPTER}, and adapters are not supported"))
+                .hint("merge the adapter with PEFT's merge_and_unload(), and save that to a new folder")
+        );
+        let config = source.fields("config.json")?;
+        let config = config.ok_or_else(|| source.lacks("config.json"))?;
+        let config = Config::parse(config, source.fields("generation_config.json")?)?;
+        // If both are there, transformers reads the single file.
+        let index: Option<Index> = match source.has(WHOLE) {
+            true => None,
+            false => source.json(INDEX)?,
+        };
+        let index = index.map(|index| index.weight_map);
         let names: BTreeSet<_> = match &index {
             Some(index) => index.values().cloned().collect(),
             None => [WHOLE.to_owned()].into(),
@@ -67,20 +82,21 @@ impl Weights {
             source,
             index,
             shards: BTreeMap::new(),
+            expected: tensor_names(&config).into_iter().collect(),
             digests: setup.digests.clone(),
             report,
         };
+        if let Some(index) = &weights.index {
+            weights.check_tensors(INDEX, index.keys())?;
+        }
         for name in &names {
-            let path = match &weights.source {
-                Source::Folder(folder) => folder.join(name),
-                Source::Hub(hub) => hub.cached(name),
-            };
+            let path = weights.source.path(name);
             if path.is_file() {
                 weights.add(name, &path)?;
             }
         }
         if let (Source::Folder(_), Some(first)) = (&weights.source, names.first()) {
-            ensure!(!weights.shards.is_empty(), lacks(&weights.source, first));
+            ensure!(!weights.shards.is_empty(), weights.source.lacks(first));
         }
         Ok((weights, config))
     }
@@ -89,27 +105,60 @@ impl Weights {
         let advanced = |done, total| {
             (self.report)(format!("checking {name}"), Some(Progress { done, total }));
         };
-        let opened = Shard::open(path).and_then(|s| Ok((s.digest(&self.digests, advanced)?, s)));
-        let (digest, shard) = opened.map_err(|error| {
+        let open = || {
+            let shard = Shard::open(path)?;
+            let checksum = match self.source {
+                Source::Hub(_) => hub::Checksum::of_cached(path)?,
+                Source::Folder(_) => None,
+            };
+            anyhow::Ok((shard.digest(&self.digests, checksum, advanced)?, shard))
+        };
+        let (digest, shard) = open().map_err(|error| {
             let text = format!("cannot use {}: {error:#}", path.display());
             (FailureKind::Failed.because(text)).hint("remove that file, and copy or fetch it again")
         })?;
+        let tensors = shard.table.offset_keys();
+        self.check_tensors(name, tensors.iter())?;
+        if let Some(index) = &self.index {
+            let is_unlisted =
+                |tensor: &&String| !index.contains_key(*tensor) && !is_inert_tensor(tensor);
+            if let Some(tensor) = tensors.iter().find(is_unlisted) {
+                bail!("{name} has the tensor {tensor}, which {INDEX} does not list");
+            }
+        }
         self.proof.shards.insert(name.to_owned(), digest);
         self.shards.insert(name.to_owned(), shard);
         Ok(())
     }
 
-    /// Its shard and its name there. A base model's tensors lack the prefix of a whole one's.
+    /// Refuses a tensor that would be left out of the arithmetic.
+    fn check_tensors<'a>(&self, file: &str, names: impl Iterator<Item = &'a String>) -> Result<()> {
+        let mut seen = HashSet::new();
+        for name in names.filter(|name| !is_inert_tensor(name)) {
+            let mut bare = PREFIXES
+                .iter()
+                .filter_map(|prefix| name.strip_prefix(prefix));
+            let Some(bare) = bare.find(|bare| self.expected.contains(*bare)) else {
+                bail!("{file} has the tensor {name}, which the model in config.json does not use");
+            };
+            ensure!(
+                seen.insert(bare),
+                "{file} has the tensor {bare} under two names"
+            );
+        }
+        Ok(())
+    }
+
+    /// Its shard and its name there.
     fn find(&mut self, name: &str) -> Result<Option<(&Shard, String)>> {
-        let names = ["", "model.", "transformer."].map(|prefix| format!("{prefix}{name}"));
+        let names = PREFIXES.map(|prefix| format!("{prefix}{name}"));
         let file = match &self.index {
             None => Some(WHOLE.to_owned()),
             Some(index) => names.iter().find_map(|name| index.get(name)).cloned(),
         };
         let Some(file) = file else { return Ok(None) };
         if !self.shards.contains_key(&file) {
-            let path = self.source.file(&file)?;
-            self.add(&file, &path.with_context(|| lacks(&self.source, &file))?)?;
+            self.add(&file, &self.source.fetch(&file)?)?;
         }
         let shard = &self.shards[&file];
         let name = names.into_iter().find(|n| shard.table.info(n).is_some());
@@ -118,24 +167,14 @@ impl Weights {
 }
 
 impl Tensors for Weights {
+    fn has(&mut self, name: &str) -> Result<bool> {
+        Ok(self.find(name)?.is_some())
+    }
+
     fn rows(&mut self, name: &str, shape: &[i64], rows: Range<i64>) -> Result<Tensor> {
         let Some((shard, found)) = self.find(name)? else {
             bail!("its weights have no tensor {name}");
         };
         (shard.read(&found, shape, rows)).with_context(|| format!("tensor {found}"))
-    }
-}
-
-fn lacks(source: &Source, file: &str) -> String {
-    let note = match file {
-        WHOLE => " (only safetensors weights are read)",
-        _ => "",
-    };
-    match source {
-        Source::Folder(folder) => format!("there is no {}{note}", folder.join(file).display()),
-        Source::Hub(hub) => match hub.excuse() {
-            Some(cause) => format!("{file} is not in the cache, and {cause}"),
-            None => format!("it has no {file}{note}"),
-        },
     }
 }

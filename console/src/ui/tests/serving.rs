@@ -7,7 +7,7 @@ use zwerm_core::serving::{Blocks, Hop, Precision, Request, Server, ServerState, 
 use zwerm_proto::FailureKind;
 use zwerm_proto::command::Action;
 use zwerm_proto::console::Said;
-use zwerm_proto::serving::{Prompt, Token};
+use zwerm_proto::serving::{Finish, Prompt, Token};
 
 use super::{actions, key, model_of, node, press, screen};
 use crate::ui::model::Model;
@@ -65,11 +65,11 @@ fn serving(servers: &[Server], down: Option<usize>) -> Model {
     model
 }
 
-fn say(model: &mut Model, text: &str) {
+fn say(model: &mut Model, text: &str, finish: Option<Finish>) {
     let token = Token {
         id: 1,
         text: text.to_owned(),
-        finish: None,
+        finish,
         logprobs: Vec::new(),
     };
     let said = Said::Token {
@@ -117,11 +117,13 @@ fn a_prompt_takes_every_key_and_its_answer_stays_text_at_every_size() {
     let Action::Generate(generation) = order.action else {
         panic!("{order:?}");
     };
-    assert_eq!(generation.prompt, Prompt::Plain("q? 1 数据".to_owned()));
+    assert_eq!(*generation.prompt, Prompt::Plain("q? 1 数据".to_owned()));
 
-    say(&mut model, "\x1b[2J\x07\rParis");
+    say(&mut model, "\x1b[2J\x07\rParis", None);
     assert!(screen(&model, 80, 24).contains("Paris"));
-    say(&mut model, &"长".repeat(900));
+    say(&mut model, &"长".repeat(900), Some(Finish::Length));
+    update(&mut model, Message::Said(Ok(None)));
+    assert!(screen(&model, 80, 24).contains("(cut off at the token limit)"));
     let lost = FailureKind::Failed.because("no server has blocks 10:20");
     update(&mut model, Message::Said(Err(lost)));
     assert!(screen(&model, 80, 24).contains("error: no server has blocks 10:20"));

@@ -36,13 +36,17 @@ struct Voice<'a> {
 
 /// The tokens that a slow listener may be behind.
 const QUEUE: usize = 16_384;
+/// With its probabilities a token takes some fifty times the memory.
+const QUEUE_WITH_LOGPROBS: usize = 256;
+const LARGE_PROMPT_BYTES: usize = 16 << 10;
 
 impl Serving {
     pub fn generate(self: &Arc<Self>, generation: Generation) -> Stream {
         let ticket = Ticket::new(self, &generation.model);
         let (serving, id) = (self.clone(), ticket.id.clone());
         let wait = move || serving.entry.requests.wait_of(&id);
-        Stream::spawn(&self.bulk, QUEUE, wait, async move |said| {
+        let queue = generation.logprobs.map_or(QUEUE, |_| QUEUE_WITH_LOGPROBS);
+        Stream::spawn(&self.bulk, queue, wait, async move |said| {
             let result = answer(&ticket, generation, &said).await;
             ticket.end(result)
         })
@@ -154,6 +158,11 @@ impl Voice<'_> {
     async fn begin(&mut self) -> Result<Arc<Description>, Failure> {
         for _ in 0..MAX_HEADS {
             let (pipe, description) = self.ticket.serving.head(self.ticket).await?;
+            let ticket = self.ticket;
+            let _turn = match self.generation.prompt_bytes() > LARGE_PROMPT_BYTES {
+                true => Some(ticket.serving.entry.large_prompts.lock().await),
+                false => None,
+            };
             let (generation, made) = (self.generation.clone().into(), self.made.clone());
             let session = self.session.insert(pipe.session(2)).id;
             let begun = self

@@ -29,6 +29,8 @@ pub struct Entry {
     /// For each model, the requests that wait for a route take turns at this.
     lines: Mutex<BTreeMap<ModelName, Arc<tokio::sync::Mutex<()>>>>,
     queue: usize,
+    /// Large prompts go to the heads one at a time, so that their copies do not add up.
+    large_prompts: tokio::sync::Mutex<()>,
     /// A permit for each KiB of hops' inputs that may be kept.
     replay: Arc<Semaphore>,
 }
@@ -40,6 +42,7 @@ impl Entry {
             failures: Failures::default(),
             heads: Mutex::default(),
             lines: Mutex::default(),
+            large_prompts: tokio::sync::Mutex::default(),
             queue: settings.serving_queue,
             replay: Semaphore::new((settings.replay_memory >> 10) as usize).into(),
         }

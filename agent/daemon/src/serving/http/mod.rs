@@ -1,21 +1,26 @@
 //! Endpoints in the style of OpenAI's API: listening, and who may ask.
 
-mod answering;
-mod asking;
+mod budget;
+mod completion;
+mod logprobs;
+mod refusal;
+mod request;
 
 use std::collections::BTreeMap;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::{DefaultBodyLimit, Path, Request, State};
+use axum::extract::{Path, Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::{self, Next};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::serve::ListenerExt;
 use parking_lot::Mutex;
+use serde::Serialize;
 use serde_json::json;
+use subtle::ConstantTimeEq;
+use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
 use zwerm_core::cluster::{Level, ModelName};
 use zwerm_core::serving::Endpoint;
@@ -23,15 +28,31 @@ use zwerm_proto::command::CommandResult;
 use zwerm_proto::serving::Listen;
 use zwerm_proto::{Failure, FailureKind};
 
-use self::answering::{Refusal, document};
-use self::asking::Api;
+use self::budget::Budget;
+use self::refusal::Refusal;
+use self::request::Api;
 use super::Serving;
+use crate::http;
 
-const MAX_BODY: usize = 8 << 20;
 const MAX_ENDPOINTS: usize = 16;
+/// To all of a node's endpoints together.
+const MAX_CONNECTIONS: usize = 1_024;
 
-#[derive(Default)]
-pub struct Endpoints(Mutex<BTreeMap<ModelName, Open>>);
+pub struct Endpoints {
+    open: Mutex<BTreeMap<ModelName, Open>>,
+    connections: Arc<Semaphore>,
+    budget: Budget,
+}
+
+impl Default for Endpoints {
+    fn default() -> Self {
+        Self {
+            open: Mutex::default(),
+            connections: Semaphore::new(MAX_CONNECTIONS).into(),
+            budget: Budget::default(),
+        }
+    }
+}
 
 struct Open {
     listen: Listen,
@@ -42,16 +63,17 @@ struct Open {
 struct Site {
     serving: Arc<Serving>,
     model: ModelName,
+    address: String,
     created: i64,
 }
 
 impl Endpoints {
     pub fn has(&self, model: &ModelName) -> bool {
-        self.0.lock().contains_key(model)
+        self.open.lock().contains_key(model)
     }
 
     pub fn to_resume(&self) -> Vec<Listen> {
-        self.0
+        self.open
             .lock()
             .values()
             .map(|open| open.listen.clone())
@@ -65,7 +87,7 @@ impl Endpoints {
             needs_key: listen.key.is_some(),
             trouble: task.as_ref().err().cloned(),
         };
-        self.0.lock().values().map(show).collect()
+        self.open.lock().values().map(show).collect()
     }
 }
 
@@ -75,7 +97,7 @@ impl Serving {
         let (node, model) = (&self.cluster.node.name, listen.model.clone());
         let address = check(&listen)?;
         {
-            let endpoints = &mut *self.endpoints.0.lock();
+            let endpoints = &mut *self.endpoints.open.lock();
             let is_it =
                 |open: &&mut Open| open.task.is_ok() && open.listen.address == address.to_string();
             if let Some(open) = endpoints.get_mut(&model).filter(is_it) {
@@ -103,16 +125,18 @@ impl Serving {
         let routes = routes(Site {
             serving,
             model: model.clone(),
+            address: address.to_string(),
             created,
         });
-        let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
-        let task = tokio::spawn(async move { _ = axum::serve(listener, routes).await });
+        let slots = self.endpoints.connections.clone();
         listen.address = address.to_string();
-        let task = Ok(AbortOnDropHandle::new(task));
-        self.endpoints
-            .0
-            .lock()
-            .insert(model.clone(), Open { listen, task });
+        {
+            // Locked first, so that no request finds the endpoint missing.
+            let endpoints = &mut *self.endpoints.open.lock();
+            let task = tokio::spawn(http::serve(listener, routes, slots));
+            let task = Ok(AbortOnDropHandle::new(task));
+            endpoints.insert(model.clone(), Open { listen, task });
+        }
         self.warm_head(&model);
         Ok(format!("http://{address}/v1"))
     }
@@ -122,13 +146,16 @@ impl Serving {
         if let Err(Failure { message, .. }) = self.listen(listen.clone()) {
             (self.cluster.events).log(Level::Error, "endpoint_failed", &message);
             let (model, task) = (listen.model.clone(), Err(message));
-            self.endpoints.0.lock().insert(model, Open { listen, task });
+            self.endpoints
+                .open
+                .lock()
+                .insert(model, Open { listen, task });
         }
     }
 
     pub(super) fn unlisten(&self, model: &ModelName) -> CommandResult {
         let node = &self.cluster.node.name;
-        match self.endpoints.0.lock().remove(model) {
+        match self.endpoints.open.lock().remove(model) {
             Some(open) => Ok(format!(
                 "{node} no longer listens on {}",
                 open.listen.address
@@ -168,7 +195,7 @@ fn routes(site: Site) -> Router {
         site.check_model(&name).map(|()| document(&card(&site)))
     };
     let complete =
-        |api| async move |State(site): State<Site>, body| answering::answer(site, api, body).await;
+        |api| async move |State(site): State<Site>, body| completion::answer(site, api, body).await;
     let lost = async || {
         Refusal::new(
             StatusCode::NOT_FOUND,
@@ -181,7 +208,6 @@ fn routes(site: Site) -> Router {
         .route("/v1/completions", post(complete(Api::Text)))
         .route("/v1/chat/completions", post(complete(Api::Chat)))
         .fallback(lost)
-        .layer(DefaultBodyLimit::max(MAX_BODY))
         .layer(middleware::from_fn_with_state(site.clone(), guard))
         .with_state(site)
 }
@@ -192,30 +218,21 @@ async fn guard(
     request: Request,
     next: Next,
 ) -> Result<Response, Refusal> {
-    let key =
-        (site.serving.endpoints.0.lock().get(&site.model)).map(|open| open.listen.key.clone());
-    let key = key.ok_or(Refusal::new(
-        StatusCode::SERVICE_UNAVAILABLE,
-        "this endpoint was closed",
-    ))?;
-    let shown = request
-        .headers()
+    let key = site.key()?;
+    let headers = request.headers();
+    let Some(key) = key else {
+        http::check_not_from_web(headers).map_err(|cause| {
+            let text = format!("{cause}, since this endpoint has no API key");
+            Refusal::new(StatusCode::FORBIDDEN, text)
+        })?;
+        return Ok(next.run(request).await);
+    };
+    let shown = headers
         .get(header::AUTHORIZATION)
-        .and_then(|value| value.to_str().ok());
-    let shown = shown
-        .and_then(|value| value.split_once(' '))
+        .and_then(|value| value.to_str().ok()?.split_once(' '))
         .filter(|(kind, _)| kind.eq_ignore_ascii_case("bearer"));
     let shown = shown.map_or("", |(_, key)| key.trim());
-    // In a time that does not tell how much of it is right.
-    let is_it = |key: &String| {
-        key.len() == shown.len()
-            && key
-                .bytes()
-                .zip(shown.bytes())
-                .fold(0, |all, (a, b)| all | (a ^ b))
-                == 0
-    };
-    match key.as_ref().is_none_or(is_it) {
+    match key.as_bytes().ct_eq(shown.as_bytes()).into() {
         true => Ok(next.run(request).await),
         false => Err(Refusal::new(
             StatusCode::UNAUTHORIZED,
@@ -224,7 +241,26 @@ async fn guard(
     }
 }
 
+fn document(value: &impl Serialize) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], to_json(value)).into_response()
+}
+
+fn to_json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("every map in a response has strings as its keys")
+}
+
 impl Site {
+    /// Fails if the endpoint has been closed, or has moved to another address.
+    fn key(&self) -> Result<Option<String>, Refusal> {
+        match self.serving.endpoints.open.lock().get(&self.model) {
+            Some(open) if open.listen.address == self.address => Ok(open.listen.key.clone()),
+            _ => Err(Refusal::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "this endpoint was closed",
+            )),
+        }
+    }
+
     fn check_model(&self, name: &str) -> Result<(), Refusal> {
         let other = || {
             Refusal::new(

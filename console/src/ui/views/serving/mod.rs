@@ -91,6 +91,7 @@ fn talk(frame: &mut Frame, area: Rect, model: &Model) {
     let remark = match &talk.state {
         Some(State::Running(Some(wait))) => Some((format!("waiting for {wait}"), Tone::Warning)),
         Some(State::Failed(cause)) => Some((format!("error: {cause}"), Tone::Bad)),
+        Some(State::CutOff) => Some(("(cut off at the token limit)".to_owned(), Tone::Warning)),
         Some(State::Done) if talk.answer.trim().is_empty() => {
             Some(("(an empty answer)".to_owned(), Tone::Faint))
         }

@@ -1,0 +1,112 @@
+//! The keys of `config.json` that are known not to change a model's logits.
+
+use zwerm_proto::fields::Fields;
+
+use super::config::Family;
+
+/// Where the file came from.
+const PROVENANCE: &[&str] = &[
+    "_commit_hash",
+    "_name_or_path",
+    "finetuning_task",
+    "is_llama_config",
+    "name_or_path",
+    "transformers_version",
+    "unsloth_fixed",
+    "unsloth_version",
+];
+
+/// They matter only to training, or to a head other than the language model's.
+const TRAINING: &[&str] = &[
+    "_num_labels",
+    "attention_dropout",
+    "attn_pdrop",
+    "classifier_dropout",
+    "embd_pdrop",
+    "gradient_checkpointing",
+    "hidden_dropout",
+    "id2label",
+    "initializer_range",
+    "label2id",
+    "num_labels",
+    "problem_type",
+    "resid_pdrop",
+    "summary_activation",
+    "summary_first_dropout",
+    "summary_proj_to_labels",
+    "summary_type",
+    "summary_use_proj",
+    "tf_legacy_loss",
+];
+
+/// How another program computes the same result, and in what form it returns it.
+const IMPLEMENTATION: &[&str] = &[
+    "_attn_implementation",
+    "_attn_implementation_autoset",
+    "_flash_attn_2_enabled",
+    "attention_softmax_in_fp32",
+    "attn_implementation",
+    "bias_dropout_fusion",
+    "chunk_size_feed_forward",
+    "is_decoder",
+    "masked_softmax_fusion",
+    "offset_alibi",
+    "output_past",
+    "predict_special_tokens",
+    "prefix",
+    "pretraining_tp",
+    "reorder_and_upcast_attn",
+    "return_dict",
+    "skip_bias_add",
+    "skip_bias_add_qkv",
+    "task_specific_params",
+    "torchscript",
+    "transformers.js_config",
+    "use_bfloat16",
+];
+
+/// The tokenizer's own files decide these.
+const TOKENIZER: &[&str] = &[
+    "mask_token_id",
+    "sep_token_id",
+    "tokenizer_class",
+    "unk_token_id",
+];
+
+/// Former names for the context's length, which transformers no longer reads.
+const FORMER_NAMES: &[&str] = &["max_sequence_length", "n_ctx", "seq_length"];
+
+/// Features that are not built, each with the value that turns it off.
+const TURNED_OFF: &[(&str, &str)] = &[
+    ("add_cross_attention", "false"),
+    ("attention_bias", "false"),
+    ("is_causal", "true"),
+    ("is_encoder_decoder", "false"),
+    ("mlp_bias", "false"),
+    ("n_special", "0"),
+    ("partial_rotary_factor", "1"),
+    ("pruned_heads", "{}"),
+    ("rope_interleaved", "false"),
+    ("slow_but_exact", "false"),
+    ("tie_encoder_decoder", "false"),
+    ("use_mrope", "false"),
+    ("use_sliding_window", "false"),
+];
+
+/// Call it after the family has taken the keys that it honours.
+pub fn ignore(fields: &mut Fields, family: Family) {
+    for names in [
+        PROVENANCE,
+        TRAINING,
+        IMPLEMENTATION,
+        TOKENIZER,
+        FORMER_NAMES,
+    ] {
+        fields.ignore(names);
+    }
+    fields.ignore_neutral(TURNED_OFF);
+    if family == Family::Qwen2 {
+        // Its queries, keys and values always have biases.
+        fields.ignore(&["attention_bias"]);
+    }
+}

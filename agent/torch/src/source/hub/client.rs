@@ -1,0 +1,221 @@
+//! Requests to the hub: the token, redirects, and backoff when it is busy.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use jiff::fmt::rfc2822::DateTimeParser;
+use ureq::http::{HeaderMap, Method, Request, Response, StatusCode};
+use ureq::tls::{RootCerts, TlsConfig};
+use ureq::{Agent, Body};
+use url::Url;
+use zwerm_local::files;
+use zwerm_proto::FailureKind;
+
+use super::{PATIENCE, Report, variable};
+
+/// For the answer to a HEAD request.
+const LOOKUP_LIMIT: Duration = Duration::from_secs(20);
+/// One response's body is read for this long, and then the rest is asked for. So a stall ends too.
+pub const TRANSFER_LIMIT: Duration = Duration::from_secs(60);
+const MAX_REDIRECTS: usize = 8;
+const MAX_RETRIES: u32 = 5;
+const FIRST_DELAY: Duration = Duration::from_millis(500);
+
+pub struct Client {
+    endpoint: String,
+    repository: String,
+    token: Option<String>,
+    is_offline: bool,
+    agent: Agent,
+    report: Report,
+}
+
+/// What the hub says of a file.
+pub struct Entry {
+    pub commit: String,
+    /// With none, there is no such file.
+    pub blob: Option<Blob>,
+}
+
+pub struct Blob {
+    pub hash: String,
+    pub size: u64,
+}
+
+/// Delays that double, with jitter so that workers which failed together do not retry together.
+#[derive(Default)]
+pub struct Backoff {
+    retries: u32,
+}
+
+impl Backoff {
+    /// `None` once the retries are used up.
+    pub fn next_delay(&mut self) -> Option<Duration> {
+        if self.retries == MAX_RETRIES {
+            return None;
+        }
+        let delay = FIRST_DELAY * 2u32.pow(self.retries);
+        self.retries += 1;
+        Some(delay.mul_f64(1.0 + rand::random::<f64>() / 4.0))
+    }
+}
+
+/// Whether it can be a commit or an ETag, and so is safe as a file's name.
+pub fn is_hash(text: &str) -> bool {
+    (8..=128).contains(&text.len()) && text.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
+}
+
+impl Client {
+    pub fn from_environment(home: &Path, repository: &str, report: Report) -> Self {
+        let token_file = variable("HF_TOKEN_PATH").map_or(home.join("token"), PathBuf::from);
+        let token = variable("HF_TOKEN").or_else(|| files::read_text(&token_file).ok());
+        let is_on = |value: String| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase());
+        let roots = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
+        let config = Agent::config_builder()
+            .tls_config(roots.build())
+            .http_status_as_error(false)
+            .max_redirects(0);
+        let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".to_owned());
+        Self {
+            endpoint: endpoint.trim_end_matches('/').to_owned(),
+            repository: repository.to_owned(),
+            token: token.map(|t| t.trim().to_owned()).filter(|t| !t.is_empty()),
+            is_offline: variable("HF_HUB_OFFLINE").is_some_and(is_on),
+            agent: config.build().into(),
+            report,
+        }
+    }
+
+    pub fn look_up(&self, revision: &str, file: &str, patience: Duration) -> Result<Entry> {
+        let limit = LOOKUP_LIMIT.min(patience);
+        let send = || self.follow(Method::HEAD, (revision, file), None, limit);
+        let response = self.with_backoff(patience, send)?;
+        let (headers, endpoint) = (response.headers(), &self.endpoint);
+        let commit = header(headers, &["x-repo-commit"]).unwrap_or(revision);
+        let blob = match response.status().as_u16() {
+            404 if is_hash(commit) => None,
+            status @ (401 | 403 | 404) => bail!(
+                FailureKind::Failed
+                    .because(format!("{endpoint} has no such model or denies access to it (HTTP {status})"))
+                    .hint("check the name; a gated or private model needs a token on each node, in HF_TOKEN or from `hf auth login`")
+            ),
+            200..=399 => Some(blob(headers).with_context(|| format!("{endpoint} gives no hash or size"))?),
+            status => bail!("{endpoint} answers with HTTP {status}"),
+        };
+        ensure!(is_hash(commit), "{endpoint} names no commit");
+        let commit = commit.to_owned();
+        Ok(Entry { commit, blob })
+    }
+
+    /// Asks for a file from `offset` on. Status 200 means that the body is the whole file instead.
+    pub fn get(&self, commit: &str, file: &str, offset: u64) -> Result<Response<Body>> {
+        let send = || self.follow(Method::GET, (commit, file), Some(offset), TRANSFER_LIMIT);
+        self.with_backoff(PATIENCE, send)
+    }
+
+    /// Sends again while the hub is busy or failing, and no sooner than it asks.
+    fn with_backoff(
+        &self,
+        patience: Duration,
+        send: impl Fn() -> Result<Response<Body>>,
+    ) -> Result<Response<Body>> {
+        let began = Instant::now();
+        let mut backoff = Backoff::default();
+        loop {
+            let response = send()?;
+            let status = response.status();
+            if status != StatusCode::TOO_MANY_REQUESTS && !status.is_server_error() {
+                return Ok(response);
+            }
+            let cause = format!("{} answers with HTTP {}", self.endpoint, status.as_u16());
+            let asked = retry_after(response.headers()).unwrap_or_default();
+            match backoff.next_delay().map(|delay| delay.max(asked)) {
+                Some(delay) if delay <= patience.saturating_sub(began.elapsed()) => {
+                    (self.report)(format!("retrying in {delay:.0?}: {cause}"), None);
+                    std::thread::sleep(delay);
+                }
+                _ if asked.is_zero() => bail!(cause),
+                _ => bail!("{cause}, and asks to be left alone for {asked:.0?}"),
+            }
+        }
+    }
+
+    /// Follows redirects. The token goes only to the hub itself, and never to where it stores files.
+    fn follow(
+        &self,
+        method: Method,
+        (revision, file): (&str, &str),
+        offset: Option<u64>,
+        limit: Duration,
+    ) -> Result<Response<Body>> {
+        ensure!(!self.is_offline, "HF_HUB_OFFLINE is set");
+        let endpoint = &self.endpoint;
+        let first = format!("{endpoint}/{}/resolve/{revision}/{file}", self.repository);
+        let first = Url::parse(&first).with_context(|| format!("HF_ENDPOINT is {endpoint:?}"))?;
+        let mut url = first.clone();
+        let mut from_hub = HeaderMap::new();
+        for _ in 0..=MAX_REDIRECTS {
+            let mut request = Request::builder()
+                .method(&method)
+                .uri(url.as_str())
+                .header("Accept-Encoding", "identity");
+            if let Some(offset) = offset {
+                request = request.header("Range", format!("bytes={offset}-"));
+            }
+            if let Some(token) = &self.token
+                && url.origin() == first.origin()
+            {
+                request = request.header("Authorization", format!("Bearer {token}"));
+            }
+            let request = self.agent.configure_request(request.body(())?);
+            let response = self.agent.run(request.timeout_global(Some(limit)).build());
+            let silent = || format!("{} does not answer", url.origin().ascii_serialization());
+            let mut response = response.with_context(silent)?;
+            // The hub describes a file in its redirect, and the storage behind it does not.
+            for name in ["x-repo-commit", "x-linked-etag", "x-linked-size"] {
+                if let Some(value) = response.headers().get(name) {
+                    from_hub.insert(name, value.clone());
+                }
+            }
+            let is_answered = method == Method::HEAD && from_hub.contains_key("x-linked-size");
+            match header(response.headers(), &["location"]) {
+                Some(location) if response.status().is_redirection() && !is_answered => {
+                    url = url
+                        .join(location)
+                        .context("a redirect has no valid address")?;
+                }
+                _ => {
+                    response.headers_mut().extend(from_hub);
+                    return Ok(response);
+                }
+            }
+        }
+        bail!("{endpoint} redirects more than {MAX_REDIRECTS} times")
+    }
+}
+
+/// The first of those that it has.
+fn header<'a>(headers: &'a HeaderMap, names: &[&str]) -> Option<&'a str> {
+    let value = names.iter().find_map(|name| headers.get(*name))?;
+    value.to_str().ok()
+}
+
+fn blob(headers: &HeaderMap) -> Option<Blob> {
+    let etag = header(headers, &["x-linked-etag", "etag"])?;
+    let hash = etag.trim_start_matches("W/").trim_matches('"');
+    let size = header(headers, &["x-linked-size", "content-length"])?;
+    Some(Blob {
+        hash: is_hash(hash).then(|| hash.to_owned())?,
+        size: size.parse().ok()?,
+    })
+}
+
+/// The header holds seconds, or a date.
+fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let value = header(headers, &["retry-after"])?;
+    value.parse().map(Duration::from_secs).ok().or_else(|| {
+        let date = DateTimeParser::new().parse_timestamp(value).ok()?;
+        date.duration_since(jiff::Timestamp::now()).try_into().ok()
+    })
+}

@@ -1,0 +1,163 @@
+//! A model's files from the Hugging Face hub, kept in the cache of its Python client, in its layout.
+//!
+//! All files are of one commit. What is in the cache is used without asking, and if the hub does not
+//! answer, the cache is taken to hold all that the model has.
+
+mod checksum;
+mod client;
+mod download;
+
+use std::cell::OnceCell;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use zwerm_local::files;
+use zwerm_proto::Failure;
+
+pub use self::checksum::Checksum;
+use self::client::{Client, Entry, is_hash};
+use self::download::Download;
+use super::Report;
+use crate::link::failure;
+
+/// How long a question to the hub may take, retries included: if the cache may do without the
+/// answer, and if not.
+const SHORT_PATIENCE: Duration = Duration::from_secs(10);
+const PATIENCE: Duration = Duration::from_secs(360);
+
+pub struct Hub {
+    pub commit: String,
+    client: Client,
+    /// The model's folder in the cache, and the folder of its locks.
+    folder: PathBuf,
+    locks: PathBuf,
+    /// Why the hub is no longer asked which files the model has.
+    outage: OnceCell<Failure>,
+    report: Report,
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+impl Hub {
+    pub fn open(name: String, revision: Option<String>, report: Report) -> Result<Self> {
+        let caches = variable("XDG_CACHE_HOME").or(variable("HOME").map(|home| home + "/.cache"));
+        let home = variable("HF_HOME").or(caches.map(|caches| caches + "/huggingface"));
+        let home = PathBuf::from(home.context("there is no home folder: set HF_HOME")?);
+        let cache = variable("HF_HUB_CACHE").map_or(home.join("hub"), PathBuf::from);
+        let folder = format!("models--{}", name.replace('/', "--"));
+        let mut hub = Self {
+            commit: revision
+                .filter(|commit| is_hash(commit))
+                .unwrap_or_default(),
+            client: Client::from_environment(&home, &name, report.clone()),
+            locks: cache.join(".locks").join(&folder),
+            folder: cache.join(folder),
+            outage: OnceCell::new(),
+            report,
+        };
+        if hub.commit.is_empty() {
+            hub.commit = hub.latest_commit()?;
+        }
+        Ok(hub)
+    }
+
+    /// The hub's, or if that does not answer, the cache's.
+    fn latest_commit(&self) -> Result<String> {
+        let reference = self.folder.join("refs/main");
+        let cached = fs::read_to_string(&reference).unwrap_or_default();
+        let cached = Some(cached.trim()).filter(|commit| is_hash(commit));
+        let patience = cached.map_or(PATIENCE, |_| SHORT_PATIENCE);
+        match self.client.look_up("main", "config.json", patience) {
+            Ok(Entry { commit, .. }) => {
+                let written = fs::create_dir_all(self.folder.join("refs"))
+                    .and_then(|()| files::replace(&reference, files::ORDINARY, commit.as_bytes()));
+                // A cache that cannot be written may yet hold all that is needed.
+                written.ok();
+                Ok(commit)
+            }
+            Err(error) => {
+                self.outage.get_or_init(|| failure(&error));
+                let cause = "it is no folder under the data roots, and is not in the cache";
+                cached.map(str::to_owned).ok_or(error.context(cause))
+            }
+        }
+    }
+
+    pub fn cached(&self, file: &str) -> PathBuf {
+        self.folder.join("snapshots").join(&self.commit).join(file)
+    }
+
+    /// Whether the model has that file. After one failure only the cache is consulted, so a worker
+    /// that took an optional file for absent cannot go on to fetch the text files that it must have.
+    pub fn has(&self, file: &str) -> bool {
+        if self.cached(file).is_file() {
+            return true;
+        }
+        let absences = self.folder.join(".no_exist").join(&self.commit);
+        if absences.join(file).exists() || self.outage.get().is_some() {
+            return false;
+        }
+        let patience = match self.has_cached_weights() {
+            true => SHORT_PATIENCE,
+            false => PATIENCE,
+        };
+        match self.client.look_up(&self.commit, file, patience) {
+            Ok(Entry { blob: Some(_), .. }) => return true,
+            Ok(_) => {
+                let noted = fs::create_dir_all(&absences);
+                noted.and_then(|()| fs::write(absences.join(file), "")).ok();
+            }
+            Err(error) => _ = self.outage.set(failure(&error)),
+        }
+        false
+    }
+
+    fn has_cached_weights(&self) -> bool {
+        let mut files = fs::read_dir(self.cached(""))
+            .into_iter()
+            .flatten()
+            .flatten();
+        files.any(|file| file.path().extension() == Some("safetensors".as_ref()))
+    }
+
+    /// Why a file that was not found may yet exist.
+    pub fn explain_absence(&self, file: &str) -> Option<Failure> {
+        self.outage.get().map(|outage| Failure {
+            message: format!("{file} is not in the cache, and {outage}"),
+            ..outage.clone()
+        })
+    }
+
+    /// Puts the file at [`Self::cached`], unless the model has none. It asks even after an outage,
+    /// since a server needs new shards whenever it moves.
+    pub fn fetch(&self, file: &str) -> Result<bool> {
+        let link = self.cached(file);
+        if link.is_file() {
+            return Ok(true);
+        }
+        let entry = self.client.look_up(&self.commit, file, PATIENCE);
+        let entry = entry.with_context(|| format!("{file} is not in the cache"))?;
+        let Some(blob) = entry.blob else {
+            return Ok(false);
+        };
+        let download = Download {
+            hub: self,
+            file,
+            blob: &blob,
+        };
+        let fetch = || {
+            download.run()?;
+            fs::create_dir_all(self.cached(""))?;
+            // Others may be making the same link, or reading through it.
+            let draft = self.cached(&format!(".link-{:016x}", rand::random::<u64>()));
+            std::os::unix::fs::symlink(Path::new("../../blobs").join(&blob.hash), &draft)?;
+            anyhow::Ok(fs::rename(draft, &link)?)
+        };
+        fetch().with_context(|| format!("cannot fetch {file} into {}", self.folder.display()))?;
+        Ok(true)
+    }
+}
