@@ -1,4 +1,4 @@
-"""What crowds cost: requests through a chain, members of one run, and runs on one agent."""
+"""What crowds cost: requests through a chain, members of a run, and many runs."""
 
 import statistics
 import tempfile
@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 
 import crowds
+import zwerm
 from harness import Cluster, peak_memory
 from teams import MB, Target
-
-import zwerm
 
 REQUESTS = 20_000
 CLIENTS = 16

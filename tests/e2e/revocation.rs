@@ -44,8 +44,27 @@ fn a_revoked_node_stops_and_stays_out_even_of_a_node_that_was_away() {
 
     sandbox.zwerm("local up --dir .").ok();
     fs::remove_dir_all(sandbox.path("x")).unwrap();
-    let _new = sandbox.join("x", &token);
+    let new_token = sandbox.zwerm("cluster invite --role node").ok();
+    let _new = sandbox.join("x", &new_token);
     sandbox.await_states("", "n0 up, n1 up, x up");
+}
+
+#[test]
+fn a_revoked_members_token_admits_nobody_new_and_its_other_holders_stay() {
+    let sandbox = Sandbox::with_cluster(1);
+    let token = sandbox.zwerm("cluster invite --role operator").ok();
+    let join = |name: &str| {
+        let token = token.trim();
+        sandbox.zwerm(&format!(
+            "cluster join {token} --name {name} --context {name}.toml"
+        ))
+    };
+    join("eve").ok();
+    join("bob").ok();
+    sandbox.zwerm("cluster revoke eve --yes").ok();
+    join("mallory").fails(4, &["this invitation was closed"]);
+    sandbox.zwerm("nodes --context bob.toml").ok();
+    assert!(sandbox.zwerm("cluster list").ok().contains(" closed "));
 }
 
 #[test]

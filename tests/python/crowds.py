@@ -69,5 +69,7 @@ def one_round(averagers):
 def cpu_seconds(cluster):
     """Of all its agents' threads so far."""
     pids = [cluster.pid(node) for node in range(cluster.nodes)]
-    files = [file for pid in pids for file in Path(f"/proc/{pid}/task").glob("*/schedstat")]
+    files = [
+        file for pid in pids for file in Path(f"/proc/{pid}/task").glob("*/schedstat")
+    ]
     return sum(int(file.read_text().split()[0]) for file in files) / 1e9

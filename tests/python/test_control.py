@@ -128,17 +128,18 @@ def test_a_full_group_does_not_wait_for_its_scheduled_time(trio):
     assert len(results[0].members) == 3
 
 
-def test_a_second_step_is_refused_and_a_result_not_taken_is_never_written(trio, arrays):
+def test_a_second_step_is_refused_until_the_first_ones_mean_is_taken(trio, arrays):
     first = trio[0].step(wait=False)
     with pytest.raises(zwerm.Error, match="still under way"):
         trio[0].step()
     average(trio[1:])
     until(first.done)
-    with pytest.warns(RuntimeWarning, match="is lost"), pytest.raises(zwerm.Timeout):
+    with pytest.raises(zwerm.Error, match="not yet in the tensors"):
         trio[0].step(timeout=0.1)
-    with pytest.raises(zwerm.Error, match="is lost"):
-        first.result()
     assert arrays[0][0] == 0
+    first.result()
+    assert arrays[0][0] == arrays[1][0] != 0
+    assert len(average(trio)[0].members) == 3
 
 
 def test_cancelling_a_blocked_run_releases_nobody(cluster, trio):

@@ -26,7 +26,10 @@ LOOP = """
 
 
 def first(cluster, kind, nodes, *words, via=0, since=None):
-    """Waits until the first finding is that one, and returns them all."""
+    """Waits until the first finding is that one, and returns them all.
+
+    It takes that finding's first action too, unless the time counts from ``since``.
+    """
     deadline = (since or time.monotonic()) + SOON
     while True:
         is_late = time.monotonic() > deadline
@@ -37,8 +40,29 @@ def first(cluster, kind, nodes, *words, via=0, since=None):
             is_named = top["nodes"][: len(nodes)] == nodes
             if is_named and all(word in top["text"] for word in words):
                 assert top["evidence"] and top["remedy"]
+                if since is None:
+                    check_first_action(cluster, top, via)
                 return findings
         time.sleep(0.1)
+
+
+def check_first_action(cluster, finding, via):
+    """It asks nothing, and leaves the members that are not to blame as they were."""
+
+    def others():
+        known = cluster.members(via).values()
+        spared = (m for m in known if m["node"] not in finding["nodes"])
+        return {member["name"] for member in spared if not member["evicted"]}
+
+    def cancelled():
+        steps = cluster.zwerm("step", "list", "--all", via=via)["steps"]
+        return [s for s in steps if (s["outcome"] or {}).get("kind") == "cancelled"]
+
+    before = others()
+    command = cluster.command(*finding["actions"][0]["command"])
+    done = subprocess.run(command, input=b"", capture_output=True, check=False)
+    assert done.returncode in (0, 3), done.stderr
+    assert others() >= before and not cancelled()
 
 
 def loop(cluster, computes=(0.05,) * 4, size=8):
@@ -126,6 +150,15 @@ def test_a_probe_shows_a_slow_link_that_no_run_uses(make_hosts):
         is_shaped = "n1" in (cell["row"], cell["column"])
         assert (3e6 < cell["value"] < 7e6) == is_shaped, links
     first(hosts, "slow_link", ["n1"])
+
+
+def test_a_probe_that_fails_is_not_drawn_as_a_slow_link(make_hosts):
+    hosts = make_hosts(nodes=2)
+    hosts.cut_all_but(hosts.connections(1), 1, [0])
+    (links,) = hosts.zwerm("heat", "links", "--probe")["maps"]
+    assert [(c["value"], c["failed"]) for c in links["cells"]] == [(None, True)] * 2
+    assert "!: failed" in hosts.text("heat", "links")
+    assert hosts.findings("link_cut") and not hosts.findings("slow_link")
 
 
 def test_slow_compute(own_cluster):

@@ -25,7 +25,7 @@ KEEPS_NOTHING = {
     *("step list", "step trigger", "step cancel", "step set", "graph show"),
     *("train list", "serve status", "serve rebalance", "serve plan"),
     *("job list", "job show", "job cancel", "store list", "store show", "store get"),
-    *("data info", "data cat", "data ls", "cluster list"),
+    *("data info", "data cat", "data list", "job wait", "graph list", "cluster list"),
 }
 
 
@@ -76,12 +76,8 @@ def is_training(cluster):
     return any(t["state"] != "stopped" for t in cluster.training()["trainers"])
 
 
-def has_ring(cluster):
-    return "ring" in json.dumps(cluster.graph(status=None))
-
-
-def keys(cluster):
-    return cluster.zwerm("cluster", "list")
+def has_star(cluster):
+    return "star" in json.dumps(cluster.zwerm("graph", "list"))
 
 
 def is_ada_revoked(cluster):
@@ -99,8 +95,8 @@ CHANGES = {
     "node drain": Change("n0", lambda c: node(c, "n0")["drained"]),
     "node resume": Change("n0", lambda c: not node(c, "n0")["drained"]),
     "node forget": Change("n1", lambda c: node(c, "n1") is None),
-    "graph set": Change("--run test --kind ring", has_ring),
-    "graph clear": Change("--run test", lambda c: not has_ring(c)),
+    "graph set": Change("--run test --kind star", has_star),
+    "graph clear": Change("--run test", lambda c: not has_star(c)),
     "store open": Change("kept --home n0", lambda c: stores(c) == ["kept"]),
     "store set": Change(f"kept k {'x' * 8192}", has_key),
     "store reset": Change("kept", lambda c: not has_key(c)),
@@ -113,7 +109,9 @@ CHANGES = {
     "data verify": Change(f"set {DATA}", has_job("verify")),
     "data mask": Change(f"set data {DATA}", has_job("mask")),
     "data unmask": Change(f"set data {DATA}", has_job("unmask")),
-    "train start": Change("--run test --detach", is_training),
+    "data compact": Change(f"set {DATA}", has_job("compact")),
+    "data checksum": Change(f"set {DATA}", has_job("checksum")),
+    "train start": Change("--run test", is_training),
     "train stop": Change("--run test", lambda c: not is_training(c)),
     "serve start": Change("tiny --detach", lambda c: model(c)["servers"]),
     "serve http": Change(
@@ -144,7 +142,7 @@ def kill(cluster, disk):
     cluster.kill(0)
 
 
-def start_alone(cluster):
+def launch_alone(cluster):
     """`local up` would start the node that was forgotten too."""
     port = json.loads((cluster.folder / "local.json").read_text())["ports"][0]
     agent = subprocess.Popen(
@@ -156,6 +154,11 @@ def start_alone(cluster):
         stderr=subprocess.DEVNULL,
     )
     cluster._scripts.append(agent)
+    return agent
+
+
+def start_alone(cluster):
+    agent = launch_alone(cluster)
     cluster.zwerm("wait", "--for", "nodes=1", "--timeout", f"{LIMIT}s")
     return agent
 
@@ -276,22 +279,17 @@ def test_an_agent_starts_without_damaged_files_keeps_them_and_says_so(
 
 def test_damaged_records_admit_nobody_until_a_peer_has_supplied_them(tmp_path):
     with Cluster(tmp_path, 2) as cluster:
-        cluster.graph("set", "--kind", "ring")
+        cluster.graph("set", "--kind", "star")
         path = tmp_path / "n0/records.json"
         until(lambda: path.read_bytes() == (tmp_path / "n1/records.json").read_bytes())
         cluster.kill(1)
         cluster.kill(0)
         path.write_bytes(b"")
-        agent = subprocess.Popen(
-            [program().with_name("zwermd"), "--state-dir", tmp_path / "n0", "--listen"]
-            + [f"127.0.0.1:{json.loads((tmp_path / 'local.json').read_text())['ports'][0]}"],
-            stderr=subprocess.DEVNULL,
-        )
-        cluster._scripts.append(agent)
+        launch_alone(cluster)
         until(lambda: "damaged" in str(cluster.zwerm("nodes", status=None)))
         assert cluster.findings("state_damaged")[0]["severity"] == "grave"
         cluster.revive()
-        assert has_ring(cluster)
+        assert has_star(cluster)
         until(lambda: path.read_bytes() == (tmp_path / "n1/records.json").read_bytes())
         until(lambda: cluster.zwerm("status", status=None)["healthy"])
 
@@ -300,7 +298,10 @@ def test_a_damaged_key_is_not_replaced_and_the_error_gives_the_remedy(tmp_path):
     (tmp_path / "identity.json").write_text("{")
     command = [program().with_name("zwermd"), "--state-dir", tmp_path]
     done = subprocess.run(
-        [*command, "--listen", "127.0.0.1:0"], capture_output=True, text=True, check=False
+        [*command, "--listen", "127.0.0.1:0"],
+        capture_output=True,
+        text=True,
+        check=False,
     )
     assert done.returncode == 1 and "identity.json is damaged" in done.stderr
     assert "node forget" in done.stderr

@@ -1,4 +1,4 @@
-"""A loopback port with no key is for those who may use the agent, unless it is opened."""
+"""A port with no key is for those who may use the agent, unless it is opened to all."""
 
 import grp
 import os

@@ -34,9 +34,12 @@ def test_a_dry_run_says_what_would_break(own_cluster):
         assert split.startswith("breaks: the graph of run star falls into")
         assert short.startswith("breaks: run test can form no group: it needs 3")
         assert costs(own_cluster, "n3") == (
-            True,
+            False,
             [
-                "stays: store s has its home there",
+                (
+                    "breaks: store s has its home there, "
+                    "and is unavailable once the agent is stopped"
+                ),
                 (
                     "harmless: run star goes on with 3 members, "
                     "whose graph stays connected"

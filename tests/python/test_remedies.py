@@ -42,7 +42,10 @@ def advance(cluster, names):
         return [known[name]["round"] if name in known else 0 for name in names]
 
     before = rounds()
-    until(lambda: all(b > a + 3 for a, b in zip(before, rounds())), f"rounds of {names}")
+    until(
+        lambda: all(b > a + 3 for a, b in zip(before, rounds(), strict=True)),
+        f"rounds of {names}",
+    )
 
 
 def finding(cluster, kind):
@@ -123,29 +126,34 @@ def test_when_most_are_late_they_are_not_the_ones_to_go(own_cluster):
     assert [len(control.result().members) for control in controls] == [4] * 4
 
 
+# Each fault's finding, and how it is caused.
 FAULTS = {
-    "node_down": lambda cluster, scripts: cluster.kill(3),
-    "trainer_gone": lambda cluster, scripts: scripts[3].kill(),
-    "trainer_frozen": lambda cluster, scripts: scripts[3].send_signal(SIGSTOP),
-    "node_drained": lambda cluster, scripts: cluster.zwerm("node", "drain", "n3"),
-    "node_suspect": lambda cluster, scripts: cluster.signal(3, SIGSTOP),
+    "agent killed": ("node_down", lambda cluster, _: cluster.kill(3)),
+    "agent frozen": ("node_down", lambda cluster, _: cluster.signal(3, SIGSTOP)),
+    "trainer killed": ("trainer_gone", lambda _, script: script.kill()),
+    "trainer frozen": ("trainer_frozen", lambda _, script: script.send_signal(SIGSTOP)),
+    "drained": (
+        "node_drained",
+        lambda cluster, _: cluster.zwerm("node", "drain", "n3"),
+    ),
 }
 
 
-@pytest.mark.parametrize("kind", FAULTS)
-def test_the_first_action_of_each_finding_spares_the_healthy(own_cluster, kind):
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_first_action_of_each_finding_spares_the_healthy(own_cluster, fault):
+    kind, strike = FAULTS[fault]
     cluster = own_cluster
     scripts = loops(cluster)
     store = Store(cluster, "--on", "n0,n1", home="n0" if "drained" in kind else "n3")
     try:
-        FAULTS[kind](cluster, scripts)
+        strike(cluster, scripts[3])
         finding(cluster, kind)
         for cause in cluster.zwerm("why", via=0)["findings"]:
             for found in [cause, *cause["effects"]]:
                 take_first_action(cluster, found)
         advance(cluster, ["n0", "n1", "n2"])
     finally:
-        if kind == "node_suspect":
+        if fault == "agent frozen":
             cluster.signal(3, SIGCONT)
     assert [script.poll() for script in scripts[:3]] == [None] * 3
     assert len(cluster.zwerm("nodes")["nodes"]) == 4

@@ -124,10 +124,12 @@ def differs_without(key, family, model, served):
     others = {k: v for k, v in HONOURED[family].items() if k != key}
     try:
         config = AutoConfig.for_model(family, **others)
+        with torch.device("meta"):
+            shapes = AutoModelForCausalLM.from_config(config).state_dict()
     except Exception:  # noqa: BLE001 (the default does not fit the other sizes)
         return True
-    with torch.device("meta"):
-        shapes = AutoModelForCausalLM.from_config(config).state_dict()
+    if SLIDING in others.get("layer_types", ()) and config.sliding_window is None:
+        return True
     weights = model.state_dict()
     if {k: w.shape for k, w in shapes.items()} != {
         k: w.shape for k, w in weights.items()
@@ -219,7 +221,7 @@ def test_the_extra_keys_of_published_models_are_accepted(cluster):
     for family, keys in extras.items():
         tiny = Tiny(cluster, f"extras-{family}", build(family, blocks=1))
         amend(tiny.folder / "config.json", keys)
-        assert family in dry_run(tiny)
+        assert tiny.start("n1", "--dry-run")["fits"]
 
 
 def test_mistrals_layer_types_choose_the_blocks_that_slide(cluster):
@@ -419,9 +421,10 @@ def test_generation_defaults_give_the_tokens_of_transformers(cluster, name):
 
 
 def test_sampling_defaults_fill_in_what_a_request_leaves_open(cluster):
-    with Tiny(cluster, "sampled", build(blocks=1)) as tiny, tiny.client() as client:
-        amend(tiny.folder / "generation_config.json", SAMPLING)
-        tiny.start("n0")
+    tiny = Tiny(cluster, "sampled", build(blocks=1))
+    amend(tiny.folder / "generation_config.json", SAMPLING)
+    tiny.start("n0")
+    with tiny, tiny.client() as client:
 
         def ask(**fields):
             asked = {"prompt": "w3 w4", "max_tokens": 20, "n": 16, "seed": 1}
@@ -457,8 +460,9 @@ def test_sampling_defaults_fill_in_what_a_request_leaves_open(cluster):
 
 
 def test_a_model_that_asks_for_no_sampling_is_greedy_over_http(cluster):
-    with Tiny(cluster, "greedy", build(blocks=1)) as tiny, tiny.client() as client:
-        amend(tiny.folder / "generation_config.json", {"do_sample": False})
-        tiny.start("n0")
+    tiny = Tiny(cluster, "greedy", build(blocks=1))
+    amend(tiny.folder / "generation_config.json", {"do_sample": False})
+    tiny.start("n0")
+    with tiny, tiny.client() as client:
         made = client.completions.create(model=tiny.name, prompt=list(tiny.PROMPT))
     tiny.check_ids(unspell(made.choices[0].text))

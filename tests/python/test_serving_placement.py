@@ -134,7 +134,7 @@ def test_servers_and_endpoints_resume_after_a_restart(tmp_path):
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="sesamo").models.list()
 
-        tiny.do("stop")
+        tiny.do("stop", "--yes")
         cluster.kill(0, SIGTERM)
         cluster.revive()
         assert tiny.status(via=0)["servers"] == []

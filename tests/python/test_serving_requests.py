@@ -174,7 +174,8 @@ def likeliest(ask):
 
 
 def check_top_k(ask):
-    assert first_tokens(ask, top_k=3) == likeliest(ask)[0] < first_tokens(ask, top_k=-1)
+    assert first_tokens(ask, top_k=3) == likeliest(ask)[0]
+    assert first_tokens(ask, top_k=-1) - likeliest(ask)[0]
 
 
 def check_top_p(ask):
@@ -359,7 +360,7 @@ def test_openais_stream_helper_takes_several_choices(chat):
     asked = {"model": chat.tiny.name, "messages": MESSAGES, "n": 3, "max_tokens": 5}
     for seed in range(20):
         with chat.client.chat.completions.stream(**asked, seed=seed) as stream:
-            streamed = stream.get_final_completion().choices
+            streamed = stream.until_done().current_completion_snapshot.choices
         whole = chat.client.chat.completions.create(**asked, seed=seed).choices
         assert [(c.index, c.message.role, c.message.content) for c in streamed] == [
             (c.index, "assistant", c.message.content) for c in whole

@@ -24,7 +24,7 @@ def log_in(sshd, cluster, folder, *options, variables=""):
     line = (
         f"export LC_ALL=C.UTF-8 XDG_STATE_HOME={folder} {variables}; "
         f"stty -g > {folder}/before; sh -c {shlex.quote(console)}; status=$?; "
-        f"stty -g > {folder}/after; echo ended with $status"
+        f"stty -g > {folder}/after; echo; echo ended with $status"
     )
     return Terminal([*sshd.ssh, "-t", line])
 

@@ -3,6 +3,7 @@
 import random
 import shutil
 import signal
+import struct
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -76,14 +77,12 @@ def test_a_write_with_a_later_reply_survives_and_so_does_all_before_a_tear(
         own_cluster.kill(0)
         own_cluster.revive()
         assert store.torch(0).get("k") == str(number).encode()
-    client = store.torch(0)
-    client.set("torn", "x" * 10_000)
-    client.check([])
+    store("set", "k", "kept")
     own_cluster.kill(0)
-    with (store.folder() / "journal-0").open("r+b") as journal:
-        journal.truncate(journal.seek(-5000, 2))
+    with (store.folder() / "journal-0").open("ab") as journal:
+        journal.write(struct.pack("<QQ", 10_000, 0) + b"x" * 5000)
     own_cluster.revive()
-    assert store.torch(0).list_keys() == ["k"]
+    assert store.torch(0).get("k") == b"kept"
     until(lambda: own_cluster.events("store_journal_torn"))
 
     own_cluster.kill(0)
@@ -98,7 +97,7 @@ def test_a_write_with_a_later_reply_survives_and_so_does_all_before_a_tear(
     )
     assert "damaged" in store("get", "k", status=1)["error"]["message"]
     snapshot.write_bytes(whole)
-    assert store.torch(0).get("k") == b"5"
+    assert store.torch(0).get("k") == b"kept"
 
 
 @pytest.mark.parametrize(
@@ -233,8 +232,10 @@ def test_a_stored_store_opens_whole(tmp_path):
     with Cluster(tmp_path, 1) as cluster:
         store = Store(cluster)
         cluster.kill(0)
-        for file in store.folder().glob("journal-*"):
-            file.unlink()
+        for file in store.folder().iterdir():
+            if file.name != "port":
+                file.unlink()
+        (tmp_path / "n0/stores.json").unlink()
         shutil.copytree(
             golden.FOLDER / "stored-1/store", store.folder(), dirs_exist_ok=True
         )

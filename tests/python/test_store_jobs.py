@@ -184,6 +184,11 @@ def test_an_earlier_jobs_keys_are_for_the_operator_alone_and_reset_clears_them(c
             "fresh": False,
         }
 
+        with store.socket(3, GREETING + request(0x06, 1, b"/address")):
+            (waiting,) = until(lambda: cluster.findings("store_wait"))
+            assert "an earlier job set that key" in waiting["remedy"]
+        until(lambda: not store("show")["waiting"])
+
         assert "--yes" in store("reset", status=2)["error"]["hint"]
         assert store("reset", "--dry-run")["dry_run"] and later.num_keys() == 2
         with store.socket(3, GREETING + request(0x12, b"/b", 2)) as stranded:

@@ -124,7 +124,8 @@ def random_call(dice):
 
 def answers(port, calls):
     """A client whose connection is closed on it makes another."""
-    client = torch_client(port)
+    # Without a client that stays, the job would end with the first connection.
+    client, _staying = torch_client(port), torch_client(port)
     for name, *arguments in calls:
         # A call that must wait is given little time, and any other all that it needs.
         lacks = {"get": [arguments[:1]], "queue_pop": [arguments[:1]]}.get(
@@ -186,10 +187,11 @@ def test_both_clients_and_the_operator_see_the_same_keys(store, tmp_path):
 @BOTH
 def test_writes_just_before_a_close_are_applied_in_order(store, node):
     appends = (request(0x09, b"/log", b"%d," % n) for n in range(5000))
-    store.socket(
-        node, GREETING + b"".join(appends) + request(0x01, b"/end", b"")
-    ).close()
     client = store.torch(2)
+    # As PyTorch's client does, it has a ping answered first.
+    with store.socket(node, GREETING + b"\x0d" + bytes(4)) as bare:
+        assert receive(bare, 4) == bytes(4)
+        bare.sendall(b"".join(appends) + request(0x01, b"/end", b""))
     client.wait(["end"])
     assert client.get("log") == b"".join(b"%d," % n for n in range(5000))
 

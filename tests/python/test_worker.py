@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
+import golden
 from harness import LIMIT, Cluster, until
 
 DRIVER = """
@@ -75,6 +77,14 @@ def test_it_learns_to_add_through_a_crash_and_transformers_opens_its_work(own_cl
         assert one.get_tensor("lm_head.weight").equal(
             other.get_tensor("lm_head.weight")
         )
+
+
+def test_a_stored_trainer_resumes_with_its_agent(tmp_path):
+    with Cluster(tmp_path, 1) as cluster:
+        cluster.kill(0)
+        shutil.copy(golden.FOLDER / "stored-1/training.json", tmp_path / "n0")
+        cluster.revive()
+        until(lambda: latest_round(cluster) > 0, "a round")
 
 
 def test_another_model_is_never_overwritten(cluster):

@@ -8,14 +8,18 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, Uri, header};
+use axum::http::{HeaderMap, Request, Uri, header};
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio_io_timeout::TimeoutWriter;
+
+use crate::local_users::Ends;
 
 /// From when a connection opens or falls idle until its next request's headers are complete.
 const HEADER_LIMIT: Duration = Duration::from_secs(10);
@@ -46,7 +50,16 @@ pub async fn serve(listener: TcpListener, routes: Router, slots: Arc<Semaphore>)
     }
 }
 
+/// Each request carries the connection's [`Ends`] as an extension.
 async fn serve_connection(stream: TcpStream, routes: Router) {
+    let Ok(ends) = Ends::of(&stream) else {
+        return;
+    };
+    let routes = TowerToHyperService::new(routes);
+    let service = service_fn(|mut request: Request<Incoming>| {
+        request.extensions_mut().insert(ends);
+        routes.call(request)
+    });
     stream.set_nodelay(true).ok();
     let mut stream = TimeoutWriter::new(stream);
     stream.set_timeout(Some(WRITE_LIMIT));
@@ -56,7 +69,7 @@ async fn serve_connection(stream: TcpStream, routes: Router) {
         .header_read_timeout(HEADER_LIMIT)
         .max_header_size(MAX_HEADER_BYTES)
         .max_buf_size(MAX_HEADER_BYTES)
-        .serve_connection(TokioIo::new(&mut stream), TowerToHyperService::new(routes))
+        .serve_connection(TokioIo::new(&mut stream), service)
         .await;
     // Closing with input unread resets the connection, and a client that is still sending would
     // see that instead of its refusal.

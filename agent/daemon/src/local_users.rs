@@ -2,6 +2,7 @@
 //! agent's socket.
 
 use std::ffi::CString;
+use std::net::SocketAddr;
 use std::{fs, io};
 
 use nix::unistd::{Gid, Uid, User, getgrouplist};
@@ -14,18 +15,42 @@ pub struct LocalUsers {
     pub group: Option<u32>,
 }
 
-pub fn peer_of(connection: &TcpStream) -> io::Result<Option<PeerSocket>> {
-    tcp_peer::find(connection.peer_addr()?, connection.local_addr()?)
+/// The addresses of an accepted connection, by which its peer is looked up.
+#[derive(Clone, Copy)]
+pub struct Ends {
+    peer: SocketAddr,
+    own: SocketAddr,
+}
+
+impl Ends {
+    pub fn of(connection: &TcpStream) -> io::Result<Self> {
+        Ok(Self {
+            peer: connection.peer_addr()?,
+            own: connection.local_addr()?,
+        })
+    }
+
+    pub fn peer_socket(self) -> io::Result<Option<PeerSocket>> {
+        tcp_peer::find(self.peer, self.own)
+    }
 }
 
 impl LocalUsers {
     /// The error says why the peer is refused.
-    pub async fn admit(self, connection: &TcpStream) -> Result<PeerSocket, String> {
+    pub async fn admit(self, connection: Ends) -> Result<PeerSocket, String> {
         const REMEDY: &str = "--all-users admits every user of this machine";
-        let peer = match peer_of(connection) {
+        let peer = match connection.peer_socket() {
             Ok(Some(peer)) => peer,
-            Ok(None) => return Err(format!("the kernel does not say whose it is; {REMEDY}")),
-            Err(error) => return Err(format!("its user cannot be looked up: {error}; {REMEDY}")),
+            Ok(None) => {
+                return Err(format!(
+                    "the kernel does not say whose connection this is; {REMEDY}"
+                ));
+            }
+            Err(error) => {
+                return Err(format!(
+                    "the connection's user cannot be looked up: {error}; {REMEDY}"
+                ));
+            }
         };
         let is_admitted = match self.group {
             _ if peer.uid == 0 || peer.uid == Uid::effective().as_raw() => true,

@@ -157,6 +157,9 @@ class Averager:
             if asked and not (self._last and self._last._has_ended()):
                 self._last = None
                 member.abandon()
+            elif asked and self._last and self._last._holds_mean():
+                # The caller never got the control, and so cannot take the mean.
+                self._last, member.behind = None, True
             raise
 
     @property

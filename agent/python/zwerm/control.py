@@ -313,11 +313,17 @@ class StepControl:
                 f"step {self.id} is still under way: take one at a time",
                 "call result() or cancel() on it first",
             )
+        if self._holds_mean():
+            raise Error(
+                f"step {self.id} has a mean that is not yet in the tensors",
+                "call result() on it first",
+            )
+
+    def _holds_mean(self) -> bool:
+        """Whether the step has committed, and its mean is still to be written."""
         with self._lock:
-            if self._member and self._status["outcome"]["kind"] == "done":
-                text = f"the mean of step {self.id} is lost: result() was not called"
-                self._give_up(Error(text))
-                warnings.warn(text, RuntimeWarning, stacklevel=4)
+            is_done = self._has_ended() and self._status["outcome"]["kind"] == "done"
+            return is_done and self._member is not None
 
     def _conclude(self) -> Result:
         outcome = self._status["outcome"]

@@ -12,7 +12,7 @@ use zwerm_proto::{Failure, FailureKind};
 #[derive(Subcommand)]
 pub enum DataCommand {
     #[command(flatten)]
-    Job(DataJob),
+    Job(Box<DataJob>),
     /// Show a dataset's files, masks and record sizes
     #[command(after_help = "Example:\n  zwerm data info corpus --world-size 8")]
     Info {

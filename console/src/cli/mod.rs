@@ -202,7 +202,7 @@ impl Command {
     /// Whether it may change something without asking an agent.
     pub fn changes_this_machine(&self) -> bool {
         match self {
-            Self::Data(DataCommand::Job(job)) => !matches!(job, DataJob::Verify(_)),
+            Self::Data(DataCommand::Job(job)) => !matches!(**job, DataJob::Verify(_)),
             Self::Cluster(ClusterCommand::List) => false,
             Self::Cluster(_) | Self::Local(_) | Self::Demo { .. } => true,
             _ => false,

@@ -58,7 +58,9 @@ pub async fn run(global: &Global, arguments: Allreduce) -> Result<()> {
             &format!("overwrite {file} on {}", count(orders.len(), "node")),
         )?;
     }
-    if everyone {
+    if everyone && files.is_some() {
+        job::confirm_absent(global, &session.picture)?;
+    } else if everyone {
         job::warn_of_absent(&session.picture);
     }
     match job::start(&mut session, &id, &orders).await {

@@ -115,6 +115,7 @@ pub async fn show(global: &Global) -> Result<()> {
             json!({
                 "key": key, "role": role(key, note), "expires_unix_ms": expiry(note),
                 "members": names(key), "revoked_by": holders.revoker(key),
+                "closed": holders.closed.contains(key),
             })
         });
         let (members, invitations) = (Vec::from_iter(members), Vec::from_iter(invitations));
@@ -137,7 +138,11 @@ pub async fn show(global: &Global) -> Result<()> {
     output::table(columns, holders.entries.iter().map(member));
     let invitation = |(key, note): (&String, &Option<Note>)| {
         let role = role(key, note).map_or("-".to_owned(), |role| role.to_string());
-        let expires = expiry(note).map_or("-".to_owned(), |at| show::time(at, &zone, "%F %R"));
+        let expires = match expiry(note) {
+            _ if holders.closed.contains(key) => "closed".to_owned(),
+            Some(at) => show::time(at, &zone, "%F %R"),
+            None => "-".to_owned(),
+        };
         [
             short(key),
             role,
@@ -182,7 +187,7 @@ pub async fn revoke(global: &Global, what: &str, dry_run: bool) -> Result<()> {
     }
     if let Some(entry) = own.filter(|entry| keys.holders.revoker(&entry.invitation).is_none()) {
         output::note(format!(
-            "Whoever has the token of invitation {} can join anew until that expires.",
+            "With that, invitation {} admits nobody new. Others who came in on it stay.",
             short(&entry.invitation)
         ));
     }

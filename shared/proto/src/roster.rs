@@ -11,6 +11,9 @@ pub struct Holders {
     /// Those that are revoked too, until another key takes a node's name.
     pub entries: Vec<RosterEntry>,
     pub revocations: Vec<Revocation>,
+    /// The invitations that admit nobody new, because a member that came in on them is revoked.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub closed: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

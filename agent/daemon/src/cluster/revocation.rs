@@ -1,7 +1,8 @@
 //! Revoking a key, and ending the connections of those who held it.
 //!
 //! The record `revoked/KEY` holds the operator's own signed command, so no node can make one up.
-//! It has no tombstone, so none can take one back.
+//! It has no tombstone, so none can take one back. The holder could come back with a new key, so
+//! the record `closed/INVITATION` shuts its token to newcomers.
 
 use std::sync::Arc;
 
@@ -15,6 +16,7 @@ use super::Cluster;
 use crate::clock;
 
 pub const REVOKED: &str = "revoked/";
+pub const CLOSED: &str = "closed/";
 /// Before each sweep. The first lets the command's answer and its record get out.
 const PAUSE: Span = Span::millis(400);
 /// Together they outlast a handshake that began before the record came.
@@ -31,6 +33,10 @@ pub fn revoker(credential: &Credential, record: &Record) -> Option<NodeName> {
 
 impl Cluster {
     pub fn revoke(self: &Arc<Self>, key: &str, order: &Signed) -> CommandResult {
+        let holders = self.roster.holders();
+        if let Some(holder) = holders.entries.iter().find(|entry| entry.key == key) {
+            self.write_record(format!("{CLOSED}{}", holder.invitation), Some(Vec::new()))?;
+        }
         self.write_record(format!("{REVOKED}{key}"), Some(Cbor.encode(order)))?;
         Ok(format!("revoked {key}"))
     }

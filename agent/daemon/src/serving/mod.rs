@@ -37,6 +37,7 @@ use self::placing::Leading;
 use crate::averaging::Surveyor;
 use crate::cluster::{Cluster, Service};
 use crate::jobs::Roots;
+use crate::local_users::LocalUsers;
 use crate::settings::Settings;
 use crate::state::{StateDir, StateFile};
 
@@ -90,7 +91,9 @@ impl Serving {
             inlets: Mutex::default(),
             links: Links::new(surveyor, settings.bandwidth),
             entry: Entry::new(settings),
-            endpoints: Endpoints::default(),
+            endpoints: Endpoints::new(LocalUsers {
+                group: settings.socket_group,
+            }),
         });
         serving.resume()?;
         let own = serving.clone();

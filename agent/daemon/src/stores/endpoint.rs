@@ -20,7 +20,8 @@ use super::linger::Linger;
 use super::post::Place;
 use super::uplink::Uplink;
 use super::{cupy, processes, pytorch};
-use crate::{clock, local_users};
+use crate::clock;
+use crate::local_users::Ends;
 
 /// A client is closed if it stops this long before its first request, within one, or within a reply.
 pub const STALL: Span = Span::secs(60);
@@ -259,9 +260,12 @@ impl Endpoint {
 
     async fn serve(self: Rc<Self>, mut socket: TcpStream) {
         let mut first = [0];
-        let admitted = match self.place.record.spec.admits_all() {
-            true => Ok(local_users::peer_of(&socket).ok().flatten()),
-            false => self.place.users.admit(&socket).await.map(Some),
+        let admitted = match Ends::of(&socket) {
+            Ok(ends) if self.place.record.spec.admits_all() => {
+                Ok(ends.peer_socket().ok().flatten())
+            }
+            Ok(ends) => self.place.users.admit(ends).await.map(Some),
+            Err(error) => Err(error.to_string()),
         };
         // One that closes without a word has only looked whether the port is open.
         if let Ok(Ok(1)) = timeout(STALL.into(), socket.peek(&mut first)).await {

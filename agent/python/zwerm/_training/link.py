@@ -99,7 +99,9 @@ class Link:
             except Error:
                 if not self.ask_step("status")["outcome"]:
                     raise
-        self.ask_step("trigger", loaded=True, gather=list(gather), trainer_timeout=time_left)
+        self.ask_step(
+            "trigger", loaded=True, gather=list(gather), trainer_timeout=time_left
+        )
         self._expected_weight = weight or self._expected_weight
 
     def wait(self, seconds: float) -> Message:

@@ -3,38 +3,73 @@
 use std::io::{Seek, Write};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{self, SyncSender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::Value;
+use ureq::http::StatusCode;
 use ureq::tls::{RootCerts, TlsConfig};
 
 use crate::cli::Alarm;
 use crate::output;
 
 const LIMIT: Duration = Duration::from_secs(30);
-/// Before each further try of a webhook. A command is run once: it may have done half its work.
-const PAUSES: [u64; 4] = [1, 4, 15, 60];
+/// The pause before a webhook is tried again grows fourfold, from the first to the longest.
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// Further alarms are only printed, until the receiver has caught up.
+pub const QUEUE: usize = 1_024;
 
-pub fn deliver_all(alarm: &Alarm, documents: Receiver<Value>) {
-    for document in documents {
-        if let Some(Err(error)) = alarm.exec.as_ref().map(|line| execute(line, &document)) {
-            output::note(format!("warning: the command for an alarm failed: {error}"));
-        }
-        let mut pauses = PAUSES.into_iter();
-        while let Some(Err(error)) = alarm.webhook.as_ref().map(|url| post(url, &document)) {
-            let Some(pause) = pauses.next() else {
-                output::note(format!("warning: the webhook missed an alarm: {error}"));
-                break;
-            };
-            output::note(format!(
-                "warning: the webhook failed: {error}; next try in {pause}s"
-            ));
-            std::thread::sleep(Duration::from_secs(pause));
-        }
+/// A queue for each receiver, so that one that is down does not hold up the other.
+pub fn start(alarm: Alarm) -> Vec<SyncSender<Value>> {
+    let start_one = |target: Option<String>, deliver: fn(&str, &Value)| {
+        let target = target?;
+        let (queue, documents) = mpsc::sync_channel(QUEUE);
+        std::thread::spawn(move || {
+            for document in documents {
+                deliver(&target, &document);
+            }
+        });
+        Some(queue)
+    };
+    let queues = [
+        start_one(alarm.exec, run_once),
+        start_one(alarm.webhook, post_until_answered),
+    ];
+    queues.into_iter().flatten().collect()
+}
+
+/// A command that has failed may have done half its work.
+fn run_once(line: &str, document: &Value) {
+    if let Err(error) = execute(line, document) {
+        output::note(format!("warning: the command for an alarm failed: {error}"));
     }
+}
+
+fn post_until_answered(url: &str, document: &Value) {
+    let mut pause = FIRST_PAUSE;
+    loop {
+        let trouble = match post(url, document) {
+            Ok(status) if status.is_success() => return,
+            Ok(status) if !is_temporary(status) => {
+                return output::note(format!("warning: the webhook refused an alarm: {status}"));
+            }
+            Ok(status) => format!("it answered {status}"),
+            Err(error) => error.to_string(),
+        };
+        output::note(format!(
+            "warning: the webhook failed: {trouble}; next try in {pause:?}"
+        ));
+        std::thread::sleep(pause);
+        pause = LONGEST_PAUSE.min(4 * pause);
+    }
+}
+
+fn is_temporary(status: StatusCode) -> bool {
+    status.is_server_error()
+        || [StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_MANY_REQUESTS].contains(&status)
 }
 
 fn execute(line: &str, document: &Value) -> Result<()> {
@@ -70,20 +105,16 @@ fn execute(line: &str, document: &Value) -> Result<()> {
     }
 }
 
-fn post(url: &str, document: &Value) -> Result<()> {
+fn post(url: &str, document: &Value) -> Result<StatusCode> {
     let roots = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
     let config = ureq::Agent::config_builder()
         .timeout_global(Some(LIMIT))
         .max_redirects(0)
+        .http_status_as_error(false)
         .tls_config(roots.build());
     let request = config.build().new_agent().post(url);
     let answer = request
         .content_type("application/json")
         .send(document.to_string())?;
-    ensure!(
-        answer.status().is_success(),
-        "it answered {}",
-        answer.status()
-    );
-    Ok(())
+    Ok(answer.status())
 }

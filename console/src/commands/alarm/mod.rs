@@ -3,7 +3,6 @@
 mod delivery;
 mod tracker;
 
-use std::sync::mpsc;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -13,13 +12,11 @@ use zwerm_core::cluster::Span;
 use zwerm_core::diagnosis::diagnose;
 use zwerm_proto::FailureKind;
 
+use self::delivery::QUEUE;
 use self::tracker::Tracker;
 use crate::cli::{Alarm, Global};
 use crate::link::{Link, News, Wish};
 use crate::{output, show};
-
-/// Further alarms are only printed, until the receiver has caught up.
-const QUEUE: usize = 1_024;
 
 pub async fn run(global: &Global, alarm: Alarm) -> Result<()> {
     let (mut link, began) = (Link::of(global, Wish::Pictures)?, Instant::now());
@@ -27,8 +24,7 @@ pub async fn run(global: &Global, alarm: Alarm) -> Result<()> {
         Tracker::new(alarm.lasting, alarm.severity),
         TimeZone::system(),
     );
-    let (queue, alarms) = mpsc::sync_channel(QUEUE);
-    std::thread::spawn(move || delivery::deliver_all(&alarm, alarms));
+    let queues = delivery::start(alarm);
     let mut cluster = link.access.cluster();
     loop {
         let news = link.next().await;
@@ -58,10 +54,12 @@ pub async fn run(global: &Global, alarm: Alarm) -> Result<()> {
                 true => output::document(document.clone()),
                 false => output::line(format!("{}  {text}", show::time(unix_ms, &zone, "%F %T"))),
             }
-            if queue.try_send(document).is_err() {
-                output::note(format!(
-                    "warning: {QUEUE} alarms wait, so that one is dropped"
-                ));
+            for queue in &queues {
+                if queue.try_send(document.clone()).is_err() {
+                    output::note(format!(
+                        "warning: {QUEUE} alarms wait, so that one is dropped"
+                    ));
+                }
             }
         }
     }

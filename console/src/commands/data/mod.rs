@@ -95,8 +95,10 @@ async fn on_nodes(global: &Global, task: Task, nodes: Vec<NodeName>, manner: Man
     let (id, operation) = Operation::data(task, nodes, rand::random());
     let mut session = Session::open(global).await?;
     let mut orders = session.plan(&operation)?;
-    if takes_all {
+    if takes_all && manner.dry_run {
         job::warn_of_absent(&session.picture);
+    } else if takes_all {
+        job::confirm_absent(global, &session.picture)?;
     }
     if manner.dry_run {
         for order in &mut orders {

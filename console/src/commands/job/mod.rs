@@ -5,7 +5,7 @@ mod following;
 use anyhow::Result;
 use serde_json::{Value, json};
 use zwerm_core::cluster::{JobId, NodeState, Span, list};
-use zwerm_core::diagnosis::Picture;
+use zwerm_core::diagnosis::{NodePicture, Picture};
 use zwerm_core::jobs::{JobState, JobStatus};
 use zwerm_proto::data::{Answer, Query, Report};
 use zwerm_proto::{Failure, FailureKind};
@@ -64,18 +64,28 @@ pub async fn run(global: &Global, command: JobCommand) -> Result<()> {
     Ok(())
 }
 
+/// For a command on all nodes that only looks.
 pub fn warn_of_absent(picture: &Picture) {
-    for node in picture
-        .nodes
-        .iter()
-        .filter(|node| node.state != NodeState::Up)
-    {
-        output::note(format!(
-            "warning: {} is {}, and is left out",
-            node.name,
-            node.state.as_str()
-        ));
+    for node in absent(picture) {
+        let (name, state) = (&node.name, node.state.as_str());
+        output::note(format!("warning: {name} is {state}, and is left out"));
     }
+}
+
+/// For a command on all nodes whose result would pass for that of all. A drained node is left out
+/// by an operator's choice.
+pub fn confirm_absent(global: &Global, picture: &Picture) -> Result<(), Failure> {
+    warn_of_absent(picture);
+    let unplanned = absent(picture).filter(|node| !picture.drains.contains_key(&node.name));
+    let names: Vec<_> = unplanned.map(|node| &node.name).collect();
+    match names.is_empty() {
+        true => Ok(()),
+        false => output::confirm(global.yes, &format!("go on without {}", list(names))),
+    }
+}
+
+fn absent(picture: &Picture) -> impl Iterator<Item = &NodePicture> {
+    (picture.nodes.iter()).filter(|node| node.state != NodeState::Up)
 }
 
 pub fn print_id(global: &Global, id: &JobId) {

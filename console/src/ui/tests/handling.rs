@@ -66,7 +66,7 @@ fn a_finding_opens_offers_its_remedy_and_leads_to_its_place() {
     key(&mut model, KeyCode::Enter);
     insta::assert_snapshot!("finding", screen(&model, 80, 24));
     press(&mut model, "x");
-    assert_eq!(typed(&model), "step cancel --run vision");
+    assert_eq!(typed(&model), "members --run vision");
     let mut trail = Vec::new();
     key(&mut model, KeyCode::Esc);
     for code in [[KeyCode::Enter; 4], [KeyCode::Esc; 4]].concat() {

@@ -280,9 +280,12 @@ fn findings_of(store: &StorePicture) -> Vec<Finding> {
             gathering.latecomers(),
             gathering.tally()
         );
-        let remedy = format!(
+        let mut remedy = format!(
             "see whether that process has started, or is stuck; `zwerm store show {name}` lists all who wait"
         );
+        if gathering.was_left {
+            remedy += "; an earlier job set that key, and a job's keys end with its last client";
+        }
         add(
             "wait",
             (FindingKind::StoreWait, severity),

@@ -152,6 +152,7 @@ impl Store {
             size,
             arrived,
             missing,
+            was_left: matches!(goal, Goal::Key { key } if self.table.archive.contains_key(key)),
             waiters: waiters.into_iter().take(detail.waiters).collect(),
             absent: absent.into_iter().take(detail.absent).collect(),
         }

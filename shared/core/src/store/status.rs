@@ -191,6 +191,9 @@ pub struct Gathering {
     pub missing: Vec<NodeName>,
     /// Processes that are connected, and do not wait here.
     pub absent: Vec<Absentee>,
+    /// An earlier job has set the key, which this one does not see.
+    #[serde(default, skip_serializing_if = "core::ops::Not::not")]
+    pub was_left: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -62,7 +62,12 @@ impl Columnar {
     }
 
     /// It is false at the end.
-    pub fn fill(&mut self, piece: &mut Piece, source: &Source, reading: &Reading) -> Result<bool> {
+    pub(super) fn fill(
+        &mut self,
+        piece: &mut Piece,
+        source: &Source,
+        reading: &Reading,
+    ) -> Result<bool> {
         let (before, done_before) = (self.rows_done, self.fraction_done());
         piece.read.clear();
         while piece.read.bytes.len() < reading.budget.piece && piece.bad.is_empty() {

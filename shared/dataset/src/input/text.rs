@@ -48,6 +48,8 @@ pub struct Text {
     splitter: Option<Splitter>,
     /// In a line that is too long.
     is_skipping: bool,
+    /// The splitter has met a flaw, beyond which it finds no record. The job fails on that piece.
+    is_broken: bool,
     note: Option<String>,
 }
 
@@ -153,6 +155,7 @@ impl Text {
             layout: Layout::JsonLines,
             splitter: None,
             is_skipping: false,
+            is_broken: false,
             note: None,
         };
         let records = match &reading.job.field {
@@ -231,13 +234,14 @@ impl Text {
         batch.clear();
         batch.bytes.extend(std::mem::take(&mut self.ahead));
         let is_open = self.splitter.as_ref().is_some_and(Splitter::is_open);
-        if self.input.is_over && batch.bytes.is_empty() && !is_open {
+        if self.is_broken || self.input.is_over && batch.bytes.is_empty() && !is_open {
             return Ok(false);
         }
         let (end, flaw) = match &mut self.splitter {
             Some(splitter) => values(splitter, &mut self.input, batch, reading)?,
             None => self.lines(&mut batch.bytes, reading)?,
         };
+        self.is_broken = self.splitter.is_some() && flaw.is_some();
         self.ahead = batch.bytes.split_off(end);
         piece.cut = Some(Cut {
             layout: self.layout,

@@ -139,8 +139,11 @@ impl<'a> Search<'a> {
         files.into_iter().for_each(|file| self.add_file(file));
         let has_data = (self.candidates[first..].iter())
             .any(|file| file.class < Class::Texts && file.lone_object.is_none());
+        let mut searched = folder.ancestors().take(depth + 1);
+        let is_in_split = searched.any(|outer| splits::of_folder(outer).is_some());
         for inner in folders {
-            let is_layout = inner.ends_with("data")
+            let is_layout = is_in_split
+                || inner.ends_with("data")
                 || Partition::of_folder(&inner).is_some()
                 || splits::of_folder(&inner).is_some();
             match (is_layout || !has_data) && !is_metadata(&inner) && !Index::exists(&inner) {

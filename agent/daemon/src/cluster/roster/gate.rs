@@ -4,7 +4,7 @@ use zwerm_core::cluster::{Level, NodeName, Span};
 use zwerm_net::{Direction, Ends, Gate, Identity, Peer};
 use zwerm_proto::handshake::{AgentHello, Refusal, RefusalKind};
 
-use super::{Roster, entry_of, key_of, node_key, person_key};
+use super::{CLOSED, Roster, entry_of, key_of, node_key, person_key};
 use crate::clock;
 
 /// Longer than a handshake can take.
@@ -49,12 +49,23 @@ impl Roster {
         self.claims.lock().remove(node);
     }
 
-    /// A key in the roster stays welcome. Any other needs an invitation that has not expired.
+    /// A key in the roster stays welcome. Any other needs an invitation that is still open.
     fn check_standing(&self, key: &str, identity: &Identity) -> Result<(), Refusal> {
         match self.entry(key) {
             Some(entry) if entry.key == identity.key => Ok(()),
             Some(_) => Err(name_taken(&identity.name)),
-            None => identity.check_expiry(),
+            None => identity.check_expiry().and(self.check_not_closed(identity)),
+        }
+    }
+
+    /// A closed invitation counts as expired, since it too leaves alone those who are in.
+    fn check_not_closed(&self, identity: &Identity) -> Result<(), Refusal> {
+        let key = format!("{CLOSED}{}", identity.invitation);
+        match self.records.lock().get(&key) {
+            Some(_) => Err(RefusalKind::Expired.because(
+                "this invitation was closed when a member that came in on it was revoked",
+            )),
+            None => Ok(()),
         }
     }
 

@@ -20,7 +20,7 @@ use zwerm_proto::handshake::{AgentHello, RefusalKind};
 use zwerm_proto::peer::{RecordBody, RosterEntry};
 use zwerm_proto::roster::{Holders, Revocation};
 
-use super::revocation::{REVOKED, revoker};
+use super::revocation::{CLOSED, REVOKED, revoker};
 use crate::events::EventLog;
 use crate::state::{StateDir, StateFile};
 
@@ -139,8 +139,10 @@ impl Roster {
             entries.insert(0, own);
         }
         let revoked = self.revoked.borrow().clone().into_iter();
+        let closed = self.of_kind(CLOSED, |_| true).into_iter();
         Holders {
             entries,
+            closed: Vec::from_iter(closed.map(|record| record.key[CLOSED.len()..].to_owned())),
             revocations: revoked.map(|(key, by)| Revocation { key, by }).collect(),
         }
     }

@@ -10,12 +10,12 @@ use std::collections::BTreeMap;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 
-use axum::Router;
 use axum::extract::{Path, Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
+use axum::{Extension, Router};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::json;
@@ -33,6 +33,7 @@ use self::refusal::Refusal;
 use self::request::Api;
 use super::Serving;
 use crate::http;
+use crate::local_users::{Ends, LocalUsers};
 
 const MAX_ENDPOINTS: usize = 16;
 /// To all of a node's endpoints together.
@@ -42,16 +43,7 @@ pub struct Endpoints {
     open: Mutex<BTreeMap<ModelName, Open>>,
     connections: Arc<Semaphore>,
     budget: Budget,
-}
-
-impl Default for Endpoints {
-    fn default() -> Self {
-        Self {
-            open: Mutex::default(),
-            connections: Semaphore::new(MAX_CONNECTIONS).into(),
-            budget: Budget::default(),
-        }
-    }
+    users: LocalUsers,
 }
 
 struct Open {
@@ -68,6 +60,15 @@ struct Site {
 }
 
 impl Endpoints {
+    pub fn new(users: LocalUsers) -> Self {
+        Self {
+            open: Mutex::default(),
+            connections: Semaphore::new(MAX_CONNECTIONS).into(),
+            budget: Budget::default(),
+            users,
+        }
+    }
+
     pub fn has(&self, model: &ModelName) -> bool {
         self.open.lock().contains_key(model)
     }
@@ -92,7 +93,7 @@ impl Endpoints {
 }
 
 impl Serving {
-    /// Given again for the same address, it changes the key.
+    /// Given again for the same address, it changes who may ask.
     pub(super) fn listen(self: &Arc<Self>, mut listen: Listen) -> CommandResult {
         let (node, model) = (&self.cluster.node.name, listen.model.clone());
         let address = check(&listen)?;
@@ -102,6 +103,7 @@ impl Serving {
                 |open: &&mut Open| open.task.is_ok() && open.listen.address == address.to_string();
             if let Some(open) = endpoints.get_mut(&model).filter(is_it) {
                 open.listen.key = listen.key;
+                open.listen.all_users = listen.all_users;
                 return Ok(format!("http://{address}/v1"));
             } else if endpoints.len() >= MAX_ENDPOINTS && !endpoints.contains_key(&model) {
                 return Err(FailureKind::Failed.because(format!(
@@ -212,19 +214,25 @@ fn routes(site: Site) -> Router {
         .with_state(site)
 }
 
-/// The key is looked up each time, since a connection may outlast its endpoint.
+/// Who may ask is looked up each time, since a connection may outlast a change of that.
 async fn guard(
     State(site): State<Site>,
+    Extension(connection): Extension<Ends>,
     request: Request,
     next: Next,
 ) -> Result<Response, Refusal> {
-    let key = site.key()?;
+    let Listen { key, all_users, .. } = site.listen()?;
     let headers = request.headers();
     let Some(key) = key else {
-        http::check_not_from_web(headers).map_err(|cause| {
-            let text = format!("{cause}, since this endpoint has no API key");
+        let forbidden = |cause: &str| {
+            let text = format!("this endpoint has no API key, and {cause}");
             Refusal::new(StatusCode::FORBIDDEN, text)
-        })?;
+        };
+        http::check_not_from_web(headers).map_err(forbidden)?;
+        if !all_users {
+            let admitted = site.serving.endpoints.users.admit(connection).await;
+            admitted.map_err(|cause| forbidden(&cause))?;
+        }
         return Ok(next.run(request).await);
     };
     let shown = headers
@@ -251,9 +259,9 @@ fn to_json(value: &impl Serialize) -> String {
 
 impl Site {
     /// Fails if the endpoint has been closed, or has moved to another address.
-    fn key(&self) -> Result<Option<String>, Refusal> {
+    fn listen(&self) -> Result<Listen, Refusal> {
         match self.serving.endpoints.open.lock().get(&self.model) {
-            Some(open) if open.listen.address == self.address => Ok(open.listen.key.clone()),
+            Some(open) if open.listen.address == self.address => Ok(open.listen.clone()),
             _ => Err(Refusal::new(
                 StatusCode::SERVICE_UNAVAILABLE,
                 "this endpoint was closed",

@@ -55,6 +55,9 @@ impl Header {
     fn parse(text: &str) -> Option<Self> {
         let delimiter = DELIMITERS.into_iter().find(|d| text.contains(*d));
         let names = cells(&text.to_lowercase(), delimiter);
+        if words(text).first()?.parse::<u64>().is_ok() {
+            return None;
+        }
         let column = |name: &str| names.iter().position(|other| other == name);
         let ends = (END_NAMES.iter()).find_map(|[a, b]| Some([column(a)?, column(b)?]))?;
         Some(Self {
