@@ -166,3 +166,21 @@ def test_long_texts_keep_to_the_memory_or_name_what_they_need(name, tmp_path):
         assert 76 < memory < 160
     assert peak(*words, f"{memory}MiB") < memory << 20
     assert data("verify", tmp_path / "out")["records"] == 200
+
+
+def test_zeros_in_an_arrow_stream_are_not_taken_for_its_end(tmp_path):
+    source, table = tmp_path / "in.arrow", pa.table({"a": range(100)})
+    with open(source, "wb") as file, pa.ipc.new_stream(file, table.schema) as writer:
+        writer.write_table(table)
+        second = file.tell()
+        writer.write_table(table)
+    with open(source, "r+b") as file:
+        file.seek(second)
+        file.write(bytes(8))
+    assert "damaged" in refusal("convert", source, tmp_path / "x")
+
+
+def test_two_columns_of_one_name_are_refused(tmp_path):
+    pq.write_table(pa.table([[1], [2]], names=["a", "a"]), tmp_path / "in.parquet")
+    said = refusal("convert", tmp_path / "in.parquet", tmp_path / "x")
+    assert 'two columns "a"' in said

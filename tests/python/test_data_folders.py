@@ -11,7 +11,7 @@ from blocks import complaint, converted, payloads, refusal
 METADATA = {"default": {"features": {"name": "string"}}}
 
 
-def lay_out(folder, *names):
+def lay_out(folder, *names, padding=0):
     """Each data file has one record, with the file's own name."""
     for name in names:
         (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -22,7 +22,7 @@ def lay_out(folder, *names):
             with pa.ipc.new_stream(path, table.schema) as writer:
                 writer.write_table(table)
         elif path.suffix == ".csv":
-            path.write_text(f"name\n{name}\n")
+            path.write_text(f"name\n{name}\n" + padding * "\n")
         elif path.stem.startswith(("dataset_", "state", "stats")):
             path.write_text(json.dumps(METADATA))
         else:
@@ -48,6 +48,7 @@ LAYOUTS = {
         ["LICENSE.txt"],
     ),
     "keywords": (["sst_Train.csv"], ["sst.eval.csv"], ["notes.txt", "stats.json"]),
+    "run on": (["trainData.jsonl"], ["testset.jsonl"], []),
     "no name": (["contest.jsonl"], ["test.jsonl"], []),
     "saved": (
         ["train/data-00000-of-00001.arrow"],
@@ -65,7 +66,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_folder_with_several_splits_is_refused_until_one_is_chosen(layout, tmp_path):
     train, test, others = LAYOUTS[layout]
-    folder = lay_out(tmp_path / "in", *train, *test, *others)
+    folder = lay_out(tmp_path / "in", *train, *test, *others, padding=100)
     for source in (folder, folder / "*"):
         said = complaint("convert", source, tmp_path / "x", status=2)
         assert "train" in said and "--split" in said
@@ -96,6 +97,9 @@ def test_files_that_are_named_are_taken_unless_a_split_is_chosen(tmp_path):
     records, report = converted(tmp_path, *both)
     assert len(records) == 2 and "mix the splits test and train" in report["notes"][0]
     assert names(tmp_path, *both, "--split", "test") == ["test.jsonl"]
+    lay_out(folder, "train/a.jsonl", "test/a.jsonl")
+    within = [folder / "train/a.jsonl", folder / "test/a.jsonl"]
+    assert names(tmp_path, *within, "--split", "test") == ["test/a.jsonl"]
     assert "dev" in refusal(
         "convert", *both, tmp_path / "x", "--split", "dev", status=2
     )
@@ -108,6 +112,36 @@ def test_metadata_never_becomes_the_dataset(tmp_path):
     records, report = converted(tmp_path, folder)
     assert records == [{"name": "data/train.parquet"}]
     assert "README.txt, dataset_infos.json and stats.json" in report["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("data", "beside"),
+    [
+        ("a.txt", {"meta.json": '{"n": 2}'}),
+        ("data/a.csv", {"about.json": '{"n": 2}', "croissant.json": '{"m": 1}'}),
+        ("a.csv", {"labels.json": '["pos", "neg"]'}),
+        ("a.parquet", {"labels.json": '["pos", "neg"]'}),
+    ],
+)
+def test_descriptions_of_other_names_do_not_either(data, beside, tmp_path):
+    folder = lay_out(tmp_path / "in", data, padding=100)
+    for name, text in beside.items():
+        (folder / name).write_text(text)
+    assert names(tmp_path, folder) == [data]
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        (["train.csv", "test.jsonl"], "several formats"),
+        (["train/a.txt", "test/a.txt", "stats.csv"], "several formats"),
+        (["a-long-name-makes-it-the-larger.csv", "a.jsonl"], "several formats"),
+        (["train.jsonl", "holdout.jsonl"], "train and unnamed"),
+    ],
+)
+def test_a_folder_in_which_the_data_is_in_doubt_is_refused(files, words, tmp_path):
+    folder = lay_out(tmp_path / "in", *files)
+    assert words in refusal("convert", folder, tmp_path / "x", status=2)
 
 
 def test_a_shard_of_one_line_is_one_record(tmp_path):

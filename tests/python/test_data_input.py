@@ -5,6 +5,7 @@ import json
 import os
 import re
 import struct
+import tarfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -203,6 +204,9 @@ NOT_JSON = {
     "--format csv": b"id,text\n1,a\n2,b\n",
     "tsv or text": b"Chapter one\n1\nIt was dark.\nIt rained.\n",
     "byte-order mark": LINES[0].encode("utf-16-le"),
+    "tar archive": gzip.compress(tarfile.TarInfo("a.jsonl").tobuf() + bytes(1024)),
+    "pandas": b'{"a":{"0":1,"1":2},"b":{"0":3,"1":4}}',
+    "--field data": b'{"data": [{"a": 1}, {"a": 2}]}',
     "zip archive": b"PK\x03\x04" + bytes(40),
     "Parquet must be a plain file": gzip.compress(b"PAR1" + bytes(40)),
 }
@@ -210,7 +214,7 @@ NOT_JSON = {
 
 @pytest.mark.parametrize("cause", NOT_JSON)
 def test_what_is_not_json_is_named_and_never_skipped(tmp_path, cause):
-    (source := tmp_path / "in.jsonl").write_bytes(NOT_JSON[cause])
+    (source := tmp_path / "in.json").write_bytes(NOT_JSON[cause])
     for given, options in [(source, []), (source, ["--skip-bad"]), ("-", [])]:
         said = complaint(
             "convert", given, tmp_path / "x", *options, given=NOT_JSON[cause]

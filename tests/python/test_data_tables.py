@@ -62,6 +62,7 @@ def test_other_habits_are_read(tmp_path):
     )
     assert read(tmp_path, ",a\n0,x\n") == [{"Unnamed: 0": "0", "a": "x"}]
     assert read(tmp_path, "a;b\n1,5;2,5\n") == [{"a": "1,5", "b": "2,5"}]
+    assert read(tmp_path, "a\nx, y\nz, w\n", name="in.tsv")[0] == {"a": "x, y"}
     assert read(tmp_path, "a\nx; y\nz\n") == [{"a": "x; y"}, {"a": "z"}]
 
 
@@ -92,10 +93,30 @@ def test_a_doubtful_header_is_refused_with_the_option_that_settles_it(kind, tmp_
     assert read(tmp_path, text, *options) == [{"a": "1", "b": "2"}]
 
 
+@pytest.mark.parametrize(
+    ("text", "option"),
+    [
+        ("Report,Q3\n\ntext,label\na,pos\n", "--skip-rows 2"),
+        ("Report,\n,\ntext,note\na,\nb,\nc,x\n", "--skip-rows 2"),
+        ("text\n\nHello, world\nGood day, sir\n", "--skip-rows 0"),
+        ("name;price, net\nal;1,5\nbo;2,5\n", "--delimiter"),
+    ],
+)
+def test_a_table_that_reads_in_two_ways_is_refused(text, option, tmp_path):
+    (source := tmp_path / "in.csv").write_text(text)
+    assert option in complaint("convert", source, tmp_path / "x", "--skip-bad")
+
+
+@pytest.mark.parametrize("rest", ['"cut\noff, here', '"one\ntwo, x\nthree" y,z\n'])
+def test_no_row_is_made_of_the_lines_of_a_broken_cell(rest, tmp_path):
+    (source := tmp_path / "in.csv").write_text(f"a,b\nx,y\n{rest}")
+    said = refusal("convert", source, tmp_path / "x", "--skip-bad")
+    assert "line 3: a quote is not closed" in said
+
+
 BAD_ROWS = {
     "2 cells": b"1,2",
     "4 cells": b"1,2,3,4",
-    "not closed": b'1,"open,3',
     "misplaced": b'1,"a"b,3',
     "not UTF-8": b"1,caf\xe9,3",
     "repeats the header": b"a,b,c",
@@ -144,5 +165,6 @@ def test_each_line_of_a_text_is_a_record(encoding, tmp_path):
 
 def test_json_lines_in_a_txt_file_stay_json(tmp_path):
     assert read(tmp_path, '{"a": 1}\n{"a": 2}\n', name="in.txt") == [{"a": 1}, {"a": 2}]
+    assert read(tmp_path, "[1]\nfirst\n", name="in.txt")[0] == {"text": "[1]"}
     as_text = read(tmp_path, '{"a": 1}\n', "--format", "text", name="in.txt")
     assert as_text == [{"text": '{"a": 1}'}]

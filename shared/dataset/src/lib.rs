@@ -6,6 +6,7 @@ mod budget;
 mod control;
 mod disk;
 mod format;
+mod heap;
 mod input;
 pub mod jobs;
 mod order;

@@ -127,7 +127,9 @@ impl Tally {
         file.read_exact_at(&mut length, offset)?;
         let length = u64::from(u32::from_le_bytes(length));
         if length == 0 {
-            return Ok(None);
+            // Zeros in place of a message look like that mark, and would hide all that follows.
+            let is_end = offset + 4 == file.metadata()?.len();
+            return is_end.then_some(None).ok_or_else(damaged);
         }
         let metadata = read_at(file, offset + 4, length)?;
         let message = root_as_message(&metadata).map_err(|_| damaged())?;

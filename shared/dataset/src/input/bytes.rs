@@ -64,8 +64,10 @@ const REFUSED: [(&[u8], &str); 13] = [
         "Arrow must be a plain file, not compressed or piped",
     ),
 ];
+/// A tar archive has one of these at that offset.
+const TAR: (usize, [&[u8]; 2]) = (257, [b"ustar\x0000", b"ustar  \0"]);
 /// Enough for each of those, and for a zstd frame's header.
-const PEEK: u64 = 24;
+const PEEK: u64 = 265;
 /// The largest window that zstd writes.
 pub const MAX_WINDOW: u64 = 1 << 31;
 
@@ -112,6 +114,8 @@ impl Decoded {
         };
         if let Some((_, cause)) = REFUSED.iter().find(|(magic, _)| start.starts_with(magic)) {
             return Err(cause).cannot("read", name);
+        } else if (start.get(TAR.0..)).is_some_and(|magic| TAR.1.contains(&magic)) {
+            return Err("it is a tar archive: unpack it").cannot("read", name);
         } else if let [1..=0xff, 0, _, _, ..] | [0, 1..=0xff, _, _, ..] = start[..] {
             let cause = "it is binary, or UTF-16 without a byte-order mark: save it as UTF-8";
             return Err(cause).cannot("read", name);

@@ -9,6 +9,7 @@ use arrow_schema::ArrowError;
 
 use super::arrow_values::{Column, Row};
 use super::{Location, Piece, Reading};
+use crate::heap::Trimmer;
 use crate::sources::Source;
 use crate::{Cannot, Result};
 
@@ -24,6 +25,7 @@ pub struct Columnar {
     batches: Box<dyn Iterator<Item = std::result::Result<RecordBatch, ArrowError>> + Send>,
     columns: Vec<Column>,
     batch: Option<RecordBatch>,
+    trimmer: Trimmer,
     next_in_batch: usize,
     rows_done: u64,
     /// As the file's metadata lists them.
@@ -51,6 +53,7 @@ impl Columnar {
             batches: Box::new(batches),
             columns,
             batch: None,
+            trimmer: Trimmer::default(),
             next_in_batch: 0,
             rows_done: 0,
             rows,
@@ -77,7 +80,8 @@ impl Columnar {
                 .filter(|b| self.next_in_batch < b.num_rows())
             else {
                 // The old batch is freed before the next is decoded.
-                self.batch = None;
+                let freed = self.batch.take().map(|old| old.get_array_memory_size());
+                self.trimmer.note_freed(freed.unwrap_or(0));
                 self.batch = guarded(&source.path, || self.batches.next().transpose())?;
                 self.next_in_batch = 0;
                 match self.batch {

@@ -21,7 +21,7 @@ pub use self::bytes::{ARROW_FILE, ARROW_STREAM, Decoded, MAX_WINDOW, PARQUET};
 use self::columnar::Columnar;
 use self::csv::Csv;
 pub use self::parquet::ParquetFile;
-use self::record::{JsonRecord, TextRecord, Told, flaw, utf8};
+use self::record::{JsonRecord, NOT_UTF8, TextRecord, Told, flaw, utf8};
 use self::text::{Cut, Layout, Place, Text};
 use crate::budget::Budget;
 use crate::format::{Batch, OVERHEAD, Packer, Records};
@@ -327,7 +327,8 @@ impl<'a, D: Destination> Stages for Feed<'a, D> {
                 Location::Line(line) => format!("{name}, line {line}: {cause}"),
                 Location::Row(row) => format!("{name}, row {row}: {cause}"),
             };
-            if is_fatal {
+            // To skip what is in another encoding would drop every record with an accent.
+            if is_fatal || cause == NOT_UTF8 && !reading.job.skip_bad {
                 return Err(failed(text));
             } else if !reading.job.skip_bad {
                 return Err(

@@ -31,13 +31,10 @@ pub fn flaw(at: usize, cause: impl Into<String>) -> Box<Flaw> {
     Box::new(Flaw { at, cause })
 }
 
+pub const NOT_UTF8: &str = "this is not UTF-8: save the file as UTF-8";
+
 pub fn utf8(bytes: &[u8]) -> Result<&str, Box<Flaw>> {
-    simdutf8::compat::from_utf8(bytes).map_err(|error| {
-        flaw(
-            error.valid_up_to(),
-            "this is not UTF-8: save the file as UTF-8",
-        )
-    })
+    simdutf8::compat::from_utf8(bytes).map_err(|error| flaw(error.valid_up_to(), NOT_UTF8))
 }
 
 impl Record for JsonRecord<'_> {

@@ -10,7 +10,7 @@ use super::bytes::Decoded;
 use super::documents::{Records, Splitter};
 use super::{Piece, Reading};
 use crate::format::Batch;
-use crate::sources::Source;
+use crate::sources::{Source, refuse_wrapper};
 use crate::value::{Flaw, Nowhere, TRAILING_TEXT, parse};
 use crate::{Result, failed};
 
@@ -168,6 +168,12 @@ impl Text {
             None if reading.job.lines => None,
             None => text.infer_records(format, reading)?,
         };
+        // A regular file has been probed for this.
+        let job = reading.job;
+        if source.sizes.is_none() && format == TextFormat::Json && job.format.is_none() {
+            let is_only = job.sources.len() == 1;
+            refuse_wrapper(source.name(), &text.ahead, text.input.is_over, is_only)?;
+        }
         if let Some(records) = records {
             text.splitter = Some(Splitter::new(records));
             text.layout = Layout::Values;

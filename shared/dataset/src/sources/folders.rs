@@ -4,13 +4,16 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use serde_json::Value;
+use zwerm_core::cluster::list;
 use zwerm_proto::data::{Rewrite, TextFormat};
 
 use super::outline::Outline;
 use super::probe::{ending, sample};
+use super::splits::Split;
 use super::{Kind, Partition, lower_name, splits};
 use crate::format::Index;
-use crate::{Cannot, Control, Result, failed};
+use crate::{Cannot, Control, Result, failed, wrong};
 
 /// Of the folders below one that is named.
 const MAX_DEPTH: usize = 16;
@@ -24,6 +27,8 @@ const METADATA_FILES: [&str; 4] = [
 const METADATA_STEMS: [&str; 5] = ["readme", "license", "licence", "notice", "citation"];
 /// The shards whose keys a lone JSON object is compared with.
 const WITNESSES: usize = 8;
+/// Beside tables or texts, more lone objects than this are records.
+const MAX_DESCRIPTIONS: usize = 3;
 
 /// A folder with files of several classes gives only those of the first: the others are most often
 /// notes and statistics.
@@ -38,7 +43,9 @@ enum Class {
 struct Candidate {
     path: PathBuf,
     class: Class,
+    bytes: u64,
     /// The keys of a `.json` file that is one object, which may be a record or describe the others.
+    /// So may a list of plain values, such as labels, which has none.
     lone_object: Option<BTreeSet<String>>,
 }
 
@@ -95,17 +102,26 @@ impl<'a> Search<'a> {
         Outline::of(&sample.bytes, sample.is_whole)
     }
 
+    fn lone_object(&self, path: &Path) -> Option<BTreeSet<String>> {
+        let sample = sample(path, self.control).ok()?;
+        if let Ok(values) = serde_json::from_slice::<Vec<Value>>(&sample.bytes) {
+            let is_plain = |value: &Value| !value.is_object() && !value.is_array();
+            return values.iter().all(is_plain).then(BTreeSet::new);
+        }
+        let outline = Outline::of(&sample.bytes, sample.is_whole)?;
+        outline.is_alone.then_some(outline.keys)
+    }
+
     pub fn add_file(&mut self, path: PathBuf) {
         if is_metadata(&path) {
             return self.ignored.push(path);
         }
         self.control.gauge.turn_to(&path);
-        let outline = lower_name(&path)
-            .ends_with(".json")
-            .then(|| self.outline(&path));
+        let is_json = lower_name(&path).ends_with(".json");
         self.candidates.push(Candidate {
             class: class_of(ending(&path)),
-            lone_object: outline.flatten().filter(|o| o.is_alone).map(|o| o.keys),
+            bytes: path.metadata().map_or(0, |file| file.len()),
+            lone_object: is_json.then(|| self.lone_object(&path)).flatten(),
             path,
         });
     }
@@ -162,8 +178,13 @@ impl<'a> Search<'a> {
         let objects: Vec<_> = (self.candidates.iter())
             .filter_map(|file| Some((&file.path, file.lone_object.as_ref()?)))
             .collect();
+        let wants_json = matches!(self.job.format, Some(TextFormat::Json | TextFormat::Jsonl));
+        let has_others = of_class(Class::Tables)
+            .chain(of_class(Class::Texts))
+            .count()
+            > 0;
         let has_shards = of_class(Class::Records).next().is_some()
-            || objects.len() == 1 && of_class(Class::Tables).next().is_some();
+            || has_others && objects.len() <= MAX_DESCRIPTIONS && !wants_json;
         if !has_shards || objects.is_empty() {
             return BTreeSet::new();
         }
@@ -192,7 +213,7 @@ impl<'a> Search<'a> {
     }
 
     /// The files to read and those left out, each in the order of their paths.
-    pub fn finish(mut self, shown: &Path) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
+    pub fn finish(mut self, root: &Path, shown: &Path) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
         let descriptions = self.descriptions();
         let is_data = |file: &Candidate| !descriptions.contains(&file.path);
         let classes = self
@@ -222,6 +243,9 @@ impl<'a> Search<'a> {
             ))
             .hint("files are known by their endings: name others one by one, or give --format"));
         }
+        if self.job.format.is_none() {
+            check_choice(&taken, &others, root, shown)?;
+        }
         let sorted = |paths: Vec<PathBuf>| Vec::from_iter(BTreeSet::from_iter(paths));
         self.ignored
             .extend(others.into_iter().map(|file| file.path));
@@ -230,4 +254,37 @@ impl<'a> Search<'a> {
             sorted(self.ignored),
         ))
     }
+}
+
+/// Refuses to guess when the files of another class may be the data: they are larger than those
+/// taken, or hold a split that those lack.
+fn check_choice(
+    taken: &[Candidate],
+    others: &[Candidate],
+    root: &Path,
+    shown: &Path,
+) -> Result<()> {
+    let is_rival = |file: &&Candidate| ![taken[0].class, Class::Unknown].contains(&file.class);
+    let rivals: Vec<_> = others.iter().filter(is_rival).collect();
+    let split_of = |file: &Candidate| Some(Split::of(&file.path, root)?.name);
+    let splits: BTreeSet<_> = taken.iter().filter_map(split_of).collect();
+    let mut rival_splits = rivals.iter().filter_map(|file| split_of(file));
+    let rival_bytes: u64 = rivals.iter().map(|file| file.bytes).sum();
+    if rival_bytes <= taken.iter().map(|file| file.bytes).sum()
+        && rival_splits.all(|split| splits.contains(&split))
+    {
+        return Ok(());
+    }
+    let name = |file: &Candidate| {
+        (file.path.strip_prefix(root).unwrap_or(&file.path))
+            .display()
+            .to_string()
+    };
+    Err(wrong(format!(
+        "{} has files of several formats, and either may be the data: {}; or {}",
+        shown.display(),
+        list(taken.iter().map(name)),
+        list(rivals.into_iter().map(name))
+    ))
+    .hint("name the files, or choose with --format"))
 }

@@ -15,6 +15,7 @@ use zwerm_proto::data::{Report, Rewrite, TextFormat};
 
 use self::folders::Search;
 pub use self::partitions::Partition;
+pub use self::probe::refuse_wrapper;
 use self::splits::Split;
 use crate::format::{Entry, Index, open_file};
 use crate::{Cannot, Control, Result, failed, wrong};
@@ -83,7 +84,15 @@ impl Source {
         let is_kept = |&number: &usize| {
             self.columns.is_empty() || self.columns.iter().any(|name| name == names[number])
         };
-        Ok((0..names.len()).filter(is_kept).collect())
+        let (kept, mut seen) = (
+            Vec::from_iter((0..names.len()).filter(is_kept)),
+            BTreeSet::new(),
+        );
+        if let Some(&twice) = kept.iter().find(|&&number| !seen.insert(names[number])) {
+            let (file, name) = (self.name().display(), names[twice]);
+            return Err(failed(format!("{file} has two columns \"{name}\"")));
+        }
+        Ok(kept)
     }
 }
 
@@ -129,6 +138,9 @@ impl Listing<'_> {
         let parent = path.parent().unwrap_or(path);
         let split = match is_folder {
             true => splits::of_folder(path).and_then(|_| Split::of(&path.join("_"), parent)),
+            false if splits::of_folder(parent).is_some() => {
+                Split::of(path, parent.parent().unwrap_or(parent))
+            }
             false => Split::of(path, parent),
         };
         if let Some(split) = &split {
@@ -209,7 +221,7 @@ impl Listing<'_> {
         shown: &Path,
         split: Option<&str>,
     ) -> Result<()> {
-        let (mut files, ignored) = search.finish(shown)?;
+        let (mut files, ignored) = search.finish(root, shown)?;
         if root == shown && split != Some(splits::ALL) {
             splits::check_one_subset(&files, root)?;
         }

@@ -9,6 +9,8 @@ pub struct Outline {
     pub keys: BTreeSet<String>,
     /// The key whose list has the most objects, and how many.
     pub longest_list: (usize, String),
+    /// Its first value is an object that starts with the key "0", a row's number.
+    pub is_by_column: bool,
     /// Nothing follows the object.
     pub is_alone: bool,
 }
@@ -18,6 +20,7 @@ struct Outliner {
     outline: Outline,
     open: Vec<Nest>,
     is_at_value: bool,
+    atoms: usize,
     /// The present key's objects so far, and the key.
     list: (usize, String),
 }
@@ -44,6 +47,10 @@ impl Outline {
 
 impl Sink for Outliner {
     fn atom(&mut self, atom: Atom) {
+        self.atoms += 1;
+        if self.atoms == 2 && self.open == [Nest::Object, Nest::Object] {
+            self.outline.is_by_column = matches!(atom, Atom::Text(b"0"));
+        }
         if self.open.len() != 1 {
             return;
         }

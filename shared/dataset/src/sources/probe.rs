@@ -65,13 +65,34 @@ pub fn text_format(path: &Path, job: &Rewrite) -> TextFormat {
     }
 }
 
-/// Whether the first line is a JSON list, or opens one of objects.
+/// Whether it opens a list of objects, or its first lines are each a JSON list.
 fn starts_with_list(sample: &[u8]) -> bool {
     let text = String::from_utf8_lossy(sample);
-    let first = text.trim_start().lines().next().unwrap_or_default().trim();
-    first == "["
-        || first.starts_with("[{")
-        || first.starts_with('[') && parse(first, &[], &mut Nowhere).is_ok()
+    let mut lines = text.lines().map(str::trim).filter(|line| !line.is_empty());
+    let is_list = |line: &str| line.starts_with('[') && parse(line, &[], &mut Nowhere).is_ok();
+    let first = lines.next().unwrap_or_default();
+    first == "[" || first.starts_with("[{") || is_list(first) && lines.take(1).all(is_list)
+}
+
+/// Refuses a text that is one object, if that seems to hold the records and not to be one. `sample`
+/// is its start, or with `is_whole` all of it. `is_only` says that the job has no other source.
+pub fn refuse_wrapper(name: &Path, sample: &[u8], is_whole: bool, is_only: bool) -> Result<()> {
+    let Some(outline) = Outline::of(sample, is_whole).filter(|outline| outline.is_alone) else {
+        return Ok(());
+    };
+    let ((objects, key), name) = (outline.longest_list, name.display());
+    if objects > if is_only { 1 } else { LONGEST_LIST_IN_A_RECORD } {
+        let text = format!("{name} is one JSON object, with a list of objects under \"{key}\"");
+        return Err(failed(text).hint(format!(
+            "--field {key} takes those as the records, and --format json the whole object"
+        )));
+    } else if is_only && outline.is_by_column {
+        let text = format!("{name} is one JSON object of columns, as pandas writes by default");
+        return Err(failed(text).hint(
+            "save it with orient=\"records\"; --format json takes the whole object as one record",
+        ));
+    }
+    Ok(())
 }
 
 impl Source {
@@ -128,17 +149,7 @@ impl Source {
                 self.kind = Kind::Text(TextFormat::Json);
             }
             Kind::Text(TextFormat::Json) => {
-                let lone = outline().filter(|outline| outline.is_alone);
-                let (objects, key) = lone.map(|o| o.longest_list).unwrap_or_default();
-                if objects > if is_only { 1 } else { LONGEST_LIST_IN_A_RECORD } {
-                    let path = self.path.display();
-                    return Err(failed(format!(
-                        "{path} is one JSON object, with a list of objects under \"{key}\""
-                    ))
-                    .hint(format!(
-                        "--field {key} takes those as the records, and --format json the whole object"
-                    )));
-                }
+                refuse_wrapper(&self.path, &sample.bytes, sample.is_whole, is_only)?;
             }
             _ => {}
         }

@@ -29,8 +29,11 @@ fn kind(name: &str) -> Option<usize> {
     KEYWORDS.iter().position(|words| words.contains(&name))
 }
 
+/// A word may run on into `set` or `data`, as in `testset` and `trainData`.
 fn keyword_in(name: &str) -> Option<&str> {
-    (name.split(|c: char| !c.is_alphabetic())).find(|word| kind(word).is_some())
+    let words = name.split(|c: char| !c.is_alphabetic());
+    let mut stems = words.map(|word| word.trim_end_matches("set").trim_end_matches("data"));
+    stems.find(|stem| kind(stem).is_some())
 }
 
 /// For a folder that is named as a split, and nothing else.
@@ -97,13 +100,9 @@ pub fn choose(
     shown: &Path,
 ) -> Result<BTreeSet<String>> {
     let splits: Vec<_> = files.iter().map(|file| Split::of(file, root)).collect();
-    // Files that name no split are taken for training data.
-    let train = splits.iter().flatten().find(|split| split.is("train"));
-    let unnamed = match (train, wanted) {
-        (Some(_), Some(_)) => "unnamed",
-        (Some(train), None) => &train.name,
-        (None, _) => "train",
-    };
+    // Files that name no split are taken for training data, unless others are named as that.
+    let has_train = splits.iter().flatten().any(|split| split.is("train"));
+    let unnamed = if has_train { "unnamed" } else { "train" };
     let own = |split: &Option<Split>| split.as_ref().map_or(unnamed, |s| &s.name).to_owned();
     let mut names: BTreeSet<_> = splits.iter().map(own).collect();
     let hint = format!("choose one with --split NAME, or take every file with --split {ALL}");

@@ -245,6 +245,10 @@ mod tests {
                 Edges,
                 "Lab: racks;;\n;;\nLabel;Source;Target\n\"a;b\";0;1\nc;1;2\n;1;3\nd;2;3\n",
             ),
+            (
+                Edges,
+                "id,u,v\nrack #1,0,1\n# a note\n#2,1,2\n5%,1,3\nx,2,3\n",
+            ),
             (Edges, ",source,target\n0,0,1\n1,1,2\n2,1,3\n3,2,3\n"),
             (Edges, "0 1 {'weight': 2}\n1 2 {}\n1 3 {'a': 'b'}\n2 3 {}\n"),
             (Edges, "#-c\n# GMT Mon\n# \n0 1\n1 2 3\n2 3\n3\n"),
@@ -331,6 +335,8 @@ mod tests {
                 "1,2,#REF!\n0\n0\n",
                 "line 1: \"#REF!\" is a spreadsheet's",
             ),
+            (Edges, "0 1\n1 2\n2 #REF!\n", "line 3: \"#REF!\" is a"),
+            (Edges, "u;v;weight\n0;1;0,0\n", "line 2: this edge has"),
             (Edges, "3\n0 1\n2\n", "line 3: an edge is two vertices"),
             (
                 Edges,

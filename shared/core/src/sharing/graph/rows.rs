@@ -68,6 +68,12 @@ impl Header {
         })
     }
 
+    fn is_edge(&self, text: &str) -> bool {
+        let cells = cells(text, self.delimiter);
+        let is_vertex = |&column: &usize| cells.get(column).is_some_and(|c| vertex(c, 0).is_ok());
+        self.width > 2 && self.delimiter.is_some() && self.ends.iter().all(is_vertex)
+    }
+
     fn ends_of(&self, text: &str, line: usize) -> Result<Vec<String>, ParseError> {
         if self.width == 2 && self.ends == [0, 1] {
             return Ok(words(text));
@@ -84,19 +90,27 @@ impl Header {
 pub fn split(text: &str) -> Result<Rows, ParseError> {
     let text = text.replace("\r\n", "\n");
     let mut lines = Vec::new();
+    let mut header: Option<(usize, Header)> = None;
     for (whole, line) in text.split(['\n', '\r']).zip(1..) {
-        if let Some(cell) = whole.split(DELIMITERS).find(|cell| is_error_cell(cell)) {
+        if let Some(cell) = whole
+            .split(|c: char| c.is_whitespace() || DELIMITERS.contains(&c))
+            .find(|cell| is_error_cell(cell))
+        {
             let cause = format!("\"{}\" is a spreadsheet's error", shown(cell.trim()));
             return Err(ParseError::new(line, cause));
         }
         let content = whole.split(['#', '%']).next().unwrap_or_default();
         let content = content.split("//").next().unwrap_or_default();
+        // In a table, a label may hold what starts a comment elsewhere.
+        let is_row = header
+            .as_ref()
+            .is_some_and(|(_, header)| header.is_edge(whole));
+        let content = if is_row { whole } else { content };
         if !words(content).is_empty() {
+            header = header.or_else(|| Some((lines.len(), Header::parse(content)?)));
             lines.push((line, content));
         }
     }
-    let mut numbered = lines.iter().enumerate();
-    let header = numbered.find_map(|(at, (_, content))| Some((at, Header::parse(content)?)));
     let mut found = Rows {
         rows: Vec::new(),
         has_header: header.is_some(),
@@ -131,7 +145,7 @@ fn is_error_cell(cell: &str) -> bool {
         code.starts_with(char::is_uppercase)
             && (code.chars()).all(|c| c.is_uppercase() || "/0_".contains(c))
     };
-    ["N/A", "NV"].contains(&name) || name.strip_suffix(['!', '?']).is_some_and(is_code)
+    ["N/A", "N/D", "NV"].contains(&name) || name.strip_suffix(['!', '?']).is_some_and(is_code)
 }
 
 /// networkx ends an edge's line with its attributes: `0 1 {'weight': 2}`.
@@ -178,7 +192,7 @@ fn shown(word: &str) -> String {
 
 /// Weights are not used, so a 0 that was meant as "no edge" would become an edge.
 pub fn check_weight(word: &str, line: usize) -> Result<(), ParseError> {
-    if word.parse() == Ok(0.0) {
+    if word.replace(',', ".").parse() == Ok(0.0) {
         let error = ParseError::new(line, "this edge has the weight 0".to_owned());
         return Err(error.hint("every listed edge is used: remove the line, or the weights"));
     }

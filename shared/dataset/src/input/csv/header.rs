@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use memchr::memmem;
 use zwerm_proto::data::CsvOptions;
 
 use super::tokenizer::{Row, Tokenizer, line_length};
@@ -39,6 +40,12 @@ impl Sampled {
 
     fn filled(&self) -> usize {
         self.cells.iter().filter(|c| !c.trim().is_empty()).count()
+    }
+
+    fn number(&self) -> Option<&String> {
+        self.cells.iter().find(|cell| {
+            cell.contains(|c: char| c.is_ascii_digit()) && cell.trim().parse::<f64>().is_ok()
+        })
     }
 
     fn can_name(&self, columns: usize) -> bool {
@@ -86,15 +93,34 @@ fn mode(numbers: impl Iterator<Item = usize>) -> (usize, usize) {
     (counts.into_iter().max_by_key(|&(_, count)| count)).unwrap_or_default()
 }
 
-/// The one that gives the most rows the same number of cells, and of several the `usual` one.
-fn infer_delimiter(text: &[u8], start: usize, usual: u8) -> u8 {
-    let agreeing_rows = |delimiter: &u8| {
-        let rows = sample(text, start, *delimiter);
+/// The one that gives the most rows the same number of cells. A TSV file has another than the tab
+/// only if its first row does.
+fn infer_delimiter(text: &[u8], start: usize, usual: u8) -> Result<u8> {
+    let agreeing_rows = |delimiter: u8| {
+        let rows = sample(text, start, delimiter);
         let (width, count) = mode(rows.iter().map(|row| row.cells.len()));
-        if width > 1 { count } else { 0 }
+        let splits_first = rows.first().is_some_and(|row| row.cells.len() > 1);
+        let may_be = usual != b'\t' || delimiter == usual || splits_first;
+        (width > 1 && may_be).then_some(count)
     };
-    let candidates = DELIMITERS.into_iter().rev().chain([usual]);
-    candidates.max_by_key(agreeing_rows).unwrap_or(usual)
+    let counts = DELIMITERS.map(|delimiter| (delimiter, agreeing_rows(delimiter)));
+    let most = counts.iter().filter_map(|(_, count)| *count).max();
+    let best = counts
+        .iter()
+        .filter(|(_, count)| most.is_some() && *count == most);
+    match Vec::from_iter(best.map(|(delimiter, _)| *delimiter))[..] {
+        [] => Ok(usual),
+        [only] => Ok(only),
+        ref tied if usual == b'\t' && tied.contains(&usual) => Ok(usual),
+        [one, other, ..] => {
+            let (line, [one, other]) = (
+                Place::across(&text[..start]).line + 1,
+                [one, other].map(char::from),
+            );
+            let text = format!("line {line}: either {one:?} or {other:?} may part the cells");
+            Err(failed(text).hint("say which with --delimiter"))
+        }
+    }
 }
 
 /// `None` for a file without rows. An error's message starts with the line.
@@ -112,7 +138,7 @@ pub fn find(text: &[u8], usual: u8, options: &CsvOptions) -> Result<Option<Heade
         delimiter = delimiter.or(Some(named));
         start += line_length(&text[start..]).unwrap_or(0);
     }
-    let delimiter = delimiter.unwrap_or_else(|| infer_delimiter(text, start, usual));
+    let delimiter = delimiter.map_or_else(|| infer_delimiter(text, start, usual), Ok)?;
     let (rows, mut tokenizer) = (sample(text, start, delimiter), Tokenizer::new(delimiter));
     if rows.is_empty() {
         return Ok(None);
@@ -122,7 +148,7 @@ pub fn find(text: &[u8], usual: u8, options: &CsvOptions) -> Result<Option<Heade
     if names.is_empty() {
         let row = match options.skip_rows {
             Some(_) => &rows[0],
-            None => infer_row(&rows, lines_above)?,
+            None => infer_row(&rows, text)?,
         };
         if row.start != rows[0].start {
             title_lines = lines_above(row);
@@ -161,7 +187,9 @@ pub fn find(text: &[u8], usual: u8, options: &CsvOptions) -> Result<Option<Heade
 }
 
 /// The first row, or the one below a title that an empty row sets apart.
-fn infer_row(rows: &[Sampled], lines_above: impl Fn(&Sampled) -> u64) -> Result<&Sampled> {
+fn infer_row<'a>(rows: &'a [Sampled], text: &[u8]) -> Result<&'a Sampled> {
+    let lines_above = |row: &Sampled| Place::across(&text[..row.start]).line;
+    let is_prose = |row: &Sampled| memmem::find(&text[row.start..row.end], b", ").is_some();
     let (columns, _) = mode(rows.iter().map(|row| row.used().len()));
     let number = rows
         .iter()
@@ -181,10 +209,25 @@ fn infer_row(rows: &[Sampled], lines_above: impl Fn(&Sampled) -> u64) -> Result<
             above + 1
         )));
     }
-    let is_number = |cell: &&String| {
-        cell.contains(|c: char| c.is_ascii_digit()) && cell.trim().parse::<f64>().is_ok()
-    };
-    if let Some(number) = row.cells.iter().find(is_number) {
+    // Either the first row is a title, or an empty row follows the header.
+    if let [first, second, rest @ ..] = rows
+        && (number == 0 || is_prose(second))
+        && second.follows_empty_row
+        && second.can_name(first.used().len())
+        && second.number().is_none()
+        && rest.iter().any(|row| !row.follows_empty_row)
+    {
+        let above = lines_above(second);
+        return Err(failed(format!(
+            "line {line} stands above an empty row: it may be a title, or the header"
+        ))
+        .hint(format!(
+            "--skip-rows {} takes it as the header, and --skip-rows {above} line {}",
+            line - 1,
+            above + 1
+        )));
+    }
+    if let Some(number) = row.number() {
         let above = lines_above(row);
         return Err(failed(format!(
             "line {} holds the number {number}: it looks like data, and not like a header",

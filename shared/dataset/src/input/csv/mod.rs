@@ -120,11 +120,17 @@ impl Csv {
                     (first, self.encode(source, reading, &mut piece.read))
                 }
                 (Row::Whole(length), _) => (length, self.encode(source, reading, &mut piece.read)),
-                (Row::Incomplete, Some(first)) if !self.input.is_over => (
-                    first,
-                    Err(flaw(0, format!("a quote is not closed, or {}", too_long()))),
-                ),
-                (_, Some(first)) => (first, Err(flaw(0, "a quote is misplaced, or not closed"))),
+                // There is no telling where the next row starts, so it cannot be skipped.
+                (_, Some(first)) if self.leaves_quote_open(first) => {
+                    let other = match matches!(row, Row::Incomplete) && !self.input.is_over {
+                        true => too_long(),
+                        false => "is misplaced".to_owned(),
+                    };
+                    let name = source.name().display();
+                    let text = format!("{name}, line {line}: a quote is not closed, or {other}");
+                    return Err(failed(text));
+                }
+                (_, Some(first)) => (first, Err(flaw(0, "a quote is misplaced"))),
             };
             piece
                 .bad
@@ -132,6 +138,10 @@ impl Csv {
             self.pass(length);
         }
         Ok(true)
+    }
+
+    fn leaves_quote_open(&self, first_line: usize) -> bool {
+        memchr_iter(b'"', &self.buffer[self.start..][..first_line]).count() % 2 == 1
     }
 
     /// Many TSV files quote nothing, so a quote is text. That shows where quoting does not parse,

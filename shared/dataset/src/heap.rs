@@ -1,0 +1,31 @@
+//! Giving freed memory back to the system.
+//!
+//! glibc does not reuse the holes that large aligned buffers leave, such as Arrow's, so a job that
+//! holds one at a time would still grow far beyond its budget.
+
+#![allow(unsafe_code)]
+
+/// Freed bytes are given back whenever they come to this many.
+const TRIM_EVERY: usize = 4 << 20;
+
+#[cfg(target_env = "gnu")]
+// SAFETY: no argument can make it unsound.
+unsafe extern "C" {
+    safe fn malloc_trim(pad: usize) -> std::ffi::c_int;
+}
+
+#[derive(Default)]
+pub struct Trimmer {
+    freed: usize,
+}
+
+impl Trimmer {
+    pub fn note_freed(&mut self, bytes: usize) {
+        self.freed += bytes;
+        if self.freed >= TRIM_EVERY {
+            self.freed = 0;
+            #[cfg(target_env = "gnu")]
+            malloc_trim(0);
+        }
+    }
+}
