@@ -206,6 +206,20 @@ def test_a_damaged_shard_in_the_cache_is_refused(hub, model):
     assert "do not match the hub's checksum" in model.refusal()
 
 
+def test_a_damaged_config_in_the_cache_is_refused(hub, model):
+    download_all(hub)
+    blob = hub.blobs / etag("config.json", cached(hub, "config.json"))
+    blob.write_text(blob.read_text().replace("1e-06", "1e+06"))
+    assert "config.json does not match the hub's checksum" in model.refusal()
+
+
+def test_a_file_is_not_taken_for_absent_because_the_hub_is_busy(hub, model):
+    download_all(hub)
+    (hub.blobs.parent / "snapshots" / COMMIT / "generation_config.json").unlink()
+    hub.troubles = {("HEAD", "generation_config.json"): [(429, {"Retry-After": 361})]}
+    assert "whether it has a generation_config.json" in model.refusal()
+
+
 @pytest.mark.parametrize("name", ["config.json", WEIGHTS])
 def test_a_file_that_is_spoilt_on_the_way_never_enters_the_cache(hub, model, name):
     hub.spoilt = {name}

@@ -4,6 +4,7 @@
 
 mod decoding;
 mod detokenizer;
+mod python_json;
 mod sampler;
 mod template;
 mod tokenizer;

@@ -30,6 +30,10 @@ const INERT: &[&str] = &[
     "_commit_hash",
     "_from_model_config",
     "transformers_version",
+    // For the first Qwen's own code, whose files its successors' fine-tunes inherit.
+    "chat_format",
+    "max_window_size",
+    "trust_remote_code",
     // For padded batches, empty prompts and encoder-decoder models.
     "bos_token_id",
     "decoder_start_token_id",

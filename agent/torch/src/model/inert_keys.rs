@@ -8,6 +8,8 @@ use super::config::Family;
 const PROVENANCE: &[&str] = &[
     "_commit_hash",
     "_name_or_path",
+    // transformers runs such code only with `trust_remote_code`.
+    "auto_map",
     "finetuning_task",
     "is_llama_config",
     "name_or_path",
@@ -63,6 +65,7 @@ const IMPLEMENTATION: &[&str] = &[
     "torchscript",
     "transformers.js_config",
     "use_bfloat16",
+    "use_flash_attention",
 ];
 
 /// The tokenizer's own files decide these.
@@ -73,13 +76,14 @@ const TOKENIZER: &[&str] = &[
     "unk_token_id",
 ];
 
-/// Former names for the context's length, which transformers no longer reads.
-const FORMER_NAMES: &[&str] = &["max_sequence_length", "n_ctx", "seq_length"];
+/// Former names for sizes, which transformers no longer reads.
+const FORMER_NAMES: &[&str] = &["max_sequence_length", "n_ctx", "n_vocab", "seq_length"];
 
 /// Features that are not built, each with the value that turns it off.
 const TURNED_OFF: &[(&str, &str)] = &[
     ("add_cross_attention", "false"),
     ("attention_bias", "false"),
+    ("bias", "false"),
     ("is_causal", "true"),
     ("is_encoder_decoder", "false"),
     ("mlp_bias", "false"),

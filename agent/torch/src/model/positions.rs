@@ -80,6 +80,7 @@ impl Rope {
             }
             Some(other) => bail!("the rope scaling \"{other}\" is not supported"),
         };
+        own.ignore(&["finetuned"]);
         own.finish()?;
         let rate = |pair| {
             let kept = kept(pair).clamp(0.0, 1.0);

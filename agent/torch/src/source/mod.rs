@@ -46,9 +46,9 @@ impl Source {
     }
 
     /// It fetches nothing.
-    fn has(&self, name: &str) -> bool {
+    fn has(&self, name: &str) -> Result<bool> {
         match self {
-            Self::Folder(_) => self.path(name).is_file(),
+            Self::Folder(_) => Ok(self.path(name).is_file()),
             Self::Hub(hub) => hub.has(name),
         }
     }
@@ -56,7 +56,7 @@ impl Source {
     /// A file that the model must have.
     fn fetch(&self, name: &str) -> Result<PathBuf> {
         let is_there = match self {
-            Self::Folder(_) => self.has(name),
+            Self::Folder(_) => self.has(name)?,
             Self::Hub(hub) => hub.fetch(name)?,
         };
         ensure!(is_there, self.lacks(name));
@@ -80,10 +80,13 @@ impl Source {
 
     /// `None` if the model has no such file.
     pub fn text(&self, name: &str) -> Result<Option<String>> {
-        if !self.has(name) {
+        if !self.has(name)? {
             return Ok(None);
         }
         let path = self.fetch(name)?;
+        if let Self::Hub(_) = self {
+            hub::check_cached(&path)?;
+        }
         let text = files::read_long_text(&path, MAX_TEXT_MIB);
         let text = text.with_context(|| format!("cannot read {}", path.display()))?;
         Ok(Some(text))

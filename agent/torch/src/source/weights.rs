@@ -43,7 +43,7 @@ impl Weights {
     pub fn open(setup: &Setup, report: Report) -> Result<(Self, Config)> {
         let source = Source::open(setup.origin.clone(), report.clone())?;
         ensure!(
-            !source.has(ADAPTER),
+            !source.has(ADAPTER)?,
             FailureKind::Usage
                 .because(format!("it has an {ADAPTER}, and adapters are not supported"))
                 .hint("merge the adapter with PEFT's merge_and_unload(), and save that to a new folder")
@@ -52,7 +52,7 @@ impl Weights {
         let config = config.ok_or_else(|| source.lacks("config.json"))?;
         let config = Config::parse(config, source.fields("generation_config.json")?)?;
         // If both are there, transformers reads the single file.
-        let index: Option<Index> = match source.has(WHOLE) {
+        let index: Option<Index> = match source.has(WHOLE)? {
             true => None,
             false => source.json(INDEX)?,
         };

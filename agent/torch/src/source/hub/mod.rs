@@ -12,9 +12,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use zwerm_local::files;
-use zwerm_proto::Failure;
+use zwerm_proto::{Failure, FailureKind};
 
 pub use self::checksum::Checksum;
 use self::client::{Client, Entry, is_hash};
@@ -33,13 +33,28 @@ pub struct Hub {
     /// The model's folder in the cache, and the folder of its locks.
     folder: PathBuf,
     locks: PathBuf,
-    /// Why the hub is no longer asked which files the model has.
-    outage: OnceCell<Failure>,
+    /// What came of the first question to the hub. After a failure, only the cache is consulted.
+    outage: OnceCell<Option<Failure>>,
     report: Report,
 }
 
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// For a text file of a snapshot. Shards are checked as they are digested.
+pub fn check_cached(link: &Path) -> Result<()> {
+    if let Some(mut checksum) = Checksum::of_cached(link)? {
+        std::io::copy(&mut fs::File::open(link)?, &mut checksum)?;
+        let text = format!("{} does not match the hub's checksum", link.display());
+        let remedy =
+            "remove it and its blob, and it is fetched again; serve a changed model from a folder";
+        ensure!(
+            checksum.matches(),
+            FailureKind::Failed.because(text).hint(remedy)
+        );
+    }
+    Ok(())
 }
 
 impl Hub {
@@ -73,6 +88,7 @@ impl Hub {
         let patience = cached.map_or(PATIENCE, |_| SHORT_PATIENCE);
         match self.client.look_up("main", "config.json", patience) {
             Ok(Entry { commit, .. }) => {
+                self.outage.get_or_init(|| None);
                 let written = fs::create_dir_all(self.folder.join("refs"))
                     .and_then(|()| files::replace(&reference, files::ORDINARY, commit.as_bytes()));
                 // A cache that cannot be written may yet hold all that is needed.
@@ -80,7 +96,7 @@ impl Hub {
                 Ok(commit)
             }
             Err(error) => {
-                self.outage.get_or_init(|| failure(&error));
+                self.outage.get_or_init(|| Some(failure(&error)));
                 let cause = "it is no folder under the data roots, and is not in the cache";
                 cached.map(str::to_owned).ok_or(error.context(cause))
             }
@@ -91,29 +107,34 @@ impl Hub {
         self.folder.join("snapshots").join(&self.commit).join(file)
     }
 
-    /// Whether the model has that file. After one failure only the cache is consulted, so a worker
-    /// that took an optional file for absent cannot go on to fetch the text files that it must have.
-    pub fn has(&self, file: &str) -> bool {
-        if self.cached(file).is_file() {
-            return true;
-        }
+    /// Whether the model has that file. A hub that has answered once must answer this too, since a
+    /// file that is wrongly taken for absent would change the model's answers.
+    pub fn has(&self, file: &str) -> Result<bool> {
         let absences = self.folder.join(".no_exist").join(&self.commit);
-        if absences.join(file).exists() || self.outage.get().is_some() {
-            return false;
+        if self.cached(file).is_file() {
+            return Ok(true);
+        } else if absences.join(file).exists() || self.is_out() {
+            return Ok(false);
         }
-        let patience = match self.has_cached_weights() {
-            true => SHORT_PATIENCE,
-            false => PATIENCE,
+        let entry = self.client.look_up(&self.commit, file, PATIENCE);
+        let entry = entry.with_context(|| format!("cannot learn whether it has a {file}"))?;
+        if entry.blob.is_none() {
+            let noted = fs::create_dir_all(&absences);
+            noted.and_then(|()| fs::write(absences.join(file), "")).ok();
+        }
+        Ok(entry.blob.is_some())
+    }
+
+    fn is_out(&self) -> bool {
+        let ask = || {
+            let patience = match self.has_cached_weights() {
+                true => SHORT_PATIENCE,
+                false => PATIENCE,
+            };
+            let answer = self.client.look_up(&self.commit, "config.json", patience);
+            answer.err().map(|error| failure(&error))
         };
-        match self.client.look_up(&self.commit, file, patience) {
-            Ok(Entry { blob: Some(_), .. }) => return true,
-            Ok(_) => {
-                let noted = fs::create_dir_all(&absences);
-                noted.and_then(|()| fs::write(absences.join(file), "")).ok();
-            }
-            Err(error) => _ = self.outage.set(failure(&error)),
-        }
-        false
+        self.outage.get_or_init(ask).is_some()
     }
 
     fn has_cached_weights(&self) -> bool {
@@ -126,7 +147,7 @@ impl Hub {
 
     /// Why a file that was not found may yet exist.
     pub fn explain_absence(&self, file: &str) -> Option<Failure> {
-        self.outage.get().map(|outage| Failure {
+        self.outage.get()?.as_ref().map(|outage| Failure {
             message: format!("{file} is not in the cache, and {outage}"),
             ..outage.clone()
         })
