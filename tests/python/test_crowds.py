@@ -2,13 +2,15 @@
 
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from signal import SIGCONT, SIGSTOP
 
 import numpy as np
 import pytest
 
 import crowds
-from harness import Cluster, average, peak_memory, until
+import zwerm
+from harness import LIMIT, Cluster, average, peak_memory, until
 
 # A request whose first bytes were lost waits out a limit of 10 s.
 STALL = 10
@@ -80,3 +82,16 @@ def test_a_group_does_not_wait_for_a_member_that_died_before_its_first_step(tmp_
         until(lambda: len(cluster.members()) == 3)
         results = average(averagers, timeout=None)
         assert results[0].members == ["n0", "n1", "n2"] and (arrays[0] == 1).all()
+
+
+def test_a_first_group_waits_for_members_that_start_one_after_another(cluster):
+    def join(run, rank):
+        time.sleep(0.03 * rank)
+        agent = cluster.socket(rank % 3)
+        with zwerm.Averager([np.ones(4)], run, 4, agent=agent) as averager:
+            return len(averager.step(timeout=LIMIT).members)
+
+    # The run's name decides which node is its matchmaker.
+    with ThreadPoolExecutor(4) as pool:
+        for run in range(20):
+            assert list(pool.map(join, [f"staggered{run}"] * 4, range(4))) == [4] * 4

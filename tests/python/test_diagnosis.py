@@ -118,11 +118,18 @@ def test_a_run_whose_trainers_all_vanished(own_cluster):
 
 
 @pytest.mark.parametrize(
-    ("ending", "kinds"), [("pass", []), ("1 / 0", ["run_vanished"])]
+    ("ending", "kinds"),
+    [
+        ("pass", []),
+        ("with member: sys.exit(0)", []),
+        ("1 / 0", ["run_vanished"]),
+        ("with member: 1 / 0", ["run_vanished"]),
+        ("sys.exit('no data')", ["run_vanished"]),
+    ],
 )
 @pytest.mark.parametrize("kind", ["Averager", "Sharing"])
 def test_a_script_has_vanished_only_if_it_fails(own_cluster, kind, ending, kinds):
-    source = f"member = zwerm.{kind}([np.ones(8, np.float32)], RUN); {ending}"
+    source = f"member = zwerm.{kind}([np.ones(8, np.float32)], RUN)\n{ending}"
     own_cluster.script(1, source).wait()
     until(lambda: own_cluster.events("member_detached"))
     assert [found["kind"] for found in own_cluster.zwerm("why")["findings"]] == kinds

@@ -277,14 +277,33 @@ def test_an_agent_starts_without_damaged_files_keeps_them_and_says_so(
         until(lambda: not cluster.findings("state_damaged"))
 
 
-def test_damaged_records_admit_nobody_until_a_peer_has_supplied_them(tmp_path):
+def test_a_flipped_bit_does_not_open_an_endpoint_without_its_key(tmp_path):
+    with Cluster(tmp_path, 1) as cluster:
+        tiny = Tiny(cluster)
+        tiny.start("n0")
+        (tmp_path / "key").write_text("secret")
+        key = ["--api-key-file", tmp_path / "key"]
+        tiny.do("http", "--node", "n0", "--listen", "127.0.0.1:0", *key)
+        cluster.kill(0)
+        path = tmp_path / "n0/serving.json"
+        path.write_text(path.read_text().replace('"key"', '"kex"'))
+        cluster.revive()
+        assert (
+            "serving.json"
+            in until(lambda: cluster.findings("state_damaged"))[0]["text"]
+        )
+        assert not model(cluster)["endpoints"]
+
+
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_lost_records_admit_nobody_until_a_peer_has_supplied_them(tmp_path, is_deleted):
     with Cluster(tmp_path, 2) as cluster:
         cluster.graph("set", "--kind", "star")
         path = tmp_path / "n0/records.json"
         until(lambda: path.read_bytes() == (tmp_path / "n1/records.json").read_bytes())
         cluster.kill(1)
         cluster.kill(0)
-        path.write_bytes(b"")
+        path.unlink() if is_deleted else path.write_bytes(b"")
         launch_alone(cluster)
         until(lambda: "damaged" in str(cluster.zwerm("nodes", status=None)))
         assert cluster.findings("state_damaged")[0]["severity"] == "grave"
@@ -321,8 +340,11 @@ def flip_a_bit(journal):
         lambda journal: journal.unlink(),
         lambda journal: shutil.rmtree(journal.parents[1]),
         flip_a_bit,
+        lambda journal: [
+            f.write_bytes(b"") for f in (journal, journal.parent / "synced")
+        ],
     ],
-    ids=["emptied", "deleted", "all deleted", "a flipped bit"],
+    ids=["emptied", "deleted", "all deleted", "a flipped bit", "with its count"],
 )
 def test_a_store_that_has_lost_keys_is_a_grave_finding_until_it_is_reset(
     tmp_path, damage

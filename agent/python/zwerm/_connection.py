@@ -6,13 +6,13 @@ import os
 import select
 import socket
 import struct
-import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from zwerm import _failure
 from zwerm.errors import AgentUnavailable, Error, InvalidArgument
 
 Message = dict[str, Any]
@@ -40,8 +40,7 @@ def _close(connected: socket.socket) -> None:
 
 def _take_leave(connected: socket.socket) -> None:
     """Tells the agent that the member was not lost, unless an error ends the script."""
-    error = getattr(sys, "last_value", None)
-    if error is None or isinstance(error, KeyboardInterrupt) or hasattr(sys, "ps1"):
+    if not (_failure.is_script_failing() or _failure.is_block_failing()):
         with suppress(OSError):
             connected.setblocking(False)
             connected.send(_frame({"type": "detach"}), socket.MSG_NOSIGNAL)
@@ -92,6 +91,7 @@ class Connection:
 
     def hold_member(self) -> None:
         """From now on, the end of this object or of the script closes its member."""
+        _failure.watch_exit_status()
         self.close.detach()
         self.close = weakref.finalize(self, _take_leave, self._socket)
 
@@ -136,7 +136,8 @@ class Connection:
 
     def detach(self) -> None:
         """Takes its member out of the run, and closes."""
-        self.post({"type": "detach"})
+        if not _failure.is_block_failing():
+            self.post({"type": "detach"})
         self.end()
 
     def end(self) -> None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from zwerm import _arguments
+from zwerm import _arguments, _failure
 from zwerm._buffers import Buffers
 from zwerm._connection import Message, find_socket
 from zwerm._member import Member
@@ -189,8 +189,9 @@ class Averager:
     def __enter__(self) -> "Self":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _kind: object, error: object, _traceback: object) -> None:
+        with _failure.leaving_block(error):
+            self.close()
 
     def __repr__(self) -> str:
         return f"<Averager {self.name} of run {self.run!r}>"

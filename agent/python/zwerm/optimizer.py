@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from zwerm import _arguments
+from zwerm import _arguments, _failure
 from zwerm._connection import find_socket
 from zwerm._training import options
 from zwerm._training.gossiper import Gossiper
@@ -285,8 +285,9 @@ class Optimizer(torch.optim.Optimizer):
     def __enter__(self) -> "Self":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _kind: object, error: object, _traceback: object) -> None:
+        with _failure.leaving_block(error):
+            self.close()
 
     def __repr__(self) -> str:
         return f"<Optimizer {self.name} of run {self.run!r}, {self.mode}>"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from zwerm import _arguments
+from zwerm import _arguments, _failure
 from zwerm._connection import Message, find_socket
 from zwerm._interrupts import interrupts_deferred
 from zwerm._sharing.link import Link
@@ -148,8 +148,9 @@ class Sharing:
     def __enter__(self) -> "Self":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _kind: object, error: object, _traceback: object) -> None:
+        with _failure.leaving_block(error):
+            self.close()
 
     def __repr__(self) -> str:
         return f"<Sharing {self.name} of run {self.run!r}, rank {self.rank}>"

@@ -25,6 +25,9 @@ use crate::clock;
 /// The copy of a damaged file has its name, then this, then a hash of its bytes.
 const DAMAGED: &str = ".damaged-";
 
+/// A file's object ends with this key, whose value is the hash of all the bytes before it.
+const CHECKSUM: &str = r#","checksum":""#;
+
 pub struct StateFile {
     folder: Arc<StateDir>,
     path: PathBuf,
@@ -69,7 +72,11 @@ impl StateFile {
         let path = self.path.display();
         let bytes = match fs::read(&self.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Reading::Missing),
-            bytes => bytes.with_context(|| format!("cannot read {path}"))?,
+            Err(error) => bail!(
+                (FailureKind::Failed.because(format!("cannot read {path}: {error}")))
+                    .hint("make it a file that the agent's user can read, or move it away")
+            ),
+            Ok(bytes) => bytes,
         };
         #[derive(Deserialize)]
         struct Anything {}
@@ -79,7 +86,8 @@ impl StateFile {
             bail!("{path} is of format {version}, and this zwermd reads only {FORMAT}");
         }
         Ok(match serde_json::from_slice::<Versioned<T>>(&bytes) {
-            Ok(file) => Reading::Sound(file.contents),
+            Ok(file) if matches_checksum(&bytes) => Reading::Sound(file.contents),
+            Ok(_) => Reading::Damaged("it does not match its checksum".to_owned()),
             Err(error) => Reading::Damaged(error.to_string()),
         })
     }
@@ -135,7 +143,9 @@ impl StateFile {
             contents: contents(),
         };
         let written = files::replace_with(&self.path, files::SECRET, |to| {
-            Ok(serde_json::to_writer(to, &file)?)
+            let json = serde_json::to_vec(&file)?;
+            let open = json.strip_suffix(b"}").unwrap_or(&json);
+            to.write_all(&[open, ending(open).as_bytes()].concat())
         });
         let cause = written.err().map(|error| error.to_string());
         (self.folder).set_fault(&self.path, StateFaultKind::Unsaved, cause.clone());
@@ -171,4 +181,15 @@ impl StateFile {
         let loss = Some(self.loss.to_owned());
         self.folder.set_fault(copy, StateFaultKind::Damaged, loss);
     }
+}
+
+/// What closes an object that begins with those bytes.
+fn ending(open: &[u8]) -> String {
+    format!("{CHECKSUM}{:016x}\"}}", xxh3_64(open))
+}
+
+/// A file that has none passes.
+fn matches_checksum(bytes: &[u8]) -> bool {
+    let (open, end) = bytes.split_at(bytes.len().saturating_sub(ending(b"").len()));
+    !end.starts_with(CHECKSUM.as_bytes()) || end == ending(open).as_bytes()
 }

@@ -52,8 +52,9 @@ impl Home {
     pub fn open(place: Arc<Place>, clients: Rc<Clients>) -> Result<Self> {
         place.make_folder()?;
         let StoreRecord { id, spec, .. } = &place.record;
-        if !place.homes.has(*id) {
-            journal::create_if_missing(&place.folder, spec)?;
+        match place.homes.has(*id) {
+            true => journal::check_not_emptied(&place.folder)?,
+            false => journal::create_if_missing(&place.folder, spec)?,
         }
         let (journal, store, lost) = Journal::open(&place.folder)?;
         place.homes.add(*id);

@@ -118,18 +118,36 @@ fn open_inputs(folder: &Path, first: u64) -> io::Result<File> {
     open_private(&folder.join(format!("{INPUTS}{first}")))
 }
 
-/// A damaged count proves nothing.
-fn synced_count(mut file: &File) -> io::Result<u64> {
+/// `None` if it is damaged, or has never been written.
+fn synced_count(mut file: &File) -> io::Result<Option<u64>> {
     let length = file.metadata()?.len();
     let record = records::read(&mut file, length)?;
-    Ok(record.and_then(|body| Cbor.decode(&body).ok()).unwrap_or(0))
+    Ok(record.and_then(|body| Cbor.decode(&body).ok()))
+}
+
+fn has_no_inputs(folder: &Path) -> io::Result<bool> {
+    let is_empty = |(_, path): &(u64, PathBuf)| path.metadata().is_ok_and(|file| file.len() == 0);
+    Ok(input_files(folder)?.iter().all(is_empty))
+}
+
+/// For a store that is known to have had a count. Without it, an empty journal proves nothing.
+pub fn check_not_emptied(folder: &Path) -> Result<()> {
+    let count = File::open(folder.join(SYNCED)).and_then(|file| synced_count(&file));
+    ensure!(
+        matches!(count, Ok(Some(_))) || !has_no_inputs(folder)?,
+        "{} has neither inputs nor a count of them",
+        folder.display()
+    );
+    Ok(())
 }
 
 /// The snapshot comes last, so a folder that has one has had a journal.
 pub fn create_if_missing(folder: &Path, spec: &Spec) -> io::Result<()> {
-    let is_empty = |(_, path): &(u64, PathBuf)| path.metadata().is_ok_and(|file| file.len() == 0);
-    if !folder.join(SNAPSHOT).try_exists()? && input_files(folder)?.iter().all(is_empty) {
+    if !folder.join(SNAPSHOT).try_exists()? && has_no_inputs(folder)? {
         open_inputs(folder, 0)?;
+        let mut count = Vec::new();
+        append(&0u64, &mut count);
+        files::replace(&folder.join(SYNCED), files::SECRET, &count)?;
         write_snapshot(folder, 0, &Store::new(spec.clone()))?;
     }
     Ok(())
@@ -199,7 +217,7 @@ impl Journal {
             }
             unneeded.extend((!follows).then_some(path));
         }
-        let synced = synced_count(&journal.synced_count)?;
+        let synced = synced_count(&journal.synced_count)?.unwrap_or(0);
         ensure!(
             journal.inputs >= synced,
             "{} holds {} of the {synced} changes that were written there",

@@ -245,7 +245,9 @@ fn run(errand: Errand, home: Result<&Rc<Home>, &str>) {
         Errand::Apply(_, answer) if answer.is_closed() => {}
         Errand::Apply(input, answer) => {
             let applied = home.and_then(|home| match home.apply(&input) {
-                true => home.sync(),
+                true => home.sync().map_err(|cause| {
+                    format!("{cause}; the change is stored once that works, unless the agent stops first")
+                }),
                 false => Err("it is full".to_owned()),
             });
             answer.send(applied).ok();

@@ -179,6 +179,8 @@ pub(super) struct Member {
     pub passed: bool,
     /// See [`super::messages::Seek::seasoned`].
     pub seasoned: bool,
+    /// See [`super::messages::Seek::saw_all`].
+    pub saw_all: bool,
     pub behind: bool,
     pub requested: bool,
     pub verdicts: Verdicts,
@@ -203,6 +205,7 @@ impl Member {
             turn,
             passed: false,
             seasoned: spec.resume.round > 0,
+            saw_all: false,
             behind: spec.resume.behind,
             requested: false,
             verdicts: Verdicts::default(),

@@ -66,9 +66,11 @@ pub struct Seek {
     pub round: u64,
     /// See [`super::MemberCard::turn`].
     pub turn: u64,
-    /// It has been in a group, or has seen all that it expects attach, so the run is not still
-    /// starting up.
+    /// It has been in a group, so the run is not still starting up.
     pub seasoned: bool,
+    /// Its agent has seen all the members that it expects attach. Other agents may not have yet.
+    #[serde(default, skip_serializing_if = "core::ops::Not::not")]
+    pub saw_all: bool,
     /// It is triggered, and its tensors are in place.
     pub ready: bool,
     pub scheduled_in: Option<Span>,

@@ -27,7 +27,7 @@ pub fn of_faults(node: &NodeName, faults: &[StateFault]) -> Vec<Finding> {
                 format!(
                     "{node} admits no console until a peer has replaced its damaged {path}: {text}"
                 ),
-                "start another node; with none, restore that file, or delete it and restart the agent",
+                "start another node, or restore that file; deleting it and records.expected begins anew, and undoes every revocation",
             ),
             StateFaultKind::Damaged => (
                 FindingKind::StateDamaged,

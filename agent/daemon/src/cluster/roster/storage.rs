@@ -1,5 +1,7 @@
 //! The records on disk, and rebuilding them from peers when that file is damaged.
 
+use std::fs::File;
+use std::path::PathBuf;
 use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::Result;
@@ -24,6 +26,10 @@ impl Roster {
     /// A damaged file stays in place until it is rebuilt, so that a restart does not hide the loss.
     pub(super) fn load_records(&self) -> Result<()> {
         let cause = match self.file.read::<RecordsFile>()? {
+            Reading::Missing if self.marker().exists() => {
+                self.begin_rebuilding("it is missing");
+                return Ok(());
+            }
             Reading::Missing => return Ok(()),
             Reading::Damaged(cause) => cause,
             Reading::Sound(RecordsFile { records }) => {
@@ -37,9 +43,22 @@ impl Roster {
             }
         };
         self.file.keep_damaged(&cause)?;
-        self.is_rebuilding.store(true, SeqCst);
-        self.file.report_rebuilding(Some(&cause));
+        self.begin_rebuilding(&cause);
         Ok(())
+    }
+
+    fn begin_rebuilding(&self, cause: &str) {
+        self.is_rebuilding.store(true, SeqCst);
+        self.file.report_rebuilding(Some(cause));
+    }
+
+    /// An empty file that says that there have been records, so that their loss is noticed.
+    fn marker(&self) -> PathBuf {
+        self.file.path().with_extension("expected")
+    }
+
+    fn mark(&self) {
+        File::create(self.marker()).ok();
     }
 
     /// This agent now has all the records of a peer.
@@ -66,7 +85,8 @@ impl Roster {
         if self.check_whole().is_err() || self.records.lock().iter().next().is_none() {
             return Ok(());
         }
-        self.file.save(|| self.contents_with(None))
+        self.file
+            .save_then(|| self.contents_with(None), || self.mark())
     }
 
     /// Returns the new record. It takes effect only once it is on disk.
@@ -82,7 +102,10 @@ impl Roster {
         let signed = self.sign(key, value);
         let contents = || self.contents_with(Some(&signed));
         match self.file.save_then(contents, || self.merge(&signed))? {
-            true => Ok(signed.into()),
+            true => {
+                self.mark();
+                Ok(signed.into())
+            }
             false => Err(FailureKind::Failed
                 .because("another node changed the same thing just now")
                 .hint("see how it stands, and give the command again")),

@@ -82,6 +82,10 @@ pub(super) fn assess(
         None if !absent.is_empty() => left_over.then(end_of_assembly),
         // Everyone is here, and short of the target. In a run under way the others are gone.
         None if seeks().any(|seek| seek.seasoned) => Some(cx.now),
+        // So they are if this agent has seen them attach. Another's word could come before their cards.
+        None if seeks().any(|seek| seek.saw_all && seek.ticket.member.node == cx.node) => {
+            Some(cx.now)
+        }
         None => Some(end_of_assembly()),
     };
     // A member that sat this round out may be stepping again at this very moment.

@@ -94,17 +94,17 @@ impl Averaging {
     fn review_members(&mut self, run: &RunName) -> bool {
         let cuts = self.cx.cuts(run);
         let live = self.cx.directory.live(run);
-        let size = live
-            .filter(|card| card.role != MemberRole::Auxiliary)
+        // Members that have had rounds may be of a former start of the run, and about to leave.
+        let newcomers = live
+            .filter(|card| card.role != MemberRole::Auxiliary && card.round == 0)
             .count();
         let mut cuts_changed = false;
         for serial in self.members.serials_in(run) {
             let Some(Attached { member, step }) = self.members.by_serial(serial) else {
                 continue;
             };
-            // Once all have attached, one that is missing has left, and is not still starting.
-            if !member.seasoned && member.spec.target.is_some_and(|target| size >= target) {
-                member.seasoned = true;
+            if !member.saw_all && member.spec.target.is_some_and(|target| newcomers >= target) {
+                member.saw_all = true;
                 step.iter_mut()
                     .for_each(|step| step.wishes_changed(self.cx.now));
             }

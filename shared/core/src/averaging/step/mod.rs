@@ -301,6 +301,7 @@ impl Step {
             round: if member.follows() { 0 } else { member.round },
             turn: member.turn,
             seasoned: member.seasoned,
+            saw_all: member.saw_all,
             ready: self.loaded,
             scheduled_in: self.scheduled.map(|time| time - cx.now),
             time_left: gives_up - cx.now,
