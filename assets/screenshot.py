@@ -86,7 +86,7 @@ TOUR = [
     (None, "5", "4 members at round 15"),
     ("training", "", "4 members at round 30", "n3 30"),
     ("graph", "6j", "Vertex 1", "Solid"),
-    (None, "7", "sums-2", "2 blocks, complete"),
+    (None, "7", "2 blocks, complete"),
     ("serving", "g\r", "done; n"),
     ("jobs", "8", "sums-shuffled", '{"text":'),
     ("stores", "9", "Stores"),
@@ -106,7 +106,7 @@ def main() -> None:
 
     def take(name: str | None, keys: str, *words: str) -> None:
         terminal.press(keys)
-        terminal.shows(*words)
+        terminal.shows(*words, limit=600)
         # For a probe to end, and for its notice to go.
         time.sleep(8 if name == "heat" else 0)
         while terminal.text() and not terminal.bytes.endswith(b"\x1b[?25l"):

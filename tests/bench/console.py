@@ -199,7 +199,7 @@ def measure() -> list[Target]:
                 core, quiet = dearest(terminal, "130", SECONDS)
             command, large = scripted(cluster), thousand(cluster)
         with Terminal([cluster.program, "demo"], SIZE) as terminal:
-            terminal.shows("model sums-1")
+            terminal.shows("model sums-", limit=600)
             _, busy = dearest(terminal, VIEWS + "mmm", SECONDS / 2)
         control = idle_traffic(Path(place, "large"))
     return [

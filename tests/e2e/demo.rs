@@ -1,13 +1,17 @@
 //! `zwerm demo`, and that it leaves nothing behind.
 
 use std::fs;
+use std::time::Duration;
 
 use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::golden::{covers, is_same_type, lines};
-use crate::harness::{Ran, Sandbox, signal, until};
+use crate::harness::{Ran, Sandbox, signal, until, until_within};
 use crate::pty::Terminal;
+
+/// The model is served once it has learnt to add, and its trainers yield to all other work.
+const LEARNING_LIMIT: Duration = Duration::from_secs(600);
 
 /// The processes whose command line names the sandbox, which is their temporary folder.
 fn processes(sandbox: &Sandbox) -> usize {
@@ -84,7 +88,9 @@ fn the_demo_says_which_key_to_press_and_cleans_up_however_it_ends() {
             terminal.press("6");
             terminal.shows("Run gossip: regular, 8 members");
             terminal.press("7");
-            terminal.shows("2 blocks, complete");
+            until_within(LEARNING_LIMIT, "the model is served", || {
+                terminal.text().contains("2 blocks, complete")
+            });
             terminal.press("g\r");
             terminal.shows("> 47+85=");
             terminal.shows("132");

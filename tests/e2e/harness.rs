@@ -27,10 +27,14 @@ pub fn program(name: &str) -> PathBuf {
 }
 
 #[track_caller]
-pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+pub fn until(what: &str, holds: impl FnMut() -> bool) {
+    until_within(LIMIT, what, holds);
+}
+
+pub fn until_within(limit: Duration, what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed() < LIMIT, "gave up waiting until {what}");
+        assert!(began.elapsed() < limit, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(20));
     }
 }

@@ -63,8 +63,8 @@ class Terminal:
             self._stream.feed(more)
         return " ".join(" ".join(self.screen.display).split())
 
-    def shows(self, *texts):
-        deadline = time.monotonic() + LIMIT
+    def shows(self, *texts, limit=LIMIT):
+        deadline = time.monotonic() + limit
         while not all(text in self.text() for text in texts):
             shown = "\n".join(self.screen.display)
             assert time.monotonic() < deadline, f"{texts} is not in\n{shown}"
