@@ -5,7 +5,9 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from signal import SIGCONT, SIGSTOP
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import trainees
 import zwerm
@@ -253,3 +255,22 @@ def test_draining_a_stores_home_says_what_breaks(cluster):
         told = cluster.zwerm("node", "drain", "n2", "--dry-run")
         assert not told["safe"] and "store s" in told["costs"][0]["text"]
         assert "store s" in str(cluster.zwerm("node", "drain", "n2", status=2))
+
+
+def test_a_job_on_all_nodes_asks_before_it_leaves_one_out(own_cluster):
+    cluster, data = own_cluster, own_cluster.folder / "data"
+    (data / "in.jsonl").write_text("1\n")
+    save_file({"w": np.ones(4, np.float32)}, data / "in")
+    cluster.kill(3)
+    finding(cluster, "node_down")
+    for command in (
+        ["data", "convert", "in.jsonl", "{node}-set", "--node", "all"],
+        ["allreduce", "--file", "in", "--out", "{node}-mean"],
+    ):
+        before = set(data.iterdir())
+        error = cluster.zwerm(*command, status=2)["error"]
+        assert "go on without n3" in error["message"]
+        assert set(data.iterdir()) == before
+        cluster.zwerm(*command, "--yes")
+        made = set(data.iterdir()) - before
+        assert {path.name[:2] for path in made} == {"n0", "n1", "n2"}
