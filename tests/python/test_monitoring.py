@@ -175,13 +175,15 @@ def test_a_script_has_one_connection_and_sees_what_it_has_done(own_cluster):
 
 def test_an_alarm_fires_once_with_remote_text_as_data(own_cluster, tmp_path):
     posted = []
+    # The first alarm gets through at its third try, and the second is refused for good.
+    statuses = iter([500, 429, 204, 404, 204])
 
     class Hook(BaseHTTPRequestHandler):
         def do_POST(self):
             posted.append(
                 json.loads(self.rfile.read(int(self.headers["content-length"])))
             )
-            self.send_response(500 if len(posted) == 1 else 204)
+            self.send_response(next(statuses))
             self.end_headers()
 
     def alarms():
@@ -205,11 +207,11 @@ def test_an_alarm_fires_once_with_remote_text_as_data(own_cluster, tmp_path):
         control.cancel()
     until(lambda: len(alarms()) == 2)
     own_cluster.zwerm("local", "down", "--dir", own_cluster.folder)
-    until(lambda: len(alarms()) == 3 and len(posted) == 4)
+    until(lambda: len(alarms()) == 3 and len(posted) == 5)
     server.shutdown()
     events = [alarm["event"] for alarm in alarms()]
     assert events == ["opened", "cleared", "unreachable"]
-    assert posted[1:] == alarms() and posted[0] == posted[1]
+    assert posted == [alarms()[0]] * 2 + alarms()
     assert alarms()[0]["finding"]["run"] == HOSTILE
     assert HOSTILE in (tmp_path / "texts").read_text()
     assert not (tmp_path / "pwned").exists()
