@@ -6,8 +6,14 @@
 # The folder that it is submitted from must be shared. To watch:
 #
 #     zwerm --context zwerm-JOB/context.toml
+#
+# It asks for whole nodes that have a GPU. Options of sbatch override that, as --gpus-per-node=8.
 #SBATCH --job-name=zwerm
 #SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=1
+#SBATCH --exclusive
+#SBATCH --mem=0
+#SBATCH --no-kill
 set -euo pipefail
 
 port=${ZWERM_PORT:-7411}
@@ -17,7 +23,7 @@ zwerm cluster init "job-$SLURM_JOB_ID" --address "${first[@]/%/:$port}"
 ZWERM_JOIN=$(zwerm cluster invite --role node --expires 1d)
 export ZWERM_JOIN ZWERM_LISTEN=0.0.0.0:$port
 
-# One node's failure does not end the others.
+# With --no-kill here and above, a lost node ends neither the step nor the allocation.
 srun --no-kill --kill-on-bad-exit=0 bash -euc '
     state=$(mktemp -d)
     zwermd --name "$SLURMD_NODENAME" --state-dir "$state" &

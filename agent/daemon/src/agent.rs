@@ -139,7 +139,7 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
         probes.clone(),
         averaging.timekeeper.clone(),
     ];
-    cluster.serve(services, Hardware::start(folders));
+    cluster.serve(services, Hardware::start(folders, cluster.drained()));
     let agent = Arc::new(Agent {
         cluster: cluster.clone(),
         averaging,

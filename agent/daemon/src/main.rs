@@ -17,7 +17,6 @@ mod libtorch;
 mod local_users;
 mod logbook;
 mod logs;
-mod memory;
 mod metrics;
 mod ports;
 mod probes;

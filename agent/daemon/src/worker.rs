@@ -49,7 +49,7 @@ pub fn find(configured: Option<&Path>, node: &NodeName) -> Result<PathBuf, Failu
     })
 }
 
-/// Asks a worker which devices it can use. A GPU that it cannot is logged.
+/// Asks a worker which devices it can use. A GPU that it cannot is logged and announced.
 pub async fn probe(program: &Path, cluster: &Cluster) -> Result<Devices, String> {
     let cannot =
         |cause: &dyn std::fmt::Display| format!("{} does not run: {cause}", program.display());
@@ -60,9 +60,11 @@ pub async fn probe(program: &Path, cluster: &Cluster) -> Result<Devices, String>
     let devices = devices.filter(|devices| !devices.usable.is_empty());
     let devices = devices.ok_or_else(|| cannot(&last))?;
     if let Some(trouble) = &devices.trouble {
-        let text = format!("{} cannot use its GPU: {trouble}", cluster.node.name);
+        let text = format!("{} cannot use a GPU: {trouble}", cluster.node.name);
         cluster.events.log(Level::Warning, "gpu_unusable", text);
     }
+    *cluster.devices.lock() = Some(devices.clone());
+    cluster.mark_stale();
     Ok(devices)
 }
 
@@ -103,6 +105,7 @@ impl Worker {
     pub fn on_socket(
         program: &Path,
         role: &str,
+        device: &str,
         socket: OwnedFd,
         threads: usize,
     ) -> io::Result<Self> {
@@ -111,7 +114,10 @@ impl Worker {
         command
             .env("GOMP_SPINCOUNT", spins)
             .env("OMP_NUM_THREADS", threads.to_string());
-        Self::spawn(command.arg(role).stdin(socket), false)
+        Self::spawn(
+            command.args([role, "--device", device]).stdin(socket),
+            false,
+        )
     }
 
     fn spawn(command: &mut Command, answers: bool) -> io::Result<Self> {

@@ -8,16 +8,22 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
 use serde::de::DeserializeOwned;
+use zwerm_core::serving::Proof;
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::frame::MAX_FRAME;
-use zwerm_proto::worker::{Answer, FromWorker, Setup, ToWorker};
+use zwerm_proto::worker::{Answer, Description, FromWorker, Setup, ToWorker};
 use zwerm_proto::{Failure, FailureKind};
 
+use crate::devices::Device;
+use crate::model::{Config, Engine};
 use crate::source::Report;
 use crate::system::exit_now;
 
 /// The agent's frames that wait for the worker. With more, the agent waits.
 pub const QUEUE: usize = 4_096;
+/// What a head takes beside its output layer: libtorch and a tokenizer, or a CUDA context.
+const CPU_OVERHEAD: u64 = 256 << 20;
+const GPU_OVERHEAD: u64 = 1 << 30;
 
 #[derive(Clone)]
 pub struct Link(Arc<Mutex<File>>);
@@ -39,11 +45,6 @@ impl Link {
             }
             exit_now(0)
         });
-        std::panic::set_hook(Box::new(|panic| {
-            let cause = panic.payload_as_str().and_then(|text| text.lines().next());
-            eprintln!("error: {}", cause.unwrap_or("it panicked"));
-            exit_now(1)
-        }));
         tch::set_num_threads(setup.threads as i32);
         if let Err(error) = work(&link, setup) {
             link.say(&[FromWorker::Failed(failure(&error))]);
@@ -61,6 +62,31 @@ impl Link {
         if framed.and_then(|()| socket.write_all(&frames)).is_err() {
             exit_now(1)
         }
+    }
+
+    pub fn describe(
+        &self,
+        config: &Config,
+        proof: &Proof,
+        device: &Device,
+        engine: Engine,
+        fallbacks: Vec<String>,
+    ) {
+        let overhead = if device.gpu().is_some() {
+            GPU_OVERHEAD
+        } else {
+            CPU_OVERHEAD
+        };
+        self.say(&[FromWorker::Described(Box::new(Description {
+            shape: config.shape(),
+            proof: proof.clone(),
+            block_bytes: config.block_bytes(engine),
+            token_bytes: config.token_bytes(engine),
+            head_bytes: config.output_bytes(engine) + overhead,
+            weights: engine.weights().to_owned(),
+            gpu: device.gpu().map(|gpu| gpu.uuid.clone()),
+            fallbacks,
+        }))]);
     }
 
     pub fn report(&self) -> Report {

@@ -1,9 +1,11 @@
 //! `zwerm-torch`: the worker. An agent starts one for each device, and restarts it if it dies.
 
+mod cuda;
 mod devices;
 mod head;
 mod link;
 mod model;
+mod recovery;
 mod serving;
 mod source;
 mod system;
@@ -17,18 +19,30 @@ use zwerm_core::cluster::{RunName, Span};
 use zwerm_proto::Failure;
 use zwerm_proto::units::parse_span;
 
+use self::devices::Device;
+
 /// The zwerm worker. An agent starts it: see `zwerm train start` and `zwerm serve start`.
 #[derive(Parser)]
 #[command(version)]
 enum Command {
     /// Print as JSON the devices that can be used, and why a GPU cannot
     Devices,
+    /// Try one GPU, and print why it cannot be used
+    #[command(hide = true)]
+    Probe(On),
     /// Train a small language model on sums, as a member of a run
     Train(Train),
     /// Serve a model's blocks, as the agent on standard input says
-    Serve,
+    Serve(On),
     /// Turn prompts into rows and rows into tokens, as the agent on standard input says
-    Head,
+    Head(On),
+}
+
+#[derive(Args)]
+struct On {
+    /// cpu, cuda:N or a GPU's UUID
+    #[arg(long, value_name = "D")]
+    device: String,
 }
 
 #[derive(Args)]
@@ -64,13 +78,22 @@ struct Train {
 }
 
 fn main() -> ExitCode {
+    #[allow(unsafe_code)]
+    // SAFETY: no thread has been started.
+    unsafe {
+        devices::number_by_bus();
+    }
+    recovery::end_on_panics();
     let result = match Command::parse() {
         Command::Devices => serde_json::to_string(&devices::survey())
             .map(|json| println!("{json}"))
             .map_err(Into::into),
         Command::Train(options) => trainer::run(options),
-        Command::Serve => serving::run(),
-        Command::Head => head::run(),
+        Command::Probe(on) => Device::try_open(&on.device)
+            .map(drop)
+            .inspect_err(|error| println!("{error:#}")),
+        Command::Serve(on) => serving::run(Device::open(&on.device)),
+        Command::Head(on) => head::run(Device::open(&on.device)),
     };
     let Err(error) = result else {
         return ExitCode::SUCCESS;

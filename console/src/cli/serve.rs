@@ -81,16 +81,16 @@ pub struct ServeStart {
     /// Hold blocks A up to and without B, and never move
     #[arg(long, value_name = "A:B", conflicts_with = "blocks")]
     span: Option<Blocks>,
-    /// Of the weights
-    #[arg(long, default_value = "f32", value_parser = among(Precision::ALL, Precision::as_str))]
+    /// Of the weights; auto keeps them as they are stored
+    #[arg(long, default_value = "auto", value_parser = among(Precision::ALL, Precision::as_str))]
     dtype: Precision,
-    /// A server on each: GPUs by number, or cpu [default: every GPU, or else the CPU]
+    /// A server on each: GPUs by nvidia-smi's number, or cpu [default: every GPU, or else the CPU]
     #[arg(long, value_name = "D", value_delimiter = ',', value_parser = parse_device)]
     devices: Vec<String>,
     /// For each server's weights and cache [default: 80% of what is free]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     memory: Option<u64>,
-    /// For each server's cache [default: what its weights leave]
+    /// For each server's cache [default: 131,072 tokens, or what its weights leave]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     cache: Option<u64>,
     /// Of each worker [default: the node's cores, shared among its workers]

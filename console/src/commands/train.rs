@@ -86,7 +86,7 @@ pub async fn run(global: &Global, command: TrainCommand) -> Result<()> {
             .and_then(|d| d.trouble.as_ref())
         {
             output::note(format!(
-                "warning: {} cannot use its GPU: {trouble}",
+                "warning: {} cannot use a GPU: {trouble}",
                 node.name
             ));
         }

@@ -5,6 +5,7 @@ mod buffers;
 mod client;
 mod connection;
 pub mod files;
+pub mod memory;
 pub mod paths;
 mod process;
 mod sharer;

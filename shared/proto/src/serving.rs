@@ -89,13 +89,23 @@ pub struct Listen {
 pub struct Fit {
     pub device: String,
     pub shape: Shape,
-    /// Bytes: that it may use, of one block's weights, and of one token's cache in one block.
+    /// Bytes: that it may use, of its cache, of one block's weights, and of one token's cache in
+    /// one block.
     pub memory: u64,
+    #[serde(default)]
+    pub cache: u64,
     pub block_bytes: u64,
     pub token_bytes: u64,
     /// The most blocks that it has room for, and how many it would serve.
     pub room: usize,
     pub length: usize,
+}
+
+impl Fit {
+    /// The bytes that are set aside for its weights and its cache.
+    pub fn reserved(&self) -> u64 {
+        self.block_bytes * self.length as u64 + self.cache
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -14,8 +14,6 @@ use crate::serving::{Generation, Mode, Rows, Token};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Setup {
     pub origin: Origin,
-    /// A head chooses its own.
-    pub device: String,
     pub precision: Precision,
     pub threads: usize,
     /// A folder in which digests of shards are remembered.
@@ -37,12 +35,21 @@ pub struct Description {
     pub proof: Proof,
     pub block_bytes: u64,
     pub token_bytes: u64,
-    /// On a GPU.
-    pub free: Option<u64>,
+    /// What the model's head would take of this device.
+    pub head_bytes: u64,
+    /// The type of the weights in memory.
+    pub weights: String,
+    /// The UUID of its GPU.
+    pub gpu: Option<String>,
+    /// The fast paths that it does without, each with the cause.
+    pub fallbacks: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToWorker {
+    ReadFree,
+    /// Bytes of its device, for its weights and its cache.
+    Reserve(u64),
     /// With that many blocks of made-up weights at most.
     Measure(usize),
     /// It loads what it lacks of these, and drops the others once no session uses them.
@@ -84,7 +91,10 @@ pub enum ToWorker {
 pub enum FromWorker {
     Doing(String, Option<Progress>),
     /// Its first word on the model. A head is ready with it.
-    Described(Description),
+    Described(Box<Description>),
+    /// Bytes of its device.
+    Free(u64),
+    Reserved,
     /// Tokens a second through one block.
     Measured(f64),
     Held(Vec<Blocks>, Proof),

@@ -33,6 +33,7 @@ use zwerm_core::cluster::{
     Board, Detector, DetectorConfig, HealthChange, Level, Moment, NodeId, NodeName, NodeSummary,
     RecordKey, RecordVersion, Version,
 };
+use zwerm_core::training::Devices;
 use zwerm_net::{Credential, Endpoint, Inbox, Peer};
 use zwerm_proto::handshake::Refusal;
 use zwerm_proto::peer::{Announcement, Call, Reply};
@@ -106,6 +107,8 @@ pub struct Cluster {
     pub endpoint: Endpoint,
     pub events: Arc<EventLog>,
     pub roster: Arc<Roster>,
+    /// What a worker last found of this node's devices.
+    pub devices: Mutex<Option<Devices>>,
     config: DetectorConfig,
     listen: SocketAddr,
     advertise: Option<String>,
@@ -199,6 +202,7 @@ impl Cluster {
             stale: Notify::new(),
             redial: Notify::new(),
             refused: watch::Sender::new(None),
+            devices: Mutex::default(),
             drained: watch::Sender::new(false),
             silent: OnceLock::new(),
         };

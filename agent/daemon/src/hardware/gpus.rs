@@ -9,6 +9,7 @@ use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError, TemperatureSe
 use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{EventSet, Nvml};
+use tokio::sync::watch;
 use zwerm_core::cluster::{Gpu, Gpus, push_within};
 
 use super::INTERVAL;
@@ -24,48 +25,73 @@ const MAX_GPUS: u32 = 64;
 #[derive(Default)]
 struct Past {
     name: String,
+    uuid: Option<String>,
     throttled: Option<(&'static str, Instant)>,
     xids: VecDeque<(u64, Instant)>,
 }
 
-pub fn sample(report: &dyn Fn(Option<Gpus>)) {
+/// A GPU cannot be reset while a process has the library open. So on a drained node it is open only
+/// for a moment, once in `RETRY` intervals.
+pub fn sample(drained: &watch::Receiver<bool>, report: &dyn Fn(Option<Gpus>)) {
+    let mut pasts = Vec::new();
     loop {
-        let trouble = match Nvml::init().and_then(|nvml| watch(&nvml, report)) {
-            Ok(()) | Err(NvmlError::LibloadingError(_) | NvmlError::DriverNotLoaded) => None,
-            Err(error) => Some(error.to_string()),
-        };
-        for _ in 0..RETRY {
-            report(Some(Gpus {
-                trouble: trouble.clone(),
+        let is_drained = || *drained.borrow();
+        let read = Nvml::init().and_then(|nvml| watch(&nvml, &mut pasts, &is_drained, report));
+        let last = match read {
+            Ok(last) => last,
+            Err(NvmlError::LibloadingError(_) | NvmlError::DriverNotLoaded) => Gpus::default(),
+            Err(error) => Gpus {
+                trouble: Some(error.to_string()),
                 ..Gpus::default()
-            }));
+            },
+        };
+        let was_drained = last.driver.is_some() || is_drained();
+        for _ in 0..RETRY {
+            report(Some(last.clone()));
             std::thread::sleep(INTERVAL);
+            if was_drained && !is_drained() {
+                // The operator has seen to what those told of.
+                pasts.iter_mut().for_each(|past| past.xids.clear());
+                break;
+            }
         }
     }
 }
 
-/// It returns only if the driver has no GPU, or cannot be used.
-fn watch(nvml: &Nvml, report: &dyn Fn(Option<Gpus>)) -> Result<(), NvmlError> {
-    let (driver, count) = (nvml.sys_driver_version()?, nvml.device_count()?);
-    let mut pasts: Vec<_> = (0..count.min(MAX_GPUS)).map(|_| Past::default()).collect();
+/// Returns its last reading when the node is drained, or if the driver has no GPU.
+fn watch(
+    nvml: &Nvml,
+    pasts: &mut Vec<Past>,
+    is_drained: &dyn Fn() -> bool,
+    report: &dyn Fn(Option<Gpus>),
+) -> Result<Gpus, NvmlError> {
+    let driver = nvml.sys_driver_version()?;
+    let count = nvml.device_count()?.min(MAX_GPUS).max(pasts.len() as u32);
+    if count == 0 {
+        return Ok(Gpus::default());
+    }
+    pasts.resize_with(count as usize, Past::default);
     let listen = |index| {
         let (device, set) = (nvml.device_by_index(index).ok()?, nvml.create_event_set());
         (device.register_events(EventTypes::CRITICAL_XID_ERROR, set.ok()?)).ok()
     };
-    let events: Vec<_> = (0..count.min(MAX_GPUS)).map(listen).collect();
-    while !pasts.is_empty() {
+    let events: Vec<_> = (0..count).map(listen).collect();
+    loop {
         let read = |((past, events), index): ((&mut Past, &Option<EventSet>), u32)| {
             events.iter().for_each(|events| past.take_xids(events));
             past.read(nvml, index)
         };
-        report(Some(Gpus {
+        let reading = Gpus {
             driver: Some(driver.clone()),
             devices: pasts.iter_mut().zip(&events).zip(0..).map(read).collect(),
             ..Gpus::default()
-        }));
+        };
+        if is_drained() {
+            return Ok(reading);
+        }
+        report(Some(reading));
         std::thread::sleep(INTERVAL);
     }
-    Ok(())
 }
 
 impl Past {
@@ -82,6 +108,7 @@ impl Past {
     fn read(&mut self, nvml: &Nvml, index: u32) -> Gpu {
         let mut gpu = Gpu {
             index,
+            uuid: self.uuid.clone(),
             name: self.name.clone(),
             xids: self.xids.iter().map(|(code, _)| *code).collect(),
             ..Gpu::default()
@@ -97,6 +124,9 @@ impl Past {
         (gpu.memory_used, gpu.memory_total) = memory.ok().map(|m| (m.used, m.total)).unzip();
         if let Ok(name) = device.name() {
             (gpu.name, self.name) = (name.clone(), name);
+        }
+        if let Ok(uuid) = device.uuid() {
+            (gpu.uuid, self.uuid) = (Some(uuid.clone()), Some(uuid));
         }
         gpu.load_percent = device.utilization_rates().ok().map(|rates| rates.gpu);
         gpu.celsius = device.temperature(TemperatureSensor::Gpu).ok();

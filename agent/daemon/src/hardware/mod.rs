@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use sysinfo::{Networks, System};
+use tokio::sync::watch;
 use zwerm_core::cluster::{Disk, Gpus, Readings, Span};
 
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -49,8 +50,11 @@ pub struct Hardware {
 }
 
 impl Hardware {
-    /// The state folder comes first.
-    pub fn start(folders: impl IntoIterator<Item = PathBuf>) -> Self {
+    /// The state folder comes first. `drained` says whether this node is.
+    pub fn start(
+        folders: impl IntoIterator<Item = PathBuf>,
+        drained: watch::Receiver<bool>,
+    ) -> Self {
         let disk = |folder: PathBuf| {
             let unread = Disk {
                 mount: folder.display().to_string(),
@@ -65,7 +69,7 @@ impl Hardware {
                 }
             }),
             disks: folders.into_iter().take(MAX_FOLDERS).map(disk).collect(),
-            gpus: Source::start(None, gpus::sample),
+            gpus: Source::start(None, move |report| gpus::sample(&drained, report)),
         }
     }
 

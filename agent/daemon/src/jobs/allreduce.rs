@@ -11,6 +11,7 @@ use zwerm_core::averaging::{MemberSpec, Outcome, Round, StepOptions};
 use zwerm_core::cluster::{NodeName, Span};
 use zwerm_core::jobs::{ALLREDUCE, JobResult, JobState, JobStatus};
 use zwerm_core::tensor::{Dtype, Layout, probe};
+use zwerm_local::memory::check_room;
 use zwerm_local::{Arena, Buffers};
 use zwerm_proto::command::{AllreduceJob, Source};
 use zwerm_proto::units::show_size;
@@ -19,7 +20,6 @@ use zwerm_proto::{Failure, FailureKind};
 use super::checkpoint::Checkpoint;
 use super::{Jobs, Roots, cancelled};
 use crate::averaging::AveragingService;
-use crate::memory::check_room;
 
 const MAX_RUNNING: usize = 4;
 
@@ -253,5 +253,5 @@ impl Mean {
 
 /// Refuses tensors whose two copies would bring the out-of-memory killer.
 fn check_memory(bytes: u64) -> Result<()> {
-    check_room(bytes.saturating_mul(2))
+    Ok(check_room(bytes.saturating_mul(2))?)
 }

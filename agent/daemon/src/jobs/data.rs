@@ -7,12 +7,12 @@ use tokio_util::sync::CancellationToken;
 use zwerm_core::cluster::{JobId, Span};
 use zwerm_core::jobs::{JobState, JobStatus};
 use zwerm_dataset::Control;
+use zwerm_local::memory::check_room;
 use zwerm_proto::data::{DataJob, Report, Task};
 use zwerm_proto::{Failure, FailureKind};
 
 use super::{Fault, Jobs, TICK, Threads, cancelled};
 use crate::clock;
-use crate::memory::check_room;
 
 pub(super) static WORK: Threads = Threads::new("dataset jobs", 256, true);
 /// A cancelled job that has not stopped by then is left behind.
@@ -36,8 +36,7 @@ impl Jobs {
                     jobs.take_turn(&id, &cancel, async |control| {
                         let working = WORK.run(move || {
                             if let Task::Convert(job) | Task::Shuffle(job) = &task {
-                                check_room(job.memory)
-                                    .map_err(|e| Failure::from_chain(e.as_ref()))?;
+                                check_room(job.memory)?;
                             }
                             zwerm_dataset::jobs::run(&task, false, &control)
                         });

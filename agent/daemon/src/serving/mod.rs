@@ -59,6 +59,8 @@ pub struct Serving {
     aside: Mutex<Vec<ServeJob>>,
     file: Arc<StateFile>,
     leading: Mutex<Leading>,
+    /// Servers take turns to read what is free and reserve their share of it.
+    reserving: tokio::sync::Mutex<()>,
     /// Where the server before may put the rows of each session here.
     inlets: Mutex<HashMap<RequestId, mpsc::WeakSender<ToHop>>>,
     links: Links,
@@ -88,6 +90,7 @@ impl Serving {
             jobs: Mutex::default(),
             aside: Mutex::default(),
             leading: Mutex::default(),
+            reserving: tokio::sync::Mutex::default(),
             inlets: Mutex::default(),
             links: Links::new(surveyor, settings.bandwidth),
             entry: Entry::new(settings),
@@ -126,6 +129,7 @@ impl Service for Serving {
         let (hosts, Leading { orders, answered }) = (self.hosts(), self.leading.lock().clone());
         let (requests, rates) = self.entry.requests.status();
         let proofs: Proofs = hosts.iter().filter_map(|host| host.proof()).collect();
+        let fallbacks = hosts.iter().filter_map(|host| host.fallback());
         let status = Status {
             servers: hosts.iter().map(|host| host.card()).collect(),
             requests,
@@ -135,6 +139,7 @@ impl Service for Serving {
             orders,
             answered,
             failing: self.failing_models(),
+            fallbacks: fallbacks.chain(self.head_fallbacks()).collect(),
         };
         self.cluster.announce(topic::PROOFS, &proofs);
         self.cluster.announce(topic::SERVING, &status);

@@ -10,11 +10,11 @@ use parking_lot::Mutex;
 use tokio::io::BufReader;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
-use zwerm_core::cluster::{ModelName, Moment, Span};
+use zwerm_core::cluster::{Level, ModelName, Moment, Span};
 use zwerm_core::serving::Precision;
 use zwerm_local::{Condition, Process};
 use zwerm_proto::frame::Encoding::Cbor;
-use zwerm_proto::worker::{Answer, FromWorker, Origin, Setup, ToWorker};
+use zwerm_proto::worker::{Answer, Description, FromWorker, Origin, Setup, ToWorker};
 use zwerm_proto::{Failure, FailureKind};
 
 use super::{Serving, TICK};
@@ -59,6 +59,7 @@ pub struct Session {
 pub struct Task<'a> {
     pub role: &'static str,
     pub model: &'a ModelName,
+    /// `cpu`, `cuda:N` or a GPU's UUID.
     pub device: String,
     pub precision: Precision,
     pub threads: Option<usize>,
@@ -79,7 +80,6 @@ impl Serving {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let setup = Setup {
             origin: tokio::task::block_in_place(|| self.origin(task.model))?,
-            device: task.device,
             precision: task.precision,
             threads: task
                 .threads
@@ -93,7 +93,13 @@ impl Serving {
             let socket = tokio::net::UnixStream::from_std(ours)?;
             io::Result::Ok((
                 socket,
-                Worker::on_socket(&program, task.role, theirs.into(), setup.threads)?,
+                Worker::on_socket(
+                    &program,
+                    task.role,
+                    &task.device,
+                    theirs.into(),
+                    setup.threads,
+                )?,
             ))
         };
         let cannot = |error| {
@@ -108,6 +114,14 @@ impl Serving {
         });
         tokio::spawn(pipe.clone().attend(worker, (socket, setup), queue, sender));
         Ok((pipe, news))
+    }
+
+    pub(super) fn log_fallbacks(&self, worker: &str, model: &ModelName, described: &Description) {
+        for cause in &described.fallbacks {
+            let text = format!("{worker} serves {model} more slowly: {cause}");
+            (self.cluster.events).log(Level::Warning, "fast_path_off", text);
+        }
+        self.cluster.mark_stale();
     }
 
     /// A folder under the data roots, or else a model of the hub, at the commit that others serve.

@@ -10,7 +10,7 @@ use zwerm_core::sharing::{
     Cue, Ending, MemberSpec, Method, Rejection, Trail, Vertex, Wait, WaitKind,
 };
 use zwerm_core::tensor::Layout;
-use zwerm_local::Process;
+use zwerm_local::{Process, memory};
 use zwerm_proto::local::{Act, Join, Reply, WAIT_LIMIT};
 use zwerm_proto::peer::topic;
 use zwerm_proto::units::show_size;
@@ -19,7 +19,7 @@ use zwerm_proto::{Failure, FailureKind};
 use super::supplies::Supplies;
 use super::{Attachment, SharingService, to_failure};
 use crate::agent::Agent;
-use crate::{clock, memory, vigil};
+use crate::{clock, vigil};
 
 /// How long a drain waits for a step that stands still.
 const LAST_ROUND: Span = Span::secs(5);

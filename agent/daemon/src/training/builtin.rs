@@ -51,7 +51,6 @@ pub struct Builtins {
     socket: PathBuf,
     program: Option<PathBuf>,
     entries: Mutex<Vec<Entry>>,
-    devices: Mutex<Option<Devices>>,
     /// Those that a drain or the agent's last stop has ended, until they are taken up again.
     aside: Mutex<Vec<TrainingJob>>,
     file: Arc<StateFile>,
@@ -72,7 +71,6 @@ impl Builtins {
             socket,
             program,
             entries: Mutex::default(),
-            devices: Mutex::default(),
             aside: Mutex::new(file.load::<Saved>()?.jobs),
             file,
         });
@@ -189,7 +187,7 @@ impl Builtins {
     pub fn status(&self) -> (Vec<Builtin>, Option<Devices>) {
         let entries = self.entries.lock();
         let trainers = entries.iter().flat_map(|entry| entry.trainers.clone());
-        (trainers.collect(), self.devices.lock().clone())
+        (trainers.collect(), self.cluster.devices.lock().clone())
     }
 
     async fn run(
@@ -205,7 +203,6 @@ impl Builtins {
         };
         let trainers = devices.usable.iter().map(|d| starting(&job.run, d));
         self.update(&job.run, |all| *all = trainers.collect());
-        *self.devices.lock() = Some(devices.clone());
         let supervise = |(index, device): (usize, &String)| {
             // The others catch up with the first, so it alone needs a checkpoint.
             let out = out.as_deref().filter(|_| index == 0);

@@ -15,6 +15,7 @@ use zwerm_core::averaging::{MemberCard, MemberRole, MemberStatus};
 use zwerm_core::cluster::{Level, MemberId, MemberName, Span, list};
 use zwerm_core::training::{BLOCK, Blocks, Loading};
 use zwerm_local::Snapshot;
+use zwerm_local::memory::check_room;
 use zwerm_net::{Channel, Lane};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::handshake::LaneClass;
@@ -24,7 +25,6 @@ use zwerm_proto::{Failure, FailureKind};
 
 use super::Training;
 use crate::clock;
-use crate::memory::check_room;
 
 const PAUSE: Span = Span::millis(200);
 

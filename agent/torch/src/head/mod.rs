@@ -13,24 +13,29 @@ use std::collections::BTreeMap;
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_bytes::ByteBuf;
-use zwerm_core::serving::Shape;
+use zwerm_core::serving::{Precision, Shape};
+use zwerm_proto::Failure;
 use zwerm_proto::serving::{Generation, Rows};
-use zwerm_proto::worker::{Answer, Description, FromWorker, ToWorker};
+use zwerm_proto::units::show_size;
+use zwerm_proto::worker::{Answer, FromWorker, ToWorker};
 
 use self::decoding::Decoding;
 use self::tokenizer::Tokenizer;
+use crate::devices::Device;
 use crate::link::{Link, QUEUE, failure};
-use crate::model::{Config, Ends, Engine, pack};
+use crate::model::{Config, Ends, Engine, Role, checked_engine, pack};
 use crate::source::Weights;
-use crate::{devices, system};
+use crate::{recovery, system};
 
 /// Sessions of one route wait for one another for this share of a round, so one of two groups that
 /// are out of step waits long enough. A group of `MAX_GROUP` waits for nobody.
 const GATHERING: f64 = 0.6;
 const MAX_GROUP: usize = 16;
 const MAX_GATHERING: Duration = Duration::from_millis(500);
+/// For loading the output layer, and for logits.
+const WORKING_BYTES: u64 = 64 << 20;
 
 struct Session {
     decoding: Decoding,
@@ -53,23 +58,16 @@ struct Head {
     sessions: BTreeMap<u64, Session>,
 }
 
-pub fn run() -> Result<()> {
+pub fn run(device: Result<Device, Failure>) -> Result<()> {
     let (orders, queue) = sync_channel(QUEUE);
     Link::run(orders, |link, setup| {
         let (mut weights, config) = Weights::open(&setup, link.report())?;
         let tokenizer = Tokenizer::load(&weights.source, config.shape().context)?;
-        let device = devices::with_room(4 * (config.vocabulary * config.hidden) as u64);
-        let engine = Engine::new(device, setup.precision)?;
+        let (device, engine, fallbacks) = choose_engine(device, setup.precision, &config)?;
         link.report()("loading the output layer".to_owned(), None);
         let ends = Ends::load(&mut weights, &config, engine)?;
         system::release_memory();
-        link.say(&[FromWorker::Described(Description {
-            shape: config.shape(),
-            proof: weights.proof.clone(),
-            block_bytes: 0,
-            token_bytes: 0,
-            free: None,
-        })]);
+        link.describe(&config, &weights.proof, &device, engine, fallbacks);
         let head = Head {
             link: link.clone(),
             shape: config.shape(),
@@ -81,6 +79,33 @@ pub fn run() -> Result<()> {
             sessions: BTreeMap::new(),
         };
         head.serve(&queue)
+    })
+}
+
+/// A GPU that cannot take the output layer leaves it to the CPU.
+fn choose_engine(
+    device: Result<Device, Failure>,
+    precision: Precision,
+    config: &Config,
+) -> Result<(Device, Engine, Vec<String>)> {
+    let on = |device: Device| {
+        let (engine, fallbacks) = checked_engine(&device, precision, config, Role::Head)?;
+        let (needs, free) = (config.output_bytes(engine), device.free_memory()?);
+        ensure!(
+            needs + WORKING_BYTES <= free,
+            "its output layer needs {} of memory, and {} is free",
+            show_size(needs + WORKING_BYTES),
+            show_size(free)
+        );
+        Ok((device, engine, fallbacks))
+    };
+    if let Ok(Device::Cpu) = device {
+        return on(Device::Cpu);
+    }
+    device.map_err(Into::into).and_then(on).or_else(|error| {
+        let (device, engine, mut fallbacks) = on(Device::Cpu)?;
+        fallbacks.push(format!("it is on the CPU, since on the GPU {error:#}"));
+        Ok((device, engine, fallbacks))
     })
 }
 
@@ -209,12 +234,23 @@ impl Head {
         if ready.is_empty() {
             return Ok(());
         }
-        let logits = self
-            .ends
-            .logits(&self.engine.unpack(&rows, self.config.hidden));
+        let attempt = |rows: &[u8]| {
+            let logits = || {
+                self.ends
+                    .logits(&self.engine.unpack(rows, self.config.hidden))
+            };
+            recovery::within_memory(logits)
+        };
+        let logits: Vec<_> = match attempt(&rows) {
+            Ok(all) => all.unbind(0).into_iter().map(Ok).collect(),
+            Err(_) => (rows.chunks(self.shape.row_bytes()))
+                .map(|row| Ok(attempt(row)?.get(0)))
+                .collect::<Vec<Result<_>>>(),
+        };
         let mut answers = Vec::new();
-        for ((id, session), logits) in ready.into_iter().zip(logits.unbind(0)) {
-            let answer = match session.decoding.next(&self.tokenizer, &logits) {
+        for ((id, session), logits) in ready.into_iter().zip(logits) {
+            let token = logits.and_then(|logits| session.decoding.next(&self.tokenizer, &logits));
+            let answer = match token {
                 Ok(token) => {
                     let position = session.decoding.ids.len() - 1;
                     let row = self.ends.embed(&mut self.weights, &[token.id], position)?;

@@ -1,5 +1,7 @@
 //! One transformer block of any family. Projections of the same input are fused into one.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use tch::Tensor;
 
@@ -43,30 +45,59 @@ impl Reader<'_> {
     }
 
     fn linear(&mut self, projection: &Projection) -> Result<Linear> {
-        let (inputs, has_bias) = (projection.inputs, projection.has_bias);
-        let (mut matrices, mut biases) = (Vec::new(), Vec::new());
-        for &(name, outputs) in &projection.parts {
-            let mut read = |part: &str, shape: &[i64]| {
-                let tensor =
-                    (self.tensors).whole(&format!("{}.{name}.{part}", self.prefix), shape)?;
-                anyhow::Ok(match (self.config.family, name) {
-                    (Family::Gpt2, _) => tensor.tr(),
-                    // BLOOM keeps each head's query, key and value together.
-                    (_, BLOOM_QKV) => {
-                        let heads = tensor.unflatten(0, [self.config.heads, 3, -1]);
-                        heads.transpose(0, 1).flatten(0, 2)
-                    }
-                    _ => tensor,
-                })
-            };
-            matrices.push(match self.config.family {
-                Family::Gpt2 => read("weight", &[inputs, outputs])?,
-                _ => read("weight", &[outputs, inputs])?,
-            });
-            biases.extend(has_bias.then(|| read("bias", &[outputs])).transpose()?);
+        let mut biases = Vec::new();
+        for &(name, outputs) in projection.parts.iter().filter(|_| projection.has_bias) {
+            biases.push(self.reordered(name, "bias", &[outputs])?);
         }
-        let bias = has_bias.then(|| Tensor::cat(&biases, 0));
-        Linear::new(self.engine, &Tensor::cat(&matrices, 0), bias)
+        let bias = projection.has_bias.then(|| Tensor::cat(&biases, 0));
+        let inputs = projection.inputs;
+        match (self.config.family, projection.parts[0]) {
+            (Family::Gpt2, (name, outputs)) => {
+                let transposed = self.reordered(name, "weight", &[inputs, outputs])?;
+                Linear::new(self.engine, &transposed.tr(), bias)
+            }
+            (_, (BLOOM_QKV, outputs)) => {
+                let matrix = self.reordered(BLOOM_QKV, "weight", &[outputs, inputs])?;
+                Linear::new(self.engine, &matrix, bias)
+            }
+            _ => {
+                let outputs = projection.parts.iter().map(|(_, outputs)| outputs).sum();
+                Linear::read(
+                    self.engine,
+                    outputs,
+                    |rows| self.rows(projection, rows),
+                    bias,
+                )
+            }
+        }
+    }
+
+    /// Those rows of a projection's matrices, as if they were one.
+    fn rows(&mut self, projection: &Projection, rows: Range<i64>) -> Result<Tensor> {
+        let mut pieces = Vec::new();
+        let mut first = 0;
+        for &(name, outputs) in &projection.parts {
+            let own = (rows.start - first).max(0)..(rows.end - first).min(outputs);
+            if !own.is_empty() {
+                let name = format!("{}.{name}.weight", self.prefix);
+                pieces.push((self.tensors).rows(&name, &[outputs, projection.inputs], own)?);
+            }
+            first += outputs;
+        }
+        Ok(match pieces.len() {
+            1 => pieces.remove(0),
+            _ => Tensor::cat(&pieces, 0),
+        })
+    }
+
+    /// A whole tensor, with all queries' outputs before the keys'. BLOOM stores them head by head.
+    fn reordered(&mut self, name: &str, part: &str, shape: &[i64]) -> Result<Tensor> {
+        let tensor = (self.tensors).whole(&format!("{}.{name}.{part}", self.prefix), shape)?;
+        if name != BLOOM_QKV {
+            return Ok(tensor);
+        }
+        let heads = tensor.unflatten(0, [self.config.heads, 3, -1]);
+        Ok(heads.transpose(0, 1).flatten(0, 2))
     }
 }
 
@@ -97,6 +128,7 @@ impl Block {
                 None => None,
             },
             attention: Attention {
+                engine,
                 shared_heads: config.shared_heads,
                 scale: config.scales[index],
                 window: config.windows[index],

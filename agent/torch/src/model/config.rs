@@ -8,6 +8,7 @@ use zwerm_core::serving::{MAX_BLOCKS, Shape};
 use zwerm_proto::fields::Fields;
 use zwerm_proto::{Failure, FailureKind};
 
+use super::linear::SLICE;
 use super::positions::Rope;
 use super::{Engine, GenerationConfig, inert_keys};
 
@@ -57,6 +58,7 @@ pub struct Config {
     /// BLOOM may add its residual after the norm.
     pub norms_residual: bool,
     pub is_tied: bool,
+    /// The type of its weights: as a shard shows it, or else as `config.json` says.
     pub stored: Kind,
     pub generation: GenerationConfig,
 }
@@ -215,6 +217,22 @@ impl Config {
         let mlp = (2 + i64::from(self.is_modern())) * self.wide;
         let each = engine.weight_kind(self.stored).elt_size_in_bytes() as u64;
         (self.hidden as u64 * each).saturating_mul((attention + mlp) as u64)
+    }
+
+    /// Of the output layer.
+    pub fn output_bytes(&self, engine: Engine) -> u64 {
+        let each = engine.weight_kind(self.stored).elt_size_in_bytes() as u64;
+        (self.vocabulary * self.hidden) as u64 * each
+    }
+
+    /// What loading a block takes of main memory for a moment, beyond the block itself: some copies
+    /// of a slice of a matrix, or of a whole one if it has to be reordered.
+    pub fn loading_bytes(&self) -> u64 {
+        let rows = match self.is_modern() {
+            true => SLICE.min(self.hidden),
+            false => self.hidden,
+        };
+        3 * 4 * (rows * self.wide.max(self.hidden)) as u64
     }
 
     pub fn token_bytes(&self, engine: Engine) -> u64 {

@@ -57,7 +57,11 @@ impl Ends {
         let rows = ids
             .iter()
             .map(|&id| tensors.rows(name, shape, id.into()..i64::from(id) + 1));
-        let mut x = (self.engine).adopt(&Tensor::cat(&rows.collect::<Result<Vec<_>>>()?, 0));
+        let x = Tensor::cat(&rows.collect::<Result<Vec<_>>>()?, 0);
+        if self.places.is_none() && self.first_norm.is_none() {
+            return Ok(x);
+        }
+        let mut x = self.engine.adopt(&x);
         if let Some(places) = &self.places {
             x += places.narrow(0, position as i64, ids.len() as i64);
         }
@@ -67,6 +71,6 @@ impl Ends {
     /// For each row, one for each token.
     pub fn logits(&self, x: &Tensor) -> Tensor {
         let logits = self.output.forward(&self.last_norm.forward(x));
-        logits.to_device(Device::Cpu).to_kind(Kind::Float)
+        logits.to_kind(Kind::Float).to_device(Device::Cpu)
     }
 }

@@ -4,6 +4,8 @@ mod attention;
 mod block;
 mod config;
 mod ends;
+mod engine;
+mod fast_path;
 mod generation;
 mod inert_keys;
 mod kernel;
@@ -11,21 +13,22 @@ mod layout;
 mod linear;
 mod norm;
 mod positions;
+mod self_check;
 
 use std::ops::Range;
 
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
-use zwerm_core::serving::Precision;
 
 pub use self::attention::{Cache, Segment};
 pub use self::block::Block;
 pub use self::config::Config;
 pub use self::ends::Ends;
+pub use self::engine::Engine;
 pub use self::generation::GenerationConfig;
-use self::kernel::Kernels;
 pub use self::layout::{PREFIXES, is_inert_tensor, tensor_names};
 pub use self::positions::Positions;
+pub use self::self_check::{Role, checked_engine};
 
 /// Where weights come from. Each tensor has the type that it was stored in.
 pub trait Tensors {
@@ -38,56 +41,9 @@ pub trait Tensors {
     }
 }
 
-/// How and where a model is computed.
-#[derive(Clone, Copy)]
-pub struct Engine {
-    pub device: Device,
-    precision: Precision,
-    /// With none, products are libtorch's.
-    kernels: Option<Kernels>,
-}
-
-impl Engine {
-    pub fn new(device: Device, precision: Precision) -> Result<Self> {
-        Ok(Self {
-            device,
-            precision,
-            kernels: Kernels::choose()?.filter(|_| device == Device::Cpu),
-        })
-    }
-
-    /// Of activations, and of the cache.
-    pub fn kind(self) -> Kind {
-        match self.precision == Precision::F32 || self.kernels.is_some() {
-            true => Kind::Float,
-            false => Kind::BFloat16,
-        }
-    }
-
-    /// Of a matrix in memory. The kernels widen as they go, so f32 needs no more than was stored.
-    pub fn weight_kind(self, stored: Kind) -> Kind {
-        match (self.precision, stored) {
-            (Precision::Int8, _) => Kind::Int8,
-            (Precision::Bf16, _) => Kind::BFloat16,
-            (_, Kind::BFloat16 | Kind::Half) if self.kernels.is_some() => stored,
-            _ => Kind::Float,
-        }
-    }
-
-    pub fn adopt(self, tensor: &Tensor) -> Tensor {
-        tensor.to_device(self.device).to_kind(self.kind())
-    }
-
-    /// From rows as they travel.
-    pub fn unpack(self, bytes: &[u8], hidden: i64) -> Tensor {
-        let rows = bytes.len() as i64 / 4 / hidden;
-        self.adopt(&Tensor::from_data_size(bytes, &[rows, hidden], Kind::Float))
-    }
-}
-
 /// To rows as they travel.
 pub fn pack(tensor: &Tensor) -> Vec<u8> {
-    let tensor = tensor.to_device(Device::Cpu).to_kind(Kind::Float);
+    let tensor = tensor.to_kind(Kind::Float).to_device(Device::Cpu);
     let mut bytes = vec![0; 4 * tensor.numel()];
     tensor.copy_data_u8(&mut bytes, tensor.numel());
     bytes

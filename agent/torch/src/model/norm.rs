@@ -1,8 +1,9 @@
 //! RMS and layer norms.
 
 use anyhow::Result;
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
+use super::fast_path::FastPath;
 use super::{Config, Engine, Tensors};
 
 pub struct Norm {
@@ -11,9 +12,20 @@ pub struct Norm {
     /// A layer norm has one.
     bias: Option<Tensor>,
     epsilon: f64,
+    is_fused: bool,
 }
 
 impl Norm {
+    pub fn new(engine: Engine, weight: Tensor, bias: Option<Tensor>, epsilon: f64) -> Self {
+        Self {
+            size: weight.size()[0],
+            weight,
+            bias,
+            epsilon,
+            is_fused: engine.uses(FastPath::FusedNorm),
+        }
+    }
+
     pub fn load(
         tensors: &mut dyn Tensors,
         name: &str,
@@ -23,19 +35,23 @@ impl Norm {
     ) -> Result<Self> {
         let mut part =
             |part| anyhow::Ok(engine.adopt(&tensors.whole(&format!("{name}.{part}"), &[size])?));
-        Ok(Self {
-            size,
-            weight: part("weight")?,
-            bias: (!config.is_modern()).then(|| part("bias")).transpose()?,
-            epsilon: config.epsilon,
-        })
+        let weight = part("weight")?;
+        let bias = (!config.is_modern()).then(|| part("bias")).transpose()?;
+        Ok(Self::new(engine, weight, bias, config.epsilon))
     }
 
     pub fn forward(&self, x: &Tensor) -> Tensor {
         let weight = Some(&self.weight);
         match &self.bias {
             Some(bias) => x.layer_norm([self.size], weight, Some(bias), self.epsilon, false),
-            None => x.rms_norm([self.size], weight, self.epsilon),
+            None if self.is_fused => {
+                FastPath::FusedNorm.deliver(x.rms_norm([self.size], weight, self.epsilon))
+            }
+            None => {
+                let wide = x.to_kind(Kind::Float);
+                let variance = wide.square().mean_dim(-1, true, Kind::Float);
+                (wide * (variance + self.epsilon).rsqrt()).to_kind(x.kind()) * &self.weight
+            }
         }
     }
 }

@@ -21,7 +21,8 @@ impl Tensors for MadeUp {
         Ok(true)
     }
 
-    fn rows(&mut self, _: &str, shape: &[i64], _: Range<i64>) -> Result<Tensor> {
+    fn rows(&mut self, _: &str, shape: &[i64], rows: Range<i64>) -> Result<Tensor> {
+        let shape = [&[rows.end - rows.start], &shape[1..]].concat();
         Ok(Tensor::f_full(shape, 1e-3, (self.0, Device::Cpu))?)
     }
 }
@@ -32,7 +33,7 @@ pub fn block_rate(config: &Config, engine: Engine, most: usize) -> Result<f64> {
     let load = |_| {
         Ok((
             Block::load(&mut MadeUp(config.stored), config, engine, 0)?,
-            Cache::new(MAX_STEPS),
+            Cache::for_span(config, engine, 1, MAX_STEPS as i64).remove(0),
         ))
     };
     let mut blocks = (0..count).map(load).collect::<Result<Vec<_>>>()?;

@@ -15,13 +15,14 @@ use anyhow::Result;
 use zwerm_core::serving::{Blocks, Proof};
 use zwerm_proto::Failure;
 use zwerm_proto::serving::Mode;
-use zwerm_proto::worker::{Description, FromWorker, ToWorker};
+use zwerm_proto::worker::{FromWorker, ToWorker};
 
 use self::loader::Loader;
+use crate::devices::Device;
 use crate::link::{Link, QUEUE, refusal};
-use crate::model::{Block, Cache, Config, Engine};
+use crate::model::{Block, Cache, Config, Engine, Role, checked_engine};
 use crate::source::Weights;
-use crate::{devices, system};
+use crate::{recovery, system};
 
 /// A step waits this long for sessions that were in the last batch with its own, and are thus
 /// just behind.
@@ -54,6 +55,7 @@ struct Session {
 struct Server {
     link: Link,
     config: Config,
+    device: Device,
     engine: Engine,
     loader: Loader,
     proof: Proof,
@@ -65,23 +67,19 @@ struct Server {
     steps: u64,
 }
 
-pub fn run() -> Result<()> {
+pub fn run(device: Result<Device, Failure>) -> Result<()> {
     let (events, queue) = sync_channel(QUEUE);
     Link::run(events.clone(), |link, setup| {
-        let engine = Engine::new(devices::open(&setup.device)?, setup.precision)?;
+        let device = device?;
         let (weights, config) = Weights::open(&setup, link.report())?;
         let proof = weights.proof.clone();
-        link.say(&[FromWorker::Described(Description {
-            shape: config.shape(),
-            proof: proof.clone(),
-            block_bytes: config.block_bytes(engine),
-            token_bytes: config.token_bytes(engine),
-            free: devices::free_memory(engine.device)?,
-        })]);
+        let (engine, fallbacks) = checked_engine(&device, setup.precision, &config, Role::Server)?;
+        link.describe(&config, &proof, &device, engine, fallbacks);
         let server = Server {
             link: link.clone(),
             loader: Loader::start(weights, config.clone(), engine, events),
             config,
+            device,
             engine,
             proof,
             blocks: BTreeMap::new(),
@@ -138,6 +136,15 @@ impl Server {
                 (self.loader.is_busy, self.is_awaited) = (false, false);
                 self.link.say(&[FromWorker::NotHeld(failure)]);
             }
+            Event::Order(ToWorker::ReadFree) => {
+                system::release_memory();
+                self.link
+                    .say(&[FromWorker::Free(self.device.free_memory()?)]);
+            }
+            Event::Order(ToWorker::Reserve(bytes)) => {
+                self.device.reserve(bytes)?;
+                self.link.say(&[FromWorker::Reserved]);
+            }
             Event::Order(ToWorker::Measure(most)) => {
                 let rate = measure::block_rate(&self.config, self.engine, most)?;
                 self.link.say(&[FromWorker::Measured(rate)]);
@@ -169,13 +176,23 @@ impl Server {
             let answer = refusal(format!("its worker does not hold blocks {blocks}"));
             return self.link.say(&[FromWorker::Session(id, answer)]);
         }
+        let cached = if mode == Mode::Backward {
+            0
+        } else {
+            blocks.len()
+        };
+        let allocate = || Cache::for_span(&self.config, self.engine, cached, tokens as i64);
+        let caches = match recovery::within_memory(allocate) {
+            Ok(caches) => caches,
+            Err(error) => return self.link.say(&[FromWorker::Session(id, refusal(error))]),
+        };
         let session = Session {
             blocks,
             tokens,
             mode,
             position: 0,
             pending: Vec::new(),
-            caches: blocks.range().map(|_| Cache::new(tokens)).collect(),
+            caches,
             batch: None,
         };
         self.sessions.insert(id, session);

@@ -15,6 +15,7 @@ use xxhash_rust::xxh3::Xxh3;
 use zwerm_local::files;
 
 use super::hub::Checksum;
+use crate::model::is_inert_tensor;
 
 const MAX_HEADER: u64 = 100 << 20;
 /// With this many remembered, all are forgotten, and computed again as they are needed.
@@ -67,6 +68,19 @@ impl Shard {
             file,
             start: 8 + length,
             table,
+        })
+    }
+
+    /// The type of its largest tensor.
+    pub fn kind(&self) -> Option<Kind> {
+        let tensors = self.table.tensors();
+        let weights = tensors.iter().filter(|(name, _)| !is_inert_tensor(name));
+        let (_, largest) =
+            weights.max_by_key(|(name, info)| (info.shape.iter().product::<usize>(), *name))?;
+        Some(match largest.dtype {
+            Dtype::F16 => Kind::Half,
+            Dtype::BF16 => Kind::BFloat16,
+            _ => Kind::Float,
         })
     }
 

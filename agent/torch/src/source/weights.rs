@@ -50,7 +50,7 @@ impl Weights {
         );
         let config = source.fields("config.json")?;
         let config = config.ok_or_else(|| source.lacks("config.json"))?;
-        let config = Config::parse(config, source.fields("generation_config.json")?)?;
+        let mut config = Config::parse(config, source.fields("generation_config.json")?)?;
         // If both are there, transformers reads the single file.
         let index: Option<Index> = match source.has(WHOLE)? {
             true => None,
@@ -98,6 +98,7 @@ impl Weights {
         if let (Source::Folder(_), Some(first)) = (&weights.source, names.first()) {
             ensure!(!weights.shards.is_empty(), weights.source.lacks(first));
         }
+        config.stored = (weights.shards.values().find_map(Shard::kind)).unwrap_or(config.stored);
         Ok((weights, config))
     }
 

@@ -39,7 +39,7 @@ pub fn run(options: Train) -> Result<()> {
     rustix::process::nice(NICENESS).ok();
     // The model is too small to gain from more, and threads that spin on shared cores lose much.
     tch::set_num_threads(1);
-    let device = devices::open(&options.device)?;
+    let device = devices::Device::open(&options.device)?.torch();
     let released = Arc::new(AtomicBool::new(false));
     if options.tether {
         let released = released.clone();

@@ -83,7 +83,7 @@ async fn publish(
         model: model.clone(),
         blocks: Some(1),
         span: None,
-        precision: Precision::F32,
+        precision: Precision::Auto,
         devices: vec!["cpu".to_owned()],
         memory: None,
         cache: Some(64 << 10),

@@ -54,7 +54,7 @@ fn row(server: &Server) -> [String; 8] {
         server.node().to_string(),
         server.device.clone(),
         show::or_dash(server.place()),
-        server.precision.as_str().to_owned(),
+        server.dtype(),
         show::or_dash(known.map(|_| show::figure(server.throughput()))),
         show::or_dash(known.filter(|_| server.state.counts()).map(|_| {
             [server.cache_used, server.cache_total]
@@ -77,6 +77,8 @@ fn document(model: &ServedModel) -> Value {
             "state": server.state,
             "id": server.id,
             "dtype": server.precision,
+            "weights": server.weights,
+            "gpu": server.gpu,
             "text": server.text,
             "progress": server.progress,
             "target": server.target,

@@ -71,7 +71,10 @@ pub struct Gpus {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Gpu {
+    /// As `nvidia-smi` numbers it.
     pub index: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uuid: Option<String>,
     pub name: String,
     /// It was there when the agent started, and is no longer.
     pub lost: bool,

@@ -64,6 +64,7 @@ pub enum FindingKind {
     Retrying,
     AwaitingTrigger,
     GpuThrottled,
+    FastPathOff,
     SlowLink,
     SlowCompute,
     LongWait,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Finding, FindingKind, Picture, Remedy, Severity};
+use super::{Finding, FindingKind, NodePicture, Picture, Remedy, Severity};
 use crate::cluster::{Disk, Gpu, Gpus, NodeName, Readings, Span, count, list, show_size};
 
 /// A disk is nearly full below both this share and this many bytes, and full below the second pair.
@@ -22,6 +22,8 @@ pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
             continue;
         };
         for finding in of_readings(&node.name, readings) {
+            let users = gpu_users(node, readings, &finding);
+            let finding = finding.shown_by(users);
             let part = match finding.kind {
                 FindingKind::DescriptorsLow => finding.id.clone(),
                 _ => finding.id.replacen(&format!(":{}", node.name), "", 1),
@@ -33,6 +35,23 @@ pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
         }
     }
     findings.into_values().collect()
+}
+
+/// The servers on the GPU that a finding is about. `CUDA_VISIBLE_DEVICES` renumbers GPUs for them,
+/// so they are found by UUID.
+fn gpu_users(node: &NodePicture, readings: &Readings, finding: &Finding) -> Option<String> {
+    let mut gpus = readings.gpus.as_ref()?.devices.iter();
+    let gpu = gpus.find(|gpu| finding.id == gpu_id(&node.name, gpu))?;
+    let servers = node.serving.servers.iter();
+    let users: Vec<_> = servers
+        .filter(|server| server.gpu.is_some() && server.gpu == gpu.uuid)
+        .map(|server| format!("{} as {}", server.model, server.device))
+        .collect();
+    (!users.is_empty()).then(|| format!("it serves {}", list(users)))
+}
+
+fn gpu_id(node: &NodeName, gpu: &Gpu) -> String {
+    format!("gpu:{node}:{}", gpu.index)
 }
 
 pub fn of_readings(node: &NodeName, readings: &Readings) -> Vec<Finding> {
@@ -143,6 +162,7 @@ fn gpu(node: &NodeName, gpu: &Gpu) -> Option<Finding> {
         _ => return None,
     };
     let facts = [
+        gpu.uuid.clone(),
         gpu.celsius.map(|celsius| format!("{celsius} C")),
         gpu.watts.map(|watts| format!("{watts} W")),
         (gpu.ecc_corrected).map(|errors| count(errors as usize, "corrected ECC error")),
@@ -151,7 +171,7 @@ fn gpu(node: &NodeName, gpu: &Gpu) -> Option<Finding> {
     let facts: Vec<_> = facts.into_iter().flatten().collect();
     let facts = (!facts.is_empty()).then(|| format!("{}: {}", gpu.name, facts.join(", ")));
     let (id, text) = (
-        format!("gpu:{node}:{}", gpu.index),
+        gpu_id(node, gpu),
         format!("GPU {} of {node} {state}", gpu.index),
     );
     Some(

@@ -14,6 +14,7 @@ pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
         findings.extend(model.servers.iter().filter_map(trouble));
         findings.extend(waiting(&model));
         findings.extend(unserved(&model));
+        findings.extend(fallbacks(picture, &model));
         findings.extend(model.endpoints.iter().filter_map(|(node, endpoint)| {
             let (name, cause) = (model.name, endpoint.trouble.as_ref()?);
             let text = format!("the endpoint of {name} is closed: {cause}");
@@ -58,6 +59,27 @@ fn failing(model: &ServedModel) -> Option<Finding> {
     );
     let retry = Remedy::TryModel(name.clone(), (*node).clone());
     Some(finding.rated(Severity::Grave).on(nodes).offering([retry]))
+}
+
+fn fallbacks(picture: &Picture, model: &ServedModel) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for node in picture.live() {
+        let own = node.serving.fallbacks.iter();
+        for fallback in own.filter(|fallback| fallback.model == *model.name) {
+            let (name, worker) = (&node.name, &fallback.worker);
+            let text = format!(
+                "{name}/{worker} serves {} more slowly: {}",
+                model.name,
+                fallback.causes.join("; ")
+            );
+            let remedy = "its answers are right; the GPU check qualifies that machine, \
+                          and a new worker tries again";
+            let id = format!("fallback:{}:{name}:{worker}", model.name);
+            findings
+                .push(Finding::new(id, FindingKind::FastPathOff, text, remedy).on([name.clone()]));
+        }
+    }
+    findings
 }
 
 fn warning(

@@ -82,12 +82,10 @@ fn failing_worker(node: &NodePicture, trainer: &Builtin) -> Option<Finding> {
 }
 
 fn unusable_gpu(node: &NodePicture) -> Option<Finding> {
-    let (name, trouble) = (
-        &node.name,
-        node.training.devices.as_ref()?.trouble.as_ref()?,
-    );
-    let text = format!("{name} trains on its CPU, since its GPU cannot be used: {trouble}");
-    let remedy = "`zwerm-torch devices` on that machine checks it again";
+    let (name, devices) = (&node.name, node.training.devices.as_ref()?);
+    let (usable, trouble) = (list(&devices.usable), devices.trouble.as_ref()?);
+    let text = format!("{name} has a GPU that it cannot use, and works on {usable}: {trouble}");
+    let remedy = "see to that GPU; `zwerm doctor` checks it again";
     Some(
         Finding::new(
             format!("gpu:{name}"),

@@ -17,4 +17,6 @@ pub use placement::{Order, Placement, may_release};
 pub use proof::{Claim, Proof};
 pub use rate::Rate;
 pub use routing::{Need, Obstacle, route};
-pub use status::{Endpoint, Failing, Hop, Progress, Request, Server, ServerState, Speed, Status};
+pub use status::{
+    Endpoint, Failing, Fallback, Hop, Progress, Request, Server, ServerState, Speed, Status,
+};

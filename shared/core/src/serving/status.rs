@@ -24,6 +24,18 @@ pub struct Status {
     /// The models whose requests fail here, through no fault of their clients.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub failing: BTreeMap<ModelName, Failing>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub fallbacks: Vec<Fallback>,
+}
+
+/// A worker of this node that does without a fast path. It is slower, and its answers are right.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fallback {
+    pub model: ModelName,
+    /// A server's device, or `head`.
+    pub worker: String,
+    /// What it does without, and why.
+    pub causes: Vec<String>,
 }
 
 /// The latest failure.
@@ -112,7 +124,13 @@ pub struct Server {
     pub id: ServerId,
     pub model: ModelName,
     pub device: String,
+    /// The UUID of its GPU, which means the same card to CUDA and to `nvidia-smi`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<String>,
     pub precision: Precision,
+    /// The type of its weights in memory, once it has started.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub weights: Option<String>,
     pub state: ServerState,
     /// What it is busy with, or why it has failed.
     pub text: String,
@@ -156,7 +174,9 @@ impl Server {
             id,
             model,
             device: String::new(),
+            gpu: None,
             precision,
+            weights: None,
             state: ServerState::Starting,
             text: String::new(),
             hint: None,
@@ -218,6 +238,11 @@ impl Server {
     pub fn served(&self) -> impl Iterator<Item = Blocks> {
         let spans = self.span.into_iter().chain(self.former);
         spans.filter(|_| self.state.serves())
+    }
+
+    /// The type of its weights if that is known, and else what was asked for.
+    pub fn dtype(&self) -> String {
+        crate::cluster::clean(self.weights.as_deref().unwrap_or(self.precision.as_str()))
     }
 
     /// Where it is shown.

@@ -1,5 +1,7 @@
 //! What an agent announces about its training, apart from the curves.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{MemberName, RunName};
@@ -43,6 +45,9 @@ pub struct Devices {
     pub usable: Vec<String>,
     /// Why a GPU of this machine is not among them.
     pub trouble: Option<String>,
+    /// For each GPU that CUDA lists, usable or not, its UUID as `nvidia-smi -L` shows it.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub uuids: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 use zwerm_core::cluster::{ModelName, Span};
-use zwerm_core::serving::{Proof, Server};
+use zwerm_core::serving::{Fallback, Proof, Server, ServerState};
 use zwerm_proto::worker::Description;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::requests::Ticket;
 use crate::clock;
 use crate::serving::pipe::{News, Pipe, Task};
-use crate::serving::server::described;
+use crate::serving::server::{Host, described, is_cpu};
 use crate::serving::{Serving, TICK};
 
 /// A head ends when it has had no request for this long, unless its model has an endpoint here.
@@ -61,6 +61,29 @@ impl Serving {
             }
             stage.changed().await.ok();
         }
+    }
+
+    /// The server whose device and threads the model's head shares. With none, it is on the CPU.
+    pub(in crate::serving) fn head_host(&self, model: &ModelName) -> Option<Arc<Host>> {
+        let mut hosts = self.hosts().into_iter();
+        hosts.find(|host| host.job.model == *model && host.card().state != ServerState::Failed)
+    }
+
+    pub(in crate::serving) fn is_head_ready(&self, model: &ModelName) -> bool {
+        let heads = self.entry.heads.lock();
+        (heads.get(model)).is_some_and(|head| matches!(*head.0.borrow(), Stage::Ready(..)))
+    }
+
+    pub(in crate::serving) fn head_fallbacks(&self) -> Vec<Fallback> {
+        let of_head = |(model, head): (&ModelName, &Arc<Head>)| match &*head.0.borrow() {
+            Stage::Ready(_, described) if !described.fallbacks.is_empty() => Some(Fallback {
+                model: model.clone(),
+                worker: "head".to_owned(),
+                causes: described.fallbacks.clone(),
+            }),
+            _ => None,
+        };
+        self.entry.heads.lock().iter().filter_map(of_head).collect()
     }
 
     fn explain_head(&self, model: &ModelName, failure: Failure) -> Failure {
@@ -114,14 +137,13 @@ impl Serving {
         stage: &watch::Sender<Stage>,
     ) -> Result<(), Failure> {
         let model = &server.model;
-        let own = self
-            .hosts()
-            .into_iter()
-            .find(|host| host.job.model == *model);
+        let own = self.head_host(model);
+        let gpu = own.as_ref().map(|host| host.card());
+        let gpu = gpu.filter(|card| !card.device.is_empty() && !is_cpu(&card.device));
         let (pipe, mut news) = self.start_worker(Task {
             role: "head",
             model,
-            device: String::new(),
+            device: gpu.map_or("cpu".to_owned(), |card| card.gpu.unwrap_or(card.device)),
             precision: server.precision,
             threads: own.and_then(|host| host.job.threads),
             sharers: 1,
@@ -131,7 +153,10 @@ impl Serving {
             stage.send_replace(Stage::Starting(format!("{text}{percent}")));
         };
         let description = described(&mut news, doing).await?;
-        stage.send_replace(Stage::Ready(pipe.clone(), description.into()));
+        let description = Arc::new(description);
+        stage.send_replace(Stage::Ready(pipe.clone(), description.clone()));
+        let label = format!("{}/head", self.cluster.node.name);
+        self.log_fallbacks(&label, model, &description);
         let mut used = clock::now();
         loop {
             if let Ok(None | Some(News::Ended(_) | News::Frozen(true))) =

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use zwerm_core::cluster::{Level, Moment, ServerId, Span};
 use zwerm_core::serving::{Blocks, Claim, Progress, Proof, Server, ServerState};
 use zwerm_proto::serving::Fit;
-use zwerm_proto::worker::{FromWorker, ToWorker};
+use zwerm_proto::worker::{Description, FromWorker, ToWorker};
 use zwerm_proto::{Failure, FailureKind};
 
 use super::Host;
-use super::fit::{described, fit, sharers};
 use super::moving::Mover;
+use super::reservation::Described;
+use super::starting::described;
 use crate::clock;
 use crate::serving::pipe::News;
 use crate::serving::{Serving, TICK};
@@ -81,8 +82,9 @@ impl Host {
 
     /// `known` is what its first worker found out.
     async fn live(&self, serving: &Serving, known: &mut Option<Fit>) -> Result<Infallible, End> {
-        let device = self.card().device;
-        let (pipe, mut news) = serving.start_server(&self.job, &device)?;
+        // A GPU that drops out renumbers those after it, so later workers go by the UUID.
+        let card = self.card();
+        let (pipe, mut news) = serving.start_server(&self.job, &card.gpu.unwrap_or(card.device))?;
         self.state.lock().card.pid = Some(pipe.pid);
         let description = described(&mut news, |text, progress| {
             self.show(serving, text, progress)
@@ -98,18 +100,23 @@ impl Host {
             let text = format!("the model has changed since this server started, in {difference}");
             return Err(FailureKind::Failed.because(text).into());
         }
-        let mut bandwidth = None;
-        let fit = match known.clone() {
-            Some(fit) => fit,
-            None => {
-                let fit = fit(&self.job, &device, &description, sharers(&self.job))?;
-                self.show(serving, "measuring its link".to_owned(), None);
-                bandwidth = serving.bandwidth().await;
-                self.show(serving, "measuring its speed".to_owned(), None);
-                pipe.tell(ToWorker::Measure(fit.room)).await;
-                fit
-            }
+        self.take_note(serving, &description);
+        let worker = Described {
+            pipe: &pipe,
+            news: &mut news,
+            description: &description,
         };
+        let fit = match serving.reserve(self, worker).await {
+            Err(failure) if known.is_some() => return Err(End::Lost(failure.message)),
+            fit => fit?,
+        };
+        let mut bandwidth = None;
+        if known.is_none() {
+            self.show(serving, "measuring its link".to_owned(), None);
+            bandwidth = serving.bandwidth().await;
+            self.show(serving, "measuring its speed".to_owned(), None);
+            pipe.tell(ToWorker::Measure(fit.room)).await;
+        }
         self.state.lock().pipe = Some(pipe.clone());
         let (mut mover, mut changes) = (Mover::new(fit.clone()), serving.changed.subscribe());
         let mut frozen_since = None::<Moment>;
@@ -154,6 +161,14 @@ impl Host {
                 News::Word(_) => {}
             }
         }
+    }
+
+    fn take_note(&self, serving: &Serving, description: &Description) {
+        let state = &mut *self.state.lock();
+        state.card.gpu = description.gpu.clone();
+        state.card.weights = Some(description.weights.clone());
+        state.fallbacks = description.fallbacks.clone();
+        serving.log_fallbacks(&state.card.label(), &self.job.model, description);
     }
 
     fn show(&self, serving: &Serving, text: String, progress: Option<Progress>) {

@@ -4,6 +4,8 @@ mod fit;
 mod hop;
 mod life;
 mod moving;
+mod reservation;
+mod starting;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,11 +14,12 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use zwerm_core::cluster::{Level, RequestId, ServerId};
-use zwerm_core::serving::{Blocks, Claim, Proof, Rate, Server, ServerState, Shape};
+use zwerm_core::serving::{Blocks, Claim, Fallback, Proof, Rate, Server, ServerState, Shape};
 use zwerm_proto::Failure;
 use zwerm_proto::serving::{FromHop, Mode, Opening, ServeJob};
 
-pub use self::fit::described;
+use self::reservation::Reservation;
+pub use self::starting::{described, is_cpu};
 use super::Serving;
 use super::pipe::Pipe;
 use crate::clock;
@@ -38,6 +41,9 @@ pub struct Host {
 struct State {
     card: Server,
     proof: Option<Proof>,
+    reservation: Option<Reservation>,
+    /// The fast paths that its worker does without.
+    fallbacks: Vec<String>,
     /// The span that a later life of the agent would begin with.
     last_span: Option<Blocks>,
     has_served: bool,
@@ -82,6 +88,8 @@ impl Host {
         let state = State {
             card,
             proof: None,
+            reservation: None,
+            fallbacks: Vec::new(),
             last_span,
             has_served: false,
             pipe: None,
@@ -112,6 +120,15 @@ impl Host {
         let state = self.state.lock();
         let (proof, has_served) = (state.proof.clone()?, state.has_served);
         Some((self.id.clone(), Claim { proof, has_served }))
+    }
+
+    pub fn fallback(&self) -> Option<Fallback> {
+        let state = self.state.lock();
+        (!state.fallbacks.is_empty()).then(|| Fallback {
+            model: state.card.model.clone(),
+            worker: state.card.device.clone(),
+            causes: state.fallbacks.clone(),
+        })
     }
 
     /// Its device and its last span, unless a later life of the agent should not start it.
@@ -162,6 +179,7 @@ impl Host {
     fn retire(&self, to: ServerState, text: String) {
         let state = &mut *self.state.lock();
         state.evict(|_| true);
+        state.fallbacks.clear();
         let card = &mut state.card;
         (card.state, card.text, card.progress) = (to, text, None);
         (card.span, card.former, card.pid, state.pipe) = (None, None, None, None);

@@ -121,7 +121,7 @@ impl Mover {
             (card.text, card.progress) = (String::new(), None);
         }
         let spare = self.fit.memory.saturating_sub(self.bytes(&wanted));
-        card.cache_total = spare.min(host.job.cache.unwrap_or(u64::MAX));
+        card.cache_total = spare.min(self.fit.cache);
         if *card != before {
             serving.stir();
         }

@@ -114,7 +114,7 @@ fn about(server: &Server) -> String {
                 .join(" of ");
             format!(
                 "{label} has {place} in {}, cache {cache}: {}",
-                server.precision.as_str(),
+                server.dtype(),
                 server.reason
             )
         }

@@ -1,0 +1,124 @@
+//! Setting a server's memory aside before it is given a span, so that no byte is promised twice.
+//!
+//! A worker on a GPU allocates its share at once. Main memory is only taken as it is touched, and a
+//! head starts with its first request, so what those have yet to take is counted here.
+
+use tokio::sync::mpsc;
+use zwerm_core::cluster::Span;
+use zwerm_core::serving::ServerState;
+use zwerm_local::memory;
+use zwerm_proto::serving::{Fit, ServeJob};
+use zwerm_proto::worker::{Description, FromWorker, ToWorker};
+use zwerm_proto::{Failure, FailureKind};
+
+use super::Host;
+use super::fit::fit;
+use super::starting::{cpu_sharers, is_cpu, next_word};
+use crate::serving::Serving;
+use crate::serving::pipe::{News, Pipe};
+
+/// Other servers wait while a worker answers, so it has this long.
+const ANSWER_LIMIT: Span = Span::secs(60);
+
+#[derive(Clone)]
+pub struct Reservation {
+    pub fit: Fit,
+    /// For the model's head, if this server's device is the one that it will use.
+    head_bytes: u64,
+}
+
+/// A worker that has described its model.
+pub struct Described<'a> {
+    pub pipe: &'a Pipe,
+    pub news: &'a mut mpsc::Receiver<News>,
+    pub description: &'a Description,
+}
+
+impl Described<'_> {
+    async fn ask(&mut self, order: ToWorker) -> Result<FromWorker, Failure> {
+        self.pipe.tell(order).await;
+        let word = tokio::time::timeout(ANSWER_LIMIT.into(), next_word(self.news)).await;
+        let silent = format!("its worker did not answer for {ANSWER_LIMIT}");
+        word.map_err(|_| FailureKind::Failed.because(silent))?
+    }
+}
+
+impl Serving {
+    /// Divides what is free now, and takes nothing.
+    pub(super) async fn plan_memory(
+        &self,
+        job: &ServeJob,
+        device: &str,
+        has_head: bool,
+        worker: &mut Described<'_>,
+    ) -> Result<Reservation, Failure> {
+        let FromWorker::Free(free) = worker.ask(ToWorker::ReadFree).await? else {
+            return Err(FailureKind::Failed.because("its worker is of another release"));
+        };
+        let described = worker.description;
+        let head_bytes = if has_head { described.head_bytes } else { 0 };
+        let others = self
+            .hosts()
+            .into_iter()
+            .filter(|host| host.job.model != job.model);
+        let promised: u64 = others.map(|host| self.outstanding(&host, device)).sum();
+        let sharers = if is_cpu(device) { cpu_sharers(job) } else { 1 };
+        let share = free.saturating_sub(promised) / sharers as u64;
+        let fit = fit(job, device, described, share.saturating_sub(head_bytes))?;
+        Ok(Reservation { fit, head_bytes })
+    }
+
+    /// A restarted worker takes what the first one had.
+    pub(super) async fn reserve(
+        &self,
+        host: &Host,
+        mut worker: Described<'_>,
+    ) -> Result<Fit, Failure> {
+        let _turn = self.reserving.lock().await;
+        let earlier = host.state.lock().reservation.clone();
+        let Description {
+            block_bytes,
+            token_bytes,
+            ..
+        } = *worker.description;
+        let reservation = match earlier {
+            Some(Reservation { fit, .. })
+                if (fit.block_bytes, fit.token_bytes) != (block_bytes, token_bytes) =>
+            {
+                let cause = "its new worker computes another way, and needs other memory";
+                return Err(FailureKind::Failed.because(cause));
+            }
+            Some(earlier) => earlier,
+            None => {
+                let device = host.card().device;
+                let has_head = (self.head_host(&host.job.model)).is_some_and(|h| h.id == host.id);
+                (self.plan_memory(&host.job, &device, has_head, &mut worker)).await?
+            }
+        };
+        let fit = reservation.fit.clone();
+        worker.ask(ToWorker::Reserve(fit.reserved())).await?;
+        host.state.lock().reservation = Some(reservation);
+        Ok(fit)
+    }
+
+    /// What that server has been promised of the device, and has not taken yet.
+    fn outstanding(&self, host: &Host, device: &str) -> u64 {
+        let (card, reservation) = (host.card(), host.state.lock().reservation.clone());
+        let is_here = card.device == device || is_cpu(&card.device) && is_cpu(device);
+        let Some(reservation) =
+            reservation.filter(|_| is_here && card.state != ServerState::Failed)
+        else {
+            return 0;
+        };
+        let reserved = reservation.fit.reserved();
+        let server = match card.pid {
+            None => reserved,
+            Some(pid) if is_cpu(device) => reserved.saturating_sub(memory::resident(pid)),
+            Some(_) => 0,
+        };
+        match self.is_head_ready(&card.model) {
+            true => server,
+            false => server + reservation.head_bytes,
+        }
+    }
+}

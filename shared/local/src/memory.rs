@@ -1,0 +1,142 @@
+//! How much main memory this process can still take before the kernel kills something for it.
+
+use std::fs;
+use std::path::Path;
+
+use zwerm_proto::units::show_size;
+use zwerm_proto::{Failure, FailureKind};
+
+/// Where one version of control groups keeps its memory controller's figures.
+struct Controller {
+    /// Its name in `/proc/self/cgroup`.
+    name: &'static str,
+    mount: &'static str,
+    limit: &'static str,
+    usage: &'static str,
+    /// The keys in `memory.stat` of the page cache, which the kernel drops rather than kill.
+    reclaimable: [&'static str; 2],
+}
+
+const CONTROLLERS: [Controller; 2] = [
+    Controller {
+        name: "",
+        mount: "sys/fs/cgroup",
+        limit: "memory.max",
+        usage: "memory.current",
+        reclaimable: ["active_file", "inactive_file"],
+    },
+    Controller {
+        name: "memory",
+        mount: "sys/fs/cgroup/memory",
+        limit: "memory.limit_in_bytes",
+        usage: "memory.usage_in_bytes",
+        reclaimable: ["total_active_file", "total_inactive_file"],
+    },
+];
+
+/// In bytes: the least of what the machine and each control group above this process have left.
+pub fn free() -> u64 {
+    free_under(Path::new("/"))
+}
+
+pub fn check_room(needs: u64) -> Result<(), Failure> {
+    let free = free();
+    if needs <= free {
+        return Ok(());
+    }
+    let (needs, free) = (show_size(needs), show_size(free));
+    Err(FailureKind::Failed.because(format!("it needs {needs} of memory, and {free} is free")))
+}
+
+/// The bytes that a process has allocated and touched.
+pub fn resident(pid: u32) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    field(&status, "RssAnon:").map_or(0, |kibibytes| kibibytes << 10)
+}
+
+fn free_under(root: &Path) -> u64 {
+    let read = |name| fs::read_to_string(root.join(name)).unwrap_or_default();
+    let available = field(&read("proc/meminfo"), "MemAvailable:");
+    let mut least = available.map_or(u64::MAX, |kibibytes| kibibytes << 10);
+    for line in read("proc/self/cgroup").lines() {
+        let [_, names, group] = line.splitn(3, ':').collect::<Vec<_>>()[..] else {
+            continue;
+        };
+        let is_named = |known: &&Controller| names.split(',').any(|name| name == known.name);
+        let Some(controller) = CONTROLLERS.iter().find(is_named) else {
+            continue;
+        };
+        for ancestor in Path::new(group.trim_start_matches('/')).ancestors() {
+            let folder = root.join(controller.mount).join(ancestor);
+            least = least.min(controller.room(&folder).unwrap_or(u64::MAX));
+        }
+    }
+    least
+}
+
+impl Controller {
+    /// `None` if that group has no limit.
+    fn room(&self, group: &Path) -> Option<u64> {
+        let read = |name| fs::read_to_string(group.join(name)).ok();
+        let limit: u64 = read(self.limit)?.trim().parse().ok()?;
+        let usage: u64 = read(self.usage)?.trim().parse().ok()?;
+        let stat = read("memory.stat")?;
+        let cached = self.reclaimable.iter().filter_map(|key| field(&stat, key));
+        Some(limit.saturating_sub(usage.saturating_sub(cached.sum())))
+    }
+}
+
+/// The number after `key`, in one of the kernel's tables.
+fn field(table: &str, key: &str) -> Option<u64> {
+    table.lines().find_map(|line| {
+        let mut words = line.split_whitespace();
+        (words.next() == Some(key)).then(|| words.next()?.parse().ok())?
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check(files: &[(&str, &str)], expected: u64) {
+        let root = tempfile::tempdir().unwrap();
+        for (name, text) in [("proc/meminfo", "MemAvailable:  8 kB\n")]
+            .iter()
+            .chain(files)
+        {
+            let path = root.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        assert_eq!(free_under(root.path()), expected);
+    }
+
+    #[test]
+    fn without_a_limit_the_machine_counts() {
+        check(&[("proc/self/cgroup", "0::/user.slice\n")], 8_192);
+    }
+
+    #[test]
+    fn a_parents_limit_counts_and_its_page_cache_is_free() {
+        let stat = "anon 300\nshmem 100\nfile 600\nactive_file 200\ninactive_file 300\n";
+        let files = [
+            ("proc/self/cgroup", "0::/job/step\n"),
+            ("sys/fs/cgroup/job/step/memory.max", "max\n"),
+            ("sys/fs/cgroup/job/memory.max", "1000\n"),
+            ("sys/fs/cgroup/job/memory.current", "900\n"),
+            ("sys/fs/cgroup/job/memory.stat", stat),
+        ];
+        check(&files, 600);
+    }
+
+    #[test]
+    fn a_container_of_version_1_has_its_limit_at_the_root() {
+        let files = [
+            ("proc/self/cgroup", "4:cpu,memory:/docker/abc\n0::/\n"),
+            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "1000\n"),
+            ("sys/fs/cgroup/memory/memory.usage_in_bytes", "700\n"),
+            ("sys/fs/cgroup/memory/memory.stat", "total_active_file 50\n"),
+        ];
+        check(&files, 350);
+    }
+}
