@@ -2,14 +2,14 @@
 
 import struct
 import sys
-import warnings
-import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from zwerm import _gpu
 from zwerm._connection import Message
 from zwerm._memory import Arena, aligned, locate
 from zwerm._tensors import Tensor, collect, follow, is_module
@@ -32,16 +32,31 @@ class Slate(NamedTuple):
     cancelled: bool
 
 
-class Tensors:
+class Tensors(ABC):
     """A user's tensors, and copying them from and to shared memory."""
 
     def __init__(self, given: Any, only: Callable[[str], object] | None = None) -> None:
         self._tensors = tensors = collect(given, only)
         self._module = given if is_module(given) else None
-        self._devices = {
-            t.value.device for t in tensors if not t.is_numpy and t.value.is_cuda
-        }
         self._uses_torch = not all(tensor.is_numpy for tensor in tensors)
+        self._is_pinned = False
+
+    def pin_for(self, tensors: Iterable[Any]) -> None:
+        """Pins the shared memory, once one of these is on a GPU.
+
+        A model may be moved there at any time, so this comes before every copy.
+        """
+        if not self._is_pinned and (devices := _gpu.devices_of(tensors)):
+            self._is_pinned = True
+            for arena, size in self._worth_pinning():
+                _gpu.pin(self, arena, size, next(iter(devices)))
+
+    @abstractmethod
+    def _worth_pinning(self) -> Iterable[tuple[Arena, int]]:
+        """Arenas, each with the bytes of it that are used."""
+
+    def _values(self) -> list[Any]:
+        return [tensor.value for tensor in self._tensors]
 
     def _check(self) -> None:
         """All is checked before anything is copied, so that nothing fails halfway."""
@@ -49,6 +64,10 @@ class Tensors:
             follow(self._tensors, self._module)
         for tensor in self._tensors:
             tensor.check_unchanged()
+        self.pin_for(self._values())
+        # CuPy's streams are not torch's.
+        for device in {t.value.device for t in self._tensors if t.is_cupy}:
+            sys.modules["torch"].cuda.synchronize(device)
 
     def _copy(self, pairs: Iterable[tuple[Any, Any]]) -> None:
         torch: Any = sys.modules.get("torch")
@@ -57,28 +76,8 @@ class Tensors:
                 if isinstance(target, np.ndarray):
                     np.copyto(target, source)
                 else:
-                    # Only the devices that are waited for below may run ahead.
-                    pinned = (
-                        target.device in self._devices or source.device in self._devices
-                    )
-                    target.copy_(source, non_blocking=pinned)
-        for device in self._devices:
-            torch.cuda.current_stream(device).synchronize()
-
-    def _pin(self, arena: Arena, size: int) -> None:
-        runtime = sys.modules["torch"].cuda.cudart()
-        portable = 1
-        if not size:
-            return
-        if code := int(runtime.cudaHostRegister(arena.address, size, portable)):
-            text = f"cannot pin shared memory (CUDA error {code}): copies are slower"
-            warnings.warn(text, stacklevel=4)
-        else:
-            # It holds the arena, which must stay mapped until it is unpinned.
-            unpin = weakref.finalize(
-                self, lambda: runtime.cudaHostUnregister(arena.address)
-            )
-            unpin.atexit = False
+                    _gpu.start_copy(target, source)
+        _gpu.wait(_gpu.devices_of(self._values()))
 
 
 class Buffers(Tensors):
@@ -96,13 +95,11 @@ class Buffers(Tensors):
             Arena(sum(aligned(tensor.size) for tensor in tensors)),
         ]
         self.placements = [self._place(tensor) for tensor in tensors]
-        if self._devices:
-            self.pin()
+        self.pin_for(self._values())
 
-    def pin(self) -> None:
-        """Lets the GPU copy straight to and from shared memory."""
-        self._pin(self.arenas[0], len(self.arenas[0]))
-        self._pin(self.arenas[1], self.arenas[1].used)
+    def _worth_pinning(self) -> Iterable[tuple[Arena, int]]:
+        means, copies = self.arenas[:2]
+        return [(means, len(means)), (copies, copies.used)]
 
     def find_means(self, offsets: Sequence[int]) -> None:
         self._means = [
@@ -128,9 +125,7 @@ class Buffers(Tensors):
 
     def copy_out(self) -> None:
         self._check()
-        self._copy(
-            zip((tensor.value for tensor in self._tensors), self._means, strict=True)
-        )
+        self._copy(zip(self._values(), self._means, strict=True))
 
     def _place(self, tensor: Tensor) -> Message:
         address = tensor.address()

@@ -22,6 +22,8 @@ class Tensor:
     dtype: Any
     shape: tuple[int, ...]
     wire_type: str
+    is_cupy: bool = False
+    """Then ``value`` is torch's view of it."""
 
     @property
     def is_numpy(self) -> bool:
@@ -98,8 +100,10 @@ def collect(tensors: Any, only: Callable[[str], object] | None = None) -> list[T
         named = sorted(unique.values(), key=lambda item: str(item[0]))
     elif isinstance(tensors, Mapping):
         named = sorted(tensors.items(), key=lambda item: str(item[0]))
-    elif isinstance(tensors, np.ndarray) or (
-        torch and isinstance(tensors, torch.Tensor)
+    elif (
+        isinstance(tensors, np.ndarray)
+        or _is_cupy(tensors)
+        or (torch and isinstance(tensors, torch.Tensor))
     ):
         named = enumerate([tensors])
     elif isinstance(tensors, Iterable):
@@ -114,8 +118,28 @@ def collect(tensors: Any, only: Callable[[str], object] | None = None) -> list[T
     return [tensor for tensor in described if tensor]
 
 
+def _is_cupy(value: Any) -> bool:
+    cupy = sys.modules.get("cupy")
+    return bool(cupy and isinstance(value, cupy.ndarray))
+
+
+def _view_of_cupy(name: str, array: Any) -> Any:
+    if min(array.strides, default=0) < 0:
+        raise InvalidArgument(f"tensor {name} is a reversed view of a CuPy array")
+    try:
+        from torch.utils.dlpack import from_dlpack
+    except ImportError:
+        raise InvalidArgument(
+            f"tensor {name} is a CuPy array, which is copied through torch",
+            "install torch, or pass array.get()",
+        ) from None
+    return from_dlpack(array)
+
+
 def _describe(name: str, value: Any) -> Tensor | None:
     """``None`` for a tensor that stays local."""
+    if is_cupy := _is_cupy(value):
+        value = _view_of_cupy(name, value)
     torch = sys.modules.get("torch")
     if isinstance(value, np.ndarray):
         type_name, strides = value.dtype.name, value.strides
@@ -145,6 +169,6 @@ def _describe(name: str, value: Any) -> Tensor | None:
         raise InvalidArgument(
             f"tensor {name} is a broadcast view, so it cannot take the mean"
         )
-    tensor = Tensor(name, value, value.dtype, shape, _WIRE_TYPES[type_name])
+    tensor = Tensor(name, value, value.dtype, shape, _WIRE_TYPES[type_name], is_cupy)
     tensor.check_unchanged()
     return tensor

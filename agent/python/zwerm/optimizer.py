@@ -7,26 +7,29 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from zwerm import _arguments, _failure
+from zwerm import _arguments, _failure, _room
 from zwerm._connection import find_socket
 from zwerm._training import options
 from zwerm._training.gossiper import Gossiper
 from zwerm._training.link import Link
-from zwerm._training.modes import Gradients, Outer, Parts
+from zwerm._training.modes import Gradients, Outer, Parts, Take
 from zwerm._training.overflow import unscale
 from zwerm._training.pace import Pace
 from zwerm._training.ranks import Ranks
-from zwerm._training.replica import Replica
+from zwerm._training.replica import HostState, Replica
 from zwerm._training.rounds import Lineage
 from zwerm._training.speaker import Speaker
 from zwerm._training.trainee import Trainee
-from zwerm._training.trays import Trays
+from zwerm._training.trays import Trays, wide
 from zwerm.errors import Error, InvalidArgument
 
 if TYPE_CHECKING:
     from typing import Self
 
 Callback = TypeVar("Callback", bound=Callable[..., object])
+
+_HOST_COPIES = {"gradients": 2, "gossip": 2, "local": 3, "diloco": 4}
+"""Of the parameters: what is sent, what comes back, the anchor and its momentum."""
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -45,8 +48,10 @@ class Optimizer(torch.optim.Optimizer):
 
     The ranks of ``process_group`` are one member. ``scheduler`` is stepped with the
     wrapped optimizer, and given to joiners. ``max_grad_norm`` clips what that optimizer
-    steps on. ``batch_size_per_step`` stands in for the ``samples`` of ``step()``. The
-    other arguments are those of ``Averager``.
+    steps on. ``batch_size_per_step`` stands in for the ``samples`` of ``step()``.
+    ``accumulate_on`` says where a round of several steps adds up its gradients: on the
+    parameters' ``device``, on the ``host``, or with ``auto`` on a GPU that has room.
+    The other arguments are those of ``Averager``.
 
     If the run is under way, making it loads the run's state into the parameters. In
     ``gossip``, its first round does that.
@@ -74,6 +79,7 @@ class Optimizer(torch.optim.Optimizer):
         scheduler: Any = None,
         max_grad_norm: float | None = None,
         batch_size_per_step: int | None = None,
+        accumulate_on: str = "auto",
         agent: "str | os.PathLike[str] | None" = None,
         client: bool = False,
         bandwidth: str | None = None,
@@ -85,6 +91,7 @@ class Optimizer(torch.optim.Optimizer):
         _arguments.check_names(run, codec, bandwidth)
         cadence = options.cadence(mode, sync_every, target_batch_size)
         rule = options.outer_rule(mode, outer_lr, outer_momentum)
+        accumulate_on = options.accumulate_on(mode, accumulate_on)
         least = _arguments.size(
             "min_members", 2 if min_members is None else min_members
         )
@@ -106,6 +113,7 @@ class Optimizer(torch.optim.Optimizer):
         parameters = _trainable(optimizer)
         ranks = Ranks(process_group, parameters)
         self._parts = Parts(optimizer, parameters, ranks, scheduler, max_grad_norm)
+        ranks.ask(lambda: _check_room(mode, parameters))
         self._trainee: Trainee | Gossiper
         if mode == "gossip":
             terms = _arguments.to_share(run, rank, codec, min_members)
@@ -134,7 +142,11 @@ class Optimizer(torch.optim.Optimizer):
             cadence.samples if accumulates else None,
         )
         with torch.no_grad():
-            rules = Gradients(self._parts) if accumulates else Outer(self._parts, rule)
+            rules = (
+                Gradients(self._parts, accumulate_on)
+                if accumulates
+                else Outer(self._parts, rule)
+            )
             replica = Replica(self._parts, mode, rules)
             self._trainee = trainee = Trainee(self._parts, replica, attach, policy)
             try:
@@ -171,10 +183,10 @@ class Optimizer(torch.optim.Optimizer):
         self._check_parameters()
         with torch.no_grad():
             is_usable = trainee.check_start() or closure is not None
-        take: Callable[[float], None] = trainee.replica.mode.take
+        take: Take = trainee.replica.mode.take
         if closure and self.mode != "gradients":
             # The wrapped optimizer may call it many times, as L-BFGS does.
-            result, take, is_finite = parts.step(closure), lambda _: None, True
+            result, take, is_finite = parts.step(closure), lambda *_: None, True
         else:
             with torch.enable_grad():
                 result = closure() if closure else None
@@ -225,7 +237,7 @@ class Optimizer(torch.optim.Optimizer):
         with torch.no_grad():
             saved = self._trainee.replica.save(own=True)
         self._trainee.save_pace(saved["zwerm"], self.mode != "gradients")
-        return saved
+        return saved | {key: HostState(saved[key]) for key in ("zwerm", "state")}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resumes from it, or from the run's state if that is of a later round.
@@ -320,6 +332,11 @@ class Optimizer(torch.optim.Optimizer):
                 "made, so the members would not share it",
                 "make a new optimizer, under another run name",
             )
+
+
+def _check_room(mode: str, parameters: list[torch.Tensor]) -> None:
+    size = sum(p.numel() * wide(p).itemsize for p in parameters)
+    _room.check(f"mode {mode!r} with these parameters", _HOST_COPIES[mode] * size)
 
 
 def _trainable(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

@@ -2,7 +2,7 @@
 
 import mmap
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -31,13 +31,10 @@ class Shelf(Tensors):
         self._offsets: Sequence[int] = ()
         self._slots: dict[int, list[Any]] = {}
         self._overlapping = _overlapping(tensors)
-        if self._devices:
-            self.pin()
+        self.pin_for(self._values())
 
-    def pin(self) -> None:
-        """Lets the GPU copy straight to and from shared memory."""
-        for arena in self.arenas[:2]:
-            self._pin(arena, len(arena))
+    def _worth_pinning(self) -> Iterable[tuple[Arena, int]]:
+        return [(arena, len(arena)) for arena in self.arenas[:2]]
 
     def find(self, offsets: Sequence[int], sum_offsets: Sequence[int]) -> None:
         self._offsets = offsets
@@ -61,7 +58,7 @@ class Shelf(Tensors):
 
     def copy_in(self, slot: list[Any]) -> None:
         self._check()
-        self._copy(zip(slot, (t.value for t in self._tensors), strict=True))
+        self._copy(zip(slot, self._values(), strict=True))
 
     def add_sums(self) -> None:
         """Tensors that share memory are all read before any is written."""

@@ -7,11 +7,11 @@ it level, so the others need not stop while it loads.
 import os
 import time
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from zwerm import _room
 from zwerm._connection import Message
 from zwerm._training import snapshot
 from zwerm._training.digest import digest
@@ -48,7 +48,7 @@ class Follower:
         self._outage = Outage()
         self._damaged = 0
         self._is_informed = self._is_over = False
-        self._room = _room(sum(mean.nbytes for mean in link.trays.means))
+        self._mean_bytes = sum(mean.nbytes for mean in link.trays.means)
         self.load = Load(None, None, [])
         link.declare(replace(link.lineage, follows=True))
 
@@ -95,10 +95,7 @@ class Follower:
     def _follow(self) -> None:
         link, rounds = self._link, self.load.rounds
         if link.step is None:
-            if (
-                time.monotonic() - self._began < _QUICK_LOAD
-                or len(rounds) >= self._room
-            ):
+            if time.monotonic() - self._began < _QUICK_LOAD or not self._has_room():
                 time.sleep(_LOOK_EVERY)
                 return
             link.begin(0, Note(follows=True).encode())
@@ -111,6 +108,16 @@ class Follower:
             link.cancel()
         if step["outcome"] and isinstance(ending := conclude(link), Round):
             rounds.append((ending, [mean.clone() for mean in link.trays.means]))
+
+    def _has_room(self) -> bool:
+        """For one more mean. Otherwise the others wait.
+
+        Means take a quarter of what the snapshot and its restored copy will leave.
+        """
+        count, total = len(self.load.rounds), self._loading.get("total") or 0
+        awaited = 2 * total - self._loading.get("bytes", 0)
+        spare = _room.free() + count * self._mean_bytes - awaited
+        return count < _MAX_ROUNDS and (count + 1) * self._mean_bytes <= spare // 4
 
     def _is_sound(self) -> bool:
         """If the snapshot is of no use, another is fetched."""
@@ -148,10 +155,3 @@ class Follower:
             f"for {awaited}" + (f"; {trouble}" if trouble else ""),
             "a member gives its state only within its optimizer's step()",
         )
-
-
-def _room(size: int) -> int:
-    """How many means are kept: a quarter of the free memory. Then the others wait."""
-    lines = Path("/proc/meminfo").read_text().splitlines()
-    free = next(int(line.split()[1]) for line in lines if "MemAvailable" in line)
-    return max(1, min(_MAX_ROUNDS, 1024 * free // 4 // max(size, 1)))

@@ -14,7 +14,7 @@ from zwerm._sharing.link import Link
 from zwerm._sharing.shelf import Shelf
 from zwerm._terms import Terms
 from zwerm._training.exchange import PATIENCE, Outage
-from zwerm._training.modes import Neighbourly, Parts
+from zwerm._training.modes import Neighbourly, Parts, Take
 from zwerm._training.options import Cadence
 from zwerm._training.pace import Pace
 from zwerm._training.replica import Replica
@@ -36,7 +36,7 @@ class Gossiper:
     ) -> None:
         self.replica = Replica(parts, "gossip", Neighbourly(parts))
         self.callbacks: list[Callable[[int], object]] = []
-        self._ranks = parts.ranks
+        self._ranks, self._parameters = parts.ranks, parts.parameters
         self._pace, self._reporter = Pace(cadence), Reporter()
         self._timeout = timeout
         self._members: int = request["min_members"] or 1
@@ -48,8 +48,7 @@ class Gossiper:
                 for index, p in enumerate(parts.parameters)
             }
             shelf = Shelf(shapes)
-            if any(parameter.is_cuda for parameter in parts.parameters):
-                shelf.pin()
+            shelf.pin_for(parts.parameters)
             self._link = Link(path, {**request, "trains": True}, shelf)
             return self._link.name
 
@@ -78,9 +77,7 @@ class Gossiper:
         if self._ranks.speaks:
             self._link.close()
 
-    def step(
-        self, samples: float, loss: float | None, take: Callable[[float], None] | None
-    ) -> None:
+    def step(self, samples: float, loss: float | None, take: Take | None) -> None:
         def count() -> bool:
             self._pace.count(samples, take is not None)
             news = self._report(samples, loss)
@@ -90,7 +87,7 @@ class Gossiper:
         is_due = self._ranks.ask(count)
         if take:
             with interrupts_deferred():
-                take(samples)
+                take(samples, is_due)
         if is_due:
             self.sync()
         self._pace.resume()
@@ -115,6 +112,7 @@ class Gossiper:
         while (cue := self._ranks.ask(next_cue))["cue"] != "take":
             if cue["cue"] == "load":
                 if speaks:
+                    self._link.shelf.pin_for(self._parameters)
                     mode.trays = self._link.shelf.slot(cue["slot"], cue["held"])
                 mode.fill()
                 if speaks:

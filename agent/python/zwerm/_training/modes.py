@@ -9,15 +9,22 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import zip_longest
+from functools import partial
+from itertools import chain, compress, zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from zwerm._training.ranks import Ranks, whole
+from zwerm import _gpu
+from zwerm._training import cores
+from zwerm._training.accumulator import Accumulator
+from zwerm._training.ranks import Ranks, local, whole
 from zwerm._training.rounds import Round
 from zwerm._training.trays import wide
+
+Take = Callable[[float, bool], None]
+"""``Mode.take``."""
 
 
 @dataclass
@@ -50,7 +57,7 @@ class Mode(ABC):
         """The parameters that all members hold alike."""
 
     @abstractmethod
-    def take(self, samples: float) -> None:
+    def take(self, samples: float, ends_round: bool) -> None:
         """Makes use of the gradients of one batch."""
 
     @abstractmethod
@@ -77,68 +84,63 @@ class Mode(ABC):
             torch.nn.utils.clip_grad_norm_(self._parameters, limit)
         self._parts.step()
 
+    def bytes_to_come(self) -> int:
+        """Of main memory, that it has yet to take for its first step and round."""
+        here = [p for p in self._parameters if p.is_cpu]
+        gradients = sum(local(p).nbytes for p in here if p.grad is None)
+        # Adam's step has two temporary tensors.
+        return gradients + 2 * max((local(p).nbytes for p in here), default=0)
+
     def _wholes(self) -> Iterator[Tensor]:
         return map(whole, self._parameters)
 
     def _write(self, values: list[Tensor]) -> None:
-        for parameter, value in zip_longest(self._parameters, values):
-            self._ranks.write(parameter, value)
+        self._ranks.write(self._parameters, values)
+
+    def _read(self) -> None:
+        """Puts the parameters into the trays."""
+        pairs = zip_longest(self.trays, self._wholes())
+        cores.copy_all(pair for pair in pairs if pair[0] is not None)
 
 
 class Gradients(Mode):
-    """The trays hold the mean of the batches' gradients so far, by their samples."""
+    """The trays take the mean of the batches' gradients, by their samples."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, accumulate_on: str) -> None:
         super().__init__(parts)
-        self._samples = 0.0
-        self._without = 0
+        self._mean = Accumulator(parts.parameters, parts.ranks, accumulate_on)
 
     def shared(self) -> Iterator[Tensor]:
         return self._wholes()
 
-    def take(self, samples: float) -> None:
-        is_first = not self._samples
-        self._samples += samples
-        share = samples / self._samples if samples else 0.0
-        without = 0
-        for index, (parameter, tray) in enumerate(
-            zip_longest(self._parameters, self.trays)
-        ):
-            without |= (parameter.grad is None) << index
-            gradient = None if parameter.grad is None else whole(parameter.grad)
-            if tray is None:
-                continue
-            if gradient is None:
-                tray.zero_() if is_first else tray.mul_(1 - share)
-            elif is_first:
-                tray.copy_(gradient.to_dense())
-            else:
-                tray.lerp_(gradient.to_dense().to(tray), share)
-        self._without = without if is_first else self._without & without
+    def take(self, samples: float, ends_round: bool) -> None:
+        self._mean.add(self.trays, samples, ends_round)
 
     def fill(self) -> dict[str, Any]:
-        rule = [_numbers(group) for group in self._parts.inner.param_groups]
-        without = f"{self._without:x}"
-        return {"samples": self._samples, "without_gradient": without, "rule": rule}
+        self._mean.flush(self.trays)
+        return {
+            "samples": self._mean.samples,
+            "without_gradient": f"{self._mean.without:x}",
+            "rule": [_numbers(group) for group in self._parts.inner.param_groups],
+        }
 
     def apply(self, committed: Round, means: list[Tensor]) -> bool:
         if committed.lacks:
             return False
+        self._mean.reset()
         if (limit := self._parts.max_grad_norm) is not None:
-            norms = (torch.linalg.vector_norm(m, dtype=torch.float64) for m in means)
-            scale = limit / (math.hypot(*map(float, norms)) + 1e-6)
-            for mean in means if scale < 1 else ():
-                mean.mul_(scale)
+            _clip(means, limit)
         present = committed.has_gradient(len(self._parameters))
-        for parameter, mean, is_there in zip_longest(self._parameters, means, present):
+        for parameter, is_there in zip(self._parameters, present, strict=True):
             if not is_there:
                 parameter.grad = None
-                continue
-            if parameter.grad is None or parameter.grad.is_sparse:
+            elif parameter.grad is None or parameter.grad.is_sparse:
                 parameter.grad = torch.empty_like(parameter)
-            self._ranks.write(parameter.grad, mean)
+        gradients = [
+            parameter.grad for parameter in compress(self._parameters, present)
+        ]
+        self._ranks.write(gradients, compress(means, present))
         self._step_by(committed.lead.rule)
-        self._samples = 0.0
         return True
 
     def save(self, own: bool) -> dict[str, Any]:
@@ -146,7 +148,7 @@ class Gradients(Mode):
 
     def restore(self, saved: dict[str, Any]) -> None:
         self._write(saved["shared"])
-        self._samples = 0.0
+        self._mean.reset()
 
     def rebase(self) -> None:
         """They always are."""
@@ -188,20 +190,25 @@ class Outer(Mode):
     def shared(self) -> Iterator[Tensor]:
         return iter(self._anchor)
 
-    def take(self, samples: float) -> None:
+    def bytes_to_come(self) -> int:
+        lacks_momentum = self._rule[1] and not self._momentum
+        momentum = sum(a.nbytes for a in self._anchor) if lacks_momentum else 0
+        return super().bytes_to_come() + momentum
+
+    def take(self, samples: float, ends_round: bool) -> None:
         self._step_alone()
 
     def fill(self) -> dict[str, Any]:
+        def subtract(dtype: torch.dtype, anchor: Tensor, tray: Tensor) -> float:
+            # What a narrow parameter cannot hold of the anchor is no change.
+            return float(torch.sub(anchor.to(dtype), tray, out=tray).sum())
+
+        self._read()
         total = 0.0
-        for value, anchor, tray in zip_longest(
-            self._wholes(), self._anchor, self.trays
-        ):
-            if tray is not None:
-                # What a narrow parameter cannot hold of the anchor is no change.
-                is_alike = value.is_cpu and value.dtype == tray.dtype
-                ours = value if is_alike else tray.copy_(value)
-                torch.sub(anchor.to(value.dtype), ours, out=tray)
-                total += float(tray.sum())
+        for dtype in {parameter.dtype for parameter in self._parameters}:
+            alike = [parameter.dtype == dtype for parameter in self._parameters]
+            pairs = compress(zip(self._anchor, self.trays, strict=True), alike)
+            total += sum(map(sum, cores.map_chunks(partial(subtract, dtype), pairs)))
         if self._ranks.ask(lambda: math.isfinite(total)):
             return {"rule": self._rule}
         text = "the parameters are not finite: going back to the last shared ones"
@@ -213,13 +220,22 @@ class Outer(Mode):
         """Each operation rounds once, so that all processors give the same bits."""
         rate, momentum = committed.lead.rule
         if momentum and not self._momentum:
-            self._momentum = [torch.zeros_like(anchor) for anchor in self._anchor]
-        for anchor, mean, velocity in zip_longest(self._anchor, means, self._momentum):
-            if momentum:
+            self._momentum = [torch.empty_like(anchor) for anchor in self._anchor]
+            cores.map_chunks(Tensor.zero_, zip(self._momentum))
+        # The means are pinned and the anchor is not, so a GPU reads it from there.
+        is_staged = bool(_gpu.devices_of(self._parameters))
+
+        def step(anchor: Tensor, mean: Tensor, velocity: Tensor | None = None) -> None:
+            if velocity is not None:
                 velocity.mul_(momentum).add_(mean)
                 mean.add_(velocity * momentum)
             anchor.sub_(mean.mul_(rate))
-        self._write(self._anchor)
+            if is_staged:
+                mean.copy_(anchor)
+
+        columns = [self._anchor, means, *([self._momentum] if momentum else [])]
+        cores.map_chunks(step, zip(*columns, strict=True))
+        self._write(means if is_staged else self._anchor)
         return True
 
     def save(self, own: bool) -> dict[str, Any]:
@@ -230,7 +246,12 @@ class Outer(Mode):
         if self._ranks.speaks:
             for anchor, value in zip(self._anchor, saved["shared"], strict=True):
                 anchor.copy_(value)
-            self._momentum = [v.to("cpu", copy=True) for v in saved["momentum"]]
+            # The old is freed before the new is made.
+            self._momentum.clear()
+            self._momentum = [
+                torch.empty_like(anchor).copy_(value)
+                for anchor, value in zip(self._anchor, saved["momentum"], strict=False)
+            ]
         self._write(saved.get("own", self._anchor))
 
     def rebase(self) -> None:
@@ -247,19 +268,16 @@ class Neighbourly(Mode):
     def shared(self) -> Iterator[Tensor]:
         return iter(())
 
-    def take(self, samples: float) -> None:
+    def take(self, samples: float, ends_round: bool) -> None:
         self._step_alone()
 
     def fill(self) -> dict[str, Any]:
-        for value, tray in zip_longest(self._wholes(), self.trays):
-            if tray is not None:
-                tray.copy_(value)
+        self._read()
         return {}
 
     def apply(self, committed: Round, means: list[Tensor]) -> bool:
         if self._ranks.ask(lambda: bool(means)):
-            for parameter, flows in zip_longest(self._parameters, means):
-                self._ranks.add(parameter, flows)
+            self._ranks.add(self._parameters, means)
         return True
 
     def save(self, own: bool) -> dict[str, Any]:
@@ -270,6 +288,16 @@ class Neighbourly(Mode):
 
     def rebase(self) -> None:
         """There are none that all hold alike."""
+
+
+def _clip(gradients: list[Tensor], limit: float) -> None:
+    def norm(chunk: Tensor) -> float:
+        return float(torch.linalg.vector_norm(chunk, dtype=torch.float64))
+
+    norms = cores.map_chunks(norm, zip(gradients))
+    scale = limit / (math.hypot(*chain.from_iterable(norms)) + 1e-6)
+    if scale < 1:
+        cores.map_chunks(lambda chunk: chunk.mul_(scale), zip(gradients))
 
 
 def _numbers(group: dict[str, Any]) -> dict[str, Any]:

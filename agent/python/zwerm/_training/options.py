@@ -72,6 +72,16 @@ def outer_rule(mode: str, rate: Any, momentum: Any) -> tuple[float, float]:
     return rate, momentum
 
 
+def accumulate_on(mode: str, place: Any) -> str:
+    if place not in ("auto", "device", "host"):
+        raise InvalidArgument(
+            f"accumulate_on is {place!r}, and must be 'auto', 'device' or 'host'"
+        )
+    if place != "auto" and mode != "gradients":
+        raise InvalidArgument(f"accumulate_on is for mode 'gradients', not {mode!r}")
+    return str(place)
+
+
 def needs_majority(quorum: Any) -> bool:
     if quorum not in (None, "any", "majority"):
         raise InvalidArgument(f"quorum is {quorum!r}, and must be 'any' or 'majority'")

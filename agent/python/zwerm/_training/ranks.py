@@ -3,13 +3,17 @@
 Every method is a collective: all ranks call it, in the same order.
 """
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable, Sequence
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from zwerm import _gpu
+from zwerm._training import cores
 from zwerm.errors import InvalidArgument
 
 T = TypeVar("T")
@@ -44,12 +48,24 @@ class Ranks:
         self._group = group
         self.speaks = group is None or dist.get_rank(group) == 0
         """This rank talks to the agent, and holds what there is only one of."""
-        self._device = torch.device("cpu")
+        self._first = parameters[0]
+        backends = "" if group is None else dist.get_backend_config(group)
+        self._has_nccl = "nccl" in backends
+        self._has_only_nccl = self._has_nccl and "cpu" not in backends
         if group is not None:
             self._speaker = dist.get_global_rank(group, 0)
-            backend = str(dist.get_backend(group))
-            if "nccl" in backend and (parameters[0].is_cuda or "gloo" not in backend):
-                self._device = torch.device("cuda", torch.cuda.current_device())
+
+    def _device(self, carries_parameters: bool) -> torch.device:
+        """For a collective. A model may be moved, and a script need not set its GPU."""
+        prefers_gpu = self._has_nccl and carries_parameters and self._first.is_cuda
+        if not (prefers_gpu or self._has_only_nccl):
+            return torch.device("cpu")
+        if self._first.is_cuda:
+            return self._first.device
+        # The model has not been moved yet. This is the GPU that launchers give a rank.
+        by_launcher = int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
+        chosen = torch.device("cuda", torch.cuda.current_device() or by_launcher)
+        return getattr(self._group, "bound_device_id", None) or chosen
 
     def ask(self, call: Callable[[], T]) -> T:
         """Calls it on the first rank, and gives all ranks its result or its error."""
@@ -62,7 +78,8 @@ class Ranks:
             except Exception as error:  # noqa: BLE001
                 box[1] = error
         error_here = box[1]
-        dist.broadcast_object_list(box, self._speaker, self._group)
+        device = self._device(carries_parameters=False)
+        dist.broadcast_object_list(box, self._speaker, self._group, device)
         if box[1] is not None:
             raise error_here or box[1]
         result: T = box[0]
@@ -71,26 +88,39 @@ class Ranks:
     def add_up(self, numbers: list[float]) -> list[float]:
         if self._group is None:
             return numbers
-        sums = torch.tensor(numbers, dtype=torch.float64, device=self._device)
+        device = self._device(carries_parameters=False)
+        sums = torch.tensor(numbers, dtype=torch.float64, device=device)
         dist.all_reduce(sums, group=self._group)
         return sums.tolist()
 
-    def write(self, target: Any, values: Tensor | None) -> None:
-        """Gives every rank's ``target`` its part of the first rank's ``values``."""
-        local(target).copy_(self._part(target, values, target.dtype))
+    def write(self, targets: Sequence[Any], values: Iterable[Tensor]) -> None:
+        """Gives every rank's ``targets`` their parts of the first rank's ``values``."""
+        pairs = zip_longest(targets, values)
+        if self._group is None:
+            cores.copy_all(pairs)
+            return
+        for target, value in pairs:
+            local(target).copy_(self._part(target, value, target.dtype))
+        _gpu.wait(_gpu.devices_of(targets))
 
-    def add(self, target: Any, values: Tensor | None) -> None:
+    def add(self, targets: Sequence[Any], values: Iterable[Tensor]) -> None:
         """As ``write``, but adds them. They have single precision at least."""
-        part = self._part(
-            target, values, torch.promote_types(target.dtype, torch.float32)
-        )
-        local(target).add_(part.to(local(target).device))
+        for target, value in zip_longest(targets, values):
+            dtype = torch.promote_types(target.dtype, torch.float32)
+            part = self._part(target, value, dtype)
+            for own, new in _gpu.slices(local(target), part):
+                own.add_(new.to(own.device, non_blocking=own.is_cuda))
+        _gpu.wait(_gpu.devices_of(targets))
 
     def _part(self, target: Any, values: Tensor | None, dtype: torch.dtype) -> Tensor:
         if self._group is not None:
-            full = torch.empty(target.shape, dtype=dtype, device=self._device)
+            device = self._device(carries_parameters=True)
+            full = torch.empty(target.shape, dtype=dtype, device=device)
             if self.speaks and values is not None:
-                full.copy_(values)
+                if full.is_cuda:
+                    _gpu.start_copy(full, values)
+                else:
+                    full.copy_(values)
             dist.broadcast(full, self._speaker, self._group)
             values = full
         assert values is not None

@@ -3,11 +3,13 @@
 All ranks call every method.
 """
 
+from collections import OrderedDict, UserDict
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from zwerm import _room
 from zwerm._training.digest import digest
 from zwerm._training.modes import Mode, Parts
 from zwerm._training.ranks import is_sharded, whole
@@ -24,6 +26,17 @@ _OF_THIS_MACHINE = {
     "capturable",
     "differentiable",
 }
+
+
+class HostState(UserDict[Any, Any]):
+    """A part of a ``state_dict()`` that is to stay in main memory.
+
+    accelerate moves every tensor that it finds in dicts and lists to the GPU. This is
+    neither, until it is saved or copied.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter(self.data.items())
 
 
 class Replica:
@@ -96,6 +109,15 @@ class Replica:
         self.round, self.attempt = ours["round"], ours["attempt"]
         self.samples, self.was_forced = ours["samples"], ours.get("forced", False)
 
+    def check_room(self, saved: Any) -> None:
+        """To take on a peer's state and train, while its snapshot is held."""
+        self._check(saved)
+        sizes = [self.mode.bytes_to_come()]
+        # State that is here already is overwritten in place.
+        if not self._parts.inner.state and self._parts.parameters[0].is_cpu:
+            map_tensors(saved["state"], lambda tensor: sizes.append(tensor.nbytes))
+        _room.check("taking on the run's state", sum(sizes))
+
     def round_of(self, saved: Any) -> int | None:
         """Of the first rank's ``saved``, unless that is a plain optimizer's."""
 
@@ -147,18 +169,28 @@ class Replica:
         numbers = [n for group in saved["param_groups"] for n in group["params"]]
         owners = dict(zip(numbers, everyone, strict=True))
 
-        def copy(value: Tensor, owner: Tensor | None) -> Tensor:
-            if owner is not None and value.dim() and value.shape == owner.shape:
-                target = torch.empty_like(owner, dtype=value.dtype)
-            else:
+        def copy(value: Tensor, owner: Tensor | None, old: Any) -> Tensor:
+            if owner is None or not value.dim() or value.shape != owner.shape:
                 target = torch.empty(value.shape, dtype=value.dtype, device="cpu")
-            ranks.write(target, value)
+            elif isinstance(old, Tensor) and _can_hold(old, value, owner):
+                target = old
+            else:
+                target = torch.empty_like(owner, dtype=value.dtype)
+            ranks.write([target], [value])
             return target
 
-        def copy_all(tree: Any, owner: Tensor | None = None) -> Any:
-            return map_tensors(tree, lambda value: copy(value, owner))
+        def copy_all(tree: Any, owner: Tensor | None = None, old: Any = None) -> Any:
+            if isinstance(tree, Tensor):
+                return copy(tree, owner, old)
+            return map_tensors(tree, lambda value: copy(value, owner, None))
 
-        state = {n: copy_all(own, owners.get(n)) for n, own in saved["state"].items()}
+        def copy_state(own: Any, owner: Tensor | None) -> Any:
+            if owner is None or not isinstance(own, dict):
+                return copy_all(own, owner)
+            old = inner.state.get(owner, {})
+            return {k: copy_all(v, owner, old.get(k)) for k, v in own.items()}
+
+        state = {n: copy_state(own, owners.get(n)) for n, own in saved["state"].items()}
         groups = [
             {
                 **ours,
@@ -172,6 +204,12 @@ class Replica:
             )
         ]
         inner.load_state_dict({"state": state, "param_groups": groups})
+
+
+def _can_hold(old: Tensor, value: Tensor, owner: Tensor) -> bool:
+    """Whether a parameter's state can be overwritten, and need not be held twice."""
+    wanted = (value.dtype, owner.shape, owner.device, owner.layout, is_sharded(owner))
+    return (old.dtype, old.shape, old.device, old.layout, is_sharded(old)) == wanted
 
 
 def _check_alike(what: str, theirs: list[Any], ours: list[Any]) -> None:

@@ -11,13 +11,14 @@ import mmap
 import os
 import struct
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from zwerm import _room
 from zwerm._memory import aligned, memory_file
 from zwerm.errors import Error, InvalidArgument
 
@@ -29,7 +30,7 @@ def map_tensors(tree: Any, change: Callable[[Tensor], Any]) -> Any:
     """A copy of the tree, with each tensor changed."""
     if isinstance(tree, Tensor):
         return change(tree)
-    if isinstance(tree, dict):
+    if isinstance(tree, Mapping):
         copy = {key: map_tensors(value, change) for key, value in tree.items()}
         return Counter(copy) if isinstance(tree, Counter) else copy
     if isinstance(tree, (list, tuple)):
@@ -50,6 +51,7 @@ def write(tree: Any) -> int:
         return [str(tensor.dtype).removeprefix("torch."), list(tensor.shape), offset]
 
     manifest = json.dumps({"version": VERSION, "tree": _encode(tree, place)}).encode()
+    _room.check("a snapshot of it", size)
     fd = memory_file(size + len(manifest) + _LENGTH.size)
     try:
         for tensor, offset in placed:

@@ -12,7 +12,7 @@ from torch import Tensor
 from zwerm._interrupts import interrupts_deferred
 from zwerm._training.exchange import PATIENCE, Ending, Exchange
 from zwerm._training.follower import Follower
-from zwerm._training.modes import Parts
+from zwerm._training.modes import Parts, Take
 from zwerm._training.options import Policy
 from zwerm._training.replica import Replica
 from zwerm._training.rounds import Lineage, Note, Round
@@ -119,15 +119,14 @@ class Trainee:
         )
         return False
 
-    def step(
-        self, samples: float, loss: float | None, take: Callable[[float], None] | None
-    ) -> None:
+    def step(self, samples: float, loss: float | None, take: Take | None) -> None:
         """``take`` makes use of the batch. There is none after an overflow."""
         turn = self.ask(lambda speaker: speaker.turn(samples, loss, take is not None))
         if not (turn.ending and self._recover(turn.ending)):
             if take:
+                self._pin()
                 with interrupts_deferred():
-                    take(samples)
+                    take(samples, turn.is_due)
             if turn.wanted:
                 self._offer()
             if turn.is_due and (ending := self._round(turn.is_forced)):
@@ -153,6 +152,9 @@ class Trainee:
                 parameter.grad = gradient
         self.tell(lambda speaker: speaker.pace.resume())
 
+    def _pin(self) -> None:
+        self.tell(lambda speaker: speaker.link.trays.pin_for(self._parts.parameters))
+
     def _round(self, is_forced: bool) -> Ending | None:
         """Returns why the member must catch up, if it must."""
         ending = self._exchange(is_forced)
@@ -166,6 +168,7 @@ class Trainee:
         return None
 
     def _exchange(self, is_forced: bool) -> Round | Ending:
+        self._pin()
         fields = self.replica.mode.fill()
         exchanges: list[Exchange] = []
 
@@ -248,6 +251,7 @@ class Trainee:
                 )
             )
             if is_loaded:
+                self._ranks.ask(lambda: self.replica.check_room(load and load.state))
                 with interrupts_deferred():
                     self.replica.restore(load and load.state)
                     for committed in rounds:

@@ -1,5 +1,7 @@
 """The shared memory of a training member, which its mode reads and writes directly."""
 
+import os
+
 import torch
 from torch import Tensor
 
@@ -23,8 +25,10 @@ class Trays(Buffers):
         }
         super().__init__(shapes)
         self.inputs: list[Tensor] = [copy for _, copy in self._copies]
-        if any(parameter.is_cuda for parameter in parameters):
-            self.pin()
+        # Taken now, so that every later look at the free memory counts them.
+        for arena in self.arenas:
+            os.posix_fallocate(arena.fd, 0, len(arena))
+        self.pin_for(parameters)
 
     @property
     def means(self) -> list[Tensor]:
