@@ -35,7 +35,7 @@ ON_RELEASE := env ZWERM_TEST_PROGRAMS=$(TARGET)/release \
 need = command -v $(1) >/dev/null || { echo "error: $(1) is missing: $(2)" >&2; exit 1; }
 
 .PHONY: demo build install dist check-install test test-rust test-python lint format sim fuzz bench \
-    faults soak screenshot rust python libtorch
+    gpu-check faults soak screenshot rust python libtorch
 
 demo: build
 	@$(TARGET)/release/zwerm demo
@@ -89,7 +89,7 @@ lint: rust $(DEV)/ready
 	cargo clippy --locked --workspace --all-targets --features zwerm-torch/lint-only -- --deny warnings
 	$(DEV)/bin/ruff check --no-cache
 	$(DEV)/bin/ruff format --no-cache --check
-	$(DEV)/bin/mypy --strict --cache-dir $(CACHE)/mypy agent/python/zwerm
+	$(DEV)/bin/mypy --strict --cache-dir $(CACHE)/mypy agent/python/zwerm tests/gpu-check
 
 format: rust $(DEV)/ready
 	cargo fmt --all
@@ -113,6 +113,14 @@ bench: build $(DEV)/ready $(HIVEMIND)/ready
 	    $(ON_RELEASE) -c 'import served; served.published(served.SMOL)')
 	HF_HUB_OFFLINE=1 unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh \
 	    $(ON_RELEASE) tests/bench/run.py $(HIVEMIND)/bin/python $(PARTS)
+
+# One archive for a GPU host: see docs/gpu.md.
+gpu-check: build
+	rm -rf $(TARGET)/gpu-check
+	tests/gpu-check/pack.sh $(TARGET)/release $(TARGET)/gpu-check
+	mkdir -p target
+	tar --owner 0 --group 0 -czf target/gpu-check.tar.gz -C $(TARGET)/gpu-check run gpu-check
+	@echo "wrote target/gpu-check.tar.gz"
 
 faults: build $(DEV)/ready
 	$(ON_RELEASE) tests/bench/faults.py $(FAULTS) $(SEED)

@@ -21,6 +21,7 @@ import churn
 import console
 import data
 import hosts
+import outer_step
 import scale
 import serving
 import sharing
@@ -179,6 +180,7 @@ def train() -> list[Target]:
         shares = {
             m: training.compute_share(cluster, m) for m in ("gradients", "diloco")
         }
+        speed_up = outer_step.speed_up(cluster)
     with running(hosts.Hosts, nodes=2) as cluster:
         unshaped = training.joiner_share(cluster, "unshaped")
         print(
@@ -189,6 +191,7 @@ def train() -> list[Target]:
         joiner = training.joiner_share(cluster, "1 Gbit/s")
     return [
         *((f"{m}: % of time in compute", 100 * s, ">=", 95) for m, s in shares.items()),
+        ("outer step: speed on two cores / on one", speed_up, ">=", 1.6),
         ("1 Gbit/s: joiner's rate / a bare lane's", joiner, ">=", 0.8),
     ]
 

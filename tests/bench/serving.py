@@ -1,6 +1,5 @@
 """SmolLM2-135M through agents, beside transformers in this process."""
 
-import http.client
 import json
 import math
 import os
@@ -9,20 +8,19 @@ import shutil
 import statistics
 import subprocess
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 from pydoc_data.topics import topics
 from signal import SIGKILL
-from urllib.parse import urlsplit
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
+import speeds
 import zwerm
-from harness import LIMIT, Cluster, peak_memory, until
+from harness import Cluster, peak_memory, until
 from served import SMOL, Served, cases, published
 
 TURNS = 7
@@ -33,28 +31,18 @@ KILLS = 10
 RIVERS = cases("greedy")[0]
 
 
-class Peer:
+class Peer(speeds.Transformers):
     def __init__(self) -> None:
         # The tests' own modules set one thread as they are imported.
         torch.set_num_threads(len(os.sched_getaffinity(0)))
         logging.set_verbosity_error()
         logging.disable_progress_bar()
         folder = published(SMOL)
-        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        self.model.requires_grad_(False)
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        super().__init__(model.requires_grad_(False))
         prose = "\n".join(topics[name] for name in ("types", "execmodel"))
         ids = AutoTokenizer.from_pretrained(folder)(prose).input_ids
         self.text = torch.tensor(ids[: 8 * LONG_PROMPT]).view(-1, LONG_PROMPT)
-
-    def times(self, prompt: list[int], tokens: int) -> list[float]:
-        """Of the start and each token. This bare loop is faster than ``generate``."""
-        ids, cache, times = torch.tensor([prompt]), None, [time.perf_counter()]
-        with torch.inference_mode():
-            for _ in range(tokens):
-                step = self.model(ids, cache=cache, logits_to_keep=1)
-                ids, cache = step.logits.argmax(-1), step.past_key_values
-                times.append(time.perf_counter())
-        return times
 
     def perplexity(self, blocks: zwerm.RemoteBlocks, is_int8: bool) -> float:
         """With the output layer rounded as a head rounds it."""
@@ -86,25 +74,9 @@ class Ours(Served):
     def open(self, nodes: str, *options: str) -> "Ours":
         self.start(nodes, *options)
         url = self.do("http", "--node", "n0", "--listen", "127.0.0.1:0")["url"]
-        self._address = urlsplit(url).netloc
-        self.times(RIVERS["prompt_ids"], 2)
+        self.http = speeds.Endpoint(url)
+        self.http.times([RIVERS["prompt_ids"]], 2)
         return self
-
-    def stream(self, prompt: list[int], tokens: int) -> Iterator[str]:
-        asked = {"prompt": prompt, "max_tokens": tokens, "temperature": 0}
-        link = http.client.HTTPConnection(self._address, timeout=LIMIT)
-        link.request("POST", "/v1/completions", json.dumps(asked | {"stream": True}))
-        with link.getresponse() as events:
-            for line in events:
-                if line.startswith(b"data: {"):
-                    yield json.loads(line[6:])["choices"][0]["text"]
-        link.close()
-
-    def times(self, prompt: list[int], tokens: int) -> list[float]:
-        times = [time.perf_counter()]
-        times += [time.perf_counter() for _ in self.stream(prompt, tokens)]
-        assert len(times) == tokens + 1, f"{self.name} ended after {len(times) - 1}"
-        return times
 
     def blocks(self, *span: int) -> zwerm.RemoteBlocks:
         return zwerm.RemoteBlocks(self.name, *span, agent=self.cluster.socket(0))
@@ -114,24 +86,13 @@ def _link(source: str, target: str) -> None:
     os.symlink(os.path.realpath(source), target)
 
 
-def decode(model: Peer | Ours) -> float:
-    times = model.times(RIVERS["prompt_ids"], TOKENS + 1)
-    return TOKENS / (times[-1] - times[1])
-
-
-def prefill(model: Peer | Ours, prompt: list[int]) -> float:
-    began, ended = model.times(prompt, 1)
-    return len(prompt) / (ended - began)
+def decode(entrant: speeds.Entrant) -> float:
+    return speeds.decode(entrant, RIVERS["prompt_ids"], TOKENS)
 
 
 def together(model: Ours, count: int) -> float:
-    """From the first request to the last token."""
-    with ThreadPoolExecutor(count) as pool:
-        asked = [
-            [*RIVERS["prompt_ids"], *RIVERS["output_ids"][:k]] for k in range(count)
-        ]
-        times = list(pool.map(lambda prompt: model.times(prompt, TOKENS), asked))
-    return count * TOKENS / (max(t[-1] for t in times) - min(t[0] for t in times))
+    asked = [[*RIVERS["prompt_ids"], *RIVERS["output_ids"][:k]] for k in range(count)]
+    return speeds.together(model.http, asked, TOKENS)
 
 
 def medians(entrants: dict[str, Callable[[], float]]) -> dict[str, float]:
@@ -151,17 +112,18 @@ def rates(cluster: Cluster, peer: Peer) -> tuple[dict[str, float], int]:
     wide = Ours(cluster, "wide", peer).open(*chain)
     one = Ours(cluster, "one").open("n0")
     for model in (three, wide, one):
-        assert "".join(model.stream(RIVERS["prompt_ids"], 32)) == RIVERS["output_text"]
+        pieces = model.http.stream(RIVERS["prompt_ids"], 32)
+        assert "".join(pieces) == RIVERS["output_text"]
     prompt = peer.text[0].tolist()
     found = medians(
         {
             "transformers": lambda: decode(peer),
-            "3 agents": lambda: decode(three),
-            "1 agent": lambda: decode(one),
-            "3 agents, int8": lambda: decode(int8),
-            "3 agents, weights stored as f32": lambda: decode(wide),
-            "prefill, transformers": lambda: prefill(peer, prompt),
-            "prefill, 3 agents": lambda: prefill(three, prompt),
+            "3 agents": lambda: decode(three.http),
+            "1 agent": lambda: decode(one.http),
+            "3 agents, int8": lambda: decode(int8.http),
+            "3 agents, weights stored as f32": lambda: decode(wide.http),
+            "prefill, transformers": lambda: speeds.prefill(peer, prompt),
+            "prefill, 3 agents": lambda: speeds.prefill(three.http, prompt),
             "1 request": lambda: together(three, 1),
             "8 requests": lambda: together(three, AT_ONCE),
         }
@@ -185,14 +147,14 @@ def pause_beyond_prefill(cluster: Cluster, peer: Peer) -> float:
     model.start("n1,n3", "--span", "10:20")
     model.start("n2", "--span", "20:30")
     model.open("n0", "--span", "0:10")
-    expected, worst = list(model.stream(prompt, TOKENS)), (0.0, 0.0)
+    expected, worst = list(model.http.stream(prompt, TOKENS)), (0.0, 0.0)
     for kill in range(KILLS):
         until(lambda: len(model.spans()) == 4, "a spare")
         began = time.perf_counter()
         model.blocks(10, 20)(torch.randn(1, LONG_PROMPT, 576))
         rebuilding = time.perf_counter() - began
         servers, pieces, times = model.servers(), [], []
-        for piece in model.stream(prompt, TOKENS):
+        for piece in model.http.stream(prompt, TOKENS):
             pieces.append(piece)
             times.append(time.perf_counter())
             if len(pieces) == 1:

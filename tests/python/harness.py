@@ -10,7 +10,7 @@ import sys
 import textwrap
 import time
 from pathlib import Path
-from signal import SIGKILL, pidfd_send_signal
+from signal import SIGKILL
 
 import numpy as np
 
@@ -139,7 +139,7 @@ class Cluster:
     def kill(self, node, number=SIGKILL):
         """Returns when the agent has ended."""
         pid = os.pidfd_open(self.pid(node))
-        pidfd_send_signal(pid, number)
+        self.signal(node, number)
         assert select.select([pid], [], [], LIMIT)[0]
         os.close(pid)
 

@@ -15,11 +15,14 @@ static int has(const char *fault) {
     return access(path, F_OK) == 0;
 }
 
-int nvmlInit_v2(void) { return OK; }
-int nvmlShutdown(void) { return OK; }
+/* As the real one, it keeps a file open. */
+static FILE *device;
+int nvmlInit_v2(void) { return device = fopen("/dev/full", "re"), OK; }
+int nvmlShutdown(void) { return fclose(device), OK; }
 int nvmlSystemGetDriverVersion(char *to, unsigned room) { return strcpy(to, "580.1"), OK; }
 int nvmlDeviceGetCount_v2(unsigned *to) { return *to = 1, OK; }
 int nvmlDeviceGetName(void *gpu, char *to, unsigned room) { return strcpy(to, "Made \"up\""), OK; }
+int nvmlDeviceGetUUID(void *gpu, char *to, unsigned room) { return strcpy(to, "GPU-1"), OK; }
 int nvmlDeviceGetUtilizationRates(void *gpu, unsigned *to) { return to[0] = 97, OK; }
 int nvmlDeviceGetTemperature(void *gpu, int sensor, unsigned *to) { return *to = 71, OK; }
 int nvmlDeviceGetPowerUsage(void *gpu, unsigned *to) { return *to = 640000, OK; }

@@ -1,6 +1,6 @@
 """One rank of a machine that trains with DDP or FSDP2. It prints each round's digest.
 
-ranked_trainer.py KIND RANK STORE SEED
+ranked_trainer.py KIND STORE SEED BACKEND DEVICE RANKS RANK
 """
 
 import hashlib
@@ -16,15 +16,18 @@ from torch.distributed.fsdp import fully_shard
 import zwerm
 from trainees import adam, backward, batch, model, sgd
 
-KIND, RANK, STORE, SEED = sys.argv[1], int(sys.argv[2]), sys.argv[3], int(sys.argv[4])
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-dist.init_process_group("gloo", f"file://{STORE}", rank=RANK, world_size=2)
+KIND, STORE, _, BACKEND, DEVICE = sys.argv[1:6]
+SEED, RANKS, RANK = (int(sys.argv[k]) for k in (3, 6, 7))
+os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+dist.init_process_group(BACKEND, f"file://{STORE}", rank=RANK, world_size=RANKS)
+# Like many scripts, this one does not call set_device.
+PLACE = f"cuda:{RANK % torch.cuda.device_count()}" if DEVICE == "cuda" else "cpu"
 
 
 def train(run, inner, rounds, options):
-    net = model(SEED)
+    net = model(SEED).to(PLACE)
     if KIND == "fsdp":
-        mesh = init_device_mesh("cpu", (2,))
+        mesh = init_device_mesh(DEVICE, (RANKS,))
         for module in (net[0], net[2], net):
             fully_shard(module, mesh=mesh)
     else:
@@ -38,7 +41,7 @@ def train(run, inner, rounds, options):
         @optimizer.on_round
         def record(number):
             whole = (p.full_tensor() if KIND == "fsdp" else p for p in net.parameters())
-            values = torch.cat([p.detach().flatten() for p in whole])
+            values = torch.cat([p.detach().flatten() for p in whole]).cpu()
             said[number] = hashlib.sha256(values.numpy().tobytes()).hexdigest()
 
         step = 0

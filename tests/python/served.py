@@ -5,11 +5,11 @@ import subprocess
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from urllib.request import urlopen
 
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from openai import OpenAI
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -58,11 +58,11 @@ def randomise(config, seed=0):
     return model
 
 
-def write(model, folder, **options):
+def write(model, folder, words=VOCABULARY, **options):
     """Token 7 is spelt ``w7``."""
     model.save_pretrained(folder, **options)
-    words = {f"w{k}": k for k in range(VOCABULARY)}
-    tokenizer = Tokenizer(models.WordLevel(words, unk_token="w0"))
+    spelt = {f"w{k}": k for k in range(words)}
+    tokenizer = Tokenizer(models.WordLevel(spelt, unk_token="w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / "tokenizer.json"))
     return model
@@ -76,7 +76,8 @@ def amend(file, changes):
 
 def largest_gap(model, prompt, answer, tops):
     """Between the model's log-probabilities and those that ``Tiny.decode`` gave."""
-    logits = model(torch.tensor([prompt + answer[:-1]])).logits[0, -len(answer) :]
+    ids = torch.tensor([prompt + answer[:-1]], device=model.device)
+    logits = model(ids).logits[0, -len(answer) :].float()
     pairs = zip(logits.log_softmax(1).tolist(), tops, strict=True)
     return max(abs(own[k] - p) for own, top in pairs for k, p in top.items())
 
@@ -130,14 +131,24 @@ class Served:
         return message
 
     @contextmanager
-    def client(self):
-        """OpenAI's client, at a new endpoint on n0."""
+    def endpoint(self):
+        """The URL of a new one on n0."""
         url = self.do("http", "--node", "n0", "--listen", "127.0.0.1:0")["url"]
         try:
-            with OpenAI(base_url=url, api_key="none", max_retries=0) as client:
-                yield client
+            yield url
         finally:
             self.do("http", "--node", "n0", "--close")
+
+    @contextmanager
+    def client(self):
+        """OpenAI's client, at a new endpoint. The GPU check does without it."""
+        from openai import OpenAI
+
+        with (
+            self.endpoint() as url,
+            OpenAI(base_url=url, api_key="none", max_retries=0) as client,
+        ):
+            yield client
 
     def ask(self, prompt, tokens, *arguments, via=0):
         command = ["generate", self.name, "--prompt", prompt, *map(str, arguments)]
@@ -165,12 +176,13 @@ class Tiny(Served):
 
     def decode(self, prompt, tokens):
         """The greedy answer's ids, and for each the likeliest ids' logprobs."""
-        options = {"max_tokens": tokens, "temperature": 0, "logprobs": 20}
-        with self.client() as client:
-            made = client.completions.create(model=self.name, prompt=prompt, **options)
-        listed = made.choices[0].logprobs
-        tops = [{unspell(w)[0]: p for w, p in t.items()} for t in listed.top_logprobs]
-        return unspell("".join(listed.tokens)), tops
+        body = {"model": self.name, "prompt": prompt, "max_tokens": tokens}
+        body = json.dumps(body | {"temperature": 0, "logprobs": 20}).encode()
+        with self.endpoint() as url, urlopen(f"{url}/completions", body) as response:
+            listed = json.load(response)["choices"][0]["logprobs"]
+        tops = listed["top_logprobs"]
+        tops = [{unspell(word)[0]: p for word, p in top.items()} for top in tops]
+        return unspell("".join(listed["tokens"])), tops
 
     def check(self, answer, tokens=1500):
         assert len(answer.ids()) == tokens

@@ -16,7 +16,6 @@ from harness import until
 from zwerm.data import CudaPrefetcher, DataLoader, Dataset, Prefetcher, random_range
 
 ALL = list(range(1000))
-GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
 @pytest.fixture
@@ -135,9 +134,7 @@ def on_cpu(source):
     return CudaPrefetcher(source, "cpu")
 
 
-@pytest.mark.parametrize(
-    "ahead", [Prefetcher, on_cpu, pytest.param(CudaPrefetcher, marks=GPU)]
-)
+@pytest.mark.parametrize("ahead", [Prefetcher, on_cpu])
 def test_a_prefetcher_ends_and_passes_errors_on(ahead, folder):
     def failing():
         yield from (None, error := KeyError("data"))
@@ -156,13 +153,6 @@ def test_a_prefetcher_ends_and_passes_errors_on(ahead, folder):
         == ALL
         == sorted(first + torch.cat(list(batches)).tolist())
     )
-
-
-@GPU
-def test_the_cuda_prefetcher_moves_nested_tensors():
-    given = [{"x": [torch.full((1 << 20,), k)], "name": "a"} for k in range(20)]
-    for k, batch in enumerate(CudaPrefetcher(given)):
-        assert batch["x"][0].is_cuda and batch["x"][0].sum() == k << 20
 
 
 def test_a_prefetcher_that_is_dropped_leaves_no_thread():

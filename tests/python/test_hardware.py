@@ -25,11 +25,32 @@ def test_the_machine_is_read_and_no_driver_is_no_gpu(cluster):
     assert "no GPU" in cluster.text("nodes")
 
 
-def test_a_gpu_is_read_through_its_faults_and_a_hung_driver(tmp_path):
+@pytest.fixture
+def with_gpu(tmp_path):
     source, library = Path(__file__).with_name("nvml.c"), tmp_path / "libnvidia-ml.so.1"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
     cluster = Cluster(tmp_path / "lab", nodes=1)
     cluster.enter = ["env", f"LD_LIBRARY_PATH={tmp_path}", f"NVML_FAULTS={tmp_path}"]
+    return cluster
+
+
+def test_a_drained_node_lets_go_of_the_driver_and_keeps_its_reading(with_gpu):
+    def holds_driver():
+        files = Path(f"/proc/{cluster.pid(0)}/fd").iterdir()
+        return "/dev/full" in map(os.path.realpath, files)
+
+    with with_gpu as cluster:
+        until(holds_driver, "the driver to be opened")
+        cluster.zwerm("node", "drain", "n0", "--yes")
+        until(lambda: not holds_driver(), "the driver to be closed")
+        (gpu,) = until(lambda: readings(cluster).get("gpus"))["devices"]
+        assert gpu["uuid"] == "GPU-1"
+        cluster.zwerm("node", "resume", "n0")
+        until(holds_driver, "the driver to be opened again")
+
+
+def test_a_gpu_is_read_through_its_faults_and_a_hung_driver(with_gpu, tmp_path):
+    cluster = with_gpu
 
     def shows(words):
         until(lambda: words in cluster.text("why"), words)

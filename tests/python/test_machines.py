@@ -1,37 +1,13 @@
 """The ranks of a DDP or FSDP2 job as one member, on Gloo."""
 
-import hashlib
-import json
-from pathlib import Path
-
 import pytest
 
 from harness import Cluster, until
+from machines import Machine, digests
 from mesh import assert_close, d_psgd, wire
 from trainees import Background, Trainee, adam, backward, batch, flat, model, sgd
 
-TRAINER = Path(__file__).with_name("ranked_trainer.py")
 pytestmark = pytest.mark.usefixtures("own_run")
-
-
-class Machine:
-    def __init__(self, cluster, node, kind):
-        self._cluster = cluster
-        store = cluster.folder / kind
-        self._ranks = [
-            cluster.spawn(node, TRAINER, kind, str(rank), store, str(node))
-            for rank in range(2)
-        ]
-
-    def start(self, inner, rounds, **options):
-        order = [self._cluster.run, inner, rounds, {"timeout": 60, **options}]
-        for rank in self._ranks:
-            print(json.dumps(order), file=rank.stdin, flush=True)
-
-    def outcome(self):
-        first, second = (json.loads(rank.stdout.readline()) for rank in self._ranks)
-        assert first == second
-        return first
 
 
 @pytest.fixture(scope="module")
@@ -43,18 +19,6 @@ def lab(tmp_path_factory):
 @pytest.fixture
 def own_run(lab, request):
     lab[0].run = request.node.name[-100:]
-
-
-def digests(member):
-    said = {}
-
-    @member.optimizer.on_round
-    def record(number):
-        said[str(number)] = hashlib.sha256(
-            flat(member.net).numpy().tobytes()
-        ).hexdigest()
-
-    return said
 
 
 def test_sharded_replicated_and_plain_members_train_as_one_process_would(lab):

@@ -130,17 +130,3 @@ def test_shared_arrays_are_read_where_they_lie(cluster):
     average(averagers)
     assert (arrays[0] == 4).all()
     assert not any(averagers[1]._member.buffers.arenas[1][:]), "the array was copied"
-
-
-@pytest.mark.skipif(
-    not torch.cuda.is_available(), reason="there is no GPU: CUDA was not tested"
-)
-def test_cuda_tensors_pass_through_pinned_memory(cluster):
-    members = [
-        [torch.full((900, 700), k, device="cuda").T, torch.full((3,), k)]
-        for k in (1.0, 3.0)
-    ]
-    averagers = cluster.attach(members)
-    average(averagers)
-    assert all((tensor == 2).all() for member in members for tensor in member)
-    assert averagers[0]._member.buffers._means[0].is_pinned()

@@ -18,8 +18,10 @@ from trainees import (
     Trainee,
     adam,
     assert_alike,
+    assert_near,
     backward,
     batch,
+    by_local_steps,
     flat,
     model,
     sgd,
@@ -28,12 +30,6 @@ from trainees import (
 )
 
 SIZES = [3, 8, 17, 32]
-
-
-def assert_near(members, reference):
-    assert_alike(members)
-    assert (flat(members[0].net) - flat(reference)).abs().max() < 1e-5
-    assert (flat(reference) - flat(model(0))).abs().max() > 1e-2
 
 
 def test_gradients_of_unequal_batches_are_those_of_the_whole_batch(cluster):
@@ -54,25 +50,7 @@ def test_gradients_of_unequal_batches_are_those_of_the_whole_batch(cluster):
 def test_local_steps_follow_their_rule(cluster, mode):
     members = trainees(cluster, mode=mode, sync_every=5, inner=adam)
     together(lambda m: [m.step(SIZES[m.node]) for _ in range(20)], members)
-
-    shared, copies = model(0), [model(0) for _ in range(4)]
-    inners = [adam(net) for net in copies]
-    outer = torch.optim.SGD(shared.parameters(), lr=0.7, momentum=0.9, nesterov=True)
-    for first in range(0, 20, 5):
-        for k, net in enumerate(copies):
-            net.load_state_dict(shared.state_dict())
-            for step in range(first, first + 5):
-                backward(net, batch(k, step, SIZES[k]))
-                inners[k].step()
-        everyone = (net.parameters() for net in (shared, *copies))
-        for ours, *theirs in zip(*everyone, strict=True):
-            mean = sum(n * p.data for n, p in zip(SIZES, theirs, strict=True)) / 60
-            if mode == "local":
-                ours.data.copy_(mean)
-            else:
-                ours.grad = ours.data - mean
-        outer.step()
-    assert_near(members, shared)
+    assert_near(members, by_local_steps(mode, SIZES, 20, 5))
 
 
 @pytest.mark.parametrize("is_handed_over", [False, True])
@@ -425,25 +403,3 @@ def test_a_state_that_does_not_fit_changes_nothing(cluster):
 def test_the_package_imports_torch_only_for_the_optimizer():
     check = "import sys, zwerm; assert 'torch' not in sys.modules; zwerm.Optimizer"
     subprocess.run([sys.executable, "-c", check], check=True)
-
-
-@pytest.mark.skipif(
-    not torch.cuda.is_available(),
-    reason="there is no GPU: training on CUDA was not tested",
-)
-@pytest.mark.parametrize("mode", ["gradients", "diloco"])
-def test_members_on_a_gpu(cluster, mode):
-    nets = [model(k).cuda() for k in range(2)]
-    members = [
-        Trainee(cluster, k, adam, net, mode=mode, sync_every=2)
-        for k, net in enumerate(nets)
-    ]
-
-    def train(member):
-        for step in range(6):
-            backward(member.net, [part.cuda() for part in batch(member.node, step)])
-            member.optimizer.step()
-
-    together(train, members)
-    assert members[0].optimizer.round == 3
-    assert_alike(members)

@@ -1,7 +1,6 @@
 """A model in a folder, and what is said when it cannot be served."""
 
 import pytest
-import torch
 
 from harness import Cluster
 from served import Served, Tiny, amend, build, spell, write
@@ -72,11 +71,3 @@ def test_a_node_with_other_weights_can_neither_serve_nor_be_the_head(cluster):
         model.start("n0,n1,n2", "--blocks", 3, status=1)
         model.await_spans((0, 3), (3, 6))
         assert model.raw("w1", 3).routes() == ["n0 n2"]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="nothing was served on a GPU")
-def test_a_gpu_gives_the_same_answer(cluster):
-    with Tiny(cluster) as tiny:
-        tiny.start("n0", "--devices", 0)
-        assert tiny.servers()["n0"]["device"] == "cuda:0"
-        tiny.check(tiny.long(300), 300)

@@ -84,17 +84,6 @@ def test_every_type_is_mixed_and_what_is_filtered_or_whole_stays(cluster):
             assert (tensor == (k if stays else 2.5)).all(), name
 
 
-@pytest.mark.skipif(
-    not torch.cuda.is_available(), reason="there is no GPU: CUDA was not tested"
-)
-def test_cuda_tensors_are_mixed(cluster):
-    wire(cluster, [(0, 1)])
-    half = {"device": "cuda", "dtype": torch.bfloat16}
-    rows = [torch.full((900, 700), k, **half).T for k in (1.0, 3.0)]
-    mix(seat(cluster, rows))
-    assert all((row == 2).all() for row in rows)
-
-
 def test_a_member_with_no_neighbours_keeps_its_tensors(cluster):
     cluster.graph("set", "--kind", "ring", "--size", "1")
     rows = values(1)

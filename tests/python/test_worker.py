@@ -16,6 +16,11 @@ from harness import LIMIT, Cluster, until
 DRIVER = """
 int cuInit(unsigned flags) { return STATUS; }
 int cuDriverGetVersion(int *version) { *version = VERSION; return 0; }
+int cuDeviceGetCount(int *count) { *count = 2; return 0; }
+int cuDeviceGet(int *device, int index) { *device = index; return 0; }
+int cuDeviceGetUuid(char *uuid, int device) { uuid[15] = 1 + device; return 0; }
+int cuDeviceGetName(char *name, int room, int device) { *name = 'X'; return 0; }
+int cuDeviceGetAttribute(int *value, int which, int device) { return 0; }
 int cuGetErrorString(int status, const char **text) { *text = "mismatch"; return 0; }
 """
 
@@ -118,8 +123,10 @@ def test_a_worker_that_cannot_run_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("status", "version", "words"),
     [
-        (0, 12020, "too old: it supports CUDA 12.2, and libtorch needs 13.0"),
+        (0, 12020, "too old: it supports CUDA 12.2, and this libtorch needs 13.0"),
         (803, 13020, "does not start: mismatch (CUDA error 803)"),
+        # The driver lists two GPUs, and each fails on its own.
+        (0, 13000, "; cuda:1 (X, GPU-00000000-0000-0000-0000-000000000002): "),
     ],
 )
 def test_a_gpu_that_cannot_be_used_is_reported(

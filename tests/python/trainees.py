@@ -30,7 +30,9 @@ def batch(member, step, size=8):
 
 
 def backward(net, *batches, scale=lambda loss: loss):
-    inputs, targets = (torch.cat(part) for part in zip(*batches, strict=True))
+    first = next(net.parameters())
+    parts = (torch.cat(part) for part in zip(*batches, strict=True))
+    inputs, targets = (part.to(first.device, first.dtype) for part in parts)
     loss = nn.functional.mse_loss(net(inputs), targets)
     if hasattr(net, "ballast"):
         loss = loss + 0.01 * net.ballast[::1000].square().sum()
@@ -48,7 +50,30 @@ def adam(net):
 
 
 def flat(net):
-    return torch.cat([p.detach().flatten() for p in net.parameters()])
+    return torch.cat([p.detach().flatten() for p in net.parameters()]).cpu()
+
+
+def by_local_steps(mode, sizes, steps, sync_every):
+    """The model that members with batches of those sizes share, by AdamW."""
+    shared, copies = model(0), [model(0) for _ in sizes]
+    inners = [adam(net) for net in copies]
+    outer = torch.optim.SGD(shared.parameters(), lr=0.7, momentum=0.9, nesterov=True)
+    for first in range(0, steps, sync_every):
+        for k, net in enumerate(copies):
+            net.load_state_dict(shared.state_dict())
+            for step in range(first, first + sync_every):
+                backward(net, batch(k, step, sizes[k]))
+                inners[k].step()
+        everyone = (net.parameters() for net in (shared, *copies))
+        for ours, *theirs in zip(*everyone, strict=True):
+            weighted = (n * p.data for n, p in zip(sizes, theirs, strict=True))
+            mean = sum(weighted) / sum(sizes)
+            if mode == "local":
+                ours.data.copy_(mean)
+            else:
+                ours.grad = ours.data - mean
+        outer.step()
+    return shared
 
 
 def together(call, items):
@@ -102,6 +127,12 @@ def assert_alike(members, since=0):
                 assert torch.equal(one.rounds[number][1], other.rounds[number][1])
                 compared += 1
     assert compared
+
+
+def assert_near(members, reference, tolerance=1e-5):
+    assert_alike(members)
+    assert (flat(members[0].net) - flat(reference)).abs().max() < tolerance
+    assert (flat(reference) - flat(model(0))).abs().max() > 1e-2
 
 
 class Background:
