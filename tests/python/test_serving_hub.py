@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import json
 import os
+import signal
 import threading
 import time
 from contextlib import contextmanager
@@ -36,6 +37,7 @@ class Hub(ThreadingHTTPServer):
         self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
         self.token = "Bearer sesame"
         # Each request's method, file, token and time; each download's file and start.
+        # A request for only a file's first bytes counts as the method PEEK.
         self.requests, self.fetched = [], []
         # By method and file: the statuses and headers of the next responses.
         self.troubles = {}
@@ -63,8 +65,10 @@ class Files(BaseHTTPRequestHandler):
     def do_HEAD(self):
         hub, name = self.server, self.path.rpartition("/")[2]
         token = self.headers["Authorization"]
-        hub.requests.append((self.command, name, token, time.time()))
-        if troubles := hub.troubles.get((self.command, name)):
+        first, last = self.headers.get("Range", "bytes=0-")[6:].split("-")
+        method = "PEEK" if last else self.command
+        hub.requests.append((method, name, token, time.time()))
+        if troubles := hub.troubles.get((method, name)):
             return self.reply(*troubles.pop(0))
         if self.path.startswith("/acme/former/"):
             moved = self.path.replace("former", "tiny")
@@ -78,7 +82,11 @@ class Files(BaseHTTPRequestHandler):
         if hub.storage and name == WEIGHTS:
             headers |= {"X-Linked-Etag": etag(name, data), "X-Linked-Size": len(data)}
             return self.reply(302, headers | {"Location": hub.storage.url + self.path})
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+        if last:
+            self.reply(206, {"Content-Length": int(last) + 1})
+            self.wfile.write(data[: int(last) + 1])
+            return None
+        start = int(first)
         headers |= {
             "ETag": f'"{etag(name, data)}"',
             "Content-Length": len(data) - start,
@@ -181,6 +189,21 @@ def test_only_a_spans_shards_are_fetched_into_the_hubs_own_cache(hub, model):
     check_answer(hub, model)
 
 
+def test_the_stored_type_is_known_before_a_shard_is_fetched(hub, model):
+    config = (hub.folder / "config.json").read_text()
+    assert '"float32"' in config
+    hub.model.half().save_pretrained(hub.folder)
+    (hub.folder / "config.json").write_text(config)
+    model.start("n0")
+    first = model.servers()["n0"]
+    assert first["weights"] == "f16"
+
+    # Its successor finds the shard in the cache, and must need the same memory.
+    os.kill(first["pid"], signal.SIGKILL)
+    until(lambda: model.servers()["n0"]["restarts"] == 1)
+    model.await_spans((0, 2))
+
+
 def test_a_whole_model_in_the_cache_is_served_without_the_hub(hub, model):
     download_all(hub)
     hub.stop()
@@ -269,7 +292,7 @@ def test_the_token_follows_a_redirect_only_within_the_hub(hub, model):
         former = Served(model.cluster, "acme/former")
         former.start("n0")
         check_answer(hub, former)
-    assert [request[:3] for request in hub.storage.requests] == [("GET", WEIGHTS, None)]
+    assert {request[1:3] for request in hub.storage.requests} == {(WEIGHTS, None)}
     assert {token for _, _, token, _ in hub.requests} == {hub.token}
 
 

@@ -14,7 +14,7 @@ use tch::{Kind, Tensor};
 use xxhash_rust::xxh3::Xxh3;
 use zwerm_local::files;
 
-use super::hub::Checksum;
+use super::hub::{Checksum, Hub};
 use crate::model::is_inert_tensor;
 
 const MAX_HEADER: u64 = 100 << 20;
@@ -37,6 +37,26 @@ fn stamp(file: &File) -> Result<String> {
         m.mtime(),
         m.mtime_nsec()
     ))
+}
+
+/// The type of the largest tensor.
+pub fn stored_kind(table: &Metadata) -> Option<Kind> {
+    let tensors = table.tensors();
+    let weights = tensors.iter().filter(|(name, _)| !is_inert_tensor(name));
+    let (_, largest) =
+        weights.max_by_key(|(name, info)| (info.shape.iter().product::<usize>(), *name))?;
+    Some(match largest.dtype {
+        Dtype::F16 => Kind::Half,
+        Dtype::BF16 => Kind::BFloat16,
+        _ => Kind::Float,
+    })
+}
+
+/// Of a shard that has not been fetched. Whatever is wrong with it is named once it is.
+pub fn peek_table(hub: &Hub, name: &str) -> Option<Metadata> {
+    let length = u64::from_le_bytes(hub.peek(name, 8).ok()?.try_into().ok()?);
+    let start = hub.peek(name, 8 + length.min(MAX_HEADER)).ok()?;
+    serde_json::from_slice(&start[8..]).ok()
 }
 
 impl Shard {
@@ -68,19 +88,6 @@ impl Shard {
             file,
             start: 8 + length,
             table,
-        })
-    }
-
-    /// The type of its largest tensor.
-    pub fn kind(&self) -> Option<Kind> {
-        let tensors = self.table.tensors();
-        let weights = tensors.iter().filter(|(name, _)| !is_inert_tensor(name));
-        let (_, largest) =
-            weights.max_by_key(|(name, info)| (info.shape.iter().product::<usize>(), *name))?;
-        Some(match largest.dtype {
-            Dtype::F16 => Kind::Half,
-            Dtype::BF16 => Kind::BFloat16,
-            _ => Kind::Float,
         })
     }
 

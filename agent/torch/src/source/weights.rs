@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
-use tch::Tensor;
+use tch::{Kind, Tensor};
 use xxhash_rust::xxh3::xxh3_128;
 use zwerm_core::serving::{Progress, Proof};
 use zwerm_proto::FailureKind;
 use zwerm_proto::worker::Setup;
 
 use super::hub;
-use super::shard::Shard;
+use super::shard::{Shard, peek_table, stored_kind};
 use super::{Report, Source};
 use crate::model::{Config, PREFIXES, Tensors, is_inert_tensor, tensor_names};
 
@@ -98,8 +98,17 @@ impl Weights {
         if let (Source::Folder(_), Some(first)) = (&weights.source, names.first()) {
             ensure!(!weights.shards.is_empty(), weights.source.lacks(first));
         }
-        config.stored = (weights.shards.values().find_map(Shard::kind)).unwrap_or(config.stored);
+        config.stored = weights.stored_kind(&names).unwrap_or(config.stored);
         Ok((weights, config))
+    }
+
+    /// By a shard's header, since many a `config.json` names no type, or the wrong one.
+    fn stored_kind(&self, names: &BTreeSet<String>) -> Option<Kind> {
+        match (self.shards.values().next(), &self.source) {
+            (Some(shard), _) => stored_kind(&shard.table),
+            (None, Source::Hub(hub)) => stored_kind(&peek_table(hub, names.first()?)?),
+            (None, Source::Folder(_)) => None,
+        }
     }
 
     fn add(&mut self, name: &str, path: &Path) -> Result<()> {

@@ -108,9 +108,9 @@ impl Client {
         Ok(Entry { commit, blob })
     }
 
-    /// Asks for a file from `offset` on. Status 200 means that the body is the whole file instead.
-    pub fn get(&self, commit: &str, file: &str, offset: u64) -> Result<Response<Body>> {
-        let send = || self.follow(Method::GET, (commit, file), Some(offset), TRANSFER_LIMIT);
+    /// `range` is of bytes, as in HTTP. Status 200 means that the body is the whole file instead.
+    pub fn get(&self, commit: &str, file: &str, range: &str) -> Result<Response<Body>> {
+        let send = || self.follow(Method::GET, (commit, file), Some(range), TRANSFER_LIMIT);
         self.with_backoff(PATIENCE, send)
     }
 
@@ -146,7 +146,7 @@ impl Client {
         &self,
         method: Method,
         (revision, file): (&str, &str),
-        offset: Option<u64>,
+        range: Option<&str>,
         limit: Duration,
     ) -> Result<Response<Body>> {
         ensure!(!self.is_offline, "HF_HUB_OFFLINE is set");
@@ -160,8 +160,8 @@ impl Client {
                 .method(&method)
                 .uri(url.as_str())
                 .header("Accept-Encoding", "identity");
-            if let Some(offset) = offset {
-                request = request.header("Range", format!("bytes={offset}-"));
+            if let Some(range) = range {
+                request = request.header("Range", format!("bytes={range}"));
             }
             if let Some(token) = &self.token
                 && url.origin() == first.origin()

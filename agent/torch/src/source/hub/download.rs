@@ -144,10 +144,8 @@ impl Download<'_> {
     /// Returns why the transfer broke off, if it did. An error is one that no retry would mend.
     fn request_rest(&self, partial: &mut File) -> Result<Option<anyhow::Error>> {
         let (hub, size) = (self.hub, self.blob.size);
-        let response = match hub
-            .client
-            .get(&hub.commit, self.file, partial.stream_position()?)
-        {
+        let rest = format!("{}-", partial.stream_position()?);
+        let response = match hub.client.get(&hub.commit, self.file, &rest) {
             Ok(response) => response,
             Err(error) if error.is::<ureq::Error>() => return Ok(Some(error)),
             Err(error) => return Err(error),

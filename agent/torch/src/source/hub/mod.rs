@@ -9,6 +9,7 @@ mod download;
 
 use std::cell::OnceCell;
 use std::fs;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -151,6 +152,16 @@ impl Hub {
             message: format!("{file} is not in the cache, and {outage}"),
             ..outage.clone()
         })
+    }
+
+    /// The first bytes of a file, which stays unfetched.
+    pub fn peek(&self, file: &str, length: u64) -> Result<Vec<u8>> {
+        ensure!(!self.is_out(), "the hub does not answer");
+        let response = (self.client).get(&self.commit, file, &format!("0-{}", length - 1))?;
+        ensure!(response.status().is_success(), "the hub refuses it");
+        let mut bytes = vec![0; length as usize];
+        response.into_body().into_reader().read_exact(&mut bytes)?;
+        Ok(bytes)
     }
 
     /// Puts the file at [`Self::cached`], unless the model has none. It asks even after an outage,
