@@ -43,6 +43,11 @@ class CopiesToHost(TorchDispatchMode):
         return result
 
 
+def plain(net):
+    """It has no state."""
+    return torch.optim.SGD(net.parameters(), lr=0.05)
+
+
 def pair(cluster, place=DEVICE, dtype=torch.float32, ballast=0, **options):
     nets = (model(k, ballast).to(place, dtype) for k in range(2))
     return [Trainee(cluster, k, net=net, **options) for k, net in enumerate(nets)]
@@ -205,9 +210,6 @@ def test_accumulate_on_is_checked(cluster):
 @needs_gpu
 @pytest.mark.parametrize("mode", [*MODES, "gossip"])
 def test_nothing_of_ours_stays_on_the_gpu(cluster, mode):
-    def plain(net):
-        return torch.optim.SGD(net.parameters(), lr=0.05)
-
     net = model(0, BALLAST).cuda()
     backward(net, batch(0, 0))
     before, options = allocated(), {"min_members": 1}
@@ -228,6 +230,30 @@ def test_gradients_cross_to_the_host_once_a_round(cluster, place, crossings):
     with CopiesToHost() as copies:
         member.train_to(1)
     assert copies.values // BALLAST == crossings
+
+
+@needs_gpu
+@pytest.mark.parametrize(("spare", "crossings"), [(1.5, 1), (0.5, 4)])
+def test_the_sum_is_on_the_gpu_while_it_has_room(
+    cluster, monkeypatch, spare, crossings
+):
+    """``spare`` is how many times the sum would fit at the script's peak."""
+    net, total = model(0, BALLAST).cuda(), 1 << 40
+    options = {"sync_every": 4, "min_members": 1}
+    member = Trainee(cluster, 0, plain, net, **options)
+    member.optimizer._trainee.callbacks.clear()
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(2):
+        backward(net, batch(0, 0))
+    usable = torch.cuda.max_memory_allocated() + spare * 4 * BALLAST + total / 10
+
+    def mem_get_info(device):
+        return usable - torch.cuda.memory_reserved(device), total
+
+    monkeypatch.setattr(torch.cuda, "mem_get_info", mem_get_info)
+    with CopiesToHost() as copies:
+        member.train_to(3)
+    assert copies.values // BALLAST == 3 * crossings
 
 
 @needs_gpu

@@ -4,6 +4,7 @@ It ends up in the trays. While a round of several steps lasts, it may be kept be
 parameters instead, so that it crosses from a GPU once.
 """
 
+from collections.abc import Callable
 from itertools import zip_longest
 from typing import Any
 
@@ -25,6 +26,10 @@ class Accumulator:
     def __init__(self, parameters: list[Tensor], ranks: Ranks, place: str) -> None:
         self._parameters, self._ranks, self._place = parameters, ranks, place
         self._beside: list[Tensor | None] = []
+        self._allocated: dict[torch.device, int] = {}
+        """On each GPU, as the latest round with a sum there began."""
+        self._peaks: dict[torch.device, int] = {}
+        """Of each GPU, as that round ended."""
         self.samples = 0.0
         self.without = 0
         """A bit for each parameter that has had no gradient."""
@@ -32,6 +37,7 @@ class Accumulator:
     def add(self, trays: list[Tensor], samples: float, ends_round: bool) -> None:
         is_first = not self.samples
         if is_first and not ends_round and self._may_stay():
+            self._allocated = self._read(torch.cuda.memory_allocated)
             self._beside = [self._allocate(p) for p in self._parameters]
         self.samples += samples
         share = samples / self.samples if samples else 0.0
@@ -56,7 +62,12 @@ class Accumulator:
         cores.copy_all((a, b) for a, b in pairs if a is not None and b is not None)
 
     def reset(self) -> None:
+        if self._beside:
+            self._peaks = self._read(torch.cuda.max_memory_allocated)
         self.samples, self._beside = 0.0, []
+
+    def _read(self, gauge: Callable[[torch.device], int]) -> dict[torch.device, int]:
+        return {device: gauge(device) for device in _gpu.devices_of(self._parameters)}
 
     def _may_stay(self) -> bool:
         if self._place != "auto":
@@ -70,11 +81,15 @@ class Accumulator:
     def _has_room(self, device: torch.device) -> bool:
         """By the most that the script has needed, its latest backward pass included."""
         free, total = torch.cuda.mem_get_info(device)
-        ours = torch.cuda.memory_reserved(device)
-        spare = free + ours - torch.cuda.max_memory_allocated(device)
-        here = (local(p) for p in self._parameters if p.device == device)
-        needs = sum(part.numel() * wide(part).itemsize for part in here)
-        return bool(spare - needs >= _MARGIN * total)
+        peak = torch.cuda.max_memory_allocated(device)
+        if peak == self._peaks.get(device):
+            # It covers the sum, but not what has come since, such as optimizer state.
+            more = max(0, torch.cuda.memory_allocated(device) - self._allocated[device])
+        else:
+            here = (local(p) for p in self._parameters if p.device == device)
+            more = sum(part.numel() * wide(part).itemsize for part in here)
+        usable = free + torch.cuda.memory_reserved(device)
+        return bool(usable - peak - more >= _MARGIN * total)
 
     def _allocate(self, parameter: Tensor) -> Tensor | None:
         """Ranks that replicate a parameter have the same gradient: one keeps it."""
