@@ -59,6 +59,22 @@ def test_two_models_are_not_promised_the_same_memory(node):
             tiny.check(tiny.long(50, via=1), 50)
 
 
+def test_a_server_may_grow_only_until_another_model_starts(node):
+    with Tiny(node, "first") as first, Tiny(node, "second") as second:
+        first.start("n1", "--blocks", 2, "--cache", "10MB", *SERVER)
+        assert first.servers()["n1"]["room"] > 2
+        second.start("n1", *SERVER)
+        until(lambda: first.servers()["n1"]["room"] == 2, "its room to shrink")
+
+
+@needs_gpu
+def test_all_of_the_memory_can_be_asked_for(node):
+    with Tiny(node) as tiny:
+        tiny.start("n0", "--memory", "10TB", *SERVER)
+        assert free() < 1500 * MB
+        tiny.check(tiny.long(20, via=1), 20)
+
+
 def test_a_request_that_runs_out_of_memory_ends_alone(node):
     model = build(blocks=1, intermediate_size=16_384)
     with Tiny(node, model=model) as tiny:

@@ -24,10 +24,11 @@ use zwerm_proto::worker::{Answer, FromWorker, ToWorker};
 use self::decoding::Decoding;
 use self::tokenizer::Tokenizer;
 use crate::devices::Device;
-use crate::link::{Link, QUEUE, failure};
+use crate::link::{Link, QUEUE, failure, refusal};
 use crate::model::{Config, Ends, Engine, Role, checked_engine, pack};
+use crate::recovery::{self, OutOfMemory};
 use crate::source::Weights;
-use crate::{recovery, system};
+use crate::system;
 
 /// Sessions of one route wait for one another for this share of a round, so one of two groups that
 /// are out of step waits long enough. A group of `MAX_GROUP` waits for nobody.
@@ -171,19 +172,19 @@ impl Head {
                 else {
                     return Ok(());
                 };
-                let data = pack(&self.ends.embed(&mut self.weights, ids, position)?).into();
                 let end = position + ids.len();
-                (
-                    id,
-                    Answer::Rows(
+                let answer = match embed(&self.ends, &mut self.weights, ids, position)? {
+                    Ok(data) => Answer::Rows(
                         Rows {
                             position,
                             end,
-                            data,
+                            data: data.into(),
                         },
                         None,
                     ),
-                )
+                    Err(error) => refusal(error),
+                };
+                (id, answer)
             }
             ToWorker::Sample {
                 session,
@@ -253,8 +254,10 @@ impl Head {
             let answer = match token {
                 Ok(token) => {
                     let position = session.decoding.ids.len() - 1;
-                    let row = self.ends.embed(&mut self.weights, &[token.id], position)?;
-                    Answer::Token(token, pack(&row).into())
+                    match embed(&self.ends, &mut self.weights, &[token.id], position)? {
+                        Ok(row) => Answer::Token(token, row.into()),
+                        Err(error) => refusal(error),
+                    }
                 }
                 Err(error) => Answer::Refused(failure(&error)),
             };
@@ -263,5 +266,18 @@ impl Head {
         }
         self.link.say(&answers);
         Ok(())
+    }
+}
+
+/// The rows as they travel. The outer error ends the worker, and the inner one only the request.
+fn embed(
+    ends: &Ends,
+    weights: &mut Weights,
+    ids: &[u32],
+    position: usize,
+) -> Result<Result<Vec<u8>, OutOfMemory>> {
+    match recovery::within_memory(|| ends.embed(weights, ids, position).map(|x| pack(&x))) {
+        Ok(rows) => rows.map(Ok),
+        Err(error) => Ok(Err(error)),
     }
 }

@@ -8,6 +8,7 @@ use zwerm_core::serving::{Blocks, Server, ServerState, may_release};
 use zwerm_proto::Failure;
 use zwerm_proto::serving::Fit;
 
+use super::reservation::Reservation;
 use super::{Host, State};
 use crate::clock;
 use crate::serving::Serving;
@@ -75,6 +76,9 @@ impl Mover {
         let (now, order) = (clock::now(), serving.order_for(&host.card(), servers));
         let state = &mut *host.state.lock();
         let (before, card) = (state.card.clone(), &mut state.card);
+        if let Some(Reservation { fit, .. }) = &state.reservation {
+            (self.fit.memory, self.fit.room, card.room) = (fit.memory, fit.room, fit.room);
+        }
         card.pinned =
             host.job.span.is_some() || self.failed.is_some_and(|at| now - at < AFTER_FAILURE);
         let fits = |span: Blocks| self.fit.shape.all().covers(span) && span.len() <= self.fit.room;
