@@ -27,7 +27,7 @@ def head_of(cluster, node):
     tasks = Path(f"/proc/{cluster.pid(node)}/task").glob("*/children")
     children = [int(pid) for task in tasks for pid in task.read_text().split()]
     commands = {pid: Path(f"/proc/{pid}/cmdline").read_text() for pid in children}
-    (pid,) = (pid for pid, command in commands.items() if command.endswith("head\0"))
+    (pid,) = (pid for pid, command in commands.items() if "\0head\0" in command)
     return pid
 
 
