@@ -8,7 +8,10 @@ import os
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+import numpy as np
 
 from harness import Cluster
 from teams import show
@@ -23,7 +26,23 @@ def speed_up(cluster: Cluster) -> float:
     cluster.leave()
     show(4 * PARAMETERS, "outer step", one, "on one core")
     show(4 * PARAMETERS, "outer step", two, "on two cores")
+    print(
+        f"A bare sum of two such arrays gains {memory_speed_up():.2f} from two cores."
+    )
     return one / two
+
+
+def memory_speed_up() -> float:
+    """It is near 1 where one core already takes all of the memory's bandwidth."""
+    left, right = np.ones((2, 2, PARAMETERS // 2), np.float32)
+
+    def seconds(threads: int) -> float:
+        began = time.perf_counter()
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(np.add, left, right, left))
+        return time.perf_counter() - began
+
+    return statistics.median(seconds(1) / seconds(2) for _ in range(TURNS))
 
 
 def member() -> None:

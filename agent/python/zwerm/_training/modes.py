@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zwerm import _gpu
 from zwerm._training import cores
 from zwerm._training.accumulator import Accumulator
 from zwerm._training.ranks import Ranks, local, whole
@@ -199,16 +198,19 @@ class Outer(Mode):
         self._step_alone()
 
     def fill(self) -> dict[str, Any]:
-        def subtract(dtype: torch.dtype, anchor: Tensor, tray: Tensor) -> float:
+        def subtract(anchor: Tensor, own: Tensor, tray: Tensor, dtype: Any) -> float:
             # What a narrow parameter cannot hold of the anchor is no change.
-            return float(torch.sub(anchor.to(dtype), tray, out=tray).sum())
+            return float(torch.sub(anchor.to(dtype), own.to(tray), out=tray).sum())
 
-        self._read()
+        sources = self._within_reach()
+        if sources is None:
+            self._read()
+        groups = list(zip(self._anchor, sources or self.trays, self.trays, strict=True))
         total = 0.0
         for dtype in {parameter.dtype for parameter in self._parameters}:
-            alike = [parameter.dtype == dtype for parameter in self._parameters]
-            pairs = compress(zip(self._anchor, self.trays, strict=True), alike)
-            total += sum(map(sum, cores.map_chunks(partial(subtract, dtype), pairs)))
+            alike = compress(groups, (p.dtype == dtype for p in self._parameters))
+            sums = cores.map_chunks(partial(subtract, dtype=dtype), alike)
+            total += sum(map(sum, sums))
         if self._ranks.ask(lambda: math.isfinite(total)):
             return {"rule": self._rule}
         text = "the parameters are not finite: going back to the last shared ones"
@@ -222,21 +224,28 @@ class Outer(Mode):
         if momentum and not self._momentum:
             self._momentum = [torch.empty_like(anchor) for anchor in self._anchor]
             cores.map_chunks(Tensor.zero_, zip(self._momentum))
+
+        def step(anchor: Tensor, mean: Tensor, new: Tensor, *velocity: Tensor) -> None:
+            if velocity:
+                ahead = velocity[0].mul_(momentum).add_(mean) * momentum
+                anchor.sub_(ahead.add_(mean).mul_(rate))
+            else:
+                anchor.sub_(mean * rate)
+            new.copy_(anchor)
+
         # The means are pinned and the anchor is not, so a GPU reads it from there.
-        is_staged = bool(_gpu.devices_of(self._parameters))
-
-        def step(anchor: Tensor, mean: Tensor, velocity: Tensor | None = None) -> None:
-            if velocity is not None:
-                velocity.mul_(momentum).add_(mean)
-                mean.add_(velocity * momentum)
-            anchor.sub_(mean.mul_(rate))
-            if is_staged:
-                mean.copy_(anchor)
-
-        columns = [self._anchor, means, *([self._momentum] if momentum else [])]
-        cores.map_chunks(step, zip(*columns, strict=True))
-        self._write(means if is_staged else self._anchor)
+        targets = self._within_reach() or means
+        velocities = [self._momentum] if momentum else []
+        columns = zip(self._anchor, means, targets, *velocities, strict=True)
+        cores.map_chunks(step, columns)
+        if targets is means:
+            self._write(means)
         return True
+
+    def _within_reach(self) -> list[Tensor] | None:
+        """The parameters, if chunks can be read from and written to them directly."""
+        is_plain = self._ranks.is_alone and all(map(cores.is_plain, self._parameters))
+        return self._parameters if is_plain else None
 
     def save(self, own: bool) -> dict[str, Any]:
         saved = {"shared": self._anchor, "momentum": self._momentum}

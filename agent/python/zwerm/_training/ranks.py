@@ -85,6 +85,10 @@ class Ranks:
         result: T = box[0]
         return result
 
+    @property
+    def is_alone(self) -> bool:
+        return self._group is None
+
     def add_up(self, numbers: list[float]) -> list[float]:
         if self._group is None:
             return numbers
