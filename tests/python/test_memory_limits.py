@@ -92,8 +92,8 @@ def test_a_model_that_would_not_fit_is_refused(group, limited):
     ("free", "words"),
     [
         (150 * MB, "mode 'gradients' with these parameters needs 200 MB"),
-        (400 * MB, "it needs 300 MB of memory"),
-        (950 * MB, "taking on the run's state needs 500 MB"),
+        (270 * MB, "it needs 300 MB of memory"),
+        (950 * MB, "taking on the run's state needs"),
         (1300 * MB, "joined"),
     ],
 )

@@ -116,6 +116,7 @@ class Follower:
         """
         count, total = len(self.load.rounds), self._loading.get("total") or 0
         awaited = 2 * total - self._loading.get("bytes", 0)
+        awaited += self._link.trays.bytes_to_come()
         spare = _room.free() + count * self._mean_bytes - awaited
         return count < _MAX_ROUNDS and (count + 1) * self._mean_bytes <= spare // 4
 

@@ -15,6 +15,7 @@ from zwerm._training.modes import Mode, Parts
 from zwerm._training.ranks import is_sharded, whole
 from zwerm._training.rounds import Round
 from zwerm._training.snapshot import map_tensors
+from zwerm._training.trays import Trays
 from zwerm.errors import InvalidArgument
 
 VERSION = 1
@@ -109,10 +110,10 @@ class Replica:
         self.round, self.attempt = ours["round"], ours["attempt"]
         self.samples, self.was_forced = ours["samples"], ours.get("forced", False)
 
-    def check_room(self, saved: Any) -> None:
+    def check_room(self, saved: Any, trays: Trays) -> None:
         """To take on a peer's state and train, while its snapshot is held."""
         self._check(saved)
-        sizes = [self.mode.bytes_to_come()]
+        sizes = [self.mode.bytes_to_come(), trays.bytes_to_come()]
         # State that is here already is overwritten in place.
         if not self._parts.inner.state and self._parts.parameters[0].is_cpu:
             map_tensors(saved["state"], lambda tensor: sizes.append(tensor.nbytes))

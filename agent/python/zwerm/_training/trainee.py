@@ -251,7 +251,11 @@ class Trainee:
                 )
             )
             if is_loaded:
-                self._ranks.ask(lambda: self.replica.check_room(load and load.state))
+                self.ask(
+                    lambda speaker: self.replica.check_room(
+                        load and load.state, speaker.link.trays
+                    )
+                )
                 with interrupts_deferred():
                     self.replica.restore(load and load.state)
                     for committed in rounds:
@@ -293,6 +297,7 @@ class Trainee:
             )
 
     def _offer(self, is_start: bool = False) -> None:
+        self.ask(lambda speaker: speaker.link.trays.take_memory())
         state = self.replica.save(own=False)
         self.ask(lambda speaker: speaker.offer(state, is_start))
 

@@ -25,10 +25,17 @@ class Trays(Buffers):
         }
         super().__init__(shapes)
         self.inputs: list[Tensor] = [copy for _, copy in self._copies]
-        # Taken now, so that every later look at the free memory counts them.
-        for arena in self.arenas:
-            os.posix_fallocate(arena.fd, 0, len(arena))
         self.pin_for(parameters)
+
+    def bytes_to_come(self) -> int:
+        """Of the pages that are untouched, and so still count as free memory."""
+        return sum(max(0, len(a) - 512 * os.fstat(a.fd).st_blocks) for a in self.arenas)
+
+    def take_memory(self) -> None:
+        """So that every later look at the free memory counts all of it."""
+        if self.bytes_to_come():
+            for arena in self.arenas:
+                os.posix_fallocate(arena.fd, 0, len(arena))
 
     @property
     def means(self) -> list[Tensor]:
