@@ -11,7 +11,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 from host import ROOT
 
@@ -28,7 +27,7 @@ PARTS = {
     "rounds": "test_gpu_training_speed.py::test_rounds",
 }
 GRACE = 20
-"""Seconds in which a part that is interrupted writes its report."""
+"""Seconds in which a part that is interrupted stops its own processes."""
 
 
 @dataclass
@@ -51,13 +50,12 @@ def run(part: str, environment: dict[str, str], out: Path, limit: float) -> Resu
         tempfile.TemporaryDirectory(prefix="zwerm-") as scratch,
         (out / f"{part}.log").open("w") as log,
     ):
-        report = Path(scratch, "report.xml")
+        report = Path(scratch, "report.jsonl")
         options = ["-v", "--tb=short", "--durations=5", f"--basetemp={scratch}/t"]
-        options += [f"--junitxml={report}", "-o", "junit_family=legacy"]
         tests = subprocess.Popen(
             [sys.executable, "-m", "pytest", *options, f"gpu/{PARTS[part]}"],
             cwd=ROOT / "tests/python",
-            env=environment,
+            env=environment | {"ZWERM_TEST_REPORT": str(report)},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=subprocess.STDOUT,
@@ -93,18 +91,10 @@ def _stop(
 
 
 def _read(report: Path, result: Result) -> None:
-    for case in ElementTree.parse(report).iter("testcase"):
-        name = case.get("name")
-        # A test that was interrupted has no name.
-        if name is None:
-            continue
-        messages = {each.tag: each.get("message", "") for each in case}
-        failure = messages.get("failure", messages.get("error"))
-        if failure is not None:
-            result.failures[name] = failure.split("\n")[0][:200]
-        elif "skipped" in messages:
-            result.skips[name] = messages["skipped"]
-        else:
-            result.passed += 1
-        figures = case.findall("properties/property[@name='figure']")
-        result.figures += [json.loads(each.attrib["value"]) for each in figures]
+    """Its lines are written by the tests' ``conftest.py``."""
+    for entry in map(json.loads, report.read_text().splitlines()):
+        result.passed += "passed" in entry
+        result.failures |= entry.get("failures", {})
+        result.skips |= entry.get("skips", {})
+        if "figure" in entry:
+            result.figures.append(entry["figure"])

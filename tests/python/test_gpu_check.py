@@ -16,7 +16,8 @@ import os, time
 from pathlib import Path
 from harness import Cluster
 
-def test_stuck(tmp_path):
+def test_stuck(tmp_path, figure):
+    figure("so far", "s", 1, "its peer", 2)
     cluster = Cluster(tmp_path, 1)
     cluster.revive()
     Path(os.environ["PID_FILE"]).write_text(str(cluster.pid(0)))
@@ -68,5 +69,6 @@ def test_a_part_that_hangs_is_stopped_with_its_agents(unpacked):
     pid = unpacked / "pid"
     done = run(unpacked, "--cpu", "arrays", "--limit", "10", PID_FILE=str(pid))
     assert done.returncode == 1 and "stopped after 10 s" in done.stdout
+    assert "0.50 x its peer" in done.stdout
     command = Path(f"/proc/{pid.read_text()}/cmdline")
     assert not (command.exists() and command.read_text())

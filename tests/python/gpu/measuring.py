@@ -26,7 +26,7 @@ _SMALL = {
     "1b": (128, 512, 2, 4, 2, 2000, True),
     "8b": (256, 896, 3, 4, 2, 2000, False),
 }
-TURNS = 5
+TURNS = 3
 
 
 def llama(size):

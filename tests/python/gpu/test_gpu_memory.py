@@ -71,7 +71,8 @@ def test_a_server_may_grow_only_until_another_model_starts(node):
 def test_all_of_the_memory_can_be_asked_for(node):
     with Tiny(node) as tiny:
         tiny.start("n0", "--memory", "10TB", *SERVER)
-        assert free() < 1500 * MB
+        # A gigabyte is left for activations, and another for the head.
+        assert 1500 * MB < free() < 2500 * MB
         tiny.check(tiny.long(20, via=1), 20)
 
 

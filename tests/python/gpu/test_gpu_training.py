@@ -238,14 +238,16 @@ def test_the_sum_is_on_the_gpu_while_it_has_room(
     cluster, monkeypatch, spare, crossings
 ):
     """``spare`` is how many times the sum would fit at the script's peak."""
-    net, total = model(0, BALLAST).cuda(), 1 << 40
+    # So large that the scratch memory of torch's reductions does not matter.
+    size, total = 1 << 26, 1 << 40
+    net = model(0, size).cuda()
     options = {"sync_every": 4, "min_members": 1}
     member = Trainee(cluster, 0, plain, net, **options)
     member.optimizer._trainee.callbacks.clear()
     torch.cuda.reset_peak_memory_stats()
     for _ in range(2):
         backward(net, batch(0, 0))
-    usable = torch.cuda.max_memory_allocated() + spare * 4 * BALLAST + total / 10
+    usable = torch.cuda.max_memory_allocated() + spare * 4 * size + total / 10
 
     def mem_get_info(device):
         return usable - torch.cuda.memory_reserved(device), total
@@ -253,7 +255,7 @@ def test_the_sum_is_on_the_gpu_while_it_has_room(
     monkeypatch.setattr(torch.cuda, "mem_get_info", mem_get_info)
     with CopiesToHost() as copies:
         member.train_to(3)
-    assert copies.values // BALLAST == 3 * crossings
+    assert copies.values // size == 3 * crossings
 
 
 @needs_gpu
