@@ -25,6 +25,8 @@ from trainees import (
     together,
 )
 from zwerm import _gpu
+from zwerm._training.accumulator import Accumulator
+from zwerm._training.ranks import Ranks
 from zwerm._training.snapshot import map_tensors
 
 SIZES = [3, 17]
@@ -238,7 +240,8 @@ def test_the_sum_is_on_the_gpu_while_it_has_room(
     cluster, monkeypatch, spare, crossings
 ):
     """``spare`` is how many times the sum would fit at the script's peak."""
-    # So large that the scratch memory of torch's reductions does not matter.
+    # The digest's reduction takes scratch memory, 138 MB on an H100.
+    monkeypatch.setattr("zwerm._training.replica.digest", lambda tensors: 0)
     size, total = 1 << 26, 1 << 40
     net = model(0, size).cuda()
     options = {"sync_every": 4, "min_members": 1}
@@ -256,6 +259,37 @@ def test_the_sum_is_on_the_gpu_while_it_has_room(
     with CopiesToHost() as copies:
         member.train_to(3)
     assert copies.values // size == 3 * crossings
+
+
+def test_the_sum_counts_once_towards_the_peak(monkeypatch):
+    """With made-up readings, of a card of 1,000 bytes and a sum of 200."""
+    weight, readings = torch.ones(50), {}
+    weight.grad = torch.ones(50)
+    monkeypatch.setattr(_gpu, "devices_of", lambda tensors: {weight.device})
+    monkeypatch.setattr(_gpu, "wait", lambda devices: None)
+    for name in [
+        "mem_get_info",
+        "memory_reserved",
+        "memory_allocated",
+        "max_memory_allocated",
+    ]:
+        monkeypatch.setattr(torch.cuda, name, lambda device, name=name: readings[name])
+    readings |= {"mem_get_info": (1000, 1000), "memory_reserved": 0}
+    mean = Accumulator([weight], Ranks(None, [weight]), "auto")
+
+    def stays(allocated, peak):
+        readings.update(memory_allocated=allocated, max_memory_allocated=peak)
+        tray = torch.zeros(50)
+        mean.add([tray], 1, ends_round=False)
+        readings["max_memory_allocated"] = 800
+        mean.reset()
+        return not tray.any()
+
+    assert not stays(400, 701)
+    assert stays(400, 600)
+    assert stays(400, 800)
+    # The optimizer has made its state.
+    assert not stays(501, 800)
 
 
 @needs_gpu
