@@ -121,16 +121,27 @@ def test_a_member_that_has_drifted_is_reloaded_even_if_it_is_the_senior(cluster)
     assert [member.steps for member in members] == [7, 6, 6]
 
 
-def test_a_member_that_always_drifts_is_not_reloaded_after_every_round(cluster):
-    members = trainees(cluster, 2)
+@pytest.mark.parametrize("sync_every", [1, 3])
+def test_a_member_that_always_drifts_is_repaired_in_every_round_and_loses_no_batch(
+    cluster, sync_every
+):
+    members = trainees(cluster, 2, sync_every=sync_every)
+    gaps = []
 
-    def nudge():
-        members[1].net[0].bias.data.add_(1e-6)
+    def nudge(*_):
+        members[1].net[0].bias.data.add_(1e-3)
 
-    members[1].optimizer.register_step_post_hook(lambda *_: nudge())
+    members[1].optimizer.register_step_post_hook(nudge)
     with pytest.warns(RuntimeWarning, match="keep drifting"):
-        together(lambda member: member.train_to(30), members)
-    assert members[1].steps == 33
+        together(lambda member: member.train_to(20), members)
+    for number in range(4, 21):
+        ours, theirs = (member.rounds[number][1] for member in members)
+        gaps.append((ours - theirs).abs().max().item())
+    assert gaps == pytest.approx([1e-3] * 17, rel=0.01), "one round's, never two"
+    before = [member.steps for member in members], members[0].optimizer.total_samples
+    together(lambda member: member.train_to(25), members)
+    assert [m.steps - 5 * sync_every for m in members] == before[0]
+    assert members[0].optimizer.total_samples == before[1] + 5 * sync_every * 16
 
 
 @each_mode
@@ -209,6 +220,31 @@ def test_resuming_gives_the_bits_of_a_run_that_never_stopped(cluster, mode):
     assert again[1].optimizer.total_samples == members[1].optimizer.total_samples
 
 
+@pytest.mark.parametrize("saved_at", [8, 10], ids=["at a round", "in mid-period"])
+def test_members_that_resume_one_after_the_other_keep_their_rounds(cluster, saved_at):
+    """The later one has the other's state first, as a joiner, and is slower."""
+    options = {"mode": "diloco", "sync_every": 4, "inner": adam, "min_members": 2}
+    members = trainees(cluster, 2, **options)
+    together(lambda member: [member.step() for _ in range(saved_at)], members)
+    saved = [member.checkpoint() for member in members]
+    together(lambda member: member.train_to(4), members)
+    cluster.leave()
+
+    cluster.run = cluster.run[-90:] + " again"
+    again = []
+    for node, own in enumerate(saved):
+        again.append(Trainee(cluster, node, **options))
+        again[node].optimizer.load_state_dict(own)
+        again[node].steps = saved_at
+    with ThreadPoolExecutor() as pool:
+        ahead = pool.submit(again[0].train_to, 4)
+        until(lambda: any(step["loaded"] for step in cluster.steps()))
+        again[1].train_to(4, pause=0.05)
+        ahead.result()
+    assert [member.steps for member in again] == [16, 16]
+    assert torch.equal(flat(again[1].net), flat(members[1].net))
+
+
 def test_the_first_format_of_checkpoints_opens_whole(cluster):
     saved = torch.load(GOLDEN / "optimizer-1.pt", weights_only=True)
     options = {"mode": "diloco", "sync_every": 3, "min_members": 1}
@@ -219,8 +255,9 @@ def test_the_first_format_of_checkpoints_opens_whole(cluster):
     for key, value in saved["zwerm"].items():
         if key in ("shared", "momentum", "own"):
             torch.testing.assert_close(again["zwerm"][key], value, rtol=0, atol=0)
-        else:
+        elif key != "version":
             assert again["zwerm"][key] == value
+    assert (saved["zwerm"]["version"], member.optimizer.steps) == (1, 7)
     torch.testing.assert_close(again["state"], saved["state"], rtol=0, atol=0)
     member.step()
     member.step()

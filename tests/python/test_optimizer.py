@@ -125,7 +125,7 @@ def test_an_overflow_skips_the_batch_even_on_all_members(cluster, mode):
 def test_only_what_needs_gradients_is_exchanged_and_stepped(cluster):
     nets = [model(k, ballast=1_000_000) for k in range(2)]
     for net in nets:
-        net.ballast.requires_grad_(False)
+        net.ballast.requires_grad_(False).fill_(1)
         net.unused = torch.nn.Parameter(torch.ones(5))
     members = [Trainee(cluster, k, adam, net) for k, net in enumerate(nets)]
     together(lambda member: member.train_to(2), members)

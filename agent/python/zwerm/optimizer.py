@@ -1,26 +1,32 @@
 """The optimizer: training across machines by wrapping the one that a script has."""
 
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakSet
 
 import torch
 
 from zwerm import _arguments, _failure, _room
 from zwerm._connection import find_socket
 from zwerm._training import options
+from zwerm._training.buffers import AveragedBuffers, MixedBuffers
+from zwerm._training.discovery import find_model
 from zwerm._training.gossiper import Gossiper
 from zwerm._training.link import Link
+from zwerm._training.model import Model, trainable
 from zwerm._training.modes import Gradients, Outer, Parts, Take
 from zwerm._training.overflow import unscale
 from zwerm._training.pace import Pace
 from zwerm._training.ranks import Ranks
 from zwerm._training.replica import HostState, Replica
 from zwerm._training.rounds import Lineage
+from zwerm._training.schedule import Schedule
 from zwerm._training.speaker import Speaker
 from zwerm._training.trainee import Trainee
-from zwerm._training.trays import Trays, wide
+from zwerm._training.trays import Trays, labels, layout, wide
 from zwerm.errors import Error, InvalidArgument
 
 if TYPE_CHECKING:
@@ -30,6 +36,9 @@ Callback = TypeVar("Callback", bound=Callable[..., object])
 
 _HOST_COPIES = {"gradients": 2, "gossip": 2, "local": 3, "diloco": 4}
 """Of the parameters: what is sent, what comes back, the anchor and its momentum."""
+
+_made: "WeakSet[Optimizer]" = WeakSet()
+_made_lock = threading.Lock()
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -41,13 +50,19 @@ class Optimizer(torch.optim.Optimizer):
     ``outer_momentum``. In ``gossip`` each steps alone, and mixes its parameters with
     its neighbours' as ``Sharing`` does, with that class's ``rank`` and ``codec``.
 
+    ``optimizer`` may be a list, such as ``[muon, adamw]``. ``model`` gives the tensors
+    their names, and has the buffers and frozen weights; by default it is the outermost
+    module that holds the parameters. ``changing_buffers`` names large buffers that are
+    not constant. Each value of ``extra_state`` has ``state_dict()`` and
+    ``load_state_dict()``, and is saved and given to joiners.
+
     A round comes after ``sync_every`` steps, or after a time such as ``"5m"``, or when
     the run has ``target_batch_size`` samples. It needs ``min_members``, and with
     ``quorum="majority"`` more than half of the last round's. By default it needs two,
     or one once all others have left rather than been lost. ``timeout`` bounds a round.
 
-    The ranks of ``process_group`` are one member. ``scheduler`` is stepped with the
-    wrapped optimizer, and given to joiners. ``max_grad_norm`` clips what that optimizer
+    The ranks of ``process_group`` are one member. ``scheduler``, or a list of them, is
+    stepped with the wrapped optimizer. ``max_grad_norm`` clips what that optimizer
     steps on. ``batch_size_per_step`` stands in for the ``samples`` of ``step()``.
     ``accumulate_on`` says where a round of several steps adds up its gradients: on the
     parameters' ``device``, on the ``host``, or with ``auto`` on a GPU that has room.
@@ -63,11 +78,14 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         run: str,
         mode: str = "gradients",
         sync_every: int | str | timedelta | None = None,
         *,
+        model: torch.nn.Module | None = None,
+        extra_state: Mapping[str, Any] | None = None,
+        changing_buffers: Collection[str] = (),
         codec: str = "none",
         outer_lr: float | None = None,
         outer_momentum: float | None = None,
@@ -85,9 +103,9 @@ class Optimizer(torch.optim.Optimizer):
         bandwidth: str | None = None,
         rank: int | None = None,
     ) -> None:
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            kind = type(optimizer).__name__
-            raise InvalidArgument(f"optimizer must be a torch optimizer, not a {kind}")
+        inner = options.optimizer(optimizer)
+        options.check_model(model)
+        extra_state = options.extra_state(extra_state)
         _arguments.check_names(run, codec, bandwidth)
         cadence = options.cadence(mode, sync_every, target_batch_size)
         rule = options.outer_rule(mode, outer_lr, outer_momentum)
@@ -103,23 +121,30 @@ class Optimizer(torch.optim.Optimizer):
         max_grad_norm = options.max_grad_norm(max_grad_norm)
         if batch_size_per_step is not None:
             _arguments.size("batch_size_per_step", batch_size_per_step)
-        options.check_scheduler(scheduler)
-        self.optimizer = optimizer
-        """The one that is wrapped."""
+        schedulers = options.schedulers(scheduler)
+        self.optimizer = inner
+        """The one that is wrapped. For a list, its ``optimizers`` are those."""
         self.run, self.mode = run, mode
         self._batch_size = batch_size_per_step
         self._needs_samples = target_batch_size is not None
         self._pid, self._closed = os.getpid(), False
-        parameters = _trainable(optimizer)
+        self._is_model_checked = False
+        parameters = trainable(inner)
         ranks = Ranks(process_group, parameters)
-        self._parts = Parts(optimizer, parameters, ranks, scheduler, max_grad_norm)
+        named = Model(find_model(parameters) if model is None else {"": model}, inner)
+        _check_unwrapped(named)
         ranks.ask(lambda: _check_room(mode, parameters))
+        schedule = Schedule(inner, named, schedulers)
+        self._parts = Parts(inner, named, ranks, schedule, extra_state, max_grad_norm)
         self._trainee: Trainee | Gossiper
         if mode == "gossip":
             terms = _arguments.to_share(run, rank, codec, min_members)
             path = find_socket(agent)
-            self._trainee = Gossiper(self._parts, path, terms, cadence, limit)
+            mixed = MixedBuffers(named, ranks, changing_buffers)
+            self._trainee = Gossiper(self._parts, mixed, path, terms, cadence, limit)
+            _register(self)
             return
+        buffers = AveragedBuffers(named, ranks, changing_buffers)
         request = {
             "run": run,
             "target_group_size": None,
@@ -131,7 +156,9 @@ class Optimizer(torch.optim.Optimizer):
         }
 
         def attach(lineage: Lineage) -> Speaker:
-            trays = Trays(f"{mode} with {type(optimizer).__name__}", parameters)
+            said = labels(mode, inner, named)
+            shapes = layout(named, said, buffers.exchanged(), widens=True)
+            trays = Trays(shapes, parameters)
             link = Link(find_socket(agent), request, trays, lineage, limit)
             return Speaker(link, Pace(cadence), least)
 
@@ -147,13 +174,14 @@ class Optimizer(torch.optim.Optimizer):
                 if accumulates
                 else Outer(self._parts, rule)
             )
-            replica = Replica(self._parts, mode, rules)
-            self._trainee = trainee = Trainee(self._parts, replica, attach, policy)
+            replica = Replica(self._parts, mode, rules, buffers)
+            self._trainee = trainee = Trainee(self._parts, replica, attach, policy, run)
             try:
                 trainee.level()
             except BaseException:
                 self.close()
                 raise
+        _register(self)
 
     def step(
         self,
@@ -169,7 +197,14 @@ class Optimizer(torch.optim.Optimizer):
         itself behind loads the run's state instead.
         """
         try:
-            return self._step(closure, self._samples(samples), options.loss(loss))
+            count, value = self._samples(samples), options.loss(loss)
+            trainee = self._open_trainee()
+            self._parts.model.check_trained()
+            with torch.no_grad():
+                self._check_model()
+                is_usable = trainee.check_start() or closure is not None
+            with self._parts.schedule.step():
+                return self._step(closure, count, value, is_usable)
         except BaseException:
             # A gradient scaler removes these only if the step returns.
             for name in ("grad_scale", "found_inf"):
@@ -177,12 +212,13 @@ class Optimizer(torch.optim.Optimizer):
             raise
 
     def _step(
-        self, closure: Callable[[], Any] | None, samples: float, loss: float | None
+        self,
+        closure: Callable[[], Any] | None,
+        samples: float,
+        loss: float | None,
+        is_usable: bool,
     ) -> Any:
-        trainee, parts = self._open_trainee(), self._parts
-        self._check_parameters()
-        with torch.no_grad():
-            is_usable = trainee.check_start() or closure is not None
+        trainee, parts = self._trainee, self._parts
         take: Take = trainee.replica.mode.take
         if closure and self.mode != "gradients":
             # The wrapped optimizer may call it many times, as L-BFGS does.
@@ -196,6 +232,9 @@ class Optimizer(torch.optim.Optimizer):
         total, overflows, losses, reporters = parts.ranks.add_up(
             [samples, overflowed, loss or 0.0, loss is not None]
         )
+        # A gradient scaler finds its scale by overflowing now and then.
+        if overflows and "found_inf" not in vars(self):
+            trainee.note_not_finite()
         loss = losses / reporters if reporters else None
         with torch.no_grad():
             trainee.step(
@@ -205,8 +244,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def sync(self) -> None:
         """Has a round now, as at the end of training. All members must come to it."""
+        trainee = self._open_trainee()
         with torch.no_grad():
-            self._open_trainee().sync()
+            self._check_model()
+            self._parts.schedule.prepare()
+            trainee.sync()
 
     def report(self, loss: Any) -> None:
         """Gives the console a loss, where something else calls ``step()``."""
@@ -270,6 +312,15 @@ class Optimizer(torch.optim.Optimizer):
         return self._trainee.replica.round
 
     @property
+    def steps(self) -> int:
+        """The run's count of optimizer steps, which is the schedule's position.
+
+        A round makes it the same on all members: that of the one that got furthest. In
+        ``gradients`` mode it counts the common steps, and in ``gossip`` this member's.
+        """
+        return self._parts.schedule.steps
+
+    @property
     def total_samples(self) -> float:
         """Of all members, in all those rounds. In ``gossip``, of this member."""
         return self._trainee.replica.samples
@@ -321,32 +372,31 @@ class Optimizer(torch.optim.Optimizer):
             )
         return self._batch_size or 1
 
-    def _check_parameters(self) -> None:
-        known = set(map(id, self._parts.parameters))
-        groups = self.optimizer.param_groups
-        if any(
-            p.requires_grad and id(p) not in known for g in groups for p in g["params"]
-        ):
+    def _check_model(self) -> None:
+        if not self._is_model_checked:
+            self._parts.model.check_unchanged()
+            self._is_model_checked = True
+
+
+def _register(optimizer: Optimizer) -> None:
+    with _made_lock:
+        _made.add(optimizer)
+
+
+def _check_unwrapped(model: Model) -> None:
+    """Two members in one thread would each wait in a round that the other blocks."""
+    with _made_lock:
+        others = [o for o in _made if not o._closed and o._pid == os.getpid()]
+    for other in others:
+        if model.overlaps(other._parts.model) or other._parts.model.overlaps(model):
             raise InvalidArgument(
-                "a parameter needs gradients now that did not when the optimizer was "
-                "made, so the members would not share it",
-                "make a new optimizer, under another run name",
+                f"this model already has a zwerm.Optimizer, in run {other.run!r}, and "
+                "two would wait for each other",
+                "wrap all its optimizers at once: zwerm.Optimizer([muon, adamw], ...); "
+                "to replace the first, close() it",
             )
 
 
 def _check_room(mode: str, parameters: list[torch.Tensor]) -> None:
     size = sum(p.numel() * wide(p).itemsize for p in parameters)
     _room.check(f"mode {mode!r} with these parameters", _HOST_COPIES[mode] * size)
-
-
-def _trainable(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    groups = optimizer.param_groups
-    parameters = [p for group in groups for p in group["params"] if p.requires_grad]
-    if not parameters:
-        raise InvalidArgument("none of the optimizer's parameters needs gradients")
-    for index, parameter in enumerate(parameters):
-        if parameter.is_meta or not parameter.is_floating_point():
-            raise InvalidArgument(
-                f"parameter {index} is complex, or on the meta device"
-            )
-    return parameters

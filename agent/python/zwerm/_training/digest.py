@@ -9,13 +9,14 @@ from torch import Tensor
 from zwerm._training import cores
 
 _LANES = 256
+_AS_INTEGERS = {1: torch.uint8, 2: torch.int16}
 
 
 def digest(tensors: Iterable[Tensor]) -> int:
     """It finds accidents, not forgeries: bits are added up as integers, in lanes."""
     lanes, large = [], {}
     for index, tensor in enumerate(tensors):
-        kind = torch.int16 if tensor.element_size() == 2 else torch.int32
+        kind = _AS_INTEGERS.get(tensor.element_size(), torch.int32)
         bits = tensor.detach().contiguous().reshape(-1).view(kind)
         even = len(bits) // _LANES * _LANES
         if bits.is_cpu and even > cores.CHUNK:

@@ -2,11 +2,13 @@
 
 import time
 import warnings
+from dataclasses import replace
 from enum import Enum, auto
 
 from zwerm._connection import Message
 from zwerm._training.link import Link
 from zwerm._training.rounds import Note, Round
+from zwerm._training.trays import hint_for_mismatch
 from zwerm.control import error_of
 from zwerm.errors import AgentUnavailable, Timeout
 
@@ -35,7 +37,8 @@ def conclude(link: Link) -> Round | Ending | None:
         return Round.of(outcome)
     kind = outcome.get("fault", outcome)["kind"]
     if kind == "mismatch":
-        raise error_of(outcome)
+        hint = hint_for_mismatch(outcome["fault"]["text"]) or outcome.get("hint")
+        raise error_of({**outcome, "hint": hint})
     if kind == "outcome_unknown":
         link.doubt()
     endings = {
@@ -74,7 +77,7 @@ class Exchange:
     """The tensors are in the trays, and stay as they are until it has ended."""
 
     def __init__(self, link: Link, note: Note, timeout: float | None) -> None:
-        self._link = link
+        self._link, self._note = link, note
         self._weight, self._gather = note.samples, note.encode()
         self._timeout = timeout
         self._began = time.monotonic()
@@ -117,6 +120,7 @@ class Exchange:
         fault = outcome.get("fault", {})
         if fault.get("kind") == "not_finite" and fault["member"] == link.member.name:
             self._weight = 0
+            self._gather = replace(self._note, samples=0, not_finite=True).encode()
         # A member that is catching up has its own limit, and is worth waiting for.
         is_patient = self._timeout is not None or self._followers or not step["loaded"]
         if outcome["kind"] == "timed_out" and not is_patient:

@@ -38,9 +38,15 @@ class Load:
     """Those that came after it, each with its mean."""
 
 
+def _shared(said: dict[str, Any]) -> list[Tensor]:
+    return [*said["shared"], *said.get("buffers", {}).values()]
+
+
 class Follower:
-    def __init__(self, link: Link, timeout: float | None) -> None:
-        self._link = link
+    """Without ``replays``, it takes part in no round, and the others wait for it."""
+
+    def __init__(self, link: Link, timeout: float | None, replays: bool) -> None:
+        self._link, self._replays = link, replays
         self._limit = PATIENCE if timeout is None else timeout
         self._began = self._progressed = time.monotonic()
         self._loading: Message = {}
@@ -95,7 +101,8 @@ class Follower:
     def _follow(self) -> None:
         link, rounds = self._link, self.load.rounds
         if link.step is None:
-            if time.monotonic() - self._began < _QUICK_LOAD or not self._has_room():
+            is_quick = time.monotonic() - self._began < _QUICK_LOAD
+            if is_quick or not self._replays or not self._has_room():
                 time.sleep(_LOOK_EVERY)
                 return
             link.begin(0, Note(follows=True).encode())
@@ -137,7 +144,7 @@ class Follower:
         ]
         if gaps:
             del load.rounds[: gaps[-1]]
-        elif digest(said["shared"]) == said["digest"]:
+        elif digest(_shared(said)) == said["digest"]:
             return True
         elif (damaged := self._damaged + 1) < _MAX_DAMAGED:
             self._damaged = damaged

@@ -6,13 +6,12 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch
-
 from zwerm._connection import Message
 from zwerm._interrupts import interrupts_deferred
 from zwerm._sharing.link import Link
 from zwerm._sharing.shelf import Shelf
 from zwerm._terms import Terms
+from zwerm._training.buffers import MixedBuffers
 from zwerm._training.exchange import PATIENCE, Outage
 from zwerm._training.modes import Neighbourly, Parts, Take
 from zwerm._training.options import Cadence
@@ -20,6 +19,7 @@ from zwerm._training.pace import Pace
 from zwerm._training.replica import Replica
 from zwerm._training.rounds import Note, Round
 from zwerm._training.speaker import Reporter
+from zwerm._training.trays import layout
 from zwerm.errors import AgentUnavailable, Cancelled
 
 
@@ -29,12 +29,13 @@ class Gossiper:
     def __init__(
         self,
         parts: Parts,
+        buffers: MixedBuffers,
         path: str,
         request: Message,
         cadence: Cadence,
         timeout: float | None,
     ) -> None:
-        self.replica = Replica(parts, "gossip", Neighbourly(parts))
+        self.replica = Replica(parts, "gossip", Neighbourly(parts), buffers)
         self.callbacks: list[Callable[[int], object]] = []
         self._ranks, self._parameters = parts.ranks, parts.parameters
         self._pace, self._reporter = Pace(cadence), Reporter()
@@ -42,12 +43,8 @@ class Gossiper:
         self._members: int = request["min_members"] or 1
 
         def attach() -> str:
-            # Pages that are never touched cost nothing.
-            shapes = {
-                f"{index:05}": torch.empty(p.shape, dtype=p.dtype, device="cpu")
-                for index, p in enumerate(parts.parameters)
-            }
-            shelf = Shelf(shapes)
+            model = parts.model
+            shelf = Shelf(layout(model, model.names, buffers.exchanged(), widens=False))
             shelf.pin_for(parts.parameters)
             self._link = Link(path, {**request, "trains": True}, shelf)
             return self._link.name
@@ -68,6 +65,9 @@ class Gossiper:
     def save_pace(self, into: dict[str, Any], has_own_progress: bool) -> None:
         if self._ranks.speaks:
             into.update(self._pace.save(has_own_progress))
+
+    def note_not_finite(self) -> None:
+        """No-op: gossip has no notes in which to tell the others."""
 
     def report(self, loss: float | None) -> None:
         if self._ranks.speaks:
@@ -107,14 +107,14 @@ class Gossiper:
             callback(self.replica.round)
 
     def _mix(self, terms: Terms) -> None:
-        mode, speaks, outage = self.replica.mode, self._ranks.speaks, Outage()
+        speaks, outage = self._ranks.speaks, Outage()
         next_cue = partial(self._cue, terms, outage)
         while (cue := self._ranks.ask(next_cue))["cue"] != "take":
             if cue["cue"] == "load":
                 if speaks:
                     self._link.shelf.pin_for(self._parameters)
-                    mode.trays = self._link.shelf.slot(cue["slot"], cue["held"])
-                mode.fill()
+                    self.replica.use(self._link.shelf.slot(cue["slot"], cue["held"]))
+                self.replica.fill()
                 if speaks:
                     self._link.loaded(cue, None)
         used = (edge["member"] for edge in cue["edges"] if edge["state"] == "used")
@@ -123,7 +123,7 @@ class Gossiper:
         sums = self._link.shelf.sums if speaks and cue["has_sum"] else []
         with interrupts_deferred():
             number = max(self.replica.round + 1, cue["round"])
-            self.replica.apply(Round(number, str(number), notes), sums)
+            self.replica.mix(Round(number, str(number), notes), sums)
             if speaks:
                 self._link.taken(cue)
 

@@ -5,9 +5,8 @@ rank's alone, and are empty lists on the others.
 """
 
 import math
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, compress, zip_longest
@@ -16,10 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zwerm._training import cores
+from zwerm._training import cores, hyperparameters
 from zwerm._training.accumulator import Accumulator
+from zwerm._training.combined import parts_of
+from zwerm._training.model import Model
 from zwerm._training.ranks import Ranks, local, whole
 from zwerm._training.rounds import Round
+from zwerm._training.schedule import Schedule
+from zwerm._training.snapshot import map_tensors
 from zwerm._training.trays import wide
 
 Take = Callable[[float, bool], None]
@@ -31,20 +34,27 @@ class Parts:
     """What every mode works with."""
 
     inner: torch.optim.Optimizer
-    parameters: list[Tensor]
-    """Those that need gradients."""
+    model: Model
     ranks: Ranks
-    scheduler: Any
+    schedule: Schedule
+    extra_state: Mapping[str, Any]
     max_grad_norm: float | None
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        """Those that need gradients, in the order that all members use."""
+        return self.model.parameters
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         result = self.inner.step(closure) if closure else self.inner.step()
-        if self.scheduler is not None:
-            self.scheduler.step()
+        self.schedule.count()
         return result
 
 
 class Mode(ABC):
+    can_drift = False
+    """Whether the shared parameters are computed with each device's own rounding."""
+
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._parameters = parts.parameters
@@ -66,6 +76,10 @@ class Mode(ABC):
     @abstractmethod
     def apply(self, committed: Round, means: list[Tensor]) -> bool:
         """Says whether the round counted. If not, the trays keep what they hold."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Drops a bad contribution, and whatever it may have spoiled."""
 
     @abstractmethod
     def save(self, own: bool) -> dict[str, Any]:
@@ -105,6 +119,8 @@ class Mode(ABC):
 class Gradients(Mode):
     """The trays take the mean of the batches' gradients, by their samples."""
 
+    can_drift = True
+
     def __init__(self, parts: Parts, accumulate_on: str) -> None:
         super().__init__(parts)
         self._mean = Accumulator(parts.parameters, parts.ranks, accumulate_on)
@@ -117,11 +133,20 @@ class Gradients(Mode):
 
     def fill(self) -> dict[str, Any]:
         self._mean.flush(self.trays)
+        rule = [hyperparameters.read(group) for group in self._parts.model.groups()]
+        squares = cores.map_chunks(
+            _square, zip(self.trays if self._mean.samples else ())
+        )
         return {
             "samples": self._mean.samples,
+            "norm": math.sqrt(sum(map(sum, squares))),
             "without_gradient": f"{self._mean.without:x}",
-            "rule": [_numbers(group) for group in self._parts.inner.param_groups],
+            "rule": rule,
+            "rate": max(numbers.get("lr", 0) for numbers in rule),
         }
+
+    def discard(self) -> None:
+        self._mean.reset()
 
     def apply(self, committed: Round, means: list[Tensor]) -> bool:
         if committed.lacks:
@@ -150,27 +175,26 @@ class Gradients(Mode):
         self._mean.reset()
 
     def rebase(self) -> None:
-        """They always are."""
+        """No-op: in this mode the parameters are always the shared ones."""
 
     def _step_by(self, rule: list[dict[str, Any]]) -> None:
         """All take the same step, wherever their own schedules are."""
         parts = self._parts
-        groups = parts.inner.param_groups
-        own = [_numbers(group) for group in groups]
+        groups = parts.model.groups()
+        own = [hyperparameters.read(group) for group in groups]
         for group, numbers in zip(groups, rule, strict=False):
-            _set_numbers(group, numbers)
-        common = [_numbers(group) for group in groups]
+            hyperparameters.write(group, numbers)
+        common = [hyperparameters.read(group) for group in groups]
         try:
             parts.inner.step()
         finally:
             for group, before, given in zip(groups, own, common, strict=True):
                 # What the step itself has changed is state, as in Prodigy, and stays.
-                now = _numbers(group)
-                _set_numbers(
+                now = hyperparameters.read(group)
+                hyperparameters.write(
                     group, {k: v for k, v in before.items() if now.get(k) == given[k]}
                 )
-        if parts.scheduler is not None:
-            parts.scheduler.step()
+        parts.schedule.count()
 
 
 class Outer(Mode):
@@ -200,7 +224,7 @@ class Outer(Mode):
     def fill(self) -> dict[str, Any]:
         def subtract(anchor: Tensor, own: Tensor, tray: Tensor, dtype: Any) -> float:
             # What a narrow parameter cannot hold of the anchor is no change.
-            return float(torch.sub(anchor.to(dtype), own.to(tray), out=tray).sum())
+            return _square(torch.sub(anchor.to(dtype), own.to(tray), out=tray))
 
         sources = self._within_reach()
         if sources is None:
@@ -211,12 +235,17 @@ class Outer(Mode):
             alike = compress(groups, (p.dtype == dtype for p in self._parameters))
             sums = cores.map_chunks(partial(subtract, dtype=dtype), alike)
             total += sum(map(sum, sums))
-        if self._ranks.ask(lambda: math.isfinite(total)):
-            return {"rule": self._rule}
-        text = "the parameters are not finite: going back to the last shared ones"
-        warnings.warn(text, RuntimeWarning, stacklevel=2)
+        return {"rule": self._rule, "norm": math.sqrt(total)}
+
+    def discard(self) -> None:
+        """The optimizer starts afresh, since its moments are of the dropped steps."""
         self._write(self._anchor)
-        return {"rule": self._rule, "samples": 0}
+        for optimizer in parts_of(self._parts.inner):
+            if isinstance(optimizer, torch.optim.Adagrad):
+                # It makes its state when it is made, and not at its first step.
+                map_tensors(optimizer.state, Tensor.zero_)
+            else:
+                optimizer.state.clear()
 
     def apply(self, committed: Round, means: list[Tensor]) -> bool:
         """Each operation rounds once, so that all processors give the same bits."""
@@ -274,6 +303,17 @@ class Outer(Mode):
 class Neighbourly(Mode):
     """Gossip. The trays take the parameters, and what comes back is added to them."""
 
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self._remainders = [
+            None
+            if parameter.dtype == wide(parameter)
+            else torch.zeros(local(parameter).shape, dtype=torch.bfloat16, device="cpu")
+            for parameter in self._parameters
+        ]
+        """What rounding has cut off a 16-bit parameter. A neighbour's share of a small
+        change is less than its last place, and would otherwise always be lost."""
+
     def shared(self) -> Iterator[Tensor]:
         return iter(())
 
@@ -286,17 +326,28 @@ class Neighbourly(Mode):
 
     def apply(self, committed: Round, means: list[Tensor]) -> bool:
         if self._ranks.ask(lambda: bool(means)):
-            self._ranks.add(self._parameters, means)
+            self._ranks.add(self._parameters, means, self._remainders)
         return True
+
+    def discard(self) -> None:
+        """No-op: there are no shared parameters to go back to."""
 
     def save(self, own: bool) -> dict[str, Any]:
         return {"shared": self._parameters}
 
     def restore(self, saved: dict[str, Any]) -> None:
         self._write(saved["shared"])
+        for remainder in self._remainders:
+            if remainder is not None:
+                remainder.zero_()
 
     def rebase(self) -> None:
-        """There are none that all hold alike."""
+        """No-op: there are no parameters that all hold alike."""
+
+
+def _square(chunk: Tensor) -> float:
+    """Of its norm."""
+    return float(torch.dot(chunk, chunk))
 
 
 def _clip(gradients: list[Tensor], limit: float) -> None:
@@ -307,26 +358,3 @@ def _clip(gradients: list[Tensor], limit: float) -> None:
     scale = limit / (math.hypot(*chain.from_iterable(norms)) + 1e-6)
     if scale < 1:
         cores.map_chunks(lambda chunk: chunk.mul_(scale), zip(gradients))
-
-
-def _numbers(group: dict[str, Any]) -> dict[str, Any]:
-    """The hyperparameters that a schedule may change."""
-
-    def is_number(value: Any) -> bool:
-        return isinstance(value, (int, float)) and not isinstance(value, bool)
-
-    return {
-        key: float(value) if isinstance(value, Tensor) else value
-        for key, value in group.items()
-        if is_number(value)
-        or (isinstance(value, tuple) and all(map(is_number, value)))
-        or (key == "lr" and isinstance(value, Tensor))
-    }
-
-
-def _set_numbers(group: dict[str, Any], numbers: dict[str, Any]) -> None:
-    for key, value in numbers.items():
-        if isinstance(group.get(key), Tensor):
-            group[key].fill_(value)
-        else:
-            group[key] = tuple(value) if isinstance(value, list) else value

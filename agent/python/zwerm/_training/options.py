@@ -2,12 +2,15 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+import torch
+
 from zwerm import _arguments
+from zwerm._training.combined import Combined
 from zwerm.errors import InvalidArgument
 
 MODES = ("gradients", "local", "diloco", "gossip")
@@ -94,15 +97,66 @@ def max_grad_norm(value: Any) -> float | None:
     return None if value is None else float(value)
 
 
-def check_scheduler(scheduler: Any) -> None:
-    if scheduler is None:
-        return
-    if not hasattr(scheduler, "state_dict"):
-        raise InvalidArgument(f"scheduler is {scheduler!r}, not a torch scheduler")
-    if takes_argument(scheduler.step):
+def optimizer(given: Any) -> torch.optim.Optimizer:
+    """One that stands for all, if a list of several is given."""
+    optimizers = list(given) if isinstance(given, (list, tuple)) else [given]
+    for each in optimizers or [given]:
+        kind = type(each).__name__
+        if not isinstance(each, torch.optim.Optimizer):
+            raise InvalidArgument(
+                f"optimizer must be a torch optimizer or a list of them, not a {kind}"
+            )
+        if any(base.__name__ == "AcceleratedOptimizer" for base in type(each).__mro__):
+            raise InvalidArgument(
+                "this optimizer has been through accelerator.prepare(), so every "
+                "micro-batch would count as a step, and save_state() would lose rounds",
+                "wrap it first: optimizer = "
+                "accelerator.prepare(zwerm.Optimizer(optimizer, ...))",
+            )
+    if len(optimizers) == 1:
+        only: torch.optim.Optimizer = optimizers[0]
+        return only
+    held = [
+        {id(p) for group in each.param_groups for p in group["params"]}
+        for each in optimizers
+    ]
+    if len(set().union(*held)) < sum(map(len, held)):
+        raise InvalidArgument("a parameter is in more than one of the optimizers")
+    return Combined(optimizers)
+
+
+def check_model(model: Any) -> None:
+    if model is not None and not isinstance(model, torch.nn.Module):
         raise InvalidArgument(
-            f"a {type(scheduler).__name__} needs a value to step: step it yourself"
+            f"model must be a torch module, not a {type(model).__name__}",
+            "put a model's parts in a torch.nn.ModuleDict",
         )
+
+
+def extra_state(given: Any) -> dict[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise InvalidArgument('extra_state must be a dict, such as {"ema": ema}')
+    for key, holder in (given or {}).items():
+        if not isinstance(key, str):
+            raise InvalidArgument(f"extra_state has the key {key!r}, which is not text")
+        if not (hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")):
+            raise InvalidArgument(
+                f"extra_state[{key!r}] lacks state_dict() or load_state_dict()"
+            )
+    return dict(given or {})
+
+
+def schedulers(given: Any) -> list[Any]:
+    if given is None:
+        return []
+    listed = list(given) if isinstance(given, (list, tuple)) else [given]
+    for scheduler in listed:
+        if not hasattr(scheduler, "state_dict"):
+            raise InvalidArgument(f"scheduler is {scheduler!r}, not a torch scheduler")
+        if takes_argument(scheduler.step):
+            kind = type(scheduler).__name__
+            raise InvalidArgument(f"a {kind} needs a value to step: step it yourself")
+    return listed
 
 
 def takes_argument(function: Callable[..., object]) -> bool:

@@ -15,6 +15,8 @@ class Pace:
         self._cadence = cadence
         self.samples = 0.0
         """Computed since the last round that counted. It is this member's weight."""
+        self.batches = 0
+        """The steps that those samples came from."""
         self.steps = 0
         """Since the last round, or the last that was skipped."""
         self.lifetime_steps = 0
@@ -42,6 +44,7 @@ class Pace:
         self.batch = samples
         self._tried += samples
         self.samples += samples if usable else 0
+        self.batches += usable
 
     def resume(self) -> None:
         """The trainer computes again from now."""
@@ -63,7 +66,8 @@ class Pace:
     def restart(self, keep: bool) -> None:
         """With ``keep``, what has been computed goes into the next round."""
         self.steps, self._began = 0, time.monotonic()
-        self.samples = self.samples if keep else 0.0
+        if not keep:
+            self.samples, self.batches = 0.0, 0
         self._tried = self.samples
 
     def rejoin(self, round_number: int) -> None:
@@ -74,12 +78,16 @@ class Pace:
 
     def save(self, has_own_progress: bool) -> dict[str, Any]:
         period = [self.steps, self.samples] if has_own_progress else [0, 0.0]
-        return {"steps": self.lifetime_steps, "period": period}
+        return {"steps": self.lifetime_steps, "period": period, "hurries": self.hurries}
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.lifetime_steps = saved.get("steps", self.lifetime_steps)
         self.steps, self.samples = saved.get("period", (self.steps, self.samples))
+        self.batches = self.steps if self.samples else 0
         self._tried, self._began = self.samples, None
+        if "period" in saved:
+            # It knows its place in the period, even if it had a peer's state first.
+            self.hurries = saved.get("hurries", False)
 
     def plan(self, last: Round, name: str, counted: bool) -> None:
         """Starts the next period by what the last round told of the others."""

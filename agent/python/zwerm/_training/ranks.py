@@ -107,13 +107,29 @@ class Ranks:
             local(target).copy_(self._part(target, value, target.dtype))
         _gpu.wait(_gpu.devices_of(targets))
 
-    def add(self, targets: Sequence[Any], values: Iterable[Tensor]) -> None:
-        """As ``write``, but adds them. They have single precision at least."""
-        for target, value in zip_longest(targets, values):
+    def add(
+        self,
+        targets: Sequence[Any],
+        values: Iterable[Tensor],
+        remainders: Sequence[Tensor | None],
+    ) -> None:
+        """As ``write``, but adds them. They have single precision at least.
+
+        What a narrower target cannot hold of the sum is kept in its remainder, which is
+        shaped like this rank's part, and is added the next time.
+        """
+        for target, value, remainder in zip_longest(targets, values, remainders):
             dtype = torch.promote_types(target.dtype, torch.float32)
             part = self._part(target, value, dtype)
-            for own, new in _gpu.slices(local(target), part):
-                own.add_(new.to(own.device, non_blocking=own.is_cuda))
+            kept = [] if remainder is None else [remainder]
+            for own, new, *rest in _gpu.slices(local(target), part, *kept):
+                new = new.to(own.device, non_blocking=own.is_cuda)
+                if rest:
+                    exact = torch.add(new, rest[0].to(own.device)).add_(own)
+                    own.copy_(exact)
+                    rest[0].copy_(exact.sub_(own).to(rest[0].dtype))
+                else:
+                    own.add_(new)
         _gpu.wait(_gpu.devices_of(targets))
 
     def _part(self, target: Any, values: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -4,29 +4,24 @@ All ranks call every method.
 """
 
 from collections import OrderedDict, UserDict
-from typing import Any
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from zwerm import _room
+from zwerm._training import formats
+from zwerm._training.buffers import ModelBuffers
 from zwerm._training.digest import digest
+from zwerm._training.loading import load_extra_state, load_optimizer
 from zwerm._training.modes import Mode, Parts
+from zwerm._training.outliers import Screen
 from zwerm._training.ranks import is_sharded, whole
 from zwerm._training.rounds import Round
 from zwerm._training.snapshot import map_tensors
-from zwerm._training.trays import Trays
-from zwerm.errors import InvalidArgument
-
-VERSION = 1
-_OF_THIS_MACHINE = {
-    "params",
-    "param_names",
-    "foreach",
-    "fused",
-    "capturable",
-    "differentiable",
-}
+from zwerm._training.trays import Trays, type_name
 
 
 class HostState(UserDict[Any, Any]):
@@ -40,9 +35,19 @@ class HostState(UserDict[Any, Any]):
         return OrderedDict, (), None, None, iter(self.data.items())
 
 
+class Verdict(NamedTuple):
+    """What became of a committed round."""
+
+    counted: bool
+    outliers: dict[str, str]
+    """Members, with reasons. If there are any, only the round's number has changed."""
+
+
 class Replica:
-    def __init__(self, parts: Parts, name: str, mode: Mode) -> None:
-        self.mode = mode
+    def __init__(
+        self, parts: Parts, name: str, mode: Mode, buffers: ModelBuffers
+    ) -> None:
+        self.mode, self.buffers = mode, buffers
         self.round = 0
         self.attempt: str | None = None
         self.samples = 0.0
@@ -51,30 +56,71 @@ class Replica:
         self.was_forced = False
         self._parts = parts
         self._name = name
+        self._screen = Screen(averages=name == "gradients")
 
     def digest(self) -> int:
         """Only the first rank's means anything."""
-        return digest(self.mode.shared())
+        buffers = map(whole, self.buffers.shared().values())
+        return digest(chain(self.mode.shared(), buffers))
 
-    def apply(self, committed: Round, means: list[Tensor]) -> bool:
-        counted = self.mode.apply(committed, means)
-        self.round, self.attempt = committed.number, committed.attempt
-        self.samples += committed.samples if counted else 0
-        self.voters = tuple(committed.notes)
-        self.was_forced = committed.is_forced
+    def frozen(self) -> Iterator[tuple[str, Tensor]]:
+        """The weights that a snapshot leaves out, by their ``state_dict()`` names."""
+        return self._parts.model.frozen()
+
+    def use(self, trays: list[Tensor]) -> None:
+        self.mode.trays, self.buffers.trays = self._split(trays)
+
+    def fill(self) -> dict[str, Any]:
+        """Puts what is averaged into the trays, and returns fields for the note."""
+        self.buffers.fill()
+        return self.mode.fill() | self._parts.schedule.describe()
+
+    def discard(self) -> None:
+        """Drops what this member has computed since the last round that counted."""
+        self.mode.discard()
+        self.buffers.discard()
+
+    def apply(self, committed: Round, means: list[Tensor]) -> Verdict:
+        outliers = self._screen.outliers(committed)
+        counted = not outliers and self.mix(committed, means)
+        self._enter(committed)
+        self.was_forced = committed.is_forced and not outliers
+        if counted:
+            self._screen.learn(committed)
+        if not outliers:
+            self._parts.schedule.follow(committed)
+        return Verdict(counted, outliers)
+
+    def mix(self, committed: Round, means: list[Tensor]) -> bool:
+        """The part of ``apply`` that gossip has too. Says whether the round counted."""
+        of_parameters, of_buffers = self._split(means)
+        if counted := self.mode.apply(committed, of_parameters):
+            self.buffers.apply(of_buffers)
+            self.samples += committed.samples
+        self._enter(committed)
         return counted
 
     def save(self, own: bool) -> dict[str, Any]:
         """Unsharded. With ``own`` it is a checkpoint: a copy, in main memory."""
-        parts = self._parts
+        parts, model = self._parts, self._parts.model
+        groups = model.names_in(parts.inner.param_groups)
         ours = {
-            "version": VERSION,
+            "version": formats.VERSION,
             "mode": self._name,
             "round": self.round,
             "attempt": self.attempt,
             "samples": self.samples,
+            "names": model.names,
+            "groups": groups,
+            "frozen": model.fingerprint,
             **self.mode.save(own),
-            "scheduler": parts.scheduler and parts.scheduler.state_dict(),
+            **self.buffers.save(own),
+            **parts.schedule.save(own),
+            "screen": self._screen.save(),
+            "extra_state": {
+                key: holder.state_dict()
+                for key, holder in sorted(parts.extra_state.items())
+            },
         }
         if not own:
             ours.update(
@@ -90,135 +136,117 @@ class Replica:
         saved: dict[str, Any] = map_tensors(
             {"zwerm": ours, **parts.inner.state_dict()}, unshard
         )
-        if parts.ranks.speaks:
-            return saved
-        return {"zwerm": {"version": VERSION}, "state": {}, "param_groups": []}
+        if not parts.ranks.speaks:
+            empty = {"version": formats.VERSION}
+            return {"zwerm": empty, "state": {}, "param_groups": []}
+        if own:
+            # As the optimizer's state is, so that a reader finds the two side by side.
+            order = model.trained_among(list(chain(*groups)))
+            saved["zwerm"] = formats.in_order(saved["zwerm"], order)
+        else:
+            saved["zwerm"] |= self._by_name(saved["zwerm"])
+        return saved
 
     def restore(self, saved: Any) -> None:
         """From the first rank's ``saved``. Nothing changes if that does not fit."""
         parts = self._parts
         outline = parts.ranks.ask(lambda: self._outline(saved))
-        saved = saved if parts.ranks.speaks else outline
-        self._restore_inner(saved)
+        saved = self._matched(saved) if parts.ranks.speaks else outline
+        load_optimizer(parts, saved)
         if (ours := saved.get("zwerm")) is None:
             return
         self.mode.restore(ours)
-        if parts.scheduler is not None and ours["scheduler"] is not None:
-            parts.scheduler.load_state_dict(ours["scheduler"])
+        if ours["version"] > 1:
+            self.buffers.restore(ours)
+            load_extra_state(parts, ours["extra_state"])
+        self._screen.restore(ours.get("screen", {}))
         is_same = ours["attempt"] == self.attempt
         self.voters = tuple(ours.get("voters", self.voters if is_same else ()))
         self.round, self.attempt = ours["round"], ours["attempt"]
         self.samples, self.was_forced = ours["samples"], ours.get("forced", False)
+        parts.schedule.restore(ours)
+
+    def repair(self, saved: Any) -> bool:
+        """Takes only the parameters of the first rank's ``saved``, if it differs from
+        this replica in nothing else that is shared. Says whether it does."""
+        ranks = self._parts.ranks
+        buffers = digest(map(whole, self.buffers.shared().values()))
+
+        def fits() -> bool:
+            ours = self._matched(saved)["zwerm"]
+            is_same_round = (ours["round"], ours["attempt"]) == (
+                self.round,
+                self.attempt,
+            )
+            return is_same_round and digest(ours["buffers"].values()) == buffers
+
+        if does_fit := ranks.ask(fits):
+            values = saved["zwerm"]["shared"] if ranks.speaks else []
+            ranks.write(self._parts.parameters, values)
+        return does_fit
 
     def check_room(self, saved: Any, trays: Trays) -> None:
         """To take on a peer's state and train, while its snapshot is held."""
-        self._check(saved)
+        self._matched(saved)
         sizes = [self.mode.bytes_to_come(), trays.bytes_to_come()]
-        # State that is here already is overwritten in place.
-        if not self._parts.inner.state and self._parts.parameters[0].is_cpu:
-            map_tensors(saved["state"], lambda tensor: sizes.append(tensor.nbytes))
+        if self._parts.parameters[0].is_cpu:
+            # The optimizer's state that is here already is overwritten in place.
+            state = {} if self._parts.inner.state else saved["state"]
+            copied = [state, saved["zwerm"].get("extra_state")]
+            map_tensors(copied, lambda tensor: sizes.append(tensor.nbytes))
         _room.check("taking on the run's state", sum(sizes))
 
     def round_of(self, saved: Any) -> int | None:
         """Of the first rank's ``saved``, unless that is a plain optimizer's."""
 
         def read() -> int | None:
-            self._check(saved)
-            number: int | None = saved.get("zwerm", {}).get("round")
+            number: int | None = self._matched(saved).get("zwerm", {}).get("round")
             return number
 
         return self._parts.ranks.ask(read)
 
+    def _enter(self, committed: Round) -> None:
+        self.round, self.attempt = committed.number, committed.attempt
+        self.voters = tuple(committed.notes)
+
+    def _split(self, tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """Into those for the parameters, and those for the buffers."""
+        count = len(self._parts.parameters)
+        return tensors[:count], tensors[count:]
+
+    def _by_name(self, ours: dict[str, Any]) -> dict[str, Any]:
+        """The shared model, for a reader of the snapshot that has no script.
+
+        ``model`` has the tensors of ``shared`` and ``buffers`` again, and so takes no
+        room. Some are kept wider than the model holds them, which ``dtypes`` says.
+        """
+        model = self._parts.model
+        listed = model.listed_names()
+        names = [listed[name] for name in model.names]
+        held = dict(zip(names, model.parameters, strict=True))
+        held |= {name: slot.get() for name, slot in model.buffers.items()}
+        return {
+            "model": dict(zip(names, ours["shared"], strict=True)) | ours["buffers"],
+            "dtypes": {name: type_name(tensor) for name, tensor in held.items()},
+            "tied": model.tied(),
+        }
+
     def _outline(self, saved: Any) -> Any:
         """The tree with its tensors' shapes and types, and none of their values."""
-        self._check(saved)
-        return map_tensors(
-            saved, lambda tensor: torch.empty_like(tensor, device="meta")
-        )
+        saved = self._matched(saved)
+        outline = map_tensors(saved, lambda t: torch.empty_like(t, device="meta"))
+        # A learning rate may be a tensor, and every rank's scheduler needs its value.
+        for key in ("scheduler", "schedule"):
+            if key in saved.get("zwerm", ()):
+                outline["zwerm"][key] = map_tensors(saved["zwerm"][key], Tensor.clone)
+        return outline
 
-    def _check(self, saved: Any) -> None:
+    def _matched(self, saved: Any) -> dict[str, Any]:
         parts = self._parts
-        if not isinstance(saved, dict) or not {"state", "param_groups"} <= saved.keys():
-            raise InvalidArgument("that is not the state_dict() of an optimizer")
-        if (ours := saved.get("zwerm")) is not None:
-            if ours["version"] > VERSION:
-                raise InvalidArgument(
-                    "that state is of a later zwerm", "upgrade this one"
-                )
-            if "mode" not in ours:
-                raise InvalidArgument(
-                    "that state was saved by another rank than the first, and is empty"
-                )
-            if ours["mode"] != self._name:
-                raise InvalidArgument(
-                    f"that state is of mode {ours['mode']!r}, not {self._name!r}"
-                )
-            _check_alike(
-                "the shapes of its parameters",
-                [list(tensor.shape) for tensor in ours["shared"]],
-                [list(parameter.shape) for parameter in parts.parameters],
-            )
-        _check_alike(
-            "the sizes of its parameter groups",
-            [len(group["params"]) for group in saved["param_groups"]],
-            [len(group["params"]) for group in parts.inner.param_groups],
+        found = formats.matched(
+            saved, parts.model, parts.inner.param_groups, self._name
         )
-
-    def _restore_inner(self, saved: dict[str, Any]) -> None:
-        inner, ranks = self._parts.inner, self._parts.ranks
-        everyone = [p for group in inner.param_groups for p in group["params"]]
-        numbers = [n for group in saved["param_groups"] for n in group["params"]]
-        owners = dict(zip(numbers, everyone, strict=True))
-
-        def copy(value: Tensor, owner: Tensor | None, old: Any) -> Tensor:
-            if owner is None or not value.dim() or value.shape != owner.shape:
-                target = torch.empty(value.shape, dtype=value.dtype, device="cpu")
-            elif isinstance(old, Tensor) and _can_hold(old, value, owner):
-                target = old
-            else:
-                target = torch.empty_like(owner, dtype=value.dtype)
-            ranks.write([target], [value])
-            return target
-
-        def copy_all(tree: Any, owner: Tensor | None = None, old: Any = None) -> Any:
-            if isinstance(tree, Tensor):
-                return copy(tree, owner, old)
-            return map_tensors(tree, lambda value: copy(value, owner, None))
-
-        def copy_state(own: Any, owner: Tensor | None) -> Any:
-            if owner is None or not isinstance(own, dict):
-                return copy_all(own, owner)
-            old = inner.state.get(owner, {})
-            return {k: copy_all(v, owner, old.get(k)) for k, v in own.items()}
-
-        state = {n: copy_state(own, owners.get(n)) for n, own in saved["state"].items()}
-        groups = [
-            {
-                **ours,
-                **copy_all(
-                    {k: v for k, v in theirs.items() if k not in _OF_THIS_MACHINE}
-                ),
-                "params": theirs["params"],
-            }
-            for ours, theirs in zip(
-                inner.param_groups, saved["param_groups"], strict=True
-            )
-        ]
-        inner.load_state_dict({"state": state, "param_groups": groups})
-
-
-def _can_hold(old: Tensor, value: Tensor, owner: Tensor) -> bool:
-    """Whether a parameter's state can be overwritten, and need not be held twice."""
-    wanted = (value.dtype, owner.shape, owner.device, owner.layout, is_sharded(owner))
-    return (old.dtype, old.shape, old.device, old.layout, is_sharded(old)) == wanted
-
-
-def _check_alike(what: str, theirs: list[Any], ours: list[Any]) -> None:
-    if theirs == ours:
-        return
-    pairs = enumerate(zip(theirs, ours, strict=False))
-    first = next((f"number {i} is {a}, not {b}" for i, (a, b) in pairs if a != b), None)
-    raise InvalidArgument(
-        f"that state does not fit this optimizer, in {what}: "
-        + (first or f"it has {len(theirs)}, not {len(ours)}")
-    )
+        if (ours := found.get("zwerm")) is not None and ours["version"] > 1:
+            formats.check_buffers(ours["buffers"], self.buffers.shapes)
+            formats.check_same("extra_state", ours["extra_state"], parts.extra_state)
+        return found

@@ -37,7 +37,7 @@ class Note:
     """What a step takes it."""
 
     steps: int = 0
-    """Those of its whole life, which a learning-rate schedule has counted too."""
+    """Those of its whole life."""
 
     forced: bool = False
     """The round was asked for, so it counts however few its samples are."""
@@ -48,6 +48,27 @@ class Note:
 
     rule: Any = field(default_factory=list)
     """The hyperparameters of the step that all will take."""
+
+    position: int = 0
+    """The run's count of steps, with its own since the last round."""
+
+    schedulers: dict[str, Any] = field(default_factory=dict)
+    """Where each scheduler is that its script steps."""
+
+    norm: float = 0
+    """Of its gradient, or of its change to the parameters."""
+
+    batches: int = 0
+    """The steps that its samples came from."""
+
+    rate: float = 0
+    """The highest learning rate in the rule of a common step."""
+
+    not_finite: bool = False
+    """It has dropped work that was not finite."""
+
+    left_out: bool = False
+    """The round is repeated without it."""
 
     def encode(self) -> bytes:
         return zlib.compress(json.dumps({"version": 1, **asdict(self)}).encode())
@@ -87,7 +108,13 @@ class Round:
     @property
     def lead(self) -> Note:
         """The member that has taken the most steps sets the hyperparameters."""
-        return max(self.notes.values(), key=lambda note: note.steps)
+        notes = self.notes.values()
+        return max(notes, key=lambda note: (not note.left_out, note.steps))
+
+    @property
+    def furthest(self) -> Note:
+        """All schedules go on from where this member's is."""
+        return max(self.notes.values(), key=lambda note: (note.position, note.steps))
 
     @property
     def samples(self) -> float:

@@ -40,14 +40,18 @@ def map_tensors(tree: Any, change: Callable[[Tensor], Any]) -> Any:
 
 
 def write(tree: Any) -> int:
-    """The descriptor of a sealed memory file that holds it."""
+    """The descriptor of a sealed memory file that holds it, and each tensor once."""
     placed: list[tuple[Tensor, int]] = []
+    offsets: dict[int, int] = {}
     size = 0
 
     def place(tensor: Tensor) -> list[Any]:
         nonlocal size
-        offset, size = size, size + aligned(tensor.numel() * tensor.element_size())
-        placed.append((tensor, offset))
+        if id(tensor) not in offsets:
+            offsets[id(tensor)] = size
+            placed.append((tensor, size))
+            size += aligned(tensor.numel() * tensor.element_size())
+        offset = offsets[id(tensor)]
         return [str(tensor.dtype).removeprefix("torch."), list(tensor.shape), offset]
 
     manifest = json.dumps({"version": VERSION, "tree": _encode(tree, place)}).encode()
@@ -105,8 +109,9 @@ def _encode(tree: Any, place: Callable[[Tensor], list[Any]]) -> Any:
     if tree is None or isinstance(tree, (int, float, str)):
         return tree
     raise InvalidArgument(
-        f"the state of the optimizer or its scheduler holds a {type(tree).__name__}, "
-        "and only tensors, numbers and text can be given to a joiner"
+        "the state of the optimizer, its scheduler or extra_state holds a "
+        f"{type(tree).__name__}, and a joiner can be given only "
+        "tensors, numbers and text"
     )
 
 

@@ -83,14 +83,15 @@ class Speaker:
         if ending is Ending.SKIPPED:
             pace.restart(keep=True)
             return Turn(wanted=news.get("wanted", False))
-        if isinstance(ending, Ending):
+        if ending is Ending.BEHIND:
             return Turn(ending=ending)
         if link.step is None and news.get("footing") == "behind":
             return Turn(ending=Ending.BEHIND)
         is_forced = news.get("requested", False)
         is_awaited = pace.hurries and step.get("stage") == "awaiting_trigger"
         is_due = is_forced or is_awaited or pace.is_due(self._members)
-        return Turn(is_due, is_forced, news.get("wanted", False))
+        drift = Ending.DRIFTED if ending is Ending.DRIFTED else None
+        return Turn(is_due, is_forced, news.get("wanted", False), drift)
 
     def report(self, samples: float, loss: float | None) -> Message:
         link = self.link

@@ -1,20 +1,23 @@
 """One member's way through rounds and catching up. All ranks call every method."""
 
+import math
 import time
 import warnings
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from enum import Enum, auto
 from typing import Any, TypeVar
 
 from torch import Tensor
 
 from zwerm._interrupts import interrupts_deferred
 from zwerm._training.exchange import PATIENCE, Ending, Exchange
-from zwerm._training.follower import Follower
+from zwerm._training.follower import Follower, Load
 from zwerm._training.modes import Parts, Take
 from zwerm._training.options import Policy
-from zwerm._training.replica import Replica
+from zwerm._training.outliers import NOT_FINITE, report_left_out
+from zwerm._training.replica import Replica, Verdict
 from zwerm._training.rounds import Lineage, Note, Round
 from zwerm._training.speaker import Speaker
 from zwerm.errors import Timeout
@@ -22,10 +25,17 @@ from zwerm.errors import Timeout
 T = TypeVar("T")
 
 _DRIFTS, _WITHIN_ROUNDS = 3, 20
-"""A member that drifts this often computes differently from the others, and no reload
-will mend that. From then on it is compared with them only now and then."""
-_COMPARE_EVERY = 100
+"""A member that drifts this often rounds differently from the others. Its gradients are
+sound, so from then on it keeps them, and only its parameters are reloaded."""
 _PAUSE = 0.05
+
+
+class Loaded(Enum):
+    """What catching up has taken from a peer."""
+
+    NOTHING = auto()
+    PARAMETERS = auto()
+    STATE = auto()
 
 
 class Trainee:
@@ -35,13 +45,16 @@ class Trainee:
         replica: Replica,
         attach: Callable[[Lineage], Speaker],
         policy: Policy,
+        run: str,
     ) -> None:
         self.replica = replica
         self.callbacks: list[Callable[[int], object]] = []
         self._parts, self._ranks = parts, parts.ranks
-        self._policy = policy
+        self._policy, self._run = policy, run
         self._drifts: deque[int] = deque(maxlen=_DRIFTS)
-        self._is_tolerant = False
+        self._always_drifts = False
+        self._was_not_finite = False
+        """It has dropped work that was not finite, and has yet to tell the others."""
         self._is_fresh = True
         """It has not stepped since it had its state, which has no local progress."""
         self._given_round = 0
@@ -51,7 +64,7 @@ class Trainee:
 
         def begin() -> str:
             self._speaker = attach(lineage)
-            replica.mode.trays = self._speaker.link.trays.inputs
+            replica.use(self._speaker.link.trays.inputs)
             return self._speaker.link.member.name
 
         self.name = self._ranks.ask(begin)
@@ -67,6 +80,9 @@ class Trainee:
     def report(self, loss: float | None) -> None:
         self.tell(lambda speaker: speaker.report(0, loss))
 
+    def note_not_finite(self) -> None:
+        self._was_not_finite = True
+
     def save_pace(self, into: dict[str, Any], has_own_progress: bool) -> None:
         self.tell(lambda speaker: into.update(speaker.pace.save(has_own_progress)))
 
@@ -75,7 +91,8 @@ class Trainee:
 
     def level(self) -> None:
         """Takes on the leading state, and offers its own to later members."""
-        if not self.ask(Speaker.is_level) and self._catch_up(is_start=True):
+        is_level = self.ask(Speaker.is_level)
+        if not is_level and self._catch_up(is_start=True) is Loaded.STATE:
             self._given_round = self.replica.round
         else:
             self._offer(is_start=True)
@@ -103,6 +120,7 @@ class Trainee:
         if not is_fresh:
             return True
         self.replica.mode.rebase()
+        self.replica.buffers.rebase()
         digest = self.replica.digest()
         expected = self._ranks.ask(lambda: start.get("zwerm", {}).get("digest"))
         if self._ranks.ask(lambda: digest == expected):
@@ -122,7 +140,9 @@ class Trainee:
     def step(self, samples: float, loss: float | None, take: Take | None) -> None:
         """``take`` makes use of the batch. There is none after an overflow."""
         turn = self.ask(lambda speaker: speaker.turn(samples, loss, take is not None))
-        if not (turn.ending and self._recover(turn.ending)):
+        # The round finds the drift again, and repairs it with this batch kept.
+        ending = None if self._is_repairable(turn.ending) else turn.ending
+        if not (ending and self._recover(ending)):
             if take:
                 self._pin()
                 with interrupts_deferred():
@@ -156,20 +176,35 @@ class Trainee:
         self.tell(lambda speaker: speaker.link.trays.pin_for(self._parts.parameters))
 
     def _round(self, is_forced: bool) -> Ending | None:
-        """Returns why the member must catch up, if it must."""
-        ending = self._exchange(is_forced)
-        if isinstance(ending, Round):
-            self._refused_since = None
-            self._announce()
-        elif ending is Ending.SKIPPED:
-            self.tell(lambda speaker: speaker.pace.restart(keep=True))
-        else:
-            return ending
-        return None
+        """Returns why the member must catch up, if it must.
 
-    def _exchange(self, is_forced: bool) -> Round | Ending:
+        A round that has outliers is repeated at once, with those at weight 0.
+        """
+        is_left_out = False
+        while True:
+            ending = self._exchange(is_forced, is_left_out)
+            if isinstance(ending, Verdict):
+                self._refused_since = None
+                is_left_out |= self.name in ending.outliers
+                if not ending.outliers:
+                    self._announce()
+                    return None
+            elif ending is Ending.SKIPPED:
+                self.tell(lambda speaker: speaker.pace.restart(keep=True))
+                return None
+            elif not self._is_repairable(ending):
+                return ending
+            elif self._repair() is Loaded.STATE:
+                return None
+
+    def _exchange(self, is_forced: bool, is_left_out: bool) -> Verdict | Ending:
         self._pin()
-        fields = self.replica.mode.fill()
+        fields = self.replica.fill()
+        if not self._ranks.ask(lambda: math.isfinite(fields["norm"])):
+            self._discard()
+            self._was_not_finite = True
+            fields = self.replica.fill()
+        fields.update(not_finite=self._was_not_finite, left_out=is_left_out)
         exchanges: list[Exchange] = []
 
         def pursue(speaker: Speaker) -> tuple[Round | Ending | None, bool]:
@@ -187,7 +222,11 @@ class Trainee:
                 exchange.give_up()
             raise
         if isinstance(ending := news[0], Round):
-            self._apply(ending)
+            return self._apply(ending)
+        if ending is Ending.SKIPPED and self._was_not_finite:
+            # No member had anything to add, so no round carried the note.
+            self._was_not_finite = False
+            self._name_left_out(self.replica.round + 1, {self.name: NOT_FINITE})
         return ending
 
     def _note(self, speaker: Speaker, is_forced: bool) -> Note:
@@ -195,6 +234,7 @@ class Trainee:
         return Note(
             base=self.replica.attempt,
             samples=pace.samples,
+            batches=pace.batches,
             batch=pace.batch,
             seconds=pace.step_seconds,
             steps=pace.lifetime_steps,
@@ -202,23 +242,54 @@ class Trainee:
             target=self._policy.samples,
         )
 
-    def _apply(self, committed: Round) -> None:
+    def _apply(self, committed: Round) -> Verdict:
         means = self._speaker.link.trays.means if self._ranks.speaks else []
         with interrupts_deferred():
-            counted = self.replica.apply(committed, means)
+            verdict = self.replica.apply(committed, means)
             self._declare()
-            self.tell(lambda s: s.pace.plan(committed, s.link.member.name, counted))
+            self._was_not_finite = False
+            if self.name in verdict.outliers:
+                self._discard()
+            if not verdict.outliers:
+                self.tell(lambda s: s.pace.plan(committed, self.name, verdict.counted))
+        notes = committed.notes.items()
+        dropped = {name: NOT_FINITE for name, note in notes if note.not_finite}
+        self._name_left_out(committed.number, dropped | verdict.outliers)
+        return verdict
+
+    def _discard(self) -> None:
+        self.replica.discard()
+        self.tell(lambda speaker: speaker.pace.restart(keep=False))
+
+    def _name_left_out(self, round_number: int, reasons: dict[str, str]) -> None:
+        for member, reason in reasons.items() if self._ranks.speaks else ():
+            report_left_out(self._run, round_number, member, reason)
 
     def _recover(self, ending: Ending) -> bool:
         """Says whether a state was loaded."""
-        if not self._catch_up(is_start=False):
-            self._ranks.ask(self._await_donor)
-            return False
-        self._refused_since = None
-        if ending is Ending.DRIFTED:
+        # Replaying rounds with its own rounding would make it drift again.
+        is_rounding = ending is Ending.DRIFTED and self.replica.mode.can_drift
+        loaded = self._catch_up(is_start=False, replays=not is_rounding)
+        if loaded is Loaded.STATE and is_rounding:
             self._note_drift()
-        self._announce()
-        return True
+        self._go_on_from(loaded)
+        return loaded is Loaded.STATE
+
+    def _is_repairable(self, ending: Ending | None) -> bool:
+        return ending is Ending.DRIFTED and self._always_drifts
+
+    def _repair(self) -> Loaded:
+        loaded = self._catch_up(is_start=False, replays=False, may_repair=True)
+        self._go_on_from(loaded)
+        return loaded
+
+    def _go_on_from(self, loaded: Loaded) -> None:
+        if loaded is Loaded.NOTHING:
+            self._ranks.ask(self._await_donor)
+            return
+        self._refused_since = None
+        if loaded is Loaded.STATE:
+            self._announce()
 
     def _await_donor(self) -> None:
         """The matchmaker knows of a better state than this agent can find yet."""
@@ -232,38 +303,27 @@ class Trainee:
             )
         time.sleep(_PAUSE)
 
-    def _catch_up(self, is_start: bool) -> bool:
-        """Says whether a state was loaded."""
+    def _catch_up(
+        self, is_start: bool, replays: bool = True, may_repair: bool = False
+    ) -> Loaded:
         followers: list[Follower] = []
         self.tell(
             lambda speaker: followers.append(
-                Follower(speaker.link, self._policy.timeout)
+                Follower(speaker.link, self._policy.timeout, replays)
             )
         )
         try:
             while not self._ranks.ask(lambda: followers[0].pursue()):
                 pass
             load = followers[0].load if followers else None
-            is_loaded, rounds = self._ranks.ask(
+            has_state, rounds = self._ranks.ask(
                 lambda: (
                     followers[0].load.state is not None,
                     [kept for kept, _ in followers[0].load.rounds],
                 )
             )
-            if is_loaded:
-                self.ask(
-                    lambda speaker: self.replica.check_room(
-                        load and load.state, speaker.link.trays
-                    )
-                )
-                with interrupts_deferred():
-                    self.replica.restore(load and load.state)
-                    for committed in rounds:
-                        means: list[Tensor] = load.rounds.pop(0)[1] if load else []
-                        self.replica.apply(committed, means)
-                    self._parts.inner.zero_grad()
-                    self.tell(lambda speaker: speaker.pace.rejoin(self.replica.round))
-            if not is_loaded:
+            loaded = self._take_on(load, rounds, may_repair) if has_state else None
+            if loaded is None:
                 self.tell(_stop_following)
             elif rounds:
                 self._declare()
@@ -276,7 +336,7 @@ class Trainee:
                 self._speaker.link.declare(self._lineage(declared))
                 if is_start:
                     self._speaker.offer_file(load.fd, is_start)
-            return is_loaded
+            return loaded or Loaded.NOTHING
         except BaseException:
             self.tell(_stop_following)
             raise
@@ -284,14 +344,33 @@ class Trainee:
             for follower in followers:
                 follower.close()
 
+    def _take_on(
+        self, load: Load | None, rounds: list[Round], may_repair: bool
+    ) -> Loaded:
+        """Only the first rank has the ``load``."""
+        state = load and load.state
+        with interrupts_deferred():
+            if may_repair and self.replica.repair(state):
+                return Loaded.PARAMETERS
+        self.ask(lambda speaker: self.replica.check_room(state, speaker.link.trays))
+        with interrupts_deferred():
+            self.replica.restore(state)
+            for committed in rounds:
+                means: list[Tensor] = load.rounds.pop(0)[1] if load else []
+                self.replica.apply(committed, means)
+            self._parts.inner.zero_grad()
+            self.tell(lambda speaker: speaker.pace.rejoin(self.replica.round))
+        return Loaded.STATE
+
     def _note_drift(self) -> None:
         self._drifts.append(self.replica.round)
         is_often = self._drifts[-1] - self._drifts[0] <= _WITHIN_ROUNDS
-        if len(self._drifts) == _DRIFTS and is_often and not self._is_tolerant:
-            self._is_tolerant = True
+        if len(self._drifts) == _DRIFTS and is_often and not self._always_drifts:
+            self._always_drifts = True
             warnings.warn(
                 f"the parameters of {self.name} keep drifting from the others', as on "
-                f"another kind of GPU: they are reloaded every {_COMPARE_EVERY} rounds",
+                "another kind of GPU: each round now waits while they are reloaded, "
+                "which the modes 'local' and 'diloco' never need",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -311,9 +390,7 @@ class Trainee:
         return Lineage(replica.round, replica.attempt, digest, voters=voters)
 
     def _declare(self) -> None:
-        replica = self.replica
-        is_compared = not self._is_tolerant or replica.round % _COMPARE_EVERY == 0
-        lineage = self._lineage(replica.digest() if is_compared else None)
+        lineage = self._lineage(self.replica.digest())
         self.tell(lambda speaker: speaker.link.declare(lineage))
 
 

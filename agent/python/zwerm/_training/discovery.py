@@ -1,0 +1,111 @@
+"""Finding the model and the schedulers that a script has not named."""
+
+import gc
+from collections.abc import Iterable
+from itertools import chain, combinations, compress, starmap, tee
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.nn import Module
+from torch.optim.lr_scheduler import LRScheduler
+
+from zwerm._training.model import tensors_of, unwrap
+from zwerm.errors import InvalidArgument
+
+T = TypeVar("T")
+
+_FROZEN_AT_START = 10_000
+"""Python itself may hide this many objects from the collector."""
+
+
+def find_model(parameters: list[Tensor]) -> dict[str, Module]:
+    """The outermost modules that hold any of the parameters, by their names' prefix."""
+    if gc.get_freeze_count() > _FROZEN_AT_START:
+        raise InvalidArgument(
+            "the model cannot be found after gc.freeze()",
+            "add model=model to zwerm.Optimizer(...)",
+        )
+    if _is_ambiguous(roots := _roots(parameters)):
+        # Modules that the script has let go of stay until they are collected.
+        del roots
+        gc.collect()
+        roots = _roots(parameters)
+    if _is_ambiguous(roots):
+        kinds = ", ".join(sorted(type(root).__name__ for root in roots))
+        raise InvalidArgument(
+            f"several modules hold the optimizer's parameters ({kinds}), so their "
+            "names are ambiguous",
+            "add model=model to zwerm.Optimizer(...), or for a model in parts "
+            'model=torch.nn.ModuleDict({"encoder": encoder, "decoder": decoder})',
+        )
+    if len(roots) == 1:
+        return {"": roots[0]}
+    roots.sort(key=_signature)
+    return {f"{type(root).__name__}_{k}.": root for k, root in enumerate(roots)}
+
+
+def find_schedulers(optimizers: Iterable[object]) -> list[LRScheduler]:
+    """Of these optimizers or of their wrappers, and not part of another scheduler."""
+    wanted = set(map(id, optimizers))
+
+    def is_ours(holder: Any) -> bool:
+        inner = getattr(holder, "__dict__", {}).get("optimizer")
+        return inner is not None and (id(inner) in wanted or is_ours(inner))
+
+    found = list(filter(is_ours, _instances(LRScheduler)))
+    parts = {id(part) for each in found for part in getattr(each, "_schedulers", ())}
+    return [
+        scheduler
+        for scheduler in found
+        if id(scheduler) not in parts
+        and vars(scheduler).keys() & {"last_epoch", "_schedulers"}
+    ]
+
+
+def _instances(base: type[T]) -> list[T]:
+    kinds, unseen = set(), [base]
+    while unseen:
+        kinds.add(kind := unseen.pop())
+        unseen += type.__subclasses__(kind)
+    # No Python code runs while all objects are held, so no other thread does. One that
+    # was building a tuple would fail on the extra reference to it.
+    objects, same = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
+    return list(compress(objects, map(kinds.__contains__, map(type, same))))
+
+
+def _roots(parameters: list[Tensor]) -> list[Module]:
+    parents: dict[int, list[Module]] = {}
+    for module in _instances(Module):
+        for table in ("_parameters", "_modules"):
+            # Another thread may be building the module.
+            for child in list(vars(module).get(table, {}).values()):
+                parents.setdefault(id(child), []).append(module)
+    outermost: dict[int, Module] = {}
+    seen: set[int] = set()
+    unseen = [owner for p in parameters for owner in parents.get(id(p), ())]
+    while unseen:
+        if id(module := unseen.pop()) not in seen:
+            seen.add(id(module))
+            unseen += parents.get(id(module), ())
+            if id(module) not in parents:
+                outermost[id(unwrap(module))] = unwrap(module)
+    # A slice of a Sequential, for one, is a view of the model and no other model.
+    contents = [(root, _contents(root)) for root in outermost.values()]
+    return [
+        root for root, own in contents if not any(own < other for _, other in contents)
+    ]
+
+
+def _contents(module: Module) -> set[int]:
+    return set(map(id, chain(module.parameters(), module.buffers())))
+
+
+def _signature(module: Module) -> str:
+    """The same on every member, in whatever order its optimizer lists the modules."""
+    shapes = sorted((name, tuple(p.shape)) for name, p in tensors_of(module)[0].items())
+    return f"{type(module).__name__} {shapes}"
+
+
+def _is_ambiguous(roots: list[Module]) -> bool:
+    described = [(_signature(root), _contents(root)) for root in roots]
+    return any(a[0] == b[0] or a[1] & b[1] for a, b in combinations(described, 2))

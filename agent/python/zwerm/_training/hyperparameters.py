@@ -1,0 +1,28 @@
+"""The numbers in a parameter group, as plain values that members can send."""
+
+from typing import Any
+
+from torch import Tensor
+
+
+def read(group: dict[str, Any]) -> dict[str, Any]:
+    """The hyperparameters that a schedule may change."""
+
+    def is_number(value: Any) -> bool:
+        return isinstance(value, (int, float)) and not isinstance(value, bool)
+
+    return {
+        key: float(value) if isinstance(value, Tensor) else value
+        for key, value in group.items()
+        if is_number(value)
+        or (isinstance(value, tuple) and all(map(is_number, value)))
+        or (key == "lr" and isinstance(value, Tensor))
+    }
+
+
+def write(group: dict[str, Any], numbers: dict[str, Any]) -> None:
+    for key, value in numbers.items():
+        if isinstance(group.get(key), Tensor):
+            group[key].fill_(value)
+        else:
+            group[key] = tuple(value) if isinstance(value, list) else value
