@@ -58,22 +58,22 @@ def test_fine_tuning_loses_little_to_a_kill_and_a_joiner(cluster, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
     def start(node, run):
-        options = ["--model", model, "--run", run, "--seed", str(node)]
-        return cluster.spawn(node, FINETUNE, *options, "--min-members", "2")
+        options = ["--model", model, "--run", run, "--min-members", "2"]
+        return cluster.spawn(node, FINETUNE, *options)
 
     def ending(scripts):
         outputs = [s.communicate(timeout=10 * LIMIT)[0].splitlines() for s in scripts]
         (lines,) = {tuple(output[-2:]) for output in outputs}
-        return lines[0], float(lines[1].removeprefix("loss "))
+        return lines[0].split(" ", 2)[2], float(lines[1].removeprefix("loss "))
 
-    last_round, calm = ending([start(node, "calm") for node in range(2)])
-    assert last_round == "round 12 n0 n1"
+    last_members, calm = ending([start(node, "calm") for node in range(2)])
+    assert last_members == "n0 n1"
 
     survivor, victim = (start(node, "rough") for node in range(2))
     assert [victim.stdout.readline().split()[1] for _ in range(4)][-1] == "4"
     victim.kill()
-    last_round, rough = ending([survivor, start(2, "rough")])
-    assert last_round == "round 12 n0 n2"
+    last_members, rough = ending([survivor, start(2, "rough")])
+    assert last_members == "n0 n2"
     print(f"undisturbed {calm}, disturbed {rough}")
     assert calm < 1.5, "it began above 5"
     assert abs(rough / calm - 1) < 0.03

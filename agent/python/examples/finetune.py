@@ -1,10 +1,11 @@
 """Fine-tune a Hugging Face model with LoRA, across machines that come and go.
 
-It is an ordinary transformers.Trainer script. It teaches the model a made-up format of
-delivery notes, so it needs no dataset. Start it on any number of machines, at any time:
+It is an ordinary transformers.Trainer script with a call of zwerm.attach. It teaches
+the model a made-up format of delivery notes, so it needs no dataset. Start the same
+command on any number of machines, at any time:
 
     pip install transformers peft accelerate
-    python finetune.py --seed $RANDOM
+    python finetune.py
 """
 
 import argparse
@@ -22,6 +23,7 @@ COLOURS = ["red", "green", "blue", "black", "white", "yellow", "grey", "brown"]
 GOODS = ["lamp", "chair", "kettle", "clock", "rug", "desk", "mirror", "shelf"]
 TOWNS = ["Oslo", "Lima", "Cairo", "Delhi", "Perth", "Quebec", "Lagos", "Seoul"]
 WAYS = ["rail", "road", "sea", "air"]
+SYNC_EVERY = 4
 
 
 def notes(tokenizer: Any, seed: int, count: int) -> list[dict[str, list[int]]]:
@@ -33,26 +35,14 @@ def notes(tokenizer: Any, seed: int, count: int) -> list[dict[str, list[int]]]:
     return [{"input_ids": ids} for ids in tokenizer(texts)["input_ids"]]
 
 
-class WithTheRun(transformers.TrainerCallback):
-    """Ends by the run's round, which a joiner shares, not by this member's steps."""
-
-    def __init__(self, optimizer: zwerm.Optimizer, rounds: int) -> None:
-        self.optimizer, self.rounds = optimizer, rounds
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        control.should_training_stop = self.optimizer.round >= self.rounds
-
-    def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        self.optimizer.report(loss=given["logs"].get("loss"))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description="Fine-tune with LoRA and DiLoCo.")
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--run", default="finetune")
     parser.add_argument("--rounds", type=int, default=12)
-    parser.add_argument("--seed", type=int, default=0, help="one for each member")
+    parser.add_argument("--seed", type=int, default=0, help="may be the same on all")
     parser.add_argument("--min-members", type=int)
+    parser.add_argument("--output", help="a folder to save the adapter in")
     args = parser.parse_args()
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
@@ -61,30 +51,13 @@ def main() -> None:
     torch.manual_seed(0)
     lora = peft.LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear")
     model = peft.get_peft_model(model, lora)
-    data = notes(tokenizer, 1 + args.seed, 4096)
 
-    # The others wait for this member from here on, so the slow set-up comes first.
-    inner = torch.optim.AdamW(model.parameters(), lr=5e-3)
-    optimizer = zwerm.Optimizer(
-        inner,
-        args.run,
-        mode="diloco",
-        sync_every=4,
-        outer_momentum=0.5,
-        min_members=args.min_members,
-    )
-    # A schedule that goes by the run's round is at the right place in a joiner too.
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda _: 1 - optimizer.round / args.rounds
-    )
-    optimizer.on_round(lambda number: print("round", number, *optimizer.members))
-
-    with optimizer, tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch:
         settings = transformers.TrainingArguments(
             scratch,
+            max_steps=args.rounds * SYNC_EVERY,
             per_device_train_batch_size=4,
-            num_train_epochs=1000,
-            logging_steps=1,
+            learning_rate=5e-3,
             save_strategy="no",
             disable_tqdm=True,
             report_to=[],
@@ -94,13 +67,24 @@ def main() -> None:
             model,
             settings,
             transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
-            train_dataset=data,
-            optimizers=(optimizer, schedule),
-            callbacks=[WithTheRun(optimizer, args.rounds)],
+            train_dataset=notes(tokenizer, 1, 4096),
         )
         trainer.remove_callback(transformers.PrinterCallback)
+
+        optimizer = zwerm.attach(
+            trainer,
+            args.run,
+            mode="diloco",
+            sync_every=SYNC_EVERY,
+            outer_momentum=0.5,
+            min_members=args.min_members,
+        )
+        optimizer.on_round(lambda number: print("round", number, *optimizer.members))
+
         trainer.train()
         loss = trainer.evaluate(notes(tokenizer, 0, 64))["eval_loss"]
+        if args.output:
+            trainer.save_model(args.output)
     print(f"loss {loss:.4f}")
 
 

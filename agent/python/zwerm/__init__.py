@@ -8,6 +8,8 @@ sharing.step()
 
 optimizer = zwerm.Optimizer(torch.optim.AdamW(model.parameters()), run="gpt")
 
+optimizer = zwerm.attach(trainer, run="gpt")
+
 hidden_states = zwerm.RemoteBlocks("Qwen/Qwen3-8B")(hidden_states)
 
 for record in zwerm.data.Dataset("corpus", rank=3, world_size=8): ...
@@ -34,6 +36,7 @@ from zwerm.sharing import Mixed, Sharing
 
 if TYPE_CHECKING:
     from zwerm import data as data
+    from zwerm._attach import attach as attach
     from zwerm.optimizer import Optimizer as Optimizer
     from zwerm.remote import RemoteBlocks as RemoteBlocks
 
@@ -61,7 +64,11 @@ def __getattr__(name: str) -> Any:
     """These are imported only for those who ask for them, since some need torch."""
     if name == "data":
         return importlib.import_module("zwerm.data")
-    modules = {"Optimizer": "zwerm.optimizer", "RemoteBlocks": "zwerm.remote"}
+    modules = {
+        "Optimizer": "zwerm.optimizer",
+        "RemoteBlocks": "zwerm.remote",
+        "attach": "zwerm._attach",
+    }
     if name not in modules:
         raise AttributeError(f"module 'zwerm' has no attribute {name!r}")
     return getattr(importlib.import_module(modules[name]), name)

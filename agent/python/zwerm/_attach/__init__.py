@@ -1,0 +1,54 @@
+"""``zwerm.attach``: making a trainer of transformers, TRL or Lightning a member.
+
+A library is imported only once a trainer of that library is given.
+"""
+
+from datetime import timedelta
+from typing import Any
+
+from zwerm._attach import arguments
+from zwerm._attach.attachment import Attachment
+from zwerm._attach.member import Member
+from zwerm.errors import InvalidArgument
+
+_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
+
+
+def attach(
+    trainer: Any,
+    run: str,
+    mode: str = "gradients",
+    sync_every: int | str | timedelta | None = None,
+    *,
+    distinct_data: bool = True,
+    **options: Any,
+) -> Attachment:
+    """Makes ``trainer`` train together with the other members of ``run``.
+
+    Call it before ``train()`` or ``fit()``. The trainer joins the run when that begins,
+    counts the run's steps as its own, and leaves when it ends.
+
+    With ``distinct_data`` the members divide the training data among them. Turn it off
+    if each machine has data of its own. The other arguments are those of ``Optimizer``,
+    except for what the trainer has: the model, the scheduler, clipping and batch size.
+    """
+    options = {"run": run, "mode": mode, "sync_every": sync_every, **options}
+    arguments.check(options, distinct_data)
+    modules = [kind.__module__ for kind in type(trainer).__mro__]
+    packages = [name for name in _LIGHTNING if f"{name}.trainer.trainer" in modules]
+    member = Member(options, distinct_data)
+    if "transformers.trainer" in modules:
+        from zwerm._attach import huggingface
+
+        huggingface.install(trainer, member)
+    elif packages:
+        from zwerm._attach import lightning
+
+        lightning.install(trainer, member, packages[0])
+    else:
+        raise InvalidArgument(
+            "attach takes a Trainer of transformers, TRL or Lightning, "
+            f"not a {type(trainer).__name__}",
+            "in a loop of your own, wrap the optimizer with zwerm.Optimizer",
+        )
+    return Attachment(member)

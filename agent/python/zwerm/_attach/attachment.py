@@ -1,0 +1,76 @@
+"""What ``attach`` returns."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from zwerm._attach.member import Member
+from zwerm.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from typing import Self
+
+Callback = TypeVar("Callback", bound=Callable[..., object])
+
+
+class Attachment:
+    """Stands for the ``Optimizer`` that is made when training begins.
+
+    Until then the counts are 0, and only they and ``on_round`` can be used.
+    """
+
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self.run: str = member.options["run"]
+        self.mode: str = member.options["mode"]
+
+    @property
+    def round(self) -> int:
+        """The last round that the parameters include."""
+        return self._member.optimizer.round if self._member.has_joined else 0
+
+    @property
+    def steps(self) -> int:
+        """The run's place in the schedule."""
+        return self._member.position
+
+    @property
+    def total_samples(self) -> float:
+        """Of all members, in all rounds. In ``gossip``, of this member."""
+        return self._member.optimizer.total_samples if self._member.has_joined else 0.0
+
+    @property
+    def members(self) -> list[str]:
+        """Those of the last round."""
+        return self._member.optimizer.members if self._member.has_joined else []
+
+    def on_round(self, callback: Callback) -> Callback:
+        """Calls it after each round and each catching up.
+
+        It is given the round's number if it takes an argument.
+        """
+        if not callable(callback):
+            raise InvalidArgument(f"on_round takes a function, not {callback!r}")
+        self._member.on_round(callback)
+        return callback
+
+    def close(self, **how: Any) -> None:
+        """Leaves the run as ``Optimizer.close`` does, and so ends the training."""
+        self._member.close(**how)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if not self._member.has_joined:
+            raise AttributeError(f"there is no {name!r} until train() or fit() begins")
+        return getattr(self._member.optimizer, name)
+
+    def __enter__(self) -> "Self":
+        return self
+
+    def __exit__(
+        self, _kind: object, error: BaseException | None, _traceback: object
+    ) -> None:
+        self._member.leave(error)
+
+    def __repr__(self) -> str:
+        return f"<Attachment to run {self.run!r}, {self.mode}>"

@@ -1,0 +1,54 @@
+"""One step of the run for a batch in which a script steps several optimizers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from zwerm._attach.member import Member
+
+
+class SeveralOptimizers:
+    """Where members step alone, each optimizer steps when the script says, as a GAN
+    needs. Otherwise its gradients are kept, and all step at the end of the batch."""
+
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self._gradients: dict[Tensor, Tensor] = {}
+        # Weights that change before the run's first step would count as newly loaded.
+        self._defers = True
+
+    def step(self, inner: torch.optim.Optimizer) -> None:
+        if not self._defers:
+            inner.step()
+            return
+        for group in inner.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    earlier = self._gradients.get(parameter, 0)
+                    self._gradients[parameter] = parameter.grad + earlier
+
+    def end_batch(self, samples: int) -> None:
+        member = self._member
+        own = {parameter: parameter.grad for parameter in member.parameters()}
+        for parameter in own:
+            parameter.grad = self._gradients.pop(parameter, None)
+        with _without_stepping([] if self._defers else member.inners):
+            member.step(samples)
+        for parameter, gradient in own.items():
+            parameter.grad = gradient
+        self._defers = member.averages_gradients
+
+
+@contextmanager
+def _without_stepping(optimizers: list[torch.optim.Optimizer]) -> Iterator[None]:
+    """Some optimizers move their parameters even if those have no gradients."""
+    steps = [optimizer.step for optimizer in optimizers]
+    for optimizer in optimizers:
+        vars(optimizer)["step"] = lambda: None
+    try:
+        yield
+    finally:
+        for optimizer, step in zip(optimizers, steps, strict=True):
+            vars(optimizer)["step"] = step

@@ -1,0 +1,187 @@
+"""A trainer's membership of a run, whichever library the trainer is of."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from zwerm._attach import seeds
+from zwerm._attach.shares import Dealer
+from zwerm.errors import Error
+from zwerm.optimizer import Optimizer
+
+_UNCHECKED_STEPS, _STALLED_STEPS = 100, 200
+"""A step without finite gradients does not count, so a trainer that has no others would
+never end. After the first number of steps that got nowhere, the gradients are looked
+at, and at the second the training fails."""
+
+
+class _Offset:
+    """Steps of the schedule that the optimizer has not counted: those of a checkpoint
+    from before the run, and those that a joiner in ``gossip`` has missed."""
+
+    steps = 0
+
+    def state_dict(self) -> dict[str, int]:
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.steps = state["steps"]
+
+
+class Member:
+    def __init__(self, options: dict[str, Any], distinct_data: bool) -> None:
+        self.options = options
+        self.inners: list[torch.optim.Optimizer] = []
+        """The trainer's optimizers."""
+        self.dealer = Dealer(torch.initial_seed()) if distinct_data else None
+        self.is_closed = False
+        self._optimizer: Optimizer | None = None
+        self._callbacks: list[Callable[..., object]] = []
+        self._checkpoint: dict[str, Any] | None = None
+        self._offset = _Offset()
+        self._schedulers: list[Any] = []
+        self._seed = 0
+        self._ranks = 1
+        self._last_round = self._steps_at_last_round = 0
+        self._stalled = 0
+
+    @property
+    def has_joined(self) -> bool:
+        return self._optimizer is not None
+
+    @property
+    def optimizer(self) -> Optimizer:
+        assert self._optimizer is not None
+        return self._optimizer
+
+    @property
+    def position(self) -> int:
+        """The run's place in the trainer's schedule, in steps."""
+        return self._offset.steps + self.optimizer.steps if self.has_joined else 0
+
+    @property
+    def averages_gradients(self) -> bool:
+        return bool(self.options["mode"] == "gradients")
+
+    def check_unused(self) -> None:
+        if self.has_joined or self.is_closed:
+            raise Error(
+                f"this trainer has left run {self.options['run']!r}",
+                "call zwerm.attach again before training again",
+            )
+
+    def on_round(self, callback: Callable[..., object]) -> None:
+        if self.has_joined:
+            self.optimizer.on_round(callback)
+        else:
+            self._callbacks.append(callback)
+
+    def resume_from(self, checkpoint: dict[str, Any]) -> None:
+        if self.has_joined:
+            self.optimizer.load_state_dict(checkpoint)
+        else:
+            self._checkpoint = checkpoint
+
+    def join(
+        self,
+        model: torch.nn.Module,
+        schedulers: list[Any],
+        max_grad_norm: float | None,
+        ranks: int,
+        resumed_steps: int,
+    ) -> None:
+        """The trainer has loaded its checkpoint, if any, which was of that many steps.
+
+        ``schedulers`` are stepped from now on with the run's steps.
+        """
+        checkpoint, self._checkpoint = self._checkpoint, None
+        self._offset.steps = resumed_steps if checkpoint is None else 0
+        self._schedulers, self._ranks = schedulers, ranks
+        extra_state = dict(self.options.get("extra_state") or {})
+        extra_state["zwerm.attach"] = self._offset
+        of_trainer: dict[str, Any] = {
+            "model": model,
+            "scheduler": schedulers or None,
+            "max_grad_norm": max_grad_norm,
+            "process_group": torch.distributed.group.WORLD if ranks > 1 else None,
+            "extra_state": extra_state,
+        }
+        optimizer = Optimizer(self.inners, **(self.options | of_trainer))
+        self._optimizer = optimizer
+        if checkpoint is not None:
+            optimizer.load_state_dict(checkpoint)
+        self._last_round, self._steps_at_last_round = optimizer.round, optimizer.steps
+        self._seed = seeds.of_member(optimizer, ranks)
+        self.reseed()
+        if self.dealer:
+            self.dealer.begin(self._seed, optimizer.total_samples)
+        for callback in (self._note_round, *self._callbacks):
+            optimizer.on_round(callback)
+
+    def reseed(self) -> None:
+        """Makes dropout, augmentation and sampling differ from the other members'."""
+        seeds.mix_into_generators(self._seed)
+
+    def step(
+        self, samples: int, loss: Any = None, closure: Callable[[], Any] | None = None
+    ) -> Any:
+        """``samples`` is 0 after an overflow, which must not hold up a round."""
+        if self.is_closed:
+            return None
+        before = self.position
+        if not samples:
+            self.optimizer.zero_grad()
+        self._check_progress(samples)
+        if self.dealer:
+            self.dealer.count(samples * self._ranks)
+        result = self.optimizer.step(closure, samples=samples, loss=loss)
+        self._stalled = self._stalled + 1 if self.position == before else 0
+        return result
+
+    def close(self, **how: Any) -> None:
+        was_open, self.is_closed = not self.is_closed, True
+        if was_open and self.has_joined:
+            self.optimizer.close(**how)
+
+    def leave(self, error: BaseException | None) -> None:
+        """As the end of a ``with optimizer:`` block does."""
+        self.is_closed = True
+        if self.has_joined:
+            kind = None if error is None else type(error)
+            self.optimizer.__exit__(kind, error, error and error.__traceback__)
+
+    def parameters(self) -> list[torch.Tensor]:
+        groups = (group for inner in self.inners for group in inner.param_groups)
+        return [parameter for group in groups for parameter in group["params"]]
+
+    def _note_round(self) -> None:
+        optimizer = self.optimizer
+        if optimizer.mode == "gossip":
+            self._skip_missed_rounds()
+        elif self.dealer:
+            self.dealer.seat(optimizer.name, optimizer.members, optimizer.total_samples)
+
+    def _skip_missed_rounds(self) -> None:
+        """Gossip tells a joiner the run's round, and nothing of its steps."""
+        optimizer = self.optimizer
+        period = optimizer.steps - self._steps_at_last_round
+        missed = period * max(0, optimizer.round - self._last_round - 1)
+        self._last_round, self._steps_at_last_round = optimizer.round, optimizer.steps
+        self._offset.steps += missed
+        for scheduler in self._schedulers:
+            for _ in range(missed):
+                scheduler.step()
+
+    def _check_progress(self, samples: int) -> None:
+        if self._stalled < _UNCHECKED_STEPS:
+            return
+        gradients = (p.grad for p in self.parameters() if p.grad is not None)
+        if samples and all(gradient.sum().isfinite() for gradient in gradients):
+            self._stalled = 0
+        elif self._stalled >= _STALLED_STEPS:
+            raise Error(
+                f"{self.optimizer.name} has had no finite gradients for "
+                f"{_STALLED_STEPS - _UNCHECKED_STEPS} steps in a row",
+                "check its data, and lower the learning rate or use bf16 for fp16",
+            )

@@ -1,0 +1,67 @@
+"""The optimizer that a trainer holds in place of its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from zwerm._attach import arguments
+from zwerm._attach.member import Member
+
+Step = Callable[[torch.optim.Optimizer, Callable[[], Any] | None], Any]
+
+
+class StandIn(torch.optim.Optimizer):
+    """A trainer builds schedulers on its optimizer and loads checkpoints into it before
+    the member can join. Until then this is ``inner``, and afterwards the run's.
+
+    Of several, the first saves and loads the run's state, which includes them all.
+    """
+
+    # A gradient scaler then unscales and skips overflows itself. Lightning refuses to
+    # clip for an optimizer that claims to do so.
+    _step_supports_amp_scaling = False
+
+    def __init__(
+        self, inner: torch.optim.Optimizer, member: Member, step: Step
+    ) -> None:
+        arguments.check_optimizer(inner)
+        self.inner, self._member, self._step = inner, member, step
+        self._is_first = not member.inners
+        member.inners.append(inner)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        return self._step(self.inner, closure)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.inner.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        member = self._member
+        optimizer = member.optimizer if member.has_joined else self.inner
+        optimizer.add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._member.has_joined:
+            return self.inner.state_dict()
+        return self._member.optimizer.state_dict() if self._is_first else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "zwerm" in state_dict:
+            self._member.resume_from(state_dict)
+        elif state_dict:
+            self.inner.load_state_dict(state_dict)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "inner" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("param_groups", "state", "defaults"):
+            setattr(self.inner, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        return repr(self.inner)
