@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import sys
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import zwerm
-from trainees import adam, backward, batch, model, sgd
+from trainees import adam, backward, batch, checksum, model, normed, sgd
 
 KIND, STORE, _, BACKEND, DEVICE = sys.argv[1:6]
 SEED, RANKS, RANK = (int(sys.argv[k]) for k in (3, 6, 7))
@@ -24,14 +25,47 @@ dist.init_process_group(BACKEND, f"file://{STORE}", rank=RANK, world_size=RANKS)
 PLACE = f"cuda:{RANK % torch.cuda.device_count()}" if DEVICE == "cuda" else "cpu"
 
 
-def train(run, inner, rounds, options):
-    net = model(SEED).to(PLACE)
+def spread(net):
+    net = net.to(PLACE)
     if KIND == "fsdp":
         mesh = init_device_mesh(DEVICE, (RANKS,))
         for module in (net[0], net[2], net):
             fully_shard(module, mesh=mesh)
     else:
         net = torch.nn.parallel.DistributedDataParallel(net)
+    return net
+
+
+def train_whole(run, rounds, options):
+    """With buffers, frozen weights, extra state, a scheduler and one bad period."""
+    net, average = spread(normed(SEED)), spread(model(SEED))
+    extra = {"average": getattr(average, "module", average)}
+    group = dist.group.WORLD
+    with zwerm.Optimizer(
+        adam(net), run, process_group=group, extra_state=extra, **options
+    ) as optimizer:
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+        optimizer.load_state_dict(optimizer.state_dict())
+        began, step = optimizer.round, 0
+        said = {"average": checksum(average)}
+        optimizer.on_round(lambda number: said.update({number: checksum(net)}))
+        while optimizer.round < began + rounds:
+            factor = 1e4 if step == 6 else 1
+            backward(
+                net,
+                batch(10 * SEED + RANK, step),
+                scale=partial(torch.mul, other=factor),
+            )
+            optimizer.step(samples=8)
+            scheduler.step()
+            step += 1
+        return {**said, "lag": optimizer.steps - scheduler.last_epoch}
+
+
+def train(run, inner, rounds, options):
+    if inner == "whole":
+        return train_whole(run, rounds, options)
+    net = spread(model(SEED))
     inner = {"sgd": sgd, "adam": adam}[inner](net)
     group = dist.group.WORLD
     with zwerm.Optimizer(inner, run, process_group=group, **options) as optimizer:

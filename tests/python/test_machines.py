@@ -1,11 +1,25 @@
 """The ranks of a DDP or FSDP2 job as one member, on Gloo."""
 
+from contextlib import nullcontext
+
 import pytest
+from torch.optim.lr_scheduler import ExponentialLR
 
 from harness import Cluster, until
 from machines import Machine, digests
 from mesh import assert_close, d_psgd, wire
-from trainees import Background, Trainee, adam, backward, batch, flat, model, sgd
+from trainees import (
+    Background,
+    Trainee,
+    adam,
+    backward,
+    batch,
+    checksum,
+    flat,
+    model,
+    normed,
+    sgd,
+)
 
 pytestmark = pytest.mark.usefixtures("own_run")
 
@@ -77,6 +91,33 @@ def test_all_ranks_catch_up_and_can_be_donors(lab, mode, first):
     for ours in (said, joined, later):
         rounds = [n for n in ours.keys() & theirs.keys() if n.isdigit()]
         assert rounds and all(ours[n] == theirs[n] for n in rounds)
+
+
+@pytest.mark.parametrize("mode", ["gradients", "local"])
+def test_all_ranks_hold_the_whole_model_and_drop_a_bad_contribution(lab, mode):
+    cluster, machines = lab
+    options = {"mode": mode, "sync_every": 1, "min_members": 1}
+    average, said = model(7), {}
+    extra = {"average": average}
+    plain = Trainee(cluster, 0, adam, normed(0), extra_state=extra, **options)
+    scheduler = ExponentialLR(plain.optimizer, 0.999)
+    plain.optimizer.on_round(lambda n: said.update({str(n): checksum(plain.net)}))
+    step = plain.step
+    plain.step = lambda: (step(), scheduler.step())
+    # Adam's step does not grow with its gradient.
+    blames = (
+        pytest.warns(match="contribution of n[12]") if mode == "gradients" else None
+    )
+    with blames or nullcontext(), Background([plain]) as training:
+        training.round_of([plain])
+        for machine in machines:
+            machine.start("whole", 12, **options)
+        outcomes = [machine.outcome() for machine in machines]
+    for theirs in outcomes:
+        assert theirs.pop("average") == checksum(average)
+        assert theirs["lag"] == 0
+        rounds = theirs.keys() & said.keys()
+        assert len(rounds) > 5 and all(theirs[n] == said[n] for n in rounds)
 
 
 def test_all_ranks_get_the_same_error(lab):

@@ -1,6 +1,7 @@
 """Small models that train in threads of the test, each a member on an agent."""
 
 import copy
+import hashlib
 import itertools
 import threading
 import time
@@ -20,6 +21,16 @@ def model(seed, ballast=0):
     net = nn.Sequential(nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 3))
     if ballast:
         net.ballast = nn.Parameter(torch.randn(ballast))
+    return net
+
+
+def normed(seed):
+    """With batch norm, masks of two sizes, and a frozen weight."""
+    torch.manual_seed(seed)
+    net = nn.Sequential(nn.Linear(6, 9), nn.BatchNorm1d(9), nn.Linear(9, 3))
+    net.register_buffer("mask", torch.full([256, 256], -torch.inf).triu(1))
+    net.register_buffer("small_mask", torch.full([4, 4], -torch.inf).triu(1) + 0.1)
+    net.base = nn.Parameter(torch.arange(4.0), requires_grad=False)
     return net
 
 
@@ -51,6 +62,15 @@ def adam(net):
 
 def flat(net):
     return torch.cat([p.detach().flatten() for p in net.parameters()]).cpu()
+
+
+def checksum(net):
+    """Of its whole ``state_dict()``, sharded or not."""
+    values = net.state_dict().values()
+    whole = (v.full_tensor() if hasattr(v, "full_tensor") else v for v in values)
+    return hashlib.sha256(
+        b"".join(v.cpu().numpy().tobytes() for v in whole)
+    ).hexdigest()
 
 
 def by_local_steps(mode, sizes, steps, sync_every):

@@ -131,7 +131,8 @@ class Optimizer(torch.optim.Optimizer):
         self._is_model_checked = False
         parameters = trainable(inner)
         ranks = Ranks(process_group, parameters)
-        named = Model(find_model(parameters) if model is None else {"": model}, inner)
+        roots = find_model(parameters) if model is None else {"": model}
+        named = Model(roots, inner, extra_state)
         _check_unwrapped(named)
         ranks.ask(lambda: _check_room(mode, parameters))
         schedule = Schedule(inner, named, schedulers)

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterable
-from itertools import chain, combinations, compress, starmap, tee
+from itertools import chain, combinations, compress, starmap
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -15,16 +15,11 @@ from zwerm.errors import InvalidArgument
 T = TypeVar("T")
 
 _FROZEN_AT_START = 10_000
-"""Python itself may hide this many objects from the collector."""
+"""Python itself may freeze this many objects. More are the script's doing."""
 
 
 def find_model(parameters: list[Tensor]) -> dict[str, Module]:
     """The outermost modules that hold any of the parameters, by their names' prefix."""
-    if gc.get_freeze_count() > _FROZEN_AT_START:
-        raise InvalidArgument(
-            "the model cannot be found after gc.freeze()",
-            "add model=model to zwerm.Optimizer(...)",
-        )
     if _is_ambiguous(roots := _roots(parameters)):
         # Modules that the script has let go of stay until they are collected.
         del roots
@@ -67,10 +62,19 @@ def _instances(base: type[T]) -> list[T]:
     while unseen:
         kinds.add(kind := unseen.pop())
         unseen += type.__subclasses__(kind)
-    # No Python code runs while all objects are held, so no other thread does. One that
-    # was building a tuple would fail on the extra reference to it.
-    objects, same = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
-    return list(compress(objects, map(kinds.__contains__, map(type, same))))
+    # Frozen objects are not listed.
+    if is_frozen := gc.get_freeze_count() > _FROZEN_AT_START:
+        gc.unfreeze()
+    # A thread that is building a tuple fails if another holds a reference to it. So all
+    # objects are listed, filtered and let go in one call, which runs no Python code and
+    # so lets no other thread run.
+    objects: list[Any] = []
+    fill = map(objects.extend, starmap(gc.get_objects, [()]))
+    matches = compress(objects, map(kinds.__contains__, map(type, objects)))
+    found = list(chain(fill, matches, starmap(objects.clear, [()])))[1:-1]
+    if is_frozen:
+        gc.freeze()
+    return found
 
 
 def _roots(parameters: list[Tensor]) -> list[Module]:

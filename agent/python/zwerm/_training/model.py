@@ -1,7 +1,7 @@
 """A model's tensors by name: the trained parameters, frozen weights and buffers."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,7 +50,7 @@ def tensors_of(
     buffers = {
         prefix + key: BufferSlot(module, key)
         for key, value in module._buffers.items()
-        if _has_values(value) and key not in module._non_persistent_buffers_set
+        if _is_writable(value) and key not in module._non_persistent_buffers_set
     }
     for key, child in module._modules.items():
         if child is not None:
@@ -80,7 +80,10 @@ class Model:
     """
 
     def __init__(
-        self, roots: dict[str, Module], optimizer: torch.optim.Optimizer
+        self,
+        roots: dict[str, Module],
+        optimizer: torch.optim.Optimizer,
+        extra_state: Mapping[str, Any],
     ) -> None:
         self._roots, self._optimizer = roots, optimizer
         self._named, self.buffers = self._walk()
@@ -101,6 +104,9 @@ class Model:
         """Of the trained parameters, in the order that all members use."""
         self.parameters = [trained[name] for name in self.names]
         self._trained = trained
+        holders = (each for each in extra_state.values() if isinstance(each, Module))
+        self._extra = {id(p) for holder in holders for p in holder.parameters()}
+        """Weights that ``extra_state`` carries, so that they may differ and change."""
         self.fingerprint = self._fingerprint()
         """Of the frozen weights, if there are any."""
 
@@ -216,14 +222,18 @@ class Model:
         lines = [
             f"{self.resolve(name)} {list(value.shape)} {digest(_storage_of(value))}"
             for name, value in self.frozen()
+            if id(self._named[name]) not in self._extra
         ]
         hashed = hashlib.blake2b("\n".join(lines).encode(), digest_size=6)
         return hashed.hexdigest() if lines else None
 
 
-def _has_values(buffer: Tensor | None) -> bool:
-    """In a dense tensor. Sparse and offloaded buffers stay each member's own."""
-    return buffer is not None and buffer.layout == torch.strided and not buffer.is_meta
+def _is_writable(buffer: Tensor | None) -> bool:
+    """Sparse, offloaded and broadcast buffers stay each member's own."""
+    if buffer is None or buffer.layout != torch.strided or buffer.is_meta:
+        return False
+    sides = zip(buffer.shape, buffer.stride(), strict=True)
+    return all(stride or size <= 1 for size, stride in sides)
 
 
 def _without_wrappers(name: str) -> str:

@@ -155,10 +155,11 @@ class Replica:
         load_optimizer(parts, saved)
         if (ours := saved.get("zwerm")) is None:
             return
-        self.mode.restore(ours)
         if ours["version"] > 1:
-            self.buffers.restore(ours)
+            # It may hold the model itself, as its donor had it between rounds.
             load_extra_state(parts, ours["extra_state"])
+            self.buffers.restore(ours)
+        self.mode.restore(ours)
         self._screen.restore(ours.get("screen", {}))
         is_same = ours["attempt"] == self.attempt
         self.voters = tuple(ours.get("voters", self.voters if is_same else ()))

@@ -26,6 +26,9 @@ from zwerm._training.scheduler_state import position
 _SCHEDULED = ("lr", "momentum", "betas")
 """What torch's schedulers set. A group's other numbers may be optimizer state."""
 
+_SEARCH_AT = {8**power for power in range(12)}
+"""A search is slow, and a script may set the rate itself at every step."""
+
 
 class Schedule:
     def __init__(
@@ -46,8 +49,11 @@ class Schedule:
         """The positions when the last step returned."""
         self._is_in_step = self._has_stepped = self._follows_round = False
         self._has_searched = False
-        self._signs = (False, 0)
-        self._find_if_changed()
+        self._left_rate: float | None = None
+        self._unexplained = 0
+        """How often the script has changed the rate without a known scheduler."""
+        if self._has_initial_rates():
+            self._find()
         self._base = self._capture()
         """A state at or before the targets. A scheduler cannot step back, so one that
         is ahead of the run starts from this again."""
@@ -69,19 +75,18 @@ class Schedule:
             yield
         finally:
             self._is_in_step = False
-            self._left_at = self._positions()
+            self._left_at, self._left_rate = self._positions(), self._rate()
 
     def prepare(self) -> None:
         """Finds the schedulers that the script has made since the optimizer."""
         if self._has_stepped:
-            self._find_if_changed()
+            self._explain_rate()
             return
-        self._has_searched = (
-            bool(self._base["states"]) or self._signs_of_schedulers()[0]
-        )
+        self._has_searched = bool(self._base["states"]) or self._has_initial_rates()
         new = self._find() if self._has_searched else []
         is_new = not self._base["states"].keys().isdisjoint(new)
-        positions = self._positions().items()
+        # As with weights, what the script has loaded counts only at the run's start.
+        positions = self._positions().items() if self.steps else ()
         if is_new or any(self._targets.get(key, at) != at for key, at in positions):
             self._rebuild()
         self._has_stepped = True
@@ -121,6 +126,7 @@ class Schedule:
                 own = self._found[key]
                 own.load_state_dict({**own.state_dict(), **place["state"]})
                 self._apply_settings(place["settings"])
+                own._last_lr = [group["lr"] for group in own.optimizer.param_groups]
         if any(self._targets.get(key, at) < at for key, at in self._settled().items()):
             self._rebuild()
         else:
@@ -132,7 +138,7 @@ class Schedule:
     def save(self, own: bool) -> dict[str, Any]:
         """As of the last round, or with ``own`` as of now."""
         awaited = self._base["states"].keys() - self._schedulers().keys()
-        if own and not awaited:
+        if own and (self._has_stepped or not awaited):
             base, steps, targets = self._capture(), self.steps, self._settled()
         else:
             base, targets = self._base, dict(self._targets)
@@ -186,7 +192,7 @@ class Schedule:
             missing = self._targets.get(key, at) - at
             if missing > 0 and not takes_argument(self._found[key].step):
                 _advance(self._found[key], missing)
-        self._left_at = {}
+        self._left_at, self._left_rate = {}, None
 
     def _rebuild(self) -> None:
         base = self._base
@@ -221,14 +227,23 @@ class Schedule:
         for group, numbers in zip(self._model.groups(), settings, strict=False):
             hyperparameters.write(group, numbers)
 
-    def _signs_of_schedulers(self) -> tuple[bool, int]:
-        """They change when the script makes its first scheduler, or replaces one."""
-        groups = self._inner.param_groups
-        return any("initial_lr" in group for group in groups), len(self._found)
+    def _has_initial_rates(self) -> bool:
+        """Making a scheduler leaves them in the groups."""
+        return any("initial_lr" in group for group in self._inner.param_groups)
 
-    def _find_if_changed(self) -> None:
-        if self._signs != self._signs_of_schedulers():
-            self._find()
+    def _rate(self) -> float | None:
+        """A tensor is not read, since that would wait for its GPU."""
+        rate = self._inner.param_groups[0].get("lr")
+        return rate if isinstance(rate, float) else None
+
+    def _explain_rate(self) -> None:
+        """A change that no known scheduler has made may be a new scheduler's."""
+        if self._left_rate in (None, self._rate()):
+            return
+        if self._positions().items() <= self._left_at.items():
+            self._unexplained += 1
+            if self._unexplained in _SEARCH_AT and self._find():
+                self._unexplained = 0
 
     def _find(self) -> list[str]:
         """Returns the keys of those that are new. It looks at all objects."""
@@ -241,7 +256,6 @@ class Schedule:
         for scheduler in new:
             keys.append(self._new_key(scheduler))
             self._found[keys[-1]] = scheduler
-        self._signs = self._signs_of_schedulers()
         return keys
 
     def _names(self, scheduler: Any) -> list[list[str]]:

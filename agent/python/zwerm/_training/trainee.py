@@ -185,7 +185,7 @@ class Trainee:
             ending = self._exchange(is_forced, is_left_out)
             if isinstance(ending, Verdict):
                 self._refused_since = None
-                is_left_out |= self.name in ending.outliers
+                is_left_out |= self._is_outlier(ending)
                 if not ending.outliers:
                     self._announce()
                     return None
@@ -248,14 +248,19 @@ class Trainee:
             verdict = self.replica.apply(committed, means)
             self._declare()
             self._was_not_finite = False
-            if self.name in verdict.outliers:
+            if self._is_outlier(verdict):
                 self._discard()
             if not verdict.outliers:
-                self.tell(lambda s: s.pace.plan(committed, self.name, verdict.counted))
+                counted = verdict.counted
+                self.tell(lambda s: s.pace.plan(committed, s.link.member.name, counted))
         notes = committed.notes.items()
         dropped = {name: NOT_FINITE for name, note in notes if note.not_finite}
         self._name_left_out(committed.number, dropped | verdict.outliers)
         return verdict
+
+    def _is_outlier(self, verdict: Verdict) -> bool:
+        names = verdict.outliers
+        return bool(names) and self.ask(lambda s: s.link.member.name in names)
 
     def _discard(self) -> None:
         self.replica.discard()
