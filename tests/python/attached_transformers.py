@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partial
 
 import datasets
 import peft
@@ -11,7 +12,7 @@ import transformers
 import trl
 
 import zwerm
-from attached import BATCH, CLIP, RATE, Life, Records, Stream, flat, network
+from attached import BATCH, CLIP, RATE, RECORDS, Life, Records, Stream, flat, network
 from harness import EXAMPLES, LIMIT
 
 QUIET = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no"}
@@ -42,11 +43,15 @@ def make(note=None, data="records", given=False, **settings):
     optimizer = {"optimizer_cls_and_kwargs": (torch.optim.SGD, sgd)}
     if given:
         optimizer = {"optimizers": (torch.optim.SGD(model.parameters(), **sgd), None)}
-    datasets = {"records": Records(), "few": Records(24), "stream": Stream()}
+    table = partial(datasets.Dataset.from_dict, {"ids": range(RECORDS)})
+    dataset = {
+        "records": Records,
+        "few": partial(Records, 24),
+        "stream": Stream,
+        "streamed table": lambda: table().to_iterable_dataset(num_shards=4),
+    }[data]()
     arguments = transformers.TrainingArguments("out", **settings)
-    return transformers.Trainer(
-        model, arguments, train_dataset=datasets[data], **optimizer
-    )
+    return transformers.Trainer(model, arguments, train_dataset=dataset, **optimizer)
 
 
 def regression(

@@ -22,7 +22,7 @@ from attached import (
     by_one_process,
 )
 from forks import Forks, Script, await_file, command, results
-from harness import until
+from harness import LIMIT, until
 
 transformers = Script("attached_transformers")
 lightning = Script("attached_lightning")
@@ -158,6 +158,7 @@ def test_an_optimizer_that_accelerate_has_prepared_counts_no_micro_batches(forks
         (transformers, {}),
         (transformers, {"train_sampling_strategy": "sequential"}),
         (transformers, {"data": "stream"}),
+        (transformers, {"data": "streamed table"}),
         (lightning, {}),
         (lightning, {"data": "stream", "old_name": True}),
     ],
@@ -228,10 +229,14 @@ def test_a_run_resumes_from_the_trainers_checkpoint_at_its_round(
 
 
 def test_a_run_goes_on_from_a_checkpoint_that_was_made_without_zwerm(forks):
-    forks.run(1, transformers.regression, **saving(transformers, 8))
+    [alone] = forks.run(1, transformers.regression, **saving(transformers, 8))
     path = checkpoint(transformers, forks.folder(0), 8)
     for life in forks.run(2, transformers.regression, attach=TWO, resume=path):
         assert [step for step, _ in life.rates] == [8, 9, 10, 11]
+        assert life.log[-2]["learning_rate"] == alone.log[-2]["learning_rate"]
+        assert_distinct(
+            itertools.chain(*alone.batches[:8]), records(life, since_round=2)
+        )
         assert_on_schedule(life, schedule(transformers, 12))
 
 
@@ -439,3 +444,20 @@ def test_the_released_example_runs_unchanged(forks, cluster):
     [ending] = {tuple(fork.output().splitlines()[-2:]) for fork in started}
     assert ending[0] == "round 12 n0 n1"
     assert float(ending[1].removeprefix("loss ")) < 2.5, "a guess scores 3.5"
+
+
+def test_torchrun_runs_a_stock_script_as_one_member(cluster, tmp_path):
+    script = tmp_path / "short.py"
+    source = STOCK.read_text().replace("max_steps=300", "max_steps=10")
+    source = source.replace("outer_momentum=0.5", "min_members=1")
+    script.write_text(source.replace('"out"', repr(str(tmp_path))))
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    job = cluster.spawn(
+        0, *launch, *rendezvous, "--local-addr", "127.0.0.1", script, "8"
+    )
+    job.communicate(timeout=3 * LIMIT)
+    assert job.returncode == 0
+    saved = torch.load(tmp_path / "checkpoint-10/optimizer.pt")["zwerm"]
+    assert saved["samples"] == 2 * 8 * 10
+    assert sum(cluster.run in text for text in cluster.events("member_attached")) == 1

@@ -17,7 +17,7 @@ from transformers import DefaultFlowCallback
 
 from zwerm._attach import arguments
 from zwerm._attach.loaders import Reading, count_samples, share_of
-from zwerm._attach.member import Member
+from zwerm._attach.member import Member, Offset
 from zwerm._attach.stand_in import StandIn
 from zwerm._training.options import takes_argument
 from zwerm.errors import InvalidArgument
@@ -75,13 +75,21 @@ def _plain(optimizer: Any) -> Any:
 
 
 class _SteppedByTheRun:
-    """A scheduler as the trainer sees it."""
+    """A scheduler as the trainer sees it. Not each of its steps is one of the run's."""
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
+        self._held: list[float] | None = None
+
+    def hold(self) -> None:
+        """The trainer logs a step's rates after it, when the run has moved them on."""
+        self._held = list(self.scheduler.get_last_lr())
+
+    def get_last_lr(self) -> list[float]:
+        return self._held or self.scheduler.get_last_lr()
 
     def step(self) -> None:
-        """No-op: not each of the trainer's steps is one of the run's."""
+        self._held = None
 
     def __getattr__(self, name: str) -> Any:
         if name == "scheduler":
@@ -115,6 +123,8 @@ class _Flow(DefaultFlowCallback):
         self._loss: Any = None
         """With the samples, of the micro-batches since the last step."""
         self._own_steps = 0
+        self._max_grad_norm: float | None = None
+        """If the mean of the members' gradients is clipped, as under DDP."""
         self._logged: dict[str, tuple[int, int]] = {}
         """For each mean loss: the trainer's count and its own steps when it began."""
 
@@ -183,6 +193,9 @@ class _Flow(DefaultFlowCallback):
         loss = original(model, inputs, *args, **kwargs)
         # It has been divided by the number of micro-batches.
         self._loss = loss if self._loss is None else self._loss + loss
+        if self._max_grad_norm:
+            # Until the step, so that the trainer does not clip its own gradients too.
+            self._trainer.args.max_grad_norm = 0.0
         return loss
 
     def _step(self, _inner: torch.optim.Optimizer, _closure: Any) -> None:
@@ -201,14 +214,19 @@ class _Flow(DefaultFlowCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer, member = self._trainer, self._member
         self._logged = dict.fromkeys(("loss", "train_loss"), (state.global_step, 0))
-        scheduler, limit = trainer.lr_scheduler, None
+        scheduler = trainer.lr_scheduler
         # One that goes by a metric is stepped by the trainer, after an evaluation.
         schedulers = [] if takes_argument(scheduler.step) else [scheduler]
         if member.averages_gradients and args.max_grad_norm:
-            # The mean is clipped, as under DDP, and not each member's gradients.
-            limit, args.max_grad_norm = args.max_grad_norm, 0.0
+            self._max_grad_norm = args.max_grad_norm
+        batch_size = trainer.get_total_train_batch_size(args)
         member.join(
-            trainer.model, schedulers, limit, args.world_size, state.global_step
+            trainer.model,
+            schedulers,
+            self._max_grad_norm,
+            args.world_size,
+            Offset(state.global_step, state.global_step * batch_size),
+            state.max_steps,
         )
         if schedulers:
             trainer.lr_scheduler = _SteppedByTheRun(scheduler)
@@ -222,6 +240,13 @@ class _Flow(DefaultFlowCallback):
         if not self._own_steps:
             # Resuming has loaded the generators of whichever member saved.
             self._member.reseed()
+
+    def on_pre_optimizer_step(
+        self, args: Any, state: Any, control: Any, **_: Any
+    ) -> None:
+        args.max_grad_norm = self._max_grad_norm or args.max_grad_norm
+        if isinstance(self._trainer.lr_scheduler, _SteppedByTheRun):
+            self._trainer.lr_scheduler.hold()
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._samples:

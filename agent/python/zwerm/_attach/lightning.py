@@ -11,7 +11,7 @@ from zwerm._attach import arguments
 from zwerm._attach.lightning_progress import Progress
 from zwerm._attach.loaders import Reading, count_samples, share_of
 from zwerm._attach.manual import SeveralOptimizers
-from zwerm._attach.member import Member
+from zwerm._attach.member import Member, Offset
 from zwerm._attach.stand_in import StandIn
 
 
@@ -86,7 +86,8 @@ class _Hooks:
             progress.take_schedulers(),
             self._clip_value,
             trainer.world_size,
-            progress.resumed_steps,
+            Offset(progress.resumed_steps),
+            progress.last_step(),
         )
         self._share_data(trainer)
         progress.show_steps(member.position)
@@ -190,7 +191,7 @@ class _Hooks:
 
     def _stop_if_finished(self, trainer: Any) -> None:
         member = self.member
-        if member.is_closed or self._progress.is_finished(member.position):
+        if member.is_closed or member.position >= self._progress.last_step():
             member.close()
             trainer.should_stop = True
             trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None

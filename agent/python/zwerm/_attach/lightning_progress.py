@@ -88,11 +88,14 @@ class Progress:
                 steps_per_batch = Fraction(self._own_steps, self._own_batches)
                 self._steps_per_epoch = steps_per_batch * self._batches
 
-    def is_finished(self, position: int) -> bool:
-        trainer, per_epoch = self._trainer, self._steps_per_epoch
-        if 0 <= trainer.max_steps <= position * self._counted_per_step:
-            return True
-        return bool(per_epoch and 0 <= trainer.max_epochs <= position / per_epoch)
+    def last_step(self) -> float:
+        """The position at which the training ends."""
+        trainer, limits = self._trainer, [math.inf]
+        if trainer.max_steps >= 0:
+            limits.append(math.ceil(trainer.max_steps / self._counted_per_step))
+        if trainer.max_epochs >= 0 and self._steps_per_epoch:
+            limits.append(math.ceil(trainer.max_epochs * self._steps_per_epoch))
+        return min(limits)
 
     def show_steps(self, position: int) -> None:
         loop = self._trainer.fit_loop.epoch_loop

@@ -1,6 +1,7 @@
 """A trainer's membership of a run, whichever library the trainer is of."""
 
 from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -16,17 +17,19 @@ never end. After the first number of steps that got nowhere, the gradients are l
 at, and at the second the training fails."""
 
 
-class _Offset:
-    """Steps of the schedule that the optimizer has not counted: those of a checkpoint
-    from before the run, and those that a joiner in ``gossip`` has missed."""
+@dataclass
+class Offset:
+    """Training that the optimizer has not counted: that of a checkpoint from before the
+    run, and the steps that a joiner in ``gossip`` has missed."""
 
-    steps = 0
+    steps: int = 0
+    samples: int = 0
 
     def state_dict(self) -> dict[str, int]:
-        return {"steps": self.steps}
+        return asdict(self)
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        self.steps = state["steps"]
+        self.steps, self.samples = state["steps"], state["samples"]
 
 
 class Member:
@@ -39,11 +42,12 @@ class Member:
         self._optimizer: Optimizer | None = None
         self._callbacks: list[Callable[..., object]] = []
         self._checkpoint: dict[str, Any] | None = None
-        self._offset = _Offset()
+        self._offset = Offset()
         self._schedulers: list[Any] = []
         self._seed = 0
         self._ranks = 1
         self._last_round = self._steps_at_last_round = 0
+        self._last_step = 0.0
         self._stalled = 0
 
     @property
@@ -89,14 +93,16 @@ class Member:
         schedulers: list[Any],
         max_grad_norm: float | None,
         ranks: int,
-        resumed_steps: int,
+        resumed: Offset,
+        last_step: float,
     ) -> None:
-        """The trainer has loaded its checkpoint, if any, which was of that many steps.
+        """The trainer has loaded its checkpoint, if any, and ``resumed`` is its count.
 
-        ``schedulers`` are stepped from now on with the run's steps.
+        ``schedulers`` are stepped from now on with the run's steps, to ``last_step``.
         """
         checkpoint, self._checkpoint = self._checkpoint, None
-        self._offset.steps = resumed_steps if checkpoint is None else 0
+        self._offset = resumed if checkpoint is None else Offset()
+        self._last_step = last_step
         self._schedulers, self._ranks = schedulers, ranks
         extra_state = dict(self.options.get("extra_state") or {})
         extra_state["zwerm.attach"] = self._offset
@@ -115,7 +121,7 @@ class Member:
         self._seed = seeds.of_member(optimizer, ranks)
         self.reseed()
         if self.dealer:
-            self.dealer.begin(self._seed, optimizer.total_samples)
+            self.dealer.begin(self._seed, self._samples())
         for callback in (self._note_round, *self._callbacks):
             optimizer.on_round(callback)
 
@@ -155,18 +161,22 @@ class Member:
         groups = (group for inner in self.inners for group in inner.param_groups)
         return [parameter for group in groups for parameter in group["params"]]
 
+    def _samples(self) -> float:
+        return self._offset.samples + self.optimizer.total_samples
+
     def _note_round(self) -> None:
         optimizer = self.optimizer
         if optimizer.mode == "gossip":
             self._skip_missed_rounds()
         elif self.dealer:
-            self.dealer.seat(optimizer.name, optimizer.members, optimizer.total_samples)
+            self.dealer.seat(optimizer.name, optimizer.members, self._samples())
 
     def _skip_missed_rounds(self) -> None:
         """Gossip tells a joiner the run's round, and nothing of its steps."""
         optimizer = self.optimizer
         period = optimizer.steps - self._steps_at_last_round
-        missed = period * max(0, optimizer.round - self._last_round - 1)
+        estimate = period * (optimizer.round - self._last_round - 1)
+        missed = int(max(0, min(estimate, self._last_step - self.position)))
         self._last_round, self._steps_at_last_round = optimizer.round, optimizer.steps
         self._offset.steps += missed
         for scheduler in self._schedulers:
