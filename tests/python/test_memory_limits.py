@@ -14,7 +14,8 @@ from zwerm import _room
 MB = 10**6
 JOINER = """
 import torch, trainees
-inner = trainees.adam(trainees.model(1, 25_000_000))
+net = trainees.model(1, 25_000_000)
+inner = trainees.adam(net)
 print(flush=True)
 input()
 try:

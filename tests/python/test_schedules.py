@@ -166,11 +166,12 @@ def test_a_scheduler_that_goes_by_a_metric_takes_the_furthest_members_state(clus
     plateaus = [
         lr_scheduler.ReduceLROnPlateau(m.optimizer, patience=0) for m in members
     ]
+    together(lambda member: member.train_to(1), members)
     for plateau, losses in zip(plateaus, [(1, 2), (2, 1)], strict=True):
         for loss in losses:
             plateau.step(loss)
     expected = copy.deepcopy(plateaus[0].state_dict())
-    together(lambda member: member.train_to(1), members)
+    together(lambda member: member.train_to(2), members)
     assert plateaus[1].state_dict() == expected
     assert members[1].optimizer.param_groups[0]["lr"] == pytest.approx(0.001)
 

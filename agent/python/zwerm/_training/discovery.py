@@ -71,7 +71,7 @@ def _instances(base: type[T]) -> list[T]:
     objects: list[Any] = []
     fill = map(objects.extend, starmap(gc.get_objects, [()]))
     matches = compress(objects, map(kinds.__contains__, map(type, objects)))
-    found = list(chain(fill, matches, starmap(objects.clear, [()])))[1:-1]
+    found: list[Any] = list(chain(fill, matches, starmap(objects.clear, [()])))[1:-1]
     if is_frozen:
         gc.freeze()
     return found

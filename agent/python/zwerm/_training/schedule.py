@@ -98,10 +98,6 @@ class Schedule:
 
     def describe(self) -> dict[str, Any]:
         """Fields for the note."""
-        if not self._has_searched:
-            # A ReduceLROnPlateau leaves no sign of itself.
-            self._has_searched = True
-            self._find()
         places: dict[str, Any] = {
             key: {"position": at, "stride": self._strides.get(key, 1)}
             for key, at in self._settled().items()
@@ -132,6 +128,10 @@ class Schedule:
         else:
             self._reach_targets()
         self._follows_round = self._has_stepped
+        if self._has_stepped and not self._has_searched:
+            # A ReduceLROnPlateau leaves no sign of itself. Nobody waits for this now.
+            self._has_searched = True
+            self._find()
         if self._has_stepped:
             self._base = self._capture()
 
