@@ -43,6 +43,7 @@ pub enum About {
     Order(Box<Order>),
     Logs { level: LogLevel, follow: bool },
     Holders,
+    PastRuns,
 }
 
 impl Question {
@@ -60,6 +61,10 @@ impl Question {
 
     pub fn holders(picture: &Picture) -> Self {
         Self::new(picture, &picture.via, About::Holders)
+    }
+
+    pub fn past_runs(picture: &Picture, node: &NodeName) -> Self {
+        Self::new(picture, node, About::PastRuns)
     }
 
     fn new(picture: &Picture, node: &NodeName, about: About) -> Self {
@@ -97,6 +102,7 @@ impl Stream {
         let request = Box::new(match about {
             About::Order(order) => link::request(access, &link::issue(*order)),
             About::Holders => Request::Holders,
+            About::PastRuns => Request::PastRuns { node: node.clone() },
             About::Logs { level, follow } => {
                 let node = node.clone();
                 Request::Logs {

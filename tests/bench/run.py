@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import checkpoints
 import churn
 import console
 import data
@@ -181,6 +182,7 @@ def train() -> list[Target]:
             m: training.compute_share(cluster, m) for m in ("gradients", "diloco")
         }
         speed_up = outer_step.speed_up(cluster)
+        saving = checkpoints.cost(cluster)
     with running(hosts.Hosts, nodes=2) as cluster:
         unshaped = training.joiner_share(cluster, "unshaped")
         print(
@@ -191,6 +193,7 @@ def train() -> list[Target]:
         joiner = training.joiner_share(cluster, "1 Gbit/s")
     return [
         *((f"{m}: % of time in compute", 100 * s, ">=", 95) for m, s in shares.items()),
+        ("checkpoints every 30 s: % of compute time", 100 * saving, "<=", 2),
         ("outer step: speed on two cores / on one", speed_up, ">=", 1.6),
         ("1 Gbit/s: joiner's rate / a bare lane's", joiner, ">=", 0.8),
     ]

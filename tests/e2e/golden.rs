@@ -7,11 +7,12 @@ use std::path::Path;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use zwerm_core::averaging::MemberCard;
+use zwerm_core::averaging::Roll;
 use zwerm_core::cluster::{Links, Logbook, NodeSummary, ServerId};
 use zwerm_core::{serving, sharing, store, training};
 use zwerm_proto::serving::{FromHop, ToHop};
 use zwerm_proto::store::{Replies, Requests, Welcome};
+use zwerm_proto::training::Manifest;
 use zwerm_proto::{command, console, data, handshake, local, peer};
 
 pub const GOLDEN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/golden");
@@ -67,9 +68,11 @@ pub fn with_its_type<C: Check>(sample: &Value, how: C) -> C::Verdict {
         "drain" => how.check::<peer::DrainEntry>(sample),
         "logbook" => how.check::<Logbook>(sample),
         "links" => how.check::<Links>(sample),
-        "members" => how.check::<Vec<MemberCard>>(sample),
+        "members" => how.check::<Roll>(sample),
         "offer" => how.check::<peer::Offer>(sample),
         "training" => how.check::<training::Status>(sample),
+        "checkpoints" => how.check::<training::Checkpoints>(sample),
+        "manifest" => how.check::<Manifest>(sample),
         "curves" => how.check::<Vec<training::Curve>>(sample),
         "graph" => how.check::<peer::GraphEntry>(sample),
         "seats" => how.check::<Vec<sharing::RunCard>>(sample),

@@ -1,8 +1,9 @@
 //! A few hundred seeds of each simulator, and proof that they can fail. `make sim` runs 10,000.
 
+use zwerm_core::averaging::Quorum;
 use zwerm_core::averaging::commit::{self, Mate, Move, Standing};
 use zwerm_tests::mesh::{self, Sabotage};
-use zwerm_tests::sim::{self, Crowd, TROUBLES, Tally};
+use zwerm_tests::sim::{self, Crowd, TROUBLES, Tally, training};
 
 const SEEDS: u64 = 500;
 
@@ -124,6 +125,39 @@ fn waiting_for_the_dead_is_caught() {
             false => Move::Stay,
         };
     check_caught(patient, "still waits");
+}
+
+#[test]
+fn a_run_keeps_one_history_through_splits_joins_restarts_and_stray_checkpoints() {
+    let mut total = training::Tally::default();
+    for seed in 0..2 * SEEDS {
+        total += training::run(seed, Quorum::Majority, false)
+            .unwrap_or_else(|broken| panic!("seed {seed} {broken}"));
+    }
+    let met = [
+        total.rounds_in_splits,
+        total.rounds_alone,
+        total.doubts,
+        total.loads_from_peers,
+        total.loads_from_agents,
+        total.rollbacks,
+        total.strays_refused,
+    ];
+    assert!(
+        met.iter().all(|&times| times >= 100),
+        "the seeds have grown too tame: {total:?}"
+    );
+}
+
+#[test]
+fn a_fork_is_caught() {
+    let caught = (0..SEEDS).find_map(|seed| training::run(seed, Quorum::Any, false).err());
+    assert!(
+        caught
+            .as_ref()
+            .is_some_and(|broken| broken.contains("two results")),
+        "{caught:?}"
+    );
 }
 
 #[test]

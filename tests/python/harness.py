@@ -124,7 +124,8 @@ class Cluster:
             script.kill()
             script.communicate(timeout=LIMIT)
         for member in self._attached:
-            member.close()
+            # Only an optimizer would wait, for members that no test steps any more.
+            member.close(**{"wait": False} if hasattr(member, "on_round") else {})
         self._attached, self._scripts = [], []
 
     def socket(self, node):

@@ -103,6 +103,11 @@ class Hosts(Cluster):
             namespace.close()
 
     def revive(self):
+        self.start_agents()
+        for node in range(self.nodes):
+            self._await_peers(node)
+
+    def start_agents(self):
         for node, host in enumerate(self.hosts):
             if node in self._agents and self._agents[node].poll() is None:
                 continue
@@ -114,8 +119,6 @@ class Hosts(Cluster):
                     env={**os.environ, "ZWERM_JOIN": self._token},
                     stderr=log,
                 )
-        for node in range(self.nodes):
-            self._await_peers(node)
 
     def await_exit(self, node):
         self._agents[node].wait(LIMIT)

@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import sys
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -36,13 +37,34 @@ def spread(net):
     return net
 
 
+@contextmanager
+def leaving(optimizer):
+    """The run's other members go on."""
+    try:
+        yield optimizer
+    finally:
+        optimizer.close(wait=False)
+
+
+def train_to_the_end(run, steps, options):
+    net = spread(normed(SEED))
+    group = dist.group.WORLD
+    with zwerm.Optimizer(adam(net), run, process_group=group, **options) as optimizer:
+        for step in range(steps):
+            backward(net, batch(10 * SEED + RANK, step))
+            optimizer.step(samples=8)
+    return {"samples": optimizer.total_samples, "model": checksum(net)}
+
+
 def train_whole(run, rounds, options):
     """With buffers, frozen weights, extra state, a scheduler and one bad period."""
     net, average = spread(normed(SEED)), spread(model(SEED))
     extra = {"average": getattr(average, "module", average)}
     group = dist.group.WORLD
-    with zwerm.Optimizer(
-        adam(net), run, process_group=group, extra_state=extra, **options
+    with leaving(
+        zwerm.Optimizer(
+            adam(net), run, process_group=group, extra_state=extra, **options
+        )
     ) as optimizer:
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
         optimizer.load_state_dict(optimizer.state_dict())
@@ -63,12 +85,16 @@ def train_whole(run, rounds, options):
 
 
 def train(run, inner, rounds, options):
+    if inner == "end":
+        return train_to_the_end(run, rounds, options)
     if inner == "whole":
         return train_whole(run, rounds, options)
     net = spread(model(SEED))
     inner = {"sgd": sgd, "adam": adam}[inner](net)
     group = dist.group.WORLD
-    with zwerm.Optimizer(inner, run, process_group=group, **options) as optimizer:
+    with leaving(
+        zwerm.Optimizer(inner, run, process_group=group, **options)
+    ) as optimizer:
         optimizer.load_state_dict(optimizer.state_dict())
         said = {"began": optimizer.round}
 

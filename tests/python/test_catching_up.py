@@ -290,7 +290,7 @@ def test_a_script_that_clamps_after_each_step_can_be_joined(cluster):
 
     members = trainees(cluster, 2)
     together(lambda member: train(member, 100), members)
-    members[1].optimizer.close()
+    members[1].optimizer.close(wait=False)
     with ThreadPoolExecutor() as pool:
         going_on = pool.submit(train, members[0], 103)
         joiner = Trainee(cluster, 2, min_members=2)
@@ -321,44 +321,20 @@ def test_a_sync_has_its_round_after_catching_up(cluster):
     assert_alike(members)
 
 
-def split(hosts):
-    hosts.cut([0, 1], [2, 3])
-    hosts.cut([2, 3], [0, 1])
-
-
 @each_mode
-def test_the_sides_of_a_healed_split_end_with_the_same_parameters(make_hosts, mode):
+def test_without_a_quorum_both_sides_of_a_split_go_on_and_end_alike(make_hosts, mode):
     hosts = make_hosts()
-    members = trainees(hosts, min_members=2, **mode)
+    members = trainees(hosts, min_members=2, quorum="any", **mode)
     with Background(members) as training:
         training.round_of(members)
-        split(hosts)
+        hosts.cut([0, 1], [2, 3])
+        hosts.cut([2, 3], [0, 1])
         for side in (members[:2], members[2:]):
             training.round_of(side)
         hosts.heal()
         since = training.round_of(members)
         training.round_of(members)
     assert_alike(members, since)
-
-
-def test_a_majority_forbids_a_fork(make_hosts):
-    hosts = make_hosts()
-    members = trainees(hosts, min_members=1, quorum="majority")
-
-    def lack_quorum(via):
-        steps = hosts.zwerm("step", "list", via=via)["steps"]
-        waits = [step["wait"]["text"] for step in steps if step["node"] == f"n{via}"]
-        return any("a majority of the last round's members" in text for text in waits)
-
-    with Background(members) as training:
-        training.round_of(members)
-        split(hosts)
-        until(lambda: lack_quorum(0) and lack_quorum(2), "both sides to wait")
-        hosts.heal()
-        training.round_of(members)
-        assert all(len(names) >= 3 for m in members for names, _ in m.rounds.values())
-        training.leave(members[3])
-        training.round_of(members[:3])
 
 
 def test_a_joiner_says_whom_it_waited_for(cluster):

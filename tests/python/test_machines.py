@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 import pytest
+from safetensors.torch import load_file
 from torch.optim.lr_scheduler import ExponentialLR
 
 from harness import Cluster, until
@@ -124,3 +125,17 @@ def test_all_ranks_get_the_same_error(lab):
     for machine in lab[1]:
         machine.start("sgd", 1, min_members=3, timeout=1)
         assert machine.outcome() == {"error": "Timeout"}
+
+
+@pytest.mark.parametrize("mode", [{}, {"mode": "diloco", "sync_every": 3}], ids=str)
+def test_machines_end_with_one_model_that_the_agents_keep(lab, mode, tmp_path):
+    cluster, machines = lab
+    for machine, steps in zip(machines, [4, 11], strict=True):
+        machine.start("end", steps, checkpoint_every=2, **mode)
+    first, second = (machine.outcome() for machine in machines)
+    assert first == second
+    assert first["samples"] == 2 * 8 * (4 + 11)
+    cluster.zwerm("train", "save", cluster.run, tmp_path)
+    saved = normed(9)
+    saved.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    assert checksum(saved) == first["model"]

@@ -172,7 +172,7 @@ def test_accumulated_gradients_are_the_whole_batch_when_a_member_leaves(cluster)
     members = trainees(cluster, 3, target_batch_size=48, min_members=2)
     for member in members[:2]:
         member.step()
-    members[2].optimizer.close()
+    members[2].optimizer.close(wait=False)
 
     def train(member):
         while not member.optimizer.total_samples:
@@ -291,16 +291,16 @@ def test_a_scaler_is_not_left_in_the_optimizer_by_an_error(cluster):
     assert torch.equal(*seen)
 
 
-def test_by_default_the_last_member_goes_on_if_the_others_left_and_not_if_lost(
+def test_without_a_quorum_the_last_member_goes_on_if_the_others_left_and_not_if_lost(
     own_cluster,
 ):
-    members = trainees(own_cluster, 3, min_members=None, timeout=2)
+    members = trainees(own_cluster, 3, min_members=None, timeout=2, quorum="any")
     members[2].optimizer.on_round(members[2].optimizer.close)
     together(Trainee.step, members)
     own_cluster.kill(1)
     with pytest.raises(zwerm.Timeout, match="1 more member"):
         members[0].step()
-    members[1].optimizer.close()
+    members[1].optimizer.close(wait=False)
     own_cluster.revive()
     members[0].train_to(3)
     assert members[0].optimizer.members == ["n0"]

@@ -173,7 +173,7 @@ class Background:
 
     def leave(self, member):
         self._leaving.add(member)
-        member.optimizer.close()
+        member.optimizer.close(wait=False)
 
     def round_of(self, members, names=None):
         """Waits until they have all had a new round of just those members."""
@@ -196,7 +196,7 @@ class Background:
     def __exit__(self, kind, *_):
         self._leaving.update(self._threads)
         for member in self._threads:
-            member.optimizer.close()
+            member.optimizer.close(wait=False)
         for thread in self._threads.values():
             thread.join(LIMIT)
             assert not thread.is_alive()

@@ -102,7 +102,7 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
     let roots = crate::jobs::Roots::new(&settings.data_roots, state.path())?;
 
     let (cluster, inbox) = Cluster::start(&settings, state.clone(), port, bulk.clone())?;
-    let averaging = AveragingService::start(cluster.clone(), &settings, bulk.clone());
+    let averaging = AveragingService::start(cluster.clone(), &state, &settings, bulk.clone())?;
     let sharing =
         SharingService::start(cluster.clone(), averaging.clone(), &settings, bulk.clone());
     let builtins = Builtins::new(
@@ -113,7 +113,15 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
     )?;
     let (places, surveyor) = ((state.clone(), roots.clone()), averaging.surveyor.clone());
     let serving = Serving::start(cluster.clone(), places, surveyor, &settings, bulk.clone())?;
-    let training = Training::new(cluster.clone(), averaging.clone(), bulk.clone(), builtins);
+    let places = (&state, roots.clone());
+    let training = Training::start(
+        cluster.clone(),
+        averaging.clone(),
+        places,
+        builtins,
+        &settings,
+        bulk.clone(),
+    )?;
     let users = LocalUsers {
         group: settings.socket_group,
     };
@@ -134,6 +142,7 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
         sharing.clone(),
         jobs.clone(),
         training.clone(),
+        training.checkpoints.clone(),
         serving.clone(),
         stores.clone(),
         probes.clone(),
@@ -188,6 +197,7 @@ async fn serve(settings: Settings, state: Arc<StateDir>, bulk: Handle, tether: b
         () = socket::serve(&agent, &local, settings.socket_group.is_some()) => {}
     }
     drop(local);
+    agent.training.save_curves().await;
     cluster.leave().await;
     match refusal {
         None => Ok(()),
@@ -254,6 +264,7 @@ fn accept(
             drop(tokio::spawn(read_messages(agent.clone(), from, channel)))
         }
         (Purpose::State(wish), Some(from)) => agent.training.accept(&from, wish, channel),
+        (Purpose::Checkpoint(id), Some(_)) => agent.training.checkpoints.accept(id, channel),
         (Purpose::Share(request), Some(from)) => agent.sharing.accept(&from, request, channel),
         (Purpose::Hop(opening), Some(from)) => agent.serving.accept_hop(&from, *opening, channel),
         (Purpose::Feed { session }, Some(_)) => agent.serving.accept_feed(&session, channel),

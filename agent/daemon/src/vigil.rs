@@ -10,6 +10,7 @@ use crate::logbook::Timekeeper;
 pub const TRAINER_GONE: &str = "left: its trainer is gone";
 pub const TRAINER_CLOSED: &str = "was closed by its trainer";
 pub const DRAINED: &str = "left: its node is drained";
+pub const AGENT_STOPPED: &str = "left: its agent was stopped";
 const LOOK_EVERY: Span = Span::millis(250);
 
 /// Tells `judge` at each look whether the trainer is frozen, as which one that is evicted counts

@@ -32,12 +32,17 @@ _F_ADD_SEALS = 1033
 _SEAL_SHRINK_GROW_AND_SEAL = 0x7
 
 
-def memory_file(size: int) -> int:
-    """The descriptor of a new one, sealed at that size."""
+def unsealed_memory_file() -> int:
     libc = ctypes.CDLL(None, use_errno=True)
     fd: int = libc.memfd_create(b"zwerm", _MFD_CLOEXEC_AND_SEALING)
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
+def memory_file(size: int, unsealed: int | None = None) -> int:
+    """The descriptor of a new one, or of ``unsealed``, sealed at that size."""
+    fd = unsealed_memory_file() if unsealed is None else unsealed
     try:
         os.ftruncate(fd, size)
         fcntl(fd, _F_ADD_SEALS, _SEAL_SHRINK_GROW_AND_SEAL)

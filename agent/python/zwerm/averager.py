@@ -178,7 +178,9 @@ class Averager:
         member = self._own_member()
         state = member.state()
         missed = self._last is None and state["round"] > member.round
-        return bool(state["behind"] or member.behind or missed)
+        return bool(
+            state["behind"] or state["missed_rounds"] or member.behind or missed
+        )
 
     def close(self) -> None:
         """Leaves the run. A step that is under way is cancelled."""

@@ -1,8 +1,11 @@
 """The optimizer: training across machines by wrapping the one that a script has."""
 
+import atexit
 import os
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet
@@ -13,6 +16,8 @@ from zwerm import _arguments, _failure, _room
 from zwerm._connection import find_socket
 from zwerm._training import options
 from zwerm._training.buffers import AveragedBuffers, MixedBuffers
+from zwerm._training.checkpoints import Checkpoints
+from zwerm._training.closing import Closing
 from zwerm._training.discovery import find_model
 from zwerm._training.gossiper import Gossiper
 from zwerm._training.link import Link
@@ -34,11 +39,13 @@ if TYPE_CHECKING:
 
 Callback = TypeVar("Callback", bound=Callable[..., object])
 
+_THREAD_GRACE = 1.0
+"""For a member whose thread has ended to be taken up by another."""
 _HOST_COPIES = {"gradients": 2, "gossip": 2, "local": 3, "diloco": 4}
 """Of the parameters: what is sent, what comes back, the anchor and its momentum."""
 
 _made: "WeakSet[Optimizer]" = WeakSet()
-_made_lock = threading.Lock()
+_made_lock = threading.RLock()
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -57,9 +64,13 @@ class Optimizer(torch.optim.Optimizer):
     ``load_state_dict()``, and is saved and given to joiners.
 
     A round comes after ``sync_every`` steps, or after a time such as ``"5m"``, or when
-    the run has ``target_batch_size`` samples. It needs ``min_members``, and with
-    ``quorum="majority"`` more than half of the last round's. By default it needs two,
-    or one once all others have left rather than been lost. ``timeout`` bounds a round.
+    the run has ``target_batch_size`` samples. It needs ``min_members``, by default two
+    for a run's start. Unless ``quorum="any"``, it also needs a majority of the last
+    round's members, less those that are known to be gone. ``timeout`` bounds a round.
+
+    The agents keep a checkpoint every ``checkpoint_every``, in rounds or as a time, and
+    at the end. By default that is every 30 minutes, and a run that has ended is not
+    resumed. With ``False`` they keep none.
 
     The ranks of ``process_group`` are one member. ``scheduler``, or a list of them, is
     stepped with the wrapped optimizer. ``max_grad_norm`` clips what that optimizer
@@ -68,8 +79,8 @@ class Optimizer(torch.optim.Optimizer):
     parameters' ``device``, on the ``host``, or with ``auto`` on a GPU that has room.
     The other arguments are those of ``Averager``.
 
-    If the run is under way, making it loads the run's state into the parameters. In
-    ``gossip``, its first round does that.
+    If the run is under way or has a checkpoint, making it loads the run's state into
+    the parameters. In ``gossip``, its first round does that.
     """
 
     # A gradient scaler then calls step() after an overflow too, so that the others need
@@ -93,6 +104,7 @@ class Optimizer(torch.optim.Optimizer):
         min_members: int | None = None,
         timeout: float | str | timedelta | None = None,
         quorum: str | None = None,
+        checkpoint_every: int | str | timedelta | None = None,
         process_group: "torch.distributed.ProcessGroup | None" = None,
         scheduler: Any = None,
         max_grad_norm: float | None = None,
@@ -114,9 +126,15 @@ class Optimizer(torch.optim.Optimizer):
             "min_members", 2 if min_members is None else min_members
         )
         limit = _arguments.timeout(timeout)
-        majority = options.needs_majority(quorum)
+        checkpointing = options.checkpointing(checkpoint_every)
+        rule_of_quorum = options.quorum(quorum)
         options.check_fits_mode(
-            mode, rank, quorum=majority, client=client, bandwidth=bandwidth
+            mode,
+            rank,
+            quorum=quorum == "majority",
+            checkpoint_every=checkpoint_every,
+            client=client,
+            bandwidth=bandwidth,
         )
         max_grad_norm = options.max_grad_norm(max_grad_norm)
         if batch_size_per_step is not None:
@@ -128,7 +146,13 @@ class Optimizer(torch.optim.Optimizer):
         self._batch_size = batch_size_per_step
         self._needs_samples = target_batch_size is not None
         self._pid, self._closed = os.getpid(), False
-        self._is_model_checked = False
+        self._thread = threading.current_thread()
+        """The one that steps it."""
+        self._is_stepping = self._is_model_checked = False
+        self._versions: list[int] | None = None
+        """Of the parameters, after the last step."""
+        self._is_edited = False
+        """The script changes them between steps, as a clamp does."""
         parameters = trainable(inner)
         ranks = Ranks(process_group, parameters)
         roots = find_model(parameters) if model is None else {"": model}
@@ -161,14 +185,12 @@ class Optimizer(torch.optim.Optimizer):
             shapes = layout(named, said, buffers.exchanged(), widens=True)
             trays = Trays(shapes, parameters)
             link = Link(find_socket(agent), request, trays, lineage, limit)
-            return Speaker(link, Pace(cadence), least)
+            checkpoints = Checkpoints(link, checkpointing, named.root)
+            return Speaker(link, Pace(cadence), checkpoints, least)
 
         accumulates = mode == "gradients"
-        policy = options.Policy(
-            limit,
-            majority,
-            cadence.samples if accumulates else None,
-        )
+        target = cadence.samples if accumulates else None
+        policy = options.Policy(limit, target, rule_of_quorum)
         with torch.no_grad():
             rules = (
                 Gradients(self._parts, accumulate_on)
@@ -176,11 +198,13 @@ class Optimizer(torch.optim.Optimizer):
                 else Outer(self._parts, rule)
             )
             replica = Replica(self._parts, mode, rules, buffers)
-            self._trainee = trainee = Trainee(self._parts, replica, attach, policy, run)
+            self._trainee = trainee = Trainee(
+                self._parts, replica, attach, policy, checkpointing, run
+            )
             try:
                 trainee.level()
             except BaseException:
-                self.close()
+                self.close(wait=False)
                 raise
         _register(self)
 
@@ -204,7 +228,7 @@ class Optimizer(torch.optim.Optimizer):
             with torch.no_grad():
                 self._check_model()
                 is_usable = trainee.check_start() or closure is not None
-            with self._parts.schedule.step():
+            with self._stepping(), self._parts.schedule.step():
                 return self._step(closure, count, value, is_usable)
         except BaseException:
             # A gradient scaler removes these only if the step returns.
@@ -246,14 +270,16 @@ class Optimizer(torch.optim.Optimizer):
     def sync(self) -> None:
         """Has a round now, as at the end of training. All members must come to it."""
         trainee = self._open_trainee()
-        with torch.no_grad():
+        with self._stepping(), torch.no_grad():
             self._check_model()
             self._parts.schedule.prepare()
             trainee.sync()
 
     def report(self, loss: Any) -> None:
         """Gives the console a loss, where something else calls ``step()``."""
-        self._open_trainee().report(options.loss(loss))
+        # An ``on_round`` function may call this in the rounds of ``close()``.
+        trainee = self._trainee if self._is_stepping else self._open_trainee()
+        trainee.report(options.loss(loss))
 
     def on_round(self, callback: Callback) -> Callback:
         """Calls it after each round and each catching up, when all hold the same state.
@@ -283,7 +309,8 @@ class Optimizer(torch.optim.Optimizer):
         return saved | {key: HostState(saved[key]) for key in ("zwerm", "state")}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resumes from it, or from the run's state if that is of a later round.
+        """Resumes from it, or from the run's state if that is of a later round. One of
+        another history is refused.
 
         All ranks must call this, and the first rank's is the one that counts.
         """
@@ -296,11 +323,19 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise InvalidArgument("a run's parameters are fixed when its optimizer is made")
 
-    def close(self) -> None:
-        """Leaves the run. What has been computed since the last round is not shared."""
-        if not self._closed and os.getpid() == self._pid:
-            self._closed = True
-            self._trainee.close()
+    def close(self, *, wait: bool | None = None) -> None:
+        """Shares what is left, and returns when all members have finished, with the
+        run's final model in the parameters. All ranks must call it.
+
+        With ``wait=False`` it leaves at once, and what has been computed since the last
+        round is not shared. That is the default in another thread than the one that
+        steps, and while an exception is on its way out.
+        """
+        if wait is None:
+            is_others = self._thread is not threading.current_thread()
+            wait = not (is_others and self._thread.is_alive())
+            wait = wait and not _failure.is_block_cut_short()
+        self._leave(finishes=wait, waits=wait)
 
     @property
     def name(self) -> str:
@@ -353,8 +388,58 @@ class Optimizer(torch.optim.Optimizer):
         with _failure.leaving_block(error):
             self.close()
 
+    def __del__(self) -> None:
+        if self in _made:
+            self._hand_over()
+
     def __repr__(self) -> str:
         return f"<Optimizer {self.name} of run {self.run!r}, {self.mode}>"
+
+    def _hand_over(self) -> None:
+        """The script has ended, or dropped this, and has no more use for the model."""
+        trainee = self._trainee
+        if self._closed or os.getpid() != self._pid or isinstance(trainee, Gossiper):
+            return
+        is_own = self._thread is threading.current_thread()
+        if not is_own or not trainee.has_stepped or _failure.is_script_cut_short():
+            return
+        if not self._parts.ranks.is_alone:
+            # The other ranks may have gone already.
+            trainee.warn("has left with no last round: call close() on all ranks")
+        elif self._versions != self._read_versions() and not self._is_edited:
+            trainee.warn("has left with no last round, as its weights were replaced")
+        elif not trainee.ask(lambda speaker: speaker.link.member.has_lost_agent()):
+            self._leave(finishes=True, waits=False)
+
+    def _read_versions(self) -> list[int]:
+        """torch counts each tensor's changes in place."""
+        return [parameter._version for parameter in self._parts.parameters]
+
+    def _leave(self, finishes: bool, waits: bool) -> None:
+        if os.getpid() != self._pid:
+            return
+        trainee = self._trainee
+        can_finish = not (
+            self._closed or self._is_stepping or self._parts.ranks.is_dissolved
+        )
+        self._closed = True
+        try:
+            if finishes and can_finish and isinstance(trainee, Trainee):
+                with self._stepping(), torch.no_grad():
+                    self._parts.schedule.prepare()
+                    Closing(trainee, waits, _blocked_by_sibling(self)).run()
+        finally:
+            trainee.close()
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        self._thread, before = threading.current_thread(), self._is_stepping
+        self._is_stepping = True
+        self._is_edited |= self._versions not in (None, self._read_versions())
+        try:
+            yield
+        finally:
+            self._is_stepping, self._versions = before, self._read_versions()
 
     def _open_trainee(self) -> Trainee | Gossiper:
         if self._closed:
@@ -382,13 +467,38 @@ class Optimizer(torch.optim.Optimizer):
 def _register(optimizer: Optimizer) -> None:
     with _made_lock:
         _made.add(optimizer)
+    # The last to be registered runs first, and so before the sockets are closed.
+    atexit.unregister(_hand_over_all)
+    atexit.register(_hand_over_all)
+
+
+def _open_ones() -> list[Optimizer]:
+    with _made_lock:
+        return [o for o in _made if not o._closed and o._pid == os.getpid()]
+
+
+def _hand_over_all() -> None:
+    for optimizer in _open_ones():
+        optimizer._hand_over()
+
+
+def _blocked_by_sibling(closing: Optimizer) -> Callable[[], bool]:
+    """Whether this process has another member of the run, which no thread can step."""
+    began = time.monotonic()
+
+    def is_blocked() -> bool:
+        threads = [o._thread for o in _open_ones() if o.run == closing.run]
+        is_late = time.monotonic() - began > _THREAD_GRACE
+        return any(
+            t is closing._thread or (is_late and not t.is_alive()) for t in threads
+        )
+
+    return is_blocked
 
 
 def _check_unwrapped(model: Model) -> None:
     """Two members in one thread would each wait in a round that the other blocks."""
-    with _made_lock:
-        others = [o for o in _made if not o._closed and o._pid == os.getpid()]
-    for other in others:
+    for other in _open_ones():
         if model.overlaps(other._parts.model) or other._parts.model.overlaps(model):
             raise InvalidArgument(
                 f"this model already has a zwerm.Optimizer, in run {other.run!r}, and "

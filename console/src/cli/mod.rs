@@ -24,7 +24,7 @@ pub use self::data::{DataCommand, DataJob, JobCommand, Manner};
 pub use self::graph::{GraphCommand, GraphFormat, GraphSet};
 pub use self::serve::{Generate, ServeCommand, ServeStart, Servers};
 pub use self::store::{StoreCommand, StoreEnd, StoreOpen};
-pub use self::train::TrainCommand;
+pub use self::train::{SaveModel, TrainCommand};
 pub use self::watching::{
     Alarm, Condition, Events, Heat, Logs, Named, NodeCommand, Replay, Snapshot,
 };

@@ -12,6 +12,23 @@ pub enum TrainCommand {
         /// Only this run
         #[arg(long, value_name = "R")]
         run: Option<RunName>,
+        /// Also the runs that have ended or stopped, and the checkpoints that the agents keep
+        #[arg(long)]
+        all: bool,
+    },
+    /// Write a run's shared model as safetensors, whether it is running or has ended
+    #[command(after_help = "Example:\n  zwerm train save gpt models/gpt --node gpu1")]
+    Save(SaveModel),
+    /// Delete the checkpoints and the loss history of a run, so that its name starts afresh
+    #[command(after_help = "Example:\n  zwerm train forget gpt")]
+    Forget {
+        run: RunName,
+        /// Only the states that the run has gone on without
+        #[arg(long)]
+        set_aside: bool,
+        /// Only say what would be done
+        #[arg(long)]
+        dry_run: bool,
     },
     /// Train a small language model on sums; returns when every node does
     #[command(after_help = "Example:\n  zwerm train start --run sums --rounds 120")]
@@ -34,6 +51,22 @@ pub enum TrainCommand {
     /// Have the built-in trainers save their checkpoints and end
     #[command(after_help = "Example:\n  zwerm train stop --run sums")]
     Stop(Trainers),
+}
+
+#[derive(Args)]
+pub struct SaveModel {
+    pub run: RunName,
+    /// The folder, which is made if need be
+    pub dir: String,
+    /// Write it on that node, under its data.roots [default: on this machine]
+    #[arg(long, value_name = "NODE")]
+    pub node: Option<NodeName>,
+    /// Take the newest checkpoint, and do not wait for a trainer's next step
+    #[arg(long)]
+    pub checkpoint: bool,
+    /// Take the newest of the states that the run has gone on without
+    #[arg(long, conflicts_with = "checkpoint")]
+    pub set_aside: bool,
 }
 
 #[derive(Args)]

@@ -1,6 +1,7 @@
 //! `zwerm evict`.
 
 use anyhow::Result;
+use zwerm_core::averaging::{StepStatus, WaitKind};
 use zwerm_core::cluster::{MemberName, RunName, list};
 use zwerm_core::diagnosis::Picture;
 
@@ -32,6 +33,17 @@ pub async fn run(
 fn harm(picture: &Picture, run: &RunName, members: &[MemberName]) -> Option<String> {
     let runs = picture.runs();
     let run = runs.iter().find(|known| known.name == run)?;
+    let is_needed = |step: &StepStatus| {
+        step.wait
+            .as_ref()
+            .is_some_and(|wait| wait.kind == WaitKind::Quorum)
+            && step.waiting_for.iter().any(|name| members.contains(name))
+    };
+    if run.steps().any(is_needed) {
+        return Some(
+            "though any rounds that they have had meanwhile will then be set aside".to_owned(),
+        );
+    }
     let mut attached = run
         .live()
         .filter(|member| members.contains(&member.status.name))

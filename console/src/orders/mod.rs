@@ -18,6 +18,7 @@ use zwerm_proto::command::{Action, AllreduceJob, NodeDeed, ServeDeed, Source, Tr
 use zwerm_proto::data::{DataJob, Query, Task};
 use zwerm_proto::serving::Generation;
 use zwerm_proto::store::{StoreDeed, StoreQuestion};
+use zwerm_proto::training::SaveModel;
 use zwerm_proto::{Failure, FailureKind};
 
 pub use self::data::unknown_job;
@@ -65,6 +66,13 @@ pub enum Operation {
     },
     StartTraining(TrainingJob, Vec<NodeName>),
     StopTraining(RunName, Vec<NodeName>),
+    ForgetRun {
+        run: RunName,
+        only_set_aside: bool,
+    },
+    /// On that node.
+    TakeCheckpoint(RunName, NodeName),
+    SaveModel(SaveModel, NodeName),
     /// With no wiring, the run's graph is forgotten.
     SetGraph(RunName, Option<Wiring>),
     Serve(ServeDeed, Vec<NodeName>),
@@ -175,6 +183,18 @@ impl Operation {
             }
             Self::StartTraining(job, nodes) => training::start(picture, job, nodes, within)?,
             Self::StopTraining(run, nodes) => training::stop(picture, run, nodes, within)?,
+            Self::ForgetRun {
+                run,
+                only_set_aside,
+            } => training::forget(picture, run, *only_set_aside, within)?,
+            Self::TakeCheckpoint(run, node) => each(
+                participants(picture, std::slice::from_ref(node), within)?,
+                &Action::TakeCheckpoint { run: run.clone() },
+            ),
+            Self::SaveModel(order, node) => each(
+                participants(picture, std::slice::from_ref(node), within)?,
+                &Action::SaveModel(order.clone()),
+            ),
             Self::SetGraph(..) if reach == Reach::OwnNode => {
                 let text = format!(
                     "the socket of {} commands that node alone, and a graph is the whole cluster's",

@@ -74,6 +74,14 @@ impl fmt::Display for Operation {
             Self::ProbeLinks(_) => f.write_str("zwerm heat links --probe"),
             Self::Ask(..) => f.write_str("zwerm data info"),
             Self::CancelJob(id) => write!(f, "zwerm job cancel {id}"),
+            Self::ForgetRun {
+                run,
+                only_set_aside,
+            } => {
+                let flag = if *only_set_aside { " --set-aside" } else { "" };
+                write!(f, "zwerm train forget {}{flag}", shell_word(run.as_str()))
+            }
+            Self::TakeCheckpoint(..) | Self::SaveModel(..) => f.write_str("zwerm train save"),
             Self::StopTraining(run, _) => {
                 write!(f, "zwerm train stop --run {}", shell_word(run.as_str()))
             }

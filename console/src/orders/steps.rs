@@ -1,6 +1,6 @@
 //! Which steps or members a command about a run goes to.
 
-use zwerm_core::averaging::{CancelScope, MemberStatus, StepChange, StepStatus};
+use zwerm_core::averaging::{CancelScope, MemberStatus, StepChange, StepStatus, WaitKind};
 use zwerm_core::cluster::{MemberName, NodeName, RunName, StepId, list};
 use zwerm_core::diagnosis::Picture;
 use zwerm_proto::command::Action;
@@ -95,7 +95,30 @@ pub fn evict(
                 .chain(vanished.map(|left| &left.member)),
         );
     }
+    let steps = picture
+        .live()
+        .flat_map(|node| &node.averaging.members)
+        .filter_map(|own| own.step.as_ref());
+    let lacks_quorum = |step: &&StepStatus| {
+        step.wait
+            .as_ref()
+            .is_some_and(|wait| wait.kind == WaitKind::Quorum)
+    };
+    let stuck: Vec<_> = steps
+        .filter(|step| step.run == *run)
+        .filter(lacks_quorum)
+        .collect();
     let order = |member: &MemberName| {
+        // Its own agent is out of their reach, so one of those that wait for it is told.
+        if let Some(step) = stuck.iter().find(|step| step.waiting_for.contains(member)) {
+            return Ok(Order {
+                target: participants(picture, std::slice::from_ref(&step.node), &within)?.remove(0),
+                action: Action::Evict {
+                    run: run.clone(),
+                    member: member.clone(),
+                },
+            });
+        }
         if known.is_empty() {
             return Err(nothing_in(picture, run, "no member"));
         } else if !known.contains(&member) {

@@ -1,4 +1,4 @@
-//! Which nodes start or stop the built-in trainer, and with which share of the data.
+//! Which nodes start or stop the built-in trainer, with which share of the data, and which forget a run.
 
 use zwerm_core::cluster::{NodeId, NodeName, RunName};
 use zwerm_core::diagnosis::{NodePicture, Picture};
@@ -35,6 +35,30 @@ pub fn stop(
         return Err(failure.hint("`zwerm train list` shows them"));
     }
     Ok(each(targets, &Action::StopTraining { run: run.clone() }))
+}
+
+pub fn forget(
+    picture: &Picture,
+    run: &RunName,
+    only_set_aside: bool,
+    within: impl Fn(&NodeName) -> bool,
+) -> Result<Vec<Order>, Failure> {
+    let is_running = picture
+        .runs()
+        .iter()
+        .any(|own| own.name == run && own.trainers().next().is_some());
+    if is_running && !only_set_aside {
+        let failure = FailureKind::Failed.because(format!("run \"{run}\" still has members"));
+        return Err(failure.hint("end its trainers first"));
+    }
+    let run = run.clone();
+    Ok(each(
+        participants(picture, &[], within)?,
+        &Action::ForgetRun {
+            run,
+            only_set_aside,
+        },
+    ))
 }
 
 /// A dataset that is the same for all trainers is divided among them.

@@ -13,6 +13,7 @@ use crate::Failure;
 use crate::data::{DataJob, Query};
 use crate::serving::{Generation, Listen, ServeJob};
 use crate::store::{StoreDeed, StoreQuestion};
+use crate::training::SaveModel;
 
 /// Drawn at random. An agent carries out each id once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -49,7 +50,8 @@ pub enum Action {
     RequestAverage {
         member: MemberId,
     },
-    /// Have a run stop waiting for a member, or stop missing one that has gone.
+    /// Have a run stop waiting for a member, or stop missing one that has gone. To another node than
+    /// the member's, it says that the member is gone for good.
     Evict {
         run: RunName,
         member: MemberName,
@@ -61,6 +63,11 @@ pub enum Action {
     StartTraining(TrainingJob),
     StopTraining {
         run: RunName,
+    },
+    /// Delete what the node keeps of a run, or only the states that are set aside.
+    ForgetRun {
+        run: RunName,
+        only_set_aside: bool,
     },
     /// For the whole cluster. With no wiring, the run's graph is forgotten.
     SetGraph {
@@ -87,13 +94,17 @@ pub enum Action {
     Revoke {
         key: String,
     },
-    /// These five are answered in parts: see `console::Request::Stream`.
+    /// These seven are answered in parts: see `console::Request::Stream`.
     Generate(Box<Generation>),
     CheckFit(ServeJob),
     AskData {
         query: Query,
     },
     AskStore(StoreQuestion),
+    TakeCheckpoint {
+        run: RunName,
+    },
+    SaveModel(SaveModel),
     /// Try the ways to each of them, and the worker.
     Examine {
         peers: Vec<NodeName>,
@@ -109,6 +120,7 @@ impl Action {
         match self {
             Self::StartTraining(_)
             | Self::StopTraining { .. }
+            | Self::ForgetRun { .. }
             | Self::SetGraph { .. }
             | Self::Data(_)
             | Self::Store { .. }
@@ -127,6 +139,8 @@ impl Action {
             | Self::CheckFit(_)
             | Self::AskData { .. }
             | Self::AskStore(_)
+            | Self::TakeCheckpoint { .. }
+            | Self::SaveModel(_)
             | Self::Examine { .. }
             | Self::Unknown => false,
         }
@@ -207,6 +221,15 @@ impl fmt::Display for Action {
             Self::CancelJob { job } => write!(f, "cancel job {job}"),
             Self::StartTraining(job) => write!(f, "start the built-in trainer in run {}", job.run),
             Self::StopTraining { run } => write!(f, "stop the built-in trainer in run {run}"),
+            Self::ForgetRun {
+                run,
+                only_set_aside,
+            } => match only_set_aside {
+                true => write!(f, "delete the states of run {run} that are set aside"),
+                false => write!(f, "delete the checkpoints and the history of run {run}"),
+            },
+            Self::TakeCheckpoint { run } => write!(f, "take a checkpoint of run {run}"),
+            Self::SaveModel(order) => write!(f, "save the model of run {}", order.checkpoint.run),
             Self::SetGraph { run, wiring } => match wiring {
                 Some(wiring) => write!(f, "set the graph of run {run} to {wiring}"),
                 None => write!(f, "clear the graph of run {run}"),

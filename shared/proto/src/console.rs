@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use zwerm_core::cluster::{Event, NodeName, Span};
 use zwerm_core::diagnosis::{Patch, Picture};
+use zwerm_core::training::Checkpoint;
 
 use crate::Failure;
 use crate::checkup::Checkup;
@@ -12,6 +13,7 @@ use crate::handshake::Signed;
 use crate::roster::Holders;
 use crate::serving::{Fit, Token};
 use crate::store::StoreAnswer;
+use crate::training::PastRun;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -34,7 +36,9 @@ pub enum Request {
     },
     /// Only in a `Stream`. Whoever may watch may ask for it.
     Holders,
-    /// One of those four, whose answer comes in parts. It stops when the connection closes.
+    /// Only in a `Stream`. Whoever may watch may ask for it.
+    PastRuns { node: NodeName },
+    /// One of those five, whose answer comes in parts. It stops when the connection closes.
     Stream { request: Box<Request> },
     #[serde(other)]
     Unknown,
@@ -104,6 +108,21 @@ pub enum Said {
     },
     Holders {
         holders: Holders,
+    },
+    PastRuns {
+        runs: Vec<PastRun>,
+    },
+    Checkpoint {
+        checkpoint: Box<Checkpoint>,
+    },
+    /// The next bytes of a model's file.
+    File {
+        name: String,
+        bytes: serde_bytes::ByteBuf,
+    },
+    Saved {
+        folder: String,
+        files: Vec<String>,
     },
     Log {
         lines: Vec<LogLine>,

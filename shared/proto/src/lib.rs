@@ -18,6 +18,7 @@ pub mod roster;
 pub mod serving;
 pub mod store;
 pub mod text;
+pub mod training;
 pub mod units;
 pub mod worker;
 

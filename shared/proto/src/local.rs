@@ -8,7 +8,9 @@ use zwerm_core::averaging::{
     Footing, Gathered, Lineage, MemberRole, MemberStatus, Resume, StepChange, StepOptions,
     StepStatus,
 };
-use zwerm_core::cluster::{MemberId, MemberName, ModelName, NodeName, RunName, Span, StepId};
+use zwerm_core::cluster::{
+    MemberId, MemberName, ModelName, NodeName, Position, RunName, Span, StepId,
+};
 use zwerm_core::serving::Shape;
 use zwerm_core::sharing::{self, Begin, Cue, Token, Vertex};
 use zwerm_core::tensor::TensorSpec;
@@ -16,6 +18,7 @@ use zwerm_core::training::Loading;
 
 use crate::Failure;
 use crate::serving::Pass;
+use crate::training::{Deposit, Keeping};
 
 /// The most shared-memory files that come with one `attach`.
 pub const MAX_ARENAS: usize = 200;
@@ -161,6 +164,16 @@ pub enum Deed {
     Offer,
     /// Starts loading the leading state, unless that is under way.
     Fetch,
+    /// Only asks for the news, as it would be if the member had a state of that position.
+    Compare { position: Position },
+    /// Its frame comes with a sealed memory file: a snapshot that the agents are to keep.
+    Checkpoint(Box<Deposit>),
+    /// It could not make that snapshot.
+    CheckpointFailed { text: String },
+    /// All members have closed, with the state that this one has declared. It may be repeated.
+    End,
+    /// This member's contribution to a round was left out.
+    LeftOut { text: String },
     #[serde(other)]
     Unknown,
 }
@@ -172,6 +185,19 @@ pub struct News {
     /// The run's live members, and how many of them are catching up.
     pub members: usize,
     pub followers: usize,
+    /// Those that hold a state and are not closing.
+    pub working: usize,
+    /// The run has ended, with the state that this member has.
+    pub has_ended: bool,
+    /// The last round that any agent knows the run to have had, and whether it ended there.
+    pub reached: (u64, bool),
+    pub leading_round: u64,
+    /// This member is to give the run's checkpoints, and its agent is not still writing the last.
+    pub gives_checkpoints: bool,
+    /// An operator waits for a checkpoint from this member.
+    pub checkpoint_wanted: bool,
+    /// Only in answer to `end`.
+    pub keeping: Option<Keeping>,
     /// An operator has asked for a round.
     pub requested: bool,
     /// A joiner waits for a snapshot of this member's state.

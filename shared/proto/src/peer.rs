@@ -13,6 +13,7 @@ use zwerm_core::{averaging, sharing};
 use crate::command::CommandResult;
 use crate::handshake::{LaneClass, Signed};
 use crate::serving::Opening;
+use crate::training::CheckpointId;
 
 /// Its body is CBOR, of a type that its topic decides.
 pub type Announcement = cluster::Announcement<ByteBuf>;
@@ -21,7 +22,7 @@ pub type Versions = BTreeMap<cluster::Topic, cluster::Version>;
 pub mod topic {
     /// A `NodeSummary`.
     pub const SUMMARY: &str = "summary";
-    /// A list of averaging's `MemberCard`.
+    /// Averaging's `Roll`.
     pub const MEMBERS: &str = "averaging.members";
     /// Averaging's `Status`.
     pub const AVERAGING: &str = "averaging.status";
@@ -29,6 +30,8 @@ pub mod topic {
     pub const JOBS: &str = "jobs";
     /// Training's `Status`.
     pub const TRAINING: &str = "training.status";
+    /// Training's `Checkpoints`.
+    pub const CHECKPOINTS: &str = "training.checkpoints";
     /// A list of training's `Curve`.
     pub const CURVES: &str = "training.curves";
     /// A list of sharing's `RunCard`.
@@ -209,6 +212,8 @@ pub enum Purpose {
     /// that lists the hashes of the first blocks as it holds them. For each block come its hash, as
     /// a big-endian u64, and its bytes unless the opener holds them.
     State(Wish),
+    /// The other side sends a frame with that checkpoint's `Manifest`, and then its snapshot.
+    Checkpoint(CheckpointId),
     /// The other side sends a byte, which is 0 if it does not have those tensors. If it has, a frame
     /// for each piece follows, and then a byte that is 0 if they were overwritten meanwhile.
     Share(sharing::Request),

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import zwerm
@@ -301,3 +302,25 @@ def test_training_goes_on_if_memory_cannot_be_pinned(cluster, monkeypatch):
     train(members, 4)
     assert_near(members, by_gradients(4))
     assert not is_pinned(members[0])
+
+
+@pytest.mark.parametrize("mode", ["gradients", "diloco"])
+def test_the_whole_model_is_shared_kept_saved_and_resumed(cluster, mode, tmp_path):
+    def member(node, seed):
+        net = model(seed).append(torch.nn.BatchNorm1d(3))
+        net.frozen = torch.nn.Parameter(torch.arange(3.0), requires_grad=False)
+        options = {"mode": mode, "sync_every": 2, "checkpoint_every": 1}
+        return Trainee(cluster, node, adam, net.to(DEVICE, torch.bfloat16), **options)
+
+    def finish(own):
+        with own.optimizer:
+            for _ in range(3 + 4 * own.node):
+                own.step()
+
+    members = [member(node, node) for node in range(2)]
+    together(finish, members)
+    cluster.zwerm("train", "save", cluster.run, tmp_path)
+    saved = load_file(tmp_path / "model.safetensors", device=str(DEVICE))
+    assert saved["3.running_mean"].any()
+    for own in (*members, member(2, 9)):
+        torch.testing.assert_close(dict(own.net.state_dict()), saved, rtol=0, atol=0)

@@ -35,7 +35,7 @@ def there_and_back():
 
 inner = torch.optim.SGD(parameters, lr=0.01)
 with zwerm.Optimizer(
-    inner, os.environ["RUN"], sys.argv[1], 1, timeout=120
+    inner, os.environ["RUN"], sys.argv[1], 1, timeout=120, checkpoint_every=False
 ) as optimizer:
     said["round"] = seconds(optimizer.step)
 said["copies"] = seconds(there_and_back)

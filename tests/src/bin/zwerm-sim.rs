@@ -5,10 +5,10 @@ use std::ops::{AddAssign, Range};
 use std::process::ExitCode;
 
 use clap::{Parser, ValueEnum};
-use zwerm_core::averaging::commit;
+use zwerm_core::averaging::{Quorum, commit};
 use zwerm_tests::{mesh, sim};
 
-/// Drives zwerm's averaging and sharing through simulated faults, and checks their promises.
+/// Drives zwerm's averaging, training and sharing through simulated faults, and checks their promises.
 #[derive(Parser)]
 struct Options {
     /// How many seeds to run, counting from 0.
@@ -25,6 +25,7 @@ struct Options {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Service {
     Averaging,
+    Training,
     Sharing,
 }
 
@@ -34,12 +35,18 @@ fn main() -> ExitCode {
         .replay
         .map_or(0..options.seeds, |seed| seed..seed + 1);
     let (trace, mut broken) = (options.replay.is_some(), 0);
-    if options.only != Some(Service::Sharing) {
+    let is_wanted = |service| options.only.is_none_or(|only| only == service);
+    if is_wanted(Service::Averaging) {
         broken += sweep("averaging", seeds.clone(), |seed| {
             sim::run(seed, commit::rule, trace)
         });
     }
-    if options.only != Some(Service::Averaging) {
+    if is_wanted(Service::Training) {
+        broken += sweep("training", seeds.clone(), |seed| {
+            sim::training::run(seed, Quorum::Majority, trace)
+        });
+    }
+    if is_wanted(Service::Sharing) {
         broken += sweep("sharing", seeds, |seed| mesh::run(seed, None, trace));
     }
     ExitCode::from(u8::from(broken > 0))

@@ -14,6 +14,7 @@ mod scenario;
 mod shell;
 mod surroundings;
 mod trainer;
+pub mod training;
 mod world;
 
 use rand::SeedableRng;

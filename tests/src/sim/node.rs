@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use rand::RngExt;
-use zwerm_core::averaging::{Averaging, Config, MemberCard, MemberRole, commit};
+use zwerm_core::averaging::{Averaging, Config, MemberRole, Roll, commit};
 use zwerm_core::cluster::{
     Announcement, Board, Detector, DetectorConfig, Incarnation, Moment, NodeId, Span, Version,
 };
@@ -12,7 +12,7 @@ use zwerm_core::cluster::{
 use super::scenario::{Rng, up_to};
 use super::trainer::Trainer;
 
-pub type Cards = Announcement<Vec<MemberCard>>;
+pub type Cards = Announcement<Roll>;
 
 const GOSSIP_LIMIT: usize = 8;
 
@@ -42,7 +42,7 @@ pub struct Node {
     pub frozen_until: Span,
     /// The world time of the earliest tick that is queued for it.
     pub wakes: Option<Span>,
-    board: Board<Vec<MemberCard>>,
+    board: Board<Roll>,
     counter: u64,
 }
 
@@ -105,7 +105,7 @@ impl Node {
             },
             age: Span::ZERO,
             lifetime: Span::secs(60),
-            body: self.averaging.cards(),
+            body: self.averaging.roll(),
         };
         others.into_iter().chain([own]).collect()
     }
@@ -120,7 +120,7 @@ impl Node {
                     incarnation: cards.version.incarnation,
                 };
                 self.detector.expect(now, &node);
-                self.averaging.cards_changed(now, &node, cards.body.clone());
+                self.averaging.roll_changed(now, &node, cards.body.clone());
             }
         }
     }

@@ -206,7 +206,7 @@ impl Surroundings {
         while let Some(output) = node.averaging.poll() {
             match output {
                 Output::Survey { .. } => return Err("small tensors had a link measured".to_owned()),
-                Output::Steered { .. } => {}
+                Output::Steered { .. } | Output::RecordsChanged => {}
                 Output::Note { kind, text } => {
                     self.log(format_args!("n{index} notes: {text}"));
                     self.promises.tally.bans += u64::from(kind == "node_avoided");

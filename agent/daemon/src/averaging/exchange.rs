@@ -53,7 +53,14 @@ pub async fn run(service: Arc<AveragingService>, plan: Exchange, supplies: Arc<S
         plan,
         supplies,
     });
-    let mut moving = std::pin::pin!(work.clone().move_all());
+    let saved = work.plan.saves_first.then(|| work.service.records_saved());
+    let mut moving = std::pin::pin!(async {
+        let result = work.clone().move_all().await;
+        if let Some(saved) = saved {
+            saved.await;
+        }
+        result
+    });
     loop {
         let result = tokio::time::timeout(PROGRESS_EVERY.into(), &mut moving)
             .await

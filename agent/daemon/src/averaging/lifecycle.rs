@@ -108,13 +108,14 @@ impl AveragingService {
     }
 
     /// Detaches every member, each as soon as it is not in an exchange.
-    pub async fn leave(&self) {
+    pub async fn leave(self: &Arc<Self>) {
         self.inner.lock().leaving = true;
         let until = clock::now() + LAST_ROUND;
         loop {
             let changed = self.step_finished.notified();
             let cards = self.drive(|machine, _| machine.cards());
             if cards.is_empty() {
+                self.records_saved().await;
                 return clock::sleep(LAST_WORDS).await;
             }
             let free: Vec<_> = cards
@@ -122,7 +123,7 @@ impl AveragingService {
                 .filter(|card| clock::now() >= until || !self.is_exchanging(card))
                 .collect();
             free.iter()
-                .for_each(|card| self.detach(card, "left: its agent was stopped"));
+                .for_each(|card| self.detach(card, vigil::AGENT_STOPPED));
             if free.is_empty() {
                 tokio::time::timeout(LAST_WORDS.into(), changed).await.ok();
             }

@@ -6,6 +6,7 @@ mod lifecycle;
 mod meter;
 mod outputs;
 mod pipes;
+mod records;
 mod reduction;
 mod supplies;
 mod survey;
@@ -19,7 +20,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 use tokio_util::task::AbortOnDropHandle;
 use zwerm_core::averaging::{
-    Averaging, MemberCard, MemberSpec, Message, Rejection, StepOptions, StepStatus,
+    Averaging, MemberCard, MemberSpec, Message, Rejection, Roll, StepOptions, StepStatus,
 };
 use zwerm_core::cluster::{HealthChange, Level, MemberId, Moment, NodeId, NodeName, Span, StepId};
 use zwerm_local::Buffers;
@@ -39,6 +40,8 @@ use crate::clock;
 use crate::cluster::{Cluster, Service};
 use crate::logbook::Timekeeper;
 use crate::settings::Settings;
+use crate::state::{StateDir, StateFile};
+use crate::vigil::{AGENT_STOPPED, DRAINED};
 
 const NEWS_EVERY: Span = Span::secs(1);
 
@@ -79,6 +82,7 @@ pub struct AveragingService {
     pub surveyor: Surveyor,
     pub timekeeper: Arc<Timekeeper>,
     inner: Mutex<Inner>,
+    records_file: Arc<StateFile>,
     alarm: Alarm,
     step_finished: Notify,
 }
@@ -108,9 +112,17 @@ pub fn to_failure(rejection: Rejection) -> Failure {
 }
 
 impl AveragingService {
-    pub fn start(cluster: Arc<Cluster>, settings: &Settings, bulk: Handle) -> Arc<Self> {
+    pub fn start(
+        cluster: Arc<Cluster>,
+        state: &Arc<StateDir>,
+        settings: &Settings,
+        bulk: Handle,
+    ) -> anyhow::Result<Arc<Self>> {
+        let (records_file, records) = records::load(state)?;
+        let mut machine = Averaging::new(clock::now(), cluster.node.clone(), settings.averaging);
+        machine.restore_records(clock::now(), records);
         let inner = Inner {
-            machine: Averaging::new(clock::now(), cluster.node.clone(), settings.averaging),
+            machine,
             attachments: HashMap::new(),
             journal: Journal::new(cluster.events.clone()),
             stirred: Moment::START,
@@ -128,14 +140,17 @@ impl AveragingService {
             switchboard: Switchboard::default(),
             surveyor: Surveyor::default(),
             inner: Mutex::new(inner),
+            records_file: records_file.clone(),
             alarm: Alarm::default(),
             step_finished: Notify::new(),
         });
         tokio::spawn(service.clone().keep_time());
+        let own = service.clone();
+        tokio::spawn(records_file.keep_saved(move || own.save_records()));
         for run in &settings.assist {
             tokio::spawn(service.clone().assist(run.clone()));
         }
-        service
+        Ok(service)
     }
 
     /// Gives the machine a command or an input, and carries out what follows from it.
@@ -304,7 +319,12 @@ impl AveragingService {
     }
 
     fn detach(&self, card: &MemberCard, deed: &str) {
-        self.drive(|machine, now| machine.detach(now, &card.id, deed));
+        self.drive(
+            |machine, now| match [DRAINED, AGENT_STOPPED].contains(&deed) {
+                true => machine.suspend(now, &card.id, deed),
+                false => machine.detach(now, &card.id, deed),
+            },
+        );
         if self.inner.lock().attachments.remove(&card.id).is_some() {
             let has_vanished = deed == crate::vigil::TRAINER_GONE;
             self.timekeeper.left((&card.run, &card.name), has_vanished);
@@ -328,7 +348,7 @@ impl Service for AveragingService {
     fn announce(&self) {
         self.switchboard.sweep();
         let machine = &self.inner.lock().machine;
-        self.cluster.announce(topic::MEMBERS, &machine.cards());
+        self.cluster.announce(topic::MEMBERS, &machine.roll());
         self.cluster
             .announce(topic::AVERAGING, &machine.status(clock::now()));
     }
@@ -343,13 +363,13 @@ impl Service for AveragingService {
 
     fn announced(&self, said: &Announcement) {
         if said.topic == topic::MEMBERS
-            && let Ok(cards) = Cbor.decode::<Vec<MemberCard>>(&said.body)
+            && let Ok(roll) = Cbor.decode::<Roll>(&said.body)
         {
             let node = said.author();
-            if !cards.is_empty() {
+            if !roll.cards.is_empty() {
                 self.cluster.expect(&node);
             }
-            self.drive(|machine, now| machine.cards_changed(now, &node, cards));
+            self.drive(|machine, now| machine.roll_changed(now, &node, roll));
         }
     }
 

@@ -25,8 +25,7 @@ impl AveragingService {
             self.carry_out(inner, output);
         }
         if cards_changed {
-            self.cluster
-                .announce(topic::MEMBERS, &inner.machine.cards());
+            self.cluster.announce(topic::MEMBERS, &inner.machine.roll());
             self.cluster.spread();
         }
     }
@@ -106,6 +105,7 @@ impl AveragingService {
                 self.step_finished.notify_waiters();
                 self.cluster.mark_stale();
             }
+            Output::RecordsChanged => self.records_file.save_soon(),
             Output::CardsChanged => {}
         }
     }

@@ -214,6 +214,7 @@ pub fn check_local(agent: &Agent, command: &Command) -> Result<(), Failure> {
     let beyond = match &command.action {
         _ if own != target => format!("not {target}"),
         Action::Node { node, .. } if node != own => format!("not {node}"),
+        Action::Evict { member, .. } if member.node() != *own => format!("not {}", member.node()),
         Action::Revoke { .. } => "and a revocation is the whole cluster's".to_owned(),
         Action::SetGraph { .. } => "and a graph is the whole cluster's".to_owned(),
         Action::Serve {
@@ -313,6 +314,10 @@ fn carry_out(agent: &Agent, (action, order): (Action, Option<Signed>), by: &str)
                 Err(FailureKind::Failed.because(format!("{node} does not train in run {run}")))
             }
         },
+        Action::ForgetRun {
+            run,
+            only_set_aside,
+        } => agent.training.forget(&run, only_set_aside),
         Action::SetGraph { run, wiring } => agent.sharing.graphs.set(&run, wiring, by),
         Action::Serve { deed } => agent.serving.command(deed),
         Action::Node { deed, node } => agent.cluster.decide(deed, &node, by),
@@ -321,6 +326,8 @@ fn carry_out(agent: &Agent, (action, order): (Action, Option<Signed>), by: &str)
         | Action::CheckFit(_)
         | Action::AskData { .. }
         | Action::Examine { .. }
+        | Action::TakeCheckpoint { .. }
+        | Action::SaveModel(_)
         | Action::AskStore(_) => {
             Err(FailureKind::Usage.because("that command's answer must be streamed"))
         }
@@ -339,6 +346,13 @@ fn evict(agent: &Agent, run: &RunName, member: &MemberName, by: &str) -> Command
         Ok(format!(
             "run {run} no longer waits for {member}, unless it steps again"
         ))
+    } else if member.node() != agent.cluster.node.name {
+        let was_voter = agent
+            .averaging
+            .drive(|machine, now| machine.dismiss(now, run, member));
+        let text = format!("{member} was not in the last round of run {run}");
+        (was_voter.then(|| format!("run {run} goes on without {member}")))
+            .ok_or_else(|| FailureKind::Failed.because(text))
     } else if timekeeper.accept_loss((run, member)) {
         Ok(format!("run {run} no longer misses {member}"))
     } else {

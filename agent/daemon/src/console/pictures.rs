@@ -10,12 +10,13 @@ use crate::agent::Agent;
 use crate::clock;
 use crate::cluster::Cluster;
 
-const SOURCES: [(&str, Part); 10] = [
+const SOURCES: [(&str, Part); 11] = [
     (topic::SUMMARY, Part::Summary),
     (topic::AVERAGING, Part::Members),
     (topic::SHARING, Part::Members),
     (topic::JOBS, Part::Jobs),
     (topic::TRAINING, Part::Training),
+    (topic::CHECKPOINTS, Part::Checkpoints),
     (topic::CURVES, Part::Curves),
     (topic::SERVING, Part::Serving),
     (topic::STORES, Part::Store),
@@ -142,6 +143,7 @@ fn fill(cluster: &Cluster, mut node: NodePicture, parts: &[Part]) -> NodePicture
             }
             Part::Jobs => (node.jobs, _) = cluster.said(name, topic::JOBS),
             Part::Training => (node.training, _) = cluster.said(name, topic::TRAINING),
+            Part::Checkpoints => (node.checkpoints, _) = cluster.said(name, topic::CHECKPOINTS),
             Part::Curves => (node.curves, node.curves_age) = cluster.said(name, topic::CURVES),
             Part::Serving => (node.serving, _) = cluster.said(name, topic::SERVING),
             Part::Store => (node.store, node.store_age) = cluster.said(name, topic::STORES),

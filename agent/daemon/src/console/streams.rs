@@ -33,7 +33,12 @@ async fn answer(
 ) -> Result<(), Failure> {
     let own = &agent.cluster.node.name;
     let command = match (&request, seat) {
-        (Request::Signed { to, .. } | Request::Logs { node: to, .. }, _) if to != own => {
+        (
+            Request::Signed { to, .. }
+            | Request::Logs { node: to, .. }
+            | Request::PastRuns { node: to },
+            _,
+        ) if to != own => {
             let lost =
                 |error| FailureKind::Unreachable.because(format!("{own} has lost {to}: {error}"));
             return relay(agent, to, request.clone(), updates)
@@ -45,10 +50,11 @@ async fn answer(
         }
         (Request::Holders, _) => {
             let holders = agent.cluster.roster.holders();
-            for said in [Said::Holders { holders }, Said::Done] {
-                updates.send(Update::Said { said }).await.ok();
-            }
-            return Ok(());
+            return say_once(Said::Holders { holders }, updates).await;
+        }
+        (Request::PastRuns { .. }, _) => {
+            let runs = agent.training.past_runs();
+            return say_once(Said::PastRuns { runs }, updates).await;
         }
         (Request::Signed { signed, .. }, _) => {
             let (command, signer) = check_signed(agent, signed)?;
@@ -66,10 +72,19 @@ async fn answer(
         Action::CheckFit(job) => agent.serving.check_fit(job),
         Action::AskData { query } => agent.jobs.query(query),
         Action::Examine { peers } => checkup::stream(agent.clone(), peers),
+        Action::TakeCheckpoint { run } => agent.training.checkpoints.take_now(run),
+        Action::SaveModel(order) => agent.training.checkpoints.save_model(order),
         Action::AskStore(question) => agent.stores.ask(question),
         _ => return Err(FailureKind::Usage.because(format!("{own} cannot stream that command"))),
     };
     pass_on(stream, updates).await
+}
+
+async fn say_once(said: Said, updates: &mpsc::Sender<Update>) -> Result<(), Failure> {
+    for said in [said, Said::Done] {
+        updates.send(Update::Said { said }).await.ok();
+    }
+    Ok(())
 }
 
 async fn pass_on(mut stream: Stream, updates: &mpsc::Sender<Update>) -> Result<(), Failure> {

@@ -10,7 +10,7 @@ use super::values::{between, group, lanes, parsed, path, several, span, text};
 type Setter = fn(&mut Settings, &Value) -> Result<(), String>;
 
 /// Every key. `docs/agent.md` describes each.
-pub const KEYS: [(&str, Setter); 24] = [
+pub const KEYS: [(&str, Setter); 27] = [
     ("name", |s, v| parsed(v).map(|name| s.name = Some(name))),
     ("state_dir", |s, v| {
         path(&text(v)?).map(|path| s.state_dir = Some(path))
@@ -30,6 +30,15 @@ pub const KEYS: [(&str, Setter); 24] = [
     }),
     ("data.queue", |s, v| {
         between(v, 0, 256).map(|length| s.data_queue = length)
+    }),
+    ("checkpoints.dir", |s, v| {
+        path(&text(v)?).map(|path| s.checkpoints_dir = Some(path))
+    }),
+    ("checkpoints.keep", |s, v| {
+        between(v, 1, 16).map(|number| s.checkpoints_keep = number)
+    }),
+    ("checkpoints.copies", |s, v| {
+        between(v, 1, 8).map(|number| s.checkpoints_copies = number)
     }),
     ("socket.group", |s, v| {
         group(&text(v)?).map(|group| s.socket_group = Some(group))

@@ -25,6 +25,10 @@ pub struct Settings {
     /// How many dataset jobs may run at once, and how many more may wait.
     pub data_jobs: usize,
     pub data_queue: usize,
+    pub checkpoints_dir: Option<PathBuf>,
+    /// How many checkpoints of a run this node keeps, and on how many nodes the newest should be.
+    pub checkpoints_keep: usize,
+    pub checkpoints_copies: usize,
     pub socket_group: Option<u32>,
     pub log_level: tracing::Level,
     /// For encryption and arithmetic.
@@ -57,6 +61,9 @@ impl Default for Settings {
             data_roots: Vec::new(),
             data_jobs: 2,
             data_queue: 16,
+            checkpoints_dir: None,
+            checkpoints_keep: 2,
+            checkpoints_copies: 2,
             socket_group: None,
             log_level: tracing::Level::INFO,
             threads: std::thread::available_parallelism()

@@ -1,7 +1,8 @@
 //! Loading the leading state for a member that is catching up.
 //!
 //! Two donors are asked. The first to have a snapshot gives it, and the other keeps its own in
-//! reserve: of the same round as a rule, so that little is lost if the first dies.
+//! reserve: of the same round as a rule, so that little is lost if the first dies. A state
+//! that no member holds comes from a checkpoint.
 
 use std::sync::Arc;
 
@@ -20,10 +21,12 @@ use zwerm_net::{Channel, Lane};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::{Offer, Purpose, Wish, topic};
+use zwerm_proto::training::CheckpointId;
 use zwerm_proto::units::show_size;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::Training;
+use super::checkpoints::THREADS;
 use crate::clock;
 
 const PAUSE: Span = Span::millis(200);
@@ -89,12 +92,15 @@ impl Loader {
             let Some(Ok((donor, source))) = asked.join_next().await else {
                 clock::sleep(PAUSE * tries.min(1) as f64).await;
                 cluster.poll_peers().await;
+                if let Some(loaded) = self.load_checkpoint(tries).await? {
+                    break loaded;
+                }
                 self.ask_donors(&mut asked, tries);
                 tries += 1;
                 continue;
             };
             let loaded = match source {
-                Ok(Source::Near(state)) => break (donor, state),
+                Ok(Source::Near(state)) => break (donor.to_string(), state),
                 Ok(Source::Far { mut channel, bytes }) => {
                     let room = check_room(bytes.saturating_sub(state.bytes()));
                     room.map_err(|error| self.fatal(error))?;
@@ -104,7 +110,7 @@ impl Loader {
                 Err(error) => Err(error),
             };
             match loaded {
-                Ok(()) => break (donor, Arc::new(state)),
+                Ok(()) => break (donor.to_string(), Arc::new(state)),
                 Err(error) => self.note_failure(&donor, &error),
             }
         };
@@ -116,6 +122,64 @@ impl Loader {
         );
         cluster.events.log(Level::Info, "state_loaded", text);
         Ok(state)
+    }
+
+    /// Returns where it came from too. `None` if a member leads, or if this try has failed.
+    async fn load_checkpoint(
+        &mut self,
+        tries: usize,
+    ) -> Result<Option<(String, Arc<Snapshot>)>, Failure> {
+        let outlook = (self.service.averaging).look(|machine, _| machine.outlook(&self.asker));
+        let (outlook, run) = (
+            outlook.unwrap_or_default(),
+            self.progress.lock().run.clone(),
+        );
+        let checkpoints = self.service.checkpoints.clone();
+        let leading =
+            (!outlook.keepers.is_empty()).then(|| checkpoints.find(&run, &outlook.leading));
+        let Some(leading) = leading.flatten() else {
+            return Ok(None);
+        };
+        let (id, bytes) = (CheckpointId::from(&leading), leading.bytes);
+        let holders = checkpoints.holders(&id);
+        let Some(node) = holders.iter().cycle().nth(tries).cloned() else {
+            return Ok(None);
+        };
+        check_room(bytes).map_err(|error| self.fatal(error))?;
+        let (name, progress) = (MemberName::nth(&node, 1), Arc::downgrade(&self.progress));
+        self.progress.lock().from = vec![name.clone()];
+        let read = move || -> std::io::Result<Snapshot> {
+            let mut state = Snapshot::empty()?;
+            state.resize(bytes)?;
+            checkpoints.read_from(&node, &id, |offset, block, total| {
+                let progress = progress
+                    .upgrade()
+                    .ok_or_else(|| std::io::Error::other("the member has left"))?;
+                state.write(offset, block)?;
+                let progress = &mut *progress.lock();
+                (progress.bytes, progress.total) = (offset + block.len() as u64, Some(total));
+                Ok(())
+            })?;
+            state.seal().map(|()| state)
+        };
+        match THREADS.run(move || Ok(read())).await? {
+            Ok(state) => {
+                self.received += if name.node() == self.asker.node.name {
+                    0
+                } else {
+                    bytes
+                };
+                let round = leading.position.round;
+                Ok(Some((
+                    format!("the checkpoint of round {round} on {name}"),
+                    Arc::new(state),
+                )))
+            }
+            Err(error) => {
+                self.note_failure(&name, &error.into());
+                Ok(None)
+            }
+        }
     }
 
     /// Each try starts one further down the list of donors.

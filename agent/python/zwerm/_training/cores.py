@@ -7,6 +7,7 @@ next.
 """
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -44,7 +45,8 @@ def map_chunks(
 
     idle = len(os.sched_getaffinity(0)) // torch.get_num_threads()
     threads = min(idle, _MAX_THREADS, sum(len(flat[0]) for flat in flats) // size)
-    if threads < 2:
+    # No thread can be started once the process is ending.
+    if threads < 2 or not threading.main_thread().is_alive():
         drain(0)
     else:
         with ThreadPoolExecutor(threads) as pool:

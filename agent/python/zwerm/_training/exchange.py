@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
 
@@ -18,6 +19,9 @@ PATIENCE = 600.0
 _LOOK_EVERY = 0.05
 _GRACE = 1.0
 _WARN_AFTER = 30.0
+
+Stop = Callable[[Message, Message], bool]
+"""Says from a step's status and the agent's news whether to stop waiting."""
 
 
 class Ending(Enum):
@@ -36,6 +40,7 @@ def conclude(link: Link) -> Round | Ending | None:
     if outcome["kind"] == "done":
         return Round.of(outcome)
     kind = outcome.get("fault", outcome)["kind"]
+    link.was_empty = kind == "zero_weights"
     if kind == "mismatch":
         hint = hint_for_mismatch(outcome["fault"]["text"]) or outcome.get("hint")
         raise error_of({**outcome, "hint": hint})
@@ -48,6 +53,11 @@ def conclude(link: Link) -> Round | Ending | None:
         "drifted": Ending.DRIFTED,
     }
     return endings.get(kind)
+
+
+def is_stranded(step: Message) -> bool:
+    """Whether it waits for members that nobody can name."""
+    return step["stage"] == "looking_for_group" and not step["waiting_for"]
 
 
 class Outage:
@@ -76,20 +86,24 @@ class Outage:
 class Exchange:
     """The tensors are in the trays, and stay as they are until it has ended."""
 
-    def __init__(self, link: Link, note: Note, timeout: float | None) -> None:
+    def __init__(
+        self, link: Link, note: Note, timeout: float | None, stop: Stop | None = None
+    ) -> None:
+        self._stop = stop
         self._link, self._note = link, note
         self._weight, self._gather = note.samples, note.encode()
         self._timeout = timeout
         self._began = time.monotonic()
         self._outage = Outage()
-        self._followers = 0
         self._has_warned = False
-        self.wanted = False
-        """A joiner waits for a snapshot."""
+        self._is_awaited = False
+        """The wait has a known end, however long it takes."""
+        self.news: Message = {}
+        """The agent's, if it is still waiting."""
 
     def pursue(self) -> Round | Ending | None:
         """Returns within moments, with ``None`` if it must be called again."""
-        self.wanted = False
+        self.news = {}
         try:
             ending = self._advance()
             self._outage.error = None
@@ -112,17 +126,26 @@ class Exchange:
             link.hand_over(self._weight, self._gather, self._time_left())
         step = link.wait(_LOOK_EVERY)
         if not (outcome := step["outcome"]):
-            news = link.tell("look")
-            self.wanted, self._followers = news["wanted"], news["followers"]
+            self.news = news = link.tell("look")
+            # Another side of a split comes back, a joiner has a limit of its own, and
+            # a member that has finished waits for as long as the others train.
+            self._is_awaited = bool(
+                step["wait"]["kind"] == "quorum"
+                or news["followers"]
+                or (self._stop and step["waiting_for"])
+            )
             self._warn_if_stranded(step)
+            if self._stop and self._stop(step, news) and link.cancel():
+                link.abandon()
+                link.was_empty = False
+                return Ending.SKIPPED
             return None
         ending = conclude(link)
         fault = outcome.get("fault", {})
         if fault.get("kind") == "not_finite" and fault["member"] == link.member.name:
             self._weight = 0
             self._gather = replace(self._note, samples=0, not_finite=True).encode()
-        # A member that is catching up has its own limit, and is worth waiting for.
-        is_patient = self._timeout is not None or self._followers or not step["loaded"]
+        is_patient = self._timeout is not None or self._is_awaited or not step["loaded"]
         if outcome["kind"] == "timed_out" and not is_patient:
             raise error_of(outcome)
         return ending
@@ -133,10 +156,10 @@ class Exchange:
         return max(0.0, self._began + self._timeout - time.monotonic())
 
     def _warn_if_stranded(self, step: Message) -> None:
-        """A wait for members that nobody can name may be for ever."""
+        """Of a wait that may be for ever."""
         wait = step["wait"]
-        is_stranded = step["stage"] == "looking_for_group" and not step["waiting_for"]
-        if is_stranded and wait["seconds"] > _WARN_AFTER and not self._has_warned:
+        is_long = is_stranded(step) or wait["kind"] == "quorum" or self._stop
+        if is_long and wait["seconds"] > _WARN_AFTER and not self._has_warned:
             self._has_warned = True
             text = (
                 f"{step['member']} is waiting in run {step['run']!r} for {wait['text']}"

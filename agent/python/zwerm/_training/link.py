@@ -5,7 +5,7 @@ Any may raise ``AgentUnavailable``, and can then be made again.
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from zwerm._connection import ANSWER_LIMIT, AgentGone, Message
@@ -26,11 +26,13 @@ class Link:
         lineage: Lineage,
         timeout: float | None,
     ) -> None:
-        self.member = Member(path, {**request, "lineage": asdict(lineage)}, trays)
+        self.member = Member(path, {**request, "lineage": lineage.message()}, trays)
         self.trays = trays
         self.lineage = lineage
         self.step: Message | None = None
         """The status of the step that it has begun, and not yet dealt with."""
+        self.was_empty = False
+        """The last step had a group, in which nobody had anything to add."""
         self._declared = True
         self._expected_weight = 1.0
         limit = ANSWER_LIMIT if timeout is None else max(timeout, _SHORTEST_LIMIT)
@@ -39,8 +41,11 @@ class Link:
     def declare(self, lineage: Lineage) -> None:
         """Never fails: an agent that cannot be told now is told later."""
         self.abandon()
+        # Only a later round settles a doubt.
+        if self.lineage.unsure and lineage.round <= self.lineage.round:
+            lineage = replace(lineage, unsure=True)
         self.lineage, self._declared = lineage, False
-        self.member.amend(lineage=asdict(lineage))
+        self.member.amend(lineage=lineage.message())
         with suppress(AgentUnavailable):
             self._catch_agent_up()
 
@@ -145,7 +150,7 @@ class Link:
         self.member.try_to_reattach()
         self.member.settle(self._limit)
         if not self._declared:
-            self.tell("declare", lineage=asdict(self.lineage))
+            self.tell("declare", lineage=self.lineage.message())
             self._declared = True
 
     def _has_outlived(self, given_id: str) -> bool:

@@ -110,6 +110,11 @@ class Model:
         self.fingerprint = self._fingerprint()
         """Of the frozen weights, if there are any."""
 
+    @property
+    def root(self) -> Module | None:
+        """Without its wrappers, if there is just one."""
+        return unwrap(self._roots[""]) if "" in self._roots else None
+
     def name_of(self, parameter: Tensor) -> str:
         return self._name_of[id(parameter)]
 
@@ -158,6 +163,10 @@ class Model:
         for name, listed in sorted(self.listed_names().items()):
             if name not in self._trained:
                 yield listed, whole(self._named[listed])
+
+    def frozen_bytes(self) -> int:
+        frozen = set(self._name_of.values()) - self._trained.keys()
+        return sum(self._named[n].numel() * self._named[n].itemsize for n in frozen)
 
     def overlaps(self, other: "Model") -> bool:
         return not self._name_of.keys().isdisjoint(map(id, other.parameters))

@@ -15,6 +15,7 @@ from zwerm.errors import InvalidArgument
 
 MODES = ("gradients", "local", "diloco", "gossip")
 _LOCAL_STEPS = 50
+_CHECKPOINT_EVERY = 30 * 60.0
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,36 @@ class Policy:
     """What a round needs, and how long it may take."""
 
     timeout: float | None
-    needs_majority: bool
     samples: int | None
     """With fewer, it does not count."""
+    quorum: str
+
+
+@dataclass(frozen=True)
+class Checkpointing:
+    """When a checkpoint is due, and from which the member would resume."""
+
+    resumes: str
+    rounds: int | None = None
+    seconds: float | None = None
+
+
+def checkpointing(every: Any) -> Checkpointing:
+    if every is None:
+        return Checkpointing("unfinished", seconds=_CHECKPOINT_EVERY)
+    if every is False:
+        return Checkpointing("never")
+    if isinstance(every, (str, timedelta)):
+        seconds = _arguments.seconds("checkpoint_every", every)
+        return Checkpointing("always", seconds=seconds)
+    try:
+        rounds = _arguments.size("checkpoint_every", every if every is not True else "")
+    except InvalidArgument:
+        raise InvalidArgument(
+            f"checkpoint_every is {every!r}, and must be a number of rounds, "
+            'a time such as "30m", or False'
+        ) from None
+    return Checkpointing("always", rounds=rounds)
 
 
 def cadence(mode: str, sync_every: Any, target_batch_size: Any) -> Cadence:
@@ -85,10 +113,10 @@ def accumulate_on(mode: str, place: Any) -> str:
     return str(place)
 
 
-def needs_majority(quorum: Any) -> bool:
-    if quorum not in (None, "any", "majority"):
-        raise InvalidArgument(f"quorum is {quorum!r}, and must be 'any' or 'majority'")
-    return bool(quorum == "majority")
+def quorum(given: Any) -> str:
+    if given not in (None, "any", "majority"):
+        raise InvalidArgument(f"quorum is {given!r}, and must be 'any' or 'majority'")
+    return str(given or "majority")
 
 
 def max_grad_norm(value: Any) -> float | None:

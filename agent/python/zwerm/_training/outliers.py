@@ -8,9 +8,12 @@ and the last rounds' alone would blame all members when the learning rate rises.
 import math
 import statistics
 import warnings
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from zwerm._training.link import Link
 from zwerm._training.rounds import Note, Round
+from zwerm.errors import AgentUnavailable
 
 _FACTOR = 10.0
 """How many times the expected norm, or learning rate, is too much."""
@@ -25,14 +28,16 @@ _HISTORY_ROUNDS = range(2, 257)
 NOT_FINITE = "it is not finite"
 
 
-def report_left_out(run: str, round_number: int, member: str, reason: str) -> None:
-    """Every bad contribution is named here, on the first rank of every member."""
-    warnings.warn(
-        f"the contribution of {member} to round {round_number} of run {run!r} "
-        f"was left out: {reason}",
-        RuntimeWarning,
-        stacklevel=2,
-    )
+def report_left_out(
+    link: Link, run: str, round_number: int, member: str, reason: str
+) -> None:
+    """Every member's script is warned, and the one at fault tells the console."""
+    what = f"the contribution of {member} to round {round_number}"
+    text = f"{what} of run {run!r} was left out: {reason}"
+    warnings.warn(text, RuntimeWarning, stacklevel=2)
+    if member == link.member.name:
+        with suppress(AgentUnavailable):
+            link.tell("left_out", text=f"{what} was left out: {reason}")
 
 
 class _Size(NamedTuple):

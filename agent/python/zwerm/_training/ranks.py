@@ -89,6 +89,10 @@ class Ranks:
     def is_alone(self) -> bool:
         return self._group is None
 
+    @property
+    def is_dissolved(self) -> bool:
+        return self._group is not None and not dist.is_initialized()
+
     def add_up(self, numbers: list[float]) -> list[float]:
         if self._group is None:
             return numbers

@@ -4,7 +4,7 @@ All ranks call every method.
 """
 
 from collections import OrderedDict, UserDict
-from collections.abc import Iterator
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from zwerm import _room
-from zwerm._training import formats
+from zwerm._training import export, formats
 from zwerm._training.buffers import ModelBuffers
 from zwerm._training.digest import digest
 from zwerm._training.loading import load_extra_state, load_optimizer
@@ -50,6 +50,8 @@ class Replica:
         self.mode, self.buffers = mode, buffers
         self.round = 0
         self.attempt: str | None = None
+        self.history: dict[str, Any] = {}
+        """The rest of that round's position, which only the agents read."""
         self.samples = 0.0
         self.voters: tuple[str, ...] = ()
         """The members of that round."""
@@ -63,9 +65,24 @@ class Replica:
         buffers = map(whole, self.buffers.shared().values())
         return digest(chain(self.mode.shared(), buffers))
 
-    def frozen(self) -> Iterator[tuple[str, Tensor]]:
-        """The weights that a snapshot leaves out, by their ``state_dict()`` names."""
-        return self._parts.model.frozen()
+    @property
+    def position(self) -> dict[str, Any]:
+        return _position(vars(self))
+
+    def save_with_frozen(self) -> dict[str, Any]:
+        """A snapshot from which the model can be saved. It has ``frozen_weights`` of
+        ``None`` if those are a base model, which the user has anyway."""
+        saved, model, ranks = self.save(own=False), self._parts.model, self._parts.ranks
+        if export.has_base(model):
+            saved["zwerm"]["frozen_weights"] = None
+            return saved
+        saved["zwerm"]["frozen_weights"] = {
+            # Sharded weights would not fit on one GPU together.
+            name: value if ranks.is_alone else value.cpu()
+            for name, value in model.frozen()
+            if ranks.speaks and export.is_storable(value)
+        }
+        return saved
 
     def use(self, trays: list[Tensor]) -> None:
         self.mode.trays, self.buffers.trays = self._split(trays)
@@ -109,6 +126,7 @@ class Replica:
             "mode": self._name,
             "round": self.round,
             "attempt": self.attempt,
+            "history": self.history,
             "samples": self.samples,
             "names": model.names,
             "groups": groups,
@@ -164,6 +182,7 @@ class Replica:
         is_same = ours["attempt"] == self.attempt
         self.voters = tuple(ours.get("voters", self.voters if is_same else ()))
         self.round, self.attempt = ours["round"], ours["attempt"]
+        self.history = dict(ours.get("history", {}))
         self.samples, self.was_forced = ours["samples"], ours.get("forced", False)
         parts.schedule.restore(ours)
 
@@ -197,18 +216,18 @@ class Replica:
             map_tensors(copied, lambda tensor: sizes.append(tensor.nbytes))
         _room.check("taking on the run's state", sum(sizes))
 
-    def round_of(self, saved: Any) -> int | None:
+    def position_of(self, saved: Any) -> dict[str, Any] | None:
         """Of the first rank's ``saved``, unless that is a plain optimizer's."""
 
-        def read() -> int | None:
-            number: int | None = self._matched(saved).get("zwerm", {}).get("round")
-            return number
+        def read() -> dict[str, Any] | None:
+            ours = self._matched(saved).get("zwerm")
+            return ours and _position(ours)
 
         return self._parts.ranks.ask(read)
 
     def _enter(self, committed: Round) -> None:
         self.round, self.attempt = committed.number, committed.attempt
-        self.voters = tuple(committed.notes)
+        self.history, self.voters = committed.history, tuple(committed.notes)
 
     def _split(self, tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Into those for the parameters, and those for the buffers."""
@@ -251,3 +270,8 @@ class Replica:
             formats.check_buffers(ours["buffers"], self.buffers.shapes)
             formats.check_same("extra_state", ours["extra_state"], parts.extra_state)
         return found
+
+
+def _position(of: Mapping[str, Any]) -> dict[str, Any]:
+    """A state of the first format has no history."""
+    return {**of.get("history", {}), "round": of["round"], "attempt": of["attempt"]}

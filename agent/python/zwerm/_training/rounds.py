@@ -13,12 +13,24 @@ from zwerm.errors import Mismatch
 class Lineage:
     """Names a member's state. The agents let only members with one state average."""
 
-    round: int = 0
-    attempt: str | None = None
-    digest: int | None = None
+    position: Message
+    """Its ``round`` and ``attempt``, and what else the agents say of that round."""
+
+    digest: int | None
+    terms: Message
+    """What stays the same for the member's whole life."""
+
     follows: bool = False
-    voters: tuple[str, ...] = ()
     unsure: bool = False
+    closing: bool = False
+
+    @property
+    def round(self) -> int:
+        return int(self.position["round"])
+
+    def message(self) -> Message:
+        flags = {key: getattr(self, key) for key in ("follows", "unsure", "closing")}
+        return {**self.position, **self.terms, **flags, "digest": self.digest}
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,9 @@ class Note:
     left_out: bool = False
     """The round is repeated without it."""
 
+    closing: bool = False
+    """Its script has finished, so its hyperparameters and its pace are out of date."""
+
     def encode(self) -> bytes:
         return zlib.compress(json.dumps({"version": 1, **asdict(self)}).encode())
 
@@ -93,6 +108,9 @@ class Round:
     notes: dict[str, Note]
     """Of the members that are in the mean."""
 
+    history: Message = field(default_factory=dict)
+    """The run's identity, the branches that lead here, and the round's voters."""
+
     @classmethod
     def of(cls, outcome: Message) -> "Round":
         said = zip(outcome["members"], outcome["gathered"], strict=True)
@@ -103,18 +121,21 @@ class Round:
                 f"the members of round {outcome['number']} came from different states",
                 "one of the run's agents is too old to train: upgrade it",
             )
-        return cls(outcome["number"], outcome["attempt"], notes)
+        history = dict(outcome["position"])
+        return cls(history.pop("round"), history.pop("attempt"), notes, history)
 
     @property
     def lead(self) -> Note:
         """The member that has taken the most steps sets the hyperparameters."""
         notes = self.notes.values()
-        return max(notes, key=lambda note: (not note.left_out, note.steps))
+        return max(notes, key=lambda n: (not n.left_out, not n.closing, n.steps))
 
     @property
     def furthest(self) -> Note:
         """All schedules go on from where this member's is."""
-        return max(self.notes.values(), key=lambda note: (note.position, note.steps))
+        return max(
+            self.notes.values(), key=lambda n: (n.position, not n.closing, n.steps)
+        )
 
     @property
     def samples(self) -> float:

@@ -12,6 +12,7 @@ import os
 import struct
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ import torch
 from torch import Tensor
 
 from zwerm import _room
-from zwerm._memory import aligned, memory_file
+from zwerm._memory import aligned, memory_file, unsealed_memory_file
 from zwerm.errors import Error, InvalidArgument
 
 VERSION = 1
@@ -41,6 +42,23 @@ def map_tensors(tree: Any, change: Callable[[Tensor], Any]) -> Any:
 
 def write(tree: Any) -> int:
     """The descriptor of a sealed memory file that holds it, and each tensor once."""
+    return write_placed(tree)[0]
+
+
+def reserve(size: int) -> int | None:
+    """A memory file whose pages are found already, if there is room for it."""
+    if size > _room.free() // 2:
+        return None
+    fd = unsealed_memory_file()
+    with suppress(OSError):
+        os.posix_fallocate(fd, 0, size)
+    return fd
+
+
+def write_placed(
+    tree: Any, reserved: int | None = None
+) -> tuple[int, Callable[[Tensor], int]]:
+    """As ``write``, with each tensor's offset. It takes over the ``reserved`` file."""
     placed: list[tuple[Tensor, int]] = []
     offsets: dict[int, int] = {}
     size = 0
@@ -54,9 +72,16 @@ def write(tree: Any) -> int:
         offset = offsets[id(tensor)]
         return [str(tensor.dtype).removeprefix("torch."), list(tensor.shape), offset]
 
-    manifest = json.dumps({"version": VERSION, "tree": _encode(tree, place)}).encode()
-    _room.check("a snapshot of it", size)
-    fd = memory_file(size + len(manifest) + _LENGTH.size)
+    try:
+        encoded = _encode(tree, place)
+        held = 0 if reserved is None else os.fstat(reserved).st_size
+        _room.check("a snapshot of it", size - held)
+    except BaseException:
+        if reserved is not None:
+            os.close(reserved)
+        raise
+    manifest = json.dumps({"version": VERSION, "tree": encoded}).encode()
+    fd = memory_file(size + len(manifest) + _LENGTH.size, reserved)
     try:
         for tensor, offset in placed:
             flat = tensor.detach().to_dense().cpu().contiguous().reshape(-1)
@@ -65,7 +90,7 @@ def write(tree: Any) -> int:
     except BaseException:
         os.close(fd)
         raise
-    return fd
+    return fd, lambda tensor: offsets[id(tensor)]
 
 
 def read(fd: int) -> Any:

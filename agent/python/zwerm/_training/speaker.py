@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from zwerm._connection import AgentGone, Message
+from zwerm._member import RESTART_LIMIT
 from zwerm._training import snapshot
-from zwerm._training.exchange import Ending, conclude
+from zwerm._training.checkpoints import Checkpoints
+from zwerm._training.exchange import Ending, Outage, conclude
 from zwerm._training.link import Link
 from zwerm._training.pace import Pace
 from zwerm.errors import AgentUnavailable, Error
@@ -27,6 +29,8 @@ class Turn:
     """A joiner waits for a snapshot."""
     ending: Ending | None = None
     """The member must catch up first."""
+    checkpoint: bool = False
+    """One is due."""
 
 
 class Reporter:
@@ -61,11 +65,16 @@ class Reporter:
 
 
 class Speaker:
-    def __init__(self, link: Link, pace: Pace, min_members: int) -> None:
+    def __init__(
+        self, link: Link, pace: Pace, checkpoints: Checkpoints, min_members: int
+    ) -> None:
+        self.checkpoints = checkpoints
         self.link = link
         self.pace = pace
         self._members = self._min_members = min_members
         self._reporter = Reporter()
+        self.former_run = (0, False)
+        """Before its first round: how far the run had come, and whether it ended."""
         self.start: Any = None
         """The snapshot of the state that its first step must start from."""
 
@@ -73,10 +82,23 @@ class Speaker:
         """Whether it holds the leading state, by what all agents know now."""
         return bool(self.link.tell("look", fresh=True)["footing"] == "level")
 
+    def look(self, deed: str = "look", fresh: bool = False) -> Message:
+        """The agent's news. It outlasts the agent's restart."""
+        outage = Outage()
+        while True:
+            try:
+                return self.link.tell(deed, fresh=fresh)
+            except AgentUnavailable as error:
+                if outage.seconds() > RESTART_LIMIT:
+                    raise
+                outage.note(error)
+
     def turn(self, samples: float, loss: float | None, usable: bool) -> Turn:
         link, pace = self.link, self.pace
         pace.count(samples, usable)
         news = self.report(samples, loss)
+        if not link.lineage.round and "reached" in news:
+            self.former_run = news["reached"]
         self._members = max(self._min_members, news.get("members", 0))
         step = link.step or {}
         ending = conclude(link) if step.get("outcome") else None
@@ -91,7 +113,8 @@ class Speaker:
         is_awaited = pace.hurries and step.get("stage") == "awaiting_trigger"
         is_due = is_forced or is_awaited or pace.is_due(self._members)
         drift = Ending.DRIFTED if ending is Ending.DRIFTED else None
-        return Turn(is_due, is_forced, news.get("wanted", False), drift)
+        checkpoint = not drift and self.checkpoints.is_due(news)
+        return Turn(is_due, is_forced, news.get("wanted", False), drift, checkpoint)
 
     def report(self, samples: float, loss: float | None) -> Message:
         link = self.link

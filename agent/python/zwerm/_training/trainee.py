@@ -1,10 +1,12 @@
 """One member's way through rounds and catching up. All ranks call every method."""
 
 import math
+import secrets
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from enum import Enum, auto
 from typing import Any, TypeVar
@@ -12,15 +14,17 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from zwerm._interrupts import interrupts_deferred
-from zwerm._training.exchange import PATIENCE, Ending, Exchange
+from zwerm._training import history
+from zwerm._training.checkpoints import Kind
+from zwerm._training.exchange import PATIENCE, Ending, Exchange, Stop
 from zwerm._training.follower import Follower, Load
 from zwerm._training.modes import Parts, Take
-from zwerm._training.options import Policy
+from zwerm._training.options import Checkpointing, Policy
 from zwerm._training.outliers import NOT_FINITE, report_left_out
 from zwerm._training.replica import Replica, Verdict
 from zwerm._training.rounds import Lineage, Note, Round
 from zwerm._training.speaker import Speaker
-from zwerm.errors import Timeout
+from zwerm.errors import InvalidArgument, Timeout
 
 T = TypeVar("T")
 
@@ -45,8 +49,20 @@ class Trainee:
         replica: Replica,
         attach: Callable[[Lineage], Speaker],
         policy: Policy,
+        checkpointing: Checkpointing,
         run: str,
     ) -> None:
+        self.timeout = policy.timeout
+        self.has_stepped = False
+        self._terms = {
+            "quorum": policy.quorum,
+            "resumes": checkpointing.resumes,
+            "life": secrets.randbits(52),
+        }
+        self._is_closing = False
+        self._stop: Stop | None = None
+        self._is_from_script = False
+        """Its state is a checkpoint that the script loaded, and has led to no round."""
         self.replica = replica
         self.callbacks: list[Callable[[int], object]] = []
         self._parts, self._ranks = parts, parts.ranks
@@ -88,6 +104,27 @@ class Trainee:
 
     def close(self) -> None:
         self.tell(lambda speaker: speaker.link.member.close())
+        self.tell(lambda speaker: speaker.checkpoints.close())
+
+    def warn(self, what: str) -> None:
+        text = f"{self.name} {what}"
+        self.tell(lambda _: warnings.warn(text, RuntimeWarning, stacklevel=2))
+
+    def declare_closing(self, speaker: Speaker) -> None:
+        if not self._is_closing:
+            self._is_closing = True
+            speaker.link.declare(replace(speaker.link.lineage, closing=True))
+
+    def last_round(self, has_work: bool, stop: Stop) -> None:
+        """One try at a round, or a catching up, after the script has finished."""
+        self._stop = stop
+        with self._without_gradients():
+            if ending := self._round(is_forced=has_work):
+                self._recover(ending)
+
+    def checkpoint(self, kind: Kind) -> None:
+        state = self.replica.save_with_frozen()
+        self.ask(lambda speaker: speaker.checkpoints.give(state, kind))
 
     def level(self) -> None:
         """Takes on the leading state, and offers its own to later members."""
@@ -97,11 +134,16 @@ class Trainee:
         else:
             self._offer(is_start=True)
         self._is_fresh = not self.ask(lambda speaker: speaker.pace.samples)
+        self.tell(lambda speaker: speaker.checkpoints.restart())
 
     def restore(self, saved: Any) -> None:
-        number = self.replica.round_of(saved)
-        if number is not None and number < self._given_round:
-            return
+        if (position := self.replica.position_of(saved)) is not None:
+            news = self.ask(lambda s: s.link.tell("compare", position=position))
+            history.check_belongs(self._run, position, news)
+            is_older = position["round"] < self._given_round
+            if is_older and not history.would_be_lost(news):
+                return
+            self._is_from_script = True
         with interrupts_deferred():
             self.replica.restore(saved)
             self._declare()
@@ -139,7 +181,10 @@ class Trainee:
 
     def step(self, samples: float, loss: float | None, take: Take | None) -> None:
         """``take`` makes use of the batch. There is none after an overflow."""
+        self.has_stepped = True
         turn = self.ask(lambda speaker: speaker.turn(samples, loss, take is not None))
+        if turn.checkpoint:
+            self.checkpoint(Kind.PERIODIC)
         # The round finds the drift again, and repairs it with this batch kept.
         ending = None if self._is_repairable(turn.ending) else turn.ending
         if not (ending and self._recover(ending)):
@@ -157,20 +202,26 @@ class Trainee:
         """A member that must catch up first has its round afterwards, unless the last
         round of the state that it loaded was the one that was asked for."""
         self.check_start()
-        parameters = self._parts.parameters
-        gradients = [parameter.grad for parameter in parameters]
-        try:
-            for parameter in parameters:
-                parameter.grad = None
+        with self._without_gradients():
             while (ending := self._round(is_forced=True)) is not None:
                 before = self.replica.round
                 self._recover(ending)
                 if self.replica.was_forced and self.replica.round > before:
                     break
+        self.tell(lambda speaker: speaker.pace.resume())
+
+    @contextmanager
+    def _without_gradients(self) -> Iterator[None]:
+        """A round writes its mean into the gradients, and the script's are kept."""
+        parameters = self._parts.parameters
+        gradients = [parameter.grad for parameter in parameters]
+        try:
+            for parameter in parameters:
+                parameter.grad = None
+            yield
         finally:
             for parameter, gradient in zip(parameters, gradients, strict=True):
                 parameter.grad = gradient
-        self.tell(lambda speaker: speaker.pace.resume())
 
     def _pin(self) -> None:
         self.tell(lambda speaker: speaker.link.trays.pin_for(self._parts.parameters))
@@ -207,16 +258,19 @@ class Trainee:
         fields.update(not_finite=self._was_not_finite, left_out=is_left_out)
         exchanges: list[Exchange] = []
 
-        def pursue(speaker: Speaker) -> tuple[Round | Ending | None, bool]:
+        def pursue(speaker: Speaker) -> tuple[Round | Ending | None, bool, bool]:
             if not exchanges:
                 note = replace(self._note(speaker, is_forced), **fields)
-                exchanges.append(Exchange(speaker.link, note, self._policy.timeout))
-            return exchanges[0].pursue(), exchanges[0].wanted
+                exchanges.append(Exchange(speaker.link, note, self.timeout, self._stop))
+            ending, news = exchanges[0].pursue(), exchanges[0].news
+            return ending, news.get("wanted", False), speaker.checkpoints.is_due(news)
 
         try:
             while (news := self.ask(pursue))[0] is None:
                 if news[1]:
                     self._offer()
+                if news[2]:
+                    self.checkpoint(Kind.PERIODIC)
         except BaseException:
             for exchange in exchanges:
                 exchange.give_up()
@@ -231,11 +285,13 @@ class Trainee:
 
     def _note(self, speaker: Speaker, is_forced: bool) -> Note:
         pace = speaker.pace
+        is_idle = self._stop is not None and not pace.samples
         return Note(
+            closing=is_idle,
             base=self.replica.attempt,
             samples=pace.samples,
             batches=pace.batches,
-            batch=pace.batch,
+            batch=0 if is_idle else pace.batch,
             seconds=pace.step_seconds,
             steps=pace.lifetime_steps,
             forced=is_forced,
@@ -247,16 +303,22 @@ class Trainee:
         with interrupts_deferred():
             verdict = self.replica.apply(committed, means)
             self._declare()
-            self._was_not_finite = False
+            self._was_not_finite = self._is_from_script = False
             if self._is_outlier(verdict):
                 self._discard()
             if not verdict.outliers:
                 counted = verdict.counted
                 self.tell(lambda s: s.pace.plan(committed, s.link.member.name, counted))
+        if committed.number == 1:
+            self.tell(self._warn_if_started_anew)
         notes = committed.notes.items()
         dropped = {name: NOT_FINITE for name, note in notes if note.not_finite}
         self._name_left_out(committed.number, dropped | verdict.outliers)
         return verdict
+
+    def _warn_if_started_anew(self, speaker: Speaker) -> None:
+        if speaker.former_run[0] and self._terms["resumes"] != "never":
+            history.warn_started_anew(self._run, *speaker.former_run)
 
     def _is_outlier(self, verdict: Verdict) -> bool:
         names = verdict.outliers
@@ -268,7 +330,7 @@ class Trainee:
 
     def _name_left_out(self, round_number: int, reasons: dict[str, str]) -> None:
         for member, reason in reasons.items() if self._ranks.speaks else ():
-            report_left_out(self._run, round_number, member, reason)
+            report_left_out(self._speaker.link, self._run, round_number, member, reason)
 
     def _recover(self, ending: Ending) -> bool:
         """Says whether a state was loaded."""
@@ -357,7 +419,8 @@ class Trainee:
         with interrupts_deferred():
             if may_repair and self.replica.repair(state):
                 return Loaded.PARAMETERS
-        self.ask(lambda speaker: self.replica.check_room(state, speaker.link.trays))
+        self.ask(lambda speaker: self._check_fits(state, speaker))
+        self._set_aside_if_lost()
         with interrupts_deferred():
             self.replica.restore(state)
             for committed in rounds:
@@ -365,7 +428,35 @@ class Trainee:
                 self.replica.apply(committed, means)
             self._parts.inner.zero_grad()
             self.tell(lambda speaker: speaker.pace.rejoin(self.replica.round))
+            self._is_from_script = False
+        is_kept = state and "frozen_weights" in state["zwerm"]
+        if is_kept and self._terms["resumes"] == "unfinished" and not self.has_stepped:
+            history.warn_resumed(self._run, self.replica.round)
         return Loaded.STATE
+
+    def _check_fits(self, state: Any, speaker: Speaker) -> None:
+        try:
+            self.replica.check_room(state, speaker.link.trays)
+        except InvalidArgument as error:
+            if "frozen_weights" not in state["zwerm"]:
+                raise
+            raise InvalidArgument(
+                f"the agents keep a checkpoint of run {self._run!r}, and {error}",
+                "choose another run name, or delete it with `zwerm train forget`",
+            ) from None
+
+    def _set_aside_if_lost(self) -> None:
+        """Before another state takes its place."""
+        replica = self.replica
+        if not replica.round:
+            return
+        news = self.ask(lambda speaker: speaker.look())
+        if self._is_from_script:
+            history.check_belongs(self._run, replica.position, news)
+        if history.would_be_lost(news):
+            self.checkpoint(Kind.SET_ASIDE)
+            number = replica.round
+            self.tell(lambda _: history.warn_set_aside(self._run, self.name, number))
 
     def _note_drift(self) -> None:
         self._drifts.append(self.replica.round)
@@ -390,9 +481,8 @@ class Trainee:
             callback(self.replica.round)
 
     def _lineage(self, digest: int | None) -> Lineage:
-        replica = self.replica
-        voters = replica.voters if self._policy.needs_majority else ()
-        return Lineage(replica.round, replica.attempt, digest, voters=voters)
+        position, closing = self.replica.position, self._is_closing
+        return Lineage(position, digest, self._terms, closing=closing)
 
     def _declare(self) -> None:
         lineage = self._lineage(self.replica.digest())

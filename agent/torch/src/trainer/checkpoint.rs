@@ -37,7 +37,7 @@ pub fn save(folder: &Path, shapes: &Shapes, mut values: &[u8], lineage: &Lineage
         let own = own.context("the weights are too few")?;
         tensors.push((name, TensorView::new(Dtype::F32, shape.clone(), own)?));
     }
-    let mark = json!({ "version": VERSION, "round": lineage.round, "attempt": lineage.attempt });
+    let mark = json!({ "version": VERSION, "round": lineage.position.round, "attempt": lineage.position.attempt });
     let metadata = [("format", "pt".to_owned()), (MARK, mark.to_string())];
     let metadata = HashMap::from(metadata.map(|(key, value)| (key.to_owned(), value)));
     let bytes = safetensors::serialize(tensors, Some(metadata))?;

@@ -107,12 +107,19 @@ impl Trainer {
                 lineage = saved;
             }
         }
-        let open = |folder| Shard::open(folder, options.rank, options.world_size, lineage.round);
+        let open = |folder| {
+            Shard::open(
+                folder,
+                options.rank,
+                options.world_size,
+                lineage.position.round,
+            )
+        };
         let shard = options.data.as_deref().map(open).transpose()?;
         let elements = weights.iter().map(|(_, weight)| weight.numel()).sum();
         let (run, declared) = (options.run.clone(), Some(lineage.clone()));
         let member = Member::attach_with(&options.agent, run, elements, declared).await?;
-        say(format!("starts from round {}", lineage.round));
+        say(format!("starts from round {}", lineage.position.round));
         Ok(Self {
             optimizer: AdamW::default().build(&store, RATE)?,
             options,
@@ -133,7 +140,7 @@ impl Trainer {
         while self
             .options
             .rounds
-            .is_none_or(|last| self.lineage.round < last)
+            .is_none_or(|last| self.lineage.position.round < last)
         {
             let is_level =
                 self.member.tell(Deed::Look { fresh: false }).await?.footing == Footing::Level;
@@ -143,7 +150,10 @@ impl Trainer {
             let Some(members) = self.average(!is_level).await? else {
                 continue;
             };
-            let (round, right) = (self.lineage.round, 100.0 * held_out.accuracy(&self.model));
+            let (round, right) = (
+                self.lineage.position.round,
+                100.0 * held_out.accuracy(&self.model),
+            );
             let members = count(members, "member");
             say(format!(
                 "round {round} of {members}: {right:.0}% of unseen sums are right"
@@ -204,7 +214,8 @@ impl Trainer {
             Some(Outcome::Done(round)) => {
                 write_weights(&mut self.weights, self.member.mean.bytes());
                 self.unsaved = Some(self.member.mean.bytes().to_vec());
-                (self.lineage.round, self.lineage.attempt) = (round.number, Some(round.attempt));
+                (self.lineage.position.round, self.lineage.position.attempt) =
+                    (round.number, Some(round.attempt));
                 self.samples = 0;
                 Some(round.members.len())
             }

@@ -4,12 +4,17 @@
 //! or on hearing that one has committed. If a member is lost before it was heard to hold the
 //! result, each survivor *fences* the attempt: it stops listening to the lost member, and says so.
 //! The survivors retry only when all of them have fenced, which none does after committing.
+//!
+//! Across a split, that can let one side commit what the other retries. A run that keeps one history
+//! therefore has a [`Ballot`], and one more phase. Where the rule says to commit, a member becomes
+//! *prepared*, and it commits only on hearing that a quorum is. Any later quorum then has a member
+//! that knows of the round.
 
 use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use super::Fault;
+use super::{Fault, is_quorum};
 use crate::cluster::AttemptId;
 
 /// How many attempts a member can still answer for.
@@ -25,6 +30,8 @@ pub enum Standing {
     /// It holds the whole result. From here on it cannot call the attempt off.
     Holding,
     Fenced,
+    /// It knows that all hold the result, and will help no other attempt at this round to a quorum.
+    Prepared,
     Committed,
     Aborted,
     /// It left without learning the outcome, or no longer remembers it.
@@ -50,6 +57,7 @@ pub enum Move {
     Stay,
     Commit,
     Fence,
+    Prepare,
     Retry,
     /// Too many are out of reach to tell what they decided.
     GiveUp,
@@ -84,6 +92,46 @@ pub fn rule(own: Standing, mates: &[Mate]) -> Move {
         Move::Fence
     } else {
         Move::Stay
+    }
+}
+
+/// The voters of the round before, by their ranks in this group. The first breaks ties.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ballot(pub Vec<Option<usize>>);
+
+impl Ballot {
+    /// Decides for the member of that rank, which holds the result. `all` is by rank.
+    pub(super) fn decide(&self, rank: usize, all: &[Mate], plain: Rule) -> Move {
+        let mut mates = all.to_vec();
+        let own = mates.swap_remove(rank).standing;
+        if mates
+            .iter()
+            .any(|mate| mate.standing == Standing::Committed)
+        {
+            return Move::Commit;
+        }
+        if own != Standing::Prepared {
+            let knows = |mate: &Mate| !mate.lost && mate.standing == Standing::Prepared;
+            return match plain(own, &mates) {
+                _ if mates.iter().any(knows) => Move::Prepare,
+                Move::Commit => Move::Prepare,
+                // Without this member, no quorum that includes it can have committed.
+                Move::GiveUp => Move::Retry,
+                other => other,
+            };
+        }
+        let is_prepared = |rank: &Option<usize>| {
+            let mate = rank.and_then(|rank| all.get(rank));
+            mate.is_some_and(|mate| mate.standing == Standing::Prepared)
+        };
+        let votes = self.0.iter().filter(|rank| is_prepared(rank)).count();
+        if is_quorum(votes, self.0.len(), self.0.first().is_some_and(is_prepared)) {
+            Move::Commit
+        } else if (mates.iter()).all(|mate| mate.lost || mate.standing == Standing::Prepared) {
+            Move::GiveUp
+        } else {
+            Move::Stay
+        }
     }
 }
 

@@ -7,8 +7,9 @@ use super::directory::Directory;
 use super::gauge::Gauge;
 use super::lineage::Claim;
 use super::messages::{Answer, Ticket};
-use super::{Config, Cut, Cuts, MAX_GROUP, MemberCard, Message, Output};
-use crate::cluster::{Moment, NodeId, RunName, Span};
+use super::register::Register;
+use super::{Config, Cut, Cuts, MAX_GROUP, MemberCard, Message, Output, RunRecord, Stored};
+use crate::cluster::{MemberId, Moment, NodeId, NodeName, RunName, Span};
 use crate::tensor::Fingerprint;
 
 pub(super) struct Context {
@@ -16,6 +17,7 @@ pub(super) struct Context {
     pub node: NodeId,
     pub config: Config,
     pub directory: Directory,
+    pub register: Register,
     pub bans: Bans,
     pub gauge: Gauge,
     pub outputs: VecDeque<Output>,
@@ -33,6 +35,7 @@ impl Context {
             node,
             config,
             directory: Directory::default(),
+            register: Register::default(),
             bans: Bans::default(),
             gauge: Gauge::default(),
             outputs: VecDeque::new(),
@@ -96,6 +99,34 @@ impl Context {
             .filter(move |card| card.fingerprint == fingerprint)
             .filter(|card| !card.frozen && !self.bans.has(&card.id.node.name))
             .filter_map(MemberCard::claim)
+    }
+
+    /// What this agent and the others remember of a run.
+    pub fn records<'a>(&'a self, run: &'a RunName) -> impl Iterator<Item = &'a RunRecord> {
+        let all = self
+            .register
+            .records()
+            .iter()
+            .chain(self.directory.records());
+        all.filter(move |record| record.run == *run)
+    }
+
+    /// The checkpoints of a run that could be fetched, each with its node.
+    pub fn stored<'a>(
+        &'a self,
+        run: &'a RunName,
+    ) -> impl Iterator<Item = (&'a NodeName, &'a Stored)> + Clone {
+        let own = self
+            .register
+            .stored
+            .iter()
+            .map(|own| (&self.node.name, own));
+        (own.chain(self.directory.stored())).filter(move |(_, stored)| stored.run == *run)
+    }
+
+    /// Whether a member that has no card has left, as opposed to being out of sight.
+    pub fn has_seen_leave(&self, member: &MemberId) -> bool {
+        member.node.name == self.node.name || self.directory.has_news_since(member)
     }
 
     /// Changes whenever a node's health or a ban does.

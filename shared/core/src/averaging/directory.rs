@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::lineage::Claim;
-use super::{Cut, Cuts, Lineage, MemberRole};
+use super::{Cut, Cuts, Lineage, MemberRole, RunRecord, Stored};
 use crate::cluster::{MemberId, MemberName, NodeId, NodeName, RunName};
 use crate::tensor::Fingerprint;
 
@@ -55,6 +55,18 @@ impl MemberCard {
     }
 }
 
+/// All that an agent announces for matchmaking. The parts come together, so that a member is never
+/// seen to be gone before what it left behind is known.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Roll {
+    pub cards: Vec<MemberCard>,
+    /// The serial of the last member that has attached.
+    pub issued: u64,
+    pub records: Vec<RunRecord>,
+    pub stored: Vec<Stored>,
+}
+
 pub(super) const RESTARTED: &str = "its agent restarted";
 
 struct Entry {
@@ -63,6 +75,8 @@ struct Entry {
     down: Option<String>,
     /// No list is empty.
     cards: BTreeMap<RunName, Vec<MemberCard>>,
+    /// The rest of its roll, once it has announced one.
+    rest: Option<Roll>,
 }
 
 /// What has changed in the cards of one run.
@@ -127,10 +141,30 @@ impl Directory {
         entry.flat_map(|entry| entry.cards.values().flatten())
     }
 
-    pub fn set_cards(&mut self, node: &NodeId, cards: Vec<MemberCard>) {
+    pub fn set_roll(&mut self, node: &NodeId, mut roll: Roll) {
         let Some(entry) = self.entry(node) else {
             return;
         };
+        let cards = std::mem::take(&mut roll.cards);
+        let former = entry.rest.take().unwrap_or_default();
+        let records = roll
+            .records
+            .iter()
+            .filter(|own| !former.records.contains(own));
+        let stored = roll
+            .stored
+            .iter()
+            .filter(|own| !former.stored.contains(own));
+        let dropped = former
+            .stored
+            .iter()
+            .filter(|own| !roll.stored.contains(own));
+        let remembered = records.map(|record| &record.run);
+        let remembered = remembered.chain(stored.chain(dropped).map(|stored| &stored.run));
+        let remembered: Vec<_> = remembered
+            .map(|run| (run.clone(), Change::Progress))
+            .collect();
+        entry.rest = Some(roll);
         let mut after = BTreeMap::<_, Vec<_>>::new();
         for card in cards.into_iter().filter(|card| card.id.node == *node) {
             after.entry(card.run.clone()).or_default().push(card);
@@ -143,7 +177,7 @@ impl Directory {
             Some((run.clone(), difference(old, new)?))
         };
         let changes: Vec<_> = runs.into_iter().filter_map(change).collect();
-        for (run, change) in changes {
+        for (run, change) in changes.into_iter().chain(remembered) {
             self.note(run, change);
         }
     }
@@ -194,6 +228,38 @@ impl Directory {
     pub fn live<'a>(&'a self, run: &'a RunName) -> impl Iterator<Item = &'a MemberCard> + Clone {
         let nodes = self.nodes.values().filter(|entry| entry.down.is_none());
         nodes.filter_map(|entry| entry.cards.get(run)).flatten()
+    }
+
+    /// Those on nodes that are down too.
+    pub fn all<'a>(&'a self, run: &'a RunName) -> impl Iterator<Item = &'a MemberCard> {
+        let nodes = self.nodes.values();
+        nodes.filter_map(|entry| entry.cards.get(run)).flatten()
+    }
+
+    /// What other nodes remember, those that are down included.
+    pub fn records(&self) -> impl Iterator<Item = &RunRecord> + Clone {
+        let rolls = self.nodes.values().filter_map(|entry| entry.rest.as_ref());
+        rolls.flat_map(|roll| &roll.records)
+    }
+
+    /// What other nodes that are not down keep.
+    pub fn stored(&self) -> impl Iterator<Item = (&NodeName, &Stored)> + Clone {
+        let nodes = self.nodes.iter().filter(|(_, entry)| entry.down.is_none());
+        nodes.flat_map(|(node, entry)| {
+            let stored = entry.rest.iter().flat_map(|roll| &roll.stored);
+            stored.map(move |stored| (node, stored))
+        })
+    }
+
+    /// Whether that member's node is not down, and has announced its roll since the member attached.
+    pub fn has_news_since(&self, member: &MemberId) -> bool {
+        let entry = self.nodes.get(&member.node.name);
+        entry
+            .filter(|entry| entry.down.is_none())
+            .is_some_and(|entry| {
+                let said = |roll: &Roll| (entry.node.incarnation, roll.issued);
+                entry.rest.as_ref().map(said) >= Some((member.node.incarnation, member.serial))
+            })
     }
 
     /// Why that life of a node is known to be over. A node never heard of is not lost.
@@ -264,7 +330,7 @@ impl Directory {
         Some(best.id.node.clone())
     }
 
-    fn note(&mut self, run: RunName, change: Change) {
+    pub fn note(&mut self, run: RunName, change: Change) {
         // The matchmaker of a large run is slow to work out, and progress does not move it.
         if change == Change::Membership {
             self.matchmakers.remove(&run);
@@ -279,6 +345,7 @@ impl Directory {
             node: node.clone(),
             down: None,
             cards: BTreeMap::new(),
+            rest: None,
         };
         let entry = self.nodes.entry(node.name.clone()).or_insert_with(fresh);
         if entry.node.incarnation < node.incarnation {

@@ -22,6 +22,8 @@ pub struct Exchange {
     /// A member of weight 0 sends no parts, whatever its tensors hold.
     pub weight: f64,
     pub schema: Schema,
+    /// [`super::Averaging::records`] must be on disk before its result is reported.
+    pub saves_first: bool,
 }
 
 impl Exchange {

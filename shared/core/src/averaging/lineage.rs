@@ -10,32 +10,63 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::MemberRole;
-use crate::cluster::{AttemptId, MemberId, MemberName};
+use super::context::Context;
+use crate::cluster::{MemberId, MemberName, NodeName, Position, RunName, latest};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Lineage {
-    /// The last round that the state includes, or 0.
-    pub round: u64,
-    /// The attempt that was that round.
-    pub attempt: Option<AttemptId>,
+    #[serde(flatten)]
+    pub position: Position,
     /// Of the parameters. Without one, the member's are taken to be like any others.
     pub digest: Option<u64>,
     /// It is catching up: it takes part at weight 0, and its own state counts for nothing.
     pub follows: bool,
-    /// If there are any, a group needs more than half of them.
-    pub voters: Vec<MemberName>,
     /// It was in a later attempt, and could not learn how that ended.
     pub unsure: bool,
+    /// Its script has finished, and it takes part only to end with the others. It needs no
+    /// company for that.
+    pub closing: bool,
+    /// Without one, the run has no identity, and the highest round leads.
+    pub quorum: Option<Quorum>,
+    pub resumes: Resumes,
+    /// Drawn at random by its trainer, which an agent that has restarted so knows again.
+    pub life: u64,
     /// Lower for those that attached earlier. The agent sets it.
     pub seniority: u64,
+    /// The id that it votes under, if it has a quorum. The agent sets it.
+    pub voter: Option<MemberId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Quorum {
+    /// Both sides of a split go on.
+    Any,
+    #[serde(other)]
+    Majority,
+}
+
+/// From which of the agents' checkpoints a member would start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Resumes {
+    #[default]
+    Never,
+    /// Those of a run that has not ended.
+    Unfinished,
+    Always,
 }
 
 impl Lineage {
     pub fn is_like(&self, other: &Self) -> bool {
         let digests = self.digest.zip(other.digest);
-        (self.round, &self.attempt) == (other.round, &other.attempt)
-            && digests.is_none_or(|(ours, theirs)| ours == theirs)
+        self.position.is_same(&other.position) && digests.is_none_or(|(a, b)| a == b)
+    }
+
+    /// Whether it was in the round that it holds, and does not have that from a checkpoint.
+    pub fn is_voter(&self) -> bool {
+        (self.voter.as_ref()).is_some_and(|id| self.position.has_voter(id))
     }
 }
 
@@ -47,6 +78,10 @@ pub enum Footing {
     Level,
     /// It has the same number of rounds, and other parameters.
     Differs,
+    /// It has rounds of this history that the run has gone on without.
+    Diverged,
+    /// It is of another history.
+    Foreign,
     #[serde(other)]
     Behind,
 }
@@ -65,25 +100,102 @@ impl Claim<'_> {
         let is_client = self.role == MemberRole::Client;
         (is_client, self.lineage.seniority, self.name.clone())
     }
+}
 
-    pub fn footing(&self, leader: &Claim) -> Footing {
-        match self.lineage {
-            own if own.round < leader.lineage.round => Footing::Behind,
-            own if own.is_like(leader.lineage) => Footing::Level,
-            _ => Footing::Differs,
+/// The state that a run goes on from.
+pub(super) struct Lead<'a> {
+    pub position: &'a Position,
+    /// A member that holds it. Without one, it is a checkpoint on the nodes `keepers`.
+    pub holder: Option<Claim<'a>>,
+    pub keepers: Vec<&'a NodeName>,
+}
+
+impl<'a> Lead<'a> {
+    /// `None` without claims.
+    pub fn among(cx: &'a Context, run: &'a RunName, claims: &[Claim<'a>]) -> Option<Self> {
+        let tip = latest(cx.records(run).map(|record| &record.tip)).filter(|tip| tip.history != 0);
+        let holder = leader(claims, run, tip.map(|tip| tip.history))?;
+        let held = &holder.lineage.position;
+        let of_member = Self {
+            position: held,
+            holder: Some(holder),
+            keepers: Vec::new(),
+        };
+        let newest = latest(cx.stored(run).map(|(_, stored)| &stored.position));
+        let is_own = |position: &&Position| position.history == held.history;
+        let is_current = |stored: &&Position| tip.is_none_or(|tip| tip.history == stored.history);
+        let own = latest(cx.stored(run).map(|(_, own)| &own.position).filter(is_own));
+        let Some(stored) = newest.filter(is_current).or(own) else {
+            return Some(of_member);
+        };
+        let copies = cx
+            .stored(run)
+            .filter(|(_, own)| own.position.is_same(stored));
+        let has_ended = copies.clone().any(|(_, own)| own.ended)
+            || (cx.records(run)).any(|own| own.ended && own.tip.includes(stored));
+        let is_under_way = |claim: &Claim| claim.lineage.is_voter();
+        let wins = match claims.iter().map(|claim| claim.lineage.resumes).max()? {
+            Resumes::Never => false,
+            _ if is_own(&stored) => stored.is_later_than(held),
+            _ if claims.iter().any(is_under_way) || held.includes(stored) => false,
+            Resumes::Unfinished => !has_ended,
+            // Whoever brings a state of another run to one that has ended means to start from that.
+            Resumes::Always => !has_ended || stored.includes(held),
+        };
+        Some(match wins {
+            true => Self {
+                position: stored,
+                holder: None,
+                keepers: copies.map(|(node, _)| node).collect(),
+            },
+            false => of_member,
+        })
+    }
+
+    pub fn footing(&self, own: &Lineage) -> Footing {
+        let (ours, leading) = (&own.position, self.position);
+        match self.holder {
+            Some(holder) if own.is_like(holder.lineage) => Footing::Level,
+            _ if (ours.round, ours.branch()) == (leading.round, leading.branch()) => {
+                Footing::Differs
+            }
+            _ if leading.includes(ours) => Footing::Behind,
+            _ if ours.history == leading.history => Footing::Diverged,
+            _ => Footing::Foreign,
         }
+    }
+
+    /// Who has it.
+    pub fn source(&self) -> String {
+        (self.holder).map_or_else(|| "a checkpoint".to_owned(), |own| own.name.to_string())
     }
 }
 
-/// A holder of the leading state: of the highest round, then of the most holders, then of the
-/// senior member. Before the first round, numbers do not count, so that the rule cannot flip
-/// while members are still attaching.
-pub(super) fn leader<'a>(claims: &[Claim<'a>]) -> Option<Claim<'a>> {
-    let round = claims.iter().map(|claim| claim.lineage.round).max()?;
-    let newest = claims.iter().filter(|claim| claim.lineage.round == round);
-    let first = strongest(newest.clone(), |lineage| &lineage.attempt)?;
+/// A holder of the leading state. That is of the history which is under way, or else `known` to the
+/// agents. Within it: of the latest round, then of the most holders, then of the senior member.
+/// Before the first round, numbers do not count, so that the rule cannot flip while members are
+/// still attaching.
+fn leader<'a>(claims: &[Claim<'a>], run: &RunName, known: Option<u64>) -> Option<Claim<'a>> {
+    let mut holders = BTreeMap::<_, usize>::new();
+    for claim in claims {
+        *holders.entry(claim.lineage.position.history).or_default() += 1;
+    }
+    let merit = |claim: &&Claim<'a>| {
+        let own = &claim.lineage.position;
+        let is_known = (Some(own.history) == known, own.run.as_ref() == Some(run));
+        let size = (holders[&own.history], own.round, own.history);
+        (own.round > 0, claim.lineage.is_voter(), is_known, size)
+    };
+    let history = claims.iter().max_by_key(merit)?.lineage.position.history;
+    let positions = claims.iter().map(|claim| &claim.lineage.position);
+    let tip = latest(positions.filter(|position| position.history == history))?;
+    let newest = claims.iter().filter(|claim| {
+        let own = &claim.lineage.position;
+        own.history == history && !tip.is_later_than(own)
+    });
+    let first = strongest(newest.clone(), |lineage| &lineage.position.attempt)?;
     let checked = newest.filter(|claim| {
-        claim.lineage.attempt == first.lineage.attempt && claim.lineage.digest.is_some()
+        claim.lineage.position.is_same(&first.lineage.position) && claim.lineage.digest.is_some()
     });
     strongest(checked, |lineage| lineage.digest).or(Some(first))
 }
@@ -94,27 +206,11 @@ fn strongest<'a: 'b, 'b, K: Ord>(
 ) -> Option<Claim<'a>> {
     let mut holders = BTreeMap::<_, usize>::new();
     for claim in claims.clone() {
-        *holders.entry(key(claim.lineage)).or_default() += usize::from(claim.lineage.round > 0);
+        let has_rounds = claim.lineage.position.round > 0;
+        *holders.entry(key(claim.lineage)).or_default() += usize::from(has_rounds);
     }
     let strength = |claim: &&Claim<'a>| (holders[&key(claim.lineage)], Reverse(claim.precedence()));
     claims.max_by_key(strength).copied()
-}
-
-/// The voters that are absent, if those present are too few. A member that is unsure may have
-/// helped another group to its majority, so it counts only when nobody is absent.
-pub(super) fn lacking_quorum(present: &[Claim]) -> Option<Vec<MemberName>> {
-    let voters = present
-        .iter()
-        .map(|claim| &claim.lineage.voters)
-        .max_by_key(|voters| voters.len())?;
-    let find = |voter: &MemberName| present.iter().find(|claim| claim.name == voter);
-    let votes = voters
-        .iter()
-        .filter_map(find)
-        .filter(|claim| !claim.lineage.unsure);
-    let absent = voters.iter().filter(|voter| find(voter).is_none());
-    let absent: Vec<_> = absent.cloned().collect();
-    (2 * votes.count() <= voters.len() && !absent.is_empty()).then_some(absent)
 }
 
 #[cfg(test)]
@@ -149,14 +245,21 @@ mod tests {
     /// Each state is a round, an attempt and a digest, of which 0 stands for none.
     fn footings(states: &[(u64, u64, u64)]) -> Vec<Footing> {
         let lineage = |&(round, attempt, digest): &(u64, u64, u64)| Lineage {
-            round,
-            attempt: (attempt > 0).then(|| format!("n0:1:{attempt}").parse().unwrap()),
+            position: Position {
+                round,
+                attempt: (attempt > 0).then(|| format!("n0:1:{attempt}").parse().unwrap()),
+                ..Position::default()
+            },
             digest: (digest > 0).then_some(digest),
             ..Lineage::default()
         };
         with_claims(states.iter().map(lineage).collect(), |claims| {
-            let leader = leader(claims).unwrap();
-            claims.iter().map(|claim| claim.footing(&leader)).collect()
+            let node = claims[0].id.node.clone();
+            let cx = Context::new(Default::default(), node, Default::default());
+            let run = "r".parse().unwrap();
+            let lead = Lead::among(&cx, &run, claims).unwrap();
+            let footing = |claim: &Claim| lead.footing(claim.lineage);
+            claims.iter().map(footing).collect()
         })
     }
 
@@ -184,21 +287,5 @@ mod tests {
             footings(&[(4, 1, 0), (4, 1, 1), (4, 1, 2)]),
             [Level, Level, Differs]
         );
-    }
-
-    #[test]
-    fn a_quorum_is_more_than_half_of_the_voters_who_are_sure() {
-        let absent = |unsure: &[bool]| {
-            let lineage = |&unsure| Lineage {
-                voters: (0..4).map(|k| format!("n{k}").parse().unwrap()).collect(),
-                unsure,
-                ..Lineage::default()
-            };
-            with_claims(unsure.iter().map(lineage).collect(), lacking_quorum).map(|all| all.len())
-        };
-        assert_eq!(absent(&[false, false]), Some(2));
-        assert_eq!(absent(&[false, false, false]), None);
-        assert_eq!(absent(&[false, false, true]), Some(1));
-        assert_eq!(absent(&[true; 4]), None);
     }
 }

@@ -8,8 +8,12 @@ use super::commit::Verdicts;
 use super::context::Context;
 use super::gauge::WORTH_MEASURING;
 use super::matchmaking::Line;
-use super::{Cuts, Lineage, MAX_GATHER, MAX_GROUP, MemberCard, Outcome, Schema, StepStatus};
-use crate::cluster::{AttemptId, MemberId, MemberName, Moment, RunName, Span, StepId};
+use super::{
+    Cuts, Lineage, MAX_GATHER, MAX_GROUP, MemberCard, Outcome, Quorum, Schema, StepStatus,
+};
+use crate::cluster::{
+    AttemptId, MAX_BRANCHES, MemberId, MemberName, Moment, RunName, Span, StepId,
+};
 use crate::tensor::{Codec, Dtype, Layout};
 
 /// The most members of one agent.
@@ -42,7 +46,7 @@ pub enum Rejection {
     RunIsFull,
     #[error("only a member that attached with a lineage can train")]
     NotTraining,
-    #[error("a lineage names {MAX_GROUP} voters at most")]
+    #[error("a lineage names {MAX_GROUP} voters and {MAX_BRANCHES} branches at most")]
     Voters,
 }
 
@@ -93,8 +97,8 @@ pub struct MemberSpec {
     pub resume: Resume,
     /// Makes it a training member.
     pub lineage: Option<Lineage>,
-    /// Whatever `min` is, it goes on alone once all others have left or are frozen. A member that is lost has
-    /// not left, and may be on the better side of a partition.
+    /// Whatever `min` is, it goes on alone if it has a quorum or, where none is needed, once all
+    /// others have left or are frozen. A member that is lost may be on the better side of a partition.
     pub may_remain: bool,
 }
 
@@ -239,6 +243,19 @@ impl Member {
         (self.spec.lineage.as_ref()).is_some_and(|lineage| lineage.follows)
     }
 
+    /// The id that it votes under, if its run has a history.
+    pub fn voter(&self) -> Option<&MemberId> {
+        self.spec.lineage.as_ref()?.voter.as_ref()
+    }
+
+    /// Whether a quorum, and no number of members, says when it may go on.
+    fn goes_by_quorum(&self) -> bool {
+        (self.spec.lineage.as_ref()).is_some_and(|own| {
+            let was_alone = own.position.voters.len() == 1;
+            own.quorum == Some(Quorum::Majority) && (own.is_voter() || was_alone)
+        })
+    }
+
     /// The fewest members that it will have a round with.
     pub fn min(&self, cx: &Context) -> usize {
         let is_last = || {
@@ -247,7 +264,10 @@ impl Member {
                 members.all(|card| card.id == self.id || card.frozen || card.claim().is_none());
             self.grouped.is_some() && self.cuts.is_empty() && others_left
         };
-        match self.spec.may_remain && (self.follows() || is_last()) {
+        let is_closing = self.spec.lineage.as_ref().is_some_and(|own| own.closing);
+        match is_closing
+            || self.spec.may_remain && (self.follows() || self.goes_by_quorum() || is_last())
+        {
             true => 1,
             false => self.spec.min,
         }
@@ -255,14 +275,16 @@ impl Member {
 
     pub fn declare(&mut self, lineage: Lineage) -> Result<(), Rejection> {
         let own = self.spec.lineage.as_mut().ok_or(Rejection::NotTraining)?;
-        if lineage.voters.len() > MAX_GROUP {
+        let position = &lineage.position;
+        if position.voters.len() > MAX_GROUP || position.branches.len() > MAX_BRANCHES {
             return Err(Rejection::Voters);
         }
-        (self.round, self.parent) = (lineage.round, lineage.attempt.clone());
+        (self.round, self.parent) = (position.round, position.attempt.clone());
         self.behind = lineage.unsure;
         self.passed &= !lineage.follows;
         *own = Lineage {
             seniority: own.seniority,
+            voter: own.voter.take(),
             ..lineage
         };
         Ok(())

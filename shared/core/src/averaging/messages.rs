@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::commit::Standing;
+use super::commit::{Ballot, Standing};
 use super::lineage::Claim;
 use super::matchmaking::Line;
 use super::schema::Outline;
-use super::{Cuts, Fault, Lineage, MemberRole};
-use crate::cluster::{AttemptId, MemberId, MemberName, NodeId, RunName, Span};
+use super::{Cuts, Fault, Lineage, MemberRole, RunRecord};
+use crate::cluster::{AttemptId, MemberId, MemberName, NodeId, Position, RunName, Span};
 use crate::tensor::{Codec, Fingerprint, Layout};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -100,6 +100,9 @@ pub struct Seek {
     /// Of a training member.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lineage: Option<Lineage>,
+    /// What its agent remembers of its run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub record: Option<Box<RunRecord>>,
 }
 
 impl Seek {
@@ -145,6 +148,9 @@ pub struct Pending {
     /// What it waits for, if that is not just more members. It follows the words "waiting for".
     #[serde(default)]
     pub obstacle: Option<String>,
+    /// The obstacle is that `missing` are needed for a quorum.
+    #[serde(default, skip_serializing_if = "core::ops::Not::not")]
+    pub lacks_quorum: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -158,6 +164,11 @@ pub struct Group {
     /// For an auxiliary member.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub outline: Option<Outline>,
+    /// Where committing takes a run that has a history.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next: Option<Position>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ballot: Option<Ballot>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,6 +2,9 @@
 //!
 //! [`Averaging`] is one agent's whole share of that. A step goes through `search` (answered by
 //! some agent's `matchmaking`), then `attempt`, which ends by the rule in `commit`.
+//!
+//! A training run also has a history: `lineage` says which of its states leads,
+//! `voting` whether a group may go on from it, and `register` what each agent remembers of that.
 
 mod attempt;
 pub mod commit;
@@ -19,25 +22,29 @@ mod member;
 mod messages;
 mod output;
 mod partition;
+mod register;
 mod schema;
 mod search;
 mod service;
 mod status;
 mod step;
+mod voting;
 
 pub use config::{Config, MAX_GATHER, MAX_GROUP};
 pub use cuts::{Cut, Cuts};
-pub use directory::MemberCard;
+pub use directory::{MemberCard, Roll};
 pub use exchange::{Exchange, Owed, Reducer, Traffic};
 pub use fault::{Fault, FaultKind};
 pub use gauge::SURVEY_LIMIT;
-pub use lineage::{Footing, Lineage};
+pub use lineage::{Footing, Lineage, Quorum, Resumes};
 pub use member::{MemberRole, MemberSpec, Rejection, Resume};
 pub use messages::{Gathered, Group, Message, Seat};
 pub use output::{Output, Steering, Timer};
+pub use register::{MAX_RECORDS, RunRecord, Stored};
 pub use schema::Schema;
 pub use service::{Averaging, Outlook};
 pub use status::{
     LastStep, MemberStatus, Outcome, Round, Stage, Status, StepStatus, Wait, WaitKind,
 };
 pub use step::{CancelScope, StepChange, StepOptions};
+pub use voting::is_quorum;

@@ -23,8 +23,10 @@ pub enum Output {
     },
     /// If the outcome is `done`, the member's second buffer holds the mean.
     Finished(Box<StepStatus>),
-    /// Announce [`super::Averaging::cards`] without delay.
+    /// Announce [`super::Averaging::roll`] without delay.
     CardsChanged,
+    /// Save [`super::Averaging::records`] soon.
+    RecordsChanged,
     /// Stop any measurement of this node's link. If there are helpers, start one with them, and
     /// report through [`super::Averaging::surveyed`].
     Survey { helpers: Vec<NodeName> },
@@ -58,4 +60,6 @@ pub enum Timer {
     Matchmaking,
     /// Taking back a node that was avoided.
     Ban,
+    /// Giving up the seat of a training member that has left.
+    Vacancy,
 }

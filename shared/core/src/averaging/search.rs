@@ -130,6 +130,10 @@ impl Search {
         let text = pending.obstacle.clone().unwrap_or_else(usual);
         Blocker {
             kind: match pending.obstacle {
+                Some(_) if pending.lacks_quorum => WaitKind::Quorum,
+                Some(_) if pending.starts_in.is_some() && !pending.missing.is_empty() => {
+                    WaitKind::Members
+                }
                 Some(_) => WaitKind::Links,
                 None => WaitKind::Members,
             },

@@ -5,7 +5,9 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{Cuts, Fault, Gathered, Lineage, MemberRole};
-use crate::cluster::{AttemptId, MemberId, MemberName, NodeName, RunName, Span, StepId, list};
+use crate::cluster::{
+    AttemptId, MemberId, MemberName, NodeName, Position, RunName, Span, StepId, list,
+};
 use crate::tensor::Codec;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -101,6 +103,9 @@ pub struct Round {
     /// For each member, the attempt that it had last committed. Only its own trainer is given it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub parents: Vec<Option<AttemptId>>,
+    /// Where it has taken a run that has a history. Only a member's own trainer is given it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub position: Option<Box<Position>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -112,6 +117,8 @@ pub enum WaitKind {
     Members,
     /// For links to be measured, or for members that it can exchange with.
     Links,
+    /// For enough of the last round's members.
+    Quorum,
     /// For its own trigger.
     Trigger,
     /// It is triggered, and its trainer has yet to hand over the tensors.
@@ -193,7 +200,7 @@ impl StepStatus {
     pub fn without_gathered(&self) -> Self {
         let mut status = self.clone();
         if let Some(Outcome::Done(round)) = &mut status.outcome {
-            (round.gathered, round.parents) = (Vec::new(), Vec::new());
+            (round.gathered, round.parents, round.position) = (Vec::new(), Vec::new(), None);
         }
         status
     }
@@ -220,6 +227,9 @@ pub struct MemberStatus {
     pub round_seconds: Option<Span>,
     /// It could not learn how an attempt ended, and has committed none since.
     pub behind: bool,
+    /// Others have committed rounds that it has not.
+    #[serde(default)]
+    pub missed_rounds: bool,
     /// An operator has asked it to average, and it has not stepped since.
     pub requested: bool,
     pub step: Option<StepStatus>,

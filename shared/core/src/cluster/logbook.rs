@@ -85,6 +85,8 @@ pub enum MishapKind {
     NotFinite,
     Mismatch,
     Drifted,
+    /// Its contribution to a round was left out.
+    LeftOut,
     #[serde(other)]
     Other,
 }

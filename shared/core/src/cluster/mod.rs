@@ -7,6 +7,7 @@ mod events;
 mod hardware;
 mod ids;
 mod logbook;
+mod position;
 mod recent;
 mod records;
 mod summary;
@@ -24,6 +25,7 @@ pub use ids::{
     RequestId, RunName, ServerId, StepId, StoreName,
 };
 pub use logbook::{Departure, Eviction, Lap, Laps, Logbook, Mishap, MishapKind};
+pub use position::{Branch, MAX_BRANCHES, Position, Voter, latest};
 pub use recent::push_within;
 pub use records::{Record, RecordKey, RecordSet, RecordVersion};
 pub use summary::{NodeSummary, Role, StateFault, StateFaultKind};

@@ -9,7 +9,7 @@ const MAX_CAUSES: usize = 64;
 fn is_wait(kind: FindingKind) -> bool {
     matches!(
         kind,
-        LongWait | Retrying | RequestWaiting | StoreWait | JobStalled
+        NoQuorum | LongWait | Retrying | RequestWaiting | StoreWait | JobStalled
     )
 }
 
@@ -29,7 +29,7 @@ fn can_cause(cause: FindingKind, effect: FindingKind) -> bool {
                 || matches!(effect, RunVanished | TrainerGone | BlocksMissing)
         }
         DiskHung => matches!(effect, JobStalled | StoreUnavailable),
-        DiskFull => matches!(effect, StoreUnavailable | StateUnsaved),
+        DiskFull => matches!(effect, StoreUnavailable | StateUnsaved | CheckpointFailed),
         DescriptorsLow => matches!(effect, StoreUnavailable | StoreRefused),
         TrainerFrozen => of_absence && !matches!(effect, BlocksMissing | StepFailed),
         NotFinite | StepFailed | WorkerFailed => {

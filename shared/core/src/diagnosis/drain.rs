@@ -80,7 +80,7 @@ impl Picture {
 fn group(run: &Run, node: &NodeName) -> Option<(Impact, String)> {
     run.live().find(|member| member.node.name == *node)?;
     let rest: Vec<_> = run.trainers().filter(|m| m.node.name != *node).collect();
-    let needed = rest.iter().filter_map(|member| member.needs()).max();
+    let needed = rest.iter().filter_map(|member| member.status.needs).max();
     let (name, left) = (run.name, count(rest.len(), "member"));
     Some(match needed {
         _ if rest.is_empty() => (Impact::Breaks, format!("run {name} has no other member")),

@@ -5,7 +5,7 @@ use crate::averaging::{
     Fault, FaultKind, LastStep, Lineage, MemberRole, MemberStatus, Outcome, Round, Stage,
     StepStatus, Wait, WaitKind,
 };
-use crate::cluster::{AttemptId, MemberName, RunName, Span};
+use crate::cluster::{AttemptId, MemberName, Position, RunName, Span};
 use crate::sharing::{self, Absence, Ending};
 use crate::tensor::Codec;
 
@@ -39,6 +39,7 @@ impl NodePicture {
 fn member(run: &RunName, status: &sharing::MemberStatus) -> MemberStatus {
     let step = |of| step(run, status, of);
     MemberStatus {
+        missed_rounds: false,
         id: status.id.clone(),
         name: status.name.clone(),
         run: run.clone(),
@@ -66,7 +67,10 @@ fn member(run: &RunName, status: &sharing::MemberStatus) -> MemberStatus {
         frozen: status.absence == Some(Absence::Frozen),
         cuts: Default::default(),
         lineage: status.trains.then(|| Lineage {
-            round: status.round,
+            position: Position {
+                round: status.round,
+                ..Position::default()
+            },
             ..Lineage::default()
         }),
         shares: Some(status.method.clone()),
@@ -124,6 +128,7 @@ fn outcome(name: &MemberName, last: &sharing::LastStep) -> Outcome {
     let failed = |kind, text| Outcome::failed(Fault::of(kind, name, text));
     match last.ending.clone() {
         Ending::Done { round, with } => Outcome::Done(Round {
+            position: None,
             number: round,
             attempt: AttemptId {
                 node: last.step.id.node.clone(),

@@ -1,6 +1,7 @@
 //! The picture of a whole cluster, and what is wrong in it.
 
 mod causes;
+mod checkpoints;
 mod departures;
 mod drain;
 mod evidence;
@@ -27,6 +28,7 @@ mod stores;
 mod tests;
 mod training;
 
+pub use checkpoints::Copies;
 pub use drain::{Cost, Impact};
 pub use findings::{Finding, FindingKind, Severity, is_healthy};
 pub use graphs::{GraphMember, RunGraph};
@@ -52,6 +54,7 @@ pub fn diagnose(picture: &Picture) -> Vec<Finding> {
     findings.extend(pace::findings(picture, &runs));
     findings.extend(departures::findings(picture, &runs));
     findings.extend(training::findings(picture, &runs));
+    findings.extend(checkpoints::findings(picture));
     findings.extend(sharing::findings(picture));
     findings.extend(serving::findings(picture));
     findings.extend(jobs::findings(picture));

@@ -17,6 +17,7 @@ pub enum Part {
     Members,
     Jobs,
     Training,
+    Checkpoints,
     Curves,
     Serving,
     Store,
@@ -27,11 +28,12 @@ pub enum Part {
 }
 
 impl Part {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Summary,
         Self::Members,
         Self::Jobs,
         Self::Training,
+        Self::Checkpoints,
         Self::Curves,
         Self::Serving,
         Self::Store,
@@ -107,6 +109,7 @@ impl NodePicture {
                 }
                 Part::Jobs => self.jobs = take(&mut node.jobs),
                 Part::Training => self.training = take(&mut node.training),
+                Part::Checkpoints => self.checkpoints = take(&mut node.checkpoints),
                 Part::Curves => {
                     (self.curves, self.curves_age) = (take(&mut node.curves), node.curves_age)
                 }

@@ -58,6 +58,8 @@ pub struct NodePicture {
     #[serde(default)]
     pub training: training::Status,
     #[serde(default)]
+    pub checkpoints: training::Checkpoints,
+    #[serde(default)]
     pub curves: Vec<Curve>,
     /// How long ago `curves` were true.
     #[serde(default)]
@@ -107,6 +109,7 @@ impl NodePicture {
             averaging_age: Span::ZERO,
             jobs: Vec::new(),
             training: Default::default(),
+            checkpoints: Default::default(),
             curves: Vec::new(),
             curves_age: Span::ZERO,
             sharing: Default::default(),

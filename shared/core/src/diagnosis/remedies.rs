@@ -34,6 +34,8 @@ pub enum Remedy {
     ShowRounds(RunName),
     ShowTraining(RunName),
     StopTraining(RunName, NodeName),
+    ShowCheckpoints(RunName),
+    ForgetSetAside(RunName),
     ShowGraph(RunName),
     RewireAsRing(RunName),
     /// With none named, of all nodes.
@@ -68,6 +70,7 @@ impl Remedy {
             Self::ShowMembers(_)
             | Self::ShowRounds(_)
             | Self::ShowTraining(_)
+            | Self::ShowCheckpoints(_)
             | Self::ShowGraph(_)
             | Self::ShowEvents(_)
             | Self::ShowNodes
@@ -89,7 +92,10 @@ impl Remedy {
             | Self::StopServing(..)
             | Self::CloseEndpoint(..)
             | Self::CancelJob(_) => Effect::Disrupts,
-            Self::Forget(_) | Self::ResetStore(_) | Self::CloseStore(_) => Effect::Destroys,
+            Self::Forget(_)
+            | Self::ForgetSetAside(_)
+            | Self::ResetStore(_)
+            | Self::CloseStore(_) => Effect::Destroys,
         }
     }
 
@@ -108,6 +114,8 @@ impl Remedy {
             Self::ShowRounds(_) => "show where the rounds' time goes".to_owned(),
             Self::ShowTraining(_) => "show the run's training".to_owned(),
             Self::StopTraining(_, node) => format!("give up the built-in trainer on {node}"),
+            Self::ShowCheckpoints(_) => "list the run's checkpoints".to_owned(),
+            Self::ForgetSetAside(_) => "delete the states that were set aside".to_owned(),
             Self::ShowGraph(_) => "show the run's graph".to_owned(),
             Self::RewireAsRing(_) => "replace the graph with a ring".to_owned(),
             Self::ShowEvents(nodes) if nodes.is_empty() => "show the timeline".to_owned(),
@@ -148,6 +156,8 @@ impl Remedy {
             Self::ShowRounds(run) => words!["heat", "rounds", "--run", run],
             Self::ShowTraining(run) => words!["train", "list", "--run", run],
             Self::StopTraining(run, node) => words!["train", "stop", "--run", run, "--nodes", node],
+            Self::ShowCheckpoints(run) => words!["train", "list", "--all", "--run", run],
+            Self::ForgetSetAside(run) => words!["train", "forget", run, "--set-aside"],
             Self::ShowGraph(run) => words!["graph", "show", "--run", run],
             Self::RewireAsRing(run) => words!["graph", "set", "--run", run, "--kind", "ring"],
             Self::ShowEvents(nodes) if nodes.is_empty() => words!["events"],

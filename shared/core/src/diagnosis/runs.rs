@@ -31,15 +31,6 @@ impl<'a> RunMember<'a> {
         self.node.logbook.eviction(run, name).is_some()
     }
 
-    /// The fewest members that it goes on with.
-    pub fn needs(&self) -> Option<usize> {
-        let voters = self.status.lineage.as_ref().map(|own| own.voters.len());
-        let majority = voters
-            .filter(|&voters| voters > 0)
-            .map(|voters| voters / 2 + 1);
-        self.status.needs.max(majority)
-    }
-
     pub fn loading(&self) -> Option<&'a Loading> {
         let MemberStatus { run, name, .. } = self.status;
         let mut loads = self.node.training.loading.iter();
@@ -79,7 +70,7 @@ impl<'a> Run<'a> {
     pub fn goes_on_without(&self, absent: &[&MemberName]) -> bool {
         let is_present = |m: &&RunMember| !m.status.frozen && !absent.contains(&&m.status.name);
         let rest: Vec<_> = self.trainers().filter(is_present).collect();
-        let needed = rest.iter().filter_map(|member| member.needs()).max();
+        let needed = rest.iter().filter_map(|member| member.status.needs).max();
         rest.len() >= needed.unwrap_or(1)
     }
 

@@ -86,6 +86,7 @@ fn long_wait(picture: &Picture, run: &Run) -> Option<Finding> {
     let limit = time_left.map_or(String::new(), |left| format!(" (times out in {left})"));
     let kind = match wait.kind {
         WaitKind::Trigger => FindingKind::AwaitingTrigger,
+        WaitKind::Quorum => FindingKind::NoQuorum,
         _ => FindingKind::LongWait,
     };
     let text = format!("run {name} has waited {waited} for {what}{limit}");
@@ -111,6 +112,12 @@ fn actions(picture: &Picture, run: &Run, wait: &Wait, who: &[&MemberName]) -> Ve
     let mut actions = vec![Remedy::ShowMembers(name())];
     if wait.kind == WaitKind::Trigger {
         actions.push(Remedy::Trigger(name()));
+    } else if wait.kind == WaitKind::Quorum {
+        actions.push(Remedy::EvictMany(
+            name(),
+            who.iter().copied().cloned().collect(),
+        ));
+        return actions;
     } else if are_hung(picture, run, wait, who) && run.goes_on_without(who) {
         let members = who.iter().map(|&member| member.clone()).collect();
         // When most are late, it may be the others that are early.
@@ -156,6 +163,14 @@ fn describe(picture: &Picture, run: &Run, wait: &Wait, who: &[&MemberName]) -> (
             format!("a trigger on {named}"),
             format!("`zwerm step trigger {flag}` starts it"),
         ),
+        WaitKind::Quorum => {
+            let members: Vec<_> = who.iter().map(|name| shell_word(name.as_str())).collect();
+            let remedy = format!(
+                "they may be going on without this side, which rejoins when it reaches them; if they are gone for good, `zwerm evict {flag} {}` lets it go on",
+                members.join(" ")
+            );
+            (text, remedy)
+        }
         WaitKind::Trainer => (
             format!("the trainer of {named} to hand over its tensors"),
             format!("it does so when it calls result(); {cancel}"),
@@ -256,6 +271,7 @@ fn failed_steps(picture: &Picture) -> Vec<Finding> {
                 MishapKind::NotFinite => FaultKind::NotFinite,
                 MishapKind::Mismatch => FaultKind::Mismatch,
                 MishapKind::Drifted => FaultKind::Drifted,
+                MishapKind::LeftOut => continue,
                 MishapKind::Other => FaultKind::Other,
             };
             let fault = || Fault::of(kind, &mishap.member, mishap.text.clone());

@@ -1,15 +1,19 @@
-//! Findings about training: members that are catching up, workers that fail, and unusable GPUs.
+//! Findings about training: members that are catching up or are left out, workers that fail, and
+//! unusable GPUs.
 
 use super::{Finding, FindingKind, NodePicture, Picture, Remedy, Run, RunMember, Severity};
-use crate::cluster::{clean, list, shell_word};
+use crate::cluster::{MishapKind, Span, clean, list, shell_word};
 use crate::training::{Builtin, BuiltinState, Loading};
+
+/// How long a contribution that was left out stays a finding.
+const LEFT_OUT: Span = Span::secs(3_600);
 
 pub(super) fn findings(picture: &Picture, runs: &[Run]) -> Vec<Finding> {
     let members = runs.iter().flat_map(|run| run.live());
     let workers = picture.live().flat_map(|node| {
         let trainers = node.training.builtin.iter();
         let failing = trainers.filter_map(move |trainer| failing_worker(node, trainer));
-        failing.chain(unusable_gpu(node))
+        failing.chain(unusable_gpu(node)).chain(left_out(node))
     });
     members.filter_map(catching_up).chain(workers).collect()
 }
@@ -54,6 +58,21 @@ fn catching_up(member: &RunMember) -> Option<Finding> {
             .offering([Remedy::ShowTraining(run.clone())])
             .in_run(run)
             .on([name.node()])
+    })
+}
+
+fn left_out(node: &NodePicture) -> impl Iterator<Item = Finding> {
+    let mishaps = node.logbook.mishaps.iter();
+    let left_out = mishaps.filter(|mishap| mishap.kind == MishapKind::LeftOut);
+    left_out.filter_map(|mishap| {
+        let (run, ago) = (&mishap.run, node.uptime() - mishap.at);
+        let finding = Finding::new(
+            format!("left_out:{run}:{}", mishap.member),
+            FindingKind::ContributionLeftOut,
+            format!("run {run}, {ago} ago: {}", mishap.text),
+            "the run is unharmed; if it recurs, check that member's learning rate, data and GPU",
+        );
+        (ago < LEFT_OUT).then(|| finding.in_run(run).on([node.name.clone()]))
     })
 }
 

@@ -42,6 +42,20 @@ impl Dtype {
         })
     }
 
+    /// The f32 values in `bytes`, each rounded to the nearest of this type, as torch rounds them.
+    pub fn narrow(self, bytes: &[u8]) -> Vec<u8> {
+        let values = bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes);
+        match self {
+            Self::F16 => values
+                .flat_map(|value| f16::from_f32(value).to_le_bytes())
+                .collect(),
+            Self::Bf16 => values
+                .flat_map(|value| bf16::from_f32(value).to_le_bytes())
+                .collect(),
+            Self::F64 | Self::F32 => self.bytes_of(values.map(f64::from)),
+        }
+    }
+
     /// The reverse of [`Self::values`], and as slow.
     pub fn bytes_of(self, values: impl IntoIterator<Item = f64>) -> Vec<u8> {
         let mut bytes = Vec::new();

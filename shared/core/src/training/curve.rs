@@ -123,7 +123,19 @@ impl Recorder {
 
     /// The point that is still filling is left out.
     pub fn curve(&self, now: Moment, run: RunName) -> Curve {
-        let whole = &self.buckets[..self.buckets.len().saturating_sub(1)];
+        self.curve_of(
+            &self.buckets[..self.buckets.len().saturating_sub(1)],
+            now,
+            run,
+        )
+    }
+
+    /// For a run that may have ended. Its last point may hold too few samples.
+    pub fn whole_curve(&self, now: Moment, run: RunName) -> Curve {
+        self.curve_of(&self.buckets, now, run)
+    }
+
+    fn curve_of(&self, whole: &[Sums], now: Moment, run: RunName) -> Curve {
         let is_still = now - self.last > (self.took + Self::LATEST_EVERY) * 3.0;
         let point = |sums: &Sums| Point {
             samples: sums.samples as f32,

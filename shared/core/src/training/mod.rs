@@ -1,9 +1,12 @@
-//! What an agent knows of training beyond its averaging: curves, loads of state, and workers.
+//! What an agent knows of training beyond its averaging: curves, loads of state, checkpoints
+//! and workers.
 
 mod blocks;
+mod checkpoints;
 mod curve;
 mod status;
 
 pub use blocks::{BLOCK, Blocks};
+pub use checkpoints::{Checkpoint, Checkpoints, newest, surplus};
 pub use curve::{Curve, Point, Recorder, Sample, resample};
 pub use status::{Builtin, BuiltinState, Devices, Loading, Status};

@@ -89,6 +89,7 @@ impl Attempt {
             rank,
             weight: 0.0,
             schema,
+            saves_first: false,
         };
         Some(Self {
             peers: group.seats.iter().map(peer).collect(),
@@ -175,7 +176,7 @@ impl Attempt {
             return ending;
         }
         if let Some(offer) = offer {
-            self.get_ready(cx, offer, member.pause);
+            self.get_ready(cx, offer, member);
         }
         if cx.now >= self.resend_at {
             self.announce(cx, self.standing(), None);
@@ -215,6 +216,13 @@ impl Attempt {
             Ending::Aborted(fault) => (Standing::Aborted, Some(fault.clone())),
             Ending::Unknown(fault) => (Standing::Gone, Some(fault.clone())),
         };
+        if let Some((next, id)) = self.group.next.as_ref().zip(member.voter()) {
+            let may_count = standing == Standing::Gone && self.standing() == Standing::Prepared;
+            (cx.register).leave(&member.spec.run, id, may_count.then_some(next));
+            if standing == Standing::Committed {
+                cx.register.advance(&member.spec.run, next);
+            }
+        }
         // In a quiet round all commit by themselves. One that cannot will ask.
         let fenced = self.standings.contains(&Standing::Fenced);
         if standing != Standing::Committed || fenced {
@@ -252,6 +260,7 @@ impl Attempt {
                 .map(|(seat, peer)| peer.gather.as_ref().unwrap_or(&seat.gather).clone())
                 .collect(),
             parents: members.iter().map(|seat| seat.parent.clone()).collect(),
+            position: self.group.next.clone().map(Box::new),
             weight: self.weight,
             seconds: self
                 .transfer
@@ -316,7 +325,7 @@ impl Attempt {
         &self.group.seats[rank].ticket.member.node
     }
 
-    fn get_ready(&mut self, cx: &mut Context, offer: &StepOptions, pause: Span) {
+    fn get_ready(&mut self, cx: &mut Context, offer: &StepOptions, member: &Member) {
         if self.standing() == Standing::Waiting {
             let changed = offer.gather != self.group.seats[self.rank].gather;
             self.peers[self.rank].gather = changed.then(|| offer.gather.clone());
@@ -328,7 +337,10 @@ impl Attempt {
             } else {
                 0.0
             };
-            self.transfer = Some(Transfer::new(cx.now, self.exchange.traffic(), pause));
+            if let Some((next, id)) = self.group.next.as_ref().zip(member.voter()) {
+                self.exchange.saves_first = cx.register.enter(&member.spec.run, id, next);
+            }
+            self.transfer = Some(Transfer::new(cx.now, self.exchange.traffic(), member.pause));
             cx.outputs
                 .push_back(Output::Exchange(self.exchange.clone()));
         }
@@ -336,7 +348,7 @@ impl Attempt {
 
     fn decide(&mut self, cx: &mut Context) -> Option<Ending> {
         // What the others said before the pause may not be their last word. A fence asks for that.
-        if std::mem::take(&mut self.wary) && self.peers.len() > 1 {
+        if std::mem::take(&mut self.wary) && self.peers.len() > 1 && self.group.ballot.is_none() {
             self.announce(cx, Standing::Fenced, None);
         }
         let mate = |&standing| Mate {
@@ -347,8 +359,18 @@ impl Attempt {
         for &rank in self.lost.keys() {
             mates[rank].lost = true;
         }
-        mates.swap_remove(self.rank);
-        match (cx.config.commit_rule)(self.standing(), &mates) {
+        let decision = match &self.group.ballot {
+            Some(ballot) => ballot.decide(self.rank, &mates, cx.config.commit_rule),
+            None => {
+                mates.swap_remove(self.rank);
+                (cx.config.commit_rule)(self.standing(), &mates)
+            }
+        };
+        match decision {
+            Move::Prepare => {
+                self.announce(cx, Standing::Prepared, None);
+                self.decide(cx)
+            }
             Move::Stay => None,
             Move::Commit => Some(Ending::Committed),
             Move::Fence if self.standing() == Standing::Fenced => None,

@@ -18,6 +18,7 @@ impl Attempt {
             (Standing::Ready, None) => (WaitKind::Mates, short_of(Standing::Ready)),
             (Standing::Ready, Some(transfer)) => (WaitKind::Parts, self.laggards(transfer)),
             (Standing::Holding, _) => (WaitKind::Reports, short_of(Standing::Holding)),
+            (Standing::Prepared, _) => (WaitKind::Reports, short_of(Standing::Prepared)),
             _ => (WaitKind::Fences, short_of(Standing::Fenced)),
         };
         let text = match kind {
@@ -163,6 +164,8 @@ mod tests {
             turn: 0,
             seats: (0..3).map(seat).collect(),
             outline: None,
+            next: None,
+            ballot: None,
         };
         let mut attempt = Attempt::join(cx.now, group.into(), &ticket, member).unwrap();
         attempt.advance(cx, Some(&StepOptions::default()), member);

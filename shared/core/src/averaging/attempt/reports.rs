@@ -38,6 +38,10 @@ impl Attempt {
         }
         let name = self.name(rank);
         match report.standing {
+            // Others may be committing on this member's word.
+            Standing::Aborted if self.standing() == Standing::Prepared => {
+                self.lose(rank, "it has given up the attempt")
+            }
             Standing::Aborted => {
                 let fault = report.fault.clone().unwrap_or_else(|| {
                     let text = format!("{name} had moved on before it heard of the group");

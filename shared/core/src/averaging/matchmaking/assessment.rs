@@ -143,7 +143,7 @@ pub(super) fn surveys<'a>(
 }
 
 /// That long after the last arrival, and no later than halfway to any member's deadline.
-fn end_of_wait(pool: &[Seeker], wait: Span) -> Moment {
+pub(super) fn end_of_wait(pool: &[Seeker], wait: Span) -> Moment {
     let last = pool.last().map_or(Moment::START, |seeker| seeker.arrived);
     pool.iter()
         .map(Seeker::halfway_to_deadline)

@@ -6,7 +6,7 @@ use super::Matchmaker;
 use super::assessment::{Assessment, end_of_parting, surveys};
 use super::moshpit::{Dealer, Draw};
 use super::seating::Seating;
-use super::vetting::shortfall;
+use super::vetting::Obstacle;
 use crate::averaging::context::Context;
 use crate::averaging::messages::Answer;
 use crate::averaging::{Group, MemberRole};
@@ -19,13 +19,12 @@ impl Matchmaker {
         &mut self,
         cx: &mut Context,
         assessment: &mut Assessment,
-    ) -> Result<(), Option<String>> {
+    ) -> Result<(), Option<Obstacle>> {
         if let Some((members, until)) = surveys(cx.now, self.pool.iter().chain(&self.auxiliaries)) {
             assessment.starts = Some(until);
-            return Err(Some(format!(
-                "the link of {} to be measured",
-                list(members)
-            )));
+            return Err(Some(
+                format!("the link of {} to be measured", list(members)).into(),
+            ));
         }
         let groups = self.draw(cx, assessment).ok_or(None)?;
         let newest = groups
@@ -35,7 +34,8 @@ impl Matchmaker {
             .max();
         let round = newest.unwrap_or(0).saturating_add(1);
         let (mut planned, number) = (Vec::new(), groups.len());
-        let mut obstacle = "a member that is not a client, to reduce the tensors".to_owned();
+        let mut obstacle =
+            Obstacle::from("a member that is not a client, to reduce the tensors".to_owned());
         for (index, Draw { members, line }) in groups.into_iter().enumerate() {
             let auxiliaries = self.auxiliaries.iter().skip(index).step_by(number);
             let outline = members
@@ -57,17 +57,24 @@ impl Matchmaker {
                 plan(&drawn)
             });
             let Some(seating) = seating else { continue };
-            if let Some(lack) = shortfall(&seating.seeks, assessment.min) {
-                obstacle = lack;
-                continue;
-            }
+            let mandate = match self.admit(cx, &seating.seeks, assessment.min) {
+                Ok(mandate) => mandate,
+                Err(lack) => {
+                    obstacle = lack;
+                    continue;
+                }
+            };
             let seats = seating.seats(drawn[0].bytes, line, &cx.node);
             let assisted = seats.iter().any(|seat| seat.role == MemberRole::Auxiliary);
+            let attempt = AttemptId {
+                node: cx.node.clone(),
+                serial: cx.serial(),
+            };
+            let names: Vec<_> = seats.iter().map(|seat| &seat.name).collect();
             planned.push(Arc::new(Group {
-                attempt: AttemptId {
-                    node: cx.node.clone(),
-                    serial: cx.serial(),
-                },
+                ballot: mandate.as_ref().and_then(|mandate| mandate.ballot(&names)),
+                next: mandate.map(|mandate| mandate.next(&self.run, &attempt)),
+                attempt,
                 round,
                 turn: assessment.turn,
                 outline: outline.filter(|_| assisted).cloned(),
@@ -75,7 +82,7 @@ impl Matchmaker {
             }));
         }
         if planned.is_empty() {
-            assessment.starts = None;
+            assessment.starts = obstacle.until;
             return Err(Some(obstacle));
         }
         for group in planned {

@@ -16,6 +16,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use self::assessment::{Assessment, Seeker, assess};
 use self::mismatch::Layouts;
 pub use self::moshpit::Line;
+use self::vetting::Obstacle;
 use super::config::SILENCE;
 use super::context::Context;
 use super::messages::{Answer, Pending, Seek, Ticket};
@@ -216,9 +217,13 @@ impl Matchmaker {
         self.pool.iter().map(|seeker| &seeker.seek)
     }
 
-    fn tell(&mut self, cx: &mut Context, assessment: Assessment, obstacle: Option<String>) {
-        let missing = assessment.missing.into_iter().take(MAX_GROUP);
-        let news = (self.pool.len(), missing.map(|(_, name)| name).collect());
+    fn tell(&mut self, cx: &mut Context, assessment: Assessment, obstacle: Option<Obstacle>) {
+        let awaited = obstacle.iter().flat_map(|own| own.awaited.clone());
+        let missing = assessment.missing.into_iter().map(|(_, name)| name);
+        let news = (
+            self.pool.len(),
+            awaited.chain(missing).take(MAX_GROUP).collect(),
+        );
         if self.told.as_ref() != Some(&news) {
             self.tell_at = self.tell_at.or(Some(cx.now + self.quiet()));
         }
@@ -242,7 +247,8 @@ impl Matchmaker {
                 starts_in: assessment.starts.map(|starts| starts - cx.now),
                 turn: assessment.turn,
                 warnings: self.warnings(seeker.member()),
-                obstacle: obstacle.clone().or(barred),
+                obstacle: obstacle.as_ref().map(|own| own.text.clone()).or(barred),
+                lacks_quorum: obstacle.as_ref().is_some_and(|own| own.lacks_quorum),
             };
             cx.answer(&seeker.seek.ticket, Answer::Pending(pending));
         }

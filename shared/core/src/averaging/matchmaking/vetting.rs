@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 
 use super::Matchmaker;
-use super::assessment::Seeker;
+use super::assessment::{Seeker, end_of_wait};
 use crate::averaging::context::Context;
-use crate::averaging::lineage::{Claim, Footing, lacking_quorum, leader};
+use crate::averaging::lineage::{Footing, Lead};
 use crate::averaging::messages::{Answer, Seek};
+use crate::averaging::voting::{Mandate, Verdict, decide};
 use crate::averaging::{Fault, FaultKind};
-use crate::cluster::list;
+use crate::cluster::{MemberName, Moment, list};
 
 impl Matchmaker {
     /// Sends those that must catch up away, and says whether there were any. Until a group is
@@ -24,23 +25,23 @@ impl Matchmaker {
             .claims(&self.run, self.pool[0].seek.fingerprint)
             .filter(|claim| !present.contains(claim.id));
         claims.extend(absent);
-        let Some(leader) = leader(&claims) else {
+        let Some(lead) = Lead::among(cx, &self.run, &claims) else {
             return false;
         };
         let refusal = |seek: &Seek| {
-            let (name, theirs) = (&seek.name, leader.lineage.round);
-            let claim = seek.claim()?;
-            let text = match claim.footing(&leader) {
-                Footing::Behind => {
-                    let ours = claim.lineage.round;
-                    format!("{name} is at round {ours}, and {} at {theirs}", leader.name)
-                }
+            let (name, source, own) = (&seek.name, lead.source(), seek.claim()?.lineage);
+            let (ours, theirs) = (own.position.round, lead.position.round);
+            let text = match lead.footing(own) {
+                Footing::Behind => format!("{name} is at round {ours}, and {source} at {theirs}"),
                 Footing::Differs if due => {
-                    format!("{name} and {} differ after round {theirs}", leader.name)
+                    format!("{name} and {source} differ after round {theirs}")
+                }
+                Footing::Diverged | Footing::Foreign if due => {
+                    format!("round {ours} of {name} is not in the history of {source}")
                 }
                 _ => return None,
             };
-            let kind = match claim.lineage.attempt == leader.lineage.attempt {
+            let kind = match own.position.is_same(lead.position) {
                 true => FaultKind::Drifted,
                 false => FaultKind::Behind,
             };
@@ -55,17 +56,63 @@ impl Matchmaker {
     }
 }
 
-/// What those seekers must wait for before they can be a group, in words that follow "waiting for".
-pub(super) fn shortfall(seeks: &[&Seek], min: usize) -> Option<String> {
-    let followers: Vec<_> = seeks.iter().filter(|seek| seek.follows()).collect();
-    let claims: Vec<Claim> = seeks.iter().filter_map(|seek| seek.claim()).collect();
-    if !followers.is_empty() && claims.len() < min {
-        let names = followers.iter().map(|seek| &seek.name);
-        return Some(format!("{} to catch up", list(names)));
+/// What holds up a group that is due.
+#[derive(Default)]
+pub(super) struct Obstacle {
+    /// Follows the words "waiting for".
+    pub text: String,
+    pub awaited: Vec<MemberName>,
+    pub lacks_quorum: bool,
+    /// When the group starts all the same.
+    pub until: Option<Moment>,
+}
+
+impl From<String> for Obstacle {
+    fn from(text: String) -> Self {
+        Self {
+            text,
+            ..Self::default()
+        }
     }
-    let absent = lacking_quorum(&claims)?;
-    Some(format!(
-        "a majority of the last round's members, without {}",
-        list(absent)
-    ))
+}
+
+impl Matchmaker {
+    /// Whether those seekers can be a group. The mandate is for a run that has a history.
+    pub(super) fn admit(
+        &self,
+        cx: &Context,
+        seeks: &[&Seek],
+        min: usize,
+    ) -> Result<Option<Box<Mandate>>, Obstacle> {
+        let followers: Vec<_> = seeks.iter().filter(|seek| seek.follows()).collect();
+        if !followers.is_empty() && seeks.iter().filter_map(|seek| seek.claim()).count() < min {
+            let names = followers.iter().map(|seek| &seek.name);
+            return Err(format!("{} to catch up", list(names)).into());
+        }
+        let until = end_of_wait(&self.pool, cx.config.assembly);
+        match decide(cx, &self.run, seeks) {
+            None => Ok(None),
+            Some(Verdict::Wait(absent)) => Err(Obstacle {
+                text: format!(
+                    "a majority of the last round's members, without {}",
+                    list(&absent)
+                ),
+                awaited: absent,
+                lacks_quorum: true,
+                until: None,
+            }),
+            Some(Verdict::Go(mandate)) if mandate.expected.is_empty() || cx.now >= until => {
+                Ok(Some(mandate))
+            }
+            Some(Verdict::Go(mandate)) => Err(Obstacle {
+                text: format!(
+                    "{} to start again, perhaps with a newer state",
+                    list(&mandate.expected)
+                ),
+                awaited: mandate.expected,
+                lacks_quorum: false,
+                until: Some(until),
+            }),
+        }
+    }
 }

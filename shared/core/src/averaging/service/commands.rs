@@ -10,7 +10,7 @@ use crate::averaging::{
     CancelScope, Fault, FaultKind, MAX_GROUP, MemberCard, MemberSpec, Outcome, Output, Rejection,
     StepChange, StepOptions,
 };
-use crate::cluster::{MemberId, MemberName, Moment, StepId, push_within};
+use crate::cluster::{MemberId, MemberName, Moment, StepId, Voter, push_within};
 
 /// Members that have left, and can still answer for their attempts.
 const MAX_DEPARTED: usize = MAX_MEMBERS;
@@ -58,14 +58,24 @@ impl Averaging {
             }
             let earlier = live.filter_map(|card| Some(card.lineage.as_ref()?.seniority));
             own.seniority = earlier.max().unwrap_or(0).saturating_add(1);
+            own.voter = None;
         }
         let mut member = Member::new(id, name, spec, turn);
         lineage.map_or(Ok(()), |lineage| member.declare(lineage))?;
+        if let Some(own) = (member.spec.lineage.as_mut()).filter(|own| own.quorum.is_some()) {
+            let voter = Voter {
+                name: member.name.clone(),
+                id: member.id.clone(),
+            };
+            own.voter = Some(cx.register.attach(&member.spec.run, voter, own.life));
+        }
+        self.issued = member.id.serial;
         let card = member.card();
         cx.directory.set_card(card.clone());
         cx.outputs.push_back(Output::CardsChanged);
         self.measuring_members += usize::from(member.spec.needs_measurement());
         self.members.insert(member);
+        self.learn_of(&card.run);
         self.settle();
         Ok(card)
     }
@@ -79,6 +89,9 @@ impl Averaging {
         };
         self.measuring_members -= usize::from(member.spec.needs_measurement());
         self.cx.directory.remove_card(&member.spec.run, id);
+        if let Some((voter, lineage)) = member.voter().zip(member.spec.lineage.as_ref()) {
+            (self.cx.register).detach(now, &member.spec.run, voter, lineage.unsure);
+        }
         push_within(
             &mut self.departed,
             (member.id, member.verdicts),

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::{Attached, Averaging};
 use crate::averaging::directory::{Change, RESTARTED};
 use crate::averaging::step::Step;
-use crate::averaging::{Cut, MemberCard, MemberRole, Output};
+use crate::averaging::{Cut, MemberRole, Output, Roll};
 use crate::cluster::{HealthChange, Moment, NodeId, NodeName, NodeState, RunName};
 
 impl Averaging {
@@ -38,13 +38,20 @@ impl Averaging {
     pub fn forget(&mut self, node: &NodeName) {
         self.cx.directory.forget(node);
         self.cx.bans.forget(node);
+        let runs: Vec<_> = self.records().iter().map(|own| own.run.clone()).collect();
+        for run in runs {
+            self.cx.register.dismiss(&run, |name| name.node() == *node);
+        }
+        self.settle();
     }
 
-    /// Another node has announced its members.
-    pub fn cards_changed(&mut self, now: Moment, node: &NodeId, cards: Vec<MemberCard>) {
+    /// Another node has announced its roll.
+    pub fn roll_changed(&mut self, now: Moment, node: &NodeId, roll: Roll) {
         self.set_time(now);
         if node.name != self.cx.node.name {
-            self.cx.directory.set_cards(node, cards);
+            self.cx.directory.set_roll(node, roll);
+            let runs: Vec<_> = self.cx.directory.changes.keys().cloned().collect();
+            runs.iter().for_each(|run| self.learn_of(run));
         }
         self.settle();
     }

@@ -8,6 +8,7 @@ mod commands;
 mod links;
 mod members;
 mod messages;
+mod records;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -41,6 +42,8 @@ pub struct Averaging {
     reviewed: u64,
     /// How many members go by this node's measured link.
     measuring_members: usize,
+    /// See [`super::Roll::issued`].
+    issued: u64,
 }
 
 impl Averaging {
@@ -55,6 +58,7 @@ impl Averaging {
             departed: VecDeque::new(),
             reviewed: 0,
             measuring_members: 0,
+            issued: 0,
         }
     }
 }
@@ -139,10 +143,16 @@ impl Averaging {
     pub fn next_deadline(&self) -> Option<(Moment, Timer)> {
         let ban = self.cx.bans.next_deadline().map(|at| (at, Timer::Ban));
         let (steps, matchmakers) = (&self.step_agenda, &self.matchmaker_agenda);
-        [steps.next_deadline(), matchmakers.next_deadline(), ban]
-            .into_iter()
-            .flatten()
-            .min()
+        let vacancy = (self.cx.register.next_deadline()).map(|at| (at, Timer::Vacancy));
+        [
+            steps.next_deadline(),
+            matchmakers.next_deadline(),
+            ban,
+            vacancy,
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 }
 
@@ -205,6 +215,7 @@ impl Averaging {
     /// Runs everything that is due, and this agent's messages to itself.
     fn settle(&mut self) {
         loop {
+            self.review_records();
             self.review_links();
             for serial in self.step_agenda.take_due(self.cx.now) {
                 self.drive(serial, |cx, member, step| step.advance(cx, member));
@@ -227,6 +238,7 @@ impl Averaging {
     fn is_settled(&self) -> bool {
         self.cx.loopback.is_empty()
             && self.cx.directory.changes.is_empty()
+            && !self.cx.register.has_news
             && self.reviewed == self.cx.health_version()
             && !self.step_agenda.has_woken()
             && !self.matchmaker_agenda.has_woken()

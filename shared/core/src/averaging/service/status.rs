@@ -2,7 +2,7 @@
 
 use super::{Attached, Averaging};
 use crate::averaging::history::last_step;
-use crate::averaging::{MemberCard, MemberStatus, Rejection, Status, StepStatus};
+use crate::averaging::{MemberCard, MemberStatus, Rejection, Roll, Status, StepStatus};
 use crate::cluster::{MemberId, Moment, StepId};
 
 impl Averaging {
@@ -11,6 +11,20 @@ impl Averaging {
             .values()
             .map(|attached| attached.member.card())
             .collect()
+    }
+
+    pub fn roll(&self) -> Roll {
+        Roll {
+            cards: self.cards(),
+            issued: self.issued,
+            records: self
+                .records()
+                .iter()
+                .filter(|own| own.is_own)
+                .cloned()
+                .collect(),
+            stored: self.cx.register.stored.clone(),
+        }
     }
 
     /// The live members, on any node, of the runs that this agent takes part in.
@@ -38,7 +52,14 @@ impl Averaging {
             .members
             .get(id)
             .ok_or_else(|| Rejection::NoSuchMember(id.clone()))?;
+        // Its own step may be about to commit a round that others have, and small groups take turns.
+        let slack = u64::from(step.is_some() || member.spec.target.is_some());
+        let is_ahead = |card: &MemberCard| {
+            card.fingerprint == member.spec.schema.fingerprint()
+                && card.round > member.round.saturating_add(slack)
+        };
         Ok(MemberStatus {
+            missed_rounds: self.cx.directory.live(&member.spec.run).any(is_ahead),
             id: member.id.clone(),
             name: member.name.clone(),
             run: member.spec.run.clone(),

@@ -24,8 +24,8 @@ fn messages_of_a_round(runs: usize, members: usize) -> Vec<Message> {
         attached.push((index % 2, machines[index % 2].attach(NOW, spec).unwrap().id));
     }
     for own in 0..2 {
-        let cards = machines[own].cards();
-        machines[1 - own].cards_changed(NOW, &nodes[own], cards);
+        let roll = machines[own].roll();
+        machines[1 - own].roll_changed(NOW, &nodes[own], roll);
     }
     for (own, member) in &attached {
         (machines[*own].start(NOW, member, StepOptions::default())).unwrap();

@@ -1,16 +1,27 @@
 //! What training members declare and ask: their lineage, and who holds the leading state.
 
 use super::{Attached, Averaging};
-use crate::averaging::lineage::{Claim, Footing, leader};
+use crate::averaging::lineage::{Claim, Footing, Lead};
 use crate::averaging::{Gathered, Lineage, MemberCard, Output, Rejection};
-use crate::cluster::{MemberId, Moment, RunName, Span, StepId};
+use crate::cluster::{MemberId, Moment, NodeName, Position, RunName, Span, StepId};
 
 /// A training member's place in its run, as far as its agent knows.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Outlook {
     pub footing: Footing,
+    pub leading: Position,
     /// Unless it is level, those that hold the leading state, the senior first.
     pub donors: Vec<MemberCard>,
+    /// If none does, the nodes that keep it as a checkpoint.
+    pub keepers: Vec<NodeName>,
+    /// The members that hold a state, are not frozen, and whose scripts have not finished.
+    pub working: usize,
+    /// All members have closed, with the state that this one has.
+    pub has_ended: bool,
+    /// The last round that any agent knows the run to have had, and whether it ended there.
+    pub reached: (u64, bool),
+    /// It is the senior one of those that hold a state, and so gives the checkpoints.
+    pub is_senior: bool,
     /// The run's live members, this one included, and how many of them are catching up.
     pub members: usize,
     pub followers: usize,
@@ -36,8 +47,10 @@ impl Averaging {
         // The others learn of an ordinary round by having been in it.
         let ordinary = before.round == card.round
             && before.follows() == card.follows()
-            && before.lineage.map(|lineage| lineage.round) < Some(card.round);
+            && before.lineage.map(|lineage| lineage.position.round) < Some(card.round);
+        let run = card.run.clone();
         self.cx.directory.set_card(card);
+        self.learn_of(&run);
         self.cx
             .outputs
             .extend((!ordinary).then_some(Output::CardsChanged));
@@ -58,27 +71,53 @@ impl Averaging {
     }
 
     pub fn outlook(&self, id: &MemberId) -> Result<Outlook, Rejection> {
+        self.outlook_at(id, None)
+    }
+
+    /// With a position, as if the member had loaded a checkpoint of it.
+    pub fn outlook_at(&self, id: &MemberId, at: Option<Position>) -> Result<Outlook, Rejection> {
         let attached = self.members.get(id);
         let card = attached.ok_or_else(|| Rejection::NoSuchMember(id.clone()))?;
         let card = card.member.card();
-        let own = card.lineage.as_ref().ok_or(Rejection::NotTraining)?;
-        let own = Claim {
+        let mut lineage = card.lineage.clone().ok_or(Rejection::NotTraining)?;
+        let is_supposed = at.is_some();
+        if let Some(position) = at {
+            (lineage.position, lineage.digest) = (position, None);
+        }
+        let others = self.cx.claims(&card.run, card.fingerprint);
+        let mut claims: Vec<_> = others.filter(|claim| claim.id != id).collect();
+        claims.push(Claim {
             id,
             name: &card.name,
             role: card.role,
-            lineage: own,
-        };
-        let others = self.cx.claims(&card.run, card.fingerprint);
-        let mut claims: Vec<_> = others.filter(|claim| claim.id != id).collect();
-        claims.push(own);
-        let leader = leader(&claims).unwrap_or(own);
-        let footing = own.footing(&leader);
-        claims.retain(|claim| footing != Footing::Level && claim.lineage.is_like(leader.lineage));
+            lineage: &lineage,
+        });
+        // A state that it has from this run is not given up for one of another.
+        let is_of_run =
+            |own: &Claim| is_supposed && own.lineage.position.run.as_ref() == Some(&card.run);
+        claims.extend(card.claim().filter(is_of_run));
+        let working = claims.iter().filter(|own| !own.lineage.closing).count();
+        let lead = Lead::among(&self.cx, &card.run, &claims).ok_or(Rejection::NotTraining)?;
+        let footing = lead.footing(&lineage);
+        // A card may be some rounds old, so a member's round says nothing of its rank.
+        let senior = claims.iter().min_by_key(|own| own.precedence());
+        let is_senior = senior.is_some_and(|own| own.id == id);
+        claims
+            .retain(|own| footing != Footing::Level && lead.footing(own.lineage) == Footing::Level);
         claims.sort_by_key(|claim| (claim.lineage.digest.is_none(), claim.precedence()));
         let live = self.cx.directory.live(&card.run);
         let card_of = |claim: &Claim| live.clone().find(|card| card.id == *claim.id).cloned();
+        let ended_at = |position: &Position| {
+            (self.cx.records(&card.run)).any(|own| own.ended && own.tip.is_same(position))
+        };
         Ok(Outlook {
+            reached: (self.tip(&card.run)).map_or((0, false), |tip| (tip.round, ended_at(tip))),
             footing,
+            leading: lead.position.without_voters(),
+            keepers: lead.keepers.into_iter().cloned().collect(),
+            working,
+            has_ended: ended_at(&lineage.position),
+            is_senior,
             donors: claims.iter().filter_map(card_of).collect(),
             members: live.clone().filter(|card| card.lineage.is_some()).count(),
             followers: live.clone().filter(|card| card.follows()).count(),
@@ -99,6 +138,6 @@ impl Averaging {
         let excludes = step
             .as_ref()
             .is_some_and(|step| step.is_grouped_without(asker));
-        Some(lineage.round == member.round && !excludes)
+        Some(lineage.position.round == member.round && !excludes)
     }
 }

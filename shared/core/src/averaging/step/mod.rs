@@ -304,7 +304,10 @@ impl Step {
             saw_all: member.saw_all,
             ready: self.loaded,
             scheduled_in: self.scheduled.map(|time| time - cx.now),
-            time_left: gives_up - cx.now,
+            time_left: self
+                .trainer_gives_up
+                .map_or(gives_up, |at| at.min(gives_up))
+                - cx.now,
             gather: self.options.gather.clone(),
             role: spec.role,
             outline: cx
@@ -319,6 +322,7 @@ impl Step {
             line: member.line,
             pace: self.pace,
             lineage: spec.lineage.clone(),
+            record: (member.voter().and(cx.register.get(&spec.run)).cloned()).map(Box::new),
         });
         None
     }

@@ -1,30 +1,44 @@
-//! `zwerm train`: list, start and stop.
+//! `zwerm train`: the built-in trainer, and listing, saving and forgetting runs.
+
+mod list;
+mod past;
+mod save;
 
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use serde_json::json;
 use zwerm_core::cluster::{RunName, Span, list};
-use zwerm_core::diagnosis::{NodePicture, Picture, Run, RunMember, describe_loading};
+use zwerm_core::diagnosis::{NodePicture, Picture};
 use zwerm_core::training::{Builtin, BuiltinState};
 use zwerm_proto::command::{TrainingData, TrainingJob};
 use zwerm_proto::{Failure, FailureKind};
 
+use self::list::print_runs;
 use super::session::{Session, combine, print_dry_run};
 use crate::cli::{Global, TrainCommand};
 use crate::orders::{Operation, Order};
-use crate::{output, show};
+use crate::output;
 
-/// The points of a run's history in JSON.
-const HISTORY: usize = 64;
 const SETTLE_LIMIT: Span = Span::secs(180);
 
 pub async fn run(global: &Global, command: TrainCommand) -> Result<()> {
     let mut session = Session::open(global).await?;
     let (run, dry_run, operation) = match command {
-        TrainCommand::List { run } => {
-            print_runs(global, &session.picture, run.as_ref());
+        TrainCommand::List { run, all } => {
+            let past = match all {
+                true => Some(past::gather(&session).await),
+                false => None,
+            };
+            print_runs(global, &session.picture, run.as_ref(), past.as_ref());
             return Ok(());
+        }
+        TrainCommand::Save(arguments) => return save::run(global, session, arguments).await,
+        TrainCommand::Forget {
+            run,
+            set_aside,
+            dry_run,
+        } => {
+            return past::forget(global, session, run, set_aside, dry_run).await;
         }
         TrainCommand::Start {
             trainers,
@@ -91,7 +105,7 @@ pub async fn run(global: &Global, command: TrainCommand) -> Result<()> {
             ));
         }
     }
-    print_runs(global, &session.picture, Some(&run));
+    print_runs(global, &session.picture, Some(&run), None);
     Ok(())
 }
 
@@ -153,81 +167,4 @@ fn builtins<'a>(
         .live()
         .flat_map(|node| node.training.builtin.iter().map(move |t| (node, t)));
     all.filter(move |(_, trainer)| only.is_none_or(|only| trainer.run == *only))
-}
-
-fn print_runs(global: &Global, picture: &Picture, only: Option<&RunName>) {
-    let mut runs = picture.runs();
-    runs.retain(|run| run.trains() && only.is_none_or(|only| run.name == only));
-    let trainers: Vec<_> = builtins(picture, only).collect();
-    if global.json {
-        let member = |member: &RunMember| {
-            json!({
-                "name": member.status.name,
-                "round": member.status.round,
-                "catching_up": member.is_catching_up(),
-                "loading": member.loading(),
-            })
-        };
-        let run = |run: &Run| {
-            json!({
-                "name": run.name,
-                "round": run.round(),
-                "loss": run.pace().0,
-                "samples_per_second": run.pace().1,
-                "members": run.live().map(member).collect::<Vec<_>>(),
-                "history": picture.history(run.name, HISTORY),
-            })
-        };
-        let trainer = |(node, trainer): &(&NodePicture, &Builtin)| {
-            let mut document = json!(trainer);
-            document["node"] = json!(node.name);
-            document
-        };
-        return output::document(json!({
-            "runs": runs.iter().map(run).collect::<Vec<_>>(),
-            "trainers": trainers.iter().map(trainer).collect::<Vec<_>>(),
-        }));
-    }
-    if runs.is_empty() && trainers.is_empty() {
-        return output::note("No run is training.");
-    }
-    let run_row = |run: &Run| {
-        let joiners = run.live().filter(|member| member.is_catching_up());
-        let joiners =
-            joiners.map(|m| format!("{}: {}", m.status.name, describe_loading(m.loading())));
-        [
-            run.name.to_string(),
-            run.live().count().to_string(),
-            run.round().to_string(),
-            show::or_dash(run.pace().0.map(show::figure)),
-            show::or_dash(run.pace().1.map(show::figure)),
-            show::or_dash(joiners.reduce(|all, next| all + "; " + &next)),
-        ]
-    };
-    if !runs.is_empty() {
-        let header = [
-            "RUN",
-            "MEMBERS",
-            "ROUND",
-            "LOSS",
-            "SAMPLES/S",
-            "CATCHING UP",
-        ];
-        output::table(header, runs.iter().map(run_row));
-    }
-    let trainer_row = |(node, trainer): &(&NodePicture, &Builtin)| {
-        [
-            trainer.run.to_string(),
-            node.name.to_string(),
-            trainer.device.clone(),
-            trainer.state.as_str().to_owned(),
-            trainer.restarts.to_string(),
-            trainer.text.clone(),
-        ]
-    };
-    if !trainers.is_empty() {
-        (!runs.is_empty()).then(|| output::line(""));
-        let header = ["RUN", "NODE", "DEVICE", "TRAINER", "RESTARTS", "LATEST"];
-        output::table(header, trainers.iter().map(trainer_row));
-    }
 }

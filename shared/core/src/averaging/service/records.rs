@@ -1,0 +1,111 @@
+//! Keeping this agent's register of training runs: see [`crate::averaging::register`].
+
+use super::Averaging;
+use crate::averaging::directory::Change;
+use crate::averaging::{Lineage, MemberCard, Output, RunRecord, Stored};
+use crate::cluster::{MemberId, MemberName, Moment, Position, RunName, latest};
+
+impl Averaging {
+    /// What must outlast this agent.
+    pub fn records(&self) -> &[RunRecord] {
+        self.cx.register.records()
+    }
+
+    /// The latest position of a run that any agent remembers.
+    pub fn tip<'a>(&'a self, run: &'a RunName) -> Option<&'a Position> {
+        latest(self.cx.records(run).map(|record| &record.tip))
+    }
+
+    /// Takes on the records of this agent's last life, before any member attaches.
+    pub fn restore_records(&mut self, now: Moment, records: Vec<RunRecord>) {
+        self.cx.register.restore(now, records);
+    }
+
+    /// This node now keeps those checkpoints.
+    pub fn set_stored(&mut self, now: Moment, stored: Vec<Stored>) {
+        self.set_time(now);
+        if stored != self.cx.register.stored {
+            self.cx.register.stored = stored;
+            self.cx.outputs.push_back(Output::CardsChanged);
+            self.wake_matchmakers();
+        }
+        self.settle();
+    }
+
+    /// All members of the run have closed, at that position.
+    pub fn end_run(&mut self, now: Moment, run: &RunName, position: &Position) {
+        self.set_time(now);
+        self.cx.register.end(run, position);
+        self.settle();
+    }
+
+    /// An operator says that a member is gone. Says whether the run's quorum counted it.
+    pub fn dismiss(&mut self, now: Moment, run: &RunName, name: &MemberName) -> bool {
+        self.set_time(now);
+        let was_voter = self.cx.register.dismiss(run, |voter| voter == name);
+        self.settle();
+        was_voter
+    }
+
+    /// Says whether this agent remembered that run. One that has members here is not forgotten.
+    pub fn forget_run(&mut self, now: Moment, run: &RunName) -> bool {
+        self.set_time(now);
+        let had_record = self.cx.register.forget(run);
+        self.settle();
+        had_record
+    }
+
+    /// As `detach`, for a member whose trainer lives on, and waits to attach again.
+    pub fn suspend(&mut self, now: Moment, id: &MemberId, deed: &str) {
+        let member = self.members.get(id).map(|attached| &attached.member);
+        if let Some((member, voter)) = member.and_then(|own| Some((own, own.voter()?))) {
+            self.cx.register.suspend(&member.spec.run, voter);
+        }
+        self.detach(now, id, deed);
+    }
+
+    /// Brings this agent's record of a run up to date with the directory.
+    pub(super) fn learn_of(&mut self, run: &RunName) {
+        let (directory, register) = (&self.cx.directory, &mut self.cx.register);
+        if directory
+            .live(run)
+            .any(|card| card.lineage.as_ref().is_some_and(Lineage::is_voter))
+        {
+            register.witness(run);
+        }
+        if register.get(run).is_none() {
+            return;
+        }
+        for record in directory.records().filter(|record| record.run == *run) {
+            register.merge(record);
+        }
+        for lineage in directory.all(run).filter_map(|card| card.lineage.as_ref()) {
+            // A checkpoint of another history says nothing of this run, until the run goes on from it.
+            let history = register.get(run).map(|record| record.tip.history);
+            if lineage.is_voter() || history == Some(lineage.position.history) {
+                register.advance(run, &lineage.position);
+            }
+        }
+    }
+
+    pub(super) fn review_records(&mut self) {
+        let (directory, register) = (&self.cx.directory, &mut self.cx.register);
+        register.review(self.cx.now, |record| {
+            let is_at_work = |card: &MemberCard| {
+                !card.frozen && card.lineage.as_ref().is_some_and(Lineage::is_voter)
+            };
+            directory.live(&record.run).any(is_at_work)
+        });
+        if std::mem::take(&mut register.has_news) {
+            let news = [Output::RecordsChanged, Output::CardsChanged];
+            self.cx.outputs.extend(news);
+            self.wake_matchmakers();
+        }
+    }
+
+    fn wake_matchmakers(&mut self) {
+        for run in self.matchmakers.keys() {
+            self.cx.directory.note(run.clone(), Change::Progress);
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! The checkpoints that the agents keep, and findings about those that failed or were set aside.
+
+use std::collections::BTreeMap;
+
+use super::{Finding, FindingKind, NodePicture, Picture, Remedy};
+use crate::cluster::{NodeName, RunName, shell_word};
+use crate::training::Checkpoint;
+
+/// One checkpoint, and the nodes that hold it and are not down.
+pub struct Copies<'a> {
+    pub checkpoint: &'a Checkpoint,
+    pub nodes: Vec<&'a NodeName>,
+}
+
+impl Picture {
+    /// By run, and then by round.
+    pub fn checkpoints(&self) -> Vec<Copies<'_>> {
+        let mut all = BTreeMap::new();
+        for node in self.live() {
+            for checkpoint in &node.checkpoints.held {
+                let round = checkpoint.position.round;
+                let key = (
+                    &checkpoint.run,
+                    round,
+                    checkpoint.id(),
+                    checkpoint.set_aside,
+                );
+                let nodes = Vec::new();
+                let copies = all.entry(key).or_insert(Copies { checkpoint, nodes });
+                copies.nodes.push(&node.name);
+            }
+        }
+        all.into_values().collect()
+    }
+}
+
+pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
+    let aside = picture
+        .checkpoints()
+        .into_iter()
+        // To start anew under the name of a run that has ended is no mishap.
+        .filter(|own| own.checkpoint.set_aside && !own.checkpoint.ended);
+    let newest: BTreeMap<_, _> = aside.map(|own| (&own.checkpoint.run, own)).collect();
+    let failures = picture.live().flat_map(|node| {
+        let troubles = node.checkpoints.troubles.iter();
+        troubles.map(move |(run, trouble)| failed(node, run, trouble))
+    });
+    failures.chain(newest.values().map(set_aside)).collect()
+}
+
+fn failed(node: &NodePicture, run: &RunName, trouble: &str) -> Finding {
+    let name = &node.name;
+    let finding = Finding::new(
+        format!("checkpoint:{run}:{name}"),
+        FindingKind::CheckpointFailed,
+        format!("{name}, in run {run}: {trouble}"),
+        "check that node's disk, or set its checkpoints.dir; the run's next checkpoint there clears this",
+    );
+    (finding.in_run(run).on([name.clone()])).offering([Remedy::ShowCheckpoints(run.clone())])
+}
+
+fn set_aside(copies: &Copies) -> Finding {
+    let (run, round) = (&copies.checkpoint.run, copies.checkpoint.position.round);
+    let word = shell_word(run.as_str());
+    let finding = Finding::new(
+        format!("set_aside:{run}"),
+        FindingKind::StateSetAside,
+        format!(
+            "a state of round {round} turned up after run {run} had gone on without it, and is set aside"
+        ),
+        format!(
+            "`zwerm train save {word} DIR --set-aside` gives its model, and `zwerm train forget {word} --set-aside` deletes it"
+        ),
+    );
+    let remedies = [Remedy::ShowCheckpoints, Remedy::ForgetSetAside];
+    finding
+        .in_run(run)
+        .offering(remedies.map(|remedy| remedy(run.clone())))
+}

@@ -1,0 +1,123 @@
+//! Every round that any trainer has committed, and the promises about them. It goes by the
+//! trainers' values, which no agent sees, and not by what the positions claim.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::AddAssign;
+
+use zwerm_core::cluster::Position;
+
+use crate::sim::Violation;
+use crate::sim::promises::promise;
+
+/// The value of a model that has had no round.
+pub const UNTRAINED: u64 = 0;
+
+/// What a run went through, so that a test can tell a clean run from an empty one.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tally {
+    pub rounds: u64,
+    pub rounds_in_splits: u64,
+    pub rounds_alone: u64,
+    /// Steps that ended without knowing whether their round was committed.
+    pub doubts: u64,
+    pub loads_from_peers: u64,
+    pub loads_from_agents: u64,
+    /// Times that the run went on from an older state, after members had died.
+    pub rollbacks: u64,
+    /// States that turned up after the run had gone on without them, and were reported.
+    pub set_aside: u64,
+    pub strays_refused: u64,
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.rounds += other.rounds;
+        self.rounds_in_splits += other.rounds_in_splits;
+        self.rounds_alone += other.rounds_alone;
+        self.doubts += other.doubts;
+        self.loads_from_peers += other.loads_from_peers;
+        self.loads_from_agents += other.loads_from_agents;
+        self.rollbacks += other.rollbacks;
+        self.set_aside += other.set_aside;
+        self.strays_refused += other.strays_refused;
+    }
+}
+
+/// A model, and where its run says that it stands.
+#[derive(Clone, Debug, Default)]
+pub struct State {
+    pub position: Position,
+    pub value: u64,
+}
+
+#[derive(Default)]
+pub struct Chronicle {
+    parents: BTreeMap<u64, u64>,
+    /// By branch and round.
+    results: BTreeMap<(u64, u64), u64>,
+    /// The value of the latest round, and the lives of its members.
+    tip: Option<(u64, Vec<u64>)>,
+    dead: BTreeSet<u64>,
+    /// The next round that does not follow the tip must include this value.
+    floor: Option<u64>,
+    pub tally: Tally,
+}
+
+impl Chronicle {
+    pub fn died(&mut self, life: u64) {
+        self.dead.insert(life);
+    }
+
+    pub fn must_resume_from(&mut self, value: u64) {
+        self.floor = Some(value);
+    }
+
+    pub fn includes(&self, value: u64, ancestor: u64) -> bool {
+        let mut line = std::iter::successors(Some(value), |value| self.parents.get(value).copied());
+        ancestor == UNTRAINED || line.any(|value| value == ancestor)
+    }
+
+    /// Says whether nobody had committed it before. `holds` says whether the trainer of a life is
+    /// alive and has a value.
+    pub fn committed(
+        &mut self,
+        (base, new): (u64, &State),
+        lives: Vec<u64>,
+        holds: impl Fn(u64, u64) -> bool,
+    ) -> Result<bool, Violation> {
+        let round = new.position.round;
+        if let Some(first) = self
+            .results
+            .insert((new.position.branch(), round), new.value)
+        {
+            promise!(
+                first == new.value,
+                "round {round} was committed with two results"
+            );
+            return Ok(false);
+        }
+        self.parents.insert(new.value, base);
+        self.tally.rounds += 1;
+        self.tally.rounds_alone += u64::from(lives.len() == 1);
+        if let Some(floor) = self.floor.take() {
+            promise!(
+                self.includes(new.value, floor),
+                "round {round} does not go on from the newest checkpoint"
+            );
+        }
+        if let Some((tip, members)) = self.tip.replace((new.value, lives))
+            && tip != base
+        {
+            promise!(
+                members.iter().any(|life| self.dead.contains(life)),
+                "round {round} drops committed rounds, though none of their members has died"
+            );
+            promise!(
+                2 * members.iter().filter(|life| holds(**life, tip)).count() <= members.len(),
+                "round {round} drops committed rounds that most of their members still hold"
+            );
+            self.tally.rollbacks += 1;
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,155 @@
+//! What a seed decides before the first event.
+
+use rand::RngExt;
+use zwerm_core::cluster::Span;
+
+use crate::sim::faults::two_of;
+use crate::sim::scenario::{Rng, up_to};
+
+/// By then the run has had rounds.
+pub const FIRST_FAULT: Span = Span::secs(8);
+const STORM: Span = Span::secs(40);
+pub const LONG_SPLIT: Span = Span::secs(25);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Weather {
+    /// One clean split of a settled run. Exactly one side must go on.
+    Split,
+    /// Every trainer and agent dies at once. The run must resume from its newest checkpoint.
+    Blackout,
+    /// Cuts, joins and agents' restarts, and no trainer dies. No round may be lost.
+    Cuts,
+    Chaos,
+}
+
+#[derive(Clone, Debug)]
+pub enum Fault {
+    /// Nothing passes from a node of the first set to one of the second. Sets are bit masks.
+    Cut(u32, u32),
+    Split(u32),
+    Heal,
+    CrashAgent(usize),
+    /// As SIGTERM does.
+    StopAgent(usize),
+    FreezeAgent(usize, Span),
+    StartAgent(usize),
+    KillTrainer(usize),
+    StartTrainer(usize, Start),
+}
+
+/// What a script loads after making its optimizer.
+#[derive(Clone, Copy, Debug)]
+pub enum Start {
+    Nothing,
+    OwnCheckpoint,
+    /// One of another run, with many more rounds.
+    Stray,
+}
+
+#[derive(Debug)]
+pub struct Scenario {
+    pub weather: Weather,
+    pub nodes: usize,
+    pub delay: Span,
+    pub loss: f64,
+    /// Those that come at one time strike together.
+    pub faults: Vec<(Span, Fault)>,
+    /// A fault that is due waits for this many reports about a result, and so strikes in mid-commit.
+    pub aim: Option<usize>,
+}
+
+impl Scenario {
+    pub fn draw(rng: &mut Rng) -> Self {
+        let weather = match rng.random_range(0..10) {
+            0 => Weather::Split,
+            1 => Weather::Blackout,
+            2..6 => Weather::Cuts,
+            _ => Weather::Chaos,
+        };
+        let nodes = rng.random_range(2..=6);
+        let is_rough = matches!(weather, Weather::Cuts | Weather::Chaos);
+        let founders = if is_rough {
+            rng.random_range(2..=nodes)
+        } else {
+            nodes
+        };
+        let mut faults = Vec::new();
+        for node in 0..nodes {
+            faults.push((Span::ZERO, Fault::StartAgent(node)));
+            faults.push(match node < founders {
+                true => (Span::secs(2), Fault::StartTrainer(node, Start::Nothing)),
+                false => (
+                    FIRST_FAULT + up_to(rng, STORM),
+                    Fault::StartTrainer(node, start(rng)),
+                ),
+            });
+        }
+        let at = FIRST_FAULT + up_to(rng, Span::secs(2));
+        match weather {
+            Weather::Split => {
+                let side = rng.random_range(1..(1 << nodes) - 1);
+                faults.extend([(at, Fault::Split(side)), (at + LONG_SPLIT, Fault::Heal)]);
+            }
+            Weather::Blackout => (0..nodes).for_each(|node| {
+                let back = at + Span::secs(2) + up_to(rng, Span::secs(8));
+                faults.extend(reboot(node, at, back, Start::OwnCheckpoint));
+            }),
+            Weather::Cuts | Weather::Chaos => {
+                for _ in 0..rng.random_range(1..=8) {
+                    faults.extend(trouble(rng, nodes, weather == Weather::Chaos));
+                }
+            }
+        }
+        faults.sort_by_key(|(at, _)| *at);
+        Self {
+            weather,
+            nodes,
+            delay: Span::millis([1, 20, 100][rng.random_range(0..3)]),
+            loss: [0.0, 0.02, 0.15][rng.random_range(0..3)] * f64::from(is_rough),
+            faults,
+            aim: rng
+                .random_bool(0.7)
+                .then(|| rng.random_range(1..3 * nodes * nodes)),
+        }
+    }
+}
+
+fn start(rng: &mut Rng) -> Start {
+    [Start::Nothing, Start::OwnCheckpoint, Start::Stray][rng.random_range(0..3)]
+}
+
+fn reboot(node: usize, at: Span, back: Span, start: Start) -> [(Span, Fault); 4] {
+    [
+        (at, Fault::CrashAgent(node)),
+        (at, Fault::KillTrainer(node)),
+        (back, Fault::StartAgent(node)),
+        (back + Span::secs(1), Fault::StartTrainer(node, start)),
+    ]
+}
+
+fn trouble(rng: &mut Rng, nodes: usize, kills: bool) -> Vec<(Span, Fault)> {
+    let at = FIRST_FAULT + up_to(rng, STORM);
+    let lasts = Span::millis(200) + up_to(rng, LONG_SPLIT);
+    let ((one, other), side) = (two_of(rng, nodes), rng.random_range(1..(1 << nodes) - 1));
+    let (first, then) = match rng.random_range(0..if kills { 13 } else { 8 }) {
+        0..3 => (Fault::Split(side), Fault::Heal),
+        3 => (Fault::Cut(1 << one, side), Fault::Heal),
+        4 => (
+            Fault::Cut(1 << one | 1 << other, 1 << one | 1 << other),
+            Fault::Heal,
+        ),
+        5 => (Fault::CrashAgent(one), Fault::StartAgent(one)),
+        6 => (Fault::StopAgent(one), Fault::StartAgent(one)),
+        7 => return vec![(at, Fault::FreezeAgent(one, lasts * 0.4))],
+        8 | 9 => (
+            Fault::KillTrainer(one),
+            Fault::StartTrainer(one, start(rng)),
+        ),
+        10 | 11 => return reboot(one, at, at + lasts, start(rng)).into(),
+        _ => {
+            let each = |node| reboot(node, at, at + Span::secs(1) + up_to(rng, lasts), start(rng));
+            return (0..nodes).flat_map(each).collect();
+        }
+    };
+    vec![(at, first), (at + lasts, then)]
+}

@@ -1,0 +1,303 @@
+//! A simulated trainer. It does with its agent what `zwerm.Optimizer` does.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use rand::RngExt;
+use zwerm_core::averaging::{
+    FaultKind, Footing, Lineage, MemberSpec, Outcome, Quorum, Resume, Resumes, Round, StepOptions,
+    StepStatus,
+};
+use zwerm_core::cluster::{Branch, MemberId, MemberName, Position, RunName, Span};
+use zwerm_core::tensor::{Dtype, Layout};
+
+use super::chronicle::State;
+use super::scenario::Start;
+use super::world::{Event, World};
+use crate::sim::Violation;
+use crate::sim::lanes::{Parcel, Transfer};
+use crate::sim::promises::promise;
+use crate::sim::scenario::{COMPUTE, up_to};
+use crate::sim::surroundings::index_of;
+
+const RETRY: Span = Span::millis(200);
+const STRAY: u64 = 1;
+
+pub struct Trainer {
+    pub life: u64,
+    pub state: State,
+    pub member: Option<MemberId>,
+    pub tensors: [u8; 8],
+    pub transfer: Option<Transfer>,
+    /// Parcels for an exchange that has not started here yet.
+    pub parked: Vec<Parcel>,
+    /// As the slate in its shared memory would say.
+    pub mean_is_whole: bool,
+    pub last_commit: Span,
+    name: Option<MemberName>,
+    is_stepping: bool,
+    unsure: bool,
+    follows: bool,
+    to_load: Start,
+}
+
+pub fn run_name() -> RunName {
+    "sim".parse().expect("a valid name")
+}
+
+fn stray() -> State {
+    let position = Position {
+        round: 200,
+        attempt: "n9:1:1".parse().ok(),
+        history: STRAY,
+        run: "other".parse().ok(),
+        era: 7,
+        generation: 7,
+        branches: vec![Branch {
+            id: STRAY,
+            after: 0,
+        }],
+        voters: Arc::default(),
+    };
+    State {
+        position,
+        value: STRAY,
+    }
+}
+
+impl Trainer {
+    pub fn new(life: u64, to_load: Start) -> Self {
+        Self {
+            life,
+            state: State::default(),
+            member: None,
+            tensors: [0; 8],
+            transfer: None,
+            parked: Vec::new(),
+            mean_is_whole: false,
+            last_commit: Span::ZERO,
+            name: None,
+            is_stepping: false,
+            unsure: false,
+            follows: false,
+            to_load,
+        }
+    }
+
+    /// Says whether it was waiting for a step, and must now be woken.
+    pub fn lose_agent(&mut self) -> bool {
+        self.unsure |= self.is_stepping && self.mean_is_whole;
+        (self.member, self.transfer) = (None, None);
+        std::mem::take(&mut self.is_stepping)
+    }
+
+    fn lineage(&self, quorum: Quorum) -> Lineage {
+        Lineage {
+            position: self.state.position.clone(),
+            digest: Some(self.state.value),
+            follows: self.follows,
+            unsure: self.unsure,
+            quorum: Some(quorum),
+            resumes: Resumes::Unfinished,
+            life: self.life,
+            ..Lineage::default()
+        }
+    }
+
+    fn take_on(&mut self, state: State) {
+        self.unsure &= !state.position.is_later_than(&self.state.position);
+        (self.state, self.follows) = (state, false);
+    }
+}
+
+impl World {
+    /// The trainer of that node, which has no step under way, does what comes next.
+    pub fn wake_trainer(&mut self, index: usize) -> Result<(), Violation> {
+        let pause = self.act(index)?;
+        self.declare(index)?;
+        if let Some(pause) = pause {
+            self.wake_after(index, pause);
+        }
+        Ok(())
+    }
+
+    pub fn wake_after(&mut self, index: usize, pause: Span) {
+        if let Some(trainer) = &self.hosts[index].trainer {
+            self.after(pause, Event::Trainer(index, trainer.life));
+        }
+    }
+
+    /// Returns when to go on, unless it has begun a step.
+    fn act(&mut self, index: usize) -> Result<Option<Span>, Violation> {
+        let host = &mut self.hosts[index];
+        let (Some(agent), Some(trainer)) = (&mut host.agent, &mut host.trainer) else {
+            return Ok(Some(RETRY));
+        };
+        let (now, machine) = (agent.clock.read(self.now), &mut agent.averaging);
+        let Some(member) = trainer.member.clone() else {
+            let layout = Layout::vector(Dtype::F64, 1).expect("a valid layout");
+            let spec = MemberSpec {
+                lineage: Some(trainer.lineage(self.quorum)),
+                may_remain: true,
+                resume: Resume {
+                    name: trainer.name.clone(),
+                    ..Resume::default()
+                },
+                ..MemberSpec::new(run_name(), Arc::new(layout))
+            };
+            let card = machine.attach(now, spec).map_err(|why| why.to_string())?;
+            (trainer.member, trainer.name) = (Some(card.id), Some(card.name));
+            return Ok(Some(Span::millis(700)));
+        };
+        let outlook = machine.outlook(&member).map_err(|why| why.to_string())?;
+        if outlook.footing != Footing::Level {
+            if !std::mem::replace(&mut trainer.follows, true) {
+                return Ok(Some(up_to(&mut self.rng, Span::millis(600))));
+            }
+            let donors = outlook.donors.iter().map(|card| &card.id.node.name);
+            let sources: Vec<_> = donors.chain(&outlook.keepers).map(index_of).collect();
+            self.catch_up(index, outlook.footing, &outlook.leading, &sources)?;
+            return Ok(Some(RETRY));
+        }
+        if std::mem::take(&mut trainer.follows) {
+            return Ok(Some(Span::ZERO));
+        }
+        let file = match std::mem::replace(&mut trainer.to_load, Start::Nothing) {
+            Start::Nothing => None,
+            Start::OwnCheckpoint => host.file.clone(),
+            Start::Stray => Some(stray()),
+        };
+        if let Some(file) = file {
+            let outlook = machine.outlook_at(&member, Some(file.position.clone()));
+            let is_older = trainer.state.position.includes(&file.position);
+            match outlook.map_err(|why| why.to_string())?.footing {
+                Footing::Level if !is_older => trainer.take_on(file),
+                Footing::Foreign => self.chronicle.tally.strays_refused += 1,
+                Footing::Diverged => self.chronicle.tally.set_aside += 1,
+                _ => promise!(
+                    self.chronicle.includes(trainer.state.value, file.value),
+                    "n{index} passed over its checkpoint of round {} in silence",
+                    file.position.round
+                ),
+            }
+            return Ok(Some(Span::ZERO));
+        }
+        trainer.tensors = self.rng.random::<f64>().to_le_bytes();
+        (trainer.is_stepping, trainer.mean_is_whole) = (true, false);
+        let started = machine.start(now, &member, StepOptions::default());
+        started.map(|_| None).map_err(|why| why.to_string())
+    }
+
+    fn declare(&mut self, index: usize) -> Result<(), Violation> {
+        let host = &mut self.hosts[index];
+        if let (Some(agent), Some(trainer)) = (&mut host.agent, &host.trainer)
+            && let Some(member) = trainer.member.as_ref().filter(|_| !trainer.is_stepping)
+        {
+            let (now, lineage) = (agent.clock.read(self.now), trainer.lineage(self.quorum));
+            (agent.averaging.declare(now, member, lineage)).map_err(|why| why.to_string())?;
+        }
+        Ok(())
+    }
+
+    fn catch_up(
+        &mut self,
+        index: usize,
+        footing: Footing,
+        leading: &Position,
+        sources: &[usize],
+    ) -> Result<(), Violation> {
+        let offered = |&source: &usize| {
+            let host = &self.hosts[source];
+            let is_cut = self.network.is_cut(index, source) || self.network.is_cut(source, index);
+            let held = (host.trainer.iter()).filter(|own| own.member.is_some() && !own.follows);
+            let offers = held
+                .map(|own| (&own.state, true))
+                .chain(host.kept.iter().map(|s| (s, false)));
+            let mut offers = offers.filter(|_| host.agent.is_some() && !is_cut);
+            offers.find(|(state, _)| state.position.includes(leading))
+        };
+        let Some((state, is_peers)) = sources.iter().find_map(offered) else {
+            return Ok(());
+        };
+        let (state, tally) = (state.clone(), &mut self.chronicle.tally);
+        tally.loads_from_peers += u64::from(is_peers);
+        tally.loads_from_agents += u64::from(!is_peers);
+        tally.set_aside += u64::from(footing == Footing::Diverged);
+        let Some(trainer) = &mut self.hosts[index].trainer else {
+            return Ok(());
+        };
+        let is_reported = matches!(footing, Footing::Diverged | Footing::Foreign);
+        promise!(
+            is_reported || self.chronicle.includes(state.value, trainer.state.value),
+            "n{index} dropped round {} in silence",
+            trainer.state.position.round
+        );
+        trainer.take_on(state);
+        self.log(format_args!(
+            "n{index} was {footing:?}, and loads round {}",
+            leading.round
+        ));
+        Ok(())
+    }
+
+    pub fn step_finished(&mut self, index: usize, status: &StepStatus) -> Result<(), Violation> {
+        let Some(trainer) = self.hosts[index]
+            .trainer
+            .as_mut()
+            .filter(|own| own.is_stepping)
+        else {
+            return Ok(());
+        };
+        trainer.is_stepping = false;
+        let mut pause = RETRY;
+        match &status.outcome {
+            Some(Outcome::Done(round)) => {
+                self.commit(index, round)?;
+                pause = up_to(&mut self.rng, COMPUTE);
+            }
+            Some(Outcome::Failed { fault, .. }) if fault.kind == FaultKind::OutcomeUnknown => {
+                trainer.unsure = true;
+                self.chronicle.tally.doubts += 1;
+            }
+            Some(Outcome::TimedOut { .. } | Outcome::Cancelled { .. }) => {
+                trainer.unsure |= trainer.mean_is_whole;
+            }
+            _ => {}
+        }
+        self.wake_after(index, pause);
+        self.declare(index)
+    }
+
+    fn commit(&mut self, index: usize, round: &Round) -> Result<(), Violation> {
+        let trainer = self.hosts[index].trainer.as_mut().ok_or("no trainer")?;
+        let mean = trainer
+            .transfer
+            .take()
+            .ok_or("a round without an exchange")?
+            .mean;
+        let (base, mut hasher) = (trainer.state.value, DefaultHasher::new());
+        (base, mean).hash(&mut hasher);
+        let state = State {
+            position: *round.position.clone().ok_or("a round without a position")?,
+            value: hasher.finish(),
+        };
+        trainer.take_on(state.clone());
+        trainer.last_commit = self.now;
+        let voters = state.position.voters.iter();
+        let lives = voters.filter_map(|voter| self.lives.get(&voter.id).copied());
+        let trainers = || self.hosts.iter().filter_map(|host| host.trainer.as_ref());
+        let holds =
+            |life, value| trainers().any(|own| (own.life, own.state.value) == (life, value));
+        if (self.chronicle).committed((base, &state), lives.collect(), holds)? {
+            self.chronicle.tally.rounds_in_splits += u64::from(!self.network.cuts.is_empty());
+            if self.rng.random_bool(0.15) {
+                self.keep(index, &state);
+                self.after(RETRY, Event::Copy(index, state.clone()));
+            }
+        }
+        if self.rng.random_bool(0.2) {
+            self.hosts[index].file = Some(state);
+        }
+        Ok(())
+    }
+}

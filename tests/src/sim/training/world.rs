@@ -1,0 +1,305 @@
+//! The event loop: it runs the hosts, and strikes them with the scenario's faults.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use rand::RngExt;
+use zwerm_core::averaging::{Quorum, RunRecord, commit};
+use zwerm_core::cluster::{MemberId, NodeId, Span};
+
+use super::chronicle::{Chronicle, State, Tally};
+use super::scenario::{FIRST_FAULT, Fault, LONG_SPLIT, Scenario, Weather};
+use super::trainer::Trainer;
+use crate::sim::Violation;
+use crate::sim::network::Network;
+use crate::sim::node::Node;
+use crate::sim::promises::promise;
+use crate::sim::scenario::Rng;
+use crate::sim::surroundings::Input;
+
+/// This long after the last fault, all trainers must have had a round together.
+const RECOVERY_LIMIT: Span = Span::secs(300);
+/// A fault that is aimed at a commit strikes after this long without one.
+const AIM_LIMIT: Span = Span::secs(2);
+
+pub enum Event {
+    /// The next faults are due. They are known by how many are left.
+    Faults(usize),
+    /// For one life of an agent, or for whichever is there.
+    Input(usize, Option<NodeId>, Input),
+    /// For one life of a trainer.
+    Trainer(usize, u64),
+    Save(usize, NodeId),
+    /// That node's checkpoint reaches the next node.
+    Copy(usize, State),
+}
+
+#[derive(Default)]
+pub struct Host {
+    pub agent: Option<Node>,
+    pub trainer: Option<Trainer>,
+    /// On its disk: the agent's records and checkpoint, and the script's own checkpoint.
+    pub records: Vec<RunRecord>,
+    pub kept: Option<State>,
+    pub file: Option<State>,
+}
+
+pub struct World {
+    pub rng: Rng,
+    pub now: Span,
+    pub quorum: Quorum,
+    pub hosts: Vec<Host>,
+    pub network: Network,
+    pub chronicle: Chronicle,
+    /// The life of the trainer behind each voter.
+    pub lives: BTreeMap<MemberId, u64>,
+    pub faults: VecDeque<(Span, Fault)>,
+    /// The reports that the next faults still wait for.
+    pub countdown: Option<usize>,
+    scenario: Scenario,
+    queue: BTreeMap<(Span, u64), Event>,
+    serial: u64,
+    last_fault: Span,
+    trace: bool,
+}
+
+impl World {
+    pub fn new(rng: Rng, scenario: Scenario, quorum: Quorum, trace: bool) -> Self {
+        let mut world = Self {
+            rng,
+            now: Span::ZERO,
+            quorum,
+            hosts: (0..scenario.nodes).map(|_| Host::default()).collect(),
+            network: Network {
+                delay: scenario.delay,
+                clients: vec![false; scenario.nodes],
+                ..Network::default()
+            },
+            chronicle: Chronicle::default(),
+            lives: BTreeMap::new(),
+            faults: scenario.faults.iter().cloned().collect(),
+            countdown: None,
+            scenario,
+            queue: BTreeMap::new(),
+            serial: 0,
+            last_fault: Span::ZERO,
+            trace,
+        };
+        world.log(format_args!("{:?}", world.scenario));
+        world.after(Span::ZERO, Event::Faults(world.faults.len()));
+        world
+    }
+
+    pub fn run(mut self) -> Result<Tally, Violation> {
+        while let Some(((at, _), event)) = self.queue.pop_first() {
+            self.now = at;
+            let is_stormy = at >= FIRST_FAULT && !self.faults.is_empty();
+            self.network.loss = self.scenario.loss * f64::from(is_stormy);
+            self.handle(event)
+                .map_err(|broken| format!("at {at}: {broken}"))?;
+            if self.faults.is_empty() && self.has_recovered() {
+                break;
+            }
+            promise!(
+                at < self.last_fault + RECOVERY_LIMIT,
+                "no recovery by {at}: {:?}",
+                self.waits()
+            );
+        }
+        Ok(self.chronicle.tally)
+    }
+
+    pub fn log(&self, what: std::fmt::Arguments) {
+        if self.trace {
+            println!("{:10.6} {what}", self.now.as_secs());
+        }
+    }
+
+    pub fn after(&mut self, delay: Span, event: Event) {
+        self.serial += 1;
+        self.queue.insert((self.now + delay, self.serial), event);
+    }
+
+    fn handle(&mut self, event: Event) -> Result<(), Violation> {
+        let index = match &event {
+            Event::Faults(left) => return self.aim(*left),
+            Event::Input(index, ..)
+            | Event::Trainer(index, _)
+            | Event::Save(index, _)
+            | Event::Copy(index, _) => *index,
+        };
+        let host = &self.hosts[index];
+        let thaws = host.agent.as_ref().map(|agent| agent.frozen_until);
+        let agent = host.agent.as_ref().map(|agent| agent.id.clone());
+        match event {
+            _ if let Some(thaws) = thaws.filter(|at| *at > self.now) => {
+                self.after(thaws - self.now, event);
+                return Ok(());
+            }
+            Event::Input(_, life, input) if life.is_none() || life == agent => {
+                self.feed(index, input)
+            }
+            Event::Trainer(_, life)
+                if host.trainer.as_ref().is_some_and(|own| own.life == life) =>
+            {
+                self.wake_trainer(index)?;
+            }
+            Event::Save(_, life) if Some(&life) == agent.as_ref() => self.save_records(index),
+            Event::Copy(_, state) => {
+                let next = (index + 1) % self.hosts.len();
+                if agent.is_some() && !self.network.is_cut(index, next) {
+                    self.keep(next, &state);
+                }
+            }
+            _ => {}
+        }
+        self.drain(index)
+    }
+
+    fn aim(&mut self, left: usize) -> Result<(), Violation> {
+        match self.scenario.aim {
+            _ if left != self.faults.len() => Ok(()),
+            Some(reports) if self.countdown.is_none() && self.now >= FIRST_FAULT => {
+                self.countdown = Some(reports);
+                self.after(AIM_LIMIT, Event::Faults(left));
+                Ok(())
+            }
+            _ => self.strike_next(),
+        }
+    }
+
+    pub fn strike_next(&mut self) -> Result<(), Violation> {
+        self.countdown = None;
+        let due = self.faults.front().map(|(at, _)| *at);
+        while let Some((_, fault)) = self.faults.pop_front_if(|(at, _)| Some(*at) == due) {
+            self.strike(fault)?;
+        }
+        self.last_fault = self.now;
+        if let Some((at, _)) = self.faults.front() {
+            self.after(*at - self.now, Event::Faults(self.faults.len()));
+        }
+        let is_dark = self.hosts.iter().all(|host| host.agent.is_none());
+        if self.scenario.weather == Weather::Blackout && is_dark {
+            let saved = (self.hosts.iter()).flat_map(|host| host.kept.iter().chain(&host.file));
+            if let Some(newest) = saved.max_by_key(|state| state.position.round) {
+                self.chronicle.must_resume_from(newest.value);
+            }
+        }
+        Ok(())
+    }
+
+    fn strike(&mut self, fault: Fault) -> Result<(), Violation> {
+        self.log(format_args!("{fault:?}"));
+        match fault {
+            Fault::Cut(from, to) => self.network.cuts.push((from, to)),
+            Fault::Split(side) => self.network.cuts.extend([(side, !side), (!side, side)]),
+            Fault::Heal => {
+                self.check_that_a_side_went_on()?;
+                self.network.cuts.clear();
+            }
+            Fault::CrashAgent(index) => {
+                // A killed process closes its connections. A machine that loses power does not.
+                if let Some(agent) = self.end_agent(index).filter(|_| self.rng.random_bool(0.6)) {
+                    self.broadcast(index, &Input::Closed(agent.id.name));
+                }
+            }
+            Fault::StopAgent(index) => {
+                self.detach(index, true)?;
+                self.save_records(index);
+                if let Some(agent) = self.end_agent(index) {
+                    self.broadcast(index, &Input::Left(agent.id));
+                }
+            }
+            Fault::FreezeAgent(index, lasts) => {
+                if let Some(agent) = &mut self.hosts[index].agent {
+                    agent.frozen_until = self.now + lasts;
+                }
+            }
+            Fault::StartAgent(index) if self.hosts[index].agent.is_none() => {
+                self.start_agent(index)
+            }
+            Fault::KillTrainer(index) => {
+                self.detach(index, false)?;
+                if let Some(trainer) = self.hosts[index].trainer.take() {
+                    self.chronicle.died(trainer.life);
+                }
+            }
+            Fault::StartTrainer(index, start) if self.hosts[index].trainer.is_none() => {
+                self.hosts[index].trainer = Some(Trainer::new(self.rng.random(), start));
+                self.wake_after(index, Span::ZERO);
+            }
+            Fault::StartAgent(_) | Fault::StartTrainer(..) => {}
+        }
+        Ok(())
+    }
+
+    fn start_agent(&mut self, index: usize) {
+        self.serial += 1;
+        let mut agent = Node::boot(
+            &mut self.rng,
+            self.now,
+            (index, self.serial),
+            &[],
+            commit::rule,
+        );
+        let (now, host) = (agent.clock.read(self.now), &mut self.hosts[index]);
+        agent.averaging.restore_records(now, host.records.clone());
+        let beat = Event::Input(index, Some(agent.id.clone()), Input::Beat(0));
+        host.agent = Some(agent);
+        if let Some(kept) = host.kept.clone() {
+            self.keep(index, &kept);
+        }
+        self.after(Span::ZERO, beat);
+    }
+
+    fn end_agent(&mut self, index: usize) -> Option<Node> {
+        let host = &mut self.hosts[index];
+        let agent = host.agent.take();
+        if host.trainer.as_mut().is_some_and(Trainer::lose_agent) {
+            self.wake_after(index, Span::ZERO);
+        }
+        agent
+    }
+
+    fn detach(&mut self, index: usize, is_stopping: bool) -> Result<(), Violation> {
+        let host = &mut self.hosts[index];
+        let member = host.trainer.as_mut().and_then(|own| own.member.take());
+        if let Some((agent, member)) = host.agent.as_mut().zip(member) {
+            let now = agent.clock.read(self.now);
+            match is_stopping {
+                true => agent.averaging.suspend(now, &member, "left"),
+                false => agent.averaging.detach(now, &member, "died"),
+            }
+        }
+        self.drain(index)
+    }
+
+    fn trainers(&self) -> impl Iterator<Item = &Trainer> {
+        self.hosts.iter().filter_map(|host| host.trainer.as_ref())
+    }
+
+    fn check_that_a_side_went_on(&self) -> Result<(), Violation> {
+        let went_on = self
+            .trainers()
+            .any(|own| own.last_commit > self.now - LONG_SPLIT * 0.3);
+        promise!(
+            went_on || self.scenario.weather != Weather::Split,
+            "neither side of the split went on: {:?}",
+            self.waits()
+        );
+        Ok(())
+    }
+
+    fn has_recovered(&self) -> bool {
+        let first = self.trainers().next().map(|own| own.state.value);
+        (self.trainers())
+            .all(|own| own.last_commit > self.last_fault && Some(own.state.value) == first)
+    }
+
+    fn waits(&self) -> Vec<String> {
+        let agents = self.hosts.iter().filter_map(|host| host.agent.as_ref());
+        let members = agents.flat_map(|own| own.averaging.status(own.clock.read(self.now)).members);
+        members
+            .map(|own| (own.step.and_then(|step| step.wait)).map_or(String::new(), |w| w.text))
+            .collect()
+    }
+}
