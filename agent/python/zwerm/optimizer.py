@@ -1,14 +1,9 @@
 """The optimizer: training across machines by wrapping the one that a script has."""
 
-import atexit
 import os
-import threading
-import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
-from weakref import WeakSet
 
 import torch
 
@@ -17,9 +12,9 @@ from zwerm._connection import find_socket
 from zwerm._training import options
 from zwerm._training.buffers import AveragedBuffers, MixedBuffers
 from zwerm._training.checkpoints import Checkpoints
-from zwerm._training.closing import Closing
 from zwerm._training.discovery import find_model
 from zwerm._training.gossiper import Gossiper
+from zwerm._training.lifetime import Lifetime, check_unwrapped
 from zwerm._training.link import Link
 from zwerm._training.model import Model, trainable
 from zwerm._training.modes import Gradients, Outer, Parts, Take
@@ -39,13 +34,8 @@ if TYPE_CHECKING:
 
 Callback = TypeVar("Callback", bound=Callable[..., object])
 
-_THREAD_GRACE = 1.0
-"""For a member whose thread has ended to be taken up by another."""
 _HOST_COPIES = {"gradients": 2, "gossip": 2, "local": 3, "diloco": 4}
 """Of the parameters: what is sent, what comes back, the anchor and its momentum."""
-
-_made: "WeakSet[Optimizer]" = WeakSet()
-_made_lock = threading.RLock()
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -145,19 +135,12 @@ class Optimizer(torch.optim.Optimizer):
         self.run, self.mode = run, mode
         self._batch_size = batch_size_per_step
         self._needs_samples = target_batch_size is not None
-        self._pid, self._closed = os.getpid(), False
-        self._thread = threading.current_thread()
-        """The one that steps it."""
-        self._is_stepping = self._is_model_checked = False
-        self._versions: list[int] | None = None
-        """Of the parameters, after the last step."""
-        self._is_edited = False
-        """The script changes them between steps, as a clamp does."""
+        self._is_model_checked = False
         parameters = trainable(inner)
         ranks = Ranks(process_group, parameters)
         roots = find_model(parameters) if model is None else {"": model}
         named = Model(roots, inner, extra_state)
-        _check_unwrapped(named)
+        check_unwrapped(named)
         ranks.ask(lambda: _check_room(mode, parameters))
         schedule = Schedule(inner, named, schedulers)
         self._parts = Parts(inner, named, ranks, schedule, extra_state, max_grad_norm)
@@ -167,7 +150,7 @@ class Optimizer(torch.optim.Optimizer):
             path = find_socket(agent)
             mixed = MixedBuffers(named, ranks, changing_buffers)
             self._trainee = Gossiper(self._parts, mixed, path, terms, cadence, limit)
-            _register(self)
+            self._lifetime = Lifetime(run, self._parts, self._trainee)
             return
         buffers = AveragedBuffers(named, ranks, changing_buffers)
         request = {
@@ -201,12 +184,12 @@ class Optimizer(torch.optim.Optimizer):
             self._trainee = trainee = Trainee(
                 self._parts, replica, attach, policy, checkpointing, run
             )
+            self._lifetime = Lifetime(run, self._parts, trainee)
             try:
                 trainee.level()
             except BaseException:
                 self.close(wait=False)
                 raise
-        _register(self)
 
     def step(
         self,
@@ -228,7 +211,7 @@ class Optimizer(torch.optim.Optimizer):
             with torch.no_grad():
                 self._check_model()
                 is_usable = trainee.check_start() or closure is not None
-            with self._stepping(), self._parts.schedule.step():
+            with self._lifetime.stepping(), self._parts.schedule.step():
                 return self._step(closure, count, value, is_usable)
         except BaseException:
             # A gradient scaler removes these only if the step returns.
@@ -270,7 +253,7 @@ class Optimizer(torch.optim.Optimizer):
     def sync(self) -> None:
         """Has a round now, as at the end of training. All members must come to it."""
         trainee = self._open_trainee()
-        with self._stepping(), torch.no_grad():
+        with self._lifetime.stepping(), torch.no_grad():
             self._check_model()
             self._parts.schedule.prepare()
             trainee.sync()
@@ -278,7 +261,7 @@ class Optimizer(torch.optim.Optimizer):
     def report(self, loss: Any) -> None:
         """Gives the console a loss, where something else calls ``step()``."""
         # An ``on_round`` function may call this in the rounds of ``close()``.
-        trainee = self._trainee if self._is_stepping else self._open_trainee()
+        trainee = self._trainee if self._lifetime.is_stepping else self._open_trainee()
         trainee.report(options.loss(loss))
 
     def on_round(self, callback: Callback) -> Callback:
@@ -331,11 +314,7 @@ class Optimizer(torch.optim.Optimizer):
         round is not shared. That is the default in another thread than the one that
         steps, and while an exception is on its way out.
         """
-        if wait is None:
-            is_others = self._thread is not threading.current_thread()
-            wait = not (is_others and self._thread.is_alive())
-            wait = wait and not _failure.is_block_cut_short()
-        self._leave(finishes=wait, waits=wait)
+        self._lifetime.close(wait)
 
     @property
     def name(self) -> str:
@@ -388,64 +367,11 @@ class Optimizer(torch.optim.Optimizer):
         with _failure.leaving_block(error):
             self.close()
 
-    def __del__(self) -> None:
-        if self in _made:
-            self._hand_over()
-
     def __repr__(self) -> str:
         return f"<Optimizer {self.name} of run {self.run!r}, {self.mode}>"
 
-    def _hand_over(self) -> None:
-        """The script has ended, or dropped this, and has no more use for the model."""
-        trainee = self._trainee
-        if self._closed or os.getpid() != self._pid or isinstance(trainee, Gossiper):
-            return
-        is_own = self._thread is threading.current_thread()
-        if not is_own or not trainee.has_stepped or _failure.is_script_cut_short():
-            return
-        if not self._parts.ranks.is_alone:
-            # The other ranks may have gone already.
-            trainee.warn("has left with no last round: call close() on all ranks")
-        elif self._versions != self._read_versions() and not self._is_edited:
-            trainee.warn("has left with no last round, as its weights were replaced")
-        elif not trainee.ask(lambda speaker: speaker.link.member.has_lost_agent()):
-            self._leave(finishes=True, waits=False)
-
-    def _read_versions(self) -> list[int]:
-        """torch counts each tensor's changes in place."""
-        return [parameter._version for parameter in self._parts.parameters]
-
-    def _leave(self, finishes: bool, waits: bool) -> None:
-        if os.getpid() != self._pid:
-            return
-        trainee = self._trainee
-        can_finish = not (
-            self._closed or self._is_stepping or self._parts.ranks.is_dissolved
-        )
-        self._closed = True
-        try:
-            if finishes and can_finish and isinstance(trainee, Trainee):
-                with self._stepping(), torch.no_grad():
-                    self._parts.schedule.prepare()
-                    Closing(trainee, waits, _blocked_by_sibling(self)).run()
-        finally:
-            trainee.close()
-
-    @contextmanager
-    def _stepping(self) -> Iterator[None]:
-        self._thread, before = threading.current_thread(), self._is_stepping
-        self._is_stepping = True
-        self._is_edited |= self._versions not in (None, self._read_versions())
-        try:
-            yield
-        finally:
-            self._is_stepping, self._versions = before, self._read_versions()
-
     def _open_trainee(self) -> Trainee | Gossiper:
-        if self._closed:
-            raise Error("this optimizer is closed")
-        if os.getpid() != self._pid:
-            raise Error("this optimizer belongs to another process", "make one in each")
+        self._lifetime.check_open()
         return self._trainee
 
     def _samples(self, samples: float | None) -> float:
@@ -462,50 +388,6 @@ class Optimizer(torch.optim.Optimizer):
         if not self._is_model_checked:
             self._parts.model.check_unchanged()
             self._is_model_checked = True
-
-
-def _register(optimizer: Optimizer) -> None:
-    with _made_lock:
-        _made.add(optimizer)
-    # The last to be registered runs first, and so before the sockets are closed.
-    atexit.unregister(_hand_over_all)
-    atexit.register(_hand_over_all)
-
-
-def _open_ones() -> list[Optimizer]:
-    with _made_lock:
-        return [o for o in _made if not o._closed and o._pid == os.getpid()]
-
-
-def _hand_over_all() -> None:
-    for optimizer in _open_ones():
-        optimizer._hand_over()
-
-
-def _blocked_by_sibling(closing: Optimizer) -> Callable[[], bool]:
-    """Whether this process has another member of the run, which no thread can step."""
-    began = time.monotonic()
-
-    def is_blocked() -> bool:
-        threads = [o._thread for o in _open_ones() if o.run == closing.run]
-        is_late = time.monotonic() - began > _THREAD_GRACE
-        return any(
-            t is closing._thread or (is_late and not t.is_alive()) for t in threads
-        )
-
-    return is_blocked
-
-
-def _check_unwrapped(model: Model) -> None:
-    """Two members in one thread would each wait in a round that the other blocks."""
-    for other in _open_ones():
-        if model.overlaps(other._parts.model) or other._parts.model.overlaps(model):
-            raise InvalidArgument(
-                f"this model already has a zwerm.Optimizer, in run {other.run!r}, and "
-                "two would wait for each other",
-                "wrap all its optimizers at once: zwerm.Optimizer([muon, adamw], ...); "
-                "to replace the first, close() it",
-            )
 
 
 def _check_room(mode: str, parameters: list[torch.Tensor]) -> None:

@@ -56,10 +56,8 @@ fn every_remedy_is_a_command_even_with_an_odd_name() {
         ShowRounds(run()),
         ShowTraining(run()),
         StopTraining(run(), node()),
-        ForgetRun {
-            run: run(),
-            only_set_aside: true,
-        },
+        ShowCheckpoints(run()),
+        ForgetSetAside(run()),
         ShowGraph(run()),
         RewireAsRing(run()),
         ShowEvents(Vec::new()),

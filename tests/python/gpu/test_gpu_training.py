@@ -1,6 +1,8 @@
 """Every training mode on the device, against its rule in one process on the CPU."""
 
+import importlib.util
 import io
+import json
 import math
 
 import pytest
@@ -324,3 +326,60 @@ def test_the_whole_model_is_shared_kept_saved_and_resumed(cluster, mode, tmp_pat
     assert saved["3.running_mean"].any()
     for own in (*members, member(2, 9)):
         torch.testing.assert_close(dict(own.net.state_dict()), saved, rtol=0, atol=0)
+
+
+TRAINERS = {
+    "transformers": """
+        settings = transformers.TrainingArguments(
+            folder, max_steps=40, learning_rate=0.01, fp16=True, report_to=[],
+            gradient_accumulation_steps=2, disable_tqdm=True, logging_strategy="no",
+        )
+        trainer = transformers.Trainer(net, settings, train_dataset=data)
+        trainer.remove_callback(transformers.PrinterCallback)
+        zwerm.attach(trainer, run=RUN, **options)
+        trainer.train()
+    """,
+    "pytorch_lightning": """
+        import pytorch_lightning as lightning
+        class Module(lightning.LightningModule):
+            def training_step(self, batch):
+                return self.net(**batch).loss
+            def configure_optimizers(self):
+                return torch.optim.AdamW(self.parameters(), lr=0.01)
+        module = Module()
+        module.net = net
+        trainer = lightning.Trainer(
+            max_steps=40, precision="16-mixed", devices=1, barebones=True
+        )
+        zwerm.attach(trainer, run=RUN, **options)
+        trainer.fit(module, torch.utils.data.DataLoader(data, 8))
+    """,
+}
+
+
+@needs_gpu
+@pytest.mark.parametrize("mode", ["gradients", "diloco"])
+@pytest.mark.parametrize("library", TRAINERS)
+def test_attached_trainers_learn_in_fp16_and_end_alike(
+    cluster, library, mode, tmp_path
+):
+    for needed in ("transformers", "accelerate", library):
+        if not importlib.util.find_spec(needed):
+            pytest.skip(f"attach was not tested: {needed} is not installed")
+    source = f"""
+        import json, torch, transformers
+        folder, options = {str(tmp_path)!r}, dict(mode={mode!r}, sync_every=2)
+        torch.manual_seed(0)
+        net = transformers.GPT2LMHeadModel(transformers.GPT2Config(
+            vocab_size=16, n_positions=8, n_embd=32, n_layer=1, n_head=2
+        ))
+        rows = (torch.arange(8) + torch.arange(4096)[:, None]) % 16
+        data = [dict(input_ids=row, labels=row) for row in rows]
+        {TRAINERS[library]}
+        loss = net.cpu().eval()(rows[:16], labels=rows[:16]).loss.item()
+        print(json.dumps([loss, [p.sum().item() for p in net.parameters()]]))
+    """
+    scripts = [cluster.script(node, source) for node in range(2)]
+    first, second = (json.loads(s.stdout.readlines()[-1]) for s in scripts)
+    assert first == second
+    assert first[0] < 0.5 * math.log(16)
