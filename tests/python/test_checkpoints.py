@@ -162,6 +162,19 @@ def test_a_node_keeps_those_of_sixteen_runs(tmp_path):
         assert len(files(cluster)) == 16
 
 
+def test_a_node_remembers_thirty_two_runs(tmp_path):
+    with Cluster(tmp_path, nodes=1) as cluster:
+        for count in range(1, 34):
+            cluster.run = str(count)
+            member = Trainee(cluster, 0, min_members=1, checkpoint_every=False)
+            with member.optimizer:
+                member.step()
+        runs = cluster.zwerm("train", "list", "--all")["runs"]
+        assert sorted(int(run["name"]) for run in runs if run["round"]) == [
+            *range(2, 34)
+        ]
+
+
 def test_a_timed_checkpoint_comes_without_a_script_asking(cluster):
     members = trainees(cluster, 2, checkpoint_every="300ms")
     with Background(members):

@@ -8,6 +8,8 @@ from safetensors.torch import load_file
 
 from harness import until
 from trainees import Background, Trainee, adam, flat, model, together, trainees
+from zwerm._training.export import has_base
+from zwerm._training.model import Model
 
 TOKENS = torch.arange(24).view(2, 12)
 
@@ -87,6 +89,31 @@ def test_lora_is_saved_as_an_adapter_without_its_base(cluster, tmp_path):
         loaded = loader.from_pretrained(tmp_path / "model")
         assert torch.equal(logits(loaded), logits(nets[0]))
     assert not torch.equal(logits(nets[0]), logits(llama()))
+
+
+def test_an_adapter_that_is_computed_is_still_kept(cluster, tmp_path):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    net = peft.get_peft_model(llama(), config)
+    with pytest.warns(RuntimeWarning, match="weights alone"):
+        train_to_the_end(cluster, [net], min_members=1)
+    assert cluster.zwerm("train", "save", cluster.run, tmp_path)["round"] == 5
+    [(name, value)] = load_file(tmp_path / "model.safetensors").items()
+    assert torch.equal(value, net.state_dict()[name])
+
+
+@pytest.mark.parametrize(
+    ("trained", "frozen", "is_base"),
+    [
+        (1, 2**28, False),
+        (1, 2**28 + 1, True),
+        (2**26, 2**29, False),
+        (2**26, 2**29 + 1, True),
+    ],
+)
+def test_frozen_weights_are_a_base_beyond_both_limits(trained, frozen, is_base):
+    net = torch.nn.ParameterList([torch.empty(trained), torch.empty(0)])
+    net[1] = torch.nn.Parameter(torch.empty(frozen, device="meta"), requires_grad=False)
+    assert has_base(Model({"": net}, torch.optim.SGD([net[0]]))) == is_base
 
 
 def test_a_live_run_gives_its_shared_model_and_goes_on(cluster, tmp_path):

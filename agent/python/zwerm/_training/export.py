@@ -69,7 +69,8 @@ def describe(
         ]
 
     tied = {a: tensors[b] for a, b in ours["tied"].items() if b in tensors}
-    weights, texts = {"model": listed(tensors | tied)}, {}
+    weights = {"model": listed(tensors | tied)}
+    texts: dict[str, str] = {}
     try:
         if _is_a(root, "peft", "PeftModel"):
             adapters, texts = _adapters(root, tensors | tied)
