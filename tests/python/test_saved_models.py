@@ -113,7 +113,7 @@ def test_an_adapter_that_is_computed_is_still_kept(cluster, tmp_path):
 def test_frozen_weights_are_a_base_beyond_both_limits(trained, frozen, is_base):
     net = torch.nn.ParameterList([torch.empty(trained), torch.empty(0)])
     net[1] = torch.nn.Parameter(torch.empty(frozen, device="meta"), requires_grad=False)
-    assert has_base(Model({"": net}, torch.optim.SGD([net[0]]))) == is_base
+    assert has_base(Model({"": net}, torch.optim.SGD([net[0]]), {})) == is_base
 
 
 def test_a_live_run_gives_its_shared_model_and_goes_on(cluster, tmp_path):
