@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+import golden
 from harness import LIMIT, Cluster, program, until
 from mounts import Mount
 from served import Tiny
@@ -23,7 +24,7 @@ KEEPS_NOTHING = {
     *("wait", "watch", "snapshot", "record", "replay", "completions", "man"),
     *("script", "demo", "generate", "evict", "local up", "local down", "node show"),
     *("step list", "step trigger", "step cancel", "step set", "graph show"),
-    *("train list", "serve status", "serve rebalance", "serve plan"),
+    *("train list", "train save", "serve status", "serve rebalance", "serve plan"),
     *("job list", "job show", "job cancel", "store list", "store show", "store get"),
     *("data info", "data cat", "data list", "job wait", "graph list", "cluster list"),
 }
@@ -76,6 +77,10 @@ def is_training(cluster):
     return any(t["state"] != "stopped" for t in cluster.training()["trainers"])
 
 
+def past_runs(cluster):
+    return cluster.zwerm("train", "list", "--all")["runs"]
+
+
 def has_star(cluster):
     return "star" in json.dumps(cluster.zwerm("graph", "list"))
 
@@ -111,6 +116,7 @@ CHANGES = {
     "data unmask": Change(f"set data {DATA}", has_job("unmask")),
     "data compact": Change(f"set {DATA}", has_job("compact")),
     "data checksum": Change(f"set {DATA}", has_job("checksum")),
+    "train forget": Change("test", lambda c: not past_runs(c)),
     "train start": Change("--run test", is_training),
     "train stop": Change("--run test", lambda c: not is_training(c)),
     "serve start": Change("tiny --detach", lambda c: model(c)["servers"]),
@@ -179,6 +185,7 @@ def test_on_a_full_disk_a_command_fails_clearly_or_its_change_holds(
         subprocess.run([program(), *ada, "--name", "ada"], check=True)
         cluster.kill(1)
         kill(cluster, small_disk)
+        shutil.copytree(golden.FOLDER / "kept-1", small_disk.inside, dirs_exist_ok=True)
         agent = start_alone(cluster)
 
         def crash():

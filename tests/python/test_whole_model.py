@@ -250,7 +250,9 @@ def test_the_order_of_parameters_and_groups_does_not_matter(cluster, mode):
         return Trainee(cluster, node, grouped(True), square(9), schedule, **options)
 
     saved = through_a_file(unlike[0].checkpoint())
-    assert_same(by_name(join(unlike, lambda: make(2))), by_name(alike[0]))
+    # In diloco each donor has optimizer state of its own, so there is just one.
+    unlike[1].optimizer.close(wait=False)
+    assert_same(by_name(join(unlike[:1], lambda: make(2))), by_name(alike[0]))
     cluster.run += " restored"
     restored = make(3)
     restored.optimizer.load_state_dict(saved)
@@ -308,7 +310,7 @@ def test_a_snapshot_has_the_model_by_its_bare_names_and_types(cluster):
     outer = nn.DataParallel(torch.compile(wrapped))
     optimizer = cluster.optimizer(0, adam(outer), model=outer, mode="diloco")
     replica = optimizer._trainee.replica
-    fd = snapshot.write(replica.save(own=False))
+    fd = snapshot.write(replica.save_with_frozen())
     said, size = snapshot.read(fd)["zwerm"], os.fstat(fd).st_size
     os.close(fd)
 
@@ -316,7 +318,7 @@ def test_a_snapshot_has_the_model_by_its_bare_names_and_types(cluster):
         name: tensor.to(getattr(torch, said["dtypes"][name]))
         for name, tensor in said["model"].items()
     }
-    tensors |= replica.frozen()
+    tensors |= said["frozen_weights"]
     assert said["tied"] == {"tied.weight": "2.weight", "tied.bias": "2.bias"}
     tensors |= {name: tensors[first] for name, first in said["tied"].items()}
     assert_same(tensors, dict(bare.state_dict()))
