@@ -168,7 +168,7 @@ class Optimizer(torch.optim.Optimizer):
             shapes = layout(named, said, buffers.exchanged(), widens=True)
             trays = Trays(shapes, parameters)
             link = Link(find_socket(agent), request, trays, lineage, limit)
-            checkpoints = Checkpoints(link, checkpointing, named.root)
+            checkpoints = Checkpoints(link, checkpointing, replica)
             return Speaker(link, Pace(cadence), checkpoints, least)
 
         accumulates = mode == "gradients"

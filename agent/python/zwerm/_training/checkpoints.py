@@ -17,6 +17,7 @@ from zwerm._connection import Message
 from zwerm._training import export, snapshot
 from zwerm._training.link import Link
 from zwerm._training.options import Checkpointing
+from zwerm._training.replica import Replica
 from zwerm.errors import AgentUnavailable, Error
 
 
@@ -28,9 +29,9 @@ class Kind(Enum):
 
 
 class Checkpoints:
-    def __init__(self, link: Link, every: Checkpointing, model: Any) -> None:
+    def __init__(self, link: Link, every: Checkpointing, replica: Replica) -> None:
         self.every = every
-        self._link, self._model = link, model
+        self._link, self._replica = link, replica
         self._last_time, self._last_round = time.monotonic(), 0
         self._reserve: Future[int | None] | None = None
         self._size = 0
@@ -74,7 +75,7 @@ class Checkpoints:
                 position=link.lineage.position,
                 ended=kind is Kind.FINAL,
                 set_aside=kind is Kind.SET_ASIDE,
-                model=export.describe(self._model, state["zwerm"], offset_of),
+                model=export.describe(self._replica.root, state["zwerm"], offset_of),
             )
         except (Error, OSError) as error:
             self._fail(error)
@@ -89,9 +90,11 @@ class Checkpoints:
     def _has_reserve(self) -> bool:
         """Most of a large copy's time is the kernel's, finding pages. So a thread has
         it find them first, while training goes on."""
-        if self._reserve is None and self._size and threading.main_thread().is_alive():
+        if self._reserve is None and threading.main_thread().is_alive():
             pool = ThreadPoolExecutor(1, thread_name_prefix="zwerm")
-            self._reserve = pool.submit(snapshot.reserve, self._size)
+            self._reserve = pool.submit(
+                snapshot.reserve, self._size or self._replica.size()
+            )
             pool.shutdown(wait=False)
         return self._reserve is None or self._reserve.done()
 

@@ -21,7 +21,7 @@ from zwerm._training.outliers import Screen
 from zwerm._training.ranks import is_sharded, whole
 from zwerm._training.rounds import Round
 from zwerm._training.snapshot import map_tensors
-from zwerm._training.trays import Trays, type_name
+from zwerm._training.trays import Trays, type_name, wide
 
 
 class HostState(UserDict[Any, Any]):
@@ -68,6 +68,18 @@ class Replica:
     @property
     def position(self) -> dict[str, Any]:
         return _position(vars(self))
+
+    @property
+    def root(self) -> torch.nn.Module | None:
+        return self._parts.model.root
+
+    def size(self) -> int:
+        """Roughly that of a snapshot. Unlike the other methods, it is no collective."""
+        shared = sum(p.numel() * wide(p).itemsize for p in self._parts.parameters)
+        sizes = [shared * (2 if self._name == "diloco" else 1)]
+        states = list(self._parts.inner.state.values())
+        map_tensors(states, lambda t: sizes.append(t.numel() * t.itemsize))
+        return sum(sizes)
 
     def save_with_frozen(self) -> dict[str, Any]:
         """A snapshot from which the model can be saved. It has ``frozen_weights`` of
