@@ -1,11 +1,15 @@
 """Real clusters for the tests, started with the programs in ZWERM_TEST_PROGRAMS."""
 
+import os
 from contextlib import ExitStack
 
 import pytest
 
 import hosts
 from harness import Cluster
+
+# TRL would report each trainer that a test makes to its makers.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.fixture(scope="session")
