@@ -139,3 +139,26 @@ def test_machines_end_with_one_model_that_the_agents_keep(lab, mode, tmp_path):
     saved = normed(9)
     saved.load_state_dict(load_file(tmp_path / "model.safetensors"))
     assert checksum(saved) == first["model"]
+
+
+def test_gloo_is_done_with_its_tensors_before_python_ends(lab):
+    source = """
+        import atexit, pathlib, torch, torch.distributed as dist
+        last = torch.ones(4)
+        atexit.register(lambda: print(last._use_count()))
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        inner = torch.optim.SGD([torch.zeros(4, requires_grad=True)])
+        zwerm.Optimizer(inner, RUN, process_group=dist.group.WORLD).close(wait=False)
+
+        # As on a busy machine, Gloo's threads lose their core to the one that they wake.
+        core = {min(os.sched_getaffinity(0))}
+        os.sched_setaffinity(0, core)
+        for thread in pathlib.Path("/proc/self/task").iterdir():
+            if "gloo" in (thread / "comm").read_text():
+                os.sched_setaffinity(int(thread.name), core)
+                os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+        dist.all_reduce(last)
+    """
+    script = lab[0].script(0, source)
+    assert (script.communicate()[0], script.returncode) == ("1\n", 0)

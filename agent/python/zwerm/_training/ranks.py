@@ -3,9 +3,13 @@
 Every method is a collective: all ranks call it, in the same order.
 """
 
+import atexit
 import os
+import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +21,9 @@ from zwerm._training import cores
 from zwerm.errors import InvalidArgument
 
 T = TypeVar("T")
+
+_GLOO_THREAD = "pt_gloo_runloop"
+_GLOO_LIMIT = 2.0
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -34,6 +41,19 @@ def whole(tensor: Any) -> Tensor:
     tensor = tensor.detach()
     full: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
     return full
+
+
+def _await_idle_gloo() -> None:
+    """Gloo's threads free a collective's tensors after it has returned. One that does
+    so while Python ends aborts the process, and torchrun then kills the other ranks,
+    even one that is saving the model."""
+    until = time.monotonic() + _GLOO_LIMIT
+    with suppress(OSError):
+        while time.monotonic() < until:
+            time.sleep(0.002)
+            threads = Path("/proc/self/task").glob("*/stat")
+            if not any(f"({_GLOO_THREAD}) R" in each.read_text() for each in threads):
+                return
 
 
 class Ranks:
@@ -54,6 +74,9 @@ class Ranks:
         self._has_only_nccl = self._has_nccl and "cpu" not in backends
         if group is not None:
             self._speaker = dist.get_global_rank(group, 0)
+        if "gloo" in backends:
+            atexit.unregister(_await_idle_gloo)
+            atexit.register(_await_idle_gloo)
 
     def _device(self, carries_parameters: bool) -> torch.device:
         """For a collective. A model may be moved, and a script need not set its GPU."""
