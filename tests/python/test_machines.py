@@ -151,13 +151,13 @@ def test_gloo_is_done_with_its_tensors_before_python_ends(lab):
         inner = torch.optim.SGD([torch.zeros(4, requires_grad=True)])
         zwerm.Optimizer(inner, RUN, process_group=dist.group.WORLD).close(wait=False)
 
-        # As on a busy machine, Gloo's threads lose their core to the one that they wake.
-        core = {min(os.sched_getaffinity(0))}
+        # As on a busy machine, Gloo's threads lose their core to the one they wake.
+        core, least = {min(os.sched_getaffinity(0))}, os.sched_param(0)
         os.sched_setaffinity(0, core)
         for thread in pathlib.Path("/proc/self/task").iterdir():
             if "gloo" in (thread / "comm").read_text():
                 os.sched_setaffinity(int(thread.name), core)
-                os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+                os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, least)
         dist.all_reduce(last)
     """
     script = lab[0].script(0, source)
