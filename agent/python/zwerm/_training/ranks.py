@@ -48,9 +48,10 @@ def _await_idle_gloo() -> None:
     so while Python ends aborts the process, and torchrun then kills the other ranks,
     even one that is saving the model."""
     until = time.monotonic() + _GLOO_LIMIT
-    with suppress(OSError):
-        while time.monotonic() < until:
-            time.sleep(0.002)
+    while time.monotonic() < until:
+        time.sleep(0.002)
+        # Any thread may end as it is looked at.
+        with suppress(FileNotFoundError, ProcessLookupError):
             threads = Path("/proc/self/task").glob("*/stat")
             if not any(f"({_GLOO_THREAD}) R" in each.read_text() for each in threads):
                 return
