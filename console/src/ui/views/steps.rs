@@ -226,6 +226,7 @@ fn under_way(step: &StepStatus, theme: Theme) -> Vec<Text> {
     }
     let mut facts = match (step.has_deadline, show::or_dash(step.time_left)) {
         (true, left) => format!("Its deadline is in {left}."),
+        (false, _) if step.time_left.is_none() => "It has no time limit.".to_owned(),
         (false, left) => format!("It gives up after {left} more without progress."),
     };
     if let Some(span) = step.scheduled_in.filter(|span| *span > Span::ZERO) {

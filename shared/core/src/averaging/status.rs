@@ -177,7 +177,8 @@ pub struct StepStatus {
     pub last_fault: Option<Fault>,
     /// Since it began, or how long it took.
     pub elapsed: Span,
-    /// Until it times out. Unless it `has_deadline`, progress extends this.
+    /// Until it times out. Unless it `has_deadline`, progress extends this, and a wait for a
+    /// quorum has none.
     pub time_left: Option<Span>,
     pub has_deadline: bool,
     pub scheduled_in: Option<Span>,
