@@ -130,7 +130,9 @@ fn waiting_for_the_dead_is_caught() {
 #[test]
 fn a_run_keeps_one_history_through_splits_joins_restarts_and_stray_checkpoints() {
     let mut total = training::Tally::default();
-    for seed in 0..2 * SEEDS {
+    // In these, a voter whose agent was stopped comes back with a round that the other lacks.
+    let rare = [16_433, 21_290, 22_237];
+    for seed in (0..2 * SEEDS).chain(rare) {
         total += training::run(seed, Quorum::Majority, false)
             .unwrap_or_else(|broken| panic!("seed {seed} {broken}"));
     }

@@ -17,7 +17,16 @@ import zwerm
 from forks import Forks, Script
 from harness import Cluster, until
 from mounts import Mount
-from trainees import Background, Trainee, adam, flat, model, together, trainees
+from trainees import (
+    Background,
+    Trainee,
+    adam,
+    assert_alike,
+    flat,
+    model,
+    together,
+    trainees,
+)
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 
@@ -111,6 +120,21 @@ def test_a_run_resumes_without_the_node_that_wrote_its_checkpoint(own_cluster):
     again = [Trainee(own_cluster, node, timeout=10) for node in (1, 2)]
     assert torch.equal(flat(again[1].net), weights)
     together(lambda member: member.train_to(4), again)
+
+
+def test_of_two_newcomers_that_are_cut_from_each_other_one_resumes(make_hosts):
+    hosts = make_hosts(nodes=4)
+    interrupted_at(hosts, 3)
+    hosts.cut([2], [3])
+    hosts.cut([3], [2])
+    with pytest.warns(RuntimeWarning, match="resumes"):
+        newcomers = [Trainee(hosts, node, min_members=1) for node in (2, 3)]
+    with Background(newcomers) as training:
+        until(lambda: max(len(member.rounds) for member in newcomers) > 100)
+        assert not all(member.rounds for member in newcomers)
+        hosts.heal()
+        training.round_of(newcomers)
+    assert_alike(newcomers)
 
 
 def test_a_damaged_checkpoint_is_passed_over_for_its_copy_and_made_again(own_cluster):

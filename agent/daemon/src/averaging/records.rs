@@ -4,15 +4,11 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use zwerm_core::averaging::RunRecord;
-use zwerm_core::cluster::Span;
+use zwerm_core::averaging::{RunRecord, SAVE_LIMIT};
 use zwerm_proto::Failure;
 
 use super::AveragingService;
 use crate::state::{StateDir, StateFile};
-
-/// A round waits this long for a slow disk. One that fails is a finding, and does not stop the run.
-const SAVE_LIMIT: Span = Span::secs(2);
 
 #[derive(Default, Serialize, Deserialize)]
 struct File {
@@ -32,9 +28,13 @@ pub(super) fn load(state: &Arc<StateDir>) -> Result<(Arc<StateFile>, Vec<RunReco
 impl AveragingService {
     /// Blocks.
     pub fn save_records(&self) -> Result<(), Failure> {
-        self.records_file.save(|| File {
-            runs: self.look(|machine, _| machine.records().to_vec()),
-        })
+        let mut runs = Vec::new();
+        self.records_file.save(|| {
+            runs = self.look(|machine, _| machine.records().to_vec());
+            File { runs: runs.clone() }
+        })?;
+        self.drive(|machine, now| machine.records_saved(now, &runs));
+        Ok(())
     }
 
     /// The write begins at once.

@@ -343,6 +343,11 @@ fn evict(agent: &Agent, run: &RunName, member: &MemberName, by: &str) -> Command
     let timekeeper = &agent.averaging.timekeeper;
     if agent.averaging.evict(run, member, by) || agent.sharing.evict(run, member, by) {
         timekeeper.evict((run, member), by);
+        agent.averaging.drive(|machine, now| {
+            if machine.holds_proxy(run, member) {
+                machine.dismiss(now, run, member);
+            }
+        });
         Ok(format!(
             "run {run} no longer waits for {member}, unless it steps again"
         ))

@@ -7,7 +7,7 @@ use super::directory::Directory;
 use super::gauge::Gauge;
 use super::lineage::Claim;
 use super::messages::{Answer, Ticket};
-use super::register::Register;
+use super::register::{Proxy, Register};
 use super::{Config, Cut, Cuts, MAX_GROUP, MemberCard, Message, Output, RunRecord, Stored};
 use crate::cluster::{MemberId, Moment, NodeId, NodeName, RunName, Span};
 use crate::tensor::Fingerprint;
@@ -127,6 +127,17 @@ impl Context {
     /// Whether a member that has no card has left, as opposed to being out of sight.
     pub fn has_seen_leave(&self, member: &MemberId) -> bool {
         member.node.name == self.node.name || self.directory.has_news_since(member)
+    }
+
+    pub fn has_left(&self, run: &RunName, member: &MemberId) -> bool {
+        self.has_seen_leave(member) && self.directory.live(run).all(|card| card.id != *member)
+    }
+
+    /// Whether its holder may yet use that proxy, or may have used it out of sight.
+    pub fn is_in_force(&self, run: &RunName, proxy: &Proxy) -> bool {
+        let holder = &proxy.holder.id;
+        let is_dismissed = (self.records(run)).any(|record| record.dismissed.contains(holder));
+        !is_dismissed && !self.has_left(run, holder)
     }
 
     /// Changes whenever a node's health or a ban does.

@@ -10,7 +10,7 @@ use super::lineage::Claim;
 use super::matchmaking::Line;
 use super::schema::Outline;
 use super::{Cuts, Fault, Lineage, MemberRole, RunRecord};
-use crate::cluster::{AttemptId, MemberId, MemberName, NodeId, Position, RunName, Span};
+use crate::cluster::{AttemptId, MemberId, MemberName, NodeId, Position, RunName, Span, Voter};
 use crate::tensor::{Codec, Fingerprint, Layout};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -36,11 +36,23 @@ pub enum Message {
         #[serde(default)]
         codec: Codec,
     },
+    /// Matchmaker to the agent of a voter that is away, repeated until its roll has the proxy.
+    AskProxy(Box<ProxyRequest>),
     /// Member to its groupmates on one agent, on every change and repeated until the attempt is
     /// over.
     Report(Arc<Report>),
     #[serde(other)]
     Unknown,
+}
+
+/// A group that lacks a quorum of its own would go on from `tip`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProxyRequest {
+    pub run: RunName,
+    pub tip: Position,
+    /// One of the group.
+    pub holder: Voter,
+    pub group: Vec<MemberId>,
 }
 
 /// One search of one member. A member joins at most one group on a ticket.

@@ -40,7 +40,7 @@ pub use lineage::{Footing, Lineage, Quorum, Resumes};
 pub use member::{MemberRole, MemberSpec, Rejection, Resume};
 pub use messages::{Gathered, Group, Message, Seat};
 pub use output::{Output, Steering, Timer};
-pub use register::{MAX_RECORDS, RunRecord, Stored};
+pub use register::{MAX_RECORDS, RunRecord, SAVE_LIMIT, Stored};
 pub use schema::Schema;
 pub use service::{Averaging, Outlook};
 pub use status::{

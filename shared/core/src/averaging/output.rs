@@ -25,7 +25,7 @@ pub enum Output {
     Finished(Box<StepStatus>),
     /// Announce [`super::Averaging::roll`] without delay.
     CardsChanged,
-    /// Save [`super::Averaging::records`] soon.
+    /// Save [`super::Averaging::records`] soon, and call [`super::Averaging::records_saved`].
     RecordsChanged,
     /// Stop any measurement of this node's link. If there are helpers, start one with them, and
     /// report through [`super::Averaging::surveyed`].

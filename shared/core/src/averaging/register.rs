@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::MAX_GROUP;
-use crate::cluster::{MemberId, MemberName, Moment, Position, RunName, Span, Voter};
+use crate::cluster::{MemberId, MemberName, Moment, NodeName, Position, RunName, Span, Voter};
 
 /// Beyond this many runs, one without members here is forgotten: one that has ended if there is any,
 /// and the oldest.
@@ -17,6 +17,8 @@ pub const MAX_RECORDS: usize = 32;
 const REATTACH: Span = Span::secs(3);
 /// A seat is given up only after this long, so that members which all end at once keep theirs.
 const HOLD: Span = Span::secs(1);
+/// A run waits this long for a slow disk. One that fails is a finding, and does not stop the run.
+pub const SAVE_LIMIT: Span = Span::secs(2);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RunRecord {
@@ -31,8 +33,23 @@ pub struct RunRecord {
     pub seats: Vec<SeatRecord>,
     /// Voters that will never be in a round after `tip`, and whose vote nobody inherits.
     pub released: Vec<MemberId>,
-    /// Voters of `tip` that an operator has said are gone.
+    /// Voters of `tip`, and holders of proxies, that an operator has said are gone.
     pub dismissed: Vec<MemberId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub proxy: Option<Proxy>,
+}
+
+/// An agent has given the votes of its node's members, for one round, to one member. Any group can
+/// see that a seat is empty, but only one can have its proxy.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Proxy {
+    pub of: NodeName,
+    /// It is for the round after this.
+    pub after: Position,
+    /// With the id that it is attached under.
+    pub holder: Voter,
+    /// It waits to be saved. Meanwhile it binds the agent, and gives no vote.
+    pub is_pending: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -47,6 +64,9 @@ pub struct SeatRecord {
     pub doubt: Option<Position>,
     /// It may have been in rounds that this record does not know of.
     pub has_gaps: bool,
+    /// The released voter that its trainer was before it came back, and whose rounds it still holds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub former: Option<MemberId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -94,6 +114,7 @@ impl RunRecord {
             seats: Vec::new(),
             released: Vec::new(),
             dismissed: Vec::new(),
+            proxy: None,
         }
     }
 
@@ -106,7 +127,7 @@ impl RunRecord {
         if position.history == 0 || !position.is_later_than(&self.tip) {
             return false;
         }
-        let is_news = self.ended || !self.is_like_tip(position);
+        let is_news = self.proxy.take().is_some() || self.ended || !self.is_like_tip(position);
         (self.tip, self.ended) = (position.clone(), false);
         self.dismissed.clear();
         self.prune();
@@ -125,7 +146,8 @@ impl RunRecord {
             seat.doubt.take_if(|doubt| !doubt.is_later_than(tip));
         }
         self.seats.retain(|seat| {
-            seat.occupancy == Occupancy::Attached || seat.doubt.is_some() || votes(&seat.voter.id)
+            let has_voted = votes(&seat.voter.id) || seat.former.as_ref().is_some_and(votes);
+            seat.occupancy == Occupancy::Attached || seat.doubt.is_some() || has_voted
         });
         let mut excess = self.seats.len().saturating_sub(2 * MAX_GROUP);
         self.seats.retain(|seat| {
@@ -157,6 +179,8 @@ pub(super) struct Register {
     pub stored: Vec<Stored>,
     /// Until when each seat is held for its trainer, or for an heir.
     held: BTreeMap<MemberId, Moment>,
+    /// Until when each run's proxy waits to be saved.
+    pending: BTreeMap<RunName, Moment>,
     /// The records have changed in what must be announced and saved.
     pub has_news: bool,
 }
@@ -173,6 +197,8 @@ impl Register {
     /// Takes on what an earlier life of this agent had saved.
     pub fn restore(&mut self, now: Moment, records: Vec<RunRecord>) {
         self.records = records;
+        let proxies = self.records.iter_mut().flat_map(|record| &mut record.proxy);
+        proxies.for_each(|proxy| proxy.is_pending = false);
         let seats = self.records.iter_mut().flat_map(|record| &mut record.seats);
         for seat in seats.filter(|seat| seat.occupancy != Occupancy::Vacant) {
             seat.has_gaps |= seat.occupancy == Occupancy::Attached;
@@ -188,8 +214,9 @@ impl Register {
         let mut record =
             index.map_or_else(|| RunRecord::new(run.clone()), |i| self.records.remove(i));
         let is_own = |seat: &SeatRecord| seat.life == life && seat.occupancy != Occupancy::Attached;
-        let released = &record.released;
-        (record.seats).retain(|seat| !is_own(seat) || !released.contains(&seat.voter.id));
+        let is_former =
+            |seat: &mut SeatRecord| is_own(seat) && record.released.contains(&seat.voter.id);
+        let former = record.seats.extract_if(.., is_former).last();
         let mut seats = record.seats.iter_mut();
         let id = match seats.find(|seat| is_own(seat) && seat.voter.name == voter.name) {
             Some(seat) => {
@@ -205,6 +232,7 @@ impl Register {
                     entered: None,
                     doubt: None,
                     has_gaps: false,
+                    former: former.map(|seat| seat.voter.id),
                 });
                 voter.id
             }
@@ -309,11 +337,48 @@ impl Register {
         });
     }
 
-    /// Says whether that run has such voters.
-    pub fn dismiss(&mut self, run: &RunName, is_gone: impl Fn(&MemberName) -> bool) -> bool {
+    pub fn give_proxy(&mut self, now: Moment, run: &RunName, proxy: Proxy) {
+        self.pending.insert(run.clone(), now + SAVE_LIMIT);
+        self.change(run, |record| {
+            (record.is_own, record.proxy) = (true, Some(proxy));
+            true
+        });
+    }
+
+    pub fn drop_proxy(&mut self, run: &RunName) {
+        self.change(run, |record| record.proxy.take().is_some());
+    }
+
+    /// Those records are now on disk.
+    pub fn note_saved(&mut self, saved: &[RunRecord]) {
+        for on_disk in saved {
+            if self
+                .get(&on_disk.run)
+                .is_some_and(|own| own.proxy == on_disk.proxy)
+            {
+                self.confirm_proxy(&on_disk.run);
+            }
+        }
+    }
+
+    fn confirm_proxy(&mut self, run: &RunName) {
+        self.pending.remove(run);
+        self.change(run, |record| {
+            (record.proxy.as_mut()).is_some_and(|proxy| std::mem::take(&mut proxy.is_pending))
+        });
+    }
+
+    /// Says whether that run has such voters, or `holders` of proxies.
+    pub fn dismiss(
+        &mut self,
+        run: &RunName,
+        holders: &[Voter],
+        is_gone: impl Fn(&MemberName) -> bool,
+    ) -> bool {
         self.change(run, |record| {
             let doubts = record.seats.iter().filter_map(|seat| seat.doubt.as_ref());
             let voters = doubts.chain([&record.tip]).flat_map(|of| of.voters.iter());
+            let voters = voters.chain(holders);
             let gone: Vec<_> = voters.filter(|voter| is_gone(&voter.name)).collect();
             for voter in &gone {
                 if !record.dismissed.contains(&voter.id) {
@@ -335,6 +400,10 @@ impl Register {
     /// Ends the holds that are over. A run that `goes_on` then has its empty seats given up, so
     /// that its quorum no longer counts them. One that has stopped keeps them for heirs.
     pub fn review(&mut self, now: Moment, goes_on: impl Fn(&RunRecord) -> bool) {
+        let overdue = self.pending.extract_if(.., |_, until| *until <= now);
+        for (run, _) in overdue.collect::<Vec<_>>() {
+            self.confirm_proxy(&run);
+        }
         self.held.retain(|_, until| now < *until);
         let is_due = |id: &MemberId| !self.held.contains_key(id);
         for record in &mut self.records {
@@ -350,7 +419,9 @@ impl Register {
     }
 
     pub fn next_deadline(&self) -> Option<Moment> {
-        self.held.values().min().copied()
+        (self.held.values().chain(self.pending.values()))
+            .min()
+            .copied()
     }
 
     fn seat(&mut self, run: &RunName, id: &MemberId) -> Option<&mut SeatRecord> {

@@ -4,7 +4,8 @@
 //! half of the last round's members, or exactly half with the first of them. Those that are known
 //! to be gone leave the count. A group without that quorum goes on only if no other can, or if it
 //! has taken over from members that died. It then starts a branch, so that a newer state which
-//! turns up later is recognised as such.
+//! turns up later is recognised as such. Either way it must hold a quorum of votes that no other
+//! group can have: its voters' own, those of the dead that it succeeds, and any by [`Proxy`].
 
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -12,8 +13,8 @@ use super::Lineage;
 use super::commit::Ballot;
 use super::context::Context;
 use super::lineage::Quorum;
-use super::messages::Seek;
-use super::register::{Occupancy, RunRecord, SeatRecord};
+use super::messages::{ProxyRequest, Seek};
+use super::register::{Occupancy, Proxy, RunRecord, SeatRecord};
 use crate::cluster::{AttemptId, MemberName, Position, RunName, Voter, latest};
 
 /// What has become of a voter.
@@ -72,6 +73,8 @@ pub(super) enum Verdict {
 pub(super) struct Mandate {
     /// Members that may be about to start again, with a newer state. They are worth a short wait.
     pub expected: Vec<MemberName>,
+    /// It is void until the agents of those voters have granted that request.
+    pub lacks: Option<(Vec<Voter>, ProxyRequest)>,
     /// Who must know of a result before it is committed, the one that breaks ties first. Those that
     /// are not in the group are `None`.
     electorate: Option<Vec<Option<MemberName>>>,
@@ -111,21 +114,24 @@ pub(super) fn decide(cx: &Context, run: &RunName, group: &[&Seek]) -> Option<Ver
         .collect();
     let base = &holders.first()?.1.position;
     let own = group.iter().filter_map(|seek| seek.record.as_deref());
-    let poll = Poll {
+    let mut poll = Poll {
         cx,
         run,
         group,
         base,
         records: own.chain(cx.records(run)).collect(),
+        proxies: Vec::new(),
     };
     let is_under_way = holders.iter().any(|(_, lineage, _)| lineage.is_voter());
     let tip = poll.tip(is_under_way);
+    poll.proxies = poll.proxies_at(tip);
     let voters = holders.iter().map(|&(name, _, id)| Voter {
         name: name.clone(),
         id: id.clone(),
     });
     let mut mandate = Mandate {
         expected: Vec::new(),
+        lacks: None,
         electorate: None,
         starts_branch: !is_under_way,
         position: Position {
@@ -155,6 +161,8 @@ struct Poll<'a> {
     base: &'a Position,
     /// Those that came with the group first, as they are the freshest.
     records: Vec<&'a RunRecord>,
+    /// Those for the round after the tip.
+    proxies: Vec<&'a Proxy>,
 }
 
 impl<'a> Poll<'a> {
@@ -170,13 +178,15 @@ impl<'a> Poll<'a> {
         let is_resuming = !last.any(|own| matches!(own, Present | Unsure));
         mandate.starts_branch |=
             !is_at_tip || last.any(|own| !matches!(own, Present | Away { is_sure: true }));
+        mandate.lacks = tip.and_then(|tip| self.lack(tip, &last));
         let seats = self.records.iter().flat_map(|record| &record.seats);
         let doubts = seats.filter_map(|seat| seat.doubt_after(tip.unwrap_or(self.base)));
         let doubts = doubts.map(|doubt| self.count(&doubt.voters));
         let counts: Vec<_> = doubts.chain([last]).collect();
         let all = counts.iter().flat_map(|count| &count.0);
         let absent = all.filter(|(_, own)| *own == Absent);
-        let mut absent: Vec<_> = absent.map(|(voter, _)| voter.name.clone()).collect();
+        let absent = absent.map(|(voter, _)| self.proxy_elsewhere(voter).unwrap_or(voter));
+        let mut absent: Vec<_> = absent.map(|voter| voter.name.clone()).collect();
         absent.sort();
         absent.dedup();
         let takes_over = |count: &Count| {
@@ -199,6 +209,63 @@ impl<'a> Poll<'a> {
         absent.retain(|name| !mandate.expected.contains(name));
         mandate.expected.extend(absent);
         Verdict::Go(Box::new(mandate))
+    }
+
+    /// The proxies that the group must still ask for.
+    fn lack(&self, tip: &Position, last: &Count) -> Option<(Vec<Voter>, ProxyRequest)> {
+        use Attendance::{Dismissed, Present, Released, Succeeded, Unsure};
+        // If all have left the count, their agents are still the ones to choose between two groups.
+        let count = match last.0.is_empty() {
+            true => Count(tip.voters.iter().map(|voter| (voter, Released)).collect()),
+            false => last.without(Dismissed),
+        };
+        let held = |(voter, own)| match matches!(own, Unsure | Succeeded) || self.has_proxy(voter) {
+            true => (voter, Present),
+            false => (voter, own),
+        };
+        let count = Count(count.0.into_iter().map(held).collect());
+        if count.0.is_empty() || count.has_quorum(|own| own == Present) {
+            return None;
+        }
+        let first = self.group.iter().find_map(|seek| seek.claim())?;
+        let members = self.group.iter().map(|seek| seek.ticket.member.clone());
+        let request = ProxyRequest {
+            run: self.run.clone(),
+            tip: tip.clone(),
+            holder: Voter {
+                name: first.name.clone(),
+                id: first.id.clone(),
+            },
+            group: members.collect(),
+        };
+        let lacking = count.without(Present).0.into_iter();
+        Some((lacking.map(|(voter, _)| voter.clone()).collect(), request))
+    }
+
+    fn proxies_at(&self, tip: Option<&Position>) -> Vec<&'a Proxy> {
+        let proxies = self.records.iter().flat_map(|record| &record.proxy);
+        let proxies = proxies.filter(|own| tip.is_some_and(|tip| tip.is_same(&own.after)));
+        let counts =
+            |own: &&Proxy| self.is_in_group(&own.holder) || self.cx.is_in_force(self.run, own);
+        proxies.filter(counts).collect()
+    }
+
+    fn has_proxy(&self, voter: &Voter) -> bool {
+        (self.proxies_of(voter)).any(|proxy| !proxy.is_pending && self.is_in_group(&proxy.holder))
+    }
+
+    /// The member of another group that has this one's vote.
+    fn proxy_elsewhere(&self, voter: &Voter) -> Option<&'a Voter> {
+        let mut holders = self.proxies_of(voter).map(|proxy| &proxy.holder);
+        holders.find(|holder| !self.is_in_group(holder))
+    }
+
+    fn proxies_of(&self, voter: &Voter) -> impl Iterator<Item = &'a Proxy> {
+        (self.proxies.iter().copied()).filter(|proxy| proxy.of == voter.id.node.name)
+    }
+
+    fn is_in_group(&self, holder: &Voter) -> bool {
+        (self.group.iter()).any(|seek| seek.ticket.member == holder.id)
     }
 
     fn known(&self) -> impl Iterator<Item = &'a Position> {
@@ -253,6 +320,9 @@ impl<'a> Poll<'a> {
     }
 
     fn attendance(&self, voter: &Voter) -> Attendance {
+        if self.proxy_elsewhere(voter).is_some() {
+            return Attendance::Absent;
+        }
         let seat = self.seat(voter);
         let is_sure = seat.is_some_and(|seat| seat.is_sure_of(self.base));
         let is_own = |lineage: &&Lineage| lineage.voter.as_ref() == Some(&voter.id);
@@ -271,7 +341,7 @@ impl<'a> Poll<'a> {
         let is_released = (self.records.iter()).any(|record| record.released.contains(&voter.id));
         let may_return = match occupancy {
             Some(own) => matches!(own, Occupancy::Suspended | Occupancy::Awaited),
-            None => is_released && !self.cx.has_seen_leave(&voter.id),
+            None => is_released && (!self.cx.has_seen_leave(&voter.id) || self.is_back(voter)),
         };
         let mut tips = self.records.iter().map(|record| &record.tip);
         // It would return with rounds that this group lacks.
@@ -309,6 +379,16 @@ impl<'a> Poll<'a> {
     fn seat(&self, voter: &Voter) -> Option<&'a SeatRecord> {
         let mut seats = self.records.iter().flat_map(|record| &record.seats);
         seats.find(|seat| seat.voter.id == voter.id)
+    }
+
+    /// Whether a released voter's trainer has attached again, and is not in this group.
+    fn is_back(&self, voter: &Voter) -> bool {
+        let mut seats = self.records.iter().flat_map(|record| &record.seats);
+        let seat = seats.find(|seat| seat.former.as_ref() == Some(&voter.id));
+        seat.is_some_and(|seat| {
+            let mut lineages = self.group.iter().filter_map(|seek| seek.lineage.as_ref());
+            seat.occupancy != Occupancy::Vacant && lineages.all(|own| own.life != seat.life)
+        })
     }
 
     fn is_dismissed(&self, voter: &Voter) -> bool {

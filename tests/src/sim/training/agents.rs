@@ -94,8 +94,9 @@ impl World {
 
     pub fn save_records(&mut self, index: usize) {
         let host = &mut self.hosts[index];
-        if let Some(agent) = &host.agent {
+        if let Some(agent) = &mut host.agent {
             host.records = agent.averaging.records().to_vec();
+            (agent.averaging).records_saved(agent.clock.read(self.now), &host.records);
         }
     }
 

@@ -20,6 +20,8 @@ pub enum Weather {
     /// Cuts, joins and agents' restarts, and no trainer dies. No round may be lost.
     Cuts,
     Chaos,
+    /// The two founders die, and newcomers that are cut from each other vie to go on.
+    Succession,
 }
 
 #[derive(Clone, Debug)]
@@ -60,18 +62,19 @@ pub struct Scenario {
 
 impl Scenario {
     pub fn draw(rng: &mut Rng) -> Self {
-        let weather = match rng.random_range(0..10) {
+        let weather = match rng.random_range(0..12) {
             0 => Weather::Split,
             1 => Weather::Blackout,
             2..6 => Weather::Cuts,
-            _ => Weather::Chaos,
+            6..10 => Weather::Chaos,
+            _ => Weather::Succession,
         };
-        let nodes = rng.random_range(2..=6);
-        let is_rough = matches!(weather, Weather::Cuts | Weather::Chaos);
-        let founders = if is_rough {
-            rng.random_range(2..=nodes)
-        } else {
-            nodes
+        let nodes = rng.random_range(if weather == Weather::Succession { 4 } else { 2 }..=6);
+        let is_rough = !matches!(weather, Weather::Split | Weather::Blackout);
+        let founders = match weather {
+            Weather::Split | Weather::Blackout => nodes,
+            Weather::Cuts | Weather::Chaos => rng.random_range(2..=nodes),
+            Weather::Succession => 2,
         };
         let mut faults = Vec::new();
         for node in 0..nodes {
@@ -97,6 +100,12 @@ impl Scenario {
             Weather::Cuts | Weather::Chaos => {
                 for _ in 0..rng.random_range(1..=8) {
                     faults.extend(trouble(rng, nodes, weather == Weather::Chaos));
+                }
+            }
+            Weather::Succession => {
+                faults.extend(succession(rng, nodes));
+                for _ in 0..rng.random_range(0..3) {
+                    faults.extend(trouble(rng, nodes, true));
                 }
             }
         }
@@ -125,6 +134,23 @@ fn reboot(node: usize, at: Span, back: Span, start: Start) -> [(Span, Fault); 4]
         (back, Fault::StartAgent(node)),
         (back + Span::secs(1), Fault::StartTrainer(node, start)),
     ]
+}
+
+fn succession(rng: &mut Rng, nodes: usize) -> Vec<(Span, Fault)> {
+    let newcomers = (1 << nodes) - 4;
+    let cut = match rng.random_bool(0.5) {
+        true => Fault::Cut(newcomers, newcomers),
+        false => Fault::Cut(1 << rng.random_range(2..nodes), (1 << nodes) - 1),
+    };
+    let end = FIRST_FAULT + STORM + LONG_SPLIT;
+    let cut_at = FIRST_FAULT + up_to(rng, Span::secs(10));
+    let mut faults = vec![(cut_at, cut), (end, Fault::Heal)];
+    for node in 0..2 {
+        let at = FIRST_FAULT + Span::secs(4) + up_to(rng, Span::secs(4));
+        faults.push((at, Fault::KillTrainer(node)));
+        faults.push((at + up_to(rng, end), Fault::StartTrainer(node, start(rng))));
+    }
+    faults
 }
 
 fn trouble(rng: &mut Rng, nodes: usize, kills: bool) -> Vec<(Span, Fault)> {

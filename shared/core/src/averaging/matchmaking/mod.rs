@@ -55,6 +55,8 @@ pub(super) struct Matchmaker {
     /// What the pool was last told, and when it is to be told what has changed since.
     told: Option<(usize, Vec<MemberName>)>,
     tell_at: Option<Moment>,
+    /// When proxies were last asked for.
+    asked: Option<Moment>,
 }
 
 impl Matchmaker {
@@ -71,6 +73,7 @@ impl Matchmaker {
             starts: None,
             told: None,
             tell_at: None,
+            asked: None,
         }
     }
 
@@ -197,6 +200,9 @@ impl Matchmaker {
             }
         } else if self.refuse_if_stranded(cx, &assessment) {
             return true;
+        }
+        if let Some(obstacle) = &obstacle {
+            self.ask_for_proxies(cx, obstacle);
         }
         self.starts = assessment.starts;
         self.tell(cx, assessment, obstacle);

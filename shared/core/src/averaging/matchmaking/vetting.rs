@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 
 use super::Matchmaker;
 use super::assessment::{Seeker, end_of_wait};
+use crate::averaging::config::RESEND;
 use crate::averaging::context::Context;
 use crate::averaging::lineage::{Footing, Lead};
-use crate::averaging::messages::{Answer, Seek};
+use crate::averaging::messages::{Answer, ProxyRequest, Seek};
 use crate::averaging::voting::{Mandate, Verdict, decide};
-use crate::averaging::{Fault, FaultKind};
-use crate::cluster::{MemberName, Moment, list};
+use crate::averaging::{Fault, FaultKind, Message};
+use crate::cluster::{MemberName, Moment, NodeId, Voter, list};
 
 impl Matchmaker {
     /// Sends those that must catch up away, and says whether there were any. Until a group is
@@ -65,6 +66,22 @@ pub(super) struct Obstacle {
     pub lacks_quorum: bool,
     /// When the group starts all the same.
     pub until: Option<Moment>,
+    /// The agents that can remove it, and what they must be asked.
+    pub request: Option<(BTreeSet<NodeId>, ProxyRequest)>,
+}
+
+impl Obstacle {
+    fn of_proxies(voters: Vec<Voter>, request: ProxyRequest) -> Self {
+        let agents = voters.iter().map(|voter| voter.id.node.clone()).collect();
+        let awaited: Vec<_> = voters.into_iter().map(|voter| voter.name).collect();
+        Self {
+            text: format!("the agent of {} to pass on its vote", list(&awaited)),
+            awaited,
+            lacks_quorum: true,
+            until: None,
+            request: Some((agents, request)),
+        }
+    }
 }
 
 impl From<String> for Obstacle {
@@ -77,6 +94,17 @@ impl From<String> for Obstacle {
 }
 
 impl Matchmaker {
+    /// The seekers' own repeats bring the next try.
+    pub(super) fn ask_for_proxies(&mut self, cx: &mut Context, obstacle: &Obstacle) {
+        let is_due = self.asked.is_none_or(|at| cx.now - at >= RESEND * 0.5);
+        if let Some((agents, request)) = obstacle.request.as_ref().filter(|_| is_due) {
+            self.asked = Some(cx.now);
+            for agent in agents {
+                cx.send(agent, Message::AskProxy(Box::new(request.clone())));
+            }
+        }
+    }
+
     /// Whether those seekers can be a group. The mandate is for a run that has a history.
     pub(super) fn admit(
         &self,
@@ -99,10 +127,13 @@ impl Matchmaker {
                 ),
                 awaited: absent,
                 lacks_quorum: true,
-                until: None,
+                ..Obstacle::default()
             }),
             Some(Verdict::Go(mandate)) if mandate.expected.is_empty() || cx.now >= until => {
-                Ok(Some(mandate))
+                match mandate.lacks {
+                    Some((voters, request)) => Err(Obstacle::of_proxies(voters, request)),
+                    None => Ok(Some(mandate)),
+                }
             }
             Some(Verdict::Go(mandate)) => Err(Obstacle {
                 text: format!(
@@ -110,8 +141,8 @@ impl Matchmaker {
                     list(&mandate.expected)
                 ),
                 awaited: mandate.expected,
-                lacks_quorum: false,
                 until: Some(until),
+                ..Obstacle::default()
             }),
         }
     }

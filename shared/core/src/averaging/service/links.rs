@@ -40,7 +40,7 @@ impl Averaging {
         self.cx.bans.forget(node);
         let runs: Vec<_> = self.records().iter().map(|own| own.run.clone()).collect();
         for run in runs {
-            self.cx.register.dismiss(&run, |name| name.node() == *node);
+            self.dismiss_all(&run, |name| name.node() == *node);
         }
         self.settle();
     }

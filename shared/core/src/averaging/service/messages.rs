@@ -60,6 +60,7 @@ impl Averaging {
                     self.matchmaker_agenda.wake(run);
                 }
             }
+            Message::AskProxy(request) => self.consider_proxy(&request),
             Message::Report(report) if report.via.as_ref() == Some(&self.cx.node) => {
                 let to = report.node.clone();
                 if report.from.member.node == *from && to.name != self.cx.node.name {

@@ -1,9 +1,11 @@
 //! Keeping this agent's register of training runs: see [`crate::averaging::register`].
 
-use super::Averaging;
+use super::{Attached, Averaging};
 use crate::averaging::directory::Change;
+use crate::averaging::messages::ProxyRequest;
+use crate::averaging::register::Proxy;
 use crate::averaging::{Lineage, MemberCard, Output, RunRecord, Stored};
-use crate::cluster::{MemberId, MemberName, Moment, Position, RunName, latest};
+use crate::cluster::{MemberId, MemberName, Moment, Position, RunName, Voter, latest};
 
 impl Averaging {
     /// What must outlast this agent.
@@ -19,6 +21,13 @@ impl Averaging {
     /// Takes on the records of this agent's last life, before any member attaches.
     pub fn restore_records(&mut self, now: Moment, records: Vec<RunRecord>) {
         self.cx.register.restore(now, records);
+    }
+
+    /// Those records are on disk.
+    pub fn records_saved(&mut self, now: Moment, records: &[RunRecord]) {
+        self.set_time(now);
+        self.cx.register.note_saved(records);
+        self.settle();
     }
 
     /// This node now keeps those checkpoints.
@@ -42,7 +51,7 @@ impl Averaging {
     /// An operator says that a member is gone. Says whether the run's quorum counted it.
     pub fn dismiss(&mut self, now: Moment, run: &RunName, name: &MemberName) -> bool {
         self.set_time(now);
-        let was_voter = self.cx.register.dismiss(run, |voter| voter == name);
+        let was_voter = self.dismiss_all(run, |voter| voter == name);
         self.settle();
         was_voter
     }
@@ -62,6 +71,62 @@ impl Averaging {
             self.cx.register.suspend(&member.spec.run, voter);
         }
         self.detach(now, id, deed);
+    }
+
+    pub fn holds_proxy(&self, run: &RunName, name: &MemberName) -> bool {
+        self.proxy_holders(run).iter().any(|own| own.name == *name)
+    }
+
+    fn proxy_holders(&self, run: &RunName) -> Vec<Voter> {
+        let proxies = self.cx.records(run).flat_map(|record| &record.proxy);
+        proxies.map(|proxy| proxy.holder.clone()).collect()
+    }
+
+    pub(super) fn dismiss_all(
+        &mut self,
+        run: &RunName,
+        is_gone: impl Fn(&MemberName) -> bool,
+    ) -> bool {
+        let holders = self.proxy_holders(run);
+        self.cx.register.dismiss(run, &holders, is_gone)
+    }
+
+    /// Gives the proxy, unless the run has moved on, another is in force, or a member here may be
+    /// in another group.
+    pub(super) fn consider_proxy(&mut self, request: &ProxyRequest) {
+        let ProxyRequest {
+            run,
+            tip,
+            holder,
+            group,
+        } = request;
+        self.cx.register.witness(run);
+        self.cx.register.advance(run, tip);
+        let Some(record) = self.cx.register.get(run) else {
+            return;
+        };
+        let has_moved_on = record.tip.history == tip.history && record.tip.is_later_than(tip);
+        let given = record.proxy.as_ref().filter(|own| own.after.is_same(tip));
+        let stands = |own: &Proxy| group.contains(&own.holder.id) || self.cx.is_in_force(run, own);
+        let is_rival = |Attached { member, step }: &Attached| {
+            let is_at_work = (step.as_ref()).is_some_and(|step| step.is_loaded() || !member.frozen);
+            let votes = member.spec.run == *run && member.voter().is_some() && !member.follows();
+            votes && is_at_work && !group.contains(&member.id)
+        };
+        if has_moved_on
+            || given.is_some_and(stands)
+            || self.cx.has_left(run, &holder.id)
+            || self.members.values().any(is_rival)
+        {
+            return;
+        }
+        let proxy = Proxy {
+            of: self.cx.node.name.clone(),
+            after: tip.without_voters(),
+            holder: holder.clone(),
+            is_pending: true,
+        };
+        self.cx.register.give_proxy(self.cx.now, run, proxy);
     }
 
     /// Brings this agent's record of a run up to date with the directory.
@@ -89,6 +154,14 @@ impl Averaging {
     }
 
     pub(super) fn review_records(&mut self) {
+        // Once its holder's node is down, nobody could tell that a proxy had lapsed.
+        let has_lapsed = |record: &&RunRecord| {
+            (record.proxy.as_ref()).is_some_and(|own| self.cx.has_left(&record.run, &own.holder.id))
+        };
+        let lapsed = self.records().iter().filter(has_lapsed);
+        for run in lapsed.map(|own| own.run.clone()).collect::<Vec<_>>() {
+            self.cx.register.drop_proxy(&run);
+        }
         let (directory, register) = (&self.cx.directory, &mut self.cx.register);
         register.review(self.cx.now, |record| {
             let is_at_work = |card: &MemberCard| {

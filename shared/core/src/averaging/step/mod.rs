@@ -161,6 +161,11 @@ impl Step {
         }
     }
 
+    /// Its tensors are in place, so it goes on even if its trainer is frozen.
+    pub fn is_loaded(&self) -> bool {
+        self.loaded
+    }
+
     /// Whether it has a group, or has lost one: no time to measure a link.
     pub fn is_pressed(&self) -> bool {
         self.retries > 0 || matches!(self.phase, Phase::Grouped(_))
