@@ -339,6 +339,32 @@ TRAINERS = {
         zwerm.attach(trainer, run=RUN, **options)
         trainer.train()
     """,
+    "trl": """
+        import datasets, peft, tokenizers, trl
+        # LoRA leaves the output layer alone, and a small one cannot single out a token.
+        net.lm_head.weight.data *= 10
+        words = tokenizers.models.WordLevel({str(token): token for token in range(16)})
+        settings = trl.SFTConfig(
+            folder, max_steps=120, learning_rate=0.003, fp16=True, bf16=False,
+            report_to=[], disable_tqdm=True, logging_strategy="no",
+        )
+        trainer = trl.SFTTrainer(
+            net,
+            settings,
+            train_dataset=datasets.Dataset.from_dict({"input_ids": rows.tolist()}),
+            processing_class=transformers.PreTrainedTokenizerFast(
+                tokenizer_object=tokenizers.Tokenizer(words), eos_token="0"
+            ),
+            peft_config=peft.LoraConfig(
+                task_type="CAUSAL_LM", target_modules="all-linear", lora_alpha=32
+            ),
+        )
+        trainer.remove_callback(transformers.PrinterCallback)
+        if options["mode"] == "diloco":
+            options["outer_momentum"] = 0.5
+        zwerm.attach(trainer, run=RUN, **options)
+        trainer.train()
+    """,
     "pytorch_lightning": """
         import pytorch_lightning as lightning
         class Module(lightning.LightningModule):
@@ -363,7 +389,8 @@ TRAINERS = {
 def test_attached_trainers_learn_in_fp16_and_end_alike(
     cluster, library, mode, tmp_path
 ):
-    for needed in ("transformers", "accelerate", library):
+    extras = ["peft"] if library == "trl" else []
+    for needed in ("transformers", "accelerate", library, *extras):
         if not importlib.util.find_spec(needed):
             pytest.skip(f"attach was not tested: {needed} is not installed")
     source = f"""
@@ -371,7 +398,7 @@ def test_attached_trainers_learn_in_fp16_and_end_alike(
         folder, options = {str(tmp_path)!r}, dict(mode={mode!r}, sync_every=2)
         torch.manual_seed(0)
         net = transformers.GPT2LMHeadModel(transformers.GPT2Config(
-            vocab_size=16, n_positions=8, n_embd=32, n_layer=1, n_head=2
+            vocab_size=16, n_positions=128, n_embd=32, n_layer=1, n_head=2
         ))
         rows = (torch.arange(8) + torch.arange(4096)[:, None]) % 16
         data = [dict(input_ids=row, labels=row) for row in rows]
