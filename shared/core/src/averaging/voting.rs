@@ -340,7 +340,10 @@ impl<'a> Poll<'a> {
         let occupancy = seat.map(|seat| seat.occupancy);
         let is_released = (self.records.iter()).any(|record| record.released.contains(&voter.id));
         let may_return = match occupancy {
-            Some(own) => matches!(own, Occupancy::Suspended | Occupancy::Awaited),
+            Some(Occupancy::Vacant) => false,
+            Some(Occupancy::Suspended | Occupancy::Awaited) => true,
+            // If it is released, its own agent's record is out of date.
+            Some(Occupancy::Attached) => is_released,
             None => is_released && (!self.cx.has_seen_leave(&voter.id) || self.is_back(voter)),
         };
         let mut tips = self.records.iter().map(|record| &record.tip);

@@ -67,7 +67,7 @@ pub(super) struct Obstacle {
     /// When the group starts all the same.
     pub until: Option<Moment>,
     /// The agents that can remove it, and what they must be asked.
-    pub request: Option<(BTreeSet<NodeId>, ProxyRequest)>,
+    pub request: Option<(BTreeSet<NodeId>, Box<ProxyRequest>)>,
 }
 
 impl Obstacle {
@@ -79,7 +79,7 @@ impl Obstacle {
             awaited,
             lacks_quorum: true,
             until: None,
-            request: Some((agents, request)),
+            request: Some((agents, Box::new(request))),
         }
     }
 }
@@ -100,7 +100,7 @@ impl Matchmaker {
         if let Some((agents, request)) = obstacle.request.as_ref().filter(|_| is_due) {
             self.asked = Some(cx.now);
             for agent in agents {
-                cx.send(agent, Message::AskProxy(Box::new(request.clone())));
+                cx.send(agent, Message::AskProxy(request.clone()));
             }
         }
     }
