@@ -6,8 +6,8 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
@@ -34,6 +34,8 @@ pub(super) struct Work {
     pub plan: Exchange,
     pub supplies: Arc<Supplies>,
     pub meter: Meter,
+    /// Why its reducer refused the parts. The lanes that break over that may be noticed first.
+    pub refusal: OnceLock<Fault>,
     /// By rank: whether bytes have come from it lately.
     heard: Vec<AtomicBool>,
 }
@@ -43,6 +45,7 @@ pub async fn run(service: Arc<AveragingService>, plan: Exchange, supplies: Arc<S
     let _busy = (!plan.is_small()).then(|| service.surveyor.hold_off());
     let work = Arc::new(Work {
         meter: Meter::new(plan.traffic()),
+        refusal: OnceLock::new(),
         heard: plan
             .group
             .seats
@@ -59,7 +62,7 @@ pub async fn run(service: Arc<AveragingService>, plan: Exchange, supplies: Arc<S
         if let Some(saved) = saved {
             saved.await;
         }
-        result
+        result.map_err(|fault| work.refusal.get().cloned().unwrap_or(fault))
     });
     loop {
         let result = tokio::time::timeout(PROGRESS_EVERY.into(), &mut moving)

@@ -106,7 +106,9 @@ impl Work {
         mut feeds: Vec<Feed>,
         mut mean: Option<Window>,
     ) -> Result<bool, Fault> {
-        let (reducer, codec) = (self.plan.reducer(weights)?, self.plan.schema.codec);
+        let refuse = |fault: &Fault| _ = self.refusal.set(fault.clone());
+        let reducer = self.plan.reducer(weights).inspect_err(refuse)?;
+        let codec = self.plan.schema.codec;
         self.meter.traffic().weight = Some(reducer.total);
         let mut held: Vec<Vec<u8>> = reducer.contributors().iter().map(|_| Vec::new()).collect();
         let mut frame = Vec::new();
@@ -132,7 +134,7 @@ impl Work {
                 Some(mean) => Piece::InPlace(mean.take(chunk.range.len())),
                 None => Piece::Apart(vec![0; chunk.range.len()]),
             };
-            reducer.reduce(&chunk, &parts, piece.bytes_mut())?;
+            (reducer.reduce(&chunk, &parts, piece.bytes_mut())).inspect_err(refuse)?;
             let packed = self.pack(&chunk, piece.bytes_mut());
             self.hand_to_neighbours(&chunk, piece.bytes_mut(), &feeds, weights);
             let piece = Arc::new(packed.map_or(piece, Piece::Apart));
