@@ -33,7 +33,7 @@ fn main() -> ExitCode {
     });
     let json = cli.global.json;
     output::end_with_console();
-    // The worker reads and decodes what agents send, so that a large picture never delays a key.
+    // The worker reads and decodes what agents send, so that a large cluster state never delays a key.
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(1)
         .enable_all()

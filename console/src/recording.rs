@@ -8,15 +8,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
-use zwerm_core::cluster::{Event, Span};
-use zwerm_core::diagnosis::{Patch, Picture};
+use zwerm_core::cluster::{Duration, Event};
+use zwerm_core::diagnosis::{ClusterState, Patch};
 use zwerm_proto::{Failure, FailureKind};
 
 use crate::link::News;
 
 const FORMAT: u32 = 1;
-/// A whole picture is written this often, so that a seek has little to replay.
-const WHOLE_EVERY: Span = Span::secs(60);
+/// A whole cluster state is written this often, so that a seek has little to replay.
+const WHOLE_EVERY: Duration = Duration::from_secs(60);
 const MAX_LINE: u64 = 256 << 20;
 /// A seek brings back about this many of the events before it.
 const PAST_EVENTS: usize = 5_000;
@@ -29,10 +29,10 @@ struct Header {
 
 /// One with none of the four says only that time has passed.
 #[derive(Serialize, Deserialize)]
-struct Entry<Whole = Picture, Change = Patch, Each = Event> {
-    at: Span,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    picture: Option<Whole>,
+struct Entry<Whole = ClusterState, Change = Patch, Each = Event> {
+    at: Duration,
+    #[serde(rename = "picture", skip_serializing_if = "Option::is_none")]
+    cluster_state: Option<Whole>,
     #[serde(skip_serializing_if = "Option::is_none")]
     patch: Option<Change>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -44,7 +44,7 @@ struct Entry<Whole = Picture, Change = Patch, Each = Event> {
 impl Entry {
     fn into_news(self) -> Option<News> {
         let lost = |text| News::Lost(FailureKind::Unreachable.because(text));
-        (self.picture.map(News::Picture))
+        (self.cluster_state.map(News::ClusterState))
             .or(self.patch.map(News::Patch))
             .or(self.events.map(News::Events))
             .or(self.lost.map(lost))
@@ -54,7 +54,7 @@ impl Entry {
 pub struct Recorder {
     file: File,
     /// With when one was last written whole.
-    picture: Option<(Picture, Span)>,
+    cluster_state: Option<(ClusterState, Duration)>,
 }
 
 impl Recorder {
@@ -64,7 +64,7 @@ impl Recorder {
         let file = options.mode(zwerm_local::files::SECRET).open(path)?;
         let mut recorder = Self {
             file,
-            picture: None,
+            cluster_state: None,
         };
         recorder.write(&Header {
             zwerm_recording: FORMAT,
@@ -73,22 +73,23 @@ impl Recorder {
         Ok(recorder)
     }
 
-    pub fn add(&mut self, at: Span, news: News) -> std::io::Result<()> {
+    pub fn add(&mut self, at: Duration, news: News) -> std::io::Result<()> {
         let mut entry: Entry = Entry {
             at,
-            picture: None,
+            cluster_state: None,
             patch: None,
             events: None,
             lost: None,
         };
-        match (news, &mut self.picture) {
-            (News::Picture(picture), kept) => {
-                (*kept, entry.picture) = (Some((picture.clone(), at)), Some(picture))
+        match (news, &mut self.cluster_state) {
+            (News::ClusterState(cluster_state), kept) => {
+                (*kept, entry.cluster_state) =
+                    (Some((cluster_state.clone(), at)), Some(cluster_state))
             }
-            (News::Patch(patch), Some((picture, written))) => {
-                picture.apply(patch.clone());
+            (News::Patch(patch), Some((cluster_state, written))) => {
+                cluster_state.apply(patch.clone());
                 match at - *written >= WHOLE_EVERY {
-                    true => (entry.picture, *written) = (Some(picture.clone()), at),
+                    true => (entry.cluster_state, *written) = (Some(cluster_state.clone()), at),
                     false => entry.patch = Some(patch),
                 }
             }
@@ -118,10 +119,10 @@ pub struct Player {
     file: BufReader<File>,
     place: Place,
     began_unix_ms: i64,
-    pub length: Span,
-    wholes: Vec<(Span, Place)>,
+    pub length: Duration,
+    wholes: Vec<(Duration, Place)>,
     /// With how many events each has.
-    batches: Vec<(Span, Place, usize)>,
+    batches: Vec<(Duration, Place, usize)>,
     /// Read, and not yet due.
     next: Option<Entry>,
 }
@@ -134,7 +135,7 @@ impl Player {
             file: BufReader::new(file.with_context(|| format!("cannot read {}", path.display()))?),
             place: Place::default(),
             began_unix_ms: 0,
-            length: Span::ZERO,
+            length: Duration::ZERO,
             wholes: Vec::new(),
             batches: Vec::new(),
             next: None,
@@ -154,30 +155,32 @@ impl Player {
         {
             let at = player.length.max(entry.at);
             player.length = at;
-            player.wholes.extend(entry.picture.map(|_| (at, place)));
+            player
+                .wholes
+                .extend(entry.cluster_state.map(|_| (at, place)));
             (player.batches).extend(entry.events.map(|events| (at, place, events.len())));
         }
         match player.wholes.is_empty() {
-            true => Err(wrong("holds no picture").into()),
+            true => Err(wrong("holds no cluster state").into()),
             false => Ok(player),
         }
     }
 
     /// A warning, if the recording is over by then.
-    pub fn ends_before(&self, at: Span) -> Option<String> {
+    pub fn ends_before(&self, at: Duration) -> Option<String> {
         let length = self.length;
         (at > length)
             .then(|| format!("the recording ends at {length}, before --at {at}: this is its end"))
     }
 
-    pub fn unix_ms(&self, at: Span) -> i64 {
-        (self.began_unix_ms).saturating_add((1e3 * at.as_secs()) as i64)
+    pub fn unix_ms(&self, at: Duration) -> i64 {
+        (self.began_unix_ms).saturating_add((1e3 * at.as_secs_f64()) as i64)
     }
 
-    /// What a console that had watched until then would hold: the picture, and the events.
-    pub fn seek(&mut self, to: Span) -> Result<Vec<News>, Failure> {
+    /// What a console that had watched until then would hold: the cluster state, and the events.
+    pub fn seek(&mut self, to: Duration) -> Result<Vec<News>, Failure> {
         let (mut events, mut count) = (Vec::new(), 0);
-        // The events from before the recording come just after its first picture.
+        // The events from before the recording come just after its first cluster state.
         let due = self.batches.partition_point(|(at, ..)| *at <= to).max(1);
         let earlier = self
             .batches
@@ -205,14 +208,14 @@ impl Player {
         let (first, place) = self.wholes[whole];
         self.go(place)?;
         let past = self.batches.first().map_or(first, |(at, ..)| *at);
-        let mut news = self.advance(to.max(first).max(past.min(first + Span::secs(2))))?;
+        let mut news = self.advance(to.max(first).max(past.min(first + Duration::from_secs(2))))?;
         news.retain(|news| !matches!(news, News::Events(_)));
         news.push(News::Events(events));
         Ok(news)
     }
 
     /// What came from where it stands until then.
-    pub fn advance(&mut self, to: Span) -> Result<Vec<News>, Failure> {
+    pub fn advance(&mut self, to: Duration) -> Result<Vec<News>, Failure> {
         let mut news = Vec::new();
         loop {
             if self.next.is_none() {
@@ -226,7 +229,7 @@ impl Player {
     }
 
     /// When the next entry came, if there is one.
-    pub fn upcoming(&self) -> Option<Span> {
+    pub fn upcoming(&self) -> Option<Duration> {
         self.next.as_ref().map(|entry| entry.at)
     }
 

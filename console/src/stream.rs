@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use tokio::io::BufReader;
 use tokio::time::timeout;
 use zwerm_core::cluster::NodeName;
-use zwerm_core::diagnosis::Picture;
+use zwerm_core::diagnosis::ClusterState;
 use zwerm_net::dial_as_console;
 use zwerm_proto::console::{LogLevel, Request, Said, Update};
 use zwerm_proto::data::Answer;
@@ -47,28 +47,35 @@ pub enum About {
 }
 
 impl Question {
-    pub fn order(picture: &Picture, order: Order) -> Self {
+    pub fn order(cluster_state: &ClusterState, order: Order) -> Self {
         Self::new(
-            picture,
+            cluster_state,
             &order.target.name.clone(),
             About::Order(order.into()),
         )
     }
 
-    pub fn logs(picture: &Picture, node: &NodeName, level: LogLevel, follow: bool) -> Self {
-        Self::new(picture, node, About::Logs { level, follow })
+    pub fn logs(
+        cluster_state: &ClusterState,
+        node: &NodeName,
+        level: LogLevel,
+        follow: bool,
+    ) -> Self {
+        Self::new(cluster_state, node, About::Logs { level, follow })
     }
 
-    pub fn holders(picture: &Picture) -> Self {
-        Self::new(picture, &picture.via, About::Holders)
+    pub fn holders(cluster_state: &ClusterState) -> Self {
+        Self::new(cluster_state, &cluster_state.via, About::Holders)
     }
 
-    pub fn past_runs(picture: &Picture, node: &NodeName) -> Self {
-        Self::new(picture, node, About::PastRuns)
+    pub fn past_runs(cluster_state: &ClusterState, node: &NodeName) -> Self {
+        Self::new(cluster_state, node, About::PastRuns)
     }
 
-    fn new(picture: &Picture, node: &NodeName, about: About) -> Self {
-        let summary = picture.node(node).and_then(|node| node.summary.as_ref());
+    fn new(cluster_state: &ClusterState, node: &NodeName, about: About) -> Self {
+        let summary = cluster_state
+            .node(node)
+            .and_then(|node| node.summary.as_ref());
         Self {
             node: node.clone(),
             about,

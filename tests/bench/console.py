@@ -64,8 +64,8 @@ def receive(connection: socket.socket) -> Any:
     return json.loads(connection.recv(length, socket.MSG_WAITALL))
 
 
-def real_picture(cluster: Cluster) -> tuple[Any, Any]:
-    """An agent's greeting, and its picture of a run that has had many rounds."""
+def real_cluster_state(cluster: Cluster) -> tuple[Any, Any]:
+    """An agent's greeting, and its cluster state with a run that has had many rounds."""
     _, averagers = members(cluster, 8)
     for _ in range(40):
         average(averagers)
@@ -75,14 +75,14 @@ def real_picture(cluster: Cluster) -> tuple[Any, Any]:
         connection.sendall(frame({"type": "hello", "protocol": 1}))
         welcome = receive(connection)
         connection.sendall(frame({"type": "console"}) + frame({"type": "watch"}))
-        return welcome, receive(connection)["picture"]
+        return welcome, receive(connection)["cluster_state"]
 
 
-def simulate(path: str, welcome: Any, picture: Any) -> None:
+def simulate(path: str, welcome: Any, cluster_state: Any) -> None:
     """An agent of a thousand copies of a real node, all in one run, of which a tenth
     have news twice a second. That is ten times what a cluster of that size announces.
     """
-    dice, model = np.random.default_rng(0), json.dumps(picture["nodes"][1])
+    dice, model = np.random.default_rng(0), json.dumps(cluster_state["nodes"][1])
     names = [f"n{index:03}" for index in range(NODES)]
     nodes = [json.loads(model.replace('"n1', f'"{name}')) for name in names]
     for index, node in enumerate(nodes):
@@ -96,7 +96,7 @@ def simulate(path: str, welcome: Any, picture: Any) -> None:
     events = [
         {**event, "node": names[k % NODES], "seq": k, "unix_ms": k} for k in range(5000)
     ]
-    whole = {**picture, "via": names[0], "nodes": nodes}
+    whole = {**cluster_state, "via": names[0], "nodes": nodes}
     parts = ["summary", "members", "logbook"]
     patches = [
         frame({"type": "patch", "patch": {"elapsed": 0.5, "nodes": changed}})
@@ -104,7 +104,7 @@ def simulate(path: str, welcome: Any, picture: Any) -> None:
             [{"node": node, "parts": parts} for node in nodes[k::10]] for k in range(10)
         )
     ]
-    first = frame({"type": "picture", "picture": whole})
+    first = frame({"type": "cluster_state", "cluster_state": whole})
     with socket.socket(socket.AF_UNIX) as server:
         server.bind(path)
         server.listen()
@@ -134,7 +134,7 @@ def answer_times(terminal: Terminal, keys: str) -> list[float]:
 
 def thousand(cluster: Cluster) -> list[Target]:
     path, sample = cluster.folder / "simulated.sock", cluster.folder / "sample.json"
-    sample.write_text(json.dumps(real_picture(cluster)))
+    sample.write_text(json.dumps(real_cluster_state(cluster)))
     command = [sys.executable, __file__, path, sample]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as agent:
         assert agent.stdout and agent.stdout.readline()

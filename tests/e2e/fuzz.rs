@@ -117,7 +117,9 @@ fn messages_of_peers_consoles_and_trainers() {
                 .map(|c| c.action.to_string())
                 .is_some(),
             "console update" => match decode(rng, sample) {
-                Some(console::Update::Picture { picture, .. }) => diagnose(&picture).is_empty(),
+                Some(console::Update::ClusterState { cluster_state, .. }) => {
+                    diagnose(&cluster_state).is_empty()
+                }
                 other => other.is_some(),
             },
             _ => with_its_type(sample, IsRead(rng)),

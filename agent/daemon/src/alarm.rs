@@ -2,7 +2,7 @@
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use zwerm_core::cluster::{Moment, Span};
+use zwerm_core::cluster::{Duration, Moment};
 
 use crate::clock;
 
@@ -25,7 +25,8 @@ impl Alarm {
     /// It has no deadline afterwards. Only one task may wait for it.
     pub async fn ring(&self) {
         loop {
-            let left = (self.due.lock()).map_or(Span::secs(3_600), |due| due - clock::now());
+            let left =
+                (self.due.lock()).map_or(Duration::from_secs(3_600), |due| due - clock::now());
             tokio::select! {
                 () = self.moved.notified() => {}
                 () = clock::sleep(left) => return *self.due.lock() = None,

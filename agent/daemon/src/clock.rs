@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 use std::time::Instant;
 
-use zwerm_core::cluster::{Moment, Span};
+use zwerm_core::cluster::{Duration, Moment};
 
 static START: LazyLock<Instant> = LazyLock::new(Instant::now);
 
@@ -11,10 +11,10 @@ pub fn now() -> Moment {
     Moment::START + uptime()
 }
 
-pub fn uptime() -> Span {
+pub fn uptime() -> Duration {
     START.elapsed().into()
 }
 
-pub async fn sleep(span: Span) {
+pub async fn sleep(span: Duration) {
     tokio::time::sleep(span.into()).await;
 }

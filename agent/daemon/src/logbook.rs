@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use zwerm_core::cluster::{
-    Departure, Eviction, Lap, Level, Logbook, MemberName, Mishap, MishapKind, Moment, RunName, Span,
+    Departure, Duration, Eviction, Lap, Level, Logbook, MemberName, Mishap, MishapKind, Moment,
+    RunName,
 };
 use zwerm_proto::peer::topic;
 
@@ -62,7 +63,7 @@ impl Timekeeper {
 
     /// With the round's number and how long its tensors moved, if there was one. A member's first
     /// step is not timed, since its start-up lies before it.
-    pub fn ended(&self, who: Who, round: Option<(u64, Span)>) {
+    pub fn ended(&self, who: Who, round: Option<(u64, Duration)>) {
         let (now, inner) = (clock::now(), &mut *self.inner.lock());
         let Some(watch) = inner.watches.get_mut(&key(who)) else {
             return;

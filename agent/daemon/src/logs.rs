@@ -11,7 +11,7 @@ use tracing::{Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::prelude::*;
-use zwerm_core::cluster::{Span, clean, push_within};
+use zwerm_core::cluster::{Duration, clean, push_within};
 use zwerm_proto::console::{LogLevel, LogLine, Said};
 
 use crate::clock;
@@ -19,7 +19,7 @@ use crate::stream::Stream;
 
 /// Of each level, so that chatter never pushes out an error.
 const KEPT: usize = 500;
-const LOOK_EVERY: Span = Span::millis(100);
+const LOOK_EVERY: Duration = Duration::from_millis(100);
 
 /// How many lines a level has had, and the latest of them.
 type OfLevel = (u64, VecDeque<(u64, LogLine)>);

@@ -11,7 +11,7 @@ use axum::routing::get;
 use tokio::net::TcpListener;
 use tokio::sync::{Mutex, Semaphore};
 use zwerm_core::cluster::{NodeState, Readings, clean};
-use zwerm_core::diagnosis::{NodePicture, Picture, diagnose, is_healthy};
+use zwerm_core::diagnosis::{ClusterState, NodeInfo, diagnose, is_healthy};
 
 use crate::agent::Agent;
 use crate::{console, http};
@@ -27,8 +27,8 @@ pub async fn serve(agent: Arc<Agent>, port: std::net::TcpListener) -> std::io::R
         if is_loopback && let Err(cause) = http::check_not_from_web(&headers) {
             return Err((StatusCode::FORBIDDEN, cause));
         }
-        let picture = console::picture(&*agent.lock().await);
-        Ok(([(CONTENT_TYPE, FORMAT)], render(&picture)))
+        let cluster_state = console::cluster_state(&*agent.lock().await);
+        Ok(([(CONTENT_TYPE, FORMAT)], render(&cluster_state)))
     };
     let routes = Router::new().route("/metrics", get(page));
     let slots = Semaphore::new(MAX_CONNECTIONS).into();
@@ -92,8 +92,8 @@ fn flag(holds: bool) -> f64 {
     f64::from(u8::from(holds))
 }
 
-fn render(picture: &Picture) -> String {
-    let (mut page, findings) = (Page::default(), diagnose(picture));
+fn render(cluster_state: &ClusterState) -> String {
+    let (mut page, findings) = (Page::default(), diagnose(cluster_state));
     let healthy = ("healthy", "1 unless a finding is grave.");
     page.add(healthy, &[], flag(is_healthy(&findings)));
     for finding in &findings {
@@ -106,28 +106,28 @@ fn render(picture: &Picture) -> String {
         ];
         page.add(("findings", "Open findings."), &labels, 1.0);
     }
-    for node in &picture.nodes {
+    for node in &cluster_state.nodes {
         let (up, is_up) = (("node_up", "1 if it answers."), node.state == NodeState::Up);
         page.add(up, &[("node", node.name.as_str())], flag(is_up));
     }
-    if let Some(own) = picture.node(&picture.via) {
-        agent(&mut page, picture, own);
+    if let Some(own) = cluster_state.node(&cluster_state.via) {
+        agent(&mut page, cluster_state, own);
         work(&mut page, own);
         own.readings().inspect(|own| machine(&mut page, own));
     }
     page.text()
 }
 
-fn agent(page: &mut Page, picture: &Picture, node: &NodePicture) -> Option<()> {
+fn agent(page: &mut Page, cluster_state: &ClusterState, node: &NodeInfo) -> Option<()> {
     let summary = node.summary.as_ref()?;
     let labels = [
-        ("cluster", picture.cluster.as_str()),
+        ("cluster", cluster_state.cluster.as_str()),
         ("node", node.name.as_str()),
         ("version", &summary.version),
     ];
     page.add(("agent_info", "Always 1."), &labels, 1.0);
     let uptime = ("agent_uptime_seconds", "Since it started.");
-    page.add(uptime, &[], node.uptime().as_secs());
+    page.add(uptime, &[], node.uptime().as_secs_f64());
     page.add(
         ("drained", "1 if this node is."),
         &[],
@@ -140,12 +140,12 @@ fn agent(page: &mut Page, picture: &Picture, node: &NodePicture) -> Option<()> {
     Some(())
 }
 
-fn work(page: &mut Page, node: &NodePicture) {
+fn work(page: &mut Page, node: &NodeInfo) {
     for member in &node.averaging.members {
         let (run, name) = (&member.run, &member.name);
         let who = [("run", run.as_str()), ("member", name.as_str())];
         page.add(("round", "The member's last."), &who, member.round as f64);
-        let age = (member.round_ago).map(|ago| (ago + node.averaging_age).as_secs());
+        let age = (member.round_ago).map(|ago| (ago + node.averaging_age).as_secs_f64());
         page.add(("round_age_seconds", "Since its last round."), &who, age);
         if let Some(lap) = node.logbook.laps(run, name).and_then(|laps| laps.back()) {
             let parts = [
@@ -158,7 +158,7 @@ fn work(page: &mut Page, node: &NodePicture) {
                 page.add(
                     ("round_seconds", "Of its last round."),
                     &labels,
-                    span.as_secs(),
+                    span.as_secs_f64(),
                 );
             }
         }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tokio::io::BufReader;
 use tokio::sync::Semaphore;
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::Duration;
 use zwerm_local::{Connection, Listener};
 use zwerm_proto::frame::{Encoding::Json, MAX_FRAME, read_bytes};
 use zwerm_proto::local::{Reply, Request};
@@ -37,7 +37,7 @@ pub async fn serve(agent: &Arc<Agent>, listener: &Listener, shared: bool) {
             Ok(_) => {}
             Err(error) => {
                 tracing::warn!("cannot accept a local connection: {error}");
-                clock::sleep(Span::millis(500)).await;
+                clock::sleep(Duration::from_millis(500)).await;
             }
         }
     }

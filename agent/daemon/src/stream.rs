@@ -5,11 +5,11 @@ use std::sync::Arc;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::Duration;
 use zwerm_proto::Failure;
 use zwerm_proto::console::Said;
 
-const KEEP_ALIVE: Span = Span::secs(1);
+const KEEP_ALIVE: Duration = Duration::from_secs(1);
 
 pub struct Stream {
     said: mpsc::Receiver<Said>,

@@ -1,6 +1,6 @@
 //! Keeping an eye on a trainer's process. A stopped one is given as long as a silent node.
 
-use zwerm_core::cluster::{Level, MemberName, Moment, RunName, Span};
+use zwerm_core::cluster::{Duration, Level, MemberName, Moment, RunName};
 use zwerm_local::{Condition, Process};
 
 use crate::clock;
@@ -11,7 +11,7 @@ pub const TRAINER_GONE: &str = "left: its trainer is gone";
 pub const TRAINER_CLOSED: &str = "was closed by its trainer";
 pub const DRAINED: &str = "left: its node is drained";
 pub const AGENT_STOPPED: &str = "left: its agent was stopped";
-const LOOK_EVERY: Span = Span::millis(250);
+const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 /// Tells `judge` at each look whether the trainer is frozen, as which one that is evicted counts
 /// too. Returns when it is gone.

@@ -9,7 +9,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::unix::pipe::Receiver;
-use zwerm_core::cluster::{Level, NodeName, Span, clean};
+use zwerm_core::cluster::{Duration, Level, NodeName, clean};
 use zwerm_core::training::Devices;
 use zwerm_proto::{Failure, FailureKind};
 
@@ -19,12 +19,12 @@ use crate::{clock, libtorch};
 const PROGRAM: &str = "zwerm-torch";
 /// A longer line counts as several.
 const MAX_LINE: u64 = 4_096;
-const POLL: Span = Span::millis(20);
-const PROBE_LIMIT: Span = Span::secs(120);
+const POLL: Duration = Duration::from_millis(20);
+const PROBE_LIMIT: Duration = Duration::from_secs(120);
 /// A worker that ends this many times in a row, each time within `SHORT_LIFE`, is given up.
 const MAX_FAILURES: u32 = 5;
-const SHORT_LIFE: Span = Span::secs(30);
-const FIRST_PAUSE: Span = Span::millis(250);
+const SHORT_LIFE: Duration = Duration::from_secs(30);
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// How often an idle OpenMP thread looks for work before it sleeps: long enough to bridge two
 /// products of a step, and short enough to leave the cores to the next worker.
 const SPINS: &str = "4000";
@@ -37,7 +37,7 @@ pub struct Restarts {
 
 impl Restarts {
     /// How long to wait after a worker of that life, unless there is to be no next.
-    pub fn pause(&mut self, life: Span) -> Option<Span> {
+    pub fn pause(&mut self, life: Duration) -> Option<Duration> {
         self.failures = 1 + self.failures * u32::from(life < SHORT_LIFE);
         (self.failures < MAX_FAILURES).then(|| FIRST_PAUSE * f64::from(1 << (self.failures - 1)))
     }
@@ -169,7 +169,7 @@ impl Worker {
     }
 
     /// Kills it unless it ends within `grace`.
-    pub async fn end(mut self, grace: Span) -> io::Result<ExitStatus> {
+    pub async fn end(mut self, grace: Duration) -> io::Result<ExitStatus> {
         let until = clock::now() + grace;
         loop {
             match self.child.try_wait()? {

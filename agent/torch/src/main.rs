@@ -15,7 +15,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Args, Parser};
-use zwerm_core::cluster::{RunName, Span};
+use zwerm_core::cluster::{Duration, RunName};
 use zwerm_proto::Failure;
 use zwerm_proto::units::parse_span;
 
@@ -71,7 +71,7 @@ struct Train {
     rounds: Option<u64>,
     /// The time from one round to the next
     #[arg(long, value_name = "T", default_value = "1s", value_parser = parse_span)]
-    sync_every: Span,
+    sync_every: Duration,
     /// Save and end when standard input does
     #[arg(long)]
     tether: bool,

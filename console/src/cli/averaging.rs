@@ -1,7 +1,7 @@
 //! The arguments of `zwerm step`, `zwerm evict` and `zwerm allreduce`.
 
 use clap::{ArgGroup, Args, Subcommand};
-use zwerm_core::cluster::{MemberName, NodeName, RunName, Span, StepId};
+use zwerm_core::cluster::{Duration, MemberName, NodeName, RunName, StepId};
 use zwerm_proto::units::{parse_size, parse_span};
 
 #[derive(Subcommand)]
@@ -31,7 +31,7 @@ pub enum StepCommand {
         weight: Option<f64>,
         /// When its member expects to be ready
         #[arg(long, value_name = "T", group = "change", value_parser = parse_span)]
-        scheduled_in: Option<Span>,
+        scheduled_in: Option<Duration>,
         /// Only say what would be done
         #[arg(long)]
         dry_run: bool,
@@ -95,7 +95,7 @@ pub struct Allreduce {
     pub nodes: Vec<NodeName>,
     /// Give up after this long [default: after 10m without progress]
     #[arg(long, value_name = "T", value_parser = parse_span)]
-    pub timeout: Option<Span>,
+    pub timeout: Option<Duration>,
     /// Print the job's id and return; `zwerm wait --for job=ID` follows it
     #[arg(long)]
     pub detach: bool,

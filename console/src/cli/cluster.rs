@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Subcommand, ValueEnum};
-use zwerm_core::cluster::{NodeName, Role, Span};
+use zwerm_core::cluster::{Duration, NodeName, Role};
 use zwerm_proto::units::{parse_address, parse_span};
 
 #[derive(Subcommand)]
@@ -24,7 +24,7 @@ pub enum ClusterCommand {
         role: RoleArgument,
         /// How long it can be used to join; whoever has joined stays
         #[arg(long, value_name = "T", default_value = "7d", value_parser = parse_span)]
-        expires: Span,
+        expires: Duration,
         /// Where its holders should dial [default: the addresses given to init]
         #[arg(long, value_name = "HOST:PORT", num_args = 1.., value_delimiter = ',', value_parser = parse_address)]
         address: Vec<String>,

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand};
-use zwerm_core::cluster::{JobId, NodeName, Span};
+use zwerm_core::cluster::{Duration, JobId, NodeName};
 use zwerm_proto::data::{CsvOptions, Existing, Rewrite, Scatter, Serializer, Task, TextFormat};
 use zwerm_proto::units::{parse_size, parse_span};
 use zwerm_proto::{Failure, FailureKind};
@@ -248,7 +248,7 @@ pub enum JobCommand {
         id: JobId,
         /// [default: for as long as the job takes]
         #[arg(long, value_name = "T", value_parser = parse_span)]
-        timeout: Option<Span>,
+        timeout: Option<Duration>,
     },
     /// Stop a job; its target stays as it was
     #[command(after_help = "Example:\n  zwerm job cancel shuffle-0c1f52a9")]

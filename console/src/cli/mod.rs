@@ -15,7 +15,7 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
-use zwerm_core::cluster::{RunName, Span};
+use zwerm_core::cluster::{Duration, RunName};
 use zwerm_proto::units::{parse_address, parse_span};
 
 pub use self::averaging::{Allreduce, Evict, StepCommand, Steps};
@@ -154,7 +154,7 @@ pub enum Command {
         #[arg(long = "for", value_name = "CONDITION", value_parser = watching::parse_condition)]
         condition: Condition,
         #[arg(long, value_name = "T", default_value = "10m", value_parser = parse_span)]
-        timeout: Span,
+        timeout: Duration,
     },
     /// Wake someone when a finding opens or clears, or no agent answers
     Watch(Alarm),
@@ -178,7 +178,7 @@ Example:
         file: PathBuf,
         /// End after this long
         #[arg(long = "for", value_name = "T", value_parser = parse_span)]
-        length: Option<Span>,
+        length: Option<Duration>,
     },
     /// Play a recording in the terminal UI, with pause, seek and speed
     Replay(Replay),

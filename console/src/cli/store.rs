@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use zwerm_core::cluster::{NodeName, Span, StoreName};
+use zwerm_core::cluster::{Duration, NodeName, StoreName};
 use zwerm_core::store::Spec;
 use zwerm_proto::units::{parse_size, parse_span};
 
@@ -83,7 +83,7 @@ pub struct StoreOpen {
     connections: Option<usize>,
     /// How long clients wait for a home that is unavailable [default: 5m]
     #[arg(long, value_name = "T", value_parser = parse_span)]
-    patience: Option<Span>,
+    patience: Option<Duration>,
     /// Only say what would be done
     #[arg(long)]
     pub dry_run: bool,

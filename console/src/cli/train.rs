@@ -1,7 +1,7 @@
 //! The arguments of `zwerm train`.
 
 use clap::{Args, Subcommand};
-use zwerm_core::cluster::{NodeName, RunName, Span};
+use zwerm_core::cluster::{Duration, NodeName, RunName};
 use zwerm_proto::units::parse_span;
 
 #[derive(Subcommand)]
@@ -46,7 +46,7 @@ pub enum TrainCommand {
         rounds: Option<u64>,
         /// The time from one round to the next
         #[arg(long, value_name = "T", default_value = "1s", value_parser = parse_span)]
-        sync_every: Span,
+        sync_every: Duration,
     },
     /// Have the built-in trainers save their checkpoints and end
     #[command(after_help = "Example:\n  zwerm train stop --run sums")]

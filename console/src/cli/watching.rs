@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Subcommand};
-use zwerm_core::cluster::{Event, JobId, Level, ModelName, NodeName, RunName, Span};
+use zwerm_core::cluster::{Duration, Event, JobId, Level, ModelName, NodeName, RunName};
 use zwerm_core::diagnosis::Severity;
 use zwerm_proto::console::LogLevel;
 use zwerm_proto::units::parse_span;
@@ -30,7 +30,7 @@ pub enum NodeCommand {
         detach: bool,
         /// Stop waiting after this long; the drain goes on
         #[arg(long, value_name = "T", default_value = "10m", value_parser = parse_span)]
-        timeout: Span,
+        timeout: Duration,
     },
     /// Undo a drain: its trainers rejoin, and it serves again
     #[command(after_help = "Example:\n  zwerm node resume n2")]
@@ -124,7 +124,7 @@ pub struct Alarm {
     pub webhook: Option<String>,
     /// How long something must last before it fires
     #[arg(long = "for", value_name = "T", default_value = "2s", value_parser = parse_span)]
-    pub lasting: Span,
+    pub lasting: Duration,
     /// The least that is worth waking someone for
     #[arg(long, default_value = "warning", value_parser = among([Severity::Grave, Severity::Warning, Severity::Note], Severity::as_str))]
     pub severity: Severity,
@@ -150,7 +150,7 @@ pub struct Snapshot {
     pub from: Option<PathBuf>,
     /// That long after it began [default: at its end]
     #[arg(long, value_name = "T", requires = "from", value_parser = parse_span)]
-    pub at: Option<Span>,
+    pub at: Option<Duration>,
 }
 
 #[derive(Args)]
@@ -162,7 +162,7 @@ pub struct Replay {
     pub file: PathBuf,
     /// Start that long after it began
     #[arg(long, value_name = "T", default_value = "0s", value_parser = parse_span)]
-    pub at: Span,
+    pub at: Duration,
     #[arg(long, value_name = "X", default_value_t = 1.0, value_parser = parse_speed)]
     pub speed: f64,
 }

@@ -59,9 +59,9 @@ pub async fn run(global: &Global, arguments: Allreduce) -> Result<()> {
         )?;
     }
     if everyone && files.is_some() {
-        job::confirm_absent(global, &session.picture)?;
+        job::confirm_absent(global, &session.cluster_state)?;
     } else if everyone {
-        job::warn_of_absent(&session.picture);
+        job::warn_of_absent(&session.cluster_state);
     }
     match job::start(&mut session, &id, &orders).await {
         Err(failure) if failure.kind == FailureKind::Unconfirmed => {
@@ -98,7 +98,7 @@ pub fn print(global: &Global, id: &JobId, shares: &[JobStatus]) {
     shares
         .iter()
         .for_each(|share| output::line(format!("{}: {}", share.node, share.text)));
-    let rate = show::rate((slowest.bytes as f64 / slowest.seconds.as_secs().max(1e-6)) as u64);
+    let rate = show::rate((slowest.bytes as f64 / slowest.seconds.as_secs_f64().max(1e-6)) as u64);
     output::line(format!(
         "job {id}: the same mean on {}, at {rate}",
         count(shares.len(), "node")

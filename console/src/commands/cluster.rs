@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use serde_json::json;
-use zwerm_core::cluster::{NodeName, Role, Span};
+use zwerm_core::cluster::{Duration, NodeName, Role};
 use zwerm_local::paths;
 use zwerm_net::{Authority, Invitation};
 use zwerm_proto::{Failure, FailureKind};
@@ -95,13 +95,13 @@ pub async fn run(global: &Global, command: ClusterCommand) -> Result<()> {
 }
 
 /// A token that is not noted could not be listed or revoked, so it is not given out.
-fn note(context: &Context, key: String, role: Role, lasts: Span) -> Result<(), Failure> {
+fn note(context: &Context, key: String, role: Role, lasts: Duration) -> Result<(), Failure> {
     let now = jiff::Timestamp::now().as_millisecond();
     let note = Note {
         authority: context.credential.identity().authority.clone(),
         key,
         role,
-        expires_unix_ms: now.saturating_add((1e3 * lasts.as_secs()) as i64),
+        expires_unix_ms: now.saturating_add((1e3 * lasts.as_secs_f64()) as i64),
     };
     invitations::add(context, &note).map_err(|error| {
         let beside = context.path.display();

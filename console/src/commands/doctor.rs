@@ -8,7 +8,7 @@ use futures::StreamExt;
 use serde::Serialize;
 use serde_json::json;
 use zwerm_core::cluster::{NodeName, NodeState, count, list};
-use zwerm_core::diagnosis::{FindingKind, NodePicture, Picture, diagnose};
+use zwerm_core::diagnosis::{ClusterState, FindingKind, NodeInfo, diagnose};
 use zwerm_proto::checkup::{Checkup, Detour, Way};
 use zwerm_proto::command::{Action, MAX_PROBED};
 use zwerm_proto::console::Said;
@@ -39,13 +39,13 @@ struct Problems(Vec<Problem>);
 
 pub async fn run(global: &Global) -> Result<ExitCode> {
     let session = &Session::open(global).await?;
-    let (picture, reach) = (&session.picture, session.link.reach);
+    let (cluster_state, reach) = (&session.cluster_state, session.link.reach);
     if reach == Reach::ReadOnly {
         return Err(read_only_denial().into());
     }
-    let up: Vec<_> = picture.up().collect();
+    let up: Vec<_> = cluster_state.up().collect();
     let is_asked =
-        |(_, node): &(usize, &&NodePicture)| reach != Reach::OwnNode || node.name == picture.via;
+        |(_, node): &(usize, &&NodeInfo)| reach != Reach::OwnNode || node.name == cluster_state.via;
     let asking = up
         .iter()
         .enumerate()
@@ -61,7 +61,7 @@ pub async fn run(global: &Global) -> Result<ExitCode> {
         .collect()
         .await;
     let (mut problems, mut ways) = (Problems::default(), 0);
-    problems.of_picture(picture);
+    problems.of_cluster_state(cluster_state);
     let mut answered = Vec::new();
     for (node, checkup) in checkups {
         match checkup {
@@ -96,7 +96,7 @@ async fn examine(
     peers: Vec<NodeName>,
 ) -> Result<Checkup, Failure> {
     let (target, action) = (
-        known_node(&session.picture, node)?,
+        known_node(&session.cluster_state, node)?,
         Action::Examine { peers },
     );
     let mut stream = session.stream(&Order { target, action }).await?;
@@ -137,8 +137,8 @@ impl Problems {
         });
     }
 
-    fn of_picture(&mut self, picture: &Picture) {
-        for found in diagnose(picture) {
+    fn of_cluster_state(&mut self, cluster_state: &ClusterState) {
+        for found in diagnose(cluster_state) {
             let (check, failed) = match found.kind {
                 FindingKind::NodeDown | FindingKind::NodeSuspect => ("agent", true),
                 FindingKind::DiskFull | FindingKind::DescriptorsLow => ("limits", true),
@@ -148,8 +148,11 @@ impl Problems {
             };
             self.add(check, failed, &found.nodes, found.text, found.remedy);
         }
-        let limit = |node: &NodePicture| Some(node.readings()?.descriptors?.1);
-        let live = picture.nodes.iter().filter(|n| n.state != NodeState::Down);
+        let limit = |node: &NodeInfo| Some(node.readings()?.descriptors?.1);
+        let live = cluster_state
+            .nodes
+            .iter()
+            .filter(|n| n.state != NodeState::Down);
         let low = live.filter(|node| limit(node).is_some_and(|limit| limit < DESCRIPTORS));
         let low: Vec<_> = low.map(|node| &node.name).collect();
         if !low.is_empty() {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use zwerm_core::averaging::{StepStatus, WaitKind};
 use zwerm_core::cluster::{MemberName, RunName, list};
-use zwerm_core::diagnosis::Picture;
+use zwerm_core::diagnosis::ClusterState;
 
 use super::session::{Session, print_dry_run};
 use crate::cli::{Evict, Global};
@@ -24,14 +24,14 @@ pub async fn run(
         print_dry_run(global, &orders);
         return Ok(());
     }
-    if let Some(harm) = harm(&session.picture, &run, &members) {
+    if let Some(harm) = harm(&session.cluster_state, &run, &members) {
         output::confirm(global.yes, &format!("evict {}, {harm}", list(&members)))?;
     }
     Ok(session.perform(global, &orders).await?)
 }
 
-fn harm(picture: &Picture, run: &RunName, members: &[MemberName]) -> Option<String> {
-    let runs = picture.runs();
+fn harm(cluster_state: &ClusterState, run: &RunName, members: &[MemberName]) -> Option<String> {
+    let runs = cluster_state.runs();
     let run = runs.iter().find(|known| known.name == run)?;
     let is_needed = |step: &StepStatus| {
         step.wait

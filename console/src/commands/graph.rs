@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use anyhow::Result;
 use serde_json::json;
-use zwerm_core::cluster::{NodeName, RunName, Span, list, shell_word};
-use zwerm_core::diagnosis::{NodePicture, Picture};
+use zwerm_core::cluster::{Duration, NodeName, RunName, list, shell_word};
+use zwerm_core::diagnosis::{ClusterState, NodeInfo};
 use zwerm_core::sharing::{self, Format, Kind, Wiring};
 use zwerm_local::files;
 use zwerm_proto::{Failure, FailureKind};
@@ -18,21 +18,21 @@ use crate::orders::{Operation, Order};
 use crate::output;
 
 /// Longer than it takes to count a silent node down, and then to agree without it.
-const SETTLE_LIMIT: Span = Span::secs(12);
+const SETTLE_LIMIT: Duration = Duration::from_secs(12);
 
 pub async fn run(global: &Global, command: GraphCommand) -> Result<()> {
     match command {
         GraphCommand::Set(arguments) => set(global, arguments).await,
         GraphCommand::Clear { run, dry_run } => clear(global, run, dry_run).await,
         GraphCommand::List => {
-            graph_report::print_list(global, &Session::open(global).await?.picture);
+            graph_report::print_list(global, &Session::open(global).await?.cluster_state);
             Ok(())
         }
         GraphCommand::Show { run, format } => {
-            let picture = Session::open(global).await?.picture;
-            let graph = picture.run_graph(&run);
+            let cluster_state = Session::open(global).await?.cluster_state;
+            let graph = cluster_state.run_graph(&run);
             if graph.stored.is_none() && graph.members.is_empty() {
-                return Err(unknown(&picture, &run).into());
+                return Err(unknown(&cluster_state, &run).into());
             }
             let report = Report::new(&graph, &graph.wiring());
             match format {
@@ -45,9 +45,9 @@ pub async fn run(global: &Global, command: GraphCommand) -> Result<()> {
     }
 }
 
-fn unknown(picture: &Picture, run: &RunName) -> Failure {
+fn unknown(cluster_state: &ClusterState, run: &RunName) -> Failure {
     let failure = FailureKind::Failed.because(format!("run \"{run}\" has no graph"));
-    match picture.run_graphs() {
+    match cluster_state.run_graphs() {
         runs if runs.is_empty() => failure.hint(format!(
             "`zwerm graph set --run {} --kind ring` sets one",
             shell_word(run.as_str())
@@ -104,7 +104,7 @@ fn wiring(arguments: &GraphSet) -> Result<Wiring, Failure> {
 async fn set(global: &Global, arguments: GraphSet) -> Result<()> {
     let (wiring, run) = (wiring(&arguments)?, &arguments.run);
     let mut session = Session::open(global).await?;
-    let graph = session.picture.run_graph(run);
+    let graph = session.cluster_state.run_graph(run);
     let is_left_out = |vertex: Option<u32>| vertex.is_some_and(|at| at >= wiring.room());
     let left_out = graph.live().filter(|m| is_left_out(m.status.vertex));
     let left_out: Vec<_> = left_out.map(|member| member.status.name.clone()).collect();
@@ -129,7 +129,7 @@ async fn set(global: &Global, arguments: GraphSet) -> Result<()> {
         output::confirm(global.yes, &deed)?;
     }
     store(&mut session, run, Some(&wiring), &orders).await?;
-    let graph = session.picture.run_graph(run);
+    let graph = session.cluster_state.run_graph(run);
     let report = Report::new(&graph, &wiring);
     if global.json {
         output::document(report.document());
@@ -144,8 +144,8 @@ async fn set(global: &Global, arguments: GraphSet) -> Result<()> {
 
 async fn clear(global: &Global, run: RunName, dry_run: bool) -> Result<()> {
     let mut session = Session::open(global).await?;
-    if session.picture.run_graph(&run).stored.is_none() {
-        return Err(unknown(&session.picture, &run).into());
+    if session.cluster_state.run_graph(&run).stored.is_none() {
+        return Err(unknown(&session.cluster_state, &run).into());
     }
     let orders = session.plan(&Operation::SetGraph(run.clone(), None))?;
     if dry_run {
@@ -169,15 +169,19 @@ pub async fn store(
     wiring: Option<&Wiring>,
     orders: &[Order],
 ) -> Result<(), Failure> {
-    let version_in = |picture: &Picture| picture.run_graph(run).stored.map(|s| s.version);
-    let (before, began) = (version_in(&session.picture), Instant::now());
+    let version_in =
+        |cluster_state: &ClusterState| cluster_state.run_graph(run).stored.map(|s| s.version);
+    let (before, began) = (version_in(&session.cluster_state), Instant::now());
     for result in session.execute(orders).await? {
         result?;
     }
     loop {
-        session.next_picture().await?;
-        let (picture, is_late) = (&session.picture, Span::from(began.elapsed()) > SETTLE_LIMIT);
-        let (graph, version) = (picture.run_graph(run), version_in(picture));
+        session.next_cluster_state().await?;
+        let (cluster_state, is_late) = (
+            &session.cluster_state,
+            Duration::from(began.elapsed()) > SETTLE_LIMIT,
+        );
+        let (graph, version) = (cluster_state.run_graph(run), version_in(cluster_state));
         if version != before && graph.stored.map(|stored| &stored.wiring) != wiring {
             let by = graph.stored.map_or("another operator", |stored| &stored.by);
             let text = format!("the graph of run {run} was changed at the same time, by {by}");
@@ -186,8 +190,8 @@ pub async fn store(
         let least = version
             .filter(|_| version != before)
             .or(before.map(|v| v + 1));
-        let lacks = |node: &&NodePicture| node.sharing.saved.get(run) < Some(&least.unwrap_or(1));
-        let lacking: Vec<&NodeName> = picture.up().filter(lacks).map(|n| &n.name).collect();
+        let lacks = |node: &&NodeInfo| node.sharing.saved.get(run) < Some(&least.unwrap_or(1));
+        let lacking: Vec<&NodeName> = cluster_state.up().filter(lacks).map(|n| &n.name).collect();
         let is_agreed = graph.live().next().is_none() || graph.agreed_from().is_some();
         if version != before && lacking.is_empty() && is_agreed {
             return Ok(());

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use zwerm_core::cluster::{count, list};
-use zwerm_core::diagnosis::{GraphMember, Picture, RunGraph};
+use zwerm_core::diagnosis::{ClusterState, GraphMember, RunGraph};
 use zwerm_core::sharing::{EdgeStatus, Graph, Vertex, Wiring};
 
 use crate::cli::{Global, GraphFormat};
@@ -233,8 +233,8 @@ impl<'a> Report<'a> {
     }
 }
 
-pub fn print_list(global: &Global, picture: &Picture) {
-    let runs = picture.run_graphs();
+pub fn print_list(global: &Global, cluster_state: &ClusterState) {
+    let runs = cluster_state.run_graphs();
     let spread = |run: &RunGraph| run.spread.last().map(|point| point.spread);
     if global.json {
         let document = |run: &RunGraph| {

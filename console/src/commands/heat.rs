@@ -4,8 +4,8 @@ use anyhow::Result;
 use clap::ValueEnum;
 use serde_json::{Value, json};
 use zwerm_core::averaging::SURVEY_LIMIT;
-use zwerm_core::cluster::{NodeName, Span, count, list};
-use zwerm_core::diagnosis::Picture;
+use zwerm_core::cluster::{Duration, NodeName, count, list};
+use zwerm_core::diagnosis::ClusterState;
 use zwerm_proto::command::Action;
 use zwerm_proto::{Failure, FailureKind};
 
@@ -22,11 +22,11 @@ const USUAL_WIDTH: u16 = 100;
 
 pub async fn run(global: &Global, heat: Heat) -> Result<()> {
     let mut session = Session::open(global).await?;
-    (heat.nodes.iter()).try_for_each(|name| find_node(&session.picture, name).map(drop))?;
+    (heat.nodes.iter()).try_for_each(|name| find_node(&session.cluster_state, name).map(drop))?;
     if heat.probe {
         probe(&mut session, &heat.nodes).await?;
     }
-    let maps = maps(&session.picture, &heat)?;
+    let maps = maps(&session.cluster_state, &heat)?;
     if global.json {
         let maps: Vec<_> = maps.iter().map(document).collect();
         output::document(json!({ "maps": maps }));
@@ -54,10 +54,10 @@ pub async fn run(global: &Global, heat: Heat) -> Result<()> {
     Ok(())
 }
 
-fn maps(picture: &Picture, heat: &Heat) -> Result<Vec<Map>, Failure> {
-    let mut nodes: Vec<_> = picture.nodes.iter().collect();
+fn maps(cluster_state: &ClusterState, heat: &Heat) -> Result<Vec<Map>, Failure> {
+    let mut nodes: Vec<_> = cluster_state.nodes.iter().collect();
     nodes.retain(|node| heat.nodes.is_empty() || heat.nodes.contains(&node.name));
-    let mut runs = picture.runs();
+    let mut runs = cluster_state.runs();
     if let Some(name) = &heat.run {
         runs.retain(|run| run.name == name);
         if runs.is_empty() {
@@ -66,7 +66,7 @@ fn maps(picture: &Picture, heat: &Heat) -> Result<Vec<Map>, Failure> {
         }
     }
     let of_kind = |kind: &Kind| match kind {
-        Kind::Links => vec![Map::links(picture, &nodes)],
+        Kind::Links => vec![Map::links(cluster_state, &nodes)],
         Kind::Traffic => vec![Map::traffic(&nodes)],
         Kind::Time => vec![Map::time(&nodes)],
         Kind::Rounds if runs.is_empty() => vec![Map::rounds(None, &nodes, heat.part)],
@@ -110,15 +110,15 @@ fn document(map: &Map) -> Value {
 
 async fn probe(session: &mut Session, nodes: &[NodeName]) -> Result<(), Failure> {
     let orders = session.plan(&Operation::ProbeLinks(nodes.to_vec()))?;
-    let result = |picture: &Picture, (from, to): &(&NodeName, &NodeName)| {
-        Some(picture.node(from)?.links.0.get(*to)?.at)
+    let result = |cluster_state: &ClusterState, (from, to): &(&NodeName, &NodeName)| {
+        Some(cluster_state.node(from)?.links.0.get(*to)?.at)
     };
     let pairs = orders.iter().flat_map(|order| match &order.action {
         Action::ProbeLinks { peers } => peers.iter().map(|to| (&order.target.name, to)).collect(),
         _ => Vec::new(),
     });
     let mut open: Vec<_> = pairs
-        .map(|pair| (pair, result(&session.picture, &pair)))
+        .map(|pair| (pair, result(&session.cluster_state, &pair)))
         .collect();
     session.demand(&orders).await?;
     let (bar, total, mut moved) = (
@@ -127,14 +127,14 @@ async fn probe(session: &mut Session, nodes: &[NodeName]) -> Result<(), Failure>
         std::time::Instant::now(),
     );
     loop {
-        let (picture, before) = (&session.picture, open.len());
-        open.retain(|(pair, earlier)| result(picture, pair) <= *earlier);
+        let (cluster_state, before) = (&session.cluster_state, open.len());
+        open.retain(|(pair, earlier)| result(cluster_state, pair) <= *earlier);
         if open.is_empty() {
             bar.finish_and_clear();
             return Ok(());
         } else if open.len() < before {
             moved = std::time::Instant::now();
-        } else if Span::from(moved.elapsed()) > SURVEY_LIMIT * 3.0 {
+        } else if Duration::from(moved.elapsed()) > SURVEY_LIMIT * 3.0 {
             let awaited =
                 std::collections::BTreeSet::from_iter(open.iter().map(|(pair, _)| pair.0));
             let text = format!("the probe has stopped, waiting for {}", list(awaited));
@@ -146,6 +146,6 @@ async fn probe(session: &mut Session, nodes: &[NodeName]) -> Result<(), Failure>
             Some(done),
             &format!("probing {}", count(total, "pair")),
         );
-        session.next_picture().await?;
+        session.next_cluster_state().await?;
     }
 }

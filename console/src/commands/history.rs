@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 use jiff::tz::TimeZone;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
-use zwerm_core::cluster::{Event, Span, count};
-use zwerm_core::diagnosis::{Picture, diagnose};
+use zwerm_core::cluster::{Duration, Event, count};
+use zwerm_core::diagnosis::{ClusterState, diagnose};
 use zwerm_proto::console::{LogLine, Said};
 
 use super::session::Session;
@@ -73,8 +73,8 @@ pub async fn logs(
     }: Logs,
 ) -> Result<()> {
     let (session, zone) = (Session::open(global).await?, TimeZone::system());
-    known_node(&session.picture, &node)?;
-    let question = Question::logs(&session.picture, &node, level, follow);
+    known_node(&session.cluster_state, &node)?;
+    let question = Question::logs(&session.cluster_state, &node, level, follow);
     let mut stream = Stream::open(&session.link.access, question).await?;
     let document = |line: &LogLine| json!({ "node": node, "unix_ms": line.unix_ms, "level": line.level, "text": line.text });
     while let Some(said) = stream.next().await? {
@@ -101,13 +101,16 @@ pub async fn logs(
     Ok(())
 }
 
-pub async fn record(global: &Global, path: &Path, length: Option<Span>) -> Result<()> {
+pub async fn record(global: &Global, path: &Path, length: Option<Duration>) -> Result<()> {
     if path.metadata().is_ok_and(|file| file.len() > 0) {
         output::confirm(global.yes, &format!("replace {}", path.display()))?;
     }
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-    let Session { mut link, picture } = Session::begin(Link::of(global, Wish::Record)?).await?;
+    let Session {
+        mut link,
+        cluster_state,
+    } = Session::begin(Link::of(global, Wish::Record)?).await?;
     let (began, place) = (Instant::now(), || {
         format!("cannot write {}", path.display())
     });
@@ -118,11 +121,11 @@ pub async fn record(global: &Global, path: &Path, length: Option<Span>) -> Resul
         output::confirm(global.yes, &format!("replace {}", path.display()))?;
     }
     let mut recorder = Recorder::create(path).with_context(place)?;
-    (recorder.add(Span::ZERO, News::Picture(picture))).with_context(place)?;
+    (recorder.add(Duration::ZERO, News::ClusterState(cluster_state))).with_context(place)?;
     if length.is_none() {
         output::note(format!("Recording to {}; Ctrl-C ends it.", path.display()));
     }
-    let mut end = std::pin::pin!(tokio::time::sleep(length.unwrap_or(Span::MAX).into()));
+    let mut end = std::pin::pin!(tokio::time::sleep(length.unwrap_or(Duration::MAX).into()));
     let mut was_lost = false;
     loop {
         let news = tokio::select! {
@@ -136,7 +139,7 @@ pub async fn record(global: &Global, path: &Path, length: Option<Span>) -> Resul
             (recorder.add(began.elapsed().into(), news)).with_context(place)?;
         }
     }
-    let seconds = Span::from(began.elapsed());
+    let seconds = Duration::from(began.elapsed());
     match global.json {
         true => output::document(json!({ "file": path.to_string_lossy(), "seconds": seconds })),
         false => output::line(format!("recorded {seconds} in {}", path.display())),
@@ -153,18 +156,21 @@ pub async fn replay(global: &Global, Replay { file, at, speed }: Replay) -> Resu
         output::note(format!("warning: {warning}"));
     }
     let at = at.min(player.length);
-    let (zone, mut picture) = (TimeZone::system(), None::<Picture>);
+    let (zone, mut cluster_state) = (TimeZone::system(), None::<ClusterState>);
     let (mut open, mut next) = (BTreeMap::new(), Some((at, player.seek(at)?)));
     while let Some((at, news)) = next {
         for news in news {
-            match (news, &mut picture) {
-                (News::Picture(new), _) => picture = Some(new),
-                (News::Patch(patch), Some(picture)) => picture.apply(patch),
+            match (news, &mut cluster_state) {
+                (News::ClusterState(new), _) => cluster_state = Some(new),
+                (News::Patch(patch), Some(cluster_state)) => cluster_state.apply(patch),
                 (News::Events(all), _) => all.iter().for_each(|e| print_event(global, &zone, e)),
                 _ => {}
             }
         }
-        let findings = picture.iter().flat_map(diagnose).map(|f| (f.id.clone(), f));
+        let findings = cluster_state
+            .iter()
+            .flat_map(diagnose)
+            .map(|f| (f.id.clone(), f));
         let before = std::mem::replace(&mut open, findings.collect());
         let is_new = |id, kind| before.get(id).is_none_or(|old| old.kind != kind);
         let opened = open

@@ -37,8 +37,8 @@ struct Keys {
 
 impl Keys {
     async fn fetch(session: &Session) -> Result<Self, Failure> {
-        let (access, via) = (&*session.link.access, &session.picture.via);
-        let mut stream = Stream::open(access, Question::holders(&session.picture)).await?;
+        let (access, via) = (&*session.link.access, &session.cluster_state.via);
+        let mut stream = Stream::open(access, Question::holders(&session.cluster_state)).await?;
         let said = stream.next().await.map_err(|failure| match failure.kind {
             FailureKind::Denied => failure.hint(format!("{via} may be too old to list keys")),
             _ => failure,
@@ -174,7 +174,7 @@ pub async fn revoke(global: &Global, what: &str, dry_run: bool) -> Result<()> {
     if !dry_run {
         output::confirm(global.yes, &format!("revoke {deed}, for good"))?;
         let mut session = avoiding(global, session, &nodes).await?;
-        let target = known_node(&session.picture, &session.picture.via)?;
+        let target = known_node(&session.cluster_state, &session.cluster_state.via)?;
         let action = Action::Revoke { key: key.clone() };
         session.demand(&[Order { target, action }]).await?;
     }
@@ -210,7 +210,7 @@ fn check_revocable(
         let failure = FailureKind::Failed.because("that would revoke your own key");
         return Err(failure.hint("another operator can"));
     }
-    let mut stores = session.picture.stores.iter().map(|store| &store.spec);
+    let mut stores = session.cluster_state.stores.iter().map(|store| &store.spec);
     if let Some(store) = stores.find(|store| nodes.contains(&store.home)) {
         let (name, home) = (&store.name, &store.home);
         output::note(format!(
@@ -226,12 +226,12 @@ async fn avoiding(
     session: Session,
     nodes: &BTreeSet<&NodeName>,
 ) -> Result<Session> {
-    let via = session.picture.via.clone();
+    let via = session.cluster_state.via.clone();
     if !nodes.contains(&via) {
         return Ok(session);
     }
     let others = session
-        .picture
+        .cluster_state
         .up()
         .filter(|node| !nodes.contains(&node.name));
     let addresses = others.filter_map(|node| node.summary.as_ref()?.addresses.first().cloned());

@@ -5,13 +5,13 @@ use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::{Duration as StdDuration, Instant};
 
 use anyhow::{Context as _, Result, bail};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use zwerm_core::cluster::{Role, Span, count, list, shell_word};
+use zwerm_core::cluster::{Duration, Role, count, list, shell_word};
 use zwerm_local::{files, paths};
 use zwerm_proto::FailureKind;
 
@@ -22,9 +22,9 @@ use crate::link::{Link, Wish};
 use crate::output;
 
 const PLAN: &str = "local.json";
-const START_LIMIT: Duration = Duration::from_secs(60);
-const STOP_LIMIT: Duration = Duration::from_secs(8);
-const POLL: Duration = Duration::from_millis(20);
+const START_LIMIT: StdDuration = StdDuration::from_secs(60);
+const STOP_LIMIT: StdDuration = StdDuration::from_secs(8);
+const POLL: StdDuration = StdDuration::from_millis(20);
 
 /// What a later `up` needs to start the same agents again.
 #[derive(Default, Serialize, Deserialize)]
@@ -238,7 +238,7 @@ impl LocalCluster {
         let authority =
             authority.with_context(|| format!("{} has lost its authority key", path.display()))?;
         Ok(authority
-            .invite(Role::Node, Some(Span::secs(3_600)), addresses)
+            .invite(Role::Node, Some(Duration::from_secs(3_600)), addresses)
             .to_token())
     }
 
@@ -314,13 +314,13 @@ impl LocalCluster {
     }
 
     async fn sees_all(&self, node: usize, total: usize) -> Result<()> {
-        let picture = Session::begin(Link::open(
+        let cluster_state = Session::begin(Link::open(
             Access::Socket(self.socket(node)),
-            Wish::Pictures,
+            Wish::ClusterStates,
         ))
         .await?
-        .picture;
-        let unseen = |name: &String| picture.up().all(|up| up.name.as_str() != name);
+        .cluster_state;
+        let unseen = |name: &String| cluster_state.up().all(|up| up.name.as_str() != name);
         match (0..total).map(|other| format!("n{other}")).find(unseen) {
             Some(other) => bail!("n{node} does not see {other}"),
             None => Ok(()),

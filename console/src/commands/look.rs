@@ -4,8 +4,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use serde_json::json;
-use zwerm_core::cluster::{RunName, Span};
-use zwerm_core::diagnosis::{Finding, Picture, Run, RunMember, diagnose, is_healthy};
+use zwerm_core::cluster::{Duration, RunName};
+use zwerm_core::diagnosis::{ClusterState, Finding, Run, RunMember, diagnose, is_healthy};
 use zwerm_proto::{Failure, FailureKind};
 
 use super::session::Session;
@@ -17,15 +17,15 @@ use crate::{output, show};
 
 pub const UNHEALTHY: u8 = 3;
 /// A wait is given at least this long, so that a condition that already holds is seen to.
-const ONE_LOOK: Span = Span::secs(1);
+const ONE_LOOK: Duration = Duration::from_secs(1);
 
 pub async fn status(global: &Global) -> Result<ExitCode> {
-    let picture = Session::open(global).await?.picture;
-    let (findings, runs) = (diagnose(&picture), picture.runs());
+    let cluster_state = Session::open(global).await?.cluster_state;
+    let (findings, runs) = (diagnose(&cluster_state), cluster_state.runs());
     let (healthy, up, total) = (
         is_healthy(&findings),
-        picture.up().count(),
-        picture.nodes.len(),
+        cluster_state.up().count(),
+        cluster_state.nodes.len(),
     );
     if global.json {
         let run = |run: &Run| {
@@ -38,8 +38,8 @@ pub async fn status(global: &Global) -> Result<ExitCode> {
         };
         output::document(json!({
             "healthy": healthy,
-            "cluster": picture.cluster,
-            "via": picture.via,
+            "cluster": cluster_state.cluster,
+            "via": cluster_state.via,
             "nodes_up": up,
             "nodes_total": total,
             "runs": runs.iter().map(run).collect::<Vec<_>>(),
@@ -49,11 +49,11 @@ pub async fn status(global: &Global) -> Result<ExitCode> {
         let verdict = if healthy { "healthy" } else { "unhealthy" };
         output::line(format!(
             "cluster {} is {verdict}: {up} of {total} nodes up",
-            picture.cluster
+            cluster_state.cluster
         ));
         runs.iter()
             .for_each(|run| output::line(show::run_line(run)));
-        for model in picture.models() {
+        for model in cluster_state.models() {
             output::line(format!(
                 "model {}: {}",
                 model.name,
@@ -66,7 +66,7 @@ pub async fn status(global: &Global) -> Result<ExitCode> {
 }
 
 pub async fn why(global: &Global) -> Result<()> {
-    let findings = diagnose(&Session::open(global).await?.picture);
+    let findings = diagnose(&Session::open(global).await?.cluster_state);
     match findings.is_empty() {
         _ if global.json => output::document(json!({ "findings": findings })),
         true => output::line("Nothing needs attention."),
@@ -88,24 +88,26 @@ fn print_finding(finding: &Finding) {
 }
 
 pub async fn nodes(global: &Global) -> Result<()> {
-    let picture = Session::open(global).await?.picture;
-    let nodes = picture.nodes.iter();
+    let cluster_state = Session::open(global).await?.cluster_state;
+    let nodes = cluster_state.nodes.iter();
     match global.json {
         true => {
-            let nodes: Vec<_> = nodes.map(|own| node::document(&picture, own)).collect();
+            let nodes: Vec<_> = nodes
+                .map(|own| node::document(&cluster_state, own))
+                .collect();
             output::document(json!({ "nodes": nodes }));
         }
         false => output::table(
             show::NODE_COLUMNS,
-            nodes.map(|own| show::node_row(&picture, own)),
+            nodes.map(|own| show::node_row(&cluster_state, own)),
         ),
     }
     Ok(())
 }
 
 pub async fn members(global: &Global, only: Option<RunName>) -> Result<()> {
-    let picture = Session::open(global).await?.picture;
-    let mut runs = picture.runs();
+    let cluster_state = Session::open(global).await?.cluster_state;
+    let mut runs = cluster_state.runs();
     runs.retain(|run| only.as_ref().is_none_or(|only| run.name == only));
     let members: Vec<_> = runs.iter().flat_map(Run::live).collect();
     let document = |member @ RunMember { node, status }: &&RunMember| {
@@ -141,8 +143,8 @@ pub async fn members(global: &Global, only: Option<RunName>) -> Result<()> {
     Ok(())
 }
 
-pub async fn wait(global: &Global, condition: Condition, timeout: Span) -> Result<()> {
-    let link = Link::of(global, Wish::Pictures)?;
+pub async fn wait(global: &Global, condition: Condition, timeout: Duration) -> Result<()> {
+    let link = Link::of(global, Wish::ClusterStates)?;
     let mut unmet = "no agent has answered".to_owned();
     let waiting = async {
         match &condition {
@@ -152,21 +154,21 @@ pub async fn wait(global: &Global, condition: Condition, timeout: Span) -> Resul
                 job::await_known(global, &mut session, id).await
             }
             Condition::Nodes(number) => {
-                let enough = |picture: &Picture| match picture.up().count() {
+                let enough = |cluster_state: &ClusterState| match cluster_state.up().count() {
                     up if up >= *number => Ok(()),
                     up => Err(format!("{up} of the {number} nodes are up")),
                 };
                 until(global, link, enough, &mut unmet).await
             }
             Condition::Serving(name) => {
-                let complete = |picture: &Picture| match picture.model(name) {
+                let complete = |cluster_state: &ClusterState| match cluster_state.model(name) {
                     model if model.is_complete() => Ok(()),
                     model => Err(format!("{name}: {}", show::model_state(&model))),
                 };
                 until(global, link, complete, &mut unmet).await
             }
             Condition::Healthy => {
-                let healthy = |picture: &Picture| match diagnose(picture) {
+                let healthy = |cluster_state: &ClusterState| match diagnose(cluster_state) {
                     findings if is_healthy(&findings) => Ok(()),
                     findings => Err(findings[0].text.clone()),
                 };
@@ -186,12 +188,12 @@ pub async fn wait(global: &Global, condition: Condition, timeout: Span) -> Resul
 async fn until(
     global: &Global,
     mut link: Link,
-    holds: impl Fn(&Picture) -> Result<(), String>,
+    holds: impl Fn(&ClusterState) -> Result<(), String>,
     unmet: &mut String,
 ) -> Result<(), Failure> {
     loop {
         *unmet = match link.next().await {
-            News::Picture(picture) => match holds(&picture) {
+            News::ClusterState(cluster_state) => match holds(&cluster_state) {
                 Ok(()) => break,
                 Err(obstacle) => obstacle,
             },

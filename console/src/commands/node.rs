@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use zwerm_core::cluster::{NodeName, NodeState, Span, list};
-use zwerm_core::diagnosis::{Impact, NodePicture, Picture};
+use zwerm_core::cluster::{Duration, NodeName, NodeState, list};
+use zwerm_core::diagnosis::{ClusterState, Impact, NodeInfo};
 use zwerm_proto::command::NodeDeed;
 use zwerm_proto::{Failure, FailureKind};
 
@@ -13,18 +13,18 @@ use crate::orders::{Operation, find_node};
 use crate::{output, show};
 
 /// For a node to hear that it is wanted again.
-const RESUME_LIMIT: Span = Span::secs(20);
+const RESUME_LIMIT: Duration = Duration::from_secs(20);
 
 pub async fn run(global: &Global, command: NodeCommand) -> Result<()> {
     let session = &mut Session::open(global).await?;
     let (deed, Named { node, dry_run }) = match command {
-        NodeCommand::Show { node } => return Ok(print(global, &session.picture, &node)?),
+        NodeCommand::Show { node } => return Ok(print(global, &session.cluster_state, &node)?),
         NodeCommand::Drain {
             node,
             dry_run: true,
             ..
         } => {
-            return Ok(print_costs(global, &session.picture, &node)?);
+            return Ok(print_costs(global, &session.cluster_state, &node)?);
         }
         NodeCommand::Drain {
             node,
@@ -47,13 +47,13 @@ pub async fn run(global: &Global, command: NodeCommand) -> Result<()> {
     }
     session.perform(global, &orders).await?;
     if deed == NodeDeed::Resume {
-        let unmet = |own: &NodePicture| knows_of_drain(own).then(|| "has not heard".to_owned());
+        let unmet = |own: &NodeInfo| knows_of_drain(own).then(|| "has not heard".to_owned());
         until(session, &node, RESUME_LIMIT, unmet).await?;
     }
     Ok(())
 }
 
-pub fn document(picture: &Picture, node: &NodePicture) -> Value {
+pub fn document(cluster_state: &ClusterState, node: &NodeInfo) -> Value {
     let summary = node.summary.as_ref();
     json!({
         "name": node.name,
@@ -69,17 +69,17 @@ pub fn document(picture: &Picture, node: &NodePicture) -> Value {
         "uptime": summary.map(|summary| summary.uptime),
         "readings": node.readings(),
         "readings_age": node.summary_age,
-        "drained": picture.drains.contains_key(&node.name),
+        "drained": cluster_state.drains.contains_key(&node.name),
         "work": node.work(),
-        "clock_offset": picture.clock_offset(node),
+        "clock_offset": cluster_state.clock_offset(node),
         "settings": summary.map(|summary| &summary.settings),
     })
 }
 
-fn print(global: &Global, picture: &Picture, name: &NodeName) -> Result<(), Failure> {
-    let node = find_node(picture, name)?;
+fn print(global: &Global, cluster_state: &ClusterState, name: &NodeName) -> Result<(), Failure> {
+    let node = find_node(cluster_state, name)?;
     if global.json {
-        output::document(json!({ "node": document(picture, node) }));
+        output::document(json!({ "node": document(cluster_state, node) }));
         return Ok(());
     }
     let reason = node
@@ -87,14 +87,18 @@ fn print(global: &Global, picture: &Picture, name: &NodeName) -> Result<(), Fail
         .as_ref()
         .map_or(String::new(), |r| format!(": {r}"));
     output::line(format!("{name} is {}{reason}.", node.state.as_str()));
-    show::node_details(picture, node)
+    show::node_details(cluster_state, node)
         .iter()
         .for_each(output::line);
     Ok(())
 }
 
-fn print_costs(global: &Global, picture: &Picture, name: &NodeName) -> Result<(), Failure> {
-    let costs = picture.cost_of_draining(find_node(picture, name)?);
+fn print_costs(
+    global: &Global,
+    cluster_state: &ClusterState,
+    name: &NodeName,
+) -> Result<(), Failure> {
+    let costs = cluster_state.cost_of_draining(find_node(cluster_state, name)?);
     let safe = costs.iter().all(|cost| cost.impact != Impact::Breaks);
     if global.json {
         output::document(json!({ "dry_run": true, "node": name, "safe": safe, "costs": costs }));
@@ -113,11 +117,11 @@ async fn drain(
     global: &Global,
     session: &mut Session,
     name: &NodeName,
-    patience: Option<Span>,
+    patience: Option<Duration>,
 ) -> Result<()> {
     let orders = session.plan(&Operation::Node(NodeDeed::Drain, name.clone()))?;
-    let picture = &session.picture;
-    let costs = picture.cost_of_draining(find_node(picture, name)?);
+    let cluster_state = &session.cluster_state;
+    let costs = cluster_state.cost_of_draining(find_node(cluster_state, name)?);
     let harms = costs.iter().filter(|cost| cost.impact == Impact::Breaks);
     let harms: Vec<_> = harms.map(|cost| cost.text.as_str()).collect();
     if !harms.is_empty() {
@@ -128,7 +132,7 @@ async fn drain(
     }
     session.demand(&orders).await?;
     if let Some(limit) = patience {
-        let unmet = |node: &NodePicture| match node.work() {
+        let unmet = |node: &NodeInfo| match node.work() {
             _ if !knows_of_drain(node) => Some("has not heard of its drain".to_owned()),
             work => (!work.is_empty()).then(|| format!("still has {}", list(work))),
         };
@@ -151,7 +155,7 @@ async fn drain(
     Ok(())
 }
 
-fn knows_of_drain(node: &NodePicture) -> bool {
+fn knows_of_drain(node: &NodeInfo) -> bool {
     node.summary.as_ref().is_some_and(|summary| summary.drained)
 }
 
@@ -159,13 +163,13 @@ fn knows_of_drain(node: &NodePicture) -> bool {
 async fn until(
     session: &mut Session,
     name: &NodeName,
-    limit: Span,
-    unmet: impl Fn(&NodePicture) -> Option<String>,
+    limit: Duration,
+    unmet: impl Fn(&NodeInfo) -> Option<String>,
 ) -> Result<(), Failure> {
     let (bar, began) = (output::progress_bar(), std::time::Instant::now());
     session.refresh().await?;
     loop {
-        let node = find_node(&session.picture, name)?;
+        let node = find_node(&session.cluster_state, name)?;
         let Some(obstacle) = unmet(node).filter(|_| node.state != NodeState::Down) else {
             bar.finish_and_clear();
             if node.state == NodeState::Down {
@@ -175,10 +179,10 @@ async fn until(
             }
             return Ok(());
         };
-        if Span::from(began.elapsed()) >= limit {
+        if Duration::from(began.elapsed()) >= limit {
             return Err(FailureKind::TimedOut.because(format!("after {limit}, {name} {obstacle}")));
         }
         output::show_progress(&bar, None, &format!("{name} {obstacle}"));
-        session.next_picture().await?;
+        session.next_cluster_state().await?;
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use serde_json::json;
 use tokio::time::{Instant, timeout_at};
-use zwerm_core::diagnosis::Picture;
+use zwerm_core::diagnosis::ClusterState;
 use zwerm_proto::command::CommandResult;
 use zwerm_proto::{Failure, FailureKind};
 
@@ -20,18 +20,23 @@ const PATIENCE: Duration = Duration::from_secs(20);
 
 pub struct Session {
     pub link: Link,
-    pub picture: Picture,
+    pub cluster_state: ClusterState,
 }
 
 impl Session {
     pub async fn open(global: &Global) -> Result<Self> {
-        Ok(Self::begin(Link::of(global, Wish::Pictures)?).await?)
+        Ok(Self::begin(Link::of(global, Wish::ClusterStates)?).await?)
     }
 
     pub async fn begin(mut link: Link) -> Result<Self, Failure> {
         loop {
             match link.next().await {
-                News::Picture(picture) => return Ok(Self { link, picture }),
+                News::ClusterState(cluster_state) => {
+                    return Ok(Self {
+                        link,
+                        cluster_state,
+                    });
+                }
                 News::Lost(_) if std::mem::take(&mut link.is_second_hand) => {}
                 News::Lost(failure) => return Err(failure),
                 _ => {}
@@ -39,12 +44,12 @@ impl Session {
         }
     }
 
-    pub async fn next_picture(&mut self) -> Result<(), Failure> {
+    pub async fn next_cluster_state(&mut self) -> Result<(), Failure> {
         let deadline = Instant::now() + PATIENCE;
         loop {
             match self.link.next().await {
-                News::Picture(picture) => {
-                    self.picture = picture;
+                News::ClusterState(cluster_state) => {
+                    self.cluster_state = cluster_state;
                     return Ok(());
                 }
                 News::Lost(failure) if Instant::now() > deadline => return Err(failure),
@@ -53,14 +58,14 @@ impl Session {
         }
     }
 
-    /// A fresh picture shows all that the commands so far have done.
+    /// A fresh cluster state shows all that the commands so far have done.
     pub async fn refresh(&mut self) -> Result<(), Failure> {
-        *self = Self::begin(self.link.again(Wish::Pictures)).await?;
+        *self = Self::begin(self.link.again(Wish::ClusterStates)).await?;
         Ok(())
     }
 
     pub async fn stream(&self, order: &Order) -> Result<Stream, Failure> {
-        let question = Question::order(&self.picture, order.clone());
+        let question = Question::order(&self.cluster_state, order.clone());
         Stream::open(&self.link.access, question).await
     }
 
@@ -72,7 +77,7 @@ impl Session {
     }
 
     pub fn plan(&self, operation: &Operation) -> Result<Vec<Order>, Failure> {
-        operation.orders(&self.picture, self.link.reach)
+        operation.orders(&self.cluster_state, self.link.reach)
     }
 
     /// Sends all at once, and returns a result for each.

@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::json;
 use zwerm_core::averaging::{StepChange, StepStatus};
 use zwerm_core::cluster::{RunName, count, list};
-use zwerm_core::diagnosis::Picture;
+use zwerm_core::diagnosis::ClusterState;
 
 use super::session::{Session, print_dry_run};
 use crate::cli::{Global, StepCommand, Steps};
@@ -16,7 +16,7 @@ pub async fn run(global: &Global, command: StepCommand) -> Result<()> {
     let selection = |Steps { ids, run, .. }| run.map_or(Selection::Steps(ids), Selection::Run);
     let (dry_run, operation) = match command {
         StepCommand::List { all, run } => {
-            print_steps(global, &session.picture, all, run.as_ref());
+            print_steps(global, &session.cluster_state, all, run.as_ref());
             return Ok(());
         }
         StepCommand::Trigger(steps) => (steps.dry_run, Operation::Trigger(selection(steps))),
@@ -50,14 +50,14 @@ pub async fn run(global: &Global, command: StepCommand) -> Result<()> {
     Ok(session.perform(global, &orders).await?)
 }
 
-fn print_steps(global: &Global, picture: &Picture, all: bool, run: Option<&RunName>) {
-    let recent = picture
+fn print_steps(global: &Global, cluster_state: &ClusterState, all: bool, run: Option<&RunName>) {
+    let recent = cluster_state
         .live()
         .filter(|_| all)
         .flat_map(|node| &node.averaging.recent);
     let mut recent: Vec<_> = recent.collect();
     recent.sort_by_key(|last| last.ended_ago);
-    let steps = picture
+    let steps = cluster_state
         .steps()
         .chain(recent.into_iter().map(|last| &last.step));
     let steps: Vec<_> = steps

@@ -1,4 +1,4 @@
-//! Heatmaps of the picture, for the Heat view and for `zwerm heat`.
+//! Heatmaps of the cluster state, for the Heat view and for `zwerm heat`.
 
 mod grid;
 mod paint;
@@ -7,8 +7,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use clap::ValueEnum;
 use serde::Serialize;
-use zwerm_core::cluster::{HISTORY, Lap, NodeName, NodeState, Span};
-use zwerm_core::diagnosis::{NodePicture, Pacing, Picture, Probed, Run};
+use zwerm_core::cluster::{Duration, HISTORY, Lap, NodeName, NodeState};
+use zwerm_core::diagnosis::{ClusterState, NodeInfo, Pacing, Probed, Run};
 
 pub use self::grid::Grid;
 pub use self::paint::Canvas;
@@ -47,9 +47,9 @@ pub enum Share {
 #[derive(Clone, Copy)]
 pub enum Detail {
     None,
-    Age(Span),
+    Age(Duration),
     /// A probe of that age that moved no bytes. Its value is 0, and no measurement.
-    Failed(Span),
+    Failed(Duration),
     Lap(Lap),
 }
 
@@ -81,7 +81,7 @@ pub struct Map {
 }
 
 impl Map {
-    fn of_nodes(kind: Kind, title: &str, nodes: &[&NodePicture]) -> Self {
+    fn of_nodes(kind: Kind, title: &str, nodes: &[&NodeInfo]) -> Self {
         let rows = nodes.iter().map(|n| (n.name.to_string(), n.name.clone()));
         Self {
             kind,
@@ -97,14 +97,19 @@ impl Map {
         self.rows.iter().map(|(_, node)| node).zip(0..).collect()
     }
 
-    pub fn links(picture: &Picture, nodes: &[&NodePicture]) -> Self {
+    pub fn links(cluster_state: &ClusterState, nodes: &[&NodeInfo]) -> Self {
         let map = Self::of_nodes(
             Kind::Links,
             "Link rates as probed, from row to column",
             nodes,
         );
         let places = map.places();
-        let places = Vec::from_iter(picture.nodes.iter().map(|n| places.get(&n.name).copied()));
+        let places = Vec::from_iter(
+            cluster_state
+                .nodes
+                .iter()
+                .map(|n| places.get(&n.name).copied()),
+        );
         let cell = |link: Probed| {
             Some(Cell {
                 row: places[link.from]?,
@@ -116,11 +121,15 @@ impl Map {
                 },
             })
         };
-        let cells = picture.link_rates().into_iter().filter_map(cell).collect();
+        let cells = cluster_state
+            .link_rates()
+            .into_iter()
+            .filter_map(cell)
+            .collect();
         Self { cells, ..map }
     }
 
-    pub fn traffic(nodes: &[&NodePicture]) -> Self {
+    pub fn traffic(nodes: &[&NodeInfo]) -> Self {
         let map = Self::of_nodes(Kind::Traffic, "Traffic now, from row to column", nodes);
         let (places, mut cells) = (map.places(), Vec::new());
         for (row, node) in nodes.iter().enumerate() {
@@ -145,23 +154,23 @@ impl Map {
         Self { cells, ..map }
     }
 
-    pub fn time(nodes: &[&NodePicture]) -> Self {
+    pub fn time(nodes: &[&NodeInfo]) -> Self {
         let mut map = Self::of_nodes(Kind::Time, "Traffic by time, sent and received", nodes);
         let longest = nodes.iter().map(|node| node.throughput.length()).max();
-        let longest = longest.unwrap_or_default().min(HISTORY).as_secs() as u64;
+        let longest = longest.unwrap_or_default().min(HISTORY).as_secs_f64() as u64;
         let fitting = STEPS
             .into_iter()
             .find(|step| step * TIME_COLUMNS >= longest);
         let step = fitting.unwrap_or(STEPS[2]);
         let count = longest.div_ceil(step).clamp(TIME_COLUMNS / 4, TIME_COLUMNS);
-        let label = |back| format!("{} ago", Span::secs(step * (back + 1)));
+        let label = |back| format!("{} ago", Duration::from_secs(step * (back + 1)));
         map.columns = (0..count).rev().map(label).collect();
         for (row, node) in nodes.iter().enumerate() {
             let Some(traffic) = node.summary.as_ref().and_then(|s| s.traffic.as_ref()) else {
                 continue;
             };
             let age = node.uptime() - traffic.at;
-            let rates = (node.throughput).resample(age, Span::secs(step), count as usize);
+            let rates = (node.throughput).resample(age, Duration::from_secs(step), count as usize);
             let known = rates.into_iter().enumerate().filter_map(|(column, rate)| {
                 let (value, detail) = (rate?, Detail::None);
                 Some(Cell {
@@ -176,7 +185,7 @@ impl Map {
         map
     }
 
-    pub fn rounds(run: Option<&Run>, nodes: &[&NodePicture], share: Share) -> Self {
+    pub fn rounds(run: Option<&Run>, nodes: &[&NodeInfo], share: Share) -> Self {
         let mut map = Self::of_nodes(Kind::Rounds, "Lateness by round", &[]);
         let Some(run) = run else { return map };
         let pacing = Pacing::of(run);
@@ -195,14 +204,15 @@ impl Map {
                     Share::Transfer => lap.transfer,
                 };
                 if let Ok(column) = rounds.binary_search(&lap.round) {
-                    let (row, value, detail) = (map.rows.len(), value.as_secs(), Detail::Lap(*lap));
+                    let (row, value, detail) =
+                        (map.rows.len(), value.as_secs_f64(), Detail::Lap(*lap));
                     map.cells.push(Cell {
                         row,
                         column,
                         value,
                         detail,
                     });
-                    wholes += lap.whole().as_secs();
+                    wholes += lap.whole().as_secs_f64();
                 }
             }
             (map.rows).push((member.status.name.to_string(), member.node.name.clone()));
@@ -220,7 +230,7 @@ impl Map {
 
     pub fn show(&self, value: f64) -> String {
         match self.kind {
-            Kind::Rounds => Span::from(value).to_string(),
+            Kind::Rounds => Duration::from(value).to_string(),
             _ => show::rate(value as u64),
         }
     }

@@ -19,7 +19,7 @@ use crate::orders::Order;
 
 /// Each address is given this head start over the next.
 const STAGGER: Duration = Duration::from_millis(100);
-/// An agent sends two pictures a second, so one that is silent this long is left for another.
+/// An agent sends two cluster states a second, so one that is silent this long is left for another.
 pub const SILENCE: Duration = Duration::from_secs(3);
 
 pub trait Connected: AsyncRead + AsyncWrite + Unpin + Send {}

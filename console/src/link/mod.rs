@@ -6,8 +6,8 @@ mod worker;
 use std::sync::{Arc, OnceLock};
 
 use tokio::sync::{Mutex, mpsc};
-use zwerm_core::cluster::{Event, Span};
-use zwerm_core::diagnosis::{Patch, Picture};
+use zwerm_core::cluster::{Duration, Event};
+use zwerm_core::diagnosis::{ClusterState, Patch};
 use zwerm_proto::command::{Command, CommandId, CommandResult};
 use zwerm_proto::console::Watch;
 use zwerm_proto::{Failure, FailureKind};
@@ -21,8 +21,8 @@ use crate::orders::{Order, Reach};
 const QUEUE: usize = 4_096;
 
 pub enum News {
-    Picture(Picture),
-    /// To the picture before it. Only [`Link::next_raw`] gives these.
+    ClusterState(ClusterState),
+    /// To the cluster state before it. Only [`Link::next_raw`] gives these.
     Patch(Patch),
     /// Each event comes once, even across a change of agent.
     Events(Vec<Event>),
@@ -34,7 +34,7 @@ pub enum News {
 /// What a link is opened for. All but the first have the events too.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Wish {
-    Pictures,
+    ClusterStates,
     Screen,
     Events,
     Record,
@@ -43,10 +43,10 @@ pub enum Wish {
 impl Wish {
     fn watch(self) -> Watch {
         Watch {
-            events: self != Self::Pictures,
+            events: self != Self::ClusterStates,
             patches: true,
-            pace: Span::millis(match self {
-                Self::Pictures => 0,
+            pace: Duration::from_millis(match self {
+                Self::ClusterStates => 0,
                 Self::Screen => 250,
                 Self::Events | Self::Record => 500,
             }),
@@ -71,7 +71,7 @@ pub struct Link {
     news: Arc<Mutex<mpsc::Receiver<(u64, News)>>>,
     /// News with another is for an earlier user of the connection.
     mark: u64,
-    picture: Option<Picture>,
+    cluster_state: Option<ClusterState>,
     /// Its connection is older than it is, and may have been lost long ago.
     pub is_second_hand: bool,
 }
@@ -92,7 +92,7 @@ impl Link {
             errands,
             news: Arc::new(Mutex::new(news)),
             mark: watch.mark,
-            picture: None,
+            cluster_state: None,
             is_second_hand: false,
         }
     }
@@ -110,13 +110,13 @@ impl Link {
         Ok(link)
     }
 
-    /// It takes this one's place on the connection, and starts with a fresh picture.
+    /// It takes this one's place on the connection, and starts with a fresh cluster state.
     pub fn again(&self, wish: Wish) -> Self {
         let watch = wish.watch();
         self.errands.try_send(Errand::Watch(watch)).ok();
         Self {
             mark: watch.mark,
-            picture: None,
+            cluster_state: None,
             is_second_hand: true,
             ..self.clone()
         }
@@ -133,13 +133,15 @@ impl Link {
         }
     }
 
-    /// As `next_raw`, with a whole picture in place of each patch.
+    /// As `next_raw`, with a whole cluster state in place of each patch.
     pub async fn next(&mut self) -> News {
-        match (self.next_raw().await, &mut self.picture) {
-            (News::Picture(picture), kept) => News::Picture(kept.insert(picture).clone()),
-            (News::Patch(patch), Some(picture)) => {
-                picture.apply(patch);
-                News::Picture(picture.clone())
+        match (self.next_raw().await, &mut self.cluster_state) {
+            (News::ClusterState(cluster_state), kept) => {
+                News::ClusterState(kept.insert(cluster_state).clone())
+            }
+            (News::Patch(patch), Some(cluster_state)) => {
+                cluster_state.apply(patch);
+                News::ClusterState(cluster_state.clone())
             }
             (news, _) => news,
         }

@@ -10,7 +10,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use zwerm_core::cluster::{Event, NodeName, NodeState};
-use zwerm_core::diagnosis::NodePicture;
+use zwerm_core::diagnosis::NodeInfo;
 use zwerm_proto::command::{Command, CommandId};
 use zwerm_proto::console::{Request, Update, Watch};
 use zwerm_proto::frame::MAX_FRAME;
@@ -101,10 +101,13 @@ impl Worker {
             };
             let update = frame.and_then(|frame| encoding.decode(&frame));
             let news = match update.map_err(|error| lost(&error))? {
-                Update::Picture { picture, mark } => {
+                Update::ClusterState {
+                    cluster_state,
+                    mark,
+                } => {
                     (current, is_old) = (mark.or(Some(self.watch.mark)), mark.is_none());
-                    self.remember(picture.nodes.iter());
-                    News::Picture(picture)
+                    self.remember(cluster_state.nodes.iter());
+                    News::ClusterState(cluster_state)
                 }
                 Update::Patch { patch } => {
                     self.remember(patch.nodes.iter().map(|changed| &changed.node));
@@ -153,7 +156,7 @@ impl Worker {
         events
     }
 
-    fn remember<'a>(&mut self, nodes: impl Iterator<Item = &'a NodePicture>) {
+    fn remember<'a>(&mut self, nodes: impl Iterator<Item = &'a NodeInfo>) {
         let up = nodes.filter(|node| node.state == NodeState::Up);
         let addresses = up.filter_map(|node| node.summary.as_ref()?.addresses.first());
         let room = MAX_REMEMBERED.saturating_sub(self.addresses.len());
@@ -164,7 +167,7 @@ impl Worker {
     }
 }
 
-/// A large picture may take long over a slow link, so only a pause in its bytes counts as silence.
+/// A large cluster state may take long over a slow link, so only a pause in its bytes counts as silence.
 async fn read_frame(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
     let silent = |_| io::Error::other("it has stopped answering");
     let length = timeout(SILENCE, from.read_u32()).await.map_err(silent)?? as usize;

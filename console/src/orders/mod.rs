@@ -11,8 +11,8 @@ mod training;
 use std::fmt;
 
 use zwerm_core::averaging::StepChange;
-use zwerm_core::cluster::{JobId, MemberName, NodeId, NodeName, Role, RunName, Span, StepId};
-use zwerm_core::diagnosis::Picture;
+use zwerm_core::cluster::{Duration, JobId, MemberName, NodeId, NodeName, Role, RunName, StepId};
+use zwerm_core::diagnosis::ClusterState;
 use zwerm_core::sharing::Wiring;
 use zwerm_proto::command::{Action, AllreduceJob, NodeDeed, ServeDeed, Source, TrainingJob};
 use zwerm_proto::data::{DataJob, Query, Task};
@@ -62,7 +62,7 @@ pub enum Operation {
         id: JobId,
         source: Source,
         nodes: Vec<NodeName>,
-        timeout: Option<Span>,
+        timeout: Option<Duration>,
     },
     StartTraining(TrainingJob, Vec<NodeName>),
     StopTraining(RunName, Vec<NodeName>),
@@ -122,7 +122,7 @@ impl Operation {
     pub fn allreduce(
         source: Source,
         nodes: Vec<NodeName>,
-        timeout: Option<Span>,
+        timeout: Option<Duration>,
         nonce: u32,
     ) -> (JobId, Self) {
         let kind = if matches!(source, Source::Probe { .. }) {
@@ -147,8 +147,12 @@ impl Operation {
         Self::allreduce(source, Vec::new(), None, nonce)
     }
 
-    /// Fixes the targets as they are in this picture.
-    pub fn orders(&self, picture: &Picture, reach: Reach) -> Result<Vec<Order>, Failure> {
+    /// Fixes the targets as they are in this cluster state.
+    pub fn orders(
+        &self,
+        cluster_state: &ClusterState,
+        reach: Reach,
+    ) -> Result<Vec<Order>, Failure> {
         if let Reach::Role(role @ (Role::Viewer | Role::Node)) = reach {
             let failure = FailureKind::Denied.because(format!(
                 "denied: the role {role} may watch, and not command"
@@ -158,20 +162,20 @@ impl Operation {
         if reach == Reach::ReadOnly && !matches!(self, Self::Ask(..) | Self::AskStore(_)) {
             return Err(read_only_denial());
         }
-        let within = |node: &NodeName| reach != Reach::OwnNode || *node == picture.via;
+        let within = |node: &NodeName| reach != Reach::OwnNode || *node == cluster_state.via;
         Ok(match self {
-            Self::Trigger(which) => steps::trigger(picture, which, within)?,
-            Self::Cancel(which) => steps::cancel(picture, which, within)?,
+            Self::Trigger(which) => steps::trigger(cluster_state, which, within)?,
+            Self::Cancel(which) => steps::cancel(cluster_state, which, within)?,
             Self::Set(step, change) => vec![steps::set(step.clone(), *change)],
-            Self::Request(run) => steps::request(picture, run, within)?,
-            Self::Evict(run, members) => steps::evict(picture, run, members, within)?,
+            Self::Request(run) => steps::request(cluster_state, run, within)?,
+            Self::Evict(run, members) => steps::evict(cluster_state, run, members, within)?,
             Self::Allreduce {
                 id,
                 source,
                 nodes,
                 timeout,
             } => {
-                let targets = workers(picture, nodes, within)?;
+                let targets = workers(cluster_state, nodes, within)?;
                 let nodes = targets.iter().map(|node| node.name.clone()).collect();
                 let job = AllreduceJob {
                     id: id.clone(),
@@ -181,57 +185,57 @@ impl Operation {
                 };
                 each(targets, &Action::Allreduce(job))
             }
-            Self::StartTraining(job, nodes) => training::start(picture, job, nodes, within)?,
-            Self::StopTraining(run, nodes) => training::stop(picture, run, nodes, within)?,
+            Self::StartTraining(job, nodes) => training::start(cluster_state, job, nodes, within)?,
+            Self::StopTraining(run, nodes) => training::stop(cluster_state, run, nodes, within)?,
             Self::ForgetRun {
                 run,
                 only_set_aside,
-            } => training::forget(picture, run, *only_set_aside, within)?,
+            } => training::forget(cluster_state, run, *only_set_aside, within)?,
             Self::TakeCheckpoint(run, node) => each(
-                participants(picture, std::slice::from_ref(node), within)?,
+                participants(cluster_state, std::slice::from_ref(node), within)?,
                 &Action::TakeCheckpoint { run: run.clone() },
             ),
             Self::SaveModel(order, node) => each(
-                participants(picture, std::slice::from_ref(node), within)?,
+                participants(cluster_state, std::slice::from_ref(node), within)?,
                 &Action::SaveModel(order.clone()),
             ),
             Self::SetGraph(..) if reach == Reach::OwnNode => {
                 let text = format!(
                     "the socket of {} commands that node alone, and a graph is the whole cluster's",
-                    picture.via
+                    cluster_state.via
                 );
                 return Err(FailureKind::Denied
                     .because(text)
                     .hint("use an operator's --context"));
             }
             Self::SetGraph(run, wiring) => vec![Order {
-                target: known_node(picture, &picture.via)?,
+                target: known_node(cluster_state, &cluster_state.via)?,
                 action: Action::SetGraph {
                     run: run.clone(),
                     wiring: wiring.clone(),
                 },
             }],
-            Self::Serve(deed, nodes) => serving::orders(picture, deed, nodes, within)?,
+            Self::Serve(deed, nodes) => serving::orders(cluster_state, deed, nodes, within)?,
             Self::Generate(generation, via) => vec![Order {
-                target: serving::entry(picture, &generation.model, via.as_ref(), within)?,
+                target: serving::entry(cluster_state, &generation.model, via.as_ref(), within)?,
                 action: Action::Generate(generation.clone()),
             }],
-            Self::Data(job) => data::start(picture, job, within)?,
+            Self::Data(job) => data::start(cluster_state, job, within)?,
             Self::Ask(query, nodes) => each(
-                participants(picture, nodes, within)?,
+                participants(cluster_state, nodes, within)?,
                 &Action::AskData {
                     query: query.clone(),
                 },
             ),
-            Self::Node(deed, node) => vec![nodes::decide(picture, *deed, node, within)?],
-            Self::ProbeLinks(named) => nodes::probe(participants(picture, named, within)?)?,
-            Self::CancelJob(id) => data::cancel(picture, id, within)?,
+            Self::Node(deed, node) => vec![nodes::decide(cluster_state, *deed, node, within)?],
+            Self::ProbeLinks(named) => nodes::probe(participants(cluster_state, named, within)?)?,
+            Self::CancelJob(id) => data::cancel(cluster_state, id, within)?,
             Self::Store(deed) => vec![Order {
-                target: store::target(picture, deed, within)?,
+                target: store::target(cluster_state, deed, within)?,
                 action: Action::Store { deed: deed.clone() },
             }],
             Self::AskStore(question) => vec![Order {
-                target: store::home(picture, &question.name, within)?,
+                target: store::home(cluster_state, &question.name, within)?,
                 action: Action::AskStore(question.clone()),
             }],
         })

@@ -1,25 +1,28 @@
 //! Which nodes take part in something, and the orders that are about nodes themselves.
 
 use zwerm_core::cluster::{NodeId, NodeName, NodeState, list};
-use zwerm_core::diagnosis::{NodePicture, Picture};
+use zwerm_core::diagnosis::{ClusterState, NodeInfo};
 use zwerm_proto::command::{Action, MAX_PROBED, NodeDeed};
 use zwerm_proto::{Failure, FailureKind};
 
 use super::Order;
 
-pub fn find_node<'a>(picture: &'a Picture, name: &NodeName) -> Result<&'a NodePicture, Failure> {
-    picture.node(name).ok_or_else(|| {
+pub fn find_node<'a>(
+    cluster_state: &'a ClusterState,
+    name: &NodeName,
+) -> Result<&'a NodeInfo, Failure> {
+    cluster_state.node(name).ok_or_else(|| {
         let failure = FailureKind::Failed.because(format!("there is no node {name}"));
         failure.hint(format!(
             "the nodes are {}",
-            list(picture.nodes.iter().map(|node| &node.name))
+            list(cluster_state.nodes.iter().map(|node| &node.name))
         ))
     })
 }
 
 /// It must not be down.
-pub fn known_node(picture: &Picture, name: &NodeName) -> Result<NodeId, Failure> {
-    let node = find_node(picture, name)?;
+pub fn known_node(cluster_state: &ClusterState, name: &NodeName) -> Result<NodeId, Failure> {
+    let node = find_node(cluster_state, name)?;
     node.id()
         .filter(|_| node.state != NodeState::Down)
         .ok_or_else(|| {
@@ -30,21 +33,21 @@ pub fn known_node(picture: &Picture, name: &NodeName) -> Result<NodeId, Failure>
 }
 
 pub fn participants(
-    picture: &Picture,
+    cluster_state: &ClusterState,
     named: &[NodeName],
     within: impl Fn(&NodeName) -> bool,
 ) -> Result<Vec<NodeId>, Failure> {
     if let Some(other) = named.iter().find(|node| !within(node)) {
         let text = format!(
             "the socket of {} commands that node alone, not {other}",
-            picture.via
+            cluster_state.via
         );
         return Err(FailureKind::Denied
             .because(text)
             .hint("use an operator's --context"));
     }
     let mut names: Vec<_> = match named {
-        [] => picture
+        [] => cluster_state
             .up()
             .map(|node| &node.name)
             .filter(|node| within(node))
@@ -55,18 +58,18 @@ pub fn participants(
     names.dedup();
     names
         .into_iter()
-        .map(|name| known_node(picture, name))
+        .map(|name| known_node(cluster_state, name))
         .collect()
 }
 
 /// For new work. A drained node that is named is left to refuse it.
 pub fn workers(
-    picture: &Picture,
+    cluster_state: &ClusterState,
     named: &[NodeName],
     within: impl Fn(&NodeName) -> bool,
 ) -> Result<Vec<NodeId>, Failure> {
-    let mut nodes = participants(picture, named, within)?;
-    nodes.retain(|node| !named.is_empty() || !picture.drains.contains_key(&node.name));
+    let mut nodes = participants(cluster_state, named, within)?;
+    nodes.retain(|node| !named.is_empty() || !cluster_state.drains.contains_key(&node.name));
     match nodes.is_empty() {
         true => Err(FailureKind::Failed
             .because("every node that is up is drained")
@@ -77,14 +80,14 @@ pub fn workers(
 
 /// Any agent can write the record, so the node itself need not be up.
 pub fn decide(
-    picture: &Picture,
+    cluster_state: &ClusterState,
     deed: NodeDeed,
     name: &NodeName,
     within: impl Fn(&NodeName) -> bool,
 ) -> Result<Order, Failure> {
-    let node = find_node(picture, name)?;
+    let node = find_node(cluster_state, name)?;
     if !within(name) {
-        participants(picture, std::slice::from_ref(name), within)?;
+        participants(cluster_state, std::slice::from_ref(name), within)?;
     }
     if deed == NodeDeed::Forget && node.state != NodeState::Down {
         let failure = FailureKind::Failed.because(format!("{name} is not down"));
@@ -93,12 +96,12 @@ pub fn decide(
         )));
     }
     if deed == NodeDeed::Forget
-        && let Some(store) = picture.stores_at(name).first()
+        && let Some(store) = cluster_state.stores_at(name).first()
     {
         let failure = FailureKind::Failed.because(format!("{name} is the home of store {store}"));
         return Err(failure.hint(format!("`zwerm store close {store}` gives that up")));
     }
-    let (target, node) = (known_node(picture, &picture.via)?, name.clone());
+    let (target, node) = (known_node(cluster_state, &cluster_state.via)?, name.clone());
     let action = Action::Node { deed, node };
     Ok(Order { target, action })
 }

@@ -1,7 +1,7 @@
 //! Which nodes a command about a served model goes to.
 
 use zwerm_core::cluster::{ModelName, NodeId, NodeName, list};
-use zwerm_core::diagnosis::Picture;
+use zwerm_core::diagnosis::ClusterState;
 use zwerm_core::serving::{Placement, ServerState};
 use zwerm_proto::command::{Action, ServeDeed};
 use zwerm_proto::{Failure, FailureKind};
@@ -9,20 +9,20 @@ use zwerm_proto::{Failure, FailureKind};
 use super::{Order, each, participants, workers};
 
 pub fn orders(
-    picture: &Picture,
+    cluster_state: &ClusterState,
     deed: &ServeDeed,
     named: &[NodeName],
     within: impl Fn(&NodeName) -> bool,
 ) -> Result<Vec<Order>, Failure> {
     let mut targets = match deed {
-        ServeDeed::Start(_) => workers(picture, named, within)?,
-        _ => participants(picture, named, within)?,
+        ServeDeed::Start(_) => workers(cluster_state, named, within)?,
+        _ => participants(cluster_state, named, within)?,
     };
     match deed {
         ServeDeed::Stop { model, .. }
         | ServeDeed::Drain { model }
         | ServeDeed::Rebalance { model } => {
-            let mut servers = picture.model(model).servers;
+            let mut servers = cluster_state.model(model).servers;
             servers.retain(|server| server.state != ServerState::Offline);
             targets.retain(|node| servers.iter().any(|server| server.id.node == *node));
             if let ServeDeed::Rebalance { .. } = deed {
@@ -30,11 +30,11 @@ pub fn orders(
                 targets.truncate(1);
             }
             if targets.is_empty() {
-                return Err(unserved(picture, model, named));
+                return Err(unserved(cluster_state, model, named));
             }
         }
-        ServeDeed::Listen(listen) if picture.model(&listen.model).servers.is_empty() => {
-            return Err(unserved(picture, &listen.model, &[]));
+        ServeDeed::Listen(listen) if cluster_state.model(&listen.model).servers.is_empty() => {
+            return Err(unserved(cluster_state, &listen.model, &[]));
         }
         _ => {}
     }
@@ -44,12 +44,12 @@ pub fn orders(
 /// Unless it is named: a node that has had the model's requests, and so has its head, or else one
 /// with its first blocks.
 pub fn entry(
-    picture: &Picture,
+    cluster_state: &ClusterState,
     model: &ModelName,
     via: Option<&NodeName>,
     within: impl Fn(&NodeName) -> bool,
 ) -> Result<NodeId, Failure> {
-    let served = picture.model(model);
+    let served = cluster_state.model(model);
     let entered = served
         .requests
         .iter()
@@ -60,23 +60,23 @@ pub fn entry(
         .iter()
         .filter(|s| s.state.counts())
         .map(|s| &s.id.node);
-    let up = workers(picture, via.cloned().as_slice(), within)?;
+    let up = workers(cluster_state, via.cloned().as_slice(), within)?;
     let best = entered
         .chain(holders)
         .find(|node| up.contains(node))
         .or(up.first());
     (best.filter(|_| !served.servers.is_empty()).cloned())
-        .ok_or_else(|| unserved(picture, model, &[]))
+        .ok_or_else(|| unserved(cluster_state, model, &[]))
 }
 
-fn unserved(picture: &Picture, model: &ModelName, named: &[NodeName]) -> Failure {
+fn unserved(cluster_state: &ClusterState, model: &ModelName, named: &[NodeName]) -> Failure {
     let place = if named.is_empty() {
         "any node that is up".to_owned()
     } else {
         list(named)
     };
     let failure = FailureKind::Failed.because(format!("{model} is not served on {place}"));
-    match picture.models() {
+    match cluster_state.models() {
         models if models.iter().all(|other| other.name == model) => {
             failure.hint("see `zwerm serve status`, and `zwerm serve start`")
         }

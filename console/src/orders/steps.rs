@@ -2,7 +2,7 @@
 
 use zwerm_core::averaging::{CancelScope, MemberStatus, StepChange, StepStatus, WaitKind};
 use zwerm_core::cluster::{MemberName, NodeName, RunName, StepId, list};
-use zwerm_core::diagnosis::Picture;
+use zwerm_core::diagnosis::ClusterState;
 use zwerm_proto::command::Action;
 use zwerm_proto::{Failure, FailureKind};
 
@@ -22,19 +22,19 @@ fn order(step: StepId, action: impl Fn(StepId) -> Action) -> Order {
 }
 
 pub fn trigger(
-    picture: &Picture,
+    cluster_state: &ClusterState,
     which: &Selection,
     within: impl Fn(&NodeName) -> bool,
 ) -> Result<Vec<Order>, Failure> {
     let one = |step| order(step, |step| Action::TriggerStep { step });
-    Ok(select(picture, which, within)?
+    Ok(select(cluster_state, which, within)?
         .into_iter()
         .map(one)
         .collect())
 }
 
 pub fn cancel(
-    picture: &Picture,
+    cluster_state: &ClusterState,
     which: &Selection,
     within: impl Fn(&NodeName) -> bool,
 ) -> Result<Vec<Order>, Failure> {
@@ -43,7 +43,7 @@ pub fn cancel(
         Selection::Run(_) => CancelScope::Group,
     };
     let one = |step| order(step, |step| Action::CancelStep { step, scope });
-    Ok(select(picture, which, within)?
+    Ok(select(cluster_state, which, within)?
         .into_iter()
         .map(one)
         .collect())
@@ -54,11 +54,11 @@ pub fn set(step: StepId, change: StepChange) -> Order {
 }
 
 pub fn request(
-    picture: &Picture,
+    cluster_state: &ClusterState,
     run: &RunName,
     within: impl Fn(&NodeName) -> bool,
 ) -> Result<Vec<Order>, Failure> {
-    let nodes = picture.live().filter(|node| within(&node.name));
+    let nodes = cluster_state.live().filter(|node| within(&node.name));
     let members = nodes.flat_map(|node| &node.averaging.members);
     let ask = |member: &MemberStatus| Order {
         target: member.id.node.clone(),
@@ -68,20 +68,20 @@ pub fn request(
     };
     let orders: Vec<_> = members.filter(|m| m.run == *run).map(ask).collect();
     match orders.is_empty() {
-        true => Err(nothing_in(picture, run, "no trainer attached")),
+        true => Err(nothing_in(cluster_state, run, "no trainer attached")),
         false => Ok(orders),
     }
 }
 
 /// A member may be attached, or have vanished.
 pub fn evict(
-    picture: &Picture,
+    cluster_state: &ClusterState,
     run: &RunName,
     members: &[MemberName],
     within: impl Fn(&NodeName) -> bool,
 ) -> Result<Vec<Order>, Failure> {
     let mut known = Vec::new();
-    for node in &picture.nodes {
+    for node in &cluster_state.nodes {
         let attached = node
             .averaging
             .members
@@ -95,7 +95,7 @@ pub fn evict(
                 .chain(vanished.map(|left| &left.member)),
         );
     }
-    let steps = picture
+    let steps = cluster_state
         .live()
         .flat_map(|node| &node.averaging.members)
         .filter_map(|own| own.step.as_ref());
@@ -112,7 +112,8 @@ pub fn evict(
         // Its own agent is out of their reach, so one of those that wait for it is told.
         if let Some(step) = stuck.iter().find(|step| step.waiting_for.contains(member)) {
             return Ok(Order {
-                target: participants(picture, std::slice::from_ref(&step.node), &within)?.remove(0),
+                target: participants(cluster_state, std::slice::from_ref(&step.node), &within)?
+                    .remove(0),
                 action: Action::Evict {
                     run: run.clone(),
                     member: member.clone(),
@@ -120,7 +121,7 @@ pub fn evict(
             });
         }
         if known.is_empty() {
-            return Err(nothing_in(picture, run, "no member"));
+            return Err(nothing_in(cluster_state, run, "no member"));
         } else if !known.contains(&member) {
             let failure =
                 FailureKind::Failed.because(format!("run \"{run}\" has no member {member}"));
@@ -128,7 +129,7 @@ pub fn evict(
         }
         let (run, node, member) = (run.clone(), member.node(), member.clone());
         Ok(Order {
-            target: participants(picture, &[node], &within)?.remove(0),
+            target: participants(cluster_state, &[node], &within)?.remove(0),
             action: Action::Evict { run, member },
         })
     };
@@ -136,25 +137,25 @@ pub fn evict(
 }
 
 fn select(
-    picture: &Picture,
+    cluster_state: &ClusterState,
     which: &Selection,
     within: impl Fn(&NodeName) -> bool,
 ) -> Result<Vec<StepId>, Failure> {
     match which {
         Selection::Steps(ids) => {
             ids.iter()
-                .try_for_each(|id| known_node(picture, &id.node.name).map(drop))?;
+                .try_for_each(|id| known_node(cluster_state, &id.node.name).map(drop))?;
             Ok(ids.clone())
         }
         Selection::Run(run) => {
             let chosen = |step: &&StepStatus| step.run == *run && within(&step.node);
-            let ids: Vec<_> = picture
+            let ids: Vec<_> = cluster_state
                 .steps()
                 .filter(chosen)
                 .map(|step| step.id.clone())
                 .collect();
             if ids.is_empty() {
-                Err(nothing_in(picture, run, "no step under way"))
+                Err(nothing_in(cluster_state, run, "no step under way"))
             } else {
                 Ok(ids)
             }
@@ -162,8 +163,8 @@ fn select(
     }
 }
 
-fn nothing_in(picture: &Picture, run: &RunName, lack: &str) -> Failure {
-    let runs = picture.runs();
+fn nothing_in(cluster_state: &ClusterState, run: &RunName, lack: &str) -> Failure {
+    let runs = cluster_state.runs();
     let failure = FailureKind::Failed.because(format!("run \"{run}\" has {lack}"));
     match runs.iter().any(|known| known.name == run) {
         true => failure.hint("`zwerm step list --all` shows its recent steps"),

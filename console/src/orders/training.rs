@@ -1,31 +1,31 @@
 //! Which nodes start or stop the built-in trainer, with which share of the data, and which forget a run.
 
 use zwerm_core::cluster::{NodeId, NodeName, RunName};
-use zwerm_core::diagnosis::{NodePicture, Picture};
+use zwerm_core::diagnosis::{ClusterState, NodeInfo};
 use zwerm_proto::command::{Action, TrainingJob};
 use zwerm_proto::{Failure, FailureKind};
 
 use super::{Order, each, participants, workers};
 
 pub fn start(
-    picture: &Picture,
+    cluster_state: &ClusterState,
     job: &TrainingJob,
     named: &[NodeName],
     within: impl Fn(&NodeName) -> bool,
 ) -> Result<Vec<Order>, Failure> {
-    check_no_scripts(picture, &job.run)?;
-    Ok(share_out(job, workers(picture, named, within)?))
+    check_no_scripts(cluster_state, &job.run)?;
+    Ok(share_out(job, workers(cluster_state, named, within)?))
 }
 
 pub fn stop(
-    picture: &Picture,
+    cluster_state: &ClusterState,
     run: &RunName,
     named: &[NodeName],
     within: impl Fn(&NodeName) -> bool,
 ) -> Result<Vec<Order>, Failure> {
-    let mut targets = participants(picture, named, within)?;
+    let mut targets = participants(cluster_state, named, within)?;
     targets.retain(|target| {
-        let node = picture.node(&target.name);
+        let node = cluster_state.node(&target.name);
         let mut trainers = node.iter().flat_map(|node| &node.training.builtin);
         trainers.any(|trainer| trainer.run == *run && !trainer.state.has_ended())
     });
@@ -38,12 +38,12 @@ pub fn stop(
 }
 
 pub fn forget(
-    picture: &Picture,
+    cluster_state: &ClusterState,
     run: &RunName,
     only_set_aside: bool,
     within: impl Fn(&NodeName) -> bool,
 ) -> Result<Vec<Order>, Failure> {
-    let is_running = picture
+    let is_running = cluster_state
         .runs()
         .iter()
         .any(|own| own.name == run && own.trainers().next().is_some());
@@ -53,7 +53,7 @@ pub fn forget(
     }
     let run = run.clone();
     Ok(each(
-        participants(picture, &[], within)?,
+        participants(cluster_state, &[], within)?,
         &Action::ForgetRun {
             run,
             only_set_aside,
@@ -82,8 +82,8 @@ fn share_out(job: &TrainingJob, targets: Vec<NodeId>) -> Vec<Order> {
 }
 
 /// Were the built-in trainers the more, a script's members would be refused as a mismatch.
-fn check_no_scripts(picture: &Picture, run: &RunName) -> Result<(), Failure> {
-    let has_script = |node: &&NodePicture| {
+fn check_no_scripts(cluster_state: &ClusterState, run: &RunName) -> Result<(), Failure> {
+    let has_script = |node: &&NodeInfo| {
         node.averaging
             .members
             .iter()
@@ -94,10 +94,13 @@ fn check_no_scripts(picture: &Picture, run: &RunName) -> Result<(), Failure> {
                 .iter()
                 .all(|trainer| trainer.run != *run)
     };
-    picture.live().find(has_script).map_or(Ok(()), |node| {
-        let text = format!("run \"{run}\" is in use by a script on {}", node.name);
-        Err(FailureKind::Failed
-            .because(text)
-            .hint("choose another name"))
-    })
+    cluster_state
+        .live()
+        .find(has_script)
+        .map_or(Ok(()), |node| {
+            let text = format!("run \"{run}\" is in use by a script on {}", node.name);
+            Err(FailureKind::Failed
+                .because(text)
+                .hint("choose another name"))
+        })
 }

@@ -1,14 +1,14 @@
 //! Jobs and datasets as words.
 
-use zwerm_core::cluster::{Span, count};
-use zwerm_core::diagnosis::Picture;
+use zwerm_core::cluster::{Duration, count};
+use zwerm_core::diagnosis::ClusterState;
 use zwerm_core::jobs::{JobState, JobStatus, Progress};
 use zwerm_proto::data::{FileInfo, Info};
 
 use super::{rate, size};
 
 /// After this, a job says what it waits for.
-const STILL: Span = Span::secs(2);
+const STILL: Duration = Duration::from_secs(2);
 
 pub fn progress(progress: &Progress) -> String {
     let Progress {
@@ -26,7 +26,7 @@ pub fn progress(progress: &Progress) -> String {
     });
     let left = progress
         .left
-        .map(|left| format!("{} left", Span::from(left.as_secs().ceil())));
+        .map(|left| format!("{} left", Duration::from(left.as_secs_f64().ceil())));
     let parts = [Some(phase.clone()), left, progress.rate.map(rate), done];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
@@ -43,11 +43,11 @@ pub fn job_text(share: &JobStatus) -> String {
 }
 
 /// Of its present phase.
-pub fn job_fraction(picture: &Picture, share: &JobStatus) -> Option<f64> {
+pub fn job_fraction(cluster_state: &ClusterState, share: &JobStatus) -> Option<f64> {
     if share.state != JobState::Running || !share.is_allreduce() {
         return share.progress.as_ref()?.fraction();
     }
-    let steps = picture
+    let steps = cluster_state
         .steps()
         .filter(|step| step.run.as_str() == share.id.as_str());
     let (moved, expected) = steps.fold((0, 0), |sum, step| {

@@ -1,4 +1,4 @@
-//! Facts of the picture as words, the same in tables and on screen. `-` stands for unknown.
+//! Facts of the cluster state as words, the same in tables and on screen. `-` stands for unknown.
 
 mod findings;
 mod jobs;
@@ -181,7 +181,7 @@ pub fn request_route(request: &Request) -> String {
     let hop = |hop: &Hop| {
         let millis = hop
             .seconds
-            .map(|seconds| format!(" {:.1}ms", 1e3 * seconds.as_secs()));
+            .map(|seconds| format!(" {:.1}ms", 1e3 * seconds.as_secs_f64()));
         hop.label.clone() + &millis.unwrap_or_default()
     };
     let route = request

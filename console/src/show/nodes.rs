@@ -1,7 +1,7 @@
 //! A node and its machine in words.
 
 use zwerm_core::cluster::{Disk, Gpu, Gpus, NodeState, Readings, count, list};
-use zwerm_core::diagnosis::{NodePicture, Picture};
+use zwerm_core::diagnosis::{ClusterState, NodeInfo};
 
 use super::{or_dash, rate, size};
 
@@ -17,15 +17,15 @@ pub const NODE_COLUMNS: [&str; 9] = [
     "ADDRESS",
 ];
 
-pub fn node_row(picture: &Picture, node: &NodePicture) -> [String; 9] {
+pub fn node_row(cluster_state: &ClusterState, node: &NodeInfo) -> [String; 9] {
     let readings = node.readings();
-    let heard = node.silent_for.map(|span| match span.as_secs() {
+    let heard = node.silent_for.map(|span| match span.as_secs_f64() {
         ..1.5 => "now".to_owned(),
         _ => format!("{span} ago"),
     });
     let memory = |r: &Readings| 100 * u128::from(r.memory_used) / u128::from(r.memory_total.max(1));
     let least_free = |r: &Readings| r.disks.iter().map(|disk| disk.free).min().or(r.disk_free);
-    let state = match picture.drains.contains_key(&node.name) {
+    let state = match cluster_state.drains.contains_key(&node.name) {
         true if node.state == NodeState::Up => "drained",
         _ => node.state.as_str(),
     };
@@ -58,7 +58,7 @@ fn gpus_in_brief(gpus: &Gpus) -> String {
 }
 
 /// A sentence for the agent, one for the machine, and one for each disk and each GPU.
-pub fn node_details(picture: &Picture, node: &NodePicture) -> Vec<String> {
+pub fn node_details(cluster_state: &ClusterState, node: &NodeInfo) -> Vec<String> {
     let Some((summary, age)) = node.summary.as_ref().zip(node.summary_age) else {
         return vec!["Nothing recent is known of it.".to_owned()];
     };
@@ -69,7 +69,7 @@ pub fn node_details(picture: &Picture, node: &NodePicture) -> Vec<String> {
         summary.host,
         summary.addresses.join(", "),
         summary.uptime,
-        zwerm_core::cluster::Span::secs(age.as_secs() as u64),
+        zwerm_core::cluster::Duration::from_secs(age.as_secs_f64() as u64),
     )];
     lines.extend(
         summary
@@ -83,7 +83,7 @@ pub fn node_details(picture: &Picture, node: &NodePicture) -> Vec<String> {
                 ),
             }),
     );
-    if let Some(by) = picture.drains.get(&node.name) {
+    if let Some(by) = cluster_state.drains.get(&node.name) {
         lines.push(format!("{by} has drained it."));
     }
     if let Some(work) = Some(node.work()).filter(|work| !work.is_empty()) {

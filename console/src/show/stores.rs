@@ -1,7 +1,7 @@
 //! Stores in words, the same in the shell and in the UI.
 
-use zwerm_core::cluster::{Span, count};
-use zwerm_core::diagnosis::{StoreEndpoint, StorePicture};
+use zwerm_core::cluster::{Duration, count};
+use zwerm_core::diagnosis::{StoreEndpoint, StoreInfo};
 use zwerm_core::store::{Contents, Gathering, KeyStatus, Spec, Waiter};
 use zwerm_proto::store::StoreDeed;
 
@@ -9,7 +9,7 @@ use super::{or_dash, size};
 
 pub const STORE_COLUMNS: [&str; 6] = ["STORE", "HOME", "KEYS", "SIZE", "CLIENTS", "STATE"];
 
-pub fn store_row(store: &StorePicture) -> [String; 6] {
+pub fn store_row(store: &StoreInfo) -> [String; 6] {
     let (spec, contents) = (&store.record.spec, store.contents());
     let state = match (store.trouble(), contents) {
         (None, Some(contents)) => match contents.gatherings.iter().map(Gathering::longest).max() {
@@ -60,7 +60,7 @@ pub fn store_contents(contents: Option<&Contents>) -> String {
 }
 
 /// What a reset or a close would destroy.
-pub fn store_deed(deed: &StoreDeed, store: &StorePicture) -> String {
+pub fn store_deed(deed: &StoreDeed, store: &StoreInfo) -> String {
     format!("{deed}, with {}", store_contents(store.contents()))
 }
 
@@ -80,7 +80,7 @@ pub fn store_endpoint(endpoint: &StoreEndpoint) -> [String; 3] {
     ]
 }
 
-pub fn store_waiter(waiter: &Waiter, age: Span) -> [String; 3] {
+pub fn store_waiter(waiter: &Waiter, age: Duration) -> [String; 3] {
     let doubt = if waiter.reachable {
         ""
     } else {

@@ -78,7 +78,7 @@ impl Key {
         };
         let quantity = (size().map(|bytes| bytes as f64))
             .or_else(|| first.parse().ok().filter(|number: &f64| number.is_finite()))
-            .or_else(|| parse_span(first).ok().map(|span| span.as_secs()))
+            .or_else(|| parse_span(first).ok().map(|span| span.as_secs_f64()))
             .or((text == "now").then_some(0.0));
         let stem = text.trim_end_matches(|c: char| c.is_ascii_digit());
         match quantity {

@@ -20,7 +20,7 @@ fn cannot(text: &str) -> Failure {
 
 /// It is sent at once, and its line for a shell is shown.
 pub fn send(model: &mut Model, operation: Operation) -> Outcome {
-    let orders = operation.orders(model.live_picture()?, model.reach)?;
+    let orders = operation.orders(model.live_cluster_state()?, model.reach)?;
     tell(model, Tone::Busy, &operation.to_string());
     Ok(Effect::Send(orders))
 }
@@ -31,7 +31,7 @@ pub fn ask(
     operation: Operation,
     question: impl FnOnce(&[Order]) -> Vec<String>,
 ) -> Outcome {
-    let orders = operation.orders(model.live_picture()?, model.reach)?;
+    let orders = operation.orders(model.live_cluster_state()?, model.reach)?;
     model.open(Overlay::Confirm {
         question: question(&orders),
         operation: operation.into(),
@@ -107,12 +107,12 @@ pub fn rebalance(model: &mut Model) -> Outcome {
 }
 
 pub fn reset_store(model: &mut Model) -> Outcome {
-    let picture = model.live_picture()?;
+    let cluster_state = model.live_cluster_state()?;
     let store = model
         .shelf
         .store
         .as_ref()
-        .and_then(|name| picture.store(name));
+        .and_then(|name| cluster_state.store(name));
     let store = store.ok_or_else(|| cannot("no store is open"))?;
     let deed = StoreDeed::Reset {
         name: store.record.spec.name.clone(),
@@ -124,14 +124,14 @@ pub fn reset_store(model: &mut Model) -> Outcome {
 
 pub fn drain_or_resume(model: &mut Model) -> Outcome {
     let name = model.node.clone().ok_or_else(|| cannot("select a node"))?;
-    let picture = model.live_picture()?;
-    if picture.drains.contains_key(&name) {
+    let cluster_state = model.live_cluster_state()?;
+    if cluster_state.drains.contains_key(&name) {
         let question = format!("Have {name} take work again?");
         return ask(model, Operation::Node(NodeDeed::Resume, name), |_| {
             vec![question]
         });
     }
-    let costs = picture.cost_of_draining(find_node(picture, &name)?);
+    let costs = cluster_state.cost_of_draining(find_node(cluster_state, &name)?);
     let costs = costs
         .iter()
         .take(8)
@@ -157,7 +157,10 @@ pub fn kill(model: &mut Model) -> Outcome {
         .absence
         .ok_or_else(|| cannot("K kills a node only in `zwerm demo`"))?;
     let is_meant = |name: &NodeName| model.tab != Tab::Nodes || model.node.as_ref() == Some(name);
-    let up = model.live_picture()?.up().map(|node| node.name.clone());
+    let up = model
+        .live_cluster_state()?
+        .up()
+        .map(|node| node.name.clone());
     let node = up.filter(is_meant).last();
     let node = node.ok_or_else(|| cannot("select a node that is up"))?;
     let text = format!("{node} is killed, and will be started again in {absence}");

@@ -211,7 +211,7 @@ fn of_view(model: &mut Model, key: KeyCode) -> Option<Result<Effect, Failure>> {
         (Tab::Stores, Char('r')) => return Some(deeds::reset_store(model)),
         (Tab::Heat, Char('m')) => model.lens.kind = lens::following(model.lens.kind),
         (Tab::Heat, Char('v')) => model.lens.share = lens::following(model.lens.share),
-        (Tab::Heat, Char('n')) => model.lens.next_run(model.picture.as_ref()?),
+        (Tab::Heat, Char('n')) => model.lens.next_run(model.cluster_state.as_ref()?),
         (Tab::Heat, Char('p')) => return Some(deeds::probe_links(model)),
         (Tab::Heat, Left | Char('h')) => drop(lens::shift(model, (0, -1))),
         (Tab::Heat, Right | Char('l')) => drop(lens::shift(model, (0, 1))),

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use clap::ValueEnum;
 use zwerm_core::cluster::{NodeName, RunName};
-use zwerm_core::diagnosis::{Picture, Run};
+use zwerm_core::diagnosis::{ClusterState, Run};
 
 use super::model::Model;
 use super::theme::Tone;
@@ -72,8 +72,8 @@ impl Lens {
         }
     }
 
-    pub fn next_run(&mut self, picture: &Picture) {
-        let runs = timed_runs(picture);
+    pub fn next_run(&mut self, cluster_state: &ClusterState) {
+        let runs = timed_runs(cluster_state);
         let now = runs
             .iter()
             .position(|run| Some(run.name) == self.run.as_ref());
@@ -85,19 +85,23 @@ impl Lens {
     }
 }
 
-fn timed_runs(picture: &Picture) -> Vec<Run<'_>> {
-    let mut runs = picture.runs();
+fn timed_runs(cluster_state: &ClusterState) -> Vec<Run<'_>> {
+    let mut runs = cluster_state.runs();
     runs.retain(|run| run.members.iter().any(|m| m.laps().next().is_some()));
     runs
 }
 
-pub fn map(model: &Model, picture: &Picture) -> Rc<Map> {
-    (model.lens.map.get_or_init(|| make(model, picture).into())).clone()
+pub fn map(model: &Model, cluster_state: &ClusterState) -> Rc<Map> {
+    (model
+        .lens
+        .map
+        .get_or_init(|| make(model, cluster_state).into()))
+    .clone()
 }
 
-fn make(model: &Model, picture: &Picture) -> Map {
+fn make(model: &Model, cluster_state: &ClusterState) -> Map {
     let (lens, arrangement) = (&model.lens, model.arrangement());
-    let mut nodes: Vec<_> = picture.nodes.iter().collect();
+    let mut nodes: Vec<_> = cluster_state.nodes.iter().collect();
     if arrangement.hides_rows() {
         let blamed = model.blamed();
         let tone = |name| {
@@ -110,11 +114,11 @@ fn make(model: &Model, picture: &Picture) -> Map {
         nodes.retain(|&node| arrangement.admits(&[(node.name.to_string(), tone(&node.name))]));
     }
     match lens.kind {
-        Kind::Links => Map::links(picture, &nodes),
+        Kind::Links => Map::links(cluster_state, &nodes),
         Kind::Traffic => Map::traffic(&nodes),
         Kind::Time => Map::time(&nodes),
         Kind::Rounds => {
-            let runs = timed_runs(picture);
+            let runs = timed_runs(cluster_state);
             let chosen = runs.iter().find(|run| Some(run.name) == lens.run.as_ref());
             Map::rounds(chosen.or(runs.first()), &nodes, lens.share)
         }
@@ -123,7 +127,7 @@ fn make(model: &Model, picture: &Picture) -> Map {
 
 /// Moves the cursor down and to the right, and returns the node that it is then on.
 pub fn shift(model: &mut Model, (down, right): (isize, isize)) -> Option<NodeName> {
-    let map = map(model, model.picture.as_ref()?);
+    let map = map(model, model.cluster_state.as_ref()?);
     let lens = &mut model.lens;
     let canvas = Canvas::new(&map, model.theme, lens.room.get());
     let within = |at: usize, by: isize, bins: &[_]| {

@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::collections::BTreeSet;
 
 use jiff::tz::TimeZone;
-use zwerm_core::cluster::{MemberId, ModelName, NodeName, RunName, ServerId, Span};
-use zwerm_core::diagnosis::{Finding, Picture, Run, RunGraph, RunMember, Severity};
+use zwerm_core::cluster::{Duration, MemberId, ModelName, NodeName, RunName, ServerId};
+use zwerm_core::diagnosis::{ClusterState, Finding, Run, RunGraph, RunMember, Severity};
 use zwerm_core::sharing::{Graph, Vertex};
 use zwerm_proto::{Failure, FailureKind};
 
@@ -67,7 +67,7 @@ pub enum Overlay {
 pub struct Notice {
     pub text: String,
     pub tone: Tone,
-    pub at: Span,
+    pub at: Duration,
 }
 
 /// The graph on screen. Its facts take too long to work out for every frame.
@@ -83,10 +83,10 @@ pub struct Model {
     pub theme: Theme,
     pub zone: TimeZone,
     /// Since the console started.
-    pub now: Span,
+    pub now: Duration,
     pub clock: String,
-    pub picture: Option<Picture>,
-    pub picture_at: Span,
+    pub cluster_state: Option<ClusterState>,
+    pub cluster_state_at: Duration,
     pub findings: Vec<Finding>,
     /// Why there is no agent at the moment.
     pub lost: Option<String>,
@@ -110,7 +110,7 @@ pub struct Model {
     /// Why nothing trains, if the console was started in order to show that.
     pub no_training: Option<String>,
     /// In the demo: how long a node that is killed stays dead.
-    pub absence: Option<Span>,
+    pub absence: Option<Duration>,
     pub served: Option<ModelName>,
     pub server: Option<ServerId>,
     pub talk: Talk,
@@ -140,10 +140,10 @@ impl Model {
             reach,
             theme,
             zone,
-            now: Span::ZERO,
+            now: Duration::ZERO,
             clock: String::new(),
-            picture: None,
-            picture_at: Span::ZERO,
+            cluster_state: None,
+            cluster_state_at: Duration::ZERO,
             findings: Vec::new(),
             lost: None,
             timeline: Timeline::default(),
@@ -181,13 +181,14 @@ impl Model {
         }
     }
 
-    /// The picture, if there is an agent to send orders to.
-    pub fn live_picture(&self) -> Result<&Picture, Failure> {
+    /// The cluster state, if there is an agent to send orders to.
+    pub fn live_cluster_state(&self) -> Result<&ClusterState, Failure> {
         if self.playback.is_some() {
             return Err(FailureKind::Failed.because("this is a recording, and has no agent to ask"));
         }
-        let picture = self.picture.as_ref().filter(|_| self.lost.is_none());
-        picture.ok_or_else(|| FailureKind::Failed.because("there is no agent to send that to"))
+        let cluster_state = self.cluster_state.as_ref().filter(|_| self.lost.is_none());
+        cluster_state
+            .ok_or_else(|| FailureKind::Failed.because("there is no agent to send that to"))
     }
 
     pub fn switch(&mut self, tab: Tab) {
@@ -246,20 +247,24 @@ impl Model {
     }
 
     pub fn members(&self) -> Vec<RunMember<'_>> {
-        self.picture
+        self.cluster_state
             .iter()
-            .flat_map(Picture::runs)
+            .flat_map(ClusterState::runs)
             .flat_map(|run| run.members)
             .collect()
     }
 
     pub fn training_runs(&self) -> Vec<Run<'_>> {
-        let runs = self.picture.iter().flat_map(Picture::runs);
+        let runs = self.cluster_state.iter().flat_map(ClusterState::runs);
         runs.filter(Run::trains).collect()
     }
 
     pub fn selected_graph(&self) -> Option<RunGraph<'_>> {
-        Some(self.picture.as_ref()?.run_graph(self.graph_run.as_ref()?))
+        Some(
+            self.cluster_state
+                .as_ref()?
+                .run_graph(self.graph_run.as_ref()?),
+        )
     }
 
     pub fn selected_member(&self) -> Option<RunMember<'_>> {
@@ -282,7 +287,7 @@ impl Model {
 
     /// The run that `t` would trigger: the selected one if it is waiting, or the only one that is.
     pub fn run_to_trigger(&self) -> Option<RunName> {
-        let steps = self.picture.iter().flat_map(Picture::steps);
+        let steps = self.cluster_state.iter().flat_map(ClusterState::steps);
         let waiting: Vec<_> = steps
             .filter(|step| !step.triggered && !step.is_ahead_of_time())
             .map(|step| &step.run)

@@ -1,18 +1,18 @@
 //! Where a replay stands, and its keys.
 
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::Duration;
 
 use super::update::Effect;
 
 pub struct Playback {
-    pub at: Span,
-    pub length: Span,
+    pub at: Duration,
+    pub length: Duration,
     pub speed: f64,
     pub is_paused: bool,
 }
 
 impl Playback {
-    pub fn new(length: Span, at: Span, speed: f64) -> Self {
+    pub fn new(length: Duration, at: Duration, speed: f64) -> Self {
         let (at, is_paused) = (at.min(length), false);
         Self {
             at,
@@ -27,7 +27,7 @@ impl Playback {
     }
 
     /// Returns where it stands after that much real time.
-    pub fn advance(&mut self, by: Span) -> Span {
+    pub fn advance(&mut self, by: Duration) -> Duration {
         if self.is_playing() {
             self.at = (self.at + by * self.speed).min(self.length);
         }
@@ -36,7 +36,10 @@ impl Playback {
 
     /// `None` for a key that is not its own.
     pub fn press(&mut self, key: char) -> Option<Effect> {
-        let (short, long) = (Span::secs(5), (self.length * 0.1).max(Span::secs(30)));
+        let (short, long) = (
+            Duration::from_secs(5),
+            (self.length * 0.1).max(Duration::from_secs(30)),
+        );
         let before = self.at;
         match key {
             ' ' => self.is_paused ^= true,

@@ -81,7 +81,7 @@ pub fn edit(model: &mut Model, key: KeyEvent) -> Effect {
         (KeyCode::Up, _) => prompt.recall(1),
         (KeyCode::Down, _) => prompt.recall(-1),
         (KeyCode::Tab, Some(input)) => {
-            let (line, choices) = complete(input.value(), model.picture.as_ref());
+            let (line, choices) = complete(input.value(), model.cluster_state.as_ref());
             (*input, prompt.choices) = (line.into(), choices);
         }
         (KeyCode::Enter, input) => {

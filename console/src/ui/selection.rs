@@ -1,7 +1,7 @@
 //! Moving selections. They are by id, so they stay put when rows come and go.
 
 use zwerm_core::cluster::{NodeName, RunName};
-use zwerm_core::diagnosis::Picture;
+use zwerm_core::diagnosis::ClusterState;
 
 use super::model::{Drawn, Model, Tab};
 use super::{desk, lens, shelf, views};
@@ -12,7 +12,7 @@ const QUICK_FACTS: usize = 128;
 
 /// Moves the view's selection, or puts it on the first row if what it was on has gone.
 pub fn select(model: &mut Model, by: isize) {
-    let Some(picture) = &model.picture else {
+    let Some(cluster_state) = &model.cluster_state else {
         return;
     };
     match model.tab {
@@ -28,7 +28,7 @@ pub fn select(model: &mut Model, by: isize) {
             model.training_run = moved(names, model.training_run.as_ref(), by);
         }
         Tab::Graph => {
-            let runs = picture.run_graphs();
+            let runs = cluster_state.run_graphs();
             let names = runs.iter().map(|run| run.name).collect();
             model.graph_run = moved(names, model.graph_run.as_ref(), 0);
             redraw_graph(model);
@@ -36,7 +36,7 @@ pub fn select(model: &mut Model, by: isize) {
             model.vertex = moved(vertices.iter().collect(), model.vertex.as_ref(), by);
         }
         Tab::Serving => {
-            let models = picture.models();
+            let models = cluster_state.models();
             let names = models.iter().map(|own| own.name).collect();
             model.served = moved(names, model.served.as_ref(), 0);
             let chosen = models
@@ -48,7 +48,9 @@ pub fn select(model: &mut Model, by: isize) {
         Tab::Jobs => desk::select(model, by),
         Tab::Stores => shelf::select(model, by),
         Tab::Nodes => {
-            let names = views::nodes(model, picture).into_iter().map(|n| &n.name);
+            let names = views::nodes(model, cluster_state)
+                .into_iter()
+                .map(|n| &n.name);
             model.node = moved(names.collect(), model.node.as_ref(), by);
         }
         Tab::Log if by != 0 || model.log_back > 0 => {
@@ -78,9 +80,9 @@ enum OverviewRow {
 fn overview(model: &mut Model, by: isize) {
     let findings = views::findings(model).into_iter();
     let runs = model
-        .picture
+        .cluster_state
         .iter()
-        .flat_map(|picture| views::runs(model, picture));
+        .flat_map(|cluster_state| views::runs(model, cluster_state));
     let rows: Vec<_> = (findings.map(|finding| OverviewRow::Finding(finding.id.clone())))
         .chain(runs.map(|run| OverviewRow::Run(run.name.clone())))
         .collect();
@@ -116,9 +118,9 @@ pub fn member_of(model: &mut Model, run: Option<&RunName>, node: Option<&NodeNam
 /// After the last node's log comes the timeline again.
 pub fn next_log(model: &mut Model) {
     let mut names = model
-        .picture
+        .cluster_state
         .iter()
-        .flat_map(Picture::live)
+        .flat_map(ClusterState::live)
         .map(|n| &n.name);
     model.tail.node = names
         .find(|name| Some(*name) > model.tail.node.as_ref())
@@ -127,7 +129,11 @@ pub fn next_log(model: &mut Model) {
 }
 
 pub fn next_graph(model: &mut Model) {
-    let runs: Vec<_> = model.picture.iter().flat_map(Picture::run_graphs).collect();
+    let runs: Vec<_> = model
+        .cluster_state
+        .iter()
+        .flat_map(ClusterState::run_graphs)
+        .collect();
     let now = runs
         .iter()
         .position(|run| Some(run.name) == model.graph_run.as_ref());
@@ -136,7 +142,11 @@ pub fn next_graph(model: &mut Model) {
 }
 
 pub fn next_model(model: &mut Model) {
-    let models: Vec<_> = model.picture.iter().flat_map(Picture::models).collect();
+    let models: Vec<_> = model
+        .cluster_state
+        .iter()
+        .flat_map(ClusterState::models)
+        .collect();
     let next = models
         .iter()
         .find(|other| Some(other.name) > model.served.as_ref());

@@ -2,7 +2,7 @@
 //! can take.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::Duration as StdDuration;
 
 use anyhow::Result;
 use crossterm::event::{Event, KeyEventKind};
@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep_until};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
-use zwerm_core::cluster::{NodeName, Span};
+use zwerm_core::cluster::{Duration, NodeName};
 use zwerm_proto::Failure;
 
 use super::errand::{Errand, History};
@@ -34,9 +34,9 @@ use crate::show;
 use crate::stream::{Question, Stream};
 
 /// Ages on screen move this often when nothing else does.
-const TICK: Duration = Duration::from_secs(1);
+const TICK: StdDuration = StdDuration::from_secs(1);
 /// The least time between two frames, unless a key was pressed.
-const FRAME: Duration = Duration::from_millis(200);
+const FRAME: StdDuration = StdDuration::from_millis(200);
 /// The lines of this console's own log that are kept.
 const OWN_LOG: usize = 500;
 
@@ -70,7 +70,7 @@ pub struct Demo {
     pub prompt: &'static str,
     /// Takes the nodes to kill, which stay dead for `absence`.
     pub victims: mpsc::Sender<NodeName>,
-    pub absence: Span,
+    pub absence: Duration,
 }
 
 pub async fn run(global: &Global, link: Link, demo: Option<Demo>) -> Result<()> {
@@ -83,7 +83,7 @@ pub async fn run(global: &Global, link: Link, demo: Option<Demo>) -> Result<()> 
     session.run().await
 }
 
-pub async fn replay(global: &Global, player: Player, at: Span, speed: f64) -> Result<()> {
+pub async fn replay(global: &Global, player: Player, at: Duration, speed: f64) -> Result<()> {
     let mut model = new_model(global, Reach::ReadOnly);
     model.playback = Some(Playback::new(player.length, at, speed));
     if let Some(warning) = player.ends_before(at) {
@@ -205,7 +205,7 @@ impl Session {
     }
 
     fn keep_time(&mut self) -> Result<(), Failure> {
-        let (now, model) = (Span::from(self.began.elapsed()), &mut self.model);
+        let (now, model) = (Duration::from(self.began.elapsed()), &mut self.model);
         let mut unix_ms = jiff::Timestamp::now().as_millisecond();
         if let (Source::Recording(player), Some(playback)) = (&mut self.source, &mut model.playback)
         {
@@ -242,7 +242,7 @@ impl Session {
             (Effect::Abandon, _) => self.errand = None,
             (Effect::Seek, Source::Recording(player)) => {
                 model.timeline = Default::default();
-                let at = model.playback.as_ref().map_or(Span::ZERO, |own| own.at);
+                let at = model.playback.as_ref().map_or(Duration::ZERO, |own| own.at);
                 for news in player.seek(at)? {
                     update(model, Message::News(news));
                 }

@@ -48,10 +48,10 @@ impl Shelf {
 }
 
 pub fn select(model: &mut Model, by: isize) {
-    let Some(picture) = &model.picture else {
+    let Some(cluster_state) = &model.cluster_state else {
         return;
     };
-    let stores = views::stores(model, picture);
+    let stores = views::stores(model, cluster_state);
     let names = stores.iter().map(|store| &store.record.spec.name).collect();
     let shelf = &mut model.shelf;
     let (among_stores, within_list) = match shelf.pane {

@@ -6,7 +6,7 @@ use ratatui::Terminal;
 use ratatui::backend::TestBackend;
 use serde_json::json;
 use unicode_width::UnicodeWidthStr;
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::Duration;
 use zwerm_proto::Failure;
 
 use super::model::{Model, Tab};
@@ -22,7 +22,7 @@ use crate::stream::Stream;
 use crate::{output, show};
 
 /// For each thing that the Jobs view asks of a disk.
-const PATIENCE: Span = Span::secs(5);
+const PATIENCE: Duration = Duration::from_secs(5);
 
 pub async fn snapshot(global: &Global, wish: Snapshot) -> Result<()> {
     let theme = Theme::chosen(global).without_colour();
@@ -42,7 +42,7 @@ pub async fn snapshot(global: &Global, wish: Snapshot) -> Result<()> {
             if let Some(warning) = wish.at.and_then(|at| player.ends_before(at)) {
                 output::note(format!("warning: {warning}"));
             }
-            let playback = Playback::new(player.length, wish.at.unwrap_or(Span::MAX), 1.0);
+            let playback = Playback::new(player.length, wish.at.unwrap_or(Duration::MAX), 1.0);
             let at = model.playback.insert(playback).at;
             for news in player.seek(at)? {
                 update(&mut model, Message::News(news));

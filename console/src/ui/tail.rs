@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use zwerm_core::cluster::{NodeName, Span, count};
+use zwerm_core::cluster::{Duration, NodeName, count};
 use zwerm_proto::console::{LogLevel, LogLine, Said};
 
 use super::model::{Model, Tab};
@@ -12,7 +12,7 @@ use crate::orders::known_node;
 use crate::stream::Question;
 
 const MAX_LINES: usize = 2_000;
-const RETRY: Span = Span::secs(2);
+const RETRY: Duration = Duration::from_secs(2);
 
 pub struct Tail {
     /// With none, the view shows the timeline.
@@ -20,7 +20,7 @@ pub struct Tail {
     pub level: LogLevel,
     pub lines: VecDeque<LogLine>,
     /// Why no more lines come, and since when.
-    pub trouble: Option<(String, Span)>,
+    pub trouble: Option<(String, Duration)>,
     asked: Option<(NodeName, LogLevel)>,
     /// The next lines take the place of those that are held.
     starts_over: bool,
@@ -54,15 +54,15 @@ pub fn next_question(model: &mut Model) -> Option<Option<Question>> {
     } else if !is_due {
         return None;
     }
-    let Some(((node, level), picture)) = wanted.zip(model.picture.as_ref()) else {
+    let Some(((node, level), cluster_state)) = wanted.zip(model.cluster_state.as_ref()) else {
         return Some(None);
     };
-    if let Err(failure) = known_node(picture, &node) {
+    if let Err(failure) = known_node(cluster_state, &node) {
         tail.trouble = Some((failure.message, model.now));
         return Some(None);
     }
     (tail.starts_over, tail.trouble) = (true, None);
-    Some(Some(Question::logs(picture, &node, level, true)))
+    Some(Some(Question::logs(cluster_state, &node, level, true)))
 }
 
 pub fn hear(model: &mut Model, part: Part) {

@@ -49,13 +49,13 @@ pub fn edit(model: &mut Model, key: KeyEvent) -> Effect {
 }
 
 fn ask(model: &Model) -> Result<Effect, Failure> {
-    let chosen = model.picture.as_ref().zip(model.served.clone());
-    let (picture, name) = chosen.ok_or(FailureKind::Failed.because("no model is served"))?;
+    let chosen = model.cluster_state.as_ref().zip(model.served.clone());
+    let (cluster_state, name) = chosen.ok_or(FailureKind::Failed.because("no model is served"))?;
     let generation = Generation::plain(name, Prompt::Plain(model.talk.input.value().to_owned()));
     let order = Operation::Generate(generation.into(), None)
-        .orders(picture, model.reach)?
+        .orders(cluster_state, model.reach)?
         .remove(0);
-    Ok(Effect::Ask(Question::order(picture, order)))
+    Ok(Effect::Ask(Question::order(cluster_state, order)))
 }
 
 /// With no part, the answer is whole.

@@ -1,7 +1,7 @@
 //! How the model changes with each piece of news.
 
 use crossterm::event::{KeyCode, KeyEvent};
-use zwerm_core::cluster::{NodeName, Span, clean};
+use zwerm_core::cluster::{Duration, NodeName, clean};
 use zwerm_core::diagnosis::diagnose;
 use zwerm_proto::console::Said;
 use zwerm_proto::{Failure, FailureKind};
@@ -15,14 +15,14 @@ use crate::link::News;
 use crate::orders::Order;
 use crate::stream::Question;
 
-const NOTICE_LIFE: Span = Span::secs(6);
+const NOTICE_LIFE: Duration = Duration::from_secs(6);
 
 /// Of a streamed answer. With none, that has ended.
 pub type Part = Result<Option<Said>, Failure>;
 
 pub enum Message {
     Time {
-        now: Span,
+        now: Duration,
         clock: String,
     },
     Key(KeyEvent),
@@ -89,13 +89,13 @@ pub fn update(model: &mut Model, message: Message) -> Effect {
 
 fn hear(model: &mut Model, news: News) -> Effect {
     match news {
-        News::Picture(picture) => {
-            model.picture = Some(picture);
+        News::ClusterState(cluster_state) => {
+            model.cluster_state = Some(cluster_state);
             review(model);
         }
         News::Patch(patch) => {
-            if let Some(picture) = &mut model.picture {
-                picture.apply(patch);
+            if let Some(cluster_state) = &mut model.cluster_state {
+                cluster_state.apply(patch);
             }
             review(model);
         }
@@ -110,7 +110,9 @@ fn hear(model: &mut Model, news: News) -> Effect {
             }
         }
         News::Result(_, Err(failure)) => tell(model, Tone::Bad, &failure.message),
-        News::Lost(failure) if failure.kind == FailureKind::Denied && model.picture.is_none() => {
+        News::Lost(failure)
+            if failure.kind == FailureKind::Denied && model.cluster_state.is_none() =>
+        {
             return Effect::Fail(failure);
         }
         News::Lost(failure) => model.lost = Some(clean(&failure.message)),
@@ -119,8 +121,8 @@ fn hear(model: &mut Model, news: News) -> Effect {
 }
 
 fn review(model: &mut Model) {
-    model.findings = model.picture.iter().flat_map(diagnose).collect();
-    (model.picture_at, model.lost) = (model.now, None);
+    model.findings = model.cluster_state.iter().flat_map(diagnose).collect();
+    (model.cluster_state_at, model.lost) = (model.now, None);
     select(model, 0);
 }
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{JobId, NodeName, Span};
+use crate::cluster::{Duration, JobId, NodeName};
 
 pub const ALLREDUCE: &str = "allreduce";
 
@@ -47,9 +47,9 @@ pub struct Progress {
     pub total: Option<u64>,
     /// A second.
     pub rate: Option<u64>,
-    pub left: Option<Span>,
+    pub left: Option<Duration>,
     /// Since it last moved.
-    pub still: Span,
+    pub still: Duration,
 }
 
 impl Progress {
@@ -135,7 +135,7 @@ pub struct JobResult {
     /// The size of the tensors that were averaged.
     pub bytes: u64,
     /// How long the exchange took.
-    pub seconds: Span,
+    pub seconds: Duration,
     /// Of the mean, as hexadecimal XXH3-128. It is the same on every node.
     pub digest: String,
     /// The file that was written.

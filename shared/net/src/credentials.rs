@@ -9,7 +9,7 @@ use libp2p::identity::Keypair;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use zwerm_core::cluster::{NodeName, Role, SECRET_PREFIXES, Span, clean};
+use zwerm_core::cluster::{Duration, NodeName, Role, SECRET_PREFIXES, clean};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::handshake::{Chain, Refusal, RefusalKind, Signed};
 use zwerm_proto::{Failure, FailureKind};
@@ -202,14 +202,14 @@ impl Authority {
         }
     }
 
-    pub fn invite(&self, role: Role, lasts: Option<Span>, addresses: &[String]) -> Invitation {
+    pub fn invite(&self, role: Role, lasts: Option<Duration>, addresses: &[String]) -> Invitation {
         let key = Keypair::generate_ed25519();
         let now = Timestamp::now().as_millisecond() as f64 / 1e3;
         let terms = Terms {
             cluster: self.cluster.clone(),
             key: id_of(&key),
             role,
-            expires: lasts.map(|span| (now + span.as_secs()).round() as i64),
+            expires: lasts.map(|span| (now + span.as_secs_f64()).round() as i64),
             addresses: addresses.to_vec(),
         };
         Invitation {
@@ -348,7 +348,11 @@ mod tests {
     use super::*;
 
     fn invitation(authority: &Authority, role: Role) -> Invitation {
-        authority.invite(role, Some(Span::secs(60)), &["gpu1:7411".to_owned()])
+        authority.invite(
+            role,
+            Some(Duration::from_secs(60)),
+            &["gpu1:7411".to_owned()],
+        )
     }
 
     #[test]

@@ -1,13 +1,13 @@
 //! Endpoints on real loopback sockets. These live inside the crate so that they can damage a chain.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::Duration as StdDuration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Handle;
 use tokio_rustls::TlsConnector;
-use zwerm_core::cluster::{Incarnation, Role, Span};
+use zwerm_core::cluster::{Duration, Incarnation, Role};
 use zwerm_proto::PROTOCOL;
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::handshake::{AgentHello, Hello, LaneClass, Refusal, RefusalKind, Verdict};
@@ -69,7 +69,12 @@ impl Agent {
     }
 }
 
-fn credential(authority: &Authority, name: &str, role: Role, lasts: Option<Span>) -> Credential {
+fn credential(
+    authority: &Authority,
+    name: &str,
+    role: Role,
+    lasts: Option<Duration>,
+) -> Credential {
     authority
         .invite(role, lasts, &[])
         .accept(&name.parse().unwrap())
@@ -90,9 +95,9 @@ async fn strangers_are_refused_on_calls_and_lanes_and_told_why() {
     let mut borrowed = credential(&lab, "guest", Role::Node, None);
     borrowed.chain = credential(&lab, "guest", Role::Node, None).chain;
     let foreign = credential(&Authority::new("lab"), "guest", Role::Node, None);
-    let mut expired = credential(&lab, "guest", Role::Node, Some(Span::ZERO));
+    let mut expired = credential(&lab, "guest", Role::Node, Some(Duration::ZERO));
     while expired.identity().check_expiry().is_ok() {
-        expired = credential(&lab, "guest", Role::Node, Some(Span::ZERO));
+        expired = credential(&lab, "guest", Role::Node, Some(Duration::ZERO));
     }
     let cases = [
         (foreign, RefusalKind::OtherCluster, "another cluster"),
@@ -156,7 +161,7 @@ async fn calls_made_at_once_all_get_their_own_reply() {
                 of: None,
                 most: None,
             },
-            Duration::from_secs(10),
+            StdDuration::from_secs(10),
         )
     };
     for (after, reply) in futures::future::join_all((0..40).map(call))
@@ -255,7 +260,7 @@ async fn no_byte_of_one_channel_reaches_the_next_and_none_of_the_next_is_lost() 
 async fn a_heartbeat_is_answered_while_a_flood_of_calls_is_not() {
     let (mut host, guest) = pair().await;
     guest.endpoint.dial(&host.address).await.unwrap();
-    let (name, limit) = ("host".parse().unwrap(), Duration::from_secs(10));
+    let (name, limit) = ("host".parse().unwrap(), StdDuration::from_secs(10));
     let answering = async {
         let mut unanswered = Vec::new();
         while let Some(event) = host.inbox.events.recv().await {

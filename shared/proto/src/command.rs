@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use zwerm_core::averaging::{CancelScope, StepChange};
 use zwerm_core::cluster::{
-    JobId, MemberId, MemberName, ModelName, NodeId, NodeName, RunName, Span, StepId, list,
+    Duration, JobId, MemberId, MemberName, ModelName, NodeId, NodeName, RunName, StepId, list,
 };
 use zwerm_core::sharing::Wiring;
 
@@ -266,7 +266,7 @@ pub struct AllreduceJob {
     /// All of them must take part.
     pub nodes: Vec<NodeName>,
     pub source: Source,
-    pub timeout: Option<Span>,
+    pub timeout: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -277,7 +277,7 @@ pub struct TrainingJob {
     /// It ends after this round.
     pub rounds: Option<u64>,
     /// The time from one round to the next.
-    pub sync_every: Span,
+    pub sync_every: Duration,
     /// With none, it makes up its own sums.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub data: Option<TrainingData>,

@@ -1,8 +1,8 @@
 //! A console's conversation with its one agent, over a lane or the local socket.
 
 use serde::{Deserialize, Serialize};
-use zwerm_core::cluster::{Event, NodeName, Span};
-use zwerm_core::diagnosis::{Patch, Picture};
+use zwerm_core::cluster::{Duration, Event, NodeName};
+use zwerm_core::diagnosis::{ClusterState, Patch};
 use zwerm_core::training::Checkpoint;
 
 use crate::Failure;
@@ -18,7 +18,7 @@ use crate::training::PastRun;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Request {
-    /// Starts the pictures, or starts them again.
+    /// Starts the cluster states, or starts them again.
     Watch(Watch),
     /// For the agent `to`, which checks the signer's role.
     Signed {
@@ -44,25 +44,25 @@ pub enum Request {
     Unknown,
 }
 
-/// A fresh picture comes first, then one on every change and at least two a second.
+/// A fresh cluster state comes first, then one on every change and at least two a second.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Watch {
-    /// The recent events follow the first picture, and then each new one.
+    /// The recent events follow the first cluster state, and then each new one.
     pub events: bool,
-    /// Later pictures may come as patches.
+    /// Later cluster states may come as patches.
     pub patches: bool,
-    /// The least time between two pictures, up to half a second.
-    pub pace: Span,
-    /// It comes back with each whole picture, which tells them from those of an earlier watch.
+    /// The least time between two cluster states, up to half a second.
+    pub pace: Duration,
+    /// It comes back with each whole cluster state, which tells them from those of an earlier watch.
     pub mark: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Update {
-    Picture {
-        picture: Picture,
+    ClusterState {
+        cluster_state: ClusterState,
         /// An agent that gives none cannot be asked to watch again.
         #[serde(default)]
         mark: Option<u64>,

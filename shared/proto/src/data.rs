@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use zwerm_core::cluster::{JobId, NodeName, Span, list};
+use zwerm_core::cluster::{Duration, JobId, NodeName, list};
 
 pub const DEFAULT_MEMORY: u64 = 256 << 20;
 /// The most bad records, and the most notes, that a report spells out.
@@ -223,7 +223,7 @@ pub struct Report {
     pub records: u64,
     /// Of their payloads.
     pub bytes: u64,
-    pub seconds: Span,
+    pub seconds: Duration,
     pub seed: Option<u64>,
     /// The data file that it made.
     pub file: Option<String>,

@@ -9,7 +9,7 @@ use zwerm_core::averaging::{
     StepStatus,
 };
 use zwerm_core::cluster::{
-    MemberId, MemberName, ModelName, NodeName, Position, RunName, Span, StepId,
+    Duration, MemberId, MemberName, ModelName, NodeName, Position, RunName, StepId,
 };
 use zwerm_core::serving::Shape;
 use zwerm_core::sharing::{self, Begin, Cue, Token, Vertex};
@@ -23,7 +23,7 @@ use crate::training::{Deposit, Keeping};
 /// The most shared-memory files that come with one `attach`.
 pub const MAX_ARENAS: usize = 200;
 /// The longest that an agent holds back its reply to `wait`, so that a frozen one is noticed.
-pub const WAIT_LIMIT: Span = Span::secs(1);
+pub const WAIT_LIMIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -61,7 +61,7 @@ pub enum Request {
         step: StepId,
         owner: bool,
         #[serde(default)]
-        limit: Option<Span>,
+        limit: Option<Duration>,
     },
     /// `loaded` says that the tensors are in place. With them may come a new `gather`.
     Trigger {
@@ -71,7 +71,7 @@ pub enum Request {
         gather: Option<Gathered>,
         /// As in [`StepOptions`].
         #[serde(default)]
-        trainer_timeout: Option<Span>,
+        trainer_timeout: Option<Duration>,
     },
     Change {
         step: StepId,
@@ -136,7 +136,7 @@ pub enum Act {
     /// As `Deed::Report`.
     Report {
         samples: f64,
-        seconds: Span,
+        seconds: Duration,
         loss: Option<f64>,
     },
     #[serde(other)]
@@ -155,7 +155,7 @@ pub enum Deed {
     /// For the console's curves: it computed that many samples in that time.
     Report {
         samples: f64,
-        seconds: Span,
+        seconds: Duration,
         loss: Option<f64>,
     },
     /// Between steps only.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use serde_json::Value;
-use zwerm_core::cluster::{ModelName, NodeName, RequestId, ServerId, Span};
+use zwerm_core::cluster::{Duration, ModelName, NodeName, RequestId, ServerId};
 use zwerm_core::serving::{Blocks, Policy, Precision, Proof, Shape};
 
 pub const DEFAULT_MAX_TOKENS: usize = 1_024;
@@ -336,7 +336,7 @@ pub enum FromHop {
         rows: Rows,
         /// The session that they were passed to.
         passed: Option<RequestId>,
-        seconds: Span,
+        seconds: Duration,
     },
     /// Twice a second: the inputs that it has had, without a gap.
     Has(usize),

@@ -3,13 +3,13 @@
 use std::net::Ipv6Addr;
 
 use bytesize::ByteSize;
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::Duration;
 pub use zwerm_core::cluster::show_size;
 
 use crate::DEFAULT_PORT;
 
 /// `30s`, `1.5h`, `2h30m`, `7d`, or a bare number of seconds.
-pub fn parse_span(text: &str) -> Result<Span, String> {
+pub fn parse_span(text: &str) -> Result<Duration, String> {
     let text = text.trim();
     let worded = || {
         let days_are_24_hours = jiff::SpanRelativeTo::days_are_24_hours();
@@ -118,7 +118,7 @@ mod tests {
             .into_iter()
             .chain([("250ms", 0.25), (" 4 ", 4.0), ("0s", 0.0)])
         {
-            assert_eq!(parse_span(text), Ok(Span::from(seconds)), "{text}");
+            assert_eq!(parse_span(text), Ok(Duration::from(seconds)), "{text}");
         }
         for bad in ["", "-3s", "nan", "inf", "soon", "1 month"] {
             assert!(parse_span(bad).is_err(), "{bad}");

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use rand::RngExt;
-use zwerm_core::cluster::{Incarnation, MemberId, Moment, NodeId, NodeState, Span};
+use zwerm_core::cluster::{Duration, Incarnation, MemberId, Moment, NodeId, NodeState};
 use zwerm_core::sharing::mixing::{Packet, Scratch, Side};
 use zwerm_core::sharing::{Config, Output, Pull, Sharing, Trouble};
 
 use super::Sabotage;
 use super::world::{Event, VALUES, World};
 
-const STALL: Span = Span::secs(10);
+const STALL: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Attachment {
@@ -43,8 +43,8 @@ impl Agent {
             incarnation: Incarnation(life),
         };
         let config = Config {
-            patience: Span::secs(600),
-            assembly: Span::secs(15),
+            patience: Duration::from_secs(600),
+            assembly: Duration::from_secs(15),
         };
         Self {
             machine: Sharing::new(now, id.clone(), config),

@@ -1,7 +1,7 @@
 //! The course of a seed, and what must hold at its end.
 
 use rand::RngExt;
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::Duration;
 use zwerm_core::sharing::{Graph, Method};
 use zwerm_core::tensor::Codec;
 
@@ -12,14 +12,14 @@ use super::world::{VALUES, World};
 /// Values start within ±100, and are f64.
 const TOLERANCE: f64 = 1e-9;
 /// Longer than any avoidance.
-const RECOVERY: Span = Span::secs(45);
+const RECOVERY: Duration = Duration::from_secs(45);
 const FURTHER_ROUNDS: u64 = 40;
 
 impl World {
     pub fn run(mut self) -> Result<Tally, String> {
         let (start, is_calm) = (self.total(), self.rng.random_bool(0.25));
         let deadly = !is_calm && self.rng.random_bool(0.3);
-        self.more_rounds(1, Span::secs(10))?;
+        self.more_rounds(1, Duration::from_secs(10))?;
         if !is_calm {
             self.wayward = true;
             self.loss = self.rng.random_range(0.0..0.1);
@@ -31,7 +31,7 @@ impl World {
             } else {
                 700
             };
-            let pause = self.up_to(Span::millis(longest));
+            let pause = self.up_to(Duration::from_millis(longest));
             self.pass(pause, |_| false)?;
             match is_calm {
                 true => self.rewire(),
@@ -102,7 +102,7 @@ impl World {
         distance
     }
 
-    fn more_rounds(&mut self, rounds: u64, limit: Span) -> Result<(), String> {
+    fn more_rounds(&mut self, rounds: u64, limit: Duration) -> Result<(), String> {
         let goals: Vec<_> = self.trainers.iter().map(|t| t.steps + rounds).collect();
         let have_stepped = |world: &Self| {
             let has_stepped = |(t, goal): (&Trainer, &u64)| {
@@ -127,8 +127,8 @@ impl World {
         let last = self.living().map(|t| t.round).max().unwrap_or(0) + rounds;
         self.trainers.iter_mut().for_each(|t| t.last_round = last);
         // One that has no neighbour left stays in its round.
-        self.more_rounds(rounds + 20, Span::secs(2) * (rounds + 20) as f64)?;
-        self.pass(Span::secs(3), |_| false)?;
+        self.more_rounds(rounds + 20, Duration::from_secs(2) * (rounds + 20) as f64)?;
+        self.pass(Duration::from_secs(3), |_| false)?;
         // Nobody can tell that a trainer has died while its agent was down.
         let has_restarted = self.agents.iter().any(|agent| agent.id.incarnation.0 > 1);
         if has_restarted && self.trainers.iter().any(|trainer| trainer.is_dead) {

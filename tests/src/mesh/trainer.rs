@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use rand::RngExt;
-use zwerm_core::cluster::{MemberId, Span, StepId};
+use zwerm_core::cluster::{Duration, MemberId, StepId};
 use zwerm_core::sharing::{Begin, Cue, Ending, MemberSpec, Memo, Resume, SLOTS, Token, Vertex};
 use zwerm_core::tensor::Dtype;
 
@@ -11,7 +11,7 @@ use super::Rng;
 use super::agent::Attachment;
 use super::world::{Event, VALUES, World};
 
-const POLL: Span = Span::millis(15);
+const POLL: Duration = Duration::from_millis(15);
 
 /// One round as a trainer had it.
 pub struct Had {
@@ -36,7 +36,7 @@ pub struct Trainer {
     pub round: u64,
     pub steps: u64,
     pub history: BTreeMap<u64, Had>,
-    compute: Span,
+    compute: Duration,
     pub is_packing: bool,
     pub is_frozen: bool,
     pub is_dead: bool,
@@ -63,7 +63,7 @@ impl Trainer {
             round: 0,
             steps: 0,
             history: BTreeMap::new(),
-            compute: Span::millis(rng.random_range(1..300)),
+            compute: Duration::from_millis(rng.random_range(1..300)),
             is_packing: false,
             is_frozen: false,
             is_dead: false,
@@ -90,13 +90,13 @@ impl World {
     }
 
     /// Returns how long until it acts again.
-    fn act(&mut self, index: usize, node: usize) -> Result<Span, String> {
+    fn act(&mut self, index: usize, node: usize) -> Result<Duration, String> {
         let (now, [gives_up, hurries]) = (
             self.now,
             [0.002, 0.02].map(|p| self.wayward && self.rng.random_bool(p)),
         );
         let (timeout, picky) = (
-            self.up_to(Span::millis(300)),
+            self.up_to(Duration::from_millis(300)),
             self.wayward && self.rng.random_bool(0.03),
         );
         let compute = self.up_to(self.trainers[index].compute);

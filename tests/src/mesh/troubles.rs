@@ -2,7 +2,7 @@
 
 use rand::RngExt;
 use rand::seq::IndexedRandom;
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::Duration;
 use zwerm_core::sharing::{Graph, Kind, Wiring};
 
 use super::agent::Agent;
@@ -76,7 +76,7 @@ impl World {
                 self.deliver(node, Event::Graph(version));
             }
             self.agents[node].is_frozen = false;
-            self.post(Span::ZERO, node, Event::Graph(self.graphs.len() as u64));
+            self.post(Duration::ZERO, node, Event::Graph(self.graphs.len() as u64));
         }
         (0..self.trainers.len()).for_each(|index| self.freeze_trainer(index, false));
     }

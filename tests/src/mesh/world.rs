@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rand::RngExt;
 use rand::seq::IndexedRandom;
-use zwerm_core::cluster::{HealthChange, MemberId, Moment, NodeId, NodeState, RunName, Span};
+use zwerm_core::cluster::{Duration, HealthChange, MemberId, Moment, NodeId, NodeState, RunName};
 use zwerm_core::sharing::mixing::Mixer;
 use zwerm_core::sharing::{Message, Method, Pull, RunCard, Wiring};
 use zwerm_core::tensor::{Dtype, Layout};
@@ -24,8 +24,8 @@ const METHODS: [&str; 7] = [
     "choco:0.5:0.4",
     "topk:0.5",
 ];
-const BEAT: Span = Span::millis(250);
-const DOWN_AFTER: Span = Span::millis(4_500);
+const BEAT: Duration = Duration::from_millis(250);
+const DOWN_AFTER: Duration = Duration::from_millis(4_500);
 
 #[derive(Debug)]
 pub enum Event {
@@ -52,7 +52,7 @@ pub struct World {
     pub trainers: Vec<Trainer>,
     /// Version 1 is the first.
     pub graphs: Vec<Wiring>,
-    pub delay: Span,
+    pub delay: Duration,
     pub loss: f64,
     /// How likely a pull is to break off.
     pub breakage: f64,
@@ -80,7 +80,7 @@ impl World {
             agents: (0..nodes)
                 .map(|node| Agent::new(node, 1, Moment::START))
                 .collect(),
-            delay: Span::millis(rng.random_range(1..40)),
+            delay: Duration::from_millis(rng.random_range(1..40)),
             rng,
             now: Moment::START,
             run: "r".parse().unwrap(),
@@ -101,26 +101,26 @@ impl World {
         };
         world.rewire();
         for node in 0..nodes {
-            world.post(Span::ZERO, node, Event::Graph(1));
-            world.post(Span::ZERO, node, Event::Beat);
+            world.post(Duration::ZERO, node, Event::Graph(1));
+            world.post(Duration::ZERO, node, Event::Beat);
         }
         for index in 0..members {
-            let wait = Span::millis(100) + world.up_to(Span::secs(1));
+            let wait = Duration::from_millis(100) + world.up_to(Duration::from_secs(1));
             world.post(wait, index % nodes, Event::Trainer(index));
         }
         world
     }
 
-    pub fn up_to(&mut self, most: Span) -> Span {
+    pub fn up_to(&mut self, most: Duration) -> Duration {
         most * self.rng.random::<f64>()
     }
 
-    pub fn latency(&mut self) -> Span {
+    pub fn latency(&mut self) -> Duration {
         let straggler = if self.rng.random_bool(0.03) { 6.0 } else { 1.0 };
         self.up_to(self.delay * straggler)
     }
 
-    pub fn post(&mut self, after: Span, node: usize, event: Event) {
+    pub fn post(&mut self, after: Duration, node: usize, event: Event) {
         self.sequence += 1;
         self.queue
             .insert((self.now + after, self.sequence), (node, event));
@@ -146,12 +146,16 @@ impl World {
 
     pub fn say(&self, text: impl FnOnce() -> String) {
         if self.trace {
-            println!("{:10.4} {}", (self.now - Moment::START).as_secs(), text());
+            println!(
+                "{:10.4} {}",
+                (self.now - Moment::START).as_secs_f64(),
+                text()
+            );
         }
     }
 
     /// Runs until `done` holds, for `limit` at most. Says whether it came to hold.
-    pub fn pass(&mut self, limit: Span, done: impl Fn(&Self) -> bool) -> Result<bool, String> {
+    pub fn pass(&mut self, limit: Duration, done: impl Fn(&Self) -> bool) -> Result<bool, String> {
         let until = self.now + limit;
         while !done(self) {
             let Some(next) = self

@@ -2,7 +2,7 @@
 
 use rand::RngExt;
 use rand::seq::SliceRandom;
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::Duration;
 
 use super::scenario::{Rng, STORM, up_to};
 
@@ -12,9 +12,9 @@ pub enum Fault {
     /// As SIGTERM does.
     Stop(usize),
     Restart(usize),
-    Freeze(usize, Span),
+    Freeze(usize, Duration),
     KillTrainer(usize),
-    FreezeTrainer(usize, Span),
+    FreezeTrainer(usize, Duration),
     /// Nothing passes from a node of the first set to one of the second. Sets are bit masks.
     Cut(u32, u32),
     /// The same for tensors alone.
@@ -57,7 +57,12 @@ pub const TROUBLES: [Trouble; 11] = [
 
 impl Trouble {
     /// It strikes the node `one`, and `other` too if it takes two.
-    pub fn faults(self, (one, other): (usize, usize), at: Span, lasts: Span) -> Vec<(Span, Fault)> {
+    pub fn faults(
+        self,
+        (one, other): (usize, usize),
+        at: Duration,
+        lasts: Duration,
+    ) -> Vec<(Duration, Fault)> {
         let (a, b, end) = (1 << one, 1 << other, at + lasts);
         let both_ways = |fault: fn(u32, u32) -> Fault, a, b| {
             vec![(at, fault(a, b)), (at, fault(b, a)), (end, Fault::Heal)]
@@ -74,8 +79,8 @@ impl Trouble {
             Self::PairStall => both_ways(Fault::Stall, a, b),
             Self::NodeStall => both_ways(Fault::Stall, a, !a),
             Self::Flapping => {
-                let starts = (0..).map(|turn| at + Span::secs(10 * turn));
-                let freeze = |at| (at, Fault::Freeze(one, Span::secs(7)));
+                let starts = (0..).map(|turn| at + Duration::from_secs(10 * turn));
+                let freeze = |at| (at, Fault::Freeze(one, Duration::from_secs(7)));
                 starts
                     .take_while(|start| *start <= end)
                     .map(freeze)
@@ -85,12 +90,12 @@ impl Trouble {
     }
 
     /// The longest that it may hold up a step on a node that it does not strike.
-    pub fn cost(self) -> Span {
+    pub fn cost(self) -> Duration {
         match self {
-            Self::Stop | Self::KilledTrainer => Span::secs(2),
-            Self::PairStall => Span::secs(8),
-            Self::NodeStall => Span::secs(14),
-            _ => Span::secs(6),
+            Self::Stop | Self::KilledTrainer => Duration::from_secs(2),
+            Self::PairStall => Duration::from_secs(8),
+            Self::NodeStall => Duration::from_secs(14),
+            _ => Duration::from_secs(6),
         }
     }
 }
@@ -102,10 +107,10 @@ pub fn two_of(rng: &mut Rng, nodes: usize) -> (usize, usize) {
 }
 
 /// Up to five troubles at once, and cuts and deaths of no pattern.
-pub fn chaos(rng: &mut Rng, nodes: usize) -> Vec<(Span, Fault)> {
+pub fn chaos(rng: &mut Rng, nodes: usize) -> Vec<(Duration, Fault)> {
     let mut faults = vec![(STORM, Fault::Heal)];
     for _ in 0..rng.random_range(1..=5) {
-        let (at, lasts) = (up_to(rng, STORM), up_to(rng, Span::secs(9)));
+        let (at, lasts) = (up_to(rng, STORM), up_to(rng, Duration::from_secs(9)));
         let (pair, side) = (two_of(rng, nodes), rng.random_range(1..1 << nodes));
         match rng.random_range(0..TROUBLES.len() + 4) {
             0 => faults.push((at, Fault::Crash(pair.0))),

@@ -1,7 +1,7 @@
 //! What is promised while one trouble lasts: the nodes that it spares go on, soon and together.
 
 use zwerm_core::averaging::{Outcome, StepStatus};
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::Duration;
 
 use super::faults::Trouble;
 use super::promises::{Violation, promise};
@@ -10,9 +10,9 @@ use super::surroundings::Surroundings;
 use super::trainer::Stepping;
 
 /// What a round's own messages and triggers may take.
-const ROUND: Span = Span::millis(700);
+const ROUND: Duration = Duration::from_millis(700);
 /// By this time a node that keeps coming and going has been lost three times, and costs no more.
-const DAMPED: Span = Span::secs(30);
+const DAMPED: Duration = Duration::from_secs(30);
 
 impl Surroundings {
     /// Holds a step of that node, which has just ended, to this.
@@ -37,7 +37,7 @@ impl Surroundings {
             return Ok(());
         }
         let cost = match trouble {
-            Trouble::Flapping if step.started > began + DAMPED => Span::ZERO,
+            Trouble::Flapping if step.started > began + DAMPED => Duration::ZERO,
             _ => trouble.cost(),
         };
         let (id, took) = (&step.id, self.now - step.started);

@@ -1,13 +1,13 @@
 //! The simulated network: it delays, reorders, repeats, loses and cuts.
 
 use rand::RngExt;
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::Duration;
 
 use super::scenario::{Rng, up_to};
 
 #[derive(Default)]
 pub struct Network {
-    pub delay: Span,
+    pub delay: Duration,
     pub loss: f64,
     pub cuts: Vec<(u32, u32)>,
     pub stalls: Vec<(u32, u32)>,
@@ -21,7 +21,7 @@ impl Network {
     }
 
     /// After what delays a message arrives: not at all, once or twice.
-    pub fn datagram(&self, rng: &mut Rng, from: usize, to: usize) -> Vec<Span> {
+    pub fn datagram(&self, rng: &mut Rng, from: usize, to: usize) -> Vec<Duration> {
         if self.is_cut(from, to) || rng.random_bool(self.loss) {
             return Vec::new();
         }
@@ -30,12 +30,12 @@ impl Network {
     }
 
     /// A lane makes up for loss, but not for a cut.
-    pub fn lane(&self, rng: &mut Rng, from: usize, to: usize) -> Option<Span> {
+    pub fn lane(&self, rng: &mut Rng, from: usize, to: usize) -> Option<Duration> {
         let stalls = from != to && blocks(&self.stalls, from, to);
         (!stalls && !self.is_cut(from, to)).then(|| self.latency(rng))
     }
 
-    fn latency(&self, rng: &mut Rng) -> Span {
+    fn latency(&self, rng: &mut Rng) -> Duration {
         let straggler = if rng.random_bool(0.03) { 6.0 } else { 1.0 };
         up_to(rng, self.delay * straggler)
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rand::RngExt;
 use zwerm_core::averaging::{Averaging, Config, MemberRole, Roll, commit};
 use zwerm_core::cluster::{
-    Announcement, Board, Detector, DetectorConfig, Incarnation, Moment, NodeId, Span, Version,
+    Announcement, Board, Detector, DetectorConfig, Duration, Incarnation, Moment, NodeId, Version,
 };
 
 use super::scenario::{Rng, up_to};
@@ -23,13 +23,13 @@ pub struct Clock {
 }
 
 impl Clock {
-    pub fn read(&self, world: Span) -> Moment {
+    pub fn read(&self, world: Duration) -> Moment {
         self.start + world * self.rate
     }
 
     /// A world time at which this clock has reached `moment`.
-    pub fn reaches(&self, moment: Moment) -> Span {
-        (moment - self.start) * (1.0 / self.rate) + Span::from(2e-6)
+    pub fn reaches(&self, moment: Moment) -> Duration {
+        (moment - self.start) * (1.0 / self.rate) + Duration::from(2e-6)
     }
 }
 
@@ -39,9 +39,9 @@ pub struct Node {
     pub averaging: Averaging,
     pub detector: Detector,
     pub trainers: Vec<Trainer>,
-    pub frozen_until: Span,
+    pub frozen_until: Duration,
     /// The world time of the earliest tick that is queued for it.
-    pub wakes: Option<Span>,
+    pub wakes: Option<Duration>,
     board: Board<Roll>,
     counter: u64,
 }
@@ -49,7 +49,7 @@ pub struct Node {
 impl Node {
     pub fn boot(
         rng: &mut Rng,
-        world: Span,
+        world: Duration,
         (index, life): (usize, u64),
         trainers: &[MemberRole],
         commit_rule: commit::Rule,
@@ -59,13 +59,13 @@ impl Node {
             name,
             incarnation: Incarnation(life),
         };
-        let start = Moment::START + up_to(rng, Span::secs(1_000_000));
+        let start = Moment::START + up_to(rng, Duration::from_secs(1_000_000));
         let clock = Clock {
             start,
             rate: rng.random_range(0.9..1.1),
         };
         let config = Config {
-            patience: Span::secs(40),
+            patience: Duration::from_secs(40),
             commit_rule,
             ..Config::default()
         };
@@ -79,7 +79,7 @@ impl Node {
                     ..Trainer::default()
                 })
                 .collect(),
-            frozen_until: Span::ZERO,
+            frozen_until: Duration::ZERO,
             wakes: None,
             board: Board::default(),
             counter: 0,
@@ -103,8 +103,8 @@ impl Node {
                 incarnation: self.id.incarnation,
                 counter: self.counter,
             },
-            age: Span::ZERO,
-            lifetime: Span::secs(60),
+            age: Duration::ZERO,
+            lifetime: Duration::from_secs(60),
             body: self.averaging.roll(),
         };
         others.into_iter().chain([own]).collect()

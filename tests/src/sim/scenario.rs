@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rand::RngExt;
 use zwerm_core::averaging::{MemberRole, MemberSpec};
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::Duration;
 use zwerm_core::tensor::{Codec, Dtype, Layout, TensorSpec};
 
 use super::Crowd;
@@ -14,12 +14,12 @@ use super::faults::{Fault, TROUBLES, Trouble, chaos, two_of};
 pub type Rng = rand::rngs::Xoshiro256PlusPlus;
 
 /// Faults and awkward trainers are confined to the start of a run. After it, all must recover.
-pub const STORM: Span = Span::secs(12);
+pub const STORM: Duration = Duration::from_secs(12);
 /// The longest that a trainer takes between two steps.
-pub const COMPUTE: Span = Span::millis(900);
-pub const LASTING: Span = Span::secs(55);
+pub const COMPUTE: Duration = Duration::from_millis(900);
+pub const LASTING: Duration = Duration::from_secs(55);
 
-pub fn up_to(rng: &mut Rng, limit: Span) -> Span {
+pub fn up_to(rng: &mut Rng, limit: Duration) -> Duration {
     limit * rng.random::<f64>()
 }
 
@@ -43,11 +43,11 @@ pub struct Scenario {
     /// Those of each node.
     pub trainers: Vec<Vec<MemberRole>>,
     pub spec: MemberSpec,
-    pub delay: Span,
+    pub delay: Duration,
     pub loss: f64,
     /// How often a trainer does something awkward: NaN, a cancel, a short deadline.
     pub mischief: f64,
-    pub faults: Vec<(Span, Fault)>,
+    pub faults: Vec<(Duration, Fault)>,
     /// This node dies after sending that many reports.
     pub doomed: Option<(usize, usize)>,
 }
@@ -88,7 +88,7 @@ impl Scenario {
         }
         Self {
             weather,
-            delay: Span::millis([1, 20, 150][rng.random_range(0..3)]),
+            delay: Duration::from_millis([1, 20, 150][rng.random_range(0..3)]),
             mischief: [0.0, 0.03, 0.12][rng.random_range(0..3)],
             doomed: (weather == Weather::OneCrash)
                 .then(|| (rng.random_range(0..nodes), rng.random_range(0..5 * members))),
@@ -113,7 +113,7 @@ impl Scenario {
             TROUBLES[rng.random_range(0..TROUBLES.len())],
             two_of(rng, nodes),
         );
-        let at = Span::secs(3) + up_to(rng, Span::secs(2));
+        let at = Duration::from_secs(3) + up_to(rng, Duration::from_secs(2));
         Self {
             weather: Weather::Lasting(trouble, pair),
             faults: trouble.faults(pair, at, LASTING),
@@ -126,7 +126,7 @@ impl Scenario {
             weather: Weather::Calm,
             trainers,
             spec: MemberSpec::new("sim".parse().expect("a valid name"), Arc::new(layout)),
-            delay: Span::millis(20),
+            delay: Duration::from_millis(20),
             loss: 0.0,
             mischief: 0.0,
             faults: Vec::new(),

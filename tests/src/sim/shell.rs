@@ -6,7 +6,7 @@ use zwerm_core::averaging::{
     MemberRole, MemberSpec, Message, Outcome, Output, Rejection, Resume, StepChange, StepOptions,
     StepStatus,
 };
-use zwerm_core::cluster::{DetectorConfig, Moment, Span};
+use zwerm_core::cluster::{DetectorConfig, Duration, Moment};
 
 use super::lanes::{Parcel, Transfer};
 use super::node::Node;
@@ -25,7 +25,7 @@ impl Surroundings {
     ) -> Result<(), Violation> {
         match input {
             Input::Beat(beat) => {
-                node.detector.watch(now, |_| true, Span::ZERO);
+                node.detector.watch(now, |_| true, Duration::ZERO);
                 node.detector.tick(now);
                 if beat == 0 {
                     self.broadcast(
@@ -114,7 +114,7 @@ impl Surroundings {
                 };
                 let card = machine.attach(now, spec).map_err(refused)?;
                 trainer.member = Some(card.id);
-                next.push((Span::millis(500), Act::Step));
+                next.push((Duration::from_millis(500), Act::Step));
             }
             (Act::Step, Some(member), idle @ None) => {
                 let mischief = if self.now < STORM {
@@ -190,7 +190,7 @@ impl Surroundings {
                 self.memories.remove(&(index, which));
                 machine.detach(now, &member, "went away");
                 trainer.member = None;
-                next.push((up_to(&mut self.rng, Span::secs(2)), Act::Attach));
+                next.push((up_to(&mut self.rng, Duration::from_secs(2)), Act::Attach));
             }
             _ => {}
         }
@@ -302,10 +302,10 @@ impl Surroundings {
         trainer: &mut Trainer,
         status: &StepStatus,
         step: &Stepping,
-    ) -> Result<Option<Span>, Violation> {
+    ) -> Result<Option<Duration>, Violation> {
         let mean = trainer.transfer.take().map(|transfer| transfer.mean);
         if trainer.role == MemberRole::Auxiliary {
-            return Ok(Some(Span::millis(1)));
+            return Ok(Some(Duration::from_millis(1)));
         }
         self.promises
             .step_finished(status, step, mean.as_deref(), &self.scenario.spec.schema)?;
@@ -355,7 +355,7 @@ impl Surroundings {
                 "n{index} would spin on {next:?}"
             );
             node.wakes = Some(self.now);
-            self.later(index, node, Span::ZERO, Input::Tick);
+            self.later(index, node, Duration::ZERO, Input::Tick);
             return Ok(());
         }
         for step in node

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use zwerm_core::averaging::{Message, Resume};
-use zwerm_core::cluster::{NodeId, NodeName, Span};
+use zwerm_core::cluster::{Duration, NodeId, NodeName};
 
 use super::faults::Fault;
 use super::lanes::Parcel;
@@ -38,14 +38,14 @@ pub enum Event {
 /// Everything but the nodes, so that one node can be borrowed beside it.
 pub struct Surroundings {
     pub rng: Rng,
-    pub now: Span,
+    pub now: Duration,
     pub scenario: Scenario,
     pub network: Network,
-    pub queue: BTreeMap<(Span, u64), Event>,
+    pub queue: BTreeMap<(Duration, u64), Event>,
     pub queued: u64,
     pub promises: Promises,
     /// When the last fault is over.
-    pub calm_from: Span,
+    pub calm_from: Duration,
     /// By node and trainer: what outlasts an agent.
     pub memories: BTreeMap<(usize, usize), Resume>,
     pub trace: bool,
@@ -54,16 +54,16 @@ pub struct Surroundings {
 impl Surroundings {
     pub fn log(&self, what: std::fmt::Arguments) {
         if self.trace {
-            println!("{:10.6} {what}", self.now.as_secs());
+            println!("{:10.6} {what}", self.now.as_secs_f64());
         }
     }
 
-    pub fn after(&mut self, delay: Span, event: Event) {
+    pub fn after(&mut self, delay: Duration, event: Event) {
         self.queued += 1;
         self.queue.insert((self.now + delay, self.queued), event);
     }
 
-    pub fn later(&mut self, index: usize, node: &Node, delay: Span, input: Input) {
+    pub fn later(&mut self, index: usize, node: &Node, delay: Duration, input: Input) {
         self.after(delay, Event::Input(index, Some(node.id.clone()), input));
     }
 

@@ -2,7 +2,7 @@
 
 use rand::RngExt;
 use zwerm_core::averaging::{CancelScope, MemberRole, StepOptions};
-use zwerm_core::cluster::{MemberId, Moment, Span, StepId};
+use zwerm_core::cluster::{Duration, MemberId, Moment, StepId};
 use zwerm_core::tensor::Layout;
 
 use super::lanes::{Parcel, Transfer};
@@ -26,7 +26,7 @@ pub enum Act {
 pub struct Trainer {
     pub role: MemberRole,
     pub member: Option<MemberId>,
-    pub frozen_until: Span,
+    pub frozen_until: Duration,
     pub step: Option<Stepping>,
     pub transfer: Option<Transfer>,
     /// Parcels for an exchange that has not started here yet.
@@ -52,7 +52,7 @@ pub struct Stepping {
     pub deadline: Option<Moment>,
     pub after_storm: bool,
     /// In world time.
-    pub started: Span,
+    pub started: Duration,
 }
 
 pub fn draw_options(rng: &mut Rng, mischief: f64) -> StepOptions {
@@ -65,8 +65,10 @@ pub fn draw_options(rng: &mut Rng, mischief: f64) -> StepOptions {
         },
         timeout: rng
             .random_bool(2.0 * mischief)
-            .then(|| up_to(rng, Span::secs(2))),
-        scheduled_in: rng.random_bool(mischief).then(|| up_to(rng, Span::secs(2))),
+            .then(|| up_to(rng, Duration::from_secs(2))),
+        scheduled_in: rng
+            .random_bool(mischief)
+            .then(|| up_to(rng, Duration::from_secs(2))),
         allow_retries: !rng.random_bool(mischief),
         require_trigger: rng.random_bool(0.25),
         gather: rng.random::<[u8; 3]>().to_vec().into(),
@@ -88,7 +90,12 @@ pub fn draw_tensors(rng: &mut Rng, layout: &Layout, mischief: f64) -> Vec<u8> {
 }
 
 /// What the trainer will do to its step, and after how long.
-pub fn draw_acts(rng: &mut Rng, step: &Stepping, delay: Span, mischief: f64) -> Vec<(Span, Act)> {
+pub fn draw_acts(
+    rng: &mut Rng,
+    step: &Stepping,
+    delay: Duration,
+    mischief: f64,
+) -> Vec<(Duration, Act)> {
     let id = || step.id.clone();
     let weight = rng.random_range(1..9).into();
     let candidates = [
@@ -102,7 +109,7 @@ pub fn draw_acts(rng: &mut Rng, step: &Stepping, delay: Span, mischief: f64) -> 
     let mut acts = Vec::new();
     for (chance, act) in candidates {
         if rng.random_bool(chance) {
-            acts.push((up_to(rng, delay * 6.0 + Span::millis(50)), act));
+            acts.push((up_to(rng, delay * 6.0 + Duration::from_millis(50)), act));
         }
     }
     acts

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rand::RngExt;
 use zwerm_core::averaging::{MemberRole, commit};
-use zwerm_core::cluster::{DetectorConfig, NodeId, Span};
+use zwerm_core::cluster::{DetectorConfig, Duration, NodeId};
 
 use super::faults::Fault;
 use super::network::Network;
@@ -15,7 +15,7 @@ use super::surroundings::{Event, Input, Surroundings};
 use super::trainer::{Act, Trainer, values};
 
 /// By this time every trainer must have committed a round that it began after the last fault.
-const RECOVERY_LIMIT: Span = Span::secs(200);
+const RECOVERY_LIMIT: Duration = Duration::from_secs(200);
 
 pub struct World {
     around: Surroundings,
@@ -33,7 +33,7 @@ impl World {
         let nodes: Vec<_> = scenario.trainers.iter().map(|_| None).collect();
         let mut around = Surroundings {
             rng,
-            now: Span::ZERO,
+            now: Duration::ZERO,
             network: Network {
                 delay: scenario.delay,
                 loss: scenario.loss,
@@ -48,11 +48,11 @@ impl World {
             queue: BTreeMap::new(),
             queued: 0,
             promises: Promises::default(),
-            calm_from: faults.iter().map(|(at, _)| *at).fold(STORM, Span::max),
+            calm_from: faults.iter().map(|(at, _)| *at).fold(STORM, Duration::max),
             memories: BTreeMap::new(),
             trace,
         };
-        let boots = (0..nodes.len()).map(|index| (Span::ZERO, Fault::Restart(index)));
+        let boots = (0..nodes.len()).map(|index| (Duration::ZERO, Fault::Restart(index)));
         boots
             .chain(faults)
             .for_each(|(at, fault)| around.after(at, Event::Fault(fault)));
@@ -171,7 +171,7 @@ impl World {
             }
             Fault::KillTrainer(index) => {
                 around.after(
-                    Span::ZERO,
+                    Duration::ZERO,
                     Event::Input(index, None, Input::Trainer(0, Act::Detach)),
                 );
             }
@@ -193,9 +193,9 @@ impl World {
                 self.lives += 1;
                 let (who, trainers) = ((index, self.lives), &around.scenario.trainers[index]);
                 let node = Node::boot(&mut around.rng, around.now, who, trainers, self.rule);
-                around.later(index, &node, Span::ZERO, Input::Beat(0));
+                around.later(index, &node, Duration::ZERO, Input::Beat(0));
                 for trainer in 0..node.trainers.len() {
-                    let delay = up_to(&mut around.rng, Span::millis(300));
+                    let delay = up_to(&mut around.rng, Duration::from_millis(300));
                     around.later(index, &node, delay, Input::Trainer(trainer, Act::Attach));
                 }
                 self.nodes[index] = Some(node);

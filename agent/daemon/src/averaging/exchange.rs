@@ -15,7 +15,7 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use zwerm_core::averaging::{Exchange, Fault, FaultKind};
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::Duration;
 use zwerm_local::{Slate, Window};
 use zwerm_net::ConnectError;
 use zwerm_net::lane::{self, Lane, LaneWriter};
@@ -27,7 +27,7 @@ use super::meter::{Inlet, Meter};
 use super::pipes::{Neighbour, Pipe};
 use super::supplies::Supplies;
 
-const PROGRESS_EVERY: Span = Span::millis(100);
+const PROGRESS_EVERY: Duration = Duration::from_millis(100);
 
 pub(super) struct Work {
     pub service: Arc<AveragingService>,

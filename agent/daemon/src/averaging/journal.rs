@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use zwerm_core::averaging::{Fault, FaultKind, Outcome, StepStatus};
-use zwerm_core::cluster::{Level, Moment, RunName, Span};
+use zwerm_core::cluster::{Duration, Level, Moment, RunName};
 
 use crate::clock;
 use crate::events::EventLog;
 
 /// Rounds can come hundreds a second. A run's ordinary ones are logged this often at most.
-const ROUND_QUIET: Span = Span::secs(10);
+const ROUND_QUIET: Duration = Duration::from_secs(10);
 
 pub struct Journal {
     events: Arc<EventLog>,

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use zwerm_core::averaging::{CancelScope, MemberCard, MemberSpec, Outcome, Stage, StepOptions};
-use zwerm_core::cluster::{Level, MemberName, RunName, Span};
+use zwerm_core::cluster::{Duration, Level, MemberName, RunName};
 use zwerm_local::Process;
 use zwerm_proto::{Failure, FailureKind};
 
@@ -12,11 +12,11 @@ use super::{AveragingService, Membership};
 use crate::{clock, vigil};
 
 /// How long an auxiliary rests after a step that failed.
-const REST: Span = Span::millis(250);
+const REST: Duration = Duration::from_millis(250);
 /// How long a stopping agent lets an exchange go on, so that the round is not wasted.
-const LAST_ROUND: Span = Span::secs(5);
+const LAST_ROUND: Duration = Duration::from_secs(5);
 /// For the trainers to take their last results, and the last messages to leave.
-const LAST_WORDS: Span = Span::millis(50);
+const LAST_WORDS: Duration = Duration::from_millis(50);
 
 impl Membership {
     /// Returns when the node is drained and this member is in no exchange.
@@ -51,7 +51,7 @@ impl AveragingService {
         spec.resume.name = Some(MemberName::nth(&self.cluster.node.name, 0));
         let mut membership = self.attach(spec, None).await?;
         let options = StepOptions {
-            timeout: Some(Span::secs(86_400)),
+            timeout: Some(Duration::from_secs(86_400)),
             ..StepOptions::default()
         };
         loop {
@@ -59,7 +59,7 @@ impl AveragingService {
             let ended = tokio::select! {
                 biased;
                 () = membership.dismissed() => return Ok(()),
-                ended = self.wait(&step.id, Span::MAX, |step| step.outcome.is_some()) => ended?,
+                ended = self.wait(&step.id, Duration::MAX, |step| step.outcome.is_some()) => ended?,
             };
             if !matches!(ended.outcome, Some(Outcome::Done(_))) {
                 clock::sleep(REST).await;

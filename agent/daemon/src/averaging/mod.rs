@@ -22,7 +22,9 @@ use tokio_util::task::AbortOnDropHandle;
 use zwerm_core::averaging::{
     Averaging, MemberCard, MemberSpec, Message, Rejection, Roll, StepOptions, StepStatus,
 };
-use zwerm_core::cluster::{HealthChange, Level, MemberId, Moment, NodeId, NodeName, Span, StepId};
+use zwerm_core::cluster::{
+    Duration, HealthChange, Level, MemberId, Moment, NodeId, NodeName, StepId,
+};
 use zwerm_local::Buffers;
 use zwerm_net::Channel;
 use zwerm_proto::frame::Encoding::Cbor;
@@ -43,7 +45,7 @@ use crate::settings::Settings;
 use crate::state::{StateDir, StateFile};
 use crate::vigil::{AGENT_STOPPED, DRAINED};
 
-const NEWS_EVERY: Span = Span::secs(1);
+const NEWS_EVERY: Duration = Duration::from_secs(1);
 
 struct Attachment {
     supplies: Arc<Supplies>,
@@ -268,7 +270,7 @@ impl AveragingService {
     pub async fn wait(
         &self,
         step: &StepId,
-        limit: Span,
+        limit: Duration,
         ready: impl Fn(&StepStatus) -> bool,
     ) -> Result<StepStatus, Failure> {
         let until = clock::now() + limit;

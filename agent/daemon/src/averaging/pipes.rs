@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use zwerm_core::averaging::MAX_GROUP;
-use zwerm_core::cluster::{AttemptId, Moment, NodeId, Span};
+use zwerm_core::cluster::{AttemptId, Duration, Moment, NodeId};
 use zwerm_local::Window;
 use zwerm_net::Channel;
 use zwerm_proto::peer::PartHeader;
@@ -18,7 +18,7 @@ use crate::clock;
 /// The most reducers for which pipes are waiting. A pipe for a further one is closed.
 const MAX_DESKS: usize = 4_096;
 /// A pipe is closed if its reducer has not come for it by then.
-const UNCLAIMED: Span = Span::secs(10);
+const UNCLAIMED: Duration = Duration::from_secs(10);
 /// How many aborted attempts are remembered, so that their late pipes are closed at once.
 const MAX_ABORTED: usize = 64;
 

@@ -9,13 +9,13 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::{Duration as StdDuration, Instant};
 
 use futures::future::try_join_all;
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 use zwerm_core::averaging::SURVEY_LIMIT;
-use zwerm_core::cluster::{NodeName, Span};
+use zwerm_core::cluster::{Duration, NodeName};
 use zwerm_net::{Channel, ConnectError};
 use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::Purpose;
@@ -27,9 +27,9 @@ use crate::cluster::Cluster;
 /// losses, within these times. The first third is not counted.
 const ROUND_TRIPS: f64 = 16.0;
 const ENOUGH: u64 = 8 << 20;
-const SHORTEST: Span = Span::millis(120);
-const LONGEST: Span = Span::millis(600);
-const SAMPLE_EVERY: Duration = Duration::from_millis(5);
+const SHORTEST: Duration = Duration::from_millis(120);
+const LONGEST: Duration = Duration::from_millis(600);
+const SAMPLE_EVERY: StdDuration = StdDuration::from_millis(5);
 const BLOCK: usize = 64 << 10;
 
 /// Of work that ends only with an error.
@@ -66,7 +66,7 @@ impl Surveyor {
             async |node: &NodeName, purpose| cluster.open(node, LaneClass::Bulk, &purpose).await;
         nodes.push(cluster.node.name.clone());
         nodes.sort();
-        let (mut reserved, mut _own, mut round_trip) = (Vec::new(), None, Duration::ZERO);
+        let (mut reserved, mut _own, mut round_trip) = (Vec::new(), None, StdDuration::ZERO);
         for node in &nodes {
             if *node == cluster.node.name {
                 _own = Some(self.link.write().await);
@@ -80,7 +80,7 @@ impl Surveyor {
             round_trip = round_trip.max(asked.elapsed());
             reserved.push(channel);
         }
-        let seconds = (Span::from(round_trip) * ROUND_TRIPS).clamp(SHORTEST, LONGEST);
+        let seconds = (Duration::from(round_trip) * ROUND_TRIPS).clamp(SHORTEST, LONGEST);
 
         let mut sinks = Vec::new();
         for node in nodes.iter().filter(|node| **node != cluster.node.name) {
@@ -177,7 +177,7 @@ async fn flood(lane: &mut (impl AsyncWrite + Unpin)) -> Endless {
 /// How fast `total` grows while `traffic` runs, which is for at least `seconds` from its first byte.
 async fn rate(
     total: &AtomicU64,
-    seconds: Span,
+    seconds: Duration,
     traffic: impl Future<Output = io::Result<Vec<Infallible>>>,
 ) -> io::Result<u64> {
     let sampling = async {
@@ -189,7 +189,7 @@ async fn rate(
                 continue;
             }
             samples.push((now, bytes));
-            let ran = Span::from(now - samples[0].0);
+            let ran = Duration::from(now - samples[0].0);
             if ran >= seconds && (bytes >= ENOUGH || ran >= LONGEST) {
                 let (from, before) = samples[samples.len() / 3];
                 return ((bytes - before) as f64 / (now - from).as_secs_f64()) as u64;

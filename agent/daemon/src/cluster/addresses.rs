@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use zwerm_core::cluster::{Moment, NodeName, Span};
+use zwerm_core::cluster::{Duration, Moment, NodeName};
 use zwerm_proto::handshake::Refusal;
 use zwerm_proto::units::parse_address;
 
@@ -14,8 +14,8 @@ use crate::state::StateFile;
 pub const PEERS: &str = "peers.json";
 /// For each node, the newest are kept.
 pub const MAX_ADDRESSES: usize = 4;
-const FIRST_PAUSE: Span = Span::millis(100);
-pub const LONGEST_PAUSE: Span = Span::secs(3);
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+pub const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct PeersFile {

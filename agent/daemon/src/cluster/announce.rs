@@ -3,11 +3,11 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::Duration as StdDuration;
 
 use futures::future::join_all;
 use serde::Serialize;
-use zwerm_core::cluster::{Level, NodeName, NodeState, Readings, Span, Version};
+use zwerm_core::cluster::{Duration, Level, NodeName, NodeState, Readings, Version};
 use zwerm_core::diagnosis::{Finding, FindingKind, Severity, hardware_findings, state_findings};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::peer::{Announcement, Call, Facts, topic};
@@ -18,20 +18,20 @@ use crate::clock;
 use crate::hardware::Hardware;
 
 /// How long a word of one trainer's arrival waits for the slowest node.
-const TELL_LIMIT: Duration = Duration::from_secs(1);
+const TELL_LIMIT: StdDuration = StdDuration::from_secs(1);
 /// The most nodes that a summary names as unheard.
 const MAX_UNHEARD: usize = 32;
 /// Bytes a second. After more news than that, such as the steps of hundreds of members, the next
 /// waits longer, up to the summaries' interval.
 const NEWS_RATE: f64 = 200e3;
 /// For faults of the machine, which do not wait for the next summary.
-const LOOK_EVERY: Span = Span::secs(5);
+const LOOK_EVERY: Duration = Duration::from_secs(5);
 
 impl Cluster {
     /// Writes an announcement, unless it says what the last one did and that is still fresh.
     pub fn announce(&self, topic: &str, body: &impl Serialize) {
         let (now, body) = (clock::now(), Cbor.encode(body));
-        let lifetime = (self.summary_interval() * 30.0).max(Span::secs(120));
+        let lifetime = (self.summary_interval() * 30.0).max(Duration::from_secs(120));
         let state = &mut *self.state.lock();
         let last = state.board.get(now, &self.node.name, topic);
         if last.is_some_and(|last| last.body == body && last.age < lifetime * 0.3) {
@@ -45,7 +45,7 @@ impl Cluster {
                 incarnation: self.node.incarnation,
                 counter: state.counter,
             },
-            age: Span::ZERO,
+            age: Duration::ZERO,
             lifetime,
             body: body.into(),
         };
@@ -113,13 +113,15 @@ impl Cluster {
 
     /// Gossip brings each announcement to each node several times, so in a larger cluster they
     /// come more rarely.
-    pub fn summary_interval(&self) -> Span {
-        (Span::millis(400) * (self.roster.nodes().len() as f64 - 3.0)).max(Span::secs(2))
+    pub fn summary_interval(&self) -> Duration {
+        (Duration::from_millis(400) * (self.roster.nodes().len() as f64 - 3.0))
+            .max(Duration::from_secs(2))
     }
 
     /// The least time between two announcements of news that can wait, such as a step's stage.
-    fn news_gap(&self) -> Span {
-        (Span::millis(60) * self.roster.nodes().len() as f64).max(Span::millis(200))
+    fn news_gap(&self) -> Duration {
+        (Duration::from_millis(60) * self.roster.nodes().len() as f64)
+            .max(Duration::from_millis(200))
     }
 
     pub(super) fn refresh(&self) {
@@ -158,7 +160,7 @@ impl Cluster {
                     + if is_whole {
                         interval
                     } else {
-                        Span::millis(200)
+                        Duration::from_millis(200)
                     };
                 let traffic = counter.count(self.endpoint.traffic());
                 let state = &mut *self.state.lock();
@@ -167,7 +169,7 @@ impl Cluster {
             }
             logged.mark_unchanged();
             self.refresh();
-            let earned = Span::secs(1) * (self.spread() as f64 / NEWS_RATE);
+            let earned = Duration::from_secs(1) * (self.spread() as f64 / NEWS_RATE);
             clock::sleep(earned.min(interval).max(self.news_gap())).await;
             tokio::select! {
                 () = self.stale.notified() => {}

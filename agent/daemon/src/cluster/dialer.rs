@@ -2,12 +2,12 @@
 //! that members told it, are ever dialled.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::Duration as StdDuration;
 
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
-use zwerm_core::cluster::{Level, NodeName, Span};
+use zwerm_core::cluster::{Duration, Level, NodeName};
 use zwerm_net::{CallError, ConnectError, Direction, Peer};
 use zwerm_proto::handshake::{Refusal, RefusalKind};
 use zwerm_proto::peer::{Call, Reply};
@@ -18,7 +18,7 @@ use super::routes::TRY_AGAIN;
 use crate::clock;
 
 /// How long a direct connection, made by either side, is given before a relay is asked.
-const HEAD_START: Span = Span::millis(300);
+const HEAD_START: Duration = Duration::from_millis(300);
 
 impl Cluster {
     /// Calls any node, connecting first to one that is not watched.
@@ -26,7 +26,7 @@ impl Cluster {
         &self,
         node: &NodeName,
         call: Call,
-        limit: Duration,
+        limit: StdDuration,
     ) -> Result<Reply, CallError> {
         if !self.roster.is_connected(node) {
             tokio::time::timeout(limit, self.connect(node)).await.ok();
@@ -108,7 +108,7 @@ impl Cluster {
     }
 
     /// Returns how long it is until more is due.
-    fn dial_what_is_due(self: &Arc<Self>) -> Span {
+    fn dial_what_is_due(self: &Arc<Self>) -> Duration {
         let now = clock::now();
         let state = &mut *self.state.lock();
         let book = &mut state.addresses;

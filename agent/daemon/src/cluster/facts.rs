@@ -1,24 +1,24 @@
 //! Taking in the facts of others, and reconciling with a peer so that both hold the same.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::Duration as StdDuration;
 
 use serde::de::DeserializeOwned;
-use zwerm_core::cluster::{NodeName, NodeSummary, Span, Throughput, Version};
+use zwerm_core::cluster::{Duration, NodeName, NodeSummary, Throughput, Version};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::peer::{Announcement, Call, Facts, Inventory, Reply, topic};
 
 use super::Cluster;
 use crate::clock;
 
-const RECONCILE_LIMIT: Duration = Duration::from_secs(10);
+const RECONCILE_LIMIT: StdDuration = StdDuration::from_secs(10);
 
 /// Long enough for a dial to time out.
-const ACQUAINTANCE_LIMIT: Span = Span::secs(6);
+const ACQUAINTANCE_LIMIT: Duration = Duration::from_secs(6);
 
 impl Cluster {
     /// What a node last said on a topic, and how long ago. An earlier life's word does not count.
-    pub fn read<T: DeserializeOwned>(&self, node: &NodeName, topic: &str) -> Option<(T, Span)> {
+    pub fn read<T: DeserializeOwned>(&self, node: &NodeName, topic: &str) -> Option<(T, Duration)> {
         let said = self.state.lock().board.get(clock::now(), node, topic)?;
         if self
             .health(node)
@@ -30,7 +30,11 @@ impl Cluster {
     }
 
     /// As `read`, with nothing for a node that has not spoken.
-    pub fn said<T: DeserializeOwned + Default>(&self, node: &NodeName, topic: &str) -> (T, Span) {
+    pub fn said<T: DeserializeOwned + Default>(
+        &self,
+        node: &NodeName,
+        topic: &str,
+    ) -> (T, Duration) {
         self.read(node, topic).unwrap_or_default()
     }
 
@@ -87,7 +91,7 @@ impl Cluster {
     /// it cannot tell a run with no other members from one that it has not heard about.
     pub async fn acquainted(&self) {
         while clock::uptime() < ACQUAINTANCE_LIMIT && !self.has_met_all() {
-            clock::sleep(Span::millis(10)).await;
+            clock::sleep(Duration::from_millis(10)).await;
         }
     }
 

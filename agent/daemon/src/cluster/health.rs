@@ -1,6 +1,8 @@
 //! Which nodes are up: asking the failure detector, and acting on its verdicts.
 
-use zwerm_core::cluster::{Detector, Health, Level, NodeId, NodeName, NodeState, Silence, Span};
+use zwerm_core::cluster::{
+    Detector, Duration, Health, Level, NodeId, NodeName, NodeState, Silence,
+};
 
 use super::Cluster;
 use crate::clock;
@@ -13,7 +15,7 @@ impl Cluster {
             return Some(Health {
                 state: NodeState::Up,
                 incarnation,
-                silent_for: Span::ZERO,
+                silent_for: Duration::ZERO,
                 reason: None,
             });
         }
@@ -42,7 +44,7 @@ impl Cluster {
         connected.filter(|node| self.is_up(node)).collect()
     }
 
-    pub fn down_after(&self) -> Span {
+    pub fn down_after(&self) -> Duration {
         self.config.down_after
     }
 

@@ -3,12 +3,12 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::Duration as StdDuration;
 
 use futures::future::join_all;
 use rand::seq::IndexedRandom;
 use xxhash_rust::xxh3::xxh3_64;
-use zwerm_core::cluster::{Moment, NodeName, Silence, Span};
+use zwerm_core::cluster::{Duration, Moment, NodeName, Silence};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::peer::{Call, Facts, Reply, Versions};
 
@@ -20,9 +20,9 @@ use crate::clock;
 const RING_REACH: usize = 8;
 /// Silence is judged this many times between two heartbeats, so that a verdict is not late.
 const TICKS: u32 = 4;
-const RECONCILE_EVERY: Span = Span::secs(10);
-/// How long a console's first picture waits for the slowest node.
-const POLL_LIMIT: Duration = Duration::from_millis(500);
+const RECONCILE_EVERY: Duration = Duration::from_secs(10);
+/// How long a console's first cluster state waits for the slowest node.
+const POLL_LIMIT: StdDuration = StdDuration::from_millis(500);
 
 impl Cluster {
     /// Asks every connected node that is up for its announcements as of now.
@@ -184,7 +184,7 @@ impl Cluster {
     }
 
     /// Says whether this agent has all of the node's announcements, if it answers.
-    async fn pulse(&self, node: &NodeName, limit: Duration) -> Option<bool> {
+    async fn pulse(&self, node: &NodeName, limit: StdDuration) -> Option<bool> {
         let (id, digest) = (
             self.roster.connection(node)?.node()?,
             self.digest(&self.node.name),
@@ -203,7 +203,7 @@ impl Cluster {
         )
     }
 
-    async fn beat(&self, node: &NodeName, refresh: bool, limit: Duration) {
+    async fn beat(&self, node: &NodeName, refresh: bool, limit: StdDuration) {
         let Some(id) = self.roster.connection(node).and_then(|peer| peer.node()) else {
             return;
         };

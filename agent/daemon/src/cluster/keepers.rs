@@ -2,20 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::Duration as StdDuration;
 
 use futures::future::join_all;
-use zwerm_core::cluster::{NodeName, Span};
+use zwerm_core::cluster::{Duration, NodeName};
 use zwerm_proto::peer::Call;
 
 use super::Cluster;
 use crate::clock;
 
 const KEEPERS: usize = 2;
-const LIMIT: Duration = Duration::from_secs(2);
+const LIMIT: StdDuration = StdDuration::from_secs(2);
 /// Events that come in a burst go together.
-const PAUSE: Span = Span::millis(20);
-const RETRY: Span = Span::secs(5);
+const PAUSE: Duration = Duration::from_millis(20);
+const RETRY: Duration = Duration::from_secs(5);
 
 impl Cluster {
     /// The nodes after that one in the roster that are up, the nearest first.

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
-use zwerm_core::cluster::{Moment, NodeName, Span};
+use zwerm_core::cluster::{Duration, Moment, NodeName};
 use zwerm_net::ConnectError;
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::handshake::LaneClass;
@@ -24,11 +24,11 @@ use crate::clock;
 const LANE_BACKLOG: usize = 8 << 20;
 const CALL_BACKLOG: usize = 512 << 10;
 /// A lane is taken to be stuck when messages have gone unanswered this long, with no pause in them.
-const UNANSWERED: Span = Span::millis(1_500);
-const PAUSE: Span = Span::secs(1);
+const UNANSWERED: Duration = Duration::from_millis(1_500);
+const PAUSE: Duration = Duration::from_secs(1);
 /// How long messages then go by call, before a new lane is tried.
-const DETOUR: Span = Span::secs(30);
-const CALL_LIMIT: Span = Span::secs(2);
+const DETOUR: Duration = Duration::from_secs(30);
+const CALL_LIMIT: Duration = Duration::from_secs(2);
 /// With more than one, a message need not wait a round trip for the batch before it.
 const CALLS_UNDER_WAY: usize = 3;
 

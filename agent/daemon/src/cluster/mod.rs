@@ -116,7 +116,7 @@ pub struct Cluster {
     peers_file: Arc<StateFile>,
     state: Mutex<State>,
     services: OnceLock<Vec<Arc<dyn Service>>>,
-    /// Ticks whenever the cluster's picture may have changed.
+    /// Ticks whenever the cluster's cluster state may have changed.
     changed: watch::Sender<()>,
     /// By topic: the version of this node's announcement that all were last told of by call.
     told: tokio::sync::Mutex<BTreeMap<String, Version>>,

@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
-use zwerm_core::cluster::{Level, NodeName, Span};
+use zwerm_core::cluster::{Duration, Level, NodeName};
 
 use super::Cluster;
 use crate::clock;
 
 /// How many relays a node takes, so that it is not cut off by the loss of one.
 pub const RELAYS: usize = 2;
-const PAUSE: Span = Span::millis(500);
+const PAUSE: Duration = Duration::from_millis(500);
 
 pub struct Reservations {
     /// The nodes that have failed to dial this one. While one is connected, a task holds a

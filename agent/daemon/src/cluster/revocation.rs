@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use zwerm_core::cluster::{NodeName, Record, Role, Span};
+use zwerm_core::cluster::{Duration, NodeName, Record, Role};
 use zwerm_net::{Credential, Domain};
 use zwerm_proto::command::{Action, Command, CommandResult};
 use zwerm_proto::frame::Encoding::Cbor;
@@ -18,7 +18,7 @@ use crate::clock;
 pub const REVOKED: &str = "revoked/";
 pub const CLOSED: &str = "closed/";
 /// Before each sweep. The first lets the command's answer and its record get out.
-const PAUSE: Span = Span::millis(400);
+const PAUSE: Duration = Duration::from_millis(400);
 /// Together they outlast a handshake that began before the record came.
 const SWEEPS: usize = 15;
 

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use futures::future::join_all;
-use zwerm_core::cluster::{NodeName, NodeState, Span};
+use zwerm_core::cluster::{Duration, NodeName, NodeState};
 use zwerm_net::{Channel, ConnectError, Detour, Direction, Peer, Route};
 use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::{Call, Purpose, Reply};
@@ -18,8 +18,8 @@ use super::reservations::RELAYS;
 use crate::clock;
 
 /// How often a node that is reached another way is dialled, in case that has come to work.
-pub const TRY_AGAIN: Span = Span::secs(10);
-const CALL_LIMIT: Span = Span::secs(5);
+pub const TRY_AGAIN: Duration = Duration::from_secs(10);
+const CALL_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Routing {

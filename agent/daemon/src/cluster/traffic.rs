@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use zwerm_core::cluster::{Incarnation, Moment, NodeId, NodeName, Span, Throughput, Traffic};
+use zwerm_core::cluster::{Duration, Incarnation, Moment, NodeId, NodeName, Throughput, Traffic};
 
 use crate::clock;
 
@@ -14,13 +14,13 @@ const TRICKLE: u64 = 1_000;
 pub struct Counter {
     /// The bytes sent to each node and received from it, as of `at`.
     before: BTreeMap<NodeName, (u64, u64)>,
-    at: Span,
+    at: Duration,
 }
 
 impl Counter {
     pub fn count(&mut self, totals: BTreeMap<NodeName, (u64, u64)>) -> Traffic {
         let at = clock::uptime();
-        let seconds = (at - self.at).as_secs().max(1e-3);
+        let seconds = (at - self.at).as_secs_f64().max(1e-3);
         let rate = |(node, (sent, _)): (&NodeName, &(u64, u64))| {
             let before = self.before.get(node).map_or(0, |(sent, _)| *sent);
             (node.clone(), ((sent - before) as f64 / seconds) as u64)

@@ -8,7 +8,7 @@ use futures::future::{BoxFuture, Shared, ready};
 use parking_lot::Mutex;
 use zwerm_core::averaging::CancelScope;
 use zwerm_core::cluster::{
-    Level, MemberName, NodeId, NodeName, Role, RunName, Span, list, push_within,
+    Duration, Level, MemberName, NodeId, NodeName, Role, RunName, list, push_within,
 };
 use zwerm_net::{Domain, Identity};
 use zwerm_proto::command::{
@@ -26,7 +26,7 @@ use crate::jobs::{Roots, Threads};
 /// How many commands are remembered, so that a repeat gets the same answer and does nothing.
 const MEMORY: usize = 4_096;
 /// For a look at a command's paths. It is less than a console waits.
-const DISK_LIMIT: Span = Span::secs(4);
+const DISK_LIMIT: Duration = Duration::from_secs(4);
 static THREADS: Threads = Threads::new("commands", 64, false);
 
 /// The command goes on whether or not this is awaited.

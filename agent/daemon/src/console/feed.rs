@@ -1,27 +1,27 @@
-//! What a watching console is sent: the cluster's picture, and every node's events.
+//! What a watching console is sent: the cluster's cluster state, and every node's events.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::Duration as StdDuration;
 
 use futures::StreamExt;
 use futures::future::join_all;
 use tokio::sync::mpsc;
-use zwerm_core::cluster::{Event, NodeName, NodeState, Span};
+use zwerm_core::cluster::{Duration, Event, NodeName, NodeState};
 use zwerm_proto::console::{Update, Watch};
 use zwerm_proto::peer::{Call, Reply};
 
-use super::pictures::Told;
+use super::cluster_states::Told;
 use crate::agent::Agent;
 use crate::clock;
 use crate::cluster::Cluster;
 
-/// The least and the most time between two pictures.
-const PACE: Span = Span::millis(100);
-const KEEP_ALIVE: Span = Span::millis(500);
+/// The least and the most time between two cluster states.
+const PACE: Duration = Duration::from_millis(100);
+const KEEP_ALIVE: Duration = Duration::from_millis(500);
 /// A large cluster is always changing, so its pace is this much for each node.
 const PACE_BY_NODE: f64 = 0.0005;
-const FETCH_LIMIT: Duration = Duration::from_secs(1);
+const FETCH_LIMIT: StdDuration = StdDuration::from_secs(1);
 const FETCHES_AT_ONCE: usize = 64;
 /// The most events in one update. The newest are kept.
 const MAX_EVENTS: usize = 5_000;
@@ -33,14 +33,20 @@ pub async fn run(agent: Arc<Agent>, watch: Watch, updates: mpsc::Sender<Update>)
     let mut changes = cluster.changes();
     cluster.poll_peers().await;
     let whole = || {
-        let ((told, picture), mark) = (Told::start(&agent), Some(watch.mark));
-        (told, Update::Picture { picture, mark })
+        let ((told, cluster_state), mark) = (Told::start(&agent), Some(watch.mark));
+        (
+            told,
+            Update::ClusterState {
+                cluster_state,
+                mark,
+            },
+        )
     };
     let (mut told, first) = whole();
     updates.send(first).await.ok()?;
-    let pictures = async {
+    let cluster_states = async {
         loop {
-            let for_size = Span::from(PACE_BY_NODE * cluster.roster.nodes().len() as f64);
+            let for_size = Duration::from(PACE_BY_NODE * cluster.roster.nodes().len() as f64);
             let pace = watch.pace.max(for_size).clamp(PACE, KEEP_ALIVE);
             clock::sleep(pace).await;
             (tokio::time::timeout((KEEP_ALIVE - pace).into(), changes.changed()).await).ok();
@@ -50,15 +56,15 @@ pub async fn run(agent: Arc<Agent>, watch: Watch, updates: mpsc::Sender<Update>)
             match watch.patches.then(|| told.patch(&agent)).flatten() {
                 Some(patch) => room.send(Update::Patch { patch }),
                 None => {
-                    let (new, picture) = whole();
+                    let (new, cluster_state) = whole();
                     told = new;
-                    room.send(picture);
+                    room.send(cluster_state);
                 }
             }
         }
     };
     tokio::select! {
-        ended = pictures => ended,
+        ended = cluster_states => ended,
         ended = follow_events(cluster, &updates), if watch.events => ended,
     }
 }

@@ -1,10 +1,10 @@
-//! Serving one console: its pictures, its events, and passing its commands on.
+//! Serving one console: its cluster states, its events, and passing its commands on.
 //!
-//! Each console has tasks and a bounded queue of its own, so a slow one only gets fewer pictures.
+//! Each console has tasks and a bounded queue of its own, so a slow one only gets fewer cluster states.
 
+mod cluster_states;
 mod commands;
 mod feed;
-mod pictures;
 mod replays;
 mod streams;
 
@@ -23,8 +23,8 @@ use zwerm_proto::frame::Encoding;
 use zwerm_proto::handshake::Signed;
 use zwerm_proto::peer::{Call, Reply};
 
+pub use self::cluster_states::whole as cluster_state;
 pub use self::commands::Commands;
-pub use self::pictures::whole as picture;
 use crate::agent::Agent;
 
 /// Further consoles are disconnected, and try another agent.

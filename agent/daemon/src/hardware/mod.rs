@@ -6,17 +6,17 @@ mod gpus;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration as StdDuration, Instant};
 
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use sysinfo::{Networks, System};
 use tokio::sync::watch;
-use zwerm_core::cluster::{Disk, Gpus, Readings, Span};
+use zwerm_core::cluster::{Disk, Duration, Gpus, Readings};
 
-const INTERVAL: Duration = Duration::from_secs(2);
+const INTERVAL: StdDuration = StdDuration::from_secs(2);
 /// A source that has given nothing for this long is hung.
-const SHELF_LIFE: Duration = Duration::from_secs(8);
+const SHELF_LIFE: StdDuration = StdDuration::from_secs(8);
 /// The folders beyond these are not watched.
 const MAX_FOLDERS: usize = 8;
 
@@ -36,7 +36,7 @@ impl<T: Clone + Send + 'static> Source<T> {
     }
 
     /// With how long it has been hung, if it is.
-    fn latest(&self) -> (T, Option<Span>) {
+    fn latest(&self) -> (T, Option<Duration>) {
         let (found, taken) = self.0.lock().clone();
         let age = taken.elapsed();
         (found, (age >= SHELF_LIFE).then(|| age.into()))

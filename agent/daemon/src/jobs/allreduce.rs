@@ -8,7 +8,7 @@ use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 use zwerm_core::averaging::{MemberSpec, Outcome, Round, StepOptions};
-use zwerm_core::cluster::{NodeName, Span};
+use zwerm_core::cluster::{Duration, NodeName};
 use zwerm_core::jobs::{ALLREDUCE, JobResult, JobState, JobStatus};
 use zwerm_core::tensor::{Dtype, Layout, probe};
 use zwerm_local::memory::check_room;
@@ -171,7 +171,7 @@ impl Allreduce {
         };
         let step = averaging.start_step(&membership.card.id, options, None)?.id;
         match averaging
-            .wait(&step, Span::MAX, |step| step.outcome.is_some())
+            .wait(&step, Duration::MAX, |step| step.outcome.is_some())
             .await?
             .outcome
         {

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
-use zwerm_core::cluster::{JobId, Span};
+use zwerm_core::cluster::{Duration, JobId};
 use zwerm_core::jobs::{JobState, JobStatus};
 use zwerm_dataset::Control;
 use zwerm_local::memory::check_room;
@@ -16,7 +16,7 @@ use crate::clock;
 
 pub(super) static WORK: Threads = Threads::new("dataset jobs", 256, true);
 /// A cancelled job that has not stopped by then is left behind.
-const STOP_LIMIT: Span = Span::secs(3);
+const STOP_LIMIT: Duration = Duration::from_secs(3);
 
 impl Jobs {
     /// It looks at the paths, so it may block.

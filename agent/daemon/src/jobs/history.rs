@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use zwerm_core::cluster::{Level, Span};
+use zwerm_core::cluster::{Duration, Level};
 use zwerm_core::jobs::{JobState, JobStatus};
 use zwerm_proto::Failure;
 use zwerm_proto::data::Report;
@@ -13,7 +13,7 @@ use crate::cluster::Cluster;
 use crate::state::{StateDir, StateFile};
 
 /// A job's end is announced after this, even if the state folder's disk hangs.
-const PATIENCE: Span = Span::secs(10);
+const PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Default, Serialize, Deserialize)]
 struct Saved {

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
-use zwerm_core::cluster::{Incarnation, JobId, Level, NodeName, NodeState, Span};
+use zwerm_core::cluster::{Duration, Incarnation, JobId, Level, NodeName, NodeState};
 use zwerm_core::jobs::{JobState, JobStatus};
 use zwerm_dataset::Control;
 use zwerm_proto::data::Report;
@@ -34,7 +34,7 @@ use crate::state::{StateDir, StateFile};
 
 /// Beyond this many jobs that have ended, the oldest is forgotten.
 const MAX_KEPT: usize = 32;
-const TICK: Span = Span::millis(250);
+const TICK: Duration = Duration::from_millis(250);
 
 struct Entry {
     status: JobStatus,

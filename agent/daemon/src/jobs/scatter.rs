@@ -11,7 +11,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
-use zwerm_core::cluster::{JobId, NodeName, Span, count, list};
+use zwerm_core::cluster::{Duration, JobId, NodeName, count, list};
 use zwerm_dataset::Control;
 use zwerm_dataset::jobs::share::{self, Shares};
 use zwerm_net::Channel;
@@ -25,9 +25,9 @@ use super::{Fault, Jobs, TICK, cancelled, fault_of};
 use crate::clock;
 
 /// A sender says something every second.
-const SILENCE: Span = Span::secs(20);
+const SILENCE: Duration = Duration::from_secs(20);
 /// How long a receiver tries without getting anything, and a node may say nothing of the job.
-const PATIENCE: Span = Span::secs(60);
+const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Sender {
     shares: Shares,

@@ -132,7 +132,7 @@ impl Serving {
             .collect();
         known.insert(self.cluster.node.name.clone(), self.links.round_trips());
         move |from, to| {
-            let measured = |a, b| Some(known.get(a)?.get(b)?.as_secs() / 2.0);
+            let measured = |a, b| Some(known.get(a)?.get(b)?.as_secs_f64() / 2.0);
             let delay = measured(from, to).or_else(|| measured(to, from));
             if from == to {
                 0.0

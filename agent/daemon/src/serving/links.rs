@@ -7,7 +7,7 @@ use futures::future::join_all;
 use parking_lot::Mutex;
 use rand::seq::IteratorRandom;
 use zwerm_core::averaging::SURVEY_LIMIT;
-use zwerm_core::cluster::{Moment, NodeName, Span};
+use zwerm_core::cluster::{Duration, Moment, NodeName};
 use zwerm_proto::peer::Call;
 
 use super::Serving;
@@ -15,20 +15,20 @@ use crate::averaging::Surveyor;
 use crate::clock;
 use crate::cluster::Service;
 
-const PING_EVERY: Span = Span::secs(2);
-const PING_LIMIT: Span = Span::secs(2);
+const PING_EVERY: Duration = Duration::from_secs(2);
+const PING_LIMIT: Duration = Duration::from_secs(2);
 /// The most nodes that are asked each time.
 const PINGS: usize = 16;
 /// A round trip falls at once, and rises by this share, since a busy node answers late.
 const RISE: f64 = 0.1;
 const HELPERS: usize = 2;
-const AFTER_FAILURE: Span = Span::secs(60);
+const AFTER_FAILURE: Duration = Duration::from_secs(60);
 
 pub struct Links {
     surveyor: Surveyor,
     /// In bytes a second, and when it may next be measured.
     bandwidth: tokio::sync::Mutex<(Option<u64>, Moment)>,
-    round_trips: Mutex<BTreeMap<NodeName, Span>>,
+    round_trips: Mutex<BTreeMap<NodeName, Duration>>,
 }
 
 impl Links {
@@ -40,7 +40,7 @@ impl Links {
         }
     }
 
-    pub fn round_trips(&self) -> BTreeMap<NodeName, Span> {
+    pub fn round_trips(&self) -> BTreeMap<NodeName, Duration> {
         self.round_trips.lock().clone()
     }
 }

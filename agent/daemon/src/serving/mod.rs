@@ -22,7 +22,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
-use zwerm_core::cluster::{HealthChange, ModelName, NodeName, RequestId, Span};
+use zwerm_core::cluster::{Duration, HealthChange, ModelName, NodeName, RequestId};
 use zwerm_core::serving::Status;
 use zwerm_proto::peer::{Announcement, topic};
 use zwerm_proto::serving::{ServeJob, ToHop};
@@ -42,7 +42,7 @@ use crate::settings::Settings;
 use crate::state::{StateDir, StateFile};
 
 /// How often tasks look at what no event tells them.
-const TICK: Span = Span::millis(250);
+const TICK: Duration = Duration::from_millis(250);
 
 pub struct Serving {
     cluster: Arc<Cluster>,

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::io::BufReader;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
-use zwerm_core::cluster::{Level, ModelName, Moment, Span};
+use zwerm_core::cluster::{Duration, Level, ModelName, Moment};
 use zwerm_core::serving::Precision;
 use zwerm_local::{Condition, Process};
 use zwerm_proto::frame::Encoding::Cbor;
@@ -24,7 +24,7 @@ use crate::worker::{self, Worker};
 
 const QUEUE: usize = 1_024;
 /// A worker that has been stopped this long is frozen.
-const FROZEN_AFTER: Span = Span::secs(1);
+const FROZEN_AFTER: Duration = Duration::from_secs(1);
 const MAX_THREADS: usize = 32;
 
 pub enum News {

@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
-use zwerm_core::cluster::{NodeName, Span};
+use zwerm_core::cluster::{Duration, NodeName};
 use zwerm_net::{Channel, ConnectError, lane};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::frame::{MAX_FRAME, read_bytes};
@@ -18,7 +18,7 @@ use crate::batches;
 use crate::clock;
 
 /// Once one side has no more use for it, a lane that is not free again by then is closed.
-const PARTING: Span = Span::secs(2);
+const PARTING: Duration = Duration::from_secs(2);
 
 /// Each direction ends with an empty frame when its queue does. The lane is then free again.
 pub async fn carry<Out: Serialize, In: DeserializeOwned>(

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use toml::Value;
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::Duration;
 use zwerm_proto::units::parse_span;
 
 pub fn text(value: &Value) -> Result<String, String> {
@@ -25,9 +25,9 @@ pub fn parsed<T: FromStr<Err: Display>>(value: &Value) -> Result<T, String> {
         .map_err(|error: T::Err| error.to_string())
 }
 
-pub fn span(value: &Value) -> Result<Span, String> {
+pub fn span(value: &Value) -> Result<Duration, String> {
     let span = parse_span(&text(value)?)?;
-    (span >= Span::millis(10))
+    (span >= Duration::from_millis(10))
         .then_some(span)
         .ok_or("it must be at least 10ms".to_owned())
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use zwerm_core::cluster::{Moment, RecordKey, RecordVersion, RunName, Span};
+use zwerm_core::cluster::{Duration, Moment, RecordKey, RecordVersion, RunName};
 use zwerm_core::sharing::{StoredGraph, Wiring};
 use zwerm_proto::command::CommandResult;
 use zwerm_proto::frame::Encoding::Cbor;
@@ -15,11 +15,11 @@ use crate::clock;
 use crate::cluster::Cluster;
 
 const KIND: &str = "graph/";
-/// Every picture holds them all. A further one is refused.
+/// Every cluster state holds them all. A further one is refused.
 const MAX_GRAPHS: usize = 1_024;
 const MAX_STORED_EDGES: usize = 262_144;
 /// How long an agent goes on announcing that it has saved a graph.
-const RECEIPT: Span = Span::secs(60);
+const RECEIPT: Duration = Duration::from_secs(60);
 
 struct Known {
     version: RecordVersion,

@@ -14,8 +14,8 @@ use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use zwerm_core::cluster::{
-    HealthChange, MemberId, MemberName, Moment, NodeId, NodeName, RecordKey, RecordVersion,
-    RunName, Span, StepId,
+    Duration, HealthChange, MemberId, MemberName, Moment, NodeId, NodeName, RecordKey,
+    RecordVersion, RunName, StepId,
 };
 use zwerm_core::sharing::{
     Config, Message, Rejection, RunCard, Sharing, Sketches, Spread, Status, Trail,
@@ -35,8 +35,8 @@ use crate::cluster::{Cluster, Service};
 use crate::settings::Settings;
 
 /// How often steps are announced, and sketches announced and compared.
-const NEWS_EVERY: Span = Span::millis(500);
-const SKETCHES_EVERY: Span = Span::secs(1);
+const NEWS_EVERY: Duration = Duration::from_millis(500);
+const SKETCHES_EVERY: Duration = Duration::from_secs(1);
 
 struct Attachment {
     run: RunName,
@@ -52,7 +52,7 @@ struct Attachment {
     /// When the last neighbour of its step was ready.
     pulled: Option<Moment>,
     /// The round that its step has had, and how long the tensors moved.
-    had: Option<(u64, Span)>,
+    had: Option<(u64, Duration)>,
     cue_changed: Arc<Notify>,
 }
 

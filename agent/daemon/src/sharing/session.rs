@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
-use zwerm_core::cluster::{Level, MemberId, MemberName, MishapKind, Span, StepId};
+use zwerm_core::cluster::{Duration, Level, MemberId, MemberName, MishapKind, StepId};
 use zwerm_core::sharing::{
     Cue, Ending, MemberSpec, Method, Rejection, Trail, Vertex, Wait, WaitKind,
 };
@@ -22,7 +22,7 @@ use crate::agent::Agent;
 use crate::{clock, vigil};
 
 /// How long a drain waits for a step that stands still.
-const LAST_ROUND: Span = Span::secs(5);
+const LAST_ROUND: Duration = Duration::from_secs(5);
 
 /// A member lasts as long as the session that attached it.
 pub struct Session {
@@ -183,7 +183,10 @@ impl Session {
             let cue = (service.await_cue(member, &step).await).map_err(|e| service.excuse(e))?;
             match &cue {
                 Cue::Take { round, .. } => service.with(member, |a| {
-                    a.had = Some((*round, a.pulled.map_or(Span::ZERO, |at| clock::now() - at)));
+                    a.had = Some((
+                        *round,
+                        a.pulled.map_or(Duration::ZERO, |at| clock::now() - at),
+                    ));
                 })?,
                 Cue::Ended {
                     ending: Ending::Mismatch { text },

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::task::AbortOnDropHandle;
-use zwerm_core::cluster::{NodeId, Span};
+use zwerm_core::cluster::{Duration, NodeId};
 use zwerm_core::sharing::mixing::{PREFIX, Packet, Scratch, Side};
 use zwerm_core::sharing::{Pull, Request, Trouble};
 use zwerm_net::{Channel, Lane};
@@ -17,7 +17,7 @@ use super::SharingService;
 use super::supplies::{Meter, Sum, Supplies};
 use crate::clock;
 
-const LOOK_EVERY: Span = Span::millis(100);
+const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// A pull is given up after this many looks without a byte. Looks are counted, not time, so that a
 /// pause of this agent's own is no stall.
 const STALL: u32 = 100;

@@ -8,12 +8,12 @@ use std::fs::{self, DirBuilder, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::Duration as StdDuration;
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use zwerm_core::cluster::{Span, StateFault, StateFaultKind};
+use zwerm_core::cluster::{Duration, StateFault, StateFaultKind};
 use zwerm_local::{files, paths};
 use zwerm_proto::{Failure, FailureKind};
 
@@ -23,7 +23,7 @@ use crate::clock;
 /// The version of every file in the folder.
 pub const FORMAT: u32 = 1;
 /// How often a write that has failed is tried again.
-const RETRY: Span = Span::secs(1);
+const RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 pub struct Versioned<T> {
@@ -56,7 +56,7 @@ impl StateDir {
             tries += 1;
             match error {
                 TryLockError::WouldBlock if tries < 10 => {
-                    std::thread::sleep(Duration::from_millis(20))
+                    std::thread::sleep(StdDuration::from_millis(20))
                 }
                 TryLockError::WouldBlock => return Err(in_use(path).into()),
                 TryLockError::Error(error) => return Err(error).with_context(place),

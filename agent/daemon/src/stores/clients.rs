@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
 use tokio::sync::Notify;
-use zwerm_core::cluster::{Moment, Span};
+use zwerm_core::cluster::{Duration, Moment};
 use zwerm_core::store::{ClientNo, Process, Reply};
 
 use crate::clock;
@@ -14,7 +14,7 @@ use crate::clock;
 const MAX_REPLIES: usize = 4;
 /// For all clients that have stalled for longer than the grace.
 const MAX_HELD: usize = 128 << 20;
-const GRACE: Span = Span::secs(1);
+const GRACE: Duration = Duration::from_secs(1);
 
 pub struct Seat {
     pub number: ClientNo,

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::{spawn_blocking, spawn_local};
 use tokio::time::timeout;
-use zwerm_core::cluster::{Level, Moment, Span};
+use zwerm_core::cluster::{Duration, Level, Moment};
 use zwerm_core::store::{EndpointStatus, Input, Process, Protocol, Refusal, Reply, Request};
 use zwerm_local::files;
 use zwerm_proto::store::c10d;
@@ -24,19 +24,19 @@ use crate::clock;
 use crate::local_users::Ends;
 
 /// A client is closed if it stops this long before its first request, within one, or within a reply.
-pub const STALL: Span = Span::secs(60);
+pub const STALL: Duration = Duration::from_secs(60);
 /// Holds the port that it found, as text.
 const PORT_FILE: &str = "port";
 const BACKLOG: u32 = 4_096;
 /// Beyond its limit, an endpoint takes this many connections only to refuse them in words.
 const TOLD_WHY: usize = 64;
-const REBIND: Span = Span::millis(100);
+const REBIND: Duration = Duration::from_millis(100);
 /// A store that has just been closed may hold the port for a moment yet.
 const QUIET_TRIES: u32 = 3;
 /// Only a connection that lasts is worth looking for its process.
-const LASTING: Span = Span::millis(300);
-const REFUSAL_SHOWN: Span = Span::secs(60);
-const REFUSAL_QUIET: Span = Span::secs(10);
+const LASTING: Duration = Duration::from_millis(300);
+const REFUSAL_SHOWN: Duration = Duration::from_secs(60);
+const REFUSAL_QUIET: Duration = Duration::from_secs(10);
 
 pub enum Route {
     Home(Rc<Home>),

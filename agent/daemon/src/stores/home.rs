@@ -13,7 +13,7 @@ use anyhow::Result;
 use tokio::sync::Notify;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::timeout;
-use zwerm_core::cluster::{Level, NodeName, Span};
+use zwerm_core::cluster::{Duration, Level, NodeName};
 use zwerm_core::store::{Blob, Contents, Detail, Input, Resume, Store, StoreRecord};
 use zwerm_net::{Channel, lane};
 use zwerm_proto::frame::Encoding::Cbor;
@@ -29,7 +29,7 @@ pub struct Home {
     place: Arc<Place>,
     clients: Rc<Clients>,
     /// The wall clock when the agent started.
-    origin: Span,
+    origin: Duration,
     state: RefCell<State>,
     uncommitted: Notify,
 }
@@ -64,8 +64,8 @@ impl Home {
             );
             place.log(Level::Warning, "store_journal_torn", &text);
         }
-        let origin =
-            Span::millis(jiff::Timestamp::now().as_millisecond().unsigned_abs()) - clock::uptime();
+        let origin = Duration::from_millis(jiff::Timestamp::now().as_millisecond().unsigned_abs())
+            - clock::uptime();
         let state = State {
             store,
             journal,
@@ -89,7 +89,7 @@ impl Home {
         Ok(home)
     }
 
-    fn now(&self) -> Span {
+    fn now(&self) -> Duration {
         self.origin + clock::uptime()
     }
 

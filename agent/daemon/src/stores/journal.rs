@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::Duration;
 use zwerm_core::store::{Input, Spec, Store};
 use zwerm_local::files;
 use zwerm_proto::frame::Encoding::Cbor;
@@ -32,7 +32,7 @@ const KEPT_BUFFER: usize = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
 struct Entry<I> {
-    at: Span,
+    at: Duration,
     input: I,
 }
 
@@ -251,7 +251,7 @@ impl Journal {
         Ok(sound)
     }
 
-    pub fn push(&mut self, at: Span, input: &Input) {
+    pub fn push(&mut self, at: Duration, input: &Input) {
         append(&Entry { at, input }, &mut self.pending);
         self.inputs += 1;
     }
@@ -334,8 +334,8 @@ mod tests {
             key: "k".into(),
             value: [number].into(),
         };
-        store.apply(Span::ZERO, &input);
-        journal.push(Span::ZERO, &input);
+        store.apply(Duration::ZERO, &input);
+        journal.push(Duration::ZERO, &input);
         journal.write().unwrap();
     }
 

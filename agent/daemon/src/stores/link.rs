@@ -8,17 +8,17 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::sync::Notify;
 use tokio::time::timeout;
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::Duration;
 use zwerm_net::{Lane, lane};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::frame::{MAX_FRAME, read_bytes};
 use zwerm_proto::store::Batch;
 
-const KEEP_ALIVE: Span = Span::secs(1);
+const KEEP_ALIVE: Duration = Duration::from_secs(1);
 /// After this the lane is given up, and the endpoint opens another.
-pub const SILENCE: Span = Span::secs(6);
+pub const SILENCE: Duration = Duration::from_secs(6);
 /// For the rest of a frame that has begun.
-const FRAME_LIMIT: Span = Span::secs(120);
+const FRAME_LIMIT: Duration = Duration::from_secs(120);
 /// Fewer bytes than this are confirmed only with the next batch or keep-alive.
 const UNCONFIRMED: usize = 1 << 20;
 

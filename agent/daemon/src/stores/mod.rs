@@ -24,7 +24,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
-use zwerm_core::cluster::{Level, NodeName, Span, StoreName};
+use zwerm_core::cluster::{Duration, Level, NodeName, StoreName};
 use zwerm_core::store::{Input, MAX_KEY, MAX_VALUE, Spec, Status, StoreRecord};
 use zwerm_net::Channel;
 use zwerm_proto::command::CommandResult;
@@ -46,7 +46,7 @@ const FOLDER: &str = "stores";
 /// A further one is refused.
 const MAX_STORES: usize = 64;
 /// For a store's thread to answer. It is less than a console waits.
-const ERRAND_LIMIT: Span = Span::secs(4);
+const ERRAND_LIMIT: Duration = Duration::from_secs(4);
 /// A value goes to a console in parts of this size.
 const PART: usize = 1 << 20;
 

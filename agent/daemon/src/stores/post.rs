@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Builder;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{LocalSet, spawn_local};
-use zwerm_core::cluster::{Level, NodeName, Span};
+use zwerm_core::cluster::{Duration, Level, NodeName};
 use zwerm_core::store::{
     Blob, Contents, Detail, EndpointStatus, HomeStatus, Input, Resume, StoreRecord,
 };
@@ -27,8 +27,8 @@ use crate::cluster::Cluster;
 use crate::local_users::LocalUsers;
 
 /// How often the journal is synced and the status renewed.
-const TICK: Span = Span::millis(400);
-const REOPEN: Span = Span::secs(2);
+const TICK: Duration = Duration::from_millis(400);
+const REOPEN: Duration = Duration::from_secs(2);
 /// Beyond this, commands wait, and endpoints are turned away to try again.
 const QUEUE: usize = 256;
 

@@ -6,7 +6,7 @@
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::Duration;
 use zwerm_core::store::{Process, Protocol, Reply, Request};
 use zwerm_proto::store::c10d::{self, GREETING};
 
@@ -14,7 +14,7 @@ use super::endpoint::{Client, STALL};
 
 const BUFFER: usize = 4 << 10;
 /// The endpoint answers a cancel itself if the home has not by then, so that the client's timeout holds.
-const CANCEL_LIMIT: Span = Span::secs(1);
+const CANCEL_LIMIT: Duration = Duration::from_secs(1);
 
 struct Connection<'a> {
     client: &'a mut Client,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use tokio::sync::Notify;
 use tokio::time::timeout;
-use zwerm_core::cluster::{Moment, Span};
+use zwerm_core::cluster::{Duration, Moment};
 use zwerm_core::store::{ClientNo, Outbox, Request, Resume};
 use zwerm_net::ConnectError;
 use zwerm_proto::frame::Encoding::Cbor;
@@ -24,7 +24,7 @@ use crate::clock;
 /// With this many bytes unconfirmed, clients wait.
 const WINDOW: usize = 32 << 20;
 /// The first and the longest pause before another try.
-const PAUSES: (Span, Span) = (Span::millis(20), Span::millis(500));
+const PAUSES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(500));
 
 pub struct Uplink {
     place: Arc<Place>,

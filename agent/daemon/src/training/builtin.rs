@@ -8,7 +8,7 @@ use futures::future::join_all;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
-use zwerm_core::cluster::{Level, RunName, Span};
+use zwerm_core::cluster::{Duration, Level, RunName};
 use zwerm_core::training::{Builtin, BuiltinState, Devices};
 use zwerm_proto::command::{TrainingData, TrainingJob};
 use zwerm_proto::{Failure, FailureKind};
@@ -23,7 +23,7 @@ const MAX_RUNNING: usize = 4;
 /// Beyond this many runs, the oldest that has ended is forgotten.
 const MAX_KEPT: usize = 8;
 /// How long a worker has to write its checkpoint and end.
-const STOP_LIMIT: Span = Span::secs(10);
+const STOP_LIMIT: Duration = Duration::from_secs(10);
 /// A worker ends with this status if starting it again would change nothing.
 const USAGE: i32 = 2;
 
@@ -169,7 +169,7 @@ impl Builtins {
     pub async fn until_set_aside(&self) {
         let is_stopping = |entry: &Entry| entry.is_running() && entry.stop.is_cancelled();
         while self.entries.lock().iter().any(is_stopping) {
-            clock::sleep(Span::millis(50)).await;
+            clock::sleep(Duration::from_millis(50)).await;
         }
     }
 
@@ -226,7 +226,7 @@ impl Builtins {
             "--tether".to_owned(),
             format!("--run={}", job.run),
             format!("--device={device}"),
-            format!("--sync-every={}s", job.sync_every.as_secs()),
+            format!("--sync-every={}s", job.sync_every.as_secs_f64()),
         ];
         words.extend(job.rounds.map(|rounds| format!("--rounds={rounds}")));
         let mut words: Vec<OsString> = words.into_iter().map(Into::into).collect();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use zwerm_core::cluster::{Moment, RunName, Span, push_within};
+use zwerm_core::cluster::{Duration, Moment, RunName, push_within};
 use zwerm_core::training::{Curve, Recorder};
 use zwerm_proto::Failure;
 
@@ -16,10 +16,10 @@ use crate::state::{StateDir, StateFile};
 /// The most curves that are announced. The one that has been still for longest makes room.
 const MAX_LIVE: usize = 16;
 /// One is announced for this long after its node's part in the run.
-const LIFE: Span = Span::secs(3_600);
+const LIFE: Duration = Duration::from_secs(3_600);
 /// Beyond this many of the past, the oldest is forgotten. A run has one for each life of the agent.
 const MAX_PAST: usize = 64;
-const SAVE_EVERY: Span = Span::secs(10);
+const SAVE_EVERY: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Saved {
@@ -93,7 +93,7 @@ impl Curves {
         Ok(curves)
     }
 
-    pub fn record(&self, run: &RunName, seconds: Span, samples: f64, loss: Option<f64>) {
+    pub fn record(&self, run: &RunName, seconds: Duration, samples: f64, loss: Option<f64>) {
         let (now, inner) = (clock::now(), &mut *self.inner.lock());
         inner.is_unsaved = true;
         if let Some(live) = inner.live.get_mut(run) {
@@ -142,7 +142,8 @@ impl Curves {
         );
         let aged = |mut saved: Saved| {
             let since = now.saturating_sub(saved.unix_ms).max(0);
-            saved.curve.ended_ago = saved.curve.ended_ago + Span::millis(since.unsigned_abs());
+            saved.curve.ended_ago =
+                saved.curve.ended_ago + Duration::from_millis(since.unsigned_abs());
             (saved.history, saved.curve)
         };
         all.into_iter().map(aged).collect()

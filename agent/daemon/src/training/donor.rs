@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use zwerm_core::cluster::{NodeId, Span};
+use zwerm_core::cluster::{Duration, NodeId};
 use zwerm_core::training::{BLOCK, Blocks};
 use zwerm_local::Snapshot;
 use zwerm_net::{Channel, Lane};
@@ -16,9 +16,9 @@ use crate::clock;
 
 /// The most joiners that wait for one member. Further ones are turned away, and ask again.
 const MAX_WISHES: usize = 512;
-const LOOK_EVERY: Span = Span::millis(100);
+const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// How often a joiner is told that its donor lives, and is itself looked for.
-const REASSURE_EVERY: Span = Span::millis(500);
+const REASSURE_EVERY: Duration = Duration::from_millis(500);
 
 impl Training {
     pub fn accept(self: &Arc<Self>, from: &NodeId, wish: Wish, mut channel: Channel) {

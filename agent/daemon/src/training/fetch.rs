@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 use zwerm_core::averaging::{MemberCard, MemberRole, MemberStatus};
-use zwerm_core::cluster::{Level, MemberId, MemberName, Span, list};
+use zwerm_core::cluster::{Duration, Level, MemberId, MemberName, list};
 use zwerm_core::training::{BLOCK, Blocks, Loading};
 use zwerm_local::Snapshot;
 use zwerm_local::memory::check_room;
@@ -29,7 +29,7 @@ use super::Training;
 use super::checkpoints::THREADS;
 use crate::clock;
 
-const PAUSE: Span = Span::millis(200);
+const PAUSE: Duration = Duration::from_millis(200);
 
 pub(super) struct Fetch {
     pub task: AbortOnDropHandle<Result<Arc<Snapshot>, Failure>>,
@@ -228,7 +228,7 @@ impl Loader {
                 state.write(range.start, block)?;
                 self.blocks.written(index, hash);
             }
-            let seconds = (clock::now() - began).as_secs().max(1e-3);
+            let seconds = (clock::now() - began).as_secs_f64().max(1e-3);
             let progress = &mut *self.progress.lock();
             (progress.bytes, progress.total, progress.trouble) = (range.end, Some(bytes), None);
             progress.rate = Some(((self.received - before) as f64 / seconds) as u64);
@@ -237,7 +237,12 @@ impl Loader {
     }
 
     /// However slowly the bytes come, only `silence` ends it.
-    async fn read(&mut self, lane: &mut Lane, mut room: &mut [u8], silence: Span) -> Result<()> {
+    async fn read(
+        &mut self,
+        lane: &mut Lane,
+        mut room: &mut [u8],
+        silence: Duration,
+    ) -> Result<()> {
         while !room.is_empty() {
             let read = timeout(silence.into(), lane.read(room)).await;
             let read = read

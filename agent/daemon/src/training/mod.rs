@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use zwerm_core::averaging::MemberStatus;
-use zwerm_core::cluster::{Level, MemberId, MishapKind, Moment, Position, RunName, Span};
+use zwerm_core::cluster::{Duration, Level, MemberId, MishapKind, Moment, Position, RunName};
 use zwerm_core::training::Status;
 use zwerm_local::Snapshot;
 use zwerm_proto::command::CommandResult;
@@ -38,7 +38,7 @@ use crate::settings::Settings;
 use crate::state::StateDir;
 
 /// How long a stopping agent waits for its disk.
-const SAVE_LIMIT: Span = Span::secs(2);
+const SAVE_LIMIT: Duration = Duration::from_secs(2);
 /// The most snapshots of one member that joiners may hold at once. Further joiners wait.
 const MAX_SNAPSHOTS: usize = 2;
 
@@ -222,7 +222,7 @@ impl Training {
         .transpose()
     }
 
-    pub fn record(&self, run: &RunName, seconds: Span, samples: f64, loss: Option<f64>) {
+    pub fn record(&self, run: &RunName, seconds: Duration, samples: f64, loss: Option<f64>) {
         self.curves.record(run, seconds, samples, loss);
     }
 

@@ -11,13 +11,13 @@ mod sums;
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::{Duration as StdDuration, Instant};
 
 use anyhow::{Context, Result, bail};
 use tch::nn::{AdamW, Optimizer, OptimizerConfig, VarStore};
 use tch::{Device, Kind, Tensor};
 use zwerm_core::averaging::{FaultKind, Footing, Lineage, Outcome, StepOptions};
-use zwerm_core::cluster::{Span, count};
+use zwerm_core::cluster::{Duration, count};
 use zwerm_local::Trainer as Member;
 use zwerm_proto::FailureKind;
 use zwerm_proto::local::Deed;
@@ -29,9 +29,9 @@ use crate::{Train, devices};
 
 const RATE: f64 = 3e-3;
 const WARM_UP_STEPS: f64 = 20.0;
-const SAVE_EVERY: Duration = Duration::from_secs(10);
+const SAVE_EVERY: StdDuration = StdDuration::from_secs(10);
 /// Beyond a period. A round that takes longer is tried again after the next period.
-const ROUND_LIMIT: Span = Span::secs(30);
+const ROUND_LIMIT: Duration = Duration::from_secs(30);
 /// Below the agent, whose heartbeats must not wait for a core.
 const NICENESS: i32 = 10;
 
@@ -57,7 +57,7 @@ pub fn run(options: Train) -> Result<()> {
             biased;
             () = async {
                 while !released.load(Ordering::Relaxed) {
-                    tokio::time::sleep(Duration::from_millis(50)).await;
+                    tokio::time::sleep(StdDuration::from_millis(50)).await;
                 }
             } => Ok(()),
             ended = trainer.train() => ended,
@@ -168,7 +168,7 @@ impl Trainer {
 
     /// For one period, or until an operator asks for a round.
     async fn compute(&mut self) -> Result<()> {
-        let until = Instant::now() + Duration::from(self.options.sync_every);
+        let until = Instant::now() + StdDuration::from(self.options.sync_every);
         loop {
             let next = || {
                 self.shard

@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::Result;
 use jiff::tz::TimeZone;
 use serde_json::json;
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::Duration;
 use zwerm_core::diagnosis::diagnose;
 use zwerm_proto::FailureKind;
 
@@ -19,7 +19,7 @@ use crate::link::{Link, News, Wish};
 use crate::{output, show};
 
 pub async fn run(global: &Global, alarm: Alarm) -> Result<()> {
-    let (mut link, began) = (Link::of(global, Wish::Pictures)?, Instant::now());
+    let (mut link, began) = (Link::of(global, Wish::ClusterStates)?, Instant::now());
     let (mut tracker, zone) = (
         Tracker::new(alarm.lasting, alarm.severity),
         TimeZone::system(),
@@ -28,11 +28,11 @@ pub async fn run(global: &Global, alarm: Alarm) -> Result<()> {
     let mut cluster = link.access.cluster();
     loop {
         let news = link.next().await;
-        let now = Span::from(began.elapsed());
+        let now = Duration::from(began.elapsed());
         let changes = match news {
-            News::Picture(picture) => {
-                let changes = tracker.see(now, diagnose(&picture));
-                cluster = picture.cluster;
+            News::ClusterState(cluster_state) => {
+                let changes = tracker.see(now, diagnose(&cluster_state));
+                cluster = cluster_state.cluster;
                 changes
             }
             News::Lost(failure) if failure.kind == FailureKind::Denied && !tracker.has_seen() => {

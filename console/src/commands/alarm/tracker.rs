@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::Duration;
 use zwerm_core::diagnosis::{Finding, Severity};
 use zwerm_proto::Failure;
 
 /// A finding has cleared when it has been gone this long.
-const SETTLED: Span = Span::secs(3);
+const SETTLED: Duration = Duration::from_secs(3);
 
 pub enum Change {
     Opened(Finding),
@@ -45,23 +45,23 @@ impl Change {
 
 struct Tracked {
     finding: Finding,
-    since: Span,
-    seen: Span,
+    since: Duration,
+    seen: Duration,
     /// The gravest that it has fired as.
     fired: Option<Severity>,
 }
 
 pub struct Tracker {
-    lasting: Span,
+    lasting: Duration,
     least: Severity,
     open: BTreeMap<String, Tracked>,
     /// Since when no agent has answered, and whether that has fired.
-    lost: Option<(Span, bool)>,
+    lost: Option<(Duration, bool)>,
     has_seen: bool,
 }
 
 impl Tracker {
-    pub fn new(lasting: Span, least: Severity) -> Self {
+    pub fn new(lasting: Duration, least: Severity) -> Self {
         Self {
             lasting,
             least,
@@ -76,13 +76,13 @@ impl Tracker {
     }
 
     /// Moving to another agent takes a moment, and is no alarm.
-    pub fn lose(&mut self, now: Span, failure: Failure) -> Option<Change> {
+    pub fn lose(&mut self, now: Duration, failure: Failure) -> Option<Change> {
         let (since, has_fired) = self.lost.get_or_insert((now, false));
-        let is_due = now - *since >= self.lasting.max(Span::secs(1));
+        let is_due = now - *since >= self.lasting.max(Duration::from_secs(1));
         (is_due && !std::mem::replace(has_fired, true)).then_some(Change::Unreachable(failure))
     }
 
-    pub fn see(&mut self, now: Span, findings: Vec<Finding>) -> Vec<Change> {
+    pub fn see(&mut self, now: Duration, findings: Vec<Finding>) -> Vec<Change> {
         let (mut changes, lost) = (Vec::new(), self.lost.take());
         self.has_seen = true;
         changes.extend(
@@ -132,17 +132,19 @@ mod tests {
 
     /// A character for each second: n0 is up, suspect (?) or down (!).
     fn alarms(lasting: u64, seconds: &str) -> Vec<(usize, &'static str)> {
-        let mut tracker = Tracker::new(Span::secs(lasting), Severity::Warning);
+        let mut tracker = Tracker::new(Duration::from_secs(lasting), Severity::Warning);
         let mut second = |(at, sign): (usize, char)| {
             let state = match sign {
                 '!' => "down",
                 '?' => "suspect",
                 _ => "up",
             };
-            let picture =
+            let cluster_state =
                 json!({ "cluster": "c", "via": "n1", "nodes": [{ "name": "n0", "state": state }] });
-            let findings = diagnose(&serde_json::from_value(picture).unwrap());
-            let changes = tracker.see(Span::secs(at as u64), findings).into_iter();
+            let findings = diagnose(&serde_json::from_value(cluster_state).unwrap());
+            let changes = tracker
+                .see(Duration::from_secs(at as u64), findings)
+                .into_iter();
             changes.map(move |change| (at, change.event()))
         };
         seconds.chars().enumerate().flat_map(&mut second).collect()

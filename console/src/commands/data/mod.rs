@@ -96,9 +96,9 @@ async fn on_nodes(global: &Global, task: Task, nodes: Vec<NodeName>, manner: Man
     let mut session = Session::open(global).await?;
     let mut orders = session.plan(&operation)?;
     if takes_all && manner.dry_run {
-        job::warn_of_absent(&session.picture);
+        job::warn_of_absent(&session.cluster_state);
     } else if takes_all {
-        job::confirm_absent(global, &session.picture)?;
+        job::confirm_absent(global, &session.cluster_state)?;
     }
     if manner.dry_run {
         for order in &mut orders {
@@ -130,7 +130,7 @@ async fn on_nodes(global: &Global, task: Task, nodes: Vec<NodeName>, manner: Man
 async fn ask_and_print(global: &Global, query: Query, nodes: Vec<NodeName>) -> Result<()> {
     let session = Session::open(global).await?;
     if nodes.is_empty() {
-        job::warn_of_absent(&session.picture);
+        job::warn_of_absent(&session.cluster_state);
     }
     let orders = session.plan(&Operation::Ask(query, nodes))?;
     report::answers(global, &ask(&session, &orders).await?, json!({}));

@@ -34,7 +34,11 @@ pub async fn prepare(session: &mut Session, data: &Path) -> Result<Vec<String>> 
     );
     let mut done = Vec::new();
     for task in [Task::Convert(convert), Task::Shuffle(shuffle)] {
-        let first = session.picture.up().take(1).map(|node| node.name.clone());
+        let first = session
+            .cluster_state
+            .up()
+            .take(1)
+            .map(|node| node.name.clone());
         let (id, operation) = Operation::data(task, first.collect(), rand::random());
         let orders = session.plan(&operation)?;
         job::start(session, &id, &orders).await?;

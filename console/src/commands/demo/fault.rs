@@ -24,9 +24,13 @@ pub fn kill(scaffold: &Scaffold, node: &NodeName) -> Result<()> {
 pub async fn diagnosis(session: &mut Session, node: &NodeName) -> Result<Finding> {
     let is_it = |f: &Finding| f.kind == FindingKind::NodeDown && f.nodes == [node.clone()];
     loop {
-        match diagnose(&session.picture).into_iter().next().filter(is_it) {
+        match diagnose(&session.cluster_state)
+            .into_iter()
+            .next()
+            .filter(is_it)
+        {
             Some(finding) => return Ok(finding),
-            None => session.next_picture().await?,
+            None => session.next_cluster_state().await?,
         }
     }
 }
@@ -34,9 +38,9 @@ pub async fn diagnosis(session: &mut Session, node: &NodeName) -> Result<Finding
 /// Returns when the node is back in its work, and the cluster is healthy.
 pub async fn revive(scaffold: &mut Scaffold) -> Result<()> {
     scaffold.start().await?;
-    let session = &mut Session::begin(scaffold.link(Wish::Pictures)?).await?;
-    while !is_healthy(&diagnose(&session.picture)) {
-        session.next_picture().await?;
+    let session = &mut Session::begin(scaffold.link(Wish::ClusterStates)?).await?;
+    while !is_healthy(&diagnose(&session.cluster_state)) {
+        session.next_cluster_state().await?;
     }
     Ok(())
 }

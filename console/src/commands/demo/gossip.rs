@@ -88,7 +88,7 @@ async fn fit(socket: PathBuf, run: RunName, rank: Vertex) -> Result<()> {
 pub async fn watch(session: &mut Session) -> Result<Progress> {
     let name = RUN.parse()?;
     loop {
-        let run = session.picture.run_graph(&name);
+        let run = session.cluster_state.run_graph(&name);
         if let [first, .., last] = run.spread
             && last.spread < 0.8 * first.spread
         {
@@ -100,6 +100,6 @@ pub async fn watch(session: &mut Session) -> Result<Progress> {
                 spread: last.spread,
             });
         }
-        session.next_picture().await?;
+        session.next_cluster_state().await?;
     }
 }

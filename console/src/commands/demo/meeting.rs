@@ -28,7 +28,7 @@ pub struct Met {
 pub async fn meet(session: &mut Session) -> Result<Met> {
     let name = STORE.parse()?;
     store::establish(session, Spec::new(STORE.parse()?, "n0".parse()?)).await?;
-    let endpoints = find_store(&session.picture, &name)?.endpoints;
+    let endpoints = find_store(&session.cluster_state, &name)?.endpoints;
     let addresses: Vec<_> = endpoints.iter().filter_map(|own| own.address).collect();
     let (store, clients) = (STORE, addresses.len());
     let arrivals = (addresses.into_iter().zip(0..)).map(|(at, rank)| arrive(at, rank, clients));

@@ -12,7 +12,7 @@ mod training;
 
 use anyhow::{Result, bail};
 use tokio::sync::mpsc;
-use zwerm_core::cluster::{Span, count};
+use zwerm_core::cluster::{Duration, count};
 use zwerm_proto::{Failure, FailureKind};
 
 use self::scaffold::Scaffold;
@@ -24,7 +24,7 @@ use crate::link::Wish;
 use crate::{output, ui};
 
 /// Its trainers give way to all else on a busy machine, and the model must have learnt to add.
-const HEADLESS_LIMIT: Span = Span::secs(900);
+const HEADLESS_LIMIT: Duration = Duration::from_secs(900);
 
 pub async fn run(global: &Global, nodes: u16, headless: bool) -> Result<()> {
     if headless {
@@ -46,7 +46,7 @@ async fn play(global: &Global, nodes: u16, headless: bool) -> Result<()> {
     output::note(format!("Starting {agents} on this machine..."));
     let mut scaffold = Scaffold::new(nodes)?;
     scaffold.start().await?;
-    let mut session = Session::begin(scaffold.link(Wish::Pictures)?).await?;
+    let mut session = Session::begin(scaffold.link(Wish::ClusterStates)?).await?;
     for done in data::prepare(&mut session, &scaffold.data).await? {
         (headless && !global.json).then(|| output::line(done));
     }

@@ -51,13 +51,13 @@ pub async fn serve_when_learnt(session: &mut Session, data: &Path) -> Result<Ans
 
 /// The first node's folder, once it holds a checkpoint that was written with the loss low.
 async fn learnt_checkpoint(session: &mut Session, data: &Path) -> Result<PathBuf> {
-    while training::loss(&session.picture).is_none_or(|loss| loss >= LEARNT_LOSS) {
-        session.next_picture().await?;
+    while training::loss(&session.cluster_state).is_none_or(|loss| loss >= LEARNT_LOSS) {
+        session.next_cluster_state().await?;
     }
     let (folder, learnt) = (data.join("n0").join(RUN), SystemTime::now());
     let written = || fs::metadata(folder.join("model.safetensors"))?.modified();
     while !written().is_ok_and(|written| written > learnt) {
-        session.next_picture().await?;
+        session.next_cluster_state().await?;
     }
     Ok(folder)
 }
@@ -92,9 +92,9 @@ async fn publish(
         quality: DEFAULT_QUALITY,
     };
     let nodes = session
-        .picture
+        .cluster_state
         .up()
-        .filter(|node| !session.picture.drains.contains_key(&node.name))
+        .filter(|node| !session.cluster_state.drains.contains_key(&node.name))
         .take(MAX_SERVERS)
         .map(|node| node.name.clone());
     let orders = session.plan(&Operation::Serve(ServeDeed::Start(job), nodes.collect()))?;

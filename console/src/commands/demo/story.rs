@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use zwerm_core::averaging::{Stage, StepStatus};
-use zwerm_core::cluster::{NodeName, Span, count, list};
+use zwerm_core::cluster::{Duration, NodeName, count, list};
 
 use super::meeting::Met;
 use super::scaffold::Scaffold;
@@ -62,7 +62,7 @@ impl Story<'_> {
     }
 
     fn nodes(&self) -> usize {
-        self.session.picture.nodes.len()
+        self.session.cluster_state.nodes.len()
     }
 
     async fn next_round(&mut self) -> Result<Checked> {
@@ -75,8 +75,8 @@ impl Story<'_> {
             rounds.push(self.next_round().await?);
         }
         let waiting = |step: &&StepStatus| step.stage == Stage::AwaitingTrigger;
-        while self.session.picture.steps().filter(waiting).count() < self.nodes() {
-            self.session.next_picture().await?;
+        while self.session.cluster_state.steps().filter(waiting).count() < self.nodes() {
+            self.session.next_cluster_state().await?;
         }
         let trigger = Operation::Trigger(Selection::Run(MANUAL.parse()?));
         self.say(format!("run {MANUAL} waits for its trigger: {trigger}"));
@@ -143,7 +143,7 @@ impl Story<'_> {
         let node: NodeName = format!("n{}", nodes - 1).parse()?;
         fault::kill(self.scaffold, &node)?;
         let finding = fault::diagnosis(&mut self.session, &node).await?;
-        let seconds = Span::from(killed.elapsed());
+        let seconds = Duration::from(killed.elapsed());
         self.say(format!(
             "{node} is killed; {seconds} later, `zwerm why` says: {}",
             finding.text

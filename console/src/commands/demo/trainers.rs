@@ -4,7 +4,7 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::Duration as StdDuration;
 
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
@@ -12,7 +12,7 @@ use tokio::sync::{Barrier, mpsc};
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep};
 use zwerm_core::averaging::{Outcome, StepOptions};
-use zwerm_core::cluster::{Span, count};
+use zwerm_core::cluster::{Duration, count};
 use zwerm_core::tensor::probe;
 use zwerm_local::Trainer;
 use zwerm_proto::{Failure, FailureKind};
@@ -25,7 +25,7 @@ pub const AUTOMATIC: &str = "auto";
 pub const MANUAL: &str = "manual";
 const ELEMENTS: usize = 4_000_000;
 /// How often a trainer that is "computing" looks for an operator's request.
-const SAFE_POINT: Duration = Duration::from_millis(100);
+const SAFE_POINT: StdDuration = StdDuration::from_millis(100);
 
 /// A round whose mean was right on every member.
 #[derive(Serialize)]
@@ -34,7 +34,7 @@ pub struct Checked {
     pub round: u64,
     pub members: usize,
     pub bytes: u64,
-    pub seconds: Span,
+    pub seconds: Duration,
     #[serde(skip)]
     pub at: std::time::Instant,
 }
@@ -64,7 +64,7 @@ impl Trainers {
         let mut tasks = JoinSet::new();
         for (index, socket) in sockets.iter().enumerate() {
             // The machines are uneven, so that the console has someone to be waiting for.
-            let compute = Duration::from_millis(800 + 800 * index as u64 / sockets.len() as u64);
+            let compute = StdDuration::from_millis(800 + 800 * index as u64 / sockets.len() as u64);
             for run in [AUTOMATIC, MANUAL] {
                 let training = train(
                     socket.clone(),
@@ -114,7 +114,7 @@ impl Trainers {
 async fn train(
     socket: PathBuf,
     run: &'static str,
-    compute: Duration,
+    compute: StdDuration,
     attached: Arc<Barrier>,
     reports: mpsc::Sender<Checked>,
 ) -> Result<()> {
@@ -139,7 +139,7 @@ pub async fn outlast_agent(ended: Result<()>) -> Result<()> {
 async fn keep_training(
     mut trainer: Trainer,
     run: &'static str,
-    compute: Duration,
+    compute: StdDuration,
     reports: &mpsc::Sender<Checked>,
 ) -> Result<()> {
     loop {

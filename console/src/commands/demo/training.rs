@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use serde::Serialize;
-use zwerm_core::cluster::{RunName, Span};
-use zwerm_core::diagnosis::Picture;
+use zwerm_core::cluster::{Duration, RunName};
+use zwerm_core::diagnosis::ClusterState;
 use zwerm_core::training::BuiltinState;
 use zwerm_proto::Failure;
 use zwerm_proto::command::{TrainingData, TrainingJob};
@@ -34,11 +34,11 @@ pub async fn start(session: &mut Session) -> Result<Result<(), Failure>> {
         run: run.clone(),
         out: Some(format!("{{node}}/{RUN}")),
         rounds: None,
-        sync_every: Span::secs(1),
+        sync_every: Duration::from_secs(1),
         data: Some(TrainingData::whole(SHUFFLED.to_owned())),
     };
     let nodes = session
-        .picture
+        .cluster_state
         .up()
         .take(MAX_WORKERS)
         .map(|node| node.name.clone());
@@ -58,12 +58,12 @@ pub async fn start(session: &mut Session) -> Result<Result<(), Failure>> {
 /// Returns when there have been a few rounds, and the loss has fallen.
 pub async fn watch(session: &mut Session) -> Result<Progress> {
     loop {
-        let runs = session.picture.runs();
+        let runs = session.cluster_state.runs();
         let progress = runs
             .iter()
             .find(|run| run.name.as_str() == RUN)
             .and_then(|run| {
-                let history = session.picture.history(run.name, 64);
+                let history = session.cluster_state.history(run.name, 64);
                 Some(Progress {
                     run: RUN,
                     round: run.round(),
@@ -74,12 +74,12 @@ pub async fn watch(session: &mut Session) -> Result<Progress> {
             });
         match progress.filter(|p| p.round >= ROUNDS_TO_WATCH && p.loss < 0.9 * p.first_loss) {
             Some(progress) => return Ok(progress),
-            None => session.next_picture().await?,
+            None => session.next_cluster_state().await?,
         }
     }
 }
 
-pub fn loss(picture: &Picture) -> Option<f64> {
-    let runs = picture.runs();
+pub fn loss(cluster_state: &ClusterState) -> Option<f64> {
+    let runs = cluster_state.runs();
     runs.iter().find(|run| run.name.as_str() == RUN)?.pace().0
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::ProgressBar;
 use zwerm_core::cluster::{JobId, NodeName, list};
-use zwerm_core::diagnosis::Picture;
+use zwerm_core::diagnosis::ClusterState;
 use zwerm_core::jobs::JobStatus;
 use zwerm_proto::command::Action;
 use zwerm_proto::{Failure, FailureKind};
@@ -40,7 +40,7 @@ pub async fn start(session: &mut Session, id: &JobId, orders: &[Order]) -> Resul
 /// Waits for the job to end, and returns every node's share if all went well.
 pub async fn follow(session: &mut Session, id: &JobId) -> Result<Vec<JobStatus>, Failure> {
     let shares = await_end(session, id).await?;
-    judge(&session.picture, id, &shares).map(|()| shares)
+    judge(&session.cluster_state, id, &shares).map(|()| shares)
 }
 
 /// The shares of the nodes that are up, once all of them have ended.
@@ -48,24 +48,25 @@ pub async fn await_end(session: &mut Session, id: &JobId) -> Result<Vec<JobStatu
     let bar = output::progress_bar();
     let mut running_at = Instant::now();
     let shares = loop {
-        let shares: Vec<_> = session.picture.job(id).cloned().collect();
+        let shares: Vec<_> = session.cluster_state.job(id).cloned().collect();
         let going = shares.iter().filter(|share| !share.state.has_ended());
         if let Some(share) = going.min_by_key(|share| share.progress.is_none()) {
             running_at = Instant::now();
-            show_progress(&bar, &session.picture, share);
-        } else if !absent(&shares).any(|node| is_up(&session.picture, node)) && !shares.is_empty()
+            show_progress(&bar, &session.cluster_state, share);
+        } else if !absent(&shares).any(|node| is_up(&session.cluster_state, node))
+            && !shares.is_empty()
             || running_at.elapsed() > NEWS_LAG
         {
             break shares;
         }
-        session.next_picture().await?;
+        session.next_cluster_state().await?;
     };
     bar.finish_and_clear();
     Ok(shares)
 }
 
-fn is_up(picture: &Picture, node: &NodeName) -> bool {
-    picture.live().any(|live| live.name == *node)
+fn is_up(cluster_state: &ClusterState, node: &NodeName) -> bool {
+    cluster_state.live().any(|live| live.name == *node)
 }
 
 fn absent(shares: &[JobStatus]) -> impl Iterator<Item = &NodeName> {
@@ -73,12 +74,12 @@ fn absent(shares: &[JobStatus]) -> impl Iterator<Item = &NodeName> {
     nodes.filter(|node| shares.iter().all(|share| share.node != **node))
 }
 
-fn show_progress(bar: &ProgressBar, picture: &Picture, share: &JobStatus) {
+fn show_progress(bar: &ProgressBar, cluster_state: &ClusterState, share: &JobStatus) {
     let text = format!("{}: {}", share.node, show::job_text(share));
-    output::show_progress(bar, show::job_fraction(picture, share), &text);
+    output::show_progress(bar, show::job_fraction(cluster_state, share), &text);
 }
 
-fn judge(picture: &Picture, id: &JobId, shares: &[JobStatus]) -> Result<(), Failure> {
+fn judge(cluster_state: &ClusterState, id: &JobId, shares: &[JobStatus]) -> Result<(), Failure> {
     let failed =
         |text: String| Err(FailureKind::Failed.because(format!("job {id} failed: {text}")));
     let mut causes: Vec<_> = shares.iter().filter(|share| share.has_failed()).collect();
@@ -112,7 +113,7 @@ fn judge(picture: &Picture, id: &JobId, shares: &[JobStatus]) -> Result<(), Fail
     }
     let digest = |share: &JobStatus| share.result.as_ref().map(|result| result.digest.clone());
     match shares.first() {
-        None => Err(unknown_job(picture, id)),
+        None => Err(unknown_job(cluster_state, id)),
         Some(_) if absent(shares).next().is_some() => {
             failed(format!("{} did not finish it", list(absent(shares))))
         }

@@ -4,8 +4,8 @@ mod following;
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use zwerm_core::cluster::{JobId, NodeState, Span, list};
-use zwerm_core::diagnosis::{NodePicture, Picture};
+use zwerm_core::cluster::{Duration, JobId, NodeState, list};
+use zwerm_core::diagnosis::{ClusterState, NodeInfo};
 use zwerm_core::jobs::{JobState, JobStatus};
 use zwerm_proto::data::{Answer, Query, Report};
 use zwerm_proto::{Failure, FailureKind};
@@ -21,22 +21,22 @@ pub async fn run(global: &Global, command: JobCommand) -> Result<()> {
     let mut session = Session::open(global).await?;
     match command {
         JobCommand::List { node } => {
-            let mut shares = session.picture.shares();
+            let mut shares = session.cluster_state.shares();
             if let Some(node) = &node {
-                find_node(&session.picture, node)?;
+                find_node(&session.cluster_state, node)?;
                 shares.retain(|(share, _)| share.node == *node);
             }
-            print_list(global, &session.picture, &shares);
+            print_list(global, &session.cluster_state, &shares);
         }
         JobCommand::Show { id } => print_one(global, &session, &id).await?,
         JobCommand::Wait { id, timeout } => {
             let (limit, waiting) = (
-                timeout.unwrap_or(Span::MAX),
+                timeout.unwrap_or(Duration::MAX),
                 await_known(global, &mut session, &id),
             );
             let late =
                 |_| FailureKind::TimedOut.because(format!("job {id} has not ended after {limit}"));
-            tokio::time::timeout(limit.max(Span::secs(1)).into(), waiting)
+            tokio::time::timeout(limit.max(Duration::from_secs(1)).into(), waiting)
                 .await
                 .map_err(late)??;
         }
@@ -65,8 +65,8 @@ pub async fn run(global: &Global, command: JobCommand) -> Result<()> {
 }
 
 /// For a command on all nodes that only looks.
-pub fn warn_of_absent(picture: &Picture) {
-    for node in absent(picture) {
+pub fn warn_of_absent(cluster_state: &ClusterState) {
+    for node in absent(cluster_state) {
         let (name, state) = (&node.name, node.state.as_str());
         output::note(format!("warning: {name} is {state}, and is left out"));
     }
@@ -74,9 +74,10 @@ pub fn warn_of_absent(picture: &Picture) {
 
 /// For a command on all nodes whose result would pass for that of all. A drained node is left out
 /// by an operator's choice.
-pub fn confirm_absent(global: &Global, picture: &Picture) -> Result<(), Failure> {
-    warn_of_absent(picture);
-    let unplanned = absent(picture).filter(|node| !picture.drains.contains_key(&node.name));
+pub fn confirm_absent(global: &Global, cluster_state: &ClusterState) -> Result<(), Failure> {
+    warn_of_absent(cluster_state);
+    let unplanned =
+        absent(cluster_state).filter(|node| !cluster_state.drains.contains_key(&node.name));
     let names: Vec<_> = unplanned.map(|node| &node.name).collect();
     match names.is_empty() {
         true => Ok(()),
@@ -84,8 +85,8 @@ pub fn confirm_absent(global: &Global, picture: &Picture) -> Result<(), Failure>
     }
 }
 
-fn absent(picture: &Picture) -> impl Iterator<Item = &NodePicture> {
-    (picture.nodes.iter()).filter(|node| node.state != NodeState::Up)
+fn absent(cluster_state: &ClusterState) -> impl Iterator<Item = &NodeInfo> {
+    (cluster_state.nodes.iter()).filter(|node| node.state != NodeState::Up)
 }
 
 pub fn print_id(global: &Global, id: &JobId) {
@@ -102,10 +103,10 @@ pub async fn await_known(
     id: &JobId,
 ) -> Result<(), Failure> {
     session
-        .picture
+        .cluster_state
         .job(id)
         .next()
-        .ok_or_else(|| unknown_job(&session.picture, id))?;
+        .ok_or_else(|| unknown_job(&session.cluster_state, id))?;
     await_and_print(global, session, id).await
 }
 
@@ -157,7 +158,7 @@ fn document(&(share, is_down): &(&JobStatus, bool)) -> Value {
     document
 }
 
-fn print_list(global: &Global, picture: &Picture, shares: &[(&JobStatus, bool)]) {
+fn print_list(global: &Global, cluster_state: &ClusterState, shares: &[(&JobStatus, bool)]) {
     if global.json {
         return output::document(
             json!({ "jobs": shares.iter().map(document).collect::<Vec<_>>() }),
@@ -171,7 +172,8 @@ fn print_list(global: &Global, picture: &Picture, shares: &[(&JobStatus, bool)])
             share.node.to_string(),
             show::job_state(share, is_down).to_owned(),
             show::or_dash(
-                show::job_fraction(picture, share).map(|done| format!("{:.0}%", 100.0 * done)),
+                show::job_fraction(cluster_state, share)
+                    .map(|done| format!("{:.0}%", 100.0 * done)),
             ),
             show::job_text(share),
         ]
@@ -183,12 +185,12 @@ fn print_list(global: &Global, picture: &Picture, shares: &[(&JobStatus, bool)])
 }
 
 async fn print_one(global: &Global, session: &Session, id: &JobId) -> Result<(), Failure> {
-    let mut shares = session.picture.shares();
+    let mut shares = session.cluster_state.shares();
     shares.retain(|(share, _)| share.id == *id);
     shares.sort_by_key(|(share, _)| &share.node);
     let (first, _) = shares
         .first()
-        .ok_or_else(|| unknown_job(&session.picture, id))?;
+        .ok_or_else(|| unknown_job(&session.cluster_state, id))?;
     let reports =
         futures::future::join_all(shares.iter().map(|(share, _)| report(session, share))).await;
     if global.json {

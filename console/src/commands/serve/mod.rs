@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::json;
 use zwerm_core::cluster::{ModelName, count, list};
-use zwerm_core::diagnosis::Picture;
+use zwerm_core::diagnosis::ClusterState;
 use zwerm_core::serving::{Progress, Server};
 use zwerm_local::files;
 use zwerm_proto::command::ServeDeed;
@@ -33,7 +33,7 @@ pub async fn run(global: &Global, command: ServeCommand) -> Result<()> {
         ServeCommand::Start(arguments) => start::run(global, arguments).await?,
         ServeCommand::Status { model } => report::print(
             global,
-            &Session::open(global).await?.picture,
+            &Session::open(global).await?.cluster_state,
             model.as_ref(),
         ),
         ServeCommand::Stop(servers) => {
@@ -98,9 +98,9 @@ fn read_key(path: &Path) -> Result<String, Failure> {
 }
 
 /// The model's servers on the nodes of those orders, as long as they are not down.
-fn servers_of(picture: &Picture, model: &ModelName, orders: &[Order]) -> Vec<Server> {
-    let is_live = |server: &Server| picture.live().any(|node| node.name == *server.node());
-    let mut servers = picture.model(model).servers;
+fn servers_of(cluster_state: &ClusterState, model: &ModelName, orders: &[Order]) -> Vec<Server> {
+    let is_live = |server: &Server| cluster_state.live().any(|node| node.name == *server.node());
+    let mut servers = cluster_state.model(model).servers;
     servers.retain(|s| is_live(s) && orders.iter().any(|order| order.target == s.id.node));
     servers
 }
@@ -108,13 +108,13 @@ fn servers_of(picture: &Picture, model: &ModelName, orders: &[Order]) -> Vec<Ser
 /// Shows what is pending until nothing is. Each wait behind it has its own limit on the agents.
 async fn follow(
     session: &mut Session,
-    pending: impl Fn(&Picture) -> Pending,
+    pending: impl Fn(&ClusterState) -> Pending,
 ) -> Result<(), Failure> {
     let bar = output::progress_bar();
-    while let Some((text, progress)) = pending(&session.picture) {
+    while let Some((text, progress)) = pending(&session.cluster_state) {
         let done = progress.map(|progress| progress.percent() as f64 / 100.0);
         output::show_progress(&bar, done, &text);
-        session.next_picture().await?;
+        session.next_cluster_state().await?;
     }
     bar.finish_and_clear();
     Ok(())
@@ -136,13 +136,15 @@ async fn end(
         print_dry_run(global, &orders);
         return Ok(());
     }
-    let harms = harms(&session.picture, &model, &orders, is_sudden);
+    let harms = harms(&session.cluster_state, &model, &orders, is_sudden);
     if !harms.is_empty() {
         output::confirm(global.yes, &harms.join(", and "))?;
     }
     session.demand(&orders).await?;
-    let left = |picture: &Picture| {
-        let server = servers_of(picture, &model, &orders).into_iter().next()?;
+    let left = |cluster_state: &ClusterState| {
+        let server = servers_of(cluster_state, &model, &orders)
+            .into_iter()
+            .next()?;
         Some((
             format!(
                 "{} has {}",
@@ -158,12 +160,12 @@ async fn end(
         true => output::document(json!({ "model": model, "stopped": nodes })),
         false => output::line(format!("{model} is no longer served on {}", list(nodes))),
     }
-    let rest = session.picture.model(&model);
+    let rest = session.cluster_state.model(&model);
     let down = rest
         .servers
         .iter()
         .map(Server::node)
-        .filter(|name| session.picture.live().all(|n| n.name != **name));
+        .filter(|name| session.cluster_state.live().all(|n| n.name != **name));
     down.for_each(|node| {
         output::note(format!(
             "{node} is down, and will serve it again when it is back"
@@ -173,8 +175,13 @@ async fn end(
 }
 
 /// What it would break to end those servers, in words that follow "this will".
-fn harms(picture: &Picture, model: &ModelName, orders: &[Order], is_sudden: bool) -> Vec<String> {
-    let (ending, mut harms) = (servers_of(picture, model, orders), Vec::new());
+fn harms(
+    cluster_state: &ClusterState,
+    model: &ModelName,
+    orders: &[Order],
+    is_sudden: bool,
+) -> Vec<String> {
+    let (ending, mut harms) = (servers_of(cluster_state, model, orders), Vec::new());
     let busiest = ending.iter().map(|server| server.requests).max();
     if let Some(requests) = busiest.filter(|&requests| requests > 0 && is_sudden) {
         harms.push(format!(
@@ -182,7 +189,7 @@ fn harms(picture: &Picture, model: &ModelName, orders: &[Order], is_sudden: bool
             count(requests, "request")
         ));
     }
-    let mut served = picture.model(model);
+    let mut served = cluster_state.model(model);
     let was_complete = served.is_complete();
     (served.servers).retain(|server| ending.iter().all(|other| other.id != server.id));
     if was_complete && !served.is_complete() && !served.endpoints.is_empty() {
@@ -202,11 +209,11 @@ async fn rebalance(global: &Global, model: ModelName) -> Result<()> {
         },
         Vec::new(),
     ))?;
-    let before = session.picture.model(&model).servers;
+    let before = session.cluster_state.model(&model).servers;
     session.demand(&orders).await?;
-    let pending = |picture: &Picture| {
-        let (servers, nodes) = (picture.model(&model).servers, || {
-            picture.live().map(|node| &node.serving)
+    let pending = |cluster_state: &ClusterState| {
+        let (servers, nodes) = (cluster_state.model(&model).servers, || {
+            cluster_state.live().map(|node| &node.serving)
         });
         if let Some(moving) = servers
             .iter()
@@ -224,7 +231,7 @@ async fn rebalance(global: &Global, model: ModelName) -> Result<()> {
                 .map_or(0, |s| s.nudges);
             nodes().any(|node| node.answered.get(&server.id) > Some(&earlier))
         };
-        let asked = servers_of(picture, &model, &orders);
+        let asked = servers_of(cluster_state, &model, &orders);
         let is_ordered = nodes()
             .flat_map(|node| &node.orders)
             .any(|o| servers.iter().any(|s| s.id == o.server));
@@ -232,7 +239,7 @@ async fn rebalance(global: &Global, model: ModelName) -> Result<()> {
         (is_ordered || !is_planned).then(|| ("planning".to_owned(), None))
     };
     follow(&mut session, pending).await?;
-    let mut moved = session.picture.model(&model).servers;
+    let mut moved = session.cluster_state.model(&model).servers;
     moved.retain(|now| {
         before
             .iter()
@@ -249,6 +256,6 @@ async fn rebalance(global: &Global, model: ModelName) -> Result<()> {
             server.reason
         ));
     }
-    report::print(global, &session.picture, Some(&model));
+    report::print(global, &session.cluster_state, Some(&model));
     Ok(())
 }

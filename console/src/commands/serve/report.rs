@@ -2,14 +2,14 @@
 
 use serde_json::{Value, json};
 use zwerm_core::cluster::ModelName;
-use zwerm_core::diagnosis::{Picture, ServedModel};
+use zwerm_core::diagnosis::{ClusterState, ServedModel};
 use zwerm_core::serving::{Request, Server};
 
 use crate::cli::Global;
 use crate::{output, show};
 
-pub fn print(global: &Global, picture: &Picture, only: Option<&ModelName>) {
-    let mut models = picture.models();
+pub fn print(global: &Global, cluster_state: &ClusterState, only: Option<&ModelName>) {
+    let mut models = cluster_state.models();
     models.retain(|model| only.is_none_or(|only| model.name == only));
     if global.json {
         return output::document(

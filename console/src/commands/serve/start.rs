@@ -4,7 +4,7 @@ use anyhow::Result;
 use futures::future::join_all;
 use serde_json::json;
 use zwerm_core::cluster::{ModelName, count, list};
-use zwerm_core::diagnosis::Picture;
+use zwerm_core::diagnosis::ClusterState;
 use zwerm_core::serving::ServerState;
 use zwerm_proto::command::{Action, ServeDeed};
 use zwerm_proto::console::Said;
@@ -34,7 +34,7 @@ pub async fn run(global: &Global, arguments: ServeStart) -> Result<()> {
         .iter()
         .filter(|text| text.contains(" already"))
         .for_each(output::note);
-    let model = session.picture.model(&job.model);
+    let model = session.cluster_state.model(&job.model);
     let (holes, name) = (list(model.holes()), model.name);
     let has_taken_all = arguments.nodes.is_empty() && job.blocks.is_none() && job.span.is_none();
     let held: usize = model
@@ -55,7 +55,7 @@ pub async fn run(global: &Global, arguments: ServeStart) -> Result<()> {
     } else if !model.is_complete() {
         output::note(format!("warning: blocks {holes} have no server yet"));
     }
-    report::print(global, &session.picture, Some(&job.model));
+    report::print(global, &session.cluster_state, Some(&job.model));
     Ok(())
 }
 
@@ -67,12 +67,12 @@ pub async fn serve(
 ) -> Result<Vec<String>, Failure> {
     let answers = session.demand(orders).await?;
     session.refresh().await?;
-    let pending = |picture: &Picture| {
-        let has_hole = !picture.model(model).is_complete();
+    let pending = |cluster_state: &ClusterState| {
+        let has_hole = !cluster_state.model(model).is_complete();
         let is_busy = |state: ServerState| {
             state.counts() && !state.serves() || has_hole && state == ServerState::Moving
         };
-        let busy = servers_of(picture, model, orders)
+        let busy = servers_of(cluster_state, model, orders)
             .into_iter()
             .filter(|s| is_busy(s.state));
         let server = busy.min_by_key(|server| server.progress.is_none())?;
@@ -82,7 +82,7 @@ pub async fn serve(
         ))
     };
     follow(session, pending).await?;
-    let servers = servers_of(&session.picture, model, orders);
+    let servers = servers_of(&session.cluster_state, model, orders);
     let (mut failures, mut undo) = (Vec::new(), Vec::new());
     for Order { target, .. } in orders {
         let own: Vec<_> = servers.iter().filter(|s| s.id.node == *target).collect();
@@ -148,7 +148,7 @@ async fn check_fit(
     let results = join_all(orders.iter().map(ask)).await;
     combine(results.iter().filter_map(|r| r.clone().err()).collect()).map_or(Ok(()), Err)?;
     let fits: Vec<_> = results.into_iter().flatten().flatten().collect();
-    let others = session.picture.model(&job.model).servers.into_iter();
+    let others = session.cluster_state.model(&job.model).servers.into_iter();
     let others =
         others.filter(|s| s.state.counts() && orders.iter().all(|o| o.target != s.id.node));
     let mut lengths: Vec<_> = fits.iter().map(|(_, fit)| fit.length).collect();

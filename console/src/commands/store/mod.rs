@@ -7,11 +7,11 @@ use std::fs::File;
 use std::io::Read;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::{Duration as StdDuration, Instant};
 
 use anyhow::{Context, Result};
-use zwerm_core::cluster::{NodeState, Span, StoreName, list};
-use zwerm_core::diagnosis::StorePicture;
+use zwerm_core::cluster::{Duration, NodeState, StoreName, list};
+use zwerm_core::diagnosis::StoreInfo;
 use zwerm_core::store::{Blob, Spec};
 use zwerm_proto::console::Said;
 use zwerm_proto::store::{StoreAnswer, StoreDeed, StoreQuestion};
@@ -23,7 +23,7 @@ use crate::orders::{Operation, find_store};
 use crate::{output, show};
 
 /// Longer than it takes to count a silent node down.
-const SETTLE_LIMIT: Span = Span::secs(12);
+const SETTLE_LIMIT: Duration = Duration::from_secs(12);
 /// A command is one message, which passes through other agents.
 const MAX_VALUE: u64 = 1 << 20;
 
@@ -31,14 +31,14 @@ pub async fn run(global: &Global, command: StoreCommand) -> Result<()> {
     let mut session = Session::open(global).await?;
     match command {
         StoreCommand::Open(arguments) => open(global, &mut session, &arguments).await?,
-        StoreCommand::List => report::list(global, &session.picture),
+        StoreCommand::List => report::list(global, &session.cluster_state),
         StoreCommand::Show { name } => {
-            let store = find_store(&session.picture, &name)?;
+            let store = find_store(&session.cluster_state, &name)?;
             // Who may not ask the home, or cannot, is shown what it last announced.
             let answers = ask(&session, &name, None).await.unwrap_or_default();
             match answers.first() {
                 Some(StoreAnswer::Contents(contents)) => {
-                    report::show(global, &store, Some(contents), Span::ZERO)
+                    report::show(global, &store, Some(contents), Duration::ZERO)
                 }
                 _ => report::show(global, &store, store.contents(), store.age),
             }
@@ -60,7 +60,7 @@ pub async fn run(global: &Global, command: StoreCommand) -> Result<()> {
             file,
         } => {
             let (id, key) = (
-                find_store(&session.picture, &name)?.record.id,
+                find_store(&session.cluster_state, &name)?.record.id,
                 Blob::key_named(key.as_bytes()),
             );
             let deed = StoreDeed::Set {
@@ -110,7 +110,7 @@ async fn ask(
 ) -> Result<Vec<StoreAnswer>, Failure> {
     let question = StoreQuestion {
         name: name.clone(),
-        id: find_store(&session.picture, name)?.record.id,
+        id: find_store(&session.cluster_state, name)?.record.id,
         key,
     };
     let mut stream = session
@@ -140,7 +140,7 @@ async fn open(
         return Ok(());
     }
     establish(session, spec).await?;
-    report::opened(global, &find_store(&session.picture, &name)?);
+    report::opened(global, &find_store(&session.cluster_state, &name)?);
     Ok(())
 }
 
@@ -148,28 +148,28 @@ async fn open(
 pub async fn establish(session: &mut Session, spec: Spec) -> Result<(), Failure> {
     let (name, is_new) = (
         spec.name.clone(),
-        session.picture.store(&spec.name).is_none(),
+        session.cluster_state.store(&spec.name).is_none(),
     );
     let orders = session.plan(&Operation::Store(StoreDeed::Open { spec: spec.into() }))?;
     session.demand(&orders).await?;
     let began = Instant::now();
     let failure = loop {
-        let store = session.picture.store(&name);
+        let store = session.cluster_state.store(&name);
         match store
             .as_ref()
             .map_or(Ok(Some("the cluster to hear of it".to_owned())), lacking)
         {
             Ok(None) => return Ok(()),
-            Ok(Some(what)) if began.elapsed() > Duration::from(SETTLE_LIMIT) => {
+            Ok(Some(what)) if began.elapsed() > StdDuration::from(SETTLE_LIMIT) => {
                 break FailureKind::TimedOut
                     .because(format!("store {name} has waited {SETTLE_LIMIT} for {what}"));
             }
-            Ok(Some(_)) => session.next_picture().await?,
+            Ok(Some(_)) => session.next_cluster_state().await?,
             Err(failure) => break failure,
         }
     };
     if let Some(id) = session
-        .picture
+        .cluster_state
         .store(&name)
         .filter(|_| is_new)
         .map(|store| store.record.id)
@@ -182,7 +182,7 @@ pub async fn establish(session: &mut Session, spec: Spec) -> Result<(), Failure>
 }
 
 /// What it still waits for before clients can use it on every node that is up.
-fn lacking(store: &StorePicture) -> Result<Option<String>, Failure> {
+fn lacking(store: &StoreInfo) -> Result<Option<String>, Failure> {
     let cannot = |cause: String| {
         FailureKind::Failed.because(format!(
             "cannot open store {}: {cause}",
@@ -231,7 +231,7 @@ async fn end(
     arguments: StoreEnd,
     deed: fn(StoreName, u32) -> StoreDeed,
 ) -> Result<(), Failure> {
-    let store = find_store(&session.picture, &arguments.name)?;
+    let store = find_store(&session.cluster_state, &arguments.name)?;
     let (id, deed) = (store.record.id, deed(arguments.name, store.record.id));
     let (question, is_close) = (
         show::store_deed(&deed, &store),
@@ -255,7 +255,7 @@ async fn end(
 async fn await_closed(session: &mut Session, id: u32) -> Result<(), Failure> {
     let began = Instant::now();
     loop {
-        let holding = session.picture.up().filter(|node| {
+        let holding = session.cluster_state.up().filter(|node| {
             node.store
                 .endpoints
                 .iter()
@@ -264,13 +264,13 @@ async fn await_closed(session: &mut Session, id: u32) -> Result<(), Failure> {
         let holding: Vec<_> = holding.map(|node| &node.name).collect();
         if holding.is_empty() {
             return Ok(());
-        } else if began.elapsed() > Duration::from(SETTLE_LIMIT) {
+        } else if began.elapsed() > StdDuration::from(SETTLE_LIMIT) {
             output::note(format!(
                 "{} will close it on hearing of this",
                 list(holding)
             ));
             return Ok(());
         }
-        session.next_picture().await?;
+        session.next_cluster_state().await?;
     }
 }

@@ -7,8 +7,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD as BASE64;
 use serde_json::{Value, json};
-use zwerm_core::cluster::{NodeName, Span, count};
-use zwerm_core::diagnosis::{Picture, StorePicture};
+use zwerm_core::cluster::{Duration, NodeName, count};
+use zwerm_core::diagnosis::{ClusterState, StoreInfo};
 use zwerm_core::store::{Blob, Contents};
 
 use crate::cli::Global;
@@ -17,7 +17,7 @@ use crate::{output, show};
 /// The most rows of each list that people are shown.
 const ROWS: usize = 50;
 
-fn endpoints<'a>(store: &StorePicture<'a>) -> BTreeMap<&'a NodeName, SocketAddr> {
+fn endpoints<'a>(store: &StoreInfo<'a>) -> BTreeMap<&'a NodeName, SocketAddr> {
     store
         .endpoints
         .iter()
@@ -25,7 +25,7 @@ fn endpoints<'a>(store: &StorePicture<'a>) -> BTreeMap<&'a NodeName, SocketAddr>
         .collect()
 }
 
-fn summary(store: &StorePicture, contents: Option<&Contents>) -> Value {
+fn summary(store: &StoreInfo, contents: Option<&Contents>) -> Value {
     let spec = &store.record.spec;
     json!({
         "name": spec.name,
@@ -43,7 +43,7 @@ fn summary(store: &StorePicture, contents: Option<&Contents>) -> Value {
     })
 }
 
-fn print_endpoints(store: &StorePicture) {
+fn print_endpoints(store: &StoreInfo) {
     output::table(
         ["NODE", "CLIENTS", "ENDPOINT"],
         store.endpoints.iter().map(show::store_endpoint),
@@ -51,7 +51,7 @@ fn print_endpoints(store: &StorePicture) {
 }
 
 /// The variables and the flags for a client at that host and port.
-fn launch(store: &StorePicture, host: &str, port: &str) -> ([(&'static str, String); 5], String) {
+fn launch(store: &StoreInfo, host: &str, port: &str) -> ([(&'static str, String); 5], String) {
     let variables = [
         ("MASTER_ADDR", host),
         ("MASTER_PORT", port),
@@ -76,7 +76,7 @@ fn launch(store: &StorePicture, host: &str, port: &str) -> ([(&'static str, Stri
     )
 }
 
-pub fn opened(global: &Global, store: &StorePicture) {
+pub fn opened(global: &Global, store: &StoreInfo) {
     let (spec, endpoints) = (&store.record.spec, endpoints(store));
     if !spec.address.is_loopback() {
         output::note(format!(
@@ -128,8 +128,8 @@ pub fn opened(global: &Global, store: &StorePicture) {
     ));
 }
 
-pub fn list(global: &Global, picture: &Picture) {
-    let stores = picture.all_stores();
+pub fn list(global: &Global, cluster_state: &ClusterState) {
+    let stores = cluster_state.all_stores();
     if global.json {
         let stores: Vec<_> = stores
             .iter()
@@ -144,7 +144,7 @@ pub fn list(global: &Global, picture: &Picture) {
 }
 
 /// The contents were true `age` ago.
-pub fn show(global: &Global, store: &StorePicture, contents: Option<&Contents>, age: Span) {
+pub fn show(global: &Global, store: &StoreInfo, contents: Option<&Contents>, age: Duration) {
     let (spec, contents) = (
         &store.record.spec,
         contents.filter(|_| store.trouble().is_none()),

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use zwerm_core::cluster::{RunName, list, show_size};
-use zwerm_core::diagnosis::{Copies, NodePicture, Picture, Run, RunMember, describe_loading};
+use zwerm_core::diagnosis::{ClusterState, Copies, NodeInfo, Run, RunMember, describe_loading};
 use zwerm_core::training::Builtin;
 
 use super::builtins;
@@ -16,17 +16,17 @@ pub const HISTORY: usize = 64;
 /// With `past`, the runs that have no members are listed too, and the checkpoints.
 pub fn print_runs(
     global: &Global,
-    picture: &Picture,
+    cluster_state: &ClusterState,
     only: Option<&RunName>,
     past: Option<&PastRuns>,
 ) {
-    let mut runs = picture.runs();
+    let mut runs = cluster_state.runs();
     runs.retain(|run| run.trains() && only.is_none_or(|only| run.name == only));
-    let trainers: Vec<_> = builtins(picture, only).collect();
+    let trainers: Vec<_> = builtins(cluster_state, only).collect();
     let is_wanted = |name: &RunName| only.is_none_or(|only| name == only);
     let mut over: Vec<_> = past.into_iter().flatten().collect();
     over.retain(|(name, _)| is_wanted(name) && runs.iter().all(|run| run.name != *name));
-    let mut checkpoints = picture.checkpoints();
+    let mut checkpoints = cluster_state.checkpoints();
     checkpoints.retain(|own| is_wanted(&own.checkpoint.run));
     if global.json {
         let member = |member: &RunMember| {
@@ -58,11 +58,11 @@ pub fn print_runs(
                 "loss": run.pace().0,
                 "samples_per_second": run.pace().1,
                 "members": run.live().map(member).collect::<Vec<_>>(),
-                "history": whole.unwrap_or_else(|| picture.history(run.name, HISTORY)),
+                "history": whole.unwrap_or_else(|| cluster_state.history(run.name, HISTORY)),
                 "checkpoints": checkpoints_of(&checkpoints, run.name),
             })
         };
-        let trainer = |(node, trainer): &(&NodePicture, &Builtin)| {
+        let trainer = |(node, trainer): &(&NodeInfo, &Builtin)| {
             let mut document = json!(trainer);
             document["node"] = json!(node.name);
             document
@@ -100,7 +100,7 @@ pub fn print_runs(
         ];
         output::table(header, runs.iter().map(run_row));
     }
-    let trainer_row = |(node, trainer): &(&NodePicture, &Builtin)| {
+    let trainer_row = |(node, trainer): &(&NodeInfo, &Builtin)| {
         [
             trainer.run.to_string(),
             node.name.to_string(),

@@ -7,8 +7,8 @@ mod save;
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use zwerm_core::cluster::{RunName, Span, list};
-use zwerm_core::diagnosis::{NodePicture, Picture};
+use zwerm_core::cluster::{Duration, RunName, list};
+use zwerm_core::diagnosis::{ClusterState, NodeInfo};
 use zwerm_core::training::{Builtin, BuiltinState};
 use zwerm_proto::command::{TrainingData, TrainingJob};
 use zwerm_proto::{Failure, FailureKind};
@@ -19,7 +19,7 @@ use crate::cli::{Global, TrainCommand};
 use crate::orders::{Operation, Order};
 use crate::output;
 
-const SETTLE_LIMIT: Span = Span::secs(180);
+const SETTLE_LIMIT: Duration = Duration::from_secs(180);
 
 pub async fn run(global: &Global, command: TrainCommand) -> Result<()> {
     let mut session = Session::open(global).await?;
@@ -29,7 +29,7 @@ pub async fn run(global: &Global, command: TrainCommand) -> Result<()> {
                 true => Some(past::gather(&session).await),
                 false => None,
             };
-            print_runs(global, &session.picture, run.as_ref(), past.as_ref());
+            print_runs(global, &session.cluster_state, run.as_ref(), past.as_ref());
             return Ok(());
         }
         TrainCommand::Save(arguments) => return save::run(global, session, arguments).await,
@@ -70,10 +70,10 @@ pub async fn run(global: &Global, command: TrainCommand) -> Result<()> {
         print_dry_run(global, &orders);
         return Ok(());
     }
-    let is_at_work = |(node, trainer): &(&NodePicture, &Builtin)| {
+    let is_at_work = |(node, trainer): &(&NodeInfo, &Builtin)| {
         is_target(&orders, node) && !trainer.state.has_ended()
     };
-    let at_work = builtins(&session.picture, Some(&run)).filter(is_at_work);
+    let at_work = builtins(&session.cluster_state, Some(&run)).filter(is_at_work);
     let at_work: BTreeSet<_> = at_work.map(|(node, _)| &node.name).collect();
     if matches!(operation, Operation::StartTraining(..)) && !at_work.is_empty() {
         output::note(format!(
@@ -89,7 +89,7 @@ pub async fn run(global: &Global, command: TrainCommand) -> Result<()> {
     };
     settle(&mut session, &run, &orders, has_settled).await?;
     for node in session
-        .picture
+        .cluster_state
         .live()
         .filter(|node| is_target(&orders, node))
     {
@@ -105,7 +105,7 @@ pub async fn run(global: &Global, command: TrainCommand) -> Result<()> {
             ));
         }
     }
-    print_runs(global, &session.picture, Some(&run), None);
+    print_runs(global, &session.cluster_state, Some(&run), None);
     Ok(())
 }
 
@@ -118,7 +118,7 @@ pub async fn settle(
 ) -> Result<(), Failure> {
     let began = std::time::Instant::now();
     loop {
-        let ours: Vec<_> = builtins(&session.picture, Some(run))
+        let ours: Vec<_> = builtins(&session.cluster_state, Some(run))
             .filter(|(node, _)| is_target(orders, node))
             .collect();
         let is_pending = |order: &&Order| {
@@ -135,9 +135,12 @@ pub async fn settle(
         let failed = ours.iter().filter(|(_, t)| t.state == BuiltinState::Failed);
         let failed =
             failed.map(|(node, t)| format!("the trainer on {} failed: {}", node.name, t.text));
-        let lost = pending
-            .iter()
-            .filter(|id| session.picture.live().all(|n| n.id().as_ref() != Some(id)));
+        let lost = pending.iter().filter(|id| {
+            session
+                .cluster_state
+                .live()
+                .all(|n| n.id().as_ref() != Some(id))
+        });
         let lost = lost.map(|id| format!("{} went down", id.name));
         let failures = failed
             .chain(lost)
@@ -146,24 +149,24 @@ pub async fn settle(
         if pending.is_empty() {
             return Ok(());
         }
-        if Span::from(began.elapsed()) > SETTLE_LIMIT {
+        if Duration::from(began.elapsed()) > SETTLE_LIMIT {
             let nodes = list(pending.iter().map(|id| &id.name));
             return Err(FailureKind::TimedOut
                 .because(format!("waited {SETTLE_LIMIT} for the trainers on {nodes}")));
         }
-        session.next_picture().await?;
+        session.next_cluster_state().await?;
     }
 }
 
-fn is_target(orders: &[Order], node: &NodePicture) -> bool {
+fn is_target(orders: &[Order], node: &NodeInfo) -> bool {
     orders.iter().any(|order| order.target.name == node.name)
 }
 
 fn builtins<'a>(
-    picture: &'a Picture,
+    cluster_state: &'a ClusterState,
     only: Option<&'a RunName>,
-) -> impl Iterator<Item = (&'a NodePicture, &'a Builtin)> {
-    let all = picture
+) -> impl Iterator<Item = (&'a NodeInfo, &'a Builtin)> {
+    let all = cluster_state
         .live()
         .flat_map(|node| node.training.builtin.iter().map(move |t| (node, t)));
     all.filter(move |(_, trainer)| only.is_none_or(|only| trainer.run == *only))

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use futures::future::join_all;
-use zwerm_core::cluster::{NodeState, RunName, Span, latest, list};
-use zwerm_core::diagnosis::NodePicture;
+use zwerm_core::cluster::{Duration, NodeState, RunName, latest, list};
+use zwerm_core::diagnosis::NodeInfo;
 use zwerm_core::training::{Sample, resample};
 use zwerm_proto::console::Said;
 use zwerm_proto::training::PastRun;
@@ -46,7 +46,7 @@ impl Past {
         let curves = accounts.iter().flat_map(|own| &own.curves);
         let curves = curves.filter(|(history, _)| *history == tip.history);
         let curves: Vec<_> = curves
-            .map(|(_, curve)| (curve, Span::ZERO, false))
+            .map(|(_, curve)| (curve, Duration::ZERO, false))
             .collect();
         let has_ended = |own: &PastRun| own.ended && own.tip.is_same(&tip);
         Self {
@@ -59,9 +59,9 @@ impl Past {
 
 /// From every node that is up. One that does not answer is named in a note.
 pub async fn gather(session: &Session) -> PastRuns {
-    let picture = &session.picture;
-    let ask = async |node: &NodePicture| -> Result<_, Failure> {
-        let question = Question::past_runs(picture, &node.name);
+    let cluster_state = &session.cluster_state;
+    let ask = async |node: &NodeInfo| -> Result<_, Failure> {
+        let question = Question::past_runs(cluster_state, &node.name);
         match Stream::open(&session.link.access, question)
             .await?
             .next()
@@ -72,14 +72,14 @@ pub async fn gather(session: &Session) -> PastRuns {
         }
     };
     let mut accounts = Vec::new();
-    for answer in join_all(picture.up().map(ask)).await {
+    for answer in join_all(cluster_state.up().map(ask)).await {
         match answer {
             Ok(runs) => accounts.extend(runs),
             Err(failure) => output::note(format!("warning: the list may lack some: {failure}")),
         }
     }
     accounts.extend(
-        picture
+        cluster_state
             .checkpoints()
             .iter()
             .filter(|own| !own.checkpoint.set_aside)
@@ -112,7 +112,7 @@ pub async fn forget(
     dry_run: bool,
 ) -> Result<()> {
     let is_kept = session
-        .picture
+        .cluster_state
         .checkpoints()
         .iter()
         .any(|own| own.checkpoint.run == run);
@@ -134,7 +134,7 @@ pub async fn forget(
         output::confirm(global.yes, &order.action.to_string())?;
     }
     let down = session
-        .picture
+        .cluster_state
         .nodes
         .iter()
         .filter(|node| node.state != NodeState::Up);

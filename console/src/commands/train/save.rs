@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use serde_json::json;
 use zwerm_core::cluster::{NodeName, RunName, list, show_size};
-use zwerm_core::diagnosis::{Picture, RunMember};
+use zwerm_core::diagnosis::{ClusterState, RunMember};
 use zwerm_core::training::{Checkpoint, newest};
 use zwerm_local::ModelFolder;
 use zwerm_proto::console::Said;
@@ -36,7 +36,7 @@ pub async fn run(global: &Global, session: Session, arguments: cli::SaveModel) -
     };
     let is_confined = session.link.reach == Reach::OwnNode;
     let source = if is_confined {
-        session.picture.via.clone()
+        session.cluster_state.via.clone()
     } else {
         holder
     };
@@ -83,10 +83,10 @@ pub async fn run(global: &Global, session: Session, arguments: cli::SaveModel) -
 
 /// The checkpoint to save, and a node that holds it.
 async fn choose(session: &Session, arguments: &cli::SaveModel) -> Result<(Checkpoint, NodeName)> {
-    let (picture, run) = (&session.picture, &arguments.run);
+    let (cluster_state, run) = (&session.cluster_state, &arguments.run);
     if !arguments.checkpoint
         && !arguments.set_aside
-        && let Some(node) = live_holder(picture, run)?
+        && let Some(node) = live_holder(cluster_state, run)?
     {
         let (operation, began) = (
             Operation::TakeCheckpoint(run.clone(), node.clone()),
@@ -107,7 +107,7 @@ async fn choose(session: &Session, arguments: &cli::SaveModel) -> Result<(Checkp
         .await?;
         return Ok((taken.context("the agent named no checkpoint")?, node));
     }
-    let mut all = picture.checkpoints();
+    let mut all = cluster_state.checkpoints();
     all.retain(|own| own.checkpoint.run == *run && own.checkpoint.set_aside == arguments.set_aside);
     let chosen =
         newest(all.iter().map(|own| own.checkpoint)).or(all.last().map(|own| own.checkpoint));
@@ -141,8 +141,8 @@ async fn choose(session: &Session, arguments: &cli::SaveModel) -> Result<(Checkp
 }
 
 /// The node of a member that can give the run's state. `None` if the run has no such member.
-fn live_holder(picture: &Picture, name: &RunName) -> Result<Option<NodeName>, Failure> {
-    let runs = picture.runs();
+fn live_holder(cluster_state: &ClusterState, name: &RunName) -> Result<Option<NodeName>, Failure> {
+    let runs = cluster_state.runs();
     let Some(run) = runs
         .iter()
         .find(|run| run.name == name && run.trainers().next().is_some())
@@ -168,7 +168,7 @@ fn live_holder(picture: &Picture, name: &RunName) -> Result<Option<NodeName>, Fa
         // Others' rounds may be a moment old, so a member that is one behind is as good.
         (
             own.status.round + 1 >= run.round(),
-            own.node.name == picture.via,
+            own.node.name == cluster_state.via,
         )
     });
     Ok(best.map(|own| own.node.name.clone()))

@@ -1,6 +1,6 @@
 //! What nodes have said about their datasets, and what to ask next. One question is open at a time.
 
-use zwerm_core::cluster::{JobId, NodeName, Span};
+use zwerm_core::cluster::{Duration, JobId, NodeName};
 use zwerm_proto::console::Said;
 use zwerm_proto::data::{Answer, Query};
 
@@ -11,8 +11,8 @@ use crate::ui::model::{Model, Tab};
 use crate::ui::update::Part;
 
 /// Changes made without a job show after this long.
-const FRESH: Span = Span::secs(30);
-const RETRY: Span = Span::secs(3);
+const FRESH: Duration = Duration::from_secs(30);
+const RETRY: Duration = Duration::from_secs(3);
 const MAX_KEPT: usize = 64;
 
 type Question = (NodeName, Query);
@@ -29,7 +29,7 @@ pub struct Answers {
 struct Kept {
     question: Question,
     result: Result<Answer, String>,
-    until: Option<Span>,
+    until: Option<Duration>,
 }
 
 struct Open {
@@ -88,7 +88,7 @@ impl Desk {
         }
     }
 
-    fn wanted(&self, now: Span) -> Option<Question> {
+    fn wanted(&self, now: Duration) -> Option<Question> {
         let queries = [
             Some(Query::Datasets),
             self.info_query(),
@@ -109,11 +109,11 @@ impl Desk {
 
 /// It takes the place of any question that is open.
 pub fn next_question(model: &mut Model) -> Option<stream::Question> {
-    let picture = model
-        .live_picture()
+    let cluster_state = model
+        .live_cluster_state()
         .ok()
         .filter(|_| model.tab == Tab::Jobs)?;
-    let jobs = picture.node(model.desk.node.as_ref()?)?.jobs.iter();
+    let jobs = cluster_state.node(model.desk.node.as_ref()?)?.jobs.iter();
     let ended = jobs
         .filter(|job| job.state.has_ended())
         .map(|job| job.id.clone())
@@ -133,8 +133,8 @@ pub fn next_question(model: &mut Model) -> Option<stream::Question> {
     {
         return None;
     }
-    let (picture, operation) = (
-        model.picture.as_ref()?,
+    let (cluster_state, operation) = (
+        model.cluster_state.as_ref()?,
         Operation::Ask(question.1.clone(), vec![question.0.clone()]),
     );
     let answer = Answer::Text {
@@ -145,10 +145,10 @@ pub fn next_question(model: &mut Model) -> Option<stream::Question> {
         answer,
         waits_for: None,
     });
-    match operation.orders(picture, model.reach) {
+    match operation.orders(cluster_state, model.reach) {
         Ok(mut orders) => orders
             .pop()
-            .map(|order| stream::Question::order(picture, order)),
+            .map(|order| stream::Question::order(cluster_state, order)),
         Err(failure) => {
             hear(model, Err(failure));
             None

@@ -205,7 +205,7 @@ fn submit(model: &mut Model) -> Result<Effect, Failure> {
     let (task, nodes, manner) = line.job.into_task(nonce)?;
     let (id, operation) = Operation::data(task, nodes.unwrap_or_default(), nonce);
     let (orders, shown) = (
-        operation.orders(model.live_picture()?, model.reach)?,
+        operation.orders(model.live_cluster_state()?, model.reach)?,
         form.shell_line(),
     );
     let desk = &mut model.desk;

@@ -76,10 +76,10 @@ impl Desk {
 
 /// Moves in the present list, and keeps every selection on a row that exists.
 pub fn select(model: &mut Model, by: isize) {
-    let Some(picture) = &model.picture else {
+    let Some(cluster_state) = &model.cluster_state else {
         return;
     };
-    let (present, shares) = (model.desk.pane, views::shares(model, picture));
+    let (present, shares) = (model.desk.pane, views::shares(model, cluster_state));
     let desk = &mut model.desk;
     let by = |pane| if pane == present { by } else { 0 };
     let shares: Vec<_> = shares
@@ -94,7 +94,7 @@ pub fn select(model: &mut Model, by: isize) {
     }
     desk.share = moved(shares.iter().collect(), desk.share.as_ref(), by(Pane::Jobs));
     desk.node = moved(
-        picture.nodes.iter().map(|node| &node.name).collect(),
+        cluster_state.nodes.iter().map(|node| &node.name).collect(),
         desk.node.as_ref(),
         0,
     );
@@ -118,7 +118,10 @@ pub fn press(model: &mut Model, key: KeyCode) -> Result<Effect, Failure> {
         KeyCode::Char('s') => desk.form.open(desk.node.as_ref(), desk.dataset.as_deref()),
         KeyCode::Char('r') => desk.answers.outdate(),
         KeyCode::Char('n') => {
-            let nodes = model.picture.iter().flat_map(|picture| &picture.nodes);
+            let nodes = model
+                .cluster_state
+                .iter()
+                .flat_map(|cluster_state| &cluster_state.nodes);
             let mut later = nodes
                 .map(|node| &node.name)
                 .skip_while(|name| Some(*name) != desk.node.as_ref());

@@ -5,7 +5,9 @@ use serde_json::json;
 use unicode_width::UnicodeWidthStr;
 use zwerm_proto::console::Said;
 
-use super::{actions, heat, key, model, model_of, picture, press, screen, training_picture};
+use super::{
+    actions, cluster_state, heat, key, model, model_of, press, screen, training_cluster_state,
+};
 use crate::orders::Reach;
 use crate::ui::model::{Model, Tab};
 use crate::ui::prompt::Printed;
@@ -84,7 +86,7 @@ fn a_finding_opens_offers_its_remedy_and_leads_to_its_place() {
 fn rows_are_filtered_and_sorted_and_a_key_hits_only_what_is_shown() {
     let mut model = model();
     let names = |model: &Model| {
-        let nodes = views::nodes(model, model.picture.as_ref().unwrap());
+        let nodes = views::nodes(model, model.cluster_state.as_ref().unwrap());
         nodes.iter().map(|n| n.name.as_str()).collect::<String>()
     };
     press(&mut model, "3O");
@@ -117,7 +119,7 @@ fn neither_a_paste_nor_a_late_escape_nor_a_read_only_console_commands() {
 
 #[test]
 fn without_colour_no_cell_has_any() {
-    let mut model = model_of(heat::picture(4), "");
+    let mut model = model_of(heat::cluster_state(4), "");
     model.theme.palette = Palette::None;
     let backend = ratatui::backend::TestBackend::new(80, 24);
     let mut terminal = ratatui::Terminal::new(backend).unwrap();
@@ -139,7 +141,7 @@ fn without_colour_no_cell_has_any() {
 #[test]
 fn every_view_keeps_hostile_text_as_text_at_every_size() {
     let hostile = format!("\x1b[2J\x07\r\n\u{202e}{}", "长".repeat(900));
-    let mut odd = picture(&"数据".repeat(20));
+    let mut odd = cluster_state(&"数据".repeat(20));
     odd["cluster"] = json!(hostile);
     odd["nodes"][3]["reason"] = json!(hostile);
     odd["nodes"][0]["summary"]["host"] = json!(hostile);
@@ -152,14 +154,14 @@ fn every_view_keeps_hostile_text_as_text_at_every_size() {
     let cases = [
         (odd, &every[..]),
         (nobody, &every[..10]),
-        (heat::picture(40), &["0", "0m", "0mm", "0mmm"]),
-        (training_picture(), &["1", "5"]),
+        (heat::cluster_state(40), &["0", "0m", "0mm", "0mmm"]),
+        (training_cluster_state(), &["1", "5"]),
     ];
-    for (picture, keys) in cases
+    for (cluster_state, keys) in cases
         .iter()
         .flat_map(|(p, all)| all.iter().map(move |k| (p, k)))
     {
-        let mut model = model_of(picture.clone(), &hostile);
+        let mut model = model_of(cluster_state.clone(), &hostile);
         for letter in keys.chars() {
             let special = [('\n', KeyCode::Enter), ('\t', KeyCode::Tab)].into_iter();
             let mut codes = special.filter_map(|(own, code)| (own == letter).then_some(code));

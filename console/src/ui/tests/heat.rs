@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{actions, member, model_of, node, press, screen};
 
 /// The last node but one has a slow link, and computes slowly too.
-pub fn picture(size: usize) -> Value {
+pub fn cluster_state(size: usize) -> Value {
     let name = |index: usize| format!("n{index:0width$}", width = (size - 1).to_string().len());
     let own = |index: usize| {
         let (is_slow, called) = (index == size - 2, name(index));
@@ -44,7 +44,7 @@ pub fn picture(size: usize) -> Value {
 
 #[test]
 fn each_map_has_its_legend_and_the_value_under_its_cursor() {
-    let mut model = model_of(picture(4), "");
+    let mut model = model_of(cluster_state(4), "");
     for (name, keys) in [
         ("time", "0h"),
         ("rounds", "mjj"),
@@ -58,7 +58,7 @@ fn each_map_has_its_legend_and_the_value_under_its_cursor() {
 
 #[test]
 fn the_cursor_is_never_on_the_link_from_a_node_to_itself() {
-    let mut model = model_of(picture(4), "");
+    let mut model = model_of(cluster_state(4), "");
     for (keys, link) in [
         ("0mm", "n0 to n1"),
         ("h", "n0 to n1"),
@@ -76,7 +76,7 @@ fn the_cursor_is_never_on_the_link_from_a_node_to_itself() {
 
 #[test]
 fn a_thousand_nodes_are_binned_and_the_straggler_still_shows() {
-    let mut model = model_of(picture(1_000), "");
+    let mut model = model_of(cluster_state(1_000), "");
     press(&mut model, "0m");
     screen(&model, 80, 24);
     press(&mut model, &"j".repeat(20));
@@ -90,7 +90,7 @@ fn a_thousand_nodes_are_binned_and_the_straggler_still_shows() {
 
 #[test]
 fn a_key_has_each_pair_probed_once() {
-    let asked = actions(press(&mut model_of(picture(4), ""), "0p"));
+    let asked = actions(press(&mut model_of(cluster_state(4), ""), "0p"));
     let peers = ["n1 and n2", "n2 and n3", "n3", "n0"];
     assert_eq!(asked, peers.map(|own| format!("probe its links to {own}")));
 }

@@ -13,7 +13,7 @@ use crate::ui::desk::next_question;
 use crate::ui::model::Model;
 use crate::ui::update::{Effect, Message, update};
 
-fn picture(first_state: &str) -> Value {
+fn cluster_state(first_state: &str) -> Value {
     let job = |id: &str, state: &str, text: &str| {
         json!({
             "id": id, "node": "n0", "nodes": ["n0"], "state": state, "text": text,
@@ -66,7 +66,7 @@ fn answer_all(model: &mut Model) -> usize {
 }
 
 fn model() -> Model {
-    let mut model = model_of(picture("running"), "");
+    let mut model = model_of(cluster_state("running"), "");
     assert_eq!(asked(&mut model), None);
     press(&mut model, "8");
     assert_eq!(answer_all(&mut model), 3);
@@ -107,9 +107,9 @@ fn keys_cancel_and_mask_what_is_selected() {
 #[test]
 fn a_node_is_asked_again_when_a_job_ends_and_says_what_it_waits_for() {
     let mut model = model();
-    show(&mut model, picture("running"));
+    show(&mut model, cluster_state("running"));
     assert_eq!(answer_all(&mut model), 0);
-    show(&mut model, picture("done"));
+    show(&mut model, cluster_state("done"));
     assert_eq!(
         (asked(&mut model), asked(&mut model)),
         (Some(Query::Datasets), None)

@@ -11,7 +11,7 @@ mod stores;
 use crossterm::event::KeyCode;
 use jiff::tz::TimeZone;
 use serde_json::{Value, json};
-use zwerm_core::cluster::{Role, Span};
+use zwerm_core::cluster::{Duration, Role};
 use zwerm_proto::FailureKind;
 use zwerm_proto::command::Action;
 
@@ -65,7 +65,7 @@ fn node(name: &str, members: Vec<Value>) -> Value {
 }
 
 /// One run exchanges, one awaits a trigger, one waits for a silent trainer, and a node is down.
-fn picture(third_run: &str) -> Value {
+fn cluster_state(third_run: &str) -> Value {
     let busy = |name, other| {
         let text = format!("tensors from {other}");
         let gpt = step(name, "gpt", "running_allreduce", ("parts", &text), &[other]);
@@ -100,7 +100,7 @@ fn picture(third_run: &str) -> Value {
     json!({ "cluster": "lab", "via": "n0", "nodes": nodes })
 }
 
-fn model_of(picture: Value, event: &str) -> Model {
+fn model_of(cluster_state: Value, event: &str) -> Model {
     let theme = Theme {
         palette: Palette::Dark,
         unicode: true,
@@ -109,11 +109,11 @@ fn model_of(picture: Value, event: &str) -> Model {
     update(
         &mut model,
         Message::Time {
-            now: Span::ZERO,
+            now: Duration::ZERO,
             clock: "14:02:11".to_owned(),
         },
     );
-    show(&mut model, picture);
+    show(&mut model, cluster_state);
     let events = json!([
         { "node": "n0", "seq": 1, "unix_ms": 50_455_000, "level": "error", "kind": "node_down", "text": event },
         { "node": "n1", "seq": 1, "unix_ms": 50_400_000, "level": "info", "kind": "command", "text": "ada asked to trigger step n1:1:2" },
@@ -126,13 +126,15 @@ fn model_of(picture: Value, event: &str) -> Model {
 }
 
 fn model() -> Model {
-    model_of(picture("vision"), "n3 is down: its agent was stopped")
+    model_of(cluster_state("vision"), "n3 is down: its agent was stopped")
 }
 
-fn show(model: &mut Model, picture: Value) {
+fn show(model: &mut Model, cluster_state: Value) {
     update(
         model,
-        Message::News(News::Picture(serde_json::from_value(picture).unwrap())),
+        Message::News(News::ClusterState(
+            serde_json::from_value(cluster_state).unwrap(),
+        )),
     );
 }
 
@@ -168,7 +170,7 @@ fn actions(effect: Effect) -> Vec<String> {
 }
 
 /// Run gpt trains: n0 and n1 have curves, and n2 is catching up.
-fn training_picture() -> Value {
+fn training_cluster_state() -> Value {
     let trainee = |name: &str, since: u32| {
         let mut status = member(name, "gpt", Value::Null);
         status["lineage"] = json!({ "round": 212, "follows": since == 100 });
@@ -193,7 +195,7 @@ fn training_picture() -> Value {
 #[test]
 fn a_run_that_trains_is_plotted_with_its_joiner() {
     for (name, keys) in [("training_overview", "1"), ("training", "5")] {
-        let mut model = model_of(training_picture(), "n3 is down");
+        let mut model = model_of(training_cluster_state(), "n3 is down");
         press(&mut model, keys);
         insta::assert_snapshot!(name, screen(&model, 80, 24));
         model.theme.unicode = false;
@@ -222,7 +224,7 @@ fn screens_at_80_by_24() {
 }
 
 #[test]
-fn a_lost_agent_leaves_the_picture_with_its_age() {
+fn a_lost_agent_leaves_the_cluster_state_with_its_age() {
     let mut model = model_of(
         json!({ "cluster": "lab", "via": "n0", "nodes": [node("n0", Vec::new())] }),
         "n3 is down",
@@ -240,7 +242,7 @@ fn a_lost_agent_leaves_the_picture_with_its_age() {
     update(
         &mut model,
         Message::Time {
-            now: Span::secs(12),
+            now: Duration::from_secs(12),
             clock: "14:02:23".to_owned(),
         },
     );
@@ -264,7 +266,12 @@ fn a_cancel_defaults_to_no_and_keeps_the_targets_that_it_showed() {
     assert_eq!(press(&mut model, "yjc"), Effect::None);
     show(
         &mut model,
-        serde_json::from_str(&picture("vision").to_string().replace("n1:1:3", "n1:1:99")).unwrap(),
+        serde_json::from_str(
+            &cluster_state("vision")
+                .to_string()
+                .replace("n1:1:3", "n1:1:99"),
+        )
+        .unwrap(),
     );
     assert_eq!(actions(press(&mut model, "y")), ["cancel step n1:1:3"]);
 }
@@ -274,7 +281,7 @@ fn the_selection_stays_on_its_row_when_others_come_and_go() {
     let mut model = model();
     key(&mut model, KeyCode::End);
     press(&mut model, "k");
-    show(&mut model, picture("aardvark"));
+    show(&mut model, cluster_state("aardvark"));
     assert_eq!(
         actions(press(&mut model, "a")),
         [
@@ -286,11 +293,11 @@ fn the_selection_stays_on_its_row_when_others_come_and_go() {
 
 #[test]
 fn a_step_that_keeps_failing_is_a_finding_with_its_cause() {
-    let mut picture = picture("vision");
-    let step = &mut picture["nodes"][0]["averaging"]["members"][0]["step"];
+    let mut cluster_state = cluster_state("vision");
+    let step = &mut cluster_state["nodes"][0]["averaging"]["members"][0]["step"];
     step["retries"] = json!(9);
     step["last_fault"] = json!({ "kind": "transfer", "member": "n1", "text": "the lane failed" });
-    let shown = screen(&model_of(picture, ""), 80, 24);
+    let shown = screen(&model_of(cluster_state, ""), 80, 24);
     assert!(
         shown.contains("run gpt has failed 9 attempts in 41s: the lane failed"),
         "{shown}"

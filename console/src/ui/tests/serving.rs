@@ -2,7 +2,7 @@
 
 use crossterm::event::KeyCode;
 use serde_json::{Value, json};
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::Duration;
 use zwerm_core::serving::{Blocks, Hop, Precision, Request, Server, ServerState, Shape};
 use zwerm_proto::FailureKind;
 use zwerm_proto::command::Action;
@@ -42,7 +42,7 @@ fn serving(servers: &[Server], down: Option<usize>) -> Model {
         server: server.id.clone(),
         label: server.label(),
         blocks: server.span.unwrap(),
-        seconds: Some(Span::from(1.0 / server.throughput())),
+        seconds: Some(Duration::from(1.0 / server.throughput())),
     };
     let request = Request {
         prompt_tokens: 40,

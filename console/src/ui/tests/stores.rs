@@ -7,7 +7,7 @@ use zwerm_core::store::Spec;
 use super::{actions, key, model_of, node, press, screen};
 use crate::ui::model::Model;
 
-fn picture() -> Value {
+fn cluster_state() -> Value {
     let record = |id: u32, name: &str, home: &str| json!({ "id": id, "by": "ops", "spec": Spec::new(name.parse().unwrap(), home.parse().unwrap()) });
     let waiter = |node: &str, rank: u32, seconds: f64| json!({ "node": node, "rank": rank, "pid": 4100 + rank, "protocol": "pytorch", "seconds": seconds, "reachable": true });
     let mut nodes = ["n0", "n1", "n2", "n3"].map(|name| node(name, Vec::new()));
@@ -32,7 +32,7 @@ fn picture() -> Value {
 }
 
 fn model() -> Model {
-    let mut model = model_of(picture(), "");
+    let mut model = model_of(cluster_state(), "");
     press(&mut model, "9");
     model
 }
@@ -56,8 +56,8 @@ fn it_names_who_has_arrived_and_who_has_not() {
 
 #[test]
 fn each_list_scrolls_to_its_end_and_no_further() {
-    let mut picture = picture();
-    let contents = &mut picture["nodes"][0]["store"]["homes"][0]["contents"];
+    let mut cluster_state = cluster_state();
+    let contents = &mut cluster_state["nodes"][0]["store"]["homes"][0]["contents"];
     for (list, count) in [("listed", 30), ("gatherings", 6)] {
         let numbered = |number| {
             let mut one = contents[list][0].clone();
@@ -67,8 +67,8 @@ fn each_list_scrolls_to_its_end_and_no_further() {
         contents[list] = (0..count).map(numbered).collect();
     }
     let more = (10..30).map(|number| node(&format!("x{number}"), Vec::new()));
-    picture["nodes"].as_array_mut().unwrap().extend(more);
-    let mut model = model_of(picture, "");
+    cluster_state["nodes"].as_array_mut().unwrap().extend(more);
+    let mut model = model_of(cluster_state, "");
     press(&mut model, "9");
     for last in ["gatherings-5", "listed-29", "x29"] {
         key(&mut model, KeyCode::Enter);

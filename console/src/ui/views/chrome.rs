@@ -19,12 +19,12 @@ pub fn header(frame: &mut Frame, area: Rect, model: &Model) {
     let mut left = vec![Span::raw(" zwerm  ").bold()];
     let mut right = format!("{} ", model.clock);
     let mut add = |text: String, tone| left.push(Span::styled(text + "   ", theme.style(tone)));
-    if let Some(picture) = &model.picture {
-        add(fit(&picture.cluster, 16, theme), Tone::Plain);
-        let (up, total) = (picture.up().count(), picture.nodes.len());
+    if let Some(cluster_state) = &model.cluster_state {
+        add(fit(&cluster_state.cluster, 16, theme), Tone::Plain);
+        let (up, total) = (cluster_state.up().count(), cluster_state.nodes.len());
         match (&model.lost, &model.playback) {
             (Some(_), None) => {
-                let age = model.now - model.picture_at;
+                let age = model.now - model.cluster_state_at;
                 add(format!("NO AGENT: this picture is {age} old"), Tone::Bad);
             }
             (Some(_), Some(_)) => add("NO AGENT".to_owned(), Tone::Bad),
@@ -43,7 +43,10 @@ pub fn header(frame: &mut Frame, area: Rect, model: &Model) {
             add(format!("REPLAY {at} of {length}, {state}"), Tone::Busy);
         } else if model.lost.is_none() {
             add(model.reach.to_string(), Tone::Plain);
-            right = format!("via {}   {right}", fit(picture.via.as_str(), 12, theme));
+            right = format!(
+                "via {}   {right}",
+                fit(cluster_state.via.as_str(), 12, theme)
+            );
         }
         // The other views must not let a fault go unseen.
         let serious = model
@@ -64,8 +67,8 @@ pub fn header(frame: &mut Frame, area: Rect, model: &Model) {
     frame.render_widget(Line::from(left), for_left);
 }
 
-fn whole_seconds(span: zwerm_core::cluster::Span) -> zwerm_core::cluster::Span {
-    span.as_secs().floor().into()
+fn whole_seconds(span: zwerm_core::cluster::Duration) -> zwerm_core::cluster::Duration {
+    span.as_secs_f64().floor().into()
 }
 
 pub fn tabs(frame: &mut Frame, area: Rect, model: &Model) {

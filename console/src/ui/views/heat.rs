@@ -6,7 +6,7 @@ use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 use ratatui::widgets::Paragraph;
-use zwerm_core::diagnosis::Picture;
+use zwerm_core::diagnosis::ClusterState;
 
 use super::widgets::{lines, panel, prose};
 use crate::heat::{Canvas, Kind};
@@ -14,8 +14,8 @@ use crate::ui::lens;
 use crate::ui::model::Model;
 use crate::ui::theme::Tone;
 
-pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
-    let (map, theme) = (lens::map(model, picture), model.theme);
+pub fn draw(frame: &mut Frame, area: Rect, model: &Model, cluster_state: &ClusterState) {
+    let (map, theme) = (lens::map(model, cluster_state), model.theme);
     let inside = panel(frame, area, theme, &map.title);
     let line = Constraint::Length(1);
     let [choice, body, legend, reading] =

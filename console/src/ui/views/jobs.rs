@@ -2,7 +2,7 @@
 
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
-use zwerm_core::diagnosis::Picture;
+use zwerm_core::diagnosis::ClusterState;
 use zwerm_core::jobs::{JobState, JobStatus};
 use zwerm_proto::data::{Answer, FileInfo, Listed, Query};
 
@@ -15,18 +15,24 @@ use crate::ui::theme::{Theme, Tone};
 const BAR: usize = 8;
 pub const COLUMNS: [(&str, usize); 4] = [("JOB", 16), ("NODE", 4), ("STATE", 7), ("LATEST", 0)];
 
-pub fn shares<'a>(model: &Model, picture: &'a Picture) -> Vec<(&'a JobStatus, bool)> {
-    (model.arrangement()).apply(picture.shares(), |share| row(picture, model.theme, share))
+pub fn shares<'a>(model: &Model, cluster_state: &'a ClusterState) -> Vec<(&'a JobStatus, bool)> {
+    (model.arrangement()).apply(cluster_state.shares(), |share| {
+        row(cluster_state, model.theme, share)
+    })
 }
 
-fn row(picture: &Picture, theme: Theme, &(job, is_down): &(&JobStatus, bool)) -> [Text; 4] {
+fn row(
+    cluster_state: &ClusterState,
+    theme: Theme,
+    &(job, is_down): &(&JobStatus, bool),
+) -> [Text; 4] {
     let state = show::job_state(job, is_down);
     let tone = if state == job.state.as_str() {
         tone(job.state)
     } else {
         Tone::Bad
     };
-    let latest = match show::job_fraction(picture, job) {
+    let latest = match show::job_fraction(cluster_state, job) {
         Some(done) => (
             format!(
                 "{} {:>2.0}% {}",
@@ -56,8 +62,8 @@ pub fn tone(state: JobState) -> Tone {
     }
 }
 
-pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
-    let (shares, desk) = (shares(model, picture), &model.desk);
+pub fn draw(frame: &mut Frame, area: Rect, model: &Model, cluster_state: &ClusterState) {
+    let (shares, desk) = (shares(model, cluster_state), &model.desk);
     let is_chosen = |job: &JobStatus| {
         desk.share
             .as_ref()
@@ -83,7 +89,7 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
         Constraint::Fill(1),
     ])
     .areas(area);
-    jobs(frame, top, model, picture, chosen);
+    jobs(frame, top, model, cluster_state, chosen);
     if let Some((job, _)) = chosen.map(|index| shares[index]) {
         let inside = panel(frame, detail, model.theme, &job.title);
         let hint = job
@@ -110,12 +116,18 @@ fn plain(text: impl ToString) -> Text {
     (text.to_string(), Tone::Plain)
 }
 
-fn jobs(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture, selected: Option<usize>) {
+fn jobs(
+    frame: &mut Frame,
+    area: Rect,
+    model: &Model,
+    cluster_state: &ClusterState,
+    selected: Option<usize>,
+) {
     let (inside, theme) = (
         pane_panel(frame, area, model, Pane::Jobs, "Jobs"),
         model.theme,
     );
-    let items = &shares(model, picture);
+    let items = &shares(model, cluster_state);
     if items.is_empty() && !model.arrangement().hides_rows() {
         return prose(
             frame,
@@ -132,7 +144,9 @@ fn jobs(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture, selecte
         items,
         selected,
     }
-    .draw(frame, inside, theme, |share| row(picture, theme, share));
+    .draw(frame, inside, theme, |share| {
+        row(cluster_state, theme, share)
+    });
 }
 
 /// Says why there is no answer, if there is none.

@@ -50,17 +50,17 @@ pub fn draw(frame: &mut Frame, model: &Model) {
         Layout::vertical([line, line, Constraint::Fill(1), line]).areas(frame.area());
     chrome::header(frame, header, model);
     chrome::tabs(frame, tabs, model);
-    match (&model.picture, model.tab) {
+    match (&model.cluster_state, model.tab) {
         (_, Tab::Log) => log::draw(frame, body, model),
-        (Some(picture), Tab::Overview) => overview::draw(frame, body, model, picture),
+        (Some(cluster_state), Tab::Overview) => overview::draw(frame, body, model, cluster_state),
         (Some(_), Tab::Steps) => steps::draw(frame, body, model),
-        (Some(picture), Tab::Nodes) => nodes::draw(frame, body, model, picture),
-        (Some(picture), Tab::Training) => training::draw(frame, body, model, picture),
-        (Some(picture), Tab::Graph) => graph::draw(frame, body, model, picture),
-        (Some(picture), Tab::Serving) => serving::draw(frame, body, model, picture),
-        (Some(picture), Tab::Jobs) => jobs::draw(frame, body, model, picture),
-        (Some(picture), Tab::Stores) => stores::draw(frame, body, model, picture),
-        (Some(picture), Tab::Heat) => heat::draw(frame, body, model, picture),
+        (Some(cluster_state), Tab::Nodes) => nodes::draw(frame, body, model, cluster_state),
+        (Some(cluster_state), Tab::Training) => training::draw(frame, body, model, cluster_state),
+        (Some(cluster_state), Tab::Graph) => graph::draw(frame, body, model, cluster_state),
+        (Some(cluster_state), Tab::Serving) => serving::draw(frame, body, model, cluster_state),
+        (Some(cluster_state), Tab::Jobs) => jobs::draw(frame, body, model, cluster_state),
+        (Some(cluster_state), Tab::Stores) => stores::draw(frame, body, model, cluster_state),
+        (Some(cluster_state), Tab::Heat) => heat::draw(frame, body, model, cluster_state),
         (None, _) => {
             let inside = widgets::panel(frame, body, model.theme, "Connecting");
             let text = model.lost.as_deref().unwrap_or("Looking for an agent.");

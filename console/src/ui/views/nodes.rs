@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
 use zwerm_core::cluster::{NodeName, NodeState, count};
-use zwerm_core::diagnosis::{NodePicture, Picture};
+use zwerm_core::diagnosis::{ClusterState, NodeInfo};
 
 use super::attention::mark;
 use super::widgets::{Table, Text, lines, panel, wrap_toned};
@@ -13,22 +13,22 @@ use crate::show;
 use crate::ui::model::Model;
 use crate::ui::theme::Tone;
 
-pub fn nodes<'a>(model: &Model, picture: &'a Picture) -> Vec<&'a NodePicture> {
+pub fn nodes<'a>(model: &Model, cluster_state: &'a ClusterState) -> Vec<&'a NodeInfo> {
     let blamed = model.blamed();
-    let all = picture.nodes.iter().collect();
+    let all = cluster_state.nodes.iter().collect();
     model
         .arrangement()
-        .apply(all, |node| row(picture, node, &blamed))
+        .apply(all, |node| row(cluster_state, node, &blamed))
 }
 
-pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
-    let (items, blamed) = (&nodes(model, picture)[..], model.blamed());
+pub fn draw(frame: &mut Frame, area: Rect, model: &Model, cluster_state: &ClusterState) {
+    let (items, blamed) = (&nodes(model, cluster_state)[..], model.blamed());
     let selected = items
         .iter()
         .position(|n| Some(&n.name) == model.node.as_ref());
     let width = usize::from(area.width.saturating_sub(4));
     let texts = selected.map_or(Vec::new(), |index| {
-        details(model, picture, items[index], width)
+        details(model, cluster_state, items[index], width)
     });
     // The table keeps half of the view, and the details have whatever else it does not need.
     let rows = (items.len().min(1_000) as u16 + 3).min(area.height / 2);
@@ -38,7 +38,7 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
     };
     let [top, bottom] =
         Layout::vertical([Constraint::Fill(1), Constraint::Length(below)]).areas(area);
-    let mut title = count(picture.nodes.len(), "node");
+    let mut title = count(cluster_state.nodes.len(), "node");
     if model.arrangement().hides_rows() {
         title = format!("{} of {title}", items.len());
     }
@@ -50,7 +50,7 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
         selected,
     };
     table.draw(frame, inside, model.theme, |node| {
-        row(picture, node, &blamed)
+        row(cluster_state, node, &blamed)
     });
     let none = match model.arrangement().only_faults {
         true => "No node is at fault",
@@ -61,10 +61,10 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
     lines(frame, inside, model.theme, &texts);
 }
 
-fn row(picture: &Picture, node: &NodePicture, blamed: &BTreeSet<&NodeName>) -> [Text; 9] {
-    let mut cells = show::node_row(picture, node).map(|text| (text, Tone::Plain));
+fn row(cluster_state: &ClusterState, node: &NodeInfo, blamed: &BTreeSet<&NodeName>) -> [Text; 9] {
+    let mut cells = show::node_row(cluster_state, node).map(|text| (text, Tone::Plain));
     cells[1].1 = match node.state {
-        _ if picture.drains.contains_key(&node.name) => Tone::Busy,
+        _ if cluster_state.drains.contains_key(&node.name) => Tone::Busy,
         NodeState::Up if blamed.contains(&node.name) => {
             cells[1].0 += " ~";
             Tone::Warning
@@ -76,7 +76,12 @@ fn row(picture: &Picture, node: &NodePicture, blamed: &BTreeSet<&NodeName>) -> [
     cells
 }
 
-fn details(model: &Model, picture: &Picture, node: &NodePicture, width: usize) -> Vec<Text> {
+fn details(
+    model: &Model,
+    cluster_state: &ClusterState,
+    node: &NodeInfo,
+    width: usize,
+) -> Vec<Text> {
     let findings = model
         .findings
         .iter()
@@ -85,7 +90,7 @@ fn details(model: &Model, picture: &Picture, node: &NodePicture, width: usize) -
         let (sign, tone) = mark(finding.severity);
         (format!("{sign} {}", finding.text), tone)
     });
-    let facts = show::node_details(picture, node).into_iter();
+    let facts = show::node_details(cluster_state, node).into_iter();
     let all = findings.chain(facts.map(|text| (text, Tone::Plain)));
     wrap_toned(all, width, "  ")
 }

@@ -6,7 +6,7 @@ use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
 use zwerm_core::averaging::WaitKind;
 use zwerm_core::cluster::count;
-use zwerm_core::diagnosis::{Picture, Run, ServedModel, StorePicture};
+use zwerm_core::diagnosis::{ClusterState, Run, ServedModel, StoreInfo};
 use zwerm_core::jobs::JobStatus;
 
 use super::attention::Attention;
@@ -27,15 +27,19 @@ pub const COLUMNS: [(&str, usize); 5] = [
 const MOST: usize = 2;
 const BAR: usize = 10;
 
-pub fn runs<'a>(model: &Model, picture: &'a Picture) -> Vec<Run<'a>> {
-    model.arrangement().apply(picture.runs(), run_row)
+pub fn runs<'a>(model: &Model, cluster_state: &'a ClusterState) -> Vec<Run<'a>> {
+    model.arrangement().apply(cluster_state.runs(), run_row)
 }
 
-pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
-    let (theme, runs, height) = (model.theme, runs(model, picture), usize::from(area.height));
+pub fn draw(frame: &mut Frame, area: Rect, model: &Model, cluster_state: &ClusterState) {
+    let (theme, runs, height) = (
+        model.theme,
+        runs(model, cluster_state),
+        usize::from(area.height),
+    );
     let room = (height / 2).saturating_sub(2).max(2);
     let attention = Attention::new(model, usize::from(area.width).saturating_sub(4), room);
-    let services = services(picture, theme);
+    let services = services(cluster_state, theme);
     // Each panel takes what it needs of what those above it have left.
     let mut left = height;
     let mut take = |lines: usize, least: usize| {
@@ -72,7 +76,7 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
         .draw(frame, inside, theme, run_row);
     }
     let inside = panel(frame, plots, theme, "Training");
-    training::summary(frame, inside, model, picture);
+    training::summary(frame, inside, model, cluster_state);
     let inside = panel(frame, others, theme, "Models, stores and jobs");
     lines(frame, inside, theme, &services);
     let inside = panel(frame, bottom, theme, "Latest events");
@@ -99,14 +103,17 @@ fn run_row(run: &Run) -> [Text; 5] {
     ]
 }
 
-fn services(picture: &Picture, theme: Theme) -> Vec<Text> {
-    let (models, stores) = (picture.models(), picture.all_stores());
+fn services(cluster_state: &ClusterState, theme: Theme) -> Vec<Text> {
+    let (models, stores) = (cluster_state.models(), cluster_state.all_stores());
     let mut seen = BTreeSet::new();
-    let jobs = picture.shares().into_iter();
+    let jobs = cluster_state.shares().into_iter();
     let jobs = jobs.filter(|(job, is_down)| !is_down && seen.insert(&job.id));
     (models.iter().take(MOST).map(|model| served(model, theme)))
         .chain(stores.iter().take(MOST).map(store))
-        .chain(jobs.take(MOST).map(|(own, _)| job(picture, own, theme)))
+        .chain(
+            jobs.take(MOST)
+                .map(|(own, _)| job(cluster_state, own, theme)),
+        )
         .collect()
 }
 
@@ -133,7 +140,7 @@ fn served(model: &ServedModel, theme: Theme) -> Text {
     )
 }
 
-fn store(store: &StorePicture) -> Text {
+fn store(store: &StoreInfo) -> Text {
     let state = match (store.trouble(), store.contents()) {
         (None, Some(own)) => {
             let (keys, clients) = (count(own.keys, "key"), count(own.clients, "client"));
@@ -146,9 +153,9 @@ fn store(store: &StorePicture) -> Text {
 }
 
 /// From the share that says most about it.
-fn job(picture: &Picture, job: &JobStatus, theme: Theme) -> Text {
-    let share = show::telling(picture.job(&job.id)).unwrap_or(job);
-    let bar = show::job_fraction(picture, share).map(|done| theme.bar(done, BAR) + " ");
+fn job(cluster_state: &ClusterState, job: &JobStatus, theme: Theme) -> Text {
+    let share = show::telling(cluster_state.job(&job.id)).unwrap_or(job);
+    let bar = show::job_fraction(cluster_state, share).map(|done| theme.bar(done, BAR) + " ");
     let text = format!(
         "job {} {} on {}: {}{}",
         job.id,

@@ -3,7 +3,7 @@
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
 use zwerm_core::averaging::{MemberRole, MemberStatus, Outcome, Stage, StepStatus, WaitKind};
-use zwerm_core::cluster::{MemberName, Span, count};
+use zwerm_core::cluster::{Duration, MemberName, count};
 use zwerm_core::diagnosis::RunMember;
 
 use super::widgets::{Table, Text, panel, prose};
@@ -229,7 +229,7 @@ fn under_way(step: &StepStatus, theme: Theme) -> Vec<Text> {
         (false, _) if step.time_left.is_none() => "It has no time limit.".to_owned(),
         (false, left) => format!("It gives up after {left} more without progress."),
     };
-    if let Some(span) = step.scheduled_in.filter(|span| *span > Span::ZERO) {
+    if let Some(span) = step.scheduled_in.filter(|span| *span > Duration::ZERO) {
         facts += &format!(" It expects to be ready in {span}.");
     }
     if step.retries > 0 {

@@ -3,7 +3,7 @@
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
 use zwerm_core::cluster::list;
-use zwerm_core::diagnosis::{Picture, StorePicture};
+use zwerm_core::diagnosis::{ClusterState, StoreInfo};
 use zwerm_core::store::{Gathering, Waiter};
 
 use super::widgets::{
@@ -16,22 +16,22 @@ use crate::ui::theme::Tone;
 
 const HOW_TO: &str = "No store is open. Open one with: zwerm store open NAME --home NODE";
 
-pub fn stores<'a>(model: &Model, picture: &'a Picture) -> Vec<StorePicture<'a>> {
-    model.arrangement().apply(picture.all_stores(), row)
+pub fn stores<'a>(model: &Model, cluster_state: &'a ClusterState) -> Vec<StoreInfo<'a>> {
+    model.arrangement().apply(cluster_state.all_stores(), row)
 }
 
-fn row(store: &StorePicture) -> [Text; show::STORE_COLUMNS.len()] {
+fn row(store: &StoreInfo) -> [Text; show::STORE_COLUMNS.len()] {
     show::store_row(store).map(|text| (text, tone(store)))
 }
 
-pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
-    let (theme, shelf, stores) = (model.theme, &model.shelf, stores(model, picture));
+pub fn draw(frame: &mut Frame, area: Rect, model: &Model, cluster_state: &ClusterState) {
+    let (theme, shelf, stores) = (model.theme, &model.shelf, stores(model, cluster_state));
     let Some(chosen) = stores
         .iter()
         .position(|store| Some(&store.record.spec.name) == shelf.store.as_ref())
     else {
         let inside = panel(frame, area, theme, "Stores");
-        let text = if picture.stores.is_empty() {
+        let text = if cluster_state.stores.is_empty() {
             HOW_TO
         } else {
             "The filter hides them all."
@@ -70,7 +70,7 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
     endpoints(frame, right, model, store);
 }
 
-pub fn tone(store: &StorePicture) -> Tone {
+pub fn tone(store: &StoreInfo) -> Tone {
     match store.contents().filter(|_| store.trouble().is_none()) {
         None => Tone::Bad,
         Some(contents) if contents.waiting > 0 => Tone::Warning,
@@ -78,7 +78,7 @@ pub fn tone(store: &StorePicture) -> Tone {
     }
 }
 
-fn waits(store: &StorePicture, width: usize) -> Vec<Text> {
+fn waits(store: &StoreInfo, width: usize) -> Vec<Text> {
     let describe = |gathering: &Gathering| {
         let waiter = |waiter: &Waiter| {
             let [node, waited, process] = show::store_waiter(waiter, store.age);
@@ -116,7 +116,7 @@ fn waits(store: &StorePicture, width: usize) -> Vec<Text> {
     wrap_toned(texts, width, "           ")
 }
 
-fn keys(frame: &mut Frame, area: Rect, model: &Model, store: &StorePicture) {
+fn keys(frame: &mut Frame, area: Rect, model: &Model, store: &StoreInfo) {
     let (total, items) = store
         .contents()
         .map_or((0, &[][..]), |c| (c.keys + c.queues, &c.listed));
@@ -142,7 +142,7 @@ fn keys(frame: &mut Frame, area: Rect, model: &Model, store: &StorePicture) {
     });
 }
 
-fn endpoints(frame: &mut Frame, area: Rect, model: &Model, store: &StorePicture) {
+fn endpoints(frame: &mut Frame, area: Rect, model: &Model, store: &StoreInfo) {
     let (theme, shelf, items) = (model.theme, &model.shelf, &store.endpoints);
     let inside = list_panel(
         frame,

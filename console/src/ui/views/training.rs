@@ -4,7 +4,7 @@ use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::widgets::Sparkline;
 use zwerm_core::cluster::{count, list};
-use zwerm_core::diagnosis::{Picture, Run, RunMember, describe_loading};
+use zwerm_core::diagnosis::{ClusterState, Run, RunMember, describe_loading};
 use zwerm_core::training::Sample;
 
 use super::widgets::{Table, Text, lines, panel, prose, wrap};
@@ -41,7 +41,7 @@ impl Measure {
     }
 }
 
-pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
+pub fn draw(frame: &mut Frame, area: Rect, model: &Model, cluster_state: &ClusterState) {
     let (theme, runs) = (model.theme, model.training_runs());
     let is_selected = |run: &Run| Some(run.name) == model.training_run.as_ref();
     let Some(index) = runs.iter().position(is_selected) else {
@@ -59,8 +59,8 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
         Constraint::Length(rows + 3),
     ])
     .areas(area);
-    chart(frame, loss, theme, (picture, run), Measure::Loss);
-    chart(frame, rate, theme, (picture, run), Measure::Rate);
+    chart(frame, loss, theme, (cluster_state, run), Measure::Loss);
+    chart(frame, rate, theme, (cluster_state, run), Measure::Rate);
     let others = match runs.len() {
         1 => String::new(),
         all => format!(" (run {} of {all}: j and k show the others)", index + 1),
@@ -93,7 +93,7 @@ pub fn summary_height(model: &Model, width: u16) -> usize {
 }
 
 /// For the Overview: a line for each run.
-pub fn summary(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
+pub fn summary(frame: &mut Frame, area: Rect, model: &Model, cluster_state: &ClusterState) {
     let (theme, runs) = (model.theme, model.training_runs());
     if let (true, Some(why)) = (runs.is_empty(), &model.no_training) {
         return prose(frame, area, theme, &[(why.clone(), Tone::Warning)]);
@@ -112,7 +112,7 @@ pub fn summary(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) 
                 frame,
                 room,
                 theme,
-                &picture.history(run.name, room.width.into()),
+                &cluster_state.history(run.name, room.width.into()),
                 measure,
             );
         }
@@ -123,10 +123,10 @@ fn chart(
     frame: &mut Frame,
     area: Rect,
     theme: Theme,
-    (picture, run): (&Picture, &Run),
+    (cluster_state, run): (&ClusterState, &Run),
     measure: Measure,
 ) {
-    let history = picture.history(run.name, area.width.saturating_sub(4 + AXIS).into());
+    let history = cluster_state.history(run.name, area.width.saturating_sub(4 + AXIS).into());
     let span = history.first().map_or(String::new(), |oldest| {
         format!(", over the last {}", oldest.ago)
     });

@@ -1,7 +1,7 @@
 //! The time limits and size limits of averaging.
 
 use super::commit;
-use crate::cluster::Span;
+use crate::cluster::Duration;
 
 /// The most members in one group.
 pub const MAX_GROUP: usize = 256;
@@ -9,19 +9,19 @@ pub const MAX_GROUP: usize = 256;
 pub const MAX_GATHER: usize = 16 << 10;
 
 /// How often an unanswered message is sent again. Nothing relies on any one arriving.
-pub(super) const RESEND: Span = Span::millis(400);
+pub(super) const RESEND: Duration = Duration::from_millis(400);
 /// A matchmaker or groupmate that is silent this long is given up on, even if its node seems up.
-pub(super) const SILENCE: Span = Span::secs(10);
+pub(super) const SILENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
     /// A step with no deadline fails after this long without progress.
-    pub patience: Span,
+    pub patience: Duration,
     /// How long a run's first group waits for trainers that have yet to attach, when it has its
     /// minimum but not its target.
-    pub assembly: Span,
+    pub assembly: Duration,
     /// The longest that an exchange may go without moving a byte, however slow it has been.
-    pub stall: Span,
+    pub stall: Duration,
     /// Always [`commit::rule`], but for the test which shows that a wrong rule is caught.
     pub commit_rule: commit::Rule,
 }
@@ -29,9 +29,9 @@ pub struct Config {
 impl Default for Config {
     fn default() -> Self {
         Self {
-            patience: Span::secs(600),
-            assembly: Span::secs(15),
-            stall: Span::secs(30),
+            patience: Duration::from_secs(600),
+            assembly: Duration::from_secs(15),
+            stall: Duration::from_secs(30),
             commit_rule: commit::rule,
         }
     }

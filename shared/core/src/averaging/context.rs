@@ -9,7 +9,7 @@ use super::lineage::Claim;
 use super::messages::{Answer, Ticket};
 use super::register::{Proxy, Register};
 use super::{Config, Cut, Cuts, MAX_GROUP, MemberCard, Message, Output, RunRecord, Stored};
-use crate::cluster::{MemberId, Moment, NodeId, NodeName, RunName, Span};
+use crate::cluster::{Duration, MemberId, Moment, NodeId, NodeName, RunName};
 use crate::tensor::Fingerprint;
 
 pub(super) struct Context {
@@ -145,7 +145,7 @@ impl Context {
         self.directory.health_version + self.bans.version
     }
 
-    pub fn note_ban(&mut self, node: &NodeId, cut: Cut, lasts: Option<Span>) {
+    pub fn note_ban(&mut self, node: &NodeId, cut: Cut, lasts: Option<Duration>) {
         if let Some(lasts) = lasts {
             let (own, node) = (&self.node.name, &node.name);
             let text = format!("{node} {}: {own} avoids it for {lasts}", cut.as_str());

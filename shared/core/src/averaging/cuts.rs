@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{HealthChange, Incarnation, Moment, NodeId, NodeName, NodeState, Span};
+use crate::cluster::{Duration, HealthChange, Incarnation, Moment, NodeId, NodeName, NodeState};
 
-const FIRST_LANE_BAN: Span = Span::secs(30);
-const LONGEST_LANE_BAN: Span = Span::secs(600);
+const FIRST_LANE_BAN: Duration = Duration::from_secs(30);
+const LONGEST_LANE_BAN: Duration = Duration::from_secs(600);
 /// Lanes that have worked for this long start with a clean record.
-const LANE_MEMORY: Span = Span::secs(60);
+const LANE_MEMORY: Duration = Duration::from_secs(60);
 /// A node that is lost again this soon after it came back has flapped. It is also its first ban.
-const STEADY: Span = Span::secs(15);
-const LONGEST_FLAP_BAN: Span = Span::secs(120);
+const STEADY: Duration = Duration::from_secs(15);
+const LONGEST_FLAP_BAN: Duration = Duration::from_secs(120);
 /// One flap may be bad luck.
 const FLAPS_FORGIVEN: u32 = 1;
 
@@ -65,7 +65,7 @@ pub(super) struct Bans {
 impl Bans {
     /// Returns how long the node is banned for, if this gets it banned. A stall does at once. A
     /// lane may break once by chance.
-    pub fn lane_failed(&mut self, now: Moment, node: &NodeId, stalled: bool) -> Option<Span> {
+    pub fn lane_failed(&mut self, now: Moment, node: &NodeId, stalled: bool) -> Option<Duration> {
         let record = self.records.entry(node.name.clone()).or_default();
         let earlier = record.lane_failures.0 * u32::from(now < record.lane_failures.1);
         let healthy = record.state.is_none_or(|state| state == NodeState::Up);
@@ -81,7 +81,7 @@ impl Bans {
 
     /// Returns how long the node is banned for, if this gets it banned. Only losses in silence
     /// count: the others are noticed at once, and cost little.
-    pub fn health_changed(&mut self, now: Moment, change: &HealthChange) -> Option<Span> {
+    pub fn health_changed(&mut self, now: Moment, change: &HealthChange) -> Option<Duration> {
         let record = self.records.entry(change.node.name.clone()).or_default();
         let before = record.state.replace(change.state);
         let restarted = change.node.incarnation > record.incarnation;
@@ -150,7 +150,7 @@ impl Bans {
     }
 }
 
-fn doubled(first: Span, times: u32, most: Span) -> Span {
+fn doubled(first: Duration, times: u32, most: Duration) -> Duration {
     (first * f64::from(1 << times.min(16))).min(most)
 }
 
@@ -161,7 +161,7 @@ mod tests {
     use super::*;
 
     fn at(second: u64) -> Moment {
-        Moment::START + Span::secs(second)
+        Moment::START + Duration::from_secs(second)
     }
 
     fn node() -> NodeId {
@@ -186,7 +186,7 @@ mod tests {
             states
                 .iter()
                 .for_each(|state| assert_eq!(change(0, *state), None));
-            change(1, Up).map_or(0.0, Span::as_secs)
+            change(1, Up).map_or(0.0, Duration::as_secs_f64)
         });
         returns.collect()
     }
@@ -209,14 +209,14 @@ mod tests {
         assert_eq!(bans.lane_failed(at(100), &node(), false), None);
         assert_eq!(
             bans.lane_failed(at(101), &node(), false),
-            Some(Span::secs(30))
+            Some(Duration::from_secs(30))
         );
         assert_eq!(bans.all().collect::<Vec<_>>(), [(&node().name, Cut::Lanes)]);
         bans.expire(at(131));
         assert!(!bans.has(&node().name));
         assert_eq!(
             bans.lane_failed(at(140), &node(), true),
-            Some(Span::secs(60))
+            Some(Duration::from_secs(60))
         );
     }
 }

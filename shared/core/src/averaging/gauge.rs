@@ -5,29 +5,29 @@
 
 use super::context::Context;
 use super::{MemberRole, Output};
-use crate::cluster::{Moment, NodeId, RunName, Span};
+use crate::cluster::{Duration, Moment, NodeId, RunName};
 
 /// Smaller tensors are not worth a measurement.
 pub(super) const WORTH_MEASURING: u64 = 4 << 20;
 /// The longest that a measurement takes, its wait for a turn included.
-pub const SURVEY_LIMIT: Span = Span::secs(10);
+pub const SURVEY_LIMIT: Duration = Duration::from_secs(10);
 /// A run's nodes measure one another in blocks of this many, so that large runs do so in parallel.
 const BLOCK: usize = 4;
 /// With one helper, the slower of two links is all that can be seen.
 const MIN_HELPERS: usize = 2;
-const LIFETIME: Span = Span::secs(600);
+const LIFETIME: Duration = Duration::from_secs(600);
 /// A figure is not doubted before it is this old.
-const FRESH: Span = Span::secs(3);
+const FRESH: Duration = Duration::from_secs(3);
 /// Nor is a doubt acted on before this many times as long as the measurement took, so that rounds
 /// of uneven length do not spend their time on measuring.
 const REST: f64 = 10.0;
-const AFTER_FAILURE: Span = Span::secs(30);
+const AFTER_FAILURE: Duration = Duration::from_secs(30);
 
 struct Figure {
     /// Bytes a second.
     rate: u64,
     at: Moment,
-    took: Span,
+    took: Duration,
     helpers: usize,
 }
 
@@ -54,9 +54,9 @@ impl Gauge {
     }
 
     /// Doubts the figure if a round took much more or less time than the one before.
-    pub fn compare(&mut self, now: Moment, before: Span, after: Span) {
+    pub fn compare(&mut self, now: Moment, before: Duration, after: Duration) {
         let (short, long) = (before.min(after), before.max(after));
-        if long > short * 1.5 && long - short > Span::millis(500) {
+        if long > short * 1.5 && long - short > Duration::from_millis(500) {
             self.doubt(now);
         }
     }

@@ -3,14 +3,14 @@
 use std::collections::VecDeque;
 
 use super::{LastStep, Outcome, StepStatus};
-use crate::cluster::{Moment, Span};
+use crate::cluster::{Duration, Moment};
 
 /// The oldest steps are forgotten beyond this many, or this much gathered data.
 const MAX_STEPS: usize = 256;
 const MAX_GATHERED: usize = 8 << 20;
 /// How many are announced, and for how long.
 const MAX_RECENT: usize = 8;
-const RECENT: Span = Span::secs(600);
+const RECENT: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub(super) struct History {

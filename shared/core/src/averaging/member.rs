@@ -12,7 +12,7 @@ use super::{
     Cuts, Lineage, MAX_GATHER, MAX_GROUP, MemberCard, Outcome, Quorum, Schema, StepStatus,
 };
 use crate::cluster::{
-    AttemptId, MAX_BRANCHES, MemberId, MemberName, Moment, RunName, Span, StepId,
+    AttemptId, Duration, MAX_BRANCHES, MemberId, MemberName, Moment, RunName, StepId,
 };
 use crate::tensor::{Codec, Dtype, Layout};
 
@@ -172,13 +172,13 @@ pub(super) struct Member {
     /// The fraction of the tensors that it reduced in that group.
     pub share: Option<f64>,
     /// The longest pause in its recent exchanges.
-    pub pause: Span,
+    pub pause: Duration,
     /// The members of a group whose exchange failed since its last round, and whether each reduced.
     pub failed_with: Vec<(MemberName, bool)>,
     pub cuts: Cuts,
     pub frozen: bool,
     /// When it committed that round, and how long the exchange took.
-    pub committed: Option<(Moment, Span)>,
+    pub committed: Option<(Moment, Duration)>,
     pub turn: u64,
     pub passed: bool,
     /// See [`super::messages::Seek::seasoned`].
@@ -201,7 +201,7 @@ impl Member {
             line: None,
             grouped: None,
             share: None,
-            pause: Span::ZERO,
+            pause: Duration::ZERO,
             failed_with: Vec::new(),
             cuts: Cuts::new(),
             frozen: false,

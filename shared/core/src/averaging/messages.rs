@@ -10,7 +10,7 @@ use super::lineage::Claim;
 use super::matchmaking::Line;
 use super::schema::Outline;
 use super::{Cuts, Fault, Lineage, MemberRole, RunRecord};
-use crate::cluster::{AttemptId, MemberId, MemberName, NodeId, Position, RunName, Span, Voter};
+use crate::cluster::{AttemptId, Duration, MemberId, MemberName, NodeId, Position, RunName, Voter};
 use crate::tensor::{Codec, Fingerprint, Layout};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -85,8 +85,8 @@ pub struct Seek {
     pub saw_all: bool,
     /// It is triggered, and its tensors are in place.
     pub ready: bool,
-    pub scheduled_in: Option<Span>,
-    pub time_left: Span,
+    pub scheduled_in: Option<Duration>,
+    pub time_left: Duration,
     pub gather: Gathered,
     #[serde(default)]
     pub role: MemberRole,
@@ -108,7 +108,7 @@ pub struct Seek {
     pub line: Option<Line>,
     /// From its last group to the start of this step.
     #[serde(default)]
-    pub pace: Span,
+    pub pace: Duration,
     /// Of a training member.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lineage: Option<Lineage>,
@@ -154,7 +154,7 @@ pub struct Pending {
     /// Attached members that have not asked for a group.
     pub missing: Vec<MemberName>,
     /// When a group will start without them.
-    pub starts_in: Option<Span>,
+    pub starts_in: Option<Duration>,
     pub turn: u64,
     pub warnings: Vec<String>,
     /// What it waits for, if that is not just more members. It follows the words "waiting for".

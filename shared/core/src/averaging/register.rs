@@ -8,17 +8,17 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::MAX_GROUP;
-use crate::cluster::{MemberId, MemberName, Moment, NodeName, Position, RunName, Span, Voter};
+use crate::cluster::{Duration, MemberId, MemberName, Moment, NodeName, Position, RunName, Voter};
 
 /// Beyond this many runs, one without members here is forgotten: one that has ended if there is any,
 /// and the oldest.
 pub const MAX_RECORDS: usize = 32;
 /// How long an agent that starts waits for the trainers that may have outlived the last one.
-const REATTACH: Span = Span::secs(3);
+const REATTACH: Duration = Duration::from_secs(3);
 /// A seat is given up only after this long, so that members which all end at once keep theirs.
-const HOLD: Span = Span::secs(1);
+const HOLD: Duration = Duration::from_secs(1);
 /// A run waits this long for a slow disk. One that fails is a finding, and does not stop the run.
-pub const SAVE_LIMIT: Span = Span::secs(2);
+pub const SAVE_LIMIT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RunRecord {

@@ -7,7 +7,7 @@ use super::context::Context;
 use super::messages::{Pending, Report, Seek, Ticket};
 use super::status::Blocker;
 use super::{MAX_GROUP, Message, WaitKind};
-use crate::cluster::{MemberId, MemberName, Moment, NodeId, RunName, Span, count, list};
+use crate::cluster::{Duration, MemberId, MemberName, Moment, NodeId, RunName, count, list};
 
 pub(super) struct Search {
     run: RunName,
@@ -23,7 +23,7 @@ pub(super) struct Search {
 }
 
 impl Search {
-    pub fn new(cx: &mut Context, run: &RunName, member: &MemberId, pause: Span) -> Self {
+    pub fn new(cx: &mut Context, run: &RunName, member: &MemberId, pause: Duration) -> Self {
         Self {
             run: run.clone(),
             ticket: Ticket {
@@ -54,7 +54,7 @@ impl Search {
         {
             // A new ticket, so that a group from the old matchmaker cannot claim this member too.
             self.withdraw(cx);
-            *self = Self::new(cx, &self.run, &self.ticket.member, Span::ZERO);
+            *self = Self::new(cx, &self.run, &self.ticket.member, Duration::ZERO);
         }
         if cx.now >= self.ask_at {
             let seek = Box::new(seek(cx, self.ticket.clone()));
@@ -68,7 +68,7 @@ impl Search {
     pub fn suspend(&mut self, cx: &mut Context) {
         if self.matchmaker.is_some() {
             self.withdraw(cx);
-            *self = Self::new(cx, &self.run, &self.ticket.member, Span::ZERO);
+            *self = Self::new(cx, &self.run, &self.ticket.member, Duration::ZERO);
         }
         self.ask_at = cx.now + RESEND;
     }

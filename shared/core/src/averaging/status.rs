@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Cuts, Fault, Gathered, Lineage, MemberRole};
 use crate::cluster::{
-    AttemptId, MemberId, MemberName, NodeName, Position, RunName, Span, StepId, list,
+    AttemptId, Duration, MemberId, MemberName, NodeName, Position, RunName, StepId, list,
 };
 use crate::tensor::Codec;
 
@@ -93,7 +93,7 @@ pub struct Round {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gathered: Vec<Gathered>,
     /// From entering the exchange to committing.
-    pub seconds: Span,
+    pub seconds: Duration,
     /// The sum of the members' weights.
     #[serde(default)]
     pub weight: Option<f64>,
@@ -144,7 +144,7 @@ pub struct Wait {
     /// Follows the words "waiting for".
     pub text: String,
     /// Since the stage began, or a byte last moved.
-    pub seconds: Span,
+    pub seconds: Duration,
 }
 
 /// A wait as the phase that is waiting describes it.
@@ -176,12 +176,12 @@ pub struct StepStatus {
     #[serde(default)]
     pub last_fault: Option<Fault>,
     /// Since it began, or how long it took.
-    pub elapsed: Span,
+    pub elapsed: Duration,
     /// Until it times out. Unless it `has_deadline`, progress extends this, and a wait for a
     /// quorum has none.
-    pub time_left: Option<Span>,
+    pub time_left: Option<Duration>,
     pub has_deadline: bool,
-    pub scheduled_in: Option<Span>,
+    pub scheduled_in: Option<Duration>,
     /// Sent and received in its latest attempt.
     pub bytes_moved: u64,
     /// What `bytes_moved` comes to if no weight is 0.
@@ -211,7 +211,7 @@ impl StepStatus {
 pub struct LastStep {
     #[serde(flatten)]
     pub step: StepStatus,
-    pub ended_ago: Span,
+    pub ended_ago: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -223,9 +223,9 @@ pub struct MemberStatus {
     pub bytes: u64,
     /// The last round that it committed, or 0.
     pub round: u64,
-    pub round_ago: Option<Span>,
+    pub round_ago: Option<Duration>,
     /// How long that round's exchange took.
-    pub round_seconds: Option<Span>,
+    pub round_seconds: Option<Duration>,
     /// It could not learn how an attempt ended, and has committed none since.
     pub behind: bool,
     /// Others have committed rounds that it has not.
@@ -257,7 +257,7 @@ pub struct MemberStatus {
     /// Of a training member.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lineage: Option<Lineage>,
-    /// Its codec, if it is a sharing member. A picture lists those among the others.
+    /// Its codec, if it is a sharing member. A cluster state lists those among the others.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shares: Option<String>,
     /// The fewest members that it goes on with when others leave.

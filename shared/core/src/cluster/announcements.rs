@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Incarnation, Moment, NodeId, NodeName, Span};
+use super::{Duration, Incarnation, Moment, NodeId, NodeName};
 
 /// The most announcements a board holds. One under a new key is dropped beyond that.
 const CAPACITY: usize = 32_768;
@@ -24,9 +24,9 @@ pub struct Announcement<B> {
     pub topic: Topic,
     pub version: Version,
     /// How long ago its node wrote it, as far as the sender knows.
-    pub age: Span,
+    pub age: Duration,
     /// The age at which it is forgotten.
-    pub lifetime: Span,
+    pub lifetime: Duration,
     pub body: B,
 }
 
@@ -46,7 +46,7 @@ struct Pinned<B> {
 }
 
 impl<B: Clone> Pinned<B> {
-    fn age(&self, now: Moment) -> Span {
+    fn age(&self, now: Moment) -> Duration {
         self.announcement.age + (now - self.received)
     }
 
@@ -169,8 +169,8 @@ mod tests {
                 incarnation: Incarnation(incarnation),
                 counter,
             },
-            age: Span::secs(1),
-            lifetime: Span::secs(10),
+            age: Duration::from_secs(1),
+            lifetime: Duration::from_secs(10),
             body: counter,
         }
     }
@@ -192,12 +192,12 @@ mod tests {
         let node = "n0".parse().unwrap();
         first.merge(Moment::START, said("a", 1, 1));
         let passed = first
-            .news_of(Moment::START + Span::secs(6), &node, None)
+            .news_of(Moment::START + Duration::from_secs(6), &node, None)
             .remove(0);
         second.merge(Moment::START, passed);
-        second.expire(Moment::START + Span::secs(2));
+        second.expire(Moment::START + Duration::from_secs(2));
         assert_eq!(second.nodes().count(), 1);
-        second.expire(Moment::START + Span::secs(3));
+        second.expire(Moment::START + Duration::from_secs(3));
         assert_eq!(second.nodes().count(), 0);
     }
 

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Incarnation, Moment, NodeId, NodeName, Span};
+use super::{Duration, Incarnation, Moment, NodeId, NodeName};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -55,17 +55,17 @@ impl Silence {
 #[derive(Clone, Copy, Debug)]
 pub struct DetectorConfig {
     /// How often heartbeats are sent, and the longest that the caller leaves between ticks.
-    pub heartbeat: Span,
-    pub suspect_after: Span,
-    pub down_after: Span,
+    pub heartbeat: Duration,
+    pub suspect_after: Duration,
+    pub down_after: Duration,
 }
 
 impl Default for DetectorConfig {
     fn default() -> Self {
         Self {
-            heartbeat: Span::secs(1),
-            suspect_after: Span::millis(2_500),
-            down_after: Span::millis(4_500),
+            heartbeat: Duration::from_secs(1),
+            suspect_after: Duration::from_millis(2_500),
+            down_after: Duration::from_millis(4_500),
         }
     }
 }
@@ -74,7 +74,7 @@ impl Default for DetectorConfig {
 pub struct Health {
     pub state: NodeState,
     pub incarnation: Incarnation,
-    pub silent_for: Span,
+    pub silent_for: Duration,
     /// Why it is down.
     pub reason: Option<String>,
 }
@@ -102,7 +102,7 @@ struct Peer {
 pub struct Detector {
     config: DetectorConfig,
     /// What an unwatched peer is allowed on top of a watched one's limits.
-    hearsay_allowance: Span,
+    hearsay_allowance: Duration,
     peers: BTreeMap<NodeName, Peer>,
     last_tick: Moment,
     changes: VecDeque<HealthChange>,
@@ -112,7 +112,7 @@ impl Detector {
     pub fn new(now: Moment, config: DetectorConfig) -> Self {
         Self {
             config,
-            hearsay_allowance: Span::ZERO,
+            hearsay_allowance: Duration::ZERO,
             peers: BTreeMap::new(),
             last_tick: now,
             changes: VecDeque::new(),
@@ -161,7 +161,7 @@ impl Detector {
 
     /// A new announcement of the node arrived, by any route. That vouches only for a peer we do
     /// not watch: one we work with must be within our own reach.
-    pub fn heard_of(&mut self, now: Moment, node: &NodeId, age: Span) {
+    pub fn heard_of(&mut self, now: Moment, node: &NodeId, age: Duration) {
         let watched = self.peers.get(&node.name).is_some_and(|peer| peer.watched);
         if !watched && age < self.config.suspect_after + self.hearsay_allowance {
             self.heard(now, node);
@@ -219,7 +219,7 @@ impl Detector {
     }
 
     /// Says which peers get heartbeats from now on, and how often the others announce themselves.
-    pub fn watch(&mut self, now: Moment, watched: impl Fn(&NodeName) -> bool, interval: Span) {
+    pub fn watch(&mut self, now: Moment, watched: impl Fn(&NodeName) -> bool, interval: Duration) {
         self.hearsay_allowance = interval * 2.0;
         for (name, peer) in &mut self.peers {
             if watched(name) && !peer.watched {
@@ -239,7 +239,7 @@ impl Detector {
                 peer.counted_from = now;
             }
             let allowance = if peer.watched {
-                Span::ZERO
+                Duration::ZERO
             } else {
                 self.hearsay_allowance
             };
@@ -296,7 +296,7 @@ mod tests {
     use super::*;
 
     fn at(second: u64) -> Moment {
-        Moment::START + Span::secs(second)
+        Moment::START + Duration::from_secs(second)
     }
 
     fn peer(incarnation: u64) -> NodeId {
@@ -309,7 +309,7 @@ mod tests {
     fn detector(watched: bool) -> Detector {
         let mut detector = Detector::new(at(0), DetectorConfig::default());
         detector.heard(at(0), &peer(1));
-        detector.watch(at(0), |_| watched, Span::secs(5));
+        detector.watch(at(0), |_| watched, Duration::from_secs(5));
         assert_eq!(states(&mut detector), [Up]);
         detector
     }
@@ -324,7 +324,7 @@ mod tests {
     fn hearsay_does_not_keep_a_watched_peer_up() {
         let mut detector = detector(true);
         for second in 1..=5 {
-            detector.heard_of(at(second), &peer(1), Span::ZERO);
+            detector.heard_of(at(second), &peer(1), Duration::ZERO);
             detector.tick(at(second));
         }
         assert_eq!(states(&mut detector), [Suspect, Down]);

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Span;
+use super::Duration;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -41,14 +41,15 @@ pub struct Disk {
     pub fill_rate: Option<u64>,
     /// It has not answered for this long, and the figures are from before.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub hung_for: Option<Span>,
+    pub hung_for: Option<Duration>,
 }
 
 impl Disk {
     /// No forecast reaches beyond a day.
-    pub fn full_in(&self) -> Option<Span> {
+    pub fn full_in(&self) -> Option<Duration> {
         let rate = self.fill_rate.filter(|rate| *rate > 0)?;
-        Some((self.free as f64 / rate as f64).into()).filter(|left| *left < Span::secs(86_400))
+        Some((self.free as f64 / rate as f64).into())
+            .filter(|left| *left < Duration::from_secs(86_400))
     }
 }
 
@@ -64,7 +65,7 @@ pub struct Gpus {
     pub trouble: Option<String>,
     /// The driver has not answered for this long, and `devices` are from before.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub hung_for: Option<Span>,
+    pub hung_for: Option<Duration>,
 }
 
 /// A figure that the card does not give is absent.

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use super::{MemberName, RunName, Span, push_within};
+use super::{Duration, MemberName, RunName, push_within};
 
 /// The oldest go first beyond these.
 const MAX_LAPS: usize = 32;
@@ -20,14 +20,14 @@ const MAX_MISHAPS: usize = 8;
 pub struct Lap {
     pub round: u64,
     /// From the end of its last step until it handed over its tensors.
-    pub compute: Span,
+    pub compute: Duration,
     /// From then until the last of its partners had.
-    pub wait: Span,
-    pub transfer: Span,
+    pub wait: Duration,
+    pub transfer: Duration,
 }
 
 impl Lap {
-    pub fn whole(&self) -> Span {
+    pub fn whole(&self) -> Duration {
         self.compute + self.wait + self.transfer
     }
 }
@@ -46,7 +46,7 @@ impl From<(u64, f32, f32, f32)> for Lap {
 
 impl From<Lap> for (u64, f32, f32, f32) {
     fn from(lap: Lap) -> Self {
-        let seconds = |span: Span| span.as_secs() as f32;
+        let seconds = |span: Duration| span.as_secs_f64() as f32;
         let [compute, wait, transfer] = [lap.compute, lap.wait, lap.transfer].map(seconds);
         (lap.round, compute, wait, transfer)
     }
@@ -68,7 +68,7 @@ pub struct Departure {
     pub vanished: bool,
     #[serde(default)]
     pub had_rounds: bool,
-    pub at: Span,
+    pub at: Duration,
 }
 
 /// An operator has had a run stop waiting for a member, which has not stepped since.
@@ -98,7 +98,7 @@ pub struct Mishap {
     pub member: MemberName,
     pub kind: MishapKind,
     pub text: String,
-    pub at: Span,
+    pub at: Duration,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -30,5 +30,5 @@ pub use recent::push_within;
 pub use records::{Record, RecordKey, RecordSet, RecordVersion};
 pub use summary::{NodeSummary, Role, StateFault, StateFaultKind};
 pub use text::{SECRET_PREFIXES, clean, count, list, redact, shell_word, show_size};
-pub use time::{Moment, Span};
+pub use time::{Duration, Moment};
 pub use traffic::{HISTORY, LinkRate, Links, Throughput, Traffic};

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{NodeName, Readings, Span, Traffic};
+use super::{Duration, NodeName, Readings, Traffic};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -40,7 +40,7 @@ pub struct NodeSummary {
     pub version: String,
     pub host: String,
     pub pid: u32,
-    pub uptime: Span,
+    pub uptime: Duration,
     /// Absent until they have been measured.
     pub readings: Option<Readings>,
     /// The `seq` of its newest event.

@@ -1,40 +1,41 @@
-//! Time as one node sees it. Moments never leave a node; messages carry spans.
+//! Time as one node sees it. Moments never leave a node; messages carry durations.
 
 use std::fmt;
 use std::ops::{Add, Mul, Sub};
-use std::time::Duration;
+use std::time::Duration as StdDuration;
 
 use serde::{Deserialize, Serialize};
 
-/// A length of time. It is written as seconds, and reading one clamps it to `0..=MAX`, so sums of
-/// spans that a peer supplied cannot overflow.
+/// A length of time that, unlike the standard library's, never panics: arithmetic saturates, and
+/// deserializing clamps to `0..=MAX`, so a value from a peer is safe to compute with. It is
+/// serialized as seconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(from = "f64", into = "f64")]
-pub struct Span {
+pub struct Duration {
     micros: u64,
 }
 
-impl Span {
+impl Duration {
     pub const ZERO: Self = Self { micros: 0 };
     /// A hundred years.
-    pub const MAX: Self = Self::secs(100 * 365 * 86_400);
+    pub const MAX: Self = Self::from_secs(100 * 365 * 86_400);
 
-    pub const fn secs(seconds: u64) -> Self {
-        Self::millis(seconds * 1_000)
+    pub const fn from_secs(seconds: u64) -> Self {
+        Self::from_millis(seconds * 1_000)
     }
 
-    pub const fn millis(millis: u64) -> Self {
+    pub const fn from_millis(millis: u64) -> Self {
         Self {
             micros: millis * 1_000,
         }
     }
 
-    pub fn as_secs(self) -> f64 {
+    pub fn as_secs_f64(self) -> f64 {
         self.micros as f64 / 1e6
     }
 }
 
-impl From<f64> for Span {
+impl From<f64> for Duration {
     fn from(seconds: f64) -> Self {
         // The cast takes NaN and negative numbers to 0.
         Self {
@@ -44,25 +45,25 @@ impl From<f64> for Span {
     }
 }
 
-impl From<Span> for f64 {
-    fn from(span: Span) -> Self {
-        span.as_secs()
+impl From<Duration> for f64 {
+    fn from(duration: Duration) -> Self {
+        duration.as_secs_f64()
     }
 }
 
-impl From<Duration> for Span {
-    fn from(duration: Duration) -> Self {
+impl From<StdDuration> for Duration {
+    fn from(duration: StdDuration) -> Self {
         duration.as_secs_f64().into()
     }
 }
 
-impl From<Span> for Duration {
-    fn from(span: Span) -> Self {
-        Self::from_micros(span.micros)
+impl From<Duration> for StdDuration {
+    fn from(duration: Duration) -> Self {
+        Self::from_micros(duration.micros)
     }
 }
 
-impl Add for Span {
+impl Add for Duration {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
@@ -74,7 +75,7 @@ impl Add for Span {
 }
 
 /// Saturates at zero.
-impl Sub for Span {
+impl Sub for Duration {
     type Output = Self;
 
     fn sub(self, other: Self) -> Self {
@@ -84,16 +85,16 @@ impl Sub for Span {
     }
 }
 
-impl Mul<f64> for Span {
+impl Mul<f64> for Duration {
     type Output = Self;
 
     fn mul(self, factor: f64) -> Self {
-        (self.as_secs() * factor).into()
+        (self.as_secs_f64() * factor).into()
     }
 }
 
 /// As people write it: `12ms`, `1.3s`, `41s`, `9m58s`, `3h04m`, `2d07h`.
-impl fmt::Display for Span {
+impl fmt::Display for Duration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [millis, tenths, secs] =
             [1_000, 100_000, 1_000_000].map(|unit| (self.micros + unit / 2) / unit);
@@ -119,22 +120,22 @@ impl Moment {
     pub const START: Self = Self { micros: 0 };
 }
 
-impl Add<Span> for Moment {
+impl Add<Duration> for Moment {
     type Output = Self;
 
-    fn add(self, span: Span) -> Self {
+    fn add(self, duration: Duration) -> Self {
         Self {
-            micros: self.micros + span.micros,
+            micros: self.micros + duration.micros,
         }
     }
 }
 
 /// Saturates at zero.
 impl Sub for Moment {
-    type Output = Span;
+    type Output = Duration;
 
-    fn sub(self, earlier: Self) -> Span {
-        Span {
+    fn sub(self, earlier: Self) -> Duration {
+        Duration {
             micros: self.micros.saturating_sub(earlier.micros),
         }
     }
@@ -145,9 +146,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn spans_read_as_people_write_them() {
+    fn durations_read_as_people_write_them() {
         let shown = [0.0, 0.012, 1.34, 1.999, 41.2, 598.0, 11_040.0, 198_000.0]
-            .map(|seconds| Span::from(seconds).to_string());
+            .map(|seconds| Duration::from(seconds).to_string());
         assert_eq!(
             shown,
             ["0s", "12ms", "1.3s", "2s", "41s", "9m58s", "3h04m", "2d07h"]
@@ -155,9 +156,9 @@ mod tests {
     }
 
     #[test]
-    fn absurd_spans_are_clamped() {
-        assert_eq!(Span::from(f64::NAN), Span::ZERO);
-        assert_eq!(Span::from(-3.0), Span::ZERO);
-        assert_eq!(Span::from(f64::INFINITY) + Span::MAX, Span::MAX);
+    fn absurd_durations_are_clamped() {
+        assert_eq!(Duration::from(f64::NAN), Duration::ZERO);
+        assert_eq!(Duration::from(-3.0), Duration::ZERO);
+        assert_eq!(Duration::from(f64::INFINITY) + Duration::MAX, Duration::MAX);
     }
 }

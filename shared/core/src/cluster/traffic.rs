@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
-use super::{NodeName, Span};
+use super::{Duration, NodeName};
 
 /// A history is this long at most, and has this many stretches.
-pub const HISTORY: Span = Span::secs(300);
+pub const HISTORY: Duration = Duration::from_secs(300);
 const MAX_STRETCHES: usize = 150;
-const SHORTEST: Span = Span::secs(1);
+const SHORTEST: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -20,7 +20,7 @@ pub struct Traffic {
     /// Bytes a second to its busiest peers, lately.
     pub to: BTreeMap<NodeName, u64>,
     /// The agent's uptime when this was counted.
-    pub at: Span,
+    pub at: Duration,
 }
 
 /// Stretches of time, the newest last, each with its seconds and its bytes a second in both
@@ -38,23 +38,25 @@ impl Throughput {
         }
         let total = |traffic: &Traffic| traffic.sent.saturating_add(traffic.received);
         let bytes = total(now).saturating_sub(total(before));
-        self.push(seconds, Some((bytes as f64 / seconds.as_secs()) as f32));
+        self.push(seconds, Some((bytes as f64 / seconds.as_secs_f64()) as f32));
         true
     }
 
-    pub fn interrupt(&mut self, gap: Span) {
+    pub fn interrupt(&mut self, gap: Duration) {
         self.push(gap, None);
     }
 
-    fn push(&mut self, seconds: Span, rate: Option<f32>) {
-        self.0.push_back((seconds.as_secs() as f32, rate));
+    fn push(&mut self, seconds: Duration, rate: Option<f32>) {
+        self.0.push_back((seconds.as_secs_f64() as f32, rate));
         let beyond_first = |all: &VecDeque<_>| all.iter().skip(1).map(|(s, _)| *s).sum::<f32>();
-        while self.0.len() > MAX_STRETCHES || f64::from(beyond_first(&self.0)) > HISTORY.as_secs() {
+        while self.0.len() > MAX_STRETCHES
+            || f64::from(beyond_first(&self.0)) > HISTORY.as_secs_f64()
+        {
             self.0.pop_front();
         }
     }
 
-    pub fn length(&self) -> Span {
+    pub fn length(&self) -> Duration {
         let seconds = self.0.iter().map(|(seconds, _)| f64::from(*seconds));
         seconds.sum::<f64>().into()
     }
@@ -65,11 +67,11 @@ impl Throughput {
 
     /// The mean rate in each of `columns` spans of `width`, the newest last, if the history ended
     /// `age` ago.
-    pub fn resample(&self, age: Span, width: Span, columns: usize) -> Vec<Option<f64>> {
-        let (width, mut from) = (width.as_secs(), age.as_secs());
+    pub fn resample(&self, age: Duration, width: Duration, columns: usize) -> Vec<Option<f64>> {
+        let (width, mut from) = (width.as_secs_f64(), age.as_secs_f64());
         let mut sums = vec![(0.0, 0.0); columns];
         for &(seconds, rate) in self.0.iter().rev() {
-            let to = from + Span::from(f64::from(seconds)).as_secs();
+            let to = from + Duration::from(f64::from(seconds)).as_secs_f64();
             let touched = sums.iter_mut().enumerate().skip((from / width) as usize);
             for (column, (bytes, known)) in touched {
                 let overlap = to.min((column + 1) as f64 * width) - from.max(column as f64 * width);
@@ -96,7 +98,7 @@ pub struct LinkRate {
     pub to: u64,
     pub from: u64,
     /// The prober's uptime.
-    pub at: Span,
+    pub at: Duration,
 }
 
 #[cfg(test)]
@@ -106,7 +108,7 @@ mod tests {
     fn counted(seconds: u64, sent: u64) -> Traffic {
         Traffic {
             sent,
-            at: Span::secs(seconds),
+            at: Duration::from_secs(seconds),
             ..Traffic::default()
         }
     }
@@ -115,11 +117,11 @@ mod tests {
     fn a_column_has_the_mean_of_what_is_known_of_it() {
         let mut history = Throughput::default();
         history.extend(&counted(0, 0), &counted(4, 400));
-        history.interrupt(Span::secs(4));
+        history.interrupt(Duration::from_secs(4));
         history.extend(&counted(0, 0), &counted(1, 10));
         history.extend(&counted(1, 10), &counted(2, 40));
         assert_eq!(
-            history.resample(Span::secs(2), Span::secs(2), 7),
+            history.resample(Duration::from_secs(2), Duration::from_secs(2), 7),
             [None, Some(100.0), Some(100.0), None, None, Some(20.0), None]
         );
     }
@@ -130,6 +132,6 @@ mod tests {
         for second in (0..9_000).step_by(10) {
             history.extend(&counted(second, 0), &counted(second + 10, 0));
         }
-        assert_eq!(history.length(), HISTORY + Span::secs(10));
+        assert_eq!(history.length(), HISTORY + Duration::from_secs(10));
     }
 }

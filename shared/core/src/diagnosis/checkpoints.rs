@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Finding, FindingKind, NodePicture, Picture, Remedy};
+use super::{ClusterState, Finding, FindingKind, NodeInfo, Remedy};
 use crate::cluster::{NodeName, RunName, shell_word};
 use crate::training::Checkpoint;
 
@@ -12,7 +12,7 @@ pub struct Copies<'a> {
     pub nodes: Vec<&'a NodeName>,
 }
 
-impl Picture {
+impl ClusterState {
     /// By run, and then by round.
     pub fn checkpoints(&self) -> Vec<Copies<'_>> {
         let mut all = BTreeMap::new();
@@ -34,21 +34,21 @@ impl Picture {
     }
 }
 
-pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
-    let aside = picture
+pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
+    let aside = cluster
         .checkpoints()
         .into_iter()
         // To start anew under the name of a run that has ended is no mishap.
         .filter(|own| own.checkpoint.set_aside && !own.checkpoint.ended);
     let newest: BTreeMap<_, _> = aside.map(|own| (&own.checkpoint.run, own)).collect();
-    let failures = picture.live().flat_map(|node| {
+    let failures = cluster.live().flat_map(|node| {
         let troubles = node.checkpoints.troubles.iter();
         troubles.map(move |(run, trouble)| failed(node, run, trouble))
     });
     failures.chain(newest.values().map(set_aside)).collect()
 }
 
-fn failed(node: &NodePicture, run: &RunName, trouble: &str) -> Finding {
+fn failed(node: &NodeInfo, run: &RunName, trouble: &str) -> Finding {
     let name = &node.name;
     let finding = Finding::new(
         format!("checkpoint:{run}:{name}"),

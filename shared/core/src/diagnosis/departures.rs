@@ -2,24 +2,24 @@
 
 use std::collections::BTreeMap;
 
-use super::{Finding, FindingKind, Picture, Remedy, Run, Severity};
-use crate::cluster::{Departure, RunName, Span, list, shell_word};
+use super::{ClusterState, Finding, FindingKind, Remedy, Run, Severity};
+use crate::cluster::{Departure, Duration, RunName, list, shell_word};
 
 /// A loss needs attention for this long, and is then a note for that long.
-const URGENT: Span = Span::secs(3_600);
-const REMEMBERED: Span = Span::secs(86_400);
+const URGENT: Duration = Duration::from_secs(3_600);
+const REMEMBERED: Duration = Duration::from_secs(86_400);
 /// Trainers that went within this of a run's last one went with it.
-const TOGETHER: Span = Span::secs(600);
+const TOGETHER: Duration = Duration::from_secs(600);
 
-pub(super) fn findings(picture: &Picture, runs: &[Run]) -> Vec<Finding> {
+pub(super) fn findings(cluster: &ClusterState, runs: &[Run]) -> Vec<Finding> {
     let mut by_run = BTreeMap::<_, Vec<_>>::new();
-    for node in picture.live() {
+    for node in cluster.live() {
         for left in &node.logbook.departures {
             let ago = node.uptime() - left.at;
             by_run.entry(&left.run).or_default().push((ago, left));
         }
     }
-    let of_run = |(name, mut departures): (&RunName, Vec<(Span, &Departure)>)| {
+    let of_run = |(name, mut departures): (&RunName, Vec<(Duration, &Departure)>)| {
         departures.sort_by_key(|(ago, _)| *ago);
         let run = runs.iter().find(|run| run.name == name);
         finding(
@@ -32,7 +32,11 @@ pub(super) fn findings(picture: &Picture, runs: &[Run]) -> Vec<Finding> {
 }
 
 /// `rest` is the run, if it has a trainer left. The latest departure comes first.
-fn finding(run: &RunName, rest: Option<&Run>, mut all: Vec<(Span, &Departure)>) -> Option<Finding> {
+fn finding(
+    run: &RunName,
+    rest: Option<&Run>,
+    mut all: Vec<(Duration, &Departure)>,
+) -> Option<Finding> {
     let &(last_ago, last) = all.first()?;
     let has_vanished = rest.is_none() && last.vanished;
     let limit = match rest {

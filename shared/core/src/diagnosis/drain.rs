@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::{NodePicture, Picture, Run, RunGraph, ServedModel};
+use super::{ClusterState, NodeInfo, Run, RunGraph, ServedModel};
 use crate::cluster::{NodeName, clean, count, list};
 use crate::serving::Server;
 
@@ -22,7 +22,7 @@ pub struct Cost {
     pub text: String,
 }
 
-impl NodePicture {
+impl NodeInfo {
     /// What a drain has to wait for.
     pub fn work(&self) -> Vec<String> {
         let runs = self.averaging.members.iter().map(|member| &member.run);
@@ -36,9 +36,9 @@ impl NodePicture {
     }
 }
 
-impl Picture {
+impl ClusterState {
     /// The worst first.
-    pub fn cost_of_draining(&self, node: &NodePicture) -> Vec<Cost> {
+    pub fn cost_of_draining(&self, node: &NodeInfo) -> Vec<Cost> {
         let name = &node.name;
         let is_job = |run: &Run| {
             node.jobs

@@ -1,14 +1,14 @@
 //! The facts that go with any finding: how its nodes stand, and what its run waits for.
 
-use super::{Finding, FindingKind, NodePicture, Picture, Run};
+use super::{ClusterState, Finding, FindingKind, NodeInfo, Run};
 use crate::cluster::{NodeState, RunName, clean};
 
 /// Of a finding's nodes and of its run's steps, this many are described.
 const MOST: usize = 3;
 
-pub(super) fn complete(picture: &Picture, runs: &[Run], finding: &mut Finding) {
+pub(super) fn complete(cluster: &ClusterState, runs: &[Run], finding: &mut Finding) {
     let run = finding.run.as_ref();
-    let nodes = finding.nodes.iter().filter_map(|name| picture.node(name));
+    let nodes = finding.nodes.iter().filter_map(|name| cluster.node(name));
     let mut facts: Vec<_> = nodes.take(MOST).map(|node| vitals(node, run)).collect();
     if matches!(
         finding.kind,
@@ -26,9 +26,9 @@ pub(super) fn complete(picture: &Picture, runs: &[Run], finding: &mut Finding) {
 }
 
 /// The ages of its agent's last word and of its last round, which tell dead from hung from slow.
-fn vitals(node: &NodePicture, run: Option<&RunName>) -> String {
+fn vitals(node: &NodeInfo, run: Option<&RunName>) -> String {
     let mut text = match node.silent_for {
-        Some(span) if span.as_secs() < 1.5 => format!("{}: its agent answers", node.name),
+        Some(span) if span.as_secs_f64() < 1.5 => format!("{}: its agent answers", node.name),
         Some(span) => format!("{}: its agent was last heard {span} ago", node.name),
         None => format!("{}: its agent has not been heard from", node.name),
     };

@@ -3,11 +3,11 @@
 use serde::Serialize;
 
 use super::remedies::{Effect, Remedy};
-use crate::cluster::{NodeName, RunName, Span, clean};
+use crate::cluster::{Duration, NodeName, RunName, clean};
 
 /// A wait is a finding from here on. One for a trigger is a note from its start.
-pub(super) const LONG_WAIT: Span = Span::secs(5);
-pub(super) const GRAVE_WAIT: Span = Span::secs(120);
+pub(super) const LONG_WAIT: Duration = Duration::from_secs(5);
+pub(super) const GRAVE_WAIT: Duration = Duration::from_secs(120);
 /// The most nodes whose events one action shows.
 const MAX_NAMED: usize = 8;
 

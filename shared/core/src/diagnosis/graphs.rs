@@ -1,20 +1,20 @@
-//! The picture of one sharing run: its graph, and who sits on it.
+//! The cluster state of one sharing run: its graph, and who sits on it.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{NodePicture, Picture};
-use crate::cluster::{MemberName, NodeState, RunName, Span};
+use super::{ClusterState, NodeInfo};
+use crate::cluster::{Duration, MemberName, NodeState, RunName};
 use crate::sharing::{
     Absence, EdgeStatus, Ending, Graph, MAX_VERTICES, MemberStatus, RunStatus, SpreadPoint,
     StoredGraph, Vertex, Wait, Wiring,
 };
 
-const MOMENT: Span = Span::millis(500);
+const MOMENT: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy)]
 pub struct GraphMember<'a> {
-    pub node: &'a NodePicture,
+    pub node: &'a NodeInfo,
     pub run: &'a RunStatus,
     pub status: &'a MemberStatus,
 }
@@ -170,7 +170,7 @@ impl<'a> RunGraph<'a> {
     }
 }
 
-impl Picture {
+impl ClusterState {
     /// Those with members first, and then those that only have a stored graph.
     pub fn run_graphs(&self) -> Vec<RunGraph<'_>> {
         let statuses = self.nodes.iter().flat_map(|node| &node.sharing.runs);

@@ -2,22 +2,22 @@
 
 use std::collections::BTreeMap;
 
-use super::{Finding, FindingKind, NodePicture, Picture, Remedy, Severity};
-use crate::cluster::{Disk, Gpu, Gpus, NodeName, Readings, Span, count, list, show_size};
+use super::{ClusterState, Finding, FindingKind, NodeInfo, Remedy, Severity};
+use crate::cluster::{Disk, Duration, Gpu, Gpus, NodeName, Readings, count, list, show_size};
 
 /// A disk is nearly full below both this share and this many bytes, and full below the second pair.
 const NEARLY_FULL: (f64, u64) = (0.1, 10_000_000_000);
 const FULL: (f64, u64) = (0.01, 100_000_000);
 const FEW_INODES: f64 = 0.02;
 /// One that will be full this soon is a finding.
-const SOON: Span = Span::secs(600);
+const SOON: Duration = Duration::from_secs(600);
 const LITTLE_MEMORY: f64 = 0.03;
 const MOST_DESCRIPTORS: f64 = 0.9;
 
 /// Agents that share a machine report its faults once.
-pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
+pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
     let mut findings = BTreeMap::<_, Finding>::new();
-    for node in picture.live() {
+    for node in cluster.live() {
         let Some((summary, readings)) = node.summary.as_ref().zip(node.readings()) else {
             continue;
         };
@@ -39,7 +39,7 @@ pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
 
 /// The servers on the GPU that a finding is about. `CUDA_VISIBLE_DEVICES` renumbers GPUs for them,
 /// so they are found by UUID.
-fn gpu_users(node: &NodePicture, readings: &Readings, finding: &Finding) -> Option<String> {
+fn gpu_users(node: &NodeInfo, readings: &Readings, finding: &Finding) -> Option<String> {
     let mut gpus = readings.gpus.as_ref()?.devices.iter();
     let gpu = gpus.find(|gpu| finding.id == gpu_id(&node.name, gpu))?;
     let servers = node.serving.servers.iter();

@@ -1,12 +1,12 @@
-//! The jobs of a picture, and findings about those that stand still or were cut short.
+//! The jobs of a cluster state, and findings about those that stand still or were cut short.
 
-use super::{Finding, FindingKind, Picture, Remedy, Severity};
-use crate::cluster::{NodeState, Span};
+use super::{ClusterState, Finding, FindingKind, Remedy, Severity};
+use crate::cluster::{Duration, NodeState};
 use crate::jobs::{JobState, JobStatus};
 
-const LONG_STANDSTILL: Span = Span::secs(10);
+const LONG_STANDSTILL: Duration = Duration::from_secs(10);
 
-impl Picture {
+impl ClusterState {
     /// Every node's share of every job, those under way first and then the newest. With each comes
     /// whether its node is down, in which case an unfinished share is only its last word.
     pub fn shares(&self) -> Vec<(&JobStatus, bool)> {
@@ -19,7 +19,7 @@ impl Picture {
     }
 }
 
-pub(super) fn findings(picture: &Picture) -> impl Iterator<Item = Finding> {
+pub(super) fn findings(cluster: &ClusterState) -> impl Iterator<Item = Finding> {
     let finding = |job: &JobStatus, is_newest: bool| {
         let (id, node) = (&job.id, &job.node);
         let stalled = job.progress.as_ref().filter(|p| p.still >= LONG_STANDSTILL);
@@ -47,7 +47,7 @@ pub(super) fn findings(picture: &Picture) -> impl Iterator<Item = Finding> {
         let finding = finding.offering([Remedy::ShowJobs]).offering(cancel);
         Some(finding.rated(severity).on([node.clone()]))
     };
-    let newest_first = picture
+    let newest_first = cluster
         .live()
         .flat_map(|node| node.jobs.iter().rev().enumerate());
     newest_first.filter_map(move |(index, job)| finding(job, index == 0))

@@ -2,56 +2,56 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Finding, FindingKind, NodePicture, Picture, Remedy};
+use super::{ClusterState, Finding, FindingKind, NodeInfo, Remedy};
 use crate::averaging::{Cut, MemberRole};
-use crate::cluster::{NodeName, NodeState, Span, list};
+use crate::cluster::{Duration, NodeName, NodeState, list};
 
 /// By this time all that have lost a node have said so, and the node's own word is still fresh
 /// only if others have passed it on.
-const SETTLED: Span = Span::secs(7);
+const SETTLED: Duration = Duration::from_secs(7);
 /// How long a failed probe stays a finding.
-const RECENT_PROBE: Span = Span::secs(600);
+const RECENT_PROBE: Duration = Duration::from_secs(600);
 
-fn unheard(node: &NodePicture) -> &[NodeName] {
+fn unheard(node: &NodeInfo) -> &[NodeName] {
     (node.summary.as_ref()).map_or(&[], |summary| &summary.unheard)
 }
 
 /// For a node that is down to the viewing agent: the nodes that still reach it.
-pub(super) fn witnesses<'a>(picture: &'a Picture, node: &NodePicture) -> Vec<&'a NodeName> {
+pub(super) fn witnesses<'a>(cluster: &'a ClusterState, node: &NodeInfo) -> Vec<&'a NodeName> {
     // Summaries come more rarely in a larger cluster.
-    let limit = (SETTLED * 0.5).max(Span::millis(500) * picture.nodes.len() as f64);
-    let is_fresh = |age: Span| age < limit && Some(age + SETTLED * 0.5) < node.silent_for;
+    let limit = (SETTLED * 0.5).max(Duration::from_millis(500) * cluster.nodes.len() as f64);
+    let is_fresh = |age: Duration| age < limit && Some(age + SETTLED * 0.5) < node.silent_for;
     let fresh = node.summary_age.is_some_and(is_fresh);
     if node.state != NodeState::Down || node.silent_for < Some(SETTLED) || !fresh {
         return Vec::new();
     }
-    let reaches = |other: &&NodePicture| {
+    let reaches = |other: &&NodeInfo| {
         let mut members = other.averaging.members.iter();
-        other.name != picture.via
+        other.name != cluster.via
             && !unheard(other).contains(&node.name)
             && members.all(|member| !member.cuts.contains_key(&node.name))
     };
-    picture.up().filter(reaches).map(|n| &n.name).collect()
+    cluster.up().filter(reaches).map(|n| &n.name).collect()
 }
 
 /// Both ends may report one cut. Each is given once, under the node that has the most.
-pub(super) fn cuts(picture: &Picture) -> Vec<Finding> {
+pub(super) fn cuts(cluster: &ClusterState) -> Vec<Finding> {
     let is_client = |node| {
-        let members = picture.node(node).map_or(&[][..], |n| &n.averaging.members);
+        let members = cluster.node(node).map_or(&[][..], |n| &n.averaging.members);
         !members.is_empty() && members.iter().all(|m| m.role == MemberRole::Client)
     };
     let mut ends = BTreeMap::<&NodeName, (Cut, BTreeSet<_>)>::new();
-    for node in picture.up() {
+    for node in cluster.up() {
         let of_runs = node.averaging.members.iter().flat_map(|m| &m.cuts);
         // One end alone may only be late in hearing that the other is back.
         let is_mutual = |other: &&NodeName| {
-            picture
+            cluster
                 .node(other)
                 .is_some_and(|o| unheard(o).contains(&node.name))
         };
         let silent = unheard(node).iter().filter(is_mutual);
         for (other, &cut) in of_runs.chain(silent.map(|other| (other, &Cut::Silent))) {
-            if picture.is_up(other) && !(is_client(other) && is_client(&node.name)) {
+            if cluster.is_up(other) && !(is_client(other) && is_client(&node.name)) {
                 let (_, theirs) = ends.entry(other).or_insert((cut, BTreeSet::new()));
                 theirs.insert(&node.name);
             }
@@ -68,18 +68,18 @@ pub(super) fn cuts(picture: &Picture) -> Vec<Finding> {
         findings.push(finding(node, cut, others));
     }
     if findings.is_empty() {
-        findings.extend(failed_probes(picture));
+        findings.extend(failed_probes(cluster));
     }
     findings
 }
 
-fn failed_probes(picture: &Picture) -> Option<Finding> {
-    let probes = picture.link_rates().into_iter();
+fn failed_probes(cluster: &ClusterState) -> Option<Finding> {
+    let probes = cluster.link_rates().into_iter();
     let failed =
         probes.filter(|link| link.rate.is_none() && link.from < link.to && link.age < RECENT_PROBE);
-    let ends = failed.map(|link| [link.from, link.to].map(|place| &picture.nodes[place].name));
+    let ends = failed.map(|link| [link.from, link.to].map(|place| &cluster.nodes[place].name));
     let pairs: Vec<_> = ends
-        .filter(|ends| ends.iter().all(|end| picture.is_up(end)))
+        .filter(|ends| ends.iter().all(|end| cluster.is_up(end)))
         .collect();
     let named = list(pairs.iter().map(|[one, other]| format!("{one} to {other}")));
     let text = format!("a probe could move no bytes from {named}");

@@ -1,22 +1,22 @@
 //! Sharing members in averaging's terms, so that every list of runs, members and steps has them.
 
-use super::NodePicture;
+use super::NodeInfo;
 use crate::averaging::{
     Fault, FaultKind, LastStep, Lineage, MemberRole, MemberStatus, Outcome, Round, Stage,
     StepStatus, Wait, WaitKind,
 };
-use crate::cluster::{AttemptId, MemberName, Position, RunName, Span};
+use crate::cluster::{AttemptId, Duration, MemberName, Position, RunName};
 use crate::sharing::{self, Absence, Ending};
 use crate::tensor::Codec;
 
-impl NodePicture {
+impl NodeInfo {
     /// Adds them to `averaging`, which then has the age of the fresher of the two.
     pub fn with_sharing_listed(mut self) -> Self {
         if self.sharing.runs.is_empty() {
             return self;
         }
         let age = self.averaging_age.min(self.sharing_age);
-        let older = |members: &mut [MemberStatus], by: Span| {
+        let older = |members: &mut [MemberStatus], by: Duration| {
             for member in members {
                 member.round_ago = member.round_ago.map(|ago| ago + by);
                 (member.last.iter_mut()).for_each(|last| last.ended_ago = last.ended_ago + by);
@@ -86,7 +86,7 @@ fn step(run: &RunName, member: &sharing::MemberStatus, step: &sharing::StepStatu
         Agreement | Finish => (Stage::LookingForGroup, WaitKind::Reports),
         Trainer | Tensors => (Stage::RunningAllreduce, WaitKind::Parts),
     };
-    let seconds = step.elapsed.as_secs();
+    let seconds = step.elapsed.as_secs_f64();
     StepStatus {
         id: step.id.clone(),
         run: run.clone(),

@@ -1,8 +1,8 @@
-//! The models of a picture, each with its servers, its capacities and its requests.
+//! The models of a cluster state, each with its servers, its capacities and its requests.
 
 use std::collections::BTreeSet;
 
-use super::Picture;
+use super::ClusterState;
 use crate::cluster::{ModelName, NodeName, NodeState};
 use crate::serving::{Blocks, Endpoint, Failing, Request, Server, ServerState, Shape};
 
@@ -19,7 +19,7 @@ pub struct ServedModel<'a> {
     pub rate: f64,
 }
 
-impl Picture {
+impl ClusterState {
     pub fn models(&self) -> Vec<ServedModel<'_>> {
         let servers = self.nodes.iter().flat_map(|node| &node.serving.servers);
         let endpoints = self.live().flat_map(|node| &node.serving.endpoints);

@@ -1,45 +1,45 @@
 //! Findings about nodes that do not answer, or that an operator has taken out.
 
-use super::{Finding, FindingKind, NodePicture, Picture, Remedy, Severity, links};
+use super::{ClusterState, Finding, FindingKind, NodeInfo, Remedy, Severity, links};
 use crate::cluster::{NodeName, NodeState, Silence, list};
 
 /// More nodes than this that are down together have one cause, and get one finding.
 const FEW: usize = 4;
 
-pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
+pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
     let (drained, working): (Vec<_>, Vec<_>) =
-        (picture.nodes.iter()).partition(|node| picture.drains.contains_key(&node.name));
+        (cluster.nodes.iter()).partition(|node| cluster.drains.contains_key(&node.name));
     let mut absent = working;
     absent.retain(|node| node.state != NodeState::Up);
-    let mut findings = match isolation(picture, &absent) {
+    let mut findings = match isolation(cluster, &absent) {
         Some(finding) => vec![finding],
         None => {
             let (down, suspect): (Vec<_>, Vec<_>) =
                 (absent.into_iter()).partition(|node| node.state == NodeState::Down);
             let (stranded, down): (Vec<_>, Vec<_>) =
-                (down.into_iter()).partition(|node| lost_relays(picture, node).is_some());
-            let mut findings = together(picture, &down, "are down");
+                (down.into_iter()).partition(|node| lost_relays(cluster, node).is_some());
+            let mut findings = together(cluster, &down, "are down");
             for node in stranded {
-                let relays = lost_relays(picture, node).unwrap_or_default();
-                let effect = stranding(picture, node, relays);
+                let relays = lost_relays(cluster, node).unwrap_or_default();
+                let effect = stranding(cluster, node, relays);
                 match findings.iter_mut().find(|f| f.nodes.contains(&relays[0])) {
                     Some(cause) => cause.effects.push(effect),
                     None => findings.push(effect),
                 }
             }
-            findings.extend(together(picture, &suspect, "have fallen silent"));
+            findings.extend(together(cluster, &suspect, "have fallen silent"));
             findings
         }
     };
-    findings.extend(drained.into_iter().map(|node| drain(picture, node)));
+    findings.extend(drained.into_iter().map(|node| drain(cluster, node)));
     findings
 }
 
 /// If all the others seem cut off, it is the viewing agent that is.
-fn isolation(picture: &Picture, absent: &[&NodePicture]) -> Option<Finding> {
-    let is_cut_off = |node: &&NodePicture| node.reason.as_deref() == Some(Silence::CutOff.reason());
-    let via = &picture.via;
-    (picture.up().count() == 1 && absent.len() > 1 && absent.iter().all(is_cut_off)).then(|| {
+fn isolation(cluster: &ClusterState, absent: &[&NodeInfo]) -> Option<Finding> {
+    let is_cut_off = |node: &&NodeInfo| node.reason.as_deref() == Some(Silence::CutOff.reason());
+    let via = &cluster.via;
+    (cluster.up().count() == 1 && absent.len() > 1 && absent.iter().all(is_cut_off)).then(|| {
         let names = absent.iter().map(|node| node.name.clone());
         let text = format!(
             "{via} is cut off: it reaches none of {}",
@@ -54,24 +54,24 @@ fn isolation(picture: &Picture, absent: &[&NodePicture]) -> Option<Finding> {
 }
 
 /// Its relays, if the viewing agent needs one to reach it and all are down.
-fn lost_relays<'a>(picture: &Picture, node: &'a NodePicture) -> Option<&'a [NodeName]> {
-    picture
-        .node(&picture.via)?
+fn lost_relays<'a>(cluster: &ClusterState, node: &'a NodeInfo) -> Option<&'a [NodeName]> {
+    cluster
+        .node(&cluster.via)?
         .summary
         .as_ref()?
         .relays
         .as_ref()?;
     let relays = node.summary.as_ref()?.relays.as_deref()?;
     let is_down = |relay| {
-        picture
+        cluster
             .node(relay)
             .is_some_and(|r| r.state == NodeState::Down)
     };
     (!relays.is_empty() && relays.iter().all(is_down)).then_some(relays)
 }
 
-fn stranding(picture: &Picture, node: &NodePicture, relays: &[NodeName]) -> Finding {
-    let (name, via) = (&node.name, &picture.via);
+fn stranding(cluster: &ClusterState, node: &NodeInfo, relays: &[NodeName]) -> Finding {
+    let (name, via) = (&node.name, &cluster.via);
     let text = format!("{via} has no relay by which to reach {name}");
     let remedy = format!(
         "bring {} back, or add a node that both can dial",
@@ -82,8 +82,8 @@ fn stranding(picture: &Picture, node: &NodePicture, relays: &[NodeName]) -> Find
         .on([name.clone()])
 }
 
-fn together(picture: &Picture, nodes: &[&NodePicture], state: &str) -> Vec<Finding> {
-    let each = nodes.iter().take(FEW).map(|node| absence(picture, node));
+fn together(cluster: &ClusterState, nodes: &[&NodeInfo], state: &str) -> Vec<Finding> {
+    let each = nodes.iter().take(FEW).map(|node| absence(cluster, node));
     let each: Vec<_> = each.collect();
     if nodes.len() <= FEW {
         return each;
@@ -101,8 +101,8 @@ fn together(picture: &Picture, nodes: &[&NodePicture], state: &str) -> Vec<Findi
     ]
 }
 
-fn absence(picture: &Picture, node: &NodePicture) -> Finding {
-    let (name, via) = (&node.name, &picture.via);
+fn absence(cluster: &ClusterState, node: &NodeInfo) -> Finding {
+    let (name, via) = (&node.name, &cluster.via);
     let finding = |kind, text: String, remedy: String| {
         Finding::new(format!("node:{name}"), kind, text, remedy).on([name.clone()])
     };
@@ -114,7 +114,7 @@ fn absence(picture: &Picture, node: &NodePicture) -> Finding {
             "if it stays silent it is counted down, and runs go on without it".to_owned(),
         );
     }
-    let witnesses = links::witnesses(picture, node);
+    let witnesses = links::witnesses(cluster, node);
     let mut actions = vec![Remedy::ShowEvents(vec![name.clone()])];
     match witnesses.is_empty() {
         true => actions.push(Remedy::Drain(name.clone())),
@@ -140,11 +140,11 @@ fn absence(picture: &Picture, node: &NodePicture) -> Finding {
                     format!("check its power and its network: {name} rejoins by itself")
                 }
                 _ => {
-                    let stores = picture.stores_at(name).into_iter().cloned();
+                    let stores = cluster.stores_at(name).into_iter().cloned();
                     actions.extend(stores.map(Remedy::CloseStore));
                     actions.push(Remedy::Forget(name.clone()));
                     let close = |store| format!("`zwerm store close {store}`, then ");
-                    let first: String = picture.stores_at(name).into_iter().map(close).collect();
+                    let first: String = cluster.stores_at(name).into_iter().map(close).collect();
                     let forget = format!("{first}`zwerm node forget {name}`");
                     format!(
                         "start zwermd there, and {name} rejoins; if it is gone for good, {forget}"
@@ -158,8 +158,8 @@ fn absence(picture: &Picture, node: &NodePicture) -> Finding {
         .offering(actions)
 }
 
-fn drain(picture: &Picture, node: &NodePicture) -> Finding {
-    let (name, by) = (&node.name, &picture.drains[&node.name]);
+fn drain(cluster: &ClusterState, node: &NodeInfo) -> Finding {
+    let (name, by) = (&node.name, &cluster.drains[&node.name]);
     let state = match (node.state, node.work()) {
         (NodeState::Down, _) => "is drained, and down".to_owned(),
         (_, work) if work.is_empty() => "is drained".to_owned(),

@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Finding, FindingKind, NodePicture, Picture, Severity};
-use crate::cluster::{NodeName, NodeSummary, Span, list};
+use super::{ClusterState, Finding, FindingKind, NodeInfo, Severity};
+use crate::cluster::{Duration, NodeName, NodeSummary, list};
 
 /// A clock counts as right within this much of the median.
 const CLOCK_SLACK: f64 = 5.0;
 
-pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
-    let summaries = picture.up().filter_map(|n| Some((n, n.summary.as_ref()?)));
+pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
+    let summaries = cluster.up().filter_map(|n| Some((n, n.summary.as_ref()?)));
     let nodes: Vec<_> = summaries.collect();
     let by = |aspect: &str, value: &dyn Fn(&NodeSummary) -> Option<String>| {
         let values = nodes.iter().filter_map(|(n, s)| Some((value(s)?, &n.name)));
@@ -19,7 +19,7 @@ pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
     let mut findings = vec![
         by("version", &|summary| Some(summary.version.clone())),
         by("GPU driver", &driver),
-        clocks(picture),
+        clocks(cluster),
     ];
     let keys: BTreeSet<_> = nodes.iter().flat_map(|(_, s)| s.settings.keys()).collect();
     for key in keys.into_iter().take(16) {
@@ -61,9 +61,9 @@ fn minority<'a>(
     (!groups.is_empty()).then(|| finding.rated(Severity::Note).on(nodes))
 }
 
-fn clocks(picture: &Picture) -> Option<Finding> {
-    let offset = |node: &NodePicture| Some((picture.clock_offset(node)?, node.name.clone()));
-    let mut offsets: Vec<_> = picture.up().filter_map(offset).collect();
+fn clocks(cluster: &ClusterState) -> Option<Finding> {
+    let offset = |node: &NodeInfo| Some((cluster.clock_offset(node)?, node.name.clone()));
+    let mut offsets: Vec<_> = cluster.up().filter_map(offset).collect();
     offsets.sort_by(|a, b| a.0.abs().total_cmp(&b.0.abs()));
     let near = |mark: f64, offset: f64| (offset - mark).abs() <= CLOCK_SLACK;
     // With no majority against it, the viewing agent's clock is taken to be right.
@@ -71,7 +71,7 @@ fn clocks(picture: &Picture) -> Option<Finding> {
     offsets.retain(|(offset, _)| !near(usual, *offset));
     let describe = |(offset, node): &(f64, NodeName)| {
         let way = if *offset > usual { "ahead" } else { "behind" };
-        format!("{node} is {} {way}", Span::from((offset - usual).abs()))
+        format!("{node} is {} {way}", Duration::from((offset - usual).abs()))
     };
     let text = format!("clocks differ: {}", list(offsets.iter().map(describe)));
     let remedy = "run NTP there: the order of events and the expiry of invitations depend on it";

@@ -2,20 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use super::{Finding, FindingKind, Picture, Remedy, Run, RunMember, Severity};
+use super::{ClusterState, Finding, FindingKind, Remedy, Run, RunMember, Severity};
 use crate::averaging::StepStatus;
-use crate::cluster::{Lap, NodeName, Span, list, shell_word, show_size};
+use crate::cluster::{Duration, Lap, NodeName, list, shell_word, show_size};
 
 /// A member is late if it computes this many times as long as the others, and this much longer.
 const SLOWER: f64 = 2.0;
-const LATE: Span = Span::millis(250);
+const LATE: Duration = Duration::from_millis(250);
 /// It takes this many rounds in a row to become a straggler, and as many to cease to be one.
 const STREAK: usize = 4;
 /// A link is slow if the usual one is this many times as fast.
 const NARROWER: u64 = 5;
 /// A run has stopped after this many times its longest recent round, and no sooner than this.
-const STALLED: (f64, Span) = (10.0, Span::secs(30));
-const LONG_STALL: Span = Span::secs(300);
+const STALLED: (f64, Duration) = (10.0, Duration::from_secs(30));
+const LONG_STALL: Duration = Duration::from_secs(300);
 
 fn median<T: Ord + Copy>(values: impl IntoIterator<Item = T>) -> Option<T> {
     let mut values: Vec<_> = values.into_iter().collect();
@@ -36,7 +36,7 @@ impl Pacing {
             rounds.entry(lap.round).or_default().push(lap);
         }
         let usual = |(round, laps): (u64, Vec<&Lap>)| {
-            let of = |part: fn(&Lap) -> Span| median(laps.iter().map(|lap| part(lap)));
+            let of = |part: fn(&Lap) -> Duration| median(laps.iter().map(|lap| part(lap)));
             let lap = Lap {
                 round,
                 compute: of(|lap| lap.compute)?,
@@ -56,16 +56,19 @@ impl Pacing {
     }
 
     /// How much longer than the median member it computed and transferred.
-    pub fn lateness(&self, lap: &Lap) -> Span {
+    pub fn lateness(&self, lap: &Lap) -> Duration {
         self.rounds
             .get(&lap.round)
-            .map_or(Span::ZERO, |(usual, _)| {
+            .map_or(Duration::ZERO, |(usual, _)| {
                 (lap.compute - usual.compute) + (lap.transfer - usual.transfer)
             })
     }
 
     /// Its laps that can be compared, each with the usual time to compute and whether it was late.
-    fn judged<'a>(&self, member: &RunMember<'a>) -> impl Iterator<Item = (&'a Lap, Span, bool)> {
+    fn judged<'a>(
+        &self,
+        member: &RunMember<'a>,
+    ) -> impl Iterator<Item = (&'a Lap, Duration, bool)> {
         member.laps().filter_map(|lap| {
             let (usual, members) = self.rounds.get(&lap.round)?;
             let is_late = lap.compute >= (usual.compute * SLOWER).max(usual.compute + LATE);
@@ -74,7 +77,7 @@ impl Pacing {
     }
 
     /// How long it usually computes, if it is a straggler.
-    pub(super) fn straggling(&self, member: &RunMember) -> Option<Span> {
+    pub(super) fn straggling(&self, member: &RunMember) -> Option<Duration> {
         let (mut straggles, mut against) = (false, 0);
         for (_, _, is_late) in self.judged(member) {
             against = if is_late == straggles { 0 } else { against + 1 };
@@ -87,7 +90,7 @@ impl Pacing {
     }
 }
 
-pub(super) fn findings(picture: &Picture, runs: &[Run]) -> Vec<Finding> {
+pub(super) fn findings(cluster: &ClusterState, runs: &[Run]) -> Vec<Finding> {
     let mut findings = Vec::new();
     for run in runs {
         let pacing = Pacing::of(run);
@@ -98,7 +101,7 @@ pub(super) fn findings(picture: &Picture, runs: &[Run]) -> Vec<Finding> {
         findings.extend(causes);
     }
     let is_new = |new: &Finding| findings.iter().all(|old| old.id != new.id);
-    let probed: Vec<_> = probed_links(picture).into_iter().filter(is_new).collect();
+    let probed: Vec<_> = probed_links(cluster).into_iter().filter(is_new).collect();
     findings.extend(probed);
     // A node's link may slow several runs.
     findings.sort_by(|a, b| a.id.cmp(&b.id));
@@ -183,7 +186,7 @@ fn slow_links(run: &Run) -> Vec<Finding> {
     let usual = usual.map_or(0, |rate| rate.0);
     let finding = |&(rate, member): &(u64, &RunMember)| {
         let bytes = member.status.bytes;
-        let takes = Span::from(bytes as f64 / rate as f64);
+        let takes = Duration::from(bytes as f64 / rate as f64);
         let harm = format!(": its transfer holds up run {}", run.name);
         let fact = format!("its {} take {takes} each way", show_size(bytes));
         (rate < usual / NARROWER && takes >= LATE * 2.0).then(|| {
@@ -195,15 +198,15 @@ fn slow_links(run: &Run) -> Vec<Finding> {
 }
 
 /// By the probes of pairs, which tell a slow node from a slow path between two.
-fn probed_links(picture: &Picture) -> Vec<Finding> {
-    let recent = picture
+fn probed_links(cluster: &ClusterState) -> Vec<Finding> {
+    let recent = cluster
         .link_rates()
         .into_iter()
-        .filter(|link| link.age < Span::secs(3_600));
+        .filter(|link| link.age < Duration::from_secs(3_600));
     let rates: Vec<_> = recent
         .filter_map(|link| Some((link.from, link.to, link.rate?)))
         .collect();
-    let mut best = vec![[0; 2]; picture.nodes.len()];
+    let mut best = vec![[0; 2]; cluster.nodes.len()];
     for &(from, to, rate) in &rates {
         best[from][0] = best[from][0].max(rate);
         best[to][1] = best[to][1].max(rate);
@@ -211,7 +214,7 @@ fn probed_links(picture: &Picture) -> Vec<Finding> {
     let best: Vec<_> = best.into_iter().map(|[out, back]| out.min(back)).collect();
     let known = || {
         best.iter()
-            .zip(&picture.nodes)
+            .zip(&cluster.nodes)
             .filter(|(rate, _)| **rate > 0)
     };
     let usual = median(known().map(|(rate, _)| std::cmp::Reverse(*rate))).map_or(0, |rate| rate.0);
@@ -221,7 +224,7 @@ fn probed_links(picture: &Picture) -> Vec<Finding> {
     let mut paths = (rates.iter())
         .filter(|(from, to, rate)| is_slow(*rate) && !is_slow(best[*from]) && !is_slow(best[*to]));
     if let Some((from, to, rate)) = paths.next() {
-        let [from, to] = [from, to].map(|place| &picture.nodes[*place].name);
+        let [from, to] = [from, to].map(|place| &cluster.nodes[*place].name);
         let more = match paths.count() {
             0 => String::new(),
             more => format!("; so are {more} more"),
@@ -242,7 +245,7 @@ fn probed_links(picture: &Picture) -> Vec<Finding> {
 }
 
 /// The lengths of its recent rounds, oldest first, by the member that has had the most.
-fn periods(run: &Run) -> Vec<Span> {
+fn periods(run: &Run) -> Vec<Duration> {
     let senior = run.live().max_by_key(|member| member.laps().count());
     (senior
         .iter()

@@ -1,14 +1,14 @@
-//! The difference between two pictures. A console that has the first is sent only this.
+//! The difference between two cluster states. A console that has the first is sent only this.
 
 use std::collections::BTreeMap;
 use std::mem::take;
 
 use serde::{Deserialize, Serialize};
 
-use super::{NodePicture, Picture};
-use crate::cluster::{NodeName, Span};
+use super::{ClusterState, NodeInfo};
+use crate::cluster::{Duration, NodeName};
 
-/// The fields of a node's picture that change together.
+/// The fields of a node's cluster state that change together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Part {
@@ -45,7 +45,7 @@ impl Part {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NodePatch {
     /// Its health counts, and of the rest only `parts`.
-    pub node: NodePicture,
+    pub node: NodeInfo,
     pub parts: Vec<Part>,
 }
 
@@ -53,16 +53,16 @@ pub struct NodePatch {
 #[serde(default)]
 pub struct Patch {
     /// All that is not mentioned has grown this much older.
-    pub elapsed: Span,
+    pub elapsed: Duration,
     pub unix_ms: Option<i64>,
     pub nodes: Vec<NodePatch>,
     /// The silences of nodes that have been heard from, and have no other news.
-    pub heard: BTreeMap<NodeName, Span>,
-    /// A picture with no nodes, if anything else has changed.
-    pub rest: Option<Box<Picture>>,
+    pub heard: BTreeMap<NodeName, Duration>,
+    /// A cluster state with no nodes, if anything else has changed.
+    pub rest: Option<Box<ClusterState>>,
 }
 
-impl Picture {
+impl ClusterState {
     pub fn apply(&mut self, patch: Patch) {
         if let Some(rest) = patch.rest {
             let nodes = take(&mut self.nodes);
@@ -81,8 +81,8 @@ impl Picture {
     }
 }
 
-impl NodePicture {
-    fn grow_older(&mut self, by: Span) {
+impl NodeInfo {
+    fn grow_older(&mut self, by: Duration) {
         let always = [
             &mut self.averaging_age,
             &mut self.curves_age,

@@ -1,15 +1,15 @@
-//! The picture by run rather than by node.
+//! The cluster state by run rather than by node.
 
 use std::collections::BTreeMap;
 
-use super::{NodePicture, Picture};
+use super::{ClusterState, NodeInfo};
 use crate::averaging::{MemberRole, MemberStatus, Stage, StepStatus};
-use crate::cluster::{Lap, MemberName, NodeState, RunName, Span};
+use crate::cluster::{Duration, Lap, MemberName, NodeState, RunName};
 use crate::training::{Curve, Loading, Sample, resample};
 
 #[derive(Clone, Copy)]
 pub struct RunMember<'a> {
-    pub node: &'a NodePicture,
+    pub node: &'a NodeInfo,
     pub status: &'a MemberStatus,
 }
 
@@ -122,7 +122,7 @@ impl<'a> Run<'a> {
     }
 
     /// How long ago its newest round was committed, and how long that round's exchange took.
-    pub fn last_round(&self) -> Option<(Span, Span)> {
+    pub fn last_round(&self) -> Option<(Duration, Duration)> {
         let of = |member: &RunMember| {
             Some((
                 member.status.round_ago? + member.node.averaging_age,
@@ -144,7 +144,7 @@ impl<'a> Run<'a> {
     }
 }
 
-impl Picture {
+impl ClusterState {
     /// A run's loss and samples a second from its start, those of nodes that have left included.
     pub fn history(&self, run: &RunName, columns: usize) -> Vec<Sample> {
         let curves = self.nodes.iter().filter_map(|node| {

@@ -1,20 +1,20 @@
 //! Findings about serving: holes, servers in trouble, and requests that wait or fail.
 
 use super::findings::LONG_WAIT;
-use super::{Finding, FindingKind, Picture, Remedy, ServedModel, Severity};
+use super::{ClusterState, Finding, FindingKind, Remedy, ServedModel, Severity};
 use crate::cluster::{NodeName, count, list, shell_word};
 use crate::serving::{Server, ServerState};
 
-pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
+pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
     let mut findings = Vec::new();
-    for model in picture.models() {
+    for model in cluster.models() {
         let first = findings.len();
         findings.extend(holes(&model));
         findings.extend(failing(&model));
         findings.extend(model.servers.iter().filter_map(trouble));
         findings.extend(waiting(&model));
         findings.extend(unserved(&model));
-        findings.extend(fallbacks(picture, &model));
+        findings.extend(fallbacks(cluster, &model));
         findings.extend(model.endpoints.iter().filter_map(|(node, endpoint)| {
             let (name, cause) = (model.name, endpoint.trouble.as_ref()?);
             let text = format!("the endpoint of {name} is closed: {cause}");
@@ -61,9 +61,9 @@ fn failing(model: &ServedModel) -> Option<Finding> {
     Some(finding.rated(Severity::Grave).on(nodes).offering([retry]))
 }
 
-fn fallbacks(picture: &Picture, model: &ServedModel) -> Vec<Finding> {
+fn fallbacks(cluster: &ClusterState, model: &ServedModel) -> Vec<Finding> {
     let mut findings = Vec::new();
-    for node in picture.live() {
+    for node in cluster.live() {
         let own = node.serving.fallbacks.iter();
         for fallback in own.filter(|fallback| fallback.model == *model.name) {
             let (name, worker) = (&node.name, &fallback.worker);

@@ -2,16 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Finding, FindingKind, GraphMember, Picture, Remedy, RunGraph, Severity};
+use super::{ClusterState, Finding, FindingKind, GraphMember, Remedy, RunGraph, Severity};
 use crate::cluster::{MemberName, list, shell_word};
 use crate::sharing::{Balance, EdgeState, Ending};
 
-pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
+pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
     let mut findings = Vec::new();
-    for run in picture.run_graphs().iter().filter(|run| run.has_begun()) {
+    for run in cluster.run_graphs().iter().filter(|run| run.has_begun()) {
         findings.extend(run.live().filter_map(|member| not_finite(run, member)));
         findings.extend(shape(run));
-        findings.extend(broken_edges(picture, run));
+        findings.extend(broken_edges(cluster, run));
         findings.extend(one_sided(run));
     }
     findings
@@ -81,7 +81,7 @@ fn shape(run: &RunGraph) -> Option<Finding> {
 }
 
 /// Those between two members that both mix with others.
-fn broken_edges(picture: &Picture, run: &RunGraph) -> Vec<Finding> {
+fn broken_edges(cluster: &ClusterState, run: &RunGraph) -> Vec<Finding> {
     let mut pairs = BTreeSet::new();
     for member in run
         .live()
@@ -89,7 +89,7 @@ fn broken_edges(picture: &Picture, run: &RunGraph) -> Vec<Finding> {
     {
         let is_cut = |state| matches!(state, EdgeState::Broken | EdgeState::Lost);
         let edges = member.status.edges.iter().filter(|edge| is_cut(edge.state));
-        let is_up = |name: &&MemberName| picture.is_up(&name.node());
+        let is_up = |name: &&MemberName| cluster.is_up(&name.node());
         for other in edges.filter_map(|edge| edge.member.as_ref()).filter(is_up) {
             let own = &member.status.name;
             pairs.insert((own.min(other), own.max(other)));
@@ -108,7 +108,8 @@ fn broken_edges(picture: &Picture, run: &RunGraph) -> Vec<Finding> {
 }
 
 fn is_recent(member: &GraphMember) -> bool {
-    (member.status.round_ago).is_some_and(|ago| (ago + member.node.sharing_age).as_secs() < 60.0)
+    (member.status.round_ago)
+        .is_some_and(|ago| (ago + member.node.sharing_age).as_secs_f64() < 60.0)
 }
 
 fn one_sided(run: &RunGraph) -> Vec<Finding> {

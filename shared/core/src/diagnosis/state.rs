@@ -1,10 +1,10 @@
 //! Findings about an agent's state folder: files that cannot be written, or were damaged.
 
-use super::{Finding, FindingKind, Picture, Remedy, Severity};
+use super::{ClusterState, Finding, FindingKind, Remedy, Severity};
 use crate::cluster::{NodeName, StateFault, StateFaultKind};
 
-pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
-    let summaries = picture
+pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
+    let summaries = cluster
         .live()
         .filter_map(|node| Some((&node.name, node.summary.as_ref()?)));
     summaries

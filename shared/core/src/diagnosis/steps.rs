@@ -3,21 +3,21 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::findings::{GRAVE_WAIT, LONG_WAIT};
-use super::{Finding, FindingKind, Pacing, Picture, Remedy, Run, RunMember, Severity};
+use super::{ClusterState, Finding, FindingKind, Pacing, Remedy, Run, RunMember, Severity};
 use crate::averaging::{Fault, FaultKind, Outcome, StepStatus, Wait, WaitKind};
-use crate::cluster::{MemberName, MishapKind, RunName, Span, list, shell_word};
+use crate::cluster::{Duration, MemberName, MishapKind, RunName, list, shell_word};
 
 /// From this many failed attempts on, a step is going round in circles rather than waiting.
 const MANY_RETRIES: u32 = 4;
 /// How long a failed step stays a finding.
-const RECENT: Span = Span::secs(60);
+const RECENT: Duration = Duration::from_secs(60);
 /// A straggler is taken to be hung once it has taken this many times as long as usual.
 const OVERDUE: f64 = 3.0;
 
-pub(super) fn findings(picture: &Picture, runs: &[Run]) -> Vec<Finding> {
-    let mut findings = failed_steps(picture);
+pub(super) fn findings(cluster: &ClusterState, runs: &[Run]) -> Vec<Finding> {
+    let mut findings = failed_steps(cluster);
     for run in runs {
-        findings.extend(retrying(run).or_else(|| long_wait(picture, run)));
+        findings.extend(retrying(run).or_else(|| long_wait(cluster, run)));
         findings.extend(run.live().filter_map(behind));
         findings.extend(run.live().filter_map(|member| set_aside(run, member)));
     }
@@ -49,7 +49,7 @@ fn is_own(wait: &Wait) -> bool {
 }
 
 /// One finding for a run, from the wait that is nearest to the cause.
-fn long_wait(picture: &Picture, run: &Run) -> Option<Finding> {
+fn long_wait(cluster: &ClusterState, run: &Run) -> Option<Finding> {
     let waits: Vec<(&StepStatus, &Wait)> = run
         .steps()
         .filter_map(|step| Some((step, step.wait.as_ref()?)))
@@ -64,7 +64,7 @@ fn long_wait(picture: &Picture, run: &Run) -> Option<Finding> {
         (waits.iter()).max_by_key(|(step, wait)| (is_own(wait), has_root(step), wait.seconds))?;
     let (name, waited) = (run.name, wait.seconds);
     // A member that said when it would be ready is not late before then.
-    let early = (waits.iter()).any(|(step, _)| step.scheduled_in > Some(Span::ZERO));
+    let early = (waits.iter()).any(|(step, _)| step.scheduled_in > Some(Duration::ZERO));
     let severity = match waited {
         _ if waited >= GRAVE_WAIT && !early => Severity::Grave,
         _ if waited >= LONG_WAIT && !early => Severity::Warning,
@@ -81,7 +81,7 @@ fn long_wait(picture: &Picture, run: &Run) -> Option<Finding> {
     if wait.kind != WaitKind::Trigger && are_only_slow(run, &culprits, waited) {
         return None;
     }
-    let (what, remedy) = describe(picture, run, wait, &culprits);
+    let (what, remedy) = describe(cluster, run, wait, &culprits);
     let time_left = waits.iter().filter_map(|(step, _)| step.time_left).min();
     let limit = time_left.map_or(String::new(), |left| format!(" (times out in {left})"));
     let kind = match wait.kind {
@@ -92,22 +92,22 @@ fn long_wait(picture: &Picture, run: &Run) -> Option<Finding> {
     let text = format!("run {name} has waited {waited} for {what}{limit}");
     let nodes = BTreeSet::from_iter(culprits.iter().map(|member| member.node()));
     let finding = Finding::new(format!("wait:{name}"), kind, text, remedy);
-    let finding = finding.offering(actions(picture, run, wait, &culprits));
+    let finding = finding.offering(actions(cluster, run, wait, &culprits));
     Some(finding.rated(severity).in_run(name).on(nodes))
 }
 
 /// Whether the wait is for those members' trainers, under agents that answer.
-fn are_hung(picture: &Picture, run: &Run, wait: &Wait, who: &[&MemberName]) -> bool {
+fn are_hung(cluster: &ClusterState, run: &Run, wait: &Wait, who: &[&MemberName]) -> bool {
     let is_loading = |m: &RunMember| m.is_catching_up() && who.contains(&&m.status.name);
     matches!(
         wait.kind,
         WaitKind::Trainer | WaitKind::Members | WaitKind::Mates
     ) && !who.is_empty()
-        && who.iter().all(|member| picture.is_up(&member.node()))
+        && who.iter().all(|member| cluster.is_up(&member.node()))
         && !run.live().any(is_loading)
 }
 
-fn actions(picture: &Picture, run: &Run, wait: &Wait, who: &[&MemberName]) -> Vec<Remedy> {
+fn actions(cluster: &ClusterState, run: &Run, wait: &Wait, who: &[&MemberName]) -> Vec<Remedy> {
     let name = || run.name.clone();
     let mut actions = vec![Remedy::ShowMembers(name())];
     if wait.kind == WaitKind::Trigger {
@@ -118,7 +118,7 @@ fn actions(picture: &Picture, run: &Run, wait: &Wait, who: &[&MemberName]) -> Ve
             who.iter().copied().cloned().collect(),
         ));
         return actions;
-    } else if are_hung(picture, run, wait, who) && run.goes_on_without(who) {
+    } else if are_hung(cluster, run, wait, who) && run.goes_on_without(who) {
         let members = who.iter().map(|&member| member.clone()).collect();
         // When most are late, it may be the others that are early.
         actions.push(match 2 * who.len() < run.trainers().count() {
@@ -131,7 +131,7 @@ fn actions(picture: &Picture, run: &Run, wait: &Wait, who: &[&MemberName]) -> Ve
 }
 
 /// A straggler has a finding that lasts. One for the wait would come and go with each round.
-fn are_only_slow(run: &Run, culprits: &[&MemberName], waited: Span) -> bool {
+fn are_only_slow(run: &Run, culprits: &[&MemberName], waited: Duration) -> bool {
     let pacing = Pacing::of(run);
     let is_in_time = |name: &&MemberName| {
         let member = run.live().find(|member| member.status.name == **name);
@@ -142,7 +142,12 @@ fn are_only_slow(run: &Run, culprits: &[&MemberName], waited: Span) -> bool {
 }
 
 /// What the run waits for, and the remedy.
-fn describe(picture: &Picture, run: &Run, wait: &Wait, who: &[&MemberName]) -> (String, String) {
+fn describe(
+    cluster: &ClusterState,
+    run: &Run,
+    wait: &Wait,
+    who: &[&MemberName],
+) -> (String, String) {
     let nodes = BTreeSet::from_iter(who.iter().map(|member| member.node()));
     let is_loading = |m: &RunMember| m.is_catching_up() && who.contains(&&m.status.name);
     let (named, flag) = (
@@ -150,7 +155,7 @@ fn describe(picture: &Picture, run: &Run, wait: &Wait, who: &[&MemberName]) -> (
         format!("--run {}", shell_word(run.name.as_str())),
     );
     let text = wait.text.clone();
-    let cancel = match are_hung(picture, run, wait, who) && run.goes_on_without(who) {
+    let cancel = match are_hung(cluster, run, wait, who) && run.goes_on_without(who) {
         true => {
             let members = who.iter().map(|member| shell_word(member.as_str()));
             let members = members.collect::<Vec<_>>().join(" ");
@@ -192,7 +197,7 @@ fn describe(picture: &Picture, run: &Run, wait: &Wait, who: &[&MemberName]) -> (
             "the run goes on when they have; `zwerm train list` says how far they are".to_owned(),
         ),
         WaitKind::Members | WaitKind::Mates
-            if nodes.iter().all(|node| picture.is_up(node))
+            if nodes.iter().all(|node| cluster.is_up(node))
                 && (run.trains() || wait.kind == WaitKind::Members) =>
         {
             (
@@ -252,9 +257,9 @@ fn behind(member: &RunMember) -> Option<Finding> {
 
 /// The last steps of attached members, and the faults of members that may since have gone on or
 /// left. Each cause is given once.
-fn failed_steps(picture: &Picture) -> Vec<Finding> {
+fn failed_steps(cluster: &ClusterState) -> Vec<Finding> {
     let mut faults = BTreeMap::<(&RunName, Option<MemberName>), Fault>::new();
-    for node in picture.live() {
+    for node in cluster.live() {
         for member in &node.averaging.members {
             if let Some(last) = &member.last
                 && let Some(Outcome::Failed { fault, .. }) = &last.step.outcome

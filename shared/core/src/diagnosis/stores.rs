@@ -3,22 +3,22 @@
 use core::net::SocketAddr;
 
 use super::findings::{Finding, FindingKind, GRAVE_WAIT, LONG_WAIT, Severity};
-use super::{NodePicture, Picture, Remedy};
-use crate::cluster::{NodeName, NodeState, Span, StoreName, count, list};
+use super::{ClusterState, NodeInfo, Remedy};
+use crate::cluster::{Duration, NodeName, NodeState, StoreName, count, list};
 use crate::store::{Contents, EndpointStatus, Gathering, HomeStatus, StoreRecord};
 
-pub struct StorePicture<'a> {
+pub struct StoreInfo<'a> {
     pub record: &'a StoreRecord,
     /// `None` if its home is down, or has not spoken of it yet.
     pub home: Option<&'a HomeStatus>,
     pub is_home_down: bool,
     /// How long ago `home` was true.
-    pub age: Span,
+    pub age: Duration,
     pub endpoints: Vec<StoreEndpoint<'a>>,
 }
 
 pub struct StoreEndpoint<'a> {
-    pub node: &'a NodePicture,
+    pub node: &'a NodeInfo,
     pub status: Option<&'a EndpointStatus>,
     /// Where clients on that node connect. Agents on one machine share a port that was named.
     pub address: Option<SocketAddr>,
@@ -39,7 +39,7 @@ impl StoreEndpoint<'_> {
     }
 }
 
-impl<'a> StorePicture<'a> {
+impl<'a> StoreInfo<'a> {
     pub fn contents(&self) -> Option<&'a Contents> {
         self.home.map(|home| &home.contents)
     }
@@ -55,8 +55,8 @@ impl<'a> StorePicture<'a> {
     }
 }
 
-impl Picture {
-    pub fn store(&self, name: &StoreName) -> Option<StorePicture<'_>> {
+impl ClusterState {
+    pub fn store(&self, name: &StoreName) -> Option<StoreInfo<'_>> {
         let record = self
             .stores
             .iter()
@@ -64,7 +64,7 @@ impl Picture {
         Some(self.store_of(record))
     }
 
-    pub fn all_stores(&self) -> Vec<StorePicture<'_>> {
+    pub fn all_stores(&self) -> Vec<StoreInfo<'_>> {
         self.stores
             .iter()
             .map(|record| self.store_of(record))
@@ -78,8 +78,8 @@ impl Picture {
         homed.map(|spec| &spec.name).collect()
     }
 
-    fn store_of<'a>(&'a self, record: &'a StoreRecord) -> StorePicture<'a> {
-        let status = |node: &'a NodePicture| {
+    fn store_of<'a>(&'a self, record: &'a StoreRecord) -> StoreInfo<'a> {
+        let status = |node: &'a NodeInfo| {
             let found = node
                 .store
                 .endpoints
@@ -87,7 +87,7 @@ impl Picture {
                 .find(|endpoint| endpoint.store == record.id);
             found.filter(|_| node.state != NodeState::Down)
         };
-        let host = |node: &'a NodePicture| node.summary.as_ref().map(|summary| &summary.host);
+        let host = |node: &'a NodeInfo| node.summary.as_ref().map(|summary| &summary.host);
         let endpoint = |node| {
             let shared = || {
                 self.nodes
@@ -105,12 +105,12 @@ impl Picture {
             }
         };
         let home = self.live().find(|node| node.name == record.spec.home);
-        StorePicture {
+        StoreInfo {
             record,
             home: home
                 .and_then(|node| node.store.homes.iter().find(|home| home.store == record.id)),
             is_home_down: home.is_none(),
-            age: home.map_or(Span::ZERO, |node| node.store_age),
+            age: home.map_or(Duration::ZERO, |node| node.store_age),
             endpoints: self
                 .nodes
                 .iter()
@@ -149,11 +149,11 @@ impl Gathering {
     }
 }
 
-pub(super) fn findings(picture: &Picture) -> Vec<Finding> {
-    picture.all_stores().iter().flat_map(findings_of).collect()
+pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
+    cluster.all_stores().iter().flat_map(findings_of).collect()
 }
 
-fn findings_of(store: &StorePicture) -> Vec<Finding> {
+fn findings_of(store: &StoreInfo) -> Vec<Finding> {
     let (spec, mut findings) = (&store.record.spec, Vec::new());
     let (name, home) = (&spec.name, &spec.home);
     let mut add =

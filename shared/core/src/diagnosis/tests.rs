@@ -1,9 +1,9 @@
-//! Findings from constructed pictures, for what real processes are slow to show or cannot.
+//! Findings from constructed cluster states, for what real processes are slow to show or cannot.
 
 use serde_json::{Value, json};
 
 use super::FindingKind::*;
-use super::{Effect, Finding, Patch, Picture, Severity, diagnose};
+use super::{ClusterState, Effect, Finding, Patch, Severity, diagnose};
 
 fn node(index: usize) -> Value {
     json!({
@@ -12,13 +12,13 @@ fn node(index: usize) -> Value {
     })
 }
 
-fn cluster(size: usize) -> Value {
+fn cluster_of(size: usize) -> Value {
     let nodes: Vec<_> = (0..size).map(node).collect();
     json!({ "cluster": "lab", "via": "n0", "unix_ms": 100_000, "nodes": nodes })
 }
 
-fn findings(picture: &Value) -> Vec<Finding> {
-    let findings = diagnose(&serde_json::from_value(picture.clone()).unwrap());
+fn findings(cluster: &Value) -> Vec<Finding> {
+    let findings = diagnose(&serde_json::from_value(cluster.clone()).unwrap());
     for finding in findings.iter().flat_map(|f| f.effects.iter().chain([f])) {
         assert!(finding.actions[0].effect() <= Effect::Shows, "{finding:#?}");
     }
@@ -26,17 +26,17 @@ fn findings(picture: &Value) -> Vec<Finding> {
 }
 
 #[track_caller]
-fn only(picture: &Value) -> Finding {
-    let all = findings(picture);
+fn only(cluster: &Value) -> Finding {
+    let all = findings(cluster);
     assert_eq!(all.len(), 1, "{all:#?}");
     all[0].clone()
 }
 
 /// Three members of run r compute for a second, but n2 for `own` of each round.
 fn timed(own: &[f64]) -> Value {
-    let mut picture = cluster(3);
+    let mut cluster = cluster_of(3);
     for index in 0..3 {
-        let (name, node) = (format!("n{index}"), &mut picture["nodes"][index]);
+        let (name, node) = (format!("n{index}"), &mut cluster["nodes"][index]);
         let lap = |(round, late): (usize, &f64)| match index {
             2 => json!([round, late, 0.0, 0.1]),
             _ => json!([round, 1.0, late - 1.0, 0.1]),
@@ -48,11 +48,11 @@ fn timed(own: &[f64]) -> Value {
             "round_ago": 1.0, "round_seconds": 0.1, "behind": false, "requested": false,
         }] });
     }
-    picture
+    cluster
 }
 
-fn wait_for_n2(picture: &mut Value, seconds: f64) {
-    picture["nodes"][0]["averaging"]["members"][0]["step"] = json!({
+fn wait_for_n2(cluster: &mut Value, seconds: f64) {
+    cluster["nodes"][0]["averaging"]["members"][0]["step"] = json!({
         "id": "n0:1:2", "run": "r", "node": "n0", "member": "n0", "stage": "looking_for_group",
         "waiting_for": ["n2"], "wait": { "kind": "members", "text": "n2 to step", "seconds": seconds },
         "weight": 1.0, "triggered": true, "loaded": true, "began_allreduce": false, "allow_retries": true,
@@ -76,28 +76,28 @@ fn a_straggler_takes_a_streak_to_be_named_and_another_to_be_cleared() {
 
 #[test]
 fn a_straggler_is_not_called_hung_until_it_is_overdue() {
-    let mut picture = timed(&[8.0; 6]);
-    wait_for_n2(&mut picture, 6.0);
-    assert_eq!(only(&picture).kind, SlowCompute);
-    wait_for_n2(&mut picture, 30.0);
-    assert!(findings(&picture).iter().any(|f| f.kind == LongWait));
+    let mut cluster = timed(&[8.0; 6]);
+    wait_for_n2(&mut cluster, 6.0);
+    assert_eq!(only(&cluster).kind, SlowCompute);
+    wait_for_n2(&mut cluster, 30.0);
+    assert!(findings(&cluster).iter().any(|f| f.kind == LongWait));
 }
 
 #[test]
 fn a_run_is_held_against_its_own_past() {
-    let mut picture = timed(&[1.0; 12]);
-    assert_eq!(findings(&picture), []);
-    for node in picture["nodes"].as_array_mut().unwrap() {
+    let mut cluster = timed(&[1.0; 12]);
+    assert_eq!(findings(&cluster), []);
+    for node in cluster["nodes"].as_array_mut().unwrap() {
         (8..12).for_each(|round| node["logbook"]["timed"][0]["laps"][round][1] = json!(2.5));
     }
     assert_eq!(
-        only(&picture).text,
+        only(&cluster).text,
         "run r has slowed: a round takes 2.6s, and took 1.1s"
     );
-    for node in picture["nodes"].as_array_mut().unwrap() {
+    for node in cluster["nodes"].as_array_mut().unwrap() {
         node["averaging"]["members"][0]["round_ago"] = json!(400.0);
     }
-    let stalled = only(&picture);
+    let stalled = only(&cluster);
     assert_eq!(
         (stalled.kind, stalled.severity),
         (RunStalled, Severity::Warning)
@@ -106,32 +106,32 @@ fn a_run_is_held_against_its_own_past() {
 
 #[test]
 fn a_wait_goes_under_the_silent_node_that_it_is_for_and_lends_it_its_severity() {
-    let mut picture = timed(&[1.0]);
-    wait_for_n2(&mut picture, 200.0);
-    picture["nodes"][2]["state"] = json!("suspect");
-    let cause = only(&picture);
+    let mut cluster = timed(&[1.0]);
+    wait_for_n2(&mut cluster, 200.0);
+    cluster["nodes"][2]["state"] = json!("suspect");
+    let cause = only(&cluster);
     assert_eq!((cause.kind, cause.severity), (NodeSuspect, Severity::Grave));
     assert_eq!(cause.effects[0].kind, LongWait);
 }
 
 #[test]
 fn a_probe_that_failed_is_no_slow_link() {
-    let mut picture = cluster(3);
-    picture["nodes"][0]["links"] = json!({
+    let mut cluster = cluster_of(3);
+    cluster["nodes"][0]["links"] = json!({
         "n1": { "to": 0, "from": 0, "at": 490.0 },
         "n2": { "to": 1e9 as u64, "from": 1e9 as u64, "at": 490.0 },
     });
     assert_eq!(
-        only(&picture).text,
+        only(&cluster).text,
         "a probe could move no bytes from n0 to n1"
     );
 }
 
 #[test]
 fn a_rack_that_is_down_is_one_finding() {
-    let mut picture = cluster(9);
-    (3..9).for_each(|index| picture["nodes"][index]["state"] = json!("down"));
-    assert_eq!(only(&picture).nodes.len(), 6);
+    let mut cluster = cluster_of(9);
+    (3..9).for_each(|index| cluster["nodes"][index]["state"] = json!("down"));
+    assert_eq!(only(&cluster).nodes.len(), 6);
 }
 
 #[test]
@@ -150,9 +150,9 @@ fn only_the_minority_is_named_for_a_difference() {
         ("unix_ms", json!(9_000), "clocks differ: n3 is 90s behind"),
     ];
     for (field, value, text) in cases {
-        let mut picture = cluster(5);
-        picture["nodes"][3]["summary"][field] = value;
-        let finding = only(&picture);
+        let mut cluster = cluster_of(5);
+        cluster["nodes"][3]["summary"][field] = value;
+        let finding = only(&cluster);
         assert_eq!((&finding.text[..], finding.nodes.len()), (text, 1));
     }
 }
@@ -212,10 +212,10 @@ fn hardware_is_judged_by_its_readings() {
         ),
     ];
     for (readings, start) in cases {
-        let mut picture = cluster(2);
-        picture["nodes"][1]["summary"]["readings"] = readings;
+        let mut cluster = cluster_of(2);
+        cluster["nodes"][1]["summary"]["readings"] = readings;
         let said = |finding: &Finding| format!("{} {}", finding.severity.as_str(), finding.text);
-        let all: String = findings(&picture).iter().map(said).collect();
+        let all: String = findings(&cluster).iter().map(said).collect();
         assert!(
             all.starts_with(start) && all.is_empty() == start.is_empty(),
             "{all}"
@@ -225,14 +225,14 @@ fn hardware_is_judged_by_its_readings() {
 
 #[test]
 fn a_patch_replaces_its_parts_and_ages_the_rest() {
-    let mut picture: Picture = serde_json::from_value(timed(&[1.0])).unwrap();
+    let mut cluster: ClusterState = serde_json::from_value(timed(&[1.0])).unwrap();
     let patch: Patch = serde_json::from_value(json!({
         "elapsed": 2.0, "heard": { "n0": 0.5 },
         "nodes": [{ "node": { "name": "n1", "state": "suspect", "silent_for": 3.0 }, "parts": ["members", "later"] }],
     }))
     .unwrap();
-    picture.apply(patch);
-    let facts = picture.nodes.iter().map(|node| {
+    cluster.apply(patch);
+    let facts = cluster.nodes.iter().map(|node| {
         let (silence, age) = (node.silent_for.unwrap(), node.summary_age.unwrap());
         format!(
             "{} {silence} {age} {}",

@@ -1,16 +1,16 @@
 //! Findings about training: members that are catching up or are left out, workers that fail, and
 //! unusable GPUs.
 
-use super::{Finding, FindingKind, NodePicture, Picture, Remedy, Run, RunMember, Severity};
-use crate::cluster::{MishapKind, Span, clean, list, shell_word};
+use super::{ClusterState, Finding, FindingKind, NodeInfo, Remedy, Run, RunMember, Severity};
+use crate::cluster::{Duration, MishapKind, clean, list, shell_word};
 use crate::training::{Builtin, BuiltinState, Loading};
 
 /// How long a contribution that was left out stays a finding.
-const LEFT_OUT: Span = Span::secs(3_600);
+const LEFT_OUT: Duration = Duration::from_secs(3_600);
 
-pub(super) fn findings(picture: &Picture, runs: &[Run]) -> Vec<Finding> {
+pub(super) fn findings(cluster: &ClusterState, runs: &[Run]) -> Vec<Finding> {
     let members = runs.iter().flat_map(|run| run.live());
-    let workers = picture.live().flat_map(|node| {
+    let workers = cluster.live().flat_map(|node| {
         let trainers = node.training.builtin.iter();
         let failing = trainers.filter_map(move |trainer| failing_worker(node, trainer));
         failing.chain(unusable_gpu(node)).chain(left_out(node))
@@ -61,7 +61,7 @@ fn catching_up(member: &RunMember) -> Option<Finding> {
     })
 }
 
-fn left_out(node: &NodePicture) -> impl Iterator<Item = Finding> {
+fn left_out(node: &NodeInfo) -> impl Iterator<Item = Finding> {
     let mishaps = node.logbook.mishaps.iter();
     let left_out = mishaps.filter(|mishap| mishap.kind == MishapKind::LeftOut);
     left_out.filter_map(|mishap| {
@@ -76,7 +76,7 @@ fn left_out(node: &NodePicture) -> impl Iterator<Item = Finding> {
     })
 }
 
-fn failing_worker(node: &NodePicture, trainer: &Builtin) -> Option<Finding> {
+fn failing_worker(node: &NodeInfo, trainer: &Builtin) -> Option<Finding> {
     let (name, run) = (&node.name, &trainer.run);
     let deed = match trainer.state {
         BuiltinState::Restarting => "is being restarted",
@@ -100,7 +100,7 @@ fn failing_worker(node: &NodePicture, trainer: &Builtin) -> Option<Finding> {
     )
 }
 
-fn unusable_gpu(node: &NodePicture) -> Option<Finding> {
+fn unusable_gpu(node: &NodeInfo) -> Option<Finding> {
     let (name, devices) = (&node.name, node.training.devices.as_ref()?);
     let (usable, trouble) = (list(&devices.usable), devices.trouble.as_ref()?);
     let text = format!("{name} has a GPU that it cannot use, and works on {usable}: {trouble}");

@@ -7,15 +7,15 @@ use serde::{Deserialize, Serialize};
 
 use super::layout::{Proposal, Seat, Seating};
 use super::{Blocks, Server, ServerState};
-use crate::cluster::{Moment, NodeName, ServerId, Span};
+use crate::cluster::{Duration, Moment, NodeName, ServerId};
 
 /// Servers that are ready wait this long for those that are still starting.
-const GATHERING: Span = Span::secs(15);
+const GATHERING: Duration = Duration::from_secs(15);
 /// An order that has not been taken by then is planned anew.
-const ORDER_LIFE: Span = Span::secs(10);
+const ORDER_LIFE: Duration = Duration::from_secs(10);
 /// A move that closes no hole needs the same facts for this long, and this long since the last.
-const STEADY: Span = Span::secs(5);
-const REST: Span = Span::secs(30);
+const STEADY: Duration = Duration::from_secs(5);
+const REST: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Order {

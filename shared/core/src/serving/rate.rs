@@ -19,7 +19,7 @@ impl Rate {
     }
 
     pub fn at(&self, now: Moment) -> f64 {
-        let rate = self.rate * (-(now - self.at).as_secs() / MEMORY).exp();
+        let rate = self.rate * (-(now - self.at).as_secs_f64() / MEMORY).exp();
         if rate < FAINT { 0.0 } else { rate }
     }
 }

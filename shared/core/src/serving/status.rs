@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Blocks, Order, Policy, Precision, Shape};
-use crate::cluster::{ModelName, NodeName, RequestId, ServerId, Span};
+use crate::cluster::{Duration, ModelName, NodeName, RequestId, ServerId};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -15,7 +15,7 @@ pub struct Status {
     pub requests: Vec<Request>,
     pub endpoints: Vec<Endpoint>,
     /// Round trips to the other nodes of its models.
-    pub round_trips: BTreeMap<NodeName, Span>,
+    pub round_trips: BTreeMap<NodeName, Duration>,
     /// Tokens made a second for the requests that enter here.
     pub rates: BTreeMap<ModelName, f64>,
     /// For the models that it leads: its orders, and each server's `nudges` that it has dealt with.
@@ -275,7 +275,7 @@ pub struct Hop {
     pub blocks: Blocks,
     /// What a step has taken there of late, its wait for the worker included.
     #[serde(default)]
-    pub seconds: Option<Span>,
+    pub seconds: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -290,7 +290,7 @@ pub struct Request {
     pub failovers: u32,
     /// What it waits for, and for how long nothing has happened.
     pub wait: Option<String>,
-    pub waited: Span,
+    pub waited: Duration,
     /// How it ended.
     pub ending: Option<String>,
 }
@@ -306,7 +306,7 @@ impl Request {
             route: Vec::new(),
             failovers: 0,
             wait: None,
-            waited: Span::ZERO,
+            waited: Duration::ZERO,
             ending: None,
         }
     }

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::planner::{Piece, Problem, least};
 use super::*;
-use crate::cluster::{Dice, Moment, NodeName, Span};
+use crate::cluster::{Dice, Duration, Moment, NodeName};
 
 const BLOCKS: usize = 30;
 
@@ -45,7 +45,7 @@ fn online(node: usize, span: &str, compute: f64) -> Server {
 fn obey(servers: &mut [Server]) -> Vec<Order> {
     let (mut placement, mut taken) = (Placement::default(), Vec::new());
     for second in 0..300 {
-        let orders = placement.review(Moment::START + Span::secs(second), servers);
+        let orders = placement.review(Moment::START + Duration::from_secs(second), servers);
         for order in orders.into_iter().filter(|_| second % 3 == 2) {
             let server = servers.iter_mut().find(|s| s.id == order.server).unwrap();
             assert!(server.orders == order.after && order.span.len() <= server.room);

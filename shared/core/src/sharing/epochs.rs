@@ -11,11 +11,11 @@ use xxhash_rust::xxh3::Xxh3Default;
 
 use super::cards::{Promise, Seat};
 use super::{Graph, Vertex, Wiring};
-use crate::cluster::{MemberId, Moment, NodeName, Span};
+use crate::cluster::{Duration, MemberId, Moment, NodeName};
 
 /// After this, a node decides by the promises that it has. Its edges may then be out of step with
 /// the others' for some rounds, in which both ends leave them out.
-const HOLD_LIMIT: Span = Span::secs(5);
+const HOLD_LIMIT: Duration = Duration::from_secs(5);
 /// The most promises, pending epochs and decided ones that are kept. The oldest go first.
 const KEPT: usize = 8;
 

@@ -8,10 +8,10 @@ use super::epochs::{Epoch, Epochs};
 use super::member::{Cx, Member};
 use super::seating::{Directory, Seating};
 use super::{Config, MAX_VERTICES, MemberSpec, Output, Rejection, RunStatus, Vertex, Wiring};
-use crate::cluster::{Level, MemberId, MemberName, Moment, NodeId, RunName, Span, count, list};
+use crate::cluster::{Duration, Level, MemberId, MemberName, Moment, NodeId, RunName, count, list};
 
 /// With no size to go by, a run begins when no member has attached for this long.
-const QUIET: Span = Span::secs(3);
+const QUIET: Duration = Duration::from_secs(3);
 
 /// What all runs of an agent share.
 pub struct Shared {

@@ -11,20 +11,20 @@ use super::{
     Wiring,
 };
 use crate::cluster::{
-    HealthChange, MemberId, MemberName, Moment, NodeId, NodeName, RunName, Span, StepId,
+    Duration, HealthChange, MemberId, MemberName, Moment, NodeId, NodeName, RunName, StepId,
 };
 
 /// How often all that has no deadline of its own is looked at, while there are members.
-const TICK: Span = Span::millis(100);
+const TICK: Duration = Duration::from_millis(100);
 /// The most members on one agent.
 const MAX_MEMBERS: usize = 1_024;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
     /// A step with no deadline fails after this long without progress.
-    pub patience: Span,
+    pub patience: Duration,
     /// How long after the last member attached a run's first round waits for vacant vertices.
-    pub assembly: Span,
+    pub assembly: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use serde::{Deserialize, Serialize};
 
 use super::mixing::Sketch;
-use crate::cluster::{MemberId, Moment, RunName, Span};
+use crate::cluster::{Duration, MemberId, Moment, RunName};
 
 /// Beside its latest sketch, a member announces this many from rounds that the others pick too.
 const LANDMARKS: usize = 4;
@@ -25,19 +25,19 @@ pub struct Sketches {
 pub struct Trail {
     latest: Option<(Moment, u64, Sketch)>,
     /// The time that a round takes, smoothed.
-    pace: Option<Span>,
+    pace: Option<Duration>,
     landmarks: VecDeque<(u64, Sketch)>,
 }
 
 impl Trail {
     /// Landmarks lie about `interval` apart. Their rounds are multiples of a power of two, so that
     /// members whose paces differ a little still have some in common.
-    pub fn record(&mut self, now: Moment, round: u64, sketch: Sketch, interval: Span) {
+    pub fn record(&mut self, now: Moment, round: u64, sketch: Sketch, interval: Duration) {
         if let Some((then, ..)) = self.latest.replace((now, round, sketch)) {
             let took = (now - then).min(interval);
             self.pace = Some(self.pace.map_or(took, |pace| pace * 0.9 + took * 0.1));
         }
-        let rounds = interval.as_secs() / self.pace.unwrap_or(interval).as_secs().max(1e-5);
+        let rounds = interval.as_secs_f64() / self.pace.unwrap_or(interval).as_secs_f64().max(1e-5);
         if round.is_multiple_of((rounds as u64).next_power_of_two()) {
             self.landmarks.truncate(LANDMARKS - 1);
             self.landmarks.push_front((round, sketch));
@@ -120,8 +120,13 @@ mod tests {
         let trail = |last: u64, pace: u64, offset: f32| {
             let mut trail = Trail::default();
             for round in 1..=last {
-                let now = Moment::START + Span::millis(round * pace);
-                trail.record(now, round, sketch(round as f32 + offset), Span::secs(1));
+                let now = Moment::START + Duration::from_millis(round * pace);
+                trail.record(
+                    now,
+                    round,
+                    sketch(round as f32 + offset),
+                    Duration::from_secs(1),
+                );
             }
             trail.rounds()
         };

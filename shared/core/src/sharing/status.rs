@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::Vertex;
-use crate::cluster::{MemberId, MemberName, RunName, Span, StepId};
+use crate::cluster::{Duration, MemberId, MemberName, RunName, StepId};
 
 /// Why an attached member is not waited for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -163,10 +163,10 @@ pub enum Ending {
 pub struct StepStatus {
     pub id: StepId,
     pub wait: Option<Wait>,
-    pub elapsed: Span,
+    pub elapsed: Duration,
     /// Since anything happened.
-    pub still_for: Span,
-    pub time_left: Span,
+    pub still_for: Duration,
+    pub time_left: Duration,
     pub has_deadline: bool,
     /// Sent and received.
     pub bytes_moved: u64,
@@ -176,7 +176,7 @@ pub struct StepStatus {
 pub struct LastStep {
     pub step: StepStatus,
     pub ending: Ending,
-    pub ended_ago: Span,
+    pub ended_ago: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -195,8 +195,8 @@ pub struct MemberStatus {
     pub requested: bool,
     /// The last that it had, or 0.
     pub round: u64,
-    pub round_ago: Option<Span>,
-    pub round_seconds: Option<Span>,
+    pub round_ago: Option<Duration>,
+    pub round_seconds: Option<Duration>,
     pub step: Option<StepStatus>,
     pub last: Option<LastStep>,
     /// Of the round at hand, or else of the last.

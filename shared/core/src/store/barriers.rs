@@ -8,7 +8,7 @@ use super::machine::Store;
 use super::messages::ClientId;
 use super::waits::{Goal, Wait, Waits};
 use super::{Blob, Reply};
-use crate::cluster::{NodeName, Span};
+use crate::cluster::{Duration, NodeName};
 
 /// How many crews are remembered, and how many keys for each. The oldest go first, and their
 /// barriers then stand open, as all used ones do on PyTorch's server.
@@ -98,7 +98,7 @@ impl Barriers {
 impl Store {
     pub(super) fn arrive(
         &mut self,
-        now: Span,
+        now: Duration,
         client: &ClientId,
         key: &Blob,
         size: i64,
@@ -139,7 +139,7 @@ impl Store {
         Ok(())
     }
 
-    pub(super) fn gather(&mut self, now: Span, client: &ClientId) -> Result<(), String> {
+    pub(super) fn gather(&mut self, now: Duration, client: &ClientId) -> Result<(), String> {
         let size = self
             .spec
             .world_size

@@ -12,10 +12,10 @@ use super::Protocol;
 use super::machine::Store;
 use super::messages::ClientId;
 use super::table::Era;
-use crate::cluster::Span;
+use crate::cluster::Duration;
 
 /// A job that has no connection, and may yet come back, has ended after this long.
-const LULL: Span = Span::secs(60);
+const LULL: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Jobs {
@@ -58,7 +58,7 @@ impl Store {
     }
 
     /// A connection has ended with an agent. Its process may live, and connect again.
-    pub(super) fn cut_off(&mut self, now: Span, client: &ClientId) {
+    pub(super) fn cut_off(&mut self, now: Duration, client: &ClientId) {
         if !self.jobs.are_separated {
             return self.close(now, client);
         }
@@ -72,7 +72,7 @@ impl Store {
     }
 
     /// Says whether it has ended.
-    pub(super) fn end_job_after_lull(&mut self, now: Span) -> bool {
+    pub(super) fn end_job_after_lull(&mut self, now: Duration) -> bool {
         let has_ended = self.deserted_at.is_some_and(|at| now - at > LULL);
         if has_ended {
             self.end_job();

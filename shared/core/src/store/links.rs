@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::machine::Store;
 use super::messages::ClientId;
 use super::{ClientNo, Outbox, Reply, Request, Resume};
-use crate::cluster::{NodeName, Span};
+use crate::cluster::{Duration, NodeName};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Link {
@@ -18,7 +18,7 @@ pub(super) struct Link {
     #[serde(default)]
     backlog: u64,
     unheard: Outbox<(ClientNo, Reply)>,
-    detached_at: Option<Span>,
+    detached_at: Option<Duration>,
 }
 
 pub(super) type Links = BTreeMap<NodeName, Link>;
@@ -63,7 +63,7 @@ impl Store {
     /// An endpoint cannot go on if a power cut has taken some of what it was told.
     pub(super) fn attach(
         &mut self,
-        now: Span,
+        now: Duration,
         node: &NodeName,
         Resume {
             epoch,
@@ -93,13 +93,13 @@ impl Store {
         }
     }
 
-    pub(super) fn detach(&mut self, now: Span, node: &NodeName) {
+    pub(super) fn detach(&mut self, now: Duration, node: &NodeName) {
         if let Some(link) = self.links.get_mut(node) {
             link.detached_at = Some(now);
         }
     }
 
-    pub(super) fn restart(&mut self, now: Span) {
+    pub(super) fn restart(&mut self, now: Duration) {
         self.links
             .values_mut()
             .for_each(|link| link.detached_at = Some(now));
@@ -110,7 +110,7 @@ impl Store {
     /// Requests that have been applied already are passed over.
     pub(super) fn take_batch(
         &mut self,
-        now: Span,
+        now: Duration,
         node: &NodeName,
         (first, heard): (u64, u64),
         requests: &[(ClientNo, Request)],
@@ -137,7 +137,7 @@ impl Store {
     }
 
     /// Says whether any endpoint had been away for longer than the store's patience.
-    pub(super) fn forget_the_lost(&mut self, now: Span) -> bool {
+    pub(super) fn forget_the_lost(&mut self, now: Duration) -> bool {
         let is_lost = |link: &Link| {
             link.detached_at
                 .is_some_and(|at| now - at > self.spec.patience)
@@ -152,7 +152,7 @@ impl Store {
         !lost.is_empty()
     }
 
-    fn forget(&mut self, now: Span, node: &NodeName) {
+    fn forget(&mut self, now: Duration, node: &NodeName) {
         let clients: Vec<_> = self
             .clients
             .keys()

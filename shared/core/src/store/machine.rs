@@ -14,7 +14,7 @@ use super::waits::{Goal, Wait, Waits};
 use super::{
     Blob, ClientNo, Input, MAX_CLIENTS, MAX_MESSAGE, Process, Protocol, Reply, Request, Spec,
 };
-use crate::cluster::{NodeName, Span};
+use crate::cluster::{Duration, NodeName};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Client {
@@ -34,7 +34,7 @@ pub struct Store {
     pub(super) clients: BTreeMap<ClientId, Client>,
     pub(super) links: Links,
     /// When the last client left, until the era ends.
-    pub(super) deserted_at: Option<Span>,
+    pub(super) deserted_at: Option<Duration>,
     #[serde(default)]
     pub(super) jobs: Jobs,
     /// The first key of an earlier era that a client has used. It is kept until the next job begins.
@@ -64,7 +64,7 @@ impl Store {
 
     /// Says whether the state has changed. If so, the input must be in the journal before any
     /// reply leaves.
-    pub fn apply(&mut self, now: Span, input: &Input) -> bool {
+    pub fn apply(&mut self, now: Duration, input: &Input) -> bool {
         match input {
             Input::Local { client, request } => {
                 return self.take(now, &ClientId(self.spec.home.clone(), *client), request);
@@ -130,7 +130,7 @@ impl Store {
     }
 
     /// Says whether the state has changed.
-    pub(super) fn take(&mut self, now: Span, client: &ClientId, request: &Request) -> bool {
+    pub(super) fn take(&mut self, now: Duration, client: &ClientId, request: &Request) -> bool {
         let result = match request {
             Request::Open { protocol } => self.open(client, *protocol).map(|()| true),
             _ if !self.clients.contains_key(client) => Ok(false),
@@ -151,7 +151,7 @@ impl Store {
 
     fn carry_out(
         &mut self,
-        now: Span,
+        now: Duration,
         client: &ClientId,
         request: &Request,
     ) -> Result<bool, String> {
@@ -325,7 +325,7 @@ impl Store {
         Ok(())
     }
 
-    pub(super) fn close(&mut self, now: Span, client: &ClientId) {
+    pub(super) fn close(&mut self, now: Duration, client: &ClientId) {
         match self
             .remove_client(client)
             .filter(|_| self.clients.is_empty())
@@ -342,7 +342,7 @@ impl Store {
         self.clients.remove(client)
     }
 
-    fn refuse(&mut self, now: Span, client: &ClientId, cause: String) {
+    fn refuse(&mut self, now: Duration, client: &ClientId, cause: String) {
         self.reply(client, Reply::Refused { cause });
         self.close(now, client);
     }
@@ -396,7 +396,7 @@ impl Store {
     }
 
     /// Says whether the client has to wait.
-    fn wait(&mut self, now: Span, client: &ClientId, keys: &[Blob]) -> Result<bool, String> {
+    fn wait(&mut self, now: Duration, client: &ClientId, keys: &[Blob]) -> Result<bool, String> {
         let missing = || keys.iter().filter(|key| !self.table.has(key));
         if missing().next().is_none() {
             return Ok(false);
@@ -427,7 +427,7 @@ impl Store {
     }
 
     /// Those at a barrier are refused, since its count is gone. Those who wait for keys go on.
-    fn reset(&mut self, now: Span) {
+    fn reset(&mut self, now: Duration) {
         let is_at_barrier = |wait: &&Wait| !matches!(wait.goals.first(), Some(Goal::Key { .. }));
         let stranded: Vec<_> = self
             .waits

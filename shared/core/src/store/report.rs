@@ -6,7 +6,7 @@ use super::machine::Store;
 use super::table::Archived;
 use super::waits::{Goal, Wait};
 use super::{Absentee, Awaited, Contents, Gathering, KeyStatus, Protocol, Waiter};
-use crate::cluster::{NodeName, Span};
+use crate::cluster::{Duration, NodeName};
 
 /// A wait is listed under this many of the keys that it lacks.
 const KEYS_OF_A_WAIT: usize = 16;
@@ -38,7 +38,7 @@ impl Detail {
 
 impl Store {
     /// `nodes` are all of the cluster's.
-    pub fn report(&self, now: Span, nodes: &[NodeName], detail: Detail) -> Contents {
+    pub fn report(&self, now: Duration, nodes: &[NodeName], detail: Detail) -> Contents {
         let table = &self.table;
         let entries = table.entries.iter().map(|(key, entry)| KeyStatus {
             key: key.to_string(),
@@ -93,7 +93,7 @@ impl Store {
 
     fn gathering(
         &self,
-        now: Span,
+        now: Duration,
         goal: &Goal,
         waits: &[&Wait],
         nodes: &[NodeName],

@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{MAX_CLIENTS, Process, Protocol};
-use crate::cluster::{NodeName, Span, StoreName};
+use crate::cluster::{Duration, NodeName, StoreName};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Spec {
@@ -28,7 +28,7 @@ pub struct Spec {
     /// The most on each endpoint.
     pub connections: usize,
     /// How long a client is kept waiting while its endpoint and the home are apart.
-    pub patience: Span,
+    pub patience: Duration,
 }
 
 /// An address's own CBOR form cannot be read back from within a tagged message.
@@ -60,7 +60,7 @@ impl Spec {
             world_size: None,
             memory: 256 << 20,
             connections: 4_096,
-            patience: Span::secs(300),
+            patience: Duration::from_secs(300),
         }
     }
 
@@ -86,7 +86,7 @@ impl Spec {
             ))
         } else if !(1 << 10..=2 << 30).contains(&self.memory) {
             Err("a store's memory is from 1KiB to 2GiB".to_owned())
-        } else if self.patience < Span::secs(1) {
+        } else if self.patience < Duration::from_secs(1) {
             Err("a store's patience is 1s or more".to_owned())
         } else {
             Ok(())
@@ -130,7 +130,7 @@ pub struct EndpointStatus {
     pub is_port_taken: bool,
     pub clients: usize,
     /// For how long it has been out of touch with the home.
-    pub apart_for: Option<Span>,
+    pub apart_for: Option<Duration>,
     /// The last, if it was in the last minute.
     pub refusal: Option<Refusal>,
 }
@@ -202,7 +202,7 @@ pub struct Waiter {
     #[serde(flatten)]
     pub process: Process,
     pub protocol: Protocol,
-    pub seconds: Span,
+    pub seconds: Duration,
     /// Its endpoint is in touch with the home.
     pub reachable: bool,
 }
@@ -215,10 +215,10 @@ pub struct Absentee {
 }
 
 impl Gathering {
-    pub fn longest(&self) -> Span {
+    pub fn longest(&self) -> Duration {
         self.waiters
             .first()
-            .map_or(Span::ZERO, |first| first.seconds)
+            .map_or(Duration::ZERO, |first| first.seconds)
     }
 }
 

@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::cluster::{NodeName, Span};
+use crate::cluster::{Duration, NodeName};
 
 fn node(name: &str) -> NodeName {
     name.parse().unwrap()
@@ -60,7 +60,7 @@ fn store() -> Store {
 
 fn ask(store: &mut Store, client: u64, request: Request) -> Vec<(u64, Reply)> {
     store.apply(
-        Span::ZERO,
+        Duration::ZERO,
         &Input::Local {
             client: ClientNo(client),
             request,
@@ -81,7 +81,7 @@ fn released(store: &mut Store, client: u64, request: Request) -> Vec<u64> {
 
 fn attach(store: &mut Store, epoch: u64, confirmed: u64, heard: u64) {
     store.apply(
-        Span::ZERO,
+        Duration::ZERO,
         &Input::Attach {
             node: node("n1"),
             resume: Resume {
@@ -109,7 +109,11 @@ fn from_n1(first: u64, requests: &[Request]) -> Input {
 }
 
 fn report(store: &Store) -> Contents {
-    store.report(Span::secs(7), &["n0", "n1", "n2"].map(node), Detail::FULL)
+    store.report(
+        Duration::from_secs(7),
+        &["n0", "n1", "n2"].map(node),
+        Detail::FULL,
+    )
 }
 
 const OPEN: Request = Request::Open {
@@ -152,14 +156,14 @@ fn a_cupy_waiter_that_left_while_the_home_was_away_never_counts() {
         heard: 0,
     };
     store.apply(
-        Span::ZERO,
+        Duration::ZERO,
         &Input::Attach {
             node: node("n1"),
             resume,
         },
     );
-    store.apply(Span::ZERO, &from_n1(0, &[OPEN, Request::Gather]));
-    store.apply(Span::ZERO, &from_n1(2, &[Request::Close]));
+    store.apply(Duration::ZERO, &from_n1(0, &[OPEN, Request::Gather]));
+    store.apply(Duration::ZERO, &from_n1(2, &[Request::Close]));
     assert_eq!(released(&mut store, 1, Request::Gather), [0, 1]);
 }
 
@@ -226,8 +230,8 @@ fn a_waiter_that_has_left_or_is_out_of_reach_does_not_count_for_cupy() {
     ask(&mut store, 0, Request::Gather);
     ask(&mut store, 0, Request::Close);
     attach(&mut store, 1, 0, 0);
-    store.apply(Span::ZERO, &from_n1(0, &[OPEN, Request::Gather]));
-    store.apply(Span::ZERO, &Input::Detach { node: node("n1") });
+    store.apply(Duration::ZERO, &from_n1(0, &[OPEN, Request::Gather]));
+    store.apply(Duration::ZERO, &Input::Detach { node: node("n1") });
     assert_eq!(released(&mut store, 1, Request::Gather), NOBODY);
     assert_eq!(report(&store).gatherings[0].missing, [node("n1")]);
     attach(&mut store, 1, 2, 0);
@@ -248,10 +252,10 @@ fn a_request_that_comes_twice_is_applied_once_and_its_reply_is_kept() {
         },
     );
     attach(&mut store, 1, 0, 0);
-    store.apply(Span::ZERO, &from_n1(0, &[OPEN, add.clone()]));
-    store.apply(Span::ZERO, &from_n1(1, &[add.clone(), add.clone()]));
+    store.apply(Duration::ZERO, &from_n1(0, &[OPEN, add.clone()]));
+    store.apply(Duration::ZERO, &from_n1(1, &[add.clone(), add.clone()]));
     assert!(
-        !store.apply(Span::ZERO, &from_n1(4, &[add])),
+        !store.apply(Duration::ZERO, &from_n1(4, &[add])),
         "one is missing before it"
     );
     let totals = [1, 2].map(|number| (ClientNo(0), Reply::Number { number }));
@@ -264,15 +268,15 @@ fn an_endpoint_that_was_told_more_than_the_store_knows_or_stays_away_is_given_up
         |store| attach(store, 1, 3, 0),
         |store| attach(store, 1, 2, 1),
         |store| {
-            store.apply(Span::ZERO, &Input::Detach { node: node("n1") });
-            assert!(!store.apply(Span::secs(299), &Input::Tick));
-            assert!(store.apply(Span::secs(301), &Input::Tick));
+            store.apply(Duration::ZERO, &Input::Detach { node: node("n1") });
+            assert!(!store.apply(Duration::from_secs(299), &Input::Tick));
+            assert!(store.apply(Duration::from_secs(301), &Input::Tick));
         },
     ];
     for way in ways {
         let mut store = empty_store();
         attach(&mut store, 1, 0, 0);
-        store.apply(Span::ZERO, &from_n1(0, &[OPEN, wait("k")]));
+        store.apply(Duration::ZERO, &from_n1(0, &[OPEN, wait("k")]));
         way(&mut store);
         assert_eq!(
             (store.applied(&node("n1")), report(&store).waiting),
@@ -314,7 +318,7 @@ fn seen_by_a_newcomer(store: &mut Store, names: &[&str]) -> Vec<bool> {
 fn the_next_job_sees_only_what_the_operator_set_between_jobs() {
     let by_operator = |store: &mut Store, name| {
         let (key, value) = (key(name), "1".into());
-        store.apply(Span::ZERO, &Input::Set { key, value });
+        store.apply(Duration::ZERO, &Input::Set { key, value });
     };
     let mut store = empty_store();
     by_operator(&mut store, "setting");
@@ -351,9 +355,9 @@ fn a_restart_ends_no_job_until_its_processes_are_gone_or_stay_away() {
         };
         ask(&mut store, 0, Request::Identify { process });
         ask(&mut store, 0, set("a", "1"));
-        store.apply(Span::ZERO, &Input::Restart);
+        store.apply(Duration::ZERO, &Input::Restart);
         assert_eq!(Vec::from_iter(store.cut_off_processes()), [7]);
-        store.apply(Span::secs(then.0), &then.1);
+        store.apply(Duration::from_secs(then.0), &then.1);
         assert_eq!(seen_by_a_newcomer(&mut store, &["a"]), [is_kept]);
     }
 }
@@ -381,7 +385,7 @@ fn cupy_keeps_its_keys_through_a_pause() {
         ask(&mut store, 0, request);
     }
     assert_eq!(report(&store).leftovers, 0);
-    store.apply(Span::secs(61), &Input::Tick);
+    store.apply(Duration::from_secs(61), &Input::Tick);
     ask(&mut store, 1, cupy);
     let found = ask(&mut store, 1, Request::Fetch { key: key("a") });
     assert!(matches!(found[..], [(1, Reply::Found { .. })]));
@@ -394,7 +398,10 @@ fn the_missing_are_those_connected_and_beyond_them_the_nodes_that_sent_no_one() 
         let mut store = store();
         (0..3).for_each(|client| drop(ask(&mut store, client, barrier(size))));
         let gathering = &report(&store).gatherings[0];
-        assert_eq!((gathering.arrived, gathering.longest()), (3, Span::secs(7)));
+        assert_eq!(
+            (gathering.arrived, gathering.longest()),
+            (3, Duration::from_secs(7))
+        );
         assert_eq!(
             gathering.missing,
             missing.into_iter().map(node).collect::<Vec<_>>()
@@ -452,8 +459,8 @@ proptest! {
                 true => Input::Local { client, request },
                 false => Input::Remote { node: node("n1"), first, requests: vec![(client, request)], heard: 0 },
             };
-            if live.apply(Span::ZERO, &input) {
-                rebuilt.apply(Span::ZERO, &input);
+            if live.apply(Duration::ZERO, &input) {
+                rebuilt.apply(Duration::ZERO, &input);
             }
             live.local.clear();
             rebuilt.local.clear();

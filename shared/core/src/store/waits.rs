@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Blob;
 use super::messages::{ClientId, weight};
-use crate::cluster::Span;
+use crate::cluster::Duration;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -24,7 +24,7 @@ pub(super) enum Goal {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Wait {
     pub client: ClientId,
-    pub since: Span,
+    pub since: Duration,
     /// Those that it still lacks.
     pub goals: BTreeSet<Goal>,
     /// A barrier's.

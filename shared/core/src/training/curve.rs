@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{Moment, RunName, Span};
+use crate::cluster::{Duration, Moment, RunName};
 
 /// With this many points, neighbours are merged, and each covers twice the time.
 const MAX_POINTS: usize = 128;
-const NARROWEST: Span = Span::secs(1);
+const NARROWEST: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Point {
@@ -19,11 +19,11 @@ pub struct Point {
 pub struct Curve {
     pub run: RunName,
     /// The time that each point covers.
-    pub width: Span,
+    pub width: Duration,
     /// Oldest first.
     pub points: Vec<Point>,
     /// Since the last point ended.
-    pub ended_ago: Span,
+    pub ended_ago: Duration,
     /// Over the last few seconds, however wide the points have grown.
     pub loss: Option<f32>,
     pub rate: Option<f32>,
@@ -53,7 +53,7 @@ impl Sums {
 
 pub struct Recorder {
     began: Moment,
-    width: Span,
+    width: Duration,
     buckets: Vec<Sums>,
     /// What has come since the latest figures were taken, and when they were.
     fresh: (Sums, Moment),
@@ -61,11 +61,11 @@ pub struct Recorder {
     rate: Option<f32>,
     /// When the latest samples came, and how long they had taken.
     pub last: Moment,
-    took: Span,
+    took: Duration,
 }
 
 impl Recorder {
-    const LATEST_EVERY: Span = Span::secs(2);
+    const LATEST_EVERY: Duration = Duration::from_secs(2);
 
     pub fn new(now: Moment) -> Self {
         Self {
@@ -76,12 +76,12 @@ impl Recorder {
             loss: None,
             rate: None,
             last: now,
-            took: Span::ZERO,
+            took: Duration::ZERO,
         }
     }
 
     /// The samples were computed over the last `took`. What is not finite is left out.
-    pub fn record(&mut self, now: Moment, took: Span, samples: f64, loss: Option<f64>) {
+    pub fn record(&mut self, now: Moment, took: Duration, samples: f64, loss: Option<f64>) {
         while self.position(now) >= MAX_POINTS as f64 {
             let merge = |pair: &[Sums]| pair.iter().copied().fold(Sums::default(), Sums::plus);
             self.buckets = self.buckets.chunks(2).map(merge).collect();
@@ -99,7 +99,7 @@ impl Recorder {
             losses: loss.map_or(0.0, |_| share),
         };
         let end = self.position(now);
-        let start = (end - took.as_secs() / self.width.as_secs()).max(0.0);
+        let start = (end - took.as_secs_f64() / self.width.as_secs_f64()).max(0.0);
         self.buckets.resize(end as usize + 1, Sums::default());
         for (bucket, index) in self.buckets.iter_mut().zip(0u32..).skip(start as usize) {
             let overlap = end.min(f64::from(index + 1)) - start.max(index.into());
@@ -112,7 +112,7 @@ impl Recorder {
         let (fresh, since) = (self.fresh.0.plus(new(1.0)), self.fresh.1);
         self.fresh.0 = fresh;
         if now - since >= Self::LATEST_EVERY {
-            self.rate = Some((fresh.samples / (now - since).as_secs()) as f32);
+            self.rate = Some((fresh.samples / (now - since).as_secs_f64()) as f32);
             self.loss = fresh.loss().or(self.loss);
             self.fresh = (Sums::default(), now);
         }
@@ -152,14 +152,14 @@ impl Recorder {
     }
 
     fn position(&self, now: Moment) -> f64 {
-        (now - self.began).as_secs() / self.width.as_secs()
+        (now - self.began).as_secs_f64() / self.width.as_secs_f64()
     }
 }
 
 /// A run at one moment.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Sample {
-    pub ago: Span,
+    pub ago: Duration,
     /// The mean over the nodes, by their samples.
     pub loss: Option<f64>,
     /// Samples a second, of all nodes.
@@ -168,26 +168,27 @@ pub struct Sample {
 
 /// The nodes' curves as one, oldest first. Each comes with its age. It ends where the first of
 /// those that are still `growing` does, so that late news does not look like a slump.
-pub fn resample(curves: &[(&Curve, Span, bool)], columns: usize) -> Vec<Sample> {
-    let end = |&(curve, age, _): &(&Curve, Span, bool)| curve.ended_ago + age;
-    let start = |of: &(&Curve, Span, bool)| end(of) + of.0.width * of.0.points.len() as f64;
+pub fn resample(curves: &[(&Curve, Duration, bool)], columns: usize) -> Vec<Sample> {
+    let end = |&(curve, age, _): &(&Curve, Duration, bool)| curve.ended_ago + age;
+    let start = |of: &(&Curve, Duration, bool)| end(of) + of.0.width * of.0.points.len() as f64;
     let drawn = curves.iter().filter(|(curve, ..)| !curve.points.is_empty());
     let (Some(oldest), Some(newest)) =
         (drawn.clone().map(start).max(), drawn.clone().map(end).min())
     else {
         return Vec::new();
     };
-    let fresh = |ended: &Span| *ended < newest + (oldest - newest) * 0.2 + Span::secs(5);
+    let fresh =
+        |ended: &Duration| *ended < newest + (oldest - newest) * 0.2 + Duration::from_secs(5);
     let growing = drawn.clone().filter(|(.., growing)| *growing).map(end);
     let newest = growing.filter(fresh).max().unwrap_or(newest);
     let sample = |column: usize| {
         let ago = oldest - (oldest - newest) * ((column as f64 + 0.5) / columns as f64);
         let (mut rate, mut loss, mut weights) = (0.0, 0.0, 0.0);
         for of in drawn.clone().filter(|of| start(of) >= ago) {
-            let width = of.0.width.max(NARROWEST).as_secs();
+            let width = of.0.width.max(NARROWEST).as_secs_f64();
             let Some(point) =
                 of.0.points
-                    .get(((start(of) - ago).as_secs() / width) as usize)
+                    .get(((start(of) - ago).as_secs_f64() / width) as usize)
             else {
                 continue;
             };
@@ -213,11 +214,11 @@ mod tests {
 
     /// A step of 30 samples every 3 seconds, with a loss that falls from 1 to 0.
     fn steady(from: u64, until: u64, now: u64) -> Curve {
-        let at = |second| Moment::START + Span::secs(second);
+        let at = |second| Moment::START + Duration::from_secs(second);
         let mut recorder = Recorder::new(at(from));
         for second in (from + 3..=until).step_by(3) {
             let loss = 1.0 - second as f64 / now as f64;
-            recorder.record(at(second), Span::secs(3), 30.0, Some(loss));
+            recorder.record(at(second), Duration::from_secs(3), 30.0, Some(loss));
         }
         recorder.curve(at(now), "r".parse().unwrap())
     }
@@ -231,7 +232,7 @@ mod tests {
             );
             assert_eq!(curve.rate, Some(10.0));
             for point in &curve.points {
-                assert!((f64::from(point.samples) / curve.width.as_secs() - 10.0).abs() < 1e-3);
+                assert!((f64::from(point.samples) / curve.width.as_secs_f64() - 10.0).abs() < 1e-3);
             }
         }
     }
@@ -246,7 +247,10 @@ mod tests {
     fn the_rates_of_nodes_add_up_while_each_trains() {
         let (all_along, late) = (steady(0, 900, 900), steady(450, 900, 900));
         let samples = resample(
-            &[(&all_along, Span::ZERO, true), (&late, Span::ZERO, true)],
+            &[
+                (&all_along, Duration::ZERO, true),
+                (&late, Duration::ZERO, true),
+            ],
             4,
         );
         let rates: Vec<_> = samples.iter().map(|sample| sample.rate.round()).collect();

@@ -2,7 +2,7 @@
 
 use zwerm_core::averaging::commit::Standing;
 use zwerm_core::averaging::{Exchange, Message, Output, Stored};
-use zwerm_core::cluster::{DetectorConfig, Span};
+use zwerm_core::cluster::{DetectorConfig, Duration};
 
 use super::chronicle::State;
 use super::scenario::Fault;
@@ -24,7 +24,7 @@ impl World {
         }
         match input {
             Input::Beat(beat) => {
-                agent.detector.watch(now, |_| true, Span::ZERO);
+                agent.detector.watch(now, |_| true, Duration::ZERO);
                 agent.detector.tick(now);
                 let next = Event::Input(index, Some(agent.id.clone()), Input::Beat((beat + 1) % 4));
                 self.after(DetectorConfig::default().heartbeat * 0.25, next);
@@ -66,7 +66,7 @@ impl World {
                 }
                 Output::CardsChanged => self.announce(index),
                 Output::RecordsChanged => {
-                    let delay = up_to(&mut self.rng, Span::millis(100));
+                    let delay = up_to(&mut self.rng, Duration::from_millis(100));
                     self.after(delay, Event::Save(index, id));
                 }
                 Output::Exchange(exchange) => self.begin_exchange(index, exchange),
@@ -132,7 +132,7 @@ impl World {
             return Ok(());
         };
         *left = left.saturating_sub(1);
-        let is_sudden = |(_, fault): &(Span, Fault)| !matches!(fault, Fault::StopAgent(_));
+        let is_sudden = |(_, fault): &(Duration, Fault)| !matches!(fault, Fault::StopAgent(_));
         match *left == 0 && self.faults.front().is_some_and(is_sudden) {
             true => self.strike_next(),
             false => Ok(()),

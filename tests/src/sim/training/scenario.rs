@@ -1,15 +1,15 @@
 //! What a seed decides before the first event.
 
 use rand::RngExt;
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::Duration;
 
 use crate::sim::faults::two_of;
 use crate::sim::scenario::{Rng, up_to};
 
 /// By then the run has had rounds.
-pub const FIRST_FAULT: Span = Span::secs(8);
-const STORM: Span = Span::secs(40);
-pub const LONG_SPLIT: Span = Span::secs(25);
+pub const FIRST_FAULT: Duration = Duration::from_secs(8);
+const STORM: Duration = Duration::from_secs(40);
+pub const LONG_SPLIT: Duration = Duration::from_secs(25);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Weather {
@@ -33,7 +33,7 @@ pub enum Fault {
     CrashAgent(usize),
     /// As SIGTERM does.
     StopAgent(usize),
-    FreezeAgent(usize, Span),
+    FreezeAgent(usize, Duration),
     StartAgent(usize),
     KillTrainer(usize),
     StartTrainer(usize, Start),
@@ -52,10 +52,10 @@ pub enum Start {
 pub struct Scenario {
     pub weather: Weather,
     pub nodes: usize,
-    pub delay: Span,
+    pub delay: Duration,
     pub loss: f64,
     /// Those that come at one time strike together.
-    pub faults: Vec<(Span, Fault)>,
+    pub faults: Vec<(Duration, Fault)>,
     /// A fault that is due waits for this many reports about a result, and so strikes in mid-commit.
     pub aim: Option<usize>,
 }
@@ -78,23 +78,26 @@ impl Scenario {
         };
         let mut faults = Vec::new();
         for node in 0..nodes {
-            faults.push((Span::ZERO, Fault::StartAgent(node)));
+            faults.push((Duration::ZERO, Fault::StartAgent(node)));
             faults.push(match node < founders {
-                true => (Span::secs(2), Fault::StartTrainer(node, Start::Nothing)),
+                true => (
+                    Duration::from_secs(2),
+                    Fault::StartTrainer(node, Start::Nothing),
+                ),
                 false => (
                     FIRST_FAULT + up_to(rng, STORM),
                     Fault::StartTrainer(node, start(rng)),
                 ),
             });
         }
-        let at = FIRST_FAULT + up_to(rng, Span::secs(2));
+        let at = FIRST_FAULT + up_to(rng, Duration::from_secs(2));
         match weather {
             Weather::Split => {
                 let side = rng.random_range(1..(1 << nodes) - 1);
                 faults.extend([(at, Fault::Split(side)), (at + LONG_SPLIT, Fault::Heal)]);
             }
             Weather::Blackout => (0..nodes).for_each(|node| {
-                let back = at + Span::secs(2) + up_to(rng, Span::secs(8));
+                let back = at + Duration::from_secs(2) + up_to(rng, Duration::from_secs(8));
                 faults.extend(reboot(node, at, back, Start::OwnCheckpoint));
             }),
             Weather::Cuts | Weather::Chaos => {
@@ -113,7 +116,7 @@ impl Scenario {
         Self {
             weather,
             nodes,
-            delay: Span::millis([1, 20, 100][rng.random_range(0..3)]),
+            delay: Duration::from_millis([1, 20, 100][rng.random_range(0..3)]),
             loss: [0.0, 0.02, 0.15][rng.random_range(0..3)] * f64::from(is_rough),
             faults,
             aim: rng
@@ -127,35 +130,38 @@ fn start(rng: &mut Rng) -> Start {
     [Start::Nothing, Start::OwnCheckpoint, Start::Stray][rng.random_range(0..3)]
 }
 
-fn reboot(node: usize, at: Span, back: Span, start: Start) -> [(Span, Fault); 4] {
+fn reboot(node: usize, at: Duration, back: Duration, start: Start) -> [(Duration, Fault); 4] {
     [
         (at, Fault::CrashAgent(node)),
         (at, Fault::KillTrainer(node)),
         (back, Fault::StartAgent(node)),
-        (back + Span::secs(1), Fault::StartTrainer(node, start)),
+        (
+            back + Duration::from_secs(1),
+            Fault::StartTrainer(node, start),
+        ),
     ]
 }
 
-fn succession(rng: &mut Rng, nodes: usize) -> Vec<(Span, Fault)> {
+fn succession(rng: &mut Rng, nodes: usize) -> Vec<(Duration, Fault)> {
     let newcomers = (1 << nodes) - 4;
     let cut = match rng.random_bool(0.5) {
         true => Fault::Cut(newcomers, newcomers),
         false => Fault::Cut(1 << rng.random_range(2..nodes), (1 << nodes) - 1),
     };
     let end = FIRST_FAULT + STORM + LONG_SPLIT;
-    let cut_at = FIRST_FAULT + up_to(rng, Span::secs(10));
+    let cut_at = FIRST_FAULT + up_to(rng, Duration::from_secs(10));
     let mut faults = vec![(cut_at, cut), (end, Fault::Heal)];
     for node in 0..2 {
-        let at = FIRST_FAULT + Span::secs(4) + up_to(rng, Span::secs(4));
+        let at = FIRST_FAULT + Duration::from_secs(4) + up_to(rng, Duration::from_secs(4));
         faults.push((at, Fault::KillTrainer(node)));
         faults.push((at + up_to(rng, end), Fault::StartTrainer(node, start(rng))));
     }
     faults
 }
 
-fn trouble(rng: &mut Rng, nodes: usize, kills: bool) -> Vec<(Span, Fault)> {
+fn trouble(rng: &mut Rng, nodes: usize, kills: bool) -> Vec<(Duration, Fault)> {
     let at = FIRST_FAULT + up_to(rng, STORM);
-    let lasts = Span::millis(200) + up_to(rng, LONG_SPLIT);
+    let lasts = Duration::from_millis(200) + up_to(rng, LONG_SPLIT);
     let ((one, other), side) = (two_of(rng, nodes), rng.random_range(1..(1 << nodes) - 1));
     let (first, then) = match rng.random_range(0..if kills { 13 } else { 8 }) {
         0..3 => (Fault::Split(side), Fault::Heal),
@@ -173,7 +179,14 @@ fn trouble(rng: &mut Rng, nodes: usize, kills: bool) -> Vec<(Span, Fault)> {
         ),
         10 | 11 => return reboot(one, at, at + lasts, start(rng)).into(),
         _ => {
-            let each = |node| reboot(node, at, at + Span::secs(1) + up_to(rng, lasts), start(rng));
+            let each = |node| {
+                reboot(
+                    node,
+                    at,
+                    at + Duration::from_secs(1) + up_to(rng, lasts),
+                    start(rng),
+                )
+            };
             return (0..nodes).flat_map(each).collect();
         }
     };

@@ -8,7 +8,7 @@ use zwerm_core::averaging::{
     FaultKind, Footing, Lineage, MemberSpec, Outcome, Quorum, Resume, Resumes, Round, StepOptions,
     StepStatus,
 };
-use zwerm_core::cluster::{Branch, MemberId, MemberName, Position, RunName, Span};
+use zwerm_core::cluster::{Branch, Duration, MemberId, MemberName, Position, RunName};
 use zwerm_core::tensor::{Dtype, Layout};
 
 use super::chronicle::State;
@@ -20,7 +20,7 @@ use crate::sim::promises::promise;
 use crate::sim::scenario::{COMPUTE, up_to};
 use crate::sim::surroundings::index_of;
 
-const RETRY: Span = Span::millis(200);
+const RETRY: Duration = Duration::from_millis(200);
 const STRAY: u64 = 1;
 
 pub struct Trainer {
@@ -33,7 +33,7 @@ pub struct Trainer {
     pub parked: Vec<Parcel>,
     /// As the slate in its shared memory would say.
     pub mean_is_whole: bool,
-    pub last_commit: Span,
+    pub last_commit: Duration,
     name: Option<MemberName>,
     is_stepping: bool,
     unsure: bool,
@@ -75,7 +75,7 @@ impl Trainer {
             transfer: None,
             parked: Vec::new(),
             mean_is_whole: false,
-            last_commit: Span::ZERO,
+            last_commit: Duration::ZERO,
             name: None,
             is_stepping: false,
             unsure: false,
@@ -121,14 +121,14 @@ impl World {
         Ok(())
     }
 
-    pub fn wake_after(&mut self, index: usize, pause: Span) {
+    pub fn wake_after(&mut self, index: usize, pause: Duration) {
         if let Some(trainer) = &self.hosts[index].trainer {
             self.after(pause, Event::Trainer(index, trainer.life));
         }
     }
 
     /// Returns when to go on, unless it has begun a step.
-    fn act(&mut self, index: usize) -> Result<Option<Span>, Violation> {
+    fn act(&mut self, index: usize) -> Result<Option<Duration>, Violation> {
         let host = &mut self.hosts[index];
         let (Some(agent), Some(trainer)) = (&mut host.agent, &mut host.trainer) else {
             return Ok(Some(RETRY));
@@ -147,12 +147,12 @@ impl World {
             };
             let card = machine.attach(now, spec).map_err(|why| why.to_string())?;
             (trainer.member, trainer.name) = (Some(card.id), Some(card.name));
-            return Ok(Some(Span::millis(700)));
+            return Ok(Some(Duration::from_millis(700)));
         };
         let outlook = machine.outlook(&member).map_err(|why| why.to_string())?;
         if outlook.footing != Footing::Level {
             if !std::mem::replace(&mut trainer.follows, true) {
-                return Ok(Some(up_to(&mut self.rng, Span::millis(600))));
+                return Ok(Some(up_to(&mut self.rng, Duration::from_millis(600))));
             }
             let donors = outlook.donors.iter().map(|card| &card.id.node.name);
             let sources: Vec<_> = donors.chain(&outlook.keepers).map(index_of).collect();
@@ -160,7 +160,7 @@ impl World {
             return Ok(Some(RETRY));
         }
         if std::mem::take(&mut trainer.follows) {
-            return Ok(Some(Span::ZERO));
+            return Ok(Some(Duration::ZERO));
         }
         let file = match std::mem::replace(&mut trainer.to_load, Start::Nothing) {
             Start::Nothing => None,
@@ -180,7 +180,7 @@ impl World {
                     file.position.round
                 ),
             }
-            return Ok(Some(Span::ZERO));
+            return Ok(Some(Duration::ZERO));
         }
         trainer.tensors = self.rng.random::<f64>().to_le_bytes();
         (trainer.is_stepping, trainer.mean_is_whole) = (true, false);

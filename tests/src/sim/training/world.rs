@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use rand::RngExt;
 use zwerm_core::averaging::{Quorum, RunRecord, commit};
-use zwerm_core::cluster::{MemberId, NodeId, Span};
+use zwerm_core::cluster::{Duration, MemberId, NodeId};
 
 use super::chronicle::{Chronicle, State, Tally};
 use super::scenario::{FIRST_FAULT, Fault, LONG_SPLIT, Scenario, Weather};
@@ -17,9 +17,9 @@ use crate::sim::scenario::Rng;
 use crate::sim::surroundings::Input;
 
 /// This long after the last fault, all trainers must have had a round together.
-const RECOVERY_LIMIT: Span = Span::secs(300);
+const RECOVERY_LIMIT: Duration = Duration::from_secs(300);
 /// A fault that is aimed at a commit strikes after this long without one.
-const AIM_LIMIT: Span = Span::secs(2);
+const AIM_LIMIT: Duration = Duration::from_secs(2);
 
 pub enum Event {
     /// The next faults are due. They are known by how many are left.
@@ -45,20 +45,20 @@ pub struct Host {
 
 pub struct World {
     pub rng: Rng,
-    pub now: Span,
+    pub now: Duration,
     pub quorum: Quorum,
     pub hosts: Vec<Host>,
     pub network: Network,
     pub chronicle: Chronicle,
     /// The life of the trainer behind each voter.
     pub lives: BTreeMap<MemberId, u64>,
-    pub faults: VecDeque<(Span, Fault)>,
+    pub faults: VecDeque<(Duration, Fault)>,
     /// The reports that the next faults still wait for.
     pub countdown: Option<usize>,
     scenario: Scenario,
-    queue: BTreeMap<(Span, u64), Event>,
+    queue: BTreeMap<(Duration, u64), Event>,
     serial: u64,
-    last_fault: Span,
+    last_fault: Duration,
     trace: bool,
 }
 
@@ -66,7 +66,7 @@ impl World {
     pub fn new(rng: Rng, scenario: Scenario, quorum: Quorum, trace: bool) -> Self {
         let mut world = Self {
             rng,
-            now: Span::ZERO,
+            now: Duration::ZERO,
             quorum,
             hosts: (0..scenario.nodes).map(|_| Host::default()).collect(),
             network: Network {
@@ -81,11 +81,11 @@ impl World {
             scenario,
             queue: BTreeMap::new(),
             serial: 0,
-            last_fault: Span::ZERO,
+            last_fault: Duration::ZERO,
             trace,
         };
         world.log(format_args!("{:?}", world.scenario));
-        world.after(Span::ZERO, Event::Faults(world.faults.len()));
+        world.after(Duration::ZERO, Event::Faults(world.faults.len()));
         world
     }
 
@@ -110,11 +110,11 @@ impl World {
 
     pub fn log(&self, what: std::fmt::Arguments) {
         if self.trace {
-            println!("{:10.6} {what}", self.now.as_secs());
+            println!("{:10.6} {what}", self.now.as_secs_f64());
         }
     }
 
-    pub fn after(&mut self, delay: Span, event: Event) {
+    pub fn after(&mut self, delay: Duration, event: Event) {
         self.serial += 1;
         self.queue.insert((self.now + delay, self.serial), event);
     }
@@ -225,7 +225,7 @@ impl World {
             }
             Fault::StartTrainer(index, start) if self.hosts[index].trainer.is_none() => {
                 self.hosts[index].trainer = Some(Trainer::new(self.rng.random(), start));
-                self.wake_after(index, Span::ZERO);
+                self.wake_after(index, Duration::ZERO);
             }
             Fault::StartAgent(_) | Fault::StartTrainer(..) => {}
         }
@@ -248,14 +248,14 @@ impl World {
         if let Some(kept) = host.kept.clone() {
             self.keep(index, &kept);
         }
-        self.after(Span::ZERO, beat);
+        self.after(Duration::ZERO, beat);
     }
 
     fn end_agent(&mut self, index: usize) -> Option<Node> {
         let host = &mut self.hosts[index];
         let agent = host.agent.take();
         if host.trainer.as_mut().is_some_and(Trainer::lose_agent) {
-            self.wake_after(index, Span::ZERO);
+            self.wake_after(index, Duration::ZERO);
         }
         agent
     }

@@ -1,6 +1,6 @@
 //! Who is let in, and the words in which the others are refused.
 
-use zwerm_core::cluster::{Level, NodeName, Span};
+use zwerm_core::cluster::{Duration, Level, NodeName};
 use zwerm_net::{Direction, Ends, Gate, Identity, Peer};
 use zwerm_proto::handshake::{AgentHello, Refusal, RefusalKind};
 
@@ -8,9 +8,9 @@ use super::{CLOSED, Roster, entry_of, key_of, node_key, person_key};
 use crate::clock;
 
 /// Longer than a handshake can take.
-const CLAIM_LIFE: Span = Span::secs(6);
+const CLAIM_LIFE: Duration = Duration::from_secs(6);
 /// A stranger that keeps knocking is logged this often at most.
-const REFUSAL_QUIET: Span = Span::secs(10);
+const REFUSAL_QUIET: Duration = Duration::from_secs(10);
 
 impl Roster {
     pub fn check_unrevoked(&self, holder: &Identity) -> Result<(), Refusal> {

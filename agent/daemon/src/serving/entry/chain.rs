@@ -7,7 +7,7 @@ use std::future::poll_fn;
 use std::task::Poll;
 
 use tokio::sync::OwnedSemaphorePermit;
-use zwerm_core::cluster::{Moment, NodeName, NodeState, Span, list};
+use zwerm_core::cluster::{Duration, Moment, NodeName, NodeState, list};
 use zwerm_core::serving::{Blocks, Hop};
 use zwerm_proto::Failure;
 use zwerm_proto::serving::{FromHop, Mode, Rows, ToHop};
@@ -18,7 +18,7 @@ use crate::clock;
 use crate::serving::TICK;
 
 /// A session's lane is taken to be dead after this silence, even if its node is up.
-const SILENCE: Span = Span::secs(30);
+const SILENCE: Duration = Duration::from_secs(30);
 const SMOOTHING: f64 = 0.2;
 
 pub enum Break {

@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use tokio::sync::mpsc;
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::Duration;
 use zwerm_proto::console::Said;
 use zwerm_proto::serving::{Generation, Mode};
 use zwerm_proto::worker::{Answer, Description, ToWorker};
@@ -20,9 +20,9 @@ use crate::stream::Stream;
 
 /// A request gives up when the head has died under it this often in a row.
 const MAX_HEADS: usize = 3;
-const HEAD_LIMIT: Span = Span::secs(120);
+const HEAD_LIMIT: Duration = Duration::from_secs(120);
 /// A client that has taken no token for this long, with the queue to it full, has left.
-const CLIENT_LIMIT: Span = Span::secs(60);
+const CLIENT_LIMIT: Duration = Duration::from_secs(60);
 
 /// A request's session with the head, which goes on with another head if that one is lost.
 struct Voice<'a> {

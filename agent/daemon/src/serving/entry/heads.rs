@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use tokio::sync::watch;
-use zwerm_core::cluster::{ModelName, Span};
+use zwerm_core::cluster::{Duration, ModelName};
 use zwerm_core::serving::{Fallback, Proof, Server, ServerState};
 use zwerm_proto::worker::Description;
 use zwerm_proto::{Failure, FailureKind};
@@ -16,7 +16,7 @@ use crate::serving::server::{Host, described, is_cpu};
 use crate::serving::{Serving, TICK};
 
 /// A head ends when it has had no request for this long, unless its model has an endpoint here.
-const IDLE_LIMIT: Span = Span::secs(600);
+const IDLE_LIMIT: Duration = Duration::from_secs(600);
 
 pub struct Head(watch::Receiver<Stage>);
 

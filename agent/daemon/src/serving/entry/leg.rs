@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tokio::sync::mpsc;
-use zwerm_core::cluster::{Moment, NodeState, RequestId, Span};
+use zwerm_core::cluster::{Duration, Moment, NodeState, RequestId};
 use zwerm_core::serving::{Hop, Shape};
 use zwerm_proto::peer::Purpose;
 use zwerm_proto::serving::{FromHop, Opening, Rows, ToHop};
@@ -11,7 +11,7 @@ use zwerm_proto::serving::{FromHop, Opening, Rows, ToHop};
 use crate::clock;
 use crate::serving::{Serving, TICK, talk};
 
-const OPEN_LIMIT: Span = Span::secs(10);
+const OPEN_LIMIT: Duration = Duration::from_secs(10);
 const REPLIES: usize = 256;
 
 pub struct Leg {

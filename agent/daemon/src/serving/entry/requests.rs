@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use zwerm_core::cluster::{Level, ModelName, Moment, RequestId, Span};
+use zwerm_core::cluster::{Duration, Level, ModelName, Moment, RequestId};
 use zwerm_core::serving::{Rate, Request};
 use zwerm_proto::Failure;
 
@@ -14,7 +14,7 @@ use crate::serving::Serving;
 /// The most that are announced: the oldest of those under way, and the latest that have ended.
 const SHOWN: usize = 32;
 const KEPT: usize = 8;
-const AFTERLIFE: Span = Span::secs(300);
+const AFTERLIFE: Duration = Duration::from_secs(300);
 
 struct Known {
     request: Request,
@@ -58,7 +58,7 @@ impl Requests {
             waited: if known.request.wait.is_some() {
                 now - known.moved
             } else {
-                Span::ZERO
+                Duration::ZERO
             },
             ..known.request.clone()
         };
@@ -123,7 +123,7 @@ impl Ticket {
     pub fn count_token(&self) {
         let now = clock::now();
         self.with(|Known { request, first, .. }| {
-            let taken = (now - *first.get_or_insert(now)).as_secs();
+            let taken = (now - *first.get_or_insert(now)).as_secs_f64();
             request.rate = (taken > 0.0).then(|| request.tokens as f64 / taken);
             request.tokens += 1;
         });

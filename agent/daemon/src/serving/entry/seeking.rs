@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use futures::future::join_all;
-use zwerm_core::cluster::{Moment, NodeName, NodeState, ServerId, Span, list};
+use zwerm_core::cluster::{Duration, Moment, NodeName, NodeState, ServerId, list};
 use zwerm_core::serving::{Blocks, Hop, Need, Obstacle, Proof, Server, ServerState, Shape, route};
 use zwerm_proto::serving::{FromHop, Mode, Opening};
 use zwerm_proto::{Failure, FailureKind};
@@ -13,12 +13,12 @@ use super::requests::Ticket;
 use crate::clock;
 
 /// How long a request waits: for cache, for a hole that may yet be closed, and for blocks to load.
-const QUEUE_LIMIT: Span = Span::secs(120);
-const HOLE_LIMIT: Span = Span::secs(10);
-const LOAD_LIMIT: Span = Span::secs(600);
+const QUEUE_LIMIT: Duration = Duration::from_secs(120);
+const HOLE_LIMIT: Duration = Duration::from_secs(10);
+const LOAD_LIMIT: Duration = Duration::from_secs(600);
 /// A server that has failed it is left out for this long, by when the announcements tell the rest.
-const AVOIDANCE: Span = Span::secs(2);
-const BUSY: Span = Span::millis(200);
+const AVOIDANCE: Duration = Duration::from_secs(2);
+const BUSY: Duration = Duration::from_millis(200);
 /// It gives up when servers have failed it this often with no progress in between.
 const MAX_LOSSES: u32 = 8;
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use tokio::sync::mpsc;
-use zwerm_core::cluster::{Moment, NodeId, NodeName, NodeState, RequestId, Span};
+use zwerm_core::cluster::{Duration, Moment, NodeId, NodeName, NodeState, RequestId};
 use zwerm_net::Channel;
 use zwerm_proto::peer::Purpose;
 use zwerm_proto::serving::{FromHop, Mode, Opening, Rows, ToHop};
@@ -16,11 +16,11 @@ use crate::clock;
 use crate::serving::pipe::Session;
 use crate::serving::{Serving, talk};
 
-const PULSE: Span = Span::millis(500);
+const PULSE: Duration = Duration::from_millis(500);
 /// A full queue to the next server costs nothing: the entry node then passes the rows on.
 const QUEUE: usize = 256;
 /// A worker is hung if it answers nobody for this long, plus some times its longest step.
-const HANG_LIMIT: Span = Span::secs(30);
+const HANG_LIMIT: Duration = Duration::from_secs(30);
 const HANG_STEPS: f64 = 4.0;
 
 struct Hop {
@@ -244,7 +244,7 @@ impl Hop {
         let seconds = self
             .given
             .front()
-            .map_or(Span::ZERO, |(_, at)| clock::now() - *at);
+            .map_or(Duration::ZERO, |(_, at)| clock::now() - *at);
         self.given.retain(|(end, _)| *end > rows.end);
         if rows.end <= self.opening.known {
             return Ok(None);

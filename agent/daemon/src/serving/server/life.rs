@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use zwerm_core::cluster::{Level, Moment, ServerId, Span};
+use zwerm_core::cluster::{Duration, Level, Moment, ServerId};
 use zwerm_core::serving::{Blocks, Claim, Progress, Proof, Server, ServerState};
 use zwerm_proto::serving::Fit;
 use zwerm_proto::worker::{Description, FromWorker, ToWorker};
@@ -19,7 +19,7 @@ use crate::serving::{Serving, TICK};
 use crate::worker::Restarts;
 
 /// A worker that stays frozen this long is replaced.
-const THAW_LIMIT: Span = Span::secs(60);
+const THAW_LIMIT: Duration = Duration::from_secs(60);
 
 enum End {
     /// Another worker may do better.

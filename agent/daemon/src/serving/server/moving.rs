@@ -3,7 +3,7 @@
 //! It serves the old while it loads the new, and afterwards until others do. If its memory cannot
 //! hold both, it keeps their overlap, lets the requests on the rest finish, and only then loads.
 
-use zwerm_core::cluster::{Level, Moment, Span};
+use zwerm_core::cluster::{Duration, Level, Moment};
 use zwerm_core::serving::{Blocks, Server, ServerState, may_release};
 use zwerm_proto::Failure;
 use zwerm_proto::serving::Fit;
@@ -14,11 +14,11 @@ use crate::clock;
 use crate::serving::Serving;
 
 /// Requests on blocks that must make room are then sent elsewhere.
-const FINISH_LIMIT: Span = Span::secs(120);
+const FINISH_LIMIT: Duration = Duration::from_secs(120);
 /// A former span is dropped after this long, even if nobody else serves it.
-const LINGER_LIMIT: Span = Span::secs(600);
+const LINGER_LIMIT: Duration = Duration::from_secs(600);
 /// A server that could not load its new span stays where it is for this long.
-const AFTER_FAILURE: Span = Span::secs(300);
+const AFTER_FAILURE: Duration = Duration::from_secs(300);
 
 pub struct Mover {
     fit: Fit,

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use tokio::sync::mpsc;
-use zwerm_core::cluster::Span;
+use zwerm_core::cluster::Duration;
 use zwerm_core::serving::{Server, ServerState};
 use zwerm_local::memory;
 use zwerm_proto::serving::{Fit, ServeJob};
@@ -20,7 +20,7 @@ use crate::serving::Serving;
 use crate::serving::pipe::{News, Pipe};
 
 /// Other servers wait while a worker answers, so it has this long.
-const ANSWER_LIMIT: Span = Span::secs(60);
+const ANSWER_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Reservation {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use tokio::sync::mpsc;
-use zwerm_core::cluster::{RunName, Span, count};
+use zwerm_core::cluster::{Duration, RunName, count};
 use zwerm_core::training::{Checkpoint, newest};
 use zwerm_local::ModelFolder;
 use zwerm_proto::command::CommandResult;
@@ -18,7 +18,7 @@ use super::{Checkpoints, THREADS};
 use crate::clock;
 use crate::stream::Stream;
 
-const LOOK_EVERY: Span = Span::millis(50);
+const LOOK_EVERY: Duration = Duration::from_millis(50);
 /// The bytes of a file in one part of an answer.
 const PIECE: usize = 256 << 10;
 

@@ -7,15 +7,15 @@ use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 
-use zwerm_core::cluster::{Level, NodeName, RunName, Span};
+use zwerm_core::cluster::{Duration, Level, NodeName, RunName};
 use zwerm_core::training::{Checkpoint, newest};
 use zwerm_proto::training::CheckpointId;
 
 use super::{Checkpoints, THREADS};
 use crate::clock;
 
-const PAUSE: Span = Span::millis(100);
-const RETRY: Span = Span::secs(2);
+const PAUSE: Duration = Duration::from_millis(100);
+const RETRY: Duration = Duration::from_secs(2);
 
 impl Checkpoints {
     pub(super) async fn keep_reviewing(self: Arc<Self>) {

@@ -4,7 +4,7 @@ use std::io;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
-use zwerm_core::cluster::{NodeName, Span};
+use zwerm_core::cluster::{Duration, NodeName};
 use zwerm_core::training::{BLOCK, Blocks};
 use zwerm_net::Channel;
 use zwerm_proto::frame::Encoding::Cbor;
@@ -15,7 +15,7 @@ use zwerm_proto::training::{CheckpointId, Manifest};
 use super::{Checkpoints, THREADS};
 
 /// A peer that moves no byte for this long is given up on.
-const SILENCE: Span = Span::secs(30);
+const SILENCE: Duration = Duration::from_secs(30);
 
 /// A checkpoint that is on its way here.
 pub(super) struct Download<'a> {

@@ -9,7 +9,7 @@ use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::widgets::Sparkline;
 use zwerm_core::cluster::count;
-use zwerm_core::diagnosis::{Picture, RunGraph};
+use zwerm_core::diagnosis::{ClusterState, RunGraph};
 use zwerm_core::sharing::SpreadPoint;
 
 use self::marks::Scene;
@@ -23,7 +23,7 @@ const HOW_TO: &str = "No run has a graph. Use zwerm.Sharing or zwerm.Optimizer(m
 const FACTS_WIDTH: u16 = 38;
 const MEMBER_WIDTH: u16 = 31;
 
-pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
+pub fn draw(frame: &mut Frame, area: Rect, model: &Model, cluster_state: &ClusterState) {
     let theme = model.theme;
     let Some((run, drawn)) = model.selected_graph().zip(model.drawn.as_ref()) else {
         let inside = panel(frame, area, theme, "Graph");
@@ -33,7 +33,7 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
     let [top, bottom] = Layout::vertical([top, Constraint::Fill(1)]).areas(area);
     let right = Constraint::Length(MEMBER_WIDTH.max(area.width / 3).min(area.width / 2));
     let [left, right] = Layout::horizontal([Constraint::Fill(1), right]).areas(bottom);
-    let inside = panel(frame, top, theme, &title(picture, &run, theme));
+    let inside = panel(frame, top, theme, &title(cluster_state, &run, theme));
     summary(frame, inside, theme, &run, drawn);
 
     let scene = Scene::new(&run, &drawn.graph, model.vertex, theme);
@@ -55,8 +55,8 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
     member::draw(frame, right, &scene, &drawn.facts.cut_vertices);
 }
 
-fn title(picture: &Picture, run: &RunGraph, theme: Theme) -> String {
-    let runs = picture.run_graphs();
+fn title(cluster_state: &ClusterState, run: &RunGraph, theme: Theme) -> String {
+    let runs = cluster_state.run_graphs();
     let others = match runs.iter().position(|other| other.name == run.name) {
         Some(index) if runs.len() > 1 => format!(" (run {} of {})", index + 1, runs.len()),
         _ => String::new(),

@@ -4,7 +4,7 @@ mod heatmap;
 
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
-use zwerm_core::diagnosis::{Picture, ServedModel};
+use zwerm_core::diagnosis::{ClusterState, ServedModel};
 use zwerm_core::serving::Request;
 
 use super::widgets::{Table, Text, fit, input, lines, panel, prose, wrap_toned};
@@ -17,9 +17,9 @@ const HOW_TO: &str = "No model is served. Start one with: zwerm serve start MODE
 /// The heatmap's lines that are not servers', with its frame.
 const HEATMAP_EXTRA: usize = 7;
 
-pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
+pub fn draw(frame: &mut Frame, area: Rect, model: &Model, cluster_state: &ClusterState) {
     let theme = model.theme;
-    let Some(served) = model.served.as_ref().map(|name| picture.model(name)) else {
+    let Some(served) = model.served.as_ref().map(|name| cluster_state.model(name)) else {
         let inside = panel(frame, area, theme, "Serving");
         return prose(frame, inside, theme, &[(HOW_TO.to_owned(), Tone::Faint)]);
     };
@@ -30,7 +30,12 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
     let heights = [map, requests].map(|height| Constraint::Length(height as u16));
     let [top, middle, bottom] =
         Layout::vertical([heights[0], heights[1], Constraint::Fill(1)]).areas(area);
-    let inside = panel(frame, top, theme, &title(picture, &served, area, theme));
+    let inside = panel(
+        frame,
+        top,
+        theme,
+        &title(cluster_state, &served, area, theme),
+    );
     heatmap::draw(frame, inside, theme, &served, model.server.as_ref());
 
     let rate = format!("Requests: {} tokens/s now", show::figure(served.rate));
@@ -50,8 +55,8 @@ pub fn draw(frame: &mut Frame, area: Rect, model: &Model, picture: &Picture) {
     talk(frame, inside, model);
 }
 
-fn title(picture: &Picture, served: &ServedModel, area: Rect, theme: Theme) -> String {
-    let models = picture.models();
+fn title(cluster_state: &ClusterState, served: &ServedModel, area: Rect, theme: Theme) -> String {
+    let models = cluster_state.models();
     let others = match models.iter().position(|other| other.name == served.name) {
         Some(index) if models.len() > 1 => format!(" (model {} of {})", index + 1, models.len()),
         _ => String::new(),

@@ -17,7 +17,7 @@ use super::{
     Exchange, Fault, FaultKind, Gathered, Group, MAX_GROUP, MemberRole, Output, Round, Seat,
     StepOptions, Timer, Traffic, partition,
 };
-use crate::cluster::{MemberName, Moment, NodeId, Span, list};
+use crate::cluster::{Duration, MemberName, Moment, NodeId, list};
 
 /// How an attempt ended.
 pub(super) enum Ending {
@@ -265,7 +265,7 @@ impl Attempt {
             seconds: self
                 .transfer
                 .as_ref()
-                .map_or(Span::ZERO, |transfer| now - transfer.began),
+                .map_or(Duration::ZERO, |transfer| now - transfer.began),
         }
     }
 

@@ -131,7 +131,7 @@ mod tests {
     use crate::averaging::member::Member;
     use crate::averaging::messages::Ticket;
     use crate::averaging::{Config, Group, MemberSpec, Seat, StepOptions};
-    use crate::cluster::{HealthChange, Moment, NodeState, Span};
+    use crate::cluster::{Duration, HealthChange, Moment, NodeState};
     use crate::tensor::{Dtype, Layout};
 
     fn seat(rank: usize) -> Seat {
@@ -173,7 +173,7 @@ mod tests {
         traffic.owed[2].parts = 0;
         attempt.progress(cx.now, traffic);
 
-        cx.now = cx.now + Span::secs(4);
+        cx.now = cx.now + Duration::from_secs(4);
         if let Some(rank) = silent {
             let change = HealthChange {
                 node: attempt.node(rank).clone(),

@@ -4,15 +4,15 @@
 //! for several times the longest pause that this member has lately seen.
 
 use crate::averaging::{Fault, Traffic};
-use crate::cluster::{Moment, Span};
+use crate::cluster::{Duration, Moment};
 
 /// A broken lane is nearly always a symptom. The cause is given this long to arrive.
-const LANE_GRACE: Span = Span::millis(300);
+const LANE_GRACE: Duration = Duration::from_millis(300);
 /// Longer than the failure detector takes, so that a dead node is called dead.
-const SHORTEST_STALL: Span = Span::secs(5);
+const SHORTEST_STALL: Duration = Duration::from_secs(5);
 const PAUSES_IN_A_STALL: f64 = 3.0;
 /// A member that cannot tell whose lane has stalled lets one that can speak first.
-const DEFERENCE: Span = Span::secs(2);
+const DEFERENCE: Duration = Duration::from_secs(2);
 
 pub(super) struct Transfer {
     pub began: Moment,
@@ -20,12 +20,12 @@ pub(super) struct Transfer {
     pub moved_at: Moment,
     pub traffic: Traffic,
     pub broken: Option<(Fault, Moment)>,
-    longest_pause: Span,
+    longest_pause: Duration,
 }
 
 impl Transfer {
     /// `pause` is the longest that is remembered from earlier attempts.
-    pub fn new(now: Moment, traffic: Traffic, pause: Span) -> Self {
+    pub fn new(now: Moment, traffic: Traffic, pause: Duration) -> Self {
         Self {
             began: now,
             moved_at: now,
@@ -47,7 +47,7 @@ impl Transfer {
         self.moved_at = now;
     }
 
-    pub fn longest_pause(&self, now: Moment) -> Span {
+    pub fn longest_pause(&self, now: Moment) -> Duration {
         self.longest_pause.max(now - self.moved_at)
     }
 
@@ -56,22 +56,22 @@ impl Transfer {
     }
 
     /// `ceiling` is the longest stall that the settings allow.
-    pub fn has_stalled(&self, now: Moment, ceiling: Span, can_blame: bool) -> bool {
-        let deference = if can_blame { Span::ZERO } else { DEFERENCE };
+    pub fn has_stalled(&self, now: Moment, ceiling: Duration, can_blame: bool) -> bool {
+        let deference = if can_blame { Duration::ZERO } else { DEFERENCE };
         now - self.moved_at >= self.limit(ceiling) + deference
     }
 
     /// Whether a groupmate that calls it a stall has only been a little quicker to.
-    pub fn has_nearly_stalled(&self, now: Moment, ceiling: Span) -> bool {
+    pub fn has_nearly_stalled(&self, now: Moment, ceiling: Duration) -> bool {
         now - self.moved_at >= SHORTEST_STALL.min(ceiling) * 0.7
     }
 
     /// Whether a member that leaves now may be leaving a stall that it has caused.
-    pub fn has_begun_to_stall(&self, now: Moment, ceiling: Span) -> bool {
+    pub fn has_begun_to_stall(&self, now: Moment, ceiling: Duration) -> bool {
         now - self.moved_at >= SHORTEST_STALL.min(ceiling) * 0.4
     }
 
-    fn limit(&self, ceiling: Span) -> Span {
+    fn limit(&self, ceiling: Duration) -> Duration {
         (self.longest_pause * PAUSES_IN_A_STALL)
             .max(SHORTEST_STALL)
             .min(ceiling)
@@ -84,8 +84,11 @@ mod tests {
 
     #[test]
     fn the_limit_follows_the_pauses_that_were_seen() {
-        let (at, ceiling) = (|second| Moment::START + Span::secs(second), Span::secs(30));
-        let mut transfer = Transfer::new(at(0), Traffic::default(), Span::ZERO);
+        let (at, ceiling) = (
+            |second| Moment::START + Duration::from_secs(second),
+            Duration::from_secs(30),
+        );
+        let mut transfer = Transfer::new(at(0), Traffic::default(), Duration::ZERO);
         assert!(!transfer.has_stalled(at(4), ceiling, true));
         assert!(transfer.has_stalled(at(5), ceiling, true));
         transfer.moved(at(4));

@@ -7,15 +7,15 @@ use crate::averaging::context::Context;
 use crate::averaging::gauge::SURVEY_LIMIT;
 use crate::averaging::messages::Seek;
 use crate::averaging::{MAX_GROUP, MemberCard, MemberRole};
-use crate::cluster::{MemberId, MemberName, Moment, RunName, Span};
+use crate::cluster::{Duration, MemberId, MemberName, Moment, RunName};
 use crate::tensor::Fingerprint;
 
 /// A group that is due but incomplete waits this long for members that step at the same moment.
-const SETTLE: Span = Span::millis(500);
+const SETTLE: Duration = Duration::from_millis(500);
 /// The least that members wait for new groupmates before they make do with old ones.
-const PARTING: Span = Span::secs(5);
+const PARTING: Duration = Duration::from_secs(5);
 /// A step waits for a link to be measured only if half of its time is at least this.
-const SPARE_TIME: Span = Span::secs(4);
+const SPARE_TIME: Duration = Duration::from_secs(4);
 
 pub(super) struct Seeker {
     pub seek: Seek,
@@ -116,7 +116,7 @@ pub(super) fn end_of_parting(pool: &[Seeker]) -> Moment {
     let pace = pool
         .iter()
         .map(|seeker| seeker.seek.pace)
-        .fold(PARTING, Span::max);
+        .fold(PARTING, Duration::max);
     let due = pool
         .iter()
         .filter_map(|seeker| Some(seeker.scheduled()?.max(seeker.arrived + SETTLE)));
@@ -143,7 +143,7 @@ pub(super) fn surveys<'a>(
 }
 
 /// That long after the last arrival, and no later than halfway to any member's deadline.
-pub(super) fn end_of_wait(pool: &[Seeker], wait: Span) -> Moment {
+pub(super) fn end_of_wait(pool: &[Seeker], wait: Duration) -> Moment {
     let last = pool.last().map_or(Moment::START, |seeker| seeker.arrived);
     pool.iter()
         .map(Seeker::halfway_to_deadline)

@@ -21,14 +21,14 @@ use super::config::SILENCE;
 use super::context::Context;
 use super::messages::{Answer, Pending, Seek, Ticket};
 use super::{Fault, MAX_GROUP, MemberRole, Schema};
-use crate::cluster::{MemberId, MemberName, Moment, RunName, Span};
+use crate::cluster::{Duration, MemberId, MemberName, Moment, RunName};
 
 /// The most seekers of one run. Further ones are ignored, and ask again.
 const MAX_POOL: usize = 4_096;
 /// Seekers are told whom they wait for only after this long, which a quick round never takes.
-const QUIET: Span = Span::millis(20);
+const QUIET: Duration = Duration::from_millis(20);
 /// How long an answer is kept, to be repeated to a member that asks again on the same ticket.
-const RECALL: Span = Span::secs(30);
+const RECALL: Duration = Duration::from_secs(30);
 
 /// A ticket that is no longer open. It has no answer if it was withdrawn.
 struct Closed {
@@ -215,7 +215,7 @@ impl Matchmaker {
     }
 
     /// A large pool is told its news less often, since each telling is that much more work.
-    fn quiet(&self) -> Span {
+    fn quiet(&self) -> Duration {
         QUIET * (1 + self.pool.len() / 16) as f64
     }
 

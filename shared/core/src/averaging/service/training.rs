@@ -3,7 +3,7 @@
 use super::{Attached, Averaging};
 use crate::averaging::lineage::{Claim, Footing, Lead};
 use crate::averaging::{Gathered, Lineage, MemberCard, Output, Rejection};
-use crate::cluster::{MemberId, Moment, NodeName, Position, RunName, Span, StepId};
+use crate::cluster::{Duration, MemberId, Moment, NodeName, Position, RunName, StepId};
 
 /// A training member's place in its run, as far as its agent knows.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -64,7 +64,7 @@ impl Averaging {
     }
 
     /// See [`crate::averaging::StepOptions::trainer_timeout`].
-    pub fn set_trainer_timeout(&mut self, now: Moment, id: &StepId, timeout: Span) {
+    pub fn set_trainer_timeout(&mut self, now: Moment, id: &StepId, timeout: Duration) {
         if let Ok((_, step)) = self.running(id) {
             step.trainer_gives_up = Some(now + timeout);
         }

@@ -6,7 +6,7 @@ use crate::averaging::context::Context;
 use crate::averaging::member::Member;
 use crate::averaging::search::Search;
 use crate::averaging::{Fault, FaultKind, Group, MemberRole, Outcome, Seat};
-use crate::cluster::Span;
+use crate::cluster::Duration;
 
 impl Step {
     pub(super) fn advance_attempt(
@@ -86,8 +86,8 @@ impl Step {
         }
         // One or two losses are met at once. More suggest a fault that lasts.
         let pause = match self.retries {
-            0..=2 => Span::ZERO,
-            retries => Span::millis(50 << (retries - 3).min(5)),
+            0..=2 => Duration::ZERO,
+            retries => Duration::from_millis(50 << (retries - 3).min(5)),
         };
         self.phase = Phase::Looking(Search::new(cx, &member.spec.run, &member.id, pause));
         Ok(())

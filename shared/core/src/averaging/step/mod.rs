@@ -20,7 +20,7 @@ use super::{
     Fault, FaultKind, Gathered, MAX_GATHER, MemberRole, Outcome, Rejection, Seat, Stage, Steering,
     StepStatus, Timer,
 };
-use crate::cluster::{AttemptId, MemberId, Moment, Span, StepId};
+use crate::cluster::{AttemptId, Duration, MemberId, Moment, StepId};
 
 /// The most warnings that a step keeps. Later ones are dropped.
 const MAX_WARNINGS: usize = 8;
@@ -55,7 +55,7 @@ pub(super) struct Step {
     warnings: Vec<String>,
     started: Moment,
     /// From the member's last group to `started`.
-    pace: Span,
+    pace: Duration,
     scheduled: Option<Moment>,
     pub trainer_gives_up: Option<Moment>,
     /// The stage it is in, and since when.
@@ -83,7 +83,12 @@ impl Step {
                 node: cx.node.clone(),
                 serial: cx.serial(),
             },
-            phase: Phase::Looking(Search::new(cx, &member.spec.run, &member.id, Span::ZERO)),
+            phase: Phase::Looking(Search::new(
+                cx,
+                &member.spec.run,
+                &member.id,
+                Duration::ZERO,
+            )),
             triggered: !options.require_trigger,
             loaded: !options.require_trigger,
             trains: member.trains(),
@@ -94,7 +99,7 @@ impl Step {
             last_fault: None,
             warnings: Vec::new(),
             started: cx.now,
-            pace: member.grouped.map_or(Span::ZERO, |at| cx.now - at),
+            pace: member.grouped.map_or(Duration::ZERO, |at| cx.now - at),
             scheduled: None,
             stage: (Stage::Idle, cx.now),
             furthest: ((Stage::Idle, 0), cx.now),

@@ -3,18 +3,18 @@
 use serde::{Deserialize, Serialize};
 
 use crate::averaging::Gathered;
-use crate::cluster::Span;
+use crate::cluster::Duration;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct StepOptions {
     pub weight: f64,
     /// A hard deadline, which bounds every stage.
-    pub timeout: Option<Span>,
+    pub timeout: Option<Duration>,
     /// After this long its trainer will end it, whatever it has come to. It is only shown.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub trainer_timeout: Option<Span>,
-    pub scheduled_in: Option<Span>,
+    pub trainer_timeout: Option<Duration>,
+    pub scheduled_in: Option<Duration>,
     pub allow_retries: bool,
     /// Unless this is set, the step is triggered and the tensors are in place.
     pub require_trigger: bool,
@@ -40,7 +40,7 @@ impl Default for StepOptions {
 #[serde(default)]
 pub struct StepChange {
     pub weight: Option<f64>,
-    pub scheduled_in: Option<Span>,
+    pub scheduled_in: Option<Duration>,
 }
 
 /// Whose steps a cancel ends.

@@ -47,7 +47,7 @@ impl Step {
             bytes_expected: attempt.map_or(0, |attempt| attempt.expected),
             rate: moved
                 .filter(|&(bytes, since)| bytes > 0 && now > since)
-                .map(|(bytes, since)| (bytes as f64 / (now - since).as_secs()) as u64),
+                .map(|(bytes, since)| (bytes as f64 / (now - since).as_secs_f64()) as u64),
             warnings: self.warnings.clone(),
         }
     }

@@ -6,17 +6,17 @@
 use std::collections::BTreeSet;
 
 use super::{Cx, Member};
-use crate::cluster::{Level, MemberId, MemberName, Moment, Span};
+use crate::cluster::{Duration, Level, MemberId, MemberName, Moment};
 use crate::sharing::cards::{Seat, Token};
 use crate::sharing::messages::{Body, Message, Offer, Word};
 use crate::sharing::{EdgeState, MAX_VERTICES, Output};
 
-const RESEND: Span = Span::millis(400);
+const RESEND: Duration = Duration::from_millis(400);
 /// A member that leaves words unanswered this long is avoided, even if its node seems up.
-const SILENCE: Span = Span::secs(10);
-const AVOIDANCE: Span = Span::secs(30);
+const SILENCE: Duration = Duration::from_secs(10);
+const AVOIDANCE: Duration = Duration::from_secs(30);
 /// An account with a member that has not been heard of for this long is written off.
-const FORGOTTEN: Span = Span::secs(3_600);
+const FORGOTTEN: Duration = Duration::from_secs(3_600);
 /// A word from a further member is dropped.
 const MAX_CONTACTS: usize = 2 * MAX_VERTICES as usize;
 

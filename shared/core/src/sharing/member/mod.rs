@@ -26,11 +26,11 @@ use super::seating::{Directory, Seating};
 use super::{
     Absence, Config, EdgeStatus, Ending, Method, Output, Rejection, StepStatus, Vertex, Wait,
 };
-use crate::cluster::{Level, MemberId, MemberName, Moment, RunName, Span, StepId};
+use crate::cluster::{Duration, Level, MemberId, MemberName, Moment, RunName, StepId};
 use crate::tensor::Layout;
 
 /// A member whose tensors were not finite is waited for this long, in case it steps again.
-const RECOVERY: Span = Span::secs(5);
+const RECOVERY: Duration = Duration::from_secs(5);
 /// Far beyond any run's, and far from overflowing.
 const LAST_ROUND: u64 = 1 << 62;
 
@@ -66,7 +66,7 @@ pub struct Resume {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Begin {
-    pub timeout: Option<Span>,
+    pub timeout: Option<Duration>,
     /// As in [`Resume`]. A step that was left open ends by these.
     pub taken: u64,
     pub round: u64,
@@ -166,7 +166,7 @@ pub struct Member {
     step: Option<Step>,
     last: Option<(Moment, StepStatus, Ending)>,
     /// The last round that it had: its number, when it ended, and how long it took.
-    had: (u64, Option<(Moment, Span)>),
+    had: (u64, Option<(Moment, Duration)>),
     last_edges: Vec<EdgeStatus>,
     traffic: BTreeMap<Vertex, Traffic>,
     frozen: bool,

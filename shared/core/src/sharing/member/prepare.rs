@@ -5,21 +5,21 @@ use std::collections::BTreeMap;
 
 use super::turn::{Edge, Inflow, Phase, Turn};
 use super::{Cx, Member};
-use crate::cluster::{Level, MemberName, Span, clean, list};
+use crate::cluster::{Duration, Level, MemberName, clean, list};
 use crate::sharing::cards::Seat;
 use crate::sharing::messages::Body;
 use crate::sharing::{EdgeState, Ending, Output, Rejection, Vertex, Wait, WaitKind};
 use crate::tensor::Layout;
 
 /// How long a member that does not fit waits to hear how.
-const DESCRIPTION: Span = Span::secs(2);
+const DESCRIPTION: Duration = Duration::from_secs(2);
 /// Every so many rounds CHOCO's sum is made anew from whole copies, so that its rounding errors
 /// cannot move the mean.
 const REFRESH: u64 = 1_000;
 const CHEAP_SLOT: usize = 8 << 20;
 /// How long a member that tries a round again waits to hear what its last try owes. No longer: the
 /// neighbour is in that very round, and may itself be waiting for this member, through others.
-const RECKONING: Span = Span::secs(2);
+const RECKONING: Duration = Duration::from_secs(2);
 
 fn wait(kind: WaitKind, who: Vec<MemberName>, text: String) -> Wait {
     Wait { kind, who, text }

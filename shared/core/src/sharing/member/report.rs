@@ -2,14 +2,14 @@
 
 use super::turn::{Edge, Phase, Turn};
 use super::{Cue, Cx, Member, Memo};
-use crate::cluster::{Level, MemberName, Moment, Span, StepId, list};
+use crate::cluster::{Duration, Level, MemberName, Moment, StepId, list};
 use crate::sharing::seating::Seating;
 use crate::sharing::{
     Config, EdgeState, EdgeStatus, LastStep, MemberStatus, StepStatus, Vertex, Wait, WaitKind,
 };
 
 /// A rate is taken over one to two of these.
-const WINDOW: Span = Span::secs(5);
+const WINDOW: Duration = Duration::from_secs(5);
 /// The most edges in a status. Those with a fault come first.
 const MAX_SHOWN: usize = 128;
 
@@ -24,7 +24,7 @@ impl Traffic {
     fn rate(&self, now: Moment) -> u64 {
         let is_stale = now - self.marks[1].0 > WINDOW;
         let (then, sent) = self.marks[usize::from(is_stale)];
-        ((self.sent - sent) as f64 / (now - then).as_secs().max(1.0)) as u64
+        ((self.sent - sent) as f64 / (now - then).as_secs_f64().max(1.0)) as u64
     }
 }
 

@@ -1,9 +1,9 @@
-//! The cluster's picture as this agent has it: whole, or as what has changed since the last.
+//! The cluster's cluster state as this agent has it: whole, or as what has changed since the last.
 
 use std::collections::BTreeMap;
 
-use zwerm_core::cluster::{Moment, NodeName, NodeState, Span, Version};
-use zwerm_core::diagnosis::{NodePatch, NodePicture, Part, Patch, Picture};
+use zwerm_core::cluster::{Duration, Moment, NodeName, NodeState, Version};
+use zwerm_core::diagnosis::{ClusterState, NodeInfo, NodePatch, Part, Patch};
 use zwerm_proto::peer::topic;
 
 use crate::agent::Agent;
@@ -24,38 +24,38 @@ const SOURCES: [(&str, Part); 11] = [
     (topic::LINKS, Part::Links),
 ];
 /// A console's idea of a node's silence may be off by this much.
-const SLACK: Span = Span::millis(100);
+const SLACK: Duration = Duration::from_millis(100);
 
 type Versions = [Option<Version>; SOURCES.len()];
 
-pub fn whole(agent: &Agent) -> Picture {
+pub fn whole(agent: &Agent) -> ClusterState {
     Told::start(agent).1
 }
 
 /// What one console has been sent.
 pub struct Told {
     at: Moment,
-    rest: Picture,
-    /// Of each picture, only the health is filled in.
-    nodes: BTreeMap<NodeName, (NodePicture, Versions)>,
+    rest: ClusterState,
+    /// Of each cluster state, only the health is filled in.
+    nodes: BTreeMap<NodeName, (NodeInfo, Versions)>,
 }
 
 impl Told {
-    pub fn start(agent: &Agent) -> (Self, Picture) {
+    pub fn start(agent: &Agent) -> (Self, ClusterState) {
         let (cluster, rest) = (&agent.cluster, rest(agent));
         let names = cluster.roster.nodes().into_iter();
         let nodes: BTreeMap<_, _> = names.map(|n| (n.clone(), glance(cluster, n))).collect();
         let full = (nodes.values()).map(|(node, _)| fill(cluster, node.clone(), &Part::ALL));
-        let picture = Picture {
+        let cluster_state = ClusterState {
             nodes: full.collect(),
             unix_ms: wall_clock(),
             ..rest.clone()
         };
         let at = clock::now();
-        (Self { at, rest, nodes }, picture)
+        (Self { at, rest, nodes }, cluster_state)
     }
 
-    /// `None` if the roster has changed, which takes a whole picture.
+    /// `None` if the roster has changed, which takes a whole cluster state.
     pub fn patch(&mut self, agent: &Agent) -> Option<Patch> {
         let (cluster, now) = (&agent.cluster, clock::now());
         if !cluster.roster.nodes().iter().eq(self.nodes.keys()) {
@@ -97,9 +97,9 @@ fn wall_clock() -> Option<i64> {
     Some(jiff::Timestamp::now().as_millisecond())
 }
 
-fn rest(agent: &Agent) -> Picture {
+fn rest(agent: &Agent) -> ClusterState {
     let cluster = &agent.cluster;
-    Picture {
+    ClusterState {
         cluster: cluster.credential.identity().cluster.clone(),
         via: cluster.node.name.clone(),
         nodes: Vec::new(),
@@ -112,7 +112,7 @@ fn rest(agent: &Agent) -> Picture {
 }
 
 /// A node's health, and the versions of what it has said.
-fn glance(cluster: &Cluster, name: NodeName) -> (NodePicture, Versions) {
+fn glance(cluster: &Cluster, name: NodeName) -> (NodeInfo, Versions) {
     let (health, versions) = (
         cluster.health(&name),
         cluster.versions(&name, SOURCES.map(|(topic, _)| topic)),
@@ -124,12 +124,12 @@ fn glance(cluster: &Cluster, name: NodeName) -> (NodePicture, Versions) {
             None => (NodeState::Suspect, None),
         },
     };
-    let mut node = NodePicture::new(name, state);
+    let mut node = NodeInfo::new(name, state);
     (node.silent_for, node.incarnation) = health.map(|h| (h.silent_for, h.incarnation)).unzip();
-    (NodePicture { reason, ..node }, versions)
+    (NodeInfo { reason, ..node }, versions)
 }
 
-fn fill(cluster: &Cluster, mut node: NodePicture, parts: &[Part]) -> NodePicture {
+fn fill(cluster: &Cluster, mut node: NodeInfo, parts: &[Part]) -> NodeInfo {
     let name = &node.name.clone();
     for part in parts {
         match part {

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::averaging::{self, StepStatus};
 use crate::cluster::{
-    Incarnation, JobId, Links, Logbook, NodeId, NodeName, NodeState, NodeSummary, Readings,
-    RunName, Span, Throughput,
+    Duration, Incarnation, JobId, Links, Logbook, NodeId, NodeName, NodeState, NodeSummary,
+    Readings, RunName, Throughput,
 };
 use crate::jobs::JobStatus;
 use crate::serving;
@@ -16,12 +16,12 @@ use crate::store::{self, StoreRecord};
 use crate::training::{self, Curve};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Picture {
+pub struct ClusterState {
     pub cluster: String,
     /// The agent whose view this is.
     pub via: NodeName,
     /// Every node of the roster.
-    pub nodes: Vec<NodePicture>,
+    pub nodes: Vec<NodeInfo>,
     #[serde(default)]
     pub graphs: Vec<StoredGraph>,
     /// As far back as the viewing agent has seen.
@@ -38,21 +38,21 @@ pub struct Picture {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct NodePicture {
+pub struct NodeInfo {
     pub name: NodeName,
     pub state: NodeState,
     /// Why it is down.
     pub reason: Option<String>,
     /// `None` if it has not been heard from since the viewing agent started.
-    pub silent_for: Option<Span>,
+    pub silent_for: Option<Duration>,
     pub incarnation: Option<Incarnation>,
     pub summary: Option<NodeSummary>,
-    pub summary_age: Option<Span>,
+    pub summary_age: Option<Duration>,
     #[serde(default)]
     pub averaging: averaging::Status,
     /// How long ago `averaging` was true.
     #[serde(default)]
-    pub averaging_age: Span,
+    pub averaging_age: Duration,
     #[serde(default)]
     pub jobs: Vec<JobStatus>,
     #[serde(default)]
@@ -63,19 +63,19 @@ pub struct NodePicture {
     pub curves: Vec<Curve>,
     /// How long ago `curves` were true.
     #[serde(default)]
-    pub curves_age: Span,
+    pub curves_age: Duration,
     #[serde(default)]
     pub sharing: sharing::Status,
     /// How long ago `sharing` was true.
     #[serde(default)]
-    pub sharing_age: Span,
+    pub sharing_age: Duration,
     #[serde(default)]
     pub serving: serving::Status,
     #[serde(default)]
     pub store: store::Status,
     /// How long ago `store` was true.
     #[serde(default)]
-    pub store_age: Span,
+    pub store_age: Duration,
     #[serde(default)]
     pub logbook: Logbook,
     #[serde(default)]
@@ -86,15 +86,15 @@ pub struct NodePicture {
 }
 
 pub struct Probed {
-    /// Places in the picture's `nodes`.
+    /// Places in the cluster state's `nodes`.
     pub from: usize,
     pub to: usize,
     /// Bytes a second, unless the probe failed.
     pub rate: Option<u64>,
-    pub age: Span,
+    pub age: Duration,
 }
 
-impl NodePicture {
+impl NodeInfo {
     /// Of a node that has said nothing.
     pub fn new(name: NodeName, state: NodeState) -> Self {
         Self {
@@ -106,17 +106,17 @@ impl NodePicture {
             summary: None,
             summary_age: None,
             averaging: Default::default(),
-            averaging_age: Span::ZERO,
+            averaging_age: Duration::ZERO,
             jobs: Vec::new(),
             training: Default::default(),
             checkpoints: Default::default(),
             curves: Vec::new(),
-            curves_age: Span::ZERO,
+            curves_age: Duration::ZERO,
             sharing: Default::default(),
-            sharing_age: Span::ZERO,
+            sharing_age: Duration::ZERO,
             serving: Default::default(),
             store: Default::default(),
-            store_age: Span::ZERO,
+            store_age: Duration::ZERO,
             logbook: Logbook::default(),
             links: Links::default(),
             throughput: Throughput::default(),
@@ -129,8 +129,8 @@ impl NodePicture {
         (summary.readings.as_ref()).filter(|_| self.state != NodeState::Down)
     }
 
-    /// Of its agent, as of this picture.
-    pub fn uptime(&self) -> Span {
+    /// Of its agent, as of this cluster state.
+    pub fn uptime(&self) -> Duration {
         let said = self.summary.as_ref().map(|summary| summary.uptime);
         said.unwrap_or_default() + self.summary_age.unwrap_or_default()
     }
@@ -143,8 +143,8 @@ impl NodePicture {
     }
 }
 
-impl Picture {
-    pub fn node(&self, name: &NodeName) -> Option<&NodePicture> {
+impl ClusterState {
+    pub fn node(&self, name: &NodeName) -> Option<&NodeInfo> {
         match self.nodes.binary_search_by(|node| node.name.cmp(name)) {
             Ok(index) => self.nodes.get(index),
             // An agent lists them in order, which a reader must not count on.
@@ -157,9 +157,9 @@ impl Picture {
     }
 
     /// How many seconds its clock is ahead of the viewing agent's.
-    pub fn clock_offset(&self, node: &NodePicture) -> Option<f64> {
+    pub fn clock_offset(&self, node: &NodeInfo) -> Option<f64> {
         let ahead = node.summary.as_ref()?.unix_ms? as f64 - self.unix_ms? as f64;
-        Some(ahead / 1e3 + node.summary_age?.as_secs())
+        Some(ahead / 1e3 + node.summary_age?.as_secs_f64())
     }
 
     /// Each direction of each pair, by its latest probe.
@@ -171,13 +171,13 @@ impl Picture {
         let places: std::collections::HashMap<_, _> =
             self.nodes.iter().map(|n| &n.name).zip(0..).collect();
         let mut rates = Vec::new();
-        let is_live = |node: &NodePicture| node.state != NodeState::Down;
+        let is_live = |node: &NodeInfo| node.state != NodeState::Down;
         for (own, node) in self.nodes.iter().enumerate().filter(|(_, n)| is_live(n)) {
             for (name, link) in &node.links.0 {
                 let (Some(&other), age) = (places.get(name), node.uptime() - link.at) else {
                     continue;
                 };
-                let peer: &NodePicture = &self.nodes[other];
+                let peer: &NodeInfo = &self.nodes[other];
                 let theirs = peer.links.0.get(&node.name).filter(|_| is_live(peer));
                 if theirs.is_none_or(|theirs| (age, own) < (peer.uptime() - theirs.at, other)) {
                     let ways = [(own, other, link.to), (other, own, link.from)];
@@ -194,13 +194,13 @@ impl Picture {
     }
 
     /// The nodes that are not down. What the others last said no longer holds.
-    pub fn live(&self) -> impl Iterator<Item = &NodePicture> {
+    pub fn live(&self) -> impl Iterator<Item = &NodeInfo> {
         self.nodes
             .iter()
             .filter(|node| node.state != NodeState::Down)
     }
 
-    pub fn up(&self) -> impl Iterator<Item = &NodePicture> {
+    pub fn up(&self) -> impl Iterator<Item = &NodeInfo> {
         self.nodes.iter().filter(|node| node.state == NodeState::Up)
     }
 
