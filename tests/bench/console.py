@@ -65,7 +65,7 @@ def receive(connection: socket.socket) -> Any:
 
 
 def real_cluster_state(cluster: Cluster) -> tuple[Any, Any]:
-    """An agent's greeting, and its cluster state with a run that has had many rounds."""
+    """An agent's greeting, and its cluster state after many rounds of one run."""
     _, averagers = members(cluster, 8)
     for _ in range(40):
         average(averagers)
