@@ -15,7 +15,7 @@ from signal import SIGCONT, SIGSTOP
 import pyte
 from PIL import Image, ImageDraw, ImageFont
 
-from terminals import Terminal
+from harness.terminals import Terminal
 
 COLUMNS, ROWS = 96, 26
 ALTERNATE_SCREEN = 1049

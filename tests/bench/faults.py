@@ -10,8 +10,8 @@ import statistics
 import sys
 import tempfile
 
-import hosts
-from campaign import FAULTS, SILENT, Campaign
+from averaging.campaign import FAULTS, SILENT, Campaign
+from harness import hosts
 
 
 def main() -> int:

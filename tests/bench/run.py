@@ -18,18 +18,17 @@ from pathlib import Path
 from typing import Any
 
 import checkpoints
-import churn
-import console
-import data
-import hosts
+import console_cost
+import data_speed
 import outer_step
 import scale
-import serving
-import sharing
+import serving_speed
+import sharing_cost
 import store
-import training
-from harness import Cluster, memory
-from networks import Natted
+import training_speed
+from averaging import churn
+from harness import Cluster, hosts, memory
+from harness.networks import Natted
 from teams import GB, KB, MB, MEMBERS, MIB, Entrant, Target, race, show
 
 IDLE_SECONDS = 20
@@ -46,10 +45,10 @@ class Agents:
 
     def busiest(self, seconds: float) -> float:
         """The largest share of a core that any agent uses over that time."""
-        before = [console.nanoseconds(pid) for pid in self._pids]
+        before = [console_cost.nanoseconds(pid) for pid in self._pids]
         time.sleep(seconds)
         used = (
-            console.nanoseconds(pid) - was
+            console_cost.nanoseconds(pid) - was
             for pid, was in zip(self._pids, before, strict=True)
         )
         return max(used) / 1e9 / seconds
@@ -179,18 +178,18 @@ def train() -> list[Target]:
         sys.exit(f"error: links cannot be shaped here: {reason}")
     with running(Cluster) as cluster:
         shares = {
-            m: training.compute_share(cluster, m) for m in ("gradients", "diloco")
+            m: training_speed.compute_share(cluster, m) for m in ("gradients", "diloco")
         }
         speed_up = outer_step.speed_up(cluster)
         saving = checkpoints.cost(cluster)
     with running(hosts.Hosts, nodes=2) as cluster:
-        unshaped = training.joiner_share(cluster, "unshaped")
+        unshaped = training_speed.joiner_share(cluster, "unshaped")
         print(
             f"With no limit on the link, a joiner has {unshaped:.0%} of a lane's rate."
         )
         for node in range(2):
             cluster.shape(node, "1gbit")
-        joiner = training.joiner_share(cluster, "1 Gbit/s")
+        joiner = training_speed.joiner_share(cluster, "1 Gbit/s")
     return [
         *((f"{m}: % of time in compute", 100 * s, ">=", 95) for m, s in shares.items()),
         ("checkpoints every 30 s: % of compute time", 100 * saving, "<=", 2),
@@ -216,9 +215,9 @@ def share() -> list[Target]:
     peaks = []
     for degree in (1, 8):
         with running(Cluster) as cluster:
-            peaks.append(sharing.peak_of_a_hub(cluster, degree, LARGE) / MIB)
+            peaks.append(sharing_cost.peak_of_a_hub(cluster, degree, LARGE) / MIB)
     with running(Cluster) as cluster:
-        pause = sharing.pause_after_a_kill(cluster)
+        pause = sharing_cost.pause_after_a_kill(cluster)
     return [
         ("ring, 100 MB: our time / Gloo's", ours / gloo, "<=", 3),
         ("ring, 1 Gbit/s: our time / Gloo's", wired / wired_gloo, "<=", 1.1),
@@ -228,12 +227,12 @@ def share() -> list[Target]:
 
 
 def serve() -> list[Target]:
-    peer = serving.Peer()
+    peer = serving_speed.Peer()
     with running(Cluster, nodes=3) as cluster:
-        rates, peak = serving.rates(cluster, peer)
+        rates, peak = serving_speed.rates(cluster, peer)
     with running(Cluster) as cluster:
-        pause = serving.pause_beyond_prefill(cluster, peer)
-    seconds, share = serving.planning(cluster.program)
+        pause = serving_speed.pause_beyond_prefill(cluster, peer)
+    seconds, share = serving_speed.planning(cluster.program)
 
     def ratio(ours: str, theirs: str, target: float) -> Target:
         return f"{ours} / {theirs}", rates[ours] / rates[theirs], ">=", target
@@ -253,7 +252,7 @@ def serve() -> list[Target]:
 
 def datasets() -> list[Target]:
     with tempfile.TemporaryDirectory(prefix="zwerm-bench-") as folder:
-        return data.run(Path(folder))
+        return data_speed.run(Path(folder))
 
 
 def meet() -> list[Target]:
@@ -294,7 +293,7 @@ def main() -> int:
         "serving": serve,
         "data": datasets,
         "store": meet,
-        "console": console.measure,
+        "console": console_cost.measure,
         "scale": scale.measure,
     }
     if unknown := set(sys.argv[2:]) - set(parts):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-import crowds
 import zwerm
+from cluster import crowds
 from harness import Cluster, peak_memory
 from teams import MB, Target
 

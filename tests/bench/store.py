@@ -11,7 +11,7 @@ import time
 from contextlib import ExitStack
 
 from harness import Cluster, until
-from stores import GREETING, Store, receive, request
+from stores.clients import GREETING, Store, receive, request
 
 SECONDS = 0.5
 TURNS = 15

@@ -38,7 +38,7 @@ def prepare(on_cpu: bool) -> tuple[dict[str, Any], dict[str, str]]:
         )
     # The user's own agent and cluster are no part of this.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("ZWERM_")}
-    folders = ["agent/python", "tests/python", "tests/python/gpu"]
+    folders = ["agent/python", "tests/python"]
     _prepend(environment, "PYTHONPATH", *(str(ROOT / folder) for folder in folders))
     environment |= {
         "ZWERM_TEST_PROGRAMS": str(ROOT / "bin"),

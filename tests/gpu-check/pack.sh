@@ -7,6 +7,7 @@ install -D -t "$(dirname "$root")" tests/gpu-check/run
 install -D -s -t "$root/bin" "$programs/zwerm" "$programs/zwermd" "$programs/zwerm-torch"
 {
     echo LICENSE docs/gpu.md agent/torch/libtorch-cuda.txt tests/python/pytest.ini
-    find agent/python/zwerm tests/gpu-check tests/python/gpu -name '*.py'
-    find tests/python -maxdepth 1 -name '*.py' ! -name 'test_*'
+    find agent/python/zwerm tests/gpu-check -name '*.py'
+    find tests/python/gpu -name 'test_*.py' ! -name test_gpu_check.py
+    find tests/python -name '*.py' ! -name 'test_*'
 } | xargs cp --parents -t "$root"

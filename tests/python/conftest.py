@@ -5,8 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-import hosts
-from harness import Cluster
+from harness import Cluster, hosts
 
 # TRL would report each trainer that a test makes to its makers.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -48,17 +47,17 @@ def make_hosts(tmp_path):
 
 # These keep every core busy, so they take turns when files run side by side.
 HEAVY = {
-    "test_crowds",
-    "test_gossip",
-    "test_large_runs",
-    "test_real_models",
-    "test_serving_published",
-    "test_worker",
+    "averaging.test_large_runs",
+    "cluster.test_crowds",
+    "serving.test_published",
+    "sharing.test_gossip",
+    "training.test_real_models",
+    "training.test_worker",
 }
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        group = "heavy" if item.path.stem in HEAVY else item.path.stem
-        item.add_marker(pytest.mark.xdist_group(group))
+        module = item.module.__name__
+        item.add_marker(pytest.mark.xdist_group("heavy" if module in HEAVY else module))

@@ -6,7 +6,7 @@ import struct
 import sys
 import time
 
-from stores import GREETING, receive, request
+from stores.clients import GREETING, receive, request
 
 ADD = 4
 port, key = int(sys.argv[1]), sys.argv[2].encode()

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 
 import zwerm
-from blocks import payloads, texts, write
-from campaign import TRAINER
+from averaging.campaign import TRAINER
+from data.blocks import payloads, texts, write
 from harness import LIMIT, until
-from mesh import ring, seat, wire
-from served import Tiny, spell
-from stores import Store
+from serving.models import Tiny, spell
+from sharing.graphs import ring, seat, wire
+from stores.clients import Store
 
 NODES = range(4)
 HERE = Path(__file__).parent

@@ -16,7 +16,7 @@ import time
 from collections import Counter, defaultdict
 
 from harness import memory
-from hosts import Hosts
+from harness.hosts import Hosts
 from loads import NODES, Averaging, Gossip, Meeting, Serving, Shuffling, Training
 from troubles import Troubles
 

@@ -8,7 +8,7 @@ import sys
 import time
 
 import zwerm
-from trainees import adam, backward, batch, flat, model
+from training.toy import adam, backward, batch, flat, model
 
 node = int(sys.argv[1])
 net = model(seed=0, ballast=200_000)

@@ -9,9 +9,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from docs.pages import ROOT, command_in
-from harness import LIMIT, program
-from terminals import Terminal, free_port
+from docs.pages import command_in
+from harness import LIMIT, ROOT, program
+from harness.terminals import Terminal, free_port
 
 LAB = "/tmp/lab"
 PORTS = ["7411", "7412", "8000", "29500"]

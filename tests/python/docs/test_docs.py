@@ -11,9 +11,9 @@ import subprocess
 import pytest
 
 from docs import pages, shell
-from docs.pages import ROOT, Block
-from harness import LIMIT, Cluster, program
-from served import DISTIL, SMOL, published
+from docs.pages import Block
+from harness import LIMIT, ROOT, Cluster, program
+from serving.models import DISTIL, SMOL, published
 
 README = ROOT / "README.md"
 CONTRIBUTING = ROOT / "CONTRIBUTING.md"

@@ -6,7 +6,7 @@ import time
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from device import DEVICE, IS_GPU, synchronize
+from gpu.device import DEVICE, IS_GPU, synchronize
 
 _SIZES = [
     "hidden_size",

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import zwerm
-from device import DEVICE, IS_GPU, needs_gpu
-from harness import LIMIT, average, within_one_ulp
-from mesh import mix, seat, wire
-from stores import Store
+from averaging.steps import average, within_one_ulp
+from gpu.device import DEVICE, IS_GPU, needs_gpu
+from harness import LIMIT
+from sharing.graphs import mix, seat, wire
+from stores.clients import Store
 from zwerm.data import CudaPrefetcher
 
 TORCH_JOB = """

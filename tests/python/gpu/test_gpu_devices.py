@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from device import IS_GPU, needs_gpu
+from gpu.device import IS_GPU, needs_gpu
 from harness import Cluster, program, until
 
 MIB = 1 << 20

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from device import DEVICE, IS_GPU
+from gpu.device import DEVICE, IS_GPU
 from harness import Cluster
-from machines import Machine, digests
-from trainees import Background, Trainee, adam, backward, batch, flat, model, sgd
+from training.machines import Machine, digests
+from training.toy import Background, ToyTrainer, adam, backward, batch, flat, model, sgd
 
 # NCCL takes one rank a GPU. Gloo takes more, but cannot gather FSDP's shards from one.
 NCCL = {"backend": "nccl", "ranks": min(2, torch.cuda.device_count())}
@@ -27,7 +27,7 @@ def lab(request, tmp_path_factory):
 def test_its_ranks_train_as_one_process_would(lab, sync_every, place):
     cluster, machine, ranks = lab
     cluster.run, options = place, {"sync_every": sync_every, "accumulate_on": place}
-    plain = Trainee(cluster, 0, net=model(0).to(DEVICE), **options)
+    plain = ToyTrainer(cluster, 0, net=model(0).to(DEVICE), **options)
     said = digests(plain)
     machine.start("sgd", 6, **options)
     plain.train_to(6)
@@ -45,7 +45,7 @@ def test_its_ranks_train_as_one_process_would(lab, sync_every, place):
 def test_its_ranks_join_a_run_with_local_steps(lab):
     cluster, machine, _ = lab
     cluster.run, options = "joined", {"mode": "diloco", "sync_every": 3}
-    plain = Trainee(cluster, 0, adam, model(0).to(DEVICE), min_members=1, **options)
+    plain = ToyTrainer(cluster, 0, adam, model(0).to(DEVICE), min_members=1, **options)
     said = digests(plain)
     with Background([plain]) as training:
         training.round_of([plain])

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import zwerm
-from device import IS_GPU, SERVER, needs_gpu
+from gpu.device import IS_GPU, SERVER, needs_gpu
 from harness import Cluster, memory, until
-from served import CONTEXT, Tiny, build, spell
+from serving.models import CONTEXT, Tiny, build, spell
 from zwerm import _room
 
 MB = 10**6

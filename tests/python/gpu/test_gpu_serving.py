@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from device import DEVICE, IS_GPU, SERVER
-from families import ANSWER, VARIANTS, around_blocks, prompts, through_zwerm
+from gpu.device import DEVICE, IS_GPU, SERVER
 from harness import Cluster, until
-from served import Tiny, build, largest_gap, spell
+from serving.families import ANSWER, VARIANTS, around_blocks, prompts, through_zwerm
+from serving.models import Tiny, build, largest_gap, spell
 
 WEIGHTS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 HAS_AMPERE = IS_GPU and torch.cuda.get_device_capability() >= (8, 0)
@@ -23,7 +23,7 @@ FAST_PATHS = {
 }
 """Whether the device has each."""
 
-# On a CPU, the test of each family is test_serving_families.py.
+# On a CPU, the test of each family is serving/test_families.py.
 FAMILIES = list(VARIANTS) if IS_GPU else ["qwen2"]
 
 

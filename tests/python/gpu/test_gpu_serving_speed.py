@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-import speeds
-from device import DEVICE, IS_GPU, SERVER
+from gpu.device import DEVICE, IS_GPU, SERVER
+from gpu.measuring import llama, median, seconds
 from harness import Cluster
-from measuring import llama, median, seconds
-from served import Tiny, largest_gap
+from serving import speeds
+from serving.models import Tiny, largest_gap
 
 PROMPT, LONG_PROMPT, TOKENS = (32, 2048, 64) if IS_GPU else (8, 300, 8)
 BATCHES = [8, 32]

@@ -11,11 +11,11 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import zwerm
-from device import DEVICE, IS_GPU, allocated, needs_gpu
-from mesh import assert_close, d_psgd, wire
-from trainees import (
+from gpu.device import DEVICE, IS_GPU, allocated, needs_gpu
+from sharing.graphs import assert_close, d_psgd, wire
+from training.toy import (
     Background,
-    Trainee,
+    ToyTrainer,
     adam,
     assert_alike,
     assert_near,
@@ -55,7 +55,7 @@ def plain(net):
 
 def pair(cluster, place=DEVICE, dtype=torch.float32, ballast=0, **options):
     nets = (model(k, ballast).to(place, dtype) for k in range(2))
-    return [Trainee(cluster, k, net=net, **options) for k, net in enumerate(nets)]
+    return [ToyTrainer(cluster, k, net=net, **options) for k, net in enumerate(nets)]
 
 
 def train(members, steps):
@@ -95,7 +95,7 @@ def test_local_steps_follow_their_rule(cluster, mode):
 def test_gossip_follows_its_rule(cluster):
     wire(cluster, [(0, 1), (1, 2)])
     members = [
-        Trainee(cluster, k, net=model(k).to(DEVICE), mode="gossip", rank=k)
+        ToyTrainer(cluster, k, net=model(k).to(DEVICE), mode="gossip", rank=k)
         for k in range(3)
     ]
     together(lambda member: member.train_to(6), members)
@@ -122,7 +122,9 @@ def test_bf16_members_stay_alike_and_near_f32(cluster, mode):
 def test_a_joiner_and_a_checkpoint_bring_the_optimizer_state(cluster, mode):
     def member(node):
         net = model(node, BALLAST).to(DEVICE)
-        return Trainee(cluster, node, adam, net, mode=mode, sync_every=2, min_members=1)
+        return ToyTrainer(
+            cluster, node, adam, net, mode=mode, sync_every=2, min_members=1
+        )
 
     first = member(0)
     with Background([first]) as training:
@@ -170,7 +172,7 @@ def test_an_overflow_skips_the_batch(cluster):
 def test_accelerate_leaves_the_state_where_it_is(cluster, mode):
     """It moves a state_dict() to the model's device. Here that is ``meta``."""
     accelerate = pytest.importorskip("accelerate.optimizer")
-    member = Trainee(cluster, 0, adam, model(0).to(DEVICE), mode=mode, min_members=1)
+    member = ToyTrainer(cluster, 0, adam, model(0).to(DEVICE), mode=mode, min_members=1)
     member.step()
     member.optimizer.sync()
     devices = set()
@@ -186,10 +188,12 @@ def test_transformers_trainer_moves_the_model_after_the_optimizer_is_made(
     pytest.importorskip("accelerate")
     from transformers import Trainer, TrainingArguments
 
-    from served import build
+    from serving.models import build
 
     net = build(blocks=1).requires_grad_().train()
-    member = Trainee(cluster, 0, adam, net, mode="diloco", sync_every=4, min_members=1)
+    member = ToyTrainer(
+        cluster, 0, adam, net, mode="diloco", sync_every=4, min_members=1
+    )
     settings = TrainingArguments(
         tmp_path, max_steps=24, logging_steps=4, save_strategy="no", report_to=[]
     )
@@ -209,7 +213,7 @@ def test_accumulate_on_is_checked(cluster):
         ({"accumulate_on": "host", "mode": "diloco"}, "is for mode 'gradients'"),
     ]:
         with pytest.raises(zwerm.InvalidArgument, match=words):
-            Trainee(cluster, 0, **options)
+            ToyTrainer(cluster, 0, **options)
 
 
 @needs_gpu
@@ -221,7 +225,7 @@ def test_nothing_of_ours_stays_on_the_gpu(cluster, mode):
     if mode == "gossip":
         cluster.graph("set", "--kind", "ring", "--size", "1")
         options = {"rank": 0}
-    member = Trainee(cluster, 0, plain, net, mode=mode, sync_every=2, **options)
+    member = ToyTrainer(cluster, 0, plain, net, mode=mode, sync_every=2, **options)
     member.train_to(3)
     assert allocated() - before < BALLAST
 
@@ -230,7 +234,7 @@ def test_nothing_of_ours_stays_on_the_gpu(cluster, mode):
 @pytest.mark.parametrize(("place", "crossings"), [("auto", 1), ("host", 8)])
 def test_gradients_cross_to_the_host_once_a_round(cluster, place, crossings):
     options = {"sync_every": 8, "accumulate_on": place, "min_members": 1}
-    member = Trainee(cluster, 0, net=model(0, BALLAST).cuda(), **options)
+    member = ToyTrainer(cluster, 0, net=model(0, BALLAST).cuda(), **options)
     member.optimizer._trainee.callbacks.clear()
     with CopiesToHost() as copies:
         member.train_to(1)
@@ -248,7 +252,7 @@ def test_the_sum_is_on_the_gpu_while_it_has_room(
     size, total = 1 << 26, 1 << 40
     net = model(0, size).cuda()
     options = {"sync_every": 4, "min_members": 1}
-    member = Trainee(cluster, 0, plain, net, **options)
+    member = ToyTrainer(cluster, 0, plain, net, **options)
     member.optimizer._trainee.callbacks.clear()
     torch.cuda.reset_peak_memory_stats()
     for _ in range(2):
@@ -312,7 +316,9 @@ def test_the_whole_model_is_shared_kept_saved_and_resumed(cluster, mode, tmp_pat
         net = model(seed).append(torch.nn.BatchNorm1d(3))
         net.frozen = torch.nn.Parameter(torch.arange(3.0), requires_grad=False)
         options = {"mode": mode, "sync_every": 2, "checkpoint_every": 1}
-        return Trainee(cluster, node, adam, net.to(DEVICE, torch.bfloat16), **options)
+        return ToyTrainer(
+            cluster, node, adam, net.to(DEVICE, torch.bfloat16), **options
+        )
 
     def finish(own):
         with own.optimizer:

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from device import DEVICE, IS_GPU
+from gpu.device import DEVICE, IS_GPU
+from gpu.measuring import llama, seconds
 from harness import Cluster
-from measuring import llama, seconds
 from zwerm import _room
 
 MEMBER = Path(__file__).with_name("timed_trainer.py")

@@ -10,8 +10,8 @@ import sys
 import torch
 
 import zwerm
-from device import IS_GPU
-from measuring import llama, seconds
+from gpu.device import IS_GPU
+from gpu.measuring import llama, seconds
 from zwerm._training.digest import digest
 
 parameters = list(llama("1b").parameters())

@@ -1,0 +1,1 @@
+"""Tests of ``zwerm.attach`` with transformers, TRL and Lightning."""

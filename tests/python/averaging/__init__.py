@@ -1,0 +1,1 @@
+"""Tests of averaging: ``zwerm.Averager`` and the all-reduce."""

@@ -1,0 +1,1 @@
+"""Tests of what all services rely on: nodes, networks, limits and stored state."""

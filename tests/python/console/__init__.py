@@ -1,0 +1,1 @@
+"""Tests of the console: its commands, findings and terminal UI."""

@@ -1,0 +1,1 @@
+"""Tests of datasets. A folder named ``datasets`` would hide Hugging Face's package."""

@@ -1,0 +1,1 @@
+"""The parts of the GPU check, and the tests of its runner."""

@@ -1,0 +1,1 @@
+"""Tests of sharing: ``zwerm.Sharing``, graphs and the gossip mode."""

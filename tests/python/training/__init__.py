@@ -1,0 +1,1 @@
+"""Tests of training: ``zwerm.Optimizer``, checkpoints and the built-in trainer."""
