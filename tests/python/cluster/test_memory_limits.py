@@ -13,9 +13,9 @@ from zwerm import _room
 
 MB = 10**6
 JOINER = """
-import torch, toy_trainers
-net = toy_trainers.model(1, 25_000_000)
-inner = toy_trainers.adam(net)
+from training import toy
+net = toy.model(1, 25_000_000)
+inner = toy.adam(net)
 print(flush=True)
 input()
 try:
