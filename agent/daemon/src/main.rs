@@ -1,35 +1,10 @@
 //! `zwermd`: the headless agent, one for each node.
 
 mod agent;
-mod alarm;
-mod averaging;
-mod batches;
-mod checkup;
-mod clock;
+mod api;
 mod cluster;
-mod console;
-mod drain;
-mod events;
-mod hardware;
-mod http;
-mod jobs;
-mod libtorch;
-mod local_users;
-mod logbook;
-mod logs;
-mod metrics;
-mod ports;
-mod probes;
-mod serving;
-mod settings;
-mod sharing;
-mod socket;
-mod state;
-mod stores;
-mod stream;
-mod training;
-mod vigil;
-mod worker;
+mod node;
+mod services;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -39,7 +14,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 use zwerm_core::cluster::redact;
 use zwerm_proto::Failure;
 
-use crate::settings::Settings;
+use crate::node::settings::Settings;
+use crate::node::supervisor::libtorch;
 
 /// The zwerm agent. Run one on each node.
 ///
@@ -77,11 +53,11 @@ struct Flags {
     #[arg(long)]
     tether: bool,
     #[command(subcommand)]
-    errand: Option<Errand>,
+    tool: Option<Tool>,
 }
 
 #[derive(Subcommand)]
-enum Errand {
+enum Tool {
     /// Fetch the libtorch that the worker needs from PyPI, and print where it is
     FetchLibtorch {
         /// [default: cuda if there is an NVIDIA driver]
@@ -101,7 +77,7 @@ fn main() -> ExitCode {
         }
         error.exit()
     });
-    match flags.errand.take().map_or_else(|| run(flags), do_errand) {
+    match flags.tool.take().map_or_else(|| run(flags), run_tool) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             let failure = Failure::from_chain(error.as_ref());
@@ -111,17 +87,17 @@ fn main() -> ExitCode {
     }
 }
 
-fn do_errand(errand: Errand) -> anyhow::Result<()> {
+fn run_tool(tool: Tool) -> anyhow::Result<()> {
     let mut text = Vec::new();
-    match errand {
-        Errand::FetchLibtorch { build } => {
+    match tool {
+        Tool::FetchLibtorch { build } => {
             let folder = libtorch::fetch(build.unwrap_or_else(libtorch::Build::for_this_machine))?;
             writeln!(text, "{}", folder.display())?;
         }
-        Errand::Completions { shell } => {
+        Tool::Completions { shell } => {
             clap_complete::generate(shell, &mut Flags::command(), "zwermd", &mut text)
         }
-        Errand::Man => clap_mangen::Man::new(Flags::command()).render(&mut text)?,
+        Tool::Man => clap_mangen::Man::new(Flags::command()).render(&mut text)?,
     }
     Ok(std::io::stdout().write_all(&text)?)
 }
@@ -140,6 +116,6 @@ fn run(flags: Flags) -> anyhow::Result<()> {
     let variables = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
     let settings = Settings::load(flags.config.as_deref(), variables, &flags.set, named)?;
-    logs::start(settings.log_level);
+    node::logs::start(settings.log_level);
     agent::run(settings, flags.tether)
 }

@@ -113,40 +113,6 @@ pub enum Action {
     Unknown,
 }
 
-impl Action {
-    /// Whether it changes what its agent keeps in the state folder. Such a command is answered only
-    /// once the change is on disk.
-    pub fn changes_stored_state(&self) -> bool {
-        match self {
-            Self::StartTraining(_)
-            | Self::StopTraining { .. }
-            | Self::ForgetRun { .. }
-            | Self::SetGraph { .. }
-            | Self::Data(_)
-            | Self::Store { .. }
-            | Self::Node { .. }
-            | Self::Revoke { .. } => true,
-            Self::Allreduce(job) => matches!(job.source, Source::File { .. }),
-            Self::Serve { deed } => !matches!(deed, ServeDeed::Rebalance { .. }),
-            Self::TriggerStep { .. }
-            | Self::CancelStep { .. }
-            | Self::SetStep { .. }
-            | Self::RequestAverage { .. }
-            | Self::Evict { .. }
-            | Self::CancelJob { .. }
-            | Self::ProbeLinks { .. }
-            | Self::Generate(_)
-            | Self::CheckFit(_)
-            | Self::AskData { .. }
-            | Self::AskStore(_)
-            | Self::TakeCheckpoint { .. }
-            | Self::SaveModel(_)
-            | Self::Examine { .. }
-            | Self::Unknown => false,
-        }
-    }
-}
-
 /// The most links that one node probes at a time.
 pub const MAX_PROBED: usize = 32;
 

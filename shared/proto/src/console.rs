@@ -44,6 +44,18 @@ pub enum Request {
     Unknown,
 }
 
+impl Request {
+    /// The node whose agent must answer it, unless any agent can.
+    pub fn node(&self) -> Option<&NodeName> {
+        match self {
+            Self::Signed { to: node, .. } | Self::Logs { node, .. } | Self::PastRuns { node } => {
+                Some(node)
+            }
+            _ => None,
+        }
+    }
+}
+
 /// A fresh cluster state comes first, then one on every change and at least two a second.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

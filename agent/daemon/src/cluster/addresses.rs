@@ -1,155 +1,101 @@
-//! Where the other nodes are, and how dialling them has gone.
+//! The address book: where each node can be dialled. It is kept on disk, in `peers.json`.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use anyhow::Result;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use zwerm_core::cluster::{Duration, Moment, NodeName};
-use zwerm_proto::handshake::Refusal;
+use zwerm_core::cluster::{NodeName, NodeSummary};
+use zwerm_proto::Failure;
 use zwerm_proto::units::parse_address;
 
-use crate::clock;
-use crate::state::StateFile;
+use super::dial_attempts::DialAttempts;
+use super::observer::Observer;
+use super::reachability::Reachability;
+use crate::node::state::{StateDir, StateFile};
 
-pub const PEERS: &str = "peers.json";
-/// For each node, the newest are kept.
+/// The most addresses that are kept for one node. The oldest is dropped.
 pub const MAX_ADDRESSES: usize = 4;
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-pub const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct PeersFile {
+struct PeersFile {
+    /// Each node's addresses, newest first.
     peers: BTreeMap<NodeName, Vec<String>>,
 }
 
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Target {
-    /// An address from the invitation, until it is known who is there.
-    Seed(String),
-    Node(NodeName),
-    /// Through its relays.
-    Relayed(NodeName),
-}
-
-#[derive(Default)]
-pub struct Tries {
-    failures: u32,
-    pub not_before: Moment,
-    pub under_way: bool,
-    /// Why the last one failed.
-    pub cause: Option<String>,
-    pub refusal: Option<Refusal>,
-}
-
-impl Tries {
-    pub fn fail(&mut self) {
-        let pause = FIRST_PAUSE * f64::from(1 << self.failures.min(8));
-        self.not_before = clock::now() + pause.min(LONGEST_PAUSE);
-        (self.failures, self.under_way) = (self.failures.saturating_add(1), false);
-    }
-}
-
 pub struct AddressBook {
-    known: PeersFile,
-    pub seeds: Vec<String>,
-    /// One of the seeds is this agent itself.
-    pub is_seed: bool,
-    pub tries: BTreeMap<Target, Tries>,
+    pub attempts: Arc<DialAttempts>,
+    pub reachability: Reachability,
+    known: Mutex<PeersFile>,
+    file: Arc<StateFile>,
 }
 
 impl AddressBook {
-    pub fn load(file: &StateFile, seeds: &[String]) -> Result<Self> {
-        let known = file.load()?;
+    pub fn load(state_dir: &Arc<StateDir>, attempts: &Arc<DialAttempts>) -> Result<Self> {
+        let loss = "the other nodes' addresses, which it learns again as it meets them";
+        let file = StateFile::new(state_dir, "peers.json", loss);
         Ok(Self {
-            known,
-            seeds: seeds.to_vec(),
-            is_seed: false,
-            tries: BTreeMap::new(),
+            attempts: attempts.clone(),
+            reachability: Reachability::default(),
+            known: Mutex::new(file.load()?),
+            file,
         })
     }
 
-    pub fn to_file(&self) -> PeersFile {
-        self.known.clone()
-    }
-
-    /// Says whether the address is new.
-    pub fn add(&mut self, node: &NodeName, address: &str) -> bool {
+    /// Adds an address if it is valid and new. The node is then dialled without backoff.
+    pub fn add(&self, node: &NodeName, address: &str) {
         let Ok(address) = parse_address(address) else {
-            return false;
+            return;
         };
-        let addresses = self.known.peers.entry(node.clone()).or_default();
-        let new = !addresses.contains(&address);
-        if new {
+        let mut known = self.known.lock();
+        let addresses = known.peers.entry(node.clone()).or_default();
+        if !addresses.contains(&address) {
             addresses.insert(0, address);
             addresses.truncate(MAX_ADDRESSES);
-            self.hurry(node);
+            self.file.save_soon();
+            self.attempts.retry_now(node);
         }
-        new
     }
 
-    pub fn forget(&mut self, node: &NodeName) {
-        self.known.peers.remove(node);
-        self.tries.remove(&Target::Node(node.clone()));
-        self.tries.remove(&Target::Relayed(node.clone()));
+    /// Takes in the addresses and relays that a node has announced for itself.
+    pub fn learn_from(&self, node: &NodeName, summary: &NodeSummary) {
+        for address in summary.addresses.iter().take(MAX_ADDRESSES - 1) {
+            self.add(node, address);
+        }
+        if self.reachability.set_relays(node, summary.relays.clone()) {
+            self.attempts.retry_now(node);
+        }
     }
 
     pub fn of(&self, node: &NodeName) -> Vec<String> {
-        self.known.peers.get(node).cloned().unwrap_or_default()
-    }
-
-    /// Lets the node be dialled without the pause that its last failure earned.
-    pub fn hurry(&mut self, node: &NodeName) {
-        for target in [Target::Node(node.clone()), Target::Relayed(node.clone())] {
-            if let Some(tries) = self.tries.get_mut(&target) {
-                (tries.failures, tries.not_before) = (0, Moment::START);
-            }
-        }
-    }
-
-    pub fn reached(&mut self, target: &Target) {
-        // The pause lets the new connection be noticed before the node is found absent again.
-        let tries = Tries {
-            not_before: clock::now() + FIRST_PAUSE,
-            ..Tries::default()
-        };
-        self.tries.insert(target.clone(), tries);
-        (self.seeds).retain(|seed| Target::Seed(seed.clone()) != *target);
-    }
-
-    /// Why the node could not be dialled, if that was tried.
-    pub fn trouble(&self, node: &NodeName) -> Option<String> {
-        self.tries.get(&Target::Node(node.clone()))?.cause.clone()
-    }
-
-    /// Whether nothing more is to be hoped for from these nodes, nor from a newcomer's seeds.
-    pub fn has_tried_in_vain<'a>(
-        &self,
-        nodes: impl Iterator<Item = &'a NodeName>,
-        newcomer: bool,
-    ) -> bool {
-        let failed = |target| {
-            self.tries
-                .get(&target)
-                .is_some_and(|t| t.cause.is_some() && t.refusal.is_none())
-        };
-        let mut seeds = self
-            .seeds
-            .iter()
-            .filter(|_| newcomer)
+        self.known
+            .lock()
+            .peers
+            .get(node)
             .cloned()
-            .map(Target::Seed);
-        // A seed that was just reached has yet to show up in the roster.
-        let arriving = newcomer && !self.known.peers.is_empty();
-        !arriving && seeds.all(failed) && nodes.cloned().map(Target::Node).all(failed)
+            .unwrap_or_default()
     }
 
-    /// Whether every address that this agent was given leads to another cluster.
-    pub fn is_lost(&self) -> bool {
-        let refused = |seed: &String| {
-            self.tries
-                .get(&Target::Seed(seed.clone()))
-                .is_some_and(|t| t.refusal.is_some())
-        };
-        !self.is_seed && self.seeds.iter().all(refused)
+    pub fn is_empty(&self) -> bool {
+        self.known.lock().peers.is_empty()
+    }
+
+    /// Blocks until the file is on disk.
+    pub fn save(&self) -> Result<(), Failure> {
+        self.file.save(|| self.known.lock().clone())
+    }
+
+    pub async fn keep_saved(self: Arc<Self>) {
+        self.file.clone().keep_saved(move || self.save()).await;
+    }
+}
+
+impl Observer for AddressBook {
+    fn forget(&self, node: &NodeName) {
+        self.known.lock().peers.remove(node);
+        self.attempts.forget(node);
+        self.reachability.forget(node);
+        self.file.save_soon();
     }
 }

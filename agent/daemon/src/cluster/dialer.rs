@@ -1,279 +1,220 @@
-//! Keeping a connection to each node that is watched. Only addresses that this agent was given, or
-//! that members told it, are ever dialled.
+//! Keeps a connection to each watched node, and explains why one cannot be made.
+//!
+//! Only addresses that this agent was given, or that members have told it, are ever dialled.
 
 use std::sync::Arc;
-use std::time::Duration as StdDuration;
 
 use futures::future::join_all;
-use futures::stream::FuturesUnordered;
-use futures::{FutureExt, StreamExt};
-use zwerm_core::cluster::{Duration, Level, NodeName};
-use zwerm_net::{CallError, ConnectError, Direction, Peer};
+use zwerm_core::cluster::Level;
+use zwerm_net::ConnectError;
 use zwerm_proto::handshake::{Refusal, RefusalKind};
-use zwerm_proto::peer::{Call, Reply};
 
-use super::Cluster;
-use super::addresses::{LONGEST_PAUSE, MAX_ADDRESSES, Target};
-use super::routes::TRY_AGAIN;
-use crate::clock;
+use super::addresses::AddressBook;
+use super::dial_attempts::Target;
+use super::health::HealthMonitor;
+use super::local_node::LocalNode;
+use super::network::{DIRECT_RETRY_INTERVAL, Network};
+use super::watchlist::Watchlist;
+use crate::node::clock;
 
-/// How long a direct connection, made by either side, is given before a relay is asked.
-const HEAD_START: Duration = Duration::from_millis(300);
+/// Each address that was tried, with what went wrong there.
+type Errors = Vec<(String, ConnectError)>;
 
-impl Cluster {
-    /// Calls any node, connecting first to one that is not watched.
-    pub async fn call(
-        &self,
-        node: &NodeName,
-        call: Call,
-        limit: StdDuration,
-    ) -> Result<Reply, CallError> {
-        if !self.roster.is_connected(node) {
-            tokio::time::timeout(limit, self.connect(node)).await.ok();
-        }
-        self.endpoint.call(node, call, limit).await
-    }
+pub struct Dialer {
+    local: Arc<LocalNode>,
+    health: Arc<HealthMonitor>,
+    book: Arc<AddressBook>,
+    watchlist: Arc<Watchlist>,
+    network: Arc<Network>,
+}
 
-    /// Returns when the node is connected, or every way to it has failed.
-    pub(super) async fn connect(&self, node: &NodeName) {
-        let addresses = self.addresses(node);
-        let direct = addresses.iter().map(|address| {
-            let dialling = self.endpoint.dial(address);
-            dialling
-                .map(|peer| peer.is_ok_and(|peer| peer.identity.name == *node))
-                .boxed()
-        });
-        let tries: FuturesUnordered<_> = direct
-            .chain([self.connect_by_relay(node).boxed()])
-            .collect();
-        tries.any(std::future::ready).await;
-    }
-
-    async fn connect_by_relay(&self, node: &NodeName) -> bool {
-        if self.detours(node).is_empty() {
-            return false;
-        }
-        clock::sleep(HEAD_START).await;
-        self.roster.is_connected(node) || {
-            let dialled = self.endpoint.dial_through(&self.detours(node)).await;
-            (dialled.inspect_err(|error| tracing::debug!("{node} was not reached: {error}")))
-                .is_ok()
+impl Dialer {
+    pub fn new(
+        local: &Arc<LocalNode>,
+        health: &Arc<HealthMonitor>,
+        book: &Arc<AddressBook>,
+        watchlist: &Arc<Watchlist>,
+        network: &Arc<Network>,
+    ) -> Self {
+        Self {
+            local: local.clone(),
+            health: health.clone(),
+            book: book.clone(),
+            watchlist: watchlist.clone(),
+            network: network.clone(),
         }
     }
 
-    /// Where to dial the node.
-    pub fn addresses(&self, node: &NodeName) -> Vec<String> {
-        match self
-            .roster
-            .connection(node)
-            .and_then(|peer| peer.ends.filter(|_| peer.direction == Direction::Dialled))
-        {
-            Some(ends) => vec![ends.remote.to_string()],
-            None => self.state.lock().addresses.of(node),
-        }
-    }
-
-    /// A connection shows where the peer is, and which of this machine's addresses reaches it.
-    pub(super) fn note_addresses(&self, peer: &Peer) {
-        let Some(ends) = peer.ends else { return };
-        let mut state = self.state.lock();
-        if peer
-            .address()
-            .is_some_and(|at| state.addresses.add(&peer.identity.name, &at.to_string()))
-        {
-            self.peers_file.save_soon();
-        }
-        let own = std::net::SocketAddr::new(ends.local.ip(), self.listen.port());
-        let (listed, text) = (&mut state.summary.addresses, own.to_string());
-        let useful = !own.ip().is_loopback() || listed.is_empty();
-        if self.advertise.is_none()
-            && self.listen.ip().is_unspecified()
-            && useful
-            && !listed.contains(&text)
-        {
-            listed.insert(0, text);
-            listed.truncate(MAX_ADDRESSES - 1);
-            self.stale.notify_one();
-        }
-    }
-
-    pub(super) async fn keep_dialling(self: Arc<Self>) {
+    pub async fn run(self: Arc<Self>) {
+        let attempts = &self.book.attempts;
         loop {
-            let pause = self.dial_what_is_due();
+            let (due, until_next) = attempts.take_due(self.wanted());
+            for target in due {
+                tokio::spawn(self.clone().dial(target));
+            }
             tokio::select! {
-                () = self.redial.notified() => {}
-                () = clock::sleep(pause) => {}
+                () = attempts.changed.notified() => {}
+                () = clock::sleep(until_next) => {}
             }
         }
     }
 
-    /// Returns how long it is until more is due.
-    fn dial_what_is_due(self: &Arc<Self>) -> Duration {
-        let now = clock::now();
-        let state = &mut *self.state.lock();
-        let book = &mut state.addresses;
-        let seeds = book
-            .seeds
-            .iter()
-            .map(|seed| (Target::Seed(seed.clone()), vec![seed.clone()]));
-        let connection = |node| self.roster.connection(node);
-        let watched = || state.watched.iter();
-        let indirect =
-            watched().filter(|node| connection(node).is_none_or(|peer| peer.ends.is_none()));
-        let hidden =
-            watched().filter(|node| state.routing.is_hidden(node) && connection(node).is_none());
-        let wanted: Vec<_> = indirect
-            .map(|node| (Target::Node(node.clone()), book.of(node)))
-            .chain(hidden.map(|node| (Target::Relayed(node.clone()), Vec::new())))
-            .chain(seeds)
-            .collect();
-        let mut pause = LONGEST_PAUSE;
-        for (target, addresses) in wanted {
-            let tries = book.tries.entry(target.clone()).or_default();
-            if tries.under_way {
-                continue;
+    /// A watched node is dialled directly until it has a direct connection. If it is behind NAT,
+    /// it is also dialled through its relays until it has any connection.
+    fn wanted(&self) -> Vec<Target> {
+        let mut targets = Vec::new();
+        for node in self.watchlist.nodes() {
+            let connection = self.local.roster.connection(&node);
+            if connection.as_ref().is_none_or(|peer| peer.ends.is_none()) {
+                targets.push(Target::Node(node.clone()));
             }
-            if tries.not_before > now {
-                pause = pause.min(tries.not_before - now);
-            } else {
-                tries.under_way = true;
-                tokio::spawn(self.clone().dial(target, addresses));
+            if connection.is_none() && self.book.reachability.is_behind_nat(&node) {
+                targets.push(Target::Relayed(node));
             }
         }
-        pause
+        targets
     }
 
-    async fn dial(self: Arc<Self>, target: Target, addresses: Vec<String>) {
-        if let Target::Relayed(node) = &target {
-            let reached = self.connect_by_relay(node).await;
-            let book = &mut self.state.lock().addresses;
-            match reached {
-                true => book.reached(&target),
-                false => book.tries.entry(target).or_default().fail(),
-            }
-            return self.redial.notify_one();
+    async fn dial(self: Arc<Self>, target: Target) {
+        let attempts = &self.book.attempts;
+        let result = match &target {
+            Target::Seed(address) => self.dial_addresses(&target, vec![address.clone()]).await,
+            Target::Node(node) => self.dial_addresses(&target, self.book.of(node)).await,
+            Target::Relayed(node) => match self.network.connect_by_relay(node).await {
+                true => Ok(()),
+                false => Err(Errors::new()),
+            },
+        };
+        match (result, &target) {
+            (Ok(()), _) => attempts.succeeded(&target),
+            (Err(_), Target::Relayed(_)) => attempts.failed(&target, None),
+            (Err(errors), _) => self.handle_failure(&target, &errors),
         }
-        let results = join_all(addresses.iter().map(|address| self.endpoint.dial(address))).await;
-        let mut errors = Vec::new();
+        attempts.changed.notify_one();
+    }
+
+    /// Dials all addresses at once. It succeeds if the target is at any of them.
+    async fn dial_addresses(&self, target: &Target, addresses: Vec<String>) -> Result<(), Errors> {
+        let endpoint = &self.local.endpoint;
+        let results = join_all(addresses.iter().map(|address| endpoint.dial(address))).await;
+        let mut errors = Errors::new();
         let mut reached = false;
-        for (address, result) in addresses.iter().zip(results) {
-            match (result, &target) {
+        for (address, result) in addresses.into_iter().zip(results) {
+            match (result, target) {
                 (Ok(peer), Target::Node(node)) if peer.identity.name != *node => {
-                    let error =
-                        std::io::Error::other(format!("{} is there now", peer.identity.name));
-                    errors.push((address, error.into()));
+                    let text = format!("{} is there now", peer.identity.name);
+                    errors.push((address, std::io::Error::other(text).into()));
                 }
                 (Ok(peer), _) => {
-                    // A host name outlasts the number that it stands for today.
-                    self.state
-                        .lock()
-                        .addresses
-                        .add(&peer.identity.name, address);
+                    // The address may be a host name, which stays valid when the IP changes.
+                    self.book.add(&peer.identity.name, &address);
                     reached = true;
                 }
                 (Err(ConnectError::Itself), Target::Seed(_)) => {
-                    self.state.lock().addresses.is_seed = true;
+                    self.book.attempts.mark_self_as_seed();
                     reached = true;
                 }
                 (Err(error), _) => errors.push((address, error)),
             }
         }
-        match reached {
-            true => self.state.lock().addresses.reached(&target),
-            false => self.missed(&target, &errors),
-        }
-        self.redial.notify_one();
+        if reached { Ok(()) } else { Err(errors) }
     }
 
-    fn missed(&self, target: &Target, errors: &[(&String, ConnectError)]) {
-        let refusal = errors.iter().find_map(|(address, error)| match error {
-            ConnectError::Refused(refusal) => Some((*address, refusal.clone())),
+    /// Backs off, reports the cause if it is new, and tells the detector if the node is gone.
+    fn handle_failure(&self, target: &Target, errors: &Errors) {
+        let roster = &self.local.roster;
+        let node = match target {
+            Target::Node(node) => Some(node),
             _ => None,
-        });
-        let is_hidden =
-            matches!(target, Target::Node(node) if self.state.lock().routing.is_hidden(node));
-        let cause = match (&refusal, errors.first()) {
-            _ if is_hidden => "it cannot be dialled, and has not dialled in".to_owned(),
-            (Some((_, refusal)), _) => format!("it refuses {}: {refusal}", self.node.name),
-            (_, Some((address, ConnectError::Io(error)))) if is_closed_port(error) => {
-                format!("its agent is not running (nothing listens on {address})")
-            }
-            (_, Some((address, error))) => format!("it cannot be reached at {address}: {error}"),
-            (_, None) => "no address of it is known".to_owned(),
         };
-        let is_relayed = matches!(target, Target::Node(node) if self.roster.is_connected(node));
-        let (repeated, lost) = {
-            let book = &mut self.state.lock().addresses;
-            let tries = book.tries.entry(target.clone()).or_default();
-            let repeated = tries.cause.as_ref() == Some(&cause);
-            tries.fail();
-            if is_relayed {
-                tries.not_before = clock::now() + TRY_AGAIN;
-            }
-            tries.cause = Some(cause.clone());
-            tries.refusal = refusal.as_ref().map(|(_, refusal)| refusal.clone());
-            (repeated, book.is_lost())
+        let is_behind_nat = node.is_some_and(|node| self.book.reachability.is_behind_nat(node));
+        let is_relayed = node.is_some_and(|node| roster.is_connected(node));
+        let refusal = first_refusal(errors);
+        let cause = match is_behind_nat {
+            true => "it cannot be dialled, and has not dialled in".to_owned(),
+            false => self.describe(errors),
         };
+        let attempts = &self.book.attempts;
+        let is_new_cause = attempts.set_cause(target, &cause, refusal.is_some());
+        attempts.failed(target, is_relayed.then_some(DIRECT_RETRY_INTERVAL));
+
         match (refusal, target) {
+            _ if !is_new_cause => {}
             // Another cluster's agent may have the same private address.
-            (Some((_, refusal)), Target::Node(_))
-                if refusal.kind == RefusalKind::OtherCluster && is_hidden => {}
-            (Some((address, refusal)), _) if !repeated => self.was_refused(address, refusal, lost),
-            (None, Target::Seed(seed)) if !repeated && self.roster.connected().is_empty() => {
+            (Some((_, refusal)), _)
+                if refusal.kind == RefusalKind::OtherCluster && is_behind_nat => {}
+            (Some((address, refusal)), _) => self.handle_refusal(address, refusal),
+            (None, Target::Seed(seed)) if roster.connected().is_empty() => {
                 tracing::info!("waiting for an agent at {seed}: {cause}");
             }
-            _ => {}
+            (None, _) => {}
         }
-        if let Target::Node(node) = target.clone()
-            && !is_hidden
-            && !self.roster.is_connected(&node)
-        {
-            // Silence or a missing route may pass, and is left to the detector's clock.
-            if !errors.is_empty() && errors.iter().all(|(_, error)| is_proof(error)) {
-                self.judge(|detector| detector.gone(&node, &cause));
+
+        if let Some(node) = node.filter(|_| !is_behind_nat && !is_relayed) {
+            // Silence or a missing route may pass, so those are left to the detector's timeout.
+            if !errors.is_empty() && errors.iter().all(|(_, error)| proves_absence(error)) {
+                self.health.report(|detector| detector.gone(node, &cause));
             }
-            if let Some(key) = self.roster.key(&node).filter(|_| !repeated) {
-                self.endpoint.find(&key);
+            if let Some(key) = roster.key(node).filter(|_| is_new_cause) {
+                self.local.endpoint.find(&key);
             }
         }
     }
 
-    /// One that was never admitted or is revoked stops, since trying again cannot help.
-    fn was_refused(&self, address: &str, refusal: Refusal, lost: bool) {
+    fn describe(&self, errors: &Errors) -> String {
+        if let Some((_, refusal)) = first_refusal(errors) {
+            return format!("it refuses {}: {refusal}", self.local.id.name);
+        }
+        match errors.first() {
+            Some((address, ConnectError::Io(error))) if is_closed_port(error) => {
+                format!("its agent is not running (nothing listens on {address})")
+            }
+            Some((address, error)) => format!("it cannot be reached at {address}: {error}"),
+            None => "no address of it is known".to_owned(),
+        }
+    }
+
+    /// An agent that is revoked, or was never admitted, stops: trying again cannot help.
+    fn handle_refusal(&self, address: &str, refusal: &Refusal) {
+        let kind = refusal.kind;
         let text = format!(
             "the agent at {address} refused {}: {refusal}",
-            self.node.name
+            self.local.id.name
         );
-        let hopeless = match refusal.kind {
+        let is_permanent = match kind {
             RefusalKind::KeyInUse => false,
-            RefusalKind::OtherCluster => lost,
+            RefusalKind::OtherCluster => self.book.attempts.all_seeds_refused(),
             _ => true,
         };
-        if refusal.kind == RefusalKind::Revoked || (hopeless && self.roster.is_newcomer()) {
-            self.refused.send_replace(Some(Refusal { text, ..refusal }));
+        if kind == RefusalKind::Revoked || (is_permanent && self.local.roster.is_newcomer()) {
+            self.local.expel(Refusal { kind, text });
         } else {
-            self.events.log(
-                Level::Error,
-                "refused",
-                format!("{text} ({})", refusal.kind.hint()),
-            );
+            let text = format!("{text} ({})", kind.hint());
+            self.local.events.log(Level::Error, "refused", text);
         }
     }
 }
 
-/// Whether something at the address showed that the node is not there for us.
-fn is_proof(error: &ConnectError) -> bool {
+fn first_refusal(errors: &Errors) -> Option<(&String, &Refusal)> {
+    errors.iter().find_map(|(address, error)| match error {
+        ConnectError::Refused(refusal) => Some((address, refusal)),
+        _ => None,
+    })
+}
+
+/// Whether something answered at the address, and showed that the node is not there.
+fn proves_absence(error: &ConnectError) -> bool {
     match error {
         ConnectError::Io(error) => {
             is_closed_port(error) || error.kind() == std::io::ErrorKind::Other
         }
-        // Two nodes behind NAT may have one private address.
+        // Two nodes behind NAT may have the same private address.
         ConnectError::TimedOut | ConnectError::Itself => false,
         ConnectError::Refused(_) | ConnectError::Refusing(_) => true,
     }
 }
 
-/// A dying process may still accept a connection, and then reset it.
+/// A reset counts too, since a dying process may still accept a connection.
 fn is_closed_port(error: &std::io::Error) -> bool {
     use std::io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
     matches!(

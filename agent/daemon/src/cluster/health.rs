@@ -1,115 +1,157 @@
-//! Which nodes are up: asking the failure detector, and acting on its verdicts.
+//! Which nodes are up. This part feeds the failure detector, and publishes its verdicts.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 use zwerm_core::cluster::{
-    Detector, Duration, Health, Level, NodeId, NodeName, NodeState, Silence,
+    Detector, DetectorConfig, Duration, Health, HealthChange, Level, NodeId, NodeName, NodeState,
 };
 
-use super::Cluster;
-use crate::clock;
+use super::dial_attempts::DialAttempts;
+use super::local_node::LocalNode;
+use super::observer::Observer;
+use crate::node::clock;
 
-impl Cluster {
+pub struct HealthMonitor {
+    local: Arc<LocalNode>,
+    attempts: Arc<DialAttempts>,
+    detector: Mutex<Detector>,
+    down_after: Duration,
+}
+
+impl HealthMonitor {
+    pub fn new(
+        local: &Arc<LocalNode>,
+        attempts: &Arc<DialAttempts>,
+        config: DetectorConfig,
+    ) -> Self {
+        Self {
+            local: local.clone(),
+            attempts: attempts.clone(),
+            detector: Mutex::new(Detector::new(clock::now(), config)),
+            down_after: config.down_after,
+        }
+    }
+
     /// `None` for a node that has not been heard from since this agent started.
-    pub fn health(&self, node: &NodeName) -> Option<Health> {
-        if *node == self.node.name {
-            let incarnation = self.node.incarnation;
+    pub fn of(&self, node: &NodeName) -> Option<Health> {
+        if *node == self.local.id.name {
             return Some(Health {
                 state: NodeState::Up,
-                incarnation,
+                incarnation: self.local.id.incarnation,
                 silent_for: Duration::ZERO,
                 reason: None,
             });
         }
-        self.state.lock().detector.health(clock::now(), node)
+        self.detector.lock().health(clock::now(), node)
     }
 
-    /// Why a node that has not been heard from counts as down. It is `None` in the first moments.
+    /// Why a node that has never been heard from counts as down. `None` while this agent has
+    /// only just started, and cannot tell yet.
     pub fn absence(&self, node: &NodeName) -> Option<String> {
-        let long_enough = clock::uptime() > self.config.down_after;
-        let trouble = self.state.lock().addresses.trouble(node);
-        trouble.or_else(|| long_enough.then(|| format!("{} has not heard from it", self.node.name)))
+        let has_waited = clock::uptime() > self.down_after;
+        let silence = || format!("{} has not heard from it", self.local.id.name);
+        self.attempts
+            .cause(node)
+            .or_else(|| has_waited.then(silence))
     }
 
     pub fn is_up(&self, node: &NodeName) -> bool {
-        (self.health(node)).is_some_and(|health| health.state == NodeState::Up)
+        self.of(node)
+            .is_some_and(|health| health.state == NodeState::Up)
     }
 
-    /// Whether it has been heard from, and is not down.
+    /// Whether the node is up or suspect.
     pub fn is_live(&self, node: &NodeName) -> bool {
-        (self.health(node)).is_some_and(|health| health.state != NodeState::Down)
+        self.of(node)
+            .is_some_and(|health| health.state != NodeState::Down)
     }
 
-    /// The connected nodes that are up.
-    pub(super) fn responsive(&self) -> Vec<NodeName> {
-        let connected = self.roster.connected().into_iter();
+    /// The nodes that are connected and up.
+    pub fn responsive(&self) -> Vec<NodeName> {
+        let connected = self.local.roster.connected().into_iter();
         connected.filter(|node| self.is_up(node)).collect()
     }
 
+    /// The nodes that are up, in the roster's order, starting after `node` and wrapping round.
+    pub fn successors(&self, node: &NodeName) -> impl Iterator<Item = NodeName> {
+        let mut nodes = self.local.roster.nodes();
+        let next = nodes.partition_point(|other| other <= node);
+        nodes.rotate_left(next);
+        nodes
+            .into_iter()
+            .filter(move |other| other != node && self.is_up(other))
+    }
+
+    /// How long a node may be silent before it counts as down.
     pub fn down_after(&self) -> Duration {
-        self.config.down_after
+        self.down_after
     }
 
     /// See [`Detector::expect`].
     pub fn expect(&self, node: &NodeId) {
-        self.judge(|detector| detector.expect(clock::now(), node));
+        self.report(|detector| detector.expect(clock::now(), node));
     }
 
     /// See [`Detector::heard_on_lane`].
     pub fn heard_on_lane(&self, node: &NodeId) {
-        self.judge(|detector| detector.heard_on_lane(clock::now(), node));
+        self.report(|detector| detector.heard_on_lane(clock::now(), node));
     }
 
-    pub(super) fn heard(&self, node: &NodeId) {
-        self.judge(|detector| detector.heard(clock::now(), node));
+    pub fn heard(&self, node: &NodeId) {
+        self.report(|detector| detector.heard(clock::now(), node));
     }
 
-    /// Gives the detector an input, and acts on its verdicts.
-    pub(super) fn judge(&self, input: impl FnOnce(&mut Detector)) {
+    /// Tells the detector which nodes send heartbeats. The others are judged by their summaries.
+    pub fn set_watched(&self, watched: &BTreeSet<NodeName>) {
+        let interval = self.local.summary_interval();
+        let is_watched = |node: &NodeName| watched.contains(node);
+        self.detector
+            .lock()
+            .watch(clock::now(), is_watched, interval);
+    }
+
+    /// Gives the detector an input, and tells the observers of each verdict that follows.
+    pub fn report(&self, input: impl FnOnce(&mut Detector)) {
         let changes: Vec<_> = {
-            let detector = &mut self.state.lock().detector;
+            let detector = &mut *self.detector.lock();
             input(detector);
             std::iter::from_fn(|| detector.poll()).collect()
         };
         for change in changes {
-            let name = &change.node.name;
-            match change.state {
-                NodeState::Up => self
-                    .events
-                    .log(Level::Info, "node_up", format!("{name} is up")),
-                NodeState::Suspect => {
-                    self.events.log(
-                        Level::Warning,
-                        "node_suspect",
-                        format!("{name} has fallen silent"),
-                    );
-                }
-                NodeState::Down => {
-                    let reason = change.reason.as_deref().unwrap_or_default();
-                    self.events.log(
-                        Level::Error,
-                        "node_down",
-                        format!("{name} is down: {reason}"),
-                    );
-                    self.endpoint.disconnect(name);
-                    if let (Some(silent), Some(_)) = (self.silent.get(), Silence::of(reason)) {
-                        silent.try_send(name.clone()).ok();
-                    }
-                }
+            self.log(&change);
+            if change.state == NodeState::Down {
+                self.local.endpoint.disconnect(&change.node.name);
             }
-            if change.state != NodeState::Up {
-                self.drop_lanes(name);
-            }
-            self.services()
-                .for_each(|service| service.health_changed(&change));
-            self.changed.send_replace(());
+            let observers = &self.local.observers;
+            observers.each(|observer| observer.health_changed(&change));
+            observers.mark_changed();
         }
     }
 
-    /// A lane to a node that has moved or lost power looks open for many minutes. New ones are
-    /// cheap, so they are preferred whenever there is doubt.
-    pub(super) fn drop_lanes(&self, node: &NodeName) {
-        self.state.lock().links.remove(node);
-        self.state.lock().call_links.remove(node);
-        self.endpoint.close_idle_lanes(node);
-        self.endpoint.close_circuits(node);
+    fn log(&self, change: &HealthChange) {
+        let name = &change.node.name;
+        let reason = change.reason.as_deref().unwrap_or_default();
+        let (level, kind, text) = match change.state {
+            NodeState::Up => (Level::Info, "node_up", format!("{name} is up")),
+            NodeState::Suspect => (
+                Level::Warning,
+                "node_suspect",
+                format!("{name} has fallen silent"),
+            ),
+            NodeState::Down => (
+                Level::Error,
+                "node_down",
+                format!("{name} is down: {reason}"),
+            ),
+        };
+        self.local.events.log(level, kind, text);
+    }
+}
+
+impl Observer for HealthMonitor {
+    fn forget(&self, node: &NodeName) {
+        self.detector.lock().forget(node);
     }
 }

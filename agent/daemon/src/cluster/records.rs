@@ -1,76 +1,142 @@
-//! Writing records, and keeping them and the addresses on disk.
+//! Writes and merges the cluster's records, spreads them, and reacts when they change.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use zwerm_core::cluster::RecordKey;
+use parking_lot::Mutex;
+use serde_bytes::ByteBuf;
+use zwerm_core::cluster::{NodeName, RecordKey};
 use zwerm_net::Peer;
 use zwerm_proto::Failure;
+use zwerm_proto::frame::Encoding::Cbor;
+use zwerm_proto::handshake::Signed;
 use zwerm_proto::peer::Facts;
 
-use super::Cluster;
+use super::announcements::Announcements;
+use super::health::HealthMonitor;
+use super::local_node::LocalNode;
+use super::roster::{CLOSED, REVOKED, node_key};
+use super::watchlist::Watchlist;
 
-impl Cluster {
-    /// Adds a key that has passed admission to the roster, if it is new.
-    pub fn enrol(&self, peer: &Peer) {
-        if let Some(record) = self.roster.enrol(peer) {
-            self.endpoint.publish(&Facts {
-                records: vec![record],
-                ..Facts::default()
-            });
-            self.roster_changed();
+pub struct Records {
+    local: Arc<LocalNode>,
+    health: Arc<HealthMonitor>,
+    watchlist: Arc<Watchlist>,
+    announcements: Arc<Announcements>,
+    /// Each node's key, as of the last change.
+    keys: Mutex<BTreeMap<NodeName, String>>,
+}
+
+impl Records {
+    pub fn new(
+        local: &Arc<LocalNode>,
+        health: &Arc<HealthMonitor>,
+        watchlist: &Arc<Watchlist>,
+        announcements: &Arc<Announcements>,
+    ) -> Self {
+        Self {
+            local: local.clone(),
+            health: health.clone(),
+            watchlist: watchlist.clone(),
+            announcements: announcements.clone(),
+            keys: Mutex::new(local.roster.keys()),
         }
     }
 
-    /// Signs a record, or with no value its tombstone, stores it, and tells every node that is up.
-    /// It waits for the disk. If it fails, nothing has changed.
-    pub fn write_record(
-        self: &Arc<Self>,
-        key: RecordKey,
-        value: Option<Vec<u8>>,
-    ) -> Result<(), Failure> {
-        let record = self.roster.write_durably(key, value)?;
-        let (cluster, records) = (self.clone(), vec![record]);
+    /// Signs a record, stores it, and sends it to every node that is up. With no value, it writes
+    /// a tombstone. It blocks until the record is on disk. If that fails, nothing has changed.
+    pub fn write(&self, key: RecordKey, value: Option<Vec<u8>>) -> Result<(), Failure> {
+        let facts = self.gossip(self.local.roster.write_durably(key, value)?);
+        let announcements = self.announcements.clone();
+        tokio::spawn(async move { announcements.push(facts).await });
+        self.changed();
+        Ok(())
+    }
+
+    /// Adds a key that has passed admission to the roster, if it is new.
+    pub fn enrol(&self, peer: &Peer) {
+        if let Some(record) = self.local.roster.enrol(peer) {
+            self.gossip(record);
+            self.changed();
+        }
+    }
+
+    /// Takes a node off the roster, which frees its name. It blocks, as `write` does.
+    pub fn remove_node(&self, node: &NodeName) -> Result<(), Failure> {
+        self.write(node_key(node), None)
+    }
+
+    /// Revokes a key, and closes its invitation. `command` is the operator's, as it was signed.
+    /// It blocks, as `write` does.
+    pub fn revoke(&self, key: &str, command: &Signed) -> Result<(), Failure> {
+        let holders = self.local.roster.holders();
+        if let Some(holder) = holders.entries.iter().find(|entry| entry.key == key) {
+            self.write(format!("{CLOSED}{}", holder.invitation), Some(Vec::new()))?;
+        }
+        self.write(format!("{REVOKED}{key}"), Some(Cbor.encode(command)))
+    }
+
+    /// Takes in signed records from a peer.
+    pub fn merge(&self, records: &[ByteBuf]) {
+        let mut has_news = false;
+        for record in records {
+            has_news |= self.local.roster.merge(record);
+        }
+        if has_news {
+            self.changed();
+        }
+    }
+
+    /// Blocks until the records are on disk.
+    pub fn save(&self) -> Result<(), Failure> {
+        let versions = self.local.roster.versions();
+        self.local.roster.save()?;
+        self.local
+            .observers
+            .each(|observer| observer.records_saved(&versions));
+        Ok(())
+    }
+
+    pub async fn keep_saved(self: Arc<Self>) {
+        let file = self.local.roster.file.clone();
+        file.keep_saved(move || self.save()).await;
+    }
+
+    fn gossip(&self, record: ByteBuf) -> Facts {
         let facts = Facts {
-            records,
+            records: vec![record],
             ..Facts::default()
         };
-        self.endpoint.publish(&facts);
-        tokio::spawn(async move { cluster.tell(facts).await });
-        self.roster_changed();
-        Ok(())
+        self.local.endpoint.publish(&facts);
+        facts
     }
 
-    pub(super) fn roster_changed(&self) {
-        self.roster
-            .unwelcome()
-            .iter()
-            .for_each(|node| self.endpoint.disconnect(node));
-        self.review_standing();
-        self.choose_watched();
-        self.services()
-            .for_each(|service| service.records_changed());
-        self.roster.file.save_soon();
-        self.peers_file.save_soon();
-        self.changed.send_replace(());
+    fn changed(&self) {
+        let local = &self.local;
+        for node in local.roster.unwelcome() {
+            local.endpoint.disconnect(&node);
+        }
+        self.forget_replaced_nodes();
+        self.watchlist.update();
+        local.observers.each(|observer| observer.records_changed());
+        local.roster.file.save_soon();
+        local.observers.mark_changed();
     }
 
-    pub(super) fn keep_saving(self: &Arc<Self>) {
-        let cluster = self.clone();
-        tokio::spawn((self.roster.file.clone()).keep_saved(move || cluster.save_records()));
-        let cluster = self.clone();
-        tokio::spawn((self.peers_file.clone()).keep_saved(move || cluster.save_addresses()));
-        tokio::spawn(self.folder.clone().keep_tending());
-    }
-
-    pub(super) fn save_records(&self) -> Result<(), Failure> {
-        let versions = self.roster.versions();
-        self.roster.save()?;
-        self.services()
-            .for_each(|service| service.records_saved(&versions));
-        Ok(())
-    }
-
-    pub(super) fn save_addresses(&self) -> Result<(), Failure> {
-        (self.peers_file).save(|| self.state.lock().addresses.to_file())
+    /// Forgets each node whose key has left the roster. Keys are compared, since an agent that was
+    /// away may never see the tombstone between two holders of one name.
+    fn forget_replaced_nodes(&self) {
+        let local = &self.local;
+        let keys = local.roster.keys();
+        let before = std::mem::replace(&mut *self.keys.lock(), keys.clone());
+        for (node, key) in before {
+            if keys.get(&node) != Some(&key) && node != local.id.name {
+                self.health
+                    .report(|detector| detector.gone(&node, "it was taken off the roster"));
+                local.roster.release_name(&node);
+                local.endpoint.disconnect(&node);
+                local.observers.each(|observer| observer.forget(&node));
+            }
+        }
     }
 }

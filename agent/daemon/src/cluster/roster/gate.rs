@@ -5,7 +5,7 @@ use zwerm_net::{Direction, Ends, Gate, Identity, Peer};
 use zwerm_proto::handshake::{AgentHello, Refusal, RefusalKind};
 
 use super::{CLOSED, Roster, entry_of, key_of, node_key, person_key};
-use crate::clock;
+use crate::node::clock;
 
 /// Longer than a handshake can take.
 const CLAIM_LIFE: Duration = Duration::from_secs(6);

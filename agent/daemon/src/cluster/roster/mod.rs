@@ -12,19 +12,24 @@ use parking_lot::Mutex;
 use serde_bytes::ByteBuf;
 use tokio::sync::watch;
 use zwerm_core::cluster::{
-    Incarnation, Level, Moment, NodeName, Record, RecordKey, RecordSet, RecordVersion, Role,
+    Level, Moment, NodeName, Record, RecordKey, RecordSet, RecordVersion, Role,
 };
 use zwerm_net::{Credential, Domain, Identity, Peer};
+use zwerm_proto::command::{Action, Command};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::handshake::{AgentHello, RefusalKind};
 use zwerm_proto::peer::{RecordBody, RosterEntry};
 use zwerm_proto::roster::{Holders, Revocation};
 
-use super::revocation::{CLOSED, REVOKED, revoker};
-use crate::events::EventLog;
-use crate::state::{StateDir, StateFile};
+use crate::node::events::EventLog;
+use crate::node::state::{RECORDS_FILE, StateDir, StateFile};
 
-pub const RECORDS: &str = "records.json";
+/// The record `revoked/KEY` holds the operator's own signed command, so no node can make one up.
+/// It has no tombstone, so none can take one back.
+pub const REVOKED: &str = "revoked/";
+/// A revoked member could come back with a new key, so `closed/INVITATION` shuts its token to
+/// newcomers.
+pub const CLOSED: &str = "closed/";
 const ROSTER: &str = "roster/";
 const NODES: &str = "roster/node/";
 
@@ -78,28 +83,30 @@ fn entry_of(record: &Record) -> Option<RosterEntry> {
     Cbor.decode(record.value.as_ref()?).ok()
 }
 
+/// The operator who asked for that revocation, if one did.
+fn revoker(credential: &Credential, record: &Record) -> Option<NodeName> {
+    let signed = Cbor.decode(record.value.as_ref()?).ok()?;
+    let (command, signer): (Command, _) = credential.verify(Domain::Command, &signed).ok()?;
+    let key = record.key.strip_prefix(REVOKED)?.to_owned();
+    let is_valid = signer.role == Role::Operator && command.action == Action::Revoke { key };
+    is_valid.then_some(signer.name)
+}
+
 impl Roster {
     pub fn load(
         folder: &Arc<StateDir>,
         credential: Credential,
-        incarnation: Incarnation,
-        (port, plain_lanes): (u16, bool),
+        hello: AgentHello,
         events: Arc<EventLog>,
     ) -> Result<Self> {
         let roster = Self {
             credential,
-            hello: AgentHello {
-                incarnation,
-                instance: rand::random(),
-                port,
-                admission: None,
-                plain_lanes,
-            },
+            hello,
             events,
             records: Mutex::default(),
             file: StateFile::new(
                 folder,
-                RECORDS,
+                RECORDS_FILE,
                 "the cluster's records, which its peers supply again",
             ),
             is_rebuilding: AtomicBool::new(false),
@@ -131,7 +138,7 @@ impl Roster {
     }
 
     pub fn holders(&self) -> Holders {
-        let records = self.of_kind(ROSTER, |_| true);
+        let records = self.records_under(ROSTER, |_| true);
         let mut entries: Vec<_> = records.iter().filter_map(entry_of).collect();
         // An agent is enrolled by the first other that it meets.
         let own = entry_for(self.credential.identity());
@@ -139,7 +146,7 @@ impl Roster {
             entries.insert(0, own);
         }
         let revoked = self.revoked.borrow().clone().into_iter();
-        let closed = self.of_kind(CLOSED, |_| true).into_iter();
+        let closed = self.records_under(CLOSED, |_| true).into_iter();
         Holders {
             entries,
             closed: Vec::from_iter(closed.map(|record| record.key[CLOSED.len()..].to_owned())),
@@ -179,7 +186,7 @@ impl Roster {
     }
 
     /// The records of one kind, tombstones included, for which `is_wanted` holds.
-    pub fn of_kind(&self, prefix: &str, is_wanted: impl Fn(&Record) -> bool) -> Vec<Record> {
+    pub fn records_under(&self, prefix: &str, is_wanted: impl Fn(&Record) -> bool) -> Vec<Record> {
         let records = self.records.lock();
         let chosen = records
             .iter()
@@ -201,7 +208,7 @@ impl Roster {
     }
 
     pub fn keys(&self) -> BTreeMap<NodeName, String> {
-        let records = self.of_kind(NODES, |record| self.holds(record));
+        let records = self.records_under(NODES, |record| self.holds(record));
         let entries = records.iter().filter_map(entry_of);
         entries.map(|entry| (entry.name, entry.key)).collect()
     }
@@ -213,7 +220,7 @@ impl Roster {
 
     /// The names of those that were forgotten or revoked, and that no other has taken since.
     pub fn former_nodes(&self) -> Vec<NodeName> {
-        let former = self.of_kind(NODES, |record| !self.holds(record));
+        let former = self.records_under(NODES, |record| !self.holds(record));
         former.iter().filter_map(node_of).collect()
     }
 
@@ -230,7 +237,7 @@ impl Roster {
         self.records.lock().versions()
     }
 
-    pub fn news(&self, known: &BTreeMap<RecordKey, RecordVersion>) -> Vec<ByteBuf> {
+    pub fn newer_than(&self, known: &BTreeMap<RecordKey, RecordVersion>) -> Vec<ByteBuf> {
         self.records
             .lock()
             .news(known)

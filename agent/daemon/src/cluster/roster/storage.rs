@@ -14,7 +14,7 @@ use zwerm_proto::handshake::{Refusal, RefusalKind};
 use zwerm_proto::{Failure, FailureKind};
 
 use super::Roster;
-use crate::state::Reading;
+use crate::node::state::Reading;
 
 #[derive(Serialize, Deserialize)]
 struct RecordsFile {

@@ -1,0 +1,192 @@
+//! The latest announcement of every node on every topic: writing this node's, and reading all.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration as StdDuration;
+
+use futures::future::join_all;
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_bytes::ByteBuf;
+use tokio::sync::Notify;
+use zwerm_core::cluster::{Board, Duration, NodeId, NodeName, Version};
+use zwerm_proto::frame::Encoding::Cbor;
+use zwerm_proto::peer::{Announcement, Call, Facts};
+
+use super::health::HealthMonitor;
+use super::local_node::LocalNode;
+use super::observer::Observer;
+use super::watchlist::Watchlist;
+use crate::node::clock;
+
+/// How long a push waits for the slowest node.
+const PUSH_TIMEOUT: StdDuration = StdDuration::from_secs(1);
+
+pub struct Announcements {
+    local: Arc<LocalNode>,
+    health: Arc<HealthMonitor>,
+    watchlist: Arc<Watchlist>,
+    state: Mutex<State>,
+    /// By topic: the version of this node's announcement that was last pushed to all peers.
+    pushed: tokio::sync::Mutex<BTreeMap<String, Version>>,
+    stale: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    board: Board<ByteBuf>,
+    /// Numbers this node's announcements since the agent started.
+    counter: u64,
+    /// This node's announcements that have not been gossiped yet.
+    unsent: Vec<Announcement>,
+}
+
+impl Announcements {
+    pub fn new(
+        local: &Arc<LocalNode>,
+        health: &Arc<HealthMonitor>,
+        watchlist: &Arc<Watchlist>,
+    ) -> Self {
+        Self {
+            local: local.clone(),
+            health: health.clone(),
+            watchlist: watchlist.clone(),
+            state: Mutex::default(),
+            pushed: tokio::sync::Mutex::default(),
+            stale: Notify::new(),
+        }
+    }
+
+    /// Writes this node's announcement on a topic, unless the last one is the same and still
+    /// fresh. It goes out with the next gossip.
+    pub fn announce(&self, topic: &str, body: &impl Serialize) {
+        let now = clock::now();
+        let body = Cbor.encode(body);
+        let lifetime = (self.interval() * 30.0).max(Duration::from_secs(120));
+        let NodeId { name, incarnation } = &self.local.id;
+
+        let state = &mut *self.state.lock();
+        let last = state.board.get(now, name, topic);
+        if last.is_some_and(|last| last.body == body && last.age < lifetime * 0.3) {
+            return;
+        }
+        state.counter += 1;
+        let announcement = Announcement {
+            node: name.clone(),
+            topic: topic.to_owned(),
+            version: Version {
+                incarnation: *incarnation,
+                counter: state.counter,
+            },
+            age: Duration::ZERO,
+            lifetime,
+            body: body.into(),
+        };
+        state.board.merge(now, announcement.clone());
+        state.unsent.retain(|unsent| unsent.topic != topic);
+        state.unsent.push(announcement);
+        self.local.observers.mark_changed();
+    }
+
+    /// How often announcements are renewed when nothing is urgent.
+    pub fn interval(&self) -> Duration {
+        self.local.summary_interval()
+    }
+
+    /// Asks for [`Observer::announce`] to be called soon, since a service has news.
+    pub fn mark_stale(&self) {
+        self.stale.notify_one();
+    }
+
+    /// Returns after [`Announcements::mark_stale`]. Only the announcer waits for this.
+    pub async fn stale(&self) {
+        self.stale.notified().await;
+    }
+
+    /// Gossips the unsent announcements at once. Returns their size in bytes.
+    pub fn gossip_now(&self) -> usize {
+        let announcements = std::mem::take(&mut self.state.lock().unsent);
+        let bytes = announcements.iter().map(|each| each.body.len()).sum();
+        if !announcements.is_empty() {
+            let reached = self.health.responsive().len() + 1;
+            self.local.endpoint.publish(&Facts {
+                announcements,
+                sent_to_all: reached >= self.local.roster.nodes().len(),
+                ..Facts::default()
+            });
+        }
+        bytes
+    }
+
+    /// Returns once every responsive peer has this node's announcement on `topic`. Callers that
+    /// arrive during a push share the next one.
+    pub async fn push_topic(&self, topic: &str) {
+        let own = &self.local.id.name;
+        let [wanted] = self.versions(own, [topic]);
+        let mut pushed = self.pushed.lock().await;
+        if pushed.get(topic) >= wanted.as_ref() {
+            return;
+        }
+        self.watchlist.update();
+        let Some(latest) = self.state.lock().board.get(clock::now(), own, topic) else {
+            return;
+        };
+        let version = latest.version;
+        let facts = Facts {
+            announcements: vec![latest],
+            ..Facts::default()
+        };
+        self.push(facts).await;
+        pushed.insert(topic.to_owned(), version);
+    }
+
+    /// Sends facts to every responsive peer by call, which unlike gossip is acknowledged.
+    pub async fn push(&self, facts: Facts) {
+        let tell = |node| {
+            let facts = facts.clone();
+            self.local
+                .endpoint
+                .call(node, Call::Tell { facts }, PUSH_TIMEOUT)
+        };
+        join_all(self.health.responsive().iter().map(tell)).await;
+    }
+
+    /// A node's last announcement on a topic, and its age. One from before the node's last
+    /// restart does not count.
+    pub fn read<T: DeserializeOwned>(&self, node: &NodeName, topic: &str) -> Option<(T, Duration)> {
+        let announcement = self.state.lock().board.get(clock::now(), node, topic)?;
+        let health = self.health.of(node);
+        if health.is_some_and(|health| health.incarnation > announcement.version.incarnation) {
+            return None;
+        }
+        Some((Cbor.decode(&announcement.body).ok()?, announcement.age))
+    }
+
+    pub fn read_or_default<T: DeserializeOwned + Default>(
+        &self,
+        node: &NodeName,
+        topic: &str,
+    ) -> (T, Duration) {
+        self.read(node, topic).unwrap_or_default()
+    }
+
+    pub fn versions<const N: usize>(
+        &self,
+        node: &NodeName,
+        topics: [&str; N],
+    ) -> [Option<Version>; N] {
+        self.with_board(|board| topics.map(|topic| board.version(node, topic)))
+    }
+
+    /// For the parts that exchange announcements with peers.
+    pub(super) fn with_board<T>(&self, access: impl FnOnce(&mut Board<ByteBuf>) -> T) -> T {
+        access(&mut self.state.lock().board)
+    }
+}
+
+impl Observer for Announcements {
+    fn forget(&self, node: &NodeName) {
+        self.with_board(|board| board.forget(node));
+    }
+}

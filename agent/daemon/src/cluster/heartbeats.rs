@@ -1,0 +1,204 @@
+//! Sends heartbeats to the watched nodes, and answers theirs.
+//!
+//! A full heartbeat also fetches those of the peer's announcements that gossip has missed. In a
+//! large cluster, nodes send a *pulse* instead, which carries only a digest of their announcements.
+//! A full heartbeat follows if the digests differ.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration as StdDuration;
+
+use futures::future::join_all;
+use parking_lot::Mutex;
+use rand::seq::IndexedRandom;
+use xxhash_rust::xxh3::xxh3_64;
+use zwerm_core::cluster::{Board, DetectorConfig, Duration, Moment, NodeName};
+use zwerm_proto::frame::Encoding::Cbor;
+use zwerm_proto::peer::{Call, Facts, Reply, Versions};
+
+use super::announcements::Announcements;
+use super::announcer::Announcer;
+use super::health::HealthMonitor;
+use super::local_node::LocalNode;
+use super::observer::Observer;
+use super::sync::FactSync;
+use super::watchlist::{RING_REACH, Watchlist};
+use crate::node::clock;
+
+/// The detector checks for silence this many times between two heartbeats.
+const TICKS_PER_HEARTBEAT: u32 = 4;
+/// The least time between two reconciliations with a random peer.
+const RECONCILE_INTERVAL: Duration = Duration::from_secs(10);
+/// How long [`Heartbeats::poll_peers`] waits for the slowest node.
+const POLL_TIMEOUT: StdDuration = StdDuration::from_millis(500);
+
+pub struct Heartbeats {
+    local: Arc<LocalNode>,
+    health: Arc<HealthMonitor>,
+    watchlist: Arc<Watchlist>,
+    announcements: Arc<Announcements>,
+    sync: Arc<FactSync>,
+    announcer: Arc<Announcer>,
+    config: DetectorConfig,
+    /// The peers whose last pulse showed that this agent lacks some of their announcements.
+    outdated: Mutex<BTreeSet<NodeName>>,
+    /// When each peer's last pulse arrived.
+    last_pulses: Mutex<BTreeMap<NodeName, Moment>>,
+}
+
+impl Heartbeats {
+    pub fn new(sync: &Arc<FactSync>, announcer: &Arc<Announcer>, config: DetectorConfig) -> Self {
+        Self {
+            local: sync.local.clone(),
+            health: sync.health.clone(),
+            watchlist: sync.watchlist.clone(),
+            announcements: sync.announcements.clone(),
+            sync: sync.clone(),
+            announcer: announcer.clone(),
+            config,
+            outdated: Mutex::default(),
+            last_pulses: Mutex::default(),
+        }
+    }
+
+    pub async fn run(self: Arc<Self>) {
+        let mut last_reconciled = clock::now();
+        loop {
+            self.send_to_watched();
+            let interval = RECONCILE_INTERVAL.max(self.local.summary_interval() * 4.0);
+            if clock::now() - last_reconciled >= interval {
+                last_reconciled = clock::now();
+                self.announcements
+                    .with_board(|board| board.expire(last_reconciled));
+                if let Some(peer) = self.health.responsive().choose(&mut rand::rng()).cloned() {
+                    let sync = self.sync.clone();
+                    tokio::spawn(async move { sync.reconcile(&peer).await });
+                }
+            }
+            for _ in 0..TICKS_PER_HEARTBEAT {
+                self.health.report(|detector| detector.tick(clock::now()));
+                clock::sleep(self.config.heartbeat * (1.0 / f64::from(TICKS_PER_HEARTBEAT))).await;
+            }
+        }
+    }
+
+    /// Has every responsive peer bring its announcements up to date, and fetches them.
+    pub async fn poll_peers(&self) {
+        self.announcer.refresh();
+        let peers = self.health.responsive();
+        join_all(
+            peers
+                .iter()
+                .map(|peer| self.heartbeat(peer, true, POLL_TIMEOUT)),
+        )
+        .await;
+    }
+
+    /// Answers with this node's announcements that are newer than `known`.
+    pub fn answer(&self, known: &Versions, refresh: bool) -> Reply {
+        if refresh {
+            self.announcer.refresh();
+        }
+        let own = &self.local.id.name;
+        let newer = |board: &mut Board<_>| board.news_of(clock::now(), own, Some(known));
+        let facts = Facts {
+            announcements: self.announcements.with_board(newer),
+            ..Facts::default()
+        };
+        Reply::Facts {
+            facts,
+            inventory: None,
+        }
+    }
+
+    pub fn answer_pulse(&self, from: &NodeName, digest: u64) -> Reply {
+        self.last_pulses.lock().insert(from.clone(), clock::now());
+        if digest != self.digest(from) {
+            self.outdated.lock().insert(from.clone());
+        }
+        let digest = self.digest(&self.local.id.name);
+        Reply::Pulse { digest }
+    }
+
+    fn send_to_watched(self: &Arc<Self>) {
+        self.watchlist.update();
+        let watched = self.watchlist.nodes();
+        let outdated = std::mem::take(&mut *self.outdated.lock());
+        let uses_pulses = watched.len() > RING_REACH;
+        for peer in watched {
+            let is_full = !uses_pulses || outdated.contains(&peer);
+            if !self.local.roster.is_connected(&peer) || !is_full && self.is_pulsed_by(&peer) {
+                continue;
+            }
+            let heartbeats = self.clone();
+            tokio::spawn(async move {
+                let timeout = heartbeats.config.down_after.into();
+                if is_full || heartbeats.pulse(&peer, timeout).await == Some(false) {
+                    heartbeats.heartbeat(&peer, false, timeout).await;
+                }
+            });
+        }
+    }
+
+    /// One call tells both ends that the other is alive. So one node of each pair, chosen by their
+    /// names, leaves the pulses to the other for as long as they arrive in time.
+    fn is_pulsed_by(&self, peer: &NodeName) -> bool {
+        let own = &self.local.id.name;
+        let parity = |name: &NodeName| xxh3_64(name.as_str().as_bytes()) % 2;
+        let is_peers_turn = (peer < own) == (parity(peer) == parity(own));
+        let is_recent = |at: &Moment| clock::now() - *at < self.config.heartbeat * 1.2;
+        is_peers_turn && self.last_pulses.lock().get(peer).is_some_and(is_recent)
+    }
+
+    /// A hash of the versions of that node's announcements, as this agent has them.
+    fn digest(&self, node: &NodeName) -> u64 {
+        xxh3_64(
+            &Cbor.encode(
+                &self
+                    .announcements
+                    .with_board(|board| board.versions_of(node)),
+            ),
+        )
+    }
+
+    /// Returns whether this agent has all of the peer's announcements, or `None` with no answer.
+    async fn pulse(&self, peer: &NodeName, timeout: StdDuration) -> Option<bool> {
+        let id = self.local.roster.connection(peer)?.node()?;
+        let digest = self.digest(&self.local.id.name);
+        let reply = self
+            .local
+            .endpoint
+            .call(peer, Call::Pulse { digest }, timeout);
+        let reply = reply.await.ok()?;
+        self.health.heard(&id);
+        let digest = self.digest(peer);
+        Some(reply == Reply::Pulse { digest })
+    }
+
+    async fn heartbeat(&self, peer: &NodeName, refresh: bool, timeout: StdDuration) {
+        let Some(id) = self
+            .local
+            .roster
+            .connection(peer)
+            .and_then(|peer| peer.node())
+        else {
+            return;
+        };
+        let known = self
+            .announcements
+            .with_board(|board| board.versions_of(peer));
+        let call = Call::Heartbeat { known, refresh };
+        if let Ok(reply) = self.local.endpoint.call(peer, call, timeout).await {
+            self.health.heard(&id);
+            if let Reply::Facts { facts, .. } = reply {
+                self.sync.learn(facts);
+            }
+        }
+    }
+}
+
+impl Observer for Heartbeats {
+    fn forget(&self, node: &NodeName) {
+        self.last_pulses.lock().remove(node);
+    }
+}

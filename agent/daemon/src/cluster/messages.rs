@@ -1,0 +1,240 @@
+//! Sends services' messages to other nodes: in batches, on one lasting channel to each.
+//!
+//! A call costs a new stream and its negotiation, which a round of two dozen messages cannot
+//! afford. The state machines repeat whatever matters, so a message that cannot be sent is dropped.
+//! If the repeats go unanswered, the lane may be what has failed, so batches fall back to calls.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::future::join_all;
+use parking_lot::Mutex;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::Notify;
+use tokio_util::task::AbortOnDropHandle;
+use zwerm_core::cluster::{Duration, HealthChange, Moment, NodeName, NodeState};
+use zwerm_net::ConnectError;
+use zwerm_proto::frame::Encoding::Cbor;
+use zwerm_proto::handshake::LaneClass;
+use zwerm_proto::peer::{Call, Purpose, ServiceMessage};
+
+use super::local_node::LocalNode;
+use super::network::Network;
+use super::observer::Observer;
+use crate::node::clock;
+
+/// A message is dropped while this many bytes wait for its node.
+const LANE_BACKLOG: usize = 8 << 20;
+/// Calls get less, since they share a connection with heartbeats.
+const CALL_BACKLOG: usize = 512 << 10;
+/// A lane counts as stuck when an unbroken series of messages has had no answer for this long.
+const STUCK_AFTER: Duration = Duration::from_millis(1_500);
+/// A pause this long between two messages ends such a series.
+const SERIES_GAP: Duration = Duration::from_secs(1);
+/// How long messages then go by call, before a new lane is tried.
+const FALLBACK_PERIOD: Duration = Duration::from_secs(30);
+const CALL_TIMEOUT: Duration = Duration::from_secs(2);
+/// With more than one, a message need not wait a round trip for the batch before it.
+const CONCURRENT_CALLS: usize = 3;
+
+pub struct Messenger {
+    local: Arc<LocalNode>,
+    network: Arc<Network>,
+    links: Mutex<BTreeMap<NodeName, Link>>,
+    /// For the messages that never use a lane.
+    call_links: Mutex<BTreeMap<NodeName, Link>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Transport {
+    Lane,
+    /// With `stuck`, the other side is asked to use calls too.
+    Calls {
+        stuck: bool,
+    },
+}
+
+/// The state of sending to one node.
+#[derive(Default)]
+struct Link {
+    sender: Option<Sender>,
+    /// When the first and the last of the unanswered messages were sent.
+    unanswered: Option<(Moment, Moment)>,
+    /// Until when messages go by call, and whether it was this side that found the lane stuck.
+    fallback: Option<(Moment, bool)>,
+}
+
+/// A task that empties an outbox over one transport.
+struct Sender {
+    transport: Transport,
+    outbox: Arc<Outbox>,
+    task: AbortOnDropHandle<()>,
+}
+
+/// The encoded messages that wait to be sent to one node.
+#[derive(Default)]
+struct Outbox {
+    frames: Mutex<Vec<u8>>,
+    filled: Notify,
+}
+
+impl Messenger {
+    pub fn new(local: &Arc<LocalNode>, network: &Arc<Network>) -> Self {
+        Self {
+            local: local.clone(),
+            network: network.clone(),
+            links: Mutex::default(),
+            call_links: Mutex::default(),
+        }
+    }
+
+    pub fn send(&self, to: &NodeName, message: &ServiceMessage) {
+        let mut links = self.links.lock();
+        let link = links.entry(to.clone()).or_default();
+        let transport = link.choose_transport(clock::now());
+        self.enqueue(link, to, transport, message);
+    }
+
+    /// Uses the connection that heartbeats do, whichever side opened it.
+    pub fn send_by_call(&self, to: &NodeName, message: &ServiceMessage) {
+        let mut links = self.call_links.lock();
+        let link = links.entry(to.clone()).or_default();
+        self.enqueue(link, to, Transport::Calls { stuck: false }, message);
+    }
+
+    /// Messages have arrived from that node. With `stuck`, it has had no answers by lane.
+    pub fn received_from(&self, node: &NodeName, stuck: bool) {
+        let now = clock::now();
+        let mut links = self.links.lock();
+        let link = links.entry(node.clone()).or_default();
+        link.unanswered = None;
+        if stuck && link.fallback.is_none_or(|(until, _)| until <= now) {
+            link.fallback = Some((now + FALLBACK_PERIOD, false));
+        }
+    }
+
+    /// A lane to a node that has moved or lost power looks open for many minutes. New ones are
+    /// cheap, so the old are closed whenever there is doubt.
+    pub fn drop_lanes(&self, node: &NodeName) {
+        self.links.lock().remove(node);
+        self.call_links.lock().remove(node);
+        self.local.endpoint.close_idle_lanes(node);
+        self.local.endpoint.close_circuits(node);
+    }
+
+    fn enqueue(
+        &self,
+        link: &mut Link,
+        to: &NodeName,
+        transport: Transport,
+        message: &ServiceMessage,
+    ) {
+        link.sender
+            .take_if(|sender| sender.transport != transport || sender.task.is_finished());
+        let sender = link.sender.get_or_insert_with(|| {
+            let outbox = Arc::new(Outbox::default());
+            let sending = send_all(self.network.clone(), outbox.clone(), to.clone(), transport);
+            let task = AbortOnDropHandle::new(tokio::spawn(sending));
+            Sender {
+                transport,
+                outbox,
+                task,
+            }
+        });
+        let backlog = match transport {
+            Transport::Lane => LANE_BACKLOG,
+            Transport::Calls { .. } => CALL_BACKLOG,
+        };
+        sender.outbox.push(message, backlog);
+    }
+}
+
+impl Observer for Messenger {
+    fn health_changed(&self, change: &HealthChange) {
+        if change.state != NodeState::Up {
+            self.drop_lanes(&change.node.name);
+        }
+    }
+}
+
+impl Link {
+    /// Notes that a message is being sent now, and chooses how it goes.
+    fn choose_transport(&mut self, now: Moment) -> Transport {
+        let series = self.unanswered.filter(|(_, last)| now - *last < SERIES_GAP);
+        let first = series.map_or(now, |(first, _)| first);
+        self.unanswered = Some((first, now));
+        if now - first >= STUCK_AFTER {
+            self.fallback = Some((now + FALLBACK_PERIOD, true));
+        }
+        match self.fallback.filter(|(until, _)| now < *until) {
+            Some((_, stuck)) => Transport::Calls { stuck },
+            None => Transport::Lane,
+        }
+    }
+}
+
+impl Outbox {
+    fn push(&self, message: &ServiceMessage, backlog: usize) {
+        let frames = &mut *self.frames.lock();
+        if frames.len() < backlog && Cbor.frame(message, frames).is_ok() {
+            self.filled.notify_one();
+        }
+    }
+
+    /// Waits until there is a message, and takes all that there are.
+    async fn take(&self) -> Vec<u8> {
+        loop {
+            let frames = std::mem::take(&mut *self.frames.lock());
+            if !frames.is_empty() {
+                return frames;
+            }
+            self.filled.notified().await;
+        }
+    }
+}
+
+async fn send_all(network: Arc<Network>, outbox: Arc<Outbox>, to: NodeName, transport: Transport) {
+    match transport {
+        Transport::Lane => {
+            if let Err(error) = send_by_lane(&network, &outbox, &to).await {
+                tracing::debug!("messages to {to} were dropped: {error}");
+            }
+        }
+        Transport::Calls { stuck } => {
+            let callers =
+                (0..CONCURRENT_CALLS).map(|_| send_by_calls(&network, &outbox, &to, stuck));
+            join_all(callers).await;
+        }
+    }
+}
+
+async fn send_by_lane(
+    network: &Network,
+    outbox: &Outbox,
+    to: &NodeName,
+) -> Result<(), ConnectError> {
+    let mut channel = network
+        .open(to, LaneClass::Control, &Purpose::Messages)
+        .await?;
+    loop {
+        let frames = outbox.take().await;
+        let length = (frames.len() as u32).to_be_bytes();
+        channel
+            .lane
+            .write_all(&[&length, &frames[..]].concat())
+            .await?;
+        channel.lane.flush().await?;
+    }
+}
+
+async fn send_by_calls(network: &Network, outbox: &Outbox, to: &NodeName, stuck: bool) {
+    loop {
+        let frames = outbox.take().await.into();
+        let call = Call::Messages { frames, stuck };
+        network
+            .endpoint()
+            .call(to, call, CALL_TIMEOUT.into())
+            .await
+            .ok();
+    }
+}

@@ -1,0 +1,74 @@
+//! Which nodes are behind NAT, and through which relays they can be reached.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use parking_lot::Mutex;
+use zwerm_core::cluster::NodeName;
+
+/// How many relays a node behind NAT uses, so that the loss of one does not cut it off.
+pub const MAX_RELAYS: usize = 2;
+
+#[derive(Default)]
+pub struct Reachability(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    /// For the connected nodes that this agent has tried to dial: whether it could.
+    dialable: BTreeMap<NodeName, bool>,
+    /// The relays of each node that announces that it cannot be dialled.
+    relays: BTreeMap<NodeName, Vec<NodeName>>,
+    /// The nodes that announced so earlier, and have not been dialled since. After a restart, a
+    /// node takes a while to find out again that it is behind NAT.
+    formerly_relayed: BTreeSet<NodeName>,
+}
+
+impl Reachability {
+    /// `None` means that the node thinks it can be dialled. Returns whether that is a change.
+    pub fn set_relays(&self, node: &NodeName, relays: Option<Vec<NodeName>>) -> bool {
+        let state = &mut *self.0.lock();
+        let before = match relays.clone() {
+            Some(relays) => state.relays.insert(node.clone(), relays),
+            None => state.relays.remove(node),
+        };
+        if before.is_some() && state.dialable.get(node) != Some(&true) {
+            state.formerly_relayed.insert(node.clone());
+        }
+        before != relays
+    }
+
+    /// Records the result of a test dial. Returns whether the node needs to be told of it.
+    pub fn set_dialable(&self, node: &NodeName, is_dialable: bool) -> bool {
+        let state = &mut *self.0.lock();
+        let before = state.dialable.insert(node.clone(), is_dialable);
+        if is_dialable {
+            state.formerly_relayed.remove(node);
+        }
+        !is_dialable || before == Some(false) || state.relays.contains_key(node)
+    }
+
+    /// `None` until this agent has tried.
+    pub fn is_dialable(&self, node: &NodeName) -> Option<bool> {
+        self.0.lock().dialable.get(node).copied()
+    }
+
+    pub fn is_behind_nat(&self, node: &NodeName) -> bool {
+        let state = self.0.lock();
+        state.relays.contains_key(node) || state.formerly_relayed.contains(node)
+    }
+
+    pub fn relays_of(&self, node: &NodeName) -> Vec<NodeName> {
+        let state = self.0.lock();
+        let relays = state.relays.get(node).into_iter().flatten();
+        relays.take(MAX_RELAYS).cloned().collect()
+    }
+
+    pub fn disconnected(&self, node: &NodeName) {
+        self.0.lock().dialable.remove(node);
+    }
+
+    pub fn forget(&self, node: &NodeName) {
+        let state = &mut *self.0.lock();
+        state.relays.remove(node);
+        state.formerly_relayed.remove(node);
+    }
+}

@@ -1,0 +1,129 @@
+//! Makes this node reachable while it is behind NAT.
+//!
+//! Each peer that has failed to dial it is a candidate relay. The node holds a reservation at up
+//! to [`MAX_RELAYS`] of them, and lists those in its summary.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio_util::task::AbortOnDropHandle;
+use zwerm_core::cluster::{Duration, Level, NodeName};
+
+use super::announcements::Announcements;
+use super::local_node::LocalNode;
+use super::network::Network;
+use super::reachability::MAX_RELAYS;
+use super::summaries::Summaries;
+use crate::node::clock;
+
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+
+pub struct Relays {
+    local: Arc<LocalNode>,
+    network: Arc<Network>,
+    summaries: Arc<Summaries>,
+    announcements: Arc<Announcements>,
+    /// A candidate that is connected has a task, which holds a reservation or waits for a slot.
+    candidates: Mutex<BTreeMap<NodeName, Option<AbortOnDropHandle<()>>>>,
+    slots: Semaphore,
+}
+
+impl Relays {
+    pub fn new(
+        local: &Arc<LocalNode>,
+        network: &Arc<Network>,
+        summaries: &Arc<Summaries>,
+        announcements: &Arc<Announcements>,
+    ) -> Self {
+        Self {
+            local: local.clone(),
+            network: network.clone(),
+            summaries: summaries.clone(),
+            announcements: announcements.clone(),
+            candidates: Mutex::default(),
+            slots: Semaphore::new(MAX_RELAYS),
+        }
+    }
+
+    pub fn is_candidate(&self, node: &NodeName) -> bool {
+        self.candidates.lock().contains_key(node)
+    }
+
+    /// That peer cannot dial this node.
+    pub fn add_candidate(self: &Arc<Self>, relay: &NodeName) {
+        let is_first = self.summaries.with_own(|summary| {
+            let is_first = summary.relays.is_none();
+            summary.relays.get_or_insert_default();
+            is_first
+        });
+        let start = || AbortOnDropHandle::new(tokio::spawn(self.clone().reserve(relay.clone())));
+        self.candidates
+            .lock()
+            .entry(relay.clone())
+            .or_default()
+            .get_or_insert_with(start);
+        if is_first {
+            let own = &self.local.id.name;
+            let text = format!("{relay} cannot dial {own}, which will dial out and use relays");
+            self.local.events.log(Level::Info, "undialable", text);
+        }
+    }
+
+    /// That peer can dial this node after all.
+    pub fn remove_candidate(&self, relay: &NodeName) {
+        let candidates = &mut *self.candidates.lock();
+        if candidates.remove(relay).is_some() && candidates.values().all(Option::is_none) {
+            candidates.clear();
+            self.summaries.with_own(|summary| summary.relays = None);
+            self.announcements.mark_stale();
+        }
+    }
+
+    /// Ends the candidate's task, which frees its slot.
+    pub fn disconnected(&self, node: &NodeName) {
+        if let Some(task) = self.candidates.lock().get_mut(node) {
+            *task = None;
+        }
+    }
+
+    async fn reserve(self: Arc<Self>, relay: NodeName) {
+        loop {
+            let slot = self.slots.acquire().await;
+            let addresses = self.network.addresses(&relay);
+            match self.local.endpoint.reserve(&relay, &addresses).await {
+                Ok(reservation_lost) => {
+                    self.change_listed(|listed| listed.push(relay.clone()));
+                    let _unlist = Unlist {
+                        relays: &self,
+                        relay: &relay,
+                    };
+                    reservation_lost.await;
+                }
+                Err(error) => tracing::debug!("{relay} gave no reservation: {error}"),
+            }
+            drop(slot);
+            clock::sleep(RETRY_INTERVAL).await;
+        }
+    }
+
+    fn change_listed(&self, change: impl FnOnce(&mut Vec<NodeName>)) {
+        self.summaries
+            .with_own(|summary| summary.relays.as_mut().map(change));
+        self.announcements.mark_stale();
+    }
+}
+
+/// Takes a relay out of the summary when it is dropped, which covers an aborted task too.
+struct Unlist<'a> {
+    relays: &'a Relays,
+    relay: &'a NodeName,
+}
+
+impl Drop for Unlist<'_> {
+    fn drop(&mut self) {
+        self.relays
+            .change_listed(|listed| listed.retain(|other| other != self.relay));
+    }
+}

@@ -1,0 +1,91 @@
+//! Events on disk, a line each, written by a thread of their own and within a size.
+
+use std::fs::{self, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::thread::JoinHandle;
+
+use parking_lot::Mutex;
+use zwerm_core::cluster::Event;
+use zwerm_local::files;
+
+use super::IN_MEMORY;
+use crate::node::state::{FORMAT, Versioned};
+
+/// At this size the file replaces its one predecessor.
+const LIMIT: u64 = 2 << 20;
+
+pub struct EventFile {
+    /// If the disk falls too far behind, an event is kept in memory only.
+    writer: Mutex<Option<(SyncSender<Event>, JoinHandle<()>)>>,
+}
+
+impl EventFile {
+    /// Returns the events that it holds too, oldest first.
+    pub fn open(folder: &Path, name: &str) -> (Self, Vec<Event>) {
+        let path = folder.join(name).with_extension("jsonl");
+        let earlier = [predecessor(&path), path.clone()];
+        let earlier = earlier.iter().flat_map(|path| read(path)).collect();
+        let (sender, queue) = mpsc::sync_channel(IN_MEMORY);
+        let thread = std::thread::spawn(move || write_all(&path, queue));
+        let writer = Mutex::new(Some((sender, thread)));
+        (Self { writer }, earlier)
+    }
+
+    pub fn append(&self, event: Event) {
+        if let Some((sender, _)) = &*self.writer.lock() {
+            sender.try_send(event).ok();
+        }
+    }
+
+    /// Returns when all is written.
+    pub fn close(&self) {
+        let writer = self.writer.lock().take();
+        if let Some((sender, thread)) = writer {
+            drop(sender);
+            thread.join().ok();
+        }
+    }
+}
+
+fn predecessor(path: &Path) -> PathBuf {
+    path.with_extension("old.jsonl")
+}
+
+/// A line that a crash cut short is passed over.
+fn read(path: &Path) -> Vec<Event> {
+    let bytes = fs::read(path).unwrap_or_default();
+    let lines = bytes.split(|&byte| byte == b'\n');
+    let parse = |line| serde_json::from_slice::<Versioned<Event>>(line).ok();
+    lines.filter_map(parse).map(|line| line.contents).collect()
+}
+
+fn write_all(path: &Path, queue: Receiver<Event>) {
+    let mut torn = fs::read(path).is_ok_and(|bytes| bytes.last().is_some_and(|&end| end != b'\n'));
+    for event in queue {
+        let written = append(path, event, torn);
+        if let (Err(error), false) = (&written, torn) {
+            tracing::warn!("cannot write {}: {error}", path.display());
+        }
+        torn = written.is_err();
+    }
+}
+
+fn append(path: &Path, contents: Event, after_torn_line: bool) -> io::Result<()> {
+    let mut line = Vec::from_iter(after_torn_line.then_some(b'\n'));
+    let version = FORMAT;
+    serde_json::to_writer(&mut line, &Versioned { version, contents })?;
+    line.push(b'\n');
+    let mut file = OpenOptions::new()
+        .create(true)
+        .append(true)
+        .mode(files::SECRET)
+        .open(path)?;
+    file.write_all(&line)?;
+    if file.metadata()?.len() >= LIMIT {
+        fs::rename(path, predecessor(path))?;
+    }
+    Ok(())
+}

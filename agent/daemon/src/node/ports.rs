@@ -1,0 +1,45 @@
+//! Listening on TCP ports, with errors that name the setting to change.
+
+use std::io::{self, ErrorKind};
+use std::net::Ipv6Addr;
+
+use rustix::net::sockopt::set_ipv6_v6only;
+use tokio::net::{TcpListener, TcpSocket};
+use zwerm_proto::{DEFAULT_PORT, Failure, FailureKind};
+
+const BACKLOG: u32 = 1_024;
+
+pub async fn listen(address: &str, setting: &str) -> Result<TcpListener, Failure> {
+    TcpListener::bind(address)
+        .await
+        .map_err(|error| match error.kind() {
+            ErrorKind::AddrInUse => FailureKind::Failed
+                .because(format!(
+                    "cannot listen on {address}: that port is already in use"
+                ))
+                .hint(format!(
+                    "stop the program that has it, or choose another with {setting}"
+                )),
+            _ => FailureKind::Failed.because(format!("cannot listen on {address}: {error}")),
+        })
+}
+
+/// With no address, on all that the machine has: IPv4, and IPv6 if there is any.
+pub async fn listen_for_agents(address: Option<&str>) -> Result<TcpListener, Failure> {
+    let setting = "--listen HOST:PORT";
+    match address {
+        Some(address) => listen(address, setting).await,
+        None => match dual_stack() {
+            Ok(listener) => Ok(listener),
+            Err(_) => listen(&format!("0.0.0.0:{DEFAULT_PORT}"), setting).await,
+        },
+    }
+}
+
+fn dual_stack() -> io::Result<TcpListener> {
+    let socket = TcpSocket::new_v6()?;
+    set_ipv6_v6only(&socket, false)?;
+    socket.set_reuseaddr(true)?;
+    socket.bind((Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into())?;
+    socket.listen(BACKLOG)
+}

@@ -1,0 +1,195 @@
+//! A JSON file of the state folder. Every service stores its state through one of these.
+//!
+//! A write is atomic and synced. A command waits for it, and fails if it does. Any write that fails
+//! is a finding, and is tried again until it succeeds. A damaged file is kept under another name,
+//! and is a finding until that copy is deleted.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
+use xxhash_rust::xxh3::xxh3_64;
+use zwerm_core::cluster::StateFaultKind;
+use zwerm_local::files;
+use zwerm_proto::{Failure, FailureKind};
+
+use super::{FORMAT, RETRY, StateDir, Versioned};
+use crate::node::clock;
+
+/// The copy of a damaged file has its name, then this, then a hash of its bytes.
+const DAMAGED: &str = ".damaged-";
+
+/// A file's object ends with this key, whose value is the hash of all the bytes before it.
+const CHECKSUM: &str = r#","checksum":""#;
+
+pub struct StateFile {
+    folder: Arc<StateDir>,
+    path: PathBuf,
+    /// What an agent that starts without the file has lost.
+    loss: &'static str,
+    /// Held from taking the contents until they are written, so that older never replace newer.
+    writing: Mutex<()>,
+    outdated: Notify,
+}
+
+pub enum Reading<T> {
+    Missing,
+    Sound(T),
+    /// With what is wrong.
+    Damaged(String),
+}
+
+impl StateFile {
+    pub fn new(folder: &Arc<StateDir>, name: &str, loss: &'static str) -> Arc<Self> {
+        let file = Self {
+            folder: folder.clone(),
+            path: folder.path().join(name),
+            loss,
+            writing: Mutex::default(),
+            outdated: Notify::new(),
+        };
+        let entries = fs::read_dir(folder.path()).into_iter().flatten().flatten();
+        let prefix = format!("{name}{DAMAGED}");
+        for copy in entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix))
+        {
+            file.report_damage(&copy.path());
+        }
+        Arc::new(file)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// A file of a later format is an error, since writing over it would lose what it holds.
+    pub fn read<T: DeserializeOwned>(&self) -> Result<Reading<T>> {
+        let path = self.path.display();
+        let bytes = match fs::read(&self.path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Reading::Missing),
+            Err(error) => bail!(
+                (FailureKind::Failed.because(format!("cannot read {path}: {error}")))
+                    .hint("make it a file that the agent's user can read, or move it away")
+            ),
+            Ok(bytes) => bytes,
+        };
+        #[derive(Deserialize)]
+        struct Anything {}
+        if let Ok(Versioned { version, .. }) = serde_json::from_slice::<Versioned<Anything>>(&bytes)
+            && version > FORMAT
+        {
+            bail!("{path} is of format {version}, and this zwermd reads only {FORMAT}");
+        }
+        Ok(match serde_json::from_slice::<Versioned<T>>(&bytes) {
+            Ok(file) if matches_checksum(&bytes) => Reading::Sound(file.contents),
+            Ok(_) => Reading::Damaged("it does not match its checksum".to_owned()),
+            Err(error) => Reading::Damaged(error.to_string()),
+        })
+    }
+
+    /// The default if the file is missing or damaged.
+    pub fn load<T: DeserializeOwned + Default>(&self) -> Result<T> {
+        match self.read()? {
+            Reading::Sound(contents) => return Ok(contents),
+            Reading::Damaged(cause) => {
+                self.keep_damaged(&cause)?;
+                fs::remove_file(&self.path)?;
+            }
+            Reading::Missing => {}
+        }
+        Ok(T::default())
+    }
+
+    /// Gives the file a second name, which takes no room, so that the next write does not lose it.
+    pub fn keep_damaged(&self, cause: &str) -> Result<()> {
+        let path = self.path.display();
+        tracing::warn!("{path} is damaged: {cause}");
+        let hash = xxh3_64(&fs::read(&self.path)?) as u32;
+        let copy = PathBuf::from(format!("{path}{DAMAGED}{hash:08x}"));
+        if !copy.exists() {
+            (fs::hard_link(&self.path, &copy).or_else(|_| fs::copy(&self.path, &copy).map(drop)))
+                .with_context(|| format!("{path} is damaged, and no copy of it can be kept"))?;
+        }
+        self.report_damage(&copy);
+        Ok(())
+    }
+
+    /// With no text, it has been rebuilt.
+    pub fn report_rebuilding(&self, text: Option<&str>) {
+        let text = text.map(str::to_owned);
+        (self.folder).set_fault(&self.path, StateFaultKind::Rebuilding, text);
+    }
+
+    /// Returns when the contents are on disk, so it is not for the thread that answers heartbeats.
+    pub fn save<T: Serialize>(&self, contents: impl FnOnce() -> T) -> Result<(), Failure> {
+        self.save_then(contents, || ())
+    }
+
+    /// As `save`, for contents that hold a change which `apply` then makes in memory. If the write
+    /// fails, nothing has changed.
+    pub fn save_then<T: Serialize, Applied>(
+        &self,
+        contents: impl FnOnce() -> T,
+        apply: impl FnOnce() -> Applied,
+    ) -> Result<Applied, Failure> {
+        let _writing = self.writing.lock();
+        let file = Versioned {
+            version: FORMAT,
+            contents: contents(),
+        };
+        let written = files::replace_with(&self.path, files::SECRET, |to| {
+            let json = serde_json::to_vec(&file)?;
+            let open = json.strip_suffix(b"}").unwrap_or(&json);
+            to.write_all(&[open, ending(open).as_bytes()].concat())
+        });
+        let cause = written.err().map(|error| error.to_string());
+        (self.folder).set_fault(&self.path, StateFaultKind::Unsaved, cause.clone());
+        let Some(cause) = cause else {
+            return Ok(apply());
+        };
+        self.save_soon();
+        let text = format!("cannot write {}: {cause}", self.path.display());
+        Err(FailureKind::Failed
+            .because(text)
+            .hint("make room on that disk, or mend it, and give the command again"))
+    }
+
+    /// For a change that no command waits for. `keep_saved` writes it.
+    pub fn save_soon(&self) {
+        self.outdated.notify_one();
+    }
+
+    /// Calls `save` on a blocking thread whenever the file is outdated.
+    pub async fn keep_saved(
+        self: Arc<Self>,
+        save: impl Fn() -> Result<(), Failure> + Clone + Send + 'static,
+    ) {
+        loop {
+            self.outdated.notified().await;
+            if !matches!(tokio::task::spawn_blocking(save.clone()).await, Ok(Ok(()))) {
+                clock::sleep(RETRY).await;
+            }
+        }
+    }
+
+    fn report_damage(&self, copy: &Path) {
+        let loss = Some(self.loss.to_owned());
+        self.folder.set_fault(copy, StateFaultKind::Damaged, loss);
+    }
+}
+
+/// What closes an object that begins with those bytes.
+fn ending(open: &[u8]) -> String {
+    format!("{CHECKSUM}{:016x}\"}}", xxh3_64(open))
+}
+
+/// A file that has none passes.
+fn matches_checksum(bytes: &[u8]) -> bool {
+    let (open, end) = bytes.split_at(bytes.len().saturating_sub(ending(b"").len()));
+    !end.starts_with(CHECKSUM.as_bytes()) || end == ending(open).as_bytes()
+}

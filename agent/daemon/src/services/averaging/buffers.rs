@@ -1,0 +1,107 @@
+//! What a member brings to an attempt: its buffers, and its codec's memory of earlier errors.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use zwerm_core::tensor::{Chunk, Codec, Residuals};
+use zwerm_local::Buffers;
+
+/// The errors of the last committed round, and those of the attempt under way. An attempt that
+/// fails delivered nothing, so its errors are thrown away.
+#[derive(Default)]
+pub struct Feedback {
+    before: Arc<Residuals>,
+    after: Mutex<Residuals>,
+}
+
+impl Feedback {
+    pub fn encode(&self, codec: Codec, chunk: &Chunk, values: &[u8], frame: &mut Vec<u8>) {
+        if !codec.has_feedback() {
+            return codec.encode(chunk.dtype, values, &mut [], frame);
+        }
+        let mut errors = self.before.recall(chunk);
+        codec.encode(chunk.dtype, values, &mut errors, frame);
+        self.after.lock().keep(chunk, errors);
+    }
+
+    fn for_next_attempt(&self, committed: bool) -> Self {
+        let before = match committed {
+            true => Arc::new(std::mem::take(&mut *self.after.lock())),
+            false => self.before.clone(),
+        };
+        Self {
+            before,
+            after: Mutex::default(),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct AttemptBuffers {
+    /// An auxiliary member has none.
+    pub shared: Option<Arc<Buffers>>,
+    parts: Feedback,
+    /// Of the slice that it reduces.
+    pub means: Feedback,
+}
+
+impl AttemptBuffers {
+    pub fn new(shared: Option<Arc<Buffers>>) -> Self {
+        Self {
+            shared,
+            ..Self::default()
+        }
+    }
+
+    /// Those for the attempt after this one.
+    pub fn for_next_attempt(&self, committed: bool) -> Self {
+        Self {
+            shared: self.shared.clone(),
+            parts: self.parts.for_next_attempt(committed),
+            means: self.means.for_next_attempt(committed),
+        }
+    }
+
+    /// A chunk of the member's tensors as it goes on the wire.
+    pub fn wire_part<'a>(
+        &'a self,
+        codec: Codec,
+        chunk: &Chunk,
+        scratch: &'a mut Vec<u8>,
+        frame: &'a mut Vec<u8>,
+    ) -> &'a [u8] {
+        let values = self.values(chunk, scratch);
+        if !codec.packs(chunk.dtype) {
+            return values;
+        }
+        self.parts.encode(codec, chunk, values, frame);
+        frame
+    }
+
+    /// A chunk of the member's tensors as it would come off the wire, so that a result does not
+    /// depend on which members share an agent.
+    pub fn local_part<'a>(
+        &'a self,
+        codec: Codec,
+        chunk: &Chunk,
+        scratch: &'a mut Vec<u8>,
+        frame: &mut Vec<u8>,
+    ) -> &'a [u8] {
+        if !codec.packs(chunk.dtype) {
+            return self.values(chunk, scratch);
+        }
+        self.parts
+            .encode(codec, chunk, self.values(chunk, &mut Vec::new()), frame);
+        scratch.resize(chunk.range.len(), 0);
+        codec.decode(chunk.dtype, frame, scratch);
+        scratch
+    }
+
+    fn values<'a>(&'a self, chunk: &Chunk, scratch: &'a mut Vec<u8>) -> &'a [u8] {
+        let buffers = self
+            .shared
+            .as_ref()
+            .expect("only a member with tensors has a weight");
+        buffers.input.read(chunk.range.clone(), scratch)
+    }
+}

@@ -1,0 +1,94 @@
+//! What averaging provides for other services.
+
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use zwerm_core::averaging::{
+    Lineage, MemberCard, MemberSpec, MemberStatus, Outcome, Outlook, RunRecord, StepOptions, Stored,
+};
+use zwerm_core::cluster::{Duration, MemberId, Position, RunName};
+use zwerm_local::Buffers;
+use zwerm_proto::Failure;
+
+use super::{AveragingService, to_failure};
+use crate::services::framework::LeaveReason;
+use crate::services::framework::handles::{AllReduce, IdSource, RunTracker};
+
+impl IdSource for AveragingService {
+    fn next_serial(&self) -> u64 {
+        self.drive(|machine, _| machine.serial())
+    }
+}
+
+impl AllReduce for AveragingService {
+    fn all_reduce(
+        self: Arc<Self>,
+        member: MemberSpec,
+        buffers: Arc<Buffers>,
+        timeout: Option<Duration>,
+    ) -> BoxFuture<'static, Result<Outcome, Failure>> {
+        let averaging = async move {
+            let mut membership = self.attach(member, Some(buffers)).await?;
+            membership.leave_reason = LeaveReason::JobEnded;
+            let options = StepOptions {
+                timeout,
+                allow_retries: false,
+                ..StepOptions::default()
+            };
+            let step = self.start_step(&membership.card.id, options, None)?;
+            let ended = self.wait(&step.id, Duration::MAX, |_| false).await?;
+            Ok(ended.outcome.unwrap_or(Outcome::Unknown))
+        };
+        averaging.boxed()
+    }
+}
+
+impl RunTracker for AveragingService {
+    fn members(&self) -> Vec<MemberCard> {
+        self.read(|machine, _| machine.cards())
+    }
+
+    fn member(&self, id: &MemberId) -> Result<MemberStatus, Failure> {
+        self.read(|machine, now| machine.member(now, id))
+            .map_err(to_failure)
+    }
+
+    fn outlook(&self, id: &MemberId, supposed: Option<Position>) -> Result<Outlook, Failure> {
+        self.read(|machine, _| machine.outlook_at(id, supposed))
+            .map_err(to_failure)
+    }
+
+    fn can_donate(&self, donor: &MemberId, joiner: &MemberId) -> Option<bool> {
+        self.read(|machine, _| machine.can_donate(donor, joiner))
+    }
+
+    fn is_following(&self, run: &RunName, member: &MemberId) -> bool {
+        self.read(|machine, _| machine.is_following(run, member))
+    }
+
+    fn tip(&self, run: &RunName) -> Option<Position> {
+        self.read(|machine, _| machine.tip(run).cloned())
+    }
+
+    fn records(&self) -> Vec<RunRecord> {
+        self.read(|machine, _| machine.records().to_vec())
+    }
+
+    fn declare(&self, id: &MemberId, lineage: Lineage) -> Result<(), Failure> {
+        self.steer(|machine, now| machine.declare(now, id, lineage))
+    }
+
+    fn set_checkpoints(&self, checkpoints: Vec<Stored>) {
+        self.drive(|machine, now| machine.set_stored(now, checkpoints));
+    }
+
+    fn end_run(&self, run: &RunName, position: &Position) {
+        self.drive(|machine, now| machine.end_run(now, run, position));
+    }
+
+    fn forget_run(&self, run: &RunName) -> Result<(), Failure> {
+        self.drive(|machine, now| machine.forget_run(now, run));
+        self.save_records()
+    }
+}

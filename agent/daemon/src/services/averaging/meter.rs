@@ -1,0 +1,89 @@
+//! Reading and writing an exchange's lanes, counting every byte as it passes. On a slow link a
+//! whole chunk can take longer than a stall.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::{Mutex, MutexGuard};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use zwerm_core::averaging::Traffic;
+use zwerm_core::tensor::{Codec, Dtype, FRAME_HEADER};
+use zwerm_local::Place;
+use zwerm_net::lane::{LaneReader, LaneWriter, write_in_place};
+
+use crate::cluster::at_least_one;
+
+#[derive(Clone)]
+pub struct Meter(Arc<Mutex<Traffic>>);
+
+/// The reading side of the lane to one groupmate.
+pub struct Inlet<'a> {
+    pub reader: LaneReader<'a>,
+    pub meter: &'a Meter,
+    /// Set whenever something arrives.
+    pub heard: &'a AtomicBool,
+}
+
+impl Meter {
+    pub fn new(traffic: Traffic) -> Self {
+        Self(Arc::new(Mutex::new(traffic)))
+    }
+
+    pub fn traffic(&self) -> MutexGuard<'_, Traffic> {
+        self.0.lock()
+    }
+
+    /// `place` says where the bytes lie, if that is in shared memory.
+    pub async fn write(
+        &self,
+        to: &mut LaneWriter<'_>,
+        bytes: &[u8],
+        place: Option<Place<'_>>,
+    ) -> io::Result<()> {
+        let mut done = 0;
+        while done < bytes.len() {
+            let written = at_least_one(match place {
+                Some((file, offset)) => {
+                    write_in_place(to, &bytes[done..], (file, offset + done as u64)).await?
+                }
+                None => to.write(&bytes[done..]).await?,
+            })?;
+            self.traffic().sent += written as u64;
+            done += written;
+        }
+        Ok(())
+    }
+}
+
+impl Inlet<'_> {
+    /// Reads one chunk into `values`, by way of `frame` if the codec packs it.
+    pub async fn read_chunk(
+        &mut self,
+        codec: Codec,
+        dtype: Dtype,
+        frame: &mut Vec<u8>,
+        values: &mut [u8],
+    ) -> io::Result<()> {
+        if !codec.packs(dtype) {
+            return self.read(values).await;
+        }
+        let mut header = [0; FRAME_HEADER];
+        self.read(&mut header).await?;
+        frame.resize(codec.frame_size(header, dtype, values.len()), 0);
+        frame[..FRAME_HEADER].copy_from_slice(&header);
+        self.read(&mut frame[FRAME_HEADER..]).await?;
+        codec.decode(dtype, frame, values);
+        Ok(())
+    }
+
+    async fn read(&mut self, mut room: &mut [u8]) -> io::Result<()> {
+        while !room.is_empty() {
+            let read = at_least_one(self.reader.read(room).await?)?;
+            self.meter.traffic().received += read as u64;
+            self.heard.store(true, Ordering::Relaxed);
+            room = &mut room[read..];
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,160 @@
+//! Carries out what the averaging state machine asks for.
+
+use std::sync::Arc;
+
+use tokio_util::task::AbortOnDropHandle;
+use zwerm_core::averaging::commit::Standing;
+use zwerm_core::averaging::{Exchange, FaultKind, Message, Outcome, Output, Steering, StepStatus};
+use zwerm_core::cluster::{Level, MemberId, MishapKind, NodeName, list};
+use zwerm_proto::peer::{ServiceMessage, topic};
+use zwerm_proto::units::show_bandwidth;
+
+use super::{AveragingService, State, exchange};
+use crate::node::clock;
+
+impl AveragingService {
+    pub(super) fn handle_outputs(&self, state: &mut State) {
+        let mut members_changed = false;
+        while let Some(output) = state.machine.poll() {
+            match output {
+                Output::Send { to, message } => self.send(state, &to, message),
+                Output::Survey { helpers } => {
+                    let service = self.this.upgrade().filter(|_| !helpers.is_empty());
+                    let task =
+                        service.map(|service| tokio::spawn(service.measure_bandwidth(helpers)));
+                    state.measurement = task.map(AbortOnDropHandle::new);
+                }
+                Output::Steered {
+                    step,
+                    member,
+                    steering,
+                } => {
+                    state.waiters.remove(&step);
+                    self.record_steering(state, &member, steering);
+                }
+                Output::Note { kind, text } => self.cluster.events.log(Level::Warning, kind, text),
+                Output::Exchange(plan) => self.start_exchange(state, plan),
+                Output::AttemptEnded {
+                    member,
+                    run,
+                    attempt,
+                    standing,
+                    fault,
+                    ..
+                } => {
+                    if let Some(attachment) = state.attachments.get_mut(&member) {
+                        let next = attachment
+                            .buffers
+                            .for_next_attempt(standing == Standing::Committed);
+                        attachment.exchange = None;
+                        attachment.buffers = Arc::new(next);
+                    }
+                    if standing == Standing::Aborted {
+                        self.pipes.abort(&attempt);
+                    }
+                    if let Some(fault) = fault {
+                        state.step_events.attempt_failed(&run, &fault);
+                    }
+                }
+                Output::Finished(step) => {
+                    state.waiters.remove(&step.id);
+                    state.step_events.step_finished(&step);
+                    self.log_round(&step);
+                    self.step_finished.notify_waiters();
+                    self.cluster.announcements.mark_stale();
+                }
+                Output::RecordsChanged => self.records_file.save_soon(),
+                Output::CardsChanged => members_changed = true,
+            }
+        }
+        if members_changed {
+            self.cluster
+                .announcements
+                .announce(topic::MEMBERS, &state.machine.roll());
+            self.cluster.announcements.gossip_now();
+        }
+    }
+
+    /// A client's node may accept no lane, so its messages go by call.
+    fn send(&self, state: &State, to: &NodeName, message: Message) {
+        let message = ServiceMessage::Averaging(message);
+        match state.machine.is_client(to) {
+            true => self.cluster.messages.send_by_call(to, &message),
+            false => self.cluster.messages.send(to, &message),
+        }
+    }
+
+    /// Writes to the member's shared memory that its step was steered. If this agent then dies,
+    /// the trainer knows not to start that step again.
+    fn record_steering(&self, state: &State, member: &MemberId, steering: Steering) {
+        // A step that a stop or a drain cancels may start again later.
+        if steering == Steering::Cancelled && self.cluster.drains.check_accepting().is_err() {
+            return;
+        }
+        if let Some(attachment) = state.attachments.get(member)
+            && let Some(shared) = &attachment.buffers.shared
+            && let Some(slate) = &shared.slate
+            && let Err(error) = slate.note(steering)
+        {
+            tracing::warn!("cannot write to the shared memory of {member}: {error}");
+        }
+    }
+
+    fn start_exchange(&self, state: &mut State, plan: Exchange) {
+        // A measurement would share the link with the exchange, and its result would be wrong.
+        if !plan.is_small() && state.measurement.take().is_some() {
+            state.machine.surveyed(clock::now(), None);
+        }
+        if let Some(attachment) = state.attachments.get_mut(plan.member())
+            && let Some(service) = self.this.upgrade()
+        {
+            let task = tokio::spawn(exchange::run(service, plan, attachment.buffers.clone()));
+            attachment.exchange = Some(AbortOnDropHandle::new(task));
+        }
+    }
+
+    /// Records the step's timing, or that its own member made it fail.
+    fn log_round(&self, step: &StepStatus) {
+        let member = (&step.run, &step.member);
+        let mut round = None;
+        match &step.outcome {
+            Some(Outcome::Done(done)) => round = Some((done.number, done.seconds)),
+            Some(Outcome::Failed { fault, .. }) if fault.member.as_ref() == Some(&step.member) => {
+                let kind = match fault.kind {
+                    FaultKind::NotFinite => Some(MishapKind::NotFinite),
+                    FaultKind::Mismatch => Some(MishapKind::Mismatch),
+                    FaultKind::Drifted => Some(MishapKind::Drifted),
+                    _ => None,
+                };
+                if let Some(kind) = kind {
+                    self.round_log.failed(member, kind, &fault.text);
+                }
+            }
+            _ => {}
+        }
+        self.round_log.step_ended(member, round);
+    }
+
+    async fn measure_bandwidth(self: Arc<Self>, helpers: Vec<NodeName>) {
+        let with = list(&helpers);
+        let meter = self.cluster.bandwidth.clone();
+        let measuring = self.bulk.spawn(async move { meter.measure(helpers).await });
+        let rate = match AbortOnDropHandle::new(measuring).await {
+            Ok(Ok(rate)) => Some(rate),
+            Ok(Err(error)) => {
+                tracing::info!("the link could not be measured with {with}: {error}");
+                None
+            }
+            Err(_) => None,
+        };
+        if let Some(rate) = rate {
+            let node = &self.cluster.node.name;
+            let text = format!(
+                "{node} measured its link at {}, with {with}",
+                show_bandwidth(rate)
+            );
+            self.cluster.events.log(Level::Info, "link_measured", text);
+        }
+        self.drive(|machine, now| machine.surveyed(now, rate));
+    }
+}

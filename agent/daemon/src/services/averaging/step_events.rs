@@ -1,0 +1,59 @@
+//! Which of averaging's doings go into the event log.
+
+use std::sync::Arc;
+
+use zwerm_core::averaging::{Fault, FaultKind, Outcome, StepStatus};
+use zwerm_core::cluster::{Duration, Level, Moment, RunName};
+
+use crate::node::clock;
+use crate::node::events::EventLog;
+
+/// Rounds can come hundreds a second. A run's ordinary ones are logged this often at most.
+const ROUND_QUIET: Duration = Duration::from_secs(10);
+
+pub struct StepEvents {
+    events: Arc<EventLog>,
+    /// The runs that have had a round logged lately.
+    quiet: Vec<(RunName, Moment)>,
+}
+
+impl StepEvents {
+    pub fn new(events: Arc<EventLog>) -> Self {
+        Self {
+            events,
+            quiet: Vec::new(),
+        }
+    }
+
+    pub fn attempt_failed(&self, run: &RunName, fault: &Fault) {
+        if fault.kind != FaultKind::NotJoined {
+            let text = format!("run {run}: an attempt was given up: {}", fault.text);
+            self.events.log(Level::Warning, "attempt_failed", text);
+        }
+    }
+
+    pub fn step_finished(&mut self, step: &StepStatus) {
+        let Some(outcome) = &step.outcome else { return };
+        let level = match outcome {
+            Outcome::Done(_) if step.retries == 0 && !self.is_time_for(&step.run) => return,
+            Outcome::Done(_) | Outcome::Cancelled { .. } => Level::Info,
+            _ => Level::Warning,
+        };
+        let (kind, took) = (format!("step_{}", outcome.as_str()), step.elapsed);
+        self.events.log(
+            level,
+            &kind,
+            format!("run {}: {outcome} (step {}, {took})", step.run, step.id),
+        );
+    }
+
+    fn is_time_for(&mut self, run: &RunName) -> bool {
+        let now = clock::now();
+        self.quiet.retain(|(_, logged)| now - *logged < ROUND_QUIET);
+        let due = self.quiet.iter().all(|(quiet, _)| quiet != run);
+        if due {
+            self.quiet.push((run.clone(), now));
+        }
+        due
+    }
+}

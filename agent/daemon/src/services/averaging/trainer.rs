@@ -1,0 +1,250 @@
+//! Answers the requests of one local connection from a trainer.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use tokio_util::task::AbortOnDropHandle;
+use zwerm_core::averaging::{CancelScope, MemberRole, MemberSpec, Outcome, Rejection, StepStatus};
+use zwerm_core::tensor::Layout;
+use zwerm_local::{Arena, Buffers, Process, Slate};
+use zwerm_proto::Failure;
+use zwerm_proto::local::{Attach, PlacedTensor, Reply, Request, WAIT_LIMIT};
+use zwerm_proto::units::parse_bandwidth;
+
+use super::members::Membership;
+use super::{AveragingService, to_failure};
+use crate::services::framework::{LeaveReason, LocalReply, LocalSession, unknown_request};
+
+const TRAINER: &str = "its trainer";
+
+pub struct TrainerSession {
+    service: Arc<AveragingService>,
+    pid: Option<i32>,
+    membership: Option<Membership>,
+    watch: Option<AbortOnDropHandle<()>>,
+}
+
+impl LocalSession for TrainerSession {
+    fn handles(&self, request: &Request) -> bool {
+        use Request::{
+            Abandon, Attach, Cancel, Change, Detach, Member, Start, Status, Trigger, Wait,
+        };
+        matches!(request, Attach(_) | Detach | Member { .. })
+            || matches!(request, Start { .. } | Trigger { .. } | Change { .. })
+            || matches!(
+                request,
+                Status { .. } | Wait { .. } | Abandon { .. } | Cancel { .. }
+            )
+    }
+
+    fn answer(
+        &mut self,
+        request: Request,
+        descriptors: Vec<OwnedFd>,
+    ) -> BoxFuture<'_, Result<LocalReply, Failure>> {
+        let drains = self.service.cluster.drains.clone();
+        let answering = async move {
+            if let Request::Attach(_) | Request::Start { .. } = request {
+                drains.check_accepting()?;
+            }
+            let reply = self.carry_out(request, descriptors).await;
+            // A stop or a drain is reported as such, so that the trainer waits and attaches again.
+            let has_failed = match &reply {
+                Ok(Reply::Step { step }) => matches!(step.outcome, Some(Outcome::Cancelled { .. })),
+                other => other.is_err(),
+            };
+            if has_failed {
+                drains.check_accepting()?;
+            }
+            Ok(reply?.into())
+        };
+        answering.boxed()
+    }
+
+    fn drained(&mut self) -> BoxFuture<'_, ()> {
+        match &mut self.membership {
+            Some(membership) => membership.drained().boxed(),
+            None => std::future::pending().boxed(),
+        }
+    }
+}
+
+impl TrainerSession {
+    pub fn new(service: Arc<AveragingService>, pid: Option<i32>) -> Self {
+        Self {
+            service,
+            pid,
+            membership: None,
+            watch: None,
+        }
+    }
+
+    async fn carry_out(
+        &mut self,
+        request: Request,
+        descriptors: Vec<OwnedFd>,
+    ) -> Result<Reply, Failure> {
+        let service = &self.service;
+        let loads = matches!(request, Request::Start { .. } | Request::Trigger { .. });
+        let starts = matches!(request, Request::Start { .. });
+        let step = match request {
+            Request::Attach(attach) => return self.attach(*attach, descriptors).await,
+            Request::Detach => {
+                self.watch = None;
+                if let Some(mut membership) = self.membership.take() {
+                    membership.leave_reason = LeaveReason::TrainerClosed;
+                }
+                return Ok(Reply::Detached);
+            }
+            Request::Member { member } => {
+                let member = service
+                    .drive(|machine, now| machine.member(now, &member))
+                    .map_err(to_failure)?;
+                return Ok(Reply::Member {
+                    member: Box::new(member),
+                });
+            }
+            Request::Cancel { step } => {
+                let in_time = service
+                    .steer(|machine, now| machine.cancel(now, &step, CancelScope::Step, TRAINER))?;
+                return Ok(Reply::Cancelled { in_time });
+            }
+            Request::Start {
+                member,
+                options,
+                number,
+            } => service.start_step(&member, options, number),
+            Request::Abandon { member, number } => match service.abandon(&member, number) {
+                None => return Ok(Reply::Cancelled { in_time: true }),
+                Some(step) => service.steer(|machine, now| {
+                    machine.cancel(now, &step, CancelScope::Step, TRAINER)?;
+                    machine.step(now, &step)
+                }),
+            },
+            Request::Status { step } => service
+                .drive(|machine, now| machine.step(now, &step))
+                .map_err(to_failure),
+            Request::Wait { step, owner, limit } => {
+                let needs_owner = |step: &StepStatus| owner && step.triggered && !step.loaded;
+                service
+                    .wait(
+                        &step,
+                        limit.map_or(WAIT_LIMIT, |limit| limit.min(WAIT_LIMIT)),
+                        |step| step.outcome.is_some() || needs_owner(step),
+                    )
+                    .await
+            }
+            Request::Trigger {
+                step,
+                loaded,
+                gather,
+                trainer_timeout,
+            } => service.steer(|machine, now| {
+                if let Some(timeout) = trainer_timeout {
+                    machine.set_trainer_timeout(now, &step, timeout);
+                }
+                let gathered = gather.map_or(Ok(()), |gather| machine.set_gather(&step, gather));
+                match gathered.and_then(|()| machine.trigger(now, &step, loaded)) {
+                    Ok(()) | Err(Rejection::Finished(_)) => machine.step(now, &step),
+                    Err(rejection) => Err(rejection),
+                }
+            }),
+            Request::Change { step, change } => service.steer(|machine, now| {
+                machine.change(now, &step, change)?;
+                machine.step(now, &step)
+            }),
+            _ => Err(unknown_request()),
+        };
+        let step = Box::new(step?);
+        if loads && step.loaded && step.outcome.is_none() {
+            service.round_log.tensors_ready((&step.run, &step.member));
+        }
+        if (starts || loads && step.loaded)
+            && service.round_log.end_eviction((&step.run, &step.member))
+        {
+            service.drive(|machine, now| machine.trainer_stepped(now, &step.id));
+        }
+        Ok(Reply::Step { step })
+    }
+
+    async fn attach(
+        &mut self,
+        attach: Attach,
+        descriptors: Vec<OwnedFd>,
+    ) -> Result<Reply, Failure> {
+        if self.membership.is_some() {
+            return Err(Failure::usage("a connection attaches one member at a time"));
+        }
+        let codec = attach.codec.parse().map_err(Failure::usage)?;
+        let (mut spec, buffers, offsets) = match attach.role {
+            MemberRole::Auxiliary if attach.tensors.is_empty() => {
+                (MemberSpec::auxiliary(attach.run), None, Vec::new())
+            }
+            MemberRole::Auxiliary => {
+                return Err(Failure::usage("an auxiliary member has no tensors"));
+            }
+            _ => {
+                let (layout, buffers) = map_tensors(attach.tensors, descriptors, attach.slate)?;
+                let offsets = layout.ranges().iter().map(|range| range.start).collect();
+                (
+                    MemberSpec::new(attach.run, Arc::new(layout)),
+                    Some(Arc::new(buffers)),
+                    offsets,
+                )
+            }
+        };
+        (spec.schema.codec, spec.role, spec.resume) = (codec, attach.role, attach.resume);
+        (spec.target, spec.min) = (attach.target_group_size, attach.min_group_size);
+        (spec.lineage, spec.may_remain) = (attach.lineage, attach.may_remain);
+        spec.bandwidth = attach
+            .bandwidth
+            .as_deref()
+            .map(parse_bandwidth)
+            .transpose()
+            .map_err(Failure::usage)?;
+
+        let process = self.pid.and_then(|pid| Process::open(pid).ok());
+        let card = &self
+            .membership
+            .insert(self.service.attach(spec, buffers).await?)
+            .card;
+        if attach.role != MemberRole::Auxiliary {
+            self.service.round_log.attached((&card.run, &card.name));
+        }
+        let watch =
+            process.map(|process| self.service.clone().watch_trainer(card.clone(), process));
+        self.watch = watch.map(tokio::spawn).map(AbortOnDropHandle::new);
+        Ok(Reply::Attached {
+            member: card.id.clone(),
+            name: card.name.clone(),
+            offsets,
+        })
+    }
+}
+
+fn map_tensors(
+    tensors: Vec<PlacedTensor>,
+    descriptors: Vec<OwnedFd>,
+    has_slate: bool,
+) -> Result<(Layout, Buffers), Failure> {
+    // The first arena is for the mean, so a tensor that claims to lie in it lies nowhere.
+    let places: Vec<_> = tensors
+        .iter()
+        .map(|t| (t.arena.wrapping_sub(1), t.offset))
+        .collect();
+    let specs: Vec<_> = tensors.into_iter().map(|tensor| tensor.spec).collect();
+    let layout = Layout::try_from(specs).map_err(Failure::usage)?;
+    let mut arenas = descriptors
+        .into_iter()
+        .map(|file| Arena::open(file).map_err(Failure::usage));
+    let output = arenas
+        .next()
+        .ok_or_else(|| Failure::usage("no shared memory came with the request"))??;
+    let slate = has_slate.then(|| Slate::after(&output, layout.bytes()));
+    let mut buffers = Buffers::new(&layout, output, arenas.collect::<Result<_, _>>()?, places)
+        .map_err(Failure::usage)?;
+    buffers.slate = slate.transpose().map_err(Failure::usage)?;
+    Ok((layout, buffers))
+}

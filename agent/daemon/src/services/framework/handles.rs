@@ -1,0 +1,70 @@
+//! What one service needs from another, as traits. Neither imports the other: `services::start`
+//! gives the provider to its user.
+
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use zwerm_core::averaging::{
+    Lineage, MemberCard, MemberSpec, MemberStatus, Outcome, Outlook, RunRecord, Stored,
+};
+use zwerm_core::cluster::{Duration, MemberId, Position, RunName};
+use zwerm_local::Buffers;
+use zwerm_proto::Failure;
+
+/// Averaging provides this for sharing, so that no member or step has the id of another.
+pub trait IdSource: Send + Sync {
+    fn next_serial(&self) -> u64;
+}
+
+/// Training provides this for sharing, whose members' losses are shown too.
+pub trait LossRecorder: Send + Sync {
+    /// A member of `run` has computed that many samples in that time.
+    fn record(&self, run: &RunName, compute_time: Duration, samples: f64, loss: Option<f64>);
+}
+
+/// Averaging provides this for jobs.
+pub trait AllReduce: Send + Sync {
+    /// Joins a run for one step without retries, and leaves it again. The mean lands in `buffers`.
+    /// Dropping the future leaves the run too.
+    fn all_reduce(
+        self: Arc<Self>,
+        member: MemberSpec,
+        buffers: Arc<Buffers>,
+        timeout: Option<Duration>,
+    ) -> BoxFuture<'static, Result<Outcome, Failure>>;
+}
+
+/// Averaging provides this for training. It knows which state each member of a run holds, and so
+/// who must catch up, and from whom.
+pub trait RunTracker: Send + Sync {
+    /// This agent's members.
+    fn members(&self) -> Vec<MemberCard>;
+
+    fn member(&self, id: &MemberId) -> Result<MemberStatus, Failure>;
+
+    /// How the member stands in its run, or how it would stand if its state were at `supposed`.
+    fn outlook(&self, id: &MemberId, supposed: Option<Position>) -> Result<Outlook, Failure>;
+
+    /// See [`zwerm_core::averaging::Averaging::can_donate`].
+    fn can_donate(&self, donor: &MemberId, joiner: &MemberId) -> Option<bool>;
+
+    /// Whether that member, which may be on any node, is catching up.
+    fn is_following(&self, run: &RunName, member: &MemberId) -> bool;
+
+    /// The run's newest position that this agent knows of.
+    fn tip(&self, run: &RunName) -> Option<Position>;
+
+    /// What this agent remembers of every run, past or present.
+    fn records(&self) -> Vec<RunRecord>;
+
+    /// The member now holds that state.
+    fn declare(&self, id: &MemberId, lineage: Lineage) -> Result<(), Failure>;
+
+    /// The checkpoints on this node that a run could resume from.
+    fn set_checkpoints(&self, checkpoints: Vec<Stored>);
+
+    fn end_run(&self, run: &RunName, position: &Position);
+
+    /// Deletes the run's record. It blocks until that is on disk.
+    fn forget_run(&self, run: &RunName) -> Result<(), Failure>;
+}

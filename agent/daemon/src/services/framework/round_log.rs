@@ -1,0 +1,211 @@
+//! The log of this node's averaging and sharing members: how long their rounds take, and how they
+//! fail, leave or are evicted. It is announced, for the diagnosis and the heatmaps.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use zwerm_core::cluster::{
+    Departure, Duration, Eviction, Lap, Level, Logbook, MemberName, Mishap, MishapKind, Moment,
+    RunName,
+};
+use zwerm_proto::peer::topic;
+
+use crate::cluster::{Cluster, Observer};
+use crate::node::clock;
+
+/// A member by its name, which outlasts its trainer's process.
+type Member<'a> = (&'a RunName, &'a MemberName);
+
+/// Why a member was detached.
+#[derive(Clone, Copy, PartialEq)]
+pub enum LeaveReason {
+    TrainerGone,
+    TrainerClosed,
+    JobEnded,
+    Drained,
+    AgentStopped,
+}
+
+impl LeaveReason {
+    /// It follows the member's name in a sentence.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::TrainerGone => "left: its trainer is gone",
+            Self::TrainerClosed => "was closed by its trainer",
+            Self::JobEnded => "left: its job has ended",
+            Self::Drained => "left: its node is drained",
+            Self::AgentStopped => "left: its agent was stopped",
+        }
+    }
+}
+
+pub struct RoundLog {
+    cluster: Arc<Cluster>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    book: Logbook,
+    timings: HashMap<(RunName, MemberName), Timing>,
+    /// Rounds may come hundreds a second, so they are not announced again before this.
+    next_announcement: Moment,
+    /// Nothing is announced until a first member has attached.
+    is_in_use: bool,
+}
+
+#[derive(Default)]
+struct Timing {
+    last_step_ended: Option<Moment>,
+    /// When the current step had the trainer's tensors.
+    tensors_ready: Option<Moment>,
+    had_rounds: bool,
+}
+
+impl RoundLog {
+    pub fn new(cluster: Arc<Cluster>) -> Self {
+        let state = Mutex::default();
+        Self { cluster, state }
+    }
+
+    /// Starts timing a trainer's member. Other members, such as a job's, are not timed.
+    pub fn attached(&self, (run, member): Member) {
+        self.change(|state| {
+            state
+                .timings
+                .insert((run.clone(), member.clone()), Timing::default());
+            state.book.arrive(run, member);
+        });
+    }
+
+    /// The trainer has finished computing, and has handed over its tensors.
+    pub fn tensors_ready(&self, (run, member): Member) {
+        if let Some(timing) = self
+            .state
+            .lock()
+            .timings
+            .get_mut(&(run.clone(), member.clone()))
+        {
+            timing.tensors_ready.get_or_insert(clock::now());
+        }
+    }
+
+    /// `round` is the round's number and its transfer time, if the step had one. A member's first
+    /// step is not recorded, since its compute time would include the trainer's start-up.
+    pub fn step_ended(&self, (run, member): Member, round: Option<(u64, Duration)>) {
+        let now = clock::now();
+        let state = &mut *self.state.lock();
+        let Some(timing) = state.timings.get_mut(&(run.clone(), member.clone())) else {
+            return;
+        };
+        timing.had_rounds |= round.is_some();
+        let previous_end = timing.last_step_ended.replace(now);
+        let ready = timing.tensors_ready.take();
+        if let (Some(previous_end), Some(ready), Some((round, transfer))) =
+            (previous_end, ready, round)
+        {
+            let compute = ready - previous_end;
+            let wait = now - ready - transfer;
+            tracing::debug!(
+                "run {run}, round {round}: {member} computed {compute}, waited {wait} and transferred {transfer}"
+            );
+            state.book.record(
+                run,
+                member,
+                Lap {
+                    round,
+                    compute,
+                    wait,
+                    transfer,
+                },
+            );
+        }
+    }
+
+    /// A step failed, or a contribution was left out, through that member's fault.
+    pub fn failed(&self, (run, member): Member, kind: MishapKind, text: &str) {
+        let mishap = Mishap {
+            run: run.clone(),
+            member: member.clone(),
+            kind,
+            text: text.to_owned(),
+            at: clock::uptime(),
+        };
+        self.change(|state| state.book.note(mishap));
+    }
+
+    pub fn detached(&self, (run, member): Member, reason: LeaveReason) {
+        self.change(|state| {
+            if let Some(timing) = state.timings.remove(&(run.clone(), member.clone())) {
+                state.book.depart(Departure {
+                    run: run.clone(),
+                    member: member.clone(),
+                    vanished: reason == LeaveReason::TrainerGone,
+                    had_rounds: timing.had_rounds,
+                    at: clock::uptime(),
+                });
+            }
+        });
+        let text = format!("run {run}: {member} {}", reason.as_str());
+        self.cluster
+            .events
+            .log(Level::Info, "member_detached", text);
+    }
+
+    /// Records that the operator `by` has evicted the member. Returns the command's answer.
+    pub fn evicted(&self, (run, member): Member, by: &str) -> String {
+        self.change(|state| {
+            state.book.end_eviction(run, member);
+            state.book.evictions.push(Eviction {
+                run: run.clone(),
+                member: member.clone(),
+                by: by.to_owned(),
+            });
+        });
+        format!("run {run} no longer waits for {member}, unless it steps again")
+    }
+
+    pub fn is_evicted(&self, (run, member): Member) -> bool {
+        self.state.lock().book.eviction(run, member).is_some()
+    }
+
+    /// The trainer has stepped, which ends an eviction. Returns whether there was one.
+    pub fn end_eviction(&self, (run, member): Member) -> bool {
+        let was_evicted = self.is_evicted((run, member));
+        if was_evicted {
+            self.change(|state| state.book.end_eviction(run, member));
+            let text =
+                format!("run {run}: {member} was evicted, and is back: its trainer has stepped");
+            self.cluster.events.log(Level::Info, "member_back", text);
+        }
+        was_evicted
+    }
+
+    /// Stops reporting that the member has left. Returns whether it had.
+    pub fn accept_loss(&self, (run, member): Member) -> bool {
+        self.change(|state| state.book.forget_departure(run, member))
+    }
+
+    /// Makes a change that is announced without delay.
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let state = &mut *self.state.lock();
+        state.next_announcement = Moment::START;
+        state.is_in_use = true;
+        self.cluster.announcements.mark_stale();
+        change(state)
+    }
+}
+
+impl Observer for RoundLog {
+    fn announce(&self) {
+        let announcements = &self.cluster.announcements;
+        let interval = announcements.interval();
+        let now = clock::now();
+        let state = &mut *self.state.lock();
+        if state.is_in_use && now >= state.next_announcement {
+            state.next_announcement = now + interval * 0.4;
+            announcements.announce(topic::LOGBOOK, &state.book);
+        }
+    }
+}

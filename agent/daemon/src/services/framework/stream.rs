@@ -1,0 +1,57 @@
+//! A task whose answer comes in parts, and which is aborted when nobody listens any more.
+
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+use zwerm_core::cluster::Duration;
+use zwerm_proto::Failure;
+use zwerm_proto::console::Said;
+
+/// A listener that has had no part for this long is told what the task is waiting for.
+const KEEP_ALIVE: Duration = Duration::from_secs(1);
+
+pub struct Stream {
+    parts: mpsc::Receiver<Said>,
+    waiting_for: Box<dyn Fn() -> String + Send + Sync>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Stream {
+    /// Runs `work` on `runtime`. It can be `capacity` parts ahead of the listener.
+    pub fn spawn<Work: Future<Output = Result<(), Failure>> + Send + 'static>(
+        runtime: &Handle,
+        capacity: usize,
+        waiting_for: impl Fn() -> String + Send + Sync + 'static,
+        work: impl FnOnce(mpsc::Sender<Said>) -> Work,
+    ) -> Self {
+        let (sender, parts) = mpsc::channel(capacity);
+        let work = work(sender.clone());
+        let task = runtime.spawn(async move {
+            let last = work.await.map_or_else(Said::Failed, |()| Said::Done);
+            sender.send(last).await.ok();
+        });
+        Self {
+            parts,
+            waiting_for: Box::new(waiting_for),
+            _task: AbortOnDropHandle::new(task),
+        }
+    }
+
+    /// An answer of one part.
+    pub fn once(part: Said) -> Self {
+        Self::spawn(&Handle::current(), 2, String::new, async move |parts| {
+            parts.send(part).await.ok();
+            Ok(())
+        })
+    }
+
+    /// The last part is `Done` or `Failed`.
+    pub async fn next(&mut self) -> Option<Said> {
+        match tokio::time::timeout(KEEP_ALIVE.into(), self.parts.recv()).await {
+            Ok(part) => part,
+            Err(_) => Some(Said::Waiting {
+                text: (self.waiting_for)(),
+            }),
+        }
+    }
+}

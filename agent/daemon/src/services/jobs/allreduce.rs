@@ -1,0 +1,250 @@
+//! An all-reduce in which the agent itself is the member: of a file, or of generated data.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
+use zwerm_core::averaging::{MemberSpec, Outcome, Round};
+use zwerm_core::cluster::NodeName;
+use zwerm_core::jobs::{ALLREDUCE, JobResult, JobState, JobStatus};
+use zwerm_core::tensor::{Dtype, Layout, probe};
+use zwerm_local::memory::check_room;
+use zwerm_local::{Arena, Buffers};
+use zwerm_proto::command::{AllreduceJob, Source};
+use zwerm_proto::units::show_size;
+use zwerm_proto::{Failure, FailureKind};
+
+use super::checkpoint::Checkpoint;
+use super::{JobService, cancelled};
+use crate::node::data_roots::DataRoots;
+use crate::services::framework::handles::AllReduce;
+
+const MAX_RUNNING: usize = 4;
+
+enum Allreduce {
+    File {
+        input: PathBuf,
+        output: PathBuf,
+    },
+    Probe {
+        elements: u64,
+        seed: u32,
+        all_seeds: Vec<u32>,
+    },
+}
+
+/// What is to be done with the mean.
+enum Use {
+    Write(Checkpoint, PathBuf),
+    Check(Vec<u32>),
+}
+
+struct Mean {
+    buffers: Arc<Buffers>,
+    round: Round,
+    then: Use,
+}
+
+impl JobService {
+    /// It looks at the paths, so it may block.
+    pub fn start_allreduce(self: &Arc<Self>, job: AllreduceJob) -> Result<(), Failure> {
+        let node = self.cluster.node.name.clone();
+        let work = Allreduce::new(&job, &node, &self.roots)?;
+        let title = match &job.source {
+            Source::File { input, output, .. } => format!("average {input} to {output}"),
+            _ => "test the network".to_owned(),
+        };
+        let status = JobStatus {
+            text: "preparing its tensors".to_owned(),
+            ..JobStatus::new(job.id.clone(), node, job.nodes.clone(), ALLREDUCE, title)
+        };
+        let cancel = match work {
+            Allreduce::File { .. } => self.admit(status, MAX_RUNNING)?,
+            // A probe leaves nothing behind, and must work on a node whose disk is full.
+            Allreduce::Probe { .. } => self.enlist(status, MAX_RUNNING)?,
+        };
+        tokio::spawn(self.clone().run_allreduce(job, work, cancel));
+        Ok(())
+    }
+
+    async fn run_allreduce(
+        self: Arc<Self>,
+        job: AllreduceJob,
+        work: Allreduce,
+        cancel: CancellationToken,
+    ) {
+        let report = |text: &str| self.update(&job.id, |entry| entry.status.text = text.to_owned());
+        let own_fault = |error: anyhow::Error| (None, Failure::from_chain(error.as_ref()));
+        let averaging = async {
+            let averaged = tokio::select! {
+                biased;
+                averaged = work.average(&self.averaging, &job, report) => averaged.map_err(own_fault),
+                fault = self.partner_failure(&job.id, &job.nodes) => Err(fault),
+                () = cancel.cancelled() => Err(cancelled()),
+            };
+            // A committed mean is delivered whatever becomes of the others.
+            averaged?.deliver(report).await.map_err(own_fault)
+        };
+        self.history.save_soon();
+        let ended = averaging.await;
+        let done = |(text, result)| {
+            move |status: &mut JobStatus| (status.text, status.result) = (text, Some(result))
+        };
+        self.end(&job.id, ended.map(done), JobState::Failed).await;
+    }
+}
+
+impl Allreduce {
+    fn new(job: &AllreduceJob, node: &NodeName, roots: &DataRoots) -> Result<Self, Failure> {
+        let seed = |node: &NodeName| xxh3_64(format!("{} {node}", job.id).as_bytes()) as u32;
+        match &job.source {
+            _ if !job.nodes.contains(node) => {
+                Err(FailureKind::Usage.because(format!("{node} is not in that job")))
+            }
+            Source::File {
+                input,
+                output,
+                replace_inputs,
+                replace_output,
+            } => {
+                let output = roots.resolve(output, node)?;
+                // Nodes may share a file system, so the others' inputs count too.
+                let is_output =
+                    |other| roots.resolve(input, other).is_ok_and(|path| path == output);
+                if !replace_inputs && job.nodes.iter().any(is_output) {
+                    let text = format!(
+                        "this would overwrite {}, which is one of the inputs",
+                        output.display()
+                    );
+                    return Err(FailureKind::Usage
+                        .because(text)
+                        .hint("give another --out, or add --yes"));
+                }
+                if !replace_output && output.is_file() {
+                    let text = format!("{} exists", output.display());
+                    return Err(FailureKind::Unconfirmed.because(text));
+                }
+                Ok(Self::File {
+                    input: roots.resolve(input, node)?,
+                    output,
+                })
+            }
+            Source::Probe { bytes } => {
+                let all_seeds = job.nodes.iter().map(seed).collect();
+                Ok(Self::Probe {
+                    elements: bytes.div_ceil(4),
+                    seed: seed(node),
+                    all_seeds,
+                })
+            }
+            Source::Unknown => {
+                Err(FailureKind::Usage.because(format!("{node} is too old for that job")))
+            }
+        }
+    }
+
+    /// Dropping this leaves the run.
+    async fn average(
+        self,
+        averaging: &Arc<dyn AllReduce>,
+        job: &AllreduceJob,
+        report: impl Fn(&str),
+    ) -> Result<Mean> {
+        let (layout, input, then) = spawn_blocking(|| self.load()).await??;
+        let buffers = Arc::new(Buffers::flat(&layout, input)?);
+        report("averaging");
+        // The operator named these nodes, so a mean of fewer would be the wrong answer.
+        let (run, size) = (job.id.as_str().parse()?, job.nodes.len());
+        let spec = MemberSpec {
+            target: Some(size),
+            min: size,
+            ..MemberSpec::new(run, Arc::new(layout))
+        };
+        match averaging
+            .clone()
+            .all_reduce(spec, buffers.clone(), job.timeout)
+            .await?
+        {
+            Outcome::Done(round) => Ok(Mean {
+                buffers,
+                round,
+                then,
+            }),
+            Outcome::TimedOut { text } => bail!(FailureKind::TimedOut.because(text)),
+            other => bail!("{other}"),
+        }
+    }
+
+    fn load(self) -> Result<(Layout, Arena, Use)> {
+        match self {
+            Self::File { input, output } => {
+                ensure!(
+                    !output.is_dir(),
+                    "cannot write {}: it is a folder",
+                    output.display()
+                );
+                let (checkpoint, layout, arena) = Checkpoint::read(&input, check_memory)
+                    .with_context(|| format!("cannot read {}", input.display()))?;
+                Ok((layout, arena, Use::Write(checkpoint, output)))
+            }
+            Self::Probe {
+                elements,
+                seed,
+                all_seeds,
+            } => {
+                let layout = Layout::vector(Dtype::F32, elements)?;
+                check_memory(layout.bytes() as u64)?;
+                let mut arena = Arena::create(layout.bytes())?;
+                probe::fill(seed, arena.bytes_mut());
+                Ok((layout, arena, Use::Check(all_seeds)))
+            }
+        }
+    }
+}
+
+impl Mean {
+    /// Writes or checks the mean, and says what was done.
+    async fn deliver(self, report: impl Fn(&str)) -> Result<(String, JobResult)> {
+        report(if matches!(self.then, Use::Write(..)) {
+            "writing the mean"
+        } else {
+            "checking the mean"
+        });
+        let mean = self.buffers.output().await;
+        spawn_blocking(move || {
+            let (bytes, seconds) = (mean.len() as u64, self.round.seconds);
+            let averaged = format!("averaged {} in {seconds}", show_size(bytes));
+            let (text, output) = match self.then {
+                Use::Write(checkpoint, path) => {
+                    let shown = path.display().to_string();
+                    checkpoint
+                        .write(&path, &mean)
+                        .with_context(|| format!("cannot write {shown}"))?;
+                    (format!("{averaged} and wrote {shown}"), Some(shown))
+                }
+                Use::Check(seeds) => match probe::first_error(&seeds, &mean) {
+                    Some(index) => return Err(anyhow!("the mean is wrong at element {index}")),
+                    None => (format!("{averaged}, and every value is right"), None),
+                },
+            };
+            Ok((
+                text,
+                JobResult {
+                    bytes,
+                    seconds,
+                    digest: format!("{:032x}", xxh3_128(&mean)),
+                    output,
+                },
+            ))
+        })
+        .await?
+    }
+}
+
+/// Refuses tensors whose two copies would bring the out-of-memory killer.
+fn check_memory(bytes: u64) -> Result<()> {
+    Ok(check_room(bytes.saturating_mul(2))?)
+}

@@ -1,0 +1,71 @@
+//! The file in which jobs outlast the agent. One that was under way comes back as interrupted.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use zwerm_core::cluster::{Duration, Level};
+use zwerm_core::jobs::{JobState, JobStatus};
+use zwerm_proto::Failure;
+use zwerm_proto::data::Report;
+
+use super::{Entry, JobService};
+use crate::cluster::Cluster;
+use crate::node::state::{StateDir, StateFile};
+
+/// A job's end is announced after this, even if the state folder's disk hangs.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Default, Serialize, Deserialize)]
+struct Saved {
+    jobs: Vec<SavedJob>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedJob {
+    status: JobStatus,
+    report: Option<Report>,
+}
+
+pub fn open(
+    folder: &Arc<StateDir>,
+    cluster: &Cluster,
+) -> anyhow::Result<(Arc<StateFile>, Vec<Entry>)> {
+    let file = StateFile::new(folder, "jobs.json", "the list of its earlier jobs");
+    let mut saved: Saved = file.load()?;
+    let statuses = saved.jobs.iter_mut().map(|job| &mut job.status);
+    for status in statuses.filter(|status| !status.state.has_ended()) {
+        status.state = JobState::Interrupted;
+        status.text = format!("{} stopped before the job had ended", status.node);
+        status.hint = Some("its target is as it was, or complete: run it again".to_owned());
+        let text = format!("job {}: {}", status.id, status.text);
+        cluster.events.log(Level::Warning, "job_interrupted", text);
+        file.save_soon();
+    }
+    let entries = saved.jobs.into_iter();
+    Ok((
+        file,
+        entries
+            .map(|job| Entry::new(job.status, job.report))
+            .collect(),
+    ))
+}
+
+impl JobService {
+    /// It waits for the disk.
+    pub(super) fn save_history(&self) -> Result<(), Failure> {
+        let job = |entry: &Entry| SavedJob {
+            status: entry.ending.as_ref().unwrap_or(&entry.status).clone(),
+            report: entry.report.clone(),
+        };
+        self.history.save(|| Saved {
+            jobs: self.entries.lock().iter().map(job).collect(),
+        })
+    }
+
+    /// A write that fails is a finding, and is tried again.
+    pub(super) async fn try_to_save(self: &Arc<Self>) {
+        let jobs = self.clone();
+        let saving = tokio::task::spawn_blocking(move || jobs.save_history());
+        tokio::time::timeout(PATIENCE.into(), saving).await.ok();
+    }
+}

@@ -1,0 +1,122 @@
+//! The service for operators' commands about nodes themselves: draining, forgetting and revoking
+//! them, reading their logs, and testing their links.
+
+mod doctor;
+mod logs;
+mod probes;
+
+use std::sync::Arc;
+
+use zwerm_core::cluster::NodeName;
+use zwerm_proto::FailureKind;
+use zwerm_proto::command::{Action, CommandResult, NodeDeed};
+use zwerm_proto::console::{Request, Said};
+
+use self::probes::Probes;
+use super::framework::{Caller, Context, Handler, Service, Stream};
+use crate::cluster::{Cluster, Observer};
+use crate::node::supervisor::Workers;
+
+pub struct NodeService {
+    cluster: Arc<Cluster>,
+    workers: Arc<Workers>,
+    probes: Arc<Probes>,
+}
+
+pub fn start(context: &Context) -> Arc<NodeService> {
+    Arc::new(NodeService {
+        cluster: context.cluster.clone(),
+        workers: context.workers.clone(),
+        probes: Probes::new(context.cluster.clone(), context.bulk.clone()),
+    })
+}
+
+impl Service for NodeService {
+    fn command(self: Arc<Self>, action: Action, caller: Caller) -> Option<Handler> {
+        Some(match action {
+            Action::Node { deed, node } => {
+                let is_other = node != self.cluster.node.name;
+                let beyond = is_other.then(|| format!("not {node}"));
+                Handler::blocking(move || self.change_node(deed, &node, &caller.name))
+                    .beyond_this_node(beyond)
+            }
+            Action::Revoke { key } => Handler::blocking(move || self.revoke(&key, &caller))
+                .beyond_this_node("and a revocation is the whole cluster's".to_owned()),
+            Action::ProbeLinks { peers } => Handler::immediate(move || self.probes.start(peers)),
+            Action::Examine { peers } => Handler::streamed(move || {
+                doctor::examine(self.cluster.clone(), self.workers.clone(), peers)
+            }),
+            _ => return None,
+        })
+    }
+
+    fn query(self: Arc<Self>, request: &Request) -> Option<Stream> {
+        match request {
+            Request::Logs { level, follow, .. } => Some(logs::stream(*level, *follow)),
+            Request::Holders => {
+                let holders = self.cluster.roster.holders();
+                Some(Stream::once(Said::Holders { holders }))
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Observer for NodeService {
+    fn announce(&self) {
+        self.probes.announce();
+    }
+
+    fn forget(&self, node: &NodeName) {
+        self.probes.forget(node);
+    }
+}
+
+impl NodeService {
+    fn change_node(&self, change: NodeDeed, node: &NodeName, by: &str) -> CommandResult {
+        let Cluster {
+            roster,
+            drains,
+            health,
+            records,
+            ..
+        } = &*self.cluster;
+        let failed = |text: String| FailureKind::Failed.because(text);
+        if !roster.nodes().contains(node) {
+            return Err(failed(format!("there is no node {node}")));
+        }
+        let is_drained = drains.all().contains_key(node);
+        let outcome = match change {
+            NodeDeed::Drain if is_drained => "was drained already",
+            NodeDeed::Drain => {
+                drains.drain(node, by)?;
+                "takes no new work"
+            }
+            NodeDeed::Resume if is_drained => {
+                drains.resume(node)?;
+                "takes work again"
+            }
+            NodeDeed::Resume => "was not drained",
+            NodeDeed::Forget if health.is_live(node) => {
+                return Err(failed(format!("{node} is not down")).hint("stop its agent first"));
+            }
+            NodeDeed::Forget => {
+                if is_drained {
+                    drains.resume(node)?;
+                }
+                records.remove_node(node)?;
+                "is forgotten"
+            }
+            NodeDeed::Unknown => return Err(failed("that is no command".to_owned())),
+        };
+        Ok(format!("{node} {outcome}"))
+    }
+
+    fn revoke(&self, key: &str, caller: &Caller) -> CommandResult {
+        let unsigned = || FailureKind::Denied.because("a revocation must be signed");
+        self.cluster
+            .records
+            .revoke(key, caller.signed.as_ref().ok_or_else(unsigned)?)?;
+        Ok(format!("revoked {key}"))
+    }
+}

@@ -1,0 +1,144 @@
+//! What all nodes have announced about serving, and the questions that are asked of it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use zwerm_core::cluster::{ModelName, NodeId, NodeName, NodeState, ServerId, list};
+use zwerm_core::serving::{Claim, Order, Placement, Server, Status};
+use zwerm_proto::frame::Encoding::Cbor;
+use zwerm_proto::peer::{Announcement, topic};
+use zwerm_proto::{Failure, FailureKind};
+
+use super::Serving;
+
+/// The seconds from one node to another, until one of them has measured it.
+const UNKNOWN_DELAY: f64 = 0.002;
+
+pub type Proofs = BTreeMap<ServerId, Claim>;
+
+#[derive(Default)]
+pub struct Directory {
+    statuses: BTreeMap<NodeName, Status>,
+    proofs: BTreeMap<NodeName, Proofs>,
+}
+
+impl Directory {
+    pub fn forget(&mut self, node: &NodeName) {
+        self.statuses.remove(node);
+        self.proofs.remove(node);
+    }
+
+    /// Says whether it was about serving.
+    pub fn learn(&mut self, announcement: &Announcement) -> bool {
+        let node = announcement.author();
+        match announcement.topic.as_str() {
+            topic::SERVING => {
+                let mut status: Status = Cbor.decode(&announcement.body).unwrap_or_default();
+                (status.servers).retain(|server| server.id.node == node && server.is_sound());
+                status.requests.clear();
+                self.statuses.insert(node.name, status);
+            }
+            topic::PROOFS => {
+                let proofs = Cbor.decode(&announcement.body).unwrap_or_default();
+                self.proofs.insert(node.name, proofs);
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    fn servers(&self) -> impl Iterator<Item = &Server> {
+        self.statuses.values().flat_map(|status| &status.servers)
+    }
+
+    pub fn nodes_of(&self, models: &BTreeSet<ModelName>) -> BTreeSet<NodeName> {
+        let servers = self.servers().filter(|s| models.contains(&s.model));
+        servers.map(|server| server.node().clone()).collect()
+    }
+}
+
+impl Serving {
+    /// An earlier life of a node is down.
+    pub(super) fn state_of(&self, node: &NodeId) -> NodeState {
+        match self.cluster.health.of(&node.name) {
+            Some(health) if health.incarnation == node.incarnation => health.state,
+            Some(health) if health.incarnation > node.incarnation => NodeState::Down,
+            _ if self.cluster.health.absence(&node.name).is_some() => NodeState::Down,
+            _ => NodeState::Suspect,
+        }
+    }
+
+    /// Those on nodes that are not down, this one's included, by their ids.
+    pub(super) fn servers(&self, model: &ModelName) -> Vec<Server> {
+        let directory = self.directory.lock();
+        let mut servers: Vec<_> =
+            (directory.servers().filter(|s| s.model == *model).cloned()).collect();
+        drop(directory);
+        servers.retain(|server| self.state_of(&server.id.node) != NodeState::Down);
+        let own = self.hosts().into_iter().map(|host| host.card());
+        servers.extend(own.filter(|server| server.model == *model));
+        servers.sort_by(|a, b| a.id.cmp(&b.id));
+        servers
+    }
+
+    /// One of the model's servers that knows its shape: one that serves, if any does.
+    pub(super) fn exemplar(&self, model: &ModelName) -> Result<Server, Failure> {
+        let servers = self
+            .servers(model)
+            .into_iter()
+            .filter(|s| s.shape.is_some());
+        let best = servers.min_by_key(|server| (!server.state.serves(), !server.state.counts()));
+        best.ok_or_else(|| {
+            let mut models: BTreeSet<_> = self.jobs.lock().keys().cloned().collect();
+            models.extend(self.directory.lock().servers().map(|s| s.model.clone()));
+            let failure = FailureKind::Failed.because(format!("no server of {model} is up"));
+            match models.is_empty() || models.contains(model) {
+                true => failure.hint("see `zwerm serve status`, and `zwerm serve start`"),
+                false => failure.hint(format!("the cluster serves {}", list(models))),
+            }
+        })
+    }
+
+    pub(super) fn claim_of(&self, id: &ServerId) -> Option<Claim> {
+        match self.host(id) {
+            Some(host) => Some(host.proof()?.1),
+            None => (self.directory.lock().proofs.get(&id.node.name)?.get(id)).cloned(),
+        }
+    }
+
+    /// The order for that server from the node that leads these.
+    pub(super) fn order_for(&self, own: &Server, servers: &[Server]) -> Option<Order> {
+        let leader = Placement::leader(servers)?;
+        let is_it = |order: &&Order| order.server == own.id && order.after == own.orders;
+        match *leader == self.cluster.node.name {
+            true => self.leading.lock().orders.iter().find(is_it).cloned(),
+            false => (self
+                .directory
+                .lock()
+                .statuses
+                .get(leader)?
+                .orders
+                .iter()
+                .find(is_it))
+            .cloned(),
+        }
+    }
+
+    /// Gives the seconds that a message takes from one node to another.
+    pub(super) fn delays(&self) -> impl Fn(&NodeName, &NodeName) -> f64 + use<> {
+        let directory = self.directory.lock();
+        let statuses = directory.statuses.iter();
+        let mut known: BTreeMap<_, _> = statuses
+            .map(|(n, s)| (n.clone(), s.round_trips.clone()))
+            .collect();
+        known.insert(self.cluster.node.name.clone(), self.links.round_trips());
+        move |from, to| {
+            let measured = |a, b| Some(known.get(a)?.get(b)?.as_secs_f64() / 2.0);
+            let delay = measured(from, to).or_else(|| measured(to, from));
+            if from == to {
+                0.0
+            } else {
+                delay.unwrap_or(UNKNOWN_DELAY)
+            }
+        }
+    }
+}

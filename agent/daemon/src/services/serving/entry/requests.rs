@@ -1,0 +1,170 @@
+//! What the console is shown of the requests that enter here.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use zwerm_core::cluster::{Duration, Level, ModelName, Moment, RequestId};
+use zwerm_core::serving::{Rate, Request};
+use zwerm_proto::Failure;
+
+use crate::node::clock;
+use crate::services::serving::Serving;
+
+/// The most that are announced: the oldest of those under way, and the latest that have ended.
+const SHOWN: usize = 32;
+const KEPT: usize = 8;
+const AFTERLIFE: Duration = Duration::from_secs(300);
+
+struct Known {
+    request: Request,
+    /// When it last moved, and when its first token came.
+    moved: Moment,
+    first: Option<Moment>,
+}
+
+#[derive(Default)]
+pub struct Requests {
+    known: Mutex<BTreeMap<RequestId, Known>>,
+    rates: Mutex<BTreeMap<ModelName, Rate>>,
+}
+
+/// A request's entry. If it is dropped without an ending, the client has left.
+pub struct Ticket {
+    pub serving: Arc<Serving>,
+    pub id: RequestId,
+    pub model: ModelName,
+}
+
+impl Requests {
+    pub fn models(&self) -> BTreeSet<ModelName> {
+        (self
+            .known
+            .lock()
+            .values()
+            .map(|known| known.request.model.clone()))
+        .collect()
+    }
+
+    pub fn status(&self) -> (Vec<Request>, BTreeMap<ModelName, f64>) {
+        let (now, known, rates) = (
+            clock::now(),
+            &mut *self.known.lock(),
+            &mut *self.rates.lock(),
+        );
+        known.retain(|_, k| k.request.ending.is_none() || now - k.moved < AFTERLIFE);
+        rates.retain(|_, rate| rate.at(now) > 0.0);
+        let show = |known: &Known| Request {
+            waited: if known.request.wait.is_some() {
+                now - known.moved
+            } else {
+                Duration::ZERO
+            },
+            ..known.request.clone()
+        };
+        let (ended, running): (Vec<_>, Vec<_>) =
+            known.values().partition(|k| k.request.ending.is_some());
+        let shown = running.into_iter().take(SHOWN).chain(ended).map(show);
+        (
+            shown.collect(),
+            rates
+                .iter()
+                .map(|(model, rate)| (model.clone(), rate.at(now)))
+                .collect(),
+        )
+    }
+
+    pub fn wait_of(&self, id: &RequestId) -> String {
+        let wait = self
+            .known
+            .lock()
+            .get(id)
+            .and_then(|k| k.request.wait.clone());
+        wait.unwrap_or("its next token".to_owned())
+    }
+}
+
+impl Ticket {
+    pub fn new(serving: &Arc<Serving>, model: &ModelName) -> Self {
+        let id = serving.request_id();
+        let known = Known {
+            request: Request::new(id.clone(), model.clone()),
+            moved: clock::now(),
+            first: None,
+        };
+        serving
+            .entry
+            .requests
+            .known
+            .lock()
+            .insert(id.clone(), known);
+        serving.cluster.announcements.mark_stale();
+        let (serving, model) = (serving.clone(), model.clone());
+        Self { serving, id, model }
+    }
+
+    fn with(&self, change: impl FnOnce(&mut Known)) {
+        (self.serving.entry.requests.known.lock().get_mut(&self.id)).map(change);
+        self.serving.cluster.announcements.mark_stale();
+    }
+
+    pub fn update(&self, change: impl FnOnce(&mut Request)) {
+        self.with(|known| change(&mut known.request));
+    }
+
+    pub fn wait_for(&self, what: String) {
+        self.update(|request| request.wait = Some(what));
+    }
+
+    pub fn moved(&self) {
+        self.with(|known| (known.request.wait, known.moved) = (None, clock::now()));
+    }
+
+    pub fn count_token(&self) {
+        let now = clock::now();
+        self.with(|Known { request, first, .. }| {
+            let taken = (now - *first.get_or_insert(now)).as_secs_f64();
+            request.rate = (taken > 0.0).then(|| request.tokens as f64 / taken);
+            request.tokens += 1;
+        });
+        let rates = &mut *self.serving.entry.requests.rates.lock();
+        rates.entry(self.model.clone()).or_default().add(now, 1.0);
+    }
+
+    pub fn note(&self, kind: &'static str, text: &str) {
+        let text = format!("request {} for {}: {text}", self.id, self.model);
+        self.serving.cluster.events.log(Level::Warning, kind, text);
+    }
+
+    pub fn end<T>(self, result: Result<T, Failure>) -> Result<T, Failure> {
+        let ending = result
+            .as_ref()
+            .map_or_else(|failure| failure.message.clone(), |_| "done".to_owned());
+        self.update(|request| request.ending = Some(ending));
+        match &result {
+            Ok(_) => self.serving.request_succeeded(&self.model),
+            Err(failure) => self.serving.request_failed(&self.model, failure),
+        }
+        result
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.moved();
+        let mut was_answered = false;
+        self.update(|request| {
+            was_answered = request.ending.is_none() && request.tokens > 0;
+            request.ending.get_or_insert("its client left".to_owned());
+        });
+        if was_answered {
+            self.serving.request_succeeded(&self.model);
+        }
+        let known = &mut *self.serving.entry.requests.known.lock();
+        let ended = known.values().filter(|k| k.request.ending.is_some());
+        if ended.clone().count() > KEPT {
+            let oldest = ended.min_by_key(|k| k.moved).map(|k| k.request.id.clone());
+            oldest.map(|id| known.remove(&id));
+        }
+    }
+}

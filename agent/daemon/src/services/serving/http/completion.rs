@@ -1,0 +1,254 @@
+//! A completion as OpenAI's clients expect it: whole, or as server-sent events.
+
+use std::convert::Infallible;
+
+use axum::body::Body;
+use axum::response::sse::{Event, Sse};
+use axum::response::{IntoResponse, Response};
+use futures::StreamExt;
+use futures::stream::{self, BoxStream, select_all};
+use serde::Serialize;
+use serde_json::{Value, json};
+use zwerm_core::cluster::ModelName;
+use zwerm_proto::console::Said;
+use zwerm_proto::serving::{Finish, Token};
+
+use super::budget::{ALLOWANCE, Reservation};
+use super::logprobs::{Logprobs, characters_begun};
+use super::refusal::Refusal;
+use super::request::{Api, CompletionRequest};
+use super::{Site, document, to_json};
+
+/// About what a token, and each of its probabilities, takes in memory and then as JSON.
+const KEPT_BYTES: usize = 200;
+
+/// What the choices say, each with its index.
+type Updates = BoxStream<'static, (usize, Said)>;
+
+struct Completion {
+    api: Api,
+    id: String,
+    created: i64,
+    model: ModelName,
+    n: usize,
+    choices: Vec<Progress>,
+    reservation: Reservation,
+}
+
+#[derive(Clone, Default)]
+struct Progress {
+    prompt_tokens: usize,
+    tokens: usize,
+    characters: usize,
+}
+
+#[derive(Serialize)]
+struct Object<'a> {
+    id: &'a str,
+    object: &'static str,
+    created: i64,
+    model: &'a ModelName,
+    choices: Vec<Choice<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Value>,
+}
+
+#[derive(Serialize)]
+struct Choice<'a> {
+    index: usize,
+    #[serde(flatten)]
+    content: Content,
+    logprobs: Option<Logprobs<'a>>,
+    finish_reason: Option<Finish>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Content {
+    Text(String),
+    Message(Value),
+    Delta(Value),
+}
+
+pub async fn answer(site: Site, api: Api, body: Body) -> Result<Response, Refusal> {
+    let parse = |object| CompletionRequest::parse(api, &site.model, object);
+    let (request, mut reservation) = site.serving.endpoints.budget.read(body, parse).await?;
+    if let Some(name) = &request.model {
+        site.check_model(name)?;
+    }
+    reservation.grow(ALLOWANCE * (request.choices.len() - 1))?;
+    let prefix = if api == Api::Chat { "chatcmpl" } else { "cmpl" };
+    let completion = Completion {
+        api,
+        id: format!("{prefix}-{:016x}", rand::random::<u64>()),
+        created: jiff::Timestamp::now().as_second(),
+        model: site.model.clone(),
+        n: request.n,
+        choices: vec![Progress::default(); request.choices.len()],
+        reservation,
+    };
+    let generate = |(index, generation)| {
+        let next = move |mut stream: crate::services::framework::Stream| async move {
+            Some(((index, stream.next().await?), stream))
+        };
+        stream::unfold(site.serving.generate(generation), next).boxed()
+    };
+    let updates = select_all(request.choices.into_iter().enumerate().map(generate)).boxed();
+    match request.is_streamed {
+        true => completion.stream(updates, request.wants_usage).await,
+        false => completion.whole(updates).await,
+    }
+}
+
+impl Completion {
+    async fn whole(mut self, mut updates: Updates) -> Result<Response, Refusal> {
+        let mut answers = vec![Vec::new(); self.choices.len()];
+        while let Some((index, said)) = updates.next().await {
+            if let Some(token) = self.count(index, said)? {
+                self.reservation
+                    .grow(KEPT_BYTES * (1 + token.logprobs.len()))?;
+                answers[index].push(token);
+            }
+        }
+        let choices = answers.iter().enumerate().map(|(index, tokens)| {
+            let text: String = tokens.iter().map(|token| token.text.as_str()).collect();
+            Choice {
+                index,
+                content: match self.api {
+                    Api::Text => Content::Text(text),
+                    Api::Chat => Content::Message(json!({ "role": "assistant", "content": text })),
+                },
+                logprobs: Logprobs::new(self.api, tokens, 0),
+                finish_reason: tokens.last().and_then(|token| token.finish),
+            }
+        });
+        Ok(document(&Object {
+            usage: Some(self.usage()),
+            ..self.object(choices.collect(), false)
+        }))
+    }
+
+    /// It begins only with its first token, so that what fails before has its own status.
+    async fn stream(
+        mut self,
+        mut updates: Updates,
+        wants_usage: bool,
+    ) -> Result<Response, Refusal> {
+        let mut first = self.opening_events();
+        while let Some((index, said)) = updates.next().await {
+            if let Some(event) = self.token_event(index, said)? {
+                first.push(event);
+                break;
+            }
+        }
+        let rest = stream::unfold(Some((self, updates)), move |state| async move {
+            let (mut completion, mut updates) = state?;
+            let Some((index, said)) = updates.next().await else {
+                return Some((completion.closing_events(wants_usage), None));
+            };
+            Some(match completion.token_event(index, said) {
+                Ok(event) => {
+                    let event = event.unwrap_or(Event::DEFAULT_KEEP_ALIVE);
+                    (vec![event], Some((completion, updates)))
+                }
+                Err(refusal) => (vec![event(&refusal.body())], None),
+            })
+        });
+        let events = stream::iter(first).chain(rest.flat_map(stream::iter));
+        Ok(Sse::new(events.map(Ok::<_, Infallible>)).into_response())
+    }
+
+    /// Returns the token, if that is what was said.
+    fn count(&mut self, index: usize, said: Said) -> Result<Option<Token>, Refusal> {
+        match said {
+            Said::Token {
+                token,
+                prompt_tokens,
+                ..
+            } => {
+                let choice = &mut self.choices[index];
+                choice.prompt_tokens = prompt_tokens;
+                choice.tokens += 1;
+                choice.characters += characters_begun(&token);
+                Ok(Some(token))
+            }
+            Said::Failed(failure) => Err(failure.into()),
+            _ => Ok(None),
+        }
+    }
+
+    /// Clients expect a chat's choices to appear first in the order of their indices.
+    fn opening_events(&self) -> Vec<Event> {
+        let opening = |index| {
+            let choice = Choice {
+                index,
+                content: Content::Delta(json!({ "role": "assistant", "content": "" })),
+                logprobs: None,
+                finish_reason: None,
+            };
+            event(&self.object(vec![choice], true))
+        };
+        match self.api {
+            Api::Chat => (0..self.choices.len()).map(opening).collect(),
+            Api::Text => Vec::new(),
+        }
+    }
+
+    fn token_event(&mut self, index: usize, said: Said) -> Result<Option<Event>, Refusal> {
+        let offset = self.choices[index].characters;
+        let Some(token) = self.count(index, said)? else {
+            return Ok(None);
+        };
+        let choice = Choice {
+            index,
+            content: match self.api {
+                Api::Text => Content::Text(token.text.clone()),
+                Api::Chat => Content::Delta(json!({ "content": token.text })),
+            },
+            logprobs: Logprobs::new(self.api, std::slice::from_ref(&token), offset),
+            finish_reason: token.finish,
+        };
+        Ok(Some(event(&self.object(vec![choice], true))))
+    }
+
+    fn closing_events(&self, wants_usage: bool) -> Vec<Event> {
+        let usage = wants_usage.then(|| {
+            event(&Object {
+                usage: Some(self.usage()),
+                ..self.object(Vec::new(), true)
+            })
+        });
+        let done = Event::default().data("[DONE]");
+        usage.into_iter().chain([done]).collect()
+    }
+
+    fn object<'a>(&'a self, choices: Vec<Choice<'a>>, is_chunk: bool) -> Object<'a> {
+        Object {
+            id: &self.id,
+            object: match (self.api, is_chunk) {
+                (Api::Text, _) => "text_completion",
+                (Api::Chat, false) => "chat.completion",
+                (Api::Chat, true) => "chat.completion.chunk",
+            },
+            created: self.created,
+            model: &self.model,
+            choices,
+            usage: None,
+        }
+    }
+
+    fn usage(&self) -> Value {
+        let first_of_each_prompt = self.choices.iter().step_by(self.n);
+        let prompts: usize = first_of_each_prompt.map(|c| c.prompt_tokens).sum();
+        let answers: usize = self.choices.iter().map(|choice| choice.tokens).sum();
+        json!({
+            "prompt_tokens": prompts,
+            "completion_tokens": answers,
+            "total_tokens": prompts + answers,
+        })
+    }
+}
+
+fn event(data: &impl Serialize) -> Event {
+    Event::default().data(to_json(data))
+}

@@ -1,0 +1,37 @@
+//! Checks whether a model would fit on this node, without serving it.
+
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+use zwerm_proto::Failure;
+use zwerm_proto::console::Said;
+use zwerm_proto::serving::ServeJob;
+
+use super::reservation::Described;
+use super::starting::described;
+use crate::services::framework::Stream;
+use crate::services::serving::Serving;
+
+impl Serving {
+    /// Says what each device would hold. It fetches no weights.
+    pub fn check_fit(self: &Arc<Self>, job: ServeJob) -> Stream {
+        let serving = self.clone();
+        let wait = || "its worker to read the model's description".to_owned();
+        let check = async move |said: mpsc::Sender<Said>| {
+            job.check().map_err(Failure::usage)?;
+            for (index, device) in serving.devices(&job).await?.iter().enumerate() {
+                let (pipe, mut news) = serving.start_server(&job, device)?;
+                let description = described(&mut news, |_, _| {}).await?;
+                let mut worker = Described {
+                    pipe: &pipe,
+                    news: &mut news,
+                    description: &description,
+                };
+                let planned = serving.plan_memory(&job, device, index == 0, &mut worker);
+                said.send(Said::Fit(planned.await?.fit)).await.ok();
+            }
+            Ok(())
+        };
+        Stream::spawn(&self.bulk, 1, wait, check)
+    }
+}

@@ -1,0 +1,167 @@
+//! Setting a server's memory aside before it is given a span, so that no byte is promised twice.
+//!
+//! A worker on a GPU allocates its share at once. Main memory is only taken as it is touched, and a
+//! head starts with its first request, so what those have yet to take is counted here.
+
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+use zwerm_core::cluster::Duration;
+use zwerm_core::serving::{Server, ServerState};
+use zwerm_local::memory;
+use zwerm_proto::serving::{Fit, ServeJob};
+use zwerm_proto::worker::{Description, FromWorker, ToWorker};
+use zwerm_proto::{Failure, FailureKind};
+
+use super::Host;
+use super::devices::{cpu_sharers, is_cpu};
+use super::fit::{confine, fit};
+use super::starting::next_word;
+use crate::services::serving::Serving;
+use crate::services::serving::pipe::{News, Pipe};
+
+/// Other servers wait while a worker answers, so it has this long.
+const ANSWER_LIMIT: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
+pub struct Reservation {
+    pub fit: Fit,
+    /// For the model's head, if this server's device is the one that it will use.
+    head_bytes: u64,
+    /// The process id of the latest worker that has been told of it.
+    taken_by: Option<u32>,
+}
+
+impl Reservation {
+    /// It is more than was set aside while the server moves, or closes a hole.
+    fn bytes(&self, card: &Server) -> u64 {
+        let spans = [card.target, card.span, card.former];
+        let is_held = |&block: &usize| spans.iter().flatten().any(|span| span.has(block));
+        let held = self.fit.shape.all().range().filter(is_held).count() as u64;
+        let in_use = held * self.fit.block_bytes + card.cache_total;
+        in_use.min(self.fit.memory).max(self.fit.reserved())
+    }
+}
+
+/// A worker that has described its model.
+pub struct Described<'a> {
+    pub pipe: &'a Pipe,
+    pub news: &'a mut mpsc::Receiver<News>,
+    pub description: &'a Description,
+}
+
+impl Described<'_> {
+    async fn ask(&mut self, order: ToWorker) -> Result<FromWorker, Failure> {
+        self.pipe.tell(order).await;
+        let word = tokio::time::timeout(ANSWER_LIMIT.into(), next_word(self.news)).await;
+        let silent = format!("its worker did not answer for {ANSWER_LIMIT}");
+        word.map_err(|_| FailureKind::Failed.because(silent))?
+    }
+}
+
+impl Serving {
+    /// Divides what is free now, and takes nothing.
+    pub(super) async fn plan_memory(
+        &self,
+        job: &ServeJob,
+        device: &str,
+        has_head: bool,
+        worker: &mut Described<'_>,
+    ) -> Result<Reservation, Failure> {
+        let FromWorker::Free(free) = worker.ask(ToWorker::ReadFree).await? else {
+            return Err(FailureKind::Failed.because("its worker is of another release"));
+        };
+        let described = worker.description;
+        let head_bytes = if has_head { described.head_bytes } else { 0 };
+        let others = self.neighbours(job, device);
+        let promised: u64 = others.iter().map(|host| self.outstanding(host)).sum();
+        let sharers = if is_cpu(device) { cpu_sharers(job) } else { 1 };
+        let share = free.saturating_sub(promised) / sharers as u64;
+        let fit = fit(job, device, described, share.saturating_sub(head_bytes))?;
+        Ok(Reservation {
+            fit,
+            head_bytes,
+            taken_by: None,
+        })
+    }
+
+    /// A restarted worker takes what the first one had.
+    pub(super) async fn reserve(
+        &self,
+        host: &Host,
+        mut worker: Described<'_>,
+    ) -> Result<Fit, Failure> {
+        let _turn = self.reserving.lock().await;
+        let earlier = host.state.lock().reservation.clone();
+        let Description {
+            block_bytes,
+            token_bytes,
+            ..
+        } = *worker.description;
+        let mut reservation = match earlier {
+            Some(Reservation { fit, .. })
+                if (fit.block_bytes, fit.token_bytes) != (block_bytes, token_bytes) =>
+            {
+                let cause = "its new worker computes another way, and needs other memory";
+                return Err(FailureKind::Failed.because(cause));
+            }
+            Some(earlier) => earlier,
+            None => {
+                let device = host.card().device;
+                let has_head = (self.head_host(&host.job.model)).is_some_and(|h| h.id == host.id);
+                let planned = (self.plan_memory(&host.job, &device, has_head, &mut worker)).await?;
+                for other in self.neighbours(&host.job, &device) {
+                    other.keep_to_its_share();
+                }
+                self.stir();
+                planned
+            }
+        };
+        let fit = reservation.fit.clone();
+        let bytes = reservation.bytes(&host.card());
+        worker.ask(ToWorker::Reserve(bytes)).await?;
+        reservation.taken_by = Some(worker.pipe.pid);
+        host.state.lock().reservation = Some(reservation);
+        Ok(fit)
+    }
+
+    /// The servers of other models on that device.
+    fn neighbours(&self, job: &ServeJob, device: &str) -> Vec<Arc<Host>> {
+        let mut hosts = self.hosts();
+        hosts.retain(|host| {
+            let card = host.card();
+            let is_here = card.device == device || is_cpu(&card.device) && is_cpu(device);
+            is_here && card.model != job.model && card.state != ServerState::Failed
+        });
+        hosts
+    }
+
+    /// What that server has been promised of its device, and has not taken yet.
+    fn outstanding(&self, host: &Host) -> u64 {
+        let card = host.card();
+        let Some(reservation) = host.state.lock().reservation.clone() else {
+            return 0;
+        };
+        let promised = reservation.bytes(&card);
+        let server = match card.pid {
+            Some(pid) if is_cpu(&card.device) => promised.saturating_sub(memory::resident(pid)),
+            Some(_) if card.pid == reservation.taken_by => 0,
+            _ => promised,
+        };
+        match self.is_head_ready(&card.model) {
+            true => server,
+            false => server + reservation.head_bytes,
+        }
+    }
+}
+
+impl Host {
+    /// What it has neither set aside nor taken is another model's from now on.
+    fn keep_to_its_share(&self) {
+        let state = &mut *self.state.lock();
+        if let Some(reservation) = &mut state.reservation {
+            let bytes = reservation.bytes(&state.card);
+            confine(&mut reservation.fit, &self.job, bytes);
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! A sharing member's memory: the trainer's slots and sum, and what the agent keeps beside them.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use tokio::sync::{OnceCell, RwLock};
+use zwerm_core::sharing::mixing::{Mixer, Packet, Sketch};
+use zwerm_core::sharing::{MAX_VERTICES, Method, SLOTS, Vertex};
+use zwerm_core::tensor::Layout;
+use zwerm_local::{Arena, Lender, Window};
+
+/// Up to this size, a member's work is done on the thread that runs the services.
+const SMALL: usize = 64 << 10;
+
+/// Bytes on one edge that the machine has not been told of.
+#[derive(Default)]
+pub struct Meter {
+    pub sent: AtomicU64,
+    pub received: AtomicU64,
+}
+
+pub struct MemberBuffers {
+    pub mixer: Mixer,
+    pub slots: Vec<RwLock<Arena>>,
+    bytes: usize,
+    method: Method,
+    sum: Lender,
+    public: Mutex<Vec<u8>>,
+    /// That of the latest turn, with its number.
+    packet: Mutex<(u64, Arc<Packet>)>,
+    meters: Mutex<BTreeMap<Vertex, Arc<Meter>>>,
+}
+
+/// The sum as one set of pulls adds to it.
+pub struct Sum {
+    is_kept: bool,
+    /// Each with whether it is blank.
+    pieces: OnceCell<Vec<Mutex<(Window, bool)>>>,
+}
+
+impl Sum {
+    pub fn new(is_kept: bool) -> Self {
+        Self {
+            is_kept,
+            pieces: OnceCell::new(),
+        }
+    }
+
+    /// Waits until the pulls of an earlier sum have let go of the memory.
+    pub async fn pieces(&self, buffers: &MemberBuffers) -> &[Mutex<(Window, bool)>] {
+        let cut = async || {
+            let mut whole = buffers.sum.lend().await;
+            let sizes = buffers.mixer.pieces.iter().map(|piece| piece.sum.len());
+            sizes
+                .map(|size| Mutex::new((whole.take(size), !self.is_kept)))
+                .collect()
+        };
+        self.pieces.get_or_init(cut).await
+    }
+}
+
+impl MemberBuffers {
+    pub fn new(layout: &Layout, method: Method, descriptors: Vec<OwnedFd>) -> io::Result<Self> {
+        let mut arenas =
+            (descriptors.into_iter().map(Arena::open)).collect::<io::Result<Vec<_>>>()?;
+        if arenas.len() != 1 + SLOTS || arenas.iter().any(|arena| arena.size() < layout.bytes()) {
+            let text =
+                format!("it takes memory for a sum and {SLOTS} slots, each of the tensors' size");
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, text));
+        }
+        let mixer = Mixer::new(layout, method);
+        Ok(Self {
+            sum: Lender::new(arenas.remove(0), mixer.sum_bytes())?,
+            slots: arenas.into_iter().map(RwLock::new).collect(),
+            mixer,
+            bytes: layout.bytes(),
+            method,
+            public: Mutex::default(),
+            packet: Mutex::default(),
+            meters: Mutex::default(),
+        })
+    }
+
+    pub fn is_small(&self) -> bool {
+        self.bytes <= SMALL
+    }
+
+    /// The error is the offset of a value that is not finite.
+    pub fn pack(&self, turn: u64, slot: &mut Arena, publish: bool) -> Result<Sketch, usize> {
+        let values = &mut slot.bytes_mut()[..self.bytes];
+        let sketch = self.mixer.sketch(values)?;
+        if self.method.has_public_copy() {
+            let public = &mut *self.public.lock();
+            public.resize(self.bytes, 0);
+            if publish {
+                public.copy_from_slice(values);
+            }
+            *self.packet.lock() = Default::default();
+            let packet = Arc::new(self.mixer.pack(turn, values, public));
+            *self.packet.lock() = (turn, packet);
+        }
+        Ok(sketch)
+    }
+
+    /// Empty unless that is the latest turn.
+    pub fn packet(&self, turn: u64) -> Arc<Packet> {
+        let (of, packet) = &*self.packet.lock();
+        if *of == turn {
+            packet.clone()
+        } else {
+            Arc::default()
+        }
+    }
+
+    pub fn meter(&self, vertex: Vertex) -> Arc<Meter> {
+        let mut meters = self.meters.lock();
+        meters.entry(vertex.min(MAX_VERTICES)).or_default().clone()
+    }
+
+    /// The bytes sent and received since this was last called.
+    pub fn take_traffic(&self) -> Vec<(Vertex, (u64, u64))> {
+        let take = |counter: &AtomicU64| counter.swap(0, Ordering::Relaxed);
+        let meters = self.meters.lock();
+        let read = meters
+            .iter()
+            .map(|(&at, m)| (at, (take(&m.sent), take(&m.received))));
+        read.filter(|(_, bytes)| *bytes != (0, 0)).collect()
+    }
+}

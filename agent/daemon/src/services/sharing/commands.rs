@@ -1,0 +1,79 @@
+//! Operators' commands about graphs, and about sharing's own steps and members.
+
+use std::sync::Arc;
+
+use zwerm_core::cluster::{MemberId, MemberName, RunName, StepId};
+use zwerm_proto::FailureKind;
+use zwerm_proto::command::Action;
+
+use super::{SharingService, to_failure};
+use crate::services::framework::{Caller, Handler};
+
+/// `None` if the command is not one of these. Averaging has the same commands for its members.
+pub fn handler(service: Arc<SharingService>, action: Action, caller: Caller) -> Option<Handler> {
+    let failed = |text: String| Err(FailureKind::Failed.because(text));
+    Some(match action {
+        Action::SetGraph { run, wiring } => {
+            Handler::blocking(move || service.graphs.set(&run, wiring, &caller.name))
+                .beyond_this_node("and a graph is the whole cluster's".to_owned())
+        }
+        Action::RequestAverage { member } if service.has_member(&member) => {
+            Handler::immediate(move || {
+                let name = service
+                    .drive(|machine, now| machine.request(now, &member))
+                    .map_err(to_failure)?;
+                Ok(format!("asked {name} to mix at its next safe point"))
+            })
+        }
+        Action::CancelStep { step, .. } if service.has_step(&step) => {
+            Handler::immediate(move || {
+                match service.drive(|machine, now| machine.cancel(now, &step, &caller.name)) {
+                    Ok(true) => Ok(format!("cancelled step {step}")),
+                    _ => failed(format!("it is too late to cancel step {step}")),
+                }
+            })
+        }
+        Action::TriggerStep { step } | Action::SetStep { step, .. } if service.has_step(&step) => {
+            Handler::immediate(move || {
+                failed(format!(
+                    "step {step} mixes with its neighbours, and has no trigger, weight or schedule"
+                ))
+            })
+        }
+        Action::Evict { run, member: name } => {
+            let (member, step) = service.find_member(&run, &name)?;
+            Handler::immediate(move || {
+                service.drive(|machine, now| {
+                    if let Some(step) = step {
+                        machine.cancel(now, &step, &caller.name).ok();
+                    }
+                    machine.trainer_frozen(now, &member, true);
+                });
+                Ok(service.round_log.evicted((&run, &name), &caller.name))
+            })
+        }
+        _ => return None,
+    })
+}
+
+impl SharingService {
+    fn has_member(&self, member: &MemberId) -> bool {
+        self.state.lock().attachments.contains_key(member)
+    }
+
+    fn has_step(&self, step: &StepId) -> bool {
+        let attachments = &self.state.lock().attachments;
+        attachments
+            .values()
+            .any(|attachment| attachment.step.as_ref() == Some(step))
+    }
+
+    /// The id of that member, and its step if one is under way.
+    fn find_member(&self, run: &RunName, name: &MemberName) -> Option<(MemberId, Option<StepId>)> {
+        let attachments = &self.state.lock().attachments;
+        let (id, attachment) = attachments
+            .iter()
+            .find(|(_, each)| each.run == *run && each.name == *name)?;
+        Some((id.clone(), attachment.step.clone()))
+    }
+}

@@ -1,0 +1,143 @@
+//! The runs' graphs, which are records: every agent has them all on its disk.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use zwerm_core::cluster::{Duration, Moment, RecordKey, RecordVersion, RunName};
+use zwerm_core::sharing::{StoredGraph, Wiring};
+use zwerm_proto::command::CommandResult;
+use zwerm_proto::frame::Encoding::Cbor;
+use zwerm_proto::peer::GraphEntry;
+use zwerm_proto::{Failure, FailureKind};
+
+use crate::cluster::Cluster;
+use crate::node::clock;
+
+const KIND: &str = "graph/";
+/// Every cluster state holds them all. A further one is refused.
+const MAX_GRAPHS: usize = 1_024;
+const MAX_STORED_EDGES: usize = 262_144;
+/// How long an agent goes on announcing that it has saved a graph.
+const RECEIPT: Duration = Duration::from_secs(60);
+
+struct Known {
+    version: RecordVersion,
+    graph: Option<StoredGraph>,
+    /// `None` until it is on the disk.
+    saved: Option<Moment>,
+}
+
+pub struct Graphs {
+    cluster: Arc<Cluster>,
+    known: Mutex<BTreeMap<RunName, Known>>,
+}
+
+fn run_of(key: &str) -> Option<RunName> {
+    key.strip_prefix(KIND)?.parse().ok()
+}
+
+fn edges(wiring: &Wiring) -> usize {
+    match wiring {
+        Wiring::Fixed { edges, .. } => edges.len(),
+        _ => 0,
+    }
+}
+
+impl Graphs {
+    pub fn new(cluster: Arc<Cluster>) -> Self {
+        Self {
+            cluster,
+            known: Mutex::default(),
+        }
+    }
+
+    pub fn all(&self) -> Vec<StoredGraph> {
+        let known = self.known.lock();
+        known.values().filter_map(|k| k.graph.clone()).collect()
+    }
+
+    pub fn set(&self, run: &RunName, wiring: Option<Wiring>, by: &str) -> CommandResult {
+        if let Some(wiring) = &wiring {
+            wiring.check().map_err(Failure::usage)?;
+            let mut others = self.all();
+            others.retain(|stored| stored.run != *run);
+            let stored: usize = others.iter().map(|stored| edges(&stored.wiring)).sum();
+            if others.len() >= MAX_GRAPHS || stored + edges(wiring) > MAX_STORED_EDGES {
+                let text = format!(
+                    "a cluster stores {MAX_GRAPHS} graphs and {MAX_STORED_EDGES} edges at most"
+                );
+                return Err(FailureKind::Failed
+                    .because(text)
+                    .hint("`zwerm graph clear --run R` removes one"));
+            }
+        }
+        let by = by.to_owned();
+        let value = wiring.map(|wiring| Cbor.encode(&GraphEntry { wiring, by }));
+        self.cluster.records.write(format!("{KIND}{run}"), value)?;
+        Ok(format!("stored the graph of run {run}"))
+    }
+
+    /// Takes in the records that are new, and returns the graphs that have changed. One that this
+    /// version cannot read leaves its run as it was.
+    pub fn refresh(&self) -> Vec<(RunName, Option<(u64, Wiring)>)> {
+        let known = &mut *self.known.lock();
+        let news = self.cluster.roster.records_under(KIND, |record| {
+            let held = run_of(&record.key).and_then(|run| known.get(&run));
+            held.is_none_or(|held| held.version != record.version)
+        });
+        let mut changes = Vec::new();
+        for record in news {
+            let Some(run) = run_of(&record.key) else {
+                continue;
+            };
+            let graph = match record.value.map(|value| Cbor.decode::<GraphEntry>(&value)) {
+                None => None,
+                Some(Ok(GraphEntry { wiring, by })) if wiring.check().is_ok() => {
+                    Some(StoredGraph {
+                        run: run.clone(),
+                        version: record.version.counter,
+                        wiring,
+                        by,
+                    })
+                }
+                Some(_) => continue,
+            };
+            let wiring = graph.clone().map(|graph| (graph.version, graph.wiring));
+            changes.push((run.clone(), wiring));
+            let (version, saved) = (record.version, None);
+            known.insert(
+                run,
+                Known {
+                    version,
+                    graph,
+                    saved,
+                },
+            );
+        }
+        changes
+    }
+
+    /// Says whether any graph among them is news.
+    pub fn mark_saved(&self, versions: &BTreeMap<RecordKey, RecordVersion>) -> bool {
+        let mut is_news = false;
+        for (run, known) in self.known.lock().iter_mut() {
+            if known.saved.is_none()
+                && versions.get(&format!("{KIND}{run}")) == Some(&known.version)
+            {
+                (known.saved, is_news) = (Some(clock::now()), true);
+            }
+        }
+        is_news
+    }
+
+    pub fn recently_saved(&self) -> BTreeMap<RunName, u64> {
+        let (now, known) = (clock::now(), self.known.lock());
+        let recent = known
+            .iter()
+            .filter(|(_, k)| k.saved.is_some_and(|at| now - at < RECEIPT));
+        recent
+            .map(|(run, k)| (run.clone(), k.version.counter))
+            .collect()
+    }
+}

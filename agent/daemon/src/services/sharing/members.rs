@@ -1,0 +1,164 @@
+//! Attaching and detaching sharing members, and telling a member's trainer what to do next.
+
+use std::sync::Arc;
+
+use tokio::task::JoinSet;
+use zwerm_core::cluster::{Duration, MemberId, MemberName, RunName, StepId};
+use zwerm_core::sharing::{Cue, MemberSpec, Rejection, Trail, Vertex, Wait, WaitKind};
+use zwerm_local::Process;
+use zwerm_proto::Failure;
+use zwerm_proto::local::WAIT_LIMIT;
+
+use super::buffers::MemberBuffers;
+use super::{Attachment, SharingService, to_failure};
+use crate::node::clock;
+use crate::services::framework::{LeaveReason, watchdog};
+
+/// A drain waits for a step until that has made no progress for this long.
+const DRAIN_GRACE: Duration = Duration::from_secs(5);
+const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+impl SharingService {
+    pub(super) fn attach(
+        &self,
+        spec: MemberSpec,
+        buffers: &Arc<MemberBuffers>,
+    ) -> Result<(MemberId, MemberName, Vertex), Rejection> {
+        let run = spec.run.clone();
+        let member = MemberId {
+            node: self.cluster.node.clone(),
+            serial: self.ids.next_serial(),
+        };
+        let (name, vertex) =
+            self.drive(|machine, now| machine.attach(now, member.clone(), spec))?;
+        let attachment = Attachment {
+            run,
+            name: name.clone(),
+            buffers: buffers.clone(),
+            step_number: 0,
+            step: None,
+            packing: 0,
+            sum: None,
+            pulls: JoinSet::new(),
+            sketches: Trail::default(),
+            last_pull_started: None,
+            completed_round: None,
+            instruction_changed: Arc::default(),
+        };
+        self.state
+            .lock()
+            .attachments
+            .insert(member.clone(), attachment);
+        Ok((member, name, vertex))
+    }
+
+    pub(super) fn detach(&self, member: &MemberId, reason: LeaveReason) {
+        self.drive(|machine, now| machine.detach(now, member));
+        let attachment = self.state.lock().attachments.remove(member);
+        if let Some(attachment) = attachment {
+            self.round_log
+                .detached((&attachment.run, &attachment.name), reason);
+            attachment.instruction_changed.notify_waiters();
+        }
+    }
+
+    /// Waits until the node is drained and the member is not mixing, and detaches it.
+    pub(super) async fn detach_when_drained(&self, member: &MemberId) {
+        loop {
+            self.cluster.drains.until_drained().await;
+            if !self.is_mixing(member) {
+                return self.detach(member, LeaveReason::Drained);
+            }
+            clock::sleep(DRAIN_POLL_INTERVAL).await;
+        }
+    }
+
+    /// Tells the machine when the trainer's process freezes, and detaches the member when it exits.
+    pub(super) async fn watch_trainer(
+        self: Arc<Self>,
+        member: MemberId,
+        run: RunName,
+        name: MemberName,
+        process: Process,
+    ) {
+        let set_frozen =
+            |is_frozen| self.drive(|machine, now| machine.trainer_frozen(now, &member, is_frozen));
+        watchdog::watch_trainer(
+            &self.cluster,
+            &self.round_log,
+            (&run, &name),
+            process,
+            set_frozen,
+        )
+        .await;
+        self.detach(&member, LeaveReason::TrainerGone);
+    }
+
+    pub(super) fn with_attachment<T>(
+        &self,
+        member: &MemberId,
+        access: impl FnOnce(&mut Attachment) -> T,
+    ) -> Result<T, Failure> {
+        match self.state.lock().attachments.get_mut(member) {
+            Some(attachment) => Ok(access(attachment)),
+            None => Err(to_failure(Rejection::NoMember(member.clone()))),
+        }
+    }
+
+    /// Returns as soon as the trainer has something to do. After [`WAIT_LIMIT`], it returns what
+    /// the step is waiting for.
+    pub(super) async fn next_instruction(
+        &self,
+        member: &MemberId,
+        step: &StepId,
+    ) -> Result<Cue, Failure> {
+        let deadline = clock::now() + WAIT_LIMIT;
+        let changes =
+            self.with_attachment(member, |attachment| attachment.instruction_changed.clone())?;
+        loop {
+            let changed = changes.notified();
+            let now = clock::now();
+            let instruction = self.instruction(member, step)?;
+            if !matches!(instruction, Cue::Wait { .. }) || now >= deadline {
+                return Ok(instruction);
+            }
+            tokio::time::timeout((deadline - now).into(), changed)
+                .await
+                .ok();
+        }
+    }
+
+    fn instruction(&self, member: &MemberId, step: &StepId) -> Result<Cue, Failure> {
+        let state = &mut *self.state.lock();
+        let mut is_packing = false;
+        if let Some(attachment) = state.attachments.get(member) {
+            attachment.report_traffic(&mut state.machine, member);
+            is_packing = attachment.packing > 0;
+        }
+        match state
+            .machine
+            .cue(clock::now(), member, step)
+            .map_err(to_failure)?
+        {
+            // The trainer must not load a slot that a task may still write to.
+            Cue::Load { .. } if is_packing => Ok(Cue::Wait {
+                wait: Wait {
+                    kind: WaitKind::Tensors,
+                    who: Vec::new(),
+                    text: "its agent to let go of its last tensors".to_owned(),
+                },
+            }),
+            instruction => Ok(instruction),
+        }
+    }
+
+    /// Whether the member has a step that is making progress.
+    fn is_mixing(&self, member: &MemberId) -> bool {
+        let runs = self.state.lock().machine.status(clock::now());
+        let mut members = runs.iter().flat_map(|run| &run.members);
+        let step = members
+            .find(|each| each.id == *member)
+            .and_then(|each| each.step.as_ref());
+        step.is_some_and(|step| step.still_for < DRAIN_GRACE)
+    }
+}

@@ -1,0 +1,193 @@
+//! The sharing service, which mixes tensors with neighbours on a graph. It runs the state machine
+//! of [`zwerm_core::sharing`]: it gives it the time and its messages, and moves the tensors.
+
+mod buffers;
+mod commands;
+mod graphs;
+mod members;
+mod outputs;
+mod service;
+mod spreads;
+mod trainer;
+mod transfer;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+use zwerm_core::cluster::{Duration, MemberId, MemberName, Moment, RunName, StepId};
+use zwerm_core::sharing::{Config, Rejection, Sharing, Sketches, Status, Trail};
+use zwerm_proto::{Failure, FailureKind};
+
+use self::buffers::{MemberBuffers, Sum};
+use self::graphs::Graphs;
+use self::spreads::Spreads;
+use super::framework::handles::{IdSource, LossRecorder};
+use super::framework::{Context, RoundLog};
+use crate::cluster::Cluster;
+use crate::node::clock;
+use crate::node::timer::Timer;
+
+/// How often the steps that are under way are announced.
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
+/// How often sketches are announced and compared.
+const SKETCH_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct SharingService {
+    this: Weak<Self>,
+    cluster: Arc<Cluster>,
+    round_log: Arc<RoundLog>,
+    ids: Arc<dyn IdSource>,
+    losses: Arc<dyn LossRecorder>,
+    control: Handle,
+    bulk: Handle,
+    graphs: Graphs,
+    spreads: Spreads,
+    state: Mutex<State>,
+    timer: Timer,
+}
+
+struct State {
+    machine: Sharing,
+    attachments: HashMap<MemberId, Attachment>,
+    last_announced: Moment,
+    last_sketched: Moment,
+}
+
+/// What the agent keeps for one member, beside the state machine's own record of it.
+struct Attachment {
+    run: RunName,
+    name: MemberName,
+    buffers: Arc<MemberBuffers>,
+    /// The trainer's number for its latest step, and that step while it is under way.
+    step_number: u64,
+    step: Option<StepId>,
+    /// How many tasks are packing its tensors. One may outlast its step, and still write to a slot.
+    packing: usize,
+    sum: Option<Arc<Sum>>,
+    pulls: JoinSet<()>,
+    sketches: Trail,
+    /// When the step began to pull from its last neighbour.
+    last_pull_started: Option<Moment>,
+    /// The round that the step has completed, and its transfer time.
+    completed_round: Option<(u64, Duration)>,
+    instruction_changed: Arc<Notify>,
+}
+
+pub fn start(
+    context: &Context,
+    ids: Arc<dyn IdSource>,
+    losses: Arc<dyn LossRecorder>,
+) -> Arc<SharingService> {
+    let cluster = &context.cluster;
+    let config = Config {
+        patience: context.settings.averaging.patience,
+        assembly: context.settings.averaging.assembly,
+    };
+    let state = State {
+        machine: Sharing::new(clock::now(), cluster.node.clone(), config),
+        attachments: HashMap::new(),
+        last_announced: Moment::START,
+        last_sketched: Moment::START,
+    };
+    let service = Arc::new_cyclic(|this| SharingService {
+        this: this.clone(),
+        cluster: cluster.clone(),
+        round_log: context.round_log.clone(),
+        ids,
+        losses,
+        control: Handle::current(),
+        bulk: context.bulk.clone(),
+        graphs: Graphs::new(cluster.clone()),
+        spreads: Spreads::default(),
+        state: Mutex::new(state),
+        timer: Timer::default(),
+    });
+    tokio::spawn(service.clone().run_timer());
+    service
+}
+
+impl SharingService {
+    /// Gives the machine an input, and carries out the outputs that follow from it.
+    fn drive<T>(&self, input: impl FnOnce(&mut Sharing, Moment) -> T) -> T {
+        let state = &mut *self.state.lock();
+        let result = input(&mut state.machine, clock::now());
+        self.handle_outputs(state);
+        if let Some(deadline) = state.machine.next_deadline() {
+            self.timer.set(deadline);
+        }
+        result
+    }
+
+    /// Small tensors stay on the control thread, since a hand-over would cost more than their work.
+    fn runtime(&self, is_small: bool) -> &Handle {
+        if is_small { &self.control } else { &self.bulk }
+    }
+
+    async fn run_timer(self: Arc<Self>) {
+        loop {
+            self.timer.expired().await;
+            self.announce_progress();
+            self.drive(|machine, now| machine.tick(now));
+        }
+    }
+
+    fn announce_progress(&self) {
+        let now = clock::now();
+        let state = &mut *self.state.lock();
+        for (member, attachment) in &state.attachments {
+            attachment.report_traffic(&mut state.machine, member);
+        }
+        let is_busy = state
+            .attachments
+            .values()
+            .any(|attachment| attachment.step.is_some());
+        if is_busy && now - state.last_announced >= PROGRESS_INTERVAL {
+            state.last_announced = now;
+            self.cluster.announcements.mark_stale();
+        }
+    }
+}
+
+impl State {
+    /// The sketches of the members that are mixing, if it is time to announce them.
+    fn sketches_if_due(&mut self, now: Moment, status: &Status) -> Option<Vec<Sketches>> {
+        if now - self.last_sketched < SKETCH_INTERVAL {
+            return None;
+        }
+        self.last_sketched = now;
+        let members = status.runs.iter().flat_map(|run| &run.members);
+        let mixing = members.filter(|member| member.absence.is_none() && member.vertex.is_some());
+        let sketches = mixing.filter_map(|member| {
+            let attachment = self.attachments.get(&member.id)?;
+            let rounds = attachment.sketches.rounds();
+            (!rounds.is_empty()).then(|| Sketches {
+                run: attachment.run.clone(),
+                member: member.id.clone(),
+                rounds,
+            })
+        });
+        Some(sketches.collect())
+    }
+}
+
+impl Attachment {
+    /// Tells the machine how many bytes have passed over each edge since the last call.
+    fn report_traffic(&self, machine: &mut Sharing, member: &MemberId) {
+        for (vertex, bytes) in self.buffers.take_traffic() {
+            machine.count(clock::now(), member, vertex, bytes);
+        }
+    }
+}
+
+fn to_failure(rejection: Rejection) -> Failure {
+    match rejection {
+        Rejection::NoMember(_) | Rejection::NoStep(_) | Rejection::RunIsFull => {
+            FailureKind::Failed.because(rejection)
+        }
+        _ => FailureKind::Usage.because(rejection),
+    }
+}

@@ -1,0 +1,110 @@
+//! Carrying out what the sharing machine asks for.
+
+use std::sync::Arc;
+
+use tokio::task::JoinSet;
+use zwerm_core::cluster::MemberId;
+use zwerm_core::sharing::Output;
+use zwerm_proto::peer::{ServiceMessage, topic};
+
+use super::buffers::{MemberBuffers, Sum};
+use super::{SharingService, State};
+use crate::node::clock;
+
+impl SharingService {
+    pub(super) fn handle_outputs(&self, state: &mut State) {
+        let mut cards_changed = false;
+        while let Some(output) = state.machine.poll() {
+            cards_changed |= output == Output::CardsChanged;
+            self.handle_output(state, output);
+        }
+        if cards_changed {
+            self.cluster
+                .announcements
+                .announce(topic::SEATS, &state.machine.cards());
+            self.cluster.announcements.gossip_now();
+            self.cluster.announcements.mark_stale();
+        }
+    }
+
+    fn handle_output(&self, state: &mut State, output: Output) -> Option<()> {
+        match output {
+            Output::Send(message) => {
+                let to = message.to.node.name.clone();
+                self.cluster
+                    .messages
+                    .send(&to, &ServiceMessage::Sharing(*message));
+            }
+            Output::Pack {
+                member,
+                turn,
+                slot,
+                publish,
+            } => {
+                let attachment = state.attachments.get_mut(&member)?;
+                let (service, buffers) = (self.this.upgrade()?, attachment.buffers.clone());
+                attachment.packing += 1;
+                self.control
+                    .spawn(service.pack(member, buffers, (turn, slot), publish));
+            }
+            Output::Restart { member, kept } => {
+                let attachment = state.attachments.get_mut(&member)?;
+                (attachment.pulls, attachment.sum) =
+                    (JoinSet::new(), Some(Arc::new(Sum::new(kept))));
+            }
+            Output::Halt { member } => {
+                let attachment = state.attachments.get_mut(&member)?;
+                (attachment.pulls, attachment.sum) = (JoinSet::new(), None);
+            }
+            Output::Pull(pull) => {
+                let attachment = state.attachments.get_mut(&pull.request.asker)?;
+                let (buffers, sum) = (attachment.buffers.clone(), attachment.sum.clone()?);
+                let pulling = self.this.upgrade()?.pull(buffers, sum, *pull);
+                attachment.last_pull_started = Some(clock::now());
+                attachment.pulls.spawn_on(pulling, &self.control);
+            }
+            Output::Cue(member) => state
+                .attachments
+                .get(&member)?
+                .instruction_changed
+                .notify_waiters(),
+            Output::CardsChanged => {}
+            Output::Note { level, kind, text } => self.cluster.events.log(level, kind, text),
+        }
+        Some(())
+    }
+
+    async fn pack(
+        self: Arc<Self>,
+        member: MemberId,
+        buffers: Arc<MemberBuffers>,
+        (turn, slot): (u64, usize),
+        publish: bool,
+    ) {
+        let result = match buffers.is_small() {
+            true => buffers.pack(turn, &mut *buffers.slots[slot].write().await, publish),
+            false => {
+                let pack =
+                    move || buffers.pack(turn, &mut buffers.slots[slot].blocking_write(), publish);
+                let Ok(result) = self.bulk.spawn_blocking(pack).await else {
+                    return;
+                };
+                result
+            }
+        };
+        self.drive(|machine, now| machine.packed(now, &member, turn, result.map(drop)));
+        let (interval, state) = (
+            self.cluster.announcements.interval(),
+            &mut *self.state.lock(),
+        );
+        if let Some(attachment) = state.attachments.get_mut(&member) {
+            attachment.packing -= 1;
+            attachment.instruction_changed.notify_waiters();
+            if let (Ok(sketch), Some((_, round))) = (result, state.machine.source(&member, turn)) {
+                attachment
+                    .sketches
+                    .record(clock::now(), round, sketch, interval);
+            }
+        }
+    }
+}

@@ -1,0 +1,286 @@
+//! Answers a trainer's requests about sharing, on one connection to the local socket.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use tokio_util::task::AbortOnDropHandle;
+use zwerm_core::cluster::{
+    Duration, Level, MemberId, MemberName, MishapKind, RunName, StepId, show_size,
+};
+use zwerm_core::sharing::{Begin, Cue, Ending, MemberSpec, Method, Rejection};
+use zwerm_core::tensor::Layout;
+use zwerm_local::{Process, memory};
+use zwerm_proto::local::{Act, Join, Reply, Request};
+use zwerm_proto::peer::topic;
+use zwerm_proto::{Failure, FailureKind};
+
+use super::buffers::MemberBuffers;
+use super::{Attachment, SharingService, to_failure};
+use crate::node::clock;
+use crate::services::framework::{LeaveReason, LocalReply, LocalSession, unknown_request};
+
+/// A member lasts as long as the session that attached it.
+pub struct TrainerSession {
+    service: Arc<SharingService>,
+    pid: Option<i32>,
+    member: Option<MemberId>,
+    watchdog: Option<AbortOnDropHandle<()>>,
+}
+
+impl LocalSession for TrainerSession {
+    fn handles(&self, request: &Request) -> bool {
+        match request {
+            Request::Join(_) | Request::Share { .. } => true,
+            Request::Detach => self.member.is_some(),
+            _ => false,
+        }
+    }
+
+    fn answer(
+        &mut self,
+        request: Request,
+        descriptors: Vec<OwnedFd>,
+    ) -> BoxFuture<'_, Result<LocalReply, Failure>> {
+        let answering = async move {
+            let reply = match request {
+                Request::Join(join) => self.join(*join, descriptors).await?,
+                Request::Share {
+                    member,
+                    number,
+                    act,
+                } => step_request(&self.service, &member, number, act).await?,
+                Request::Detach => {
+                    self.leave(LeaveReason::TrainerClosed);
+                    Reply::Detached
+                }
+                _ => return Err(unknown_request()),
+            };
+            Ok(reply.into())
+        };
+        answering.boxed()
+    }
+
+    fn drained(&mut self) -> BoxFuture<'_, ()> {
+        match &self.member {
+            Some(member) => self.service.detach_when_drained(member).boxed(),
+            None => std::future::pending().boxed(),
+        }
+    }
+}
+
+impl Drop for TrainerSession {
+    fn drop(&mut self) {
+        self.leave(LeaveReason::TrainerGone);
+    }
+}
+
+impl TrainerSession {
+    pub fn new(service: Arc<SharingService>, pid: Option<i32>) -> Self {
+        Self {
+            service,
+            pid,
+            member: None,
+            watchdog: None,
+        }
+    }
+
+    /// Returns once this node knows of the other nodes' members, and they know of this one.
+    async fn join(&mut self, join: Join, descriptors: Vec<OwnedFd>) -> Result<Reply, Failure> {
+        if self.member.is_some() {
+            return Err(Failure::usage("a connection attaches one member at a time"));
+        }
+        let service = &self.service;
+        let cluster = &service.cluster;
+        let method: Method = join.codec.parse().map_err(Failure::usage)?;
+        let layout = Arc::new(Layout::try_from(join.tensors).map_err(Failure::usage)?);
+        if method.has_public_copy() {
+            memory::check_room(layout.bytes() as u64)
+                .map_err(|error| FailureKind::Failed.because(format!("codec {method}: {error}")))?;
+        }
+        let buffers =
+            Arc::new(MemberBuffers::new(&layout, method, descriptors).map_err(Failure::usage)?);
+        let run = &join.run;
+        let spec = || MemberSpec {
+            run: run.clone(),
+            token: join.token,
+            rank: join.rank,
+            layout: layout.clone(),
+            method,
+            min_members: join.min_members,
+            trains: join.trains,
+            resume: join.resume.clone(),
+        };
+
+        cluster.sync.initial_sync().await;
+        cluster.drains.check_accepting()?;
+        let mut attached = service.attach(spec(), &buffers);
+        if let Err(Rejection::RankTaken(..)) = attached {
+            // The rank's last holder may have left a moment ago.
+            cluster.heartbeats.poll_peers().await;
+            attached = service.attach(spec(), &buffers);
+        }
+        let (member, name, vertex) = attached.map_err(to_failure)?;
+        self.member = Some(member.clone());
+
+        service.round_log.attached((run, &name));
+        let size = show_size(layout.bytes() as u64);
+        let text = format!("{name} joined run {run} at vertex {vertex}, with {size} of tensors");
+        cluster.events.log(Level::Info, "member_attached", text);
+        if let Some(process) = self.pid.and_then(|pid| Process::open(pid).ok()) {
+            let watching =
+                service
+                    .clone()
+                    .watch_trainer(member.clone(), run.clone(), name.clone(), process);
+            self.watchdog = Some(AbortOnDropHandle::new(tokio::spawn(watching)));
+        }
+        cluster.announcements.push_topic(topic::SEATS).await;
+
+        let offsets: Vec<_> = layout.ranges().iter().map(|range| range.start).collect();
+        let sum_offsets = offsets
+            .iter()
+            .map(|&offset| buffers.mixer.sum_offset(offset))
+            .collect();
+        Ok(Reply::Joined {
+            member,
+            name,
+            vertex,
+            offsets,
+            sum_offsets,
+        })
+    }
+
+    fn leave(&mut self, reason: LeaveReason) {
+        self.watchdog = None;
+        if let Some(member) = self.member.take() {
+            self.service.detach(&member, reason);
+        }
+    }
+}
+
+/// Carries out one phase of a member's step. `number` is the trainer's number for that step.
+async fn step_request(
+    service: &SharingService,
+    member: &MemberId,
+    number: u64,
+    act: Act,
+) -> Result<Reply, Failure> {
+    let drains = &service.cluster.drains;
+    // A member that a drain has detached is told of the drain, so that its trainer waits.
+    let blame_drain = |failure| drains.check_not_drained().err().unwrap_or(failure);
+    if let Act::Begin(_) = act {
+        drains.check_not_drained()?;
+    }
+    let known = service.with_attachment(member, |attachment| {
+        let Attachment {
+            run,
+            name,
+            step_number,
+            step,
+            ..
+        } = attachment;
+        (run.clone(), name.clone(), *step_number, step.clone())
+    });
+    let (run, name, latest_number, mut step) = known.map_err(blame_drain)?;
+    if number < latest_number {
+        return Err(FailureKind::Failed.because("that step has been overtaken by a later one"));
+    }
+    let named = (&run, &name);
+
+    match act {
+        Act::Begin(begin) if number > latest_number => {
+            step = Some(begin_step(service, member, named, number, begin)?)
+        }
+        Act::Begin(_) | Act::Wait => {}
+        Act::Load { turn, chosen } => {
+            service
+                .drive(|machine, now| machine.load(now, member, turn, chosen.as_deref()))
+                .map_err(to_failure)?;
+        }
+        Act::End { taken } => {
+            end_step(service, member, named, number, taken)?;
+            return run_status(service, member);
+        }
+        Act::Report {
+            samples,
+            seconds,
+            loss,
+        } => {
+            service.losses.record(&run, seconds, samples, loss);
+            return run_status(service, member);
+        }
+        Act::Unknown => return Err(unknown_request()),
+    }
+
+    let step = step.ok_or_else(|| FailureKind::Failed.because("that step has ended"))?;
+    let instruction = service
+        .next_instruction(member, &step)
+        .await
+        .map_err(blame_drain)?;
+    match &instruction {
+        Cue::Take { round, .. } => service.with_attachment(member, |attachment| {
+            let transfer = attachment
+                .last_pull_started
+                .map_or(Duration::ZERO, |at| clock::now() - at);
+            attachment.completed_round = Some((*round, transfer));
+        })?,
+        Cue::Ended {
+            ending: Ending::Mismatch { text },
+        } => service.round_log.failed(named, MishapKind::Mismatch, text),
+        _ => {}
+    }
+    Ok(Reply::Cue(Box::new(instruction)))
+}
+
+fn begin_step(
+    service: &SharingService,
+    member: &MemberId,
+    named: (&RunName, &MemberName),
+    number: u64,
+    begin: Begin,
+) -> Result<StepId, Failure> {
+    let step = StepId {
+        node: member.node.clone(),
+        serial: service.ids.next_serial(),
+    };
+    service.with_attachment(member, |attachment| {
+        attachment.step_number = number;
+        attachment.step = Some(step.clone());
+    })?;
+    service.round_log.end_eviction(named);
+    service.round_log.tensors_ready(named);
+    service
+        .drive(|machine, now| machine.begin(now, member, step.clone(), begin))
+        .map_err(to_failure)?;
+    Ok(step)
+}
+
+fn end_step(
+    service: &SharingService,
+    member: &MemberId,
+    named: (&RunName, &MemberName),
+    number: u64,
+    taken: u64,
+) -> Result<(), Failure> {
+    let round = service.with_attachment(member, |attachment| {
+        attachment.step_number = number;
+        attachment.step = None;
+        attachment.last_pull_started = None;
+        attachment.completed_round.take()
+    })?;
+    service.round_log.step_ended(named, round);
+    service
+        .drive(|machine, now| machine.end(now, member, taken))
+        .map_err(to_failure)
+}
+
+fn run_status(service: &SharingService, member: &MemberId) -> Result<Reply, Failure> {
+    let (members, requested) = service
+        .state
+        .lock()
+        .machine
+        .outlook(member)
+        .map_err(to_failure)?;
+    Ok(Reply::Outlook { members, requested })
+}

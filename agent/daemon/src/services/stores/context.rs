@@ -1,0 +1,58 @@
+//! What the parts of one store share on one node: its record, its folder and its status.
+
+use std::fs::DirBuilder;
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use zwerm_core::cluster::Level;
+use zwerm_core::store::{EndpointStatus, HomeStatus, StoreRecord};
+
+use super::homes::Homes;
+use crate::cluster::Cluster;
+use crate::node::local_users::LocalUsers;
+
+pub type Statuses = (Option<HomeStatus>, Option<EndpointStatus>);
+
+pub struct StoreContext {
+    pub cluster: Arc<Cluster>,
+    pub record: StoreRecord,
+    pub folder: PathBuf,
+    pub homes: Arc<Homes>,
+    pub users: LocalUsers,
+    /// The store's thread writes it, and the service announces it.
+    pub status: Mutex<Statuses>,
+}
+
+impl StoreContext {
+    pub fn make_folder(&self) -> io::Result<()> {
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&self.folder)
+    }
+
+    /// `text` follows the words "store NAME".
+    pub fn log(&self, level: Level, kind: &str, text: &str) {
+        let text = format!("store {} {text}", self.record.spec.name);
+        self.cluster.events.log(level, kind, text);
+    }
+
+    /// A change of a port or a fault is announced at once, and any other at the usual pace.
+    pub fn set_status(&self, new: Statuses) {
+        let urgent_part = |(home, endpoint): &Statuses| {
+            let home = home.as_ref().map(|home| home.fault.clone());
+            let endpoint = endpoint
+                .as_ref()
+                .map(|own| (own.port, own.fault.clone(), own.apart_for.is_some()));
+            (home, endpoint)
+        };
+        let status = &mut *self.status.lock();
+        if urgent_part(status) != urgent_part(&new) {
+            self.cluster.announcements.mark_stale();
+        }
+        *status = new;
+    }
+}

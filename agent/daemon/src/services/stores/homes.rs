@@ -1,0 +1,51 @@
+//! Which stores have had a journal on this node, so that one whose folder is gone is not taken
+//! for a new one.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::node::state::{StateDir, StateFile};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Saved {
+    /// The stores' ids.
+    homes: BTreeSet<u32>,
+}
+
+pub struct Homes {
+    file: Arc<StateFile>,
+    saved: Mutex<Saved>,
+}
+
+impl Homes {
+    pub fn load(folder: &Arc<StateDir>) -> anyhow::Result<Arc<Self>> {
+        let loss = "its list of the stores that are at home there, which it has rebuilt";
+        let file = StateFile::new(folder, "stores.json", loss);
+        let saved = Mutex::new(file.load()?);
+        let homes = Arc::new(Self { file, saved });
+        let own = homes.clone();
+        let save = move || own.file.save(|| own.saved.lock().clone());
+        tokio::spawn(homes.file.clone().keep_saved(save));
+        Ok(homes)
+    }
+
+    pub fn has(&self, store: u32) -> bool {
+        self.saved.lock().homes.contains(&store)
+    }
+
+    /// It waits for the disk. A write that fails is a finding, and is tried again.
+    pub fn add(&self, store: u32) {
+        if self.saved.lock().homes.insert(store) {
+            self.file.save(|| self.saved.lock().clone()).ok();
+        }
+    }
+
+    pub fn remove(&self, store: u32) {
+        if self.saved.lock().homes.remove(&store) {
+            self.file.save_soon();
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! One store's thread on one node. It waits for nothing but its own clients and its own journal.
+
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use tokio::runtime::Builder;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::{LocalSet, spawn_local};
+use zwerm_core::cluster::{Duration, Level, NodeName};
+use zwerm_core::store::{Blob, Contents, Detail, HomeStatus, Input, Resume, StoreRecord};
+use zwerm_net::Channel;
+
+use super::clients::Clients;
+use super::context::{Statuses, StoreContext};
+use super::endpoint::{Endpoint, Route};
+use super::home::Home;
+use super::journal;
+use super::uplink::Uplink;
+
+/// How often the journal is synced and the status renewed.
+const TICK: Duration = Duration::from_millis(400);
+const REOPEN: Duration = Duration::from_secs(2);
+/// Beyond this, commands wait, and endpoints are turned away to try again.
+const QUEUE: usize = 256;
+
+type Answer<T> = oneshot::Sender<Result<T, String>>;
+
+/// These are all for the home.
+pub enum HomeRequest {
+    Link(NodeName, Resume, Channel),
+    Apply(Input, Answer<()>),
+    Get(Blob, Answer<Blob>),
+    Report(Answer<Contents>),
+}
+
+pub struct StoreThread {
+    pub requests: mpsc::Sender<HomeRequest>,
+    context: Arc<StoreContext>,
+    close: oneshot::Sender<()>,
+}
+
+impl StoreThread {
+    pub fn start(context: StoreContext) -> io::Result<Self> {
+        let context = Arc::new(context);
+        let ((requests, inbox), (close, closed)) = (mpsc::channel(QUEUE), oneshot::channel());
+        let (runtime, own) = (
+            Builder::new_current_thread().enable_all().build()?,
+            context.clone(),
+        );
+        std::thread::Builder::new()
+            .name("store".to_owned())
+            .spawn(move || {
+                let tasks = LocalSet::new();
+                tasks.spawn_local(serve(own.clone(), inbox));
+                let is_closed = tasks.block_on(&runtime, closed).is_ok();
+                // The runtime goes last, and waits for a snapshot that is being written.
+                drop((tasks, runtime));
+                if is_closed {
+                    std::fs::remove_dir_all(&own.folder).ok();
+                    own.homes.remove(own.record.id);
+                }
+            })?;
+        Ok(Self {
+            requests,
+            context,
+            close,
+        })
+    }
+
+    pub fn record(&self) -> &StoreRecord {
+        &self.context.record
+    }
+
+    pub fn status(&self) -> Statuses {
+        self.context.status.lock().clone()
+    }
+
+    /// Ends its connections, and deletes its folder.
+    pub fn close(self) {
+        self.close.send(()).ok();
+    }
+}
+
+async fn serve(context: Arc<StoreContext>, mut requests: mpsc::Receiver<HomeRequest>) {
+    let (spec, own) = (&context.record.spec, &context.cluster.node.name);
+    let clients = Rc::new(Clients::default());
+    let home = match spec.home == *own {
+        true => Some(open_home(&context, &clients, &mut requests).await),
+        false => None,
+    };
+    home.iter()
+        .for_each(|home| _ = spawn_local(home.clone().keep_committing()));
+    let route = || {
+        home.clone().map_or_else(
+            || Route::Uplink(Uplink::start(context.clone(), clients.clone())),
+            Route::Home,
+        )
+    };
+    let endpoint = spec
+        .is_on(own)
+        .then(|| Endpoint::start(context.clone(), clients.clone(), route()));
+    if let Some(endpoint) = &endpoint {
+        spawn_local(endpoint.clone().listen());
+    }
+    let mut ticks = tokio::time::interval(TICK.into());
+    ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    loop {
+        tokio::select! {
+            _ = ticks.tick() => {
+                home.iter().for_each(|home| home.tick());
+                endpoint.iter().for_each(Endpoint::tick);
+            }
+            () = clients.news.notified() => {}
+            Some(request) = requests.recv() => run(request, home.as_ref().ok_or("this is not its home")),
+        }
+        let status = |home: &Rc<Home>| HomeStatus {
+            store: context.record.id,
+            fault: home.fault(),
+            contents: home.report(Detail::BRIEF),
+        };
+        context.set_status((
+            home.as_ref().map(status),
+            endpoint.as_ref().map(|endpoint| endpoint.status()),
+        ));
+    }
+}
+
+async fn open_home(
+    context: &Arc<StoreContext>,
+    clients: &Rc<Clients>,
+    requests: &mut mpsc::Receiver<HomeRequest>,
+) -> Rc<Home> {
+    loop {
+        let fault = match Home::open(context.clone(), clients.clone()) {
+            Ok(home) => return Rc::new(home),
+            Err(error) => format!("cannot open its journal: {error:#}"),
+        };
+        if context.status.lock().0.is_none() {
+            context.log(Level::Error, "store_failed", &fault);
+        }
+        let contents = Contents::default();
+        context.set_status((
+            Some(HomeStatus {
+                store: context.record.id,
+                fault: Some(fault.clone()),
+                contents,
+            }),
+            None,
+        ));
+        let refusing = async {
+            loop {
+                match requests.recv().await {
+                    Some(HomeRequest::Apply(Input::Reset, answer)) if !answer.is_closed() => {
+                        return answer.send(start_anew(context)).ok();
+                    }
+                    Some(request) => run(request, Err(&fault)),
+                    None => std::future::pending().await,
+                }
+            }
+        };
+        tokio::time::timeout(REOPEN.into(), refusing).await.ok();
+    }
+}
+
+/// A reset gives up a journal that cannot be opened. Its files are kept.
+fn start_anew(context: &StoreContext) -> Result<(), String> {
+    let kept = context
+        .make_folder()
+        .and_then(|()| journal::start_anew(&context.folder, &context.record.spec))
+        .map_err(|error| format!("cannot begin a new journal: {error}"))?;
+    let text = format!("begins anew; its damaged files are in {}", kept.display());
+    context.log(Level::Warning, "store_recovered", &text);
+    Ok(())
+}
+
+fn run(request: HomeRequest, home: Result<&Rc<Home>, &str>) {
+    // What has not reached the journal must not be seen.
+    home.iter().for_each(|home| home.commit());
+    let home = home
+        .map_err(str::to_owned)
+        .and_then(|home| home.fault().map_or(Ok(home), Err));
+    match request {
+        HomeRequest::Link(node, resume, channel) => {
+            _ = home.map(|home| spawn_local(home.clone().serve_link(node, resume, channel)))
+        }
+        // One that was reported as timed out is never carried out later.
+        HomeRequest::Apply(_, answer) if answer.is_closed() => {}
+        HomeRequest::Apply(input, answer) => {
+            let applied = home.and_then(|home| match home.apply(&input) {
+                true => home.sync().map_err(|cause| {
+                    format!("{cause}; the change is stored once that works, unless the agent stops first")
+                }),
+                false => Err("it is full".to_owned()),
+            });
+            answer.send(applied).ok();
+        }
+        HomeRequest::Get(key, answer) => {
+            _ = answer.send(home.and_then(|home| {
+                home.value(&key)
+                    .ok_or_else(|| format!("it has no key \"{key}\""))
+            }))
+        }
+        HomeRequest::Report(answer) => _ = answer.send(home.map(|home| home.report(Detail::FULL))),
+    }
+}

@@ -1,0 +1,190 @@
+//! An endpoint's way to a home on another node. It keeps each request until the home has
+//! confirmed it, and sends the rest again on each new lane.
+
+use std::cell::RefCell;
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use tokio::sync::Notify;
+use tokio::time::timeout;
+use zwerm_core::cluster::{Duration, Moment};
+use zwerm_core::store::{ClientNo, Outbox, Request, Resume};
+use zwerm_net::ConnectError;
+use zwerm_proto::frame::Encoding::Cbor;
+use zwerm_proto::handshake::LaneClass;
+use zwerm_proto::peer::Purpose;
+use zwerm_proto::store::{Batch, Hello, Replies, Welcome};
+
+use super::clients::Clients;
+use super::context::StoreContext;
+use super::link;
+use crate::node::clock;
+
+/// With this many bytes unconfirmed, clients wait.
+const WINDOW: usize = 32 << 20;
+/// The first and the longest pause before another try.
+const PAUSES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(500));
+
+pub struct Uplink {
+    context: Arc<StoreContext>,
+    clients: Rc<Clients>,
+    state: RefCell<State>,
+    stirred: Notify,
+}
+
+struct State {
+    epoch: u64,
+    is_new: bool,
+    outbox: Outbox<(ClientNo, Request)>,
+    bytes: usize,
+    heard: u64,
+    apart_since: Option<Moment>,
+}
+
+impl State {
+    fn new() -> Self {
+        Self {
+            epoch: rand::random(),
+            is_new: true,
+            outbox: Outbox::default(),
+            bytes: 0,
+            heard: 0,
+            apart_since: Some(clock::now()),
+        }
+    }
+}
+
+impl Uplink {
+    pub fn start(context: Arc<StoreContext>, clients: Rc<Clients>) -> Rc<Self> {
+        let uplink = Rc::new(Self {
+            context,
+            clients,
+            state: State::new().into(),
+            stirred: Notify::new(),
+        });
+        tokio::task::spawn_local(uplink.clone().keep_linked());
+        uplink
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.state.borrow().bytes < WINDOW
+    }
+
+    pub fn apart_since(&self) -> Option<Moment> {
+        self.state.borrow().apart_since
+    }
+
+    /// Returns how many requests must be confirmed for this one to be.
+    pub fn send(&self, client: ClientNo, request: Request) -> u64 {
+        let state = &mut *self.state.borrow_mut();
+        state.bytes += request.weight();
+        state.outbox.push((client, request));
+        self.stirred.notify_one();
+        state.outbox.end()
+    }
+
+    pub fn confirmed(&self) -> u64 {
+        self.state.borrow().outbox.confirmed()
+    }
+
+    async fn keep_linked(self: Rc<Self>) {
+        let mut pause = PAUSES.0;
+        loop {
+            if let Err(error) = self.converse().await {
+                tracing::debug!(
+                    "the link to store {} has ended: {error}",
+                    self.context.record.spec.name
+                );
+            }
+            if self.apart_since().is_none() {
+                (self.state.borrow_mut().apart_since, pause) = (Some(clock::now()), PAUSES.0);
+            }
+            clock::sleep(pause).await;
+            pause = (pause * 1.5).min(PAUSES.1);
+        }
+    }
+
+    async fn converse(&self) -> Result<(), ConnectError> {
+        let (cluster, record) = (&self.context.cluster, &self.context.record);
+        let (home, name) = (&record.spec.home, record.spec.name.clone());
+        let resume = {
+            let state = self.state.borrow();
+            Resume {
+                epoch: state.epoch,
+                is_new: state.is_new,
+                confirmed: state.outbox.confirmed(),
+                taken: state.outbox.end(),
+                heard: state.heard,
+            }
+        };
+        let purpose = Purpose::Store(Hello {
+            name,
+            id: record.id,
+            resume,
+        });
+        let mut channel = cluster
+            .network
+            .open(home, LaneClass::Control, &purpose)
+            .await?;
+        let Welcome { applied } = timeout(link::SILENCE.into(), Cbor.read(&mut channel.lane))
+            .await
+            .map_err(io::Error::from)??;
+        let Some(applied) =
+            applied.filter(|applied| self.state.borrow().outbox.can_resume(*applied))
+        else {
+            self.state.replace(State::new());
+            self.clients.refuse_all(&format!("the store's home {home} has lost track of it, through a power cut or a long separation"));
+            return Ok(());
+        };
+        {
+            let state = &mut *self.state.borrow_mut();
+            (state.is_new, state.apart_since) = (false, None);
+        }
+        self.confirm(applied);
+        self.clients.news.notify_one();
+        let next = |first| {
+            let state = self.state.borrow();
+            Ok(Batch {
+                first,
+                messages: state.outbox.batch(first, |(_, request)| request.weight()),
+                had: state.heard,
+            })
+        };
+        Ok(
+            link::converse(&mut channel.lane, applied, &self.stirred, next, |replies| {
+                self.take(replies)
+            })
+            .await?,
+        )
+    }
+
+    fn take(
+        &self,
+        Replies {
+            first,
+            messages,
+            had,
+        }: Replies,
+    ) -> io::Result<()> {
+        if first != self.state.borrow().heard {
+            return Err(io::Error::other("its replies are out of order"));
+        }
+        self.state.borrow_mut().heard += messages.len() as u64;
+        self.confirm(had);
+        messages
+            .into_iter()
+            .for_each(|(client, reply)| self.clients.deliver(client, reply));
+        Ok(())
+    }
+
+    fn confirm(&self, count: u64) {
+        let state = &mut *self.state.borrow_mut();
+        state.bytes -= state
+            .outbox
+            .confirm(count)
+            .map(|(_, request)| request.weight())
+            .sum::<usize>();
+        self.clients.room.notify_waiters();
+    }
+}

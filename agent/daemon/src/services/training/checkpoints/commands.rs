@@ -1,0 +1,145 @@
+//! What operators ask about checkpoints: a fresh one, the model in one, and that they be deleted.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+use zwerm_core::cluster::{Duration, RunName, count};
+use zwerm_core::training::{Checkpoint, newest};
+use zwerm_local::ModelFolder;
+use zwerm_proto::command::CommandResult;
+use zwerm_proto::console::Said;
+use zwerm_proto::training::SaveModel;
+use zwerm_proto::{Failure, FailureKind};
+
+use super::export::{SHARD, export};
+use super::{Checkpoints, THREADS};
+use crate::node::clock;
+use crate::services::framework::Stream;
+
+const LOOK_EVERY: Duration = Duration::from_millis(50);
+/// The bytes of a file in one part of an answer.
+const PIECE: usize = 256 << 10;
+
+impl Checkpoints {
+    /// Has a member of this agent give a checkpoint, unless there is one of its round.
+    pub fn take_now(self: &Arc<Self>, run: RunName) -> Stream {
+        let (service, node) = (self.clone(), self.cluster.node.name.clone());
+        let wait = format!("the trainer on {node} to step, and for its checkpoint to be written");
+        Stream::spawn(
+            &self.bulk,
+            1,
+            move || wait.clone(),
+            |said| async move {
+                let gone =
+                    || FailureKind::Failed.because(format!("run {run} has no member on {node}"));
+                let wanted = service.position_here(&run).ok_or_else(gone)?;
+                let request = Arc::new(run.clone());
+                service.requests.lock().push(Arc::downgrade(&request));
+                loop {
+                    let is_awaited = service.is_requested(&run) || service.is_writing(&run);
+                    let held = service.store.held();
+                    let own = newest(held.iter().filter(|own| own.run == run));
+                    if let Some(own) = own.filter(|own| own.position.includes(&wanted)) {
+                        service.announce();
+                        service
+                            .cluster
+                            .announcements
+                            .push_topic(zwerm_proto::peer::topic::CHECKPOINTS)
+                            .await;
+                        let checkpoint = Box::new(own.clone());
+                        said.send(Said::Checkpoint { checkpoint }).await.ok();
+                        return Ok(());
+                    }
+                    if !is_awaited && let Some(trouble) = service.store.troubles().get(&run) {
+                        return Err(FailureKind::Failed.because(format!("{node}: {trouble}")));
+                    }
+                    if !is_awaited
+                        || service.position_here(&run).is_none() && !service.is_writing(&run)
+                    {
+                        return Err(gone());
+                    }
+                    clock::sleep(LOOK_EVERY).await;
+                }
+            },
+        )
+    }
+
+    pub fn save_model(self: &Arc<Self>, order: SaveModel) -> Stream {
+        let service = self.clone();
+        let wait = || "the checkpoint to be fetched and the model written".to_owned();
+        Stream::spawn(&self.bulk, 4, wait, |said| async move {
+            THREADS.run(move || service.save(&order, &said)).await
+        })
+    }
+
+    pub fn delete_run(&self, run: &RunName, only_set_aside: bool) -> CommandResult {
+        let node = &self.cluster.node.name;
+        let is_chosen = |own: &Checkpoint| own.run == *run && (own.set_aside || !only_set_aside);
+        // Other nodes delete theirs at the same time, and a copy may be on its way here.
+        for (_, own) in self.all().iter().filter(|(_, own)| is_chosen(own)) {
+            self.store.note_dropped(own);
+        }
+        let deleted = self.store.forget(run, is_chosen);
+        self.changed();
+        Ok(format!(
+            "{node} deleted {} of run {run}",
+            count(deleted, "checkpoint")
+        ))
+    }
+
+    fn save(&self, order: &SaveModel, said: &mpsc::Sender<Said>) -> Result<(), Failure> {
+        let (node, id) = (&self.cluster.node.name, &order.checkpoint);
+        let cannot = |error: io::Error| {
+            FailureKind::Failed.because(format!(
+                "{node} cannot save the model of run {}: {error}",
+                id.run
+            ))
+        };
+        let say =
+            |part| (said.blocking_send(part)).map_err(|_| io::Error::other("the console left"));
+        let path = order
+            .folder
+            .as_ref()
+            .map(|given| self.target(given, order.replace))
+            .transpose()?;
+        let mut folder = path
+            .as_deref()
+            .map(ModelFolder::create)
+            .transpose()
+            .map_err(cannot)?;
+        self.fetch_copy(id).map_err(cannot)?;
+        let put = |name: &str, bytes: &[u8]| match &mut folder {
+            Some(_) if said.is_closed() => Err(io::Error::other("the console left")),
+            Some(folder) => folder.append(name, bytes).map_err(io::Error::other),
+            None => bytes.chunks(PIECE).try_for_each(|piece| {
+                say(Said::File {
+                    name: name.to_owned(),
+                    bytes: piece.to_vec().into(),
+                })
+            }),
+        };
+        let exported = self.store.read(id, |reader| export(reader, SHARD, put));
+        self.changed();
+        exported.map_err(cannot)?;
+        if let Some((folder, path)) = folder.zip(path) {
+            let files = folder.commit().map_err(cannot)?;
+            let folder = path.display().to_string();
+            say(Said::Saved { folder, files }).ok();
+        }
+        Ok(())
+    }
+
+    fn target(&self, given: &str, replace: bool) -> Result<PathBuf, Failure> {
+        let node = &self.cluster.node.name;
+        let path = self.roots.resolve(given, node)?;
+        if !replace && ModelFolder::holds_model(&path) {
+            let text = format!("{} on {node} holds a model already", path.display());
+            return Err(FailureKind::Failed
+                .because(text)
+                .hint("add --yes to replace it"));
+        }
+        Ok(path)
+    }
+}

@@ -1,0 +1,146 @@
+//! Seeing to it that checkpoints are on enough nodes, and that none is dropped in silence.
+//!
+//! No node leads. Each works out from the announcements whether it should fetch a copy, so one that
+//! is lost or damaged is made again.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Arc;
+
+use zwerm_core::cluster::{Duration, Level, NodeName, RunName};
+use zwerm_core::training::{Checkpoint, newest};
+use zwerm_proto::training::CheckpointId;
+
+use super::{Checkpoints, THREADS};
+use crate::node::clock;
+
+const PAUSE: Duration = Duration::from_millis(100);
+const RETRY: Duration = Duration::from_secs(2);
+
+impl Checkpoints {
+    pub(super) async fn keep_reviewing(self: Arc<Self>) {
+        loop {
+            let service = self.clone();
+            let failed = match self.all().is_empty() {
+                true => false,
+                false => !matches!(THREADS.run(move || Ok(service.review())).await, Ok(true)),
+            };
+            clock::sleep(if failed { RETRY } else { PAUSE }).await;
+            if !failed {
+                self.review_due.notified().await;
+            }
+        }
+    }
+
+    /// The nodes that hold it.
+    pub fn holders(&self, id: &CheckpointId) -> Vec<NodeName> {
+        let copies = self
+            .all()
+            .into_iter()
+            .filter(|(_, own)| CheckpointId::from(own) == *id);
+        let mut holders: Vec<_> = copies.map(|(node, _)| node).collect();
+        holders.sort_by_key(|node| *node != self.cluster.node.name);
+        holders
+    }
+
+    /// Those that should fetch a copy of it, and have not yet.
+    pub(super) fn takers(&self, of: &Checkpoint) -> Vec<NodeName> {
+        let (holders, drains) = (self.holders(&of.into()), self.cluster.drains.all());
+        // A drained node may be about to be switched off.
+        let holders = holders.iter().filter(|node| !drains.contains_key(*node));
+        let peers = self.peers.lock();
+        let is_able = |node: &&NodeName| match peers.get(*node) {
+            _ if drains.contains_key(*node) => false,
+            Some(peer) => self.cluster.health.is_up(node) && !peer.troubles.contains(&of.run),
+            None => **node == self.cluster.node.name,
+        };
+        let nodes = self.cluster.roster.nodes();
+        let takers = of.takers(
+            &holders.collect(),
+            nodes.iter().filter(is_able),
+            self.copies,
+        );
+        takers.into_iter().cloned().collect()
+    }
+
+    /// From any node that holds it.
+    pub(super) fn fetch_copy(&self, id: &CheckpointId) -> io::Result<()> {
+        let _alone = self.fetching.lock();
+        let mut failure = io::Error::other("no node that is up holds it");
+        for holder in self.holders(id) {
+            if holder == self.cluster.node.name {
+                return Ok(());
+            }
+            let copied = self
+                .download(&holder, id)
+                .and_then(|(manifest, mut download)| {
+                    self.store.write(manifest, |_, room| download.read(room))
+                });
+            match copied {
+                Ok(()) => return Ok(()),
+                Err(error) => failure = io::Error::other(format!("from {holder}: {error}")),
+            }
+        }
+        Err(failure)
+    }
+
+    /// Says whether all went well.
+    fn review(&self) -> bool {
+        let all: Vec<_> = self.all().into_iter().map(|(_, own)| own).collect();
+        let mut is_done = true;
+        for own in self.store.held().iter().filter(|own| !own.set_aside) {
+            is_done &= self.set_aside_if_bypassed(own, &all);
+        }
+        let runs: BTreeSet<&RunName> = all.iter().map(|own| &own.run).collect();
+        let newest = runs
+            .into_iter()
+            .filter_map(|run| newest(all.iter().filter(|own| own.run == *run)));
+        for wanted in newest.chain(all.iter().filter(|own| own.set_aside)) {
+            let id = wanted.into();
+            if self.store.has_dropped(&id) || !self.takers(wanted).contains(&self.cluster.node.name)
+            {
+                continue;
+            }
+            // One that its holders have replaced meanwhile is no loss.
+            if let Err(error) = self.fetch_copy(&id)
+                && !self.holders(&id).is_empty()
+            {
+                self.store.report(
+                    &wanted.run,
+                    format!("it cannot keep a copy of a checkpoint: {error}"),
+                );
+                is_done = false;
+            }
+            if self.store.has_dropped(&id) {
+                self.store.forget(&wanted.run, |own| own.is_copy_of(wanted));
+            }
+        }
+        self.store.prune();
+        self.announce();
+        self.cluster.announcements.gossip_now();
+        is_done
+    }
+
+    fn set_aside_if_bypassed(&self, own: &Checkpoint, all: &[Checkpoint]) -> bool {
+        let tip = self.runs.tip(&own.run);
+        let others = all
+            .iter()
+            .filter(|other| other.run == own.run && !other.set_aside);
+        let mut tips = tip.iter().chain(others.map(|other| &other.position));
+        if !tips.any(|tip| own.is_bypassed_by(tip)) {
+            return true;
+        }
+        self.store
+            .set_aside(own)
+            .inspect(|()| self.log_set_aside(own))
+            .is_ok()
+    }
+
+    pub(super) fn log_set_aside(&self, own: &Checkpoint) {
+        let text = format!(
+            "run {}: it has gone on without a state of round {}, which {} keeps set aside",
+            own.run, own.position.round, self.cluster.node.name
+        );
+        (self.cluster.events).log(Level::Warning, "state_set_aside", text);
+    }
+}

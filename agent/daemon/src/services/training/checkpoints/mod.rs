@@ -1,0 +1,283 @@
+//! The checkpoints that this agent keeps for training runs.
+//!
+//! A trainer hands over a snapshot and goes on. The agent writes it to its `store`, other agents
+//! fetch `copies`, and a run that starts again is led to the newest by averaging's lineages.
+
+mod commands;
+mod copies;
+mod export;
+mod file;
+mod store;
+mod transfer;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Weak};
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::Notify;
+use zwerm_core::averaging::{MemberCard, Stored};
+use zwerm_core::cluster::{Level, NodeName, Position, RunName, show_size};
+use zwerm_core::training::{Checkpoint, Checkpoints as Announced, newest};
+use zwerm_local::Snapshot;
+use zwerm_proto::frame::Encoding::Cbor;
+use zwerm_proto::peer::{Announcement, topic};
+use zwerm_proto::training::{Deposit, Keeping, Manifest};
+
+use self::store::Store;
+use crate::cluster::Cluster;
+use crate::node::clock;
+use crate::node::data_roots::DataRoots;
+use crate::node::disk_threads::{DiskThreads, Priority};
+use crate::services::framework::Context;
+use crate::services::framework::handles::RunTracker;
+
+pub(super) static THREADS: DiskThreads = DiskThreads::new("checkpoints", 64, Priority::Low);
+/// How many of a run's nodes a checkpoint names as its first keepers.
+const MAX_NODES: usize = 8;
+
+struct Peer {
+    held: Vec<Checkpoint>,
+    troubles: BTreeSet<RunName>,
+}
+
+pub struct Checkpoints {
+    cluster: Arc<Cluster>,
+    runs: Arc<dyn RunTracker>,
+    bulk: Handle,
+    roots: DataRoots,
+    store: Store,
+    copies: usize,
+    /// What other nodes have announced.
+    peers: Mutex<BTreeMap<NodeName, Peer>>,
+    /// Each lasts as long as an operator waits for a checkpoint of that run.
+    requests: Mutex<Vec<Weak<RunName>>>,
+    /// Likewise, as long as one is being written.
+    writes: Mutex<Vec<Weak<RunName>>>,
+    fetching: Mutex<()>,
+    /// Held while the store is announced, so that older news never replaces newer.
+    publishing: Mutex<()>,
+    review_due: Notify,
+}
+
+fn has(runs: &Mutex<Vec<Weak<RunName>>>, run: &RunName) -> bool {
+    let runs = &mut *runs.lock();
+    runs.retain(|own| own.strong_count() > 0);
+    runs.iter()
+        .filter_map(Weak::upgrade)
+        .any(|own| *own == *run)
+}
+
+impl Checkpoints {
+    pub fn start(context: &Context, runs: Arc<dyn RunTracker>) -> Result<Arc<Self>> {
+        let Context {
+            settings, cluster, ..
+        } = context;
+        let folder = match &settings.checkpoints_dir {
+            // Nodes may share a file system, so each has a folder of its own.
+            Some(shared) => shared.join(cluster.node.name.as_str()),
+            None => context.state_dir.path().join("checkpoints"),
+        };
+        let service = Arc::new(Self {
+            store: Store::open(folder, settings.checkpoints_keep, cluster.events.clone())?,
+            copies: settings.checkpoints_copies,
+            cluster: cluster.clone(),
+            runs,
+            bulk: context.bulk.clone(),
+            roots: context.data_roots.clone(),
+            peers: Mutex::default(),
+            requests: Mutex::default(),
+            writes: Mutex::default(),
+            fetching: Mutex::default(),
+            publishing: Mutex::default(),
+            review_due: Notify::new(),
+        });
+        service.announce();
+        tokio::spawn(service.clone().keep_reviewing());
+        Ok(service)
+    }
+
+    /// Returns at once, and writes it in the background. With no snapshot, the trainer says why.
+    pub fn write_in_background(
+        self: &Arc<Self>,
+        run: &RunName,
+        given: Result<(Deposit, Snapshot), String>,
+    ) {
+        let writing = Arc::new(run.clone());
+        self.writes.lock().push(Arc::downgrade(&writing));
+        (self.requests.lock()).retain(|asked| asked.upgrade().is_some_and(|own| *own != *run));
+        let (service, own) = (self.clone(), writing.clone());
+        let written = THREADS.run(move || {
+            if let Err(trouble) =
+                given.and_then(|(deposit, state)| service.write(&own, deposit, &state))
+            {
+                service
+                    .store
+                    .report(&own, format!("it cannot write a checkpoint: {trouble}"));
+            }
+            service.store.prune();
+            service.changed();
+            Ok(())
+        });
+        let service = self.clone();
+        tokio::spawn(async move {
+            if let Err(failure) = written.await {
+                service
+                    .store
+                    .report(&writing, format!("it cannot write a checkpoint: {failure}"));
+            }
+        });
+    }
+
+    pub fn is_requested(&self, run: &RunName) -> bool {
+        has(&self.requests, run)
+    }
+
+    pub fn is_writing(&self, run: &RunName) -> bool {
+        has(&self.writes, run)
+    }
+
+    /// Of the run's final state, if that is at `position`.
+    pub fn final_progress(&self, run: &RunName, position: &Position) -> Keeping {
+        let is_writing = self.is_writing(run);
+        let mut copies = self.all();
+        copies.retain(|(_, own)| own.run == *run && own.ended && own.position.is_same(position));
+        let trouble = self.store.troubles().remove(run);
+        let mut takers = copies
+            .first()
+            .map_or(Vec::new(), |(_, own)| self.takers(own));
+        // This node goes on trying after a failure, and that is not worth waiting for.
+        takers.retain(|node| trouble.is_none() || *node != self.cluster.node.name);
+        Keeping {
+            is_writing,
+            copies: copies.len(),
+            copies_due: takers.len(),
+            trouble,
+        }
+    }
+
+    /// The checkpoint of that state, on any node that is not down.
+    pub fn find(&self, run: &RunName, position: &Position) -> Option<Checkpoint> {
+        let all = self.all().into_iter().map(|(_, own)| own);
+        let alike: Vec<_> = all
+            .filter(|own| own.run == *run && own.position.is_same(position))
+            .collect();
+        newest(&alike).cloned()
+    }
+
+    fn write(&self, run: &RunName, deposit: Deposit, snapshot: &Snapshot) -> Result<(), String> {
+        let nodes: BTreeSet<_> = deposit
+            .position
+            .voters
+            .iter()
+            .map(|own| own.name.node())
+            .collect();
+        let checkpoint = Checkpoint {
+            run: run.clone(),
+            position: deposit.position.without_voters(),
+            ended: deposit.ended,
+            set_aside: deposit.set_aside,
+            bytes: snapshot.bytes(),
+            nodes: nodes.into_iter().take(MAX_NODES).collect(),
+        };
+        let manifest = Manifest {
+            version: file::VERSION,
+            checkpoint: checkpoint.clone(),
+            hashes: Vec::new(),
+            model: deposit.model,
+        };
+        let began = clock::now();
+        let written = self
+            .store
+            .write(manifest, |offset, room| snapshot.read(offset, room));
+        written.map_err(|error| error.to_string())?;
+        let text = format!(
+            "run {run}: {} wrote a checkpoint of round {}, {} in {}",
+            self.cluster.node.name,
+            checkpoint.position.round,
+            show_size(checkpoint.bytes),
+            clock::now() - began
+        );
+        match checkpoint.set_aside {
+            true => self.log_set_aside(&checkpoint),
+            false => self.cluster.events.log(Level::Info, "checkpoint", text),
+        }
+        Ok(())
+    }
+
+    /// Those of this node, and of the others that are not down.
+    fn all(&self) -> Vec<(NodeName, Checkpoint)> {
+        let own = self.store.held().into_iter();
+        let mut all: Vec<_> = own
+            .map(|own| (self.cluster.node.name.clone(), own))
+            .collect();
+        let peers = self.peers.lock();
+        let keepers = peers.iter().filter(|(_, peer)| !peer.held.is_empty());
+        for (node, peer) in keepers.filter(|(node, _)| self.cluster.health.is_live(node)) {
+            all.extend(peer.held.iter().map(|own| (node.clone(), own.clone())));
+        }
+        all
+    }
+
+    /// Of a member of this agent that holds the run's state.
+    fn position_here(&self, run: &RunName) -> Option<Position> {
+        let cards = self.runs.members();
+        let holds = |card: &MemberCard| card.run == *run && !card.follows();
+        let lineages = cards
+            .into_iter()
+            .filter(holds)
+            .filter_map(|card| card.lineage);
+        lineages.map(|own| own.position).max_by_key(|own| own.round)
+    }
+
+    fn changed(&self) {
+        self.announce();
+        self.cluster.announcements.gossip_now();
+        self.review_due.notify_one();
+    }
+
+    /// Tells other nodes what the store holds, and matchmaking what a run could resume from.
+    pub fn announce(&self) {
+        let _alone = self.publishing.lock();
+        let (held, troubles) = (self.store.held(), self.store.troubles());
+        let runs: BTreeSet<_> = held.iter().map(|own| &own.run).collect();
+        let newest = runs
+            .into_iter()
+            .filter_map(|run| newest(held.iter().filter(|own| own.run == *run)));
+        let stored = newest.map(|own| Stored {
+            run: own.run.clone(),
+            position: own.position.clone(),
+            ended: own.ended,
+        });
+        let stored = stored.collect();
+        (self.cluster)
+            .announcements
+            .announce(topic::CHECKPOINTS, &Announced { held, troubles });
+        self.runs.set_checkpoints(stored);
+    }
+
+    /// Has the copies checked, since something that they depend on has changed.
+    pub fn review_soon(&self) {
+        self.review_due.notify_one();
+    }
+
+    pub fn forget_node(&self, node: &NodeName) {
+        self.peers.lock().remove(node);
+    }
+
+    pub fn announced(&self, said: &Announcement) {
+        if said.topic == topic::CHECKPOINTS
+            && said.node != self.cluster.node.name
+            && let Ok(Announced { held, troubles }) = Cbor.decode(&said.body)
+        {
+            let troubles = troubles.into_keys().collect();
+            self.peers
+                .lock()
+                .insert(said.node.clone(), Peer { held, troubles });
+        }
+        if [topic::CHECKPOINTS, topic::MEMBERS].contains(&said.topic.as_str()) {
+            self.review_due.notify_one();
+        }
+    }
+}

@@ -1,0 +1,268 @@
+//! The folder of this node's checkpoints. Every method that touches it blocks.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fs::{self, DirBuilder};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use xxhash_rust::xxh3::xxh3_64;
+use zwerm_core::cluster::{Level, RunName, push_within, show_size};
+use zwerm_core::training::{Checkpoint, surplus};
+use zwerm_local::files;
+use zwerm_proto::training::{CheckpointId, Manifest};
+
+use super::file::{self, Reader};
+use crate::node::events::EventLog;
+
+/// Beyond this many runs, the one that ended first loses its checkpoints, or else the stillest.
+pub const MAX_RUNS: usize = 16;
+/// A checkpoint must leave this much of its disk free, or a twentieth of a smaller one.
+const RESERVE: u64 = 2 << 30;
+const USUAL: &str = "checkpoint";
+const SET_ASIDE: &str = "set-aside";
+const MAX_DROPPED: usize = 256;
+
+#[derive(Default)]
+struct Contents {
+    /// The one that was written last comes last.
+    held: Vec<Checkpoint>,
+    /// Why the last checkpoint of each run could not be written, or was found damaged.
+    troubles: BTreeMap<RunName, String>,
+    /// Deleted on purpose, and so not to be fetched again as missing copies.
+    dropped: VecDeque<CheckpointId>,
+}
+
+pub struct Store {
+    folder: PathBuf,
+    keep: usize,
+    events: Arc<EventLog>,
+    contents: Mutex<Contents>,
+}
+
+impl Store {
+    pub fn open(folder: PathBuf, keep: usize, events: Arc<EventLog>) -> Result<Self> {
+        let store = Self {
+            folder,
+            keep,
+            events,
+            contents: Mutex::default(),
+        };
+        let place = || {
+            format!(
+                "cannot use the folder of checkpoints, {}",
+                store.folder.display()
+            )
+        };
+        store.scan().with_context(place)?;
+        Ok(store)
+    }
+
+    pub fn held(&self) -> Vec<Checkpoint> {
+        self.contents.lock().held.clone()
+    }
+
+    pub fn troubles(&self) -> BTreeMap<RunName, String> {
+        self.contents.lock().troubles.clone()
+    }
+
+    pub fn find(&self, id: &CheckpointId) -> Option<Checkpoint> {
+        let held = &self.contents.lock().held;
+        held.iter()
+            .find(|own| CheckpointId::from(*own) == *id)
+            .cloned()
+    }
+
+    pub fn has_dropped(&self, id: &CheckpointId) -> bool {
+        self.contents.lock().dropped.contains(id)
+    }
+
+    pub fn note_dropped(&self, own: &Checkpoint) {
+        push_within(&mut self.contents.lock().dropped, own.into(), MAX_DROPPED);
+    }
+
+    /// See [`file::write`]. Older checkpoints go only once this one is whole.
+    pub fn write(
+        &self,
+        manifest: Manifest,
+        fill: impl FnMut(u64, &mut [u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let new = manifest.checkpoint.clone();
+        self.check_room(new.bytes)?;
+        file::write(&self.path(&new), manifest, fill)?;
+        let contents = &mut *self.contents.lock();
+        contents.troubles.remove(&new.run);
+        contents
+            .held
+            .retain(|own| self.path(own) != self.path(&new));
+        contents.held.push(new);
+        Ok(())
+    }
+
+    /// A checkpoint that `read` finds damaged is deleted, so that a sound copy takes its place.
+    pub fn read<T>(
+        &self,
+        id: &CheckpointId,
+        read: impl FnOnce(&mut Reader) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let own = self
+            .find(id)
+            .ok_or_else(|| io::Error::other("it has no such checkpoint"))?;
+        let result = Reader::open(&self.path(&own)).and_then(|mut reader| {
+            reader.manifest.checkpoint.set_aside = own.set_aside;
+            read(&mut reader)
+        });
+        if let Err(error) = &result
+            && matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::NotFound)
+        {
+            let text = format!(
+                "its checkpoint of round {} was damaged: {error}",
+                own.position.round
+            );
+            self.report(&own.run, text);
+            self.delete(&own);
+        }
+        result
+    }
+
+    pub fn report(&self, run: &RunName, trouble: String) {
+        let troubles = &mut self.contents.lock().troubles;
+        if troubles.get(run) != Some(&trouble) {
+            (self.events).log(
+                Level::Error,
+                "checkpoint_failed",
+                format!("run {run}: {trouble}"),
+            );
+        }
+        if troubles.len() >= MAX_RUNS && !troubles.contains_key(run) {
+            troubles.pop_first();
+        }
+        troubles.insert(run.clone(), trouble);
+    }
+
+    pub fn set_aside(&self, own: &Checkpoint) -> io::Result<()> {
+        let aside = Checkpoint {
+            set_aside: true,
+            ..own.clone()
+        };
+        fs::rename(self.path(own), self.path(&aside))?;
+        let held = &mut self.contents.lock().held;
+        held.retain(|other| other != own && *other != aside);
+        held.push(aside);
+        Ok(())
+    }
+
+    /// Deletes those of that run which are `chosen`, and returns how many.
+    pub fn forget(&self, run: &RunName, chosen: impl Fn(&Checkpoint) -> bool) -> usize {
+        let mut doomed = self.held();
+        doomed.retain(|own| own.run == *run && chosen(own));
+        for own in &doomed {
+            self.note_dropped(own);
+            self.delete(own);
+        }
+        self.contents.lock().troubles.remove(run);
+        doomed.len()
+    }
+
+    pub fn prune(&self) {
+        let held = self.held();
+        let mut runs = BTreeMap::<_, (usize, Vec<_>)>::new();
+        for (age, own) in held.iter().enumerate() {
+            let (newest, of_run) = runs.entry(&own.run).or_default();
+            *newest = age;
+            of_run.push(own);
+        }
+        for own in runs
+            .values()
+            .flat_map(|(_, of_run)| surplus(of_run, self.keep))
+        {
+            self.note_dropped(own);
+            self.delete(own);
+        }
+        let mut by_worth: Vec<_> = runs.iter().collect();
+        // The run that was written last stays, whether it has ended or not.
+        by_worth.sort_by_key(|(_, (age, _))| (*age + 1 == held.len(), !held[*age].ended, *age));
+        for (run, _) in &by_worth[..runs.len().saturating_sub(MAX_RUNS)] {
+            self.forget(run, |_| true);
+            let text = format!(
+                "run {run}: its checkpoints were deleted, as a node keeps those of {MAX_RUNS} runs"
+            );
+            self.events.log(Level::Warning, "checkpoints_deleted", text);
+        }
+    }
+
+    fn delete(&self, own: &Checkpoint) {
+        self.contents.lock().held.retain(|other| other != own);
+        if let Err(error) = fs::remove_file(self.path(own)) {
+            tracing::warn!("cannot delete {}: {error}", self.path(own).display());
+        }
+    }
+
+    /// A run's name may hold anything, and so is hashed.
+    fn path(&self, of: &Checkpoint) -> PathBuf {
+        let run = xxh3_64(of.run.as_str().as_bytes());
+        let kind = if of.set_aside { SET_ASIDE } else { USUAL };
+        self.folder.join(format!("{run:016x}-{}.{kind}", of.id()))
+    }
+
+    fn check_room(&self, bytes: u64) -> io::Result<()> {
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&self.folder)?;
+        let disk = rustix::fs::statvfs(&self.folder)?;
+        let [free, size] = [disk.f_bavail, disk.f_blocks].map(|n| n.saturating_mul(disk.f_frsize));
+        let needed = bytes.saturating_add(RESERVE.min(size / 20));
+        // Some mounts give no figures at all.
+        if size == 0 || free >= needed {
+            return Ok(());
+        }
+        let (folder, needed) = (self.folder.display(), show_size(needed));
+        Err(io::Error::other(format!(
+            "{folder} has less than {needed} free"
+        )))
+    }
+
+    fn scan(&self) -> io::Result<()> {
+        if !self.folder.exists() {
+            return Ok(());
+        }
+        files::remove_drafts(&self.folder)?;
+        let mut found = Vec::new();
+        for entry in fs::read_dir(&self.folder)? {
+            let path = entry?.path();
+            match self.identify(&path) {
+                Ok(checkpoint) => found.extend(checkpoint),
+                Err(error) => {
+                    let text = format!("{} cannot be resumed from: {error}", path.display());
+                    self.events.log(Level::Error, "checkpoint_failed", text);
+                }
+            }
+        }
+        found.sort_by_key(|(written, _)| *written);
+        self.contents.lock().held = found.into_iter().map(|(_, own)| own).collect();
+        Ok(())
+    }
+
+    /// `None` for a file that is no checkpoint.
+    fn identify(&self, path: &Path) -> io::Result<Option<(SystemTime, Checkpoint)>> {
+        let Some(kind) = path
+            .extension()
+            .filter(|kind| *kind == USUAL || *kind == SET_ASIDE)
+        else {
+            return Ok(None);
+        };
+        let checkpoint = Checkpoint {
+            set_aside: kind == SET_ASIDE,
+            ..Reader::open(path)?.manifest.checkpoint
+        };
+        if self.path(&checkpoint) != path {
+            return Err(file::damage("it has been renamed"));
+        }
+        Ok(Some((path.metadata()?.modified()?, checkpoint)))
+    }
+}

@@ -1,0 +1,299 @@
+//! Loading the leading state for a member that is catching up.
+//!
+//! Two donors are asked. The first to have a snapshot gives it, and the other keeps its own in
+//! reserve: of the same round as a rule, so that little is lost if the first dies. A state
+//! that no member holds comes from a checkpoint.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use parking_lot::Mutex;
+use tokio::io::AsyncReadExt;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
+use zwerm_core::averaging::{MemberCard, MemberRole, MemberStatus};
+use zwerm_core::cluster::{Duration, Level, MemberId, MemberName, list};
+use zwerm_core::training::{BLOCK, Blocks, Loading};
+use zwerm_local::Snapshot;
+use zwerm_local::memory::check_room;
+use zwerm_net::{Channel, Lane};
+use zwerm_proto::frame::Encoding::Cbor;
+use zwerm_proto::handshake::LaneClass;
+use zwerm_proto::peer::{Offer, Purpose, Wish, topic};
+use zwerm_proto::training::CheckpointId;
+use zwerm_proto::units::show_size;
+use zwerm_proto::{Failure, FailureKind};
+
+use super::TrainingService;
+use super::checkpoints::THREADS;
+use crate::node::clock;
+
+const PAUSE: Duration = Duration::from_millis(200);
+
+pub(super) struct Fetch {
+    pub task: AbortOnDropHandle<Result<Arc<Snapshot>, Failure>>,
+    progress: Arc<Mutex<Loading>>,
+}
+
+impl Fetch {
+    pub fn start(service: Arc<TrainingService>, member: &MemberStatus) -> Self {
+        let progress = Arc::new(Mutex::new(Loading {
+            run: member.run.clone(),
+            member: member.name.clone(),
+            from: Vec::new(),
+            bytes: 0,
+            total: None,
+            rate: None,
+            trouble: None,
+        }));
+        let loader = Loader {
+            service: service.clone(),
+            asker: member.id.clone(),
+            progress: progress.clone(),
+            blocks: Blocks::default(),
+            received: 0,
+        };
+        let task = AbortOnDropHandle::new(service.bulk.spawn(loader.run()));
+        Self { task, progress }
+    }
+
+    pub fn progress(&self) -> Loading {
+        self.progress.lock().clone()
+    }
+}
+
+enum Source {
+    /// From a member of this agent.
+    Near(Arc<Snapshot>),
+    Far {
+        channel: Box<Channel>,
+        bytes: u64,
+    },
+}
+
+struct Loader {
+    service: Arc<TrainingService>,
+    asker: MemberId,
+    progress: Arc<Mutex<Loading>>,
+    blocks: Blocks,
+    /// Over the network, from all donors.
+    received: u64,
+}
+
+impl Loader {
+    async fn run(mut self) -> Result<Arc<Snapshot>, Failure> {
+        let (began, cluster) = (clock::now(), self.service.cluster.clone());
+        let mut state = Snapshot::empty().map_err(|error| self.fatal(error))?;
+        let mut asked = JoinSet::new();
+        cluster.announcements.push_topic(topic::MEMBERS).await;
+        let mut tries = 0;
+        let (donor, state) = loop {
+            let Some(Ok((donor, source))) = asked.join_next().await else {
+                clock::sleep(PAUSE * tries.min(1) as f64).await;
+                cluster.heartbeats.poll_peers().await;
+                if let Some(loaded) = self.load_checkpoint(tries).await? {
+                    break loaded;
+                }
+                self.ask_donors(&mut asked, tries);
+                tries += 1;
+                continue;
+            };
+            let loaded = match source {
+                Ok(Source::Near(state)) => break (donor.to_string(), state),
+                Ok(Source::Far { mut channel, bytes }) => {
+                    let room = check_room(bytes.saturating_sub(state.bytes()));
+                    room.map_err(|error| self.fatal(error))?;
+                    self.progress.lock().from = vec![donor.clone()];
+                    self.load(&mut channel.lane, &mut state, bytes).await
+                }
+                Err(error) => Err(error),
+            };
+            match loaded {
+                Ok(()) => break (donor.to_string(), Arc::new(state)),
+                Err(error) => self.note_failure(&donor, &error),
+            }
+        };
+        let Loading { run, member, .. } = self.progress.lock().clone();
+        let (size, received) = (show_size(state.bytes()), show_size(self.received));
+        let text = format!(
+            "run {run}: {member} loaded {size} from {donor} in {}, receiving {received}",
+            clock::now() - began
+        );
+        cluster.events.log(Level::Info, "state_loaded", text);
+        Ok(state)
+    }
+
+    /// Returns where it came from too. `None` if a member leads, or if this try has failed.
+    async fn load_checkpoint(
+        &mut self,
+        tries: usize,
+    ) -> Result<Option<(String, Arc<Snapshot>)>, Failure> {
+        let outlook = self.service.runs.outlook(&self.asker, None);
+        let (outlook, run) = (
+            outlook.unwrap_or_default(),
+            self.progress.lock().run.clone(),
+        );
+        let checkpoints = self.service.checkpoints.clone();
+        let leading =
+            (!outlook.keepers.is_empty()).then(|| checkpoints.find(&run, &outlook.leading));
+        let Some(leading) = leading.flatten() else {
+            return Ok(None);
+        };
+        let (id, bytes) = (CheckpointId::from(&leading), leading.bytes);
+        let holders = checkpoints.holders(&id);
+        let Some(node) = holders.iter().cycle().nth(tries).cloned() else {
+            return Ok(None);
+        };
+        check_room(bytes).map_err(|error| self.fatal(error))?;
+        let (name, progress) = (MemberName::nth(&node, 1), Arc::downgrade(&self.progress));
+        self.progress.lock().from = vec![name.clone()];
+        let read = move || -> std::io::Result<Snapshot> {
+            let mut state = Snapshot::empty()?;
+            state.resize(bytes)?;
+            checkpoints.read_from(&node, &id, |offset, block, total| {
+                let progress = progress
+                    .upgrade()
+                    .ok_or_else(|| std::io::Error::other("the member has left"))?;
+                state.write(offset, block)?;
+                let progress = &mut *progress.lock();
+                (progress.bytes, progress.total) = (offset + block.len() as u64, Some(total));
+                Ok(())
+            })?;
+            state.seal().map(|()| state)
+        };
+        match THREADS.run(move || Ok(read())).await? {
+            Ok(state) => {
+                self.received += if name.node() == self.asker.node.name {
+                    0
+                } else {
+                    bytes
+                };
+                let round = leading.position.round;
+                Ok(Some((
+                    format!("the checkpoint of round {round} on {name}"),
+                    Arc::new(state),
+                )))
+            }
+            Err(error) => {
+                self.note_failure(&name, &error.into());
+                Ok(None)
+            }
+        }
+    }
+
+    /// Each try starts one further down the list of donors.
+    fn ask_donors(&self, asked: &mut JoinSet<(MemberName, Result<Source>)>, tries: usize) {
+        let outlook = self.service.runs.outlook(&self.asker, None);
+        let is_near = |donor: &MemberCard| donor.id.node == self.asker.node;
+        let (mut donors, clients): (Vec<_>, Vec<_>) = (outlook.unwrap_or_default().donors)
+            .into_iter()
+            .partition(|donor| is_near(donor) || donor.role != MemberRole::Client);
+        donors.sort_by_key(|donor| !is_near(donor));
+        let first = tries.checked_rem(donors.len()).unwrap_or(0);
+        donors.rotate_left(first);
+        donors.truncate(2);
+        let progress = &mut *self.progress.lock();
+        progress.from = donors.iter().map(|donor| donor.name.clone()).collect();
+        if donors.is_empty() && !clients.is_empty() {
+            let clients = list(clients.iter().map(|client| &client.name));
+            progress.trouble = Some(format!("only clients hold the state: {clients}"));
+        }
+        for donor in donors {
+            let (service, asker) = (self.service.clone(), self.asker.clone());
+            let wish = Wish {
+                run: donor.run,
+                donor: donor.id,
+                asker,
+            };
+            asked.spawn(async move { (donor.name, ask(&service, wish).await) });
+        }
+    }
+
+    async fn load(&mut self, lane: &mut Lane, state: &mut Snapshot, bytes: u64) -> Result<()> {
+        state.resize(bytes)?;
+        self.blocks.resize(bytes);
+        let (began, before) = (clock::now(), self.received);
+        let silence = self.service.cluster.health.down_after();
+        Cbor.write(lane, &self.blocks.hashes()).await?;
+        let mut buffer = vec![0; BLOCK];
+        for (index, range) in Blocks::of(bytes).enumerate() {
+            let mut hash = [0; 8];
+            self.read(lane, &mut hash, silence).await?;
+            let hash = u64::from_be_bytes(hash);
+            if self.blocks.hashes().get(index) != Some(&hash) {
+                let block = &mut buffer[..(range.end - range.start) as usize];
+                self.read(lane, block, silence).await?;
+                ensure!(Blocks::hash(block) == hash, "block {index} arrived damaged");
+                state.write(range.start, block)?;
+                self.blocks.written(index, hash);
+            }
+            let seconds = (clock::now() - began).as_secs_f64().max(1e-3);
+            let progress = &mut *self.progress.lock();
+            (progress.bytes, progress.total, progress.trouble) = (range.end, Some(bytes), None);
+            progress.rate = Some(((self.received - before) as f64 / seconds) as u64);
+        }
+        Ok(state.seal()?)
+    }
+
+    /// However slowly the bytes come, only `silence` ends it.
+    async fn read(
+        &mut self,
+        lane: &mut Lane,
+        mut room: &mut [u8],
+        silence: Duration,
+    ) -> Result<()> {
+        while !room.is_empty() {
+            let read = timeout(silence.into(), lane.read(room)).await;
+            let read = read
+                .ok()
+                .with_context(|| format!("it was silent for {silence}"))??;
+            ensure!(read > 0, "it closed the lane");
+            self.received += read as u64;
+            room = &mut room[read..];
+        }
+        Ok(())
+    }
+
+    fn note_failure(&self, donor: &MemberName, error: &anyhow::Error) {
+        let progress = &mut *self.progress.lock();
+        let trouble = format!("{donor} failed as a donor: {error}");
+        if progress.total.take().is_some() {
+            let text = format!("run {}: {trouble}", progress.run);
+            (self.service.cluster.events).log(Level::Warning, "donor_lost", text);
+        }
+        progress.from.retain(|asked| asked != donor);
+        (progress.trouble, progress.rate) = (Some(trouble), None);
+    }
+
+    fn fatal(&self, cause: impl std::fmt::Display) -> Failure {
+        let Loading { run, member, .. } = &*self.progress.lock();
+        FailureKind::Failed.because(format!(
+            "{member} cannot load the state of run {run}: {cause}"
+        ))
+    }
+}
+
+async fn ask(service: &TrainingService, wish: Wish) -> Result<Source> {
+    const DECLINED: &str = "it gave no snapshot";
+    let (cluster, node) = (&service.cluster, wish.donor.node.name.clone());
+    if node == cluster.node.name {
+        let snapshot = service.snapshot_for(&wish).await;
+        return snapshot.map(Source::Near).context(DECLINED);
+    }
+    let purpose = Purpose::State(wish);
+    let opening = cluster.network.open(&node, LaneClass::Bulk, &purpose);
+    let mut channel = Box::new(opening.await?);
+    loop {
+        let offer = timeout(
+            cluster.health.down_after().into(),
+            Cbor.read(&mut channel.lane),
+        )
+        .await;
+        match offer.ok().context("it does not answer")? {
+            Ok(Offer { bytes: Some(bytes) }) => return Ok(Source::Far { channel, bytes }),
+            Ok(Offer { bytes: None }) => {}
+            Err(_) => bail!(DECLINED),
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! Answers a trainer's requests about its training run, on one connection to the local socket.
+
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Weak};
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use zwerm_core::averaging::{Lineage, MemberStatus};
+use zwerm_core::cluster::{Level, MemberId, MishapKind, Position};
+use zwerm_local::Snapshot;
+use zwerm_proto::local::{Deed, News, Reply, Request};
+use zwerm_proto::{Failure, FailureKind};
+
+use super::TrainingService;
+use super::fetch::Fetch;
+use crate::services::framework::{LocalReply, LocalSession, unknown_request};
+
+/// The most snapshots of one member that joiners may hold at once. Further joiners wait.
+const MAX_SNAPSHOTS: usize = 2;
+
+pub struct TrainerSession(pub Arc<TrainingService>);
+
+impl LocalSession for TrainerSession {
+    fn handles(&self, request: &Request) -> bool {
+        matches!(request, Request::Train { .. })
+    }
+
+    fn answer(
+        &mut self,
+        request: Request,
+        descriptors: Vec<OwnedFd>,
+    ) -> BoxFuture<'_, Result<LocalReply, Failure>> {
+        let answering = async move {
+            let Request::Train { member, deed } = request else {
+                return Err(unknown_request());
+            };
+            let answer = self.0.answer(&member, deed, descriptors).await;
+            // A stop or a drain is reported as such, so that the trainer waits and attaches again.
+            answer.map_err(|failure| {
+                self.0
+                    .cluster
+                    .drains
+                    .check_accepting()
+                    .err()
+                    .unwrap_or(failure)
+            })
+        };
+        answering.boxed()
+    }
+}
+
+impl TrainingService {
+    /// Carries out the request, and answers with the state of the member's run. A snapshot that
+    /// has just finished loading comes with it.
+    async fn answer(
+        self: &Arc<Self>,
+        id: &MemberId,
+        request: Deed,
+        descriptors: Vec<OwnedFd>,
+    ) -> Result<LocalReply, Failure> {
+        let member = self.runs.member(id)?;
+        let run = &member.run;
+        let mut loaded = None;
+        let mut supposed_position = None;
+        let mut final_checkpoint = None;
+        match request {
+            Deed::Look { fresh: false } => {}
+            Deed::Look { fresh: true } => self.cluster.heartbeats.poll_peers().await,
+            Deed::Report {
+                samples,
+                seconds,
+                loss,
+            } => self.curves.record(run, seconds, samples, loss),
+            Deed::Declare { lineage } => self.declare(&member, lineage)?,
+            Deed::Offer => {
+                let snapshot = Arc::new(open_snapshot(descriptors)?);
+                self.with_member(id, |member| member.snapshot = Some(snapshot));
+                self.snapshot_offered.notify_waiters();
+            }
+            Deed::Fetch => loaded = self.poll_fetch(&member)?,
+            Deed::Compare { position } => {
+                self.cluster.heartbeats.poll_peers().await;
+                supposed_position = Some(position);
+            }
+            Deed::Checkpoint(deposit) => {
+                self.checkpoints
+                    .write_in_background(run, Ok((*deposit, open_snapshot(descriptors)?)));
+            }
+            Deed::CheckpointFailed { text } => self.checkpoints.write_in_background(run, Err(text)),
+            Deed::End => {
+                let position = member.lineage.clone().unwrap_or_default().position;
+                self.runs.end_run(run, &position);
+                final_checkpoint = Some(self.checkpoints.final_progress(run, &position));
+            }
+            Deed::LeftOut { text } => {
+                self.round_log
+                    .failed((run, &member.name), MishapKind::LeftOut, &text);
+                let text = format!("run {run}: {text}");
+                self.cluster
+                    .events
+                    .log(Level::Warning, "contribution_left_out", text);
+            }
+            Deed::Unknown => return Err(unknown_request()),
+        }
+        let status = News {
+            loaded: loaded.is_some(),
+            keeping: final_checkpoint,
+            ..self.run_status(&member, supposed_position)?
+        };
+        Ok(LocalReply {
+            reply: Reply::News(Box::new(status)),
+            file: loaded,
+        })
+    }
+
+    /// The member now holds another state, so its snapshot is out of date.
+    fn declare(&self, member: &MemberStatus, lineage: Lineage) -> Result<(), Failure> {
+        let is_catching_up = lineage.follows;
+        if lineage.position.run.as_ref() == Some(&member.run) {
+            self.curves
+                .set_history(&member.run, lineage.position.history);
+        }
+        self.runs.declare(&member.id, lineage)?;
+        self.with_member(&member.id, |member| {
+            if let Some(outdated) = member.snapshot.take() {
+                member.outdated_snapshots.push(Arc::downgrade(&outdated));
+            }
+            if !is_catching_up {
+                member.fetch = None;
+            }
+        });
+        Ok(())
+    }
+
+    /// With `supposed`, it is as if the member's state were at that position.
+    fn run_status(
+        &self,
+        member: &MemberStatus,
+        supposed: Option<Position>,
+    ) -> Result<News, Failure> {
+        let outlook = self.runs.outlook(&member.id, supposed)?;
+        let (waiting_joiners, loading) = self.with_member(&member.id, |member| {
+            member
+                .outdated_snapshots
+                .retain(|snapshot| snapshot.strong_count() > 0);
+            member.joiners.retain(|joiner| joiner.strong_count() > 0);
+            let may_take_snapshot =
+                member.snapshot.is_none() && member.outdated_snapshots.len() < MAX_SNAPSHOTS;
+            let joiners = member.joiners.iter().filter(|_| may_take_snapshot);
+            let joiners: Vec<_> = joiners.filter_map(Weak::upgrade).collect();
+            (joiners, member.fetch.as_ref().map(Fetch::progress))
+        });
+        let is_triggered = member.step.as_ref().is_some_and(|step| step.triggered);
+        Ok(News {
+            footing: outlook.footing,
+            members: outlook.members,
+            followers: outlook.followers,
+            working: outlook.working,
+            leading_round: outlook.leading.round,
+            has_ended: outlook.has_ended,
+            reached: outlook.reached,
+            gives_checkpoints: outlook.is_senior && !self.checkpoints.is_writing(&member.run),
+            checkpoint_wanted: self.checkpoints.is_requested(&member.run),
+            keeping: None,
+            requested: member.requested || is_triggered,
+            wanted: waiting_joiners
+                .iter()
+                .any(|joiner| self.can_donate(joiner) == Some(true)),
+            loading,
+            loaded: false,
+        })
+    }
+
+    /// Starts loading the run's leading state, unless that is under way. Returns it when it is whole.
+    fn poll_fetch(
+        self: &Arc<Self>,
+        member: &MemberStatus,
+    ) -> Result<Option<Arc<Snapshot>>, Failure> {
+        if !member
+            .lineage
+            .as_ref()
+            .is_some_and(|lineage| lineage.follows)
+        {
+            return Err(Failure::usage(
+                "only a member that follows its run can fetch a state",
+            ));
+        }
+        self.cluster.announcements.mark_stale();
+        let result = self.with_member(&member.id, |state| {
+            let fetch = state
+                .fetch
+                .get_or_insert_with(|| Fetch::start(self.clone(), member));
+            let result = (&mut fetch.task).now_or_never()?;
+            state.fetch = None;
+            Some(result.unwrap_or_else(|error| Err(FailureKind::Failed.because(error))))
+        });
+        result.transpose()
+    }
+}
+
+fn open_snapshot(descriptors: Vec<OwnedFd>) -> Result<Snapshot, Failure> {
+    let file = descriptors.into_iter().next();
+    let file = file.ok_or_else(|| Failure::usage("no snapshot came with the request"))?;
+    Snapshot::open(file).map_err(Failure::usage)
+}
