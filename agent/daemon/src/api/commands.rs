@@ -165,7 +165,7 @@ impl Commands {
         } = authorized;
         self.check_not_replayed(signer.as_ref(), &command)?;
         self.check_target(&command.target)?;
-        self.check_drain(handler.is_new_work)?;
+        self.check_drain(handler.is_refused_when_drained)?;
         match handler.execution {
             Execution::Streamed(start) => Ok(start()),
             _ => Err(Failure::usage(format!(
@@ -186,7 +186,7 @@ impl Commands {
 
     fn start(self: &Arc<Self>, handler: Handler) -> Pending {
         let commands = self.clone();
-        let check_drain = move || commands.check_drain(handler.is_new_work);
+        let check_drain = move || commands.check_drain(handler.is_refused_when_drained);
         match handler.execution {
             Execution::Immediate(run) => finished(check_drain().and_then(|()| run())),
             Execution::Blocking { paths, run } => {
@@ -265,9 +265,9 @@ impl Commands {
         Err(FailureKind::Denied.because(text).hint(hint))
     }
 
-    fn check_drain(&self, is_new_work: bool) -> Result<(), Failure> {
+    fn check_drain(&self, is_refused_when_drained: bool) -> Result<(), Failure> {
         match self.cluster.drains.check_not_drained() {
-            Err(failure) if is_new_work => Err(Failure {
+            Err(failure) if is_refused_when_drained => Err(Failure {
                 kind: FailureKind::Failed,
                 ..failure
             }),

@@ -24,7 +24,7 @@ pub struct Handler {
     /// Why the command may not come by the local socket, which commands its own node alone.
     pub beyond_this_node: Option<String>,
     /// A drained node refuses it.
-    pub is_new_work: bool,
+    pub is_refused_when_drained: bool,
 }
 
 pub enum Execution {
@@ -78,9 +78,9 @@ impl Handler {
     }
 
     /// Refuses the command while the node is drained.
-    pub fn as_new_work(self) -> Self {
+    pub fn refused_when_drained(self) -> Self {
         Self {
-            is_new_work: true,
+            is_refused_when_drained: true,
             ..self
         }
     }
@@ -89,7 +89,7 @@ impl Handler {
         Self {
             execution,
             beyond_this_node: None,
-            is_new_work: false,
+            is_refused_when_drained: false,
         }
     }
 }

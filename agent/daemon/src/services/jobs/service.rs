@@ -27,7 +27,7 @@ impl Service for JobService {
                     }
                     _ => Handler::immediate(start),
                 }
-                .as_new_work()
+                .refused_when_drained()
             }
             Action::Data(mut job) => {
                 let paths = job
@@ -44,7 +44,7 @@ impl Service for JobService {
                 if is_scatter {
                     handler
                 } else {
-                    handler.as_new_work()
+                    handler.refused_when_drained()
                 }
             }
             Action::CancelJob { job } => Handler::immediate(move || match self.cancel(&job) {

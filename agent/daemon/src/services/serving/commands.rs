@@ -22,7 +22,7 @@ pub fn handler(serving: Arc<Serving>, action: Action) -> Option<Handler> {
         ServeDeed::Start(job) => {
             let paths = vec![job.model.to_string()];
             let start = move || serving.begin_durably(|| serving.start_model(job));
-            Handler::blocking_on(paths, start).as_new_work()
+            Handler::blocking_on(paths, start).refused_when_drained()
         }
         ServeDeed::Listen(listen) => {
             Handler::blocking(move || serving.begin_durably(|| serving.listen(listen)))

@@ -23,7 +23,7 @@ pub fn handler(service: Arc<TrainingService>, action: Action) -> Option<Handler>
                 true => Ok(format!("{node} trains in run {run}")),
                 false => Ok(format!("{node} was training in run {run} already")),
             };
-            Handler::blocking_on(paths, start).as_new_work()
+            Handler::blocking_on(paths, start).refused_when_drained()
         }
         Action::StopTraining { run } => {
             Handler::blocking(move || match service.builtins.stop(&run)? {
