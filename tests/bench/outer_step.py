@@ -66,8 +66,8 @@ def member() -> None:
 
         return wrapper
 
-    replica = optimizer._trainee.replica
-    replica.mode.fill = timed(replica.mode.fill)
+    replica = optimizer._loop.replica
+    replica.mode.stage = timed(replica.mode.stage)
     replica.apply, replica.digest = timed(replica.apply), timed(replica.digest)
     cores = sorted(os.sched_getaffinity(0))
 

@@ -18,7 +18,7 @@ for record in zwerm.data.Dataset("corpus", rank=3, world_size=8): ...
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from zwerm._memory import empty
+from zwerm._shared_memory import empty
 from zwerm.averager import Averager
 from zwerm.control import Result, Stage, StepControl
 from zwerm.errors import (
@@ -61,7 +61,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """These are imported only for those who ask for them, since some need torch."""
+    """Imports these attributes on first use, since some of them need torch."""
     if name == "data":
         return importlib.import_module("zwerm.data")
     modules = {

@@ -1,4 +1,4 @@
-"""Checks of the numbers that users pass, before anything is copied or sent."""
+"""Validates the arguments that users pass, before anything is copied or sent."""
 
 import math
 import operator
@@ -14,7 +14,7 @@ _TIME = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(ms|s|min|m|h|d)\s*")
 
 
 def check_names(run: Any, codec: Any, bandwidth: Any) -> None:
-    """The agent checks what they say."""
+    """Checks only the types. The agent validates the values."""
     if not isinstance(run, str) or not isinstance(codec, str):
         raise InvalidArgument(f"run ({run!r}) and codec ({codec!r}) must be strings")
     if not isinstance(bandwidth, str | None):
@@ -23,28 +23,31 @@ def check_names(run: Any, codec: Any, bandwidth: Any) -> None:
         )
 
 
-def to_share(run: Any, rank: Any, codec: Any, min_members: Any) -> dict[str, Any]:
-    """As a sharing member's agent takes them."""
+def sharing_request(
+    run: Any, rank: Any, codec: Any, min_members: Any
+) -> dict[str, Any]:
+    """Validates a sharing member's arguments, and returns them as request fields."""
     check_names(run, codec, None)
     if rank is not None:
-        is_whole = hasattr(rank, "__index__") and not isinstance(rank, bool)
-        if not is_whole or not 0 <= operator.index(rank) < _MAX_VERTICES:
+        is_integer = hasattr(rank, "__index__") and not isinstance(rank, bool)
+        if not is_integer or not 0 <= operator.index(rank) < _MAX_VERTICES:
             raise InvalidArgument(
                 f"rank is {rank!r}, and must be a whole number "
                 f"from 0 to {_MAX_VERTICES - 1}"
             )
         rank = operator.index(rank)
     if min_members is not None:
-        min_members = size("min_members", min_members)
+        min_members = positive_int("min_members", min_members)
     return {"run": run, "rank": rank, "codec": codec, "min_members": min_members}
 
 
 def timeout(value: Any) -> float | None:
+    """Converts a timeout to seconds. ``None`` and infinity mean no limit."""
     return None if value is None or value == math.inf else seconds("timeout", value)
 
 
 def seconds(name: str, value: Any) -> float:
-    """From a number, a ``timedelta``, or a time such as ``"1h30m"``."""
+    """Converts a number, a ``timedelta`` or a time such as ``"1h30m"`` to seconds."""
     if isinstance(value, timedelta):
         value = value.total_seconds()
     if not isinstance(value, str):
@@ -73,7 +76,7 @@ def not_negative(name: str, value: Any) -> float:
     return number
 
 
-def size(name: str, value: Any) -> int:
+def positive_int(name: str, value: Any) -> int:
     try:
         number = operator.index(value)
     except TypeError:

@@ -1,4 +1,4 @@
-"""A member's shared memory, and copying its tensors in and the mean out."""
+"""The shared memory through which a member's tensors reach its agent and come back."""
 
 import struct
 import sys
@@ -11,57 +11,60 @@ import numpy as np
 
 from zwerm import _gpu
 from zwerm._connection import Message
-from zwerm._memory import Arena, aligned, locate
-from zwerm._tensors import Tensor, collect, follow, is_module
+from zwerm._shared_memory import Arena, aligned, locate
+from zwerm._tensors import TensorInfo, collect, is_module, refresh_from_module
 from zwerm.errors import InvalidArgument
 
 _MAX_ARENAS = 200
 """The agent's limit. Tensors in further arenas are copied like any others."""
 
-_SLATE = struct.Struct("<BBd")
+_STATUS_RECORD = struct.Struct("<BBd")
 
 
-class Slate(NamedTuple):
-    """What the agent has noted about the step, in memory that outlasts it."""
+class StatusRecord(NamedTuple):
+    """The agent's record of a step, kept in shared memory to survive its crash."""
 
-    mean_is_whole: bool
-    """It is noted before the others are told, so without it nobody has committed."""
+    mean_is_complete: bool
+    """Set before the others are told. While it is unset, nobody has committed."""
 
     weight: float | None
+    """The step's weight, if the agent has recorded it."""
     triggered: bool
     cancelled: bool
 
 
-class Tensors(ABC):
-    """A user's tensors, and copying them from and to shared memory."""
+class UserTensors(ABC):
+    """Base class: holds a user's tensors, and copies them to and from shared memory."""
 
-    def __init__(self, given: Any, only: Callable[[str], object] | None = None) -> None:
-        self._tensors = tensors = collect(given, only)
-        self._module = given if is_module(given) else None
+    def __init__(
+        self, user_tensors: Any, only: Callable[[str], object] | None = None
+    ) -> None:
+        self._tensors = tensors = collect(user_tensors, only)
+        self._module = user_tensors if is_module(user_tensors) else None
         self._uses_torch = not all(tensor.is_numpy for tensor in tensors)
         self._is_pinned = False
 
     def pin_for(self, tensors: Iterable[Any]) -> None:
-        """Pins the shared memory, once one of these is on a GPU.
+        """Pins the shared memory the first time that any of ``tensors`` is on a GPU.
 
-        A model may be moved there at any time, so this comes before every copy.
+        A model may be moved to a GPU at any time, so call this before every copy.
         """
         if not self._is_pinned and (devices := _gpu.devices_of(tensors)):
             self._is_pinned = True
-            for arena, size in self._worth_pinning():
+            for arena, size in self._arenas_to_pin():
                 _gpu.pin(self, arena, size, next(iter(devices)))
 
     @abstractmethod
-    def _worth_pinning(self) -> Iterable[tuple[Arena, int]]:
-        """Arenas, each with the bytes of it that are used."""
+    def _arenas_to_pin(self) -> Iterable[tuple[Arena, int]]:
+        """Returns the arenas to pin, each with its number of bytes in use."""
 
     def _values(self) -> list[Any]:
         return [tensor.value for tensor in self._tensors]
 
-    def _check(self) -> None:
-        """All is checked before anything is copied, so that nothing fails halfway."""
+    def _check_tensors(self) -> None:
+        """Validates all tensors before any is copied, so that no copy fails halfway."""
         if self._module is not None:
-            follow(self._tensors, self._module)
+            refresh_from_module(self._tensors, self._module)
         for tensor in self._tensors:
             tensor.check_unchanged()
         self.pin_for(self._values())
@@ -70,6 +73,7 @@ class Tensors(ABC):
             sys.modules["torch"].cuda.synchronize(device)
 
     def _copy(self, pairs: Iterable[tuple[Any, Any]]) -> None:
+        """Copies each (target, source) pair, and waits for the GPU copies to finish."""
         torch: Any = sys.modules.get("torch")
         with torch.inference_mode() if self._uses_torch else nullcontext():
             for target, source in pairs:
@@ -80,42 +84,55 @@ class Tensors(ABC):
         _gpu.wait(_gpu.devices_of(self._values()))
 
 
-class Buffers(Tensors):
-    """The first arena takes the mean, and the second the copies of the tensors."""
+class AveragingBuffers(UserTensors):
+    """The shared memory of an averaging member.
 
-    def __init__(self, given: Any) -> None:
-        super().__init__(given)
+    ``arenas[0]`` receives the mean, followed by the ``StatusRecord``. ``arenas[1]``
+    holds copies of the tensors. Further arenas hold tensors from ``zwerm.empty``, which
+    the agent reads in place.
+    """
+
+    def __init__(self, user_tensors: Any) -> None:
+        super().__init__(user_tensors)
         tensors = self._tensors
-        self._in_place: list[tuple[Tensor, int]] = []
-        self._copies: list[tuple[Tensor, Any]] = []
+        self._in_place: list[tuple[TensorInfo, int]] = []
+        """Tensors that the agent reads without a copy, each with its address."""
+        self._copies: list[tuple[TensorInfo, Any]] = []
+        """The other tensors, each with its copy in shared memory."""
         self._means: list[Any] = []
-        self._slate_at = sum(tensor.size for tensor in tensors)
+        self._record_offset = sum(tensor.size for tensor in tensors)
         self.arenas = [
-            Arena(self._slate_at + _SLATE.size),
+            Arena(self._record_offset + _STATUS_RECORD.size),
             Arena(sum(aligned(tensor.size) for tensor in tensors)),
         ]
-        self.placements = [self._place(tensor) for tensor in tensors]
+        self.placements = [self._place_tensor(tensor) for tensor in tensors]
         self.pin_for(self._values())
 
-    def _worth_pinning(self) -> Iterable[tuple[Arena, int]]:
+    def _arenas_to_pin(self) -> Iterable[tuple[Arena, int]]:
         means, copies = self.arenas[:2]
         return [(means, len(means)), (copies, copies.used)]
 
-    def find_means(self, offsets: Sequence[int]) -> None:
+    def set_mean_offsets(self, offsets: Sequence[int]) -> None:
+        """Creates a view of each tensor's mean, at the offsets that the agent chose."""
         self._means = [
             self.arenas[0].array(offset, tensor.shape, tensor.shared_dtype)
             for tensor, offset in zip(self._tensors, offsets, strict=True)
         ]
 
-    def slate(self) -> Slate:
-        whole, state, weight = _SLATE.unpack_from(self.arenas[0], self._slate_at)
-        return Slate(bool(whole), weight if state else None, state == 2, state == 3)
+    def status_record(self) -> StatusRecord:
+        mean_is_complete, state, weight = _STATUS_RECORD.unpack_from(
+            self.arenas[0], self._record_offset
+        )
+        return StatusRecord(
+            bool(mean_is_complete), weight if state else None, state == 2, state == 3
+        )
 
-    def wipe_slate(self) -> None:
-        _SLATE.pack_into(self.arenas[0], self._slate_at, 0, 0, 0)
+    def clear_status_record(self) -> None:
+        _STATUS_RECORD.pack_into(self.arenas[0], self._record_offset, 0, 0, 0)
 
     def copy_in(self) -> None:
-        self._check()
+        """Copies the user's tensors into shared memory."""
+        self._check_tensors()
         for tensor, address in self._in_place:
             if tensor.address() != address:
                 raise InvalidArgument(
@@ -124,10 +141,12 @@ class Buffers(Tensors):
         self._copy((copy, tensor.value) for tensor, copy in self._copies)
 
     def copy_out(self) -> None:
-        self._check()
+        """Copies the mean into the user's tensors."""
+        self._check_tensors()
         self._copy(zip(self._values(), self._means, strict=True))
 
-    def _place(self, tensor: Tensor) -> Message:
+    def _place_tensor(self, tensor: TensorInfo) -> Message:
+        """Finds or allocates a tensor's shared memory, and describes its place."""
         address = tensor.address()
         found = locate(address, tensor.size) if address else None
         if (

@@ -1,4 +1,4 @@
-"""The agent's Unix socket: one length-prefixed JSON reply to each request."""
+"""The client of the agent's Unix socket: length-prefixed JSON requests and replies."""
 
 import asyncio
 import json
@@ -24,13 +24,13 @@ ANSWER_LIMIT = 15.0
 _LENGTH = struct.Struct(">I")
 _MAX_PATH = 107
 _MAX_IDLE = 4
-_END_LIMIT = 2.0
+_SHUTDOWN_LIMIT = 2.0
 _sockets: set[socket.socket] = set()
-"""Not a weak set, whose callbacks would swallow a Ctrl-C that fell in them."""
+"""All open sockets. A weak set's callbacks would swallow a Ctrl-C raised in them."""
 
 
 class AgentGone(AgentUnavailable):
-    """It has stopped or died, as opposed to being silent. Another may take over."""
+    """The agent has exited, as opposed to being silent. A new one may be started."""
 
 
 def _close(connected: socket.socket) -> None:
@@ -38,8 +38,8 @@ def _close(connected: socket.socket) -> None:
     connected.close()
 
 
-def _take_leave(connected: socket.socket) -> None:
-    """Tells the agent that the member was not lost, unless an error ends the script."""
+def _detach_and_close(connected: socket.socket) -> None:
+    """Closes a member's socket, and detaches cleanly unless the script is failing."""
     if not (_failure.is_script_failing() or _failure.is_block_failing()):
         with suppress(OSError):
             connected.setblocking(False)
@@ -48,7 +48,7 @@ def _take_leave(connected: socket.socket) -> None:
 
 
 def _close_inherited() -> None:
-    """A forked child that kept them open would keep a dead trainer attached."""
+    """Closes the sockets in a forked child, which would keep a dead parent attached."""
     for inherited in list(_sockets):
         _close(inherited)
 
@@ -57,7 +57,7 @@ os.register_at_fork(after_in_child=_close_inherited)
 
 
 def find_socket(agent: "str | os.PathLike[str] | None") -> str:
-    """The socket's path: as given, or from ZWERM_AGENT, or the default place."""
+    """Returns the socket's path: ``agent``, or ``ZWERM_AGENT``, or the default."""
     state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
     default = Path(state, "zwerm", os.uname().nodename)
     path = Path(agent or os.environ.get("ZWERM_AGENT") or default / "agent.sock")
@@ -66,7 +66,7 @@ def find_socket(agent: "str | os.PathLike[str] | None") -> str:
 
 
 class Connection:
-    """One connection, for one request at a time."""
+    """A connection to the agent, which carries one request at a time."""
 
     def __init__(self, path: str, limit: float = ANSWER_LIMIT) -> None:
         self._path = path
@@ -89,14 +89,14 @@ class Connection:
     def is_open(self) -> bool:
         return self._socket.fileno() >= 0
 
-    def hold_member(self) -> None:
-        """From now on, the end of this object or of the script closes its member."""
+    def detach_on_close(self) -> None:
+        """Makes this connection detach its member when dropped, or at exit."""
         _failure.watch_exit_status()
         self.close.detach()
-        self.close = weakref.finalize(self, _take_leave, self._socket)
+        self.close = weakref.finalize(self, _detach_and_close, self._socket)
 
     def has_hung_up(self) -> bool:
-        """Whether either side has closed it, as an agent does by ending."""
+        """Returns whether either side has closed the socket."""
         poll = select.poll()
         try:
             poll.register(self._socket, select.POLLHUP)
@@ -109,23 +109,27 @@ class Connection:
         request: Message,
         limit: float = ANSWER_LIMIT,
         fds: Sequence[int] = (),
-        passed: list[int] | None = None,
+        received_fds: list[int] | None = None,
     ) -> Message:
-        """A descriptor that comes with the reply is added to ``passed``."""
+        """Sends a request with the descriptors ``fds``, and returns the reply.
+
+        A descriptor that comes with the reply is appended to ``received_fds``.
+        """
         frame = _frame(request)
         with self._closed_if_interrupted(limit):
             self._socket.settimeout(limit)
             sent = socket.send_fds(self._socket, [frame], fds) if fds else 0
             if sent < len(frame):
                 self._socket.sendall(frame[sent:])
-            while (reply := self._take(self._receive(passed))) is None:
-                pass
-        return _checked(reply)
+            reply = None
+            while reply is None:
+                reply = self._parse_reply(self._receive(received_fds))
+        return _raise_if_error(reply)
 
     def post(self, request: Message) -> None:
-        """Leaves a request that even a frozen agent will find. Replies are thrown away.
+        """Sends a request without waiting, so that a frozen agent cannot block it.
 
-        After this, the connection is good only for more of these and for ``end``.
+        Replies are discarded. After this, only ``post`` and ``shut_down`` may be used.
         """
         with suppress(OSError):
             self._socket.setblocking(False)
@@ -135,16 +139,16 @@ class Connection:
             self._socket.sendall(_frame(request))
 
     def detach(self) -> None:
-        """Takes its member out of the run, and closes."""
+        """Takes this connection's member out of its run, and closes the connection."""
         if not _failure.is_block_failing():
             self.post({"type": "detach"})
-        self.end()
+        self.shut_down()
 
-    def end(self) -> None:
-        """Closes once the agent has dealt with what was sent, or has been silent."""
+    def shut_down(self) -> None:
+        """Closes the connection after the agent has handled all requests, or in 2 s."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
-            self._socket.settimeout(_END_LIMIT)
+            self._socket.settimeout(_SHUTDOWN_LIMIT)
             while self._socket.recv(65536):
                 pass
         self.close()
@@ -157,13 +161,13 @@ class Connection:
             reply = None
             while reply is None:
                 receiving = loop.sock_recv(self._socket, 65536)
-                reply = self._take(await asyncio.wait_for(receiving, limit))
-        return _checked(reply)
+                reply = self._parse_reply(await asyncio.wait_for(receiving, limit))
+        return _raise_if_error(reply)
 
     def _connect(self) -> None:
         if len(os.fsencode(self._path)) <= _MAX_PATH:
             return self._socket.connect(self._path)
-        # The kernel takes no longer path, but this one leads to the same place.
+        # The path is too long for a socket address, so reach it through /proc.
         folder, name = os.path.split(self._path)
         fd = os.open(folder, os.O_PATH)
         try:
@@ -171,20 +175,20 @@ class Connection:
         finally:
             os.close(fd)
 
-    def _receive(self, passed: list[int] | None) -> bytes:
-        if passed is None:
+    def _receive(self, received_fds: list[int] | None) -> bytes:
+        if received_fds is None:
             return self._socket.recv(65536)
-        piece, fds, _, _ = socket.recv_fds(self._socket, 65536, 1)
+        chunk, fds, _, _ = socket.recv_fds(self._socket, 65536, 1)
         for fd in fds:
             os.set_inheritable(fd, False)
-        passed += fds
-        return piece
+        received_fds += fds
+        return chunk
 
-    def _take(self, piece: bytes) -> Message | None:
-        """Adds bytes that were received, and returns the reply once it is whole."""
-        if not piece:
+    def _parse_reply(self, chunk: bytes) -> Message | None:
+        """Buffers received bytes, and returns the reply once it is complete."""
+        if not chunk:
             raise ConnectionError("it closed the connection")
-        self._received += piece
+        self._received += chunk
         body = len(self._received) - _LENGTH.size
         if body < 0 or body < _LENGTH.unpack_from(self._received)[0]:
             return None
@@ -194,7 +198,10 @@ class Connection:
 
     @contextmanager
     def _closed_if_interrupted(self, limit: float) -> Iterator[None]:
-        """A reply that was not read would be taken for the next request's."""
+        """Closes the connection on any exception, and translates socket errors.
+
+        An unread reply would otherwise be mistaken for the reply to the next request.
+        """
         try:
             yield
         except BaseException as error:
@@ -209,7 +216,7 @@ class Connection:
 
 
 class Agent:
-    """Connections as needed, so that one thread can cancel while another waits."""
+    """A pool of connections, so that one thread can cancel while another waits."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -220,31 +227,33 @@ class Agent:
         request: Message,
         limit: float = ANSWER_LIMIT,
         fds: Sequence[int] = (),
-        passed: list[int] | None = None,
+        received_fds: list[int] | None = None,
     ) -> Message:
-        with self._borrowed(limit) as connection:
-            return connection.ask(request, limit, fds, passed)
+        with self._borrow_connection(limit) as connection:
+            return connection.ask(request, limit, fds, received_fds)
 
     async def ask_async(self, request: Message, limit: float) -> Message:
-        with self._borrowed(limit) as connection:
+        with self._borrow_connection(limit) as connection:
             return await connection.ask_async(request, limit)
 
     def close(self) -> None:
         self._idle.clear()
 
     @contextmanager
-    def _borrowed(self, limit: float) -> Iterator[Connection]:
-        connection = None
-        with suppress(IndexError):
-            while not (candidate := self._idle.pop()).is_open:
-                pass
-            connection = candidate
-        connection = connection or Connection(self.path, limit)
+    def _borrow_connection(self, limit: float) -> Iterator[Connection]:
+        connection = self._pop_idle() or Connection(self.path, limit)
         try:
             yield connection
         finally:
             if connection.is_open and len(self._idle) < _MAX_IDLE:
                 self._idle.append(connection)
+
+    def _pop_idle(self) -> Connection | None:
+        with suppress(IndexError):
+            while True:
+                if (connection := self._idle.pop()).is_open:
+                    return connection
+        return None
 
 
 def _frame(request: Message) -> bytes:
@@ -252,7 +261,7 @@ def _frame(request: Message) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
-def _checked(reply: Message) -> Message:
+def _raise_if_error(reply: Message) -> Message:
     if reply["type"] == "error":
         kinds = {"usage": InvalidArgument, "unreachable": AgentGone}
         raise kinds.get(reply["kind"], Error)(reply["message"], reply.get("hint"))

@@ -1,4 +1,4 @@
-"""Whether the script is failing, so that its members count as lost, not as closed."""
+"""Detects whether the script is failing, so that its members count as lost."""
 
 import functools
 import signal
@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-_blocks = threading.local()
-"""Its ``error`` is what ends the ``with`` block that this thread is leaving."""
-_has_exited_with_failure = _has_exited_on_signal = False
+_current_block = threading.local()
+"""Per thread: ``error`` is the exception that ends the ``with`` block being left."""
+_has_exited_with_failure = False
+_has_exited_on_signal = False
 
 
 def _is_failure(error: object) -> bool:
@@ -22,33 +23,38 @@ def _is_failure(error: object) -> bool:
 
 @contextmanager
 def leaving_block(error: object) -> Iterator[None]:
-    _blocks.error = error
+    """Records the exception, if any, that a member's ``__exit__`` was called with."""
+    _current_block.error = error
     try:
         yield
     finally:
-        _blocks.error = None
+        _current_block.error = None
 
 
 def is_block_failing() -> bool:
-    return _is_failure(getattr(_blocks, "error", None))
+    """Returns whether an error ends the member's ``with`` block."""
+    return _is_failure(getattr(_current_block, "error", None))
 
 
 def is_block_cut_short() -> bool:
-    """Whether an exception is on its way out, of a ``with`` block or a ``finally``.
+    """Returns whether any exception is leaving a ``with`` block or a ``finally``.
 
     A ``SystemExit`` counts, since that is how a handler of SIGTERM ends a script.
     """
-    return (getattr(_blocks, "error", None) or sys.exc_info()[1]) is not None
+    return (getattr(_current_block, "error", None) or sys.exc_info()[1]) is not None
 
 
 def is_script_cut_short() -> bool:
-    """As ``is_script_failing``, but an end by Ctrl-C or another signal counts too."""
+    """Like ``is_script_failing``, but Ctrl-C and other signals count too."""
     was_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     return is_script_failing() or was_interrupted or _has_exited_on_signal
 
 
 def is_script_failing() -> bool:
-    """For the end of the process. An interactive session outlives its errors."""
+    """Returns whether the process is exiting because of an error.
+
+    An interactive session continues after its errors, so it never counts as failing.
+    """
     has_failed = _is_failure(getattr(sys, "last_value", None))
     return (has_failed or _has_exited_with_failure) and not hasattr(sys, "ps1")
 
@@ -61,15 +67,15 @@ def _is_in_signal_handler() -> bool:
 
 @functools.cache
 def watch_exit_status() -> None:
-    """Wraps ``sys.exit``, since Python shows its status to no exit handler."""
+    """Wraps ``sys.exit`` to record the status, which exit handlers cannot see."""
     original = sys.exit
 
     @functools.wraps(original)
-    def exit_noted(status: Any = None, /) -> NoReturn:
+    def record_and_exit(status: Any = None, /) -> NoReturn:
         global _has_exited_with_failure, _has_exited_on_signal
         if threading.current_thread() is threading.main_thread():
             _has_exited_with_failure = _is_failure(SystemExit(status))
             _has_exited_on_signal = _is_in_signal_handler()
         original(status)
 
-    sys.exit = exit_noted
+    sys.exit = record_and_exit

@@ -1,6 +1,6 @@
-"""Copies between GPUs and main memory: pinned, and queued without waiting for each.
+"""Asynchronous copies between GPUs and pinned host memory.
 
-torch is imported by whoever has a tensor, so this module only looks it up.
+A caller with a GPU tensor has imported torch, so this module only looks it up.
 """
 
 import sys
@@ -10,48 +10,50 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from zwerm._memory import Arena
+from zwerm._shared_memory import Arena
 
 _PORTABLE = 1
 """The flag of ``cudaHostRegister`` that pins memory for all GPUs."""
 
-_SLICE = 1 << 24
-"""Values. A copy that changes their type needs room for this many on the GPU."""
+_SLICE_ELEMENTS = 1 << 24
+"""Bounds the temporary GPU memory of a copy that converts the dtype."""
 
 
 def devices_of(tensors: Iterable[Any]) -> set[Any]:
+    """Returns the CUDA devices that hold any of ``tensors``."""
     return {t.device for t in tensors if getattr(t, "is_cuda", False)}
 
 
 def slices(*tensors: Any) -> Iterator[tuple[Any, ...]]:
-    """Matching parts of tensors of one shape."""
+    """Splits tensors of one shape into matching slices of bounded size."""
     first = tensors[0]
-    if first.numel() <= _SLICE:
+    if first.numel() <= _SLICE_ELEMENTS:
         return iter([tensors])
-    rows = max(1, _SLICE * len(first) // first.numel())
+    rows = max(1, _SLICE_ELEMENTS * len(first) // first.numel())
     return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
 
 
 def start_copy(target: Any, source: Any) -> None:
-    """If one of them is on a GPU, the copy is done only after ``wait``.
+    """Starts a copy. If either tensor is on a GPU, it is done only after ``wait``.
 
-    Such a copy converts types on the GPU. A blocking one would do that on the CPU, in
-    memory that is not pinned.
+    A non-blocking copy converts dtypes on the GPU. A blocking one would do that on the
+    CPU, in memory that is not pinned.
     """
     if not (target.is_cuda or source.is_cuda):
         target.copy_(source)
         return
-    for to, of in slices(target, source):
-        to.copy_(of, non_blocking=True)
+    for target_slice, source_slice in slices(target, source):
+        target_slice.copy_(source_slice, non_blocking=True)
 
 
 def wait(devices: Iterable[Any]) -> None:
+    """Waits for the copies that were started on these devices."""
     for device in devices:
         sys.modules["torch"].cuda.current_stream(device).synchronize()
 
 
 def pin(owner: object, arena: Arena, size: int, device: Any) -> None:
-    """Lets GPUs copy straight to and from the arena, for as long as ``owner`` lives."""
+    """Pins the arena's first ``size`` bytes for as long as ``owner`` lives."""
     if not size:
         return
     cuda = sys.modules["torch"].cuda
@@ -67,11 +69,11 @@ def pin(owner: object, arena: Arena, size: int, device: Any) -> None:
 
     # An error stays pending in the thread that made the call, and would be raised by
     # that thread's next kernel.
-    with ThreadPoolExecutor(1) as aside:
-        code = aside.submit(register).result()
+    with ThreadPoolExecutor(1) as helper_thread:
+        code = helper_thread.submit(register).result()
     if code:
         text = f"cannot pin shared memory (CUDA error {code}): copies are slower"
         warnings.warn(text, RuntimeWarning, stacklevel=2)
     else:
-        # It holds the arena, which must stay mapped until it is unpinned.
+        # The finalizer holds the arena, which must stay mapped until it is unpinned.
         weakref.finalize(owner, unregister).atexit = False

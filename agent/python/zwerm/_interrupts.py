@@ -1,4 +1,4 @@
-"""Keeping Ctrl-C out of the writes that must be whole."""
+"""Defers Ctrl-C during writes that must not be left half done."""
 
 import signal
 import threading

@@ -1,13 +1,13 @@
-"""A member's tie to its agent, and its hold on the buffers between steps."""
+"""An averaging or training member's registration with its agent."""
 
 import os
 import threading
 import time
 from collections.abc import Callable
 
-from zwerm._buffers import Buffers
+from zwerm._buffers import AveragingBuffers
 from zwerm._connection import Agent, AgentGone, Connection, Message
-from zwerm._keeper import keep_attached
+from zwerm._reattach import keep_attached
 from zwerm.errors import Error
 
 RESTART_LIMIT = 10.0
@@ -17,24 +17,28 @@ _RETRY_PAUSE = 0.05
 
 
 class Member:
-    """Attached for as long as it lives. An averager and its controls share it."""
+    """Stays attached to the agent, across its restarts, for as long as it lives.
 
-    def __init__(self, path: str, request: Message, buffers: Buffers) -> None:
+    An ``Averager`` and its step controls share one ``Member``, which owns the buffers.
+    """
+
+    def __init__(self, path: str, request: Message, buffers: AveragingBuffers) -> None:
         self.agent = Agent(path)
         self.buffers = buffers
         self.pid = os.getpid()
         self.round = 0
         """The last round whose mean was written."""
         self.behind = False
-        """An agent could not say, or did not live to say, how a later round ended."""
+        """True if a later round's outcome is unknown, as after an agent's crash."""
         self._parent: str | None = None
+        """The id of the last result that was written."""
         self._request = {
             **request,
             "type": "attach",
             "tensors": buffers.placements,
             "slate": True,
         }
-        self._starts = 0
+        self._step_number = 0
         self.closed = False
         self._attaching = threading.Lock()
         self._attach({})
@@ -44,90 +48,108 @@ class Member:
         return self._attachment.has_hung_up()
 
     def is_with_agent_of(self, given_id: str) -> bool:
-        """Whether it last attached to the agent process that gave out that id."""
+        """Returns whether the agent process it last attached to issued that id."""
         return self.id.rpartition(":")[0] == given_id.rpartition(":")[0]
 
-    def await_end_of_agent(self, given_id: str, until: float) -> None:
-        """One that says it is stopping may still be at work on the buffers."""
+    def await_agent_exit(self, given_id: str, until: float) -> None:
+        """Waits for the agent that issued ``given_id`` to exit.
+
+        An agent that says it is stopping may still be writing to the buffers.
+        """
         while not self.has_lost_agent() and self.is_with_agent_of(given_id):
-            _pause(until, AgentGone(f"lost the agent at {self.agent.path}"))
+            _sleep_or_raise(until, AgentGone(f"lost the agent at {self.agent.path}"))
 
     def reattach(self, until: float, unless: Callable[[], bool] = bool) -> None:
-        """If its agent has gone, attaches to the next one that comes by then."""
+        """If the agent has exited, attaches to its replacement.
+
+        Raises if none has started by the monotonic time ``until``. Returns early once
+        ``unless()`` is true.
+        """
         while self.has_lost_agent() and not unless():
             if self.closed:
                 raise Error("this averager is closed")
             if not self._attaching.acquire(timeout=_RETRY_PAUSE):
-                _pause(until, AgentGone(f"lost the agent at {self.agent.path}"))
+                _sleep_or_raise(
+                    until, AgentGone(f"lost the agent at {self.agent.path}")
+                )
                 continue
             try:
                 if self.has_lost_agent():
                     self.agent.close()
-                    known = {"round": self.round, "behind": self.behind}
-                    self._attach({**known, "name": self.name, "parent": self._parent})
+                    progress = {"round": self.round, "behind": self.behind}
+                    self._attach(
+                        {**progress, "name": self.name, "parent": self._parent}
+                    )
                 continue
             except AgentGone as error:
                 failure = error
             finally:
                 self._attaching.release()
-            _pause(until, failure)
+            _sleep_or_raise(until, failure)
 
     def try_to_reattach(self) -> None:
-        """Once, without waiting for an agent to come."""
+        """Tries ``reattach`` once, without waiting for an agent to start."""
         self.reattach(until=0)
 
     def amend(self, **fields: object) -> None:
-        """Changes what it tells the next agent that it attaches to."""
+        """Updates the attach request that the next agent will be sent."""
         self._request = {**self._request, **fields}
 
-    def take_mean(self, committed: Message, step: str) -> None:
+    def write_mean(self, committed: Message, step: str) -> None:
+        """Writes a committed round's mean into the tensors, and records the round."""
         self.buffers.copy_out()
-        self.round, self._parent = committed["number"], committed["attempt"]
+        self.round = committed["number"]
+        self._parent = committed["attempt"]
         self.behind = False
         if not self.is_with_agent_of(step):
-            # The present agent was told of an older round. The next call tells it anew.
-            self._attachment.end()
+            # The new agent was told an older round. Detach, so that the next call
+            # attaches with this one.
+            self._attachment.shut_down()
 
     def state(self) -> Message:
+        """Returns the agent's view of this member, waiting for a restart if needed."""
         until = time.monotonic() + RESTART_LIMIT
         while True:
             self.reattach(until)
-            asking_as = self.id
+            member_id = self.id
             try:
-                reply = self.agent.ask({"type": "member", "member": asking_as})
+                reply = self.agent.ask({"type": "member", "member": member_id})
             except AgentGone:
-                self.await_end_of_agent(asking_as, until)
+                self.await_agent_exit(member_id, until)
             else:
                 state: Message = reply["member"]
                 return state
 
     def number_next_step(self) -> None:
-        """From here on ``abandon`` means that step, and no longer the one before."""
-        self._starts += 1
+        """Starts a new step number, so that ``abandon`` no longer cancels the last."""
+        self._step_number += 1
 
     def start(self, options: Message, limit: float) -> Message:
-        self.buffers.wipe_slate()
-        request = {"type": "start", "member": self.id, "number": self._starts}
+        """Asks the agent to start a step, and returns the step's status."""
+        self.buffers.clear_status_record()
+        request = {"type": "start", "member": self.id, "number": self._step_number}
         status: Message = self.agent.ask({**request, "options": options}, limit)["step"]
         return status
 
     def abandon(self) -> None:
-        """Calls off the latest step without waiting, even if it has yet to begin."""
-        self._unsettled = True
-        self._attachment.post(self._abandonment())
+        """Cancels the latest step without waiting, even if it has not begun yet."""
+        self._has_abandoned_step = True
+        self._attachment.post(self._abandon_request())
 
-    def settle(self, limit: float) -> Message | None:
-        """Waits until an abandoned step has let go of the buffers.
+    def await_abandoned_step(self, limit: float) -> Message | None:
+        """Waits until the agent has stopped using the buffers for an abandoned step.
 
-        Returns its final status, if it had begun.
+        Returns the step's final status, if it had begun.
         """
-        if not self._unsettled or self.has_lost_agent():
+        if not self._has_abandoned_step or self.has_lost_agent():
             return None
-        status: Message | None = self.agent.ask(self._abandonment(), limit).get("step")
+        status: Message | None = self.agent.ask(self._abandon_request(), limit).get(
+            "step"
+        )
         while status and not status["outcome"]:
             wait = {"type": "wait", "step": status["id"], "owner": False}
             status = self.agent.ask(wait, max(limit, 2))["step"]
-        self._unsettled = False
+        self._has_abandoned_step = False
         return status
 
     def close(self) -> None:
@@ -139,20 +161,21 @@ class Member:
         attachment = Connection(self.agent.path)
         fds = [arena.fd for arena in self.buffers.arenas]
         reply = attachment.ask({**self._request, "resume": resume}, fds=fds)
-        attachment.hold_member()
-        self.buffers.find_means(reply["offsets"])
+        attachment.detach_on_close()
+        self.buffers.set_mean_offsets(reply["offsets"])
         self.name: str = reply["name"]
         self.id: str = reply["member"]
-        """Another for each agent that it attaches to."""
-        self._attachment, self._unsettled = attachment, False
+        """Changes each time that the member attaches to a new agent."""
+        self._attachment = attachment
+        self._has_abandoned_step = False
         if self.closed:
             attachment.close()
 
-    def _abandonment(self) -> Message:
-        return {"type": "abandon", "member": self.id, "number": self._starts}
+    def _abandon_request(self) -> Message:
+        return {"type": "abandon", "member": self.id, "number": self._step_number}
 
 
-def _pause(until: float, error: AgentGone) -> None:
+def _sleep_or_raise(until: float, error: AgentGone) -> None:
     if time.monotonic() >= until:
         raise error
     time.sleep(_RETRY_PAUSE)

@@ -1,4 +1,4 @@
-"""Finding the tensors to average in what a user passes, numpy's and torch's alike."""
+"""Collects and validates the numpy, torch or CuPy tensors that a user passes."""
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -14,8 +14,8 @@ _LOCAL_TYPES = ("int", "uint", "bool")
 
 
 @dataclass
-class Tensor:
-    """A user's array or tensor, and how it looked when the member attached."""
+class TensorInfo:
+    """A user's array or tensor, with the dtype and shape it had at attach time."""
 
     name: str
     value: Any
@@ -23,7 +23,7 @@ class Tensor:
     shape: tuple[int, ...]
     wire_type: str
     is_cupy: bool = False
-    """Then ``value`` is torch's view of it."""
+    """If true, ``value`` is a torch view of the user's CuPy array."""
 
     @property
     def is_numpy(self) -> bool:
@@ -31,16 +31,19 @@ class Tensor:
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The size in bytes."""
         return int(self.value.nbytes)
 
     @property
     def shared_dtype(self) -> Any:
-        """The type of its copy in shared memory."""
+        """The dtype of the tensor's copy in shared memory."""
         return self.dtype.newbyteorder("<") if self.is_numpy else self.dtype
 
     def address(self) -> int | None:
-        """Where its values are, if they lie in main memory as the agent reads them."""
+        """Returns the data pointer, if the agent could read the values in place.
+
+        That needs contiguous host memory in the native byte order.
+        """
         value = self.value
         if self.is_numpy:
             plain = value.flags.c_contiguous and value.dtype.isnative
@@ -48,18 +51,22 @@ class Tensor:
         return int(value.data_ptr()) if value.is_cpu and value.is_contiguous() else None
 
     def bounds(self) -> tuple[str, int, int]:
-        """Its device, and the addresses between which its values lie."""
+        """Returns the device, and the address range that the values occupy."""
         value = self.value
         if self.is_numpy:
-            device, start, strides = "cpu", value.ctypes.data, value.strides
+            device = "cpu"
+            start = value.ctypes.data
+            strides = value.strides
         else:
-            device, start = str(value.device), value.data_ptr()
+            device = str(value.device)
+            start = value.data_ptr()
             strides = [stride * value.itemsize for stride in value.stride()]
         spans = [(n - 1) * step for n, step in zip(self.shape, strides, strict=True)]
-        low = start + sum(span for span in spans if span < 0)
-        return device, low, low + sum(map(abs, spans)) + value.itemsize
+        lowest = start + sum(span for span in spans if span < 0)
+        return device, lowest, lowest + sum(map(abs, spans)) + value.itemsize
 
     def check_unchanged(self) -> None:
+        """Raises if the dtype or shape has changed, or the array is read-only."""
         value = self.value
         if value.dtype != self.dtype or value.shape != self.shape:
             raise InvalidArgument(
@@ -78,8 +85,8 @@ def is_module(tensors: Any) -> bool:
     return bool(torch and isinstance(tensors, torch.nn.Module))
 
 
-def follow(tensors: list[Tensor], module: Any) -> None:
-    """Finds them again, since a module may replace a buffer rather than change it."""
+def refresh_from_module(tensors: list[TensorInfo], module: Any) -> None:
+    """Looks the tensors up again, since a module may have replaced a buffer."""
     state = module.state_dict(keep_vars=True)
     for tensor in tensors:
         if tensor.name not in state:
@@ -87,8 +94,13 @@ def follow(tensors: list[Tensor], module: Any) -> None:
         tensor.value = state[tensor.name]
 
 
-def collect(tensors: Any, only: Callable[[str], object] | None = None) -> list[Tensor]:
-    """The floating-point tensors, in an order that is the same on every member."""
+def collect(
+    tensors: Any, only: Callable[[str], object] | None = None
+) -> list[TensorInfo]:
+    """Returns the floating-point tensors, in the same order on every member.
+
+    ``only`` selects tensors by name.
+    """
     torch = sys.modules.get("torch")
     named: Iterable[tuple[Any, Any]]
     if torch and is_module(tensors):
@@ -136,19 +148,21 @@ def _view_of_cupy(name: str, array: Any) -> Any:
     return from_dlpack(array)
 
 
-def _describe(name: str, value: Any) -> Tensor | None:
-    """``None`` for a tensor that stays local."""
+def _describe(name: str, value: Any) -> TensorInfo | None:
+    """Validates one tensor. Returns ``None`` for integers, which are not averaged."""
     if is_cupy := _is_cupy(value):
         value = _view_of_cupy(name, value)
     torch = sys.modules.get("torch")
     if isinstance(value, np.ndarray):
-        type_name, strides = value.dtype.name, value.strides
+        type_name = value.dtype.name
+        strides = value.strides
     elif torch and isinstance(value, torch.Tensor):
         if value.layout != torch.strided or value.is_meta or hasattr(value, "to_local"):
             raise InvalidArgument(
                 f"tensor {name} is sparse, sharded or on the meta device"
             )
-        type_name, strides = str(value.dtype).removeprefix("torch."), value.stride()
+        type_name = str(value.dtype).removeprefix("torch.")
+        strides = value.stride()
     else:
         kind = type(value).__name__
         raise InvalidArgument(
@@ -163,12 +177,14 @@ def _describe(name: str, value: Any) -> Tensor | None:
         )
     shape = tuple(value.shape)
     repeats = any(
-        side > 1 and not stride for side, stride in zip(shape, strides, strict=True)
+        size > 1 and not stride for size, stride in zip(shape, strides, strict=True)
     )
     if repeats and 0 not in shape:
         raise InvalidArgument(
             f"tensor {name} is a broadcast view, so it cannot take the mean"
         )
-    tensor = Tensor(name, value, value.dtype, shape, _WIRE_TYPES[type_name], is_cupy)
+    tensor = TensorInfo(
+        name, value, value.dtype, shape, _WIRE_TYPES[type_name], is_cupy
+    )
     tensor.check_unchanged()
     return tensor

@@ -1,4 +1,4 @@
-"""The averager: one member of one run."""
+"""``zwerm.Averager``: all-reduces tensors with the other members of a run."""
 
 import os
 import threading
@@ -7,10 +7,10 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from zwerm import _arguments, _failure
-from zwerm._buffers import Buffers
+from zwerm._buffers import AveragingBuffers
 from zwerm._connection import Message, find_socket
 from zwerm._member import Member
-from zwerm._terms import Terms
+from zwerm._step_spec import StepSpec
 from zwerm.control import Result, StepControl
 from zwerm.errors import Error, InvalidArgument
 
@@ -53,7 +53,9 @@ class Averager:
         bandwidth: str | None = None,
     ) -> None:
         if target_group_size is not None:
-            target_group_size = _arguments.size("target_group_size", target_group_size)
+            target_group_size = _arguments.positive_int(
+                "target_group_size", target_group_size
+            )
         _arguments.check_names(run, codec, bandwidth)
         if auxiliary and (client or tensors is not None):
             raise InvalidArgument(
@@ -63,13 +65,13 @@ class Averager:
         request: Message = {
             "run": run,
             "target_group_size": target_group_size,
-            "min_group_size": _arguments.size("min_group_size", min_group_size),
+            "min_group_size": _arguments.positive_int("min_group_size", min_group_size),
             "codec": codec,
             "role": "auxiliary" if auxiliary else "client" if client else "full",
             "bandwidth": bandwidth,
         }
         self._member: Member | None = Member(
-            find_socket(agent), request, Buffers([] if auxiliary else tensors)
+            find_socket(agent), request, AveragingBuffers([] if auxiliary else tensors)
         )
         self.run = run
         self.name = self._member.name
@@ -124,58 +126,59 @@ class Averager:
         Ctrl-C cancels the step. If that is too late, the mean is still written whole.
         """
         weight = _arguments.not_negative("weight", weight)
-        terms = _terms(timeout, gather)
+        spec = _step_spec(timeout, gather)
         if scheduled_time is not None:
             scheduled_time = _arguments.finite("scheduled_time", scheduled_time)
-        member = self._own_member()
+        member = self._open_member()
         options: Message = {
             "weight": weight,
             "allow_retries": bool(allow_retries),
             "require_trigger": bool(require_trigger),
         }
-        asked = False
+        was_requested = False
         try:
-            with self._starting, terms.silence_is_timeout():
-                self._clear_last(member, terms)
+            with self._starting, spec.silence_is_timeout():
+                self._finish_last_step(member, spec)
                 if not require_trigger:
                     member.buffers.copy_in()
                 member.number_next_step()
-                asked = True
-                status = terms.start(member, options, scheduled_time)
+                was_requested = True
+                status = spec.start(member, options, scheduled_time)
                 self.name = member.name
                 control = StepControl(
-                    member.agent, status, terms, scheduled_time, member
+                    member.agent, status, spec, scheduled_time, member
                 )
                 self._last = control
             return control.result() if wait else control
         except KeyboardInterrupt:
-            if asked:
-                self._interrupt(member, terms)
+            if was_requested:
+                self._interrupt(member, spec)
             raise
         except BaseException:
             # Whatever the caller was told, the agent must not go on with the step.
-            if asked and not (self._last and self._last._has_ended()):
+            if was_requested and not (self._last and self._last._has_ended()):
                 self._last = None
                 member.abandon()
-            elif asked and self._last and self._last._holds_mean():
+            elif was_requested and self._last and self._last._holds_mean():
                 # The caller never got the control, and so cannot take the mean.
-                self._last, member.behind = None, True
+                self._last = None
+                member.behind = True
             raise
 
     @property
     def requested(self) -> bool:
         """Whether ``zwerm allreduce --run`` has asked for a step since the last one."""
-        return bool(self._own_member().state()["requested"])
+        return bool(self._open_member().state()["requested"])
 
     @property
     def round(self) -> int:
         """The last round that this member committed, or 0."""
-        return int(self._own_member().state()["round"])
+        return int(self._open_member().state()["round"])
 
     @property
     def behind(self) -> bool:
         """Whether the others may hold the mean of a round that this member missed."""
-        member = self._own_member()
+        member = self._open_member()
         state = member.state()
         missed = self._last is None and state["round"] > member.round
         return bool(
@@ -186,7 +189,8 @@ class Averager:
         """Leaves the run. A step that is under way is cancelled."""
         if self._member:
             self._member.close()
-        self._member = self._last = None
+        self._member = None
+        self._last = None
 
     def __enter__(self) -> "Self":
         return self
@@ -198,21 +202,22 @@ class Averager:
     def __repr__(self) -> str:
         return f"<Averager {self.name} of run {self.run!r}>"
 
-    def _own_member(self) -> Member:
+    def _open_member(self) -> Member:
+        """Returns the member. Raises if it is closed, or belongs to another process."""
         if self._member is None:
             raise Error("this averager is closed")
         if os.getpid() != self._member.pid:
             raise Error("this averager belongs to another process", "make one in each")
         return self._member
 
-    def _clear_last(self, member: Member, terms: Terms) -> None:
+    def _finish_last_step(self, member: Member, spec: StepSpec) -> None:
         """Makes sure that no earlier step still uses the buffers."""
         if self._last:
-            self._last._make_way(terms.answer_limit())
+            self._last._release_buffers(spec.answer_limit())
             self._last = None
-        member.settle(terms.answer_limit())
+        member.await_abandoned_step(spec.answer_limit())
 
-    def _interrupt(self, member: Member, terms: Terms) -> None:
+    def _interrupt(self, member: Member, spec: StepSpec) -> None:
         """Cancels the step, or takes its mean if that is too late."""
         member.abandon()
         last, self._last = self._last, None
@@ -221,11 +226,11 @@ class Averager:
                 last.result()
             return
         with suppress(Error):
-            if status := member.settle(_INTERRUPT_LIMIT):
-                StepControl(member.agent, status, terms, None, member).result()
+            if status := member.await_abandoned_step(_INTERRUPT_LIMIT):
+                StepControl(member.agent, status, spec, None, member).result()
 
 
-def _terms(timeout: float | str | timedelta | None, gather: bytes) -> Terms:
+def _step_spec(timeout: float | str | timedelta | None, gather: bytes) -> StepSpec:
     if not isinstance(gather, (bytes, bytearray, memoryview)):
         raise InvalidArgument(f"gather must be bytes, not a {type(gather).__name__}")
     gather = bytes(gather)
@@ -233,4 +238,4 @@ def _terms(timeout: float | str | timedelta | None, gather: bytes) -> Terms:
         raise InvalidArgument(
             f"gather holds {len(gather)} bytes, and may hold {_MAX_GATHER}"
         )
-    return Terms.within(_arguments.timeout(timeout), gather)
+    return StepSpec.within(_arguments.timeout(timeout), gather)

@@ -1,4 +1,4 @@
-"""The control of one step: watching it, steering it, and taking its result."""
+"""``zwerm.StepControl``: watches and steers one averaging step, and gets its result."""
 
 import asyncio
 import os
@@ -15,7 +15,7 @@ from zwerm import _arguments
 from zwerm._connection import Agent, AgentGone, Message
 from zwerm._interrupts import interrupts_deferred
 from zwerm._member import Member
-from zwerm._terms import Terms
+from zwerm._step_spec import StepSpec
 from zwerm.errors import (
     AgentUnavailable,
     Cancelled,
@@ -28,7 +28,7 @@ from zwerm.errors import (
 
 
 class Stage(str, Enum):
-    """Each compares equal to its name in lower case."""
+    """How far a step has come. Each value equals its name in lower case."""
 
     IDLE = "idle"
     LOOKING_FOR_GROUP = "looking_for_group"
@@ -54,7 +54,7 @@ class Result:
     """The sum of the members' weights."""
 
     id: str = ""
-    """Names this result. Members that hold the same id hold the same bits."""
+    """Identifies this result. Members that hold the same id hold the same bits."""
 
     parents: dict[str, str | None] = field(default_factory=dict)
     """For each member, the id of the result that it held before."""
@@ -75,25 +75,25 @@ class StepControl:
         self,
         agent: Agent,
         status: Message,
-        terms: Terms,
+        spec: StepSpec,
         scheduled_time: float | None,
         member: Member | None = None,
     ) -> None:
         self._agent = agent
         self._status = status
-        self._terms = terms
+        self._spec = spec
         self._scheduled_time = scheduled_time
         self._member = member
-        self._given_up: Error | None = None
+        self._local_error: Error | None = None
         self._lock = threading.RLock()
-        self._warned: set[str] = set()
-        self._take(status)
+        self._shown_warnings: set[str] = set()
+        self._update_status(status)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _handed_over, (
             self._agent.path,
             self._status,
-            self._terms,
+            self._spec,
             self._scheduled_time,
         )
 
@@ -102,26 +102,26 @@ class StepControl:
 
     @property
     def id(self) -> str:
-        """As ``zwerm step list`` shows it."""
+        """The step's id, as ``zwerm step list`` shows it."""
         return str(self._status["id"])
 
     @property
     def stage(self) -> Stage:
-        return Stage(self._current()["stage"])
+        return Stage(self._fresh_status()["stage"])
 
     @property
     def waiting_for(self) -> list[str]:
-        """The members that it is waiting for."""
-        return list(self._current()["waiting_for"])
+        """The members that the step is waiting for."""
+        return list(self._fresh_status()["waiting_for"])
 
     @property
     def triggered(self) -> bool:
-        return bool(self._current()["triggered"])
+        return bool(self._fresh_status()["triggered"])
 
     @property
     def began_allreduce(self) -> bool:
-        """Set on first entering the exchange, and never cleared."""
-        return bool(self._current()["began_allreduce"])
+        """Whether the exchange has begun. It stays true during retries."""
+        return bool(self._fresh_status()["began_allreduce"])
 
     @property
     def allow_retries(self) -> bool:
@@ -129,22 +129,22 @@ class StepControl:
 
     @property
     def data_for_gather(self) -> bytes:
-        return self._terms.gather
+        return self._spec.gather
 
     @property
     def deadline(self) -> float | None:
-        """By ``time.time()``; ``None`` if the step has no timeout."""
-        return self._terms.deadline
+        """The deadline by ``time.time()``, or ``None`` if the step has no timeout."""
+        return self._spec.deadline
 
     def get_timeout(self) -> float | None:
         """The seconds left until the deadline, if there is one."""
-        ends = self._terms.ends
-        return None if ends is None else max(0.0, ends - time.monotonic())
+        left = self._spec.time_left()
+        return None if left is None else max(0.0, left)
 
     @property
     def weight(self) -> float:
-        """It may be set until the exchange begins."""
-        return float(self._current()["weight"])
+        """This member's weight in the mean. It may be set until the exchange begins."""
+        return float(self._fresh_status()["weight"])
 
     @weight.setter
     def weight(self, weight: float) -> None:
@@ -154,8 +154,9 @@ class StepControl:
 
     @property
     def scheduled_time(self) -> float | None:
-        """When it expects to be ready. It may be set until the exchange begins."""
-        left, known = self._current()["scheduled_in"], self._scheduled_time
+        """When the member expects to be ready. It may be set until the exchange."""
+        left = self._fresh_status()["scheduled_in"]
+        known = self._scheduled_time
         # An operator or another process may have moved it.
         if left and (known is None or abs(time.time() + left - known) > 0.25):
             self._scheduled_time = time.time() + left
@@ -169,10 +170,10 @@ class StepControl:
 
     def done(self) -> bool:
         """Whether the step has ended. The mean is written only by ``result()``."""
-        return self._current()["outcome"] is not None
+        return self._fresh_status()["outcome"] is not None
 
     def allow_allreduce(self) -> None:
-        """Reads the tensors now, and lets the exchange start. Twice does no harm."""
+        """Reads the tensors now, and lets the exchange start. It is idempotent."""
         member = self._owner()
         if self._has_ended():
             return
@@ -182,56 +183,68 @@ class StepControl:
         with self._lock:
             if not self._status["loaded"]:
                 member.buffers.copy_in()
-                with self._final_if_unanswered():
+                with self._fail_if_unanswered():
                     self._ask("trigger", loaded=True)
 
     def cancel(self) -> bool:
-        """Says whether it came in time. If not, ``result()`` gives the outcome."""
+        """Returns whether the step was cancelled. If too late, call ``result()``."""
         if self._has_ended():
             return bool(self._status["outcome"]["kind"] == "cancelled")
-        with self._final_if_unanswered():
+        with self._fail_if_unanswered():
             request = {"type": "cancel", "step": self.id}
             if (member := self._owner()) and self._is_orphan(member):
-                if member.buffers.slate().mean_is_whole:
+                if member.buffers.status_record().mean_is_complete:
                     member.behind = True
                     raise AgentGone(f"step {self.id} ended with its agent")
                 self._end_cancelled()
                 return True
-            return bool(self._agent.ask(request, self._terms.answer_limit())["in_time"])
+            return bool(self._agent.ask(request, self._spec.answer_limit())["in_time"])
 
     def result(self) -> Result:
         """Waits for the step to end, and writes the mean into the tensors.
 
         Ctrl-C ends the wait and not the step, so this can be called again.
         """
-        with self._final_if_unanswered():
+        with self._fail_if_unanswered():
             while wait := self._next_wait():
                 self._ask("wait", **wait)
-        return self._conclude()
+        return self._write_result()
 
     def __await__(self) -> Generator[Any, None, Result]:
         return self._result_async().__await__()
 
     async def _result_async(self) -> Result:
-        with self._final_if_unanswered():
+        with self._fail_if_unanswered():
             while wait := self._next_wait():
                 request = {"type": "wait", "step": self.id, **wait}
-                limit = self._terms.answer_limit()
+                limit = self._spec.answer_limit()
                 try:
-                    self._take((await self._agent.ask_async(request, limit))["step"])
+                    self._update_status(
+                        (await self._agent.ask_async(request, limit))["step"]
+                    )
                 except Error as error:
-                    await asyncio.to_thread(self._outlive_agent, request["step"], error)
-        return self._conclude()
+                    await asyncio.to_thread(
+                        self._survive_agent_loss, request["step"], error
+                    )
+        return self._write_result()
 
     def _next_wait(self) -> Message | None:
+        """Returns the fields of the next wait request, or ``None`` at the step's end.
+
+        If another process has triggered the step, this first reads the tensors.
+        """
         owner = self._owner() is not None
         if owner and self._status["triggered"] and not self._status["loaded"]:
             self.allow_allreduce()
         return None if self._has_ended() else {"owner": owner}
 
-    def _outlive_agent(self, step: str, error: Error) -> None:
-        """Starts the step again on the next agent if that is safe, or raises."""
-        member, until = self._owner(), self._terms.restart_deadline()
+    def _survive_agent_loss(self, step: str, error: Error) -> None:
+        """Handles a failed request: restarts the step on a new agent, or raises.
+
+        A restart is safe only if no other member can have committed the round.
+        """
+        member = self._owner()
+        until = self._spec.restart_deadline()
         with self._lock:
             if self.id != step:
                 return
@@ -241,57 +254,63 @@ class StepControl:
                 raise error
             if self._has_ended():
                 return
-            with self._final_if_unanswered():
-                member.await_end_of_agent(step, until)
-                if member.buffers.slate().mean_is_whole:
+            with self._fail_if_unanswered():
+                member.await_agent_exit(step, until)
+                if member.buffers.status_record().mean_is_complete:
                     member.behind = True
                     raise AgentGone(
                         f"the agent at {self._agent.path} ended just as a round did, "
                         "and the others may have committed it",
                         "step with weight 0 to take on the others' tensors",
                     )
-                if member.buffers.slate().cancelled:
+                if member.buffers.status_record().cancelled:
                     self._end_cancelled()
                     return
                 if not self.allow_retries:
                     raise AgentGone(f"lost the agent at {self._agent.path}")
-                self._start_again(member)
+                self._restart_step(member)
 
     def _is_orphan(self, member: Member) -> bool:
+        """Returns whether the agent that ran this step has exited."""
         lost = member.has_lost_agent() and not member.closed
         return lost or not member.is_with_agent_of(self.id)
 
-    def _start_again(self, member: Member) -> None:
-        before, slate = self._status, member.buffers.slate()
-        weight = before["weight"] if slate.weight is None else slate.weight
+    def _restart_step(self, member: Member) -> None:
+        """Starts the step on the new agent, with its last weight and trigger."""
+        before = self._status
+        status_record = member.buffers.status_record()
+        weight = (
+            before["weight"] if status_record.weight is None else status_record.weight
+        )
         options = {"weight": weight, "require_trigger": not before["loaded"]}
-        member.reattach(self._terms.restart_deadline(), unless=self._has_ended)
+        member.reattach(self._spec.restart_deadline(), unless=self._has_ended)
         # Another thread may have cancelled it while there was no agent to tell.
         if self._has_ended():
             return
-        status = self._terms.start(member, options, self._scheduled_time)
+        status = self._spec.start(member, options, self._scheduled_time)
         if self._has_ended():
             member.abandon()
             return
         status["began_allreduce"] |= before["began_allreduce"]
         self._status = status
-        if (before["triggered"] or slate.triggered) and not before["loaded"]:
+        if (before["triggered"] or status_record.triggered) and not before["loaded"]:
             self._ask("trigger", loaded=False)
 
     @contextmanager
-    def _final_if_unanswered(self) -> Iterator[None]:
-        """A step that was reported to have failed must stay failed."""
+    def _fail_if_unanswered(self) -> Iterator[None]:
+        """Abandons the step if the agent is silent, so that it cannot succeed later."""
         try:
-            with self._terms.silence_is_timeout():
+            with self._spec.silence_is_timeout():
                 yield
         except (AgentUnavailable, Timeout) as error:
             if (member := self._owner()) and not self._has_ended():
                 member.abandon()
-                self._give_up(error)
+                self._fail_locally(error)
             raise
 
-    def _give_up(self, error: Error) -> None:
-        self._given_up, self._member = error, None
+    def _fail_locally(self, error: Error) -> None:
+        self._local_error = error
+        self._member = None
         outcome = {"kind": "failed", "fault": {"kind": "other", "text": str(error)}}
         self._status = {**self._status, "stage": "finished", "outcome": outcome}
 
@@ -299,13 +318,13 @@ class StepControl:
         outcome = {"kind": "cancelled", "text": f"step {self.id} was cancelled"}
         self._status = {**self._status, "stage": "finished", "outcome": outcome}
 
-    def _make_way(self, limit: float) -> None:
-        """Gives up the buffers to the member's next step."""
+    def _release_buffers(self, limit: float) -> None:
+        """Raises unless this step has ended and the next one may use the buffers."""
         if self._member and not self._has_ended() and self._is_orphan(self._member):
-            self._member.behind |= self._member.buffers.slate().mean_is_whole
-            self._give_up(AgentGone(f"step {self.id} ended with its agent"))
+            self._member.behind |= self._member.buffers.status_record().mean_is_complete
+            self._fail_locally(AgentGone(f"step {self.id} ended with its agent"))
         if not self._has_ended():
-            self._take(
+            self._update_status(
                 self._agent.ask({"type": "status", "step": self.id}, limit)["step"]
             )
         if not self._has_ended():
@@ -325,10 +344,11 @@ class StepControl:
             is_done = self._has_ended() and self._status["outcome"]["kind"] == "done"
             return is_done and self._member is not None
 
-    def _conclude(self) -> Result:
+    def _write_result(self) -> Result:
+        """Writes the mean and returns the result, or raises the step's error."""
         outcome = self._status["outcome"]
-        if self._given_up or outcome["kind"] != "done":
-            error = self._given_up or error_of(outcome)
+        if self._local_error or outcome["kind"] != "done":
+            error = self._local_error or error_of(outcome)
             if (
                 self._member
                 and outcome.get("fault", {}).get("kind") == "outcome_unknown"
@@ -339,7 +359,7 @@ class StepControl:
         if self._owner():
             with self._lock, interrupts_deferred():
                 if self._member:
-                    self._member.take_mean(outcome, self.id)
+                    self._member.write_mean(outcome, self.id)
                 self._member = None
         members = list(outcome["members"])
         gathered = dict(zip(members, map(bytes, outcome["gathered"]), strict=True))
@@ -348,58 +368,62 @@ class StepControl:
             gathered,
             outcome["number"],
             outcome["seconds"],
-            outcome.get("weight"),
+            outcome["weight"],
             outcome["attempt"],
             dict(zip(members, outcome.get("parents", []), strict=False)),
             outcome.get("auxiliaries", []),
         )
 
     def _owner(self) -> Member | None:
-        """The member, if this is the control that reads and writes its tensors."""
+        """Returns the member, if this is the control that may touch its tensors."""
         member = self._member
         return member if member and member.pid == os.getpid() else None
 
     def _has_ended(self) -> bool:
         return self._status["outcome"] is not None
 
-    def _current(self) -> Message:
+    def _fresh_status(self) -> Message:
         if not self._has_ended():
             self._ask("status")
         return self._status
 
     def _ask(self, kind: str, **fields: Any) -> None:
+        """Sends a request about this step, and updates the status from the reply."""
         while True:
             request = {"type": kind, "step": self.id, **fields}
             try:
-                reply = self._agent.ask(request, self._terms.answer_limit())
+                reply = self._agent.ask(request, self._spec.answer_limit())
             except Error as error:
-                self._outlive_agent(request["step"], error)
+                self._survive_agent_loss(request["step"], error)
                 if self._has_ended():
                     return
             else:
-                self._take(reply["step"])
+                self._update_status(reply["step"])
                 return
 
-    def _take(self, status: Message) -> None:
-        # Replies to two threads may overtake each other, and these facts are final.
+    def _update_status(self, status: Message) -> None:
+        # Replies to two threads may arrive out of order, so never go back to an earlier
+        # status.
         known = self._status
         current = status["id"] == known["id"] and status["loaded"] >= known["loaded"]
         if current and not self._has_ended():
             began = status["began_allreduce"] or known["began_allreduce"]
             self._status = {**status, "began_allreduce": began}
         for warning in status["warnings"]:
-            if warning not in self._warned:
-                self._warned.add(warning)
+            if warning not in self._shown_warnings:
+                self._shown_warnings.add(warning)
                 warnings.warn(warning, RuntimeWarning, stacklevel=4)
 
 
 def _handed_over(
-    path: str, status: Message, terms: Terms, scheduled_time: float | None
+    path: str, status: Message, spec: StepSpec, scheduled_time: float | None
 ) -> StepControl:
-    return StepControl(Agent(path), status, terms, scheduled_time)
+    """Unpickles a control, which can steer the step but not touch the tensors."""
+    return StepControl(Agent(path), status, spec, scheduled_time)
 
 
 def error_of(outcome: Message) -> Error:
+    """Returns the exception for the outcome of a step that has no result."""
     if outcome["kind"] == "cancelled":
         return Cancelled(outcome["text"])
     if outcome["kind"] == "timed_out":
@@ -412,5 +436,6 @@ def error_of(outcome: Message) -> Error:
         fault["kind"], StepFailed
     )
     error = kind(fault["text"], outcome.get("hint"))
-    error.kind, error.member = fault["kind"], fault.get("member")
+    error.kind = fault["kind"]
+    error.member = fault.get("member")
     return error

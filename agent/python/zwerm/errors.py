@@ -1,4 +1,4 @@
-"""What can go wrong. After any of these, the member's tensors are as they were."""
+"""The package's exceptions. After any of them, the member's tensors are unchanged."""
 
 
 class Error(Exception):

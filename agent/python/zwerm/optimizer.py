@@ -1,4 +1,4 @@
-"""The optimizer: training across machines by wrapping the one that a script has."""
+"""``zwerm.Optimizer``: wraps a torch optimizer so that it trains across machines."""
 
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -7,26 +7,31 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from zwerm import _arguments, _failure, _room
+from zwerm import _arguments, _failure, _host_memory
 from zwerm._connection import find_socket
 from zwerm._training import options
+from zwerm._training.allreduce_loop import AllReduceLoop
 from zwerm._training.buffers import AveragedBuffers, MixedBuffers
 from zwerm._training.checkpoints import Checkpoints
+from zwerm._training.components import Components
 from zwerm._training.discovery import find_model
-from zwerm._training.gossiper import Gossiper
+from zwerm._training.dtypes import accumulation_dtype
+from zwerm._training.gossip_loop import GossipLoop
+from zwerm._training.layout import labels, layout
+from zwerm._training.leader import Leader
 from zwerm._training.lifetime import Lifetime, check_unwrapped
-from zwerm._training.link import Link
 from zwerm._training.model import Model, trainable
-from zwerm._training.modes import Gradients, Outer, Parts, Take
+from zwerm._training.modes.base import GradientConsumer
+from zwerm._training.modes.gradients import GradientAveraging
+from zwerm._training.modes.outer import OuterStep
 from zwerm._training.overflow import unscale
-from zwerm._training.pace import Pace
 from zwerm._training.ranks import Ranks
 from zwerm._training.replica import HostState, Replica
+from zwerm._training.round_timer import RoundTimer
 from zwerm._training.rounds import Lineage
 from zwerm._training.schedule import Schedule
-from zwerm._training.speaker import Speaker
-from zwerm._training.trainee import Trainee
-from zwerm._training.trays import Trays, labels, layout, wide
+from zwerm._training.session import TrainingSession
+from zwerm._training.staging import StagingBuffers
 from zwerm.errors import Error, InvalidArgument
 
 if TYPE_CHECKING:
@@ -35,7 +40,7 @@ if TYPE_CHECKING:
 Callback = TypeVar("Callback", bound=Callable[..., object])
 
 _HOST_COPIES = {"gradients": 2, "gossip": 2, "local": 3, "diloco": 4}
-"""Of the parameters: what is sent, what comes back, the anchor and its momentum."""
+"""Host copies of the parameters: sent, received, last shared, and outer momentum."""
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -110,14 +115,14 @@ class Optimizer(torch.optim.Optimizer):
         extra_state = options.extra_state(extra_state)
         _arguments.check_names(run, codec, bandwidth)
         cadence = options.cadence(mode, sync_every, target_batch_size)
-        rule = options.outer_rule(mode, outer_lr, outer_momentum)
+        outer_hyperparameters = options.outer_rule(mode, outer_lr, outer_momentum)
         accumulate_on = options.accumulate_on(mode, accumulate_on)
-        least = _arguments.size(
+        min_group_size = _arguments.positive_int(
             "min_members", 2 if min_members is None else min_members
         )
-        limit = _arguments.timeout(timeout)
+        timeout_seconds = _arguments.timeout(timeout)
         checkpointing = options.checkpointing(checkpoint_every)
-        rule_of_quorum = options.quorum(quorum)
+        quorum_rule = options.quorum(quorum)
         options.check_fits_mode(
             mode,
             rank,
@@ -128,65 +133,79 @@ class Optimizer(torch.optim.Optimizer):
         )
         max_grad_norm = options.max_grad_norm(max_grad_norm)
         if batch_size_per_step is not None:
-            _arguments.size("batch_size_per_step", batch_size_per_step)
+            _arguments.positive_int("batch_size_per_step", batch_size_per_step)
         schedulers = options.schedulers(scheduler)
         self.optimizer = inner
-        """The one that is wrapped. For a list, its ``optimizers`` are those."""
-        self.run, self.mode = run, mode
+        """The wrapped optimizer. For a list, ``optimizer.optimizers`` has them."""
+        self.run = run
+        self.mode = mode
         self._batch_size = batch_size_per_step
         self._needs_samples = target_batch_size is not None
         self._is_model_checked = False
         parameters = trainable(inner)
         ranks = Ranks(process_group, parameters)
         roots = find_model(parameters) if model is None else {"": model}
-        named = Model(roots, inner, extra_state)
-        check_unwrapped(named)
-        ranks.ask(lambda: _check_room(mode, parameters))
-        schedule = Schedule(inner, named, schedulers)
-        self._parts = Parts(inner, named, ranks, schedule, extra_state, max_grad_norm)
-        self._trainee: Trainee | Gossiper
+        named_model = Model(roots, inner, extra_state)
+        check_unwrapped(named_model)
+        ranks.from_leader(lambda: _check_memory(mode, parameters))
+        schedule = Schedule(inner, named_model, schedulers)
+        self._components = Components(
+            inner, named_model, ranks, schedule, extra_state, max_grad_norm
+        )
+        self._loop: AllReduceLoop | GossipLoop
         if mode == "gossip":
-            terms = _arguments.to_share(run, rank, codec, min_members)
+            sharing_request = _arguments.sharing_request(run, rank, codec, min_members)
             path = find_socket(agent)
-            mixed = MixedBuffers(named, ranks, changing_buffers)
-            self._trainee = Gossiper(self._parts, mixed, path, terms, cadence, limit)
-            self._lifetime = Lifetime(run, self._parts, self._trainee)
+            mixed_buffers = MixedBuffers(named_model, ranks, changing_buffers)
+            self._loop = GossipLoop(
+                self._components,
+                mixed_buffers,
+                path,
+                sharing_request,
+                cadence,
+                timeout_seconds,
+            )
+            self._lifetime = Lifetime(run, self._components, self._loop)
             return
-        buffers = AveragedBuffers(named, ranks, changing_buffers)
+        buffers = AveragedBuffers(named_model, ranks, changing_buffers)
         request = {
             "run": run,
             "target_group_size": None,
-            "min_group_size": least,
+            "min_group_size": min_group_size,
             "may_remain": min_members is None,
             "codec": codec,
             "role": "client" if client else "full",
             "bandwidth": bandwidth,
         }
 
-        def attach(lineage: Lineage) -> Speaker:
-            said = labels(mode, inner, named)
-            shapes = layout(named, said, buffers.exchanged(), widens=True)
-            trays = Trays(shapes, parameters)
-            link = Link(find_socket(agent), request, trays, lineage, limit)
-            checkpoints = Checkpoints(link, checkpointing, replica)
-            return Speaker(link, Pace(cadence), checkpoints, least)
+        def attach(lineage: Lineage) -> Leader:
+            parameter_labels = labels(mode, inner, named_model)
+            shapes = layout(
+                named_model, parameter_labels, buffers.exchanged(), widens=True
+            )
+            staging = StagingBuffers(shapes, parameters)
+            session = TrainingSession(
+                find_socket(agent), request, staging, lineage, timeout_seconds
+            )
+            checkpoints = Checkpoints(session, checkpointing, replica)
+            return Leader(session, RoundTimer(cadence), checkpoints, min_group_size)
 
         accumulates = mode == "gradients"
         target = cadence.samples if accumulates else None
-        policy = options.Policy(limit, target, rule_of_quorum)
+        policy = options.Policy(timeout_seconds, target, quorum_rule)
         with torch.no_grad():
-            rules = (
-                Gradients(self._parts, accumulate_on)
+            mode_rules = (
+                GradientAveraging(self._components, accumulate_on)
                 if accumulates
-                else Outer(self._parts, rule)
+                else OuterStep(self._components, outer_hyperparameters)
             )
-            replica = Replica(self._parts, mode, rules, buffers)
-            self._trainee = trainee = Trainee(
-                self._parts, replica, attach, policy, checkpointing, run
+            replica = Replica(self._components, mode, mode_rules, buffers)
+            self._loop = loop = AllReduceLoop(
+                self._components, replica, attach, policy, checkpointing, run
             )
-            self._lifetime = Lifetime(run, self._parts, trainee)
+            self._lifetime = Lifetime(run, self._components, loop)
             try:
-                trainee.level()
+                loop.synchronize_state()
             except BaseException:
                 self.close(wait=False)
                 raise
@@ -198,21 +217,22 @@ class Optimizer(torch.optim.Optimizer):
         samples: float | None = None,
         loss: Any = None,
     ) -> Any:
-        """Makes use of the gradients, and has a round if one is due.
+        """Uses the gradients, and has a round if one is due.
 
-        ``samples`` is this rank's batch size, and weighs it. ``loss`` is for the
-        console's plot. Gradients that are not finite are left out. A member that finds
-        itself behind loads the run's state instead.
+        ``samples`` is this rank's batch size, which is its weight in the mean. ``loss``
+        is for the console's plot. Gradients that are not finite are left out. A member
+        that finds itself behind loads the run's state instead.
         """
         try:
-            count, value = self._samples(samples), options.loss(loss)
-            trainee = self._open_trainee()
-            self._parts.model.check_trained()
+            batch_size = self._count_samples(samples)
+            loss_value = options.loss(loss)
+            loop = self._open_loop()
+            self._components.model.check_trained()
             with torch.no_grad():
                 self._check_model()
-                is_usable = trainee.check_start() or closure is not None
-            with self._lifetime.stepping(), self._parts.schedule.step():
-                return self._step(closure, count, value, is_usable)
+                is_usable = loop.check_start() or closure is not None
+            with self._lifetime.stepping(), self._components.schedule.step():
+                return self._step(closure, batch_size, loss_value, is_usable)
         except BaseException:
             # A gradient scaler removes these only if the step returns.
             for name in ("grad_scale", "found_inf"):
@@ -226,48 +246,55 @@ class Optimizer(torch.optim.Optimizer):
         loss: float | None,
         is_usable: bool,
     ) -> Any:
-        trainee, parts = self._trainee, self._parts
-        take: Take = trainee.replica.mode.take
+        """Runs the closure, unscales the gradients, and hands them to the loop."""
+        loop = self._loop
+        components = self._components
+        consume_gradients: GradientConsumer = loop.replica.mode.consume_gradients
         if closure and self.mode != "gradients":
             # The wrapped optimizer may call it many times, as L-BFGS does.
-            result, take, is_finite = parts.step(closure), lambda *_: None, True
+            result = components.step(closure)
+            consume_gradients = lambda *_: None
+            is_finite = True
         else:
             with torch.enable_grad():
                 result = closure() if closure else None
             with torch.no_grad():
-                is_finite = unscale(parts.parameters, vars(self).get("grad_scale"))
+                is_finite = unscale(components.parameters, vars(self).get("grad_scale"))
         overflowed = not is_finite or bool(vars(self).get("found_inf", False))
-        total, overflows, losses, reporters = parts.ranks.add_up(
+        total, overflows, losses, reporters = components.ranks.add_up(
             [samples, overflowed, loss or 0.0, loss is not None]
         )
         # A gradient scaler finds its scale by overflowing now and then.
         if overflows and "found_inf" not in vars(self):
-            trainee.note_not_finite()
+            loop.record_not_finite()
         loss = losses / reporters if reporters else None
         with torch.no_grad():
-            trainee.step(
-                total, loss, take if total and is_usable and not overflows else None
+            loop.step(
+                total,
+                loss,
+                consume_gradients if total and is_usable and not overflows else None,
             )
         return result
 
     def sync(self) -> None:
-        """Has a round now, as at the end of training. All members must come to it."""
-        trainee = self._open_trainee()
+        """Has a round now, as at the end of training. All members must call it."""
+        loop = self._open_loop()
         with self._lifetime.stepping(), torch.no_grad():
             self._check_model()
-            self._parts.schedule.prepare()
-            trainee.sync()
+            self._components.schedule.prepare()
+            loop.sync()
 
     def report(self, loss: Any) -> None:
-        """Gives the console a loss, where something else calls ``step()``."""
+        """Reports a loss to the console, for when other code calls ``step()``."""
         # An ``on_round`` function may call this in the rounds of ``close()``.
-        trainee = self._trainee if self._lifetime.is_stepping else self._open_trainee()
-        trainee.report(options.loss(loss))
+        loop = self._loop if self._lifetime.is_stepping else self._open_loop()
+        loop.report(options.loss(loss))
 
     def on_round(self, callback: Callback) -> Callback:
-        """Calls it after each round and each catching up, when all hold the same state.
+        """Registers a function to call after each round and each catch-up.
 
-        It is given the round's number if it takes an argument.
+        All members then hold the same state. The function is given the round's number
+        if it takes an argument.
         """
         if not callable(callback):
             raise InvalidArgument(f"on_round takes a function, not {callback!r}")
@@ -277,28 +304,28 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 callback(number) if takes_number else callback()
 
-        self._trainee.callbacks.append(call)
+        self._loop.callbacks.append(call)
         return callback
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of all that resuming needs, the trained parameters included.
+        """Returns a copy of all that resuming needs, the trained parameters included.
 
-        It is unsharded, and only the first rank's holds anything. If the parameters are
-        sharded, all ranks must call this.
+        The state is unsharded, and is empty on all ranks but the first. If the
+        parameters are sharded, all ranks must call this.
         """
         with torch.no_grad():
-            saved = self._trainee.replica.save(own=True)
-        self._trainee.save_pace(saved["zwerm"], self.mode != "gradients")
+            saved = self._loop.replica.save(with_local=True)
+        self._loop.save_timer(saved["zwerm"], self.mode != "gradients")
         return saved | {key: HostState(saved[key]) for key in ("zwerm", "state")}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resumes from it, or from the run's state if that is of a later round. One of
-        another history is refused.
+        """Resumes from ``state_dict``, or from the run's state if that is newer.
 
-        All ranks must call this, and the first rank's is the one that counts.
+        A state from another history is refused. All ranks must call this, and the first
+        rank's ``state_dict`` is used.
         """
         with torch.no_grad():
-            self._open_trainee().restore(state_dict)
+            self._open_loop().restore(state_dict)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optimizer.zero_grad(set_to_none)
@@ -307,46 +334,47 @@ class Optimizer(torch.optim.Optimizer):
         raise InvalidArgument("a run's parameters are fixed when its optimizer is made")
 
     def close(self, *, wait: bool | None = None) -> None:
-        """Shares what is left, and returns when all members have finished, with the
-        run's final model in the parameters. All ranks must call it.
+        """Shares the remaining work, and waits until all members have finished.
 
-        With ``wait=False`` it leaves at once, and what has been computed since the last
-        round is not shared. That is the default in another thread than the one that
-        steps, and while an exception is on its way out.
+        The parameters then hold the run's final model. All ranks must call this.
+
+        With ``wait=False`` the member leaves at once, and its work since the last round
+        is not shared. That is the default on any thread but the one that steps, and
+        while an exception is propagating.
         """
         self._lifetime.close(wait)
 
     @property
     def name(self) -> str:
-        """This member's, as the console shows it."""
-        return self._trainee.name
+        """This member's name, as the console shows it."""
+        return self._loop.name
 
     @property
     def round(self) -> int:
         """The last round that the parameters include. It is the same on all members."""
-        return self._trainee.replica.round
+        return self._loop.replica.round
 
     @property
     def steps(self) -> int:
         """The run's count of optimizer steps, which is the schedule's position.
 
-        A round makes it the same on all members: that of the one that got furthest. In
+        After a round, all members have the count of the one that got furthest. In
         ``gradients`` mode it counts the common steps, and in ``gossip`` this member's.
         """
-        return self._parts.schedule.steps
+        return self._components.schedule.steps
 
     @property
     def total_samples(self) -> float:
-        """Of all members, in all those rounds. In ``gossip``, of this member."""
-        return self._trainee.replica.samples
+        """The samples of all members in all rounds; in ``gossip``, this member's."""
+        return self._loop.replica.samples
 
     @property
     def members(self) -> list[str]:
-        """Those of the last round."""
-        return list(self._trainee.replica.voters)
+        """The members of the last round."""
+        return list(self._loop.replica.voters)
 
     def __getattr__(self, name: str) -> Any:
-        """``param_groups``, ``state`` and all else are the wrapped optimizer's."""
+        """Forwards ``param_groups``, ``state`` and the rest to the wrapped one."""
         if name == "optimizer" or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.optimizer, name)
@@ -370,11 +398,11 @@ class Optimizer(torch.optim.Optimizer):
     def __repr__(self) -> str:
         return f"<Optimizer {self.name} of run {self.run!r}, {self.mode}>"
 
-    def _open_trainee(self) -> Trainee | Gossiper:
+    def _open_loop(self) -> AllReduceLoop | GossipLoop:
         self._lifetime.check_open()
-        return self._trainee
+        return self._loop
 
-    def _samples(self, samples: float | None) -> float:
+    def _count_samples(self, samples: float | None) -> float:
         if samples is not None:
             return _arguments.not_negative("samples", samples)
         if self._batch_size is None and self._needs_samples:
@@ -386,10 +414,13 @@ class Optimizer(torch.optim.Optimizer):
 
     def _check_model(self) -> None:
         if not self._is_model_checked:
-            self._parts.model.check_unchanged()
+            self._components.model.check_unchanged()
             self._is_model_checked = True
 
 
-def _check_room(mode: str, parameters: list[torch.Tensor]) -> None:
-    size = sum(p.numel() * wide(p).itemsize for p in parameters)
-    _room.check(f"mode {mode!r} with these parameters", _HOST_COPIES[mode] * size)
+def _check_memory(mode: str, parameters: list[torch.Tensor]) -> None:
+    """Raises if the host lacks memory for this mode's copies of the parameters."""
+    size = sum(p.numel() * accumulation_dtype(p).itemsize for p in parameters)
+    _host_memory.require(
+        f"mode {mode!r} with these parameters", _HOST_COPIES[mode] * size
+    )

@@ -1,4 +1,4 @@
-"""A served model's transformer blocks, as a torch module."""
+"""``zwerm.RemoteBlocks``: a served model's transformer blocks, as a torch module."""
 
 import mmap
 import os
@@ -13,11 +13,11 @@ from torch.autograd.function import once_differentiable
 
 from zwerm import _arguments
 from zwerm._connection import Connection, Message, find_socket
-from zwerm._memory import memory_file
+from zwerm._shared_memory import memory_file
 from zwerm.errors import InvalidArgument, Timeout
 
-Planes = dict[int, Tensor]
-"""For one sequence: its rows at the start of some blocks."""
+Activations = dict[int, Tensor]
+"""One sequence's hidden states, by the number of the block that they enter."""
 
 
 class RemoteBlocks(torch.nn.Module):
@@ -74,14 +74,18 @@ class RemoteBlocks(torch.nn.Module):
             raise InvalidArgument("the hidden states must be floating-point numbers")
         if not hidden_states.numel():
             return hidden_states.clone()
-        keep = torch.is_grad_enabled() and hidden_states.requires_grad
-        result: Tensor = _Through.apply(hidden_states, self, keep)
+        keep_inputs = torch.is_grad_enabled() and hidden_states.requires_grad
+        result: Tensor = _RemoteFunction.apply(hidden_states, self, keep_inputs)
         return result
 
-    def _pass(
+    def _run_blocks(
         self, start: int, end: int, rows: Sequence[Tensor], **options: bool
-    ) -> list[Planes]:
-        """Going backward, ``rows`` has all inputs, and then their gradients."""
+    ) -> list[Activations]:
+        """Runs a forward or backward pass through blocks ``start`` to ``end``.
+
+        ``rows`` has a tensor for each sequence. For a backward pass it has all inputs,
+        followed by the gradients of all outputs.
+        """
         request: Message = {
             "type": "pass",
             "model": self.model,
@@ -95,22 +99,29 @@ class RemoteBlocks(torch.nn.Module):
             for place, own in zip(self._view(fds[0], rows[0]), rows, strict=True):
                 place.copy_(own)
             reply = self._wait(request, fds)
-            planes = iter(self._view(fds[1], rows[0]))
-            return [{at: next(planes) for at in own} for own in reply["planes"]]
+            activations = iter(self._view(fds[1], rows[0]))
+            return [
+                {block: next(activations) for block in blocks}
+                for blocks in reply["planes"]
+            ]
         finally:
             for fd in fds:
                 os.close(fd)
 
     def _wait(self, request: Message, fds: list[int]) -> Message:
-        """The reply's memory file is added to ``fds``. Leaving early ends the pass."""
-        connection, began = Connection(self._socket), time.monotonic()
+        """Sends the request, and waits for its reply, whose file is added to ``fds``.
+
+        Closing the connection early cancels the pass.
+        """
+        connection = Connection(self._socket)
+        began = time.monotonic()
         try:
-            reply = connection.ask(request, fds=fds[:1], passed=fds)
+            reply = connection.ask(request, fds=fds[:1], received_fds=fds)
             while reply["type"] == "waiting":
                 waited = time.monotonic() - began
                 if self.timeout is not None and waited >= self.timeout:
                     raise Timeout(f"waited {waited:.1f}s for {reply['text']}")
-                reply = connection.ask({"type": "await"}, passed=fds)
+                reply = connection.ask({"type": "await"}, received_fds=fds)
             return reply
         finally:
             connection.close()
@@ -121,30 +132,38 @@ class RemoteBlocks(torch.nn.Module):
         return flat.view(-1, *like.shape)
 
 
-class _Through(torch.autograd.Function):
-    """It keeps each hop's inputs, so that going back needs nothing of the servers."""
+class _RemoteFunction(torch.autograd.Function):
+    """Saves each server's inputs, so that servers keep no state for the backward."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, blocks: RemoteBlocks, keep: bool) -> Tensor:
-        start, end = blocks.start, blocks.end
-        passed = blocks._pass(start, end, x.unbind(), backward=False, keep=keep)
-        outputs = torch.stack([planes.pop(end) for planes in passed])
-        ctx.blocks, ctx.passed = blocks, passed
+    def forward(ctx: Any, x: Tensor, blocks: RemoteBlocks, keep_inputs: bool) -> Tensor:
+        start = blocks.start
+        end = blocks.end
+        saved = blocks._run_blocks(
+            start, end, x.unbind(), backward=False, keep=keep_inputs
+        )
+        outputs = torch.stack([activations.pop(end) for activations in saved])
+        ctx.blocks = blocks
+        ctx.block_inputs = saved
         ctx.save_for_backward(x)
         return outputs.to(x)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None, None]:
-        blocks, (x,) = ctx.blocks, ctx.saved_tensors
-        inputs = [{blocks.start: x[k], **own} for k, own in enumerate(ctx.passed)]
-        gradients = list(outer.unbind())
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
+        blocks = ctx.blocks
+        (x,) = ctx.saved_tensors
+        inputs = [{blocks.start: x[k], **own} for k, own in enumerate(ctx.block_inputs)]
+        gradients = list(grad_output.unbind())
+        # Sequences may have taken different routes. Each route is one batch.
         for starts in {tuple(own) for own in inputs}:
-            alike = [k for k, own in enumerate(inputs) if tuple(own) == starts]
+            same_route = [k for k, own in enumerate(inputs) if tuple(own) == starts]
             spans = zip(starts, [*starts[1:], blocks.end], strict=True)
             for start, end in reversed(list(spans)):
-                rows = [inputs[k][start] for k in alike] + [gradients[k] for k in alike]
-                passed = blocks._pass(start, end, rows, backward=True)
-                for k, planes in zip(alike, passed, strict=True):
-                    gradients[k] = planes[start]
+                rows = [inputs[k][start] for k in same_route] + [
+                    gradients[k] for k in same_route
+                ]
+                saved = blocks._run_blocks(start, end, rows, backward=True)
+                for k, activations in zip(same_route, saved, strict=True):
+                    gradients[k] = activations[start]
         return torch.stack(gradients).to(x), None, None

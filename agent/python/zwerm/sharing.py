@@ -1,4 +1,4 @@
-"""Sharing: one member of a run whose members mix with their neighbours in a graph."""
+"""``zwerm.Sharing``: mixes tensors with a member's neighbours in a graph (D-PSGD)."""
 
 import operator
 import os
@@ -8,11 +8,12 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from zwerm import _arguments, _failure
-from zwerm._connection import Message, find_socket
+from zwerm._connection import find_socket
 from zwerm._interrupts import interrupts_deferred
-from zwerm._sharing.link import Link
-from zwerm._sharing.shelf import Shelf
-from zwerm._terms import Terms
+from zwerm._sharing.buffer_pool import BufferPool
+from zwerm._sharing.instruction import Instruction
+from zwerm._sharing.session import SharingSession
+from zwerm._step_spec import StepSpec
 from zwerm.errors import Error, InvalidArgument
 
 if TYPE_CHECKING:
@@ -21,32 +22,32 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Mixed:
-    """A round that a member has had."""
+    """The result of one round of sharing."""
 
     round: int
-    """By the count that the run's members share."""
+    """The round's number, by the count that the run's members share."""
 
     members: dict[int, str]
-    """The name of each neighbour that it mixed with, by vertex."""
+    """The name of each neighbour that was mixed with, by vertex."""
 
     weights: dict[int, float]
-    """Theirs. The member has kept the remainder."""
+    """Each such neighbour's weight. The member's own weight is the remainder."""
 
     left_out: dict[int, str]
-    """Why, for each other neighbour: such as ``declined`` or ``lost``."""
+    """Why each other neighbour was left out, such as ``declined`` or ``lost``."""
 
     compensated: list[str]
-    """Those with whom it evened out an edge that only they had used."""
+    """Neighbours with whom an earlier edge was repaired, which only they had used."""
 
     @classmethod
-    def _of(cls, cue: Message) -> "Mixed":
-        used = [edge for edge in cue["edges"] if edge["state"] == "used"]
+    def _from_instruction(cls, take: Instruction) -> "Mixed":
+        used = [edge for edge in take.edges if edge["state"] == "used"]
         return cls(
-            cue["round"],
+            take.round,
             {edge["vertex"]: edge["member"] for edge in used},
             {edge["vertex"]: edge["weight"] for edge in used},
-            {e["vertex"]: e["state"] for e in cue["edges"] if e["state"] != "used"},
-            cue["compensated"],
+            {e["vertex"]: e["state"] for e in take.edges if e["state"] != "used"},
+            take.compensated,
         )
 
 
@@ -80,70 +81,76 @@ class Sharing:
         min_members: int | None = None,
         agent: "str | os.PathLike[str] | None" = None,
     ) -> None:
-        request = _arguments.to_share(run, rank, codec, min_members)
+        request = _arguments.sharing_request(run, rank, codec, min_members)
         for name, hook in {"only": only, "choose": choose}.items():
             if hook is not None and not callable(hook):
                 raise InvalidArgument(f"{name} must be a function, not {hook!r}")
-        self.run, self.choose = run, choose
+        self.run = run
+        self.choose = choose
         self.neighbours: list[int] = []
-        """The vertices next to it in its latest round."""
-        self._link = Link(
-            find_socket(agent), {**request, "trains": False}, Shelf(tensors, only)
+        """The vertices next to this member in its latest round."""
+        self._session = SharingSession(
+            find_socket(agent), {**request, "trains": False}, BufferPool(tensors, only)
         )
 
     def step(self, timeout: float | str | timedelta | None = None) -> Mixed:
-        """Has one round. If it raises, the tensors are as they were.
+        """Runs one round. If it raises, the tensors are unchanged.
 
-        Each neighbour gets the weight 1 / (1 + the larger of the two degrees). That of
-        a neighbour which is dead, frozen or not finite stays with this member.
+        Each neighbour gets the weight 1 / (1 + the larger of the two degrees). The
+        weight of a neighbour that is dead, frozen or not finite stays with this member.
 
         ``timeout`` is a hard deadline in seconds. With none, the step fails after ten
         minutes without progress. After a timeout, the next step tries the same round.
         """
-        link, terms = self._link, Terms.within(_arguments.timeout(timeout))
-        if os.getpid() != link.pid:
+        session = self._session
+        spec = StepSpec.within(_arguments.timeout(timeout))
+        if os.getpid() != session.pid:
             raise Error("this member belongs to another process", "make one in each")
-        with link.step():
-            while (cue := link.next_cue(terms))["cue"] != "take":
-                if cue["cue"] == "load":
-                    chosen = self._choose(cue["round"], cue["neighbours"])
-                    link.shelf.copy_in(link.shelf.slot(cue["slot"], cue["held"]))
-                    link.loaded(cue, chosen)
+        with session.step():
+            while (instruction := session.next_instruction(spec)).kind != "take":
+                if instruction.kind == "load":
+                    chosen = self._choose(instruction.round, instruction.neighbours)
+                    session.buffer_pool.copy_in(
+                        session.buffer_pool.slot(
+                            instruction.slot, instruction.held_slots
+                        )
+                    )
+                    session.confirm_loaded(instruction, chosen)
             with interrupts_deferred():
-                if cue["has_sum"]:
-                    link.shelf.add_sums()
-                link.taken(cue)
-        return Mixed._of(cue)
+                if instruction.has_sum:
+                    session.buffer_pool.add_sums()
+                session.confirm_applied(instruction)
+        return Mixed._from_instruction(instruction)
 
     @property
     def name(self) -> str:
         """The node's name, or ``n0#2`` for that node's second member of the run."""
-        return self._link.name
+        return self._session.name
 
     @property
     def rank(self) -> int:
-        """Its vertex. One that was assigned may change until the first round."""
-        return self._link.rank
+        """This member's vertex. An assigned one may change until the first round."""
+        return self._session.rank
 
     @property
     def communication_round(self) -> int:
-        """How many rounds it has had. It leaps over those that it missed."""
-        return self._link.rounds
+        """How many rounds this member has had, counting those that it missed."""
+        return self._session.rounds
 
     @property
     def sent(self) -> dict[int, int]:
-        """The bytes of tensors that it has sent to each vertex."""
-        return self._link.sent
+        """The bytes of tensors that this member has sent to each vertex."""
+        return self._session.sent
 
     @property
     def total_data(self) -> int:
-        """The bytes of tensors that it has sent."""
+        """The bytes of tensors that this member has sent in all."""
         return sum(self.sent.values())
 
     def close(self) -> None:
         """Leaves the run. A step that is under way fails."""
-        if not self._link.closed and os.getpid() == self._link.pid:
-            self._link.close()
+        if not self._session.closed and os.getpid() == self._session.pid:
+            self._session.close()
 
     def __enter__(self) -> "Self":
         return self
@@ -156,6 +163,7 @@ class Sharing:
         return f"<Sharing {self.name} of run {self.run!r}, rank {self.rank}>"
 
     def _choose(self, number: int, neighbours: list[int]) -> list[int] | None:
+        """Calls the user's ``choose``, and validates the vertices that it returns."""
         self.neighbours = neighbours
         if self.choose is None:
             return None
@@ -166,9 +174,9 @@ class Sharing:
             raise InvalidArgument(
                 f"choose returned {answer!r}, and must return a list of vertices"
             ) from None
-        if strangers := set(chosen) - set(neighbours):
+        if non_neighbours := set(chosen) - set(neighbours):
             raise InvalidArgument(
-                f"choose returned vertex {min(strangers)}, "
+                f"choose returned vertex {min(non_neighbours)}, "
                 f"and the neighbours in round {number} are {neighbours}"
             )
         return chosen

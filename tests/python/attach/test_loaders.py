@@ -12,8 +12,8 @@ from torch.utils.data import (
     get_worker_info,
 )
 
-from zwerm._attach.loaders import Reading, count_samples, share_of
-from zwerm._attach.shares import Dealer
+from zwerm._attach.loaders import LoaderUsage, count_samples, shard_loader
+from zwerm._attach.sharding import ShardAssignment
 
 NAMES, COUNT = ["n0", "n1", "n2"], 120
 
@@ -47,10 +47,10 @@ EACH = pytest.mark.parametrize("kind", LOADERS)
 
 
 def member(kind, name, members=NAMES, position=0):
-    dealer = Dealer(common_seed=0)
-    dealer.begin(NAMES.index(name), position)
-    dealer.seat(name, members, position)
-    return share_of(LOADERS[kind](), dealer, Reading(ranks=1)), dealer
+    assignment = ShardAssignment(common_seed=0)
+    assignment.begin(NAMES.index(name), position)
+    assignment.assign_slot(name, members, position)
+    return shard_loader(LOADERS[kind](), assignment, LoaderUsage(ranks=1)), assignment
 
 
 def epoch(loader):
@@ -84,31 +84,31 @@ def test_members_without_a_place_have_no_batch_in_common(kind):
 
 
 def test_what_the_first_round_passed_over_is_not_lost():
-    loader, dealer = member("in order", "n1", members=[])
+    loader, assignment = member("in order", "n1", members=[])
     batches = iter(loader)
     next(batches)
-    dealer.seat("n1", NAMES, total_samples=12)
+    assignment.assign_slot("n1", NAMES, total_samples=12)
     assert next(batches).tolist() == [12, 15, 18, 21]
 
 
 def test_workers_that_are_running_hear_of_a_new_place():
-    loader, dealer = member("workers", "n0", members=["n0"])
+    loader, assignment = member("workers", "n0", members=["n0"])
     batches = iter(loader)
     assert next(batches).diff().tolist() == [1, 1, 1]
-    dealer.seat("n0", NAMES, total_samples=0)
+    assignment.assign_slot("n0", NAMES, total_samples=0)
     assert [3, 3, 3] in [batch.diff().tolist() for batch in batches]
 
 
 def test_a_stream_that_can_be_read_only_once_ends():
-    dealer = Dealer(common_seed=0)
-    dealer.seat("n0", NAMES, total_samples=0)
+    assignment = ShardAssignment(common_seed=0)
+    assignment.assign_slot("n0", NAMES, total_samples=0)
     once = iter(torch.arange(9).view(-1, 1))
-    assert len(epoch(share_of(once, dealer, Reading(ranks=1)))) == 3
+    assert len(epoch(shard_loader(once, assignment, LoaderUsage(ranks=1)))) == 3
 
 
 def test_the_scripts_own_loader_is_left_as_it_was():
-    loader, (_, dealer) = LOADERS["in order"](), member("list", "n1")
-    share_of(loader, dealer, Reading(ranks=1))
+    loader, (_, assignment) = LOADERS["in order"](), member("list", "n1")
+    shard_loader(loader, assignment, LoaderUsage(ranks=1))
     assert epoch(loader) == list(range(COUNT))
 
 

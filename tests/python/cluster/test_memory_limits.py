@@ -9,7 +9,7 @@ import pytest
 from harness import LIMIT, Cluster, until
 from serving.models import Tiny, build
 from training.toy import Background, ToyTrainer, adam, model
-from zwerm import _room
+from zwerm import _host_memory
 
 MB = 10**6
 JOINER = """
@@ -33,7 +33,7 @@ class Group:
         lines = Path("/proc/self/cgroup").read_text().splitlines()
         paths = dict(line.split(":", 2)[1:] for line in lines)
         name = "memory" if "memory" in paths else ""
-        self._files = _room._CONTROLLERS[name]
+        self._files = _host_memory._CONTROLLERS[name]
         own = Path("/", self._files.mount, paths[name].lstrip("/"))
         self.folder = own / f"zwerm-test-{os.getpid()}"
         self.enter = ["sh", "-c", 'echo $$ > "$0" && exec "$@"']
@@ -41,7 +41,7 @@ class Group:
 
     def leave_free(self, size):
         """Beyond what its processes have taken."""
-        stat = _room._table(self.folder / "memory.stat")
+        stat = _host_memory._read_table(self.folder / "memory.stat")
         cached = sum(stat[key] for key in self._files.reclaimable)
         used = int((self.folder / self._files.usage).read_text()) - cached
         (self.folder / self._files.limit).write_text(str(used + size))
@@ -119,6 +119,6 @@ def test_the_limit_of_a_parent_counts_and_its_page_cache_is_free(tmp_path):
     }.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert _room.free(tmp_path) == 300
+    assert _host_memory.available(tmp_path) == 300
     (tmp_path / "sys/fs/cgroup/job/memory.max").write_text("max\n")
-    assert _room.free(tmp_path) == 8192
+    assert _host_memory.available(tmp_path) == 8192

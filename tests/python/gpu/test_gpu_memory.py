@@ -13,13 +13,13 @@ import zwerm
 from gpu.device import IS_GPU, SERVER, needs_gpu
 from harness import Cluster, memory, until
 from serving.models import CONTEXT, Tiny, build, spell
-from zwerm import _room
+from zwerm import _host_memory
 
 MB = 10**6
 
 
 def free():
-    return torch.cuda.mem_get_info()[0] if IS_GPU else _room.free()
+    return torch.cuda.mem_get_info()[0] if IS_GPU else _host_memory.available()
 
 
 @contextmanager

@@ -30,7 +30,7 @@ from training.toy import (
 from zwerm import _gpu
 from zwerm._training.accumulator import Accumulator
 from zwerm._training.ranks import Ranks
-from zwerm._training.snapshot import map_tensors
+from zwerm._training.tree import map_tensors
 
 SIZES = [3, 17]
 MODES = ["gradients", "local", "diloco"]
@@ -73,8 +73,8 @@ def by_gradients(steps, sync_every=1):
 
 
 def is_pinned(member):
-    trays = member.optimizer._trainee.ask(lambda speaker: speaker.link.trays)
-    return trays.inputs[0].is_pinned() and trays.means[0].is_pinned()
+    staging = member.optimizer._loop.from_leader(lambda leader: leader.session.staging)
+    return staging.inputs[0].is_pinned() and staging.means[0].is_pinned()
 
 
 @pytest.mark.parametrize("place", ["auto", "device", "host"])
@@ -235,7 +235,7 @@ def test_nothing_of_ours_stays_on_the_gpu(cluster, mode):
 def test_gradients_cross_to_the_host_once_a_round(cluster, place, crossings):
     options = {"sync_every": 8, "accumulate_on": place, "min_members": 1}
     member = ToyTrainer(cluster, 0, net=model(0, BALLAST).cuda(), **options)
-    member.optimizer._trainee.callbacks.clear()
+    member.optimizer._loop.callbacks.clear()
     with CopiesToHost() as copies:
         member.train_to(1)
     assert copies.values // BALLAST == crossings
@@ -253,7 +253,7 @@ def test_the_sum_is_on_the_gpu_while_it_has_room(
     net = model(0, size).cuda()
     options = {"sync_every": 4, "min_members": 1}
     member = ToyTrainer(cluster, 0, plain, net, **options)
-    member.optimizer._trainee.callbacks.clear()
+    member.optimizer._loop.callbacks.clear()
     torch.cuda.reset_peak_memory_stats()
     for _ in range(2):
         backward(net, batch(0, 0))
@@ -286,11 +286,11 @@ def test_the_sum_counts_once_towards_the_peak(monkeypatch):
 
     def stays(allocated, peak):
         readings.update(memory_allocated=allocated, max_memory_allocated=peak)
-        tray = torch.zeros(50)
-        mean.add([tray], 1, ends_round=False)
+        staged = torch.zeros(50)
+        mean.add([staged], 1, ends_round=False)
         readings["max_memory_allocated"] = 800
         mean.reset()
-        return not tray.any()
+        return not staged.any()
 
     assert not stays(400, 701)
     assert stays(400, 600)

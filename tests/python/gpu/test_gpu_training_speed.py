@@ -9,7 +9,7 @@ import torch
 from gpu.device import DEVICE, IS_GPU
 from gpu.measuring import llama, seconds
 from harness import Cluster
-from zwerm import _room
+from zwerm import _host_memory
 
 MEMBER = Path(__file__).with_name("timed_trainer.py")
 GB = 10**9
@@ -41,7 +41,7 @@ def test_copies(cluster, figure, dtype):
 @pytest.mark.parametrize("mode", ["gradients", "diloco"])
 def test_rounds(tmp_path, figure, mode):
     """Two members share the device and the machine, with torchrun's one thread each."""
-    if IS_GPU and _room.free() < 48 * GB:
+    if IS_GPU and _host_memory.available() < 48 * GB:
         pytest.skip("two members with 1B parameters need 48 GB of main memory")
     if IS_GPU and torch.cuda.mem_get_info()[0] < 20 * GB:
         pytest.skip("two members with 1B parameters need 20 GB of the GPU")

@@ -24,7 +24,7 @@ from training.toy import (
 )
 from zwerm._training import snapshot
 from zwerm._training.digest import digest
-from zwerm._training.rounds import Note
+from zwerm._training.rounds import RoundMetadata
 
 MODES = [{"mode": "gradients"}, {"mode": "diloco", "sync_every": 3}]
 each_mode = pytest.mark.parametrize("mode", MODES, ids=lambda mode: mode["mode"])
@@ -353,7 +353,7 @@ def test_what_members_give_one_another_is_read_as_it_was():
         tree = snapshot.read(file.fileno())
     assert (tree["w"].dtype, tree["w"].tolist()) == (torch.bfloat16, [[1.5, -2]])
     assert (tree[3], tree["step"].item()) == ([(0.9, None), {2: 2}, "x"], 4)
-    note = Note("n1:1:3", False, 8, 4, 0.5, 7, True, 64, "5", [{"lr": 0.1}])
-    assert Note.decode("n0", bytes.fromhex(golden["note"])) == note
+    note = RoundMetadata("n1:1:3", False, 8, 4, 0.5, 7, True, 64, "5", [{"lr": 0.1}])
+    assert RoundMetadata.decode("n0", bytes.fromhex(golden["note"])) == note
     tensors = [torch.arange(1000.0), torch.arange(5.0).bfloat16()]
     assert digest(tensors) == golden["digest"]

@@ -22,7 +22,7 @@ from training.toy import (
     together,
     toy_trainers,
 )
-from zwerm._training.follower import Follower
+from zwerm._training.state_fetch import StateFetch
 
 pytestmark = pytest.mark.filterwarnings("error:the contribution of")
 
@@ -129,23 +129,23 @@ def test_a_joiner_that_replays_a_spoiled_round_reaches_the_same_verdict(
     for _ in range(3):
         together(period, members)
     has_snapshot, may_finish = threading.Event(), threading.Event()
-    pursue, replayed = Follower.pursue, []
+    poll, replayed = StateFetch.poll, []
 
     def linger(self):
         """As on a slow link, it follows rounds long after its snapshot was made."""
         if may_finish.is_set():
-            replayed[:] = [kept.number for kept, _ in self.load.rounds]
-            return pursue(self)
-        if self.load.state is None:
+            replayed[:] = [kept.number for kept, _ in self.fetched.rounds]
+            return poll(self)
+        if self.fetched.state is None:
             self._fetch()
         else:
             has_snapshot.set()
-            self._is_over = False
-            self._follow()
-            self._is_over = True
+            self._has_download_ended = False
+            self._follow_rounds()
+            self._has_download_ended = True
         return False
 
-    monkeypatch.setattr(Follower, "pursue", linger)
+    monkeypatch.setattr(StateFetch, "poll", linger)
     with ThreadPoolExecutor() as pool:
         options = {"mode": "diloco", "sync_every": "1h"}
         joining = pool.submit(ToyTrainer, cluster, 2, adam, **options)

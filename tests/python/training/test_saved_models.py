@@ -16,7 +16,7 @@ from training.toy import (
     together,
     toy_trainers,
 )
-from zwerm._training.export import has_base
+from zwerm._training.export import has_frozen_base
 from zwerm._training.model import Model
 
 TOKENS = torch.arange(24).view(2, 12)
@@ -121,7 +121,7 @@ def test_an_adapter_that_is_computed_is_still_kept(cluster, tmp_path):
 def test_frozen_weights_are_a_base_beyond_both_limits(trained, frozen, is_base):
     net = torch.nn.ParameterList([torch.empty(trained), torch.empty(0)])
     net[1] = torch.nn.Parameter(torch.empty(frozen, device="meta"), requires_grad=False)
-    assert has_base(Model({"": net}, torch.optim.SGD([net[0]]), {})) == is_base
+    assert has_frozen_base(Model({"": net}, torch.optim.SGD([net[0]]), {})) == is_base
 
 
 def test_a_live_run_gives_its_shared_model_and_goes_on(cluster, tmp_path):

@@ -310,7 +310,7 @@ def test_a_snapshot_has_the_model_by_its_bare_names_and_types(cluster):
     wrapped[0] = checkpoint_wrapper(wrapped[0])
     outer = nn.DataParallel(torch.compile(wrapped))
     optimizer = cluster.optimizer(0, adam(outer), model=outer, mode="diloco")
-    replica = optimizer._trainee.replica
+    replica = optimizer._loop.replica
     fd = snapshot.write(replica.save_with_frozen())
     said, size = snapshot.read(fd)["zwerm"], os.fstat(fd).st_size
     os.close(fd)

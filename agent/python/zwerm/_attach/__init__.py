@@ -1,4 +1,4 @@
-"""``zwerm.attach``: making a trainer of transformers, TRL or Lightning a member.
+"""``zwerm.attach``: makes a trainer of transformers, TRL or Lightning a run's member.
 
 A library is imported only once a trainer of that library is given.
 """
@@ -8,7 +8,7 @@ from typing import Any
 
 from zwerm._attach import arguments
 from zwerm._attach.attachment import Attachment
-from zwerm._attach.member import Member
+from zwerm._attach.member import TrainerMember
 from zwerm.errors import InvalidArgument
 
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
@@ -36,7 +36,7 @@ def attach(
     arguments.check(options, distinct_data)
     modules = [kind.__module__ for kind in type(trainer).__mro__]
     packages = [name for name in _LIGHTNING if f"{name}.trainer.trainer" in modules]
-    member = Member(options, distinct_data)
+    member = TrainerMember(options, distinct_data)
     if "transformers.trainer" in modules:
         from zwerm._attach import huggingface
 

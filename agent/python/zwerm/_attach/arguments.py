@@ -1,4 +1,4 @@
-"""Checks of what a script gives to ``attach``, and of what its trainer will train."""
+"""Validates the arguments of ``attach``, and the optimizer that the trainer made."""
 
 import inspect
 from contextlib import suppress
@@ -20,11 +20,11 @@ _FROM_THE_TRAINER = {
 
 
 class _Checked(Exception):
-    pass
+    """Raised by the probe once ``Optimizer()`` has validated its other arguments."""
 
 
 class _Probe(torch.optim.Optimizer):
-    """Stops ``Optimizer()`` once it has checked its other arguments."""
+    """A fake optimizer, which stops ``Optimizer()`` before it contacts an agent."""
 
     def __init__(self) -> None:
         pass
@@ -34,6 +34,7 @@ class _Probe(torch.optim.Optimizer):
 
 
 def check(options: dict[str, Any], distinct_data: Any) -> None:
+    """Raises for bad options now, although ``Optimizer`` is only made later."""
     known = inspect.signature(Optimizer).parameters
     for name in options:
         if name in _FROM_THE_TRAINER:
@@ -49,7 +50,7 @@ def check(options: dict[str, Any], distinct_data: Any) -> None:
         Optimizer(_Probe(), **options)
     if options["mode"] == "gossip":
         codec = options.get("codec", "none")
-        _arguments.to_share(options["run"], options.get("rank"), codec, None)
+        _arguments.sharing_request(options["run"], options.get("rank"), codec, None)
     group = options.get("process_group")
     if group is not None and group is not torch.distributed.group.WORLD:
         raise InvalidArgument(
@@ -58,6 +59,7 @@ def check(options: dict[str, Any], distinct_data: Any) -> None:
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
+    """Raises if ``zwerm.Optimizer`` cannot wrap the trainer's optimizer."""
     if isinstance(optimizer, Optimizer):
         raise InvalidArgument(
             "the trainer's optimizer is a zwerm.Optimizer already",

@@ -1,9 +1,9 @@
-"""What ``attach`` returns."""
+"""The handle that ``zwerm.attach`` returns."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from zwerm._attach.member import Member
+from zwerm._attach.member import TrainerMember
 from zwerm.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -13,12 +13,12 @@ Callback = TypeVar("Callback", bound=Callable[..., object])
 
 
 class Attachment:
-    """Stands for the ``Optimizer`` that is made when training begins.
+    """A proxy for the ``Optimizer``, which is made only when training begins.
 
     Until then the counts are 0, and only they and ``on_round`` can be used.
     """
 
-    def __init__(self, member: Member) -> None:
+    def __init__(self, member: TrainerMember) -> None:
         self._member = member
         self.run: str = member.options["run"]
         self.mode: str = member.options["mode"]
@@ -30,32 +30,32 @@ class Attachment:
 
     @property
     def steps(self) -> int:
-        """The run's place in the schedule."""
+        """The run's position in the schedule."""
         return self._member.position
 
     @property
     def total_samples(self) -> float:
-        """Of all members, in all rounds. In ``gossip``, of this member."""
+        """The samples of all members in all rounds; in ``gossip``, this member's."""
         return self._member.optimizer.total_samples if self._member.has_joined else 0.0
 
     @property
     def members(self) -> list[str]:
-        """Those of the last round."""
+        """The members of the last round."""
         return self._member.optimizer.members if self._member.has_joined else []
 
     def on_round(self, callback: Callback) -> Callback:
-        """Calls it after each round and each catching up.
+        """Registers a function to call after each round and each catch-up.
 
-        It is given the round's number if it takes an argument.
+        The function is given the round's number if it takes an argument.
         """
         if not callable(callback):
             raise InvalidArgument(f"on_round takes a function, not {callback!r}")
         self._member.on_round(callback)
         return callback
 
-    def close(self, **how: Any) -> None:
+    def close(self, **options: Any) -> None:
         """Leaves the run as ``Optimizer.close`` does, and so ends the training."""
-        self._member.close(**how)
+        self._member.close(**options)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -1,8 +1,8 @@
-"""Attaching transformers' ``Trainer``, and so TRL's trainers.
+"""Attaches transformers' ``Trainer``, and so also TRL's trainers.
 
-Callbacks do what they can. They see no batch, loss or exception, and cannot replace the
-optimizer or the data, so for those the methods that are meant for overriding are
-wrapped on the one trainer.
+A callback does most of the work. Callbacks see no batch, loss or exception, and cannot
+replace the optimizer or the data. For those, methods that are meant for overriding are
+wrapped on the trainer instance.
 """
 
 import functools
@@ -16,26 +16,28 @@ from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-unt
 from transformers import DefaultFlowCallback
 
 from zwerm._attach import arguments
-from zwerm._attach.loaders import Reading, count_samples, share_of
-from zwerm._attach.member import Member, Offset
-from zwerm._attach.stand_in import StandIn
+from zwerm._attach.loaders import LoaderUsage, count_samples, shard_loader
+from zwerm._attach.member import Offset, TrainerMember
+from zwerm._attach.optimizer_proxy import OptimizerProxy
 from zwerm._training.options import takes_argument
 from zwerm.errors import InvalidArgument
 
 
-def install(trainer: Any, member: Member) -> None:
+def install(trainer: Any, member: TrainerMember) -> None:
+    """Hooks ``member`` into the trainer, in place of any earlier attachment."""
     _check_supported(trainer)
     for earlier in list(trainer.callback_handler.callbacks):
-        if isinstance(earlier, _Flow):
+        if isinstance(earlier, _RunFlowCallback):
             earlier.uninstall()
     if trainer.optimizer is not None:
-        arguments.check_optimizer(_plain(trainer.optimizer))
+        arguments.check_optimizer(_unwrap_optimizer(trainer.optimizer))
         _check_covers_model(trainer.optimizer, trainer.model)
-    _Flow(trainer, member)
+    _RunFlowCallback(trainer, member)
 
 
 def _check_supported(trainer: Any) -> None:
-    args, use_ddp = trainer.args, "use DDP, which is torchrun's default"
+    args = trainer.args
+    use_ddp = "use DDP, which is torchrun's default"
     own_loop = f"{use_ddp}, or zwerm.Optimizer in a loop of your own with FSDP2"
     if trainer.is_deepspeed_enabled:
         raise arguments.unsupported("DeepSpeed", use_ddp)
@@ -54,42 +56,44 @@ def _check_supported(trainer: Any) -> None:
 
 
 def _check_covers_model(optimizer: Any, model: Any) -> None:
+    """Raises if the optimizer was made before the model got its trained parameters."""
     held = {id(p) for group in optimizer.param_groups for p in group["params"]}
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     missing = [name for name, p in trained.items() if id(p) not in held]
     # Without PEFT, a script may mean to train only some of what needs gradients.
     if missing and (hasattr(model, "peft_config") or len(missing) == len(trained)):
+        class_name = type(_unwrap_optimizer(optimizer)).__name__
         raise InvalidArgument(
             f"the optimizer lacks {missing[0]}, which would never be trained: it was "
             "made before the model had that parameter, as before PEFT wrapped it",
             "in place of optimizers=, give the trainer optimizer_cls_and_kwargs="
-            f'(torch.optim.{type(_plain(optimizer)).__name__}, {{"lr": ...}})',
+            f'(torch.optim.{class_name}, {{"lr": ...}})',
         )
 
 
-def _plain(optimizer: Any) -> Any:
-    while isinstance(optimizer, AcceleratedOptimizer | StandIn):
-        is_ours = isinstance(optimizer, StandIn)
+def _unwrap_optimizer(optimizer: Any) -> Any:
+    while isinstance(optimizer, AcceleratedOptimizer | OptimizerProxy):
+        is_ours = isinstance(optimizer, OptimizerProxy)
         optimizer = optimizer.inner if is_ours else optimizer.optimizer
     return optimizer
 
 
-class _SteppedByTheRun:
-    """A scheduler as the trainer sees it. Not each of its steps is one of the run's."""
+class _SchedulerProxy:
+    """The scheduler as the trainer sees it. Only the run steps the real one."""
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
-        self._held: list[float] | None = None
+        self._remembered_rates: list[float] | None = None
 
-    def hold(self) -> None:
-        """The trainer logs a step's rates after it, when the run has moved them on."""
-        self._held = list(self.scheduler.get_last_lr())
+    def remember_rates(self) -> None:
+        """Keeps this step's rates for the trainer's log, before the run moves on."""
+        self._remembered_rates = list(self.scheduler.get_last_lr())
 
     def get_last_lr(self) -> list[float]:
-        return self._held or self.scheduler.get_last_lr()
+        return self._remembered_rates or self.scheduler.get_last_lr()
 
     def step(self) -> None:
-        self._held = None
+        self._remembered_rates = None
 
     def __getattr__(self, name: str) -> Any:
         if name == "scheduler":
@@ -97,16 +101,21 @@ class _SteppedByTheRun:
         return getattr(self.scheduler, name)
 
 
-class _Flow(DefaultFlowCallback):
-    """Takes the place of the callback that says when to log, evaluate, save and stop,
-    and asks that one by the run's steps."""
+class _RunFlowCallback(DefaultFlowCallback):
+    """Makes the trainer log, evaluate, save and stop by the run's steps.
 
-    def __init__(self, trainer: Any, member: Member) -> None:
-        self._trainer, self._member = trainer, member
+    It replaces the default flow callback, and calls that once for each of those steps.
+    """
+
+    def __init__(self, trainer: Any, member: TrainerMember) -> None:
+        self._trainer = trainer
+        self._member = member
         callbacks = trainer.callback_handler.callbacks
-        self._flow = trainer.pop_callback(DefaultFlowCallback) or DefaultFlowCallback()
+        self._default_flow = (
+            trainer.pop_callback(DefaultFlowCallback) or DefaultFlowCallback()
+        )
         callbacks.insert(0, self)
-        self._replaced: dict[str, Any] = {}
+        self._original_methods: dict[str, Any] = {}
         for wrapper in (
             self._train,
             self._create_optimizer,
@@ -116,37 +125,40 @@ class _Flow(DefaultFlowCallback):
             self._log,
         ):
             self._wrap(wrapper.__name__.lstrip("_"), wrapper)
-        self._epochs = self._steps_per_epoch = 1
+        self._epochs = 1
+        self._steps_per_epoch = 1
         self._position = 0
-        """The last of the run's steps that the flow was asked about."""
+        """The last of the run's steps that the default flow was called for."""
         self._samples = 0
         self._loss: Any = None
-        """With the samples, of the micro-batches since the last step."""
+        """Like ``_samples``, summed over the micro-batches since the last step."""
         self._own_steps = 0
         self._max_grad_norm: float | None = None
-        """If the mean of the members' gradients is clipped, as under DDP."""
-        self._logged: dict[str, tuple[int, int]] = {}
-        """For each mean loss: the trainer's count and its own steps when it began."""
+        """Set if the members' mean gradient is clipped, as under DDP."""
+        self._loss_windows: dict[str, tuple[int, int]] = {}
+        """For each logged loss: the run's steps and this member's at its last log."""
 
     def uninstall(self) -> None:
         if not (self._member.has_joined or self._member.is_closed):
             raise arguments.attached_twice()
         callbacks = self._trainer.callback_handler.callbacks
-        callbacks[callbacks.index(self)] = self._flow
-        for name, method in self._replaced.items():
+        callbacks[callbacks.index(self)] = self._default_flow
+        for name, method in self._original_methods.items():
             setattr(self._trainer, name, method)
 
     def _wrap(self, name: str, wrapper: Callable[..., Any]) -> None:
-        original = self._replaced[name] = getattr(self._trainer, name)
+        original = self._original_methods[name] = getattr(self._trainer, name)
         wrapped = functools.wraps(original)(functools.partial(wrapper, original))
         setattr(self._trainer, name, wrapped)
 
     def _train(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Runs ``train()``, and leaves the run if that fails."""
         self._member.check_unused()
-        trainer, settings = self._trainer, self._trainer.args
+        trainer = self._trainer
+        settings = self._trainer.args
         before = settings.max_grad_norm, settings.ignore_data_skip
-        if self._member.dealer:
-            # The member's share begins at the run's place in the data.
+        if self._member.assignment:
+            # The member's shard already begins at the run's position in the data.
             settings.ignore_data_skip = True
         try:
             return original(*args, **kwargs)
@@ -157,32 +169,37 @@ class _Flow(DefaultFlowCallback):
             raise
         finally:
             settings.max_grad_norm, settings.ignore_data_skip = before
-            if isinstance(trainer.lr_scheduler, _SteppedByTheRun):
+            if isinstance(trainer.lr_scheduler, _SchedulerProxy):
                 trainer.lr_scheduler = trainer.lr_scheduler.scheduler
 
     def _create_optimizer(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        trainer, member = self._trainer, self._member
+        trainer = self._trainer
+        member = self._member
         original(*args, **kwargs)
         member.inners.clear()
-        trainer.optimizer = StandIn(_plain(trainer.optimizer), member, self._step)
+        trainer.optimizer = OptimizerProxy(
+            _unwrap_optimizer(trainer.optimizer), member, self._step
+        )
         return trainer.optimizer
 
     def _get_train_dataloader(self, original: Any) -> Any:
-        loader, dealer, args = original(), self._member.dealer, self._trainer.args
-        if dealer is None or self._member.is_closed:
+        loader = original()
+        assignment = self._member.assignment
+        args = self._trainer.args
+        if assignment is None or self._member.is_closed:
             return loader
         is_dispatched = isinstance(loader, DataLoaderDispatcher)
         generation = _generation_batches(self._trainer)
-        how = Reading(args.world_size, is_dispatched, *generation)
+        usage = LoaderUsage(args.world_size, is_dispatched, *generation)
         if not hasattr(loader, "base_dataloader"):
-            return share_of(loader, dealer, how)
-        loader.base_dataloader = share_of(loader.base_dataloader, dealer, how)
+            return shard_loader(loader, assignment, usage)
+        loader.base_dataloader = shard_loader(loader.base_dataloader, assignment, usage)
         return loader
 
     def _set_initial_training_values(
         self, original: Any, *args: Any, **kwargs: Any
     ) -> tuple[Any, ...]:
-        """The run's steps end the training, however many epochs they take here."""
+        """Lifts the limit on epochs, so that the run's step count ends the training."""
         self._epochs, self._steps_per_epoch, *others = original(*args, **kwargs)
         return sys.maxsize, self._steps_per_epoch, *others
 
@@ -191,10 +208,10 @@ class _Flow(DefaultFlowCallback):
     ) -> Any:
         self._samples += _samples_of(inputs, self._trainer.args)
         loss = original(model, inputs, *args, **kwargs)
-        # It has been divided by the number of micro-batches.
+        # The trainer has divided the loss by the number of micro-batches.
         self._loss = loss if self._loss is None else self._loss + loss
         if self._max_grad_norm:
-            # Until the step, so that the trainer does not clip its own gradients too.
+            # Turn the trainer's own clipping off until the step.
             self._trainer.args.max_grad_norm = 0.0
         return loss
 
@@ -203,17 +220,21 @@ class _Flow(DefaultFlowCallback):
         self._member.step(samples, self._loss)
 
     def _log(self, original: Any, logs: Any, *args: Any, **kwargs: Any) -> Any:
-        """The trainer has divided its summed loss by the run's steps, not its own."""
+        """Rescales mean losses, which the trainer divided by the run's steps."""
         now = self._trainer.state.global_step, self._own_steps
-        for key in self._logged.keys() & logs.keys():
-            counted, own = self._logged[key]
+        for key in self._loss_windows.keys() & logs.keys():
+            counted, own = self._loss_windows[key]
             logs[key] *= (now[0] - counted) / max(1, now[1] - own) or 1
-            self._logged[key] = now
+            self._loss_windows[key] = now
         return original(logs, *args, **kwargs)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        trainer, member = self._trainer, self._member
-        self._logged = dict.fromkeys(("loss", "train_loss"), (state.global_step, 0))
+        """Joins the run, and takes over the trainer's scheduler and clipping."""
+        trainer = self._trainer
+        member = self._member
+        self._loss_windows = dict.fromkeys(
+            ("loss", "train_loss"), (state.global_step, 0)
+        )
         scheduler = trainer.lr_scheduler
         # One that goes by a metric is stepped by the trainer, after an evaluation.
         schedulers = [] if takes_argument(scheduler.step) else [scheduler]
@@ -229,10 +250,10 @@ class _Flow(DefaultFlowCallback):
             state.max_steps,
         )
         if schedulers:
-            trainer.lr_scheduler = _SteppedByTheRun(scheduler)
+            trainer.lr_scheduler = _SchedulerProxy(scheduler)
         state.num_train_epochs = self._epochs
         self._position = member.position
-        self._show_position(state)
+        self._sync_trainer_state(state)
         if member.position >= state.max_steps:
             member.close()
 
@@ -245,14 +266,15 @@ class _Flow(DefaultFlowCallback):
         self, args: Any, state: Any, control: Any, **_: Any
     ) -> None:
         args.max_grad_norm = self._max_grad_norm or args.max_grad_norm
-        if isinstance(self._trainer.lr_scheduler, _SteppedByTheRun):
-            self._trainer.lr_scheduler.hold()
+        if isinstance(self._trainer.lr_scheduler, _SchedulerProxy):
+            self._trainer.lr_scheduler.remember_rates()
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._samples:
             # The gradient scaler has skipped the step.
             self._member.step(samples=0)
-        self._samples, self._loss = 0, None
+        self._samples = 0
+        self._loss = None
         self._own_steps += 1
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
@@ -262,37 +284,42 @@ class _Flow(DefaultFlowCallback):
             member.close()
         # A round may carry a slow member past a step at which it was to save.
         for state.global_step in range(self._position + 1, member.position + 1):
-            self._flow.on_step_end(args, state, control, **given)
+            self._default_flow.on_step_end(args, state, control, **given)
         self._position = member.position
-        self._show_position(state)
+        self._sync_trainer_state(state)
         control.should_training_stop |= member.is_closed
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if control.should_training_stop:
             self._member.close()
-            self._show_position(state)
-        self._flow.on_epoch_end(args, state, control, **given)
+            self._sync_trainer_state(state)
+        self._default_flow.on_epoch_end(args, state, control, **given)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._member.close()
 
-    def _show_position(self, state: Any) -> None:
+    def _sync_trainer_state(self, state: Any) -> None:
+        """Sets the trainer's step and epoch to the run's."""
         state.global_step = self._member.position
         state.epoch = state.global_step / self._steps_per_epoch
 
 
 def _samples_of(inputs: Any, args: Any) -> int:
-    """A collator may put all samples in one row, or as DPO's does, each in two."""
-    rows, most = count_samples(inputs), int(args.train_batch_size)
+    """Counts a batch's samples. A collator may pack all in one row, or use two each."""
+    rows = count_samples(inputs)
+    batch_size = int(args.train_batch_size)
     if getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
         return rows
     is_flattened = rows == 1 and "position_ids" in inputs
-    return most if is_flattened else min(rows, most)
+    return batch_size if is_flattened else min(rows, batch_size)
 
 
 def _generation_batches(trainer: Any) -> tuple[int, int]:
-    """TRL's online trainers load the prompts of several steps as one batch, and repeat
-    that for each step. Returns how often, and for how many steps the batch is."""
+    """Returns how often a batch of prompts repeats, and how many steps it covers.
+
+    TRL's online trainers load the prompts of several steps as one batch, and repeat
+    that for each step. Other trainers get (0, 1).
+    """
     if not hasattr(trainer, "shuffle_dataset"):
         return 0, 1
     args = trainer.args

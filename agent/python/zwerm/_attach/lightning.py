@@ -1,4 +1,4 @@
-"""Attaching Lightning's ``Trainer``, by a callback."""
+"""Attaches Lightning's ``Trainer``, through a callback."""
 
 import importlib
 import inspect
@@ -9,14 +9,14 @@ import torch
 
 from zwerm._attach import arguments
 from zwerm._attach.lightning_progress import Progress
-from zwerm._attach.loaders import Reading, count_samples, share_of
-from zwerm._attach.manual import SeveralOptimizers
-from zwerm._attach.member import Member, Offset
-from zwerm._attach.stand_in import StandIn
+from zwerm._attach.loaders import LoaderUsage, count_samples, shard_loader
+from zwerm._attach.member import Offset, TrainerMember
+from zwerm._attach.multi_optimizer import SeveralOptimizers
+from zwerm._attach.optimizer_proxy import OptimizerProxy
 
 
-def install(trainer: Any, member: Member, package: str) -> None:
-    """``package`` is the name that the script has imported Lightning by."""
+def install(trainer: Any, member: TrainerMember, package: str) -> None:
+    """Adds the callback. ``package`` is the name that Lightning was imported by."""
     lightning = importlib.import_module(package)
     _check_supported(trainer.strategy, lightning.strategies)
     callbacks = trainer.callbacks
@@ -24,7 +24,8 @@ def install(trainer: Any, member: Member, package: str) -> None:
         if not (earlier.member.has_joined or earlier.member.is_closed):
             raise arguments.attached_twice()
         callbacks.remove(earlier)
-    # The others, checkpoints above all, must see the run's steps and its last round.
+    # Run before other callbacks, so that checkpoints see the run's steps and last
+    # round.
     finders = (
         lightning.callbacks.BatchSizeFinder,
         lightning.callbacks.LearningRateFinder,
@@ -35,7 +36,8 @@ def install(trainer: Any, member: Member, package: str) -> None:
 
 
 def _check_supported(strategy: Any, strategies: Any) -> None:
-    name, use_ddp = type(strategy).__name__, 'use strategy="ddp"'
+    name = type(strategy).__name__
+    use_ddp = 'use strategy="ddp"'
     kinds = strategies.SingleDeviceStrategy, strategies.DDPStrategy
     is_sharded = isinstance(strategy, strategies.DeepSpeedStrategy)
     if is_sharded or "XLA" in name or not isinstance(strategy, kinds):
@@ -48,31 +50,38 @@ def _check_supported(strategy: Any, strategies: Any) -> None:
 
 
 class _Hooks:
-    def __init__(self, member: Member, module_base: Any) -> None:
-        self.member, self._module_base = member, module_base
+    """The callback's methods. ``install`` mixes them into Lightning's ``Callback``."""
+
+    def __init__(self, member: TrainerMember, module_base: Any) -> None:
+        self.member = member
+        self._module_base = module_base
         self._progress: Progress
-        self._several: SeveralOptimizers | None = None
+        self._multi_optimizer: SeveralOptimizers | None = None
         self._loader: Any = None
-        """The last combined loader that was given this member's share."""
+        """The last combined loader that was sharded."""
         self._clip_value: float | None = None
-        self._batch_size = self._samples = 0
+        self._batch_size = 0
+        self._samples = 0
         self._losses: list[torch.Tensor] = []
-        """With the samples, of the micro-batches since the last step."""
+        """Like ``_samples``, of the micro-batches since the last step."""
         self._global_step = 0
-        """The trainer's, when the batch began."""
+        """The trainer's ``global_step`` when the batch began."""
         self._has_stepped = False
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
-        """Comes after ``configure_optimizers``, and before their state is restored."""
+        """Wraps the optimizers, after they are made and before they are restored."""
         member = self.member
         member.check_unused()
         member.inners.clear()
         trainer.optimizers = [
-            StandIn(inner, member, self._step) for inner in trainer.optimizers
+            OptimizerProxy(inner, member, self._step) for inner in trainer.optimizers
         ]
-        self._several = SeveralOptimizers(member) if len(member.inners) > 1 else None
+        self._multi_optimizer = (
+            SeveralOptimizers(member) if len(member.inners) > 1 else None
+        )
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
+        """Joins the run, and takes over the trainer's schedulers and clipping."""
         member = self.member
         self._progress = progress = Progress(trainer)
         if member.averages_gradients and self._clips_by_norm(trainer, module):
@@ -89,13 +98,13 @@ class _Hooks:
             Offset(progress.resumed_steps),
             progress.last_step(),
         )
-        self._share_data(trainer)
-        progress.show_steps(member.position)
+        self._shard_data(trainer)
+        progress.set_global_step(member.position)
         self._stop_if_finished(trainer)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
-        self._share_data(trainer)
-        self._progress.show_epoch(self.member.position)
+        self._shard_data(trainer)
+        self._progress.set_epoch(self.member.position)
         fetcher = trainer.fit_loop._data_fetcher
         if fetcher.done and not trainer.current_epoch:
             # The run's first epoch goes on, and Lightning rewinds only for later ones.
@@ -104,15 +113,18 @@ class _Hooks:
     def on_train_batch_start(
         self, trainer: Any, module: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._progress.show_epoch(self.member.position)
+        self._progress.set_epoch(self.member.position)
         self._batch_size = count_samples(batch)
         self._samples += self._batch_size
-        self._global_step, self._has_stepped = trainer.global_step, False
+        self._global_step = trainer.global_step
+        self._has_stepped = False
 
     def on_train_batch_end(
         self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        member, progress = self.member, self._progress
+        """Reports the loss, and moves the trainer to the run's position."""
+        member = self.member
+        progress = self._progress
         if isinstance(outputs, Mapping) and outputs.get("loss") is not None:
             self._losses.append(outputs["loss"].detach().mean())
         counted = trainer.global_step - self._global_step
@@ -122,16 +134,17 @@ class _Hooks:
         if not self._has_stepped:
             # The gradient scaler has skipped the step.
             member.step(samples=0)
-        elif self._several:
-            self._several.end_batch(self._samples)
+        elif self._multi_optimizer:
+            self._multi_optimizer.end_batch(self._samples)
         if self._losses and not member.is_closed:
             # Lightning has divided each by the number of micro-batches.
             mean = torch.stack(self._losses).mean() * trainer.accumulate_grad_batches
             member.optimizer.report(mean)
-        self._samples, self._losses = 0, []
+        self._samples = 0
+        self._losses = []
         self._stop_if_finished(trainer)
-        progress.show_steps(member.position)
-        progress.show_epoch(max(0, member.position - 1))
+        progress.set_global_step(member.position)
+        progress.set_epoch(max(0, member.position - 1))
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         is_allowed = trainer.current_epoch + 1 >= (trainer.min_epochs or 0)
@@ -139,7 +152,7 @@ class _Hooks:
         if trainer.should_stop and is_allowed:
             self.member.close()
         elif not self.member.is_closed:
-            self._progress.prolong()
+            self._progress.extend_last_epoch()
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self.member.close()
@@ -153,39 +166,44 @@ class _Hooks:
     def _step(
         self, inner: torch.optim.Optimizer, closure: Callable[[], Any] | None
     ) -> Any:
-        """Lightning's closure is the forward and backward pass, and clipping."""
+        """Steps the run. Lightning's closure runs forward, backward and clipping."""
         self._has_stepped = True
-        wanted = inspect.signature(inner.step).parameters.get("closure")
-        if wanted and wanted.default is wanted.empty:
-            if self._several or self.member.averages_gradients:
+        closure_parameter = inspect.signature(inner.step).parameters.get("closure")
+        if closure_parameter and closure_parameter.default is closure_parameter.empty:
+            if self._multi_optimizer or self.member.averages_gradients:
                 raise arguments.unsupported(
                     f"{type(inner).__name__} here, since it evaluates the loss itself",
                     'use it as the only optimizer, in mode "local" or "diloco"',
                 )
             return self.member.step(self._take_samples(), closure=closure)
         result = closure() if closure else None
-        if self._several:
-            self._several.step(inner)
+        if self._multi_optimizer:
+            self._multi_optimizer.step(inner)
         else:
             self.member.step(self._take_samples())
         return result
 
     def _take_samples(self) -> int:
-        """A script may step more than once on a batch."""
+        """Returns the samples since the last step, or the batch's for a second step."""
         samples, self._samples = self._samples, 0
         return samples or self._batch_size
 
-    def _share_data(self, trainer: Any) -> None:
-        """No hook comes between a loader's making and its first batch, so the loop's
-        iterator is started again."""
-        loop, dealer = trainer.fit_loop, self.member.dealer
+    def _shard_data(self, trainer: Any) -> None:
+        """Replaces the training loaders with this member's shards.
+
+        No hook runs between making a loader and its first batch, so this restarts the
+        loop's iterator.
+        """
+        loop = trainer.fit_loop
+        assignment = self.member.assignment
         combined = loop._combined_loader
-        if dealer is None or combined is self._loader:
+        if assignment is None or combined is self._loader:
             return
-        self._loader, reading = combined, Reading(trainer.world_size)
+        self._loader = combined
+        usage = LoaderUsage(trainer.world_size)
         loop._data_fetcher.teardown()
         combined.flattened = [
-            share_of(loader, dealer, reading) for loader in combined.flattened
+            shard_loader(loader, assignment, usage) for loader in combined.flattened
         ]
         iter(loop._data_fetcher)
 
@@ -194,9 +212,11 @@ class _Hooks:
         if member.is_closed or member.position >= self._progress.last_step():
             member.close()
             trainer.should_stop = True
-            trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
+            trainer.fit_loop.min_epochs = None
+            trainer.fit_loop.epoch_loop.min_steps = None
 
     def _clips_by_norm(self, trainer: Any, module: Any) -> bool:
+        """Returns whether the trainer clips by norm, with Lightning's own hook."""
         hook = type(module).configure_gradient_clipping
         return (
             bool(trainer.gradient_clip_val)

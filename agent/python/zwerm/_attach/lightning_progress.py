@@ -1,4 +1,4 @@
-"""Keeping a Lightning trainer's steps, epochs and schedulers at the run's place."""
+"""Keeps a Lightning trainer's steps, epochs and schedulers at the run's position."""
 
 import math
 import sys
@@ -12,19 +12,21 @@ from torch.optim.lr_scheduler import LRScheduler
 from zwerm.errors import InvalidArgument
 
 
-class Periodic(LRScheduler):
-    """Steps a scheduler once in ``period`` of the run's steps.
+class PeriodicScheduler(LRScheduler):
+    """Steps a scheduler once in every ``period`` of the run's steps.
 
-    It holds it as torch's ``ChainedScheduler`` holds its parts, so that the optimizer
-    does not take it for one that the script steps.
+    It holds the scheduler as torch's ``ChainedScheduler`` holds its parts, so that the
+    optimizer does not mistake it for one that the script steps.
     """
 
     def __init__(
         self, scheduler: Any, step: Callable[[], None], period: int, position: int
     ) -> None:
-        self.optimizer, self._schedulers = scheduler.optimizer, [scheduler]
+        self.optimizer = scheduler.optimizer
+        self._schedulers = [scheduler]
         self.last_epoch = position
-        self._step, self._period = step, period
+        self._step = step
+        self._period = period
 
     def step(self, epoch: int | None = None) -> None:
         self.last_epoch += 1
@@ -41,8 +43,11 @@ class Periodic(LRScheduler):
 
 
 class Progress:
-    """Under manual optimization the script decides how many batches and optimizer
-    steps make one of the run's steps, so those ratios are measured."""
+    """Converts between the run's steps and the trainer's batches, steps and epochs.
+
+    Under manual optimization the script decides how many batches and optimizer steps
+    make one of the run's steps, so those ratios are measured.
+    """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -58,46 +63,55 @@ class Progress:
                 "of max_epochs the run has left",
                 "give the Trainer max_steps= or limit_train_batches=",
             )
-        self._counted_per_step = Fraction(len(trainer.optimizers))
+        self._global_steps_per_step = Fraction(len(trainer.optimizers))
         """What one of the run's steps adds to ``global_step``."""
-        self._own_batches = self._own_steps = self._own_counted = 0
-        self.resumed_steps = int(trainer.global_step / self._counted_per_step)
+        self._own_batches = 0
+        self._own_steps = 0
+        self._own_global_steps = 0
+        self.resumed_steps = int(trainer.global_step / self._global_steps_per_step)
 
-    def take_schedulers(self) -> list[Periodic]:
-        """Those that go by steps or epochs. The trainer no longer steps them."""
-        module, taken = self._trainer.lightning_module, []
+    def take_schedulers(self) -> list[PeriodicScheduler]:
+        """Takes over the schedulers that go by steps or epochs from the trainer."""
+        module = self._trainer.lightning_module
+        taken = []
         for config in self._trainer.lr_scheduler_configs if self._is_automatic else ():
             unit = 1 if config.interval == "step" else self._steps_per_epoch
             if unit and not config.reduce_on_plateau:
                 step = partial(module.lr_scheduler_step, config.scheduler, None)
                 period = int(unit) * config.frequency
                 taken.append(
-                    Periodic(config.scheduler, step, period, self.resumed_steps)
+                    PeriodicScheduler(
+                        config.scheduler, step, period, self.resumed_steps
+                    )
                 )
                 config.frequency = sys.maxsize
         return taken
 
     def count_batch(self, counted: int) -> None:
-        """``counted`` is what the batch has added to ``global_step``."""
+        """Counts a batch, which has added ``counted`` to ``global_step``."""
         self._own_batches += 1
         if counted and not self._is_automatic:
             self._own_steps += 1 if len(self._trainer.optimizers) > 1 else counted
-            self._own_counted += counted
-            self._counted_per_step = Fraction(self._own_counted, self._own_steps)
+            self._own_global_steps += counted
+            self._global_steps_per_step = Fraction(
+                self._own_global_steps, self._own_steps
+            )
             if self._steps_per_epoch:
                 steps_per_batch = Fraction(self._own_steps, self._own_batches)
                 self._steps_per_epoch = steps_per_batch * self._batches
 
     def last_step(self) -> float:
-        """The position at which the training ends."""
-        trainer, limits = self._trainer, [math.inf]
+        """Returns the run's step at which the training ends."""
+        trainer = self._trainer
+        limits = [math.inf]
         if trainer.max_steps >= 0:
-            limits.append(math.ceil(trainer.max_steps / self._counted_per_step))
+            limits.append(math.ceil(trainer.max_steps / self._global_steps_per_step))
         if trainer.max_epochs >= 0 and self._steps_per_epoch:
             limits.append(math.ceil(trainer.max_epochs * self._steps_per_epoch))
         return min(limits)
 
-    def show_steps(self, position: int) -> None:
+    def set_global_step(self, position: int) -> None:
+        """Sets the trainer's ``global_step`` to match the run's ``position``."""
         loop = self._trainer.fit_loop.epoch_loop
         steps = (
             loop.automatic_optimization.optim_progress.optimizer.step
@@ -105,11 +119,11 @@ class Progress:
             else loop.manual_optimization.optim_step_progress
         )
         steps.total.ready = steps.total.completed = int(
-            position * self._counted_per_step
+            position * self._global_steps_per_step
         )
 
-    def show_epoch(self, position: int) -> None:
-        """Makes the current epoch the one that holds the step after ``position``."""
+    def set_epoch(self, position: int) -> None:
+        """Sets the trainer's epoch to that of the step after ``position``."""
         trainer = self._trainer
         if self._steps_per_epoch:
             epoch = position // self._steps_per_epoch
@@ -117,8 +131,8 @@ class Progress:
                 epoch = min(epoch, trainer.max_epochs - 1)
             trainer.fit_loop.epoch_progress.increment_by(epoch - trainer.current_epoch)
 
-    def prolong(self) -> None:
-        """At the end of an epoch, if the run has steps left: allows another."""
+    def extend_last_epoch(self) -> None:
+        """Keeps the trainer from stopping at its last epoch while the run has steps."""
         trainer = self._trainer
         if self._steps_per_epoch and trainer.current_epoch + 1 == trainer.max_epochs:
             trainer.fit_loop.epoch_progress.increment_by(-1)

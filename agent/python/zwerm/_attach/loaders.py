@@ -1,4 +1,4 @@
-"""Giving a data loader this member's share of its data."""
+"""Wraps a data loader so that it yields only this member's shard of the data."""
 
 import copy
 import dataclasses
@@ -8,38 +8,43 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from zwerm._attach.shares import Dealer, SamplerShare, StreamShare, Units
+from zwerm._attach.sharding import (
+    ItemUnits,
+    ShardAssignment,
+    ShardedSampler,
+    ShardedStream,
+)
 
 
 @dataclass(frozen=True)
-class Reading:
+class LoaderUsage:
     """How a trainer reads its loader."""
 
     ranks: int
-    """Each reads a loader like this one."""
+    """The number of ranks, each of which reads a loader like this one."""
     is_dispatched: bool = False
-    """The first rank reads every rank's batches."""
+    """Whether the first rank reads the batches of all ranks."""
     batches_together: int = 0
-    """If not 0, so many whole batches in a row belong together."""
+    """If not 0, this many consecutive batches must go to the same member."""
     oversize: int = 1
-    """A batch has this many times the samples that are trained on."""
+    """A batch holds this many times the samples that one step trains on."""
 
-    def of_records(self, batch_size: int, is_of_all_ranks: bool) -> Units:
-        served, copies = (self.ranks, 1) if is_of_all_ranks else (1, self.ranks)
-        together = self.batches_together * batch_size * served
-        return Units(_Constant(copies / self.oversize), together or 1)
+    def record_units(self, batch_size: int, is_of_all_ranks: bool) -> ItemUnits:
+        ranks_served, copies = (self.ranks, 1) if is_of_all_ranks else (1, self.ranks)
+        together = self.batches_together * batch_size * ranks_served
+        return ItemUnits(_Constant(copies / self.oversize), together or 1)
 
-    def of_batches(self, count: Any, is_of_all_ranks: bool) -> Units:
-        served, copies = (self.ranks, 1) if is_of_all_ranks else (1, self.ranks)
-        return Units(
+    def batch_units(self, count: Any, is_of_all_ranks: bool) -> ItemUnits:
+        ranks_served, copies = (self.ranks, 1) if is_of_all_ranks else (1, self.ranks)
+        return ItemUnits(
             lambda batch: count(batch) * copies / self.oversize,
-            self.batches_together * served or 1,
+            self.batches_together * ranks_served or 1,
         )
 
 
 @dataclass(frozen=True)
 class _Constant:
-    """Unlike a lambda, it can be sent to a worker that is spawned."""
+    """A constant function. Unlike a lambda, it can be sent to a spawned worker."""
 
     samples: float
 
@@ -47,57 +52,58 @@ class _Constant:
         return self.samples
 
 
-def share_of(loader: Any, dealer: Dealer, reading: Reading) -> Any:
-    """A loader of the same length. The script's own is not changed."""
+def shard_loader(loader: Any, assignment: ShardAssignment, usage: LoaderUsage) -> Any:
+    """Returns a sharded loader of the same length. ``loader`` is not changed."""
     if type(loader).__iter__ is not DataLoader.__iter__:
-        units = reading.of_batches(count_samples, reading.is_dispatched)
-        return StreamShare(loader, dealer, units)
-    own = copy.copy(loader)
+        units = usage.batch_units(count_samples, usage.is_dispatched)
+        return ShardedStream(loader, assignment, units)
+    sharded = copy.copy(loader)
     # A DataLoader refuses assignments, and a subclass cannot be constructed anew.
-    fields = vars(own)
+    fields = vars(sharded)
     if isinstance(loader.dataset, IterableDataset):
-        units = reading.of_records(loader.batch_size or 1, reading.is_dispatched)
-        fields["dataset"] = StreamShare(loader.dataset, dealer, units)
+        units = usage.record_units(loader.batch_size or 1, usage.is_dispatched)
+        fields["dataset"] = ShardedStream(loader.dataset, assignment, units)
     elif loader.batch_sampler is None and not isinstance(loader.sampler, BatchSampler):
-        units = reading.of_records(1, reading.is_dispatched)
-        fields["sampler"] = SamplerShare(loader.sampler, dealer, units)
+        units = usage.record_units(1, usage.is_dispatched)
+        fields["sampler"] = ShardedSampler(loader.sampler, assignment, units)
     else:
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        fields[name] = _share_of_batches(
-            fields[name], dealer, reading, reading.is_dispatched
+        fields[name] = _shard_batch_sampler(
+            fields[name], assignment, usage, usage.is_dispatched
         )
-    return own
+    return sharded
 
 
-def _share_of_batches(
-    sampler: Any, dealer: Dealer, reading: Reading, is_of_all_ranks: bool
+def _shard_batch_sampler(
+    sampler: Any, assignment: ShardAssignment, usage: LoaderUsage, is_of_all_ranks: bool
 ) -> Any:
-    own = copy.copy(sampler)
+    """Shards a batch sampler, inside accelerate's sharding by rank if it has that."""
+    sharded = copy.copy(sampler)
     if type(sampler).__name__ == "BatchSamplerShard":
         is_shared = sampler.num_processes > 1 and not sampler.split_batches
-        reading = (
-            dataclasses.replace(reading, ranks=1) if sampler.split_batches else reading
-        )
-        own.batch_sampler = _share_of_batches(
-            sampler.batch_sampler, dealer, reading, is_shared
+        usage = dataclasses.replace(usage, ranks=1) if sampler.split_batches else usage
+        sharded.batch_sampler = _shard_batch_sampler(
+            sampler.batch_sampler, assignment, usage, is_shared
         )
     elif type(sampler).__iter__ is BatchSampler.__iter__:
-        units = reading.of_records(sampler.batch_size, is_of_all_ranks)
-        own.sampler = SamplerShare(sampler.sampler, dealer, units)
+        units = usage.record_units(sampler.batch_size, is_of_all_ranks)
+        sharded.sampler = ShardedSampler(sampler.sampler, assignment, units)
     else:
-        return SamplerShare(sampler, dealer, reading.of_batches(len, is_of_all_ranks))
-    return own
+        return ShardedSampler(
+            sampler, assignment, usage.batch_units(len, is_of_all_ranks)
+        )
+    return sharded
 
 
 def count_samples(batch: Any) -> int:
-    """The first dimension of the batch's first tensor, or else its number of items."""
-    rows = _rows(batch)
+    """Returns the first dimension of the batch's first tensor, or else its length."""
+    rows = _first_dimension(batch)
     if rows is None and isinstance(batch, Mapping) and batch:
         return count_samples(next(iter(batch.values())))
     return rows or (len(batch) if isinstance(batch, list) else 0) or 1
 
 
-def _rows(batch: Any) -> int | None:
+def _first_dimension(batch: Any) -> int | None:
     if shape := getattr(batch, "shape", None):
         return int(shape[0])
     if dataclasses.is_dataclass(batch):
@@ -105,4 +111,4 @@ def _rows(batch: Any) -> int | None:
     elif isinstance(batch, Mapping):
         batch = list(batch.values())
     parts = batch if isinstance(batch, list | tuple) else ()
-    return next((rows for rows in map(_rows, parts) if rows), None)
+    return next((rows for rows in map(_first_dimension, parts) if rows), None)

@@ -1,4 +1,4 @@
-"""A trainer's membership of a run, whichever library the trainer is of."""
+"""Connects a trainer of any library to a run, through a ``zwerm.Optimizer``."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -7,20 +7,23 @@ from typing import Any
 import torch
 
 from zwerm._attach import seeds
-from zwerm._attach.shares import Dealer
+from zwerm._attach.sharding import ShardAssignment
 from zwerm.errors import Error
 from zwerm.optimizer import Optimizer
 
-_UNCHECKED_STEPS, _STALLED_STEPS = 100, 200
-"""A step without finite gradients does not count, so a trainer that has no others would
-never end. After the first number of steps that got nowhere, the gradients are looked
-at, and at the second the training fails."""
+_UNCHECKED_STEPS = 100
+_STALLED_STEPS = 200
+"""A step without finite gradients does not count, so a trainer that has only such steps
+would never end. After ``_UNCHECKED_STEPS`` without progress the gradients are
+inspected, and after ``_STALLED_STEPS`` the training fails."""
 
 
 @dataclass
 class Offset:
-    """Training that the optimizer has not counted: that of a checkpoint from before the
-    run, and the steps that a joiner in ``gossip`` has missed."""
+    """Steps and samples that the optimizer has not counted.
+
+    They come from a checkpoint older than the run, or were missed by a gossip joiner.
+    """
 
     steps: int = 0
     samples: int = 0
@@ -29,15 +32,20 @@ class Offset:
         return asdict(self)
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        self.steps, self.samples = state["steps"], state["samples"]
+        self.steps = state["steps"]
+        self.samples = state["samples"]
 
 
-class Member:
+class TrainerMember:
+    """A trainer's membership of a run. The optimizer is made at ``join``."""
+
     def __init__(self, options: dict[str, Any], distinct_data: bool) -> None:
         self.options = options
         self.inners: list[torch.optim.Optimizer] = []
         """The trainer's optimizers."""
-        self.dealer = Dealer(torch.initial_seed()) if distinct_data else None
+        self.assignment = (
+            ShardAssignment(torch.initial_seed()) if distinct_data else None
+        )
         self.is_closed = False
         self._optimizer: Optimizer | None = None
         self._callbacks: list[Callable[..., object]] = []
@@ -46,9 +54,10 @@ class Member:
         self._schedulers: list[Any] = []
         self._seed = 0
         self._ranks = 1
-        self._last_round = self._steps_at_last_round = 0
+        self._last_round = 0
+        self._steps_at_last_round = 0
         self._last_step = 0.0
-        self._stalled = 0
+        self._stalled_steps = 0
 
     @property
     def has_joined(self) -> bool:
@@ -61,7 +70,7 @@ class Member:
 
     @property
     def position(self) -> int:
-        """The run's place in the trainer's schedule, in steps."""
+        """The run's position in the trainer's schedule, in steps."""
         return self._offset.steps + self.optimizer.steps if self.has_joined else 0
 
     @property
@@ -82,6 +91,7 @@ class Member:
             self._callbacks.append(callback)
 
     def resume_from(self, checkpoint: dict[str, Any]) -> None:
+        """Loads an optimizer checkpoint now, or when the member joins."""
         if self.has_joined:
             self.optimizer.load_state_dict(checkpoint)
         else:
@@ -96,33 +106,37 @@ class Member:
         resumed: Offset,
         last_step: float,
     ) -> None:
-        """The trainer has loaded its checkpoint, if any, and ``resumed`` is its count.
+        """Makes the optimizer, and so joins the run.
 
-        ``schedulers`` are stepped from now on with the run's steps, to ``last_step``.
+        The trainer has loaded its checkpoint, if any, and ``resumed`` is that one's
+        count. From now on ``schedulers`` are stepped with the run's steps, up to
+        ``last_step``.
         """
         checkpoint, self._checkpoint = self._checkpoint, None
         self._offset = resumed if checkpoint is None else Offset()
         self._last_step = last_step
-        self._schedulers, self._ranks = schedulers, ranks
+        self._schedulers = schedulers
+        self._ranks = ranks
         extra_state = dict(self.options.get("extra_state") or {})
         extra_state["zwerm.attach"] = self._offset
-        of_trainer: dict[str, Any] = {
+        trainer_options: dict[str, Any] = {
             "model": model,
             "scheduler": schedulers or None,
             "max_grad_norm": max_grad_norm,
             "process_group": torch.distributed.group.WORLD if ranks > 1 else None,
             "extra_state": extra_state,
         }
-        optimizer = Optimizer(self.inners, **(self.options | of_trainer))
+        optimizer = Optimizer(self.inners, **(self.options | trainer_options))
         self._optimizer = optimizer
         if checkpoint is not None:
             optimizer.load_state_dict(checkpoint)
-        self._last_round, self._steps_at_last_round = optimizer.round, optimizer.steps
+        self._last_round = optimizer.round
+        self._steps_at_last_round = optimizer.steps
         self._seed = seeds.of_member(optimizer, ranks)
         self.reseed()
-        if self.dealer:
-            self.dealer.begin(self._seed, self._samples())
-        for callback in (self._note_round, *self._callbacks):
+        if self.assignment:
+            self.assignment.begin(self._seed, self._total_samples())
+        for callback in (self._after_round, *self._callbacks):
             optimizer.on_round(callback)
 
     def reseed(self) -> None:
@@ -132,26 +146,27 @@ class Member:
     def step(
         self, samples: int, loss: Any = None, closure: Callable[[], Any] | None = None
     ) -> Any:
-        """``samples`` is 0 after an overflow, which must not hold up a round."""
+        """Steps the optimizer. After an overflow, ``samples`` is 0."""
         if self.is_closed:
             return None
         before = self.position
         if not samples:
             self.optimizer.zero_grad()
         self._check_progress(samples)
-        if self.dealer:
-            self.dealer.count(samples * self._ranks)
+        if self.assignment:
+            self.assignment.advance(samples * self._ranks)
         result = self.optimizer.step(closure, samples=samples, loss=loss)
-        self._stalled = self._stalled + 1 if self.position == before else 0
+        self._stalled_steps = self._stalled_steps + 1 if self.position == before else 0
         return result
 
-    def close(self, **how: Any) -> None:
-        was_open, self.is_closed = not self.is_closed, True
+    def close(self, **options: Any) -> None:
+        was_open = not self.is_closed
+        self.is_closed = True
         if was_open and self.has_joined:
-            self.optimizer.close(**how)
+            self.optimizer.close(**options)
 
     def leave(self, error: BaseException | None) -> None:
-        """As the end of a ``with optimizer:`` block does."""
+        """Leaves the run, as the end of a ``with optimizer:`` block does."""
         self.is_closed = True
         if self.has_joined:
             kind = None if error is None else type(error)
@@ -161,35 +176,39 @@ class Member:
         groups = (group for inner in self.inners for group in inner.param_groups)
         return [parameter for group in groups for parameter in group["params"]]
 
-    def _samples(self) -> float:
+    def _total_samples(self) -> float:
         return self._offset.samples + self.optimizer.total_samples
 
-    def _note_round(self) -> None:
+    def _after_round(self) -> None:
         optimizer = self.optimizer
         if optimizer.mode == "gossip":
             self._skip_missed_rounds()
-        elif self.dealer:
-            self.dealer.seat(optimizer.name, optimizer.members, self._samples())
+        elif self.assignment:
+            self.assignment.assign_slot(
+                optimizer.name, optimizer.members, self._total_samples()
+            )
 
     def _skip_missed_rounds(self) -> None:
-        """Gossip tells a joiner the run's round, and nothing of its steps."""
+        """Advances a gossip joiner's schedule by the rounds that it missed."""
         optimizer = self.optimizer
         period = optimizer.steps - self._steps_at_last_round
         estimate = period * (optimizer.round - self._last_round - 1)
         missed = int(max(0, min(estimate, self._last_step - self.position)))
-        self._last_round, self._steps_at_last_round = optimizer.round, optimizer.steps
+        self._last_round = optimizer.round
+        self._steps_at_last_round = optimizer.steps
         self._offset.steps += missed
         for scheduler in self._schedulers:
             for _ in range(missed):
                 scheduler.step()
 
     def _check_progress(self, samples: int) -> None:
-        if self._stalled < _UNCHECKED_STEPS:
+        """Raises if the gradients have not been finite for too many steps."""
+        if self._stalled_steps < _UNCHECKED_STEPS:
             return
         gradients = (p.grad for p in self.parameters() if p.grad is not None)
         if samples and all(gradient.sum().isfinite() for gradient in gradients):
-            self._stalled = 0
-        elif self._stalled >= _STALLED_STEPS:
+            self._stalled_steps = 0
+        elif self._stalled_steps >= _STALLED_STEPS:
             raise Error(
                 f"{self.optimizer.name} has had no finite gradients for "
                 f"{_STALLED_STEPS - _UNCHECKED_STEPS} steps in a row",

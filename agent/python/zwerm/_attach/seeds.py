@@ -1,4 +1,4 @@
-"""Random numbers that differ between members who run the same command."""
+"""Derives random seeds that differ between members who run the same command."""
 
 import hashlib
 import random
@@ -11,12 +11,12 @@ from zwerm.optimizer import Optimizer
 
 
 def mix(*parts: object) -> int:
-    """A seed of 32 bits, which is what numpy and torch's CPU generator use."""
+    """Hashes ``parts`` to a 32-bit seed, the size that numpy and torch's CPU use."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4], "big")
 
 
 def of_member(optimizer: Optimizer, ranks: int) -> int:
-    """The same on all ranks. After a restart in a later round it is another."""
+    """Returns the member's seed: the same on its ranks, and new after a restart."""
     if optimizer.mode != "gossip":
         return mix(optimizer.name, optimizer.round)
     # Here a joiner does not know the run's round until it has had one.
@@ -27,8 +27,11 @@ def of_member(optimizer: Optimizer, ranks: int) -> int:
 
 
 def mix_into_generators(seed: int) -> None:
-    """The script's own seed still counts, and ranks that it seeded alike stay alike."""
-    own = mix(seed, torch.initial_seed())
-    random.seed(own)
-    np.random.seed(own)
-    torch.manual_seed(own)
+    """Reseeds Python, numpy and torch from ``seed`` and the script's own seed.
+
+    Ranks that the script has seeded alike stay alike.
+    """
+    mixed_seed = mix(seed, torch.initial_seed())
+    random.seed(mixed_seed)
+    np.random.seed(mixed_seed)
+    torch.manual_seed(mixed_seed)

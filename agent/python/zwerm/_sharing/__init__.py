@@ -1,1 +1,1 @@
-"""What ``Sharing`` and the optimizer's gossip mode are made of."""
+"""The internals of ``Sharing`` and of the optimizer's gossip mode."""

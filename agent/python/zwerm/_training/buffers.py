@@ -1,9 +1,9 @@
-"""The model's persistent buffers, such as batch norm's statistics, as the run's.
+"""Synchronizes the model's persistent buffers, such as batch norm's statistics.
 
 What a round exchanges is fixed before any buffer has changed. So small buffers are
-exchanged, and large ones, such as masks, are taken to be constant and are checked.
+exchanged, and large ones, such as masks, are assumed to be constant and are checked.
 
-All ranks call every method, and the first rank's buffers are the member's.
+All ranks call every method. The leader's buffers count as the member's.
 """
 
 from abc import ABC, abstractmethod
@@ -13,22 +13,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zwerm._training import cores
+from zwerm._training import cpu_parallel
 from zwerm._training.digest import digest
+from zwerm._training.dtypes import accumulation_dtype
 from zwerm._training.model import Model
-from zwerm._training.ranks import Ranks, whole
-from zwerm._training.trays import wide
+from zwerm._training.ranks import Ranks, unsharded
 from zwerm.errors import InvalidArgument
 
-_SMALL = 1 << 15
-"""Values."""
+_MAX_SMALL_ELEMENTS = 1 << 15
 
 
 class ModelBuffers(ABC):
-    """``changing`` names the large buffers that are exchanged too."""
+    """Base class. ``changing`` names large buffers that must be exchanged too."""
 
     def __init__(self, model: Model, ranks: Ranks, changing: Collection[str]) -> None:
-        self._slots, self._ranks = model.buffers, ranks
+        self._slots = model.buffers
+        self._ranks = ranks
         if unknown := sorted(set(changing) - self._slots.keys()):
             raise InvalidArgument(
                 f"changing_buffers has {unknown[0]!r}, and the model has no such "
@@ -38,34 +38,37 @@ class ModelBuffers(ABC):
         self._exchanged = [
             name
             for name, shape in self.shapes.items()
-            if (shape.numel() <= _SMALL or name in changing)
+            if (shape.numel() <= _MAX_SMALL_ELEMENTS or name in changing)
             and shape.numel()
             and self._can_exchange(self._slots[name].get())
         ]
-        self.trays: list[Tensor] = []
+        self.staging: list[Tensor] = []
 
     def exchanged(self) -> dict[str, Tensor]:
-        return self._own(self._exchanged)
+        """Returns the buffers that each round exchanges, by name."""
+        return self._current(self._exchanged)
 
     @abstractmethod
     def shared(self) -> dict[str, Tensor]:
-        """The values that all members hold alike."""
+        """Returns the values that are the same on all members."""
 
     @abstractmethod
-    def fill(self) -> None: ...
+    def stage(self) -> None:
+        """Writes this member's contribution to the staging buffers."""
 
     @abstractmethod
-    def apply(self, means: list[Tensor]) -> None: ...
+    def apply(self, means: list[Tensor]) -> None:
+        """Updates the model's buffers from the result of a round."""
 
     @abstractmethod
     def discard(self) -> None:
-        """Goes back to the shared values."""
+        """Resets the model's buffers to the shared values."""
 
     @abstractmethod
     def rebase(self) -> None:
-        """Takes the constant buffers as they are now."""
+        """Accepts the current values of the constant buffers as the expected ones."""
 
-    def save(self, own: bool) -> dict[str, Any]:
+    def save(self, with_local: bool) -> dict[str, Any]:
         return {"buffers": self.shared()}
 
     def restore(self, saved: dict[str, Any]) -> None:
@@ -74,7 +77,8 @@ class ModelBuffers(ABC):
     def _can_exchange(self, buffer: Tensor) -> bool:
         return not buffer.is_complex()
 
-    def _own(self, names: Collection[str]) -> dict[str, Tensor]:
+    def _current(self, names: Collection[str]) -> dict[str, Tensor]:
+        """Looks up the model's buffers, and raises if one has changed its shape."""
         buffers = {name: self._slots[name].get() for name in names}
         for name, buffer in buffers.items():
             if buffer is None or buffer.shape != self.shapes[name]:
@@ -86,27 +90,27 @@ class ModelBuffers(ABC):
                 )
         return buffers
 
-    def _read(self) -> list[Tensor]:
-        """Copies of the exchanged buffers, in main memory, on the first rank."""
-        values = [whole(buffer) for buffer in self.exchanged().values()]
-        if not self._ranks.speaks:
+    def _host_copies(self) -> list[Tensor]:
+        """Returns host copies of the exchanged buffers, or none on other ranks."""
+        values = [unsharded(buffer) for buffer in self.exchanged().values()]
+        if not self._ranks.is_leader:
             return []
         copies = [torch.empty(v.shape, dtype=v.dtype, device="cpu") for v in values]
-        cores.copy_all(zip(copies, values, strict=True))
+        cpu_parallel.copy_all(zip(copies, values, strict=True))
         return copies
 
     def _write(self, names: Collection[str], values: list[Tensor]) -> None:
-        self._ranks.write(list(self._own(names).values()), values)
+        self._ranks.write(list(self._current(names).values()), values)
 
-    def _keep_valid(self, name: str, value: Tensor) -> Tensor:
-        """A codec's rounding could make a small variance negative."""
+    def _clamp_variance(self, name: str, value: Tensor) -> Tensor:
+        """Keeps a variance from going negative through a codec's rounding."""
         return value.clamp_(min=0) if self._slots[name].key == "running_var" else value
 
 
 class AveragedBuffers(ModelBuffers):
-    """A round adds the mean change to the last shared values, which are the anchors.
+    """Averages each buffer's change since its last shared value, the anchor.
 
-    For integers it is rounded. A value that no member has changed keeps its bits.
+    Integer buffers get the rounded mean. A value that no member changed keeps its bits.
     """
 
     def __init__(self, model: Model, ranks: Ranks, changing: Collection[str]) -> None:
@@ -114,35 +118,37 @@ class AveragedBuffers(ModelBuffers):
         exchanged = set(self._exchanged)
         self._constant = [name for name in self.shapes if name not in exchanged]
         self._anchors = [
-            value.to(wide(value)) if value.is_floating_point() else value
-            for value in self._read()
+            value.to(accumulation_dtype(value)) if value.is_floating_point() else value
+            for value in self._host_copies()
         ]
         self.rebase()
 
     def shared(self) -> dict[str, Tensor]:
         anchors = zip(self._exchanged, self._anchors, strict=False)
-        return dict(anchors) | self._own(self._constant)
+        return dict(anchors) | self._current(self._constant)
 
     def rebase(self) -> None:
         self._digests = list(self._digest_constants())
 
-    def fill(self) -> None:
+    def stage(self) -> None:
         self._check_constants()
-        columns = zip(self.trays, self._read(), self._anchors, strict=True)
-        for tray, own, anchor in columns:
-            base = anchor.to(own.dtype)
-            if own.is_floating_point():
-                torch.sub(own.to(tray), _finite(base.to(tray)), out=tray)
+        columns = zip(self.staging, self._host_copies(), self._anchors, strict=True)
+        for staged, current, anchor in columns:
+            base = anchor.to(current.dtype)
+            if current.is_floating_point():
+                torch.sub(
+                    current.to(staged), _zero_non_finite(base.to(staged)), out=staged
+                )
                 # A value that is not finite is left out, and replaced after the round.
-                tray.nan_to_num_(0, 0, 0)
+                staged.nan_to_num_(0, 0, 0)
             else:
-                tray.copy_(own.long() - base.long())
+                staged.copy_(current.long() - base.long())
 
     def apply(self, means: list[Tensor]) -> None:
         columns = zip(self._exchanged, self._anchors, means, strict=False)
         for name, anchor, mean in columns:
             if anchor.is_floating_point():
-                new = self._keep_valid(name, _finite(anchor).add_(mean))
+                new = self._clamp_variance(name, _zero_non_finite(anchor).add_(mean))
                 anchor.copy_(torch.where(mean == 0, anchor, new))
             else:
                 anchor.copy_(anchor.long() + mean.round().long())
@@ -151,9 +157,9 @@ class AveragedBuffers(ModelBuffers):
     def discard(self) -> None:
         self._write(self._exchanged, self._anchors)
 
-    def save(self, own: bool) -> dict[str, Any]:
-        saved = super().save(own)
-        return {**saved, "own_buffers": self.exchanged()} if own else saved
+    def save(self, with_local: bool) -> dict[str, Any]:
+        saved = super().save(with_local)
+        return {**saved, "own_buffers": self.exchanged()} if with_local else saved
 
     def restore(self, saved: dict[str, Any]) -> None:
         for name, anchor in zip(self._exchanged, self._anchors, strict=False):
@@ -162,16 +168,17 @@ class AveragedBuffers(ModelBuffers):
         self.rebase()
 
     def _digest_constants(self) -> Iterator[int]:
-        return (digest([whole(b)]) for b in self._own(self._constant).values())
+        return (digest([unsharded(b)]) for b in self._current(self._constant).values())
 
     def _check_constants(self) -> None:
+        """Raises if a buffer that is not exchanged has changed."""
         if not self._constant:
             return
         columns = zip(
             self._constant, self._digests, self._digest_constants(), strict=True
         )
         changed = [name for name, before, now in columns if before != now]
-        if names := self._ranks.ask(lambda: changed):
+        if names := self._ranks.from_leader(lambda: changed):
             raise InvalidArgument(
                 f"the buffer {names[0]} has changed, and one so large is exchanged "
                 "only on request",
@@ -180,21 +187,24 @@ class AveragedBuffers(ModelBuffers):
 
 
 class MixedBuffers(ModelBuffers):
-    """Gossip mixes floating-point buffers as it does the parameters."""
+    """Mixes floating-point buffers with the neighbours', as gossip does parameters."""
 
     def shared(self) -> dict[str, Tensor]:
-        return self._own(self.shapes)
+        return self._current(self.shapes)
 
-    def fill(self) -> None:
-        for tray, own in zip(self.trays, self._read(), strict=True):
-            tray.copy_(own).nan_to_num_(0, 0, 0)
+    def stage(self) -> None:
+        for staged, current in zip(self.staging, self._host_copies(), strict=True):
+            staged.copy_(current).nan_to_num_(0, 0, 0)
 
     def apply(self, means: list[Tensor]) -> None:
         if not self._exchanged:
             return
-        if self._ranks.ask(lambda: bool(means)):
-            columns = zip(self._exchanged, self._read(), means, strict=False)
-            values = [self._keep_valid(name, own + flow) for name, own, flow in columns]
+        if self._ranks.from_leader(lambda: bool(means)):
+            columns = zip(self._exchanged, self._host_copies(), means, strict=False)
+            values = [
+                self._clamp_variance(name, current + flow)
+                for name, current, flow in columns
+            ]
             self._write(self._exchanged, values)
 
     def discard(self) -> None:
@@ -207,6 +217,6 @@ class MixedBuffers(ModelBuffers):
         return super()._can_exchange(buffer) and buffer.is_floating_point()
 
 
-def _finite(values: Tensor) -> Tensor:
-    """A mask may hold infinities, and a running minimum may start as one."""
+def _zero_non_finite(values: Tensor) -> Tensor:
+    """Zeroes infinities, which a mask or a running minimum may hold, and NaN."""
     return values.nan_to_num(0, 0, 0)

@@ -1,4 +1,7 @@
-"""Taking on the run's leading state. All ranks call every method."""
+"""Brings a member that is new, behind or drifted to the run's newest state.
+
+All ranks call every method.
+"""
 
 import time
 import warnings
@@ -12,22 +15,23 @@ from torch.optim import Optimizer
 
 from zwerm._interrupts import interrupts_deferred
 from zwerm._training import history
-from zwerm._training.checkpoints import Kind
-from zwerm._training.exchange import PATIENCE
-from zwerm._training.follower import Follower, Load
+from zwerm._training.checkpoints import CheckpointKind
+from zwerm._training.leader import Leader
+from zwerm._training.outage import NO_PROGRESS_LIMIT
 from zwerm._training.participant import Participant
 from zwerm._training.rounds import Round
-from zwerm._training.speaker import Speaker
+from zwerm._training.state_fetch import FetchedState, StateFetch
 from zwerm.errors import InvalidArgument, Timeout
 
-_DRIFTS, _WITHIN_ROUNDS = 3, 20
+_MAX_DRIFTS = 3
+_WITHIN_ROUNDS = 20
 """A member that drifts this often rounds differently from the others. Its gradients are
-sound, so from then on it keeps them, and only its parameters are reloaded."""
-_PAUSE = 0.05
+still good, so from then on it keeps them, and reloads only its parameters."""
+_RETRY_PAUSE = 0.05
 
 
 class Loaded(Enum):
-    """What catching up has taken from a peer."""
+    """What a catch-up has loaded from a peer."""
 
     NOTHING = auto()
     PARAMETERS = auto()
@@ -35,97 +39,115 @@ class Loaded(Enum):
 
 
 class CatchingUp:
+    """Fetches a peer's snapshot, and installs it in the member's replica."""
+
     def __init__(self, member: Participant, inner: Optimizer) -> None:
-        self._member, self._inner = member, inner
-        self._drifts: deque[int] = deque(maxlen=_DRIFTS)
+        self._member = member
+        self._inner = inner
+        self._drifts: deque[int] = deque(maxlen=_MAX_DRIFTS)
         self.always_drifts = False
         self.refused_since: float | None = None
-        """Since then the matchmaker has sent it away, and it has found no donor."""
+        """Since when the matchmaker has refused the member, with no donor in reach."""
 
     def await_donor(self) -> None:
-        """The matchmaker knows of a better state than this agent can find yet."""
+        """Pauses before another try at finding a donor, or raises after the timeout.
+
+        The matchmaker can know of a newer state before this agent finds its holder.
+        """
         member = self._member
-        now, timeout = time.monotonic(), member.timeout
+        now = time.monotonic()
+        timeout = member.timeout
         since = self.refused_since = self.refused_since or now
-        if now - since > (PATIENCE if timeout is None else timeout):
+        if now - since > (NO_PROGRESS_LIMIT if timeout is None else timeout):
             self.refused_since = None
             raise Timeout(
                 f"{member.name} must catch up, and reaches no member that is ahead",
                 "`zwerm why` says which links are cut",
             )
-        time.sleep(_PAUSE)
+        time.sleep(_RETRY_PAUSE)
 
     def load(
         self, is_start: bool, replays: bool = True, may_repair: bool = False
     ) -> Loaded:
+        """Fetches the run's newest state, and installs it if a peer was ahead.
+
+        ``is_start`` means that the member has not stepped yet. With ``replays``, the
+        others keep training meanwhile, and their rounds are replayed. With
+        ``may_repair``, only the parameters are loaded if nothing else differs.
+        """
         member = self._member
-        followers: list[Follower] = []
-        member.tell(
-            lambda speaker: followers.append(
-                Follower(speaker.link, member.timeout, replays)
+        # Only the leader has a fetch. On the other ranks the list stays empty.
+        fetches: list[StateFetch] = []
+        member.on_leader(
+            lambda leader: fetches.append(
+                StateFetch(leader.session, member.timeout, replays)
             )
         )
         try:
-            while not member.ranks.ask(lambda: followers[0].pursue()):
-                pass
-            load = followers[0].load if followers else None
-            has_state, rounds = member.ranks.ask(
+            is_complete = False
+            while not is_complete:
+                is_complete = member.ranks.from_leader(lambda: fetches[0].poll())
+            fetched = fetches[0].fetched if fetches else None
+            has_state, rounds = member.ranks.from_leader(
                 lambda: (
-                    followers[0].load.state is not None,
-                    [kept for kept, _ in followers[0].load.rounds],
+                    fetches[0].fetched.state is not None,
+                    [committed for committed, _ in fetches[0].fetched.rounds],
                 )
             )
-            loaded = self._take_on(load, rounds, may_repair) if has_state else None
+            loaded = self._install(fetched, rounds, may_repair) if has_state else None
             if loaded is None:
-                member.tell(_stop_following)
+                member.on_leader(_stop_following)
             elif rounds:
-                member.declare()
+                member.declare_state()
                 if is_start:
-                    member.offer(is_start)
-            elif load and load.fd is not None:
+                    member.offer_snapshot(is_start)
+            elif fetched and fetched.fd is not None:
                 # A script may change the parameters between steps, as a clamp does, so
                 # they need not be as they were when the donors took their digest.
-                declared = load.state["zwerm"]["declared"]
-                member.speaker.link.declare(member.lineage(declared))
+                declared = fetched.state["zwerm"]["declared"]
+                member.leader.session.declare(member.lineage(declared))
                 if is_start:
-                    member.speaker.offer_file(load.fd, is_start)
+                    member.leader.offer_file(fetched.fd, is_start)
             return loaded or Loaded.NOTHING
         except BaseException:
-            member.tell(_stop_following)
+            member.on_leader(_stop_following)
             raise
         finally:
-            for follower in followers:
-                follower.close()
+            for fetch in fetches:
+                fetch.close()
 
-    def _take_on(
-        self, load: Load | None, rounds: list[Round], may_repair: bool
+    def _install(
+        self, fetched: FetchedState | None, rounds: list[Round], may_repair: bool
     ) -> Loaded:
-        """Only the first rank has the ``load``."""
+        """Restores the snapshot and replays ``rounds``. ``fetched`` is the leader's."""
         member = self._member
-        state = load and load.state
+        state = fetched and fetched.state
         with interrupts_deferred():
             if may_repair and member.replica.repair(state):
                 return Loaded.PARAMETERS
-        member.ask(lambda speaker: self._check_fits(state, speaker))
+        member.from_leader(lambda leader: self._check_fits(state, leader))
         self._set_aside_if_lost()
         with interrupts_deferred():
             member.replica.restore(state)
             for committed in rounds:
-                means: list[Tensor] = load.rounds.pop(0)[1] if load else []
+                means: list[Tensor] = fetched.rounds.pop(0)[1] if fetched else []
                 member.replica.apply(committed, means)
             self._inner.zero_grad()
-            member.tell(lambda speaker: speaker.pace.rejoin(member.replica.round))
+            member.on_leader(
+                lambda leader: leader.timer.reset_after_catch_up(member.replica.round)
+            )
             member.is_from_script = False
-        is_kept = state and "frozen_weights" in state["zwerm"]
-        resumes_unasked = member.terms["resumes"] == "unfinished"
-        if is_kept and resumes_unasked and not member.has_stepped:
+        is_agent_checkpoint = state and "frozen_weights" in state["zwerm"]
+        resumes_unasked = member.fixed_fields["resumes"] == "unfinished"
+        if is_agent_checkpoint and resumes_unasked and not member.has_stepped:
             history.warn_resumed(member.run, member.replica.round)
         return Loaded.STATE
 
-    def _check_fits(self, state: Any, speaker: Speaker) -> None:
+    def _check_fits(self, state: Any, leader: Leader) -> None:
+        """Raises if the state is of another model, or would not fit in memory."""
         member = self._member
         try:
-            member.replica.check_room(state, speaker.link.trays)
+            member.replica.check_memory(state, leader.session.staging)
         except InvalidArgument as error:
             if "frozen_weights" not in state["zwerm"]:
                 raise
@@ -135,25 +157,26 @@ class CatchingUp:
             ) from None
 
     def _set_aside_if_lost(self) -> None:
-        """Before another state takes its place."""
+        """Checkpoints the current state if it has rounds that the run's state lacks."""
         member = self._member
         replica = member.replica
         if not replica.round:
             return
-        news = member.ask(lambda speaker: speaker.look())
+        run_status = member.from_leader(lambda leader: leader.await_status())
         if member.is_from_script:
-            history.check_belongs(member.run, replica.position, news)
-        if history.would_be_lost(news):
-            member.checkpoint(Kind.SET_ASIDE)
+            history.check_belongs(member.run, replica.position, run_status)
+        if run_status.has_unshared_rounds:
+            member.checkpoint(CheckpointKind.SET_ASIDE)
             number = replica.round
-            member.tell(
+            member.on_leader(
                 lambda _: history.warn_set_aside(member.run, member.name, number)
             )
 
-    def note_drift(self) -> None:
+    def record_drift(self) -> None:
+        """Counts a drift, and switches to repairs if drifts are frequent."""
         self._drifts.append(self._member.replica.round)
-        is_often = self._drifts[-1] - self._drifts[0] <= _WITHIN_ROUNDS
-        if len(self._drifts) == _DRIFTS and is_often and not self.always_drifts:
+        is_frequent = self._drifts[-1] - self._drifts[0] <= _WITHIN_ROUNDS
+        if len(self._drifts) == _MAX_DRIFTS and is_frequent and not self.always_drifts:
             self.always_drifts = True
             warnings.warn(
                 f"the parameters of {self._member.name} keep drifting from the "
@@ -164,5 +187,5 @@ class CatchingUp:
             )
 
 
-def _stop_following(speaker: Speaker) -> None:
-    speaker.link.declare(replace(speaker.link.lineage, follows=False))
+def _stop_following(leader: Leader) -> None:
+    leader.session.declare(replace(leader.session.lineage, follows=False))

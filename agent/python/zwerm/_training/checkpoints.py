@@ -1,4 +1,4 @@
-"""The checkpoints that a member gives its agent to keep. The first rank alone has this.
+"""Decides when a checkpoint is due, and hands it to the agent. Only the leader does.
 
 Training stops only to copy the state into a memory file. The agent writes that to disk,
 and other agents fetch it from there.
@@ -13,93 +13,105 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import Any
 
-from zwerm._connection import Message
 from zwerm._training import export, snapshot
-from zwerm._training.link import Link
 from zwerm._training.options import Checkpointing
 from zwerm._training.replica import Replica
+from zwerm._training.run_status import RunStatus
+from zwerm._training.session import TrainingSession
 from zwerm.errors import AgentUnavailable, Error
 
 
-class Kind(Enum):
+class CheckpointKind(Enum):
+    """Why a checkpoint is written."""
+
     PERIODIC = auto()
     FINAL = auto()
     SET_ASIDE = auto()
-    """Of a state that the run has gone on without."""
+    """A state that the run has continued without."""
 
 
 class Checkpoints:
-    def __init__(self, link: Link, every: Checkpointing, replica: Replica) -> None:
+    """Tracks the checkpoint interval, and writes the checkpoints' memory files."""
+
+    def __init__(
+        self, session: TrainingSession, every: Checkpointing, replica: Replica
+    ) -> None:
         self.every = every
-        self._link, self._replica = link, replica
-        self._last_time, self._last_round = time.monotonic(), 0
-        self._reserve: Future[int | None] | None = None
-        self._size = 0
-        """Of the last snapshot."""
-
-    def restart(self) -> None:
-        """The member has loaded a state, or saved one."""
+        self._session = session
+        self._replica = replica
         self._last_time = time.monotonic()
-        self._last_round = self._link.lineage.round
+        self._last_round = 0
+        self._preallocation: Future[int | None] | None = None
+        self._size = 0
+        """The bytes of the last checkpoint."""
 
-    def is_due(self, news: Message) -> bool:
-        number, every = self._link.lineage.round, self.every
-        if news.get("checkpoint_wanted") and number:
+    def restart_interval(self) -> None:
+        """Starts a new interval, after the member has loaded a state or saved one."""
+        self._last_time = time.monotonic()
+        self._last_round = self._session.lineage.round
+
+    def is_due(self, run_status: RunStatus) -> bool:
+        number = self._session.lineage.round
+        every = self.every
+        if run_status.checkpoint_wanted and number:
             return True
-        # It may have caught up with a run that has gone back.
+        # The member may have caught up with a run that was rolled back.
         self._last_round = min(self._last_round, number)
-        if not news.get("gives_checkpoints") or number <= self._last_round:
+        if not run_status.gives_checkpoints or number <= self._last_round:
             return False
         if every.rounds is not None:
             return number // every.rounds > self._last_round // every.rounds
         if every.seconds is None or time.monotonic() - self._last_time < every.seconds:
             return False
-        return self._has_reserve()
+        return self._is_file_ready()
 
-    def give(self, state: Any, kind: Kind) -> None:
-        """A checkpoint that fails is a finding, and does not end the training."""
-        link = self._link
-        state["zwerm"]["declared"] = link.lineage.digest
-        reserve, self._reserve = self._reserve, None
-        self.restart()
+    def write(self, state: Any, kind: CheckpointKind) -> None:
+        """Hands ``state`` to the agent. A failure is reported, and never raised."""
+        session = self._session
+        state["zwerm"]["declared"] = session.lineage.digest
+        pending, self._preallocation = self._preallocation, None
+        self.restart_interval()
         try:
-            reserved = reserve.result() if reserve else None
-            fd, offset_of = snapshot.write_placed(state, reserved)
+            reserved = pending.result() if pending else None
+            fd, offset_of = snapshot.write_with_offsets(state, reserved)
         except (Error, OSError, MemoryError) as error:
-            return self._fail(error)
+            return self._report_failure(error)
         try:
             self._size = os.fstat(fd).st_size
-            link.tell(
+            session.send(
                 "checkpoint",
                 fds=[fd],
-                position=link.lineage.position,
-                ended=kind is Kind.FINAL,
-                set_aside=kind is Kind.SET_ASIDE,
+                position=session.lineage.position,
+                ended=kind is CheckpointKind.FINAL,
+                set_aside=kind is CheckpointKind.SET_ASIDE,
                 model=export.describe(self._replica.root, state["zwerm"], offset_of),
             )
         except (Error, OSError) as error:
-            self._fail(error)
+            self._report_failure(error)
         finally:
             os.close(fd)
 
     def close(self) -> None:
-        reserve, self._reserve = self._reserve, None
-        if reserve and not reserve.exception() and (fd := reserve.result()):
+        pending, self._preallocation = self._preallocation, None
+        if pending and not pending.exception() and (fd := pending.result()):
             os.close(fd)
 
-    def _has_reserve(self) -> bool:
-        """Most of a large copy's time is the kernel's, finding pages. So a thread has
-        it find them first, while training goes on."""
-        if self._reserve is None and threading.main_thread().is_alive():
+    def _is_file_ready(self) -> bool:
+        """Returns whether the memory file is preallocated, and starts that if needed.
+
+        Page faults take most of a large copy's time. So a thread allocates the pages
+        first, while training continues.
+        """
+        if self._preallocation is None and threading.main_thread().is_alive():
             pool = ThreadPoolExecutor(1, thread_name_prefix="zwerm")
-            self._reserve = pool.submit(
-                snapshot.reserve, self._size or self._replica.size()
+            self._preallocation = pool.submit(
+                snapshot.reserve, self._size or self._replica.estimate_bytes()
             )
             pool.shutdown(wait=False)
-        return self._reserve is None or self._reserve.done()
+        return self._preallocation is None or self._preallocation.done()
 
-    def _fail(self, error: Exception) -> None:
-        text = f"{self._link.member.name} cannot give a checkpoint: {error}"
+    def _report_failure(self, error: Exception) -> None:
+        text = f"{self._session.member.name} cannot give a checkpoint: {error}"
         warnings.warn(text, RuntimeWarning, stacklevel=2)
         with suppress(AgentUnavailable):
-            self._link.tell("checkpoint_failed", text=str(error))
+            self._session.send("checkpoint_failed", text=str(error))

@@ -1,80 +1,102 @@
-"""A member's last rounds, after its script has finished. All ranks make every call.
+"""Runs a member's last rounds, after its script has finished training.
 
-It shares what it has computed, and then takes part at weight 0 until a whole group has
-nothing left to add. That is the end of the run, and the agents keep its model.
+The member shares its remaining work, and then takes part at weight 0 until a whole
+group has nothing left to add. That ends the run, and the agents store the final model.
+All ranks make every call.
 """
 
 import time
 from collections.abc import Callable
 from enum import Enum, auto
+from functools import partial
 
 from zwerm._connection import Message
-from zwerm._training.checkpoints import Kind
-from zwerm._training.exchange import PATIENCE, is_stranded
-from zwerm._training.speaker import Speaker
-from zwerm._training.trainee import Trainee
+from zwerm._training.allreduce_loop import AllReduceLoop
+from zwerm._training.checkpoints import CheckpointKind
+from zwerm._training.exchange import is_stranded
+from zwerm._training.leader import Leader
+from zwerm._training.outage import NO_PROGRESS_LIMIT
+from zwerm._training.run_status import RunStatus
 from zwerm.errors import Error, Timeout
 
-_LOOK_EVERY = 0.05
+_POLL_INTERVAL = 0.05
 _STRANDED_LIMIT = 15.0
-"""After this long, it has its last round without the members that never came."""
+"""After this long, the last round goes ahead without members that never came."""
 
 
 class _Next(Enum):
+    """What a closing member does next."""
+
     SHARE = auto()
+    """Take part in a round, with its remaining work."""
     FOLLOW = auto()
+    """Take part in a round at weight 0."""
     END = auto()
+    """Wait for the final checkpoint, since all members have finished."""
     LEAVE = auto()
 
 
 class Closing:
-    """With ``waits``, it stays until all have finished. ``is_blocked`` says whether the
-    run has a member that cannot step while this one waits."""
+    """The closing procedure of one member.
+
+    With ``waits``, the member stays until all have finished. ``is_blocked`` returns
+    whether the run has a member that cannot step while this one waits.
+    """
 
     def __init__(
-        self, trainee: Trainee, waits: bool, is_blocked: Callable[[], bool]
+        self, loop: AllReduceLoop, waits: bool, is_blocked: Callable[[], bool]
     ) -> None:
-        self._trainee, self._waits, self._is_blocked = trainee, waits, is_blocked
-        self._is_stranded = self._has_followed = self._has_given = False
+        self._loop = loop
+        self._waits = waits
+        self._is_blocked = is_blocked
+        self._is_stranded = False
+        self._has_followed = False
+        self._has_checkpointed = False
 
     def run(self) -> None:
-        """Whatever goes wrong, the member has a model, so that is no error."""
-        trainee = self._trainee
+        """Runs to the end. Errors become warnings, since the member has a model."""
+        loop = self._loop
         try:
-            while (move := trainee.ask(self._choose)) in (_Next.SHARE, _Next.FOLLOW):
-                trainee.last_round(move is _Next.SHARE, self._stop)
-            if move is _Next.END:
-                self._end()
+            choice = loop.from_leader(self._choose_next)
+            while choice in (_Next.SHARE, _Next.FOLLOW):
+                loop.last_round(choice is _Next.SHARE, self._should_stop_waiting)
+                choice = loop.from_leader(self._choose_next)
+            if choice is _Next.END:
+                self._await_final_checkpoint()
         except Error as error:
-            self._trainee.warn(
+            self._loop.warn(
                 f"left before the run's end, with a model of its own: {error}"
             )
 
-    def _choose(self, speaker: Speaker) -> _Next:
-        has_work, link = bool(speaker.pace.samples), speaker.link
-        if not has_work and not (self._trainee.has_stepped and link.lineage.round):
+    def _choose_next(self, leader: Leader) -> _Next:
+        """Decides from the member's work and the run's status what comes next."""
+        has_work = bool(leader.timer.samples)
+        session = leader.session
+        if not has_work and not (self._loop.has_stepped and session.lineage.round):
             return _Next.LEAVE
         if self._is_blocked():
             if has_work:
-                self._trainee.warn(
+                self._loop.warn(
                     "left with unshared work, as its thread has another member"
                 )
             return _Next.LEAVE
         if not has_work or self._is_stranded:
-            self._trainee.declare_closing(speaker)
-        news = speaker.look(fresh=True)
+            self._loop.declare_closing(leader)
+        run_status = leader.await_status(fresh=True)
         if has_work:
             return _Next.SHARE
-        if news["working"] and not self._waits:
+        if run_status.working and not self._waits:
             return _Next.LEAVE
         # A group shows that the others have finished, and are not just out of reach.
-        has_met = self._has_followed and link.was_empty and not news["working"]
-        if (has_met or news["has_ended"]) and news["footing"] == "level":
+        has_met = self._has_followed and session.was_empty and not run_status.working
+        if (has_met or run_status.has_ended) and run_status.is_current:
             return _Next.END
-        self._has_followed, link.was_empty = True, False
+        self._has_followed = True
+        session.was_empty = False
         return _Next.FOLLOW
 
-    def _stop(self, step: Message, news: Message) -> bool:
+    def _should_stop_waiting(self, step: Message, run_status: RunStatus) -> bool:
+        """Returns whether to give up on the round that is waiting for a group."""
         if not self._is_stranded and is_stranded(step):
             self._is_stranded = step["wait"]["seconds"] > _STRANDED_LIMIT
             if self._is_stranded:
@@ -82,37 +104,38 @@ class Closing:
         is_late = step["wait"]["seconds"] > _STRANDED_LIMIT
         if is_late and step["wait"]["kind"] == "quorum" and not self._waits:
             raise Timeout(f"it was waiting for {step['wait']['text']}")
-        is_over = news["has_ended"] or (news["working"] and not self._waits)
+        is_over = run_status.has_ended or (run_status.working and not self._waits)
         return self._is_blocked() or (self._has_followed and bool(is_over))
 
-    def _end(self) -> None:
-        """Returns when the final checkpoint has all its copies, since the machines may
-        be switched off as soon as their scripts end."""
-        trainee = self._trainee
-        until = time.monotonic() + (trainee.timeout or PATIENCE)
-        try:
-            while (gives := trainee.ask(lambda s: self._keep(s, until))) is not None:
-                if gives:
-                    self._has_given = True
-                    trainee.checkpoint(Kind.FINAL)
-        except Error as error:
-            self._trainee.warn(
-                f"left before the run's final checkpoint was kept: {error}"
-            )
+    def _await_final_checkpoint(self) -> None:
+        """Returns when the final checkpoint has all its copies.
 
-    def _keep(self, speaker: Speaker, until: float) -> bool | None:
-        """Whether to give the checkpoint now. ``None`` when the wait is over."""
-        news = speaker.look("end")
-        keeping = news["keeping"]
-        is_kept = keeping["copies"] and not keeping["copies_due"]
-        if is_kept or speaker.checkpoints.every.resumes == "never":
+        The machines may be switched off as soon as their scripts end.
+        """
+        loop = self._loop
+        until = time.monotonic() + (loop.timeout or NO_PROGRESS_LIMIT)
+        poll = partial(self._poll_final_checkpoint, until=until)
+        try:
+            while (must_write := loop.from_leader(poll)) is not None:
+                if must_write:
+                    self._has_checkpointed = True
+                    loop.checkpoint(CheckpointKind.FINAL)
+        except Error as error:
+            self._loop.warn(f"left before the run's final checkpoint was kept: {error}")
+
+    def _poll_final_checkpoint(self, leader: Leader, until: float) -> bool | None:
+        """Returns whether to write the checkpoint now, or ``None`` once it is safe."""
+        run_status = leader.await_status(ends_run=True)
+        progress = run_status.final_checkpoint
+        is_stored = progress["copies"] and not progress["copies_due"]
+        if is_stored or leader.checkpoints.every.resumes == "never":
             return None
-        if not keeping["copies"] and not keeping["is_writing"]:
-            if self._has_given:
-                raise Error(keeping["trouble"] or "its agent has lost it")
-            if news["gives_checkpoints"]:
+        if not progress["copies"] and not progress["is_writing"]:
+            if self._has_checkpointed:
+                raise Error(progress["trouble"] or "its agent has lost it")
+            if run_status.gives_checkpoints:
                 return True
         if time.monotonic() > until:
             raise Timeout("the agents go on writing it", "see `zwerm train list --all`")
-        time.sleep(_LOOK_EVERY)
+        time.sleep(_POLL_INTERVAL)
         return False

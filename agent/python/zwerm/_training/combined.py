@@ -1,4 +1,4 @@
-"""Several optimizers of one model, such as Muon and AdamW, behind the face of one."""
+"""Presents several optimizers of one model, such as Muon and AdamW, as one."""
 
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
@@ -7,31 +7,33 @@ from typing import Any
 import torch
 
 
-class Combined(torch.optim.Optimizer):
-    """Its groups are theirs, in order."""
+class CombinedOptimizer(torch.optim.Optimizer):
+    """An optimizer whose parameter groups are those of ``optimizers``, in order."""
 
     def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
         self.optimizers = optimizers
         self.defaults = {
             key: value
             for key, value in optimizers[0].defaults.items()
-            if all(key in each.defaults for each in optimizers)
+            if all(key in inner.defaults for inner in optimizers)
         }
         self._optimizer_step_pre_hooks = optimizers[0]._optimizer_step_pre_hooks
         self._optimizer_step_post_hooks = optimizers[-1]._optimizer_step_post_hooks
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
-        return [group for each in self.optimizers for group in each.param_groups]
+        return [group for inner in self.optimizers for group in inner.param_groups]
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        for optimizer, own in self._deal(groups):
-            optimizer.param_groups = own
+        for optimizer, own_groups in self._split_groups(groups):
+            optimizer.param_groups = own_groups
 
     @property
     def state(self) -> Any:  # type: ignore[override]
-        return dict(chain.from_iterable(each.state.items() for each in self.optimizers))
+        return dict(
+            chain.from_iterable(inner.state.items() for inner in self.optimizers)
+        )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -45,7 +47,7 @@ class Combined(torch.optim.Optimizer):
             optimizer.zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        """State that belongs to no parameter is kept under its optimizer's class."""
+        """Merges the optimizers' states. Keys of no parameter get the class's name."""
         state: dict[Any, Any] = {}
         groups: list[dict[str, Any]] = []
         for optimizer in self.optimizers:
@@ -58,8 +60,8 @@ class Combined(torch.optim.Optimizer):
         return {"state": state, "param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for optimizer, own in self._deal(state_dict["param_groups"]):
-            numbers, groups = _renumber(own, 0)
+        for optimizer, own_groups in self._split_groups(state_dict["param_groups"]):
+            numbers, groups = _renumber(own_groups, 0)
             state = {}
             for key, value in state_dict["state"].items():
                 if key in numbers:
@@ -71,21 +73,28 @@ class Combined(torch.optim.Optimizer):
     def __repr__(self) -> str:
         return repr(self.optimizers)
 
-    def _deal(
+    def _split_groups(
         self, groups: list[dict[str, Any]]
     ) -> Iterator[tuple[torch.optim.Optimizer, list[dict[str, Any]]]]:
+        """Yields each optimizer with its part of ``groups``."""
         rest = iter(groups)
         for optimizer in self.optimizers:
             yield optimizer, list(islice(rest, len(optimizer.param_groups)))
 
 
 def parts_of(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
-    return optimizer.optimizers if isinstance(optimizer, Combined) else [optimizer]
+    """Returns the optimizers inside a combined one, or else just ``optimizer``."""
+    return (
+        optimizer.optimizers
+        if isinstance(optimizer, CombinedOptimizer)
+        else [optimizer]
+    )
 
 
 def _renumber(
     groups: list[dict[str, Any]], first: int
 ) -> tuple[dict[int, int], list[dict[str, Any]]]:
+    """Numbers the groups' parameters from ``first``. Returns the map and new groups."""
     old = chain.from_iterable(group["params"] for group in groups)
     new = {number: index for index, number in enumerate(old, first)}
     return new, [{**g, "params": [new[n] for n in g["params"]]} for g in groups]

@@ -1,4 +1,4 @@
-"""Finding the model and the schedulers that a script has not named."""
+"""Finds the model and the schedulers, if the script did not pass them, through gc."""
 
 import gc
 from collections.abc import Iterable
@@ -19,16 +19,16 @@ _FROZEN_AT_START = 10_000
 
 
 def find_model(parameters: list[Tensor]) -> dict[str, Module]:
-    """The outermost modules that hold any of the parameters, by their names' prefix."""
+    """Returns the outermost modules that hold any of the parameters, by name prefix."""
     if _is_ambiguous(roots := _roots(parameters)):
         # Modules that the script has let go of stay until they are collected.
         del roots
         gc.collect()
         roots = _roots(parameters)
     if _is_ambiguous(roots):
-        kinds = ", ".join(sorted(type(root).__name__ for root in roots))
+        classes = ", ".join(sorted(type(root).__name__ for root in roots))
         raise InvalidArgument(
-            f"several modules hold the optimizer's parameters ({kinds}), so their "
+            f"several modules hold the optimizer's parameters ({classes}), so their "
             "names are ambiguous",
             "add model=model to zwerm.Optimizer(...), or for a model in parts "
             'model=torch.nn.ModuleDict({"encoder": encoder, "decoder": decoder})',
@@ -40,14 +40,14 @@ def find_model(parameters: list[Tensor]) -> dict[str, Module]:
 
 
 def find_schedulers(optimizers: Iterable[object]) -> list[LRScheduler]:
-    """Of these optimizers or of their wrappers, and not part of another scheduler."""
+    """Returns the top-level schedulers of these optimizers or of their wrappers."""
     wanted = set(map(id, optimizers))
 
-    def is_ours(holder: Any) -> bool:
+    def wraps_wanted(holder: Any) -> bool:
         inner = getattr(holder, "__dict__", {}).get("optimizer")
-        return inner is not None and (id(inner) in wanted or is_ours(inner))
+        return inner is not None and (id(inner) in wanted or wraps_wanted(inner))
 
-    found = list(filter(is_ours, _instances(LRScheduler)))
+    found = list(filter(wraps_wanted, _instances(LRScheduler)))
     parts = {id(part) for each in found for part in getattr(each, "_schedulers", ())}
     return [
         scheduler
@@ -58,10 +58,12 @@ def find_schedulers(optimizers: Iterable[object]) -> list[LRScheduler]:
 
 
 def _instances(base: type[T]) -> list[T]:
-    kinds, unseen = set(), [base]
+    """Returns all live instances of ``base`` and its subclasses."""
+    classes = set()
+    unseen = [base]
     while unseen:
-        kinds.add(kind := unseen.pop())
-        unseen += type.__subclasses__(kind)
+        classes.add(cls := unseen.pop())
+        unseen += type.__subclasses__(cls)
     # Frozen objects are not listed.
     if is_frozen := gc.get_freeze_count() > _FROZEN_AT_START:
         gc.unfreeze()
@@ -70,7 +72,7 @@ def _instances(base: type[T]) -> list[T]:
     # so lets no other thread run.
     objects: list[Any] = []
     fill = map(objects.extend, starmap(gc.get_objects, [()]))
-    matches = compress(objects, map(kinds.__contains__, map(type, objects)))
+    matches = compress(objects, map(classes.__contains__, map(type, objects)))
     found: list[Any] = list(chain(fill, matches, starmap(objects.clear, [()])))[1:-1]
     if is_frozen:
         gc.freeze()
@@ -78,6 +80,7 @@ def _instances(base: type[T]) -> list[T]:
 
 
 def _roots(parameters: list[Tensor]) -> list[Module]:
+    """Returns the modules that hold the parameters, and are in no other module."""
     parents: dict[int, list[Module]] = {}
     for module in _instances(Module):
         for table in ("_parameters", "_modules"):
@@ -96,7 +99,9 @@ def _roots(parameters: list[Tensor]) -> list[Module]:
     # A slice of a Sequential, for one, is a view of the model and no other model.
     contents = [(root, _contents(root)) for root in outermost.values()]
     return [
-        root for root, own in contents if not any(own < other for _, other in contents)
+        root
+        for root, tensor_ids in contents
+        if not any(tensor_ids < other for _, other in contents)
     ]
 
 
@@ -105,11 +110,12 @@ def _contents(module: Module) -> set[int]:
 
 
 def _signature(module: Module) -> str:
-    """The same on every member, in whatever order its optimizer lists the modules."""
+    """Describes a module by class and shapes, which are the same on every member."""
     shapes = sorted((name, tuple(p.shape)) for name, p in tensors_of(module)[0].items())
     return f"{type(module).__name__} {shapes}"
 
 
 def _is_ambiguous(roots: list[Module]) -> bool:
+    """Returns whether two roots look the same, or share a tensor."""
     described = [(_signature(root), _contents(root)) for root in roots]
     return any(a[0] == b[0] or a[1] & b[1] for a, b in combinations(described, 2))

@@ -1,4 +1,7 @@
-"""What an agent needs to make a model's folder from a checkpoint, with no script."""
+"""Describes a checkpoint's model, so that an agent can export it without Python.
+
+``zwerm train save`` writes safetensors and config files from this description.
+"""
 
 import copy
 import sys
@@ -12,8 +15,8 @@ import torch
 from torch import Tensor
 
 from zwerm._connection import Message
+from zwerm._training.dtypes import dtype_name
 from zwerm._training.model import Model
-from zwerm._training.trays import type_name
 
 _SAFETENSORS_NAMES = {
     "float64": "F64",
@@ -27,68 +30,78 @@ _SAFETENSORS_NAMES = {
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
-_LARGE_BASE, _BASE_TO_TRAINED = 1 << 30, 8
-"""Frozen weights beyond both would multiply the cost of every checkpoint."""
+_LARGE_BASE = 1 << 30
+_BASE_TO_TRAINED = 8
+"""Frozen weights above both limits would multiply the cost of every checkpoint."""
 _NARROW = {"float16": "f16", "bfloat16": "bf16"}
 
 
-def _is_a(root: Any, library: str, kind: str) -> bool:
-    """A library that the script has not imported has no instances."""
+def _is_instance(root: Any, library: str, kind: str) -> bool:
+    """``isinstance`` for a library's class, without importing that library."""
     module = sys.modules.get(library)
     return module is not None and isinstance(root, getattr(module, kind))
 
 
-def has_base(model: Model) -> bool:
-    """Whether its frozen weights are a base model that a small part is trained on."""
+def has_frozen_base(model: Model) -> bool:
+    """Returns whether the frozen weights are a base model, as under LoRA."""
     trained = sum(p.numel() * p.itemsize for p in model.parameters)
     is_large = model.frozen_bytes() > max(_LARGE_BASE, _BASE_TO_TRAINED * trained)
-    return is_large or _is_a(model.root, "peft", "PeftModel")
+    return is_large or _is_instance(model.root, "peft", "PeftModel")
 
 
 def is_storable(tensor: Tensor) -> bool:
-    """A quantized or offloaded weight is not."""
+    """Returns whether safetensors can hold it, unlike quantized or meta tensors."""
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
-    return is_plain and type_name(tensor) in _SAFETENSORS_NAMES
+    return is_plain and dtype_name(tensor) in _SAFETENSORS_NAMES
 
 
 def describe(
-    root: Any, ours: Mapping[str, Any], offset_of: Callable[[Tensor], int]
+    root: Any, zwerm_state: Mapping[str, Any], offset_of: Callable[[Tensor], int]
 ) -> Message:
-    """``ours`` is the snapshot's part ``zwerm``. ``root`` is the model, or ``None``."""
-    tensors: dict[str, Tensor] = ours["model"] | (ours["frozen_weights"] or {})
-    is_whole = ours["frozen_weights"] is not None
+    """Returns the files to export: where each tensor lies, and each config's text.
+
+    ``zwerm_state`` is the snapshot's ``zwerm`` entry. ``root`` is the model, or
+    ``None``.
+    """
+    tensors: dict[str, Tensor] = zwerm_state["model"] | (
+        zwerm_state["frozen_weights"] or {}
+    )
+    has_all_weights = zwerm_state["frozen_weights"] is not None
     dtypes = {
-        id(tensor): ours["dtypes"].get(name, type_name(tensor))
+        id(tensor): zwerm_state["dtypes"].get(name, dtype_name(tensor))
         for name, tensor in tensors.items()
     }
 
-    def listed(named: Mapping[str, Tensor]) -> list[Message]:
+    def describe_all(named: Mapping[str, Tensor]) -> list[Message]:
         return [
-            _stored(name, tensor, dtypes[id(tensor)], offset_of(tensor))
+            _describe_tensor(name, tensor, dtypes[id(tensor)], offset_of(tensor))
             for name, tensor in named.items()
         ]
 
-    tied = {a: tensors[b] for a, b in ours["tied"].items() if b in tensors}
-    weights = {"model": listed(tensors | tied)}
+    tied = {a: tensors[b] for a, b in zwerm_state["tied"].items() if b in tensors}
+    weights = {"model": describe_all(tensors | tied)}
     texts: dict[str, str] = {}
     try:
-        if _is_a(root, "peft", "PeftModel"):
+        if _is_instance(root, "peft", "PeftModel"):
             adapters, texts = _adapters(root, tensors | tied)
-            weights["adapter_model"] = listed(adapters)
-        elif is_whole and _is_a(root, "transformers", "PreTrainedModel"):
+            weights["adapter_model"] = describe_all(adapters)
+        elif has_all_weights and _is_instance(root, "transformers", "PreTrainedModel"):
             # from_pretrained ties weights again by the config.
-            texts, weights = _configs(root), {"model": listed(tensors)}
+            texts = _configs(root)
+            weights = {"model": describe_all(tensors)}
     # Those libraries may raise anything, and the run must still be able to resume.
     except Exception as error:  # noqa: BLE001
         text = f"`zwerm train save` will give this model's weights alone: {error!r}"
         warnings.warn(text, RuntimeWarning, stacklevel=2)
-        weights, texts = {"model": listed(tensors | tied)}, {}
+        weights = {"model": describe_all(tensors | tied)}
+        texts = {}
     return {"weights": weights, "texts": texts}
 
 
 def _adapters(
     model: Any, tensors: dict[str, Tensor]
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Returns a PEFT model's adapter weights, and its config files."""
     name = model.active_adapter
     adapters = sys.modules["peft"].get_peft_model_state_dict(
         model, tensors, name, save_embedding_layers=False
@@ -97,15 +110,15 @@ def _adapters(
         raise ValueError("this kind of adapter is computed from the parameters")
     config = copy.deepcopy(model.peft_config[name])
     config.inference_mode = True
-    return adapters, _texts_of([config])
+    return adapters, _config_files([config])
 
 
-def _stored(name: str, tensor: Tensor, dtype: str, offset: int) -> Message:
-    """The shared copy of a 16-bit parameter is f32."""
+def _describe_tensor(name: str, tensor: Tensor, dtype: str, offset: int) -> Message:
+    """Describes one tensor. A 16-bit parameter is stored as f32, and narrowed later."""
     narrow = _NARROW.get(dtype) if tensor.dtype == torch.float32 else None
     return {
         "name": name,
-        "dtype": _SAFETENSORS_NAMES[dtype if narrow else type_name(tensor)],
+        "dtype": _SAFETENSORS_NAMES[dtype if narrow else dtype_name(tensor)],
         "shape": list(tensor.shape),
         "offset": offset,
         "bytes": tensor.numel() * tensor.element_size(),
@@ -118,10 +131,11 @@ def _configs(model: Any) -> dict[str, str]:
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
     config.dtype = model.dtype
     generation = [model.generation_config] if model.can_generate() else []
-    return _texts_of([config, *generation])
+    return _config_files([config, *generation])
 
 
-def _texts_of(configs: list[Any]) -> dict[str, str]:
+def _config_files(configs: list[Any]) -> dict[str, str]:
+    """Returns the files that ``save_pretrained`` writes for these configs, by name."""
     with tempfile.TemporaryDirectory() as folder:
         for config in configs:
             config.save_pretrained(folder)

@@ -1,36 +1,35 @@
-"""States that are not in the run's history. None is dropped in silence."""
+"""Refuses, or warns about, a state that is not part of the run's history."""
 
 import warnings
 
 from zwerm._connection import Message
+from zwerm._training.run_status import RunStatus
 from zwerm.errors import InvalidArgument
 
 
-def check_belongs(run: str, position: Message, news: Message) -> None:
-    """Refuses a checkpoint of a script's own, given the agent's news of its position.
+def check_belongs(run: str, position: Message, run_status: RunStatus) -> None:
+    """Raises if a checkpoint that the script loads conflicts with the run.
 
-    One that the run has left behind and since overtaken is no error. It is set aside.
+    ``run_status`` is the agent's comparison of the checkpoint's ``position`` with the
+    run. A checkpoint that the run has left behind and since overtaken is set aside
+    instead.
     """
-    number, leading = position["round"], news["leading_round"]
-    if news["footing"] == "foreign":
+    number = position["round"]
+    leading = run_status.leading_round
+    if run_status.relation == "foreign":
         origin = f" of run {position['run']!r}" if position.get("run") else ""
         raise InvalidArgument(
             f"that state, round {number}{origin}, is of another history than run "
             f"{run!r}, which is at round {leading}",
             "to join this run, do not load it; to go on from it, use a new run name",
         )
-    if news["footing"] == "diverged" and number > leading:
+    if run_status.relation == "diverged" and number > leading:
         raise InvalidArgument(
             f"that state is of round {number}, but run {run!r} has gone on without it, "
             f"from an earlier round to round {leading}",
             "to go back to it, resume all members from it under a new run name; "
             "to join the run, move its file away",
         )
-
-
-def would_be_lost(news: Message) -> bool:
-    """Whether the member's state has rounds that the leading one lacks."""
-    return news["footing"] in ("diverged", "foreign")
 
 
 def warn_set_aside(run: str, member: str, number: int) -> None:

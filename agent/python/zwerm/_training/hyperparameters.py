@@ -1,4 +1,4 @@
-"""The numbers in a parameter group, as plain values that members can send."""
+"""Reads and writes a parameter group's hyperparameters, as values that JSON holds."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def read(group: dict[str, Any]) -> dict[str, Any]:
-    """The hyperparameters that a schedule may change."""
+    """Returns the group's numeric hyperparameters, which a scheduler may change."""
 
     def is_number(value: Any) -> bool:
         return isinstance(value, (int, float)) and not isinstance(value, bool)
@@ -21,6 +21,7 @@ def read(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def write(group: dict[str, Any], numbers: dict[str, Any]) -> None:
+    """Sets the group's hyperparameters. One that is a tensor is filled in place."""
     for key, value in numbers.items():
         if isinstance(group.get(key), Tensor):
             group[key].fill_(value)

@@ -1,4 +1,4 @@
-"""Whether a member is open, which thread steps it, and how it leaves its run."""
+"""Tracks whether an optimizer is open, and closes it on request or at exit."""
 
 import atexit
 import os
@@ -11,37 +11,44 @@ from weakref import WeakSet
 import torch
 
 from zwerm import _failure
+from zwerm._training.allreduce_loop import AllReduceLoop
 from zwerm._training.closing import Closing
-from zwerm._training.gossiper import Gossiper
+from zwerm._training.components import Components
+from zwerm._training.gossip_loop import GossipLoop
 from zwerm._training.model import Model
-from zwerm._training.modes import Parts
-from zwerm._training.trainee import Trainee
 from zwerm.errors import Error, InvalidArgument
 
 _THREAD_GRACE = 1.0
-"""For a member whose thread has ended to be taken up by another."""
+"""How long a member whose thread has ended has to be taken over by another."""
 
-_all: "WeakSet[Lifetime]" = WeakSet()
-_all_lock = threading.RLock()
+_lifetimes: "WeakSet[Lifetime]" = WeakSet()
+_lifetimes_lock = threading.RLock()
 
 
 class Lifetime:
-    def __init__(self, run: str, parts: Parts, trainee: Trainee | Gossiper) -> None:
-        self.run, self.model = run, parts.model
+    """The open or closed state of one optimizer, and the thread that steps it."""
+
+    def __init__(
+        self, run: str, components: Components, loop: AllReduceLoop | GossipLoop
+    ) -> None:
+        self.run = run
+        self.model = components.model
         self.thread = threading.current_thread()
-        """The one that steps it."""
+        """The thread that last stepped the optimizer."""
         self.is_stepping = False
-        self._parts, self._trainee = parts, trainee
-        self._pid, self._closed = os.getpid(), False
+        self._components = components
+        self._loop = loop
+        self._pid = os.getpid()
+        self._closed = False
         self._versions: list[int] | None = None
-        """Of the parameters, after the last step."""
+        """The parameters' version counters after the last step."""
         self._is_edited = False
-        """The script changes them between steps, as a clamp does."""
-        with _all_lock:
-            _all.add(self)
+        """True if the script changes the parameters between steps, as a clamp does."""
+        with _lifetimes_lock:
+            _lifetimes.add(self)
         # The last to be registered runs first, and so before the sockets are closed.
-        atexit.unregister(_hand_over_all)
-        atexit.register(_hand_over_all)
+        atexit.unregister(_finish_all_unclosed)
+        atexit.register(_finish_all_unclosed)
 
     @property
     def is_open(self) -> bool:
@@ -55,66 +62,85 @@ class Lifetime:
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        self.thread, before = threading.current_thread(), self.is_stepping
+        """Surrounds a step, and records its thread and the parameters' versions."""
+        self.thread = threading.current_thread()
+        was_stepping = self.is_stepping
         self.is_stepping = True
         self._is_edited |= self._versions not in (None, self._read_versions())
         try:
             yield
         finally:
-            self.is_stepping, self._versions = before, self._read_versions()
+            self.is_stepping = was_stepping
+            self._versions = self._read_versions()
 
     def close(self, wait: bool | None) -> None:
+        """Leaves the run. ``Optimizer.close`` describes ``wait``."""
         if wait is None:
-            is_others = self.thread is not threading.current_thread()
-            is_interrupting = is_others and self.thread.is_alive()
+            is_other_thread = self.thread is not threading.current_thread()
+            is_interrupting = is_other_thread and self.thread.is_alive()
             wait = not is_interrupting and not _failure.is_block_cut_short()
         self._leave(finishes=wait, waits=wait)
 
-    def hand_over(self) -> None:
-        """The script has ended, or dropped its optimizer, and needs no final model."""
-        trainee = self._trainee
-        if not self.is_open or isinstance(trainee, Gossiper):
+    def finish_unclosed(self) -> None:
+        """Shares the last work of an optimizer that was dropped, or is open at exit.
+
+        Nobody needs the final model then, so this does not wait for the other members.
+        """
+        loop = self._loop
+        if not self.is_open or isinstance(loop, GossipLoop):
             return
-        is_own = self.thread is threading.current_thread()
-        if not is_own or not trainee.has_stepped or _failure.is_script_cut_short():
+        is_stepping_thread = self.thread is threading.current_thread()
+        if (
+            not is_stepping_thread
+            or not loop.has_stepped
+            or _failure.is_script_cut_short()
+        ):
             return
-        if not self._parts.ranks.is_alone:
+        if not self._components.ranks.is_alone:
             # The other ranks may have gone already.
-            trainee.warn("has left with no last round: call close() on all ranks")
+            loop.warn("has left with no last round: call close() on all ranks")
         elif self._versions != self._read_versions() and not self._is_edited:
-            trainee.warn("has left with no last round, as its weights were replaced")
-        elif not trainee.ask(lambda speaker: speaker.link.member.has_lost_agent()):
+            loop.warn("has left with no last round, as its weights were replaced")
+        elif not loop.from_leader(
+            lambda leader: leader.session.member.has_lost_agent()
+        ):
             self._leave(finishes=True, waits=False)
 
     def __del__(self) -> None:
-        # If it was part of a cycle, it has left the set, and its sockets are closed.
-        if self in _all:
-            self.hand_over()
+        # An object that was collected in a cycle has left the set, and has no sockets.
+        if self in _lifetimes:
+            self.finish_unclosed()
 
     def _leave(self, finishes: bool, waits: bool) -> None:
+        """Detaches from the agent. With ``finishes``, the last rounds come first."""
         if os.getpid() != self._pid:
             return
-        trainee, parts = self._trainee, self._parts
-        can_finish = not (self._closed or self.is_stepping or parts.ranks.is_dissolved)
+        loop = self._loop
+        components = self._components
+        can_finish = not (
+            self._closed or self.is_stepping or components.ranks.is_dissolved
+        )
         self._closed = True
         try:
-            if finishes and can_finish and isinstance(trainee, Trainee):
+            if finishes and can_finish and isinstance(loop, AllReduceLoop):
                 with self.stepping(), torch.no_grad():
-                    parts.schedule.prepare()
-                    Closing(trainee, waits, self._blocked_by_sibling()).run()
+                    components.schedule.prepare()
+                    Closing(loop, waits, self._blocked_by_sibling()).run()
         finally:
-            trainee.close()
+            loop.close()
 
     def _read_versions(self) -> list[int]:
-        """torch counts each tensor's changes in place."""
-        return [parameter._version for parameter in self._parts.parameters]
+        """Returns torch's count of in-place changes for each parameter."""
+        return [parameter._version for parameter in self._components.parameters]
 
     def _blocked_by_sibling(self) -> Callable[[], bool]:
-        """Whether this process has another member of the run that no thread steps."""
+        """Returns a test for another member of the run here that no thread can step."""
         began = time.monotonic()
 
         def is_blocked() -> bool:
-            threads = [other.thread for other in _open_ones() if other.run == self.run]
+            threads = [
+                other.thread for other in _open_lifetimes() if other.run == self.run
+            ]
             is_late = time.monotonic() - began > _THREAD_GRACE
             has_ended = is_late and not all(thread.is_alive() for thread in threads)
             return has_ended or self.thread in threads
@@ -123,8 +149,11 @@ class Lifetime:
 
 
 def check_unwrapped(model: Model) -> None:
-    """Two members in one thread would each wait in a round that the other blocks."""
-    for other in _open_ones():
+    """Raises if another open ``zwerm.Optimizer`` holds the model's parameters.
+
+    Two members in one thread would each wait in a round that the other blocks.
+    """
+    for other in _open_lifetimes():
         if model.overlaps(other.model) or other.model.overlaps(model):
             raise InvalidArgument(
                 f"this model already has a zwerm.Optimizer, in run {other.run!r}, and "
@@ -134,11 +163,11 @@ def check_unwrapped(model: Model) -> None:
             )
 
 
-def _open_ones() -> list[Lifetime]:
-    with _all_lock:
-        return [each for each in _all if each.is_open]
+def _open_lifetimes() -> list[Lifetime]:
+    with _lifetimes_lock:
+        return [each for each in _lifetimes if each.is_open]
 
 
-def _hand_over_all() -> None:
-    for each in _open_ones():
-        each.hand_over()
+def _finish_all_unclosed() -> None:
+    for each in _open_lifetimes():
+        each.finish_unclosed()

@@ -1,6 +1,6 @@
-"""Giving saved state to the wrapped optimizer and to ``extra_state``, on every rank.
+"""Loads saved state into the wrapped optimizer and ``extra_state``, on every rank.
 
-The first rank has the values. The others have tensors of the same shapes and types.
+The leader has the values. The other ranks have tensors of the same shapes and dtypes.
 """
 
 from collections.abc import Mapping
@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zwerm._training.modes import Parts
+from zwerm._training.components import Components
 from zwerm._training.ranks import Ranks, is_sharded
-from zwerm._training.snapshot import map_tensors
+from zwerm._training.tree import map_tensors
 
-_OF_THIS_MACHINE = {
+_LOCAL_GROUP_KEYS = {
     "params",
     "param_names",
     "foreach",
@@ -22,13 +22,19 @@ _OF_THIS_MACHINE = {
     "capturable",
     "differentiable",
 }
+"""Settings of a parameter group that belong to this machine, and are not loaded."""
 
 
-def load_optimizer(parts: Parts, saved: dict[str, Any]) -> None:
-    """``saved`` is as ``formats.matched`` returns it."""
-    inner, ranks, model = parts.inner, parts.ranks, parts.model
+def load_optimizer(components: Components, saved: dict[str, Any]) -> None:
+    """Loads the optimizer's state, matching parameters and groups by name.
+
+    ``saved`` is a result of ``state_format.matched``.
+    """
+    inner = components.inner
+    ranks = components.ranks
+    model = components.model
     own_names = model.names_in(inner.param_groups)
-    everyone = [p for group in inner.param_groups for p in group["params"]]
+    parameters = [p for group in inner.param_groups for p in group["params"]]
     number_of = {name: number for number, name in enumerate(chain(*own_names))}
     saved_numbers = chain(*(group["params"] for group in saved["param_groups"]))
     name_of = dict(zip(saved_numbers, chain(*saved["groups"]), strict=True))
@@ -36,7 +42,7 @@ def load_optimizer(parts: Parts, saved: dict[str, Any]) -> None:
     def copy(value: Tensor, owner: Tensor | None, old: Any) -> Tensor:
         if owner is None or not value.dim() or value.shape != owner.shape:
             target = torch.empty(value.shape, dtype=value.dtype, device="cpu")
-        elif isinstance(old, Tensor) and _can_hold(old, value, owner):
+        elif isinstance(old, Tensor) and _can_overwrite(old, value, owner):
             target = old
         else:
             target = torch.empty_like(owner, dtype=value.dtype)
@@ -59,27 +65,29 @@ def load_optimizer(parts: Parts, saved: dict[str, Any]) -> None:
         if key not in name_of:
             state[key] = copy_all(own)
         elif (number := number_of.get(name_of[key])) is not None:
-            state[number] = copy_state(own, everyone[number])
+            state[number] = copy_state(own, parameters[number])
 
     orders = map(model.group_order, (own_names, saved["groups"]))
     sources = dict(zip(*orders, strict=False))
     groups: list[dict[str, Any]] = []
     for index, group in enumerate(inner.param_groups):
-        theirs = saved["param_groups"][sources[index]] if index in sources else {}
-        settings = {k: v for k, v in theirs.items() if k not in _OF_THIS_MACHINE}
+        saved_group = saved["param_groups"][sources[index]] if index in sources else {}
+        settings = {k: v for k, v in saved_group.items() if k not in _LOCAL_GROUP_KEYS}
         first = sum(len(earlier["params"]) for earlier in groups)
         numbers = list(range(first, first + len(group["params"])))
         groups.append({**group, **copy_all(settings), "params": numbers})
     inner.load_state_dict({"state": state, "param_groups": groups})
 
 
-def load_extra_state(parts: Parts, saved: Mapping[str, Any]) -> None:
-    for key, holder in sorted(parts.extra_state.items()):
-        holder.load_state_dict(_like(holder.state_dict(), saved[key], parts.ranks))
+def load_extra_state(components: Components, saved: Mapping[str, Any]) -> None:
+    for key, holder in sorted(components.extra_state.items()):
+        holder.load_state_dict(
+            _copy_like(holder.state_dict(), saved[key], components.ranks)
+        )
 
 
-def _like(own: Any, saved: Any, ranks: Ranks) -> Any:
-    """A copy of ``saved``, with its tensors placed and sharded as in ``own``."""
+def _copy_like(own: Any, saved: Any, ranks: Ranks) -> Any:
+    """Returns a copy of ``saved``, with tensors placed and sharded as in ``own``."""
     if isinstance(saved, Tensor):
         if isinstance(own, Tensor) and own.shape == saved.shape:
             target = torch.empty_like(own, dtype=saved.dtype)
@@ -90,16 +98,16 @@ def _like(own: Any, saved: Any, ranks: Ranks) -> Any:
     if isinstance(saved, dict) and isinstance(own, Mapping):
         copy = saved.copy()
         for key, value in saved.items():
-            copy[key] = _like(own.get(key), value, ranks)
+            copy[key] = _copy_like(own.get(key), value, ranks)
         return copy
     is_sequence = type(saved) in (list, tuple) and type(own) is type(saved)
     if is_sequence and len(own) == len(saved):
         pairs = zip(own, saved, strict=True)
-        return type(saved)(_like(*pair, ranks) for pair in pairs)
-    return map_tensors(saved, lambda tensor: _like(None, tensor, ranks))
+        return type(saved)(_copy_like(*pair, ranks) for pair in pairs)
+    return map_tensors(saved, lambda tensor: _copy_like(None, tensor, ranks))
 
 
-def _can_hold(old: Tensor, value: Tensor, owner: Tensor) -> bool:
-    """Whether a parameter's state can be overwritten, and need not be held twice."""
+def _can_overwrite(old: Tensor, value: Tensor, owner: Tensor) -> bool:
+    """Returns whether ``old`` can take the value in place, which saves memory."""
     wanted = (value.dtype, owner.shape, owner.device, owner.layout, is_sharded(owner))
     return (old.dtype, old.shape, old.device, old.layout, is_sharded(old)) == wanted

@@ -1,4 +1,4 @@
-"""A model's tensors by name: the trained parameters, frozen weights and buffers."""
+"""Gives a model's tensors names that are the same on all members."""
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,17 +10,17 @@ from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
 from zwerm._training.digest import digest
-from zwerm._training.ranks import whole
+from zwerm._training.ranks import unsharded
 from zwerm.errors import InvalidArgument
 
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+_WRAPPER_KEYS = ("_orig_mod", "_checkpoint_wrapped_module")
 """Where torch.compile and activation checkpointing keep the module that they wrap."""
 
 Group = dict[str, Any]
 
 
 class BufferSlot(NamedTuple):
-    """A module replaces its buffers when it is moved, so each use looks one up."""
+    """A buffer's module and key. Moving a module replaces its buffer tensors."""
 
     module: Module
     key: str
@@ -31,16 +31,19 @@ class BufferSlot(NamedTuple):
 
 
 def unwrap(module: Module) -> Module:
+    """Strips DDP, ``torch.compile`` and activation checkpointing from a module."""
     if isinstance(module, (DataParallel, DistributedDataParallel)):
         return unwrap(module.module)
     children = dict(module.named_children())
-    return next((unwrap(children[key]) for key in _WRAPPED if key in children), module)
+    return next(
+        (unwrap(children[key]) for key in _WRAPPER_KEYS if key in children), module
+    )
 
 
 def tensors_of(
     module: Module, prefix: str = ""
 ) -> tuple[dict[str, Tensor], dict[str, BufferSlot]]:
-    """Parameters and persistent buffers, as the bare ``state_dict()`` names them."""
+    """Returns parameters and persistent buffers, named as without wrappers."""
     module = unwrap(module)
     parameters: dict[str, Tensor] = {
         prefix + key: value
@@ -61,6 +64,7 @@ def tensors_of(
 
 
 def trainable(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """Returns the optimizer's parameters that require gradients."""
     groups = optimizer.param_groups
     parameters = [p for group in groups for p in group["params"] if p.requires_grad]
     if not parameters:
@@ -74,9 +78,10 @@ def trainable(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 
 class Model:
-    """``roots`` are its modules, by their names' prefix. Bare parameters have none.
+    """A model's tensors, by names that are the same on every member.
 
-    All ranks make it, and call the methods that read frozen weights.
+    ``roots`` maps a name prefix to each outermost module, and is empty for bare
+    parameters. All ranks construct this, and call the methods that read frozen weights.
     """
 
     def __init__(
@@ -85,47 +90,48 @@ class Model:
         optimizer: torch.optim.Optimizer,
         extra_state: Mapping[str, Any],
     ) -> None:
-        self._roots, self._optimizer = roots, optimizer
-        self._named, self.buffers = self._walk()
+        self._roots = roots
+        self._optimizer = optimizer
+        self._named, self.buffers = self._collect_tensors()
         self._name_of: dict[int, str] = {}
-        """A tied weight goes by the least of its names, which no order changes."""
+        """By parameter id. A tied weight has the alphabetically first of its names."""
         for name in sorted(self._named):
             self._name_of.setdefault(id(self._named[name]), name)
-        held = trainable(optimizer)
-        if roots and not any(id(parameter) in self._name_of for parameter in held):
+        optimized = trainable(optimizer)
+        if roots and not any(id(parameter) in self._name_of for parameter in optimized):
             raise InvalidArgument(
                 "none of the optimizer's parameters is in model",
                 "make the optimizer from model.parameters(), after wrapping or "
                 "sharding the model",
             )
-        self._name_the_rest()
-        trained = {self.name_of(parameter): parameter for parameter in held}
+        self._name_loose_parameters()
+        trained = {self.name_of(parameter): parameter for parameter in optimized}
         self.names = sorted(trained)
-        """Of the trained parameters, in the order that all members use."""
+        """The trained parameters' names, in the order that all members use."""
         self.parameters = [trained[name] for name in self.names]
         self._trained = trained
         holders = (each for each in extra_state.values() if isinstance(each, Module))
         self._extra = {id(p) for holder in holders for p in holder.parameters()}
-        """Weights that ``extra_state`` carries, so that they may differ and change."""
+        """The ids of weights in ``extra_state``, which may differ and change."""
         self.fingerprint = self._fingerprint()
-        """Of the frozen weights, if there are any."""
+        """A hash of the frozen weights, or ``None`` if there are none."""
 
     @property
     def root(self) -> Module | None:
-        """Without its wrappers, if there is just one."""
+        """The model without its wrappers, unless it has several outermost modules."""
         return unwrap(self._roots[""]) if "" in self._roots else None
 
     def name_of(self, parameter: Tensor) -> str:
         return self._name_of[id(parameter)]
 
     def resolve(self, given: str) -> str | None:
-        """Our name for one from ``named_parameters()``, with wrappers or without."""
+        """Converts a name from ``named_parameters()``, wrapped or not, to ours."""
         bare = _without_wrappers(given)
         found = self._named.get(bare, self._named.get(bare.removeprefix("module.")))
         return None if found is None else self.name_of(found)
 
     def names_in(self, groups: Sequence[Group]) -> list[list[str]]:
-        """A frozen parameter that was added to a group later has an empty name."""
+        """Returns each group's names. A frozen parameter added later gets ``""``."""
         return [
             [self._name_of.get(id(p), "") for p in group["params"]] for group in groups
         ]
@@ -134,45 +140,48 @@ class Model:
         return [name for name in names if name in self._trained]
 
     def group_order(self, names: Sequence[Sequence[str]]) -> list[int]:
-        """The groups' indices, in the order that all members use.
+        """Returns the groups' indices, in the order that all members use.
 
         Groups that train nothing come last.
         """
-        firsts = [min(self.trained_among(group), default=None) for group in names]
-        return sorted(range(len(names)), key=lambda k: (firsts[k] is None, firsts[k]))
+        first_names = [min(self.trained_among(group), default=None) for group in names]
+        return sorted(
+            range(len(names)), key=lambda k: (first_names[k] is None, first_names[k])
+        )
 
     def groups(self) -> list[Group]:
-        """The optimizer's, in the order that all members use."""
+        """Returns the optimizer's groups, in the order that all members use."""
         groups = self._optimizer.param_groups
         if len(groups) == 1:
             return groups
         return [groups[index] for index in self.group_order(self.names_in(groups))]
 
     def listed_names(self) -> dict[str, str]:
-        """By our name for a parameter, the first that ``state_dict()`` has for it."""
+        """Maps our name for each parameter to its first name in ``state_dict()``."""
         return {self.name_of(p): name for name, p in reversed(self._named.items())}
 
     def tied(self) -> dict[str, str]:
-        """Each further name of a parameter, with its first."""
+        """Maps each further name of a tied parameter to its first name."""
         listed = self.listed_names()
-        firsts = {name: listed[self.name_of(p)] for name, p in self._named.items()}
-        return {name: first for name, first in firsts.items() if name != first}
+        first_names = {name: listed[self.name_of(p)] for name, p in self._named.items()}
+        return {name: first for name, first in first_names.items() if name != first}
 
     def frozen(self) -> Iterator[tuple[str, Tensor]]:
-        """The parameters that are not trained, unsharded, one at a time."""
+        """Yields the parameters that are not trained, unsharded, one at a time."""
         for name, listed in sorted(self.listed_names().items()):
             if name not in self._trained:
-                yield listed, whole(self._named[listed])
+                yield listed, unsharded(self._named[listed])
 
     def frozen_bytes(self) -> int:
         frozen = set(self._name_of.values()) - self._trained.keys()
         return sum(self._named[n].numel() * self._named[n].itemsize for n in frozen)
 
     def overlaps(self, other: "Model") -> bool:
+        """Returns whether this model holds any parameter that ``other`` trains."""
         return not self._name_of.keys().isdisjoint(map(id, other.parameters))
 
     def check_trained(self) -> None:
-        """Refuses a step that would train other parameters than the run's."""
+        """Raises if a step would train other parameters than the run's."""
         groups = self._optimizer.param_groups
         known = set(map(id, self.parameters))
         if any(
@@ -188,13 +197,16 @@ class Model:
         is_frozen = not any(parameter.requires_grad for parameter in self.parameters)
         if is_frozen or any(
             p.grad is not None and id(p) not in self._name_of
-            for p in self._walk()[0].values()
+            for p in self._collect_tensors()[0].values()
         ):
             raise _wrapped_too_late("the optimizer's parameters get no gradients")
 
     def check_unchanged(self) -> None:
-        """Scripts and trainers go on setting up a model until its first step."""
-        for name, parameter in self._walk()[0].items():
+        """Raises if the model has gained parameters, or its frozen weights changed.
+
+        Scripts and trainers keep setting up a model until its first step.
+        """
+        for name, parameter in self._collect_tensors()[0].items():
             is_new = name not in self._named and id(parameter) not in self._name_of
             if is_new and parameter.requires_grad:
                 raise _wrapped_too_late(f"the optimizer lacks the parameter {name}")
@@ -206,14 +218,14 @@ class Model:
                 "model's optimizers as a list",
             )
 
-    def _walk(self) -> tuple[dict[str, Tensor], dict[str, BufferSlot]]:
+    def _collect_tensors(self) -> tuple[dict[str, Tensor], dict[str, BufferSlot]]:
         found = [tensors_of(root, prefix) for prefix, root in self._roots.items()]
         parameters = {name: p for own, _ in found for name, p in own.items()}
         buffers = {name: slot for _, own in found for name, slot in own.items()}
         return parameters, dict(sorted(buffers.items()))
 
-    def _name_the_rest(self) -> None:
-        """Parameters outside any module go by ``param_names``, or by their place."""
+    def _name_loose_parameters(self) -> None:
+        """Names parameters outside any module by ``param_names``, or by position."""
         count = 0
         for group in self._optimizer.param_groups:
             given = group.get("param_names") or [""] * len(group["params"])
@@ -238,7 +250,7 @@ class Model:
 
 
 def _is_writable(buffer: Tensor | None) -> bool:
-    """Sparse, offloaded and broadcast buffers stay each member's own."""
+    """Returns false for sparse, offloaded and broadcast buffers, which stay local."""
     if buffer is None or buffer.layout != torch.strided or buffer.is_meta:
         return False
     sides = zip(buffer.shape, buffer.stride(), strict=True)
@@ -246,11 +258,11 @@ def _is_writable(buffer: Tensor | None) -> bool:
 
 
 def _without_wrappers(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_KEYS)
 
 
 def _storage_of(tensor: Any) -> list[Tensor]:
-    """A quantized weight is made of plain tensors. An offloaded one has no values."""
+    """Returns the plain tensors inside a quantized one, or none if it is offloaded."""
     if hasattr(tensor, "__tensor_flatten__"):
         parts = (getattr(tensor, key) for key in tensor.__tensor_flatten__()[0])
         return [plain for part in parts for plain in _storage_of(part)]

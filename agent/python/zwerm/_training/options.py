@@ -1,4 +1,4 @@
-"""The optimizer's arguments, checked."""
+"""Validates and normalizes the arguments of ``zwerm.Optimizer``."""
 
 import inspect
 import math
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from zwerm import _arguments
-from zwerm._training.combined import Combined
+from zwerm._training.combined import CombinedOptimizer
 from zwerm.errors import InvalidArgument
 
 MODES = ("gradients", "local", "diloco", "gossip")
@@ -20,12 +20,12 @@ _CHECKPOINT_EVERY = 30 * 60.0
 
 @dataclass(frozen=True)
 class Cadence:
-    """When a round is due. Exactly one is set."""
+    """When a round is due. Exactly one field is set."""
 
     steps: int | None = None
     seconds: float | None = None
     samples: int | None = None
-    """Of the run as a whole."""
+    """The samples of all members together."""
 
 
 @dataclass(frozen=True)
@@ -34,20 +34,22 @@ class Policy:
 
     timeout: float | None
     samples: int | None
-    """With fewer, it does not count."""
+    """The target batch size. A round with fewer samples does not count."""
     quorum: str
 
 
 @dataclass(frozen=True)
 class Checkpointing:
-    """When a checkpoint is due, and from which the member would resume."""
+    """How often a checkpoint is due, and whether the member resumes from one."""
 
     resumes: str
+    """``always``, ``never``, or ``unfinished`` for only a run that has not ended."""
     rounds: int | None = None
     seconds: float | None = None
 
 
 def checkpointing(every: Any) -> Checkpointing:
+    """Interprets ``checkpoint_every``."""
     if every is None:
         return Checkpointing("unfinished", seconds=_CHECKPOINT_EVERY)
     if every is False:
@@ -56,7 +58,9 @@ def checkpointing(every: Any) -> Checkpointing:
         seconds = _arguments.seconds("checkpoint_every", every)
         return Checkpointing("always", seconds=seconds)
     try:
-        rounds = _arguments.size("checkpoint_every", every if every is not True else "")
+        rounds = _arguments.positive_int(
+            "checkpoint_every", every if every is not True else ""
+        )
     except InvalidArgument:
         raise InvalidArgument(
             f"checkpoint_every is {every!r}, and must be a number of rounds, "
@@ -66,6 +70,7 @@ def checkpointing(every: Any) -> Checkpointing:
 
 
 def cadence(mode: str, sync_every: Any, target_batch_size: Any) -> Cadence:
+    """Interprets ``sync_every`` and ``target_batch_size``, or the mode's default."""
     if mode not in MODES:
         raise InvalidArgument(
             f"mode is {mode!r}, and must be one of {', '.join(MODES)}"
@@ -75,19 +80,21 @@ def cadence(mode: str, sync_every: Any, target_batch_size: Any) -> Cadence:
             raise InvalidArgument(
                 "sync_every and target_batch_size both say when to average: give one"
             )
-        return Cadence(samples=_arguments.size("target_batch_size", target_batch_size))
+        return Cadence(
+            samples=_arguments.positive_int("target_batch_size", target_batch_size)
+        )
     if sync_every is None:
         return Cadence(steps=1 if mode in ("gradients", "gossip") else _LOCAL_STEPS)
     if isinstance(sync_every, (str, timedelta)):
         return Cadence(seconds=_arguments.seconds("sync_every", sync_every))
     try:
-        return Cadence(steps=_arguments.size("sync_every", sync_every))
+        return Cadence(steps=_arguments.positive_int("sync_every", sync_every))
     except InvalidArgument as error:
         raise InvalidArgument(f'{error}, or a time such as "5m"') from None
 
 
 def outer_rule(mode: str, rate: Any, momentum: Any) -> tuple[float, float]:
-    """The outer learning rate and momentum. Local SGD is the rule with 1 and 0."""
+    """Returns the outer learning rate and momentum. Local SGD has 1 and 0."""
     if mode != "diloco":
         if (rate, momentum) != (None, None):
             raise InvalidArgument(
@@ -126,7 +133,7 @@ def max_grad_norm(value: Any) -> float | None:
 
 
 def optimizer(given: Any) -> torch.optim.Optimizer:
-    """One that stands for all, if a list of several is given."""
+    """Returns the optimizer to wrap. Several are combined into one."""
     optimizers = list(given) if isinstance(given, (list, tuple)) else [given]
     for each in optimizers or [given]:
         kind = type(each).__name__
@@ -144,13 +151,13 @@ def optimizer(given: Any) -> torch.optim.Optimizer:
     if len(optimizers) == 1:
         only: torch.optim.Optimizer = optimizers[0]
         return only
-    held = [
+    parameter_ids = [
         {id(p) for group in each.param_groups for p in group["params"]}
         for each in optimizers
     ]
-    if len(set().union(*held)) < sum(map(len, held)):
+    if len(set().union(*parameter_ids)) < sum(map(len, parameter_ids)):
         raise InvalidArgument("a parameter is in more than one of the optimizers")
-    return Combined(optimizers)
+    return CombinedOptimizer(optimizers)
 
 
 def check_model(model: Any) -> None:
@@ -188,6 +195,7 @@ def schedulers(given: Any) -> list[Any]:
 
 
 def takes_argument(function: Callable[..., object]) -> bool:
+    """Returns whether the function cannot be called without arguments."""
     try:
         inspect.signature(function).bind()
     except TypeError:
@@ -198,16 +206,19 @@ def takes_argument(function: Callable[..., object]) -> bool:
 
 
 def check_fits_mode(mode: str, rank: Any, **averaging: Any) -> None:
-    """``averaging`` has the arguments that mean nothing in a graph."""
+    """Raises if an argument is given that ``mode`` does not use.
+
+    ``averaging`` has the arguments that gossip does not use.
+    """
     if mode != "gossip" and rank is not None:
         raise InvalidArgument(f"rank is a vertex for mode 'gossip', not for {mode!r}")
-    for name, value in averaging.items() if mode == "gossip" else ():
-        if value:
+    for name, value in averaging.items():
+        if value and mode == "gossip":
             raise InvalidArgument(f"mode 'gossip' has no use for {name}")
 
 
 def loss(value: Any) -> float | None:
-    """``None`` for one that cannot be plotted."""
+    """Converts a loss to a float, or to ``None`` if it is not finite."""
     if value is None:
         return None
     try:

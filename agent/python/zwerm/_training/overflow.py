@@ -1,4 +1,4 @@
-"""Mixed precision: undoing a gradient scaler's scale, and finding overflows."""
+"""Undoes a gradient scaler's loss scale, and detects overflows."""
 
 import math
 from collections import defaultdict
@@ -6,18 +6,20 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from zwerm._training.ranks import local
-from zwerm._training.trays import wide
+from zwerm._training.dtypes import accumulation_dtype
+from zwerm._training.ranks import local_shard
 
 
 def unscale(parameters: list[Tensor], scale: Tensor | None) -> bool:
-    """Says whether this rank's gradients are finite."""
+    """Divides this rank's gradients by ``scale``. Returns whether they are finite."""
     sums = defaultdict(list)
     factor = 1.0 if scale is None else 1 / float(scale)
     for parameter in parameters:
         if parameter.grad is not None:
-            gradient = local(parameter.grad)
+            gradient = local_shard(parameter.grad)
             if factor != 1:
                 gradient.mul_(factor)
-            sums[gradient.device].append(gradient.sum(dtype=wide(gradient)))
+            sums[gradient.device].append(
+                gradient.sum(dtype=accumulation_dtype(gradient))
+            )
     return all(math.isfinite(torch.stack(each).sum()) for each in sums.values())

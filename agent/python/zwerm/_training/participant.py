@@ -1,6 +1,6 @@
-"""What a member shows its run: its lineage, its state and its checkpoints.
+"""Publishes a member's state to its run: as a lineage, a snapshot or a checkpoint.
 
-All ranks call every method, and the first speaks to the agent.
+All ranks call every method, and the leader talks to the agent.
 """
 
 import secrets
@@ -9,81 +9,92 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from zwerm._training.checkpoints import Kind
+from zwerm._training.checkpoints import CheckpointKind
+from zwerm._training.leader import Leader
 from zwerm._training.options import Checkpointing, Policy
 from zwerm._training.ranks import Ranks
 from zwerm._training.replica import Replica
 from zwerm._training.rounds import Lineage
-from zwerm._training.speaker import Speaker
 
 T = TypeVar("T")
 
 
 class Participant:
+    """A member's replica on all ranks, together with the leader that reports it."""
+
     def __init__(
         self,
         ranks: Ranks,
         replica: Replica,
-        attach: Callable[[Lineage], Speaker],
+        attach: Callable[[Lineage], Leader],
         policy: Policy,
         checkpointing: Checkpointing,
         run: str,
     ) -> None:
-        self.ranks, self.replica, self.run = ranks, replica, run
+        self.ranks = ranks
+        self.replica = replica
+        self.run = run
         self.timeout = policy.timeout
-        self.terms = {
+        self.fixed_fields = {
             "quorum": policy.quorum,
             "resumes": checkpointing.resumes,
             "life": secrets.randbits(52),
         }
+        """The lineage's fields that never change. ``life`` identifies this process."""
         self.has_stepped = False
         self.is_from_script = False
-        """Its state is a checkpoint that the script loaded, and has led to no round."""
+        """True from when the script loads a checkpoint until the next round."""
         self._is_closing = False
         lineage = self.lineage(replica.digest())
 
         def begin() -> str:
-            self.speaker = attach(lineage)
-            """Only the first rank has one."""
-            replica.use(self.speaker.link.trays.inputs)
-            return self.speaker.link.member.name
+            self.leader = attach(lineage)
+            """Set only on the leader rank."""
+            replica.set_staging(self.leader.session.staging.inputs)
+            return self.leader.session.member.name
 
-        self.name = ranks.ask(begin)
+        self.name = ranks.from_leader(begin)
 
-    def ask(self, call: Callable[[Speaker], T]) -> T:
-        return self.ranks.ask(lambda: call(self.speaker))
+    def from_leader(self, call: Callable[[Leader], T]) -> T:
+        """Runs ``call`` on the leader, and gives all ranks its result or its error."""
+        return self.ranks.from_leader(lambda: call(self.leader))
 
-    def tell(self, call: Callable[[Speaker], object]) -> None:
-        """For what cannot fail, and is of no concern to the other ranks."""
-        if self.ranks.speaks:
-            call(self.speaker)
+    def on_leader(self, call: Callable[[Leader], object]) -> None:
+        """Runs ``call`` on the leader only. It must not fail, as no rank would know."""
+        if self.ranks.is_leader:
+            call(self.leader)
 
     def warn(self, what: str) -> None:
         text = f"{self.name} {what}"
-        self.tell(lambda _: warnings.warn(text, RuntimeWarning, stacklevel=2))
+        self.on_leader(lambda _: warnings.warn(text, RuntimeWarning, stacklevel=2))
 
     def close(self) -> None:
-        self.tell(lambda speaker: speaker.link.member.close())
-        self.tell(lambda speaker: speaker.checkpoints.close())
+        self.on_leader(lambda leader: leader.session.member.close())
+        self.on_leader(lambda leader: leader.checkpoints.close())
 
-    def declare_closing(self, speaker: Speaker) -> None:
+    def declare_closing(self, leader: Leader) -> None:
+        """Tells the agent, once, that this member has finished training."""
         if not self._is_closing:
             self._is_closing = True
-            speaker.link.declare(replace(speaker.link.lineage, closing=True))
+            leader.session.declare(replace(leader.session.lineage, closing=True))
 
-    def checkpoint(self, kind: Kind) -> None:
+    def checkpoint(self, kind: CheckpointKind) -> None:
+        """Hands a checkpoint to the agent."""
         state = self.replica.save_with_frozen()
-        self.ask(lambda speaker: speaker.checkpoints.give(state, kind))
+        self.from_leader(lambda leader: leader.checkpoints.write(state, kind))
 
-    def offer(self, is_start: bool = False) -> None:
-        self.ask(lambda speaker: speaker.link.trays.take_memory())
-        state = self.replica.save(own=False)
-        self.ask(lambda speaker: speaker.offer(state, is_start))
+    def offer_snapshot(self, is_start: bool = False) -> None:
+        """Hands the agent a snapshot of the shared state, for joiners."""
+        self.from_leader(lambda leader: leader.session.staging.preallocate())
+        state = self.replica.save(with_local=False)
+        self.from_leader(lambda leader: leader.offer_snapshot(state, is_start))
 
     def lineage(self, digest: int | None) -> Lineage:
-        position, closing = self.replica.position, self._is_closing
-        return Lineage(position, digest, self.terms, closing=closing)
+        position = self.replica.position
+        closing = self._is_closing
+        return Lineage(position, digest, self.fixed_fields, closing=closing)
 
-    def declare(self) -> None:
+    def declare_state(self) -> None:
+        """Tells the agent the round and digest of the replica."""
         lineage = self.lineage(self.replica.digest())
-        self.tell(lambda speaker: speaker.link.declare(lineage))
+        self.on_leader(lambda leader: leader.session.declare(lineage))

@@ -1,6 +1,6 @@
-"""The ranks of one machine, which are one member. Without a process group there is one.
+"""Collectives over the ranks of one member. Without a process group there is one rank.
 
-Every method is a collective: all ranks call it, in the same order.
+Every method is a collective: all ranks must call it, in the same order.
 """
 
 import atexit
@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zwerm import _gpu
-from zwerm._training import cores
+from zwerm._training import cpu_parallel
 from zwerm.errors import InvalidArgument
 
 T = TypeVar("T")
@@ -27,26 +27,30 @@ _GLOO_LIMIT = 2.0
 
 
 def is_sharded(tensor: Tensor) -> bool:
+    """Returns whether the tensor is a ``DTensor``, as under FSDP2."""
     return hasattr(tensor, "to_local")
 
 
-def local(tensor: Any) -> Tensor:
-    """The values that this rank holds."""
+def local_shard(tensor: Any) -> Tensor:
+    """Returns the values that this rank holds."""
     part: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
     return part
 
 
-def whole(tensor: Any) -> Tensor:
-    """In the unsharded layout."""
+def unsharded(tensor: Any) -> Tensor:
+    """Returns the full tensor. For a sharded one this is a collective."""
     tensor = tensor.detach()
     full: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
     return full
 
 
 def _await_idle_gloo() -> None:
-    """Gloo's threads free a collective's tensors after it has returned. One that does
-    so while Python ends aborts the process, and torchrun then kills the other ranks,
-    even one that is saving the model."""
+    """Waits at exit until Gloo's threads are idle.
+
+    They free a collective's tensors after it has returned. One that does so while
+    Python exits aborts the process, and torchrun then kills the other ranks, even one
+    that is saving the model.
+    """
     until = time.monotonic() + _GLOO_LIMIT
     while time.monotonic() < until:
         time.sleep(0.002)
@@ -58,6 +62,8 @@ def _await_idle_gloo() -> None:
 
 
 class Ranks:
+    """The process group of one member. Its first rank is the leader."""
+
     def __init__(self, group: Any, parameters: list[Tensor]) -> None:
         if group is None and any(map(is_sharded, parameters)):
             raise InvalidArgument(
@@ -67,46 +73,54 @@ class Ranks:
         if group is not None and not isinstance(group, dist.ProcessGroup):
             raise InvalidArgument(f"process_group is {group!r}, not a ProcessGroup")
         self._group = group
-        self.speaks = group is None or dist.get_rank(group) == 0
-        """This rank talks to the agent, and holds what there is only one of."""
-        self._first = parameters[0]
+        self.is_leader = group is None or dist.get_rank(group) == 0
+        """The leader talks to the agent, and holds the host copies of the state."""
+        self._first_parameter = parameters[0]
         backends = "" if group is None else dist.get_backend_config(group)
         self._has_nccl = "nccl" in backends
         self._has_only_nccl = self._has_nccl and "cpu" not in backends
         if group is not None:
-            self._speaker = dist.get_global_rank(group, 0)
+            self._leader_rank = dist.get_global_rank(group, 0)
         if "gloo" in backends:
             atexit.unregister(_await_idle_gloo)
             atexit.register(_await_idle_gloo)
 
     def _device(self, carries_parameters: bool) -> torch.device:
-        """For a collective. A model may be moved, and a script need not set its GPU."""
-        prefers_gpu = self._has_nccl and carries_parameters and self._first.is_cuda
+        """Returns the device for a collective.
+
+        It is chosen each time, since the model may move, and a script need not set a
+        GPU.
+        """
+        prefers_gpu = (
+            self._has_nccl and carries_parameters and self._first_parameter.is_cuda
+        )
         if not (prefers_gpu or self._has_only_nccl):
             return torch.device("cpu")
-        if self._first.is_cuda:
-            return self._first.device
+        if self._first_parameter.is_cuda:
+            return self._first_parameter.device
         # The model has not been moved yet. This is the GPU that launchers give a rank.
         by_launcher = int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
         chosen = torch.device("cuda", torch.cuda.current_device() or by_launcher)
         return getattr(self._group, "bound_device_id", None) or chosen
 
-    def ask(self, call: Callable[[], T]) -> T:
-        """Calls it on the first rank, and gives all ranks its result or its error."""
+    def from_leader(self, call: Callable[[], T]) -> T:
+        """Runs ``call`` on the leader, and gives all ranks its result or its error."""
         if self._group is None:
             return call()
-        box: list[Any] = [None, None]
-        if self.speaks:
+        result_and_error: list[Any] = [None, None]
+        if self.is_leader:
             try:
-                box[0] = call()
+                result_and_error[0] = call()
             except Exception as error:  # noqa: BLE001
-                box[1] = error
-        error_here = box[1]
+                result_and_error[1] = error
+        error_here = result_and_error[1]
         device = self._device(carries_parameters=False)
-        dist.broadcast_object_list(box, self._speaker, self._group, device)
-        if box[1] is not None:
-            raise error_here or box[1]
-        result: T = box[0]
+        dist.broadcast_object_list(
+            result_and_error, self._leader_rank, self._group, device
+        )
+        if result_and_error[1] is not None:
+            raise error_here or result_and_error[1]
+        result: T = result_and_error[0]
         return result
 
     @property
@@ -115,9 +129,11 @@ class Ranks:
 
     @property
     def is_dissolved(self) -> bool:
+        """Whether the script has destroyed the process group."""
         return self._group is not None and not dist.is_initialized()
 
     def add_up(self, numbers: list[float]) -> list[float]:
+        """Sums each number over all ranks."""
         if self._group is None:
             return numbers
         device = self._device(carries_parameters=False)
@@ -126,13 +142,13 @@ class Ranks:
         return sums.tolist()
 
     def write(self, targets: Sequence[Any], values: Iterable[Tensor]) -> None:
-        """Gives every rank's ``targets`` their parts of the first rank's ``values``."""
+        """Copies the leader's ``values`` into every rank's shard of ``targets``."""
         pairs = zip_longest(targets, values)
         if self._group is None:
-            cores.copy_all(pairs)
+            cpu_parallel.copy_all(pairs)
             return
         for target, value in pairs:
-            local(target).copy_(self._part(target, value, target.dtype))
+            local_shard(target).copy_(self._scatter(target, value, target.dtype))
         _gpu.wait(_gpu.devices_of(targets))
 
     def add(
@@ -141,39 +157,44 @@ class Ranks:
         values: Iterable[Tensor],
         remainders: Sequence[Tensor | None],
     ) -> None:
-        """As ``write``, but adds them. They have single precision at least.
+        """Like ``write``, but adds the values, in at least single precision.
 
-        What a narrower target cannot hold of the sum is kept in its remainder, which is
-        shaped like this rank's part, and is added the next time.
+        The rounding error of a 16-bit target is kept in its remainder, which is shaped
+        like this rank's shard, and is added the next time.
         """
         for target, value, remainder in zip_longest(targets, values, remainders):
             dtype = torch.promote_types(target.dtype, torch.float32)
-            part = self._part(target, value, dtype)
-            kept = [] if remainder is None else [remainder]
-            for own, new, *rest in _gpu.slices(local(target), part, *kept):
-                new = new.to(own.device, non_blocking=own.is_cuda)
+            part = self._scatter(target, value, dtype)
+            remainder_slices = [] if remainder is None else [remainder]
+            for shard, update, *rest in _gpu.slices(
+                local_shard(target), part, *remainder_slices
+            ):
+                update = update.to(shard.device, non_blocking=shard.is_cuda)
                 if rest:
-                    exact = torch.add(new, rest[0].to(own.device)).add_(own)
-                    own.copy_(exact)
-                    rest[0].copy_(exact.sub_(own).to(rest[0].dtype))
+                    exact = torch.add(update, rest[0].to(shard.device)).add_(shard)
+                    shard.copy_(exact)
+                    rest[0].copy_(exact.sub_(shard).to(rest[0].dtype))
                 else:
-                    own.add_(new)
+                    shard.add_(update)
         _gpu.wait(_gpu.devices_of(targets))
 
-    def _part(self, target: Any, values: Tensor | None, dtype: torch.dtype) -> Tensor:
+    def _scatter(
+        self, target: Any, values: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        """Returns this rank's shard of the leader's ``values``."""
         if self._group is not None:
             device = self._device(carries_parameters=True)
             full = torch.empty(target.shape, dtype=dtype, device=device)
-            if self.speaks and values is not None:
+            if self.is_leader and values is not None:
                 if full.is_cuda:
                     _gpu.start_copy(full, values)
                 else:
                     full.copy_(values)
-            dist.broadcast(full, self._speaker, self._group)
+            dist.broadcast(full, self._leader_rank, self._group)
             values = full
         assert values is not None
         if is_sharded(target):
             from torch.distributed.tensor import distribute_tensor
 
             values = distribute_tensor(values, target.device_mesh, target.placements)
-        return local(values)
+        return local_shard(values)

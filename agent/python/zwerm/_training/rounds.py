@@ -1,4 +1,4 @@
-"""What members tell one another with a round, and what all then conclude from it."""
+"""The data that members exchange with a round, and what all conclude from it."""
 
 import json
 import zlib
@@ -11,18 +11,21 @@ from zwerm.errors import Mismatch
 
 @dataclass(frozen=True)
 class Lineage:
-    """Names a member's state. The agents let only members with one state average."""
+    """Identifies a member's state. Agents let only members with one state average."""
 
     position: Message
-    """Its ``round`` and ``attempt``, and what else the agents say of that round."""
+    """The state's ``round`` and ``attempt``, and its place in the run's history."""
 
     digest: int | None
-    terms: Message
-    """What stays the same for the member's whole life."""
+    fixed_fields: Message
+    """The fields that stay the same for as long as the member lives."""
 
     follows: bool = False
+    """The member is catching up, and takes part at weight 0."""
     unsure: bool = False
+    """The others may have committed a round that this member lacks."""
     closing: bool = False
+    """The member has finished training."""
 
     @property
     def round(self) -> int:
@@ -30,129 +33,143 @@ class Lineage:
 
     def message(self) -> Message:
         flags = {key: getattr(self, key) for key in ("follows", "unsure", "closing")}
-        return {**self.position, **self.terms, **flags, "digest": self.digest}
+        return {**self.position, **self.fixed_fields, **flags, "digest": self.digest}
 
 
 @dataclass(frozen=True)
-class Note:
-    """It is gathered with the tensors."""
+class RoundMetadata:
+    """What one member tells the others with its tensors.
+
+    The field names are the keys of the encoded JSON.
+    """
 
     base: str | None = None
-    """The attempt of the state that its tensors were computed from."""
+    """The id of the state that the member's tensors were computed from."""
 
     follows: bool = False
+    """The member is catching up, and is not part of the mean."""
     samples: float = 0
+    """The member's weight in the mean."""
     batch: float = 0
-    """The samples of its latest step."""
+    """The samples of the member's latest step."""
 
     seconds: float | None = None
-    """What a step takes it."""
+    """The time that one step takes."""
 
     steps: int = 0
-    """Those of its whole life."""
+    """All the steps that the member has ever taken."""
 
     forced: bool = False
-    """The round was asked for, so it counts however few its samples are."""
+    """The round was requested, so it counts however few its samples are."""
 
     target: int | None = None
+    """The target batch size."""
     without_gradient: str = "0"
-    """A hexadecimal number, with a bit for each parameter."""
+    """A hexadecimal bit mask of the parameters that had no gradient."""
 
     rule: Any = field(default_factory=list)
-    """The hyperparameters of the step that all will take."""
+    """The hyperparameters that the member proposes for the common step."""
 
     position: int = 0
-    """The run's count of steps, with its own since the last round."""
+    """The run's step count, plus the member's steps since the last round."""
 
     schedulers: dict[str, Any] = field(default_factory=dict)
-    """Where each scheduler is that its script steps."""
+    """The position of each scheduler that the script steps."""
 
     norm: float = 0
-    """Of its gradient, or of its change to the parameters."""
+    """The norm of the member's gradient, or of its change to the parameters."""
 
     batches: int = 0
-    """The steps that its samples came from."""
+    """The steps that ``samples`` came from."""
 
     rate: float = 0
-    """The highest learning rate in the rule of a common step."""
+    """The highest learning rate in ``rule``."""
 
     not_finite: bool = False
-    """It has dropped work that was not finite."""
+    """The member has dropped work that was not finite."""
 
     left_out: bool = False
-    """The round is repeated without it."""
+    """The member was an outlier, and the round is being repeated without it."""
 
     closing: bool = False
-    """Its script has finished, so its hyperparameters and its pace are out of date."""
+    """The member has finished, so its hyperparameters and speed are out of date."""
 
     def encode(self) -> bytes:
         return zlib.compress(json.dumps({"version": 1, **asdict(self)}).encode())
 
     @classmethod
-    def decode(cls, name: str, data: bytes) -> "Note":
+    def decode(cls, name: str, data: bytes) -> "RoundMetadata":
         try:
-            said = json.loads(zlib.decompress(data))
+            payload = json.loads(zlib.decompress(data))
         except (zlib.error, ValueError):
             raise Mismatch(
                 f"{name} is in this run, and is no zwerm.Optimizer"
             ) from None
-        return cls(**{f.name: said[f.name] for f in fields(cls) if f.name in said})
+        return cls(
+            **{f.name: payload[f.name] for f in fields(cls) if f.name in payload}
+        )
 
 
 @dataclass(frozen=True)
 class Round:
-    """A committed round. All its members, and all who replay it, read it alike."""
+    """A committed round, which is the same for its members and all who replay it."""
 
     number: int
     attempt: str
-    notes: dict[str, Note]
-    """Of the members that are in the mean."""
+    metadata: dict[str, RoundMetadata]
+    """By name, for the members that are in the mean."""
 
     history: Message = field(default_factory=dict)
     """The run's identity, the branches that lead here, and the round's voters."""
 
     @classmethod
-    def of(cls, outcome: Message) -> "Round":
-        said = zip(outcome["members"], outcome["gathered"], strict=True)
-        notes = {name: Note.decode(name, bytes(data)) for name, data in said}
-        notes = {name: note for name, note in notes.items() if not note.follows}
-        if len({note.base for note in notes.values()}) != 1:
+    def from_outcome(cls, outcome: Message) -> "Round":
+        payload = zip(outcome["members"], outcome["gathered"], strict=True)
+        metadata = {
+            name: RoundMetadata.decode(name, bytes(data)) for name, data in payload
+        }
+        metadata = {name: meta for name, meta in metadata.items() if not meta.follows}
+        if len({meta.base for meta in metadata.values()}) != 1:
             raise Mismatch(
-                f"the members of round {outcome['number']} came from different states",
-                "one of the run's agents is too old to train: upgrade it",
+                f"the members of round {outcome['number']} came from different states"
             )
         history = dict(outcome["position"])
-        return cls(history.pop("round"), history.pop("attempt"), notes, history)
+        return cls(history.pop("round"), history.pop("attempt"), metadata, history)
 
     @property
-    def lead(self) -> Note:
-        """The member that has taken the most steps sets the hyperparameters."""
-        notes = self.notes.values()
-        return max(notes, key=lambda n: (not n.left_out, not n.closing, n.steps))
-
-    @property
-    def furthest(self) -> Note:
-        """All schedules go on from where this member's is."""
+    def reference(self) -> RoundMetadata:
+        """The member with the most steps, whose hyperparameters all members use."""
+        metadata = self.metadata.values()
         return max(
-            self.notes.values(), key=lambda n: (n.position, not n.closing, n.steps)
+            metadata, key=lambda each: (not each.left_out, not each.closing, each.steps)
+        )
+
+    @property
+    def furthest(self) -> RoundMetadata:
+        """The member that is furthest in the schedule, which the others advance to."""
+        return max(
+            self.metadata.values(),
+            key=lambda each: (each.position, not each.closing, each.steps),
         )
 
     @property
     def samples(self) -> float:
-        return sum(note.samples for note in self.notes.values())
+        return sum(meta.samples for meta in self.metadata.values())
 
     @property
     def is_forced(self) -> bool:
-        return any(note.forced for note in self.notes.values())
+        return any(meta.forced for meta in self.metadata.values())
 
     @property
-    def lacks(self) -> float:
-        """The samples by which it falls short of the target batch size."""
-        return 0 if self.is_forced else max(0, (self.lead.target or 0) - self.samples)
+    def missing_samples(self) -> float:
+        """The samples by which the round falls short of the target batch size."""
+        return (
+            0 if self.is_forced else max(0, (self.reference.target or 0) - self.samples)
+        )
 
     def has_gradient(self, count: int) -> list[bool]:
-        """For each parameter, whether any member in the mean had one."""
-        nowhere = -1
-        for note in self.notes.values():
-            nowhere &= int(note.without_gradient, 16) if note.samples else -1
-        return [not nowhere >> index & 1 for index in range(count)]
+        """Returns for each parameter whether any member in the mean had a gradient."""
+        missing_everywhere = -1
+        for meta in self.metadata.values():
+            missing_everywhere &= int(meta.without_gradient, 16) if meta.samples else -1
+        return [not missing_everywhere >> index & 1 for index in range(count)]

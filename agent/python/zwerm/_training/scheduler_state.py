@@ -1,11 +1,11 @@
-"""A scheduler's state, as a member with another order of groups can load it."""
+"""Copies a scheduler's state between members, whose groups may be in another order."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
-from zwerm._training.snapshot import map_tensors
+from zwerm._training.tree import map_tensors
 
 _BY_GROUP = {
     "base_lrs",
@@ -20,7 +20,7 @@ _BY_GROUP = {
 
 
 def position(scheduler: Any) -> int:
-    """How often it has been stepped. A ``ChainedScheduler``'s parts know that."""
+    """Returns how often the scheduler, or a chained one's first part, has stepped."""
     if hasattr(scheduler, "last_epoch"):
         return int(scheduler.last_epoch)
     return position(scheduler._schedulers[0])
@@ -31,7 +31,7 @@ def copy(state: Any) -> Any:
 
 
 def without_code(state: dict[str, Any]) -> dict[str, Any]:
-    """Functions and other objects are the script's, so every member has them."""
+    """Drops functions and other objects, which every member's script has anyway."""
     plain = {key: value for key, value in state.items() if _is_plain(value)}
     if "_schedulers" in state:
         plain["_schedulers"] = list(map(without_code, state["_schedulers"]))
@@ -39,7 +39,10 @@ def without_code(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def merge(own: Any, saved: Any, sources: Mapping[int, int]) -> Any:
-    """``saved`` over ``own``. ``sources`` has the saved index of each own group."""
+    """Returns ``own`` updated from ``saved``, with per-group lists reordered.
+
+    ``sources`` maps the index of each own group to its index in ``saved``.
+    """
     if not isinstance(saved, dict):
         return copy(saved)
     merged = {**own, **copy(saved)}

@@ -1,4 +1,4 @@
-"""A tree of tensors and plain values in a memory file. Nothing in it is a pickle.
+"""Serializes a tree of tensors and plain values to a memory file, without pickle.
 
 The tensors come first, in order and each at a multiple of 64 bytes, so that two
 snapshots which begin with the same tensors begin with the same bytes. Then comes a
@@ -11,7 +11,7 @@ import mmap
 import os
 import struct
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -19,35 +19,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zwerm import _room
-from zwerm._memory import aligned, memory_file, unsealed_memory_file
+from zwerm import _host_memory
+from zwerm._shared_memory import aligned, memory_file, unsealed_memory_file
 from zwerm.errors import Error, InvalidArgument
 
 VERSION = 1
 _LENGTH = struct.Struct("<Q")
 
 
-def map_tensors(tree: Any, change: Callable[[Tensor], Any]) -> Any:
-    """A copy of the tree, with each tensor changed."""
-    if isinstance(tree, Tensor):
-        return change(tree)
-    if isinstance(tree, Mapping):
-        copy = {key: map_tensors(value, change) for key, value in tree.items()}
-        return Counter(copy) if isinstance(tree, Counter) else copy
-    if isinstance(tree, (list, tuple)):
-        items = [map_tensors(item, change) for item in tree]
-        return tuple(items) if isinstance(tree, tuple) else items
-    return tree
-
-
 def write(tree: Any) -> int:
-    """The descriptor of a sealed memory file that holds it, and each tensor once."""
-    return write_placed(tree)[0]
+    """Writes the tree to a sealed memory file, and returns the file's descriptor.
+
+    A tensor that occurs several times is stored once.
+    """
+    return write_with_offsets(tree)[0]
 
 
 def reserve(size: int) -> int | None:
-    """A memory file whose pages are found already, if there is room for it."""
-    if size > _room.free() // 2:
+    """Returns a preallocated memory file, or ``None`` if memory is short."""
+    if size > _host_memory.available() // 2:
         return None
     fd = unsealed_memory_file()
     with suppress(OSError):
@@ -55,10 +45,13 @@ def reserve(size: int) -> int | None:
     return fd
 
 
-def write_placed(
+def write_with_offsets(
     tree: Any, reserved: int | None = None
 ) -> tuple[int, Callable[[Tensor], int]]:
-    """As ``write``, with each tensor's offset. It takes over the ``reserved`` file."""
+    """Like ``write``, but also returns a function that gives each tensor's offset.
+
+    It writes to the ``reserved`` file, if one is given, and takes ownership of it.
+    """
     placed: list[tuple[Tensor, int]] = []
     offsets: dict[int, int] = {}
     size = 0
@@ -75,7 +68,7 @@ def write_placed(
     try:
         encoded = _encode(tree, place)
         held = 0 if reserved is None else os.fstat(reserved).st_size
-        _room.check("a snapshot of it", size - held)
+        _host_memory.require("a snapshot of it", size - held)
     except BaseException:
         if reserved is not None:
             os.close(reserved)
@@ -94,10 +87,11 @@ def write_placed(
 
 
 def read(fd: int) -> Any:
-    """Its tensors lie in the file, and must be copied rather than changed."""
+    """Returns the tree. Its tensors are views of the file, and must not be changed."""
 
-    def find(dtype: str, shape: list[int], offset: int) -> Tensor:
-        kind, count = getattr(torch, dtype), math.prod(shape)
+    def view_tensor(dtype: str, shape: list[int], offset: int) -> Tensor:
+        kind = getattr(torch, dtype)
+        count = math.prod(shape)
         if not count:
             return torch.empty(shape, dtype=kind, device="cpu")
         flat = torch.frombuffer(memory, dtype=kind, count=count, offset=offset)
@@ -109,7 +103,7 @@ def read(fd: int) -> Any:
         manifest = json.loads(memory[end - _LENGTH.unpack_from(memory, end)[0] : end])
         if manifest["version"] > VERSION:
             raise Error("a peer's state is of a later zwerm", "upgrade this one")
-        return _decode(manifest["tree"], find)
+        return _decode(manifest["tree"], view_tensor)
     except (AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
         raise Error(f"a peer's state cannot be read: {error!r}") from None
 
@@ -117,10 +111,12 @@ def read(fd: int) -> Any:
 def _write_all(fd: int, data: memoryview, offset: int) -> None:
     while len(data):
         written = os.pwrite(fd, data, offset)
-        data, offset = data[written:], offset + written
+        data = data[written:]
+        offset = offset + written
 
 
 def _encode(tree: Any, place: Callable[[Tensor], list[Any]]) -> Any:
+    """Converts the tree to JSON values, with ``place(tensor)`` for each tensor."""
     if isinstance(tree, Tensor):
         return {"tensor": place(tree)}
     if isinstance(tree, dict):
@@ -140,15 +136,15 @@ def _encode(tree: Any, place: Callable[[Tensor], list[Any]]) -> Any:
     )
 
 
-def _decode(tree: Any, find: Callable[..., Tensor]) -> Any:
+def _decode(tree: Any, view_tensor: Callable[..., Tensor]) -> Any:
     if isinstance(tree, list):
-        return [_decode(item, find) for item in tree]
+        return [_decode(item, view_tensor) for item in tree]
     if not isinstance(tree, dict):
         return tree
     ((kind, body),) = tree.items()
     if kind == "tensor":
-        return find(*body)
-    items = _decode(body, find)
+        return view_tensor(*body)
+    items = _decode(body, view_tensor)
     if kind == "tuple":
         return tuple(items)
     return Counter(dict(items)) if kind == "counter" else dict(items)

@@ -19,7 +19,7 @@ __all__ = ["Dataset", "Prefetcher", "Range", "random_range"]
 
 
 def __getattr__(name: str) -> Any:
-    """These need torch, which is imported only for those who ask for them."""
+    """Imports these attributes on first use, since they need torch."""
     if name not in ("CudaPrefetcher", "DataLoader"):
         raise AttributeError(f"module 'zwerm.data' has no attribute {name!r}")
     return getattr(importlib.import_module("zwerm.data._torch"), name)

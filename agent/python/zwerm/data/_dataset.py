@@ -1,4 +1,4 @@
-"""A rank's records in a seeded order, from any point that was saved."""
+"""``zwerm.data.Dataset``: a rank's records in a seeded order that can be resumed."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -6,16 +6,16 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from zwerm.data import _ledger, _serializers, _state, _workers
+from zwerm.data import _consumption, _serializers, _state, _workers
 from zwerm.data._files import Files
 from zwerm.data._index import HEADER
-from zwerm.data._order import whole
+from zwerm.data._order import check_int
 from zwerm.data._progress import Part, Progress, Worker, assignments
 from zwerm.data._reader import Reader
 from zwerm.data._state import State
 from zwerm.errors import BadDataset, Error, InvalidArgument
 
-_WITNESSES = 15
+_RECORDS_TO_GUESS_FROM = 15
 _OWN_LOADER = "use zwerm.data.DataLoader in place of torch's"
 
 try:
@@ -47,49 +47,51 @@ class Dataset(_Base[Any]):
         shuffle: bool = True,
         serializer: str | _serializers.Decode | None = None,
     ) -> None:
-        self.world_size = whole("world_size", world_size, 1)
-        self.rank = whole("rank", rank, 0, self.world_size - 1)
+        self.world_size = check_int("world_size", world_size, 1)
+        self.rank = check_int("rank", rank, 0, self.world_size - 1)
         self.repeat = repeat
         self._files = Files(Path(path).absolute())
-        self.serializer = serializer or self._guess()
+        self.serializer = serializer or self._guess_serializer()
         if not callable(self.serializer) and self.serializer not in _serializers.NAMED:
             raise InvalidArgument(
                 f"serializer is {serializer!r}, and not pickle, json, raw or a function"
             )
-        self._seed = whole("seed", seed) if shuffle else None
+        self._seed = check_int("seed", seed) if shuffle else None
         self._shared = _workers.Shared()
-        # The shared generation that this copy has followed.
+        # The last generation of the shared position that this copy has seen.
         self._generation = 0
         self._epoch = 0
-        self._progress = Progress(self._fresh(), self._files)
-        # The next iteration starts from the progress, even without `repeat`.
+        self._progress = Progress(self._epoch_start(), self._files)
+        # If true, the next iteration resumes from the progress, even without `repeat`.
         self._resumes = False
-        # In a worker of our DataLoader, which hears what each batch has used.
+        # Set only in a worker of our DataLoader, which reports what each batch has
+        # used.
         self._batch_size: int | None = None
-        # In a worker that has loaded its own state: the records that it had read.
+        # Set in a worker that has loaded its own state: the records that it had read.
         self._skip: int | None = None
 
     @property
     def epoch(self) -> int:
-        """That of the next iteration's start."""
-        self._follow()
+        """The epoch in which the next iteration starts."""
+        self._sync_from_main()
         return self._epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Gives the next iteration another order. A loaded state keeps to its own."""
-        if whole("epoch", epoch) != self.epoch:
-            self._epoch = whole("epoch", epoch)
-            self._move_to(self._fresh(), is_loaded=False)
+        """Gives the next iteration another order. A loaded state keeps its epoch."""
+        if check_int("epoch", epoch) != self.epoch:
+            self._epoch = check_int("epoch", epoch)
+            self._move_to(self._epoch_start(), is_loaded=False)
 
     def state_dict(self) -> dict[str, Any]:
-        """What this rank has not consumed, as plain data."""
-        worker, shared = _workers.current(), self._shared.fields
+        """Returns this rank's reading position, as plain data."""
+        worker = _workers.current()
+        shared = self._shared.fields
         if worker is None and shared.workers:
             text = "a DataLoader's workers have read this dataset, and not said how far"
             raise Error(text, _OWN_LOADER)
         if self._batch_size is not None:
             raise Error("ask for the state in the main process, not in a worker")
-        self._follow()
+        self._sync_from_main()
         state = self._progress.state().to_dict(self._files)
         if worker:
             read = shared.read[worker[0]] if self._skip is None else self._skip
@@ -99,49 +101,60 @@ class Dataset(_Base[Any]):
     def load_state_dict(
         self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]
     ) -> None:
-        """The next iteration goes on from there, with that state's seed.
+        """Makes the next iteration resume from ``state``, with that state's seed.
 
-        It takes this rank's own state, or a list of all ranks' at any world size.
+        ``state`` is this rank's own, or a list of all ranks' states at any world size.
         """
         states: Sequence[Any] = state if isinstance(state, list | tuple) else [state]
         loaded = _state.load(states, self._files, self.rank, self.world_size)
-        worker, saved_by = _workers.current(), states[0].get("worker")
+        worker = _workers.current()
+        saved_by = states[0].get("worker")
         if saved_by and (len(states) > 1 or tuple(saved_by[:2]) != worker):
             raise InvalidArgument("a worker's state can be loaded only in that worker")
         if worker and states[0]["version"] != _state.VERSION:
             raise InvalidArgument("load a state of version 1 in the main process")
-        self._seed, self._epoch = loaded.seed, max(loaded.next_epoch - 1, 0)
+        self._seed = loaded.seed
+        self._epoch = max(loaded.next_epoch - 1, 0)
         self._move_to(loaded, is_loaded=True)
-        self._skip = whole("a count", saved_by[2]) if saved_by else None
+        self._skip = check_int("a count", saved_by[2]) if saved_by else None
 
     def __iter__(self) -> Iterator[Any]:
-        """A generator, so that an iterator which is never read changes nothing."""
-        files, given, place = self._files, self.serializer, _workers.current()
+        """Yields the records. An iterator that is never read changes no state."""
+        files = self._files
+        serializer = self.serializer
+        worker_place = _workers.current()
         if self.repeat and not any(entry.nlines for entry in files.unmasked):
             raise BadDataset(f"{files.folder} has no records to repeat")
-        if place and self._batch_size is None:
-            worker = Worker(*place)
-            skip, report = self._begin_unobserved(worker)
+        if worker_place and self._batch_size is None:
+            worker = Worker(*worker_place)
+            skip, report = self._begin_in_torch_worker(worker)
         else:
-            worker = Worker(*place, self._batch_size or 1) if place else Worker()
-            skip, note = 0, self._begin().note
+            worker = (
+                Worker(*worker_place, self._batch_size or 1)
+                if worker_place
+                else Worker()
+            )
+            skip = 0
+            record = self._begin_iteration().record
 
             def report(part: Part, end: int, /) -> None:
-                _ledger.settle((note, (files, part, end)))
+                _consumption.commit((record, (files, part, end)))
 
         state = self._progress.start
-        decode = given if callable(given) else _serializers.NAMED[given]
+        decode = serializer if callable(serializer) else _serializers.NAMED[serializer]
         reader = Reader(files, state.seed, decode, report)
         yield from reader.read(assignments(state, files, self.repeat, worker), skip)
 
-    def _fresh(self) -> State:
+    def _epoch_start(self) -> State:
         return _state.fresh(
             self._files, self._seed, self.rank, self.world_size, self._epoch
         )
 
     def _move_to(self, state: State, is_loaded: bool) -> None:
+        """Sets the reading position, and tells the other processes."""
         self._progress = Progress(state, self._files)
-        self._resumes, self._skip = is_loaded, None
+        self._resumes = is_loaded
+        self._skip = None
         if worker := _workers.current():
             self._shared.fields.has_begun[worker[0]] = False
             self._shared.fields.read[worker[0]] = 0
@@ -149,8 +162,8 @@ class Dataset(_Base[Any]):
             self._shared.set_position(self._seed, self._epoch, is_moved=is_loaded)
         self._generation = self._shared.fields.generation
 
-    def _follow(self) -> None:
-        """In a worker that persists: takes over the main process's ``set_epoch``."""
+    def _sync_from_main(self) -> None:
+        """In a persistent worker, adopts the main process's latest ``set_epoch``."""
         shared = self._shared.fields
         if self._generation == shared.generation or not _workers.current():
             return
@@ -161,21 +174,25 @@ class Dataset(_Base[Any]):
             raise Error(text, _OWN_LOADER)
         self._seed = shared.seed if shared.is_shuffled else None
         self._epoch = shared.epoch
-        self._move_to(self._fresh(), is_loaded=False)
+        self._move_to(self._epoch_start(), is_loaded=False)
 
-    def _begin(self) -> Progress:
-        """For an iteration whose consumed records are noted. A loaded state counts for
-        one iteration, in whichever process that is."""
-        self._follow()
-        shared, is_main = self._shared.fields, not _workers.current()
-        unobserved = shared.workers if is_main else 0
+    def _begin_iteration(self) -> Progress:
+        """Starts an iteration that tracks consumed records, and returns its progress.
+
+        A loaded state applies to one iteration, in whichever process that runs.
+        """
+        self._sync_from_main()
+        shared = self._shared.fields
+        is_main = not _workers.current()
+        torch_workers = shared.workers if is_main else 0
         if self.repeat:
             self._progress = Progress(self._progress.state(), self._files)
-            for number in range(unobserved):
-                self._progress.skip(Worker(number, unobserved), shared.read[number])
-        goes_on = self.repeat or (self._resumes and not unobserved)
-        state = self._progress.state() if goes_on else self._fresh()
-        self._progress, self._resumes = Progress(state, self._files), False
+            for number in range(torch_workers):
+                self._progress.skip(Worker(number, torch_workers), shared.read[number])
+        continues = self.repeat or (self._resumes and not torch_workers)
+        state = self._progress.state() if continues else self._epoch_start()
+        self._progress = Progress(state, self._files)
+        self._resumes = False
         if is_main and self.repeat:
             self._shared.set_position(self._seed, self._epoch, is_moved=True)
             self._generation = shared.generation
@@ -183,36 +200,44 @@ class Dataset(_Base[Any]):
             self._shared.forget_workers()
         return self._progress
 
-    def _begin_unobserved(
+    def _begin_in_torch_worker(
         self, worker: Worker
     ) -> tuple[int, Callable[[Part, int], None]]:
-        """In a worker of torch's DataLoader, where only what is read can be counted.
-        Returns how many records to pass over, and what counts the others."""
-        self._follow()
-        shared, number = self._shared.fields, worker.number
-        whole("num_workers", worker.workers, 1, _workers.MAX_WORKERS)
+        """Starts an iteration in a worker of torch's own ``DataLoader``.
+
+        That loader does not say what it has delivered, so only reads can be counted.
+        Returns how many records to skip, and the function that counts the others.
+        """
+        self._sync_from_main()
+        shared = self._shared.fields
+        number = worker.number
+        check_int("num_workers", worker.workers, 1, _workers.MAX_WORKERS)
         shared.workers = shared.workers or worker.workers
         is_same_loader = shared.workers == worker.workers
         if self.repeat and not is_same_loader:
             text = f"{worker.workers} workers cannot go on where {shared.workers} began"
             raise Error(text, _OWN_LOADER)
         resumes = self._resumes and is_same_loader and not shared.has_begun[number]
-        state = self._progress.state() if self.repeat or resumes else self._fresh()
+        state = (
+            self._progress.state() if self.repeat or resumes else self._epoch_start()
+        )
         read = shared.read
         if self._skip is not None or not self.repeat:
             read[number] = self._skip or 0
         self._progress = Progress(state, self._files)
-        self._resumes, self._skip, shared.has_begun[number] = False, None, True
+        self._resumes = False
+        self._skip = None
+        shared.has_begun[number] = True
 
         def count(*_: object) -> None:
             read[number] += 1
 
         return read[number], count
 
-    def _guess(self) -> str:
+    def _guess_serializer(self) -> str:
         for block, each in self._files.blocks():
             if each.records:
                 data, bounds = self._files.read(block)
-                spans = islice(pairwise(bounds), _WITNESSES)
+                spans = islice(pairwise(bounds), _RECORDS_TO_GUESS_FROM)
                 return _serializers.guess([data[a + HEADER.size : b] for a, b in spans])
         return "raw"

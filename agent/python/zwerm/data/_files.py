@@ -1,4 +1,4 @@
-"""A dataset's blocks. Every marker, length and checksum is checked."""
+"""Reads a dataset's blocks, and verifies every marker, length and checksum."""
 
 import bisect
 import os
@@ -22,15 +22,18 @@ from zwerm.errors import BadDataset
 
 _MARKER = 0x1F
 # This much of the first file tells one shuffle of a dataset from another.
-_HEAD = 4096
-# Counting more than this takes long enough to say why.
-_SLOW_COUNT = 1 << 30
+_FINGERPRINT_BYTES = 4096
+# Counting the records of more bytes than this is slow enough for a warning.
+_SLOW_COUNT_BYTES = 1 << 30
 
 
-def _bounds(data: bytes) -> "array[int]":
-    """Where each whole record starts, and where the last one ends."""
-    bounds, at, last = array("q", [0]), 0, len(data) - 1
-    unpack, size = HEADER.unpack_from, HEADER.size
+def _record_bounds(data: bytes) -> "array[int]":
+    """Returns where each complete record starts, and where the last one ends."""
+    bounds = array("q", [0])
+    at = 0
+    last = len(data) - 1
+    unpack = HEADER.unpack_from
+    size = HEADER.size
     while at + size <= last:
         marker, length = unpack(data, at)
         at += size + length
@@ -41,29 +44,34 @@ def _bounds(data: bytes) -> "array[int]":
 
 
 class Files:
-    """A dataset as it was when this was made. It keeps no file open."""
+    """A dataset's files, as they were at construction. None of them is kept open."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.entries = folder, read_entries(folder)
+        self.folder = folder
+        self.entries = read_entries(folder)
         self.unmasked = [entry for entry in self.entries if not entry.mask]
         self._ends = [entry.block_end for entry in self.entries]
-        self._inodes = {entry: self._check(entry).st_ino for entry in self.unmasked}
-        self._sums = read_checksums(folder, self.unmasked)
-        uncounted = [entry for entry in self.unmasked if entry not in self._sums]
-        if sum(entry.nbytes for entry in uncounted) > _SLOW_COUNT:
+        self._inodes = {
+            entry: self._stat_checked(entry).st_ino for entry in self.unmasked
+        }
+        self._checksums = read_checksums(folder, self.unmasked)
+        uncounted = [entry for entry in self.unmasked if entry not in self._checksums]
+        if sum(entry.nbytes for entry in uncounted) > _SLOW_COUNT_BYTES:
             warnings.warn(
                 f"{folder} lacks checksums, so it is read once to count its records; "
                 "`zwerm data checksum` stores them, and saves that time",
                 stacklevel=3,
             )
-        self._sums.update((entry, self._count(entry)) for entry in uncounted)
+        self._checksums.update(
+            (entry, self._compute_checksums(entry)) for entry in uncounted
+        )
         self._head = b""
         if (first := folder / self.entries[0].file_name).is_file():
             with open(first, "rb") as file:
-                self._head = file.read(_HEAD)
+                self._head = file.read(_FINGERPRINT_BYTES)
 
     def fingerprint(self, count: int) -> int:
-        """Of the first ``count`` files, so that a state outlasts an append."""
+        """Hashes the first ``count`` files, so that a state survives an append."""
         lines = (
             f"{e.file_name} {e.block_end} {e.nbytes} {e.nlines}\n"
             for e in self.entries[:count]
@@ -71,25 +79,26 @@ class Files:
         return zlib.crc32(self._head + "".join(lines).encode())
 
     def blocks(self, count: int | None = None) -> Iterator[tuple[int, BlockSum]]:
-        """Each unmasked block of the first ``count`` files."""
+        """Yields each unmasked block of the first ``count`` files, with its sums."""
         for entry in self.entries[:count]:
-            yield from enumerate(self._sums.get(entry, ()), entry.block_begin)
+            yield from enumerate(self._checksums.get(entry, ()), entry.block_begin)
 
     def records_in(self, block: int) -> int:
-        """A block that is masked, or not there, has none."""
+        """Returns a block's number of records: 0 if it is masked or does not exist."""
         if not 0 <= block < self._ends[-1] or (entry := self._entry_of(block)).mask:
             return 0
-        return self._sums[entry][block - entry.block_begin].records
+        return self._checksums[entry][block - entry.block_begin].records
 
     def place(self, block: int, offset: int) -> str:
+        """Returns the file and offset of a place in a block, for error messages."""
         entry = self._entry_of(block)
         offset += (block - entry.block_begin) * entry.block_size
         return f"{self.folder / entry.file_name}, offset {offset}"
 
     def read(self, block: int) -> tuple[bytes, "array[int]"]:
-        """The block's bytes, where each record starts, and where the last one ends."""
+        """Returns a block's bytes, each record's start, and the last record's end."""
         entry = self._entry_of(block)
-        expected = self._sums[entry][block - entry.block_begin]
+        expected = self._checksums[entry][block - entry.block_begin]
         data, bounds, found = self._read(block, expected.size + 1)
         if found == expected:
             return data, bounds
@@ -98,7 +107,8 @@ class Files:
             cause = f"the block has {found.records} of its {expected.records} records"
         raise BadDataset(f"{self.place(block, 0)} is damaged: {cause}")
 
-    def _count(self, entry: Entry) -> list[BlockSum]:
+    def _compute_checksums(self, entry: Entry) -> list[BlockSum]:
+        """Reads a file without stored checksums, and checks it against the index."""
         blocks = range(entry.block_begin, entry.block_end)
         sums = [self._read(block, entry.block_size)[2] for block in blocks]
         records = sum(each.records for each in sums)
@@ -112,15 +122,15 @@ class Files:
         return sums
 
     def _read(self, block: int, size: int) -> tuple[bytes, "array[int]", BlockSum]:
-        """The first ``size`` bytes, which must end in padding."""
+        """Reads a block's first ``size`` bytes, which must end in padding."""
         entry = self._entry_of(block)
-        self._check(entry)
+        self._stat_checked(entry)
         with open(self.folder / entry.file_name, "rb") as file:
             if os.fstat(file.fileno()).st_ino != self._inodes[entry]:
                 raise BadDataset(f"{file.name} was replaced after it was opened")
             file.seek((block - entry.block_begin) * entry.block_size)
             data = file.read(size)
-        bounds = _bounds(data)
+        bounds = _record_bounds(data)
         end = bounds[-1]
         if len(data) < size or np.frombuffer(data, np.uint8)[end:].any():
             cause = "neither a whole record nor the block's padding starts there"
@@ -131,17 +141,18 @@ class Files:
     def _entry_of(self, block: int) -> Entry:
         return self.entries[bisect.bisect_right(self._ends, block)]
 
-    def _check(self, entry: Entry) -> os.stat_result:
+    def _stat_checked(self, entry: Entry) -> os.stat_result:
+        """Returns the file's ``stat``. Raises if it is missing or of the wrong size."""
         path = self.folder / entry.file_name
         if not path.is_file():
             hint = "put it back, or drop it with `zwerm data compact`"
             raise BadDataset(f"{path} is listed, and missing", hint)
-        about = path.stat()
+        stat = path.stat()
         needed = (entry.block_end - entry.block_begin) * entry.block_size
-        if about.st_size != needed:
-            how = "truncated" if about.st_size < needed else "damaged"
+        if stat.st_size != needed:
+            how = "truncated" if stat.st_size < needed else "damaged"
             raise BadDataset(
-                f"{path} is {how} at offset {min(about.st_size, needed)}: "
+                f"{path} is {how} at offset {min(stat.st_size, needed)}: "
                 f"its blocks take {needed} bytes"
             )
-        return about
+        return stat

@@ -1,4 +1,4 @@
-"""A dataset's index, and the checksums beside it."""
+"""Parses a dataset's index (``meta.bin``) and its checksums (``meta.crc``)."""
 
 import json
 import struct
@@ -19,7 +19,7 @@ HEADER = struct.Struct("<BI")
 
 
 class BlockSum(NamedTuple):
-    """Of a block's records with their headers, without the padding."""
+    """A block's record count, size and CRC, with headers and without padding."""
 
     records: int
     size: int
@@ -27,6 +27,8 @@ class BlockSum(NamedTuple):
 
 
 class Entry(NamedTuple):
+    """One data file's line of the index. The field names are the format's."""
+
     file_name: str
     block_begin: int
     block_end: int
@@ -36,7 +38,8 @@ class Entry(NamedTuple):
     block_size: int
 
 
-def _entry(line: str, begin: int) -> Entry:
+def _parse_entry(line: str, begin: int) -> Entry:
+    """Parses and validates an index line, whose blocks must start at ``begin``."""
     fields = json.loads(line)
     for key, kind in Entry.__annotations__.items():
         if not isinstance(fields, dict) or type(fields.get(key)) is not kind:
@@ -59,6 +62,7 @@ def _entry(line: str, begin: int) -> Entry:
 
 
 def read_entries(folder: Path) -> list[Entry]:
+    """Returns the entries of the folder's index, or raises ``BadDataset``."""
     path = folder / _INDEX
     if not path.is_file():
         raise BadDataset(f"{folder} is no dataset: there is no {path}")
@@ -74,7 +78,7 @@ def read_entries(folder: Path) -> list[Entry]:
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
             try:
-                entry = _entry(line, end)
+                entry = _parse_entry(line, end)
                 if entries.setdefault(entry.file_name, entry) is not entry:
                     raise ValueError(f"it lists {entry.file_name!r} again")
             except (ValueError, RecursionError) as error:
@@ -85,12 +89,17 @@ def read_entries(folder: Path) -> list[Entry]:
     return list(entries.values())
 
 
-def _checksum_line(text: bytes) -> tuple[tuple[str, int, int, int], list[BlockSum]]:
+def _parse_checksum_line(
+    text: bytes,
+) -> tuple[tuple[str, int, int, int], list[BlockSum]]:
+    """Returns the figures that identify a line's entry, and its blocks' checksums."""
     line = json.loads(text)
     if line["version"] != _CHECKSUMS_VERSION:
         raise ValueError(f"it has version {line['version']!r}, which is unknown")
     sums = [BlockSum(*block) for block in line["blocks"]]
-    nbytes, nlines, block_size = line["nbytes"], line["nlines"], line["block_size"]
+    nbytes = line["nbytes"]
+    nlines = line["nlines"]
+    block_size = line["block_size"]
     if (
         any(type(number) is not int or number < 0 for each in sums for number in each)
         or any(each.size >= block_size for each in sums)
@@ -102,8 +111,11 @@ def _checksum_line(text: bytes) -> tuple[tuple[str, int, int, int], list[BlockSu
 
 
 def read_checksums(folder: Path, entries: list[Entry]) -> dict[Entry, list[BlockSum]]:
-    """CPM's tools may change the index alone, so a line counts only while its figures
-    are its entry's."""
+    """Returns the stored checksums of each entry that has valid ones.
+
+    CPM's tools may change the index alone, so a line of checksums is used only while
+    its figures match its entry's.
+    """
     path = folder / CHECKSUMS
     if not path.exists() and not path.is_symlink():
         return {}
@@ -112,7 +124,7 @@ def read_checksums(folder: Path, entries: list[Entry]) -> dict[Entry, list[Block
     lines: dict[tuple[str, int, int, int], list[BlockSum]] = {}
     for number, text in enumerate(path.read_bytes().split(b"\n"), 1):
         try:
-            lines.update([_checksum_line(text)] if text.strip() else [])
+            lines.update([_parse_checksum_line(text)] if text.strip() else [])
         except (KeyError, TypeError, ValueError, RecursionError) as error:
             raise BadDataset(
                 f"{path}, line {number}: it is damaged ({error})",

@@ -1,4 +1,4 @@
-"""Seeded orders. They are those of the Rust crate, and saved states rest on them."""
+"""Seeded permutations. Saved states and the Rust crate rely on these exact orders."""
 
 import operator
 import secrets
@@ -10,16 +10,17 @@ from numpy.typing import NDArray
 
 from zwerm.errors import InvalidArgument
 
-_ALL = 2**64 - 1
+_MAX_U64 = 2**64 - 1
 _MIN_HALF_BITS = 4
 _ROUNDS = 8
-_AT_ONCE = 4096
+_CHUNK = 4096
 
-# An array of them has the type uint64.
-_Either = TypeVar("_Either", int, NDArray[Any])
+# An array has the dtype uint64.
+_IntOrArray = TypeVar("_IntOrArray", int, NDArray[Any])
 
 
-def whole(name: str, value: Any, least: int = 0, most: int = _ALL) -> int:
+def check_int(name: str, value: Any, least: int = 0, most: int = _MAX_U64) -> int:
+    """Returns ``value`` as an int, or raises unless it is an integer in the range."""
     if not hasattr(value, "__index__") or not least <= operator.index(value) <= most:
         raise InvalidArgument(
             f"{name} is {value!r}, and must be a whole number from {least} to {most}"
@@ -27,17 +28,17 @@ def whole(name: str, value: Any, least: int = 0, most: int = _ALL) -> int:
     return operator.index(value)
 
 
-def _mix(x: _Either) -> _Either:
+def _mix(x: _IntOrArray) -> _IntOrArray:
     """SplitMix64's step, which is one-to-one."""
-    x = (x + 0x9E3779B97F4A7C15) & _ALL
-    x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _ALL
-    x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & _ALL
-    mixed: _Either = x ^ (x >> 31)
+    x = (x + 0x9E3779B97F4A7C15) & _MAX_U64
+    x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _MAX_U64
+    x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & _MAX_U64
+    mixed: _IntOrArray = x ^ (x >> 31)
     return mixed
 
 
 class Keys:
-    """Gives each number a key. Sorted by their keys, the numbers are shuffled."""
+    """A seeded hash. Sorting numbers by their keys shuffles them."""
 
     def __init__(self, *words: int) -> None:
         self._first = 0
@@ -45,14 +46,14 @@ class Keys:
             self._first = _mix(self._first ^ word)
         self._second = _mix(self._first)
 
-    def of(self, numbers: _Either) -> _Either:
-        first: _Either = numbers ^ self._first
-        second: _Either = _mix(first) ^ self._second
+    def of(self, numbers: _IntOrArray) -> _IntOrArray:
+        first: _IntOrArray = numbers ^ self._first
+        second: _IntOrArray = _mix(first) ^ self._second
         return _mix(second)
 
 
 class Range:
-    """As ``range``, with strided parts and a seeded order."""
+    """Like ``range``, with strided parts and a seeded order."""
 
     def __init__(self, start: int, stop: int | None = None, step: int = 1) -> None:
         try:
@@ -61,7 +62,9 @@ class Range:
             )
         except (TypeError, ValueError) as error:
             raise InvalidArgument(f"that is no range: {error}") from None
-        self.start, self.stop, self.step = (self._range.start, self._range.stop, step)
+        self.start = self._range.start
+        self.stop = self._range.stop
+        self.step = step
 
     def __len__(self) -> int:
         return len(self._range)
@@ -79,16 +82,16 @@ class Range:
         return f"Range({self.start}, {self.stop}, {self.step})"
 
     def part(self, index: int, count: int) -> "Range":
-        """Every ``count``-th element, from the one at ``index``."""
-        count = whole("count", count, 1)
-        start = self.start + whole("index", index, 0, count - 1) * self.step
+        """Returns every ``count``-th element, starting with the one at ``index``."""
+        count = check_int("count", count, 1)
+        start = self.start + check_int("index", index, 0, count - 1) * self.step
         return Range(start, self.stop, self.step * count)
 
     def shuffled(self, seed: int | None = None) -> Iterator[int]:
-        """Each element once, in constant memory. With no seed the order is new."""
-        seed = secrets.randbits(64) if seed is None else whole("seed", seed)
+        """Yields each element once, in constant memory. No seed means a random one."""
+        seed = secrets.randbits(64) if seed is None else check_int("seed", seed)
         length = (self._range[-1] - self.start) // self.step + 1 if self._range else 0
-        indices = _permutation(whole("the length", length), seed)
+        indices = _permutation(check_int("the length", length), seed)
         return (self._range[index] for index in indices)
 
 
@@ -100,12 +103,15 @@ def random_range(
 
 
 def _permutation(length: int, seed: int) -> Iterator[int]:
-    """A Feistel network's outputs, less those beyond the end."""
+    """Permutes ``range(length)`` by a Feistel network, skipping larger outputs."""
     half = max((max(length - 1, 0).bit_length() + 1) // 2, _MIN_HALF_BITS)
-    keys, mask, size = Keys(seed, length), (1 << half) - 1, 1 << 2 * half
-    for first in range(0, size, _AT_ONCE):
-        x = np.arange(min(_AT_ONCE, size), dtype=np.uint64) + np.uint64(first)
-        left, right = x >> half, x & mask
+    keys = Keys(seed, length)
+    mask = (1 << half) - 1
+    size = 1 << 2 * half
+    for first in range(0, size, _CHUNK):
+        x = np.arange(min(_CHUNK, size), dtype=np.uint64) + np.uint64(first)
+        left = x >> half
+        right = x & mask
         for number in range(_ROUNDS):
             left, right = right, (left ^ keys.of(right | number << 32)) & mask
         found = left << half | right

@@ -1,4 +1,4 @@
-"""An iterator that runs ahead on a thread of its own."""
+"""``zwerm.data.Prefetcher``: an iterator that reads ahead on a background thread."""
 
 import threading
 import weakref
@@ -6,37 +6,39 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from zwerm.data import _ledger
-from zwerm.data._order import whole
+from zwerm.data import _consumption
+from zwerm.data._order import check_int
 
 T = TypeVar("T")
 _CLOSE_LIMIT = 5.0
 
 
 class _Queue(Generic[T]):
-    """What the thread holds. It does not refer to the prefetcher, which can thus go."""
+    """The items read ahead. The thread holds only this, and not the prefetcher."""
 
     def __init__(self, depth: int) -> None:
         self.depth = depth
-        self.items: deque[tuple[T, list[_ledger.Note]]] = deque()
-        self.ending: tuple[BaseException, list[_ledger.Note]] | None = None
+        self.items: deque[tuple[T, list[_consumption.Report]]] = deque()
+        self.ending: tuple[BaseException, list[_consumption.Report]] | None = None
+        """The exception that ended the source, such as ``StopIteration``."""
         self.is_open = True
         self.changed = threading.Condition()
 
     def fill(self, source: Iterator[T]) -> None:
         while self._has_room():
-            notes: list[_ledger.Note] = []
+            reports: list[_consumption.Report] = []
             try:
-                self.items.append((_ledger.read_ahead(source, notes), notes))
+                self.items.append((_consumption.read_ahead(source, reports), reports))
             except BaseException as error:  # noqa: BLE001
                 with self.changed:
-                    self.ending = error, notes
+                    self.ending = error, reports
                     self.changed.notify_all()
                 return
 
     def close(self) -> None:
         with self.changed:
-            self.is_open, self.ending = False, None
+            self.is_open = False
+            self.ending = None
             self.items.clear()
             self.changed.notify_all()
 
@@ -59,7 +61,7 @@ class Prefetcher(Iterator[T]):
 
     def __init__(self, source: Iterable[T], depth: int = 10) -> None:
         self._source = source
-        self._queue: _Queue[T] = _Queue(whole("depth", depth, 1))
+        self._queue: _Queue[T] = _Queue(check_int("depth", depth, 1))
         self._thread = threading.Thread(
             target=self._queue.fill, args=[iter(source)], name="prefetch", daemon=True
         )
@@ -73,22 +75,22 @@ class Prefetcher(Iterator[T]):
                 lambda: queue.items or queue.ending or not queue.is_open
             )
             if queue.items and queue.is_open:
-                item, notes = queue.items.popleft()
+                item, reports = queue.items.popleft()
                 queue.changed.notify_all()
-                _ledger.settle(*notes)
+                _consumption.commit(*reports)
                 return item
-            error, notes = queue.ending or (StopIteration(), [])
+            error, reports = queue.ending or (StopIteration(), [])
         self.close()
         if isinstance(error, StopIteration):
-            _ledger.settle(*notes)
+            _consumption.commit(*reports)
         raise error
 
     def state_dict(self) -> Any:
-        """That of its source."""
+        """Returns the source's ``state_dict()``."""
         return self._source.state_dict()  # type: ignore[attr-defined]
 
     def close(self) -> None:
-        """A source that is stuck is given 5 s. Its thread ends when it returns."""
+        """Stops the thread. If the source is stuck, waits for it for 5 s at most."""
         self._queue.close()
         self._thread.join(_CLOSE_LIMIT)
 

@@ -1,12 +1,12 @@
-"""From a state to the records that one process reads, and back to a later state."""
+"""Assigns a state's records to workers, and tracks which have been consumed."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, count
 from typing import NamedTuple
 
-from zwerm.data._deal import Slice, Stream, positions, share
 from zwerm.data._files import Files
+from zwerm.data._sharding import Slice, Stream, positions, reader_ranges
 from zwerm.data._state import State
 
 Part = tuple[int, int, int]
@@ -14,7 +14,7 @@ Part = tuple[int, int, int]
 
 
 class Worker(NamedTuple):
-    """A process that reads for a rank. A loader takes a batch of each in turn."""
+    """A process that reads for a rank. A loader takes a batch from each in turn."""
 
     number: int = 0
     workers: int = 1
@@ -29,7 +29,7 @@ class Assignment(NamedTuple):
     ranges: list[range]
 
     def advanced(self, records: int) -> list[int]:
-        """How far each range has come after that many records, or after all."""
+        """Returns how far each range has come after ``records``, or after all."""
         lengths = [len(each) for each in self.ranges]
         return positions(lengths, min(records, sum(lengths)))
 
@@ -37,48 +37,61 @@ class Assignment(NamedTuple):
 def assignments(
     state: State, files: Files, repeat: bool, worker: Worker
 ) -> Iterator[Assignment]:
-    """Workers' shares are whole batches, so that in a loader's output one epoch ends
-    before the next begins."""
-    later = ((epoch, state.deal(files, epoch)) for epoch in count(state.next_epoch))
+    """Yields what ``worker`` reads in each epoch, starting from ``state``.
+
+    Workers get whole batches, so that in a loader's output one epoch ends before the
+    next begins.
+    """
+    later = (
+        (epoch, state.epoch_streams(files, epoch)) for epoch in count(state.next_epoch)
+    )
     before = 0
     for epoch, streams in chain(state.todo.items(), later if repeat else ()):
         lengths = [len(stream) for stream in streams]
-        yield Assignment(epoch, streams, share(lengths, before, *worker))
+        yield Assignment(epoch, streams, reader_ranges(lengths, before, *worker))
         before += sum(lengths)
 
 
 class Progress:
-    """A state, and what has been consumed since."""
+    """A starting state, and the records that have been consumed since."""
 
     def __init__(self, state: State, files: Files) -> None:
-        self.start, self._files = state, files
-        self._todo, self._next_epoch = dict(state.todo), state.next_epoch
+        self.start = state
+        self._files = files
+        self._todo = dict(state.todo)
+        self._next_epoch = state.next_epoch
         # How far each part has been consumed.
         self._ends: dict[Part, int] = {}
 
-    def note(self, files: Files, part: Part, end: int) -> None:
-        """``files`` tells a loader which dataset a note is of."""
+    def record(self, files: Files, part: Part, end: int) -> None:
+        """Marks ``part`` as consumed up to ``end``.
+
+        ``files`` also tells a loader which dataset a report belongs to.
+        """
         while part[0] >= self._next_epoch:
             self._drop_finished()
-            self._todo[self._next_epoch] = self.start.deal(files, self._next_epoch)
+            self._todo[self._next_epoch] = self.start.epoch_streams(
+                files, self._next_epoch
+            )
             self._next_epoch += 1
         self._ends[part] = end
 
     def skip(self, worker: Worker, records: int) -> None:
-        """That worker's first records count as consumed."""
+        """Marks the worker's first ``records`` as consumed."""
         remaining = assignments(self.start, self._files, True, worker)
         while records:
             assigned = next(remaining)
             steps = assigned.advanced(records)
-            for number, (own, step) in enumerate(
+            for number, (worker_range, step) in enumerate(
                 zip(assigned.ranges, steps, strict=True)
             ):
                 if step:
-                    part = assigned.epoch, number, own.start
-                    self.note(self._files, part, own.start + step)
+                    part = assigned.epoch, number, worker_range.start
+                    self.record(self._files, part, worker_range.start + step)
             records -= sum(steps)
 
     def state(self) -> State:
+        """Returns the starting state without the consumed records."""
         consumed: dict[tuple[int, int], list[range]] = {}
         for (epoch, number, start), end in sorted(self._ends.items()):
             consumed.setdefault((epoch, number), []).append(range(start, end))
@@ -100,6 +113,7 @@ class Progress:
 
 
 def _without(stream: Stream, consumed: list[range]) -> Iterator[Slice]:
+    """Yields the stream's slices outside the sorted ranges ``consumed``."""
     start = 0
     for each in consumed:
         yield from stream.cut(start, each.start)

@@ -1,4 +1,4 @@
-"""One worker's records, taken from its streams in turn and decoded."""
+"""Reads and decodes one worker's records, taking from its streams in turn."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -6,16 +6,16 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from zwerm.data._deal import turns
 from zwerm.data._files import Files
 from zwerm.data._index import HEADER
 from zwerm.data._order import Keys
 from zwerm.data._progress import Assignment, Part
 from zwerm.data._serializers import Decode
+from zwerm.data._sharding import interleave
 from zwerm.errors import BadDataset
 
-# The records whose places are Python objects at once, in each stream.
-_AT_ONCE = 1024
+# For each stream, this many records' offsets are converted to Python ints at a time.
+_CHUNK = 1024
 
 
 class _Block:
@@ -31,7 +31,7 @@ class _Block:
 
 
 class Reader:
-    """``report`` hears how far a part has come, just before each record is given."""
+    """Reads assignments. ``report`` gets a part's position before each record."""
 
     def __init__(
         self,
@@ -40,40 +40,52 @@ class Reader:
         decode: Decode,
         report: Callable[[Part, int], None],
     ) -> None:
-        self._files, self._seed = files, seed
-        self._decode, self._report = decode, report
+        self._files = files
+        self._seed = seed
+        self._decode = decode
+        self._report = report
         # Streams that are in the same block share it.
-        self._open: WeakValueDictionary[tuple[int, int], _Block] = WeakValueDictionary()
+        self._open_blocks: WeakValueDictionary[tuple[int, int], _Block] = (
+            WeakValueDictionary()
+        )
 
     def read(self, assignments: Iterator[Assignment], skip: int) -> Iterator[Any]:
+        """Yields the assigned records, except the first ``skip``."""
         for assigned in assignments:
             skipped = assigned.advanced(skip)
             skip -= sum(skipped)
-            left = [own[n:] for own, n in zip(assigned.ranges, skipped, strict=True)]
-            streams = [self._stream(assigned, k, own) for k, own in enumerate(left)]
-            for number in turns([len(own) for own in left]):
+            left = [span[n:] for span, n in zip(assigned.ranges, skipped, strict=True)]
+            streams = [
+                self._read_stream(assigned, k, span) for k, span in enumerate(left)
+            ]
+            for number in interleave([len(span) for span in left]):
                 yield next(streams[number])
 
-    def _stream(self, assigned: Assignment, number: int, left: range) -> Iterator[Any]:
+    def _read_stream(
+        self, assigned: Assignment, number: int, left: range
+    ) -> Iterator[Any]:
         part = assigned.epoch, number, assigned.ranges[number].start
         position = left.start
         for each in assigned.streams[number].cut(left.start, left.stop):
-            for record in self._slice(assigned.epoch, *each):
+            for record in self._read_slice(assigned.epoch, *each):
                 position += 1
                 self._report(part, position)
                 yield record
 
-    def _slice(self, epoch: int, number: int, start: int, end: int) -> Iterator[Any]:
-        block = self._open.get((epoch, number))
+    def _read_slice(
+        self, epoch: int, number: int, start: int, end: int
+    ) -> Iterator[Any]:
+        """Yields the decoded records ``start`` to ``end`` of block ``number``."""
+        block = self._open_blocks.get((epoch, number))
         if block is None:
-            block = self._open[epoch, number] = _Block(
+            block = self._open_blocks[epoch, number] = _Block(
                 self._files, number, self._seed, epoch
             )
-        for first in range(start, end, _AT_ONCE):
-            for a, b in block.spans[first : min(first + _AT_ONCE, end)].tolist():
+        for first in range(start, end, _CHUNK):
+            for begin, stop in block.spans[first : min(first + _CHUNK, end)].tolist():
                 try:
-                    record = self._decode(block.data[a:b])
+                    record = self._decode(block.data[begin:stop])
                 except Exception as error:
-                    where = self._files.place(number, a - HEADER.size)
+                    where = self._files.place(number, begin - HEADER.size)
                     raise BadDataset(f"{where} cannot be decoded: {error}") from error
                 yield record

@@ -1,4 +1,4 @@
-"""From a payload to its record."""
+"""Decodes a record's bytes as pickle, JSON or raw, and guesses which they are."""
 
 import io
 import json
@@ -10,6 +10,8 @@ Decode = Callable[[bytes], Any]
 
 
 class _DataOnly(pickle.Unpickler):
+    """An unpickler that refuses classes and functions, and so runs no code."""
+
     def find_class(self, module: str, name: str) -> Any:
         raise pickle.UnpicklingError(
             f"it names the code {module}.{name}, which is run only with "
@@ -29,7 +31,7 @@ NAMED: dict[str, Decode] = {"pickle": _unpickle, "json": _parse, "raw": bytes}
 
 
 def guess(payloads: list[bytes]) -> str:
-    """The format does not say, so it is what most of these look like."""
+    """Returns the serializer that fits most payloads. The format does not record it."""
 
     def is_pickle(payload: bytes) -> bool:
         return b"\x80\x02" <= payload[:2] <= b"\x80\x05" and payload.endswith(b".")

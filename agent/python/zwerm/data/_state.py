@@ -1,6 +1,6 @@
-"""Where a rank stands: the records that it has still to read.
+"""A rank's reading position, as the records it has yet to read: saving and loading it.
 
-Rust's states have the same form.
+The Rust crate's states have the same form.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from zwerm.data._deal import Slice, Stream, deal, stream_count
 from zwerm.data._files import Files
-from zwerm.data._order import Keys, whole
+from zwerm.data._order import Keys, check_int
+from zwerm.data._sharding import Slice, Stream, rank_streams, stream_count
 from zwerm.errors import InvalidArgument
 
 VERSION = 2
@@ -19,16 +19,18 @@ VERSION = 2
 
 @dataclass(frozen=True)
 class State:
+    """The records that one rank has yet to read."""
+
     seed: int | None
     rank: int
     world_size: int
     next_epoch: int
-    """The first epoch that is not yet dealt into ``todo``."""
+    """The first epoch that has not been added to ``todo``."""
     todo: dict[int, list[Stream]] = field(default_factory=dict)
     """What is left of each epoch's streams."""
 
     def line_up(self, epoch: int, slices: Iterable[Slice]) -> Stream:
-        """In the epoch's order of blocks."""
+        """Joins the slices into one stream, in the epoch's order of blocks."""
         line = sorted(slices)
         if self.seed is None:
             return Stream(line)
@@ -36,20 +38,20 @@ class State:
         order = Keys(self.seed, epoch).of(blocks).argsort(kind="stable")
         return Stream(line[index] for index in order.tolist())
 
-    def deal(
+    def epoch_streams(
         self,
         files: Files,
         epoch: int,
         slices: Iterable[Slice] | None = None,
         file_count: int | None = None,
     ) -> list[Stream]:
-        """This rank's streams of those slices, or of the first ``file_count`` files."""
+        """Returns this rank's streams of ``slices``, or of ``file_count`` files."""
         blocks = list(files.blocks(file_count))
         if slices is None:
             slices = ((block, 0, each.records) for block, each in blocks)
         largest = max((each.size for _, each in blocks), default=0)
         count = 1 if self.seed is None else stream_count(largest)
-        return deal(
+        return rank_streams(
             self.line_up(epoch, slices), count, epoch, self.rank, self.world_size
         )
 
@@ -72,47 +74,55 @@ class State:
 
 
 def fresh(files: Files, seed: int | None, rank: int, world: int, epoch: int) -> State:
+    """Returns the state at the start of ``epoch``."""
     state = State(seed, rank, world, epoch + 1)
-    state.todo[epoch] = state.deal(files, epoch)
+    state.todo[epoch] = state.epoch_streams(files, epoch)
     return state
 
 
 def _restore(saved: Mapping[str, Any], files: Files, until: int) -> State:
-    """Without the blocks that have been masked since. The epochs before ``until``,
-    which other ranks have begun, are dealt as they were to those ranks."""
+    """Parses a saved state, and drops blocks that have been masked since.
+
+    Epochs before ``until``, which other ranks have begun, are sharded as for those
+    ranks.
+    """
     if (version := saved["version"]) not in (1, VERSION):
         raise InvalidArgument(f"a state has version {version!r}, which is unknown")
     file_count, fingerprint = saved["dataset"]
     if fingerprint != files.fingerprint(file_count):
         raise InvalidArgument(f"a state is not of {files.folder} as it is now")
-    seed = None if saved["seed"] is None else whole("seed", saved["seed"])
-    world_size = whole("world_size", saved["world_size"], 1)
-    rank = whole("rank", saved["rank"], 0, world_size - 1)
+    seed = None if saved["seed"] is None else check_int("seed", saved["seed"])
+    world_size = check_int("world_size", saved["world_size"], 1)
+    rank = check_int("rank", saved["rank"], 0, world_size - 1)
     state = State(seed, rank, world_size, until)
-    streams, behind = saved["todo"], range(saved["next_epoch"], until)
+    streams = saved["todo"]
+    missed_epochs = range(saved["next_epoch"], until)
     if version == 1:
-        streams = _streams_of_version_1(saved, state, files, behind)
+        streams = _streams_of_version_1(saved, state, files, missed_epochs)
     for epoch, slices in streams:
         unread = (
             (
                 block,
-                whole("a start", start),
-                min(whole("an end", end), files.records_in(block)),
+                check_int("a start", start),
+                min(check_int("an end", end), files.records_in(block)),
             )
             for block, start, end in slices
         )
-        state.todo.setdefault(whole("an epoch", epoch), []).append(Stream(unread))
+        state.todo.setdefault(check_int("an epoch", epoch), []).append(Stream(unread))
     if version == VERSION:
-        for epoch in behind:
-            state.todo[epoch] = state.deal(files, epoch, file_count=file_count)
+        for epoch in missed_epochs:
+            state.todo[epoch] = state.epoch_streams(files, epoch, file_count=file_count)
     return state
 
 
 def _streams_of_version_1(
-    saved: Mapping[str, Any], state: State, files: Files, behind: range
+    saved: Mapping[str, Any], state: State, files: Files, missed_epochs: range
 ) -> Iterable[tuple[int, list[Slice]]]:
-    """It read whole blocks one after another, which is one stream an epoch. A rank had
-    those whose number was the rank, modulo the world size."""
+    """Converts the ``todo`` of version 1, which has one stream for each epoch.
+
+    That version read whole blocks one after another. A rank had the blocks whose number
+    was its rank, modulo the world size.
+    """
     streams: dict[int, list[Slice]] = {}
     for epoch, block, taken in saved["todo"]:
         streams.setdefault(epoch, []).append((block, taken, files.records_in(block)))
@@ -121,14 +131,14 @@ def _streams_of_version_1(
         for block, each in files.blocks(saved["dataset"][0])
         if block % state.world_size == state.rank
     ]
-    streams.update((epoch, state.line_up(epoch, own).slices) for epoch in behind)
+    streams.update((epoch, state.line_up(epoch, own).slices) for epoch in missed_epochs)
     return streams.items()
 
 
 def load(saved: Sequence[Any], files: Files, rank: int, world_size: int) -> State:
-    """At another world size, all that the old ranks had left is dealt to the new."""
+    """Loads this rank's state, or reshards all ranks' states for a new world size."""
     try:
-        until = max(whole("next_epoch", each["next_epoch"]) for each in saved)
+        until = max(check_int("next_epoch", each["next_epoch"]) for each in saved)
         worlds = {(each["seed"], each["world_size"]) for each in saved}
         own = [s for s in saved if (s["rank"], s["world_size"]) == (rank, world_size)]
         states = [_restore(each, files, until) for each in own[:1] or saved]
@@ -140,14 +150,15 @@ def load(saved: Sequence[Any], files: Files, rank: int, world_size: int) -> Stat
         raise InvalidArgument("give states of one seed and one world size")
     if own:
         return states[0]
-    before, ranks = states[0].world_size, sorted(state.rank for state in states)
-    if len(ranks) != before or ranks != list(range(before)):
+    old_world_size = states[0].world_size
+    ranks = sorted(state.rank for state in states)
+    if len(ranks) != old_world_size or ranks != list(range(old_world_size)):
         raise InvalidArgument(
-            f"another rank or world size needs the states of all {before} ranks"
+            f"another rank or world size needs the states of all {old_world_size} ranks"
         )
-    dealt = State(states[0].seed, rank, world_size, until)
+    resharded = State(states[0].seed, rank, world_size, until)
     for epoch in sorted({epoch for state in states for epoch in state.todo}):
         streams = (each for state in states for each in state.todo.get(epoch, ()))
         slices = (each for stream in streams for each in stream.slices)
-        dealt.todo[epoch] = dealt.deal(files, epoch, slices)
-    return dealt
+        resharded.todo[epoch] = resharded.epoch_streams(files, epoch, slices)
+    return resharded

@@ -1,4 +1,4 @@
-"""The optimizer that a trainer holds in place of its own."""
+"""The optimizer object that an attached trainer holds in place of its own."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,16 +6,17 @@ from typing import Any
 import torch
 
 from zwerm._attach import arguments
-from zwerm._attach.member import Member
+from zwerm._attach.member import TrainerMember
 
 Step = Callable[[torch.optim.Optimizer, Callable[[], Any] | None], Any]
 
 
-class StandIn(torch.optim.Optimizer):
-    """A trainer builds schedulers on its optimizer and loads checkpoints into it before
-    the member can join. Until then this is ``inner``, and afterwards the run's.
+class OptimizerProxy(torch.optim.Optimizer):
+    """Forwards to ``inner`` until the member joins, and then steps with the run.
 
-    Of several, the first saves and loads the run's state, which includes them all.
+    A trainer builds schedulers on its optimizer, and loads checkpoints into it, before
+    the member can join. If it has several optimizers, the first proxy saves and loads
+    the run's state, which includes them all.
     """
 
     # A gradient scaler then unscales and skips overflows itself. Lightning refuses to
@@ -23,10 +24,12 @@ class StandIn(torch.optim.Optimizer):
     _step_supports_amp_scaling = False
 
     def __init__(
-        self, inner: torch.optim.Optimizer, member: Member, step: Step
+        self, inner: torch.optim.Optimizer, member: TrainerMember, step: Step
     ) -> None:
         arguments.check_optimizer(inner)
-        self.inner, self._member, self._step = inner, member, step
+        self.inner = inner
+        self._member = member
+        self._step = step
         self._is_first = not member.inners
         member.inners.append(inner)
 

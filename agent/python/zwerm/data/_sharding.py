@@ -1,9 +1,9 @@
-"""How an epoch's records are divided among ranks, and a rank's among its workers.
+"""Shards an epoch's records among ranks, and a rank's records among its workers.
 
 The epoch's blocks are lined up in a seeded order, and the line is cut into equal
 *streams*. A reader takes one record from each stream in turn, so a batch mixes blocks
 from all over the dataset. Each rank has one contiguous part of every stream, so it
-reads few blocks but its own. The Rust crate computes the same.
+reads few blocks that other ranks read too. The Rust crate computes the same shards.
 """
 
 import bisect
@@ -20,7 +20,7 @@ _MAX_STREAMS = 32
 
 
 class Stream:
-    """Slices that are read one after another."""
+    """A sequence of records: slices of blocks that are read one after another."""
 
     def __init__(self, slices: Iterable[Slice]) -> None:
         self.slices = [(block, a, b) for block, a, b in slices if a < b]
@@ -30,7 +30,7 @@ class Stream:
         return self._starts[-1]
 
     def cut(self, start: int, stop: int) -> Iterator[Slice]:
-        """The records at those positions."""
+        """Yields the slices that hold the stream's records ``start`` to ``stop``."""
         number = bisect.bisect_right(self._starts, start) - 1
         while start < min(stop, len(self)):
             block, first, end = self.slices[number]
@@ -41,26 +41,27 @@ class Stream:
 
 
 def stream_count(block_bytes: int) -> int:
-    """A power of two, for blocks that hold up to that many bytes."""
+    """Returns how many streams fit in memory with such blocks: a power of two."""
     fitting = min(max(_MEMORY // max(block_bytes, 1), _MIN_STREAMS), _MAX_STREAMS)
     return 1 << fitting.bit_length() - 1
 
 
-def turns(lengths: Sequence[int]) -> Iterator[int]:
-    """The stream of each record: the one with the most left, of several the first."""
+def interleave(lengths: Sequence[int]) -> Iterator[int]:
+    """Yields the stream to take each record from: the first with the most left."""
     for level in range(max(lengths, default=0), 0, -1):
         yield from [number for number, left in enumerate(lengths) if left >= level]
 
 
 def positions(lengths: Sequence[int], records: int) -> list[int]:
-    """How far each stream has come after that many of ``turns``."""
+    """Returns how far each stream has come after ``records`` of ``interleave``."""
 
     def above(level: int) -> int:
         return sum(length - level for length in lengths if length > level)
 
     levels = range(max(lengths, default=0) + 1)
     level = bisect.bisect_left(levels, True, key=lambda level: above(level) <= records)
-    extra, found = records - above(level), []
+    extra = records - above(level)
+    found = []
     for length in lengths:
         one_more = extra > 0 and length >= level
         extra -= one_more
@@ -68,35 +69,46 @@ def positions(lengths: Sequence[int], records: int) -> list[int]:
     return found
 
 
-def share(
+def reader_ranges(
     lengths: Sequence[int], before: int, reader: int, readers: int, unit: int = 1
 ) -> list[range]:
-    """One reader's part of each stream.
+    """Returns one reader's range of each stream.
 
-    It has as many records as if ``before`` earlier ones and then these were handed to
-    the readers in turn, ``unit`` at a time.
+    The reader gets as many records as if ``before`` earlier ones, and then these, were
+    handed to the readers in turn, ``unit`` at a time.
     """
 
-    def edge(count: int) -> list[int]:
-        def handed(records: int) -> int:
+    def boundary(count: int) -> list[int]:
+        def records_of_first_readers(records: int) -> int:
             rounds, rest = divmod(records, readers * unit)
             return rounds * count * unit + min(rest, count * unit)
 
-        return positions(lengths, handed(before + sum(lengths)) - handed(before))
+        return positions(
+            lengths,
+            records_of_first_readers(before + sum(lengths))
+            - records_of_first_readers(before),
+        )
 
-    return list(map(range, edge(reader), edge(reader + 1)))
+    return list(map(range, boundary(reader), boundary(reader + 1)))
 
 
-def deal(line: Stream, count: int, epoch: int, rank: int, world: int) -> list[Stream]:
-    """One rank's streams. Ranks differ by one record at most, and take turns from epoch
-    to epoch at having one more."""
-    total, bits = len(line), count.bit_length() - 1
+def rank_streams(
+    line: Stream, count: int, epoch: int, rank: int, world: int
+) -> list[Stream]:
+    """Cuts an epoch's line into ``count`` streams, and returns one rank's parts.
+
+    Ranks differ by one record at most. Which have one more rotates with the epoch.
+    """
+    total = len(line)
+    bits = count.bit_length() - 1
     # In bit-reversed order, neighbouring streams come from distant parts of the line.
     places = [int(f"{number:0{bits}b}"[::-1], 2) for number in range(count)]
     parts = [range(total * k // count, total * (k + 1) // count) for k in places]
-    own = share([len(part) for part in parts], epoch * total, rank, world)
+    rank_ranges = reader_ranges(
+        [len(part) for part in parts], epoch * total, rank, world
+    )
     return [
         Stream(line.cut(part.start + span.start, part.start + span.stop))
-        for part, span in zip(parts, own, strict=True)
+        for part, span in zip(parts, rank_ranges, strict=True)
         if span
     ]

@@ -1,4 +1,4 @@
-"""Shared memory: sealed memory files that this process and its agent both map."""
+"""Shared memory: sealed memory files (memfd) that this process and its agent map."""
 
 import ctypes
 import math
@@ -41,7 +41,7 @@ def unsealed_memory_file() -> int:
 
 
 def memory_file(size: int, unsealed: int | None = None) -> int:
-    """The descriptor of a new one, or of ``unsealed``, sealed at that size."""
+    """Seals a new memory file, or ``unsealed``, at ``size``. Returns its descriptor."""
     fd = unsealed_memory_file() if unsealed is None else unsealed
     try:
         os.ftruncate(fd, size)
@@ -53,7 +53,7 @@ def memory_file(size: int, unsealed: int | None = None) -> int:
 
 
 class Arena(mmap.mmap):
-    """It lasts as long as any array in it does."""
+    """A mapped memory file, which stays alive as long as any array in it does."""
 
     fd: int
     address: int
@@ -68,12 +68,13 @@ class Arena(mmap.mmap):
             os.close(fd)
             raise
         weakref.finalize(arena, os.close, fd)
-        arena.fd, arena.used = fd, 0
+        arena.fd = fd
+        arena.used = 0
         arena.address = np.frombuffer(arena, np.uint8).ctypes.data
         return arena
 
     def array(self, offset: int, shape: Sequence[int], dtype: Any) -> Any:
-        """A numpy array or a torch tensor, according to ``dtype``."""
+        """Returns a view at ``offset``: numpy's or torch's, according to ``dtype``."""
         count = math.prod(shape)
         if isinstance(dtype, np.dtype):
             return np.frombuffer(self, dtype, count, offset).reshape(shape)
@@ -90,16 +91,16 @@ def aligned(size: int) -> int:
 
 
 class _Pool:
-    """The arenas of ``empty``."""
+    """The bump allocator behind ``zwerm.empty``."""
 
     def __init__(self) -> None:
         self.arenas: weakref.WeakValueDictionary[int, Arena] = (
             weakref.WeakValueDictionary()
         )
-        self.start_afresh()
+        self.reset()
 
-    def start_afresh(self) -> None:
-        """A forked child must not hand out the same bytes as its parent."""
+    def reset(self) -> None:
+        """Starts a new arena, so that a fork does not allocate its parent's bytes."""
         self.lock = threading.Lock()
         self.current = 0
 
@@ -116,11 +117,11 @@ class _Pool:
 
 
 _pool = _Pool()
-os.register_at_fork(after_in_child=_pool.start_afresh)
+os.register_at_fork(after_in_child=_pool.reset)
 
 
 def locate(address: int, size: int) -> tuple[Arena, int] | None:
-    """The arena and offset of bytes that came from ``empty``."""
+    """Returns the arena and offset of an address range from ``zwerm.empty``."""
     with _pool.lock:
         for arena in _pool.arenas.values():
             if 0 <= address - arena.address <= len(arena) - size:
@@ -140,19 +141,17 @@ def empty(shape: Any, dtype: Any = np.float32) -> Any:
     """
     torch = sys.modules.get("torch")
     try:
-        sides = [
-            operator.index(side) for side in (shape if np.ndim(shape) else [shape])
-        ]
+        dims = [operator.index(dim) for dim in (shape if np.ndim(shape) else [shape])]
         if not (torch and isinstance(dtype, torch.dtype)):
             dtype = np.dtype(dtype)
     except TypeError as error:
         raise InvalidArgument(f"zwerm.empty({shape!r}, {dtype!r}): {error}") from None
-    if min(sides, default=0) < 0:
+    if min(dims, default=0) < 0:
         raise InvalidArgument(f"the shape {shape!r} has a negative side")
     if getattr(dtype, "hasobject", False):
         raise InvalidArgument("Python objects cannot be kept in shared memory")
     try:
-        arena, offset = _pool.allocate(math.prod(sides) * dtype.itemsize)
+        arena, offset = _pool.allocate(math.prod(dims) * dtype.itemsize)
     except (OSError, OverflowError) as error:
         raise Error(f"cannot make shared memory of shape {shape!r}: {error}") from None
-    return arena.array(offset, sides, dtype)
+    return arena.array(offset, dims, dtype)

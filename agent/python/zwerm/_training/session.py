@@ -1,6 +1,6 @@
-"""A training member's requests to its agent, each of which returns within seconds.
+"""A training member's session with its agent. Every call returns within seconds.
 
-Any may raise ``AgentUnavailable``, and can then be made again.
+Any call may raise ``AgentUnavailable``, and can then be made again.
 """
 
 from collections.abc import Sequence
@@ -11,60 +11,74 @@ from typing import Any
 from zwerm._connection import ANSWER_LIMIT, AgentGone, Message
 from zwerm._member import Member
 from zwerm._training.rounds import Lineage
-from zwerm._training.trays import Trays
+from zwerm._training.run_status import RunStatus
+from zwerm._training.staging import StagingBuffers
 from zwerm.errors import AgentUnavailable, Error
 
 _SHORTEST_LIMIT = 2.0
 
 
-class Link:
+class TrainingSession:
+    """Sends the member's requests, and tracks its lineage and its current step."""
+
     def __init__(
         self,
         path: str,
         request: Message,
-        trays: Trays,
+        staging: StagingBuffers,
         lineage: Lineage,
         timeout: float | None,
     ) -> None:
-        self.member = Member(path, {**request, "lineage": lineage.message()}, trays)
-        self.trays = trays
+        self.member = Member(path, {**request, "lineage": lineage.message()}, staging)
+        self.staging = staging
         self.lineage = lineage
         self.step: Message | None = None
-        """The status of the step that it has begun, and not yet dealt with."""
+        """The status of the step that has begun, until its outcome is handled."""
         self.was_empty = False
-        """The last step had a group, in which nobody had anything to add."""
-        self._declared = True
+        """True if the last step found a group in which nobody had anything to add."""
+        self._is_lineage_declared = True
         self._expected_weight = 1.0
         limit = ANSWER_LIMIT if timeout is None else max(timeout, _SHORTEST_LIMIT)
         self._limit = min(limit, ANSWER_LIMIT)
 
     def declare(self, lineage: Lineage) -> None:
-        """Never fails: an agent that cannot be told now is told later."""
+        """Tells the agent which state the member holds, now or once it is reachable."""
         self.abandon()
-        # Only a later round settles a doubt.
+        # The member stays unsure until it has a later round.
         if self.lineage.unsure and lineage.round <= self.lineage.round:
             lineage = replace(lineage, unsure=True)
-        self.lineage, self._declared = lineage, False
+        self.lineage = lineage
+        self._is_lineage_declared = False
         self.member.amend(lineage=lineage.message())
         with suppress(AgentUnavailable):
-            self._catch_agent_up()
+            self._update_agent()
 
-    def doubt(self) -> None:
-        """The others may have committed a round that this member has not."""
+    def declare_unsure(self) -> None:
+        """Declares that the others may have committed a round without this member."""
         self.declare(replace(self.lineage, unsure=True))
 
-    def tell(
+    def send(
         self,
-        deed: str,
+        action: str,
         fds: Sequence[int] = (),
-        passed: list[int] | None = None,
+        received_fds: list[int] | None = None,
         **fields: Any,
-    ) -> Message:
-        """Returns the agent's news."""
-        if deed != "declare":
-            self._catch_agent_up()
-        request = {"type": "train", "member": self.member.id, "deed": deed, **fields}
-        return self._ask(request, request["member"], fds, passed)
+    ) -> RunStatus:
+        """Sends a training request. The agent answers each with the run's status."""
+        if action != "declare":
+            self._update_agent()
+        request = {"type": "train", "member": self.member.id, "deed": action, **fields}
+        return RunStatus.from_reply(
+            self._ask(request, request["member"], fds, received_fds)
+        )
+
+    def run_status(self, fresh: bool = False, ends_run: bool = False) -> RunStatus:
+        """Returns the run's status.
+
+        With ``fresh``, the agent first asks the other agents for their latest. With
+        ``ends_run``, the member also declares that the run has ended.
+        """
+        return self.send("end" if ends_run else "look", fresh=fresh)
 
     def begin(
         self,
@@ -72,11 +86,11 @@ class Link:
         gather: bytes = b"",
         time_left: float | None = None,
     ) -> None:
-        """Without a weight it only finds a group, until ``hand_over``.
+        """Starts a step. Without a ``weight`` it only finds a group, until ``trigger``.
 
-        ``time_left`` is for the console: the caller keeps its own deadline.
+        ``time_left`` is only shown in the console: the caller keeps its own deadline.
         """
-        self._catch_agent_up()
+        self._update_agent()
         self._expected_weight = weight or self._expected_weight
         options = {
             "weight": self._expected_weight if weight is None else weight,
@@ -91,8 +105,11 @@ class Link:
             self.member.abandon()
             raise
 
-    def hand_over(self, weight: float, gather: bytes, time_left: float | None) -> None:
-        """A weight that an operator has set stays, unless there is nothing to weigh."""
+    def trigger(self, weight: float, gather: bytes, time_left: float | None) -> None:
+        """Lets a step that was begun early read the staging buffers and exchange them.
+
+        A weight that an operator has set is kept, unless ``weight`` is 0.
+        """
         step = self.ask_step("status")
         if step["weight"] != weight and (
             step["weight"] == self._expected_weight or not weight
@@ -113,23 +130,24 @@ class Link:
         return self.ask_step("wait", owner=False, limit=seconds)
 
     def cancel(self) -> bool:
-        """Says whether it came in time."""
+        """Cancels the step, and returns whether that was in time."""
         assert self.step is not None
         request = {"type": "cancel", "step": self.step["id"]}
         return bool(self._ask(request, self.step["id"])["in_time"])
 
     def abandon(self) -> None:
-        """Lets go of the step without waiting for the agent."""
+        """Cancels and forgets the step, without waiting for the agent."""
         step, self.step = self.step, None
         if step and not step["outcome"]:
             self.member.abandon()
 
     def ask_step(self, kind: str, **fields: Any) -> Message:
+        """Sends a request about the current step, and returns the step's new status."""
         step = self.step
         assert step is not None
         if step["outcome"]:
             return step
-        if self._has_outlived(step["id"]):
+        if self._is_from_lost_agent(step["id"]):
             return self._end_with_agent(step)
         request = {"type": kind, "step": step["id"], **fields}
         status: Message = self._ask(request, step["id"])["step"]
@@ -137,23 +155,25 @@ class Link:
         return status
 
     def _end_with_agent(self, step: Message) -> Message:
-        slate = self.trays.slate()
-        kind = "outcome_unknown" if slate.mean_is_whole else "lost"
+        """Derives the outcome of a step whose agent died, from the status record."""
+        record = self.staging.status_record()
+        kind = "outcome_unknown" if record.mean_is_complete else "lost"
         text = f"step {step['id']} ended with its agent"
         outcome: Message = {"kind": "failed", "fault": {"kind": kind, "text": text}}
-        if slate.cancelled:
+        if record.cancelled:
             outcome = {"kind": "cancelled", "text": text}
         self.step = {**step, "outcome": outcome}
         return self.step
 
-    def _catch_agent_up(self) -> None:
+    def _update_agent(self) -> None:
+        """Reattaches, ends an abandoned step and declares the lineage, as needed."""
         self.member.try_to_reattach()
-        self.member.settle(self._limit)
-        if not self._declared:
-            self.tell("declare", lineage=self.lineage.message())
-            self._declared = True
+        self.member.await_abandoned_step(self._limit)
+        if not self._is_lineage_declared:
+            self.send("declare", lineage=self.lineage.message())
+            self._is_lineage_declared = True
 
-    def _has_outlived(self, given_id: str) -> bool:
+    def _is_from_lost_agent(self, given_id: str) -> bool:
         member = self.member
         return member.has_lost_agent() or not member.is_with_agent_of(given_id)
 
@@ -162,13 +182,14 @@ class Link:
         request: Message,
         given_id: str,
         fds: Sequence[int] = (),
-        passed: list[int] | None = None,
+        received_fds: list[int] | None = None,
     ) -> Message:
+        """Sends a request. An error from a replaced agent becomes ``AgentGone``."""
         try:
-            return self.member.agent.ask(request, self._limit, fds, passed)
+            return self.member.agent.ask(request, self._limit, fds, received_fds)
         except AgentUnavailable:
             raise
         except Error:
-            if self._has_outlived(given_id):
+            if self._is_from_lost_agent(given_id):
                 raise AgentGone(f"lost the agent at {self.member.agent.path}") from None
             raise

@@ -1,4 +1,4 @@
-"""One step of the run for a batch in which a script steps several optimizers."""
+"""Makes one step of the run from a batch in which a script steps several optimizers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,20 +6,25 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from zwerm._attach.member import Member
+from zwerm._attach.member import TrainerMember
 
 
 class SeveralOptimizers:
-    """Where members step alone, each optimizer steps when the script says, as a GAN
-    needs. Otherwise its gradients are kept, and all step at the end of the batch."""
+    """Handles the optimizers of a Lightning module with manual optimization.
 
-    def __init__(self, member: Member) -> None:
+    In modes with local steps, each optimizer steps when the script says, as a GAN
+    needs. Otherwise its gradients are kept, and all step together at the end of the
+    batch.
+    """
+
+    def __init__(self, member: TrainerMember) -> None:
         self._member = member
         self._gradients: dict[Tensor, Tensor] = {}
         # Weights that change before the run's first step would count as newly loaded.
         self._defers = True
 
     def step(self, inner: torch.optim.Optimizer) -> None:
+        """Steps ``inner`` now, or keeps its gradients until the end of the batch."""
         if not self._defers:
             inner.step()
             return
@@ -30,20 +35,23 @@ class SeveralOptimizers:
                     self._gradients[parameter] = parameter.grad + earlier
 
     def end_batch(self, samples: int) -> None:
+        """Takes the run's step, with any gradients that were kept."""
         member = self._member
-        own = {parameter: parameter.grad for parameter in member.parameters()}
-        for parameter in own:
+        script_gradients = {
+            parameter: parameter.grad for parameter in member.parameters()
+        }
+        for parameter in script_gradients:
             parameter.grad = self._gradients.pop(parameter, None)
         with _without_stepping([] if self._defers else member.inners):
             member.step(samples)
-        for parameter, gradient in own.items():
+        for parameter, gradient in script_gradients.items():
             parameter.grad = gradient
         self._defers = member.averages_gradients
 
 
 @contextmanager
 def _without_stepping(optimizers: list[torch.optim.Optimizer]) -> Iterator[None]:
-    """Some optimizers move their parameters even if those have no gradients."""
+    """Disables ``step()``, since some optimizers move parameters without gradients."""
     steps = [optimizer.step for optimizer in optimizers]
     for optimizer in optimizers:
         vars(optimizer)["step"] = lambda: None

@@ -1,9 +1,8 @@
-"""Work on tensors in main memory, spread over the machine's cores.
+"""Runs operations on host tensors in chunks, on all of the machine's cores.
 
 torchrun sets ``OMP_NUM_THREADS=1``, and torch then uses one core. Changing that would
-change the script's own threads, so chunks go to threads of ours, as many as there are
-cores that torch leaves idle. A chunk also stays in the cache from one operation to the
-next.
+affect the script, so the chunks run on our own threads, one for each core that torch
+leaves idle. A chunk also stays in the cache from one operation to the next.
 """
 
 import os
@@ -20,7 +19,7 @@ from zwerm import _gpu
 T = TypeVar("T")
 
 CHUNK = 1 << 18
-"""Values, for each of torch's threads."""
+"""The elements in a chunk, for each of torch's threads."""
 _MAX_THREADS = 32
 
 
@@ -29,15 +28,17 @@ def map_chunks(
 ) -> list[list[T]]:
     """Calls ``work`` with matching flat chunks of each group's contiguous tensors.
 
-    Returns each group's results, in order. There is at least one.
+    Returns a list of results for each group, in order. None of the lists is empty.
     """
     size = CHUNK * torch.get_num_threads()
     flats = [[tensor.detach().view(-1) for tensor in group] for group in groups]
     starts = [range(0, max(1, len(flat[0])), size) for flat in flats]
-    results: list[list[Any]] = [[None] * len(own) for own in starts]
-    jobs = iter([(g, k) for g, own in enumerate(starts) for k in range(len(own))])
+    results: list[list[Any]] = [[None] * len(offsets) for offsets in starts]
+    jobs = iter(
+        [(g, k) for g, offsets in enumerate(starts) for k in range(len(offsets))]
+    )
 
-    def drain(_: int) -> None:
+    def run_jobs(_: int) -> None:
         with torch.inference_mode():
             for group, index in jobs:
                 chunk = slice(index * size, (index + 1) * size)
@@ -47,29 +48,30 @@ def map_chunks(
     threads = min(idle, _MAX_THREADS, sum(len(flat[0]) for flat in flats) // size)
     # No thread can be started once the process is ending.
     if threads < 2 or not threading.main_thread().is_alive():
-        drain(0)
+        run_jobs(0)
     else:
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(drain, range(threads)))
+            list(pool.map(run_jobs, range(threads)))
     return results
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether ``map_chunks`` can take it."""
+def is_contiguous_on_cpu(tensor: Tensor) -> bool:
+    """Returns whether ``map_chunks`` accepts the tensor."""
     return tensor.is_cpu and tensor.is_contiguous()
 
 
 def copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-    """Each pair is a target and a source, on any devices. All are done at the end.
+    """Copies each (target, source) pair, on any devices, and waits for the copies.
 
-    A GPU's source may be freed as soon as the next pair is asked for.
+    A source on a GPU may be freed as soon as the next pair is requested.
     """
-    plain, devices = [], set()
+    host_pairs = []
+    devices = set()
     for pair in pairs:
-        if all(map(is_plain, pair)) and pair[1].numel() > CHUNK:
-            plain.append(pair)
+        if all(map(is_contiguous_on_cpu, pair)) and pair[1].numel() > CHUNK:
+            host_pairs.append(pair)
         else:
             _gpu.start_copy(*pair)
             devices |= _gpu.devices_of(pair)
-    map_chunks(Tensor.copy_, plain)
+    map_chunks(Tensor.copy_, host_pairs)
     _gpu.wait(devices)

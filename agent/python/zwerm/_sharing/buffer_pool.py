@@ -1,4 +1,4 @@
-"""A sharing member's shared memory: slots for its tensors, and the sum of its flows."""
+"""A sharing member's shared memory: copies of its tensors, and the update to apply."""
 
 import mmap
 import sys
@@ -8,22 +8,30 @@ from typing import Any
 
 import numpy as np
 
-from zwerm._buffers import Tensors
-from zwerm._memory import Arena
-from zwerm._tensors import Tensor
+from zwerm._buffers import UserTensors
+from zwerm._shared_memory import Arena
+from zwerm._tensors import TensorInfo
 
 _SLOTS = 4
-"""Large tensors touch only the first, until an edge has to be evened out."""
-_WORTH_FREEING = 8 << 20
+"""Large tensors use only the first slot, until an edge has to be repaired."""
+_MIN_BYTES_TO_FREE = 8 << 20
 
 
-class Shelf(Tensors):
-    def __init__(self, given: Any, only: Callable[[str], object] | None = None) -> None:
-        super().__init__(given, only)
+class BufferPool(UserTensors):
+    """Slots for copies of the tensors, and a buffer for the sum of the edges' flows.
+
+    Neighbours read a slot, which holds the tensors of one round. The agent writes the
+    sum of ``weight * (theirs - ours)`` over all edges to ``sums``.
+    """
+
+    def __init__(
+        self, user_tensors: Any, only: Callable[[str], object] | None = None
+    ) -> None:
+        super().__init__(user_tensors, only)
         tensors = self._tensors
         size = sum(tensor.size for tensor in tensors)
-        wide = sum(t.size * (1 + (t.value.itemsize < 4)) for t in tensors)
-        self.arenas = [Arena(wide), *(Arena(size) for _ in range(_SLOTS))]
+        sum_size = sum(t.size * (1 + (t.value.itemsize < 4)) for t in tensors)
+        self.arenas = [Arena(sum_size), *(Arena(size) for _ in range(_SLOTS))]
         self.specs = [
             {"name": t.name, "dtype": t.wire_type, "shape": t.shape} for t in tensors
         ]
@@ -33,20 +41,21 @@ class Shelf(Tensors):
         self._overlapping = _overlapping(tensors)
         self.pin_for(self._values())
 
-    def _worth_pinning(self) -> Iterable[tuple[Arena, int]]:
+    def _arenas_to_pin(self) -> Iterable[tuple[Arena, int]]:
         return [(arena, len(arena)) for arena in self.arenas[:2]]
 
-    def find(self, offsets: Sequence[int], sum_offsets: Sequence[int]) -> None:
+    def set_offsets(self, offsets: Sequence[int], sum_offsets: Sequence[int]) -> None:
+        """Records where the agent expects each tensor in a slot, and in the sum."""
         self._offsets = offsets
         self.sums = [
-            self.arenas[0].array(offset, tensor.shape, _wide(tensor))
+            self.arenas[0].array(offset, tensor.shape, _sum_dtype(tensor))
             for tensor, offset in zip(self._tensors, sum_offsets, strict=True)
         ]
 
     def slot(self, number: int, held: Sequence[int]) -> list[Any]:
-        """An array for each tensor. The memory of spare slots is given back."""
+        """Returns a slot's arrays. Frees large slots that are not in ``held``."""
         for spare in self._slots.keys() - {0, number, *held}:
-            if len(arena := self.arenas[1 + spare]) > _WORTH_FREEING:
+            if len(arena := self.arenas[1 + spare]) > _MIN_BYTES_TO_FREE:
                 del self._slots[spare]
                 arena.madvise(mmap.MADV_REMOVE)
         if number not in self._slots:
@@ -57,41 +66,45 @@ class Shelf(Tensors):
         return self._slots[number]
 
     def copy_in(self, slot: list[Any]) -> None:
-        self._check()
+        """Copies the user's tensors into ``slot``."""
+        self._check_tensors()
         self._copy(zip(slot, self._values(), strict=True))
 
     def add_sums(self) -> None:
-        """Tensors that share memory are all read before any is written."""
-        self._check()
+        """Adds the sums to the tensors. Aliased tensors are read before any write."""
+        self._check_tensors()
         torch: Any = sys.modules.get("torch")
-        later = []
+        write_backs = []
         with torch.inference_mode() if self._uses_torch else nullcontext():
             for index, tensor in enumerate(self._tensors):
-                value, flows = tensor.value, self.sums[index]
+                value = tensor.value
+                flows = self.sums[index]
                 target = value
                 if index in self._overlapping:
                     target = value.copy() if tensor.is_numpy else value.clone()
-                    later.append((value, target))
+                    write_backs.append((value, target))
                 if tensor.is_numpy:
                     np.add(target, flows, out=target, casting="unsafe")
                 else:
                     target.add_(flows.to(value.device, non_blocking=value.is_cuda))
-        self._copy(later)
+        self._copy(write_backs)
 
 
-def _wide(tensor: Tensor) -> Any:
+def _sum_dtype(tensor: TensorInfo) -> Any:
     name = "float64" if tensor.wire_type == "f64" else "float32"
     return np.dtype(name) if tensor.is_numpy else getattr(sys.modules["torch"], name)
 
 
-def _overlapping(tensors: list[Tensor]) -> set[int]:
-    """The indices of those whose memory may be another's too, as tied weights' is."""
+def _overlapping(tensors: list[TensorInfo]) -> set[int]:
+    """Returns the indices of tensors whose memory may overlap, as tied weights do."""
     found: set[int] = set()
-    furthest, reach = -1, ("", 0)
+    furthest = -1
+    reach = ("", 0)
     places = ((t.bounds(), index) for index, t in enumerate(tensors) if t.size)
     for (device, low, high), index in sorted(places):
         if (device, low) < reach:
             found |= {index, furthest}
         if (device, high) > reach:
-            furthest, reach = index, (device, high)
+            furthest = index
+            reach = (device, high)
     return found

@@ -1,4 +1,4 @@
-"""How much main memory this process can still take before the kernel kills it."""
+"""Measures how much host memory this process can use before the kernel kills it."""
 
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -8,7 +8,7 @@ from zwerm.errors import Error
 
 
 class _Controller(NamedTuple):
-    """Where one version of control groups keeps its memory controller's figures."""
+    """The file names of the memory controller, in one version of cgroups."""
 
     mount: str
     limit: str
@@ -33,9 +33,9 @@ _CONTROLLERS = {
 }
 
 
-def free(root: Path = Path("/")) -> int:
-    """In bytes: the least that the machine and this process's control groups have."""
-    least = 1024 * _table(root / "proc/meminfo")["MemAvailable:"]
+def available(root: Path = Path("/")) -> int:
+    """Returns the free bytes of the machine, or of the tightest enclosing cgroup."""
+    least = 1024 * _read_table(root / "proc/meminfo")["MemAvailable:"]
     for line in (root / "proc/self/cgroup").read_text().splitlines():
         _, names, path = line.split(":", 2)
         group = PurePosixPath(path.lstrip("/"))
@@ -45,27 +45,28 @@ def free(root: Path = Path("/")) -> int:
                 # A group without a limit has no such file, or "max" in it.
                 with suppress(OSError, ValueError):
                     folder = root / controller.mount / ancestor
-                    least = min(least, _room_in(folder, controller))
+                    least = min(least, _available_in(folder, controller))
     return least
 
 
-def check(what: str, needs: int) -> None:
-    if needs > (has := free()):
+def require(what: str, needed: int) -> None:
+    """Raises an error that names ``what``, unless ``needed`` bytes are available."""
+    if needed > (free_bytes := available()):
         raise Error(
-            f"{what} needs {needs / 1e6:,.0f} MB of main memory, "
-            f"and {has / 1e6:,.0f} MB is free",
+            f"{what} needs {needed / 1e6:,.0f} MB of main memory, "
+            f"and {free_bytes / 1e6:,.0f} MB is free",
             "give the job more memory, as with Slurm's --mem or systemd's MemoryMax",
         )
 
 
-def _room_in(group: Path, controller: _Controller) -> int:
+def _available_in(group: Path, controller: _Controller) -> int:
     limit = int((group / controller.limit).read_text())
     usage = int((group / controller.usage).read_text())
-    stat = _table(group / "memory.stat")
+    stat = _read_table(group / "memory.stat")
     cached = sum(stat.get(key, 0) for key in controller.reclaimable)
     return max(0, limit - max(0, usage - cached))
 
 
-def _table(path: Path) -> dict[str, int]:
+def _read_table(path: Path) -> dict[str, int]:
     rows = (line.split() for line in path.read_text().splitlines())
     return {row[0]: int(row[1]) for row in rows}
