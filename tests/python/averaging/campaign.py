@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness import until
+from harness.waiting import await_random_moment
 
 TRAINER = Path(__file__).with_name("looping_trainer.py")
 NODES = range(4)
@@ -51,7 +52,7 @@ class Campaign:
         usual = self._await_health()
         victim = self._choice.choice(NODES) if victim is None else victim
         survivors = [node for node in NODES if node != victim]
-        time.sleep(self._choice.uniform(0, 2 * usual))
+        await_random_moment(self._choice, within=2 * usual)
         mend = self._inflict(fault, victim, survivors)
         struck = time.monotonic()
 

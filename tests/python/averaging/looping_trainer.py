@@ -1,6 +1,6 @@
 """Averages that many values again and again, and prints what each step left in them.
 
-looping_trainer.py VALUES [PAUSE]
+looping_trainer.py VALUES [COMPUTE_SECONDS]
 """
 
 import json
@@ -12,6 +12,7 @@ import time
 import numpy as np
 
 import zwerm
+from harness.waiting import simulate_compute
 
 array = np.zeros(int(sys.argv[1]), np.float32)
 averager = zwerm.Averager([array], os.environ["RUN"])
@@ -30,4 +31,4 @@ while True:
     step["ended"] = time.monotonic()
     print(json.dumps({**step, "low": float(array.min()), "high": float(array.max())}))
     if sys.argv[2:]:
-        time.sleep(float(sys.argv[2]))
+        simulate_compute(float(sys.argv[2]))

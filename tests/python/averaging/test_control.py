@@ -4,8 +4,11 @@ import asyncio
 import multiprocessing
 import pickle
 import signal
+import sys
 import threading
 import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -173,9 +176,23 @@ def test_controls_can_be_awaited_together_in_one_thread(trio, arrays):
 
 def test_one_thread_cancels_while_another_waits(trio):
     control = trio[0].step(wait=False)
-    threading.Timer(0.1, control.cancel).start()
-    with pytest.raises(zwerm.Cancelled):
-        control.result()
+    waiter = threading.get_ident()
+
+    def is_awaiting_a_reply():
+        stack = traceback.walk_stack(sys._current_frames()[waiter])
+        return {"result", "ask"} <= {frame.f_code.co_name for frame, _ in stack}
+
+    def cancel():
+        try:
+            until(is_awaiting_a_reply)
+        finally:
+            control.cancel()
+
+    with ThreadPoolExecutor(1) as pool:
+        cancelling = pool.submit(cancel)
+        with pytest.raises(zwerm.Cancelled):
+            control.result()
+        cancelling.result()
 
 
 def steer(control):
@@ -290,6 +307,7 @@ def test_ctrl_c_at_any_moment_leaves_both_with_the_mean_or_neither(cluster):
         0,
         """
         import contextlib, random, time
+        POLL_INTERVAL = 0.001
         signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
         ours, theirs = np.zeros(1000), np.zeros(1000)
         other = os.environ["ZWERM_AGENT"].replace("/n0/", "/n1/")
@@ -302,7 +320,7 @@ def test_ctrl_c_at_any_moment_leaves_both_with_the_mean_or_neither(cluster):
                 signal.setitimer(signal.ITIMER_REAL, 1e-5 * 1000 ** random.random())
                 a.step()
                 while True:
-                    time.sleep(0.001)
+                    time.sleep(POLL_INTERVAL)
             except KeyboardInterrupt:
                 pass
             if ours[0] or not waiting.cancel():

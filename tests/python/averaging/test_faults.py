@@ -86,7 +86,7 @@ def test_an_agent_that_has_just_restarted_knows_who_else_is_in_a_run(own_cluster
     own_cluster.attach([[np.ones(2)]])
     own_cluster.signal(3, signal.SIGTERM)
     until(lambda: not own_cluster.socket(3).exists())
-    # The only other member's agent is slow to answer.
+    # The only other member's agent answers a second late.
     for node in range(3):
         own_cluster.signal(node, signal.SIGSTOP)
     up = [own_cluster.program, "local", "up", "--dir", own_cluster.folder]
@@ -157,7 +157,8 @@ def test_a_trainer_that_is_only_busy_is_waited_for(cluster):
         import ctypes
         averager = zwerm.Averager([np.zeros(5)], RUN)
         print("attached")
-        ctypes.PyDLL(None).sleep(7)  # It holds the interpreter's lock all that time.
+        # Busy beyond the failure detector's limit, holding the interpreter's lock.
+        ctypes.PyDLL(None).sleep(7)
         averager.step()
         """,
     )

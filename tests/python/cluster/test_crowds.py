@@ -12,9 +12,11 @@ import zwerm
 from averaging.steps import average
 from cluster import crowds
 from harness import LIMIT, Cluster, peak_memory, until
+from harness.waiting import stagger
 
 # A request whose first bytes were lost waits out a limit of 10 s.
 STALL = 10
+FREEZE_SECONDS = 0.03
 
 
 @pytest.fixture(scope="module")
@@ -40,9 +42,9 @@ def test_none_is_lost_to_an_agent_that_keeps_being_paused(chain):
     (tiny, url), done = chain, threading.Event()
 
     def stutter():
-        while not done.wait(0.03):
+        while not done.wait(FREEZE_SECONDS):
             tiny.cluster.signal(1, SIGSTOP)
-            time.sleep(0.03)
+            time.sleep(FREEZE_SECONDS)
             tiny.cluster.signal(1, SIGCONT)
 
     thread = threading.Thread(target=stutter)
@@ -87,7 +89,7 @@ def test_a_group_does_not_wait_for_a_member_that_died_before_its_first_step(tmp_
 
 def test_a_first_group_waits_for_members_that_start_one_after_another(cluster):
     def join(run, rank):
-        time.sleep(0.03 * rank)
+        stagger(rank, gap=0.03)
         agent = cluster.socket(rank % 3)
         with zwerm.Averager([np.ones(4)], run, 4, agent=agent) as averager:
             return len(averager.step(timeout=LIMIT).members)

@@ -12,15 +12,17 @@ import pytest
 from averaging.steps import average, members, outcomes, start
 from harness import Cluster, until
 from harness.mounts import Mount
+from harness.waiting import polls_throughout
 from serving.models import Tiny
 from stores.clients import Store, request
 
 SOON = 10
+POLL_INTERVAL = 0.1
 LOOP = """
-    import time
+    from harness.waiting import simulate_compute
     averager = zwerm.Averager([np.ones({size}, np.float32)], RUN, min_group_size=4)
     while True:
-        time.sleep({compute})
+        simulate_compute({compute})
         averager.step()
         print(flush=True)
 """
@@ -44,7 +46,7 @@ def first(cluster, kind, nodes, *words, via=0, since=None):
                 if since is None:
                     check_first_action(cluster, top, via)
                 return findings
-        time.sleep(0.1)
+        time.sleep(POLL_INTERVAL)
 
 
 def check_first_action(cluster, finding, via):
@@ -258,11 +260,9 @@ def test_a_healthy_cluster_under_full_load_has_only_notes(own_cluster):
     burners = [subprocess.Popen(spin) for _ in range(os.cpu_count())]
     try:
         loop(own_cluster, size=1_100_000)
-        end = time.monotonic() + SOON
-        while time.monotonic() < end:
+        for _ in polls_throughout(SOON, interval=0.2):
             findings = own_cluster.zwerm("why")["findings"]
             assert {found["severity"] for found in findings} <= {"note"}, findings
-            time.sleep(0.2)
         assert min(member["round"] for member in own_cluster.members().values()) > 5
         assert own_cluster.zwerm("nodes")["nodes"][0]["readings"]["cpu_percent"] > 90
     finally:

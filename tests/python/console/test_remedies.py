@@ -17,13 +17,13 @@ from stores.clients import Store
 from training import toy
 
 LOOP = """
-    import pathlib, time
+    import math, pathlib
+    from harness.waiting import simulate_compute, until
     member = zwerm.{kind}([np.ones(8, np.float32)], RUN)
     while True:
-        while pathlib.Path("{hang}").exists():
-            time.sleep(0.01)
+        until(lambda: not pathlib.Path("{hang}").exists(), limit=math.inf)
         member.step()
-        time.sleep(0.02)
+        simulate_compute(0.02)
 """
 
 

@@ -23,6 +23,7 @@ from data.blocks import (
 )
 from harness import LIMIT, until
 from harness.mounts import Mount
+from harness.waiting import await_random_moment
 
 KILLS = 50
 FIXED = ["--seed", 1, "--memory", "32MiB"]
@@ -129,7 +130,7 @@ def test_a_killed_job_leaves_its_target_as_it_was_or_complete(name, sources, tmp
     while kills < KILLS:
         job.reset()
         process = job.launch()
-        time.sleep(dice.uniform(0, reach * job.seconds))
+        await_random_moment(dice, within=reach * job.seconds)
         process.kill()
         process.communicate(timeout=LIMIT)
         job.check_and_finish()

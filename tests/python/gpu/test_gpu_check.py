@@ -12,7 +12,7 @@ from harness import LIMIT, ROOT, program
 
 PACK = ROOT / "tests/gpu-check/pack.sh"
 STUCK = """
-import os, time
+import os, threading
 from pathlib import Path
 from harness import Cluster
 
@@ -21,7 +21,7 @@ def test_stuck(tmp_path, figure):
     cluster = Cluster(tmp_path, 1)
     cluster.revive()
     Path(os.environ["PID_FILE"]).write_text(str(cluster.pid(0)))
-    time.sleep(600)
+    threading.Event().wait()
 """
 
 

@@ -18,6 +18,8 @@ import pytest
 from harness import LIMIT, until
 from harness.hosts import PATH
 
+POLL_INTERVAL = 0.02
+
 
 class Terminal:
     def __init__(self, command, size=(80, 24), screen=pyte.Screen, **variables):
@@ -68,7 +70,7 @@ class Terminal:
         while not all(text in self.text() for text in texts):
             shown = "\n".join(self.screen.display)
             assert time.monotonic() < deadline, f"{texts} is not in\n{shown}"
-            time.sleep(0.02)
+            time.sleep(POLL_INTERVAL)
 
 
 def free_port():
@@ -77,8 +79,8 @@ def free_port():
 
 
 def is_open(port, host="127.0.0.1"):
-    with socket.socket() as knock:
-        return knock.connect_ex((host, port)) == 0
+    with socket.socket() as probe:
+        return probe.connect_ex((host, port)) == 0
 
 
 class Sshd:

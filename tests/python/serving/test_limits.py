@@ -251,8 +251,7 @@ def test_clients_that_stall_are_cut_off(tiny):
         body = json.dumps(asked | {"stream": True}).encode()
         with connect(tiny.port, announce(len(body)) + body):
             until(lambda: tiny.servers()["n0"]["cache_used"], "the answer to begin")
-            while tiny.servers()["n0"]["cache_used"]:
-                time.sleep(0.5)
+            until(lambda: not tiny.servers()["n0"]["cache_used"], limit=2 * LIMIT)
             return {request["ending"] for request in tiny.status()["requests"]}
 
     def timed(client, *arguments):

@@ -8,6 +8,7 @@ import torch
 
 import zwerm
 from harness import LIMIT, until
+from harness.waiting import simulate_compute
 from training.toy import backward, flat, model, sgd, together
 
 KITE = [(0, 1), (0, 2), (1, 2), (2, 3), (3, 4), (2, 5), (0, 5)]
@@ -162,4 +163,4 @@ class Mixing:
                 return
             else:
                 history.append((mixed, time.monotonic(), row[:8].astype(np.float64)))
-            time.sleep(self._pause)
+            simulate_compute(self._pause)

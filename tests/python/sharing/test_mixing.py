@@ -1,6 +1,5 @@
 """Mixing with neighbours when nothing fails: the rule, hooks, codecs and errors."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 
 import zwerm
 from harness import LIMIT, Cluster, peak_memory, until
+from harness.waiting import stagger
 from sharing.graphs import (
     KITE,
     Mixing,
@@ -358,6 +358,6 @@ def test_memory_does_not_grow_with_the_degree(own_cluster):
     rows = np.ones((8, 10_000_000), np.float32)
     members = seat(own_cluster, rows, nodes=[0, 1, 2, 2, 2, 3, 3, 3])
     for _ in range(3):
-        together(lambda m: time.sleep(0.02 * m.rank) or m.step(LIMIT), members)
+        together(lambda m: stagger(m.rank, gap=0.02) or m.step(LIMIT), members)
     hub, leaf = (peak_memory(own_cluster.pid(node)) for node in (0, 1))
     assert 2 * rows[0].nbytes < leaf and hub < leaf + rows[0].nbytes / 4

@@ -5,7 +5,6 @@ import shutil
 import signal
 import struct
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,6 +12,7 @@ from torch.distributed import DistNetworkError, DistStoreError
 
 from harness import LIMIT, Cluster, golden, until
 from harness.mounts import Mount
+from harness.waiting import await_random_moment
 from stores.clients import GREETING, Store, frame, request
 
 
@@ -47,7 +47,7 @@ def test_fifty_kills_of_the_home_leave_exact_totals(own_cluster):
                         min(rounds) >= goal or any(r.done() for r in ranks)
                     )
                 )
-                time.sleep(dice.uniform(0, 0.45))
+                await_random_moment(dice, within=0.45)
                 own_cluster.kill(0)
                 own_cluster.revive()
         finally:

@@ -31,6 +31,8 @@ FAULTS = {
     "length_257",
     "length_negative",
 }
+GAP_BETWEEN_SEGMENTS = 0.00005
+"""Seconds. Without a gap, the server would read many pieces at once."""
 BOTH = pytest.mark.parametrize("node", [0, 1], ids=["home", "away"])
 PACES = pytest.mark.parametrize("piece", [1 << 20, 1], ids=["whole", "bytewise"])
 
@@ -48,7 +50,7 @@ def capture(name):
 def send(bare, data, piece):
     for at in range(0, len(data), piece):
         bare.sendall(data[at : at + piece])
-        time.sleep(0.00005)
+        time.sleep(GAP_BETWEEN_SEGMENTS)
 
 
 def listed(reply):

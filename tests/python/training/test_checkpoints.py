@@ -5,7 +5,6 @@ import random
 import re
 import shutil
 import signal
-import time
 import warnings
 
 import pytest
@@ -16,6 +15,7 @@ import zwerm
 from harness import ROOT, Cluster, until
 from harness.forks import Forks, Script
 from harness.mounts import Mount
+from harness.waiting import await_random_moment
 from training.toy import (
     Background,
     ToyTrainer,
@@ -77,7 +77,7 @@ def test_a_script_resumes_with_no_code_of_its_own_even_on_other_nodes(cluster, m
 def test_everything_is_killed_twenty_times_and_the_newest_whole_checkpoint_wins(
     tmp_path,
 ):
-    chance, script = random.Random(1), Script("training.counting_trainer")
+    rng, script = random.Random(1), Script("training.counting_trainer")
     newest = in_mid_write = 0
     with (
         Cluster(tmp_path / "cluster", nodes=3) as cluster,
@@ -94,7 +94,7 @@ def test_everything_is_killed_twenty_times_and_the_newest_whole_checkpoint_wins(
             assert until(first_rounds) == newest + 1
             if turn == 20:
                 break
-            time.sleep(chance.uniform(0, 0.5))
+            await_random_moment(rng, within=0.5)
             if turn % 2:
                 until(lambda: files(cluster, pattern=".zwerm-*"))
             pids = [*map(cluster.pid, range(3)), *(t.process.pid for t in trainers)]

@@ -1,6 +1,5 @@
 """Closing: a last round, and one model on all members."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +8,7 @@ from safetensors.torch import load_file
 
 import zwerm
 from harness import until
+from harness.waiting import simulate_compute
 from training.toy import (
     Background,
     ToyTrainer,
@@ -136,7 +136,7 @@ def test_a_member_that_is_cut_off_as_it_waits_still_ends_with_the_others(make_ho
     def train(member):
         member.train_to(4 if member.node < 2 else 2)
         while member.node < 2 and member.optimizer.round < last[0]:
-            time.sleep(0.02)
+            simulate_compute(0.02)
             member.step()
         member.optimizer.close()
 

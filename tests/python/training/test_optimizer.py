@@ -4,7 +4,6 @@ import copy
 import math
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,6 +12,7 @@ from torch.optim.lr_scheduler import LambdaLR, MultiStepLR, ReduceLROnPlateau
 
 import zwerm
 from harness import until
+from harness.waiting import simulate_compute
 from training.toy import (
     Background,
     ToyTrainer,
@@ -201,7 +201,7 @@ def test_a_period_lets_each_go_at_its_own_pace_and_weighs_it_by_samples(cluster)
         bias = member.net[0].bias
         start = bias[0].item()
         while not member.optimizer.round:
-            time.sleep([0.01, 0.2][member.node])
+            simulate_compute([0.01, 0.2][member.node])
             bias.grad = torch.full_like(bias, member.node - 1)
             member.steps += 1
             member.optimizer.step(samples=8)

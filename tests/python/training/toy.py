@@ -4,13 +4,13 @@ import copy
 import hashlib
 import itertools
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import nn
 
 from harness import LIMIT, until
+from harness.waiting import simulate_compute
 
 torch.set_num_threads(1)
 
@@ -121,7 +121,7 @@ class ToyTrainer:
 
     def train_to(self, last_round, size=8, pause=0.0):
         while self.optimizer.round < last_round:
-            time.sleep(pause)
+            simulate_compute(pause)
             self.step(size)
 
     def checkpoint(self):
@@ -205,7 +205,7 @@ class Background:
     def _train(self, member):
         try:
             while member not in self._leaving:
-                time.sleep(self._pause)
+                simulate_compute(self._pause)
                 member.step()
         except Exception as error:  # noqa: BLE001
             if member not in self._leaving:
