@@ -17,7 +17,7 @@ STATE_BYTES = 16 * PARAMETERS
 
 
 def cost(cluster: Cluster) -> float:
-    """The time that they add to the same steps and rounds, over the compute time."""
+    """Returns the time that checkpoints add, as a fraction of the compute time."""
     seconds = {}
     for every in ("never", "30s"):
         cluster.run = f"checkpoints {every}"

@@ -44,8 +44,8 @@ def watch(terminal: Terminal, seconds: float) -> tuple[float, float]:
     return used / 1e9 / seconds, written / seconds
 
 
-def dearest(terminal: Terminal, keys: str, seconds: float) -> tuple[float, float]:
-    """The most of each cost, over the screens that the keys lead to."""
+def most_costly(terminal: Terminal, keys: str, seconds: float) -> tuple[float, float]:
+    """Returns the highest of each cost, over the screens that the keys lead to."""
     costs = []
     for key in keys:
         terminal.press(key)
@@ -83,12 +83,12 @@ def simulate(path: str, welcome: Any, cluster_state: Any) -> None:
     """An agent of a thousand copies of a real node, all in one run, of which a tenth
     have news twice a second. That is ten times what a cluster of that size announces.
     """
-    dice, model = np.random.default_rng(0), json.dumps(cluster_state["nodes"][1])
+    rng, model = np.random.default_rng(0), json.dumps(cluster_state["nodes"][1])
     names = [f"n{index:03}" for index in range(NODES)]
     nodes = [json.loads(model.replace('"n1', f'"{name}')) for name in names]
     for index, node in enumerate(nodes):
         peers = [names[(index + 1 + 15 * k) % NODES] for k in range(32)]
-        rates = dice.integers(10**8, 10**9, len(peers)).tolist()
+        rates = rng.integers(10**8, 10**9, len(peers)).tolist()
         links = ({"to": rate, "from": rate, "at": 1} for rate in rates)
         node["links"] = dict(zip(peers, links, strict=True))
         node["summary"]["traffic"]["to"] = dict(zip(peers, rates, strict=True))
@@ -197,11 +197,11 @@ def measure() -> list[Target]:
         with Cluster(Path(place, "small")) as cluster:
             with Terminal(cluster.command(), SIZE) as terminal:
                 terminal.shows("4/4 up")
-                core, quiet = dearest(terminal, "130", SECONDS)
+                core, quiet = most_costly(terminal, "130", SECONDS)
             command, large = scripted(cluster), thousand(cluster)
         with Terminal([cluster.program, "demo"], SIZE) as terminal:
             terminal.shows("model sums-", limit=600)
-            _, busy = dearest(terminal, VIEWS + "mmm", SECONDS / 2)
+            _, busy = most_costly(terminal, VIEWS + "mmm", SECONDS / 2)
         control = idle_traffic(Path(place, "large"))
     return [
         ("quiet cluster: the console's % of a core", 100 * core, "<=", 1),

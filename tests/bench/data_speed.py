@@ -40,11 +40,11 @@ class Cost:
 
 def generate(path: Path) -> None:
     """Pieces of Python's manual, as lines of 200 B to 4 KB."""
-    prose, dice, size = "\n".join(topics.values()), random.Random(0), 0
+    prose, rng, size = "\n".join(topics.values()), random.Random(0), 0
     with path.open("wb") as file:
         while size < GB:
-            start = dice.randrange(len(prose) - 4000)
-            text = prose[start : start + dice.randint(150, 3900)]
+            start = rng.randrange(len(prose) - 4000)
+            text = prose[start : start + rng.randint(150, 3900)]
             record = {"id": size, "source": "manual", "text": text}
             line = json.dumps(record, ensure_ascii=False).encode() + b"\n"
             size += file.write(line) if 200 <= len(line) <= 4096 else 0

@@ -27,7 +27,7 @@ def main() -> int:
     ):
         campaign = Campaign(cluster, 25_000_000, choice)
         for number, fault in enumerate(faults, 1):
-            episodes.append(campaign.strike(fault))
+            episodes.append(campaign.inject(fault))
             print(f"{number:4} {fault:15} {episodes[-1].held_up:5.2f} s")
         campaign.finish()
 

@@ -1,10 +1,10 @@
-"""One member of one system, which does what each line of its input says.
+"""One member of zwerm, Gloo or hivemind, which takes commands from its input.
 
-    member.py SYSTEM RANK BYTES PLACE MANNER
+    member.py SYSTEM RANK BYTES PLACE VARIANT
 
 Only the call that averages is timed. Every system gets the same torch tensor, in
-ordinary memory unless its manner is ``empty``, and must leave the mean in it: that of
-all, or if its manner is ``ring``, that of itself and its two neighbours.
+ordinary memory unless the variant is ``empty``. It must leave the mean in that tensor:
+of all members, or in the variant ``ring``, of the member and its two neighbours.
 """
 
 import json
@@ -31,16 +31,16 @@ class Zwerm:
     def __init__(self, rank: int, tensor: torch.Tensor, place: str) -> None:
         import zwerm
 
-        manner = sys.argv[5]
-        if manner == "empty":
+        variant = sys.argv[5]
+        if variant == "empty":
             tensor = zwerm.empty(tensor.shape, tensor.dtype)
         self.averager = zwerm.Averager(
             [tensor],
-            run=f"bench {tensor.numel()} {manner}",
-            codec="int8" if manner == "int8" else "none",
+            run=f"bench {tensor.numel()} {variant}",
+            codec="int8" if variant == "int8" else "none",
             target_group_size=MEMBERS,
             min_group_size=MEMBERS,
-            agent=f"{place}/n{0 if manner == 'one agent' else rank}/agent.sock",
+            agent=f"{place}/n{0 if variant == 'one agent' else rank}/agent.sock",
         )
         self.tensor = tensor
         answer(None)

@@ -147,7 +147,7 @@ def nat() -> list[Target]:
     return []
 
 
-def wear() -> list[Target]:
+def measure_churn() -> list[Target]:
     with running(Cluster) as cluster:
         early, late = churn.run(cluster, warm_up=1_000, rounds=5_000)
     print(f"After 1,000 rounds: {early}\nAfter 5,000 more:   {late}")
@@ -255,7 +255,7 @@ def datasets() -> list[Target]:
         return data_speed.run(Path(folder))
 
 
-def meet() -> list[Target]:
+def measure_store() -> list[Target]:
     with tempfile.TemporaryDirectory(prefix="zwerm-bench-") as folder:
         found = store.measure(Path(folder))
     targets: list[Target] = []
@@ -287,12 +287,12 @@ def main() -> int:
         "local": local,
         "links": links,
         "nat": nat,
-        "churn": wear,
+        "churn": measure_churn,
         "training": train,
         "sharing": share,
         "serving": serve,
         "data": datasets,
-        "store": meet,
+        "store": measure_store,
         "console": console_cost.measure,
         "scale": scale.measure,
     }

@@ -1,4 +1,4 @@
-"""What crowds cost: requests through a chain, members of a run, and many runs."""
+"""Measures the cost of scale: many requests, many members of a run, and many runs."""
 
 import statistics
 import tempfile

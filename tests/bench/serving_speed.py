@@ -96,7 +96,7 @@ def together(model: Ours, count: int) -> float:
 
 
 def medians(entrants: dict[str, Callable[[], float]]) -> dict[str, float]:
-    """They take turns, and the first turn is not counted."""
+    """Returns median timings. The systems alternate, after one warm-up each."""
     turns = [{name: run() for name, run in entrants.items()} for _ in range(TURNS + 1)]
     found = {name: statistics.median(t[name] for t in turns[1:]) for name in entrants}
     for name, rate in found.items():
@@ -105,7 +105,7 @@ def medians(entrants: dict[str, Callable[[], float]]) -> dict[str, float]:
 
 
 def rates(cluster: Cluster, peer: Peer) -> tuple[dict[str, float], int]:
-    """With them comes the peak memory of a node that has 10 blocks and no head."""
+    """Returns the rates, and the peak memory of a node with 10 blocks and no head."""
     chain = ["n0,n1,n2", "--blocks", "10"]
     three = Ours(cluster, "f32").open(*chain)
     int8 = Ours(cluster, "int8").open(*chain, "--dtype", "int8")
@@ -142,7 +142,7 @@ def rates(cluster: Cluster, peer: Peer) -> tuple[dict[str, float], int]:
 
 
 def pause_beyond_prefill(cluster: Cluster, peer: Peer) -> float:
-    """The longest, when the middle server's agent or worker is killed in mid-answer."""
+    """Returns the longest pause when the middle server is killed in mid-answer."""
     model, prompt = Ours(cluster, "spare"), peer.text[0].tolist()
     model.start("n1,n3", "--span", "10:20")
     model.start("n2", "--span", "20:30")
@@ -177,11 +177,11 @@ def pause_beyond_prefill(cluster: Cluster, peer: Peer) -> float:
 
 
 def planning(program: Path) -> tuple[float, float]:
-    """Over 10 swarms: the longest time, and the least share of the bound."""
-    dice, seconds, shares = random.Random(0), [], []
+    """Returns the planner's longest time and worst share of the bound, in 10 swarms."""
+    rng, seconds, shares = random.Random(0), [], []
     for _ in range(10):
         servers = [
-            {"num_blocks": dice.randint(2, 40), "throughput": dice.uniform(1, 1000)}
+            {"num_blocks": rng.randint(2, 40), "throughput": rng.uniform(1, 1000)}
             for _ in range(200)
         ]
         question, began = (

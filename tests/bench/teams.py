@@ -1,4 +1,4 @@
-"""Teams of four processes that average, and races between them.
+"""Times systems side by side, each as a team of four processes that average.
 
 A round's time is that of its slowest member. Every round is checked: one that hivemind
 gets wrong is reported and run again.
@@ -29,7 +29,7 @@ class Entrant:
     system: str
     size: int
     rounds: int
-    manner: str = ""
+    variant: str = ""
     """For zwerm: a codec, ``empty`` for shared memory, or ``one agent``.
     For Gloo too: ``ring``."""
 
@@ -47,7 +47,13 @@ class Team:
         self._turn = self._wrong = 0
         self._members: list[subprocess.Popen[str]] = []
         for rank in range(MEMBERS):
-            arguments = [self.name, str(rank), str(entrant.size), place, entrant.manner]
+            arguments = [
+                self.name,
+                str(rank),
+                str(entrant.size),
+                place,
+                entrant.variant,
+            ]
             member = subprocess.Popen(
                 [*(hosts[rank] if hosts else []), entrant.python, MEMBER, *arguments],
                 stdin=subprocess.PIPE,
@@ -99,9 +105,9 @@ class Team:
 def race(
     place: str, *entrants: Entrant, hosts: Sequence[Sequence[str]] = ()
 ) -> list[float]:
-    """Medians. ``hosts`` has for each rank the command that enters its host.
+    """Returns median times. ``hosts`` has the command that enters each rank's host.
 
-    The teams take turns, so that the machine's changes of pace reach all alike.
+    The teams alternate, so that changes in the machine's speed affect all alike.
     """
     with ExitStack() as stack:
         teams = {stack.enter_context(Team(e, place, hosts)): e for e in entrants}
@@ -113,7 +119,7 @@ def race(
         for team, entrant in teams.items():
             low, high = 1e3 * min(team.times), 1e3 * max(team.times)
             spread = f"({low:.2f} to {high:.2f} in {entrant.rounds} rounds)"
-            name = f"{team.name} {entrant.manner}"
+            name = f"{team.name} {entrant.variant}"
             show(entrant.size, name, statistics.median(team.times), spread)
     for store in Path(place).glob("gloo-*"):
         store.unlink()

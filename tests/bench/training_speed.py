@@ -19,7 +19,8 @@ STATE_BYTES, JOINS = 400 * MB, 5
 
 
 def compute_share(cluster: Cluster, mode: str) -> float:
-    """Of the member that fares worst. All of ``step()`` counts against it."""
+    """Returns the lowest share of compute of any member, with ``step()`` as
+    overhead."""
     cluster.run = f"compute {mode}"
     members = [cluster.spawn(k, __file__, "compute", mode) for k in range(MEMBERS)]
     seconds = max(json.loads(member.stdout.readline()) for member in members)
@@ -29,7 +30,7 @@ def compute_share(cluster: Cluster, mode: str) -> float:
 
 
 def joiner_share(cluster: hosts.Hosts, link: str) -> float:
-    """A bare lane's time for the state, divided by a joiner's. They take turns."""
+    """Returns a bare lane's time to move the state, divided by a joiner's."""
     cluster.run = f"join {link}"
     donor = cluster.spawn(0, __file__, "donate")
     assert donor.stdout.readline()

@@ -26,7 +26,7 @@ print(json.dumps({
 
 
 class Unfit(Exception):
-    """The machine lacks something."""
+    """The machine lacks something that the check needs."""
 
 
 def prepare(on_cpu: bool) -> tuple[dict[str, Any], dict[str, str]]:

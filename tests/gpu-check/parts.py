@@ -91,7 +91,7 @@ def _stop(
 
 
 def _read(report: Path, result: Result) -> None:
-    """Its lines are written by the tests' ``conftest.py``."""
+    """Adds the lines that ``gpu/conftest.py`` has written to ``result``."""
     for entry in map(json.loads, report.read_text().splitlines()):
         result.passed += "passed" in entry
         result.failures |= entry.get("failures", {})

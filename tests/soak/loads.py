@@ -1,4 +1,4 @@
-"""What the cluster does during the soak. Each load checks every result as it comes."""
+"""The workloads of the soak. Each checks every result as it comes."""
 
 import json
 import random
@@ -14,7 +14,7 @@ from averaging.campaign import TRAINER
 from data.blocks import payloads, texts, write
 from harness import LIMIT, until
 from serving.models import Tiny, spell
-from sharing.graphs import ring, seat, wire
+from sharing.graphs import attach_sharers, ring, set_graph
 from stores.clients import Store
 
 NODES = range(4)
@@ -22,12 +22,13 @@ HERE = Path(__file__).parent
 
 
 class Load:
-    """It is whole when each of ``parts`` has done a piece of work with all it needs."""
+    """Base class. A workload is healthy when each of its ``parts`` has done full
+    work."""
 
     parts = NODES
 
-    def __init__(self, hosts, troubles):
-        self.hosts, self._troubles = hosts, troubles
+    def __init__(self, hosts, injector):
+        self.hosts, self._injector = hosts, injector
         self.tally, self.scripts = Counter(), {}
         self._whole, self._errors, self._threads = defaultdict(float), [], []
         self._is_ending = False
@@ -58,7 +59,7 @@ class Load:
             self._whole[part] = time.monotonic()
 
     def failed(self, began, error):
-        assert self._troubles.may_excuse(began), f"with no fault about: {error}"
+        assert self._injector.may_excuse(began), f"with no fault about: {error}"
         self.tally["errors during faults"] += 1
 
     def repeat(self, work, pause):
@@ -145,10 +146,10 @@ class Gossip(Load):
 
     def begin(self):
         self.hosts.run = "gossip"
-        wire(self.hosts, ring(len(NODES)))
+        set_graph(self.hosts, ring(len(NODES)))
         self._rows = np.zeros((len(NODES), len(self.PATTERN)))
         self._added, self._is_adding = [0] * len(NODES), True
-        self._members = seat(self.hosts, self._rows)
+        self._members = attach_sharers(self.hosts, self._rows)
         for node in NODES:
             self.repeat(lambda node=node: self._step(node), pause=0.2)
 
@@ -215,7 +216,7 @@ class Serving(Load):
         return self.done(node, "answers")
 
 
-class Meeting(Load):
+class Rendezvous(Load):
     """No add that was answered is lost, and none is applied twice. The home is n1."""
 
     def begin(self):

@@ -17,8 +17,8 @@ from collections import Counter, defaultdict
 
 from harness import memory
 from harness.hosts import Hosts
-from loads import NODES, Averaging, Gossip, Meeting, Serving, Shuffling, Training
-from troubles import Troubles
+from injector import FaultInjector
+from loads import NODES, Averaging, Gossip, Rendezvous, Serving, Shuffling, Training
 
 # A node that keeps coming and going is left out for up to 2 minutes.
 RECOVERY_LIMIT = 180
@@ -32,14 +32,12 @@ def footprint(pid):
     }
 
 
-def await_recovery(loads, trouble):
+def await_recovery(loads, fault):
     """Returns how long it took until every load had gone on with all of its members."""
     since = time.monotonic()
     while waiting := [load for load in loads if not load.is_whole_since(since)]:
         names = ", ".join(type(load).__name__ for load in waiting)
-        assert time.monotonic() < since + RECOVERY_LIMIT, (
-            f"{names} hung after {trouble}"
-        )
+        assert time.monotonic() < since + RECOVERY_LIMIT, f"{names} hung after {fault}"
         time.sleep(0.1)
     return time.monotonic() - since
 
@@ -57,10 +55,10 @@ def is_flat(name, unit, samples):
     return flat
 
 
-def soak(hosts, minutes, dice):
-    troubles = Troubles(hosts, dice)
-    kinds = (Serving, Meeting, Shuffling, Gossip, Averaging, Training)
-    loads = [kind(hosts, troubles) for kind in kinds]
+def soak(hosts, minutes, rng):
+    injector = FaultInjector(hosts, rng)
+    kinds = (Serving, Rendezvous, Shuffling, Gossip, Averaging, Training)
+    loads = [kind(hosts, injector) for kind in kinds]
     serving, training = loads[0], loads[-1]
     await_recovery(loads, "the start")
     followed = {
@@ -68,22 +66,22 @@ def soak(hosts, minutes, dice):
         "n0's worker": serving.worker(0),
         "n0's trainer": training.scripts[0].pid,
     }
-    samples, struck, slowest = defaultdict(list), Counter(), 0
+    samples, injected, slowest = defaultdict(list), Counter(), 0
     began = time.monotonic()
     while (elapsed := time.monotonic() - began) < 60 * minutes:
-        time.sleep(dice.uniform(2, 12))
-        kind, trouble = troubles.strike(training, serving)
-        took = await_recovery(loads, trouble)
-        troubles.end()
-        struck[kind] += 1
+        time.sleep(rng.uniform(2, 12))
+        kind, fault = injector.inject(training, serving)
+        took = await_recovery(loads, fault)
+        injector.end()
+        injected[kind] += 1
         slowest = max(slowest, took)
         for name, pid in followed.items():
             for unit, amount in footprint(pid).items():
                 samples[name, unit].append(amount)
         held = samples["n0's agent", "MiB"][-1]
-        print(f"{elapsed:5.0f} s  {trouble:40} whole in {took:4.1f} s  {held:.1f} MiB")
+        print(f"{elapsed:5.0f} s  {fault:40} whole in {took:4.1f} s  {held:.1f} MiB")
 
-    print(f"\n{struck.total()} faults on {len(NODES)} nodes: {dict(struck)}")
+    print(f"\n{injected.total()} faults on {len(NODES)} nodes: {dict(injected)}")
     print(f"The slowest recovery took {slowest:.1f} s.")
     for load in loads:
         print(f"{type(load).__name__}: {load.finish()}")
@@ -96,14 +94,14 @@ def soak(hosts, minutes, dice):
 def main() -> int:
     if reason := Hosts.why_not():
         sys.exit(f"error: links cannot be cut here: {reason}")
-    dice = random.Random(int(sys.argv[2]) if sys.argv[2:] else 0)
+    rng = random.Random(int(sys.argv[2]) if sys.argv[2:] else 0)
     folder = tempfile.mkdtemp(prefix="zwerm-soak-")
     print(f"The logs are in {folder}, which is kept if this fails.")
     # What the consoles say of each fault would drown the report.
     sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)
     os.dup2(os.open(f"{folder}/consoles.log", os.O_WRONLY | os.O_CREAT), 2)
     with Hosts(folder) as hosts:
-        if not soak(hosts, float(sys.argv[1]), dice):
+        if not soak(hosts, float(sys.argv[1]), rng):
             return 1
     shutil.rmtree(folder)
     return 0

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import ExponentialLR
 from torch.utils.data import DataLoader
 
 import zwerm
-from attach.regression import BATCH, CLIP, RATE, Life, Records, Stream, network
+from attach.regression import BATCH, CLIP, RATE, Records, Stream, Trace, network
 
 QUIET = {
     "accelerator": "cpu",
@@ -21,7 +21,7 @@ QUIET = {
 }
 
 
-def module_of(library, life, trouble, interval):
+def module_of(library, trace, faults, interval):
     class Automatic(library.LightningModule):
         def __init__(self):
             super().__init__()
@@ -29,8 +29,8 @@ def module_of(library, life, trouble, interval):
 
         def training_step(self, batch):
             rate = self.trainer.optimizers[0].param_groups[0]["lr"]
-            life.epochs.append(self.current_epoch)
-            return life.train(self.net, batch["ids"], self.global_step, rate, trouble)
+            trace.epochs.append(self.current_epoch)
+            return trace.train(self.net, batch["ids"], self.global_step, rate, faults)
 
         def configure_optimizers(self):
             sgd = torch.optim.SGD(self.parameters(), lr=RATE, momentum=0.9)
@@ -59,7 +59,7 @@ def module_of(library, life, trouble, interval):
 
 def regression(
     attach,
-    trouble=None,
+    faults=None,
     resume=None,
     interval="step",
     data="records",
@@ -69,9 +69,9 @@ def regression(
     **settings,
 ):
     """Without an ``interval`` for a scheduler, there are two optimizers."""
-    library, life = pytorch_lightning if old_name else lightning, Life()
-    life.epochs = []
-    module = module_of(library, life, trouble or {}, interval)
+    library, trace = pytorch_lightning if old_name else lightning, Trace()
+    trace.epochs = []
+    module = module_of(library, trace, faults or {}, interval)
     loader = {
         "records": lambda: DataLoader(Records(), BATCH, shuffle=True),
         "few": lambda: DataLoader(Records(40), BATCH, shuffle=True),
@@ -91,9 +91,9 @@ def regression(
     trainer = library.Trainer(
         **QUIET, enable_checkpointing=bool(save_every), **settings
     )
-    life.attach(trainer, attach)
+    trace.attach(trainer, attach)
     trainer.fit(module, loader, ckpt_path=resume)
-    return life.end(module, trainer.global_step)
+    return trace.end(module, trainer.global_step)
 
 
 def interrupted(error):

@@ -48,8 +48,8 @@ def flat(net):
 
 
 @dataclass
-class Life:
-    """What one process has done."""
+class Trace:
+    """What one training process has seen and done."""
 
     batches: list = field(default_factory=list)
     noise: list = field(default_factory=list)
@@ -74,9 +74,9 @@ class Life:
         def note(number):
             self.rounds[number] = optimizer.members, len(self.batches)
 
-    def train(self, net, ids, step, rate, trouble):
-        """``trouble`` has what befalls it, by the number of the batch."""
-        fate = trouble.get(len(self.batches))
+    def train(self, net, ids, step, rate, faults):
+        """Computes a batch's loss. ``faults`` maps a batch's number to a fault."""
+        fate = faults.get(len(self.batches))
         if fate == "kill":
             torch.save(self.batches, "killed.pt")
             os.kill(os.getpid(), SIGKILL)
@@ -101,12 +101,14 @@ class Life:
         return self
 
 
-def by_one_process(lives, per_step, rate_at):
+def by_one_process(traces, per_step, rate_at):
     """The weights after SGD on the union of the members' batches, with clipping."""
     net = network()
     sgd = torch.optim.SGD(net.parameters(), momentum=0.9)
-    for step, first in enumerate(range(0, len(lives[0].batches), per_step)):
-        batches = (b for life in lives for b in life.batches[first : first + per_step])
+    for step, first in enumerate(range(0, len(traces[0].batches), per_step)):
+        batches = (
+            b for trace in traces for b in trace.batches[first : first + per_step]
+        )
         sgd.zero_grad()
         loss_of(net, list(itertools.chain(*batches))).backward()
         assert nn.utils.clip_grad_norm_(net.parameters(), CLIP) > CLIP
@@ -119,10 +121,10 @@ def assert_near(weights, expected):
     assert max(abs(a - b) for a, b in zip(weights, expected, strict=True)) < 1e-5
 
 
-def assert_learned(life, by=0.6):
+def assert_learned(trace, by=0.6):
     net = network()
     before = loss_of(net, range(RECORDS))
-    nn.utils.vector_to_parameters(torch.tensor(life.weights), net.parameters())
+    nn.utils.vector_to_parameters(torch.tensor(trace.weights), net.parameters())
     assert loss_of(net, range(RECORDS)) < by * before
 
 
@@ -132,7 +134,7 @@ def assert_distinct(*lists):
     assert len(set(items)) == len(items)
 
 
-def assert_on_schedule(life, rate_at, since=0):
-    assert life.rates[since:]
-    for step, rate in life.rates[since:]:
+def assert_on_schedule(trace, rate_at, since=0):
+    assert trace.rates[since:]
+    for step, rate in trace.rates[since:]:
         assert abs(rate - rate_at(step)) < 1e-9, (step, rate)

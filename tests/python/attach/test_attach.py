@@ -70,8 +70,8 @@ def saved_weights(library, path):
     return torch.cat([tensors[name].flatten() for name in names]).tolist()
 
 
-def records(life, since_round):
-    return list(itertools.chain(*life.batches[life.rounds[since_round][1] :]))
+def records(trace, since_round):
+    return list(itertools.chain(*trace.batches[trace.rounds[since_round][1] :]))
 
 
 def test_importing_zwerm_imports_no_torch():
@@ -117,13 +117,13 @@ def test_a_stock_script_on_three_nodes_outlives_a_kill_as_one_process_would_trai
 def test_gradients_mode_is_one_process_on_all_the_batches(forks, cluster, library):
     """Micro-batches are not steps, and the mean is what is clipped."""
     settings = {"max_steps": 8, **accumulating(library, 3)}
-    lives = forks.run(2, library.regression, attach=TWO, **settings)
-    expected = by_one_process(lives, 3, schedule(library, 8))
-    for life in lives:
-        assert_near(life.weights, expected)
-        assert (life.step, len(life.batches)) == (8, 24)
-        assert life.rounds[8] == (["n0", "n1"], 24)
-        assert life.total_samples == 2 * 24 * BATCH
+    traces = forks.run(2, library.regression, attach=TWO, **settings)
+    expected = by_one_process(traces, 3, schedule(library, 8))
+    for trace in traces:
+        assert_near(trace.weights, expected)
+        assert (trace.step, len(trace.batches)) == (8, 24)
+        assert trace.rounds[8] == (["n0", "n1"], 24)
+        assert trace.total_samples == 2 * 24 * BATCH
 
 
 @BOTH
@@ -132,13 +132,13 @@ def test_steps_that_share_a_round_are_one_step_of_the_schedule(forks, library):
     length = {"max_steps": 6} if library is transformers else {"max_epochs": 1}
     steps = 6 if library is transformers else 10
     attach = {**TWO, "sync_every": 3}
-    lives = forks.run(2, library.regression, attach=attach, data="few", **length)
-    assert (lives[0].step, len(lives[0].batches)) == (steps, 3 * steps)
-    assert_near(lives[0].weights, by_one_process(lives, 3, schedule(library, steps)))
+    traces = forks.run(2, library.regression, attach=attach, data="few", **length)
+    assert (traces[0].step, len(traces[0].batches)) == (steps, 3 * steps)
+    assert_near(traces[0].weights, by_one_process(traces, 3, schedule(library, steps)))
 
 
 def test_an_optimizer_that_accelerate_has_prepared_counts_no_micro_batches(forks):
-    lives = forks.run(
+    traces = forks.run(
         2,
         transformers.regression,
         attach=TWO,
@@ -146,7 +146,9 @@ def test_an_optimizer_that_accelerate_has_prepared_counts_no_micro_batches(forks
         gradient_accumulation_steps=2,
         **saving(transformers, 6),
     )
-    assert_near(lives[0].weights, by_one_process(lives, 2, schedule(transformers, 12)))
+    assert_near(
+        traces[0].weights, by_one_process(traces, 2, schedule(transformers, 12))
+    )
     saved = torch.load(checkpoint(transformers, forks.folder(0), 6) + "/optimizer.pt")
     assert saved["zwerm"]["round"] == 6
 
@@ -165,17 +167,17 @@ def test_an_optimizer_that_accelerate_has_prepared_counts_no_micro_batches(forks
 )
 def test_the_same_command_trains_on_other_data_and_noise(forks, library, settings):
     attach = {"mode": "local", "sync_every": 3, "min_members": 3}
-    lives = forks.run(3, library.regression, attach=attach, max_steps=15, **settings)
-    assert_distinct(*(life.batches for life in lives))
-    assert_distinct(*(life.noise for life in lives))
+    traces = forks.run(3, library.regression, attach=attach, max_steps=15, **settings)
+    assert_distinct(*(trace.batches for trace in traces))
+    assert_distinct(*(trace.noise for trace in traces))
     # A loader is a batch or two ahead, so a place counts from the round after.
-    assert_distinct(*(records(life, since_round=2) for life in lives))
+    assert_distinct(*(records(trace, since_round=2) for trace in traces))
 
 
 def test_members_with_data_of_their_own_keep_all_of_it(forks):
     attach = {**TWO, "distinct_data": False}
-    for life in forks.run(2, transformers.regression, attach=attach, data="stream"):
-        assert list(itertools.chain(*life.batches)) == list(range(12 * BATCH))
+    for trace in forks.run(2, transformers.regression, attach=attach, data="stream"):
+        assert list(itertools.chain(*trace.batches)) == list(range(12 * BATCH))
 
 
 @BOTH
@@ -190,17 +192,17 @@ def test_a_restarted_member_takes_up_the_runs_place(forks, library, mode):
     start = partial(forks.start, function=library.regression, **settings)
     # Gossip goes on without a neighbour, so the survivor is held until that is back.
     hold = {14: partial(await_file, forks.folder(1) / "back")}
-    survivor = start(0, trouble=hold if mode == "gossip" else {})
-    assert start(1, trouble={13: "kill"}).wait() == -SIGKILL
+    survivor = start(0, faults=hold if mode == "gossip" else {})
+    assert start(1, faults={13: "kill"}).wait() == -SIGKILL
     stale = checkpoint(library, forks.folder(1), 4)
-    restarted = start(1, resume=stale, trouble={0: (forks.folder(1) / "back").touch})
+    restarted = start(1, resume=stale, faults={0: (forks.folder(1) / "back").touch})
     first, second = results([survivor, restarted])
 
     assert first.step == second.step == 30
     assert len(second.batches) <= 20
-    for life in (first, second):
-        assert_on_schedule(life, schedule(library, 30))
-        assert_learned(life)
+    for trace in (first, second):
+        assert_on_schedule(trace, schedule(library, 30))
+        assert_learned(trace)
     if mode != "gossip":
         assert second.rates[0][0] >= 12
         assert first.weights == second.weights
@@ -219,24 +221,24 @@ def test_a_run_resumes_from_the_trainers_checkpoint_at_its_round(
     cluster.run += "-resumed"
     path = checkpoint(library, forks.folder(0), 6)
     after = forks.run(2, library.regression, resume=path, **settings)
-    for life in after:
-        assert (min(life.rounds), life.rates[0][0], len(life.batches)) == (4, 6, 6)
-        assert (life.step, life.total_samples) == (12, 2 * 12 * BATCH)
-        assert_on_schedule(life, schedule(library, 12))
-    assert_distinct(*(life.noise for life in after))
-    assert_distinct(*(life.batches[:6] for life in before + after))
+    for trace in after:
+        assert (min(trace.rounds), trace.rates[0][0], len(trace.batches)) == (4, 6, 6)
+        assert (trace.step, trace.total_samples) == (12, 2 * 12 * BATCH)
+        assert_on_schedule(trace, schedule(library, 12))
+    assert_distinct(*(trace.noise for trace in after))
+    assert_distinct(*(trace.batches[:6] for trace in before + after))
 
 
 def test_a_run_goes_on_from_a_checkpoint_that_was_made_without_zwerm(forks):
     [alone] = forks.run(1, transformers.regression, **saving(transformers, 8))
     path = checkpoint(transformers, forks.folder(0), 8)
-    for life in forks.run(2, transformers.regression, attach=TWO, resume=path):
-        assert [step for step, _ in life.rates] == [8, 9, 10, 11]
-        assert life.log[-2]["learning_rate"] == alone.log[-2]["learning_rate"]
+    for trace in forks.run(2, transformers.regression, attach=TWO, resume=path):
+        assert [step for step, _ in trace.rates] == [8, 9, 10, 11]
+        assert trace.log[-2]["learning_rate"] == alone.log[-2]["learning_rate"]
         assert_distinct(
-            itertools.chain(*alone.batches[:8]), records(life, since_round=2)
+            itertools.chain(*alone.batches[:8]), records(trace, since_round=2)
         )
-        assert_on_schedule(life, schedule(transformers, 12))
+        assert_on_schedule(trace, schedule(transformers, 12))
 
 
 def test_resuming_from_the_last_checkpoint_trains_no_further(forks, cluster):
@@ -252,12 +254,12 @@ def test_all_keep_and_save_the_runs_final_model(forks, library):
     """The last steps are no whole period, so only closing shares them."""
     attach = {**TWO, "mode": "diloco", "sync_every": 4}
     settings = {"attach": attach, "max_steps": 10, **saving(library, 5)}
-    lives = forks.run(2, library.regression, **settings)
-    for node, life in enumerate(lives):
+    traces = forks.run(2, library.regression, **settings)
+    for node, trace in enumerate(traces):
         path = checkpoint(library, forks.folder(node), 10)
-        assert saved_weights(library, path) == life.weights
-    assert lives[0].weights == lives[1].weights
-    assert lives[0].total_samples == 2 * 10 * BATCH
+        assert saved_weights(library, path) == trace.weights
+    assert traces[0].weights == traces[1].weights
+    assert traces[0].total_samples == 2 * 10 * BATCH
 
 
 def test_a_slow_member_saves_and_logs_by_the_runs_steps(forks):
@@ -291,7 +293,7 @@ def test_the_console_gets_the_loss_of_a_whole_step(forks, cluster, library):
         0,
         library.regression,
         attach={"min_members": 1, "mode": "local"},
-        trouble=dict.fromkeys(range(100_000), "constant"),
+        faults=dict.fromkeys(range(100_000), "constant"),
         max_steps=100_000,
         **accumulating(library, 5),
     )
@@ -304,7 +306,7 @@ def test_an_overflow_under_a_gradient_scaler_holds_up_no_round(forks, library):
     start = partial(
         forks.start, function=library.regression, attach=TWO, scaled=True, max_steps=20
     )
-    one, other = results([start(0, trouble={3: "overflow"}), start(1)])
+    one, other = results([start(0, faults={3: "overflow"}), start(1)])
     assert len(one.batches) == len(other.batches) == one.step == 20
     assert one.total_samples == (2 * 20 - 1) * BATCH
     assert one.weights == other.weights
@@ -313,9 +315,9 @@ def test_an_overflow_under_a_gradient_scaler_holds_up_no_round(forks, library):
 
 
 def test_gradients_that_are_never_finite_end_the_training(forks):
-    trouble = dict.fromkeys(range(1000), "overflow")
+    faults = dict.fromkeys(range(1000), "overflow")
     attach = {"mode": "local", "min_members": 1}
-    fork = forks.start(0, transformers.regression, attach=attach, trouble=trouble)
+    fork = forks.start(0, transformers.regression, attach=attach, faults=faults)
     assert fork.wait() == 1
     assert "n0 has had no finite gradients for 100 steps" in fork.output()
 
@@ -324,13 +326,13 @@ def test_gradients_that_are_never_finite_end_the_training(forks):
 def test_the_ranks_of_ddp_are_one_member(forks, library):
     settings = {"attach": TWO, "max_steps": 8, **accumulating(library, 2)}
     ranks = forks.start_ranks(0, 2, library.regression, **settings)
-    lives = results([*ranks, forks.start(1, library.regression, **settings)])
-    expected = by_one_process(lives, 2, schedule(library, 8))
-    for life in lives:
-        assert_near(life.weights, expected)
-        assert life.rounds[8][0] == ["n0", "n1"]
-        assert life.total_samples == 3 * 16 * BATCH
-    assert_distinct(*(life.batches for life in lives))
+    traces = results([*ranks, forks.start(1, library.regression, **settings)])
+    expected = by_one_process(traces, 2, schedule(library, 8))
+    for trace in traces:
+        assert_near(trace.weights, expected)
+        assert trace.rounds[8][0] == ["n0", "n1"]
+        assert trace.total_samples == 3 * 16 * BATCH
+    assert_distinct(*(trace.batches for trace in traces))
 
 
 @BOTH
@@ -408,12 +410,12 @@ def test_a_lightning_joiner_takes_up_the_runs_epoch_and_its_scheduler(forks):
     settings = {"attach": attach, "data": "few", "interval": "epoch", "max_epochs": 5}
     start = partial(forks.start, function=lightning.regression, **settings)
     survivor = start(0)
-    assert start(1, trouble={25: "kill"}).wait() == -SIGKILL
+    assert start(1, faults={25: "kill"}).wait() == -SIGKILL
     first, second = results([survivor, start(1)])
     assert (first.step, second.step, second.rates[0][0]) == (50, 50, 24)
-    for life in (first, second):
-        assert life.epochs == [step // 10 for step, _ in life.rates]
-        assert_on_schedule(life, lambda step: RATE * 0.9 ** (step // 10))
+    for trace in (first, second):
+        assert trace.epochs == [step // 10 for step, _ in trace.rates]
+        assert_on_schedule(trace, lambda step: RATE * 0.9 ** (step // 10))
 
 
 @pytest.mark.parametrize("mode", ["gradients", "local"])
@@ -422,7 +424,7 @@ def test_lightning_with_two_optimizers(forks, mode):
     settings = {"attach": attach, "interval": None, "data": "few", "max_epochs": 3}
     start = partial(forks.start, function=lightning.regression, **settings)
     survivor = start(0)
-    assert start(1, trouble={2 * 12: "kill"}).wait() == -SIGKILL
+    assert start(1, faults={2 * 12: "kill"}).wait() == -SIGKILL
     first, second = results([survivor, start(1)])
     assert (first.step, second.step, len(first.batches)) == (60, 60, 60)
     assert first.weights == second.weights

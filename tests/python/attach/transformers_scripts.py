@@ -17,9 +17,9 @@ from attach.regression import (
     CLIP,
     RATE,
     RECORDS,
-    Life,
     Records,
     Stream,
+    Trace,
     flat,
     network,
 )
@@ -65,13 +65,13 @@ def make(note=None, data="records", given=False, **settings):
 
 
 def regression(
-    attach=None, trouble=None, resume=None, prepared=False, scaled=False, **settings
+    attach=None, faults=None, resume=None, prepared=False, scaled=False, **settings
 ):
-    life = Life()
+    trace = Trace()
 
     def note(net, ids):
         rate = trainer.optimizer.param_groups[0]["lr"]
-        return life.train(net, ids, trainer.state.global_step, rate, trouble or {})
+        return trace.train(net, ids, trainer.state.global_step, rate, faults or {})
 
     trainer = make(note, given=prepared, **settings)
     accelerator = trainer.accelerator
@@ -83,10 +83,10 @@ def regression(
         accelerator.native_amp = True
         accelerator.state._mixed_precision = "fp16"
     if attach is not None:
-        life.attach(trainer, attach)
+        trace.attach(trainer, attach)
     trainer.train(resume_from_checkpoint=resume)
-    life.log = trainer.state.log_history
-    return life.end(trainer.model, trainer.state.global_step)
+    trace.log = trainer.state.log_history
+    return trace.end(trainer.model, trainer.state.global_step)
 
 
 def interrupted(error):
@@ -128,8 +128,8 @@ def refusals():
 
 
 def twice():
-    life = Life()
-    trainer = make(lambda net, ids: life.train(net, ids, 0, 0, {}))
+    trace = Trace()
+    trainer = make(lambda net, ids: trace.train(net, ids, 0, 0, {}))
     run = os.environ["RUN"]
     zwerm.attach(trainer, run, min_members=1)
     trainer.train()
@@ -139,11 +139,11 @@ def twice():
         refused = str(error)
     second = zwerm.attach(trainer, run + "-2", min_members=1)
     trainer.train()
-    return refused, second.round, len(life.batches), trainer.args.max_grad_norm
+    return refused, second.round, len(trace.batches), trainer.args.max_grad_norm
 
 
 def language(words=WORDS):
-    """A model, its tokenizer, and texts of letters in alphabetical order."""
+    """Returns a model, its tokenizer, and texts of letters in alphabetical order."""
     core = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({w: k for k, w in enumerate(words)}, "<pad>")
     )
@@ -166,7 +166,7 @@ def language(words=WORDS):
 
 
 def save_language_model():
-    """One that knows the words of the example's delivery notes."""
+    """Saves a model that knows the words of the fine-tuning example's data."""
     source = (EXAMPLES / "finetune.py").read_text()
     lists = "".join(re.findall(r"^[A-Z]+ = \[.*", source, re.MULTILINE))
     words = ["ship", "|", "to", "by", *re.findall(r'"(\w+)"', lists)]

@@ -32,6 +32,8 @@ SILENT = FAULTS[3:]
 
 @dataclass(frozen=True)
 class Episode:
+    """What one fault cost."""
+
     fault: str
     held_up: float
     """The longest that a step of a survivor went on after the fault."""
@@ -41,23 +43,25 @@ class Episode:
 
 
 class Campaign:
-    def __init__(self, hosts, elements, choice):
-        self._hosts, self._elements, self._choice = hosts, elements, choice
+    """Four looping trainers, into which faults are injected one at a time."""
+
+    def __init__(self, hosts, elements, rng):
+        self._hosts, self._elements, self._rng = hosts, elements, rng
         self._steps = [[] for _ in NODES]
         self._trainers = [self._start(node) for node in NODES]
         self._means = {}
 
-    def strike(self, fault, victim=None):
-        """Asserts that the others go on alike without the victim, and then mends it."""
+    def inject(self, fault, victim=None):
+        """Injects a fault, checks that the others continue alike, and repairs it."""
         usual = self._await_health()
-        victim = self._choice.choice(NODES) if victim is None else victim
+        victim = self._rng.choice(NODES) if victim is None else victim
         survivors = [node for node in NODES if node != victim]
-        await_random_moment(self._choice, within=2 * usual)
-        mend = self._inflict(fault, victim, survivors)
-        struck = time.monotonic()
+        await_random_moment(self._rng, within=2 * usual)
+        repair = self._start_fault(fault, victim, survivors)
+        injected = time.monotonic()
 
         def until_without_victim(node):
-            steps = [step for step in self._steps[node] if step["ended"] > struck]
+            steps = [step for step in self._steps[node] if step["ended"] > injected]
             for index, step in enumerate(steps):
                 assert "error" not in step, f"n{victim}, {fault}: n{node} got {step}"
                 if f"n{victim}" not in step["members"]:
@@ -69,17 +73,17 @@ class Campaign:
         assert len({run[-1]["id"] for run in runs}) == 1, (fault, runs)
         assert runs[0][-1]["members"] == [f"n{node}" for node in survivors], runs
         self._check(survivors)
-        mend()
+        repair()
         steps = (step for run in runs for step in run)
-        held_up = max(step["ended"] - max(struck, step["began"]) for step in steps)
+        held_up = max(step["ended"] - max(injected, step["began"]) for step in steps)
         return Episode(fault, held_up, usual)
 
     def finish(self):
         self._await_health()
         self._check(NODES)
 
-    def _inflict(self, fault, victim, others):
-        """Returns what mends it."""
+    def _start_fault(self, fault, victim, others):
+        """Injects the fault, and returns the function that repairs it."""
         hosts, trainer = self._hosts, self._trainers[victim]
 
         def restart_agent():
@@ -120,7 +124,7 @@ class Campaign:
         return trainer
 
     def _await_health(self):
-        """Waits for four rounds in a row of all members, and gives a step's time."""
+        """Waits for four rounds in a row of all members. Returns a step's time."""
         since = time.monotonic()
 
         def rounds():

@@ -1,4 +1,4 @@
-"""Many rounds with members that come and go, and what the agents hold afterwards."""
+"""Runs many rounds with members that come and go, and looks for leaks in the agents."""
 
 import os
 import random
@@ -26,8 +26,8 @@ DOOMED = """
 
 
 @dataclass(frozen=True)
-class Holdings:
-    """The most of any agent."""
+class Resources:
+    """The most of each resource that any steady agent holds."""
 
     memory: int
     descriptors: int
@@ -43,7 +43,7 @@ def holds_closed_sockets(pid):
     return not listed.issuperset(sockets)
 
 
-def holdings(cluster):
+def resources(cluster):
     until(
         lambda: not any(holds_closed_sockets(cluster.pid(node)) for node in STEADY),
         "the agents to let go of closed sockets",
@@ -59,12 +59,12 @@ def holdings(cluster):
             sum(int(end, 16) - int(begin, 16) for begin, end in ranges),
         )
 
-    return Holdings(*map(max, zip(*map(of, STEADY), strict=True)))
+    return Resources(*map(max, zip(*map(of, STEADY), strict=True)))
 
 
 def run(cluster, warm_up, rounds):
-    """The holdings after the warm-up, and after that many more committed rounds."""
-    choice = random.Random(0)
+    """Returns the agents' resources after the warm-up, and after ``rounds`` more."""
+    rng = random.Random(0)
     arrays = [np.zeros(100_000, np.float32) for _ in range(4)]
 
     def attach(node):
@@ -73,7 +73,7 @@ def run(cluster, warm_up, rounds):
 
     averagers, found = [attach(node) for node in range(4)], []
     for turn in range(1, warm_up + rounds + 1):
-        victim, script = choice.randrange(4), None
+        victim, script = rng.randrange(4), None
         if turn % 5 == 1:
             averagers[victim].close()
             averagers[victim] = attach(victim)
@@ -104,7 +104,7 @@ def run(cluster, warm_up, rounds):
             averagers[3] = attach(3)
         if turn in (warm_up, warm_up + rounds):
             until(lambda: len(cluster.members()) == 4)
-            found.append(holdings(cluster))
+            found.append(resources(cluster))
         cluster.leave()
     for averager in averagers:
         averager.close()

@@ -1,4 +1,4 @@
-"""Averages that many values again and again, and prints what each step left in them.
+"""Averages an array in a loop, and prints each step's outcome as JSON.
 
 looping_trainer.py VALUES [COMPUTE_SECONDS]
 """

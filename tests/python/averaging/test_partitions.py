@@ -16,7 +16,7 @@ ALL = ["n0", "n1", "n2", "n3"]
 def test_each_single_fault_at_a_random_moment(make_hosts):
     campaign = Campaign(make_hosts(), 2_000_000, random.Random(1))
     for fault in FAULTS:
-        campaign.strike(fault)
+        campaign.inject(fault)
     campaign.finish()
 
 
@@ -149,5 +149,5 @@ def test_a_stopping_agent_finishes_the_round_that_it_is_in(make_hosts):
 def test_agents_restart_one_at_a_time_under_a_run(make_hosts):
     campaign = Campaign(make_hosts(), 100_000, random.Random(1))
     for node in range(4):
-        campaign.strike("agent stopped", node)
+        campaign.inject("agent stopped", node)
     campaign.finish()

@@ -1,4 +1,4 @@
-"""Many requests or many members at once, for the tests and the benchmark."""
+"""Generates load for the tests and the benchmark: many requests, or many members."""
 
 import http.client
 import json
@@ -28,7 +28,7 @@ def chain_of_two(cluster):
 
 
 def complete(url, clients, requests):
-    """Each request's status, text and seconds. It asks for two tokens."""
+    """Sends two-token requests, and returns each one's status, text and seconds."""
     body = {"model": "tiny", "prompt": spell(Tiny.PROMPT)}
     body = json.dumps(body | {"max_tokens": 2, "temperature": 0})
 
@@ -53,7 +53,7 @@ def complete(url, clients, requests):
 
 
 def crowd(cluster, members, values=VALUES):
-    """That many members of one run, half on each of two agents."""
+    """Attaches that many members to one run, half on each of two agents."""
     arrays = [np.full(values, k, np.float32) for k in range(members)]
     nodes = [k % 2 for k in range(members)]
     tensors = [[array] for array in arrays]
@@ -68,7 +68,7 @@ def one_round(averagers):
 
 
 def cpu_seconds(cluster):
-    """Of all its agents' threads so far."""
+    """Returns the CPU time that all of the cluster's agents have used."""
     pids = [cluster.pid(node) for node in range(cluster.nodes)]
     files = [
         file for pid in pids for file in Path(f"/proc/{pid}/task").glob("*/schedstat")

@@ -12,7 +12,15 @@ from harness import until
 from harness.hosts import PORT, address
 from harness.networks import MAPPED_PORT, Distant, Named, Natted
 from serving.models import Tiny
-from sharing.graphs import assert_close, matrix, mix, ring, seat, values, wire
+from sharing.graphs import (
+    assert_close,
+    attach_sharers,
+    matrix,
+    mix,
+    ring,
+    set_graph,
+    values,
+)
 from stores.clients import Store
 
 ALL = ["n0", "n1", "n2", "n3"]
@@ -45,10 +53,10 @@ def assert_averages(hosts, size, rounds=2):
 
 
 def assert_mixes(hosts, size, rounds):
-    wire(hosts, ring(4))
+    set_graph(hosts, ring(4))
     rows = values(4, size)
     expected = np.linalg.matrix_power(matrix(ring(4)), rounds) @ rows
-    mix(seat(hosts, rows), rounds)
+    mix(attach_sharers(hosts, rows), rounds)
     assert_close(rows, expected)
 
 

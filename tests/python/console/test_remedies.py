@@ -144,12 +144,12 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_first_action_of_each_finding_spares_the_healthy(own_cluster, fault):
-    kind, strike = FAULTS[fault]
+    kind, inject = FAULTS[fault]
     cluster = own_cluster
     scripts = loops(cluster)
     store = Store(cluster, "--on", "n0,n1", home="n0" if "drained" in kind else "n3")
     try:
-        strike(cluster, scripts[3])
+        inject(cluster, scripts[3])
         finding(cluster, kind)
         for cause in cluster.zwerm("why", via=0)["findings"]:
             for found in [cause, *cause["effects"]]:

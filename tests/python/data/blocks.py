@@ -1,4 +1,4 @@
-"""Datasets for the tests, with a reader and a writer of their own."""
+"""Runs ``zwerm data``, and reads and writes datasets independently of it."""
 
 import hashlib
 import json
@@ -29,7 +29,7 @@ def output(*arguments, status=0, given=None, **options):
 
 
 def data(*arguments, **options):
-    """What ``zwerm data`` prints as JSON."""
+    """Runs ``zwerm data``, and returns its JSON output."""
     return json.loads(output("--json", *arguments, **options))
 
 
@@ -51,7 +51,10 @@ def converted(folder, *arguments, **options):
 
 
 def peak(*arguments):
-    """In bytes. A small process starts it, since a child inherits its parent's peak."""
+    """Returns a command's peak memory in bytes.
+
+    A small process starts the command, since a child inherits its parent's peak.
+    """
     source = (
         "import resource as r, subprocess, sys;"
         "subprocess.run(sys.argv[1:], check=True);"
@@ -84,15 +87,14 @@ def index(folder):
 
 
 def checksums(folder):
-    """Each file's, as a count, a length and a CRC-32 for each block."""
+    """Returns each file's checksums: a count, a length and a CRC-32 for each block."""
     path = folder / "meta.crc"
     lines = map(json.loads, path.read_bytes().splitlines() if path.exists() else [])
     return {line["file_name"]: line["blocks"] for line in lines}
 
 
 def payloads(folder):
-    """Of the unmasked files, in written order. Each figure of the index is checked, and
-    each checksum that there is."""
+    """Returns the unmasked records in order, checking the index and the checksums."""
     found, block, stored = [], 0, checksums(folder)
     for entry in index(folder):
         assert entry["block_begin"] == block
@@ -116,7 +118,7 @@ def payloads(folder):
 
 
 def write(folder, records, block_size=4096, name="data"):
-    """Adds a file, of payloads or else of values as JSON."""
+    """Adds a file to a dataset. Values that are not bytes are written as JSON."""
     folder.mkdir(parents=True, exist_ok=True)
     own = [r if isinstance(r, bytes) else json.dumps(r).encode() for r in records]
     blocks = [bytearray()]
@@ -142,8 +144,8 @@ def write(folder, records, block_size=4096, name="data"):
 
 def texts(count, size=100):
     """Lines of JSON of about that size, each different."""
-    dice = random.Random(count)
-    noise = (dice.randbytes(dice.randrange(size)).hex().encode() for _ in range(count))
+    rng = random.Random(count)
+    noise = (rng.randbytes(rng.randrange(size)).hex().encode() for _ in range(count))
     return [b'{"id": %d, "text": "%s"}' % pair for pair in enumerate(noise)]
 
 

@@ -126,11 +126,11 @@ class Job:
 
 @pytest.mark.parametrize("name", JOBS)
 def test_a_killed_job_leaves_its_target_as_it_was_or_complete(name, sources, tmp_path):
-    job, dice, kills, reach = Job(name, sources, tmp_path), random.Random(name), 0, 1.0
+    job, rng, kills, reach = Job(name, sources, tmp_path), random.Random(name), 0, 1.0
     while kills < KILLS:
         job.reset()
         process = job.launch()
-        await_random_moment(dice, within=reach * job.seconds)
+        await_random_moment(rng, within=reach * job.seconds)
         process.kill()
         process.communicate(timeout=LIMIT)
         job.check_and_finish()

@@ -199,11 +199,11 @@ def test_a_damaged_index_is_named(old, new, tmp_path):
 
 
 def test_nothing_that_a_pickle_names_is_run(tmp_path):
-    class Deed:
+    class Exploit:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    folder = write(tmp_path / "set", [pickle.dumps(1), pickle.dumps(Deed())])
+    folder = write(tmp_path / "set", [pickle.dumps(1), pickle.dumps(Exploit())])
     assert output("cat", folder, status=1) == b"1\n"
     with pytest.raises(zwerm.BadDataset, match="mkdir"):
         list(zwerm.data.Dataset(folder))

@@ -30,7 +30,7 @@ TURNS = 3
 
 
 def llama(size):
-    """With generated weights, in bf16, on the device."""
+    """Returns a Llama with generated weights, in bf16, on the device."""
     sizes = dict(zip(_SIZES, (_REAL if IS_GPU else _SMALL)[size], strict=True))
     config = LlamaConfig(
         **sizes, max_position_embeddings=8192, bos_token_id=None, eos_token_id=None

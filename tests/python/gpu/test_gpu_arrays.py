@@ -11,7 +11,7 @@ import zwerm
 from averaging.steps import average, within_one_ulp
 from gpu.device import DEVICE, IS_GPU, needs_gpu
 from harness import LIMIT
-from sharing.graphs import mix, seat, wire
+from sharing.graphs import attach_sharers, mix, set_graph
 from stores.clients import Store
 from zwerm.data import CudaPrefetcher
 
@@ -60,10 +60,10 @@ def test_tensors_of_any_layout_take_the_mean(cluster, dtype):
 
 
 def test_neighbours_mix_their_tensors(cluster):
-    wire(cluster, [(0, 1)])
+    set_graph(cluster, [(0, 1)])
     half = {"device": DEVICE, "dtype": torch.bfloat16}
     rows = [torch.full((900, 700), k, **half).T for k in (1.0, 3.0)]
-    mix(seat(cluster, rows))
+    mix(attach_sharers(cluster, rows))
     assert all((row == 2).all() for row in rows)
 
 
@@ -89,9 +89,9 @@ def test_cupy_arrays_are_averaged_and_mixed_in_place(cluster, cupy):
         cluster.attach([[arrays[0][::-1]]])
 
     cluster.run += " mixed"
-    wire(cluster, [(0, 1)])
+    set_graph(cluster, [(0, 1)])
     rows = [cupy.full(1000, k, "f") for k in (1, 3)]
-    mix(seat(cluster, rows))
+    mix(attach_sharers(cluster, rows))
     assert all((row == 2).all() for row in rows)
 
 

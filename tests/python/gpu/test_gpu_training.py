@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import zwerm
 from gpu.device import DEVICE, IS_GPU, allocated, needs_gpu
-from sharing.graphs import assert_close, d_psgd, wire
+from sharing.graphs import assert_close, d_psgd, set_graph
 from training.toy import (
     Background,
     ToyTrainer,
@@ -93,7 +93,7 @@ def test_local_steps_follow_their_rule(cluster, mode):
 
 
 def test_gossip_follows_its_rule(cluster):
-    wire(cluster, [(0, 1), (1, 2)])
+    set_graph(cluster, [(0, 1), (1, 2)])
     members = [
         ToyTrainer(cluster, k, net=model(k).to(DEVICE), mode="gossip", rank=k)
         for k in range(3)

@@ -1,4 +1,4 @@
-"""A local cluster, and ways to put members on it."""
+"""Starts a local cluster of real agents, and runs commands and members on it."""
 
 import json
 import os
@@ -14,6 +14,8 @@ from harness.waiting import LIMIT
 
 
 class Cluster:
+    """Agents n0, n1, ... on loopback. Members join the run named by ``run``."""
+
     def __init__(self, folder, nodes=4, settings=()):
         self.program = program()
         self.folder = folder
@@ -38,6 +40,7 @@ class Cluster:
         self.zwerm("local", "up", *place, *self.settings)
 
     def leave(self):
+        """Kills the scripts and closes the members that the test has started."""
         for script in self._scripts:
             script.kill()
             script.communicate(timeout=LIMIT)
@@ -56,14 +59,18 @@ class Cluster:
         os.kill(self.pid(node), number)
 
     def kill(self, node, number=SIGKILL):
-        """Returns when the agent has ended."""
+        """Signals a node's agent, and returns when it has exited."""
         pid = os.pidfd_open(self.pid(node))
         self.signal(node, number)
         assert select.select([pid], [], [], LIMIT)[0]
         os.close(pid)
 
     def zwerm(self, *arguments, status=0, via=None):
-        """``via`` is the node to ask. With ``status=None``, any will do."""
+        """Runs a console command with ``--json``, and returns the parsed output.
+
+        ``via`` is the node to ask. ``status`` is the expected exit status, or ``None``
+        for any.
+        """
         context = ["--context", self.folder / "context.toml"]
         if via is not None:
             context = ["--agent", self.socket(via)]
@@ -79,24 +86,24 @@ class Cluster:
         return json.loads(done.stdout)
 
     def events(self, kind):
-        """What any agent has logged under that kind."""
+        """Returns the text of each event of that kind in any agent's log."""
         logs = self.folder.glob("n*/events.jsonl")
         lines = (line for log in logs for line in log.read_text().split("\n")[:-1])
         return [e["text"] for e in map(json.loads, lines) if e.get("kind") == kind]
 
     def findings(self, kind, via=0):
-        """Those that are put down to another included."""
+        """Returns the findings of that kind, including effects of other findings."""
         causes = self.zwerm("why", via=via)["findings"]
         found = (f for cause in causes for f in [cause, *cause["effects"]])
         return [f for f in found if f["kind"] == kind]
 
     def command(self, *arguments):
-        """The words that run the console, as a person would."""
+        """Returns the command line that runs the console on this cluster."""
         context = ["--context", self.folder / "context.toml"]
         return [str(word) for word in [*self.enter, self.program, *context, *arguments]]
 
     def text(self, *arguments, status=0, **options):
-        """What a command prints for people, its errors included."""
+        """Runs a console command, and returns its text output, errors included."""
         done = subprocess.run(
             self.command(*arguments),
             stdout=subprocess.PIPE,
@@ -111,14 +118,14 @@ class Cluster:
         return done.stdout
 
     def background(self, *arguments, **options):
-        """A console that is killed when the test ends, with its output to read."""
+        """Starts a console command, which is killed when the test ends."""
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, **options}
         console = subprocess.Popen(self.command(*arguments), text=True, **options)
         self._scripts.append(console)
         return console
 
     def members(self, via=0):
-        """By name: what the console knows of each member of the run."""
+        """Returns what the console knows of each member of the run, by name."""
         members = self.zwerm("members", "--run", self.run, via=via)["members"]
         return {member["name"]: member for member in members}
 
@@ -126,7 +133,8 @@ class Cluster:
         return self.zwerm("step", "list", "--run", self.run)["steps"]
 
     def attach(self, tensors, nodes=None, **options):
-        """A member for each item of ``tensors``: on n0, n1, ..., or on ``nodes``."""
+        """Makes an averager for each item of ``tensors``, on n0, n1, ... or
+        ``nodes``."""
         made = [
             zwerm.Averager(own, self.run, agent=self.socket(node), **options)
             for own, node in zip(tensors, nodes or range(len(tensors)), strict=True)
@@ -149,7 +157,7 @@ class Cluster:
         return made
 
     def training(self, via=0):
-        """What the console knows of the run's training."""
+        """Returns ``zwerm train list`` for the run."""
         return self.zwerm("train", "list", "--run", self.run, via=via)
 
     def spawn(self, node, *arguments, enter=()):
@@ -172,7 +180,7 @@ class Cluster:
         return script
 
     def script(self, node, source, enter=()):
-        """A trainer in a process of its own. ``RUN`` is the run's name."""
+        """Starts ``source`` as a Python process, in which ``RUN`` is the run's name."""
         start = (
             "import faulthandler, os, signal, sys, numpy as np, zwerm\n"
             f"faulthandler.dump_traceback_later({LIMIT}, exit=True)\n"

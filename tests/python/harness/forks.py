@@ -1,4 +1,4 @@
-"""Trainers in processes of their own, forked after the slow imports."""
+"""Runs trainers in processes that are forked after the slow imports."""
 
 import contextlib
 import faulthandler
@@ -80,7 +80,7 @@ def await_file(path):
 
 
 def command(words):
-    """As ``python WORDS`` does. Returns the script's variables that are numbers."""
+    """Runs a script as ``python WORDS`` would, and returns its numeric variables."""
     # The optimizer may have to look for the model among all objects.
     gc.unfreeze()
     sys.argv = [str(word) for word in words]
@@ -89,6 +89,8 @@ def command(words):
 
 
 class Fork:
+    """One function call in a process of its own, with its output in a file."""
+
     def __init__(self, function, options, environment, folder, outcome):
         self._outcome = outcome
         self.process = _context.Process(
@@ -115,7 +117,7 @@ class Fork:
 
 
 class Forks:
-    """Each node has a folder of its own, which is its processes' working directory."""
+    """Starts forks beside a cluster's agents, in a working directory for each node."""
 
     def __init__(self, cluster, folder):
         self._cluster, self._folder = cluster, folder
@@ -137,7 +139,7 @@ class Forks:
         return fork
 
     def start_ranks(self, node, ranks, function, **options):
-        """With the variables that torchrun sets."""
+        """Starts the ranks of one job, with the variables that torchrun sets."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         common = {
@@ -154,7 +156,7 @@ class Forks:
         return [self.start(node, function, common | own, **options) for own in places]
 
     def run(self, nodes, function, **options):
-        """The same call on that many nodes, to its end."""
+        """Runs the same call on that many nodes, and returns the results."""
         return results([self.start(k, function, **options) for k in range(nodes)])
 
     def __enter__(self):
@@ -166,7 +168,7 @@ class Forks:
 
 
 def results(forks):
-    """Fails as soon as one has, since the others may be waiting for it."""
+    """Returns the forks' results. Fails as soon as one does, as others may hang."""
     waiting = {fork.process.sentinel: fork for fork in forks}
     while waiting:
         ended = multiprocessing.connection.wait(waiting, 3 * LIMIT)

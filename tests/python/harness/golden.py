@@ -1,4 +1,4 @@
-"""The golden copies of formats. What they hold must go on being read and written."""
+"""Compares the programs' output with the golden copies in ``tests/golden``."""
 
 import json
 
@@ -21,6 +21,7 @@ def covers(now, golden):
 
 
 def check_documents(name, run):
+    """Runs each command in a golden file, and checks that its fields are all there."""
     for sample in lines(name):
         now = run(*sample["command"].split())
         assert covers(now, sample["prints"]), (now, sample)

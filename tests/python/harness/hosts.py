@@ -22,7 +22,7 @@ def address(node):
 
 
 class Namespace:
-    """It lasts as long as a process that waits for the end of its input."""
+    """A network namespace, held open by a process that waits on its input."""
 
     def __init__(self, inside=None, hosts_file=None):
         """It sees ``hosts_file`` as /etc/hosts, and so do those inside it."""
@@ -59,7 +59,10 @@ class Namespace:
 
 
 class Hosts(Cluster):
-    """No connection can be made to the nodes in ``firewalled``."""
+    """A cluster whose links can be cut and slowed.
+
+    No connection can be made to the nodes in ``firewalled``.
+    """
 
     NEEDS = ("ip", "tc", "ss", "unshare", "nsenter")
     SEED = f"{address(0)}:{PORT}"
@@ -73,7 +76,7 @@ class Hosts(Cluster):
 
     @classmethod
     def why_not(cls):
-        """Why there can be no such hosts on this machine, or None if there can."""
+        """Returns why this machine cannot make such hosts, or ``None`` if it can."""
         for program in cls.NEEDS:
             if not shutil.which(program, path=PATH):
                 return f"{program} is missing (.ci/run names the packages)"
@@ -130,7 +133,7 @@ class Hosts(Cluster):
         self._switch.run(f"tc qdisc replace dev port{node} {bucket}")
 
     def cut(self, senders, receivers):
-        """Drops all that the first send to the second."""
+        """Drops all packets from ``senders`` to ``receivers``."""
         for node in senders:
             self.hosts[node].run(
                 *(
@@ -155,7 +158,7 @@ class Hosts(Cluster):
         return {int(end.rsplit(":", 1)[1]) for end in ends} - {PORT}
 
     def cut_all_but(self, ports, node, others):
-        """Drops what a node sends to those, unless it is on one of the connections."""
+        """Drops a node's packets to ``others``, except those from these ports."""
         self.hosts[node].run(
             *(
                 f"ip rule add priority 10 ipproto tcp {end} {port} lookup main"

@@ -24,7 +24,7 @@ sys.stdin.read()
 
 
 class Mount:
-    """Programs see it after ``enter``, and the test at ``inside``."""
+    """A mount that commands see behind ``enter``, and the test sees at ``inside``."""
 
     def __init__(self, kind, folder, options=""):
         folder.mkdir(parents=True)
@@ -49,6 +49,7 @@ class Mount:
         self._holder.communicate(timeout=LIMIT)
 
     def fill(self):
+        """Fills the file system, and returns the file to delete to free it."""
         filler = self.inside / "filler"
         with (
             filler.open("ab", buffering=0) as file,

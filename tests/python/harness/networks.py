@@ -58,7 +58,7 @@ class Natted(Hosts):
 
 
 class Distant(Hosts):
-    """Between any two, a packet takes 50 ms, and one in a hundred is lost."""
+    """Hosts between which a packet takes 50 ms, and one in a hundred is lost."""
 
     NEEDS = (*Hosts.NEEDS, "nft", "vde_switch", "wirefilter")
 
@@ -102,7 +102,7 @@ class Distant(Hosts):
 
 
 class Named(Hosts):
-    """They have only IPv6, and know the first node by a host name."""
+    """Hosts that have only IPv6, and know the first node by a host name."""
 
     SEED = f"first.test:{PORT}"
 

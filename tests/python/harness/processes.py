@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def memory(pid, field):
-    """In bytes. ``field`` is one of its status in /proc, such as ``RssAnon``."""
+    """Returns a field of the process's status, such as ``RssAnon``, in bytes."""
     status = Path(f"/proc/{pid}/status").read_text()
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", status)[1])
 

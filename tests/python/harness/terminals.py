@@ -22,6 +22,8 @@ POLL_INTERVAL = 0.02
 
 
 class Terminal:
+    """A command on a pseudo-terminal, whose screen is emulated by pyte."""
+
     def __init__(self, command, size=(80, 24), screen=pyte.Screen, **variables):
         self._near, far = pty.openpty()
         fcntl.ioctl(far, termios.TIOCSWINSZ, struct.pack("4H", size[1], size[0], 0, 0))
@@ -50,7 +52,8 @@ class Terminal:
         os.write(self._near, keys.encode())
 
     def take(self, limit):
-        """The next bytes, if any come by then. The screen is not given them."""
+        """Returns the bytes that arrive within ``limit`` seconds, without drawing
+        them."""
         try:
             ready = select.select([self._near], [], [], limit)[0]
             more = os.read(self._near, 1 << 16) if ready else b""
@@ -60,12 +63,13 @@ class Terminal:
         return more
 
     def text(self):
-        """With every run of spaces as one."""
+        """Returns the screen's text, with each run of white space as one space."""
         while more := self.take(0):
             self._stream.feed(more)
         return " ".join(" ".join(self.screen.display).split())
 
     def shows(self, *texts, limit=LIMIT):
+        """Waits until the screen shows all of ``texts``."""
         deadline = time.monotonic() + limit
         while not all(text in self.text() for text in texts):
             shown = "\n".join(self.screen.display)
@@ -84,7 +88,7 @@ def is_open(port, host="127.0.0.1"):
 
 
 class Sshd:
-    """``ssh`` is the start of a command that logs in to it."""
+    """An sshd on loopback. ``ssh`` is the start of a command that logs in to it."""
 
     def __init__(self, folder):
         program = shutil.which("sshd", path=PATH)

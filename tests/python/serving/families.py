@@ -61,8 +61,8 @@ VARIANTS = {
 
 
 def prompts(count=2):
-    dice = torch.Generator().manual_seed(1)
-    return torch.randint(VOCABULARY, (count, PROMPT), generator=dice)
+    rng = torch.Generator().manual_seed(1)
+    return torch.randint(VOCABULARY, (count, PROMPT), generator=rng)
 
 
 def around_blocks(model, ids):

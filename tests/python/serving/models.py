@@ -1,4 +1,4 @@
-"""Models to serve, and ways to ask them."""
+"""Builds and downloads models, serves them on a cluster, and sends them requests."""
 
 import json
 import subprocess
@@ -28,7 +28,7 @@ def cases(name, **wanted):
 
 @cache
 def published(name):
-    """Returns its folder, or skips the test."""
+    """Downloads a model from the hub and returns its folder, or skips the test."""
     try:
         wanted = ["*.json", "merges.txt", "model.safetensors"]
         return snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*")
@@ -37,7 +37,7 @@ def published(name):
 
 
 def build(family="llama", seed=0, blocks=6, **options):
-    """Its weights are large enough for every part of it to count."""
+    """Returns a tiny model with weights large enough for every part to matter."""
     sizes = {"hidden_size": 48, "num_hidden_layers": blocks, "num_attention_heads": 6}
     if family != "bloom":
         sizes["max_position_embeddings"] = CONTEXT
@@ -50,15 +50,15 @@ def build(family="llama", seed=0, blocks=6, **options):
 
 def randomise(config, seed=0):
     model = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
-    dice = torch.Generator().manual_seed(seed)
+    rng = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
         is_gain = weight.dim() == 1 and name.endswith("weight")
-        weight.normal_(float(is_gain), 0.15, generator=dice)
+        weight.normal_(float(is_gain), 0.15, generator=rng)
     return model
 
 
 def write(model, folder, words=VOCABULARY, **options):
-    """Token 7 is spelt ``w7``."""
+    """Saves the model, with a tokenizer in which token 7 is spelt ``w7``."""
     model.save_pretrained(folder, **options)
     spelt = {f"w{k}": k for k in range(words)}
     tokenizer = Tokenizer(models.WordLevel(spelt, unk_token="w0"))
@@ -74,7 +74,7 @@ def amend(file, changes):
 
 
 def largest_gap(model, prompt, answer, tops):
-    """Between the model's log-probabilities and those that ``Tiny.decode`` gave."""
+    """Returns how far the logprobs of ``Tiny.decode`` are from the model's."""
     ids = torch.tensor([prompt + answer[:-1]], device=model.device)
     logits = model(ids).logits[0, -len(answer) :].float()
     pairs = zip(logits.log_softmax(1).tolist(), tops, strict=True)
@@ -90,7 +90,7 @@ def unspell(text):
 
 
 class Served:
-    """A model on a cluster."""
+    """A model on a cluster, which is stopped at the end of a ``with`` block."""
 
     def __init__(self, cluster, name):
         self.cluster, self.name = cluster, name
@@ -115,7 +115,7 @@ class Served:
         return {server["node"]: server for server in self.status()["servers"]}
 
     def spans(self):
-        """Of those that are online."""
+        """Returns the spans of the servers that are online."""
         online = (s for s in self.status()["servers"] if s["state"] == "online")
         return sorted((server["start"], server["end"]) for server in online)
 
@@ -123,7 +123,7 @@ class Served:
         until(lambda: self.spans() == sorted(spans), f"the spans {spans}")
 
     def refusal(self, *arguments, status=1):
-        """Why it does not start. Nothing is left of that, and the agent is up."""
+        """Returns why a server does not start, and checks that it leaves nothing."""
         message = self.start("n1", *arguments, status=status)["error"]["message"]
         until(lambda: "n1" not in self.servers(), "the failed server to go")
         assert self.cluster.zwerm("nodes", via=1)["nodes"]
@@ -131,7 +131,7 @@ class Served:
 
     @contextmanager
     def endpoint(self):
-        """The URL of a new one on n0."""
+        """Opens an HTTP endpoint on n0, and yields its URL."""
         url = self.do("http", "--node", "n0", "--listen", "127.0.0.1:0")["url"]
         try:
             yield url
@@ -168,7 +168,7 @@ class Tiny(Served):
         self.model = write(model or build(), self.folder, **options)
 
     def long(self, tokens=1500, via=0):
-        """An answer that has begun, and will take a while."""
+        """Starts a request that will take a while, and waits for its first tokens."""
         answer = self.raw(spell(self.PROMPT), tokens, via=via)
         answer.take(5)
         return answer
@@ -188,7 +188,7 @@ class Tiny(Served):
         self.check_ids(answer.ids())
 
     def check_ids(self, ids):
-        """Each token is transformers' choice, or ties with it."""
+        """Checks that each token is transformers' choice, or ties with it."""
         tokens = len(ids)
         logits = self.model(torch.tensor([[*self.PROMPT, *ids[:-1]]])).logits[0]
         logits = logits[-tokens:]
@@ -228,7 +228,7 @@ class Answer:
         return "".join(line["text"] for line in self.end())
 
     def routes(self):
-        """Each once, in their order."""
+        """Returns the routes that the tokens took, each once, in order."""
         return list(dict.fromkeys(" ".join(line["route"]) for line in self.end()))
 
     def error(self, status=1):

@@ -1,4 +1,4 @@
-"""Timing answers: of an HTTP endpoint, and of transformers in this process."""
+"""Times generation through an HTTP endpoint, and with transformers in this process."""
 
 import http.client
 import json

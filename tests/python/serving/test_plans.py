@@ -55,9 +55,9 @@ def test_the_planner_reaches_the_optimum_in_every_case():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_200_servers_come_close_to_the_bound(seed):
-    dice = random.Random(seed)
+    rng = random.Random(seed)
     servers = [
-        {"num_blocks": dice.randint(2, 40), "throughput": dice.uniform(1, 1000)}
+        {"num_blocks": rng.randint(2, 40), "throughput": rng.uniform(1, 1000)}
         for _ in range(200)
     ]
     case = {"blocks": 126, "servers": servers}

@@ -1,4 +1,4 @@
-"""Graphs, their weight matrices by numpy, and members that mix on them."""
+"""Graphs, reference results in numpy, and helpers for members that mix on them."""
 
 import threading
 import time
@@ -20,7 +20,7 @@ def ring(size):
 
 
 def matrix(edges, without=()):
-    """Metropolis-Hastings weights. The vertices ``without`` have died."""
+    """Returns the Metropolis-Hastings weights. The vertices ``without`` are dead."""
     size = 1 + max(map(max, edges))
     degrees = np.bincount(np.ravel(edges))
     weights = np.zeros((size, size))
@@ -31,6 +31,7 @@ def matrix(edges, without=()):
 
 
 def gap(edges):
+    """Returns the spectral gap of the graph's weight matrix."""
     return 1 - np.sort(np.abs(np.linalg.eigvalsh(matrix(edges))))[-2]
 
 
@@ -51,18 +52,20 @@ def d_psgd(edges, rounds, sync_every, data):
     return np.stack([*map(flat, nets)])
 
 
-def wire(cluster, edges, *arguments):
+def set_graph(cluster, edges, *arguments):
+    """Sets the run's graph to these edges."""
     path = cluster.folder / "graph.edges"
     path.write_text("".join(f"{a} {b}\n" for a, b in edges))
     return cluster.graph("set", "--file", path, *arguments)
 
 
 def values(members, size=1000, dtype=np.float32):
-    """A row for each member, which is that member's tensor."""
+    """Returns a random row for each member, which is that member's tensor."""
     return np.random.default_rng(members).normal(size=(members, size)).astype(dtype)
 
 
-def seat(cluster, rows, nodes=None, **options):
+def attach_sharers(cluster, rows, nodes=None, **options):
+    """Attaches a sharing member for each row, with the row's index as its rank."""
     nodes = nodes or [k % cluster.nodes for k in range(len(rows))]
     return [
         cluster.share([row], node, rank=rank, **options)
@@ -71,12 +74,12 @@ def seat(cluster, rows, nodes=None, **options):
 
 
 def mix(members, rounds=1):
-    """Each one's last round. They are not kept in step by anything but their edges."""
+    """Runs that many rounds on each member's own thread. Returns each one's last."""
     return together(lambda m: [m.step(LIMIT) for _ in range(rounds)][-1], members)
 
 
 def attempt(member, timeout=LIMIT):
-    """Its round, or its error."""
+    """Runs one round, and returns its result or its error."""
     try:
         return member.step(timeout)
     except zwerm.Error as error:
@@ -110,7 +113,7 @@ class Mixing:
         self._start(member)
 
     def round_where(self, members, holds):
-        """Waits until each has had a new round of which that holds."""
+        """Waits until each member has had a new round for which ``holds`` is true."""
         since = [len(self.history[member]) for member in members]
 
         def have():
@@ -123,10 +126,11 @@ class Mixing:
         until(have, "a round")
 
     def whole_round(self, members):
+        """Waits until each member has had a new round with all its neighbours."""
         self.round_where(members, lambda _, mixed: mixed.members and not mixed.left_out)
 
     def totals(self, members):
-        """By round, for those that all had: the sum of their first values."""
+        """Returns the sum of the members' first values, for each round that all had."""
         rows = [{m.round: row for m, _, row in self.history[k]} for k in members]
         common = sorted(set.intersection(*map(set, rows)))
         return {number: sum(own[number] for own in rows) for number in common}

@@ -11,13 +11,13 @@ from harness import LIMIT, until
 from sharing.graphs import (
     Mixing,
     assert_close,
+    attach_sharers,
     attempt,
     matrix,
     mix,
     ring,
-    seat,
+    set_graph,
     values,
-    wire,
 )
 from training.toy import together
 
@@ -47,11 +47,11 @@ def first_without(mixing, members, rank):
 def test_a_ring_of_six_outlives_one_and_keeps_its_mean(own_cluster, graph, victim):
     cluster = own_cluster
     if graph == "file":
-        wire(cluster, ring(6))
+        set_graph(cluster, ring(6))
     else:
         cluster.graph("set", "--kind", "ring", "--size", "6")
     rows = constant(5, 2_000_000)
-    members = seat(cluster, rows, nodes=[0, 1, 2, 0, 1])
+    members = attach_sharers(cluster, rows, nodes=[0, 1, 2, 0, 1])
     script = cluster.script(3, STEPPER.format(size=2_000_000, rank=5))
     with Mixing(members, rows) as mixing:
         mixing.whole_round(members)
@@ -77,9 +77,12 @@ def test_a_ring_of_six_outlives_one_and_keeps_its_mean(own_cluster, graph, victi
 @pytest.mark.parametrize("fault", ["freeze", "restart"])
 def test_an_agent_comes_back_and_the_mean_is_what_it_was(own_cluster, fault, codec):
     cluster = own_cluster
-    wire(cluster, ring(5))
+    set_graph(cluster, ring(5))
     rows = values(5, 300_000, np.float64)
-    mean, members = rows.mean(0), seat(cluster, rows, [0, 1, 3, 2, 0], codec=codec)
+    mean, members = (
+        rows.mean(0),
+        attach_sharers(cluster, rows, [0, 1, 3, 2, 0], codec=codec),
+    )
     with Mixing(members, rows) as mixing:
         for _ in range(1 if fault == "freeze" else 3):
             mixing.whole_round(members)
@@ -96,9 +99,9 @@ def test_an_agent_comes_back_and_the_mean_is_what_it_was(own_cluster, fault, cod
 
 
 def test_a_frozen_trainers_weight_returns_and_it_rejoins(cluster):
-    wire(cluster, ring(4))
+    set_graph(cluster, ring(4))
     rows = values(3)
-    members = seat(cluster, rows)
+    members = attach_sharers(cluster, rows)
     script = cluster.script(3, STEPPER.format(size=1000, rank=3))
     with Mixing(members, rows) as mixing:
         mixing.whole_round(members)
@@ -114,7 +117,7 @@ def test_cuts_cost_edges_and_never_the_mean(make_hosts):
     hosts = make_hosts()
     hosts.graph("set", "--kind", "ring", "--size", "4")
     rows = values(4, 200_000, np.float64)
-    mean, members = rows.mean(0), seat(hosts, rows)
+    mean, members = rows.mean(0), attach_sharers(hosts, rows)
     with Mixing(members, rows, pause=0.01) as mixing:
         mixing.whole_round(members)
         hosts.cut([0], [1])
@@ -133,10 +136,10 @@ def test_cuts_cost_edges_and_never_the_mean(make_hosts):
 
 def test_a_neighbour_that_dies_in_mid_stream_leaves_no_trace(make_hosts):
     hosts = make_hosts(nodes=3)
-    wire(hosts, [(0, 1), (0, 2)])
+    set_graph(hosts, [(0, 1), (0, 2)])
     hosts.shape(2, "8mbit", burst="32kb")
     rows = values(3, 2_000_000)
-    members = seat(hosts, rows)
+    members = attach_sharers(hosts, rows)
     with ThreadPoolExecutor(3) as pool:
         steps = [pool.submit(attempt, member, 20) for member in members]
 
@@ -158,9 +161,9 @@ def test_an_edge_that_one_end_used_is_reported_and_then_evened_out(
     own_cluster, restart
 ):
     cluster, path = own_cluster, [(0, 1), (1, 2)]
-    wire(cluster, path)
+    set_graph(cluster, path)
     rows = values(3, 100_000)
-    members = seat(cluster, rows)
+    members = attach_sharers(cluster, rows)
     # The middle one gives up waiting for the last, after the first has used it.
     used, gave_up = together(lambda m: attempt(m, 3), members[:2])
     assert used.members == {1: "n1"} and "n2 to step" in str(gave_up)
@@ -184,10 +187,10 @@ def test_an_edge_that_one_end_used_is_reported_and_then_evened_out(
 
 @pytest.mark.parametrize("poison", [np.nan, -np.inf])
 def test_nan_does_not_spread_and_its_sender_is_named(cluster, poison):
-    wire(cluster, ring(4))
+    set_graph(cluster, ring(4))
     rows = values(4, 100_000)
     rows[2, 77_777] = poison
-    members = seat(cluster, rows)
+    members = attach_sharers(cluster, rows)
     results = together(attempt, members)
     assert isinstance(results[2], zwerm.NotFinite) and results[2].member == "n2"
     assert "tensor 0, at element 77777" in str(results[2])
@@ -206,7 +209,7 @@ def test_nan_does_not_spread_and_its_sender_is_named(cluster, poison):
 
 
 def test_ctrl_c_leaves_the_tensors_and_the_round_as_they_were(cluster):
-    wire(cluster, [(0, 1)])
+    set_graph(cluster, [(0, 1)])
     script = cluster.script(
         1,
         """

@@ -8,7 +8,7 @@ import torch
 
 import zwerm
 from harness import EXAMPLES, LIMIT, until
-from sharing.graphs import KITE, assert_close, d_psgd, ring, wire
+from sharing.graphs import KITE, assert_close, d_psgd, ring, set_graph
 from training.toy import (
     Background,
     ToyTrainer,
@@ -34,7 +34,7 @@ def gossipers(cluster, ranks, **options):
 
 @pytest.mark.parametrize("sync_every", [None, 3])
 def test_it_trains_as_one_process_would(cluster, sync_every):
-    wire(cluster, KITE)
+    set_graph(cluster, KITE)
     members = gossipers(cluster, range(6), sync_every=sync_every)
     together(lambda member: member.train_to(8), members)
     expected = d_psgd(KITE, 8, sync_every or 1, lambda k, step: [batch(k % 4, step)])
@@ -65,7 +65,7 @@ def test_a_joiner_starts_from_a_neighbour_and_does_not_drag_the_run(cluster, cod
 
 
 def test_a_run_resumes_from_its_checkpoints(cluster):
-    wire(cluster, ring(3))
+    set_graph(cluster, ring(3))
     members = gossipers(cluster, range(3), inner=adam)
     together(lambda member: member.train_to(4), members)
     saved = [member.checkpoint() for member in members]
@@ -83,7 +83,7 @@ def test_a_run_resumes_from_its_checkpoints(cluster):
 
 
 def test_it_outlasts_its_agent_and_an_operator_can_ask_for_a_round(own_cluster):
-    wire(own_cluster, ring(3))
+    set_graph(own_cluster, ring(3))
     members = gossipers(own_cluster, range(3), sync_every="1h")
     with Background(members):
         for number in (1, 2):

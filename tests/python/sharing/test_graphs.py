@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from harness import LIMIT, until
-from sharing.graphs import KITE, gap, mix, ring, seat, values, wire
+from sharing.graphs import KITE, attach_sharers, gap, mix, ring, set_graph, values
 
 KINDS = ["ring", "star", "full", "regular", "small-world", "torus", "exponential"]
 
@@ -30,8 +30,8 @@ def test_each_kind_has_the_gap_that_numpy_gives(cluster, kind):
 
 
 def test_a_dry_run_gives_the_facts_and_changes_nothing(cluster):
-    wire(cluster, ring(6))
-    facts = wire(cluster, KITE, "--dry-run")
+    set_graph(cluster, ring(6))
+    facts = set_graph(cluster, KITE, "--dry-run")
     assert facts["spectral_gap"] == pytest.approx(gap(KITE))
     assert (facts["diameter"], facts["cut_vertices"]) == (3, [2, 3])
     text = printed(
@@ -43,7 +43,7 @@ def test_a_dry_run_gives_the_facts_and_changes_nothing(cluster):
 
 def test_what_is_printed_can_be_read_again(cluster, tmp_path):
     cluster.run = 'a "quoted" \\ run'
-    wire(cluster, KITE)
+    set_graph(cluster, KITE)
     (tmp_path / "out.txt").write_text(printed(cluster, "show", "--format", "edges"))
     dot = printed(cluster, "show", "--format", "dot")
     assert (
@@ -74,8 +74,8 @@ def test_files_of_spreadsheets_and_networkx_are_read(cluster, tmp_path):
 
 
 def test_a_wrong_file_is_explained_and_the_running_graph_stays(cluster, tmp_path):
-    wire(cluster, ring(4))
-    members = seat(cluster, values(4))
+    set_graph(cluster, ring(4))
+    members = attach_sharers(cluster, values(4))
     mix(members)
     files = {
         "4\n0 1\n\n1 4\n": "wrong.edges: line 4: vertex 4 is out of range",
@@ -97,8 +97,8 @@ def test_a_wrong_file_is_explained_and_the_running_graph_stays(cluster, tmp_path
 
 
 def test_a_graph_in_pieces_is_a_finding(cluster):
-    wire(cluster, KITE)
-    members = seat(cluster, values(6))
+    set_graph(cluster, KITE)
+    members = attach_sharers(cluster, values(6))
     mix(members)
     members[3].close()
     (finding,) = until(lambda: cluster.findings("graph_split"))
@@ -109,7 +109,7 @@ def test_a_graph_in_pieces_is_a_finding(cluster):
 def test_a_graph_survives_the_loss_of_any_agent_and_a_restart_of_all(own_cluster):
     cluster = own_cluster
     cluster.kill(3)
-    wire(cluster, KITE)
+    set_graph(cluster, KITE)
     for node in range(3):
         cluster.kill(node)
     cluster.revive()
@@ -117,7 +117,7 @@ def test_a_graph_survives_the_loss_of_any_agent_and_a_restart_of_all(own_cluster
         until(
             lambda k=node: cluster.graph(via=k, status=None).get("edges") == pairs(KITE)
         )
-    assert sorted(mix(seat(cluster, values(6)))[2].members) == [0, 1, 3, 5]
+    assert sorted(mix(attach_sharers(cluster, values(6)))[2].members) == [0, 1, 3, 5]
 
     cluster.leave()
     cluster.kill(3)

@@ -13,13 +13,13 @@ from sharing.graphs import (
     KITE,
     Mixing,
     assert_close,
+    attach_sharers,
     attempt,
     matrix,
     mix,
     ring,
-    seat,
+    set_graph,
     values,
-    wire,
 )
 from training.toy import together
 
@@ -31,11 +31,11 @@ BARBELL = [(0, 1), (0, 2), (1, 2), (2, 3), (3, 4), (4, 5), (4, 6), (5, 6), (6, 7
     ("edges", "size"), [(KITE, 1000), (STAR, 1), (BARBELL, 300_000)], ids=str
 )
 def test_ten_rounds_are_the_tenth_power_of_the_matrix(cluster, edges, size):
-    wire(cluster, edges)
+    set_graph(cluster, edges)
     weights = matrix(edges)
     rows = values(len(weights), size)
     expected = np.linalg.matrix_power(weights, 10) @ rows
-    members = seat(cluster, rows)
+    members = attach_sharers(cluster, rows)
     for member, last in zip(members, mix(members, 10), strict=True):
         own = weights[member.rank]
         around = [k for k in np.flatnonzero(own) if k != member.rank]
@@ -48,10 +48,10 @@ def test_ten_rounds_are_the_tenth_power_of_the_matrix(cluster, edges, size):
 
 def test_plain_lanes_carry_it_too(tmp_path):
     with Cluster(tmp_path, nodes=3, settings=["net.lanes=plain"]) as cluster:
-        wire(cluster, KITE)
+        set_graph(cluster, KITE)
         rows = values(6, 500_000)
         expected = np.linalg.matrix_power(matrix(KITE), 3) @ rows
-        mix(seat(cluster, rows), 3)
+        mix(attach_sharers(cluster, rows), 3)
         assert_close(rows, expected)
 
 
@@ -72,7 +72,7 @@ def test_every_type_is_mixed_and_what_is_filtered_or_whole_stays(cluster):
             "private.head": np.full(4, k, np.complex64),
         }
 
-    wire(cluster, [(0, 1)])
+    set_graph(cluster, [(0, 1)])
     both = [tensors(1), tensors(4)]
     for own, k in zip(both, (1, 4), strict=True):
         own["shared"][:] = k
@@ -87,14 +87,14 @@ def test_every_type_is_mixed_and_what_is_filtered_or_whole_stays(cluster):
 def test_a_member_with_no_neighbours_keeps_its_tensors(cluster):
     cluster.graph("set", "--kind", "ring", "--size", "1")
     rows = values(1)
-    (alone,) = seat(cluster, rows)
+    (alone,) = attach_sharers(cluster, rows)
     assert [alone.step(LIMIT).members for _ in range(3)] == [{}] * 3
     assert (alone.communication_round, alone.total_data) == (3, 0)
     assert (rows == values(1)).all()
 
 
 def test_vertices_are_assigned_to_members_that_attach_at_once(cluster):
-    wire(cluster, KITE)
+    set_graph(cluster, KITE)
     rows = values(6)
     before = rows.copy()
     ranks = [None, None, 0, None, None, 4]
@@ -120,7 +120,7 @@ def test_vertices_are_assigned_to_members_that_attach_at_once(cluster):
 def test_without_a_graph_the_members_form_a_ring(cluster):
     rows = values(5)
     expected = matrix(ring(5)) @ rows
-    mix(seat(cluster, rows, min_members=5))
+    mix(attach_sharers(cluster, rows, min_members=5))
     assert_close(rows, expected)
     assert cluster.graph()["kind"] == "ring"
 
@@ -128,13 +128,13 @@ def test_without_a_graph_the_members_form_a_ring(cluster):
 def test_a_hook_that_each_member_answers_differently_cannot_deadlock(cluster):
     def choose(rank):
         def hook(number, neighbours):
-            dice = np.random.default_rng([rank, number])
-            chosen[number, rank] = [k for k in neighbours if dice.random() < 0.7]
+            rng = np.random.default_rng([rank, number])
+            chosen[number, rank] = [k for k in neighbours if rng.random() < 0.7]
             return chosen[number, rank]
 
         return hook
 
-    wire(cluster, KITE)
+    set_graph(cluster, KITE)
     rows, chosen = values(6), {}
     expected = rows.astype(np.float64)
     mix(
@@ -152,9 +152,9 @@ def test_a_hook_that_each_member_answers_differently_cannot_deadlock(cluster):
 
 
 def test_a_wrong_answer_of_the_hook_costs_nothing(cluster):
-    wire(cluster, [(0, 1)])
+    set_graph(cluster, [(0, 1)])
     rows = values(2)
-    members = seat(cluster, rows)
+    members = attach_sharers(cluster, rows)
     for answer, words in [([5], "vertex 5"), (None, "a list of vertices")]:
         members[0].choose = lambda *_, answer=answer: answer
         with pytest.raises(zwerm.InvalidArgument, match=words):
@@ -166,10 +166,10 @@ def test_a_wrong_answer_of_the_hook_costs_nothing(cluster):
 
 def test_a_straggler_holds_only_its_neighbours_and_is_named(cluster):
     path = [(0, 1), (1, 2), (2, 3)]
-    wire(cluster, path)
+    set_graph(cluster, path)
     rows = values(4)
     expected = np.linalg.matrix_power(matrix(path), 4) @ rows
-    members = seat(cluster, rows)
+    members = attach_sharers(cluster, rows)
     with ThreadPoolExecutor(1) as pool:
         others = pool.submit(mix, members[1:], 4)
         until(lambda: [m.communication_round for m in members] == [0, 0, 1, 2])
@@ -188,7 +188,7 @@ def test_a_straggler_holds_only_its_neighbours_and_is_named(cluster):
 
 
 def test_a_step_that_times_out_or_is_cancelled_can_be_tried_again(cluster):
-    wire(cluster, [(0, 1), (1, 2)])
+    set_graph(cluster, [(0, 1), (1, 2)])
     rows = values(3)
     first = cluster.share([rows[0]], 0, rank=0)
     with pytest.raises(zwerm.Timeout, match="ranks 1 and 2 to attach"):
@@ -207,10 +207,10 @@ def test_a_step_that_times_out_or_is_cancelled_can_be_tried_again(cluster):
 
 
 def test_a_member_that_does_not_fit_is_told_how_and_holds_nobody(cluster):
-    wire(cluster, ring(4))
+    set_graph(cluster, ring(4))
     rows = values(2)
     members = [
-        *seat(cluster, rows),
+        *attach_sharers(cluster, rows),
         cluster.share([np.zeros(999, np.float32)], 2, rank=2),
         cluster.share([np.zeros(1000, np.float32)], 3, rank=3, codec="topk"),
     ]
@@ -222,7 +222,7 @@ def test_a_member_that_does_not_fit_is_told_how_and_holds_nobody(cluster):
 
 
 def test_wrong_arguments_are_refused_at_once(cluster):
-    wire(cluster, ring(3))
+    set_graph(cluster, ring(3))
     tensors = [np.zeros(3, np.float32)]
     cluster.share(tensors, 1, rank=1)
     cases = [
@@ -251,27 +251,27 @@ def top_k(changes, fraction):
 
 
 def test_top_k_follows_its_rule(cluster):
-    wire(cluster, KITE)
+    set_graph(cluster, KITE)
     rows = values(6, 40_000, np.float64)
     x, sent, weights = rows.copy(), np.zeros_like(rows), matrix(KITE)
     for _ in range(4):
         mask = top_k((x - sent).astype(np.float32), 0.05)
         sent = np.where(mask, x, sent)
         x = np.stack([weights[k] @ np.where(mask, x, x[k]) for k in range(6)])
-    members = seat(cluster, rows, codec="topk:0.05")
+    members = attach_sharers(cluster, rows, codec="topk:0.05")
     mix(members, 4)
     assert_close(rows, x, 1e-12)
     assert members[4].total_data == pytest.approx(4 * 2000 * (8 + 1), abs=100)
 
 
 def test_choco_follows_its_rule(cluster):
-    wire(cluster, KITE)
+    set_graph(cluster, KITE)
     rows = values(6, 40_000, np.float64)
     x, public = rows.copy(), np.zeros_like(rows)
     for _ in range(12):
         public = np.where(top_k((x - public).astype(np.float32), 0.1), x, public)
         x = x + 0.3 * (matrix(KITE) @ public - public)
-    members = seat(cluster, rows, codec="choco:0.1:0.3")
+    members = attach_sharers(cluster, rows, codec="choco:0.1:0.3")
     mix(members, 12)
     assert_close(rows, x, 1e-12)
     assert members[4].total_data == pytest.approx(12 * 4000 * (8 + 1), abs=200)
@@ -284,7 +284,7 @@ def test_sending_less_keeps_the_mean_and_comes_to_it(cluster, codec, share):
     cluster.graph("set", "--kind", "regular", "--degree", "3", "--size", "6")
     rows = values(6)
     mean = rows.mean(0, dtype=np.float64)
-    members = seat(cluster, rows, codec=codec)
+    members = attach_sharers(cluster, rows, codec=codec)
     mix(members, 150)
     assert_close(rows.mean(0, dtype=np.float64), mean, 1e-4)
     assert_close(rows, mean, 0.02)
@@ -294,7 +294,7 @@ def test_sending_less_keeps_the_mean_and_comes_to_it(cluster, codec, share):
 def test_a_changing_graph_is_new_each_round_and_the_same_for_all(cluster):
     cluster.graph("set", "--kind", "changing", "--degree", "2", "--size", "8")
     rows = values(8)
-    members, graphs, expected = seat(cluster, rows), set(), values(8)
+    members, graphs, expected = attach_sharers(cluster, rows), set(), values(8)
     for _ in range(6):
         pairs = zip(range(8), mix(members), strict=True)
         edges = [(a, b) for a, last in pairs for b in last.members if a < b]
@@ -308,13 +308,13 @@ def test_a_changing_graph_is_new_each_round_and_the_same_for_all(cluster):
 @pytest.mark.parametrize("codec", ["none", "choco:0.3"])
 def test_rewiring_takes_effect_at_one_round_for_all(cluster, codec):
     graphs = {1: ring(6)}
-    wire(cluster, ring(6))
+    set_graph(cluster, ring(6))
     rows = values(6)
-    members = seat(cluster, rows, codec=codec)
+    members = attach_sharers(cluster, rows, codec=codec)
     with Mixing(members, rows, pause=0) as mixing:
         for edges in (KITE, STAR, ring(6), KITE):
             mixing.whole_round(members)
-            graphs[wire(cluster, edges)["from_round"]] = edges
+            graphs[set_graph(cluster, edges)["from_round"]] = edges
     assert len(graphs) == 5
     for member, history in mixing.history.items():
         assert [m.round for m, _, _ in history] == list(range(1, len(history) + 1))
@@ -328,7 +328,7 @@ def test_rewiring_takes_effect_at_one_round_for_all(cluster, codec):
 def test_a_generated_graph_closes_round_a_leaver_and_opens_for_a_joiner(cluster):
     cluster.graph("set", "--kind", "ring", "--size", "5")
     rows = values(7)
-    members = seat(cluster, rows[:5])
+    members = attach_sharers(cluster, rows[:5])
     mix(members, 2)
     members.pop(2).close()
     until(lambda: cluster.graph()["edges"] == [[0, 1], [0, 4], [1, 3], [3, 4]])
@@ -341,9 +341,9 @@ def test_a_generated_graph_closes_round_a_leaver_and_opens_for_a_joiner(cluster)
 
 
 def test_the_spread_is_estimated_and_falls(cluster):
-    wire(cluster, ring(6))
+    set_graph(cluster, ring(6))
     rows = values(6, 50_000)
-    members = seat(cluster, rows)
+    members = attach_sharers(cluster, rows)
     for number in (1, 2):
         true = rows.std(0, dtype=np.float64)
         mix(members)
@@ -354,9 +354,9 @@ def test_the_spread_is_estimated_and_falls(cluster):
 
 
 def test_memory_does_not_grow_with_the_degree(own_cluster):
-    wire(own_cluster, [(0, leaf) for leaf in range(1, 8)])
+    set_graph(own_cluster, [(0, leaf) for leaf in range(1, 8)])
     rows = np.ones((8, 10_000_000), np.float32)
-    members = seat(own_cluster, rows, nodes=[0, 1, 2, 2, 2, 3, 3, 3])
+    members = attach_sharers(own_cluster, rows, nodes=[0, 1, 2, 2, 2, 3, 3, 3])
     for _ in range(3):
         together(lambda m: stagger(m.rank, gap=0.02) or m.step(LIMIT), members)
     hub, leaf = (peak_memory(own_cluster.pid(node)) for node in (0, 1))

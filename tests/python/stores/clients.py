@@ -64,7 +64,7 @@ def torch_server():
 
 
 def request(opcode, *fields):
-    """In PyTorch's protocol. A field is bytes or a number."""
+    """Encodes a request in PyTorch's protocol. A field is bytes or a number."""
     encoded = (
         struct.pack("<q", f) if isinstance(f, int) else struct.pack("<Q", len(f)) + f
         for f in fields
@@ -73,12 +73,12 @@ def request(opcode, *fields):
 
 
 def frame(action, body=b""):
-    """In CuPy's protocol."""
+    """Encodes a request in CuPy's protocol."""
     return struct.pack("<ii256s", action, len(body), body)
 
 
 def receive(bare, length):
-    """Fewer bytes if the connection closes."""
+    """Reads ``length`` bytes, or fewer if the connection closes."""
     data = bytearray()
     try:
         while len(data) < length and (

@@ -18,7 +18,7 @@ from stores.clients import GREETING, Store, frame, request
 
 def test_fifty_kills_of_the_home_leave_exact_totals(own_cluster):
     store, stop = Store(own_cluster, "--world-size", "3"), threading.Event()
-    rounds, dice = [0, 0, 0], random.Random(0)
+    rounds, rng = [0, 0, 0], random.Random(0)
     cupys = [store.cupy(node) for node in (1, 2, 3)]
 
     def rank(index):
@@ -47,7 +47,7 @@ def test_fifty_kills_of_the_home_leave_exact_totals(own_cluster):
                         min(rounds) >= goal or any(r.done() for r in ranks)
                     )
                 )
-                await_random_moment(dice, within=0.45)
+                await_random_moment(rng, within=0.45)
                 own_cluster.kill(0)
                 own_cluster.revive()
         finally:

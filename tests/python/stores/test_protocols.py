@@ -100,21 +100,21 @@ def test_cupys_capture_replays(store, node, piece):
             assert reply.hex() == line["reply"], line["name"]
 
 
-def random_call(dice):
+def random_call(rng):
     def key():
-        return dice.choice(["a", "b", "c", "", "d/e", "é"])
+        return rng.choice(["a", "b", "c", "", "d/e", "é"])
 
     def value():
         texts = ["", "1", " 12abc", "-7", "+3", "x", str(2**63 - 1), str(2**63)]
-        return dice.choice([text.encode() for text in texts] + [dice.randbytes(3000)])
+        return rng.choice([text.encode() for text in texts] + [rng.randbytes(3000)])
 
-    keys = [key() for _ in range(dice.randrange(4))]
-    return dice.choice(
+    keys = [key() for _ in range(rng.randrange(4))]
+    return rng.choice(
         [
             ("set", key(), value()),
             ("compare_set", key(), value(), value()),
             ("get", key()),
-            ("add", key(), dice.randint(-9, 9)),
+            ("add", key(), rng.randint(-9, 9)),
             ("check", keys),
             ("wait", keys),
             ("num_keys",),
@@ -123,10 +123,10 @@ def random_call(dice):
             ("multi_get", keys),
             ("multi_set", keys, [value() for _ in keys]),
             ("queue_push", key(), value()),
-            ("queue_pop", key(), dice.random() < 0.5),
+            ("queue_pop", key(), rng.random() < 0.5),
             ("queue_len", key()),
             ("list_keys",),
-            ("barrier", f"barrier{dice.randrange(30)}", dice.randint(1, 3)),
+            ("barrier", f"barrier{rng.randrange(30)}", rng.randint(1, 3)),
         ]
     )
 
@@ -161,8 +161,8 @@ def answers(port, calls):
 
 @BOTH
 def test_random_calls_are_answered_as_pytorchs_server_answers_them(store, node):
-    dice, server = random.Random(node), torch_server()
-    calls = [random_call(dice) for _ in range(1500)]
+    rng, server = random.Random(node), torch_server()
+    calls = [random_call(rng) for _ in range(1500)]
     ours, theirs = (
         list(answers(port, calls)) for port in (store.ports[node], server.port)
     )
@@ -234,10 +234,10 @@ def test_bad_input_closes_that_connection_alone_and_takes_no_memory(own_cluster)
         for data in whole:
             for cut in range(min(len(data), 40)):
                 store.socket(node, data[:cut]).close()
-        dice = random.Random(node)
+        rng = random.Random(node)
         for _ in range(200):
             store.socket(
-                node, GREETING + bytes([dice.randrange(20)]) + dice.randbytes(40)
+                node, GREETING + bytes([rng.randrange(20)]) + rng.randbytes(40)
             ).close()
         for bare in promises:
             bare.close()

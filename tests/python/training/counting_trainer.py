@@ -8,7 +8,7 @@ import zwerm
 
 
 def train(size):
-    """For ever. It prints where it has started from, once that has led to a round."""
+    """Trains for ever. Prints the first round that it commits after starting."""
     net = torch.nn.ParameterList([torch.zeros(size), torch.zeros(3)])
     inner = torch.optim.SGD(net.parameters(), lr=1)
     optimizer = zwerm.Optimizer(

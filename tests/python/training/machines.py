@@ -10,6 +10,8 @@ TRAINER = Path(__file__).with_name("ranked_trainer.py")
 
 
 class Machine:
+    """The ranks of one member, which take each training job from their input."""
+
     def __init__(self, cluster, node, kind, ranks=2, backend="gloo", device="cpu"):
         self._cluster = cluster
         store = cluster.folder / f"{kind}-{backend}"
@@ -28,6 +30,7 @@ class Machine:
 
 
 def digests(member):
+    """Returns a dict that gets a hash of the parameters after each round."""
     said = {}
 
     @member.optimizer.on_round

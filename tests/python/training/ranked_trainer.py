@@ -27,6 +27,7 @@ PLACE = f"cuda:{RANK % torch.cuda.device_count()}" if DEVICE == "cuda" else "cpu
 
 
 def spread(net):
+    """Wraps the model in FSDP2 or DDP."""
     net = net.to(PLACE)
     if KIND == "fsdp":
         mesh = init_device_mesh(DEVICE, (RANKS,))
@@ -39,7 +40,7 @@ def spread(net):
 
 @contextmanager
 def leaving(optimizer):
-    """The run's other members go on."""
+    """Closes the optimizer without waiting, since the other members continue."""
     try:
         yield optimizer
     finally:

@@ -10,7 +10,7 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR
 
 from harness import until
-from sharing.graphs import ring, wire
+from sharing.graphs import ring, set_graph
 from training.toy import (
     ToyTrainer,
     adam,
@@ -213,7 +213,7 @@ def test_a_change_of_one_unit_in_the_last_place_of_bf16_is_not_lost(cluster, mod
     unit, steps = 2**-7, 30
     rule = {"outer_lr": 1, "outer_momentum": 0} if mode == "diloco" else {}
     if mode == "gossip":
-        wire(cluster, ring(3))
+        set_graph(cluster, ring(3))
 
     def member(node):
         weight = torch.nn.Parameter(torch.ones(4, dtype=torch.bfloat16))

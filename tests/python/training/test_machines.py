@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from torch.optim.lr_scheduler import ExponentialLR
 
 from harness import Cluster, until
-from sharing.graphs import assert_close, d_psgd, wire
+from sharing.graphs import assert_close, d_psgd, set_graph
 from training.machines import Machine, digests
 from training.toy import (
     Background,
@@ -56,7 +56,7 @@ def test_sharded_replicated_and_plain_members_train_as_one_process_would(lab):
 
 def test_sharded_replicated_and_plain_members_gossip_as_one_process_would(lab):
     cluster, machines = lab
-    wire(cluster, [(0, 1), (1, 2)])
+    set_graph(cluster, [(0, 1), (1, 2)])
     plain = ToyTrainer(cluster, 0, mode="gossip", rank=0)
     for rank, machine in enumerate(machines, 1):
         machine.start("sgd", 6, mode="gossip", rank=rank)

@@ -16,7 +16,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 from torch.optim.lr_scheduler import StepLR
 
 import zwerm
-from sharing.graphs import wire
+from sharing.graphs import set_graph
 from training.toy import (
     Background,
     ToyTrainer,
@@ -190,7 +190,7 @@ def test_a_large_buffer_that_changes_is_refused_until_it_is_named(cluster):
 
 
 def test_gossip_mixes_buffers(cluster):
-    wire(cluster, [(0, 1)])
+    set_graph(cluster, [(0, 1)])
     members = [
         ToyTrainer(cluster, k, net=normed(0), mode="gossip", rank=k) for k in (0, 1)
     ]

@@ -1,4 +1,4 @@
-"""Small models that train in threads of the test, each a member on an agent."""
+"""Toy models, and trainers that run them in threads of the test."""
 
 import copy
 import hashlib
@@ -16,7 +16,7 @@ torch.set_num_threads(1)
 
 
 def model(seed, ballast=0):
-    """``ballast`` adds that many parameters, which cost little to train."""
+    """Returns a small MLP. ``ballast`` adds parameters that cost little to train."""
     torch.manual_seed(seed)
     net = nn.Sequential(nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 3))
     if ballast:
@@ -25,7 +25,7 @@ def model(seed, ballast=0):
 
 
 def normed(seed):
-    """With batch norm, masks of two sizes, and a frozen weight."""
+    """Returns a small model with batch norm, two masks and a frozen weight."""
     torch.manual_seed(seed)
     net = nn.Sequential(nn.Linear(6, 9), nn.BatchNorm1d(9), nn.Linear(9, 3))
     net.register_buffer("mask", torch.full([256, 256], -torch.inf).triu(1))
@@ -65,7 +65,7 @@ def flat(net):
 
 
 def checksum(net):
-    """Of its whole ``state_dict()``, sharded or not."""
+    """Hashes the model's whole ``state_dict()``, sharded or not."""
     values = net.state_dict().values()
     whole = (v.full_tensor() if hasattr(v, "full_tensor") else v for v in values)
     return hashlib.sha256(
@@ -74,7 +74,7 @@ def checksum(net):
 
 
 def by_local_steps(mode, sizes, steps, sync_every):
-    """The model that members with batches of those sizes share, by AdamW."""
+    """Computes local SGD or DiLoCo in one process, for batches of ``sizes``."""
     shared, copies = model(0), [model(0) for _ in sizes]
     inners = [adam(net) for net in copies]
     outer = torch.optim.SGD(shared.parameters(), lr=0.7, momentum=0.9, nesterov=True)
@@ -97,11 +97,14 @@ def by_local_steps(mode, sizes, steps, sync_every):
 
 
 def together(call, items):
+    """Calls ``call`` on each item in a thread of its own, and returns the results."""
     with ThreadPoolExecutor(len(items)) as pool:
         return list(pool.map(call, items))
 
 
 class ToyTrainer:
+    """A toy model with a ``zwerm.Optimizer``, which records each round."""
+
     def __init__(self, cluster, node, inner=sgd, net=None, scheduler=None, **options):
         self.node = node
         self.net = net or model(seed=node)
@@ -139,7 +142,7 @@ def toy_trainers(cluster, count=4, **options):
 
 
 def assert_alike(members, since=0):
-    """All that have had a round held the same bits after it."""
+    """Checks that all members of each round held the same bits after it."""
     compared = 0
     for one, other in itertools.combinations(members, 2):
         for number in one.rounds.keys() & other.rounds.keys():
@@ -176,7 +179,7 @@ class Background:
         member.optimizer.close(wait=False)
 
     def round_of(self, members, names=None):
-        """Waits until they have all had a new round of just those members."""
+        """Waits until all have had a new round of exactly those members."""
         names = names or sorted(member.optimizer.name for member in members)
         known = [set(member.rounds) for member in members]
 

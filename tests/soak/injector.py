@@ -1,4 +1,4 @@
-"""The faults of the soak, and a record of when the cluster was not whole."""
+"""Injects the soak's faults, and records when the cluster was not healthy."""
 
 import contextlib
 import math
@@ -13,26 +13,26 @@ FREEZES = ("agent frozen", "worker frozen", "trainer frozen")
 CUTS = ("node cut off", "cut one way", "split in two")
 
 
-class Troubles:
-    def __init__(self, hosts, dice):
-        self._hosts, self._dice = hosts, dice
+class FaultInjector:
+    def __init__(self, hosts, rng):
+        self._hosts, self._dice = hosts, rng
         self._whole_since = 0.0
 
     def may_excuse(self, began):
-        """Whether a fault has been at work since then."""
+        """Returns whether a fault has been active since ``began``."""
         return began < self._whole_since
 
     def end(self):
         self._whole_since = time.monotonic()
 
-    def strike(self, training, serving):
-        """Returns when the fault has been mended: its kind, and its description."""
-        hosts, dice = self._hosts, self._dice
-        kind = dice.choice(KILLS + FREEZES + CUTS)
+    def inject(self, training, serving):
+        """Injects a random fault and repairs it. Returns its kind and description."""
+        hosts, rng = self._hosts, self._dice
+        kind = rng.choice(KILLS + FREEZES + CUTS)
         number = 2 if "two" in kind else 1
         # A frozen worker is ended by its agent, so that spares n0 too.
         spares_n0 = kind in KILLS or "worker" in kind
-        victims = sorted(dice.sample(NODES[1:] if spares_n0 else NODES, number))
+        victims = sorted(rng.sample(NODES[1:] if spares_n0 else NODES, number))
         others = [node for node in NODES if node not in victims]
         pid_of = hosts.pid
         if "worker" in kind:
@@ -48,7 +48,7 @@ class Troubles:
             hosts.cut(victims, others)
             if kind != "cut one way":
                 hosts.cut(others, victims)
-        seconds = dice.uniform(0.5, 10)
+        seconds = rng.uniform(0.5, 10)
         time.sleep(seconds)
 
         if kind in FREEZES:
