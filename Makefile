@@ -32,10 +32,13 @@ unexport PYTHONDONTWRITEBYTECODE
 ON_RELEASE := env ZWERM_TEST_PROGRAMS=$(TARGET)/release \
     PYTHONPATH=$(PYTHONPATH):$(CURDIR)/tests/python $(DEV)/bin/python -u
 
+PYTEST := ZWERM_TEST_PROGRAMS=$(TARGET)/debug $(DEV)/bin/pytest tests/python \
+    --numprocesses $(JOBS) --dist loadgroup
+
 need = command -v $(1) >/dev/null || { echo "error: $(1) is missing: $(2)" >&2; exit 1; }
 
-.PHONY: demo build install dist check-install test test-rust test-python lint format sim fuzz bench \
-    gpu-check faults soak screenshot rust python libtorch
+.PHONY: demo build install dist check-install test test-quick test-rust test-python lint format sim \
+    fuzz bench gpu-check faults soak screenshot rust python libtorch
 
 demo: build
 	@$(TARGET)/release/zwerm demo
@@ -80,7 +83,12 @@ test-rust: rust libtorch
 
 test-python: rust libtorch $(DEV)/ready
 	cargo build --locked --workspace --all-targets
-	ZWERM_TEST_PROGRAMS=$(TARGET)/debug $(DEV)/bin/pytest tests/python --numprocesses $(JOBS) --dist loadgroup
+	$(PYTEST)
+
+test-quick: rust libtorch $(DEV)/ready
+	cargo build --locked --workspace --all-targets
+	cargo test --locked --workspace --lib --bins
+	$(PYTEST) -m quick
 
 lint: rust $(DEV)/ready
 	@$(call need,cargo-clippy,run 'rustup component add clippy')

@@ -1,4 +1,4 @@
-"""Real clusters for the tests, started with the programs in ZWERM_TEST_PROGRAMS."""
+"""Real clusters for the tests, and the order in which workers take the test files."""
 
 import os
 from contextlib import ExitStack
@@ -45,7 +45,6 @@ def make_hosts(tmp_path):
         yield make
 
 
-# These keep every core busy, so they take turns when files run side by side.
 HEAVY = {
     "averaging.test_large_runs",
     "cluster.test_crowds",
@@ -54,10 +53,52 @@ HEAVY = {
     "training.test_real_models",
     "training.test_worker",
 }
+"""These files keep every core busy, so they form one group, which one worker runs."""
+
+LONG = [
+    "heavy",
+    "attach.test_attach",
+    "docs.test_docs",
+    "console.test_diagnosis",
+    "cluster.test_networks",
+    "averaging.test_partitions",
+    "serving.test_faults",
+    "training.test_history",
+    "training.test_checkpoints",
+    "console.test_remedies",
+    "gpu.test_gpu_training",
+    "stores.test_faults",
+    "stores.test_jobs",
+    "averaging.test_faults",
+    "training.test_catching_up",
+    "data.test_crashes",
+    "data.test_jobs",
+    "console.test_monitoring",
+    "serving.test_families",
+    "serving.test_limits",
+    "serving.test_placement",
+    "sharing.test_faults",
+]
+"""These groups start first, so that no worker is left with a long one at the end."""
+
+
+def group_of(item):
+    module = item.module.__name__
+    return "heavy" if module in HEAVY else module
+
+
+def priority(item):
+    group = group_of(item)
+    return LONG.index(group) if group in LONG else len(LONG)
+
+
+def pytest_configure(config):
+    # By default xdist would start with the groups that have the most tests.
+    config.option.loadscopereorder = False
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items.sort(key=priority)
     for item in items:
-        module = item.module.__name__
-        item.add_marker(pytest.mark.xdist_group("heavy" if module in HEAVY else module))
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))

@@ -113,6 +113,7 @@ def test_a_stock_script_on_three_nodes_outlives_a_kill_as_one_process_would_trai
     assert len(set(losses)) == 1
 
 
+@pytest.mark.quick
 @BOTH
 def test_gradients_mode_is_one_process_on_all_the_batches(forks, cluster, library):
     """Micro-batches are not steps, and the mean is what is clipped."""

@@ -15,6 +15,9 @@ from torch.utils.data import (
 from zwerm._attach.loaders import LoaderUsage, count_samples, shard_loader
 from zwerm._attach.sharding import ShardAssignment
 
+pytestmark = pytest.mark.quick
+
+
 NAMES, COUNT = ["n0", "n1", "n2"], 120
 
 

@@ -19,6 +19,7 @@ def noise(scale=1.0, size=300_001):
     ]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("codec", CODECS)
 @pytest.mark.parametrize("scale", [1, 1e-9])
 @pytest.mark.parametrize("nodes", [[0, 1, 2, 3], [0, 0, 1, 2]])
@@ -66,6 +67,7 @@ def test_a_value_beyond_the_range_is_not_clipped(cluster, codec, dtype, extreme)
     assert arrays[0][200_000] == pytest.approx(extreme / 4, rel=ERROR[codec])
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("codec", CODECS)
 def test_nan_is_still_named(cluster, codec):
     arrays = noise()

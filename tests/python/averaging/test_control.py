@@ -28,6 +28,7 @@ def trio(cluster, arrays):
     return cluster.attach([[array] for array in arrays])
 
 
+@pytest.mark.quick
 def test_a_step_goes_through_its_stages_and_reads_tensors_at_its_trigger(trio, arrays):
     first = trio[0].step(wait=False, require_trigger=True, gather=b"x")
     assert (first.stage, first.triggered, first.done()) == (
@@ -67,6 +68,7 @@ def test_a_step_goes_through_its_stages_and_reads_tensors_at_its_trigger(trio, a
     assert arrays[0][0] == 5, "the mean is written once"
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("stage", ["looking_for_group", "awaiting_trigger"])
 def test_groupmates_go_on_without_a_cancelled_member_and_wait_for_it_next_time(
     trio, arrays, stage
@@ -214,6 +216,7 @@ def test_another_process_steers_the_step(trio, arrays, method):
     assert (child.exitcode, arrays[0][0]) == (0, 1.5)
 
 
+@pytest.mark.quick
 def test_an_operator_sees_changes_and_triggers_a_step(cluster, trio, arrays):
     controls = start(trio, require_trigger=True)
     reach(controls, "awaiting_trigger")
@@ -261,6 +264,7 @@ def test_an_operator_asks_a_run_to_average(cluster, trio):
     assert (trio[0].requested, trio[0].round, trio[0].behind) == (False, 1, False)
 
 
+@pytest.mark.quick
 def test_ctrl_c_cancels_a_step_and_only_interrupts_a_result(cluster):
     script = cluster.script(
         0,

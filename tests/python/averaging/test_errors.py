@@ -8,6 +8,8 @@ import zwerm
 from averaging.steps import average, outcomes, start
 from harness import LIMIT
 
+pytestmark = pytest.mark.quick
+
 
 def filled(count, size=40_000):
     return [np.full(size, k, np.float32) for k in range(count)]

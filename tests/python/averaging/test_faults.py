@@ -100,6 +100,7 @@ def test_an_agent_that_has_just_restarted_knows_who_else_is_in_a_run(own_cluster
 
 
 # The package hears nothing of a fork by a C library, so that child keeps the socket.
+@pytest.mark.quick
 @pytest.mark.parametrize("fork", ["os.fork", "__import__('ctypes').PyDLL(None).fork"])
 def test_a_killed_trainer_is_noticed_though_its_forked_child_lives(cluster, fork):
     arrays = [np.full(5, 2.0**k, np.float32) for k in range(2)]
@@ -194,6 +195,7 @@ def test_a_restarted_agent_takes_a_new_member_into_the_run(own_cluster):
     ] * 4
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("wait", ["result", "await"])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_waiting_step_carries_on_when_its_agent_is_restarted(

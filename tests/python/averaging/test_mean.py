@@ -7,6 +7,9 @@ import torch
 import zwerm
 from averaging.steps import average, within_one_ulp
 
+pytestmark = pytest.mark.quick
+
+
 WEIGHTS = [1.0, 2.5, 0.25, 7.0]
 
 

@@ -130,6 +130,7 @@ CHANGES = {
 OF_CONTEXTS = {"cluster init", "cluster invite", "cluster join"}
 
 
+@pytest.mark.quick
 def test_every_command_is_either_tried_on_a_full_disk_or_keeps_nothing():
     assert set(commands()) == {*CHANGES, *OF_CONTEXTS, *KEEPS_NOTHING}
 

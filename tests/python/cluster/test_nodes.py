@@ -19,6 +19,7 @@ def costs(cluster, node):
     return dry["safe"], [f"{cost['impact']}: {cost['text']}" for cost in dry["costs"]]
 
 
+@pytest.mark.quick
 def test_a_dry_run_says_what_would_break(own_cluster):
     assert costs(own_cluster, "n0") == (True, [])
     own_cluster.attach([[np.ones(8, np.float32)]] * 3, min_group_size=3)
@@ -78,6 +79,7 @@ def test_gossip_goes_on_without_a_drained_node_and_takes_it_back(own_cluster):
         training.round_of(team)
 
 
+@pytest.mark.quick
 def test_a_drain_refuses_new_work_and_holds_through_restarts(own_cluster):
     arrays, averagers = members(own_cluster, 8)
     own_cluster.zwerm("node", "drain", "n3", via=3)

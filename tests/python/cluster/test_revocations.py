@@ -4,9 +4,12 @@ import json
 import shutil
 import subprocess
 
+import pytest
+
 from harness import Cluster, golden, until
 
 
+@pytest.mark.quick
 def test_a_stored_revocation_still_holds(tmp_path):
     stored, cluster = golden.FOLDER / "stored-1", Cluster(tmp_path)
     shutil.copytree(stored, tmp_path, dirs_exist_ok=True)

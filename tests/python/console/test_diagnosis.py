@@ -78,6 +78,7 @@ def loop(cluster, computes=(0.05,) * 4, size=8):
     return scripts
 
 
+@pytest.mark.quick
 def test_a_killed_agent_is_one_finding_for_all_that_it_breaks(own_cluster):
     tiny = Tiny(own_cluster)
     tiny.start("n0", "--span", "0:3", "--detach")

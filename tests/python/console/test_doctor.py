@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
+import pytest
+
 from harness import LIMIT, Cluster, until
 from harness.hosts import PORT, address
 
 
+@pytest.mark.quick
 def test_a_sound_cluster_has_no_problem(cluster):
     report = cluster.zwerm("doctor")
     assert (report["ok"], report["nodes"], report["ways"]) == (True, 4, 12)

@@ -110,12 +110,14 @@ def test_a_recording_shows_the_fault_with_pause_seek_and_speed(own_cluster, tmp_
     assert "cannot be read" in own_cluster.text(*snapshot, status=1)
 
 
+@pytest.mark.quick
 def test_the_first_format_of_recordings_still_plays(cluster):
     file = golden.FOLDER / "recording-1.jsonl"
     assert "! n1 is down" in cluster.text("snapshot", "--from", file)
     assert "2/2 up" in cluster.text("snapshot", "--from", file, "--at", "0s")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("view", ["overview", "nodes", "log", "jobs", "heat"])
 def test_a_snapshot_is_a_screen_of_text(cluster, view):
     lines = cluster.zwerm("snapshot", view, "--size", "80x24", "--ascii")["lines"]
@@ -130,6 +132,7 @@ def test_a_snapshot_shows_the_map_that_is_named(cluster):
     assert "heat view" in cluster.text("snapshot", "nodes", "--map", "links", status=2)
 
 
+@pytest.mark.quick
 def test_a_script_stops_at_its_first_failure(own_cluster, tmp_path):
     script = tmp_path / "a script"
     lines = [

@@ -20,6 +20,9 @@ from data.blocks import (
     write,
 )
 
+pytestmark = pytest.mark.quick
+
+
 SOUND = sorted({path.name for path in CASES.iterdir()} - {"legacy-v0", "deleted"})
 
 

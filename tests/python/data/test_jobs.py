@@ -53,6 +53,7 @@ class Held:
         os.close(self._end)
 
 
+@pytest.mark.quick
 def test_each_node_does_its_share_under_its_own_name(cluster):
     root, lines = cluster.folder / "data", texts(500)
     save(root / "all.jsonl", [*lines, b"?"])
@@ -234,6 +235,7 @@ def test_a_hung_mount_stops_only_the_work_that_touches_it(tmp_path):
             assert cluster.events("node_suspect") + cluster.events("node_down") == []
 
 
+@pytest.mark.quick
 def test_scatter_divides_the_records_by_weight(cluster):
     root, lines = cluster.folder / "data", texts(900)
     write(root / "whole", lines[:450])

@@ -30,6 +30,7 @@ def saved(source):
 RANGES = [vector for vector in golden.lines("orders.jsonl") if "range" in vector]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("vector", RANGES + golden.lines("orders-2.jsonl"))
 def test_orders_and_states_are_those_of_the_vectors_that_rust_has_too(vector):
     if "range" in vector:
@@ -58,6 +59,7 @@ def test_the_seed_and_the_epoch_fix_the_order(folder):
     assert list(islice(Dataset(folder, seed=3, repeat=True), 2000)) == first + second
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("taken", [0, 1, 35, 999, 1000])
 def test_a_state_goes_on_in_the_same_order(folder, taken):
     dataset = Dataset(folder, seed=3)
@@ -133,6 +135,7 @@ def on_cpu(source):
     return CudaPrefetcher(source, "cpu")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("ahead", [Prefetcher, on_cpu])
 def test_a_prefetcher_ends_and_passes_errors_on(ahead, folder):
     def failing():

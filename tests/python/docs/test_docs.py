@@ -25,6 +25,7 @@ NOT_RUN = {
     "make build": "a release build takes too long; the tests' programs stand in",
     "make demo": "it needs a release build; tests/e2e/demo.rs runs the demo",
     "make test": "this test is part of it",
+    "make test-quick": "its tests are part of `make test`",
     "make lint": "CI runs it beside the tests",
     "make install": "it writes outside the checkout; make check-install runs it",
     "make bench": "it takes 40 minutes",
@@ -78,6 +79,7 @@ def test_the_first_task(page, lab, tmp_path):
     shell.run(blocks, tmp_path, lab.folder, NOT_RUN, **variables)
 
 
+@pytest.mark.quick
 def test_no_command_of_contributing_goes_unchecked():
     assert set(pages.commands(CONTRIBUTING)) <= set(NOT_RUN)
 
@@ -103,6 +105,7 @@ def test_a_command_that_is_not_run(command):
     pytest.skip(f"`{command}` was checked but not run: {NOT_RUN[command]}")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("page", MARKDOWN, ids=name)
 def test_links_and_anchors(page):
     assert pages.broken_links(page) == []

@@ -140,6 +140,7 @@ def differs_without(key, family, model, served):
     return largest_gap(lesser, PROMPT, *served) > 1e-2
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("family", HONOURED)
 def test_each_key_of_a_familys_config_is_honoured_harmless_or_refused(cluster, family):
     defaults = AutoConfig.for_model(family).to_dict()

@@ -69,6 +69,7 @@ def test_narrow_weights_cost_only_their_rounding(engines, stored, dtype, least, 
         assert least <= (ours - theirs).norm() / theirs.norm() < most
 
 
+@pytest.mark.quick
 def test_remote_blocks_take_any_span_and_refuse_what_cannot_pass(cluster):
     with Tiny(cluster) as tiny:
         tiny.start("n1,n2", "--blocks", 3)

@@ -71,6 +71,7 @@ def test_a_lost_span_can_be_split_among_others(tmp_path, memory):
         assert was_whole == (memory == "0")
 
 
+@pytest.mark.quick
 def test_a_lone_worker_and_the_head_are_restarted_under_a_sampled_answer(cluster):
     with Tiny(cluster) as tiny:
         tiny.start("n1")

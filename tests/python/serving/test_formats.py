@@ -13,6 +13,7 @@ from serving.models import Tiny, build
 DIGEST = "236cb8021f1ac007b4dbd3cb726b3ecc"
 
 
+@pytest.mark.quick
 def test_stored_servers_resume_and_documents_keep_their_fields(tmp_path):
     with Cluster(tmp_path, 1) as cluster:
         tiny = Tiny(cluster)

@@ -31,6 +31,7 @@ def bottleneck(case, starts):
     return min(capacities)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("name", "field", "count"),
     [

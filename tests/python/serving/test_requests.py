@@ -290,6 +290,7 @@ FIELDS = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("ask", "field"),
     [(route, field) for route, fields in FIELDS.items() for field in fields],

@@ -185,6 +185,7 @@ def test_an_edge_that_one_end_used_is_reported_and_then_evened_out(
     assert not cluster.findings("edge_one_sided")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("poison", [np.nan, -np.inf])
 def test_nan_does_not_spread_and_its_sender_is_named(cluster, poison):
     set_graph(cluster, ring(4))

@@ -32,6 +32,7 @@ def gossipers(cluster, ranks, **options):
     ]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("sync_every", [None, 3])
 def test_it_trains_as_one_process_would(cluster, sync_every):
     set_graph(cluster, KITE)
@@ -64,6 +65,7 @@ def test_a_joiner_starts_from_a_neighbour_and_does_not_drag_the_run(cluster, cod
     assert_close([flat(m.net) for m in [*members, joiner]], flat(model(0)).numpy())
 
 
+@pytest.mark.quick
 def test_a_run_resumes_from_its_checkpoints(cluster):
     set_graph(cluster, ring(3))
     members = gossipers(cluster, range(3), inner=adam)

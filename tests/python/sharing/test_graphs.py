@@ -29,6 +29,7 @@ def test_each_kind_has_the_gap_that_numpy_gives(cluster, kind):
     assert (other["edges"] != shown["edges"]) == (kind in ("regular", "small-world"))
 
 
+@pytest.mark.quick
 def test_a_dry_run_gives_the_facts_and_changes_nothing(cluster):
     set_graph(cluster, ring(6))
     facts = set_graph(cluster, KITE, "--dry-run")

@@ -27,6 +27,7 @@ STAR = [(0, leaf) for leaf in range(1, 6)]
 BARBELL = [(0, 1), (0, 2), (1, 2), (2, 3), (3, 4), (4, 5), (4, 6), (5, 6), (6, 7)]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("edges", "size"), [(KITE, 1000), (STAR, 1), (BARBELL, 300_000)], ids=str
 )
@@ -55,6 +56,7 @@ def test_plain_lanes_carry_it_too(tmp_path):
         assert_close(rows, expected)
 
 
+@pytest.mark.quick
 def test_every_type_is_mixed_and_what_is_filtered_or_whole_stays(cluster):
     def tensors(k):
         tied = torch.full((5, 3), float(k))
@@ -264,6 +266,7 @@ def test_top_k_follows_its_rule(cluster):
     assert members[4].total_data == pytest.approx(4 * 2000 * (8 + 1), abs=100)
 
 
+@pytest.mark.quick
 def test_choco_follows_its_rule(cluster):
     set_graph(cluster, KITE)
     rows = values(6, 40_000, np.float64)
@@ -305,6 +308,7 @@ def test_a_changing_graph_is_new_each_round_and_the_same_for_all(cluster):
     assert_close(rows, expected)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("codec", ["none", "choco:0.3"])
 def test_rewiring_takes_effect_at_one_round_for_all(cluster, codec):
     graphs = {1: ring(6)}

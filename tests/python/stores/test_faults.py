@@ -65,6 +65,7 @@ def test_fifty_kills_of_the_home_leave_exact_totals(own_cluster):
     assert sum(file.stat().st_size for file in store.folder().iterdir()) < 40 << 20
 
 
+@pytest.mark.quick
 def test_a_write_with_a_later_reply_survives_and_so_does_all_before_a_tear(
     own_cluster,
 ):

@@ -198,6 +198,7 @@ def test_an_earlier_jobs_keys_are_for_the_operator_alone_and_reset_clears_them(c
         assert store("show")["keys"] == 0
 
 
+@pytest.mark.quick
 def test_it_listens_on_loopback_alone_unless_told_and_close_leaves_nothing(cluster):
     with Store(cluster, "--on", "n1") as store:
         port, client = store.ports[1], store.torch(1)

@@ -62,6 +62,7 @@ def listed(reply):
     return reply[:8], keys
 
 
+@pytest.mark.quick
 @BOTH
 @PACES
 def test_pytorchs_capture_replays(store, node, piece):
@@ -82,6 +83,7 @@ def test_pytorchs_capture_replays(store, node, piece):
                     assert read(receive(bare, len(data))) == read(data), line["name"]
 
 
+@pytest.mark.quick
 @BOTH
 @PACES
 def test_cupys_capture_replays(store, node, piece):
@@ -306,6 +308,7 @@ def test_a_thousand_waiters_are_all_listed_and_all_released(store):
         assert all(receive(bare, 1) == b"\0" for bare in waiters)
 
 
+@pytest.mark.quick
 def test_pytorchs_barrier_holds_each_time_that_its_key_is_used(store):
     def rank(node):
         client = store.torch(node)

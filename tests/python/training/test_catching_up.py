@@ -31,6 +31,7 @@ each_mode = pytest.mark.parametrize("mode", MODES, ids=lambda mode: mode["mode"]
 GOLDEN = ROOT / "tests/golden"
 
 
+@pytest.mark.quick
 @each_mode
 @pytest.mark.parametrize("node", [0, 3], ids=["beside a donor", "elsewhere"])
 def test_a_joiner_takes_on_the_whole_state(cluster, mode, node):
@@ -199,6 +200,7 @@ def test_after_everything_is_killed_the_newest_checkpoint_wins(
     assert_alike(members)
 
 
+@pytest.mark.quick
 @each_mode
 def test_resuming_gives_the_bits_of_a_run_that_never_stopped(cluster, mode):
     options = {**mode, "inner": adam, "scheduler": lambda o: StepLR(o, 2, 0.9)}
@@ -243,6 +245,7 @@ def test_members_that_resume_one_after_the_other_keep_their_rounds(cluster, save
     assert torch.equal(flat(again[1].net), flat(members[1].net))
 
 
+@pytest.mark.quick
 def test_the_first_format_of_checkpoints_opens_whole(cluster):
     saved = torch.load(GOLDEN / "optimizer-1.pt", weights_only=True)
     options = {"mode": "diloco", "sync_every": 3, "min_members": 1}
@@ -346,6 +349,7 @@ def test_a_joiner_says_whom_it_waited_for(cluster):
     assert members[0].optimizer.round == 2
 
 
+@pytest.mark.quick
 def test_what_members_give_one_another_is_read_as_it_was():
     golden = json.loads((GOLDEN / "training.json").read_text())
     with tempfile.TemporaryFile(buffering=0) as file:

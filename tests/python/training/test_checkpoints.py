@@ -54,6 +54,7 @@ def interrupted_at(cluster, number, count=2, **options):
     return weights
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "mode",
     [{"mode": "gradients"}, {"mode": "diloco", "sync_every": 3}],
@@ -251,6 +252,7 @@ def test_a_full_disk_is_a_finding_and_training_goes_on(tmp_path):
                 member.optimizer.close()
 
 
+@pytest.mark.quick
 def test_the_first_format_of_kept_checkpoints_opens_whole(tmp_path):
     with Cluster(tmp_path, nodes=1) as cluster:
         cluster.kill(0)

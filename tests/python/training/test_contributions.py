@@ -117,6 +117,7 @@ def test_a_bad_contribution_changes_nothing_and_all_name_its_member(
     assert_alike(members)
 
 
+@pytest.mark.quick
 def test_a_joiner_that_replays_a_spoiled_round_reaches_the_same_verdict(
     cluster, monkeypatch
 ):

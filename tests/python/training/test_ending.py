@@ -32,6 +32,7 @@ def state_of(cluster):
     return listed["runs"][0]["state"]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("mode", MODES, ids=lambda mode: str(list(mode.values())))
 def test_members_that_finish_at_different_times_end_with_one_model(cluster, mode):
     members, steps = toy_trainers(cluster, 3, inner=adam, **mode), [3, 8, 21]

@@ -32,6 +32,7 @@ from training.toy import (
 SIZES = [3, 8, 17, 32]
 
 
+@pytest.mark.quick
 def test_gradients_of_unequal_batches_are_those_of_the_whole_batch(cluster):
     members = toy_trainers(cluster)
     together(lambda m: [m.step(SIZES[m.node]) for _ in range(20)], members)
@@ -46,6 +47,7 @@ def test_gradients_of_unequal_batches_are_those_of_the_whole_batch(cluster):
     assert members[3].optimizer.total_samples == 20 * sum(SIZES)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("mode", ["diloco", "local"])
 def test_local_steps_follow_their_rule(cluster, mode):
     members = toy_trainers(cluster, mode=mode, sync_every=5, inner=adam)
@@ -53,6 +55,7 @@ def test_local_steps_follow_their_rule(cluster, mode):
     assert_near(members, by_local_steps(mode, SIZES, 20, 5))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("is_handed_over", [False, True])
 def test_schedules_and_clipping_act_on_the_common_step(cluster, is_handed_over):
     def schedule(optimizer):
@@ -92,6 +95,7 @@ def test_members_whose_schedules_differ_take_the_same_step(cluster, kind):
     assert members[1].steps == 3, "it has not had to catch up"
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("mode", ["gradients", "local"])
 def test_an_overflow_skips_the_batch_even_on_all_members(cluster, mode):
     members = toy_trainers(cluster, 2, mode=mode, sync_every=1)
@@ -234,6 +238,7 @@ def test_an_operator_can_ask_for_a_round(cluster):
     assert_alike(members)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("mode", ["gradients", "diloco"])
 def test_a_cancelled_step_loses_nothing(cluster, mode):
     members = toy_trainers(cluster, 2, mode=mode, sync_every=1)

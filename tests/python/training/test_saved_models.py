@@ -124,6 +124,7 @@ def test_frozen_weights_are_a_base_beyond_both_limits(trained, frozen, is_base):
     assert has_frozen_base(Model({"": net}, torch.optim.SGD([net[0]]), {})) == is_base
 
 
+@pytest.mark.quick
 def test_a_live_run_gives_its_shared_model_and_goes_on(cluster, tmp_path):
     members = toy_trainers(cluster, 2, inner=adam, mode="diloco", sync_every=20)
     with Background(members) as training:

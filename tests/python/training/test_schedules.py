@@ -120,6 +120,7 @@ def test_a_joiner_has_the_runs_schedule_from_its_first_step(cluster, owner, mode
         assert rate == rate_at(position)
 
 
+@pytest.mark.quick
 @each_owner
 def test_a_checkpoint_from_on_round_resumes_the_schedule(cluster, owner):
     options = {"mode": "diloco", "sync_every": 3, "min_members": 1}

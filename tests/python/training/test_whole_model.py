@@ -136,6 +136,7 @@ def test_a_resnets_joiner_and_a_restored_one_have_the_others_accuracy(cluster, m
     assert accuracy(restored.net) == reached
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("mode", ["gradients", "local", "diloco"])
 def test_buffers_become_their_mean_by_samples_and_masks_cost_nothing(cluster, mode):
     members = [
@@ -354,6 +355,7 @@ def test_a_base_that_is_loaded_after_the_optimizer_is_made_is_refused(cluster):
         member.step()
 
 
+@pytest.mark.quick
 def test_extra_state_is_saved_and_given_to_joiners_by_key(cluster):
     def member(node, keys):
         extra = {key: model(10 * node + ord(key)) for key in keys}

@@ -88,6 +88,7 @@ def test_it_learns_to_add_through_a_crash_and_transformers_opens_its_work(own_cl
         )
 
 
+@pytest.mark.quick
 def test_a_stored_trainer_resumes_with_its_agent(tmp_path):
     with Cluster(tmp_path, 1) as cluster:
         cluster.kill(0)
