@@ -19,6 +19,10 @@ _MAX_ARENAS = 200
 """The agent's limit. Tensors in further arenas are copied like any others."""
 
 _STATUS_RECORD = struct.Struct("<BBd")
+"""Whether the mean is complete, the step's state, and its weight."""
+
+_UNCHANGED, _CHANGED, _TRIGGERED, _CANCELLED = range(4)
+"""The states of a step in its status record."""
 
 
 class StatusRecord(NamedTuple):
@@ -124,7 +128,10 @@ class AveragingBuffers(UserTensors):
             self.arenas[0], self._record_offset
         )
         return StatusRecord(
-            bool(mean_is_complete), weight if state else None, state == 2, state == 3
+            mean_is_complete=bool(mean_is_complete),
+            weight=None if state == _UNCHANGED else weight,
+            triggered=state == _TRIGGERED,
+            cancelled=state == _CANCELLED,
         )
 
     def clear_status_record(self) -> None:

@@ -143,9 +143,8 @@ class Member:
         """
         if not self._has_abandoned_step or self.has_lost_agent():
             return None
-        status: Message | None = self.agent.ask(self._abandon_request(), limit).get(
-            "step"
-        )
+        reply = self.agent.ask(self._abandon_request(), limit)
+        status: Message | None = reply.get("step")
         while status and not status["outcome"]:
             wait = {"type": "wait", "step": status["id"], "owner": False}
             status = self.agent.ask(wait, max(limit, 2))["step"]

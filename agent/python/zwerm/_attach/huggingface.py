@@ -305,7 +305,11 @@ class _RunFlowCallback(DefaultFlowCallback):
 
 
 def _samples_of(inputs: Any, args: Any) -> int:
-    """Counts a batch's samples. A collator may pack all in one row, or use two each."""
+    """Counts the samples in a batch.
+
+    That is not always its number of rows: a collator may pack every sample into one
+    row, or make two rows of each sample, as in DPO.
+    """
     rows = count_samples(inputs)
     batch_size = int(args.train_batch_size)
     if getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
