@@ -105,7 +105,7 @@ def simulate(path: str, welcome: Any, cluster_state: Any) -> None:
             [{"node": node, "parts": parts} for node in nodes[k::10]] for k in range(10)
         )
     ]
-    first = frame({"type": "cluster_state", "cluster_state": whole})
+    first = {"type": "cluster_state", "cluster_state": whole}
     with socket.socket(socket.AF_UNIX) as server:
         server.bind(path)
         server.listen()
@@ -113,7 +113,9 @@ def simulate(path: str, welcome: Any, cluster_state: Any) -> None:
         connection, _ = server.accept()
         receive(connection)
         connection.sendall(frame(welcome))
-        connection.sendall(first + frame({"type": "events", "events": events}))
+        assert receive(connection)["type"] == "console"
+        first["mark"] = receive(connection)["mark"]
+        connection.sendall(frame(first) + frame({"type": "events", "events": events}))
         while True:
             for patch in patches:
                 connection.sendall(patch)
