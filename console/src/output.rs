@@ -1,4 +1,5 @@
-//! What commands print. Data goes to standard output; progress, questions and errors do not.
+//! What commands print. Data goes to standard output; progress, questions and errors go to standard
+//! error. Text from agents is cleaned of control characters.
 
 use std::fmt::Display;
 use std::io::{IsTerminal, Write};
@@ -12,61 +13,61 @@ use zwerm_proto::{Failure, FailureKind};
 
 /// The version of every JSON document. Fields may be added within it.
 const SCHEMA: u32 = 1;
-/// Set for a command that the UI's prompt runs. A question then goes to standard error as a line
-/// that starts with `QUESTION`, which cleaned text never holds, and its answer comes as input.
+/// The environment variable that is set for a command that the UI's `:` prompt runs.
 pub const FROM_PROMPT: &str = "ZWERM_FROM_PROMPT";
+/// Such a command asks a question as a line on standard error that starts with this character,
+/// which cleaned text never holds. It reads the answer from standard input.
 pub const QUESTION: char = '\x01';
-
 /// While the UI has the terminal, work that runs beside it must not write there.
 pub static UI_IS_OPEN: AtomicBool = AtomicBool::new(false);
-
 pub fn is_from_prompt() -> bool {
     std::env::var_os(FROM_PROMPT).is_some()
 }
 
-pub fn end_with_console() {
+/// Has the kernel kill a command of the UI's prompt when the UI dies.
+pub fn die_with_parent_ui() {
     if is_from_prompt() {
         rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL)).ok();
     }
 }
 
-/// Of the terminal that the output goes to, if it does.
-pub fn width() -> Option<u16> {
-    let size = std::io::stdout()
-        .is_terminal()
-        .then(crossterm::terminal::size);
-    size?
-        .ok()
-        .map(|(width, _)| width)
-        .filter(|width| *width > 0)
+/// The width of the terminal on standard output, if there is one.
+pub fn terminal_width() -> Option<u16> {
+    if !std::io::stdout().is_terminal() {
+        return None;
+    }
+    let (width, _) = crossterm::terminal::size().ok()?;
+    (width > 0).then_some(width)
 }
 
-fn print(text: &str) {
-    raw(&format!("{text}\n"));
-}
-
-/// Ends the program quietly if whoever reads the output has gone, as `head` does.
-pub fn raw(text: &(impl AsRef<[u8]> + ?Sized)) {
-    let mut out = std::io::stdout();
-    if let Err(error) = out.write_all(text.as_ref()).and_then(|()| out.flush()) {
-        let gone = error.kind() == std::io::ErrorKind::BrokenPipe;
-        if !gone {
+/// Writes bytes as they are. Exits quietly if the reader has gone, as `head` does.
+pub fn raw(bytes: &(impl AsRef<[u8]> + ?Sized)) {
+    let mut stdout = std::io::stdout();
+    let written = stdout
+        .write_all(bytes.as_ref())
+        .and_then(|()| stdout.flush());
+    match written {
+        Ok(()) => {}
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => std::process::exit(0),
+        Err(error) => {
             note(format!("error: cannot write the output: {error}"));
+            std::process::exit(1);
         }
-        std::process::exit(i32::from(!gone));
     }
 }
 
+/// Prints one line, cleaned.
 pub fn line(text: impl Display) {
-    print(&clean(&text.to_string()));
+    verbatim(&clean(&text.to_string()));
 }
 
-/// Text of this program's own, which must be printed whole.
+/// Prints text and a line end, without cleaning. Only for text that this program made itself.
 pub fn verbatim(text: &str) {
-    print(text);
+    raw(&format!("{text}\n"));
 }
 
-/// A part of a model's answer, as it is. Only a terminal is spared its control characters.
+/// Prints a part of a model's answer or of a stored value. Control characters are replaced only on
+/// a terminal.
 pub fn piece(text: &str) {
     let is_harmful = |c: char| c.is_control() && !"\n\t".contains(c);
     match std::io::stdout().is_terminal() {
@@ -91,6 +92,7 @@ pub fn show_progress(bar: &ProgressBar, fraction: Option<f64>, text: &str) {
     bar.set_message(clean(text));
 }
 
+/// Prints a line on standard error, or while the UI is open, into the console's own log.
 pub fn note(text: impl Display) {
     if UI_IS_OPEN.load(Ordering::Relaxed) {
         return tracing::info!("{}", clean(&text.to_string()));
@@ -98,9 +100,9 @@ pub fn note(text: impl Display) {
     writeln!(std::io::stderr(), "{}", clean(&text.to_string())).ok();
 }
 
-/// Prints an object, with the schema number added.
+/// Prints a JSON object on one line, with the schema number added.
 pub fn document(object: Value) {
-    print(&with_schema(object).to_string());
+    verbatim(&with_schema(object).to_string());
 }
 
 pub fn with_schema(mut object: Value) -> Value {
@@ -112,16 +114,17 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header);
     table.add_rows(rows.into_iter().map(|row| row.map(|cell| clean(&cell))));
-    table
-        .column_iter_mut()
-        .for_each(|column| _ = column.set_padding((0, 2)));
-    print(&table.trim_fmt());
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    verbatim(&table.trim_fmt());
 }
 
 pub fn error_document(failure: &Failure) {
     document(json!({ "error": failure }));
 }
 
+/// Reports the error that ends the program.
 pub fn failure(failure: &Failure, json: bool) {
     if json {
         error_document(failure);
@@ -129,20 +132,15 @@ pub fn failure(failure: &Failure, json: bool) {
     writeln!(std::io::stderr(), "{}", failure.report()).ok();
 }
 
-/// Asks before something is destroyed. The answer is no unless it is yes.
-pub fn confirm(yes: bool, deed: &str) -> Result<(), Failure> {
-    if yes {
-        return Ok(());
-    }
+/// Asks "This will `consequence`. Go ahead?", and fails unless the answer is yes.
+pub fn confirm(consequence: &str) -> Result<(), Failure> {
     if !std::io::stdin().is_terminal() && !is_from_prompt() {
-        let failure = FailureKind::Usage.because(format!(
-            "this would {deed}, and there is no terminal to ask on"
-        ));
-        return Err(failure.hint("add --yes to go ahead"));
+        let text = format!("this would {consequence}, and there is no terminal to ask on");
+        return Err(Failure::usage(text).hint("add --yes to go ahead"));
     }
     let question = match is_from_prompt() {
-        true => format!("{QUESTION}This will {}.\n", clean(deed)),
-        false => format!("This will {}. Go ahead? [y/N] ", clean(deed)),
+        true => format!("{QUESTION}This will {}.\n", clean(consequence)),
+        false => format!("This will {}. Go ahead? [y/N] ", clean(consequence)),
     };
     std::io::stderr().write_all(question.as_bytes()).ok();
     let mut answer = String::new();

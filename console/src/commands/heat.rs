@@ -1,146 +1,184 @@
-//! `zwerm heat`: the heatmaps as text, and the probe of all pairs.
+//! `zwerm heat`: prints heatmaps, after probing the links if asked to.
+
+use std::collections::BTreeSet;
+use std::time::Instant;
 
 use anyhow::Result;
-use clap::ValueEnum;
+use clap::{Args, ValueEnum};
+use serde::Serialize;
 use serde_json::{Value, json};
 use zwerm_core::averaging::SURVEY_LIMIT;
-use zwerm_core::cluster::{Duration, NodeName, count, list};
+use zwerm_core::cluster::{Duration, NodeName, RunName, count, list};
 use zwerm_core::diagnosis::ClusterState;
-use zwerm_proto::command::Action;
+use zwerm_proto::command::{Action, MAX_PROBED};
 use zwerm_proto::{Failure, FailureKind};
 
-use super::session::Session;
-use crate::cli::{Global, Heat};
-use crate::heat::{Canvas, Cell, Detail, Kind, Map};
-use crate::orders::{Operation, find_node};
+use crate::client::Session;
+use crate::heatmap::{Canvas, Cell, Detail, Heatmap, MapKind, RoundPart};
+use crate::operation::{AgentRequest, Operation, Planner, find_node};
+use crate::options::GlobalOptions;
 use crate::output;
-use crate::ui::Theme;
+use crate::theme::Theme;
 
 /// More rows than this are binned.
-const MOST_ROWS: usize = 64;
-const USUAL_WIDTH: u16 = 100;
+const MAX_ROWS: usize = 64;
+/// For output that does not go to a terminal.
+const DEFAULT_WIDTH: u16 = 100;
 
-pub async fn run(global: &Global, heat: Heat) -> Result<()> {
-    let mut session = Session::open(global).await?;
-    (heat.nodes.iter()).try_for_each(|name| find_node(&session.cluster_state, name).map(drop))?;
-    if heat.probe {
-        probe(&mut session, &heat.nodes).await?;
-    }
-    let maps = maps(&session.cluster_state, &heat)?;
-    if global.json {
-        let maps: Vec<_> = maps.iter().map(document).collect();
-        output::document(json!({ "maps": maps }));
-        return Ok(());
-    }
-    let width = output::width().unwrap_or(USUAL_WIDTH).into();
-    let theme = Theme::chosen(global).without_colour();
-    for (index, map) in maps.iter().enumerate() {
-        (index > 0).then(|| output::line(""));
-        output::line(&map.title);
-        if map.cells.is_empty() {
-            output::line(map.excuse("`zwerm heat --probe`"));
-            continue;
+/// Print heatmaps of links, traffic and rounds
+#[derive(Args, Debug, Default, PartialEq, Serialize)]
+#[command(
+    after_help = "Examples:\n  zwerm heat links --probe\n  zwerm heat rounds --run gpt --part wait"
+)]
+pub struct Heat {
+    /// [default: all of them]
+    map: Option<MapKind>,
+    /// First measure the links between all pairs, each for under two seconds
+    #[arg(long)]
+    probe: bool,
+    /// Only these
+    #[arg(long, value_name = "NODE", value_delimiter = ',')]
+    nodes: Vec<NodeName>,
+    /// For rounds [default: every run]
+    #[arg(long, value_name = "R")]
+    run: Option<RunName>,
+    /// For rounds
+    #[arg(long, value_enum, default_value_t)]
+    part: RoundPart,
+}
+
+impl Operation for Heat {
+    const COMMAND: &str = "heat";
+
+    /// The requests for `--probe`. Each pair of nodes is probed once: the nodes form a ring, and
+    /// each takes the half of it that lies ahead. In a large cluster each takes an even sample.
+    fn requests(&self, planner: &Planner) -> Result<Vec<AgentRequest>, Failure> {
+        let nodes = planner.targets(&self.nodes)?;
+        let size = nodes.len();
+        if size < 2 {
+            return Err(FailureKind::Failed
+                .because("a probe of pairs needs two nodes that are up")
+                .hint("name two or more; an agent's socket commands only its own"));
         }
-        let canvas = Canvas::new(map, theme, (width, MOST_ROWS)).flat();
-        let lines = canvas.lines(None).into_iter().chain([canvas.legend()]);
-        lines.for_each(|line| output::line(line.to_string().trim_end()));
-        let by_value = |a: &&Cell, b: &&Cell| a.value.total_cmp(&b.value);
-        let (word, extreme) = match map.kind {
-            Kind::Links => ("Lowest", map.cells.iter().min_by(by_value)),
-            _ => ("Highest", map.cells.iter().max_by(by_value)),
+        let half = size / 2;
+        let mut requests = Vec::new();
+        for (index, target) in nodes.iter().enumerate() {
+            // Of two nodes that are exactly opposite, the first probes.
+            let peers: Vec<_> = (1..=half)
+                .step_by(half.div_ceil(MAX_PROBED))
+                .filter(|offset| 2 * offset < size || index < half)
+                .map(|offset| nodes[(index + offset) % size].name.clone())
+                .collect();
+            if !peers.is_empty() {
+                requests.push(AgentRequest {
+                    target: target.clone(),
+                    action: Action::ProbeLinks { peers },
+                });
+            }
+        }
+        Ok(requests)
+    }
+}
+
+impl Heat {
+    /// Probes the links between all nodes.
+    pub fn probe_links() -> Self {
+        Self {
+            map: Some(MapKind::Links),
+            probe: true,
+            ..Self::default()
+        }
+    }
+
+    pub async fn run(self, global: &GlobalOptions) -> Result<()> {
+        let mut session = global.session().await?;
+        for name in &self.nodes {
+            find_node(&session.cluster_state, name)?;
+        }
+        if self.probe {
+            let requests = self.requests(&session.planner()?)?;
+            probe(&mut session, &requests).await?;
+        }
+        let maps = self.maps(&session.cluster_state)?;
+        if global.json {
+            let maps: Value = maps.iter().map(document).collect();
+            output::document(json!({ "maps": maps }));
+            return Ok(());
+        }
+        for (index, map) in maps.iter().enumerate() {
+            if index > 0 {
+                output::line("");
+            }
+            print(map, global.theme().without_colour());
+        }
+        Ok(())
+    }
+
+    fn maps(&self, cluster_state: &ClusterState) -> Result<Vec<Heatmap>, Failure> {
+        let mut nodes: Vec<_> = cluster_state.nodes.iter().collect();
+        nodes.retain(|node| self.nodes.is_empty() || self.nodes.contains(&node.name));
+        let mut runs = cluster_state.runs();
+        if let Some(name) = &self.run {
+            runs.retain(|run| run.name == name);
+            if runs.is_empty() {
+                let failure = FailureKind::Failed.because(format!("run \"{name}\" has no member"));
+                return Err(failure.hint("`zwerm status` lists the runs"));
+            }
+        }
+        let of_kind = |kind: &MapKind| match kind {
+            MapKind::Links => vec![Heatmap::links(cluster_state, &nodes)],
+            MapKind::Traffic => vec![Heatmap::traffic(&nodes)],
+            MapKind::Time => vec![Heatmap::time(&nodes)],
+            MapKind::Rounds if runs.is_empty() => vec![Heatmap::rounds(None, &nodes, self.part)],
+            MapKind::Rounds => runs
+                .iter()
+                .map(|run| Heatmap::rounds(Some(run), &nodes, self.part))
+                .collect(),
         };
-        extreme.inspect(|cell| output::line(format!("{word}: {}", map.describe(cell))));
+        let kinds = <MapKind as ValueEnum>::value_variants().iter();
+        let wanted = kinds.filter(|kind| self.map.is_none_or(|only| only == **kind));
+        Ok(wanted.flat_map(of_kind).collect())
     }
-    Ok(())
 }
 
-fn maps(cluster_state: &ClusterState, heat: &Heat) -> Result<Vec<Map>, Failure> {
-    let mut nodes: Vec<_> = cluster_state.nodes.iter().collect();
-    nodes.retain(|node| heat.nodes.is_empty() || heat.nodes.contains(&node.name));
-    let mut runs = cluster_state.runs();
-    if let Some(name) = &heat.run {
-        runs.retain(|run| run.name == name);
-        if runs.is_empty() {
-            let failure = FailureKind::Failed.because(format!("run \"{name}\" has no member"));
-            return Err(failure.hint("`zwerm status` lists the runs"));
-        }
-    }
-    let of_kind = |kind: &Kind| match kind {
-        Kind::Links => vec![Map::links(cluster_state, &nodes)],
-        Kind::Traffic => vec![Map::traffic(&nodes)],
-        Kind::Time => vec![Map::time(&nodes)],
-        Kind::Rounds if runs.is_empty() => vec![Map::rounds(None, &nodes, heat.part)],
-        Kind::Rounds => (runs
-            .iter()
-            .map(|run| Map::rounds(Some(run), &nodes, heat.part)))
-        .collect(),
+/// Sends the probes, and waits until every pair has a newer measurement than before.
+async fn probe(session: &mut Session, requests: &[AgentRequest]) -> Result<(), Failure> {
+    let measured_at = |cluster_state: &ClusterState, from: &NodeName, to: &NodeName| {
+        Some(cluster_state.node(from)?.links.0.get(to)?.at)
     };
-    let kinds = Kind::value_variants().iter();
-    let wanted = kinds.filter(|kind| heat.map.is_none_or(|only| only == **kind));
-    Ok(wanted.flat_map(of_kind).collect())
-}
-
-fn document(map: &Map) -> Value {
-    let cell = |cell: &Cell| {
-        let (row, column) = (&map.rows[cell.row].0, &map.columns[cell.column]);
-        let mut object = json!({ "row": row, "column": column, "value": cell.value });
-        match cell.detail {
-            Detail::None => {}
-            Detail::Age(age) => object["age"] = json!(age),
-            Detail::Failed(age) => {
-                (object["value"], object["failed"]) = (Value::Null, json!(true));
-                object["age"] = json!(age);
-            }
-            Detail::Lap(lap) => {
-                (object["compute"], object["wait"]) = (json!(lap.compute), json!(lap.wait));
-                object["transfer"] = json!(lap.transfer);
+    let mut pending = Vec::new();
+    for AgentRequest { target, action } in requests {
+        if let Action::ProbeLinks { peers } = action {
+            for peer in peers {
+                pending.push((
+                    &target.name,
+                    peer,
+                    measured_at(&session.cluster_state, &target.name, peer),
+                ));
             }
         }
-        object
-    };
-    json!({
-        "map": map.kind,
-        "title": map.title,
-        "unit": map.unit(),
-        "rows": map.rows.iter().map(|(label, _)| label).collect::<Vec<_>>(),
-        "columns": map.columns,
-        "cells": map.cells.iter().map(cell).collect::<Vec<_>>(),
-    })
-}
-
-async fn probe(session: &mut Session, nodes: &[NodeName]) -> Result<(), Failure> {
-    let orders = session.plan(&Operation::ProbeLinks(nodes.to_vec()))?;
-    let result = |cluster_state: &ClusterState, (from, to): &(&NodeName, &NodeName)| {
-        Some(cluster_state.node(from)?.links.0.get(*to)?.at)
-    };
-    let pairs = orders.iter().flat_map(|order| match &order.action {
-        Action::ProbeLinks { peers } => peers.iter().map(|to| (&order.target.name, to)).collect(),
-        _ => Vec::new(),
-    });
-    let mut open: Vec<_> = pairs
-        .map(|pair| (pair, result(&session.cluster_state, &pair)))
-        .collect();
-    session.demand(&orders).await?;
-    let (bar, total, mut moved) = (
-        output::progress_bar(),
-        open.len(),
-        std::time::Instant::now(),
-    );
+    }
+    session.send_all(requests).await?;
+    let bar = output::progress_bar();
+    let total = pending.len();
+    let mut last_progress = Instant::now();
     loop {
-        let (cluster_state, before) = (&session.cluster_state, open.len());
-        open.retain(|(pair, earlier)| result(cluster_state, pair) <= *earlier);
-        if open.is_empty() {
+        let before = pending.len();
+        pending.retain(|(from, to, earlier)| {
+            measured_at(&session.cluster_state, from, to) <= *earlier
+        });
+        if pending.is_empty() {
             bar.finish_and_clear();
             return Ok(());
-        } else if open.len() < before {
-            moved = std::time::Instant::now();
-        } else if Duration::from(moved.elapsed()) > SURVEY_LIMIT * 3.0 {
-            let awaited =
-                std::collections::BTreeSet::from_iter(open.iter().map(|(pair, _)| pair.0));
+        }
+        if pending.len() < before {
+            last_progress = Instant::now();
+        } else if Duration::from(last_progress.elapsed()) > SURVEY_LIMIT * 3.0 {
+            let awaited: BTreeSet<_> = pending.iter().map(|(from, ..)| from).collect();
             let text = format!("the probe has stopped, waiting for {}", list(awaited));
             return Err(FailureKind::TimedOut.because(text).hint("see `zwerm why`"));
         }
-        let done = 1.0 - open.len() as f64 / total as f64;
+        let done = 1.0 - pending.len() as f64 / total as f64;
         output::show_progress(
             &bar,
             Some(done),
@@ -148,4 +186,56 @@ async fn probe(session: &mut Session, nodes: &[NodeName]) -> Result<(), Failure>
         );
         session.next_cluster_state().await?;
     }
+}
+
+/// Prints a map with its legend, and its worst cell.
+fn print(map: &Heatmap, theme: Theme) {
+    output::line(&map.title);
+    if map.cells.is_empty() {
+        return output::line(map.why_empty("`zwerm heat --probe`"));
+    }
+    let width = output::terminal_width().unwrap_or(DEFAULT_WIDTH).into();
+    let canvas = Canvas::new(map, theme, (width, MAX_ROWS)).with_one_line_a_row();
+    for line in canvas.lines(None).into_iter().chain([canvas.legend()]) {
+        output::line(line.to_string().trim_end());
+    }
+    let by_value = |a: &&Cell, b: &&Cell| a.value.total_cmp(&b.value);
+    let (label, worst) = match map.kind {
+        MapKind::Links => ("Lowest", map.cells.iter().min_by(by_value)),
+        _ => ("Highest", map.cells.iter().max_by(by_value)),
+    };
+    if let Some(cell) = worst {
+        output::line(format!("{label}: {}", map.describe(cell)));
+    }
+}
+
+fn document(map: &Heatmap) -> Value {
+    json!({
+        "map": map.kind,
+        "title": map.title,
+        "unit": map.unit(),
+        "rows": map.rows.iter().map(|(label, _)| label).collect::<Vec<_>>(),
+        "columns": map.columns,
+        "cells": map.cells.iter().map(|cell| cell_document(map, cell)).collect::<Value>(),
+    })
+}
+
+fn cell_document(map: &Heatmap, cell: &Cell) -> Value {
+    let (row, _) = &map.rows[cell.row];
+    let mut object = json!({ "row": row, "column": map.columns[cell.column], "value": cell.value });
+    match cell.detail {
+        Detail::None => {}
+        Detail::Age(age) => object["age"] = json!(age),
+        Detail::Failed(age) => {
+            object["value"] = Value::Null;
+            object["failed"] = json!(true);
+            object["age"] = json!(age);
+        }
+        Detail::Round(times) => {
+            object["compute"] = json!(times.compute);
+            object["wait"] = json!(times.wait);
+            object["transfer"] = json!(times.transfer);
+        }
+    }
+    object
 }

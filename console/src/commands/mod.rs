@@ -1,78 +1,120 @@
-//! The scripted console: one function for each command.
+//! The commands that need no terminal UI, and the list of them.
+//!
+//! A command is one struct: its fields are its arguments, its doc comment is its help, and its
+//! `run` sends its requests and prints the result. A group of subcommands, such as `store`, lists
+//! its own. `following`, `parsing` and `sending` hold what several commands share.
 
-mod alarm;
-mod allreduce;
+pub mod allreduce;
 mod cluster;
-mod data;
-mod demo;
+pub mod data;
 mod doctor;
+pub mod events;
 mod evict;
+pub mod following;
 mod generate;
-mod graph;
-mod graph_report;
-mod heat;
-mod history;
-mod job;
-mod keys;
+pub mod graph;
+pub mod heat;
+pub mod job;
 mod local;
-mod look;
-mod manual;
-mod node;
-mod script;
-mod serve;
-mod session;
-mod step;
-mod store;
-mod train;
+mod logs;
+mod members;
+pub mod node;
+mod nodes;
+pub mod parsing;
+mod sending;
+pub mod serve;
+mod status;
+pub mod step;
+pub mod store;
+pub mod train;
+mod wait;
+mod watch;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
+use clap::Subcommand;
 
-use crate::cli::{Cli, Command};
-use crate::link::{Link, Wish};
-use crate::orders::read_only_denial;
-use crate::ui;
+use crate::options::GlobalOptions;
 
-pub async fn run(Cli { global, command }: Cli) -> Result<ExitCode> {
-    let global = &global;
-    if global.read_only && command.as_ref().is_some_and(Command::changes_this_machine) {
-        return Err(read_only_denial().into());
-    }
-    match command {
-        None => ui::run(global, Link::of(global, Wish::Screen)?, None).await?,
-        Some(Command::Node(command)) => node::run(global, command).await?,
-        Some(Command::Heat(arguments)) => heat::run(global, arguments).await?,
-        Some(Command::Logs(arguments)) => history::logs(global, arguments).await?,
-        Some(Command::Record { file, length }) => history::record(global, &file, length).await?,
-        Some(Command::Replay(arguments)) => history::replay(global, arguments).await?,
-        Some(Command::Snapshot(arguments)) => ui::snapshot(global, arguments).await?,
-        Some(Command::Watch(arguments)) => alarm::run(global, arguments).await?,
-        Some(Command::Script { file }) => return script::run(global, &file).await,
-        Some(Command::Completions { shell }) => manual::completions(global, shell),
-        Some(Command::Man { folder }) => manual::man(global, folder.as_deref())?,
-        Some(Command::Status) => return look::status(global).await,
-        Some(Command::Doctor) => return doctor::run(global).await,
-        Some(Command::Why) => look::why(global).await?,
-        Some(Command::Nodes) => look::nodes(global).await?,
-        Some(Command::Members { run }) => look::members(global, run).await?,
-        Some(Command::Events(which)) => history::events(global, which).await?,
-        Some(Command::Wait { condition, timeout }) => {
-            look::wait(global, condition, timeout).await?
+/// The exit status of `status` and `doctor` when they find a fault.
+const UNHEALTHY: u8 = 3;
+// The commands that use a running cluster. `--help` lists them in this order.
+#[derive(Subcommand)]
+pub enum ClusterCommand {
+    Status(status::Status),
+    Why(status::Why),
+    Doctor(doctor::Doctor),
+    Nodes(nodes::Nodes),
+    #[command(subcommand)]
+    Node(node::Command),
+    Heat(heat::Heat),
+    Members(members::Members),
+    Events(events::Events),
+    Logs(logs::Logs),
+    #[command(subcommand)]
+    Step(step::Command),
+    Evict(evict::Evict),
+    Allreduce(allreduce::Allreduce),
+    #[command(subcommand)]
+    Graph(graph::Command),
+    #[command(subcommand)]
+    Train(train::Command),
+    #[command(subcommand)]
+    Serve(serve::Command),
+    Generate(generate::Generate),
+    #[command(subcommand)]
+    Data(data::Command),
+    #[command(subcommand)]
+    Job(job::Command),
+    #[command(subcommand)]
+    Store(store::Command),
+    Wait(wait::Wait),
+    Watch(watch::Watch),
+}
+
+impl ClusterCommand {
+    pub async fn run(self, global: &GlobalOptions) -> Result<ExitCode> {
+        match self {
+            Self::Status(command) => return command.run(global).await,
+            Self::Why(command) => command.run(global).await?,
+            Self::Doctor(command) => return command.run(global).await,
+            Self::Nodes(command) => command.run(global).await?,
+            Self::Node(command) => command.run(global).await?,
+            Self::Heat(command) => command.run(global).await?,
+            Self::Members(command) => command.run(global).await?,
+            Self::Events(command) => command.run(global).await?,
+            Self::Logs(command) => command.run(global).await?,
+            Self::Step(command) => command.run(global).await?,
+            Self::Evict(command) => command.run(global).await?,
+            Self::Allreduce(command) => command.run(global).await?,
+            Self::Graph(command) => command.run(global).await?,
+            Self::Train(command) => command.run(global).await?,
+            Self::Serve(command) => command.run(global).await?,
+            Self::Generate(command) => command.run(global).await?,
+            Self::Data(command) => command.run(global).await?,
+            Self::Job(command) => command.run(global).await?,
+            Self::Store(command) => command.run(global).await?,
+            Self::Wait(command) => command.run(global).await?,
+            Self::Watch(command) => command.run(global).await?,
         }
-        Some(Command::Step(command)) => step::run(global, command).await?,
-        Some(Command::Evict(arguments)) => evict::run(global, arguments).await?,
-        Some(Command::Allreduce(arguments)) => allreduce::run(global, arguments).await?,
-        Some(Command::Graph(command)) => graph::run(global, command).await?,
-        Some(Command::Train(command)) => train::run(global, command).await?,
-        Some(Command::Serve(command)) => serve::run(global, command).await?,
-        Some(Command::Generate(arguments)) => generate::run(global, arguments).await?,
-        Some(Command::Data(command)) => data::run(global, command).await?,
-        Some(Command::Job(command)) => job::run(global, command).await?,
-        Some(Command::Store(command)) => store::run(global, command).await?,
-        Some(Command::Cluster(command)) => cluster::run(global, command).await?,
-        Some(Command::Local(command)) => local::run(global, command).await?,
-        Some(Command::Demo { nodes, headless }) => demo::run(global, nodes, headless).await?,
+        Ok(ExitCode::SUCCESS)
     }
-    Ok(ExitCode::SUCCESS)
+}
+// The commands that make a cluster.
+#[derive(Subcommand)]
+pub enum SetupCommand {
+    #[command(subcommand)]
+    Cluster(cluster::Command),
+    #[command(subcommand)]
+    Local(local::Command),
+}
+
+impl SetupCommand {
+    pub async fn run(self, global: &GlobalOptions) -> Result<()> {
+        match self {
+            Self::Cluster(command) => command.run(global).await,
+            Self::Local(command) => command.run(global).await,
+        }
+    }
 }

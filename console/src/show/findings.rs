@@ -1,33 +1,36 @@
-//! A finding in words, in the order in which it is read.
+//! The details of a finding as lines of text.
 
-use zwerm_core::diagnosis::{Finding, Remedy};
+use zwerm_core::diagnosis::Finding;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Clause {
+pub enum FindingPart {
+    /// Another finding that this one causes.
     Effect,
     Evidence,
+    /// What to do, in words.
     Remedy,
+    /// A command that does it.
     Action,
 }
 
-/// All that comes after its own text.
-pub fn clauses(finding: &Finding) -> Vec<(Clause, String)> {
-    let effects = finding.effects.iter();
-    let unsaid = effects.clone().filter(|e| !finding.text.ends_with(&e.text));
-    let evidence = finding.evidence.iter().cloned();
-    let remedies = [finding].into_iter().chain(effects);
-    let action = |action: &Remedy| format!("zwerm {}   # {}", action.line(), action.label());
-    let mut clauses: Vec<_> = (unsaid
-        .map(|effect| (Clause::Effect, format!("so {}", effect.text))))
-    .chain(evidence.map(|fact| (Clause::Evidence, fact)))
-    .chain(remedies.map(|own| (Clause::Remedy, own.remedy.clone())))
-    .chain(
-        finding
-            .actions
-            .iter()
-            .map(|own| (Clause::Action, action(own))),
-    )
-    .collect();
-    clauses.dedup();
-    clauses
+/// All that is shown after the finding's own text, in order.
+pub fn finding_parts(finding: &Finding) -> Vec<(FindingPart, String)> {
+    let mut parts = Vec::new();
+    for effect in &finding.effects {
+        if !finding.text.ends_with(&effect.text) {
+            parts.push((FindingPart::Effect, format!("so {}", effect.text)));
+        }
+    }
+    for fact in &finding.evidence {
+        parts.push((FindingPart::Evidence, fact.clone()));
+    }
+    for related in [finding].into_iter().chain(&finding.effects) {
+        parts.push((FindingPart::Remedy, related.remedy.clone()));
+    }
+    for action in &finding.actions {
+        let line = format!("zwerm {}   # {}", action.line(), action.label());
+        parts.push((FindingPart::Action, line));
+    }
+    parts.dedup();
+    parts
 }

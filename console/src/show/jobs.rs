@@ -1,15 +1,16 @@
-//! Jobs and datasets as words.
+//! Jobs and datasets as text. Each node of a job reports its own *share* of it, as a `JobStatus`.
 
 use zwerm_core::cluster::{Duration, count};
 use zwerm_core::diagnosis::ClusterState;
 use zwerm_core::jobs::{JobState, JobStatus, Progress};
 use zwerm_proto::data::{FileInfo, Info};
 
-use super::{rate, size};
+use super::values::{rate, size};
 
-/// After this, a job says what it waits for.
-const STILL: Duration = Duration::from_secs(2);
+/// After this long without progress, a job says what it waits for.
+const STALL_TIME: Duration = Duration::from_secs(2);
 
+/// Such as `writing, 2s left, 310 MB/s, 620 MB of 1.0 GB`.
 pub fn progress(progress: &Progress) -> String {
     let Progress {
         phase,
@@ -17,7 +18,7 @@ pub fn progress(progress: &Progress) -> String {
         still,
         ..
     } = progress;
-    if *still >= STILL {
+    if *still >= STALL_TIME {
         return format!("{phase}: has waited {still} for {place}");
     }
     let done = (progress.done > 0).then(|| match progress.total {
@@ -31,6 +32,7 @@ pub fn progress(progress: &Progress) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
+/// A share's state. `is_down` says that its node is down.
 pub fn job_state(share: &JobStatus, is_down: bool) -> &'static str {
     match is_down && !share.state.has_ended() {
         true => "node down",
@@ -38,45 +40,47 @@ pub fn job_state(share: &JobStatus, is_down: bool) -> &'static str {
     }
 }
 
+/// A share's progress, or else its last line of status.
 pub fn job_text(share: &JobStatus) -> String {
     share.progress.as_ref().map_or(share.text.clone(), progress)
 }
 
-/// Of its present phase.
+/// How much of a share's present phase is done, from 0 to 1.
 pub fn job_fraction(cluster_state: &ClusterState, share: &JobStatus) -> Option<f64> {
     if share.state != JobState::Running || !share.is_allreduce() {
         return share.progress.as_ref()?.fraction();
     }
-    let steps = cluster_state
-        .steps()
-        .filter(|step| step.run.as_str() == share.id.as_str());
-    let (moved, expected) = steps.fold((0, 0), |sum, step| {
-        (sum.0 + step.bytes_moved, sum.1 + step.bytes_expected)
-    });
+    // An all-reduce job is a run that has the job's id as its name.
+    let steps = || {
+        cluster_state
+            .steps()
+            .filter(|step| step.run.as_str() == share.id.as_str())
+    };
+    let moved: u64 = steps().map(|step| step.bytes_moved).sum();
+    let expected: u64 = steps().map(|step| step.bytes_expected).sum();
     (expected > 0).then(|| moved as f64 / expected as f64)
 }
 
-/// The share that says most about its job.
-pub fn telling<'a>(shares: impl Iterator<Item = &'a JobStatus>) -> Option<&'a JobStatus> {
-    let is_running = |share: &JobStatus| share.state == JobState::Running;
-    shares.max_by_key(|s| {
+/// The share that best stands for its whole job: one that failed, or else one that has not ended.
+pub fn most_informative<'a>(shares: impl Iterator<Item = &'a JobStatus>) -> Option<&'a JobStatus> {
+    shares.max_by_key(|share| {
         (
-            s.has_failed(),
-            !s.state.has_ended(),
-            is_running(s),
-            s.blames.is_none(),
+            share.has_failed(),
+            !share.state.has_ended(),
+            share.state == JobState::Running,
+            share.blames.is_none(),
         )
     })
 }
 
+/// Such as `480000 pickle records (1.0 GB) in 60 blocks`.
 pub fn dataset(info: &Info) -> String {
-    let kind = info
-        .serializer
-        .map_or("record".to_owned(), |kind| format!("{kind} record"));
-    let (records, blocks) = (
-        count(info.records as usize, &kind),
-        count(info.blocks as usize, "block"),
-    );
+    let noun = match info.serializer {
+        Some(serializer) => format!("{serializer} record"),
+        None => "record".to_owned(),
+    };
+    let records = count(info.records as usize, &noun);
+    let blocks = count(info.blocks as usize, "block");
     format!("{records} ({}) in {blocks}", size(info.payload_bytes))
 }
 

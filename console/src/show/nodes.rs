@@ -1,9 +1,9 @@
-//! A node and its machine in words.
+//! A node and its hardware as text.
 
-use zwerm_core::cluster::{Disk, Gpu, Gpus, NodeState, Readings, count, list};
-use zwerm_core::diagnosis::{ClusterState, NodeInfo};
+use zwerm_core::cluster::{Disk, Duration, Gpu, Gpus, NodeState, Readings, count, list};
+use zwerm_core::diagnosis::{ClusterState, Cost, Impact, NodeInfo};
 
-use super::{or_dash, rate, size};
+use super::values::{or_dash, rate, size};
 
 pub const NODE_COLUMNS: [&str; 9] = [
     "NODE",
@@ -19,41 +19,54 @@ pub const NODE_COLUMNS: [&str; 9] = [
 
 pub fn node_row(cluster_state: &ClusterState, node: &NodeInfo) -> [String; 9] {
     let readings = node.readings();
-    let heard = node.silent_for.map(|span| match span.as_secs_f64() {
+    let heard = node.silent_for.map(|ago| match ago.as_secs_f64() {
         ..1.5 => "now".to_owned(),
-        _ => format!("{span} ago"),
+        _ => format!("{ago} ago"),
     });
-    let memory = |r: &Readings| 100 * u128::from(r.memory_used) / u128::from(r.memory_total.max(1));
-    let least_free = |r: &Readings| r.disks.iter().map(|disk| disk.free).min().or(r.disk_free);
-    let state = match cluster_state.drains.contains_key(&node.name) {
-        true if node.state == NodeState::Up => "drained",
-        _ => node.state.as_str(),
+    let memory_percent = |readings: &Readings| {
+        100 * u128::from(readings.memory_used) / u128::from(readings.memory_total.max(1))
     };
+    let least_free = |readings: &Readings| readings.disks.iter().map(|disk| disk.free).min();
+    let is_drained = node.state == NodeState::Up && cluster_state.drains.contains_key(&node.name);
+    let state = if is_drained {
+        "drained"
+    } else {
+        node.state.as_str()
+    };
+    let gpus = readings.and_then(|readings| readings.gpus.as_ref());
+    let summary = node.summary.as_ref();
     [
         node.name.to_string(),
         state.to_owned(),
         or_dash(heard),
         or_dash(readings.map(|readings| format!("{}%", readings.cpu_percent))),
-        or_dash(readings.map(|readings| format!("{}%", memory(readings)))),
+        or_dash(readings.map(|readings| format!("{}%", memory_percent(readings)))),
         or_dash(readings.and_then(least_free).map(size)),
-        or_dash(readings.and_then(|r| r.gpus.as_ref()).map(gpus_in_brief)),
+        or_dash(gpus.map(gpus_in_brief)),
         or_dash((node.state != NodeState::Down).then_some(node.averaging.members.len())),
-        or_dash(node.summary.as_ref().and_then(|s| s.addresses.first())),
+        or_dash(summary.and_then(|summary| summary.addresses.first())),
     ]
 }
 
+/// The mean load and the number of GPUs, such as `97% of 8`.
 fn gpus_in_brief(gpus: &Gpus) -> String {
-    let loads: Vec<_> = gpus.devices.iter().filter_map(|g| g.load_percent).collect();
-    let (sum, number) = (
-        loads.iter().map(|&load| u64::from(load)).sum::<u64>(),
-        gpus.devices.len(),
-    );
-    match (gpus.hung_for, &gpus.trouble) {
-        (Some(_), _) => "hung".to_owned(),
-        (_, Some(_)) => "unknown".to_owned(),
-        _ if number == 0 => "no GPU".to_owned(),
-        _ if loads.is_empty() => count(number, "GPU"),
-        _ => format!("{}% of {number}", sum / loads.len() as u64),
+    let number = gpus.devices.len();
+    let loads: Vec<_> = gpus
+        .devices
+        .iter()
+        .filter_map(|gpu| gpu.load_percent.map(u64::from))
+        .collect();
+    if gpus.hung_for.is_some() {
+        "hung".to_owned()
+    } else if gpus.trouble.is_some() {
+        "unknown".to_owned()
+    } else if number == 0 {
+        "no GPU".to_owned()
+    } else if loads.is_empty() {
+        count(number, "GPU")
+    } else {
+        let mean = loads.iter().sum::<u64>() / loads.len() as u64;
+        format!("{mean}% of {number}")
     }
 }
 
@@ -69,28 +82,25 @@ pub fn node_details(cluster_state: &ClusterState, node: &NodeInfo) -> Vec<String
         summary.host,
         summary.addresses.join(", "),
         summary.uptime,
-        zwerm_core::cluster::Duration::from_secs(age.as_secs_f64() as u64),
+        Duration::from_secs(age.as_secs_f64() as u64)
     )];
-    lines.extend(
-        summary
-            .relays
-            .as_ref()
-            .map(|relays| match relays.is_empty() {
-                true => "It cannot be dialled, and has no relay.".to_owned(),
-                false => format!(
-                    "It cannot be dialled, but can be reached through {}.",
-                    list(relays)
-                ),
-            }),
-    );
+    if let Some(relays) = &summary.relays {
+        lines.push(match relays.is_empty() {
+            true => "It cannot be dialled, and has no relay.".to_owned(),
+            false => format!(
+                "It cannot be dialled, but can be reached through {}.",
+                list(relays)
+            ),
+        });
+    }
     if let Some(by) = cluster_state.drains.get(&node.name) {
         lines.push(format!("{by} has drained it."));
     }
-    if let Some(work) = Some(node.work()).filter(|work| !work.is_empty()) {
-        let verb = if node.state == NodeState::Down {
-            "had"
-        } else {
-            "has"
+    let work = node.work();
+    if !work.is_empty() {
+        let verb = match node.state {
+            NodeState::Down => "had",
+            _ => "has",
         };
         lines.push(format!("It {verb} {}.", list(work)));
     }
@@ -103,56 +113,75 @@ pub fn node_details(cluster_state: &ClusterState, node: &NodeInfo) -> Vec<String
         size(readings.memory_used),
         size(readings.memory_total),
         rate(readings.receive_rate),
-        rate(readings.send_rate),
+        rate(readings.send_rate)
     ));
-    lines.extend(readings.disks.iter().map(disk));
-    lines.extend(readings.gpus.iter().flat_map(gpus));
+    lines.extend(readings.disks.iter().map(disk_line));
+    lines.extend(readings.gpus.iter().flat_map(gpu_lines));
     lines
 }
 
-fn disk(disk: &Disk) -> String {
-    if let Some(span) = disk.hung_for {
-        return format!("Disk {}: no answer for {span}.", disk.mount);
-    }
-    let (free, total) = (size(disk.free), size(disk.total));
-    let inodes = (disk.inodes_total > 0).then(|| {
-        let share = 100.0 * disk.inodes_free as f64 / disk.inodes_total as f64;
-        format!(", {share:.0}% of inodes free")
-    });
-    let forecast = disk.full_in().map(|left| format!("; full in {left}"));
-    let more: String = inodes.into_iter().chain(forecast).collect();
-    format!("Disk {}: {free} of {total} free{more}.", disk.mount)
+/// One line of what draining a node would cost.
+pub fn cost(cost: &Cost) -> String {
+    let word = match cost.impact {
+        Impact::Breaks => "breaks",
+        Impact::Harmless => "fine",
+    };
+    format!("{word}: {}", cost.text)
 }
 
-fn gpus(gpus: &Gpus) -> Vec<String> {
-    match (gpus.hung_for, &gpus.trouble, &gpus.driver) {
-        (Some(span), ..) => vec![format!("The GPU driver has not answered for {span}.")],
-        (_, Some(trouble), _) => vec![format!("The GPU driver cannot be read: {trouble}.")],
-        (.., None) => vec!["It has no GPU.".to_owned()],
-        (.., Some(driver)) => (gpus
-            .devices
-            .iter()
-            .map(gpu)
-            .chain([format!("GPU driver {driver}.")]))
-        .collect(),
+fn disk_line(disk: &Disk) -> String {
+    if let Some(duration) = disk.hung_for {
+        return format!("Disk {}: no answer for {duration}.", disk.mount);
     }
+    let mut line = format!(
+        "Disk {}: {} of {} free",
+        disk.mount,
+        size(disk.free),
+        size(disk.total)
+    );
+    if disk.inodes_total > 0 {
+        let percent = 100.0 * disk.inodes_free as f64 / disk.inodes_total as f64;
+        line += &format!(", {percent:.0}% of inodes free");
+    }
+    if let Some(left) = disk.full_in() {
+        line += &format!("; full in {left}");
+    }
+    line + "."
 }
 
-fn gpu(gpu: &Gpu) -> String {
+fn gpu_lines(gpus: &Gpus) -> Vec<String> {
+    if let Some(duration) = gpus.hung_for {
+        return vec![format!("The GPU driver has not answered for {duration}.")];
+    }
+    if let Some(trouble) = &gpus.trouble {
+        return vec![format!("The GPU driver cannot be read: {trouble}.")];
+    }
+    let Some(driver) = &gpus.driver else {
+        return vec!["It has no GPU.".to_owned()];
+    };
+    let devices = gpus.devices.iter().map(gpu_line);
+    devices.chain([format!("GPU driver {driver}.")]).collect()
+}
+
+fn gpu_line(gpu: &Gpu) -> String {
     let memory = gpu.memory_used.zip(gpu.memory_total);
-    let ecc = gpu.ecc_corrected.zip(gpu.ecc_uncorrected);
+    let ecc_errors = gpu
+        .ecc_corrected
+        .zip(gpu.ecc_uncorrected)
+        .filter(|errors| *errors != (0, 0));
     let limit = gpu
         .watts_limit
-        .map_or(String::new(), |w| format!(" of {w}"));
+        .map_or(String::new(), |watts| format!(" of {watts}"));
     let facts = [
         gpu.lost.then(|| "missing".to_owned()),
         gpu.load_percent.map(|load| format!("{load}%")),
-        memory.map(|(used, all)| format!("{} of {}", size(used), size(all))),
+        memory.map(|(used, total)| format!("{} of {}", size(used), size(total))),
         gpu.celsius.map(|celsius| format!("{celsius} C")),
         gpu.watts.map(|watts| format!("{watts}{limit} W")),
-        (gpu.throttled.as_ref()).map(|cause| format!("slowed by {cause}")),
-        (ecc.filter(|errors| *errors != (0, 0)))
-            .map(|(mild, grave)| format!("ECC {mild} corrected and {grave} not")),
+        gpu.throttled
+            .as_ref()
+            .map(|cause| format!("slowed by {cause}")),
+        ecc_errors.map(|(corrected, rest)| format!("ECC {corrected} corrected and {rest} not")),
         (!gpu.xids.is_empty()).then(|| format!("Xid {}", list(&gpu.xids))),
     ];
     let facts: Vec<_> = facts.into_iter().flatten().collect();

@@ -1,39 +1,41 @@
-//! Stores in words, the same in the shell and in the UI.
+//! Key-value stores, their endpoints, their waiting clients and their keys as text.
 
 use zwerm_core::cluster::{Duration, count};
 use zwerm_core::diagnosis::{StoreEndpoint, StoreInfo};
 use zwerm_core::store::{Contents, Gathering, KeyStatus, Spec, Waiter};
-use zwerm_proto::store::StoreDeed;
 
-use super::{or_dash, size};
+use super::values::{or_dash, size};
 
 pub const STORE_COLUMNS: [&str; 6] = ["STORE", "HOME", "KEYS", "SIZE", "CLIENTS", "STATE"];
 
 pub fn store_row(store: &StoreInfo) -> [String; 6] {
-    let (spec, contents) = (&store.record.spec, store.contents());
-    let state = match (store.trouble(), contents) {
-        (None, Some(contents)) => match contents.gatherings.iter().map(Gathering::longest).max() {
-            Some(longest) => format!(
-                "{} waiting, for up to {}",
-                contents.waiting,
-                longest + store.age
-            ),
-            None if contents.leftovers > 0 => {
-                format!("{} of an earlier job", count(contents.leftovers, "key"))
-            }
-            None if contents.clients > 0 => "in use".to_owned(),
-            None => "ready".to_owned(),
-        },
-        (trouble, _) => format!("unavailable: {}", trouble.unwrap_or_default()),
-    };
+    let spec = &store.record.spec;
+    let contents = store.contents();
     [
         spec.name.to_string(),
         spec.home.to_string(),
-        or_dash(contents.map(|c| c.keys + c.queues)),
-        or_dash(contents.map(|c| size(c.bytes))),
-        or_dash(contents.map(|c| c.clients)),
-        state,
+        or_dash(contents.map(|contents| contents.keys + contents.queues)),
+        or_dash(contents.map(|contents| size(contents.bytes))),
+        or_dash(contents.map(|contents| contents.clients)),
+        store_state(store),
     ]
+}
+
+fn store_state(store: &StoreInfo) -> String {
+    let trouble = store.trouble();
+    let (None, Some(contents)) = (&trouble, store.contents()) else {
+        return format!("unavailable: {}", trouble.unwrap_or_default());
+    };
+    if let Some(longest) = contents.gatherings.iter().map(Gathering::longest).max() {
+        let waited = longest + store.age;
+        format!("{} waiting, for up to {waited}", contents.waiting)
+    } else if contents.leftovers > 0 {
+        format!("{} of an earlier job", count(contents.leftovers, "key"))
+    } else if contents.clients > 0 {
+        "in use".to_owned()
+    } else {
+        "ready".to_owned()
+    }
 }
 
 pub fn store_settings(spec: &Spec) -> String {
@@ -48,40 +50,46 @@ pub fn store_settings(spec: &Spec) -> String {
     )
 }
 
+/// Such as `3 keys in 900 B, and 2 clients`. The contents are unknown while the home node is down.
 pub fn store_contents(contents: Option<&Contents>) -> String {
-    contents.map_or("what it holds".to_owned(), |c| {
-        format!(
+    match contents {
+        None => "what it holds".to_owned(),
+        Some(contents) => format!(
             "{} in {}, and {}",
-            count(c.keys + c.queues, "key"),
-            size(c.bytes),
-            count(c.clients, "client")
-        )
-    })
+            count(contents.keys + contents.queues, "key"),
+            size(contents.bytes),
+            count(contents.clients, "client")
+        ),
+    }
 }
 
-/// What a reset or a close would destroy.
-pub fn store_deed(deed: &StoreDeed, store: &StoreInfo) -> String {
-    format!("{deed}, with {}", store_contents(store.contents()))
+/// What is lost if a store is `reset` or `close`d, in words that follow "This will".
+pub fn store_loss(verb: &str, store: &StoreInfo) -> String {
+    let name = &store.record.spec.name;
+    let contents = store_contents(store.contents());
+    format!("{verb} store {name}, with {contents}")
 }
 
+/// The cells of a row: the node, its number of clients, and its address or what is wrong.
 pub fn store_endpoint(endpoint: &StoreEndpoint) -> [String; 3] {
-    let place = match (
-        endpoint.address,
-        endpoint.status.and_then(|status| status.apart_for),
-    ) {
-        (Some(address), None) => address.to_string(),
-        (Some(address), Some(_)) => format!("{address}, with no home"),
-        (None, _) => endpoint.trouble().unwrap_or_default().to_owned(),
+    let has_lost_home = endpoint
+        .status
+        .is_some_and(|status| status.apart_for.is_some());
+    let address = match endpoint.address {
+        Some(address) if has_lost_home => format!("{address}, with no home"),
+        Some(address) => address.to_string(),
+        None => endpoint.trouble().unwrap_or_default().to_owned(),
     };
     [
         endpoint.node.name.to_string(),
         or_dash(endpoint.status.map(|status| status.clients)),
-        place,
+        address,
     ]
 }
 
+/// The cells of a row: the node, the time waited, and the process. The report is `age` old.
 pub fn store_waiter(waiter: &Waiter, age: Duration) -> [String; 3] {
-    let doubt = if waiter.reachable {
+    let remark = if waiter.reachable {
         ""
     } else {
         " (out of reach)"
@@ -89,10 +97,11 @@ pub fn store_waiter(waiter: &Waiter, age: Duration) -> [String; 3] {
     [
         waiter.node.to_string(),
         (waiter.seconds + age).to_string(),
-        format!("{}{doubt}", waiter.process),
+        format!("{}{remark}", waiter.process),
     ]
 }
 
+/// The cells of a row: the value's size, a note, and the key.
 pub fn store_key(key: &KeyStatus) -> [String; 3] {
     let notes = [
         key.length.map(|length| format!("queue of {length}")),

@@ -1,33 +1,28 @@
-//! The terminal UI. `update` and the views are pure: `session`, `terminal`, `errand` and `snapshot`
-//! touch the world for them.
+//! The terminal UI.
+//!
+//! `app` holds the screen's state, and turns each message, such as a key, into an effect, such as
+//! requests to send. It does no I/O, so tests can drive it. `event_loop` connects it to the
+//! terminal and the cluster. Each tab is a `View`, in a folder under `views`.
 
-mod arrangement;
-mod completion;
-mod deeds;
-mod desk;
-mod errand;
-mod keys;
-mod lens;
-mod model;
+mod actions;
+mod app;
+mod event_loop;
+mod overlay;
 mod playback;
 mod prompt;
-mod selection;
-mod session;
-mod shelf;
-mod snapshot;
-mod tail;
-mod talk;
+mod rows;
+mod screenshot;
+mod shared;
+mod tabs;
 mod terminal;
 #[cfg(test)]
-mod tests;
-mod theme;
+mod testing;
 mod timeline;
-mod update;
+mod view;
 mod views;
+mod widgets;
 
-pub use self::model::Tab;
-pub use self::session::{Demo, replay, run};
-pub use self::snapshot::snapshot;
+pub use self::event_loop::{DemoControls, replay, run};
+pub use self::screenshot::Screenshot;
 pub use self::terminal::has_terminal;
-pub use self::theme::{Palette, Theme, Tone};
-pub use self::views::fit;
+pub use self::views::view_names;

@@ -1,10 +1,21 @@
-//! Where a replay stands, and its keys.
+//! The position and speed of a replay, and the keys that change them.
 
 use zwerm_core::cluster::Duration;
 
-use super::update::Effect;
+const SHORT_SEEK: Duration = Duration::from_secs(5);
+/// A long seek is a tenth of the recording, and at least this.
+const MIN_LONG_SEEK: Duration = Duration::from_secs(30);
+pub const HELP: &str = "Space pauses, , and . seek, < and > further, - and + speed";
+pub const KEY_HINTS: &[(&str, &str)] = &[
+    ("Space", "pause"),
+    (",/.", "5s"),
+    ("</>", "further"),
+    ("-/+", "speed"),
+    ("/", "filter"),
+];
 
 pub struct Playback {
+    /// The time since the recording began.
     pub at: Duration,
     pub length: Duration,
     pub speed: f64,
@@ -13,12 +24,11 @@ pub struct Playback {
 
 impl Playback {
     pub fn new(length: Duration, at: Duration, speed: f64) -> Self {
-        let (at, is_paused) = (at.min(length), false);
         Self {
-            at,
+            at: at.min(length),
             length,
             speed,
-            is_paused,
+            is_paused: false,
         }
     }
 
@@ -26,35 +36,26 @@ impl Playback {
         !self.is_paused && self.at < self.length
     }
 
-    /// Returns where it stands after that much real time.
-    pub fn advance(&mut self, by: Duration) -> Duration {
+    /// Plays on for that much real time.
+    pub fn advance(&mut self, elapsed: Duration) {
         if self.is_playing() {
-            self.at = (self.at + by * self.speed).min(self.length);
+            self.at = (self.at + elapsed * self.speed).min(self.length);
         }
-        self.at
     }
 
-    /// `None` for a key that is not its own.
-    pub fn press(&mut self, key: char) -> Option<Effect> {
-        let (short, long) = (
-            Duration::from_secs(5),
-            (self.length * 0.1).max(Duration::from_secs(30)),
-        );
-        let before = self.at;
+    /// Returns whether the key is one of the replay's.
+    pub fn on_key(&mut self, key: char) -> bool {
+        let long_seek = (self.length * 0.1).max(MIN_LONG_SEEK);
         match key {
-            ' ' => self.is_paused ^= true,
+            ' ' => self.is_paused = !self.is_paused,
             '+' | '=' => self.speed = (self.speed * 2.0).min(256.0),
             '-' => self.speed = (self.speed / 2.0).max(0.125),
-            ',' => self.at = before - short,
-            '.' => self.at = (before + short).min(self.length),
-            '<' => self.at = before - long,
-            '>' => self.at = (before + long).min(self.length),
-            _ => return None,
+            ',' => self.at = self.at - SHORT_SEEK,
+            '.' => self.at = (self.at + SHORT_SEEK).min(self.length),
+            '<' => self.at = self.at - long_seek,
+            '>' => self.at = (self.at + long_seek).min(self.length),
+            _ => return false,
         }
-        Some(if self.at == before {
-            Effect::None
-        } else {
-            Effect::Seek
-        })
+        true
     }
 }

@@ -1,6 +1,8 @@
-//! Taking the terminal, reading it, and giving it back as it was: on return, panic or hang-up.
+//! Takes over the terminal, reads its input, and restores it: on return, on a panic, or on a
+//! hang-up.
 
 use std::io::{self, IsTerminal, Stdout};
+use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -13,18 +15,19 @@ use crossterm::{cursor, execute};
 use ratatui::backend::CrosstermBackend;
 use ratatui::{Frame, Terminal};
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
 use tokio::sync::mpsc;
-use zwerm_proto::FailureKind;
+use zwerm_proto::Failure;
 
 use crate::output::UI_IS_OPEN;
 
 /// After a hang-up the program has this long to end by itself.
 const HANG_UP_GRACE: Duration = Duration::from_secs(1);
+/// With this environment variable set, a debug build panics after its first frame. A test uses it
+/// to check that the terminal is restored.
+const TEST_PANIC: &str = "ZWERM_TEST_PANIC";
 
-/// With this set, a build for tests panics after its first frame.
-const STAGED_PANIC: &str = "ZWERM_TEST_PANIC";
-
-pub enum Input {
+pub enum TerminalInput {
     Event(Event),
     HangUp,
 }
@@ -33,54 +36,55 @@ pub fn has_terminal() -> bool {
     io::stdin().is_terminal() && io::stdout().is_terminal()
 }
 
+/// The terminal, in raw mode and on its alternate screen until this is dropped.
 pub struct Screen {
     /// Never dropped: on a dead terminal ratatui's own clean-up would panic.
-    terminal: std::mem::ManuallyDrop<Terminal<CrosstermBackend<Stdout>>>,
+    terminal: ManuallyDrop<Terminal<CrosstermBackend<Stdout>>>,
 }
 
 impl Screen {
-    pub fn enter() -> Result<(Self, mpsc::Receiver<Input>)> {
+    /// Also returns the terminal's input, which threads of its own read.
+    pub fn enter() -> Result<(Self, mpsc::Receiver<TerminalInput>)> {
         if !has_terminal() {
-            let failure = FailureKind::Usage.because("the terminal UI needs a terminal");
+            let failure = Failure::usage("the terminal UI needs a terminal");
             bail!(failure.hint("use `ssh -t`, or a command such as `zwerm status`"));
         }
-        let report = std::panic::take_hook();
+        let report_panic = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
             restore();
-            report(panic);
-            // Whichever thread it was, the rest must not go on drawing.
+            report_panic(panic);
+            // Whichever thread panicked, the others must not go on drawing.
             std::process::exit(101);
         }));
         let screen = Self {
-            terminal: std::mem::ManuallyDrop::new(Terminal::new(CrosstermBackend::new(
-                io::stdout(),
-            ))?),
+            terminal: ManuallyDrop::new(Terminal::new(CrosstermBackend::new(io::stdout()))?),
         };
         UI_IS_OPEN.store(true, Ordering::Relaxed);
         enable_raw_mode()?;
         execute!(io::stdout(), EnterAlternateScreen, EnableBracketedPaste)?;
-
-        let (sender, input) = mpsc::channel(256);
-        let watcher = sender.clone();
+        let (events, input) = mpsc::channel(256);
+        let hang_ups = events.clone();
         // Neither thread is joined: crossterm's reader spins for ever on a dead terminal.
         std::thread::spawn(move || {
-            while let Ok(event) = crossterm::event::read()
-                && sender.blocking_send(Input::Event(event)).is_ok()
-            {}
+            while let Ok(event) = crossterm::event::read() {
+                if events.blocking_send(TerminalInput::Event(event)).is_err() {
+                    break;
+                }
+            }
         });
         std::thread::spawn(move || {
             await_hang_up();
-            watcher.try_send(Input::HangUp).ok();
+            hang_ups.try_send(TerminalInput::HangUp).ok();
             std::thread::sleep(HANG_UP_GRACE);
             std::process::exit(0);
         });
         Ok((screen, input))
     }
 
-    pub fn draw(&mut self, view: impl FnOnce(&mut Frame)) -> io::Result<()> {
-        self.terminal.draw(view)?;
-        let is_staged = cfg!(debug_assertions) && std::env::var_os(STAGED_PANIC).is_some();
-        assert!(!is_staged, "{STAGED_PANIC} is set");
+    pub fn draw(&mut self, draw: impl FnOnce(&mut Frame)) -> io::Result<()> {
+        self.terminal.draw(draw)?;
+        let must_panic = cfg!(debug_assertions) && std::env::var_os(TEST_PANIC).is_some();
+        assert!(!must_panic, "{TEST_PANIC} is set");
         Ok(())
     }
 }
@@ -104,10 +108,14 @@ fn restore() {
     .ok();
 }
 
-/// Asking for no event still reports a hang-up, and takes no input from the reader.
+/// `poll` reports a hang-up even if it is asked for no events, so this takes no input from the
+/// reading thread.
 fn await_hang_up() {
-    let input = io::stdin();
-    while poll(&mut [PollFd::new(&input, PollFlags::empty())], None) == Err(rustix::io::Errno::INTR)
-    {
+    let stdin = io::stdin();
+    loop {
+        let result = poll(&mut [PollFd::new(&stdin, PollFlags::empty())], None);
+        if result != Err(Errno::INTR) {
+            return;
+        }
     }
 }

@@ -1,160 +1,155 @@
-//! `zwerm data`: in this process, or on the nodes that are named.
+//! `zwerm data`: the list of its subcommands, and those that only read: `info`, `cat` and `list`.
+//! The others start a job, and are in `jobs`.
 
-mod local;
-pub mod report;
+mod arguments;
+mod in_process;
+mod jobs;
+mod query;
+mod report;
+mod rewrite;
 
 use std::io::IsTerminal;
+use std::path::PathBuf;
 
-use anyhow::{Result, bail};
-use futures::{StreamExt, TryStreamExt};
+use anyhow::Result;
+use clap::{Args, Subcommand};
 use serde_json::json;
 use zwerm_core::cluster::NodeName;
-use zwerm_dataset::jobs;
-use zwerm_proto::FailureKind;
-use zwerm_proto::command::Action;
-use zwerm_proto::data::{Answer, Printing, Query, Task};
+use zwerm_proto::data::{Answer, Printing, Query, Serializer};
 
-use super::job;
-use super::session::Session;
-use crate::cli::{DataCommand, Global, Manner};
-use crate::orders::{Operation, Order};
+use self::arguments::{Nodes, serializer_parser};
+pub use self::jobs::{DatasetFile, JobCommand, Mask, Unmask, plan_job, print_job_result};
+pub use self::query::{dry_run_query, fetch_report, query_requests};
+pub use self::report::print_report;
+use super::following;
+use crate::options::GlobalOptions;
 use crate::output;
 
-/// The nodes that are asked at once.
-const AT_ONCE: usize = 32;
+/// Convert, shuffle, merge, scatter and inspect datasets, here or on nodes
+#[derive(Subcommand)]
+pub enum Command {
+    #[command(flatten)]
+    Job(Box<JobCommand>),
+    Info(Inspect),
+    Cat(Cat),
+    List(List),
+}
 
-pub async fn run(global: &Global, command: DataCommand) -> Result<()> {
-    match command {
-        DataCommand::Job(job) => match job.into_task(rand::random())? {
-            (task, None, manner) => {
-                let done = local::run(move |control| jobs::run(&task, manner.dry_run, control));
-                report::done_here(global, &done.await?, manner.dry_run);
-            }
-            (task, Some(nodes), manner) => on_nodes(global, task, nodes, manner).await?,
-        },
-        DataCommand::Info {
+impl Command {
+    pub async fn run(self, global: &GlobalOptions) -> Result<()> {
+        match self {
+            Self::Job(command) => command.run(global).await,
+            Self::Info(command) => command.run(global).await,
+            Self::Cat(command) => command.run(global).await,
+            Self::List(command) => command.run(global).await,
+        }
+    }
+}
+
+/// Show a dataset's files, masks and record sizes
+#[derive(Args)]
+#[command(after_help = "Example:\n  zwerm data info corpus --world-size 8")]
+pub struct Inspect {
+    #[arg(value_name = "DIR")]
+    folder: PathBuf,
+    /// Also count the records of each of that many ranks
+    #[arg(long, value_name = "N")]
+    world_size: Option<usize>,
+    #[command(flatten)]
+    nodes: Nodes,
+}
+
+impl Inspect {
+    async fn run(self, global: &GlobalOptions) -> Result<()> {
+        let Self {
             folder,
             world_size,
             nodes,
-        } => match nodes.chosen() {
-            None => report::info_here(
-                global,
-                &jobs::info(&folder, world_size, &Default::default())?,
-            ),
-            Some(nodes) => ask_and_print(global, Query::Info { folder, world_size }, nodes).await?,
-        },
-        DataCommand::List(nodes) => {
-            ask_and_print(global, Query::Datasets, nodes.chosen().unwrap_or_default()).await?
+        } = self;
+        if let Some(nodes) = nodes.chosen() {
+            return ask_and_print(global, Query::Info { folder, world_size }, &nodes).await;
         }
-        DataCommand::Cat {
-            folder,
-            limit,
-            serializer,
-            node,
-        } => {
-            let printing = Printing {
-                folder,
-                limit,
-                serializer,
-                for_terminal: std::io::stdout().is_terminal(),
-                width: None,
-            };
-            cat(global, printing, node).await?;
+        let info = zwerm_dataset::jobs::info(&folder, world_size, &Default::default())?;
+        match global.json {
+            true => output::document(json!(info)),
+            false => report::print_info("", &info),
         }
+        Ok(())
     }
-    Ok(())
 }
 
-async fn cat(global: &Global, printing: Printing, node: Option<NodeName>) -> Result<()> {
-    let Some(node) = node else {
-        let print = |text: &str| {
-            output::raw(text);
-            true
+/// Print a dataset's records as JSON Lines; nothing in a pickle is run
+#[derive(Args)]
+#[command(after_help = "Example:\n  zwerm data cat corpus --limit 3")]
+pub struct Cat {
+    #[arg(value_name = "DIR")]
+    folder: PathBuf,
+    #[arg(long, value_name = "N")]
+    limit: Option<u64>,
+    /// How to read the records [default: as the first ones look]
+    #[arg(long, value_parser = serializer_parser(&["pickle", "json", "raw"]))]
+    serializer: Option<Serializer>,
+    /// Read it on that node
+    #[arg(long)]
+    node: Option<NodeName>,
+}
+
+impl Cat {
+    async fn run(self, global: &GlobalOptions) -> Result<()> {
+        let printing = Printing {
+            folder: self.folder,
+            limit: self.limit,
+            serializer: self.serializer,
+            for_terminal: std::io::stdout().is_terminal(),
+            width: None,
         };
-        return Ok(jobs::print(&printing, &Default::default(), print)?);
-    };
-    let session = Session::open(global).await?;
-    let orders = session.plan(&Operation::Ask(Query::Records(printing), vec![node]))?;
-    let mut stream = session.stream(&orders[0]).await?;
-    while let Some(answer) = stream.next_answer().await? {
-        if let Answer::Text { text } = answer {
-            output::raw(&text);
-        }
-    }
-    Ok(())
-}
-
-async fn on_nodes(global: &Global, task: Task, nodes: Vec<NodeName>, manner: Manner) -> Result<()> {
-    let takes_all = match &task {
-        Task::Scatter(scatter) => scatter.to.is_empty(),
-        _ => nodes.is_empty(),
-    };
-    if serde_json::to_value(&task).is_err() {
-        bail!(FailureKind::Usage.because("a path on a node must be UTF-8"));
-    }
-    let (id, operation) = Operation::data(task, nodes, rand::random());
-    let mut session = Session::open(global).await?;
-    let mut orders = session.plan(&operation)?;
-    if takes_all && manner.dry_run {
-        job::warn_of_absent(&session.cluster_state);
-    } else if takes_all {
-        job::confirm_absent(global, &session.cluster_state)?;
-    }
-    if manner.dry_run {
-        for order in &mut orders {
-            if let Action::Data(job) = &order.action {
-                let task = job.task.clone().into();
-                order.action = Action::AskData {
-                    query: Query::DryRun { task },
-                };
+        let Some(node) = self.node else {
+            let print_and_go_on = |text: &str| {
+                output::raw(text);
+                true
+            };
+            zwerm_dataset::jobs::print(&printing, &Default::default(), print_and_go_on)?;
+            return Ok(());
+        };
+        let session = global.session().await?;
+        let query = Query::Records(printing);
+        let request = query_requests(&session.query_planner()?, query, &[node])?.remove(0);
+        let mut replies = session.stream(request).await?;
+        while let Some(answer) = query::next_answer(&mut replies).await? {
+            if let Answer::Text { text } = answer {
+                output::raw(&text);
             }
         }
-        report::answers(
-            global,
-            &ask(&session, &orders).await?,
-            json!({ "dry_run": true }),
-        );
-        return Ok(());
+        Ok(())
     }
-    job::start(&mut session, &id, &orders).await?;
-    if manner.detach {
-        job::print_id(global, &id);
-        return Ok(());
-    }
-    output::note(format!(
-        "job {id} goes on if you leave; `zwerm job cancel {id}` stops it"
-    ));
-    Ok(job::await_and_print(global, &mut session, &id).await?)
 }
 
-async fn ask_and_print(global: &Global, query: Query, nodes: Vec<NodeName>) -> Result<()> {
-    let session = Session::open(global).await?;
+/// List the datasets under the data roots of the nodes
+#[derive(Args)]
+#[command(after_help = "Example:\n  zwerm data list --node all")]
+pub struct List {
+    #[command(flatten)]
+    nodes: Nodes,
+}
+
+impl List {
+    async fn run(self, global: &GlobalOptions) -> Result<()> {
+        let nodes = self.nodes.chosen().unwrap_or_default();
+        ask_and_print(global, Query::Datasets, &nodes).await
+    }
+}
+
+/// With no nodes named, all that are up are asked.
+async fn ask_and_print(global: &GlobalOptions, query: Query, nodes: &[NodeName]) -> Result<()> {
+    let session = global.session().await?;
     if nodes.is_empty() {
-        job::warn_of_absent(&session.cluster_state);
+        following::warn_of_absent_nodes(&session.cluster_state);
     }
-    let orders = session.plan(&Operation::Ask(query, nodes))?;
-    report::answers(global, &ask(&session, &orders).await?, json!({}));
+    let requests = query_requests(&session.query_planner()?, query, nodes)?;
+    report::print_answers(
+        global,
+        &query::ask_each(&session, requests).await?,
+        json!({}),
+    );
     Ok(())
-}
-
-/// Each node's one answer.
-pub async fn ask(
-    session: &Session,
-    orders: &[Order],
-) -> Result<Vec<(NodeName, Answer)>, zwerm_proto::Failure> {
-    let one = async |order: &Order| {
-        let node = order.target.name.clone();
-        match async { session.stream(order).await?.next_answer().await }.await {
-            Ok(answer) => Ok((node, answer.unwrap_or(Answer::Unknown))),
-            Err(mut failure) => {
-                failure.message.insert_str(0, &format!("on {node}: "));
-                Err(failure)
-            }
-        }
-    };
-    futures::stream::iter(orders)
-        .map(one)
-        .buffered(AT_ONCE)
-        .try_collect()
-        .await
 }

@@ -1,91 +1,76 @@
-//! What `zwerm data` prints.
+//! Prints the answers and reports that the subcommands of `zwerm data` get.
 
 use serde_json::{Value, json};
 use zwerm_core::cluster::{NodeName, count};
 use zwerm_proto::data::{Answer, FileInfo, Info, Listed, Report};
 
-use crate::cli::Global;
-use crate::output;
-use crate::show::{self, size};
+use crate::options::GlobalOptions;
+use crate::show::size;
+use crate::{output, show};
 
-/// The ranks whose shares are spelt out.
+/// With more ranks than this, only the range of their counts is printed.
 const MAX_RANKS: usize = 32;
 
-pub fn done_here(global: &Global, report: &Report, is_dry: bool) {
-    if global.json {
-        let mut document = json!(report);
-        document["dry_run"] = is_dry.into();
-        return output::document(document);
+/// Prints each node's answer. With `--json` it adds them to `document` as `results`, and if there
+/// is only one, that one's fields too.
+pub fn print_answers(global: &GlobalOptions, answers: &[(NodeName, Answer)], mut document: Value) {
+    if !global.json {
+        return print_answers_as_text(answers, document["dry_run"] == true);
     }
-    // The bad records were listed as they were met.
-    let (bad, skipped) = (Vec::new(), 0);
-    print_report(
-        "",
-        &Report {
-            bad,
-            skipped,
-            ..report.clone()
-        },
-        is_dry,
-    );
-}
-
-pub fn info_here(global: &Global, info: &Info) {
-    match global.json {
-        true => output::document(json!(info)),
-        false => print_info("", info),
-    }
-}
-
-/// `document` gets the answers as `results`, and the fields of a single one besides.
-pub fn answers(global: &Global, answers: &[(NodeName, Answer)], mut document: Value) {
-    if global.json {
-        let result = |(node, answer): &(NodeName, Answer)| {
+    let results: Vec<_> = answers
+        .iter()
+        .map(|(node, answer)| {
             let mut result = json!(answer);
-            result.as_object_mut().map(|fields| fields.remove("type"));
+            if let Some(fields) = result.as_object_mut() {
+                fields.remove("type");
+            }
             result["node"] = json!(node);
             result
-        };
-        let results: Vec<_> = answers.iter().map(result).collect();
-        if let ([Value::Object(only)], Some(document)) = (&results[..], document.as_object_mut()) {
-            document.extend(only.clone());
-        }
-        document["results"] = results.into();
-        return output::document(document);
+        })
+        .collect();
+    if let [Value::Object(only)] = &results[..]
+        && let Some(fields) = document.as_object_mut()
+    {
+        fields.extend(only.clone());
     }
-    let mut listed = Vec::new();
+    document["results"] = results.into();
+    output::document(document);
+}
+
+fn print_answers_as_text(answers: &[(NodeName, Answer)], dry_run: bool) {
+    let mut dataset_rows = Vec::new();
     for (node, answer) in answers {
         match answer {
-            Answer::Report(report) => {
-                print_report(&format!("{node}: "), report, document["dry_run"] == true)
-            }
+            Answer::Report(report) => print_report(&format!("{node}: "), report, dry_run),
             Answer::Info(info) => print_info(&format!("{node}: "), info),
             Answer::Datasets { datasets, is_whole } => {
-                listed.extend(datasets.iter().map(|dataset| listed_row(node, dataset)));
-                if !is_whole || datasets.is_empty() {
-                    let what = if *is_whole {
-                        "no dataset"
-                    } else {
-                        "more than one search covers"
-                    };
-                    output::note(format!("{node} has {what} under its data roots"));
+                dataset_rows.extend(datasets.iter().map(|dataset| dataset_row(node, dataset)));
+                if !is_whole {
+                    output::note(format!(
+                        "{node} has more than one search covers under its data roots"
+                    ));
+                } else if datasets.is_empty() {
+                    output::note(format!("{node} has no dataset under its data roots"));
                 }
             }
             _ => {}
         }
     }
-    if !listed.is_empty() {
-        output::table(["NODE", "DATASET", "FILES", "RECORDS", "SIZE"], listed);
+    if !dataset_rows.is_empty() {
+        output::table(
+            ["NODE", "DATASET", "FILES", "RECORDS", "SIZE"],
+            dataset_rows,
+        );
     }
 }
 
-fn listed_row(node: &NodeName, dataset: &Listed) -> [String; 5] {
-    let figure = |number: u64| show::or_dash(dataset.trouble.is_none().then_some(number));
+fn dataset_row(node: &NodeName, dataset: &Listed) -> [String; 5] {
+    let if_readable = |number: u64| show::or_dash(dataset.trouble.is_none().then_some(number));
     [
         node.to_string(),
         dataset.path.clone(),
-        figure(dataset.files as u64),
-        figure(dataset.records),
+        if_readable(dataset.files as u64),
+        if_readable(dataset.records),
         dataset
             .trouble
             .clone()
@@ -93,29 +78,33 @@ fn listed_row(node: &NodeName, dataset: &Listed) -> [String; 5] {
     ]
 }
 
-pub fn print_report(prefix: &str, report: &Report, is_dry: bool) {
-    report
-        .bad
-        .iter()
-        .for_each(|bad| output::note(format!("{prefix}skipped {bad}")));
-    if let more @ 1.. = report.skipped.saturating_sub(report.bad.len() as u64) {
-        output::note(format!("{prefix}skipped {more} more"));
+/// Prints what a job did, or would do. Each line starts with `prefix`.
+pub fn print_report(prefix: &str, report: &Report, dry_run: bool) {
+    for record in &report.bad {
+        output::note(format!("{prefix}skipped {record}"));
     }
-    report
-        .notes
-        .iter()
-        .for_each(|note| output::note(format!("{prefix}note: {note}")));
+    let unlisted = report.skipped.saturating_sub(report.bad.len() as u64);
+    if unlisted > 0 {
+        output::note(format!("{prefix}skipped {unlisted} more"));
+    }
+    for note in &report.notes {
+        output::note(format!("{prefix}note: {note}"));
+    }
     output::line(format!("{prefix}{}", report.text));
-    for space in report.space.iter().filter(|_| is_dry) {
-        let (needed, free) = (size(space.needed), show::or_dash(space.free.map(size)));
-        output::line(format!(
-            "{prefix}it needs about {needed} in {}, where {free} are free",
-            space.folder
-        ));
+    if dry_run {
+        for space in &report.space {
+            output::line(format!(
+                "{prefix}it needs about {} in {}, where {} are free",
+                size(space.needed),
+                space.folder,
+                show::or_dash(space.free.map(size))
+            ));
+        }
     }
 }
 
-fn print_info(prefix: &str, info: &Info) {
+/// Prints the answer to `zwerm data info`.
+pub fn print_info(prefix: &str, info: &Info) {
     output::line(format!("{prefix}{}: {}", info.folder, show::dataset(info)));
     if let Some(sizes) = &info.sizes {
         output::line(format!(
@@ -127,45 +116,44 @@ fn print_info(prefix: &str, info: &Info) {
             sizes.most
         ));
     }
-    let row = |file: &FileInfo| {
-        [
-            file.name.clone(),
-            show::file_state(file).to_owned(),
-            file.records.to_string(),
-            size(file.payload_bytes),
-            file.blocks.to_string(),
-            file.block_size.to_string(),
-            if file.has_checksums { "yes" } else { "no" }.to_owned(),
-        ]
-    };
-    output::table(
-        [
-            "FILE",
-            "STATE",
-            "RECORDS",
-            "SIZE",
-            "BLOCKS",
-            "BLOCK SIZE",
-            "CHECKSUMS",
-        ],
-        info.files.iter().map(row),
-    );
-    let shares = [
-        ("records a rank", &info.rank_records),
-        ("blocks a rank in CPM's own readers", &info.rank_blocks),
+    let header = [
+        "FILE",
+        "STATE",
+        "RECORDS",
+        "SIZE",
+        "BLOCKS",
+        "BLOCK SIZE",
+        "CHECKSUMS",
     ];
-    for (what, counts) in shares {
-        let Some(counts) = counts else { continue };
-        let each: Vec<_> = match (counts.iter().min(), counts.iter().max()) {
-            (Some(least), Some(most)) if counts.len() > MAX_RANKS => {
-                vec![format!("{least} to {most}")]
-            }
-            _ => counts.iter().map(u64::to_string).collect(),
-        };
-        let ranks = count(counts.len(), "rank");
-        output::line(format!("{what}, for {ranks}: {}", each.join(", ")));
+    output::table(header, info.files.iter().map(file_row));
+    if let Some(counts) = &info.rank_records {
+        print_counts_by_rank("records a rank", counts);
     }
-    info.warnings
-        .iter()
-        .for_each(|warning| output::note(format!("warning: {prefix}{warning}")));
+    if let Some(counts) = &info.rank_blocks {
+        print_counts_by_rank("blocks a rank in CPM's own readers", counts);
+    }
+    for warning in &info.warnings {
+        output::note(format!("warning: {prefix}{warning}"));
+    }
+}
+
+fn file_row(file: &FileInfo) -> [String; 7] {
+    [
+        file.name.clone(),
+        show::file_state(file).to_owned(),
+        file.records.to_string(),
+        size(file.payload_bytes),
+        file.blocks.to_string(),
+        file.block_size.to_string(),
+        if file.has_checksums { "yes" } else { "no" }.to_owned(),
+    ]
+}
+
+fn print_counts_by_rank(label: &str, counts: &[u64]) {
+    let text = match (counts.iter().min(), counts.iter().max()) {
+        (Some(least), Some(most)) if counts.len() > MAX_RANKS => format!("{least} to {most}"),
+        _ => Vec::from_iter(counts.iter().map(u64::to_string)).join(", "),
+    };
+    let ranks = count(counts.len(), "rank");
+    output::line(format!("{label}, for {ranks}: {text}"));
 }

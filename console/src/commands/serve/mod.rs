@@ -1,261 +1,341 @@
-//! `zwerm serve`.
+//! `zwerm serve`: the list of its subcommands, and `stop`, `drain`, `rebalance` and `http`.
 
 mod plan;
-mod report;
-mod start;
+mod servers;
+pub mod start;
+mod status;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use clap::{Args, Subcommand};
+use serde::Serialize;
 use serde_json::json;
-use zwerm_core::cluster::{ModelName, count, list};
+use zwerm_core::cluster::{ModelName, NodeName, count, list};
 use zwerm_core::diagnosis::ClusterState;
-use zwerm_core::serving::{Progress, Server};
+use zwerm_core::serving::{Placement, Server, ServerState};
 use zwerm_local::files;
-use zwerm_proto::command::ServeDeed;
+use zwerm_proto::command::{Action, ServeDeed};
 use zwerm_proto::serving::Listen;
 use zwerm_proto::{Failure, FailureKind};
 
-pub use self::start::serve;
-use super::session::{Session, print_dry_run};
-use crate::cli::{Global, ServeCommand, Servers};
-use crate::orders::{Operation, Order};
+use self::servers::{Pending, await_servers, not_served, servers_on};
+pub use self::servers::{generation_request, serving_nodes};
+use super::parsing::parse_model;
+use super::sending::{print_dry_run, send_and_print};
+use crate::operation::{AgentRequest, Operation, Planner, to_each};
+use crate::options::GlobalOptions;
 use crate::output;
 
-const MAX_KEY: usize = 512;
+const MAX_KEY_LENGTH: usize = 512;
 
-/// What a command still waits for.
-type Pending = Option<(String, Option<Progress>)>;
+/// Serve a language model's blocks across nodes
+#[derive(Subcommand)]
+pub enum Command {
+    Start(start::Start),
+    Status(status::Status),
+    Stop(Stop),
+    Drain(Drain),
+    Rebalance(Rebalance),
+    Http(Http),
+    Plan(plan::Plan),
+}
 
-pub async fn run(global: &Global, command: ServeCommand) -> Result<()> {
-    match command {
-        ServeCommand::Plan { file } => plan::run(global, &file)?,
-        ServeCommand::Start(arguments) => start::run(global, arguments).await?,
-        ServeCommand::Status { model } => report::print(
-            global,
-            &Session::open(global).await?.cluster_state,
-            model.as_ref(),
-        ),
-        ServeCommand::Stop(servers) => {
-            let (model, only_failed) = (servers.model.clone(), false);
-            end(global, servers, ServeDeed::Stop { model, only_failed }).await?;
+impl Command {
+    pub async fn run(self, global: &GlobalOptions) -> Result<()> {
+        match self {
+            Self::Start(command) => command.run(global).await,
+            Self::Status(command) => command.run(global).await,
+            Self::Stop(command) => command.run(global).await,
+            Self::Drain(command) => command.run(global).await,
+            Self::Rebalance(command) => command.run(global).await,
+            Self::Http(command) => command.run(global).await,
+            Self::Plan(command) => Ok(command.run(global)?),
         }
-        ServeCommand::Drain(servers) => {
-            let model = servers.model.clone();
-            end(global, servers, ServeDeed::Drain { model }).await?;
+    }
+}
+
+/// Stop serving at once; requests go on elsewhere if they can
+#[derive(Args)]
+#[command(after_help = "Example:\n  zwerm serve stop Qwen/Qwen3-8B --nodes n2")]
+pub struct Stop {
+    #[command(flatten)]
+    servers: Servers,
+}
+
+impl Stop {
+    async fn run(self, global: &GlobalOptions) -> Result<()> {
+        let change = ServeDeed::Stop {
+            model: self.servers.model.clone(),
+            only_failed: false,
+        };
+        self.servers.end(global, change).await
+    }
+}
+
+/// Take no new request, and stop after the last
+#[derive(Args)]
+#[command(after_help = "Example:\n  zwerm serve drain Qwen/Qwen3-8B --nodes n2")]
+pub struct Drain {
+    #[command(flatten)]
+    servers: Servers,
+}
+
+impl Drain {
+    async fn run(self, global: &GlobalOptions) -> Result<()> {
+        let model = self.servers.model.clone();
+        self.servers.end(global, ServeDeed::Drain { model }).await
+    }
+}
+// The servers that `stop` or `drain` is for.
+#[derive(Args)]
+pub struct Servers {
+    #[arg(value_parser = parse_model)]
+    model: ModelName,
+    /// [default: all that serve it]
+    #[arg(long, value_name = "NODE", value_delimiter = ',')]
+    nodes: Vec<NodeName>,
+    /// Only say what would be done
+    #[arg(long)]
+    dry_run: bool,
+}
+
+impl Servers {
+    /// Sends the stop or the drain, and waits until the servers are gone.
+    async fn end(self, global: &GlobalOptions, change: ServeDeed) -> Result<()> {
+        let model = &self.model;
+        let mut session = global.session().await?;
+        let is_immediate = matches!(change, ServeDeed::Stop { .. });
+        let targets = serving_nodes(&session.planner()?, model, &self.nodes)?;
+        let requests = to_each(targets, &Action::Serve { deed: change });
+        if self.dry_run {
+            print_dry_run(global, &requests);
+            return Ok(());
         }
-        ServeCommand::Rebalance { model } => rebalance(global, model).await?,
-        ServeCommand::Http {
-            model,
-            node,
-            close: true,
-            ..
-        } => {
-            let mut session = Session::open(global).await?;
-            let orders =
-                session.plan(&Operation::Serve(ServeDeed::Unlisten { model }, vec![node]))?;
-            session.perform(global, &orders).await?;
+        let harms = self.harms(&session.cluster_state, &requests, is_immediate);
+        if !harms.is_empty() {
+            global.confirm(&harms.join(", and "))?;
         }
-        ServeCommand::Http {
-            model,
-            node,
-            listen: address,
-            api_key_file,
-            all_users,
-            ..
-        } => {
-            let key = api_key_file.as_deref().map(read_key).transpose()?;
-            let mut session = Session::open(global).await?;
-            let listen = ServeDeed::Listen(Listen {
-                model,
-                address,
-                key,
-                all_users,
-            });
-            let orders = session.plan(&Operation::Serve(listen, vec![node.clone()]))?;
-            let url = session.demand(&orders).await?.concat();
-            match global.json {
-                true => output::document(json!({ "node": node, "url": url })),
-                false => output::line(url),
+        session.send_all(&requests).await?;
+        await_servers(&mut session, |cluster_state| {
+            let server = servers_on(cluster_state, model, &requests)
+                .into_iter()
+                .next()?;
+            let open = count(server.requests, "request");
+            Some(Pending::text(format!("{} has {open}", server.label())))
+        })
+        .await?;
+        let nodes: Vec<_> = requests
+            .iter()
+            .map(|request| &request.target.name)
+            .collect();
+        match global.json {
+            true => output::document(json!({ "model": model, "stopped": nodes })),
+            false => output::line(format!("{model} is no longer served on {}", list(nodes))),
+        }
+        for server in session.cluster_state.model(model).servers {
+            let name = server.node();
+            if session.cluster_state.live().all(|node| node.name != *name) {
+                output::note(format!(
+                    "{name} is down, and will serve it again when it is back"
+                ));
             }
         }
+        Ok(())
     }
-    Ok(())
-}
 
-fn read_key(path: &Path) -> Result<String, Failure> {
-    let wrong = |cause: &dyn std::fmt::Display| {
-        FailureKind::Usage.because(format!("cannot use the key in {}: {cause}", path.display()))
-    };
-    let text = files::read_text(path).map_err(|error| wrong(&error))?;
-    let key = text.trim();
-    match (1..=MAX_KEY).contains(&key.len()) && key.bytes().all(|byte| byte.is_ascii_graphic()) {
-        true => Ok(key.to_owned()),
-        false => Err(wrong(&format!(
-            "it must be one word of 1 to {MAX_KEY} ASCII characters"
-        ))),
-    }
-}
-
-/// The model's servers on the nodes of those orders, as long as they are not down.
-fn servers_of(cluster_state: &ClusterState, model: &ModelName, orders: &[Order]) -> Vec<Server> {
-    let is_live = |server: &Server| cluster_state.live().any(|node| node.name == *server.node());
-    let mut servers = cluster_state.model(model).servers;
-    servers.retain(|s| is_live(s) && orders.iter().any(|order| order.target == s.id.node));
-    servers
-}
-
-/// Shows what is pending until nothing is. Each wait behind it has its own limit on the agents.
-async fn follow(
-    session: &mut Session,
-    pending: impl Fn(&ClusterState) -> Pending,
-) -> Result<(), Failure> {
-    let bar = output::progress_bar();
-    while let Some((text, progress)) = pending(&session.cluster_state) {
-        let done = progress.map(|progress| progress.percent() as f64 / 100.0);
-        output::show_progress(&bar, done, &text);
-        session.next_cluster_state().await?;
-    }
-    bar.finish_and_clear();
-    Ok(())
-}
-
-async fn end(
-    global: &Global,
-    Servers {
-        model,
-        nodes,
-        dry_run,
-    }: Servers,
-    deed: ServeDeed,
-) -> Result<()> {
-    let mut session = Session::open(global).await?;
-    let is_sudden = matches!(deed, ServeDeed::Stop { .. });
-    let orders = session.plan(&Operation::Serve(deed, nodes))?;
-    if dry_run {
-        print_dry_run(global, &orders);
-        return Ok(());
-    }
-    let harms = harms(&session.cluster_state, &model, &orders, is_sudden);
-    if !harms.is_empty() {
-        output::confirm(global.yes, &harms.join(", and "))?;
-    }
-    session.demand(&orders).await?;
-    let left = |cluster_state: &ClusterState| {
-        let server = servers_of(cluster_state, &model, &orders)
-            .into_iter()
-            .next()?;
-        Some((
-            format!(
-                "{} has {}",
-                server.label(),
-                count(server.requests, "request")
-            ),
-            None,
-        ))
-    };
-    follow(&mut session, left).await?;
-    let nodes: Vec<_> = orders.iter().map(|order| &order.target.name).collect();
-    match global.json {
-        true => output::document(json!({ "model": model, "stopped": nodes })),
-        false => output::line(format!("{model} is no longer served on {}", list(nodes))),
-    }
-    let rest = session.cluster_state.model(&model);
-    let down = rest
-        .servers
-        .iter()
-        .map(Server::node)
-        .filter(|name| session.cluster_state.live().all(|n| n.name != **name));
-    down.for_each(|node| {
-        output::note(format!(
-            "{node} is down, and will serve it again when it is back"
-        ))
-    });
-    Ok(())
-}
-
-/// What it would break to end those servers, in words that follow "this will".
-fn harms(
-    cluster_state: &ClusterState,
-    model: &ModelName,
-    orders: &[Order],
-    is_sudden: bool,
-) -> Vec<String> {
-    let (ending, mut harms) = (servers_of(cluster_state, model, orders), Vec::new());
-    let busiest = ending.iter().map(|server| server.requests).max();
-    if let Some(requests) = busiest.filter(|&requests| requests > 0 && is_sudden) {
-        harms.push(format!(
-            "take their server from {} under way",
-            count(requests, "request")
-        ));
-    }
-    let mut served = cluster_state.model(model);
-    let was_complete = served.is_complete();
-    (served.servers).retain(|server| ending.iter().all(|other| other.id != server.id));
-    if was_complete && !served.is_complete() && !served.endpoints.is_empty() {
-        let nodes = list(served.endpoints.iter().map(|(node, _)| node));
-        harms.push(format!(
-            "leave the endpoint on {nodes} without a whole model to answer with"
-        ));
-    }
-    harms
-}
-
-async fn rebalance(global: &Global, model: ModelName) -> Result<()> {
-    let mut session = Session::open(global).await?;
-    let orders = session.plan(&Operation::Serve(
-        ServeDeed::Rebalance {
-            model: model.clone(),
-        },
-        Vec::new(),
-    ))?;
-    let before = session.cluster_state.model(&model).servers;
-    session.demand(&orders).await?;
-    let pending = |cluster_state: &ClusterState| {
-        let (servers, nodes) = (cluster_state.model(&model).servers, || {
-            cluster_state.live().map(|node| &node.serving)
-        });
-        if let Some(moving) = servers
-            .iter()
-            .find(|s| s.state.counts() && s.span != s.target)
-        {
-            return Some((
-                format!("{}: {}", moving.label(), moving.text),
-                moving.progress,
+    /// What ending the servers would break, in words that follow "This will".
+    fn harms(
+        &self,
+        cluster_state: &ClusterState,
+        requests: &[AgentRequest],
+        is_immediate: bool,
+    ) -> Vec<String> {
+        let ending = servers_on(cluster_state, &self.model, requests);
+        let mut harms = Vec::new();
+        let most_open = ending.iter().map(|server| server.requests).max();
+        if is_immediate && let Some(open @ 1..) = most_open {
+            let open = count(open, "request");
+            harms.push(format!("take their server from {open} under way"));
+        }
+        let mut model = cluster_state.model(&self.model);
+        let was_complete = model.is_complete();
+        model
+            .servers
+            .retain(|server| ending.iter().all(|other| other.id != server.id));
+        if was_complete && !model.is_complete() && !model.endpoints.is_empty() {
+            let nodes = list(model.endpoints.iter().map(|(node, _)| node));
+            harms.push(format!(
+                "leave the endpoint on {nodes} without a whole model to answer with"
             ));
         }
+        harms
+    }
+}
+
+/// Move servers now, if that raises the bottleneck at all
+#[derive(Args, Debug, PartialEq, Serialize)]
+#[command(after_help = "Example:\n  zwerm serve rebalance Qwen/Qwen3-8B")]
+pub struct Rebalance {
+    #[arg(value_parser = parse_model)]
+    model: ModelName,
+}
+
+impl Operation for Rebalance {
+    const COMMAND: &str = "serve rebalance";
+
+    /// One request: to the node that leads the model's placement, if this console may command it.
+    fn requests(&self, planner: &Planner) -> Result<Vec<AgentRequest>, Failure> {
+        let mut servers = planner.cluster_state.model(&self.model).servers;
+        servers.retain(|server| server.state != ServerState::Offline);
+        let mut targets = serving_nodes(planner, &self.model, &[])?;
+        targets.sort_by_key(|node| Some(&node.name) != Placement::leader(&servers));
+        targets.truncate(1);
+        let change = ServeDeed::Rebalance {
+            model: self.model.clone(),
+        };
+        Ok(to_each(targets, &Action::Serve { deed: change }))
+    }
+}
+
+impl Rebalance {
+    pub fn new(model: ModelName) -> Self {
+        Self { model }
+    }
+
+    async fn run(self, global: &GlobalOptions) -> Result<()> {
+        let mut session = global.session().await?;
+        let requests = self.requests(&session.planner()?)?;
+        let before = session.cluster_state.model(&self.model).servers;
+        session.send_all(&requests).await?;
+        await_servers(&mut session, |cluster_state| {
+            self.pending(cluster_state, &requests, &before)
+        })
+        .await?;
+        let mut moved = session.cluster_state.model(&self.model).servers;
+        moved.retain(|now| {
+            before
+                .iter()
+                .any(|old| old.id == now.id && old.orders != now.orders)
+        });
+        if moved.is_empty() {
+            output::note("No move would raise the bottleneck.");
+        }
+        for server in moved {
+            output::note(format!(
+                "{} has blocks {}: {}",
+                server.label(),
+                server.place().unwrap_or_default(),
+                server.reason
+            ));
+        }
+        status::print(global, &session.cluster_state, Some(&self.model));
+        Ok(())
+    }
+
+    /// `None` once the leader has planned, and every server that it told to move has moved.
+    /// `before` are the servers as they were before the request.
+    fn pending(
+        &self,
+        cluster_state: &ClusterState,
+        requests: &[AgentRequest],
+        before: &[Server],
+    ) -> Option<Pending> {
+        let servers = cluster_state.model(&self.model).servers;
+        let is_moving = |server: &&Server| server.state.counts() && server.span != server.target;
+        if let Some(server) = servers.iter().find(is_moving) {
+            return Some(Pending::of(server));
+        }
+        // A server counts the rebalances that it was asked for, and the leader those it has
+        // answered.
         let is_answered = |server: &Server| {
             let earlier = before
                 .iter()
-                .find(|s| s.id == server.id)
-                .map_or(0, |s| s.nudges);
-            nodes().any(|node| node.answered.get(&server.id) > Some(&earlier))
+                .find(|old| old.id == server.id)
+                .map_or(0, |old| old.nudges);
+            cluster_state
+                .live()
+                .any(|node| node.serving.answered.get(&server.id) > Some(&earlier))
         };
-        let asked = servers_of(cluster_state, &model, &orders);
-        let is_ordered = nodes()
-            .flat_map(|node| &node.orders)
-            .any(|o| servers.iter().any(|s| s.id == o.server));
-        let is_planned = asked.iter().any(is_answered) || !asked.iter().any(|s| s.state.counts());
-        (is_ordered || !is_planned).then(|| ("planning".to_owned(), None))
+        let asked = servers_on(cluster_state, &self.model, requests);
+        let is_planned =
+            asked.iter().any(is_answered) || !asked.iter().any(|server| server.state.counts());
+        let has_moves_left = cluster_state
+            .live()
+            .flat_map(|node| &node.serving.orders)
+            .any(|planned| servers.iter().any(|server| server.id == planned.server));
+        (has_moves_left || !is_planned).then(|| Pending::text("planning".to_owned()))
+    }
+}
+
+/// Open an OpenAI-style endpoint on a node
+#[derive(Args)]
+#[command(
+    after_help = "Example:\n  zwerm serve http Qwen/Qwen3-8B --node n0 --listen 127.0.0.1:8000"
+)]
+pub struct Http {
+    #[arg(value_parser = parse_model)]
+    model: ModelName,
+    #[arg(long, value_name = "N")]
+    node: NodeName,
+    /// On that node; an address other than loopback needs a key. Port 0 is any free one
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8000")]
+    listen: String,
+    /// On this machine: the key that clients must show
+    #[arg(long, value_name = "F")]
+    api_key_file: Option<PathBuf>,
+    /// Without a key, admit every user of the node [default: its agent's user, and socket.group]
+    #[arg(long, conflicts_with = "api_key_file")]
+    all_users: bool,
+    /// Close the endpoint instead
+    #[arg(long, conflicts_with_all = ["listen", "api_key_file", "all_users"])]
+    close: bool,
+}
+
+impl Http {
+    async fn run(self, global: &GlobalOptions) -> Result<()> {
+        let key = self.api_key_file.as_deref().map(read_key).transpose()?;
+        let mut session = global.session().await?;
+        let target = session.planner()?.target(&self.node)?;
+        let request = |change| AgentRequest {
+            target,
+            action: Action::Serve { deed: change },
+        };
+        let model = self.model;
+        if self.close {
+            let requests = [request(ServeDeed::Unlisten { model })];
+            return send_and_print(global, &mut session, &requests).await;
+        }
+        if session.cluster_state.model(&model).servers.is_empty() {
+            return Err(not_served(&session.cluster_state, &model, &[]).into());
+        }
+        let listen = ServeDeed::Listen(Listen {
+            model,
+            address: self.listen,
+            key,
+            all_users: self.all_users,
+        });
+        let url = session.send_all(&[request(listen)]).await?.concat();
+        match global.json {
+            true => output::document(json!({ "node": self.node, "url": url })),
+            false => output::line(url),
+        }
+        Ok(())
+    }
+}
+
+fn read_key(path: &Path) -> Result<String, Failure> {
+    let invalid = |cause: &dyn std::fmt::Display| {
+        FailureKind::Usage.because(format!("cannot use the key in {}: {cause}", path.display()))
     };
-    follow(&mut session, pending).await?;
-    let mut moved = session.cluster_state.model(&model).servers;
-    moved.retain(|now| {
-        before
-            .iter()
-            .any(|old| old.id == now.id && old.orders != now.orders)
-    });
-    if moved.is_empty() {
-        output::note("No move would raise the bottleneck.");
+    let text = files::read_text(path).map_err(|error| invalid(&error))?;
+    let key = text.trim();
+    match (1..=MAX_KEY_LENGTH).contains(&key.len())
+        && key.bytes().all(|byte| byte.is_ascii_graphic())
+    {
+        true => Ok(key.to_owned()),
+        false => Err(invalid(&format!(
+            "it must be one word of 1 to {MAX_KEY_LENGTH} ASCII characters"
+        ))),
     }
-    for server in moved {
-        output::note(format!(
-            "{} has blocks {}: {}",
-            server.label(),
-            server.place().unwrap_or_default(),
-            server.reason
-        ));
-    }
-    report::print(global, &session.cluster_state, Some(&model));
-    Ok(())
 }

@@ -1,34 +1,64 @@
-//! `zwerm serve plan`: what Petals' rule and the planner would do with some servers.
+//! `zwerm serve plan`: answers what-if questions about where servers' blocks would go, by Petals'
+//! rule or by our planner. It needs no cluster.
 
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use clap::Args;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use zwerm_core::serving::petals::{self, DEFAULT_QUALITY, Placed};
 use zwerm_core::serving::planner::{Piece, Problem};
 use zwerm_core::serving::{Blocks, MAX_BLOCKS};
+use zwerm_proto::Failure;
 use zwerm_proto::text::decode_text;
-use zwerm_proto::{Failure, FailureKind};
 
-use crate::cli::Global;
+use crate::options::GlobalOptions;
 use crate::output;
 
 const MAX_SERVERS: usize = 4_096;
 const MAX_FILE: u64 = 256 << 20;
 const MAX_THROUGHPUT: f64 = 1e15;
 
+/// Answer what-if questions about placement, a JSON line for each; needs no cluster
+#[derive(Args)]
+#[command(after_help = "Example:\n  zwerm serve plan questions.jsonl")]
+pub struct Plan {
+    /// JSON Lines, or - for standard input
+    file: PathBuf,
+}
+
+impl Plan {
+    /// Prints nothing unless every question can be answered.
+    pub fn run(self, global: &GlobalOptions) -> Result<(), Failure> {
+        let answers = read(&self.file)
+            .and_then(|text| answer_all(&text))
+            .map_err(|cause| Failure::usage(format!("{}: {cause}", self.file.display())))?;
+        for answer in answers {
+            match global.json {
+                true => output::document(answer),
+                false => output::verbatim(&answer.to_string()),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// One question about a model of `blocks` blocks. It is of one of three kinds:
+/// - with `num_blocks`: where would Petals put a new server of that size?
+/// - with `local`: would Petals move that server?
+/// - with servers that have no `start`: where would the planner put them?
 #[derive(Deserialize)]
 struct Question {
     blocks: usize,
-    servers: Vec<Given>,
+    servers: Vec<GivenServer>,
     num_blocks: Option<usize>,
     local: Option<Id>,
     balance_quality: Option<f64>,
 }
 
 #[derive(Deserialize)]
-struct Given {
+struct GivenServer {
     id: Option<Id>,
     start: Option<usize>,
     end: Option<usize>,
@@ -52,47 +82,42 @@ enum State {
     Offline,
 }
 
-/// Nothing is printed unless every line can be answered.
-pub fn run(global: &Global, path: &Path) -> Result<(), Failure> {
-    let wrong = |cause: &dyn std::fmt::Display| {
-        FailureKind::Usage.because(format!("{}: {cause}", path.display()))
-    };
-    let (mut bytes, mut answers) = (Vec::new(), Vec::new());
+fn read(path: &Path) -> Result<String, String> {
+    let mut bytes = Vec::new();
     let read = match path == "-" {
         true => std::io::stdin().take(MAX_FILE).read_to_end(&mut bytes),
         false => {
             std::fs::File::open(path).and_then(|file| file.take(MAX_FILE).read_to_end(&mut bytes))
         }
     };
-    if read.map_err(|error| wrong(&error))? as u64 == MAX_FILE {
-        return Err(wrong(&format!("it must be under {MAX_FILE} bytes")));
+    if read.map_err(|error| error.to_string())? as u64 == MAX_FILE {
+        return Err(format!("it must be under {MAX_FILE} bytes"));
     }
-    let text = decode_text(&bytes).map_err(|cause| wrong(&cause))?;
-    let mut values = serde_json::Deserializer::from_str(&text).into_iter::<Value>();
+    decode_text(&bytes)
+}
+
+/// `text` is a sequence of JSON values, each a question or an array of questions.
+fn answer_all(text: &str) -> Result<Vec<Value>, String> {
+    let mut answers = Vec::new();
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
     while let Some(value) = values.next() {
         let line = || text[..values.byte_offset()].lines().count();
-        let questions = match value.map_err(|error| wrong(&error))? {
+        let questions = match value.map_err(|error| error.to_string())? {
             Value::Array(several) => several,
             one => vec![one],
         };
         for question in questions {
-            let answered = read_question(question).and_then(answer);
-            answers.push(answered.map_err(|cause| wrong(&format!("line {}: {cause}", line())))?);
+            let answered = parse_question(question).and_then(answer);
+            answers.push(answered.map_err(|cause| format!("line {}: {cause}", line()))?);
         }
     }
     if answers.is_empty() {
-        return Err(wrong(&"it has no question"));
+        return Err("it has no question".to_owned());
     }
-    for answer in answers {
-        match global.json {
-            true => output::document(answer),
-            false => output::verbatim(&answer.to_string()),
-        }
-    }
-    Ok(())
+    Ok(answers)
 }
 
-fn read_question(question: Value) -> Result<Question, String> {
+fn parse_question(question: Value) -> Result<Question, String> {
     check_spelling(
         &question,
         &[
@@ -109,26 +134,27 @@ fn read_question(question: Value) -> Result<Question, String> {
             &["id", "start", "end", "num_blocks", "throughput", "state"],
         )?;
     }
-    let plain = |error: serde_json::Error| {
+    let in_plain_words = |error: serde_json::Error| {
         error
             .to_string()
             .replace("usize", "a whole number")
             .replace("f64", "a number")
     };
-    serde_json::from_value(question).map_err(plain)
+    serde_json::from_value(question).map_err(in_plain_words)
 }
 
-/// Other keys may be notes or earlier answers, so only one that is nearly ours is an error.
+/// Unknown keys may be notes or earlier answers, so only one that looks like a typo is an error.
 fn check_spelling(object: &Value, known: &[&str]) -> Result<(), String> {
-    let keys = object
-        .as_object()
-        .into_iter()
-        .flat_map(|object| object.keys());
-    for key in keys.filter(|key| !known.contains(&key.as_str())) {
-        if let Some(meant) = known
-            .iter()
-            .find(|own| strsim::damerau_levenshtein(own, &key.to_lowercase()) <= 1 && key != "pid")
-        {
+    let Some(object) = object.as_object() else {
+        return Ok(());
+    };
+    for key in object.keys() {
+        // `zwerm serve status --json` gives each server a "pid", which is one letter from "id".
+        if known.contains(&key.as_str()) || key == "pid" {
+            continue;
+        }
+        let is_close = |name: &&&str| strsim::damerau_levenshtein(name, &key.to_lowercase()) <= 1;
+        if let Some(meant) = known.iter().find(is_close) {
             return Err(format!(
                 "there is no key \"{key}\": did you mean \"{meant}\"?"
             ));
@@ -137,74 +163,71 @@ fn check_spelling(object: &Value, known: &[&str]) -> Result<(), String> {
     Ok(())
 }
 
-fn answer(
-    Question {
-        blocks,
-        servers,
-        num_blocks,
-        local,
-        balance_quality,
-    }: Question,
-) -> Result<Value, String> {
+fn answer(question: Question) -> Result<Value, String> {
+    let Question {
+        blocks, servers, ..
+    } = &question;
+    let blocks = *blocks;
     if !(1..=MAX_BLOCKS).contains(&blocks) || servers.len() > MAX_SERVERS {
         return Err(format!(
             "a model has 1 to {MAX_BLOCKS} blocks, and {MAX_SERVERS} servers at most"
         ));
     }
-    let (mut placed, mut pieces) = (Vec::new(), Vec::new());
-    for (number, server) in (1..).zip(&servers) {
-        let (span, throughput) = (
-            span_of(server, blocks).map_err(|cause| format!("server {number}: {cause}"))?,
-            server.throughput,
-        );
+    let mut placed = Vec::new();
+    let mut unplaced = Vec::new();
+    for (number, server) in (1..).zip(servers) {
+        let span = span_of(server, blocks).map_err(|cause| format!("server {number}: {cause}"))?;
+        let throughput = server.throughput;
+        let is_offline = server.state == Some(State::Offline);
         match server.start {
-            None if server.state == Some(State::Offline) => {
+            None if is_offline => {
                 return Err(format!(
                     "server {number} is offline, and so cannot be placed"
                 ));
             }
-            None => pieces.push(Piece {
+            None => unplaced.push(Piece {
                 length: span.len(),
                 throughput,
             }),
-            Some(_) if server.state == Some(State::Offline) => {}
+            Some(_) if is_offline => {}
             Some(_) => placed.push((&server.id, Placed { span, throughput })),
         }
     }
     placed.sort_by_key(|(id, _)| *id);
     let (ids, placed): (Vec<_>, Vec<_>) = placed.into_iter().unzip();
-    let base = &petals::capacities(blocks, &placed);
-    match (num_blocks, local, pieces.is_empty()) {
+    let capacities = petals::capacities(blocks, &placed);
+    match (question.num_blocks, &question.local, unplaced.is_empty()) {
         (Some(length), None, true) if (1..=blocks).contains(&length) => {
-            Ok(json!({ "best_start": petals::best_window(base, length) }))
+            Ok(json!({ "best_start": petals::best_window(&capacities, length) }))
         }
         (Some(length), None, true) => Err(format!(
             "num_blocks is {length}, and the model has {blocks}"
         )),
         (None, local @ Some(_), true) => {
-            let own = ids
+            let index = ids
                 .iter()
-                .position(|id| **id == local)
+                .position(|id| *id == local)
                 .ok_or("local is none of the servers, or an offline one")?;
-            let quality = balance_quality.unwrap_or(DEFAULT_QUALITY);
-            Ok(
-                json!({ "should_move": petals::should_move(blocks, &placed, own, quality).is_some() }),
-            )
+            let quality = question.balance_quality.unwrap_or(DEFAULT_QUALITY);
+            let better_place = petals::should_move(blocks, &placed, index, quality);
+            Ok(json!({ "should_move": better_place.is_some() }))
         }
         (None, None, false) => {
             let problem = Problem {
-                base,
-                pieces: &pieces,
+                base: &capacities,
+                pieces: &unplaced,
             };
             let planned = problem.join();
-            let mut new = planned.iter().copied();
+            let mut new_starts = planned.iter().copied();
             let starts: Vec<_> = servers
                 .iter()
-                .filter_map(|s| s.start.or_else(|| new.next()))
+                .filter_map(|server| server.start.or_else(|| new_starts.next()))
                 .collect();
-            Ok(
-                json!({ "starts": starts, "bottleneck": problem.bottleneck(&planned), "bound": problem.bound() }),
-            )
+            Ok(json!({
+                "starts": starts,
+                "bottleneck": problem.bottleneck(&planned),
+                "bound": problem.bound(),
+            }))
         }
         _ => {
             Err("give exactly one of: num_blocks, local, or servers that have no start".to_owned())
@@ -212,16 +235,13 @@ fn answer(
     }
 }
 
-/// One that has no start is given as if it started at 0.
-fn span_of(server: &Given, blocks: usize) -> Result<Blocks, String> {
+/// A server's blocks, checked. A server with no `start` is taken to start at block 0.
+fn span_of(server: &GivenServer, blocks: usize) -> Result<Blocks, String> {
     let start = server.start.unwrap_or(0);
-    let end = server
-        .end
-        .filter(|_| server.start.is_some())
-        .or(server.num_blocks.map(|length| start.saturating_add(length)));
-    let span = Blocks {
-        start,
-        end: end.ok_or("it needs start and end, or num_blocks")?,
+    let end = match (server.start, server.end, server.num_blocks) {
+        (Some(_), Some(end), _) => end,
+        (_, _, Some(length)) => start.saturating_add(length),
+        _ => return Err("it needs start and end, or num_blocks".to_owned()),
     };
     if !(0.0..=MAX_THROUGHPUT).contains(&server.throughput) {
         return Err(format!(
@@ -229,6 +249,7 @@ fn span_of(server: &Given, blocks: usize) -> Result<Blocks, String> {
             server.throughput
         ));
     }
+    let span = Blocks { start, end };
     match Blocks::at(0, blocks).covers(span) {
         true => Ok(span),
         false => Err(format!(

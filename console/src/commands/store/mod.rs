@@ -1,276 +1,249 @@
-//! `zwerm store`: open, list, show, get, set, reset and close.
+//! `zwerm store`: the list of its subcommands, and `list`, `get`, `set`, `reset` and `close`.
 
+mod home;
+pub mod open;
 mod report;
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::Read;
+use std::io::{IsTerminal, Read};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
-use std::time::{Duration as StdDuration, Instant};
 
-use anyhow::{Context, Result};
-use zwerm_core::cluster::{Duration, NodeState, StoreName, list};
-use zwerm_core::diagnosis::StoreInfo;
-use zwerm_core::store::{Blob, Spec};
-use zwerm_proto::console::Said;
-use zwerm_proto::store::{StoreAnswer, StoreDeed, StoreQuestion};
-use zwerm_proto::{Failure, FailureKind};
+use anyhow::{Context, Result, bail};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use clap::{Args, Subcommand};
+use serde::Serialize;
+use serde_json::{Value, json};
+use zwerm_core::cluster::{Duration, StoreName};
+use zwerm_core::diagnosis::ClusterState;
+use zwerm_core::store::Blob;
+use zwerm_proto::Failure;
+use zwerm_proto::command::Action;
+use zwerm_proto::store::{StoreAnswer, StoreDeed};
 
-use super::session::{Session, print_dry_run};
-use crate::cli::{Global, StoreCommand, StoreEnd, StoreOpen};
-use crate::orders::{Operation, find_store};
+pub use self::home::find_store;
+use self::home::{ask_home, request_to_home};
+use super::sending::{print_dry_run, send_and_print};
+use crate::client::Session;
+use crate::operation::{AgentRequest, Operation, Planner};
+use crate::options::GlobalOptions;
 use crate::{output, show};
 
-/// Longer than it takes to count a silent node down.
-const SETTLE_LIMIT: Duration = Duration::from_secs(12);
-/// A command is one message, which passes through other agents.
+/// The largest value for `set`. A command is one message, which may pass through other agents.
 const MAX_VALUE: u64 = 1 << 20;
 
-pub async fn run(global: &Global, command: StoreCommand) -> Result<()> {
-    let mut session = Session::open(global).await?;
-    match command {
-        StoreCommand::Open(arguments) => open(global, &mut session, &arguments).await?,
-        StoreCommand::List => report::list(global, &session.cluster_state),
-        StoreCommand::Show { name } => {
-            let store = find_store(&session.cluster_state, &name)?;
-            // Who may not ask the home, or cannot, is shown what it last announced.
-            let answers = ask(&session, &name, None).await.unwrap_or_default();
-            match answers.first() {
-                Some(StoreAnswer::Contents(contents)) => {
-                    report::show(global, &store, Some(contents), Duration::ZERO)
-                }
-                _ => report::show(global, &store, store.contents(), store.age),
-            }
-        }
-        StoreCommand::Get { name, key } => {
-            let key = Blob::key_named(key.as_bytes());
-            let mut value = Vec::new();
-            for answer in ask(&session, &name, Some(key.clone())).await? {
-                if let StoreAnswer::Value { bytes } = answer {
-                    value.extend_from_slice(&bytes);
-                }
-            }
-            report::value(global, &key, &value);
-        }
-        StoreCommand::Set {
-            name,
-            key,
-            value,
-            file,
-        } => {
-            let (id, key) = (
-                find_store(&session.cluster_state, &name)?.record.id,
-                Blob::key_named(key.as_bytes()),
-            );
-            let deed = StoreDeed::Set {
-                name,
-                id,
-                key,
-                value: read_value(value, file)?,
-            };
-            let orders = session.plan(&Operation::Store(deed))?;
-            session.perform(global, &orders).await?;
-        }
-        StoreCommand::Reset(arguments) => {
-            end(global, &mut session, arguments, |name, id| {
-                StoreDeed::Reset { name, id }
-            })
-            .await?
-        }
-        StoreCommand::Close(arguments) => {
-            end(global, &mut session, arguments, |name, id| {
-                StoreDeed::Close { name, id }
-            })
-            .await?
-        }
-    }
-    Ok(())
+/// Open and inspect the stores at which PyTorch and CuPy jobs meet
+#[derive(Subcommand)]
+pub enum Command {
+    Open(open::Open),
+    List(List),
+    Show(Show),
+    Get(Get),
+    Set(Set),
+    Reset(Reset),
+    Close(Close),
 }
 
-fn read_value(given: Option<OsString>, file: Option<PathBuf>) -> Result<Blob> {
-    let mut bytes = given.unwrap_or_default().into_vec();
-    if let Some(path) = file {
-        let reading =
-            File::open(&path).and_then(|file| file.take(MAX_VALUE + 1).read_to_end(&mut bytes));
-        reading.with_context(|| format!("cannot read {}", path.display()))?;
-    }
-    match bytes.len() as u64 > MAX_VALUE {
-        true => Err(FailureKind::Usage
-            .because("this command sets values of 1MiB at most")
-            .into()),
-        false => Ok(bytes.into()),
-    }
-}
-
-async fn ask(
-    session: &Session,
-    name: &StoreName,
-    key: Option<Blob>,
-) -> Result<Vec<StoreAnswer>, Failure> {
-    let question = StoreQuestion {
-        name: name.clone(),
-        id: find_store(&session.cluster_state, name)?.record.id,
-        key,
-    };
-    let mut stream = session
-        .stream(&session.plan(&Operation::AskStore(question))?[0])
-        .await?;
-    let mut answers = Vec::new();
-    while let Some(said) = stream.next().await? {
-        if let Said::Store { answer } = said {
-            answers.push(*answer);
+impl Command {
+    pub async fn run(self, global: &GlobalOptions) -> Result<()> {
+        let session = &mut global.session().await?;
+        match self {
+            Self::Open(command) => command.run(global, session).await?,
+            Self::List(command) => command.run(global, &session.cluster_state),
+            Self::Show(command) => command.run(global, session).await?,
+            Self::Get(command) => command.run(global, session).await?,
+            Self::Set(command) => command.run(global, session).await?,
+            Self::Reset(command) => command.run(global, session).await?,
+            Self::Close(command) => command.run(global, session).await?,
         }
-    }
-    Ok(answers)
-}
-
-async fn open(
-    global: &Global,
-    session: &mut Session,
-    arguments: &StoreOpen,
-) -> Result<(), Failure> {
-    let spec = arguments.spec();
-    spec.check()
-        .map_err(|cause| FailureKind::Usage.because(cause))?;
-    let name = spec.name.clone();
-    if arguments.dry_run {
-        let orders = session.plan(&Operation::Store(StoreDeed::Open { spec: spec.into() }))?;
-        print_dry_run(global, &orders);
-        return Ok(());
-    }
-    establish(session, spec).await?;
-    report::opened(global, &find_store(&session.cluster_state, &name)?);
-    Ok(())
-}
-
-/// Returns when clients can use it. A new store that cannot be used is closed again.
-pub async fn establish(session: &mut Session, spec: Spec) -> Result<(), Failure> {
-    let (name, is_new) = (
-        spec.name.clone(),
-        session.cluster_state.store(&spec.name).is_none(),
-    );
-    let orders = session.plan(&Operation::Store(StoreDeed::Open { spec: spec.into() }))?;
-    session.demand(&orders).await?;
-    let began = Instant::now();
-    let failure = loop {
-        let store = session.cluster_state.store(&name);
-        match store
-            .as_ref()
-            .map_or(Ok(Some("the cluster to hear of it".to_owned())), lacking)
-        {
-            Ok(None) => return Ok(()),
-            Ok(Some(what)) if began.elapsed() > StdDuration::from(SETTLE_LIMIT) => {
-                break FailureKind::TimedOut
-                    .because(format!("store {name} has waited {SETTLE_LIMIT} for {what}"));
-            }
-            Ok(Some(_)) => session.next_cluster_state().await?,
-            Err(failure) => break failure,
-        }
-    };
-    if let Some(id) = session
-        .cluster_state
-        .store(&name)
-        .filter(|_| is_new)
-        .map(|store| store.record.id)
-    {
-        let orders = session.plan(&Operation::Store(StoreDeed::Close { name, id }))?;
-        session.demand(&orders).await?;
-        await_closed(session, id).await?;
-    }
-    Err(failure)
-}
-
-/// What it still waits for before clients can use it on every node that is up.
-fn lacking(store: &StoreInfo) -> Result<Option<String>, Failure> {
-    let cannot = |cause: String| {
-        FailureKind::Failed.because(format!(
-            "cannot open store {}: {cause}",
-            store.record.spec.name
-        ))
-    };
-    if let Some(trouble) = store.trouble() {
-        return store
-            .home
-            .map_or(Ok(Some(format!("its home: {trouble}"))), |_| {
-                Err(cannot(trouble))
-            });
-    }
-    let up = || {
-        store
-            .endpoints
-            .iter()
-            .filter(|endpoint| endpoint.node.state != NodeState::Down)
-    };
-    let silent: Vec<_> = up()
-        .filter(|e| {
-            e.status.is_none_or(|status| {
-                status.apart_for.is_some() || (status.port.is_none() && status.fault.is_none())
-            })
-        })
-        .map(|endpoint| &endpoint.node.name)
-        .collect();
-    if !silent.is_empty() {
-        return Ok(Some(format!(
-            "{} to listen and reach its home",
-            list(silent)
-        )));
-    }
-    match up().find_map(|endpoint| Some(format!("{} {}", endpoint.node.name, endpoint.trouble()?)))
-    {
-        Some(trouble) => {
-            Err(cannot(trouble).hint("choose another --port, or leave that out for a free one"))
-        }
-        None => Ok(None),
-    }
-}
-
-async fn end(
-    global: &Global,
-    session: &mut Session,
-    arguments: StoreEnd,
-    deed: fn(StoreName, u32) -> StoreDeed,
-) -> Result<(), Failure> {
-    let store = find_store(&session.cluster_state, &arguments.name)?;
-    let (id, deed) = (store.record.id, deed(arguments.name, store.record.id));
-    let (question, is_close) = (
-        show::store_deed(&deed, &store),
-        matches!(deed, StoreDeed::Close { .. }),
-    );
-    let orders = session.plan(&Operation::Store(deed))?;
-    if arguments.dry_run {
-        print_dry_run(global, &orders);
-        return Ok(());
-    }
-    output::confirm(global.yes, &question)?;
-    session.perform(global, &orders).await?;
-    if is_close {
-        await_closed(session, id).await
-    } else {
         Ok(())
     }
 }
 
-/// Returns when the nodes that are up have let its ports go.
-async fn await_closed(session: &mut Session, id: u32) -> Result<(), Failure> {
-    let began = Instant::now();
-    loop {
-        let holding = session.cluster_state.up().filter(|node| {
-            node.store
-                .endpoints
+/// List the stores
+#[derive(Args)]
+#[command(after_help = "Example:\n  zwerm store list")]
+pub struct List {}
+
+impl List {
+    fn run(self, global: &GlobalOptions, cluster_state: &ClusterState) {
+        let stores = cluster_state.all_stores();
+        if global.json {
+            let stores: Value = stores
                 .iter()
-                .any(|endpoint| endpoint.store == id)
-        });
-        let holding: Vec<_> = holding.map(|node| &node.name).collect();
-        if holding.is_empty() {
-            return Ok(());
-        } else if began.elapsed() > StdDuration::from(SETTLE_LIMIT) {
-            output::note(format!(
-                "{} will close it on hearing of this",
-                list(holding)
-            ));
+                .map(|store| report::summary(store, store.contents()))
+                .collect();
+            output::document(json!({ "stores": stores }));
+        } else if stores.is_empty() {
+            output::note("no store is open; `zwerm store open NAME --home NODE` opens one");
+        } else {
+            output::table(show::STORE_COLUMNS, stores.iter().map(show::store_row));
+        }
+    }
+}
+
+/// Show who waits for what, the endpoints and the keys
+#[derive(Args)]
+#[command(after_help = "Example:\n  zwerm store show job")]
+pub struct Show {
+    name: StoreName,
+}
+
+impl Show {
+    async fn run(self, global: &GlobalOptions, session: &Session) -> Result<()> {
+        let store = find_store(&session.cluster_state, &self.name)?;
+        // If this console may not ask the home node, or cannot, it shows that node's last report.
+        let answers = ask_home(session, &self.name, None).await;
+        let (contents, age) = match answers.as_deref() {
+            Ok([StoreAnswer::Contents(fresh), ..]) => (Some(fresh), Duration::ZERO),
+            _ => (store.contents(), store.age),
+        };
+        let contents = contents.filter(|_| store.trouble().is_none());
+        match global.json {
+            true => output::document(report::details(&store, contents, age)),
+            false => report::print_details(&store, contents, age),
+        }
+        Ok(())
+    }
+}
+
+/// Print a key's value
+#[derive(Args)]
+#[command(after_help = "Example:\n  zwerm store get job go")]
+pub struct Get {
+    name: StoreName,
+    key: OsString,
+}
+
+impl Get {
+    async fn run(self, global: &GlobalOptions, session: &Session) -> Result<()> {
+        let key = Blob::key_named(self.key.as_bytes());
+        let mut value = Vec::new();
+        for answer in ask_home(session, &self.name, Some(key.clone())).await? {
+            if let StoreAnswer::Value { bytes } = answer {
+                value.extend_from_slice(&bytes);
+            }
+        }
+        let text = std::str::from_utf8(&value).ok();
+        if global.json {
+            let base64 = BASE64_STANDARD.encode(&value);
+            output::document(json!({ "key": key.to_string(), "value": text, "base64": base64 }));
+        } else if std::io::stdout().is_terminal() {
+            let shown = text.map_or_else(|| value.escape_ascii().to_string(), str::to_owned);
+            output::piece(&format!("{shown}\n"));
+        } else {
+            output::raw(&value);
+        }
+        Ok(())
+    }
+}
+
+/// Set a key, which releases those who wait for it
+#[derive(Args)]
+#[command(after_help = "Example:\n  zwerm store set job go 1")]
+pub struct Set {
+    name: StoreName,
+    key: OsString,
+    #[arg(required_unless_present = "file", allow_negative_numbers = true)]
+    value: Option<OsString>,
+    /// Take the value from this file, of 1MiB at most
+    #[arg(long, value_name = "F", conflicts_with = "value")]
+    file: Option<PathBuf>,
+}
+
+impl Set {
+    async fn run(self, global: &GlobalOptions, session: &mut Session) -> Result<()> {
+        let change = StoreDeed::Set {
+            name: self.name.clone(),
+            id: find_store(&session.cluster_state, &self.name)?.record.id,
+            key: Blob::key_named(self.key.as_bytes()),
+            value: self.read_value()?,
+        };
+        let action = Action::Store { deed: change };
+        let request = request_to_home(&session.planner()?, &self.name, action)?;
+        send_and_print(global, session, &[request]).await
+    }
+
+    fn read_value(&self) -> Result<Blob> {
+        let mut bytes = self.value.clone().unwrap_or_default().into_vec();
+        if let Some(path) = &self.file {
+            File::open(path)
+                .and_then(|file| file.take(MAX_VALUE + 1).read_to_end(&mut bytes))
+                .with_context(|| format!("cannot read {}", path.display()))?;
+        }
+        if bytes.len() as u64 > MAX_VALUE {
+            bail!(Failure::usage("this command sets values of 1MiB at most"));
+        }
+        Ok(bytes.into())
+    }
+}
+
+/// Delete every key and queue; clients at a barrier get an error
+#[derive(Args, Debug, PartialEq, Serialize)]
+#[command(after_help = "Example:\n  zwerm store reset job --yes")]
+pub struct Reset {
+    name: StoreName,
+    /// Only say what would be done
+    #[arg(long)]
+    dry_run: bool,
+}
+
+impl Operation for Reset {
+    const COMMAND: &str = "store reset";
+
+    fn requests(&self, planner: &Planner) -> Result<Vec<AgentRequest>, Failure> {
+        let change = StoreDeed::Reset {
+            name: self.name.clone(),
+            id: find_store(planner.cluster_state, &self.name)?.record.id,
+        };
+        let action = Action::Store { deed: change };
+        Ok(vec![request_to_home(planner, &self.name, action)?])
+    }
+}
+
+impl Reset {
+    pub fn new(name: StoreName) -> Self {
+        Self {
+            name,
+            dry_run: false,
+        }
+    }
+
+    async fn run(self, global: &GlobalOptions, session: &mut Session) -> Result<()> {
+        let store = find_store(&session.cluster_state, &self.name)?;
+        let requests = self.requests(&session.planner()?)?;
+        if self.dry_run {
+            print_dry_run(global, &requests);
             return Ok(());
         }
-        session.next_cluster_state().await?;
+        global.confirm(&show::store_loss("reset", &store))?;
+        send_and_print(global, session, &requests).await
+    }
+}
+
+/// Delete a store, and end its connections
+#[derive(Args)]
+#[command(after_help = "Example:\n  zwerm store close job")]
+pub struct Close {
+    name: StoreName,
+    /// Only say what would be done
+    #[arg(long)]
+    dry_run: bool,
+}
+
+impl Close {
+    async fn run(self, global: &GlobalOptions, session: &mut Session) -> Result<()> {
+        let store = find_store(&session.cluster_state, &self.name)?;
+        let id = store.record.id;
+        let requests = [open::close_request(&session.planner()?, self.name, id)?];
+        if self.dry_run {
+            print_dry_run(global, &requests);
+            return Ok(());
+        }
+        global.confirm(&show::store_loss("close", &store))?;
+        send_and_print(global, session, &requests).await?;
+        Ok(open::await_closed(session, id).await?)
     }
 }

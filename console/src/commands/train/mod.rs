@@ -1,173 +1,111 @@
-//! `zwerm train`: the built-in trainer, and listing, saving and forgetting runs.
+//! `zwerm train`: the list of its subcommands, and `forget`.
 
+pub mod builtin;
 mod list;
 mod past;
 mod save;
 
-use std::collections::BTreeSet;
-
-use anyhow::Result;
-use zwerm_core::cluster::{Duration, RunName, list};
-use zwerm_core::diagnosis::{ClusterState, NodeInfo};
-use zwerm_core::training::{Builtin, BuiltinState};
-use zwerm_proto::command::{TrainingData, TrainingJob};
+use anyhow::{Result, bail};
+use clap::{Args, Subcommand};
+use zwerm_core::cluster::{NodeState, RunName};
+use zwerm_proto::command::Action;
 use zwerm_proto::{Failure, FailureKind};
 
-use self::list::print_runs;
-use super::session::{Session, combine, print_dry_run};
-use crate::cli::{Global, TrainCommand};
-use crate::orders::{Operation, Order};
+use super::sending::{print_dry_run, send_and_print};
+use crate::client::Session;
+use crate::operation::{AgentRequest, Planner, to_each};
+use crate::options::GlobalOptions;
 use crate::output;
 
-const SETTLE_LIMIT: Duration = Duration::from_secs(180);
+/// List training runs, or start and stop the built-in trainer
+#[derive(Subcommand)]
+pub enum Command {
+    List(list::List),
+    Save(save::Save),
+    Forget(Forget),
+    Start(builtin::Start),
+    Stop(builtin::Stop),
+}
 
-pub async fn run(global: &Global, command: TrainCommand) -> Result<()> {
-    let mut session = Session::open(global).await?;
-    let (run, dry_run, operation) = match command {
-        TrainCommand::List { run, all } => {
-            let past = match all {
-                true => Some(past::gather(&session).await),
-                false => None,
-            };
-            print_runs(global, &session.cluster_state, run.as_ref(), past.as_ref());
+impl Command {
+    pub async fn run(self, global: &GlobalOptions) -> Result<()> {
+        let session = &mut global.session().await?;
+        match self {
+            Self::List(command) => command.run(global, session).await,
+            Self::Save(command) => command.run(global, session).await?,
+            Self::Forget(command) => command.run(global, session).await?,
+            Self::Start(command) => command.run(global, session).await?,
+            Self::Stop(command) => command.run(global, session).await?,
+        }
+        Ok(())
+    }
+}
+
+/// Delete the checkpoints and the loss history of a run, so that its name starts afresh
+#[derive(Args)]
+#[command(after_help = "Example:\n  zwerm train forget gpt")]
+pub struct Forget {
+    run: RunName,
+    /// Only the states that the run has gone on without
+    #[arg(long)]
+    set_aside: bool,
+    /// Only say what would be done
+    #[arg(long)]
+    dry_run: bool,
+}
+
+impl Forget {
+    async fn run(self, global: &GlobalOptions, session: &mut Session) -> Result<()> {
+        let run = &self.run;
+        let checkpoints = session.cluster_state.checkpoints();
+        let has_checkpoint = checkpoints
+            .iter()
+            .any(|copies| copies.checkpoint.run == *run);
+        if !has_checkpoint && !past::fetch(session).await.contains_key(run) {
+            let failure =
+                FailureKind::Failed.because(format!("no agent remembers a run \"{run}\""));
+            bail!(failure.hint("`zwerm train list --all` shows the runs"));
+        }
+        let requests = self.requests(&session.planner()?)?;
+        if self.dry_run {
+            print_dry_run(global, &requests);
             return Ok(());
         }
-        TrainCommand::Save(arguments) => return save::run(global, session, arguments).await,
-        TrainCommand::Forget {
-            run,
-            set_aside,
-            dry_run,
-        } => {
-            return past::forget(global, session, run, set_aside, dry_run).await;
+        if let Some(request) = requests.first() {
+            global.confirm(&request.action.to_string())?;
         }
-        TrainCommand::Start {
-            trainers,
-            out,
-            data,
-            rounds,
-            sync_every,
-        } => {
-            let job = TrainingJob {
-                out: Some(out.unwrap_or(format!("{{node}}/{}", trainers.run))),
-                run: trainers.run.clone(),
-                rounds,
-                sync_every,
-                data: data.map(TrainingData::whole),
-            };
-            (
-                trainers.run,
-                trainers.dry_run,
-                Operation::StartTraining(job, trainers.nodes),
-            )
-        }
-        TrainCommand::Stop(trainers) => {
-            let operation = Operation::StopTraining(trainers.run.clone(), trainers.nodes);
-            (trainers.run, trainers.dry_run, operation)
-        }
-    };
-    let orders = session.plan(&operation)?;
-    if dry_run {
-        print_dry_run(global, &orders);
-        return Ok(());
-    }
-    let is_at_work = |(node, trainer): &(&NodeInfo, &Builtin)| {
-        is_target(&orders, node) && !trainer.state.has_ended()
-    };
-    let at_work = builtins(&session.cluster_state, Some(&run)).filter(is_at_work);
-    let at_work: BTreeSet<_> = at_work.map(|(node, _)| &node.name).collect();
-    if matches!(operation, Operation::StartTraining(..)) && !at_work.is_empty() {
-        output::note(format!(
-            "Already training, with the earlier options: {}.",
-            list(at_work)
-        ));
-    }
-    session.demand(&orders).await?;
-    session.refresh().await?;
-    let has_settled = |state: BuiltinState| match operation {
-        Operation::StopTraining(..) => state.has_ended(),
-        _ => !matches!(state, BuiltinState::Starting | BuiltinState::Restarting),
-    };
-    settle(&mut session, &run, &orders, has_settled).await?;
-    for node in session
-        .cluster_state
-        .live()
-        .filter(|node| is_target(&orders, node))
-    {
-        if let Some(trouble) = node
-            .training
-            .devices
-            .as_ref()
-            .and_then(|d| d.trouble.as_ref())
-        {
+        send_and_print(global, session, &requests).await?;
+        let absent: Vec<_> = session
+            .cluster_state
+            .nodes
+            .iter()
+            .filter(|node| node.state != NodeState::Up)
+            .map(|node| &node.name)
+            .collect();
+        if !absent.is_empty() {
             output::note(format!(
-                "warning: {} cannot use a GPU: {trouble}",
-                node.name
+                "warning: what is kept on {} stays: give this again when all are up",
+                zwerm_core::cluster::list(absent)
             ));
         }
+        Ok(())
     }
-    print_runs(global, &session.cluster_state, Some(&run), None);
-    Ok(())
-}
 
-/// Waits for the trainers of those orders. It fails if any of them does.
-pub async fn settle(
-    session: &mut Session,
-    run: &RunName,
-    orders: &[Order],
-    has_settled: impl Fn(BuiltinState) -> bool,
-) -> Result<(), Failure> {
-    let began = std::time::Instant::now();
-    loop {
-        let ours: Vec<_> = builtins(&session.cluster_state, Some(run))
-            .filter(|(node, _)| is_target(orders, node))
-            .collect();
-        let is_pending = |order: &&Order| {
-            let mut own = ours
-                .iter()
-                .filter(|(node, _)| node.name == order.target.name);
-            own.clone().next().is_none() || own.any(|(_, trainer)| !has_settled(trainer.state))
-        };
-        let pending: Vec<_> = orders
+    fn requests(&self, planner: &Planner) -> Result<Vec<AgentRequest>, Failure> {
+        let runs = planner.cluster_state.runs();
+        let is_running = runs
             .iter()
-            .filter(is_pending)
-            .map(|o| &o.target)
-            .collect();
-        let failed = ours.iter().filter(|(_, t)| t.state == BuiltinState::Failed);
-        let failed =
-            failed.map(|(node, t)| format!("the trainer on {} failed: {}", node.name, t.text));
-        let lost = pending.iter().filter(|id| {
-            session
-                .cluster_state
-                .live()
-                .all(|n| n.id().as_ref() != Some(id))
-        });
-        let lost = lost.map(|id| format!("{} went down", id.name));
-        let failures = failed
-            .chain(lost)
-            .map(|text| FailureKind::Failed.because(text));
-        combine(failures.collect()).map_or(Ok(()), Err)?;
-        if pending.is_empty() {
-            return Ok(());
+            .any(|run| *run.name == self.run && run.trainers().next().is_some());
+        if is_running && !self.set_aside {
+            let text = format!("run \"{}\" still has members", self.run);
+            return Err(FailureKind::Failed
+                .because(text)
+                .hint("end its trainers first"));
         }
-        if Duration::from(began.elapsed()) > SETTLE_LIMIT {
-            let nodes = list(pending.iter().map(|id| &id.name));
-            return Err(FailureKind::TimedOut
-                .because(format!("waited {SETTLE_LIMIT} for the trainers on {nodes}")));
-        }
-        session.next_cluster_state().await?;
+        let action = Action::ForgetRun {
+            run: self.run.clone(),
+            only_set_aside: self.set_aside,
+        };
+        Ok(to_each(planner.targets(&[])?, &action))
     }
-}
-
-fn is_target(orders: &[Order], node: &NodeInfo) -> bool {
-    orders.iter().any(|order| order.target.name == node.name)
-}
-
-fn builtins<'a>(
-    cluster_state: &'a ClusterState,
-    only: Option<&'a RunName>,
-) -> impl Iterator<Item = (&'a NodeInfo, &'a Builtin)> {
-    let all = cluster_state
-        .live()
-        .flat_map(|node| node.training.builtin.iter().map(move |t| (node, t)));
-    all.filter(move |(_, trainer)| only.is_none_or(|only| trainer.run == *only))
 }

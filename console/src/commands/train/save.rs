@@ -1,147 +1,131 @@
-//! `zwerm train save`: a run's model, from a checkpoint that a live run first gives afresh.
+//! `zwerm train save`: writes a run's model from a checkpoint. A run that is training is first
+//! asked for a fresh one.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use clap::Args;
 use serde_json::json;
-use zwerm_core::cluster::{NodeName, RunName, list, show_size};
-use zwerm_core::diagnosis::{ClusterState, RunMember};
+use zwerm_core::cluster::{NodeName, RunName, list};
+use zwerm_core::diagnosis::{ClusterState, Copies, RunMember};
 use zwerm_core::training::{Checkpoint, newest};
 use zwerm_local::ModelFolder;
+use zwerm_proto::command::Action;
 use zwerm_proto::console::Said;
 use zwerm_proto::training::SaveModel;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::past;
-use crate::cli::{self, Global};
-use crate::commands::session::Session;
-use crate::orders::{Operation, Reach};
-use crate::output;
+use crate::client::Session;
+use crate::operation::{AgentRequest, Permission};
+use crate::options::GlobalOptions;
+use crate::{output, show};
 
-/// For a trainer's next step, and the writing of its checkpoint.
+/// How long to wait for a trainer to reach its next step and write a checkpoint.
 const CHECKPOINT_LIMIT: Duration = Duration::from_secs(900);
 
-pub async fn run(global: &Global, session: Session, arguments: cli::SaveModel) -> Result<()> {
-    let cli::SaveModel { run, dir, node, .. } = &arguments;
-    let here = Path::new(dir);
-    if node.is_none() && ModelFolder::holds_model(here) {
-        output::confirm(global.yes, &format!("replace the model in {dir}"))?;
-    }
-    let (checkpoint, holder) = choose(&session, &arguments).await?;
-    let order = SaveModel {
-        checkpoint: (&checkpoint).into(),
-        folder: node.is_some().then(|| dir.clone()),
-        replace: global.yes,
-    };
-    let is_confined = session.link.reach == Reach::OwnNode;
-    let source = if is_confined {
-        session.cluster_state.via.clone()
-    } else {
-        holder
-    };
-    let operation = Operation::SaveModel(order, node.clone().unwrap_or(source));
-    let cannot = || format!("cannot write to {dir}");
-    let mut folder = node
-        .is_none()
-        .then(|| ModelFolder::create(here))
-        .transpose()
-        .with_context(cannot)?;
-    let (mut saved, mut received) = ((dir.clone(), Vec::new()), 0);
-    follow(&session, &operation, |said| {
-        match (said, &mut folder) {
-            (Said::File { name, bytes }, Some(folder)) => {
-                folder.append(&name, &bytes).with_context(cannot)?;
-                received += bytes.len() as u64;
-                return Ok(Some(format!("received {}", show_size(received))));
-            }
-            (Said::Saved { folder, files }, None) => saved = (folder, files),
-            _ => {}
-        }
-        Ok(None)
-    })
-    .await?;
-    if let Some(folder) = folder {
-        saved.1 = folder.commit().with_context(cannot)?;
-    }
-    let ((folder, files), round) = (saved, checkpoint.position.round);
-    if global.json {
-        output::document(
-            json!({ "run": run, "round": round, "node": node, "dir": folder, "files": files }),
-        );
-    } else {
-        let place = node
-            .as_ref()
-            .map_or(String::new(), |node| format!(" on {node}"));
-        output::line(format!(
-            "saved round {round} of run {run} in {folder}{place}: {}",
-            list(files)
-        ));
-    }
-    Ok(())
+/// Write a run's shared model as safetensors, whether it is running or has ended
+#[derive(Args)]
+#[command(after_help = "Example:\n  zwerm train save gpt models/gpt --node gpu1")]
+pub struct Save {
+    run: RunName,
+    /// The folder, which is made if need be
+    dir: String,
+    /// Write it on that node, under its data.roots [default: on this machine]
+    #[arg(long, value_name = "NODE")]
+    node: Option<NodeName>,
+    /// Take the newest checkpoint, and do not wait for a trainer's next step
+    #[arg(long)]
+    checkpoint: bool,
+    /// Take the newest of the states that the run has gone on without
+    #[arg(long, conflicts_with = "checkpoint")]
+    set_aside: bool,
 }
 
-/// The checkpoint to save, and a node that holds it.
-async fn choose(session: &Session, arguments: &cli::SaveModel) -> Result<(Checkpoint, NodeName)> {
-    let (cluster_state, run) = (&session.cluster_state, &arguments.run);
-    if !arguments.checkpoint
-        && !arguments.set_aside
-        && let Some(node) = live_holder(cluster_state, run)?
-    {
-        let (operation, began) = (
-            Operation::TakeCheckpoint(run.clone(), node.clone()),
-            Instant::now(),
-        );
-        let mut taken = None;
-        follow(session, &operation, |said| match said {
-            Said::Checkpoint { checkpoint } => Ok(taken.replace(*checkpoint).and(None)),
-            _ if began.elapsed() < CHECKPOINT_LIMIT => Ok(None),
-            _ => {
-                let text = format!("{node} has given no checkpoint in {CHECKPOINT_LIMIT:?}");
-                Err(FailureKind::TimedOut
-                    .because(text)
-                    .hint("--checkpoint saves the newest one")
-                    .into())
+impl Save {
+    pub async fn run(self, global: &GlobalOptions, session: &Session) -> Result<()> {
+        let Self { run, dir, node, .. } = &self;
+        if node.is_none() && ModelFolder::holds_model(Path::new(dir)) {
+            global.confirm(&format!("replace the model in {dir}"))?;
+        }
+        let (checkpoint, holder) = self.choose_checkpoint(session).await?;
+        let action = Action::SaveModel(SaveModel {
+            checkpoint: (&checkpoint).into(),
+            folder: node.is_some().then(|| dir.clone()),
+            replace: global.yes,
+        });
+        let (folder, files) = match node {
+            Some(node) => save_on_node(session, node, action, dir).await?,
+            None if session.connection.permission == Permission::OwnNode => {
+                download(session, &session.cluster_state.via, action, dir).await?
             }
-        })
-        .await?;
-        return Ok((taken.context("the agent named no checkpoint")?, node));
+            None => download(session, &holder, action, dir).await?,
+        };
+        let round = checkpoint.position.round;
+        if global.json {
+            output::document(json!({
+                "run": run, "round": round, "node": node, "dir": folder, "files": files,
+            }));
+        } else {
+            let place = node
+                .as_ref()
+                .map_or(String::new(), |node| format!(" on {node}"));
+            let files = list(files);
+            output::line(format!(
+                "saved round {round} of run {run} in {folder}{place}: {files}"
+            ));
+        }
+        Ok(())
     }
-    let mut all = cluster_state.checkpoints();
-    all.retain(|own| own.checkpoint.run == *run && own.checkpoint.set_aside == arguments.set_aside);
-    let chosen =
-        newest(all.iter().map(|own| own.checkpoint)).or(all.last().map(|own| own.checkpoint));
-    let copies = all
-        .iter()
-        .find(|own| Some(own.checkpoint) == chosen)
-        .ok_or_else(|| {
-            let what = if arguments.set_aside {
-                "a state that is set aside"
-            } else {
-                "a checkpoint"
+
+    /// The checkpoint to save, and a node that holds it.
+    async fn choose_checkpoint(&self, session: &Session) -> Result<(Checkpoint, NodeName)> {
+        let run = &self.run;
+        if !self.checkpoint
+            && !self.set_aside
+            && let Some(node) = up_to_date_member(&session.cluster_state, run)?
+        {
+            return Ok((take_checkpoint(session, run, &node).await?, node));
+        }
+        let mut kept = session.cluster_state.checkpoints();
+        kept.retain(|Copies { checkpoint, .. }| {
+            checkpoint.run == *run && checkpoint.set_aside == self.set_aside
+        });
+        let newest = newest(kept.iter().map(|copies| copies.checkpoint));
+        let chosen = kept
+            .iter()
+            .find(|copies| Some(copies.checkpoint) == newest)
+            .or(kept.last());
+        let Some(Copies { checkpoint, nodes }) = chosen else {
+            let what = match self.set_aside {
+                true => "a state that is set aside",
+                false => "a checkpoint",
             };
             let text = format!("no node that is up keeps {what} of run \"{run}\"");
-            FailureKind::Failed
-                .because(text)
-                .hint("`zwerm train list --all` shows the runs and their checkpoints")
-        })?;
-    let kept = copies.checkpoint.position.round;
-    if !arguments.set_aside
-        && let Some(past) = past::gather(session)
-            .await
-            .get(run)
-            .filter(|past| past.round > kept)
-    {
-        output::note(format!(
-            "warning: run {run} reached round {} at least, and its newest checkpoint is of round {kept}",
-            past.round
-        ));
+            let hint = "`zwerm train list --all` shows the runs and their checkpoints";
+            bail!(FailureKind::Failed.because(text).hint(hint));
+        };
+        let round = checkpoint.position.round;
+        if !self.set_aside
+            && let Some(history) = past::fetch(session).await.get(run)
+            && history.round > round
+        {
+            output::note(format!(
+                "warning: run {run} reached round {} at least, and its newest checkpoint is of \
+                 round {round}",
+                history.round
+            ));
+        }
+        Ok(((*checkpoint).clone(), nodes[0].clone()))
     }
-    Ok((copies.checkpoint.clone(), copies.nodes[0].clone()))
 }
 
-/// The node of a member that can give the run's state. `None` if the run has no such member.
-fn live_holder(cluster_state: &ClusterState, name: &RunName) -> Result<Option<NodeName>, Failure> {
+/// The node of a member that has the run's latest state. `None` if the run has no such member.
+fn up_to_date_member(
+    cluster_state: &ClusterState,
+    name: &RunName,
+) -> Result<Option<NodeName>, Failure> {
     let runs = cluster_state.runs();
     let Some(run) = runs
         .iter()
@@ -149,51 +133,113 @@ fn live_holder(cluster_state: &ClusterState, name: &RunName) -> Result<Option<No
     else {
         return Ok(None);
     };
-    let has_history = |member: &RunMember| {
-        member
-            .status
-            .lineage
-            .as_ref()
-            .is_some_and(|own| own.quorum.is_some())
+    let has_shared_model = |member: &RunMember| {
+        let lineage = member.status.lineage.as_ref();
+        lineage.is_some_and(|lineage| lineage.quorum.is_some())
     };
-    if !run.trainers().any(has_history) {
+    if !run.trainers().any(has_shared_model) {
         let text = format!("run \"{name}\" has no shared model that the agents can keep");
-        let hint = "that takes a zwerm.Optimizer in another mode than gossip; the built-in trainer saves to its --out";
+        let hint = "that takes a zwerm.Optimizer in another mode than gossip; the built-in trainer \
+                    saves to its --out";
         return Err(FailureKind::Failed.because(text).hint(hint));
     }
-    let able = run
+    let best = run
         .trainers()
-        .filter(|own| !own.is_catching_up() && !own.status.frozen);
-    let best = able.filter(|own| own.status.round > 0).max_by_key(|own| {
-        // Others' rounds may be a moment old, so a member that is one behind is as good.
-        (
-            own.status.round + 1 >= run.round(),
-            own.node.name == cluster_state.via,
-        )
-    });
-    Ok(best.map(|own| own.node.name.clone()))
+        .filter(|member| !member.is_catching_up() && !member.status.frozen)
+        .filter(|member| member.status.round > 0)
+        .max_by_key(|member| {
+            // Reported rounds may be a moment old, so one round behind counts as up to date.
+            let is_up_to_date = member.status.round + 1 >= run.round();
+            (is_up_to_date, member.node.name == cluster_state.via)
+        });
+    Ok(best.map(|member| member.node.name.clone()))
 }
 
-/// Passes each part of the answer to `take`, which may return what to show as progress.
-async fn follow(
+/// Has the trainer on that node write a checkpoint at its next step.
+async fn take_checkpoint(session: &Session, run: &RunName, node: &NodeName) -> Result<Checkpoint> {
+    let began = Instant::now();
+    let mut taken = None;
+    let action = Action::TakeCheckpoint { run: run.clone() };
+    for_each_reply(session, node, action, |reply| {
+        if let Said::Checkpoint { checkpoint } = reply {
+            taken = Some(*checkpoint);
+        } else if began.elapsed() >= CHECKPOINT_LIMIT {
+            let text = format!("{node} has given no checkpoint in {CHECKPOINT_LIMIT:?}");
+            bail!(
+                FailureKind::TimedOut
+                    .because(text)
+                    .hint("--checkpoint saves the newest one")
+            );
+        }
+        Ok(None)
+    })
+    .await?;
+    taken.context("the agent named no checkpoint")
+}
+
+/// Has a node write the model itself. Returns the folder and the names of its files.
+async fn save_on_node(
     session: &Session,
-    operation: &Operation,
-    mut take: impl FnMut(Said) -> Result<Option<String>>,
+    node: &NodeName,
+    action: Action,
+    dir: &str,
+) -> Result<(String, Vec<String>)> {
+    let mut saved = (dir.to_owned(), Vec::new());
+    for_each_reply(session, node, action, |reply| {
+        if let Said::Saved { folder, files } = reply {
+            saved = (folder, files);
+        }
+        Ok(None)
+    })
+    .await?;
+    Ok(saved)
+}
+
+/// Receives the model from a node into a local folder. Returns the folder and its files' names.
+async fn download(
+    session: &Session,
+    node: &NodeName,
+    action: Action,
+    dir: &str,
+) -> Result<(String, Vec<String>)> {
+    let cannot_write = || format!("cannot write to {dir}");
+    let mut folder = ModelFolder::create(Path::new(dir)).with_context(cannot_write)?;
+    let mut received = 0;
+    for_each_reply(session, node, action, |reply| {
+        let Said::File { name, bytes } = reply else {
+            return Ok(None);
+        };
+        folder.append(&name, &bytes).with_context(cannot_write)?;
+        received += bytes.len() as u64;
+        Ok(Some(format!("received {}", show::size(received))))
+    })
+    .await?;
+    Ok((dir.to_owned(), folder.commit().with_context(cannot_write)?))
+}
+
+/// Sends an action, and passes each part of the reply to `handle`, which may return a text for the
+/// progress bar.
+async fn for_each_reply(
+    session: &Session,
+    node: &NodeName,
+    action: Action,
+    mut handle: impl FnMut(Said) -> Result<Option<String>>,
 ) -> Result<()> {
-    let order = session.plan(operation)?.remove(0);
-    let (mut stream, bar) = (session.stream(&order).await?, output::progress_bar());
-    let followed = async {
-        while let Some(said) = stream.next().await? {
-            if let Said::Waiting { text } = &said {
+    let target = session.planner()?.target(node)?;
+    let mut replies = session.stream(AgentRequest { target, action }).await?;
+    let bar = output::progress_bar();
+    let reading = async {
+        while let Some(reply) = replies.next().await? {
+            if let Said::Waiting { text } = &reply {
                 output::show_progress(&bar, None, &format!("waiting for {text}"));
             }
-            if let Some(text) = take(said)? {
+            if let Some(text) = handle(reply)? {
                 output::show_progress(&bar, None, &text);
             }
         }
         Ok(())
     };
-    let result = followed.await;
+    let result = reading.await;
     bar.finish_and_clear();
     result
 }

@@ -1,5 +1,5 @@
-//! A graph that is too large to draw, as a matrix: a row and a column for each few vertices, with
-//! their marks, and in each cell the traffic between those two groups.
+//! Draws a graph that is too large for a drawing as an adjacency matrix. Each row and column stands
+//! for a group of vertices, and each cell shows the traffic between two groups.
 
 use std::collections::BTreeMap;
 
@@ -10,58 +10,83 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::Paragraph;
 use zwerm_core::sharing::Vertex;
 
-use super::marks::Scene;
+use super::scene::Scene;
 use crate::show;
-use crate::ui::theme::Tone;
+use crate::theme::Tone;
 
-/// The number of a row's first vertex.
-const LABEL: usize = 4;
-/// In a row with more vertices, a mark is the worst of several.
+/// The width of a row's label, which is the number of its first vertex.
+const LABEL_WIDTH: usize = 4;
+/// The most marks before a row. If its group is larger, each mark is the worst of several.
 const MAX_MARKS: usize = 8;
-const WIDEST_CELL: usize = 4;
+const MAX_CELL_WIDTH: usize = 4;
 
-struct Grid {
+struct Matrix {
     vertices: Vec<Vertex>,
-    /// Vertices to a row.
-    group: usize,
+    /// The number of vertices in a group.
+    group_size: usize,
     cell_width: usize,
-    /// By row and column, for those that have an edge.
+    /// The total rate between two groups that have an edge, by the lower and the higher index.
     rates: BTreeMap<(usize, usize), u64>,
 }
 
-impl Grid {
+impl Matrix {
     fn new(scene: &Scene, room: Rect) -> Self {
         let vertices: Vec<_> = scene.graph.vertices().collect();
-        let across = usize::from(room.width).saturating_sub(LABEL + MAX_MARKS + 1);
-        let rows = usize::from(room.height)
+        let min_cells_width = usize::from(room.width).saturating_sub(LABEL_WIDTH + MAX_MARKS + 1);
+        let max_rows = usize::from(room.height)
             .saturating_sub(1)
-            .min(across)
+            .min(min_cells_width)
             .max(1);
-        let group = vertices.len().div_ceil(rows).next_power_of_two();
-        let across = across + MAX_MARKS.saturating_sub(group);
-        let mut grid = Self {
-            cell_width: (across / vertices.len().div_ceil(group).max(1)).clamp(1, WIDEST_CELL),
+        let group_size = vertices.len().div_ceil(max_rows).next_power_of_two();
+        let groups = vertices.len().div_ceil(group_size).max(1);
+        let cells_width = min_cells_width + MAX_MARKS.saturating_sub(group_size);
+        let mut matrix = Self {
             vertices,
-            group,
+            group_size,
+            cell_width: (cells_width / groups).clamp(1, MAX_CELL_WIDTH),
             rates: BTreeMap::new(),
         };
         for (a, b) in scene.graph.edges() {
-            let (low, high) = (grid.row_of(a), grid.row_of(b));
-            let rate = grid.rates.entry((low, high)).or_default();
+            let cell = (matrix.group_of(a), matrix.group_of(b));
+            let rate = matrix.rates.entry(cell).or_default();
             *rate = rate.saturating_add(scene.rate(a, b));
         }
-        grid
+        matrix
     }
 
-    fn row_of(&self, vertex: Vertex) -> usize {
-        self.vertices.partition_point(|&lower| lower < vertex) / self.group
+    fn group_of(&self, vertex: Vertex) -> usize {
+        self.vertices.partition_point(|&lower| lower < vertex) / self.group_size
     }
 
-    fn top(&self) -> u64 {
+    fn highest_rate(&self) -> u64 {
         self.rates.values().max().copied().unwrap_or(0)
+    }
+
+    fn marks_a_row(&self) -> usize {
+        self.group_size.min(MAX_MARKS)
+    }
+
+    /// The first vertex of as many columns as there is room to name.
+    fn heading(&self) -> String {
+        let digits = self
+            .vertices
+            .last()
+            .map_or(1, |last| last.to_string().len());
+        let columns_a_name = (digits + 1).div_ceil(self.cell_width);
+        let width = columns_a_name * self.cell_width;
+        let mut heading = " ".repeat(LABEL_WIDTH + self.marks_a_row() + 1);
+        for vertex in self
+            .vertices
+            .iter()
+            .step_by(self.group_size * columns_a_name)
+        {
+            heading += &format!("{vertex:<width$}");
+        }
+        heading
     }
 }
 
+/// For edges with no traffic, and then for each quarter of the highest rate.
 fn shades(scene: &Scene) -> [&'static str; 5] {
     match scene.theme.unicode {
         true => ["·", "░", "▒", "▓", "█"],
@@ -70,65 +95,67 @@ fn shades(scene: &Scene) -> [&'static str; 5] {
 }
 
 pub fn title(scene: &Scene, room: Rect) -> String {
-    let (grid, shades) = (Grid::new(scene, room), shades(scene));
-    let traffic = match grid.top() {
-        0 => format!("{} edges, no traffic", shades[0]),
-        top => format!("{} up to {}", shades[1..].concat(), show::rate(top)),
+    let matrix = Matrix::new(scene, room);
+    let [idle, busy @ ..] = shades(scene);
+    let traffic = match matrix.highest_rate() {
+        0 => format!("{idle} edges, no traffic"),
+        highest => format!("{} up to {}", busy.concat(), show::rate(highest)),
     };
-    format!("Matrix, {} a row: {traffic}", grid.group)
+    format!("Matrix, {} a row: {traffic}", matrix.group_size)
 }
 
 pub fn draw(frame: &mut Frame, area: Rect, scene: &Scene) {
-    let (grid, theme, shades) = (Grid::new(scene, area), scene.theme, shades(scene));
-    let (top, faint) = (grid.top(), theme.style(Tone::Faint));
-    let groups: Vec<_> = grid.vertices.chunks(grid.group).collect();
-    let marks = grid.group.min(MAX_MARKS);
-    let digits = grid
-        .vertices
-        .last()
-        .map_or(1, |last| last.to_string().len());
-    let every = (digits + 1).div_ceil(grid.cell_width);
-    let heading = |group: &&[Vertex]| format!("{:<1$}", group[0], every * grid.cell_width);
-    let headings: String = groups.iter().step_by(every).map(heading).collect();
-    let mut lines = vec![Line::styled(
-        " ".repeat(LABEL + marks + 1) + &headings,
-        faint,
-    )];
-    let own_edges: Vec<_> = (scene.selected.iter())
-        .flat_map(|&at| scene.graph.neighbours(at).iter().map(move |&to| (at, to)))
-        .map(|(at, to)| (grid.row_of(at), grid.row_of(to)))
-        .collect();
-    for (row, group) in groups.iter().enumerate() {
-        let mut spans = vec![Span::styled(format!("{:<LABEL$}", group[0]), faint)];
-        for few in group.chunks(grid.group / marks) {
-            let worst = few.iter().map(|&vertex| scene.mark(vertex)).max();
-            spans.extend(worst.map(|mark| {
-                let sign = Span::styled(mark.sign(theme), theme.style(mark.tone()));
-                match few.iter().any(|&vertex| scene.selected == Some(vertex)) {
-                    true => sign.reversed(),
-                    false if few.iter().any(|&v| scene.is_neighbour(v)) => sign.underlined(),
-                    false => sign,
-                }
-            }));
+    let matrix = Matrix::new(scene, area);
+    let theme = scene.theme;
+    let faint = theme.style(Tone::Faint);
+    let highest = matrix.highest_rate().max(1);
+    let shade = |&rate: &u64| shades(scene)[(4.0 * rate as f64 / highest as f64).ceil() as usize];
+    // A cell that is wide enough ends in a gap.
+    let filled = (matrix.cell_width - 1).max(matrix.cell_width.min(2));
+    let gap = " ".repeat(matrix.cell_width - filled);
+    let mut selected_cells = Vec::new();
+    if let Some(selected) = scene.selected {
+        for &neighbour in scene.graph.neighbours(selected) {
+            selected_cells.push((matrix.group_of(selected), matrix.group_of(neighbour)));
         }
-        spans.push(Span::raw(" ".repeat(marks + 2 - spans.len())));
+    }
+    let groups: Vec<_> = matrix.vertices.chunks(matrix.group_size).collect();
+    let mut lines = vec![Line::styled(matrix.heading(), faint)];
+    for (row, group) in groups.iter().enumerate() {
+        let marks: Vec<_> = group
+            .chunks(matrix.group_size / matrix.marks_a_row())
+            .filter_map(|vertices| worst_mark(scene, vertices))
+            .collect();
+        let padding = " ".repeat(matrix.marks_a_row() + 1 - marks.len());
+        let mut spans = vec![Span::styled(format!("{:<LABEL_WIDTH$}", group[0]), faint)];
+        spans.extend(marks);
+        spans.push(Span::raw(padding));
         for column in 0..groups.len() {
-            let shade =
-                |&rate: &u64| shades[(4.0 * rate as f64 / top.max(1) as f64).ceil() as usize];
-            let shade = grid
-                .rates
-                .get(&(row.min(column), row.max(column)))
-                .map_or(" ", shade);
-            let tone = if own_edges.contains(&(row, column)) {
-                Tone::Busy
-            } else {
-                Tone::Plain
+            let rate = matrix.rates.get(&(row.min(column), row.max(column)));
+            let cell = rate.map_or(" ", shade).repeat(filled) + &gap;
+            let tone = match selected_cells.contains(&(row, column)) {
+                true => Tone::Busy,
+                false => Tone::Plain,
             };
-            let filled = (grid.cell_width - 1).max(grid.cell_width.min(2));
-            let cell = shade.repeat(filled) + &" ".repeat(grid.cell_width - filled);
             spans.push(Span::styled(cell, theme.style(tone)));
         }
         lines.push(Line::from(spans));
     }
     frame.render_widget(Paragraph::new(lines), area);
+}
+
+/// One sign for some vertices. It is reversed if one is selected, and underlined if one is a
+/// neighbour of the selected vertex.
+fn worst_mark(scene: &Scene, vertices: &[Vertex]) -> Option<Span<'static>> {
+    let worst = vertices.iter().map(|&vertex| scene.mark(vertex)).max()?;
+    let sign = worst.span(scene.theme);
+    let is_selected = |&vertex: &Vertex| scene.selected == Some(vertex);
+    let is_neighbour = |&vertex: &Vertex| scene.is_neighbour_of_selected(vertex);
+    Some(if vertices.iter().any(is_selected) {
+        sign.reversed()
+    } else if vertices.iter().any(is_neighbour) {
+        sign.underlined()
+    } else {
+        sign
+    })
 }

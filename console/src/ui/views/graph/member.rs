@@ -1,4 +1,4 @@
-//! The selected vertex: its member's state and round, and each of its edges.
+//! The Graph view's panel for the selected vertex: its member's state and round, and its edges.
 
 use ratatui::Frame;
 use ratatui::layout::Rect;
@@ -6,79 +6,75 @@ use zwerm_core::cluster::count;
 use zwerm_core::diagnosis::GraphMember;
 use zwerm_core::sharing::{EdgeState, Vertex};
 
-use super::marks::{Mark, Scene};
+use super::scene::{Mark, Scene};
 use crate::show;
-use crate::ui::theme::Tone;
-use crate::ui::views::widgets::{Text, fit, lines, panel, wrap_toned};
+use crate::theme::{Tone, fit};
+use crate::ui::widgets::{Text, lines, panel, plain, wrap_toned};
 
-/// What the weight and the rate of an edge take.
-const FIGURES: usize = 17;
+/// The width of the columns for an edge's weight and rate.
+const FIGURES_WIDTH: usize = 17;
 
 pub fn draw(frame: &mut Frame, area: Rect, scene: &Scene, cut_vertices: &[Vertex]) {
+    let theme = scene.theme;
     let Some(vertex) = scene.selected else {
-        panel(frame, area, scene.theme, "Member");
+        panel(frame, area, theme, "Member");
         return;
     };
     let member = scene.run.at(vertex);
     let name = member.map_or("vacant", |member| member.status.name.as_str());
-    let inside = panel(
-        frame,
-        area,
-        scene.theme,
-        &format!("Vertex {vertex}: {name}"),
-    );
-    let (width, height) = (usize::from(inside.width), usize::from(inside.height));
-    let mut said = member
-        .map(|member| describe(scene, vertex, member))
-        .unwrap_or_default();
+    let inside = panel(frame, area, theme, &format!("Vertex {vertex}: {name}"));
+    let width = usize::from(inside.width);
+    let height = usize::from(inside.height);
+    let mut about = member.map_or(Vec::new(), |member| describe(scene, vertex, member));
     if cut_vertices.contains(&vertex) {
-        said.push(("its loss splits the graph".to_owned(), Tone::Plain));
+        about.push(plain("its loss splits the graph"));
     }
-    let mut texts = wrap_toned(said, width, "  ");
+    let mut texts = wrap_toned(about, width, "  ");
     texts.truncate(height / 2);
-
-    let room = width.saturating_sub(FIGURES);
-    let row = |who: &str, weight: &str, rate: &str| {
-        format!("{:room$}{weight:>6}{rate:>11}", fit(who, room, scene.theme))
+    let name_width = width.saturating_sub(FIGURES_WIDTH);
+    let row = |name: &str, weight: &str, rate: &str| {
+        let name = fit(name, name_width, theme);
+        format!("{name:name_width$}{weight:>6}{rate:>11}")
     };
-    let (mut rows, mut kept) = (Vec::new(), 1.0);
-    for &to in scene.graph.neighbours(vertex) {
-        let edge = member.filter(|m| !m.is_lost()).and_then(|m| m.edge_to(to));
-        let name = scene
-            .run
-            .at(to)
-            .map_or("", |other| other.status.name.as_str());
-        let who = format!("{}{to} {name}", scene.mark(to).sign(scene.theme));
-        let is_idle = |state: &EdgeState| state.is_fault() || *state == EdgeState::Declined;
-        rows.push(match edge.map(|edge| edge.state).filter(is_idle) {
-            Some(state) if state.is_fault() => (row(&who, "0", state.as_str()), Tone::Bad),
-            Some(state) => (row(&who, "0", state.as_str()), Tone::Faint),
-            None => {
+    let mut edge_rows = Vec::new();
+    // A member's own model has whatever weight its neighbours do not.
+    let mut own_weight = 1.0;
+    for &neighbour in scene.graph.neighbours(vertex) {
+        let occupant = scene.run.at(neighbour);
+        let name = occupant.map_or("", |other| other.status.name.as_str());
+        let label = format!("{}{neighbour} {name}", scene.mark(neighbour).sign(theme));
+        let edge = member
+            .filter(|member| !member.is_lost())
+            .and_then(|member| member.edge_to(neighbour));
+        edge_rows.push(match edge.map(|edge| edge.state) {
+            Some(state) if state.is_fault() => (row(&label, "0", state.as_str()), Tone::Bad),
+            Some(state @ EdgeState::Declined) => (row(&label, "0", state.as_str()), Tone::Faint),
+            _ => {
                 let used = edge.map(|edge| edge.weight).filter(|&weight| weight > 0.0);
-                let weight = used.unwrap_or(scene.graph.weight(vertex, to));
-                kept -= weight;
+                let weight = used.unwrap_or(scene.graph.weight(vertex, neighbour));
+                own_weight -= weight;
                 let rate = show::or_dash(edge.map(|edge| show::rate(edge.rate)));
-                (row(&who, &format!("{weight:.3}"), &rate), Tone::Plain)
+                plain(row(&label, &format!("{weight:.3}"), &rate))
             }
         });
     }
     texts.push((row("NEIGHBOUR", "WEIGHT", "SENDS"), Tone::Faint));
-    let fitting = height.saturating_sub(texts.len() + 1);
-    if rows.len() > fitting {
-        rows.sort_by_key(|(_, tone)| *tone != Tone::Bad);
-        let hidden = rows.split_off(fitting.saturating_sub(1)).len();
-        rows.push((format!("and {hidden} more"), Tone::Faint));
+    let room = height.saturating_sub(texts.len() + 1);
+    if edge_rows.len() > room {
+        // The faulty edges are the last to be hidden.
+        edge_rows.sort_by_key(|(_, tone)| *tone != Tone::Bad);
+        let hidden = edge_rows.split_off(room.saturating_sub(1)).len();
+        edge_rows.push((format!("and {hidden} more"), Tone::Faint));
     }
-    texts.extend(rows);
-    texts.push((
-        row("itself", &format!("{:.3}", f64::max(kept, 0.0)), ""),
-        Tone::Faint,
-    ));
-    lines(frame, inside, scene.theme, &texts);
+    texts.extend(edge_rows);
+    let own_weight = format!("{:.3}", f64::max(own_weight, 0.0));
+    texts.push((row("itself", &own_weight, ""), Tone::Faint));
+    lines(frame, inside, theme, &texts);
 }
 
 fn describe(scene: &Scene, vertex: Vertex, member: &GraphMember) -> Vec<Text> {
-    let (status, (mark, lag)) = (member.status, scene.marks[&vertex]);
+    let status = member.status;
+    let (mark, lag) = scene.marks[&vertex];
     let state = match (mark, member.wait()) {
         (Mark::Waits, Some(wait)) => format!("waits for {}", wait.text),
         (Mark::Late, _) => "late: it has not stepped".to_owned(),
@@ -95,11 +91,7 @@ fn describe(scene: &Scene, vertex: Vertex, member: &GraphMember) -> Vec<Text> {
         method => format!(", {method}"),
     };
     let sent = format!("sent {}{codec}", show::size(status.sent));
-    let mut texts = vec![
-        (state, mark.tone()),
-        (round, Tone::Plain),
-        (sent, Tone::Plain),
-    ];
+    let mut texts = vec![(state, mark.tone()), plain(round), plain(sent)];
     if !status.unsettled.is_empty() {
         let edges = count(status.unsettled.len(), "edge");
         texts.push((format!("{edges} to even out"), Tone::Warning));

@@ -1,0 +1,138 @@
+//! A request whose reply comes in parts, such as a model's tokens or an agent's log. It has a
+//! connection of its own, so dropping it ends the work on the agent.
+
+use std::time::Duration;
+
+use tokio::io::BufReader;
+use tokio::time::timeout;
+use zwerm_core::cluster::NodeName;
+use zwerm_core::diagnosis::ClusterState;
+use zwerm_net::dial_as_console;
+use zwerm_proto::console::{Request, Said, Update};
+use zwerm_proto::frame::Encoding;
+use zwerm_proto::{Failure, FailureKind};
+
+use super::dial::{Access, ByteStream, Transport, new_command};
+use crate::operation::AgentRequest;
+
+/// An agent sends a part at least every second, so one that is silent this long counts as lost.
+const SILENCE_LIMIT: Duration = Duration::from_secs(10);
+/// How long to try the target itself, before going through another agent.
+const DIRECT_DIAL_LIMIT: Duration = Duration::from_secs(1);
+
+/// What to ask of which node.
+#[derive(Debug, PartialEq)]
+pub struct StreamRequest {
+    pub node: NodeName,
+    /// Where that node can be dialled.
+    address: Option<String>,
+    body: Body,
+}
+
+#[derive(Debug, PartialEq)]
+enum Body {
+    /// It is signed when it is sent, and needs the operator's role.
+    Command(AgentRequest),
+    /// Anyone who may watch the cluster may send it.
+    Unsigned(Request),
+}
+
+impl StreamRequest {
+    /// A command, which needs the operator's role.
+    pub fn command(cluster_state: &ClusterState, request: AgentRequest) -> Self {
+        let node = request.target.name.clone();
+        Self::new(cluster_state, node, Body::Command(request))
+    }
+
+    /// A request that a viewer may send too.
+    pub fn unsigned(cluster_state: &ClusterState, node: &NodeName, request: Request) -> Self {
+        Self::new(cluster_state, node.clone(), Body::Unsigned(request))
+    }
+
+    fn new(cluster_state: &ClusterState, node: NodeName, body: Body) -> Self {
+        let summary = cluster_state
+            .node(&node)
+            .and_then(|node| node.summary.as_ref());
+        let address = summary.and_then(|summary| summary.addresses.first().cloned());
+        Self {
+            node,
+            address,
+            body,
+        }
+    }
+
+    #[cfg(test)]
+    pub fn action(&self) -> Option<&zwerm_proto::command::Action> {
+        match &self.body {
+            Body::Command(request) => Some(&request.action),
+            Body::Unsigned(_) => None,
+        }
+    }
+
+    /// A direct connection outlasts the loss of any other agent. `None` if there can be none.
+    async fn dial_directly(&self, access: &Access) -> Option<Transport> {
+        let Access::Context(context) = access else {
+            return None;
+        };
+        let address = self.address.as_ref().filter(|_| context.tunnel.is_none())?;
+        let dialling = dial_as_console(&context.credential, address);
+        let (lane, _) = timeout(DIRECT_DIAL_LIMIT, dialling).await.ok()?.ok()?;
+        Some(Transport::over_lane(lane, &self.node))
+    }
+}
+
+pub struct ReplyStream {
+    stream: BufReader<Box<dyn ByteStream>>,
+    encoding: Encoding,
+    node: NodeName,
+}
+
+impl ReplyStream {
+    /// Connects to the node, directly if it can, and sends the request.
+    pub async fn open(access: &Access, request: StreamRequest) -> Result<Self, Failure> {
+        let transport = match request.dial_directly(access).await {
+            Some(direct) => direct,
+            None => access.connect().await?,
+        };
+        let mut replies = Self {
+            stream: BufReader::new(transport.stream),
+            encoding: transport.encoding,
+            node: request.node,
+        };
+        let request = Box::new(match request.body {
+            Body::Command(request) => access.wrap(&new_command(request)),
+            Body::Unsigned(request) => request,
+        });
+        let sent = replies
+            .encoding
+            .write(&mut replies.stream, &Request::Stream { request })
+            .await;
+        sent.map_err(|error| replies.lost(&error))?;
+        Ok(replies)
+    }
+
+    /// The next part, or `None` when the work is done. Do not call it after `None` or an error.
+    pub async fn next(&mut self) -> Result<Option<Said>, Failure> {
+        loop {
+            let update = timeout(SILENCE_LIMIT, self.encoding.read(&mut self.stream)).await;
+            let update = update.map_err(|_| self.lost(&"it has stopped answering"))?;
+            let update = update.map_err(|_| self.lost(&"its connection closed"))?;
+            if let Update::Said { said } = update {
+                return match said {
+                    Said::Done => Ok(None),
+                    Said::Failed(failure) => Err(failure),
+                    part => Ok(Some(part)),
+                };
+            }
+        }
+    }
+
+    /// The node that replies.
+    pub fn node(&self) -> &NodeName {
+        &self.node
+    }
+
+    fn lost(&self, cause: &dyn std::fmt::Display) -> Failure {
+        FailureKind::Unreachable.because(format!("lost {}: {cause}", self.node))
+    }
+}

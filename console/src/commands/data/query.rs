@@ -1,0 +1,103 @@
+//! Asking agents about their datasets. Such a query changes nothing, and starts no job.
+
+use std::time::{Duration, Instant};
+
+use futures::{StreamExt, TryStreamExt};
+use zwerm_core::cluster::NodeName;
+use zwerm_core::jobs::{JobState, JobStatus};
+use zwerm_proto::command::Action;
+use zwerm_proto::console::Said;
+use zwerm_proto::data::{Answer, Query, Report};
+use zwerm_proto::{Failure, FailureKind};
+
+use crate::client::{ReplyStream, Session};
+use crate::operation::{AgentRequest, Planner, to_each};
+use crate::output;
+
+/// How many nodes are asked at once.
+const CONCURRENCY: usize = 32;
+/// How long a node may wait for its disk before the query fails.
+const DISK_LIMIT: Duration = Duration::from_secs(120);
+
+/// The query for each named node. With none named, it goes to all that are up.
+pub fn query_requests(
+    planner: &Planner,
+    query: Query,
+    nodes: &[NodeName],
+) -> Result<Vec<AgentRequest>, Failure> {
+    Ok(to_each(planner.targets(nodes)?, &Action::AskData { query }))
+}
+
+/// The query that only checks what a request for a dataset job would do.
+pub fn dry_run_query(request: &AgentRequest) -> Option<Query> {
+    match &request.action {
+        Action::Data(job) => Some(Query::DryRun {
+            task: job.task.clone().into(),
+        }),
+        _ => None,
+    }
+}
+
+/// Sends each query, and returns each node's first answer.
+pub async fn ask_each(
+    session: &Session,
+    requests: Vec<AgentRequest>,
+) -> Result<Vec<(NodeName, Answer)>, Failure> {
+    let ask = async |request: AgentRequest| {
+        let node = request.target.name.clone();
+        let answering = async { next_answer(&mut session.stream(request).await?).await };
+        match answering.await {
+            Ok(answer) => Ok((node, answer.unwrap_or(Answer::Unknown))),
+            Err(mut failure) => {
+                failure.message.insert_str(0, &format!("on {node}: "));
+                Err(failure)
+            }
+        }
+    };
+    futures::stream::iter(requests)
+        .map(ask)
+        .buffered(CONCURRENCY)
+        .try_collect()
+        .await
+}
+
+/// The next answer to a query. Meanwhile a progress bar says what the node is waiting for.
+pub async fn next_answer(replies: &mut ReplyStream) -> Result<Option<Answer>, Failure> {
+    let node = replies.node().clone();
+    let bar = output::progress_bar();
+    let began = Instant::now();
+    let answer = loop {
+        match replies.next().await {
+            Ok(Some(Said::Data { answer })) => break Ok(Some(*answer)),
+            Ok(Some(Said::Waiting { text })) if began.elapsed() > DISK_LIMIT => {
+                let text = format!("{node} has waited {DISK_LIMIT:?} for {text}");
+                break Err(FailureKind::TimedOut.because(text));
+            }
+            Ok(Some(Said::Waiting { text })) => {
+                output::show_progress(&bar, None, &format!("{node} waits for {text}"))
+            }
+            Ok(Some(_)) => {}
+            Ok(None) => break Ok(None),
+            Err(failure) => break Err(failure),
+        }
+    };
+    bar.finish_and_clear();
+    answer
+}
+
+/// One node's report of a job. Only a dataset job that is done has one, and only an operator can
+/// fetch it.
+pub async fn fetch_report(session: &Session, share: &JobStatus) -> Option<Report> {
+    if share.state != JobState::Done || share.is_allreduce() {
+        return None;
+    }
+    let query = Query::Report {
+        job: share.id.clone(),
+    };
+    let planner = session.query_planner().ok()?;
+    let requests = query_requests(&planner, query, std::slice::from_ref(&share.node)).ok()?;
+    match ask_each(session, requests).await.ok()?.pop()? {
+        (_, Answer::Report(report)) => Some(report),
+        _ => None,
+    }
+}

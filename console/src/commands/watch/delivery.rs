@@ -1,0 +1,140 @@
+//! Delivers alarms to a shell command or a webhook. Text from nodes reaches the command only as
+//! input and environment variables, never as part of its line.
+
+use std::io::{Seek, Write};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::mpsc::{self, SyncSender};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use rustix::process::{Pid, Signal, kill_process_group};
+use serde_json::Value;
+use ureq::http::StatusCode;
+use ureq::tls::{RootCerts, TlsConfig};
+
+use crate::output;
+
+/// The time limit of one command or one POST.
+const LIMIT: Duration = Duration::from_secs(30);
+/// The backoff between tries of a webhook grows fourfold, from the first to the longest.
+const FIRST_BACKOFF: Duration = Duration::from_secs(1);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+/// The most alarms that wait for one receiver. Further ones are only printed.
+const MAX_QUEUED: usize = 1_024;
+
+/// A thread and a queue for each receiver, so that one that is down does not hold up the other.
+pub struct Delivery {
+    queues: Vec<SyncSender<Value>>,
+}
+
+impl Delivery {
+    pub fn start(command: Option<String>, webhook: Option<String>) -> Self {
+        let queues = [
+            command.map(|line| spawn_receiver(line, run_once)),
+            webhook.map(|url| spawn_receiver(url, post_until_answered)),
+        ];
+        Self {
+            queues: queues.into_iter().flatten().collect(),
+        }
+    }
+
+    pub fn send(&self, alarm: &Value) {
+        for queue in &self.queues {
+            if queue.try_send(alarm.clone()).is_err() {
+                output::note(format!(
+                    "warning: {MAX_QUEUED} alarms wait, so that one is dropped"
+                ));
+            }
+        }
+    }
+}
+
+fn spawn_receiver(target: String, deliver: fn(&str, &Value)) -> SyncSender<Value> {
+    let (queue, alarms) = mpsc::sync_channel(MAX_QUEUED);
+    std::thread::spawn(move || {
+        for alarm in alarms {
+            deliver(&target, &alarm);
+        }
+    });
+    queue
+}
+
+/// A command that fails is not run again, since it may have done half its work.
+fn run_once(line: &str, alarm: &Value) {
+    if let Err(error) = execute(line, alarm) {
+        output::note(format!("warning: the command for an alarm failed: {error}"));
+    }
+}
+
+fn post_until_answered(url: &str, alarm: &Value) {
+    let mut backoff = FIRST_BACKOFF;
+    loop {
+        let trouble = match post(url, alarm) {
+            Ok(status) if status.is_success() => return,
+            Ok(status) if !is_temporary(status) => {
+                return output::note(format!("warning: the webhook refused an alarm: {status}"));
+            }
+            Ok(status) => format!("it answered {status}"),
+            Err(error) => error.to_string(),
+        };
+        output::note(format!(
+            "warning: the webhook failed: {trouble}; next try in {backoff:?}"
+        ));
+        std::thread::sleep(backoff);
+        backoff = LONGEST_BACKOFF.min(4 * backoff);
+    }
+}
+
+fn is_temporary(status: StatusCode) -> bool {
+    status.is_server_error()
+        || [StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_MANY_REQUESTS].contains(&status)
+}
+
+fn execute(line: &str, alarm: &Value) -> Result<()> {
+    let mut input = tempfile::tempfile()?;
+    writeln!(input, "{alarm}")?;
+    input.rewind()?;
+    let text = |value: &Value| value.as_str().unwrap_or("").to_owned();
+    let finding = &alarm["finding"];
+    let nodes = finding["nodes"].as_array().into_iter().flatten().map(text);
+    let mut child = Command::new("sh")
+        .args(["-c", line])
+        .env("ZWERM_EVENT", text(&alarm["event"]))
+        .env("ZWERM_TEXT", text(&alarm["text"]))
+        .env("ZWERM_SEVERITY", text(&finding["severity"]))
+        .env("ZWERM_KIND", text(&finding["kind"]))
+        .env("ZWERM_REMEDY", text(&finding["remedy"]))
+        .env("ZWERM_NODES", nodes.collect::<Vec<_>>().join(","))
+        .stdin(input)
+        .stdout(std::io::stderr())
+        .process_group(0)
+        .spawn()?;
+    let began = Instant::now();
+    loop {
+        if let Some(status) = child.try_wait()? {
+            ensure!(status.success(), "it ended with {status}");
+            return Ok(());
+        }
+        if began.elapsed() > LIMIT {
+            kill_process_group(Pid::from_child(&child), Signal::KILL).ok();
+            child.wait()?;
+            bail!("it took over {LIMIT:?}, and was killed");
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+fn post(url: &str, alarm: &Value) -> Result<StatusCode> {
+    let roots = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
+    let config = ureq::Agent::config_builder()
+        .timeout_global(Some(LIMIT))
+        .max_redirects(0)
+        .http_status_as_error(false)
+        .tls_config(roots.build());
+    let request = config.build().new_agent().post(url);
+    let answer = request
+        .content_type("application/json")
+        .send(alarm.to_string())?;
+    Ok(answer.status())
+}

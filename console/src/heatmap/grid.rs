@@ -1,0 +1,62 @@
+//! Bins a heatmap's rows and columns, so that it fits the room that there is.
+
+use std::ops::Range;
+
+use super::{Cell, Heatmap, MapKind};
+
+pub struct Grid {
+    /// For each row of bins, the map's rows that it covers.
+    pub rows: Vec<Range<usize>>,
+    pub columns: Vec<Range<usize>>,
+    /// Row by row. A bin shows its worst cell, since a mean would hide one slow link among many.
+    bins: Vec<Option<Cell>>,
+    /// The value at the top of the colour scale.
+    pub scale: f64,
+}
+
+impl Grid {
+    pub fn new(map: &Heatmap, (width, height): (usize, usize)) -> Self {
+        let (rows_a_bin, rows) = split(map.rows.len(), height);
+        let (columns_a_bin, columns) = split(map.columns.len(), width);
+        let mut bins = vec![None::<Cell>; rows.len() * columns.len()];
+        for cell in &map.cells {
+            let bin =
+                &mut bins[cell.row / rows_a_bin * columns.len() + cell.column / columns_a_bin];
+            let is_worse = |held: Cell| match map.kind {
+                MapKind::Links => cell.value < held.value,
+                _ => cell.value >= held.value,
+            };
+            if bin.is_none_or(is_worse) {
+                *bin = Some(*cell);
+            }
+        }
+        let values = bins.iter().flatten().map(|cell| cell.value);
+        let scale = values.fold(map.min_scale.max(f64::MIN_POSITIVE), f64::max);
+        Self {
+            rows,
+            columns,
+            bins,
+            scale,
+        }
+    }
+
+    pub fn get(&self, (row, column): (usize, usize)) -> Option<&Cell> {
+        if column >= self.columns.len() {
+            return None;
+        }
+        self.bins.get(row * self.columns.len() + column)?.as_ref()
+    }
+
+    /// How many of the map's rows and columns go into one bin.
+    pub fn bin_size(&self) -> (usize, usize) {
+        let first = |bins: &[Range<usize>]| bins.first().map_or(1, Range::len);
+        (first(&self.rows), first(&self.columns))
+    }
+}
+
+/// Splits `0..count` into at most `room` ranges of one length. Returns that length, and the ranges.
+fn split(count: usize, room: usize) -> (usize, Vec<Range<usize>>) {
+    let length = count.div_ceil(room.max(1)).max(1);
+    let bin = |start: usize| start..(start + length).min(count);
+    (length, (0..count).step_by(length).map(bin).collect())
+}

@@ -1,0 +1,29 @@
+//! The file that keeps the prompt's past lines. Without it, they last as long as the console.
+
+use std::path::PathBuf;
+
+use zwerm_local::{files, paths};
+
+fn path() -> Option<PathBuf> {
+    let state_dir = paths::default_state_dir()?;
+    Some(state_dir.parent()?.join("console.history"))
+}
+
+pub fn load() -> Vec<String> {
+    let text = path()
+        .and_then(|path| std::fs::read_to_string(path).ok())
+        .unwrap_or_default();
+    text.lines().map(str::to_owned).collect()
+}
+
+/// Writes in the background, so that a slow disk cannot hold up the screen.
+pub fn save(lines: &[String]) {
+    let Some(path) = path() else { return };
+    let text: String = lines.iter().map(|line| format!("{line}\n")).collect();
+    tokio::task::spawn_blocking(move || {
+        if let Some(folder) = path.parent() {
+            std::fs::create_dir_all(folder)?;
+        }
+        files::replace(&path, files::SECRET, text.as_bytes())
+    });
+}

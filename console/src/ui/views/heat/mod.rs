@@ -1,0 +1,292 @@
+//! The Heat view: one heatmap, with its legend and the value under a cursor.
+
+mod cursor;
+#[cfg(test)]
+mod tests;
+
+use std::rc::Rc;
+
+use clap::ValueEnum;
+use crossterm::event::KeyCode;
+use ratatui::Frame;
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::Stylize;
+use ratatui::text::{Line, Span};
+use ratatui::widgets::Paragraph;
+use zwerm_core::cluster::{NodeName, RunName};
+use zwerm_core::diagnosis::{ClusterState, FindingKind, Run};
+
+use self::cursor::Cursor;
+use crate::commands::heat::Heat;
+use crate::heatmap::{Canvas, Heatmap, MapKind, RoundPart};
+use crate::theme::Tone;
+use crate::ui::view::{KeyHint, KeyResult, Outcome, Subject, View, ViewContext};
+use crate::ui::widgets::{lines, panel, paragraph};
+
+pub struct HeatView {
+    choice: MapChoice,
+    cursor: Cursor,
+    /// The columns and rows that the last frame had for the map. They decide how it is binned.
+    room: (usize, usize),
+    /// A large cluster's map takes long to make, so it is kept while only the cursor moves.
+    cached: Option<(CacheKey, Rc<Heatmap>)>,
+}
+
+/// Which map is shown.
+#[derive(Clone, PartialEq)]
+struct MapChoice {
+    kind: MapKind,
+    /// For the rounds map. With no run, it shows the first.
+    run: Option<RunName>,
+    part: RoundPart,
+}
+
+/// All that a map is made from.
+#[derive(PartialEq)]
+struct CacheKey {
+    choice: MapChoice,
+    revision: u64,
+    filter_words: String,
+    only_faults: bool,
+}
+
+impl Default for HeatView {
+    fn default() -> Self {
+        Self {
+            choice: MapChoice {
+                // This is the one map that always has something to show.
+                kind: MapKind::Time,
+                run: None,
+                part: RoundPart::default(),
+            },
+            cursor: Cursor::default(),
+            room: (76, 15),
+            cached: None,
+        }
+    }
+}
+
+impl HeatView {
+    fn map(&mut self, context: &ViewContext, cluster_state: &ClusterState) -> Rc<Heatmap> {
+        let key = CacheKey {
+            choice: self.choice.clone(),
+            revision: context.revision,
+            filter_words: context.filter.words.value().to_owned(),
+            only_faults: context.filter.only_faults,
+        };
+        if let Some((cached_key, map)) = &self.cached
+            && *cached_key == key
+        {
+            return map.clone();
+        }
+        let map = Rc::new(self.choice.make_map(context, cluster_state));
+        self.cached = Some((key, map.clone()));
+        map
+    }
+
+    /// Moves the cursor down and to the right. Returns the node that it is then on, if any.
+    fn move_cursor(
+        &mut self,
+        down: isize,
+        right: isize,
+        context: &ViewContext,
+    ) -> Option<NodeName> {
+        let map = self.map(context, context.cluster_state.as_ref()?);
+        let canvas = Canvas::new(&map, context.theme, self.room);
+        let grid = &canvas.grid;
+        self.cursor.shift(down, right, map.kind, grid);
+        let (row, column) = self.cursor.position(map.kind, grid);
+        let first_in_bin = grid.rows.get(row)?.start;
+        let map_row = grid
+            .get((row, column))
+            .map_or(first_in_bin, |cell| cell.row);
+        let (_, node) = &map.rows[map_row];
+        Some(node.clone())
+    }
+}
+
+impl MapChoice {
+    fn show_rounds(&mut self, run: Option<RunName>) {
+        self.kind = MapKind::Rounds;
+        self.run = run;
+    }
+
+    fn next_run(&mut self, cluster_state: &ClusterState) {
+        let runs = runs_with_rounds(cluster_state);
+        let index = runs.iter().position(|run| self.is_chosen(run)).unwrap_or(0);
+        self.run = runs.get(index + 1).map(|run| run.name.clone());
+    }
+
+    fn is_chosen(&self, run: &Run) -> bool {
+        Some(run.name) == self.run.as_ref()
+    }
+
+    fn make_map(&self, context: &ViewContext, cluster_state: &ClusterState) -> Heatmap {
+        let mut nodes: Vec<_> = cluster_state.nodes.iter().collect();
+        if context.filter.hides_rows() {
+            let at_fault = context.nodes_at_fault();
+            nodes.retain(|node| {
+                let tone = match at_fault.contains(&node.name) {
+                    true => Tone::Bad,
+                    false => Tone::Plain,
+                };
+                context.filter.admits(&[(node.name.to_string(), tone)])
+            });
+        }
+        match self.kind {
+            MapKind::Links => Heatmap::links(cluster_state, &nodes),
+            MapKind::Traffic => Heatmap::traffic(&nodes),
+            MapKind::Time => Heatmap::time(&nodes),
+            MapKind::Rounds => {
+                let runs = runs_with_rounds(cluster_state);
+                let run = runs.iter().find(|run| self.is_chosen(run));
+                Heatmap::rounds(run.or(runs.first()), &nodes, self.part)
+            }
+        }
+    }
+}
+
+impl View for HeatView {
+    fn title(&self) -> &'static str {
+        "Heat"
+    }
+
+    fn help(&self) -> &'static [&'static str] {
+        &[
+            "m the next map, p probe all pairs, h j k l move the cursor;",
+            "for rounds, n the next run and v the next part of the time",
+        ]
+    }
+
+    fn key_hints(&self, _: &ViewContext) -> &'static [KeyHint] {
+        match self.choice.kind {
+            MapKind::Rounds => &[
+                ("m", "map"),
+                ("v", "part"),
+                ("n", "next run"),
+                ("hjkl", "cursor"),
+                ("Enter", "node"),
+                ("/", "filter"),
+            ],
+            _ => &[
+                ("m", "map"),
+                ("p", "probe"),
+                ("hjkl", "cursor"),
+                ("Enter", "node"),
+                ("/", "filter"),
+            ],
+        }
+    }
+
+    fn can_filter(&self) -> bool {
+        true
+    }
+
+    fn move_selection(&mut self, by: isize, context: &ViewContext, _: &ClusterState) {
+        if by != 0 {
+            self.move_cursor(by, 0, context);
+        }
+    }
+
+    fn select(&mut self, subject: &Subject, _: &ViewContext) -> bool {
+        match subject {
+            Subject::Heatmap(kind) => self.choice.kind = *kind,
+            Subject::Rounds(run) => self.choice.show_rounds(run.clone()),
+            Subject::Finding(finding) => match finding.kind {
+                FindingKind::SlowCompute | FindingKind::RunSlowed | FindingKind::RunStalled => {
+                    self.choice.show_rounds(finding.run.clone())
+                }
+                FindingKind::SlowLink => self.choice.kind = MapKind::Links,
+                _ => return false,
+            },
+            _ => return false,
+        }
+        true
+    }
+
+    fn on_key(&mut self, key: KeyCode, context: &ViewContext) -> KeyResult {
+        match key {
+            KeyCode::Char('m') => self.choice.kind = next_variant(self.choice.kind),
+            KeyCode::Char('v') => self.choice.part = next_variant(self.choice.part),
+            KeyCode::Char('n') => {
+                if let Some(cluster_state) = &context.cluster_state {
+                    self.choice.next_run(cluster_state);
+                }
+            }
+            KeyCode::Char('p') => {
+                self.choice.kind = MapKind::Links;
+                return Ok(Outcome::Send(context.plan(&Heat::probe_links())?));
+            }
+            KeyCode::Left | KeyCode::Char('h') => {
+                self.move_cursor(0, -1, context);
+            }
+            KeyCode::Right | KeyCode::Char('l') => {
+                self.move_cursor(0, 1, context);
+            }
+            KeyCode::Enter => {
+                if let Some(node) = self.move_cursor(0, 0, context) {
+                    return Ok(Outcome::Open(Subject::Node(Some(node))));
+                }
+            }
+            _ => return Ok(Outcome::Ignored),
+        }
+        Ok(Outcome::Handled)
+    }
+
+    fn draw(
+        &mut self,
+        frame: &mut Frame,
+        area: Rect,
+        context: &ViewContext,
+        cluster_state: &ClusterState,
+    ) {
+        let theme = context.theme;
+        let map = self.map(context, cluster_state);
+        let inside = panel(frame, area, theme, &map.title);
+        let one_line = Constraint::Length(1);
+        let [kinds_area, body, legend_area, value_area] =
+            Layout::vertical([one_line, Constraint::Fill(1), one_line, one_line]).areas(inside);
+        let label = |kind: &MapKind| match *kind == map.kind {
+            true => Span::raw(format!("[{kind:?}] ")).bold(),
+            false => Span::styled(format!(" {kind:?}  "), theme.style(Tone::Faint)),
+        };
+        let kinds: Line = MapKind::value_variants().iter().map(label).collect();
+        frame.render_widget(kinds, kinds_area);
+        if map.cells.is_empty() {
+            return paragraph(frame, body, theme, &map.why_empty("the key p"), Tone::Plain);
+        }
+        // One line is for the columns' names.
+        self.room = (body.width.into(), body.height.saturating_sub(1).into());
+        let canvas = Canvas::new(&map, theme, self.room);
+        let (row, column) = self.cursor.position(map.kind, &canvas.grid);
+        frame.render_widget(Paragraph::new(canvas.lines(Some((row, column)))), body);
+        frame.render_widget(canvas.legend(), legend_area);
+        let value = match canvas.grid.get((row, column)) {
+            Some(cell) => map.describe(cell),
+            None => {
+                let (row, _) = &map.rows[canvas.grid.rows[row].start];
+                let column = &map.columns[canvas.grid.columns[column].start];
+                format!("{row}, {column}: nothing was measured")
+            }
+        };
+        lines(frame, value_area, theme, &[(value, Tone::Busy)]);
+    }
+}
+
+/// The runs that have the times of a round to show.
+fn runs_with_rounds(cluster_state: &ClusterState) -> Vec<Run<'_>> {
+    let mut runs = cluster_state.runs();
+    runs.retain(|run| {
+        run.members
+            .iter()
+            .any(|member| member.laps().next().is_some())
+    });
+    runs
+}
+
+/// After the last variant comes the first.
+fn next_variant<T: ValueEnum + PartialEq + Copy>(current: T) -> T {
+    let all = T::value_variants();
+    let index = all.iter().position(|variant| *variant == current);
+    all[index.map_or(0, |index| (index + 1) % all.len())]
+}

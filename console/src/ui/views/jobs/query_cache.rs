@@ -1,0 +1,147 @@
+//! Keeps the nodes' answers to queries about their datasets, and collects the answer that is on its
+//! way. One query is sent at a time.
+
+use zwerm_core::cluster::{Duration, NodeName};
+use zwerm_proto::console::Said;
+use zwerm_proto::data::{Answer, Query};
+
+use crate::ui::view::Reply;
+
+/// An answer is fetched again after this long, so that changes made without a job show too.
+const ANSWER_LIFETIME: Duration = Duration::from_secs(30);
+const FAILURE_LIFETIME: Duration = Duration::from_secs(3);
+/// Beyond about this many answers, the oldest are dropped.
+const MAX_ENTRIES: usize = 64;
+
+#[derive(Clone, PartialEq)]
+pub struct NodeQuery {
+    pub node: NodeName,
+    pub query: Query,
+}
+
+/// An answer, or why there is none.
+pub type QueryResult = Result<Answer, String>;
+
+#[derive(Default)]
+pub struct QueryCache {
+    /// Oldest first.
+    entries: Vec<Entry>,
+    in_flight: Option<InFlight>,
+}
+
+struct Entry {
+    query: NodeQuery,
+    result: QueryResult,
+    /// `None` if it has been expired early.
+    expires_at: Option<Duration>,
+}
+
+struct InFlight {
+    query: NodeQuery,
+    /// As much as has come.
+    answer: Answer,
+    /// The path that the node is waiting for, if its disk is slow.
+    waits_for: Option<String>,
+}
+
+pub enum Lookup<'a> {
+    Answer(&'a Answer),
+    Failed(&'a str),
+    /// The node is waiting for this path.
+    Slow(&'a str),
+    NotYet,
+}
+
+impl QueryCache {
+    /// An answer that has expired is still given, until a new one has come.
+    pub fn get(&self, query: &NodeQuery) -> Lookup<'_> {
+        if let Some(in_flight) = &self.in_flight
+            && in_flight.query == *query
+            && let Some(path) = &in_flight.waits_for
+        {
+            return Lookup::Slow(path);
+        }
+        match self.entry(query).map(|entry| &entry.result) {
+            Some(Ok(answer)) => Lookup::Answer(answer),
+            Some(Err(cause)) => Lookup::Failed(cause),
+            None => Lookup::NotYet,
+        }
+    }
+
+    pub fn is_fresh(&self, query: &NodeQuery, now: Duration) -> bool {
+        let expires_at = self.entry(query).and_then(|entry| entry.expires_at);
+        expires_at.is_some_and(|expires_at| now <= expires_at)
+    }
+
+    /// Has every query sent again, including the one that is on its way.
+    pub fn expire_all(&mut self) {
+        for entry in &mut self.entries {
+            entry.expires_at = None;
+        }
+        self.in_flight = None;
+    }
+
+    /// Notes that this query is being sent, in place of any other. Returns false if it is already
+    /// on its way.
+    pub fn begin(&mut self, query: &NodeQuery) -> bool {
+        if matches!(&self.in_flight, Some(in_flight) if in_flight.query == *query) {
+            return false;
+        }
+        self.in_flight = Some(InFlight {
+            query: query.clone(),
+            answer: Answer::Text {
+                text: String::new(),
+            },
+            waits_for: None,
+        });
+        true
+    }
+
+    /// Takes the next part of the reply. After the last, it returns the query and its result.
+    pub fn on_reply(&mut self, reply: Reply) -> Option<(NodeQuery, QueryResult)> {
+        match reply {
+            Ok(Some(part)) => {
+                self.in_flight.as_mut()?.add(part);
+                None
+            }
+            Ok(None) => {
+                let InFlight { query, answer, .. } = self.in_flight.take()?;
+                Some((query, Ok(answer)))
+            }
+            Err(failure) => Some((self.in_flight.take()?.query, Err(failure.message))),
+        }
+    }
+
+    pub fn insert(&mut self, query: NodeQuery, result: QueryResult, now: Duration) {
+        let lifetime = match result {
+            Ok(_) => ANSWER_LIFETIME,
+            Err(_) => FAILURE_LIFETIME,
+        };
+        self.entries.retain(|entry| entry.query != query);
+        self.entries
+            .drain(..self.entries.len().saturating_sub(MAX_ENTRIES));
+        self.entries.push(Entry {
+            query,
+            result,
+            expires_at: Some(now + lifetime),
+        });
+    }
+
+    fn entry(&self, query: &NodeQuery) -> Option<&Entry> {
+        self.entries.iter().find(|entry| entry.query == *query)
+    }
+}
+
+impl InFlight {
+    /// Text comes in parts, which are joined. Any other answer comes whole.
+    fn add(&mut self, part: Said) {
+        match part {
+            Said::Waiting { text } => self.waits_for = Some(text),
+            Said::Data { answer } => match (&mut self.answer, *answer) {
+                (Answer::Text { text }, Answer::Text { text: more }) => *text += &more,
+                (earlier, answer) => *earlier = answer,
+            },
+            _ => {}
+        }
+    }
+}
