@@ -5,9 +5,10 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 use zwerm_core::averaging::Schema;
+use zwerm_core::codec::{Contribution, DenseCodec};
 use zwerm_core::sharing;
-use zwerm_core::sharing::mixing::{Form, Mixer, Scratch, Side};
-use zwerm_core::tensor::{Codec, Dtype, Layout};
+use zwerm_core::sharing::mixing::{Form, Mixer, Scratch};
+use zwerm_core::tensor::{Dtype, Layout};
 use zwerm_proto::frame::Encoding::{Cbor, Json};
 use zwerm_proto::peer;
 
@@ -66,7 +67,7 @@ fn a_layouts_fingerprint_is_as_it_was() {
     );
     let schema = Schema {
         layout: layout.into(),
-        codec: Codec::Int8,
+        codec: "int8".parse().unwrap(),
     };
     assert_eq!(
         serde_json::to_value(schema.fingerprint()).unwrap(),
@@ -76,17 +77,22 @@ fn a_layouts_fingerprint_is_as_it_was() {
 
 #[test]
 fn a_codecs_frames_are_as_they_were() {
-    let frames: [(Codec, &[u8]); 3] = [
-        (Codec::Fp16, &[1, 8, 240, 119, 240, 243, 0, 84]),
-        (Codec::Bf16, &[1, 0, 254, 66, 126, 194, 128, 62]),
-        (Codec::Int8, &[1, 0, 0, 0, 128, 63, 127, 192, 0]),
+    let frames: [(&str, &[u8]); 3] = [
+        ("fp16", &[1, 8, 240, 119, 240, 243, 0, 84]),
+        ("bf16", &[1, 0, 254, 66, 126, 194, 128, 62]),
+        ("int8", &[1, 0, 0, 0, 128, 63, 127, 192, 0]),
     ];
-    for (codec, golden) in frames {
+    for (name, golden) in frames {
+        let codec: DenseCodec = name.parse().unwrap();
         let (values, mut frame) = (Dtype::F32.bytes_of([127.0, -63.5, 0.25]), Vec::new());
         codec.encode(Dtype::F32, &values, &mut [0; 3], &mut frame);
-        assert_eq!(frame, golden, "{codec}");
+        assert_eq!(
+            frame,
+            [&[golden.len() as u8, 0, 0, 0], golden].concat(),
+            "{codec}"
+        );
         codec.encode(Dtype::F32, &f32::MAX.to_le_bytes(), &mut [0], &mut frame);
-        assert_eq!(frame, [0, 0, 255, 255, 127, 127], "{codec}");
+        assert_eq!(frame, [6, 0, 0, 0, 0, 0, 255, 255, 127, 127], "{codec}");
     }
 }
 
@@ -117,12 +123,12 @@ fn what_sharing_draws_and_sends_is_as_it_was() {
         let (mixer, mut values) = (Mixer::new(&layout, method.parse().unwrap()), values.clone());
         now.insert("sketch".to_owned(), json!(mixer.sketch(&values).unwrap()));
         let packet = &mixer.pack(1, &mut values, &mut Dtype::F32.bytes_of([1.0; 600]));
-        let side = Side {
+        let side = Contribution {
             values: &values,
             round: 5,
             packet,
         };
-        let frame = json!(mixer.frame(0, Form::Message, side, &mut Scratch::default()));
+        let frame = json!(mixer.encode(0, Form::Message, side, &mut Scratch::default()));
         now.insert(method.to_owned(), frame);
     }
     let now = Value::Object(now);

@@ -93,7 +93,8 @@ fn the_services_of_core_never_import_one_another_or_do_input_and_output() {
                 "diagnosis" => true,
                 "cluster" => false,
                 "tensor" => used == "cluster",
-                _ => used == "cluster" || used == "tensor",
+                "codec" => used == "cluster" || used == "tensor",
+                _ => ["cluster", "tensor", "codec"].contains(&used.as_str()),
             };
             assert!(allowed, "{} imports {used}", path.display());
             seen.insert(used);

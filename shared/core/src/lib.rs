@@ -3,6 +3,7 @@
 
 pub mod averaging;
 pub mod cluster;
+pub mod codec;
 pub mod diagnosis;
 pub mod jobs;
 pub mod serving;

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use rand::RngExt;
 use zwerm_core::cluster::{Duration, Incarnation, MemberId, Moment, NodeId, NodeState};
-use zwerm_core::sharing::mixing::{Packet, Scratch, Side};
+use zwerm_core::codec::{Contribution, Packet};
+use zwerm_core::sharing::mixing::{ChunkSum, Scratch};
 use zwerm_core::sharing::{Config, Output, Pull, Sharing, Trouble};
 
 use super::Sabotage;
@@ -218,7 +219,7 @@ impl World {
         let side = |node: usize, member, turn, (slot, round): (usize, u64)| {
             let attachment = self.agents[node].attachments.get(member)?;
             let (packed, packet) = &attachment.packet;
-            let side = Side {
+            let side = Contribution {
                 values: &self.trainers[attachment.trainer].slots[slot],
                 round,
                 packet: if *packed == turn { packet } else { &[] },
@@ -232,16 +233,17 @@ impl World {
             .source(&request.source, request.turn)?;
         let (_, theirs) = side(source, &request.source, request.turn, held)?;
         let (own, ours) = side(node, &request.asker, pull.turn, (pull.slot, pull.round))?;
-        let frame = self.mixer.frame(0, request.form, theirs, sending)?;
+        let frame = self.mixer.encode(0, request.form, theirs, sending)?;
         let mut sum = self.trainers[own].sum.clone();
         let is_payment = pull.turn != self.trainers[own].loaded;
-        assert!((self.mixer).add(
-            (0, request.form),
-            (ours, frame),
-            pull.weight,
-            (&mut sum, false),
-            adding
-        ));
+        let into = ChunkSum {
+            bytes: &mut sum,
+            is_blank: false,
+        };
+        let added = self
+            .mixer
+            .add_flow((0, request.form), ours, frame, pull.weight, into, adding);
+        assert_eq!(added, Ok(()));
         if !(is_payment && self.sabotage == Some(Sabotage::SkipsPayments)) {
             let added = if breaks { 4 * VALUES } else { 8 * VALUES };
             self.trainers[own].sum[..added].copy_from_slice(&sum[..added]);

@@ -2,8 +2,8 @@
 
 use rand::RngExt;
 use zwerm_core::cluster::Duration;
-use zwerm_core::sharing::{Graph, Method};
-use zwerm_core::tensor::Codec;
+use zwerm_core::codec::Codec;
+use zwerm_core::sharing::Graph;
 
 use super::Tally;
 use super::trainer::Trainer;
@@ -170,10 +170,7 @@ impl World {
             let graph;
             (earliest, graph) =
                 found.ok_or(format!("the members differ on the graph of round {round}"))?;
-            for had in all
-                .iter()
-                .filter(|_| self.method == Method::Dense(Codec::None))
-            {
+            for had in all.iter().filter(|_| self.method == Codec::NONE) {
                 let mixed = |at: usize| {
                     let share = |&v: &u32| graph.weight(had.vertex, v);
                     let others = had

@@ -4,15 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rand::RngExt;
+use rand::rngs::Xoshiro256PlusPlus as Rng;
 use rand::seq::IndexedRandom;
 use zwerm_core::cluster::{Duration, HealthChange, MemberId, Moment, NodeId, NodeState, RunName};
+use zwerm_core::codec::Codec;
 use zwerm_core::sharing::mixing::Mixer;
-use zwerm_core::sharing::{Message, Method, Pull, RunCard, Wiring};
+use zwerm_core::sharing::{Message, Pull, RunCard, Wiring};
 use zwerm_core::tensor::{Dtype, Layout};
 
 use super::agent::Agent;
 use super::trainer::Trainer;
-use super::{Rng, Sabotage, Tally};
+use super::{Sabotage, Tally};
 
 pub const VALUES: usize = 12;
 const METHODS: [&str; 7] = [
@@ -45,7 +47,7 @@ pub struct World {
     pub rng: Rng,
     pub now: Moment,
     pub run: RunName,
-    pub method: Method,
+    pub method: Codec,
     pub layout: Arc<Layout>,
     pub mixer: Mixer,
     pub agents: Vec<Agent>,

@@ -105,12 +105,12 @@ impl Transfer {
         for chunk in self
             .exchange
             .chunks(rank)
-            .filter(|chunk| codec.packs(chunk.dtype))
+            .filter(|chunk| codec.applies_to(chunk.dtype))
         {
             let values = &mut bytes[chunk.range.start - start..chunk.range.end - start];
             let (mut errors, mut frame) = (vec![0; values.len() / chunk.dtype.size()], Vec::new());
             codec.encode(chunk.dtype, values, &mut errors, &mut frame);
-            codec.decode(chunk.dtype, &frame, values);
+            codec.decode_own(chunk.dtype, &frame, values);
         }
         bytes
     }

@@ -6,7 +6,8 @@ use std::ops::AddAssign;
 use zwerm_core::averaging::commit::Standing;
 use zwerm_core::averaging::{Exchange, Outcome, Round, Schema, Stage, StepStatus, Wait, WaitKind};
 use zwerm_core::cluster::{AttemptId, MemberId, MemberName, Moment, NodeId};
-use zwerm_core::tensor::{Codec, Dtype, Layout};
+use zwerm_core::codec::DenseCodec;
+use zwerm_core::tensor::{Dtype, Layout};
 
 use super::faults::Trouble;
 use super::trainer::{Stepping, values};
@@ -251,7 +252,7 @@ impl Promises {
         // A codec rounds twice, each time by half a step of values up to 128.
         let near = |(got, exact): (f64, f64)| (got - exact).abs() <= 1.01;
         let right = match codec {
-            Codec::None => mean == expected,
+            DenseCodec::None => mean == expected,
             _ => values(layout, mean)
                 .into_iter()
                 .zip(values(layout, &expected))

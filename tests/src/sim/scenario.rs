@@ -5,7 +5,8 @@ use std::sync::Arc;
 use rand::RngExt;
 use zwerm_core::averaging::{MemberRole, MemberSpec};
 use zwerm_core::cluster::Duration;
-use zwerm_core::tensor::{Codec, Dtype, Layout, TensorSpec};
+use zwerm_core::codec::DenseCodec;
+use zwerm_core::tensor::{Dtype, Layout, TensorSpec};
 
 use super::Crowd;
 use super::faults::{Fault, TROUBLES, Trouble, chaos, two_of};
@@ -80,7 +81,8 @@ impl Scenario {
         scenario.spec.target = rng.random_bool(0.4).then(|| rng.random_range(2..=members));
         scenario.spec.min = rng.random_range(1..=2);
         if rng.random_bool(0.3) {
-            scenario.spec.schema.codec = Codec::ALL[rng.random_range(1..4)];
+            let index = rng.random_range(1..DenseCodec::all().count());
+            scenario.spec.schema.codec = DenseCodec::all().nth(index).unwrap_or_default();
         }
         if weather == Weather::Chaos {
             scenario.loss = [0.0, 0.02, 0.25][rng.random_range(0..3)];

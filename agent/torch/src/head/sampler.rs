@@ -3,7 +3,7 @@
 
 use anyhow::{Result, ensure};
 use tch::{Kind, Tensor};
-use zwerm_core::cluster::Dice;
+use zwerm_core::cluster::StableRng;
 use zwerm_proto::Failure;
 use zwerm_proto::serving::Sampling;
 
@@ -48,7 +48,8 @@ pub fn choose(
         // The likeliest token's odds are 1.
         odds.retain(|(_, own)| f64::from(*own) >= least);
     }
-    let draw = Dice::new(sampling.seed, sequence.1.len() as u64).bits() as f64 / u64::MAX as f64;
+    let draw =
+        StableRng::new(sampling.seed, sequence.1.len() as u64).bits() as f64 / u64::MAX as f64;
     Ok(odds[reach(&odds, draw)].0)
 }
 

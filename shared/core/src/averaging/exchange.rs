@@ -8,7 +8,8 @@ use std::sync::Arc;
 use super::partition::SMALL;
 use super::{Fault, FaultKind, Group, MemberRole, Schema};
 use crate::cluster::{MemberId, MemberName, clean, list};
-use crate::tensor::{Chunk, Codec, Weights, weighted_mean};
+use crate::codec::DenseCodec;
+use crate::tensor::{Chunk, Weights, weighted_mean};
 
 /// One chunk from every member together, sized to stay in a core's own cache.
 const WORKING_SET: usize = 1 << 20;
@@ -64,7 +65,7 @@ impl Exchange {
     pub fn expected(&self) -> u64 {
         let codec = self.schema.codec;
         let size = |rank| match codec {
-            Codec::None => self.slice(rank).len(),
+            DenseCodec::None => self.slice(rank).len(),
             _ => self
                 .chunks(rank)
                 .map(|chunk| codec.wire_size(chunk.dtype, chunk.range.len()))
@@ -86,7 +87,11 @@ impl Exchange {
     /// The chunks of the slice that `rank` reduces.
     pub fn chunks(&self, rank: usize) -> impl Iterator<Item = Chunk> + Send {
         let Schema { layout, codec } = &self.schema;
-        layout.cut(self.slice(rank), self.chunk_size(), *codec != Codec::None)
+        layout.cut(
+            self.slice(rank),
+            self.chunk_size(),
+            *codec != DenseCodec::None,
+        )
     }
 
     /// How things stand before any byte has moved.

@@ -14,7 +14,8 @@ use super::{
 use crate::cluster::{
     AttemptId, Duration, MAX_BRANCHES, MemberId, MemberName, Moment, RunName, StepId,
 };
-use crate::tensor::{Codec, Dtype, Layout};
+use crate::codec::DenseCodec;
+use crate::tensor::{Dtype, Layout};
 
 /// The most members of one agent.
 pub(super) const MAX_MEMBERS: usize = 256;
@@ -108,7 +109,7 @@ impl MemberSpec {
             run,
             schema: Schema {
                 layout,
-                codec: Codec::None,
+                codec: DenseCodec::None,
             },
             role: MemberRole::Full,
             target: None,

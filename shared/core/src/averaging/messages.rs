@@ -11,7 +11,8 @@ use super::matchmaking::Line;
 use super::schema::Outline;
 use super::{Cuts, Fault, Lineage, MemberRole, RunRecord};
 use crate::cluster::{AttemptId, Duration, MemberId, MemberName, NodeId, Position, RunName, Voter};
-use crate::tensor::{Codec, Fingerprint, Layout};
+use crate::codec::DenseCodec;
+use crate::tensor::{Fingerprint, Layout};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -34,7 +35,7 @@ pub enum Message {
         run: RunName,
         layout: Arc<Layout>,
         #[serde(default)]
-        codec: Codec,
+        codec: DenseCodec,
     },
     /// Matchmaker to the agent of a voter that is away, repeated until its roll has the proxy.
     AskProxy(Box<ProxyRequest>),

@@ -4,18 +4,19 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::tensor::{Codec, Difference, Dtype, Fingerprint, Layout};
+use crate::codec::DenseCodec;
+use crate::tensor::{Difference, Dtype, Fingerprint, Layout};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Schema {
     pub layout: Arc<Layout>,
-    pub codec: Codec,
+    pub codec: DenseCodec,
 }
 
 /// As much of a schema as it takes to reduce it, for a member that has no tensors of its own.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Outline {
-    pub codec: Codec,
+    pub codec: DenseCodec,
     /// Each tensor's type and number of values.
     pub values: Vec<(Dtype, u64)>,
 }
@@ -23,7 +24,7 @@ pub struct Outline {
 impl Schema {
     pub fn fingerprint(&self) -> Fingerprint {
         match self.codec {
-            Codec::None => self.layout.fingerprint(),
+            DenseCodec::None => self.layout.fingerprint(),
             codec => self.layout.fingerprint().with(&codec.to_string()),
         }
     }
@@ -49,7 +50,7 @@ impl Outline {
     /// `None` if it describes nothing that this agent can reduce.
     pub(super) fn schema(&self) -> Option<Schema> {
         let layout = Arc::new(Layout::unnamed(&self.values).ok()?);
-        (self.codec != Codec::Unknown).then_some(Schema {
+        Some(Schema {
             layout,
             codec: self.codec,
         })

@@ -8,7 +8,7 @@ use super::{Cuts, Fault, Gathered, Lineage, MemberRole};
 use crate::cluster::{
     AttemptId, Duration, MemberId, MemberName, NodeName, Position, RunName, StepId, list,
 };
-use crate::tensor::Codec;
+use crate::codec::DenseCodec;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -237,8 +237,9 @@ pub struct MemberStatus {
     pub last: Option<LastStep>,
     #[serde(default)]
     pub role: MemberRole,
-    #[serde(default)]
-    pub codec: Codec,
+    /// The codec's name.
+    #[serde(default = "no_codec")]
+    pub codec: String,
     /// Of its node's link, in bytes a second.
     #[serde(default)]
     pub bandwidth: Option<u64>,
@@ -271,4 +272,8 @@ pub struct Status {
     pub members: Vec<MemberStatus>,
     /// Its latest finished steps, oldest first, those of members that have left included.
     pub recent: Vec<LastStep>,
+}
+
+fn no_codec() -> String {
+    DenseCodec::None.to_string()
 }

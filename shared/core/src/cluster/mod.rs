@@ -2,7 +2,6 @@
 
 mod announcements;
 mod detector;
-mod dice;
 mod events;
 mod hardware;
 mod ids;
@@ -10,6 +9,7 @@ mod logbook;
 mod position;
 mod recent;
 mod records;
+mod rng;
 mod summary;
 mod text;
 mod time;
@@ -17,7 +17,6 @@ mod traffic;
 
 pub use announcements::{Announcement, Board, Topic, Version};
 pub use detector::{Detector, DetectorConfig, Health, HealthChange, NodeState, Silence};
-pub use dice::Dice;
 pub use events::{Event, Level};
 pub use hardware::{Disk, Gpu, Gpus, Readings};
 pub use ids::{
@@ -28,6 +27,7 @@ pub use logbook::{Departure, Eviction, Lap, Laps, Logbook, Mishap, MishapKind};
 pub use position::{Branch, MAX_BRANCHES, Position, Voter, latest};
 pub use recent::push_within;
 pub use records::{Record, RecordKey, RecordSet, RecordVersion};
+pub use rng::StableRng;
 pub use summary::{NodeSummary, Role, StateFault, StateFaultKind};
 pub use text::{SECRET_PREFIXES, clean, count, list, redact, shell_word, show_size};
 pub use time::{Duration, Moment};

@@ -7,7 +7,6 @@ use crate::averaging::{
 };
 use crate::cluster::{AttemptId, Duration, MemberName, Position, RunName};
 use crate::sharing::{self, Absence, Ending};
-use crate::tensor::Codec;
 
 impl NodeInfo {
     /// Adds them to `averaging`, which then has the age of the fresher of the two.
@@ -60,7 +59,7 @@ fn member(run: &RunName, status: &sharing::MemberStatus) -> MemberStatus {
             ended_ago: last.ended_ago,
         }),
         role: MemberRole::Full,
-        codec: status.method.parse().unwrap_or(Codec::Unknown),
+        codec: status.method.clone(),
         bandwidth: None,
         bandwidth_declared: false,
         share: None,

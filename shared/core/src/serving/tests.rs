@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::planner::{Piece, Problem, least};
 use super::*;
-use crate::cluster::{Dice, Duration, Moment, NodeName};
+use crate::cluster::{Duration, Moment, NodeName, StableRng};
 
 const BLOCKS: usize = 30;
 
@@ -112,10 +112,10 @@ proptest! {
 #[test]
 fn two_hundred_servers_come_within_three_percent_of_the_bound() {
     for (seed, longest) in [(1, 8), (2, 24), (3, 60)] {
-        let mut dice = Dice::new(seed, 0);
+        let mut rng = StableRng::new(seed, 0);
         let mut piece = |_| Piece {
-            length: 1 + dice.below(longest),
-            throughput: 1.0 + dice.below(1_000) as f64,
+            length: 1 + rng.below(longest),
+            throughput: 1.0 + rng.below(1_000) as f64,
         };
         let pieces: Vec<_> = (0..200).map(&mut piece).collect();
         let problem = Problem {

@@ -13,7 +13,6 @@ mod graph;
 mod ledger;
 mod member;
 mod messages;
-mod method;
 pub mod mixing;
 mod output;
 mod run;
@@ -29,7 +28,6 @@ pub use graph::{
 pub use ledger::SLOTS;
 pub use member::{Begin, Cue, MemberSpec, Memo, Resume, Trouble};
 pub use messages::Message;
-pub use method::Method;
 pub use output::{Output, Pull, Request};
 pub use service::{Config, Rejection, Sharing};
 pub use spread::{Sketches, Spread, SpreadPoint, Trail};

@@ -27,6 +27,11 @@ impl Dtype {
         }
     }
 
+    /// The type in which values of this one are summed: f64 for f64, and otherwise f32.
+    pub fn widened(self) -> Self {
+        self.min(Self::F32)
+    }
+
     /// The values in `bytes`, one at a time. It is slow, and meant for explaining and checking.
     pub fn values(self, bytes: &[u8]) -> impl Iterator<Item = f64> {
         bytes.chunks_exact(self.size()).map(move |element| {

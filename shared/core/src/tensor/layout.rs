@@ -67,6 +67,12 @@ pub struct Chunk {
     pub range: Range<usize>,
 }
 
+impl Chunk {
+    pub fn elements(&self) -> usize {
+        self.range.len() / self.dtype.size()
+    }
+}
+
 /// The first way in which two layouts differ, worded to be read from either side.
 #[derive(Debug, PartialEq)]
 pub struct Difference {

@@ -8,7 +8,7 @@ use half::slice::HalfFloatSliceExt;
 use multiversion::multiversion;
 
 use super::Dtype;
-use super::convert::{from_brain, to_brain};
+use super::convert::{from_bf16, to_bf16};
 
 /// Elements summed at a time, few enough for the sums to stay in the first-level cache.
 const BLOCK: usize = 512;
@@ -157,14 +157,14 @@ impl Narrow for Brain {
     #[inline(always)]
     fn accumulate(sums: &mut [f64], weight: f64, bytes: &[u8]) {
         for (sum, element) in sums.iter_mut().zip(bytes.as_chunks().0) {
-            *sum += weight * f64::from(from_brain(u16::from_le_bytes(*element)));
+            *sum += weight * f64::from(from_bf16(u16::from_le_bytes(*element)));
         }
     }
 
     #[inline(always)]
     fn round(means: &[f64], out: &mut [u8]) {
         for (mean, element) in means.iter().zip(out.as_chunks_mut().0) {
-            *element = to_brain(round_to_odd(*mean)).to_le_bytes();
+            *element = to_bf16(round_to_odd(*mean)).to_le_bytes();
         }
     }
 }

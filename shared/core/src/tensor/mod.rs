@@ -1,15 +1,13 @@
 //! Tensors as bytes: their types, where each lies in a flat buffer, and the arithmetic on them.
 
-mod codec;
-mod convert;
+pub(crate) mod convert;
 mod dtype;
-mod feedback;
+pub(crate) mod element;
+pub(crate) mod flow;
 mod layout;
 mod mean;
 pub mod probe;
 
-pub use codec::{Codec, FRAME_HEADER, NoSuchCodec};
 pub use dtype::Dtype;
-pub use feedback::Residuals;
 pub use layout::{Chunk, Difference, Fingerprint, Layout, LayoutError, TensorSpec};
 pub use mean::{NotFinite, Weights, weighted_mean};

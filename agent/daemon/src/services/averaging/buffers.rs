@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use zwerm_core::tensor::{Chunk, Codec, Residuals};
+use zwerm_core::codec::{DenseCodec, Residuals};
+use zwerm_core::tensor::Chunk;
 use zwerm_local::Buffers;
 
 /// The errors of the last committed round, and those of the attempt under way. An attempt that
@@ -15,7 +16,7 @@ pub struct Feedback {
 }
 
 impl Feedback {
-    pub fn encode(&self, codec: Codec, chunk: &Chunk, values: &[u8], frame: &mut Vec<u8>) {
+    pub fn encode(&self, codec: DenseCodec, chunk: &Chunk, values: &[u8], frame: &mut Vec<u8>) {
         if !codec.has_feedback() {
             return codec.encode(chunk.dtype, values, &mut [], frame);
         }
@@ -65,13 +66,13 @@ impl AttemptBuffers {
     /// A chunk of the member's tensors as it goes on the wire.
     pub fn wire_part<'a>(
         &'a self,
-        codec: Codec,
+        codec: DenseCodec,
         chunk: &Chunk,
         scratch: &'a mut Vec<u8>,
         frame: &'a mut Vec<u8>,
     ) -> &'a [u8] {
         let values = self.values(chunk, scratch);
-        if !codec.packs(chunk.dtype) {
+        if !codec.applies_to(chunk.dtype) {
             return values;
         }
         self.parts.encode(codec, chunk, values, frame);
@@ -82,18 +83,18 @@ impl AttemptBuffers {
     /// depend on which members share an agent.
     pub fn local_part<'a>(
         &'a self,
-        codec: Codec,
+        codec: DenseCodec,
         chunk: &Chunk,
         scratch: &'a mut Vec<u8>,
         frame: &mut Vec<u8>,
     ) -> &'a [u8] {
-        if !codec.packs(chunk.dtype) {
+        if !codec.applies_to(chunk.dtype) {
             return self.values(chunk, scratch);
         }
         self.parts
             .encode(codec, chunk, self.values(chunk, &mut Vec::new()), frame);
         scratch.resize(chunk.range.len(), 0);
-        codec.decode(chunk.dtype, frame, scratch);
+        codec.decode_own(chunk.dtype, frame, scratch);
         scratch
     }
 

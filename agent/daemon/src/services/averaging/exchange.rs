@@ -217,9 +217,7 @@ impl Work {
         let (codec, mut frame) = (self.plan.schema.codec, Vec::new());
         for chunk in self.plan.chunks(reducer) {
             let values = &mut mean.take(chunk.range.len());
-            inlet
-                .read_chunk(codec, chunk.dtype, &mut frame, values)
-                .await?;
+            inlet.read_chunk(codec, &chunk, &mut frame, values).await?;
             self.meter.traffic().owed[reducer].means -= chunk.range.len();
         }
         Ok(())

@@ -8,7 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use zwerm_core::averaging::Traffic;
-use zwerm_core::tensor::{Codec, Dtype, FRAME_HEADER};
+use zwerm_core::codec::DenseCodec;
+use zwerm_core::codec::frame::{self, PREFIX};
+use zwerm_core::tensor::Chunk;
 use zwerm_local::Place;
 use zwerm_net::lane::{LaneReader, LaneWriter, write_in_place};
 
@@ -60,21 +62,22 @@ impl Inlet<'_> {
     /// Reads one chunk into `values`, by way of `frame` if the codec packs it.
     pub async fn read_chunk(
         &mut self,
-        codec: Codec,
-        dtype: Dtype,
+        codec: DenseCodec,
+        chunk: &Chunk,
         frame: &mut Vec<u8>,
         values: &mut [u8],
     ) -> io::Result<()> {
-        if !codec.packs(dtype) {
+        if !codec.applies_to(chunk.dtype) {
             return self.read(values).await;
         }
-        let mut header = [0; FRAME_HEADER];
-        self.read(&mut header).await?;
-        frame.resize(codec.frame_size(header, dtype, values.len()), 0);
-        frame[..FRAME_HEADER].copy_from_slice(&header);
-        self.read(&mut frame[FRAME_HEADER..]).await?;
-        codec.decode(dtype, frame, values);
-        Ok(())
+        let mut prefix = [0; PREFIX];
+        self.read(&mut prefix).await?;
+        frame.resize(frame::size(prefix, chunk).map_err(io::Error::other)?, 0);
+        frame[..PREFIX].copy_from_slice(&prefix);
+        self.read(&mut frame[PREFIX..]).await?;
+        codec
+            .decode(chunk.dtype, frame, values)
+            .map_err(io::Error::other)
     }
 
     async fn read(&mut self, mut room: &mut [u8]) -> io::Result<()> {

@@ -7,7 +7,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use zwerm_core::averaging::Fault;
-use zwerm_core::tensor::{Chunk, Codec};
+use zwerm_core::codec::DenseCodec;
+use zwerm_core::tensor::Chunk;
 use zwerm_local::Window;
 use zwerm_net::{Channel, lane};
 use zwerm_proto::peer::PartHeader;
@@ -83,7 +84,8 @@ impl Work {
             feeds[rank] = match pipe {
                 Pipe::Memory(neighbour) => Feed::Memory(neighbour),
                 Pipe::Lane(channel) => {
-                    let (feed, intake) = queues(mean.is_some() && plan.schema.codec == Codec::None);
+                    let (feed, intake) =
+                        queues(mean.is_some() && plan.schema.codec == DenseCodec::None);
                     let work = self.clone();
                     lanes.spawn(async move {
                         let tended = work.tend(&header, *channel, intake).await;
@@ -164,9 +166,9 @@ impl Work {
     /// so it replaces `values` here too.
     fn pack(&self, chunk: &Chunk, values: &mut [u8]) -> Option<Vec<u8>> {
         let (codec, mut frame) = (self.plan.schema.codec, Vec::new());
-        codec.packs(chunk.dtype).then(|| {
+        codec.applies_to(chunk.dtype).then(|| {
             self.buffers.means.encode(codec, chunk, values, &mut frame);
-            codec.decode(chunk.dtype, &frame, values);
+            codec.decode_own(chunk.dtype, &frame, values);
             frame
         })
     }
@@ -217,7 +219,7 @@ impl Work {
                 let mut part = spare.recv().await.ok_or_else(cut_short)?;
                 part.resize(chunk.range.len(), 0);
                 inlet
-                    .read_chunk(codec, chunk.dtype, &mut frame, &mut part)
+                    .read_chunk(codec, &chunk, &mut frame, &mut part)
                     .await?;
                 self.meter.traffic().owed[header.from].parts -= chunk.range.len();
                 parts.send(part).await.map_err(|_| cut_short())?;

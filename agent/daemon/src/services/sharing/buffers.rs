@@ -8,8 +8,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, RwLock};
-use zwerm_core::sharing::mixing::{Mixer, Packet, Sketch};
-use zwerm_core::sharing::{MAX_VERTICES, Method, SLOTS, Vertex};
+use zwerm_core::codec::{Codec, Packet};
+use zwerm_core::sharing::mixing::{Mixer, Sketch};
+use zwerm_core::sharing::{MAX_VERTICES, SLOTS, Vertex};
 use zwerm_core::tensor::Layout;
 use zwerm_local::{Arena, Lender, Window};
 
@@ -27,7 +28,7 @@ pub struct MemberBuffers {
     pub mixer: Mixer,
     pub slots: Vec<RwLock<Arena>>,
     bytes: usize,
-    method: Method,
+    method: Codec,
     sum: Lender,
     public: Mutex<Vec<u8>>,
     /// That of the latest turn, with its number.
@@ -54,7 +55,7 @@ impl Sum {
     pub async fn pieces(&self, buffers: &MemberBuffers) -> &[Mutex<(Window, bool)>] {
         let cut = async || {
             let mut whole = buffers.sum.lend().await;
-            let sizes = buffers.mixer.pieces.iter().map(|piece| piece.sum.len());
+            let sizes = buffers.mixer.sum_ranges.iter().map(|range| range.len());
             sizes
                 .map(|size| Mutex::new((whole.take(size), !self.is_kept)))
                 .collect()
@@ -64,7 +65,7 @@ impl Sum {
 }
 
 impl MemberBuffers {
-    pub fn new(layout: &Layout, method: Method, descriptors: Vec<OwnedFd>) -> io::Result<Self> {
+    pub fn new(layout: &Layout, method: Codec, descriptors: Vec<OwnedFd>) -> io::Result<Self> {
         let mut arenas =
             (descriptors.into_iter().map(Arena::open)).collect::<io::Result<Vec<_>>>()?;
         if arenas.len() != 1 + SLOTS || arenas.iter().any(|arena| arena.size() < layout.bytes()) {

@@ -9,7 +9,8 @@ use tokio_util::task::AbortOnDropHandle;
 use zwerm_core::cluster::{
     Duration, Level, MemberId, MemberName, MishapKind, RunName, StepId, show_size,
 };
-use zwerm_core::sharing::{Begin, Cue, Ending, MemberSpec, Method, Rejection};
+use zwerm_core::codec::Codec;
+use zwerm_core::sharing::{Begin, Cue, Ending, MemberSpec, Rejection};
 use zwerm_core::tensor::Layout;
 use zwerm_local::{Process, memory};
 use zwerm_proto::local::{Act, Join, Reply, Request};
@@ -93,7 +94,7 @@ impl TrainerSession {
         }
         let service = &self.service;
         let cluster = &service.cluster;
-        let method: Method = join.codec.parse().map_err(Failure::usage)?;
+        let method: Codec = join.codec.parse().map_err(Failure::usage)?;
         let layout = Arc::new(Layout::try_from(join.tensors).map_err(Failure::usage)?);
         if method.has_public_copy() {
             memory::check_room(layout.bytes() as u64)

@@ -8,7 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::task::AbortOnDropHandle;
 use zwerm_core::cluster::{Duration, NodeId};
-use zwerm_core::sharing::mixing::{PREFIX, Packet, Scratch, Side};
+use zwerm_core::codec::frame::{self, PREFIX};
+use zwerm_core::codec::{Contribution, Packet};
+use zwerm_core::sharing::mixing::{ChunkSum, Scratch};
 use zwerm_core::sharing::{Pull, Request, Trouble};
 use zwerm_net::{Channel, Lane};
 use zwerm_proto::handshake::LaneClass;
@@ -92,12 +94,12 @@ impl SharingService {
             &source.buffers.mixer,
         );
         let (side, scratch) = (source.side(slot.bytes()), &mut Scratch::default());
-        let has_them = mixer.frame(0, request.form, side, scratch).is_some();
+        let has_them = mixer.encode(0, request.form, side, scratch).is_some();
         lane.write_u8(has_them.into()).await?;
         if has_them {
-            for index in 0..mixer.pieces.len() {
+            for index in 0..mixer.chunks.len() {
                 let frame = mixer
-                    .frame(index, request.form, side, scratch)
+                    .encode(index, request.form, side, scratch)
                     .unwrap_or_default();
                 lane.write_all(frame).await?;
                 source.meter.sent.fetch_add(frame.len() as u64, Relaxed);
@@ -159,8 +161,8 @@ impl SharingService {
 }
 
 impl Source {
-    fn side<'a>(&'a self, values: &'a [u8]) -> Side<'a> {
-        Side {
+    fn side<'a>(&'a self, values: &'a [u8]) -> Contribution<'a> {
+        Contribution {
             values,
             round: self.round,
             packet: &self.packet,
@@ -190,7 +192,7 @@ impl Intake {
         let mut is_sound = lane.read_u8().await.map_err(broken)? != 0;
         if is_sound {
             let (mut frame, mut scratch) = (Vec::new(), Scratch::default());
-            for index in 0..self.buffers.mixer.pieces.len() {
+            for index in 0..self.buffers.mixer.chunks.len() {
                 self.read_frame(lane, index, &mut frame).await?;
                 self.add(index, &frame, &mut scratch).await?;
             }
@@ -208,9 +210,9 @@ impl Intake {
             return Err(Trouble::Refused);
         }
         let [mut sending, mut adding] = [(); 2].map(|()| Scratch::default());
-        for index in 0..self.buffers.mixer.pieces.len().min(mixer.pieces.len()) {
+        for index in 0..self.buffers.mixer.chunks.len().min(mixer.chunks.len()) {
             let slot = source.buffers.slots[source.slot].read().await;
-            let frame = mixer.frame(index, request.form, source.side(slot.bytes()), &mut sending);
+            let frame = mixer.encode(index, request.form, source.side(slot.bytes()), &mut sending);
             let frame = frame.ok_or(Trouble::Refused)?;
             source.meter.sent.fetch_add(frame.len() as u64, Relaxed);
             self.count(frame.len());
@@ -229,17 +231,15 @@ impl Intake {
         frame: &mut Vec<u8>,
     ) -> Result<(), Trouble> {
         let mixer = &self.buffers.mixer;
-        if let Some(size) = mixer.fixed_size(index, self.pull.request.form) {
-            frame.resize(size, 0);
+        let chunk = &mixer.chunks[index];
+        if mixer.is_bare(index, self.pull.request.form) {
+            frame.resize(chunk.range.len(), 0);
             return self.read(lane, frame).await;
         }
         let mut prefix = [0; PREFIX];
         self.read(lane, &mut prefix).await?;
-        let rest = u32::from_le_bytes(prefix) as usize;
-        if rest > mixer.size_limit(index) {
-            return Err(Trouble::Spoilt);
-        }
-        frame.resize(PREFIX + rest, 0);
+        frame.resize(frame::size(prefix, chunk).map_err(|_| Trouble::Spoilt)?, 0);
+        frame[..PREFIX].copy_from_slice(&prefix);
         self.read(lane, &mut frame[PREFIX..]).await
     }
 
@@ -266,20 +266,24 @@ impl Intake {
         let (pull, buffers) = (&self.pull, &self.buffers);
         let pieces = self.sum.pieces(buffers).await;
         let slot = buffers.slots[pull.slot].read().await;
-        let ours = Side {
+        let ours = Contribution {
             values: slot.bytes(),
             round: pull.round,
             packet: &buffers.packet(pull.turn),
         };
         let (window, blank) = &mut *pieces[index].lock();
-        let sum = (&mut **window, std::mem::take(blank));
-        let added = (buffers.mixer).add(
+        let sum = ChunkSum {
+            bytes: window,
+            is_blank: std::mem::take(blank),
+        };
+        let added = buffers.mixer.add_flow(
             (index, pull.request.form),
-            (ours, frame),
+            ours,
+            frame,
             pull.weight,
             sum,
             scratch,
         );
-        added.then_some(()).ok_or(Trouble::Spoilt)
+        added.map_err(|_| Trouble::Spoilt)
     }
 }

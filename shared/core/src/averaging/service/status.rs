@@ -72,7 +72,7 @@ impl Averaging {
             step: step.as_ref().map(|step| step.status(&self.cx, member, now)),
             last: member.last.as_ref().map(|last| last_step(now, last)),
             role: member.spec.role,
-            codec: member.spec.schema.codec,
+            codec: member.spec.schema.codec.to_string(),
             bandwidth: member.spec.bandwidth.or(self.cx.gauge.rate()),
             bandwidth_declared: member.spec.bandwidth.is_some(),
             share: member.share,

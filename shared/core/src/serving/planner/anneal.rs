@@ -2,7 +2,7 @@
 //! stays weak counts for more and more.
 
 use super::{Problem, least};
-use crate::cluster::Dice;
+use crate::cluster::StableRng;
 
 /// Moves tried for each pair of pieces, and at most.
 const TRIES: usize = 100;
@@ -33,13 +33,13 @@ pub fn layout(problem: Problem) -> Vec<usize> {
         goal: problem.bound(),
     };
     let typical = problem.pieces.iter().map(|p| p.throughput).sum::<f64>() / count as f64;
-    let (tries, mut dice) = ((TRIES * count * count).min(MAX_TRIES), Dice::new(0, 0));
+    let (tries, mut rng) = ((TRIES * count * count).min(MAX_TRIES), StableRng::new(0, 0));
     let mut heat = HEAT * typical * typical;
     for _ in 0..STAGES {
         for _ in 0..tries / STAGES {
             // Halving the odds for each unit of heat needs no logarithm.
-            let allowance = heat * f64::from(dice.bits().leading_zeros());
-            if layout.try_move(&mut dice, allowance) && least(&layout.capacities) > best.0 {
+            let allowance = heat * f64::from(rng.bits().leading_zeros());
+            if layout.try_move(&mut rng, allowance) && least(&layout.capacities) > best.0 {
                 best = (least(&layout.capacities), layout.starts.clone());
             }
         }
@@ -71,13 +71,13 @@ fn in_rows(Problem { base, pieces }: Problem) -> Vec<usize> {
 
 impl Layout<'_> {
     /// Says whether it was kept.
-    fn try_move(&mut self, dice: &mut Dice, allowance: f64) -> bool {
+    fn try_move(&mut self, rng: &mut StableRng, allowance: f64) -> bool {
         let (pieces, blocks) = (self.problem.pieces, self.capacities.len());
-        let (a, b) = (dice.below(pieces.len()), dice.below(pieces.len()));
+        let (a, b) = (rng.below(pieces.len()), rng.below(pieces.len()));
         let (from_a, from_b) = (self.starts[a], self.starts[b]);
         let (long_a, long_b) = (pieces[a].length, pieces[b].length);
-        let (to_a, to_b) = match dice.below(8) {
-            0 => (dice.below(blocks), from_b),
+        let (to_a, to_b) = match rng.below(8) {
+            0 => (rng.below(blocks), from_b),
             1 => (from_a + 1, from_b),
             2 => (from_a.saturating_sub(1), from_b),
             3..6 => (from_b, from_a),

@@ -6,7 +6,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::Dice;
+use crate::cluster::StableRng;
 
 /// Tries at swapping two edges, for each edge of a random regular graph.
 const SWAPS: usize = 8;
@@ -70,9 +70,9 @@ impl Kind {
             Self::Ring | Self::Unknown => circulant(size, [1]),
             Self::Star => (1..size).map(|leaf| (0, leaf)).collect(),
             Self::Full => circulant(size, 1..=size / 2),
-            Self::Regular => regular(size, degree, Dice::new(seed, 0)),
-            Self::Changing => regular(size, degree, Dice::new(seed, round)),
-            Self::SmallWorld => small_world(size, degree, Dice::new(seed, 0)),
+            Self::Regular => regular(size, degree, StableRng::new(seed, 0)),
+            Self::Changing => regular(size, degree, StableRng::new(seed, round)),
+            Self::SmallWorld => small_world(size, degree, StableRng::new(seed, 0)),
             Self::Torus => torus(size),
             Self::Exponential => circulant(size, (0..=(size - 1).ilog2()).map(|bit| 1 << bit)),
         }
@@ -97,7 +97,7 @@ fn circulant(size: usize, steps: impl IntoIterator<Item = usize>) -> Edges {
 
 /// A ring, which keeps it connected, and chords whose ends are swapped at random. If size and
 /// degree are both odd, one vertex has an edge fewer.
-fn regular(size: usize, degree: usize, mut dice: Dice) -> Edges {
+fn regular(size: usize, degree: usize, mut rng: StableRng) -> Edges {
     let degree = degree.clamp(2, size.max(3) - 1);
     let mut edges = circulant(size, 1..=degree / 2);
     if degree % 2 == 1 {
@@ -105,9 +105,9 @@ fn regular(size: usize, degree: usize, mut dice: Dice) -> Edges {
     }
     let mut chords: Vec<_> = edges.difference(&circulant(size, [1])).copied().collect();
     for _ in 0..SWAPS * chords.len() {
-        let (first, second) = (dice.below(chords.len()), dice.below(chords.len()));
+        let (first, second) = (rng.below(chords.len()), rng.below(chords.len()));
         let ((a, b), (c, d)) = (chords[first], chords[second]);
-        let (c, d) = if dice.below(2) == 0 { (c, d) } else { (d, c) };
+        let (c, d) = if rng.below(2) == 0 { (c, d) } else { (d, c) };
         let swapped = [edge(a, c), edge(b, d)];
         if first != second && swapped.iter().all(|e| e.0 != e.1 && !edges.contains(e)) {
             for (index, new) in [first, second].into_iter().zip(swapped) {
@@ -117,7 +117,7 @@ fn regular(size: usize, degree: usize, mut dice: Dice) -> Edges {
         }
     }
     let mut names: Vec<_> = (0..size).collect();
-    (1..size).for_each(|last| names.swap(last, dice.below(last + 1)));
+    (1..size).for_each(|last| names.swap(last, rng.below(last + 1)));
     edges
         .iter()
         .map(|&(a, b)| edge(names[a], names[b]))
@@ -125,11 +125,11 @@ fn regular(size: usize, degree: usize, mut dice: Dice) -> Edges {
 }
 
 /// Watts and Strogatz's, but the ring itself stays.
-fn small_world(size: usize, degree: usize, mut dice: Dice) -> Edges {
+fn small_world(size: usize, degree: usize, mut rng: StableRng) -> Edges {
     let mut edges = circulant(size, 1..=degree.div_ceil(2).min(size / 2));
     for (a, b) in &edges - &circulant(size, [1]) {
-        let far = dice.below(size);
-        if dice.below(SHORTCUTS) == 0 && far != a && edges.insert(edge(a, far)) {
+        let far = rng.below(size);
+        if rng.below(SHORTCUTS) == 0 && far != a && edges.insert(edge(a, far)) {
             edges.remove(&(a, b));
         }
     }

@@ -190,7 +190,7 @@ impl Member {
     }
 
     fn pull(&mut self, cx: &mut Cx, turn: &mut Turn) {
-        let (is_choco, adopts) = (self.spec.method.is_choco(), turn.adopts);
+        let (is_choco, adopts) = (self.spec.method.mixes_public_copies(), turn.adopts);
         let carried = std::mem::take(&mut turn.carried);
         for (seat, inflow, is_payment) in turn.inflows_mut() {
             let Some(hold) = self
@@ -347,7 +347,7 @@ impl Member {
         if turn.adopts {
             let has_adopted = turn.mixed().next().is_some();
             (self.adoptions, self.version) = (if has_adopted { 0 } else { self.adoptions - 1 }, 0);
-        } else if self.spec.method.is_choco() && turn.payments.is_empty() {
+        } else if self.spec.method.mixes_public_copies() && turn.payments.is_empty() {
             self.basis = Some(Basis {
                 version: self.version,
                 links: (turn

@@ -23,10 +23,9 @@ use super::cards::{Card, Seat, Token};
 use super::epochs::Epochs;
 use super::ledger::Ledger;
 use super::seating::{Directory, Seating};
-use super::{
-    Absence, Config, EdgeStatus, Ending, Method, Output, Rejection, StepStatus, Vertex, Wait,
-};
+use super::{Absence, Config, EdgeStatus, Ending, Output, Rejection, StepStatus, Vertex, Wait};
 use crate::cluster::{Duration, Level, MemberId, MemberName, Moment, RunName, StepId};
+use crate::codec::Codec;
 use crate::tensor::Layout;
 
 /// A member whose tensors were not finite is waited for this long, in case it steps again.
@@ -39,7 +38,7 @@ pub struct MemberSpec {
     pub token: Token,
     pub rank: Option<Vertex>,
     pub layout: Arc<Layout>,
-    pub method: Method,
+    pub method: Codec,
     /// The first round waits for this many members.
     pub min_members: Option<usize>,
     /// It is an optimizer's: if the run is under way, it starts from a neighbour's tensors.

@@ -200,7 +200,10 @@ impl Member {
         number: u64,
         chosen: Option<&[Vertex]>,
     ) -> Result<(), Rejection> {
-        let (member, is_fresh) = (self.id(), self.version == 0 && self.spec.method.is_choco());
+        let (member, is_fresh) = (
+            self.id(),
+            self.version == 0 && self.spec.method.mixes_public_copies(),
+        );
         let loading = |turn: &&mut Turn| turn.number == number && turn.phase == Phase::Loading;
         let Some(turn) = self.turn_mut().filter(loading) else {
             return Ok(());

@@ -1,288 +1,184 @@
-//! The arithmetic of a round, a piece at a time.
+//! The arithmetic of a round of sharing, one chunk at a time.
 //!
 //! A member's step is the sum of a *flow* over each edge: `weight · (theirs − ours)`. The two ends
 //! of an edge compute opposite flows, which is what keeps the mean. Flows are summed in f32, or in
 //! f64 for f64, and the trainer adds the sum to its tensors.
 
-mod element;
-mod flow;
-mod select;
 mod sketch;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use self::select::Threshold;
 pub use self::sketch::Sketch;
-use super::Method;
-use crate::cluster::Dice;
-use crate::tensor::{Codec, Dtype, FRAME_HEADER, Layout};
+use crate::codec::frame::Malformed;
+use crate::codec::{Codec, Contribution, DenseCodec, Packet};
+use crate::tensor::{Chunk, Layout, flow};
 
-/// No piece then has more values than a u16 can index.
-const PIECE: usize = 128 << 10;
-/// A frame whose size varies starts with that of its rest, as a little-endian u32.
-pub const PREFIX: usize = 4;
-/// The most that an entry of top-k or CHOCO takes beside its value.
-const INDEX: usize = 3;
+/// No chunk then has more values than a u16 can index.
+const CHUNK_BYTES: usize = 128 << 10;
 
+/// How a neighbour asks for the tensors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Form {
-    /// As the members' method has it.
+    /// Through the run's codec.
     Message,
-    /// Every value as it lies in the slot.
+    /// Every value, as it lies in the slot.
     Whole,
 }
 
-/// A run of values of one type, and where their flows are summed.
-pub struct Piece {
-    dtype: Dtype,
-    range: Range<usize>,
-    pub sum: Range<usize>,
-}
-
-impl Piece {
-    fn elements(&self) -> usize {
-        self.range.len() / self.dtype.size()
-    }
-
-    fn wide(&self) -> usize {
-        self.dtype.size().max(4)
-    }
-}
-
-/// The frames of top-k or CHOCO, one for each piece.
-pub type Packet = Vec<Vec<u8>>;
-
-/// What a member offered in one turn.
-#[derive(Clone, Copy)]
-pub struct Side<'a> {
-    pub values: &'a [u8],
-    pub round: u64,
-    pub packet: &'a [Vec<u8>],
-}
-
+/// Buffers that are reused from chunk to chunk.
 #[derive(Default)]
 pub struct Scratch {
     frame: Vec<u8>,
-    coded: Vec<u8>,
     errors: Vec<u16>,
-    decoded: [Vec<u8>; 2],
+    ours: Vec<u8>,
+    theirs: Vec<u8>,
+}
+
+/// One chunk's part of the sum.
+pub struct ChunkSum<'a> {
+    pub bytes: &'a mut [u8],
+    /// It is taken to hold zeros, whatever its bytes are.
+    pub is_blank: bool,
 }
 
 pub struct Mixer {
-    method: Method,
-    pub pieces: Vec<Piece>,
+    codec: Codec,
+    pub chunks: Vec<Chunk>,
+    /// Where in the sum each chunk's flows go.
+    pub sum_ranges: Vec<Range<usize>>,
 }
 
 impl Mixer {
-    pub fn new(layout: &Layout, method: Method) -> Self {
-        let by_tensor = matches!(method, Method::Dense(codec) if codec != Codec::None);
-        let mut end = 0;
-        let piece = |chunk: crate::tensor::Chunk| {
-            let start = end;
-            end += chunk.range.len() / chunk.dtype.size() * chunk.dtype.size().max(4);
-            Piece {
-                dtype: chunk.dtype,
-                range: chunk.range,
-                sum: start..end,
-            }
-        };
+    pub fn new(layout: &Layout, codec: Codec) -> Self {
+        // A quantizer's scale must not span two tensors.
+        let by_tensor = matches!(codec, Codec::Dense(DenseCodec::Quantized(_)));
+        let chunks: Vec<_> = layout
+            .cut(0..layout.bytes(), CHUNK_BYTES, by_tensor)
+            .collect();
+        let mut sum_ranges = Vec::new();
+        let mut start = 0;
+        for chunk in &chunks {
+            let end = start + chunk.elements() * chunk.dtype.widened().size();
+            sum_ranges.push(start..end);
+            start = end;
+        }
         Self {
-            method,
-            pieces: (layout.cut(0..layout.bytes(), PIECE, by_tensor).map(piece)).collect(),
+            codec,
+            chunks,
+            sum_ranges,
         }
     }
 
     pub fn sum_bytes(&self) -> usize {
-        self.pieces.last().map_or(0, |last| last.sum.end)
+        self.sum_ranges.last().map_or(0, |last| last.end)
     }
 
     /// Where the flows of the value at that offset are summed.
     pub fn sum_offset(&self, offset: usize) -> usize {
-        let index = (self.pieces).partition_point(|piece| piece.range.end <= offset);
-        self.pieces.get(index).map_or(0, |piece| {
-            piece.sum.start + (offset - piece.range.start) / piece.dtype.size() * piece.wide()
+        let index = self
+            .chunks
+            .partition_point(|chunk| chunk.range.end <= offset);
+        self.chunks.get(index).map_or(0, |Chunk { dtype, range }| {
+            let element = (offset - range.start) / dtype.size();
+            self.sum_ranges[index].start + element * dtype.widened().size()
         })
     }
 
     /// The error is the offset of the first value that is not finite.
     pub fn sketch(&self, values: &[u8]) -> Result<Sketch, usize> {
-        sketch::sketch(&self.pieces, values)
+        sketch::sketch(&self.chunks, values)
     }
 
-    /// For a method with a public copy: chooses what to send, and brings the copy up to date. With
-    /// CHOCO, the copy then takes the place of `values`.
-    pub fn pack(&self, turn: u64, values: &mut [u8], public: &mut [u8]) -> Packet {
-        let (Method::TopK { fraction } | Method::Choco { fraction, .. }) = self.method else {
-            return Packet::new();
-        };
-        let elements: usize = self.pieces.iter().map(Piece::elements).sum();
-        let wanted = share(elements, fraction) as u64;
-        let mut threshold = Threshold::find(&self.pieces, values, public, wanted, turn);
-        let mut entries = Vec::new();
-        let frame = |piece| {
-            let mut frame = Vec::new();
-            entries.clear();
-            threshold.take(
-                piece,
-                (values, public),
-                self.method.is_choco(),
-                &mut entries,
-            );
-            prefixed(&entries, &mut frame);
-            frame
-        };
-        let packet = self.pieces.iter().map(frame).collect();
-        if self.method.is_choco() {
-            values.copy_from_slice(public);
-        }
-        packet
-    }
-
-    /// `None` if the frame starts with a [`PREFIX`].
-    pub fn fixed_size(&self, index: usize, form: Form) -> Option<usize> {
-        let piece = &self.pieces[index];
-        match self.manner(piece, form) {
-            Method::Dense(Codec::None) => Some(piece.range.len()),
-            Method::Random { fraction } => {
-                Some(share(piece.elements(), fraction) * piece.dtype.size())
-            }
-            _ => None,
+    /// See [`crate::codec::SparseCodec::select`]. A dense codec has no packet.
+    pub fn pack(&self, sequence: u64, values: &mut [u8], public: &mut [u8]) -> Packet {
+        match self.codec {
+            Codec::Dense(_) => Packet::new(),
+            Codec::Sparse(codec) => codec.select(&self.chunks, sequence, values, public),
         }
     }
 
-    /// The most that may follow a prefix.
-    pub fn size_limit(&self, index: usize) -> usize {
-        let piece = &self.pieces[index];
-        piece.elements() * (INDEX + piece.wide()) + 2 * FRAME_HEADER + PREFIX
+    /// Whether that chunk travels as its bare values. Otherwise it travels in a frame.
+    pub fn is_bare(&self, index: usize, form: Form) -> bool {
+        matches!(self.codec_for(index, form), Codec::Dense(DenseCodec::None))
     }
 
-    /// One piece as it is sent. `None` if the side has no packet, and the form needs one.
-    pub fn frame<'a>(
+    /// One chunk as it is sent. `None` if that needs a packet, and `own` has none.
+    pub fn encode<'a>(
         &self,
         index: usize,
         form: Form,
-        side: Side<'a>,
+        own: Contribution<'a>,
         scratch: &'a mut Scratch,
     ) -> Option<&'a [u8]> {
-        let piece = &self.pieces[index];
-        let values = &side.values[piece.range.clone()];
-        match self.manner(piece, form) {
-            Method::Dense(Codec::None) => return Some(values),
-            Method::TopK { .. } | Method::Choco { .. } => return Some(side.packet.get(index)?),
-            Method::Dense(codec) => {
-                scratch.encode(codec, piece, values);
-                prefixed(&scratch.coded, &mut scratch.frame);
+        let chunk = &self.chunks[index];
+        let values = &own.values[chunk.range.clone()];
+        match self.codec_for(index, form) {
+            Codec::Dense(DenseCodec::None) => Some(values),
+            Codec::Dense(codec @ DenseCodec::Quantized(_)) => {
+                scratch.quantize(codec, chunk, values);
+                Some(&scratch.frame)
             }
-            Method::Random { fraction } => {
-                let size = piece.dtype.size();
-                scratch.frame.clear();
-                for place in subset(piece, fraction, side.round) {
-                    (scratch.frame).extend_from_slice(&values[place * size..][..size]);
-                }
-            }
+            Codec::Sparse(codec) => codec.frame((index, chunk), own, &mut scratch.frame),
         }
-        Some(&scratch.frame)
     }
 
-    /// Adds the flow from their frame to a piece's sum, which is taken to hold zeros if it is
-    /// `blank`. It is `false` for a frame that is malformed or not finite, which spoils the sum.
-    pub fn add(
+    /// Adds the flow from a neighbour's chunk, as it arrived, to the sum. If the chunk is malformed
+    /// or not finite, that is an error, and the sum is spoilt.
+    pub fn add_flow(
         &self,
         (index, form): (usize, Form),
-        (ours, theirs): (Side, &[u8]),
+        own: Contribution,
+        theirs: &[u8],
         weight: f64,
-        (sum, blank): (&mut [u8], bool),
+        sum: ChunkSum,
         scratch: &mut Scratch,
-    ) -> bool {
-        let piece = &self.pieces[index];
-        let (dtype, values) = (piece.dtype, &ours.values[piece.range.clone()]);
-        let manner = self.manner(piece, form);
-        if blank && !matches!(manner, Method::Dense(_)) {
-            sum.fill(0);
-        }
-        if (self.fixed_size(index, form)).is_some_and(|size| size != theirs.len()) {
-            return false;
-        }
-        match manner {
-            Method::Dense(Codec::None) => flow::add_all(dtype, values, theirs, weight, sum, blank),
+    ) -> Result<(), Malformed> {
+        let chunk = &self.chunks[index];
+        let values = &own.values[chunk.range.clone()];
+        let (ours, theirs) = match self.codec_for(index, form) {
+            Codec::Dense(DenseCodec::None) => (values, theirs),
             // Ours goes through the codec too, or the two ends' flows would not be opposite.
-            Method::Dense(codec) => {
-                let theirs = theirs.get(PREFIX..).unwrap_or_default();
-                let size = |&header| codec.frame_size(header, dtype, values.len());
-                if theirs.first_chunk().map(size) != Some(theirs.len()) {
-                    return false;
+            Codec::Dense(codec @ DenseCodec::Quantized(_)) => {
+                scratch.theirs.resize(values.len(), 0);
+                codec.decode(chunk.dtype, theirs, &mut scratch.theirs)?;
+                scratch.quantize(codec, chunk, values);
+                scratch.ours.resize(values.len(), 0);
+                codec.decode_own(chunk.dtype, &scratch.frame, &mut scratch.ours);
+                (&scratch.ours[..], &scratch.theirs[..])
+            }
+            Codec::Sparse(codec) => {
+                if sum.is_blank {
+                    sum.bytes.fill(0);
                 }
-                scratch.encode(codec, piece, values);
-                for (frame, decoded) in [&scratch.coded, theirs].iter().zip(&mut scratch.decoded) {
-                    decoded.resize(values.len(), 0);
-                    codec.decode(dtype, frame, decoded);
-                }
-                let [ours, theirs] = &scratch.decoded;
-                flow::add_all(dtype, ours, theirs, weight, sum, blank)
+                return codec.add_flow((index, chunk), own, theirs, weight, sum.bytes);
             }
-            Method::Random { fraction } => {
-                let theirs = theirs.chunks_exact(dtype.size());
-                let placed = subset(piece, fraction, ours.round).zip(theirs);
-                flow::add_some(dtype, values, placed, weight, sum)
-            }
-            Method::TopK { .. } => entries(theirs, dtype.size())
-                .is_some_and(|theirs| flow::add_some(dtype, values, theirs, weight, sum)),
-            Method::Choco { .. } => {
-                let own = ours.packet.get(index).map_or(&[][..], Vec::as_slice);
-                [(theirs, weight), (own, -weight)]
-                    .iter()
-                    .all(|&(frame, weight)| {
-                        entries(frame, piece.wide())
-                            .is_some_and(|changes| flow::add_changes(dtype, changes, weight, sum))
-                    })
-            }
-        }
+        };
+        let is_valid = ours.len() == theirs.len()
+            && flow::add_dense(chunk.dtype, ours, theirs, weight, sum.bytes, sum.is_blank);
+        is_valid.then_some(()).ok_or(Malformed)
     }
 
-    fn manner(&self, piece: &Piece, form: Form) -> Method {
-        match self.method {
-            _ if form == Form::Whole => Method::Dense(Codec::None),
-            Method::Dense(codec) if !codec.packs(piece.dtype) => Method::Dense(Codec::None),
-            method => method,
+    fn codec_for(&self, index: usize, form: Form) -> Codec {
+        match (form, self.codec) {
+            (Form::Whole, _) => Codec::NONE,
+            (Form::Message, Codec::Dense(codec)) if !codec.applies_to(self.chunks[index].dtype) => {
+                Codec::NONE
+            }
+            (Form::Message, codec) => codec,
         }
     }
 }
 
 impl Scratch {
-    fn encode(&mut self, codec: Codec, piece: &Piece, values: &[u8]) {
+    /// Puts the chunk's frame in `self.frame`. Sharing uses no error feedback.
+    fn quantize(&mut self, codec: DenseCodec, chunk: &Chunk, values: &[u8]) {
         self.errors.clear();
-        self.errors.resize(piece.elements(), 0);
-        codec.encode(piece.dtype, values, &mut self.errors, &mut self.coded);
+        self.errors.resize(chunk.elements(), 0);
+        codec.encode(chunk.dtype, values, &mut self.errors, &mut self.frame);
     }
 }
-
-fn share(elements: usize, fraction: f64) -> usize {
-    ((elements as f64 * fraction).round() as usize).clamp(1, elements)
-}
-
-/// One place at random from each of so many equal stretches.
-fn subset(piece: &Piece, fraction: f64, round: u64) -> impl Iterator<Item = usize> {
-    let (elements, mut dice) = (piece.elements(), Dice::new(round, piece.range.start as u64));
-    let stretches = share(elements, fraction);
-    (0..stretches).map(move |stretch| {
-        let [start, end] = [stretch, stretch + 1].map(|edge| edge * elements / stretches);
-        start + dice.below(end - start)
-    })
-}
-
-fn prefixed(rest: &[u8], frame: &mut Vec<u8>) {
-    frame.clear();
-    frame.reserve_exact(PREFIX + rest.len());
-    frame.extend((rest.len() as u32).to_le_bytes());
-    frame.extend_from_slice(rest);
-}
-
-fn entries(frame: &[u8], size: usize) -> Option<impl Iterator<Item = (usize, &[u8])>> {
-    Some(select::entries(frame.get(PREFIX..)?, size))
-}
-
-#[cfg(test)]
-mod tests;

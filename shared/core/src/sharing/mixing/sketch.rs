@@ -3,10 +3,9 @@
 
 use multiversion::multiversion;
 
-use super::Piece;
-use super::element::{Element, for_dtype};
-use crate::cluster::Dice;
-use crate::tensor::Dtype;
+use crate::cluster::StableRng;
+use crate::tensor::element::{Element, for_dtype};
+use crate::tensor::{Chunk, Dtype};
 
 /// A distance comes out within about an eighth.
 const SUMS: usize = 32;
@@ -14,19 +13,19 @@ const SUMS: usize = 32;
 pub type Sketch = [f32; SUMS];
 
 /// The error is the offset of the first value that is not finite.
-pub fn sketch(pieces: &[Piece], values: &[u8]) -> Result<Sketch, usize> {
+pub fn sketch(chunks: &[Chunk], values: &[u8]) -> Result<Sketch, usize> {
     let mut total = [0.0; SUMS];
-    for Piece { dtype, range, .. } in pieces {
+    for Chunk { dtype, range } in chunks {
         let values = &values[range.clone()];
-        let sums = sums(*dtype, values, Dice::new(0, range.start as u64));
+        let sums = sums(*dtype, values, StableRng::new(0, range.start as u64));
         if !sums.iter().all(|sum| sum.is_finite())
             && let Some(index) = dtype.values(values).position(|value| !value.is_finite())
         {
             return Err(range.start + index * dtype.size());
         }
-        total = std::array::from_fn(|lane| total[lane] + sums[lane]);
+        total = std::array::from_fn(|index| total[index] + sums[index]);
     }
-    let scale = (pieces.iter().map(Piece::elements).sum::<usize>() as f64).sqrt();
+    let scale = (chunks.iter().map(Chunk::elements).sum::<usize>() as f64).sqrt();
     Ok(total.map(|sum| (sum / scale) as f32))
 }
 
@@ -34,27 +33,27 @@ pub fn sketch(pieces: &[Piece], values: &[u8]) -> Result<Sketch, usize> {
     "x86_64+avx512f+avx512bw+avx512dq+avx512vl+avx2+fma",
     "x86_64+avx2+fma"
 ))]
-fn sums(dtype: Dtype, values: &[u8], dice: Dice) -> [f64; SUMS] {
-    for_dtype!(dtype, signed_sums(values, dice))
+fn sums(dtype: Dtype, values: &[u8], rng: StableRng) -> [f64; SUMS] {
+    for_dtype!(dtype, signed_sums(values, rng))
 }
 
 #[inline(always)]
-fn signed_sums<T: Element>(values: &[u8], mut dice: Dice) -> [f64; SUMS] {
+fn signed_sums<T: Element>(values: &[u8], mut rng: StableRng) -> [f64; SUMS] {
     let mut sums = [T::Wide::from(0.0); SUMS];
     let rows = values.chunks_exact(SUMS * T::SIZE);
     let mut last = [0; SUMS * 8];
     last[..rows.remainder().len()].copy_from_slice(rows.remainder());
     for row in rows {
-        add_row::<T>(&mut sums, row, dice.bits() as u32);
+        add_row::<T>(&mut sums, row, rng.bits() as u32);
     }
-    add_row::<T>(&mut sums, &last[..SUMS * T::SIZE], dice.bits() as u32);
+    add_row::<T>(&mut sums, &last[..SUMS * T::SIZE], rng.bits() as u32);
     sums.map(Into::into)
 }
 
 #[inline(always)]
 fn add_row<T: Element>(sums: &mut [T::Wide; SUMS], row: &[u8], signs: u32) {
-    for (lane, sum) in sums.iter_mut().enumerate() {
-        let sign = f32::from_bits(1f32.to_bits() | (signs << lane & 1 << 31));
-        *sum = *sum + T::Wide::from(sign) * T::get(&row[lane * T::SIZE..][..T::SIZE]);
+    for (index, sum) in sums.iter_mut().enumerate() {
+        let sign = f32::from_bits(1f32.to_bits() | (signs << index & 1 << 31));
+        *sum = *sum + T::Wide::from(sign) * T::get(&row[index * T::SIZE..][..T::SIZE]);
     }
 }

@@ -1,6 +1,9 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::cluster::StableRng;
+use crate::codec::frame;
+use crate::tensor::Dtype;
 
 struct End {
     values: Vec<u8>,
@@ -15,8 +18,8 @@ impl End {
         Self { values, packet }
     }
 
-    fn side(&self) -> Side<'_> {
-        Side {
+    fn side(&self) -> Contribution<'_> {
+        Contribution {
             values: &self.values,
             round: 7,
             packet: &self.packet,
@@ -33,25 +36,31 @@ fn mixer(dtype: Dtype, elements: usize, method: &str) -> Mixer {
 fn flow(mixer: &Mixer, form: Form, ours: &End, theirs: &End) -> (Vec<f64>, usize) {
     let (mut sum, mut bytes) = (vec![0xff; mixer.sum_bytes()], 0);
     let [mut sending, mut adding] = [(); 2].map(|()| Scratch::default());
-    for (index, piece) in mixer.pieces.iter().enumerate() {
-        let frame = mixer
-            .frame(index, form, theirs.side(), &mut sending)
+    for (index, chunk) in mixer.chunks.iter().enumerate() {
+        let sent = mixer
+            .encode(index, form, theirs.side(), &mut sending)
             .unwrap();
-        match mixer.fixed_size(index, form) {
-            Some(size) => assert_eq!(frame.len(), size),
-            None => assert!(frame.len() - PREFIX <= mixer.size_limit(index)),
-        }
-        bytes += frame.len();
-        let sum = (&mut sum[piece.sum.clone()], true);
-        assert!(mixer.add((index, form), (ours.side(), frame), 0.5, sum, &mut adding));
+        let expected_size = match mixer.is_bare(index, form) {
+            true => chunk.range.len(),
+            false => frame::size(*sent.first_chunk().unwrap(), chunk).unwrap(),
+        };
+        assert_eq!(sent.len(), expected_size);
+        bytes += sent.len();
+        let sum = ChunkSum {
+            bytes: &mut sum[mixer.sum_ranges[index].clone()],
+            is_blank: true,
+        };
+        mixer
+            .add_flow((index, form), ours.side(), sent, 0.5, sum, &mut adding)
+            .unwrap();
     }
-    let wide = mixer.pieces[0].dtype.min(Dtype::F32);
+    let wide = mixer.chunks[0].dtype.widened();
     (wide.values(&sum).collect(), bytes)
 }
 
 fn noise(seed: u64, elements: usize) -> Vec<f64> {
-    let mut dice = Dice::new(seed, 0);
-    let value = |_| dice.below(1 << 20) as f64 / f64::from(1 << 19) - 1.0;
+    let mut rng = StableRng::new(seed, 0);
+    let value = |_| rng.below(1 << 20) as f64 / f64::from(1 << 19) - 1.0;
     (0..elements).map(value).collect()
 }
 
@@ -77,12 +86,16 @@ proptest! {
     #[test]
     fn no_frame_can_panic_its_reader(
         method in prop::sample::select(&["none", "int8", "random", "topk", "choco"][..]),
-        frame in prop::collection::vec(any::<u8>(), 0..40),
+        payload in prop::collection::vec(any::<u8>(), 0..40),
     ) {
         let mixer = mixer(Dtype::F32, 4, method);
         let (ours, mut sum) = (End::new(&mixer, Dtype::F32, &[1.0; 4]), [0; 16]);
         let of = (0, Form::Message);
-        if mixer.add(of, (ours.side(), &frame), 0.5, (&mut sum, true), &mut Scratch::default()) {
+        let mut framed = Vec::new();
+        frame::write(&mut framed, |out| out.extend(&payload));
+        let sent = if method == "none" { &payload } else { &framed };
+        let into = ChunkSum { bytes: &mut sum, is_blank: true };
+        if mixer.add_flow(of, ours.side(), sent, 0.5, into, &mut Scratch::default()).is_ok() {
             prop_assert!(Dtype::F32.values(&sum).all(f64::is_finite));
         }
     }
@@ -106,21 +119,6 @@ fn top_k_sends_exactly_the_largest_changes_of_all_pieces() {
         sent[1_000] == 0.0 && (5_016..5_400).contains(&bytes),
         "{bytes}"
     );
-}
-
-#[test]
-fn what_top_k_has_sent_makes_way_for_the_rest() {
-    let mixer = mixer(Dtype::F32, 4, "topk:0.5");
-    let (mut values, mut public) = (Dtype::F32.bytes_of([1.0, -4.0, 2.0, 3.0]), [0; 16]);
-    for sent in [[1, 3], [0, 2]] {
-        let packet = mixer.pack(1, &mut values, &mut public);
-        assert!(
-            entries(&packet[0], 4)
-                .unwrap()
-                .map(|entry| entry.0)
-                .eq(sent)
-        );
-    }
 }
 
 #[test]

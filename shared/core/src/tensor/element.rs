@@ -59,28 +59,28 @@ macro_rules! wide {
 wide!(f32);
 wide!(f64);
 
-pub struct Brain;
+pub struct Bf16;
 
-impl Element for Brain {
+impl Element for Bf16 {
     type Wide = f32;
     const SIZE: usize = 2;
 
     #[inline(always)]
     fn get(bytes: &[u8]) -> f32 {
-        f32::from_bits(sixteen(bytes) << 16)
+        f32::from_bits(bits_of(bytes) << 16)
     }
 }
 
-pub struct Half;
+pub struct F16;
 
-impl Element for Half {
+impl Element for F16 {
     type Wide = f32;
     const SIZE: usize = 2;
 
     /// Without branches, so that loops over it are vectorised.
     #[inline(always)]
     fn get(bytes: &[u8]) -> f32 {
-        let bits = sixteen(bytes);
+        let bits = bits_of(bytes);
         let (sign, size) = ((bits & 0x8000) << 16, bits & 0x7fff);
         let magnitude = match size {
             ..0x400 => (size as f32 / 16_777_216.0).to_bits(),
@@ -92,7 +92,7 @@ impl Element for Half {
 }
 
 #[inline(always)]
-fn sixteen(bytes: &[u8]) -> u32 {
+fn bits_of(bytes: &[u8]) -> u32 {
     u16::from_le_bytes(bytes.try_into().unwrap_or_default()).into()
 }
 
@@ -102,13 +102,13 @@ macro_rules! for_dtype {
         match $dtype {
             $crate::tensor::Dtype::F64 => $function::<f64>($($argument),*),
             $crate::tensor::Dtype::F32 => $function::<f32>($($argument),*),
-            $crate::tensor::Dtype::F16 => $function::<super::element::Half>($($argument),*),
-            $crate::tensor::Dtype::Bf16 => $function::<super::element::Brain>($($argument),*),
+            $crate::tensor::Dtype::F16 => $function::<$crate::tensor::element::F16>($($argument),*),
+            $crate::tensor::Dtype::Bf16 => $function::<$crate::tensor::element::Bf16>($($argument),*),
         }
     };
 }
 
-pub(super) use for_dtype;
+pub(crate) use for_dtype;
 
 #[cfg(test)]
 mod tests {
@@ -117,7 +117,7 @@ mod tests {
     #[test]
     fn every_half_reads_as_the_library_reads_it() {
         for bits in 0..=u16::MAX {
-            let (ours, theirs) = (Half::get(&bits.to_le_bytes()), half::f16::from_bits(bits));
+            let (ours, theirs) = (F16::get(&bits.to_le_bytes()), half::f16::from_bits(bits));
             assert!(
                 ours.to_bits() == theirs.to_f32().to_bits() || ours.is_nan() && theirs.is_nan()
             );

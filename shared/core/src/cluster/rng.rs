@@ -1,25 +1,26 @@
-//! Random numbers that every agent, of every version, draws alike.
+//! A counter-based random number generator that gives the same numbers on every agent, whatever its
+//! platform and libraries.
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-pub struct Dice {
+pub struct StableRng {
     seed: u64,
-    thrown: u64,
+    counter: u64,
 }
 
-impl Dice {
+impl StableRng {
     #[inline(always)]
     pub fn new(seed: u64, stream: u64) -> Self {
         Self {
             seed: xxh3_64_with_seed(&stream.to_le_bytes(), seed),
-            thrown: 0,
+            counter: 0,
         }
     }
 
     #[inline(always)]
     pub fn bits(&mut self) -> u64 {
-        self.thrown += 1;
-        xxh3_64_with_seed(&self.thrown.to_le_bytes(), self.seed)
+        self.counter += 1;
+        xxh3_64_with_seed(&self.counter.to_le_bytes(), self.seed)
     }
 
     #[inline(always)]

@@ -1,57 +1,64 @@
-//! Adding one edge's flow, `weight · (theirs − ours)`, to a piece of the sum. Each function says
-//! whether all that it was given is finite.
+//! Adding one edge's flow, `weight · (theirs − ours)`, to a chunk of the sum. Each function
+//! returns whether all that it was given is finite.
 
 use multiversion::multiversion;
 
+use super::Dtype;
 use super::element::{Element, Wide, for_dtype};
-use crate::tensor::Dtype;
 
-/// With `blank`, the sum is taken to hold zeros.
+/// With `is_blank`, the sum is taken to hold zeros.
 #[multiversion(targets(
     "x86_64+avx512f+avx512bw+avx512dq+avx512vl+avx2+fma",
     "x86_64+avx2+fma"
 ))]
-pub fn add_all(
+pub fn add_dense(
     dtype: Dtype,
     ours: &[u8],
     theirs: &[u8],
     weight: f64,
     sum: &mut [u8],
-    blank: bool,
+    is_blank: bool,
 ) -> bool {
-    for_dtype!(dtype, all(ours, theirs, weight, sum, blank))
+    for_dtype!(dtype, add_dense_as(ours, theirs, weight, sum, is_blank))
 }
 
 #[inline(always)]
-fn all<T: Element>(ours: &[u8], theirs: &[u8], weight: f64, sum: &mut [u8], blank: bool) -> bool {
-    let (weight, mut finite) = (T::Wide::nearest(weight), true);
+fn add_dense_as<T: Element>(
+    ours: &[u8],
+    theirs: &[u8],
+    weight: f64,
+    sum: &mut [u8],
+    is_blank: bool,
+) -> bool {
+    let weight = T::Wide::nearest(weight);
+    let mut finite = true;
     let pairs = ours.chunks_exact(T::SIZE).zip(theirs.chunks_exact(T::SIZE));
     for (sum, (ours, theirs)) in sum.chunks_exact_mut(T::Wide::SIZE).zip(pairs) {
-        // The difference of two finite values may overflow, and that of their shares cannot.
+        // The difference of two finite values may overflow, and that of their weighted values cannot.
         let flow = weight * T::get(theirs) - weight * T::get(ours);
         finite &= flow.is_finite();
-        (if blank {
+        let total = if is_blank {
             flow
         } else {
             T::Wide::get(sum) + flow
-        })
-        .put(sum);
+        };
+        total.put(sum);
     }
     finite
 }
 
-/// For their values at some places only.
-pub fn add_some<'a>(
+/// For a neighbour that has sent only some values, each with its index.
+pub fn add_sparse<'a>(
     dtype: Dtype,
     ours: &[u8],
     theirs: impl Iterator<Item = (usize, &'a [u8])>,
     weight: f64,
     sum: &mut [u8],
 ) -> bool {
-    for_dtype!(dtype, some(ours, theirs, weight, sum))
+    for_dtype!(dtype, add_sparse_as(ours, theirs, weight, sum))
 }
 
-fn some<'a, T: Element>(
+fn add_sparse_as<'a, T: Element>(
     ours: &[u8],
     mut theirs: impl Iterator<Item = (usize, &'a [u8])>,
     weight: f64,
@@ -64,17 +71,17 @@ fn some<'a, T: Element>(
     })
 }
 
-/// Adds `weight · change` at some places. The changes are of the sum's type.
+/// Adds `weight · change` at some indices. The changes are of the sum's type.
 pub fn add_changes<'a>(
     dtype: Dtype,
     changes: impl Iterator<Item = (usize, &'a [u8])>,
     weight: f64,
     sum: &mut [u8],
 ) -> bool {
-    for_dtype!(dtype, changed(changes, weight, sum))
+    for_dtype!(dtype, add_changes_as(changes, weight, sum))
 }
 
-fn changed<'a, T: Element>(
+fn add_changes_as<'a, T: Element>(
     mut changes: impl Iterator<Item = (usize, &'a [u8])>,
     weight: f64,
     sum: &mut [u8],
@@ -85,9 +92,9 @@ fn changed<'a, T: Element>(
 
 #[inline(always)]
 fn add_at<W: Wide>(sum: &mut [u8], index: usize, flow: W) -> bool {
-    let place = sum.chunks_exact_mut(W::SIZE).nth(index);
-    place.is_some_and(|place| {
-        (W::get(place) + flow).put(place);
+    let slot = sum.chunks_exact_mut(W::SIZE).nth(index);
+    slot.is_some_and(|slot| {
+        (W::get(slot) + flow).put(slot);
         flow.is_finite()
     })
 }

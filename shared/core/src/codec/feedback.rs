@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Chunk;
+use crate::tensor::Chunk;
 
 /// One bf16 for each value that was sent. It is kept by chunk, since the next round may cut the
 /// buffer elsewhere, or cover other parts of it.
