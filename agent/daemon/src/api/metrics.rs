@@ -43,8 +43,8 @@ impl Api {
 
 type Labels<'a> = &'a [(&'a str, &'a str)];
 
-/// By name: the help, and each set of labels with its value. Written here because prometheus-client
-/// does not escape the values of labels, and ours are users' text.
+/// Metrics by name: the help text, and the value for each set of labels. It is written here because
+/// prometheus-client does not escape the values of labels, and ours are users' text.
 #[derive(Default)]
 struct Page(BTreeMap<&'static str, (&'static str, BTreeMap<String, f64>)>);
 
@@ -97,8 +97,8 @@ fn flag(holds: bool) -> f64 {
     f64::from(u8::from(holds))
 }
 
-fn render(cluster_state: &ClusterState) -> String {
-    let (mut page, findings) = (Page::default(), diagnose(cluster_state));
+fn render(state: &ClusterState) -> String {
+    let (mut page, findings) = (Page::default(), diagnose(state));
     let healthy = ("healthy", "1 unless a finding is grave.");
     page.add(healthy, &[], flag(is_healthy(&findings)));
     for finding in &findings {
@@ -111,22 +111,22 @@ fn render(cluster_state: &ClusterState) -> String {
         ];
         page.add(("findings", "Open findings."), &labels, 1.0);
     }
-    for node in &cluster_state.nodes {
+    for node in &state.nodes {
         let (up, is_up) = (("node_up", "1 if it answers."), node.state == NodeState::Up);
         page.add(up, &[("node", node.name.as_str())], flag(is_up));
     }
-    if let Some(own) = cluster_state.node(&cluster_state.via) {
-        agent(&mut page, cluster_state, own);
+    if let Some(own) = state.node(&state.via) {
+        agent(&mut page, state, own);
         work(&mut page, own);
         own.readings().inspect(|own| machine(&mut page, own));
     }
     page.text()
 }
 
-fn agent(page: &mut Page, cluster_state: &ClusterState, node: &NodeInfo) -> Option<()> {
+fn agent(page: &mut Page, state: &ClusterState, node: &NodeInfo) -> Option<()> {
     let summary = node.summary.as_ref()?;
     let labels = [
-        ("cluster", cluster_state.cluster.as_str()),
+        ("cluster", state.cluster.as_str()),
         ("node", node.name.as_str()),
         ("version", &summary.version),
     ];
@@ -195,14 +195,14 @@ fn machine(page: &mut Page, readings: &Readings) {
         &[],
         readings.cpu_percent / 100.0,
     );
-    let wholes = [
+    let totals = [
         (
             ("memory_used_bytes", "Of the machine."),
             readings.memory_used,
         ),
         (("memory_bytes", "Of the machine."), readings.memory_total),
     ];
-    for (metric, value) in wholes {
+    for (metric, value) in totals {
         page.add(metric, &[], value as f64);
     }
     for disk in readings.disks.iter().filter(|disk| disk.hung_for.is_none()) {

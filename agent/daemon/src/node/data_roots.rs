@@ -46,7 +46,7 @@ impl DataRoots {
         &self.roots
     }
 
-    /// As a command would give it.
+    /// The path as a command would give it: relative to the first root, if it is under that.
     pub fn shorten(&self, path: &Path) -> String {
         let short = path
             .strip_prefix(&self.roots[0])

@@ -1,4 +1,5 @@
-//! Threads for work that may hang on a file system. One that does is left behind, and counted.
+//! Threads for work that may hang on a file system. A thread that hangs is abandoned, and counts
+//! against a limit.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -38,7 +39,7 @@ impl DiskThreads {
         work: Work,
     ) -> impl Future<Output = Result<T, Failure>> + use<T, Work> {
         let ((sender, result), runtime) = (oneshot::channel(), Handle::current());
-        let started = self.free.try_acquire().ok().and_then(|place| {
+        let started = self.free.try_acquire().ok().and_then(|permit| {
             let thread = std::thread::Builder::new().name("disk".to_owned());
             let work = move || {
                 let _runtime = runtime.enter();
@@ -46,7 +47,7 @@ impl DiskThreads {
                     rustix::process::nice(LOW_NICENESS).ok();
                 }
                 let done = catch_unwind(AssertUnwindSafe(work));
-                drop(place);
+                drop(permit);
                 done.map(|done| sender.send(done).ok()).ok();
             };
             thread.spawn(work).ok()

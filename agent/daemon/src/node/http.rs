@@ -39,7 +39,7 @@ pub async fn serve(listener: TcpListener, routes: Router, slots: Arc<Semaphore>)
             continue;
         };
         let Ok(slot) = slots.clone().try_acquire_owned() else {
-            turn_away(stream);
+            refuse_connection(stream);
             continue;
         };
         let routes = routes.clone();
@@ -81,7 +81,7 @@ async fn serve_connection(stream: TcpStream, routes: Router) {
 }
 
 /// It waits for nothing: a new socket has room for these few bytes.
-fn turn_away(stream: TcpStream) {
+fn refuse_connection(stream: TcpStream) {
     let body = r#"{"error":{"message":"too many connections","type":"server_error"}}"#;
     let response = format!(
         "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\nretry-after: 1\r\n\

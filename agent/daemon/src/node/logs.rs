@@ -13,14 +13,17 @@ use tracing_subscriber::prelude::*;
 use zwerm_core::cluster::{clean, push_within};
 use zwerm_proto::console::{LogLevel, LogLine};
 
-/// Of each level, so that chatter never pushes out an error.
-const KEPT: usize = 500;
+/// For each level, so that debug lines never push out an error.
+const MAX_LINES: usize = 500;
 
-/// How many lines a level has had, and the latest of them.
-type OfLevel = (u64, VecDeque<(u64, LogLine)>);
+/// How many lines a level has had, and the latest of them, each with its sequence number among all
+/// levels.
+type LevelLines = (u64, VecDeque<(u64, LogLine)>);
 
-static LINES: Mutex<[OfLevel; 4]> = Mutex::new([const { (0, VecDeque::new()) }; 4]);
+static LINES: Mutex<[LevelLines; 4]> = Mutex::new([const { (0, VecDeque::new()) }; 4]);
 
+/// Sets up logging. Standard error gets the lines up to `level`, and memory always those up to
+/// debug.
 pub fn start(level: Level) {
     // libp2p warns of ordinary things, such as a first node having no peers.
     let others = match level {
@@ -39,13 +42,13 @@ pub fn start(level: Level) {
         .with_target(false);
     tracing_subscriber::registry()
         .with(printed.with_filter(filter(level)))
-        .with(Memory.with_filter(filter(Level::DEBUG)))
+        .with(MemoryLayer.with_filter(filter(Level::DEBUG)))
         .init();
 }
 
-struct Memory;
+struct MemoryLayer;
 
-impl<S: Subscriber> tracing_subscriber::Layer<S> for Memory {
+impl<S: Subscriber> tracing_subscriber::Layer<S> for MemoryLayer {
     fn on_event(&self, event: &tracing::Event<'_>, _: Context<'_, S>) {
         let mut text = String::new();
         event.record(&mut |field: &Field, value: &dyn Debug| match field.name() {
@@ -64,9 +67,9 @@ impl<S: Subscriber> tracing_subscriber::Layer<S> for Memory {
             text: clean(&text),
         };
         let levels = &mut *LINES.lock();
-        let place = levels.iter().map(|(count, _)| count).sum();
+        let sequence = levels.iter().map(|(count, _)| count).sum();
         let (count, lines) = &mut levels[level as usize];
-        push_within(lines, (place, line), KEPT);
+        push_within(lines, (sequence, line), MAX_LINES);
         *count += 1;
     }
 }

@@ -1,4 +1,4 @@
-//! Who is let in, and the words in which the others are refused.
+//! Admission: decides which peers may connect, and words the refusal of the others.
 
 use zwerm_core::cluster::{Duration, Level, NodeName};
 use zwerm_net::{Direction, Ends, Gate, Identity, Peer};
@@ -7,10 +7,10 @@ use zwerm_proto::handshake::{AgentHello, Refusal, RefusalKind};
 use super::{CLOSED, Roster, entry_of, key_of, node_key, person_key};
 use crate::node::clock;
 
-/// Longer than a handshake can take.
-const CLAIM_LIFE: Duration = Duration::from_secs(6);
-/// A stranger that keeps knocking is logged this often at most.
-const REFUSAL_QUIET: Duration = Duration::from_secs(10);
+/// How long a name stays claimed. It is longer than a handshake can take.
+const CLAIM_LIFETIME: Duration = Duration::from_secs(6);
+/// Repeated refusals of one kind are logged this often at most.
+const REFUSAL_LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 impl Roster {
     pub fn check_unrevoked(&self, holder: &Identity) -> Result<(), Refusal> {
@@ -24,10 +24,11 @@ impl Roster {
         }
     }
 
+    /// Whether an operator or a viewer is still welcome.
     pub fn check_person(&self, identity: &Identity) -> Result<(), Refusal> {
         self.check_whole()?;
         self.check_unrevoked(identity)?;
-        self.check_standing(&person_key(identity), identity)
+        self.check_welcome(&person_key(identity), identity)
     }
 
     /// Connected nodes that are revoked, or whose name the roster has given to another key, after
@@ -50,7 +51,7 @@ impl Roster {
     }
 
     /// A key in the roster stays welcome. Any other needs an invitation that is still open.
-    fn check_standing(&self, key: &str, identity: &Identity) -> Result<(), Refusal> {
+    fn check_welcome(&self, key: &str, identity: &Identity) -> Result<(), Refusal> {
         match self.entry(key) {
             Some(entry) if entry.key == identity.key => Ok(()),
             Some(_) => Err(name_taken(&identity.name)),
@@ -77,7 +78,7 @@ impl Roster {
             .as_ref()
             .and_then(|agent| agent.admission.as_ref());
         admission
-            .and_then(|signed| self.open(signed))
+            .and_then(|signed| self.verify(signed))
             .is_some_and(|(record, signer)| {
                 entry_of(&record).is_some_and(|entry| entry.key == peer.identity.key)
                     && (signer.key == self.credential.identity().key
@@ -92,7 +93,7 @@ impl Roster {
             return Ok(());
         }
         let (now, mut claims) = (clock::now(), self.claims.lock());
-        claims.retain(|_, (_, made)| now - *made < CLAIM_LIFE);
+        claims.retain(|_, (_, made)| now - *made < CLAIM_LIFETIME);
         let (holder, _) = claims
             .entry(name.clone())
             .or_insert_with(|| (key.clone(), now));
@@ -103,6 +104,7 @@ impl Roster {
         }
     }
 
+    /// Refuses a second running agent with the same key, such as one from a copied state folder.
     fn check_key_is_free(&self, peer: &Peer) -> Result<(), Refusal> {
         let (Some(agent), ours) = (&peer.agent, self.credential.identity()) else {
             return Ok(());
@@ -111,14 +113,14 @@ impl Roster {
         if *name == ours.name && peer.identity.key != ours.key {
             return Err(name_taken(name));
         }
-        let twin = self.connection(name).is_some_and(|live| {
+        let has_twin = self.connection(name).is_some_and(|live| {
             live.identity.key == peer.identity.key
                 && live
                     .agent
                     .as_ref()
                     .is_some_and(|live| live.instance != agent.instance)
         });
-        match twin || *name == ours.name {
+        match has_twin || *name == ours.name {
             true => Err(RefusalKind::KeyInUse
                 .because(format!("a running agent already has the key of {name}"))),
             false => Ok(()),
@@ -148,7 +150,7 @@ impl Gate for Roster {
         }
         self.check_unrevoked(&peer.identity)?;
         self.check_key_is_free(peer)?;
-        self.check_standing(&key_of(peer), &peer.identity)
+        self.check_welcome(&key_of(peer), &peer.identity)
             .or_else(|refusal| {
                 // A newcomer has no roster yet, and the node that it was sent to may be an old one.
                 let sent_there = peer.direction == Direction::Dialled && self.is_newcomer();
@@ -161,7 +163,7 @@ impl Gate for Roster {
 
     fn refused(&self, from: Option<Ends>, refusal: &Refusal) {
         let (now, mut last) = (clock::now(), self.last_refusal.lock());
-        if last.is_none_or(|(kind, at)| kind != refusal.kind || now - at > REFUSAL_QUIET) {
+        if last.is_none_or(|(kind, at)| kind != refusal.kind || now - at > REFUSAL_LOG_INTERVAL) {
             *last = Some((refusal.kind, now));
             let from = from.map_or("a relayed peer".to_owned(), |ends| {
                 ends.remote.ip().to_string()

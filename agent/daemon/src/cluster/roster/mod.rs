@@ -1,4 +1,5 @@
-//! The records that this agent holds, and the roster among them.
+//! The cluster's signed records as this agent holds them, and the roster among them: the nodes and
+//! people who have been admitted. It also knows which nodes are connected.
 
 mod gate;
 mod storage;
@@ -41,10 +42,10 @@ pub struct Roster {
     pub(super) file: Arc<StateFile>,
     /// The file was damaged, and no peer has supplied the records yet.
     is_rebuilding: AtomicBool,
-    /// Who revoked each key that is.
+    /// Each revoked key, with the operator who revoked it.
     revoked: watch::Sender<BTreeMap<String, NodeName>>,
     connected: Mutex<BTreeMap<NodeName, Arc<Peer>>>,
-    /// Names that a key has passed admission with, and that the roster may not have yet.
+    /// Names that a key has just been admitted under, and that the roster may not have yet.
     claims: Mutex<BTreeMap<NodeName, (String, Moment)>>,
     last_refusal: Mutex<Option<(RefusalKind, Moment)>>,
 }
@@ -119,9 +120,10 @@ impl Roster {
         Ok(roster)
     }
 
-    /// Keeps a signed record if its signer had the right and it is news, and says whether it was.
+    /// Keeps a signed record if its signer had the right and it is newer. Returns whether it was
+    /// kept.
     pub fn merge(&self, signed: &[u8]) -> bool {
-        let Some((record, _)) = self.open(signed) else {
+        let Some((record, _)) = self.verify(signed) else {
             return false;
         };
         if let Some(key) = record.key.strip_prefix(REVOKED) {
@@ -137,6 +139,7 @@ impl Roster {
         self.revoked.subscribe()
     }
 
+    /// Everyone who has been admitted, and all revocations.
     pub fn holders(&self) -> Holders {
         let records = self.records_under(ROSTER, |_| true);
         let mut entries: Vec<_> = records.iter().filter_map(entry_of).collect();
@@ -154,7 +157,7 @@ impl Roster {
         }
     }
 
-    /// Returns the new record, if there is one to spread.
+    /// Adds a peer to the roster. Returns the new record to spread, unless it was there already.
     pub fn enrol(&self, peer: &Peer) -> Option<ByteBuf> {
         let (key, identity) = (key_of(peer), &peer.identity);
         if self.entry(&key).is_some() || self.check_unrevoked(identity).is_err() {
@@ -185,7 +188,7 @@ impl Roster {
         Cbor.encode(&self.credential.sign(Domain::Record, &body))
     }
 
-    /// The records of one kind, tombstones included, for which `is_wanted` holds.
+    /// The records whose key has that prefix, tombstones included, for which `is_wanted` holds.
     pub fn records_under(&self, prefix: &str, is_wanted: impl Fn(&Record) -> bool) -> Vec<Record> {
         let records = self.records.lock();
         let chosen = records
@@ -197,7 +200,7 @@ impl Roster {
     /// Every node's name, this one's included.
     pub fn nodes(&self) -> Vec<NodeName> {
         let records = self.records.lock();
-        let live = records.iter().filter(|record| self.holds(record));
+        let live = records.iter().filter(|record| self.is_current(record));
         let names = live.filter_map(node_of);
         let mut names: Vec<_> = names
             .chain([self.credential.identity().name.clone()])
@@ -207,20 +210,22 @@ impl Roster {
         names
     }
 
+    /// Each node's public key.
     pub fn keys(&self) -> BTreeMap<NodeName, String> {
-        let records = self.records_under(NODES, |record| self.holds(record));
+        let records = self.records_under(NODES, |record| self.is_current(record));
         let entries = records.iter().filter_map(entry_of);
         entries.map(|entry| (entry.name, entry.key)).collect()
     }
 
+    /// Whether the node was forgotten or revoked.
     pub fn is_forgotten(&self, node: &NodeName) -> bool {
         let records = self.records.lock();
-        (records.get(&node_key(node))).is_some_and(|record| !self.holds(record))
+        (records.get(&node_key(node))).is_some_and(|record| !self.is_current(record))
     }
 
     /// The names of those that were forgotten or revoked, and that no other has taken since.
     pub fn former_nodes(&self) -> Vec<NodeName> {
-        let former = self.records_under(NODES, |record| !self.holds(record));
+        let former = self.records_under(NODES, |record| !self.is_current(record));
         former.iter().filter_map(node_of).collect()
     }
 
@@ -237,6 +242,7 @@ impl Roster {
         self.records.lock().versions()
     }
 
+    /// The signed records that a peer with those versions lacks.
     pub fn newer_than(&self, known: &BTreeMap<RecordKey, RecordVersion>) -> Vec<ByteBuf> {
         self.records
             .lock()
@@ -270,19 +276,20 @@ impl Roster {
 
     fn entry(&self, key: &str) -> Option<RosterEntry> {
         let records = self.records.lock();
-        entry_of(records.get(key).filter(|record| self.holds(record))?)
+        entry_of(records.get(key).filter(|record| self.is_current(record))?)
     }
 
-    /// Whether it is neither a tombstone nor the entry of someone who is revoked.
-    fn holds(&self, record: &Record) -> bool {
+    /// Whether a record is neither a tombstone nor the entry of someone who is revoked.
+    fn is_current(&self, record: &Record) -> bool {
         let revoked = self.revoked.borrow();
-        let is_struck = |entry: RosterEntry| {
+        let is_revoked = |entry: RosterEntry| {
             revoked.contains_key(&entry.key) || revoked.contains_key(&entry.invitation)
         };
-        record.value.is_some() && (revoked.is_empty() || !entry_of(record).is_some_and(is_struck))
+        record.value.is_some() && (revoked.is_empty() || !entry_of(record).is_some_and(is_revoked))
     }
 
-    fn open(&self, signed: &[u8]) -> Option<(Record, Identity)> {
+    /// Decodes a signed record, and checks that its signer may write records.
+    fn verify(&self, signed: &[u8]) -> Option<(Record, Identity)> {
         let (body, signer): (RecordBody, _) = self
             .credential
             .verify(Domain::Record, &Cbor.decode(signed).ok()?)

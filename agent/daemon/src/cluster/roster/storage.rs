@@ -1,4 +1,4 @@
-//! The records on disk, and rebuilding them from peers when that file is damaged.
+//! Keeps the records on disk, and rebuilds them from peers when that file is damaged.
 
 use std::fs::File;
 use std::path::PathBuf;
@@ -32,11 +32,11 @@ impl Roster {
             }
             Reading::Missing => return Ok(()),
             Reading::Damaged(cause) => cause,
-            Reading::Sound(RecordsFile { records }) => {
+            Reading::Valid(RecordsFile { records }) => {
                 let decoded = records.iter().filter_map(|text| BASE64.decode(text).ok());
-                let sound =
-                    decoded.filter(|signed| self.merge(signed) || self.open(signed).is_some());
-                match records.len() - sound.count() {
+                let valid =
+                    decoded.filter(|signed| self.merge(signed) || self.verify(signed).is_some());
+                match records.len() - valid.count() {
                     0 => return Ok(()),
                     bad => format!("{bad} of its records fail their check"),
                 }
@@ -52,12 +52,12 @@ impl Roster {
         self.file.report_rebuilding(Some(cause));
     }
 
-    /// An empty file that says that there have been records, so that their loss is noticed.
+    /// An empty file that shows that there have been records, so that their loss is noticed.
     fn marker(&self) -> PathBuf {
         self.file.path().with_extension("expected")
     }
 
-    fn mark(&self) {
+    fn create_marker(&self) {
         File::create(self.marker()).ok();
     }
 
@@ -69,7 +69,7 @@ impl Roster {
         }
     }
 
-    /// While records are missing, nobody can tell who is revoked.
+    /// Fails while the records are being rebuilt, since nobody can tell then who is revoked.
     pub(super) fn check_whole(&self) -> Result<(), Refusal> {
         let name = &self.credential.identity().name;
         match self.is_rebuilding.load(SeqCst) {
@@ -86,10 +86,10 @@ impl Roster {
             return Ok(());
         }
         self.file
-            .save_then(|| self.contents_with(None), || self.mark())
+            .save_then(|| self.contents_with(None), || self.create_marker())
     }
 
-    /// Returns the new record. It takes effect only once it is on disk.
+    /// Signs and stores a record, and returns it. It takes effect only once it is on disk.
     pub fn write_durably(
         &self,
         key: RecordKey,
@@ -103,7 +103,7 @@ impl Roster {
         let contents = || self.contents_with(Some(&signed));
         match self.file.save_then(contents, || self.merge(&signed))? {
             true => {
-                self.mark();
+                self.create_marker();
                 Ok(signed.into())
             }
             false => Err(FailureKind::Failed
@@ -112,7 +112,8 @@ impl Roster {
         }
     }
 
-    /// Of two records under one key, loading keeps the newer.
+    /// The file's contents, with a new record added. Of two records under one key, loading keeps
+    /// the newer.
     fn contents_with(&self, new: Option<&Vec<u8>>) -> RecordsFile {
         let records = self.records.lock();
         let signed = records.iter().map(|record| &record.signed).chain(new);

@@ -45,7 +45,7 @@ impl EventLog {
         self.add(level, kind, text.as_ref(), None);
     }
 
-    /// Of a command, which that person gave.
+    /// Logs an event about a command that the person `by` gave.
     pub fn log_by(&self, by: &str, level: Level, kind: &str, text: impl AsRef<str>) {
         self.add(level, kind, text.as_ref(), Some(by.to_owned()));
     }
@@ -77,15 +77,18 @@ impl EventLog {
         self.logged.subscribe()
     }
 
+    /// The sequence number of the newest event.
     pub fn last(&self) -> u64 {
         self.recent.lock().back().map_or(0, |event| event.seq)
     }
 
+    /// This node's events after that sequence number.
     pub fn after(&self, seq: u64) -> Vec<Event> {
         later_than(&self.recent.lock(), seq)
     }
 
-    /// The newest of what this agent has of a node's events, be they its own or copies.
+    /// The newest `most` of a node's events after that number, from this node's own log or its
+    /// replicas.
     pub fn of(&self, node: &NodeName, after: u64, most: usize) -> Vec<Event> {
         let mut events = match *node == self.node {
             true => self.after(after),

@@ -1,4 +1,4 @@
-//! The copies that this agent keeps of other nodes' events.
+//! The replicas that this agent keeps of other nodes' events.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::path::Path;
@@ -26,6 +26,7 @@ impl Replicas {
         replicas
     }
 
+    /// Stores a node's own events. Their text is cleaned, since it comes from a peer.
     pub fn store(&self, from: &NodeName, events: Vec<Event>) {
         for mut event in events.into_iter().take(IN_MEMORY) {
             (event.text, event.kind) = (clean(&event.text), clean(&event.kind));
@@ -41,7 +42,7 @@ impl Replicas {
         (nodes.get(node)).map_or(Vec::new(), |events| later_than(events, seq))
     }
 
-    /// Says whether it was new.
+    /// Returns whether the event was new.
     fn add(&self, event: &Event) -> bool {
         let nodes = &mut *self.nodes.lock();
         if nodes.len() >= MAX_NODES && !nodes.contains_key(&event.node) {
@@ -52,7 +53,8 @@ impl Replicas {
         let events = nodes.entry(event.node.clone()).or_default();
         match events.back() {
             Some(last) if event.seq > last.seq => {}
-            // The node has lost its own, or is a new one under an old name.
+            // The numbering has started again: the node has lost its events, or is a new one under
+            // an old name.
             Some(last) if event.unix_ms > last.unix_ms && !events.contains(event) => events.clear(),
             Some(_) => return false,
             None => {}

@@ -16,7 +16,7 @@ use zwerm_core::cluster::{Disk, Duration, Gpus, Readings};
 
 const INTERVAL: StdDuration = StdDuration::from_secs(2);
 /// A source that has given nothing for this long is hung.
-const SHELF_LIFE: StdDuration = StdDuration::from_secs(8);
+const HUNG_AFTER: StdDuration = StdDuration::from_secs(8);
 /// The folders beyond these are not watched.
 const MAX_FOLDERS: usize = 8;
 
@@ -24,6 +24,8 @@ const MAX_FOLDERS: usize = 8;
 struct Source<T>(Arc<Mutex<(T, Instant)>>);
 
 impl<T: Clone + Send + 'static> Source<T> {
+    /// Runs `sample` on a thread of its own, which reports each value through the function it is
+    /// given.
     fn start(first: T, sample: impl FnOnce(&dyn Fn(T)) + Send + 'static) -> Self {
         let latest = Arc::new(Mutex::new((first, Instant::now())));
         let shared = latest.clone();
@@ -35,11 +37,11 @@ impl<T: Clone + Send + 'static> Source<T> {
         Self(latest)
     }
 
-    /// With how long it has been hung, if it is.
+    /// The last value, and how long the thread has been hung, if it is.
     fn latest(&self) -> (T, Option<Duration>) {
         let (found, taken) = self.0.lock().clone();
         let age = taken.elapsed();
-        (found, (age >= SHELF_LIFE).then(|| age.into()))
+        (found, (age >= HUNG_AFTER).then(|| age.into()))
     }
 }
 
@@ -50,7 +52,8 @@ pub struct Hardware {
 }
 
 impl Hardware {
-    /// The state folder comes first. `drained` says whether this node is.
+    /// `folders` are those whose disks are watched, the state folder first. `drained` says whether
+    /// this node is drained.
     pub fn start(
         folders: impl IntoIterator<Item = PathBuf>,
         drained: watch::Receiver<bool>,
@@ -129,11 +132,12 @@ fn sample(report: &dyn Fn(Option<Readings>)) -> Result<(), sysinfo::Error> {
     }
 }
 
+/// How many file descriptors are open, and their limit.
 fn descriptors() -> Option<(u64, u64)> {
     let limit = getrlimit(Resource::Nofile).current?;
     match std::fs::read_dir("/proc/self/fd") {
         Ok(open) => Some((open.count() as u64, limit)),
-        // Counting them takes one.
+        // Listing them needs one more descriptor.
         Err(error) if error.raw_os_error() == Some(rustix::io::Errno::MFILE.raw_os_error()) => {
             Some((limit, limit))
         }

@@ -90,10 +90,10 @@ impl Settings {
         flags: impl IntoIterator<Item = (&'a str, String)>,
     ) -> Result<Self, Failure> {
         let mut settings = Self::default();
-        let usual = paths::config_dir()
+        let default_value = paths::config_dir()
             .map(|dir| dir.join("agent.toml"))
             .filter(|f| f.exists());
-        if let Some(file) = file.or(usual.as_deref()) {
+        if let Some(file) = file.or(default_value.as_deref()) {
             settings.apply_table(&file.display(), "", &read_table(file)?)?;
         }
         for (name, value) in variables.into_iter().filter(|(_, value)| !value.is_empty()) {
@@ -130,7 +130,7 @@ impl Settings {
         Ok(settings)
     }
 
-    /// Of those that nodes should agree on, the ones that are not the default.
+    /// The settings that all nodes should agree on, and that differ from the default here.
     pub fn non_default(&self) -> BTreeMap<String, String> {
         let all = |s: &Self| {
             let spans = [
@@ -149,7 +149,7 @@ impl Settings {
         };
         let pairs = all(self).zip(all(&Self::default()));
         pairs
-            .filter_map(|(own, usual)| (own != usual).then_some(own))
+            .filter_map(|(own, default_value)| (own != default_value).then_some(own))
             .collect()
     }
 

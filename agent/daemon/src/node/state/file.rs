@@ -31,16 +31,16 @@ const CHECKSUM: &str = r#","checksum":""#;
 pub struct StateFile {
     folder: Arc<StateDir>,
     path: PathBuf,
-    /// What an agent that starts without the file has lost.
+    /// What the agent loses if this file is damaged, in words for a finding.
     loss: &'static str,
     /// Held from taking the contents until they are written, so that older never replace newer.
     writing: Mutex<()>,
-    outdated: Notify,
+    dirty: Notify,
 }
 
 pub enum Reading<T> {
     Missing,
-    Sound(T),
+    Valid(T),
     /// With what is wrong.
     Damaged(String),
 }
@@ -52,7 +52,7 @@ impl StateFile {
             path: folder.path().join(name),
             loss,
             writing: Mutex::default(),
-            outdated: Notify::new(),
+            dirty: Notify::new(),
         };
         let entries = fs::read_dir(folder.path()).into_iter().flatten().flatten();
         let prefix = format!("{name}{DAMAGED}");
@@ -86,16 +86,16 @@ impl StateFile {
             bail!("{path} is of format {version}, and this zwermd reads only {FORMAT}");
         }
         Ok(match serde_json::from_slice::<Versioned<T>>(&bytes) {
-            Ok(file) if matches_checksum(&bytes) => Reading::Sound(file.contents),
+            Ok(file) if matches_checksum(&bytes) => Reading::Valid(file.contents),
             Ok(_) => Reading::Damaged("it does not match its checksum".to_owned()),
             Err(error) => Reading::Damaged(error.to_string()),
         })
     }
 
-    /// The default if the file is missing or damaged.
+    /// Reads the file, or gives the default if it is missing or damaged.
     pub fn load<T: DeserializeOwned + Default>(&self) -> Result<T> {
         match self.read()? {
-            Reading::Sound(contents) => return Ok(contents),
+            Reading::Valid(contents) => return Ok(contents),
             Reading::Damaged(cause) => {
                 self.keep_damaged(&cause)?;
                 fs::remove_file(&self.path)?;
@@ -105,7 +105,8 @@ impl StateFile {
         Ok(T::default())
     }
 
-    /// Gives the file a second name, which takes no room, so that the next write does not lose it.
+    /// Keeps a damaged file under a second name, so that the next write does not lose it. A hard
+    /// link takes no room on a full disk.
     pub fn keep_damaged(&self, cause: &str) -> Result<()> {
         let path = self.path.display();
         tracing::warn!("{path} is damaged: {cause}");
@@ -119,13 +120,13 @@ impl StateFile {
         Ok(())
     }
 
-    /// With no text, it has been rebuilt.
+    /// Reports that the file is being rebuilt, for that cause. With `None`, that is over.
     pub fn report_rebuilding(&self, text: Option<&str>) {
         let text = text.map(str::to_owned);
         (self.folder).set_fault(&self.path, StateFaultKind::Rebuilding, text);
     }
 
-    /// Returns when the contents are on disk, so it is not for the thread that answers heartbeats.
+    /// Blocks until the contents are on disk, so it must not run on the control thread.
     pub fn save<T: Serialize>(&self, contents: impl FnOnce() -> T) -> Result<(), Failure> {
         self.save_then(contents, || ())
     }
@@ -144,8 +145,8 @@ impl StateFile {
         };
         let written = files::replace_with(&self.path, files::SECRET, |to| {
             let json = serde_json::to_vec(&file)?;
-            let open = json.strip_suffix(b"}").unwrap_or(&json);
-            to.write_all(&[open, ending(open).as_bytes()].concat())
+            let unclosed = json.strip_suffix(b"}").unwrap_or(&json);
+            to.write_all(&[unclosed, checksum_suffix(unclosed).as_bytes()].concat())
         });
         let cause = written.err().map(|error| error.to_string());
         (self.folder).set_fault(&self.path, StateFaultKind::Unsaved, cause.clone());
@@ -161,7 +162,7 @@ impl StateFile {
 
     /// For a change that no command waits for. `keep_saved` writes it.
     pub fn save_soon(&self) {
-        self.outdated.notify_one();
+        self.dirty.notify_one();
     }
 
     /// Calls `save` on a blocking thread whenever the file is outdated.
@@ -170,7 +171,7 @@ impl StateFile {
         save: impl Fn() -> Result<(), Failure> + Clone + Send + 'static,
     ) {
         loop {
-            self.outdated.notified().await;
+            self.dirty.notified().await;
             if !matches!(tokio::task::spawn_blocking(save.clone()).await, Ok(Ok(()))) {
                 clock::sleep(RETRY).await;
             }
@@ -183,13 +184,13 @@ impl StateFile {
     }
 }
 
-/// What closes an object that begins with those bytes.
-fn ending(open: &[u8]) -> String {
-    format!("{CHECKSUM}{:016x}\"}}", xxh3_64(open))
+/// The bytes that close a JSON object that begins with `unclosed`.
+fn checksum_suffix(unclosed: &[u8]) -> String {
+    format!("{CHECKSUM}{:016x}\"}}", xxh3_64(unclosed))
 }
 
-/// A file that has none passes.
+/// A file without a checksum passes, as format 1 and an edit by hand have none.
 fn matches_checksum(bytes: &[u8]) -> bool {
-    let (open, end) = bytes.split_at(bytes.len().saturating_sub(ending(b"").len()));
-    !end.starts_with(CHECKSUM.as_bytes()) || end == ending(open).as_bytes()
+    let (unclosed, end) = bytes.split_at(bytes.len().saturating_sub(checksum_suffix(b"").len()));
+    !end.starts_with(CHECKSUM.as_bytes()) || end == checksum_suffix(unclosed).as_bytes()
 }

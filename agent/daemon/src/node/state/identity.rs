@@ -1,4 +1,4 @@
-//! This node's credential, and the count of its starts.
+//! This node's credential, and its incarnation, which counts the agent's starts.
 
 use std::fs::{self, File};
 use std::io;
@@ -34,7 +34,7 @@ impl StateDir {
     ) -> Result<(Credential, Incarnation)> {
         let file = StateFile::new(self, IDENTITY, "the node's key");
         let (credential, stored) = match file.read::<IdentityFile>()? {
-            Reading::Sound(stored) => (self.resume(&stored.credential, name, token)?, Some(stored)),
+            Reading::Valid(stored) => (self.resume(&stored.credential, name, token)?, Some(stored)),
             Reading::Missing => (self.join(name, token)?, None),
             Reading::Damaged(cause) => bail!(self.damaged_identity(cause)),
         };
@@ -66,6 +66,7 @@ impl StateDir {
         fs::remove_file(self.path.join(IDENTITY)).ok();
     }
 
+    /// The starts that were counted in file names, each with its file.
     fn counters(&self) -> Result<Vec<(u64, PathBuf)>> {
         let count = |entry: fs::DirEntry| {
             let name = entry.file_name().into_string().ok()?;
@@ -89,6 +90,7 @@ impl StateDir {
         )
     }
 
+    /// Makes a new credential from an invitation's token.
     fn join(&self, name: Option<&NodeName>, token: Option<&str>) -> Result<Credential, Failure> {
         let token = token.ok_or_else(|| {
             let text = format!(
@@ -119,6 +121,7 @@ impl StateDir {
         Ok(credential)
     }
 
+    /// Reads the stored credential, and checks that the settings do not contradict it.
     fn resume(
         &self,
         stored: &str,

@@ -1,4 +1,4 @@
-//! The state folder: locked by one agent at a time, and holding what outlasts it.
+//! The state folder. One agent at a time locks it, and it holds all that outlasts a restart.
 
 mod file;
 mod identity;
@@ -89,7 +89,8 @@ impl StateDir {
         self.faults.lock().iter().map(fault).collect()
     }
 
-    /// Notes when a damaged file's copy has been deleted, and writes the pid once there is room.
+    /// Clears the fault of a damaged file once its copy has been deleted, and writes the pid file
+    /// once there is room.
     pub async fn watch_faults(self: Arc<Self>) {
         loop {
             let faults: Vec<_> = self.faults.lock().keys().cloned().collect();
@@ -108,7 +109,7 @@ impl StateDir {
         }
     }
 
-    /// The lock itself goes with the process.
+    /// The lock itself is released when the process exits.
     pub fn remove_pid(&self) {
         fs::remove_file(self.path.join(paths::PID)).ok();
     }
@@ -120,7 +121,7 @@ impl StateDir {
         self.set_fault(&path, StateFaultKind::Unsaved, cause);
     }
 
-    /// With no text, the fault is over.
+    /// Sets a fault of that file or, with `None`, clears it.
     fn set_fault(&self, path: &Path, kind: StateFaultKind, text: Option<String>) {
         let (key, mut faults) = ((path.to_owned(), kind), self.faults.lock());
         match text {

@@ -1,4 +1,4 @@
-//! What a member brings to an attempt: its buffers, and its codec's memory of earlier errors.
+//! What a member brings to one attempt: its shared memory, and its codec's error feedback.
 
 use std::sync::Arc;
 
@@ -7,12 +7,12 @@ use zwerm_core::codec::{DenseCodec, Residuals};
 use zwerm_core::tensor::Chunk;
 use zwerm_local::Buffers;
 
-/// The errors of the last committed round, and those of the attempt under way. An attempt that
-/// fails delivered nothing, so its errors are thrown away.
+/// The quantization errors of the last committed round, and of the attempt under way. An attempt
+/// that fails has delivered nothing, so its errors are thrown away.
 #[derive(Default)]
 pub struct Feedback {
-    before: Arc<Residuals>,
-    after: Mutex<Residuals>,
+    committed_errors: Arc<Residuals>,
+    pending_errors: Mutex<Residuals>,
 }
 
 impl Feedback {
@@ -20,29 +20,30 @@ impl Feedback {
         if !codec.has_feedback() {
             return codec.encode(chunk.dtype, values, &mut [], frame);
         }
-        let mut errors = self.before.recall(chunk);
+        let mut errors = self.committed_errors.recall(chunk);
         codec.encode(chunk.dtype, values, &mut errors, frame);
-        self.after.lock().keep(chunk, errors);
+        self.pending_errors.lock().keep(chunk, errors);
     }
 
     fn for_next_attempt(&self, committed: bool) -> Self {
-        let before = match committed {
-            true => Arc::new(std::mem::take(&mut *self.after.lock())),
-            false => self.before.clone(),
+        let committed_errors = match committed {
+            true => Arc::new(std::mem::take(&mut *self.pending_errors.lock())),
+            false => self.committed_errors.clone(),
         };
         Self {
-            before,
-            after: Mutex::default(),
+            committed_errors,
+            pending_errors: Mutex::default(),
         }
     }
 }
 
 #[derive(Default)]
 pub struct AttemptBuffers {
-    /// An auxiliary member has none.
+    /// The trainer's shared memory. An auxiliary member has none.
     pub shared: Option<Arc<Buffers>>,
+    /// For the parts that it contributes.
     parts: Feedback,
-    /// Of the slice that it reduces.
+    /// For the mean of the slice that it reduces.
     pub means: Feedback,
 }
 
@@ -54,7 +55,7 @@ impl AttemptBuffers {
         }
     }
 
-    /// Those for the attempt after this one.
+    /// The same memory, with the errors that apply after this attempt.
     pub fn for_next_attempt(&self, committed: bool) -> Self {
         Self {
             shared: self.shared.clone(),

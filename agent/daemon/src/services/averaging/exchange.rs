@@ -1,8 +1,10 @@
-//! Moves one member's bytes in one attempt, and is its side of them as a contributor.
+//! One member's transfers in one attempt at an all-reduce, and its side of them as a contributor.
 //!
-//! It has a pipe to each reducer, up which its part goes while the mean comes down, and as a
-//! reducer a pipe from each groupmate. Every pipe has a task of its own, so encryption and codecs
-//! spread over the bulk threads. Parts are read from the trainer's memory, and means land in it.
+//! Every member *reduces* one slice of the tensors, and *contributes* its part of each other slice.
+//! So it has a pipe to each reducer, which carries its part up while the mean comes down, and as a
+//! reducer a pipe from each other member. Every pipe has a task of its own, so encryption and
+//! codecs spread over the bulk threads. Parts are read from the trainer's memory, and means land in
+//! it.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -24,29 +26,33 @@ use zwerm_proto::peer::{PartHeader, Purpose};
 
 use super::AveragingService;
 use super::buffers::AttemptBuffers;
-use super::meter::{Inlet, Meter};
-use super::pipes::{Neighbour, Pipe};
+use super::meter::{Meter, MeteredReader};
+use super::pipes::{LocalContributor, Pipe};
 
-const PROGRESS_EVERY: Duration = Duration::from_millis(100);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
-pub(super) struct Work {
+/// What all the tasks of one exchange share.
+pub(super) struct Transfer {
     pub service: Arc<AveragingService>,
     pub plan: Exchange,
     pub buffers: Arc<AttemptBuffers>,
     pub meter: Meter,
-    /// Why its reducer refused the parts. The lanes that break over that may be noticed first.
+    /// Why this member, as a reducer, refused the parts. It is the true cause, though the lanes
+    /// that break as a result may be noticed first.
     pub refusal: OnceLock<Fault>,
-    /// By rank: whether bytes have come from it lately.
-    heard: Vec<AtomicBool>,
+    /// By rank: whether bytes have come from that member since the last progress report.
+    has_sent: Vec<AtomicBool>,
 }
 
-/// Runs the exchange and reports to the machine. Dropping it stops every task.
+/// Runs the exchange, and reports its progress and its result to the state machine. Dropping the
+/// future stops every task.
 pub async fn run(service: Arc<AveragingService>, plan: Exchange, buffers: Arc<AttemptBuffers>) {
-    let _busy = (!plan.is_small()).then(|| service.cluster.bandwidth.block_measurements());
-    let work = Arc::new(Work {
+    let _no_measurements =
+        (!plan.is_small()).then(|| service.cluster.bandwidth.block_measurements());
+    let transfer = Arc::new(Transfer {
         meter: Meter::new(plan.traffic()),
         refusal: OnceLock::new(),
-        heard: plan
+        has_sent: plan
             .group
             .seats
             .iter()
@@ -56,55 +62,62 @@ pub async fn run(service: Arc<AveragingService>, plan: Exchange, buffers: Arc<At
         plan,
         buffers,
     });
-    let saved = work
+    let saved = transfer
         .plan
         .saves_first
-        .then(|| work.service.start_saving_records());
+        .then(|| transfer.service.start_saving_records());
     let mut moving = std::pin::pin!(async {
-        let result = work.clone().move_all().await;
+        let result = transfer.clone().move_all().await;
         if let Some(saved) = saved {
             saved.await;
         }
-        result.map_err(|fault| work.refusal.get().cloned().unwrap_or(fault))
+        result.map_err(|fault| transfer.refusal.get().cloned().unwrap_or(fault))
     });
     loop {
-        let result = tokio::time::timeout(PROGRESS_EVERY.into(), &mut moving)
+        let result = tokio::time::timeout(PROGRESS_INTERVAL.into(), &mut moving)
             .await
             .ok();
         let ended = result.is_some();
         let (of, traffic) = (
-            (work.plan.member(), &work.plan.group.attempt),
-            work.meter.traffic().clone(),
+            (transfer.plan.member(), &transfer.plan.group.attempt),
+            transfer.meter.traffic().clone(),
         );
-        work.service
+        transfer
+            .service
             .drive(|machine, now| machine.exchange_progress(now, of, traffic, result));
         if ended {
             return;
         }
-        work.service.announce_progress();
+        transfer.service.announce_progress();
         let mut nodes = BTreeSet::new();
-        for (seat, heard) in work.plan.group.seats.iter().zip(&work.heard) {
+        for (seat, has_sent) in transfer.plan.group.seats.iter().zip(&transfer.has_sent) {
             let node = &seat.ticket.member.node;
-            if heard.swap(false, Ordering::Relaxed) && nodes.insert(node) {
-                work.service.cluster.health.heard_on_lane(node);
+            if has_sent.swap(false, Ordering::Relaxed) && nodes.insert(node) {
+                transfer.service.cluster.health.heard_on_lane(node);
             }
         }
     }
 }
 
-impl Work {
-    pub fn split<'a>(&'a self, lane: &'a mut Lane, rank: usize) -> (Inlet<'a>, LaneWriter<'a>) {
+impl Transfer {
+    /// The two directions of the lane to the member `rank`.
+    pub fn split<'a>(
+        &'a self,
+        lane: &'a mut Lane,
+        rank: usize,
+    ) -> (MeteredReader<'a>, LaneWriter<'a>) {
         let ((reader, writer), meter) = (lane::split(lane), &self.meter);
         (
-            Inlet {
+            MeteredReader {
                 reader,
                 meter,
-                heard: &self.heard[rank],
+                has_sent: &self.has_sent[rank],
             },
             writer,
         )
     }
 
+    /// Starts a task for each slice: it reduces this member's own, and contributes to the others.
     async fn move_all(self: Arc<Self>) -> Result<(), Fault> {
         let plan = &self.plan;
         let runtime = if plan.is_small() {
@@ -115,31 +128,34 @@ impl Work {
         let mut tasks = JoinSet::new();
         let Some(shared) = &self.buffers.shared else {
             tasks.spawn_on(self.clone().reduce(None), &runtime);
-            return finish(&mut tasks).await;
+            return join_tasks(&mut tasks).await;
         };
         let mut output = shared.output().await;
         for rank in (0..plan.group.seats.len()).filter(|&rank| !plan.slice(rank).is_empty()) {
-            let (work, window) = (self.clone(), output.take(plan.slice(rank).len()));
+            let (transfer, window) = (self.clone(), output.take(plan.slice(rank).len()));
             if rank == plan.rank {
-                tasks.spawn_on(work.reduce(Some(window)), &runtime);
+                tasks.spawn_on(transfer.reduce(Some(window)), &runtime);
             } else {
                 let contributing = async move {
-                    work.contribute(rank, window)
+                    transfer
+                        .contribute(rank, window)
                         .await
-                        .map_err(|error| work.plan.lane_fault(rank, &error))
+                        .map_err(|error| transfer.plan.lane_fault(rank, &error))
                 };
                 tasks.spawn_on(contributing, &runtime);
             }
         }
         drop(output);
-        finish(&mut tasks).await?;
+        join_tasks(&mut tasks).await?;
         shared
             .slate
             .iter()
             .try_for_each(Slate::note_whole_mean)
-            .map_err(|_| stopped())
+            .map_err(|_| stopped_fault())
     }
 
+    /// Sends this member's part of a slice to its reducer, and receives the slice's mean into
+    /// `mean`.
     async fn contribute(&self, reducer: usize, mean: Window) -> Result<(), ConnectError> {
         let (plan, cluster) = (&self.plan, &self.service.cluster);
         let header = PartHeader {
@@ -150,7 +166,7 @@ impl Work {
         };
         let node = &plan.group.seats[reducer].ticket.member.node.name;
         if *node == cluster.node.name {
-            return Ok(self.lend(header, mean).await?);
+            return Ok(self.contribute_locally(header, mean).await?);
         }
         let class = if plan.is_small() {
             LaneClass::Control
@@ -161,10 +177,10 @@ impl Work {
             .network
             .open(node, class, &Purpose::Part(header))
             .await?;
-        let (inlet, writer) = self.split(&mut channel.lane, reducer);
+        let (metered, writer) = self.split(&mut channel.lane, reducer);
         tokio::try_join!(
             self.send_part(reducer, writer),
-            self.take_mean(reducer, inlet, mean)
+            self.receive_mean(reducer, metered, mean)
         )?;
         if lane::is_plain(&channel.lane) {
             channel.lane.write_u8(0).await?;
@@ -173,10 +189,10 @@ impl Work {
         Ok(())
     }
 
-    /// Lets a reducer on this agent read the part and write the mean where they lie.
-    async fn lend(&self, header: PartHeader, mean: Window) -> io::Result<()> {
+    /// For a reducer on this agent, which reads the part and writes the mean in place.
+    async fn contribute_locally(&self, header: PartHeader, mean: Window) -> io::Result<()> {
         let (mean, (done, finished)) = (Arc::new(Mutex::new(mean)), oneshot::channel());
-        let neighbour = Neighbour {
+        let local = LocalContributor {
             buffers: self.buffers.clone(),
             meter: self.meter.clone(),
             mean: Arc::downgrade(&mean),
@@ -185,7 +201,7 @@ impl Work {
         let node = self.service.cluster.node.clone();
         self.service
             .pipes
-            .deliver(node, header, Pipe::Memory(neighbour));
+            .deliver(node, header, Pipe::Memory(local));
         finished
             .await
             .map_err(|_| io::Error::other("its reducer has stopped"))
@@ -208,16 +224,18 @@ impl Work {
         writer.flush().await
     }
 
-    async fn take_mean(
+    async fn receive_mean(
         &self,
         reducer: usize,
-        mut inlet: Inlet<'_>,
+        mut metered: MeteredReader<'_>,
         mut mean: Window,
     ) -> io::Result<()> {
         let (codec, mut frame) = (self.plan.schema.codec, Vec::new());
         for chunk in self.plan.chunks(reducer) {
             let values = &mut mean.take(chunk.range.len());
-            inlet.read_chunk(codec, &chunk, &mut frame, values).await?;
+            metered
+                .read_chunk(codec, &chunk, &mut frame, values)
+                .await?;
             self.meter.traffic().owed[reducer].means -= chunk.range.len();
         }
         Ok(())
@@ -225,14 +243,14 @@ impl Work {
 }
 
 /// Waits for all tasks, or for the first that fails.
-pub(super) async fn finish(tasks: &mut JoinSet<Result<(), Fault>>) -> Result<(), Fault> {
+pub(super) async fn join_tasks(tasks: &mut JoinSet<Result<(), Fault>>) -> Result<(), Fault> {
     while let Some(result) = tasks.join_next().await {
-        result.map_err(|_| stopped())??;
+        result.map_err(|_| stopped_fault())??;
     }
     Ok(())
 }
 
-pub(super) fn stopped() -> Fault {
+pub(super) fn stopped_fault() -> Fault {
     Fault::general(
         FaultKind::Other,
         "the exchange stopped unexpectedly".to_owned(),

@@ -1,5 +1,5 @@
-//! Reading and writing an exchange's lanes, counting every byte as it passes. On a slow link a
-//! whole chunk can take longer than a stall.
+//! Reads and writes an exchange's lanes, and counts every byte as it passes. Counting whole chunks
+//! would not do: on a slow link, one chunk can take longer than the stall timeout.
 
 use std::io;
 use std::sync::Arc;
@@ -19,12 +19,12 @@ use crate::cluster::at_least_one;
 #[derive(Clone)]
 pub struct Meter(Arc<Mutex<Traffic>>);
 
-/// The reading side of the lane to one groupmate.
-pub struct Inlet<'a> {
+/// The reading side of the lane to one other member.
+pub struct MeteredReader<'a> {
     pub reader: LaneReader<'a>,
     pub meter: &'a Meter,
-    /// Set whenever something arrives.
-    pub heard: &'a AtomicBool,
+    /// Set whenever bytes arrive.
+    pub has_sent: &'a AtomicBool,
 }
 
 impl Meter {
@@ -36,7 +36,8 @@ impl Meter {
         self.0.lock()
     }
 
-    /// `place` says where the bytes lie, if that is in shared memory.
+    /// Writes all of `bytes`. `place` is their file and offset if they lie in shared memory, from
+    /// where a plain lane sends them without a copy.
     pub async fn write(
         &self,
         to: &mut LaneWriter<'_>,
@@ -58,8 +59,8 @@ impl Meter {
     }
 }
 
-impl Inlet<'_> {
-    /// Reads one chunk into `values`, by way of `frame` if the codec packs it.
+impl MeteredReader<'_> {
+    /// Reads one chunk into `values`. If the codec applies, it arrives in `frame` and is decoded.
     pub async fn read_chunk(
         &mut self,
         codec: DenseCodec,
@@ -80,12 +81,12 @@ impl Inlet<'_> {
             .map_err(io::Error::other)
     }
 
-    async fn read(&mut self, mut room: &mut [u8]) -> io::Result<()> {
-        while !room.is_empty() {
-            let read = at_least_one(self.reader.read(room).await?)?;
+    async fn read(&mut self, mut unfilled: &mut [u8]) -> io::Result<()> {
+        while !unfilled.is_empty() {
+            let read = at_least_one(self.reader.read(unfilled).await?)?;
             self.meter.traffic().received += read as u64;
-            self.heard.store(true, Ordering::Relaxed);
-            room = &mut room[read..];
+            self.has_sent.store(true, Ordering::Relaxed);
+            unfilled = &mut unfilled[read..];
         }
         Ok(())
     }

@@ -1,4 +1,5 @@
-//! The two-way pipe between a contributor and a reducer, and how it finds its reducer.
+//! The two-way pipe between a contributor and a reducer, and the router that brings the two
+//! together.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Weak};
@@ -16,19 +17,19 @@ use super::meter::Meter;
 use crate::node::clock;
 
 /// The most reducers for which pipes are waiting. A pipe for a further one is closed.
-const MAX_DESKS: usize = 4_096;
-/// A pipe is closed if its reducer has not come for it by then.
-const UNCLAIMED: Duration = Duration::from_secs(10);
+const MAX_MAILBOXES: usize = 4_096;
+/// A pipe is closed if its reducer has not claimed it by then.
+const CLAIM_TIMEOUT: Duration = Duration::from_secs(10);
 /// How many aborted attempts are remembered, so that their late pipes are closed at once.
 const MAX_ABORTED: usize = 64;
 
 pub enum Pipe {
     Lane(Box<Channel>),
-    Memory(Neighbour),
+    Memory(LocalContributor),
 }
 
 /// A contributor on the reducer's own agent.
-pub struct Neighbour {
+pub struct LocalContributor {
     pub buffers: Arc<AttemptBuffers>,
     pub meter: Meter,
     /// Its buffer for this slice, for as long as it stays in the attempt.
@@ -42,14 +43,15 @@ pub struct Arrival {
     pub pipe: Pipe,
 }
 
-struct Desk {
+/// The pipes that have arrived for one reducer in one attempt.
+struct Mailbox {
     sender: mpsc::Sender<Arrival>,
     /// Here until the reducer claims it.
     receiver: Option<mpsc::Receiver<Arrival>>,
     opened: Moment,
 }
 
-impl Default for Desk {
+impl Default for Mailbox {
     fn default() -> Self {
         let (sender, receiver) = mpsc::channel(MAX_GROUP);
         Self {
@@ -60,22 +62,25 @@ impl Default for Desk {
     }
 }
 
-/// A pipe may arrive before its reducer has heard that the exchange is on, or after.
+/// Holds pipes until their reducer claims them: one may arrive before the reducer has heard that
+/// the exchange is on.
 #[derive(Default)]
 pub struct PipeRouter {
-    desks: Mutex<HashMap<(AttemptId, usize), Desk>>,
+    /// By attempt, and the reducer's rank.
+    mailboxes: Mutex<HashMap<(AttemptId, usize), Mailbox>>,
     aborted: Mutex<VecDeque<AttemptId>>,
 }
 
 impl PipeRouter {
+    /// Puts a pipe in its reducer's mailbox. One that cannot be delivered is closed.
     pub fn deliver(&self, from: NodeId, header: PartHeader, pipe: Pipe) {
-        let mut desks = self.desks.lock();
+        let mut mailboxes = self.mailboxes.lock();
         if self.aborted.lock().contains(&header.attempt) {
             return;
         }
         let key = (header.attempt.clone(), header.to);
-        if desks.len() < MAX_DESKS || desks.contains_key(&key) {
-            desks
+        if mailboxes.len() < MAX_MAILBOXES || mailboxes.contains_key(&key) {
+            mailboxes
                 .entry(key)
                 .or_default()
                 .sender
@@ -84,9 +89,10 @@ impl PipeRouter {
         }
     }
 
+    /// The queue of pipes for that reducer. It can be claimed once.
     pub fn claim(&self, attempt: &AttemptId, rank: usize) -> Option<mpsc::Receiver<Arrival>> {
         self.remove_expired();
-        self.desks
+        self.mailboxes
             .lock()
             .entry((attempt.clone(), rank))
             .or_default()
@@ -96,18 +102,20 @@ impl PipeRouter {
 
     /// Closes the pipes that have come for an attempt which was aborted, and those still to come.
     pub fn abort(&self, attempt: &AttemptId) {
-        let (mut desks, mut aborted) = (self.desks.lock(), self.aborted.lock());
-        desks.retain(|(of, _), _| of != attempt);
+        let (mut mailboxes, mut aborted) = (self.mailboxes.lock(), self.aborted.lock());
+        mailboxes.retain(|(of, _), _| of != attempt);
         aborted.truncate(MAX_ABORTED - 1);
         aborted.push_front(attempt.clone());
     }
 
-    /// Clears the desks that are done with, or that nobody came for.
+    /// Removes the mailboxes whose reducer has finished, or never came.
     pub fn remove_expired(&self) {
         let now = clock::now();
-        self.desks.lock().retain(|_, desk| match desk.receiver {
-            Some(_) => now - desk.opened < UNCLAIMED,
-            None => !desk.sender.is_closed(),
-        });
+        self.mailboxes
+            .lock()
+            .retain(|_, mailbox| match mailbox.receiver {
+                Some(_) => now - mailbox.opened < CLAIM_TIMEOUT,
+                None => !mailbox.sender.is_closed(),
+            });
     }
 }

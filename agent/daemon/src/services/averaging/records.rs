@@ -1,4 +1,4 @@
-//! Keeping the machine's records of training runs on disk.
+//! Keeps the state machine's records of training runs on disk, in `runs.json`.
 
 use std::sync::Arc;
 
@@ -26,7 +26,7 @@ pub(super) fn load(state: &Arc<StateDir>) -> Result<(Arc<StateFile>, Vec<RunReco
 }
 
 impl AveragingService {
-    /// Blocks.
+    /// Blocks until the records are on disk, and then tells the state machine so.
     pub fn save_records(&self) -> Result<(), Failure> {
         let mut runs = Vec::new();
         self.records_file.save(|| {
@@ -37,7 +37,7 @@ impl AveragingService {
         Ok(())
     }
 
-    /// The write begins at once.
+    /// Starts writing at once. The future ends when that is done, or has taken too long.
     pub(super) fn start_saving_records(self: &Arc<Self>) -> impl Future<Output = ()> + use<> {
         let service = self.clone();
         let saving = tokio::task::spawn_blocking(move || service.save_records());

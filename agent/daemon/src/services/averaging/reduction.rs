@@ -1,4 +1,5 @@
-//! A member's side of an exchange as a reducer: taking in parts, and giving out their mean.
+//! A member's side of an exchange as a reducer: it receives the others' parts of its slice, and
+//! sends each of them the weighted mean, one chunk at a time.
 
 use std::io;
 use std::sync::Arc;
@@ -13,158 +14,170 @@ use zwerm_local::Window;
 use zwerm_net::{Channel, lane};
 use zwerm_proto::peer::PartHeader;
 
-use super::exchange::{Work, finish, stopped};
-use super::pipes::{Arrival, Neighbour, Pipe};
+use super::exchange::{Transfer, join_tasks, stopped_fault};
+use super::pipes::{Arrival, LocalContributor, Pipe};
 
-/// Chunks of each groupmate's part that may be in hand: one being summed, one being read.
+/// Chunks of each contributor's part that may be in memory: one being summed, one being read.
 const PARTS_AHEAD: usize = 2;
-/// Chunks of the mean that may wait for one slow lane before the reducer waits too: many if they
-/// lie in the member's own buffer, and few if they take memory.
+/// Chunks of the mean that may queue for one slow lane before the reducer waits too. Many may if
+/// they lie in the member's own buffer, and few if they take memory of their own.
 const MEANS_AHEAD_IN_PLACE: usize = 256;
 const MEANS_AHEAD: usize = 32;
 
-/// A chunk of the mean, as values or as a frame.
-enum Piece {
+/// A chunk of the mean: as values in the member's own buffer, or as values or a frame elsewhere.
+enum MeanChunk {
     InPlace(Window),
-    Apart(Vec<u8>),
+    Owned(Vec<u8>),
 }
 
-impl Piece {
+impl MeanChunk {
     fn bytes_mut(&mut self) -> &mut [u8] {
         match self {
             Self::InPlace(window) => window,
-            Self::Apart(bytes) => bytes,
+            Self::Owned(bytes) => bytes,
         }
     }
 }
 
-/// Where one member's part comes from, and its mean goes.
-enum Feed {
-    /// This member itself, or an auxiliary one.
+/// How one member's part reaches the reducer, and how the mean gets back to it.
+enum Contributor {
+    /// The reducer itself, or an auxiliary member, which has no part.
     None,
+    /// Queues to the task that serves its lane. `spare` returns emptied buffers for reuse.
     Lane {
         parts: mpsc::Receiver<Vec<u8>>,
         spare: mpsc::Sender<Vec<u8>>,
-        means: mpsc::Sender<Arc<Piece>>,
+        means: mpsc::Sender<Arc<MeanChunk>>,
     },
-    Memory(Neighbour),
+    /// A member on this agent.
+    Memory(LocalContributor),
 }
 
-/// The lane's ends of the same queues.
-struct Intake {
+/// The lane task's ends of the queues in [`Contributor::Lane`].
+struct LaneQueues {
     parts: mpsc::Sender<Vec<u8>>,
     spare: mpsc::Receiver<Vec<u8>>,
-    means: mpsc::Receiver<Arc<Piece>>,
+    means: mpsc::Receiver<Arc<MeanChunk>>,
 }
 
-impl Work {
-    /// `mean` is this member's own buffer for its slice, unless it has no tensors.
+impl Transfer {
+    /// Waits for every contributor's pipe, and then reduces the slice. `mean` is this member's own
+    /// buffer for the result, unless it has no tensors.
     pub(super) async fn reduce(self: Arc<Self>, mean: Option<Window>) -> Result<(), Fault> {
         let plan = &self.plan;
         let mut weights = vec![0.0; plan.group.seats.len()];
         weights[plan.rank] = plan.weight;
-        let mut feeds: Vec<_> = weights.iter().map(|_| Feed::None).collect();
-        let mut awaited: Vec<_> = plan.takers().collect();
+        let mut contributors: Vec<_> = weights.iter().map(|_| Contributor::None).collect();
+        let mut missing: Vec<_> = plan.takers().collect();
         let mut lanes = JoinSet::new();
         let pipes = &self.service.pipes;
         let mut arrivals = pipes
             .claim(&plan.group.attempt, plan.rank)
-            .ok_or_else(stopped)?;
-        while !awaited.is_empty() {
-            let Arrival { from, header, pipe } = arrivals.recv().await.ok_or_else(stopped)?;
+            .ok_or_else(stopped_fault)?;
+        while !missing.is_empty() {
+            let Arrival { from, header, pipe } = arrivals.recv().await.ok_or_else(stopped_fault)?;
             let rank = header.from;
-            if !awaited.contains(&rank) || plan.group.seats[rank].ticket.member.node != from {
+            if !missing.contains(&rank) || plan.group.seats[rank].ticket.member.node != from {
                 continue;
             }
-            awaited.retain(|other| *other != rank);
+            missing.retain(|other| *other != rank);
             weights[rank] = header.weight;
             if header.weight == 0.0 || matches!(pipe, Pipe::Memory(_)) {
                 self.meter.traffic().owed[rank].parts = 0;
             }
-            feeds[rank] = match pipe {
-                Pipe::Memory(neighbour) => Feed::Memory(neighbour),
+            contributors[rank] = match pipe {
+                Pipe::Memory(local) => Contributor::Memory(local),
                 Pipe::Lane(channel) => {
-                    let (feed, intake) =
+                    let (contributor, lane_queues) =
                         queues(mean.is_some() && plan.schema.codec == DenseCodec::None);
-                    let work = self.clone();
+                    let transfer = self.clone();
                     lanes.spawn(async move {
-                        let tended = work.tend(&header, *channel, intake).await;
-                        tended.map_err(|error| work.plan.lane_fault(rank, &error))
+                        let served = transfer
+                            .serve_contributor(&header, *channel, lane_queues)
+                            .await;
+                        served.map_err(|error| transfer.plan.lane_fault(rank, &error))
                     });
-                    feed
+                    contributor
                 }
             };
         }
         // If a lane fails, the sum finds its queue closed and stops, and the lane gives the cause.
-        let whole = self.sum(&weights, feeds, mean).await?;
-        finish(&mut lanes).await?;
-        whole.then_some(()).ok_or_else(stopped)
+        let is_complete = self.sum(&weights, contributors, mean).await?;
+        join_tasks(&mut lanes).await?;
+        is_complete.then_some(()).ok_or_else(stopped_fault)
     }
 
-    /// Says whether it came to the end of the slice.
+    /// Computes the mean chunk by chunk, and hands it to each contributor. Returns `false` if a
+    /// lane's task ended first.
     async fn sum(
         &self,
         weights: &[f64],
-        mut feeds: Vec<Feed>,
+        mut contributors: Vec<Contributor>,
         mut mean: Option<Window>,
     ) -> Result<bool, Fault> {
         let refuse = |fault: &Fault| _ = self.refusal.set(fault.clone());
         let reducer = self.plan.reducer(weights).inspect_err(refuse)?;
         let codec = self.plan.schema.codec;
         self.meter.traffic().weight = Some(reducer.total);
-        let mut held: Vec<Vec<u8>> = reducer.contributors().iter().map(|_| Vec::new()).collect();
+        let mut part_buffers: Vec<Vec<u8>> =
+            reducer.contributors().iter().map(|_| Vec::new()).collect();
         let mut frame = Vec::new();
         for chunk in self.plan.chunks(self.plan.rank) {
-            for (&rank, held) in reducer.contributors().iter().zip(&mut held) {
-                if let Feed::Lane { parts, .. } = &mut feeds[rank] {
+            for (&rank, part_buffers) in reducer.contributors().iter().zip(&mut part_buffers) {
+                if let Contributor::Lane { parts, .. } = &mut contributors[rank] {
                     let Some(part) = parts.recv().await else {
                         return Ok(false);
                     };
-                    *held = part;
+                    *part_buffers = part;
                 }
             }
-            let sources = reducer.contributors().iter().zip(&mut held);
-            let parts = sources.map(|(&rank, held)| match &feeds[rank] {
-                Feed::Lane { .. } => &held[..],
-                Feed::Memory(neighbour) => neighbour
-                    .buffers
-                    .local_part(codec, &chunk, held, &mut frame),
-                Feed::None => self.buffers.local_part(codec, &chunk, held, &mut frame),
+            let sources = reducer.contributors().iter().zip(&mut part_buffers);
+            let parts = sources.map(|(&rank, part_buffers)| match &contributors[rank] {
+                Contributor::Lane { .. } => &part_buffers[..],
+                Contributor::Memory(local) => {
+                    local
+                        .buffers
+                        .local_part(codec, &chunk, part_buffers, &mut frame)
+                }
+                Contributor::None => {
+                    self.buffers
+                        .local_part(codec, &chunk, part_buffers, &mut frame)
+                }
             });
             let parts: Vec<_> = parts.collect();
-            let mut piece = match &mut mean {
-                Some(mean) => Piece::InPlace(mean.take(chunk.range.len())),
-                None => Piece::Apart(vec![0; chunk.range.len()]),
+            let mut mean_chunk = match &mut mean {
+                Some(mean) => MeanChunk::InPlace(mean.take(chunk.range.len())),
+                None => MeanChunk::Owned(vec![0; chunk.range.len()]),
             };
-            (reducer.reduce(&chunk, &parts, piece.bytes_mut())).inspect_err(refuse)?;
-            let packed = self.pack(&chunk, piece.bytes_mut());
-            self.hand_to_neighbours(&chunk, piece.bytes_mut(), &feeds, weights);
-            let piece = Arc::new(packed.map_or(piece, Piece::Apart));
-            for (&rank, held) in reducer.contributors().iter().zip(&mut held) {
-                if let Feed::Lane { spare, .. } = &feeds[rank] {
-                    spare.try_send(std::mem::take(held)).ok();
+            (reducer.reduce(&chunk, &parts, mean_chunk.bytes_mut())).inspect_err(refuse)?;
+            let frame_to_send = self.encode_mean(&chunk, mean_chunk.bytes_mut());
+            self.deliver_locally(&chunk, mean_chunk.bytes_mut(), &contributors, weights);
+            let mean_chunk = Arc::new(frame_to_send.map_or(mean_chunk, MeanChunk::Owned));
+            for (&rank, part_buffers) in reducer.contributors().iter().zip(&mut part_buffers) {
+                if let Contributor::Lane { spare, .. } = &contributors[rank] {
+                    spare.try_send(std::mem::take(part_buffers)).ok();
                 }
             }
-            for feed in &feeds {
-                if let Feed::Lane { means, .. } = feed
-                    && means.send(piece.clone()).await.is_err()
+            for contributor in &contributors {
+                if let Contributor::Lane { means, .. } = contributor
+                    && means.send(mean_chunk.clone()).await.is_err()
                 {
                     return Ok(false);
                 }
             }
             tokio::task::consume_budget().await;
         }
-        for feed in feeds {
-            if let Feed::Memory(neighbour) = feed {
-                neighbour.done.send(()).ok();
+        for contributor in contributors {
+            if let Contributor::Memory(local) = contributor {
+                local.done.send(()).ok();
             }
         }
         Ok(true)
     }
 
-    /// A chunk's frame, if it travels in one. What the others will decode from that is the result,
-    /// so it replaces `values` here too.
-    fn pack(&self, chunk: &Chunk, values: &mut [u8]) -> Option<Vec<u8>> {
+    /// The chunk's frame, if the codec applies. What the others will decode from it is the round's
+    /// result, so it replaces `values` here too.
+    fn encode_mean(&self, chunk: &Chunk, values: &mut [u8]) -> Option<Vec<u8>> {
         let (codec, mut frame) = (self.plan.schema.codec, Vec::new());
         codec.applies_to(chunk.dtype).then(|| {
             self.buffers.means.encode(codec, chunk, values, &mut frame);
@@ -173,41 +186,47 @@ impl Work {
         })
     }
 
-    fn hand_to_neighbours(&self, chunk: &Chunk, values: &[u8], feeds: &[Feed], weights: &[f64]) {
+    /// Copies a chunk of the mean to each contributor on this agent, and counts it as traffic.
+    fn deliver_locally(
+        &self,
+        chunk: &Chunk,
+        values: &[u8],
+        contributors: &[Contributor],
+        weights: &[f64],
+    ) {
         let size = self.plan.schema.codec.wire_size(chunk.dtype, values.len()) as u64;
-        for (feed, &weight) in feeds.iter().zip(weights) {
-            let Feed::Memory(neighbour) = feed else {
+        for (contributor, &weight) in contributors.iter().zip(weights) {
+            let Contributor::Memory(local) = contributor else {
                 continue;
             };
-            // A neighbour that has taken its buffer back has left, and its word is on the way.
-            if let Some(theirs) = neighbour.mean.upgrade() {
+            // A contributor that has taken its buffer back has left, and the state machine will
+            // hear so.
+            if let Some(theirs) = local.mean.upgrade() {
                 theirs.lock().take(values.len()).copy_from_slice(values);
             }
             let part = if weight > 0.0 { size } else { 0 };
-            for (meter, sent, received) in
-                [(&self.meter, size, part), (&neighbour.meter, part, size)]
-            {
+            for (meter, sent, received) in [(&self.meter, size, part), (&local.meter, part, size)] {
                 let traffic = &mut *meter.traffic();
                 (traffic.sent, traffic.received) =
                     (traffic.sent + sent, traffic.received + received);
             }
-            neighbour.meter.traffic().owed[self.plan.rank].means -= values.len();
+            local.meter.traffic().owed[self.plan.rank].means -= values.len();
         }
     }
 
-    /// Reads one groupmate's part, and writes the mean back to it.
-    async fn tend(
+    /// Reads one contributor's part from its lane, and writes the mean back to it.
+    async fn serve_contributor(
         &self,
         header: &PartHeader,
         mut channel: Channel,
-        intake: Intake,
+        lane_queues: LaneQueues,
     ) -> io::Result<()> {
-        let Intake {
+        let LaneQueues {
             parts,
             mut spare,
             mut means,
-        } = intake;
-        let (mut inlet, mut writer) = self.split(&mut channel.lane, header.from);
+        } = lane_queues;
+        let (mut metered, mut writer) = self.split(&mut channel.lane, header.from);
         let cut_short = || io::Error::other("another lane of the exchange failed");
         let receiving = async {
             let (codec, mut frame) = (self.plan.schema.codec, Vec::new());
@@ -218,7 +237,7 @@ impl Work {
             {
                 let mut part = spare.recv().await.ok_or_else(cut_short)?;
                 part.resize(chunk.range.len(), 0);
-                inlet
+                metered
                     .read_chunk(codec, &chunk, &mut frame, &mut part)
                     .await?;
                 self.meter.traffic().owed[header.from].parts -= chunk.range.len();
@@ -228,15 +247,15 @@ impl Work {
         };
         let sending = async {
             for _ in self.plan.chunks(self.plan.rank) {
-                let piece = means.recv().await.ok_or_else(cut_short)?;
+                let mean_chunk = means.recv().await.ok_or_else(cut_short)?;
                 self.meter.traffic().owed[header.from].blocked = true;
-                match &*piece {
-                    Piece::InPlace(window) => {
+                match &*mean_chunk {
+                    MeanChunk::InPlace(window) => {
                         self.meter
                             .write(&mut writer, window, window.place())
                             .await?
                     }
-                    Piece::Apart(bytes) => self.meter.write(&mut writer, bytes, None).await?,
+                    MeanChunk::Owned(bytes) => self.meter.write(&mut writer, bytes, None).await?,
                 }
                 writer.flush().await?;
                 self.meter.traffic().owed[header.from].blocked = false;
@@ -244,8 +263,8 @@ impl Work {
             Ok(())
         };
         tokio::try_join!(receiving, sending)?;
-        // Until it has read the mean, a plain lane carries this member's own pages. A member that
-        // reported before then might retry, and write over them while the other goes on to commit.
+        // A plain lane carries this member's own pages until the other side has read them. If this
+        // member reported before then, a retry could overwrite them while the other side commits.
         if lane::is_plain(&channel.lane) {
             self.meter.traffic().owed[header.from].blocked = true;
             channel.lane.read_u8().await?;
@@ -256,7 +275,7 @@ impl Work {
     }
 }
 
-fn queues(in_place: bool) -> (Feed, Intake) {
+fn queues(in_place: bool) -> (Contributor, LaneQueues) {
     let (part_sender, parts) = mpsc::channel(PARTS_AHEAD);
     let (spare_sender, spare) = mpsc::channel(PARTS_AHEAD);
     let (mean_sender, means) = mpsc::channel(if in_place {
@@ -266,12 +285,12 @@ fn queues(in_place: bool) -> (Feed, Intake) {
     });
     while spare_sender.try_send(Vec::new()).is_ok() {}
     (
-        Feed::Lane {
+        Contributor::Lane {
             parts,
             spare: spare_sender,
             means: mean_sender,
         },
-        Intake {
+        LaneQueues {
             parts: part_sender,
             spare,
             means,

@@ -1,4 +1,4 @@
-//! Which of averaging's doings go into the event log.
+//! Decides which steps and attempts go into the event log.
 
 use std::sync::Arc;
 
@@ -8,20 +8,20 @@ use zwerm_core::cluster::{Duration, Level, Moment, RunName};
 use crate::node::clock;
 use crate::node::events::EventLog;
 
-/// Rounds can come hundreds a second. A run's ordinary ones are logged this often at most.
-const ROUND_QUIET: Duration = Duration::from_secs(10);
+/// Rounds can come hundreds a second. A run's uneventful ones are logged this often at most.
+const ROUND_LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct StepEvents {
     events: Arc<EventLog>,
-    /// The runs that have had a round logged lately.
-    quiet: Vec<(RunName, Moment)>,
+    /// The runs that have had a round logged within that interval, and when.
+    recently_logged: Vec<(RunName, Moment)>,
 }
 
 impl StepEvents {
     pub fn new(events: Arc<EventLog>) -> Self {
         Self {
             events,
-            quiet: Vec::new(),
+            recently_logged: Vec::new(),
         }
     }
 
@@ -35,7 +35,7 @@ impl StepEvents {
     pub fn step_finished(&mut self, step: &StepStatus) {
         let Some(outcome) = &step.outcome else { return };
         let level = match outcome {
-            Outcome::Done(_) if step.retries == 0 && !self.is_time_for(&step.run) => return,
+            Outcome::Done(_) if step.retries == 0 && !self.is_due(&step.run) => return,
             Outcome::Done(_) | Outcome::Cancelled { .. } => Level::Info,
             _ => Level::Warning,
         };
@@ -47,12 +47,16 @@ impl StepEvents {
         );
     }
 
-    fn is_time_for(&mut self, run: &RunName) -> bool {
+    fn is_due(&mut self, run: &RunName) -> bool {
         let now = clock::now();
-        self.quiet.retain(|(_, logged)| now - *logged < ROUND_QUIET);
-        let due = self.quiet.iter().all(|(quiet, _)| quiet != run);
+        self.recently_logged
+            .retain(|(_, logged)| now - *logged < ROUND_LOG_INTERVAL);
+        let due = self
+            .recently_logged
+            .iter()
+            .all(|(recently_logged, _)| recently_logged != run);
         if due {
-            self.quiet.push((run.clone(), now));
+            self.recently_logged.push((run.clone(), now));
         }
         due
     }

@@ -1,4 +1,4 @@
-//! Answers the requests of one local connection from a trainer.
+//! Answers a trainer's requests about averaging, on one connection to the local socket.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -17,13 +17,15 @@ use super::members::Membership;
 use super::{AveragingService, to_failure};
 use crate::services::framework::{LeaveReason, LocalReply, LocalSession, unknown_request};
 
+/// Who is said to have cancelled a step.
 const TRAINER: &str = "its trainer";
 
+/// A member lasts as long as the session that attached it.
 pub struct TrainerSession {
     service: Arc<AveragingService>,
     pid: Option<i32>,
     membership: Option<Membership>,
-    watch: Option<AbortOnDropHandle<()>>,
+    watchdog: Option<AbortOnDropHandle<()>>,
 }
 
 impl LocalSession for TrainerSession {
@@ -77,7 +79,7 @@ impl TrainerSession {
             service,
             pid,
             membership: None,
-            watch: None,
+            watchdog: None,
         }
     }
 
@@ -87,12 +89,12 @@ impl TrainerSession {
         descriptors: Vec<OwnedFd>,
     ) -> Result<Reply, Failure> {
         let service = &self.service;
-        let loads = matches!(request, Request::Start { .. } | Request::Trigger { .. });
-        let starts = matches!(request, Request::Start { .. });
+        let may_bring_tensors = matches!(request, Request::Start { .. } | Request::Trigger { .. });
+        let is_start = matches!(request, Request::Start { .. });
         let step = match request {
             Request::Attach(attach) => return self.attach(*attach, descriptors).await,
             Request::Detach => {
-                self.watch = None;
+                self.watchdog = None;
                 if let Some(mut membership) = self.membership.take() {
                     membership.leave_reason = LeaveReason::TrainerClosed;
                 }
@@ -158,10 +160,10 @@ impl TrainerSession {
             _ => Err(unknown_request()),
         };
         let step = Box::new(step?);
-        if loads && step.loaded && step.outcome.is_none() {
+        if may_bring_tensors && step.loaded && step.outcome.is_none() {
             service.round_log.tensors_ready((&step.run, &step.member));
         }
-        if (starts || loads && step.loaded)
+        if (is_start || may_bring_tensors && step.loaded)
             && service.round_log.end_eviction((&step.run, &step.member))
         {
             service.drive(|machine, now| machine.trainer_stepped(now, &step.id));
@@ -213,9 +215,9 @@ impl TrainerSession {
         if attach.role != MemberRole::Auxiliary {
             self.service.round_log.attached((&card.run, &card.name));
         }
-        let watch =
+        let watchdog =
             process.map(|process| self.service.clone().watch_trainer(card.clone(), process));
-        self.watch = watch.map(tokio::spawn).map(AbortOnDropHandle::new);
+        self.watchdog = watchdog.map(tokio::spawn).map(AbortOnDropHandle::new);
         Ok(Reply::Attached {
             member: card.id.clone(),
             name: card.name.clone(),
@@ -224,12 +226,14 @@ impl TrainerSession {
     }
 }
 
+/// Maps the trainer's shared memory, and checks that each tensor lies within it.
 fn map_tensors(
     tensors: Vec<PlacedTensor>,
     descriptors: Vec<OwnedFd>,
     has_slate: bool,
 ) -> Result<(Layout, Buffers), Failure> {
-    // The first arena is for the mean, so a tensor that claims to lie in it lies nowhere.
+    // The first arena is for the mean. A tensor that claims to lie in it gets an index that is
+    // invalid.
     let places: Vec<_> = tensors
         .iter()
         .map(|t| (t.arena.wrapping_sub(1), t.offset))

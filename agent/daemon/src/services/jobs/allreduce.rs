@@ -1,4 +1,5 @@
-//! An all-reduce in which the agent itself is the member: of a file, or of generated data.
+//! An all-reduce in which the agent itself is the member: of a safetensors file, or of generated
+//! data that tests the network.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -17,18 +18,20 @@ use zwerm_proto::command::{AllreduceJob, Source};
 use zwerm_proto::units::show_size;
 use zwerm_proto::{Failure, FailureKind};
 
-use super::checkpoint::Checkpoint;
+use super::safetensors_file::SafetensorsFile;
 use super::{JobService, cancelled};
 use crate::node::data_roots::DataRoots;
 use crate::services::framework::handles::AllReduce;
 
 const MAX_RUNNING: usize = 4;
 
+/// What this node averages.
 enum Allreduce {
     File {
         input: PathBuf,
         output: PathBuf,
     },
+    /// Values from `seed`. With all nodes' seeds, the right mean can be computed and checked.
     Probe {
         elements: u64,
         seed: u32,
@@ -36,20 +39,20 @@ enum Allreduce {
     },
 }
 
-/// What is to be done with the mean.
-enum Use {
-    Write(Checkpoint, PathBuf),
+/// What is done with the mean: it is written to a file, or checked against those seeds.
+enum Delivery {
+    Write(SafetensorsFile, PathBuf),
     Check(Vec<u32>),
 }
 
 struct Mean {
     buffers: Arc<Buffers>,
     round: Round,
-    then: Use,
+    delivery: Delivery,
 }
 
 impl JobService {
-    /// It looks at the paths, so it may block.
+    /// Starts the job in the background. It resolves paths, so it may block.
     pub fn start_allreduce(self: &Arc<Self>, job: AllreduceJob) -> Result<(), Failure> {
         let node = self.cluster.node.name.clone();
         let work = Allreduce::new(&job, &node, &self.roots)?;
@@ -62,9 +65,9 @@ impl JobService {
             ..JobStatus::new(job.id.clone(), node, job.nodes.clone(), ALLREDUCE, title)
         };
         let cancel = match work {
-            Allreduce::File { .. } => self.admit(status, MAX_RUNNING)?,
+            Allreduce::File { .. } => self.register_durably(status, MAX_RUNNING)?,
             // A probe leaves nothing behind, and must work on a node whose disk is full.
-            Allreduce::Probe { .. } => self.enlist(status, MAX_RUNNING)?,
+            Allreduce::Probe { .. } => self.register(status, MAX_RUNNING)?,
         };
         tokio::spawn(self.clone().run_allreduce(job, work, cancel));
         Ok(())
@@ -146,14 +149,15 @@ impl Allreduce {
         }
     }
 
-    /// Dropping this leaves the run.
+    /// Loads the tensors, and averages them with the job's other nodes. Dropping the future leaves
+    /// the run.
     async fn average(
         self,
         averaging: &Arc<dyn AllReduce>,
         job: &AllreduceJob,
         report: impl Fn(&str),
     ) -> Result<Mean> {
-        let (layout, input, then) = spawn_blocking(|| self.load()).await??;
+        let (layout, input, delivery) = spawn_blocking(|| self.load()).await??;
         let buffers = Arc::new(Buffers::flat(&layout, input)?);
         report("averaging");
         // The operator named these nodes, so a mean of fewer would be the wrong answer.
@@ -171,14 +175,14 @@ impl Allreduce {
             Outcome::Done(round) => Ok(Mean {
                 buffers,
                 round,
-                then,
+                delivery,
             }),
             Outcome::TimedOut { text } => bail!(FailureKind::TimedOut.because(text)),
             other => bail!("{other}"),
         }
     }
 
-    fn load(self) -> Result<(Layout, Arena, Use)> {
+    fn load(self) -> Result<(Layout, Arena, Delivery)> {
         match self {
             Self::File { input, output } => {
                 ensure!(
@@ -186,9 +190,9 @@ impl Allreduce {
                     "cannot write {}: it is a folder",
                     output.display()
                 );
-                let (checkpoint, layout, arena) = Checkpoint::read(&input, check_memory)
+                let (file, layout, arena) = SafetensorsFile::read(&input, check_memory)
                     .with_context(|| format!("cannot read {}", input.display()))?;
-                Ok((layout, arena, Use::Write(checkpoint, output)))
+                Ok((layout, arena, Delivery::Write(file, output)))
             }
             Self::Probe {
                 elements,
@@ -199,16 +203,16 @@ impl Allreduce {
                 check_memory(layout.bytes() as u64)?;
                 let mut arena = Arena::create(layout.bytes())?;
                 probe::fill(seed, arena.bytes_mut());
-                Ok((layout, arena, Use::Check(all_seeds)))
+                Ok((layout, arena, Delivery::Check(all_seeds)))
             }
         }
     }
 }
 
 impl Mean {
-    /// Writes or checks the mean, and says what was done.
+    /// Writes or checks the mean, and returns a sentence on what was done.
     async fn deliver(self, report: impl Fn(&str)) -> Result<(String, JobResult)> {
-        report(if matches!(self.then, Use::Write(..)) {
+        report(if matches!(self.delivery, Delivery::Write(..)) {
             "writing the mean"
         } else {
             "checking the mean"
@@ -217,15 +221,14 @@ impl Mean {
         spawn_blocking(move || {
             let (bytes, seconds) = (mean.len() as u64, self.round.seconds);
             let averaged = format!("averaged {} in {seconds}", show_size(bytes));
-            let (text, output) = match self.then {
-                Use::Write(checkpoint, path) => {
+            let (text, output) = match self.delivery {
+                Delivery::Write(file, path) => {
                     let shown = path.display().to_string();
-                    checkpoint
-                        .write(&path, &mean)
+                    file.write(&path, &mean)
                         .with_context(|| format!("cannot write {shown}"))?;
                     (format!("{averaged} and wrote {shown}"), Some(shown))
                 }
-                Use::Check(seeds) => match probe::first_error(&seeds, &mean) {
+                Delivery::Check(seeds) => match probe::first_error(&seeds, &mean) {
                     Some(index) => return Err(anyhow!("the mean is wrong at element {index}")),
                     None => (format!("{averaged}, and every value is right"), None),
                 },

@@ -1,4 +1,4 @@
-//! A dataset job's life: its turn in the queue, its thread, and its end.
+//! Runs a dataset job: it waits in the queue, works on a thread of its own, and can be cancelled.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -11,16 +11,16 @@ use zwerm_local::memory::check_room;
 use zwerm_proto::data::{DataJob, Report, Task};
 use zwerm_proto::{Failure, FailureKind};
 
-use super::{Fault, JobService, TICK, cancelled};
+use super::{JobFailure, JobService, POLL_INTERVAL, cancelled};
 use crate::node::clock;
 use crate::node::disk_threads::{DiskThreads, Priority};
 
-pub(super) static WORK: DiskThreads = DiskThreads::new("dataset jobs", 256, Priority::Low);
-/// A cancelled job that has not stopped by then is left behind.
+pub(super) static JOB_THREADS: DiskThreads = DiskThreads::new("dataset jobs", 256, Priority::Low);
+/// A cancelled job that has not stopped by then is abandoned, with its thread.
 const STOP_LIMIT: Duration = Duration::from_secs(3);
 
 impl JobService {
-    /// It looks at the paths, so it may block.
+    /// Queues the job. It resolves paths and waits for the disk, so it may block.
     pub fn start_data(self: &Arc<Self>, job: DataJob) -> Result<(), Failure> {
         let (DataJob { id, nodes, task }, node) = (job, self.cluster.node.name.clone());
         let status = JobStatus {
@@ -29,13 +29,16 @@ impl JobService {
             ..JobStatus::new(id.clone(), node, nodes, task.verb(), task.to_string())
         };
         let task = self.confine(task)?;
-        let (cancel, jobs) = (self.admit(status, self.room)?, self.clone());
+        let (cancel, jobs) = (
+            self.register_durably(status, self.max_dataset_jobs)?,
+            self.clone(),
+        );
         tokio::spawn(async move {
             let ended = match task {
                 Task::Scatter(scatter) => jobs.scatter(&id, scatter, &cancel).await,
                 task => {
-                    jobs.take_turn(&id, &cancel, async |control| {
-                        let working = WORK.run(move || {
+                    jobs.run_queued(&id, &cancel, async |control| {
+                        let working = JOB_THREADS.run(move || {
                             if let Task::Convert(job) | Task::Shuffle(job) = &task {
                                 check_room(job.memory)?;
                             }
@@ -58,7 +61,7 @@ impl JobService {
         Ok(())
     }
 
-    /// With every path resolved, if all are under the roots.
+    /// Resolves every path of the task. One outside the data roots is an error.
     pub(super) fn confine(&self, mut task: Task) -> Result<Task, Failure> {
         let node = &self.cluster.node.name;
         for path in task.paths(node) {
@@ -70,7 +73,8 @@ impl JobService {
         Ok(task)
     }
 
-    /// It keeps a job under the roots, where a dataset's own files are links.
+    /// A new job's control. It keeps the job under the data roots, even where a dataset's own files
+    /// are symbolic links.
     pub(super) fn control(&self) -> Arc<Control> {
         let (roots, node) = (self.roots.clone(), self.cluster.node.name.clone());
         Arc::new(Control {
@@ -79,26 +83,28 @@ impl JobService {
         })
     }
 
-    pub(super) async fn take_turn<Work: Future<Output = Result<Report, Fault>>>(
+    /// Waits for a free slot, and then runs the work.
+    pub(super) async fn run_queued<Work: Future<Output = Result<Report, JobFailure>>>(
         &self,
         id: &JobId,
         cancel: &CancellationToken,
         work: impl FnOnce(Arc<Control>) -> Work,
-    ) -> Result<Report, Fault> {
+    ) -> Result<Report, JobFailure> {
         let _slot = cancel
             .run_until_cancelled(self.slots.acquire())
             .await
             .ok_or_else(cancelled)?;
-        self.supervise(id, cancel, work).await
+        self.run_cancellable(id, cancel, work).await
     }
 
-    /// A job that gets as far as its swap is done, even if it was cancelled meanwhile.
-    pub(super) async fn supervise<T, Work: Future<Output = Result<T, Fault>>>(
+    /// Runs the work, announces its progress, and passes a cancel on to it. A job that gets as far
+    /// as replacing its target is done, even if it was cancelled meanwhile.
+    pub(super) async fn run_cancellable<T, Work: Future<Output = Result<T, JobFailure>>>(
         &self,
         id: &JobId,
         cancel: &CancellationToken,
         work: impl FnOnce(Arc<Control>) -> Work,
-    ) -> Result<T, Fault> {
+    ) -> Result<T, JobFailure> {
         let control = self.control();
         self.update(id, |entry| {
             (entry.status.state, entry.control) = (JobState::Running, Some(control.clone()));
@@ -107,7 +113,7 @@ impl JobService {
         self.publish();
         let watching = async {
             while cancel
-                .run_until_cancelled(clock::sleep(TICK))
+                .run_until_cancelled(clock::sleep(POLL_INTERVAL))
                 .await
                 .is_some()
             {

@@ -1,4 +1,5 @@
-//! The file in which jobs outlast the agent. One that was under way comes back as interrupted.
+//! Keeps the list of jobs on disk, in `jobs.json`. After a restart, a job that was under way is
+//! shown as interrupted.
 
 use std::sync::Arc;
 
@@ -13,7 +14,7 @@ use crate::cluster::Cluster;
 use crate::node::state::{StateDir, StateFile};
 
 /// A job's end is announced after this, even if the state folder's disk hangs.
-const PATIENCE: Duration = Duration::from_secs(10);
+const SAVE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default, Serialize, Deserialize)]
 struct Saved {
@@ -51,7 +52,7 @@ pub fn open(
 }
 
 impl JobService {
-    /// It waits for the disk.
+    /// Blocks until the list is on disk.
     pub(super) fn save_history(&self) -> Result<(), Failure> {
         let job = |entry: &Entry| SavedJob {
             status: entry.ending.as_ref().unwrap_or(&entry.status).clone(),
@@ -66,6 +67,6 @@ impl JobService {
     pub(super) async fn try_to_save(self: &Arc<Self>) {
         let jobs = self.clone();
         let saving = tokio::task::spawn_blocking(move || jobs.save_history());
-        tokio::time::timeout(PATIENCE.into(), saving).await.ok();
+        tokio::time::timeout(SAVE_TIMEOUT.into(), saving).await.ok();
     }
 }

@@ -1,4 +1,4 @@
-//! What lies under the data roots: the datasets, and the paths that start with some text.
+//! Lists what lies under the data roots: the datasets, and the completions of a path.
 
 use std::collections::VecDeque;
 use std::fs::{self, DirEntry};
@@ -20,10 +20,10 @@ fn visible(folder: &Path) -> impl Iterator<Item = DirEntry> + use<> {
     entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."))
 }
 
-/// Links to folders are not followed.
+/// Searches breadth first, within the limits above. Links to folders are not followed.
 pub fn datasets(roots: &DataRoots, control: &Control) -> Result<Answer, Failure> {
     let mut folders: VecDeque<_> = roots.all().iter().map(|root| (root.clone(), 0)).collect();
-    let (mut datasets, mut budget) = (Vec::new(), MAX_ENTRIES);
+    let (mut datasets, mut entries_left) = (Vec::new(), MAX_ENTRIES);
     while datasets.len() < MAX_FOUND
         && let Some((folder, depth)) = folders.pop_front()
     {
@@ -34,8 +34,8 @@ pub fn datasets(roots: &DataRoots, control: &Control) -> Result<Answer, Failure>
             listed.path = roots.shorten(&folder);
             datasets.push(listed);
         }
-        for entry in visible(&folder).take(if depth < MAX_DEPTH { budget } else { 0 }) {
-            budget -= 1;
+        for entry in visible(&folder).take(if depth < MAX_DEPTH { entries_left } else { 0 }) {
+            entries_left -= 1;
             if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
                 folders.push_back((entry.path(), depth + 1));
             }
@@ -43,10 +43,11 @@ pub fn datasets(roots: &DataRoots, control: &Control) -> Result<Answer, Failure>
     }
     datasets.sort_by(|a, b| a.path.cmp(&b.path));
     datasets.dedup();
-    let is_whole = folders.is_empty() && budget > 0;
+    let is_whole = folders.is_empty() && entries_left > 0;
     Ok(Answer::Datasets { datasets, is_whole })
 }
 
+/// The paths that start with `prefix`, for tab completion.
 pub fn paths(roots: &DataRoots, node: &NodeName, prefix: &str) -> Result<Answer, Failure> {
     let (folder, start) = prefix.split_at(prefix.rfind('/').map_or(0, |slash| slash + 1));
     let whole = roots
@@ -75,7 +76,7 @@ pub fn paths(roots: &DataRoots, node: &NodeName, prefix: &str) -> Result<Answer,
         );
     }
     paths.sort();
-    // With the first and the last, the beginning that all share is still known.
+    // The last is kept, so that the prefix that all share can still be worked out.
     paths.drain((MAX_FOUND - 1).min(paths.len().saturating_sub(1))..paths.len().saturating_sub(1));
     Ok(Answer::Paths { paths })
 }

@@ -1,11 +1,13 @@
-//! This node's share of the jobs that operators start: admitting each, and announcing how it goes.
+//! The service for the jobs that operators start: all-reduces of files, and work on datasets.
+//!
+//! A job may run on several nodes. Each runs its own share, and announces its status.
 
 mod allreduce;
-mod checkpoint;
 mod data;
 mod history;
 mod listing;
 mod queries;
+mod safetensors_file;
 mod scatter;
 mod service;
 
@@ -30,17 +32,18 @@ use crate::cluster::Cluster;
 use crate::node::data_roots::DataRoots;
 use crate::node::state::StateFile;
 
-/// Beyond this many jobs that have ended, the oldest is forgotten.
-const MAX_KEPT: usize = 32;
-const TICK: Duration = Duration::from_millis(250);
+/// Beyond this many jobs that have ended, the oldest is dropped.
+const MAX_ENDED: usize = 32;
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
+/// This node's share of one job.
 struct Entry {
     status: JobStatus,
     report: Option<Report>,
     cancel: CancellationToken,
-    /// While its work runs.
+    /// For progress and cancelling, while its work runs.
     control: Option<Arc<Control>>,
-    /// How it has ended, while that is being saved.
+    /// Its final status, while that is being saved and is not announced yet.
     ending: Option<JobStatus>,
 }
 
@@ -52,14 +55,15 @@ pub struct JobService {
     history: Arc<StateFile>,
     /// Oldest first.
     entries: Mutex<Vec<Entry>>,
-    /// Dataset jobs take turns at these, and `room` is how many may run or wait.
+    /// One permit for each dataset job that may run at once.
     slots: Semaphore,
-    room: usize,
+    /// How many dataset jobs may be running or queued.
+    max_dataset_jobs: usize,
     senders: Mutex<HashMap<JobId, Arc<Sender>>>,
 }
 
-/// Why a share has failed, and the node whose fault that is, unless it is this one's.
-type Fault = (Option<NodeName>, Failure);
+/// Why this node's share has failed, and the node whose fault that is, unless it is this one.
+type JobFailure = (Option<NodeName>, Failure);
 
 pub fn start(context: &Context, averaging: Arc<dyn AllReduce>) -> anyhow::Result<Arc<JobService>> {
     let Context {
@@ -74,7 +78,7 @@ pub fn start(context: &Context, averaging: Arc<dyn AllReduce>) -> anyhow::Result
         history: history.clone(),
         entries: Mutex::new(entries),
         slots: Semaphore::new(settings.data_jobs),
-        room: settings.data_jobs + settings.data_queue,
+        max_dataset_jobs: settings.data_jobs + settings.data_queue,
         senders: Mutex::default(),
     });
     let saver = jobs.clone();
@@ -83,7 +87,7 @@ pub fn start(context: &Context, averaging: Arc<dyn AllReduce>) -> anyhow::Result
 }
 
 impl JobService {
-    /// Says whether the job was under way.
+    /// Returns whether the job was under way.
     pub fn cancel(&self, id: &JobId) -> bool {
         let entries = self.entries.lock();
         let entry = entries
@@ -92,10 +96,14 @@ impl JobService {
         entry.inspect(|entry| entry.cancel.cancel()).is_some()
     }
 
-    /// As `enlist`, but the job is refused unless it is on disk, so that a crash cannot hide it.
-    fn admit(&self, status: JobStatus, most: usize) -> Result<CancellationToken, Failure> {
+    /// As `register`, but the job is refused unless it is on disk, so that a crash cannot hide it.
+    fn register_durably(
+        &self,
+        status: JobStatus,
+        most: usize,
+    ) -> Result<CancellationToken, Failure> {
         let id = status.id.clone();
-        let cancel = self.enlist(status, most)?;
+        let cancel = self.register(status, most)?;
         if let Err(failure) = self.save_history() {
             self.entries.lock().retain(|entry| entry.status.id != id);
             self.publish();
@@ -104,17 +112,17 @@ impl JobService {
         Ok(cancel)
     }
 
-    /// All-reduces and dataset jobs are counted apart, each up to `most`.
-    fn enlist(&self, mut status: JobStatus, most: usize) -> Result<CancellationToken, Failure> {
+    /// Adds a job to the list, unless `most` of its kind (all-reduce or dataset) are under way.
+    fn register(&self, mut status: JobStatus, most: usize) -> Result<CancellationToken, Failure> {
         let (node, mut entries) = (&self.cluster.node.name, self.entries.lock());
-        let is_rival = |other: &&Entry| {
+        let is_same_kind = |other: &&Entry| {
             !other.status.state.has_ended() && other.status.is_allreduce() == status.is_allreduce()
         };
         if entries.iter().any(|entry| entry.status.id == status.id) {
             return Err(
                 FailureKind::Failed.because(format!("{node} already has a job {}", status.id))
             );
-        } else if entries.iter().filter(is_rival).count() >= most {
+        } else if entries.iter().filter(is_same_kind).count() >= most {
             let text = format!("{node} has {most} such jobs under way, the most it takes");
             return Err(FailureKind::Failed
                 .because(text)
@@ -129,12 +137,12 @@ impl JobService {
         Ok(cancel)
     }
 
-    /// `done` completes the status of a share that has succeeded. Nobody hears of the end before
-    /// it is saved.
+    /// Records how a job has ended. On success, `ended` holds a function that completes its status.
+    /// Nobody hears of the end before it is saved.
     async fn end(
         self: &Arc<Self>,
         id: &JobId,
-        ended: Result<impl FnOnce(&mut JobStatus), Fault>,
+        ended: Result<impl FnOnce(&mut JobStatus), JobFailure>,
         failed: JobState,
     ) {
         self.update(id, |entry| {
@@ -164,7 +172,7 @@ impl JobService {
         });
         let mut entries = self.entries.lock();
         let is_old = |entry: &Entry| entry.status.state.has_ended() && entry.status.id != *id;
-        if entries.iter().filter(|entry| is_old(entry)).count() >= MAX_KEPT {
+        if entries.iter().filter(|entry| is_old(entry)).count() >= MAX_ENDED {
             entries
                 .iter()
                 .position(is_old)
@@ -174,18 +182,18 @@ impl JobService {
         self.publish();
     }
 
-    /// That node's share of a job, if it has announced one. It is an error if the node is down, or
-    /// has restarted since `life`.
-    fn share_of(
+    /// That node's status of a job, if it has announced one. It is an error if the node is down, or
+    /// has restarted since `incarnation`.
+    fn status_on(
         &self,
         id: &JobId,
         node: &NodeName,
-        life: Option<Incarnation>,
-    ) -> Result<Option<JobStatus>, Fault> {
+        incarnation: Option<Incarnation>,
+    ) -> Result<Option<JobStatus>, JobFailure> {
         let health = self.cluster.health.of(node);
-        if health
-            .is_some_and(|h| h.state == NodeState::Down || life.is_some_and(|l| l < h.incarnation))
-        {
+        if health.is_some_and(|h| {
+            h.state == NodeState::Down || incarnation.is_some_and(|l| l < h.incarnation)
+        }) {
             return Err((
                 Some(node.clone()),
                 FailureKind::Failed.because(format!("{node} went down")),
@@ -199,23 +207,23 @@ impl JobService {
         Ok(jobs.into_iter().find(|share| share.id == *id))
     }
 
-    fn life_of(&self, node: &NodeName) -> Option<Incarnation> {
+    fn incarnation_of(&self, node: &NodeName) -> Option<Incarnation> {
         self.cluster
             .health
             .of(node)
             .map(|health| health.incarnation)
     }
 
-    /// Returns when one of those nodes is down, or its share has failed by itself.
-    async fn partner_failure(&self, id: &JobId, nodes: &[NodeName]) -> Fault {
+    /// Returns when one of those nodes is down, or its share has failed through its own fault.
+    async fn partner_failure(&self, id: &JobId, nodes: &[NodeName]) -> JobFailure {
         let mut changes = self.cluster.changes();
-        let lives: Vec<_> = nodes.iter().map(|node| self.life_of(node)).collect();
+        let incarnations: Vec<_> = nodes.iter().map(|node| self.incarnation_of(node)).collect();
         loop {
-            for (node, life) in nodes.iter().zip(&lives) {
-                match self.share_of(id, node, *life) {
+            for (node, incarnation) in nodes.iter().zip(&incarnations) {
+                match self.status_on(id, node, *incarnation) {
                     Err(fault) => return fault,
                     Ok(Some(share)) if share.has_failed() && share.blames.is_none() => {
-                        return fault_of(&share);
+                        return failure_of(&share);
                     }
                     Ok(_) => {}
                 }
@@ -249,12 +257,12 @@ impl JobService {
     }
 }
 
-fn fault_of(share: &JobStatus) -> Fault {
+fn failure_of(share: &JobStatus) -> JobFailure {
     let text = format!("it failed on {}: {}", share.node, share.text);
     (Some(share.node.clone()), FailureKind::Failed.because(text))
 }
 
-fn cancelled() -> Fault {
+fn cancelled() -> JobFailure {
     (None, FailureKind::Failed.because("it was cancelled"))
 }
 

@@ -1,4 +1,4 @@
-//! Questions about this node's datasets. They are answered outside the queue, and change nothing.
+//! Answers questions about this node's datasets. They skip the jobs' queue, and change nothing.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -14,12 +14,12 @@ use crate::node::disk_threads::{DiskThreads, Priority};
 use crate::services::framework::Stream;
 
 static THREADS: DiskThreads = DiskThreads::new("questions", 16, Priority::Low);
-const QUEUE: usize = 4;
+const CAPACITY: usize = 4;
 
-/// The work stops when its listener has gone.
-struct Listening(Arc<Control>);
+/// Cancels the work when the console that asked has gone.
+struct CancelOnDrop(Arc<Control>);
 
-impl Drop for Listening {
+impl Drop for CancelOnDrop {
     fn drop(&mut self) {
         self.0.cancel();
     }
@@ -28,28 +28,32 @@ impl Drop for Listening {
 impl JobService {
     pub fn answer_query(self: &Arc<Self>, query: Query) -> Stream {
         let (jobs, control) = (self.clone(), self.control());
-        let listening = Listening(control.clone());
-        let wait = move || (listening.0.gauge.read()).map_or("its disk".to_owned(), |p| p.place);
-        Stream::spawn(&self.bulk, QUEUE, wait, async move |said| {
-            let say = move |answer: Answer| {
-                said.blocking_send(Said::Data {
-                    answer: answer.into(),
-                })
-                .is_ok()
+        let guard = CancelOnDrop(control.clone());
+        let waiting_for = move || (guard.0.gauge.read()).map_or("its disk".to_owned(), |p| p.place);
+        Stream::spawn(&self.bulk, CAPACITY, waiting_for, async move |parts| {
+            let send = move |answer: Answer| {
+                parts
+                    .blocking_send(Said::Data {
+                        answer: answer.into(),
+                    })
+                    .is_ok()
             };
-            THREADS.run(move || jobs.answer(query, &control, say)).await
+            THREADS
+                .run(move || jobs.answer(query, &control, send))
+                .await
         })
     }
 
+    /// `send` returns `false` once nobody listens.
     fn answer(
         &self,
         query: Query,
         control: &Control,
-        say: impl Fn(Answer) -> bool,
+        send: impl Fn(Answer) -> bool,
     ) -> Result<(), Failure> {
         let node = &self.cluster.node.name;
         let resolve = |path: &Path| self.roots.resolve(&path.to_string_lossy(), node);
-        say(match query {
+        send(match query {
             Query::Datasets => listing::datasets(&self.roots, control)?,
             Query::Paths { prefix } => listing::paths(&self.roots, node, &prefix)?,
             Query::Info { folder, world_size } => {
@@ -58,7 +62,7 @@ impl JobService {
             Query::Records(mut printing) => {
                 printing.folder = resolve(&printing.folder)?;
                 return jobs::print(&printing, control, |text| {
-                    say(Answer::Text {
+                    send(Answer::Text {
                         text: text.to_owned(),
                     })
                 });

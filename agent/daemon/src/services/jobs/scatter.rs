@@ -1,7 +1,8 @@
-//! Scatter between agents. Each receiver fetches its share, and tries again if the channel breaks.
+//! Scatters a dataset from one agent to others. Each receiver fetches its share, and tries again if
+//! the channel breaks.
 //!
-//! A sender gives a share only to a node that its own command named. It takes no turn in the queue,
-//! so two scatters never wait for each other.
+//! A sender gives a share only to a node that its own command named. It skips the jobs' queue, so
+//! two scatters never wait for each other.
 
 use std::collections::HashMap;
 use std::io;
@@ -20,22 +21,23 @@ use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::Purpose;
 use zwerm_proto::{Failure, FailureKind};
 
-use super::data::WORK;
-use super::{Fault, JobService, TICK, cancelled, fault_of};
+use super::data::JOB_THREADS;
+use super::{JobFailure, JobService, POLL_INTERVAL, cancelled, failure_of};
 use crate::node::clock;
 
-/// A sender says something every second.
-const SILENCE: Duration = Duration::from_secs(20);
-/// How long a receiver tries without getting anything, and a node may say nothing of the job.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// A working sender writes something every second.
+const READ_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long a receiver tries without progress, and how long a sender waits to hear of a receiver.
+const GIVE_UP_AFTER: Duration = Duration::from_secs(60);
 
+/// The sending side of one scatter.
 pub struct Sender {
     shares: Shares,
     to: Vec<NodeName>,
     control: Arc<Control>,
-    /// Each receiver's last channel.
+    /// The task that copies to each receiver's latest channel.
     bridges: Mutex<HashMap<NodeName, AbortOnDropHandle<()>>>,
-    /// What went wrong with the source.
+    /// Set if reading the source has failed.
     failure: Mutex<Option<Failure>>,
 }
 
@@ -44,29 +46,30 @@ fn broken(error: impl std::fmt::Display) -> Failure {
 }
 
 impl JobService {
+    /// Runs this node's part, as the sender, as a receiver, or as both.
     pub(super) async fn scatter(
         &self,
         id: &JobId,
         job: Scatter,
         cancel: &CancellationToken,
-    ) -> Result<Report, Fault> {
+    ) -> Result<Report, JobFailure> {
         let (own, began) = (&self.cluster.node.name, clock::now());
         let receiving = async {
             match job.to.iter().any(|(node, _)| node == own) {
                 true => (self
-                    .take_turn(id, cancel, |control| self.receive(id, &job, control))
+                    .run_queued(id, cancel, |control| self.receive(id, &job, control))
                     .await)
                     .map(Some),
                 false => Ok(None),
             }
         };
         let mut report = if job.from == *own {
-            let sender = self.offer(id, &job, cancel).await?;
+            let sender = self.start_sender(id, &job, cancel).await?;
             let both =
                 async { futures::join!(receiving, self.await_receivers(id, &sender, cancel)) };
-            let spoilt = async {
+            let source_failed = async {
                 loop {
-                    clock::sleep(TICK).await;
+                    clock::sleep(POLL_INTERVAL).await;
                     if let Some(failure) = sender.failure.lock().take() {
                         return failure;
                     }
@@ -74,7 +77,7 @@ impl JobService {
             };
             let ended = tokio::select! {
                 (received, sent) = both => received.and_then(|own| sent.map(|()| own)),
-                failure = spoilt => Err((None, failure)),
+                failure = source_failed => Err((None, failure)),
             };
             self.senders.lock().remove(id);
             sender.control.cancel();
@@ -99,20 +102,21 @@ impl JobService {
         Ok(report)
     }
 
-    async fn offer(
+    /// Divides the source into shares, and lets receivers connect.
+    async fn start_sender(
         &self,
         id: &JobId,
         job: &Scatter,
         cancel: &CancellationToken,
-    ) -> Result<Arc<Sender>, Fault> {
+    ) -> Result<Arc<Sender>, JobFailure> {
         let ((to, weights), source): ((_, Vec<_>), _) =
             (job.to.iter().cloned().unzip(), job.source.clone());
         let reading = async |control: Arc<Control>| {
-            let shares = WORK.run(move || Shares::new(&source, &weights, &control));
+            let shares = JOB_THREADS.run(move || Shares::new(&source, &weights, &control));
             shares.await.map_err(|failure| (None, failure))
         };
         let sender = Arc::new(Sender {
-            shares: self.supervise(id, cancel, reading).await?,
+            shares: self.run_cancellable(id, cancel, reading).await?,
             to,
             control: self.control(),
             bridges: Mutex::default(),
@@ -122,27 +126,30 @@ impl JobService {
         Ok(sender)
     }
 
-    /// Returns when each of the others has ended, with the first one's fault.
+    /// Returns when every other receiver has ended, with the first failure among them.
     async fn await_receivers(
         &self,
         id: &JobId,
         sender: &Sender,
         cancel: &CancellationToken,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), JobFailure> {
         let others = sender
             .to
             .iter()
             .filter(|node| **node != self.cluster.node.name);
-        let mut waiting: Vec<_> = others.map(|node| (node, self.life_of(node))).collect();
+        let mut waiting: Vec<_> = others
+            .map(|node| (node, self.incarnation_of(node)))
+            .collect();
         let (began, mut faults) = (clock::now(), Vec::new());
         loop {
-            waiting.retain(|&(node, life)| {
-                faults.extend(match self.share_of(id, node, life) {
+            waiting.retain(|&(node, incarnation)| {
+                faults.extend(match self.status_on(id, node, incarnation) {
                     Ok(Some(share)) if share.state.has_ended() => {
-                        share.has_failed().then(|| fault_of(&share))
+                        share.has_failed().then(|| failure_of(&share))
                     }
-                    Ok(None) if clock::now() - began > PATIENCE => {
-                        let text = format!("{node} has said nothing of the job for {PATIENCE}");
+                    Ok(None) if clock::now() - began > GIVE_UP_AFTER => {
+                        let text =
+                            format!("{node} has said nothing of the job for {GIVE_UP_AFTER}");
                         Some((None, FailureKind::TimedOut.because(text)))
                     }
                     Ok(_) => return true,
@@ -156,7 +163,7 @@ impl JobService {
             let text = format!("sending to {}", list(waiting.iter().map(|(node, _)| node)));
             self.update(id, |entry| entry.status.text = text);
             cancel
-                .run_until_cancelled(clock::sleep(TICK))
+                .run_until_cancelled(clock::sleep(POLL_INTERVAL))
                 .await
                 .ok_or_else(cancelled)?;
         }
@@ -179,7 +186,7 @@ impl JobService {
             sender.clone(),
         );
         let (mut ours, theirs) = UnixStream::pair().map_err(broken)?;
-        drop(WORK.run(move || {
+        drop(JOB_THREADS.run(move || {
             let failure = own.shares.send(share, &mut ours, &own.control).err();
             if let Some(failure) =
                 failure.filter(|failure| failure.kind != FailureKind::Unreachable)
@@ -191,6 +198,7 @@ impl JobService {
         Ok((sender, theirs))
     }
 
+    /// Copies between a channel and the blocking stream that the dataset code uses.
     fn bridge(&self, mut channel: Channel, stream: UnixStream) -> AbortOnDropHandle<()> {
         const BUFFER: usize = 256 << 10;
         let carrying = async move {
@@ -205,13 +213,14 @@ impl JobService {
         )
     }
 
+    /// Fetches this node's share, and reconnects for as long as there is progress.
     async fn receive(
         &self,
         id: &JobId,
         job: &Scatter,
         control: Arc<Control>,
-    ) -> Result<Report, Fault> {
-        let (from, mut fed) = (&job.from, clock::now());
+    ) -> Result<Report, JobFailure> {
+        let (from, mut last_progress) = (&job.from, clock::now());
         let trying = async {
             loop {
                 control.gauge.begin("connecting", from, None);
@@ -225,12 +234,12 @@ impl JobService {
                     .read()
                     .is_some_and(|p| p.phase == share::RECEIVING && p.done > 0)
                 {
-                    fed = clock::now();
-                } else if clock::now() - fed > PATIENCE {
-                    let text = format!("{from} has sent nothing for {PATIENCE}: {failure}");
+                    last_progress = clock::now();
+                } else if clock::now() - last_progress > GIVE_UP_AFTER {
+                    let text = format!("{from} has sent nothing for {GIVE_UP_AFTER}: {failure}");
                     return Err(FailureKind::TimedOut.because(text));
                 }
-                clock::sleep(TICK).await;
+                clock::sleep(POLL_INTERVAL).await;
             }
         };
         let hint = "run it again, and it goes on from where it stopped";
@@ -264,18 +273,19 @@ impl JobService {
             (ours, Some(self.bridge(channel, theirs)))
         };
         stream
-            .set_read_timeout(Some(SILENCE.into()))
+            .set_read_timeout(Some(READ_TIMEOUT.into()))
             .map_err(broken)?;
         let (id, own) = (id.clone(), self.cluster.node.name.clone());
-        WORK.run(move || {
-            share::receive(
-                (&target, existing),
-                (&id, &own),
-                &mut stream,
-                from.as_str(),
-                &control,
-            )
-        })
-        .await
+        JOB_THREADS
+            .run(move || {
+                share::receive(
+                    (&target, existing),
+                    (&id, &own),
+                    &mut stream,
+                    from.as_str(),
+                    &control,
+                )
+            })
+            .await
     }
 }

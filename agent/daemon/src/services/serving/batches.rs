@@ -1,4 +1,4 @@
-//! Writing a queue of messages as frames, with as few writes as their pace allows.
+//! Writes a queue of messages as frames, with as few writes as their pace allows.
 
 use std::io;
 

@@ -1,4 +1,5 @@
-//! What all nodes have announced about serving, and the questions that are asked of it.
+//! What all nodes have announced about serving, and the queries that routing and placement make of
+//! it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,12 +14,12 @@ use super::Serving;
 /// The seconds from one node to another, until one of them has measured it.
 const UNKNOWN_DELAY: f64 = 0.002;
 
-pub type Proofs = BTreeMap<ServerId, Claim>;
+pub type Fingerprints = BTreeMap<ServerId, Claim>;
 
 #[derive(Default)]
 pub struct Directory {
     statuses: BTreeMap<NodeName, Status>,
-    proofs: BTreeMap<NodeName, Proofs>,
+    proofs: BTreeMap<NodeName, Fingerprints>,
 }
 
 impl Directory {
@@ -27,7 +28,7 @@ impl Directory {
         self.proofs.remove(node);
     }
 
-    /// Says whether it was about serving.
+    /// Takes in an announcement. Returns whether it was about serving.
     pub fn learn(&mut self, announcement: &Announcement) -> bool {
         let node = announcement.author();
         match announcement.topic.as_str() {
@@ -50,6 +51,7 @@ impl Directory {
         self.statuses.values().flat_map(|status| &status.servers)
     }
 
+    /// The nodes that serve any of those models.
     pub fn nodes_of(&self, models: &BTreeSet<ModelName>) -> BTreeSet<NodeName> {
         let servers = self.servers().filter(|s| models.contains(&s.model));
         servers.map(|server| server.node().clone()).collect()
@@ -57,7 +59,7 @@ impl Directory {
 }
 
 impl Serving {
-    /// An earlier life of a node is down.
+    /// The health of one incarnation of a node. An earlier incarnation is down.
     pub(super) fn state_of(&self, node: &NodeId) -> NodeState {
         match self.cluster.health.of(&node.name) {
             Some(health) if health.incarnation == node.incarnation => health.state,
@@ -67,21 +69,21 @@ impl Serving {
         }
     }
 
-    /// Those on nodes that are not down, this one's included, by their ids.
+    /// The model's servers on all nodes that are not down, this one included, ordered by id.
     pub(super) fn servers(&self, model: &ModelName) -> Vec<Server> {
         let directory = self.directory.lock();
         let mut servers: Vec<_> =
             (directory.servers().filter(|s| s.model == *model).cloned()).collect();
         drop(directory);
         servers.retain(|server| self.state_of(&server.id.node) != NodeState::Down);
-        let own = self.hosts().into_iter().map(|host| host.card());
+        let own = self.local_servers().into_iter().map(|host| host.card());
         servers.extend(own.filter(|server| server.model == *model));
         servers.sort_by(|a, b| a.id.cmp(&b.id));
         servers
     }
 
-    /// One of the model's servers that knows its shape: one that serves, if any does.
-    pub(super) fn exemplar(&self, model: &ModelName) -> Result<Server, Failure> {
+    /// A server of the model that knows its shape: one that is serving, if any is.
+    pub(super) fn reference_server(&self, model: &ModelName) -> Result<Server, Failure> {
         let servers = self
             .servers(model)
             .into_iter()
@@ -98,6 +100,7 @@ impl Serving {
         })
     }
 
+    /// The fingerprint of that server's weights.
     pub(super) fn claim_of(&self, id: &ServerId) -> Option<Claim> {
         match self.host(id) {
             Some(host) => Some(host.proof()?.1),
@@ -105,12 +108,12 @@ impl Serving {
         }
     }
 
-    /// The order for that server from the node that leads these.
+    /// The move that the model's placement leader has ordered for that server, if any.
     pub(super) fn order_for(&self, own: &Server, servers: &[Server]) -> Option<Order> {
         let leader = Placement::leader(servers)?;
         let is_it = |order: &&Order| order.server == own.id && order.after == own.orders;
         match *leader == self.cluster.node.name {
-            true => self.leading.lock().orders.iter().find(is_it).cloned(),
+            true => self.leader_state.lock().orders.iter().find(is_it).cloned(),
             false => (self
                 .directory
                 .lock()
@@ -123,7 +126,7 @@ impl Serving {
         }
     }
 
-    /// Gives the seconds that a message takes from one node to another.
+    /// A function that gives the one-way delay between two nodes, in seconds.
     pub(super) fn delays(&self) -> impl Fn(&NodeName, &NodeName) -> f64 + use<> {
         let directory = self.directory.lock();
         let statuses = directory.statuses.iter();

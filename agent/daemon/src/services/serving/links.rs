@@ -1,4 +1,5 @@
-//! Measuring the network for serving: this node's bandwidth, and its round trips to its colleagues.
+//! Measures the network for serving: this node's bandwidth, and its round trips to the other nodes
+//! that serve the same models.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,17 +15,18 @@ use super::Serving;
 use crate::cluster::Observer;
 use crate::node::clock;
 
-const PING_EVERY: Duration = Duration::from_secs(2);
-const PING_LIMIT: Duration = Duration::from_secs(2);
+const PING_INTERVAL: Duration = Duration::from_secs(2);
+const PING_TIMEOUT: Duration = Duration::from_secs(2);
 /// The most nodes that are asked each time.
-const PINGS: usize = 16;
-/// A round trip falls at once, and rises by this share, since a busy node answers late.
-const RISE: f64 = 0.1;
+const MAX_PINGS: usize = 16;
+/// An estimate falls to a lower sample at once, and rises by this share of the difference to a
+/// higher one, since a busy node answers late.
+const RISE_FACTOR: f64 = 0.1;
 const HELPERS: usize = 2;
-const AFTER_FAILURE: Duration = Duration::from_secs(60);
+const RETRY_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct Links {
-    /// In bytes a second, and when it may next be measured.
+    /// The bandwidth in bytes a second once it is known, and when it may next be measured.
     bandwidth: tokio::sync::Mutex<(Option<u64>, Moment)>,
     round_trips: Mutex<BTreeMap<NodeName, Duration>>,
 }
@@ -43,7 +45,7 @@ impl Links {
 }
 
 impl Serving {
-    /// It is measured once, when there is another node to measure it with.
+    /// This node's bandwidth. It is measured once, when there is another node to measure it with.
     pub(super) async fn bandwidth(&self) -> Option<u64> {
         let (rate, not_before) = &mut *self.links.bandwidth.lock().await;
         let own = &self.cluster.node.name;
@@ -55,25 +57,25 @@ impl Serving {
             let measuring = self.cluster.bandwidth.measure(helpers);
             let measured = tokio::time::timeout(SURVEY_LIMIT.into(), measuring).await;
             *rate = measured.ok().and_then(Result::ok).filter(|&rate| rate > 0);
-            *not_before = clock::now() + AFTER_FAILURE;
+            *not_before = clock::now() + RETRY_INTERVAL;
         }
         *rate
     }
 
     pub(super) async fn keep_measuring(self: Arc<Self>) {
         loop {
-            clock::sleep(PING_EVERY).await;
-            let colleagues = self.collaborators();
+            clock::sleep(PING_INTERVAL).await;
+            let peers = self.collaborators();
             let ping = async |node: NodeName| {
                 let began = clock::now();
                 let answer =
                     self.cluster
                         .network
                         .endpoint()
-                        .call(&node, Call::Ping, PING_LIMIT.into());
+                        .call(&node, Call::Ping, PING_TIMEOUT.into());
                 answer.await.ok().map(|_| (node, clock::now() - began))
             };
-            let chosen = colleagues.iter().cloned().sample(&mut rand::rng(), PINGS);
+            let chosen = peers.iter().cloned().sample(&mut rand::rng(), MAX_PINGS);
             for (node, took) in join_all(chosen.into_iter().map(ping))
                 .await
                 .into_iter()
@@ -81,11 +83,11 @@ impl Serving {
             {
                 let known = &mut *self.links.round_trips.lock();
                 let known = known.entry(node).or_insert(took);
-                *known = took.min(*known + (took - *known) * RISE);
+                *known = took.min(*known + (took - *known) * RISE_FACTOR);
             }
-            (self.links.round_trips.lock()).retain(|node, _| colleagues.contains(node));
+            (self.links.round_trips.lock()).retain(|node, _| peers.contains(node));
             for host in self
-                .hosts()
+                .local_servers()
                 .into_iter()
                 .filter(|host| host.lacks_bandwidth())
             {

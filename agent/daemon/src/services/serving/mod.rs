@@ -1,20 +1,24 @@
-//! The serving service: this node's servers, and the requests that enter the cluster by it.
+//! The serving service: this node's servers, and the requests that enter the cluster here.
 //!
-//! Its tasks run on the bulk threads, since all of them touch activations or a worker's socket.
+//! A *server* holds a span of a model's blocks, in a worker process. A request's *entry* node
+//! routes it through a chain of servers, each of which is one *hop*. The model's *head*, with the
+//! tokenizer, the embeddings and the sampler, runs on the entry node.
+//!
+//! The tasks run on the bulk threads, since all of them touch activations or a worker's socket.
 
 mod batches;
+mod bridge;
 mod commands;
 mod directory;
 mod entry;
 mod http;
-mod jobs;
 mod links;
-mod pipe;
-mod placing;
+mod models;
+mod placement;
 mod saved;
 mod server;
 mod service;
-mod talk;
+mod worker;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -30,16 +34,16 @@ use zwerm_proto::serving::{ServeJob, ToHop};
 use self::directory::Directory;
 use self::entry::Entry;
 use self::http::Endpoints;
-use self::jobs::Job;
 use self::links::Links;
-use self::placing::Leading;
+use self::models::ServedModel;
+use self::placement::LeaderState;
 use super::framework::Context;
 use crate::cluster::Cluster;
 use crate::node::data_roots::DataRoots;
 use crate::node::state::{StateDir, StateFile};
 use crate::node::supervisor::Workers;
 
-/// How often tasks look at what no event tells them.
+/// How often tasks poll for what no event tells them.
 const TICK: Duration = Duration::from_millis(250);
 
 pub struct Serving {
@@ -48,19 +52,20 @@ pub struct Serving {
     roots: DataRoots,
     folder: Arc<StateDir>,
     workers: Arc<Workers>,
+    /// Numbers this agent's servers and requests.
     serial: AtomicU64,
     directory: Mutex<Directory>,
-    /// Ticks when any node's servers, orders or health may have changed.
+    /// Ticks when any node's servers, placement or health may have changed.
     changed: watch::Sender<()>,
-    jobs: Mutex<BTreeMap<ModelName, Job>>,
-    /// Those that a drain of the node has stopped.
-    aside: Mutex<Vec<ServeJob>>,
+    jobs: Mutex<BTreeMap<ModelName, ServedModel>>,
+    /// The models that a drain of the node has stopped.
+    suspended: Mutex<Vec<ServeJob>>,
     file: Arc<StateFile>,
-    leading: Mutex<Leading>,
-    /// Servers take turns to read what is free and reserve their share of it.
+    leader_state: Mutex<LeaderState>,
+    /// Held by a server while it reads how much memory is free, and reserves its share.
     reserving: tokio::sync::Mutex<()>,
-    /// Where the server before may put the rows of each session here.
-    inlets: Mutex<HashMap<RequestId, mpsc::WeakSender<ToHop>>>,
+    /// Where the previous hop may put the rows of each session on this node.
+    session_inputs: Mutex<HashMap<RequestId, mpsc::WeakSender<ToHop>>>,
     links: Links,
     entry: Entry,
     endpoints: Endpoints,
@@ -80,10 +85,10 @@ pub fn start(context: &Context) -> anyhow::Result<Arc<Serving>> {
         directory: Mutex::default(),
         changed: watch::Sender::new(()),
         jobs: Mutex::default(),
-        aside: Mutex::default(),
-        leading: Mutex::default(),
+        suspended: Mutex::default(),
+        leader_state: Mutex::default(),
         reserving: tokio::sync::Mutex::default(),
-        inlets: Mutex::default(),
+        session_inputs: Mutex::default(),
         links: Links::new(settings.bandwidth),
         entry: Entry::new(settings),
         endpoints: Endpoints::new(context.local_users),
@@ -108,8 +113,8 @@ impl Serving {
         RequestId { node, serial }
     }
 
-    /// Something has changed that other tasks and other nodes act on.
-    fn stir(&self) {
+    /// Wakes this node's tasks, and has the change announced.
+    fn notify_changed(&self) {
         self.changed.send_replace(());
         self.cluster.announcements.mark_stale();
     }

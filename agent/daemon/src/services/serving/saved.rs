@@ -1,4 +1,5 @@
-//! The file from which the agent's next life resumes its servers and endpoints.
+//! Keeps this node's servers and endpoints on disk, in `serving.json`, so that they resume after a
+//! restart.
 
 use std::sync::Arc;
 
@@ -8,7 +9,7 @@ use zwerm_proto::Failure;
 use zwerm_proto::serving::{Listen, ServeJob};
 
 use super::Serving;
-use super::jobs::Job;
+use super::models::ServedModel;
 use crate::node::state::{StateDir, StateFile};
 
 #[derive(Default, Serialize, Deserialize)]
@@ -16,6 +17,7 @@ use crate::node::state::{StateDir, StateFile};
 struct Saved {
     jobs: Vec<SavedJob>,
     endpoints: Vec<Listen>,
+    /// The models that a drain has suspended.
     aside: Vec<ServeJob>,
 }
 
@@ -35,7 +37,7 @@ pub fn file(folder: &Arc<StateDir>) -> Arc<StateFile> {
 impl Serving {
     pub(super) fn restore(self: &Arc<Self>) -> anyhow::Result<()> {
         let saved: Saved = self.file.load()?;
-        *self.aside.lock() = saved.aside;
+        *self.suspended.lock() = saved.aside;
         for SavedJob { settings, servers } in saved.jobs {
             if let Err(cause) = settings.check() {
                 self.file.keep_damaged(&cause)?;
@@ -54,12 +56,12 @@ impl Serving {
         Ok(())
     }
 
-    /// It waits for the disk.
+    /// Blocks until the file is on disk.
     pub(super) fn save_state(&self) -> Result<(), Failure> {
-        let saved_job = |job: &Job| SavedJob {
+        let saved_job = |job: &ServedModel| SavedJob {
             settings: job.settings.clone(),
             servers: job
-                .hosts
+                .local_servers
                 .iter()
                 .filter_map(|host| host.to_resume())
                 .collect(),
@@ -70,7 +72,7 @@ impl Serving {
             Saved {
                 jobs,
                 endpoints: self.endpoints.to_resume(),
-                aside: self.aside.lock().clone(),
+                aside: self.suspended.lock().clone(),
             }
         })
     }

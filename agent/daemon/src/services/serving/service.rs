@@ -10,9 +10,9 @@ use zwerm_proto::Failure;
 use zwerm_proto::command::Action;
 use zwerm_proto::peer::{Announcement, Purpose, topic};
 
-use super::directory::Proofs;
+use super::directory::Fingerprints;
 use super::entry::ScriptSession;
-use super::placing::Leading;
+use super::placement::LeaderState;
 use super::{Serving, commands};
 use crate::cluster::Observer;
 use crate::services::framework::{Caller, Handler, LocalSession, Service};
@@ -51,13 +51,16 @@ impl Service for Serving {
 
 impl Observer for Serving {
     fn announce(&self) {
-        let hosts = self.hosts();
-        let Leading { orders, answered } = self.leading.lock().clone();
+        let local_servers = self.local_servers();
+        let LeaderState { orders, answered } = self.leader_state.lock().clone();
         let (requests, rates) = self.entry.requests.status();
-        let fingerprints: Proofs = hosts.iter().filter_map(|host| host.proof()).collect();
-        let fallbacks = hosts.iter().filter_map(|host| host.fallback());
+        let fingerprints: Fingerprints = local_servers
+            .iter()
+            .filter_map(|host| host.proof())
+            .collect();
+        let fallbacks = local_servers.iter().filter_map(|host| host.fallback());
         let status = Status {
-            servers: hosts.iter().map(|host| host.card()).collect(),
+            servers: local_servers.iter().map(|host| host.card()).collect(),
             requests,
             rates,
             endpoints: self.endpoints.status(),

@@ -1,4 +1,7 @@
 //! A sharing member's memory: the trainer's slots and sum, and what the agent keeps beside them.
+//!
+//! The trainer copies its tensors into a *slot*, from which neighbours pull them. The agent adds
+//! the flow from each neighbour to the *sum*, which the trainer then adds to its tensors.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -14,10 +17,10 @@ use zwerm_core::sharing::{MAX_VERTICES, SLOTS, Vertex};
 use zwerm_core::tensor::Layout;
 use zwerm_local::{Arena, Lender, Window};
 
-/// Up to this size, a member's work is done on the thread that runs the services.
-const SMALL: usize = 64 << 10;
+/// Up to this size, a member's work is done on the control thread.
+const MAX_SMALL_BYTES: usize = 64 << 10;
 
-/// Bytes on one edge that the machine has not been told of.
+/// The bytes on one edge that the state machine has not been told of yet.
 #[derive(Default)]
 pub struct Meter {
     pub sent: AtomicU64,
@@ -30,37 +33,39 @@ pub struct MemberBuffers {
     bytes: usize,
     method: Codec,
     sum: Lender,
+    /// The tensors as the neighbours last saw them, for a codec that has a public copy.
     public: Mutex<Vec<u8>>,
-    /// That of the latest turn, with its number.
+    /// The sparse codec's frames for the latest step, with that step's sequence number.
     packet: Mutex<(u64, Arc<Packet>)>,
     meters: Mutex<BTreeMap<Vertex, Arc<Meter>>>,
 }
 
-/// The sum as one set of pulls adds to it.
+/// The trainer's sum buffer, while one set of pulls adds to it.
 pub struct Sum {
+    /// The sum carries over from the last round. Otherwise it starts blank.
     is_kept: bool,
-    /// Each with whether it is blank.
-    pieces: OnceCell<Vec<Mutex<(Window, bool)>>>,
+    /// Each chunk's window, and whether that is still blank.
+    chunks: OnceCell<Vec<Mutex<(Window, bool)>>>,
 }
 
 impl Sum {
     pub fn new(is_kept: bool) -> Self {
         Self {
             is_kept,
-            pieces: OnceCell::new(),
+            chunks: OnceCell::new(),
         }
     }
 
     /// Waits until the pulls of an earlier sum have let go of the memory.
-    pub async fn pieces(&self, buffers: &MemberBuffers) -> &[Mutex<(Window, bool)>] {
-        let cut = async || {
+    pub async fn chunks(&self, buffers: &MemberBuffers) -> &[Mutex<(Window, bool)>] {
+        let split = async || {
             let mut whole = buffers.sum.lend().await;
             let sizes = buffers.mixer.sum_ranges.iter().map(|range| range.len());
             sizes
                 .map(|size| Mutex::new((whole.take(size), !self.is_kept)))
                 .collect()
         };
-        self.pieces.get_or_init(cut).await
+        self.chunks.get_or_init(split).await
     }
 }
 
@@ -87,11 +92,13 @@ impl MemberBuffers {
     }
 
     pub fn is_small(&self) -> bool {
-        self.bytes <= SMALL
+        self.bytes <= MAX_SMALL_BYTES
     }
 
-    /// The error is the offset of a value that is not finite.
-    pub fn pack(&self, turn: u64, slot: &mut Arena, publish: bool) -> Result<Sketch, usize> {
+    /// Sketches the tensors in a slot and, for a sparse codec, selects what to send. With
+    /// `publish`, the public copy is first reset to them. The error is the offset of a value that
+    /// is not finite.
+    pub fn pack(&self, sequence: u64, slot: &mut Arena, publish: bool) -> Result<Sketch, usize> {
         let values = &mut slot.bytes_mut()[..self.bytes];
         let sketch = self.mixer.sketch(values)?;
         if self.method.has_public_copy() {
@@ -101,16 +108,16 @@ impl MemberBuffers {
                 public.copy_from_slice(values);
             }
             *self.packet.lock() = Default::default();
-            let packet = Arc::new(self.mixer.pack(turn, values, public));
-            *self.packet.lock() = (turn, packet);
+            let packet = Arc::new(self.mixer.pack(sequence, values, public));
+            *self.packet.lock() = (sequence, packet);
         }
         Ok(sketch)
     }
 
-    /// Empty unless that is the latest turn.
-    pub fn packet(&self, turn: u64) -> Arc<Packet> {
+    /// The frames of that step. They are empty unless it is the latest.
+    pub fn packet(&self, sequence: u64) -> Arc<Packet> {
         let (of, packet) = &*self.packet.lock();
-        if *of == turn {
+        if *of == sequence {
             packet.clone()
         } else {
             Arc::default()

@@ -1,4 +1,4 @@
-//! The runs' graphs, which are records: every agent has them all on its disk.
+//! The runs' graphs. Each is a record of the cluster, so every agent has them all on its disk.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,27 +14,27 @@ use zwerm_proto::{Failure, FailureKind};
 use crate::cluster::Cluster;
 use crate::node::clock;
 
-const KIND: &str = "graph/";
-/// Every cluster state holds them all. A further one is refused.
+const RECORD_PREFIX: &str = "graph/";
+/// Every console is sent all graphs, so a further one is refused.
 const MAX_GRAPHS: usize = 1_024;
 const MAX_STORED_EDGES: usize = 262_144;
 /// How long an agent goes on announcing that it has saved a graph.
-const RECEIPT: Duration = Duration::from_secs(60);
+const RECEIPT_LIFETIME: Duration = Duration::from_secs(60);
 
-struct Known {
+struct KnownGraph {
     version: RecordVersion,
     graph: Option<StoredGraph>,
-    /// `None` until it is on the disk.
+    /// When it reached this agent's disk, if it has.
     saved: Option<Moment>,
 }
 
 pub struct Graphs {
     cluster: Arc<Cluster>,
-    known: Mutex<BTreeMap<RunName, Known>>,
+    known: Mutex<BTreeMap<RunName, KnownGraph>>,
 }
 
 fn run_of(key: &str) -> Option<RunName> {
-    key.strip_prefix(KIND)?.parse().ok()
+    key.strip_prefix(RECORD_PREFIX)?.parse().ok()
 }
 
 fn edges(wiring: &Wiring) -> usize {
@@ -57,6 +57,7 @@ impl Graphs {
         known.values().filter_map(|k| k.graph.clone()).collect()
     }
 
+    /// Stores a run's graph or, with `None`, clears it. It blocks until that is on disk.
     pub fn set(&self, run: &RunName, wiring: Option<Wiring>, by: &str) -> CommandResult {
         if let Some(wiring) = &wiring {
             wiring.check().map_err(Failure::usage)?;
@@ -74,15 +75,17 @@ impl Graphs {
         }
         let by = by.to_owned();
         let value = wiring.map(|wiring| Cbor.encode(&GraphEntry { wiring, by }));
-        self.cluster.records.write(format!("{KIND}{run}"), value)?;
+        self.cluster
+            .records
+            .write(format!("{RECORD_PREFIX}{run}"), value)?;
         Ok(format!("stored the graph of run {run}"))
     }
 
-    /// Takes in the records that are new, and returns the graphs that have changed. One that this
-    /// version cannot read leaves its run as it was.
+    /// Takes in the records that are new, and returns the graphs that have changed. An invalid
+    /// record leaves its run as it was.
     pub fn refresh(&self) -> Vec<(RunName, Option<(u64, Wiring)>)> {
         let known = &mut *self.known.lock();
-        let news = self.cluster.roster.records_under(KIND, |record| {
+        let news = self.cluster.roster.records_under(RECORD_PREFIX, |record| {
             let held = run_of(&record.key).and_then(|run| known.get(&run));
             held.is_none_or(|held| held.version != record.version)
         });
@@ -108,7 +111,7 @@ impl Graphs {
             let (version, saved) = (record.version, None);
             known.insert(
                 run,
-                Known {
+                KnownGraph {
                     version,
                     graph,
                     saved,
@@ -118,12 +121,12 @@ impl Graphs {
         changes
     }
 
-    /// Says whether any graph among them is news.
+    /// Notes that those versions are on disk. Returns whether any of them is a graph's, and new.
     pub fn mark_saved(&self, versions: &BTreeMap<RecordKey, RecordVersion>) -> bool {
         let mut is_news = false;
         for (run, known) in self.known.lock().iter_mut() {
             if known.saved.is_none()
-                && versions.get(&format!("{KIND}{run}")) == Some(&known.version)
+                && versions.get(&format!("{RECORD_PREFIX}{run}")) == Some(&known.version)
             {
                 (known.saved, is_news) = (Some(clock::now()), true);
             }
@@ -131,11 +134,12 @@ impl Graphs {
         is_news
     }
 
+    /// The version of each graph that was saved lately. `zwerm graph set` waits for these.
     pub fn recently_saved(&self) -> BTreeMap<RunName, u64> {
         let (now, known) = (clock::now(), self.known.lock());
         let recent = known
             .iter()
-            .filter(|(_, k)| k.saved.is_some_and(|at| now - at < RECEIPT));
+            .filter(|(_, k)| k.saved.is_some_and(|at| now - at < RECEIPT_LIFETIME));
         recent
             .map(|(run, k)| (run.clone(), k.version.counter))
             .collect()

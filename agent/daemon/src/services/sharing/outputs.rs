@@ -1,4 +1,4 @@
-//! Carrying out what the sharing machine asks for.
+//! Carries out what the sharing state machine asks for.
 
 use std::sync::Arc;
 
@@ -27,6 +27,7 @@ impl SharingService {
         }
     }
 
+    /// An output for a member that has left is ignored, and gives `None`.
     fn handle_output(&self, state: &mut State, output: Output) -> Option<()> {
         match output {
             Output::Send(message) => {
@@ -74,6 +75,7 @@ impl SharingService {
         Some(())
     }
 
+    /// Prepares a slot's tensors for sending, and reports the result to the state machine.
     async fn pack(
         self: Arc<Self>,
         member: MemberId,

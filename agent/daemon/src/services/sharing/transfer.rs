@@ -1,4 +1,5 @@
-//! Moving tensors over one edge. The receiver opens the lane, and adds each piece as it arrives.
+//! Moves tensors over one edge of the graph. The receiver *pulls*: it opens the lane, and adds each
+//! chunk to its sum as it arrives.
 
 use std::io;
 use std::sync::Arc;
@@ -20,13 +21,13 @@ use super::SharingService;
 use super::buffers::{MemberBuffers, Meter, Sum};
 use crate::node::clock;
 
-const LOOK_EVERY: Duration = Duration::from_millis(100);
-/// A pull is given up after this many looks without a byte. Looks are counted, not time, so that a
-/// pause of this agent's own is no stall.
-const STALL: u32 = 100;
+const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+/// A pull is given up after this many checks without a byte. Checks are counted, and not time, so
+/// that a pause of this agent's own is not taken for a stall.
+const STALL_CHECKS: u32 = 100;
 
-/// The tensors that a member offered in one turn.
-struct Source {
+/// The tensors that a member of this agent has offered in one step.
+struct Offered {
     buffers: Arc<MemberBuffers>,
     slot: usize,
     round: u64,
@@ -34,7 +35,8 @@ struct Source {
     meter: Arc<Meter>,
 }
 
-struct Intake {
+/// One pull, from the side that asked for it.
+struct Receiver {
     service: Arc<SharingService>,
     buffers: Arc<MemberBuffers>,
     sum: Arc<Sum>,
@@ -44,11 +46,12 @@ struct Intake {
 }
 
 impl SharingService {
-    fn source(&self, request: &Request) -> Option<Source> {
+    /// What the request asks for, unless its member no longer offers that.
+    fn source(&self, request: &Request) -> Option<Offered> {
         let state = self.state.lock();
         let (slot, round) = state.machine.source(&request.source, request.turn)?;
         let buffers = state.attachments.get(&request.source)?.buffers.clone();
-        Some(Source {
+        Some(Offered {
             slot,
             round,
             packet: buffers.packet(request.turn),
@@ -57,6 +60,7 @@ impl SharingService {
         })
     }
 
+    /// Answers a neighbour's pull, on the channel that it has opened.
     pub fn serve_pull(self: &Arc<Self>, from: &NodeId, request: Request, mut channel: Channel) {
         let source = self
             .source(&request)
@@ -67,22 +71,24 @@ impl SharingService {
             // A receiver that has stalled must not keep the slot from its next use.
             let released = async {
                 while {
-                    clock::sleep(LOOK_EVERY).await;
+                    clock::sleep(CHECK_INTERVAL).await;
                     service.source(&request).is_some()
                 } {}
             };
             let served = tokio::select! {
-                served = service.serve(&request, source, &mut channel.lane) => served.is_ok(),
+                served = service.send_tensors(&request, source, &mut channel.lane) => served.is_ok(),
                 () = released => false,
             };
             served.then(|| channel.release());
         });
     }
 
-    async fn serve(
+    /// Writes a byte that says whether the tensors are there, then their chunks, and then a byte
+    /// that says whether they stayed unchanged meanwhile.
+    async fn send_tensors(
         &self,
         request: &Request,
-        source: Option<Source>,
+        source: Option<Offered>,
         lane: &mut Lane,
     ) -> io::Result<()> {
         let Some(source) = source else {
@@ -93,13 +99,15 @@ impl SharingService {
             source.buffers.slots[source.slot].read().await,
             &source.buffers.mixer,
         );
-        let (side, scratch) = (source.side(slot.bytes()), &mut Scratch::default());
-        let has_them = mixer.encode(0, request.form, side, scratch).is_some();
-        lane.write_u8(has_them.into()).await?;
-        if has_them {
+        let (contribution, scratch) = (source.contribution(slot.bytes()), &mut Scratch::default());
+        let is_available = mixer
+            .encode(0, request.form, contribution, scratch)
+            .is_some();
+        lane.write_u8(is_available.into()).await?;
+        if is_available {
             for index in 0..mixer.chunks.len() {
                 let frame = mixer
-                    .encode(index, request.form, side, scratch)
+                    .encode(index, request.form, contribution, scratch)
                     .unwrap_or_default();
                 lane.write_all(frame).await?;
                 source.meter.sent.fetch_add(frame.len() as u64, Relaxed);
@@ -109,14 +117,15 @@ impl SharingService {
         lane.flush().await
     }
 
-    /// Runs a pull and reports to the machine. Dropping it stops the pull.
+    /// Runs a pull, and reports its result to the state machine. Dropping the future stops the
+    /// pull.
     pub(super) async fn pull(
         self: Arc<Self>,
         buffers: Arc<MemberBuffers>,
         sum: Arc<Sum>,
         pull: Pull,
     ) {
-        let intake = Arc::new(Intake {
+        let receiver = Arc::new(Receiver {
             service: self.clone(),
             meter: buffers.meter(pull.vertex),
             buffers,
@@ -124,23 +133,27 @@ impl SharingService {
             pull,
             received: AtomicU64::new(0),
         });
-        let runtime = self.runtime(intake.buffers.is_small());
-        let mut task = AbortOnDropHandle::new(runtime.spawn(intake.clone().take_in()));
+        let runtime = self.runtime(receiver.buffers.is_small());
+        let mut task = AbortOnDropHandle::new(runtime.spawn(receiver.clone().receive()));
         let Pull {
             number, request, ..
-        } = &intake.pull;
-        let (mut seen, mut still) = (0, 0);
+        } = &receiver.pull;
+        let (mut last_received, mut idle_checks) = (0, 0);
         let result = loop {
-            if let Ok(ended) = tokio::time::timeout(LOOK_EVERY.into(), &mut task).await {
+            if let Ok(ended) = tokio::time::timeout(CHECK_INTERVAL.into(), &mut task).await {
                 break ended.unwrap_or_else(|error| Err(Trouble::Broken(error.to_string())));
             }
-            let received = intake.received.load(Relaxed);
-            still = if received == seen { still + 1 } else { 0 };
-            if still == STALL {
-                let pause = LOOK_EVERY * STALL.into();
+            let received = receiver.received.load(Relaxed);
+            idle_checks = if received == last_received {
+                idle_checks + 1
+            } else {
+                0
+            };
+            if idle_checks == STALL_CHECKS {
+                let pause = CHECK_INTERVAL * STALL_CHECKS.into();
                 break Err(Trouble::Stalled(format!("no tensors came for {pause}")));
             }
-            if std::mem::replace(&mut seen, received) < received
+            if std::mem::replace(&mut last_received, received) < received
                 && request.source.node != self.cluster.node
             {
                 self.cluster.health.heard_on_lane(&request.source.node);
@@ -148,7 +161,7 @@ impl SharingService {
         };
         // A stalled pull may yet add what is on its way, so it always counts as having begun.
         let is_stalled = matches!(result, Err(Trouble::Stalled(_)));
-        let has_begun = is_stalled || intake.received.load(Relaxed) > 0;
+        let has_begun = is_stalled || receiver.received.load(Relaxed) > 0;
         if matches!(result, Err(Trouble::Broken(_) | Trouble::Stalled(_))) {
             self.cluster
                 .network
@@ -160,8 +173,8 @@ impl SharingService {
     }
 }
 
-impl Source {
-    fn side<'a>(&'a self, values: &'a [u8]) -> Contribution<'a> {
+impl Offered {
+    fn contribution<'a>(&'a self, values: &'a [u8]) -> Contribution<'a> {
         Contribution {
             values,
             round: self.round,
@@ -174,12 +187,12 @@ fn broken(error: impl std::fmt::Display) -> Trouble {
     Trouble::Broken(format!("the lane failed: {error}"))
 }
 
-impl Intake {
-    async fn take_in(self: Arc<Self>) -> Result<(), Trouble> {
+impl Receiver {
+    async fn receive(self: Arc<Self>) -> Result<(), Trouble> {
         let Pull { request, .. } = &self.pull;
         let (cluster, node) = (&self.service.cluster, &request.source.node);
         if *node == cluster.node {
-            return self.take_from_memory().await;
+            return self.receive_locally().await;
         }
         let class = match self.buffers.is_small() {
             true => LaneClass::Control,
@@ -189,20 +202,21 @@ impl Intake {
         let opening = cluster.network.open(&node.name, class, &purpose);
         let mut channel = opening.await.map_err(broken)?;
         let lane = &mut channel.lane;
-        let mut is_sound = lane.read_u8().await.map_err(broken)? != 0;
-        if is_sound {
+        let mut is_valid = lane.read_u8().await.map_err(broken)? != 0;
+        if is_valid {
             let (mut frame, mut scratch) = (Vec::new(), Scratch::default());
             for index in 0..self.buffers.mixer.chunks.len() {
                 self.read_frame(lane, index, &mut frame).await?;
                 self.add(index, &frame, &mut scratch).await?;
             }
-            is_sound = lane.read_u8().await.map_err(broken)? != 0;
+            is_valid = lane.read_u8().await.map_err(broken)? != 0;
         }
         channel.release();
-        is_sound.then_some(()).ok_or(Trouble::Refused)
+        is_valid.then_some(()).ok_or(Trouble::Refused)
     }
 
-    async fn take_from_memory(&self) -> Result<(), Trouble> {
+    /// For a neighbour on this agent, whose slot is read directly.
+    async fn receive_locally(&self) -> Result<(), Trouble> {
         let request = &self.pull.request;
         let source = self.service.source(request).ok_or(Trouble::Refused)?;
         let mixer = &source.buffers.mixer;
@@ -212,7 +226,12 @@ impl Intake {
         let [mut sending, mut adding] = [(); 2].map(|()| Scratch::default());
         for index in 0..self.buffers.mixer.chunks.len().min(mixer.chunks.len()) {
             let slot = source.buffers.slots[source.slot].read().await;
-            let frame = mixer.encode(index, request.form, source.side(slot.bytes()), &mut sending);
+            let frame = mixer.encode(
+                index,
+                request.form,
+                source.contribution(slot.bytes()),
+                &mut sending,
+            );
             let frame = frame.ok_or(Trouble::Refused)?;
             source.meter.sent.fetch_add(frame.len() as u64, Relaxed);
             self.count(frame.len());
@@ -243,14 +262,14 @@ impl Intake {
         self.read(lane, &mut frame[PREFIX..]).await
     }
 
-    /// Counts bytes as they come: on a slow link, a whole piece can take longer than a stall.
-    async fn read(&self, lane: &mut Lane, mut room: &mut [u8]) -> Result<(), Trouble> {
-        while !room.is_empty() {
-            match lane.read(room).await.map_err(broken)? {
+    /// Counts bytes as they come: on a slow link, one chunk can take longer than the stall timeout.
+    async fn read(&self, lane: &mut Lane, mut unfilled: &mut [u8]) -> Result<(), Trouble> {
+        while !unfilled.is_empty() {
+            match lane.read(unfilled).await.map_err(broken)? {
                 0 => return Err(broken("the other side closed it")),
                 read => {
                     self.count(read);
-                    room = &mut room[read..];
+                    unfilled = &mut unfilled[read..];
                 }
             }
         }
@@ -262,16 +281,17 @@ impl Intake {
         self.meter.received.fetch_add(bytes as u64, Relaxed);
     }
 
+    /// Adds the flow from one received chunk to the sum.
     async fn add(&self, index: usize, frame: &[u8], scratch: &mut Scratch) -> Result<(), Trouble> {
         let (pull, buffers) = (&self.pull, &self.buffers);
-        let pieces = self.sum.pieces(buffers).await;
+        let chunks = self.sum.chunks(buffers).await;
         let slot = buffers.slots[pull.slot].read().await;
         let ours = Contribution {
             values: slot.bytes(),
             round: pull.round,
             packet: &buffers.packet(pull.turn),
         };
-        let (window, blank) = &mut *pieces[index].lock();
+        let (window, blank) = &mut *chunks[index].lock();
         let sum = ChunkSum {
             bytes: window,
             is_blank: std::mem::take(blank),

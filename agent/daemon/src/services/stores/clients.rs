@@ -1,4 +1,4 @@
-//! An endpoint's connections, and the replies that wait for each.
+//! The clients of an endpoint, and the replies that wait for each.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
@@ -10,44 +10,48 @@ use zwerm_core::store::{ClientNo, Process, Reply};
 
 use crate::node::clock;
 
-/// A client has one request and one wait under way at most, so a sound home never fills this.
+/// A client has at most one request and one wait under way, so a correct home never exceeds this.
 const MAX_REPLIES: usize = 4;
-/// For all clients that have stalled for longer than the grace.
-const MAX_HELD: usize = 128 << 20;
+/// The most bytes that are buffered for all clients that have stalled for longer than [`GRACE`].
+const MAX_BUFFERED: usize = 128 << 20;
 const GRACE: Duration = Duration::from_secs(1);
 
-pub struct Seat {
+/// What the endpoint knows of one connection.
+pub struct ClientState {
     pub number: ClientNo,
     pub since: Moment,
-    /// The inode of its own socket, until its process has been looked for, if that is on this machine.
+    /// The inode of the client's socket, if it is on this machine and its process is still unknown.
     pub peer_socket: Cell<Option<u64>>,
     pub process: Cell<Process>,
-    /// It cannot go on without the home.
-    pub is_expecting: Cell<bool>,
-    /// Cancels that the endpoint has answered itself, and the home has yet to.
+    /// The client is blocked until the home answers.
+    pub awaits_home: Cell<bool>,
+    /// How many cancels the endpoint has answered itself. The home's answers to those are dropped.
     pub cancels_owed: Cell<usize>,
-    /// The bytes of a reply that it does not read or a request that it does not finish, and since when.
-    pub held: Cell<Option<(usize, Moment)>>,
+    /// The size of a reply that it is not reading, or of a request that it has not finished, and
+    /// since when.
+    pub buffered: Cell<Option<(usize, Moment)>>,
+    /// Tells its connection to close.
     pub evicted: Notify,
     replies: RefCell<VecDeque<Reply>>,
     arrived: Notify,
 }
 
-pub struct Holding<'a>(&'a Seat);
+/// Counts a buffer against [`MAX_BUFFERED`] until it is dropped.
+pub struct BufferGuard<'a>(&'a ClientState);
 
-impl Drop for Holding<'_> {
+impl Drop for BufferGuard<'_> {
     fn drop(&mut self) {
-        self.0.held.set(None);
+        self.0.buffered.set(None);
     }
 }
 
-impl Seat {
-    pub fn hold(&self, bytes: usize) -> Holding<'_> {
-        self.held.set(Some((bytes, clock::now())));
-        Holding(self)
+impl ClientState {
+    pub fn track_buffer(&self, bytes: usize) -> BufferGuard<'_> {
+        self.buffered.set(Some((bytes, clock::now())));
+        BufferGuard(self)
     }
 
-    /// Dropping it loses nothing.
+    /// The client's next reply. This is cancel safe.
     pub async fn reply(&self) -> Reply {
         loop {
             if let Some(reply) = self.replies.borrow_mut().pop_front() {
@@ -71,70 +75,70 @@ impl Seat {
 
 #[derive(Default)]
 pub struct Clients {
-    seats: RefCell<BTreeMap<ClientNo, Rc<Seat>>>,
+    states: RefCell<BTreeMap<ClientNo, Rc<ClientState>>>,
     count: Cell<u64>,
-    /// Wakes those who wait until the home can take their requests.
+    /// Wakes the clients that wait until the home can take their requests.
     pub room: Notify,
-    /// The endpoint's status should be renewed now.
-    pub news: Notify,
+    /// Has the endpoint's status renewed at once.
+    pub status_changed: Notify,
 }
 
 impl Clients {
-    pub fn seat(&self, peer_socket: Option<u64>) -> Rc<Seat> {
-        let seat = Rc::new(Seat {
+    pub fn add(&self, peer_socket: Option<u64>) -> Rc<ClientState> {
+        let state = Rc::new(ClientState {
             number: ClientNo(self.count.replace(self.count.get() + 1)),
             since: clock::now(),
             peer_socket: peer_socket.into(),
             process: Cell::default(),
-            is_expecting: Cell::default(),
+            awaits_home: Cell::default(),
             cancels_owed: Cell::default(),
-            held: Cell::default(),
+            buffered: Cell::default(),
             evicted: Notify::new(),
             replies: RefCell::default(),
             arrived: Notify::new(),
         });
-        self.seats.borrow_mut().insert(seat.number, seat.clone());
-        seat
+        self.states.borrow_mut().insert(state.number, state.clone());
+        state
     }
 
-    pub fn unseat(&self, client: ClientNo) {
-        self.seats.borrow_mut().remove(&client);
+    pub fn remove(&self, client: ClientNo) {
+        self.states.borrow_mut().remove(&client);
     }
 
     pub fn len(&self) -> usize {
-        self.seats.borrow().len()
+        self.states.borrow().len()
     }
 
-    pub fn all(&self) -> Vec<Rc<Seat>> {
-        self.seats.borrow().values().cloned().collect()
+    pub fn all(&self) -> Vec<Rc<ClientState>> {
+        self.states.borrow().values().cloned().collect()
     }
 
     pub fn deliver(&self, client: ClientNo, reply: Reply) {
-        if let Some(seat) = self.seats.borrow().get(&client) {
-            seat.deliver(reply);
+        if let Some(state) = self.states.borrow().get(&client) {
+            state.deliver(reply);
         }
     }
 
-    /// Closes those that have stalled longest, until the rest hold no more than they may.
-    pub fn evict_hoarders(&self) {
-        let mut holders: Vec<_> = self
+    /// Closes the clients that have stalled longest, until the rest are within [`MAX_BUFFERED`].
+    pub fn evict_stalled(&self) {
+        let mut stalled: Vec<_> = self
             .all()
             .into_iter()
-            .filter_map(|seat| Some((seat.held.get()?, seat)))
+            .filter_map(|state| Some((state.buffered.get()?, state)))
             .collect();
-        holders.sort_by_key(|((_, since), _)| std::cmp::Reverse(*since));
+        stalled.sort_by_key(|((_, since), _)| std::cmp::Reverse(*since));
         let mut total = 0;
-        for ((bytes, since), seat) in holders {
+        for ((bytes, since), state) in stalled {
             total += bytes;
-            if total > MAX_HELD && clock::now() - since > GRACE {
-                seat.evicted.notify_one();
+            if total > MAX_BUFFERED && clock::now() - since > GRACE {
+                state.evicted.notify_one();
             }
         }
     }
 
     pub fn refuse_all(&self, cause: &str) {
-        self.all().iter().for_each(|seat| {
-            seat.deliver(Reply::Refused {
+        self.all().iter().for_each(|state| {
+            state.deliver(Reply::Refused {
                 cause: cause.to_owned(),
             })
         });

@@ -1,6 +1,7 @@
-//! One connection of CuPy's client, which carries one request.
+//! Serves one connection of CuPy's store client, which carries one request.
 //!
-//! A failure is answered rather than closed on, since the client would send its request again.
+//! A failure is answered, since the client would send its request again if the connection just
+//! closed.
 
 use std::time::Duration;
 
@@ -10,13 +11,13 @@ use tokio::time::timeout;
 use zwerm_core::store::{Protocol, Reply, Request};
 use zwerm_proto::store::klv::{self, FRAME};
 
-use super::endpoint::{Client, STALL};
+use super::endpoint::{CLIENT_TIMEOUT, Client};
 
 /// An error is why the request was refused.
 pub async fn serve(client: &mut Client, socket: &mut TcpStream) -> Result<(), String> {
-    let reading = timeout(STALL.into(), read_frame(socket)).await;
+    let reading = timeout(CLIENT_TIMEOUT.into(), read_frame(socket)).await;
     let Some(frame) =
-        reading.map_err(|_| format!("it left a request unfinished for {STALL}"))??
+        reading.map_err(|_| format!("it left a request unfinished for {CLIENT_TIMEOUT}"))??
     else {
         return Ok(());
     };
@@ -66,10 +67,10 @@ async fn ask(
     let may_wait = request.may_wait();
     client.open(Protocol::Cupy).await?;
     client.send(request).await?;
-    client.seat.is_expecting.set(true);
+    client.state.awaits_home.set(true);
     tokio::select! {
         biased;
-        reply = client.seat.reply() => Ok(Some(reply)),
+        reply = client.state.reply() => Ok(Some(reply)),
         _ = socket.read_u8(), if may_wait => Ok(None),
     }
 }

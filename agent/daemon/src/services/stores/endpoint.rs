@@ -10,21 +10,23 @@ use tokio::task::{spawn_blocking, spawn_local};
 use zwerm_core::cluster::{Duration, Level, Moment};
 use zwerm_core::store::{EndpointStatus, Input, Process, Protocol, Refusal, Reply, Request};
 
-use super::clients::{Clients, Seat};
+use super::busy_poll::BusyPoll;
+use super::clients::{ClientState, Clients};
 use super::context::StoreContext;
 use super::home::Home;
-use super::linger::Linger;
 use super::processes;
 use super::uplink::Uplink;
 use crate::node::clock;
 
-/// A client is closed if it stops this long before its first request, within one, or within a reply.
-pub const STALL: Duration = Duration::from_secs(60);
-/// Only a connection that lasts is worth looking for its process.
-const LASTING: Duration = Duration::from_millis(300);
+/// A client is closed if it stalls this long: before its first request, within one, or within a
+/// reply.
+pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(60);
+/// Finding a client's process is slow, so it is done only for connections that last this long.
+const IDENTIFY_AFTER: Duration = Duration::from_millis(300);
 const REFUSAL_SHOWN: Duration = Duration::from_secs(60);
-const REFUSAL_QUIET: Duration = Duration::from_secs(10);
+const REFUSAL_LOG_INTERVAL: Duration = Duration::from_secs(10);
 
+/// How requests reach the home: directly if that is this node, or over the network.
 pub enum Route {
     Home(Rc<Home>),
     Uplink(Rc<Uplink>),
@@ -34,11 +36,11 @@ pub struct Endpoint {
     pub(super) context: Arc<StoreContext>,
     pub(super) clients: Rc<Clients>,
     route: Route,
-    linger: Linger,
-    /// `None` until it has been tried.
+    busy_poll: BusyPoll,
+    /// Where it listens, or why it cannot. `None` until the first attempt.
     pub(super) address: RefCell<Option<io::Result<SocketAddr>>>,
     pub(super) connections: Cell<usize>,
-    apart_since: Cell<Option<Moment>>,
+    disconnected_since: Cell<Option<Moment>>,
     is_identifying: Cell<bool>,
     refusal: RefCell<Option<(Refusal, Moment)>>,
     last_logged: Cell<Option<Moment>>,
@@ -47,7 +49,7 @@ pub struct Endpoint {
 /// A connection as the store knows it. Dropping it tells the store that it has closed.
 pub struct Client {
     endpoint: Rc<Endpoint>,
-    pub seat: Rc<Seat>,
+    pub state: Rc<ClientState>,
     is_open: bool,
     /// How many requests the home must have confirmed for this client's writes to be safe.
     last_write: u64,
@@ -59,16 +61,16 @@ impl Endpoint {
             context,
             clients,
             route,
-            linger: Linger::default(),
+            busy_poll: BusyPoll::default(),
             address: RefCell::default(),
             connections: Cell::default(),
-            apart_since: Cell::default(),
+            disconnected_since: Cell::default(),
             is_identifying: Cell::default(),
             refusal: RefCell::default(),
             last_logged: Cell::default(),
         });
         let own = endpoint.clone();
-        spawn_local(async move { own.linger.run().await });
+        spawn_local(async move { own.busy_poll.run().await });
         endpoint
     }
 
@@ -83,7 +85,7 @@ impl Endpoint {
             fault: error.map(ToString::to_string),
             is_port_taken: error.is_some_and(|error| error.kind() == ErrorKind::AddrInUse),
             clients: self.connections.get(),
-            apart_for: self.apart_since().map(|since| now - since),
+            apart_for: self.disconnected_since().map(|since| now - since),
             refusal: refusal
                 .as_ref()
                 .filter(|(_, at)| now - *at < REFUSAL_SHOWN)
@@ -91,21 +93,23 @@ impl Endpoint {
         }
     }
 
-    fn apart_since(&self) -> Option<Moment> {
+    /// Since when the home has been unreachable or unable to write, if it is.
+    fn disconnected_since(&self) -> Option<Moment> {
         match &self.route {
-            Route::Home(home) => self.apart_since.set(
+            Route::Home(home) => self.disconnected_since.set(
                 home.fault()
-                    .map(|_| self.apart_since.get().unwrap_or_else(clock::now)),
+                    .map(|_| self.disconnected_since.get().unwrap_or_else(clock::now)),
             ),
-            Route::Uplink(uplink) => self.apart_since.set(uplink.apart_since()),
+            Route::Uplink(uplink) => self.disconnected_since.set(uplink.disconnected_since()),
         }
-        self.apart_since.get()
+        self.disconnected_since.get()
     }
 
-    fn check_patience(&self) -> Result<(), String> {
+    /// Fails once the home has been unavailable for longer than the store's patience.
+    fn check_home_available(&self) -> Result<(), String> {
         let spec = &self.context.record.spec;
         match self
-            .apart_since()
+            .disconnected_since()
             .is_some_and(|since| clock::now() - since > spec.patience)
         {
             true => Err(format!(
@@ -116,54 +120,58 @@ impl Endpoint {
         }
     }
 
+    /// Periodic work: closes stalled clients, fails those that wait for a lost home, and finds the
+    /// processes of new ones.
     pub fn tick(self: &Rc<Self>) {
-        self.clients.evict_hoarders();
-        let seats = self.clients.all();
-        if let Err(cause) = self.check_patience() {
-            let stuck = seats.iter().filter(|seat| seat.is_expecting.get());
-            stuck.for_each(|seat| {
-                seat.deliver(Reply::Refused {
+        self.clients.evict_stalled();
+        let states = self.clients.all();
+        if let Err(cause) = self.check_home_available() {
+            let blocked = states.iter().filter(|state| state.awaits_home.get());
+            blocked.for_each(|state| {
+                state.deliver(Reply::Refused {
                     cause: cause.clone(),
                 })
             });
             self.clients.room.notify_waiters();
         }
-        let lasting = seats
-            .into_iter()
-            .filter(|seat| !self.is_identifying.get() && clock::now() - seat.since > LASTING);
-        let strangers: Vec<_> = lasting
-            .filter_map(|seat| Some((seat.peer_socket.take()?, seat)))
+        let old_enough = states.into_iter().filter(|state| {
+            !self.is_identifying.get() && clock::now() - state.since > IDENTIFY_AFTER
+        });
+        let unidentified: Vec<_> = old_enough
+            .filter_map(|state| Some((state.peer_socket.take()?, state)))
             .collect();
-        if !strangers.is_empty() {
+        if !unidentified.is_empty() {
             self.is_identifying.set(true);
-            spawn_local(self.clone().identify(strangers));
+            spawn_local(self.clone().identify(unidentified));
         }
     }
 
-    async fn identify(self: Rc<Self>, strangers: Vec<(u64, Rc<Seat>)>) {
-        let wanted = strangers.iter().map(|(socket, _)| *socket).collect();
+    /// Finds the process behind each socket, and tells the home.
+    async fn identify(self: Rc<Self>, unidentified: Vec<(u64, Rc<ClientState>)>) {
+        let wanted = unidentified.iter().map(|(socket, _)| *socket).collect();
         let found = spawn_blocking(move || processes::find(wanted))
             .await
             .unwrap_or_default();
-        for (socket, seat) in strangers {
+        for (socket, state) in unidentified {
             if let Some(&process) = found.get(&socket) {
-                seat.process.set(process);
-                self.forward(&seat, Request::Identify { process });
+                state.process.set(process);
+                self.forward(&state, Request::Identify { process });
             }
         }
         self.is_identifying.set(false);
     }
 
-    fn forward(&self, seat: &Seat, request: Request) -> u64 {
+    /// Sends a request to the home. Returns how many requests the home must confirm to cover it.
+    fn forward(&self, state: &ClientState, request: Request) -> u64 {
         match &self.route {
             Route::Home(home) => {
                 home.apply_soon(&Input::Local {
-                    client: seat.number,
+                    client: state.number,
                     request,
                 });
                 0
             }
-            Route::Uplink(uplink) => uplink.send(seat.number, request),
+            Route::Uplink(uplink) => uplink.send(state.number, request),
         }
     }
 
@@ -179,7 +187,7 @@ impl Endpoint {
         if self
             .last_logged
             .get()
-            .is_none_or(|at| now - at > REFUSAL_QUIET)
+            .is_none_or(|at| now - at > REFUSAL_LOG_INTERVAL)
         {
             self.last_logged.set(Some(now));
             self.context.log(
@@ -194,10 +202,10 @@ impl Endpoint {
 }
 
 impl Client {
-    pub fn new(endpoint: Rc<Endpoint>, seat: Rc<Seat>) -> Self {
+    pub fn new(endpoint: Rc<Endpoint>, state: Rc<ClientState>) -> Self {
         Self {
             endpoint,
-            seat,
+            state,
             is_open: false,
             last_write: 0,
         }
@@ -218,12 +226,12 @@ impl Client {
     pub async fn send(&mut self, request: Request) -> Result<(), String> {
         let endpoint = &self.endpoint;
         while !endpoint.has_room() {
-            endpoint.check_patience()?;
+            endpoint.check_home_available()?;
             endpoint.clients.room.notified().await;
         }
         let is_write =
             request.is_unacknowledged_write() || matches!(request, Request::Barrier { .. });
-        let count = endpoint.forward(&self.seat, request);
+        let count = endpoint.forward(&self.state, request);
         if is_write {
             self.last_write = count;
         }
@@ -231,10 +239,11 @@ impl Client {
     }
 
     pub fn note_reply(&self) {
-        self.endpoint.linger.note_reply(self.seat.number);
+        self.endpoint.busy_poll.note_reply(self.state.number);
     }
 
-    /// Whether it may be given a reply that has not come from the home.
+    /// Whether the home has confirmed all of this client's writes. Only then may the endpoint
+    /// answer in its place.
     pub fn are_writes_safe(&self) -> bool {
         matches!(&self.endpoint.route, Route::Uplink(uplink) if uplink.confirmed() >= self.last_write)
     }
@@ -242,9 +251,9 @@ impl Client {
 
 impl Drop for Client {
     fn drop(&mut self) {
-        self.endpoint.clients.unseat(self.seat.number);
+        self.endpoint.clients.remove(self.state.number);
         if self.is_open {
-            self.endpoint.forward(&self.seat, Request::Close);
+            self.endpoint.forward(&self.state, Request::Close);
         }
     }
 }

@@ -1,7 +1,8 @@
-//! A store at its home: the machine, its journal, and the links from other nodes' endpoints.
+//! A store at its home node: its state machine, its journal, and the links from other nodes'
+//! endpoints.
 //!
 //! No reply leaves before the inputs that led to it are in the journal. While that cannot be
-//! written, nothing is answered and nothing is taken.
+//! written, no request is accepted or answered.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -28,15 +29,17 @@ use crate::node::clock;
 pub struct Home {
     context: Arc<StoreContext>,
     clients: Rc<Clients>,
-    /// The wall clock when the agent started.
-    origin: Duration,
+    /// The wall clock when the agent started. The store's time is this plus the uptime.
+    started_at: Duration,
     state: RefCell<State>,
+    /// Wakes the task that writes the journal.
     uncommitted: Notify,
 }
 
 struct State {
     store: Store,
     journal: Journal,
+    /// Why the journal cannot be written, while that is so.
     fault: Option<String>,
     /// Wakes the writer of each endpoint's newest link.
     links: BTreeMap<NodeName, Rc<Notify>>,
@@ -49,6 +52,7 @@ fn is_idle(work: Option<&JoinHandle<()>>) -> bool {
 }
 
 impl Home {
+    /// Replays the store's journal, or creates one for a new store.
     pub fn open(context: Arc<StoreContext>, clients: Rc<Clients>) -> Result<Self> {
         context.make_folder()?;
         let StoreRecord { id, spec, .. } = &context.record;
@@ -64,8 +68,9 @@ impl Home {
             );
             context.log(Level::Warning, "store_journal_torn", &text);
         }
-        let origin = Duration::from_millis(jiff::Timestamp::now().as_millisecond().unsigned_abs())
-            - clock::uptime();
+        let started_at =
+            Duration::from_millis(jiff::Timestamp::now().as_millisecond().unsigned_abs())
+                - clock::uptime();
         let state = State {
             store,
             journal,
@@ -77,7 +82,7 @@ impl Home {
         let home = Self {
             context,
             clients,
-            origin,
+            started_at,
             state: state.into(),
             uncommitted: Notify::new(),
         };
@@ -90,7 +95,7 @@ impl Home {
     }
 
     fn now(&self) -> Duration {
-        self.origin + clock::uptime()
+        self.started_at + clock::uptime()
     }
 
     pub fn fault(&self) -> Option<String> {
@@ -116,23 +121,24 @@ impl Home {
             .cloned()
     }
 
-    /// Says whether it changed the store.
+    /// Applies an input, and commits it. Returns whether it changed the store.
     pub fn apply(&self, input: &Input) -> bool {
-        let has_changed = self.take(input);
+        let has_changed = self.apply_uncommitted(input);
         self.commit();
         has_changed
     }
 
-    /// Returns when all that it has taken would outlast a power cut.
+    /// Blocks until every input so far would survive a power cut.
     pub fn sync(&self) -> Result<(), String> {
         self.fault().map_or(Ok(()), Err)?;
         let sync = self.state.borrow_mut().journal.sync();
         sync().map_err(|error| format!("cannot sync its journal: {error}"))
     }
 
-    /// The changes of all clients that are ready now share one write to the journal.
+    /// Applies an input, and commits it a moment later: the changes of all clients that are ready
+    /// now then share one write to the journal.
     pub fn apply_soon(&self, input: &Input) {
-        self.take(input);
+        self.apply_uncommitted(input);
         let is_behind = self.state.borrow().journal.is_behind();
         if is_behind {
             self.uncommitted.notify_one()
@@ -148,7 +154,7 @@ impl Home {
         }
     }
 
-    fn take(&self, input: &Input) -> bool {
+    fn apply_uncommitted(&self, input: &Input) -> bool {
         let (now, state) = (self.now(), &mut *self.state.borrow_mut());
         let has_changed = state.store.apply(now, input);
         if has_changed {
@@ -157,7 +163,7 @@ impl Home {
         has_changed
     }
 
-    /// Writes the journal, and then lets the replies go.
+    /// Writes the journal, and then releases the replies.
     pub fn commit(&self) {
         let state = &mut *self.state.borrow_mut();
         if let Err(error) = state.journal.write() {
@@ -183,7 +189,8 @@ impl Home {
         }
     }
 
-    /// A job whose connections ended with this agent is over once its processes are.
+    /// A job whose connections ended when this agent last stopped is over once its processes have
+    /// exited.
     fn look_for_end_of_job(&self) {
         let pids: Vec<_> = self.state.borrow().store.cut_off_processes().collect();
         if !pids.is_empty() && !pids.into_iter().any(processes::is_alive) {
@@ -191,22 +198,23 @@ impl Home {
         }
     }
 
+    /// Periodic work: expires waits, and syncs or compacts the journal in the background.
     pub fn tick(&self) {
         self.look_for_end_of_job();
         self.apply(&Input::Tick);
         let state = &mut *self.state.borrow_mut();
         if is_idle(state.syncing.as_ref()) && !state.journal.is_synced() {
-            state.syncing = Some(self.aside("sync", state.journal.sync()));
+            state.syncing = Some(self.in_background("sync", state.journal.sync()));
         }
         if state.journal.is_long(&state.store) && is_idle(state.compacting.as_ref()) {
             let work = state.journal.compact(state.store.clone());
-            state.compacting = Some(self.aside("compact", move || work?()));
+            state.compacting = Some(self.in_background("compact", move || work?()));
         }
     }
 
-    fn aside(
+    fn in_background(
         &self,
-        deed: &'static str,
+        action: &'static str,
         work: impl FnOnce() -> io::Result<()> + Send + 'static,
     ) -> JoinHandle<()> {
         let context = self.context.clone();
@@ -215,12 +223,13 @@ impl Home {
                 context.log(
                     Level::Error,
                     "store_not_saved",
-                    &format!("cannot {deed} its journal: {error}"),
+                    &format!("cannot {action} its journal: {error}"),
                 );
             }
         })
     }
 
+    /// Serves another node's endpoint. A newer link from that node replaces this one.
     pub async fn serve_link(self: Rc<Self>, node: NodeName, resume: Resume, channel: Channel) {
         let own = Rc::new(Notify::new());
         let older = self
@@ -233,7 +242,7 @@ impl Home {
             node: node.clone(),
             resume,
         });
-        if let Err(error) = self.converse(&node, resume.heard, &own, channel).await {
+        if let Err(error) = self.run_link(&node, resume.heard, &own, channel).await {
             tracing::debug!(
                 "the link from {node} to store {} has ended: {error}",
                 self.context.record.spec.name
@@ -253,7 +262,7 @@ impl Home {
             .is_some_and(|newest| Rc::ptr_eq(newest, link))
     }
 
-    async fn converse(
+    async fn run_link(
         &self,
         node: &NodeName,
         heard: u64,
@@ -269,7 +278,7 @@ impl Home {
         };
         lane::move_to(&mut channel.lane, &tokio::runtime::Handle::current())?;
         timeout(
-            link::SILENCE.into(),
+            link::IDLE_TIMEOUT.into(),
             Cbor.write(
                 &mut channel.lane,
                 &Welcome {
@@ -287,11 +296,11 @@ impl Home {
                 messages: self.state.borrow().store.unheard(node, first),
             })
         };
-        let take = |Requests {
-                        first,
-                        messages,
-                        had: heard,
-                    }| {
+        let apply_uncommitted = |Requests {
+                                     first,
+                                     messages,
+                                     had: heard,
+                                 }| {
             if first != had()? {
                 return Err(io::Error::other("its requests are out of order"));
             }
@@ -303,6 +312,6 @@ impl Home {
             });
             Ok(())
         };
-        link::converse(&mut channel.lane, heard, own, next, take).await
+        link::run_link(&mut channel.lane, heard, own, next, apply_uncommitted).await
     }
 }

@@ -1,5 +1,5 @@
-//! Which stores have had a journal on this node, so that one whose folder is gone is not taken
-//! for a new one.
+//! Remembers which stores have had a journal on this node, so that one whose folder has been
+//! deleted is not taken for a new one.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -36,7 +36,7 @@ impl Homes {
         self.saved.lock().homes.contains(&store)
     }
 
-    /// It waits for the disk. A write that fails is a finding, and is tried again.
+    /// Blocks until it is on disk. A write that fails is a finding, and is tried again.
     pub fn add(&self, store: u32) {
         if self.saved.lock().homes.insert(store) {
             self.file.save(|| self.saved.lock().clone()).ok();

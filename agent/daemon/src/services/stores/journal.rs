@@ -1,8 +1,8 @@
-//! A store on disk: a snapshot, and the inputs since then.
+//! A store on disk: a snapshot, and a write-ahead log of the inputs since then.
 //!
-//! The inputs lie in files named for the number of their first, so that one can begin while a
-//! snapshot is written. A third file counts the inputs that have been synced, so that a journal which
-//! has lost some is not taken for a short one.
+//! The inputs lie in files that are named for the number of their first input, so that a new file
+//! can begin while a snapshot is written. A third file counts the inputs that have been synced, so
+//! that a journal which has lost some is not taken for a short one.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
@@ -22,11 +22,11 @@ use super::records::{self, HEADER, append};
 const VERSION: u32 = 1;
 const SNAPSHOT: &str = "snapshot";
 const INPUTS: &str = "journal-";
-/// Keeps the write that the last crash cut short.
+/// The file that keeps the bytes of a write that the last crash cut short.
 const TORN: &str = "torn";
 const SYNCED: &str = "synced";
 /// A new snapshot is due when the inputs are larger than this, and twice the store.
-const LEAST_TO_COMPACT: u64 = 4 << 20;
+const MIN_BYTES_TO_COMPACT: u64 = 4 << 20;
 /// A buffer that has grown beyond this is given back.
 const KEPT_BUFFER: usize = 1 << 20;
 
@@ -39,7 +39,7 @@ struct Entry<I> {
 #[derive(Serialize, Deserialize)]
 struct Snapshot<S> {
     version: u32,
-    /// How many inputs it has taken in.
+    /// How many inputs the store has had in all.
     inputs: u64,
     store: S,
 }
@@ -49,6 +49,7 @@ pub struct Journal {
     file: Arc<File>,
     synced_count: Arc<File>,
     length: u64,
+    /// Records that have been pushed and not written yet.
     pending: Vec<u8>,
     inputs: u64,
     /// How many of those are in the files.
@@ -130,7 +131,8 @@ fn has_no_inputs(folder: &Path) -> io::Result<bool> {
     Ok(input_files(folder)?.iter().all(is_empty))
 }
 
-/// For a store that is known to have had a count. Without it, an empty journal proves nothing.
+/// For a store that is known to have had a journal here: fails if both its inputs and their count
+/// are gone.
 pub fn check_not_emptied(folder: &Path) -> Result<()> {
     let count = File::open(folder.join(SYNCED)).and_then(|file| synced_count(&file));
     ensure!(
@@ -141,7 +143,7 @@ pub fn check_not_emptied(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The snapshot comes last, so a folder that has one has had a journal.
+/// The snapshot is written last, so a folder that has one has had a whole journal.
 pub fn create_if_missing(folder: &Path, spec: &Spec) -> io::Result<()> {
     if !folder.join(SNAPSHOT).try_exists()? && has_no_inputs(folder)? {
         open_inputs(folder, 0)?;
@@ -171,8 +173,9 @@ pub fn start_anew(folder: &Path, spec: &Spec) -> io::Result<PathBuf> {
 }
 
 impl Journal {
-    /// Also returns how many bytes at the end a crash had cut short. If anything that was synced is
-    /// missing or damaged, it is an error, and no file is changed.
+    /// Replays the journal. Returns it, the store, and how many bytes at its end a crash had cut
+    /// short. If anything that was synced is missing or damaged, that is an error, and no file is
+    /// changed.
     pub fn open(folder: &Path) -> Result<(Self, Store, u64)> {
         let (path, files) = (folder.join(SNAPSHOT), input_files(folder)?);
         let Snapshot {
@@ -200,19 +203,19 @@ impl Journal {
             let follows = first == journal.inputs && torn.is_empty();
             if first >= inputs {
                 let (mut file, place) = (open_private(&path)?, path.display());
-                let mut sound = 0;
+                let mut valid_bytes = 0;
                 if follows {
-                    sound = journal
+                    valid_bytes = journal
                         .replay(&file, &mut store)
                         .with_context(|| place.to_string())?;
-                    journal.length = sound;
+                    journal.length = valid_bytes;
                     journal.file = Arc::new(file.try_clone()?);
                 }
-                file.seek(SeekFrom::Start(sound))?;
+                file.seek(SeekFrom::Start(valid_bytes))?;
                 file.read_to_end(&mut torn)?;
                 ensure!(
                     !follows || records::is_cut_short(&torn),
-                    "{place} is damaged at byte {sound}"
+                    "{place} is damaged at byte {valid_bytes}"
                 );
             }
             unneeded.extend((!follows).then_some(path));
@@ -236,19 +239,19 @@ impl Journal {
         Ok((journal, store, torn.len() as u64))
     }
 
-    /// Returns the length of the file's whole records.
+    /// Applies the file's records to the store. Returns the length of those that are whole.
     fn replay(&mut self, file: &File, store: &mut Store) -> io::Result<u64> {
         let size = file.metadata()?.len();
-        let (mut reader, mut sound) = (BufReader::new(file), 0);
-        while let Some(body) = records::read(&mut reader, size - sound)? {
+        let (mut reader, mut valid_bytes) = (BufReader::new(file), 0);
+        while let Some(body) = records::read(&mut reader, size - valid_bytes)? {
             let Entry { at, input } = Cbor.decode(&body)?;
             store.apply(at, &input);
             while store.poll_local().is_some() {}
-            sound += (HEADER + body.len()) as u64;
+            valid_bytes += (HEADER + body.len()) as u64;
             self.inputs += 1;
         }
-        self.backlog += sound;
-        Ok(sound)
+        self.backlog += valid_bytes;
+        Ok(valid_bytes)
     }
 
     pub fn push(&mut self, at: Duration, input: &Input) {
@@ -256,6 +259,7 @@ impl Journal {
         self.inputs += 1;
     }
 
+    /// Whether there are inputs to write.
     pub fn is_behind(&self) -> bool {
         !self.pending.is_empty()
     }
@@ -279,7 +283,7 @@ impl Journal {
         self.is_synced
     }
 
-    /// The slow work that makes all that was written outlive a power cut.
+    /// Returns the slow work that makes all that was written survive a power cut.
     pub fn sync(&mut self) -> impl FnOnce() -> io::Result<()> + use<> {
         let (file, synced_count) = (self.file.clone(), self.synced_count.clone());
         let mut count = Vec::new();
@@ -291,8 +295,9 @@ impl Journal {
         }
     }
 
+    /// Whether it is time to compact.
     pub fn is_long(&self, store: &Store) -> bool {
-        !self.is_behind() && self.backlog > LEAST_TO_COMPACT.max(2 * store.bytes())
+        !self.is_behind() && self.backlog > MIN_BYTES_TO_COMPACT.max(2 * store.bytes())
     }
 
     /// Begins a new file, and returns the slow work that puts a snapshot in place of the old ones.
@@ -306,10 +311,10 @@ impl Journal {
         (self.file, self.length) = (Arc::new(new), 0);
         Ok(move || {
             write_snapshot(&folder, inputs, &store)?;
-            let mut spent = input_files(&folder)?
+            let mut superseded = input_files(&folder)?
                 .into_iter()
                 .filter(|(first, _)| *first < inputs);
-            spent.try_for_each(|(_, path)| fs::remove_file(path))
+            superseded.try_for_each(|(_, path)| fs::remove_file(path))
         })
     }
 }

@@ -1,4 +1,5 @@
-//! The lane between an endpoint and the home, which is the same from both ends.
+//! The protocol between an endpoint and the store's home, which is the same at both ends: numbered
+//! batches of messages, each of which also acknowledges what has been received.
 
 use std::cell::Cell;
 use std::io;
@@ -16,44 +17,48 @@ use zwerm_proto::store::Batch;
 
 const KEEP_ALIVE: Duration = Duration::from_secs(1);
 /// After this the lane is given up, and the endpoint opens another.
-pub const SILENCE: Duration = Duration::from_secs(6);
+pub const IDLE_TIMEOUT: Duration = Duration::from_secs(6);
 /// For the rest of a frame that has begun.
-const FRAME_LIMIT: Duration = Duration::from_secs(120);
-/// Fewer bytes than this are confirmed only with the next batch or keep-alive.
-const UNCONFIRMED: usize = 1 << 20;
+const FRAME_TIMEOUT: Duration = Duration::from_secs(120);
+/// Fewer bytes than this are acknowledged only with the next batch or keep-alive.
+const ACK_AFTER_BYTES: usize = 1 << 20;
 
-/// Sends what `next` has from the number `first` on, whenever `stirred`. It ends only with an error.
-pub async fn converse<Out: Serialize, In: DeserializeOwned>(
+/// Sends what `next_batch` has from the number `first` on, whenever `has_output` is notified, and
+/// passes each incoming batch to `receive`. Only an error ends it.
+pub async fn run_link<Out: Serialize, In: DeserializeOwned>(
     lane: &mut Lane,
     mut first: u64,
-    stirred: &Notify,
-    next: impl Fn(u64) -> io::Result<Batch<Out>>,
-    take: impl Fn(Batch<In>) -> io::Result<()>,
+    has_output: &Notify,
+    next_batch: impl Fn(u64) -> io::Result<Batch<Out>>,
+    receive: impl Fn(Batch<In>) -> io::Result<()>,
 ) -> io::Result<()> {
     let (reader, mut writer) = lane::split(lane);
     let (mut reader, unconfirmed) = (BufReader::new(reader), Cell::new(0));
     let reading = async {
         loop {
-            timeout(SILENCE.into(), reader.fill_buf()).await??;
-            let bytes = timeout(FRAME_LIMIT.into(), read_bytes(&mut reader, MAX_FRAME)).await??;
-            take(Cbor.decode(&bytes)?)?;
+            timeout(IDLE_TIMEOUT.into(), reader.fill_buf()).await??;
+            let bytes = timeout(FRAME_TIMEOUT.into(), read_bytes(&mut reader, MAX_FRAME)).await??;
+            receive(Cbor.decode(&bytes)?)?;
             unconfirmed.set(unconfirmed.get() + bytes.len());
-            if unconfirmed.get() > UNCONFIRMED {
-                stirred.notify_one();
+            if unconfirmed.get() > ACK_AFTER_BYTES {
+                has_output.notify_one();
             }
         }
     };
     let writing = async {
-        let mut is_due = false;
+        let mut is_keep_alive_due = false;
         loop {
-            let batch = next(first)?;
-            if batch.messages.is_empty() && !is_due && unconfirmed.get() <= UNCONFIRMED {
-                is_due = timeout(KEEP_ALIVE.into(), stirred.notified())
+            let batch = next_batch(first)?;
+            if batch.messages.is_empty()
+                && !is_keep_alive_due
+                && unconfirmed.get() <= ACK_AFTER_BYTES
+            {
+                is_keep_alive_due = timeout(KEEP_ALIVE.into(), has_output.notified())
                     .await
                     .is_err();
                 continue;
             }
-            (first, is_due) = (first + batch.messages.len() as u64, false);
+            (first, is_keep_alive_due) = (first + batch.messages.len() as u64, false);
             unconfirmed.set(0);
             Cbor.write(&mut writer, &batch).await?;
         }

@@ -13,31 +13,33 @@ use zwerm_core::store::Process;
 use zwerm_local::files;
 use zwerm_proto::store::c10d;
 
-use super::endpoint::{Client, Endpoint, STALL};
+use super::endpoint::{CLIENT_TIMEOUT, Client, Endpoint};
 use super::{cupy, pytorch};
 use crate::node::clock;
 use crate::node::local_users::Ends;
 
-/// Holds the port that it found, as text.
+/// Holds the port that the kernel chose, as text.
 const PORT_FILE: &str = "port";
 const BACKLOG: u32 = 4_096;
-/// Beyond its limit, an endpoint takes this many connections only to refuse them in words.
-const TOLD_WHY: usize = 64;
-const REBIND: Duration = Duration::from_millis(100);
-/// A store that has just been closed may hold the port for a moment yet.
-const QUIET_TRIES: u32 = 3;
+/// Beyond its limit, an endpoint accepts this many connections only to tell them why they are
+/// refused.
+const EXTRA_CONNECTIONS: usize = 64;
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+/// So many failures to bind are not reported: a store that has just been closed may still hold the
+/// port.
+const QUIET_ATTEMPTS: u32 = 3;
 
 impl Endpoint {
-    /// A port that was found is kept, so that it is the same after a restart.
+    /// A port that the kernel chooses is saved, so that it is the same after a restart.
     fn bind(&self) -> io::Result<TcpListener> {
         let (spec, path) = (
             &self.context.record.spec,
             self.context.folder.join(PORT_FILE),
         );
-        let kept = files::read_text(&path)
+        let saved_port = files::read_text(&path)
             .ok()
             .and_then(|text| text.trim().parse().ok());
-        let address = SocketAddr::new(spec.address, kept.unwrap_or(spec.port));
+        let address = SocketAddr::new(spec.address, saved_port.unwrap_or(spec.port));
         let listen = || {
             let socket = if address.is_ipv4() {
                 TcpSocket::new_v4()
@@ -50,8 +52,10 @@ impl Endpoint {
             socket.bind(address)?;
             socket.listen(BACKLOG)
         };
-        let explain = |deed: String| {
-            move |error: io::Error| io::Error::new(error.kind(), format!("cannot {deed}: {error}"))
+        let explain = |action: String| {
+            move |error: io::Error| {
+                io::Error::new(error.kind(), format!("cannot {action}: {error}"))
+            }
         };
         let listener = listen().map_err(explain(format!("listen on {address}")))?;
         if address.port() == 0 {
@@ -65,28 +69,29 @@ impl Endpoint {
         Ok(listener)
     }
 
+    /// Binds the port, trying until that works, and serves each connection in a task of its own.
     pub async fn listen(self: Rc<Self>) {
         let mut tries = 0u32;
         let listener = loop {
             match self.bind() {
                 Ok(listener) => break listener,
-                Err(error) if tries >= QUIET_TRIES => _ = self.address.replace(Some(Err(error))),
+                Err(error) if tries >= QUIET_ATTEMPTS => _ = self.address.replace(Some(Err(error))),
                 Err(_) => tries += 1,
             }
             clock::sleep(if self.address.borrow().is_some() {
-                REBIND * 10.0
+                RETRY_INTERVAL * 10.0
             } else {
-                REBIND
+                RETRY_INTERVAL
             })
             .await;
         };
         self.address.replace(Some(listener.local_addr()));
-        self.clients.news.notify_one();
+        self.clients.status_changed.notify_one();
         loop {
             match listener.accept().await {
                 Ok(_)
                     if self.connections.get()
-                        >= self.context.record.spec.connections + TOLD_WHY => {}
+                        >= self.context.record.spec.connections + EXTRA_CONNECTIONS => {}
                 Ok((socket, _)) => {
                     self.connections.set(self.connections.get() + 1);
                     spawn_local(self.clone().serve(socket));
@@ -96,7 +101,7 @@ impl Endpoint {
                         Process::default(),
                         format!("it cannot be accepted: {error}"),
                     );
-                    clock::sleep(REBIND).await;
+                    clock::sleep(RETRY_INTERVAL).await;
                 }
             }
         }
@@ -111,18 +116,18 @@ impl Endpoint {
             Ok(ends) => self.context.users.admit(ends).await.map(Some),
             Err(error) => Err(error.to_string()),
         };
-        // One that closes without a word has only looked whether the port is open.
-        if let Ok(Ok(1)) = timeout(STALL.into(), socket.peek(&mut first)).await {
+        // A client that closes without sending anything has only checked that the port is open.
+        if let Ok(Ok(1)) = timeout(CLIENT_TIMEOUT.into(), socket.peek(&mut first)).await {
             let peer = match admitted {
                 Ok(peer) => peer,
                 Err(cause) => {
                     self.connections.set(self.connections.get() - 1);
-                    return self.turn_away(&mut socket, first[0], cause).await;
+                    return self.refuse(&mut socket, first[0], cause).await;
                 }
             };
-            let seat = self.clients.seat(peer.map(|peer| peer.inode));
-            let mut client = Client::new(self.clone(), seat);
-            let seat = client.seat.clone();
+            let state = self.clients.add(peer.map(|peer| peer.inode));
+            let mut client = Client::new(self.clone(), state);
+            let state = client.state.clone();
             let serving = async {
                 match first[0] == c10d::GREETING[0] {
                     true => pytorch::serve(&mut client, &mut socket).await,
@@ -132,16 +137,16 @@ impl Endpoint {
             let ended = tokio::select! {
                 biased;
                 ended = serving => ended,
-                () = seat.evicted.notified() => Err("it stalled in a long request or reply, and so did too many others".to_owned()),
+                () = state.evicted.notified() => Err("it stalled in a long request or reply, and so did too many others".to_owned()),
             };
             if let Err(cause) = ended {
-                self.note_refusal(client.seat.process.get(), cause);
+                self.note_refusal(client.state.process.get(), cause);
             }
         }
         self.connections.set(self.connections.get() - 1);
     }
 
-    async fn turn_away(&self, socket: &mut TcpStream, first_byte: u8, cause: String) {
+    async fn refuse(&self, socket: &mut TcpStream, first_byte: u8, cause: String) {
         self.note_refusal(Process::default(), cause.clone());
         if first_byte != c10d::GREETING[0] {
             cupy::refuse(socket, cause).await;

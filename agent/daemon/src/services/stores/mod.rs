@@ -4,6 +4,7 @@
 //! connect to has an *endpoint*, which forwards their requests there. A node gives each store that
 //! it has a part in one thread.
 
+mod busy_poll;
 mod clients;
 mod commands;
 mod context;
@@ -12,7 +13,6 @@ mod endpoint;
 mod home;
 mod homes;
 mod journal;
-mod linger;
 mod link;
 mod listener;
 mod processes;

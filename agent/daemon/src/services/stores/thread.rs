@@ -1,4 +1,5 @@
-//! One store's thread on one node. It waits for nothing but its own clients and its own journal.
+//! One store's thread on one node. It runs the home, the endpoint or both, and waits for nothing
+//! but their clients and their journal.
 
 use std::io;
 use std::rc::Rc;
@@ -20,14 +21,16 @@ use super::uplink::Uplink;
 
 /// How often the journal is synced and the status renewed.
 const TICK: Duration = Duration::from_millis(400);
-const REOPEN: Duration = Duration::from_secs(2);
-/// Beyond this, commands wait, and endpoints are turned away to try again.
+const REOPEN_INTERVAL: Duration = Duration::from_secs(2);
+/// Beyond this many requests, commands wait, and other nodes' endpoints are turned away to try
+/// again.
 const QUEUE: usize = 256;
 
 type Answer<T> = oneshot::Sender<Result<T, String>>;
 
-/// These are all for the home.
+/// What the rest of the agent asks of a store's home.
 pub enum HomeRequest {
+    /// Another node's endpoint has connected.
     Link(NodeName, Resume, Channel),
     Apply(Input, Answer<()>),
     Get(Blob, Answer<Blob>),
@@ -111,8 +114,8 @@ async fn serve(context: Arc<StoreContext>, mut requests: mpsc::Receiver<HomeRequ
                 home.iter().for_each(|home| home.tick());
                 endpoint.iter().for_each(Endpoint::tick);
             }
-            () = clients.news.notified() => {}
-            Some(request) = requests.recv() => run(request, home.as_ref().ok_or("this is not its home")),
+            () = clients.status_changed.notified() => {}
+            Some(request) = requests.recv() => handle(request, home.as_ref().ok_or("this is not its home")),
         }
         let status = |home: &Rc<Home>| HomeStatus {
             store: context.record.id,
@@ -126,6 +129,7 @@ async fn serve(context: Arc<StoreContext>, mut requests: mpsc::Receiver<HomeRequ
     }
 }
 
+/// Tries until the journal opens. Meanwhile it refuses every request but a reset.
 async fn open_home(
     context: &Arc<StoreContext>,
     clients: &Rc<Clients>,
@@ -154,12 +158,14 @@ async fn open_home(
                     Some(HomeRequest::Apply(Input::Reset, answer)) if !answer.is_closed() => {
                         return answer.send(start_anew(context)).ok();
                     }
-                    Some(request) => run(request, Err(&fault)),
+                    Some(request) => handle(request, Err(&fault)),
                     None => std::future::pending().await,
                 }
             }
         };
-        tokio::time::timeout(REOPEN.into(), refusing).await.ok();
+        tokio::time::timeout(REOPEN_INTERVAL.into(), refusing)
+            .await
+            .ok();
     }
 }
 
@@ -174,8 +180,8 @@ fn start_anew(context: &StoreContext) -> Result<(), String> {
     Ok(())
 }
 
-fn run(request: HomeRequest, home: Result<&Rc<Home>, &str>) {
-    // What has not reached the journal must not be seen.
+fn handle(request: HomeRequest, home: Result<&Rc<Home>, &str>) {
+    // A change that has not reached the journal must not be visible.
     home.iter().for_each(|home| home.commit());
     let home = home
         .map_err(str::to_owned)
@@ -184,7 +190,7 @@ fn run(request: HomeRequest, home: Result<&Rc<Home>, &str>) {
         HomeRequest::Link(node, resume, channel) => {
             _ = home.map(|home| spawn_local(home.clone().serve_link(node, resume, channel)))
         }
-        // One that was reported as timed out is never carried out later.
+        // A command that was reported as timed out is never carried out later.
         HomeRequest::Apply(_, answer) if answer.is_closed() => {}
         HomeRequest::Apply(input, answer) => {
             let applied = home.and_then(|home| match home.apply(&input) {

@@ -1,5 +1,5 @@
-//! An endpoint's way to a home on another node. It keeps each request until the home has
-//! confirmed it, and sends the rest again on each new lane.
+//! An endpoint's connection to a home on another node. It keeps each request until the home has
+//! confirmed it, and sends the unconfirmed ones again on each new lane.
 
 use std::cell::RefCell;
 use std::io;
@@ -23,23 +23,27 @@ use crate::node::clock;
 
 /// With this many bytes unconfirmed, clients wait.
 const WINDOW: usize = 32 << 20;
-/// The first and the longest pause before another try.
-const PAUSES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(500));
+/// The first and the longest pause before reconnecting.
+const BACKOFF: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(500));
 
 pub struct Uplink {
     context: Arc<StoreContext>,
     clients: Rc<Clients>,
     state: RefCell<State>,
-    stirred: Notify,
+    has_output: Notify,
 }
 
 struct State {
+    /// Random, so that the home can tell this endpoint's numbering from an earlier one's.
     epoch: u64,
+    /// The home has not welcomed this epoch yet.
     is_new: bool,
     outbox: Outbox<(ClientNo, Request)>,
+    /// The size of the unconfirmed requests.
     bytes: usize,
+    /// How many replies have been received.
     heard: u64,
-    apart_since: Option<Moment>,
+    disconnected_since: Option<Moment>,
 }
 
 impl State {
@@ -50,7 +54,7 @@ impl State {
             outbox: Outbox::default(),
             bytes: 0,
             heard: 0,
-            apart_since: Some(clock::now()),
+            disconnected_since: Some(clock::now()),
         }
     }
 }
@@ -61,9 +65,9 @@ impl Uplink {
             context,
             clients,
             state: State::new().into(),
-            stirred: Notify::new(),
+            has_output: Notify::new(),
         });
-        tokio::task::spawn_local(uplink.clone().keep_linked());
+        tokio::task::spawn_local(uplink.clone().run());
         uplink
     }
 
@@ -71,16 +75,16 @@ impl Uplink {
         self.state.borrow().bytes < WINDOW
     }
 
-    pub fn apart_since(&self) -> Option<Moment> {
-        self.state.borrow().apart_since
+    pub fn disconnected_since(&self) -> Option<Moment> {
+        self.state.borrow().disconnected_since
     }
 
-    /// Returns how many requests must be confirmed for this one to be.
+    /// Queues a request. Returns how many requests the home must confirm to cover it.
     pub fn send(&self, client: ClientNo, request: Request) -> u64 {
         let state = &mut *self.state.borrow_mut();
         state.bytes += request.weight();
         state.outbox.push((client, request));
-        self.stirred.notify_one();
+        self.has_output.notify_one();
         state.outbox.end()
     }
 
@@ -88,24 +92,26 @@ impl Uplink {
         self.state.borrow().outbox.confirmed()
     }
 
-    async fn keep_linked(self: Rc<Self>) {
-        let mut pause = PAUSES.0;
+    async fn run(self: Rc<Self>) {
+        let mut pause = BACKOFF.0;
         loop {
-            if let Err(error) = self.converse().await {
+            if let Err(error) = self.run_link().await {
                 tracing::debug!(
                     "the link to store {} has ended: {error}",
                     self.context.record.spec.name
                 );
             }
-            if self.apart_since().is_none() {
-                (self.state.borrow_mut().apart_since, pause) = (Some(clock::now()), PAUSES.0);
+            if self.disconnected_since().is_none() {
+                (self.state.borrow_mut().disconnected_since, pause) =
+                    (Some(clock::now()), BACKOFF.0);
             }
             clock::sleep(pause).await;
-            pause = (pause * 1.5).min(PAUSES.1);
+            pause = (pause * 1.5).min(BACKOFF.1);
         }
     }
 
-    async fn converse(&self) -> Result<(), ConnectError> {
+    /// Connects, resumes where the home left off, and runs until the lane fails.
+    async fn run_link(&self) -> Result<(), ConnectError> {
         let (cluster, record) = (&self.context.cluster, &self.context.record);
         let (home, name) = (&record.spec.home, record.spec.name.clone());
         let resume = {
@@ -127,7 +133,7 @@ impl Uplink {
             .network
             .open(home, LaneClass::Control, &purpose)
             .await?;
-        let Welcome { applied } = timeout(link::SILENCE.into(), Cbor.read(&mut channel.lane))
+        let Welcome { applied } = timeout(link::IDLE_TIMEOUT.into(), Cbor.read(&mut channel.lane))
             .await
             .map_err(io::Error::from)??;
         let Some(applied) =
@@ -139,10 +145,10 @@ impl Uplink {
         };
         {
             let state = &mut *self.state.borrow_mut();
-            (state.is_new, state.apart_since) = (false, None);
+            (state.is_new, state.disconnected_since) = (false, None);
         }
         self.confirm(applied);
-        self.clients.news.notify_one();
+        self.clients.status_changed.notify_one();
         let next = |first| {
             let state = self.state.borrow();
             Ok(Batch {
@@ -151,15 +157,17 @@ impl Uplink {
                 had: state.heard,
             })
         };
-        Ok(
-            link::converse(&mut channel.lane, applied, &self.stirred, next, |replies| {
-                self.take(replies)
-            })
-            .await?,
+        Ok(link::run_link(
+            &mut channel.lane,
+            applied,
+            &self.has_output,
+            next,
+            |replies| self.receive_replies(replies),
         )
+        .await?)
     }
 
-    fn take(
+    fn receive_replies(
         &self,
         Replies {
             first,

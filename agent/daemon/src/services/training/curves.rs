@@ -1,4 +1,5 @@
-//! This node's loss curves: those that are announced, and those of the past, which are kept on disk.
+//! This node's loss curves: the live ones, which are announced, and past ones, which are kept on
+//! disk.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -13,17 +14,17 @@ use zwerm_proto::Failure;
 use crate::node::clock;
 use crate::node::state::{StateDir, StateFile};
 
-/// The most curves that are announced. The one that has been still for longest makes room.
+/// The most curves that are announced. The least recently updated one makes room.
 const MAX_LIVE: usize = 16;
-/// One is announced for this long after its node's part in the run.
-const LIFE: Duration = Duration::from_secs(3_600);
-/// Beyond this many of the past, the oldest is forgotten. A run has one for each life of the agent.
+/// A curve is announced for this long after its node's last step in the run.
+const LIVE_PERIOD: Duration = Duration::from_secs(3_600);
+/// Beyond this many past curves, the oldest is dropped. A run has one for each start of the agent.
 const MAX_PAST: usize = 64;
-const SAVE_EVERY: Duration = Duration::from_secs(10);
+const SAVE_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Saved {
-    /// Of its run, or 0.
+    /// Tells apart runs that had the same name. It is 0 until it is known.
     history: u64,
     /// When `curve` was taken, by this node's clock.
     unix_ms: i64,
@@ -51,7 +52,7 @@ impl Live {
 }
 
 #[derive(Default)]
-struct Inner {
+struct State {
     live: BTreeMap<RunName, Live>,
     past: VecDeque<Saved>,
     is_unsaved: bool,
@@ -59,7 +60,8 @@ struct Inner {
     next_announcement: Moment,
 }
 
-impl Inner {
+impl State {
+    /// Moves the live curves for which `is_over` holds to the past.
     fn retire(&mut self, is_over: impl Fn(&RunName, &Live) -> bool) {
         for (run, live) in self.live.extract_if(.., |run, live| is_over(run, live)) {
             push_within(&mut self.past, live.saved(&run), MAX_PAST);
@@ -74,19 +76,19 @@ impl Inner {
 
 pub struct Curves {
     file: Arc<StateFile>,
-    inner: Mutex<Inner>,
+    state: Mutex<State>,
 }
 
 impl Curves {
-    pub fn load(state: &Arc<StateDir>) -> Result<Arc<Self>> {
-        let file = StateFile::new(state, "curves.json", "the loss curves of earlier runs");
+    pub fn load(state_dir: &Arc<StateDir>) -> Result<Arc<Self>> {
+        let file = StateFile::new(state_dir, "curves.json", "the loss curves of earlier runs");
         let mut past = file.load::<File>()?.curves;
         past.drain(..past.len().saturating_sub(MAX_PAST));
         let curves = Arc::new(Self {
             file: file.clone(),
-            inner: Mutex::new(Inner {
+            state: Mutex::new(State {
                 past,
-                ..Inner::default()
+                ..State::default()
             }),
         });
         let own = curves.clone();
@@ -94,18 +96,19 @@ impl Curves {
         Ok(curves)
     }
 
+    /// A member of the run has computed that many samples in that time.
     pub fn record(&self, run: &RunName, seconds: Duration, samples: f64, loss: Option<f64>) {
-        let (now, inner) = (clock::now(), &mut *self.inner.lock());
-        inner.is_unsaved = true;
-        if let Some(live) = inner.live.get_mut(run) {
+        let (now, state) = (clock::now(), &mut *self.state.lock());
+        state.is_unsaved = true;
+        if let Some(live) = state.live.get_mut(run) {
             return live.recorder.record(now, seconds, samples, loss);
         }
-        if inner.live.len() >= MAX_LIVE {
-            let stillest = inner.live.values().map(|live| live.recorder.last).min();
-            inner.retire(|_, live| Some(live.recorder.last) == stillest);
+        if state.live.len() >= MAX_LIVE {
+            let least_recent = state.live.values().map(|live| live.recorder.last).min();
+            state.retire(|_, live| Some(live.recorder.last) == least_recent);
         }
         let recorder = Recorder::new(now);
-        inner.live.insert(
+        state.live.insert(
             run.clone(),
             Live {
                 recorder,
@@ -114,11 +117,11 @@ impl Curves {
         );
     }
 
-    /// Another history under the same name has a curve of its own.
+    /// A new run under an old name gets a curve of its own.
     pub fn set_history(&self, run: &RunName, history: u64) {
-        let inner = &mut *self.inner.lock();
-        inner.retire(|own, live| own == run && ![0, history].contains(&live.history));
-        if let Some(live) = inner.live.get_mut(run) {
+        let state = &mut *self.state.lock();
+        state.retire(|own, live| own == run && ![0, history].contains(&live.history));
+        if let Some(live) = state.live.get_mut(run) {
             live.history = history;
         }
     }
@@ -130,26 +133,26 @@ impl Curves {
         interval: Duration,
         is_attached: impl Fn(&RunName) -> bool,
     ) -> Option<Vec<Curve>> {
-        let (now, inner) = (clock::now(), &mut *self.inner.lock());
-        if now < inner.next_announcement {
+        let (now, state) = (clock::now(), &mut *self.state.lock());
+        if now < state.next_announcement {
             return None;
         }
-        inner.next_announcement = now + interval;
-        inner.retire(|run, live| now - live.recorder.last >= LIFE && !is_attached(run));
-        if inner.is_unsaved && now - inner.saved_at >= SAVE_EVERY {
+        state.next_announcement = now + interval;
+        state.retire(|run, live| now - live.recorder.last >= LIVE_PERIOD && !is_attached(run));
+        if state.is_unsaved && now - state.saved_at >= SAVE_INTERVAL {
             self.file.save_soon();
         }
-        let live = inner.live.iter();
+        let live = state.live.iter();
         Some(
             live.map(|(run, live)| live.recorder.curve(now, run.clone()))
                 .collect(),
         )
     }
 
-    /// Past and present, each with its history.
+    /// Every curve, past and live, with its run's history id.
     pub fn all(&self) -> Vec<(u64, Curve)> {
         let (all, now) = (
-            self.inner.lock().all(),
+            self.state.lock().all(),
             jiff::Timestamp::now().as_millisecond(),
         );
         let aged = |mut saved: Saved| {
@@ -163,20 +166,20 @@ impl Curves {
 
     pub fn forget(&self, run: &RunName) -> Result<(), Failure> {
         {
-            let inner = &mut *self.inner.lock();
-            inner.live.remove(run);
-            inner.past.retain(|saved| saved.curve.run != *run);
+            let state = &mut *self.state.lock();
+            state.live.remove(run);
+            state.past.retain(|saved| saved.curve.run != *run);
         }
         self.save()
     }
 
-    /// Blocks.
+    /// Blocks until the curves are on disk.
     pub fn save(&self) -> Result<(), Failure> {
         self.file.save(|| {
-            let inner = &mut *self.inner.lock();
-            (inner.is_unsaved, inner.saved_at) = (false, clock::now());
+            let state = &mut *self.state.lock();
+            (state.is_unsaved, state.saved_at) = (false, clock::now());
             File {
-                curves: inner.all(),
+                curves: state.all(),
             }
         })
     }

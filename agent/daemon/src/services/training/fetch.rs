@@ -1,8 +1,8 @@
-//! Loading the leading state for a member that is catching up.
+//! Loads a run's leading state for a joiner, which is a member that is catching up.
 //!
-//! Two donors are asked. The first to have a snapshot gives it, and the other keeps its own in
-//! reserve: of the same round as a rule, so that little is lost if the first dies. A state
-//! that no member holds comes from a checkpoint.
+//! Two donors are asked. The first to have a snapshot sends it, and the other keeps its own in
+//! reserve. That is usually of the same round, so little is sent twice if the first donor dies. A
+//! state that no member holds comes from a checkpoint.
 
 use std::sync::Arc;
 
@@ -29,8 +29,9 @@ use super::TrainingService;
 use super::checkpoints::THREADS;
 use crate::node::clock;
 
-const PAUSE: Duration = Duration::from_millis(200);
+const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 
+/// A load that is under way. Dropping it stops the load.
 pub(super) struct Fetch {
     pub task: AbortOnDropHandle<Result<Arc<Snapshot>, Failure>>,
     progress: Arc<Mutex<Loading>>,
@@ -63,10 +64,11 @@ impl Fetch {
     }
 }
 
+/// A donor's snapshot, ready to be read.
 enum Source {
     /// From a member of this agent.
-    Near(Arc<Snapshot>),
-    Far {
+    Local(Arc<Snapshot>),
+    Remote {
         channel: Box<Channel>,
         bytes: u64,
     },
@@ -82,6 +84,7 @@ struct Loader {
 }
 
 impl Loader {
+    /// Tries donors and checkpoints in turn until one gives the whole state.
     async fn run(mut self) -> Result<Arc<Snapshot>, Failure> {
         let (began, cluster) = (clock::now(), self.service.cluster.clone());
         let mut state = Snapshot::empty().map_err(|error| self.fatal(error))?;
@@ -90,7 +93,7 @@ impl Loader {
         let mut tries = 0;
         let (donor, state) = loop {
             let Some(Ok((donor, source))) = asked.join_next().await else {
-                clock::sleep(PAUSE * tries.min(1) as f64).await;
+                clock::sleep(RETRY_INTERVAL * tries.min(1) as f64).await;
                 cluster.heartbeats.poll_peers().await;
                 if let Some(loaded) = self.load_checkpoint(tries).await? {
                     break loaded;
@@ -100,10 +103,10 @@ impl Loader {
                 continue;
             };
             let loaded = match source {
-                Ok(Source::Near(state)) => break (donor.to_string(), state),
-                Ok(Source::Far { mut channel, bytes }) => {
-                    let room = check_room(bytes.saturating_sub(state.bytes()));
-                    room.map_err(|error| self.fatal(error))?;
+                Ok(Source::Local(state)) => break (donor.to_string(), state),
+                Ok(Source::Remote { mut channel, bytes }) => {
+                    let unfilled = check_room(bytes.saturating_sub(state.bytes()));
+                    unfilled.map_err(|error| self.fatal(error))?;
                     self.progress.lock().from = vec![donor.clone()];
                     self.load(&mut channel.lane, &mut state, bytes).await
                 }
@@ -124,7 +127,8 @@ impl Loader {
         Ok(state)
     }
 
-    /// Returns where it came from too. `None` if a member leads, or if this try has failed.
+    /// Loads the leading state from a checkpoint, and returns it with a description of its source.
+    /// `None` if a member holds that state, or if this attempt has failed.
     async fn load_checkpoint(
         &mut self,
         tries: usize,
@@ -182,14 +186,14 @@ impl Loader {
         }
     }
 
-    /// Each try starts one further down the list of donors.
+    /// Asks two donors, those on this agent first. Each attempt starts one further down the list.
     fn ask_donors(&self, asked: &mut JoinSet<(MemberName, Result<Source>)>, tries: usize) {
         let outlook = self.service.runs.outlook(&self.asker, None);
-        let is_near = |donor: &MemberCard| donor.id.node == self.asker.node;
+        let is_local = |donor: &MemberCard| donor.id.node == self.asker.node;
         let (mut donors, clients): (Vec<_>, Vec<_>) = (outlook.unwrap_or_default().donors)
             .into_iter()
-            .partition(|donor| is_near(donor) || donor.role != MemberRole::Client);
-        donors.sort_by_key(|donor| !is_near(donor));
+            .partition(|donor| is_local(donor) || donor.role != MemberRole::Client);
+        donors.sort_by_key(|donor| !is_local(donor));
         let first = tries.checked_rem(donors.len()).unwrap_or(0);
         donors.rotate_left(first);
         donors.truncate(2);
@@ -201,15 +205,16 @@ impl Loader {
         }
         for donor in donors {
             let (service, asker) = (self.service.clone(), self.asker.clone());
-            let wish = Wish {
+            let request = Wish {
                 run: donor.run,
                 donor: donor.id,
                 asker,
             };
-            asked.spawn(async move { (donor.name, ask(&service, wish).await) });
+            asked.spawn(async move { (donor.name, request_snapshot(&service, request).await) });
         }
     }
 
+    /// Reads a snapshot into `state`, skipping the blocks that an earlier donor has already sent.
     async fn load(&mut self, lane: &mut Lane, state: &mut Snapshot, bytes: u64) -> Result<()> {
         state.resize(bytes)?;
         self.blocks.resize(bytes);
@@ -236,21 +241,21 @@ impl Loader {
         Ok(state.seal()?)
     }
 
-    /// However slowly the bytes come, only `silence` ends it.
+    /// Fills `unfilled`, however slowly the bytes come. It fails only if none comes for `silence`.
     async fn read(
         &mut self,
         lane: &mut Lane,
-        mut room: &mut [u8],
+        mut unfilled: &mut [u8],
         silence: Duration,
     ) -> Result<()> {
-        while !room.is_empty() {
-            let read = timeout(silence.into(), lane.read(room)).await;
+        while !unfilled.is_empty() {
+            let read = timeout(silence.into(), lane.read(unfilled)).await;
             let read = read
                 .ok()
                 .with_context(|| format!("it was silent for {silence}"))??;
             ensure!(read > 0, "it closed the lane");
             self.received += read as u64;
-            room = &mut room[read..];
+            unfilled = &mut unfilled[read..];
         }
         Ok(())
     }
@@ -274,14 +279,15 @@ impl Loader {
     }
 }
 
-async fn ask(service: &TrainingService, wish: Wish) -> Result<Source> {
+/// Waits until the donor has a snapshot.
+async fn request_snapshot(service: &TrainingService, request: Wish) -> Result<Source> {
     const DECLINED: &str = "it gave no snapshot";
-    let (cluster, node) = (&service.cluster, wish.donor.node.name.clone());
+    let (cluster, node) = (&service.cluster, request.donor.node.name.clone());
     if node == cluster.node.name {
-        let snapshot = service.snapshot_for(&wish).await;
-        return snapshot.map(Source::Near).context(DECLINED);
+        let snapshot = service.snapshot_for(&request).await;
+        return snapshot.map(Source::Local).context(DECLINED);
     }
-    let purpose = Purpose::State(wish);
+    let purpose = Purpose::State(request);
     let opening = cluster.network.open(&node, LaneClass::Bulk, &purpose);
     let mut channel = Box::new(opening.await?);
     loop {
@@ -291,7 +297,7 @@ async fn ask(service: &TrainingService, wish: Wish) -> Result<Source> {
         )
         .await;
         match offer.ok().context("it does not answer")? {
-            Ok(Offer { bytes: Some(bytes) }) => return Ok(Source::Far { channel, bytes }),
+            Ok(Offer { bytes: Some(bytes) }) => return Ok(Source::Remote { channel, bytes }),
             Ok(Offer { bytes: None }) => {}
             Err(_) => bail!(DECLINED),
         }

@@ -12,99 +12,117 @@ use zwerm_core::serving::{Blocks, Hop};
 use zwerm_proto::Failure;
 use zwerm_proto::serving::{FromHop, Mode, Rows, ToHop};
 
-use super::leg::Leg;
-use super::seeking::{Gap, Seeker};
+use super::hop::HopSession;
+use super::router::{Router, Segment};
 use crate::node::clock;
 use crate::services::serving::TICK;
 
 /// A session's lane is taken to be dead after this silence, even if its node is up.
-const SILENCE: Duration = Duration::from_secs(30);
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);
+/// The weight of a new sample in a hop's moving average of its step time.
 const SMOOTHING: f64 = 0.2;
 
-pub enum Break {
+/// Why a chain cannot go on.
+pub enum Interruption {
     /// A hop is lost whose inputs were not kept. The caller must begin again.
     Restart,
     Failed(Failure),
 }
 
-impl From<Failure> for Break {
+impl From<Failure> for Interruption {
     fn from(failure: Failure) -> Self {
         Self::Failed(failure)
     }
 }
 
-/// How long the hops' inputs are kept.
-pub enum Keeping {
+/// How long the hops' inputs are kept for a replay.
+pub enum Retention {
     Always,
-    /// While there is memory for them.
+    /// To the end, paid for by that share of the node's replay memory.
     Within(#[expect(dead_code, reason = "it is held for its drop")] OwnedSemaphorePermit),
+    /// Only until the hop has confirmed them.
     UntilReceived,
 }
 
 pub struct Chain<'a, 'b> {
-    seeker: &'a mut Seeker<'b>,
-    pub legs: Vec<Leg>,
+    router: &'a mut Router<'b>,
+    pub sessions: Vec<HopSession>,
     mode: Mode,
-    keeping: Keeping,
-    /// The rows that have come out.
+    retention: Retention,
+    /// How many rows have come out of the last hop.
     pub done: usize,
-    checked: Moment,
+    last_checked: Moment,
 }
 
 impl<'a, 'b> Chain<'a, 'b> {
-    pub fn new(seeker: &'a mut Seeker<'b>, legs: Vec<Leg>, mode: Mode, keeping: Keeping) -> Self {
-        legs.windows(2).for_each(|pair| pair[0].join(&pair[1]));
+    pub fn new(
+        router: &'a mut Router<'b>,
+        sessions: Vec<HopSession>,
+        mode: Mode,
+        retention: Retention,
+    ) -> Self {
+        sessions
+            .windows(2)
+            .for_each(|pair| pair[0].forward_to(&pair[1]));
         let chain = Self {
-            seeker,
-            legs,
+            router,
+            sessions,
             mode,
-            keeping,
+            retention,
             done: 0,
-            checked: clock::now(),
+            last_checked: clock::now(),
         };
-        chain.show();
+        chain.publish_route();
         chain
     }
 
+    /// How many rows have gone into the first hop.
     pub fn pushed(&self) -> usize {
-        self.legs[0].log.end
+        self.sessions[0].log.end
     }
 
     pub fn nodes(&self) -> Vec<NodeName> {
-        (self.legs.iter().map(|leg| leg.hop.server.node.name.clone())).collect()
+        (self
+            .sessions
+            .iter()
+            .map(|session| session.hop.server.node.name.clone()))
+        .collect()
     }
 
-    /// At most a chunk.
+    /// Sends rows to the first hop: at most one chunk.
     pub fn push(&mut self, data: Vec<u8>) {
-        let (position, row) = (self.pushed(), self.seeker.shape.row_bytes());
+        let (position, row) = (self.pushed(), self.router.shape.row_bytes());
         let (end, data) = (position + data.len() / row, data.into());
         let rows = Rows {
             position,
             end,
             data,
         };
-        self.legs[0].log.add(&rows, row);
-        self.legs[0].send(ToHop::Rows(rows));
+        self.sessions[0].log.add(&rows, row);
+        self.sessions[0].send(ToHop::Rows(rows));
     }
 
-    /// The next outputs, or with [`Mode::Last`] the last row of them. Some must be due.
-    pub async fn next(&mut self) -> Result<Vec<u8>, Break> {
+    /// Waits for the next output rows, or with [`Mode::Last`] the last of them. Lost hops are
+    /// replaced meanwhile. Call it only while outputs are due.
+    pub async fn next(&mut self) -> Result<Vec<u8>, Interruption> {
         let began = clock::now();
         loop {
             let replies = poll_fn(|cx| {
-                let legs = self.legs.iter_mut().enumerate();
-                let mut polled =
-                    legs.map(|(index, leg)| leg.replies.poll_recv(cx).map(|r| (index, r)));
+                let sessions = self.sessions.iter_mut().enumerate();
+                let mut polled = sessions
+                    .map(|(index, session)| session.replies.poll_recv(cx).map(|r| (index, r)));
                 polled.find(Poll::is_ready).unwrap_or(Poll::Pending)
             });
-            let taken = match tokio::time::timeout(TICK.into(), replies).await {
-                Ok((index, reply)) => self.take(index, reply).map_err(|cause| (index, cause)),
+            let handled = match tokio::time::timeout(TICK.into(), replies).await {
+                Ok((index, reply)) => self
+                    .handle_reply(index, reply)
+                    .map_err(|cause| (index, cause)),
                 Err(_) => Ok(None),
             };
-            match taken {
+            match handled {
                 Ok(Some(data)) => return Ok(data),
                 Ok(None) => {
-                    if let Some((index, cause)) = self.check(began) {
+                    if let Some((index, cause)) = self.find_lost_hop(began) {
                         self.replace(index, &cause).await?;
                     }
                 }
@@ -113,10 +131,14 @@ impl<'a, 'b> Chain<'a, 'b> {
         }
     }
 
-    /// The error is why that hop is lost.
-    fn take(&mut self, index: usize, reply: Option<FromHop>) -> Result<Option<Vec<u8>>, String> {
-        let (row, leg) = (self.seeker.shape.row_bytes(), &mut self.legs[index]);
-        leg.heard = clock::now();
+    /// Returns new output rows if the reply is the last hop's. The error is why that hop is lost.
+    fn handle_reply(
+        &mut self,
+        index: usize,
+        reply: Option<FromHop>,
+    ) -> Result<Option<Vec<u8>>, String> {
+        let (row, session) = (self.router.shape.row_bytes(), &mut self.sessions[index]);
+        session.heard = clock::now();
         let (rows, passed, seconds) = match reply.ok_or("its connection closed")? {
             FromHop::Output {
                 rows,
@@ -131,21 +153,21 @@ impl<'a, 'b> Chain<'a, 'b> {
             FromHop::Opened => return Ok(None),
         };
         let malformed = || Err("it sent rows that do not fit".to_owned());
-        if rows.position >= rows.end || rows.end > self.seeker.tokens {
+        if rows.position >= rows.end || rows.end > self.router.tokens {
             return malformed();
         }
-        let recent = leg
+        let recent = session
             .hop
             .seconds
-            .filter(|_| rows.end - rows.position == 1 && rows.position == leg.done);
+            .filter(|_| rows.end - rows.position == 1 && rows.position == session.done);
         let recent = recent.map_or(seconds, |old| {
             old.min(seconds * 4.0) * (1.0 - SMOOTHING) + seconds * SMOOTHING
         });
-        (leg.hop.seconds, leg.done) = (Some(recent), rows.end);
-        if let Some(next) = self.legs.get_mut(index + 1) {
+        (session.hop.seconds, session.done) = (Some(recent), rows.end);
+        if let Some(next) = self.sessions.get_mut(index + 1) {
             if !next.log.add(&rows, row) {
                 return malformed();
-            } else if passed.as_ref() != Some(&next.session) || !next.is_fed {
+            } else if passed.as_ref() != Some(&next.session) || !next.is_fed_by_previous {
                 next.send(ToHop::Rows(rows));
             }
             return Ok(None);
@@ -162,85 +184,93 @@ impl<'a, 'b> Chain<'a, 'b> {
         }
         let mut data = rows.data.into_vec();
         data.drain(..sent.saturating_sub(rows.end - self.done) * row);
-        (self.done, self.seeker.losses) = (rows.end, 0);
-        self.show();
+        (self.done, self.router.losses) = (rows.end, 0);
+        self.publish_route();
         Ok(Some(data))
     }
 
-    /// A hop that still lacks what was passed to it a second ago is fed from here instead.
+    /// The hop says that it has that many input rows. If it still lacks what the previous hop sent
+    /// it a second ago, it is fed from here instead.
     fn confirm(&mut self, index: usize, rows: usize) {
-        let leg = &mut self.legs[index];
-        let is_late = index > 0 && rows < leg.expected[0];
-        (leg.has, leg.expected) = (rows, [leg.expected[1], leg.log.end]);
-        if let Keeping::UntilReceived = self.keeping {
-            leg.log.forget_before(rows, self.seeker.shape.row_bytes());
+        let session = &mut self.sessions[index];
+        let is_late = index > 0 && rows < session.expected[0];
+        (session.has, session.expected) = (rows, [session.expected[1], session.log.end]);
+        if let Retention::UntilReceived = self.retention {
+            session
+                .log
+                .forget_before(rows, self.router.shape.row_bytes());
         }
-        if is_late && std::mem::take(&mut leg.is_fed) {
-            leg.catch_up(&self.seeker.shape);
-            self.legs[index - 1].send(ToHop::Pass(None));
+        if is_late && std::mem::take(&mut session.is_fed_by_previous) {
+            session.replay_inputs(&self.router.shape);
+            self.sessions[index - 1].send(ToHop::Pass(None));
         }
     }
 
-    /// Finds a hop to give up, and says whom the request waits for. A node that is only suspect is
-    /// given up if another can take its place at once.
-    fn check(&mut self, began: Moment) -> Option<(usize, String)> {
-        let (now, ticket) = (clock::now(), self.seeker.ticket);
-        if now - self.checked.max(began) < TICK {
+    /// Returns a hop to give up, and why. A node that is only suspect is given up if another can
+    /// take its place at once. It also records whom the request waits for.
+    fn find_lost_hop(&mut self, began: Moment) -> Option<(usize, String)> {
+        let (now, handle) = (clock::now(), self.router.handle);
+        if now - self.last_checked.max(began) < TICK {
             return None;
         }
-        self.checked = now;
-        if let Some(Leg { hop, .. }) = self
-            .legs
+        self.last_checked = now;
+        if let Some(HopSession { hop, .. }) = self
+            .sessions
             .iter()
-            .find(|leg| leg.done < self.pushed().min(self.seeker.tokens))
+            .find(|session| session.done < self.pushed().min(self.router.tokens))
         {
-            ticket.wait_for(format!("{} to compute blocks {}", hop.label, hop.blocks));
+            handle.wait_for(format!("{} to compute blocks {}", hop.label, hop.blocks));
         }
-        let trouble = |(index, leg): (usize, &Leg)| {
+        let is_lost = |(index, session): (usize, &HopSession)| {
             let has_spare = || {
-                self.seeker
-                    .route(&self.gap(index, &self.ends(index)))
+                self.router
+                    .route(&self.segment(index, &self.ends(index)))
                     .is_ok()
             };
-            let cause = match ticket.serving.state_of(&leg.hop.server.node) {
+            let cause = match handle.serving.state_of(&session.hop.server.node) {
                 NodeState::Down => "its node is down",
                 NodeState::Suspect if has_spare() => "its node has fallen silent",
-                _ if now - leg.heard.max(began) >= SILENCE => "its lane has fallen silent",
+                _ if now - session.heard.max(began) >= SILENCE_TIMEOUT => {
+                    "its lane has fallen silent"
+                }
                 _ => return None,
             };
             Some((index, cause.to_owned()))
         };
-        self.legs.iter().enumerate().find_map(trouble)
+        self.sessions.iter().enumerate().find_map(is_lost)
     }
 
+    /// The nodes before and after that hop.
     fn ends(&self, index: usize) -> [NodeName; 2] {
-        let own = &self.seeker.ticket.serving.cluster.node.name;
+        let own = &self.router.handle.serving.cluster.node.name;
         let node = |index| {
-            self.legs
+            self.sessions
                 .get(index)
-                .map_or(own, |leg: &Leg| &leg.hop.server.node.name)
+                .map_or(own, |session: &HopSession| &session.hop.server.node.name)
         };
         [index.wrapping_sub(1), index + 1].map(|index| node(index).clone())
     }
 
-    fn gap<'c>(&self, index: usize, [from, to]: &'c [NodeName; 2]) -> Gap<'c> {
-        let next = self.legs.get(index + 1);
-        Gap {
-            blocks: self.legs[index].hop.blocks,
+    /// What must be routed anew if that hop is lost.
+    fn segment<'c>(&self, index: usize, [from, to]: &'c [NodeName; 2]) -> Segment<'c> {
+        let next = self.sessions.get(index + 1);
+        Segment {
+            blocks: self.sessions[index].hop.blocks,
             ends: (from, to),
             mode: next.map_or(self.mode, |_| Mode::Forward),
             known: next.map_or(self.done, |next| next.log.end),
         }
     }
 
-    async fn replace(&mut self, index: usize, cause: &str) -> Result<(), Break> {
-        let (ticket, ends) = (self.seeker.ticket, self.ends(index));
-        let (gap, lost) = (self.gap(index, &ends), self.legs.remove(index));
+    /// Fails over: finds servers for a lost hop's blocks, and replays its inputs to them.
+    async fn replace(&mut self, index: usize, cause: &str) -> Result<(), Interruption> {
+        let (handle, ends) = (self.router.handle, self.ends(index));
+        let (segment, lost) = (self.segment(index, &ends), self.sessions.remove(index));
         let (hop, log) = lost.close();
-        self.seeker.blame(&hop, cause)?;
-        ticket.update(|request| request.failovers += 1);
-        let tell = |how: String| {
-            ticket.note(
+        self.router.report_loss(&hop, cause)?;
+        handle.update(|request| request.failovers += 1);
+        let log_failover = |how: String| {
+            handle.note(
                 "failover",
                 &format!(
                     "{} was lost with blocks {} ({cause}); {how}",
@@ -248,54 +278,66 @@ impl<'a, 'b> Chain<'a, 'b> {
                 ),
             );
         };
-        if let Keeping::UntilReceived = self.keeping {
-            tell("its inputs were not kept, so all blocks are computed again".to_owned());
-            return Err(Break::Restart);
+        if let Retention::UntilReceived = self.retention {
+            log_failover("its inputs were not kept, so all blocks are computed again".to_owned());
+            return Err(Interruption::Restart);
         }
-        let mut legs = self.seeker.seek(&gap, clock::now()).await?;
-        tell(format!(
+        let mut sessions = self.router.wait_for_route(&segment, clock::now()).await?;
+        log_failover(format!(
             "{} went on",
-            list(legs.iter().map(|leg| &leg.hop.label))
+            list(sessions.iter().map(|session| &session.hop.label))
         ));
-        legs[0].log = log;
-        let count = legs.len();
-        self.legs.splice(index..index, legs);
-        let changed = &self.legs[index.saturating_sub(1)..(index + count + 1).min(self.legs.len())];
-        changed.windows(2).for_each(|pair| pair[0].join(&pair[1]));
-        for leg in self.legs.iter_mut().skip(index).take(count + 1) {
-            leg.is_fed = true;
-            leg.catch_up(&self.seeker.shape);
+        sessions[0].log = log;
+        let count = sessions.len();
+        self.sessions.splice(index..index, sessions);
+        let changed =
+            &self.sessions[index.saturating_sub(1)..(index + count + 1).min(self.sessions.len())];
+        changed
+            .windows(2)
+            .for_each(|pair| pair[0].forward_to(&pair[1]));
+        for session in self.sessions.iter_mut().skip(index).take(count + 1) {
+            session.is_fed_by_previous = true;
+            session.replay_inputs(&self.router.shape);
         }
-        self.legs
+        self.sessions
             .iter_mut()
-            .for_each(|leg| leg.heard = clock::now());
-        self.show();
+            .for_each(|session| session.heard = clock::now());
+        self.publish_route();
         Ok(())
     }
 
-    /// Returns when every hop's inputs are here: copies may come after the last hop's output.
-    pub async fn into_inputs(mut self) -> Result<Vec<(Blocks, Vec<u8>)>, Break> {
+    /// Each hop's blocks and inputs. It waits for them, since copies may come after the last hop's
+    /// output.
+    pub async fn into_inputs(mut self) -> Result<Vec<(Blocks, Vec<u8>)>, Interruption> {
         let began = clock::now();
-        while let Some(index) = (1..self.legs.len())
-            .find(|&i| self.legs[i].log.end < self.done)
+        while let Some(index) = (1..self.sessions.len())
+            .find(|&i| self.sessions[i].log.end < self.done)
             .map(|i| i - 1)
         {
-            let lost =
-                match tokio::time::timeout(TICK.into(), self.legs[index].replies.recv()).await {
-                    Ok(reply) => self.take(index, reply).err().map(|cause| (index, cause)),
-                    Err(_) => self.check(began),
-                };
+            let lost = match tokio::time::timeout(TICK.into(), self.sessions[index].replies.recv())
+                .await
+            {
+                Ok(reply) => self
+                    .handle_reply(index, reply)
+                    .err()
+                    .map(|cause| (index, cause)),
+                Err(_) => self.find_lost_hop(began),
+            };
             if let Some((index, cause)) = lost {
                 self.replace(index, &cause).await?;
             }
         }
-        let legs = self.legs.into_iter().map(Leg::close);
-        Ok(legs.map(|(hop, log)| (hop.blocks, log.bytes)).collect())
+        let sessions = self.sessions.into_iter().map(HopSession::close);
+        Ok(sessions.map(|(hop, log)| (hop.blocks, log.bytes)).collect())
     }
 
-    fn show(&self) {
-        let route: Vec<Hop> = self.legs.iter().map(|leg| leg.hop.clone()).collect();
-        self.seeker.ticket.update(|request| request.route = route);
-        self.seeker.ticket.moved();
+    fn publish_route(&self) {
+        let route: Vec<Hop> = self
+            .sessions
+            .iter()
+            .map(|session| session.hop.clone())
+            .collect();
+        self.router.handle.update(|request| request.route = route);
+        self.router.handle.progressed();
     }
 }

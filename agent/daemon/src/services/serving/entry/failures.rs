@@ -1,4 +1,5 @@
-//! Which models' requests fail on this node, so that such a model is not called healthy.
+//! Tracks which models' requests keep failing on this node, so that such a model is not shown as
+//! healthy.
 
 use std::collections::BTreeMap;
 
@@ -10,12 +11,12 @@ use zwerm_proto::{Failure, FailureKind};
 use crate::services::serving::Serving;
 
 /// One request may be unlucky. This many in a row are not.
-const IN_A_ROW: u32 = 3;
+const MIN_STREAK: u32 = 3;
 
 struct Streak {
     length: u32,
     last: Failing,
-    /// Those that served at the last failure. It says nothing about others.
+    /// The model's servers at the last failure. The streak is over once those change.
     servers: Vec<ServerId>,
 }
 
@@ -35,13 +36,14 @@ impl Serving {
 
     /// No request can succeed without the head.
     pub(super) fn head_failed(&self, model: &ModelName, failure: &Failure) {
-        self.note_failure(model, failure, IN_A_ROW);
+        self.note_failure(model, failure, MIN_STREAK);
     }
 
     pub(super) fn request_succeeded(&self, model: &ModelName) {
         self.entry.failures.0.lock().remove(model);
     }
 
+    /// Each model whose last requests have all failed, with the last cause.
     pub(in crate::services::serving) fn failing_models(&self) -> BTreeMap<ModelName, Failing> {
         let models: Vec<_> = self.entry.failures.0.lock().keys().cloned().collect();
         let is_failing = |model: ModelName| {
@@ -52,7 +54,7 @@ impl Serving {
                 streaks.remove(&model);
                 return None;
             }
-            (streak.length >= IN_A_ROW).then(|| (model, streak.last.clone()))
+            (streak.length >= MIN_STREAK).then(|| (model, streak.last.clone()))
         };
         models.into_iter().filter_map(is_failing).collect()
     }

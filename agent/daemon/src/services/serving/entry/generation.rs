@@ -1,4 +1,5 @@
-//! One answer: the head makes rows of the prompt, the chain carries them, the head makes a token.
+//! Generates one answer. The head embeds the prompt, the chain of servers computes the blocks, and
+//! the head samples each token from the last hidden state.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
@@ -10,25 +11,26 @@ use zwerm_proto::serving::{Generation, Mode};
 use zwerm_proto::worker::{Answer, Description, ToWorker};
 use zwerm_proto::{Failure, FailureKind};
 
-use super::chain::{Break, Chain, Keeping};
-use super::requests::Ticket;
-use super::seeking::{Gap, Seeker};
+use super::chain::{Chain, Interruption, Retention};
+use super::requests::RequestHandle;
+use super::router::{Router, Segment};
 use crate::node::clock;
 use crate::services::framework::Stream;
 use crate::services::serving::Serving;
-use crate::services::serving::pipe::Session;
+use crate::services::serving::worker::Session;
 
 /// A request gives up when the head has died under it this often in a row.
-const MAX_HEADS: usize = 3;
-const HEAD_LIMIT: Duration = Duration::from_secs(120);
+const MAX_HEAD_LOSSES: usize = 3;
+const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
 /// A client that has taken no token for this long, with the queue to it full, has left.
-const CLIENT_LIMIT: Duration = Duration::from_secs(60);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// A request's session with the head, which goes on with another head if that one is lost.
-struct Voice<'a> {
-    ticket: &'a Ticket,
+/// A request's session with the model's head. If that head is lost, it goes on with a new one.
+struct HeadSession<'a> {
+    handle: &'a RequestHandle,
     generation: Generation,
     session: Option<Session>,
+    /// The tokens that have been generated so far.
     made: Vec<u32>,
     prompt_tokens: usize,
     max_tokens: usize,
@@ -42,79 +44,85 @@ const LARGE_PROMPT_BYTES: usize = 16 << 10;
 
 impl Serving {
     pub fn generate(self: &Arc<Self>, generation: Generation) -> Stream {
-        let ticket = Ticket::new(self, &generation.model);
-        let (serving, id) = (self.clone(), ticket.id.clone());
+        let handle = RequestHandle::new(self, &generation.model);
+        let (serving, id) = (self.clone(), handle.id.clone());
         let wait = move || serving.entry.requests.wait_of(&id);
         let queue = generation.logprobs.map_or(QUEUE, |_| QUEUE_WITH_LOGPROBS);
-        Stream::spawn(&self.bulk, queue, wait, async move |said| {
-            let result = answer(&ticket, generation, &said).await;
-            ticket.end(result)
+        Stream::spawn(&self.bulk, queue, wait, async move |parts| {
+            let result = answer(&handle, generation, &parts).await;
+            handle.end(result)
         })
     }
 }
 
+/// Routes the request, and generates its tokens. It starts over if a hop is lost whose inputs were
+/// not kept.
 async fn answer(
-    ticket: &Ticket,
+    handle: &RequestHandle,
     generation: Generation,
-    said: &mpsc::Sender<Said>,
+    parts: &mpsc::Sender<Said>,
 ) -> Result<(), Failure> {
     generation.check().map_err(Failure::usage)?;
-    let mut voice = Voice {
-        ticket,
+    let mut head = HeadSession {
+        handle,
         generation,
         session: None,
         made: Vec::new(),
         prompt_tokens: 0,
         max_tokens: 0,
     };
-    let Description { shape, proof, .. } = &*voice.begin().await?;
-    ticket.update(|request| request.prompt_tokens = voice.prompt_tokens);
+    let Description { shape, proof, .. } = &*head.open().await?;
+    handle.update(|request| request.prompt_tokens = head.prompt_tokens);
     // The last token is never fed back.
-    let tokens = voice.prompt_tokens + voice.max_tokens - 1;
-    let mut seeker = Seeker::new(ticket, shape.clone(), tokens, Some(proof.clone()));
-    let (entry, own) = (&ticket.serving.entry, &ticket.serving.cluster.node.name);
-    let gap = Gap {
+    let tokens = head.prompt_tokens + head.max_tokens - 1;
+    let mut router = Router::new(handle, shape.clone(), tokens, Some(proof.clone()));
+    let (entry, own) = (&handle.serving.entry, &handle.serving.cluster.node.name);
+    let segment = Segment {
         blocks: shape.all(),
         ends: (own, own),
         mode: Mode::Last,
         known: 0,
     };
-    let mut legs = seeker.admit(&gap).await?;
+    let mut sessions = router.admit(&segment).await?;
     loop {
-        let kib = u32::try_from((legs.len() * tokens * shape.row_bytes()).div_ceil(1 << 10));
+        let kib = u32::try_from((sessions.len() * tokens * shape.row_bytes()).div_ceil(1 << 10));
         let permit = kib
             .ok()
             .and_then(|kib| entry.replay.clone().try_acquire_many_owned(kib).ok());
-        let keeping = permit.map_or(Keeping::UntilReceived, Keeping::Within);
-        let chain = Chain::new(&mut seeker, legs, Mode::Last, keeping);
-        match voice.speak(chain, shape.chunk_rows(), said).await {
+        let retention = permit.map_or(Retention::UntilReceived, Retention::Within);
+        let chain = Chain::new(&mut router, sessions, Mode::Last, retention);
+        match head.generate(chain, shape.chunk_rows(), parts).await {
             Ok(()) => return Ok(()),
-            Err(Break::Failed(failure)) => return Err(failure),
-            Err(Break::Restart) => legs = seeker.seek(&gap, clock::now()).await?,
+            Err(Interruption::Failed(failure)) => return Err(failure),
+            Err(Interruption::Restart) => {
+                sessions = router.wait_for_route(&segment, clock::now()).await?
+            }
         }
     }
 }
 
-impl Voice<'_> {
-    async fn speak(
+impl HeadSession<'_> {
+    /// Prefills the prompt and what has been generated so far, and then decodes to the end.
+    async fn generate(
         &mut self,
         mut chain: Chain<'_, '_>,
         chunk: usize,
-        said: &mpsc::Sender<Said>,
-    ) -> Result<(), Break> {
-        let strange = || FailureKind::Failed.because("the head gave an answer that does not fit");
+        parts: &mpsc::Sender<Said>,
+    ) -> Result<(), Interruption> {
+        let unexpected =
+            || FailureKind::Failed.because("the head gave an answer that does not fit");
         while chain.pushed() < self.prompt_tokens + self.made.len() {
             // A chunk for each hop keeps all busy. More would only fill queues.
-            while chain.pushed() - chain.done > chain.legs.len() * chunk {
+            while chain.pushed() - chain.done > chain.sessions.len() * chunk {
                 chain.next().await?;
             }
             let position = chain.pushed();
             match self
-                .ask(|session| ToWorker::Embed { session, position })
+                .call_head(|session| ToWorker::Embed { session, position })
                 .await?
             {
                 Answer::Rows(rows, _) => chain.push(rows.data.into_vec()),
-                _ => return Err(strange().into()),
+                _ => return Err(unexpected().into()),
             }
         }
         loop {
@@ -122,15 +130,15 @@ impl Voice<'_> {
             while chain.done < chain.pushed() {
                 row = chain.next().await?;
             }
-            let servers: Vec<_> = chain.legs.iter().map(|leg| &leg.hop.server).collect();
+            let servers: Vec<_> = chain.sessions.iter().map(|leg| &leg.hop.server).collect();
             let route = BuildHasherDefault::<DefaultHasher>::default().hash_one(servers);
             let sample = |session| ToWorker::Sample {
                 session,
                 row: row.clone().into(),
                 route,
             };
-            let Answer::Token(token, embedding) = self.ask(sample).await? else {
-                return Err(strange().into());
+            let Answer::Token(token, embedding) = self.call_head(sample).await? else {
+                return Err(unexpected().into());
             };
             let (is_last, route, prompt_tokens) =
                 (token.finish.is_some(), chain.nodes(), self.prompt_tokens);
@@ -138,14 +146,14 @@ impl Voice<'_> {
                 chain.push(embedding.into_vec());
             }
             self.made.push(token.id);
-            self.ticket.count_token();
-            let sending = said.send_timeout(
+            self.handle.count_token();
+            let sending = parts.send_timeout(
                 Said::Token {
                     token,
                     route,
                     prompt_tokens,
                 },
-                CLIENT_LIMIT.into(),
+                CLIENT_TIMEOUT.into(),
             );
             (sending.await)
                 .map_err(|_| FailureKind::Usage.because("its client has stopped reading"))?;
@@ -155,18 +163,19 @@ impl Voice<'_> {
         }
     }
 
-    async fn begin(&mut self) -> Result<Arc<Description>, Failure> {
-        for _ in 0..MAX_HEADS {
-            let (pipe, description) = self.ticket.serving.head(self.ticket).await?;
-            let ticket = self.ticket;
+    /// Opens a session on the model's head, which tokenizes the prompt.
+    async fn open(&mut self) -> Result<Arc<Description>, Failure> {
+        for _ in 0..MAX_HEAD_LOSSES {
+            let (worker, description) = self.handle.serving.head(self.handle).await?;
+            let handle = self.handle;
             let _turn = match self.generation.prompt_bytes() > LARGE_PROMPT_BYTES {
-                true => Some(ticket.serving.entry.large_prompts.lock().await),
+                true => Some(handle.serving.entry.large_prompts.lock().await),
                 false => None,
             };
             let (generation, made) = (self.generation.clone().into(), self.made.clone());
-            let session = self.session.insert(pipe.session(2)).id;
+            let session = self.session.insert(worker.session(2)).id;
             let begun = self
-                .exchange(ToWorker::Begin {
+                .try_call(ToWorker::Begin {
                     session,
                     generation,
                     made,
@@ -184,41 +193,42 @@ impl Voice<'_> {
         Err(self.lost())
     }
 
-    async fn ask(&mut self, order: impl Fn(u64) -> ToWorker) -> Result<Answer, Failure> {
-        for _ in 0..MAX_HEADS {
+    /// Sends a request for the session with that id, and fails over to a new head if necessary.
+    async fn call_head(&mut self, request: impl Fn(u64) -> ToWorker) -> Result<Answer, Failure> {
+        for _ in 0..MAX_HEAD_LOSSES {
             let id = self.session.as_ref().map_or(0, |session| session.id);
-            if let Some(answer) = self.exchange(order(id)).await? {
+            if let Some(answer) = self.try_call(request(id)).await? {
                 return Ok(answer);
             }
-            self.ticket
+            self.handle
                 .note("failover", "its head was lost, and another goes on");
-            self.begin().await?;
+            self.open().await?;
         }
         Err(self.lost())
     }
 
     /// `None` if the head is lost.
-    async fn exchange(&mut self, order: ToWorker) -> Result<Option<Answer>, Failure> {
+    async fn try_call(&mut self, request: ToWorker) -> Result<Option<Answer>, Failure> {
         let Some(session) = &mut self.session else {
             return Ok(None);
         };
         let asking = async {
-            session.pipe.tell(order).await;
+            session.worker.send(request).await;
             session.answers.recv().await
         };
-        match tokio::time::timeout(HEAD_LIMIT.into(), asking).await {
+        match tokio::time::timeout(HEAD_TIMEOUT.into(), asking).await {
             Ok(Some(Answer::Refused(failure))) => Err(failure),
             Ok(answer) => Ok(answer),
             Err(_) => Err(FailureKind::TimedOut.because(format!(
-                "the model's head has not answered for {HEAD_LIMIT}"
+                "the model's head has not answered for {HEAD_TIMEOUT}"
             ))),
         }
     }
 
     fn lost(&self) -> Failure {
-        let node = &self.ticket.serving.cluster.node.name;
+        let node = &self.handle.serving.cluster.node.name;
         FailureKind::Failed.because(format!(
-            "the model's head on {node} has died {MAX_HEADS} times in a row"
+            "the model's head on {node} has died {MAX_HEAD_LOSSES} times in a row"
         ))
     }
 }

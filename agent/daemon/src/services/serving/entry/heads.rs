@@ -1,5 +1,6 @@
-//! The heads of the models whose requests enter here. Each is a worker of its own, so it outlives
-//! this node's servers, and a node that serves no block can have one.
+//! The heads of the models whose requests enter here. A head has the tokenizer, the embeddings and
+//! the sampler. It is a worker of its own, so it outlives this node's servers, and a node that
+//! serves no block can have one.
 
 use std::sync::Arc;
 
@@ -9,45 +10,47 @@ use zwerm_core::serving::{Fallback, Proof, Server, ServerState};
 use zwerm_proto::worker::Description;
 use zwerm_proto::{Failure, FailureKind};
 
-use super::requests::Ticket;
+use super::requests::RequestHandle;
 use crate::node::clock;
-use crate::services::serving::pipe::{News, Pipe, Task};
-use crate::services::serving::server::{Host, described, is_cpu};
+use crate::services::serving::server::{LocalServer, is_cpu, read_description};
+use crate::services::serving::worker::{Worker, WorkerEvent, WorkerSpec};
 use crate::services::serving::{Serving, TICK};
 
 /// A head ends when it has had no request for this long, unless its model has an endpoint here.
-const IDLE_LIMIT: Duration = Duration::from_secs(600);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 
+/// Follows the state of one head's worker.
 pub struct Head(watch::Receiver<Stage>);
 
 #[derive(Clone)]
 enum Stage {
     Starting(String),
-    Ready(Arc<Pipe>, Arc<Description>),
+    Ready(Arc<Worker>, Arc<Description>),
     Failed(Failure),
 }
 
 impl Serving {
-    /// Starts the model's head if it has none, or one with other weights than its servers have.
+    /// Waits for the model's head, and starts one if necessary. It fails if the head's weights are
+    /// not those of the model's servers.
     pub(super) async fn head(
         self: &Arc<Self>,
-        ticket: &Ticket,
-    ) -> Result<(Arc<Pipe>, Arc<Description>), Failure> {
-        let (node, model) = (&self.cluster.node.name, &ticket.model);
-        let server = self.exemplar(model)?;
+        handle: &RequestHandle,
+    ) -> Result<(Arc<Worker>, Arc<Description>), Failure> {
+        let (node, model) = (&self.cluster.node.name, &handle.model);
+        let server = self.reference_server(model)?;
         let proof = self.claim_of(&server.id).map(|claim| claim.proof);
-        let head = self.head_for(&server, proof.as_ref());
+        let head = self.get_or_start_head(&server, proof.as_ref());
         let mut stage = head.0.clone();
         loop {
             let now = stage.borrow_and_update().clone();
             match now {
-                Stage::Starting(text) => ticket.wait_for(format!("the head on {node}: {text}")),
+                Stage::Starting(text) => handle.wait_for(format!("the head on {node}: {text}")),
                 Stage::Failed(failure) => {
                     return Err(self.explain_head(model, failure));
                 }
-                Stage::Ready(pipe, described) => {
-                    return match proof.and_then(|proof| proof.difference(&described.proof)) {
-                        None => Ok((pipe, described)),
+                Stage::Ready(worker, description) => {
+                    return match proof.and_then(|proof| proof.difference(&description.proof)) {
+                        None => Ok((worker, description)),
                         Some(difference) => {
                             let failure = FailureKind::Failed.because(format!(
                                 "{node} has other weights of {model} than {}: they differ in {difference}",
@@ -63,10 +66,15 @@ impl Serving {
         }
     }
 
-    /// The server whose device and threads the model's head shares. With none, it is on the CPU.
-    pub(in crate::services::serving) fn head_host(&self, model: &ModelName) -> Option<Arc<Host>> {
-        let mut hosts = self.hosts().into_iter();
-        hosts.find(|host| host.job.model == *model && host.card().state != ServerState::Failed)
+    /// The local server whose device and threads the model's head shares. With none, the head is on
+    /// the CPU.
+    pub(in crate::services::serving) fn head_host(
+        &self,
+        model: &ModelName,
+    ) -> Option<Arc<LocalServer>> {
+        let mut local_servers = self.local_servers().into_iter();
+        local_servers
+            .find(|host| host.job.model == *model && host.card().state != ServerState::Failed)
     }
 
     pub(in crate::services::serving) fn is_head_ready(&self, model: &ModelName) -> bool {
@@ -76,10 +84,10 @@ impl Serving {
 
     pub(in crate::services::serving) fn head_fallbacks(&self) -> Vec<Fallback> {
         let of_head = |(model, head): (&ModelName, &Arc<Head>)| match &*head.0.borrow() {
-            Stage::Ready(_, described) if !described.fallbacks.is_empty() => Some(Fallback {
+            Stage::Ready(_, description) if !description.fallbacks.is_empty() => Some(Fallback {
                 model: model.clone(),
                 worker: "head".to_owned(),
-                causes: described.fallbacks.clone(),
+                causes: description.fallbacks.clone(),
             }),
             _ => None,
         };
@@ -92,18 +100,19 @@ impl Serving {
         Failure { message, ..failure }
     }
 
-    /// So that an endpoint's first request need not wait for it.
+    /// Starts the head now, so that an endpoint's first request need not wait for it.
     pub(in crate::services::serving) fn warm_head(self: &Arc<Self>, model: &ModelName) {
-        if let Ok(server) = self.exemplar(model) {
-            self.head_for(&server, None);
+        if let Ok(server) = self.reference_server(model) {
+            self.get_or_start_head(&server, None);
         }
     }
 
-    fn head_for(self: &Arc<Self>, server: &Server, proof: Option<&Proof>) -> Arc<Head> {
+    /// A head that has ended, or whose weights do not match `proof`, is replaced.
+    fn get_or_start_head(self: &Arc<Self>, server: &Server, proof: Option<&Proof>) -> Arc<Head> {
         let is_usable = |head: &&Arc<Head>| match &*head.0.borrow() {
             Stage::Starting(_) => true,
-            Stage::Ready(pipe, own) => {
-                !pipe.has_ended() && proof.is_none_or(|p| p.difference(&own.proof).is_none())
+            Stage::Ready(worker, own) => {
+                !worker.has_ended() && proof.is_none_or(|p| p.difference(&own.proof).is_none())
             }
             Stage::Failed(_) => false,
         };
@@ -115,7 +124,7 @@ impl Serving {
         let (head, serving, server) = (Arc::new(Head(receiver)), self.clone(), server.clone());
         heads.insert(server.model.clone(), head.clone());
         self.bulk.spawn(async move {
-            let ended = serving.keep_head(&server, &stage).await;
+            let ended = serving.run_head(&server, &stage).await;
             if let Err(failure) = &ended {
                 let model = &server.model;
                 serving.head_failed(model, &serving.explain_head(model, failure.clone()));
@@ -131,47 +140,44 @@ impl Serving {
         head
     }
 
-    async fn keep_head(
-        &self,
-        server: &Server,
-        stage: &watch::Sender<Stage>,
-    ) -> Result<(), Failure> {
+    /// Runs the head's worker until it is lost, idle or outdated.
+    async fn run_head(&self, server: &Server, stage: &watch::Sender<Stage>) -> Result<(), Failure> {
         let model = &server.model;
         let own = self.head_host(model);
         let gpu = own.as_ref().map(|host| host.card());
         let gpu = gpu.filter(|card| !card.device.is_empty() && !is_cpu(&card.device));
-        let (pipe, mut news) = self.start_worker(Task {
+        let (worker, mut events) = self.start_worker(WorkerSpec {
             role: "head",
             model,
             device: gpu.map_or("cpu".to_owned(), |card| card.gpu.unwrap_or(card.device)),
             precision: server.precision,
             threads: own.and_then(|host| host.job.threads),
-            sharers: 1,
+            workers_sharing_cpu: 1,
         })?;
-        let doing = |text, progress: Option<zwerm_core::serving::Progress>| {
+        let show_progress = |text, progress: Option<zwerm_core::serving::Progress>| {
             let percent = progress.map_or(String::new(), |p| format!(" ({}%)", p.percent()));
             stage.send_replace(Stage::Starting(format!("{text}{percent}")));
         };
-        let description = described(&mut news, doing).await?;
+        let description = read_description(&mut events, show_progress).await?;
         let description = Arc::new(description);
-        stage.send_replace(Stage::Ready(pipe.clone(), description.clone()));
+        stage.send_replace(Stage::Ready(worker.clone(), description.clone()));
         let label = format!("{}/head", self.cluster.node.name);
         self.log_fallbacks(&label, model, &description);
         let mut used = clock::now();
         loop {
-            if let Ok(None | Some(News::Ended(_) | News::Frozen(true))) =
-                tokio::time::timeout((TICK * 4.0).into(), news.recv()).await
+            if let Ok(None | Some(WorkerEvent::Ended(_) | WorkerEvent::Frozen(true))) =
+                tokio::time::timeout((TICK * 4.0).into(), events.recv()).await
             {
                 return Ok(());
             }
             let is_current = self
-                .exemplar(model)
+                .reference_server(model)
                 .is_ok_and(|now| now.precision == server.precision);
-            if pipe.is_used() {
+            if worker.is_used() {
                 used = clock::now();
             } else if stage.is_closed()
                 || !is_current
-                || clock::now() - used >= IDLE_LIMIT && !self.endpoints.has(model)
+                || clock::now() - used >= IDLE_TIMEOUT && !self.endpoints.has(model)
             {
                 return Ok(());
             }

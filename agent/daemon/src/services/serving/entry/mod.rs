@@ -1,13 +1,14 @@
-//! Requests that enter the cluster by this node. It keeps each one's route and each hop's inputs.
+//! Requests that enter the cluster at this node. It routes each one, and keeps each hop's inputs so
+//! that a lost hop can be replaced.
 
 mod chain;
 mod failures;
 mod generation;
 mod heads;
-mod leg;
-mod passing;
+mod hop;
+mod remote_blocks;
 mod requests;
-mod seeking;
+mod router;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use zwerm_core::cluster::ModelName;
 
 use self::failures::Failures;
 use self::heads::Head;
-pub use self::passing::ScriptSession;
+pub use self::remote_blocks::ScriptSession;
 use self::requests::Requests;
 use crate::node::settings::Settings;
 
@@ -26,9 +27,10 @@ pub struct Entry {
     pub requests: Requests,
     failures: Failures,
     heads: Mutex<BTreeMap<ModelName, Arc<Head>>>,
-    /// For each model, the requests that wait for a route take turns at this.
-    lines: Mutex<BTreeMap<ModelName, Arc<tokio::sync::Mutex<()>>>>,
-    queue: usize,
+    /// For each model, a lock that the requests which wait for a route take in turn.
+    queues: Mutex<BTreeMap<ModelName, Arc<tokio::sync::Mutex<()>>>>,
+    /// How many requests may wait for each model.
+    max_queued: usize,
     /// Large prompts go to the heads one at a time, so that their copies do not add up.
     large_prompts: tokio::sync::Mutex<()>,
     /// A permit for each KiB of hops' inputs that may be kept.
@@ -41,14 +43,14 @@ impl Entry {
             requests: Requests::default(),
             failures: Failures::default(),
             heads: Mutex::default(),
-            lines: Mutex::default(),
+            queues: Mutex::default(),
             large_prompts: tokio::sync::Mutex::default(),
-            queue: settings.serving_queue,
+            max_queued: settings.serving_queue,
             replay: Semaphore::new((settings.replay_memory >> 10) as usize).into(),
         }
     }
 
-    /// Those that it has requests for, or has had of late.
+    /// The models that have had requests here lately.
     pub fn models(&self) -> BTreeSet<ModelName> {
         let mut models = self.requests.models();
         models.extend(self.heads.lock().keys().cloned());

@@ -1,4 +1,5 @@
-//! What the console is shown of the requests that enter here.
+//! Tracks the requests that enter here, for the console: their routes, rates and what each waits
+//! for.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -11,26 +12,29 @@ use zwerm_proto::Failure;
 use crate::node::clock;
 use crate::services::serving::Serving;
 
-/// The most that are announced: the oldest of those under way, and the latest that have ended.
-const SHOWN: usize = 32;
-const KEPT: usize = 8;
-const AFTERLIFE: Duration = Duration::from_secs(300);
+/// The most requests that are announced: the oldest of those under way, and the latest that have
+/// ended.
+const MAX_RUNNING_SHOWN: usize = 32;
+const MAX_ENDED: usize = 8;
+const ENDED_LIFETIME: Duration = Duration::from_secs(300);
 
-struct Known {
+struct TrackedRequest {
     request: Request,
-    /// When it last moved, and when its first token came.
-    moved: Moment,
+    /// When it last made progress.
+    progressed: Moment,
+    /// When its first token came.
     first: Option<Moment>,
 }
 
 #[derive(Default)]
 pub struct Requests {
-    known: Mutex<BTreeMap<RequestId, Known>>,
+    known: Mutex<BTreeMap<RequestId, TrackedRequest>>,
     rates: Mutex<BTreeMap<ModelName, Rate>>,
 }
 
-/// A request's entry. If it is dropped without an ending, the client has left.
-pub struct Ticket {
+/// Updates one request's status. If it is dropped before [`RequestHandle::end`], the client has
+/// left.
+pub struct RequestHandle {
     pub serving: Arc<Serving>,
     pub id: RequestId,
     pub model: ModelName,
@@ -46,17 +50,18 @@ impl Requests {
         .collect()
     }
 
+    /// The requests to announce, and each model's tokens a second.
     pub fn status(&self) -> (Vec<Request>, BTreeMap<ModelName, f64>) {
         let (now, known, rates) = (
             clock::now(),
             &mut *self.known.lock(),
             &mut *self.rates.lock(),
         );
-        known.retain(|_, k| k.request.ending.is_none() || now - k.moved < AFTERLIFE);
+        known.retain(|_, k| k.request.ending.is_none() || now - k.progressed < ENDED_LIFETIME);
         rates.retain(|_, rate| rate.at(now) > 0.0);
-        let show = |known: &Known| Request {
+        let show = |known: &TrackedRequest| Request {
             waited: if known.request.wait.is_some() {
-                now - known.moved
+                now - known.progressed
             } else {
                 Duration::ZERO
             },
@@ -64,7 +69,11 @@ impl Requests {
         };
         let (ended, running): (Vec<_>, Vec<_>) =
             known.values().partition(|k| k.request.ending.is_some());
-        let shown = running.into_iter().take(SHOWN).chain(ended).map(show);
+        let shown = running
+            .into_iter()
+            .take(MAX_RUNNING_SHOWN)
+            .chain(ended)
+            .map(show);
         (
             shown.collect(),
             rates
@@ -74,6 +83,7 @@ impl Requests {
         )
     }
 
+    /// What that request is waiting for.
     pub fn wait_of(&self, id: &RequestId) -> String {
         let wait = self
             .known
@@ -84,12 +94,12 @@ impl Requests {
     }
 }
 
-impl Ticket {
+impl RequestHandle {
     pub fn new(serving: &Arc<Serving>, model: &ModelName) -> Self {
         let id = serving.request_id();
-        let known = Known {
+        let known = TrackedRequest {
             request: Request::new(id.clone(), model.clone()),
-            moved: clock::now(),
+            progressed: clock::now(),
             first: None,
         };
         serving
@@ -103,7 +113,7 @@ impl Ticket {
         Self { serving, id, model }
     }
 
-    fn with(&self, change: impl FnOnce(&mut Known)) {
+    fn with(&self, change: impl FnOnce(&mut TrackedRequest)) {
         (self.serving.entry.requests.known.lock().get_mut(&self.id)).map(change);
         self.serving.cluster.announcements.mark_stale();
     }
@@ -116,13 +126,13 @@ impl Ticket {
         self.update(|request| request.wait = Some(what));
     }
 
-    pub fn moved(&self) {
-        self.with(|known| (known.request.wait, known.moved) = (None, clock::now()));
+    pub fn progressed(&self) {
+        self.with(|known| (known.request.wait, known.progressed) = (None, clock::now()));
     }
 
     pub fn count_token(&self) {
         let now = clock::now();
-        self.with(|Known { request, first, .. }| {
+        self.with(|TrackedRequest { request, first, .. }| {
             let taken = (now - *first.get_or_insert(now)).as_secs_f64();
             request.rate = (taken > 0.0).then(|| request.tokens as f64 / taken);
             request.tokens += 1;
@@ -131,11 +141,13 @@ impl Ticket {
         rates.entry(self.model.clone()).or_default().add(now, 1.0);
     }
 
+    /// Logs a warning about this request.
     pub fn note(&self, kind: &'static str, text: &str) {
         let text = format!("request {} for {}: {text}", self.id, self.model);
         self.serving.cluster.events.log(Level::Warning, kind, text);
     }
 
+    /// Records the request's result, and passes it on.
     pub fn end<T>(self, result: Result<T, Failure>) -> Result<T, Failure> {
         let ending = result
             .as_ref()
@@ -149,9 +161,9 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for RequestHandle {
     fn drop(&mut self) {
-        self.moved();
+        self.progressed();
         let mut was_answered = false;
         self.update(|request| {
             was_answered = request.ending.is_none() && request.tokens > 0;
@@ -162,8 +174,10 @@ impl Drop for Ticket {
         }
         let known = &mut *self.serving.entry.requests.known.lock();
         let ended = known.values().filter(|k| k.request.ending.is_some());
-        if ended.clone().count() > KEPT {
-            let oldest = ended.min_by_key(|k| k.moved).map(|k| k.request.id.clone());
+        if ended.clone().count() > MAX_ENDED {
+            let oldest = ended
+                .min_by_key(|k| k.progressed)
+                .map(|k| k.request.id.clone());
             oldest.map(|id| known.remove(&id));
         }
     }

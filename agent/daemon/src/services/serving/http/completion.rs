@@ -17,12 +17,12 @@ use super::budget::{ALLOWANCE, Reservation};
 use super::logprobs::{Logprobs, characters_begun};
 use super::refusal::Refusal;
 use super::request::{Api, CompletionRequest};
-use super::{Site, document, to_json};
+use super::{EndpointState, document, to_json};
 
 /// About what a token, and each of its probabilities, takes in memory and then as JSON.
 const KEPT_BYTES: usize = 200;
 
-/// What the choices say, each with its index.
+/// The parts of all choices' answers, each with its choice's index.
 type Updates = BoxStream<'static, (usize, Said)>;
 
 struct Completion {
@@ -70,11 +70,12 @@ enum Content {
     Delta(Value),
 }
 
-pub async fn answer(site: Site, api: Api, body: Body) -> Result<Response, Refusal> {
-    let parse = |object| CompletionRequest::parse(api, &site.model, object);
-    let (request, mut reservation) = site.serving.endpoints.budget.read(body, parse).await?;
+/// Parses a request, starts a generation for each choice, and answers with them.
+pub async fn answer(endpoint: EndpointState, api: Api, body: Body) -> Result<Response, Refusal> {
+    let parse = |object| CompletionRequest::parse(api, &endpoint.model, object);
+    let (request, mut reservation) = endpoint.serving.endpoints.budget.read(body, parse).await?;
     if let Some(name) = &request.model {
-        site.check_model(name)?;
+        endpoint.check_model(name)?;
     }
     reservation.grow(ALLOWANCE * (request.choices.len() - 1))?;
     let prefix = if api == Api::Chat { "chatcmpl" } else { "cmpl" };
@@ -82,7 +83,7 @@ pub async fn answer(site: Site, api: Api, body: Body) -> Result<Response, Refusa
         api,
         id: format!("{prefix}-{:016x}", rand::random::<u64>()),
         created: jiff::Timestamp::now().as_second(),
-        model: site.model.clone(),
+        model: endpoint.model.clone(),
         n: request.n,
         choices: vec![Progress::default(); request.choices.len()],
         reservation,
@@ -91,7 +92,7 @@ pub async fn answer(site: Site, api: Api, body: Body) -> Result<Response, Refusa
         let next = move |mut stream: crate::services::framework::Stream| async move {
             Some(((index, stream.next().await?), stream))
         };
-        stream::unfold(site.serving.generate(generation), next).boxed()
+        stream::unfold(endpoint.serving.generate(generation), next).boxed()
     };
     let updates = select_all(request.choices.into_iter().enumerate().map(generate)).boxed();
     match request.is_streamed {
@@ -101,10 +102,11 @@ pub async fn answer(site: Site, api: Api, body: Body) -> Result<Response, Refusa
 }
 
 impl Completion {
+    /// Collects all tokens, and answers with one JSON object.
     async fn whole(mut self, mut updates: Updates) -> Result<Response, Refusal> {
         let mut answers = vec![Vec::new(); self.choices.len()];
-        while let Some((index, said)) = updates.next().await {
-            if let Some(token) = self.count(index, said)? {
+        while let Some((index, part)) = updates.next().await {
+            if let Some(token) = self.count(index, part)? {
                 self.reservation
                     .grow(KEPT_BYTES * (1 + token.logprobs.len()))?;
                 answers[index].push(token);
@@ -128,25 +130,26 @@ impl Completion {
         }))
     }
 
-    /// It begins only with its first token, so that what fails before has its own status.
+    /// Answers with server-sent events. The response begins only with the first token, so that an
+    /// earlier failure gets its own HTTP status.
     async fn stream(
         mut self,
         mut updates: Updates,
         wants_usage: bool,
     ) -> Result<Response, Refusal> {
         let mut first = self.opening_events();
-        while let Some((index, said)) = updates.next().await {
-            if let Some(event) = self.token_event(index, said)? {
+        while let Some((index, part)) = updates.next().await {
+            if let Some(event) = self.token_event(index, part)? {
                 first.push(event);
                 break;
             }
         }
         let rest = stream::unfold(Some((self, updates)), move |state| async move {
             let (mut completion, mut updates) = state?;
-            let Some((index, said)) = updates.next().await else {
+            let Some((index, part)) = updates.next().await else {
                 return Some((completion.closing_events(wants_usage), None));
             };
-            Some(match completion.token_event(index, said) {
+            Some(match completion.token_event(index, part) {
                 Ok(event) => {
                     let event = event.unwrap_or(Event::DEFAULT_KEEP_ALIVE);
                     (vec![event], Some((completion, updates)))
@@ -158,9 +161,10 @@ impl Completion {
         Ok(Sse::new(events.map(Ok::<_, Infallible>)).into_response())
     }
 
-    /// Returns the token, if that is what was said.
-    fn count(&mut self, index: usize, said: Said) -> Result<Option<Token>, Refusal> {
-        match said {
+    /// Counts a token towards the usage, and returns it. Any other part gives `None`, or the
+    /// failure.
+    fn count(&mut self, index: usize, part: Said) -> Result<Option<Token>, Refusal> {
+        match part {
             Said::Token {
                 token,
                 prompt_tokens,
@@ -194,9 +198,9 @@ impl Completion {
         }
     }
 
-    fn token_event(&mut self, index: usize, said: Said) -> Result<Option<Event>, Refusal> {
+    fn token_event(&mut self, index: usize, part: Said) -> Result<Option<Event>, Refusal> {
         let offset = self.choices[index].characters;
-        let Some(token) = self.count(index, said)? else {
+        let Some(token) = self.count(index, part)? else {
             return Ok(None);
         };
         let choice = Choice {

@@ -1,4 +1,4 @@
-//! Endpoints in the style of OpenAI's API: listening, and who may ask.
+//! HTTP endpoints in the style of OpenAI's API: their ports, their routes, and who may use them.
 
 mod budget;
 mod completion;
@@ -40,19 +40,21 @@ const MAX_ENDPOINTS: usize = 16;
 const MAX_CONNECTIONS: usize = 1_024;
 
 pub struct Endpoints {
-    open: Mutex<BTreeMap<ModelName, Open>>,
+    open: Mutex<BTreeMap<ModelName, OpenEndpoint>>,
     connections: Arc<Semaphore>,
     budget: Budget,
     users: LocalUsers,
 }
 
-struct Open {
+struct OpenEndpoint {
     listen: Listen,
+    /// The task that serves it, or why it cannot listen.
     task: Result<AbortOnDropHandle<()>, String>,
 }
 
+/// What each request's handler is given.
 #[derive(Clone)]
-struct Site {
+struct EndpointState {
     serving: Arc<Serving>,
     model: ModelName,
     address: String,
@@ -82,7 +84,7 @@ impl Endpoints {
     }
 
     pub fn status(&self) -> Vec<Endpoint> {
-        let show = |Open { listen, task }: &Open| Endpoint {
+        let show = |OpenEndpoint { listen, task }: &OpenEndpoint| Endpoint {
             model: listen.model.clone(),
             address: listen.address.clone(),
             needs_key: listen.key.is_some(),
@@ -93,15 +95,17 @@ impl Endpoints {
 }
 
 impl Serving {
-    /// Given again for the same address, it changes who may ask.
+    /// Opens the model's endpoint, and returns its URL. For an address that it has already, it only
+    /// changes who may use it.
     pub(super) fn listen(self: &Arc<Self>, mut listen: Listen) -> CommandResult {
         let (node, model) = (&self.cluster.node.name, listen.model.clone());
         let address = check(&listen)?;
         {
             let endpoints = &mut *self.endpoints.open.lock();
-            let is_it =
-                |open: &&mut Open| open.task.is_ok() && open.listen.address == address.to_string();
-            if let Some(open) = endpoints.get_mut(&model).filter(is_it) {
+            let is_same_address = |open: &&mut OpenEndpoint| {
+                open.task.is_ok() && open.listen.address == address.to_string()
+            };
+            if let Some(open) = endpoints.get_mut(&model).filter(is_same_address) {
                 open.listen.key = listen.key;
                 open.listen.all_users = listen.all_users;
                 return Ok(format!("http://{address}/v1"));
@@ -124,7 +128,7 @@ impl Serving {
         };
         let (address, listener) = bind().map_err(cannot)?;
         let (serving, created) = (self.clone(), jiff::Timestamp::now().as_second());
-        let routes = routes(Site {
+        let routes = routes(EndpointState {
             serving,
             model: model.clone(),
             address: address.to_string(),
@@ -137,13 +141,14 @@ impl Serving {
             let endpoints = &mut *self.endpoints.open.lock();
             let task = tokio::spawn(http::serve(listener, routes, slots));
             let task = Ok(AbortOnDropHandle::new(task));
-            endpoints.insert(model.clone(), Open { listen, task });
+            endpoints.insert(model.clone(), OpenEndpoint { listen, task });
         }
         self.warm_head(&model);
         Ok(format!("http://{address}/v1"))
     }
 
-    /// One that cannot listen now is remembered, and shown.
+    /// Reopens a saved endpoint. One that cannot listen now is remembered, and shown with its
+    /// error.
     pub(super) fn listen_again(self: &Arc<Self>, listen: Listen) {
         if let Err(Failure { message, .. }) = self.listen(listen.clone()) {
             (self.cluster.events).log(Level::Error, "endpoint_failed", &message);
@@ -151,7 +156,7 @@ impl Serving {
             self.endpoints
                 .open
                 .lock()
-                .insert(model, Open { listen, task });
+                .insert(model, OpenEndpoint { listen, task });
         }
     }
 
@@ -188,16 +193,21 @@ fn check(listen: &Listen) -> Result<SocketAddr, Failure> {
     }
 }
 
-fn routes(site: Site) -> Router {
-    let card = |site: &Site| json!({ "id": site.model, "object": "model", "created": site.created, "owned_by": "zwerm" });
-    let list = async move |State(site): State<Site>| {
-        document(&json!({ "object": "list", "data": [card(&site)] }))
+fn routes(endpoint: EndpointState) -> Router {
+    let card = |endpoint: &EndpointState| json!({ "id": endpoint.model, "object": "model", "created": endpoint.created, "owned_by": "zwerm" });
+    let list = async move |State(endpoint): State<EndpointState>| {
+        document(&json!({ "object": "list", "data": [card(&endpoint)] }))
     };
-    let one = async move |State(site): State<Site>, Path(name): Path<String>| {
-        site.check_model(&name).map(|()| document(&card(&site)))
+    let one = async move |State(endpoint): State<EndpointState>, Path(name): Path<String>| {
+        endpoint
+            .check_model(&name)
+            .map(|()| document(&card(&endpoint)))
     };
-    let complete =
-        |api| async move |State(site): State<Site>, body| completion::answer(site, api, body).await;
+    let complete = |api| {
+        async move |State(endpoint): State<EndpointState>, body| {
+            completion::answer(endpoint, api, body).await
+        }
+    };
     let lost = async || {
         Refusal::new(
             StatusCode::NOT_FOUND,
@@ -210,18 +220,19 @@ fn routes(site: Site) -> Router {
         .route("/v1/completions", post(complete(Api::Text)))
         .route("/v1/chat/completions", post(complete(Api::Chat)))
         .fallback(lost)
-        .layer(middleware::from_fn_with_state(site.clone(), guard))
-        .with_state(site)
+        .layer(middleware::from_fn_with_state(endpoint.clone(), authorize))
+        .with_state(endpoint)
 }
 
-/// Who may ask is looked up each time, since a connection may outlast a change of that.
-async fn guard(
-    State(site): State<Site>,
+/// Checks the API key or, with none, the local user. The settings are read for each request, since
+/// a connection may outlast a change of them.
+async fn authorize(
+    State(endpoint): State<EndpointState>,
     Extension(connection): Extension<Ends>,
     request: Request,
     next: Next,
 ) -> Result<Response, Refusal> {
-    let Listen { key, all_users, .. } = site.listen()?;
+    let Listen { key, all_users, .. } = endpoint.listen()?;
     let headers = request.headers();
     let Some(key) = key else {
         let forbidden = |cause: &str| {
@@ -230,17 +241,17 @@ async fn guard(
         };
         http::check_not_from_web(headers).map_err(forbidden)?;
         if !all_users {
-            let admitted = site.serving.endpoints.users.admit(connection).await;
+            let admitted = endpoint.serving.endpoints.users.admit(connection).await;
             admitted.map_err(|cause| forbidden(&cause))?;
         }
         return Ok(next.run(request).await);
     };
-    let shown = headers
+    let given_key = headers
         .get(header::AUTHORIZATION)
         .and_then(|value| value.to_str().ok()?.split_once(' '))
         .filter(|(kind, _)| kind.eq_ignore_ascii_case("bearer"));
-    let shown = shown.map_or("", |(_, key)| key.trim());
-    match key.as_bytes().ct_eq(shown.as_bytes()).into() {
+    let given_key = given_key.map_or("", |(_, key)| key.trim());
+    match key.as_bytes().ct_eq(given_key.as_bytes()).into() {
         true => Ok(next.run(request).await),
         false => Err(Refusal::new(
             StatusCode::UNAUTHORIZED,
@@ -257,7 +268,7 @@ fn to_json(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("every map in a response has strings as its keys")
 }
 
-impl Site {
+impl EndpointState {
     /// Fails if the endpoint has been closed, or has moved to another address.
     fn listen(&self) -> Result<Listen, Refusal> {
         match self.serving.endpoints.open.lock().get(&self.model) {

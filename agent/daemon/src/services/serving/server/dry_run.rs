@@ -7,8 +7,8 @@ use zwerm_proto::Failure;
 use zwerm_proto::console::Said;
 use zwerm_proto::serving::ServeJob;
 
-use super::reservation::Described;
-use super::starting::described;
+use super::reservation::StartedWorker;
+use super::starting::read_description;
 use crate::services::framework::Stream;
 use crate::services::serving::Serving;
 
@@ -20,14 +20,14 @@ impl Serving {
         let check = async move |said: mpsc::Sender<Said>| {
             job.check().map_err(Failure::usage)?;
             for (index, device) in serving.devices(&job).await?.iter().enumerate() {
-                let (pipe, mut news) = serving.start_server(&job, device)?;
-                let description = described(&mut news, |_, _| {}).await?;
-                let mut worker = Described {
-                    pipe: &pipe,
-                    news: &mut news,
+                let (worker, mut events) = serving.start_server(&job, device)?;
+                let description = read_description(&mut events, |_, _| {}).await?;
+                let mut started = StartedWorker {
+                    worker: &worker,
+                    events: &mut events,
                     description: &description,
                 };
-                let planned = serving.plan_memory(&job, device, index == 0, &mut worker);
+                let planned = serving.plan_memory(&job, device, index == 0, &mut started);
                 said.send(Said::Fit(planned.await?.fit)).await.ok();
             }
             Ok(())

@@ -1,4 +1,5 @@
-//! How many blocks a device has room for, and how its memory is divided.
+//! Works out how many blocks a device has room for, and how its memory is divided between weights
+//! and KV cache.
 
 use zwerm_core::cluster::count;
 use zwerm_core::serving::Shape;
@@ -11,7 +12,7 @@ use super::MAX_SESSIONS;
 use super::devices::is_cpu;
 
 /// The share of free memory that a server may use. The rest is for activations and for loading.
-const SHARE: f64 = 0.8;
+const MAX_MEMORY_SHARE: f64 = 0.8;
 /// However much `--memory` asks for, this much of a GPU stays free for activations and kernels.
 const GPU_SPARE: u64 = 1_000_000_000;
 /// A span leaves room for the cache of this many tokens, or of one whole context if that is less.
@@ -45,11 +46,11 @@ impl Costs {
     }
 }
 
-/// `free` is what this server could have of its device.
+/// Divides `free`, which is the memory that this server could have of its device.
 pub fn fit(
     job: &ServeJob,
     device: &str,
-    described: &Description,
+    description: &Description,
     free: u64,
 ) -> Result<Fit, Failure> {
     let Description {
@@ -57,8 +58,8 @@ pub fn fit(
         block_bytes,
         token_bytes,
         ..
-    } = described.clone();
-    let default = (free as f64 * SHARE) as u64;
+    } = description.clone();
+    let default = (free as f64 * MAX_MEMORY_SHARE) as u64;
     let most = match is_cpu(device) {
         true => free,
         false => default.max(free.saturating_sub(GPU_SPARE)),
@@ -101,7 +102,7 @@ pub fn fit(
     })
 }
 
-/// Leaves the server only that much of the memory that it might have used.
+/// Shrinks a fit to that much memory.
 pub fn confine(fit: &mut Fit, job: &ServeJob, memory: u64) {
     let costs = Costs::new(job, &fit.shape, fit.block_bytes, fit.token_bytes);
     fit.memory = memory.min(fit.memory);

@@ -1,12 +1,12 @@
-//! One server of this node: what is known of it, and the sessions that it has admitted.
+//! One server of this node: its status, and the sessions that it has admitted to its KV cache.
 
 mod devices;
 mod dry_run;
 mod fit;
-mod hop;
-mod life;
+mod lifecycle;
 mod moving;
 mod reservation;
+mod session;
 mod starting;
 
 use std::collections::HashMap;
@@ -22,58 +22,61 @@ use zwerm_proto::serving::{FromHop, Mode, Opening, ServeJob};
 
 pub use self::devices::is_cpu;
 use self::reservation::Reservation;
-pub use self::starting::described;
+pub use self::starting::read_description;
 use super::Serving;
-use super::pipe::Pipe;
+use super::worker::Worker;
 use crate::node::clock;
 
 /// Further requests are told that it is busy.
 const MAX_SESSIONS: usize = 256;
-/// A step's time counts for this share of the pace.
+/// The weight of a new step in the moving average of the server's pace.
 const SMOOTHING: f64 = 0.05;
 
-pub struct Host {
+pub struct LocalServer {
     pub id: ServerId,
     pub job: ServeJob,
     pub stop: CancellationToken,
-    /// Its worker is to be replaced.
+    /// Notified when its worker has stopped answering, and is to be replaced.
     hung: Notify,
     state: Mutex<State>,
 }
 
 struct State {
+    /// What is announced of it.
     card: Server,
+    /// The fingerprint of its weights.
     proof: Option<Proof>,
     reservation: Option<Reservation>,
     /// The fast paths that its worker does without.
     fallbacks: Vec<String>,
-    /// The span that a later life of the agent would begin with.
+    /// The span that it would resume with after a restart of the agent.
     last_span: Option<Blocks>,
     has_served: bool,
-    pipe: Option<Arc<Pipe>>,
-    guests: HashMap<RequestId, Guest>,
+    worker: Option<Arc<Worker>>,
+    sessions: HashMap<RequestId, CacheSlot>,
     rate: Rate,
     /// The most rows that its worker may take in one step.
     longest_step: usize,
 }
 
-struct Guest {
+/// A session's room in the KV cache.
+struct CacheSlot {
     blocks: Blocks,
     bytes: u64,
     evicted: CancellationToken,
 }
 
-/// A session's share of the cache, which is free again when this is dropped.
+/// Holds a session's [`CacheSlot`], which is freed when this is dropped.
 struct Admission {
     serving: Arc<Serving>,
-    host: Arc<Host>,
+    host: Arc<LocalServer>,
     session: RequestId,
-    pipe: Arc<Pipe>,
+    worker: Arc<Worker>,
     row_bytes: usize,
     evicted: CancellationToken,
 }
 
-impl Host {
+impl LocalServer {
     pub fn new(
         id: ServerId,
         job: ServeJob,
@@ -95,8 +98,8 @@ impl Host {
             fallbacks: Vec::new(),
             last_span,
             has_served: false,
-            pipe: None,
-            guests: HashMap::new(),
+            worker: None,
+            sessions: HashMap::new(),
             rate: Rate::default(),
             longest_step: 0,
         };
@@ -109,11 +112,12 @@ impl Host {
         })
     }
 
+    /// The server's status, as it is announced.
     pub fn card(&self) -> Server {
         let state = self.state.lock();
         Server {
             cache_used: state.cache_used(),
-            requests: state.guests.len(),
+            requests: state.sessions.len(),
             rate: state.rate.at(clock::now()),
             ..state.card.clone()
         }
@@ -125,6 +129,7 @@ impl Host {
         Some((self.id.clone(), Claim { proof, has_served }))
     }
 
+    /// The fast paths that its worker cannot use, if there are any.
     pub fn fallback(&self) -> Option<Fallback> {
         let state = self.state.lock();
         (!state.fallbacks.is_empty()).then(|| Fallback {
@@ -134,7 +139,7 @@ impl Host {
         })
     }
 
-    /// Its device and its last span, unless a later life of the agent should not start it.
+    /// Its device and its last span, unless the agent should not start it again after a restart.
     pub fn to_resume(&self) -> Option<(String, Option<Blocks>)> {
         let State {
             card, last_span, ..
@@ -164,30 +169,32 @@ impl Host {
         self.state.lock().card.state = ServerState::Draining;
     }
 
-    pub fn nudge(&self) {
+    pub fn request_rebalance(&self) {
         self.state.lock().card.nudges += 1;
     }
 
+    /// Marks the server as failed for good, and logs why.
     pub fn fail(&self, serving: &Serving, failure: &Failure) {
-        self.retire(ServerState::Failed, failure.message.clone());
+        self.clear_worker(ServerState::Failed, failure.message.clone());
         let card = &mut self.state.lock().card;
         (card.target, card.hint) = (None, failure.hint.clone());
         let text = format!("{} cannot serve {}: {failure}", card.label(), card.model);
         (serving.cluster.events).log(Level::Error, "server_failed", text);
         serving.file.save_soon();
-        serving.stir();
+        serving.notify_changed();
     }
 
-    /// It has no worker any more.
-    fn retire(&self, to: ServerState, text: String) {
+    /// The server has lost its worker, and with it all its sessions.
+    fn clear_worker(&self, to: ServerState, text: String) {
         let state = &mut *self.state.lock();
         state.evict(|_| true);
         state.fallbacks.clear();
         let card = &mut state.card;
         (card.state, card.text, card.progress) = (to, text, None);
-        (card.span, card.former, card.pid, state.pipe) = (None, None, None, None);
+        (card.span, card.former, card.pid, state.worker) = (None, None, None, None);
     }
 
+    /// Gives a new session room in the cache. The error is what its entry node is told.
     fn admit(
         self: &Arc<Self>,
         serving: &Arc<Serving>,
@@ -195,7 +202,7 @@ impl Host {
     ) -> Result<Admission, FromHop> {
         let state = &mut *self.state.lock();
         let (card, blocks, tokens) = (&state.card, opening.blocks, opening.tokens);
-        let (Some(pipe), Some(shape)) = (state.pipe.clone(), &card.shape) else {
+        let (Some(worker), Some(shape)) = (state.worker.clone(), &card.shape) else {
             return Err(FromHop::Lost(format!("it is {}", card.state.as_str())));
         };
         let proofs = opening.proof.as_ref().zip(state.proof.as_ref());
@@ -214,11 +221,11 @@ impl Host {
         }
         let bytes = card.token_bytes * (tokens * blocks.len()) as u64;
         let is_full =
-            state.cache_used() + bytes > card.cache_total || state.guests.len() >= MAX_SESSIONS;
-        if is_full || state.guests.contains_key(&opening.session) {
+            state.cache_used() + bytes > card.cache_total || state.sessions.len() >= MAX_SESSIONS;
+        if is_full || state.sessions.contains_key(&opening.session) {
             return Err(FromHop::Busy("its cache is full".to_owned()));
         }
-        // Going back costs about three times as much as going forward.
+        // A backward pass costs about three times as much as a forward one.
         let rows = if opening.mode == Mode::Backward {
             3 * tokens
         } else {
@@ -226,29 +233,31 @@ impl Host {
         };
         let (evicted, row_bytes) = (self.stop.child_token(), shape.row_bytes());
         state.longest_step = state.longest_step.max(rows);
-        let guest = Guest {
+        let slot = CacheSlot {
             blocks,
             bytes,
             evicted: evicted.clone(),
         };
-        state.guests.insert(opening.session.clone(), guest);
+        state.sessions.insert(opening.session.clone(), slot);
         serving.cluster.announcements.mark_stale();
         Ok(Admission {
             serving: serving.clone(),
             host: self.clone(),
             session: opening.session.clone(),
-            pipe,
+            worker,
             row_bytes,
             evicted,
         })
     }
 
-    fn note_step(&self, rows: usize, pace: Option<f64>) {
+    /// `pace` is the worker's time for one row through one block, in seconds, if it measured that.
+    fn record_step(&self, rows: usize, pace: Option<f64>) {
         let state = &mut *self.state.lock();
         state.rate.add(clock::now(), rows as f64);
         if let Some(pace) = pace.filter(|pace| (0.0..1e6).contains(pace)) {
             state.card.pace += SMOOTHING * (pace - state.card.pace);
-            // It was measured at a busy moment. The figure only rises, so no server flaps.
+            // The first measurement was made at a busy moment. The speed is only ever raised, so no
+            // server flaps.
             if state.card.pace * state.card.speed.compute < 0.5 {
                 state.card.speed.compute = state.card.pace.recip();
             }
@@ -258,19 +267,20 @@ impl Host {
 
 impl State {
     fn cache_used(&self) -> u64 {
-        self.guests.values().map(|guest| guest.bytes).sum()
+        self.sessions.values().map(|slot| slot.bytes).sum()
     }
 
+    /// Ends the sessions whose blocks are `chosen`.
     fn evict(&self, chosen: impl Fn(Blocks) -> bool) {
-        let guests = self.guests.values().filter(|guest| chosen(guest.blocks));
-        guests.for_each(|guest| guest.evicted.cancel());
+        let sessions = self.sessions.values().filter(|slot| chosen(slot.blocks));
+        sessions.for_each(|slot| slot.evicted.cancel());
     }
 }
 
 impl Drop for Admission {
     fn drop(&mut self) {
-        self.host.state.lock().guests.remove(&self.session);
-        self.serving.inlets.lock().remove(&self.session);
-        self.serving.stir();
+        self.host.state.lock().sessions.remove(&self.session);
+        self.serving.session_inputs.lock().remove(&self.session);
+        self.serving.notify_changed();
     }
 }

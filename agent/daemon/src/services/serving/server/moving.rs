@@ -1,7 +1,8 @@
-//! Taking a server from the span that it has to the one that it is to have.
+//! Moves a server from the span that it has to its target span.
 //!
-//! It serves the old while it loads the new, and afterwards until others do. If its memory cannot
-//! hold both, it keeps their overlap, lets the requests on the rest finish, and only then loads.
+//! It serves the old span while it loads the new one, and afterwards until other servers cover it.
+//! If its memory cannot hold both, it keeps only their overlap, lets the requests on the other
+//! blocks finish, and then loads.
 
 use zwerm_core::cluster::{Duration, Level, Moment};
 use zwerm_core::serving::{Blocks, Server, ServerState, may_release};
@@ -9,46 +10,49 @@ use zwerm_proto::Failure;
 use zwerm_proto::serving::Fit;
 
 use super::reservation::Reservation;
-use super::{Host, State};
+use super::{LocalServer, State};
 use crate::node::clock;
 use crate::services::serving::Serving;
 
-/// Requests on blocks that must make room are then sent elsewhere.
-const FINISH_LIMIT: Duration = Duration::from_secs(120);
+/// After this long, requests on blocks that must make room are sent elsewhere.
+const FINISH_TIMEOUT: Duration = Duration::from_secs(120);
 /// A former span is dropped after this long, even if nobody else serves it.
-const LINGER_LIMIT: Duration = Duration::from_secs(600);
+const FORMER_SPAN_TIMEOUT: Duration = Duration::from_secs(600);
 /// A server that could not load its new span stays where it is for this long.
-const AFTER_FAILURE: Duration = Duration::from_secs(300);
+const PIN_AFTER_FAILURE: Duration = Duration::from_secs(300);
 
-pub struct Mover {
+pub struct SpanMover {
     fit: Fit,
-    /// What the worker was last told to hold, and whether it does.
-    asked: Vec<Blocks>,
+    /// The spans that the worker was last told to hold.
+    requested: Vec<Blocks>,
+    /// The worker has loaded those spans.
     is_held: bool,
     /// When the target or the span last changed.
     since: Moment,
     failed: Option<Moment>,
 }
 
-impl Mover {
+impl SpanMover {
     pub fn new(fit: Fit) -> Self {
         Self {
             fit,
-            asked: Vec::new(),
+            requested: Vec::new(),
             is_held: false,
             since: clock::now(),
             failed: None,
         }
     }
 
+    /// The worker reports that it holds those spans.
     pub fn held(&mut self, spans: Vec<Blocks>) {
-        self.is_held = spans == self.asked;
+        self.is_held = spans == self.requested;
     }
 
-    /// It is an error if the server has nothing else to serve.
+    /// The worker could not load its target, so the server stays where it is. It is an error if it
+    /// has no span at all.
     pub fn not_held(
         &mut self,
-        host: &Host,
+        host: &LocalServer,
         serving: &Serving,
         failure: Failure,
     ) -> Result<(), Failure> {
@@ -65,10 +69,11 @@ impl Mover {
         Ok(())
     }
 
-    /// Brings the card up to date. Returns what the worker is to hold, if that has changed.
-    pub fn tend(
+    /// Takes in the leader's order, and brings the server's status up to date. Returns the spans
+    /// that the worker should hold, if those have changed.
+    pub fn update(
         &mut self,
-        host: &Host,
+        host: &LocalServer,
         serving: &Serving,
         servers: &[Server],
         is_frozen: bool,
@@ -80,7 +85,7 @@ impl Mover {
             (self.fit.memory, self.fit.room, card.room) = (fit.memory, fit.room, fit.room);
         }
         card.pinned =
-            host.job.span.is_some() || self.failed.is_some_and(|at| now - at < AFTER_FAILURE);
+            host.job.span.is_some() || self.failed.is_some_and(|at| now - at < PIN_AFTER_FAILURE);
         let fits = |span: Blocks| self.fit.shape.all().covers(span) && span.len() <= self.fit.room;
         if let Some(order) = order.filter(|order| !card.pinned && fits(order.span)) {
             let (label, model, to, reason) = (card.label(), &card.model, order.span, &order.reason);
@@ -97,7 +102,8 @@ impl Mover {
             (card.target, card.reason, card.former) = (Some(to), order.reason, None);
             (card.orders, self.since) = (card.orders + 1, now);
         }
-        if card.former.is_some() && (may_release(card, servers) || now - self.since >= LINGER_LIMIT)
+        if card.former.is_some()
+            && (may_release(card, servers) || now - self.since >= FORMER_SPAN_TIMEOUT)
         {
             card.former = None;
         }
@@ -127,24 +133,27 @@ impl Mover {
         let spare = self.fit.memory.saturating_sub(self.bytes(&wanted));
         card.cache_total = spare.min(self.fit.cache);
         if *card != before {
-            serving.stir();
+            serving.notify_changed();
         }
         if card.state == ServerState::Online && state.last_span != card.span {
             state.last_span = card.span;
             serving.file.save_soon();
         }
-        let is_new = std::mem::replace(&mut self.asked, wanted.clone()) != wanted;
+        let is_new = std::mem::replace(&mut self.requested, wanted.clone()) != wanted;
         self.is_held &= !is_new;
         is_new.then_some(wanted)
     }
 
-    /// Returns what the worker should hold.
+    /// Takes the next step of a move. Returns the spans that the worker should hold now.
     fn advance(&mut self, state: &mut State, now: Moment) -> Vec<Blocks> {
         let Some(target) = state.card.target else {
             return Vec::new();
         };
         let (used, card) = (state.cache_used(), &mut state.card);
-        if card.span != card.target && self.is_held && self.asked.iter().any(|s| s.covers(target)) {
+        if card.span != card.target
+            && self.is_held
+            && self.requested.iter().any(|s| s.covers(target))
+        {
             card.former = card.span.replace(target).filter(|old| !target.covers(*old));
             (state.has_served, self.since) = (true, now);
         }
@@ -152,11 +161,11 @@ impl Mover {
             .into_iter()
             .flatten()
             .collect();
-        if card.span == card.target || self.asked == all {
+        if card.span == card.target || self.requested == all {
             return all;
         }
-        let guests = state.guests.values().map(|guest| guest.blocks);
-        let in_use: Vec<_> = guests.filter(|blocks| !target.covers(*blocks)).collect();
+        let sessions = state.sessions.values().map(|slot| slot.blocks);
+        let in_use: Vec<_> = sessions.filter(|blocks| !target.covers(*blocks)).collect();
         let has_room = |spans: &[Blocks]| {
             self.count(spans) <= self.fit.room && self.bytes(spans) + used <= self.fit.memory
         };
@@ -168,12 +177,13 @@ impl Mover {
             return [Some(target), card.span].into_iter().flatten().collect();
         }
         card.text = "waiting for requests to finish, to make room".to_owned();
-        if now - self.since >= FINISH_LIMIT {
+        if now - self.since >= FINISH_TIMEOUT {
             state.evict(|blocks| !target.covers(blocks));
         }
         state.card.span.into_iter().collect()
     }
 
+    /// How many distinct blocks those spans have.
     fn count(&self, spans: &[Blocks]) -> usize {
         let blocks = self.fit.shape.all().range();
         blocks.filter(|&b| spans.iter().any(|s| s.has(b))).count()

@@ -1,4 +1,4 @@
-//! Setting a server's memory aside before it is given a span, so that no byte is promised twice.
+//! Reserves a server's memory before it is given a span, so that no byte is promised twice.
 //!
 //! A worker on a GPU allocates its share at once. Main memory is only taken as it is touched, and a
 //! head starts with its first request, so what those have yet to take is counted here.
@@ -13,27 +13,27 @@ use zwerm_proto::serving::{Fit, ServeJob};
 use zwerm_proto::worker::{Description, FromWorker, ToWorker};
 use zwerm_proto::{Failure, FailureKind};
 
-use super::Host;
+use super::LocalServer;
 use super::devices::{cpu_sharers, is_cpu};
 use super::fit::{confine, fit};
-use super::starting::next_word;
+use super::starting::next_message;
 use crate::services::serving::Serving;
-use crate::services::serving::pipe::{News, Pipe};
+use crate::services::serving::worker::{Worker, WorkerEvent};
 
 /// Other servers wait while a worker answers, so it has this long.
-const ANSWER_LIMIT: Duration = Duration::from_secs(60);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Reservation {
     pub fit: Fit,
     /// For the model's head, if this server's device is the one that it will use.
     head_bytes: u64,
-    /// The process id of the latest worker that has been told of it.
+    /// The process id of the last worker that has allocated it.
     taken_by: Option<u32>,
 }
 
 impl Reservation {
-    /// It is more than was set aside while the server moves, or closes a hole.
+    /// The server's memory now. That is more than was reserved while it moves, or covers a hole.
     fn bytes(&self, card: &Server) -> u64 {
         let spans = [card.target, card.span, card.former];
         let is_held = |&block: &usize| spans.iter().flatten().any(|span| span.has(block));
@@ -44,40 +44,40 @@ impl Reservation {
 }
 
 /// A worker that has described its model.
-pub struct Described<'a> {
-    pub pipe: &'a Pipe,
-    pub news: &'a mut mpsc::Receiver<News>,
+pub struct StartedWorker<'a> {
+    pub worker: &'a Worker,
+    pub events: &'a mut mpsc::Receiver<WorkerEvent>,
     pub description: &'a Description,
 }
 
-impl Described<'_> {
-    async fn ask(&mut self, order: ToWorker) -> Result<FromWorker, Failure> {
-        self.pipe.tell(order).await;
-        let word = tokio::time::timeout(ANSWER_LIMIT.into(), next_word(self.news)).await;
-        let silent = format!("its worker did not answer for {ANSWER_LIMIT}");
-        word.map_err(|_| FailureKind::Failed.because(silent))?
+impl StartedWorker<'_> {
+    async fn ask(&mut self, request: ToWorker) -> Result<FromWorker, Failure> {
+        self.worker.send(request).await;
+        let answer = tokio::time::timeout(ANSWER_TIMEOUT.into(), next_message(self.events)).await;
+        let silent = format!("its worker did not answer for {ANSWER_TIMEOUT}");
+        answer.map_err(|_| FailureKind::Failed.because(silent))?
     }
 }
 
 impl Serving {
-    /// Divides what is free now, and takes nothing.
+    /// Works out the server's share of the memory that is free now, without taking it.
     pub(super) async fn plan_memory(
         &self,
         job: &ServeJob,
         device: &str,
         has_head: bool,
-        worker: &mut Described<'_>,
+        worker: &mut StartedWorker<'_>,
     ) -> Result<Reservation, Failure> {
         let FromWorker::Free(free) = worker.ask(ToWorker::ReadFree).await? else {
             return Err(FailureKind::Failed.because("its worker is of another release"));
         };
-        let described = worker.description;
-        let head_bytes = if has_head { described.head_bytes } else { 0 };
-        let others = self.neighbours(job, device);
+        let description = worker.description;
+        let head_bytes = if has_head { description.head_bytes } else { 0 };
+        let others = self.other_servers_on(job, device);
         let promised: u64 = others.iter().map(|host| self.outstanding(host)).sum();
         let sharers = if is_cpu(device) { cpu_sharers(job) } else { 1 };
         let share = free.saturating_sub(promised) / sharers as u64;
-        let fit = fit(job, device, described, share.saturating_sub(head_bytes))?;
+        let fit = fit(job, device, description, share.saturating_sub(head_bytes))?;
         Ok(Reservation {
             fit,
             head_bytes,
@@ -85,11 +85,11 @@ impl Serving {
         })
     }
 
-    /// A restarted worker takes what the first one had.
+    /// Has the worker allocate the server's share. A restarted worker takes what the first one had.
     pub(super) async fn reserve(
         &self,
-        host: &Host,
-        mut worker: Described<'_>,
+        host: &LocalServer,
+        mut worker: StartedWorker<'_>,
     ) -> Result<Fit, Failure> {
         let _turn = self.reserving.lock().await;
         let earlier = host.state.lock().reservation.clone();
@@ -110,34 +110,34 @@ impl Serving {
                 let device = host.card().device;
                 let has_head = (self.head_host(&host.job.model)).is_some_and(|h| h.id == host.id);
                 let planned = (self.plan_memory(&host.job, &device, has_head, &mut worker)).await?;
-                for other in self.neighbours(&host.job, &device) {
-                    other.keep_to_its_share();
+                for other in self.other_servers_on(&host.job, &device) {
+                    other.release_unreserved();
                 }
-                self.stir();
+                self.notify_changed();
                 planned
             }
         };
         let fit = reservation.fit.clone();
         let bytes = reservation.bytes(&host.card());
         worker.ask(ToWorker::Reserve(bytes)).await?;
-        reservation.taken_by = Some(worker.pipe.pid);
+        reservation.taken_by = Some(worker.worker.pid);
         host.state.lock().reservation = Some(reservation);
         Ok(fit)
     }
 
     /// The servers of other models on that device.
-    fn neighbours(&self, job: &ServeJob, device: &str) -> Vec<Arc<Host>> {
-        let mut hosts = self.hosts();
-        hosts.retain(|host| {
+    fn other_servers_on(&self, job: &ServeJob, device: &str) -> Vec<Arc<LocalServer>> {
+        let mut local_servers = self.local_servers();
+        local_servers.retain(|host| {
             let card = host.card();
             let is_here = card.device == device || is_cpu(&card.device) && is_cpu(device);
             is_here && card.model != job.model && card.state != ServerState::Failed
         });
-        hosts
+        local_servers
     }
 
     /// What that server has been promised of its device, and has not taken yet.
-    fn outstanding(&self, host: &Host) -> u64 {
+    fn outstanding(&self, host: &LocalServer) -> u64 {
         let card = host.card();
         let Some(reservation) = host.state.lock().reservation.clone() else {
             return 0;
@@ -155,9 +155,10 @@ impl Serving {
     }
 }
 
-impl Host {
-    /// What it has neither set aside nor taken is another model's from now on.
-    fn keep_to_its_share(&self) {
+impl LocalServer {
+    /// Gives up the memory that it has neither reserved nor used, so that another model can have
+    /// it.
+    fn release_unreserved(&self) {
         let state = &mut *self.state.lock();
         if let Some(reservation) = &mut state.reservation {
             let bytes = reservation.bytes(&state.card);

@@ -1,4 +1,4 @@
-//! Starting a server's worker and hearing what it makes of the model.
+//! Starts a server's worker, and reads its description of the model.
 
 use std::sync::Arc;
 
@@ -10,31 +10,32 @@ use zwerm_proto::{Failure, FailureKind};
 
 use super::devices::{cpu_sharers, is_cpu};
 use crate::services::serving::Serving;
-use crate::services::serving::pipe::{News, Pipe, Task};
+use crate::services::serving::worker::{Worker, WorkerEvent, WorkerSpec};
 
-/// Of a worker that is starting.
-pub async fn next_word(news: &mut mpsc::Receiver<News>) -> Result<FromWorker, Failure> {
+/// The next message of a worker that is starting. It is an error if the worker fails, exits or
+/// freezes.
+pub async fn next_message(events: &mut mpsc::Receiver<WorkerEvent>) -> Result<FromWorker, Failure> {
     loop {
-        match news.recv().await {
-            Some(News::Word(FromWorker::Failed(failure))) => return Err(failure),
-            Some(News::Word(word)) => return Ok(word),
-            Some(News::Ended(cause)) => return Err(FailureKind::Failed.because(cause)),
-            Some(News::Frozen(true)) | None => {
+        match events.recv().await {
+            Some(WorkerEvent::Message(FromWorker::Failed(failure))) => return Err(failure),
+            Some(WorkerEvent::Message(message)) => return Ok(message),
+            Some(WorkerEvent::Ended(cause)) => return Err(FailureKind::Failed.because(cause)),
+            Some(WorkerEvent::Frozen(true)) | None => {
                 return Err(FailureKind::Failed.because("its worker froze as it started"));
             }
-            Some(News::Frozen(false)) => {}
+            Some(WorkerEvent::Frozen(false)) => {}
         }
     }
 }
 
-/// Waits for a worker's first word on its model.
-pub async fn described(
-    news: &mut mpsc::Receiver<News>,
+/// Waits for a worker's description of its model. `doing` is told of its progress meanwhile.
+pub async fn read_description(
+    events: &mut mpsc::Receiver<WorkerEvent>,
     mut doing: impl FnMut(String, Option<Progress>),
 ) -> Result<Description, Failure> {
     loop {
-        match next_word(news).await? {
-            FromWorker::Described(described) => return Ok(*described),
+        match next_message(events).await? {
+            FromWorker::Described(description) => return Ok(*description),
             FromWorker::Doing(text, progress) => doing(text, progress),
             _ => {}
         }
@@ -47,14 +48,14 @@ impl Serving {
         &self,
         job: &ServeJob,
         device: &str,
-    ) -> Result<(Arc<Pipe>, mpsc::Receiver<News>), Failure> {
-        self.start_worker(Task {
+    ) -> Result<(Arc<Worker>, mpsc::Receiver<WorkerEvent>), Failure> {
+        self.start_worker(WorkerSpec {
             role: "serve",
             model: &job.model,
             device: if is_cpu(device) { "cpu" } else { device }.to_owned(),
             precision: job.precision,
             threads: job.threads,
-            sharers: cpu_sharers(job),
+            workers_sharing_cpu: cpu_sharers(job),
         })
     }
 }

@@ -1,4 +1,5 @@
-//! What operators ask about checkpoints: a fresh one, the model in one, and that they be deleted.
+//! Operators' commands about checkpoints: taking one now, saving the model in one, and deleting
+//! them.
 
 use std::io;
 use std::path::PathBuf;
@@ -18,12 +19,12 @@ use super::{Checkpoints, THREADS};
 use crate::node::clock;
 use crate::services::framework::Stream;
 
-const LOOK_EVERY: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// The bytes of a file in one part of an answer.
-const PIECE: usize = 256 << 10;
+const PART_BYTES: usize = 256 << 10;
 
 impl Checkpoints {
-    /// Has a member of this agent give a checkpoint, unless there is one of its round.
+    /// Has a member of this agent take a checkpoint, unless there is one of its current round.
     pub fn take_now(self: &Arc<Self>, run: RunName) -> Stream {
         let (service, node) = (self.clone(), self.cluster.node.name.clone());
         let wait = format!("the trainer on {node} to step, and for its checkpoint to be written");
@@ -31,7 +32,7 @@ impl Checkpoints {
             &self.bulk,
             1,
             move || wait.clone(),
-            |said| async move {
+            |parts| async move {
                 let gone =
                     || FailureKind::Failed.because(format!("run {run} has no member on {node}"));
                 let wanted = service.position_here(&run).ok_or_else(gone)?;
@@ -49,7 +50,7 @@ impl Checkpoints {
                             .push_topic(zwerm_proto::peer::topic::CHECKPOINTS)
                             .await;
                         let checkpoint = Box::new(own.clone());
-                        said.send(Said::Checkpoint { checkpoint }).await.ok();
+                        parts.send(Said::Checkpoint { checkpoint }).await.ok();
                         return Ok(());
                     }
                     if !is_awaited && let Some(trouble) = service.store.troubles().get(&run) {
@@ -60,17 +61,18 @@ impl Checkpoints {
                     {
                         return Err(gone());
                     }
-                    clock::sleep(LOOK_EVERY).await;
+                    clock::sleep(POLL_INTERVAL).await;
                 }
             },
         )
     }
 
-    pub fn save_model(self: &Arc<Self>, order: SaveModel) -> Stream {
+    /// Writes the checkpoint's model to a folder on this node or, with none, streams its files.
+    pub fn save_model(self: &Arc<Self>, request: SaveModel) -> Stream {
         let service = self.clone();
         let wait = || "the checkpoint to be fetched and the model written".to_owned();
-        Stream::spawn(&self.bulk, 4, wait, |said| async move {
-            THREADS.run(move || service.save(&order, &said)).await
+        Stream::spawn(&self.bulk, 4, wait, |parts| async move {
+            THREADS.run(move || service.save(&request, &parts)).await
         })
     }
 
@@ -89,20 +91,20 @@ impl Checkpoints {
         ))
     }
 
-    fn save(&self, order: &SaveModel, said: &mpsc::Sender<Said>) -> Result<(), Failure> {
-        let (node, id) = (&self.cluster.node.name, &order.checkpoint);
+    fn save(&self, request: &SaveModel, parts: &mpsc::Sender<Said>) -> Result<(), Failure> {
+        let (node, id) = (&self.cluster.node.name, &request.checkpoint);
         let cannot = |error: io::Error| {
             FailureKind::Failed.because(format!(
                 "{node} cannot save the model of run {}: {error}",
                 id.run
             ))
         };
-        let say =
-            |part| (said.blocking_send(part)).map_err(|_| io::Error::other("the console left"));
-        let path = order
+        let send =
+            |part| (parts.blocking_send(part)).map_err(|_| io::Error::other("the console left"));
+        let path = request
             .folder
             .as_ref()
-            .map(|given| self.target(given, order.replace))
+            .map(|given| self.target(given, request.replace))
             .transpose()?;
         let mut folder = path
             .as_deref()
@@ -111,10 +113,10 @@ impl Checkpoints {
             .map_err(cannot)?;
         self.fetch_copy(id).map_err(cannot)?;
         let put = |name: &str, bytes: &[u8]| match &mut folder {
-            Some(_) if said.is_closed() => Err(io::Error::other("the console left")),
+            Some(_) if parts.is_closed() => Err(io::Error::other("the console left")),
             Some(folder) => folder.append(name, bytes).map_err(io::Error::other),
-            None => bytes.chunks(PIECE).try_for_each(|piece| {
-                say(Said::File {
+            None => bytes.chunks(PART_BYTES).try_for_each(|piece| {
+                send(Said::File {
                     name: name.to_owned(),
                     bytes: piece.to_vec().into(),
                 })
@@ -126,11 +128,13 @@ impl Checkpoints {
         if let Some((folder, path)) = folder.zip(path) {
             let files = folder.commit().map_err(cannot)?;
             let folder = path.display().to_string();
-            say(Said::Saved { folder, files }).ok();
+            send(Said::Saved { folder, files }).ok();
         }
         Ok(())
     }
 
+    /// Resolves the folder to save to. One that holds a model is refused, unless it may be
+    /// replaced.
     fn target(&self, given: &str, replace: bool) -> Result<PathBuf, Failure> {
         let node = &self.cluster.node.name;
         let path = self.roots.resolve(given, node)?;

@@ -48,12 +48,13 @@ pub fn export(
     (model.texts.iter()).try_for_each(|(name, text)| put(name, text.as_bytes()))
 }
 
-/// In the file.
+/// The tensor's size in the exported file.
 fn size(tensor: &StoredTensor) -> u64 {
     let narrowed = |narrow: Dtype| tensor.bytes / 4 * narrow.size() as u64;
     tensor.narrow_to.map_or(tensor.bytes, narrowed)
 }
 
+/// Splits the tensors into shards of at most `limit` bytes.
 fn shards(tensors: &[StoredTensor], limit: u64) -> Vec<Vec<&StoredTensor>> {
     let mut shards = Vec::<Vec<_>>::new();
     let mut filled = 0u64;

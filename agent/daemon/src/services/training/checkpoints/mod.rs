@@ -1,12 +1,12 @@
 //! The checkpoints that this agent keeps for training runs.
 //!
-//! A trainer hands over a snapshot and goes on. The agent writes it to its `store`, other agents
-//! fetch `copies`, and a run that starts again is led to the newest by averaging's lineages.
+//! A trainer hands over a snapshot, and goes on. The agent writes it to its `store`, and other
+//! agents fetch copies (`replication`). A run that starts again resumes from the newest.
 
 mod commands;
-mod copies;
 mod export;
 mod file;
+mod replication;
 mod store;
 mod transfer;
 
@@ -34,10 +34,11 @@ use crate::services::framework::Context;
 use crate::services::framework::handles::RunTracker;
 
 pub(super) static THREADS: DiskThreads = DiskThreads::new("checkpoints", 64, Priority::Low);
-/// How many of a run's nodes a checkpoint names as its first keepers.
+/// How many of a run's nodes a checkpoint names as its preferred holders.
 const MAX_NODES: usize = 8;
 
-struct Peer {
+/// What another node has announced: its checkpoints, and the runs for which its writes fail.
+struct PeerCheckpoints {
     held: Vec<Checkpoint>,
     troubles: BTreeSet<RunName>,
 }
@@ -48,20 +49,23 @@ pub struct Checkpoints {
     bulk: Handle,
     roots: DataRoots,
     store: Store,
+    /// On how many nodes a run's newest checkpoint should be.
     copies: usize,
     /// What other nodes have announced.
-    peers: Mutex<BTreeMap<NodeName, Peer>>,
+    peers: Mutex<BTreeMap<NodeName, PeerCheckpoints>>,
     /// Each lasts as long as an operator waits for a checkpoint of that run.
     requests: Mutex<Vec<Weak<RunName>>>,
-    /// Likewise, as long as one is being written.
+    /// Each lasts as long as a checkpoint of that run is being written.
     writes: Mutex<Vec<Weak<RunName>>>,
+    /// Held while a copy is fetched, so that only one is at a time.
     fetching: Mutex<()>,
-    /// Held while the store is announced, so that older news never replaces newer.
+    /// Held while the store is announced, so that an older announcement never replaces a newer one.
     publishing: Mutex<()>,
     review_due: Notify,
 }
 
-fn has(runs: &Mutex<Vec<Weak<RunName>>>, run: &RunName) -> bool {
+/// Whether any entry that is still alive is for that run.
+fn contains_run(runs: &Mutex<Vec<Weak<RunName>>>, run: &RunName) -> bool {
     let runs = &mut *runs.lock();
     runs.retain(|own| own.strong_count() > 0);
     runs.iter()
@@ -94,11 +98,11 @@ impl Checkpoints {
             review_due: Notify::new(),
         });
         service.announce();
-        tokio::spawn(service.clone().keep_reviewing());
+        tokio::spawn(service.clone().run_replication());
         Ok(service)
     }
 
-    /// Returns at once, and writes it in the background. With no snapshot, the trainer says why.
+    /// Returns at once. `given` is the trainer's snapshot, or why it could not take one.
     pub fn write_in_background(
         self: &Arc<Self>,
         run: &RunName,
@@ -130,29 +134,30 @@ impl Checkpoints {
         });
     }
 
+    /// Whether an operator waits for a checkpoint of that run.
     pub fn is_requested(&self, run: &RunName) -> bool {
-        has(&self.requests, run)
+        contains_run(&self.requests, run)
     }
 
     pub fn is_writing(&self, run: &RunName) -> bool {
-        has(&self.writes, run)
+        contains_run(&self.writes, run)
     }
 
-    /// Of the run's final state, if that is at `position`.
+    /// How far the writing and copying of the run's final checkpoint, at `position`, has come.
     pub fn final_progress(&self, run: &RunName, position: &Position) -> Keeping {
         let is_writing = self.is_writing(run);
         let mut copies = self.all();
         copies.retain(|(_, own)| own.run == *run && own.ended && own.position.is_same(position));
         let trouble = self.store.troubles().remove(run);
-        let mut takers = copies
+        let mut missing_replicas = copies
             .first()
-            .map_or(Vec::new(), |(_, own)| self.takers(own));
+            .map_or(Vec::new(), |(_, own)| self.missing_replicas(own));
         // This node goes on trying after a failure, and that is not worth waiting for.
-        takers.retain(|node| trouble.is_none() || *node != self.cluster.node.name);
+        missing_replicas.retain(|node| trouble.is_none() || *node != self.cluster.node.name);
         Keeping {
             is_writing,
             copies: copies.len(),
-            copies_due: takers.len(),
+            copies_due: missing_replicas.len(),
             trouble,
         }
     }
@@ -206,7 +211,7 @@ impl Checkpoints {
         Ok(())
     }
 
-    /// Those of this node, and of the others that are not down.
+    /// The checkpoints of this node, and of the others that are not down.
     fn all(&self) -> Vec<(NodeName, Checkpoint)> {
         let own = self.store.held().into_iter();
         let mut all: Vec<_> = own
@@ -220,7 +225,7 @@ impl Checkpoints {
         all
     }
 
-    /// Of a member of this agent that holds the run's state.
+    /// The newest position of a member of this agent that holds the run's state.
     fn position_here(&self, run: &RunName) -> Option<Position> {
         let cards = self.runs.members();
         let holds = |card: &MemberCard| card.run == *run && !card.follows();
@@ -231,6 +236,7 @@ impl Checkpoints {
         lineages.map(|own| own.position).max_by_key(|own| own.round)
     }
 
+    /// Announces a change of the store at once, and has the copies checked.
     fn changed(&self) {
         self.announce();
         self.cluster.announcements.gossip_now();
@@ -274,7 +280,7 @@ impl Checkpoints {
             let troubles = troubles.into_keys().collect();
             self.peers
                 .lock()
-                .insert(said.node.clone(), Peer { held, troubles });
+                .insert(said.node.clone(), PeerCheckpoints { held, troubles });
         }
         if [topic::CHECKPOINTS, topic::MEMBERS].contains(&said.topic.as_str()) {
             self.review_due.notify_one();

@@ -19,17 +19,18 @@ use zwerm_proto::training::{CheckpointId, Manifest};
 use super::file::{self, Reader};
 use crate::node::events::EventLog;
 
-/// Beyond this many runs, the one that ended first loses its checkpoints, or else the stillest.
+/// Beyond this many runs, one loses its checkpoints: the first that ended, or else the least
+/// recently written.
 pub const MAX_RUNS: usize = 16;
 /// A checkpoint must leave this much of its disk free, or a twentieth of a smaller one.
-const RESERVE: u64 = 2 << 30;
-const USUAL: &str = "checkpoint";
-const SET_ASIDE: &str = "set-aside";
+const MIN_FREE: u64 = 2 << 30;
+const EXTENSION: &str = "checkpoint";
+const SET_ASIDE_EXTENSION: &str = "set-aside";
 const MAX_DROPPED: usize = 256;
 
 #[derive(Default)]
 struct Contents {
-    /// The one that was written last comes last.
+    /// In the order of writing.
     held: Vec<Checkpoint>,
     /// Why the last checkpoint of each run could not be written, or was found damaged.
     troubles: BTreeMap<RunName, String>,
@@ -73,16 +74,21 @@ impl Store {
     pub fn find(&self, id: &CheckpointId) -> Option<Checkpoint> {
         let held = &self.contents.lock().held;
         held.iter()
-            .find(|own| CheckpointId::from(*own) == *id)
+            .find(|checkpoint| CheckpointId::from(*checkpoint) == *id)
             .cloned()
     }
 
+    /// Whether that checkpoint was deleted on purpose.
     pub fn has_dropped(&self, id: &CheckpointId) -> bool {
         self.contents.lock().dropped.contains(id)
     }
 
-    pub fn note_dropped(&self, own: &Checkpoint) {
-        push_within(&mut self.contents.lock().dropped, own.into(), MAX_DROPPED);
+    pub fn note_dropped(&self, checkpoint: &Checkpoint) {
+        push_within(
+            &mut self.contents.lock().dropped,
+            checkpoint.into(),
+            MAX_DROPPED,
+        );
     }
 
     /// See [`file::write`]. Older checkpoints go only once this one is whole.
@@ -98,7 +104,7 @@ impl Store {
         contents.troubles.remove(&new.run);
         contents
             .held
-            .retain(|own| self.path(own) != self.path(&new));
+            .retain(|checkpoint| self.path(checkpoint) != self.path(&new));
         contents.held.push(new);
         Ok(())
     }
@@ -109,11 +115,11 @@ impl Store {
         id: &CheckpointId,
         read: impl FnOnce(&mut Reader) -> io::Result<T>,
     ) -> io::Result<T> {
-        let own = self
+        let checkpoint = self
             .find(id)
             .ok_or_else(|| io::Error::other("it has no such checkpoint"))?;
-        let result = Reader::open(&self.path(&own)).and_then(|mut reader| {
-            reader.manifest.checkpoint.set_aside = own.set_aside;
+        let result = Reader::open(&self.path(&checkpoint)).and_then(|mut reader| {
+            reader.manifest.checkpoint.set_aside = checkpoint.set_aside;
             read(&mut reader)
         });
         if let Err(error) = &result
@@ -121,14 +127,15 @@ impl Store {
         {
             let text = format!(
                 "its checkpoint of round {} was damaged: {error}",
-                own.position.round
+                checkpoint.position.round
             );
-            self.report(&own.run, text);
-            self.delete(&own);
+            self.report(&checkpoint.run, text);
+            self.delete(&checkpoint);
         }
         result
     }
 
+    /// Records and logs why a checkpoint of that run could not be written or read.
     pub fn report(&self, run: &RunName, trouble: String) {
         let troubles = &mut self.contents.lock().troubles;
         if troubles.get(run) != Some(&trouble) {
@@ -144,49 +151,52 @@ impl Store {
         troubles.insert(run.clone(), trouble);
     }
 
-    pub fn set_aside(&self, own: &Checkpoint) -> io::Result<()> {
+    /// Marks a checkpoint as one that its run has left behind. It is kept until an operator deletes
+    /// it.
+    pub fn set_aside(&self, checkpoint: &Checkpoint) -> io::Result<()> {
         let aside = Checkpoint {
             set_aside: true,
-            ..own.clone()
+            ..checkpoint.clone()
         };
-        fs::rename(self.path(own), self.path(&aside))?;
+        fs::rename(self.path(checkpoint), self.path(&aside))?;
         let held = &mut self.contents.lock().held;
-        held.retain(|other| other != own && *other != aside);
+        held.retain(|other| other != checkpoint && *other != aside);
         held.push(aside);
         Ok(())
     }
 
     /// Deletes those of that run which are `chosen`, and returns how many.
     pub fn forget(&self, run: &RunName, chosen: impl Fn(&Checkpoint) -> bool) -> usize {
-        let mut doomed = self.held();
-        doomed.retain(|own| own.run == *run && chosen(own));
-        for own in &doomed {
-            self.note_dropped(own);
-            self.delete(own);
+        let mut to_delete = self.held();
+        to_delete.retain(|checkpoint| checkpoint.run == *run && chosen(checkpoint));
+        for checkpoint in &to_delete {
+            self.note_dropped(checkpoint);
+            self.delete(checkpoint);
         }
         self.contents.lock().troubles.remove(run);
-        doomed.len()
+        to_delete.len()
     }
 
+    /// Deletes the checkpoints beyond `keep` of each run, and the runs beyond [`MAX_RUNS`].
     pub fn prune(&self) {
         let held = self.held();
         let mut runs = BTreeMap::<_, (usize, Vec<_>)>::new();
-        for (age, own) in held.iter().enumerate() {
-            let (newest, of_run) = runs.entry(&own.run).or_default();
+        for (age, checkpoint) in held.iter().enumerate() {
+            let (newest, of_run) = runs.entry(&checkpoint.run).or_default();
             *newest = age;
-            of_run.push(own);
+            of_run.push(checkpoint);
         }
-        for own in runs
+        for checkpoint in runs
             .values()
             .flat_map(|(_, of_run)| surplus(of_run, self.keep))
         {
-            self.note_dropped(own);
-            self.delete(own);
+            self.note_dropped(checkpoint);
+            self.delete(checkpoint);
         }
-        let mut by_worth: Vec<_> = runs.iter().collect();
+        let mut by_priority: Vec<_> = runs.iter().collect();
         // The run that was written last stays, whether it has ended or not.
-        by_worth.sort_by_key(|(_, (age, _))| (*age + 1 == held.len(), !held[*age].ended, *age));
-        for (run, _) in &by_worth[..runs.len().saturating_sub(MAX_RUNS)] {
+        by_priority.sort_by_key(|(_, (age, _))| (*age + 1 == held.len(), !held[*age].ended, *age));
+        for (run, _) in &by_priority[..runs.len().saturating_sub(MAX_RUNS)] {
             self.forget(run, |_| true);
             let text = format!(
                 "run {run}: its checkpoints were deleted, as a node keeps those of {MAX_RUNS} runs"
@@ -195,17 +205,24 @@ impl Store {
         }
     }
 
-    fn delete(&self, own: &Checkpoint) {
-        self.contents.lock().held.retain(|other| other != own);
-        if let Err(error) = fs::remove_file(self.path(own)) {
-            tracing::warn!("cannot delete {}: {error}", self.path(own).display());
+    fn delete(&self, checkpoint: &Checkpoint) {
+        self.contents
+            .lock()
+            .held
+            .retain(|other| other != checkpoint);
+        if let Err(error) = fs::remove_file(self.path(checkpoint)) {
+            tracing::warn!("cannot delete {}: {error}", self.path(checkpoint).display());
         }
     }
 
     /// A run's name may hold anything, and so is hashed.
     fn path(&self, of: &Checkpoint) -> PathBuf {
         let run = xxh3_64(of.run.as_str().as_bytes());
-        let kind = if of.set_aside { SET_ASIDE } else { USUAL };
+        let kind = if of.set_aside {
+            SET_ASIDE_EXTENSION
+        } else {
+            EXTENSION
+        };
         self.folder.join(format!("{run:016x}-{}.{kind}", of.id()))
     }
 
@@ -216,7 +233,7 @@ impl Store {
             .create(&self.folder)?;
         let disk = rustix::fs::statvfs(&self.folder)?;
         let [free, size] = [disk.f_bavail, disk.f_blocks].map(|n| n.saturating_mul(disk.f_frsize));
-        let needed = bytes.saturating_add(RESERVE.min(size / 20));
+        let needed = bytes.saturating_add(MIN_FREE.min(size / 20));
         // Some mounts give no figures at all.
         if size == 0 || free >= needed {
             return Ok(());
@@ -227,6 +244,7 @@ impl Store {
         )))
     }
 
+    /// Lists the checkpoints that are in the folder when the agent starts.
     fn scan(&self) -> io::Result<()> {
         if !self.folder.exists() {
             return Ok(());
@@ -244,7 +262,10 @@ impl Store {
             }
         }
         found.sort_by_key(|(written, _)| *written);
-        self.contents.lock().held = found.into_iter().map(|(_, own)| own).collect();
+        self.contents.lock().held = found
+            .into_iter()
+            .map(|(_, checkpoint)| checkpoint)
+            .collect();
         Ok(())
     }
 
@@ -252,12 +273,12 @@ impl Store {
     fn identify(&self, path: &Path) -> io::Result<Option<(SystemTime, Checkpoint)>> {
         let Some(kind) = path
             .extension()
-            .filter(|kind| *kind == USUAL || *kind == SET_ASIDE)
+            .filter(|kind| *kind == EXTENSION || *kind == SET_ASIDE_EXTENSION)
         else {
             return Ok(None);
         };
         let checkpoint = Checkpoint {
-            set_aside: kind == SET_ASIDE,
+            set_aside: kind == SET_ASIDE_EXTENSION,
             ..Reader::open(path)?.manifest.checkpoint
         };
         if self.path(&checkpoint) != path {

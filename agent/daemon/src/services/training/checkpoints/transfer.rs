@@ -1,4 +1,5 @@
-//! Passing a checkpoint from one agent to another. Both sides block, as they wait for a disk too.
+//! Sends a checkpoint from one agent to another. Both sides run on blocking threads, since they
+//! wait for a disk too.
 
 use std::io;
 
@@ -15,7 +16,7 @@ use zwerm_proto::training::{CheckpointId, Manifest};
 use super::{Checkpoints, THREADS};
 
 /// A peer that moves no byte for this long is given up on.
-const SILENCE: Duration = Duration::from_secs(30);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A checkpoint that is on its way here.
 pub(super) struct Download<'a> {
@@ -24,11 +25,11 @@ pub(super) struct Download<'a> {
 }
 
 impl Download<'_> {
-    pub fn read(&mut self, mut room: &mut [u8]) -> io::Result<()> {
-        while !room.is_empty() {
-            match self.service.wait_for(self.channel.lane.read(room))? {
+    pub fn read(&mut self, mut unfilled: &mut [u8]) -> io::Result<()> {
+        while !unfilled.is_empty() {
+            match self.service.block_on(self.channel.lane.read(unfilled))? {
                 0 => return Err(io::Error::other("the lane closed")),
-                read => room = &mut room[read..],
+                read => unfilled = &mut unfilled[read..],
             }
         }
         Ok(())
@@ -36,22 +37,22 @@ impl Download<'_> {
 }
 
 impl Checkpoints {
-    /// Sends it to the agent that opened the channel.
+    /// Sends that checkpoint to the agent that opened the channel.
     pub fn serve_download(self: &std::sync::Arc<Self>, id: CheckpointId, mut channel: Channel) {
         let service = self.clone();
         drop(THREADS.run(move || {
             let lane = &mut channel.lane;
             let sent = service.store.read(&id, |reader| {
-                service.wait_for(Cbor.write(lane, &reader.manifest))?;
+                service.block_on(Cbor.write(lane, &reader.manifest))?;
                 reader.read(0..reader.manifest.checkpoint.bytes, |block| {
                     (block.chunks(BLOCK / 16))
-                        .try_for_each(|piece| service.wait_for(lane.write_all(piece)))
+                        .try_for_each(|piece| service.block_on(lane.write_all(piece)))
                 })?;
-                service.wait_for(lane.flush())
+                service.block_on(lane.flush())
             });
             service.changed();
             // Closing a lane discards what it has yet to deliver, so that is left to the taker.
-            sent.and_then(|()| service.wait_for(lane.read_u8())).ok();
+            sent.and_then(|()| service.block_on(lane.read_u8())).ok();
             Ok(())
         }));
     }
@@ -87,6 +88,7 @@ impl Checkpoints {
         Ok(())
     }
 
+    /// Opens a channel to `node`, and reads the checkpoint's manifest. Its snapshot follows.
     pub(super) fn download(
         &self,
         node: &NodeName,
@@ -94,8 +96,8 @@ impl Checkpoints {
     ) -> io::Result<(Manifest, Download<'_>)> {
         let purpose = Purpose::Checkpoint(id.clone());
         let opening = self.cluster.network.open(node, LaneClass::Bulk, &purpose);
-        let mut channel = self.wait_for(async { opening.await.map_err(io::Error::other) })?;
-        let manifest: Manifest = self.wait_for(Cbor.read(&mut channel.lane))?;
+        let mut channel = self.block_on(async { opening.await.map_err(io::Error::other) })?;
+        let manifest: Manifest = self.block_on(Cbor.read(&mut channel.lane))?;
         if CheckpointId::from(&manifest.checkpoint) != *id || manifest.hashes.is_empty() {
             return Err(io::Error::other("it sent another checkpoint"));
         }
@@ -106,12 +108,13 @@ impl Checkpoints {
         Ok((manifest, download))
     }
 
-    /// The error is of no kind that would be taken for a fault of the file.
-    fn wait_for<T>(&self, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    /// Runs network I/O with a timeout. Its error has a kind that is never taken for a damaged
+    /// file.
+    fn block_on<T>(&self, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
         let result = self
             .bulk
-            .block_on(async { timeout(SILENCE.into(), work).await });
-        let silent = |_| io::Error::other(format!("it was silent for {SILENCE}"));
+            .block_on(async { timeout(IDLE_TIMEOUT.into(), work).await });
+        let silent = |_| io::Error::other(format!("it was silent for {IDLE_TIMEOUT}"));
         result.map_err(silent)?.map_err(io::Error::other)
     }
 }

@@ -1,4 +1,5 @@
-//! A worker that serves or is a head: starting it, watching it, and its sessions' share of its socket.
+//! The agent's side of one worker process, which serves blocks or is a model's head: starting it,
+//! watching it, and sharing its socket among sessions.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -31,59 +32,62 @@ const MAX_THREADS: usize = 32;
 /// matrix products of a step, and short enough to leave the cores to the next worker.
 const SPIN_COUNT: &str = "4000";
 
-pub enum News {
-    Word(FromWorker),
+/// What a worker's owner hears of it, apart from the answers to sessions.
+pub enum WorkerEvent {
+    Message(FromWorker),
     Frozen(bool),
-    /// With the cause.
+    /// The process has exited, for that cause.
     Ended(String),
 }
 
-pub struct Pipe {
+pub struct Worker {
     pub pid: u32,
-    orders: mpsc::Sender<ToWorker>,
-    inner: Mutex<Inner>,
+    requests: mpsc::Sender<ToWorker>,
+    inner: Mutex<Sessions>,
 }
 
 #[derive(Default)]
-struct Inner {
+struct Sessions {
     sessions: HashMap<u64, mpsc::Sender<Answer>>,
     serial: u64,
+    /// When the worker last answered any session.
     answered: Moment,
     has_ended: bool,
 }
 
-/// The worker forgets it when it is dropped. Its answers end if the worker is lost.
+/// One request's use of a worker. Dropping it frees its KV cache. `answers` ends if the worker is
+/// lost.
 pub struct Session {
     pub id: u64,
-    pub pipe: Arc<Pipe>,
+    pub worker: Arc<Worker>,
     pub answers: mpsc::Receiver<Answer>,
 }
 
 /// What a worker is for.
-pub struct Task<'a> {
+pub struct WorkerSpec<'a> {
     pub role: &'static str,
     pub model: &'a ModelName,
     /// `cpu`, `cuda:N` or a GPU's UUID.
     pub device: String,
     pub precision: Precision,
     pub threads: Option<usize>,
-    /// Among how many workers the cores are divided, if no threads are given.
-    pub sharers: usize,
+    /// How many workers the cores are divided among, if `threads` is not given.
+    pub workers_sharing_cpu: usize,
 }
 
 impl Serving {
-    /// The worker is killed when its news are dropped.
+    /// Starts a worker. Dropping the receiver of its events kills it.
     pub(super) fn start_worker(
         &self,
-        task: Task,
-    ) -> Result<(Arc<Pipe>, mpsc::Receiver<News>), Failure> {
+        task: WorkerSpec,
+    ) -> Result<(Arc<Worker>, mpsc::Receiver<WorkerEvent>), Failure> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let setup = Setup {
             origin: tokio::task::block_in_place(|| self.origin(task.model))?,
             precision: task.precision,
             threads: task
                 .threads
-                .unwrap_or((cores / task.sharers).clamp(1, MAX_THREADS)),
+                .unwrap_or((cores / task.workers_sharing_cpu).clamp(1, MAX_THREADS)),
             digests: self.folder.path().join("digests"),
         };
         let program = self.workers.program()?;
@@ -97,17 +101,18 @@ impl Serving {
         let cannot = |error| {
             FailureKind::Failed.because(format!("{} cannot start: {error}", program.display()))
         };
-        let (socket, worker) = start().map_err(cannot)?;
-        let ((orders, queue), (sender, news)) = (mpsc::channel(QUEUE), mpsc::channel(QUEUE));
-        let pipe = Arc::new(Pipe {
-            pid: worker.pid(),
-            orders,
+        let (socket, process) = start().map_err(cannot)?;
+        let ((requests, queue), (sender, events)) = (mpsc::channel(QUEUE), mpsc::channel(QUEUE));
+        let worker = Arc::new(Worker {
+            pid: process.pid(),
+            requests,
             inner: Mutex::default(),
         });
-        tokio::spawn(pipe.clone().attend(worker, (socket, setup), queue, sender));
-        Ok((pipe, news))
+        tokio::spawn(worker.clone().run(process, (socket, setup), queue, sender));
+        Ok((worker, events))
     }
 
+    /// Logs each fast path that the worker cannot use.
     pub(super) fn log_fallbacks(&self, worker: &str, model: &ModelName, described: &Description) {
         for cause in &described.fallbacks {
             let text = format!("{worker} serves {model} more slowly: {cause}");
@@ -116,19 +121,20 @@ impl Serving {
         self.cluster.announcements.mark_stale();
     }
 
-    /// A folder under the data roots, or else a model of the hub, at the commit that others serve.
+    /// Where the model's files are: a folder under the data roots, or else the Hugging Face hub, at
+    /// the commit that its other servers use.
     pub(super) fn origin(&self, model: &ModelName) -> Result<Origin, Failure> {
         let folder = self
             .roots
             .resolve(model.as_str(), &self.cluster.node.name)?;
-        let is_word = |word: &str| {
+        let is_valid_part = |message: &str| {
             let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-            word.chars().all(is_plain) && word.starts_with(|c| c != '.')
+            message.chars().all(is_plain) && message.starts_with(|c| c != '.')
         };
-        let words: Vec<_> = model.as_str().split('/').collect();
+        let parts: Vec<_> = model.as_str().split('/').collect();
         if folder.is_dir() {
             return Ok(Origin::Folder(folder));
-        } else if words.len() > 2 || !words.into_iter().all(is_word) {
+        } else if parts.len() > 2 || !parts.into_iter().all(is_valid_part) {
             let text = format!(
                 "{} has no folder {}",
                 self.cluster.node.name,
@@ -146,7 +152,7 @@ impl Serving {
 }
 
 /// A worker that is told all else on `socket`.
-fn worker_spec(program: &Path, task: &Task, socket: OwnedFd, threads: usize) -> Spec {
+fn worker_spec(program: &Path, task: &WorkerSpec, socket: OwnedFd, threads: usize) -> Spec {
     let args = [task.role, "--device", &task.device].map(OsString::from);
     let mut spec = Workers::spec(program, args.into());
     let spin_count = std::env::var_os("GOMP_SPINCOUNT").unwrap_or(SPIN_COUNT.into());
@@ -157,21 +163,25 @@ fn worker_spec(program: &Path, task: &Task, socket: OwnedFd, threads: usize) -> 
     spec
 }
 
-impl Pipe {
-    /// It is lost if the worker is.
-    pub async fn tell(&self, order: ToWorker) {
-        self.orders.send(order).await.ok();
+impl Worker {
+    /// The request is lost if the worker is.
+    pub async fn send(&self, request: ToWorker) {
+        self.requests.send(request).await.ok();
     }
 
-    /// `answers` is the most that can be unread.
+    /// Opens a session. It is ended if more than `answers` answers are unread.
     pub fn session(self: &Arc<Self>, answers: usize) -> Session {
         let (inner, (sender, answers)) = (&mut *self.inner.lock(), mpsc::channel(answers));
         inner.serial += 1;
         if !inner.has_ended {
             inner.sessions.insert(inner.serial, sender);
         }
-        let (id, pipe) = (inner.serial, self.clone());
-        Session { id, pipe, answers }
+        let (id, worker) = (inner.serial, self.clone());
+        Session {
+            id,
+            worker,
+            answers,
+        }
     }
 
     pub fn is_used(&self) -> bool {
@@ -187,48 +197,50 @@ impl Pipe {
         self.inner.lock().answered
     }
 
-    async fn attend(
+    /// Relays requests and answers until the process ends, or its owner has gone. Then it reaps it.
+    async fn run(
         self: Arc<Self>,
-        mut worker: ChildProcess,
+        mut process: ChildProcess,
         (mut socket, setup): (tokio::net::UnixStream, Setup),
-        mut orders: mpsc::Receiver<ToWorker>,
-        news: mpsc::Sender<News>,
+        mut requests: mpsc::Receiver<ToWorker>,
+        events: mpsc::Sender<WorkerEvent>,
     ) {
         let (reader, mut writer) = socket.split();
         let writing = async {
-            // What it said before it stopped reading must still be heard.
+            // The worker's last messages must still be read, so a failed write ends nothing.
             if Cbor.write(&mut writer, &setup).await.is_ok() {
-                batches::write_all(&mut writer, &mut orders).await.ok();
+                batches::write_all(&mut writer, &mut requests).await.ok();
             }
             std::future::pending::<()>().await;
         };
         let reading = async {
             let mut reader = BufReader::with_capacity(64 << 10, reader);
-            while let Ok(word) = Cbor.read(&mut reader).await {
-                match word {
+            while let Ok(message) = Cbor.read(&mut reader).await {
+                match message {
                     FromWorker::Session(id, answer) => self.deliver(id, answer),
-                    word => drop(news.send(News::Word(word)).await),
+                    message => drop(events.send(WorkerEvent::Message(message)).await),
                 }
             }
             self.end();
         };
-        let mut said = String::new();
-        let hearing = async {
-            while let Some(line) = worker.next_line().await {
-                said = format!(": {}", line.trim_start_matches("error: "));
+        let mut last_error = String::new();
+        let reading_output = async {
+            while let Some(line) = process.next_line().await {
+                last_error = format!(": {}", line.trim_start_matches("error: "));
             }
         };
         tokio::select! {
-            _ = futures::future::join(reading, hearing) => {}
+            _ = futures::future::join(reading, reading_output) => {}
             () = writing => {}
-            () = self.watch(&news) => {}
-            () = news.closed() => {}
+            () = self.watch_for_freeze(&events) => {}
+            () = events.closed() => {}
         }
         self.end();
-        drop((socket, orders));
-        let status = worker.wait_or_kill(TICK).await;
+        drop((socket, requests));
+        let status = process.wait_or_kill(TICK).await;
         let how = status.map_or("was lost".to_owned(), |s| format!("ended with {s}"));
-        news.send(News::Ended(format!("its worker {how}{said}")))
+        events
+            .send(WorkerEvent::Ended(format!("its worker {how}{last_error}")))
             .await
             .ok();
     }
@@ -246,7 +258,7 @@ impl Pipe {
         (inner.sessions, inner.has_ended) = (HashMap::new(), true);
     }
 
-    async fn watch(&self, news: &mpsc::Sender<News>) {
+    async fn watch_for_freeze(&self, events: &mpsc::Sender<WorkerEvent>) {
         let process = Process::open(self.pid.cast_signed()).ok();
         let mut detector = process.map(|process| FreezeDetector::new(process, FROZEN_AFTER));
         let mut was_frozen = false;
@@ -254,7 +266,7 @@ impl Pipe {
             clock::sleep(TICK).await;
             let is_frozen = detector.as_mut().map(FreezeDetector::check) == Some(Liveness::Frozen);
             if std::mem::replace(&mut was_frozen, is_frozen) != is_frozen {
-                news.send(News::Frozen(is_frozen)).await.ok();
+                events.send(WorkerEvent::Frozen(is_frozen)).await.ok();
             }
         }
     }
@@ -262,9 +274,9 @@ impl Pipe {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        self.pipe.inner.lock().sessions.remove(&self.id);
-        let (pipe, session) = (self.pipe.clone(), self.id);
-        let closing = async move { pipe.tell(ToWorker::Close { session }).await };
+        self.worker.inner.lock().sessions.remove(&self.id);
+        let (worker, session) = (self.worker.clone(), self.id);
+        let closing = async move { worker.send(ToWorker::Close { session }).await };
         Handle::try_current()
             .map(|runtime| runtime.spawn(closing))
             .ok();

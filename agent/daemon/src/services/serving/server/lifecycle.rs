@@ -1,4 +1,5 @@
-//! A server's life: one worker after another, until it is stopped or there is no point in a next.
+//! A server's lifecycle: it runs one worker after another, until it is stopped or a restart cannot
+//! help.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -9,25 +10,25 @@ use zwerm_proto::serving::Fit;
 use zwerm_proto::worker::{Description, FromWorker, ToWorker};
 use zwerm_proto::{Failure, FailureKind};
 
-use super::Host;
-use super::moving::Mover;
-use super::reservation::Described;
-use super::starting::described;
+use super::LocalServer;
+use super::moving::SpanMover;
+use super::reservation::StartedWorker;
+use super::starting::read_description;
 use crate::node::clock;
 use crate::node::supervisor::{Ending, Exit, Supervised, supervise};
-use crate::services::serving::pipe::News;
+use crate::services::serving::worker::WorkerEvent;
 use crate::services::serving::{Serving, TICK};
 
 /// A worker that stays frozen this long is replaced.
-const THAW_LIMIT: Duration = Duration::from_secs(60);
+const FROZEN_TIMEOUT: Duration = Duration::from_secs(60);
 
-enum End {
+enum WorkerExit {
     /// Another worker may do better.
     Lost(String),
     Failed(Failure),
 }
 
-impl From<Failure> for End {
+impl From<Failure> for WorkerExit {
     fn from(failure: Failure) -> Self {
         Self::Failed(failure)
     }
@@ -35,10 +36,10 @@ impl From<Failure> for End {
 
 /// A server's workers, as the supervisor sees them.
 struct ServerWorkers<'a> {
-    host: &'a Host,
+    host: &'a LocalServer,
     serving: &'a Serving,
-    /// What the first worker found to fit on the device.
-    known: Option<Fit>,
+    /// What the first worker found to fit on the device, once it has been measured.
+    measured_fit: Option<Fit>,
 }
 
 impl Supervised for ServerWorkers<'_> {
@@ -46,9 +47,9 @@ impl Supervised for ServerWorkers<'_> {
 
     async fn run(&mut self) -> Exit<Failure> {
         tokio::select! {
-            Err(end) = self.host.live(self.serving, &mut self.known) => match end {
-                End::Lost(cause) => Exit::Crashed(cause),
-                End::Failed(failure) => Exit::Final(failure),
+            Err(end) = self.host.run_worker(self.serving, &mut self.measured_fit) => match end {
+                WorkerExit::Lost(cause) => Exit::Crashed(cause),
+                WorkerExit::Failed(failure) => Exit::Final(failure),
             },
             () = self.host.hung.notified() => Exit::Crashed("its worker has stopped answering".to_owned()),
         }
@@ -68,8 +69,8 @@ impl Supervised for ServerWorkers<'_> {
             .cluster
             .events
             .log(Level::Warning, "worker_failed", text);
-        host.retire(ServerState::Restarting, cause);
-        serving.stir();
+        host.clear_worker(ServerState::Restarting, cause);
+        serving.notify_changed();
     }
 
     fn restarting(&mut self) {
@@ -77,17 +78,17 @@ impl Supervised for ServerWorkers<'_> {
     }
 }
 
-impl Host {
+impl LocalServer {
     /// Returns when the server is stopped, has been drained, or has failed for good.
     pub async fn run(self: Arc<Self>, serving: Arc<Serving>) {
         let workers = ServerWorkers {
             host: &self,
             serving: &serving,
-            known: None,
+            measured_fit: None,
         };
         let is_drained = || {
             let state = self.state.lock();
-            state.card.state == ServerState::Draining && state.guests.is_empty()
+            state.card.state == ServerState::Draining && state.sessions.is_empty()
         };
         let drained = async {
             while !is_drained() {
@@ -105,18 +106,26 @@ impl Host {
         }
     }
 
-    /// `known` is what its first worker found out.
-    async fn live(&self, serving: &Serving, known: &mut Option<Fit>) -> Result<Infallible, End> {
+    /// Starts a worker, reserves its memory and, if it is the first, measures its speed. It then
+    /// keeps the worker on the span that the server should hold. Only an error ends it.
+    async fn run_worker(
+        &self,
+        serving: &Serving,
+        measured_fit: &mut Option<Fit>,
+    ) -> Result<Infallible, WorkerExit> {
         // A GPU that drops out renumbers those after it, so later workers go by the UUID.
         let card = self.card();
-        let (pipe, mut news) = serving.start_server(&self.job, &card.gpu.unwrap_or(card.device))?;
-        self.state.lock().card.pid = Some(pipe.pid);
-        let description = described(&mut news, |text, progress| {
-            self.show(serving, text, progress)
+        let (worker, mut events) =
+            serving.start_server(&self.job, &card.gpu.unwrap_or(card.device))?;
+        self.state.lock().card.pid = Some(worker.pid);
+        let description = read_description(&mut events, |text, progress| {
+            self.set_progress(serving, text, progress)
         })
         .await;
         let description = match description {
-            Err(failure) if known.is_some() => return Err(End::Lost(failure.message)),
+            Err(failure) if measured_fit.is_some() => {
+                return Err(WorkerExit::Lost(failure.message));
+            }
             description => description?,
         };
         let earlier = self.state.lock().proof.replace(description.proof.clone());
@@ -125,70 +134,76 @@ impl Host {
             let text = format!("the model has changed since this server started, in {difference}");
             return Err(FailureKind::Failed.because(text).into());
         }
-        self.take_note(serving, &description);
-        let worker = Described {
-            pipe: &pipe,
-            news: &mut news,
+        self.record_description(serving, &description);
+        let started = StartedWorker {
+            worker: &worker,
+            events: &mut events,
             description: &description,
         };
-        let fit = match serving.reserve(self, worker).await {
-            Err(failure) if known.is_some() => return Err(End::Lost(failure.message)),
+        let fit = match serving.reserve(self, started).await {
+            Err(failure) if measured_fit.is_some() => {
+                return Err(WorkerExit::Lost(failure.message));
+            }
             fit => fit?,
         };
         let mut bandwidth = None;
-        if known.is_none() {
-            self.show(serving, "measuring its link".to_owned(), None);
+        if measured_fit.is_none() {
+            self.set_progress(serving, "measuring its link".to_owned(), None);
             bandwidth = serving.bandwidth().await;
-            self.show(serving, "measuring its speed".to_owned(), None);
-            pipe.tell(ToWorker::Measure(fit.room)).await;
+            self.set_progress(serving, "measuring its speed".to_owned(), None);
+            worker.send(ToWorker::Measure(fit.room)).await;
         }
-        self.state.lock().pipe = Some(pipe.clone());
-        let (mut mover, mut changes) = (Mover::new(fit.clone()), serving.changed.subscribe());
+        self.state.lock().worker = Some(worker.clone());
+        let (mut mover, mut changes) = (SpanMover::new(fit.clone()), serving.changed.subscribe());
         let mut frozen_since = None::<Moment>;
         loop {
             let servers = serving.servers(&self.job.model);
-            self.check_proof(serving, &servers)?;
-            if let Some(spans) = known
+            self.check_weights(serving, &servers)?;
+            if let Some(spans) = measured_fit
                 .is_some()
-                .then(|| mover.tend(self, serving, &servers, frozen_since.is_some()))
+                .then(|| mover.update(self, serving, &servers, frozen_since.is_some()))
                 .flatten()
             {
-                pipe.tell(ToWorker::Hold(spans)).await;
+                worker.send(ToWorker::Hold(spans)).await;
             }
-            if frozen_since.is_some_and(|since| clock::now() - since >= THAW_LIMIT) {
-                return Err(End::Lost(format!("its worker was frozen for {THAW_LIMIT}")));
+            if frozen_since.is_some_and(|since| clock::now() - since >= FROZEN_TIMEOUT) {
+                return Err(WorkerExit::Lost(format!(
+                    "its worker was frozen for {FROZEN_TIMEOUT}"
+                )));
             }
-            let news = tokio::select! {
-                Some(news) = news.recv() => news,
+            let events = tokio::select! {
+                Some(events) = events.recv() => events,
                 _ = changes.changed() => continue,
                 () = clock::sleep(TICK) => continue,
             };
-            match news {
-                News::Ended(cause) => return Err(End::Lost(cause)),
-                News::Frozen(true) if known.is_none() => {
-                    return Err(End::Lost("its worker froze".to_owned()));
+            match events {
+                WorkerEvent::Ended(cause) => return Err(WorkerExit::Lost(cause)),
+                WorkerEvent::Frozen(true) if measured_fit.is_none() => {
+                    return Err(WorkerExit::Lost("its worker froze".to_owned()));
                 }
-                News::Frozen(is_frozen) => frozen_since = is_frozen.then(clock::now),
-                News::Word(FromWorker::Failed(failure)) => return Err(failure.into()),
-                News::Word(FromWorker::Doing(text, progress)) => self.show(serving, text, progress),
-                News::Word(FromWorker::Measured(rate)) => {
-                    self.join(known.insert(fit.clone()), rate);
+                WorkerEvent::Frozen(is_frozen) => frozen_since = is_frozen.then(clock::now),
+                WorkerEvent::Message(FromWorker::Failed(failure)) => return Err(failure.into()),
+                WorkerEvent::Message(FromWorker::Doing(text, progress)) => {
+                    self.set_progress(serving, text, progress)
+                }
+                WorkerEvent::Message(FromWorker::Measured(rate)) => {
+                    self.announce_capacity(measured_fit.insert(fit.clone()), rate);
                     self.set_bandwidth(bandwidth);
-                    serving.stir();
+                    serving.notify_changed();
                 }
-                News::Word(FromWorker::Held(spans, proof)) => {
+                WorkerEvent::Message(FromWorker::Held(spans, proof)) => {
                     self.state.lock().proof = Some(proof);
                     mover.held(spans);
                 }
-                News::Word(FromWorker::NotHeld(failure)) => {
+                WorkerEvent::Message(FromWorker::NotHeld(failure)) => {
                     mover.not_held(self, serving, failure)?
                 }
-                News::Word(_) => {}
+                WorkerEvent::Message(_) => {}
             }
         }
     }
 
-    fn take_note(&self, serving: &Serving, description: &Description) {
+    fn record_description(&self, serving: &Serving, description: &Description) {
         let state = &mut *self.state.lock();
         state.card.gpu = description.gpu.clone();
         state.card.weights = Some(description.weights.clone());
@@ -196,13 +211,14 @@ impl Host {
         serving.log_fallbacks(&state.card.label(), &self.job.model, description);
     }
 
-    fn show(&self, serving: &Serving, text: String, progress: Option<Progress>) {
+    fn set_progress(&self, serving: &Serving, text: String, progress: Option<Progress>) {
         let card = &mut self.state.lock().card;
         (card.text, card.progress) = (text, progress);
         serving.cluster.announcements.mark_stale();
     }
 
-    fn join(&self, fit: &Fit, rate: f64) {
+    /// Announces how many blocks the server can hold and how fast it is, so that it gets a span.
+    fn announce_capacity(&self, fit: &Fit, rate: f64) {
         let state = &mut *self.state.lock();
         let fits = |span: &Blocks| fit.shape.all().covers(*span) && span.len() == fit.length;
         let (card, resumed) = (&mut state.card, state.last_span.filter(fits));
@@ -218,30 +234,32 @@ impl Host {
         (card.text, card.progress) = ("waiting for its span".to_owned(), None);
     }
 
-    /// Of two that differ, one that has served stays, or else the one with the lower id. One that
-    /// must give way itself displaces nobody.
-    fn check_proof(&self, serving: &Serving, servers: &[Server]) -> Result<(), Failure> {
+    /// Fails if this server's weights differ from those of a senior server. One that has served is
+    /// senior, and then the one with the lower id. A server that must give way itself displaces
+    /// nobody.
+    fn check_weights(&self, serving: &Serving, servers: &[Server]) -> Result<(), Failure> {
         let Some((id, own)) = self.proof() else {
             return Ok(());
         };
         let others = servers.iter().filter(|s| s.state.counts() && s.id != id);
-        let mut above: Vec<_> = others
+        let mut senior: Vec<_> = others
             .map(|other| (other, serving.claim_of(&other.id)))
             .collect();
         let rank = |id: &ServerId, claim: Option<&Claim>| {
             (!claim.is_some_and(|claim| claim.has_served), id.clone())
         };
-        above.retain(|(other, claim)| rank(&other.id, claim.as_ref()) < rank(&id, Some(&own)));
-        above.sort_by_key(|(other, claim)| rank(&other.id, claim.as_ref()));
-        let mut staying = Vec::<Proof>::new();
-        for (other, claim) in above {
+        senior.retain(|(other, claim)| rank(&other.id, claim.as_ref()) < rank(&id, Some(&own)));
+        senior.sort_by_key(|(other, claim)| rank(&other.id, claim.as_ref()));
+        let mut accepted = Vec::<Proof>::new();
+        for (other, claim) in senior {
             let theirs = match claim {
                 Some(claim) => claim.proof,
-                // What it will show may displace those after it, and until it has a span this one can wait.
+                // Its fingerprint is not known yet, and may displace later ones. This server can
+                // wait until it has a span.
                 None if self.state.lock().card.target.is_none() => break,
                 None => continue,
             };
-            if staying
+            if accepted
                 .iter()
                 .any(|proof| proof.difference(&theirs).is_some())
             {
@@ -255,7 +273,7 @@ impl Host {
                     "give every node the same files, or stop the model's other servers first",
                 ));
             }
-            staying.push(theirs);
+            accepted.push(theirs);
         }
         Ok(())
     }

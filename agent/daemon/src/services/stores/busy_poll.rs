@@ -1,7 +1,8 @@
-//! Keeps a store's thread awake between the requests of one client that asks without a pause.
+//! Keeps a store's thread from sleeping between the requests of one client that asks without a
+//! pause.
 //!
-//! To wake the thread takes longer than a request does. With several clients it is kept busy
-//! anyway, and they need the cores.
+//! Waking the thread takes longer than a request does. With several clients it stays busy anyway,
+//! and they need the cores.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -9,23 +10,24 @@ use std::time::{Duration, Instant};
 use tokio::sync::Notify;
 use zwerm_core::store::ClientNo;
 
-/// It lingers this long, once that many replies to one client have each come within it.
-const PAUSE: Duration = Duration::from_micros(80);
+/// Polling starts after [`STREAK`] replies to one client that each came within this time of the
+/// last, and stops when none has for this long.
+const WINDOW: Duration = Duration::from_micros(80);
 const STREAK: u32 = 16;
 
 #[derive(Default)]
-pub struct Linger {
+pub struct BusyPoll {
     last: Cell<Option<(ClientNo, Instant)>>,
     streak: Cell<u32>,
     begun: Notify,
 }
 
-impl Linger {
+impl BusyPoll {
     pub fn note_reply(&self, client: ClientNo) {
         let now = Instant::now();
         let last = self.last.replace(Some((client, now)));
-        let goes_on = last.is_some_and(|(same, at)| same == client && now - at < PAUSE);
-        self.streak.set(if goes_on {
+        let continues_streak = last.is_some_and(|(same, at)| same == client && now - at < WINDOW);
+        self.streak.set(if continues_streak {
             self.streak.get().saturating_add(1)
         } else {
             0
@@ -39,7 +41,7 @@ impl Linger {
         loop {
             self.begun.notified().await;
             while self.streak.get() >= STREAK
-                && self.last.get().is_some_and(|(_, at)| at.elapsed() < PAUSE)
+                && self.last.get().is_some_and(|(_, at)| at.elapsed() < WINDOW)
             {
                 tokio::task::yield_now().await;
             }

@@ -1,4 +1,4 @@
-//! The operator's commands about the models that this node serves.
+//! The models that this node serves: starting and stopping their servers.
 
 use std::sync::Arc;
 
@@ -10,24 +10,26 @@ use zwerm_proto::serving::ServeJob;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::Serving;
-use super::server::Host;
+use super::server::LocalServer;
 
 const MAX_MODELS: usize = 16;
 
-/// Its servers share its settings.
-pub struct Job {
+/// A model's settings, and its servers on this node: one for each device.
+pub struct ServedModel {
     pub settings: ServeJob,
-    pub hosts: Vec<Arc<Host>>,
+    pub local_servers: Vec<Arc<LocalServer>>,
 }
 
 impl Serving {
-    pub(super) fn hosts(&self) -> Vec<Arc<Host>> {
+    pub(super) fn local_servers(&self) -> Vec<Arc<LocalServer>> {
         let jobs = self.jobs.lock();
-        jobs.values().flat_map(|job| job.hosts.clone()).collect()
+        jobs.values()
+            .flat_map(|job| job.local_servers.clone())
+            .collect()
     }
 
-    pub(super) fn host(&self, id: &ServerId) -> Option<Arc<Host>> {
-        self.hosts().into_iter().find(|host| host.id == *id)
+    pub(super) fn host(&self, id: &ServerId) -> Option<Arc<LocalServer>> {
+        self.local_servers().into_iter().find(|host| host.id == *id)
     }
 
     /// Makes a change to this node's servers or endpoints, and has it saved and announced.
@@ -35,7 +37,7 @@ impl Serving {
         let _runtime = self.bulk.enter();
         let result = change();
         self.file.save_soon();
-        self.stir();
+        self.notify_changed();
         result
     }
 
@@ -66,19 +68,19 @@ impl Serving {
 
     pub(super) fn request_rebalance(&self, model: &ModelName) -> CommandResult {
         for host in self.hosts_of(model)? {
-            host.nudge();
+            host.request_rebalance();
         }
         Ok(format!("asked for a rebalance of {model}"))
     }
 
     /// Drains every server, and remembers the models for [`Serving::resume_all`].
     pub(super) fn suspend_all(&self) {
-        for host in self.hosts() {
+        for host in self.local_servers() {
             if !matches!(
                 host.card().state,
                 ServerState::Draining | ServerState::Failed
             ) {
-                let suspended = &mut *self.aside.lock();
+                let suspended = &mut *self.suspended.lock();
                 suspended.retain(|job| job.model != host.job.model);
                 suspended.push(host.job.clone());
             }
@@ -91,7 +93,7 @@ impl Serving {
 
     /// Returns why any of the models could not be served again.
     pub(super) fn resume_all(self: &Arc<Self>) -> Vec<Failure> {
-        let jobs = std::mem::take(&mut *self.aside.lock());
+        let jobs = std::mem::take(&mut *self.suspended.lock());
         let restart = |job: ServeJob| {
             self.apply(|| self.stop_model(&job.model, false)).ok();
             self.apply(|| self.start_model(job)).err()
@@ -99,18 +101,27 @@ impl Serving {
         jobs.into_iter().filter_map(restart).collect()
     }
 
-    fn hosts_of(&self, model: &ModelName) -> Result<Vec<Arc<Host>>, Failure> {
+    fn hosts_of(&self, model: &ModelName) -> Result<Vec<Arc<LocalServer>>, Failure> {
         let node = &self.cluster.node.name;
-        let hosts = self.jobs.lock().get(model).map(|job| job.hosts.clone());
-        hosts.ok_or_else(|| FailureKind::Failed.because(format!("{node} does not serve {model}")))
+        let local_servers = self
+            .jobs
+            .lock()
+            .get(model)
+            .map(|job| job.local_servers.clone());
+        local_servers
+            .ok_or_else(|| FailureKind::Failed.because(format!("{node} does not serve {model}")))
     }
 
+    /// Starts the model's servers. If it has some, only those that have failed are replaced.
     pub(super) fn start_model(self: &Arc<Self>, job: ServeJob) -> CommandResult {
         let (node, model) = (&self.cluster.node.name, job.model.clone());
         job.check().map_err(Failure::usage)?;
         self.workers.program()?;
         self.origin(&model)?;
-        let earlier = self.hosts().into_iter().filter(|h| h.job.model == model);
+        let earlier = self
+            .local_servers()
+            .into_iter()
+            .filter(|h| h.job.model == model);
         let (failed, running): (Vec<_>, Vec<_>) =
             earlier.partition(|h| h.card().state == ServerState::Failed);
         if running
@@ -141,28 +152,32 @@ impl Serving {
         Ok(format!("{node} starts serving {model}"))
     }
 
+    /// Lists a new server, which `launch` then starts. `span` is where it was before a restart.
     pub(super) fn add(
         &self,
         settings: &ServeJob,
         device: String,
         span: Option<Blocks>,
-    ) -> Arc<Host> {
+    ) -> Arc<LocalServer> {
         let (node, serial) = (self.cluster.node.clone(), self.serial());
-        let host = Host::new(ServerId { node, serial }, settings.clone(), device, span);
+        let host = LocalServer::new(ServerId { node, serial }, settings.clone(), device, span);
         let jobs = &mut *self.jobs.lock();
-        let job = jobs.entry(settings.model.clone()).or_insert_with(|| Job {
-            settings: settings.clone(),
-            hosts: Vec::new(),
-        });
-        job.hosts.push(host.clone());
+        let job = jobs
+            .entry(settings.model.clone())
+            .or_insert_with(|| ServedModel {
+                settings: settings.clone(),
+                local_servers: Vec::new(),
+            });
+        job.local_servers.push(host.clone());
         host
     }
 
-    /// A server that `is_first` finds out the devices, and brings the servers of the others.
-    pub(super) fn launch(self: &Arc<Self>, host: Arc<Host>, is_first: bool) {
+    /// Runs a server in the background. With `is_first`, it first finds the node's devices, and
+    /// adds a server for each of the others.
+    pub(super) fn launch(self: &Arc<Self>, host: Arc<LocalServer>, is_first: bool) {
         let serving = self.clone();
         self.bulk.spawn(async move {
-            let mut hosts = vec![host.clone()];
+            let mut local_servers = vec![host.clone()];
             if is_first {
                 let devices = match serving.devices(&host.job).await {
                     Ok(_) if host.stop.is_cancelled() => return,
@@ -170,7 +185,7 @@ impl Serving {
                     Err(failure) => return host.fail(&serving, &failure),
                 };
                 host.set_device(devices[0].clone());
-                hosts.extend(
+                local_servers.extend(
                     devices
                         .into_iter()
                         .skip(1)
@@ -179,11 +194,16 @@ impl Serving {
                 serving.file.save_soon();
             }
             serving.cluster.sync.initial_sync().await;
-            join_all(hosts.into_iter().map(|host| host.run(serving.clone()))).await;
+            join_all(
+                local_servers
+                    .into_iter()
+                    .map(|host| host.run(serving.clone())),
+            )
+            .await;
         });
     }
 
-    /// At least one. Further CPU workers are `cpu:1`, `cpu:2` and so on.
+    /// The devices to serve on, at least one. Further CPU workers are `cpu:1`, `cpu:2` and so on.
     pub(super) async fn devices(&self, job: &ServeJob) -> Result<Vec<String>, Failure> {
         if job.devices.is_empty() {
             self.workers.program()?;
@@ -201,13 +221,14 @@ impl Serving {
         Ok(job.devices.iter().map(name).collect())
     }
 
-    pub(super) fn remove(&self, host: &Host) {
+    /// Stops a server, and takes it off the list.
+    pub(super) fn remove(&self, host: &LocalServer) {
         host.stop.cancel();
         self.jobs.lock().retain(|_, job| {
-            job.hosts.retain(|other| other.id != host.id);
-            !job.hosts.is_empty()
+            job.local_servers.retain(|other| other.id != host.id);
+            !job.local_servers.is_empty()
         });
         self.file.save_soon();
-        self.stir();
+        self.notify_changed();
     }
 }

@@ -1,4 +1,5 @@
-//! One hop of a chain as the entry node sees it: the session on its server, and the inputs it has had.
+//! One hop of a chain, as the entry node sees it: the session on its server, and the inputs that it
+//! has had.
 
 use std::sync::Arc;
 
@@ -9,49 +10,51 @@ use zwerm_proto::peer::Purpose;
 use zwerm_proto::serving::{FromHop, Opening, Rows, ToHop};
 
 use crate::node::clock;
-use crate::services::serving::{Serving, TICK, talk};
+use crate::services::serving::{Serving, TICK, bridge};
 
-const OPEN_LIMIT: Duration = Duration::from_secs(10);
-const REPLIES: usize = 256;
+const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
+const REPLY_CAPACITY: usize = 256;
 
-pub struct Leg {
+pub struct HopSession {
     pub hop: Hop,
     pub session: RequestId,
-    /// It has room for every row of the sequence on its own, and twice.
+    /// It has room for every row of the sequence, sent singly and twice, so it is never full.
     inputs: mpsc::Sender<ToHop>,
     pub replies: mpsc::Receiver<FromHop>,
-    pub log: Log,
-    /// The inputs that it says it has, and the outputs that have come.
+    pub log: InputLog,
+    /// How many input rows the hop has confirmed.
     pub has: usize,
+    /// How many output rows have come from it.
     pub done: usize,
+    /// When it last said anything.
     pub heard: Moment,
-    /// How far the log reached at its last two pulses.
+    /// How far the log reached at its last two keep-alives.
     pub expected: [usize; 2],
-    /// The server before passes to it.
-    pub is_fed: bool,
+    /// The previous hop sends it its inputs. Otherwise the entry node does.
+    pub is_fed_by_previous: bool,
 }
 
-/// Rows from `start` on.
+/// The hop's input rows, from `start` to `end`.
 #[derive(Default)]
-pub struct Log {
+pub struct InputLog {
     start: usize,
     pub end: usize,
     pub bytes: Vec<u8>,
 }
 
-impl Log {
-    /// Adds what is new of them. It is false if they are malformed, or would leave a gap.
+impl InputLog {
+    /// Appends the rows that are new. Returns `false` if they are malformed, or would leave a gap.
     pub fn add(&mut self, rows: &Rows, row_bytes: usize) -> bool {
         let length = rows
             .end
             .checked_sub(rows.position)
             .and_then(|n| n.checked_mul(row_bytes));
-        let is_sound = rows.position <= self.end && length == Some(rows.data.len());
-        if is_sound && rows.end > self.end {
+        let is_valid = rows.position <= self.end && length == Some(rows.data.len());
+        if is_valid && rows.end > self.end {
             (self.bytes).extend_from_slice(&rows.data[(self.end - rows.position) * row_bytes..]);
             self.end = rows.end;
         }
-        is_sound
+        is_valid
     }
 
     pub fn forget_before(&mut self, row: usize, row_bytes: usize) {
@@ -61,11 +64,12 @@ impl Log {
     }
 }
 
-impl Leg {
-    /// The error is the server's refusal, or what kept it from answering.
+impl HopSession {
+    /// Opens a session on the hop's server. The error is its refusal, or what kept it from
+    /// answering.
     pub async fn open(serving: &Arc<Serving>, hop: Hop, opening: Opening) -> Result<Self, FromHop> {
         let (node, session) = (hop.server.node.clone(), opening.session.clone());
-        let (inputs, mut queue) = mpsc::channel(4 * opening.tokens + REPLIES);
+        let (inputs, mut queue) = mpsc::channel(4 * opening.tokens + REPLY_CAPACITY);
         let connecting = async {
             let mut replies = if node == serving.cluster.node {
                 let (local, replies) = serving.host_session(opening);
@@ -79,8 +83,8 @@ impl Leg {
                 let channel = serving.dial(&node.name, Purpose::Hop(opening.into())).await;
                 let channel =
                     channel.map_err(|e| FromHop::Lost(format!("it cannot be reached: {e}")))?;
-                let (sender, replies) = mpsc::channel(REPLIES);
-                tokio::spawn(talk::carry(channel, queue, sender));
+                let (sender, replies) = mpsc::channel(REPLY_CAPACITY);
+                tokio::spawn(bridge::carry(channel, queue, sender));
                 replies
             };
             match replies.recv().await {
@@ -91,7 +95,7 @@ impl Leg {
             }
         };
         let silence = async {
-            let until = clock::now() + OPEN_LIMIT;
+            let until = clock::now() + OPEN_TIMEOUT;
             while serving.state_of(&node) == NodeState::Up && clock::now() < until {
                 clock::sleep(TICK).await;
             }
@@ -105,16 +109,16 @@ impl Leg {
             session,
             inputs,
             replies,
-            log: Log::default(),
+            log: InputLog::default(),
             has: 0,
             done: 0,
             heard: clock::now(),
             expected: [0; 2],
-            is_fed: true,
+            is_fed_by_previous: true,
         })
     }
 
-    pub fn close(self) -> (Hop, Log) {
+    pub fn close(self) -> (Hop, InputLog) {
         (self.hop, self.log)
     }
 
@@ -122,14 +126,14 @@ impl Leg {
         self.inputs.try_send(message).ok();
     }
 
-    /// Has its outputs go straight to the next.
-    pub fn join(&self, next: &Self) {
+    /// Has this hop send its outputs straight to the next.
+    pub fn forward_to(&self, next: &Self) {
         let to = (next.hop.server.node.name.clone(), next.session.clone());
         self.send(ToHop::Pass(Some(to)));
     }
 
-    /// Sends all of the log that it has not said it has.
-    pub fn catch_up(&self, shape: &Shape) {
+    /// Sends the logged rows that the hop has not confirmed.
+    pub fn replay_inputs(&self, shape: &Shape) {
         let (row, first) = (
             shape.row_bytes(),
             self.has.clamp(self.log.start, self.log.end),

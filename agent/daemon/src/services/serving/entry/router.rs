@@ -1,4 +1,5 @@
-//! Finding servers for some blocks and opening a session on each, or waiting until that can be done.
+//! Routes one request: it finds servers for some blocks and opens a session on each, or waits until
+//! that can be done.
 
 use std::collections::BTreeMap;
 
@@ -8,45 +9,54 @@ use zwerm_core::serving::{Blocks, Hop, Need, Obstacle, Proof, Server, ServerStat
 use zwerm_proto::serving::{FromHop, Mode, Opening};
 use zwerm_proto::{Failure, FailureKind};
 
-use super::leg::Leg;
-use super::requests::Ticket;
+use super::hop::HopSession;
+use super::requests::RequestHandle;
 use crate::node::clock;
 
-/// How long a request waits: for cache, for a hole that may yet be closed, and for blocks to load.
-const QUEUE_LIMIT: Duration = Duration::from_secs(120);
-const HOLE_LIMIT: Duration = Duration::from_secs(10);
-const LOAD_LIMIT: Duration = Duration::from_secs(600);
-/// A server that has failed it is left out for this long, by when the announcements tell the rest.
-const AVOIDANCE: Duration = Duration::from_secs(2);
-const BUSY: Duration = Duration::from_millis(200);
-/// It gives up when servers have failed it this often with no progress in between.
+/// How long a request waits: for room in a KV cache, for blocks that no server has, and for blocks
+/// to load.
+const CACHE_TIMEOUT: Duration = Duration::from_secs(120);
+const HOLE_TIMEOUT: Duration = Duration::from_secs(10);
+const LOAD_TIMEOUT: Duration = Duration::from_secs(600);
+/// A server that has failed the request is avoided this long. By then, the announcements tell its
+/// state.
+const AVOID_LOST: Duration = Duration::from_secs(2);
+const AVOID_BUSY: Duration = Duration::from_millis(200);
+/// A request gives up when servers have failed it this often with no progress in between.
 const MAX_LOSSES: u32 = 8;
 
-/// What is the same for all of a request's sessions.
-pub struct Seeker<'a> {
-    pub ticket: &'a Ticket,
+/// What is the same for all sessions of one request, and which servers have failed it.
+pub struct Router<'a> {
+    pub handle: &'a RequestHandle,
     pub shape: Shape,
+    /// The most tokens that the request can have.
     pub tokens: usize,
     proof: Option<Proof>,
-    /// Until when, and whether it was only busy.
+    /// Until when each server is avoided, and whether it was only busy.
     avoided: BTreeMap<ServerId, (Moment, bool)>,
     pub losses: u32,
     last_loss: Option<String>,
 }
 
-/// A part of a chain that needs servers.
-pub struct Gap<'a> {
+/// A run of blocks that needs servers: a whole model, or what a lost hop held.
+pub struct Segment<'a> {
     pub blocks: Blocks,
+    /// The nodes before and after it.
     pub ends: (&'a NodeName, &'a NodeName),
-    /// Of its last hop, as in [`Opening`].
+    /// `mode` and `known` are for its last hop: see [`Opening`].
     pub mode: Mode,
     pub known: usize,
 }
 
-impl<'a> Seeker<'a> {
-    pub fn new(ticket: &'a Ticket, shape: Shape, tokens: usize, proof: Option<Proof>) -> Self {
+impl<'a> Router<'a> {
+    pub fn new(
+        handle: &'a RequestHandle,
+        shape: Shape,
+        tokens: usize,
+        proof: Option<Proof>,
+    ) -> Self {
         Self {
-            ticket,
+            handle,
             shape,
             tokens,
             proof,
@@ -56,64 +66,76 @@ impl<'a> Seeker<'a> {
         }
     }
 
-    pub fn blame(&mut self, hop: &Hop, cause: &str) -> Result<(), Failure> {
+    /// Avoids that hop's server for a while. It fails once too many have been lost.
+    pub fn report_loss(&mut self, hop: &Hop, cause: &str) -> Result<(), Failure> {
         let text = format!(
             "{}, with blocks {}, was lost: {cause}",
             hop.label, hop.blocks
         );
         self.avoided
-            .insert(hop.server.clone(), (clock::now() + AVOIDANCE, false));
+            .insert(hop.server.clone(), (clock::now() + AVOID_LOST, false));
         self.losses += 1;
         let failure = FailureKind::Failed.because(self.last_loss.insert(text));
         (self.losses < MAX_LOSSES).then_some(()).ok_or(failure)
     }
 
-    /// A new request, which takes its turn behind those that wait already.
-    pub async fn admit(&mut self, gap: &Gap<'_>) -> Result<Vec<Leg>, Failure> {
-        let (entry, model) = (&self.ticket.serving.entry, &self.ticket.model);
-        let has_line = || {
+    /// Routes a new request. If it must wait, it queues behind those that wait already.
+    pub async fn admit(&mut self, segment: &Segment<'_>) -> Result<Vec<HopSession>, Failure> {
+        let (entry, model) = (&self.handle.serving.entry, &self.handle.model);
+        let has_queue = || {
             entry
-                .lines
+                .queues
                 .lock()
                 .get(model)
-                .is_some_and(|line| std::sync::Arc::strong_count(line) > 1)
+                .is_some_and(|model_queue| std::sync::Arc::strong_count(model_queue) > 1)
         };
-        if !has_line()
-            && let Ok(legs) = self.attempt(gap).await?
+        if !has_queue()
+            && let Ok(sessions) = self.try_route(segment).await?
         {
-            return Ok(legs);
+            return Ok(sessions);
         }
-        let line = entry.lines.lock().entry(model.clone()).or_default().clone();
-        // The map has one, and this request another.
-        if std::sync::Arc::strong_count(&line) - 2 >= entry.queue {
+        let model_queue = entry
+            .queues
+            .lock()
+            .entry(model.clone())
+            .or_default()
+            .clone();
+        // The map holds one reference, and this request another. The rest are waiting requests.
+        if std::sync::Arc::strong_count(&model_queue) - 2 >= entry.max_queued {
             let text = format!(
                 "{model} is overloaded: its caches are full, and {} requests wait already",
-                entry.queue
+                entry.max_queued
             );
             return Err(FailureKind::Busy
                 .because(text)
                 .hint("try again later, or add servers"));
         }
         let began = clock::now();
-        self.ticket.wait_for("its turn in the queue".to_owned());
-        let _turn = line.lock().await;
-        self.seek(gap, began).await
+        self.handle.wait_for("its turn in the queue".to_owned());
+        let _turn = model_queue.lock().await;
+        self.wait_for_route(segment, began).await
     }
 
-    pub async fn seek(&mut self, gap: &Gap<'_>, began: Moment) -> Result<Vec<Leg>, Failure> {
-        let (serving, model) = (&self.ticket.serving, &self.ticket.model);
+    /// Tries whenever the servers change, until there is a route or a timeout from `began` has
+    /// passed.
+    pub async fn wait_for_route(
+        &mut self,
+        segment: &Segment<'_>,
+        began: Moment,
+    ) -> Result<Vec<HopSession>, Failure> {
+        let (serving, model) = (&self.handle.serving, &self.handle.model);
         let (mut changes, mut missing_since) = (serving.changed.subscribe(), None);
         loop {
-            let obstacle = match self.attempt(gap).await? {
-                Ok(legs) => return Ok(legs),
+            let obstacle = match self.try_route(segment).await? {
+                Ok(sessions) => return Ok(sessions),
                 Err(obstacle) => obstacle,
             };
             let (now, wait) = (clock::now(), obstacle.describe());
             let is_missing = matches!(obstacle, Obstacle::Missing(_));
             missing_since = is_missing.then(|| missing_since.unwrap_or(now));
             let is_hopeless = || {
-                missing_since.is_some_and(|since| now - since >= HOLE_LIMIT)
-                    || !may_mend(&serving.servers(model), gap.blocks, &self.shape)
+                missing_since.is_some_and(|since| now - since >= HOLE_TIMEOUT)
+                    || !may_be_covered_soon(&serving.servers(model), segment.blocks, &self.shape)
             };
             match obstacle {
                 Obstacle::Missing(holes) if is_hopeless() => {
@@ -127,28 +149,28 @@ impl<'a> Seeker<'a> {
                         .because(text)
                         .hint("add one with `zwerm serve start`"));
                 }
-                Obstacle::Full(_) if now - began >= QUEUE_LIMIT => {
+                Obstacle::Full(_) if now - began >= CACHE_TIMEOUT => {
                     let text = format!(
-                        "{model} is overloaded: the request waited {QUEUE_LIMIT} for {wait}"
+                        "{model} is overloaded: the request waited {CACHE_TIMEOUT} for {wait}"
                     );
                     return Err(FailureKind::Busy.because(text));
                 }
-                _ if now - began >= LOAD_LIMIT => {
+                _ if now - began >= LOAD_TIMEOUT => {
                     return Err(FailureKind::TimedOut
-                        .because(format!("the request waited {LOAD_LIMIT} for {wait}")));
+                        .because(format!("the request waited {LOAD_TIMEOUT} for {wait}")));
                 }
-                _ => self.ticket.wait_for(wait),
+                _ => self.handle.wait_for(wait),
             }
-            tokio::time::timeout(BUSY.into(), changes.changed())
+            tokio::time::timeout(AVOID_BUSY.into(), changes.changed())
                 .await
                 .ok();
         }
     }
 
-    /// Among the servers that are up and have not just failed it.
-    pub fn route(&self, gap: &Gap) -> Result<Vec<Hop>, Obstacle> {
-        let (serving, now) = (&self.ticket.serving, clock::now());
-        let mut servers = serving.servers(&self.ticket.model);
+    /// The best chain among the servers that are up, and have not just failed this request.
+    pub fn route(&self, segment: &Segment) -> Result<Vec<Hop>, Obstacle> {
+        let (serving, now) = (&self.handle.serving, clock::now());
+        let mut servers = serving.servers(&self.handle.model);
         servers.retain_mut(|server| {
             match self
                 .avoided
@@ -162,11 +184,11 @@ impl<'a> Seeker<'a> {
             server.shape.as_ref() == Some(&self.shape)
                 && serving.state_of(&server.id.node) == NodeState::Up
         });
-        let (from, to) = gap.ends;
+        let (from, to) = segment.ends;
         route(
             &servers,
             &Need {
-                blocks: gap.blocks,
+                blocks: segment.blocks,
                 tokens: self.tokens,
                 from,
                 to,
@@ -175,13 +197,16 @@ impl<'a> Seeker<'a> {
         )
     }
 
-    /// It goes on for as long as there is a route to try. It holds no session while it waits, so two
-    /// requests never wait for each other.
-    async fn attempt(&mut self, gap: &Gap<'_>) -> Result<Result<Vec<Leg>, Obstacle>, Failure> {
+    /// Tries one route after another, until one opens or none is left. It holds no session when it
+    /// fails, so two requests never wait for each other.
+    async fn try_route(
+        &mut self,
+        segment: &Segment<'_>,
+    ) -> Result<Result<Vec<HopSession>, Obstacle>, Failure> {
         loop {
-            match self.route(gap) {
-                Ok(hops) => match self.open(hops, gap).await? {
-                    Some(legs) => return Ok(Ok(legs)),
+            match self.route(segment) {
+                Ok(hops) => match self.open(hops, segment).await? {
+                    Some(sessions) => return Ok(Ok(sessions)),
                     None => tokio::task::yield_now().await,
                 },
                 Err(Obstacle::TooLong(who)) => {
@@ -199,46 +224,47 @@ impl<'a> Seeker<'a> {
         }
     }
 
+    /// Opens a session on each hop. `None` if any refuses.
     pub async fn open(
         &mut self,
         hops: Vec<Hop>,
-        gap: &Gap<'_>,
-    ) -> Result<Option<Vec<Leg>>, Failure> {
-        let serving = &self.ticket.serving;
+        segment: &Segment<'_>,
+    ) -> Result<Option<Vec<HopSession>>, Failure> {
+        let serving = &self.handle.serving;
         let open = |hop: &Hop| {
-            let is_last = hop.blocks.end == gap.blocks.end;
+            let is_last = hop.blocks.end == segment.blocks.end;
             let opening = Opening {
                 session: serving.request_id(),
                 server: hop.server.clone(),
                 blocks: hop.blocks,
                 tokens: self.tokens,
-                mode: if is_last { gap.mode } else { Mode::Forward },
-                known: if is_last { gap.known } else { 0 },
+                mode: if is_last { segment.mode } else { Mode::Forward },
+                known: if is_last { segment.known } else { 0 },
                 proof: self.proof.clone(),
             };
-            Leg::open(serving, hop.clone(), opening)
+            HopSession::open(serving, hop.clone(), opening)
         };
-        self.ticket.wait_for(format!(
+        self.handle.wait_for(format!(
             "{} to take it",
             list(hops.iter().map(|hop| &hop.label))
         ));
-        let mut legs = Vec::new();
+        let mut sessions = Vec::new();
         for (result, hop) in join_all(hops.iter().map(open)).await.into_iter().zip(&hops) {
             match result {
-                Ok(leg) => legs.push(leg),
-                Err(FromHop::Lost(cause)) => self.blame(hop, &cause)?,
+                Ok(leg) => sessions.push(leg),
+                Err(FromHop::Lost(cause)) => self.report_loss(hop, &cause)?,
                 Err(_) => drop(
                     self.avoided
-                        .insert(hop.server.clone(), (clock::now() + BUSY, true)),
+                        .insert(hop.server.clone(), (clock::now() + AVOID_BUSY, true)),
                 ),
             }
         }
-        Ok((legs.len() == hops.len()).then_some(legs))
+        Ok((sessions.len() == hops.len()).then_some(sessions))
     }
 }
 
 /// Whether those blocks could have servers soon, with no help from an operator.
-fn may_mend(servers: &[Server], blocks: Blocks, shape: &Shape) -> bool {
+fn may_be_covered_soon(servers: &[Server], blocks: Blocks, shape: &Shape) -> bool {
     let alive = || {
         servers
             .iter()

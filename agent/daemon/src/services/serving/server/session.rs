@@ -1,5 +1,5 @@
-//! A session as its server sees it. Rows come from the server before or from the entry node, in any
-//! order and perhaps twice. Outputs go to the next server and to the entry node.
+//! A session as its server sees it. Rows come from the previous hop or from the entry node, in any
+//! order and perhaps twice. Outputs go to the next hop, with a copy to the entry node.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -13,46 +13,50 @@ use zwerm_proto::worker::{Answer, ToWorker};
 
 use super::Admission;
 use crate::node::clock;
-use crate::services::serving::pipe::Session;
-use crate::services::serving::{Serving, talk};
+use crate::services::serving::worker::Session;
+use crate::services::serving::{Serving, bridge};
 
-const PULSE: Duration = Duration::from_millis(500);
+const KEEP_ALIVE: Duration = Duration::from_millis(500);
 /// A full queue to the next server costs nothing: the entry node then passes the rows on.
 const QUEUE: usize = 256;
-/// A worker is hung if it answers nobody for this long, plus some times its longest step.
-const HANG_LIMIT: Duration = Duration::from_secs(30);
+/// A worker counts as hung if it answers nobody for this long, plus [`HANG_STEPS`] of its longest
+/// steps.
+const HANG_TIMEOUT: Duration = Duration::from_secs(30);
 const HANG_STEPS: f64 = 4.0;
 
-struct Hop {
+struct HopSession {
     opening: Opening,
     admission: Admission,
     session: Session,
-    /// The rows that the worker has been given, and those that came before their turn.
-    had: usize,
-    early: BTreeMap<usize, Rows>,
+    /// How many rows the worker has been given.
+    received: usize,
+    /// Rows that came before their turn, by position.
+    out_of_order: BTreeMap<usize, Rows>,
     /// For each chunk that has no output yet: its end, and when it came.
-    given: VecDeque<(usize, Moment)>,
+    in_progress: VecDeque<(usize, Moment)>,
+    /// The next hop's session, and the queue to it.
     next: Option<(RequestId, mpsc::Sender<ToHop>)>,
 }
 
 impl Serving {
-    /// Answers [`Purpose::Hop`].
+    /// Answers [`Purpose::HopSession`].
     pub fn accept_hop(self: &Arc<Self>, from: &NodeId, opening: Opening, channel: Channel) {
         if opening.session.node == *from {
             let (inputs, outputs) = self.host_session(opening);
-            self.bulk.spawn(talk::carry(channel, outputs, inputs));
+            self.bulk.spawn(bridge::carry(channel, outputs, inputs));
         }
     }
 
     /// Answers [`Purpose::Feed`]. Nothing goes back on it, so its own direction ends at once.
     pub fn accept_feed(&self, session: &RequestId, channel: Channel) {
-        let inlet = self.inlets.lock().get(session).cloned();
+        let input = self.session_inputs.lock().get(session).cloned();
         let ((_, nothing), (fed, rows)) = (mpsc::channel::<()>(1), mpsc::channel(QUEUE));
-        self.bulk.spawn(talk::carry(channel, nothing, fed));
-        self.bulk.spawn(pass_on_to(inlet, rows));
+        self.bulk.spawn(bridge::carry(channel, nothing, fed));
+        self.bulk.spawn(forward_rows(input, rows));
     }
 
-    /// The session lasts until either queue is dropped.
+    /// Admits a session, and returns the queues of its inputs and its replies. It lasts until
+    /// either is dropped.
     pub(in crate::services::serving) fn host_session(
         self: &Arc<Self>,
         opening: Opening,
@@ -63,15 +67,17 @@ impl Serving {
             .ok_or_else(|| FromHop::Lost("it has stopped".to_owned()));
         let admission = host.and_then(|host| host.admit(self, &opening));
         if admission.is_ok() {
-            self.inlets
+            self.session_inputs
                 .lock()
                 .insert(opening.session.clone(), inputs.downgrade());
         }
         self.bulk.spawn(async move {
             let last = match admission {
-                Ok(admission) => {
-                    FromHop::Lost(Hop::new(opening, admission).run(queue, &outputs).await)
-                }
+                Ok(admission) => FromHop::Lost(
+                    HopSession::new(opening, admission)
+                        .run(queue, &outputs)
+                        .await,
+                ),
                 Err(refusal) => refusal,
             };
             outputs.try_send(last).ok();
@@ -79,45 +85,45 @@ impl Serving {
         (inputs, replies)
     }
 
-    /// A queue to that session, on this node or another. It closes if the way there does.
+    /// A queue to that session, on this node or another. It closes if the connection does.
     fn feed(self: &Arc<Self>, node: NodeName, session: RequestId) -> mpsc::Sender<ToHop> {
         let (serving, (sender, rows)) = (self.clone(), mpsc::channel(QUEUE));
         self.bulk.spawn(async move {
             if node == serving.cluster.node.name {
-                let inlet = serving.inlets.lock().get(&session).cloned();
-                pass_on_to(inlet, rows).await;
+                let input = serving.session_inputs.lock().get(&session).cloned();
+                forward_rows(input, rows).await;
             } else if let Ok(channel) = serving.dial(&node, Purpose::Feed { session }).await {
                 let (nothing, _kept) = mpsc::channel::<()>(1);
-                talk::carry(channel, rows, nothing).await;
+                bridge::carry(channel, rows, nothing).await;
             }
         });
         sender
     }
 }
 
-/// The inlet is weak, so that the server before cannot keep a session alive.
-async fn pass_on_to(inlet: Option<mpsc::WeakSender<ToHop>>, mut rows: mpsc::Receiver<ToHop>) {
+/// The sender is weak, so that the previous hop cannot keep a session alive.
+async fn forward_rows(input: Option<mpsc::WeakSender<ToHop>>, mut rows: mpsc::Receiver<ToHop>) {
     while let Some(rows @ ToHop::Rows(_)) = rows.recv().await
-        && let Some(inlet) = inlet.as_ref().and_then(mpsc::WeakSender::upgrade)
+        && let Some(input) = input.as_ref().and_then(mpsc::WeakSender::upgrade)
     {
-        inlet.send(rows).await.ok();
+        input.send(rows).await.ok();
     }
 }
 
-impl Hop {
+impl HopSession {
     fn new(opening: Opening, admission: Admission) -> Self {
         Self {
-            session: admission.pipe.session(opening.tokens + 1),
+            session: admission.worker.session(opening.tokens + 1),
             opening,
             admission,
-            had: 0,
-            early: BTreeMap::new(),
-            given: VecDeque::new(),
+            received: 0,
+            out_of_order: BTreeMap::new(),
+            in_progress: VecDeque::new(),
             next: None,
         }
     }
 
-    /// Returns why it has ended.
+    /// Relays rows to the worker and outputs from it. Returns why the session has ended.
     async fn run(
         mut self,
         mut inputs: mpsc::Receiver<ToHop>,
@@ -135,10 +141,10 @@ impl Hop {
             self.opening.session.node.clone(),
         );
         let serving = self.admission.serving.clone();
-        let mut pulse = tokio::time::interval(PULSE.into());
-        pulse.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        let mut keep_alive = tokio::time::interval(KEEP_ALIVE.into());
+        keep_alive.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let working = async {
-            (self.session.pipe.tell(ToWorker::Open {
+            (self.session.worker.send(ToWorker::Open {
                 session,
                 blocks,
                 tokens,
@@ -149,27 +155,27 @@ impl Hop {
             loop {
                 tokio::select! {
                     input = inputs.recv() => match input.ok_or("its request has ended")? {
-                        ToHop::Rows(rows) => self.take(rows).await?,
+                        ToHop::Rows(rows) => self.receive_rows(rows).await?,
                         ToHop::Pass(to) => self.next = to.map(|(node, id)| (id.clone(), serving.feed(node, id))),
                     },
                     answer = self.session.answers.recv() => {
-                        let output = self.pass_on(answer.ok_or("its worker was lost")?)?;
+                        let output = self.forward_output(answer.ok_or("its worker was lost")?)?;
                         if let Some(output) = output {
                             outputs.send(output).await.ok();
                         }
                     }
-                    _ = pulse.tick() => {
-                        outputs.try_send(FromHop::Has(self.had)).ok();
+                    _ = keep_alive.tick() => {
+                        outputs.try_send(FromHop::Has(self.received)).ok();
                         self.check_worker();
                     }
                 }
             }
         };
-        let deserted = async {
+        let entry_lost = async {
             while serving.cluster.health.of(&entry.name).is_none()
                 || serving.state_of(&entry) != NodeState::Down
             {
-                clock::sleep(PULSE).await;
+                clock::sleep(KEEP_ALIVE).await;
             }
         };
         tokio::select! {
@@ -178,12 +184,13 @@ impl Hop {
                 true => "it was stopped".to_owned(),
                 false => format!("it is {}", host.card().state.as_str()),
             },
-            () = deserted => format!("{} is down to it", entry.name),
+            () = entry_lost => format!("{} is down to it", entry.name),
             () = outputs.closed() => String::new(),
         }
     }
 
-    async fn take(&mut self, rows: Rows) -> Result<(), String> {
+    /// Gives the worker the rows that are next in order, each of them once.
+    async fn receive_rows(&mut self, rows: Rows) -> Result<(), String> {
         let (row, is_backward) = (
             self.admission.row_bytes,
             self.opening.mode == Mode::Backward,
@@ -195,44 +202,45 @@ impl Hop {
         {
             return Err("it was sent rows that do not fit".to_owned());
         }
-        if self.early.len() < QUEUE
+        if self.out_of_order.len() < QUEUE
             && self
-                .early
+                .out_of_order
                 .get(&rows.position)
                 .is_none_or(|r| r.end < rows.end)
-            || rows.position <= self.had
+            || rows.position <= self.received
         {
-            self.early.insert(rows.position, rows);
+            self.out_of_order.insert(rows.position, rows);
         }
         while let Some(first) = self
-            .early
+            .out_of_order
             .first_entry()
-            .filter(|first| *first.key() <= self.had)
+            .filter(|first| *first.key() <= self.received)
         {
             let Rows {
                 position,
                 end,
                 mut data,
             } = first.remove();
-            if end > self.had {
-                data.drain(..(self.had - position) * row);
-                self.had = end;
+            if end > self.received {
+                data.drain(..(self.received - position) * row);
+                self.received = end;
                 if !is_backward || end == most {
-                    self.given
+                    self.in_progress
                         .push_back((end.min(self.opening.tokens), clock::now()));
                 }
                 let session = self.session.id;
                 self.session
-                    .pipe
-                    .tell(ToWorker::Rows { session, data })
+                    .worker
+                    .send(ToWorker::Rows { session, data })
                     .await;
             }
         }
         Ok(())
     }
 
-    /// Returns the entry node's copy, unless it has those rows.
-    fn pass_on(&mut self, answer: Answer) -> Result<Option<FromHop>, String> {
+    /// Sends the worker's output to the next hop. Returns the entry node's copy, unless it has
+    /// those rows.
+    fn forward_output(&mut self, answer: Answer) -> Result<Option<FromHop>, String> {
         let (rows, pace) = match answer {
             Answer::Rows(rows, pace) => (rows, pace),
             Answer::Refused(failure) => return Err(failure.message),
@@ -240,12 +248,12 @@ impl Hop {
         };
         self.admission
             .host
-            .note_step(rows.end - rows.position, pace);
+            .record_step(rows.end - rows.position, pace);
         let seconds = self
-            .given
+            .in_progress
             .front()
             .map_or(Duration::ZERO, |(_, at)| clock::now() - *at);
-        self.given.retain(|(end, _)| *end > rows.end);
+        self.in_progress.retain(|(end, _)| *end > rows.end);
         if rows.end <= self.opening.known {
             return Ok(None);
         }
@@ -261,17 +269,18 @@ impl Hop {
         }))
     }
 
+    /// Has the worker replaced if it has hung.
     fn check_worker(&self) {
-        let Some((_, since)) = self.given.front() else {
+        let Some((_, since)) = self.in_progress.front() else {
             return;
         };
         let (host, silent) = (
             &self.admission.host,
-            clock::now() - self.session.pipe.answered().max(*since),
+            clock::now() - self.session.worker.answered().max(*since),
         );
         let state = host.state.lock();
         let step = (state.longest_step * state.card.room) as f64 / state.card.speed.compute;
-        if silent > HANG_LIMIT + (HANG_STEPS * step).into() {
+        if silent > HANG_TIMEOUT + (HANG_STEPS * step).into() {
             host.hung.notify_waiters();
         }
     }

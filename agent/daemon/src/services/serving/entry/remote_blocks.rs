@@ -1,7 +1,7 @@
-//! `RemoteBlocks`: whole sequences through some blocks, forward or backward.
+//! Serves `RemoteBlocks`: forward and backward passes of whole sequences through some blocks.
 //!
 //! The agent keeps nothing between the two. A forward pass hands the script each hop's inputs, and
-//! the script brings them back, one hop at a time.
+//! the script brings them back for the backward pass, one hop at a time.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -17,22 +17,23 @@ use zwerm_proto::local::{Reply, Request, WAIT_LIMIT};
 use zwerm_proto::serving::{Mode, Pass};
 use zwerm_proto::{Failure, FailureKind};
 
-use super::chain::{Break, Chain, Keeping};
-use super::requests::Ticket;
-use super::seeking::{Gap, Seeker};
+use super::chain::{Chain, Interruption, Retention};
+use super::requests::RequestHandle;
+use super::router::{Router, Segment};
 use crate::node::clock;
 use crate::services::framework::{LocalReply, LocalSession};
 use crate::services::serving::Serving;
 
 /// The sequences of a batch that are under way together.
-const AT_ONCE: usize = 4;
+const CONCURRENT_SEQUENCES: usize = 4;
 
-/// Each is the rows of one sequence at the start of a block.
+/// Each *plane* is one sequence's hidden states at the start of that block.
 type Planes = Vec<(usize, Vec<u8>)>;
+/// The blocks of each sequence's planes, and the memory file that holds them all.
 type Passed = (Vec<Vec<usize>>, Snapshot);
 
 /// A pass under way. It stops when this is dropped.
-struct Passing {
+struct PassTask {
     id: RequestId,
     task: AbortOnDropHandle<Result<Passed, Failure>>,
 }
@@ -43,10 +44,12 @@ fn unusable(error: io::Error) -> Failure {
 
 impl Serving {
     pub fn shape(&self, model: &ModelName) -> Result<Shape, Failure> {
-        Ok(self.exemplar(model)?.shape.unwrap_or_default())
+        Ok(self.reference_server(model)?.shape.unwrap_or_default())
     }
 
-    fn pass(self: &Arc<Self>, pass: Pass, file: Option<OwnedFd>) -> Result<Passing, Failure> {
+    /// Checks the request against the model's shape, and starts it. `file` holds the inputs and,
+    /// for a backward pass, the gradients after them.
+    fn pass(self: &Arc<Self>, pass: Pass, file: Option<OwnedFd>) -> Result<PassTask, Failure> {
         let wrong = |text: String| Err(FailureKind::Usage.because(text));
         let (
             shape,
@@ -73,14 +76,14 @@ impl Serving {
         {
             return wrong(format!("the rows of {model} have {} values", shape.hidden));
         }
-        let ticket = Ticket::new(self, model);
-        let id = ticket.id.clone();
+        let handle = RequestHandle::new(self, model);
+        let id = handle.id.clone();
         let task = self.bulk.spawn(async move {
-            ticket.update(|request| request.prompt_tokens = pass.sequences * pass.tokens);
-            let result = run(&ticket, &shape, &pass, &file).await;
-            ticket.end(result)
+            handle.update(|request| request.prompt_tokens = pass.sequences * pass.tokens);
+            let result = run(&handle, &shape, &pass, &file).await;
+            handle.end(result)
         });
-        Ok(Passing {
+        Ok(PassTask {
             id,
             task: AbortOnDropHandle::new(task),
         })
@@ -90,7 +93,7 @@ impl Serving {
 /// A script's connection to the local socket. It has one pass under way at most.
 pub struct ScriptSession {
     serving: Arc<Serving>,
-    pass: Option<Passing>,
+    pass: Option<PassTask>,
 }
 
 impl LocalSession for ScriptSession {
@@ -149,7 +152,7 @@ impl ScriptSession {
 }
 
 async fn run(
-    ticket: &Ticket,
+    handle: &RequestHandle,
     shape: &Shape,
     pass: &Pass,
     file: &Snapshot,
@@ -161,24 +164,28 @@ async fn run(
             .map(|()| bytes)
             .map_err(unusable)
     };
-    let one = |index: usize| async move {
-        let (mut seeker, x) = (
-            Seeker::new(ticket, shape.clone(), pass.tokens, None),
+    let run_sequence = |index: usize| async move {
+        let (mut router, hidden_states) = (
+            Router::new(handle, shape.clone(), pass.tokens, None),
             read(index)?,
         );
         if pass.backward {
-            let gradient =
-                backward(&mut seeker, (pass.blocks, x), read(pass.sequences + index)?).await?;
+            let gradient = backward(
+                &mut router,
+                (pass.blocks, hidden_states),
+                read(pass.sequences + index)?,
+            )
+            .await?;
             return Ok(vec![(pass.blocks.start, gradient)]);
         }
-        let (inputs, output) = forward(&mut seeker, pass.blocks, &x).await?;
+        let (inputs, output) = forward(&mut router, pass.blocks, &hidden_states).await?;
         let kept = inputs.into_iter().skip(1).filter(|_| pass.keep);
         let kept = kept.map(|(blocks, rows)| (blocks.start, rows));
         Ok::<Planes, Failure>(kept.chain([(pass.blocks.end, output)]).collect())
     };
     let mut results = futures::stream::iter(0..pass.sequences)
-        .map(one)
-        .buffered(AT_ONCE);
+        .map(run_sequence)
+        .buffered(CONCURRENT_SEQUENCES);
     let (mut all, mut out) = (Vec::new(), Snapshot::empty().map_err(unusable)?);
     while let Some(planes) = results.try_next().await? {
         all.push(planes.iter().map(|(block, _)| *block).collect());
@@ -193,9 +200,9 @@ async fn run(
     Ok((all, out))
 }
 
-fn gap<'a>(seeker: &Seeker<'a>, blocks: Blocks, mode: Mode) -> Gap<'a> {
-    let own = &seeker.ticket.serving.cluster.node.name;
-    Gap {
+fn segment<'a>(router: &Router<'a>, blocks: Blocks, mode: Mode) -> Segment<'a> {
+    let own = &router.handle.serving.cluster.node.name;
+    Segment {
         blocks,
         ends: (own, own),
         mode,
@@ -203,11 +210,12 @@ fn gap<'a>(seeker: &Seeker<'a>, blocks: Blocks, mode: Mode) -> Gap<'a> {
     }
 }
 
-async fn through(
+/// Pushes all of `inputs` through the chain, and returns its output.
+async fn run_chain(
     chain: &mut Chain<'_, '_>,
     inputs: &[&[u8]],
     shape: &Shape,
-) -> Result<Vec<u8>, Break> {
+) -> Result<Vec<u8>, Interruption> {
     let chunks = inputs
         .iter()
         .flat_map(|rows| rows.chunks(shape.chunk_rows() * shape.row_bytes()));
@@ -219,49 +227,50 @@ async fn through(
     Ok(output)
 }
 
-/// Each hop's inputs, and the last one's outputs.
+/// Returns each hop's inputs, and the last hop's outputs.
 async fn forward(
-    seeker: &mut Seeker<'_>,
+    router: &mut Router<'_>,
     blocks: Blocks,
-    x: &[u8],
+    hidden_states: &[u8],
 ) -> Result<(Vec<(Blocks, Vec<u8>)>, Vec<u8>), Failure> {
-    let (shape, gap) = (seeker.shape.clone(), gap(seeker, blocks, Mode::Forward));
+    let (shape, segment) = (router.shape.clone(), segment(router, blocks, Mode::Forward));
     loop {
-        let legs = seeker.admit(&gap).await?;
-        let mut chain = Chain::new(seeker, legs, Mode::Forward, Keeping::Always);
+        let sessions = router.admit(&segment).await?;
+        let mut chain = Chain::new(router, sessions, Mode::Forward, Retention::Always);
         let passing = async {
-            let output = through(&mut chain, &[x], &shape).await?;
+            let output = run_chain(&mut chain, &[hidden_states], &shape).await?;
             Ok((chain.into_inputs().await?, output))
         };
         match passing.await {
             Ok(passed) => return Ok(passed),
-            Err(Break::Failed(failure)) => return Err(failure),
-            Err(Break::Restart) => {}
+            Err(Interruption::Failed(failure)) => return Err(failure),
+            Err(Interruption::Restart) => {}
         }
     }
 }
 
-/// A span that no one server has any more is first passed forward, for the inputs of its parts.
+/// Returns the gradient of the input. A span that no single server holds any more is first passed
+/// forward again, for the inputs of its parts.
 async fn backward(
-    seeker: &mut Seeker<'_>,
+    router: &mut Router<'_>,
     whole: (Blocks, Vec<u8>),
     mut gradient: Vec<u8>,
 ) -> Result<Vec<u8>, Failure> {
-    let (shape, mut left) = (seeker.shape.clone(), vec![whole]);
-    while let Some((blocks, x)) = left.pop() {
-        let legs = seeker
-            .seek(&gap(seeker, blocks, Mode::Backward), clock::now())
+    let (shape, mut remaining) = (router.shape.clone(), vec![whole]);
+    while let Some((blocks, hidden_states)) = remaining.pop() {
+        let sessions = router
+            .wait_for_route(&segment(router, blocks, Mode::Backward), clock::now())
             .await?;
-        if legs.len() > 1 {
-            drop(legs);
-            left.extend(forward(seeker, blocks, &x).await?.0);
+        if sessions.len() > 1 {
+            drop(sessions);
+            remaining.extend(forward(router, blocks, &hidden_states).await?.0);
             continue;
         }
-        let mut chain = Chain::new(seeker, legs, Mode::Backward, Keeping::UntilReceived);
-        match through(&mut chain, &[&x, &gradient], &shape).await {
+        let mut chain = Chain::new(router, sessions, Mode::Backward, Retention::UntilReceived);
+        match run_chain(&mut chain, &[&hidden_states, &gradient], &shape).await {
             Ok(found) => gradient = found,
-            Err(Break::Failed(failure)) => return Err(failure),
-            Err(Break::Restart) => left.push((blocks, x)),
+            Err(Interruption::Failed(failure)) => return Err(failure),
+            Err(Interruption::Restart) => remaining.push((blocks, hidden_states)),
         }
     }
     Ok(gradient)

@@ -1,4 +1,4 @@
-//! Placing the servers of the models that this node leads.
+//! Decides which blocks each server holds, for the models whose placement this node leads.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,15 +9,17 @@ use zwerm_core::serving::{Order, Placement};
 use super::{Serving, TICK};
 use crate::node::clock;
 
-/// What this node has to say as the leader of some models.
+/// What this node announces as the leader of some models.
 #[derive(Clone, Default, PartialEq)]
-pub struct Leading {
+pub struct LeaderState {
+    /// The moves that it has ordered.
     pub orders: Vec<Order>,
-    /// The rebalances that it has dealt with.
+    /// For each server, how many of its requests for a rebalance have been dealt with.
     pub answered: BTreeMap<ServerId, u64>,
 }
 
 impl Serving {
+    /// Reviews the placement whenever something changes. Planning runs on a blocking thread.
     pub(super) async fn keep_placing(self: Arc<Self>) {
         let (mut changes, mut placements) = (self.changed.subscribe(), BTreeMap::new());
         self.cluster.sync.initial_sync().await;
@@ -36,29 +38,30 @@ impl Serving {
         }
     }
 
+    /// Plans for each model that this node leads, and follows the others' leaders.
     fn review(
         &self,
         mut earlier: BTreeMap<ModelName, Placement>,
     ) -> BTreeMap<ModelName, Placement> {
         let models: Vec<_> = self.jobs.lock().keys().cloned().collect();
-        let (mut placements, mut leading) = (BTreeMap::new(), Leading::default());
+        let (mut placements, mut leader_state) = (BTreeMap::new(), LeaderState::default());
         for model in models {
             let (servers, mut placement) = (
                 self.servers(&model),
                 earlier.remove(&model).unwrap_or_default(),
             );
             if Placement::leader(&servers) == Some(&self.cluster.node.name) {
-                leading
+                leader_state
                     .orders
                     .extend(placement.review(clock::now(), &servers));
-                leading.answered.extend(placement.answered().clone());
+                leader_state.answered.extend(placement.answered().clone());
             } else {
                 placement.follow(&servers);
             }
             placements.insert(model, placement);
         }
-        if std::mem::replace(&mut *self.leading.lock(), leading.clone()) != leading {
-            self.stir();
+        if std::mem::replace(&mut *self.leader_state.lock(), leader_state.clone()) != leader_state {
+            self.notify_changed();
         }
         placements
     }

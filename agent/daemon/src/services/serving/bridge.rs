@@ -1,4 +1,4 @@
-//! A channel as two queues, so that a session on another node looks like one on this.
+//! Connects a channel to two queues, so that a session on another node looks like a local one.
 
 use std::io;
 
@@ -16,10 +16,11 @@ use zwerm_proto::peer::Purpose;
 use super::{Serving, batches};
 use crate::node::clock;
 
-/// Once one side has no more use for it, a lane that is not free again by then is closed.
-const PARTING: Duration = Duration::from_secs(2);
+/// Once this side has stopped reading, the other has this long to end its direction.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Each direction ends with an empty frame when its queue does. The lane is then free again.
+/// Copies `outgoing` to the channel, and the channel to `incoming`. Each direction ends with an
+/// empty frame when its queue does. The lane is then returned to the pool.
 pub async fn carry<Out: Serialize, In: DeserializeOwned>(
     mut channel: Channel,
     mut outgoing: mpsc::Receiver<Out>,
@@ -40,7 +41,7 @@ pub async fn carry<Out: Serialize, In: DeserializeOwned>(
         };
         tokio::select! {
             result = listening => result,
-            () = async { incoming.closed().await; clock::sleep(PARTING).await } => {
+            () = async { incoming.closed().await; clock::sleep(CLOSE_TIMEOUT).await } => {
                 Err(io::ErrorKind::TimedOut.into())
             }
         }

@@ -1,7 +1,7 @@
-//! Seeing to it that checkpoints are on enough nodes, and that none is dropped in silence.
+//! Keeps checkpoints on enough nodes, and makes sure that none is dropped in silence.
 //!
-//! No node leads. Each works out from the announcements whether it should fetch a copy, so one that
-//! is lost or damaged is made again.
+//! There is no leader. Each node works out from the announcements whether it should fetch a copy,
+//! so one that is lost or damaged is made again.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -14,25 +14,26 @@ use zwerm_proto::training::CheckpointId;
 use super::{Checkpoints, THREADS};
 use crate::node::clock;
 
-const PAUSE: Duration = Duration::from_millis(100);
-const RETRY: Duration = Duration::from_secs(2);
+const MIN_INTERVAL: Duration = Duration::from_millis(100);
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
 impl Checkpoints {
-    pub(super) async fn keep_reviewing(self: Arc<Self>) {
+    /// Reviews the checkpoints whenever something has changed, and again after a failure.
+    pub(super) async fn run_replication(self: Arc<Self>) {
         loop {
             let service = self.clone();
             let failed = match self.all().is_empty() {
                 true => false,
                 false => !matches!(THREADS.run(move || Ok(service.review())).await, Ok(true)),
             };
-            clock::sleep(if failed { RETRY } else { PAUSE }).await;
+            clock::sleep(if failed { RETRY_INTERVAL } else { MIN_INTERVAL }).await;
             if !failed {
                 self.review_due.notified().await;
             }
         }
     }
 
-    /// The nodes that hold it.
+    /// The nodes that hold that checkpoint, this one first.
     pub fn holders(&self, id: &CheckpointId) -> Vec<NodeName> {
         let copies = self
             .all()
@@ -43,8 +44,8 @@ impl Checkpoints {
         holders
     }
 
-    /// Those that should fetch a copy of it, and have not yet.
-    pub(super) fn takers(&self, of: &Checkpoint) -> Vec<NodeName> {
+    /// The nodes that should fetch a copy of that checkpoint, and have not yet.
+    pub(super) fn missing_replicas(&self, of: &Checkpoint) -> Vec<NodeName> {
         let (holders, drains) = (self.holders(&of.into()), self.cluster.drains.all());
         // A drained node may be about to be switched off.
         let holders = holders.iter().filter(|node| !drains.contains_key(*node));
@@ -55,15 +56,15 @@ impl Checkpoints {
             None => **node == self.cluster.node.name,
         };
         let nodes = self.cluster.roster.nodes();
-        let takers = of.takers(
+        let missing_replicas = of.takers(
             &holders.collect(),
             nodes.iter().filter(is_able),
             self.copies,
         );
-        takers.into_iter().cloned().collect()
+        missing_replicas.into_iter().cloned().collect()
     }
 
-    /// From any node that holds it.
+    /// Makes sure that this node holds the checkpoint, by fetching it from any node that does.
     pub(super) fn fetch_copy(&self, id: &CheckpointId) -> io::Result<()> {
         let _alone = self.fetching.lock();
         let mut failure = io::Error::other("no node that is up holds it");
@@ -84,7 +85,8 @@ impl Checkpoints {
         Err(failure)
     }
 
-    /// Says whether all went well.
+    /// Sets aside what its run has left behind, and fetches the copies that this node should hold.
+    /// Returns whether all of that worked.
     fn review(&self) -> bool {
         let all: Vec<_> = self.all().into_iter().map(|(_, own)| own).collect();
         let mut is_done = true;
@@ -97,11 +99,14 @@ impl Checkpoints {
             .filter_map(|run| newest(all.iter().filter(|own| own.run == *run)));
         for wanted in newest.chain(all.iter().filter(|own| own.set_aside)) {
             let id = wanted.into();
-            if self.store.has_dropped(&id) || !self.takers(wanted).contains(&self.cluster.node.name)
+            if self.store.has_dropped(&id)
+                || !self
+                    .missing_replicas(wanted)
+                    .contains(&self.cluster.node.name)
             {
                 continue;
             }
-            // One that its holders have replaced meanwhile is no loss.
+            // It is no failure if the holders have replaced it with a newer one meanwhile.
             if let Err(error) = self.fetch_copy(&id)
                 && !self.holders(&id).is_empty()
             {
@@ -121,6 +126,8 @@ impl Checkpoints {
         is_done
     }
 
+    /// Sets a checkpoint aside if its run has gone on from an older state. Returns `false` if that
+    /// fails.
     fn set_aside_if_bypassed(&self, own: &Checkpoint, all: &[Checkpoint]) -> bool {
         let tip = self.runs.tip(&own.run);
         let others = all

@@ -26,7 +26,7 @@ enum Values {
 }
 
 /// All of a file but the values that are averaged.
-pub struct Checkpoint {
+pub struct SafetensorsFile {
     metadata: Option<BTreeMap<String, String>>,
     tensors: Vec<(String, TensorInfo, Values)>,
 }
@@ -71,7 +71,7 @@ fn read_header(file: &File) -> Result<(Metadata, u64)> {
     Ok((header, 8 + length))
 }
 
-impl Checkpoint {
+impl SafetensorsFile {
     /// `fits` is asked about the size of the data before any of it is read.
     pub fn read(
         path: &Path,
