@@ -15,7 +15,13 @@ from pydoc_data.topics import topics
 from harness import program
 from teams import GB, MIB, Target
 
-TURNS = 5
+TURNS, TENFOLD_TURNS = 5, 3
+COPY_TEN_TIMES = """
+set -e
+mkdir "$2"
+for copy in $(seq 10); do cp --reflink=never "$1" "$2/$copy"; done
+sync "$2"/*
+"""
 LOOP = """
 import json, pickle, sys
 with open(sys.argv[1], "rb") as lines, open(sys.argv[2], "wb") as out:
@@ -102,7 +108,11 @@ def run(folder: Path) -> list[Target]:
     with lines.open("rb") as file:
         count = sum(1 for _ in file)
     assert records(out) == count
-    cost |= race({"ten times": [*shuffle, *[blocks] * 10]}, out, 1)
+    tenfold = {
+        "cp, ten times": ["sh", "-c", COPY_TEN_TIMES, "sh", lines],
+        "ten times": [*shuffle, *[blocks] * 10],
+    }
+    cost |= race(tenfold, out, TENFOLD_TURNS)
     assert records(out) == 10 * count
 
     def ratio(a: str, b: str, sign: str, target: float) -> Target:
@@ -113,11 +123,13 @@ def run(folder: Path) -> list[Target]:
         cost["shuffle, blocks"],
         cost["ten times"],
     )
+    growth = ten.seconds / one.seconds
+    growth_of_cp = cost["cp, ten times"].seconds / cost["cp"].seconds
     return [
         *(ratio("shuf", name, ">=", 1.5) for name in ours),
         *(ratio(name, "cp", "<=", 2) for name in ours),
         ("shuffle: MiB", max(cost[name].memory for name in ours) / MIB, "<=", 256),
         ratio("Python", "convert, in order", ">=", 5),
         ("ten times the size: memory", ten.memory / one.memory, "<=", 1.1),
-        ("ten times the size: CPU time", ten.cpu / one.cpu, "<=", 12),
+        ("ten times the size: our growth / cp's", growth / growth_of_cp, "<=", 1.2),
     ]
