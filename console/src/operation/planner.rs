@@ -67,6 +67,14 @@ impl<'a> Planner<'a> {
         })
     }
 
+    /// A planner that chooses among all nodes, whichever this console may command.
+    pub fn unrestricted(&self) -> Self {
+        Self {
+            cluster_state: self.cluster_state,
+            permission: Permission::Role(Role::Operator),
+        }
+    }
+
     pub fn may_command(&self, node: &NodeName) -> bool {
         self.permission != Permission::OwnNode || *node == self.cluster_state.via
     }

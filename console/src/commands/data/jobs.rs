@@ -243,7 +243,8 @@ pub fn plan_job(
     let mut nodes = nodes.to_vec();
     if let Task::Scatter(scatter) = &mut task {
         if scatter.to.is_empty() {
-            let all = planner.targets_for_new_work(&[])?;
+            // On a local socket, "all" must be denied below, and not shrink to the socket's node.
+            let all = planner.unrestricted().targets_for_new_work(&[])?;
             scatter.to = all.into_iter().map(|node| (node.name, 1.0)).collect();
         }
         let receivers = scatter.to.iter().map(|(node, _)| node);
@@ -320,4 +321,35 @@ pub async fn print_job_result(
     });
     let answers = join_all(answers).await;
     report::print_answers(global, &answers, json!({ "job": id, "dry_run": false }));
+}
+
+#[cfg(test)]
+mod tests {
+    use zwerm_core::cluster::Role;
+    use zwerm_proto::FailureKind;
+
+    use super::*;
+    use crate::operation::{Permission, target_names};
+
+    #[test]
+    fn a_scatter_to_all_goes_to_every_node_and_is_denied_on_a_local_socket() {
+        let node = |name| json!({ "name": name, "state": "up", "incarnation": 1 });
+        let nodes = [node("n0"), node("n1")];
+        let cluster_state = json!({ "cluster": "lab", "via": "n0", "nodes": nodes });
+        let cluster_state = serde_json::from_value(cluster_state).unwrap();
+        let plan = |permission| {
+            let task = Task::Scatter(data::Scatter {
+                source: "corpus".into(),
+                target: "{node}/shard".into(),
+                existing: data::Existing::Refuse,
+                from: "n0".parse().unwrap(),
+                to: Vec::new(),
+            });
+            plan_job(&Planner::for_change(&cluster_state, permission)?, task, &[])
+        };
+        let (_, requests) = plan(Permission::Role(Role::Operator)).unwrap();
+        assert_eq!(target_names(&requests), "n0 and n1");
+        let denial = plan(Permission::OwnNode).unwrap_err();
+        assert_eq!(denial.kind, FailureKind::Denied);
+    }
 }
