@@ -20,6 +20,8 @@ pub const FROM_PROMPT: &str = "ZWERM_FROM_PROMPT";
 pub const QUESTION: char = '\x01';
 /// While the UI has the terminal, work that runs beside it must not write there.
 pub static UI_IS_OPEN: AtomicBool = AtomicBool::new(false);
+
+/// Whether the UI's `:` prompt started this process.
 pub fn is_from_prompt() -> bool {
     std::env::var_os(FROM_PROMPT).is_some()
 }
@@ -85,6 +87,7 @@ pub fn progress_bar() -> ProgressBar {
     ProgressBar::new(1).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
 }
 
+/// `fraction` is from 0 to 1. If it is unknown, the bar stays empty.
 pub fn show_progress(bar: &ProgressBar, fraction: Option<f64>, text: &str) {
     const STEPS: u64 = 1_000;
     bar.set_length(STEPS);
@@ -110,6 +113,7 @@ pub fn with_schema(mut object: Value) -> Value {
     object
 }
 
+/// Prints aligned columns under their headings.
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header);

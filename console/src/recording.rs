@@ -58,6 +58,7 @@ impl Entry {
     }
 }
 
+/// Writes a recording, line by line.
 pub struct Recorder {
     file: File,
     /// The present state, and when it was last written whole.

@@ -35,6 +35,7 @@ pub struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
 }
+
 // `--help` lists the commands in this order.
 #[derive(Subcommand)]
 enum Command {

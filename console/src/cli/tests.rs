@@ -50,9 +50,11 @@ fn every_command_has_an_example_that_parses() {
 #[test]
 fn every_remedy_is_a_command_even_with_an_odd_name() {
     use Remedy::*;
-    let (run, model) = (|| "a run's".parse().unwrap(), || "org/m 1".parse().unwrap());
-    let (node, store) = (|| "n1".parse().unwrap(), || "s".parse().unwrap());
-    let members = || vec!["n1".parse().unwrap(), "n1#2".parse().unwrap()];
+    let run = || name("a run's");
+    let model = || name("org/m 1");
+    let node = || name("n1");
+    let store = || name("s");
+    let members = || vec![name("n1"), name("n1#2")];
     for remedy in [
         Evict(run(), members()),
         EvictMany(run(), members()),
@@ -107,6 +109,7 @@ fn check<T: Operation + PartialEq + Debug>(operation: T, expected: &str) {
     assert_eq!(T::from_arg_matches(&matches).unwrap(), operation);
 }
 
+/// Parses a name or an id of any type.
 fn name<T: std::str::FromStr<Err: Debug>>(text: &str) -> T {
     text.parse().unwrap()
 }

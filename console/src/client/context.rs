@@ -33,6 +33,7 @@ struct AgentsFile {
     addresses: Vec<String>,
 }
 
+/// A context file, loaded.
 pub struct Context {
     pub path: PathBuf,
     pub addresses: Vec<String>,

@@ -25,6 +25,7 @@ fn path(context: &Context) -> PathBuf {
     context.path.with_extension("invitations.jsonl")
 }
 
+/// Appends an invitation to the log, and returns when it is on disk.
 pub fn add(context: &Context, invitation: &IssuedInvitation) -> io::Result<()> {
     let mut options = File::options();
     let options = options.create(true).append(true).mode(files::SECRET);

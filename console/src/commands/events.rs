@@ -70,6 +70,7 @@ impl Events {
     }
 }
 
+/// Prints an event as a line, or with `--json` as a document.
 pub fn print_event(global: &GlobalOptions, zone: &TimeZone, event: &Event) {
     if global.json {
         return output::document(json!(event));

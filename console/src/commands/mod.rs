@@ -39,6 +39,7 @@ use crate::options::GlobalOptions;
 
 /// The exit status of `status` and `doctor` when they find a fault.
 const UNHEALTHY: u8 = 3;
+
 // The commands that use a running cluster. `--help` lists them in this order.
 #[derive(Subcommand)]
 pub enum ClusterCommand {
@@ -101,7 +102,8 @@ impl ClusterCommand {
         Ok(ExitCode::SUCCESS)
     }
 }
-// The commands that make a cluster.
+
+// The commands that make a cluster. They are a list of their own because `--help` puts them last.
 #[derive(Subcommand)]
 pub enum SetupCommand {
     #[command(subcommand)]

@@ -70,6 +70,7 @@ impl Show {
     }
 }
 
+/// A node's JSON, in `zwerm node show` and `zwerm nodes`.
 pub fn node_document(cluster_state: &ClusterState, node: &NodeInfo) -> Value {
     let summary = node.summary.as_ref();
     json!({

@@ -186,6 +186,7 @@ impl Cancel {
         send_and_print(global, session, &requests).await
     }
 }
+
 // The steps that `trigger` or `cancel` is for: some by id, or all of one run.
 #[derive(Args, Debug, Default, PartialEq, Serialize)]
 #[command(group(ArgGroup::new("which").required(true)))]

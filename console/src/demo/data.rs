@@ -12,6 +12,7 @@ use crate::commands::following;
 
 const TEXT: &str = "sums.jsonl";
 const SORTED: &str = "sums-sorted";
+/// The dataset that the trainers read, under the data root.
 pub const SHUFFLED: &str = "sums-shuffled";
 /// So that this small dataset has several blocks.
 const BLOCK_SIZE: u64 = 4_096;

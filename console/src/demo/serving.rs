@@ -24,6 +24,7 @@ const MAX_SERVERS: usize = 3;
 /// Below this loss the model gets nearly every sum right.
 const LEARNT_LOSS: f64 = 0.1;
 
+/// A model's answer to the prompt, and the nodes that computed it.
 #[derive(Serialize)]
 pub struct Answered {
     pub model: ModelName,

@@ -17,6 +17,7 @@ pub const RUN: &str = "sums";
 const MAX_WORKERS: usize = 8;
 const ROUNDS_TO_WATCH: u64 = 5;
 
+/// How far the run has come, and how its loss has fallen.
 #[derive(Serialize)]
 pub struct Progress {
     pub run: &'static str,

@@ -1,7 +1,7 @@
 //! Heatmaps of the cluster's links, traffic and rounds, for the Heat view and for `zwerm heat`.
 //!
-//! A [`Heatmap`] holds the values, a [`Grid`] bins them to fit the screen, and a [`Canvas`] draws
-//! it.
+//! A [`Heatmap`] holds the values, a [`Grid`] bins them to fit the screen, and a [`Canvas`] turns
+//! that into lines of text.
 
 mod canvas;
 mod grid;
@@ -35,6 +35,7 @@ pub enum MapKind {
     /// Member by round: who was late, and why
     Rounds,
 }
+
 // Which part of a round's time the rounds map shows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, ValueEnum)]
 #[serde(rename_all = "snake_case")]
@@ -59,6 +60,7 @@ pub enum Detail {
     Round(Lap),
 }
 
+/// One value of a heatmap. `row` and `column` index the map's labels.
 #[derive(Clone, Copy)]
 pub struct Cell {
     pub row: usize,

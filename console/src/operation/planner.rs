@@ -28,6 +28,7 @@ impl fmt::Display for Permission {
     }
 }
 
+/// The failure of whatever `--read-only` forbids.
 pub fn read_only_denial() -> Failure {
     FailureKind::Denied.because("denied: this console is read-only")
 }

@@ -84,6 +84,7 @@ pub fn dataset(info: &Info) -> String {
     format!("{records} ({}) in {blocks}", size(info.payload_bytes))
 }
 
+/// Whether readers use a dataset's file, and if not, why.
 pub fn file_state(file: &FileInfo) -> &'static str {
     match file {
         FileInfo { missing: true, .. } => "missing",

@@ -31,6 +31,7 @@ pub fn run_stage(run: &Run) -> String {
     }
 }
 
+/// Such as `43s ago, took 1.3s`.
 pub fn last_round(run: &Run) -> String {
     or_dash(
         run.last_round()

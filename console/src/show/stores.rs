@@ -38,6 +38,7 @@ fn store_state(store: &StoreInfo) -> String {
     }
 }
 
+/// A store's limits, in one line.
 pub fn store_settings(spec: &Spec) -> String {
     let world = spec
         .world_size

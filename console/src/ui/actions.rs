@@ -32,12 +32,14 @@ pub fn run_to_trigger(shared: &Shared, selected: Option<RunName>) -> Option<RunN
         .or(only.map(|&run| run.clone()))
 }
 
+/// The key `t`. `selected` is the run that the view has selected.
 pub fn trigger(shared: &Shared, selected: Option<RunName>) -> KeyResult {
     let run = run_to_trigger(shared, selected)
         .ok_or_else(|| cannot("select a run that is waiting for its trigger"))?;
     Ok(Outcome::Send(shared.plan(&step::Trigger::of_run(run))?))
 }
 
+/// The key `c`: asks before it cancels every step of the selected run.
 pub fn cancel_run(shared: &Shared, selected: Option<RunName>) -> KeyResult {
     let run = selected.ok_or_else(|| cannot("select a run in Overview, or a step in Steps"))?;
     confirm_cancel(shared, &run, &step::Cancel::of_run(run.clone()))

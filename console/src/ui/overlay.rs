@@ -1,5 +1,4 @@
-//! The box that opens over a view: the help, a finding's details, a command's output, or a
-//! question.
+//! The box that opens over a view: the help, a finding, a command's output, or a question.
 
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Rect};
@@ -28,6 +27,7 @@ pub enum Content {
     Confirm(Vec<String>, Plan),
 }
 
+/// An open box, and how far it is scrolled.
 pub struct Overlay {
     pub content: Content,
     /// Whether the user has scrolled. Until then, output that is being written follows its end.

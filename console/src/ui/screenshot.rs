@@ -22,6 +22,7 @@ use crate::theme::Theme;
 /// How long to wait for each stream that the view opens, as the Jobs view does to list datasets.
 const STREAM_LIMIT: Duration = Duration::from_secs(5);
 
+/// A UI with no terminal. Make one, load a recording or a live cluster into it, and render it.
 pub struct Screenshot {
     app: App,
 }
@@ -93,6 +94,7 @@ impl Screenshot {
     }
 }
 
+/// Draws the app on a screen of that size. Colours are lost, and lines end without blanks.
 pub fn render(app: &mut App, (width, height): (u16, u16)) -> Vec<String> {
     let Ok(mut terminal) = Terminal::new(TestBackend::new(width, height));
     let Ok(frame) = terminal.draw(|frame| app.draw(frame));

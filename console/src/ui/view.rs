@@ -179,6 +179,7 @@ pub enum Subject {
     NewJob,
 }
 
+/// What a view wants done with its stream of replies.
 pub enum StreamChange {
     /// It takes the place of any stream that the view has open.
     Open(Box<StreamRequest>),

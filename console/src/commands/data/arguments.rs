@@ -30,6 +30,7 @@ impl Nodes {
     }
 }
 
+/// Whether `all` is among the names.
 pub fn means_all(nodes: &[NodeName]) -> bool {
     nodes.iter().any(|node| node.as_str() == "all")
 }
@@ -43,6 +44,7 @@ pub struct JobMode {
     #[arg(long)]
     pub dry_run: bool,
 }
+
 // Where and how a job runs.
 #[derive(Args, Debug, Default, PartialEq, Serialize)]
 pub struct JobOptions {

@@ -19,6 +19,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 /// the next job removes its temporary files.
 const STOP_LIMIT: Duration = Duration::from_secs(2);
 
+/// Runs the job to its end, and prints its report.
 pub async fn run(global: &GlobalOptions, task: Task, dry_run: bool) -> Result<()> {
     let mut report = run_with_progress(task, dry_run).await?;
     if global.json {

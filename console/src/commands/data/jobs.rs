@@ -187,6 +187,7 @@ impl Operation for Unmask {
         self.file.requests(planner, false)
     }
 }
+
 // The arguments of `mask` and `unmask`.
 #[derive(Args, Debug, PartialEq, Serialize)]
 pub struct DatasetFile {
@@ -224,6 +225,7 @@ impl DatasetFile {
         Ok(requests)
     }
 }
+
 // The arguments of a job on one whole dataset.
 #[derive(Args)]
 pub struct Dataset {

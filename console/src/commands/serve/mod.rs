@@ -87,6 +87,7 @@ impl Drain {
         self.servers.end(global, ServeDeed::Drain { model }).await
     }
 }
+
 // The servers that `stop` or `drain` is for.
 #[derive(Args)]
 pub struct Servers {
@@ -246,8 +247,8 @@ impl Rebalance {
         if let Some(server) = servers.iter().find(is_moving) {
             return Some(Pending::of(server));
         }
-        // A server counts the rebalances that it was asked for, and the leader those it has
-        // answered.
+        // Each server counts the rebalances that it was asked for. The leader announces, for each
+        // server, how many of those it has answered.
         let is_answered = |server: &Server| {
             let earlier = before
                 .iter()

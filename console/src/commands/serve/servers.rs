@@ -63,6 +63,7 @@ pub fn generation_request(
     })
 }
 
+/// The failure for a model with no server on the `named` nodes, or if none is named, on any.
 pub fn not_served(cluster_state: &ClusterState, model: &ModelName, named: &[NodeName]) -> Failure {
     let place = if named.is_empty() {
         "any node that is up".to_owned()

@@ -152,6 +152,7 @@ impl Start {
     }
 }
 
+/// The request for each named node. With none named, it goes to all that can take work.
 pub fn start_requests(
     planner: &Planner,
     job: &ServeJob,

@@ -11,6 +11,7 @@ use zwerm_proto::{Failure, FailureKind};
 use crate::client::Session;
 use crate::operation::{AgentRequest, Planner};
 
+/// Looks a store up, or fails with the names that exist.
 pub fn find_store<'a>(
     cluster_state: &'a ClusterState,
     name: &StoreName,
@@ -30,6 +31,7 @@ pub fn find_store<'a>(
     })
 }
 
+/// Addresses an action to the store's home. Fails if that node is down.
 pub fn request_to_home(
     planner: &Planner,
     name: &StoreName,

@@ -13,6 +13,7 @@ use crate::{output, show};
 /// The most rows of each list that are printed as text.
 const MAX_ROWS: usize = 50;
 
+/// For each node that listens for the store's clients: its address.
 pub fn endpoint_addresses<'a>(store: &StoreInfo<'a>) -> BTreeMap<&'a NodeName, SocketAddr> {
     store
         .endpoints
@@ -21,6 +22,7 @@ pub fn endpoint_addresses<'a>(store: &StoreInfo<'a>) -> BTreeMap<&'a NodeName, S
         .collect()
 }
 
+/// The fields that every JSON document about a store has.
 pub fn summary(store: &StoreInfo, contents: Option<&Contents>) -> Value {
     let spec = &store.record.spec;
     json!({

@@ -21,6 +21,7 @@ use crate::output;
 
 /// How long to wait for the trainers to start or to end.
 const SETTLE_LIMIT: Duration = Duration::from_secs(180);
+
 // The trainers that `start` or `stop` is for.
 #[derive(Args)]
 pub struct Trainers {

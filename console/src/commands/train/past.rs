@@ -15,6 +15,7 @@ use crate::output;
 
 /// The number of points in a run's loss history.
 pub const HISTORY_POINTS: usize = 64;
+
 pub type PastRuns = BTreeMap<RunName, RunHistory>;
 
 /// One run, merged from all agents' records of it.

@@ -23,10 +23,10 @@ o, O         sort by the next column; the other way round
 t, c         trigger the run that waits; cancel the selected run or step
 a, p, s      ask the run to average; test with an all-reduce; shuffle
 q            quit";
+
 impl App {
     pub(super) fn on_key(&mut self, key: KeyEvent) -> Effect {
-        // A slow link delivers Esc together with the next key, which then reads as Alt and that
-        // key.
+        // A slow link delivers Esc together with the next key. The two then read as Alt+key.
         if key.modifiers.contains(KeyModifiers::ALT) {
             let of_escape = self.on_key(KeyCode::Esc.into());
             return match self.on_key(key.code.into()) {

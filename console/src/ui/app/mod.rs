@@ -23,6 +23,7 @@ use crate::theme::Tone;
 /// How long a notice stays on the bottom line.
 const NOTICE_LIFETIME: Duration = Duration::from_secs(6);
 
+/// Anything that can change the screen.
 pub enum Message {
     /// `now` is the time since the console started, and `clock` the time of day.
     Time {
@@ -42,6 +43,7 @@ pub enum Message {
     HangUp,
 }
 
+/// What the event loop is to do after a message.
 #[derive(Debug, PartialEq)]
 pub enum Effect {
     None,
@@ -67,6 +69,7 @@ struct Notice {
     since: Duration,
 }
 
+/// The views, the state that they share, and the parts of the screen that surround them.
 pub struct App {
     pub shared: Shared,
     pub tabs: Tabs,

@@ -5,6 +5,7 @@ use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use serde_json::json;
 use unicode_width::UnicodeWidthStr;
 use zwerm_core::cluster::{Duration, Role};
+use zwerm_core::diagnosis::FindingKind;
 use zwerm_proto::FailureKind;
 use zwerm_proto::console::Said;
 
@@ -18,6 +19,7 @@ use crate::ui::testing::{
     set_cluster_state, training_cluster,
 };
 
+/// Each snapshot's name, and the keys that lead to it.
 const SCREENS: [(&str, &str); 6] = [
     ("overview", "1"),
     ("steps", "2"),
@@ -112,7 +114,7 @@ fn a_step_that_keeps_failing_is_a_finding_with_its_cause() {
 }
 
 #[test]
-fn a_viewer_is_told_that_it_may_not() {
+fn a_viewer_who_presses_t_is_told_that_it_is_denied() {
     let mut app = busy_app();
     app.shared.permission = Permission::Role(Role::Viewer);
     assert_eq!(press(&mut app, "t"), Effect::None);
@@ -197,6 +199,29 @@ fn a_finding_opens_offers_its_remedy_and_leads_to_its_place() {
 }
 
 #[test]
+fn each_kind_of_finding_leads_to_the_view_that_shows_its_cause() {
+    let cases = [
+        (FindingKind::SlowLink, true, "Heat"),
+        (FindingKind::RunStalled, true, "Heat"),
+        (FindingKind::GraphSplit, true, "Graph"),
+        (FindingKind::BlocksMissing, false, "Serving"),
+        (FindingKind::StoreWait, false, "Stores"),
+        (FindingKind::JobStalled, false, "Jobs"),
+        (FindingKind::TrainerGone, true, "Log"),
+        (FindingKind::AwaitingTrigger, true, "Steps"),
+        (FindingKind::NodeDown, false, "Nodes"),
+    ];
+    for (kind, has_run, title) in cases {
+        let mut app = busy_app();
+        let finding = &mut app.shared.findings[0];
+        finding.kind = kind;
+        finding.run = has_run.then(|| "gpt".parse().unwrap());
+        press(&mut app, "\n\n");
+        assert_eq!(shown_title(&app), title, "{kind:?}");
+    }
+}
+
+#[test]
 fn rows_are_filtered_and_sorted_and_a_key_hits_only_what_is_shown() {
     let mut app = busy_app();
     let names = |app: &mut App| -> String {
@@ -217,7 +242,7 @@ fn rows_are_filtered_and_sorted_and_a_key_hits_only_what_is_shown() {
 }
 
 #[test]
-fn neither_a_paste_nor_a_late_escape_nor_a_read_only_console_commands() {
+fn no_request_is_sent_by_a_paste_a_late_escape_or_a_read_only_console() {
     let mut app = busy_app();
     assert_eq!(app.update(Message::Paste("2cyt".to_owned())), Effect::None);
     assert_eq!(shown_title(&app), "Overview");

@@ -19,6 +19,7 @@ const MAX_TYPED: usize = 4_096;
 /// A line, a paragraph or a table's cell, with the tone that gives it its colour.
 pub type Text = (String, Tone);
 
+/// A text in the terminal's own colour.
 pub fn plain(text: impl ToString) -> Text {
     (text.to_string(), Tone::Plain)
 }

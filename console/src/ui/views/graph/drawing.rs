@@ -32,6 +32,7 @@ pub fn fits(graph: &Graph, room: Rect) -> bool {
     graph.size() <= room_for_labels && graph.edges().count() * 12 <= width * height
 }
 
+/// The panel's title, which says what the strokes mean.
 pub fn title(scene: &Scene) -> String {
     match scene.rates.values().max() {
         Some(&highest) => format!("Solid: {}; dashed: under half", show::rate(highest)),

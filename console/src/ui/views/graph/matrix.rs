@@ -94,6 +94,7 @@ fn shades(scene: &Scene) -> [&'static str; 5] {
     }
 }
 
+/// The panel's title, which says what a row and the shades mean.
 pub fn title(scene: &Scene, room: Rect) -> String {
     let matrix = Matrix::new(scene, room);
     let [idle, busy @ ..] = shades(scene);

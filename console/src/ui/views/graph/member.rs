@@ -14,6 +14,7 @@ use crate::ui::widgets::{Text, lines, panel, plain, wrap_toned};
 /// The width of the columns for an edge's weight and rate.
 const FIGURES_WIDTH: usize = 17;
 
+/// `cut_vertices` are those whose loss would split the graph.
 pub fn draw(frame: &mut Frame, area: Rect, scene: &Scene, cut_vertices: &[Vertex]) {
     let theme = scene.theme;
     let Some(vertex) = scene.selected else {

@@ -65,6 +65,7 @@ impl Mark {
     }
 }
 
+/// One frame's view of a run's graph.
 pub struct Scene<'a> {
     pub run: &'a RunGraph<'a>,
     pub graph: &'a Graph,

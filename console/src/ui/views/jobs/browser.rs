@@ -19,6 +19,7 @@ const PREVIEW_RECORDS: u64 = 24;
 /// The node cuts each record of the preview to this width.
 const PREVIEW_WIDTH: usize = 1_000;
 
+/// The selected node, dataset and file, and what the nodes have answered about them.
 #[derive(Default)]
 pub struct Browser {
     pub node: Option<NodeName>,

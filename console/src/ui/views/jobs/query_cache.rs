@@ -13,6 +13,7 @@ const FAILURE_LIFETIME: Duration = Duration::from_secs(3);
 /// Beyond about this many answers, the oldest are dropped.
 const MAX_ENTRIES: usize = 64;
 
+/// A query, and the node that it is for. It is the cache's key.
 #[derive(Clone, PartialEq)]
 pub struct NodeQuery {
     pub node: NodeName,
@@ -44,6 +45,7 @@ struct InFlight {
     waits_for: Option<String>,
 }
 
+/// What the cache has for a query.
 pub enum Lookup<'a> {
     Answer(&'a Answer),
     Failed(&'a str),

@@ -65,8 +65,7 @@ impl Attention {
             panel.lines.push(why_empty(context));
             return panel;
         }
-        // Each finding takes at least a line, so none before this one can be on the selected one's
-        // page.
+        // Each finding takes at least a line, so the selected one's page cannot start earlier.
         let first = selected.unwrap_or(0) / max_height * max_height;
         for (index, finding) in findings.iter().enumerate().skip(first) {
             let is_selected = selected == Some(index);

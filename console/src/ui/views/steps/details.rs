@@ -9,6 +9,7 @@ use crate::show;
 use crate::theme::{Theme, Tone};
 use crate::ui::widgets::{Text, plain};
 
+/// The member's step if it has one, then the member itself, and then its last step.
 pub fn describe(member: &RunMember, theme: Theme) -> Vec<Text> {
     let status = member.status;
     let age = member.node.averaging_age;

@@ -241,6 +241,7 @@ fn row(store: &StoreInfo) -> [Text; show::STORE_COLUMNS.len()] {
     show::store_row(store).map(|text| (text, store_tone(store)))
 }
 
+/// Bad if the store is unavailable, and a warning if clients are waiting at it.
 pub fn store_tone(store: &StoreInfo) -> Tone {
     match store.contents().filter(|_| store.trouble().is_none()) {
         None => Tone::Bad,

@@ -50,9 +50,9 @@ fn stores_app() -> App {
 }
 
 #[test]
-fn it_names_who_has_arrived_and_who_has_not() {
+fn a_barrier_shows_who_has_arrived_and_who_is_missing() {
     let mut app = stores_app();
-    insta::assert_snapshot!(screen(&mut app, 80, 24));
+    insta::assert_snapshot!("barrier", screen(&mut app, 80, 24));
     press(&mut app, "j");
     assert!(screen(&mut app, 80, 24).contains("Unknown: its home n3 is down"));
     let wait = app
@@ -98,14 +98,14 @@ fn each_list_scrolls_to_its_end_and_no_further() {
 }
 
 #[test]
-fn a_reset_is_sent_to_the_home_after_a_yes_alone() {
+fn a_reset_is_sent_only_after_a_yes() {
     let mut app = stores_app();
     assert!(sent(press(&mut app, "rn")).is_empty());
     assert_eq!(sent(press(&mut app, "ry")), ["reset store job"]);
 }
 
 #[test]
-fn it_is_drawn_at_every_small_size() {
+fn the_view_is_drawn_at_every_small_size() {
     let mut app = stores_app();
     app.shared.theme.unicode = false;
     for (width, height) in (0..40).flat_map(|width| (0..18).map(move |height| (width, height))) {

@@ -29,6 +29,7 @@ const COLUMNS: [Column; 5] = [
 const MAX_SUMMARISED: usize = 3;
 const HOW_TO_START: &str = "No run is training. Wrap an optimizer in zwerm.Optimizer, or try the \
                       built-in trainer: zwerm train start --run sums";
+
 #[derive(Default)]
 pub struct TrainingView {
     selected: Option<RunName>,
