@@ -73,7 +73,7 @@ def real_cluster_state(cluster: Cluster) -> tuple[Any, Any]:
     cluster.zwerm("heat", "--probe")
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(str(cluster.socket(0)))
-        connection.sendall(frame({"type": "hello", "protocol": 1}))
+        connection.sendall(frame({"type": "hello", "protocol": 2}))
         welcome = receive(connection)
         connection.sendall(frame({"type": "console"}) + frame({"type": "watch"}))
         return welcome, receive(connection)["cluster_state"]

@@ -10,7 +10,6 @@ use zwerm_core::sharing;
 use zwerm_core::sharing::mixing::{Form, Mixer, Scratch};
 use zwerm_core::tensor::{Dtype, Layout};
 use zwerm_proto::frame::Encoding::{Cbor, Json};
-use zwerm_proto::peer;
 
 use crate::golden::{Check, GOLDEN, Message, covers, is_same_type, lines, with_its_type};
 use crate::harness::{Sandbox, copy_files, free_address, until};
@@ -133,26 +132,6 @@ fn what_sharing_draws_and_sends_is_as_it_was() {
     }
     let now = Value::Object(now);
     assert!(covers(&now, &lines("sharing.json")[0], Value::eq), "{now}");
-}
-
-#[test]
-fn fields_and_variants_of_a_later_version_are_passed_over() {
-    let later = |json: &str| Cbor.encode(&serde_json::from_str::<Value>(json).unwrap());
-    let call = |json| Cbor.decode::<peer::Call>(&later(json)).unwrap();
-    assert_eq!(
-        call(r#"{"type": "events", "after": 3, "new": [1]}"#),
-        peer::Call::Events {
-            after: 3,
-            of: None,
-            most: None
-        }
-    );
-    assert_eq!(
-        call(r#"{"type": "new", "with": {"a": 1}}"#),
-        peer::Call::Unknown
-    );
-    let message = Cbor.decode(&later(r#"{"service": "new", "type": "seek"}"#));
-    assert_eq!(message.ok(), Some(peer::ServiceMessage::Unknown));
 }
 
 #[test]

@@ -204,8 +204,13 @@ impl Sandbox {
         signal(pid.trim().parse().unwrap(), which);
     }
 
-    /// A trainer on each node, taking one step that needs a trigger. Joining gives the outcomes.
-    pub fn waiting_run(&self, run: &str, nodes: usize) -> std::thread::JoinHandle<Vec<Outcome>> {
+    /// A trainer on each node, taking one step that needs a trigger. Joining gives the outcomes,
+    /// with `None` for a trainer that lost its agent.
+    pub fn waiting_run(
+        &self,
+        run: &str,
+        nodes: usize,
+    ) -> std::thread::JoinHandle<Vec<Option<Outcome>>> {
         let sockets: Vec<_> = (0..nodes)
             .map(|node| self.path(&format!("n{node}/agent.sock")))
             .collect();
@@ -238,7 +243,7 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
         .block_on(future)
 }
 
-async fn step_together(sockets: &[PathBuf], run: &str) -> Vec<Outcome> {
+async fn step_together(sockets: &[PathBuf], run: &str) -> Vec<Option<Outcome>> {
     let mut trainers = Vec::new();
     for socket in sockets {
         trainers.push(
@@ -260,11 +265,7 @@ async fn step_together(sockets: &[PathBuf], run: &str) -> Vec<Outcome> {
     steps
         .await
         .into_iter()
-        .map(|step| {
-            step.ok()
-                .and_then(|step| step.outcome)
-                .unwrap_or(Outcome::Unknown)
-        })
+        .map(|step| step.ok()?.outcome)
         .collect()
 }
 

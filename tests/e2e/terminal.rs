@@ -29,7 +29,7 @@ fn keys_show_each_view_and_trigger_a_waiting_run() {
         run.join()
             .unwrap()
             .iter()
-            .all(|outcome| matches!(outcome, Outcome::Done(_)))
+            .all(|outcome| matches!(outcome, Some(Outcome::Done(_))))
     );
     terminal.shows("round 1 with n0, n1 and n2");
     terminal.shows("connected to the agent of");
@@ -50,7 +50,12 @@ fn a_cancel_asks_first_and_hits_only_the_selected_step() {
     terminal.press("y");
     terminal.shows("had its step cancelled by ada");
     terminal.press("t");
-    let kinds: Vec<_> = run.join().unwrap().iter().map(Outcome::as_str).collect();
+    let kinds: Vec<_> = run
+        .join()
+        .unwrap()
+        .into_iter()
+        .map(|outcome| outcome.unwrap().as_str())
+        .collect();
     assert_eq!(kinds, ["done", "cancelled", "done"]);
 }
 

@@ -221,7 +221,7 @@ fn the_agent_that_carries_a_command_out_checks_its_signer_and_does_it_once() {
                 id,
                 target,
                 action: Action::Allreduce(job),
-                issued: None,
+                issued: 0,
             },
         );
         block_on(async {
@@ -264,7 +264,7 @@ fn a_captured_question_is_not_answered_again() {
             incarnation: Incarnation(1),
         },
         action: Action::Examine { peers: Vec::new() },
-        issued: None,
+        issued: 0,
     };
     let signed = operator.sign(Domain::Command, &command);
     let request = Box::new(Request::Signed { id, to, signed });

@@ -17,7 +17,7 @@ from zwerm.errors import AgentUnavailable, Error, InvalidArgument
 
 Message = dict[str, Any]
 
-PROTOCOL = 1
+PROTOCOL = 2
 ANSWER_LIMIT = 15.0
 """An agent answers every request within a second or two, unless it is frozen."""
 

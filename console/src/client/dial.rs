@@ -110,7 +110,7 @@ pub fn new_command(request: AgentRequest) -> Command {
         id: CommandId(rand::random()),
         target: request.target,
         action: request.action,
-        issued: Some(jiff::Timestamp::now().as_millisecond()),
+        issued: jiff::Timestamp::now().as_millisecond(),
     }
 }
 

@@ -15,7 +15,6 @@ pub enum JobState {
     Cancelled,
     /// Its agent stopped before it had ended.
     Interrupted,
-    #[serde(other)]
     Failed,
 }
 

@@ -147,7 +147,7 @@ impl Endpoint {
                     "its lane did not arrive".to_owned()
                 }
                 Ok(Reply::Failed { cause }) => cause,
-                Ok(_) => "its release is too old".to_owned(),
+                Ok(_) => "it gave an answer to another call".to_owned(),
                 Err(error) => error.to_string(),
             };
             io::Error::other(format!("{node} was asked to dial, and did not: {cause}"))

@@ -158,8 +158,8 @@ async fn calls_made_at_once_all_get_their_own_reply() {
             &name,
             Call::Events {
                 after,
-                of: None,
-                most: None,
+                of: "n0".parse().unwrap(),
+                most: 1,
             },
             StdDuration::from_secs(10),
         )

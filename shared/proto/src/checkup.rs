@@ -19,7 +19,6 @@ pub struct Way {
     /// Each address that is known of it, with why a new lane to that failed.
     pub lanes: Vec<(String, Option<String>)>,
     /// How a lane was opened all the same, if none of those worked.
-    #[serde(default)]
     pub detour: Option<Detour>,
 }
 
@@ -30,6 +29,5 @@ pub enum Detour {
         relay: NodeName,
     },
     /// The other node dialled.
-    #[serde(other)]
     Back,
 }

@@ -27,8 +27,9 @@ pub struct Command {
     pub target: NodeId,
     pub action: Action,
     /// In Unix milliseconds, by its signer's clock. It is compared only with that signer's others.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub issued: Option<i64>,
+    /// The revocations that format 1 stored have none.
+    #[serde(default)]
+    pub issued: i64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,7 +40,6 @@ pub enum Action {
     },
     CancelStep {
         step: StepId,
-        #[serde(default)]
         scope: CancelScope,
     },
     SetStep {
@@ -109,8 +109,6 @@ pub enum Action {
     Examine {
         peers: Vec<NodeName>,
     },
-    #[serde(other)]
-    Unknown,
 }
 
 /// The most links that one node probes at a time.
@@ -122,8 +120,6 @@ pub enum NodeDeed {
     Drain,
     Resume,
     Forget,
-    #[serde(other)]
-    Unknown,
 }
 
 impl NodeDeed {
@@ -132,7 +128,6 @@ impl NodeDeed {
             Self::Drain => "drain",
             Self::Resume => "resume",
             Self::Forget => "forget",
-            Self::Unknown => "change",
         }
     }
 }
@@ -157,21 +152,18 @@ pub enum ServeDeed {
     Unlisten {
         model: ModelName,
     },
-    #[serde(other)]
-    Unknown,
 }
 
-impl ServeDeed {
-    /// Its word on the command line, and its model.
-    pub fn words(&self) -> Option<(&'static str, &ModelName)> {
-        Some(match self {
-            Self::Start(job) => ("start", &job.model),
-            Self::Stop { model, .. } => ("stop", model),
-            Self::Drain { model } => ("drain", model),
-            Self::Rebalance { model } => ("rebalance", model),
-            Self::Listen(Listen { model, .. }) | Self::Unlisten { model } => ("http", model),
-            Self::Unknown => return None,
-        })
+impl fmt::Display for ServeDeed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Start(job) => write!(f, "start serving {}", job.model),
+            Self::Stop { model, .. } => write!(f, "stop serving {model}"),
+            Self::Drain { model } => write!(f, "drain {model}"),
+            Self::Rebalance { model } => write!(f, "rebalance {model}"),
+            Self::Listen(listen) => write!(f, "open an endpoint for {}", listen.model),
+            Self::Unlisten { model } => write!(f, "close the endpoint for {model}"),
+        }
     }
 }
 
@@ -200,17 +192,7 @@ impl fmt::Display for Action {
                 Some(wiring) => write!(f, "set the graph of run {run} to {wiring}"),
                 None => write!(f, "clear the graph of run {run}"),
             },
-            Self::Serve { deed } => match (deed, deed.words()) {
-                (ServeDeed::Listen(listen), _) => {
-                    write!(f, "open an endpoint for {}", listen.model)
-                }
-                (ServeDeed::Unlisten { model }, _) => write!(f, "close the endpoint for {model}"),
-                (_, Some((verb @ ("start" | "stop"), model))) => {
-                    write!(f, "{verb} serving {model}")
-                }
-                (_, Some((verb, model))) => write!(f, "{verb} {model}"),
-                (_, None) => Self::Unknown.fmt(f),
-            },
+            Self::Serve { deed } => deed.fmt(f),
             Self::Data(job) => write!(f, "{} as job {}", job.task, job.id),
             Self::AskData { .. } => f.write_str("look at its datasets"),
             Self::Store { deed } => deed.fmt(f),
@@ -221,7 +203,6 @@ impl fmt::Display for Action {
             Self::AskStore(question) => write!(f, "look into store {}", question.name),
             Self::Generate(generation) => write!(f, "generate with {}", generation.model),
             Self::CheckFit(job) => write!(f, "check whether {} fits", job.model),
-            Self::Unknown => f.write_str("do something that this version does not know"),
         }
     }
 }
@@ -276,17 +257,13 @@ pub enum Source {
         input: String,
         output: String,
         /// Unless this is set, an output that is some node's input is refused.
-        #[serde(default)]
         replace_inputs: bool,
         /// Unless this is set, an output that exists is refused.
-        #[serde(default)]
         replace_output: bool,
     },
     Probe {
         bytes: u64,
     },
-    #[serde(other)]
-    Unknown,
 }
 
 /// What was done, in a sentence.

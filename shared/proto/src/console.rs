@@ -40,8 +40,6 @@ pub enum Request {
     PastRuns { node: NodeName },
     /// One of those five, whose answer comes in parts. It stops when the connection closes.
     Stream { request: Box<Request> },
-    #[serde(other)]
-    Unknown,
 }
 
 impl Request {
@@ -62,8 +60,6 @@ impl Request {
 pub struct Watch {
     /// The recent events follow the first cluster state, and then each new one.
     pub events: bool,
-    /// Later cluster states may come as patches.
-    pub patches: bool,
     /// The least time between two cluster states, up to half a second.
     pub pace: Duration,
     /// It comes back with each whole cluster state, which tells them from those of an earlier watch.
@@ -75,9 +71,8 @@ pub struct Watch {
 pub enum Update {
     ClusterState {
         cluster_state: ClusterState,
-        /// An agent that gives none cannot be asked to watch again.
-        #[serde(default)]
-        mark: Option<u64>,
+        /// That of the watch which it answers.
+        mark: u64,
     },
     Patch {
         patch: Patch,
@@ -92,8 +87,6 @@ pub enum Update {
     Said {
         said: Said,
     },
-    #[serde(other)]
-    Unknown,
 }
 
 /// One part of the answer to a streamed command. One comes at least every second.
@@ -143,8 +136,6 @@ pub enum Said {
     },
     Done,
     Failed(Failure),
-    #[serde(other)]
-    Unknown,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -153,7 +144,6 @@ pub enum LogLevel {
     Error,
     Warning,
     Info,
-    #[serde(other)]
     Debug,
 }
 

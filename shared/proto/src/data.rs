@@ -42,8 +42,6 @@ pub enum Task {
     Checksum {
         folder: PathBuf,
     },
-    #[serde(other)]
-    Unknown,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -115,7 +113,6 @@ pub enum Existing {
     Append,
     Replace,
     #[default]
-    #[serde(other)]
     Refuse,
 }
 
@@ -125,7 +122,6 @@ pub enum Serializer {
     #[default]
     Pickle,
     Json,
-    #[serde(other)]
     Raw,
 }
 
@@ -151,7 +147,6 @@ impl Task {
             Self::Compact { .. } => "compact",
             Self::Verify { .. } => "verify",
             Self::Checksum { .. } => "checksum",
-            Self::Unknown => "job",
         }
     }
 
@@ -177,7 +172,6 @@ impl Task {
             | Self::Checksum { folder } => {
                 vec![folder]
             }
-            Self::Unknown => Vec::new(),
         }
     }
 }
@@ -210,7 +204,6 @@ impl fmt::Display for Task {
             Self::Compact { folder } | Self::Verify { folder } | Self::Checksum { folder } => {
                 write!(f, "{verb} {}", folder.display())
             }
-            Self::Unknown => f.write_str("do a job that this version does not know"),
         }
     }
 }
@@ -323,8 +316,6 @@ pub enum Query {
     Report {
         job: JobId,
     },
-    #[serde(other)]
-    Unknown,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -357,8 +348,6 @@ pub enum Answer {
         paths: Vec<String>,
     },
     Report(Report),
-    #[serde(other)]
-    Unknown,
 }
 
 /// A scatter's sender says what a share is.

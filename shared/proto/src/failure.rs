@@ -17,7 +17,6 @@ pub enum FailureKind {
     Unreachable,
     /// It may succeed when there is less to do.
     Busy,
-    #[serde(other)]
     Failed,
 }
 

@@ -31,7 +31,6 @@ pub enum LaneClass {
     /// Short messages, which must not wait behind bulk work.
     #[default]
     Control,
-    #[serde(other)]
     Bulk,
 }
 
@@ -47,7 +46,6 @@ pub struct Hello {
     pub chain: Chain,
     /// A console has none.
     pub agent: Option<AgentHello>,
-    #[serde(default)]
     pub class: LaneClass,
 }
 
@@ -60,7 +58,6 @@ pub struct AgentHello {
     /// Its own entry in the roster, for a peer that has not heard of it yet.
     pub admission: Option<ByteBuf>,
     /// It would have bulk lanes unencrypted. They are if both sides say so.
-    #[serde(default)]
     pub plain_lanes: bool,
 }
 
@@ -82,6 +79,7 @@ pub enum RefusalKind {
     Revoked,
     /// The refusing agent has lost its records, and cannot tell who is revoked.
     Rebuilding,
+    /// A kind that only another version has, whose handshake may still be read.
     #[serde(other)]
     Other,
 }

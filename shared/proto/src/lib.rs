@@ -1,8 +1,8 @@
 //! What zwerm's programs say to one another, and how it is framed.
 //!
 //! Peers and remote consoles speak CBOR with named fields; the local socket speaks JSON. A
-//! connection states its version first. Within a version, fields and variants may be added: a
-//! reader skips fields that it does not know, and reads such a variant as `Unknown`.
+//! connection states its version first. Programs of different versions refuse each other, so
+//! any change to a message raises the version.
 
 pub mod checkup;
 pub mod command;
@@ -25,8 +25,9 @@ pub mod worker;
 pub use failure::{Failure, FailureKind};
 
 /// The version of everything that crosses the network.
-pub const PROTOCOL: u32 = 2;
-/// The same for the local socket, so that trainers outlast an upgrade of their agent.
-pub const LOCAL_PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 3;
+/// The version of the local socket. While it stays the same, trainers outlast an upgrade of their
+/// agent.
+pub const LOCAL_PROTOCOL: u32 = 2;
 /// The port of an address that names none.
 pub const DEFAULT_PORT: u16 = 7411;

@@ -101,8 +101,6 @@ pub enum Request {
     /// waiting for this connection's pass.
     Pass(Pass),
     Await,
-    #[serde(other)]
-    Unknown,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -139,8 +137,6 @@ pub enum Act {
         seconds: Duration,
         loss: Option<f64>,
     },
-    #[serde(other)]
-    Unknown,
 }
 
 /// What a training member tells its agent. Each is answered with [`News`].
@@ -174,8 +170,6 @@ pub enum Deed {
     End,
     /// This member's contribution to a round was left out.
     LeftOut { text: String },
-    #[serde(other)]
-    Unknown,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -293,6 +287,4 @@ pub enum Reply {
         planes: Vec<Vec<usize>>,
     },
     Error(Failure),
-    #[serde(other)]
-    Unknown,
 }

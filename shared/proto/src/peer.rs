@@ -135,13 +135,11 @@ pub enum Call {
     /// The caller is stopping.
     Leaving,
     Ping,
-    /// For the callee's own, or the copies that it has `of` another's: the newest `most` of them.
+    /// Answered with the newest `most` of that node's events, from the callee's log or replicas.
     Events {
         after: u64,
-        #[serde(default)]
-        of: Option<NodeName>,
-        #[serde(default)]
-        most: Option<usize>,
+        of: NodeName,
+        most: usize,
     },
     /// The caller's own, of which the callee is to keep copies.
     Keep {
@@ -165,8 +163,6 @@ pub enum Call {
     Dialled {
         reached: bool,
     },
-    #[serde(other)]
-    Unknown,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -189,8 +185,6 @@ pub enum Reply {
     Failed {
         cause: String,
     },
-    #[serde(other)]
-    Unknown,
 }
 
 /// The first frame of a channel, from the side that opened it.
@@ -231,8 +225,6 @@ pub enum Purpose {
     Lent { class: LaneClass },
     /// yamux follows, and on it libp2p's circuit relay, for lanes of that class.
     Relay { class: LaneClass },
-    #[serde(other)]
-    Unknown,
 }
 
 /// For the state of a training member.
@@ -263,6 +255,4 @@ pub struct PartHeader {
 pub enum ServiceMessage {
     Averaging(averaging::Message),
     Sharing(sharing::Message),
-    #[serde(other)]
-    Unknown,
 }

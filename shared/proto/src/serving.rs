@@ -66,9 +66,6 @@ impl ServeJob {
             () if !(self.quality >= 0.0 && self.quality.is_finite()) => {
                 "the balance quality must be a number, and not negative".to_owned()
             }
-            () if self.precision == Precision::Unknown => {
-                "this version does not know that dtype".to_owned()
-            }
             () => return Ok(()),
         })
     }
@@ -281,7 +278,6 @@ pub struct Logprob {
 #[serde(rename_all = "snake_case")]
 pub enum Finish {
     Length,
-    #[serde(other)]
     Stop,
 }
 

@@ -152,3 +152,9 @@ def test_a_closed_averager_leaves_its_run(cluster):
     with pytest.raises(zwerm.Error, match="closed"):
         averagers[0].step()
     assert average(averagers[1:])[0].members == ["n1", "n2"]
+
+
+def test_a_package_of_another_version_is_refused_clearly(cluster, monkeypatch):
+    monkeypatch.setattr("zwerm._connection.PROTOCOL", 1)
+    with pytest.raises(ValueError, match=r"speaks protocol 2, not 1.*agent's release"):
+        cluster.attach([[np.zeros(1)]])

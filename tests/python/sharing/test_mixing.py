@@ -291,7 +291,8 @@ def test_sending_less_keeps_the_mean_and_comes_to_it(cluster, codec, share):
     mix(members, 150)
     assert_close(rows.mean(0, dtype=np.float64), mean, 1e-4)
     assert_close(rows, mean, 0.02)
-    assert members[0].total_data <= share * 150 * 3 * 4000
+    length_prefix = 4
+    assert members[0].total_data <= 150 * 3 * (share * 4000 + length_prefix)
 
 
 def test_a_changing_graph_is_new_each_round_and_the_same_for_all(cluster):

@@ -154,7 +154,7 @@ impl World {
         }
         match cue {
             _ if gives_up => {}
-            Cue::Wait { .. } | Cue::Unknown => return Ok(POLL),
+            Cue::Wait { .. } => return Ok(POLL),
             Cue::Load { .. } if trainer.is_packing => return Ok(POLL),
             Cue::Load {
                 turn,

@@ -201,7 +201,6 @@ fn fill(cluster: &Cluster, mut node: NodeInfo, parts: &[Part]) -> NodeInfo {
             }
             Part::Logbook => (node.logbook, _) = board.read_or_default(name, topic::LOGBOOK),
             Part::Links => (node.links, _) = board.read_or_default(name, topic::LINKS),
-            Part::Unknown => {}
         }
     }
     node.with_sharing_listed()

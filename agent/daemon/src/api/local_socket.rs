@@ -91,7 +91,8 @@ impl Api {
     fn greet(&self, protocol: u32) -> Result<LocalReply, Failure> {
         if protocol != LOCAL_PROTOCOL {
             let text = format!("this agent speaks protocol {LOCAL_PROTOCOL}, not {protocol}");
-            return Err(Failure::usage(text));
+            let hint = "use the zwerm package and programs of the agent's release";
+            return Err(Failure::usage(text).hint(hint));
         }
         let node = self.cluster.node.name.clone();
         Ok(Reply::Welcome { protocol, node }.into())

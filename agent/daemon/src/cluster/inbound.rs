@@ -49,8 +49,7 @@ impl Cluster {
             Call::Pulse { digest } => return self.heartbeats.answer_pulse(&from.name, digest),
             Call::Reconcile { inventory } => return self.sync.answer_reconcile(&inventory),
             Call::Events { after, of, most } => {
-                let of = of.unwrap_or(self.node.name.clone());
-                let events = self.events.of(&of, after, most.unwrap_or(usize::MAX));
+                let events = self.events.of(&of, after, most);
                 return Reply::Events { events };
             }
             Call::Tell { facts } => self.sync.learn(facts),
@@ -59,11 +58,9 @@ impl Cluster {
             Call::Keep { events } => self.events.replicas.store(&from.name, events),
             Call::Dialled { reached: true } => self.relays.remove_candidate(&from.name),
             Call::Dialled { reached: false } => self.relays.add_candidate(&from.name),
-            Call::Command { .. }
-            | Call::Messages { .. }
-            | Call::DialBack { .. }
-            | Call::Unknown => {
-                return Reply::Unknown;
+            Call::Command { .. } | Call::Messages { .. } | Call::DialBack { .. } => {
+                let cause = "that call is not for the cluster".to_owned();
+                return Reply::Failed { cause };
             }
         }
         Reply::Done

@@ -47,7 +47,6 @@ impl Subscription {
     fn to_watch(self) -> Watch {
         Watch {
             events: self != Self::StateOnly,
-            patches: true,
             pace: Duration::from_millis(match self {
                 Self::StateOnly => 0,
                 Self::Screen => 250,

@@ -116,7 +116,7 @@ impl ConnectionTask {
                     cluster_state,
                     mark,
                 } => {
-                    served_mark = mark;
+                    served_mark = Some(mark);
                     self.remember_addresses(cluster_state.nodes.iter());
                     Incoming::ClusterState(cluster_state)
                 }

@@ -45,9 +45,12 @@ pub async fn ask_each(
 ) -> Result<Vec<(NodeName, Answer)>, Failure> {
     let ask = async |request: AgentRequest| {
         let node = request.target.name.clone();
-        let answering = async { next_answer(&mut session.stream(request).await?).await };
+        let answering = async {
+            let answer = next_answer(&mut session.stream(request).await?).await?;
+            answer.ok_or_else(|| FailureKind::Failed.because("its agent gave no answer"))
+        };
         match answering.await {
-            Ok(answer) => Ok((node, answer.unwrap_or(Answer::Unknown))),
+            Ok(answer) => Ok((node, answer)),
             Err(mut failure) => {
                 failure.message.insert_str(0, &format!("on {node}: "));
                 Err(failure)

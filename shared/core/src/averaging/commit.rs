@@ -35,7 +35,6 @@ pub enum Standing {
     Committed,
     Aborted,
     /// It left without learning the outcome, or no longer remembers it.
-    #[serde(other)]
     Gone,
 }
 

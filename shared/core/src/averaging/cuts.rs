@@ -25,7 +25,6 @@ pub enum Cut {
     Lanes,
     Flapping,
     /// It is down, as far as this node can tell.
-    #[serde(other)]
     Silent,
 }
 

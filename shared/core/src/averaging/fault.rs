@@ -27,7 +27,6 @@ pub enum FaultKind {
     Behind,
     /// It has had the same rounds as the others, and its parameters differ.
     Drifted,
-    #[serde(other)]
     Other,
 }
 

@@ -43,7 +43,6 @@ pub struct Lineage {
 pub enum Quorum {
     /// Both sides of a split go on.
     Any,
-    #[serde(other)]
     Majority,
 }
 
@@ -82,7 +81,6 @@ pub enum Footing {
     Diverged,
     /// It is of another history.
     Foreign,
-    #[serde(other)]
     Behind,
 }
 

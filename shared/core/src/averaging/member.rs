@@ -60,7 +60,6 @@ pub enum MemberRole {
     /// It reduces, and has no tensors.
     Auxiliary,
     /// It accepts no connections, and reduces nothing.
-    #[serde(other)]
     Client,
 }
 

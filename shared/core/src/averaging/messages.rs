@@ -42,8 +42,6 @@ pub enum Message {
     /// Member to its groupmates on one agent, on every change and repeated until the attempt is
     /// over.
     Report(Arc<Report>),
-    #[serde(other)]
-    Unknown,
 }
 
 /// A group that lacks a quorum of its own would go on from `tip`.
@@ -144,8 +142,6 @@ pub enum Answer {
     Refused {
         fault: Fault,
     },
-    #[serde(other)]
-    Unknown,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

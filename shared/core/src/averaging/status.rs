@@ -18,8 +18,6 @@ pub enum Stage {
     AwaitingTrigger,
     RunningAllreduce,
     Finished,
-    #[serde(other)]
-    Unknown,
 }
 
 impl Stage {
@@ -30,7 +28,6 @@ impl Stage {
             Self::AwaitingTrigger => "awaiting_trigger",
             Self::RunningAllreduce => "running_allreduce",
             Self::Finished => "finished",
-            Self::Unknown => "unknown",
         }
     }
 }
@@ -39,18 +36,9 @@ impl Stage {
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Outcome {
     Done(Round),
-    Cancelled {
-        text: String,
-    },
-    TimedOut {
-        text: String,
-    },
-    Failed {
-        fault: Fault,
-        hint: Option<String>,
-    },
-    #[serde(other)]
-    Unknown,
+    Cancelled { text: String },
+    TimedOut { text: String },
+    Failed { fault: Fault, hint: Option<String> },
 }
 
 impl Outcome {
@@ -67,7 +55,6 @@ impl Outcome {
             Self::Cancelled { .. } => "cancelled",
             Self::TimedOut { .. } => "timed_out",
             Self::Failed { .. } => "failed",
-            Self::Unknown => "unknown",
         }
     }
 }
@@ -78,7 +65,6 @@ impl fmt::Display for Outcome {
             Self::Done(round) => write!(f, "round {} with {}", round.number, list(&round.members)),
             Self::Cancelled { text } | Self::TimedOut { text } => f.write_str(text),
             Self::Failed { fault, .. } => f.write_str(&fault.text),
-            Self::Unknown => f.write_str("an outcome that this version does not know"),
         }
     }
 }
@@ -133,8 +119,6 @@ pub enum WaitKind {
     Reports,
     /// For the survivors of a loss to say whether any of them committed.
     Fences,
-    #[serde(other)]
-    Unknown,
 }
 
 /// Why a step is not moving. Whom it waits for and until when stand beside it in [`StepStatus`].

@@ -14,8 +14,6 @@ use super::{Duration, Incarnation, Moment, NodeId, NodeName};
 pub enum NodeState {
     Up,
     Down,
-    /// Also what a state from a later version reads as: unknown is never healthy.
-    #[serde(other)]
     Suspect,
 }
 

@@ -9,7 +9,6 @@ use super::NodeName;
 pub enum Level {
     Info,
     Error,
-    #[serde(other)]
     Warning,
 }
 

@@ -87,7 +87,6 @@ pub enum MishapKind {
     Drifted,
     /// Its contribution to a round was left out.
     LeftOut,
-    #[serde(other)]
     Other,
 }
 

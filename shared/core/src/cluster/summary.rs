@@ -14,8 +14,7 @@ pub enum Role {
     Node,
     /// Watches and commands.
     Operator,
-    /// Watches. A role from a later version gets no more than this.
-    #[serde(other)]
+    /// Watches.
     Viewer,
 }
 
@@ -76,6 +75,5 @@ pub enum StateFaultKind {
     /// It was damaged, and no peer has supplied its contents yet.
     Rebuilding,
     /// It was damaged, and the agent started without it.
-    #[serde(other)]
     Damaged,
 }

@@ -147,6 +147,5 @@ fn outcome(name: &MemberName, last: &sharing::LastStep) -> Outcome {
             hint: None,
         },
         Ending::Mismatch { text } => failed(FaultKind::Mismatch, text),
-        Ending::Unknown => Outcome::Unknown,
     }
 }

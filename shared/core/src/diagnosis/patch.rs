@@ -23,8 +23,6 @@ pub enum Part {
     Store,
     Logbook,
     Links,
-    #[serde(other)]
-    Unknown,
 }
 
 impl Part {
@@ -119,7 +117,6 @@ impl NodeInfo {
                 }
                 Part::Logbook => self.logbook = take(&mut node.logbook),
                 Part::Links => self.links = take(&mut node.links),
-                Part::Unknown => {}
             }
         }
     }

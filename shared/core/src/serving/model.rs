@@ -121,8 +121,6 @@ pub enum Precision {
     F32,
     Bf16,
     Int8,
-    #[serde(other)]
-    Unknown,
 }
 
 impl Precision {
@@ -134,7 +132,6 @@ impl Precision {
             Self::F32 => "f32",
             Self::Bf16 => "bf16",
             Self::Int8 => "int8",
-            Self::Unknown => "unknown",
         }
     }
 }
@@ -145,6 +142,5 @@ impl Precision {
 pub enum Policy {
     Petals,
     #[default]
-    #[serde(other)]
     Planner,
 }

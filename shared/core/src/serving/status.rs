@@ -62,7 +62,6 @@ pub enum ServerState {
     Restarting,
     Failed,
     /// Its node is down. No server says this of itself.
-    #[serde(other)]
     Offline,
 }
 

@@ -25,8 +25,6 @@ pub enum Body {
         layout: Layout,
         method: String,
     },
-    #[serde(other)]
-    Unknown,
 }
 
 /// A *turn* is one try of one member at a round. Each member numbers its own.
@@ -70,7 +68,6 @@ pub enum Stance {
     /// It is new, and takes on one neighbour's tensors without giving its own.
     Adopts,
     NotFinite,
-    #[serde(other)]
     Declines,
 }
 

@@ -13,7 +13,6 @@ use crate::cluster::{Duration, MemberId, MemberName, RunName, StepId};
 pub enum Absence {
     /// Its last tensors were not finite, and it has offered no others.
     NotFinite,
-    #[serde(other)]
     Frozen,
 }
 
@@ -35,7 +34,6 @@ pub enum EdgeState {
     NotFinite,
     /// The neighbour has gone on without this member.
     Passed,
-    #[serde(other)]
     Broken,
 }
 
@@ -88,7 +86,6 @@ pub enum Balance {
     /// This member used it, and the neighbour has not said whether it did.
     Unconfirmed,
     /// This member did not, and the neighbour has not said.
-    #[serde(other)]
     Unknown,
 }
 
@@ -120,7 +117,6 @@ pub enum WaitKind {
     Trainer,
     /// For neighbours to step.
     Neighbours,
-    #[serde(other)]
     Tensors,
 }
 
@@ -155,8 +151,6 @@ pub enum Ending {
     Mismatch {
         text: String,
     },
-    #[serde(other)]
-    Unknown,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -97,7 +97,6 @@ impl Store {
                     .is_ok();
             }
             Input::Reset => self.reset(now),
-            Input::Unknown => return false,
         }
         true
     }
@@ -303,7 +302,7 @@ impl Store {
                 keys: bounded(table.entries.keys().cloned().collect())?,
             },
             Request::Ping { nonce } => Reply::Pong { nonce: *nonce },
-            _ => return Err(format!("{} is too old for its request", self.spec.home)),
+            _ => return Err("that request is not a query".to_owned()),
         })
     }
 

@@ -16,7 +16,6 @@ pub(super) struct ClientId(pub NodeName, pub ClientNo);
 #[serde(rename_all = "snake_case")]
 pub enum Protocol {
     Cupy,
-    #[serde(other)]
     Pytorch,
 }
 
@@ -98,8 +97,6 @@ pub enum Request {
         key: Blob,
     },
     Gather,
-    #[serde(other)]
-    Unknown,
 }
 
 /// What a key or a value costs beside its bytes, roughly.
@@ -197,8 +194,6 @@ pub enum Reply {
     Refused {
         cause: String,
     },
-    #[serde(other)]
-    Unknown,
 }
 
 impl Reply {
@@ -267,6 +262,4 @@ pub enum Input {
         value: Blob,
     },
     Reset,
-    #[serde(other)]
-    Unknown,
 }

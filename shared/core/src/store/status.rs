@@ -171,7 +171,6 @@ pub struct KeyStatus {
 #[serde(rename_all = "snake_case")]
 pub enum Awaited {
     Barrier,
-    #[serde(other)]
     Key,
 }
 

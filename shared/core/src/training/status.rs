@@ -59,7 +59,6 @@ pub enum BuiltinState {
     Restarting,
     Done,
     Stopped,
-    #[serde(other)]
     Failed,
 }
 

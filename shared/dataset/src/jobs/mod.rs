@@ -38,7 +38,7 @@ pub fn run(task: &Task, is_dry: bool, control: &Control) -> Result<Report> {
         Task::Compact { folder } => index::compact(folder, is_dry, control),
         Task::Checksum { folder } => index::checksum(folder, is_dry, control),
         Task::Verify { folder } => inspect::verify(folder, control),
-        Task::Scatter(_) | Task::Unknown => Err(wrong("this version cannot do that job here")),
+        Task::Scatter(_) => Err(wrong("a scatter runs only between agents")),
     }?;
     let seconds = began.elapsed().into();
     Ok(Report { seconds, ..report })

@@ -58,30 +58,16 @@ pub enum StoreDeed {
         name: StoreName,
         id: u32,
     },
-    #[serde(other)]
-    Unknown,
-}
-
-impl StoreDeed {
-    /// Its word on the command line, and its store.
-    pub fn words(&self) -> Option<(&'static str, &StoreName)> {
-        Some(match self {
-            Self::Open { spec } => ("open", &spec.name),
-            Self::Close { name, .. } => ("close", name),
-            Self::Set { name, .. } => ("set", name),
-            Self::Reset { name, .. } => ("reset", name),
-            Self::Unknown => return None,
-        })
-    }
 }
 
 /// A value is never shown, since this goes into the event log.
 impl fmt::Display for StoreDeed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self, self.words()) {
-            (Self::Set { name, key, .. }, _) => write!(f, "set the key \"{key}\" of store {name}"),
-            (_, Some((verb, name))) => write!(f, "{verb} store {name}"),
-            (_, None) => f.write_str("do something to a store that this version does not know"),
+        match self {
+            Self::Open { spec } => write!(f, "open store {}", spec.name),
+            Self::Close { name, .. } => write!(f, "close store {name}"),
+            Self::Set { name, key, .. } => write!(f, "set the key \"{key}\" of store {name}"),
+            Self::Reset { name, .. } => write!(f, "reset store {name}"),
         }
     }
 }
@@ -102,6 +88,4 @@ pub enum StoreAnswer {
     Value {
         bytes: Blob,
     },
-    #[serde(other)]
-    Unknown,
 }

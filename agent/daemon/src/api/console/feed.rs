@@ -42,7 +42,7 @@ pub async fn run(api: Arc<Api>, watch: Watch, updates: mpsc::Sender<Update>) -> 
 
 fn whole_update(api: &Api, watch: &Watch) -> (SentState, Update) {
     let (sent, cluster_state) = SentState::start(api);
-    let mark = Some(watch.mark);
+    let mark = watch.mark;
     (
         sent,
         Update::ClusterState {
@@ -70,7 +70,7 @@ async fn follow_state(
         // The update is made only once there is room, so that a slow console gets nothing stale.
         let slot = updates.reserve().await.ok()?;
         changes.mark_unchanged();
-        match watch.patches.then(|| sent.patch(api)).flatten() {
+        match sent.patch(api) {
             Some(patch) => slot.send(Update::Patch { patch }),
             None => {
                 let (restarted, update) = whole_update(api, watch);
@@ -188,8 +188,8 @@ async fn ask(
     }
     let call = Call::Events {
         after,
-        of: Some(node.clone()),
-        most: Some(most),
+        of: node.clone(),
+        most,
     };
     match cluster.network.call(source, call, FETCH_TIMEOUT).await {
         Ok(Reply::Events { events }) => events,

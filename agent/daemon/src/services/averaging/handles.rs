@@ -9,7 +9,7 @@ use zwerm_core::averaging::{
 };
 use zwerm_core::cluster::{Duration, MemberId, Position, RunName};
 use zwerm_local::Buffers;
-use zwerm_proto::Failure;
+use zwerm_proto::{Failure, FailureKind};
 
 use super::{AveragingService, to_failure};
 use crate::services::framework::LeaveReason;
@@ -38,7 +38,9 @@ impl AllReduce for AveragingService {
             };
             let step = self.start_step(&membership.card.id, options, None)?;
             let ended = self.wait(&step.id, Duration::MAX, |_| false).await?;
-            Ok(ended.outcome.unwrap_or(Outcome::Unknown))
+            ended
+                .outcome
+                .ok_or_else(|| FailureKind::TimedOut.because("the step has not ended"))
         };
         averaging.boxed()
     }

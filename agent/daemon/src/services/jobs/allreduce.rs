@@ -143,9 +143,6 @@ impl Allreduce {
                     all_seeds,
                 })
             }
-            Source::Unknown => {
-                Err(FailureKind::Usage.because(format!("{node} is too old for that job")))
-            }
         }
     }
 

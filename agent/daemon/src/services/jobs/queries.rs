@@ -81,11 +81,6 @@ impl JobService {
                     || FailureKind::Failed.because(format!("{node} has no report of a job {job}"));
                 Answer::Report(report.ok_or_else(none)?)
             }
-            Query::Unknown => {
-                return Err(
-                    FailureKind::Failed.because(format!("{node} is too old for that question"))
-                );
-            }
         });
         Ok(())
     }

@@ -107,7 +107,6 @@ impl NodeService {
                 records.remove_node(node)?;
                 "is forgotten"
             }
-            NodeDeed::Unknown => return Err(failed("that is no command".to_owned())),
         };
         Ok(format!("{node} {outcome}"))
     }

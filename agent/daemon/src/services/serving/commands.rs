@@ -40,7 +40,6 @@ pub fn handler(serving: Arc<Serving>, action: Action) -> Option<Handler> {
             Handler::immediate(move || serving.apply(|| serving.request_rebalance(&model)))
                 .beyond_this_node("and a rebalance moves others".to_owned())
         }
-        ServeDeed::Unknown => return None,
     })
 }
 

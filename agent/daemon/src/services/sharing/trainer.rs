@@ -211,7 +211,6 @@ async fn step_request(
             service.losses.record(&run, seconds, samples, loss);
             return run_status(service, member);
         }
-        Act::Unknown => return Err(unknown_request()),
     }
 
     let step = step.ok_or_else(|| FailureKind::Failed.because("that step has ended"))?;

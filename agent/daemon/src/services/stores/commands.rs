@@ -52,7 +52,6 @@ pub fn handler(stores: Arc<StoreService>, action: Action, caller: Caller) -> Opt
                 .await?;
             Ok(format!("reset store {name}"))
         }),
-        StoreDeed::Unknown => return None,
     })
 }
 

@@ -100,7 +100,6 @@ impl TrainingService {
                     .events
                     .log(Level::Warning, "contribution_left_out", text);
             }
-            Deed::Unknown => return Err(unknown_request()),
         }
         let status = News {
             loaded: loaded.is_some(),

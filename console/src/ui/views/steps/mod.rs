@@ -148,7 +148,7 @@ fn shown_members<'a>(context: &ViewContext<'a>) -> Vec<RunMember<'a>> {
 pub fn stage_tone(stage: Stage) -> Tone {
     match stage {
         Stage::LookingForGroup => Tone::Busy,
-        Stage::AwaitingTrigger | Stage::Unknown => Tone::Warning,
+        Stage::AwaitingTrigger => Tone::Warning,
         Stage::RunningAllreduce => Tone::Good,
         Stage::Idle | Stage::Finished => Tone::Faint,
     }

@@ -238,7 +238,6 @@ impl Step {
             Answer::Refused { fault } => {
                 return Some(self.finished(cx, member, Outcome::failed(fault)));
             }
-            Answer::Unknown => {}
         }
         None
     }

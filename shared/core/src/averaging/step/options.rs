@@ -52,6 +52,5 @@ pub enum CancelScope {
     Group,
     /// The groupmates go on without it.
     #[default]
-    #[serde(other)]
     Step,
 }

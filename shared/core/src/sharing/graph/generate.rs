@@ -27,8 +27,6 @@ pub enum Kind {
     Exponential,
     /// A new random regular graph for each round.
     Changing,
-    #[serde(other)]
-    Unknown,
 }
 
 impl Kind {
@@ -54,7 +52,6 @@ impl Kind {
             Self::Torus => "torus",
             Self::Exponential => "exponential",
             Self::Changing => "changing",
-            Self::Unknown => "unknown",
         }
     }
 
@@ -67,7 +64,7 @@ impl Kind {
     pub(super) fn edges(self, size: usize, degree: usize, seed: u64, round: u64) -> Edges {
         match self {
             _ if size < 2 => Edges::new(),
-            Self::Ring | Self::Unknown => circulant(size, [1]),
+            Self::Ring => circulant(size, [1]),
             Self::Star => (1..size).map(|leaf| (0, leaf)).collect(),
             Self::Full => circulant(size, 1..=size / 2),
             Self::Regular => regular(size, degree, StableRng::new(seed, 0)),

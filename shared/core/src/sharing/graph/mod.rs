@@ -122,8 +122,6 @@ pub enum Wiring {
         /// How many members the first round waits for.
         size: Option<u32>,
     },
-    #[serde(other)]
-    Unknown,
 }
 
 /// For a run whose graph has not been set.
@@ -162,11 +160,6 @@ impl Wiring {
                     Err(format!("the graph is not connected. It has {parts}"))
                 })
             }
-            Self::Generated {
-                kind: Kind::Unknown,
-                ..
-            }
-            | Self::Unknown => Err("that kind of graph is of a later version".to_owned()),
             Self::Generated { degree, .. } if !(2..MAX_VERTICES).contains(degree) => {
                 Err(format!("a degree is from 2 to {}", MAX_VERTICES - 1))
             }
@@ -178,7 +171,6 @@ impl Wiring {
         match self {
             Self::Fixed { size, .. } => Some(*size),
             Self::Generated { size, .. } => *size,
-            Self::Unknown => None,
         }
     }
 
@@ -205,7 +197,6 @@ impl Wiring {
                 let placed = edges.into_iter().map(|(a, b)| (taken[a], taken[b]));
                 Graph::new(taken.iter().copied(), placed)
             }
-            Self::Unknown => Graph::new(taken.iter().copied(), []),
         }
     }
 
@@ -219,7 +210,6 @@ impl Wiring {
             Self::Generated {
                 kind, degree, seed, ..
             } => hasher.update(format!("{kind} {degree} {seed}").as_bytes()),
-            Self::Unknown => {}
         }
         hasher.digest()
     }
@@ -231,7 +221,6 @@ impl fmt::Display for Wiring {
         match self {
             Self::Fixed { source, .. } => f.write_str(&clean(source)),
             Self::Generated { kind, .. } => kind.fmt(f),
-            Self::Unknown => Kind::Unknown.fmt(f),
         }
     }
 }

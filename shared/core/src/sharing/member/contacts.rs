@@ -113,7 +113,6 @@ impl Member {
                 self.send(cx, &from, Body::Schema { layout, method });
             }
             Body::Schema { layout, method } => self.take_schema(cx, &layout, &method),
-            Body::Unknown => {}
         }
     }
 

@@ -103,8 +103,6 @@ pub enum Cue {
     Ended {
         ending: Ending,
     },
-    #[serde(other)]
-    Unknown,
 }
 
 /// What a member may use of its run.
@@ -350,7 +348,6 @@ impl Member {
             Ending::Cancelled { text } => {
                 cx.note(Level::Info, "step_cancelled", format!("{name}: {text}"));
             }
-            Ending::Unknown => {}
         }
         let counts = matches!(ending, Ending::Done { .. } | Ending::NotFinite { .. });
         self.close_turn(cx, counts);
