@@ -151,7 +151,7 @@ fn a_command_asks_on_a_terminal_and_takes_no_for_an_answer() {
         run.join()
             .unwrap()
             .iter()
-            .all(|outcome| outcome.as_str() == "cancelled")
+            .all(|outcome| outcome.as_ref().unwrap().as_str() == "cancelled")
     );
     sandbox.zwerm("").fails(2, &["needs a terminal"]);
 }
