@@ -12,6 +12,7 @@ COMMENT_OR_LITERAL = re.compile(
 INLINE_TESTS = re.compile(
     r"^#\[cfg\(test\)\]\nmod \w+ \{.*?^\}", re.DOTALL | re.MULTILINE
 )
+TEST_MODULE = re.compile(r"#\[cfg\(test\)\]\n(?:pub(?:\(\w+\))? )?mod (\w+);")
 USE = re.compile(r"\buse\s+([^;<]+);")
 INLINE_PATH = re.compile(r"\b(?:crate|super)(?:::\w+)+")
 
@@ -33,7 +34,16 @@ def imports_of_crate(src: Path) -> list[Import]:
 class Crate:
     def __init__(self, src: Path) -> None:
         files = {module_of(file, src): file for file in sorted(src.rglob("*.rs"))}
-        self.files = {name: file for name, file in files.items() if "tests" not in name}
+        for_tests = [
+            (*module, child)
+            for module, file in files.items()
+            for child in TEST_MODULE.findall(file.read_text())
+        ]
+        self.files = {
+            module: file
+            for module, file in files.items()
+            if not any(module[: len(test)] == test for test in for_tests)
+        }
         self.code = {name: code_of(file) for name, file in self.files.items()}
         self.bound = {name: dict(bindings(code)) for name, code in self.code.items()}
 
