@@ -1,7 +1,7 @@
-//! Which devices libtorch can use, and why it cannot use a GPU that is there.
+//! Finds and opens the devices that libtorch can use, and explains why a GPU cannot be used.
 //!
-//! A process that computes sees one GPU only. It then leaves no context on another, reads the right
-//! one's free memory, and is not brought down by another's fault.
+//! A worker restricts itself to one GPU. It then creates no CUDA context on another, reads the
+//! right GPU's free memory, and survives a fault of another GPU.
 
 #![allow(unsafe_code)]
 
@@ -22,12 +22,14 @@ use crate::cuda::attention;
 use crate::cuda::driver::{Driver, Gpu};
 use crate::recovery;
 
-const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
-const ORDER: &str = "CUDA_DEVICE_ORDER";
-/// Set by a process that starts itself again to see one GPU only.
-const NARROWED: &str = "ZWERM_TORCH_NARROWED";
-/// Less than the agent waits for the whole survey.
-const PROBE_LIMIT: Duration = Duration::from_secs(90);
+const VISIBLE_DEVICES_VAR: &str = "CUDA_VISIBLE_DEVICES";
+const DEVICE_ORDER_VAR: &str = "CUDA_DEVICE_ORDER";
+/// Set in a worker that has re-executed itself with only one GPU visible.
+const SINGLE_GPU_VAR: &str = "ZWERM_TORCH_NARROWED";
+/// Shorter than the agent's timeout for the whole survey.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(90);
+const NVIDIA_PCI_VENDOR: &str = "0x10de";
+const DISPLAY_PCI_CLASS: &str = "0x03";
 
 pub enum Device {
     Cpu,
@@ -39,66 +41,70 @@ pub enum Device {
 /// # Safety
 ///
 /// No other thread may be running.
-pub unsafe fn number_by_bus() {
-    if env::var_os(ORDER).is_none() {
+pub unsafe fn order_gpus_by_pci_bus() {
+    if env::var_os(DEVICE_ORDER_VAR).is_none() {
         // SAFETY: nobody else reads the environment now.
-        unsafe { env::set_var(ORDER, "PCI_BUS_ID") };
+        unsafe { env::set_var(DEVICE_ORDER_VAR, "PCI_BUS_ID") };
     }
 }
 
-/// Tries each GPU in a process of its own.
+/// Lists the usable devices. Each GPU is tried in a subprocess, so that a broken one cannot crash
+/// or hang this process.
 pub fn survey() -> Devices {
     let mut devices = Devices::default();
-    let mut troubles = Vec::new();
+    let mut problems = Vec::new();
     let gpus = gpus().unwrap_or_else(|error| {
-        troubles.push(format!("{error:#}"));
+        problems.push(format!("{error:#}"));
         Vec::new()
     });
-    let deadline = Instant::now() + PROBE_LIMIT;
-    let start = |gpu: &Gpu| {
+    let deadline = Instant::now() + PROBE_TIMEOUT;
+    let start_probe = |gpu: &Gpu| {
         let (sender, outcome) = sync_channel(1);
         let uuid = gpu.uuid.clone();
         thread::spawn(move || sender.send(probe(&uuid)));
         outcome
     };
-    let outcomes: Vec<_> = gpus.iter().map(start).collect();
+    let outcomes: Vec<_> = gpus.iter().map(start_probe).collect();
     for (index, (gpu, outcome)) in gpus.into_iter().zip(outcomes).enumerate() {
         let name = format!("cuda:{index}");
         let outcome = outcome.recv_timeout(deadline.saturating_duration_since(Instant::now()));
         match outcome.unwrap_or_else(|_| Err(anyhow!("it hangs"))) {
             Ok(()) => devices.usable.push(name.clone()),
-            Err(error) => troubles.push(format!("{name} ({}, {}): {error}", gpu.model, gpu.uuid)),
+            Err(error) => problems.push(format!("{name} ({}, {}): {error}", gpu.model, gpu.uuid)),
         }
         devices.uuids.insert(name, gpu.uuid);
     }
     if devices.usable.is_empty() {
         devices.usable.push("cpu".to_owned());
     }
-    devices.trouble = (!troubles.is_empty()).then(|| troubles.join("; "));
+    devices.trouble = (!problems.is_empty()).then(|| problems.join("; "));
     devices
 }
 
+/// Runs `zwerm-torch probe` on one GPU.
 fn probe(uuid: &str) -> Result<()> {
-    let ran = Command::new(env::current_exe()?)
+    let output = Command::new(env::current_exe()?)
         .args(["probe", "--device", uuid])
         .stdin(Stdio::null())
         .output()?;
-    if ran.status.success() {
+    if output.status.success() {
         return Ok(());
     }
-    match String::from_utf8_lossy(&ran.stdout).trim() {
-        "" => bail!("trying it ended with {}", ran.status),
+    match String::from_utf8_lossy(&output.stdout).trim() {
+        "" => bail!("trying it ended with {}", output.status),
         cause => bail!("{cause}"),
     }
 }
 
 impl Device {
-    /// `name` is `cpu`, `cuda:N` or a GPU's UUID. The process may start anew, so this comes first.
+    /// Opens `cpu`, `cuda:N` or a GPU's UUID. Call this before any other work, since it may
+    /// re-execute the process.
     pub fn open(name: &str) -> Result<Self, Failure> {
         Self::try_open(name)
             .map_err(|error| FailureKind::Usage.because(format!("cannot use {name}: {error:#}")))
     }
 
+    /// Like [`Self::open`], but returns the bare cause of a failure.
     pub fn try_open(name: &str) -> Result<Self> {
         if name == "cpu" {
             return Ok(Self::Cpu);
@@ -109,21 +115,27 @@ impl Device {
             "a device is cpu or cuda:N"
         );
         let mut gpus = gpus()?;
-        let index = match env::var_os(NARROWED) {
+        let index = match env::var_os(SINGLE_GPU_VAR) {
             Some(_) => Some(0),
             None => index.or_else(|| gpus.iter().position(|gpu| gpu.uuid == name)),
         };
         let index = index.filter(|&index| index < gpus.len());
         let gpu = gpus.remove(index.context("this machine has no such GPU")?);
-        if !gpus.is_empty() && env::var_os(NARROWED).is_none() {
-            let mut again = Command::new(env::current_exe()?);
-            again.args(env::args_os().skip(1));
-            bail!(again.env(VISIBLE, &gpu.uuid).env(NARROWED, "1").exec());
+        if !gpus.is_empty() && env::var_os(SINGLE_GPU_VAR).is_none() {
+            let mut command = Command::new(env::current_exe()?);
+            command.args(env::args_os().skip(1));
+            // `exec` returns only if it fails.
+            bail!(
+                command
+                    .env(VISIBLE_DEVICES_VAR, &gpu.uuid)
+                    .env(SINGLE_GPU_VAR, "1")
+                    .exec()
+            );
         }
-        load_back_end()?;
+        load_cuda_backend()?;
         attention::disable_cudnn();
         let device = Self::Gpu(gpu);
-        // A card that libtorch has no code for fails at its first kernel, and a full one earlier.
+        // Run one small kernel, which fails if the GPU is full or libtorch has no code for it.
         let ones = || Tensor::ones([8, 8], (Kind::Float, device.torch()));
         recovery::catch(|| ones().matmul(&ones()).double_value(&[0, 0]))?;
         Ok(device)
@@ -143,7 +155,7 @@ impl Device {
         }
     }
 
-    /// In bytes. It must be called on the thread that opened the device.
+    /// Returns the device's free bytes. Call this on the thread that opened the device.
     pub fn free_memory(&self) -> Result<u64> {
         match Driver::get().filter(|_| self.gpu().is_some()) {
             Some(driver) => driver
@@ -153,8 +165,8 @@ impl Device {
         }
     }
 
-    /// Takes that much of a GPU for this process: libtorch's allocator keeps what is freed, and
-    /// carves later tensors from it. Main memory is the agent's to count.
+    /// Reserves GPU memory for this process by allocating and freeing it: libtorch's caching
+    /// allocator keeps it for later tensors. No-op on the CPU, whose memory the agent accounts for.
     pub fn reserve(&self, bytes: u64) -> Result<()> {
         if self.gpu().is_some() {
             let allocate = || drop(Tensor::empty([bytes as i64], (Kind::Uint8, self.torch())));
@@ -164,7 +176,7 @@ impl Device {
     }
 }
 
-/// An error means that one is there, and does not work.
+/// Lists the visible GPUs. Fails if the machine has a GPU but no working driver.
 fn gpus() -> Result<Vec<Gpu>> {
     let Some(driver) = Driver::get() else {
         ensure!(
@@ -175,28 +187,29 @@ fn gpus() -> Result<Vec<Gpu>> {
     };
     let gpus = driver.gpus()?;
     ensure!(
-        !gpus.is_empty() || env::var_os(VISIBLE).is_some() || !has_nvidia_card(),
+        !gpus.is_empty() || env::var_os(VISIBLE_DEVICES_VAR).is_some() || !has_nvidia_card(),
         "its driver finds no GPU, though there is one on the bus"
     );
     Ok(gpus)
 }
 
-/// The linker drops this library, since nothing names it: it registers itself when loaded.
-fn load_back_end() -> Result<()> {
+/// Loads libtorch's CUDA backend, which registers itself. The linker leaves this library out, since
+/// no symbol refers to it.
+fn load_cuda_backend() -> Result<()> {
     // SAFETY: it is the CUDA half of the libtorch that this program is linked to.
-    let back_end = unsafe { Library::new("libtorch_cuda.so") }.map_err(|error| {
+    let backend = unsafe { Library::new("libtorch_cuda.so") }.map_err(|error| {
         let cause = Failure::from_chain(&error);
         anyhow!("this libtorch lacks its CUDA parts ({cause}): run `zwermd fetch-libtorch` on this machine")
     })?;
-    std::mem::forget(back_end);
+    std::mem::forget(backend);
     Ok(())
 }
 
-/// A display or 3D controller of NVIDIA's, on the PCI bus.
+/// Whether the PCI bus has an NVIDIA display or 3D controller.
 fn has_nvidia_card() -> bool {
     let devices = fs::read_dir("/sys/bus/pci/devices").into_iter().flatten();
     devices.flatten().any(|device| {
         let read = |name| fs::read_to_string(device.path().join(name)).unwrap_or_default();
-        read("vendor").trim() == "0x10de" && read("class").starts_with("0x03")
+        read("vendor").trim() == NVIDIA_PCI_VENDOR && read("class").starts_with(DISPLAY_PCI_CLASS)
     })
 }

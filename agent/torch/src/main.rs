@@ -1,9 +1,16 @@
-//! `zwerm-torch`: the worker. An agent starts one for each device, and restarts it if it dies.
+//! `zwerm-torch`: the worker, which is the only program that links libtorch. An agent starts one
+//! for each device, and restarts it if it dies.
+//!
+//! A worker has one of three roles. A server ([`serving`]) runs a span of a model's transformer
+//! blocks. A [`head`] tokenizes, embeds and samples. The built-in [`trainer`] trains a toy model.
+//!
+//! Throughout the crate, a *row* is the hidden state of one token.
 
+mod agent_socket;
 mod cuda;
 mod devices;
 mod head;
-mod link;
+
 mod model;
 mod recovery;
 mod serving;
@@ -11,15 +18,14 @@ mod source;
 mod system;
 mod trainer;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Args, Parser};
-use zwerm_core::cluster::{Duration, RunName};
+
 use zwerm_proto::Failure;
-use zwerm_proto::units::parse_span;
 
 use self::devices::Device;
+use self::trainer::TrainOptions;
 
 /// The zwerm worker. An agent starts it: see `zwerm train start` and `zwerm serve start`.
 #[derive(Parser)]
@@ -29,73 +35,50 @@ enum Command {
     Devices,
     /// Try one GPU, and print why it cannot be used
     #[command(hide = true)]
-    Probe(On),
+    Probe(DeviceArgs),
     /// Train a small language model on sums, as a member of a run
-    Train(Train),
+    Train(TrainOptions),
     /// Serve a model's blocks, as the agent on standard input says
-    Serve(On),
+    Serve(DeviceArgs),
     /// Turn prompts into rows and rows into tokens, as the agent on standard input says
-    Head(On),
+    Head(DeviceArgs),
 }
 
 #[derive(Args)]
-struct On {
+struct DeviceArgs {
     /// cpu, cuda:N or a GPU's UUID
     #[arg(long, value_name = "D")]
     device: String,
 }
 
-#[derive(Args)]
-struct Train {
-    /// The socket of this machine's agent
-    #[arg(long, value_name = "SOCKET", env = "ZWERM_AGENT")]
-    agent: PathBuf,
-    #[arg(long, value_name = "R")]
-    run: RunName,
-    /// cpu, or cuda:N
-    #[arg(long, value_name = "D", default_value = "cpu")]
-    device: String,
-    /// The checkpoint's folder. It resumes from one that is there
-    #[arg(long, value_name = "DIR")]
-    out: Option<PathBuf>,
-    /// A dataset of sums [default: it makes up its own]
-    #[arg(long, value_name = "DIR")]
-    data: Option<PathBuf>,
-    /// Its place among those who share the dataset
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    rank: u64,
-    #[arg(long, value_name = "N", default_value_t = 1)]
-    world_size: u64,
-    /// End after this round
-    #[arg(long, value_name = "N")]
-    rounds: Option<u64>,
-    /// The time from one round to the next
-    #[arg(long, value_name = "T", default_value = "1s", value_parser = parse_span)]
-    sync_every: Duration,
-    /// Save and end when standard input does
-    #[arg(long)]
-    tether: bool,
+fn run(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Devices => {
+            println!("{}", serde_json::to_string(&devices::survey())?);
+            Ok(())
+        }
+        Command::Train(options) => trainer::run(options),
+        Command::Probe(args) => {
+            let result = Device::try_open(&args.device);
+            if let Err(error) = &result {
+                // `devices::survey` reads the cause from standard output.
+                println!("{error:#}");
+            }
+            result.map(drop)
+        }
+        Command::Serve(args) => serving::run(Device::open(&args.device)),
+        Command::Head(args) => head::run(Device::open(&args.device)),
+    }
 }
 
 fn main() -> ExitCode {
     #[allow(unsafe_code)]
     // SAFETY: no thread has been started.
     unsafe {
-        devices::number_by_bus();
+        devices::order_gpus_by_pci_bus();
     }
-    recovery::end_on_panics();
-    let result = match Command::parse() {
-        Command::Devices => serde_json::to_string(&devices::survey())
-            .map(|json| println!("{json}"))
-            .map_err(Into::into),
-        Command::Train(options) => trainer::run(options),
-        Command::Probe(on) => Device::try_open(&on.device)
-            .map(drop)
-            .inspect_err(|error| println!("{error:#}")),
-        Command::Serve(on) => serving::run(Device::open(&on.device)),
-        Command::Head(on) => head::run(Device::open(&on.device)),
-    };
-    let Err(error) = result else {
+    recovery::exit_on_panic();
+    let Err(error) = run(Command::parse()) else {
         return ExitCode::SUCCESS;
     };
     let failure = Failure::from_chain(error.as_ref());

@@ -1,27 +1,31 @@
-//! tch panics when libtorch fails. That ends the worker, unless the caller can do without the work.
+//! Handles the panics by which tch reports libtorch's errors.
+//!
+//! A panic ends the worker, unless it happens inside [`catch`], or is an out-of-memory error inside
+//! [`catch_out_of_memory`].
 
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 
 use crate::system::exit_now;
 
-/// How libtorch's allocators, CUDA and cuBLAS say it.
+/// The out-of-memory messages of libtorch's allocators, CUDA and cuBLAS.
 const OUT_OF_MEMORY: [&str; 3] = ["out of memory", "can't allocate memory", "ALLOC_FAILED"];
 
 thread_local! {
     static IS_CATCHING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// The first line of what libtorch said.
+/// The first line of libtorch's error message.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Caught(String);
+pub struct TorchError(String);
 
 #[derive(Debug, thiserror::Error)]
 #[error("its device is out of memory")]
 pub struct OutOfMemory;
 
-pub fn end_on_panics() {
+/// Makes an uncaught panic on any thread print one line and end the process.
+pub fn exit_on_panic() {
     panic::set_hook(Box::new(|panic| {
         if !IS_CATCHING.get() {
             fail(&first_line(panic.payload_as_str().unwrap_or("it panicked")))
@@ -29,28 +33,31 @@ pub fn end_on_panics() {
     }));
 }
 
-pub fn catch<T>(work: impl FnOnce() -> T) -> Result<T, Caught> {
+/// Runs `work`, and turns any panic into an error.
+pub fn catch<T>(work: impl FnOnce() -> T) -> Result<T, TorchError> {
     let was_catching = IS_CATCHING.replace(true);
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));
     IS_CATCHING.set(was_catching);
     outcome.map_err(|payload| {
         let owned = payload.downcast_ref::<String>().map(String::as_str);
         let text = owned.or_else(|| payload.downcast_ref::<&str>().copied());
-        Caught(first_line(text.unwrap_or("it panicked")))
+        TorchError(first_line(text.unwrap_or("it panicked")))
     })
 }
 
-/// Any other failure ends the worker, since a GPU may be unusable after it.
-pub fn within_memory<T>(work: impl FnOnce() -> T) -> Result<T, OutOfMemory> {
-    catch(work).map_err(|Caught(text)| {
-        match OUT_OF_MEMORY.iter().any(|words| text.contains(words)) {
+/// Runs `work`, and recovers only from running out of memory. Any other panic ends the worker,
+/// since it may leave a GPU unusable.
+pub fn catch_out_of_memory<T>(work: impl FnOnce() -> T) -> Result<T, OutOfMemory> {
+    catch(work).map_err(|TorchError(text)| {
+        match OUT_OF_MEMORY.iter().any(|message| text.contains(message)) {
             true => OutOfMemory,
             false => fail(&text),
         }
     })
 }
 
-/// tch's panics quote libtorch's message in Rust's debug notation.
+/// Extracts the first line of libtorch's message, which tch's panics quote in Rust's debug
+/// notation.
 fn first_line(text: &str) -> String {
     let quoted = text.split_once("Torch(\"").map_or(text, |(_, rest)| rest);
     let line = quoted.lines().next().unwrap_or_default();

@@ -1,4 +1,4 @@
-//! The two calls to the C library that Rust has no words for.
+//! Two functions of the C library that Rust's standard library does not expose.
 
 #![allow(unsafe_code)]
 
@@ -10,7 +10,7 @@ unsafe extern "C" {
     safe fn malloc_trim(pad: usize) -> c_int;
 }
 
-/// libtorch's destructors must not run while another thread computes.
+/// Exits without running destructors. libtorch's must not run while another thread computes.
 pub fn exit_now(status: i32) -> ! {
     _exit(status)
 }

@@ -1,4 +1,4 @@
-//! Choosing libtorch's attention kernels on purpose, through `shim.cpp`.
+//! Selects libtorch's attention kernels explicitly, through the C++ in `shim.cpp`.
 
 use std::ffi::{CStr, c_char};
 
@@ -18,14 +18,14 @@ unsafe extern "C" {
     ) -> *mut C_tensor;
 }
 
-/// On Hopper and later, SDPA prefers cuDNN, which builds and keeps a plan for every key length.
-/// Decoding has a new length at every token.
+/// Stops SDPA from choosing cuDNN, which it prefers on Hopper and later. cuDNN builds and keeps a
+/// plan for every key length, and decoding has a new length at every token.
 pub fn disable_cudnn() {
     zwerm_disable_cudnn_attention();
 }
 
-/// Causal attention of the last rows of a sequence, with no mask in memory. All tensors are 1 ×
-/// rows × heads × head size. It panics on an error, as tch does.
+/// Causal flash attention for the last tokens of a sequence. All tensors have the shape `[1,
+/// tokens, heads, head_dim]`. Panics on an error, as tch does.
 pub fn flash(
     queries: &Tensor,
     keys: &Tensor,
@@ -34,7 +34,9 @@ pub fn flash(
     window: Option<i64>,
 ) -> Tensor {
     let mut error = std::ptr::null();
-    let (queries, keys, values) = (queries.as_ptr(), keys.as_ptr(), values.as_ptr());
+    let queries = queries.as_ptr();
+    let keys = keys.as_ptr();
+    let values = values.as_ptr();
     // SAFETY: the tensors outlast the call, which gives either a tensor of its own or a C string.
     unsafe {
         let window = window.unwrap_or(0);

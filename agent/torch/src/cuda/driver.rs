@@ -1,4 +1,5 @@
-//! NVIDIA's driver library. Listing GPUs makes no context, so it takes none of their memory.
+//! Bindings to the CUDA driver API. Listing GPUs creates no CUDA context, so it takes none of their
+//! memory.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::{null, null_mut};
@@ -9,17 +10,19 @@ use libloading::os::unix::Library;
 
 use super::call;
 
-const NO_DEVICE: c_int = 100;
+/// The unit of CUDA's version numbers, which are `1000 * major + 10 * minor`.
+const MAJOR_VERSION: c_int = 1_000;
+const CUDA_ERROR_NO_DEVICE: c_int = 100;
 /// The attributes that give a GPU's compute capability.
-const MAJOR: c_int = 75;
-const MINOR: c_int = 76;
+const ATTRIBUTE_CAPABILITY_MAJOR: c_int = 75;
+const ATTRIBUTE_CAPABILITY_MINOR: c_int = 76;
 
 pub struct Driver(Library);
 
 pub struct Gpu {
     pub uuid: String,
     pub model: String,
-    /// Its compute capability: 90 for 9.0.
+    /// The compute capability, such as 90 for 9.0.
     pub capability: c_int,
 }
 
@@ -32,7 +35,7 @@ unsafe impl Send for Kernel {}
 unsafe impl Sync for Kernel {}
 
 impl Driver {
-    /// `None` if none is installed.
+    /// Loads the driver on first use. Returns `None` if none is installed.
     pub fn get() -> Option<&'static Self> {
         static DRIVER: LazyLock<Option<Driver>> = LazyLock::new(|| {
             // SAFETY: NVIDIA's driver library is made to be loaded this way.
@@ -41,12 +44,12 @@ impl Driver {
         DRIVER.as_ref()
     }
 
-    /// Those that this process may see, in CUDA's order.
+    /// Lists the GPUs that are visible to this process, in CUDA's order.
     pub fn gpus(&self) -> Result<Vec<Gpu>> {
         // SAFETY: here and below, these are the functions' types in the driver's API.
         let status = unsafe { call!(self.0, cuInit(0 => c_uint)) };
         let status = status.context("libcuda.so.1 is not a driver")?;
-        if status == NO_DEVICE {
+        if status == CUDA_ERROR_NO_DEVICE {
             return Ok(Vec::new());
         }
         self.check(status).context("its driver does not start")?;
@@ -57,9 +60,10 @@ impl Driver {
         (0..count).map(|index| self.gpu(index)).collect()
     }
 
-    /// In bytes, of the GPU whose context is the thread's current one.
+    /// Returns the free bytes on the GPU of the thread's current context.
     pub fn free_memory(&self) -> Result<u64> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: as above.
         self.check(unsafe {
             call!(self.0, cuMemGetInfo_v2(&raw mut free => *mut usize, &raw mut total => *mut usize))
@@ -67,9 +71,10 @@ impl Driver {
         Ok(free as u64)
     }
 
-    /// Into the thread's current context, for as long as the process lasts.
+    /// Loads a kernel into the thread's current context. The kernel is never unloaded.
     pub fn load(&self, cubin: &[u8], name: &CStr) -> Result<Kernel> {
-        let (mut module, mut function) = (null_mut(), null_mut());
+        let mut module = null_mut();
+        let mut function = null_mut();
         // SAFETY: as above. A cubin says how long it is.
         unsafe {
             self.check(call!(self.0, cuModuleLoadData(
@@ -85,7 +90,7 @@ impl Driver {
         Ok(Kernel(function))
     }
 
-    /// On the default stream, which is the one that libtorch uses.
+    /// Launches a kernel on the default stream, which is the one that libtorch uses.
     ///
     /// # Safety
     ///
@@ -111,9 +116,10 @@ impl Driver {
         }?)
     }
 
-    /// A driver runs every runtime of its own major version, and of earlier ones.
+    /// Fails if the driver's major version is older than that of libtorch's CUDA runtime.
     fn check_version(&self) -> Result<()> {
-        let (mut supported, mut needed) = (0, 0);
+        let mut supported = 0;
+        let mut needed = 0;
         // SAFETY: as above. libtorch links the CUDA runtime that it was built for.
         unsafe {
             call!(self.0, cuDriverGetVersion(&raw mut supported => *mut c_int))?;
@@ -121,17 +127,19 @@ impl Driver {
                 .context("this libtorch is built without CUDA")?;
         }
         ensure!(
-            supported / 1_000 >= needed / 1_000,
+            supported / MAJOR_VERSION >= needed / MAJOR_VERSION,
             "its driver is too old: it supports CUDA {}.{}, and this libtorch needs {}.0",
-            supported / 1_000,
-            supported % 1_000 / 10,
-            needed / 1_000
+            supported / MAJOR_VERSION,
+            supported % MAJOR_VERSION / 10,
+            needed / MAJOR_VERSION
         );
         Ok(())
     }
 
     fn gpu(&self, index: c_int) -> Result<Gpu> {
-        let (mut device, mut uuid, mut model) = (0, [0u8; 16], [0u8; 256]);
+        let mut device = 0;
+        let mut uuid = [0u8; 16];
+        let mut model = [0u8; 256];
         let mut capability = 0;
         // SAFETY: as above, and each buffer has the size that the call is told or assumes.
         unsafe {
@@ -144,7 +152,7 @@ impl Driver {
                 model.len() as c_int => c_int,
                 device => c_int
             ))?)?;
-            for attribute in [MAJOR, MINOR] {
+            for attribute in [ATTRIBUTE_CAPABILITY_MAJOR, ATTRIBUTE_CAPABILITY_MINOR] {
                 let mut digit = 0;
                 self.check(call!(self.0, cuDeviceGetAttribute(
                     &raw mut digit => *mut c_int,
@@ -163,6 +171,7 @@ impl Driver {
         })
     }
 
+    /// Turns a driver status into an error with the driver's own description.
     fn check(&self, status: c_int) -> Result<()> {
         if status == 0 {
             return Ok(());

@@ -1,5 +1,7 @@
-//! What a worker needs of CUDA beyond tch. Every library is loaded at run time, and is the one that
-//! libtorch itself uses, so one program runs with any driver, with none, and with CUDA 12 or 13.
+//! The CUDA functions that tch does not provide.
+//!
+//! Every library is loaded at run time, and is the one that libtorch itself uses. So one binary
+//! runs with any driver or none, and with CUDA 12 or 13.
 
 #![allow(unsafe_code)]
 

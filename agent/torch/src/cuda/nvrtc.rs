@@ -1,4 +1,4 @@
-//! Compiling CUDA C++ at run time, with the NVRTC that comes with libtorch.
+//! Compiles CUDA C++ at run time, with the NVRTC that comes with libtorch.
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
@@ -10,7 +10,8 @@ use super::call;
 
 type Program = *mut c_void;
 
-/// To machine code, which needs no newer driver than libtorch does. `options` name the GPU.
+/// Compiles `source` to a cubin, which unlike PTX needs no newer driver than libtorch does.
+/// `options` must name the GPU's architecture.
 pub fn compile(source: &str, options: &[String]) -> Result<Vec<u8>> {
     // SAFETY: this part of libtorch only links NVRTC, whose functions are then found through it.
     let library = unsafe { Library::new("libcaffe2_nvrtc.so") }.context("NVRTC is missing")?;
@@ -18,7 +19,8 @@ pub fn compile(source: &str, options: &[String]) -> Result<Vec<u8>> {
     let options = options.iter().map(|option| CString::new(option.as_str()));
     let options = options.collect::<Result<Vec<_>, _>>()?;
     let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
-    let (mut program, mut size) = (null_mut(), 0);
+    let mut program = null_mut();
+    let mut size = 0;
     // SAFETY: these are the functions' types in NVRTC's API, and each buffer has the size it gave.
     let output = unsafe {
         let status = call!(library, nvrtcCreateProgram(
@@ -49,7 +51,7 @@ pub fn compile(source: &str, options: &[String]) -> Result<Vec<u8>> {
         call!(library, nvrtcDestroyProgram(&raw mut program => *mut Program))?;
         cubin
     };
-    // libtorch may load it too, and does not expect it to go.
+    // Never unload the library: libtorch may use it too.
     std::mem::forget(library);
     Ok(output)
 }

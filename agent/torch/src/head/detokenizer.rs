@@ -1,34 +1,39 @@
-//! From tokens to text that can be shown at once: whole characters, and no part of a stop string.
+//! Incremental detokenization: turns a stream of tokens into text that is safe to send at once.
+//!
+//! Text is held back while it ends in an incomplete UTF-8 character, or in what may become a stop
+//! string.
 
 use anyhow::Result;
 
 use super::tokenizer::Tokenizer;
 
-/// The prompt's last tokens are decoded with the answer's first, whose spaces may depend on them.
-const CONTEXT: usize = 6;
-/// Bytes that have made no character within this many tokens never will.
-const MAX_UNSHOWN: usize = 16;
+/// This many of the prompt's last tokens are decoded along with the first generated token, whose
+/// leading space may depend on them.
+const PROMPT_CONTEXT_TOKENS: usize = 6;
+/// After this many tokens without a complete character, their text is sent as it is.
+const MAX_PENDING_TOKENS: usize = 16;
 
 pub struct Detokenizer {
-    /// Some tokens that have been spelt, and then those that have not.
+    /// The latest tokens. Those before `read_offset` have been decoded already, and are kept as
+    /// context.
     ids: Vec<u32>,
-    spelt: usize,
-    stops: Vec<String>,
-    /// What a stop string begins with.
-    held: String,
+    read_offset: usize,
+    stop_strings: Vec<String>,
+    /// Decoded text that is not sent yet, because it may be the start of a stop string.
+    held_back: String,
     /// Whether a stop string that is completed now ends the text.
     pub may_stop: bool,
     has_stopped: bool,
 }
 
 impl Detokenizer {
-    pub fn new(before: &[u32], stops: Vec<String>) -> Self {
-        let ids = before[before.len().saturating_sub(CONTEXT)..].to_vec();
+    pub fn new(prompt: &[u32], stop_strings: Vec<String>) -> Self {
+        let ids = prompt[prompt.len().saturating_sub(PROMPT_CONTEXT_TOKENS)..].to_vec();
         Self {
-            spelt: ids.len(),
+            read_offset: ids.len(),
             ids,
-            stops,
-            held: String::new(),
+            stop_strings,
+            held_back: String::new(),
             may_stop: true,
             has_stopped: false,
         }
@@ -40,58 +45,68 @@ impl Detokenizer {
 
     /// Whether no text stands before the next token.
     pub fn is_at_start(&self, tokenizer: &Tokenizer) -> bool {
-        self.ids.iter().all(|&id| tokenizer.special(id).is_some())
+        self.ids
+            .iter()
+            .all(|&id| tokenizer.special_token(id).is_some())
     }
 
-    /// What can be shown now.
+    /// Adds a token, and returns the text that can be sent now.
     pub fn push(&mut self, tokenizer: &Tokenizer, id: u32) -> Result<String> {
         self.ids.push(id);
-        let new = self.unspelt(tokenizer)?;
-        let is_whole = !new.is_empty() && !new.ends_with(char::REPLACEMENT_CHARACTER);
-        if !is_whole && self.ids.len() - self.spelt < MAX_UNSHOWN {
+        let new = self.decode_new_text(tokenizer)?;
+        let is_complete = !new.is_empty() && !new.ends_with(char::REPLACEMENT_CHARACTER);
+        if !is_complete && self.ids.len() - self.read_offset < MAX_PENDING_TOKENS {
             return Ok(String::new());
         }
-        self.ids.drain(..self.spelt);
-        self.spelt = self.ids.len();
+        self.ids.drain(..self.read_offset);
+        self.read_offset = self.ids.len();
         Ok(self.release(&new))
     }
 
-    /// What is left at the end, but for a character that was never finished.
-    pub fn rest(&mut self, tokenizer: &Tokenizer) -> Result<String> {
+    /// Returns the text that was held back, without any incomplete character at its end.
+    pub fn finish(&mut self, tokenizer: &Tokenizer) -> Result<String> {
         if self.has_stopped {
             return Ok(String::new());
         }
-        let new = self.unspelt(tokenizer)?;
-        let shown = self.release(new.trim_end_matches(char::REPLACEMENT_CHARACTER));
-        Ok(shown + &std::mem::take(&mut self.held))
+        let new = self.decode_new_text(tokenizer)?;
+        let text = self.release(new.trim_end_matches(char::REPLACEMENT_CHARACTER));
+        Ok(text + &std::mem::take(&mut self.held_back))
     }
 
-    fn unspelt(&self, tokenizer: &Tokenizer) -> Result<String> {
-        let (old, all) = (
-            tokenizer.decode(&self.ids[..self.spelt])?,
-            tokenizer.decode(&self.ids)?,
-        );
+    /// Returns the text that the tokens from `read_offset` on add.
+    fn decode_new_text(&self, tokenizer: &Tokenizer) -> Result<String> {
+        let old = tokenizer.decode(&self.ids[..self.read_offset])?;
+        let all = tokenizer.decode(&self.ids)?;
         match all.strip_prefix(&old) {
             Some(new) => Ok(new.to_owned()),
-            // Some decoders spoil a whole run of byte tokens if one character of it is unfinished.
-            None => tokenizer.decode(&self.ids[self.spelt..]),
+            // Some decoders garble a whole run of byte tokens if its last character is incomplete.
+            None => tokenizer.decode(&self.ids[self.read_offset..]),
         }
     }
 
+    /// Appends `new` to the held-back text, and returns the part before any complete or partial
+    /// stop string.
     fn release(&mut self, new: &str) -> String {
-        let mut text = std::mem::take(&mut self.held) + new;
-        let stop = self.stops.iter().filter_map(|stop| text.find(stop)).min();
+        let mut text = std::mem::take(&mut self.held_back) + new;
+        let stop = self
+            .stop_strings
+            .iter()
+            .filter_map(|stop| text.find(stop))
+            .min();
         let stop = stop.filter(|_| self.may_stop);
-        let begins_one = |at: &usize| {
+        let may_begin_stop_string = |at: &usize| {
             let end = &text[*at..];
-            let mut stops = self.stops.iter();
-            stops.any(|stop| stop.len() > end.len() && stop.starts_with(end))
+            let mut stop_strings = self.stop_strings.iter();
+            stop_strings.any(|stop| stop.len() > end.len() && stop.starts_with(end))
         };
-        let doubt = text.char_indices().map(|(at, _)| at).find(begins_one);
-        let kept = text.split_off(stop.or(doubt).unwrap_or(text.len()));
+        let partial_stop = text
+            .char_indices()
+            .map(|(at, _)| at)
+            .find(may_begin_stop_string);
+        let withheld = text.split_off(stop.or(partial_stop).unwrap_or(text.len()));
         self.has_stopped = stop.is_some();
         if !self.has_stopped {
-            self.held = kept;
+            self.held_back = withheld;
         }
         text
     }

@@ -1,11 +1,13 @@
-//! `zwerm-torch head`: from a prompt to rows for the first block, and from the last block's to tokens.
+//! `zwerm-torch head`: the two ends of a served model's pipeline.
 //!
-//! It keeps nothing that the agent could not tell another head again.
+//! A head tokenizes a prompt and embeds it into rows (hidden states) for the first block. When the
+//! last block's output returns, it applies the LM head, samples a token, and embeds that in turn.
+//! The agent can rebuild all of this state in another head, so a head may die at any time.
 
-mod decoding;
 mod detokenizer;
 mod python_json;
 mod sampler;
+mod sequence;
 mod template;
 mod tokenizer;
 
@@ -21,61 +23,66 @@ use zwerm_proto::serving::{Generation, Rows};
 use zwerm_proto::units::show_size;
 use zwerm_proto::worker::{Answer, FromWorker, ToWorker};
 
-use self::decoding::Decoding;
+use self::sequence::Sequence;
 use self::tokenizer::Tokenizer;
+use crate::agent_socket::{AgentSocket, QUEUE_CAPACITY, failure, refusal};
 use crate::devices::Device;
-use crate::link::{Link, QUEUE, failure, refusal};
-use crate::model::{Config, Ends, Engine, Role, checked_engine, pack};
+use crate::model::{Config, Engine, OuterLayers, Role, checked_engine, serialize_rows};
 use crate::recovery::{self, OutOfMemory};
 use crate::source::Weights;
 use crate::system;
 
-/// Sessions of one route wait for one another for this share of a round, so one of two groups that
-/// are out of step waits long enough. A group of `MAX_GROUP` waits for nobody.
-const GATHERING: f64 = 0.6;
-const MAX_GROUP: usize = 16;
-const MAX_GATHERING: Duration = Duration::from_millis(500);
-/// For loading the output layer, and for logits.
+/// Sessions on one route wait for each other for this fraction of a token's round trip, so that
+/// servers can batch them. Being over a half, it lets two groups that are out of phase merge.
+const BATCH_WAIT_FRACTION: f64 = 0.6;
+/// A batch of this many rows is sampled without waiting for more.
+const FULL_BATCH: usize = 16;
+const MAX_BATCH_WAIT: Duration = Duration::from_millis(500);
+/// Memory to leave free for loading the LM head, and for the logits.
 const WORKING_BYTES: u64 = 64 << 20;
 
+/// One request that this head is generating for.
 struct Session {
-    decoding: Decoding,
+    sequence: Sequence,
+    /// Identifies the chain of servers that the session's rows go through.
     route: u64,
-    /// The last block's output, when it has come.
+    /// The last block's output, from its arrival until it is sampled.
     row: Option<ByteBuf>,
-    /// When its last token left, and how long the one before took to come back.
-    left: Option<Instant>,
-    round: Duration,
+    /// When the latest token was sent to the first block.
+    sent_at: Option<Instant>,
+    /// How long the previous token took to come back from the last block.
+    round_trip: Duration,
 }
 
 struct Head {
-    link: Link,
+    agent: AgentSocket,
     config: Config,
     shape: Shape,
     engine: Engine,
     weights: Weights,
-    ends: Ends,
+    outer_layers: OuterLayers,
     tokenizer: Tokenizer,
     sessions: BTreeMap<u64, Session>,
 }
 
+/// Loads the tokenizer and the outer layers, and then serves the agent until it disconnects.
 pub fn run(device: Result<Device, Failure>) -> Result<()> {
-    let (orders, queue) = sync_channel(QUEUE);
-    Link::run(orders, |link, setup| {
-        let (mut weights, config) = Weights::open(&setup, link.report())?;
+    let (sender, queue) = sync_channel(QUEUE_CAPACITY);
+    AgentSocket::run(sender, |agent, setup| {
+        let (mut weights, config) = Weights::open(&setup, agent.reporter())?;
         let tokenizer = Tokenizer::load(&weights.source, config.shape().context)?;
         let (device, engine, fallbacks) = choose_engine(device, setup.precision, &config)?;
-        link.report()("loading the output layer".to_owned(), None);
-        let ends = Ends::load(&mut weights, &config, engine)?;
+        agent.reporter()("loading the output layer".to_owned(), None);
+        let outer_layers = OuterLayers::load(&mut weights, &config, engine)?;
         system::release_memory();
-        link.describe(&config, &weights.proof, &device, engine, fallbacks);
+        agent.describe(&config, &weights.fingerprint, &device, engine, fallbacks);
         let head = Head {
-            link: link.clone(),
+            agent: agent.clone(),
             shape: config.shape(),
             config,
             engine,
             weights,
-            ends,
+            outer_layers,
             tokenizer,
             sessions: BTreeMap::new(),
         };
@@ -83,82 +90,88 @@ pub fn run(device: Result<Device, Failure>) -> Result<()> {
     })
 }
 
-/// A GPU that cannot take the output layer leaves it to the CPU.
+/// Uses the given GPU if the LM head works and fits there, and otherwise the CPU. Also returns a
+/// description of each fallback that was taken.
 fn choose_engine(
     device: Result<Device, Failure>,
     precision: Precision,
     config: &Config,
 ) -> Result<(Device, Engine, Vec<String>)> {
-    let on = |device: Device| {
+    let try_device = |device: Device| {
         let (engine, fallbacks) = checked_engine(&device, precision, config, Role::Head)?;
-        let (needs, free) = (config.output_bytes(engine), device.free_memory()?);
+        let needed = engine.lm_head_bytes(config);
+        let free = device.free_memory()?;
         ensure!(
-            needs + WORKING_BYTES <= free,
+            needed + WORKING_BYTES <= free,
             "its output layer needs {} of memory, and {} is free",
-            show_size(needs + WORKING_BYTES),
+            show_size(needed + WORKING_BYTES),
             show_size(free)
         );
         Ok((device, engine, fallbacks))
     };
     if let Ok(Device::Cpu) = device {
-        return on(Device::Cpu);
+        return try_device(Device::Cpu);
     }
-    device.map_err(Into::into).and_then(on).or_else(|error| {
-        let (device, engine, mut fallbacks) = on(Device::Cpu)?;
-        fallbacks.push(format!("it is on the CPU, since on the GPU {error:#}"));
-        Ok((device, engine, fallbacks))
-    })
+    device
+        .map_err(Into::into)
+        .and_then(try_device)
+        .or_else(|error| {
+            let (device, engine, mut fallbacks) = try_device(Device::Cpu)?;
+            fallbacks.push(format!("it is on the CPU, since on the GPU {error:#}"));
+            Ok((device, engine, fallbacks))
+        })
 }
 
 impl Head {
     fn serve(mut self, queue: &Receiver<ToWorker>) -> Result<()> {
         loop {
-            self.take(queue.recv()?)?;
-            let began = Instant::now();
-            while let Ok(order) =
-                queue.recv_timeout(self.patience().saturating_sub(began.elapsed()))
+            self.handle(queue.recv()?)?;
+            let started = Instant::now();
+            while let Ok(message) =
+                queue.recv_timeout(self.batch_wait().saturating_sub(started.elapsed()))
             {
-                self.take(order)?;
+                self.handle(message)?;
             }
             self.sample()?;
         }
     }
 
-    /// How long the rows that have come should wait for others.
-    fn patience(&self) -> Duration {
-        let here: Vec<_> = self.sessions.values().filter(|s| s.row.is_some()).collect();
-        let is_due = |own: &Session, other: &Session| {
-            let is_under_way = other
-                .left
-                .is_some_and(|left| left.elapsed() < 2 * own.round);
-            other.row.is_none() && other.route == own.route && is_under_way
+    /// How long the rows that have arrived should wait for other sessions on the same route.
+    fn batch_wait(&self) -> Duration {
+        let arrived: Vec<_> = self.sessions.values().filter(|s| s.row.is_some()).collect();
+        if arrived.len() >= FULL_BATCH {
+            return Duration::ZERO;
+        }
+        let should_wait_for = |ready: &Session, other: &Session| {
+            let is_in_flight = other
+                .sent_at
+                .is_some_and(|sent_at| sent_at.elapsed() < 2 * ready.round_trip);
+            other.row.is_none() && other.route == ready.route && is_in_flight
         };
-        let waiting = here
-            .iter()
-            .filter(|own| self.sessions.values().any(|other| is_due(own, other)));
-        let round = waiting
-            .map(|own| own.round)
+        let waiting = arrived.iter().filter(|ready| {
+            self.sessions
+                .values()
+                .any(|other| should_wait_for(ready, other))
+        });
+        let shortest = waiting
+            .map(|ready| ready.round_trip)
             .min()
-            .filter(|_| here.len() < MAX_GROUP);
-        round
-            .unwrap_or_default()
-            .mul_f64(GATHERING)
-            .min(MAX_GATHERING)
+            .unwrap_or_default();
+        shortest.mul_f64(BATCH_WAIT_FRACTION).min(MAX_BATCH_WAIT)
     }
 
-    /// An error is the head's own. One that a request causes is that request's answer.
-    fn take(&mut self, order: ToWorker) -> Result<()> {
-        let (id, answer) = match order {
+    /// Handles one message from the agent. An error ends the worker: a bad request is refused
+    /// instead.
+    fn handle(&mut self, message: ToWorker) -> Result<()> {
+        let (id, answer) = match message {
             ToWorker::Begin {
                 session,
                 generation,
                 made,
             } => {
-                let begun = self.begin(session, *generation, &made);
-                (
-                    session,
-                    begun.unwrap_or_else(|e| Answer::Refused(failure(&e))),
-                )
+                let result = self.begin(session, *generation, &made);
+                let answer = result.unwrap_or_else(|error| Answer::Refused(failure(&error)));
+                (session, answer)
             }
             ToWorker::Embed {
                 session: id,
@@ -167,13 +180,13 @@ impl Head {
                 let ids = self
                     .sessions
                     .get(&id)
-                    .and_then(|s| s.decoding.ids.get(position..));
+                    .and_then(|s| s.sequence.ids.get(position..));
                 let Some(ids) = ids.and_then(|ids| ids.chunks(self.shape.chunk_rows()).next())
                 else {
                     return Ok(());
                 };
                 let end = position + ids.len();
-                let answer = match embed(&self.ends, &mut self.weights, ids, position)? {
+                let answer = match embed(&self.outer_layers, &mut self.weights, ids, position)? {
                     Ok(data) => Answer::Rows(
                         Rows {
                             position,
@@ -192,8 +205,12 @@ impl Head {
                 route,
             } => {
                 if let Some(session) = self.sessions.get_mut(&session) {
-                    session.round = session.left.map(|left| left.elapsed()).unwrap_or_default();
-                    (session.row, session.route) = (Some(row), route);
+                    session.round_trip = session
+                        .sent_at
+                        .map(|sent_at| sent_at.elapsed())
+                        .unwrap_or_default();
+                    session.row = Some(row);
+                    session.route = route;
                 }
                 return Ok(());
             }
@@ -203,19 +220,20 @@ impl Head {
             }
             _ => return Ok(()),
         };
-        self.link.say(&[FromWorker::Session(id, answer)]);
+        self.agent.send(&[FromWorker::Session(id, answer)]);
         Ok(())
     }
 
     fn begin(&mut self, id: u64, request: Generation, generated: &[u32]) -> Result<Answer> {
-        let decoding = Decoding::begin(request, generated, &self.tokenizer, &self.config)?;
-        let (prompt_tokens, max_tokens) = (decoding.prompt_tokens, decoding.max_tokens);
+        let sequence = Sequence::new(request, generated, &self.tokenizer, &self.config)?;
+        let prompt_tokens = sequence.prompt_tokens;
+        let max_tokens = sequence.max_tokens;
         let session = Session {
-            decoding,
+            sequence,
             route: 0,
             row: None,
-            left: None,
-            round: Duration::ZERO,
+            sent_at: None,
+            round_trip: Duration::ZERO,
         };
         self.sessions.insert(id, session);
         Ok(Answer::Begun {
@@ -224,8 +242,10 @@ impl Head {
         })
     }
 
+    /// Samples a token for every session whose row has arrived, and sends each with its embedding.
     fn sample(&mut self) -> Result<()> {
-        let (mut ready, mut rows) = (Vec::new(), Vec::new());
+        let mut ready = Vec::new();
+        let mut rows = Vec::new();
         for (&id, session) in &mut self.sessions {
             if let Some(row) = session.row.take() {
                 rows.extend_from_slice(&row);
@@ -235,48 +255,55 @@ impl Head {
         if ready.is_empty() {
             return Ok(());
         }
-        let attempt = |rows: &[u8]| {
+        let compute_logits = |rows: &[u8]| {
             let logits = || {
-                self.ends
-                    .logits(&self.engine.unpack(rows, self.config.hidden))
+                self.outer_layers
+                    .logits(&self.engine.deserialize_rows(rows, self.config.hidden_size))
             };
-            recovery::within_memory(logits)
+            recovery::catch_out_of_memory(logits)
         };
-        let logits: Vec<_> = match attempt(&rows) {
+        // If the whole batch runs out of memory, try each row alone.
+        let logits: Vec<_> = match compute_logits(&rows) {
             Ok(all) => all.unbind(0).into_iter().map(Ok).collect(),
             Err(_) => (rows.chunks(self.shape.row_bytes()))
-                .map(|row| Ok(attempt(row)?.get(0)))
+                .map(|row| Ok(compute_logits(row)?.get(0)))
                 .collect::<Vec<Result<_>>>(),
         };
         let mut answers = Vec::new();
         for ((id, session), logits) in ready.into_iter().zip(logits) {
-            let token = logits.and_then(|logits| session.decoding.next(&self.tokenizer, &logits));
+            let token =
+                logits.and_then(|logits| session.sequence.sample_next(&self.tokenizer, &logits));
             let answer = match token {
                 Ok(token) => {
-                    let position = session.decoding.ids.len() - 1;
-                    match embed(&self.ends, &mut self.weights, &[token.id], position)? {
+                    let position = session.sequence.ids.len() - 1;
+                    match embed(&self.outer_layers, &mut self.weights, &[token.id], position)? {
                         Ok(row) => Answer::Token(token, row.into()),
                         Err(error) => refusal(error),
                     }
                 }
                 Err(error) => Answer::Refused(failure(&error)),
             };
-            session.left = Some(Instant::now());
+            session.sent_at = Some(Instant::now());
             answers.push(FromWorker::Session(id, answer));
         }
-        self.link.say(&answers);
+        self.agent.send(&answers);
         Ok(())
     }
 }
 
-/// The rows as they travel. The outer error ends the worker, and the inner one only the request.
+/// Embeds tokens, and serializes the rows. The outer error ends the worker, and the inner one only
+/// the request.
 fn embed(
-    ends: &Ends,
+    outer_layers: &OuterLayers,
     weights: &mut Weights,
     ids: &[u32],
     position: usize,
 ) -> Result<Result<Vec<u8>, OutOfMemory>> {
-    match recovery::within_memory(|| ends.embed(weights, ids, position).map(|x| pack(&x))) {
+    match recovery::catch_out_of_memory(|| {
+        outer_layers
+            .embed(weights, ids, position)
+            .map(|x| serialize_rows(&x))
+    }) {
         Ok(rows) => rows.map(Ok),
         Err(error) => Ok(Err(error)),
     }

@@ -1,4 +1,5 @@
-//! The `tojson` of transformers' templates, which is Python's `json.dumps`. Jinja's escapes HTML.
+//! The `tojson` filter of transformers' chat templates, which is Python's `json.dumps`. Jinja's own
+//! filter differs: it escapes HTML.
 
 use std::io::{self, Write};
 
@@ -8,10 +9,10 @@ use serde::Serialize;
 use serde_json::Serializer;
 use serde_json::ser::{Formatter, PrettyFormatter};
 
-/// One line, with a space after each comma and colon.
-struct Spaced;
+/// Writes one line, with a space after each comma and colon.
+struct PythonFormatter;
 
-impl Formatter for Spaced {
+impl Formatter for PythonFormatter {
     fn begin_array_value<W: Write + ?Sized>(&mut self, to: &mut W, first: bool) -> io::Result<()> {
         to.write_all(if first { b"" } else { b", " })
     }
@@ -38,7 +39,7 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
             let pretty = PrettyFormatter::with_indent(&indent);
             value.serialize(&mut Serializer::with_formatter(&mut json, pretty))
         }
-        None => value.serialize(&mut Serializer::with_formatter(&mut json, Spaced)),
+        None => value.serialize(&mut Serializer::with_formatter(&mut json, PythonFormatter)),
     };
     written.map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))?;
     Ok(String::from_utf8_lossy(&json).into_owned())

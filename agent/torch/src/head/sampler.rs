@@ -1,5 +1,7 @@
-//! Choosing the next token. The draw depends on the seed and the token's place alone, so a head that
-//! takes over an answer makes the same choices.
+//! Samples the next token from the logits.
+//!
+//! The random draw depends only on the seed and the token's index, so a head that takes over a
+//! request samples the same tokens.
 
 use anyhow::{Result, ensure};
 use tch::{Kind, Tensor};
@@ -7,66 +9,76 @@ use zwerm_core::cluster::StableRng;
 use zwerm_proto::Failure;
 use zwerm_proto::serving::Sampling;
 
-/// Tokens that are this many times less likely than the best are never drawn.
-const NEGLIGIBLE: f32 = 1e-9;
+/// A token whose probability is below this fraction of the highest is never sampled.
+const MIN_RELATIVE_PROBABILITY: f32 = 1e-9;
+/// Below this temperature, the most likely token is always taken.
+const GREEDY_TEMPERATURE: f64 = 1e-6;
 
-/// `sequence` is the prompt, and the answer so far. The steps are in transformers' order.
-pub fn choose(
+/// Applies penalties, bans, temperature, top-k, top-p and min-p, in that order as transformers
+/// does, and then draws a token.
+pub fn sample(
     logits: &Tensor,
     sampling: &Sampling,
-    sequence: (&[u32], &[u32]),
+    prompt: &[u32],
+    generated: &[u32],
     banned: &[u32],
 ) -> Result<u32> {
-    let is_sound = logits.max().double_value(&[]).is_finite();
-    ensure!(is_sound, "the output layer gave NaN or infinity");
-    let mut logits = penalise(logits, sampling, sequence);
+    let is_finite = logits.max().double_value(&[]).is_finite();
+    ensure!(is_finite, "the output layer gave NaN or infinity");
+    let mut logits = apply_penalties(logits, sampling, prompt, generated);
     if !banned.is_empty() {
         let banned = counts(banned, &logits).gt(0);
         logits = logits.masked_fill(&banned, f64::NEG_INFINITY);
     }
-    let best = logits.max().double_value(&[]);
-    ensure!(best.is_finite(), Failure::usage("every token is ruled out"));
+    let max_logit = logits.max().double_value(&[]);
+    ensure!(
+        max_logit.is_finite(),
+        Failure::usage("every token is ruled out")
+    );
     let temperature = sampling.temperature.unwrap_or(0.0);
-    if temperature < 1e-6 {
-        let first = Vec::<f32>::try_from(logits)?
+    if temperature < GREEDY_TEMPERATURE {
+        let argmax = Vec::<f32>::try_from(logits)?
             .iter()
-            .position(|&logit| logit == best as f32);
-        return Ok(first.unwrap_or_default() as u32);
+            .position(|&logit| logit == max_logit as f32);
+        return Ok(argmax.unwrap_or_default() as u32);
     }
-    let odds = Vec::<f32>::try_from(((logits - best) / temperature).exp())?;
-    let mut odds: Vec<_> = (0..).zip(odds).filter(|(_, o)| *o > NEGLIGIBLE).collect();
+    // Unnormalized probabilities, in which the most likely token has 1.
+    let probs = Vec::<f32>::try_from(((logits - max_logit) / temperature).exp())?;
+    let mut probs: Vec<_> = (0..)
+        .zip(probs)
+        .filter(|(_, prob)| *prob > MIN_RELATIVE_PROBABILITY)
+        .collect();
     let top_p = sampling.top_p.filter(|&p| p < 1.0);
     let top_k = sampling.top_k.filter(|&k| k > 0);
     if top_k.is_some() || top_p.is_some() {
-        odds.sort_by(|a, b| b.1.total_cmp(&a.1));
-        odds.truncate(top_k.unwrap_or(usize::MAX));
+        probs.sort_by(|a, b| b.1.total_cmp(&a.1));
+        probs.truncate(top_k.unwrap_or(usize::MAX));
     }
-    if let Some(share) = top_p {
-        odds.truncate(1 + reach(&odds, share));
+    if let Some(fraction) = top_p {
+        probs.truncate(1 + cumulative_index(&probs, fraction));
     }
-    if let Some(least) = sampling.min_p {
-        // The likeliest token's odds are 1.
-        odds.retain(|(_, own)| f64::from(*own) >= least);
+    if let Some(min_p) = sampling.min_p {
+        probs.retain(|(_, prob)| f64::from(*prob) >= min_p);
     }
     let draw =
-        StableRng::new(sampling.seed, sequence.1.len() as u64).bits() as f64 / u64::MAX as f64;
-    Ok(odds[reach(&odds, draw)].0)
+        StableRng::new(sampling.seed, generated.len() as u64).bits() as f64 / u64::MAX as f64;
+    Ok(probs[cumulative_index(&probs, draw)].0)
 }
 
-/// The place of the first by which that share of all the odds is reached.
-fn reach(odds: &[(u32, f32)], share: f64) -> usize {
-    let mut left = share * odds.iter().map(|(_, o)| f64::from(*o)).sum::<f64>();
-    let reached = odds.iter().position(|(_, own)| {
-        left -= f64::from(*own);
-        left <= 0.0
+/// Returns the first index at which the cumulative probability reaches `fraction` of the total.
+fn cumulative_index(probs: &[(u32, f32)], fraction: f64) -> usize {
+    let mut remaining = fraction * probs.iter().map(|(_, prob)| f64::from(*prob)).sum::<f64>();
+    let reached = probs.iter().position(|(_, prob)| {
+        remaining -= f64::from(*prob);
+        remaining <= 0.0
     });
-    reached.unwrap_or(odds.len() - 1)
+    reached.unwrap_or(probs.len() - 1)
 }
 
 /// How often each token of the vocabulary is among `ids`.
 fn counts(ids: &[u32], logits: &Tensor) -> Tensor {
-    let vocabulary = logits.size()[0];
-    let mut counts = vec![0f32; vocabulary as usize];
+    let vocab_size = logits.size()[0];
+    let mut counts = vec![0f32; vocab_size as usize];
     for &id in ids {
         if let Some(count) = counts.get_mut(id as usize) {
             *count += 1.0;
@@ -75,27 +87,34 @@ fn counts(ids: &[u32], logits: &Tensor) -> Tensor {
     Tensor::from_slice(&counts)
 }
 
-/// The repetition penalty counts the prompt too. OpenAI's two count only the answer.
-fn penalise(logits: &Tensor, sampling: &Sampling, (prompt, answer): (&[u32], &[u32])) -> Tensor {
+/// The repetition penalty counts the prompt's tokens too. The presence and frequency penalties
+/// count only generated tokens, as OpenAI's do.
+fn apply_penalties(
+    logits: &Tensor,
+    sampling: &Sampling,
+    prompt: &[u32],
+    generated: &[u32],
+) -> Tensor {
     let mut logits = logits.shallow_clone();
     if let Some(penalty) = sampling.repetition_penalty.filter(|&p| p != 1.0) {
-        let seen = counts(&[prompt, answer].concat(), &logits).gt(0);
-        let lowered = (&logits * penalty).where_self(&logits.lt(0), &(&logits / penalty));
-        logits = lowered.where_self(&seen, &logits);
+        let seen = counts(&[prompt, generated].concat(), &logits).gt(0);
+        let penalized = (&logits * penalty).where_self(&logits.lt(0), &(&logits / penalty));
+        logits = penalized.where_self(&seen, &logits);
     }
     if (sampling.presence_penalty, sampling.frequency_penalty) == (0.0, 0.0) {
         return logits;
     }
-    let counts = counts(answer, &logits);
+    let counts = counts(generated, &logits);
     logits - counts.sign() * sampling.presence_penalty - counts * sampling.frequency_penalty
 }
 
-/// As the model gave them: of the chosen token, and then of the `top` likeliest.
+/// Returns the log-probabilities of the `chosen` token and then of the `top` most likely ones,
+/// before any penalty or temperature.
 pub fn logprobs(logits: &Tensor, chosen: u32, top: usize) -> Vec<(u32, f64)> {
     let all = logits.log_softmax(0, Kind::Double);
-    let (_, best) = all.topk((top as i64).min(all.size()[0]), 0, true, true);
-    let best = (0..best.size()[0]).map(|place| best.int64_value(&[place]) as u32);
-    let ids = std::iter::once(chosen).chain(best);
+    let (_, top_ids) = all.topk((top as i64).min(all.size()[0]), 0, true, true);
+    let top_ids = (0..top_ids.size()[0]).map(|rank| top_ids.int64_value(&[rank]) as u32);
+    let ids = std::iter::once(chosen).chain(top_ids);
     ids.map(|id| (id, all.double_value(&[id.into()]))).collect()
 }
 
@@ -103,16 +122,18 @@ pub fn logprobs(logits: &Tensor, chosen: u32, top: usize) -> Vec<(u32, f64)> {
 mod tests {
     use super::*;
 
-    fn shares(sampling: &Sampling, made: &[u32]) -> [f64; 4] {
-        let (logits, mut shares) = (Tensor::from_slice(&[0.1f32, 0.4, 0.2, 0.3]).log(), [0.0; 4]);
+    fn frequencies(sampling: &Sampling, generated: &[u32]) -> [f64; 4] {
+        let logits = Tensor::from_slice(&[0.1f32, 0.4, 0.2, 0.3]).log();
+        let mut frequencies = [0.0; 4];
         for seed in 0..4_000 {
             let sampling = Sampling {
                 seed,
                 ..sampling.clone()
             };
-            shares[choose(&logits, &sampling, (&[], made), &[]).unwrap() as usize] += 1.0 / 4_000.0;
+            frequencies[sample(&logits, &sampling, &[], generated, &[]).unwrap() as usize] +=
+                1.0 / 4_000.0;
         }
-        shares
+        frequencies
     }
 
     #[test]
@@ -175,7 +196,7 @@ mod tests {
             ),
         ];
         for (sampling, expected) in cases {
-            let found = shares(&sampling, &[1, 1]);
+            let found = frequencies(&sampling, &[1, 1]);
             let is_near = |(a, b): (&f64, f64)| (a - b).abs() < 0.025 && (*a == 0.0) == (b == 0.0);
             assert!(
                 found.iter().zip(expected).all(is_near),

@@ -11,31 +11,31 @@ use serde_json::{Map, Value};
 use zwerm_proto::serving::ChatMessage;
 use zwerm_proto::{Failure, FailureKind};
 
-/// A noncharacter. Text is cut at it before it is encoded, so that a message which spells a special
-/// token cannot end its own turn.
-pub const CUT: &str = "\u{fdd0}";
-/// A template that takes more steps than this is in a loop.
-const FUEL: u64 = 10_000_000;
+/// A Unicode noncharacter that is put inside any special token in a user's message. The rendered
+/// text is split there before it is tokenized, so a message cannot inject a special token.
+pub const SPLIT_MARK: &str = "\u{fdd0}";
+/// Rendering fails after this many steps, which stops a template that loops for ever.
+const MAX_RENDER_STEPS: u64 = 10_000_000;
 /// Variables that a request's `chat_template_kwargs` cannot set.
-const RESERVED: [&str; 3] = ["messages", "tools", "documents"];
+const RESERVED_VARIABLES: [&str; 3] = ["messages", "tools", "documents"];
 
 #[derive(Debug, thiserror::Error)]
 #[error("raised by the template")]
-struct Raised;
+struct RaisedByTemplate;
 
 pub struct ChatTemplate {
     source: String,
-    /// The special tokens that it may name, such as `bos_token`.
+    /// The special tokens that the template may use as variables, such as `bos_token`.
     named_tokens: Map<String, Value>,
-    /// How every special token is spelt.
-    specials: Vec<String>,
+    /// The text of every special token.
+    special_tokens: Vec<String>,
 }
 
 impl ChatTemplate {
     pub fn new(
         mut source: String,
         named_tokens: Map<String, Value>,
-        specials: Vec<String>,
+        special_tokens: Vec<String>,
     ) -> Self {
         // These two tags only mark the assistant's text for training.
         for open in ["{% ", "{%- ", "{%", "{%-"] {
@@ -51,25 +51,29 @@ impl ChatTemplate {
         Self {
             source,
             named_tokens,
-            specials,
+            special_tokens,
         }
     }
 
+    /// Renders a chat as a prompt. `kwargs` are the request's `chat_template_kwargs`.
     pub fn render(
         &self,
         messages: &[ChatMessage],
         kwargs: &BTreeMap<String, Value>,
     ) -> Result<String> {
         // A template that raises has refused this chat. Any other error is the model's.
-        let fails = |error: Error| {
-            let kind = match error.source().is_some_and(|cause| cause.is::<Raised>()) {
+        let to_failure = |error: Error| {
+            let kind = match error
+                .source()
+                .is_some_and(|cause| cause.is::<RaisedByTemplate>())
+            {
                 true => FailureKind::Usage,
                 false => FailureKind::Failed,
             };
             kind.because(format!("the model's chat template fails: {error}"))
         };
-        let jinja = environment().map_err(fails)?;
-        let template = jinja.template_from_str(&self.source).map_err(fails)?;
+        let jinja = environment().map_err(to_failure)?;
+        let template = jinja.template_from_str(&self.source).map_err(to_failure)?;
 
         let messages = messages.iter().map(|message| ChatMessage {
             role: self.escape(&message.role),
@@ -77,12 +81,12 @@ impl ChatTemplate {
             name: message.name.as_deref().map(|name| self.escape(name)),
         });
         let mut variables = self.named_tokens.clone();
-        variables.extend(RESERVED.map(|name| (name.to_owned(), Value::Null)));
+        variables.extend(RESERVED_VARIABLES.map(|name| (name.to_owned(), Value::Null)));
         variables.insert("add_generation_prompt".into(), true.into());
         let used = template.undeclared_variables(false);
         for (name, value) in kwargs {
             ensure!(
-                used.contains(name) && !RESERVED.contains(&name.as_str()),
+                used.contains(name) && !RESERVED_VARIABLES.contains(&name.as_str()),
                 Failure::usage(format!(
                     "chat_template_kwargs.{name} is no option of the model's chat template"
                 ))
@@ -94,24 +98,25 @@ impl ChatTemplate {
         let mut context: BTreeMap<_, _> = variables
             .map(|(name, value)| (name, minijinja::Value::from(Serde(value))))
             .collect();
-        // Not by way of JSON, which would sort each message's keys.
+        // The messages do not go through `serde_json::Value`, which would sort their keys.
         context.insert("messages".into(), Serde(Vec::from_iter(messages)).into());
-        Ok(template.render(context).map_err(fails)?)
+        Ok(template.render(context).map_err(to_failure)?)
     }
 
-    /// Puts a [`CUT`] into each special token that `text` spells.
+    /// Puts a [`SPLIT_MARK`] inside each special token that occurs in `text`.
     fn escape(&self, text: &str) -> String {
-        let spelt = self
-            .specials
+        let present = self
+            .special_tokens
             .iter()
             .filter(|special| text.contains(*special));
-        spelt.fold(text.to_owned(), |text, special| {
+        present.fold(text.to_owned(), |text, special| {
             let (first, rest) = special.split_at(special.ceil_char_boundary(1));
-            text.replace(special, &format!("{first}{CUT}{rest}"))
+            text.replace(special, &format!("{first}{SPLIT_MARK}{rest}"))
         })
     }
 }
 
+/// Builds a Jinja environment with the options, filters and functions that transformers provides.
 fn environment<'a>() -> Result<Environment<'a>, Error> {
     let mut jinja = Environment::new();
     jinja.set_syntax(
@@ -120,10 +125,12 @@ fn environment<'a>() -> Result<Environment<'a>, Error> {
             .lstrip_blocks(true)
             .build()?,
     );
-    jinja.set_fuel(Some(FUEL));
+    jinja.set_fuel(Some(MAX_RENDER_STEPS));
     jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     jinja.add_function("raise_exception", |text: String| {
-        Err::<String, _>(Error::new(ErrorKind::InvalidOperation, text).with_source(Raised))
+        Err::<String, _>(
+            Error::new(ErrorKind::InvalidOperation, text).with_source(RaisedByTemplate),
+        )
     });
     jinja.add_filter("tojson", super::python_json::tojson);
     jinja.add_function("strftime_now", |format: String| {

@@ -1,4 +1,4 @@
-//! A model's tokenizer: from a prompt to tokens, and from a token to its bytes.
+//! A model's tokenizer and chat template: turns a prompt into token ids, and ids back into text.
 
 use anyhow::{Result, anyhow, bail, ensure};
 use serde_json::{Map, Value};
@@ -6,29 +6,29 @@ use tokenizers::Encoding;
 use zwerm_proto::Failure;
 use zwerm_proto::serving::{ChatMessage, Generation, Prompt};
 
-use super::template::{CUT, ChatTemplate};
+use super::template::{ChatTemplate, SPLIT_MARK};
 use crate::source::Source;
 
 /// Encoding takes about a hundred times a text's size in memory, so a longer text is first counted
 /// in slices of this many bytes.
-const SLICE: usize = 64 << 10;
+const SLICE_BYTES: usize = 64 << 10;
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     template: Option<ChatTemplate>,
-    /// The one that the tokenizer's configuration names.
+    /// The EOS token that `tokenizer_config.json` names.
     pub eos: Option<u32>,
-    context: usize,
+    max_model_len: usize,
 }
 
 impl Tokenizer {
-    pub fn load(source: &Source, context: usize) -> Result<Self> {
+    pub fn load(source: &Source, max_model_len: usize) -> Result<Self> {
         // `tokenizer.json` is fetched last, so a cache that has it has these too, if they exist.
         let config: Value = source.json("tokenizer_config.json")?.unwrap_or_default();
         let legacy: Value = source.json("special_tokens_map.json")?.unwrap_or_default();
         let template = source.text("chat_template.jinja")?;
         let text = source.text("tokenizer.json")?;
-        let text = text.ok_or_else(|| source.lacks("tokenizer.json"))?;
+        let text = text.ok_or_else(|| source.missing_file_error("tokenizer.json"))?;
 
         let damaged = |error| anyhow!("tokenizer.json cannot be used: {error}");
         let mut inner: tokenizers::Tokenizer = text.parse().map_err(damaged)?;
@@ -39,32 +39,33 @@ impl Tokenizer {
         let named: Map<_, _> = named_tokens(&legacy).chain(named_tokens(&config)).collect();
         let eos = named.get("eos_token").and_then(Value::as_str);
         let added = inner.get_added_tokens_decoder().into_values();
-        let specials = added
+        let special_tokens = added
             .filter(|token| token.special)
             .map(|token| token.content);
         Ok(Self {
             eos: eos.and_then(|eos| inner.token_to_id(eos)),
             template: template
                 .or_else(|| inline_template(&config))
-                .map(|source| ChatTemplate::new(source, named, specials.collect())),
+                .map(|source| ChatTemplate::new(source, named, special_tokens.collect())),
             inner,
-            context,
+            max_model_len,
         })
     }
 
-    /// Special tokens are left out.
+    /// Returns the text of `ids`, without special tokens.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         self.inner.decode(ids, true).map_err(|error| anyhow!(error))
     }
 
-    /// How the token is spelt, if it is a special one.
-    pub fn special(&self, id: u32) -> Option<String> {
+    /// Returns the token's text if it is a special token.
+    pub fn special_token(&self, id: u32) -> Option<String> {
         let token = self.inner.id_to_token(id)?;
         let is_special = self.inner.get_added_vocabulary().is_special_token(&token);
         is_special.then_some(token)
     }
 
-    /// What the token adds to a text. Some decoders drop the space before a text's first word.
+    /// Returns the bytes that a token adds to a text. `is_first` matters because some decoders drop
+    /// the space before a text's first word.
     pub fn bytes(&self, id: u32, is_first: bool) -> Result<Vec<u8>> {
         let alone = self.decode(&[id])?;
         if alone.contains(char::REPLACEMENT_CHARACTER) {
@@ -77,11 +78,12 @@ impl Tokenizer {
         if is_first {
             return Ok(alone.into_bytes());
         }
+        // Decoding the token twice shows how it reads after another token.
         let twice = self.decode(&[id, id])?;
         Ok(twice.strip_prefix(&alone).unwrap_or(&alone).into())
     }
 
-    /// With the ids comes whether a template made them.
+    /// Returns the prompt's token ids, and whether the chat template was applied.
     pub fn encode(&self, request: &Generation) -> Result<(Vec<u32>, bool)> {
         let kwargs = &request.template_kwargs;
         let rendered = match (&*request.prompt, &self.template) {
@@ -105,20 +107,20 @@ impl Tokenizer {
         };
         self.refuse_if_far_too_long(&rendered)?;
         let mut ids = Vec::new();
-        for piece in rendered.split(CUT) {
+        for piece in rendered.split(SPLIT_MARK) {
             ids.extend(self.encode_text(piece, false)?.get_ids());
         }
         Ok((ids, true))
     }
 
-    /// The tokenizer adds its BOS token, unless the text begins with it already.
+    /// Encodes text without a template. The BOS token is added unless the text begins with it.
     fn encode_raw(&self, text: &str) -> Result<Vec<u32>> {
         self.refuse_if_far_too_long(text)?;
         let encoding = self.encode_text(text, true)?;
         let ids = encoding.get_ids();
-        let adds_one_in_front = encoding.get_special_tokens_mask().starts_with(&[1, 0]);
-        let is_doubled = adds_one_in_front && ids[0] == ids[1];
-        Ok(ids[usize::from(is_doubled)..].to_vec())
+        let adds_bos = encoding.get_special_tokens_mask().starts_with(&[1, 0]);
+        let has_double_bos = adds_bos && ids[0] == ids[1];
+        Ok(ids[usize::from(has_double_bos)..].to_vec())
     }
 
     fn encode_text(&self, text: &str, add_special_tokens: bool) -> Result<Encoding, Failure> {
@@ -126,17 +128,21 @@ impl Tokenizer {
         encoding.map_err(|error| Failure::usage(format!("the prompt cannot be encoded: {error}")))
     }
 
-    /// Cutting a text changes its tokens a little, so only twice the context is proof.
+    /// Refuses a huge prompt before it is encoded whole. Slicing changes the token count a little,
+    /// so this refuses only at twice the context length.
     fn refuse_if_far_too_long(&self, mut text: &str) -> Result<()> {
-        let (mut tokens, context) = (0, self.context);
-        while text.len() > SLICE {
-            let (slice, rest) = text.split_at(text.floor_char_boundary(SLICE));
-            tokens += self.encode_text(&slice.replace(CUT, ""), false)?.len();
+        let mut tokens = 0;
+        while text.len() > SLICE_BYTES {
+            let (slice, rest) = text.split_at(text.floor_char_boundary(SLICE_BYTES));
+            tokens += self
+                .encode_text(&slice.replace(SPLIT_MARK, ""), false)?
+                .len();
             ensure!(
-                tokens <= 2 * context,
+                tokens <= 2 * self.max_model_len,
                 Failure::usage(format!(
-                    "the prompt has over {} tokens, and the model's context is {context}",
-                    2 * context
+                    "the prompt has over {} tokens, and the model's context is {}",
+                    2 * self.max_model_len,
+                    self.max_model_len
                 ))
             );
             text = rest;
@@ -145,7 +151,7 @@ impl Tokenizer {
     }
 }
 
-/// Entries such as `bos_token`, each a string or an object with the string as its `content`.
+/// Returns the entries such as `bos_token`. Each is a string, or an object with a `content` string.
 fn named_tokens(config: &Value) -> impl Iterator<Item = (String, Value)> {
     let entries = config.as_object().into_iter().flatten();
     entries.filter_map(|(key, value)| {
@@ -154,7 +160,7 @@ fn named_tokens(config: &Value) -> impl Iterator<Item = (String, Value)> {
     })
 }
 
-/// The only template in `tokenizer_config.json`, or the default one of several.
+/// Returns the only chat template in `tokenizer_config.json`, or the default one of several.
 fn inline_template(config: &Value) -> Option<String> {
     let template = match &config["chat_template"] {
         Value::Array(all) => &all.iter().find(|entry| entry["name"] == "default")?["template"],

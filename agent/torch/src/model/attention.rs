@@ -1,4 +1,4 @@
-//! Causal attention over each sequence of a batch, with its cache of keys and values.
+//! Causal grouped-query attention over a batch of sequences, each with its own KV cache.
 
 use tch::{Kind, Tensor};
 
@@ -6,77 +6,88 @@ use super::fast_path::FastPath;
 use super::{Config, Engine, Positions};
 use crate::cuda;
 
-/// Of one sequence in one block: keys' heads and then values', × tokens × head size.
-pub struct Cache(Tensor);
+/// The KV cache of one sequence in one block. The shape is `[2 * num_key_value_heads, tokens,
+/// head_dim]`, with the keys' heads first.
+pub struct KvCache(Tensor);
 
-/// Some rows of a batch, which follow `position` earlier ones of their sequence.
+/// One sequence's share of a batch: `rows` consecutive tokens, the first at `position`.
 pub struct Segment<'a> {
     pub position: i64,
     pub rows: i64,
-    /// With none, the position is 0.
-    pub cache: Option<&'a mut Cache>,
+    /// Without a cache, `position` must be 0.
+    pub cache: Option<&'a mut KvCache>,
 }
 
 pub struct Attention {
     pub engine: Engine,
-    pub shared_heads: i64,
+    pub num_key_value_heads: i64,
+    /// The factor on the attention scores, usually `1 / sqrt(head_dim)`.
     pub scale: f64,
+    /// The sliding window: how many tokens each token attends to, itself included.
     pub window: Option<i64>,
 }
 
-/// One sequence's, each 1 × heads × rows × head size. The queries are those of the last keys.
-struct Heads {
+/// One sequence's attention inputs, each `[1, heads, tokens, head_dim]`. The queries belong to the
+/// last tokens.
+struct Qkv {
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
 }
 
-impl Cache {
-    /// One for each block, all in one allocation: a request has its whole cache, or none.
-    pub fn for_span(config: &Config, engine: Engine, blocks: usize, tokens: i64) -> Vec<Self> {
+impl KvCache {
+    /// Allocates a cache for each of `blocks` blocks. They share one allocation, so a request gets
+    /// its whole cache or none.
+    pub fn allocate(config: &Config, engine: Engine, blocks: usize, tokens: i64) -> Vec<Self> {
         let shape = [
             blocks as i64,
-            2 * config.shared_heads,
+            2 * config.num_key_value_heads,
             tokens,
-            config.head_size,
+            config.head_dim,
         ];
-        let all = Tensor::empty(shape, (engine.kind(), engine.device));
+        let all = Tensor::empty(shape, (engine.activation_dtype(), engine.device));
         (0..shape[0]).map(|block| Self(all.get(block))).collect()
     }
 
-    /// Adds heads × rows × head size at `position`, and returns all from `first` on.
-    fn extend(&mut self, new: &Tensor, position: i64, first: i64) -> Tensor {
+    /// Writes `new` (`[heads, rows, head_dim]`) at `position`, and returns the cache from
+    /// `window_start` through the new rows.
+    fn append(&mut self, new: &Tensor, position: i64, window_start: i64) -> Tensor {
         let rows = new.size()[1];
         self.0.narrow(1, position, rows).copy_(new);
-        self.0.narrow(1, first, position + rows - first)
+        self.0
+            .narrow(1, window_start, position + rows - window_start)
     }
 }
 
 impl Attention {
-    /// `queries` are rows × heads × head size. So are `pairs`, whose heads are keys' and then values'.
+    /// Attends within each segment, and returns `[rows, heads * head_dim]`. `queries` and `kv` are
+    /// `[rows, heads, head_dim]`, and `kv` has the keys' heads before the values'.
     pub fn forward(
         &self,
         queries: &Tensor,
-        pairs: &Tensor,
+        kv: &Tensor,
         batch: &mut [Segment],
         positions: &Positions,
     ) -> Tensor {
         let mut row = 0;
         let mut attended = Vec::new();
         for segment in batch {
-            let own = |all: &Tensor| all.narrow(0, row, segment.rows).transpose(0, 1);
-            let (queries, mut pairs) = (own(queries), own(pairs));
-            let first = (self.window).map_or(0, |window| (segment.position + 1 - window).max(0));
+            let of_segment = |all: &Tensor| all.narrow(0, row, segment.rows).transpose(0, 1);
+            let queries = of_segment(queries);
+            let mut kv = of_segment(kv);
+            let window_start =
+                (self.window).map_or(0, |window| (segment.position + 1 - window).max(0));
             if let Some(cache) = &mut segment.cache {
-                pairs = cache.extend(&pairs, segment.position, first);
+                kv = cache.append(&kv, segment.position, window_start);
             }
-            let (pairs, shared) = (pairs.unsqueeze(0), self.shared_heads);
-            let heads = Heads {
+            let kv = kv.unsqueeze(0);
+            let kv_heads = self.num_key_value_heads;
+            let qkv = Qkv {
                 queries: queries.unsqueeze(0),
-                keys: pairs.narrow(1, 0, shared),
-                values: pairs.narrow(1, shared, shared),
+                keys: kv.narrow(1, 0, kv_heads),
+                values: kv.narrow(1, kv_heads, kv_heads),
             };
-            attended.push(self.attend(&heads, positions).reshape([segment.rows, -1]));
+            attended.push(self.attend(&qkv, positions).reshape([segment.rows, -1]));
             row += segment.rows;
         }
         match attended.len() {
@@ -85,72 +96,81 @@ impl Attention {
         }
     }
 
-    /// Its values are in the order rows, heads, head size.
-    fn attend(&self, heads: &Heads, positions: &Positions) -> Tensor {
-        if self.engine.uses(FastPath::FlashAttention) && !heads.queries.requires_grad() {
-            FastPath::FlashAttention.deliver(self.flash(heads))
+    /// Runs the best available kernel. The result is laid out as `[rows, heads, head_dim]`.
+    fn attend(&self, qkv: &Qkv, positions: &Positions) -> Tensor {
+        if self.engine.uses(FastPath::FlashAttention) && !qkv.queries.requires_grad() {
+            FastPath::FlashAttention.output(self.flash(qkv))
         } else if self.engine.uses(FastPath::FusedAttention) {
-            FastPath::FusedAttention.deliver(self.fused(heads, positions))
+            FastPath::FusedAttention.output(self.sdpa(qkv, positions))
         } else {
-            self.plain(heads, positions)
+            self.eager(qkv, positions)
         }
     }
 
-    fn flash(&self, heads: &Heads) -> Tensor {
-        let window = self.window.filter(|&window| window < heads.keys.size()[2]);
+    fn flash(&self, qkv: &Qkv) -> Tensor {
+        let window = self.window.filter(|&window| window < qkv.keys.size()[2]);
         let [queries, keys, values] =
-            [&heads.queries, &heads.keys, &heads.values].map(|each| each.transpose(1, 2));
+            [&qkv.queries, &qkv.keys, &qkv.values].map(|each| each.transpose(1, 2));
         cuda::attention::flash(&queries, &keys, &values, self.scale, window)
     }
 
-    fn fused(&self, heads: &Heads, positions: &Positions) -> Tensor {
-        let (_, count, rows, size) = heads.queries.size4().unwrap_or_default();
-        let (shared, length) = (self.shared_heads, heads.keys.size()[2]);
-        let sees_all = positions.slopes.is_none() && self.window.is_none_or(|w| length <= w);
-        let (is_single, is_causal) = (sees_all && rows == 1, sees_all && rows == length);
-        let mask = (!is_single && !is_causal).then(|| self.mask(&heads.queries, length, positions));
-        // One row's heads can stand as rows of the head that they share.
-        let queries = match is_single {
-            true => heads.queries.reshape([1, shared, count / shared, size]),
-            false => heads.queries.shallow_clone(),
+    /// Attends with libtorch's `scaled_dot_product_attention`, without a mask where possible.
+    fn sdpa(&self, qkv: &Qkv, positions: &Positions) -> Tensor {
+        let (_, query_heads, rows, head_dim) = qkv.queries.size4().unwrap_or_default();
+        let kv_heads = self.num_key_value_heads;
+        let kv_len = qkv.keys.size()[2];
+        let is_unmasked =
+            positions.alibi_slopes.is_none() && self.window.is_none_or(|w| kv_len <= w);
+        let is_decode = is_unmasked && rows == 1;
+        let is_causal = is_unmasked && rows == kv_len;
+        let mask = (!is_decode && !is_causal).then(|| self.mask(&qkv.queries, kv_len, positions));
+        // In a decode step, the query heads that share a KV head are treated as rows of one head.
+        let queries = match is_decode {
+            true => qkv
+                .queries
+                .reshape([1, kv_heads, query_heads / kv_heads, head_dim]),
+            false => qkv.queries.shallow_clone(),
         };
         let attended = Tensor::scaled_dot_product_attention(
             &queries,
-            &heads.keys,
-            &heads.values,
+            &qkv.keys,
+            &qkv.values,
             mask,
             0.0,
-            is_causal && !is_single,
+            is_causal && !is_decode,
             self.scale,
-            !is_single && count > shared,
+            !is_decode && query_heads > kv_heads,
         );
-        match is_single {
+        match is_decode {
             true => attended,
             false => attended.transpose(1, 2),
         }
     }
 
-    fn plain(&self, heads: &Heads, positions: &Positions) -> Tensor {
-        let queries = heads.queries.to_kind(Kind::Float);
-        let group = queries.size()[1] / self.shared_heads;
-        let [keys, values] = [&heads.keys, &heads.values].map(|each| {
-            each.repeat_interleave_self_int(group, 1, None)
+    /// The reference implementation: an explicit softmax, in f32.
+    fn eager(&self, qkv: &Qkv, positions: &Positions) -> Tensor {
+        let queries = qkv.queries.to_kind(Kind::Float);
+        let queries_per_kv_head = queries.size()[1] / self.num_key_value_heads;
+        let [keys, values] = [&qkv.keys, &qkv.values].map(|each| {
+            each.repeat_interleave_self_int(queries_per_kv_head, 1, None)
                 .to_kind(Kind::Float)
         });
         let scores = queries.matmul(&keys.transpose(2, 3)) * self.scale
             + self.mask(&queries, keys.size()[2], positions);
         let attended = scores.softmax(-1, Kind::Float).matmul(&values);
-        attended.transpose(1, 2).to_kind(heads.queries.kind())
+        attended.transpose(1, 2).to_kind(qkv.queries.kind())
     }
 
-    /// What is added to the scores.
-    fn mask(&self, queries: &Tensor, length: i64, positions: &Positions) -> Tensor {
-        let (rows, device) = (queries.size()[2], queries.device());
-        let places = Tensor::arange(length, (Kind::Float, device));
-        let back = places.narrow(0, length - rows, rows).unsqueeze(1) - &places;
-        let hidden = (back.lt(0)).logical_or(&back.ge(self.window.unwrap_or(length)));
-        let slopes = Tensor::from_slice(positions.slopes.as_deref().unwrap_or(&[0.0]));
-        let bias = -back * slopes.to_device(device).reshape([1, -1, 1, 1]);
-        (bias.masked_fill(&hidden, f64::NEG_INFINITY)).to_kind(queries.kind())
+    /// Returns the additive attention mask: the ALiBi bias, or minus infinity for keys that lie in
+    /// the future or outside the window.
+    fn mask(&self, queries: &Tensor, kv_len: i64, positions: &Positions) -> Tensor {
+        let rows = queries.size()[2];
+        let device = queries.device();
+        let key_positions = Tensor::arange(kv_len, (Kind::Float, device));
+        let distance = key_positions.narrow(0, kv_len - rows, rows).unsqueeze(1) - &key_positions;
+        let is_masked = (distance.lt(0)).logical_or(&distance.ge(self.window.unwrap_or(kv_len)));
+        let alibi_slopes = Tensor::from_slice(positions.alibi_slopes.as_deref().unwrap_or(&[0.0]));
+        let bias = -distance * alibi_slopes.to_device(device).reshape([1, -1, 1, 1]);
+        (bias.masked_fill(&is_masked, f64::NEG_INFINITY)).to_kind(queries.kind())
     }
 }

@@ -1,4 +1,5 @@
-//! One transformer block of any family. Projections of the same input are fused into one.
+//! One transformer block (a decoder layer), for any model family. Projections that read the same
+//! input are fused into one matmul.
 
 use std::ops::Range;
 
@@ -6,58 +7,64 @@ use anyhow::Result;
 use tch::Tensor;
 
 use super::attention::{Attention, Segment};
-use super::config::{Activation, Family};
+use super::config::Activation;
+use super::family::Family;
 use super::layout::{BLOOM_QKV, Layout, Projection};
-use super::linear::Linear;
+use super::linear::{LOAD_SLICE_ROWS, Linear};
 use super::norm::Norm;
-use super::{Config, Engine, Positions, Tensors};
+use super::{Config, Engine, Positions, WeightSource};
 
 pub struct Block {
-    heads: i64,
-    head_size: i64,
-    before_attention: Norm,
-    /// To the queries' heads, the keys' and the values'.
-    input: Linear,
-    /// Of each query and each key.
-    head_norms: Option<(Norm, Norm)>,
+    num_attention_heads: i64,
+    head_dim: i64,
+    input_layernorm: Norm,
+    /// The fused query, key and value projections, in that order.
+    qkv_proj: Linear,
+    /// Qwen3's per-head norms of the queries and of the keys.
+    qk_norms: Option<(Norm, Norm)>,
     attention: Attention,
-    output: Linear,
-    before_mlp: Norm,
-    /// If it is gated, to the gates and then to the values.
-    up: Linear,
+    o_proj: Linear,
+    post_attention_layernorm: Norm,
+    /// In a gated MLP, this is `gate_proj` and `up_proj` fused, in that order.
+    up_proj: Linear,
     is_gated: bool,
     activation: Activation,
-    down: Linear,
-    norms_residual: bool,
+    down_proj: Linear,
+    residual_after_norm: bool,
 }
 
-struct Reader<'a> {
-    tensors: &'a mut dyn Tensors,
+/// Loads the layers of one block, whose tensors' names start with `prefix`.
+struct BlockLoader<'a> {
+    tensors: &'a mut dyn WeightSource,
     config: &'a Config,
     engine: Engine,
     prefix: String,
 }
 
-impl Reader<'_> {
+impl BlockLoader<'_> {
     fn norm(&mut self, name: &str, size: i64) -> Result<Norm> {
         let name = format!("{}.{name}", self.prefix);
         Norm::load(self.tensors, &name, size, self.config, self.engine)
     }
 
+    /// Loads a fused projection. GPT-2 stores its matrices transposed, and BLOOM interleaves Q, K
+    /// and V.
     fn linear(&mut self, projection: &Projection) -> Result<Linear> {
         let mut biases = Vec::new();
-        for &(name, outputs) in projection.parts.iter().filter(|_| projection.has_bias) {
-            biases.push(self.reordered(name, "bias", &[outputs])?);
+        if projection.has_bias {
+            for &(name, outputs) in &projection.parts {
+                biases.push(self.load_whole(name, "bias", &[outputs])?);
+            }
         }
         let bias = projection.has_bias.then(|| Tensor::cat(&biases, 0));
         let inputs = projection.inputs;
         match (self.config.family, projection.parts[0]) {
             (Family::Gpt2, (name, outputs)) => {
-                let transposed = self.reordered(name, "weight", &[inputs, outputs])?;
+                let transposed = self.load_whole(name, "weight", &[inputs, outputs])?;
                 Linear::new(self.engine, &transposed.tr(), bias)
             }
             (_, (BLOOM_QKV, outputs)) => {
-                let matrix = self.reordered(BLOOM_QKV, "weight", &[outputs, inputs])?;
+                let matrix = self.load_whole(BLOOM_QKV, "weight", &[outputs, inputs])?;
                 Linear::new(self.engine, &matrix, bias)
             }
             _ => {
@@ -72,17 +79,21 @@ impl Reader<'_> {
         }
     }
 
-    /// Those rows of a projection's matrices, as if they were one.
+    /// Reads a range of rows from a projection's matrices, as if they were concatenated.
     fn rows(&mut self, projection: &Projection, rows: Range<i64>) -> Result<Tensor> {
         let mut pieces = Vec::new();
-        let mut first = 0;
+        let mut part_start = 0;
         for &(name, outputs) in &projection.parts {
-            let own = (rows.start - first).max(0)..(rows.end - first).min(outputs);
-            if !own.is_empty() {
+            let part_rows = (rows.start - part_start).max(0)..(rows.end - part_start).min(outputs);
+            if !part_rows.is_empty() {
                 let name = format!("{}.{name}.weight", self.prefix);
-                pieces.push((self.tensors).rows(&name, &[outputs, projection.inputs], own)?);
+                pieces.push((self.tensors).rows(
+                    &name,
+                    &[outputs, projection.inputs],
+                    part_rows,
+                )?);
             }
-            first += outputs;
+            part_start += outputs;
         }
         Ok(match pieces.len() {
             1 => pieces.remove(0),
@@ -90,89 +101,112 @@ impl Reader<'_> {
         })
     }
 
-    /// A whole tensor, with all queries' outputs before the keys'. BLOOM stores them head by head.
-    fn reordered(&mut self, name: &str, part: &str, shape: &[i64]) -> Result<Tensor> {
+    /// Reads a whole tensor. BLOOM's QKV is stored head by head, and is reordered into all queries,
+    /// all keys, and all values.
+    fn load_whole(&mut self, name: &str, part: &str, shape: &[i64]) -> Result<Tensor> {
         let tensor = (self.tensors).whole(&format!("{}.{name}.{part}", self.prefix), shape)?;
         if name != BLOOM_QKV {
             return Ok(tensor);
         }
-        let heads = tensor.unflatten(0, [self.config.heads, 3, -1]);
-        Ok(heads.transpose(0, 1).flatten(0, 2))
+        let by_head = tensor.unflatten(0, [self.config.num_attention_heads, 3, -1]);
+        Ok(by_head.transpose(0, 1).flatten(0, 2))
     }
 }
 
 impl Block {
     pub fn load(
-        tensors: &mut dyn Tensors,
+        tensors: &mut dyn WeightSource,
         config: &Config,
         engine: Engine,
         index: usize,
     ) -> Result<Self> {
         let layout = Layout::of(config);
-        let mut reader = Reader {
+        let mut loader = BlockLoader {
             tensors,
             config,
             engine,
             prefix: format!("{}.{index}", layout.blocks),
         };
         Ok(Self {
-            heads: config.heads,
-            head_size: config.head_size,
-            before_attention: reader.norm(layout.attention_norm, config.hidden)?,
-            input: reader.linear(&layout.qkv)?,
-            head_norms: match layout.qk_norms {
+            num_attention_heads: config.num_attention_heads,
+            head_dim: config.head_dim,
+            input_layernorm: loader.norm(layout.attention_norm, config.hidden_size)?,
+            qkv_proj: loader.linear(&layout.qkv)?,
+            qk_norms: match layout.qk_norms {
                 Some([query, key]) => Some((
-                    reader.norm(query, config.head_size)?,
-                    reader.norm(key, config.head_size)?,
+                    loader.norm(query, config.head_dim)?,
+                    loader.norm(key, config.head_dim)?,
                 )),
                 None => None,
             },
             attention: Attention {
                 engine,
-                shared_heads: config.shared_heads,
-                scale: config.scales[index],
-                window: config.windows[index],
+                num_key_value_heads: config.num_key_value_heads,
+                scale: config.attention_scales[index],
+                window: config.sliding_windows[index],
             },
-            output: reader.linear(&layout.attention_output)?,
-            before_mlp: reader.norm(layout.mlp_norm, config.hidden)?,
-            up: reader.linear(&layout.up)?,
-            is_gated: config.is_modern(),
+            o_proj: loader.linear(&layout.attention_output)?,
+            post_attention_layernorm: loader.norm(layout.mlp_norm, config.hidden_size)?,
+            up_proj: loader.linear(&layout.up)?,
+            is_gated: config.is_llama_like(),
             activation: config.activation,
-            down: reader.linear(&layout.down)?,
-            norms_residual: config.norms_residual,
+            down_proj: loader.linear(&layout.down)?,
+            residual_after_norm: config.residual_after_norm,
         })
     }
 
-    /// `x` is the rows of all the batch's segments, × the hidden size.
-    pub fn forward(&self, x: &Tensor, batch: &mut [Segment], positions: &Positions) -> Tensor {
-        let normed = self.before_attention.forward(x);
-        let (queries, pairs) = self.project(&normed, positions);
-        let attended = self.attention.forward(&queries, &pairs, batch, positions);
-        let x = self.output.forward(&attended) + if self.norms_residual { &normed } else { x };
-        let normed = self.before_mlp.forward(&x);
-        let wide = self.up.forward(&normed);
-        let active = match self.is_gated.then(|| wide.chunk(2, 1)) {
-            Some(halves) => self.activate(&halves[0]) * &halves[1],
-            None => self.activate(&wide),
+    /// Estimates the extra main memory that loading a block needs for a moment: a few f32 copies
+    /// of a slice of a matrix, or of a whole matrix if it has to be reordered.
+    pub fn loading_bytes(config: &Config) -> u64 {
+        const COPIES: u64 = 3;
+        let rows = match config.is_llama_like() {
+            true => LOAD_SLICE_ROWS.min(config.hidden_size),
+            false => config.hidden_size,
         };
-        self.down.forward(&active) + if self.norms_residual { &normed } else { &x }
+        let elements = rows * config.intermediate_size.max(config.hidden_size);
+        COPIES * size_of::<f32>() as u64 * elements as u64
     }
 
-    fn project(&self, x: &Tensor, positions: &Positions) -> (Tensor, Tensor) {
-        let (own, shared) = (self.heads, self.attention.shared_heads);
-        let all = self.input.forward(x).unflatten(1, [-1, self.head_size]);
-        let turned = positions.rotate(match &self.head_norms {
+    /// `x` is `[rows, hidden_size]`, and holds the rows of the batch's segments in order.
+    pub fn forward(&self, x: &Tensor, batch: &mut [Segment], positions: &Positions) -> Tensor {
+        let normed = self.input_layernorm.forward(x);
+        let (queries, kv) = self.project_qkv(&normed, positions);
+        let attended = self.attention.forward(&queries, &kv, batch, positions);
+        let residual = if self.residual_after_norm { &normed } else { x };
+        let x = self.o_proj.forward(&attended) + residual;
+
+        let normed = self.post_attention_layernorm.forward(&x);
+        let intermediate = self.up_proj.forward(&normed);
+        let activated = match self.is_gated.then(|| intermediate.chunk(2, 1)) {
+            Some(gate_and_up) => self.activate(&gate_and_up[0]) * &gate_and_up[1],
+            None => self.activate(&intermediate),
+        };
+        let residual = if self.residual_after_norm {
+            &normed
+        } else {
+            &x
+        };
+        self.down_proj.forward(&activated) + residual
+    }
+
+    /// Returns the queries, and the keys concatenated with the values, after QK norm and RoPE.
+    fn project_qkv(&self, x: &Tensor, positions: &Positions) -> (Tensor, Tensor) {
+        let query_heads = self.num_attention_heads;
+        let kv_heads = self.attention.num_key_value_heads;
+        let qkv = self.qkv_proj.forward(x).unflatten(1, [-1, self.head_dim]);
+        let rotated = positions.apply_rope(match &self.qk_norms {
             Some((query, key)) => {
-                let queries = query.forward(&all.narrow(1, 0, own));
-                Tensor::cat(&[queries, key.forward(&all.narrow(1, own, shared))], 1)
+                let queries = query.forward(&qkv.narrow(1, 0, query_heads));
+                let keys = key.forward(&qkv.narrow(1, query_heads, kv_heads));
+                Tensor::cat(&[queries, keys], 1)
             }
-            None => all.narrow(1, 0, own + shared),
+            None => qkv.narrow(1, 0, query_heads + kv_heads),
         });
-        let pairs = [
-            turned.narrow(1, own, shared),
-            all.narrow(1, own + shared, shared),
+        let kv = [
+            rotated.narrow(1, query_heads, kv_heads),
+            qkv.narrow(1, query_heads + kv_heads, kv_heads),
         ];
-        (turned.narrow(1, 0, own), Tensor::cat(&pairs, 1))
+        (rotated.narrow(1, 0, query_heads), Tensor::cat(&kv, 1))
     }
 
     fn activate(&self, x: &Tensor) -> Tensor {

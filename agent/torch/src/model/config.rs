@@ -1,30 +1,27 @@
-//! `config.json`, for each family. A key is honoured, is known to change nothing, or is refused.
+//! Parses a model's `config.json`, for every family, into one [`Config`].
+//!
+//! Keys are read by allow-list: each is either honoured, known to change nothing, or refused.
 
 use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 use tch::Kind;
 use zwerm_core::serving::{MAX_BLOCKS, Shape};
+use zwerm_proto::Failure;
 use zwerm_proto::fields::Fields;
-use zwerm_proto::{Failure, FailureKind};
 
-use super::linear::SLICE;
-use super::positions::Rope;
-use super::{Engine, GenerationConfig, inert_keys};
+use super::family::{Family, take_family};
+use super::rope::Rope;
+use super::{GenerationConfig, inert_keys};
 
+/// A larger size than this in `config.json` is refused.
 const MAX_SIZE: i64 = 1 << 24;
-/// BLOOM names no limit, and was trained on this.
-const BLOOM_CONTEXT: i64 = 2_048;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Family {
-    Llama,
-    Mistral,
-    Qwen2,
-    Qwen3,
-    Gpt2,
-    Bloom,
-}
+/// BLOOM's config names no context length. This is the one that it was trained with.
+const BLOOM_MAX_POSITIONS: i64 = 2_048;
+/// transformers' defaults, for keys that `config.json` leaves out.
+const QWEN3_HEAD_DIM: i64 = 128;
+const DEFAULT_SLIDING_WINDOW: i64 = 4_096;
+const DEFAULT_MAX_WINDOW_LAYERS: usize = 28;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Activation {
@@ -34,32 +31,34 @@ pub enum Activation {
     GeluTanh,
 }
 
+/// A model's architecture. The names are transformers' for Llama, wherever it has one.
 #[derive(Clone, Debug)]
 pub struct Config {
     pub family: Family,
-    pub blocks: i64,
-    pub hidden: i64,
-    pub context: i64,
-    pub vocabulary: i64,
-    pub wide: i64,
-    pub heads: i64,
-    pub shared_heads: i64,
-    pub head_size: i64,
-    pub epsilon: f64,
+    pub num_hidden_layers: i64,
+    pub hidden_size: i64,
+    /// The context length: `max_position_embeddings`, or more with RoPE scaling.
+    pub max_model_len: i64,
+    pub vocab_size: i64,
+    pub intermediate_size: i64,
+    pub num_attention_heads: i64,
+    pub num_key_value_heads: i64,
+    pub head_dim: i64,
+    pub norm_eps: f64,
     pub activation: Activation,
     pub rope: Option<Rope>,
-    /// For each block, how many tokens one sees, itself included.
-    pub windows: Vec<Option<i64>>,
-    /// For each block, of the attention's scores.
-    pub scales: Vec<f64>,
-    pub has_input_bias: bool,
+    /// Each block's sliding window, if it has one.
+    pub sliding_windows: Vec<Option<i64>>,
+    /// Each block's factor on the attention scores.
+    pub attention_scales: Vec<f64>,
+    pub has_qkv_bias: bool,
     pub has_output_bias: bool,
     pub has_mlp_bias: bool,
-    /// BLOOM may add its residual after the norm.
-    pub norms_residual: bool,
-    pub is_tied: bool,
-    /// The type of its weights: as a shard shows it, or else as `config.json` says.
-    pub stored: Kind,
+    /// BLOOM's `apply_residual_connection_post_layernorm`.
+    pub residual_after_norm: bool,
+    pub tie_word_embeddings: bool,
+    /// The dtype of the checkpoint's weights. A shard's header overrides what `config.json` says.
+    pub weights_dtype: Kind,
     pub generation: GenerationConfig,
 }
 
@@ -71,44 +70,51 @@ enum LayerType {
 }
 
 impl Config {
-    /// `generation` is `generation_config.json`. A model without one has those keys in `fields`.
+    /// `fields` is `config.json`, and `generation` is `generation_config.json`. A model without the
+    /// latter has its generation keys in `fields`.
     pub fn parse(mut fields: Fields, generation: Option<Fields>) -> Result<Self> {
         let mut config = Self::take(&mut fields)?;
         inert_keys::ignore(&mut fields, config.family);
         match generation {
             None => config.generation = GenerationConfig::take(&mut fields)?,
-            Some(mut own) => {
-                config.generation = GenerationConfig::take(&mut own)?;
-                own.finish().map_err(with_remedy)?;
+            Some(mut generation_fields) => {
+                config.generation = GenerationConfig::take(&mut generation_fields)?;
+                generation_fields.finish().map_err(with_hint)?;
                 let more: Vec<u32> = fields.take_list("eos_token_id")?;
                 config.generation.eos_token_ids.extend(more);
                 GenerationConfig::ignore_keys(&mut fields);
             }
         }
-        fields.finish().map_err(with_remedy)?;
+        fields.finish().map_err(with_hint)?;
         Ok(config)
     }
 
-    /// Takes the keys that decide the arithmetic.
+    /// Takes the keys that affect the logits out of `fields`.
     fn take(fields: &mut Fields) -> Result<Self> {
         use Family::{Bloom, Gpt2, Llama, Mistral, Qwen2, Qwen3};
-        let family = family(fields)?;
-        let is_old = matches!(family, Gpt2 | Bloom);
-        let hidden = size(fields, &["hidden_size", "n_embd", "n_embed"], None)?;
+        let family = take_family(fields)?;
+        let is_gpt_like = matches!(family, Gpt2 | Bloom);
+        let hidden_size = size(fields, &["hidden_size", "n_embd", "n_embed"], None)?;
         let blocks = size(fields, &["num_hidden_layers", "n_layer"], None)?;
         ensure!(
             blocks <= MAX_BLOCKS as i64,
             "it has over {MAX_BLOCKS} blocks"
         );
-        let heads = size(fields, &["num_attention_heads", "n_head"], None)?;
-        let shared_heads = size(fields, &["num_key_value_heads"], Some(heads))?;
-        let usual = if family == Qwen3 { 128 } else { hidden / heads };
-        let head_size = size(fields, &["head_dim"], Some(usual))?;
+        let num_attention_heads = size(fields, &["num_attention_heads", "n_head"], None)?;
+        let num_key_value_heads =
+            size(fields, &["num_key_value_heads"], Some(num_attention_heads))?;
+        let default_head_dim = if family == Qwen3 {
+            QWEN3_HEAD_DIM
+        } else {
+            hidden_size / num_attention_heads
+        };
+        let head_dim = size(fields, &["head_dim"], Some(default_head_dim))?;
         ensure!(
-            if is_old {
-                heads * head_size == hidden && shared_heads == heads
+            if is_gpt_like {
+                num_attention_heads * head_dim == hidden_size
+                    && num_key_value_heads == num_attention_heads
             } else {
-                heads % shared_heads == 0 && head_size % 2 == 0
+                num_attention_heads % num_key_value_heads == 0 && head_dim % 2 == 0
             },
             "config.json: num_attention_heads, num_key_value_heads and head_dim do not fit together"
         );
@@ -116,55 +122,62 @@ impl Config {
             Bloom => size(
                 fields,
                 &["max_position_embeddings", "seq_length"],
-                Some(BLOOM_CONTEXT),
+                Some(BLOOM_MAX_POSITIONS),
             )?,
             _ => size(fields, &["max_position_embeddings", "n_positions"], None)?,
         };
-        let rope = (!is_old).then(|| Rope::take(fields, head_size, max_positions));
+        let rope = (!is_gpt_like).then(|| Rope::take(fields, head_dim, max_positions));
         let rope = rope.transpose()?;
         let attention_bias =
-            matches!(family, Llama | Qwen3) && flag(fields, "attention_bias", false)?;
-        let scale = match family != Gpt2 || flag(fields, "scale_attn_weights", true)? {
-            true => (head_size as f64).powf(-0.5),
+            matches!(family, Llama | Qwen3) && take_flag(fields, "attention_bias", false)?;
+        let scale = match family != Gpt2 || take_flag(fields, "scale_attn_weights", true)? {
+            true => (head_dim as f64).powf(-0.5),
             false => 1.0,
         };
-        let fades = family == Gpt2 && flag(fields, "scale_attn_by_inverse_layer_idx", false)?;
-        let stored: Option<String> = fields.take("dtype")?.or(fields.take("torch_dtype")?);
+        let scales_by_layer =
+            family == Gpt2 && take_flag(fields, "scale_attn_by_inverse_layer_idx", false)?;
+        let weights_dtype: Option<String> = fields.take("dtype")?.or(fields.take("torch_dtype")?);
         let config = Self {
             family,
-            blocks,
-            hidden,
-            context: rope
+            num_hidden_layers: blocks,
+            hidden_size,
+            max_model_len: rope
                 .as_ref()
-                .map_or(max_positions, |rope| rope.context.min(MAX_SIZE)),
-            vocabulary: size(fields, &["vocab_size"], None)?,
-            wide: match is_old {
-                true => size(fields, &["n_inner"], Some(4 * hidden))?,
+                .map_or(max_positions, |rope| rope.max_model_len.min(MAX_SIZE)),
+            vocab_size: size(fields, &["vocab_size"], None)?,
+            intermediate_size: match is_gpt_like {
+                true => size(fields, &["n_inner"], Some(4 * hidden_size))?,
                 false => size(fields, &["intermediate_size"], None)?,
             },
-            heads,
-            shared_heads,
-            head_size,
-            epsilon: match is_old {
+            num_attention_heads,
+            num_key_value_heads,
+            head_dim,
+            norm_eps: match is_gpt_like {
                 true => fields.take("layer_norm_epsilon")?.unwrap_or(1e-5),
                 false => fields.take("rms_norm_eps")?.unwrap_or(1e-6),
             },
-            activation: activation(fields, family)?,
+            activation: take_activation(fields, family)?,
             rope,
-            windows: match family {
-                Mistral | Qwen2 | Qwen3 => windows(fields, family, blocks as usize)?,
+            sliding_windows: match family {
+                Mistral | Qwen2 | Qwen3 => take_windows(fields, family, blocks as usize)?,
                 _ => vec![None; blocks as usize],
             },
-            scales: (1..=blocks)
-                .map(|n| if fades { scale / n as f64 } else { scale })
+            attention_scales: (1..=blocks)
+                .map(|n| {
+                    if scales_by_layer {
+                        scale / n as f64
+                    } else {
+                        scale
+                    }
+                })
                 .collect(),
-            has_input_bias: attention_bias || family == Qwen2,
+            has_qkv_bias: attention_bias || family == Qwen2,
             has_output_bias: attention_bias,
-            has_mlp_bias: family == Llama && flag(fields, "mlp_bias", false)?,
-            norms_residual: family == Bloom
-                && flag(fields, "apply_residual_connection_post_layernorm", false)?,
-            is_tied: flag(fields, "tie_word_embeddings", is_old)?,
-            stored: match stored.as_deref() {
+            has_mlp_bias: family == Llama && take_flag(fields, "mlp_bias", false)?,
+            residual_after_norm: family == Bloom
+                && take_flag(fields, "apply_residual_connection_post_layernorm", false)?,
+            tie_word_embeddings: take_flag(fields, "tie_word_embeddings", is_gpt_like)?,
+            weights_dtype: match weights_dtype.as_deref() {
                 Some("bfloat16") => Kind::BFloat16,
                 Some("float16") => Kind::Half,
                 _ => Kind::Float,
@@ -173,7 +186,7 @@ impl Config {
         };
         ensure!(
             config.shape().is_sound(),
-            "its hidden size of {hidden} is too large"
+            "its hidden size of {hidden_size} is too large"
         );
         Ok(config)
     }
@@ -181,70 +194,49 @@ impl Config {
     pub fn shape(&self) -> Shape {
         Shape {
             family: format!("{:?}", self.family).to_lowercase(),
-            blocks: self.blocks as usize,
-            hidden: self.hidden as usize,
-            context: self.context as usize,
+            blocks: self.num_hidden_layers as usize,
+            hidden: self.hidden_size as usize,
+            context: self.max_model_len as usize,
         }
     }
 
-    /// Goes into proofs, which agents of different releases compare: its form must not change.
+    /// Summarizes the architecture for the model's fingerprint. Nodes compare fingerprints, so the
+    /// format must not change.
     pub fn identity(&self) -> String {
         let sizes = [
-            self.blocks,
-            self.hidden,
-            self.context,
-            self.heads,
-            self.shared_heads,
+            self.num_hidden_layers,
+            self.hidden_size,
+            self.max_model_len,
+            self.num_attention_heads,
+            self.num_key_value_heads,
         ];
         let rope = self.rope.as_ref().map(Rope::identity);
-        let (family, epsilon, activation) = (self.family, self.epsilon, self.activation);
+        let Self {
+            family,
+            norm_eps,
+            activation,
+            ..
+        } = self;
         let options = (
-            &self.windows,
-            &self.scales,
-            self.norms_residual,
-            self.is_tied,
+            &self.sliding_windows,
+            &self.attention_scales,
+            self.residual_after_norm,
+            self.tie_word_embeddings,
         );
-        format!("{family:?} {sizes:?} {epsilon:e} {activation:?} {rope:?} {options:?}")
+        format!("{family:?} {sizes:?} {norm_eps:e} {activation:?} {rope:?} {options:?}")
     }
 
-    /// Llama's kin: RMS norms, rotary positions and a gated MLP.
-    pub fn is_modern(&self) -> bool {
+    /// Whether the model has RMSNorm, RoPE and a gated MLP. GPT-2 and BLOOM have none of them.
+    pub fn is_llama_like(&self) -> bool {
         self.rope.is_some()
-    }
-
-    pub fn block_bytes(&self, engine: Engine) -> u64 {
-        let attention = 2 * (self.heads + self.shared_heads) * self.head_size;
-        let mlp = (2 + i64::from(self.is_modern())) * self.wide;
-        let each = engine.weight_kind(self.stored).elt_size_in_bytes() as u64;
-        (self.hidden as u64 * each).saturating_mul((attention + mlp) as u64)
-    }
-
-    /// Of the output layer.
-    pub fn output_bytes(&self, engine: Engine) -> u64 {
-        let each = engine.weight_kind(self.stored).elt_size_in_bytes() as u64;
-        (self.vocabulary * self.hidden) as u64 * each
-    }
-
-    /// What loading a block takes of main memory for a moment, beyond the block itself: some copies
-    /// of a slice of a matrix, or of a whole one if it has to be reordered.
-    pub fn loading_bytes(&self) -> u64 {
-        let rows = match self.is_modern() {
-            true => SLICE.min(self.hidden),
-            false => self.hidden,
-        };
-        3 * 4 * (rows * self.wide.max(self.hidden)) as u64
-    }
-
-    pub fn token_bytes(&self, engine: Engine) -> u64 {
-        (2 * self.shared_heads * self.head_size) as u64 * engine.kind().elt_size_in_bytes() as u64
     }
 }
 
-fn with_remedy(refusal: Failure) -> Failure {
+fn with_hint(refusal: Failure) -> Failure {
     refusal.hint("if it does not affect the answers, serve a copy of the model without that key")
 }
 
-/// A size that goes by several names. Those that are given must agree.
+/// Takes a size that has several possible key names. All that are present must agree.
 fn size(fields: &mut Fields, names: &[&str], default: Option<i64>) -> Result<i64> {
     let mut found: Option<(&str, i64)> = None;
     for &name in names {
@@ -265,40 +257,11 @@ fn size(fields: &mut Fields, names: &[&str], default: Option<i64>) -> Result<i64
     Ok(size)
 }
 
-fn flag(fields: &mut Fields, name: &str, default: bool) -> Result<bool> {
+fn take_flag(fields: &mut Fields, name: &str, default: bool) -> Result<bool> {
     Ok(fields.take(name)?.unwrap_or(default))
 }
 
-fn family(fields: &mut Fields) -> Result<Family> {
-    let unsupported = |what: String| {
-        let failure = FailureKind::Usage.because(format!("{what} is not supported"));
-        failure
-            .hint("zwerm serves unquantized Llama, Mistral, Qwen2, Qwen3, GPT-2 and BLOOM models")
-    };
-    let name: String = fields.require("model_type")?;
-    if fields.take::<Value>("quantization_config")?.is_some() {
-        bail!(unsupported(
-            "a checkpoint that is quantized already".to_owned()
-        ));
-    }
-    // A classifier shares its family's blocks, and has no output layer that predicts tokens.
-    for class in fields.take_list::<String>("architectures")? {
-        if !class.ends_with("ForCausalLM") && !class.ends_with("Model") {
-            bail!(unsupported(format!("config.json: architectures: {class}")));
-        }
-    }
-    Ok(match name.as_str() {
-        "llama" => Family::Llama,
-        "mistral" => Family::Mistral,
-        "qwen2" => Family::Qwen2,
-        "qwen3" => Family::Qwen3,
-        "gpt2" => Family::Gpt2,
-        "bloom" => Family::Bloom,
-        _ => bail!(unsupported(format!("the architecture \"{name}\""))),
-    })
-}
-
-fn activation(fields: &mut Fields, family: Family) -> Result<Activation> {
+fn take_activation(fields: &mut Fields, family: Family) -> Result<Activation> {
     let name: String = match family {
         Family::Bloom => return Ok(Activation::GeluTanh),
         Family::Gpt2 => fields
@@ -315,17 +278,24 @@ fn activation(fields: &mut Fields, family: Family) -> Result<Activation> {
     })
 }
 
-fn windows(fields: &mut Fields, family: Family, blocks: usize) -> Result<Vec<Option<i64>>> {
+/// Returns each block's sliding window, from `layer_types` or else from `max_window_layers`.
+fn take_windows(fields: &mut Fields, family: Family, blocks: usize) -> Result<Vec<Option<i64>>> {
     let (is_used, first_sliding) = match family {
         Family::Mistral => (true, 0),
         _ => (
-            flag(fields, "use_sliding_window", false)?,
-            fields.take("max_window_layers")?.unwrap_or(28),
+            take_flag(fields, "use_sliding_window", false)?,
+            fields
+                .take("max_window_layers")?
+                .unwrap_or(DEFAULT_MAX_WINDOW_LAYERS),
         ),
     };
     // Here null differs from absent: it turns the window off.
     let window = match is_used && fields.peek("sliding_window") != Some(&Value::Null) {
-        true => Some(size(fields, &["sliding_window"], Some(4_096))?),
+        true => Some(size(
+            fields,
+            &["sliding_window"],
+            Some(DEFAULT_SLIDING_WINDOW),
+        )?),
         false => None,
     };
     fields.ignore(&["sliding_window"]);
@@ -351,7 +321,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_identity_is_as_it_was() {
+    fn the_identity_keeps_its_format() {
         let json = serde_json::json!({
             "model_type": "mistral", "hidden_size": 64, "num_hidden_layers": 2, "vocab_size": 9,
             "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 100,

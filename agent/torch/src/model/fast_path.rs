@@ -1,4 +1,5 @@
-//! The quick ways to compute a layer. Each has a plain way beside it, which it is checked against.
+//! The optimized implementations of layers. Each has a plain implementation beside it, and the
+//! self-check compares the two.
 
 use std::fmt;
 use std::sync::LazyLock;
@@ -6,8 +7,9 @@ use std::sync::LazyLock;
 use anyhow::{Result, bail};
 use tch::Tensor;
 
-/// Names fast paths whose results are to be spoilt, to show that the self-check catches them.
-const SPOIL: &str = "ZWERM_TORCH_SPOIL";
+/// For tests: names fast paths whose results are corrupted on purpose, to show that the self-check
+/// catches them.
+const CORRUPT_VAR: &str = "ZWERM_TORCH_SPOIL";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum FastPath {
@@ -22,9 +24,9 @@ pub enum FastPath {
     FusedNorm,
 }
 
-/// The spoilt ones, or the name that is not known.
-static SPOILT: LazyLock<Result<Vec<FastPath>, String>> = LazyLock::new(|| {
-    let names = std::env::var(SPOIL).unwrap_or_default();
+/// The paths that [`CORRUPT_VAR`] names, or the first name in it that is unknown.
+static CORRUPTED: LazyLock<Result<Vec<FastPath>, String>> = LazyLock::new(|| {
+    let names = std::env::var(CORRUPT_VAR).unwrap_or_default();
     let find = |name: &str| {
         let path = FastPath::ALL.into_iter().find(|path| path.name() == name);
         path.ok_or_else(|| name.to_owned())
@@ -33,7 +35,7 @@ static SPOILT: LazyLock<Result<Vec<FastPath>, String>> = LazyLock::new(|| {
 });
 
 impl FastPath {
-    /// Of two that do the same work, the first is preferred.
+    /// Every fast path. Where two implement the same layer, the earlier is preferred.
     pub const ALL: [Self; 6] = [
         Self::Avx512,
         Self::Avx2,
@@ -43,17 +45,18 @@ impl FastPath {
         Self::FusedNorm,
     ];
 
+    /// Fails if [`CORRUPT_VAR`] names an unknown path.
     pub fn check_environment() -> Result<()> {
-        if let Err(name) = &*SPOILT {
+        if let Err(name) = &*CORRUPTED {
             let known = Self::ALL.map(Self::name).join(", ");
-            bail!("{SPOIL} names \"{name}\": the fast paths are {known}");
+            bail!("{CORRUPT_VAR} names \"{name}\": the fast paths are {known}");
         }
         Ok(())
     }
 
-    /// Every result of a fast path passes through here.
-    pub fn deliver(self, result: Tensor) -> Tensor {
-        match SPOILT.as_ref().is_ok_and(|paths| paths.contains(&self)) {
+    /// Returns a fast path's result unchanged, unless a test has asked to corrupt it.
+    pub fn output(self, result: Tensor) -> Tensor {
+        match CORRUPTED.as_ref().is_ok_and(|paths| paths.contains(&self)) {
             true => result.roll(1, -1),
             false => result,
         }

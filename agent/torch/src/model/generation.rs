@@ -1,12 +1,14 @@
-//! `generation_config.json`: how a model wants to be sampled where a request does not say.
+//! Parses `generation_config.json`, which holds a model's default sampling parameters.
 
 use anyhow::{Result, anyhow};
 use zwerm_proto::fields::Fields;
 use zwerm_proto::serving::{DEFAULT_MAX_TOKENS, Generation, Sampling, check_stops};
 
-/// transformers' own default, which its older releases wrote into every configuration.
+/// transformers' default `max_length`. Older releases wrote it into every config, so it counts as
+/// unset.
 const UNSET_MAX_LENGTH: usize = 20;
 
+/// The keys that [`GenerationConfig::take`] reads.
 const HONOURED: &[&str] = &[
     "do_sample",
     "eos_token_id",
@@ -24,7 +26,7 @@ const HONOURED: &[&str] = &[
     "top_p",
 ];
 
-/// These change no token, whatever their values.
+/// The keys that change no token, whatever their values.
 const INERT: &[&str] = &[
     // Where the file came from.
     "_commit_hash",
@@ -72,8 +74,9 @@ const INERT: &[&str] = &[
     "use_mtp",
 ];
 
-/// Ways to decode that are not built, each with the value that turns it off.
-const TURNED_OFF: &[(&str, &str)] = &[
+/// Decoding methods that are not implemented. Each key is accepted only with the value that
+/// disables it.
+const UNSUPPORTED: &[(&str, &str)] = &[
     ("bad_words_ids", "[]"),
     ("begin_suppress_tokens", "[]"),
     ("diversity_penalty", "0"),
@@ -97,7 +100,7 @@ pub struct GenerationConfig {
     sampling: Sampling,
     max_new_tokens: Option<usize>,
     min_new_tokens: Option<usize>,
-    /// These two count the prompt as well.
+    /// Unlike the two above, `max_length` and `min_length` include the prompt.
     max_length: Option<usize>,
     min_length: Option<usize>,
     stop_strings: Vec<String>,
@@ -132,7 +135,7 @@ impl GenerationConfig {
             no_repeat_ngram_size: fields.take("no_repeat_ngram_size")?.unwrap_or(0),
         };
         fields.ignore(INERT);
-        fields.ignore_neutral(TURNED_OFF);
+        fields.ignore_neutral(UNSUPPORTED);
         let checked = config.sampling.check();
         checked
             .and(check_stops(&config.stop_strings))
@@ -140,37 +143,39 @@ impl GenerationConfig {
         Ok(config)
     }
 
-    /// For a `config.json` whose generation keys a `generation_config.json` overrides.
+    /// Drops the generation keys of a `config.json`, when `generation_config.json` overrides them.
     pub fn ignore_keys(fields: &mut Fields) {
         fields.ignore(HONOURED);
         fields.ignore(INERT);
-        for (name, _) in TURNED_OFF {
+        for (name, _) in UNSUPPORTED {
             fields.ignore(&[name]);
         }
     }
 
-    /// Fills in what `request` leaves open.
+    /// Fills in the parameters that `request` leaves unset.
     pub fn apply(&self, request: &mut Generation, prompt_tokens: usize) {
-        let (asked, own) = (&mut request.sampling, &self.sampling);
-        let temperature = match self.do_sample.unwrap_or(asked.samples_by_default) {
-            true => own.temperature.unwrap_or(1.0),
+        let requested = &mut request.sampling;
+        let defaults = &self.sampling;
+        let temperature = match self.do_sample.unwrap_or(requested.samples_by_default) {
+            true => defaults.temperature.unwrap_or(1.0),
             false => 0.0,
         };
-        asked.temperature.get_or_insert(temperature);
-        asked.top_p = asked.top_p.or(own.top_p);
-        asked.top_k = asked.top_k.or(own.top_k);
-        asked.min_p = asked.min_p.or(own.min_p);
-        asked.repetition_penalty = asked.repetition_penalty.or(own.repetition_penalty);
+        requested.temperature.get_or_insert(temperature);
+        requested.top_p = requested.top_p.or(defaults.top_p);
+        requested.top_k = requested.top_k.or(defaults.top_k);
+        requested.min_p = requested.min_p.or(defaults.min_p);
+        requested.repetition_penalty = requested.repetition_penalty.or(defaults.repetition_penalty);
 
         let after_prompt = |length: Option<usize>| length?.checked_sub(prompt_tokens);
-        let least = self.min_new_tokens.or(after_prompt(self.min_length));
-        request.min_tokens = request.min_tokens.or(least);
+        let min_tokens = self.min_new_tokens.or(after_prompt(self.min_length));
+        request.min_tokens = request.min_tokens.or(min_tokens);
         // Servers reserve cache for the longest answer, so a model's limit can only lower ours.
-        let most = self.max_new_tokens.or(after_prompt(self.max_length));
-        let most = most.filter(|most| (1..DEFAULT_MAX_TOKENS).contains(most));
-        let most = most.unwrap_or(DEFAULT_MAX_TOKENS);
-        let most = most.max(request.min_tokens.unwrap_or(0));
-        request.max_tokens.get_or_insert(most);
+        let max_tokens = self.max_new_tokens.or(after_prompt(self.max_length));
+        let max_tokens =
+            max_tokens.filter(|max_tokens| (1..DEFAULT_MAX_TOKENS).contains(max_tokens));
+        let max_tokens = max_tokens.unwrap_or(DEFAULT_MAX_TOKENS);
+        let max_tokens = max_tokens.max(request.min_tokens.unwrap_or(0));
+        request.max_tokens.get_or_insert(max_tokens);
         if request.stop.is_empty() {
             request.stop.clone_from(&self.stop_strings);
         }

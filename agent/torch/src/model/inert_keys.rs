@@ -2,9 +2,9 @@
 
 use zwerm_proto::fields::Fields;
 
-use super::config::Family;
+use super::family::Family;
 
-/// Where the file came from.
+/// Keys that say where the file came from.
 const PROVENANCE: &[&str] = &[
     "_commit_hash",
     "_name_or_path",
@@ -18,7 +18,7 @@ const PROVENANCE: &[&str] = &[
     "unsloth_version",
 ];
 
-/// They matter only to training, or to a head other than the language model's.
+/// Keys that matter only to training, or to a head other than the LM head.
 const TRAINING: &[&str] = &[
     "_num_labels",
     "attention_dropout",
@@ -41,7 +41,7 @@ const TRAINING: &[&str] = &[
     "tf_legacy_loss",
 ];
 
-/// How another program computes the same result, and in what form it returns it.
+/// Keys that say how another program computes or returns the same result.
 const IMPLEMENTATION: &[&str] = &[
     "_attn_implementation",
     "_attn_implementation_autoset",
@@ -68,7 +68,7 @@ const IMPLEMENTATION: &[&str] = &[
     "use_flash_attention",
 ];
 
-/// The tokenizer's own files decide these.
+/// Keys that the tokenizer's own files override.
 const TOKENIZER: &[&str] = &[
     "mask_token_id",
     "sep_token_id",
@@ -79,8 +79,8 @@ const TOKENIZER: &[&str] = &[
 /// Former names for sizes, which transformers no longer reads.
 const FORMER_NAMES: &[&str] = &["max_sequence_length", "n_ctx", "n_vocab", "seq_length"];
 
-/// Features that are not built, each with the value that turns it off.
-const TURNED_OFF: &[(&str, &str)] = &[
+/// Features that are not implemented. Each key is accepted only with the value that disables it.
+const UNSUPPORTED: &[(&str, &str)] = &[
     ("add_cross_attention", "false"),
     ("attention_bias", "false"),
     ("bias", "false"),
@@ -97,7 +97,7 @@ const TURNED_OFF: &[(&str, &str)] = &[
     ("use_sliding_window", "false"),
 ];
 
-/// Call it after the family has taken the keys that it honours.
+/// Drops the harmless keys from `fields`. Call this after taking the keys that the family honours.
 pub fn ignore(fields: &mut Fields, family: Family) {
     for names in [
         PROVENANCE,
@@ -108,9 +108,9 @@ pub fn ignore(fields: &mut Fields, family: Family) {
     ] {
         fields.ignore(names);
     }
-    fields.ignore_neutral(TURNED_OFF);
+    fields.ignore_neutral(UNSUPPORTED);
     if family == Family::Qwen2 {
-        // Its queries, keys and values always have biases.
+        // Qwen2's queries, keys and values always have biases, whatever this key says.
         fields.ignore(&["attention_bias"]);
     }
 }

@@ -1,36 +1,37 @@
-//! The names of each family's tensors, and so which tensors a checkpoint may hold.
+//! The names and sizes of each family's tensors, which also decide what a checkpoint may contain.
 
 use super::Config;
-use super::config::Family;
+use super::family::Family;
 
-/// A whole model's tensors have one of these before the names that its base model gives them.
-pub const PREFIXES: [&str; 3] = ["", "model.", "transformer."];
-pub const OUTPUT: &str = "lm_head.weight";
-pub const POSITIONS: &str = "wpe.weight";
+/// The prefixes that a checkpoint may put before the base model's tensor names.
+pub const TENSOR_PREFIXES: [&str; 3] = ["", "model.", "transformer."];
+pub const LM_HEAD: &str = "lm_head.weight";
+pub const POSITION_EMBEDDINGS: &str = "wpe.weight";
 pub const EMBEDDING_NORM: &str = "word_embeddings_layernorm";
 pub const BLOOM_QKV: &str = "self_attention.query_key_value";
 
-/// Constants that older releases of transformers saved, and now compute.
-const BUFFERS: [&str; 3] = ["rotary_emb.inv_freq", "attn.bias", "attn.masked_bias"];
+/// Constant buffers that older releases of transformers saved. They are ignored.
+const LEGACY_BUFFERS: [&str; 3] = ["rotary_emb.inv_freq", "attn.bias", "attn.masked_bias"];
 /// TRL's value head stands beside the language model's, and changes no logit.
-const VALUE_HEAD: &str = "v_head.";
+const VALUE_HEAD_PREFIX: &str = "v_head.";
 
 /// Linear layers that read the same input, and are computed as one.
 pub struct Projection {
-    /// Each one's name and outputs.
+    /// Each layer's name and number of outputs.
     pub parts: Vec<(&'static str, i64)>,
     pub inputs: i64,
     pub has_bias: bool,
 }
 
+/// Where one family's checkpoints keep each layer.
 pub struct Layout {
     pub embeddings: &'static str,
     pub final_norm: &'static str,
-    /// Before each block's number. The names below are within a block.
+    /// The prefix before a block's index. The names below are relative to a block.
     pub blocks: &'static str,
     pub attention_norm: &'static str,
     pub qkv: Projection,
-    /// Of each query and each key.
+    /// The per-head norms of the queries and of the keys.
     pub qk_norms: Option<[&'static str; 2]>,
     pub attention_output: Projection,
     pub mlp_norm: &'static str,
@@ -40,9 +41,10 @@ pub struct Layout {
 
 impl Layout {
     pub fn of(config: &Config) -> Self {
-        let (hidden, intermediate) = (config.hidden, config.wide);
-        let queries = config.heads * config.head_size;
-        let keys = config.shared_heads * config.head_size;
+        let hidden_size = config.hidden_size;
+        let intermediate_size = config.intermediate_size;
+        let q_size = config.num_attention_heads * config.head_dim;
+        let kv_size = config.num_key_value_heads * config.head_dim;
         let projection = |parts: &[(&'static str, i64)], inputs, has_bias| Projection {
             parts: parts.to_vec(),
             inputs,
@@ -54,49 +56,61 @@ impl Layout {
                 final_norm: "ln_f",
                 blocks: "h",
                 attention_norm: "ln_1",
-                qkv: projection(&[("attn.c_attn", 3 * queries)], hidden, true),
+                qkv: projection(&[("attn.c_attn", 3 * q_size)], hidden_size, true),
                 qk_norms: None,
-                attention_output: projection(&[("attn.c_proj", hidden)], queries, true),
+                attention_output: projection(&[("attn.c_proj", hidden_size)], q_size, true),
                 mlp_norm: "ln_2",
-                up: projection(&[("mlp.c_fc", intermediate)], hidden, true),
-                down: projection(&[("mlp.c_proj", hidden)], intermediate, true),
+                up: projection(&[("mlp.c_fc", intermediate_size)], hidden_size, true),
+                down: projection(&[("mlp.c_proj", hidden_size)], intermediate_size, true),
             },
             Family::Bloom => Self {
                 embeddings: "word_embeddings.weight",
                 final_norm: "ln_f",
                 blocks: "h",
                 attention_norm: "input_layernorm",
-                qkv: projection(&[(BLOOM_QKV, 3 * queries)], hidden, true),
+                qkv: projection(&[(BLOOM_QKV, 3 * q_size)], hidden_size, true),
                 qk_norms: None,
-                attention_output: projection(&[("self_attention.dense", hidden)], queries, true),
+                attention_output: projection(
+                    &[("self_attention.dense", hidden_size)],
+                    q_size,
+                    true,
+                ),
                 mlp_norm: "post_attention_layernorm",
-                up: projection(&[("mlp.dense_h_to_4h", intermediate)], hidden, true),
-                down: projection(&[("mlp.dense_4h_to_h", hidden)], intermediate, true),
+                up: projection(
+                    &[("mlp.dense_h_to_4h", intermediate_size)],
+                    hidden_size,
+                    true,
+                ),
+                down: projection(
+                    &[("mlp.dense_4h_to_h", hidden_size)],
+                    intermediate_size,
+                    true,
+                ),
             },
             Family::Llama | Family::Mistral | Family::Qwen2 | Family::Qwen3 => {
                 let qkv = [
-                    ("self_attn.q_proj", queries),
-                    ("self_attn.k_proj", keys),
-                    ("self_attn.v_proj", keys),
+                    ("self_attn.q_proj", q_size),
+                    ("self_attn.k_proj", kv_size),
+                    ("self_attn.v_proj", kv_size),
                 ];
-                let output = [("self_attn.o_proj", hidden)];
+                let output = [("self_attn.o_proj", hidden_size)];
                 let up = [
-                    ("mlp.gate_proj", intermediate),
-                    ("mlp.up_proj", intermediate),
+                    ("mlp.gate_proj", intermediate_size),
+                    ("mlp.up_proj", intermediate_size),
                 ];
-                let down = [("mlp.down_proj", hidden)];
+                let down = [("mlp.down_proj", hidden_size)];
                 Self {
                     embeddings: "embed_tokens.weight",
                     final_norm: "norm",
                     blocks: "layers",
                     attention_norm: "input_layernorm",
-                    qkv: projection(&qkv, hidden, config.has_input_bias),
+                    qkv: projection(&qkv, hidden_size, config.has_qkv_bias),
                     qk_norms: (config.family == Family::Qwen3)
                         .then_some(["self_attn.q_norm", "self_attn.k_norm"]),
-                    attention_output: projection(&output, queries, config.has_output_bias),
+                    attention_output: projection(&output, q_size, config.has_output_bias),
                     mlp_norm: "post_attention_layernorm",
-                    up: projection(&up, hidden, config.has_mlp_bias),
-                    down: projection(&down, intermediate, config.has_mlp_bias),
+                    up: projection(&up, hidden_size, config.has_mlp_bias),
+                    down: projection(&down, intermediate_size, config.has_mlp_bias),
                 }
             }
         }
@@ -106,7 +120,7 @@ impl Layout {
 /// The names, without a prefix, of every tensor that the model reads.
 pub fn tensor_names(config: &Config) -> Vec<String> {
     let layout = Layout::of(config);
-    let norm_has_bias = !config.is_modern();
+    let norm_has_bias = !config.is_llama_like();
     let mut in_block = Vec::new();
     for projection in [
         &layout.qkv,
@@ -121,14 +135,14 @@ pub fn tensor_names(config: &Config) -> Vec<String> {
     let norms = norms.chain(layout.qk_norms.into_iter().flatten());
     in_block.extend(norms.map(|name| (name, norm_has_bias)));
 
-    let mut names = vec![layout.embeddings.to_owned(), OUTPUT.to_owned()];
+    let mut names = vec![layout.embeddings.to_owned(), LM_HEAD.to_owned()];
     let mut modules = vec![(layout.final_norm.to_owned(), norm_has_bias)];
     match config.family {
-        Family::Gpt2 => names.push(POSITIONS.to_owned()),
+        Family::Gpt2 => names.push(POSITION_EMBEDDINGS.to_owned()),
         Family::Bloom => modules.push((EMBEDDING_NORM.to_owned(), norm_has_bias)),
         _ => {}
     }
-    for block in 0..config.blocks {
+    for block in 0..config.num_hidden_layers {
         for (name, has_bias) in &in_block {
             modules.push((format!("{}.{block}.{name}", layout.blocks), *has_bias));
         }
@@ -143,5 +157,5 @@ pub fn tensor_names(config: &Config) -> Vec<String> {
 /// Whether a tensor that the model does not read is known to change nothing.
 pub fn is_inert_tensor(name: &str) -> bool {
     let ends_with = |buffer| name.strip_suffix(buffer).is_some_and(|m| m.ends_with('.'));
-    BUFFERS.into_iter().any(ends_with) || name.starts_with(VALUE_HEAD)
+    LEGACY_BUFFERS.into_iter().any(ends_with) || name.starts_with(VALUE_HEAD_PREFIX)
 }

@@ -1,14 +1,18 @@
-//! Published transformers, block by block, with the arithmetic of Hugging Face's.
+//! Inference for Hugging Face language models, one block at a time, with the same arithmetic as
+//! transformers.
 
 mod attention;
 mod block;
 mod config;
-mod ends;
+mod cpu_matmul;
 mod engine;
+mod family;
 mod fast_path;
 mod generation;
 mod inert_keys;
-mod kernel;
+mod outer_layers;
+mod rope;
+
 mod layout;
 mod linear;
 mod norm;
@@ -20,20 +24,22 @@ use std::ops::Range;
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
-pub use self::attention::{Cache, Segment};
+pub use self::attention::{KvCache, Segment};
 pub use self::block::Block;
 pub use self::config::Config;
-pub use self::ends::Ends;
 pub use self::engine::Engine;
 pub use self::generation::GenerationConfig;
-pub use self::layout::{PREFIXES, is_inert_tensor, tensor_names};
+pub use self::layout::{TENSOR_PREFIXES, is_inert_tensor, tensor_names};
+pub use self::outer_layers::OuterLayers;
 pub use self::positions::Positions;
 pub use self::self_check::{Role, checked_engine};
 
-/// Where weights come from. Each tensor has the type that it was stored in.
-pub trait Tensors {
+/// Provides a model's weights by name, each in the dtype that it is stored in.
+pub trait WeightSource {
     fn has(&mut self, name: &str) -> Result<bool>;
 
+    /// Reads a range along the first dimension. Fails unless the whole tensor has the given
+    /// `shape`.
     fn rows(&mut self, name: &str, shape: &[i64], rows: Range<i64>) -> Result<Tensor>;
 
     fn whole(&mut self, name: &str, shape: &[i64]) -> Result<Tensor> {
@@ -41,10 +47,10 @@ pub trait Tensors {
     }
 }
 
-/// To rows as they travel.
-pub fn pack(tensor: &Tensor) -> Vec<u8> {
+/// Writes hidden states in their wire format, which is little-endian f32.
+pub fn serialize_rows(tensor: &Tensor) -> Vec<u8> {
     let tensor = tensor.to_kind(Kind::Float).to_device(Device::Cpu);
-    let mut bytes = vec![0; 4 * tensor.numel()];
+    let mut bytes = vec![0; size_of::<f32>() * tensor.numel()];
     tensor.copy_data_u8(&mut bytes, tensor.numel());
     bytes
 }

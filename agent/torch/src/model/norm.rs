@@ -1,56 +1,58 @@
-//! RMS and layer norms.
+//! RMSNorm and LayerNorm.
 
 use anyhow::Result;
 use tch::{Kind, Tensor};
 
 use super::fast_path::FastPath;
-use super::{Config, Engine, Tensors};
+use super::{Config, Engine, WeightSource};
 
 pub struct Norm {
     size: i64,
     weight: Tensor,
-    /// A layer norm has one.
+    /// A norm with a bias is a LayerNorm, and one without is an RMSNorm.
     bias: Option<Tensor>,
-    epsilon: f64,
+    eps: f64,
     is_fused: bool,
 }
 
 impl Norm {
-    pub fn new(engine: Engine, weight: Tensor, bias: Option<Tensor>, epsilon: f64) -> Self {
+    pub fn new(engine: Engine, weight: Tensor, bias: Option<Tensor>, eps: f64) -> Self {
         Self {
             size: weight.size()[0],
             weight,
             bias,
-            epsilon,
+            eps,
             is_fused: engine.uses(FastPath::FusedNorm),
         }
     }
 
     pub fn load(
-        tensors: &mut dyn Tensors,
+        tensors: &mut dyn WeightSource,
         name: &str,
         size: i64,
         config: &Config,
         engine: Engine,
     ) -> Result<Self> {
         let mut part =
-            |part| anyhow::Ok(engine.adopt(&tensors.whole(&format!("{name}.{part}"), &[size])?));
+            |part| anyhow::Ok(engine.convert(&tensors.whole(&format!("{name}.{part}"), &[size])?));
         let weight = part("weight")?;
-        let bias = (!config.is_modern()).then(|| part("bias")).transpose()?;
-        Ok(Self::new(engine, weight, bias, config.epsilon))
+        let bias = (!config.is_llama_like())
+            .then(|| part("bias"))
+            .transpose()?;
+        Ok(Self::new(engine, weight, bias, config.norm_eps))
     }
 
     pub fn forward(&self, x: &Tensor) -> Tensor {
         let weight = Some(&self.weight);
         match &self.bias {
-            Some(bias) => x.layer_norm([self.size], weight, Some(bias), self.epsilon, false),
+            Some(bias) => x.layer_norm([self.size], weight, Some(bias), self.eps, false),
             None if self.is_fused => {
-                FastPath::FusedNorm.deliver(x.rms_norm([self.size], weight, self.epsilon))
+                FastPath::FusedNorm.output(x.rms_norm([self.size], weight, self.eps))
             }
             None => {
-                let wide = x.to_kind(Kind::Float);
-                let variance = wide.square().mean_dim(-1, true, Kind::Float);
-                (wide * (variance + self.epsilon).rsqrt()).to_kind(x.kind()) * &self.weight
+                let as_f32 = x.to_kind(Kind::Float);
+                let variance = as_f32.square().mean_dim(-1, true, Kind::Float);
+                (as_f32 * (variance + self.eps).rsqrt()).to_kind(x.kind()) * &self.weight
             }
         }
     }

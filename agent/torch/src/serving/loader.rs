@@ -1,4 +1,4 @@
-//! The thread that fetches and converts blocks, one at a time.
+//! The background thread that fetches and converts a server's blocks, one at a time.
 
 use std::sync::mpsc::{SyncSender, sync_channel};
 
@@ -6,14 +6,14 @@ use anyhow::{Context, Result};
 use zwerm_local::memory;
 
 use super::Event;
-use crate::link::failure;
+use crate::agent_socket::failure;
 use crate::model::{Block, Config, Engine};
 use crate::source::Weights;
 use crate::{recovery, system};
 
 pub struct Loader {
-    wishes: SyncSender<usize>,
-    /// Until its event has been taken.
+    requests: SyncSender<usize>,
+    /// Set by [`Self::load`]. The server clears it when it handles the resulting event.
     pub is_busy: bool,
 }
 
@@ -24,33 +24,36 @@ impl Loader {
         engine: Engine,
         events: SyncSender<Event>,
     ) -> Self {
-        let (wishes, queue) = sync_channel(1);
+        let (requests, queue) = sync_channel(1);
         std::thread::spawn(move || {
             for index in queue {
                 let event = match load(&mut weights, &config, engine, index) {
-                    Ok(block) => Event::Loaded(index, block.into(), weights.proof.clone()),
+                    Ok(block) => Event::Loaded(index, block.into(), weights.fingerprint.clone()),
                     Err(error) => Event::NotLoaded(failure(&error)),
                 };
                 events.send(event).ok();
             }
         });
         let is_busy = false;
-        Self { wishes, is_busy }
+        Self { requests, is_busy }
     }
 
+    /// Starts loading a block. The result arrives as [`Event::Loaded`] or [`Event::NotLoaded`].
     pub fn load(&mut self, block: usize) {
-        self.is_busy = self.wishes.send(block).is_ok();
+        self.is_busy = self.requests.send(block).is_ok();
     }
 }
 
+/// Loads a block, after checking that main memory has room for it.
 fn load(weights: &mut Weights, config: &Config, engine: Engine, index: usize) -> Result<Block> {
-    let cannot = || format!("block {index} does not fit");
-    let kept = if engine.device.is_cuda() {
+    let does_not_fit = || format!("block {index} does not fit");
+    let resident_bytes = if engine.device.is_cuda() {
         0
     } else {
-        config.block_bytes(engine)
+        engine.block_bytes(config)
     };
     system::release_memory();
-    memory::check_room(kept + config.loading_bytes()).with_context(cannot)?;
-    recovery::within_memory(|| Block::load(weights, config, engine, index)).with_context(cannot)?
+    memory::check_room(resident_bytes + Block::loading_bytes(config)).with_context(does_not_fit)?;
+    recovery::catch_out_of_memory(|| Block::load(weights, config, engine, index))
+        .with_context(does_not_fit)?
 }

@@ -1,4 +1,5 @@
-//! A server's speed, from blocks of made-up weights: it is needed before any shard is chosen.
+//! Measures a server's decode speed. It uses dummy weights, since the speed is needed before any
+//! shard is chosen and fetched.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -6,17 +7,21 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
-use crate::model::{Block, Cache, Config, Engine, Positions, Segment, Tensors, pack};
+use crate::model::{
+    Block, Config, Engine, KvCache, Positions, Segment, WeightSource, serialize_rows,
+};
 
-/// Fewer weights than this would stay in the processor's cache, as a real span does not.
-const ENOUGH_BYTES: u64 = 64 << 20;
+/// Enough blocks are used to reach this size. Fewer weights would stay in the CPU's cache, which a
+/// real span does not.
+const MIN_WEIGHT_BYTES: u64 = 64 << 20;
+const MIN_STEPS: i64 = 3;
 const MAX_STEPS: usize = 64;
-/// The quickest step within this time counts, so that another process's burst does not.
+/// How long to measure. Only the quickest step counts, so that a burst of other work does not.
 const DURATION: Duration = Duration::from_millis(300);
 
-struct MadeUp(Kind);
+struct DummyWeights(Kind);
 
-impl Tensors for MadeUp {
+impl WeightSource for DummyWeights {
     fn has(&mut self, _: &str) -> Result<bool> {
         Ok(true)
     }
@@ -27,36 +32,38 @@ impl Tensors for MadeUp {
     }
 }
 
-/// Tokens a second through one block, one token at a time.
-pub fn block_rate(config: &Config, engine: Engine, most: usize) -> Result<f64> {
-    let count = (ENOUGH_BYTES.div_ceil(config.block_bytes(engine)) as usize).min(most);
+/// Returns the tokens a second that one block decodes at batch size 1.
+pub fn block_rate(config: &Config, engine: Engine, max_blocks: usize) -> Result<f64> {
+    let count = (MIN_WEIGHT_BYTES.div_ceil(engine.block_bytes(config)) as usize).min(max_blocks);
     let load = |_| {
         Ok((
-            Block::load(&mut MadeUp(config.stored), config, engine, 0)?,
-            Cache::for_span(config, engine, 1, MAX_STEPS as i64).remove(0),
+            Block::load(&mut DummyWeights(config.weights_dtype), config, engine, 0)?,
+            KvCache::allocate(config, engine, 1, MAX_STEPS as i64).remove(0),
         ))
     };
     let mut blocks = (0..count).map(load).collect::<Result<Vec<_>>>()?;
-    let (began, mut quickest) = (Instant::now(), Duration::MAX);
-    for position in (0..MAX_STEPS as i64).take_while(|&done| done < 3 || began.elapsed() < DURATION)
-    {
+    let began = Instant::now();
+    let mut quickest = Duration::MAX;
+    for position in 0..MAX_STEPS as i64 {
+        if position >= MIN_STEPS && began.elapsed() >= DURATION {
+            break;
+        }
         let start = Instant::now();
         let positions = Positions::new(config, engine, position..position + 1);
-        let mut x = Tensor::ones([1, config.hidden], (engine.kind(), engine.device));
+        let mut x = Tensor::ones(
+            [1, config.hidden_size],
+            (engine.activation_dtype(), engine.device),
+        );
         for (block, cache) in &mut blocks {
-            let (rows, cache) = (1, Some(cache));
-            x = block.forward(
-                &x,
-                &mut [Segment {
-                    position,
-                    rows,
-                    cache,
-                }],
-                &positions,
-            );
+            let segment = Segment {
+                position,
+                rows: 1,
+                cache: Some(cache),
+            };
+            x = block.forward(&x, &mut [segment], &positions);
         }
         // A GPU has not finished until its result is read.
-        pack(&x);
+        serialize_rows(&x);
         quickest = quickest.min(start.elapsed());
     }
     Ok(count as f64 / quickest.as_secs_f64())

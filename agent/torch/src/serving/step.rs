@@ -1,4 +1,5 @@
-//! One step: the waiting rows of all sessions go through each block together.
+//! One forward step of a server: batches the waiting rows of all sessions, with chunked prefill,
+//! and runs them through the blocks.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
@@ -8,20 +9,21 @@ use zwerm_proto::serving::{Mode, Rows};
 use zwerm_proto::worker::{Answer, FromWorker};
 
 use super::{Server, Session};
-use crate::link::refusal;
-use crate::model::{Block, Config, Engine, Positions, Segment, pack};
+use crate::agent_socket::refusal;
+use crate::model::{Block, Config, Engine, Positions, Segment, serialize_rows};
 use crate::recovery::{self, OutOfMemory};
 
-/// While others decode, a prompt's chunks are this many times smaller, so that they keep their pace.
-const COURTESY: usize = 4;
+/// While any session is decoding, prefill chunks are this many times smaller, so that they delay it
+/// less.
+const PREFILL_CHUNK_DIVISOR: usize = 4;
 
-/// A session's part in a step.
-struct Member<'a> {
+/// One session's rows in a step.
+struct BatchItem<'a> {
     id: u64,
     session: &'a mut Session,
     rows: usize,
     input: Vec<u8>,
-    /// There is none if the device has no memory for this step.
+    /// Stays `None` if the device runs out of memory.
     output: Option<Vec<u8>>,
 }
 
@@ -31,54 +33,70 @@ fn is_finite(bytes: &[u8]) -> bool {
 }
 
 impl Server {
-    pub(super) fn step(&mut self) {
-        let began = Instant::now();
-        let mut members = gather(&mut self.sessions, &self.config);
-        let attempt = |members: &mut [Member]| {
-            recovery::within_memory(|| compute(members, &self.blocks, &self.config, self.engine))
+    /// Runs one batch, and sends each session's output. A session that runs out of memory is
+    /// closed.
+    pub(super) fn step_forward(&mut self) {
+        let started = Instant::now();
+        let mut items = schedule(&mut self.sessions, &self.config);
+        let attempt = |items: &mut [BatchItem]| {
+            recovery::catch_out_of_memory(|| {
+                compute(items, &self.blocks, &self.config, self.engine)
+            })
         };
-        // A step can be repeated, since it writes the same places in the caches.
-        if attempt(&mut members).is_err() && members.len() > 1 {
-            for member in members.chunks_mut(1) {
-                attempt(member).ok();
+        // If the batch runs out of memory, try each item alone. That is safe, since a repeated step
+        // writes the same positions of the KV caches.
+        if attempt(&mut items).is_err() && items.len() > 1 {
+            for item in items.chunks_mut(1) {
+                attempt(item).ok();
             }
         }
         self.steps += 1;
-        // Only a single token that had the step to itself tells the server's pace.
-        let timed = matches!(&members[..], [only] if only.rows == 1).then_some(began);
-        let failed: Vec<_> = members
+        // Only a decode step at batch size 1 measures the server's speed.
+        let timed_from = matches!(&items[..], [only] if only.rows == 1).then_some(started);
+        let failed: Vec<_> = items
             .iter()
-            .filter(|m| m.output.is_none())
-            .map(|m| m.id)
+            .filter(|item| item.output.is_none())
+            .map(|item| item.id)
             .collect();
-        let answers: Vec<_> = members
+        let answers: Vec<_> = items
             .into_iter()
-            .map(|member| member.conclude(self.steps, timed))
+            .map(|item| item.finish(self.steps, timed_from))
             .collect();
         self.sessions.retain(|id, _| !failed.contains(id));
-        self.link.say(&answers);
+        self.agent.send(&answers);
     }
 }
 
-/// Takes the single row of each session that decodes, and one chunk of rows from all the others.
-fn gather<'a>(sessions: &'a mut BTreeMap<u64, Session>, config: &Config) -> Vec<Member<'a>> {
+/// Builds a batch from the single row of every decoding session, and as many prefill rows as the
+/// budget of one chunk allows.
+fn schedule<'a>(sessions: &'a mut BTreeMap<u64, Session>, config: &Config) -> Vec<BatchItem<'a>> {
     let shape = config.shape();
-    let (row, is_shared) = (
-        shape.row_bytes(),
-        sessions.values().any(|s| s.batch.is_some()),
-    );
-    let mut budget = (shape.chunk_rows() / if is_shared { COURTESY } else { 1 }).max(1);
-    let mut members = Vec::new();
+    let row_bytes = shape.row_bytes();
+    let is_any_decoding = sessions.values().any(|s| s.last_decode_step.is_some());
+    let divisor = if is_any_decoding {
+        PREFILL_CHUNK_DIVISOR
+    } else {
+        1
+    };
+    let mut prefill_budget = (shape.chunk_rows() / divisor).max(1);
+    let mut items = Vec::new();
     for (&id, session) in sessions {
-        let waiting = session.pending.len() / row;
-        let rows = if waiting == 1 { 1 } else { waiting.min(budget) };
+        let waiting = session.pending.len() / row_bytes;
+        let is_decode = waiting == 1;
+        let rows = if is_decode {
+            1
+        } else {
+            waiting.min(prefill_budget)
+        };
         if rows == 0 || session.mode == Mode::Backward {
             continue;
         }
-        budget -= if waiting == 1 { 0 } else { rows };
-        let rest = session.pending.split_off(rows * row);
+        if !is_decode {
+            prefill_budget -= rows;
+        }
+        let rest = session.pending.split_off(rows * row_bytes);
         let input = std::mem::replace(&mut session.pending, rest);
-        members.push(Member {
+        items.push(BatchItem {
             id,
             session,
             rows,
@@ -86,73 +104,82 @@ fn gather<'a>(sessions: &'a mut BTreeMap<u64, Session>, config: &Config) -> Vec<
             output: None,
         });
     }
-    members
+    items
 }
 
-/// Sessions may use different blocks, so each stretch between two of their ends is a batch.
+/// Runs the batch, and sets each item's `output`. Sessions may use different spans, so the blocks
+/// are cut at every span's boundaries, and each piece runs with the sessions that use it.
 fn compute(
-    members: &mut [Member],
+    items: &mut [BatchItem],
     blocks: &BTreeMap<usize, Block>,
     config: &Config,
     engine: Engine,
 ) {
-    if members.is_empty() {
+    if items.is_empty() {
         return;
     }
     // All rows cross to the device in one copy, and come back in one.
-    let inputs: Vec<_> = members.iter().map(|m| m.input.as_slice()).collect();
-    let sizes: Vec<_> = members.iter().map(|m| m.rows as i64).collect();
-    let mut states = (engine.unpack(&inputs.concat(), config.hidden)).split_with_sizes(sizes, 0);
-    let ends = members
+    let inputs: Vec<_> = items.iter().map(|item| item.input.as_slice()).collect();
+    let sizes: Vec<_> = items.iter().map(|item| item.rows as i64).collect();
+    let mut hidden_states =
+        (engine.deserialize_rows(&inputs.concat(), config.hidden_size)).split_with_sizes(sizes, 0);
+    let boundaries = items
         .iter()
-        .flat_map(|m| [m.session.blocks.start, m.session.blocks.end]);
-    let ends: Vec<_> = ends.collect::<BTreeSet<_>>().into_iter().collect();
-    for stretch in ends.windows(2) {
-        let mut active: Vec<_> = members
+        .flat_map(|item| [item.session.blocks.start, item.session.blocks.end]);
+    let boundaries: Vec<_> = boundaries.collect::<BTreeSet<_>>().into_iter().collect();
+    for span in boundaries.windows(2) {
+        let mut active: Vec<_> = items
             .iter_mut()
-            .zip(&mut states)
-            .filter(|(m, _)| m.session.blocks.has(stretch[0]))
+            .zip(&mut hidden_states)
+            .filter(|(item, _)| item.session.blocks.has(span[0]))
             .collect();
         if active.is_empty() {
             continue;
         }
-        let places = active
+        let token_positions = active
             .iter()
-            .flat_map(|(m, _)| m.session.position..m.session.position + m.rows);
-        let positions = Positions::new(config, engine, places.map(|place| place as i64));
+            .flat_map(|(item, _)| item.session.position..item.session.position + item.rows);
+        let positions = Positions::new(
+            config,
+            engine,
+            token_positions.map(|position| position as i64),
+        );
         let mut x = Tensor::cat(
             &active.iter().map(|(_, state)| &**state).collect::<Vec<_>>(),
             0,
         );
-        for (&index, block) in blocks.range(stretch[0]..stretch[1]) {
-            let mut batch: Vec<_> = active.iter_mut().map(|(m, _)| m.segment(index)).collect();
+        for (&index, block) in blocks.range(span[0]..span[1]) {
+            let mut batch: Vec<_> = active
+                .iter_mut()
+                .map(|(item, _)| item.segment(index))
+                .collect();
             x = block.forward(&x, &mut batch, &positions);
         }
-        let sizes: Vec<_> = active.iter().map(|(m, _)| m.rows as i64).collect();
+        let sizes: Vec<_> = active.iter().map(|(item, _)| item.rows as i64).collect();
         for ((_, state), x) in active.into_iter().zip(x.split_with_sizes(sizes, 0)) {
             *state = x;
         }
     }
-    let wanted = |(member, state): (&Member, Tensor)| {
-        let rows = member.output_rows() as i64;
-        state.narrow(0, member.rows as i64 - rows, rows)
+    let output_of = |(item, state): (&BatchItem, Tensor)| {
+        let rows = item.output_rows() as i64;
+        state.narrow(0, item.rows as i64 - rows, rows)
     };
-    let outputs: Vec<_> = members.iter().zip(states).map(wanted).collect();
-    let outputs = pack(&Tensor::cat(&outputs, 0));
+    let outputs: Vec<_> = items.iter().zip(hidden_states).map(output_of).collect();
+    let outputs = serialize_rows(&Tensor::cat(&outputs, 0));
     let mut rest = outputs.as_slice();
-    for member in members {
-        let length = member.output_rows() * config.shape().row_bytes();
-        member.output = rest.split_off(..length).map(<[u8]>::to_vec);
+    for item in items {
+        let length = item.output_rows() * config.shape().row_bytes();
+        item.output = rest.split_off(..length).map(<[u8]>::to_vec);
     }
 }
 
-impl Member<'_> {
+impl BatchItem<'_> {
     fn segment(&mut self, block: usize) -> Segment<'_> {
         let session = &mut *self.session;
         Segment {
             position: session.position as i64,
             rows: self.rows as i64,
-            cache: Some(&mut session.caches[block - session.blocks.start]),
+            cache: Some(&mut session.kv_caches[block - session.blocks.start]),
         }
     }
 
@@ -163,15 +190,20 @@ impl Member<'_> {
         }
     }
 
-    /// Moves its session past these rows. `timed` is the step's start, if that tells the pace.
-    fn conclude(self, step: u64, timed: Option<Instant>) -> FromWorker {
-        let (session, rows) = (self.session, self.rows);
+    /// Advances the session past these rows, and builds its answer. `timed_from` is the step's
+    /// start, if the step measures the server's speed.
+    fn finish(self, step: u64, timed_from: Option<Instant>) -> FromWorker {
+        let session = self.session;
+        let rows = self.rows;
         let Some(data) = self.output else {
             return FromWorker::Session(self.id, refusal(OutOfMemory));
         };
-        let pace = timed.map(|began| began.elapsed().as_secs_f64() / session.blocks.len() as f64);
-        let (position, end) = (session.position, session.position + rows);
-        (session.position, session.batch) = (end, (rows == 1).then_some(step));
+        let seconds_per_block =
+            timed_from.map(|started| started.elapsed().as_secs_f64() / session.blocks.len() as f64);
+        let position = session.position;
+        let end = position + rows;
+        session.position = end;
+        session.last_decode_step = (rows == 1).then_some(step);
         let answer = if !is_finite(&data) && is_finite(&self.input) {
             refusal(format!("blocks {} gave NaN or infinity", session.blocks))
         } else {
@@ -180,7 +212,7 @@ impl Member<'_> {
                 end,
                 data: data.into(),
             };
-            Answer::Rows(rows, pace)
+            Answer::Rows(rows, seconds_per_block)
         };
         FromWorker::Session(self.id, answer)
     }

@@ -1,4 +1,4 @@
-//! Where a model's files come from: a folder, or the Hugging Face hub through its cache.
+//! Reads a model's files, from a folder or from the Hugging Face hub.
 
 mod hub;
 mod shard;
@@ -18,11 +18,11 @@ use zwerm_proto::{Failure, FailureKind};
 use self::hub::Hub;
 pub use self::weights::Weights;
 
-/// Of a tokenizer, a configuration or an index.
+/// A tokenizer, config or index that is larger than this is refused.
 const MAX_TEXT_MIB: u64 = 256;
 
-/// Tells the agent what takes the time.
-pub type Report = Arc<dyn Fn(String, Option<Progress>) + Send + Sync>;
+/// A callback that tells the agent what the worker is busy with, and how far it is.
+pub type Reporter = Arc<dyn Fn(String, Option<Progress>) + Send + Sync>;
 
 pub enum Source {
     Folder(PathBuf),
@@ -30,7 +30,7 @@ pub enum Source {
 }
 
 impl Source {
-    pub fn open(origin: Origin, report: Report) -> Result<Self> {
+    pub fn open(origin: Origin, report: Reporter) -> Result<Self> {
         Ok(match origin {
             Origin::Folder(folder) => Self::Folder(folder),
             Origin::Hub { name, revision } => Self::Hub(Hub::open(name, revision, report)?.into()),
@@ -45,7 +45,7 @@ impl Source {
         }
     }
 
-    /// It fetches nothing.
+    /// Whether the model has the file. This does not download it.
     fn has(&self, name: &str) -> Result<bool> {
         match self {
             Self::Folder(_) => Ok(self.path(name).is_file()),
@@ -53,20 +53,20 @@ impl Source {
         }
     }
 
-    /// A file that the model must have.
+    /// Returns the path of a required file, and downloads it if needed.
     fn fetch(&self, name: &str) -> Result<PathBuf> {
         let is_there = match self {
             Self::Folder(_) => self.has(name)?,
             Self::Hub(hub) => hub.fetch(name)?,
         };
-        ensure!(is_there, self.lacks(name));
+        ensure!(is_there, self.missing_file_error(name));
         Ok(self.path(name))
     }
 
     /// The error for a file that the model must have, and that was not found.
-    pub fn lacks(&self, name: &str) -> Failure {
+    pub fn missing_file_error(&self, name: &str) -> Failure {
         let note = match name {
-            weights::WHOLE => " (only safetensors weights are read)",
+            weights::SINGLE_FILE => " (only safetensors weights are read)",
             _ => "",
         };
         match self {
@@ -78,7 +78,7 @@ impl Source {
         }
     }
 
-    /// `None` if the model has no such file.
+    /// Reads a text file. Returns `None` if the model has no such file.
     pub fn text(&self, name: &str) -> Result<Option<String>> {
         if !self.has(name)? {
             return Ok(None);
@@ -99,6 +99,7 @@ impl Source {
         self.text(name)?.map(parse).transpose()
     }
 
+    /// Reads a JSON object whose keys are to be checked against an allow-list.
     fn fields(&self, name: &str) -> Result<Option<Fields>> {
         let object = self.json(name)?;
         Ok(object.map(|object| Fields::new(object, format!("{name}: "))))

@@ -1,7 +1,8 @@
-//! A checkpoint: a folder that Hugging Face's `transformers` opens as a model with its tokenizer.
+//! Saves and loads the built-in trainer's checkpoint, which is a folder that transformers can open
+//! as a model with its tokenizer.
 //!
-//! Only `model.safetensors` changes from one to the next, and it is replaced whole. Its metadata
-//! says which round it is of.
+//! Only `model.safetensors` changes between saves, and it is replaced atomically. Its metadata
+//! records the round.
 
 use std::collections::HashMap;
 use std::fs;
@@ -16,8 +17,8 @@ use zwerm_local::files;
 
 use super::sums;
 
-const WEIGHTS: &str = "model.safetensors";
-const MARK: &str = "zwerm";
+const WEIGHTS_FILE: &str = "model.safetensors";
+const METADATA_KEY: &str = "zwerm";
 const VERSION: u64 = 1;
 
 /// The name and shape of each f32 tensor of a flat buffer, in order.
@@ -25,7 +26,7 @@ pub type Shapes = [(String, Vec<usize>)];
 
 pub fn save(folder: &Path, shapes: &Shapes, mut values: &[u8], lineage: &Lineage) -> Result<()> {
     fs::create_dir_all(folder)?;
-    for (name, json) in descriptions()? {
+    for (name, json) in json_files()? {
         let text = serde_json::to_vec_pretty(&json)?;
         if fs::read(folder.join(name)).ok().as_ref() != Some(&text) {
             files::replace(&folder.join(name), files::ORDINARY, &text)?;
@@ -33,61 +34,73 @@ pub fn save(folder: &Path, shapes: &Shapes, mut values: &[u8], lineage: &Lineage
     }
     let mut tensors = Vec::new();
     for (name, shape) in shapes {
-        let own = values.split_off(..4 * shape.iter().product::<usize>());
-        let own = own.context("the weights are too few")?;
-        tensors.push((name, TensorView::new(Dtype::F32, shape.clone(), own)?));
+        let data = values.split_off(..size_of::<f32>() * shape.iter().product::<usize>());
+        let data = data.context("the weights are too few")?;
+        tensors.push((name, TensorView::new(Dtype::F32, shape.clone(), data)?));
     }
-    let mark = json!({ "version": VERSION, "round": lineage.position.round, "attempt": lineage.position.attempt });
-    let metadata = [("format", "pt".to_owned()), (MARK, mark.to_string())];
+    let record = json!({ "version": VERSION, "round": lineage.position.round, "attempt": lineage.position.attempt });
+    let metadata = [
+        ("format", "pt".to_owned()),
+        (METADATA_KEY, record.to_string()),
+    ];
     let metadata = HashMap::from(metadata.map(|(key, value)| (key.to_owned(), value)));
     let bytes = safetensors::serialize(tensors, Some(metadata))?;
     Ok(files::replace(
-        &folder.join(WEIGHTS),
+        &folder.join(WEIGHTS_FILE),
         files::ORDINARY,
         &bytes,
     )?)
 }
 
-/// `None` if the folder is new or empty. One with another model is an error, and stays as it is.
+/// Returns the flat weights and their lineage, or `None` if the folder has no weights. Fails if the
+/// folder holds another model, so that it is never overwritten.
 pub fn load(folder: &Path, shapes: &Shapes) -> Result<Option<(Vec<u8>, Lineage)>> {
-    const FOREIGN: &str = "it holds a model that the built-in trainer did not write";
+    const FOREIGN_MODEL: &str = "it holds a model that the built-in trainer did not write";
     let read = |name: &str| fs::read(folder.join(name)).ok();
-    for (name, ours) in descriptions()? {
+    for (name, ours) in json_files()? {
         let theirs = read(name).map(|text| serde_json::from_slice::<Value>(&text).ok());
-        ensure!(theirs.is_none_or(|theirs| theirs == Some(ours)), FOREIGN);
+        ensure!(
+            theirs.is_none_or(|theirs| theirs == Some(ours)),
+            FOREIGN_MODEL
+        );
     }
-    if !folder.join(WEIGHTS).exists() {
+    if !folder.join(WEIGHTS_FILE).exists() {
         return Ok(None);
     }
-    let bytes = fs::read(folder.join(WEIGHTS))?;
+    let bytes = fs::read(folder.join(WEIGHTS_FILE))?;
     let (_, header) =
-        SafeTensors::read_metadata(&bytes).context(format!("{WEIGHTS} is damaged"))?;
-    let mark = header.metadata().as_ref().and_then(|all| all.get(MARK));
-    let mark: Value = serde_json::from_str(mark.context(FOREIGN)?)?;
+        SafeTensors::read_metadata(&bytes).context(format!("{WEIGHTS_FILE} is damaged"))?;
+    let record = header
+        .metadata()
+        .as_ref()
+        .and_then(|all| all.get(METADATA_KEY));
+    let record: Value = serde_json::from_str(record.context(FOREIGN_MODEL)?)?;
     ensure!(
-        mark["version"].as_u64() <= Some(VERSION),
+        record["version"].as_u64() <= Some(VERSION),
         "it is of a later zwerm"
     );
-    let (tensors, mut values) = (SafeTensors::deserialize(&bytes)?, Vec::new());
+    let tensors = SafeTensors::deserialize(&bytes)?;
+    let mut values = Vec::new();
     for (name, shape) in shapes {
         let tensor = tensors.tensor(name)?;
         ensure!(
             tensor.dtype() == Dtype::F32 && tensor.shape() == shape,
-            FOREIGN
+            FOREIGN_MODEL
         );
         values.extend_from_slice(tensor.data());
     }
-    Ok(Some((values, serde_json::from_value(mark)?)))
+    Ok(Some((values, serde_json::from_value(record)?)))
 }
 
-fn descriptions() -> Result<[(&'static str, Value); 3]> {
+/// Returns the name and contents of each config and tokenizer file.
+fn json_files() -> Result<[(&'static str, Value); 3]> {
     let mut config = serde_json::to_value(sums::config())?;
     config["architectures"] = json!(["LlamaForCausalLM"]);
     config["model_type"] = json!("llama");
     config["hidden_act"] = json!("silu");
     config["tie_word_embeddings"] = json!(false);
     config["bos_token_id"] = Value::Null;
-    config["eos_token_id"] = json!(sums::END);
+    config["eos_token_id"] = json!(sums::EOS_TOKEN_ID);
     config["dtype"] = json!("float32");
     let tokens = sums::ALPHABET.chars().zip(0..);
     let vocabulary: Map<_, _> = tokens.map(|(c, id)| (c.to_string(), json!(id))).collect();
@@ -97,7 +110,7 @@ fn descriptions() -> Result<[(&'static str, Value); 3]> {
         "decoder": { "type": "Fuse" },
         "model": { "type": "BPE", "vocab": vocabulary, "merges": [] },
     });
-    let usage = json!({
+    let tokenizer_config = json!({
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": "\n",
         "model_input_names": ["input_ids", "attention_mask"],
@@ -105,6 +118,6 @@ fn descriptions() -> Result<[(&'static str, Value); 3]> {
     Ok([
         ("config.json", config),
         ("tokenizer.json", tokenizer),
-        ("tokenizer_config.json", usage),
+        ("tokenizer_config.json", tokenizer_config),
     ])
 }

@@ -1,18 +1,17 @@
-//! A Llama-shaped language model, with the weights and the arithmetic of Hugging Face's.
+//! A trainable Llama, with the same parameter names and arithmetic as transformers'.
 //!
-//! The served [`crate::model`] cannot stand in for it: that fuses and packs its weights, which are
-//! frozen.
+//! [`crate::model`] cannot be used for training, since it fuses, packs and freezes its weights.
 
 use serde::{Deserialize, Serialize};
 use tch::nn::{Init, Path};
 use tch::{Device, Kind, Tensor};
 
-const FIRST_WEIGHTS: Init = Init::Randn {
+const WEIGHT_INIT: Init = Init::Randn {
     mean: 0.0,
     stdev: 0.02,
 };
 
-/// Its fields are named as in `config.json`.
+/// The fields are named as in `config.json`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Config {
     pub vocab_size: i64,
@@ -27,7 +26,7 @@ pub struct Config {
 }
 
 impl Config {
-    fn head_size(&self) -> i64 {
+    fn head_dim(&self) -> i64 {
         self.hidden_size / self.num_attention_heads
     }
 }
@@ -36,7 +35,7 @@ struct Linear(Tensor);
 
 impl Linear {
     fn new(path: Path, inputs: i64, outputs: i64) -> Self {
-        Self(path.var("weight", &[outputs, inputs], FIRST_WEIGHTS))
+        Self(path.var("weight", &[outputs, inputs], WEIGHT_INIT))
     }
 
     fn forward(&self, x: &Tensor) -> Tensor {
@@ -44,12 +43,12 @@ impl Linear {
     }
 }
 
-struct Norm {
+struct RmsNorm {
     weight: Tensor,
     epsilon: f64,
 }
 
-impl Norm {
+impl RmsNorm {
     fn new(path: Path, config: &Config) -> Self {
         Self {
             weight: path.ones("weight", &[config.hidden_size]),
@@ -62,117 +61,125 @@ impl Norm {
     }
 }
 
-/// The rotation that gives queries and keys their positions.
-struct Rotary {
+/// The cosines and sines of the rotary position embeddings.
+struct Rope {
     cos: Tensor,
     sin: Tensor,
 }
 
-impl Rotary {
+impl Rope {
     fn new(config: &Config, length: i64, device: Device) -> Self {
-        let (size, floats) = (config.head_size(), (Kind::Float, device));
+        let size = config.head_dim();
+        let floats = (Kind::Float, device);
         let exponents = Tensor::arange_start_step(0, size, 2, floats) / size as f64;
-        let rates = (exponents * -config.rope_theta.ln()).exp();
-        let angles = Tensor::arange(length, floats).outer(&rates).repeat([1, 2]);
+        let inv_freq = (exponents * -config.rope_theta.ln()).exp();
+        let angles = Tensor::arange(length, floats)
+            .outer(&inv_freq)
+            .repeat([1, 2]);
         Self {
             cos: angles.cos(),
             sin: angles.sin(),
         }
     }
 
-    fn turn(&self, x: &Tensor) -> Tensor {
+    fn apply(&self, x: &Tensor) -> Tensor {
         let halves = x.chunk(2, -1);
         x * &self.cos + Tensor::cat(&[&-&halves[1], &halves[0]], -1) * &self.sin
     }
 }
 
 struct Block {
-    head_size: i64,
-    before_attention: Norm,
-    query: Linear,
-    key: Linear,
-    value: Linear,
-    output: Linear,
-    before_mlp: Norm,
-    gate: Linear,
-    up: Linear,
-    down: Linear,
+    head_dim: i64,
+    input_layernorm: RmsNorm,
+    q_proj: Linear,
+    k_proj: Linear,
+    v_proj: Linear,
+    o_proj: Linear,
+    post_attention_layernorm: RmsNorm,
+    gate_proj: Linear,
+    up_proj: Linear,
+    down_proj: Linear,
 }
 
 impl Block {
     fn new(path: &Path, config: &Config) -> Self {
-        let (attention, mlp) = (path / "self_attn", path / "mlp");
-        let (hidden, wide) = (config.hidden_size, config.intermediate_size);
-        let shared = config.num_key_value_heads * config.head_size();
+        let attention = path / "self_attn";
+        let mlp = path / "mlp";
+        let hidden_size = config.hidden_size;
+        let intermediate_size = config.intermediate_size;
+        let kv_size = config.num_key_value_heads * config.head_dim();
         Self {
-            head_size: config.head_size(),
-            before_attention: Norm::new(path / "input_layernorm", config),
-            query: Linear::new(&attention / "q_proj", hidden, hidden),
-            key: Linear::new(&attention / "k_proj", hidden, shared),
-            value: Linear::new(&attention / "v_proj", hidden, shared),
-            output: Linear::new(&attention / "o_proj", hidden, hidden),
-            before_mlp: Norm::new(path / "post_attention_layernorm", config),
-            gate: Linear::new(&mlp / "gate_proj", hidden, wide),
-            up: Linear::new(&mlp / "up_proj", hidden, wide),
-            down: Linear::new(&mlp / "down_proj", wide, hidden),
+            head_dim: config.head_dim(),
+            input_layernorm: RmsNorm::new(path / "input_layernorm", config),
+            q_proj: Linear::new(&attention / "q_proj", hidden_size, hidden_size),
+            k_proj: Linear::new(&attention / "k_proj", hidden_size, kv_size),
+            v_proj: Linear::new(&attention / "v_proj", hidden_size, kv_size),
+            o_proj: Linear::new(&attention / "o_proj", hidden_size, hidden_size),
+            post_attention_layernorm: RmsNorm::new(path / "post_attention_layernorm", config),
+            gate_proj: Linear::new(&mlp / "gate_proj", hidden_size, intermediate_size),
+            up_proj: Linear::new(&mlp / "up_proj", hidden_size, intermediate_size),
+            down_proj: Linear::new(&mlp / "down_proj", intermediate_size, hidden_size),
         }
     }
 
-    /// `x` is batch × positions × hidden size.
-    fn forward(&self, x: &Tensor, rotary: &Rotary) -> Tensor {
-        let normed = self.before_attention.forward(x);
+    /// `x` is `[batch, positions, hidden_size]`.
+    fn forward(&self, x: &Tensor, rope: &Rope) -> Tensor {
+        let normed = self.input_layernorm.forward(x);
         let heads = |projection: &Linear| {
             let flat = projection.forward(&normed);
-            flat.unflatten(-1, [-1, self.head_size]).transpose(1, 2)
+            flat.unflatten(-1, [-1, self.head_dim]).transpose(1, 2)
         };
-        let (query, key) = (
-            rotary.turn(&heads(&self.query)),
-            rotary.turn(&heads(&self.key)),
-        );
-        let (causal, grouped) = (true, true);
+        let query_states = rope.apply(&heads(&self.q_proj));
+        let key_states = rope.apply(&heads(&self.k_proj));
+        let is_causal = true;
+        let enable_gqa = true;
         let attended = Tensor::scaled_dot_product_attention(
-            &query,
-            &key,
-            &heads(&self.value),
+            &query_states,
+            &key_states,
+            &heads(&self.v_proj),
             None::<Tensor>,
             0.0,
-            causal,
+            is_causal,
             None,
-            grouped,
+            enable_gqa,
         );
-        let x = x + self.output.forward(&attended.transpose(1, 2).flatten(2, 3));
-        let normed = self.before_mlp.forward(&x);
-        let gated = self.gate.forward(&normed).silu() * self.up.forward(&normed);
-        x + self.down.forward(&gated)
+        let x = x + self.o_proj.forward(&attended.transpose(1, 2).flatten(2, 3));
+        let normed = self.post_attention_layernorm.forward(&x);
+        let gated = self.gate_proj.forward(&normed).silu() * self.up_proj.forward(&normed);
+        x + self.down_proj.forward(&gated)
     }
 }
 
 pub struct Llama {
     config: Config,
-    embeddings: Tensor,
+    embed_tokens: Tensor,
     blocks: Vec<Block>,
-    norm: Norm,
-    head: Linear,
+    norm: RmsNorm,
+    lm_head: Linear,
 }
 
 impl Llama {
     pub fn new(root: &Path, config: Config) -> Self {
-        let (body, shape) = (root / "model", [config.vocab_size, config.hidden_size]);
+        let body = root / "model";
+        let shape = [config.vocab_size, config.hidden_size];
         let block = |index| Block::new(&(&body / "layers" / index), &config);
         Self {
-            embeddings: (&body / "embed_tokens").var("weight", &shape, FIRST_WEIGHTS),
+            embed_tokens: (&body / "embed_tokens").var("weight", &shape, WEIGHT_INIT),
             blocks: (0..config.num_hidden_layers).map(block).collect(),
-            norm: Norm::new(&body / "norm", &config),
-            head: Linear::new(root / "lm_head", config.hidden_size, config.vocab_size),
+            norm: RmsNorm::new(&body / "norm", &config),
+            lm_head: Linear::new(root / "lm_head", config.hidden_size, config.vocab_size),
             config,
         }
     }
 
-    /// From tokens, batch × positions, to the logits of the token after each.
+    /// Maps token ids `[batch, positions]` to next-token logits `[batch, positions, vocab_size]`.
     pub fn forward(&self, tokens: &Tensor) -> Tensor {
-        let rotary = Rotary::new(&self.config, tokens.size()[1], tokens.device());
-        let embedded = Tensor::embedding(&self.embeddings, tokens, -1, false, false);
-        let hidden = (self.blocks.iter()).fold(embedded, |x, block| block.forward(&x, &rotary));
-        self.head.forward(&self.norm.forward(&hidden))
+        let rope = Rope::new(&self.config, tokens.size()[1], tokens.device());
+        let mut x = Tensor::embedding(&self.embed_tokens, tokens, -1, false, false);
+
+        for block in &self.blocks {
+            x = block.forward(&x, &rope);
+        }
+        self.lm_head.forward(&self.norm.forward(&x))
     }
 }

@@ -1,11 +1,13 @@
-//! The built-in trainer: local SGD on sums, through the same socket as a user's script.
+//! The built-in trainer: local SGD on a toy task, addition. It uses the same socket as a user's
+//! script.
 //!
-//! A round averages the parameters themselves, so its mean is the run's whole state, and a member
-//! catches up by taking part in one at weight 0.
+//! Each round averages the parameters themselves, so the mean is the run's whole state. A member
+//! that is behind catches up by joining one round with weight 0.
 
 mod checkpoint;
+mod data_loader;
 mod llama;
-mod shard;
+mod options;
 mod sums;
 
 use std::io::{self, Write};
@@ -22,30 +24,35 @@ use zwerm_local::Trainer as Member;
 use zwerm_proto::FailureKind;
 use zwerm_proto::local::Deed;
 
+use self::data_loader::DataLoader;
 use self::llama::Llama;
-use self::shard::Shard;
+pub use self::options::TrainOptions;
 use self::sums::Batch;
-use crate::{Train, devices};
+use crate::devices;
 
-const RATE: f64 = 3e-3;
+const LEARNING_RATE: f64 = 3e-3;
 const WARM_UP_STEPS: f64 = 20.0;
-const SAVE_EVERY: StdDuration = StdDuration::from_secs(10);
-/// Beyond a period. A round that takes longer is tried again after the next period.
-const ROUND_LIMIT: Duration = Duration::from_secs(30);
-/// Below the agent, whose heartbeats must not wait for a core.
+const MAX_GRAD_NORM: f64 = 1.0;
+const STOP_POLL_INTERVAL: StdDuration = StdDuration::from_millis(50);
+const SAVE_INTERVAL: StdDuration = StdDuration::from_secs(10);
+/// How long a round may take beyond `--sync-every`. One that times out is retried after more local
+/// steps.
+const ROUND_TIMEOUT: Duration = Duration::from_secs(30);
+/// The trainer runs at a lower priority than the agent, whose heartbeats must not wait for a core.
 const NICENESS: i32 = 10;
 
-pub fn run(options: Train) -> Result<()> {
+/// Trains until the last round, or with `--tether` until standard input closes, and then saves.
+pub fn run(options: TrainOptions) -> Result<()> {
     rustix::process::nice(NICENESS).ok();
     // The model is too small to gain from more, and threads that spin on shared cores lose much.
     tch::set_num_threads(1);
     let device = devices::Device::open(&options.device)?.torch();
-    let released = Arc::new(AtomicBool::new(false));
+    let should_stop = Arc::new(AtomicBool::new(false));
     if options.tether {
-        let released = released.clone();
+        let should_stop = should_stop.clone();
         std::thread::spawn(move || {
             io::copy(&mut io::stdin(), &mut io::sink()).ok();
-            released.store(true, Ordering::Relaxed);
+            should_stop.store(true, Ordering::Relaxed);
         });
     }
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -53,40 +60,41 @@ pub fn run(options: Train) -> Result<()> {
         .build()?;
     runtime.block_on(async {
         let mut trainer = Trainer::start(options, device).await?;
-        let ended = tokio::select! {
+        let result = tokio::select! {
             biased;
             () = async {
-                while !released.load(Ordering::Relaxed) {
-                    tokio::time::sleep(StdDuration::from_millis(50)).await;
+                while !should_stop.load(Ordering::Relaxed) {
+                    tokio::time::sleep(STOP_POLL_INTERVAL).await;
                 }
             } => Ok(()),
-            ended = trainer.train() => ended,
+            result = trainer.train() => result,
         };
-        trainer.save().and(ended)?;
+        trainer.save().and(result)?;
         trainer.member.close().await;
         Ok(())
     })
 }
 
 struct Trainer {
-    options: Train,
+    options: TrainOptions,
     device: Device,
     model: Llama,
     optimizer: Optimizer,
-    /// By name, which is their order in the flat buffer.
+    /// The parameters, sorted by name. That is also their order in the flat buffer.
     weights: Vec<(String, Tensor)>,
-    shard: Option<Shard>,
+    data_loader: Option<DataLoader>,
     member: Member,
     lineage: Lineage,
-    /// The flat weights of `lineage`, unless they have been saved.
+    /// The flat weights of the latest round, until they are saved.
     unsaved: Option<Vec<u8>>,
     steps: u64,
-    /// Since the last round.
+    /// The samples trained on since the last round, which are this member's weight in the next.
     samples: i64,
 }
 
 impl Trainer {
-    async fn start(options: Train, device: Device) -> Result<Self> {
+    /// Builds the model, resumes from the checkpoint if there is one, and joins the run.
+    async fn start(options: TrainOptions, device: Device) -> Result<Self> {
         // Made on the CPU from one seed, so that all members start alike.
         tch::manual_seed(0);
         let mut store = VarStore::new(Device::Cpu);
@@ -108,25 +116,31 @@ impl Trainer {
             }
         }
         let open = |folder| {
-            Shard::open(
+            DataLoader::open(
                 folder,
                 options.rank,
                 options.world_size,
                 lineage.position.round,
             )
         };
-        let shard = options.data.as_deref().map(open).transpose()?;
+        let data_loader = options.data.as_deref().map(open).transpose()?;
         let elements = weights.iter().map(|(_, weight)| weight.numel()).sum();
-        let (run, declared) = (options.run.clone(), Some(lineage.clone()));
-        let member = Member::attach_with(&options.agent, run, elements, declared).await?;
-        say(format!("starts from round {}", lineage.position.round));
+
+        let member = Member::attach_with(
+            &options.agent,
+            options.run.clone(),
+            elements,
+            Some(lineage.clone()),
+        )
+        .await?;
+        log(format!("starts from round {}", lineage.position.round));
         Ok(Self {
-            optimizer: AdamW::default().build(&store, RATE)?,
+            optimizer: AdamW::default().build(&store, LEARNING_RATE)?,
             options,
             device,
             model,
             weights,
-            shard,
+            data_loader,
             member,
             lineage,
             unsaved: None,
@@ -136,65 +150,67 @@ impl Trainer {
     }
 
     async fn train(&mut self) -> Result<()> {
-        let (held_out, mut saved) = (Batch::held_out(self.device), Instant::now());
+        let held_out = Batch::held_out(self.device);
+        let mut last_save = Instant::now();
         while self
             .options
             .rounds
             .is_none_or(|last| self.lineage.position.round < last)
         {
-            let is_level =
+            let is_up_to_date =
                 self.member.tell(Deed::Look { fresh: false }).await?.footing == Footing::Level;
-            if is_level {
-                self.compute().await?;
+            if is_up_to_date {
+                self.run_local_steps().await?;
             }
-            let Some(members) = self.average(!is_level).await? else {
+            let Some(members) = self.average(!is_up_to_date).await? else {
                 continue;
             };
-            let (round, right) = (
-                self.lineage.position.round,
-                100.0 * held_out.accuracy(&self.model),
-            );
+            let round = self.lineage.position.round;
+            let accuracy = 100.0 * held_out.accuracy(&self.model);
             let members = count(members, "member");
-            say(format!(
-                "round {round} of {members}: {right:.0}% of unseen sums are right"
+            log(format!(
+                "round {round} of {members}: {accuracy:.0}% of unseen sums are right"
             ));
-            if saved.elapsed() >= SAVE_EVERY || round == 1 {
+            if last_save.elapsed() >= SAVE_INTERVAL || round == 1 {
                 self.save()?;
-                saved = Instant::now();
+                last_save = Instant::now();
             }
         }
         Ok(())
     }
 
-    /// For one period, or until an operator asks for a round.
-    async fn compute(&mut self) -> Result<()> {
-        let until = Instant::now() + StdDuration::from(self.options.sync_every);
+    /// Takes optimizer steps until `--sync-every` has passed, an operator asks for a round, or this
+    /// member falls behind.
+    async fn run_local_steps(&mut self) -> Result<()> {
+        let deadline = Instant::now() + StdDuration::from(self.options.sync_every);
         loop {
             let next = || {
-                self.shard
+                self.data_loader
                     .as_mut()
-                    .map_or_else(|| Ok(sums::random()), Shard::next)
+                    .map_or_else(|| Ok(sums::random()), DataLoader::next)
             };
-            let (began, batch) = (Instant::now(), Batch::draw(next, self.device)?);
+            let started = Instant::now();
+            let batch = Batch::draw(next, self.device)?;
             let loss = batch.loss(&self.model);
             self.steps += 1;
             self.optimizer
-                .set_lr(RATE * (self.steps as f64 / WARM_UP_STEPS).min(1.0));
-            self.optimizer.backward_step_clip_norm(&loss, 1.0);
+                .set_lr(LEARNING_RATE * (self.steps as f64 / WARM_UP_STEPS).min(1.0));
+            self.optimizer.backward_step_clip_norm(&loss, MAX_GRAD_NORM);
             self.samples += batch.samples();
             let report = Deed::Report {
                 samples: batch.samples() as f64,
                 loss: Some(loss.double_value(&[])).filter(|loss| loss.is_finite()),
-                seconds: began.elapsed().into(),
+                seconds: started.elapsed().into(),
             };
-            let news = self.member.tell(report).await?;
-            if news.requested || news.footing == Footing::Behind || Instant::now() >= until {
+            let reply = self.member.tell(report).await?;
+            if reply.requested || reply.footing == Footing::Behind || Instant::now() >= deadline {
                 return Ok(());
             }
         }
     }
 
-    /// Returns the round's number of members, if there was one.
+    /// Takes part in one round, with weight 0 if it `follows` (is catching up). Returns the number
+    /// of members, or `None` if the round failed and can be retried.
     async fn average(&mut self, follows: bool) -> Result<Option<usize>> {
         let flat = self
             .weights
@@ -207,15 +223,15 @@ impl Trainer {
         }
         let options = StepOptions {
             weight: if follows { 0.0 } else { self.samples as f64 },
-            timeout: Some(self.options.sync_every + ROUND_LIMIT),
+            timeout: Some(self.options.sync_every + ROUND_TIMEOUT),
             ..StepOptions::default()
         };
         let members = match self.member.step(options).await?.outcome {
             Some(Outcome::Done(round)) => {
                 write_weights(&mut self.weights, self.member.mean.bytes());
                 self.unsaved = Some(self.member.mean.bytes().to_vec());
-                (self.lineage.position.round, self.lineage.position.attempt) =
-                    (round.number, Some(round.attempt));
+                self.lineage.position.round = round.number;
+                self.lineage.position.attempt = Some(round.attempt);
                 self.samples = 0;
                 Some(round.members.len())
             }
@@ -227,9 +243,11 @@ impl Trainer {
             }
             _ => None,
         };
-        self.declare(false).await.map(|()| members)
+        self.declare(false).await?;
+        Ok(members)
     }
 
+    /// Tells the agent which round this member's weights come from.
     async fn declare(&mut self, follows: bool) -> Result<()> {
         let lineage = Lineage {
             follows,
@@ -256,16 +274,17 @@ fn shapes(weights: &[(String, Tensor)]) -> Vec<(String, Vec<usize>)> {
         .collect()
 }
 
+/// Copies a flat buffer of f32 into the parameters.
 fn write_weights(weights: &mut [(String, Tensor)], mut values: &[u8]) {
     let _guard = tch::no_grad_guard();
     for (_, weight) in weights {
-        let (own, rest) = values.split_at(4 * weight.numel());
-        weight.copy_(&Tensor::from_data_size(own, &weight.size(), Kind::Float));
+        let (data, rest) = values.split_at(size_of::<f32>() * weight.numel());
+        weight.copy_(&Tensor::from_data_size(data, &weight.size(), Kind::Float));
         values = rest;
     }
 }
 
-/// An agent that has died reads no more, and the checkpoint must still be written.
-fn say(line: String) {
+/// Prints a line, and ignores errors: if the agent has died, the checkpoint must still be saved.
+fn log(line: String) {
     writeln!(io::stderr(), "{line}").ok();
 }

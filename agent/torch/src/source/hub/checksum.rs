@@ -7,21 +7,21 @@ use std::path::Path;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
-/// Write the whole file to it, and then ask whether it [`matches`](Self::matches).
+/// Hashes the bytes written to it. Write the whole file, and then call [`Self::matches`].
 pub struct Checksum {
     expected: String,
     hasher: Hasher,
 }
 
 enum Hasher {
-    /// For files in large-file storage.
+    /// The hash of a file in Git LFS.
     Sha256(Sha256),
-    /// Git's id of a blob, for the others.
+    /// Git's blob id, for all other files.
     Git(Sha1),
 }
 
 impl Checksum {
-    /// `None` if `etag` is neither of the hub's hashes, as a mirror's need not be.
+    /// Returns `None` if `etag` is neither of the hub's kinds of hash, as may happen with a mirror.
     pub fn new(etag: &str, size: u64) -> Option<Self> {
         let hasher = match etag.len() {
             _ if !etag.bytes().all(|byte| byte.is_ascii_hexdigit()) => return None,
@@ -33,7 +33,7 @@ impl Checksum {
         Some(Self { expected, hasher })
     }
 
-    /// For a file of a snapshot, which is a link to a blob that is named by its hash.
+    /// Finds the expected hash of a cached file, which is a symlink to a blob named by that hash.
     pub fn of_cached(link: &Path) -> io::Result<Option<Self>> {
         let size = fs::metadata(link)?.len();
         let blob = fs::read_link(link).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Requests to the hub: the token, redirects, and backoff when it is busy.
+//! The HTTP client for the Hugging Face hub: authentication, redirects, and retries with backoff.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -12,12 +12,13 @@ use url::Url;
 use zwerm_local::files;
 use zwerm_proto::FailureKind;
 
-use super::{PATIENCE, Report, variable};
+use super::{Reporter, TIMEOUT, env_var};
 
-/// For the answer to a HEAD request.
-const LOOKUP_LIMIT: Duration = Duration::from_secs(20);
-/// One response's body is read for this long, and then the rest is asked for. So a stall ends too.
-pub const TRANSFER_LIMIT: Duration = Duration::from_secs(60);
+/// The timeout of one HEAD request.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(20);
+/// The timeout of one GET request. A download then continues with a new request, which also
+/// recovers from a stall.
+pub const TRANSFER_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_REDIRECTS: usize = 8;
 const MAX_RETRIES: u32 = 5;
 const FIRST_DELAY: Duration = Duration::from_millis(500);
@@ -28,13 +29,13 @@ pub struct Client {
     token: Option<String>,
     is_offline: bool,
     agent: Agent,
-    report: Report,
+    report: Reporter,
 }
 
-/// What the hub says of a file.
-pub struct Entry {
+/// The hub's metadata for a file.
+pub struct FileInfo {
     pub commit: String,
-    /// With none, there is no such file.
+    /// `None` if the commit has no such file.
     pub blob: Option<Blob>,
 }
 
@@ -43,7 +44,7 @@ pub struct Blob {
     pub size: u64,
 }
 
-/// Delays that double, with jitter so that workers which failed together do not retry together.
+/// Exponential backoff, with jitter so that workers that failed together do not retry together.
 #[derive(Default)]
 pub struct Backoff {
     retries: u32,
@@ -61,37 +62,41 @@ impl Backoff {
     }
 }
 
-/// Whether it can be a commit or an ETag, and so is safe as a file's name.
+/// Whether `text` looks like a commit or an ETag, and so is safe as a file name.
 pub fn is_hash(text: &str) -> bool {
     (8..=128).contains(&text.len()) && text.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
 }
 
 impl Client {
-    pub fn from_environment(home: &Path, repository: &str, report: Report) -> Self {
-        let token_file = variable("HF_TOKEN_PATH").map_or(home.join("token"), PathBuf::from);
-        let token = variable("HF_TOKEN").or_else(|| files::read_text(&token_file).ok());
+    /// Reads the same environment variables and token file as `huggingface_hub`.
+    pub fn from_environment(home: &Path, repository: &str, report: Reporter) -> Self {
+        let token_file = env_var("HF_TOKEN_PATH").map_or(home.join("token"), PathBuf::from);
+        let token = env_var("HF_TOKEN").or_else(|| files::read_text(&token_file).ok());
         let is_on = |value: String| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase());
         let roots = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
         let config = Agent::config_builder()
             .tls_config(roots.build())
             .http_status_as_error(false)
             .max_redirects(0);
-        let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".to_owned());
+        let endpoint = env_var("HF_ENDPOINT").unwrap_or("https://huggingface.co".to_owned());
         Self {
             endpoint: endpoint.trim_end_matches('/').to_owned(),
             repository: repository.to_owned(),
             token: token.map(|t| t.trim().to_owned()).filter(|t| !t.is_empty()),
-            is_offline: variable("HF_HUB_OFFLINE").is_some_and(is_on),
+            is_offline: env_var("HF_HUB_OFFLINE").is_some_and(is_on),
             agent: config.build().into(),
             report,
         }
     }
 
-    pub fn look_up(&self, revision: &str, file: &str, patience: Duration) -> Result<Entry> {
-        let limit = LOOKUP_LIMIT.min(patience);
-        let send = || self.follow(Method::HEAD, (revision, file), None, limit);
-        let response = self.with_backoff(patience, send)?;
-        let (headers, endpoint) = (response.headers(), &self.endpoint);
+    /// Asks for a file's commit, hash and size with a HEAD request, and retries until `timeout`.
+    pub fn look_up(&self, revision: &str, file: &str, timeout: Duration) -> Result<FileInfo> {
+        let request_timeout = LOOKUP_TIMEOUT.min(timeout);
+        let send =
+            || self.send_following_redirects(Method::HEAD, revision, file, None, request_timeout);
+        let response = self.with_backoff(timeout, send)?;
+        let headers = response.headers();
+        let endpoint = &self.endpoint;
         let commit = header(headers, &["x-repo-commit"]).unwrap_or(revision);
         let blob = match response.status().as_u16() {
             404 if is_hash(commit) => None,
@@ -105,22 +110,25 @@ impl Client {
         };
         ensure!(is_hash(commit), "{endpoint} names no commit");
         let commit = commit.to_owned();
-        Ok(Entry { commit, blob })
+        Ok(FileInfo { commit, blob })
     }
 
-    /// `range` is of bytes, as in HTTP. Status 200 means that the body is the whole file instead.
+    /// Requests an HTTP byte range, such as `100-`. Status 200 means that the body is the whole
+    /// file instead.
     pub fn get(&self, commit: &str, file: &str, range: &str) -> Result<Response<Body>> {
-        let send = || self.follow(Method::GET, (commit, file), Some(range), TRANSFER_LIMIT);
-        self.with_backoff(PATIENCE, send)
+        let send = || {
+            self.send_following_redirects(Method::GET, commit, file, Some(range), TRANSFER_TIMEOUT)
+        };
+        self.with_backoff(TIMEOUT, send)
     }
 
-    /// Sends again while the hub is busy or failing, and no sooner than it asks.
+    /// Retries on HTTP 429 and 5xx, and honours `Retry-After`.
     fn with_backoff(
         &self,
-        patience: Duration,
+        timeout: Duration,
         send: impl Fn() -> Result<Response<Body>>,
     ) -> Result<Response<Body>> {
-        let began = Instant::now();
+        let started = Instant::now();
         let mut backoff = Backoff::default();
         loop {
             let response = send()?;
@@ -129,25 +137,26 @@ impl Client {
                 return Ok(response);
             }
             let cause = format!("{} answers with HTTP {}", self.endpoint, status.as_u16());
-            let asked = retry_after(response.headers()).unwrap_or_default();
-            match backoff.next_delay().map(|delay| delay.max(asked)) {
-                Some(delay) if delay <= patience.saturating_sub(began.elapsed()) => {
+            let requested_delay = retry_after(response.headers()).unwrap_or_default();
+            match backoff.next_delay().map(|delay| delay.max(requested_delay)) {
+                Some(delay) if delay <= timeout.saturating_sub(started.elapsed()) => {
                     (self.report)(format!("retrying in {delay:.0?}: {cause}"), None);
                     std::thread::sleep(delay);
                 }
-                _ if asked.is_zero() => bail!(cause),
-                _ => bail!("{cause}, and asks to be left alone for {asked:.0?}"),
+                _ if requested_delay.is_zero() => bail!(cause),
+                _ => bail!("{cause}, and asks to be left alone for {requested_delay:.0?}"),
             }
         }
     }
 
     /// Follows redirects. The token goes only to the hub itself, and never to where it stores files.
-    fn follow(
+    fn send_following_redirects(
         &self,
         method: Method,
-        (revision, file): (&str, &str),
+        revision: &str,
+        file: &str,
         range: Option<&str>,
-        limit: Duration,
+        request_timeout: Duration,
     ) -> Result<Response<Body>> {
         ensure!(!self.is_offline, "HF_HUB_OFFLINE is set");
         let endpoint = &self.endpoint;
@@ -169,9 +178,11 @@ impl Client {
                 request = request.header("Authorization", format!("Bearer {token}"));
             }
             let request = self.agent.configure_request(request.body(())?);
-            let response = self.agent.run(request.timeout_global(Some(limit)).build());
-            let silent = || format!("{} does not answer", url.origin().ascii_serialization());
-            let mut response = response.with_context(silent)?;
+            let response = self
+                .agent
+                .run(request.timeout_global(Some(request_timeout)).build());
+            let no_answer = || format!("{} does not answer", url.origin().ascii_serialization());
+            let mut response = response.with_context(no_answer)?;
             // The hub describes a file in its redirect, and the storage behind it does not.
             for name in ["x-repo-commit", "x-linked-etag", "x-linked-size"] {
                 if let Some(value) = response.headers().get(name) {
@@ -195,7 +206,7 @@ impl Client {
     }
 }
 
-/// The first of those that it has.
+/// Returns the value of the first of `names` that is present.
 fn header<'a>(headers: &'a HeaderMap, names: &[&str]) -> Option<&'a str> {
     let value = names.iter().find_map(|name| headers.get(*name))?;
     value.to_str().ok()
@@ -211,7 +222,7 @@ fn blob(headers: &HeaderMap) -> Option<Blob> {
     })
 }
 
-/// The header holds seconds, or a date.
+/// Parses `Retry-After`, which holds either seconds or a date.
 fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let value = header(headers, &["retry-after"])?;
     value.parse().map(Duration::from_secs).ok().or_else(|| {

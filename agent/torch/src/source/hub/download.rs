@@ -1,7 +1,8 @@
-//! Downloads one blob into the cache, going on from where an earlier download broke off.
+//! Downloads one blob into the cache, and resumes an earlier download that was interrupted.
 //!
-//! Each download writes a partial file of its own, which becomes the blob only once its checksum
-//! matches. The lock only saves downloading twice, so the cache may be on a file system without locks.
+//! Each download writes its own partial file, which becomes the blob only once its checksum
+//! matches. The lock merely avoids duplicate work, so the cache may be on a file system without
+//! locks.
 
 use std::fs::{self, File, Metadata, TryLockError};
 use std::io::{self, BufReader, Read, Seek, Write};
@@ -11,13 +12,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, bail};
 use zwerm_core::serving::Progress;
 
-use super::client::{Backoff, Blob, TRANSFER_LIMIT};
+use super::client::{Backoff, Blob, TRANSFER_TIMEOUT};
 use super::{Checksum, Hub};
 
-const REPORT_EVERY: Duration = Duration::from_millis(200);
-const PARTIAL: &str = ".incomplete";
+const REPORT_INTERVAL: Duration = Duration::from_millis(200);
+const DOWNLOAD_BUFFER_BYTES: usize = 1 << 18;
+const CHECKSUM_BUFFER_BYTES: usize = 1 << 20;
+const PARTIAL_SUFFIX: &str = ".incomplete";
 /// A download that has made no progress for this long is taken for dead.
-const STALL_LIMIT: Duration = TRANSFER_LIMIT.saturating_mul(2);
+const STALL_TIMEOUT: Duration = TRANSFER_TIMEOUT.saturating_mul(2);
 
 pub struct Download<'a> {
     pub hub: &'a Hub,
@@ -29,11 +32,15 @@ impl Download<'_> {
     pub fn run(&self) -> Result<()> {
         fs::create_dir_all(self.folder())?;
         let _lock = self.wait_for_others();
-        let name = format!("{}.{:016x}{PARTIAL}", self.blob.hash, rand::random::<u64>());
-        let own = self.folder().join(name);
+        let name = format!(
+            "{}.{:016x}{PARTIAL_SUFFIX}",
+            self.blob.hash,
+            rand::random::<u64>()
+        );
+        let partial_path = self.folder().join(name);
         let result = match self.is_done() {
             true => Ok(()),
-            false => self.download_to(&own),
+            false => self.download_to(&partial_path),
         };
         if !self.is_done() {
             return result;
@@ -53,13 +60,14 @@ impl Download<'_> {
         self.folder().join(&self.blob.hash).is_file()
     }
 
-    /// Of this blob, by any worker or by the Python client. The longest is last.
+    /// Lists this blob's partial files, from any worker or from `huggingface_hub`. The longest is
+    /// last.
     fn partial_files(&self) -> Vec<(PathBuf, Metadata)> {
         let entries = fs::read_dir(self.folder()).into_iter().flatten().flatten();
         let mut partial: Vec<_> = entries
             .filter(|entry| {
                 let name = entry.file_name().to_string_lossy().into_owned();
-                name.starts_with(&format!("{}.", self.blob.hash)) && name.ends_with(PARTIAL)
+                name.starts_with(&format!("{}.", self.blob.hash)) && name.ends_with(PARTIAL_SUFFIX)
             })
             .filter_map(|entry| Some((entry.path(), entry.metadata().ok()?)))
             .collect();
@@ -67,29 +75,32 @@ impl Download<'_> {
         partial
     }
 
-    /// Waits for the blob's lock while its holder makes progress. `None` if it cannot be had.
+    /// Takes the blob's lock, and waits for it as long as its holder makes progress. Returns `None`
+    /// if the download must go on without the lock.
     fn wait_for_others(&self) -> Option<File> {
         fs::create_dir_all(&self.hub.locks).ok()?;
         let path = self.hub.locks.join(format!("{}.lock", self.blob.hash));
         let lock = File::options().create(true).append(true).open(path).ok()?;
         let mut seen = 0;
-        let mut advanced = Instant::now();
+        let mut last_progress = Instant::now();
         while let Err(TryLockError::WouldBlock) = lock.try_lock() {
             let longest = self.partial_files().pop();
             let done = longest.map_or(0, |(_, metadata)| metadata.len());
-            if std::mem::replace(&mut seen, done) != done {
-                advanced = Instant::now();
+            if done != seen {
+                seen = done;
+                last_progress = Instant::now();
             }
-            if self.is_done() || advanced.elapsed() > STALL_LIMIT {
+            if self.is_done() || last_progress.elapsed() > STALL_TIMEOUT {
                 return None;
             }
-            self.show(done);
-            std::thread::sleep(REPORT_EVERY);
+            self.report_progress(done);
+            std::thread::sleep(REPORT_INTERVAL);
         }
         Some(lock)
     }
 
-    /// The partial file stays if the transfer fails, for the next download to go on from.
+    /// Downloads into `path`, and renames that to the blob. After a failed transfer the partial
+    /// file stays, so that the next download can resume it.
     fn download_to(&self, path: &Path) -> Result<()> {
         let mut partial = File::create_new(path)?;
         self.resume(&mut partial)?;
@@ -103,47 +114,51 @@ impl Download<'_> {
                 }
                 return Ok(());
             }
-            restart(&mut partial)?;
+            truncate(&mut partial)?;
         }
         fs::remove_file(path)?;
         bail!("what the hub sends does not match its checksum")
     }
 
-    /// Copies the longest partial file, since its writer may still be at work on another node.
-    fn resume(&self, own: &mut File) -> Result<()> {
+    /// Starts from the longest partial file, and removes stale ones. The file is copied and not
+    /// taken over, since another node may still be writing it.
+    fn resume(&self, partial: &mut File) -> Result<()> {
         let others = self.partial_files();
         if let Some(Ok(longest)) = others.last().map(|(path, _)| File::open(path)) {
-            io::copy(&mut longest.take(self.blob.size), own)?;
+            io::copy(&mut longest.take(self.blob.size), partial)?;
         }
         for (path, metadata) in others {
             let idle = metadata.modified()?.elapsed().unwrap_or_default();
-            if idle > STALL_LIMIT {
+            if idle > STALL_TIMEOUT {
                 fs::remove_file(path).ok();
             }
         }
         Ok(())
     }
 
-    /// Goes on until the file has its size. Only requests that bring nothing new use up retries.
+    /// Requests the rest until the file is complete. Only requests that bring no new bytes use up
+    /// retries.
     fn transfer(&self, partial: &mut File) -> Result<()> {
         let mut backoff = Backoff::default();
         let mut furthest = partial.stream_position()?;
         while partial.stream_position()? < self.blob.size {
-            let broken_off = self.request_rest(partial)?;
+            let interruption = self.request_rest(partial)?;
             let done = partial.stream_position()?;
             if done > furthest {
                 furthest = done;
                 backoff = Backoff::default();
-            } else if let Some(cause) = broken_off {
+            } else if let Some(cause) = interruption {
                 std::thread::sleep(backoff.next_delay().ok_or(cause)?);
             }
         }
         Ok(())
     }
 
-    /// Returns why the transfer broke off, if it did. An error is one that no retry would mend.
+    /// Makes one request. Returns `Ok(Some(cause))` if it was interrupted and may be retried, and
+    /// `Err` if a retry would not help.
     fn request_rest(&self, partial: &mut File) -> Result<Option<anyhow::Error>> {
-        let (hub, size) = (self.hub, self.blob.size);
+        let hub = self.hub;
+        let size = self.blob.size;
         let rest = format!("{}-", partial.stream_position()?);
         let response = match hub.client.get(&hub.commit, self.file, &rest) {
             Ok(response) => response,
@@ -152,25 +167,25 @@ impl Download<'_> {
         };
         match response.status().as_u16() {
             206 => {}
-            200 => restart(partial)?,
+            200 => truncate(partial)?,
             status => bail!("the hub answers with HTTP {status}"),
         }
         let mut done = partial.stream_position()?;
         let mut body = response.into_body().into_reader().take(size - done);
-        let mut block = vec![0; 1 << 18];
+        let mut buffer = vec![0; DOWNLOAD_BUFFER_BYTES];
         let mut reported = Instant::now();
-        self.show(done);
+        self.report_progress(done);
         while done < size {
-            let length = match body.read(&mut block) {
+            let length = match body.read(&mut buffer) {
                 Ok(0) => return Ok(Some(anyhow!("it ends after {done} of its {size} bytes"))),
                 Ok(length) => length,
                 Err(error) => return Ok(Some(error.into())),
             };
-            partial.write_all(&block[..length])?;
+            partial.write_all(&buffer[..length])?;
             done += length as u64;
-            if reported.elapsed() >= REPORT_EVERY {
+            if reported.elapsed() >= REPORT_INTERVAL {
                 reported = Instant::now();
-                self.show(done);
+                self.report_progress(done);
             }
         }
         Ok(None)
@@ -183,13 +198,13 @@ impl Download<'_> {
         (self.hub.report)(format!("checking {}", self.file), None);
         partial.rewind()?;
         io::copy(
-            &mut BufReader::with_capacity(1 << 20, partial),
+            &mut BufReader::with_capacity(CHECKSUM_BUFFER_BYTES, partial),
             &mut checksum,
         )?;
         Ok(checksum.matches())
     }
 
-    fn show(&self, done: u64) {
+    fn report_progress(&self, done: u64) {
         let total = self.blob.size;
         (self.hub.report)(
             format!("fetching {}", self.file),
@@ -198,7 +213,7 @@ impl Download<'_> {
     }
 }
 
-fn restart(partial: &mut File) -> io::Result<()> {
+fn truncate(partial: &mut File) -> io::Result<()> {
     partial.set_len(0)?;
     partial.rewind()
 }

@@ -1,7 +1,7 @@
-//! A model's files from the Hugging Face hub, kept in the cache of its Python client, in its layout.
+//! Fetches a model's files from the Hugging Face hub, into the cache that `huggingface_hub` uses.
 //!
-//! All files are of one commit. What is in the cache is used without asking, and if the hub does not
-//! answer, the cache is taken to hold all that the model has.
+//! All files come from one commit. A cached file is used without a request. If the hub is
+//! unreachable, the cache is assumed to hold all of the model's files.
 
 mod checksum;
 mod client;
@@ -18,32 +18,32 @@ use zwerm_local::files;
 use zwerm_proto::{Failure, FailureKind};
 
 pub use self::checksum::Checksum;
-use self::client::{Client, Entry, is_hash};
+use self::client::{Client, FileInfo, is_hash};
 use self::download::Download;
-use super::Report;
-use crate::link::failure;
+use super::Reporter;
 
-/// How long a question to the hub may take, retries included: if the cache may do without the
-/// answer, and if not.
-const SHORT_PATIENCE: Duration = Duration::from_secs(10);
-const PATIENCE: Duration = Duration::from_secs(360);
+/// The timeout of a request, retries included, when the cache can stand in for the answer.
+const TIMEOUT_WITH_CACHE: Duration = Duration::from_secs(10);
+/// The timeout of any other request, retries included.
+const TIMEOUT: Duration = Duration::from_secs(360);
 
 pub struct Hub {
     pub commit: String,
     client: Client,
-    /// The model's folder in the cache, and the folder of its locks.
+    /// The model's folder in the cache.
     folder: PathBuf,
     locks: PathBuf,
-    /// What came of the first question to the hub. After a failure, only the cache is consulted.
+    /// The failure of the first request to the hub, if it failed. After one, only the cache is
+    /// consulted.
     outage: OnceCell<Option<Failure>>,
-    report: Report,
+    report: Reporter,
 }
 
-fn variable(name: &str) -> Option<String> {
+fn env_var(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-/// For a text file of a snapshot. Shards are checked as they are digested.
+/// Checks a cached text file against its hash. Shards are checked in `Shard::digest` instead.
 pub fn check_cached(link: &Path) -> Result<()> {
     if let Some(mut checksum) = Checksum::of_cached(link)? {
         std::io::copy(&mut fs::File::open(link)?, &mut checksum)?;
@@ -59,11 +59,12 @@ pub fn check_cached(link: &Path) -> Result<()> {
 }
 
 impl Hub {
-    pub fn open(name: String, revision: Option<String>, report: Report) -> Result<Self> {
-        let caches = variable("XDG_CACHE_HOME").or(variable("HOME").map(|home| home + "/.cache"));
-        let home = variable("HF_HOME").or(caches.map(|caches| caches + "/huggingface"));
+    /// Opens a repository at `revision` if that is a commit, and otherwise at its latest commit.
+    pub fn open(name: String, revision: Option<String>, report: Reporter) -> Result<Self> {
+        let caches = env_var("XDG_CACHE_HOME").or(env_var("HOME").map(|home| home + "/.cache"));
+        let home = env_var("HF_HOME").or(caches.map(|caches| caches + "/huggingface"));
         let home = PathBuf::from(home.context("there is no home folder: set HF_HOME")?);
-        let cache = variable("HF_HUB_CACHE").map_or(home.join("hub"), PathBuf::from);
+        let cache = env_var("HF_HUB_CACHE").map_or(home.join("hub"), PathBuf::from);
         let folder = format!("models--{}", name.replace('/', "--"));
         let mut hub = Self {
             commit: revision
@@ -81,14 +82,14 @@ impl Hub {
         Ok(hub)
     }
 
-    /// The hub's, or if that does not answer, the cache's.
+    /// Asks the hub for the commit of `main`, and falls back on the one in the cache.
     fn latest_commit(&self) -> Result<String> {
         let reference = self.folder.join("refs/main");
         let cached = fs::read_to_string(&reference).unwrap_or_default();
         let cached = Some(cached.trim()).filter(|commit| is_hash(commit));
-        let patience = cached.map_or(PATIENCE, |_| SHORT_PATIENCE);
-        match self.client.look_up("main", "config.json", patience) {
-            Ok(Entry { commit, .. }) => {
+        let timeout = cached.map_or(TIMEOUT, |_| TIMEOUT_WITH_CACHE);
+        match self.client.look_up("main", "config.json", timeout) {
+            Ok(FileInfo { commit, .. }) => {
                 self.outage.get_or_init(|| None);
                 let written = fs::create_dir_all(self.folder.join("refs"))
                     .and_then(|()| files::replace(&reference, files::ORDINARY, commit.as_bytes()));
@@ -97,13 +98,15 @@ impl Hub {
                 Ok(commit)
             }
             Err(error) => {
-                self.outage.get_or_init(|| Some(failure(&error)));
+                self.outage
+                    .get_or_init(|| Some(Failure::from_chain(error.as_ref())));
                 let cause = "it is no folder under the data roots, and is not in the cache";
                 cached.map(str::to_owned).ok_or(error.context(cause))
             }
         }
     }
 
+    /// The path that `file` has in the cache, whether or not it has been fetched.
     pub fn cached(&self, file: &str) -> PathBuf {
         self.folder.join("snapshots").join(&self.commit).join(file)
     }
@@ -111,29 +114,34 @@ impl Hub {
     /// Whether the model has that file. A hub that has answered once must answer this too, since a
     /// file that is wrongly taken for absent would change the model's answers.
     pub fn has(&self, file: &str) -> Result<bool> {
-        let absences = self.folder.join(".no_exist").join(&self.commit);
+        let missing_markers = self.folder.join(".no_exist").join(&self.commit);
         if self.cached(file).is_file() {
             return Ok(true);
-        } else if absences.join(file).exists() || self.is_out() {
+        } else if missing_markers.join(file).exists() || self.is_unreachable() {
             return Ok(false);
         }
-        let entry = self.client.look_up(&self.commit, file, PATIENCE);
+        let entry = self.client.look_up(&self.commit, file, TIMEOUT);
         let entry = entry.with_context(|| format!("cannot learn whether it has a {file}"))?;
         if entry.blob.is_none() {
-            let noted = fs::create_dir_all(&absences);
-            noted.and_then(|()| fs::write(absences.join(file), "")).ok();
+            let recorded = fs::create_dir_all(&missing_markers)
+                .and_then(|()| fs::write(missing_markers.join(file), ""));
+            // The marker only saves a request next time.
+            recorded.ok();
         }
         Ok(entry.blob.is_some())
     }
 
-    fn is_out(&self) -> bool {
+    /// Whether the first request to the hub failed. Makes that request if there has been none.
+    fn is_unreachable(&self) -> bool {
         let ask = || {
-            let patience = match self.has_cached_weights() {
-                true => SHORT_PATIENCE,
-                false => PATIENCE,
+            let timeout = match self.has_cached_weights() {
+                true => TIMEOUT_WITH_CACHE,
+                false => TIMEOUT,
             };
-            let answer = self.client.look_up(&self.commit, "config.json", patience);
-            answer.err().map(|error| failure(&error))
+            let answer = self.client.look_up(&self.commit, "config.json", timeout);
+            answer
+                .err()
+                .map(|error| Failure::from_chain(error.as_ref()))
         };
         self.outage.get_or_init(ask).is_some()
     }
@@ -146,7 +154,7 @@ impl Hub {
         files.any(|file| file.path().extension() == Some("safetensors".as_ref()))
     }
 
-    /// Why a file that was not found may yet exist.
+    /// Returns the outage that may be why `file` was not found, if there was one.
     pub fn explain_absence(&self, file: &str) -> Option<Failure> {
         self.outage.get()?.as_ref().map(|outage| Failure {
             message: format!("{file} is not in the cache, and {outage}"),
@@ -154,9 +162,9 @@ impl Hub {
         })
     }
 
-    /// The first bytes of a file, which stays unfetched.
-    pub fn peek(&self, file: &str, length: u64) -> Result<Vec<u8>> {
-        ensure!(!self.is_out(), "the hub does not answer");
+    /// Downloads the first `length` bytes of a file, without caching them.
+    pub fn read_prefix(&self, file: &str, length: u64) -> Result<Vec<u8>> {
+        ensure!(!self.is_unreachable(), "the hub does not answer");
         let response = (self.client).get(&self.commit, file, &format!("0-{}", length - 1))?;
         ensure!(response.status().is_success(), "the hub refuses it");
         let mut bytes = vec![0; length as usize];
@@ -171,7 +179,7 @@ impl Hub {
         if link.is_file() {
             return Ok(true);
         }
-        let entry = self.client.look_up(&self.commit, file, PATIENCE);
+        let entry = self.client.look_up(&self.commit, file, TIMEOUT);
         let entry = entry.with_context(|| format!("{file} is not in the cache"))?;
         let Some(blob) = entry.blob else {
             return Ok(false);
@@ -185,9 +193,9 @@ impl Hub {
             download.run()?;
             fs::create_dir_all(self.cached(""))?;
             // Others may be making the same link, or reading through it.
-            let draft = self.cached(&format!(".link-{:016x}", rand::random::<u64>()));
-            std::os::unix::fs::symlink(Path::new("../../blobs").join(&blob.hash), &draft)?;
-            anyhow::Ok(fs::rename(draft, &link)?)
+            let temporary = self.cached(&format!(".link-{:016x}", rand::random::<u64>()));
+            std::os::unix::fs::symlink(Path::new("../../blobs").join(&blob.hash), &temporary)?;
+            anyhow::Ok(fs::rename(temporary, &link)?)
         };
         fetch().with_context(|| format!("cannot fetch {file} into {}", self.folder.display()))?;
         Ok(true)

@@ -1,28 +1,29 @@
-//! The vector instructions that the kernels are written in, for AVX2 and for AVX-512.
+//! A small SIMD abstraction over AVX2 and AVX-512, so that the matmul is written once.
 
 use std::arch::x86_64::*;
 
-/// The types that weights are stored in, as constants for generic code.
+/// The dtypes of weights. They are integers because a const generic cannot be an enum.
 pub const F32: u8 = 0;
 pub const BF16: u8 = 1;
 pub const F16: u8 = 2;
 pub const I8: u8 = 3;
 
-pub const fn bytes(stored: u8) -> usize {
-    [4, 2, 2, 1][stored as usize]
+pub const fn element_bytes(dtype: u8) -> usize {
+    [4, 2, 2, 1][dtype as usize]
 }
 
-/// A vector of f32. Every method needs a processor that has the type's instructions, and a pointer
-/// that is good for `WIDTH` values.
-pub trait Lanes: Copy {
+/// A SIMD register of f32. Every method needs a CPU that has the type's instructions, and every
+/// pointer must be valid for `WIDTH` values.
+pub trait Vector: Copy {
     const WIDTH: usize;
     unsafe fn splat(value: f32) -> Self;
-    unsafe fn widen<const STORED: u8>(from: *const u8) -> Self;
+    unsafe fn load_as_f32<const DTYPE: u8>(from: *const u8) -> Self;
+    /// Returns `self + a * b`, with a single rounding.
     unsafe fn add_product(self, a: Self, b: Self) -> Self;
     unsafe fn store(self, to: *mut f32);
 }
 
-impl Lanes for __m512 {
+impl Vector for __m512 {
     const WIDTH: usize = 16;
 
     #[inline(always)]
@@ -32,10 +33,10 @@ impl Lanes for __m512 {
     }
 
     #[inline(always)]
-    unsafe fn widen<const STORED: u8>(from: *const u8) -> Self {
+    unsafe fn load_as_f32<const DTYPE: u8>(from: *const u8) -> Self {
         // SAFETY: as the trait says.
         unsafe {
-            match STORED {
+            match DTYPE {
                 F32 => _mm512_loadu_ps(from.cast()),
                 BF16 => {
                     let words = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()));
@@ -60,7 +61,7 @@ impl Lanes for __m512 {
     }
 }
 
-impl Lanes for __m256 {
+impl Vector for __m256 {
     const WIDTH: usize = 8;
 
     #[inline(always)]
@@ -70,10 +71,10 @@ impl Lanes for __m256 {
     }
 
     #[inline(always)]
-    unsafe fn widen<const STORED: u8>(from: *const u8) -> Self {
+    unsafe fn load_as_f32<const DTYPE: u8>(from: *const u8) -> Self {
         // SAFETY: as the trait says.
         unsafe {
-            match STORED {
+            match DTYPE {
                 F32 => _mm256_loadu_ps(from.cast()),
                 BF16 => {
                     let words = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));

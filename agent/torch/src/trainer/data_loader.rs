@@ -1,4 +1,4 @@
-//! The built-in trainer's share of a dataset of sums.
+//! Reads the built-in trainer's share of a dataset of sums.
 
 use std::path::Path;
 
@@ -9,20 +9,21 @@ use zwerm_proto::{Failure, FailureKind};
 
 use super::sums::{self, Sum};
 
-const AHEAD: usize = 256;
-/// With this many held-out sums in a row, it has no others.
+const PREFETCH_RECORDS: usize = 256;
+/// After this many held-out sums in a row, the dataset is assumed to have no others.
 const MAX_SKIPPED: usize = 10_000;
 
-pub struct Shard(Dataset);
+pub struct DataLoader(Dataset);
 
-/// Starting again would not help.
-fn unusable(failure: Failure) -> Failure {
+/// Marks a failure as the user's, so that the agent does not restart the trainer.
+fn as_usage_error(failure: Failure) -> Failure {
     let kind = FailureKind::Usage;
     Failure { kind, ..failure }
 }
 
-impl Shard {
-    /// A trainer that resumes starts at a later `epoch`, and so in another order.
+impl DataLoader {
+    /// Opens the dataset, and checks one record. A resumed trainer passes a later `epoch`, and so
+    /// reads in a new order.
     pub fn open(folder: &Path, rank: u64, world_size: u64, epoch: u64) -> Result<Self> {
         let options = Options {
             rank,
@@ -31,22 +32,23 @@ impl Shard {
             repeat: true,
             ..Options::default()
         };
-        let mut shard = Self(
+        let mut data_loader = Self(
             Dataset::open(folder, options)
-                .map_err(unusable)?
-                .prefetch(AHEAD),
+                .map_err(as_usage_error)?
+                .prefetch(PREFETCH_RECORDS),
         );
-        shard.next()?;
-        Ok(shard)
+        data_loader.next()?;
+        Ok(data_loader)
     }
 
-    /// A record is a text such as `47+85=132`, or an object with one as its `text`.
+    /// Returns the next sum that is not held out. A record is a string such as `47+85=132`, or an
+    /// object with one as its `text`.
     pub fn next(&mut self) -> Result<Sum> {
         for _ in 0..MAX_SKIPPED {
             let payload = self.0.next().context("its dataset has ended")?;
             let json = payload
                 .and_then(|payload| self.0.to_json(&payload))
-                .map_err(unusable)?;
+                .map_err(as_usage_error)?;
             let record: Value = serde_json::from_str(&json).unwrap_or_default();
             let text = record.get("text").unwrap_or(&record).as_str();
             let Some(sum) = text.and_then(sums::parse) else {

@@ -1,4 +1,5 @@
-//! One answer in the making: its tokens so far, the next one, and when it ends.
+//! The state of one request's generation: its tokens so far, how the next is sampled, and when it
+//! stops.
 
 use anyhow::{Result, ensure};
 use tch::Tensor;
@@ -10,31 +11,35 @@ use super::sampler;
 use super::tokenizer::Tokenizer;
 use crate::model::Config;
 
-pub struct Decoding {
-    /// The prompt's, and then the answer's.
+pub struct Sequence {
+    /// The prompt's token ids, followed by the generated ones.
     pub ids: Vec<u32>,
     pub prompt_tokens: usize,
     pub max_tokens: usize,
     min_tokens: usize,
     sampling: Sampling,
-    /// The tokens that end the answer, and those that it never has.
-    end_tokens: Vec<u32>,
-    suppressed: Vec<u32>,
+    /// The tokens that end the generation, including EOS unless the request ignores it.
+    stop_token_ids: Vec<u32>,
+    /// The tokens that are never sampled.
+    suppress_tokens: Vec<u32>,
     no_repeat_ngram_size: usize,
-    logprobs: Option<usize>,
+    /// How many alternatives to report with each token, if the request asks for logprobs.
+    top_logprobs: Option<usize>,
     detokenizer: Detokenizer,
 }
 
-impl Decoding {
-    /// `generated` are the tokens that an earlier head has made for this request.
-    pub fn begin(
+impl Sequence {
+    /// Tokenizes and validates a request, and fills in the model's defaults. After a failover,
+    /// `generated` holds the tokens that the previous head had generated.
+    pub fn new(
         mut request: Generation,
         generated: &[u32],
         tokenizer: &Tokenizer,
         config: &Config,
     ) -> Result<Self> {
         let (ids, is_chat) = tokenizer.encode(&request)?;
-        let (prompt_tokens, context) = (ids.len(), config.context as usize);
+        let prompt_tokens = ids.len();
+        let context = config.max_model_len as usize;
         ensure!(prompt_tokens > 0, Failure::usage("the prompt has no token"));
         ensure!(
             prompt_tokens < context,
@@ -46,51 +51,54 @@ impl Decoding {
             ("prompt", &ids),
             ("stop_token_ids", &request.stop_token_ids),
         ] {
-            if let Some(id) = ids.iter().find(|&&id| i64::from(id) >= config.vocabulary) {
+            if let Some(id) = ids.iter().find(|&&id| i64::from(id) >= config.vocab_size) {
                 return Err(Failure::usage(format!("{field}: the model has no token {id}")).into());
             }
         }
         let defaults = &config.generation;
         defaults.apply(&mut request, prompt_tokens);
-        let mut end_tokens = request.stop_token_ids;
+        let mut stop_token_ids = request.stop_token_ids;
         if !request.ignore_eos {
-            end_tokens.extend(defaults.eos_token_ids.iter().chain(&tokenizer.eos));
+            stop_token_ids.extend(defaults.eos_token_ids.iter().chain(&tokenizer.eos));
         }
         let max_tokens = request.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS);
-        let mut decoding = Self {
+        let mut sequence = Self {
             detokenizer: Detokenizer::new(if is_chat { &[] } else { &ids }, request.stop),
             ids,
             prompt_tokens,
             max_tokens: max_tokens.min(context - prompt_tokens),
             min_tokens: request.min_tokens.unwrap_or(0),
             sampling: request.sampling,
-            end_tokens,
-            suppressed: defaults.suppress_tokens.clone(),
+            stop_token_ids,
+            suppress_tokens: defaults.suppress_tokens.clone(),
             no_repeat_ngram_size: defaults.no_repeat_ngram_size,
-            logprobs: request.logprobs,
+            top_logprobs: request.logprobs,
         };
         for &id in generated {
-            decoding.push(tokenizer, id)?;
+            sequence.push(tokenizer, id)?;
         }
-        Ok(decoding)
+        Ok(sequence)
     }
 
-    pub fn next(&mut self, tokenizer: &Tokenizer, logits: &Tensor) -> Result<Token> {
+    /// Samples the next token from `logits`, appends it, and returns it with its text.
+    pub fn sample_next(&mut self, tokenizer: &Tokenizer, logits: &Tensor) -> Result<Token> {
         let (prompt, generated) = self.ids.split_at(self.prompt_tokens);
-        let id = sampler::choose(logits, &self.sampling, (prompt, generated), &self.banned())?;
-        let listed = self.logprobs.map(|top| sampler::logprobs(logits, id, top));
-        let logprobs = listed.into_iter().flatten();
-        let logprobs = logprobs.map(|(id, logprob)| self.describe(tokenizer, id, logprob));
-        let logprobs = logprobs.collect::<Result<_>>()?;
+        let id = sampler::sample(logits, &self.sampling, prompt, generated, &self.banned())?;
+        let mut logprobs = Vec::new();
+        if let Some(top) = self.top_logprobs {
+            for (id, logprob) in sampler::logprobs(logits, id, top) {
+                logprobs.push(self.logprob_entry(tokenizer, id, logprob)?);
+            }
+        }
 
         let mut text = self.push(tokenizer, id)?;
-        let finish = if self.end_tokens.contains(&id) || self.detokenizer.has_stopped() {
+        let finish = if self.stop_token_ids.contains(&id) || self.detokenizer.has_stopped() {
             Some(Finish::Stop)
         } else {
-            (self.generated() == self.max_tokens).then_some(Finish::Length)
+            (self.num_generated() == self.max_tokens).then_some(Finish::Length)
         };
         if finish.is_some() {
-            text += &self.detokenizer.rest(tokenizer)?;
+            text += &self.detokenizer.finish(tokenizer)?;
         }
         Ok(Token {
             id,
@@ -100,15 +108,15 @@ impl Decoding {
         })
     }
 
-    fn generated(&self) -> usize {
+    fn num_generated(&self) -> usize {
         self.ids.len() - self.prompt_tokens
     }
 
-    /// Returns the text that can be shown now.
+    /// Appends a token, and returns the text that can be streamed now.
     fn push(&mut self, tokenizer: &Tokenizer, id: u32) -> Result<String> {
-        self.detokenizer.may_stop = self.generated() >= self.min_tokens;
+        self.detokenizer.may_stop = self.num_generated() >= self.min_tokens;
         self.ids.push(id);
-        match self.end_tokens.contains(&id) {
+        match self.stop_token_ids.contains(&id) {
             true => Ok(String::new()),
             false => self.detokenizer.push(tokenizer, id),
         }
@@ -116,9 +124,9 @@ impl Decoding {
 
     /// The tokens that must not come next.
     fn banned(&self) -> Vec<u32> {
-        let mut banned = self.suppressed.clone();
-        if self.generated() < self.min_tokens {
-            banned.extend(&self.end_tokens);
+        let mut banned = self.suppress_tokens.clone();
+        if self.num_generated() < self.min_tokens {
+            banned.extend(&self.stop_token_ids);
         }
         if let size @ 1.. = self.no_repeat_ngram_size {
             let ngrams = self.ids.windows(size);
@@ -128,15 +136,15 @@ impl Decoding {
         banned
     }
 
-    /// A candidate for the next token.
-    fn describe(&self, tokenizer: &Tokenizer, id: u32, logprob: f64) -> Result<Logprob> {
+    /// Describes one candidate for the next token, as OpenAI's API does.
+    fn logprob_entry(&self, tokenizer: &Tokenizer, id: u32, logprob: f64) -> Result<Logprob> {
         let mut bytes = tokenizer.bytes(id, self.detokenizer.is_at_start(tokenizer))?;
-        // OpenAI's notation for what is not text on its own.
+        // `bytes:` is OpenAI's notation for a token that is not valid UTF-8 on its own.
         let token = tokenizer
-            .special(id)
+            .special_token(id)
             .or_else(|| String::from_utf8(bytes.clone()).ok())
             .unwrap_or_else(|| format!("bytes:{}", bytes.escape_ascii()));
-        if self.end_tokens.contains(&id) {
+        if self.stop_token_ids.contains(&id) {
             bytes.clear();
         }
         Ok(Logprob {
