@@ -1,4 +1,5 @@
-//! What a job's caller sees of it, and how it stops it and bounds the files that it touches.
+//! The caller's handle on a running job: its progress, its cancellation, and which paths it may
+//! open.
 
 use std::fs::File;
 use std::path::Path;
@@ -9,37 +10,40 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use zwerm_core::jobs::Progress;
 
-use crate::{Cannot, Result, failed};
+use crate::error::{Cannot, Result, failed};
 
-type Fence = Box<dyn Fn(&Path) -> Result<()> + Send + Sync>;
-type Listener = Box<dyn Fn(&str) + Send + Sync>;
+type PathGuard = Box<dyn Fn(&Path) -> Result<()> + Send + Sync>;
+type SkipListener = Box<dyn Fn(&str) + Send + Sync>;
 
-/// A rate is not given before this much of a phase has passed.
-const SETTLING: Duration = Duration::from_millis(200);
+/// No rate is reported until a phase has run for this long.
+const MIN_RATE_WINDOW: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub struct Control {
     pub gauge: Gauge,
-    /// It is asked about each file that is found by way of a folder or an index.
-    pub fence: Option<Fence>,
-    /// It hears of each record that is skipped.
-    pub on_skip: Option<Listener>,
-    /// `-` is standard input.
-    pub has_input: bool,
+    /// Approves each path that the job finds through a folder or an index. An agent uses it to keep
+    /// jobs inside its data roots.
+    pub path_guard: Option<PathGuard>,
+    /// Called with a description of each bad record that is skipped.
+    pub on_skip: Option<SkipListener>,
+    /// Whether the source `-` may read standard input.
+    pub has_stdin: bool,
     pub is_cancelled: AtomicBool,
 }
 
+/// The progress of a job's current phase. The job updates it, and any thread may read it.
 #[derive(Default)]
 pub struct Gauge(Mutex<Option<Phase>>);
 
 struct Phase {
     progress: Progress,
-    began: Instant,
-    moved: Instant,
+    started: Instant,
+    last_progress: Instant,
 }
 
 impl Gauge {
-    /// `place` is the file or the node that holds it up, if it stands still.
+    /// Starts a new phase of `total` bytes. `place` is the file or node to blame if the phase
+    /// stalls.
     pub fn begin(&self, phase: &str, place: impl std::fmt::Display, total: Option<u64>) {
         let progress = Progress {
             phase: phase.to_owned(),
@@ -47,15 +51,17 @@ impl Gauge {
             total,
             ..Progress::default()
         };
-        let (began, moved) = (Instant::now(), Instant::now());
+        let started = Instant::now();
+        let last_progress = Instant::now();
         *self.0.lock() = Some(Phase {
             progress,
-            began,
-            moved,
+            started,
+            last_progress,
         });
     }
 
-    pub(crate) fn turn_to(&self, path: &Path) {
+    /// Records the file that the job is now working on.
+    pub(crate) fn set_path(&self, path: &Path) {
         if let Some(phase) = &mut *self.0.lock() {
             phase.progress.place = path.display().to_string();
         }
@@ -64,20 +70,23 @@ impl Gauge {
     fn advance(&self, bytes: u64) {
         if let Some(phase) = &mut *self.0.lock() {
             phase.progress.done += bytes;
-            phase.moved = Instant::now();
+            phase.last_progress = Instant::now();
         }
     }
 
+    /// Returns the current progress, with its rate and the estimated time left.
     pub fn read(&self) -> Option<Progress> {
         let phase = self.0.lock();
-        let (progress, took) = phase.as_ref().map(|p| (&p.progress, p.began.elapsed()))?;
-        let rate = (took >= SETTLING && progress.done > 0)
-            .then(|| progress.done as f64 / took.as_secs_f64());
-        let left = progress.total.map(|all| all.saturating_sub(progress.done));
+        let (progress, elapsed) = phase.as_ref().map(|p| (&p.progress, p.started.elapsed()))?;
+        let rate = (elapsed >= MIN_RATE_WINDOW && progress.done > 0)
+            .then(|| progress.done as f64 / elapsed.as_secs_f64());
+        let remaining = progress.total.map(|all| all.saturating_sub(progress.done));
         Some(Progress {
             rate: rate.map(|rate| rate as u64),
-            left: left.zip(rate).map(|(n, rate)| (n as f64 / rate).into()),
-            still: phase.as_ref()?.moved.elapsed().into(),
+            left: remaining
+                .zip(rate)
+                .map(|(n, rate)| (n as f64 / rate).into()),
+            still: phase.as_ref()?.last_progress.elapsed().into(),
             ..progress.clone()
         })
     }
@@ -96,16 +105,21 @@ impl Control {
         }
     }
 
+    /// Adds to the progress, and fails if the job has been cancelled.
     pub(crate) fn advance(&self, bytes: u64) -> Result<()> {
         self.gauge.advance(bytes);
         self.check()
     }
 
+    /// Fails if the path guard refuses `path`.
     pub(crate) fn allow(&self, path: &Path) -> Result<()> {
-        self.fence.as_ref().map_or(Ok(()), |fence| fence(path))
+        self.path_guard
+            .as_ref()
+            .map_or(Ok(()), |path_guard| path_guard(path))
     }
 
-    /// Only a regular file: opening a pipe could wait for ever.
+    /// Opens an allowed path. Refuses anything but a regular file, since opening a pipe could block
+    /// for ever.
     pub(crate) fn open(&self, path: &Path) -> Result<File> {
         self.allow(path)?;
         if !path.metadata().cannot("read", path)?.is_file() {

@@ -5,7 +5,7 @@
 
 #![allow(unsafe_code)]
 
-/// Freed bytes are given back whenever they come to this many.
+/// The heap is trimmed whenever this many bytes have been freed.
 const TRIM_EVERY: usize = 4 << 20;
 
 #[cfg(target_env = "gnu")]

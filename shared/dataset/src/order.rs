@@ -1,10 +1,11 @@
-//! Seeded orders. Python's `zwerm.data` computes the same, and saved states rest on them.
+//! Seeded permutations. Python's `zwerm.data` computes the same ones, and saved states depend on
+//! them, so they must not change.
 
 /// A smaller Feistel network would favour some orders.
 const MIN_HALF_BITS: u32 = 4;
 const ROUNDS: u64 = 8;
 
-/// SplitMix64's step, which is one-to-one.
+/// One step of SplitMix64, which is a bijection.
 fn mix(x: u64) -> u64 {
     let x = x.wrapping_add(0x9e37_79b9_7f4a_7c15);
     let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -12,13 +13,13 @@ fn mix(x: u64) -> u64 {
     x ^ (x >> 31)
 }
 
-/// Gives each number a key of its own. Sorted by their keys, the numbers are shuffled.
+/// Maps each number to a distinct pseudo-random key. Sorting numbers by their keys shuffles them.
 #[derive(Clone, Copy)]
-pub struct Keys(u64, u64);
+pub struct ShuffleKeys(u64, u64);
 
-impl Keys {
-    pub fn new(words: &[u64]) -> Self {
-        let first = words.iter().fold(0, |state, word| mix(state ^ word));
+impl ShuffleKeys {
+    pub fn new(seeds: &[u64]) -> Self {
+        let first = seeds.iter().fold(0, |state, seed| mix(state ^ seed));
         Self(first, mix(first))
     }
 
@@ -27,7 +28,7 @@ impl Keys {
     }
 }
 
-/// As Python's `range`.
+/// An arithmetic sequence, like Python's `range`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Range {
     start: i128,
@@ -36,7 +37,7 @@ pub struct Range {
 }
 
 impl Range {
-    /// `None` for a step of 0.
+    /// Returns `None` if `step` is 0.
     pub fn new(start: i64, stop: i64, step: i64) -> Option<Self> {
         let [start, stop, step] = [start, stop, step].map(i128::from);
         (step != 0).then_some(Self { start, stop, step })
@@ -51,7 +52,7 @@ impl Range {
         self.len() == 0
     }
 
-    /// Every `count`th element, from the one at `index`. `None` unless `index < count`.
+    /// Returns every `count`th element, starting at `index`, or `None` unless `index < count`.
     pub fn part(self, index: u32, count: u32) -> Option<Self> {
         let step = self.step.checked_mul(count.into())?;
         let start = self
@@ -73,20 +74,22 @@ impl Range {
     }
 }
 
-/// Each element once, in constant memory: a Feistel network's outputs, less those beyond the end.
+/// Yields each element of `range` once, in a seeded order and in constant memory. A Feistel network
+/// permutes the indices, and those beyond the end are dropped.
 pub fn random_range(range: Range, seed: u64) -> impl Iterator<Item = i64> {
     let length = range.len();
     let bits = u64::BITS - length.saturating_sub(1).leading_zeros();
-    let half = bits.div_ceil(2).max(MIN_HALF_BITS);
-    let (keys, mask) = (Keys::new(&[seed, length]), (1 << half) - 1);
+    let half_bits = bits.div_ceil(2).max(MIN_HALF_BITS);
+    let keys = ShuffleKeys::new(&[seed, length]);
+    let mask = (1 << half_bits) - 1;
     let permute = move |x: u64| {
         let round = |(left, right): (u64, u64), round: u64| {
             (right, (left ^ keys.of((round << 32) | right)) & mask)
         };
-        let (left, right) = (0..ROUNDS).fold((x >> half, x & mask), round);
-        (left << half) | right
+        let (left, right) = (0..ROUNDS).fold((x >> half_bits, x & mask), round);
+        (left << half_bits) | right
     };
-    let all = (0..=u64::MAX >> (64 - 2 * half)).map(permute);
+    let all = (0..=u64::MAX >> (64 - 2 * half_bits)).map(permute);
     all.filter(move |&index| index < length)
         .map(move |index| range.at(index))
 }

@@ -215,7 +215,7 @@ pub enum Purpose {
     Hop(Box<Opening>),
     /// As `Hop`, from the server before in a chain. Nothing comes back but the empty frame.
     Feed { session: RequestId },
-    /// The opener fetches its share of a dataset: see `zwerm_dataset::jobs::share`.
+    /// The opener fetches its share of a dataset: see `zwerm_dataset::jobs::scatter`.
     Scatter { job: JobId },
     /// From a store's endpoint to its home.
     Store(crate::store::Hello),

@@ -44,7 +44,7 @@ async fn run_with_progress(task: Task, dry_run: bool) -> Result<Report> {
         on_skip: Some(Box::new(move |record| {
             bar_for_job.suspend(|| output::note(format!("skipped {record}")))
         })),
-        has_input: true,
+        has_stdin: true,
         ..Control::default()
     });
     let control_for_job = control.clone();

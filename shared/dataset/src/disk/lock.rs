@@ -1,4 +1,5 @@
-//! A lock file. It ends with its process, and is removed when it is given up.
+//! An exclusive lock file. The kernel releases the lock if its process dies, and dropping it
+//! removes the file.
 
 use std::fs::{File, TryLockError};
 use std::io;
@@ -9,11 +10,12 @@ use std::time::{Duration, Instant};
 use rustix::fs::OFlags;
 use zwerm_proto::FailureKind;
 
-use crate::{Cannot, Control, Result};
+use crate::Control;
+use crate::error::{Cannot, Result};
 
-const POLL: Duration = Duration::from_millis(5);
-/// An index is locked only while names are changed.
-const PATIENCE: Duration = Duration::from_secs(120);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+/// How long to wait for a lock. An index is locked only while files are renamed.
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Lock {
     path: PathBuf,
@@ -21,7 +23,7 @@ pub struct Lock {
 }
 
 impl Lock {
-    /// `None` if another has it.
+    /// Returns `None` if another process holds the lock.
     pub fn try_take(path: &Path) -> io::Result<Option<Self>> {
         let mut options = File::options();
         let options = options.read(true).write(true).create(true);
@@ -31,9 +33,11 @@ impl Lock {
             Err(TryLockError::WouldBlock) => return Ok(None),
             result => result?,
         }
-        // Its last holder may have removed this file in between.
-        let own = file.metadata()?.ino();
-        let is_current = path.symlink_metadata().is_ok_and(|now| now.ino() == own);
+        // The previous holder may have removed the file between our opening and locking it.
+        let locked_inode = file.metadata()?.ino();
+        let is_current = path
+            .symlink_metadata()
+            .is_ok_and(|now| now.ino() == locked_inode);
         Ok(is_current.then(|| Self {
             path: path.to_owned(),
             _file: file,
@@ -41,15 +45,16 @@ impl Lock {
     }
 
     pub fn take(path: &Path, control: &Control) -> Result<Self> {
-        let began = Instant::now();
-        while began.elapsed() < PATIENCE {
+        let started = Instant::now();
+        while started.elapsed() < TIMEOUT {
             if let Some(lock) = Self::try_take(path).cannot("lock", path)? {
                 return Ok(lock);
             }
             control.check()?;
-            std::thread::sleep(POLL);
+            std::thread::sleep(POLL_INTERVAL);
         }
-        let (path, seconds) = (path.display(), PATIENCE.as_secs());
+        let path = path.display();
+        let seconds = TIMEOUT.as_secs();
         Err(FailureKind::TimedOut.because(format!("another job has held {path} for {seconds} s")))
     }
 }

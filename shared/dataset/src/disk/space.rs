@@ -1,4 +1,4 @@
-//! Whether the disks have room for a job, asked before it starts.
+//! Checks, before a job starts, that the disks have room for it.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -6,16 +6,17 @@ use std::path::Path;
 use zwerm_proto::data::Space;
 use zwerm_proto::units::show_size;
 
-use super::nearest;
-use crate::{Cannot, Result, failed};
+use super::nearest_existing;
+use crate::error::{Cannot, Result, failed};
 
-/// For each file system, by its device.
+/// The space that a job needs on each file system, keyed by device number.
 #[derive(Default)]
-pub struct Needs(Vec<(u64, Space)>);
+pub struct SpaceCheck(Vec<(u64, Space)>);
 
-impl Needs {
+impl SpaceCheck {
+    /// Records that the job will write `bytes` at `place`, which need not exist yet.
     pub fn add(&mut self, place: &Path, bytes: u64) -> Result<()> {
-        let folder = nearest(place);
+        let folder = nearest_existing(place);
         let device = folder.metadata().cannot("read", folder)?.dev();
         if let Some((_, space)) = self.0.iter_mut().find(|(other, _)| *other == device) {
             space.needed = space.needed.saturating_add(bytes);
@@ -32,10 +33,12 @@ impl Needs {
         Ok(())
     }
 
+    /// Fails if any file system is too full, and otherwise returns the figures for the report.
     pub fn check(self) -> Result<Vec<Space>> {
         for (_, space) in &self.0 {
             if let Some(free) = space.free.filter(|&free| free < space.needed) {
-                let (needed, free) = (show_size(space.needed), show_size(free));
+                let needed = show_size(space.needed);
+                let free = show_size(free);
                 let text = format!(
                     "not enough space in {}: about {needed} are needed, and {free} are free",
                     space.folder

@@ -1,4 +1,5 @@
-//! Reading records. Every marker, length, zero of padding, count and checksum is checked.
+//! Reads records from a data file, and checks every marker, length, padding byte, count and
+//! checksum.
 
 use std::fs::File;
 use std::io::ErrorKind;
@@ -11,11 +12,15 @@ use zwerm_core::cluster::shell_word;
 use zwerm_proto::Failure;
 use zwerm_proto::units::show_size;
 
-use super::{Batch, BlockSum, CHECKSUMS, Checksums, Entry, HEADER, Index, MARKER, OVERHEAD};
-use crate::{Cannot, Control, Result, failed};
+use super::{
+    BLOCK_OVERHEAD, Batch, BlockSum, CHECKSUMS, Checksums, FileEntry, Index, LENGTH_BYTES,
+    RECORD_HEADER, RECORD_MARKER,
+};
+use crate::Control;
+use crate::error::{Cannot, Result, failed};
 
-/// A listed file, if it has the size that the index gives.
-pub fn open_file(index: &Index, entry: &Entry, control: &Control) -> Result<File> {
+/// Opens a data file, and checks that it has the size that the index gives.
+pub fn open_file(index: &Index, entry: &FileEntry, control: &Control) -> Result<File> {
     let path = index.path(entry);
     if path
         .metadata()
@@ -29,15 +34,14 @@ pub fn open_file(index: &Index, entry: &Entry, control: &Control) -> Result<File
         );
     }
     let file = control.open(&path)?;
-    let (has, needs) = (
-        file.metadata().cannot("read", &path)?.len(),
-        entry.file_bytes(),
-    );
-    let (path, offset) = (path.display(), has.min(needs));
-    match has.cmp(&needs) {
+    let actual = file.metadata().cannot("read", &path)?.len();
+    let expected = entry.file_bytes();
+    let path = path.display();
+    let offset = actual.min(expected);
+    match actual.cmp(&expected) {
         std::cmp::Ordering::Equal => Ok(file),
         std::cmp::Ordering::Less => Err(failed(format!(
-            "{path} is truncated at offset {offset}: its blocks take {needs} bytes"
+            "{path} is truncated at offset {offset}: its blocks take {expected} bytes"
         ))),
         std::cmp::Ordering::Greater => Err(failed(format!(
             "{path} is damaged at offset {offset}: it goes on beyond its last block"
@@ -45,23 +49,32 @@ pub fn open_file(index: &Index, entry: &Entry, control: &Control) -> Result<File
     }
 }
 
-/// Of some blocks of one file.
+/// A number of records, and their size as [`FileEntry::nbytes`] counts it.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Counts {
+    records: u64,
+    nbytes: u64,
+}
+
+/// Reads a range of blocks from one file, a batch of records at a time.
 pub struct Scanner {
     file: File,
     pub path: PathBuf,
     block_size: u64,
-    /// What is still to be read, and where the last batch began.
-    pub left: Range<u64>,
-    began: u64,
+    /// The range of the file that is still to be read.
+    pub remaining: Range<u64>,
+    /// The file offset at which the latest batch starts.
+    batch_offset: u64,
+    /// Whether the latest batch ended inside a block's padding.
     is_in_padding: bool,
     /// A longer record is refused.
     pub limit: usize,
-    /// The records so far, and their `nbytes`.
-    pub counts: (u64, u64),
-    /// With these, a block is checked when its last record has been read.
+    /// The records read so far.
+    counts: Counts,
+    /// If present, each block is checked once its last record has been read.
     checksums: Option<Arc<Checksums>>,
-    /// Of the present block so far.
-    sum: BlockSum,
+    /// The checksum of the current block's records so far.
+    block_sum: BlockSum,
 }
 
 impl Scanner {
@@ -70,34 +83,36 @@ impl Scanner {
             file,
             path,
             block_size,
-            left: blocks.start * block_size..blocks.end * block_size,
-            began: 0,
+            remaining: blocks.start * block_size..blocks.end * block_size,
+            batch_offset: 0,
             is_in_padding: false,
             limit: usize::MAX,
-            counts: (0, 0),
+            counts: Counts::default(),
             checksums: None,
-            sum: BlockSum::default(),
+            block_sum: BlockSum::default(),
         }
     }
 
-    /// `blocks` count from the start of the entry's file.
-    pub fn of(file: File, index: &Index, entry: &Entry, blocks: Range<u64>) -> Self {
+    /// Like [`Self::new`], but also verifies the entry's checksums. `blocks` count from the start
+    /// of the entry's file.
+    pub fn of(file: File, index: &Index, entry: &FileEntry, blocks: Range<u64>) -> Self {
         Self {
             checksums: entry.checksums.clone(),
             ..Self::new(file, index.path(entry), entry.block_size, blocks)
         }
     }
 
-    /// Where the records end that have been held against their checksums, if there are any.
+    /// The offset up to which checksums have been verified, or `u64::MAX` if the file has none.
     pub fn checked_until(&self) -> u64 {
         match self.checksums {
-            Some(_) => self.left.start - u64::from(self.sum.bytes),
+            Some(_) => self.remaining.start - u64::from(self.block_sum.bytes),
             None => u64::MAX,
         }
     }
 
+    /// Verifies the checksum of a block whose last record has been read.
     fn end_block(&mut self, block: u64) -> Result<()> {
-        let found = std::mem::take(&mut self.sum);
+        let found = std::mem::take(&mut self.block_sum);
         let expected = self
             .checksums
             .as_ref()
@@ -115,16 +130,19 @@ impl Scanner {
         Err(self.damaged(block * self.block_size, &cause))
     }
 
-    /// Reads `size` bytes, or one record if that is longer. A stretch of padding leaves the batch
-    /// empty. It is false at the end.
+    /// Reads the records in the next `size` bytes, or one record if that is longer. The batch is
+    /// empty if those bytes are all padding. Returns `false` at the end of the range.
     pub fn fill(&mut self, batch: &mut Batch, size: usize) -> Result<bool> {
         batch.spans.clear();
-        self.began = self.left.start;
-        let size = size.max(2 * HEADER) as u64;
-        self.read(batch, size.min(self.left.end - self.began) as usize)?;
+        self.batch_offset = self.remaining.start;
+        let size = size.max(2 * RECORD_HEADER) as u64;
+        self.read(
+            batch,
+            size.min(self.remaining.end - self.batch_offset) as usize,
+        )?;
         let mut at = 0;
         while let Some(&first) = batch.bytes.get(at) {
-            let offset = self.began + at as u64;
+            let offset = self.batch_offset + at as u64;
             let room = self.block_size - offset % self.block_size;
             if self.is_in_padding || first == 0 {
                 let zeros = &batch.bytes[at..batch.bytes.len().min(at + room as usize)];
@@ -135,17 +153,18 @@ impl Scanner {
                 if !self.is_in_padding {
                     self.end_block(offset / self.block_size)?;
                 }
-                (at, self.is_in_padding) = (at + zeros.len(), (zeros.len() as u64) < room);
+                at += zeros.len();
+                self.is_in_padding = (zeros.len() as u64) < room;
                 continue;
-            } else if first != MARKER || room < OVERHEAD {
+            } else if first != RECORD_MARKER || room < BLOCK_OVERHEAD {
                 return Err(self.damaged(offset, "no record starts there"));
             }
             let Some(length) = batch.bytes[at + 1..].first_chunk() else {
                 break;
             };
             let length = u32::from_le_bytes(*length) as usize;
-            let end = at + HEADER + length;
-            if length as u64 + OVERHEAD > room {
+            let end = at + RECORD_HEADER + length;
+            if length as u64 + BLOCK_OVERHEAD > room {
                 return Err(self.damaged(offset, "a record runs beyond its block"));
             } else if length > self.limit {
                 return Err(self.too_long(offset, length));
@@ -156,19 +175,20 @@ impl Scanner {
                 self.read(batch, end)?;
             }
             if self.checksums.is_some() {
-                self.sum.add(&batch.bytes[at..end]);
+                self.block_sum.add(&batch.bytes[at..end]);
             }
-            batch.spans.push((at + HEADER) as u32..end as u32);
-            self.counts = (self.counts.0 + 1, self.counts.1 + 4 + length as u64);
+            batch.spans.push((at + RECORD_HEADER) as u32..end as u32);
+            self.counts.records += 1;
+            self.counts.nbytes += LENGTH_BYTES + length as u64;
             at = end;
         }
-        self.left.start += at as u64;
+        self.remaining.start += at as u64;
         Ok(at > 0)
     }
 
-    /// Of a record of the last batch.
+    /// The file offset of a record in the latest batch.
     pub fn offset_of(&self, batch: &Batch, index: usize) -> u64 {
-        self.began + u64::from(batch.spans[index].start) - HEADER as u64
+        self.batch_offset + u64::from(batch.spans[index].start) - RECORD_HEADER as u64
     }
 
     pub fn damaged(&self, offset: u64, cause: &str) -> Failure {
@@ -177,7 +197,8 @@ impl Scanner {
     }
 
     fn too_long(&self, offset: u64, length: usize) -> Failure {
-        let (path, limit) = (self.path.display(), show_size(self.limit as u64));
+        let path = self.path.display();
+        let limit = show_size(self.limit as u64);
         failed(format!(
             "{path}, offset {offset}: a record has {length} bytes, and the limit is {limit}"
         ))
@@ -186,50 +207,65 @@ impl Scanner {
 
     fn read(&self, batch: &mut Batch, length: usize) -> Result<()> {
         batch.bytes.resize(length, 0);
-        match self.file.read_exact_at(&mut batch.bytes, self.began) {
+        match self.file.read_exact_at(&mut batch.bytes, self.batch_offset) {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
-                Err(self.damaged(self.began, "it has shrunk since it was opened"))
+                Err(self.damaged(self.batch_offset, "it has shrunk since it was opened"))
             }
-            result => result.cannot(&format!("read offset {} of", self.began), &self.path),
+            result => result.cannot(&format!("read offset {} of", self.batch_offset), &self.path),
         }
     }
 }
 
-/// All records of one file, which must be those that its entry counts.
-pub struct Records {
+/// Reads a whole data file, and checks at its end that it held what the index says.
+pub struct FileReader {
     pub scanner: Scanner,
-    expected: (u64, u64),
+    expected: Counts,
 }
 
-impl Records {
-    pub fn open(index: &Index, entry: &Entry, control: &Control) -> Result<Self> {
+impl FileReader {
+    pub fn open(index: &Index, entry: &FileEntry, control: &Control) -> Result<Self> {
         let file = open_file(index, entry, control)?;
         Ok(Self {
             scanner: Scanner::of(file, index, entry, 0..entry.blocks()),
-            expected: (entry.nlines, entry.nbytes),
+            expected: Counts {
+                records: entry.nlines,
+                nbytes: entry.nbytes,
+            },
         })
     }
 
-    /// As [`Scanner::fill`], and the control hears of the progress.
+    /// Like [`Scanner::fill`], and also reports progress to `control`.
     pub fn fill(&mut self, batch: &mut Batch, size: usize, control: &Control) -> Result<bool> {
         let scanner = &mut self.scanner;
-        let (before, has_more) = (scanner.counts.1, scanner.fill(batch, size)?);
-        control.advance(scanner.counts.1 - before)?;
+        let before = scanner.counts.nbytes;
+        let has_more = scanner.fill(batch, size)?;
+        control.advance(scanner.counts.nbytes - before)?;
         if !has_more && scanner.counts != self.expected {
-            let ((records, bytes), (listed, listed_bytes)) = (scanner.counts, self.expected);
+            let Counts {
+                records,
+                nbytes: bytes,
+            } = scanner.counts;
+            let Counts {
+                records: listed,
+                nbytes: listed_bytes,
+            } = self.expected;
             let cause = format!(
                 "it ends after {records} records of {bytes} bytes, and the index lists \
                  {listed} of {listed_bytes}"
             );
-            return Err(scanner.damaged(scanner.left.end, &cause));
+            return Err(scanner.damaged(scanner.remaining.end, &cause));
         }
         Ok(has_more)
     }
 
-    /// Reads on until every record before that offset has been held against its checksum.
+    /// Reads on until the checksums of all records before `offset` have been verified.
     pub fn check_until(&mut self, offset: u64, size: usize) -> Result<()> {
         let mut batch = Batch::default();
-        while self.scanner.checked_until() < offset && self.scanner.fill(&mut batch, size)? {}
+        while self.scanner.checked_until() < offset {
+            if !self.scanner.fill(&mut batch, size)? {
+                break;
+            }
+        }
         Ok(())
     }
 }

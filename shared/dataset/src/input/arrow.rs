@@ -1,4 +1,4 @@
-//! Opening an Arrow IPC file or stream, and how much memory its batches take.
+//! Opens an Arrow IPC file or stream, and works out how much memory its record batches need.
 
 use std::fs::File;
 use std::io::{self, BufReader, ErrorKind, Seek};
@@ -9,14 +9,17 @@ use arrow_ipc::reader::{FileReader, StreamReader};
 use arrow_ipc::{root_as_footer, root_as_message};
 use arrow_schema::{ArrowError, Field};
 
-use super::arrow_values::{self, Meaning};
-use super::bytes::{ARROW_FILE, ARROW_STREAM};
-use super::columnar::{Columnar, Footprint, guarded};
-use crate::sources::Source;
-use crate::{Cannot, Control, Result};
+use super::arrow_values::{self, LogicalKind};
+use super::columnar::{ColumnarReader, Footprint, catch_panics};
+use super::decompress::{ARROW_FILE, ARROW_STREAM};
+use crate::Control;
+use crate::error::{Cannot, Result};
+use crate::source::Source;
 
-/// Of a message's metadata or a file's footer.
+/// A message's metadata or a file's footer that is larger than this counts as damaged.
 const MAX_METADATA: u64 = 64 << 20;
+/// A file ends with its footer's length, as a u32, and the magic bytes.
+const TRAILER_BYTES: u64 = ARROW_FILE.len() as u64 + 4;
 
 pub struct ArrowFile {
     file: File,
@@ -25,9 +28,9 @@ pub struct ArrowFile {
     pub footprint: Footprint,
 }
 
-/// The sizes of a file's messages.
+/// Totals over a file's messages, taken from their metadata.
 #[derive(Default)]
-struct Tally {
+struct MessageSizes {
     rows: u64,
     bytes: u64,
     dictionaries: u64,
@@ -35,36 +38,38 @@ struct Tally {
 }
 
 impl ArrowFile {
-    /// It reads every message's metadata, so a file that is cut off is refused here.
+    /// Scans every message's metadata, so a truncated file is refused before any row is read.
     pub fn open(source: &Source, control: &Control) -> Result<Self> {
-        let (path, file) = (&source.path, control.open(&source.path)?);
+        let path = &source.path;
+        let file = control.open(&source.path)?;
         let is_stream = read_at(&file, 0, 4).cannot("read", path)? == ARROW_STREAM;
-        let mut tally = Tally::default();
-        let walked = if is_stream {
-            tally.add_stream(&file)
+        let mut sizes = MessageSizes::default();
+        let scanned = if is_stream {
+            sizes.add_stream(&file)
         } else {
-            tally.add_file(&file)
+            sizes.add_file(&file)
         };
         let cause = |error: io::Error| match error.kind() {
             ErrorKind::UnexpectedEof => "it is an Arrow file that is cut off".to_owned(),
             _ => error.to_string(),
         };
-        walked.map_err(cause).cannot("read", path)?;
+        scanned.map_err(cause).cannot("read", path)?;
         Ok(Self {
             file,
             is_stream,
-            rows: tally.rows,
+            rows: sizes.rows,
             footprint: Footprint {
-                bytes: tally.bytes,
-                memory: tally.dictionaries.saturating_add(tally.largest_batch),
+                bytes: sizes.bytes,
+                memory: sizes.dictionaries.saturating_add(sizes.largest_batch),
             },
         })
     }
 
-    pub fn read(self, source: &Source) -> Result<Columnar> {
+    /// Starts reading the chosen columns.
+    pub fn read(self, source: &Source) -> Result<ColumnarReader> {
         let path = &source.path;
         let open = |projection: Option<Vec<usize>>| {
-            guarded(path, || -> std::result::Result<_, ArrowError> {
+            catch_panics(path, || -> std::result::Result<_, ArrowError> {
                 let mut file = BufReader::new(self.file.try_clone()?);
                 file.rewind()?;
                 let reader: Box<dyn RecordBatchReader + Send> = match self.is_stream {
@@ -79,15 +84,15 @@ impl ArrowFile {
         let chosen = source.choose_columns(&names)?;
         let fields = schema.project(&chosen).cannot("read", path)?.fields;
         let meaning = |field: &Field| match field.extension_type_name() {
-            Some("arrow.uuid") => Meaning::Uuid,
-            _ => Meaning::Plain,
+            Some("arrow.uuid") => LogicalKind::Uuid,
+            _ => LogicalKind::Plain,
         };
         let columns = arrow_values::columns(path, &fields, meaning)?;
-        Ok(Columnar::new(open(Some(chosen))?, columns, self.rows))
+        Ok(ColumnarReader::new(open(Some(chosen))?, columns, self.rows))
     }
 }
 
-impl Tally {
+impl MessageSizes {
     fn add_stream(&mut self, file: &File) -> io::Result<()> {
         let mut next = Some(0);
         while let Some(offset) = next {
@@ -97,11 +102,8 @@ impl Tally {
     }
 
     fn add_file(&mut self, file: &File) -> io::Result<()> {
-        let end = file
-            .metadata()?
-            .len()
-            .saturating_sub(ARROW_FILE.len() as u64 + 4);
-        let tail = read_at(file, end, ARROW_FILE.len() as u64 + 4)?;
+        let end = file.metadata()?.len().saturating_sub(TRAILER_BYTES);
+        let tail = read_at(file, end, TRAILER_BYTES)?;
         let (length, _) = (tail.split_first_chunk())
             .filter(|(_, magic)| *magic == ARROW_FILE)
             .ok_or(ErrorKind::UnexpectedEof)?;
@@ -118,7 +120,8 @@ impl Tally {
         Ok(())
     }
 
-    /// Returns where the next message starts, or `None` for the mark that ends a stream.
+    /// Adds the message at `offset`. Returns where the next starts, or `None` at the end-of-stream
+    /// marker.
     fn add_message(&mut self, file: &File, mut offset: u64) -> io::Result<Option<u64>> {
         if read_at(file, offset, 4)? == ARROW_STREAM {
             offset += 4;
@@ -127,7 +130,8 @@ impl Tally {
         file.read_exact_at(&mut length, offset)?;
         let length = u64::from(u32::from_le_bytes(length));
         if length == 0 {
-            // Zeros in place of a message look like that mark, and would hide all that follows.
+            // A zeroed-out message looks like the end-of-stream marker, and would hide all that
+            // follows.
             let is_end = offset + 4 == file.metadata()?.len();
             return is_end.then_some(None).ok_or_else(damaged);
         }
@@ -142,7 +146,7 @@ impl Tally {
         let batch = rows.or_else(|| message.header_as_dictionary_batch()?.data());
         // A compressed buffer starts with its uncompressed length.
         let compressed = batch.filter(|batch| batch.compression().is_some());
-        let mut inflated = 0u64;
+        let mut uncompressed = 0u64;
         for buffer in compressed
             .and_then(|batch| batch.buffers())
             .into_iter()
@@ -152,10 +156,10 @@ impl Tally {
             if buffer.length() > 0 {
                 file.read_exact_at(&mut length, body.saturating_add_signed(buffer.offset()))?;
             }
-            inflated = inflated.saturating_add(i64::from_le_bytes(length).max(0) as u64);
+            uncompressed = uncompressed.saturating_add(i64::from_le_bytes(length).max(0) as u64);
         }
-        let memory = stored.saturating_add(inflated);
-        self.bytes = self.bytes.saturating_add(stored.max(inflated));
+        let memory = stored.saturating_add(uncompressed);
+        self.bytes = self.bytes.saturating_add(stored.max(uncompressed));
         match rows {
             Some(batch) => {
                 self.rows = self.rows.saturating_add_signed(batch.length());

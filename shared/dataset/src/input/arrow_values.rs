@@ -1,4 +1,4 @@
-//! Arrow's values as plain data: what JSON and a pickle without classes can hold.
+//! Converts Arrow values to plain data, which JSON and a pickle without classes can hold.
 
 use std::ops::Range;
 use std::path::Path;
@@ -6,52 +6,56 @@ use std::path::Path;
 use arrow_array::cast::AsArray;
 use arrow_array::temporal_conversions::timestamp_s_to_datetime;
 use arrow_array::types::{
-    ArrowPrimitiveType, Decimal32Type, Decimal64Type, Decimal128Type, Decimal256Type, Float16Type,
-    Float32Type, Float64Type, UInt64Type,
+    self, ArrowPrimitiveType, Decimal32Type, Decimal64Type, Decimal128Type, Decimal256Type,
+    Float16Type, Float32Type, Float64Type, UInt64Type,
 };
-use arrow_array::{Array, ArrayRef, downcast_dictionary_array, types};
+use arrow_array::{Array, ArrayRef, downcast_dictionary_array};
 use arrow_schema::{DataType, Field, Fields, TimeUnit};
 use num_bigint::BigInt;
 
-use super::record::{Record, Told, flaw};
-use crate::value::{Atom, Json, Nest, Sink};
-use crate::{Result, failed};
+use super::record::{Record, RecordResult, record_error};
+use crate::error::{Result, failed};
+use crate::value::{Container, JsonWriter, Scalar, Sink};
 
-const DAY: i64 = 86_400;
+const SECONDS_PER_DAY: i64 = 86_400;
 /// The Julian day of 1970-01-01.
 const UNIX_JULIAN_DAY: i64 = 2_440_588;
 
-/// What a column's Arrow type does not say.
+/// How to interpret a fixed-size binary column, which its Arrow type does not say.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Meaning {
+pub enum LogicalKind {
     Plain,
-    /// Of 16 bytes.
+    /// A UUID of 16 bytes.
     Uuid,
-    /// Of 12 bytes: Parquet's timestamp of nanoseconds and a Julian day.
+    /// Parquet's legacy timestamp of 12 bytes: nanoseconds, and then a Julian day.
     Int96,
 }
 
+/// A column's name, and those of its nested columns.
 pub struct Column {
     name: String,
-    meaning: Meaning,
+    logical_kind: LogicalKind,
     children: Vec<Column>,
 }
 
+/// One row of a record batch, or one value of a struct column.
 pub struct Row<'a> {
     pub columns: &'a [Column],
     pub arrays: &'a [ArrayRef],
     pub index: usize,
 }
 
-/// Refuses a type that has no plain form. `meaning` is asked about each leaf, depth first.
+/// Builds the columns of a schema, and refuses a type that has no plain form. `logical_kind` is
+/// called for each leaf, depth first.
 pub fn columns(
     path: &Path,
     fields: &Fields,
-    mut meaning: impl FnMut(&Field) -> Meaning,
+    mut logical_kind: impl FnMut(&Field) -> LogicalKind,
 ) -> Result<Vec<Column>> {
     let column = |field: &Field| {
-        Column::new(field, field.data_type(), &mut meaning).map_err(|kind| {
-            let (path, name) = (path.display(), field.name());
+        Column::new(field, field.data_type(), &mut logical_kind).map_err(|kind| {
+            let path = path.display();
+            let name = field.name();
             failed(format!(
                 "{path}: the column \"{name}\" has the type {kind}, which is not read"
             ))
@@ -65,13 +69,13 @@ impl Column {
     fn new(
         field: &Field,
         kind: &DataType,
-        meaning: &mut impl FnMut(&Field) -> Meaning,
+        logical_kind: &mut impl FnMut(&Field) -> LogicalKind,
     ) -> std::result::Result<Self, &'static str> {
         let inner = match kind {
             DataType::Interval(_) => return Err("INTERVAL"),
             DataType::Union(..) => return Err("union"),
             DataType::RunEndEncoded(..) => return Err("run_end_encoded"),
-            DataType::Dictionary(_, values) => return Self::new(field, values, meaning),
+            DataType::Dictionary(_, values) => return Self::new(field, values, logical_kind),
             DataType::Struct(fields) => &fields[..],
             DataType::List(item)
             | DataType::LargeList(item)
@@ -83,41 +87,43 @@ impl Column {
         };
         let mut children = Vec::new();
         for child in inner {
-            children.push(Self::new(child, child.data_type(), meaning)?);
+            children.push(Self::new(child, child.data_type(), logical_kind)?);
         }
         Ok(Self {
             name: field.name().clone(),
-            meaning: if inner.is_empty() {
-                meaning(field)
+            logical_kind: if inner.is_empty() {
+                logical_kind(field)
             } else {
-                Meaning::Plain
+                LogicalKind::Plain
             },
             children,
         })
     }
 
-    fn tell(&self, array: &dyn Array, index: usize, sink: &mut impl Sink) -> Told {
+    /// Sends the value at `index` of `array` to `sink`.
+    fn emit(&self, array: &dyn Array, index: usize, sink: &mut impl Sink) -> RecordResult {
         if array.is_null(index) {
-            sink.atom(Atom::Null);
+            sink.scalar(Scalar::Null);
             return Ok(());
         }
         let (items, range) = match array.data_type() {
             DataType::Struct(_) => {
-                let (columns, arrays) = (&self.children[..], array.as_struct().columns());
+                let columns = &self.children[..];
+                let arrays = array.as_struct().columns();
                 return Row {
                     columns,
                     arrays,
                     index,
                 }
-                .tell(sink);
+                .emit(sink);
             }
-            DataType::Map(..) => return self.tell_map(array, index, sink),
+            DataType::Map(..) => return self.emit_map(array, index, sink),
             DataType::Dictionary(..) => {
                 let (values, key) = downcast_dictionary_array! {
                     array => (array.values(), array.key(index)),
-                    other => return Err(flaw(0, format!("{other} is no dictionary")))
+                    other => return Err(record_error(0, format!("{other} is no dictionary")))
                 };
-                return self.tell(values, key.unwrap_or(0), sink);
+                return self.emit(values, key.unwrap_or(0), sink);
             }
             DataType::List(_) => {
                 let list = array.as_list::<i32>();
@@ -154,66 +160,69 @@ impl Column {
                     span(start, (*length).into()),
                 )
             }
-            _ => return self.tell_leaf(array, index, sink),
+            _ => return self.emit_leaf(array, index, sink),
         };
-        sink.open(Nest::Array);
+        sink.open(Container::Array);
         for item in range {
-            self.children[0].tell(items, item, sink)?;
+            self.children[0].emit(items, item, sink)?;
         }
-        sink.close(Nest::Array);
+        sink.close(Container::Array);
         Ok(())
     }
 
-    /// As an object. A key that is not text becomes its JSON.
-    fn tell_map(&self, array: &dyn Array, index: usize, sink: &mut impl Sink) -> Told {
-        let (map, pair) = (array.as_map(), &self.children[0].children);
-        sink.open(Nest::Object);
+    /// Sends a map as an object. A key that is not a string is replaced by its JSON text.
+    fn emit_map(&self, array: &dyn Array, index: usize, sink: &mut impl Sink) -> RecordResult {
+        let map = array.as_map();
+        let key_and_value = &self.children[0].children;
+        sink.open(Container::Object);
         for item in span(map.value_offsets()[index], map.value_length(index)) {
             let mut json = Vec::new();
-            pair[0].tell(map.keys(), item, &mut Json::new(&mut json))?;
+            key_and_value[0].emit(map.keys(), item, &mut JsonWriter::new(&mut json))?;
             let key = serde_json::from_slice(&json).map_or(json, String::into_bytes);
-            sink.atom(Atom::Text(&key));
-            pair[1].tell(map.values(), item, sink)?;
+            sink.scalar(Scalar::Text(&key));
+            key_and_value[1].emit(map.values(), item, sink)?;
         }
-        sink.close(Nest::Object);
+        sink.close(Container::Object);
         Ok(())
     }
 
-    fn tell_leaf(&self, array: &dyn Array, index: usize, sink: &mut impl Sink) -> Told {
+    fn emit_leaf(&self, array: &dyn Array, index: usize, sink: &mut impl Sink) -> RecordResult {
         let (big, text);
-        sink.atom(match array.data_type() {
-            DataType::Null => Atom::Null,
-            DataType::Boolean => Atom::Bool(array.as_boolean().value(index)),
+        sink.scalar(match array.data_type() {
+            DataType::Null => Scalar::Null,
+            DataType::Boolean => Scalar::Bool(array.as_boolean().value(index)),
             DataType::UInt64 => {
                 let value = value::<UInt64Type>(array, index);
                 big = BigInt::from(value);
-                i64::try_from(value).map_or(Atom::Big(&big), Atom::Int)
+                i64::try_from(value).map_or(Scalar::BigInt(&big), Scalar::Int)
             }
-            DataType::Float16 => Atom::Float(value::<Float16Type>(array, index).into()),
-            DataType::Float32 => Atom::Float(value::<Float32Type>(array, index).into()),
-            DataType::Float64 => Atom::Float(value::<Float64Type>(array, index)),
-            DataType::Utf8 => Atom::Text(array.as_string::<i32>().value(index).as_bytes()),
-            DataType::LargeUtf8 => Atom::Text(array.as_string::<i64>().value(index).as_bytes()),
-            DataType::Utf8View => Atom::Text(array.as_string_view().value(index).as_bytes()),
-            DataType::Binary => Atom::Bytes(array.as_binary::<i32>().value(index)),
-            DataType::LargeBinary => Atom::Bytes(array.as_binary::<i64>().value(index)),
-            DataType::BinaryView => Atom::Bytes(array.as_binary_view().value(index)),
-            DataType::FixedSizeBinary(_) if self.meaning == Meaning::Plain => {
-                Atom::Bytes(array.as_fixed_size_binary().value(index))
+            DataType::Float16 => Scalar::Float(value::<Float16Type>(array, index).into()),
+            DataType::Float32 => Scalar::Float(value::<Float32Type>(array, index).into()),
+            DataType::Float64 => Scalar::Float(value::<Float64Type>(array, index)),
+            DataType::Utf8 => Scalar::Text(array.as_string::<i32>().value(index).as_bytes()),
+            DataType::LargeUtf8 => Scalar::Text(array.as_string::<i64>().value(index).as_bytes()),
+            DataType::Utf8View => Scalar::Text(array.as_string_view().value(index).as_bytes()),
+            DataType::Binary => Scalar::Bytes(array.as_binary::<i32>().value(index)),
+            DataType::LargeBinary => Scalar::Bytes(array.as_binary::<i64>().value(index)),
+            DataType::BinaryView => Scalar::Bytes(array.as_binary_view().value(index)),
+            DataType::FixedSizeBinary(_) if self.logical_kind == LogicalKind::Plain => {
+                Scalar::Bytes(array.as_fixed_size_binary().value(index))
             }
             _ => match integer(array, index) {
-                Some(value) => Atom::Int(value),
+                Some(value) => Scalar::Int(value),
                 None => {
                     let cause = || format!("the value of \"{}\" is out of range", self.name);
-                    text = self.text(array, index).ok_or_else(|| flaw(0, cause()))?;
-                    Atom::Text(text.as_bytes())
+                    text = self
+                        .text(array, index)
+                        .ok_or_else(|| record_error(0, cause()))?;
+                    Scalar::Text(text.as_bytes())
                 }
             },
         });
         Ok(())
     }
 
-    /// Of a decimal, a UUID, a date or a time.
+    /// Formats a decimal, a UUID, a date or a time. Returns `None` if the value is out of range.
     fn text(&self, array: &dyn Array, index: usize) -> Option<String> {
         use TimeUnit::{Microsecond, Millisecond, Second};
         match array.data_type() {
@@ -223,13 +232,13 @@ impl Column {
             DataType::Decimal256(..) => Some(decimal::<Decimal256Type>(array, index)),
             DataType::FixedSizeBinary(_) => {
                 let bytes = array.as_fixed_size_binary().value(index);
-                if self.meaning == Meaning::Uuid {
+                if self.logical_kind == LogicalKind::Uuid {
                     uuid(bytes)
                 } else {
                     int96(bytes)
                 }
             }
-            DataType::Date32 => date(int::<types::Date32Type>(array, index) * DAY),
+            DataType::Date32 => date(int::<types::Date32Type>(array, index) * SECONDS_PER_DAY),
             DataType::Date64 => date(int::<types::Date64Type>(array, index).div_euclid(1_000)),
             DataType::Time32(Second) => time(int::<types::Time32SecondType>(array, index), 0),
             DataType::Time32(_) => time(int::<types::Time32MillisecondType>(array, index), 3),
@@ -241,8 +250,8 @@ impl Column {
                     Microsecond => (int::<types::TimestampMicrosecondType>(array, index), 6),
                     TimeUnit::Nanosecond => return None,
                 };
-                let per_day = DAY * 10i64.pow(digits);
-                let day = date(count.div_euclid(per_day).checked_mul(DAY)?)?;
+                let per_day = SECONDS_PER_DAY * 10i64.pow(digits);
+                let day = date(count.div_euclid(per_day).checked_mul(SECONDS_PER_DAY)?)?;
                 let offset = if zone.is_some() { " +00:00" } else { "" };
                 Some(format!(
                     "{day} {}{offset}",
@@ -255,13 +264,13 @@ impl Column {
 }
 
 impl Record for Row<'_> {
-    fn tell(&self, sink: &mut impl Sink) -> Told {
-        sink.open(Nest::Object);
+    fn emit(&self, sink: &mut impl Sink) -> RecordResult {
+        sink.open(Container::Object);
         for (column, array) in self.columns.iter().zip(self.arrays) {
-            sink.atom(Atom::Text(column.name.as_bytes()));
-            column.tell(array, self.index, sink)?;
+            sink.scalar(Scalar::Text(column.name.as_bytes()));
+            column.emit(array, self.index, sink)?;
         }
-        sink.close(Nest::Object);
+        sink.close(Container::Object);
         Ok(())
     }
 }
@@ -279,7 +288,7 @@ fn int<T: ArrowPrimitiveType<Native: Into<i64>>>(array: &dyn Array, index: usize
     value::<T>(array, index).into()
 }
 
-/// Durations, and times in nanoseconds, are counts of their unit.
+/// Reads an integer. Durations, and times in nanoseconds, are also given as counts of their unit.
 fn integer(array: &dyn Array, index: usize) -> Option<i64> {
     use TimeUnit::{Microsecond, Millisecond, Nanosecond, Second};
     Some(match array.data_type() {
@@ -319,12 +328,12 @@ fn uuid(bytes: &[u8]) -> Option<String> {
 }
 
 fn int96(bytes: &[u8]) -> Option<String> {
-    const NANOS_A_DAY: i64 = DAY * 1_000_000_000;
+    const NANOS_PER_DAY: i64 = SECONDS_PER_DAY * 1_000_000_000;
     let (nanos, day) = bytes.split_first_chunk()?;
     let nanos = i64::from_le_bytes(*nanos);
     let day = i64::from(i32::from_le_bytes(day.try_into().ok()?)) - UNIX_JULIAN_DAY;
-    let day = date((day + nanos.div_euclid(NANOS_A_DAY)) * DAY)?;
-    let time = match nanos.rem_euclid(NANOS_A_DAY) {
+    let day = date((day + nanos.div_euclid(NANOS_PER_DAY)) * SECONDS_PER_DAY)?;
+    let time = match nanos.rem_euclid(NANOS_PER_DAY) {
         nanos if nanos % 1_000 == 0 => time(nanos / 1_000, 6),
         nanos => time(nanos, 9),
     };
@@ -335,9 +344,10 @@ fn date(unix_seconds: i64) -> Option<String> {
     Some(timestamp_s_to_datetime(unix_seconds)?.date().to_string())
 }
 
-/// `count` is since midnight, in seconds with that many decimal digits.
+/// Formats a time of day. `count` is the time since midnight, in units of `10^-digits` seconds.
 fn time(count: i64, digits: u32) -> Option<String> {
-    let (seconds, fraction) = (count / 10i64.pow(digits), count % 10i64.pow(digits));
+    let seconds = count / 10i64.pow(digits);
+    let fraction = count % 10i64.pow(digits);
     let clock = format!(
         "{:02}:{:02}:{:02}",
         seconds / 3_600,

@@ -1,4 +1,4 @@
-//! The rows of Parquet and Arrow files, which both come as Arrow's record batches.
+//! Reads the rows of Parquet and Arrow files, which both arrive as Arrow record batches.
 
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -8,32 +8,33 @@ use arrow_array::RecordBatch;
 use arrow_schema::ArrowError;
 
 use super::arrow_values::{Column, Row};
-use super::{Location, Piece, Reading};
+use super::{Location, Piece, ReadContext};
+use crate::error::{Cannot, Result};
 use crate::heap::Trimmer;
-use crate::sources::Source;
-use crate::{Cannot, Result};
+use crate::source::Source;
 
-/// What a file's metadata says of the chosen columns.
+/// The size of the chosen columns, according to a file's metadata.
 pub struct Footprint {
-    /// Their uncompressed size.
+    /// The uncompressed size.
     pub bytes: u64,
-    /// What the decoder holds at once.
+    /// The memory that the decoder holds at once.
     pub memory: u64,
 }
 
-pub struct Columnar {
+pub struct ColumnarReader {
     batches: Box<dyn Iterator<Item = std::result::Result<RecordBatch, ArrowError>> + Send>,
     columns: Vec<Column>,
     batch: Option<RecordBatch>,
     trimmer: Trimmer,
     next_in_batch: usize,
     rows_done: u64,
-    /// As the file's metadata lists them.
+    /// The total number of rows, according to the metadata.
     rows: u64,
 }
 
-/// The libraries panic on some damage.
-pub fn guarded<T, E: Display>(
+/// Runs `read`, and turns a panic into an error. The Arrow and Parquet crates panic on some damaged
+/// files.
+pub fn catch_panics<T, E: Display>(
     path: &Path,
     read: impl FnOnce() -> std::result::Result<T, E>,
 ) -> Result<T> {
@@ -43,7 +44,7 @@ pub fn guarded<T, E: Display>(
     }
 }
 
-impl Columnar {
+impl ColumnarReader {
     pub fn new(
         batches: impl Iterator<Item = std::result::Result<RecordBatch, ArrowError>> + Send + 'static,
         columns: Vec<Column>,
@@ -64,16 +65,18 @@ impl Columnar {
         self.rows_done as f64 / self.rows.max(1) as f64
     }
 
-    /// It is false at the end.
+    /// Encodes rows into `piece` until it is full or a row is bad. Returns `false` at the end of
+    /// the file.
     pub(super) fn fill(
         &mut self,
         piece: &mut Piece,
         source: &Source,
-        reading: &Reading,
+        context: &ReadContext,
     ) -> Result<bool> {
-        let (before, done_before) = (self.rows_done, self.fraction_done());
-        piece.read.clear();
-        while piece.read.bytes.len() < reading.budget.piece && piece.bad.is_empty() {
+        let rows_before = self.rows_done;
+        let done_before = self.fraction_done();
+        piece.input.clear();
+        while piece.input.bytes.len() < context.budget.piece_bytes && piece.bad_records.is_empty() {
             let Some(batch) = self
                 .batch
                 .as_ref()
@@ -82,7 +85,7 @@ impl Columnar {
                 // The old batch is freed before the next is decoded.
                 let freed = self.batch.take().map(|old| old.get_array_memory_size());
                 self.trimmer.note_freed(freed.unwrap_or(0));
-                self.batch = guarded(&source.path, || self.batches.next().transpose())?;
+                self.batch = catch_panics(&source.path, || self.batches.next().transpose())?;
                 self.next_in_batch = 0;
                 match self.batch {
                     Some(_) => continue,
@@ -96,17 +99,22 @@ impl Columnar {
             };
             self.next_in_batch += 1;
             self.rows_done += 1;
-            if let Err(flaw) = reading.encode(&row, source, &mut piece.read) {
-                piece.bad.push((Location::Row(self.rows_done), flaw.cause));
+            if let Err(record_error) = context.encode(&row, source, &mut piece.input) {
+                piece
+                    .bad_records
+                    .push((Location::Row(self.rows_done), record_error.cause));
             }
         }
-        let length = source.sizes.map_or(0, |sizes| sizes.0) as f64;
-        let share = |fraction: f64| (length * fraction) as u64;
-        (reading.control).advance(share(self.fraction_done()) - share(done_before))?;
-        if self.rows_done == before && before != self.rows {
-            let cause = format!("it has {before} rows of the {} that it lists", self.rows);
+        let length = source.sizes.map_or(0, |sizes| sizes.on_disk) as f64;
+        let bytes_at = |fraction: f64| (length * fraction) as u64;
+        (context.control).advance(bytes_at(self.fraction_done()) - bytes_at(done_before))?;
+        if self.rows_done == rows_before && rows_before != self.rows {
+            let cause = format!(
+                "it has {rows_before} rows of the {} that it lists",
+                self.rows
+            );
             return Err(cause).cannot("read", &source.path);
         }
-        Ok(self.rows_done > before)
+        Ok(self.rows_done > rows_before)
     }
 }

@@ -1,4 +1,4 @@
-//! Opening a Parquet file, and how much memory its pages take.
+//! Opens a Parquet file, and works out how much memory its pages need.
 
 use std::fs::File;
 use std::io::Read;
@@ -18,54 +18,58 @@ use parquet::file::reader::{ChunkReader, Length};
 use parquet::file::serialized_reader::SerializedPageReader;
 use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor, Type, TypePtr};
 
-use super::arrow_values::{self, Column, Meaning};
-use super::columnar::{Columnar, Footprint, guarded};
-use crate::sources::Source;
-use crate::{Cannot, Control, Result};
+use super::arrow_values::{self, Column, LogicalKind};
+use super::columnar::{ColumnarReader, Footprint, catch_panics};
+use crate::Control;
+use crate::error::{Cannot, Result};
+use crate::source::Source;
 
-/// About what one batch of rows takes.
+/// The approximate memory that one batch of rows may take.
 const BATCH_BYTES: u64 = 1 << 20;
 const MAX_BATCH_ROWS: u64 = 256;
 /// A smaller column chunk is counted as one page, without reading its pages' headers.
 const SMALL_CHUNK: u64 = 256 << 10;
+const INT96_BYTES: i32 = 12;
 
 pub struct ParquetFile {
     file: File,
     metadata: ArrowReaderMetadata,
-    /// The numbers of the chosen leaf columns.
+    /// The indices of the chosen leaf columns.
     leaves: Vec<usize>,
     columns: Vec<Column>,
     batch_rows: usize,
     pub footprint: Footprint,
 }
 
-/// What reading one column chunk takes.
+/// The memory that reading one column chunk takes, in bytes.
 #[derive(Default)]
 struct ChunkCost {
     /// The dictionary, and the data pages that are held at once.
     held: u64,
-    /// The largest page as stored. One page is decompressed at a time.
+    /// The largest compressed page. Only one page is decompressed at a time.
     stored: u64,
-    /// In the page with the longest values.
+    /// The size of a row in the page with the longest values.
     row_bytes: u64,
 }
 
 impl ParquetFile {
     pub fn open(source: &Source, control: &Control) -> Result<Self> {
-        let (path, file) = (&source.path, control.open(&source.path)?);
+        let path = &source.path;
+        let file = control.open(&source.path)?;
         // Views point into the pages, so a dictionary's long values are not copied for each row.
         let options = ArrowReaderOptions::new()
             .with_skip_arrow_metadata(true)
             .with_arrow_string_type(Some(ArrowStringType::Utf8View))
             .with_arrow_binary_type(Some(ArrowBinaryType::BinaryView));
-        let mut metadata = guarded(path, || ArrowReaderMetadata::load(&file, options.clone()))?;
+        let mut metadata =
+            catch_panics(path, || ArrowReaderMetadata::load(&file, options.clone()))?;
         let schema = metadata.metadata().file_metadata().schema_descr_ptr();
         if schema
             .columns()
             .iter()
-            .any(|leaf| meaning(leaf) == Meaning::Int96)
+            .any(|leaf| logical_kind(leaf) == LogicalKind::Int96)
         {
-            metadata = guarded(path, || {
+            metadata = catch_panics(path, || {
                 let schema = SchemaDescriptor::new(int96_as_bytes(&schema.root_schema_ptr())?);
                 ArrowReaderMetadata::load(&file, options.with_parquet_schema(schema.into()))
             })?;
@@ -80,9 +84,12 @@ impl ParquetFile {
             .project(&chosen)
             .cannot("read", path)?
             .fields;
-        let mut meanings = leaves.iter().map(|&leaf| meaning(&schema.column(leaf)));
-        let columns =
-            arrow_values::columns(path, &fields, |_| meanings.next().unwrap_or(Meaning::Plain))?;
+        let mut logical_kinds = leaves
+            .iter()
+            .map(|&leaf| logical_kind(&schema.column(leaf)));
+        let columns = arrow_values::columns(path, &fields, |_| {
+            logical_kinds.next().unwrap_or(LogicalKind::Plain)
+        })?;
         let mut opened = Self {
             file,
             metadata,
@@ -94,18 +101,22 @@ impl ParquetFile {
                 memory: 0,
             },
         };
-        guarded(path, || opened.measure())?;
+        catch_panics(path, || opened.measure())?;
         Ok(opened)
     }
 
+    /// Sets `footprint` and `batch_rows` from the sizes of the pages.
     fn measure(&mut self) -> ParquetResult<()> {
         let headers = Arc::new(PageHeaders {
             file: self.file.try_clone()?,
+
             sizes: Mutex::default(),
         });
-        let (mut pages, mut row_bytes) = (0, 1);
+        let mut pages = 0;
+        let mut row_bytes = 1;
         for group in self.metadata.metadata().row_groups() {
-            let (mut all, rows) = (ChunkCost::default(), group.num_rows().max(1) as u64);
+            let mut all = ChunkCost::default();
+            let rows = group.num_rows().max(1) as u64;
             for chunk in self.leaves.iter().map(|&leaf| group.column(leaf)) {
                 let cost = chunk_cost(&headers, chunk, rows)?;
                 all.held += cost.held;
@@ -122,8 +133,9 @@ impl ParquetFile {
         Ok(())
     }
 
-    /// Each row group has a reader of its own, so that one's pages are freed before the next's come.
-    pub fn read(self) -> Columnar {
+    /// Starts reading the chosen columns. Each row group gets its own reader, so that its pages are
+    /// freed before the next group's are loaded.
+    pub fn read(self) -> ColumnarReader {
         let Self {
             file,
             metadata,
@@ -149,20 +161,20 @@ impl ParquetFile {
             };
             reader.into_iter().flatten().chain(error)
         });
-        Columnar::new(batches, columns, rows)
+        ColumnarReader::new(batches, columns, rows)
     }
 }
 
-fn meaning(leaf: &ColumnDescPtr) -> Meaning {
+fn logical_kind(leaf: &ColumnDescPtr) -> LogicalKind {
     match (leaf.physical_type(), leaf.logical_type_ref()) {
-        (PhysicalType::INT96, _) => Meaning::Int96,
-        (_, Some(LogicalType::Uuid)) => Meaning::Uuid,
-        _ => Meaning::Plain,
+        (PhysicalType::INT96, _) => LogicalKind::Int96,
+        (_, Some(LogicalType::Uuid)) => LogicalKind::Uuid,
+        _ => LogicalKind::Plain,
     }
 }
 
-/// The library reads INT96 as 64 bits of nanoseconds, which wrap before 1677 and after 2262. As 12
-/// bytes it has the same encodings, and loses nothing.
+/// Rewrites a schema so that INT96 columns are read as 12 raw bytes. The `parquet` crate would read
+/// them as i64 nanoseconds, which overflow before 1677 and after 2262.
 fn int96_as_bytes(kind: &TypePtr) -> ParquetResult<TypePtr> {
     Ok(Arc::new(match &**kind {
         Type::GroupType { basic_info, fields } => Type::GroupType {
@@ -174,7 +186,7 @@ fn int96_as_bytes(kind: &TypePtr) -> ParquetResult<TypePtr> {
         },
         leaf if leaf.get_physical_type() == PhysicalType::INT96 => {
             Type::primitive_type_builder(leaf.name(), PhysicalType::FIXED_LEN_BYTE_ARRAY)
-                .with_length(12)
+                .with_length(INT96_BYTES)
                 .with_repetition(leaf.get_basic_info().repetition())
                 .build()?
         }
@@ -188,11 +200,11 @@ fn chunk_cost(
     rows: u64,
 ) -> ParquetResult<ChunkCost> {
     /// A decoded value, or its view, with its levels.
-    const VALUE: u64 = 20;
+    const BYTES_PER_VALUE: u64 = 20;
     let size = chunk.uncompressed_size().max(0) as u64;
-    let values_a_row = (chunk.num_values().max(1) as u64).div_ceil(rows);
+    let values_per_row = (chunk.num_values().max(1) as u64).div_ceil(rows);
     if size <= SMALL_CHUNK {
-        let row_bytes = size / rows + values_a_row * VALUE;
+        let row_bytes = size / rows + values_per_row * BYTES_PER_VALUE;
         return Ok(ChunkCost {
             held: size,
             stored: size,
@@ -200,7 +212,9 @@ fn chunk_cost(
         });
     }
     let mut pages = SerializedPageReader::new(headers.clone(), chunk, rows as usize, None)?;
-    let (mut cost, mut previous, mut dictionary) = (ChunkCost::default(), 0, 0);
+    let mut cost = ChunkCost::default();
+    let mut previous = 0;
+    let mut dictionary = 0;
     while let Some(page) = pages.peek_next_page()? {
         let (size, stored) = headers.sizes.lock().take().unwrap_or((size, size));
         let values = page.num_levels.unwrap_or(1).max(1) as u64;
@@ -209,7 +223,9 @@ fn chunk_cost(
             dictionary = size;
         } else {
             cost.held = cost.held.max(previous + size);
-            cost.row_bytes = cost.row_bytes.max((size / values + VALUE) * values_a_row);
+            cost.row_bytes = cost
+                .row_bytes
+                .max((size / values + BYTES_PER_VALUE) * values_per_row);
             previous = size;
         }
         pages.skip_next_page()?;
@@ -218,10 +234,11 @@ fn chunk_cost(
     Ok(cost)
 }
 
-/// Notes the sizes in each page header that the library reads, since it does not give them out.
+/// A file that records the sizes in each page header as it is read, since the `parquet` crate does
+/// not expose them.
 struct PageHeaders {
     file: File,
-    /// Uncompressed, and as stored.
+    /// The latest page's uncompressed and compressed sizes.
     sizes: Mutex<Option<(u64, u64)>>,
 }
 
@@ -251,7 +268,7 @@ impl ChunkReader for PageHeaders {
     }
 }
 
-/// The next field of a struct in Thrift's compact protocol, if it is an i32 and not negative.
+/// Reads the next field of a struct in Thrift's compact protocol, if it is a non-negative i32.
 fn thrift_integer(bytes: &mut impl Iterator<Item = u8>) -> Option<u64> {
     const NEXT_FIELD_I32: u8 = 0x15;
     bytes.next().filter(|byte| *byte == NEXT_FIELD_I32)?;

@@ -1,80 +1,91 @@
-//! The jobs. Each leaves its source as it was, and its target as it was or complete.
+//! The `zwerm data` jobs. Each leaves its source as it was, and its target either as it was or
+//! complete.
 
+mod cat;
 mod duplicates;
-mod index;
-mod inspect;
+mod edit_index;
+mod info;
 mod merge;
 mod rewrite;
-pub mod share;
+mod scan;
+pub mod scatter;
+mod verify;
 
 use std::path::Path;
 use std::time::Instant;
 
 use zwerm_proto::data::{Report, Serializer, Task};
 
-pub(crate) use self::duplicates::scan;
-pub use self::inspect::{info, listed, print};
-use crate::format::{Batch, Entry, Index, Records};
-use crate::value::guess;
-use crate::{Control, Result, failed, wrong};
+pub use self::cat::print;
+pub use self::info::{info, listed};
+pub(crate) use self::scan::scan;
+use crate::Control;
+use crate::error::{Result, failed, usage_error};
+use crate::format::{Batch, FileEntry, FileReader, Index};
+use crate::value::guess_serializer;
 
-/// What is read at once, where memory is no concern.
-const PIECE: usize = 1 << 20;
-/// The records that tell a file's serializer.
-const WITNESSES: usize = 15;
+/// How much the jobs that have no memory budget read at a time.
+const READ_BYTES: usize = 1 << 20;
+/// A file's serializer is guessed from this many records.
+const SAMPLED_RECORDS: usize = 15;
 
-/// With `is_dry` it makes every check that comes before the work, and changes nothing.
-pub fn run(task: &Task, is_dry: bool, control: &Control) -> Result<Report> {
+/// Runs a job. A dry run makes every check that comes before the work, and changes nothing.
+pub fn run(task: &Task, dry_run: bool, control: &Control) -> Result<Report> {
     let began = Instant::now();
     let report = match task {
-        Task::Convert(job) => rewrite::run(job, true, is_dry, control),
-        Task::Shuffle(job) => rewrite::run(job, false, is_dry, control),
-        Task::Merge { target, source } => merge::run(target, source, is_dry, control),
+        Task::Convert(job) => rewrite::run(job, true, dry_run, control),
+        Task::Shuffle(job) => rewrite::run(job, false, dry_run, control),
+        Task::Merge { target, source } => merge::run(target, source, dry_run, control),
         Task::Mask {
             folder,
             file,
             masked,
-        } => index::mask(folder, file, *masked, is_dry, control),
-        Task::Compact { folder } => index::compact(folder, is_dry, control),
-        Task::Checksum { folder } => index::checksum(folder, is_dry, control),
-        Task::Verify { folder } => inspect::verify(folder, control),
-        Task::Scatter(_) => Err(wrong("a scatter runs only between agents")),
+        } => edit_index::mask(folder, file, *masked, dry_run, control),
+        Task::Compact { folder } => edit_index::compact(folder, dry_run, control),
+        Task::Checksum { folder } => edit_index::checksum(folder, dry_run, control),
+        Task::Verify { folder } => verify::verify(folder, control),
+        Task::Scatter(_) => Err(usage_error("a scatter runs only between agents")),
     }?;
     let seconds = began.elapsed().into();
     Ok(Report { seconds, ..report })
 }
 
+/// Formats a count, as in "3 records".
 fn records(count: u64) -> String {
     zwerm_core::cluster::count(count as usize, "record")
 }
 
-fn is_same(a: &Path, b: &Path) -> bool {
+fn is_same_path(a: &Path, b: &Path) -> bool {
     let real = |path: &Path| path.canonicalize().ok();
     real(a).is_some_and(|a| Some(a) == real(b))
 }
 
-/// `None` for a file without records.
+/// Guesses a file's serializer from its first records. Returns `None` if it has no records.
 pub(crate) fn serializer_of(
     index: &Index,
-    entry: &Entry,
+    entry: &FileEntry,
     control: &Control,
 ) -> Result<Option<Serializer>> {
-    let (mut scanner, mut batch) = (
-        Records::open(index, entry, control)?.scanner,
-        Batch::default(),
-    );
-    while entry.nlines > 0 && batch.spans.is_empty() && scanner.fill(&mut batch, PIECE / 16)? {}
-    Ok(guess(batch.iter().take(WITNESSES)))
+    let mut scanner = FileReader::open(index, entry, control)?.scanner;
+    let mut batch = Batch::default();
+    while entry.nlines > 0 && batch.spans.is_empty() {
+        if !scanner.fill(&mut batch, READ_BYTES / 16)? {
+            break;
+        }
+    }
+    Ok(guess_serializer(batch.iter().take(SAMPLED_RECORDS)))
 }
 
-/// Of its first file that can be read and has records. Masked ones come last.
+/// Guesses a dataset's serializer from its first readable file with records. Unmasked files are
+/// tried first.
 fn serializer(index: &Index, control: &Control) -> Option<Serializer> {
     let mut entries = index.unmasked().chain(&index.entries);
     entries.find_map(|entry| serializer_of(index, entry, control).ok()?)
 }
 
-/// No reader could read a dataset of two serializers.
-fn check_joining(kind: Option<Serializer>, index: &Index, control: &Control) -> Result<()> {
+/// Refuses to add `kind` records to a dataset with another serializer, since no reader could read
+/// the mix.
+fn check_same_serializer(kind: Option<Serializer>, index: &Index, control: &Control) -> Result<()> {
     match kind.zip(serializer(index, control)) {
         Some((new, old)) if new != old => Err(failed(format!(
             "{} holds {old} records, which cannot be mixed with {new} records",

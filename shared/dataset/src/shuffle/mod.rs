@@ -1,8 +1,9 @@
-//! A uniform shuffle in bounded memory.
+//! A uniform shuffle in bounded memory, as an external sort by random keys.
 //!
-//! Each record gets a key from the seed and its number, and the output is the records in the keys'
-//! order, so neither threads nor memory change it. The records are dealt to piles by their keys'
-//! first bits, and each pile is sorted in memory. One that is too large is dealt out again.
+//! Each record gets a key from the seed and its index, and the output is the records in key order.
+//! So it depends on neither the threads nor the memory. Records are partitioned into *piles* by
+//! their keys' leading bits, and each pile is then sorted in memory. A pile that is too large for
+//! that is partitioned again.
 
 mod piles;
 mod scratch;
@@ -15,120 +16,135 @@ use parking_lot::Mutex;
 
 use self::piles::{Pile, Piles, records};
 pub use self::scratch::Scratch;
+use crate::Control;
 use crate::budget::Budget;
-use crate::format::{Batch, Packer};
+use crate::error::Result;
+use crate::format::{Batch, RecordWriter};
 use crate::input::Destination;
-use crate::order::Keys;
+use crate::order::ShuffleKeys;
 use crate::pipeline::{self, Size, Stages};
-use crate::{Control, Result};
 
 pub struct Shuffle<'a> {
     pub seed: u64,
     pub budget: Budget,
     pub scratch: &'a Scratch,
-    pub packer: &'a Packer,
+    pub writer: &'a RecordWriter,
     pub target: &'a Path,
     pub control: &'a Control,
 }
 
-/// Gives the records their keys, and deals them.
-pub struct Dealer<'a> {
-    keys: Keys,
+/// Gives each incoming record its key, and adds it to its pile.
+pub struct Partitioner<'a> {
+    keys: ShuffleKeys,
     count: AtomicU64,
     piles: Piles<'a>,
 }
 
-impl Destination for Dealer<'_> {
-    fn claim(&self, batch: &Batch) -> u64 {
+impl Destination for Partitioner<'_> {
+    fn reserve(&self, batch: &Batch) -> u64 {
         self.count.fetch_add(batch.spans.len() as u64, Relaxed)
     }
 
     fn accept(&self, first: u64, batch: &Batch, _: &mut Vec<u8>) -> Result<()> {
-        let mut numbered = (first..).zip(batch.iter());
-        numbered.try_for_each(|(number, payload)| self.piles.add(self.keys.of(number), payload))
+        for (number, payload) in (first..).zip(batch.iter()) {
+            self.piles.add(self.keys.of(number), payload)?;
+        }
+        Ok(())
     }
 }
 
 impl Shuffle<'_> {
-    pub fn run(&self, feed: impl FnOnce(&Dealer) -> Result<()>) -> Result<()> {
-        let mut buffers = vec![0; self.budget.piles];
-        let dealer = Dealer {
-            keys: Keys::new(&[self.seed]),
+    /// Shuffles the records that `feed` sends to the partitioner, and writes them out.
+    pub fn run(&self, feed: impl FnOnce(&Partitioner) -> Result<()>) -> Result<()> {
+        let mut buffers = vec![0; self.budget.pile_bytes];
+        let partitioner = Partitioner {
+            keys: ShuffleKeys::new(&[self.seed]),
             count: AtomicU64::new(0),
             piles: Piles::new(&mut buffers, 0, self.scratch),
         };
-        feed(&dealer)?;
-        let (total, target) = (Some(dealer.piles.bytes()), self.target.display());
+        feed(&partitioner)?;
+        let total = Some(partitioner.piles.bytes());
+        let target = self.target.display();
         self.control.gauge.begin("writing", target, total);
         if self.scratch.is_unused() {
-            return self.drain(&dealer.piles.in_place());
+            return self.write_sorted(&partitioner.piles.into_memory_piles());
         }
-        let piles = dealer.piles.put_away()?;
+        let piles = partitioner.piles.spill()?;
         drop(buffers);
-        self.drain(&piles)
+        self.write_sorted(&piles)
     }
 
-    fn drain(&self, piles: &[Pile]) -> Result<()> {
-        let room = self.budget.piles as u64;
-        for group in piles.chunk_by(|a, b| a.cost().max(b.cost()) <= room) {
-            let largest = group.iter().map(Pile::cost).max().unwrap_or(0);
-            if largest > room {
-                self.drain(&self.split(&group[0])?)?;
+    /// Sorts and writes the piles in order, as many at once as memory allows.
+    fn write_sorted(&self, piles: &[Pile]) -> Result<()> {
+        let memory = self.budget.pile_bytes as u64;
+        for group in piles.chunk_by(|a, b| a.sort_memory().max(b.sort_memory()) <= memory) {
+            let largest = group.iter().map(Pile::sort_memory).max().unwrap_or(0);
+            if largest > memory {
+                self.write_sorted(&self.split(&group[0])?)?;
                 continue;
             }
-            let sorting = Sorting {
+            let sort_pipeline = SortPipeline {
                 shuffle: self,
                 piles: group,
                 next: Mutex::new(0..group.len()),
             };
-            let threads = (room / largest.max(1)).min(self.budget.threads as u64);
-            pipeline::run(&sorting, threads as usize)?;
+            let threads = (memory / largest.max(1)).min(self.budget.threads as u64);
+            pipeline::run(&sort_pipeline, threads as usize)?;
         }
         Ok(())
     }
 
+    /// Partitions a pile that is too large to sort, by its keys' next bits.
     fn split(&self, pile: &Pile) -> Result<Vec<Pile<'static>>> {
-        let (mut buffers, mut extent) = (vec![0; self.budget.piles], Vec::new());
-        let (piles, mut next) = (Piles::new(&mut buffers, pile.bits, self.scratch), pile.last);
+        let mut buffers = vec![0; self.budget.pile_bytes];
+        let mut extent = Vec::new();
+        let piles = Piles::new(&mut buffers, pile.bits, self.scratch);
+        let mut next = pile.last;
         extent.extend_from_slice(pile.tail);
         loop {
-            records(&extent).try_for_each(|(key, span)| piles.add(key, &extent[span]))?;
+            for (key, span) in records(&extent) {
+                piles.add(key, &extent[span])?;
+            }
             self.control.advance(0)?;
             let Some(place) = next else {
-                return piles.put_away();
+                return piles.spill();
             };
             extent.resize(place.length(), 0);
             next = self.scratch.read(place, &mut extent)?;
-            extent.truncate(place.length() - scratch::LINK);
+            extent.truncate(place.length() - scratch::LINK_BYTES);
         }
     }
 }
 
-struct Sorting<'a> {
+/// Loads and sorts piles in parallel, and reserves their places in the output in order.
+struct SortPipeline<'a> {
     shuffle: &'a Shuffle<'a>,
     piles: &'a [Pile<'a>],
     next: Mutex<std::ops::Range<usize>>,
 }
 
 #[derive(Default)]
-struct Sorted {
+struct SortedPile {
     pile: usize,
     bytes: Vec<u8>,
     /// Each record's key, start and length.
     order: Vec<(u64, u32, u32)>,
-    claim: u64,
+    reservation: u64,
     buffer: Vec<u8>,
 }
 
-impl Stages for Sorting<'_> {
-    type Piece = Sorted;
+impl Stages for SortPipeline<'_> {
+    type Piece = SortedPile;
 
-    fn fetch(&self, piece: &mut Sorted) -> Result<Option<Size>> {
-        let next = self.next.lock().next();
-        Ok(next.inspect(|&pile| piece.pile = pile).map(|_| Size::Usual))
+    fn fetch(&self, piece: &mut SortedPile) -> Result<Option<Size>> {
+        let Some(pile) = self.next.lock().next() else {
+            return Ok(None);
+        };
+        piece.pile = pile;
+        Ok(Some(Size::Usual))
     }
 
-    fn work(&self, piece: &mut Sorted) -> Result<()> {
+    fn work(&self, piece: &mut SortedPile) -> Result<()> {
         let pile = &self.piles[piece.pile];
         pile.load(self.shuffle.scratch, &mut piece.bytes)?;
         let found = records(&piece.bytes).map(|(key, s)| (key, s.start as u32, s.len() as u32));
@@ -139,17 +155,17 @@ impl Stages for Sorting<'_> {
         Ok(())
     }
 
-    fn take_turn(&self, piece: &mut Sorted) -> Result<()> {
-        piece.claim = (self.shuffle.packer).claim(piece.order.iter().map(|r| r.2 as usize));
+    fn take_turn(&self, piece: &mut SortedPile) -> Result<()> {
+        piece.reservation = (self.shuffle.writer).reserve(piece.order.iter().map(|r| r.2 as usize));
         Ok(())
     }
 
-    fn finish(&self, piece: &mut Sorted) -> Result<()> {
+    fn finish(&self, piece: &mut SortedPile) -> Result<()> {
         let payload = |&(_, start, length): &(u64, u32, u32)| {
             &piece.bytes[start as usize..(start + length) as usize]
         };
         let payloads = piece.order.iter().map(payload);
-        (self.shuffle.packer).write(piece.claim, payloads, &mut piece.buffer)?;
+        (self.shuffle.writer).write(piece.reservation, payloads, &mut piece.buffer)?;
         self.shuffle.control.advance(piece.bytes.len() as u64)
     }
 }

@@ -1,69 +1,78 @@
-//! Records with their keys, by the keys' next bits. A pile's buffer goes to scratch when it is full.
+//! The piles of a shuffle. Each collects the records whose keys share some leading bits, and spills
+//! its buffer to a scratch file when that is full.
 
 use std::ops::Range;
 
 use parking_lot::Mutex;
 
-use super::scratch::{Extent, LINK, Scratch};
-use crate::Result;
+use super::scratch::{Extent, LINK_BYTES, Scratch};
+use crate::error::Result;
 
-/// A record's key and length.
-const HEADER: usize = 12;
-/// What sorting needs for each record.
-const SORTING: u64 = 16;
+/// In a pile, each payload follows its key (a u64) and its length (a u32).
+const KEYED_HEADER: usize = 12;
+/// The size of a record's entry in the array that is sorted.
+const SORT_BYTES_PER_RECORD: u64 = 16;
 const MIN_BUFFER: usize = 64 << 10;
+/// One pass partitions by at most this many bits.
 const MAX_BITS: u32 = 10;
 
 #[derive(Clone, Copy, Default)]
 pub struct Pile<'a> {
-    /// The first bits, which all its keys share.
+    /// The number of leading bits that all its keys share.
     pub bits: u32,
     pub records: u64,
     bytes: u64,
+    /// The latest extent that was spilled, which links to the earlier ones.
     pub last: Option<Extent>,
     /// The records that are not in scratch.
     pub tail: &'a [u8],
 }
 
-struct Growing<'a> {
+/// A pile that is still being filled.
+struct PileBuffer<'a> {
     pile: Pile<'static>,
     buffer: &'a mut [u8],
     used: usize,
 }
 
 pub struct Piles<'a> {
-    /// The bits that earlier piles have used, and those that these do.
-    bits: (u32, u32),
-    piles: Vec<Mutex<Growing<'a>>>,
+    /// The number of leading bits that earlier passes have partitioned by.
+    used_bits: u32,
+    /// The number of further bits that select one of these piles.
+    bits: u32,
+    piles: Vec<Mutex<PileBuffer<'a>>>,
     scratch: &'a Scratch,
 }
 
-/// Each one's key, and where its payload is.
+/// Yields the key and the payload's range of each record in a pile's bytes.
 pub fn records(bytes: &[u8]) -> impl Iterator<Item = (u64, Range<usize>)> {
     let mut end = 0;
     std::iter::from_fn(move || {
         let (key, rest) = bytes.get(end..)?.split_first_chunk()?;
-        let start = end + HEADER;
+        let start = end + KEYED_HEADER;
         end = start + u32::from_le_bytes(*rest.first_chunk()?) as usize;
         (end <= bytes.len()).then_some((u64::from_le_bytes(*key), start..end))
     })
 }
 
 impl Pile<'_> {
-    /// The memory that sorting it takes.
-    pub fn cost(&self) -> u64 {
-        self.bytes + SORTING * self.records
+    /// The memory that sorting this pile takes.
+    pub fn sort_memory(&self) -> u64 {
+        self.bytes + SORT_BYTES_PER_RECORD * self.records
     }
 
+    /// Reads all of the pile's records into `into`.
     pub fn load(&self, scratch: &Scratch, into: &mut Vec<u8>) -> Result<()> {
-        let (length, mut end, mut next) = (self.bytes as usize, self.tail.len(), self.last);
-        into.reserve_exact((length + LINK).saturating_sub(into.len()));
-        into.resize(length + LINK, 0);
+        let length = self.bytes as usize;
+        let mut end = self.tail.len();
+        let mut next = self.last;
+        into.reserve_exact((length + LINK_BYTES).saturating_sub(into.len()));
+        into.resize(length + LINK_BYTES, 0);
         into[..end].copy_from_slice(self.tail);
         while let Some(extent) = next {
             let room = into.get_mut(end..end + extent.length());
             next = scratch.read(extent, room.ok_or_else(|| scratch.damaged())?)?;
-            end += extent.length() - LINK;
+            end += extent.length() - LINK_BYTES;
         }
         into.truncate(length);
         (end == length)
@@ -72,7 +81,7 @@ impl Pile<'_> {
     }
 }
 
-impl Growing<'_> {
+impl PileBuffer<'_> {
     fn flush(&mut self, scratch: &Scratch) -> Result<()> {
         if self.used > 0 {
             let full = &self.buffer[..std::mem::take(&mut self.used)];
@@ -90,52 +99,51 @@ impl<'a> Piles<'a> {
             ..Pile::default()
         };
         let buffers = buffers.chunks_exact_mut(buffers.len() >> bits);
-        let growing = buffers.map(|buffer| Growing {
+        let buffered = buffers.map(|buffer| PileBuffer {
             pile,
             buffer,
             used: 0,
         });
         Self {
-            bits: (used_bits, bits),
-            piles: growing.map(Mutex::new).collect(),
+            used_bits,
+            bits,
+            piles: buffered.map(Mutex::new).collect(),
             scratch,
         }
     }
 
     pub fn add(&self, key: u64, payload: &[u8]) -> Result<()> {
-        let index = (key << self.bits.0) >> (u64::BITS - self.bits.1);
-        let (growing, size) = (
-            &mut *self.piles[index as usize].lock(),
-            HEADER + payload.len(),
-        );
-        let mut header = [0; HEADER];
+        let index = (key << self.used_bits) >> (u64::BITS - self.bits);
+        let buffered = &mut *self.piles[index as usize].lock();
+        let size = KEYED_HEADER + payload.len();
+        let mut header = [0; KEYED_HEADER];
         header[..8].copy_from_slice(&key.to_le_bytes());
         header[8..].copy_from_slice(&(payload.len() as u32).to_le_bytes());
-        growing.pile.records += 1;
-        growing.pile.bytes += size as u64;
-        if size > growing.buffer.len() {
-            growing.pile.last = Some(self.scratch.write([&header, payload], growing.pile.last)?);
+        buffered.pile.records += 1;
+        buffered.pile.bytes += size as u64;
+        if size > buffered.buffer.len() {
+            buffered.pile.last = Some(self.scratch.write([&header, payload], buffered.pile.last)?);
             return Ok(());
-        } else if growing.used + size > growing.buffer.len() {
-            growing.flush(self.scratch)?;
+        } else if buffered.used + size > buffered.buffer.len() {
+            buffered.flush(self.scratch)?;
         }
-        let place = &mut growing.buffer[growing.used..][..size];
-        place[..HEADER].copy_from_slice(&header);
-        place[HEADER..].copy_from_slice(payload);
-        growing.used += size;
+        let place = &mut buffered.buffer[buffered.used..][..size];
+        place[..KEYED_HEADER].copy_from_slice(&header);
+        place[KEYED_HEADER..].copy_from_slice(payload);
+        buffered.used += size;
         Ok(())
     }
 
     pub fn bytes(&self) -> u64 {
         self.piles
             .iter()
-            .map(|growing| growing.lock().pile.bytes)
+            .map(|buffered| buffered.lock().pile.bytes)
             .sum()
     }
 
-    /// With their tails still in the buffers.
-    pub fn in_place(self) -> Vec<Pile<'a>> {
-        let pile = |Growing { pile, buffer, used }: Growing<'a>| Pile {
+    /// Finishes the piles without spilling what is in their buffers.
+    pub fn into_memory_piles(self) -> Vec<Pile<'a>> {
+        let pile = |PileBuffer { pile, buffer, used }: PileBuffer<'a>| Pile {
             tail: &buffer[..used],
             ..pile
         };
@@ -146,10 +154,10 @@ impl<'a> Piles<'a> {
             .collect()
     }
 
-    /// All in scratch, so that the buffers can be freed.
-    pub fn put_away(self) -> Result<Vec<Pile<'static>>> {
+    /// Finishes the piles, and spills everything, so that the buffers can be freed.
+    pub fn spill(self) -> Result<Vec<Pile<'static>>> {
         let all = self.piles.into_iter().map(Mutex::into_inner);
-        all.map(|mut growing| growing.flush(self.scratch).map(|()| growing.pile))
+        all.map(|mut buffered| buffered.flush(self.scratch).map(|()| buffered.pile))
             .collect()
     }
 }

@@ -1,85 +1,95 @@
-//! Records as values. Readers of JSON, pickle and Parquet tell a [`Sink`] what they find.
+//! Converts records between JSON and pickle without building a tree. A parser sends events to a
+//! [`Sink`], as in SAX, and the sink writes the other format.
 
-mod json;
-mod parser;
+mod json_parser;
+mod json_writer;
+mod opcodes;
 mod pickle;
 mod unpickle;
 
 use num_bigint::BigInt;
 use zwerm_proto::data::Serializer;
 
-pub use self::json::Json;
-pub use self::parser::{Flaw, TRAILING_TEXT, parse};
-pub use self::pickle::Pickle;
-pub use self::unpickle::Undecodable;
+pub use self::json_parser::{RecordError, TRAILING_TEXT, parse};
+pub use self::json_writer::JsonWriter;
+pub use self::pickle::PickleWriter;
+pub use self::unpickle::DecodeError;
 
-/// Python's own readers stop not far beyond these.
+/// The limits on nesting, and on an integer's digits. Python's own readers fail not far beyond
+/// them.
 pub const MAX_DEPTH: usize = 200;
 const MAX_DIGITS: usize = 4_300;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Nest {
+pub enum Container {
     Array,
-    /// Its values are keys and values in turn.
+    /// Its items alternate between keys and values.
     Object,
 }
 
-pub enum Atom<'a> {
+pub enum Scalar<'a> {
     Null,
     Bool(bool),
     Int(i64),
-    Big(&'a BigInt),
+    BigInt(&'a BigInt),
     Float(f64),
-    /// UTF-8, in which lone surrogates may stand.
+    /// UTF-8, except that it may contain lone surrogates, as a Python string may.
     Text(&'a [u8]),
     Bytes(&'a [u8]),
 }
 
+/// Receives a value as a sequence of events.
 pub trait Sink {
-    /// If not, a reader need only check its input.
-    const KEEPS: bool = true;
+    /// If false, a parser may skip building scalars, and only validate its input.
+    const NEEDS_VALUES: bool = true;
 
-    fn atom(&mut self, atom: Atom);
-    fn open(&mut self, nest: Nest);
-    fn close(&mut self, nest: Nest);
+    fn scalar(&mut self, scalar: Scalar);
+    fn open(&mut self, container: Container);
+    fn close(&mut self, container: Container);
 }
 
-pub struct Nowhere;
+/// Discards everything. Use it to validate input.
+pub struct NullSink;
 
-impl Sink for Nowhere {
-    const KEEPS: bool = false;
+impl Sink for NullSink {
+    const NEEDS_VALUES: bool = false;
 
-    fn atom(&mut self, _: Atom) {}
-    fn open(&mut self, _: Nest) {}
-    fn close(&mut self, _: Nest) {}
+    fn scalar(&mut self, _: Scalar) {}
+    fn open(&mut self, _: Container) {}
+    fn close(&mut self, _: Container) {}
 }
 
-fn parse_payload(payload: &[u8], sink: &mut impl Sink) -> Result<(), Undecodable> {
+fn parse_payload(payload: &[u8], sink: &mut impl Sink) -> Result<(), DecodeError> {
     let text = simdutf8::basic::from_utf8(payload);
-    let text = text.map_err(|_| Undecodable::Damaged("it is not UTF-8".to_owned()))?;
-    parse(text, &[], sink).map_err(|flaw| Undecodable::Damaged(flaw.cause))
+    let text = text.map_err(|_| DecodeError::Damaged("it is not UTF-8".to_owned()))?;
+    parse(text, &[], sink).map_err(|record_error| DecodeError::Damaged(record_error.cause))
 }
 
-/// Tells the sink a payload's value. Raw bytes are one value.
-pub fn decode(kind: Serializer, payload: &[u8], sink: &mut impl Sink) -> Result<(), Undecodable> {
+/// Sends a payload's value to `sink`. A raw payload is a single bytes value.
+pub fn decode(kind: Serializer, payload: &[u8], sink: &mut impl Sink) -> Result<(), DecodeError> {
     match kind {
         Serializer::Pickle => unpickle::decode(payload, sink),
         Serializer::Json => parse_payload(payload, sink),
         Serializer::Raw => {
-            sink.atom(Atom::Bytes(payload));
+            sink.scalar(Scalar::Bytes(payload));
             Ok(())
         }
     }
 }
 
-/// The format does not say, so it is what most of these payloads look like.
-pub fn guess<'a>(payloads: impl Iterator<Item = &'a [u8]> + Clone) -> Option<Serializer> {
+/// Returns the serializer that most of the payloads look like, since the format does not record it.
+pub fn guess_serializer<'a>(
+    payloads: impl Iterator<Item = &'a [u8]> + Clone,
+) -> Option<Serializer> {
     let count = payloads.clone().count();
     let are_most = |is: fn(&&[u8]) -> bool| 2 * payloads.clone().filter(is).count() > count;
-    Some(match () {
-        () if count == 0 => return None,
-        () if are_most(|p| matches!(p, [0x80, 2..=5, .., b'.'])) => Serializer::Pickle,
-        () if are_most(|p| parse_payload(p, &mut Nowhere).is_ok()) => Serializer::Json,
-        () => Serializer::Raw,
-    })
+    if count == 0 {
+        None
+    } else if are_most(|p| matches!(p, [opcodes::PROTO, 2..=5, .., opcodes::STOP])) {
+        Some(Serializer::Pickle)
+    } else if are_most(|p| parse_payload(p, &mut NullSink).is_ok()) {
+        Some(Serializer::Json)
+    } else {
+        Some(Serializer::Raw)
+    }
 }

@@ -1,36 +1,42 @@
-//! Reading a pickle's data. Nothing that it names is ever looked up or called.
+//! Decodes the plain data in a pickle. No class or function that it names is ever looked up or
+//! called.
 
 use std::collections::HashMap;
 
 use num_bigint::BigInt;
 
-use super::{Atom, MAX_DEPTH, MAX_DIGITS, Nest, Sink};
+use super::opcodes as op;
+use super::{Container, MAX_DEPTH, MAX_DIGITS, Scalar, Sink};
 
-/// A pickle may repeat what it has remembered, up to this many bytes or times its own size.
-const GROWTH: (usize, usize) = (64 << 20, 16);
+/// A pickle can repeat memoized values without limit. Its output may reach this many bytes, or
+/// [`MAX_GROWTH`] times its own size if that is more.
+const MIN_OUTPUT_BUDGET: usize = 64 << 20;
+const MAX_GROWTH: usize = 16;
 
-pub enum Undecodable {
+pub enum DecodeError {
     Damaged(String),
-    /// It may be sound, and has no form in JSON.
-    Foreign(String),
+    /// The payload may be valid, but has no JSON form.
+    Unsupported(String),
 }
 
-type Decoded<T = ()> = Result<T, Undecodable>;
+type Decoded<T = ()> = Result<T, DecodeError>;
 
+/// A decoded value. A container holds the indices of its items in [`Unpickler::nodes`].
 enum Node<'a> {
     Null,
     Bool(bool),
-    /// Two's complement, with the lowest byte first.
+    /// A little-endian two's complement integer.
     Signed(&'a [u8]),
     Unsigned(u64),
     Float(f64),
     Text(&'a [u8]),
     Bytes(&'a [u8]),
-    Nest(Nest, Vec<usize>),
+    Container(Container, Vec<usize>),
 }
 
+/// Pickle's stack machine. The stack and the memo hold indices into `nodes`.
 #[derive(Default)]
-struct Machine<'a> {
+struct Unpickler<'a> {
     rest: &'a [u8],
     nodes: Vec<Node<'a>>,
     stack: Vec<usize>,
@@ -38,171 +44,222 @@ struct Machine<'a> {
     memo: HashMap<u64, usize>,
 }
 
-fn damaged(cause: &str) -> Undecodable {
-    Undecodable::Damaged(format!("its pickle {cause}"))
+fn damaged(cause: &str) -> DecodeError {
+    DecodeError::Damaged(format!("its pickle {cause}"))
 }
 
-fn foreign(what: &str) -> Undecodable {
-    Undecodable::Foreign(format!("its pickle {what}"))
+fn unsupported(what: &str) -> DecodeError {
+    DecodeError::Unsupported(format!("its pickle {what}"))
 }
 
-fn disordered() -> Undecodable {
+fn out_of_order() -> DecodeError {
     damaged("has its parts out of order")
 }
 
 pub fn decode(payload: &[u8], sink: &mut impl Sink) -> Decoded {
-    let mut machine = Machine {
+    let mut unpickler = Unpickler {
         rest: payload,
-        ..Machine::default()
+        ..Unpickler::default()
     };
-    while machine.step()? {}
-    let (&[root], []) = (&machine.stack[..], machine.rest) else {
+    loop {
+        if !unpickler.step()? {
+            break;
+        }
+    }
+    let (&[root], []) = (&unpickler.stack[..], unpickler.rest) else {
         return Err(damaged("does not end with one value"));
     };
-    let mut budget = GROWTH.0.max(GROWTH.1 * payload.len());
-    machine.tell(root, 0, &mut budget, sink)
+    let mut budget = MIN_OUTPUT_BUDGET.max(MAX_GROWTH * payload.len());
+    unpickler.emit(root, 0, &mut budget, sink)
 }
 
-impl<'a> Machine<'a> {
+impl<'a> Unpickler<'a> {
     fn bytes(&mut self, count: u64) -> Decoded<&'a [u8]> {
         (self.rest.split_off(..count as usize)).ok_or_else(|| damaged("is cut short"))
     }
 
+    /// Reads a little-endian integer of `width` bytes.
     fn unsigned(&mut self, width: u64) -> Decoded<u64> {
         let bytes = self.bytes(width)?.iter().rev();
         Ok(bytes.fold(0, |sum, byte| (sum << 8) | u64::from(*byte)))
     }
 
-    fn counted(&mut self, width: u64) -> Decoded<&'a [u8]> {
+    /// Reads a length of `width` bytes, and then that many bytes.
+    fn sized_bytes(&mut self, width: u64) -> Decoded<&'a [u8]> {
         let count = self.unsigned(width)?;
         self.bytes(count)
     }
 
-    /// That many from the stack, or all since the last mark.
+    /// Pops `count` values, or with `None` all values since the last mark.
     fn pop(&mut self, count: Option<usize>) -> Decoded<Vec<usize>> {
         let first = match count {
             Some(count) => self.stack.len().checked_sub(count),
             None => self.marks.pop().filter(|&mark| mark <= self.stack.len()),
         };
-        Ok(self.stack.split_off(first.ok_or_else(disordered)?))
+        Ok(self.stack.split_off(first.ok_or_else(out_of_order)?))
     }
 
-    fn add(&mut self, nest: Nest, count: Option<usize>) -> Decoded {
+    /// Pops values as [`Self::pop`] does, and adds them to the container below them.
+    fn extend_top(&mut self, container: Container, count: Option<usize>) -> Decoded {
         let more = self.pop(count)?;
-        let is_whole = nest == Nest::Array || more.len() % 2 == 0;
+        let is_whole = container == Container::Array || more.len() % 2 == 0;
         match self.stack.last().map(|&top| &mut self.nodes[top]) {
-            Some(Node::Nest(own, items)) if *own == nest && is_whole => items.extend(more),
-            _ => return Err(disordered()),
+            Some(Node::Container(kind, items)) if *kind == container && is_whole => {
+                items.extend(more)
+            }
+            _ => return Err(out_of_order()),
         }
         Ok(())
     }
 
-    fn remember(&mut self, number: u64) -> Decoded {
-        let top = self.stack.last().ok_or_else(disordered)?;
+    fn memoize(&mut self, number: u64) -> Decoded {
+        let top = self.stack.last().ok_or_else(out_of_order)?;
         self.memo.insert(number, *top);
         Ok(())
     }
 
-    /// It is false after the last. Tuples and sets become arrays.
+    /// Runs one opcode. Returns `false` after the last. Tuples and sets become arrays.
     fn step(&mut self) -> Decoded<bool> {
         let opcode = self.bytes(1)?[0];
         let width = match opcode {
-            b'K' | b'h' | b'q' | b'C' | 0x80 | 0x8a | 0x8c => 1,
-            b'M' => 2,
-            b'G' | 0x8d | 0x8e | 0x95 | 0x96 => 8,
+            op::BININT1
+            | op::BINGET
+            | op::BINPUT
+            | op::SHORT_BINBYTES
+            | op::PROTO
+            | op::LONG1
+            | op::SHORT_BINUNICODE => 1,
+            op::BININT2 => 2,
+            op::BINFLOAT | op::BINUNICODE8 | op::BINBYTES8 | op::FRAME | op::BYTEARRAY8 => 8,
             _ => 4,
         };
         let node = match opcode {
-            b'N' => Node::Null,
-            0x88 | 0x89 => Node::Bool(opcode == 0x88),
-            b'K' | b'M' => Node::Unsigned(self.unsigned(width)?),
-            b'J' => Node::Signed(self.bytes(width)?),
-            0x8a | 0x8b => Node::Signed(self.counted(width)?),
-            b'G' => Node::Float(f64::from_bits(self.unsigned(width)?.swap_bytes())),
-            b'X' | 0x8c | 0x8d => Node::Text(self.counted(width)?),
-            b'B' | b'C' | 0x8e | 0x96 => Node::Bytes(self.counted(width)?),
-            b']' | b')' | 0x8f => Node::Nest(Nest::Array, Vec::new()),
-            b'}' => Node::Nest(Nest::Object, Vec::new()),
-            b't' | 0x91 => Node::Nest(Nest::Array, self.pop(None)?),
-            0x85..=0x87 => Node::Nest(Nest::Array, self.pop(Some((opcode - 0x84).into()))?),
-            b'.' => return Ok(false),
-            _ => return self.arrange(opcode, width).map(|()| true),
+            op::NONE => Node::Null,
+            op::NEWTRUE | op::NEWFALSE => Node::Bool(opcode == op::NEWTRUE),
+            op::BININT1 | op::BININT2 => Node::Unsigned(self.unsigned(width)?),
+            op::BININT => Node::Signed(self.bytes(width)?),
+            op::LONG1 | op::LONG4 => Node::Signed(self.sized_bytes(width)?),
+            op::BINFLOAT => Node::Float(f64::from_bits(self.unsigned(width)?.swap_bytes())),
+            op::BINUNICODE | op::SHORT_BINUNICODE | op::BINUNICODE8 => {
+                Node::Text(self.sized_bytes(width)?)
+            }
+            op::BINBYTES | op::SHORT_BINBYTES | op::BINBYTES8 | op::BYTEARRAY8 => {
+                Node::Bytes(self.sized_bytes(width)?)
+            }
+            op::EMPTY_LIST | op::EMPTY_TUPLE | op::EMPTY_SET => {
+                Node::Container(Container::Array, Vec::new())
+            }
+            op::EMPTY_DICT => Node::Container(Container::Object, Vec::new()),
+            op::TUPLE | op::FROZENSET => Node::Container(Container::Array, self.pop(None)?),
+            op::TUPLE1..=op::TUPLE3 => Node::Container(
+                Container::Array,
+                self.pop(Some((opcode - op::TUPLE1 + 1).into()))?,
+            ),
+            op::STOP => return Ok(false),
+            _ => return self.run_other_opcode(opcode, width).map(|()| true),
         };
         self.stack.push(self.nodes.len());
         self.nodes.push(node);
         Ok(true)
     }
 
-    /// The opcodes that make no new value.
-    fn arrange(&mut self, opcode: u8, width: u64) -> Decoded {
+    /// Runs an opcode that creates no new value.
+    fn run_other_opcode(&mut self, opcode: u8, width: u64) -> Decoded {
         match opcode {
-            0x80 | 0x95 => drop(self.bytes(width)?),
-            b'(' => self.marks.push(self.stack.len()),
-            b'a' => self.add(Nest::Array, Some(1))?,
-            b'e' | 0x90 => self.add(Nest::Array, None)?,
-            b's' => self.add(Nest::Object, Some(2))?,
-            b'u' => self.add(Nest::Object, None)?,
-            0x94 => self.remember(self.memo.len() as u64)?,
-            b'q' | b'r' => self.unsigned(width).and_then(|n| self.remember(n))?,
-            b'h' | b'j' => {
+            op::PROTO | op::FRAME => drop(self.bytes(width)?),
+            op::MARK => self.marks.push(self.stack.len()),
+            op::APPEND => self.extend_top(Container::Array, Some(1))?,
+            op::APPENDS | op::ADDITEMS => self.extend_top(Container::Array, None)?,
+            op::SETITEM => self.extend_top(Container::Object, Some(2))?,
+            op::SETITEMS => self.extend_top(Container::Object, None)?,
+            op::MEMOIZE => self.memoize(self.memo.len() as u64)?,
+            op::BINPUT | op::LONG_BINPUT => self.unsigned(width).and_then(|n| self.memoize(n))?,
+            op::BINGET | op::LONG_BINGET => {
                 let number = self.unsigned(width)?;
-                let node = self.memo.get(&number).ok_or_else(disordered)?;
+                let node = self.memo.get(&number).ok_or_else(out_of_order)?;
                 self.stack.push(*node);
             }
-            b'c' | b'i' | b'P' | b'Q' | 0x82..=0x84 | 0x93 | 0x97 => {
-                return Err(foreign("names Python code, which zwerm never runs"));
+            op::GLOBAL
+            | op::INST
+            | op::PERSID
+            | op::BINPERSID
+            | op::EXT1
+            | op::EXT2
+            | op::EXT4
+            | op::STACK_GLOBAL
+            | op::NEXT_BUFFER => {
+                return Err(unsupported("names Python code, which zwerm never runs"));
             }
-            b'0' | b'1' | b'2' | b'F' | b'I' | b'L' | b'S'..=b'V' | b'd' | b'g' | b'l' | b'p' => {
-                return Err(foreign("has a form that zwerm does not decode"));
+            op::POP
+            | op::POP_MARK
+            | op::DUP
+            | op::FLOAT
+            | op::INT
+            | op::LONG
+            | op::STRING
+            | op::BINSTRING
+            | op::SHORT_BINSTRING
+            | op::UNICODE
+            | op::DICT
+            | op::GET
+            | op::LIST
+            | op::PUT => {
+                return Err(unsupported("has a form that zwerm does not decode"));
             }
             _ => return Err(damaged(&format!("has no opcode {opcode:#04x} there"))),
         }
         Ok(())
     }
 
-    fn tell(&self, node: usize, depth: usize, budget: &mut usize, sink: &mut impl Sink) -> Decoded {
+    /// Sends a node and its children to `sink`, and subtracts their size from `budget`.
+    fn emit(&self, node: usize, depth: usize, budget: &mut usize, sink: &mut impl Sink) -> Decoded {
         let node = &self.nodes[node];
         let cost = match node {
             Node::Text(bytes) | Node::Bytes(bytes) | Node::Signed(bytes) => 1 + bytes.len(),
             _ => 1,
         };
-        *budget = (budget.checked_sub(cost)).ok_or_else(|| foreign("repeats itself too often"))?;
+        *budget =
+            (budget.checked_sub(cost)).ok_or_else(|| unsupported("repeats itself too often"))?;
         match node {
-            Node::Null => sink.atom(Atom::Null),
-            Node::Bool(value) => sink.atom(Atom::Bool(*value)),
-            Node::Unsigned(value) => sink.atom(Atom::Int(value.cast_signed())),
+            Node::Null => sink.scalar(Scalar::Null),
+            Node::Bool(value) => sink.scalar(Scalar::Bool(*value)),
+            Node::Unsigned(value) => sink.scalar(Scalar::Int(value.cast_signed())),
             Node::Signed(bytes) if bytes.len() > MAX_DIGITS / 2 => {
-                return Err(foreign(&format!(
+                return Err(unsupported(&format!(
                     "has an integer of over {MAX_DIGITS} digits"
                 )));
             }
-            Node::Signed(bytes) => sink.atom(Atom::Big(&BigInt::from_signed_bytes_le(bytes))),
-            Node::Float(value) => sink.atom(Atom::Float(*value)),
+            Node::Signed(bytes) => {
+                sink.scalar(Scalar::BigInt(&BigInt::from_signed_bytes_le(bytes)))
+            }
+            Node::Float(value) => sink.scalar(Scalar::Float(*value)),
             Node::Text(text) if !is_text(text) => {
                 return Err(damaged("has text that is not UTF-8"));
             }
-            Node::Text(text) => sink.atom(Atom::Text(text)),
-            Node::Bytes(bytes) => sink.atom(Atom::Bytes(bytes)),
-            Node::Nest(..) if depth == MAX_DEPTH => {
-                return Err(foreign(&format!("is nested over {MAX_DEPTH} deep")));
+            Node::Text(text) => sink.scalar(Scalar::Text(text)),
+            Node::Bytes(bytes) => sink.scalar(Scalar::Bytes(bytes)),
+            Node::Container(..) if depth == MAX_DEPTH => {
+                return Err(unsupported(&format!("is nested over {MAX_DEPTH} deep")));
             }
-            Node::Nest(nest, items) => {
+            Node::Container(container, items) => {
                 let mut keys = items.iter().step_by(2).map(|&key| &self.nodes[key]);
-                if *nest == Nest::Object && keys.any(|key| matches!(key, Node::Nest(..))) {
-                    return Err(foreign("has a tuple for a key"));
+                if *container == Container::Object
+                    && keys.any(|key| matches!(key, Node::Container(..)))
+                {
+                    return Err(unsupported("has a tuple for a key"));
                 }
-                sink.open(*nest);
+                sink.open(*container);
                 for &item in items {
-                    self.tell(item, depth + 1, budget, sink)?;
+                    self.emit(item, depth + 1, budget, sink)?;
                 }
-                sink.close(*nest);
+                sink.close(*container);
             }
         }
         Ok(())
     }
 }
 
-/// UTF-8, in which surrogates may stand.
+/// Whether `bytes` are UTF-8, allowing for surrogates.
 fn is_text(mut bytes: &[u8]) -> bool {
     while let Err(error) = simdutf8::compat::from_utf8(bytes) {
         match &bytes[error.valid_up_to()..] {

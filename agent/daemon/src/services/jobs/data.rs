@@ -78,7 +78,7 @@ impl JobService {
     pub(super) fn control(&self) -> Arc<Control> {
         let (roots, node) = (self.roots.clone(), self.cluster.node.name.clone());
         Arc::new(Control {
-            fence: Some(Box::new(move |path| roots.confine(path, &node).map(drop))),
+            path_guard: Some(Box::new(move |path| roots.confine(path, &node).map(drop))),
             ..Control::default()
         })
     }

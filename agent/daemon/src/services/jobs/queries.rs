@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use zwerm_dataset::Control;
-use zwerm_dataset::jobs::{self, share};
+use zwerm_dataset::jobs::{self, scatter};
 use zwerm_proto::console::Said;
 use zwerm_proto::data::{Answer, Query, Task};
 use zwerm_proto::{Failure, FailureKind};
@@ -68,7 +68,7 @@ impl JobService {
                 });
             }
             Query::DryRun { task } => Answer::Report(match self.confine(*task)? {
-                Task::Scatter(scatter) => share::dry_run(&scatter, node, control)?,
+                Task::Scatter(scatter) => scatter::dry_run(&scatter, node, control)?,
                 task => jobs::run(&task, true, control)?,
             }),
             Query::Report { job } => {

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use zwerm_core::cluster::{Duration, JobId, NodeName, count, list};
 use zwerm_dataset::Control;
-use zwerm_dataset::jobs::share::{self, Shares};
+use zwerm_dataset::jobs::scatter::{self, Shares};
 use zwerm_net::Channel;
 use zwerm_proto::data::{Report, Scatter};
 use zwerm_proto::handshake::LaneClass;
@@ -232,7 +232,7 @@ impl JobService {
                 if control
                     .gauge
                     .read()
-                    .is_some_and(|p| p.phase == share::RECEIVING && p.done > 0)
+                    .is_some_and(|p| p.phase == scatter::RECEIVING && p.done > 0)
                 {
                     last_progress = clock::now();
                 } else if clock::now() - last_progress > GIVE_UP_AFTER {
@@ -278,9 +278,11 @@ impl JobService {
         let (id, own) = (id.clone(), self.cluster.node.name.clone());
         JOB_THREADS
             .run(move || {
-                share::receive(
-                    (&target, existing),
-                    (&id, &own),
+                scatter::receive(
+                    &target,
+                    existing,
+                    &id,
+                    &own,
                     &mut stream,
                     from.as_str(),
                     &control,

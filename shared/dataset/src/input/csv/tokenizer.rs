@@ -1,4 +1,4 @@
-//! One row of CSV at a time, with its quoting checked.
+//! Splits one CSV row at a time into cells, and checks its quoting.
 
 use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
 use memchr::{memchr_iter, memchr2};
@@ -6,24 +6,26 @@ use memchr::{memchr_iter, memchr2};
 pub struct Tokenizer {
     reader: Reader,
     pub delimiter: u8,
-    /// A space after each delimiter belongs to no cell.
+    /// Whether a space after a delimiter is dropped.
     pub skips_space: bool,
-    /// The last row's cells, unquoted, and where each ends.
+    /// The latest row's cells, unquoted and concatenated. `ends` has the end of each.
     bytes: Vec<u8>,
     ends: Vec<usize>,
 }
 
+/// The result of reading one row.
 #[derive(Clone, Copy)]
 pub enum Row {
-    /// It takes that many bytes, with its line break.
-    Whole(usize),
+    /// The row has this many bytes, including its line break.
+    Complete(usize),
     /// A quote is misplaced, or never closed.
     Malformed,
-    /// The text ends inside it.
+    /// The text ends inside the row.
     Incomplete,
 }
 
-/// The length of the first line with its line break, unless that may still be to come.
+/// The length of the first line, including its line break. `None` if the break may not be complete
+/// yet.
 pub fn line_length(text: &[u8]) -> Option<usize> {
     let end = memchr2(b'\n', b'\r', text)?;
     match text[end..] {
@@ -51,12 +53,13 @@ impl Tokenizer {
             .map(|(&start, &end)| &self.bytes[start..end])
     }
 
-    /// The row at the start of `text`. A blank line has no cells.
+    /// Parses the row at the start of `text`. A blank line has no cells.
     pub fn read(&mut self, text: &[u8]) -> Row {
         self.reader.reset();
         self.ends.clear();
         self.bytes.resize(self.bytes.len().max(text.len()), 0);
-        let (mut read, mut written) = (0, 0);
+        let mut read = 0;
+        let mut written = 0;
         let mut has_ended = matches!(text, [b'\n' | b'\r', ..]);
         read += usize::from(has_ended);
         while !has_ended {
@@ -64,30 +67,29 @@ impl Tokenizer {
             if read == text.len() {
                 return Row::Incomplete;
             }
-            let (result, taken, given) = self
+            let (result, consumed, produced) = self
                 .reader
                 .read_field(&text[read..], &mut self.bytes[written..]);
             let ReadFieldResult::Field { record_end } = result else {
                 return Row::Incomplete;
             };
-            // The library accepts any quoting, and drops the quotes that it cannot place.
-            let (raw, cell) = (
-                &text[read..read + taken - 1],
-                &self.bytes[written..][..given],
-            );
+            // `csv_core` accepts any quoting and drops stray quotes, so compare the lengths to find
+            // them.
+            let raw = &text[read..read + consumed - 1];
+            let cell = &self.bytes[written..][..produced];
             let quoted_length = || cell.len() + 2 + memchr_iter(b'"', cell).count();
             if raw.starts_with(b"\"") && !(raw.ends_with(b"\"") && raw.len() == quoted_length()) {
                 return Row::Malformed;
             }
-            read += taken;
-            written += given;
+            read += consumed;
+            written += produced;
             self.ends.push(written);
             has_ended = record_end;
         }
-        line_length(&text[read - 1..]).map_or(Row::Incomplete, |end| Row::Whole(read - 1 + end))
+        line_length(&text[read - 1..]).map_or(Row::Incomplete, |end| Row::Complete(read - 1 + end))
     }
 
-    /// Takes a line's quotes as text.
+    /// Splits one line at its delimiters, and treats quotes as plain text.
     pub fn read_unquoted(&mut self, line: &[u8]) {
         let line = &line[..memchr2(b'\n', b'\r', line).unwrap_or(line.len())];
         self.bytes.clear();

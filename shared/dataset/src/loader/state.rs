@@ -1,14 +1,15 @@
-//! Where a rank stands: the records that it has still to read. Python's states have the same form.
+//! A rank's position in a dataset, as the records that it has yet to read, and how that is saved
+//! and restored. Python's `zwerm.data` uses the same saved form.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
 use super::Options;
-use super::deal::{Stream, deal, length};
-use super::files::Files;
-use crate::order::Keys;
-use crate::{Result, wrong};
+use super::files::DataFiles;
+use super::sharding::{Stream, assign, length};
+use crate::error::{Result, usage_error};
+use crate::order::ShuffleKeys;
 
 const VERSION: u32 = 2;
 
@@ -21,42 +22,42 @@ pub struct State {
     seed: Option<u64>,
     rank: u64,
     world_size: u64,
-    /// The first epoch that is not yet dealt into `todo`.
+    /// The first epoch whose records are not in `todo` yet.
     next_epoch: u64,
-    todo: Vec<Todo>,
+    todo: Vec<Remaining>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
-enum Todo {
+enum Remaining {
     /// An epoch, and what is left of one of its streams.
     Stream(u64, Stream),
     /// In version 1: an epoch, a block, and how many of its records are consumed.
     Block(u64, u64, u64),
 }
 
-/// A record: its epoch and block, and its position in that block's order.
-pub struct Place {
+/// Identifies a record by its epoch, its block, and its position in that block's shuffled order.
+pub struct RecordId {
     pub epoch: u64,
     pub block: u64,
     pub position: u64,
-    /// The number of its stream in the epoch.
+    /// The index of its stream within the epoch.
     pub stream: usize,
 }
 
-/// A position that moves.
+/// A rank's live position.
 #[derive(Clone)]
 pub struct Cursor {
     pub seed: Option<u64>,
     rank: u64,
     world_size: u64,
     next_epoch: u64,
-    /// Each epoch's streams, with their lengths.
+    /// The remaining streams of each epoch that has begun, with their lengths.
     epochs: VecDeque<(u64, Vec<(u64, Stream)>)>,
 }
 
 impl Cursor {
-    pub fn new(files: &Files, options: &Options) -> Self {
+    pub fn new(files: &DataFiles, options: &Options) -> Self {
         let mut cursor = Self {
             seed: options.seed,
             rank: options.rank,
@@ -64,18 +65,19 @@ impl Cursor {
             next_epoch: options.epoch,
             epochs: VecDeque::new(),
         };
-        cursor.deal_next(files, usize::MAX);
+        cursor.assign_next_epoch(files, usize::MAX);
         cursor
     }
 
-    /// Moves past the next record. With `repeat`, it ends only if the dataset is empty.
-    pub fn advance(&mut self, files: &Files, repeat: bool) -> Option<Place> {
+    /// Returns the next record, and moves past it. With `repeat`, returns `None` only if the
+    /// dataset is empty.
+    pub fn advance(&mut self, files: &DataFiles, repeat: bool) -> Option<RecordId> {
         loop {
             let Some((epoch, streams)) = self.epochs.front_mut() else {
                 if !repeat || files.index.records() == 0 {
                     return None;
                 }
-                self.deal_next(files, usize::MAX);
+                self.assign_next_epoch(files, usize::MAX);
                 continue;
             };
             let longest = (streams.iter_mut().enumerate().rev()).max_by_key(|(_, (left, _))| *left);
@@ -88,7 +90,7 @@ impl Cursor {
                 slices.push_front((block, position + 1, end));
             }
             *left -= 1;
-            return Some(Place {
+            return Some(RecordId {
                 epoch: *epoch,
                 block,
                 position,
@@ -97,11 +99,11 @@ impl Cursor {
         }
     }
 
-    pub fn save(&self, files: &Files) -> State {
+    pub fn save(&self, files: &DataFiles) -> State {
         let count = files.index.entries.len();
         let streams = self
             .streams()
-            .map(|(epoch, stream)| Todo::Stream(epoch, stream.clone()));
+            .map(|(epoch, stream)| Remaining::Stream(epoch, stream.clone()));
         State {
             version: VERSION,
             dataset: (count, files.fingerprint(count)),
@@ -113,39 +115,42 @@ impl Cursor {
         }
     }
 
-    /// This rank's own state, or those of all ranks of any world size.
-    pub fn load(&self, files: &Files, states: &[State]) -> Result<Self> {
-        let first = states.first().ok_or_else(|| wrong("no state is given"))?;
+    /// Builds this rank's cursor from saved states. If none is this rank's own, the remaining
+    /// records of all the old ranks are pooled and divided again.
+    pub fn load(&self, files: &DataFiles, states: &[State]) -> Result<Self> {
+        let first = states
+            .first()
+            .ok_or_else(|| usage_error("no state is given"))?;
         for state in states {
             state.check(files, first)?;
         }
-        let until = states.iter().map(|s| s.next_epoch).max().unwrap_or(0);
+        let next_epoch_of_all = states.iter().map(|s| s.next_epoch).max().unwrap_or(0);
         let is_own = |s: &&State| (s.rank, s.world_size) == (self.rank, self.world_size);
         if let Some(own) = states.iter().find(is_own) {
-            return Ok(own.restore(files, until));
+            return Ok(own.restore(files, next_epoch_of_all));
         }
         let mut ranks: Vec<_> = states.iter().map(|state| state.rank).collect();
         ranks.sort_unstable();
         if !ranks.into_iter().eq(0..first.world_size) {
             let count = first.world_size;
-            return Err(wrong(format!(
+            return Err(usage_error(format!(
                 "another rank or world size needs the states of all {count} ranks"
             )));
         }
-        let mut lines = BTreeMap::<u64, Stream>::new();
+        let mut sequences = BTreeMap::<u64, Stream>::new();
         for state in states {
-            for (epoch, stream) in state.restore(files, until).streams() {
-                lines.entry(epoch).or_default().extend(stream);
+            for (epoch, stream) in state.restore(files, next_epoch_of_all).streams() {
+                sequences.entry(epoch).or_default().extend(stream);
             }
         }
         let mut cursor = Self {
             seed: first.seed,
-            next_epoch: until,
+            next_epoch: next_epoch_of_all,
             epochs: VecDeque::new(),
             ..*self
         };
-        for (epoch, line) in lines {
-            cursor.deal(files, usize::MAX, epoch, line);
+        for (epoch, sequence) in sequences {
+            cursor.assign(files, usize::MAX, epoch, sequence);
         }
         Ok(cursor)
     }
@@ -165,34 +170,37 @@ impl Cursor {
     }
 
     /// Puts the slices in the epoch's order of blocks.
-    fn sort(&self, epoch: u64, line: &mut Stream) {
-        let keys = self.seed.map(|seed| Keys::new(&[seed, epoch]));
-        (line.make_contiguous())
+    fn sort(&self, epoch: u64, sequence: &mut Stream) {
+        let keys = self.seed.map(|seed| ShuffleKeys::new(&[seed, epoch]));
+        (sequence.make_contiguous())
             .sort_by_cached_key(|&(block, start, _)| (keys.map_or(block, |k| k.of(block)), start));
     }
 
-    /// Adds this rank's share of the `line`, which is of the first `file_count` files.
-    fn deal(&mut self, files: &Files, file_count: usize, epoch: u64, mut line: Stream) {
-        self.sort(epoch, &mut line);
+    /// Adds this rank's share of `sequence`, whose blocks are in the first `file_count` files.
+    fn assign(&mut self, files: &DataFiles, file_count: usize, epoch: u64, mut sequence: Stream) {
+        self.sort(epoch, &mut sequence);
         let count = self.seed.map_or(1, |_| files.stream_count(file_count));
-        for stream in deal(&line, count, epoch, self.rank, self.world_size) {
+        for stream in assign(&sequence, count, epoch, self.rank, self.world_size) {
             self.push(epoch, stream);
         }
     }
 
-    fn deal_next(&mut self, files: &Files, file_count: usize) {
-        let line = files
+    /// Adds this rank's share of the next epoch of the first `file_count` files.
+    fn assign_next_epoch(&mut self, files: &DataFiles, file_count: usize) {
+        let sequence = files
             .blocks(file_count)
             .map(|(block, records)| (block, 0, records));
-        self.deal(files, file_count, self.next_epoch, line.collect());
+        self.assign(files, file_count, self.next_epoch, sequence.collect());
         self.next_epoch += 1;
     }
 }
 
 impl State {
-    fn check(&self, files: &Files, first: &Self) -> Result<()> {
-        let (version, folder) = (self.version, files.index.folder.display());
-        Err(wrong(if !(1..=VERSION).contains(&version) {
+    /// Fails unless this state is of these files, and from the same run as `first`.
+    fn check(&self, files: &DataFiles, first: &Self) -> Result<()> {
+        let version = self.version;
+        let folder = files.index.folder.display();
+        Err(usage_error(if !(1..=VERSION).contains(&version) {
             format!("a state has version {version}, which is unknown")
         } else if self.dataset.1 != files.fingerprint(self.dataset.0) {
             format!("a state is not of {folder} as it is now")
@@ -208,9 +216,10 @@ impl State {
         }))
     }
 
-    /// Without the blocks that have been masked since. The epochs before `until`, which other ranks
-    /// have begun, are dealt as they were to those ranks.
-    fn restore(&self, files: &Files, until: u64) -> Cursor {
+    /// Turns the state into a cursor, without the blocks that have been masked since. Other ranks
+    /// may have begun later epochs, so this rank's share of those before `next_epoch_of_all` is
+    /// added too.
+    fn restore(&self, files: &DataFiles, next_epoch_of_all: u64) -> Cursor {
         let mut cursor = Cursor {
             seed: self.seed,
             rank: self.rank,
@@ -218,7 +227,7 @@ impl State {
             next_epoch: self.next_epoch,
             epochs: VecDeque::new(),
         };
-        let unread = |stream: &Stream| -> Stream {
+        let still_readable = |stream: &Stream| -> Stream {
             let clip = |&(block, start, end): &(u64, u64, u64)| {
                 let end = end.min(files.records_in(block)?);
                 (start < end).then_some((block, start, end))
@@ -229,16 +238,16 @@ impl State {
         let mut whole_blocks = BTreeMap::<u64, Stream>::new();
         for todo in &self.todo {
             match todo {
-                Todo::Stream(epoch, stream) => cursor.push(*epoch, unread(stream)),
-                Todo::Block(epoch, block, taken) => {
+                Remaining::Stream(epoch, stream) => cursor.push(*epoch, still_readable(stream)),
+                Remaining::Block(epoch, block, taken) => {
                     let stream = whole_blocks.entry(*epoch).or_default();
                     stream.push_back((*block, *taken, u64::MAX));
                 }
             }
         }
-        while cursor.next_epoch < until {
+        while cursor.next_epoch < next_epoch_of_all {
             if self.version > 1 {
-                cursor.deal_next(files, self.dataset.0);
+                cursor.assign_next_epoch(files, self.dataset.0);
                 continue;
             }
             let blocks = files.blocks(self.dataset.0);
@@ -249,7 +258,7 @@ impl State {
             cursor.next_epoch += 1;
         }
         for (epoch, stream) in whole_blocks {
-            cursor.push(epoch, unread(&stream));
+            cursor.push(epoch, still_readable(&stream));
         }
         cursor
     }

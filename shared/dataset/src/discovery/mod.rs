@@ -1,8 +1,7 @@
-//! From the paths that a user gives to the files that are read.
+//! Expands the paths, folders and globs that a user gives into the list of files to read.
 
 mod folders;
-mod outline;
-mod partitions;
+
 mod probe;
 mod splits;
 
@@ -11,44 +10,24 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use zwerm_core::cluster::list;
-use zwerm_proto::data::{Report, Rewrite, TextFormat};
+use zwerm_proto::data::{Report, Rewrite};
 
-use self::folders::Search;
-pub use self::partitions::Partition;
-pub use self::probe::refuse_wrapper;
+use self::folders::FolderSearch;
 use self::splits::Split;
-use crate::format::{Entry, Index, open_file};
-use crate::{Cannot, Control, Result, failed, wrong};
+use crate::Control;
+use crate::error::{Cannot, Result, failed, usage_error};
+use crate::format::{FileEntry, Index, open_file};
+use crate::source::{Partition, STDIN, Source, SourceKind, SourceSizes};
 
-pub const INPUT: &str = "-";
-
-pub enum Kind {
-    Blocks(Arc<Index>, Entry),
-    Text(TextFormat),
-    Parquet,
-    Arrow,
-}
-
-pub struct Source {
-    pub path: PathBuf,
-    pub kind: Kind,
-    /// What progress counts, and about what its records take. A stream has neither.
-    pub sizes: Option<(u64, u64)>,
-    /// What its decoder holds at once.
-    pub memory: u64,
-    /// Those of `--columns` that come from the file. With none, all do.
-    pub columns: Vec<String>,
-    pub partitions: Vec<Partition>,
-}
-
-struct Listing<'a> {
+struct Discovery<'a> {
     job: &'a Rewrite,
     report: &'a mut Report,
     control: &'a Control,
     sources: Vec<Source>,
-    /// The splits of the files and folders that were named one by one.
+    /// The splits of the files and folders that the user named directly.
     named_splits: BTreeSet<String>,
-    has_met_split: bool,
+    /// Whether `--split` has applied to any source.
+    has_matched_split: bool,
 }
 
 fn lower_name(path: &Path) -> String {
@@ -56,74 +35,35 @@ fn lower_name(path: &Path) -> String {
     name.to_string_lossy().to_lowercase()
 }
 
-impl Source {
-    fn new(path: PathBuf, kind: Kind) -> Self {
-        Self {
-            path,
-            kind,
-            sizes: None,
-            memory: 0,
-            columns: Vec::new(),
-            partitions: Vec::new(),
-        }
-    }
-
-    pub fn name(&self) -> &Path {
-        match self.path == Path::new(INPUT) {
-            true => Path::new("standard input"),
-            false => &self.path,
-        }
-    }
-
-    /// The numbers of the columns to keep, of a table with those names.
-    pub fn choose_columns(&self, names: &[&str]) -> Result<Vec<usize>> {
-        if let Some(column) = self.columns.iter().find(|c| !names.contains(&c.as_str())) {
-            let text = format!("{} has no column \"{column}\"", self.name().display());
-            return Err(wrong(text).hint(format!("it has {}", list(names))));
-        }
-        let is_kept = |&number: &usize| {
-            self.columns.is_empty() || self.columns.iter().any(|name| name == names[number])
-        };
-        let (kept, mut seen) = (
-            Vec::from_iter((0..names.len()).filter(is_kept)),
-            BTreeSet::new(),
-        );
-        if let Some(&twice) = kept.iter().find(|&&number| !seen.insert(names[number])) {
-            let (file, name) = (self.name().display(), names[twice]);
-            return Err(failed(format!("{file} has two columns \"{name}\"")));
-        }
-        Ok(kept)
-    }
-}
-
-/// What is left out goes into the report.
+/// Lists and probes a job's source files. Whatever is left out is noted in `report`.
 pub fn find(job: &Rewrite, report: &mut Report, control: &Control) -> Result<Vec<Source>> {
-    let mut listing = Listing {
+    let mut discovery = Discovery {
         job,
         report,
         control,
         sources: Vec::new(),
         named_splits: BTreeSet::new(),
-        has_met_split: false,
+        has_matched_split: false,
     };
     for path in &job.sources {
-        listing.add(path)?;
+        discovery.add(path)?;
     }
-    listing.finish()
+    discovery.finish()
 }
 
-impl Listing<'_> {
-    fn split(&self) -> Option<String> {
+impl Discovery<'_> {
+    fn wanted_split(&self) -> Option<String> {
         self.job.split.as_ref().map(|split| split.to_lowercase())
     }
 
+    /// Adds one path that the user gave: standard input, a glob, a dataset, a folder or a file.
     fn add(&mut self, path: &Path) -> Result<()> {
         let control = self.control;
-        control.gauge.turn_to(path);
-        if path == Path::new(INPUT) {
-            return match control.has_input {
+        control.gauge.set_path(path);
+        if path == Path::new(STDIN) {
+            return match control.has_stdin {
                 true => self.push(path.to_owned(), Vec::new()),
-                false => Err(wrong("a job on an agent has no standard input")),
+                false => Err(usage_error("a job on an agent has no standard input")),
             };
         } else if path.symlink_metadata().is_err()
             && path.to_string_lossy().contains(['*', '?', '['])
@@ -132,7 +72,8 @@ impl Listing<'_> {
         }
         let is_folder = path.metadata().cannot("read", path)?.is_dir();
         if is_folder && Index::exists(path) {
-            self.sources.extend(of_dataset(path, self.report, control)?);
+            self.sources
+                .extend(dataset_sources(path, self.report, control)?);
             return Ok(());
         }
         let parent = path.parent().unwrap_or(path);
@@ -145,7 +86,7 @@ impl Listing<'_> {
         };
         if let Some(split) = &split {
             self.named_splits.insert(split.name.clone());
-            match self.split().filter(|wanted| wanted != splits::ALL) {
+            match self.wanted_split().filter(|wanted| wanted != splits::ALL) {
                 Some(wanted) if !split.is(&wanted) => {
                     self.report.note(format!(
                         "left out, as it is of another split: {}",
@@ -153,19 +94,23 @@ impl Listing<'_> {
                     ));
                     return Ok(());
                 }
-                _ => self.has_met_split = true,
+                _ => self.has_matched_split = true,
             }
         }
         if is_folder {
-            let mut search = Search::new(self.job, control);
+            let mut search = FolderSearch::new(self.job, control);
             search.add_folder(path, 0)?;
             let wanted = self
-                .split()
+                .wanted_split()
                 .filter(|wanted| split.is_none() || wanted == splits::ALL);
             return self.add_found(search, path, path, wanted.as_deref());
         }
-        // One file of text in a folder such as `lr=0.1` is most likely no part of a table.
-        let is_text = !matches!(probe::ending(path), Some(Kind::Parquet | Kind::Arrow));
+        // A lone text file in a folder such as `lr=0.1` is most likely not part of a partitioned
+        // table.
+        let is_text = !matches!(
+            probe::kind_by_extension(path),
+            Some(SourceKind::Parquet | SourceKind::Arrow)
+        );
         let partitions = match is_text && self.job.sources.len() == 1 {
             true => Vec::new(),
             false => Partition::of_file(path, parent),
@@ -173,7 +118,7 @@ impl Listing<'_> {
         self.push(path.to_owned(), partitions)
     }
 
-    /// Its matches are taken as if they were one folder's content.
+    /// Adds a glob's matches, as if they were the contents of one folder.
     fn add_glob(&mut self, pattern: &Path) -> Result<()> {
         let root = (pattern.ancestors().find(|path| path.is_dir())).unwrap_or(Path::new(""));
         let root = root.strip_prefix(".").unwrap_or(root);
@@ -191,7 +136,8 @@ impl Listing<'_> {
         let matches = matches
             .map_err(|error| error.msg)
             .cannot("expand", pattern)?;
-        let (mut search, before) = (Search::new(self.job, self.control), self.sources.len());
+        let mut search = FolderSearch::new(self.job, self.control);
+        let before = self.sources.len();
         let mut has_files = false;
         for found in matches {
             let path = found.cannot("expand", pattern)?;
@@ -208,15 +154,17 @@ impl Listing<'_> {
             }
         }
         match has_files {
-            true => self.add_found(search, root, pattern, self.split().as_deref()),
+            true => self.add_found(search, root, pattern, self.wanted_split().as_deref()),
             false if self.sources.len() > before => Ok(()),
             false => Err(failed(format!("nothing matches {}", pattern.display()))),
         }
     }
 
+    /// Adds the files of the wanted split that a search under `root` has found. Errors and notes
+    /// name `shown`.
     fn add_found(
         &mut self,
-        search: Search,
+        search: FolderSearch,
         root: &Path,
         shown: &Path,
         split: Option<&str>,
@@ -226,7 +174,7 @@ impl Listing<'_> {
             splits::check_one_subset(&files, root)?;
         }
         let others = splits::choose(&mut files, root, split, shown)?;
-        self.has_met_split = true;
+        self.has_matched_split = true;
         let shown = shown.display();
         if !ignored.is_empty() {
             let names = ignored
@@ -242,8 +190,9 @@ impl Listing<'_> {
             ));
         }
         for file in files {
-            // Only a pipe that is named is waited for.
-            self.control.gauge.turn_to(&file);
+            // Refuse a pipe here, since reading it could block. Only a pipe that the user names is
+            // read.
+            self.control.gauge.set_path(&file);
             self.control.open(&file)?;
             let partitions = Partition::of_file(&file, root);
             self.push(file, partitions)?;
@@ -251,18 +200,19 @@ impl Listing<'_> {
         Ok(())
     }
 
+    /// Adds one file. It counts as text until it is probed.
     fn push(&mut self, path: PathBuf, mut partitions: Vec<Partition>) -> Result<()> {
         let mut columns = self.job.columns.clone();
         if !columns.is_empty() {
             partitions.retain(|partition| columns.contains(&partition.name));
             columns.retain(|name| partitions.iter().all(|partition| partition.name != *name));
             if columns.is_empty() {
-                return Err(wrong(
+                return Err(usage_error(
                     "--columns names only partition columns, and none of the files'",
                 ));
             }
         }
-        let kind = Kind::Text(probe::text_format(&path, self.job));
+        let kind = SourceKind::Text(probe::text_format(&path, self.job));
         self.sources.push(Source {
             columns,
             partitions,
@@ -271,10 +221,13 @@ impl Listing<'_> {
         Ok(())
     }
 
+    /// Probes every regular file, and adds the last notes to the report.
     fn finish(mut self) -> Result<Vec<Source>> {
-        match self.split() {
-            Some(split) if !self.has_met_split && split != splits::ALL => {
-                return Err(wrong(format!("no source is of the split \"{split}\"")));
+        match self.wanted_split() {
+            Some(split) if !self.has_matched_split && split != splits::ALL => {
+                return Err(usage_error(format!(
+                    "no source is of the split \"{split}\""
+                )));
             }
             None if self.named_splits.len() > 1 => self.report.note(format!(
                 "the sources mix the splits {}; --split takes one",
@@ -282,23 +235,23 @@ impl Listing<'_> {
             )),
             _ => {}
         }
-        let is_only = self.sources.len() == 1;
+        let is_only_source = self.sources.len() == 1;
         for source in &mut self.sources {
-            self.control.gauge.turn_to(&source.path);
-            let is_stream = source.path == Path::new(INPUT)
+            self.control.gauge.set_path(&source.path);
+            let is_stream = source.path == Path::new(STDIN)
                 || !source
                     .path
                     .metadata()
                     .cannot("read", &source.path)?
                     .is_file();
-            if matches!(source.kind, Kind::Text(_)) && !is_stream {
-                source.probe(self.job, is_only, self.control)?;
+            if matches!(source.kind, SourceKind::Text(_)) && !is_stream {
+                probe::probe(source, self.job, is_only_source, self.control)?;
             }
         }
         let empty = self
             .sources
             .iter()
-            .filter(|source| source.sizes == Some((0, 0)));
+            .filter(|source| source.sizes == Some(SourceSizes::default()));
         let empty: Vec<_> = empty.map(|source| source.path.display()).collect();
         if !empty.is_empty() {
             self.report.note(format!("empty: {}", list(empty)));
@@ -315,7 +268,8 @@ impl Listing<'_> {
     }
 }
 
-fn of_dataset(folder: &Path, report: &mut Report, control: &Control) -> Result<Vec<Source>> {
+/// Returns a source for each unmasked file of an existing dataset.
+fn dataset_sources(folder: &Path, report: &mut Report, control: &Control) -> Result<Vec<Source>> {
     let index = Arc::new(Index::read(folder, control)?);
     let masked: Vec<_> = index
         .entries
@@ -335,12 +289,17 @@ fn of_dataset(folder: &Path, report: &mut Report, control: &Control) -> Result<V
             list(masked)
         ));
     }
-    let source = |entry: &Entry| {
+    let source = |entry: &FileEntry| {
         open_file(&index, entry, control)?;
         Ok(Source {
-            kind: Kind::Blocks(index.clone(), entry.clone()),
-            sizes: Some((entry.nbytes, entry.nbytes + entry.nlines)),
-            ..Source::new(index.path(entry), Kind::Text(TextFormat::Json))
+            sizes: Some(SourceSizes {
+                on_disk: entry.nbytes,
+                decoded: entry.nbytes + entry.nlines,
+            }),
+            ..Source::new(
+                index.path(entry),
+                SourceKind::Dataset(index.clone(), entry.clone()),
+            )
         })
     };
     index.unmasked().map(source).collect()

@@ -3,8 +3,8 @@
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::thread::JoinHandle;
 
-/// It keeps the order, passes a panic on after the items before it, and ends its thread when it
-/// is dropped.
+/// Yields its source's items in order. A panic in the source is raised after the items before it.
+/// Dropping the prefetcher ends its thread.
 pub struct Prefetcher<T> {
     running: Option<(Receiver<T>, JoinHandle<()>)>,
 }
@@ -13,10 +13,11 @@ impl<T: Send + 'static> Prefetcher<T> {
     pub fn new(source: impl IntoIterator<Item = T> + Send + 'static, depth: usize) -> Self {
         let (sender, items) = sync_channel(depth);
         let thread = std::thread::spawn(move || {
-            source
-                .into_iter()
-                .try_for_each(|item| sender.send(item))
-                .ok();
+            for item in source {
+                if sender.send(item).is_err() {
+                    break;
+                }
+            }
         });
         let running = Some((items, thread));
         Self { running }

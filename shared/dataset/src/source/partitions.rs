@@ -1,4 +1,5 @@
-//! Hive's partition columns: a folder `lang=en` gives the files in it a column.
+//! Hive-style partition columns: a folder named `lang=en` adds that column to the records of the
+//! files in it.
 
 use std::path::Path;
 
@@ -13,6 +14,7 @@ pub struct Partition {
 }
 
 impl Partition {
+    /// Parses a folder's name as `name=value`.
     pub fn of_folder(folder: &Path) -> Option<Self> {
         let (name, value) = folder.file_name()?.to_str()?.split_once('=')?;
         let decode = |text| Some(percent_decode_str(text).decode_utf8().ok()?.into_owned());
@@ -24,8 +26,9 @@ impl Partition {
         })
     }
 
-    /// Of the folders between `root` and the file, and of the unbroken row of such folders that
-    /// ends in `root`. Of two with one name, the inner counts.
+    /// Collects the partitions from the folders between `root` and `file`, and from the unbroken
+    /// chain of partition folders that ends in `root`. If two have the same name, the inner one
+    /// wins.
     pub fn of_file(file: &Path, root: &Path) -> Vec<Self> {
         let below = (file.ancestors().skip(1)).take_while(|folder| *folder != root);
         let above = root.ancestors().map_while(Self::of_folder);

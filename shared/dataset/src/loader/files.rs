@@ -1,4 +1,5 @@
-//! A dataset as a reader found it: how many records each block has, and the blocks themselves.
+//! A dataset's files as they were when a reader opened them: each block's record count, and reading
+//! a block.
 
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
@@ -7,35 +8,38 @@ use std::sync::Arc;
 
 use zwerm_proto::data::Serializer;
 
-use super::deal::stream_count;
-use crate::format::{Batch, Checksums, Entry, Index, Scanner, open_file};
-use crate::{Cannot, Control, Result, jobs};
+use super::sharding::stream_count;
+use crate::error::{Cannot, Result};
+use crate::format::{Batch, Checksums, FileEntry, Index, Scanner, open_file};
+use crate::{Control, jobs};
 
-/// This much of the first file tells one shuffle of a dataset from another.
-const HEAD: u64 = 4_096;
+/// This much of the first file goes into the fingerprint, which tells two shuffles of one dataset
+/// apart.
+const PREFIX_BYTES: u64 = 4_096;
 
-pub struct Files {
-    /// Every unmasked entry has checksums: stored ones, or else those taken when it was opened.
+pub struct DataFiles {
+    /// Every unmasked entry has checksums. Those that were not stored are computed on opening.
     pub index: Index,
-    /// Of each unmasked file, so that one that is replaced is noticed.
+    /// Each unmasked file's inode, to notice a file that is replaced.
     inodes: Vec<Option<u64>>,
-    head: Vec<u8>,
+    prefix: Vec<u8>,
     pub serializer: Serializer,
 }
 
-impl Files {
+impl DataFiles {
     pub fn open(folder: &Path) -> Result<Self> {
         let control = Control::default();
         let mut index = Index::read(folder, &control)?;
-        let (mut inodes, mut serializer) = (Vec::new(), None);
+        let mut inodes = Vec::new();
+        let mut serializer = None;
         for number in 0..index.entries.len() {
             let entry = &index.entries[number];
             if entry.mask {
                 inodes.push(None);
                 continue;
             }
-            let about = open_file(&index, entry, &control)?.metadata();
-            inodes.push(Some(about.cannot("read", &index.path(entry))?.ino()));
+            let metadata = open_file(&index, entry, &control)?.metadata();
+            inodes.push(Some(metadata.cannot("read", &index.path(entry))?.ino()));
             if serializer.is_none() {
                 serializer = jobs::serializer_of(&index, entry, &control)?;
             }
@@ -44,51 +48,57 @@ impl Files {
                 index.entries[number].checksums = Some(found);
             }
         }
-        let mut head = Vec::new();
+        let mut prefix = Vec::new();
         if let Ok(file) = control.open(&index.path(&index.entries[0])) {
-            file.take(HEAD).read_to_end(&mut head).ok();
+            file.take(PREFIX_BYTES).read_to_end(&mut prefix).ok();
         }
         Ok(Self {
             index,
             inodes,
-            head,
+            prefix,
             serializer: serializer.unwrap_or(Serializer::Raw),
         })
     }
 
-    /// Of the first `count` files, so that a state outlasts an append.
-    pub fn fingerprint(&self, count: usize) -> u32 {
-        let mut bytes = self.head.clone();
-        for e in self.index.entries.iter().take(count) {
+    /// Identifies the first `file_count` files, so that a saved state stays valid after an append.
+    pub fn fingerprint(&self, file_count: usize) -> u32 {
+        let mut bytes = self.prefix.clone();
+        for e in self.index.entries.iter().take(file_count) {
             bytes.extend(format!("{} {} {} {}\n", e.name, e.block_end, e.nbytes, e.nlines).bytes());
         }
         crc32fast::hash(&bytes)
     }
 
-    fn unmasked(&self, count: usize) -> impl Iterator<Item = (&Entry, &Arc<Checksums>)> {
-        let entries = self.index.entries.iter().take(count).filter(|e| !e.mask);
+    fn unmasked(&self, file_count: usize) -> impl Iterator<Item = (&FileEntry, &Arc<Checksums>)> {
+        let entries = self
+            .index
+            .entries
+            .iter()
+            .take(file_count)
+            .filter(|e| !e.mask);
         entries.filter_map(|entry| Some((entry, entry.checksums.as_ref()?)))
     }
 
-    /// Each unmasked block of the first `count` files, with the number of its records.
-    pub fn blocks(&self, count: usize) -> impl Iterator<Item = (u64, u64)> {
-        self.unmasked(count).flat_map(|(entry, checksums)| {
+    /// Yields the number and the record count of each unmasked block in the first `file_count`
+    /// files.
+    pub fn blocks(&self, file_count: usize) -> impl Iterator<Item = (u64, u64)> {
+        self.unmasked(file_count).flat_map(|(entry, checksums)| {
             (entry.block_begin..).zip(checksums.blocks.iter().map(|sum| u64::from(sum.records)))
         })
     }
 
-    /// For a shuffled epoch of the first `count` files.
-    pub fn stream_count(&self, count: usize) -> u64 {
-        let blocks = self.unmasked(count).flat_map(|(_, all)| &all.blocks);
+    /// The number of streams for a shuffled epoch of the first `file_count` files.
+    pub fn stream_count(&self, file_count: usize) -> u64 {
+        let blocks = self.unmasked(file_count).flat_map(|(_, all)| &all.blocks);
         stream_count(blocks.map(|sum| sum.bytes).max().unwrap_or(0).into())
     }
 
-    /// The number of a block's file.
+    /// Returns the index of the file that holds `block`.
     fn locate(&self, block: u64) -> usize {
         (self.index.entries).partition_point(|entry| entry.block_end <= block)
     }
 
-    /// `None` for a block that is masked, or not there.
+    /// Returns a block's record count, or `None` if the block is masked or does not exist.
     pub fn records_in(&self, block: u64) -> Option<u64> {
         let entry = self
             .index
@@ -99,14 +109,13 @@ impl Files {
         Some(sum.records.into())
     }
 
-    /// An unmasked block's records, if they match its checksum.
+    /// Reads an unmasked block's records, and verifies its checksum.
     pub fn read(&self, block: u64) -> Result<Batch> {
         let number = self.locate(block);
-        let (entry, index) = (&self.index.entries[number], &self.index);
-        let (file, path) = (
-            open_file(index, entry, &Control::default())?,
-            index.path(entry),
-        );
+        let entry = &self.index.entries[number];
+        let index = &self.index;
+        let file = open_file(index, entry, &Control::default())?;
+        let path = index.path(entry);
         if Some(file.metadata().cannot("read", &path)?.ino()) != self.inodes[number] {
             return Err("it was replaced after the dataset was opened").cannot("read", &path);
         }
@@ -114,7 +123,7 @@ impl Files {
         let sums = entry.checksums.as_ref();
         let used = sums.map_or(0, |all| all.blocks[block as usize].bytes as usize);
         let mut scanner = Scanner::of(file, index, entry, block..block + 1);
-        // With the first byte of the padding, at which the scanner checks the block.
+        // Read one byte of padding too, since that makes the scanner verify the block.
         let mut batch = Batch::default();
         scanner.fill(&mut batch, used + 1)?;
         let start = block * entry.block_size;

@@ -1,4 +1,4 @@
-//! Mask, compact and checksum, which change no data file.
+//! The `mask`, `compact` and `checksum` jobs, which change a dataset's index and no data file.
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -6,23 +6,25 @@ use std::path::Path;
 use zwerm_core::cluster::list;
 use zwerm_proto::data::Report;
 
-use super::duplicates::scan;
-use crate::disk::Edit;
-use crate::format::{Entry, Index};
-use crate::{Control, Result, failed};
+use super::scan::scan;
+use crate::Control;
+use crate::disk::IndexEdit;
+use crate::error::{Result, failed};
+use crate::format::{FileEntry, Index};
 
-/// `change` says what it has done, or would.
+/// Applies `change` to the index, first to a copy without the lock, and then for real unless this
+/// is a dry run. `change` returns the report's text.
 fn edit(
     folder: &Path,
-    is_dry: bool,
+    dry_run: bool,
     control: &Control,
     change: impl Fn(&mut Index) -> Result<String>,
 ) -> Result<Report> {
     control.gauge.begin("looking", folder.display(), None);
     let mut index = Index::read(folder, control)?;
     let mut text = change(&mut index)?;
-    if !is_dry {
-        let mut edit = Edit::begin(folder, control)?;
+    if !dry_run {
+        let mut edit = IndexEdit::begin(folder, control)?;
         index = edit.index.clone();
         text = change(&mut index)?;
         if index != edit.index {
@@ -37,42 +39,47 @@ fn edit(
     })
 }
 
+/// Masks or unmasks one data file. Readers skip a masked file.
 pub fn mask(
     folder: &Path,
     file: &str,
     masked: bool,
-    is_dry: bool,
+    dry_run: bool,
     control: &Control,
 ) -> Result<Report> {
-    let (shown, verb) = (folder.display(), if masked { "mask" } else { "unmask" });
-    edit(folder, is_dry, control, |index| {
+    let shown = folder.display();
+    let verb = if masked { "mask" } else { "unmask" };
+    edit(folder, dry_run, control, |index| {
         let names = list(index.entries.iter().map(|entry| &entry.name));
         let unknown = || {
             failed(format!("{shown} lists no file \"{file}\"")).hint(format!("it lists {names}"))
         };
         let entry = index.entries.iter_mut().find(|entry| entry.name == file);
-        Ok(
-            match std::mem::replace(&mut entry.ok_or_else(unknown)?.mask, masked) {
-                was if was == masked => format!("{file} in {shown} is {verb}ed already"),
-                _ if is_dry => format!("would {verb} {file} in {shown}"),
-                _ => format!("{verb}ed {file} in {shown}"),
-            },
-        )
+        let entry = entry.ok_or_else(unknown)?;
+        let was_masked = std::mem::replace(&mut entry.mask, masked);
+        Ok(if was_masked == masked {
+            format!("{file} in {shown} is {verb}ed already")
+        } else if dry_run {
+            format!("would {verb} {file} in {shown}")
+        } else {
+            format!("{verb}ed {file} in {shown}")
+        })
     })
 }
 
-pub fn compact(folder: &Path, is_dry: bool, control: &Control) -> Result<Report> {
+/// Drops the missing files from the index.
+pub fn compact(folder: &Path, dry_run: bool, control: &Control) -> Result<Report> {
     let shown = folder.display();
-    let is_gone = |entry: &mut Entry| {
+    let is_gone = |entry: &mut FileEntry| {
         (folder.join(&entry.name).metadata()).is_err_and(|e| e.kind() == ErrorKind::NotFound)
     };
-    edit(folder, is_dry, control, |index| {
+    edit(folder, dry_run, control, |index| {
         let gone: Vec<_> = index
             .entries
             .extract_if(.., is_gone)
             .map(|e| e.name)
             .collect();
-        match (&gone[..], is_dry) {
+        match (&gone[..], dry_run) {
             _ if index.entries.is_empty() => Err(failed(format!(
                 "every file of {shown} is missing, so its index stays as it is"
             ))),
@@ -87,8 +94,9 @@ pub fn compact(folder: &Path, is_dry: bool, control: &Control) -> Result<Report>
 }
 
 /// Adds checksums for the files that have none. They are read before the index is locked.
-pub fn checksum(folder: &Path, is_dry: bool, control: &Control) -> Result<Report> {
-    let (shown, before) = (folder.display(), Index::read(folder, control)?);
+pub fn checksum(folder: &Path, dry_run: bool, control: &Control) -> Result<Report> {
+    let shown = folder.display();
+    let before = Index::read(folder, control)?;
     let lacking: Vec<_> = (before.entries.iter())
         .filter(|entry| entry.checksums.is_none())
         .filter(|entry| !entry.mask || before.path(entry).exists())
@@ -96,18 +104,18 @@ pub fn checksum(folder: &Path, is_dry: bool, control: &Control) -> Result<Report
     let total = lacking.iter().map(|entry| entry.nbytes).sum();
     control.gauge.begin("reading", &shown, Some(total));
     let mut found = Vec::new();
-    for entry in lacking.iter().filter(|_| !is_dry) {
+    for entry in lacking.iter().filter(|_| !dry_run) {
         found.push(scan(&before, entry, control, |_, _| Ok(()))?);
     }
     let names = list(lacking.iter().map(|entry| &entry.name));
-    edit(folder, is_dry, control, |index| {
+    edit(folder, dry_run, control, |index| {
         for (old, checksums) in lacking.iter().zip(&found) {
             let entry = index.entries.iter_mut().find(|entry| **entry == **old);
             let changed =
                 || failed(format!("another job has changed {shown}")).hint("run it again");
             entry.ok_or_else(changed)?.checksums = Some(checksums.clone());
         }
-        Ok(match (lacking.is_empty(), is_dry) {
+        Ok(match (lacking.is_empty(), dry_run) {
             (true, _) => format!("every file of {shown} has checksums already"),
             (_, true) => format!("would add checksums for {names} in {shown}"),
             (_, false) => format!("added checksums for {names} in {shown}"),

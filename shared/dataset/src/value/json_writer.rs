@@ -1,23 +1,25 @@
-//! Writing a value on one line, as Python's `json.dumps` does with `ensure_ascii=False`.
+//! Writes a value as one line of JSON, exactly as Python's `json.dumps` does with
+//! `ensure_ascii=False`.
 
 use std::collections::HashMap;
 use std::io::Write;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::{Atom, Nest, Sink};
+use super::{Container, Scalar, Sink};
 
-pub struct Json<'a> {
+pub struct JsonWriter<'a> {
     out: &'a mut Vec<u8>,
-    /// For each open array or object: its kind, its values so far, and its first of `starts`.
-    open: Vec<(Nest, usize, usize)>,
+    /// For each open container: its kind, its number of items so far, and the index of its first
+    /// entry in `starts`.
+    open: Vec<(Container, usize, usize)>,
     /// Where each key and value of the open objects starts.
     starts: Vec<usize>,
-    /// DEL and the C1 controls, on which a terminal might act, get escapes too.
+    /// Whether to also escape DEL and the C1 controls, which a terminal might act on.
     pub is_for_terminal: bool,
 }
 
-impl<'a> Json<'a> {
+impl<'a> JsonWriter<'a> {
     pub fn new(out: &'a mut Vec<u8>) -> Self {
         Self {
             out,
@@ -27,23 +29,24 @@ impl<'a> Json<'a> {
         }
     }
 
-    /// Writes what stands before a value, and says whether that is a key.
-    fn separate(&mut self) -> bool {
-        let Some((nest, count, _)) = self.open.last_mut() else {
+    /// Writes the comma or colon before the next item. Returns whether that item is a key.
+    fn write_separator(&mut self) -> bool {
+        let Some((container, count, _)) = self.open.last_mut() else {
             return false;
         };
-        let is_key = *nest == Nest::Object && *count % 2 == 0;
+        let is_key = *container == Container::Object && *count % 2 == 0;
         if *count > 0 {
-            let is_item = is_key || *nest == Nest::Array;
+            let is_item = is_key || *container == Container::Array;
             self.out.extend(if is_item { b", " } else { b": " });
         }
         *count += 1;
-        self.starts
-            .extend((*nest == Nest::Object).then_some(self.out.len()));
+        if *container == Container::Object {
+            self.starts.push(self.out.len());
+        }
         is_key
     }
 
-    fn text(&mut self, mut text: &[u8]) {
+    fn write_string(&mut self, mut text: &[u8]) {
         let strict = self.is_for_terminal;
         let is_special = |byte: &u8| {
             matches!(byte, ..0x20 | b'"' | b'\\' | 0xed) || strict && matches!(byte, 0x7f | 0xc2)
@@ -53,10 +56,12 @@ impl<'a> Json<'a> {
             self.out.extend_from_slice(&text[..at]);
             let low = |byte: u8| u32::from(byte & 0x3f);
             let (length, written) = match text[at..] {
+                // A lone surrogate.
                 [0xed, a @ 0xa0..=0xff, b, ..] => {
                     let code = 0xd000 | (low(a) << 6) | low(b);
                     (3, write!(self.out, "\\u{code:04x}"))
                 }
+                // A C1 control character.
                 [0xc2, code @ ..0xa0, ..] => (2, write!(self.out, "\\u{code:04x}")),
                 [byte @ 0x80..=0xff, ..] => (1, self.out.write_all(&[byte])),
                 _ => match b"\"\\\x08\x0c\n\r\t".iter().position(|b| *b == text[at]) {
@@ -71,8 +76,9 @@ impl<'a> Json<'a> {
         self.out.push(b'"');
     }
 
-    /// A repeated key keeps its first place and its last value.
-    fn drop_repeats(&mut self, first: usize) {
+    /// Rewrites the object being closed so that a repeated key keeps its first position and its
+    /// last value, as in a Python dict.
+    fn drop_repeated_keys(&mut self, first: usize) {
         let starts = &self.starts[first..];
         let part = |index: usize| {
             let end = starts
@@ -90,7 +96,8 @@ impl<'a> Json<'a> {
     }
 }
 
-fn float(value: f64) -> String {
+/// Formats a float as Python's `json` does.
+fn format_float(value: f64) -> String {
     let shortest = format!("{value:?}");
     match shortest.split_once('e') {
         _ if value.is_infinite() => shortest.replace("inf", "Infinity"),
@@ -99,35 +106,45 @@ fn float(value: f64) -> String {
     }
 }
 
-impl Sink for Json<'_> {
-    fn atom(&mut self, atom: Atom) {
-        let is_key = self.separate();
-        let word = match atom {
-            Atom::Text(text) => return self.text(text),
-            Atom::Null => "null".to_owned(),
-            Atom::Bool(value) => value.to_string(),
-            Atom::Int(value) => value.to_string(),
-            Atom::Big(value) => value.to_string(),
-            Atom::Float(value) => float(value),
-            Atom::Bytes(bytes) => format!("{{\"$base64\": \"{}\"}}", BASE64_STANDARD.encode(bytes)),
+impl Sink for JsonWriter<'_> {
+    fn scalar(&mut self, scalar: Scalar) {
+        let is_key = self.write_separator();
+        let literal = match scalar {
+            Scalar::Text(text) => return self.write_string(text),
+            Scalar::Null => "null".to_owned(),
+            Scalar::Bool(value) => value.to_string(),
+            Scalar::Int(value) => value.to_string(),
+            Scalar::BigInt(value) => value.to_string(),
+            Scalar::Float(value) => format_float(value),
+            Scalar::Bytes(bytes) => {
+                format!("{{\"$base64\": \"{}\"}}", BASE64_STANDARD.encode(bytes))
+            }
         };
         match is_key {
-            true => self.text(word.as_bytes()),
-            false => self.out.extend_from_slice(word.as_bytes()),
+            true => self.write_string(literal.as_bytes()),
+            false => self.out.extend_from_slice(literal.as_bytes()),
         }
     }
 
-    fn open(&mut self, nest: Nest) {
-        self.separate();
-        self.out.push(if nest == Nest::Array { b'[' } else { b'{' });
-        self.open.push((nest, 0, self.starts.len()));
+    fn open(&mut self, container: Container) {
+        self.write_separator();
+        self.out.push(if container == Container::Array {
+            b'['
+        } else {
+            b'{'
+        });
+        self.open.push((container, 0, self.starts.len()));
     }
 
-    fn close(&mut self, nest: Nest) {
-        if let Some((Nest::Object, 3.., first)) = self.open.last() {
-            self.drop_repeats(*first);
+    fn close(&mut self, container: Container) {
+        if let Some((Container::Object, 3.., first)) = self.open.last() {
+            self.drop_repeated_keys(*first);
         }
         (self.starts).truncate(self.open.pop().map_or(0, |(_, _, first)| first));
-        self.out.push(if nest == Nest::Array { b']' } else { b'}' });
+        self.out.push(if container == Container::Array {
+            b']'
+        } else {
+            b'}'
+        });
     }
 }

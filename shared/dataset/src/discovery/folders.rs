@@ -1,4 +1,4 @@
-//! Which files of a folder, or of a glob's matches, hold records.
+//! Decides which files in a folder, or among a glob's matches, hold records and which are metadata.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -8,14 +8,16 @@ use serde_json::Value;
 use zwerm_core::cluster::list;
 use zwerm_proto::data::{Rewrite, TextFormat};
 
-use super::outline::Outline;
-use super::probe::{ending, sample};
-use super::splits::Split;
-use super::{Kind, Partition, lower_name, splits};
+use super::lower_name;
+use super::probe::{kind_by_extension, sample};
+use super::splits::{self, Split};
+use crate::Control;
+use crate::error::{Cannot, Result, failed, usage_error};
 use crate::format::Index;
-use crate::{Cannot, Control, Result, failed, wrong};
+use crate::input::Outline;
+use crate::source::{Partition, SourceKind};
 
-/// Of the folders below one that is named.
+/// A search fails if folders are nested more deeply than this.
 const MAX_DEPTH: usize = 16;
 const METADATA_FILES: [&str; 4] = [
     "dataset_infos.json",
@@ -23,17 +25,17 @@ const METADATA_FILES: [&str; 4] = [
     "dataset_dict.json",
     "requirements.txt",
 ];
-/// With any ending.
+/// Text files with these names are metadata, whatever their extension.
 const METADATA_STEMS: [&str; 5] = ["readme", "license", "licence", "notice", "citation"];
-/// The shards whose keys a lone JSON object is compared with.
-const WITNESSES: usize = 8;
-/// Beside tables or texts, more lone objects than this are records.
-const MAX_DESCRIPTIONS: usize = 3;
+/// A lone JSON object's keys are compared with those of this many shards.
+const SAMPLED_SHARDS: usize = 8;
+/// Beside tables or texts, up to this many lone JSON objects count as metadata. More are records.
+const MAX_METADATA_OBJECTS: usize = 3;
 
-/// A folder with files of several classes gives only those of the first: the others are most often
-/// notes and statistics.
+/// The kinds of file, most preferred first. Only a folder's best class is read, since the other
+/// files are usually notes and statistics.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Class {
+enum FileClass {
     Records,
     Tables,
     Texts,
@@ -42,51 +44,52 @@ enum Class {
 
 struct Candidate {
     path: PathBuf,
-    class: Class,
+    class: FileClass,
     bytes: u64,
-    /// The keys of a `.json` file that is one object, which may be a record or describe the others.
-    /// So may a list of plain values, such as labels, which has none.
+    /// The keys of a `.json` file that is a single object, and so may be either a record or
+    /// metadata. The set is empty for a list of scalars, such as labels, which is as ambiguous.
     lone_object: Option<BTreeSet<String>>,
 }
 
-pub struct Search<'a> {
+pub struct FolderSearch<'a> {
     job: &'a Rewrite,
     control: &'a Control,
     candidates: Vec<Candidate>,
     ignored: Vec<PathBuf>,
-    /// The real paths of the folders, so that a link leads to none twice.
+    /// The canonical paths of the searched folders, so that symlinks cannot lead to one twice.
     visited: BTreeSet<PathBuf>,
 }
 
-fn class_of(kind: Option<Kind>) -> Class {
+fn class_of(kind: Option<SourceKind>) -> FileClass {
     match kind {
-        Some(Kind::Text(TextFormat::Csv | TextFormat::Tsv)) => Class::Tables,
-        Some(Kind::Text(TextFormat::Text)) => Class::Texts,
-        Some(_) => Class::Records,
-        None => Class::Unknown,
+        Some(SourceKind::Text(TextFormat::Csv | TextFormat::Tsv)) => FileClass::Tables,
+        Some(SourceKind::Text(TextFormat::Text)) => FileClass::Texts,
+        Some(_) => FileClass::Records,
+        None => FileClass::Unknown,
     }
 }
 
-/// What Hugging Face, Spark and people put beside the data.
+/// Whether this is one of the files that Hugging Face, Spark or people put beside the data.
 fn is_metadata(path: &Path) -> bool {
     let name = lower_name(path);
     let stem = name.split('.').next().unwrap_or_default();
     let is_saved_dataset = || path.with_file_name("dataset_info.json").exists();
     METADATA_FILES.contains(&name.as_str())
-        || METADATA_STEMS.contains(&stem) && class_of(ending(path)) > Class::Tables
-        || name.starts_with('_') && ending(path).is_none() && !name.contains('=')
+        || METADATA_STEMS.contains(&stem) && class_of(kind_by_extension(path)) > FileClass::Tables
+        || name.starts_with('_') && kind_by_extension(path).is_none() && !name.contains('=')
         || (name == "state.json" || name.starts_with("cache-") && name.ends_with(".arrow"))
             && is_saved_dataset()
 }
 
-/// `part-0.jsonl` and `part-17.json` have the same.
-fn family(path: &Path) -> String {
+/// The part of a name that a file's sibling shards share: `part-` for both `part-0.jsonl` and
+/// `part-17.json`.
+fn name_without_digits(path: &Path) -> String {
     let name = lower_name(path);
     let stem = name.split('.').next().unwrap_or_default();
     stem.replace(|c: char| c.is_ascii_digit(), "")
 }
 
-impl<'a> Search<'a> {
+impl<'a> FolderSearch<'a> {
     pub fn new(job: &'a Rewrite, control: &'a Control) -> Self {
         Self {
             job,
@@ -116,10 +119,10 @@ impl<'a> Search<'a> {
         if is_metadata(&path) {
             return self.ignored.push(path);
         }
-        self.control.gauge.turn_to(&path);
+        self.control.gauge.set_path(&path);
         let is_json = lower_name(&path).ends_with(".json");
         self.candidates.push(Candidate {
-            class: class_of(ending(&path)),
+            class: class_of(kind_by_extension(&path)),
             bytes: path.metadata().map_or(0, |file| file.len()),
             lone_object: is_json.then(|| self.lone_object(&path)).flatten(),
             path,
@@ -129,7 +132,7 @@ impl<'a> Search<'a> {
     /// Subfolders are searched if their names belong to a known layout, and the others only if the
     /// folder has no data of its own.
     pub fn add_folder(&mut self, folder: &Path, depth: usize) -> Result<()> {
-        self.control.gauge.turn_to(folder);
+        self.control.gauge.set_path(folder);
         self.control.check()?;
         self.control.allow(folder)?;
         if !self
@@ -152,9 +155,11 @@ impl<'a> Search<'a> {
         paths.sort();
         let (folders, files): (Vec<_>, Vec<_>) = paths.into_iter().partition(|path| path.is_dir());
         let first = self.candidates.len();
-        files.into_iter().for_each(|file| self.add_file(file));
+        for file in files {
+            self.add_file(file);
+        }
         let has_data = (self.candidates[first..].iter())
-            .any(|file| file.class < Class::Texts && file.lone_object.is_none());
+            .any(|file| file.class < FileClass::Texts && file.lone_object.is_none());
         let mut searched = folder.ancestors().take(depth + 1);
         let is_in_split = searched.any(|outer| splits::of_folder(outer).is_some());
         for inner in folders {
@@ -170,8 +175,9 @@ impl<'a> Search<'a> {
         Ok(())
     }
 
-    /// A lone object is a record if it is named like a shard beside it, or has its keys.
-    fn descriptions(&self) -> BTreeSet<PathBuf> {
+    /// Returns the lone JSON objects that are metadata. One is a record instead if it is named like
+    /// a shard beside it, or has the same keys.
+    fn metadata_objects(&self) -> BTreeSet<PathBuf> {
         let of_class = |class| {
             (self.candidates.iter()).filter(move |f| f.class == class && f.lone_object.is_none())
         };
@@ -179,18 +185,20 @@ impl<'a> Search<'a> {
             .filter_map(|file| Some((&file.path, file.lone_object.as_ref()?)))
             .collect();
         let wants_json = matches!(self.job.format, Some(TextFormat::Json | TextFormat::Jsonl));
-        let has_others = of_class(Class::Tables)
-            .chain(of_class(Class::Texts))
+        let has_others = of_class(FileClass::Tables)
+            .chain(of_class(FileClass::Texts))
             .count()
             > 0;
-        let has_shards = of_class(Class::Records).next().is_some()
-            || has_others && objects.len() <= MAX_DESCRIPTIONS && !wants_json;
+        let has_shards = of_class(FileClass::Records).next().is_some()
+            || has_others && objects.len() <= MAX_METADATA_OBJECTS && !wants_json;
         if !has_shards || objects.is_empty() {
             return BTreeSet::new();
         }
-        let families: BTreeSet<_> = of_class(Class::Records).map(|f| family(&f.path)).collect();
-        let witnesses = of_class(Class::Records).take(WITNESSES);
-        let outlines: Vec<_> = witnesses
+        let shard_names: BTreeSet<_> = of_class(FileClass::Records)
+            .map(|f| name_without_digits(&f.path))
+            .collect();
+        let sampled = of_class(FileClass::Records).take(SAMPLED_SHARDS);
+        let outlines: Vec<_> = sampled
             .filter_map(|file| self.outline(&file.path))
             .collect();
         let is_record = |path: &Path, keys: &BTreeSet<String>| {
@@ -198,7 +206,7 @@ impl<'a> Search<'a> {
                 !keys.is_disjoint(&other.keys)
                     && (keys.is_subset(&other.keys) || keys.is_superset(&other.keys))
             };
-            families.contains(&family(path))
+            shard_names.contains(&name_without_digits(path))
                 || outlines.iter().any(is_alike)
                 || self
                     .job
@@ -206,16 +214,16 @@ impl<'a> Search<'a> {
                     .as_ref()
                     .is_some_and(|key| keys.contains(key))
         };
-        let described = objects
+        let metadata = objects
             .into_iter()
             .filter(|(path, keys)| !is_record(path, keys));
-        described.map(|(path, _)| path.clone()).collect()
+        metadata.map(|(path, _)| path.clone()).collect()
     }
 
-    /// The files to read and those left out, each in the order of their paths.
+    /// Returns the files to read and the files left out, each sorted by path.
     pub fn finish(mut self, root: &Path, shown: &Path) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
-        let descriptions = self.descriptions();
-        let is_data = |file: &Candidate| !descriptions.contains(&file.path);
+        let metadata_objects = self.metadata_objects();
+        let is_data = |file: &Candidate| !metadata_objects.contains(&file.path);
         let classes = self
             .candidates
             .iter()
@@ -225,14 +233,14 @@ impl<'a> Search<'a> {
         let class = match self
             .job
             .format
-            .map(|format| class_of(Some(Kind::Text(format))))
+            .map(|format| class_of(Some(SourceKind::Text(format))))
         {
             Some(class) if classes.contains(&class) => Some(class),
             Some(_) => classes.last().copied(),
             None => classes
                 .first()
                 .copied()
-                .filter(|class| *class != Class::Unknown),
+                .filter(|class| *class != FileClass::Unknown),
         };
         let (taken, others): (Vec<_>, Vec<_>) = (std::mem::take(&mut self.candidates).into_iter())
             .partition(|file| is_data(file) && Some(file.class) == class);
@@ -256,22 +264,23 @@ impl<'a> Search<'a> {
     }
 }
 
-/// Refuses to guess when the files of another class may be the data: they are larger than those
-/// taken, or hold a split that those lack.
+/// Refuses to guess if the files of another class may be the real data, because they are larger
+/// than the chosen ones or hold a split that those lack.
 fn check_choice(
     taken: &[Candidate],
     others: &[Candidate],
     root: &Path,
     shown: &Path,
 ) -> Result<()> {
-    let is_rival = |file: &&Candidate| ![taken[0].class, Class::Unknown].contains(&file.class);
-    let rivals: Vec<_> = others.iter().filter(is_rival).collect();
+    let is_other_format =
+        |file: &&Candidate| ![taken[0].class, FileClass::Unknown].contains(&file.class);
+    let alternatives: Vec<_> = others.iter().filter(is_other_format).collect();
     let split_of = |file: &Candidate| Some(Split::of(&file.path, root)?.name);
     let splits: BTreeSet<_> = taken.iter().filter_map(split_of).collect();
-    let mut rival_splits = rivals.iter().filter_map(|file| split_of(file));
-    let rival_bytes: u64 = rivals.iter().map(|file| file.bytes).sum();
-    if rival_bytes <= taken.iter().map(|file| file.bytes).sum()
-        && rival_splits.all(|split| splits.contains(&split))
+    let mut other_splits = alternatives.iter().filter_map(|file| split_of(file));
+    let other_bytes: u64 = alternatives.iter().map(|file| file.bytes).sum();
+    if other_bytes <= taken.iter().map(|file| file.bytes).sum()
+        && other_splits.all(|split| splits.contains(&split))
     {
         return Ok(());
     }
@@ -280,11 +289,11 @@ fn check_choice(
             .display()
             .to_string()
     };
-    Err(wrong(format!(
+    Err(usage_error(format!(
         "{} has files of several formats, and either may be the data: {}; or {}",
         shown.display(),
         list(taken.iter().map(name)),
-        list(rivals.into_iter().map(name))
+        list(alternatives.into_iter().map(name))
     ))
     .hint("name the files, or choose with --format"))
 }

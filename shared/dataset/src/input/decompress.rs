@@ -1,4 +1,5 @@
-//! A text file's bytes, decompressed and in UTF-8.
+//! Reads a text file as UTF-8: undoes gzip or zstd, transcodes UTF-16, and refuses files that are
+//! not text.
 
 use std::fs::File;
 use std::io::{self, BufReader, Cursor, Read};
@@ -11,17 +12,19 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 use zwerm_proto::Failure;
 
-use super::Reading;
+use super::ReadContext;
+use crate::Control;
 use crate::budget::{Budget, too_little_memory};
-use crate::sources::{INPUT, Source};
-use crate::{Cannot, Control, Result, failed};
+use crate::error::{Cannot, Result, failed};
+use crate::source::{STDIN, Source};
 
 type Stream = Box<dyn Read + Send>;
 
+/// The magic bytes at the start of each columnar format.
 pub const PARQUET: &[u8] = b"PAR1";
 pub const ARROW_FILE: &[u8] = b"ARROW1";
 pub const ARROW_STREAM: &[u8] = b"\xff\xff\xff\xff";
-/// Files that are not read as text, by their first bytes.
+/// The magic bytes of files that cannot be read as text, each with the advice to give.
 const REFUSED: [(&[u8], &str); 13] = [
     (b"BZh", "it is compressed with bzip2: use gzip or zstd"),
     (b"\xfd7zX", "it is compressed with xz: use gzip or zstd"),
@@ -64,46 +67,51 @@ const REFUSED: [(&[u8], &str); 13] = [
         "Arrow must be a plain file, not compressed or piped",
     ),
 ];
-/// A tar archive has one of these at that offset.
-const TAR: (usize, [&[u8]; 2]) = (257, [b"ustar\x0000", b"ustar  \0"]);
-/// Enough for each of those, and for a zstd frame's header.
-const PEEK: u64 = 265;
+/// A tar archive has one of these at [`TAR_MAGIC_OFFSET`].
+const TAR_MAGICS: [&[u8]; 2] = [b"ustar\x0000", b"ustar  \0"];
+const TAR_MAGIC_OFFSET: usize = 257;
+/// Enough for all the magic bytes above, and for a zstd frame's header.
+const PEEK_BYTES: u64 = 265;
 /// The largest window that zstd writes.
 pub const MAX_WINDOW: u64 = 1 << 31;
 
-pub struct Decoded {
+pub struct DecodedStream {
     pub name: PathBuf,
     stream: Stream,
-    /// Of the file's own bytes, since they were last asked for.
-    taken: Arc<AtomicU64>,
+    /// The raw bytes read from the file since progress was last reported.
+    consumed: Arc<AtomicU64>,
     /// The memory that zstd needs for the first frame.
     pub window: u64,
-    pub is_over: bool,
+    pub is_at_end: bool,
 }
 
-impl Decoded {
-    pub fn open(source: &Source, reading: &Reading) -> Result<Self> {
-        let (path, memory) = (&source.path, reading.job.memory);
-        let stream: Stream = if path == Path::new(INPUT) {
+impl DecodedStream {
+    pub fn open(source: &Source, context: &ReadContext) -> Result<Self> {
+        let path = &source.path;
+        let memory = context.job.memory;
+        let stream: Stream = if path == Path::new(STDIN) {
             Box::new(io::stdin())
         } else {
-            reading.control.allow(path)?;
+            context.control.allow(path)?;
             Box::new(File::open(path).cannot("read", path)?)
         };
         Self::new(stream, source.name(), Budget::for_decoder(memory))
     }
 
-    /// A zstd window over `allowed` bytes is refused.
+    /// Detects the compression and the encoding of `source`. Refuses a zstd window over `allowed`
+    /// bytes.
     pub fn new(source: Stream, name: &Path, allowed: u64) -> Result<Self> {
-        let taken = Arc::new(AtomicU64::new(0));
+        let consumed = Arc::new(AtomicU64::new(0));
         let peek = |stream| peek(stream).map_err(|error| unreadable(name, &error));
-        let (start, stream) = peek(Box::new(Counted(source, taken.clone())))?;
+        let (start, stream) = peek(Box::new(CountingReader(source, consumed.clone())))?;
         let window = zstd_window(&start).unwrap_or(0);
         let (start, stream) = match start[..] {
             _ if window > allowed => {
                 return Err(too_little_memory(name, "its zstd window", window));
             }
+            // gzip.
             [0x1f, 0x8b, ..] => peek(Box::new(MultiGzDecoder::new(BufReader::new(stream))))?,
+            // A zstd frame, or a skippable frame before one.
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
                 let mut decoder = zstd::Decoder::new(stream).cannot("read", name)?;
                 let log = allowed.ilog2().max(window.next_power_of_two().ilog2());
@@ -114,7 +122,7 @@ impl Decoded {
         };
         if let Some((_, cause)) = REFUSED.iter().find(|(magic, _)| start.starts_with(magic)) {
             return Err(cause).cannot("read", name);
-        } else if (start.get(TAR.0..)).is_some_and(|magic| TAR.1.contains(&magic)) {
+        } else if (start.get(TAR_MAGIC_OFFSET..)).is_some_and(|magic| TAR_MAGICS.contains(&magic)) {
             return Err("it is a tar archive: unpack it").cannot("read", name);
         } else if let [1..=0xff, 0, _, _, ..] | [0, 1..=0xff, _, _, ..] = start[..] {
             let cause = "it is binary, or UTF-16 without a byte-order mark: save it as UTF-8";
@@ -124,37 +132,37 @@ impl Decoded {
         Ok(Self {
             name: name.to_owned(),
             stream: Box::new(text.utf8_passthru(true).strip_bom(true).build(stream)),
-            taken,
+            consumed,
             window,
-            is_over: false,
+            is_at_end: false,
         })
     }
 
-    /// Up to that many bytes, and how many of the file's own they took. Damage ends the sample, and
-    /// is named when the file is read.
+    /// Decodes up to `size` bytes, and returns them with the number of raw bytes consumed. An error
+    /// only ends the sample: it is reported when the file is read.
     pub fn sample(mut self, size: u64) -> (Vec<u8>, u64) {
         let mut bytes = Vec::new();
         (&mut self.stream).take(size).read_to_end(&mut bytes).ok();
-        (bytes, self.taken.load(Relaxed))
+        (bytes, self.consumed.load(Relaxed))
     }
 
-    /// Appends `size` bytes, or what is left. It is false at the end.
+    /// Appends `size` bytes, or as many as are left. Returns `false` at the end of the file.
     pub fn read(&mut self, bytes: &mut Vec<u8>, size: usize, control: &Control) -> Result<bool> {
         let mut end = bytes.len();
         bytes.resize(end + size, 0);
-        while !self.is_over && end < bytes.len() {
+        while !self.is_at_end && end < bytes.len() {
             match self.stream.read(&mut bytes[end..]) {
                 Ok(count) => {
                     end += count;
-                    self.is_over = count == 0;
+                    self.is_at_end = count == 0;
                 }
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => return Err(unreadable(&self.name, &error)),
             }
-            control.advance(self.taken.swap(0, Relaxed))?;
+            control.advance(self.consumed.swap(0, Relaxed))?;
         }
         bytes.truncate(end);
-        Ok(!self.is_over)
+        Ok(!self.is_at_end)
     }
 }
 
@@ -171,7 +179,7 @@ fn unreadable(name: &Path, error: &io::Error) -> Failure {
     }
 }
 
-/// From a frame's header, as in section 3.1.1.1 of RFC 8878.
+/// Reads the window size from a zstd frame's header, as in section 3.1.1.1 of RFC 8878.
 fn zstd_window(start: &[u8]) -> Option<u64> {
     const SINGLE_SEGMENT: u8 = 0x20;
     let [0x28, 0xb5, 0x2f, 0xfd, flags, descriptor, ..] = *start else {
@@ -185,15 +193,16 @@ fn zstd_window(start: &[u8]) -> Option<u64> {
     Some((base + base / 8 * u64::from(descriptor & 7)).min(MAX_WINDOW))
 }
 
+/// Returns the first bytes of `stream`, and a stream that still includes them.
 fn peek(mut stream: Stream) -> io::Result<(Vec<u8>, Stream)> {
     let mut start = Vec::new();
-    (&mut stream).take(PEEK).read_to_end(&mut start)?;
+    (&mut stream).take(PEEK_BYTES).read_to_end(&mut start)?;
     Ok((start.clone(), Box::new(Cursor::new(start).chain(stream))))
 }
 
-struct Counted(Stream, Arc<AtomicU64>);
+struct CountingReader(Stream, Arc<AtomicU64>);
 
-impl Read for Counted {
+impl Read for CountingReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.0.read(buffer)?;
         self.1.fetch_add(count as u64, Relaxed);
