@@ -1,8 +1,8 @@
-//! An arena: a memory file that two processes map, sealed so that neither can shrink it under the
-//! other.
+//! An arena: shared memory in a memfd, which a trainer and its agent both map. It is sealed, so
+//! that neither can shrink it under the other.
 //!
-//! The other process can write to it at any time. Its contents are therefore only ever treated as
-//! plain bytes: nothing read from an arena becomes a length, an index or a pointer.
+//! The other process can write to it at any time. So its contents are only ever treated as plain
+//! bytes: nothing read from an arena becomes a length, an index or a pointer.
 
 #![allow(unsafe_code)]
 
@@ -13,8 +13,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
-/// A memory file, and an offset in it.
-pub type Place<'a> = (BorrowedFd<'a>, u64);
+/// A memfd and an offset in it, as `sendfile` needs them.
+pub type FileOffset<'a> = (BorrowedFd<'a>, u64);
 
 pub(crate) fn memory_file() -> io::Result<OwnedFd> {
     Ok(fs::memfd_create(
@@ -23,7 +23,7 @@ pub(crate) fn memory_file() -> io::Result<OwnedFd> {
     )?)
 }
 
-/// Fixes a memory file's size for good.
+/// Fixes a memfd's size permanently.
 pub(crate) fn seal(file: impl AsFd) -> io::Result<()> {
     Ok(fs::fcntl_add_seals(
         file,
@@ -65,18 +65,18 @@ impl Arena {
     }
 
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: a shared reference rules out `bytes_mut`, and the callers of `part_mut` do not
+        // SAFETY: a shared reference rules out `bytes_mut`, and the callers of `slice_mut` do not
         // let `bytes` be called.
-        unsafe { self.part(0..self.size()) }
+        unsafe { self.slice(0..self.size()) }
     }
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: the exclusive reference rules out every other slice in this process.
-        unsafe { self.part_mut(0..self.size()) }
+        unsafe { self.slice_mut(0..self.size()) }
     }
 
-    /// Where in the file `bytes` lie, if they are part of this mapping.
-    pub(crate) fn place_of(&self, bytes: &[u8]) -> Option<Place<'_>> {
+    /// Returns where `bytes` lie in the memfd, if they are part of this mapping.
+    pub(crate) fn file_offset_of(&self, bytes: &[u8]) -> Option<FileOffset<'_>> {
         let offset = bytes
             .as_ptr()
             .addr()
@@ -86,7 +86,7 @@ impl Arena {
 
     /// # Safety
     /// No mutable slice of this process may overlap `range` while the result lives.
-    pub(crate) unsafe fn part(&self, range: Range<usize>) -> &[u8] {
+    pub(crate) unsafe fn slice(&self, range: Range<usize>) -> &[u8] {
         assert!(range.start <= range.end && range.end <= self.size());
         // SAFETY: the range lies in the mapping, which the seal keeps valid while `self` lives.
         unsafe { std::slice::from_raw_parts(self.map.as_ptr().add(range.start), range.len()) }
@@ -95,9 +95,9 @@ impl Arena {
     /// # Safety
     /// No other slice of this process may overlap `range` while the result lives.
     #[allow(clippy::mut_from_ref)]
-    pub(crate) unsafe fn part_mut(&self, range: Range<usize>) -> &mut [u8] {
+    pub(crate) unsafe fn slice_mut(&self, range: Range<usize>) -> &mut [u8] {
         assert!(range.start <= range.end && range.end <= self.size());
-        // SAFETY: as in `part`.
+        // SAFETY: as in `slice`.
         unsafe {
             std::slice::from_raw_parts_mut(self.map.as_mut_ptr().add(range.start), range.len())
         }

@@ -1,4 +1,5 @@
-//! A member's two buffers: its tensors, wherever they lie, and the one for the mean.
+//! The shared memory of one member: its input tensors, which may lie in several arenas, and the
+//! output buffer that receives the mean.
 
 #![allow(unsafe_code)]
 
@@ -9,9 +10,9 @@ use std::sync::Arc;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use zwerm_core::tensor::Layout;
 
-use crate::{Arena, Place, Slate};
+use crate::{Arena, FileOffset, StatusRecord};
 
-/// A run of the flat buffer that lies in one piece in one arena.
+/// A range of the flat buffer that is contiguous in one arena.
 struct Extent {
     flat: Range<usize>,
     arena: usize,
@@ -21,12 +22,13 @@ struct Extent {
 /// A member's tensors, read as if they were one flat buffer.
 pub struct Input {
     arenas: Vec<Arena>,
-    /// In flat order.
+    /// Sorted by their position in the flat buffer.
     extents: Vec<Extent>,
 }
 
 impl Input {
-    /// The bytes of `range`: in place if they lie together, and else gathered into `scratch`.
+    /// Returns the bytes of `range`. They are borrowed in place if they are contiguous, and
+    /// otherwise copied into `scratch`.
     pub fn read<'a>(&'a self, range: Range<usize>, scratch: &'a mut Vec<u8>) -> &'a [u8] {
         let first = self
             .extents
@@ -41,7 +43,8 @@ impl Input {
             offset,
         } in touched
         {
-            let (start, end) = (range.start.max(flat.start), range.end.min(flat.end));
+            let start = range.start.max(flat.start);
+            let end = range.end.min(flat.end);
             let piece =
                 &self.arenas[*arena].bytes()[offset + (start - flat.start)..][..end - start];
             if piece.len() == range.len() {
@@ -52,29 +55,32 @@ impl Input {
         scratch
     }
 
-    /// Where bytes that `read` gave lie, unless it had to gather them.
-    pub fn place_of(&self, bytes: &[u8]) -> Option<Place<'_>> {
-        self.arenas.iter().find_map(|arena| arena.place_of(bytes))
+    /// Returns where bytes from [`Self::read`] lie in shared memory, or `None` if they were copied.
+    pub fn file_offset_of(&self, bytes: &[u8]) -> Option<FileOffset<'_>> {
+        self.arenas
+            .iter()
+            .find_map(|arena| arena.file_offset_of(bytes))
     }
 }
 
 pub struct Buffers {
     pub input: Input,
-    pub slate: Option<Slate>,
-    output: Lender,
+    pub status_record: Option<StatusRecord>,
+    output: OutputBuffer,
 }
 
 impl Buffers {
-    /// `places` gives an index into `arenas` and an offset for each tensor of `layout`.
+    /// `locations` gives an index into `arenas` and an offset for each tensor of `layout`. Fails if
+    /// a tensor does not fit there.
     pub fn new(
         layout: &Layout,
         output: Arena,
         arenas: Vec<Arena>,
-        places: impl IntoIterator<Item = (usize, usize)>,
+        locations: impl IntoIterator<Item = (usize, usize)>,
     ) -> io::Result<Self> {
         let invalid = |text: String| io::Error::new(io::ErrorKind::InvalidInput, text);
-        let output = Lender::new(output, layout.bytes())?;
-        let mut places = places.into_iter();
+        let output = OutputBuffer::new(output, layout.bytes())?;
+        let mut locations = locations.into_iter();
         let mut extents = Vec::new();
         for (index, flat) in layout.ranges().iter().cloned().enumerate() {
             let fits = |&(arena, offset): &(usize, usize)| {
@@ -84,7 +90,7 @@ impl Buffers {
                 room.is_some_and(|room| room >= flat.len())
             };
             let outside = || invalid(format!("tensor {index} lies outside its shared memory"));
-            let (arena, offset) = places.next().filter(fits).ok_or_else(outside)?;
+            let (arena, offset) = locations.next().filter(fits).ok_or_else(outside)?;
             extents.push(Extent {
                 flat,
                 arena,
@@ -93,6 +99,7 @@ impl Buffers {
         }
         extents.retain(|extent| !extent.flat.is_empty());
         extents.sort_by_key(|extent| extent.flat.start);
+        // Merge neighbours that are also adjacent in their arena, so that most reads need no copy.
         extents.dedup_by(|next, last| {
             let joins = next.arena == last.arena && next.offset == last.offset + last.flat.len();
             if joins {
@@ -102,15 +109,20 @@ impl Buffers {
         });
         Ok(Self {
             input: Input { arenas, extents },
-            slate: None,
+            status_record: None,
             output,
         })
     }
 
-    /// For tensors that already lie in flat order in `input`.
+    /// Builds the buffers for tensors that already lie in flat order in `input`.
     pub fn flat(layout: &Layout, input: Arena) -> io::Result<Self> {
-        let places = layout.ranges().iter().map(|range| (0, range.start));
-        Self::new(layout, Arena::create(layout.bytes())?, vec![input], places)
+        let locations = layout.ranges().iter().map(|range| (0, range.start));
+        Self::new(
+            layout,
+            Arena::create(layout.bytes())?,
+            vec![input],
+            locations,
+        )
     }
 
     pub async fn output(&self) -> Window {
@@ -118,13 +130,13 @@ impl Buffers {
     }
 }
 
-/// The buffer for a result.
-pub struct Lender {
+/// The buffer that a step's result is written to. It is lent to one attempt at a time.
+pub struct OutputBuffer {
     arena: Arc<Mutex<Arena>>,
     bytes: usize,
 }
 
-impl Lender {
+impl OutputBuffer {
     pub fn new(arena: Arena, bytes: usize) -> io::Result<Self> {
         if arena.size() < bytes {
             let text = "the memory for the result is smaller than the tensors";
@@ -134,8 +146,8 @@ impl Lender {
         Ok(Self { arena, bytes })
     }
 
-    /// The whole of it, once every window of an earlier attempt is gone. So the stragglers of a
-    /// failed attempt can never write into the next one's result.
+    /// Returns a window on the whole buffer, once all windows of the previous attempt are dropped.
+    /// So a straggler of a failed attempt can never write into the next attempt's result.
     pub async fn lend(&self) -> Window {
         Window {
             lease: Arc::new(self.arena.clone().lock_owned().await),
@@ -146,15 +158,15 @@ impl Lender {
 
 type Lease = Arc<OwnedMutexGuard<Arena>>;
 
-/// The sole right to a part of the buffer for a result.
+/// Exclusive access to a range of an [`OutputBuffer`]. Splitting it lets tasks write in parallel.
 pub struct Window {
     lease: Lease,
     range: Range<usize>,
 }
 
 impl Window {
-    pub fn place(&self) -> Option<Place<'_>> {
-        self.lease.place_of(self)
+    pub fn file_offset(&self) -> Option<FileOffset<'_>> {
+        self.lease.file_offset_of(self)
     }
 
     /// Splits off the first `bytes`.
@@ -174,14 +186,14 @@ impl Deref for Window {
 
     fn deref(&self) -> &[u8] {
         // SAFETY: the lease is the only way to this arena, and `take` keeps its windows disjoint.
-        unsafe { self.lease.part(self.range.clone()) }
+        unsafe { self.lease.slice(self.range.clone()) }
     }
 }
 
 impl DerefMut for Window {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`, and this window is borrowed exclusively.
-        unsafe { self.lease.part_mut(self.range.clone()) }
+        unsafe { self.lease.slice_mut(self.range.clone()) }
     }
 }
 
@@ -191,7 +203,7 @@ mod tests {
 
     use super::*;
 
-    fn buffers(places: [(usize, usize); 2]) -> io::Result<Buffers> {
+    fn buffers(locations: [(usize, usize); 2]) -> io::Result<Buffers> {
         let spec = |dtype| TensorSpec {
             name: String::new(),
             dtype,
@@ -199,12 +211,10 @@ mod tests {
         };
         let layout = Layout::try_from(vec![spec(Dtype::F16), spec(Dtype::F32)]).unwrap();
         let mut arena = Arena::create(100)?;
-        arena
-            .bytes_mut()
-            .iter_mut()
-            .zip(0..)
-            .for_each(|(byte, index)| *byte = index);
-        Buffers::new(&layout, Arena::create(12)?, vec![arena], places)
+        for (byte, index) in arena.bytes_mut().iter_mut().zip(0..) {
+            *byte = index;
+        }
+        Buffers::new(&layout, Arena::create(12)?, vec![arena], locations)
     }
 
     #[test]
@@ -225,7 +235,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn the_mean_is_not_lent_twice() {
+    async fn the_output_is_not_lent_while_a_window_is_alive() {
         let buffers = buffers([(0, 0), (0, 8)]).unwrap();
         let straggler = buffers.output().await.take(4);
         assert!(buffers.output.arena.try_lock().is_err());

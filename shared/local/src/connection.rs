@@ -1,4 +1,4 @@
-//! The agent's Unix socket: a byte stream that can also carry descriptors.
+//! The agent's Unix socket, which carries JSON frames and file descriptors.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, IoSlice, IoSliceMut};
@@ -20,12 +20,16 @@ use zwerm_proto::frame::Encoding::Json;
 use zwerm_proto::local::{MAX_ARENAS, Reply, Request};
 use zwerm_proto::{Failure, FailureKind, LOCAL_PROTOCOL};
 
+/// The size of a control message with the most descriptors that one frame may pass.
 const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_ARENAS));
 /// The kernel takes socket paths of at most 107 bytes.
 const MAX_PATH: usize = 107;
+const OWNER_ONLY: u32 = 0o600;
+const OWNER_AND_GROUP: u32 = 0o660;
 
-/// A path to the same socket that the kernel will take. The file keeps it valid.
-fn shortened(path: &Path) -> io::Result<(PathBuf, Option<File>)> {
+/// Returns a path to the same socket that is short enough for the kernel. A long path goes through
+/// `/proc/self/fd`, and is valid only while the returned folder stays open.
+fn shorten_path(path: &Path) -> io::Result<(PathBuf, Option<File>)> {
     match (path.parent(), path.file_name()) {
         (Some(parent), Some(name)) if path.as_os_str().len() > MAX_PATH => {
             let folder = File::open(parent)?;
@@ -38,7 +42,7 @@ fn shortened(path: &Path) -> io::Result<(PathBuf, Option<File>)> {
     }
 }
 
-/// Removes its socket file when it is dropped.
+/// The agent's side of the socket. Dropping it removes the socket file.
 pub struct Listener {
     listener: UnixListener,
     path: PathBuf,
@@ -48,17 +52,17 @@ impl Listener {
     /// Replaces what is at `path`, so the caller must hold the folder's lock. The socket is for
     /// this user alone, or for `group` as well.
     pub fn bind(path: &Path, group: Option<u32>) -> io::Result<Self> {
-        // It gets its real name only once it has its permissions.
-        let draft = path.with_extension("new");
-        fs::remove_file(&draft).ok();
-        let (short, _folder) = shortened(&draft)?;
+        // The socket gets its real name only once it has its permissions.
+        let temporary = path.with_extension("new");
+        fs::remove_file(&temporary).ok();
+        let (short, _folder) = shorten_path(&temporary)?;
         let listener = UnixListener::bind(short)?;
         fs::set_permissions(
-            &draft,
-            Permissions::from_mode(group.map_or(0o600, |_| 0o660)),
+            &temporary,
+            Permissions::from_mode(group.map_or(OWNER_ONLY, |_| OWNER_AND_GROUP)),
         )?;
-        std::os::unix::fs::chown(&draft, None, group)?;
-        fs::rename(&draft, path)?;
+        std::os::unix::fs::chown(&temporary, None, group)?;
+        fs::rename(&temporary, path)?;
         Ok(Self {
             listener,
             path: path.to_owned(),
@@ -85,10 +89,10 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Connects and says hello.
+    /// Connects to an agent, and checks the protocol's version.
     pub async fn open(path: &Path) -> Result<Self, Failure> {
         let connecting = async {
-            let (short, _folder) = shortened(path)?;
+            let (short, _folder) = shorten_path(path)?;
             let stream = UnixStream::connect(short).await?;
             let mut connection = Self {
                 stream,
@@ -117,23 +121,28 @@ impl Connection {
         }
     }
 
-    pub async fn ask(&mut self, request: &Request, pass: &[BorrowedFd<'_>]) -> io::Result<Reply> {
-        self.send(request, pass).await?;
+    /// Sends a request with some descriptors, and reads the reply.
+    pub async fn ask(
+        &mut self,
+        request: &Request,
+        descriptors: &[BorrowedFd<'_>],
+    ) -> io::Result<Reply> {
+        self.send(request, descriptors).await?;
         Json.read(self).await
     }
 
-    /// Writes one frame, with those descriptors.
+    /// Writes one frame, and passes `descriptors` with it.
     pub async fn send(
         &mut self,
         message: &impl Serialize,
-        pass: &[BorrowedFd<'_>],
+        descriptors: &[BorrowedFd<'_>],
     ) -> io::Result<()> {
         let mut frame = Vec::with_capacity(512);
         Json.frame(message, &mut frame)?;
         let send = || {
             let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
             let mut control = SendAncillaryBuffer::new(&mut space);
-            control.push(SendAncillaryMessage::ScmRights(pass));
+            control.push(SendAncillaryMessage::ScmRights(descriptors));
             Ok(sendmsg(
                 &self.stream,
                 &[IoSlice::new(&frame)],
@@ -145,7 +154,8 @@ impl Connection {
         self.stream.write_all(&frame[sent..]).await
     }
 
-    /// Those that have come with the bytes read so far. Any beyond `MAX_ARENAS` were closed.
+    /// Takes the descriptors that came with the bytes read so far. Any beyond `MAX_ARENAS` have
+    /// been closed.
     pub fn take_descriptors(&mut self) -> Vec<OwnedFd> {
         std::mem::take(&mut self.descriptors)
     }

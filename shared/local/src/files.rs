@@ -1,4 +1,4 @@
-//! Reading and writing small files so that a crash leaves the old one or the new one, whole.
+//! Replaces small files atomically, and reads the text files that people edit.
 
 use std::fs::{File, Permissions};
 use std::io::{self, BufWriter, Read, Write};
@@ -7,13 +7,14 @@ use std::path::Path;
 
 use zwerm_proto::text::decode_text;
 
-/// For a file that only its owner may read.
+/// The mode of a file that only its owner may read.
 pub const SECRET: u32 = 0o600;
-/// For a file whose permissions the umask decides.
+/// The mode of a file whose permissions the umask decides.
 pub const ORDINARY: u32 = 0o666;
-const DRAFT: &str = ".zwerm-";
+const TEMP_PREFIX: &str = ".zwerm-";
 
-/// Puts what `write` writes at `path`, or changes nothing.
+/// Replaces `path` with what `write` writes, and syncs it. After an error or a crash, `path` has
+/// either its old contents or the new ones.
 pub fn replace_with(
     path: &Path,
     mode: u32,
@@ -24,14 +25,14 @@ pub fn replace_with(
         .filter(|parent| *parent != Path::new(""))
         .unwrap_or(Path::new("."));
     let mut builder = tempfile::Builder::new();
-    let mut draft = builder
-        .prefix(DRAFT)
+    let mut temporary = builder
+        .prefix(TEMP_PREFIX)
         .permissions(Permissions::from_mode(mode))
         .tempfile_in(folder)?;
-    let mut buffered = BufWriter::new(draft.as_file_mut());
+    let mut buffered = BufWriter::new(temporary.as_file_mut());
     write(&mut buffered)?;
     buffered.into_inner()?.sync_all()?;
-    draft.persist(path)?;
+    temporary.persist(path)?;
     File::open(folder)?.sync_all()
 }
 
@@ -39,36 +40,37 @@ pub fn replace(path: &Path, mode: u32, contents: &[u8]) -> io::Result<()> {
     replace_with(path, mode, |file| file.write_all(contents))
 }
 
-/// Removes what a crash in [`replace`] has left, in a folder that nobody else is writing to.
+/// Removes the temporary files that a crash in [`replace`] has left. Nobody else may be writing to
+/// `folder`.
 pub fn remove_drafts(folder: &Path) -> io::Result<()> {
     for entry in std::fs::read_dir(folder)? {
         let entry = entry?;
-        if entry.file_name().to_string_lossy().starts_with(DRAFT) {
+        if entry.file_name().to_string_lossy().starts_with(TEMP_PREFIX) {
             std::fs::remove_file(entry.path())?;
         }
     }
     Ok(())
 }
 
-/// Reads a file that people edit, of up to 1 MiB, however their editor saved it.
+/// Reads a text file of up to 1 MiB, in UTF-8 or UTF-16 and with any line endings.
 pub fn read_text(path: &Path) -> io::Result<String> {
     read_long_text(path, 1)
 }
 
-/// As [`read_text`], of up to that many MiB.
-pub fn read_long_text(path: &Path, most: u64) -> io::Result<String> {
+/// Like [`read_text`], for a file of up to `max_mib` MiB.
+pub fn read_long_text(path: &Path, max_mib: u64) -> io::Result<String> {
     let mut bytes = Vec::new();
     File::open(path)?
-        .take((most << 20) + 1)
+        .take((max_mib << 20) + 1)
         .read_to_end(&mut bytes)?;
-    let text = match bytes.len() as u64 > most << 20 {
-        true => Err(format!("it is larger than {most} MiB")),
+    let text = match bytes.len() as u64 > max_mib << 20 {
+        true => Err(format!("it is larger than {max_mib} MiB")),
         false => decode_text(&bytes),
     };
     text.map_err(|cause| io::Error::new(io::ErrorKind::InvalidData, cause))
 }
 
-/// An error gives the line's number and not its text, which may hold a secret.
+/// Reads a TOML file. An error gives the line's number but not its text, which may hold a secret.
 pub fn read_toml<T: serde::de::DeserializeOwned>(path: &Path) -> io::Result<T> {
     let text = read_text(path)?;
     toml::from_str(&text).map_err(|error: toml::de::Error| {
@@ -77,11 +79,11 @@ pub fn read_toml<T: serde::de::DeserializeOwned>(path: &Path) -> io::Result<T> {
             .unwrap_or_default();
         let line = 1 + before.matches('\n').count();
         // Web pages and word processors put these in place of spaces and quotes.
-        let lookalike = |c: &char| !c.is_ascii() && (c.is_whitespace() || "‘’“”".contains(*c));
+        let is_lookalike = |c: &char| !c.is_ascii() && (c.is_whitespace() || "‘’“”".contains(*c));
         let found = text
             .lines()
             .nth(line - 1)
-            .and_then(|line| line.chars().find(lookalike));
+            .and_then(|line| line.chars().find(is_lookalike));
         let why = found.map_or(String::new(), |c| {
             format!(" (it has U+{:04X} for a plain space or quote)", c as u32)
         });

@@ -1,25 +1,26 @@
-//! What an agent shares with programs on its own machine: a Unix socket, memory, and files.
+//! What an agent shares with programs on its own machine: a Unix socket, shared memory, and files.
 
 mod arena;
 mod buffers;
-mod client;
 mod connection;
 pub mod files;
 pub mod memory;
 mod model_folder;
 pub mod paths;
 mod process;
+mod reply;
 mod sharer;
-mod slate;
 mod snapshot;
+mod status_record;
 pub mod tcp_peer;
+mod trainer;
 
-pub use arena::{Arena, Place};
-pub use buffers::{Buffers, Input, Lender, Window};
-pub use client::Trainer;
+pub use arena::{Arena, FileOffset};
+pub use buffers::{Buffers, Input, OutputBuffer, Window};
 pub use connection::{Connection, Listener};
 pub use model_folder::ModelFolder;
-pub use process::{Condition, Process};
+pub use process::{Process, ProcessState};
 pub use sharer::Sharer;
-pub use slate::Slate;
 pub use snapshot::Snapshot;
+pub use status_record::StatusRecord;
+pub use trainer::Trainer;

@@ -6,26 +6,26 @@ use std::path::Path;
 use zwerm_proto::units::show_size;
 use zwerm_proto::{Failure, FailureKind};
 
-/// Where one version of control groups keeps its memory controller's figures.
-struct Controller {
-    /// Its name in `/proc/self/cgroup`.
+/// Where one version of cgroups keeps its memory figures.
+struct CgroupVersion {
+    /// The memory controller's name in `/proc/self/cgroup`.
     name: &'static str,
     mount: &'static str,
     limit: &'static str,
     usage: &'static str,
-    /// The keys in `memory.stat` of the page cache, which the kernel drops rather than kill.
+    /// The `memory.stat` keys of the page cache, which the kernel evicts before it kills anything.
     reclaimable: [&'static str; 2],
 }
 
-const CONTROLLERS: [Controller; 2] = [
-    Controller {
+const CGROUP_VERSIONS: [CgroupVersion; 2] = [
+    CgroupVersion {
         name: "",
         mount: "sys/fs/cgroup",
         limit: "memory.max",
         usage: "memory.current",
         reclaimable: ["active_file", "inactive_file"],
     },
-    Controller {
+    CgroupVersion {
         name: "memory",
         mount: "sys/fs/cgroup/memory",
         limit: "memory.limit_in_bytes",
@@ -34,18 +34,20 @@ const CONTROLLERS: [Controller; 2] = [
     },
 ];
 
-/// In bytes: the least of what the machine and each control group above this process have left.
+/// Returns the free bytes: the least that the machine, or any cgroup above this process, has left.
 pub fn free() -> u64 {
     free_under(Path::new("/"))
 }
 
-pub fn check_room(needs: u64) -> Result<(), Failure> {
+/// Fails unless `needed` bytes are free.
+pub fn check_room(needed: u64) -> Result<(), Failure> {
     let free = free();
-    if needs <= free {
+    if needed <= free {
         return Ok(());
     }
-    let (needs, free) = (show_size(needs), show_size(free));
-    Err(FailureKind::Failed.because(format!("it needs {needs} of memory, and {free} is free")))
+    let needed = show_size(needed);
+    let free = show_size(free);
+    Err(FailureKind::Failed.because(format!("it needs {needed} of memory, and {free} is free")))
 }
 
 /// The bytes that a process has allocated and touched.
@@ -62,21 +64,21 @@ fn free_under(root: &Path) -> u64 {
         let [_, names, group] = line.splitn(3, ':').collect::<Vec<_>>()[..] else {
             continue;
         };
-        let is_named = |known: &&Controller| names.split(',').any(|name| name == known.name);
-        let Some(controller) = CONTROLLERS.iter().find(is_named) else {
+        let is_named = |known: &&CgroupVersion| names.split(',').any(|name| name == known.name);
+        let Some(version) = CGROUP_VERSIONS.iter().find(is_named) else {
             continue;
         };
         for ancestor in Path::new(group.trim_start_matches('/')).ancestors() {
-            let folder = root.join(controller.mount).join(ancestor);
-            least = least.min(controller.room(&folder).unwrap_or(u64::MAX));
+            let folder = root.join(version.mount).join(ancestor);
+            least = least.min(version.free_bytes(&folder).unwrap_or(u64::MAX));
         }
     }
     least
 }
 
-impl Controller {
-    /// `None` if that group has no limit.
-    fn room(&self, group: &Path) -> Option<u64> {
+impl CgroupVersion {
+    /// Returns what one cgroup has left, or `None` if it has no limit.
+    fn free_bytes(&self, group: &Path) -> Option<u64> {
         let read = |name| fs::read_to_string(group.join(name)).ok();
         let limit: u64 = read(self.limit)?.trim().parse().ok()?;
         let usage: u64 = read(self.usage)?.trim().parse().ok()?;
@@ -112,7 +114,7 @@ mod tests {
     }
 
     #[test]
-    fn without_a_limit_the_machine_counts() {
+    fn without_a_limit_the_machines_free_memory_counts() {
         check(&[("proc/self/cgroup", "0::/user.slice\n")], 8_192);
     }
 

@@ -1,4 +1,4 @@
-//! Writing a model's files into a folder, so that none appears before all are whole.
+//! Writes a model's files into a folder, so that none of them appears until all are complete.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -6,15 +6,16 @@ use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
+/// The files are written to a hidden subfolder. Dropping this without a commit removes them.
 pub struct ModelFolder {
     path: PathBuf,
     staging: TempDir,
-    /// In the order that they were begun. Only the last is open.
+    /// The new files, in the order in which they were begun. Only the last is open.
     names: Vec<String>,
     open: Option<File>,
 }
 
-/// Whether a file of that name would be taken for part of a model that is saved beside it.
+/// Whether transformers would load a file with this name as part of the folder's model.
 fn is_weights(name: &str) -> bool {
     let stem = name.split(['.', '-']).next().unwrap_or_default();
     let is_tensors = name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json");
@@ -44,7 +45,7 @@ impl ModelFolder {
         })
     }
 
-    /// A file's pieces must come one after another.
+    /// Appends bytes to the file `name`. Each file must be complete before the next is begun.
     pub fn append(&mut self, name: &str, bytes: &[u8]) -> io::Result<()> {
         if self.names.last().is_none_or(|last| last != name) {
             if name.starts_with('.') || name.contains('/') {
@@ -54,9 +55,10 @@ impl ModelFolder {
             self.open = Some(File::create_new(self.staging.path().join(name))?);
             self.names.push(name.to_owned());
         }
-        self.open
-            .as_mut()
-            .map_or(Ok(()), |file| file.write_all(bytes))
+        if let Some(file) = &mut self.open {
+            file.write_all(bytes)?;
+        }
+        Ok(())
     }
 
     /// Replaces the model that the folder held, and returns the names of the new files.
@@ -75,7 +77,10 @@ impl ModelFolder {
     }
 
     fn finish_file(&mut self) -> io::Result<()> {
-        self.open.take().map_or(Ok(()), |file| file.sync_all())
+        if let Some(file) = self.open.take() {
+            file.sync_all()?;
+        }
+        Ok(())
     }
 }
 
@@ -84,16 +89,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_old_model_stays_until_the_new_is_whole_and_then_none_of_it_does() {
+    fn the_old_weights_stay_until_the_commit_removes_them() {
         let folder = tempfile::tempdir().unwrap();
-        let (old, other) = ("model-00001-of-00002.safetensors", "tokenizer.json");
+        let old = "model-00001-of-00002.safetensors";
+        let other = "tokenizer.json";
         for name in [old, other] {
             fs::write(folder.path().join(name), "old").unwrap();
         }
-        let mut given_up = ModelFolder::create(folder.path()).unwrap();
-        given_up.append("model.safetensors", b"half").unwrap();
-        assert!(given_up.append("../escape", b"").is_err());
-        drop(given_up);
+        let mut abandoned = ModelFolder::create(folder.path()).unwrap();
+        abandoned.append("model.safetensors", b"half").unwrap();
+        assert!(abandoned.append("../escape", b"").is_err());
+        drop(abandoned);
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 2);
 
         let mut new = ModelFolder::create(folder.path()).unwrap();

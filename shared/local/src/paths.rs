@@ -1,4 +1,5 @@
-//! Where things are when nobody says otherwise. The Python package repeats the socket's place.
+//! The default locations of zwerm's files. The Python package computes the socket's location in the
+//! same way.
 
 use std::path::PathBuf;
 
@@ -9,6 +10,7 @@ use zwerm_core::cluster::NodeName;
 pub const SOCKET: &str = "agent.sock";
 pub const PID: &str = "agent.pid";
 pub const LOCK: &str = "agent.lock";
+const MAX_NAME_CHARS: usize = 64;
 
 pub fn host_name() -> String {
     rustix::system::uname()
@@ -17,19 +19,20 @@ pub fn host_name() -> String {
         .into_owned()
 }
 
-/// The nearest thing to `text` that is a valid name.
+/// Turns `text`, such as a host name, into a valid node name.
 pub fn name_from(text: &str) -> Option<NodeName> {
-    let allowed = |c: char| {
+    let sanitize = |c: char| {
         if c.is_ascii_alphanumeric() || "._".contains(c) {
             c
         } else {
             '-'
         }
     };
-    let word = text.trim_start_matches(|c: char| !c.is_ascii_alphanumeric());
-    word.chars()
-        .map(allowed)
-        .take(64)
+    let trimmed = text.trim_start_matches(|c: char| !c.is_ascii_alphanumeric());
+    trimmed
+        .chars()
+        .map(sanitize)
+        .take(MAX_NAME_CHARS)
         .collect::<String>()
         .parse()
         .ok()

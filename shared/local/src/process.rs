@@ -1,25 +1,29 @@
-//! Whether the process at the other end of a connection still runs.
+//! Tells from `/proc` whether a process is running, stopped or gone.
 //!
-//! Its socket does not tell: a stopped process keeps it open, and so does a dead one's forked
-//! child. Nor could a heartbeat, since a trainer that is only busy may send none for minutes.
+//! Its socket cannot tell: a stopped process keeps it open, and so does a dead one's forked child.
+//! Nor can a heartbeat, since a trainer that is merely busy may send none for minutes.
 
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
 
+/// The index of `num_threads` among the fields that follow the name in `/proc/PID/stat`.
+const NUM_THREADS_FIELD: usize = 17;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Condition {
+pub enum ProcessState {
     Running,
-    /// By a signal, a debugger or its control group, and it has not run since the last look.
+    /// Stopped by a signal or a debugger, without having run since the last check, or frozen by its
+    /// cgroup.
     Stopped,
     Gone,
 }
 
 pub struct Process {
-    /// An open file goes on meaning this process, even when its id is used again.
+    /// The open `/proc/PID/stat`, which keeps referring to this process even if its id is reused.
     stat: File,
     cgroup_events: Option<File>,
-    last: String,
+    last_stat: String,
 }
 
 impl Process {
@@ -30,17 +34,17 @@ impl Process {
             stat: File::open(format!("/proc/{pid}/stat"))?,
             cgroup_events: group
                 .and_then(|path| File::open(format!("/sys/fs/cgroup{path}/cgroup.events")).ok()),
-            last: String::new(),
+            last_stat: String::new(),
         })
     }
 
-    pub fn condition(&mut self) -> Condition {
+    pub fn state(&mut self) -> ProcessState {
         let stat = match contents(&self.stat) {
             Ok(stat) => stat,
             Err(error) if error.raw_os_error() == Some(rustix::io::Errno::SRCH.raw_os_error()) => {
-                return Condition::Gone;
+                return ProcessState::Gone;
             }
-            Err(_) => return Condition::Running,
+            Err(_) => return ProcessState::Running,
         };
         // The fields follow the program's name, which may hold anything.
         let fields: Vec<_> = stat
@@ -49,16 +53,18 @@ impl Process {
             .unwrap_or_default()
             .split_whitespace()
             .collect();
-        let (state, threads) = (fields.first().copied(), fields.get(17).copied());
-        let frozen = |events| contents(events).is_ok_and(|text| text.contains("frozen 1"));
-        let condition = match state {
-            Some("Z" | "X") if matches!(threads, Some("0" | "1")) => Condition::Gone,
-            Some("T" | "t") if stat == self.last => Condition::Stopped,
-            _ if self.cgroup_events.as_ref().is_some_and(frozen) => Condition::Stopped,
-            _ => Condition::Running,
+        let state = fields.first().copied();
+        let threads = fields.get(NUM_THREADS_FIELD).copied();
+        let is_frozen = |events| contents(events).is_ok_and(|text| text.contains("frozen 1"));
+        let observed = match state {
+            // A zombie whose other threads still run is not gone yet.
+            Some("Z" | "X") if matches!(threads, Some("0" | "1")) => ProcessState::Gone,
+            Some("T" | "t") if stat == self.last_stat => ProcessState::Stopped,
+            _ if self.cgroup_events.as_ref().is_some_and(is_frozen) => ProcessState::Stopped,
+            _ => ProcessState::Running,
         };
-        self.last = stat;
-        condition
+        self.last_stat = stat;
+        observed
     }
 }
 
@@ -78,17 +84,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_process_is_seen_to_stop_go_on_and_end() {
+    fn a_process_is_seen_to_stop_continue_and_exit() {
         let mut child = Command::new("sleep").arg("60").spawn().unwrap();
         let mut process = Process::open(child.id().cast_signed()).unwrap();
         let began = Instant::now();
         for (signal, expected) in [
-            (Signal::STOP, Condition::Stopped),
-            (Signal::CONT, Condition::Running),
-            (Signal::KILL, Condition::Gone),
+            (Signal::STOP, ProcessState::Stopped),
+            (Signal::CONT, ProcessState::Running),
+            (Signal::KILL, ProcessState::Gone),
         ] {
             kill_process(Pid::from_child(&child), signal).unwrap();
-            while process.condition() != expected {
+            while process.state() != expected {
                 assert!(
                     began.elapsed() < Duration::from_secs(30),
                     "never {expected:?}"
@@ -97,6 +103,6 @@ mod tests {
             }
         }
         child.wait().unwrap();
-        assert_eq!(process.condition(), Condition::Gone);
+        assert_eq!(process.state(), ProcessState::Gone);
     }
 }

@@ -1,4 +1,5 @@
-//! A sharing member written in Rust: one vector of f32, attached through the same socket as a script.
+//! A Rust client that mixes one vector of f32 with its neighbours, through the same socket as a
+//! Python script.
 
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -9,16 +10,17 @@ use zwerm_core::tensor::{Dtype, TensorSpec};
 use zwerm_proto::local::{Act, Join, Reply, Request};
 use zwerm_proto::{Failure, FailureKind};
 
-use crate::client::{checked, unexpected};
+use crate::reply::{await_reply, unexpected};
 use crate::{Arena, Connection};
 
-/// Detaches when it is dropped, and does not outlast its agent.
+/// A member of a sharing run. Dropping it detaches it. It does not survive a restart of its agent.
 pub struct Sharer {
     connection: Connection,
     member: MemberId,
-    /// The sum, and then the slots.
+    /// The buffer for the sum of the neighbours' flows, and then one for each slot.
     arenas: Vec<Arena>,
     steps: u64,
+    /// The sequence number of the latest sum that was added to the values.
     taken: u64,
 }
 
@@ -32,7 +34,9 @@ impl Sharer {
         elements: usize,
     ) -> Result<Self, Failure> {
         let mut connection = Connection::open(socket).await?;
-        let arenas: Result<Vec<_>, _> = (0..=SLOTS).map(|_| Arena::create(4 * elements)).collect();
+        let arenas: Result<Vec<_>, _> = (0..=SLOTS)
+            .map(|_| Arena::create(size_of::<f32>() * elements))
+            .collect();
         let arenas = arenas.map_err(|error| FailureKind::Failed.because(error))?;
         let request = Request::Join(Box::new(Join {
             run,
@@ -49,7 +53,7 @@ impl Sharer {
             resume: None,
         }));
         let descriptors: Vec<_> = arenas.iter().map(AsFd::as_fd).collect();
-        match checked(connection.ask(&request, &descriptors)).await? {
+        match await_reply(connection.ask(&request, &descriptors)).await? {
             Reply::Joined { member, .. } => Ok(Self {
                 connection,
                 member,
@@ -69,8 +73,10 @@ impl Sharer {
             act = match self.ask(act).await? {
                 Reply::Cue(cue) => match *cue {
                     Cue::Load { turn, slot, .. } if slot < SLOTS => {
-                        let room = self.arenas[1 + slot].bytes_mut().as_chunks_mut().0;
-                        (room.iter_mut().zip(&*values)).for_each(|(to, v)| *to = v.to_le_bytes());
+                        let slot_values = self.arenas[1 + slot].bytes_mut().as_chunks_mut().0;
+                        for (to, value) in slot_values.iter_mut().zip(&*values) {
+                            *to = value.to_le_bytes();
+                        }
                         Act::Load { turn, chosen: None }
                     }
                     Cue::Take {
@@ -79,14 +85,12 @@ impl Sharer {
                         has_sum,
                         ..
                     } => {
-                        let flows = self.arenas[0]
-                            .bytes()
-                            .as_chunks()
-                            .0
-                            .iter()
-                            .filter(|_| has_sum);
-                        (values.iter_mut().zip(flows))
-                            .for_each(|(v, f)| *v += f32::from_le_bytes(*f));
+                        if has_sum {
+                            let flows = self.arenas[0].bytes().as_chunks().0;
+                            for (value, flow) in values.iter_mut().zip(flows) {
+                                *value += f32::from_le_bytes(*flow);
+                            }
+                        }
                         self.taken = turn;
                         break Ok(round);
                     }
@@ -106,6 +110,6 @@ impl Sharer {
             number: self.steps,
             act,
         };
-        checked(self.connection.ask(&request, &[])).await
+        await_reply(self.connection.ask(&request, &[])).await
     }
 }

@@ -1,5 +1,5 @@
-//! A snapshot: a trainer's state in a memory file. An agent passes it on without mapping it, and
-//! knows nothing of what it holds.
+//! A snapshot of a trainer's state, in a memfd. An agent passes on its bytes without mapping or
+//! interpreting them.
 
 use std::fs::File;
 use std::io;
@@ -14,7 +14,7 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// One that is still to be written.
+    /// Creates a snapshot to be resized, written and then sealed.
     pub fn empty() -> io::Result<Self> {
         Ok(Self {
             file: memory_file()?.into(),
@@ -22,7 +22,7 @@ impl Snapshot {
         })
     }
 
-    /// One that a trainer has made.
+    /// Opens a snapshot that a trainer has written and sealed.
     pub fn open(file: OwnedFd) -> io::Result<Self> {
         check_sealed(&file)?;
         let file = File::from(file);
@@ -35,7 +35,9 @@ impl Snapshot {
     }
 
     pub fn resize(&mut self, bytes: u64) -> io::Result<()> {
-        self.file.set_len(bytes).map(|()| self.bytes = bytes)
+        self.file.set_len(bytes)?;
+        self.bytes = bytes;
+        Ok(())
     }
 
     pub fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {

@@ -1,5 +1,7 @@
-//! Admission: on every connection each side shows its chain and is told yes or why not, before any
-//! other message is read.
+//! The admission handshake, which runs on every connection after TLS and before any other message.
+//!
+//! Each side sends a `Hello` with its certificate chain, checks the other's, and sends a `Verdict`
+//! that either accepts it or says why not.
 
 use std::io;
 use std::net::SocketAddr;
@@ -16,9 +18,10 @@ use zwerm_proto::handshake::{
 
 use crate::{Credential, Ends, Identity};
 
-/// From the first packet to the last verdict.
-const HANDSHAKE_LIMIT: Duration = Duration::from_secs(5);
+/// The time allowed from the first packet to the last verdict.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// Whether this side opened the connection or accepted it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
     Dialled,
@@ -29,14 +32,15 @@ pub enum Direction {
 #[derive(Clone, Debug)]
 pub struct Peer {
     pub identity: Identity,
+    /// `None` for a console.
     pub agent: Option<AgentHello>,
     pub direction: Direction,
-    /// A circuit through a relay has none.
+    /// `None` for a circuit through a relay.
     pub ends: Option<Ends>,
 }
 
 impl Peer {
-    /// `None` for a console.
+    /// Returns the peer's node id, or `None` for a console.
     pub fn node(&self) -> Option<NodeId> {
         let incarnation = self.agent.as_ref()?.incarnation;
         Some(NodeId {
@@ -55,8 +59,9 @@ impl Peer {
     }
 }
 
-/// An agent's part in admission, which takes its roster.
+/// The agent's admission policy, which checks peers against its roster.
 pub trait Gate: Send + Sync + 'static {
+    /// Describes this agent to a peer.
     fn hello(&self) -> AgentHello;
     /// Called for a peer whose chain leads to this cluster's authority.
     fn admit(&self, peer: &Peer) -> Result<(), Refusal>;
@@ -70,24 +75,27 @@ pub enum ConnectError {
     Io(#[from] io::Error),
     #[error("no answer")]
     TimedOut,
+    /// The other side refused this one.
     #[error("refused: {0}")]
     Refused(Refusal),
+    /// This side refused the other.
     #[error("not admitted: {0}")]
     Refusing(Refusal),
     #[error("that is this agent's own address")]
     Itself,
 }
 
-pub(crate) async fn within_limit<T>(
+pub(crate) async fn with_handshake_timeout<T>(
     handshake: impl Future<Output = Result<T, ConnectError>>,
 ) -> Result<T, ConnectError> {
-    tokio::time::timeout(HANDSHAKE_LIMIT, handshake)
+    tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake)
         .await
         .unwrap_or(Err(ConnectError::TimedOut))
 }
 
 /// What TLS has established about a connection.
-pub(crate) struct Secured {
+pub(crate) struct TlsInfo {
+    /// The peer id of the key that the other side has proved that it holds.
     pub key: String,
     pub direction: Direction,
     pub ends: Option<Ends>,
@@ -96,16 +104,17 @@ pub(crate) struct Secured {
 #[derive(Clone)]
 pub(crate) struct Admission {
     pub credential: Credential,
-    /// A console has none.
+    /// `None` in a console, which accepts any agent of its cluster.
     pub gate: Option<Arc<dyn Gate>>,
 }
 
 impl Admission {
-    /// `class` is `None` on a libp2p connection, which only agents may have.
+    /// Runs the handshake, and returns the peer and the lane class that it asked for. `class` is
+    /// `None` on a libp2p connection, which only agents may open.
     pub async fn run(
         &self,
         stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
-        secured: Secured,
+        tls_info: TlsInfo,
         class: Option<LaneClass>,
     ) -> Result<(Peer, LaneClass), ConnectError> {
         let ours = Hello {
@@ -123,9 +132,9 @@ impl Admission {
         {
             return Err(ConnectError::Itself);
         }
-        let ends = secured.ends;
-        let judged = theirs.and_then(|hello| self.judge(hello, secured, class.is_none()));
-        let refusal = judged.as_ref().err().cloned();
+        let ends = tls_info.ends;
+        let checked = theirs.and_then(|hello| self.check_peer(hello, tls_info, class.is_none()));
+        let refusal = checked.as_ref().err().cloned();
         if let (Some(gate), Some(refusal)) = (&self.gate, &refusal) {
             gate.refused(ends, refusal);
         }
@@ -133,25 +142,27 @@ impl Admission {
         let verdict: Verdict = Cbor.decode(&read_bytes(stream, MAX_HANDSHAKE).await?)?;
         match verdict.refusal {
             Some(refusal) => Err(ConnectError::Refused(refusal)),
-            None => judged.map_err(ConnectError::Refusing),
+            None => checked.map_err(ConnectError::Refusing),
         }
     }
 
-    fn judge(
+    /// Checks the peer's chain and role, and then asks the gate.
+    fn check_peer(
         &self,
         hello: Hello,
-        secured: Secured,
+        tls_info: TlsInfo,
         agents_only: bool,
     ) -> Result<(Peer, LaneClass), Refusal> {
-        let Secured {
+        let TlsInfo {
             key,
             direction,
             ends,
-        } = secured;
-        let identity = self.credential.recognise(&hello.chain, &key)?;
+        } = tls_info;
+        let identity = self.credential.verify_chain(&hello.chain, &key)?;
         let acts_as_agent = agents_only || hello.agent.is_some() || direction == Direction::Dialled;
         if acts_as_agent && (identity.role != Role::Node || hello.agent.is_none()) {
-            let (name, role) = (&identity.name, identity.role);
+            let name = &identity.name;
+            let role = identity.role;
             return Err(RefusalKind::Role.because(format!("{name} is a {role}, not an agent")));
         }
         let peer = Peer {
@@ -167,6 +178,8 @@ impl Admission {
     }
 }
 
+/// Decodes a `Hello`. The version is read first, so that another version gets a clear refusal
+/// whatever else has changed.
 fn read_hello(bytes: &[u8]) -> Result<Hello, Refusal> {
     let damaged = |_| RefusalKind::Damaged.because("the greeting cannot be read");
     match Cbor.decode::<Versioned>(bytes).map_err(damaged)?.protocol {

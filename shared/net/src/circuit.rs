@@ -1,7 +1,8 @@
-//! A circuit through a relay, made to end as a socket does.
+//! Wraps a circuit through a relay, so that it fails as a TCP socket does.
 //!
-//! When one end drops a circuit, the relay only closes the way towards the other. A writer there
-//! would fill its window and wait for ever, so a write that must wait looks for that end.
+//! When one end drops a circuit, the relay closes only the direction towards the other end. A
+//! writer there would fill its window and block for ever. So a write that blocks also watches the
+//! read side for the end of the stream.
 
 use std::io::{self, ErrorKind};
 use std::pin::Pin;
@@ -17,19 +18,20 @@ use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt};
 type Stream = BufReader<Compat<Connection>>;
 
 pub struct Circuit {
-    /// The lock is never taken. It only lets a lane be shared between threads.
+    /// The mutex is never locked. It only makes a circuit `Sync`.
     stream: Mutex<Stream>,
-    waiting: Arc<Waiting>,
+    wakers: Arc<Wakers>,
 }
 
-/// The stream wakes one task when it can be read, and both of these may want to know.
+/// The stream wakes only one task when it becomes readable, so this passes that on to both the
+/// reader and a blocked writer.
 #[derive(Default)]
-struct Waiting {
+struct Wakers {
     reader: AtomicWaker,
     writer: AtomicWaker,
 }
 
-impl Wake for Waiting {
+impl Wake for Wakers {
     fn wake(self: Arc<Self>) {
         self.reader.wake();
         self.writer.wake();
@@ -40,18 +42,18 @@ impl Circuit {
     pub(crate) fn new(connection: Connection) -> Self {
         Self {
             stream: Mutex::new(BufReader::with_capacity(1, connection.compat())),
-            waiting: Arc::default(),
+            wakers: Arc::default(),
         }
     }
 
-    /// The next byte, which is left to be read. It is `None` at the end.
+    /// Returns the next byte without consuming it, or `None` at the end of the stream.
     pub(crate) fn poll_peek(&mut self, cx: &Context<'_>) -> Poll<io::Result<Option<u8>>> {
-        self.waiting.reader.register(cx.waker());
+        self.wakers.reader.register(cx.waker());
         self.next_byte()
     }
 
     fn next_byte(&mut self) -> Poll<io::Result<Option<u8>>> {
-        let both = Waker::from(self.waiting.clone());
+        let both = Waker::from(self.wakers.clone());
         let filling = self.stream().poll_fill_buf(&mut Context::from_waker(&both));
         filling.map_ok(|bytes| bytes.first().copied())
     }
@@ -67,8 +69,8 @@ impl AsyncRead for Circuit {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        self.waiting.reader.register(cx.waker());
-        let both = Waker::from(self.waiting.clone());
+        self.wakers.reader.register(cx.waker());
+        let both = Waker::from(self.wakers.clone());
         (self.stream()).poll_read(&mut Context::from_waker(&both), buffer)
     }
 }
@@ -82,7 +84,7 @@ impl AsyncWrite for Circuit {
         if let Poll::Ready(written) = self.stream().poll_write(cx, bytes) {
             return Poll::Ready(written);
         }
-        self.waiting.writer.register(cx.waker());
+        self.wakers.writer.register(cx.waker());
         match ready!(self.next_byte())? {
             Some(_) => Poll::Pending,
             None => Poll::Ready(Err(ErrorKind::BrokenPipe.into())),

@@ -1,4 +1,4 @@
-//! Calls and their replies as CBOR frames, one each way on a libp2p stream.
+//! Encodes a call and its reply as one CBOR frame each, on a libp2p request-response stream.
 
 use std::io;
 

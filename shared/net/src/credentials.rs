@@ -14,11 +14,11 @@ use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::handshake::{Chain, Refusal, RefusalKind, Signed};
 use zwerm_proto::{Failure, FailureKind};
 
-const TOKEN: &str = SECRET_PREFIXES[0];
-const CREDENTIAL: &str = SECRET_PREFIXES[1];
-const AUTHORITY: &str = SECRET_PREFIXES[2];
+const TOKEN_PREFIX: &str = SECRET_PREFIXES[0];
+const CREDENTIAL_PREFIX: &str = SECRET_PREFIXES[1];
+const AUTHORITY_PREFIX: &str = SECRET_PREFIXES[2];
 
-/// What a signature is for. One made for one purpose is worthless for another.
+/// The purpose of a signature. A signature made for one domain is invalid in any other.
 #[derive(Clone, Copy, Debug)]
 pub enum Domain {
     Invitation,
@@ -29,16 +29,16 @@ pub enum Domain {
 
 impl Domain {
     fn label(self) -> String {
-        let word = match self {
+        let purpose = match self {
             Self::Invitation => "invitation",
             Self::Membership => "membership",
             Self::Command => "command",
             Self::Record => "record",
         };
-        format!("zwerm/1/{word}")
+        format!("zwerm/1/{purpose}")
     }
 
-    fn seal(self, key: &Keypair, payload: &impl Serialize) -> ByteBuf {
+    fn sign_envelope(self, key: &Keypair, payload: &impl Serialize) -> ByteBuf {
         let envelope =
             SignedEnvelope::new(key, self.label(), b"cbor".to_vec(), Cbor.encode(payload));
         envelope
@@ -47,8 +47,8 @@ impl Domain {
             .into()
     }
 
-    /// The payload and its signer's peer id, if the signature holds.
-    fn open<T: DeserializeOwned>(self, envelope: &[u8]) -> Option<(T, String)> {
+    /// Returns the payload and its signer's peer id, if the signature is valid.
+    fn verify_envelope<T: DeserializeOwned>(self, envelope: &[u8]) -> Option<(T, String)> {
         let envelope = SignedEnvelope::from_protobuf_encoding(envelope).ok()?;
         let (payload, key) = envelope
             .payload_and_signing_key(self.label(), b"cbor")
@@ -57,11 +57,12 @@ impl Domain {
     }
 }
 
-/// No message holds any part of the secret.
+/// Why a token, credential or authority key cannot be read. No message quotes any part of the
+/// secret.
 #[derive(Debug, thiserror::Error)]
 pub enum CredentialError {
     #[error("that is not a zwerm {0}, or is one of a later version: it should start with {1}")]
-    Foreign(&'static str, &'static str),
+    WrongPrefix(&'static str, &'static str),
     #[error("the {0} is damaged: it was cut short or changed on its way here")]
     Damaged(&'static str),
 }
@@ -74,16 +75,18 @@ impl From<CredentialError> for Failure {
     }
 }
 
+/// What an authority signs: the invitation's public key, and the rights that it gives.
 #[derive(Clone, Serialize, Deserialize)]
-struct Terms {
+struct InvitationTerms {
     cluster: String,
     key: String,
     role: Role,
-    /// Unix seconds.
+    /// The expiry in Unix seconds.
     expires: Option<i64>,
     addresses: Vec<String>,
 }
 
+/// What an invitation signs: a joiner's public key and name.
 #[derive(Serialize, Deserialize)]
 struct Membership {
     key: String,
@@ -99,17 +102,20 @@ pub struct Identity {
     pub key: String,
     pub name: NodeName,
     pub role: Role,
-    /// Of the invitation, in Unix seconds. It matters only until the key is in the roster.
+    /// The invitation's expiry in Unix seconds. It matters only until the key is in the roster.
     pub expires: Option<i64>,
-    /// Where the invitation said that the cluster can be reached.
+    /// The cluster's addresses, as the invitation gave them.
     pub addresses: Vec<String>,
 }
 
 impl Identity {
+    /// Verifies both signatures of a chain. Whether its authority is ours is not checked here.
     fn of(chain: &Chain) -> Option<Self> {
-        let (terms, authority): (Terms, _) = Domain::Invitation.open(&chain.invitation)?;
-        let (member, invitation): (Membership, _) = Domain::Membership.open(&chain.membership)?;
-        let Terms {
+        let (terms, authority): (InvitationTerms, _) =
+            Domain::Invitation.verify_envelope(&chain.invitation)?;
+        let (member, invitation): (Membership, _) =
+            Domain::Membership.verify_envelope(&chain.membership)?;
+        let InvitationTerms {
             cluster,
             key,
             role,
@@ -128,7 +134,7 @@ impl Identity {
         })
     }
 
-    /// By this machine's clock.
+    /// Fails if the invitation has expired by this machine's clock.
     pub fn check_expiry(&self) -> Result<(), Refusal> {
         match self
             .expires
@@ -144,7 +150,7 @@ impl Identity {
     }
 }
 
-/// A secret key and what goes with it, as one word of text.
+/// A secret key and its accompanying data, as they are encoded in text.
 #[derive(Serialize, Deserialize)]
 struct Secret<T> {
     key: ByteBuf,
@@ -163,17 +169,17 @@ fn to_text(prefix: &str, key: &Keypair, with: &impl Serialize) -> String {
     format!("{prefix}{}", BASE64.encode(Cbor.encode(&secret)))
 }
 
-/// Takes the word as it survives being pasted: wrapped over lines, or in quotes.
+/// Decodes a secret. It may have been pasted with line breaks, quotes or a byte-order mark.
 fn from_text<T: DeserializeOwned>(
     what: &'static str,
     prefix: &'static str,
     text: &str,
 ) -> Result<(Keypair, T), CredentialError> {
-    let stray = |c: &char| c.is_whitespace() || "\"'`\u{feff}".contains(*c);
-    let word: String = text.chars().filter(|c| !stray(c)).collect();
-    let body = word
+    let is_stray = |c: &char| c.is_whitespace() || "\"'`\u{feff}".contains(*c);
+    let cleaned: String = text.chars().filter(|c| !is_stray(c)).collect();
+    let body = cleaned
         .strip_prefix(prefix)
-        .ok_or(CredentialError::Foreign(what, prefix))?;
+        .ok_or(CredentialError::WrongPrefix(what, prefix))?;
     let decode = || {
         let secret: Secret<T> = Cbor.decode(&BASE64.decode(body).ok()?).ok()?;
         Some((
@@ -184,7 +190,7 @@ fn from_text<T: DeserializeOwned>(
     decode().ok_or(CredentialError::Damaged(what))
 }
 
-fn id_of(key: &Keypair) -> String {
+fn peer_id_of(key: &Keypair) -> String {
     key.public().to_peer_id().to_string()
 }
 
@@ -202,28 +208,34 @@ impl Authority {
         }
     }
 
-    pub fn invite(&self, role: Role, lasts: Option<Duration>, addresses: &[String]) -> Invitation {
+    /// Creates an invitation for `role`. Without a `lifetime`, it never expires.
+    pub fn invite(
+        &self,
+        role: Role,
+        lifetime: Option<Duration>,
+        addresses: &[String],
+    ) -> Invitation {
         let key = Keypair::generate_ed25519();
         let now = Timestamp::now().as_millisecond() as f64 / 1e3;
-        let terms = Terms {
+        let terms = InvitationTerms {
             cluster: self.cluster.clone(),
-            key: id_of(&key),
+            key: peer_id_of(&key),
             role,
-            expires: lasts.map(|span| (now + span.as_secs_f64()).round() as i64),
+            expires: lifetime.map(|lifetime| (now + lifetime.as_secs_f64()).round() as i64),
             addresses: addresses.to_vec(),
         };
         Invitation {
-            certificate: Domain::Invitation.seal(&self.key, &terms),
+            certificate: Domain::Invitation.sign_envelope(&self.key, &terms),
             key,
         }
     }
 
     pub fn to_text(&self) -> String {
-        to_text(AUTHORITY, &self.key, &self.cluster)
+        to_text(AUTHORITY_PREFIX, &self.key, &self.cluster)
     }
 
     pub fn from_text(text: &str) -> Result<Self, CredentialError> {
-        let (key, cluster) = from_text("authority key", AUTHORITY, text)?;
+        let (key, cluster) = from_text("authority key", AUTHORITY_PREFIX, text)?;
         Ok(Self { key, cluster })
     }
 }
@@ -235,19 +247,19 @@ pub struct Invitation {
 }
 
 impl Invitation {
-    /// The public name of it, by which it is revoked.
+    /// The invitation's public key, by which it is revoked.
     pub fn key(&self) -> String {
-        id_of(&self.key)
+        peer_id_of(&self.key)
     }
 
     pub fn to_token(&self) -> String {
-        to_text(TOKEN, &self.key, &self.certificate)
+        to_text(TOKEN_PREFIX, &self.key, &self.certificate)
     }
 
     pub fn from_token(token: &str) -> Result<Self, CredentialError> {
-        let (key, certificate): (_, ByteBuf) = from_text("token", TOKEN, token)?;
-        match Domain::Invitation.open::<Terms>(&certificate) {
-            Some((terms, _)) if terms.key == id_of(&key) => Ok(Self { key, certificate }),
+        let (key, certificate): (_, ByteBuf) = from_text("token", TOKEN_PREFIX, token)?;
+        match Domain::Invitation.verify_envelope::<InvitationTerms>(&certificate) {
+            Some((terms, _)) if terms.key == peer_id_of(&key) => Ok(Self { key, certificate }),
             _ => Err(CredentialError::Damaged("token")),
         }
     }
@@ -256,12 +268,12 @@ impl Invitation {
     pub fn accept(&self, name: &NodeName) -> Credential {
         let key = Keypair::generate_ed25519();
         let membership = Membership {
-            key: id_of(&key),
+            key: peer_id_of(&key),
             name: name.clone(),
         };
         let chain = Chain {
             invitation: self.certificate.clone(),
-            membership: Domain::Membership.seal(&self.key, &membership),
+            membership: Domain::Membership.sign_envelope(&self.key, &membership),
         };
         let identity = Identity::of(&chain).expect("an invitation is checked when it is read");
         Credential {
@@ -286,13 +298,13 @@ impl Credential {
     }
 
     pub fn to_text(&self) -> String {
-        to_text(CREDENTIAL, &self.key, &self.chain)
+        to_text(CREDENTIAL_PREFIX, &self.key, &self.chain)
     }
 
     pub fn from_text(text: &str) -> Result<Self, CredentialError> {
-        let (key, chain) = from_text("credential", CREDENTIAL, text)?;
+        let (key, chain) = from_text("credential", CREDENTIAL_PREFIX, text)?;
         match Identity::of(&chain) {
-            Some(identity) if identity.key == id_of(&key) => Ok(Self {
+            Some(identity) if identity.key == peer_id_of(&key) => Ok(Self {
                 key,
                 chain,
                 identity,
@@ -303,24 +315,26 @@ impl Credential {
 
     pub fn sign(&self, domain: Domain, payload: &impl Serialize) -> Signed {
         Signed {
-            envelope: domain.seal(&self.key, payload),
+            envelope: domain.sign_envelope(&self.key, payload),
             chain: self.chain.clone(),
         }
     }
 
-    /// The payload and its signer, if that is someone of this credential's cluster.
+    /// Returns the payload and its signer, if the signer is a member of this credential's cluster.
     pub fn verify<T: DeserializeOwned>(
         &self,
         domain: Domain,
         signed: &Signed,
     ) -> Result<(T, Identity), Refusal> {
         let damaged = || RefusalKind::Damaged.because("the signature does not hold");
-        let (payload, signer) = domain.open(&signed.envelope).ok_or_else(damaged)?;
-        Ok((payload, self.recognise(&signed.chain, &signer)?))
+        let (payload, signer) = domain
+            .verify_envelope(&signed.envelope)
+            .ok_or_else(damaged)?;
+        Ok((payload, self.verify_chain(&signed.chain, &signer)?))
     }
 
     /// Checks that `chain` leads from this credential's authority to `key`.
-    pub(crate) fn recognise(&self, chain: &Chain, key: &str) -> Result<Identity, Refusal> {
+    pub(crate) fn verify_chain(&self, chain: &Chain, key: &str) -> Result<Identity, Refusal> {
         let identity = Identity::of(chain)
             .filter(|identity| identity.key == key)
             .ok_or_else(|| {

@@ -1,4 +1,4 @@
-//! A lane: one admitted connection, with no multiplexer on it.
+//! A lane: one admitted TLS connection with no multiplexer, which carries one channel at a time.
 
 use std::io;
 use std::net::Ipv4Addr;
@@ -15,11 +15,11 @@ use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::Purpose;
 
-use crate::admission::{Admission, Secured, within_limit};
-use crate::lines::Lines;
+use crate::admission::{Admission, TlsInfo, with_handshake_timeout};
+use crate::kill_switch::KillSwitches;
 use crate::meter::{Metered, Meters};
+use crate::raw_stream::{self, RawStream};
 use crate::tls::{LaneTls, peer_key};
-use crate::wire::{self, Wire};
 use crate::{ConnectError, Credential, Direction, Peer};
 
 /// rustls asks its socket for a few kilobytes at a time. This turns that into fewer system calls.
@@ -28,13 +28,15 @@ const READ_BUFFER: usize = 64 << 10;
 const WRITE_BUFFER: usize = 128 << 10;
 
 type Socket = Metered<TcpStream>;
-type Encrypted = TlsStream<BufReader<Metered<Wire>>>;
+type Encrypted = TlsStream<BufReader<Metered<RawStream>>>;
 
-/// A plain one was admitted over TLS like any other, which both sides then agreed to drop.
+/// An encrypted lane (`Left`) or a plain one (`Right`). A plain lane was admitted over TLS like any
+/// other, and both sides then agreed to drop the encryption.
 pub type Lane = Either<Box<Encrypted>, Socket>;
 pub type LaneReader<'a> = Either<ReadHalf<&'a mut Encrypted>, Metered<tcp::ReadHalf<'a>>>;
 pub type LaneWriter<'a> = Either<WriteHalf<&'a mut Encrypted>, Metered<tcp::WriteHalf<'a>>>;
 
+/// Borrows a lane's two directions separately.
 pub fn split(lane: &mut Lane) -> (LaneReader<'_>, LaneWriter<'_>) {
     match lane {
         Either::Left(stream) => {
@@ -44,12 +46,12 @@ pub fn split(lane: &mut Lane) -> (LaneReader<'_>, LaneWriter<'_>) {
         Either::Right(Metered {
             socket,
             meter,
-            line,
+            kill_switch,
         }) => {
             let (reader, writer) = socket.split();
             (
-                Either::Right(Metered::part(reader, meter, line)),
-                Either::Right(Metered::part(writer, meter, line)),
+                Either::Right(Metered::with_shared_state(reader, meter, kill_switch)),
+                Either::Right(Metered::with_shared_state(writer, meter, kill_switch)),
             )
         }
     }
@@ -63,8 +65,8 @@ pub(crate) fn is_relayed(lane: &Lane) -> bool {
     matches!(lane, Either::Left(stream) if stream.get_ref().0.get_ref().socket.socket().is_none())
 }
 
-/// Writes some of `bytes`, which also lie in `file` at `offset`. A plain lane sends the file's own
-/// pages, so they must not change until the other side has read them.
+/// Writes some of `bytes`, which also lie in `file` at `offset`. A plain lane uses `sendfile`, so
+/// the bytes must not change until the other side has read them.
 pub async fn write_in_place(
     writer: &mut LaneWriter<'_>,
     bytes: &[u8],
@@ -75,7 +77,7 @@ pub async fn write_in_place(
     };
     let socket: &TcpStream = writer.socket.as_ref();
     let send = || {
-        writer.line.check()?;
+        writer.kill_switch.check()?;
         Ok(rustix::fs::sendfile(
             socket,
             file,
@@ -87,21 +89,22 @@ pub async fn write_in_place(
     Ok(writer.meter.count_sent(sent))
 }
 
+/// Turns raw streams into lanes, by running TLS and admission on them.
 #[derive(Clone)]
-pub(crate) struct LaneMaker {
+pub(crate) struct LaneConnector {
     tls: LaneTls,
     admission: Admission,
     pub meters: Meters,
-    pub lines: Lines,
+    pub kill_switches: KillSwitches,
 }
 
-impl LaneMaker {
+impl LaneConnector {
     pub fn new(admission: Admission) -> io::Result<Self> {
         Ok(Self {
             tls: LaneTls::new(&admission.credential.key)?,
             admission,
             meters: Meters::default(),
-            lines: Lines::default(),
+            kill_switches: KillSwitches::default(),
         })
     }
 
@@ -110,17 +113,25 @@ impl LaneMaker {
         address: &str,
         class: LaneClass,
     ) -> Result<(Lane, Peer), ConnectError> {
-        within_limit(async { self.over(Wire::connect(address).await?, class).await }).await
+        with_handshake_timeout(async {
+            self.handshake(RawStream::connect(address).await?, class)
+                .await
+        })
+        .await
     }
 
-    /// For a wire that this side has opened.
-    pub async fn over(&self, wire: Wire, class: LaneClass) -> Result<(Lane, Peer), ConnectError> {
-        within_limit(async {
-            let socket = BufReader::with_capacity(READ_BUFFER, Metered::new(wire));
+    /// Runs the client's side of the handshake on a stream that this side has opened.
+    pub async fn handshake(
+        &self,
+        raw: RawStream,
+        class: LaneClass,
+    ) -> Result<(Lane, Peer), ConnectError> {
+        with_handshake_timeout(async {
+            let socket = BufReader::with_capacity(READ_BUFFER, Metered::new(raw));
             // An address in place of a name, so that no name is sent in the clear.
-            let nameless = std::net::IpAddr::from(Ipv4Addr::UNSPECIFIED).into();
+            let no_server_name = std::net::IpAddr::from(Ipv4Addr::UNSPECIFIED).into();
             let lane = TlsConnector::from(self.tls.client.clone())
-                .connect(nameless, socket)
+                .connect(no_server_name, socket)
                 .await?;
             let (lane, peer, _) = self.admit(lane.into(), Direction::Dialled, class).await?;
             Ok((lane, peer))
@@ -128,9 +139,10 @@ impl LaneMaker {
         .await
     }
 
-    pub async fn accept(&self, wire: Wire) -> Result<(Lane, Peer, LaneClass), ConnectError> {
-        within_limit(async {
-            let socket = BufReader::with_capacity(READ_BUFFER, Metered::new(wire));
+    /// Runs the server's side of the handshake. Also returns the class that the peer asked for.
+    pub async fn accept(&self, raw: RawStream) -> Result<(Lane, Peer, LaneClass), ConnectError> {
+        with_handshake_timeout(async {
+            let socket = BufReader::with_capacity(READ_BUFFER, Metered::new(raw));
             let lane = TlsAcceptor::from(self.tls.server.clone())
                 .accept(socket)
                 .await?;
@@ -140,6 +152,8 @@ impl LaneMaker {
         .await
     }
 
+    /// Runs admission on a TLS stream, attaches the peer's meter, and drops TLS if both sides want
+    /// plain bulk lanes.
     async fn admit(
         &self,
         mut lane: Encrypted,
@@ -152,13 +166,13 @@ impl LaneMaker {
         }
         let (socket, connection) = lane.get_ref();
         let ends = socket.get_ref().socket.ends()?;
-        let secured = Secured {
+        let tls_info = TlsInfo {
             key: peer_key(connection)?,
             direction,
             ends,
         };
-        let (peer, theirs) = self.admission.run(&mut lane, secured, Some(class)).await?;
-        (self.lines).add(&peer.identity, &lane.get_ref().0.get_ref().line);
+        let (peer, requested_class) = self.admission.run(&mut lane, tls_info, Some(class)).await?;
+        (self.kill_switches).add(&peer.identity, &lane.get_ref().0.get_ref().kill_switch);
         // What a circuit carries is counted on the lane to its relay.
         if let Some(node) = peer
             .node()
@@ -169,12 +183,12 @@ impl LaneMaker {
         let class = if direction == Direction::Dialled {
             class
         } else {
-            theirs
+            requested_class
         };
         if class == LaneClass::Bulk
             && let Some(socket) = lane.get_ref().0.get_ref().socket.socket()
         {
-            // What is unsent when such a lane closes is of no use, and would clog a slow link.
+            // Discard unsent data on close: it is of no use then, and would clog a slow link.
             sockopt::set_socket_linger(socket, Some(Duration::ZERO)).map_err(io::Error::from)?;
             let ours = self.admission.gate.as_ref().map(|gate| gate.hello());
             if [&ours, &peer.agent]
@@ -188,47 +202,54 @@ impl LaneMaker {
     }
 }
 
-/// TLS reads ahead, so neither side may send a plain byte until the other has stopped reading
-/// through it. The dialler's last encrypted byte says that it has, and a plain one answers.
+/// Switches a lane to plain TCP. TLS reads ahead, so neither side may send a plain byte until the
+/// other has stopped reading through TLS. The dialler signals that with one last encrypted byte,
+/// and the acceptor answers with a plain one.
 async fn drop_tls(mut lane: Encrypted, direction: Direction) -> io::Result<Socket> {
-    let bare = |lane: Encrypted| {
+    let strip_tls = |lane: Encrypted| {
         let metered = match lane {
             TlsStream::Client(lane) => lane.into_inner().0.into_inner(),
             TlsStream::Server(lane) => lane.into_inner().0.into_inner(),
         };
         match metered.socket {
-            Wire::Tcp(socket) => Ok(Metered::part(socket, &metered.meter, &metered.line)),
-            Wire::Circuit(_) => Err(io::Error::other("a circuit is always encrypted")),
+            RawStream::Tcp(socket) => Ok(Metered::with_shared_state(
+                socket,
+                &metered.meter,
+                &metered.kill_switch,
+            )),
+            RawStream::Circuit(_) => Err(io::Error::other("a circuit is always encrypted")),
         }
     };
     if direction == Direction::Dialled {
         lane.write_u8(0).await?;
         lane.flush().await?;
-        let mut socket = bare(lane)?;
-        socket.read_u8().await.map(|_| socket)
+        let mut socket = strip_tls(lane)?;
+        socket.read_u8().await?;
+        Ok(socket)
     } else {
         lane.read_u8().await?;
-        let mut socket = bare(lane)?;
-        socket.write_u8(0).await.map(|()| socket)
+        let mut socket = strip_tls(lane)?;
+        socket.write_u8(0).await?;
+        Ok(socket)
     }
 }
 
-/// Makes another runtime the one that is woken by this lane's socket, if it has one.
+/// Registers the lane's socket with another runtime. No-op for a circuit.
 pub fn move_to(lane: &mut Lane, runtime: &Handle) -> io::Result<()> {
     match lane {
         Either::Left(stream) => match &mut stream.get_mut().0.get_mut().socket {
-            Wire::Tcp(socket) => wire::move_to(socket, runtime),
-            Wire::Circuit(_) => Ok(()),
+            RawStream::Tcp(socket) => raw_stream::move_to(socket, runtime),
+            RawStream::Circuit(_) => Ok(()),
         },
-        Either::Right(plain) => wire::move_to(&mut plain.socket, runtime),
+        Either::Right(plain) => raw_stream::move_to(&mut plain.socket, runtime),
     }
 }
 
-/// Whether an idle lane has neither been closed nor spoken out of turn.
-pub(crate) fn is_quiet(lane: &mut Lane) -> bool {
+/// Whether an idle lane is still open, and has received no unexpected bytes.
+pub(crate) fn is_open_and_silent(lane: &mut Lane) -> bool {
     match lane {
-        Either::Left(stream) => stream.get_mut().0.get_mut().socket.is_quiet(),
-        Either::Right(plain) => wire::is_quiet(&plain.socket),
+        Either::Left(stream) => stream.get_mut().0.get_mut().socket.is_open_and_silent(),
+        Either::Right(plain) => raw_stream::is_open_and_silent(&plain.socket),
     }
 }
 
@@ -237,11 +258,11 @@ pub async fn dial_as_console(
     credential: &Credential,
     address: &str,
 ) -> Result<(Lane, Peer), ConnectError> {
-    let maker = LaneMaker::new(Admission {
+    let connector = LaneConnector::new(Admission {
         credential: credential.clone(),
         gate: None,
     })?;
-    let (mut lane, peer) = maker.dial(address, LaneClass::Control).await?;
+    let (mut lane, peer) = connector.dial(address, LaneClass::Control).await?;
     Cbor.write(&mut lane, &Purpose::Console).await?;
     Ok((lane, peer))
 }

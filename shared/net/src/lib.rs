@@ -1,18 +1,21 @@
-//! The network: credentials, and the two things that it offers. A *call* is one request and one
-//! reply, on libp2p. A *channel* is an ordered stream on a *lane*, a pooled TLS connection under
-//! the same identity. Both come in on one port, and both begin with the same admission. Between two
-//! nodes that cannot be dialled, both run on circuits through a relay.
+//! The network between agents and consoles. Start at [`Endpoint`].
+//!
+//! It offers two things. A *call* is one request and one reply, over libp2p. A *channel* is an
+//! ordered byte stream over a *lane*, which is a pooled TLS connection. Both arrive on one port,
+//! use the same key, and begin with the same admission handshake. Between two nodes that cannot
+//! dial each other, both run over circuits through a relay.
 
 mod admission;
 mod circuit;
 mod codec;
 mod credentials;
 mod endpoint;
+mod kill_switch;
 pub mod lane;
-mod lines;
 mod listener;
 mod meter;
 mod pool;
+mod raw_stream;
 mod relay;
 mod routes;
 mod swarm;
@@ -20,12 +23,12 @@ mod swarm;
 mod tests;
 mod tls;
 mod transport;
-mod wire;
 
 pub use admission::{ConnectError, Direction, Gate, Peer};
 pub use credentials::{Authority, Credential, CredentialError, Domain, Identity, Invitation};
-pub use endpoint::{CallError, Endpoint, Inbox, Responder, SwarmEvent};
+pub use endpoint::{Endpoint, Inbox};
 pub use lane::{Lane, dial_as_console};
 pub use pool::{Channel, IncomingChannel};
-pub use routes::{Detour, Route};
-pub use wire::Ends;
+pub use raw_stream::Ends;
+pub use routes::{RelayRoute, Route};
+pub use swarm::{CallError, Responder, SwarmEvent};

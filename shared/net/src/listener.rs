@@ -1,8 +1,8 @@
-//! The agent's one port, and the circuits that relays pass on to it. A connection's first byte
-//! tells a lane from libp2p.
+//! Accepts connections on the agent's one port, and circuits from relays. A connection's first byte
+//! decides whether it is a lane or libp2p.
 //!
-//! The listener is ours because libp2p's sets `SO_REUSEPORT`, under which two agents would share a
-//! port in silence.
+//! libp2p's own listener is not used, because it sets `SO_REUSEPORT`. Two agents would then share a
+//! port without any error.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,54 +11,66 @@ use futures::FutureExt;
 use tokio::net::TcpListener;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
-use crate::admission::within_limit;
+use crate::admission::with_handshake_timeout;
 use crate::pool::Pool;
+use crate::raw_stream::RawStream;
 use crate::transport::{Upgrader, Upgrading};
-use crate::wire::Wire;
 use crate::{ConnectError, Direction};
 
 /// The most connections that are not yet admitted. Further ones wait in the kernel's queue.
-const MAX_STRANGERS: usize = 512;
+const MAX_PENDING_HANDSHAKES: usize = 512;
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(500);
+/// The first byte of a TLS handshake.
 const TLS_HANDSHAKE: u8 = 0x16;
 
 #[derive(Clone)]
-pub(crate) struct Sorter {
+pub(crate) struct Acceptor {
     pub pool: Arc<Pool>,
     pub upgrader: Upgrader,
     pub swarm: mpsc::Sender<Upgrading>,
 }
 
-impl Sorter {
-    pub async fn serve(self, listener: TcpListener, mut circuits: mpsc::Receiver<Wire>) {
-        let strangers = Arc::new(Semaphore::new(MAX_STRANGERS));
-        while let Ok(place) = strangers.clone().acquire_owned().await {
-            let (wire, from) = tokio::select! {
+impl Acceptor {
+    pub async fn serve(self, listener: TcpListener, mut circuits: mpsc::Receiver<RawStream>) {
+        let handshake_slots = Arc::new(Semaphore::new(MAX_PENDING_HANDSHAKES));
+        while let Ok(slot) = handshake_slots.clone().acquire_owned().await {
+            let (raw, from) = tokio::select! {
                 Some(circuit) = circuits.recv() => (Ok(circuit), "a relay".to_owned()),
                 accepted = listener.accept() => match accepted {
-                    Ok((socket, from)) => (Wire::tcp(socket), from.to_string()),
+                    Ok((socket, from)) => (RawStream::tcp(socket), from.to_string()),
                     Err(error) => {
                         tracing::warn!("cannot accept a connection: {error}");
-                        tokio::time::sleep(Duration::from_millis(500)).await;
+                        tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
                         continue;
                     }
                 },
             };
-            let sorter = self.clone();
+            let acceptor = self.clone();
             tokio::spawn(async move {
-                if let Err(error) = async { sorter.sort(wire?, place).await }.await {
+                if let Err(error) = async { acceptor.dispatch(raw?, slot).await }.await {
                     tracing::debug!("a connection from {from} ended: {error}");
                 }
             });
         }
     }
 
-    async fn sort(self, mut wire: Wire, place: OwnedSemaphorePermit) -> Result<(), ConnectError> {
-        match within_limit(async { Ok(wire.peek().await?) }).await? {
-            Some(TLS_HANDSHAKE) => self.pool.accept(wire).await?,
+    /// Hands a new connection to the lane pool or to the swarm. `slot` is held until admission
+    /// ends.
+    async fn dispatch(
+        self,
+        mut raw: RawStream,
+        slot: OwnedSemaphorePermit,
+    ) -> Result<(), ConnectError> {
+        match with_handshake_timeout(async { Ok(raw.peek().await?) }).await? {
+            Some(TLS_HANDSHAKE) => self.pool.accept(raw).await?,
             Some(_) => {
-                let upgrading = self.upgrader.upgrade(wire, Direction::Accepted);
-                let arrival = upgrading.inspect(move |_| drop(place)).boxed();
-                self.swarm.send(arrival).await.ok();
+                let upgrading = self.upgrader.upgrade(raw, Direction::Accepted);
+                let upgrade = async move {
+                    let upgraded = upgrading.await;
+                    drop(slot);
+                    upgraded
+                };
+                self.swarm.send(upgrade.boxed()).await.ok();
             }
             None => {}
         }

@@ -1,4 +1,4 @@
-//! Counting the bytes on the lanes to each node.
+//! Counts the bytes sent to and received from each node on lanes.
 
 use std::collections::BTreeMap;
 use std::io::{self, IoSlice};
@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use zwerm_core::cluster::NodeName;
 
-use crate::lines::{Line, Way};
+use crate::kill_switch::{IoDirection, KillSwitch};
 
 #[derive(Debug, Default)]
 pub(crate) struct Meter {
@@ -21,13 +21,14 @@ pub(crate) struct Meter {
 }
 
 impl Meter {
+    /// Adds to the count, and returns `bytes`.
     pub fn count_sent(&self, bytes: usize) -> usize {
         self.sent.fetch_add(bytes as u64, Relaxed);
         bytes
     }
 }
 
-/// One for each node that has been admitted.
+/// The meter of each node that has been admitted.
 #[derive(Clone, Default)]
 pub(crate) struct Meters(Arc<Mutex<BTreeMap<NodeName, Arc<Meter>>>>);
 
@@ -36,6 +37,7 @@ impl Meters {
         self.0.lock().entry(node.clone()).or_default().clone()
     }
 
+    /// Returns the bytes sent to each node, and the bytes received from it.
     pub fn read(&self) -> BTreeMap<NodeName, (u64, u64)> {
         let read = |meter: &Meter| (meter.sent.load(Relaxed), meter.received.load(Relaxed));
         let meters = self.0.lock();
@@ -43,31 +45,36 @@ impl Meters {
     }
 }
 
+/// A socket that counts its bytes, and fails once its kill switch is triggered.
 #[derive(Debug)]
 pub struct Metered<S> {
     pub(crate) socket: S,
     pub(crate) meter: Arc<Meter>,
-    pub(crate) line: Arc<Line>,
+    pub(crate) kill_switch: Arc<KillSwitch>,
 }
 
 impl<S> Metered<S> {
-    /// What passes is added to no node's count until it is given that node's meter.
+    /// Wraps a socket whose peer is not known yet. Admission later gives it that node's meter.
     pub(crate) fn new(socket: S) -> Self {
-        let (meter, line) = Default::default();
         Self {
             socket,
-            meter,
-            line,
+            meter: Arc::default(),
+            kill_switch: Arc::default(),
         }
     }
 
-    /// Part of a lane that has that meter and line.
-    pub(crate) fn part(socket: S, meter: &Arc<Meter>, line: &Arc<Line>) -> Self {
-        let (meter, line) = (meter.clone(), line.clone());
+    /// Wraps a socket, or half of one, of a lane that already has a meter and a kill switch.
+    pub(crate) fn with_shared_state(
+        socket: S,
+        meter: &Arc<Meter>,
+        kill_switch: &Arc<KillSwitch>,
+    ) -> Self {
+        let meter = meter.clone();
+        let kill_switch = kill_switch.clone();
         Self {
             socket,
             meter,
-            line,
+            kill_switch,
         }
     }
 }
@@ -79,8 +86,14 @@ impl<S: AsyncRead + Unpin> AsyncRead for Metered<S> {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
-        let Self { socket, line, .. } = &mut *self;
-        ready!(line.guard(Way::In, cx, |cx| Pin::new(socket).poll_read(cx, buffer)))?;
+        let Self {
+            socket,
+            kill_switch,
+            ..
+        } = &mut *self;
+        ready!(kill_switch.guard(IoDirection::In, cx, |cx| {
+            Pin::new(socket).poll_read(cx, buffer)
+        }))?;
         let read = buffer.filled().len() - before;
         self.meter.received.fetch_add(read as u64, Relaxed);
         Poll::Ready(Ok(()))
@@ -93,8 +106,14 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Metered<S> {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let Self { socket, line, .. } = &mut *self;
-        let written = line.guard(Way::Out, cx, |cx| Pin::new(socket).poll_write(cx, bytes));
+        let Self {
+            socket,
+            kill_switch,
+            ..
+        } = &mut *self;
+        let written = kill_switch.guard(IoDirection::Out, cx, |cx| {
+            Pin::new(socket).poll_write(cx, bytes)
+        });
         written.map_ok(|bytes| self.meter.count_sent(bytes))
     }
 
@@ -103,8 +122,12 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Metered<S> {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let Self { socket, line, .. } = &mut *self;
-        let written = line.guard(Way::Out, cx, |cx| {
+        let Self {
+            socket,
+            kill_switch,
+            ..
+        } = &mut *self;
+        let written = kill_switch.guard(IoDirection::Out, cx, |cx| {
             Pin::new(socket).poll_write_vectored(cx, slices)
         });
         written.map_ok(|bytes| self.meter.count_sent(bytes))

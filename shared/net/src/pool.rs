@@ -1,9 +1,10 @@
-//! Channels, and the pool of lanes that carries them. A lane carries one channel at a time.
+//! Channels, and the pool of lanes that carries them.
 //!
-//! A lane returns to the pool only after a closing handshake. The opener writes a mark after its last
-//! byte, and the other side answers with the same mark once it has read up to there and is done.
-//! Each side must find the mark as the very next bytes. So a lane is reused only when nothing of its
-//! last channel is unread or in flight, whatever the two services did; otherwise it is closed.
+//! A lane returns to the pool only after a closing handshake. The opener writes a marker after its
+//! last byte. The other side answers with the same marker, once it has read up to there and is
+//! done. Each side must find the marker as the very next bytes, or the lane is closed. So a lane is
+//! reused only when nothing of its last channel is unread or in flight, whatever the two services
+//! did.
 
 use std::collections::HashMap;
 use std::io;
@@ -21,28 +22,30 @@ use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::Purpose;
 
-use crate::lane::{LaneMaker, is_quiet, is_relayed, move_to};
+use crate::lane::{LaneConnector, is_open_and_silent, is_relayed, move_to};
+use crate::raw_stream::RawStream;
 use crate::relay::Relays;
-use crate::wire::Wire;
 use crate::{ConnectError, Direction, Lane, Peer};
 
 /// The most idle lanes kept to one node, of each class. Further ones are closed.
 const MAX_IDLE: usize = 256;
-/// This many of them are kept for good, and the others until they have been idle for `SPARE_TIME`.
+/// This many idle lanes to a node are kept indefinitely. The others close after [`IDLE_TIMEOUT`].
 const KEPT_IDLE: usize = 16;
-const SPARE_TIME: Duration = Duration::from_secs(30);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const END_OF_CHANNEL: [u8; 16] = *b"\xffzwerm lane end\xff";
 /// A lane whose closing handshake takes longer is closed.
-const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Dropping one closes its lane, which is how the other side learns of a failure.
+/// One service's byte stream on a lane. Dropping a channel without [`Self::release`] closes the
+/// lane, which is how the other side learns of a failure.
 pub struct Channel {
     pub lane: Lane,
-    home: Home,
+    side: Side,
     pool: Arc<Pool>,
 }
 
-enum Home {
+/// Which end of the channel this is, with what is needed to reuse its lane.
+enum Side {
     Opened(NodeName, LaneClass, Instant),
     Accepted(Arc<Peer>),
 }
@@ -54,14 +57,16 @@ impl Channel {
         tokio::spawn(self.recycle());
     }
 
+    /// Runs the closing handshake. The opener then pools the lane, and the acceptor waits on it for
+    /// the next channel.
     async fn recycle(self) -> io::Result<()> {
         let Self {
             mut lane,
-            home,
+            side,
             pool,
         } = self;
         let handshake = async {
-            if let Home::Opened(..) = home {
+            if let Side::Opened(..) = side {
                 write_end(&mut lane).await?;
                 read_end(&mut lane).await
             } else {
@@ -69,16 +74,16 @@ impl Channel {
                 write_end(&mut lane).await
             }
         };
-        tokio::time::timeout(HANDSHAKE_LIMIT, handshake).await??;
-        match home {
-            Home::Opened(node, class, since) => {
+        tokio::time::timeout(CLOSE_TIMEOUT, handshake).await??;
+        match side {
+            Side::Opened(node, class, since) => {
                 let mut idle = pool.idle.lock();
                 let lanes = idle.entry((node, class)).or_default();
                 if lanes.len() < MAX_IDLE {
                     lanes.push((lane, since));
                 }
             }
-            Home::Accepted(peer) => pool.await_channel(lane, peer).await,
+            Side::Accepted(peer) => pool.await_channel(lane, peer).await,
         }
         Ok(())
     }
@@ -104,35 +109,36 @@ pub struct IncomingChannel {
     pub channel: Channel,
 }
 
-/// A lane, and when its last channel was opened.
-type Idle = (Lane, Instant);
-type Loan = oneshot::Sender<(Lane, Arc<Peer>)>;
+/// An idle lane, and when its last channel was opened.
+type IdleLane = (Lane, Instant);
+type DialBackWaiter = oneshot::Sender<(Lane, Arc<Peer>)>;
 
 pub(crate) struct Pool {
-    pub maker: LaneMaker,
+    pub connector: LaneConnector,
+    /// The runtime and the relay swarm of each lane class.
     control: (Handle, Relays),
     bulk: (Handle, Relays),
-    idle: Mutex<HashMap<(NodeName, LaneClass), Vec<Idle>>>,
-    /// When the lanes to each node were last forgotten.
-    forgotten: Mutex<HashMap<NodeName, Instant>>,
-    /// Those who have asked a node to dial, oldest first.
-    borrowers: Mutex<Vec<(NodeName, LaneClass, Loan)>>,
+    idle: Mutex<HashMap<(NodeName, LaneClass), Vec<IdleLane>>>,
+    /// When each node's idle lanes were last closed.
+    closed_at: Mutex<HashMap<NodeName, Instant>>,
+    /// The tasks that have asked a node to dial back and wait for its lane, oldest first.
+    dial_back_waiters: Mutex<Vec<(NodeName, LaneClass, DialBackWaiter)>>,
     incoming: mpsc::Sender<IncomingChannel>,
 }
 
 impl Pool {
     pub fn new(
-        maker: LaneMaker,
+        connector: LaneConnector,
         [control, bulk]: [(Handle, Relays); 2],
         incoming: mpsc::Sender<IncomingChannel>,
     ) -> Self {
         Self {
-            maker,
+            connector,
             control,
             bulk,
             idle: Mutex::default(),
-            forgotten: Mutex::default(),
-            borrowers: Mutex::default(),
+            closed_at: Mutex::default(),
+            dial_back_waiters: Mutex::default(),
             incoming,
         }
     }
@@ -145,7 +151,7 @@ impl Pool {
         &self.of(class).1
     }
 
-    /// `new_lane` is awaited only if none is idle.
+    /// Opens a channel on an idle lane. `new_lane` is awaited only if there is none.
     pub async fn open(
         self: &Arc<Self>,
         node: &NodeName,
@@ -160,7 +166,7 @@ impl Pool {
         Cbor.write(&mut lane, purpose).await?;
         Ok(Channel {
             lane,
-            home: Home::Opened(node.clone(), class, Instant::now()),
+            side: Side::Opened(node.clone(), class, Instant::now()),
             pool: self.clone(),
         })
     }
@@ -168,11 +174,11 @@ impl Pool {
     /// Closes the lanes that a burst of channels has left idle. Returns when the pool is gone.
     pub async fn keep_trimming(pool: Weak<Self>) {
         loop {
-            tokio::time::sleep(SPARE_TIME).await;
+            tokio::time::sleep(IDLE_TIMEOUT).await;
             let Some(pool) = pool.upgrade() else { return };
             for lanes in pool.idle.lock().values_mut() {
                 let spare = lanes.len().saturating_sub(KEPT_IDLE);
-                let is_unused = |(_, since): &mut Idle| since.elapsed() >= SPARE_TIME;
+                let is_unused = |(_, since): &mut IdleLane| since.elapsed() >= IDLE_TIMEOUT;
                 lanes.extract_if(..spare, is_unused).for_each(drop);
             }
         }
@@ -183,17 +189,18 @@ impl Pool {
         self.idle.lock().values().map(Vec::len).sum()
     }
 
-    pub fn forget(&self, node: &NodeName) {
+    pub fn close_idle(&self, node: &NodeName) {
         self.idle.lock().retain(|(to, _), _| to != node);
-        self.forgotten.lock().insert(node.clone(), Instant::now());
+        self.closed_at.lock().insert(node.clone(), Instant::now());
     }
 
-    pub async fn accept(self: Arc<Self>, wire: Wire) -> Result<(), ConnectError> {
-        let (lane, peer, class) = self.maker.accept(wire).await?;
+    pub async fn accept(self: Arc<Self>, raw: RawStream) -> Result<(), ConnectError> {
+        let (lane, peer, class) = self.connector.accept(raw).await?;
         Ok(self.serve(lane, Arc::new(peer), class)?)
     }
 
-    /// Waits for the peer to open channels on a lane that the control thread holds.
+    /// Moves a lane from the control runtime to its class's runtime, and waits there for the peer
+    /// to open a channel.
     pub fn serve(
         self: Arc<Self>,
         mut lane: Lane,
@@ -208,15 +215,17 @@ impl Pool {
         Ok(())
     }
 
-    pub fn await_loan(
+    /// Returns a receiver for the next lane that `node` dials back with.
+    pub fn await_dial_back(
         &self,
         node: &NodeName,
         class: LaneClass,
     ) -> oneshot::Receiver<(Lane, Arc<Peer>)> {
-        let ((sender, loan), mut borrowers) = (oneshot::channel(), self.borrowers.lock());
-        borrowers.retain(|(_, _, borrower)| !borrower.is_closed());
-        borrowers.push((node.clone(), class, sender));
-        loan
+        let (sender, receiver) = oneshot::channel();
+        let mut dial_back_waiters = self.dial_back_waiters.lock();
+        dial_back_waiters.retain(|(_, _, waiter)| !waiter.is_closed());
+        dial_back_waiters.push((node.clone(), class, sender));
+        receiver
     }
 
     fn of(&self, class: LaneClass) -> &(Handle, Relays) {
@@ -226,16 +235,18 @@ impl Pool {
         }
     }
 
+    /// Reads the purpose of the lane's next channel, and hands the lane to whoever serves that.
     async fn await_channel(self: Arc<Self>, mut lane: Lane, peer: Arc<Peer>) {
         match (Cbor.read(&mut lane).await, peer.node()) {
-            (Ok(Purpose::Lent { class }), Some(_)) => self.pass_on(lane, &peer, class),
+            (Ok(Purpose::Lent { class }), Some(_)) => self.deliver_dial_back(lane, &peer, class),
             (Ok(Purpose::Relay { class }), Some(_)) => {
                 let joining = self.relays(class).join(lane, &peer, Direction::Accepted);
                 joining.await.ok();
             }
             (Ok(purpose), _) => {
-                let (home, pool) = (Home::Accepted(peer.clone()), self.clone());
-                let channel = Channel { lane, home, pool };
+                let side = Side::Accepted(peer.clone());
+                let pool = self.clone();
+                let channel = Channel { lane, side, pool };
                 let incoming = IncomingChannel {
                     peer,
                     purpose,
@@ -247,26 +258,33 @@ impl Pool {
         }
     }
 
-    /// A lent lane that nobody waits for any more is closed.
-    fn pass_on(&self, lane: Lane, peer: &Arc<Peer>, class: LaneClass) {
-        let (node, mut borrowers) = (&peer.identity.name, self.borrowers.lock());
-        let mut waiting = borrowers.extract_if(.., |(lender, wanted, borrower)| {
-            (&*lender, *wanted) == (node, class) && !borrower.is_closed()
+    /// Gives a lane that a peer has dialled back with to the oldest waiter, or closes it if there
+    /// is none.
+    fn deliver_dial_back(&self, lane: Lane, peer: &Arc<Peer>, class: LaneClass) {
+        let node = &peer.identity.name;
+        let mut dial_back_waiters = self.dial_back_waiters.lock();
+        let mut waiting = dial_back_waiters.extract_if(.., |(dialler, wanted, waiter)| {
+            (&*dialler, *wanted) == (node, class) && !waiter.is_closed()
         });
-        if let Some((_, _, borrower)) = waiting.next() {
-            borrower.send((lane, peer.clone())).ok();
+        if let Some((_, _, waiter)) = waiting.next() {
+            waiter.send((lane, peer.clone())).ok();
         }
     }
 
-    /// A relayed lane that was in use when a direct way opened would otherwise be used for ever.
+    /// Takes the most recently used idle lane that is still usable.
     fn take_idle(&self, node: &NodeName, class: LaneClass) -> Option<Lane> {
-        let forgotten = self.forgotten.lock().get(node).copied();
+        let closed_at = self.closed_at.lock().get(node).copied();
         let mut idle = self.idle.lock();
         let lanes = idle.get_mut(&(node.clone(), class))?;
-        std::iter::from_fn(|| lanes.pop()).find_map(|(mut lane, since)| {
-            let is_outdated = Some(since) < forgotten && is_relayed(&lane);
-            (!is_outdated && is_quiet(&mut lane)).then_some(lane)
-        })
+        while let Some((mut lane, since)) = lanes.pop() {
+            // Drop a relayed lane that was in use when the idle ones were closed. It would otherwise
+            // be reused for ever, although a direct route may have opened.
+            let is_outdated = Some(since) < closed_at && is_relayed(&lane);
+            if !is_outdated && is_open_and_silent(&mut lane) {
+                return Some(lane);
+            }
+        }
+        None
     }
 
     /// Tries all addresses at once, so that a dead one costs no time.
@@ -281,7 +299,7 @@ impl Pool {
         }
         let attempts = addresses.iter().map(|address| {
             async move {
-                let (lane, peer) = self.maker.dial(address, class).await?;
+                let (lane, peer) = self.connector.dial(address, class).await?;
                 expect_node(node, &peer, address).map(|()| (lane, peer))
             }
             .boxed()
@@ -290,9 +308,10 @@ impl Pool {
     }
 }
 
-pub(crate) fn expect_node(node: &NodeName, peer: &Peer, place: &str) -> Result<(), ConnectError> {
+/// Fails unless the peer that answered at `address` is `node`.
+pub(crate) fn expect_node(node: &NodeName, peer: &Peer, address: &str) -> Result<(), ConnectError> {
     match &peer.identity.name {
         found if found == node => Ok(()),
-        found => Err(io::Error::other(format!("{place} is {found}, not {node}")).into()),
+        found => Err(io::Error::other(format!("{address} is {found}, not {node}")).into()),
     }
 }

@@ -1,7 +1,8 @@
-//! libp2p's circuit relay, for nodes that cannot dial each other. Every agent is server and client.
+//! libp2p's circuit relay, for nodes that cannot dial each other. Every agent is both a relay
+//! server and a client.
 //!
-//! It has a swarm of its own for each class of lane, whose connections are lanes of that class. So
-//! relayed tensors share neither a socket nor a thread with heartbeats.
+//! Each lane class has its own relay swarm, whose connections are lanes of that class. So relayed
+//! tensors share neither a socket nor a thread with heartbeats.
 
 use std::collections::HashMap;
 use std::future::poll_fn;
@@ -24,26 +25,31 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio_util::compat::TokioAsyncReadCompatExt;
 use zwerm_core::cluster::NodeName;
 
-use crate::admission::within_limit;
-use crate::transport::{Transport, Upgrading};
-use crate::wire::Wire;
+use crate::admission::with_handshake_timeout;
+use crate::raw_stream::RawStream;
+use crate::transport::{IDLE_CONNECTION_TIMEOUT, Transport, Upgrading};
 use crate::{ConnectError, Direction, Lane, Peer};
 
-const QUEUE: usize = 256;
-/// With one node, and so for each class. A circuit has no limit of bytes or of time.
+const QUEUE_CAPACITY: usize = 256;
+/// The most circuits with one node in each lane class. A circuit's bytes and duration are
+/// unlimited.
 const MAX_CIRCUITS: usize = 1_000;
-/// libp2p drops what is asked of a connection beyond 10 requests at once.
-const ASKED_AT_ONCE: usize = 8;
-const TRIES: u32 = 3;
-const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// libp2p drops requests on a connection beyond 10 at once.
+const MAX_CONCURRENT_OPENS: usize = 8;
+const MAX_ATTEMPTS: u32 = 3;
+const RETRY_DELAY: Duration = Duration::from_millis(100);
 
 type Opening = <client::Transport as libp2p::Transport>::Dial;
 
-enum Order {
+/// A request to the task that owns the relay swarm.
+enum Command {
+    /// Adds a connection to the swarm, and answers once it is established.
     Join(NodeName, PeerId, StreamMuxerBox, oneshot::Sender<()>),
+    /// Answers if the node is connected, and otherwise drops the sender.
     IsJoined(NodeName, oneshot::Sender<()>),
     Leave(NodeName),
-    /// The sender speaks whenever the reservation is granted, and is dropped when it is lost.
+    /// Asks for a reservation. The sender signals each grant, and is dropped when the reservation
+    /// is lost.
     Reserve(NodeName, mpsc::Sender<()>),
     Open(NodeName, PeerId, oneshot::Sender<Opening>),
 }
@@ -52,53 +58,63 @@ enum Order {
 pub(crate) struct Reservation(mpsc::Receiver<()>);
 
 impl Reservation {
+    /// Waits until the reservation is lost.
     pub async fn lost(&mut self) {
-        while self.0.recv().await.is_some() {}
+        loop {
+            if self.0.recv().await.is_none() {
+                return;
+            }
+        }
     }
 }
 
-struct Turns {
-    joining: Semaphore,
-    asking: Semaphore,
+/// Limits the concurrent requests to one relay.
+struct RelayPermits {
+    connecting: Semaphore,
+    opening: Semaphore,
 }
 
+/// The handle on one lane class's relay swarm.
 pub(crate) struct Relays {
-    orders: mpsc::Sender<Order>,
-    turns: Mutex<HashMap<NodeName, Arc<Turns>>>,
+    commands: mpsc::Sender<Command>,
+    permits: Mutex<HashMap<NodeName, Arc<RelayPermits>>>,
 }
 
 impl Relays {
-    /// The circuits that others open to this agent go to `circuits`.
-    pub fn start(id: PeerId, runtime: &Handle, circuits: mpsc::Sender<Wire>) -> Self {
-        let (orders, queue) = mpsc::channel(QUEUE);
+    /// Starts the swarm on `runtime`. The circuits that others open to this agent go to `circuits`.
+    pub fn start(id: PeerId, runtime: &Handle, circuits: mpsc::Sender<RawStream>) -> Self {
+        let (commands, queue) = mpsc::channel(QUEUE_CAPACITY);
         runtime.spawn(async move { Driver::new(id, circuits).run(queue).await });
-        let turns = Mutex::default();
-        Self { orders, turns }
+        let permits = Mutex::default();
+        Self { commands, permits }
     }
 
     /// Makes the lane this agent's connection to that peer, in place of any earlier one.
     pub async fn join(&self, lane: Lane, peer: &Peer, direction: Direction) -> io::Result<()> {
-        let (mut config, stream) = (yamux::Config::default(), BufWriter::new(lane.compat()));
-        config.set_max_num_streams(MAX_CIRCUITS + ASKED_AT_ONCE);
+        let mut config = yamux::Config::default();
+        let stream = BufWriter::new(lane.compat());
+        config.set_max_num_streams(MAX_CIRCUITS + MAX_CONCURRENT_OPENS);
         let muxer = match direction {
             Direction::Dialled => config.upgrade_outbound(stream, "").await,
             Direction::Accepted => config.upgrade_inbound(stream, "").await,
         }?;
         let id = peer.identity.key.parse().map_err(io::Error::other)?;
-        let (name, muxer) = (peer.identity.name.clone(), StreamMuxerBox::new(muxer));
-        self.ask(|done| Order::Join(name, id, muxer, done)).await
+        let name = peer.identity.name.clone();
+        let muxer = StreamMuxerBox::new(muxer);
+        self.request(|done| Command::Join(name, id, muxer, done))
+            .await
     }
 
-    /// `lane` is awaited only if there is no connection to that relay yet.
-    pub async fn reach(
+    /// Connects to a relay. `lane` is awaited only if there is no connection yet.
+    pub async fn ensure_joined(
         &self,
         relay: &NodeName,
         lane: impl Future<Output = Result<(Lane, Peer), ConnectError>>,
     ) -> Result<(), ConnectError> {
-        let turns = self.turns(relay);
-        let _turn = turns.joining.acquire().await;
-        let asking = self.ask(|yes| Order::IsJoined(relay.clone(), yes));
-        if asking.await.is_err() {
+        let permits = self.permits(relay);
+        let _permit = permits.connecting.acquire().await;
+        let checking = self.request(|yes| Command::IsJoined(relay.clone(), yes));
+        if checking.await.is_err() {
             let (lane, peer) = lane.await?;
             self.join(lane, &peer, Direction::Dialled).await?;
         }
@@ -107,48 +123,57 @@ impl Relays {
 
     /// Ends every circuit through that node, or relayed for it.
     pub fn leave(&self, node: &NodeName) {
-        self.orders.try_send(Order::Leave(node.clone())).ok();
+        self.commands.try_send(Command::Leave(node.clone())).ok();
     }
 
+    /// Asks a joined relay to pass on circuits to this agent.
     pub async fn reserve(&self, relay: &NodeName) -> Result<Reservation, ConnectError> {
         let (sender, mut grants) = mpsc::channel(1);
-        let order = Order::Reserve(relay.clone(), sender);
-        self.orders.send(order).await.ok();
+        let command = Command::Reserve(relay.clone(), sender);
+        self.commands.send(command).await.ok();
         let refused = || io::Error::other(format!("{relay} does not relay")).into();
-        within_limit(async { grants.recv().await.ok_or_else(refused) }).await?;
+        with_handshake_timeout(async { grants.recv().await.ok_or_else(refused) }).await?;
         Ok(Reservation(grants))
     }
 
-    pub async fn open(&self, relay: &NodeName, to: PeerId) -> Result<Wire, ConnectError> {
-        let turns = self.turns(relay);
-        let _turn = turns.asking.acquire().await;
-        let mut tries = 1;
-        within_limit(async {
+    /// Opens a circuit to `to` through a joined relay.
+    pub async fn open(&self, relay: &NodeName, to: PeerId) -> Result<RawStream, ConnectError> {
+        let permits = self.permits(relay);
+        let _permit = permits.opening.acquire().await;
+        let mut attempt = 1;
+        with_handshake_timeout(async {
             loop {
-                let opening = self.ask(|reply| Order::Open(relay.clone(), to, reply));
+                let opening = self.request(|reply| Command::Open(relay.clone(), to, reply));
                 match opening.await?.await {
-                    Ok(circuit) => return Ok(Wire::circuit(circuit)),
-                    Err(error) if tries == TRIES => return Err(refusal(relay, &error).into()),
-                    Err(_) => tokio::time::sleep(RETRY_PAUSE * tries).await,
+                    Ok(circuit) => return Ok(RawStream::circuit(circuit)),
+                    Err(error) if attempt == MAX_ATTEMPTS => {
+                        return Err(refusal(relay, &error).into());
+                    }
+                    Err(_) => tokio::time::sleep(RETRY_DELAY * attempt).await,
                 }
-                tries += 1;
+                attempt += 1;
             }
         })
         .await
     }
 
-    fn turns(&self, relay: &NodeName) -> Arc<Turns> {
+    fn permits(&self, relay: &NodeName) -> Arc<RelayPermits> {
         let new = || {
-            let (joining, asking) = (Semaphore::new(1), Semaphore::new(ASKED_AT_ONCE));
-            Arc::new(Turns { joining, asking })
+            Arc::new(RelayPermits {
+                connecting: Semaphore::new(1),
+                opening: Semaphore::new(MAX_CONCURRENT_OPENS),
+            })
         };
-        let mut turns = self.turns.lock();
-        turns.entry(relay.clone()).or_insert_with(new).clone()
+        let mut permits = self.permits.lock();
+        permits.entry(relay.clone()).or_insert_with(new).clone()
     }
 
-    async fn ask<T>(&self, order: impl FnOnce(oneshot::Sender<T>) -> Order) -> io::Result<T> {
+    async fn request<T>(
+        &self,
+        command: impl FnOnce(oneshot::Sender<T>) -> Command,
+    ) -> io::Result<T> {
         let (sender, reply) = oneshot::channel();
-        self.orders.send(order(sender)).await.ok();
+        self.commands.send(command(sender)).await.ok();
         let lost = |_| io::Error::other("the connection to the relay is lost");
         reply.await.map_err(lost)
     }
@@ -159,13 +184,14 @@ fn refusal(relay: &NodeName, error: &dyn std::error::Error) -> io::Error {
     io::Error::other(format!("{relay} does not relay to it: {cause}"))
 }
 
-/// libp2p wants an address for each relay. Nobody dials it, since connections are handed in.
-fn nowhere() -> Multiaddr {
+/// libp2p needs an address for each relay. This one is never dialled, since lanes are handed to the
+/// swarm.
+fn placeholder_address() -> Multiaddr {
     Protocol::Memory(0).into()
 }
 
-fn through(relay: PeerId) -> Multiaddr {
-    let relay = nowhere().with(Protocol::P2p(relay));
+fn circuit_address(relay: PeerId) -> Multiaddr {
+    let relay = placeholder_address().with(Protocol::P2p(relay));
     relay.with(Protocol::P2pCircuit)
 }
 
@@ -177,19 +203,20 @@ struct Behaviour {
 
 struct Driver {
     swarm: Swarm<Behaviour>,
-    arrivals: mpsc::Sender<Upgrading>,
-    /// It is kept outside the swarm, so that its circuits come out bare.
+    incoming: mpsc::Sender<Upgrading>,
+    /// The client transport is polled outside the swarm, so that its circuits come out as raw
+    /// streams.
     client: client::Transport,
-    circuits: mpsc::Sender<Wire>,
+    circuits: mpsc::Sender<RawStream>,
     ids: HashMap<NodeName, PeerId>,
     joining: HashMap<PeerId, oneshot::Sender<()>>,
     reservations: HashMap<ListenerId, mpsc::Sender<()>>,
 }
 
 impl Driver {
-    fn new(id: PeerId, circuits: mpsc::Sender<Wire>) -> Self {
-        // Only members get this far, so nothing is rationed.
-        let limits = relay::Config {
+    fn new(id: PeerId, circuits: mpsc::Sender<RawStream>) -> Self {
+        // Only members pass admission, so there are no rate limits.
+        let relay_config = relay::Config {
             max_reservations: usize::MAX,
             reservation_rate_limiters: Vec::new(),
             max_circuits: usize::MAX,
@@ -200,16 +227,16 @@ impl Driver {
             ..relay::Config::default()
         };
         let (transport, client) = client::new(id);
-        let server = relay::Behaviour::new(id, limits);
-        let (arrivals, queue) = mpsc::channel(QUEUE);
+        let server = relay::Behaviour::new(id, relay_config);
+        let (incoming, queue) = mpsc::channel(QUEUE_CAPACITY);
         let config = swarm::Config::with_tokio_executor()
-            .with_idle_connection_timeout(Duration::from_secs(60));
+            .with_idle_connection_timeout(IDLE_CONNECTION_TIMEOUT);
         let lanes = Transport::new(None, queue).boxed();
         let mut swarm = Swarm::new(lanes, Behaviour { server, client }, id, config);
-        swarm.add_external_address(nowhere());
+        swarm.add_external_address(placeholder_address());
         Self {
             swarm,
-            arrivals,
+            incoming,
             client: transport,
             circuits,
             ids: HashMap::new(),
@@ -218,26 +245,30 @@ impl Driver {
         }
     }
 
-    async fn run(mut self, mut orders: mpsc::Receiver<Order>) {
+    async fn run(mut self, mut commands: mpsc::Receiver<Command>) {
         loop {
             tokio::select! {
-                order = orders.recv() => match order {
-                    Some(order) => self.obey(order),
+                command = commands.recv() => match command {
+                    Some(command) => self.handle(command),
                     None => return,
                 },
                 event = self.swarm.select_next_some() => {
-                    if let SwarmEvent::ConnectionEstablished { peer_id, .. } = event {
-                        self.joining.remove(&peer_id).map(|done| done.send(()));
+                    if let SwarmEvent::ConnectionEstablished { peer_id, .. } = event
+                        && let Some(done) = self.joining.remove(&peer_id)
+                    {
+                        done.send(()).ok();
                     }
                 }
                 event = poll_fn(|cx| Pin::new(&mut self.client).poll(cx)) => match event {
                     TransportEvent::Incoming { upgrade, .. } => {
                         if let Ok(circuit) = upgrade.into_inner() {
-                            self.circuits.try_send(Wire::circuit(circuit)).ok();
+                            self.circuits.try_send(RawStream::circuit(circuit)).ok();
                         }
                     }
                     TransportEvent::NewAddress { listener_id, .. } => {
-                        self.reservations.get(&listener_id).map(|grants| grants.try_send(()));
+                        if let Some(grants) = self.reservations.get(&listener_id) {
+                            grants.try_send(()).ok();
+                        }
                     }
                     TransportEvent::ListenerClosed { listener_id, .. } => {
                         self.reservations.remove(&listener_id);
@@ -248,36 +279,45 @@ impl Driver {
         }
     }
 
-    /// An order that cannot be carried out is dropped, which its giver notices.
-    fn obey(&mut self, order: Order) {
-        match order {
-            Order::Join(node, id, muxer, done) => {
+    /// Carries out a command. One that cannot be carried out is dropped, which closes its reply
+    /// channel.
+    fn handle(&mut self, command: Command) {
+        match command {
+            Command::Join(node, id, muxer, done) => {
                 self.swarm.disconnect_peer_id(id).ok();
-                let arrival = futures::future::ok((id, muxer)).boxed();
-                if self.arrivals.try_send(arrival).is_ok() {
+                let upgrade = futures::future::ok((id, muxer)).boxed();
+                if self.incoming.try_send(upgrade).is_ok() {
                     self.ids.insert(node, id);
                     self.joining.insert(id, done);
                 }
             }
-            Order::IsJoined(node, yes) => drop(self.joined(&node).map(|_| yes.send(()))),
-            Order::Leave(node) => {
-                let id = self.ids.remove(&node);
-                id.map(|id| self.swarm.disconnect_peer_id(id));
+            Command::IsJoined(node, yes) => {
+                if self.joined(&node).is_some() {
+                    yes.send(()).ok();
+                }
             }
-            Order::Reserve(relay, grants) => {
+            Command::Leave(node) => {
+                if let Some(id) = self.ids.remove(&node) {
+                    self.swarm.disconnect_peer_id(id).ok();
+                }
+            }
+            Command::Reserve(relay, grants) => {
                 let listener = ListenerId::next();
                 if let Some(relay) = self.joined(&relay)
-                    && self.client.listen_on(listener, through(relay)).is_ok()
+                    && self
+                        .client
+                        .listen_on(listener, circuit_address(relay))
+                        .is_ok()
                 {
                     self.reservations.insert(listener, grants);
                 }
             }
-            Order::Open(relay, to, reply) => {
+            Command::Open(relay, to, reply) => {
                 let options = DialOpts {
                     role: libp2p::core::Endpoint::Dialer,
                     port_use: PortUse::New,
                 };
-                if let Some(relay) = self.joined(&relay).map(through)
+                if let Some(relay) = self.joined(&relay).map(circuit_address)
                     && let Ok(opening) = self.client.dial(relay.with(Protocol::P2p(to)), options)
                 {
                     reply.send(opening).ok();

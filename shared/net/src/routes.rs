@@ -1,4 +1,5 @@
-//! The ways to a node: dialling it, having it dial, and a circuit through another.
+//! Opens channels and connections by the three routes to a node: dialling it, asking it to dial
+//! back, and a circuit through a relay.
 
 use std::io;
 use std::sync::Arc;
@@ -13,51 +14,74 @@ use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::{Call, Purpose, Reply};
 
-use crate::admission::within_limit;
+use crate::admission::with_handshake_timeout;
 use crate::lane::move_to;
 use crate::pool::expect_node;
-use crate::swarm::Order;
-use crate::wire::Wire;
-use crate::{ConnectError, Direction, Endpoint, Lane, Peer};
+use crate::raw_stream::RawStream;
+use crate::swarm::Command;
+use crate::{Channel, ConnectError, Direction, Endpoint, Lane, Peer};
 
-/// How long a route is given before the next is tried beside it.
-const HEAD_START: Duration = Duration::from_secs(1);
-/// Time for the kernel to send its first packet twice.
-const CONNECT_LIMIT: Duration = Duration::from_millis(2_500);
-const CALL_LIMIT: Duration = Duration::from_secs(6);
+/// How long a route is tried alone before the next one is started too.
+const FALLBACK_DELAY: Duration = Duration::from_secs(1);
+/// Long enough for the kernel to retransmit a SYN once.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(2_500);
+const CALL_TIMEOUT: Duration = Duration::from_secs(6);
 
 #[derive(Clone, Debug)]
 pub enum Route {
-    /// To one of these addresses.
+    /// Dial any of these addresses.
     Direct(Vec<String>),
-    /// The node is called, and asked to open a lane to this one by a route of its own.
-    Back,
-    Relayed(Detour),
+    /// Call the node, and ask it to open a lane to this one.
+    DialBack,
+    Relayed(RelayRoute),
 }
 
-/// A way to the holder of `key`, through a relay at which that has a reservation.
+/// A route to the holder of `key`, through a relay at which it has a reservation.
 #[derive(Clone, Debug)]
-pub struct Detour {
+pub struct RelayRoute {
     pub relay: NodeName,
-    /// The relay's.
+    /// The relay's addresses.
     pub addresses: Vec<String>,
     pub key: String,
 }
 
 impl Endpoint {
-    /// Connects for calls.
-    pub async fn dial_through(&self, detours: &[Detour]) -> Result<Arc<Peer>, ConnectError> {
-        let upgrade = async |detour| {
-            let circuit = self.circuit(detour, LaneClass::Control).await?;
-            (self.upgrader.clone().upgrade(circuit, Direction::Dialled)).await
+    /// Opens a channel on an idle lane, or on a new one by the first of `routes` that works. Call
+    /// it on the runtime that is to serve the lane.
+    pub async fn open(
+        &self,
+        node: &NodeName,
+        routes: impl Future<Output = Vec<Route>>,
+        class: LaneClass,
+        purpose: &Purpose,
+    ) -> Result<Channel, ConnectError> {
+        // Boxed, so that the usual case of an idle lane does not carry its size.
+        let new_lane = async {
+            Box::pin(async { Ok(self.new_lane(node, &routes.await, class).await?.0) }).await
         };
-        let (id, muxer) = first_of(detours.iter().map(upgrade).collect()).await?;
-        let (sender, result) = oneshot::channel();
-        self.orders.send(Order::Adopt(id, muxer, sender)).await.ok();
-        within_limit(async { result.await.map_err(|_| ConnectError::TimedOut) }).await
+        self.pool.open(node, new_lane, class, purpose).await
     }
 
-    /// Has that node relay to this one. What is returned ends when it no longer does.
+    /// Opens a connection for calls, over a circuit through the first relay that works.
+    pub async fn dial_through(
+        &self,
+        relay_routes: &[RelayRoute],
+    ) -> Result<Arc<Peer>, ConnectError> {
+        let upgrade = async |relay_route| {
+            let circuit = self.circuit(relay_route, LaneClass::Control).await?;
+            (self.upgrader.clone().upgrade(circuit, Direction::Dialled)).await
+        };
+        let (id, muxer) = first_success(relay_routes.iter().map(upgrade).collect()).await?;
+        let (sender, result) = oneshot::channel();
+        self.commands
+            .send(Command::Adopt(id, muxer, sender))
+            .await
+            .ok();
+        with_handshake_timeout(async { result.await.map_err(|_| ConnectError::TimedOut) }).await
+    }
+
+    /// Asks `relay` to pass on circuits to this agent. The returned future completes when it no
+    /// longer does.
     pub async fn reserve(
         &self,
         relay: &NodeName,
@@ -77,32 +101,34 @@ impl Endpoint {
         })
     }
 
-    /// Answers [`Call::DialBack`].
-    pub async fn lend_lane(
+    /// Answers [`Call::DialBack`]: opens a lane to `node`, on which that node then opens channels.
+    pub async fn dial_back(
         &self,
         node: &NodeName,
         mut routes: Vec<Route>,
         class: LaneClass,
     ) -> Result<(), ConnectError> {
-        routes.retain(|route| !matches!(route, Route::Back));
+        routes.retain(|route| !matches!(route, Route::DialBack));
         let (mut lane, peer) = self.new_lane(node, &routes, class).await?;
         Cbor.write(&mut lane, &Purpose::Lent { class }).await?;
         Ok(self.pool.clone().serve(lane, peer, class)?)
     }
 
-    /// Opens a new lane for tensors to that address, and closes it. The error is
+    /// Tests an address by opening a bulk lane and closing it. The error is
     /// [`ConnectError::TimedOut`] only if the port is open, as a frozen agent's is.
     pub async fn try_address(&self, node: &NodeName, address: &str) -> Result<(), ConnectError> {
-        let silent = |_| io::Error::new(io::ErrorKind::TimedOut, "no answer");
-        let connecting = tokio::time::timeout(CONNECT_LIMIT, Wire::connect(address));
-        let wire = connecting.await.map_err(silent)??;
-        let (_, peer) = self.pool.maker.over(wire, LaneClass::Bulk).await?;
+        let no_answer = |_| io::Error::new(io::ErrorKind::TimedOut, "no answer");
+        let connecting = tokio::time::timeout(CONNECT_TIMEOUT, RawStream::connect(address));
+        let raw = connecting.await.map_err(no_answer)??;
+        let (_, peer) = self.pool.connector.handshake(raw, LaneClass::Bulk).await?;
         expect_node(node, &peer, address)
     }
 
-    /// The same for a route.
+    /// Tests a route by opening a bulk lane and closing it.
     pub async fn try_route(&self, node: &NodeName, route: &Route) -> Result<(), ConnectError> {
-        self.lane_by(node, route, LaneClass::Bulk).await.map(drop)
+        self.connect_by(node, route, LaneClass::Bulk)
+            .await
+            .map(drop)
     }
 
     pub(crate) async fn new_lane(
@@ -111,11 +137,13 @@ impl Endpoint {
         routes: &[Route],
         class: LaneClass,
     ) -> Result<(Lane, Arc<Peer>), ConnectError> {
-        let tries = routes.iter().map(|route| self.lane_by(node, route, class));
-        first_of(tries.collect()).await
+        let attempts = routes
+            .iter()
+            .map(|route| self.connect_by(node, route, class));
+        first_success(attempts.collect()).await
     }
 
-    async fn lane_by(
+    async fn connect_by(
         &self,
         node: &NodeName,
         route: &Route,
@@ -126,24 +154,27 @@ impl Endpoint {
                 let (lane, peer) = self.pool.dial(node, addresses, class).await?;
                 Ok((lane, Arc::new(peer)))
             }
-            Route::Back => self.borrow_lane(node, class).await,
-            Route::Relayed(detour) => {
-                let circuit = self.circuit(detour, class).await?;
-                let (lane, peer) = self.pool.maker.over(circuit, class).await?;
+            Route::DialBack => self.request_dial_back(node, class).await,
+            Route::Relayed(relay_route) => {
+                let circuit = self.circuit(relay_route, class).await?;
+                let (lane, peer) = self.pool.connector.handshake(circuit, class).await?;
                 expect_node(node, &peer, "the circuit's end").map(|()| (lane, Arc::new(peer)))
             }
         }
     }
 
-    async fn borrow_lane(
+    async fn request_dial_back(
         &self,
         node: &NodeName,
         class: LaneClass,
     ) -> Result<(Lane, Arc<Peer>), ConnectError> {
         let asking = async {
-            let cause = match self.call(node, Call::DialBack { class }, CALL_LIMIT).await {
+            let cause = match self
+                .call(node, Call::DialBack { class }, CALL_TIMEOUT)
+                .await
+            {
                 Ok(Reply::Done) => {
-                    tokio::time::sleep(CONNECT_LIMIT).await;
+                    tokio::time::sleep(CONNECT_TIMEOUT).await;
                     "its lane did not arrive".to_owned()
                 }
                 Ok(Reply::Failed { cause }) => cause,
@@ -153,16 +184,22 @@ impl Endpoint {
             io::Error::other(format!("{node} was asked to dial, and did not: {cause}"))
         };
         let (mut lane, peer) = tokio::select! {
-            Ok(loan) = self.pool.await_loan(node, class) => loan,
+            Ok(dialled_back) = self.pool.await_dial_back(node, class) => dialled_back,
             error = asking => return Err(error.into()),
         };
         move_to(&mut lane, &Handle::current())?;
         Ok((lane, peer))
     }
 
-    async fn circuit(&self, detour: &Detour, class: LaneClass) -> Result<Wire, ConnectError> {
-        let (relay, to) = (&detour.relay, detour.key.parse().map_err(io::Error::other)?);
-        self.reach_relay(relay, &detour.addresses, class).await?;
+    async fn circuit(
+        &self,
+        relay_route: &RelayRoute,
+        class: LaneClass,
+    ) -> Result<RawStream, ConnectError> {
+        let relay = &relay_route.relay;
+        let to = relay_route.key.parse().map_err(io::Error::other)?;
+        self.reach_relay(relay, &relay_route.addresses, class)
+            .await?;
         self.pool.relays(class).open(relay, to).await
     }
 
@@ -178,16 +215,17 @@ impl Endpoint {
             move_to(&mut lane, self.pool.runtime(class))?;
             Ok((lane, peer))
         };
-        self.pool.relays(class).reach(relay, lane).await
+        self.pool.relays(class).ensure_joined(relay, lane).await
     }
 }
 
-/// The first to succeed. Each starts when the one before has failed or had its head start. If all
-/// fail, the error is that of the first.
-async fn first_of<T>(
-    tries: Vec<impl Future<Output = Result<T, ConnectError>>>,
+/// Returns the first attempt to succeed. Each starts when the one before has failed or run for
+/// [`FALLBACK_DELAY`], as in Happy Eyeballs. If all fail, the error is the first attempt's.
+async fn first_success<T>(
+    attempts: Vec<impl Future<Output = Result<T, ConnectError>>>,
 ) -> Result<T, ConnectError> {
-    let (mut waiting, mut running) = (tries.into_iter().enumerate(), FuturesUnordered::new());
+    let mut waiting = attempts.into_iter().enumerate();
+    let mut running = FuturesUnordered::new();
     let mut failure = io::Error::other("no way to it is known").into();
     loop {
         if let Some((index, next)) = waiting.next() {
@@ -200,7 +238,7 @@ async fn first_of<T>(
                 Some(_) => {}
                 None => return Err(failure),
             },
-            () = tokio::time::sleep(HEAD_START), if waiting.len() > 0 => {}
+            () = tokio::time::sleep(FALLBACK_DELAY), if waiting.len() > 0 => {}
         }
     }
 }

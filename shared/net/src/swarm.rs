@@ -1,5 +1,5 @@
-//! The task that owns the libp2p swarm: request-response for calls, gossipsub for news, and
-//! Kademlia for finding a node that is no longer where it was.
+//! The task that owns the libp2p swarm: request-response for calls, gossipsub for facts, and
+//! Kademlia for finding a node whose address has changed.
 
 use std::collections::HashMap;
 use std::io;
@@ -15,22 +15,64 @@ use libp2p::swarm::dial_opts::DialOpts;
 use libp2p::swarm::{self, ConnectionId, DialError, NetworkBehaviour};
 use libp2p::{PeerId, StreamProtocol, Swarm, Transport as _, gossipsub, kad};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
-use zwerm_core::cluster::NodeName;
+use zwerm_core::cluster::{NodeId, NodeName};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::peer::{Call, Facts, Reply};
 
 use crate::codec::CallCodec;
-use crate::transport::{Admitted, Transport, Upgrader, Upgrading, multiaddr};
-use crate::{CallError, ConnectError, Peer, Responder, SwarmEvent};
+use crate::transport::{
+    Admitted, IDLE_CONNECTION_TIMEOUT, Transport, Upgrader, Upgrading, multiaddr,
+};
+use crate::{ConnectError, Peer};
 
-const CALL_LIMIT: Duration = Duration::from_secs(10);
-/// News larger than this is not gossiped. It spreads by heartbeats and reconciliation instead.
-const MAX_GOSSIP: usize = 1 << 20;
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// Facts that are larger than this are not gossiped. They spread by heartbeats and reconciliation
+/// instead.
+const MAX_GOSSIP_BYTES: usize = 1 << 20;
 const GOSSIP_TOPIC: &str = "zwerm/facts";
 
-pub(crate) enum Order {
+/// What the swarm reports to the agent.
+pub enum SwarmEvent {
+    /// A new connection is established. One peer may have several.
+    Connected(Arc<Peer>),
+    /// The last connection to that node has closed.
+    Disconnected(NodeName),
+    Call {
+        from: NodeId,
+        call: Call,
+        responder: Responder,
+    },
+    Gossip(Facts),
+}
+
+/// Sends the reply to one incoming call.
+pub struct Responder {
+    channel: ResponseChannel<Reply>,
+    commands: mpsc::Sender<Command>,
+}
+
+impl Responder {
+    pub fn send(self, reply: Reply) {
+        self.commands
+            .try_send(Command::Respond(self.channel, Box::new(reply)))
+            .ok();
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum CallError {
+    #[error("there is no connection to it")]
+    NotConnected,
+    #[error("it did not answer in time")]
+    TimedOut,
+    #[error("{0}")]
+    Failed(String),
+}
+
+/// A request from the endpoint to the swarm's task.
+pub(crate) enum Command {
     Dial(SocketAddr, oneshot::Sender<Result<Arc<Peer>, ConnectError>>),
-    /// A connection that was opened through a relay.
+    /// Adds a connection that was opened through a relay.
     Adopt(PeerId, StreamMuxerBox, oneshot::Sender<Arc<Peer>>),
     Call(NodeName, Box<Call>, PendingCall),
     Respond(ResponseChannel<Reply>, Box<Reply>),
@@ -49,7 +91,7 @@ pub(crate) struct PendingCall {
 struct Behaviour {
     calls: calls::Behaviour<CallCodec>,
     gossip: gossipsub::Behaviour,
-    addresses: kad::Behaviour<kad::store::MemoryStore>,
+    kademlia: kad::Behaviour<kad::store::MemoryStore>,
 }
 
 impl Behaviour {
@@ -58,14 +100,14 @@ impl Behaviour {
             StreamProtocol::new("/zwerm/call/1"),
             calls::ProtocolSupport::Full,
         );
-        let config = calls::Config::default().with_request_timeout(CALL_LIMIT);
+        let config = calls::Config::default().with_request_timeout(CALL_TIMEOUT);
 
         // Only members are on these connections, and records carry signatures of their own.
         let gossip = gossipsub::ConfigBuilder::default()
             .validation_mode(gossipsub::ValidationMode::Permissive)
             .validate_messages()
             .heartbeat_initial_delay(Duration::from_millis(200))
-            // Each neighbour in the mesh costs a copy of all news. Heartbeats repair what is missed.
+            // Each mesh neighbour costs a copy of every message. Heartbeats repair what is missed.
             .mesh_n_low(3)
             .mesh_n(4)
             .mesh_n_high(6)
@@ -73,7 +115,7 @@ impl Behaviour {
             .retain_scores(2)
             .gossip_lazy(2)
             .history_gossip(1)
-            .max_transmit_size(MAX_GOSSIP)
+            .max_transmit_size(MAX_GOSSIP_BYTES)
             .connection_handler_queue_len(256)
             .build()
             .map_err(io::Error::other)?;
@@ -86,72 +128,75 @@ impl Behaviour {
 
         let mut routing = kad::Config::new(StreamProtocol::new("/zwerm/kad/1"));
         routing
-            .set_query_timeout(CALL_LIMIT)
+            .set_query_timeout(CALL_TIMEOUT)
             .set_record_filtering(kad::StoreInserts::FilterBoth);
-        let mut addresses =
+        let mut kademlia =
             kad::Behaviour::with_config(id, kad::store::MemoryStore::new(id), routing);
-        addresses.set_mode(Some(kad::Mode::Server));
+        kademlia.set_mode(Some(kad::Mode::Server));
 
         Ok(Self {
             calls: calls::Behaviour::new([protocol], config),
             gossip,
-            addresses,
+            kademlia,
         })
     }
 }
 
 pub(crate) struct Driver {
     swarm: Swarm<Behaviour>,
+    /// What admission learnt about each peer.
     admitted: Admitted,
-    arrivals: mpsc::Sender<Upgrading>,
+    incoming: mpsc::Sender<Upgrading>,
+    /// The callers that wait for an adopted connection to be established.
     adopted: Vec<(PeerId, oneshot::Sender<Arc<Peer>>)>,
     connected: HashMap<NodeName, PeerId>,
     connections: HashMap<ConnectionId, Arc<Peer>>,
     dials: HashMap<ConnectionId, oneshot::Sender<Result<Arc<Peer>, ConnectError>>>,
     calls: HashMap<OutboundRequestId, PendingCall>,
-    orders: mpsc::WeakSender<Order>,
+    commands: mpsc::WeakSender<Command>,
 }
 
 impl Driver {
     pub fn new(
         id: PeerId,
         upgrader: Upgrader,
-        (arrivals, queue): (mpsc::Sender<Upgrading>, mpsc::Receiver<Upgrading>),
-        orders: mpsc::WeakSender<Order>,
+        incoming: mpsc::Sender<Upgrading>,
+        queue: mpsc::Receiver<Upgrading>,
+        commands: mpsc::WeakSender<Command>,
     ) -> io::Result<Self> {
         let admitted = upgrader.admitted.clone();
         let transport = Transport::new(Some(upgrader), queue);
         let config = swarm::Config::with_tokio_executor()
-            .with_idle_connection_timeout(Duration::from_secs(60));
+            .with_idle_connection_timeout(IDLE_CONNECTION_TIMEOUT);
         Ok(Self {
             swarm: Swarm::new(transport.boxed(), Behaviour::new(id)?, id, config),
             admitted,
-            arrivals,
+            incoming,
             adopted: Vec::new(),
             connected: HashMap::new(),
             connections: HashMap::new(),
             dials: HashMap::new(),
             calls: HashMap::new(),
-            orders,
+            commands,
         })
     }
 
     /// Runs until the endpoint is dropped. While `events` is full, nothing more is read from peers.
     pub async fn run(
         mut self,
-        mut orders: mpsc::Receiver<Order>,
+        mut commands: mpsc::Receiver<Command>,
         events: mpsc::Sender<SwarmEvent>,
     ) {
         loop {
-            // Local work ends before remote work is taken.
+            // Local commands come first, so that peers cannot starve them.
             tokio::select! {
                 biased;
-                order = orders.recv() => match order {
-                    Some(order) => self.obey(order),
+                command = commands.recv() => match command {
+                    Some(command) => self.handle(command),
                     None => return,
                 },
                 event = self.swarm.select_next_some() => {
-                    if let Some(event) = self.translate(event) {
+                    if let Some(event) = self.on_swarm_event(event) {
                         events.send(event).await.ok();
                     }
                 }
@@ -159,52 +204,62 @@ impl Driver {
         }
     }
 
-    fn obey(&mut self, order: Order) {
+    fn handle(&mut self, command: Command) {
         let behaviour = self.swarm.behaviour_mut();
-        match order {
-            Order::Dial(address, result) => {
+        match command {
+            Command::Dial(address, result) => {
                 let options = DialOpts::unknown_peer_id()
                     .address(multiaddr(address))
                     .build();
                 let connection = options.connection_id();
                 match self.swarm.dial(options) {
-                    Ok(()) => drop(self.dials.insert(connection, result)),
-                    Err(error) => drop(result.send(Err(dial_error(error)))),
+                    Ok(()) => {
+                        self.dials.insert(connection, result);
+                    }
+                    Err(error) => {
+                        result.send(Err(dial_error(error))).ok();
+                    }
                 }
             }
-            Order::Adopt(id, muxer, result) => {
-                let arrival = futures::future::ok((id, muxer)).boxed();
-                if self.arrivals.try_send(arrival).is_ok() {
+            Command::Adopt(id, muxer, result) => {
+                let upgrade = futures::future::ok((id, muxer)).boxed();
+                if self.incoming.try_send(upgrade).is_ok() {
                     self.adopted.push((id, result));
                 }
             }
-            Order::Call(node, call, pending) => match self.connected.get(&node) {
-                Some(id) => drop(
-                    self.calls
-                        .insert(behaviour.calls.send_request(id, *call), pending),
-                ),
-                None => drop(pending.result.send(Err(CallError::NotConnected))),
+            Command::Call(node, call, pending) => match self.connected.get(&node) {
+                Some(id) => {
+                    let request = behaviour.calls.send_request(id, *call);
+                    self.calls.insert(request, pending);
+                }
+                None => {
+                    pending.result.send(Err(CallError::NotConnected)).ok();
+                }
             },
-            Order::Respond(channel, reply) => drop(behaviour.calls.send_response(channel, *reply)),
-            Order::Publish(news) => {
+            Command::Respond(channel, reply) => {
+                behaviour.calls.send_response(channel, *reply).ok();
+            }
+            Command::Publish(facts) => {
                 if let Err(error) = behaviour
                     .gossip
-                    .publish(gossipsub::IdentTopic::new(GOSSIP_TOPIC), news)
+                    .publish(gossipsub::IdentTopic::new(GOSSIP_TOPIC), facts)
                 {
                     tracing::trace!("news was not gossiped: {error}");
                 }
             }
-            Order::Disconnect(node) => {
+            Command::Disconnect(node) => {
                 if let Some(&id) = self.connected.get(&node) {
                     self.swarm.disconnect_peer_id(id).ok();
                 }
             }
             // The search dials the peers that it learns of, the one sought among them.
-            Order::Find(id) => _ = behaviour.addresses.get_closest_peers(id),
+            Command::Find(id) => {
+                behaviour.kademlia.get_closest_peers(id);
+            }
         }
     }
 
-    fn translate(&mut self, event: swarm::SwarmEvent<BehaviourEvent>) -> Option<SwarmEvent> {
+    fn on_swarm_event(&mut self, event: swarm::SwarmEvent<BehaviourEvent>) -> Option<SwarmEvent> {
         use swarm::SwarmEvent as Event;
         match event {
             Event::ConnectionEstablished {
@@ -212,7 +267,7 @@ impl Driver {
                 connection_id,
                 ..
             } => self
-                .established(peer_id, connection_id)
+                .on_established(peer_id, connection_id)
                 .map(SwarmEvent::Connected),
             Event::ConnectionClosed {
                 connection_id,
@@ -237,7 +292,7 @@ impl Driver {
                     .ok();
                 None
             }
-            Event::Behaviour(BehaviourEvent::Calls(event)) => self.call_event(event),
+            Event::Behaviour(BehaviourEvent::Calls(event)) => self.on_call_event(event),
             Event::Behaviour(BehaviourEvent::Gossip(gossipsub::Event::Message {
                 message,
                 message_id,
@@ -250,20 +305,21 @@ impl Driver {
                 };
                 let gossip = &mut self.swarm.behaviour_mut().gossip;
                 gossip.report_message_validation_result(&message_id, &propagation_source, verdict);
-                facts.map(SwarmEvent::News)
+                facts.map(SwarmEvent::Gossip)
             }
             _ => None,
         }
     }
 
-    fn established(&mut self, id: PeerId, connection: ConnectionId) -> Option<Arc<Peer>> {
+    /// Records a new connection, and closes the older ones that it replaces.
+    fn on_established(&mut self, id: PeerId, connection: ConnectionId) -> Option<Arc<Peer>> {
         let peer = self.admitted.lock().get(&id)?.clone();
         let instance = |peer: &Peer| peer.agent.as_ref().map(|agent| agent.instance);
         for (&old, earlier) in &self.connections {
-            // A connection to an earlier life of that agent may not have noticed its death.
+            // A connection to an earlier process of that agent may not have noticed its death.
             let is_stale = instance(earlier) != instance(&peer);
-            let is_detour = earlier.ends.is_none() && peer.ends.is_some();
-            if earlier.identity.key == peer.identity.key && (is_stale || is_detour) {
+            let is_superseded_relay = earlier.ends.is_none() && peer.ends.is_some();
+            if earlier.identity.key == peer.identity.key && (is_stale || is_superseded_relay) {
                 self.swarm.close_connection(old);
             }
         }
@@ -275,7 +331,7 @@ impl Driver {
         if let Some(address) = peer.address() {
             self.swarm
                 .behaviour_mut()
-                .addresses
+                .kademlia
                 .add_address(&id, multiaddr(address));
         }
         if let Some(result) = self.dials.remove(&connection) {
@@ -284,7 +340,7 @@ impl Driver {
         Some(peer)
     }
 
-    fn call_event(&mut self, event: calls::Event<Call, Reply>) -> Option<SwarmEvent> {
+    fn on_call_event(&mut self, event: calls::Event<Call, Reply>) -> Option<SwarmEvent> {
         let (id, result) = match event {
             calls::Event::Message {
                 connection_id,
@@ -297,7 +353,7 @@ impl Driver {
                     let from = self.connections.get(&connection_id)?.node()?;
                     let responder = Responder {
                         channel,
-                        orders: self.orders.upgrade()?,
+                        commands: self.commands.upgrade()?,
                     };
                     return Some(SwarmEvent::Call {
                         from,
@@ -317,15 +373,14 @@ impl Driver {
                 error,
             } => match error {
                 calls::OutboundFailure::Timeout => {
-                    // Calls take turns on a peer's connections, so a dead one among them must go.
+                    // Calls rotate over a peer's connections, so a dead one among them must be
+                    // closed.
                     let key = peer.to_string();
-                    if self
+                    let to_peer = self
                         .connections
                         .values()
-                        .filter(|other| other.identity.key == key)
-                        .count()
-                        > 1
-                    {
+                        .filter(|other| other.identity.key == key);
+                    if to_peer.count() > 1 {
                         self.swarm.close_connection(connection_id);
                     }
                     (request_id, Err(CallError::TimedOut))

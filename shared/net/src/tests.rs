@@ -1,4 +1,5 @@
-//! Endpoints on real loopback sockets. These live inside the crate so that they can damage a chain.
+//! Tests of endpoints on real loopback sockets. They are inside the crate so that they can corrupt
+//! a certificate chain.
 
 use std::sync::Arc;
 use std::time::Duration as StdDuration;
@@ -16,9 +17,9 @@ use zwerm_proto::peer::{Call, Purpose, Reply};
 use crate::*;
 
 /// A gate with an empty roster, so that every peer is new to it.
-struct FirstMeeting(AgentHello);
+struct EmptyRoster(AgentHello);
 
-impl Gate for FirstMeeting {
+impl Gate for EmptyRoster {
     fn hello(&self) -> AgentHello {
         self.0.clone()
     }
@@ -40,7 +41,7 @@ impl Agent {
     async fn start(credential: Credential) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
-        let gate = Arc::new(FirstMeeting(AgentHello {
+        let gate = Arc::new(EmptyRoster(AgentHello {
             incarnation: Incarnation(1),
             instance: rand::random(),
             port: address.port(),
@@ -73,10 +74,10 @@ fn credential(
     authority: &Authority,
     name: &str,
     role: Role,
-    lasts: Option<Duration>,
+    lifetime: Option<Duration>,
 ) -> Credential {
     authority
-        .invite(role, lasts, &[])
+        .invite(role, lifetime, &[])
         .accept(&name.parse().unwrap())
 }
 
@@ -110,15 +111,15 @@ async fn strangers_are_refused_on_calls_and_lanes_and_told_why() {
             "viewer",
         ),
     ];
-    for (credential, kind, words) in cases {
+    for (credential, kind, expected_text) in cases {
         let guest = Agent::start(credential).await;
         for error in [
             guest.endpoint.dial(&host.address).await.err(),
             guest.open(&host).await.err(),
         ] {
             match error {
-                Some(ConnectError::Refused(told)) if told.kind == kind => {
-                    assert!(told.text.contains(words), "{told}");
+                Some(ConnectError::Refused(refusal)) if refusal.kind == kind => {
+                    assert!(refusal.text.contains(expected_text), "{refusal}");
                 }
                 other => panic!("expected {kind:?}, got {other:?}"),
             }
@@ -226,7 +227,8 @@ async fn no_byte_of_one_channel_reaches_the_next_and_none_of_the_next_is_lost() 
         let mut opened = guest.open(&host).await.unwrap();
         let mut accepted = host.inbox.channels.recv().await.unwrap();
         let first_lane = accepted.peer.ends.unwrap().remote;
-        let (near, far) = (&mut opened.lane, &mut accepted.channel.lane);
+        let near = &mut opened.lane;
+        let far = &mut accepted.channel.lane;
         match ending {
             Ending::OpenerLeavesBytesUnread => Cbor.write(far, &"old").await.unwrap(),
             Ending::AcceptorIsStillWriting => {}
@@ -260,7 +262,8 @@ async fn no_byte_of_one_channel_reaches_the_next_and_none_of_the_next_is_lost() 
 async fn a_heartbeat_is_answered_while_a_flood_of_calls_is_not() {
     let (mut host, guest) = pair().await;
     guest.endpoint.dial(&host.address).await.unwrap();
-    let (name, limit) = ("host".parse().unwrap(), StdDuration::from_secs(10));
+    let name = "host".parse().unwrap();
+    let limit = StdDuration::from_secs(10);
     let answering = async {
         let mut unanswered = Vec::new();
         while let Some(event) = host.inbox.events.recv().await {
@@ -291,7 +294,7 @@ async fn a_heartbeat_is_answered_while_a_flood_of_calls_is_not() {
 }
 
 #[tokio::test]
-async fn an_agent_knows_its_own_address_and_shrugs_off_noise() {
+async fn an_agent_recognises_its_own_address_and_survives_garbage() {
     let (host, guest) = pair().await;
     assert!(matches!(
         host.endpoint.dial(&host.address).await,
@@ -311,22 +314,25 @@ async fn a_relay_carries_many_lanes_at_once_and_far_more_than_its_default_limit(
     let lab = Authority::new("lab");
     let [host, relay, guest] =
         ["host", "relay", "guest"].map(|name| credential(&lab, name, Role::Node, None));
-    let (name, key) = (host.identity().name.clone(), host.identity().key.clone());
+    let name = host.identity().name.clone();
+    let key = host.identity().key.clone();
     let (mut host, relay, guest) =
         tokio::join!(Agent::start(host), Agent::start(relay), Agent::start(guest));
-    let detour = Detour {
+    let relay_route = RelayRoute {
         relay: "relay".parse().unwrap(),
         addresses: vec![relay.address.clone()],
         key,
     };
     let open = || {
-        let routes = async { vec![Route::Relayed(detour.clone())] };
+        let routes = async { vec![Route::Relayed(relay_route.clone())] };
         (guest.endpoint).open(&name, routes, LaneClass::Bulk, &Purpose::Messages)
     };
     let refusal = open().await.err().unwrap().to_string();
     assert!(refusal.contains("relay does not relay to it"), "{refusal}");
 
-    let reserving = host.endpoint.reserve(&detour.relay, &detour.addresses);
+    let reserving = host
+        .endpoint
+        .reserve(&relay_route.relay, &relay_route.addresses);
     let lost = reserving.await.unwrap();
     let sent: Vec<u8> = (0..1_000_003u32).map(|index| (index % 251) as u8).collect();
     let send = async |_| {
@@ -355,7 +361,7 @@ async fn a_relay_carries_many_lanes_at_once_and_far_more_than_its_default_limit(
 }
 
 #[tokio::test]
-async fn a_stranger_that_says_nothing_is_dropped_and_keeps_no_member_out() {
+async fn a_silent_connection_times_out_and_does_not_block_members() {
     let (host, guest) = pair().await;
     let mut silent = TcpStream::connect(&host.address).await.unwrap();
     assert!(guest.endpoint.dial(&host.address).await.is_ok());
@@ -363,7 +369,7 @@ async fn a_stranger_that_says_nothing_is_dropped_and_keeps_no_member_out() {
 }
 
 #[tokio::test]
-async fn another_protocol_version_is_refused_in_words_whatever_else_it_says() {
+async fn another_protocol_version_gets_a_clear_refusal() {
     #[derive(serde::Serialize)]
     struct Later {
         protocol: u32,
@@ -374,15 +380,19 @@ async fn another_protocol_version_is_refused_in_words_whatever_else_it_says() {
     let socket = TcpStream::connect(&host.address).await.unwrap();
     let connecting = TlsConnector::from(tls.client).connect("host".try_into().unwrap(), socket);
     let mut lane = connecting.await.unwrap();
-    let (protocol, chain) = (PROTOCOL + 1, "of another kind");
+    let protocol = PROTOCOL + 1;
+    let chain = "of another kind";
     Cbor.write(&mut lane, &Later { protocol, chain })
         .await
         .unwrap();
     let hello: Hello = Cbor.read(&mut lane).await.unwrap();
     let verdict: Verdict = Cbor.read(&mut lane).await.unwrap();
-    let words = format!(
+    let expected_text = format!(
         "one side speaks protocol {protocol}, and the other {}",
         hello.protocol
     );
-    assert_eq!(verdict.refusal, Some(RefusalKind::Version.because(words)));
+    assert_eq!(
+        verdict.refusal,
+        Some(RefusalKind::Version.because(expected_text))
+    );
 }

@@ -1,5 +1,5 @@
-//! The TLS of lanes: libp2p's self-signed certificates, with AES-GCM in place of the ChaCha20 that
-//! libp2p prefers, since processors do AES several times as fast.
+//! The TLS configuration of lanes: libp2p's self-signed certificates, with AES-GCM. libp2p prefers
+//! ChaCha20, which is several times slower on CPUs with AES instructions.
 
 use std::io;
 use std::sync::Arc;
@@ -35,7 +35,7 @@ impl LaneTls {
         let (certificate, secret) = certificate::generate(key)?;
         // rustls's usual constructor would reject the critical extension that carries the key.
         let signer = provider.key_provider.load_private_key(secret)?;
-        let own = Arc::new(SingleCertAndKey::from(CertifiedKey::new(
+        let resolver = Arc::new(SingleCertAndKey::from(CertifiedKey::new(
             vec![certificate],
             signer,
         )));
@@ -45,14 +45,14 @@ impl LaneTls {
             .with_protocol_versions(&[&version::TLS13])?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(Verifier))
-            .with_client_cert_resolver(own.clone());
+            .with_client_cert_resolver(resolver.clone());
         client.alpn_protocols = vec![ALPN.to_vec()];
         client.resumption = rustls::client::Resumption::disabled();
 
         let mut server = ServerConfig::builder_with_provider(provider)
             .with_protocol_versions(&[&version::TLS13])?
             .with_client_cert_verifier(Arc::new(Verifier))
-            .with_cert_resolver(own);
+            .with_cert_resolver(resolver);
         server.alpn_protocols = vec![ALPN.to_vec()];
         server.send_tls13_tickets = 0;
         Ok(Self {
@@ -72,13 +72,17 @@ pub(crate) fn peer_key(connection: &CommonState) -> io::Result<String> {
         .to_string())
 }
 
-/// Establishes which key the other side holds. Whether that key is welcome is for admission.
+/// Verifies only that the other side holds its certificate's key. Admission decides whether that
+/// key is a member's.
 #[derive(Debug)]
 struct Verifier;
 
-fn check_certificate(own: &CertificateDer, others: &[CertificateDer]) -> Result<(), Error> {
-    match certificate::parse(own) {
-        Ok(_) if others.is_empty() => Ok(()),
+fn check_certificate(
+    end_entity: &CertificateDer,
+    intermediates: &[CertificateDer],
+) -> Result<(), Error> {
+    match certificate::parse(end_entity) {
+        Ok(_) if intermediates.is_empty() => Ok(()),
         _ => Err(CertificateError::BadEncoding.into()),
     }
 }
@@ -120,13 +124,13 @@ macro_rules! signature_checks {
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
-        own: &CertificateDer,
-        others: &[CertificateDer],
+        end_entity: &CertificateDer,
+        intermediates: &[CertificateDer],
         _: &ServerName,
         _: &[u8],
         _: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        check_certificate(own, others).map(|()| ServerCertVerified::assertion())
+        check_certificate(end_entity, intermediates).map(|()| ServerCertVerified::assertion())
     }
 
     signature_checks!();
@@ -139,11 +143,11 @@ impl ClientCertVerifier for Verifier {
 
     fn verify_client_cert(
         &self,
-        own: &CertificateDer,
-        others: &[CertificateDer],
+        end_entity: &CertificateDer,
+        intermediates: &[CertificateDer],
         _: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        check_certificate(own, others).map(|()| ClientCertVerified::assertion())
+        check_certificate(end_entity, intermediates).map(|()| ClientCertVerified::assertion())
     }
 
     signature_checks!();

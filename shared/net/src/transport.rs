@@ -1,5 +1,5 @@
-//! libp2p's transport: a wire of our own, TLS, admission, then yamux. With admission
-//! inside the upgrade, a stranger never reaches any behaviour.
+//! Our libp2p transport: a raw stream, then TLS, admission and yamux. Admission is part of the
+//! upgrade, so a non-member never reaches any behaviour.
 
 use std::collections::HashMap;
 use std::io;
@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -20,11 +21,15 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio_util::compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
 
-use crate::admission::{Admission, Secured, within_limit};
-use crate::wire::Wire;
+use crate::admission::{Admission, TlsInfo, with_handshake_timeout};
+use crate::raw_stream::RawStream;
 use crate::{ConnectError, Direction, Peer};
 
-/// What admission learnt about each peer, for the swarm, which is told only a peer id.
+/// A swarm closes a connection that no behaviour has used for this long.
+pub(crate) const IDLE_CONNECTION_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// What admission learnt about each peer. The swarm looks it up here, since libp2p passes on only a
+/// peer id.
 pub(crate) type Admitted = Arc<Mutex<HashMap<PeerId, Arc<Peer>>>>;
 type Upgraded = Result<(PeerId, StreamMuxerBox), ConnectError>;
 pub(crate) type Upgrading = BoxFuture<'static, Upgraded>;
@@ -42,6 +47,7 @@ fn socket_address(address: &Multiaddr) -> Option<SocketAddr> {
     }
 }
 
+/// Turns a raw stream into an admitted, multiplexed libp2p connection.
 #[derive(Clone)]
 pub(crate) struct Upgrader {
     tls: tls::Config,
@@ -58,18 +64,18 @@ impl Upgrader {
         })
     }
 
-    pub async fn upgrade(self, wire: Wire, direction: Direction) -> Upgraded {
-        within_limit(async {
-            let ends = wire.ends()?;
-            let (id, secure) = apply(self.tls, wire.compat(), direction).await?;
+    pub async fn upgrade(self, raw: RawStream, direction: Direction) -> Upgraded {
+        with_handshake_timeout(async {
+            let ends = raw.ends()?;
+            let (id, secure) = negotiate(self.tls, raw.compat(), direction).await?;
             let mut secure = secure.compat();
-            let secured = Secured {
+            let tls_info = TlsInfo {
                 key: id.to_string(),
                 direction,
                 ends,
             };
-            let (peer, _) = self.admission.run(&mut secure, secured, None).await?;
-            let muxer = apply(yamux::Config::default(), secure.into_inner(), direction).await?;
+            let (peer, _) = self.admission.run(&mut secure, tls_info, None).await?;
+            let muxer = negotiate(yamux::Config::default(), secure.into_inner(), direction).await?;
             self.admitted.lock().insert(id, Arc::new(peer));
             Ok((id, StreamMuxerBox::new(muxer)))
         })
@@ -77,8 +83,8 @@ impl Upgrader {
     }
 }
 
-/// Agrees on an upgrade with the other side, and applies it.
-async fn apply<S, U, T, E>(upgrade: U, stream: S, direction: Direction) -> io::Result<T>
+/// Agrees on an upgrade with the other side by multistream-select, and applies it.
+async fn negotiate<S, U, T, E>(upgrade: U, stream: S, direction: Direction) -> io::Result<T>
 where
     S: futures::AsyncRead + futures::AsyncWrite + Unpin,
     U: UpgradeInfo
@@ -101,18 +107,18 @@ where
 }
 
 pub(crate) struct Transport {
-    /// Without one, it dials nobody.
+    /// Without an upgrader, the transport cannot dial.
     upgrader: Option<Upgrader>,
-    /// The connections that the swarm has not dialled itself.
-    arrivals: mpsc::Receiver<Upgrading>,
+    /// The connections that are handed to the swarm, which did not dial them itself.
+    incoming: mpsc::Receiver<Upgrading>,
     listener_id: ListenerId,
 }
 
 impl Transport {
-    pub fn new(upgrader: Option<Upgrader>, arrivals: mpsc::Receiver<Upgrading>) -> Self {
+    pub fn new(upgrader: Option<Upgrader>, incoming: mpsc::Receiver<Upgrading>) -> Self {
         Self {
             upgrader,
-            arrivals,
+            incoming,
             listener_id: ListenerId::next(),
         }
     }
@@ -144,17 +150,17 @@ impl libp2p::Transport for Transport {
         let (address, upgrader) = (socket_address(&to).zip(self.upgrader.clone()))
             .ok_or(TransportError::MultiaddrNotSupported(to))?;
         let dialling = async move {
-            let wire = Wire::connect(address).await?;
-            upgrader.upgrade(wire, Direction::Dialled).await
+            let raw = RawStream::connect(address).await?;
+            upgrader.upgrade(raw, Direction::Dialled).await
         };
-        Ok(within_limit(dialling).boxed())
+        Ok(with_handshake_timeout(dialling).boxed())
     }
 
     fn poll(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<TransportEvent<Upgrading, ConnectError>> {
-        match self.arrivals.poll_recv(cx) {
+        match self.incoming.poll_recv(cx) {
             Poll::Ready(Some(upgrade)) => Poll::Ready(TransportEvent::Incoming {
                 listener_id: self.listener_id,
                 upgrade,

@@ -217,7 +217,7 @@ pub struct Attach {
     pub bandwidth: Option<String>,
     #[serde(default)]
     pub resume: Resume,
-    /// The mean is followed by a slate, as `zwerm_local::Slate` describes it.
+    /// The mean is followed by a slate, as `zwerm_local::StatusRecord` describes it.
     #[serde(default)]
     pub slate: bool,
     /// Makes it a training member.

@@ -24,7 +24,7 @@ impl Api {
                 Some(event) = inbox.events.recv() => match event {
                     SwarmEvent::Connected(peer) => self.cluster.connected(&peer),
                     SwarmEvent::Disconnected(node) => self.cluster.disconnected(&node),
-                    SwarmEvent::News(facts) => self.cluster.sync.learn(facts),
+                    SwarmEvent::Gossip(facts) => self.cluster.sync.learn(facts),
                     SwarmEvent::Call { from, call, responder } => {
                         self.answer_call(from, call, responder).await;
                     }

@@ -11,7 +11,7 @@ use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use zwerm_core::cluster::{Duration, NodeName, NodeState};
-use zwerm_net::{CallError, Channel, ConnectError, Detour, Direction, Endpoint, Peer, Route};
+use zwerm_net::{CallError, Channel, ConnectError, Direction, Endpoint, Peer, RelayRoute, Route};
 use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::{Call, Purpose, Reply};
 
@@ -82,7 +82,7 @@ impl Network {
     /// Answers [`Call::DialBack`]: dials a lane for a node that cannot dial this one.
     pub async fn dial_back(&self, node: &NodeName, class: LaneClass) -> Reply {
         let routes = self.routes(node).await;
-        match self.endpoint().lend_lane(node, routes, class).await {
+        match self.endpoint().dial_back(node, routes, class).await {
             Ok(()) => Reply::Done,
             Err(error) => Reply::Failed {
                 cause: error.to_string(),
@@ -102,12 +102,12 @@ impl Network {
 
     /// The ways to open a lane to the node, best first.
     pub async fn routes(&self, node: &NodeName) -> Vec<Route> {
-        let detours = self.detours(node);
-        if !detours.is_empty() && !self.local.roster.is_connected(node) {
+        let relay_routes = self.relay_routes(node);
+        if !relay_routes.is_empty() && !self.local.roster.is_connected(node) {
             self.connect(node).await;
         }
         let direct = Route::Direct(self.addresses(node));
-        let relayed = detours.into_iter().map(Route::Relayed);
+        let relayed = relay_routes.into_iter().map(Route::Relayed);
         let Some(peer) = self.local.roster.connection(node) else {
             return vec![direct];
         };
@@ -118,26 +118,26 @@ impl Network {
             (Some(_), Direction::Dialled) => vec![direct],
             (Some(_), Direction::Accepted) => match reachability.is_dialable(node) {
                 Some(true) => vec![direct],
-                Some(false) => vec![Route::Back, direct],
-                None => vec![direct, Route::Back],
+                Some(false) => vec![Route::DialBack, direct],
+                None => vec![direct, Route::DialBack],
             },
-            (None, _) if !reachability.is_behind_nat(node) => vec![direct, Route::Back],
-            (None, _) if is_self_behind_nat() => relayed.chain([Route::Back]).collect(),
-            (None, _) => [Route::Back].into_iter().chain(relayed).collect(),
+            (None, _) if !reachability.is_behind_nat(node) => vec![direct, Route::DialBack],
+            (None, _) if is_self_behind_nat() => relayed.chain([Route::DialBack]).collect(),
+            (None, _) => [Route::DialBack].into_iter().chain(relayed).collect(),
         }
     }
 
     /// Connects through the node's relays, unless a direct connection comes first. Returns whether
     /// the node is connected.
     pub(super) async fn connect_by_relay(&self, node: &NodeName) -> bool {
-        if self.detours(node).is_empty() {
+        if self.relay_routes(node).is_empty() {
             return false;
         }
         clock::sleep(DIRECT_HEAD_START).await;
         if self.local.roster.is_connected(node) {
             return true;
         }
-        let dialled = self.endpoint().dial_through(&self.detours(node)).await;
+        let dialled = self.endpoint().dial_through(&self.relay_routes(node)).await;
         if let Err(error) = &dialled {
             tracing::debug!("{node} was not reached: {error}");
         }
@@ -189,7 +189,7 @@ impl Network {
     }
 
     /// The routes through those of the node's relays that are not known to be failing.
-    fn detours(&self, node: &NodeName) -> Vec<Detour> {
+    fn relay_routes(&self, node: &NodeName) -> Vec<RelayRoute> {
         let is_usable = |relay: &NodeName| {
             *relay != self.local.id.name
                 && self
@@ -197,15 +197,15 @@ impl Network {
                     .of(relay)
                     .is_none_or(|health| health.state == NodeState::Up)
         };
-        let detour = |relay| {
-            Some(Detour {
+        let relay_route = |relay| {
+            Some(RelayRoute {
                 addresses: self.addresses(&relay),
                 key: self.local.roster.key(node)?,
                 relay,
             })
         };
         let relays = self.book.reachability.relays_of(node).into_iter();
-        relays.filter(is_usable).filter_map(detour).collect()
+        relays.filter(is_usable).filter_map(relay_route).collect()
     }
 
     /// Returns whether any address works. A port that opens but whose agent is too slow to answer

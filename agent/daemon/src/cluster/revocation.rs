@@ -31,7 +31,7 @@ fn sweep(local: &LocalNode) {
     let roster = &local.roster;
     local
         .endpoint
-        .cut(|peer| roster.check_unrevoked(peer).is_err());
+        .abort_lanes(|peer| roster.check_unrevoked(peer).is_err());
     for node in roster.unwelcome() {
         local.endpoint.disconnect(&node);
     }

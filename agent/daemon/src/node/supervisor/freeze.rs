@@ -1,7 +1,7 @@
 //! Tells a frozen process from a busy one, by its state in `/proc`.
 
 use zwerm_core::cluster::{Duration, Moment};
-use zwerm_local::{Condition, Process};
+use zwerm_local::{Process, ProcessState};
 
 use crate::node::clock;
 
@@ -30,10 +30,10 @@ impl FreezeDetector {
 
     /// Call this a few times a second.
     pub fn check(&mut self) -> Liveness {
-        match self.process.condition() {
-            Condition::Gone => return Liveness::Gone,
-            Condition::Running => self.last_running = clock::now(),
-            Condition::Stopped => {}
+        match self.process.state() {
+            ProcessState::Gone => return Liveness::Gone,
+            ProcessState::Running => self.last_running = clock::now(),
+            ProcessState::Stopped => {}
         }
         match clock::now() - self.last_running >= self.threshold {
             true => Liveness::Frozen,

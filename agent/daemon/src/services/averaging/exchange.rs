@@ -18,7 +18,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use zwerm_core::averaging::{Exchange, Fault, FaultKind};
 use zwerm_core::cluster::Duration;
-use zwerm_local::{Slate, Window};
+use zwerm_local::{StatusRecord, Window};
 use zwerm_net::ConnectError;
 use zwerm_net::lane::{self, Lane, LaneWriter};
 use zwerm_proto::handshake::LaneClass;
@@ -148,9 +148,9 @@ impl Transfer {
         drop(output);
         join_tasks(&mut tasks).await?;
         shared
-            .slate
+            .status_record
             .iter()
-            .try_for_each(Slate::note_whole_mean)
+            .try_for_each(StatusRecord::set_mean_complete)
             .map_err(|_| stopped_fault())
     }
 
@@ -218,7 +218,7 @@ impl Transfer {
                 .buffers
                 .shared
                 .as_ref()
-                .and_then(|shared| shared.input.place_of(part));
+                .and_then(|shared| shared.input.file_offset_of(part));
             self.meter.write(&mut writer, part, place).await?;
         }
         writer.flush().await

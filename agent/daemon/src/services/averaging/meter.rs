@@ -11,7 +11,7 @@ use zwerm_core::averaging::Traffic;
 use zwerm_core::codec::DenseCodec;
 use zwerm_core::codec::frame::{self, PREFIX};
 use zwerm_core::tensor::Chunk;
-use zwerm_local::Place;
+use zwerm_local::FileOffset;
 use zwerm_net::lane::{LaneReader, LaneWriter, write_in_place};
 
 use crate::cluster::at_least_one;
@@ -42,7 +42,7 @@ impl Meter {
         &self,
         to: &mut LaneWriter<'_>,
         bytes: &[u8],
-        place: Option<Place<'_>>,
+        place: Option<FileOffset<'_>>,
     ) -> io::Result<()> {
         let mut done = 0;
         while done < bytes.len() {

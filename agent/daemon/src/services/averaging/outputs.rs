@@ -93,8 +93,8 @@ impl AveragingService {
         }
         if let Some(attachment) = state.attachments.get(member)
             && let Some(shared) = &attachment.buffers.shared
-            && let Some(slate) = &shared.slate
-            && let Err(error) = slate.note(steering)
+            && let Some(status_record) = &shared.status_record
+            && let Err(error) = status_record.set_steering(steering)
         {
             tracing::warn!("cannot write to the shared memory of {member}: {error}");
         }

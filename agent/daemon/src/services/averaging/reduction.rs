@@ -252,7 +252,7 @@ impl Transfer {
                 match &*mean_chunk {
                     MeanChunk::InPlace(window) => {
                         self.meter
-                            .write(&mut writer, window, window.place())
+                            .write(&mut writer, window, window.file_offset())
                             .await?
                     }
                     MeanChunk::Owned(bytes) => self.meter.write(&mut writer, bytes, None).await?,

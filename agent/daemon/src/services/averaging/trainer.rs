@@ -8,7 +8,7 @@ use futures::future::BoxFuture;
 use tokio_util::task::AbortOnDropHandle;
 use zwerm_core::averaging::{CancelScope, MemberRole, MemberSpec, Outcome, Rejection, StepStatus};
 use zwerm_core::tensor::Layout;
-use zwerm_local::{Arena, Buffers, Process, Slate};
+use zwerm_local::{Arena, Buffers, Process, StatusRecord};
 use zwerm_proto::Failure;
 use zwerm_proto::local::{Attach, PlacedTensor, Reply, Request, WAIT_LIMIT};
 use zwerm_proto::units::parse_bandwidth;
@@ -230,7 +230,7 @@ impl TrainerSession {
 fn map_tensors(
     tensors: Vec<PlacedTensor>,
     descriptors: Vec<OwnedFd>,
-    has_slate: bool,
+    has_status_record: bool,
 ) -> Result<(Layout, Buffers), Failure> {
     // The first arena is for the mean. A tensor that claims to lie in it gets an index that is
     // invalid.
@@ -246,9 +246,9 @@ fn map_tensors(
     let output = arenas
         .next()
         .ok_or_else(|| Failure::usage("no shared memory came with the request"))??;
-    let slate = has_slate.then(|| Slate::after(&output, layout.bytes()));
+    let status_record = has_status_record.then(|| StatusRecord::after(&output, layout.bytes()));
     let mut buffers = Buffers::new(&layout, output, arenas.collect::<Result<_, _>>()?, places)
         .map_err(Failure::usage)?;
-    buffers.slate = slate.transpose().map_err(Failure::usage)?;
+    buffers.status_record = status_record.transpose().map_err(Failure::usage)?;
     Ok((layout, buffers))
 }

@@ -63,7 +63,7 @@ async fn working_detour(network: &Network, peer: &NodeName) -> Option<Detour> {
     for route in network.routes(peer).await {
         let detour = match &route {
             Route::Direct(_) => continue,
-            Route::Back => Detour::Back,
+            Route::DialBack => Detour::Back,
             Route::Relayed(through) => Detour::Relayed {
                 relay: through.relay.clone(),
             },

@@ -15,7 +15,7 @@ use zwerm_core::codec::{Codec, Packet};
 use zwerm_core::sharing::mixing::{Mixer, Sketch};
 use zwerm_core::sharing::{MAX_VERTICES, SLOTS, Vertex};
 use zwerm_core::tensor::Layout;
-use zwerm_local::{Arena, Lender, Window};
+use zwerm_local::{Arena, OutputBuffer, Window};
 
 /// Up to this size, a member's work is done on the control thread.
 const MAX_SMALL_BYTES: usize = 64 << 10;
@@ -32,7 +32,7 @@ pub struct MemberBuffers {
     pub slots: Vec<RwLock<Arena>>,
     bytes: usize,
     method: Codec,
-    sum: Lender,
+    sum: OutputBuffer,
     /// The tensors as the neighbours last saw them, for a codec that has a public copy.
     public: Mutex<Vec<u8>>,
     /// The sparse codec's frames for the latest step, with that step's sequence number.
@@ -80,7 +80,7 @@ impl MemberBuffers {
         }
         let mixer = Mixer::new(layout, method);
         Ok(Self {
-            sum: Lender::new(arenas.remove(0), mixer.sum_bytes())?,
+            sum: OutputBuffer::new(arenas.remove(0), mixer.sum_bytes())?,
             slots: arenas.into_iter().map(RwLock::new).collect(),
             mixer,
             bytes: layout.bytes(),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use zwerm_core::store::Process;
-use zwerm_local::{Condition, tcp_peer};
+use zwerm_local::{ProcessState, tcp_peer};
 
 /// By the inodes of the clients' own sockets.
 pub fn find(sockets: BTreeSet<u64>) -> BTreeMap<u64, Process> {
@@ -20,7 +20,7 @@ pub fn find(sockets: BTreeSet<u64>) -> BTreeMap<u64, Process> {
 
 pub fn is_alive(pid: u32) -> bool {
     let process = zwerm_local::Process::open(pid as i32);
-    process.is_ok_and(|mut process| process.condition() != Condition::Gone)
+    process.is_ok_and(|mut process| process.state() != ProcessState::Gone)
 }
 
 fn rank(pid: u32) -> Option<u32> {

@@ -1,4 +1,4 @@
-//! What a connection runs on: a TCP socket, or a circuit through a relay.
+//! The byte stream under a connection: a TCP socket, or a circuit through a relay.
 
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
@@ -16,14 +16,17 @@ use tokio::runtime::Handle;
 
 use crate::circuit::Circuit;
 
-/// An IPv4 peer of a dual-stack listener is shown as IPv4.
+const KEEPALIVE_IDLE: Duration = Duration::from_secs(30);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
+
+/// A TCP connection's two addresses. An IPv4 peer of a dual-stack listener is shown as IPv4.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ends {
     pub remote: SocketAddr,
     pub local: SocketAddr,
 }
 
-pub enum Wire {
+pub enum RawStream {
     Tcp(TcpStream),
     Circuit(Box<Circuit>),
 }
@@ -31,13 +34,14 @@ pub enum Wire {
 trait Duplex: AsyncRead + AsyncWrite + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Unpin> Duplex for T {}
 
-impl Wire {
-    /// Keep-alives end a connection whose other side has vanished, and keep a NAT's entry for it.
+impl RawStream {
+    /// Wraps a socket, and turns on keepalives. They end a connection whose peer has vanished, and
+    /// keep a NAT's mapping alive.
     pub(crate) fn tcp(socket: TcpStream) -> io::Result<Self> {
         socket.set_nodelay(true)?;
         sockopt::set_socket_keepalive(&socket, true)?;
-        sockopt::set_tcp_keepidle(&socket, Duration::from_secs(30))?;
-        sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(10))?;
+        sockopt::set_tcp_keepidle(&socket, KEEPALIVE_IDLE)?;
+        sockopt::set_tcp_keepintvl(&socket, KEEPALIVE_INTERVAL)?;
         Ok(Self::Tcp(socket))
     }
 
@@ -57,15 +61,16 @@ impl Wire {
     }
 
     pub(crate) fn ends(&self) -> io::Result<Option<Ends>> {
-        let plain = |at: SocketAddr| SocketAddr::new(at.ip().to_canonical(), at.port());
+        let canonical = |at: SocketAddr| SocketAddr::new(at.ip().to_canonical(), at.port());
         let ends = |socket: &TcpStream| {
-            let (remote, local) = (plain(socket.peer_addr()?), plain(socket.local_addr()?));
+            let remote = canonical(socket.peer_addr()?);
+            let local = canonical(socket.local_addr()?);
             Ok(Ends { remote, local })
         };
         self.socket().map(ends).transpose()
     }
 
-    /// The next byte, which is left to be read. It is `None` at the end.
+    /// Returns the next byte without consuming it, or `None` at the end of the stream.
     pub(crate) async fn peek(&mut self) -> io::Result<Option<u8>> {
         match self {
             Self::Tcp(socket) => {
@@ -76,10 +81,10 @@ impl Wire {
         }
     }
 
-    /// Whether it is open, with nothing to read.
-    pub(crate) fn is_quiet(&mut self) -> bool {
+    /// Whether the stream is open, and has nothing to read.
+    pub(crate) fn is_open_and_silent(&mut self) -> bool {
         match self {
-            Self::Tcp(socket) => is_quiet(socket),
+            Self::Tcp(socket) => is_open_and_silent(socket),
             Self::Circuit(circuit) => circuit
                 .poll_peek(&Context::from_waker(Waker::noop()))
                 .is_pending(),
@@ -94,12 +99,12 @@ impl Wire {
     }
 }
 
-pub(crate) fn is_quiet(socket: &TcpStream) -> bool {
-    let silent = |error: io::Error| error.kind() == io::ErrorKind::WouldBlock;
-    socket.try_read(&mut [0]).is_err_and(silent)
+pub(crate) fn is_open_and_silent(socket: &TcpStream) -> bool {
+    let would_block = |error: io::Error| error.kind() == io::ErrorKind::WouldBlock;
+    socket.try_read(&mut [0]).is_err_and(would_block)
 }
 
-/// Makes another runtime the one that is woken by this socket.
+/// Registers a socket with another runtime's reactor.
 pub(crate) fn move_to(socket: &mut TcpStream, runtime: &Handle) -> io::Result<()> {
     let copy = socket.as_fd().try_clone_to_owned()?;
     let _inside = runtime.enter();
@@ -107,7 +112,7 @@ pub(crate) fn move_to(socket: &mut TcpStream, runtime: &Handle) -> io::Result<()
     Ok(())
 }
 
-impl AsyncRead for Wire {
+impl AsyncRead for RawStream {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -117,7 +122,7 @@ impl AsyncRead for Wire {
     }
 }
 
-impl AsyncWrite for Wire {
+impl AsyncWrite for RawStream {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,

@@ -1,8 +1,7 @@
-//! A trainer written in Rust: one vector of f32, attached through the same socket as a script.
+//! A Rust client that averages one vector of f32, through the same socket as a Python script.
 
 use std::os::fd::AsFd;
 use std::path::Path;
-use std::time::Duration;
 
 use zwerm_core::averaging::{Lineage, MemberRole, Resume, StepOptions, StepStatus};
 use zwerm_core::cluster::{MemberId, RunName};
@@ -10,12 +9,10 @@ use zwerm_core::tensor::{Dtype, TensorSpec};
 use zwerm_proto::local::{Attach, Deed, News, PlacedTensor, Reply, Request};
 use zwerm_proto::{Failure, FailureKind};
 
+use crate::reply::{await_reply, unexpected};
 use crate::{Arena, Connection};
 
-/// An agent answers every request within seconds, unless it is frozen.
-const ANSWER_LIMIT: Duration = Duration::from_secs(15);
-
-/// Detaches when it is dropped.
+/// A member of an averaging or training run. Dropping it detaches it.
 pub struct Trainer {
     connection: Connection,
     member: MemberId,
@@ -29,7 +26,8 @@ impl Trainer {
         Self::attach_with(socket, run, elements, None).await
     }
 
-    /// With a lineage it is a training member, and goes on alone if it has to.
+    /// Attaches to a run. With a `lineage`, this is a training member, which may also complete
+    /// rounds alone.
     pub async fn attach_with(
         socket: &Path,
         run: RunName,
@@ -37,9 +35,12 @@ impl Trainer {
         lineage: Option<Lineage>,
     ) -> Result<Self, Failure> {
         let mut connection = Connection::open(socket).await?;
-        let arena =
-            || Arena::create(4 * elements).map_err(|error| FailureKind::Failed.because(error));
-        let (tensor, mean) = (arena()?, arena()?);
+        let arena = || {
+            Arena::create(size_of::<f32>() * elements)
+                .map_err(|error| FailureKind::Failed.because(error))
+        };
+        let tensor = arena()?;
+        let mean = arena()?;
         let spec = TensorSpec {
             name: "0".to_owned(),
             dtype: Dtype::F32,
@@ -62,7 +63,7 @@ impl Trainer {
             lineage,
             may_remain: false,
         }));
-        match checked(connection.ask(&request, &[mean.as_fd(), tensor.as_fd()])).await? {
+        match await_reply(connection.ask(&request, &[mean.as_fd(), tensor.as_fd()])).await? {
             Reply::Attached { member, .. } => Ok(Self {
                 connection,
                 member,
@@ -73,7 +74,7 @@ impl Trainer {
         }
     }
 
-    /// Takes a step to its end, with the tensor as it is now.
+    /// Runs one step to its end, with the current contents of `tensor`.
     pub async fn step(&mut self, options: StepOptions) -> Result<StepStatus, Failure> {
         let mut request = Request::Start {
             member: self.member.clone(),
@@ -81,7 +82,7 @@ impl Trainer {
             number: None,
         };
         loop {
-            let status = match checked(self.connection.ask(&request, &[])).await? {
+            let status = match await_reply(self.connection.ask(&request, &[])).await? {
                 Reply::Step { step } => *step,
                 other => return Err(unexpected(&other)),
             };
@@ -102,17 +103,17 @@ impl Trainer {
         }
     }
 
-    /// Without this, its agent reports that the trainer vanished.
+    /// Detaches cleanly. Without this, the agent reports that the trainer vanished.
     pub async fn close(mut self) {
-        checked(self.connection.ask(&Request::Detach, &[]))
+        await_reply(self.connection.ask(&Request::Detach, &[]))
             .await
             .ok();
     }
 
-    /// For a training member.
+    /// Sends a training member's request to the agent, and returns its reply.
     pub async fn tell(&mut self, deed: Deed) -> Result<News, Failure> {
         let member = self.member.clone();
-        match checked(self.connection.ask(&Request::Train { member, deed }, &[])).await? {
+        match await_reply(self.connection.ask(&Request::Train { member, deed }, &[])).await? {
             Reply::News(news) => Ok(*news),
             other => Err(unexpected(&other)),
         }
@@ -123,26 +124,9 @@ impl Trainer {
         let request = Request::Member {
             member: self.member.clone(),
         };
-        match checked(self.connection.ask(&request, &[])).await? {
+        match await_reply(self.connection.ask(&request, &[])).await? {
             Reply::Member { member } => Ok(member.requested),
             other => Err(unexpected(&other)),
         }
     }
-}
-
-pub(crate) async fn checked(
-    asking: impl Future<Output = std::io::Result<Reply>>,
-) -> Result<Reply, Failure> {
-    match tokio::time::timeout(ANSWER_LIMIT, asking).await {
-        Ok(Ok(Reply::Error(failure))) => Err(failure),
-        Ok(Ok(reply)) => Ok(reply),
-        Ok(Err(error)) => {
-            Err(FailureKind::Unreachable.because(format!("the agent is gone: {error}")))
-        }
-        Err(_) => Err(FailureKind::Unreachable.because("the agent does not answer")),
-    }
-}
-
-pub(crate) fn unexpected(reply: &Reply) -> Failure {
-    FailureKind::Failed.because(format!("the agent answered out of turn: {reply:?}"))
 }
