@@ -71,7 +71,7 @@ fn a_key_starts_an_all_reduce_and_the_console_outlives_its_agent() {
     terminal.shows("2/3 up");
     terminal.shows(&format!("{via} is down"));
     sandbox.zwerm("local down --dir .").ok();
-    terminal.shows("NO AGENT: this picture is");
+    terminal.shows("NO AGENT: this state is");
 }
 
 #[test]

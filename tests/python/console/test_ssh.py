@@ -103,7 +103,7 @@ def test_one_forwarded_port_reaches_every_node(sshd, tmp_path):
             with Terminal(cluster.command(*tunnel)) as terminal:
                 terminal.shows("3/3 up", "via n1")
                 ssh.process.kill()
-                terminal.shows("NO AGENT: this picture is", "averaged 1.0 MB")
+                terminal.shows("NO AGENT: this state is", "averaged 1.0 MB")
                 again = subprocess.Popen(forward, stdin=subprocess.DEVNULL)
                 try:
                     terminal.shows("3/3 up", "via n1")

@@ -125,7 +125,7 @@ fn connection_state(shared: &Shared, cluster_state: &ClusterState) -> Text {
         let age = shared.now - shared.updated_at;
         return match shared.playback {
             Some(_) => ("NO AGENT".to_owned(), Tone::Bad),
-            None => (format!("NO AGENT: this picture is {age} old"), Tone::Bad),
+            None => (format!("NO AGENT: this state is {age} old"), Tone::Bad),
         };
     }
     let up = cluster_state.up().count();
