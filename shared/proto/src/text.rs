@@ -1,25 +1,20 @@
-//! Text files as people save them.
+//! Decodes a text file, however an editor has saved it.
 
-/// The text of a file as editors save it: UTF-8 with a byte-order mark or without, or UTF-16 with
-/// one, and any line ending.
+use encoding_rs::{Encoding, UTF_8};
+
+/// Decodes UTF-8, or the UTF-16 that a byte-order mark announces. The mark is dropped, and every
+/// line ending becomes LF.
 pub fn decode_text(bytes: &[u8]) -> Result<String, String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = rest.as_chunks().0.iter().map(|pair| unit(*pair)).collect();
-        String::from_utf16(&units).map_err(|_| "it is not valid UTF-16".to_owned())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
-            let before = &bytes[..error.utf8_error().valid_up_to()];
-            let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
-            format!("line {line} is not UTF-8: save the file as UTF-8")
-        })?,
-    };
-    Ok(text
-        .trim_start_matches('\u{feff}')
-        .replace("\r\n", "\n")
-        .replace('\r', "\n"))
+    let (text, encoding, is_malformed) = UTF_8.decode(bytes);
+    if !is_malformed {
+        return Ok(text.replace("\r\n", "\n").replace('\r', "\n"));
+    }
+    if encoding != UTF_8 {
+        return Err("it is not valid UTF-16".to_owned());
+    }
+    let valid = &bytes[..Encoding::utf8_valid_up_to(bytes)];
+    let line = 1 + valid.iter().filter(|&&byte| byte == b'\n').count();
+    Err(format!("line {line} is not UTF-8: save the file as UTF-8"))
 }
 
 #[cfg(test)]
@@ -38,5 +33,7 @@ mod tests {
             Ok("é\n")
         );
         assert!(decode_text(b"a\n\xe9").unwrap_err().contains("line 2"));
+        let lone_surrogate = b"\xff\xfe\x00\xd8";
+        assert!(decode_text(lone_surrogate).unwrap_err().contains("UTF-16"));
     }
 }
