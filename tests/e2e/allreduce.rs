@@ -97,8 +97,8 @@ fn a_bad_file_is_named_with_its_node_and_nothing_is_written() {
         .zwerm(AVERAGE)
         .fails(1, &["n1 has NaN in its tensor"]);
     for (bytes, cause) in [
-        (&whole[..whole.len() - 1], "cut short"),
-        (&b"version https://git-lfs"[..], "not a safetensors"),
+        (&whole[..whole.len() - 1], "cut off"),
+        (&b"version https://git-lfs"[..], "Git LFS pointer"),
     ] {
         fs::write(&input, bytes).unwrap();
         sandbox.zwerm(AVERAGE).fails(1, &["on n1", "n1.in", cause]);

@@ -9,6 +9,7 @@ mod model_folder;
 pub mod paths;
 mod process;
 mod reply;
+pub mod safetensors_header;
 mod sharer;
 mod snapshot;
 mod status_record;

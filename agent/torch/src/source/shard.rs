@@ -15,11 +15,11 @@ use safetensors::tensor::Metadata;
 use tch::{Kind, Tensor};
 use xxhash_rust::xxh3::Xxh3;
 use zwerm_local::files;
+use zwerm_local::safetensors_header::{self, LENGTH_BYTES};
 
 use super::hub::{Checksum, Hub};
 use crate::model::is_inert_tensor;
 
-const MAX_HEADER: u64 = 100 << 20;
 /// When the digest cache reaches this many entries, it is cleared.
 const MAX_CACHED_DIGESTS: usize = 4_096;
 const DIGEST_HEX_DIGITS: usize = 32;
@@ -29,7 +29,7 @@ pub struct Shard {
     file: File,
     /// The file's identity, size and modification time when it was opened.
     change_stamp: String,
-    start: u64,
+    data_start: u64,
     pub header: Metadata,
 }
 
@@ -61,41 +61,21 @@ pub fn weights_dtype(header: &Metadata) -> Option<Kind> {
 /// Downloads only the header of a shard. Errors are ignored here, and reported when the shard is
 /// fetched.
 pub fn peek_header(hub: &Hub, name: &str) -> Option<Metadata> {
-    let length = u64::from_le_bytes(hub.read_prefix(name, 8).ok()?.try_into().ok()?);
-    let start = hub.read_prefix(name, 8 + length.min(MAX_HEADER)).ok()?;
-    serde_json::from_slice(&start[8..]).ok()
+    let length = hub.read_prefix(name, LENGTH_BYTES).ok()?.try_into().ok()?;
+    let data_start = safetensors_header::data_start(length).ok()?;
+    let header = hub.read_prefix(name, data_start).ok()?;
+    safetensors_header::parse_json(&header[LENGTH_BYTES as usize..]).ok()
 }
 
 impl Shard {
     pub fn open(path: &Path) -> Result<Self> {
         let file = File::open(path)?;
-        let size = file.metadata()?.len();
-        let mut first = [0; 8];
-        ensure!(size >= 8, "it is cut off: it has only {size} bytes");
-        file.read_exact_at(&mut first, 0)?;
-        ensure!(
-            &first != b"version ",
-            "it is a Git LFS pointer: run `git lfs pull`"
-        );
-        let length = u64::from_le_bytes(first);
-        ensure!(length <= MAX_HEADER, "it is no safetensors file");
-        ensure!(
-            8 + length <= size,
-            "it is cut off: it ends within its header"
-        );
-        let mut header = vec![0; length as usize];
-        file.read_exact_at(&mut header, 8)?;
-        let header: Metadata = serde_json::from_slice(&header).context("its header is damaged")?;
-        let whole = (8 + length).saturating_add(header.data_len() as u64);
-        ensure!(
-            size >= whole,
-            "it is cut off: it has {size} of its {whole} bytes"
-        );
+        let header = safetensors_header::read(&file)?;
         Ok(Self {
             change_stamp: change_stamp(&file)?,
             file,
-            start: 8 + length,
-            header,
+            data_start: header.data_start,
+            header: header.metadata,
         })
     }
 
@@ -120,7 +100,7 @@ impl Shard {
         let row_bytes = shape[1..].iter().product::<i64>() as usize * kind.elt_size_in_bytes();
         let mut bytes = vec![0; (rows.end - rows.start) as usize * row_bytes];
         let offset = info.data_offsets.0 + rows.start as usize * row_bytes;
-        let read = (self.file).read_exact_at(&mut bytes, self.start + offset as u64);
+        let read = (self.file).read_exact_at(&mut bytes, self.data_start + offset as u64);
         ensure!(
             change_stamp(&self.file)? == self.change_stamp,
             "its file has been written to since it was opened"
@@ -169,7 +149,8 @@ impl Shard {
             let (start, end) = info.data_offsets;
             for at in (start..end).step_by(buffer.len()) {
                 let piece = &mut buffer[..(end - at).min(BUFFER_BYTES)];
-                self.file.read_exact_at(piece, self.start + at as u64)?;
+                self.file
+                    .read_exact_at(piece, self.data_start + at as u64)?;
                 hasher.update(piece);
             }
             done += (end - start) as u64;

@@ -2,21 +2,19 @@
 //!
 //! The file is read rather than mapped, since a mapped file that shrinks kills its reader.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use safetensors::Dtype as Stored;
-use safetensors::tensor::{Metadata, TensorInfo};
-use serde_json::json;
-use zwerm_core::tensor::{Dtype, Layout, TensorSpec};
-use zwerm_local::{Arena, files};
+use safetensors::tensor::TensorInfo;
 
-/// The format's own limit.
-const MAX_HEADER: u64 = 100_000_000;
+use zwerm_core::tensor::{Dtype, Layout, TensorSpec};
+use zwerm_local::safetensors_header::{self, Header, TensorEntry};
+use zwerm_local::{Arena, files};
 
 enum Values {
     /// These bytes of the flat buffer.
@@ -27,7 +25,7 @@ enum Values {
 
 /// All of a file but the values that are averaged.
 pub struct SafetensorsFile {
-    metadata: Option<BTreeMap<String, String>>,
+    metadata: Option<HashMap<String, String>>,
     tensors: Vec<(String, TensorInfo, Values)>,
 }
 
@@ -46,31 +44,6 @@ fn averaged_type(name: &str, stored: Stored) -> Result<Option<Dtype>> {
     })
 }
 
-/// The header, and where the data starts.
-fn read_header(file: &File) -> Result<(Metadata, u64)> {
-    let (size, mut length) = (file.metadata()?.len(), [0; 8]);
-    ensure!(
-        size >= 8,
-        "it is not a safetensors file: it has only {size} bytes"
-    );
-    file.read_exact_at(&mut length, 0)?;
-    let length = u64::from_le_bytes(length);
-    ensure!(
-        length <= MAX_HEADER.min(size - 8),
-        "it is not a safetensors file, or is cut short"
-    );
-    let mut header = vec![0; length as usize];
-    file.read_exact_at(&mut header, 8)?;
-    let header: Metadata =
-        serde_json::from_slice(&header).context("its safetensors header is damaged")?;
-    let (has, needs) = (size - 8 - length, header.data_len() as u64);
-    ensure!(
-        has == needs,
-        "it is cut short or damaged: its tensors take {needs} bytes, and it has {has}"
-    );
-    Ok((header, 8 + length))
-}
-
 impl SafetensorsFile {
     /// `fits` is asked about the size of the data before any of it is read.
     pub fn read(
@@ -79,8 +52,17 @@ impl SafetensorsFile {
     ) -> Result<(Self, Layout, Arena)> {
         ensure!(path.metadata()?.is_file(), "it is not a file");
         let file = File::open(path)?;
-        let (header, start) = read_header(&file)?;
-        fits(header.data_len() as u64)?;
+        let Header {
+            metadata: header,
+            data_start,
+        } = safetensors_header::read(&file)?;
+        let data_bytes = header.data_len() as u64;
+        let present = file.metadata()?.len().saturating_sub(data_start);
+        ensure!(
+            present == data_bytes,
+            "it is damaged: its tensors take {data_bytes} bytes, and it has {present}"
+        );
+        fits(data_bytes)?;
         let by_name: BTreeMap<_, _> = header.tensors().into_iter().collect();
         let mut specs = Vec::new();
         for (name, info) in &by_name {
@@ -107,12 +89,12 @@ impl SafetensorsFile {
                 Values::Averaged(range) => &mut arena.bytes_mut()[range.clone()],
                 Values::Kept(bytes) => bytes,
             };
-            file.read_exact_at(into, start + from as u64)?;
+            file.read_exact_at(into, data_start + from as u64)?;
             tensors.push((name, info.clone(), values));
         }
         // Widest first keeps every tensor aligned.
         tensors.sort_by_key(|(_, info, _)| std::cmp::Reverse(info.dtype.bitsize()));
-        let metadata = header.metadata().clone().map(BTreeMap::from_iter);
+        let metadata = header.metadata().clone();
         Ok((Self { metadata, tensors }, layout, arena))
     }
 
@@ -124,29 +106,18 @@ impl SafetensorsFile {
                 Values::Kept(bytes) => bytes,
             })
             .collect();
-        let mut header = BTreeMap::new();
-        header.extend(
-            self.metadata
-                .iter()
-                .map(|metadata| ("__metadata__", json!(metadata))),
-        );
-        let mut end = 0;
-        for ((name, info, _), bytes) in self.tensors.iter().zip(&data) {
-            let data_offsets = (end, end + bytes.len());
-            header.insert(
-                name.as_str(),
-                json!(TensorInfo {
-                    data_offsets,
-                    ..info.clone()
-                }),
-            );
-            end = data_offsets.1;
+        let entries =
+            (self.tensors.iter().zip(&data)).map(|((name, info, _), bytes)| TensorEntry {
+                name: name.clone(),
+                dtype: info.dtype,
+                shape: info.shape.clone(),
+                bytes: bytes.len(),
+            });
+        let header = safetensors_header::encode(self.metadata.clone(), entries)?;
+        if let Some(folder) = path.parent() {
+            std::fs::create_dir_all(folder)?;
         }
-        let mut header = serde_json::to_vec(&header)?;
-        header.resize(header.len().next_multiple_of(8), b' ');
-        path.parent().map(std::fs::create_dir_all).transpose()?;
         Ok(files::replace_with(path, files::ORDINARY, |file| {
-            file.write_all(&(header.len() as u64).to_le_bytes())?;
             file.write_all(&header)?;
             data.iter().try_for_each(|bytes| file.write_all(bytes))
         })?)

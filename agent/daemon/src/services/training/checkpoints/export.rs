@@ -4,6 +4,7 @@ use std::io;
 
 use serde_json::{Map, json};
 use zwerm_core::tensor::Dtype;
+use zwerm_local::safetensors_header::{self, TensorEntry};
 use zwerm_proto::training::StoredTensor;
 
 use super::file::Reader;
@@ -26,7 +27,7 @@ pub fn export(
                 1 => format!("{stem}.safetensors"),
                 count => format!("{stem}-{number:05}-of-{count:05}.safetensors"),
             };
-            put(&name, &header(shard))?;
+            put(&name, &header(shard)?)?;
             for tensor in shard {
                 places.insert(tensor.name.clone(), json!(name));
                 let range = tensor.offset..tensor.offset.saturating_add(tensor.bytes);
@@ -82,19 +83,18 @@ fn shards(tensors: &[StoredTensor], limit: u64) -> Vec<Vec<&StoredTensor>> {
     shards
 }
 
-fn header(shard: &[&StoredTensor]) -> Vec<u8> {
-    let mut entries = Map::from_iter([("__metadata__".to_owned(), json!({ "format": "pt" }))]);
-    let mut start = 0u64;
+fn header(shard: &[&StoredTensor]) -> io::Result<Vec<u8>> {
+    let mut entries = Vec::new();
     for tensor in shard {
-        let end = start.saturating_add(size(tensor));
-        let entry =
-            json!({ "dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [start, end] });
-        entries.insert(tensor.name.clone(), entry);
-        start = end;
+        entries.push(TensorEntry {
+            name: tensor.name.clone(),
+            dtype: serde_json::from_value(json!(tensor.dtype))?,
+            shape: tensor.shape.iter().map(|&side| side as usize).collect(),
+            bytes: size(tensor) as usize,
+        });
     }
-    let mut json = json!(entries).to_string().into_bytes();
-    json.resize(json.len().next_multiple_of(8), b' ');
-    [(json.len() as u64).to_le_bytes().to_vec(), json].concat()
+    let format = ("format".to_owned(), "pt".to_owned());
+    safetensors_header::encode(Some([format].into()), entries)
 }
 
 #[cfg(test)]
