@@ -1,7 +1,7 @@
-//! Giving freed memory back to the system.
+//! Returns freed memory to the system.
 //!
-//! glibc does not reuse the holes that large aligned buffers leave, such as Arrow's, so a job that
-//! holds one at a time would still grow far beyond its budget.
+//! glibc does not reuse the holes that large aligned buffers, such as Arrow's, leave. A job that
+//! holds only one at a time would otherwise still grow far beyond its budget.
 
 #![allow(unsafe_code)]
 

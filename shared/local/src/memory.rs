@@ -1,4 +1,4 @@
-//! How much main memory this process can still take before the kernel kills something for it.
+//! Measures how much main memory this process can still allocate before the OOM killer steps in.
 
 use std::fs;
 use std::path::Path;

@@ -25,7 +25,7 @@ pub struct Sharer {
 }
 
 impl Sharer {
-    /// `token` must differ from that of every other member of the run.
+    /// Joins a sharing run. `token` must differ from that of every other member of the run.
     pub async fn join(
         socket: &Path,
         run: RunName,

@@ -49,7 +49,7 @@ pub fn find(peer: SocketAddr, local: SocketAddr) -> io::Result<Option<PeerSocket
             error => Err(error.into()),
         };
     }
-    // A socket that nobody holds any more is shown with no inode, and as root's.
+    // A closed socket is reported with inode 0 and uid 0, which must not be mistaken for root.
     let uid = u32_at(UID_OFFSET);
     let inode = u32_at(INODE_OFFSET).into();
     Ok((inode != 0 && message[STATE_OFFSET] != TCP_LISTEN).then_some(PeerSocket { uid, inode }))

@@ -128,7 +128,7 @@ impl LaneConnector {
     ) -> Result<(Lane, Peer), ConnectError> {
         with_handshake_timeout(async {
             let socket = BufReader::with_capacity(READ_BUFFER, Metered::new(raw));
-            // An address in place of a name, so that no name is sent in the clear.
+            // Pass an IP address as the server's name, so that no SNI is sent in the clear.
             let no_server_name = std::net::IpAddr::from(Ipv4Addr::UNSPECIFIED).into();
             let lane = TlsConnector::from(self.tls.client.clone())
                 .connect(no_server_name, socket)
@@ -173,7 +173,7 @@ impl LaneConnector {
         };
         let (peer, requested_class) = self.admission.run(&mut lane, tls_info, Some(class)).await?;
         (self.kill_switches).add(&peer.identity, &lane.get_ref().0.get_ref().kill_switch);
-        // What a circuit carries is counted on the lane to its relay.
+        // A circuit gets no meter, since its bytes are counted on the lane to its relay.
         if let Some(node) = peer
             .node()
             .filter(|_| self.admission.gate.is_some() && ends.is_some())

@@ -252,7 +252,7 @@ impl Driver {
                     self.swarm.disconnect_peer_id(id).ok();
                 }
             }
-            // The search dials the peers that it learns of, the one sought among them.
+            // Kademlia dials the peers that it learns of, which include the one sought.
             Command::Find(id) => {
                 behaviour.kademlia.get_closest_peers(id);
             }

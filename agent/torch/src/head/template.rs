@@ -61,7 +61,7 @@ impl ChatTemplate {
         messages: &[ChatMessage],
         kwargs: &BTreeMap<String, Value>,
     ) -> Result<String> {
-        // A template that raises has refused this chat. Any other error is the model's.
+        // `raise_exception` means that the request is at fault. Any other error is the template's.
         let to_failure = |error: Error| {
             let kind = match error
                 .source()

@@ -23,7 +23,8 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     pub fn load(source: &Source, max_model_len: usize) -> Result<Self> {
-        // `tokenizer.json` is fetched last, so a cache that has it has these too, if they exist.
+        // `tokenizer.json` is fetched last. So a cache that has it also has the optional files, and
+        // can be used offline.
         let config: Value = source.json("tokenizer_config.json")?.unwrap_or_default();
         let legacy: Value = source.json("special_tokens_map.json")?.unwrap_or_default();
         let template = source.text("chat_template.jinja")?;

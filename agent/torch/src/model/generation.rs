@@ -32,7 +32,7 @@ const INERT: &[&str] = &[
     "_commit_hash",
     "_from_model_config",
     "transformers_version",
-    // For the first Qwen's own code, whose files its successors' fine-tunes inherit.
+    // Only Qwen 1's own code reads these, but fine-tunes of later Qwens still carry them.
     "chat_format",
     "max_window_size",
     "trust_remote_code",
@@ -106,7 +106,7 @@ pub struct GenerationConfig {
     stop_strings: Vec<String>,
     pub eos_token_ids: Vec<u32>,
     pub suppress_tokens: Vec<u32>,
-    /// 0 allows any repetition.
+    /// No n-gram of this size may occur twice. 0 means no limit.
     pub no_repeat_ngram_size: usize,
 }
 

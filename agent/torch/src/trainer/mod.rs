@@ -44,7 +44,7 @@ const NICENESS: i32 = 10;
 /// Trains until the last round, or with `--tether` until standard input closes, and then saves.
 pub fn run(options: TrainOptions) -> Result<()> {
     rustix::process::nice(NICENESS).ok();
-    // The model is too small to gain from more, and threads that spin on shared cores lose much.
+    // One thread: the model is too small to gain from more, and they would spin on shared cores.
     tch::set_num_threads(1);
     let device = devices::Device::open(&options.device)?.torch();
     let should_stop = Arc::new(AtomicBool::new(false));
@@ -95,7 +95,7 @@ struct Trainer {
 impl Trainer {
     /// Builds the model, resumes from the checkpoint if there is one, and joins the run.
     async fn start(options: TrainOptions, device: Device) -> Result<Self> {
-        // Made on the CPU from one seed, so that all members start alike.
+        // Initialize on the CPU from a fixed seed, so that all members start with the same weights.
         tch::manual_seed(0);
         let mut store = VarStore::new(Device::Cpu);
         let model = Llama::new(&store.root(), sums::config());

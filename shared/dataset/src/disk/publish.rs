@@ -78,7 +78,7 @@ pub fn publish(
     index.entries.push(entry);
     edit.commit(index.entries, &[arrival])?;
     if existing == Existing::Replace && !edit.index.lists(wanted_name) {
-        // The dataset is complete under either name.
+        // A failure is harmless: the dataset is complete under either name.
         edit.rename(wanted_name, staging).ok();
     }
     Ok(edit.index.entries.pop().unwrap_or_default().name)

@@ -147,7 +147,9 @@ fn prepare_parent(target: &Path) -> Result<PathBuf> {
         .take_while(|p| *p != nearest_existing(outer));
     let to_sync: Vec<_> = missing.map(parent).collect();
     fs::create_dir_all(outer).cannot("make", outer)?;
-    to_sync.into_iter().try_for_each(sync_folder)?;
+    for folder in to_sync {
+        sync_folder(folder)?;
+    }
     StagingDir::sweep(outer);
     StagingDir::sweep(target);
     Ok(if target.is_dir() { target } else { outer }.to_owned())

@@ -99,10 +99,10 @@ impl ColumnarReader {
             };
             self.next_in_batch += 1;
             self.rows_done += 1;
-            if let Err(record_error) = context.encode(&row, source, &mut piece.input) {
+            if let Err(error) = context.encode(&row, source, &mut piece.input) {
                 piece
                     .bad_records
-                    .push((Location::Row(self.rows_done), record_error.cause));
+                    .push((Location::Row(self.rows_done), error.cause));
             }
         }
         let length = source.sizes.map_or(0, |sizes| sizes.on_disk) as f64;

@@ -38,9 +38,9 @@ impl Outline {
         let mut outliner = Outliner::default();
         let is_alone = match parse(text, &[], &mut outliner) {
             Ok(()) => true,
-            Err(record_error) if record_error.cause == TRAILING_TEXT => false,
+            Err(error) if error.cause == TRAILING_TEXT => false,
             // The object goes on beyond the sample.
-            Err(record_error) if !is_whole && !text[record_error.at..].contains('\n') => true,
+            Err(error) if !is_whole && !text[error.at..].contains('\n') => true,
             Err(_) => return None,
         };
         Some(Self {

@@ -199,7 +199,7 @@ fn chunk_cost(
     chunk: &ColumnChunkMetaData,
     rows: u64,
 ) -> ParquetResult<ChunkCost> {
-    /// A decoded value, or its view, with its levels.
+    /// The memory for one decoded value or its view, with its repetition and definition levels.
     const BYTES_PER_VALUE: u64 = 20;
     let size = chunk.uncompressed_size().max(0) as u64;
     let values_per_row = (chunk.num_values().max(1) as u64).div_ceil(rows);

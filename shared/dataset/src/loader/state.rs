@@ -13,7 +13,7 @@ use crate::order::ShuffleKeys;
 
 const VERSION: u32 = 2;
 
-/// A saved position.
+/// A rank's saved position, which is what a checkpoint stores.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct State {
     version: u32,
@@ -27,6 +27,7 @@ pub struct State {
     todo: Vec<Remaining>,
 }
 
+/// Some records that a saved state has yet to read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
 enum Remaining {

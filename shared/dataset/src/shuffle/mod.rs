@@ -123,12 +123,18 @@ struct SortPipeline<'a> {
     next: Mutex<std::ops::Range<usize>>,
 }
 
+/// A record's key, and where its payload is in the pile's bytes.
+struct SortEntry {
+    key: u64,
+    start: u32,
+    length: u32,
+}
+
 #[derive(Default)]
 struct SortedPile {
     pile: usize,
     bytes: Vec<u8>,
-    /// Each record's key, start and length.
-    order: Vec<(u64, u32, u32)>,
+    order: Vec<SortEntry>,
     reservation: u64,
     buffer: Vec<u8>,
 }
@@ -147,21 +153,26 @@ impl Stages for SortPipeline<'_> {
     fn work(&self, piece: &mut SortedPile) -> Result<()> {
         let pile = &self.piles[piece.pile];
         pile.load(self.shuffle.scratch, &mut piece.bytes)?;
-        let found = records(&piece.bytes).map(|(key, s)| (key, s.start as u32, s.len() as u32));
+        let found = records(&piece.bytes).map(|(key, span)| SortEntry {
+            key,
+            start: span.start as u32,
+            length: span.len() as u32,
+        });
         piece.order.clear();
         piece.order.reserve_exact(pile.records as usize);
         piece.order.extend(found);
-        piece.order.sort_unstable_by_key(|record| record.0);
+        piece.order.sort_unstable_by_key(|entry| entry.key);
         Ok(())
     }
 
     fn take_turn(&self, piece: &mut SortedPile) -> Result<()> {
-        piece.reservation = (self.shuffle.writer).reserve(piece.order.iter().map(|r| r.2 as usize));
+        piece.reservation =
+            (self.shuffle.writer).reserve(piece.order.iter().map(|entry| entry.length as usize));
         Ok(())
     }
 
     fn finish(&self, piece: &mut SortedPile) -> Result<()> {
-        let payload = |&(_, start, length): &(u64, u32, u32)| {
+        let payload = |&SortEntry { start, length, .. }: &SortEntry| {
             &piece.bytes[start as usize..(start + length) as usize]
         };
         let payloads = piece.order.iter().map(payload);

@@ -62,7 +62,7 @@ impl Sink for NullSink {
 fn parse_payload(payload: &[u8], sink: &mut impl Sink) -> Result<(), DecodeError> {
     let text = simdutf8::basic::from_utf8(payload);
     let text = text.map_err(|_| DecodeError::Damaged("it is not UTF-8".to_owned()))?;
-    parse(text, &[], sink).map_err(|record_error| DecodeError::Damaged(record_error.cause))
+    parse(text, &[], sink).map_err(|error| DecodeError::Damaged(error.cause))
 }
 
 /// Sends a payload's value to `sink`. A raw payload is a single bytes value.

@@ -16,6 +16,9 @@ use super::client::{Backoff, Blob, TRANSFER_TIMEOUT};
 use super::{Checksum, Hub};
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(200);
+/// The resumed part of a file may be corrupt, so a checksum mismatch gets one more try from the
+/// start.
+const MAX_TRANSFERS: usize = 2;
 const DOWNLOAD_BUFFER_BYTES: usize = 1 << 18;
 const CHECKSUM_BUFFER_BYTES: usize = 1 << 20;
 const PARTIAL_SUFFIX: &str = ".incomplete";
@@ -104,8 +107,7 @@ impl Download<'_> {
     fn download_to(&self, path: &Path) -> Result<()> {
         let mut partial = File::create_new(path)?;
         self.resume(&mut partial)?;
-        // What was resumed may be what is wrong, so a mismatch gets one more try from the start.
-        for _ in 0..2 {
+        for _ in 0..MAX_TRANSFERS {
             self.transfer(&mut partial)?;
             if self.is_intact(&mut partial)? {
                 partial.sync_all()?;

@@ -93,7 +93,7 @@ impl Hub {
                 self.outage.get_or_init(|| None);
                 let written = fs::create_dir_all(self.folder.join("refs"))
                     .and_then(|()| files::replace(&reference, files::ORDINARY, commit.as_bytes()));
-                // A cache that cannot be written may yet hold all that is needed.
+                // A read-only cache may still hold all the files, so a failure here is ignored.
                 written.ok();
                 Ok(commit)
             }
@@ -111,8 +111,8 @@ impl Hub {
         self.folder.join("snapshots").join(&self.commit).join(file)
     }
 
-    /// Whether the model has that file. A hub that has answered once must answer this too, since a
-    /// file that is wrongly taken for absent would change the model's answers.
+    /// Whether the model has `file`. If the hub has answered before, a failure to answer now is an
+    /// error: wrongly treating a file as absent would change the model's output.
     pub fn has(&self, file: &str) -> Result<bool> {
         let missing_markers = self.folder.join(".no_exist").join(&self.commit);
         if self.cached(file).is_file() {
@@ -172,8 +172,9 @@ impl Hub {
         Ok(bytes)
     }
 
-    /// Puts the file at [`Self::cached`], unless the model has none. It asks even after an outage,
-    /// since a server needs new shards whenever it moves.
+    /// Downloads `file` to [`Self::cached`], and returns `false` if the model has no such file.
+    /// This contacts the hub even after an outage, since a server needs new shards whenever it
+    /// moves.
     pub fn fetch(&self, file: &str) -> Result<bool> {
         let link = self.cached(file);
         if link.is_file() {
@@ -192,7 +193,7 @@ impl Hub {
         let fetch = || {
             download.run()?;
             fs::create_dir_all(self.cached(""))?;
-            // Others may be making the same link, or reading through it.
+            // Create the symlink atomically, since other workers may be creating or reading it.
             let temporary = self.cached(&format!(".link-{:016x}", rand::random::<u64>()));
             std::os::unix::fs::symlink(Path::new("../../blobs").join(&blob.hash), &temporary)?;
             anyhow::Ok(fs::rename(temporary, &link)?)

@@ -100,7 +100,7 @@ impl Csv {
             context.budget.piece_bytes,
             context.control,
         )? {
-            // So that the last row ends like any other.
+            // Add a line break, so that the last row ends like any other.
             self.buffer.push(b'\n');
         }
         Ok(true)
@@ -146,7 +146,8 @@ impl Csv {
                 (Row::Complete(length), _) => {
                     (length, self.encode(source, context, &mut piece.input))
                 }
-                // There is no telling where the next row starts, so it cannot be skipped.
+                // After an unclosed quote the next row's start is unknown, so this row cannot be
+                // skipped.
                 (_, Some(first)) if self.leaves_quote_open(first) => {
                     let other = match matches!(row, Row::Incomplete) && !self.input.is_at_end {
                         true => too_long(),
