@@ -2,8 +2,9 @@
 
 use zwerm_core::averaging::Quorum;
 use zwerm_core::averaging::commit::{self, Mate, Move, Standing};
-use zwerm_tests::mesh::{self, Sabotage};
-use zwerm_tests::sim::{self, Crowd, TROUBLES, Tally, training};
+use zwerm_tests::sim::sharing::{self, Sabotage};
+use zwerm_tests::sim::averaging::{self, Crowd, TROUBLES, Tally};
+use zwerm_tests::sim::training;
 
 const SEEDS: u64 = 500;
 
@@ -11,7 +12,7 @@ const SEEDS: u64 = 500;
 fn the_promises_hold_through_every_kind_of_trouble() {
     let mut total = Tally::default();
     for seed in 0..SEEDS {
-        total += sim::run(seed, commit::rule, false)
+        total += averaging::run(seed, commit::rule, false)
             .unwrap_or_else(|broken| panic!("seed {seed} {broken}"));
     }
     let Tally {
@@ -45,12 +46,12 @@ fn the_promises_hold_through_every_kind_of_trouble() {
 #[test]
 fn a_member_that_leaves_a_stall_does_not_cost_the_others_another() {
     for seed in [2_215, 9_151] {
-        sim::run(seed, commit::rule, false).unwrap_or_else(|broken| panic!("seed {seed} {broken}"));
+        averaging::run(seed, commit::rule, false).unwrap_or_else(|broken| panic!("seed {seed} {broken}"));
     }
 }
 
 fn distance(nodes: usize, members_per_node: usize, group_size: usize, rounds: u64) -> f64 {
-    sim::mix(
+    averaging::mix(
         7,
         Crowd {
             nodes,
@@ -90,13 +91,13 @@ fn members_that_fill_no_grid_converge() {
 
 #[test]
 fn a_seed_replays_exactly() {
-    let run = |seed| sim::run(seed, commit::rule, false);
+    let run = |seed| averaging::run(seed, commit::rule, false);
     assert!((0..20).all(|seed| run(seed) == run(seed) && run(seed) != run(seed + 1)));
 }
 
 #[track_caller]
 fn check_caught(wrong: commit::Rule, words: &str) {
-    let caught = (0..SEEDS).find_map(|seed| sim::run(seed, wrong, false).err());
+    let caught = (0..SEEDS).find_map(|seed| averaging::run(seed, wrong, false).err());
     assert!(
         caught.as_ref().is_some_and(|broken| broken.contains(words)),
         "{caught:?}"
@@ -164,10 +165,10 @@ fn a_fork_is_caught() {
 
 #[test]
 fn sharing_keeps_the_mean_through_rewiring_and_every_kind_of_trouble() {
-    let mut total = mesh::Tally::default();
+    let mut total = sharing::Tally::default();
     for seed in 0..SEEDS {
         total +=
-            mesh::run(seed, None, false).unwrap_or_else(|broken| panic!("seed {seed}: {broken}"));
+            sharing::run(seed, None, false).unwrap_or_else(|broken| panic!("seed {seed}: {broken}"));
     }
     let met = [
         total.exact,
@@ -184,13 +185,13 @@ fn sharing_keeps_the_mean_through_rewiring_and_every_kind_of_trouble() {
 
 #[test]
 fn members_that_try_a_round_again_do_not_wait_for_one_another_in_a_circle() {
-    mesh::run(3635, None, false).unwrap();
+    sharing::run(3635, None, false).unwrap();
 }
 
 #[test]
 fn a_shell_that_loses_the_mean_is_caught() {
     for sabotage in [Sabotage::SkipsPayments, Sabotage::KeepsBrokenFlows] {
-        let caught = (0..100).find_map(|seed| mesh::run(seed, Some(sabotage), false).err());
+        let caught = (0..100).find_map(|seed| sharing::run(seed, Some(sabotage), false).err());
         assert!(
             caught.is_some_and(|broken| broken.contains("the mean")),
             "{sabotage:?}"

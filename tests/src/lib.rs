@@ -2,5 +2,4 @@
 //! harness are in `e2e`.
 
 pub mod bare;
-pub mod mesh;
 pub mod sim;

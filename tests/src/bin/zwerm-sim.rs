@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, ValueEnum};
 use zwerm_core::averaging::{Quorum, commit};
-use zwerm_tests::{mesh, sim};
+use zwerm_tests::sim::{averaging, sharing, training};
 
 /// Drives zwerm's averaging, training and sharing through simulated faults, and checks their promises.
 #[derive(Parser)]
@@ -38,16 +38,16 @@ fn main() -> ExitCode {
     let is_wanted = |service| options.only.is_none_or(|only| only == service);
     if is_wanted(Service::Averaging) {
         broken += sweep("averaging", seeds.clone(), |seed| {
-            sim::run(seed, commit::rule, trace)
+            averaging::run(seed, commit::rule, trace)
         });
     }
     if is_wanted(Service::Training) {
         broken += sweep("training", seeds.clone(), |seed| {
-            sim::training::run(seed, Quorum::Majority, trace)
+            training::run(seed, Quorum::Majority, trace)
         });
     }
     if is_wanted(Service::Sharing) {
-        broken += sweep("sharing", seeds, |seed| mesh::run(seed, None, trace));
+        broken += sweep("sharing", seeds, |seed| sharing::run(seed, None, trace));
     }
     ExitCode::from(u8::from(broken > 0))
 }

@@ -3,7 +3,7 @@
 use rand::RngExt;
 use zwerm_core::cluster::Duration;
 
-use super::scenario::{Rng, up_to};
+use super::random::{Rng, up_to};
 
 #[derive(Default)]
 pub struct Network {

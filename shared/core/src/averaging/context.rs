@@ -2,15 +2,16 @@
 
 use std::collections::VecDeque;
 
+use crate::cluster::{Duration, MemberId, Moment, NodeId, NodeName, RunName};
+use crate::tensor::Fingerprint;
+use super::{Config, Cut, Cuts, MAX_GROUP, MemberCard, Message, Output, RunRecord, Stored};
 use super::cuts::Bans;
 use super::directory::Directory;
 use super::gauge::Gauge;
 use super::lineage::Claim;
 use super::messages::{Answer, Ticket};
-use super::register::{Proxy, Register};
-use super::{Config, Cut, Cuts, MAX_GROUP, MemberCard, Message, Output, RunRecord, Stored};
-use crate::cluster::{Duration, MemberId, Moment, NodeId, NodeName, RunName};
-use crate::tensor::Fingerprint;
+use super::register::Register;
+use super::run_record::Proxy;
 
 pub(super) struct Context {
     pub now: Moment,

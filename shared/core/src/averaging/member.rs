@@ -4,74 +4,16 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::cluster::{AttemptId, Duration, MAX_BRANCHES, MemberId, MemberName, Moment, RunName};
+use crate::codec::DenseCodec;
+use crate::tensor::{Dtype, Layout};
+use super::{Cuts, Lineage, MAX_GROUP, MemberCard, Outcome, Quorum, Schema, StepStatus};
 use super::commit::Verdicts;
 use super::context::Context;
 use super::gauge::WORTH_MEASURING;
-use super::matchmaking::Line;
-use super::{
-    Cuts, Lineage, MAX_GATHER, MAX_GROUP, MemberCard, Outcome, Quorum, Schema, StepStatus,
-};
-use crate::cluster::{
-    AttemptId, Duration, MAX_BRANCHES, MemberId, MemberName, Moment, RunName, StepId,
-};
-use crate::codec::DenseCodec;
-use crate::tensor::{Dtype, Layout};
-
-/// The most members of one agent.
-pub(super) const MAX_MEMBERS: usize = 256;
-
-/// Why a command was not carried out. Nothing has changed.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Rejection {
-    #[error("min_group_size is {0}, and must be 1 to {MAX_GROUP}")]
-    MinSize(usize),
-    #[error("target_group_size is {0}, and must be from min_group_size ({1}) to {MAX_GROUP}")]
-    TargetSize(usize, usize),
-    #[error("this agent already has {MAX_MEMBERS} members, the most it takes")]
-    TooManyMembers,
-    #[error("the weight is {0}, and must be finite and not negative")]
-    Weight(f64),
-    #[error("gather holds {0} bytes, and may hold {MAX_GATHER} at most")]
-    Gather(usize),
-    #[error("member {0} is not attached")]
-    NoSuchMember(MemberId),
-    #[error("there is no step {0}: it never existed, or ended long ago")]
-    NoSuchStep(StepId),
-    #[error("step {0} is still under way, and a member takes one step at a time")]
-    Busy(StepId),
-    #[error("step {0} has begun its exchange, so its weight and scheduled time are fixed")]
-    Began(StepId),
-    #[error("step {0} has finished")]
-    Finished(StepId),
-    #[error("this run already has {MAX_GROUP} members, the most that can train together")]
-    RunIsFull,
-    #[error("only a member that attached with a lineage can train")]
-    NotTraining,
-    #[error("a lineage names {MAX_GROUP} voters and {MAX_BRANCHES} branches at most")]
-    Voters,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum MemberRole {
-    /// It has tensors, and reduces.
-    #[default]
-    Full,
-    /// It reduces, and has no tensors.
-    Auxiliary,
-    /// It accepts no connections, and reduces nothing.
-    Client,
-}
-
-impl MemberRole {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Full => "full",
-            Self::Auxiliary => "auxiliary",
-            Self::Client => "client",
-        }
-    }
-}
+use super::grid::Line;
+use super::rejection::Rejection;
+use super::role::MemberRole;
 
 /// What a trainer remembers of its member, for an agent that has restarted.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::commit::{Ballot, Standing};
-use super::lineage::Claim;
-use super::matchmaking::Line;
-use super::schema::Outline;
-use super::{Cuts, Fault, Lineage, MemberRole, RunRecord};
 use crate::cluster::{AttemptId, Duration, MemberId, MemberName, NodeId, Position, RunName, Voter};
 use crate::codec::DenseCodec;
 use crate::tensor::{Fingerprint, Layout};
+use super::{Cuts, Fault, Lineage, MemberRole, RunRecord};
+use super::commit::{Ballot, Standing};
+use super::grid::Line;
+use super::lineage::Claim;
+use super::schema::Outline;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]

@@ -4,11 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cuts, Fault, Gathered, Lineage, MemberRole};
-use crate::cluster::{
-    AttemptId, Duration, MemberId, MemberName, NodeName, Position, RunName, StepId, list,
-};
+use crate::cluster::{AttemptId, Duration, MemberId, MemberName, NodeName, Position, RunName, StepId, list};
 use crate::codec::DenseCodec;
+use super::{Cuts, Fault, Gathered, Lineage, MemberRole};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -228,7 +228,7 @@ fn a_patch_replaces_its_parts_and_ages_the_rest() {
     let mut cluster: ClusterState = serde_json::from_value(timed(&[1.0])).unwrap();
     let patch: Patch = serde_json::from_value(json!({
         "elapsed": 2.0, "heard": { "n0": 0.5 },
-        "nodes": [{ "node": { "name": "n1", "state": "suspect", "silent_for": 3.0 }, "parts": ["members", "later"] }],
+        "nodes": [{ "node": { "name": "n1", "state": "suspect", "silent_for": 3.0 }, "parts": ["members"] }],
     }))
     .unwrap();
     cluster.apply(patch);

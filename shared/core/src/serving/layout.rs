@@ -1,9 +1,9 @@
 //! From where a model's servers are to where they should be, with few blocks to load on the way.
 
-use super::petals::{self, Placed};
-use super::planner::{Piece, Problem, least};
-use super::{Blocks, Policy, Speed};
 use crate::cluster::list;
+use super::{Blocks, Policy, Speed};
+use super::petals::{self, Placed, least};
+use super::planner::{Piece, Problem};
 
 /// A rebalance that an operator asks for is made if it gains this share.
 const LEAST_GAIN: f64 = 0.01;

@@ -13,10 +13,10 @@ mod status;
 mod tests;
 
 pub use model::{Blocks, MAX_BLOCKS, Policy, Precision, Shape};
-pub use placement::{Order, Placement, may_release};
+pub use placement::{Placement, may_release};
 pub use proof::{Claim, Proof};
 pub use rate::Rate;
 pub use routing::{Need, Obstacle, route};
 pub use status::{
-    Endpoint, Failing, Fallback, Hop, Progress, Request, Server, ServerState, Speed, Status,
+    Endpoint, Failing, Fallback, Hop, Order, Progress, Request, Server, ServerState, Speed, Status,
 };

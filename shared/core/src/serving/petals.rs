@@ -3,7 +3,6 @@
 use std::cmp::Ordering;
 
 use super::Blocks;
-use super::planner::least;
 
 pub const DEFAULT_QUALITY: f64 = 0.75;
 /// A server's present place wins by this share of its throughput.
@@ -80,3 +79,8 @@ fn relocate(capacities: &mut [f64], server: &mut Placed) -> bool {
 fn add(capacities: &mut [f64], span: Blocks, amount: f64) {
     (capacities[span.range()].iter_mut()).for_each(|capacity| *capacity += amount);
 }
+
+pub fn least(capacities: &[f64]) -> f64 {
+    capacities.iter().copied().fold(f64::INFINITY, f64::min)
+}
+

@@ -3,11 +3,11 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
 
-use super::layout::{Proposal, Seat, Seating};
-use super::{Blocks, Server, ServerState};
 use crate::cluster::{Duration, Moment, NodeName, ServerId};
+use super::{Server, ServerState};
+use super::layout::{Proposal, Seat, Seating};
+use super::status::Order;
 
 /// Servers that are ready wait this long for those that are still starting.
 const GATHERING: Duration = Duration::from_secs(15);
@@ -17,14 +17,6 @@ const ORDER_LIFE: Duration = Duration::from_secs(10);
 const STEADY: Duration = Duration::from_secs(5);
 const REST: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Order {
-    pub server: ServerId,
-    /// It holds only for a server that has had this many, so a late one does nothing.
-    pub after: u64,
-    pub span: Blocks,
-    pub reason: String,
-}
 
 /// For one model.
 #[derive(Default)]

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Blocks, Order, Policy, Precision, Shape};
 use crate::cluster::{Duration, ModelName, NodeName, RequestId, ServerId};
+use super::{Blocks, Policy, Precision, Shape};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -320,3 +320,13 @@ pub struct Endpoint {
     /// Why it does not listen.
     pub trouble: Option<String>,
 }
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Order {
+    pub server: ServerId,
+    /// It holds only for a server that has had this many, so a late one does nothing.
+    pub after: u64,
+    pub span: Blocks,
+    pub reason: String,
+}
+

@@ -2,7 +2,8 @@
 
 use proptest::prelude::*;
 
-use super::planner::{Piece, Problem, least};
+use super::petals::least;
+use super::planner::{Piece, Problem};
 use super::*;
 use crate::cluster::{Duration, Moment, NodeName, StableRng};
 

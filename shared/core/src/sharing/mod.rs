@@ -8,7 +8,9 @@
 //! 3. If only one end used it after all, the other makes that up later (`ledger`).
 
 mod cards;
+mod config;
 mod epochs;
+mod rejection;
 mod graph;
 mod ledger;
 mod member;
@@ -29,7 +31,9 @@ pub use ledger::SLOTS;
 pub use member::{Begin, Cue, MemberSpec, Memo, Resume, Trouble};
 pub use messages::Message;
 pub use output::{Output, Pull, Request};
-pub use service::{Config, Rejection, Sharing};
+pub use config::Config;
+pub use rejection::Rejection;
+pub use service::Sharing;
 pub use spread::{Sketches, Spread, SpreadPoint, Trail};
 pub use status::{
     Absence, Balance, EdgeState, EdgeStatus, Ending, LastStep, MemberStatus, RunStatus, Status,

@@ -3,47 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use crate::cluster::{Duration, HealthChange, MemberId, MemberName, Moment, NodeId, NodeName, RunName, StepId};
+use super::{Begin, Cue, MemberSpec, Message, Output, RunCard, RunStatus, Trouble, Vertex, Wiring};
+use super::config::{Config, MAX_MEMBERS};
 use super::member::{Cx, Member};
+use super::rejection::Rejection;
 use super::run::{Run, Shared};
 use super::seating::Directory;
-use super::{
-    Begin, Cue, MAX_VERTICES, MemberSpec, Message, Output, RunCard, RunStatus, Trouble, Vertex,
-    Wiring,
-};
-use crate::cluster::{
-    Duration, HealthChange, MemberId, MemberName, Moment, NodeId, NodeName, RunName, StepId,
-};
 
 /// How often all that has no deadline of its own is looked at, while there are members.
 const TICK: Duration = Duration::from_millis(100);
-/// The most members on one agent.
-const MAX_MEMBERS: usize = 1_024;
 
-#[derive(Clone, Copy, Debug)]
-pub struct Config {
-    /// A step with no deadline fails after this long without progress.
-    pub patience: Duration,
-    /// How long after the last member attached a run's first round waits for vacant vertices.
-    pub assembly: Duration,
-}
 
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Rejection {
-    #[error("there is no member {0}")]
-    NoMember(MemberId),
-    #[error("there is no step {0} under way")]
-    NoStep(StepId),
-    #[error("rank {0} is taken, by {1}")]
-    RankTaken(Vertex, MemberName),
-    #[error("the rank is {0}, and the run's graph has the vertices 0 to {last}", last = .1 - 1)]
-    RankBeyond(Vertex, Vertex),
-    #[error("vertex {0} was chosen, and is no neighbour in this round")]
-    NoNeighbour(Vertex),
-    #[error("a run has {MAX_VERTICES} members at most, and an agent {MAX_MEMBERS}")]
-    RunIsFull,
-    #[error("what the member has kept from its last agent is damaged")]
-    Memo,
-}
 
 pub struct Sharing {
     shared: Shared,

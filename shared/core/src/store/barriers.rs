@@ -4,11 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
-use super::machine::Store;
+use crate::cluster::{Duration, NodeName};
+use super::{Blob, Reply, Store};
 use super::messages::ClientId;
 use super::waits::{Goal, Wait, Waits};
-use super::{Blob, Reply};
-use crate::cluster::{Duration, NodeName};
 
 /// How many crews are remembered, and how many keys for each. The oldest go first, and their
 /// barriers then stand open, as all used ones do on PyTorch's server.

@@ -8,11 +8,10 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::Protocol;
-use super::machine::Store;
+use crate::cluster::Duration;
+use super::{Protocol, Store};
 use super::messages::ClientId;
 use super::table::Era;
-use crate::cluster::Duration;
 
 /// A job that has no connection, and may yet come back, has ended after this long.
 const LULL: Duration = Duration::from_secs(60);

@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::machine::Store;
-use super::messages::ClientId;
-use super::{ClientNo, Outbox, Reply, Request, Resume};
 use crate::cluster::{Duration, NodeName};
+use super::{ClientNo, Outbox, Reply, Request, Resume, Store};
+use super::messages::ClientId;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Link {

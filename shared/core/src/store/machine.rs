@@ -3,47 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bytesize::ByteSize;
-use serde::{Deserialize, Serialize};
 
+use crate::cluster::{Duration, NodeName};
+use super::{Blob, ClientNo, Input, MAX_CLIENTS, MAX_MESSAGE, Process, Protocol, Reply, Request, Spec, Client, Store};
 use super::barriers::Barriers;
 use super::jobs::Jobs;
 use super::links::Links;
 use super::messages::{ClientId, weight};
 use super::table::{Archived, Entry, Table};
 use super::waits::{Goal, Wait, Waits};
-use super::{
-    Blob, ClientNo, Input, MAX_CLIENTS, MAX_MESSAGE, Process, Protocol, Reply, Request, Spec,
-};
-use crate::cluster::{Duration, NodeName};
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Client {
-    pub protocol: Protocol,
-    pub process: Process,
-    /// The queue that it was last woken for, until it pops.
-    woken_for: Option<Blob>,
-}
-
-/// Its times are the home's wall clock, so that they mean the same after a restart.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Store {
-    pub(super) spec: Spec,
-    pub(super) table: Table,
-    pub(super) waits: Waits,
-    pub(super) barriers: Barriers,
-    pub(super) clients: BTreeMap<ClientId, Client>,
-    pub(super) links: Links,
-    /// When the last client left, until the era ends.
-    pub(super) deserted_at: Option<Duration>,
-    #[serde(default)]
-    pub(super) jobs: Jobs,
-    /// The first key of an earlier era that a client has used. It is kept until the next job begins.
-    pub(super) leftover_used: Option<Blob>,
-    #[serde(skip)]
-    pub(super) local: VecDeque<(ClientNo, Reply)>,
-    #[serde(skip)]
-    pub(super) stirred: BTreeSet<NodeName>,
-}
 
 impl Store {
     pub fn new(spec: Spec) -> Self {

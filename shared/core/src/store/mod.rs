@@ -17,8 +17,19 @@ mod table;
 mod tests;
 mod waits;
 
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::Duration;
+use self::barriers::Barriers;
+use self::jobs::Jobs;
+use self::links::Links;
+use crate::cluster::NodeName;
+use self::messages::ClientId;
+use self::table::Table;
+use self::waits::Waits;
 pub use blob::Blob;
-pub use machine::Store;
 pub use messages::{ClientNo, Input, Process, Protocol, Reply, Request, Resume};
 pub use outbox::Outbox;
 pub use report::Detail;
@@ -35,3 +46,33 @@ pub const MAX_KEYS_IN_REQUEST: usize = 128 << 10;
 pub const MAX_MESSAGE: usize = 24 << 20;
 /// On all of a store's endpoints together.
 pub const MAX_CLIENTS: usize = 65_536;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Client {
+    protocol: Protocol,
+    process: Process,
+    /// The queue that it was last woken for, until it pops.
+    woken_for: Option<Blob>,
+}
+
+/// Its times are the home's wall clock, so that they mean the same after a restart.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Store {
+    spec: Spec,
+    table: Table,
+    waits: Waits,
+    barriers: Barriers,
+    clients: BTreeMap<ClientId, Client>,
+    links: Links,
+    /// When the last client left, until the era ends.
+    deserted_at: Option<Duration>,
+    #[serde(default)]
+    jobs: Jobs,
+    /// The first key of an earlier era that a client has used. It is kept until the next job begins.
+    leftover_used: Option<Blob>,
+    #[serde(skip)]
+    local: VecDeque<(ClientNo, Reply)>,
+    #[serde(skip)]
+    stirred: BTreeSet<NodeName>,
+}
+

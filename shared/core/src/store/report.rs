@@ -2,11 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::machine::Store;
+use crate::cluster::{Duration, NodeName};
+use super::{Absentee, Awaited, Contents, Gathering, KeyStatus, Protocol, Waiter, Store};
 use super::table::Archived;
 use super::waits::{Goal, Wait};
-use super::{Absentee, Awaited, Contents, Gathering, KeyStatus, Protocol, Waiter};
-use crate::cluster::{Duration, NodeName};
 
 /// A wait is listed under this many of the keys that it lacks.
 const KEYS_OF_A_WAIT: usize = 16;

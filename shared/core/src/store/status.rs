@@ -1,12 +1,12 @@
 //! What a store was opened as, and what its home and its endpoints say of it.
 
-use core::net::{IpAddr, Ipv4Addr};
 use std::fmt;
 
+use core::net::{IpAddr, Ipv4Addr};
 use serde::{Deserialize, Serialize};
 
-use super::{MAX_CLIENTS, Process, Protocol};
 use crate::cluster::{Duration, NodeName, StoreName};
+use super::{MAX_CLIENTS, Process, Protocol};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Spec {

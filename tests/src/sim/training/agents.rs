@@ -1,17 +1,17 @@
 //! The agent's shell, simulated: it feeds one node's machines, and carries out their outputs.
 
-use zwerm_core::averaging::commit::Standing;
 use zwerm_core::averaging::{Exchange, Message, Output, Stored};
+use zwerm_core::averaging::commit::Standing;
 use zwerm_core::cluster::{DetectorConfig, Duration};
 
+use crate::sim::Violation;
+use crate::sim::averaging::surroundings::{Input, index_of};
+use crate::sim::lanes::{Parcel, Transfer};
+use crate::sim::random::up_to;
+use super::{Event, World};
 use super::chronicle::State;
 use super::scenario::Fault;
 use super::trainer::run_name;
-use super::world::{Event, World};
-use crate::sim::Violation;
-use crate::sim::lanes::{Parcel, Transfer};
-use crate::sim::scenario::up_to;
-use crate::sim::surroundings::{Input, index_of};
 
 impl World {
     pub fn feed(&mut self, index: usize, input: Input) {

@@ -7,7 +7,7 @@ use std::ops::AddAssign;
 use zwerm_core::cluster::Position;
 
 use crate::sim::Violation;
-use crate::sim::promises::promise;
+use crate::sim::violation::promise;
 
 /// The value of a model that has had no round.
 pub const UNTRAINED: u64 = 0;

@@ -9,17 +9,67 @@ mod scenario;
 mod trainer;
 mod world;
 
-use rand::SeedableRng;
-use zwerm_core::averaging::Quorum;
+use std::collections::{BTreeMap, VecDeque};
 
-pub use self::chronicle::Tally;
-use self::scenario::Scenario;
+use rand::SeedableRng;
+use zwerm_core::averaging::{Quorum, RunRecord};
+use zwerm_core::cluster::{Duration, MemberId, NodeId};
+
+use crate::sim::averaging::node::Node;
+use crate::sim::averaging::surroundings::Input;
+use crate::sim::network::Network;
+use self::chronicle::{Chronicle, State};
+use self::scenario::{Fault, Scenario};
+use self::trainer::Trainer;
 use super::Violation;
-use super::scenario::Rng;
+use super::random::Rng;
+pub use self::chronicle::Tally;
 
 /// Runs one seed. Only [`Quorum::Majority`] keeps the promises. With `trace`, events are printed.
 pub fn run(seed: u64, quorum: Quorum, trace: bool) -> Result<Tally, Violation> {
     let mut rng = Rng::seed_from_u64(seed);
     let scenario = Scenario::draw(&mut rng);
-    world::World::new(rng, scenario, quorum, trace).run()
+    World::new(rng, scenario, quorum, trace).run()
 }
+
+enum Event {
+    /// The next faults are due. They are known by how many are left.
+    Faults(usize),
+    /// For one life of an agent, or for whichever is there.
+    Input(usize, Option<NodeId>, Input),
+    /// For one life of a trainer.
+    Trainer(usize, u64),
+    Save(usize, NodeId),
+    /// That node's checkpoint reaches the next node.
+    Copy(usize, State),
+}
+
+#[derive(Default)]
+struct Host {
+    agent: Option<Node>,
+    trainer: Option<Trainer>,
+    /// On its disk: the agent's records and checkpoint, and the script's own checkpoint.
+    records: Vec<RunRecord>,
+    kept: Option<State>,
+    file: Option<State>,
+}
+
+struct World {
+    rng: Rng,
+    now: Duration,
+    quorum: Quorum,
+    hosts: Vec<Host>,
+    network: Network,
+    chronicle: Chronicle,
+    /// The life of the trainer behind each voter.
+    lives: BTreeMap<MemberId, u64>,
+    faults: VecDeque<(Duration, Fault)>,
+    /// The reports that the next faults still wait for.
+    countdown: Option<usize>,
+    scenario: Scenario,
+    queue: BTreeMap<(Duration, u64), Event>,
+    serial: u64,
+    last_fault: Duration,
+    trace: bool,
+}
+

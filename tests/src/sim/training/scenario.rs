@@ -3,8 +3,7 @@
 use rand::RngExt;
 use zwerm_core::cluster::Duration;
 
-use crate::sim::faults::two_of;
-use crate::sim::scenario::{Rng, up_to};
+use crate::sim::random::{two_of, Rng, up_to};
 
 /// By then the run has had rounds.
 pub const FIRST_FAULT: Duration = Duration::from_secs(8);

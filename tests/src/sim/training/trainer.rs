@@ -4,21 +4,19 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use rand::RngExt;
-use zwerm_core::averaging::{
-    FaultKind, Footing, Lineage, MemberSpec, Outcome, Quorum, Resume, Resumes, Round, StepOptions,
-    StepStatus,
-};
+use zwerm_core::averaging::{FaultKind, Footing, Lineage, MemberSpec, Outcome, Quorum, Resume, Resumes, Round, StepOptions, StepStatus};
 use zwerm_core::cluster::{Branch, Duration, MemberId, MemberName, Position, RunName};
 use zwerm_core::tensor::{Dtype, Layout};
 
+use crate::sim::Violation;
+use crate::sim::averaging::scenario::COMPUTE;
+use crate::sim::averaging::surroundings::index_of;
+use crate::sim::lanes::{Parcel, Transfer};
+use crate::sim::random::up_to;
+use crate::sim::violation::promise;
+use super::{Event, World};
 use super::chronicle::State;
 use super::scenario::Start;
-use super::world::{Event, World};
-use crate::sim::Violation;
-use crate::sim::lanes::{Parcel, Transfer};
-use crate::sim::promises::promise;
-use crate::sim::scenario::{COMPUTE, up_to};
-use crate::sim::surroundings::index_of;
 
 const RETRY: Duration = Duration::from_millis(200);
 const STRAY: u64 = 1;

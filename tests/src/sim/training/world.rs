@@ -1,66 +1,29 @@
 //! The event loop: it runs the hosts, and strikes them with the scenario's faults.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
 use rand::RngExt;
-use zwerm_core::averaging::{Quorum, RunRecord, commit};
-use zwerm_core::cluster::{Duration, MemberId, NodeId};
+use zwerm_core::averaging::{Quorum, commit};
+use zwerm_core::cluster::Duration;
 
-use super::chronicle::{Chronicle, State, Tally};
+use crate::sim::Violation;
+use crate::sim::averaging::node::Node;
+use crate::sim::averaging::surroundings::Input;
+use crate::sim::network::Network;
+use crate::sim::random::Rng;
+use crate::sim::violation::promise;
+use super::{Event, Host, World};
+use super::chronicle::{Chronicle, Tally};
 use super::scenario::{FIRST_FAULT, Fault, LONG_SPLIT, Scenario, Weather};
 use super::trainer::Trainer;
-use crate::sim::Violation;
-use crate::sim::network::Network;
-use crate::sim::node::Node;
-use crate::sim::promises::promise;
-use crate::sim::scenario::Rng;
-use crate::sim::surroundings::Input;
 
 /// This long after the last fault, all trainers must have had a round together.
 const RECOVERY_LIMIT: Duration = Duration::from_secs(300);
 /// A fault that is aimed at a commit strikes after this long without one.
 const AIM_LIMIT: Duration = Duration::from_secs(2);
 
-pub enum Event {
-    /// The next faults are due. They are known by how many are left.
-    Faults(usize),
-    /// For one life of an agent, or for whichever is there.
-    Input(usize, Option<NodeId>, Input),
-    /// For one life of a trainer.
-    Trainer(usize, u64),
-    Save(usize, NodeId),
-    /// That node's checkpoint reaches the next node.
-    Copy(usize, State),
-}
 
-#[derive(Default)]
-pub struct Host {
-    pub agent: Option<Node>,
-    pub trainer: Option<Trainer>,
-    /// On its disk: the agent's records and checkpoint, and the script's own checkpoint.
-    pub records: Vec<RunRecord>,
-    pub kept: Option<State>,
-    pub file: Option<State>,
-}
 
-pub struct World {
-    pub rng: Rng,
-    pub now: Duration,
-    pub quorum: Quorum,
-    pub hosts: Vec<Host>,
-    pub network: Network,
-    pub chronicle: Chronicle,
-    /// The life of the trainer behind each voter.
-    pub lives: BTreeMap<MemberId, u64>,
-    pub faults: VecDeque<(Duration, Fault)>,
-    /// The reports that the next faults still wait for.
-    pub countdown: Option<usize>,
-    scenario: Scenario,
-    queue: BTreeMap<(Duration, u64), Event>,
-    serial: u64,
-    last_fault: Duration,
-    trace: bool,
-}
 
 impl World {
     pub fn new(rng: Rng, scenario: Scenario, quorum: Quorum, trace: bool) -> Self {

@@ -15,7 +15,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use self::assessment::{Assessment, Seeker, assess};
 use self::mismatch::Layouts;
-pub use self::moshpit::Line;
 use self::vetting::Obstacle;
 use super::config::SILENCE;
 use super::context::Context;

@@ -8,28 +8,10 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
 
-use crate::averaging::messages::Seek;
 use crate::averaging::{Cuts, MemberRole};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Line {
-    pub number: u32,
-    /// How many there are.
-    pub of: u32,
-}
-
-impl Line {
-    /// Where its member of that rank goes next.
-    pub(super) fn next(self, size: usize, rank: usize) -> Option<Self> {
-        let number = (self.number as usize * size + rank).checked_rem(self.of as usize)?;
-        Some(Self {
-            number: number as u32,
-            ..self
-        })
-    }
-}
+use crate::averaging::grid::Line;
+use crate::averaging::messages::Seek;
 
 /// One group, as indices into the pool.
 pub(super) struct Draw {

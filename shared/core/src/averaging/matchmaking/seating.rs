@@ -6,10 +6,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::moshpit::Line;
+use crate::averaging::{Cut, MAX_GROUP, MemberRole, Seat};
+use crate::averaging::grid::Line;
 use crate::averaging::messages::Seek;
 use crate::averaging::partition::{self, Site};
-use crate::averaging::{Cut, MAX_GROUP, MemberRole, Seat};
 use crate::cluster::{NodeId, NodeName};
 
 /// Every member opens a lane to every reducer on another node. A node's members share its link, so

@@ -2,15 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use super::Matchmaker;
-use super::assessment::{Seeker, end_of_wait};
+use crate::averaging::{Fault, FaultKind, Message};
 use crate::averaging::config::RESEND;
 use crate::averaging::context::Context;
-use crate::averaging::lineage::{Footing, Lead};
+use crate::averaging::leader::Lead;
+use crate::averaging::lineage::Footing;
 use crate::averaging::messages::{Answer, ProxyRequest, Seek};
 use crate::averaging::voting::{Mandate, Verdict, decide};
-use crate::averaging::{Fault, FaultKind, Message};
 use crate::cluster::{MemberName, Moment, NodeId, Voter, list};
+use super::Matchmaker;
+use super::assessment::{Seeker, end_of_wait};
 
 impl Matchmaker {
     /// Sends those that must catch up away, and says whether there were any. Until a group is

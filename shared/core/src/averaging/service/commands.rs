@@ -2,15 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use super::Averaging;
+use crate::averaging::{CancelScope, Fault, FaultKind, MAX_GROUP, MemberCard, MemberSpec, Outcome, Output, Rejection, StepChange, StepOptions};
 use crate::averaging::gauge::WORTH_MEASURING;
-use crate::averaging::member::{MAX_MEMBERS, Member};
+use crate::averaging::member::Member;
+use crate::averaging::rejection::MAX_MEMBERS;
 use crate::averaging::step::Step;
-use crate::averaging::{
-    CancelScope, Fault, FaultKind, MAX_GROUP, MemberCard, MemberSpec, Outcome, Output, Rejection,
-    StepChange, StepOptions,
-};
 use crate::cluster::{MemberId, MemberName, Moment, StepId, Voter, push_within};
+use super::Averaging;
 
 /// Members that have left, and can still answer for their attempts.
 const MAX_DEPARTED: usize = MAX_MEMBERS;

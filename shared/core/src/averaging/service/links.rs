@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::{Attached, Averaging};
+use crate::averaging::{Cut, MemberRole, Output, Roll};
 use crate::averaging::directory::{Change, RESTARTED};
 use crate::averaging::step::Step;
-use crate::averaging::{Cut, MemberRole, Output, Roll};
 use crate::cluster::{HealthChange, Moment, NodeId, NodeName, NodeState, RunName};
+use super::Averaging;
+use super::members::Attached;
 
 impl Averaging {
     pub fn health_changed(&mut self, now: Moment, change: &HealthChange) {

@@ -1,11 +1,12 @@
 //! Keeping this agent's register of training runs: see [`crate::averaging::register`].
 
-use super::{Attached, Averaging};
+use crate::averaging::{Lineage, MemberCard, Output, RunRecord, Stored};
 use crate::averaging::directory::Change;
 use crate::averaging::messages::ProxyRequest;
-use crate::averaging::register::Proxy;
-use crate::averaging::{Lineage, MemberCard, Output, RunRecord, Stored};
+use crate::averaging::run_record::Proxy;
 use crate::cluster::{MemberId, MemberName, Moment, Position, RunName, Voter, latest};
+use super::Averaging;
+use super::members::Attached;
 
 impl Averaging {
     /// What must outlast this agent.

@@ -1,9 +1,10 @@
 //! What the machine tells of its members and their steps.
 
-use super::{Attached, Averaging};
-use crate::averaging::history::last_step;
 use crate::averaging::{MemberCard, MemberStatus, Rejection, Roll, Status, StepStatus};
+use crate::averaging::history::last_step;
 use crate::cluster::{MemberId, Moment, StepId};
+use super::Averaging;
+use super::members::Attached;
 
 impl Averaging {
     pub fn cards(&self) -> Vec<MemberCard> {

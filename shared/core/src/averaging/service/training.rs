@@ -1,9 +1,11 @@
 //! What training members declare and ask: their lineage, and who holds the leading state.
 
-use super::{Attached, Averaging};
-use crate::averaging::lineage::{Claim, Footing, Lead};
 use crate::averaging::{Gathered, Lineage, MemberCard, Output, Rejection};
+use crate::averaging::leader::Lead;
+use crate::averaging::lineage::{Claim, Footing};
 use crate::cluster::{Duration, MemberId, Moment, NodeName, Position, RunName, StepId};
+use super::Averaging;
+use super::members::Attached;
 
 /// A training member's place in its run, as far as its agent knows.
 #[derive(Clone, Debug, Default, PartialEq)]

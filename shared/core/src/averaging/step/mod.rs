@@ -4,23 +4,19 @@
 //! `running_allreduce` while it has an [`Attempt`]. A failed attempt leads to a new search.
 
 mod attempts;
-mod options;
 mod report;
 
 use std::sync::Arc;
 
-pub use self::options::{CancelScope, StepChange, StepOptions};
+use crate::cluster::{AttemptId, Duration, MemberId, Moment, StepId};
+use super::{Fault, FaultKind, Gathered, MAX_GATHER, MemberRole, Outcome, Rejection, Seat, Stage, Steering, StepStatus, Timer};
 use super::attempt::{Attempt, Ending};
 use super::context::Context;
 use super::gauge::WORTH_MEASURING;
 use super::member::Member;
 use super::messages::{Answer, Report, Seek, Ticket};
+use super::options::{StepChange, StepOptions};
 use super::search::Search;
-use super::{
-    Fault, FaultKind, Gathered, MAX_GATHER, MemberRole, Outcome, Rejection, Seat, Stage, Steering,
-    StepStatus, Timer,
-};
-use crate::cluster::{AttemptId, Duration, MemberId, Moment, StepId};
 
 /// The most warnings that a step keeps. Later ones are dropped.
 const MAX_WARNINGS: usize = 8;

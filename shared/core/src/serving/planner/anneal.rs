@@ -1,8 +1,9 @@
 //! A good layout by annealing. Its energy is the squared shortfall of each block, and a block that
 //! stays weak counts for more and more.
 
-use super::{Problem, least};
 use crate::cluster::StableRng;
+use crate::serving::petals::least;
+use super::Problem;
 
 /// Moves tried for each pair of pieces, and at most.
 const TRIES: usize = 100;

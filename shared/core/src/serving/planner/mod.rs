@@ -8,7 +8,7 @@ mod anneal;
 mod moves;
 mod search;
 
-use super::petals::best_window;
+use super::petals::{best_window, least};
 
 /// Capacities within this share of one another count as equal.
 const TIE: f64 = 1e-9;
@@ -86,6 +86,3 @@ impl Piece {
     }
 }
 
-pub fn least(capacities: &[f64]) -> f64 {
-    capacities.iter().copied().fold(f64::INFINITY, f64::min)
-}

@@ -1,7 +1,7 @@
 //! Reaching a good enough layout with few moves, since each costs a server the loading of blocks.
 
-use super::{Problem, least};
-use crate::serving::petals::best_window;
+use crate::serving::petals::{best_window, least};
+use super::Problem;
 
 impl Problem<'_> {
     /// Makes the one move that does most for the blocks below `floor`, until none is or none helps.

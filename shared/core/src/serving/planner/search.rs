@@ -3,8 +3,8 @@
 //! The first block that is too weak needs another piece, and that piece does most good if it starts
 //! there. So only the order of the pieces has to be tried.
 
-use super::{Piece, Problem, TIE, least};
-use crate::serving::petals::best_window;
+use crate::serving::petals::{best_window, least};
+use super::{Piece, Problem, TIE};
 
 /// Placements tried in one search. Seven pieces have 13,699 at most.
 const EFFORT: usize = 15_000;

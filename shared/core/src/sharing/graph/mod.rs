@@ -1,5 +1,6 @@
 //! Graphs: who mixes with whom, and what an operator has asked for.
 
+mod error;
 mod generate;
 mod parse;
 mod rows;
@@ -11,7 +12,8 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3Default;
 
 pub use self::generate::Kind;
-pub use self::parse::{Format, ParseError, parse};
+pub use self::error::ParseError;
+pub use self::parse::{Format, parse};
 use crate::cluster::{RunName, clean, list};
 
 pub type Vertex = u32;

@@ -1,11 +1,11 @@
 //! Graph files, as programs write them and as people type them.
 
 use std::collections::BTreeSet;
-use std::fmt;
 
-use super::rows::{self, Row, check_weight, vertex};
-use super::{Graph, MAX_VERTICES, Vertex, Wiring};
 use crate::cluster::{clean, count};
+use super::{Graph, MAX_VERTICES, Vertex, Wiring};
+use super::error::ParseError;
+use super::rows::{self, Row, check_weight, vertex};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -15,38 +15,8 @@ pub enum Format {
     Adjacency,
 }
 
-#[derive(Debug, PartialEq, thiserror::Error)]
-pub struct ParseError {
-    pub line: Option<usize>,
-    pub cause: String,
-    pub hint: Option<&'static str>,
-}
 
-impl fmt::Display for ParseError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.line {
-            Some(line) => write!(f, "line {line}: {}", self.cause),
-            None => f.write_str(&self.cause),
-        }
-    }
-}
 
-impl ParseError {
-    pub(super) fn new(line: impl Into<Option<usize>>, cause: String) -> Self {
-        Self {
-            line: line.into(),
-            cause,
-            hint: None,
-        }
-    }
-
-    pub(super) fn hint(self, hint: impl Into<Option<&'static str>>) -> Self {
-        Self {
-            hint: hint.into(),
-            ..self
-        }
-    }
-}
 
 #[derive(Debug)]
 pub struct Parsed {

@@ -3,8 +3,8 @@
 use zwerm_core::averaging::{Outcome, StepStatus};
 use zwerm_core::cluster::Duration;
 
+use crate::sim::violation::{promise, Violation};
 use super::faults::Trouble;
-use super::promises::{Violation, promise};
 use super::scenario::{COMPUTE, LASTING, Weather};
 use super::surroundings::Surroundings;
 use super::trainer::Stepping;

@@ -5,8 +5,8 @@ use rand::seq::IndexedRandom;
 use zwerm_core::cluster::Duration;
 use zwerm_core::sharing::{Graph, Kind, Wiring};
 
+use super::{Event, World};
 use super::agent::Agent;
-use super::world::{Event, World};
 
 impl World {
     pub fn rewire(&mut self) {

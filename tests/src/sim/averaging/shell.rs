@@ -1,17 +1,17 @@
 //! The agent's shell, simulated: it feeds one node's machines, and carries out their outputs.
 
 use rand::RngExt;
+use zwerm_core::averaging::{MemberRole, MemberSpec, Message, Outcome, Output, Rejection, Resume, StepChange, StepOptions, StepStatus};
 use zwerm_core::averaging::commit::Standing;
-use zwerm_core::averaging::{
-    MemberRole, MemberSpec, Message, Outcome, Output, Rejection, Resume, StepChange, StepOptions,
-    StepStatus,
-};
 use zwerm_core::cluster::{DetectorConfig, Duration, Moment};
 
-use super::lanes::{Parcel, Transfer};
+use crate::sim::lanes::{Parcel, Transfer};
+use crate::sim::random::up_to;
+use crate::sim::violation::{promise, Violation};
+use super::faults::STORM;
 use super::node::Node;
-use super::promises::{Violation, promise, step_is_sound};
-use super::scenario::{COMPUTE, STORM, Weather, up_to};
+use super::promises::step_is_sound;
+use super::scenario::{COMPUTE, Weather};
 use super::surroundings::{Input, Surroundings, index_of};
 use super::trainer::{Act, Stepping, Trainer, draw_acts, draw_options, draw_tensors};
 

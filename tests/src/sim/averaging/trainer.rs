@@ -5,8 +5,8 @@ use zwerm_core::averaging::{CancelScope, MemberRole, StepOptions};
 use zwerm_core::cluster::{Duration, MemberId, Moment, StepId};
 use zwerm_core::tensor::Layout;
 
-use super::lanes::{Parcel, Transfer};
-use super::scenario::{Rng, up_to};
+use crate::sim::lanes::{Parcel, Transfer};
+use crate::sim::random::{Rng, up_to};
 
 #[derive(Clone, Debug)]
 pub enum Act {

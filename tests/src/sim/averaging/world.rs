@@ -6,11 +6,13 @@ use rand::RngExt;
 use zwerm_core::averaging::{MemberRole, commit};
 use zwerm_core::cluster::{DetectorConfig, Duration, NodeId};
 
-use super::faults::Fault;
-use super::network::Network;
+use crate::sim::network::Network;
+use crate::sim::random::{Rng, up_to};
+use crate::sim::violation::{promise, Violation};
+use super::faults::{Fault, STORM};
 use super::node::Node;
-use super::promises::{Promises, Tally, Violation, promise};
-use super::scenario::{Rng, STORM, Scenario, Weather, up_to};
+use super::promises::{Promises, Tally};
+use super::scenario::{Scenario, Weather};
 use super::surroundings::{Event, Input, Surroundings};
 use super::trainer::{Act, Trainer, values};
 

@@ -5,11 +5,10 @@ use std::collections::BTreeMap;
 use rand::RngExt;
 use zwerm_core::cluster::{Duration, Incarnation, MemberId, Moment, NodeId, NodeState};
 use zwerm_core::codec::{Contribution, Packet};
-use zwerm_core::sharing::mixing::{ChunkSum, Scratch};
 use zwerm_core::sharing::{Config, Output, Pull, Sharing, Trouble};
+use zwerm_core::sharing::mixing::{ChunkSum, Scratch};
 
-use super::Sabotage;
-use super::world::{Event, VALUES, World};
+use super::{Sabotage, Event, VALUES, World};
 
 const STALL: Duration = Duration::from_secs(10);
 

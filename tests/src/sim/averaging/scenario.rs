@@ -8,21 +8,15 @@ use zwerm_core::cluster::Duration;
 use zwerm_core::codec::DenseCodec;
 use zwerm_core::tensor::{Dtype, Layout, TensorSpec};
 
+use crate::sim::random::{two_of, up_to};
+use crate::sim::random::Rng;
 use super::Crowd;
-use super::faults::{Fault, TROUBLES, Trouble, chaos, two_of};
+use super::faults::{Fault, TROUBLES, Trouble, chaos};
 
-/// Named, so that a seed means the same run whatever `rand` makes its default.
-pub type Rng = rand::rngs::Xoshiro256PlusPlus;
-
-/// Faults and awkward trainers are confined to the start of a run. After it, all must recover.
-pub const STORM: Duration = Duration::from_secs(12);
 /// The longest that a trainer takes between two steps.
 pub const COMPUTE: Duration = Duration::from_millis(900);
 pub const LASTING: Duration = Duration::from_secs(55);
 
-pub fn up_to(rng: &mut Rng, limit: Duration) -> Duration {
-    limit * rng.random::<f64>()
-}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Weather {

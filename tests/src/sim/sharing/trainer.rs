@@ -7,9 +7,9 @@ use zwerm_core::cluster::{Duration, MemberId, StepId};
 use zwerm_core::sharing::{Begin, Cue, Ending, MemberSpec, Memo, Resume, SLOTS, Token, Vertex};
 use zwerm_core::tensor::Dtype;
 
-use super::Rng;
+use crate::sim::random::Rng;
+use super::{Event, VALUES, World};
 use super::agent::Attachment;
-use super::world::{Event, VALUES, World};
 
 const POLL: Duration = Duration::from_millis(15);
 

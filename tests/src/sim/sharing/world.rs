@@ -6,17 +6,14 @@ use std::sync::Arc;
 use rand::RngExt;
 use rand::rngs::Xoshiro256PlusPlus as Rng;
 use rand::seq::IndexedRandom;
-use zwerm_core::cluster::{Duration, HealthChange, MemberId, Moment, NodeId, NodeState, RunName};
-use zwerm_core::codec::Codec;
+use zwerm_core::cluster::{Duration, HealthChange, Moment, NodeId, NodeState};
 use zwerm_core::sharing::mixing::Mixer;
-use zwerm_core::sharing::{Message, Pull, RunCard, Wiring};
 use zwerm_core::tensor::{Dtype, Layout};
 
+use super::{Sabotage, Tally, Event, VALUES, World};
 use super::agent::Agent;
 use super::trainer::Trainer;
-use super::{Sabotage, Tally};
 
-pub const VALUES: usize = 12;
 const METHODS: [&str; 7] = [
     "none",
     "none",
@@ -29,46 +26,7 @@ const METHODS: [&str; 7] = [
 const BEAT: Duration = Duration::from_millis(250);
 const DOWN_AFTER: Duration = Duration::from_millis(4_500);
 
-#[derive(Debug)]
-pub enum Event {
-    Message(NodeId, Box<Message>),
-    /// With a number that orders those of one node.
-    Cards(NodeId, u64, Vec<RunCard>),
-    Graph(u64),
-    Packed(MemberId, u64, usize, bool),
-    /// The number of the sum that it was begun for, and the pull.
-    Pulled(u64, Box<Pull>),
-    Tick,
-    Beat,
-    Trainer(usize),
-}
 
-pub struct World {
-    pub rng: Rng,
-    pub now: Moment,
-    pub run: RunName,
-    pub method: Codec,
-    pub layout: Arc<Layout>,
-    pub mixer: Mixer,
-    pub agents: Vec<Agent>,
-    pub trainers: Vec<Trainer>,
-    /// Version 1 is the first.
-    pub graphs: Vec<Wiring>,
-    pub delay: Duration,
-    pub loss: f64,
-    /// How likely a pull is to break off.
-    pub breakage: f64,
-    pub cuts: BTreeSet<(usize, usize)>,
-    /// Trainers time out, give up and leave edges out.
-    pub wayward: bool,
-    pub sabotage: Option<Sabotage>,
-    pub trace: bool,
-    pub tally: Tally,
-    pub written_off: bool,
-    /// Each is for one node.
-    queue: BTreeMap<(Moment, u64), (usize, Event)>,
-    sequence: u64,
-}
 
 impl World {
     pub fn new(mut rng: Rng, sabotage: Option<Sabotage>, trace: bool) -> Self {

@@ -5,9 +5,8 @@ use zwerm_core::cluster::Duration;
 use zwerm_core::codec::Codec;
 use zwerm_core::sharing::Graph;
 
-use super::Tally;
+use super::{Tally, VALUES, World};
 use super::trainer::Trainer;
-use super::world::{VALUES, World};
 
 /// Values start within ±100, and are f64.
 const TOLERANCE: f64 = 1e-9;

@@ -5,11 +5,9 @@ use std::sync::Arc;
 
 use rand::RngExt;
 use zwerm_core::averaging::{Averaging, Config, MemberRole, Roll, commit};
-use zwerm_core::cluster::{
-    Announcement, Board, Detector, DetectorConfig, Duration, Incarnation, Moment, NodeId, Version,
-};
+use zwerm_core::cluster::{Announcement, Board, Detector, DetectorConfig, Duration, Incarnation, Moment, NodeId, Version};
 
-use super::scenario::{Rng, up_to};
+use crate::sim::random::{Rng, up_to};
 use super::trainer::Trainer;
 
 pub type Cards = Announcement<Roll>;

@@ -1,10 +1,12 @@
 //! The faults that strike a simulated cluster, and the kinds of trouble that they make up.
 
 use rand::RngExt;
-use rand::seq::SliceRandom;
 use zwerm_core::cluster::Duration;
 
-use super::scenario::{Rng, STORM, up_to};
+use crate::sim::random::{Rng, up_to, two_of};
+
+/// Faults and awkward trainers are confined to the start of a run. After it, all must recover.
+pub const STORM: Duration = Duration::from_secs(12);
 
 #[derive(Clone, Debug)]
 pub enum Fault {
@@ -100,11 +102,6 @@ impl Trouble {
     }
 }
 
-pub fn two_of(rng: &mut Rng, nodes: usize) -> (usize, usize) {
-    let mut all: Vec<_> = (0..nodes).collect();
-    all.shuffle(rng);
-    (all[0], all[1])
-}
 
 /// Up to five troubles at once, and cuts and deaths of no pattern.
 pub fn chaos(rng: &mut Rng, nodes: usize) -> Vec<(Duration, Fault)> {

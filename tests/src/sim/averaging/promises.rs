@@ -3,25 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::AddAssign;
 
-use zwerm_core::averaging::commit::Standing;
 use zwerm_core::averaging::{Exchange, Outcome, Round, Schema, Stage, StepStatus, Wait, WaitKind};
+use zwerm_core::averaging::commit::Standing;
 use zwerm_core::cluster::{AttemptId, MemberId, MemberName, Moment, NodeId};
 use zwerm_core::codec::DenseCodec;
 use zwerm_core::tensor::{Dtype, Layout};
 
+use crate::sim::violation::{promise, Violation};
 use super::faults::Trouble;
 use super::trainer::{Stepping, values};
-
-pub type Violation = String;
-
-macro_rules! promise {
-    ($holds:expr, $($otherwise:tt)*) => {
-        if !$holds {
-            return Err(format!($($otherwise)*));
-        }
-    };
-}
-pub(super) use promise;
 
 /// What a run went through, so that a test can tell a clean run from an empty one.
 #[derive(Clone, Debug, Default, PartialEq)]

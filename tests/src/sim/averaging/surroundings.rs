@@ -6,12 +6,13 @@ use std::sync::Arc;
 use zwerm_core::averaging::{Message, Resume};
 use zwerm_core::cluster::{Duration, NodeId, NodeName};
 
+use crate::sim::lanes::Parcel;
+use crate::sim::network::Network;
+use crate::sim::random::Rng;
 use super::faults::Fault;
-use super::lanes::Parcel;
-use super::network::Network;
 use super::node::{Cards, Node};
 use super::promises::Promises;
-use super::scenario::{Rng, Scenario};
+use super::scenario::Scenario;
 use super::trainer::Act;
 
 #[derive(Clone)]

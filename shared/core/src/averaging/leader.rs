@@ -1,0 +1,200 @@
+//! TODO
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+
+use crate::cluster::{NodeName, Position, RunName, latest};
+use super::context::Context;
+use super::lineage::{Claim, Footing, Lineage, Resumes};
+
+/// The state that a run goes on from.
+pub(super) struct Lead<'a> {
+    pub position: &'a Position,
+    /// A member that holds it. Without one, it is a checkpoint on the nodes `keepers`.
+    pub holder: Option<Claim<'a>>,
+    pub keepers: Vec<&'a NodeName>,
+}
+
+impl<'a> Lead<'a> {
+    /// `None` without claims.
+    pub fn among(cx: &'a Context, run: &'a RunName, claims: &[Claim<'a>]) -> Option<Self> {
+        let tip = latest(cx.records(run).map(|record| &record.tip)).filter(|tip| tip.history != 0);
+        let holder = leader(claims, run, tip.map(|tip| tip.history))?;
+        let held = &holder.lineage.position;
+        let of_member = Self {
+            position: held,
+            holder: Some(holder),
+            keepers: Vec::new(),
+        };
+        let newest = latest(cx.stored(run).map(|(_, stored)| &stored.position));
+        let is_own = |position: &&Position| position.history == held.history;
+        let is_current = |stored: &&Position| tip.is_none_or(|tip| tip.history == stored.history);
+        let own = latest(cx.stored(run).map(|(_, own)| &own.position).filter(is_own));
+        let Some(stored) = newest.filter(is_current).or(own) else {
+            return Some(of_member);
+        };
+        let copies = cx
+            .stored(run)
+            .filter(|(_, own)| own.position.is_same(stored));
+        let has_ended = copies.clone().any(|(_, own)| own.ended)
+            || (cx.records(run)).any(|own| own.ended && own.tip.includes(stored));
+        let is_under_way = |claim: &Claim| claim.lineage.is_voter();
+        let wins = match claims.iter().map(|claim| claim.lineage.resumes).max()? {
+            Resumes::Never => false,
+            _ if is_own(&stored) => stored.is_later_than(held),
+            _ if claims.iter().any(is_under_way) || held.includes(stored) => false,
+            Resumes::Unfinished => !has_ended,
+            // Whoever brings a state of another run to one that has ended means to start from that.
+            Resumes::Always => !has_ended || stored.includes(held),
+        };
+        Some(match wins {
+            true => Self {
+                position: stored,
+                holder: None,
+                keepers: copies.map(|(node, _)| node).collect(),
+            },
+            false => of_member,
+        })
+    }
+
+    pub fn footing(&self, own: &Lineage) -> Footing {
+        let (ours, leading) = (&own.position, self.position);
+        match self.holder {
+            Some(holder) if own.is_like(holder.lineage) => Footing::Level,
+            _ if (ours.round, ours.branch()) == (leading.round, leading.branch()) => {
+                Footing::Differs
+            }
+            _ if leading.includes(ours) => Footing::Behind,
+            _ if ours.history == leading.history => Footing::Diverged,
+            _ => Footing::Foreign,
+        }
+    }
+
+    /// Who has it.
+    pub fn source(&self) -> String {
+        (self.holder).map_or_else(|| "a checkpoint".to_owned(), |own| own.name.to_string())
+    }
+}
+
+/// A holder of the leading state. That is of the history which is under way, or else `known` to the
+/// agents. Within it: of the latest round, then of the most holders, then of the senior member.
+/// Before the first round, numbers do not count, so that the rule cannot flip while members are
+/// still attaching.
+fn leader<'a>(claims: &[Claim<'a>], run: &RunName, known: Option<u64>) -> Option<Claim<'a>> {
+    let mut holders = BTreeMap::<_, usize>::new();
+    for claim in claims {
+        *holders.entry(claim.lineage.position.history).or_default() += 1;
+    }
+    let merit = |claim: &&Claim<'a>| {
+        let own = &claim.lineage.position;
+        let is_known = (Some(own.history) == known, own.run.as_ref() == Some(run));
+        let size = (holders[&own.history], own.round, own.history);
+        (own.round > 0, claim.lineage.is_voter(), is_known, size)
+    };
+    let history = claims.iter().max_by_key(merit)?.lineage.position.history;
+    let positions = claims.iter().map(|claim| &claim.lineage.position);
+    let tip = latest(positions.filter(|position| position.history == history))?;
+    let newest = claims.iter().filter(|claim| {
+        let own = &claim.lineage.position;
+        own.history == history && !tip.is_later_than(own)
+    });
+    let first = strongest(newest.clone(), |lineage| &lineage.position.attempt)?;
+    let checked = newest.filter(|claim| {
+        claim.lineage.position.is_same(&first.lineage.position) && claim.lineage.digest.is_some()
+    });
+    strongest(checked, |lineage| lineage.digest).or(Some(first))
+}
+
+fn strongest<'a: 'b, 'b, K: Ord>(
+    claims: impl Iterator<Item = &'b Claim<'a>> + Clone,
+    key: impl Fn(&'a Lineage) -> K,
+) -> Option<Claim<'a>> {
+    let mut holders = BTreeMap::<_, usize>::new();
+    for claim in claims.clone() {
+        let has_rounds = claim.lineage.position.round > 0;
+        *holders.entry(key(claim.lineage)).or_default() += usize::from(has_rounds);
+    }
+    let strength = |claim: &&Claim<'a>| (holders[&key(claim.lineage)], Reverse(claim.precedence()));
+    claims.max_by_key(strength).copied()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::averaging::MemberRole;
+    use crate::cluster::{MemberId, MemberName};
+
+    /// Members n0, n1, ..., in order of seniority.
+    fn with_claims<T>(lineages: Vec<Lineage>, check: impl FnOnce(&[Claim]) -> T) -> T {
+        let members: Vec<(MemberId, MemberName, _)> = (lineages.into_iter().zip(0..))
+            .map(|(lineage, seniority)| {
+                let id = format!("n{seniority}:1:1").parse().unwrap();
+                let name = format!("n{seniority}").parse().unwrap();
+                (
+                    id,
+                    name,
+                    Lineage {
+                        seniority,
+                        ..lineage
+                    },
+                )
+            })
+            .collect();
+        let claims = members.iter().map(|(id, name, lineage)| Claim {
+            id,
+            name,
+            role: MemberRole::Full,
+            lineage,
+        });
+        check(&claims.collect::<Vec<_>>())
+    }
+
+    /// Each state is a round, an attempt and a digest, of which 0 stands for none.
+    fn footings(states: &[(u64, u64, u64)]) -> Vec<Footing> {
+        let lineage = |&(round, attempt, digest): &(u64, u64, u64)| Lineage {
+            position: Position {
+                round,
+                attempt: (attempt > 0).then(|| format!("n0:1:{attempt}").parse().unwrap()),
+                ..Position::default()
+            },
+            digest: (digest > 0).then_some(digest),
+            ..Lineage::default()
+        };
+        with_claims(states.iter().map(lineage).collect(), |claims| {
+            let node = claims[0].id.node.clone();
+            let cx = Context::new(Default::default(), node, Default::default());
+            let run = "r".parse().unwrap();
+            let lead = Lead::among(&cx, &run, claims).unwrap();
+            let footing = |claim: &Claim| lead.footing(claim.lineage);
+            claims.iter().map(footing).collect()
+        })
+    }
+
+    #[test]
+    fn the_highest_round_leads_then_the_most_holders_then_the_senior() {
+        use Footing::{Behind, Differs, Level};
+        assert_eq!(
+            footings(&[(4, 1, 1), (4, 1, 1), (5, 2, 2)]),
+            [Behind, Behind, Level]
+        );
+        assert_eq!(
+            footings(&[(4, 1, 1), (4, 2, 2), (4, 2, 2)]),
+            [Differs, Level, Level]
+        );
+        assert_eq!(
+            footings(&[(4, 1, 1), (4, 1, 2), (4, 1, 2)]),
+            [Differs, Level, Level]
+        );
+        assert_eq!(footings(&[(4, 2, 2), (4, 1, 1)]), [Level, Differs]);
+        assert_eq!(
+            footings(&[(0, 0, 1), (0, 0, 2), (0, 0, 2)]),
+            [Level, Differs, Differs]
+        );
+        assert_eq!(
+            footings(&[(4, 1, 0), (4, 1, 1), (4, 1, 2)]),
+            [Level, Level, Differs]
+        );
+    }
+}
+

@@ -1,0 +1,67 @@
+//! TODO
+
+use crate::averaging::messages::ProxyRequest;
+use crate::averaging::run_record::Proxy;
+use crate::cluster::{Position, Voter};
+use super::Poll;
+use super::count::{Attendance, Count};
+
+impl<'a> Poll<'a> {
+    /// The proxies that the group must still ask for.
+    pub(super) fn lack(&self, tip: &Position, last: &Count) -> Option<(Vec<Voter>, ProxyRequest)> {
+        use Attendance::{Dismissed, Present, Released, Succeeded, Unsure};
+        // If all have left the count, their agents are still the ones to choose between two groups.
+        let count = match last.0.is_empty() {
+            true => Count(tip.voters.iter().map(|voter| (voter, Released)).collect()),
+            false => last.without(Dismissed),
+        };
+        let held = |(voter, own)| match matches!(own, Unsure | Succeeded) || self.has_proxy(voter) {
+            true => (voter, Present),
+            false => (voter, own),
+        };
+        let count = Count(count.0.into_iter().map(held).collect());
+        if count.0.is_empty() || count.has_quorum(|own| own == Present) {
+            return None;
+        }
+        let first = self.group.iter().find_map(|seek| seek.claim())?;
+        let members = self.group.iter().map(|seek| seek.ticket.member.clone());
+        let request = ProxyRequest {
+            run: self.run.clone(),
+            tip: tip.clone(),
+            holder: Voter {
+                name: first.name.clone(),
+                id: first.id.clone(),
+            },
+            group: members.collect(),
+        };
+        let lacking = count.without(Present).0.into_iter();
+        Some((lacking.map(|(voter, _)| voter.clone()).collect(), request))
+    }
+
+    pub(super) fn proxies_at(&self, tip: Option<&Position>) -> Vec<&'a Proxy> {
+        let proxies = self.records.iter().flat_map(|record| &record.proxy);
+        let proxies = proxies.filter(|own| tip.is_some_and(|tip| tip.is_same(&own.after)));
+        let counts =
+            |own: &&Proxy| self.is_in_group(&own.holder) || self.cx.is_in_force(self.run, own);
+        proxies.filter(counts).collect()
+    }
+
+    fn has_proxy(&self, voter: &Voter) -> bool {
+        (self.proxies_of(voter)).any(|proxy| !proxy.is_pending && self.is_in_group(&proxy.holder))
+    }
+
+    /// The member of another group that has this one's vote.
+    pub(super) fn proxy_elsewhere(&self, voter: &Voter) -> Option<&'a Voter> {
+        let mut holders = self.proxies_of(voter).map(|proxy| &proxy.holder);
+        holders.find(|holder| !self.is_in_group(holder))
+    }
+
+    fn proxies_of(&self, voter: &Voter) -> impl Iterator<Item = &'a Proxy> {
+        (self.proxies.iter().copied()).filter(|proxy| proxy.of == voter.id.node.name)
+    }
+
+    fn is_in_group(&self, holder: &Voter) -> bool {
+        (self.group.iter()).any(|seek| seek.ticket.member == holder.id)
+    }
+
+}

@@ -1,0 +1,15 @@
+//! TODO
+
+use crate::cluster::Duration;
+
+/// The most members on one agent.
+pub(super) const MAX_MEMBERS: usize = 1_024;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    /// A step with no deadline fails after this long without progress.
+    pub patience: Duration,
+    /// How long after the last member attached a run's first round waits for vacant vertices.
+    pub assembly: Duration,
+}
+

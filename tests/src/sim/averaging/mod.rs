@@ -1,0 +1,53 @@
+//! A deterministic simulator for the machines in `zwerm-core`.
+//!
+//! A seed decides a cluster, what its trainers do, and every delay and fault. The agent's own
+//! averaging machine, failure detector and announcement board run on each simulated node, and
+//! `promises` is consulted after every event.
+
+mod faults;
+mod lasting;
+pub(super) mod node;
+mod promises;
+pub(super) mod scenario;
+mod shell;
+pub(super) mod surroundings;
+mod trainer;
+mod world;
+
+use rand::SeedableRng;
+use zwerm_core::averaging::commit;
+
+use self::scenario::Scenario;
+use super::random::Rng;
+use super::violation::Violation;
+pub use faults::TROUBLES;
+pub use promises::Tally;
+
+/// Runs one seed. With `trace`, every event is printed.
+pub fn run(seed: u64, rule: commit::Rule, trace: bool) -> Result<Tally, Violation> {
+    let mut rng = Rng::seed_from_u64(seed);
+    let scenario = Scenario::draw(&mut rng);
+    world::World::new(rng, scenario, rule, trace).run()
+}
+
+/// A run with no faults, whose members average in groups and carry on with each group's mean and
+/// summed weight.
+#[derive(Clone, Copy, Debug)]
+pub struct Crowd {
+    pub nodes: usize,
+    pub members_per_node: usize,
+    pub group_size: usize,
+    pub rounds: u64,
+}
+
+/// How far any value on any member ends from the weighted mean of all. Values start within ±128.
+pub fn mix(seed: u64, crowd: Crowd) -> Result<f64, Violation> {
+    let mut world = world::World::new(
+        Rng::seed_from_u64(seed),
+        Scenario::crowd(crowd),
+        commit::rule,
+        false,
+    );
+    world.run()?;
+    Ok(world.distance_from_the_mean())
+}

@@ -1,0 +1,19 @@
+//! TODO
+
+use rand::RngExt;
+use rand::seq::SliceRandom;
+use zwerm_core::cluster::Duration;
+
+/// Named, so that a seed means the same run whatever `rand` makes its default.
+pub type Rng = rand::rngs::Xoshiro256PlusPlus;
+
+pub fn up_to(rng: &mut Rng, limit: Duration) -> Duration {
+    limit * rng.random::<f64>()
+}
+
+pub fn two_of(rng: &mut Rng, nodes: usize) -> (usize, usize) {
+    let mut all: Vec<_> = (0..nodes).collect();
+    all.shuffle(rng);
+    (all[0], all[1])
+}
+

@@ -1,0 +1,104 @@
+//! A deterministic simulator for sharing.
+//!
+//! A seed decides the nodes, the members, the method, the graphs, and every delay and fault. Each
+//! node runs the agent's own machine and arithmetic. Its failure detector is stood in for.
+
+mod agent;
+mod promises;
+mod trainer;
+mod troubles;
+mod world;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::AddAssign;
+use std::sync::Arc;
+
+use rand::rngs::Xoshiro256PlusPlus as Rng;
+use rand::SeedableRng;
+use zwerm_core::cluster::{Duration, MemberId, Moment, NodeId, RunName};
+use zwerm_core::codec::Codec;
+use zwerm_core::sharing::{Message, Pull, RunCard, Wiring};
+use zwerm_core::sharing::mixing::Mixer;
+use zwerm_core::tensor::Layout;
+
+use self::agent::Agent;
+use self::trainer::Trainer;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    pub rounds: u64,
+    /// Seeds without a fault, which were compared with the matrix round by round.
+    pub exact: u64,
+    /// Seeds with faults, in which the mean at the end had to be the mean at the start.
+    pub kept: u64,
+    pub rewirings: u64,
+    pub compensations: u64,
+    pub broken_pulls: u64,
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.rounds += other.rounds;
+        self.exact += other.exact;
+        self.kept += other.kept;
+        self.rewirings += other.rewirings;
+        self.compensations += other.compensations;
+        self.broken_pulls += other.broken_pulls;
+    }
+}
+
+/// A deliberate mistake in the shell, to show that the promises would catch it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sabotage {
+    SkipsPayments,
+    KeepsBrokenFlows,
+}
+
+/// Runs one seed. The error is the promise that it broke.
+pub fn run(seed: u64, sabotage: Option<Sabotage>, trace: bool) -> Result<Tally, String> {
+    World::new(Rng::seed_from_u64(seed), sabotage, trace).run()
+}
+
+const VALUES: usize = 12;
+
+#[derive(Debug)]
+enum Event {
+    Message(NodeId, Box<Message>),
+    /// With a number that orders those of one node.
+    Cards(NodeId, u64, Vec<RunCard>),
+    Graph(u64),
+    Packed(MemberId, u64, usize, bool),
+    /// The number of the sum that it was begun for, and the pull.
+    Pulled(u64, Box<Pull>),
+    Tick,
+    Beat,
+    Trainer(usize),
+}
+
+struct World {
+    rng: Rng,
+    now: Moment,
+    run: RunName,
+    method: Codec,
+    layout: Arc<Layout>,
+    mixer: Mixer,
+    agents: Vec<Agent>,
+    trainers: Vec<Trainer>,
+    /// Version 1 is the first.
+    graphs: Vec<Wiring>,
+    delay: Duration,
+    loss: f64,
+    /// How likely a pull is to break off.
+    breakage: f64,
+    cuts: BTreeSet<(usize, usize)>,
+    /// Trainers time out, give up and leave edges out.
+    wayward: bool,
+    sabotage: Option<Sabotage>,
+    trace: bool,
+    tally: Tally,
+    written_off: bool,
+    /// Each is for one node.
+    queue: BTreeMap<(Moment, u64), (usize, Event)>,
+    sequence: u64,
+}
+

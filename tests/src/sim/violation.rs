@@ -1,0 +1,12 @@
+//! TODO
+
+pub type Violation = String;
+
+macro_rules! promise {
+    ($holds:expr, $($otherwise:tt)*) => {
+        if !$holds {
+            return Err(format!($($otherwise)*));
+        }
+    };
+}
+pub(super) use promise;
