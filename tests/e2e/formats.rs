@@ -101,7 +101,7 @@ fn what_sharing_draws_and_sends_is_as_it_was() {
     let taken: Vec<_> = (0..9).collect();
     let graph = |kind: sharing::Kind| {
         let (degree, seed, size) = (3, 7, None);
-        let wiring = sharing::Wiring::Generated {
+        let topology = sharing::Topology::Generated {
             kind,
             degree,
             seed,
@@ -109,7 +109,7 @@ fn what_sharing_draws_and_sends_is_as_it_was() {
         };
         (
             kind.to_string(),
-            json!(wiring.graph(&taken, 5).edges().collect::<Vec<_>>()),
+            json!(topology.graph(&taken, 5).edges().collect::<Vec<_>>()),
         )
     };
     let mut now: serde_json::Map<_, _> = sharing::Kind::ALL.into_iter().map(graph).collect();

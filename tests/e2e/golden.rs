@@ -7,8 +7,8 @@ use std::path::Path;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use zwerm_core::averaging::Roll;
-use zwerm_core::cluster::{Links, Logbook, NodeSummary, ServerId};
+use zwerm_core::averaging::MemberList;
+use zwerm_core::cluster::{Links, MemberLog, NodeSummary, ServerId};
 use zwerm_core::{serving, sharing, store, training};
 use zwerm_proto::serving::{FromHop, ToHop};
 use zwerm_proto::store::{Replies, Requests, Welcome};
@@ -66,20 +66,20 @@ pub fn with_its_type<C: Check>(sample: &Value, how: C) -> C::Verdict {
         "roster" => how.check::<peer::RosterEntry>(sample),
         "summary" => how.check::<NodeSummary>(sample),
         "drain" => how.check::<peer::DrainEntry>(sample),
-        "logbook" => how.check::<Logbook>(sample),
+        "logbook" => how.check::<MemberLog>(sample),
         "links" => how.check::<Links>(sample),
-        "members" => how.check::<Roll>(sample),
+        "members" => how.check::<MemberList>(sample),
         "offer" => how.check::<peer::Offer>(sample),
         "training" => how.check::<training::Status>(sample),
         "checkpoints" => how.check::<training::Checkpoints>(sample),
         "manifest" => how.check::<Manifest>(sample),
         "curves" => how.check::<Vec<training::Curve>>(sample),
         "graph" => how.check::<peer::GraphEntry>(sample),
-        "seats" => how.check::<Vec<sharing::RunCard>>(sample),
+        "seats" => how.check::<Vec<sharing::RunInfo>>(sample),
         "sharing" => how.check::<sharing::Status>(sample),
         "sketches" => how.check::<Vec<sharing::Sketches>>(sample),
         "serving" => how.check::<serving::Status>(sample),
-        "proofs" => how.check::<BTreeMap<ServerId, serving::Claim>>(sample),
+        "proofs" => how.check::<BTreeMap<ServerId, serving::WeightsInfo>>(sample),
         "jobs" => how.check::<Vec<zwerm_core::jobs::JobStatus>>(sample),
         "share offer" => how.check::<data::Offer>(sample),
         "share tally" => how.check::<data::Tally>(sample),

@@ -1,21 +1,21 @@
 //! A few hundred seeds of each simulator, and proof that they can fail. `make sim` runs 10,000.
 
 use zwerm_core::averaging::Quorum;
-use zwerm_core::averaging::commit::{self, Mate, Move, Standing};
-use zwerm_tests::sim::sharing::{self, Sabotage};
-use zwerm_tests::sim::averaging::{self, Crowd, TROUBLES, Tally};
+use zwerm_core::averaging::commit::{self, CommitState, Decision, Peer};
+use zwerm_tests::sim::averaging::{self, Coverage, FAULT_PATTERNS, MixingRun};
+use zwerm_tests::sim::sharing::{self, InjectedBug};
 use zwerm_tests::sim::training;
 
 const SEEDS: u64 = 500;
 
 #[test]
 fn the_promises_hold_through_every_kind_of_trouble() {
-    let mut total = Tally::default();
+    let mut total = Coverage::default();
     for seed in 0..SEEDS {
         total += averaging::run(seed, commit::rule, false)
             .unwrap_or_else(|broken| panic!("seed {seed} {broken}"));
     }
-    let Tally {
+    let Coverage {
         commits_after_loss,
         late_aborts,
         cancels,
@@ -40,20 +40,21 @@ fn the_promises_hold_through_every_kind_of_trouble() {
         met.iter().all(|&times| times >= 20),
         "the seeds have grown too tame: {total:?}"
     );
-    assert!(total.worked_through.iter().eq(&TROUBLES), "{total:?}");
+    assert!(total.worked_through.iter().eq(&FAULT_PATTERNS), "{total:?}");
 }
 
 #[test]
 fn a_member_that_leaves_a_stall_does_not_cost_the_others_another() {
     for seed in [2_215, 9_151] {
-        averaging::run(seed, commit::rule, false).unwrap_or_else(|broken| panic!("seed {seed} {broken}"));
+        averaging::run(seed, commit::rule, false)
+            .unwrap_or_else(|broken| panic!("seed {seed} {broken}"));
     }
 }
 
 fn distance(nodes: usize, members_per_node: usize, group_size: usize, rounds: u64) -> f64 {
     averaging::mix(
         7,
-        Crowd {
+        MixingRun {
             nodes,
             members_per_node,
             group_size,
@@ -106,13 +107,13 @@ fn check_caught(wrong: commit::Rule, words: &str) {
 
 #[test]
 fn committing_on_ones_own_result_is_caught() {
-    check_caught(|_, _| Move::Commit, "before all held the result");
+    check_caught(|_, _| Decision::Commit, "before all held the result");
 }
 
 #[test]
 fn retrying_without_asking_the_survivors_is_caught() {
-    let hasty = |own, mates: &[Mate]| match commit::rule(own, mates) {
-        Move::Fence => Move::Retry,
+    let hasty = |own, peers: &[Peer]| match commit::rule(own, peers) {
+        Decision::Fence => Decision::Retry,
         other => other,
     };
     check_caught(hasty, "disagree");
@@ -120,17 +121,19 @@ fn retrying_without_asking_the_survivors_is_caught() {
 
 #[test]
 fn waiting_for_the_dead_is_caught() {
-    let patient =
-        |_, mates: &[Mate]| match mates.iter().all(|mate| mate.standing >= Standing::Holding) {
-            true => Move::Commit,
-            false => Move::Stay,
-        };
+    let patient = |_, peers: &[Peer]| match peers
+        .iter()
+        .all(|peer| peer.commit_state >= CommitState::Holding)
+    {
+        true => Decision::Commit,
+        false => Decision::Stay,
+    };
     check_caught(patient, "still waits");
 }
 
 #[test]
 fn a_run_keeps_one_history_through_splits_joins_restarts_and_stray_checkpoints() {
-    let mut total = training::Tally::default();
+    let mut total = training::Coverage::default();
     // In these, a voter whose agent was stopped comes back with a round that the other lacks.
     let rare = [16_433, 21_290, 22_237];
     for seed in (0..2 * SEEDS).chain(rare) {
@@ -165,10 +168,10 @@ fn a_fork_is_caught() {
 
 #[test]
 fn sharing_keeps_the_mean_through_rewiring_and_every_kind_of_trouble() {
-    let mut total = sharing::Tally::default();
+    let mut total = sharing::Coverage::default();
     for seed in 0..SEEDS {
-        total +=
-            sharing::run(seed, None, false).unwrap_or_else(|broken| panic!("seed {seed}: {broken}"));
+        total += sharing::run(seed, None, false)
+            .unwrap_or_else(|broken| panic!("seed {seed}: {broken}"));
     }
     let met = [
         total.exact,
@@ -190,11 +193,11 @@ fn members_that_try_a_round_again_do_not_wait_for_one_another_in_a_circle() {
 
 #[test]
 fn a_shell_that_loses_the_mean_is_caught() {
-    for sabotage in [Sabotage::SkipsPayments, Sabotage::KeepsBrokenFlows] {
-        let caught = (0..100).find_map(|seed| sharing::run(seed, Some(sabotage), false).err());
+    for bug in [InjectedBug::SkipsPayments, InjectedBug::KeepsBrokenFlows] {
+        let caught = (0..100).find_map(|seed| sharing::run(seed, Some(bug), false).err());
         assert!(
             caught.is_some_and(|broken| broken.contains("the mean")),
-            "{sabotage:?}"
+            "{bug:?}"
         );
     }
 }

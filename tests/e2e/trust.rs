@@ -7,7 +7,7 @@ use zwerm_core::cluster::{Incarnation, NodeId, NodeName};
 use zwerm_net::{Credential, Domain, dial_as_console};
 use zwerm_proto::FailureKind;
 use zwerm_proto::command::{Action, AllreduceJob, Command, CommandId, CommandResult, Source};
-use zwerm_proto::console::{Request, Said, Update};
+use zwerm_proto::console::{ReplyPart, Request, Update};
 use zwerm_proto::frame::Encoding::Cbor;
 
 use crate::harness::{Sandbox, block_on, copy_files, credential, free_address, signal, until};
@@ -263,7 +263,7 @@ fn a_captured_question_is_not_answered_again() {
             name: to.clone(),
             incarnation: Incarnation(1),
         },
-        action: Action::Examine { peers: Vec::new() },
+        action: Action::RunDoctor { peers: Vec::new() },
         issued: 0,
     };
     let signed = operator.sign(Domain::Command, &command);
@@ -276,11 +276,11 @@ fn a_captured_question_is_not_answered_again() {
             Cbor.write(&mut lane, &request).await.unwrap();
             loop {
                 match Cbor.read(&mut lane).await.unwrap() {
-                    Update::Said {
-                        said: Said::Checkup { .. },
+                    Update::Part {
+                        part: ReplyPart::Doctor { .. },
                     } => return Ok(()),
-                    Update::Said {
-                        said: Said::Failed(failure),
+                    Update::Part {
+                        part: ReplyPart::Failed(failure),
                     } => return Err(failure.kind),
                     _ => {}
                 }

@@ -36,7 +36,7 @@ class Member:
             **request,
             "type": "attach",
             "tensors": buffers.placements,
-            "slate": True,
+            "has_status_record": True,
         }
         self._step_number = 0
         self.closed = False

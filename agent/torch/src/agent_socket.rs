@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
 use serde::de::DeserializeOwned;
-use zwerm_core::serving::Proof;
+use zwerm_core::serving::ModelFingerprint;
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::frame::MAX_FRAME;
 use zwerm_proto::worker::{Answer, Description, FromWorker, Setup, ToWorker};
@@ -72,7 +72,7 @@ impl AgentSocket {
     pub fn describe(
         &self,
         config: &Config,
-        proof: &Proof,
+        fingerprint: &ModelFingerprint,
         device: &Device,
         engine: Engine,
         fallbacks: Vec<String>,
@@ -84,7 +84,7 @@ impl AgentSocket {
         };
         self.send(&[FromWorker::Described(Box::new(Description {
             shape: config.shape(),
-            proof: proof.clone(),
+            fingerprint: fingerprint.clone(),
             block_bytes: engine.block_bytes(config),
             token_bytes: engine.kv_bytes_per_token(config),
             head_bytes: engine.lm_head_bytes(config) + overhead,

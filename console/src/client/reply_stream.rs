@@ -8,7 +8,7 @@ use tokio::time::timeout;
 use zwerm_core::cluster::NodeName;
 use zwerm_core::diagnosis::ClusterState;
 use zwerm_net::dial_as_console;
-use zwerm_proto::console::{Request, Said, Update};
+use zwerm_proto::console::{ReplyPart, Request, Update};
 use zwerm_proto::frame::Encoding;
 use zwerm_proto::{Failure, FailureKind};
 
@@ -112,16 +112,16 @@ impl ReplyStream {
     }
 
     /// The next part, or `None` when the work is done. Do not call it after `None` or an error.
-    pub async fn next(&mut self) -> Result<Option<Said>, Failure> {
+    pub async fn next(&mut self) -> Result<Option<ReplyPart>, Failure> {
         loop {
             let update = timeout(SILENCE_LIMIT, self.encoding.read(&mut self.stream)).await;
             let update = update.map_err(|_| self.lost(&"it has stopped answering"))?;
             let update = update.map_err(|_| self.lost(&"its connection closed"))?;
-            if let Update::Said { said } = update {
-                return match said {
-                    Said::Done => Ok(None),
-                    Said::Failed(failure) => Err(failure),
-                    part => Ok(Some(part)),
+            if let Update::Part { part } = update {
+                return match part {
+                    ReplyPart::Done => Ok(None),
+                    ReplyPart::Failed(failure) => Err(failure),
+                    next_part => Ok(Some(next_part)),
                 };
             }
         }

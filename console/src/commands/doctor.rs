@@ -11,9 +11,9 @@ use serde::Serialize;
 use serde_json::json;
 use zwerm_core::cluster::{NodeName, NodeState, count, list};
 use zwerm_core::diagnosis::{ClusterState, FindingKind, NodeInfo, diagnose};
-use zwerm_proto::checkup::{Checkup, Detour, Way};
 use zwerm_proto::command::{Action, MAX_PROBED};
-use zwerm_proto::console::Said;
+use zwerm_proto::console::ReplyPart;
+use zwerm_proto::doctor::{Detour, DoctorReport, PathCheck};
 use zwerm_proto::{Failure, FailureKind};
 
 use super::UNHEALTHY;
@@ -55,7 +55,7 @@ impl Doctor {
         problems.check_workers(&reports);
         let mut routes_to: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for (from, report) in &reports {
-            for route in &report.ways {
+            for route in &report.paths {
                 routes_to.entry(&route.to).or_default().push((*from, route));
             }
         }
@@ -68,7 +68,7 @@ impl Doctor {
 }
 
 /// Each node that is up tests its routes to the others, or in a large cluster to a sample of them.
-async fn test_all_nodes(session: &Session) -> Vec<(&NodeName, Result<Checkup, Failure>)> {
+async fn test_all_nodes(session: &Session) -> Vec<(&NodeName, Result<DoctorReport, Failure>)> {
     let up: Vec<_> = session.cluster_state.up().map(|node| &node.name).collect();
     let is_on_socket = session.connection.permission == Permission::OwnNode;
     let tests = up
@@ -91,15 +91,15 @@ async fn test_node(
     session: &Session,
     node: &NodeName,
     peers: Vec<NodeName>,
-) -> Result<Checkup, Failure> {
+) -> Result<DoctorReport, Failure> {
     let request = AgentRequest {
         target: live_node_id(&session.cluster_state, node)?,
-        action: Action::Examine { peers },
+        action: Action::RunDoctor { peers },
     };
     let mut replies = session.stream(request).await?;
     while let Some(reply) = replies.next().await? {
-        if let Said::Checkup { checkup } = reply {
-            return Ok(checkup);
+        if let ReplyPart::Doctor { report } = reply {
+            return Ok(report);
         }
     }
     Err(FailureKind::Failed.because("it gave no answer"))
@@ -172,7 +172,7 @@ impl Problems {
     }
 
     /// Nodes whose worker fails for the same reason make one problem.
-    fn check_workers(&mut self, reports: &[(&NodeName, Checkup)]) {
+    fn check_workers(&mut self, reports: &[(&NodeName, DoctorReport)]) {
         let mut nodes_by_cause: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for (node, report) in reports {
             let cause = match &report.worker {
@@ -199,8 +199,9 @@ impl Problems {
     }
 
     /// `routes` are the other nodes' attempts to reach the node `to`.
-    fn check_routes(&mut self, to: &NodeName, routes: &[(&NodeName, &Way)]) {
-        let is_undialable = |route: &Way| route.lanes.iter().all(|(_, failure)| failure.is_some());
+    fn check_routes(&mut self, to: &NodeName, routes: &[(&NodeName, &PathCheck)]) {
+        let is_undialable =
+            |route: &PathCheck| route.lanes.iter().all(|(_, failure)| failure.is_some());
         let undialable = routes.iter().filter(|(_, route)| is_undialable(route));
         let (indirect, cut): (Vec<_>, Vec<_>) =
             undialable.partition(|(_, route)| route.detour.is_some());
@@ -284,7 +285,7 @@ impl Problems {
 }
 
 /// Each address that was dialled, and why that failed.
-fn describe_attempts(route: &Way) -> String {
+fn describe_attempts(route: &PathCheck) -> String {
     let failures = route
         .lanes
         .iter()

@@ -92,7 +92,7 @@ impl Evict {
                 .filter(|member| member.run == *run);
             known.extend(attached.map(|member| &member.name));
             let vanished = node
-                .logbook
+                .member_log
                 .departures
                 .iter()
                 .filter(|departure| departure.run == *run && departure.vanished);

@@ -7,7 +7,7 @@ use clap::Args;
 use serde_json::json;
 use zwerm_core::cluster::{ModelName, NodeName};
 use zwerm_proto::Failure;
-use zwerm_proto::console::Said;
+use zwerm_proto::console::ReplyPart;
 use zwerm_proto::serving::{ChatMessage, Finish, Generation, MAX_PROMPT_BYTES, Prompt, Sampling};
 use zwerm_proto::text::decode_text;
 
@@ -115,7 +115,7 @@ async fn print_answer(global: &GlobalOptions, mut replies: ReplyStream) -> Resul
     let mut is_mid_line = false;
     let finish = loop {
         match replies.next().await {
-            Ok(Some(Said::Token {
+            Ok(Some(ReplyPart::Token {
                 token,
                 route,
                 prompt_tokens,
@@ -140,7 +140,7 @@ async fn print_answer(global: &GlobalOptions, mut replies: ReplyStream) -> Resul
                     break Ok(finish);
                 }
             }
-            Ok(Some(Said::Waiting { text })) if !is_mid_line && text != last_wait => {
+            Ok(Some(ReplyPart::Waiting { text })) if !is_mid_line && text != last_wait => {
                 output::note(format!("waiting for {text}"));
                 last_wait = text;
             }

@@ -5,7 +5,7 @@ use clap::Args;
 use jiff::tz::TimeZone;
 use serde_json::{Value, json};
 use zwerm_core::cluster::{NodeName, count};
-use zwerm_proto::console::{LogLevel, LogLine, Request, Said};
+use zwerm_proto::console::{LogLevel, LogLine, ReplyPart, Request};
 
 use super::parsing::one_of;
 use crate::operation::live_node_id;
@@ -37,7 +37,7 @@ impl Logs {
         let mut replies = session.stream_unsigned(&self.node, request).await?;
         let zone = TimeZone::system();
         while let Some(reply) = replies.next().await? {
-            if let Said::Log { lines, skipped } = reply {
+            if let ReplyPart::Log { lines, skipped } = reply {
                 if skipped > 0 {
                     output::note(format!("{} came too fast", count(skipped as usize, "line")));
                 }

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use zwerm_core::cluster::{Duration, NodeName, NodeState, list};
 use zwerm_core::diagnosis::{ClusterState, Impact, NodeInfo};
-use zwerm_proto::command::{Action, NodeDeed};
+use zwerm_proto::command::{Action, NodeAction};
 use zwerm_proto::units::parse_span;
 use zwerm_proto::{Failure, FailureKind};
 
@@ -115,7 +115,7 @@ impl Operation for Drain {
     const COMMAND: &str = "node drain";
 
     fn requests(&self, planner: &Planner) -> Result<Vec<AgentRequest>, Failure> {
-        change_node(planner, &self.node, NodeDeed::Drain)
+        change_node(planner, &self.node, NodeAction::Drain)
     }
 }
 
@@ -207,7 +207,7 @@ impl Operation for Resume {
     const COMMAND: &str = "node resume";
 
     fn requests(&self, planner: &Planner) -> Result<Vec<AgentRequest>, Failure> {
-        change_node(planner, &self.node, NodeDeed::Resume)
+        change_node(planner, &self.node, NodeAction::Resume)
     }
 }
 
@@ -246,7 +246,7 @@ impl Operation for Forget {
 
     fn requests(&self, planner: &Planner) -> Result<Vec<AgentRequest>, Failure> {
         let name = &self.node;
-        let requests = change_node(planner, name, NodeDeed::Forget)?;
+        let requests = change_node(planner, name, NodeAction::Forget)?;
         if find_node(planner.cluster_state, name)?.state != NodeState::Down {
             let hint = format!("`zwerm node drain {name}`, and stop its agent first");
             return Err(FailureKind::Failed
@@ -285,14 +285,14 @@ impl Forget {
 fn change_node(
     planner: &Planner,
     node: &NodeName,
-    change: NodeDeed,
+    change: NodeAction,
 ) -> Result<Vec<AgentRequest>, Failure> {
     find_node(planner.cluster_state, node)?;
     planner.check_node(node)?;
     Ok(vec![AgentRequest {
         target: planner.any_target()?,
         action: Action::Node {
-            deed: change,
+            action: change,
             node: node.clone(),
         },
     }])

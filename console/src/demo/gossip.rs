@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use tokio::task::JoinSet;
 use zwerm_core::cluster::RunName;
-use zwerm_core::sharing::{Kind, Token, Vertex, Wiring};
+use zwerm_core::sharing::{Kind, Topology, TrainerToken, Vertex};
 use zwerm_local::Sharer;
 
 use super::averaging::pause_if_agent_lost;
@@ -38,7 +38,7 @@ impl Members {
     pub async fn start(session: &mut Session, sockets: &[PathBuf]) -> Result<Self> {
         let run: RunName = RUN.parse()?;
         let size = MEMBERS_PER_AGENT * sockets.len();
-        let topology = Wiring::Generated {
+        let topology = Topology::Generated {
             kind: Kind::Regular,
             degree: 3,
             seed: 0,
@@ -72,7 +72,7 @@ async fn run_member(socket: PathBuf, run: RunName, rank: Vertex) -> Result<()> {
     let mut model = data.clone();
     loop {
         let training = async {
-            let token = Token(rand::random::<u32>().into());
+            let token = TrainerToken(rand::random::<u32>().into());
             let mut sharer = Sharer::join(&socket, run.clone(), token, rank, ELEMENTS).await?;
             loop {
                 if let Ok(round) = sharer.step(&mut model).await? {
@@ -99,7 +99,7 @@ pub async fn await_progress(session: &mut Session) -> Result<Progress> {
             return Ok(Progress {
                 run: RUN,
                 round: last.round,
-                members: run.seats().len(),
+                members: run.active_vertices().len(),
                 first_spread: first.spread,
                 spread: last.spread,
             });

@@ -9,8 +9,8 @@ use serde::Serialize;
 use zwerm_core::cluster::{ModelName, NodeName};
 use zwerm_core::serving::petals::DEFAULT_QUALITY;
 use zwerm_core::serving::{Policy, Precision};
-use zwerm_proto::command::{Action, ServeDeed};
-use zwerm_proto::console::Said;
+use zwerm_proto::command::{Action, ServeAction};
+use zwerm_proto::console::ReplyPart;
 use zwerm_proto::serving::{Generation, Prompt, ServeJob};
 
 use super::training::{self, RUN};
@@ -46,7 +46,7 @@ pub async fn serve_when_learnt(session: &mut Session, data: &Path) -> Result<Ans
         }
         let nodes = serving_nodes(&session.planner()?, &model, &[])?;
         let drain = Action::Serve {
-            deed: ServeDeed::Drain { model },
+            action: ServeAction::Drain { model },
         };
         session.send_all(&to_each(nodes, &drain)).await?;
         version += 1;
@@ -121,7 +121,7 @@ pub async fn ask(session: &Session, model: ModelName) -> Result<Answered> {
         route: Vec::new(),
     };
     while let Some(reply) = replies.next().await? {
-        if let Said::Token { token, route, .. } = reply {
+        if let ReplyPart::Token { token, route, .. } = reply {
             answered.answer += &token.text;
             answered.route = route;
         }

@@ -10,7 +10,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use clap::ValueEnum;
 use serde::Serialize;
-use zwerm_core::cluster::{Duration, HISTORY, Lap, NodeName, NodeState};
+use zwerm_core::cluster::{Duration, HISTORY, NodeName, NodeState, RoundTiming};
 use zwerm_core::diagnosis::{ClusterState, NodeInfo, Pacing, Probed, Run};
 
 pub use self::canvas::Canvas;
@@ -57,7 +57,7 @@ pub enum Detail {
     /// A probe failed that long ago. The cell's value is 0, which is no measurement.
     Failed(Duration),
     /// How a member's time in that round was spent.
-    Round(Lap),
+    Round(RoundTiming),
 }
 
 /// One value of a heatmap. `row` and `column` index the map's labels.
@@ -214,7 +214,7 @@ impl Heatmap {
         for (row, member) in members.enumerate() {
             map.rows
                 .push((member.status.name.to_string(), member.node.name.clone()));
-            for times in member.laps() {
+            for times in member.timings() {
                 let Ok(column) = rounds.binary_search(&times.round) else {
                     continue;
                 };

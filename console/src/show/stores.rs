@@ -2,7 +2,7 @@
 
 use zwerm_core::cluster::{Duration, count};
 use zwerm_core::diagnosis::{StoreEndpoint, StoreInfo};
-use zwerm_core::store::{Contents, Gathering, KeyStatus, Spec, Waiter};
+use zwerm_core::store::{Contents, KeyStatus, Spec, WaitGroup, Waiter};
 
 use super::values::{or_dash, size};
 
@@ -26,7 +26,7 @@ fn store_state(store: &StoreInfo) -> String {
     let (None, Some(contents)) = (&trouble, store.contents()) else {
         return format!("unavailable: {}", trouble.unwrap_or_default());
     };
-    if let Some(longest) = contents.gatherings.iter().map(Gathering::longest).max() {
+    if let Some(longest) = contents.wait_groups.iter().map(WaitGroup::longest).max() {
         let waited = longest + store.age;
         format!("{} waiting, for up to {waited}", contents.waiting)
     } else if contents.leftovers > 0 {

@@ -152,10 +152,11 @@ pub fn measured_cluster(size: usize) -> Value {
             .map(|at| json!([2.0, at % 10 * rate(0) / 10]))
             .collect();
         let (compute, wait) = if is_slow { (3.0, 0.0) } else { (1.0, 2.0) };
-        let laps: Vec<_> = (200..212)
+        let timings: Vec<_> = (200..212)
             .map(|round| json!([round, compute, wait, 0.5]))
             .collect();
-        node["logbook"] = json!({ "timed": [{ "run": "gpt", "member": own_name, "laps": laps }] });
+        node["logbook"] =
+            json!({ "timed": [{ "run": "gpt", "member": own_name, "laps": timings }] });
         node
     };
     let nodes: Value = (0..size).map(measured_node).collect();

@@ -8,7 +8,7 @@ use ratatui::layout::Rect;
 use zwerm_core::cluster::{NodeName, RunName};
 use zwerm_core::diagnosis::{ClusterState, Finding};
 use zwerm_proto::Failure;
-use zwerm_proto::console::Said;
+use zwerm_proto::console::ReplyPart;
 
 use super::rows::RowFilter;
 use super::shared::{Plan, Shared};
@@ -187,4 +187,4 @@ pub enum StreamChange {
 }
 
 /// The next part from a view's stream. `Ok(None)` or an error is the last.
-pub type Reply = Result<Option<Said>, Failure>;
+pub type Reply = Result<Option<ReplyPart>, Failure>;

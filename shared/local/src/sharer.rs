@@ -5,9 +5,9 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 use zwerm_core::cluster::{MemberId, RunName};
-use zwerm_core::sharing::{Begin, Cue, Ending, SLOTS, Token, Vertex};
+use zwerm_core::sharing::{Begin, Ending, Instruction, SLOTS, TrainerToken, Vertex};
 use zwerm_core::tensor::{Dtype, TensorSpec};
-use zwerm_proto::local::{Act, Join, Reply, Request};
+use zwerm_proto::local::{Join, Reply, Request, ShareAction};
 use zwerm_proto::{Failure, FailureKind};
 
 use crate::reply::{await_reply, unexpected};
@@ -29,7 +29,7 @@ impl Sharer {
     pub async fn join(
         socket: &Path,
         run: RunName,
-        token: Token,
+        token: TrainerToken,
         rank: Vertex,
         elements: usize,
     ) -> Result<Self, Failure> {
@@ -68,19 +68,22 @@ impl Sharer {
     /// Mixes `values` with its neighbours'. Returns the round, or how the step ended without one.
     pub async fn step(&mut self, values: &mut [f32]) -> Result<Result<u64, Ending>, Failure> {
         self.steps += 1;
-        let mut act = Act::Begin(Begin::default());
+        let mut action = ShareAction::Begin(Begin::default());
         let result = loop {
-            act = match self.ask(act).await? {
-                Reply::Cue(cue) => match *cue {
-                    Cue::Load { turn, slot, .. } if slot < SLOTS => {
+            action = match self.ask(action).await? {
+                Reply::Instruction(instruction) => match *instruction {
+                    Instruction::Load { attempt, slot, .. } if slot < SLOTS => {
                         let slot_values = self.arenas[1 + slot].bytes_mut().as_chunks_mut().0;
                         for (to, value) in slot_values.iter_mut().zip(&*values) {
                             *to = value.to_le_bytes();
                         }
-                        Act::Load { turn, chosen: None }
+                        ShareAction::Load {
+                            attempt,
+                            chosen: None,
+                        }
                     }
-                    Cue::Take {
-                        turn,
+                    Instruction::Take {
+                        attempt,
                         round,
                         has_sum,
                         ..
@@ -91,24 +94,24 @@ impl Sharer {
                                 *value += f32::from_le_bytes(*flow);
                             }
                         }
-                        self.taken = turn;
+                        self.taken = attempt;
                         break Ok(round);
                     }
-                    Cue::Ended { ending } => break Err(ending),
-                    _ => Act::Wait,
+                    Instruction::Ended { ending } => break Err(ending),
+                    _ => ShareAction::Wait,
                 },
                 other => return Err(unexpected(&other)),
             };
         };
-        self.ask(Act::End { taken: self.taken }).await?;
+        self.ask(ShareAction::End { taken: self.taken }).await?;
         Ok(result)
     }
 
-    async fn ask(&mut self, act: Act) -> Result<Reply, Failure> {
+    async fn ask(&mut self, action: ShareAction) -> Result<Reply, Failure> {
         let request = Request::Share {
             member: self.member.clone(),
             number: self.steps,
-            act,
+            action,
         };
         await_reply(self.connection.ask(&request, &[])).await
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 use zwerm_core::averaging::{Lineage, MemberRole, Resume, StepOptions, StepStatus};
 use zwerm_core::cluster::{MemberId, RunName};
 use zwerm_core::tensor::{Dtype, TensorSpec};
-use zwerm_proto::local::{Attach, Deed, News, PlacedTensor, Reply, Request};
+use zwerm_proto::local::{Attach, PlacedTensor, Reply, Request, TrainAction, TrainingStatus};
 use zwerm_proto::{Failure, FailureKind};
 
 use crate::reply::{await_reply, unexpected};
@@ -59,7 +59,7 @@ impl Trainer {
             role: MemberRole::Full,
             bandwidth: None,
             resume: Resume::default(),
-            slate: false,
+            has_status_record: false,
             lineage,
             may_remain: false,
         }));
@@ -111,10 +111,10 @@ impl Trainer {
     }
 
     /// Sends a training member's request to the agent, and returns its reply.
-    pub async fn tell(&mut self, deed: Deed) -> Result<News, Failure> {
+    pub async fn tell(&mut self, action: TrainAction) -> Result<TrainingStatus, Failure> {
         let member = self.member.clone();
-        match await_reply(self.connection.ask(&Request::Train { member, deed }, &[])).await? {
-            Reply::News(news) => Ok(*news),
+        match await_reply(self.connection.ask(&Request::Train { member, action }, &[])).await? {
+            Reply::TrainingStatus(news) => Ok(*news),
             other => Err(unexpected(&other)),
         }
     }

@@ -7,12 +7,12 @@ use zwerm_core::averaging::{CancelScope, StepChange};
 use zwerm_core::cluster::{
     Duration, JobId, MemberId, MemberName, ModelName, NodeId, NodeName, RunName, StepId, list,
 };
-use zwerm_core::sharing::Wiring;
+use zwerm_core::sharing::Topology;
 
 use crate::Failure;
 use crate::data::{DataJob, Query};
 use crate::serving::{Generation, Listen, ServeJob};
-use crate::store::{StoreDeed, StoreQuestion};
+use crate::store::{StoreAction, StoreQuestion};
 use crate::training::SaveModel;
 
 /// Drawn at random. An agent carries out each id once.
@@ -69,21 +69,22 @@ pub enum Action {
         run: RunName,
         only_set_aside: bool,
     },
-    /// For the whole cluster. With no wiring, the run's graph is forgotten.
+    /// For the whole cluster. With no topology, the run's graph is forgotten.
     SetGraph {
         run: RunName,
-        wiring: Option<Wiring>,
+        #[serde(rename = "wiring")]
+        topology: Option<Topology>,
     },
     Serve {
-        deed: ServeDeed,
+        action: ServeAction,
     },
     Data(Box<DataJob>),
     Store {
-        deed: StoreDeed,
+        action: StoreAction,
     },
     /// For the whole cluster.
     Node {
-        deed: NodeDeed,
+        action: NodeAction,
         node: NodeName,
     },
     /// Measure the link to each of them in turn, and announce the results.
@@ -106,7 +107,7 @@ pub enum Action {
     },
     SaveModel(SaveModel),
     /// Try the ways to each of them, and the worker.
-    Examine {
+    RunDoctor {
         peers: Vec<NodeName>,
     },
 }
@@ -116,13 +117,13 @@ pub const MAX_PROBED: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum NodeDeed {
+pub enum NodeAction {
     Drain,
     Resume,
     Forget,
 }
 
-impl NodeDeed {
+impl NodeAction {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Drain => "drain",
@@ -134,7 +135,7 @@ impl NodeDeed {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
-pub enum ServeDeed {
+pub enum ServeAction {
     Start(ServeJob),
     Stop {
         model: ModelName,
@@ -154,7 +155,7 @@ pub enum ServeDeed {
     },
 }
 
-impl fmt::Display for ServeDeed {
+impl fmt::Display for ServeAction {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Start(job) => write!(f, "start serving {}", job.model),
@@ -188,16 +189,16 @@ impl fmt::Display for Action {
             },
             Self::TakeCheckpoint { run } => write!(f, "take a checkpoint of run {run}"),
             Self::SaveModel(order) => write!(f, "save the model of run {}", order.checkpoint.run),
-            Self::SetGraph { run, wiring } => match wiring {
-                Some(wiring) => write!(f, "set the graph of run {run} to {wiring}"),
+            Self::SetGraph { run, topology } => match topology {
+                Some(topology) => write!(f, "set the graph of run {run} to {topology}"),
                 None => write!(f, "clear the graph of run {run}"),
             },
-            Self::Serve { deed } => deed.fmt(f),
+            Self::Serve { action } => action.fmt(f),
             Self::Data(job) => write!(f, "{} as job {}", job.task, job.id),
             Self::AskData { .. } => f.write_str("look at its datasets"),
-            Self::Store { deed } => deed.fmt(f),
-            Self::Node { deed, node } => write!(f, "{} node {node}", deed.as_str()),
-            Self::Examine { .. } => f.write_str("examine the node"),
+            Self::Store { action } => action.fmt(f),
+            Self::Node { action, node } => write!(f, "{} node {node}", action.as_str()),
+            Self::RunDoctor { .. } => f.write_str("examine the node"),
             Self::Revoke { key } => write!(f, "revoke {key}"),
             Self::ProbeLinks { peers } => write!(f, "probe its links to {}", list(peers)),
             Self::AskStore(question) => write!(f, "look into store {}", question.name),

@@ -6,9 +6,9 @@ use zwerm_core::diagnosis::{ClusterState, Patch};
 use zwerm_core::training::Checkpoint;
 
 use crate::Failure;
-use crate::checkup::Checkup;
 use crate::command::{Command, CommandId, CommandResult};
 use crate::data::Answer;
+use crate::doctor::DoctorReport;
 use crate::handshake::Signed;
 use crate::roster::Holders;
 use crate::serving::{Fit, Token};
@@ -84,15 +84,15 @@ pub enum Update {
         id: CommandId,
         result: CommandResult,
     },
-    Said {
-        said: Said,
+    Part {
+        part: ReplyPart,
     },
 }
 
 /// One part of the answer to a streamed command. One comes at least every second.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
-pub enum Said {
+pub enum ReplyPart {
     Waiting {
         text: String,
     },
@@ -108,8 +108,8 @@ pub enum Said {
     Store {
         answer: Box<StoreAnswer>,
     },
-    Checkup {
-        checkup: Checkup,
+    Doctor {
+        report: DoctorReport,
     },
     Holders {
         holders: Holders,

@@ -305,7 +305,7 @@ pub enum Query {
         folder: PathBuf,
         world_size: Option<usize>,
     },
-    Records(Printing),
+    Records(RecordQuery),
     /// Those that start so.
     Paths {
         prefix: String,
@@ -320,7 +320,7 @@ pub enum Query {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Printing {
+pub struct RecordQuery {
     pub folder: PathBuf,
     pub limit: Option<u64>,
     pub serializer: Option<Serializer>,

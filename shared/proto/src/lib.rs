@@ -4,10 +4,10 @@
 //! connection states its version first. Programs of different versions refuse each other, so
 //! any change to a message raises the version.
 
-pub mod checkup;
 pub mod command;
 pub mod console;
 pub mod data;
+pub mod doctor;
 mod failure;
 pub mod fields;
 pub mod frame;

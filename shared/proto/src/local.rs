@@ -5,20 +5,20 @@
 
 use serde::{Deserialize, Serialize};
 use zwerm_core::averaging::{
-    Footing, Gathered, Lineage, MemberRole, MemberStatus, Resume, StepChange, StepOptions,
+    Gathered, Lineage, MemberRole, MemberStatus, Relation, Resume, StepChange, StepOptions,
     StepStatus,
 };
 use zwerm_core::cluster::{
     Duration, MemberId, MemberName, ModelName, NodeName, Position, RunName, StepId,
 };
 use zwerm_core::serving::Shape;
-use zwerm_core::sharing::{self, Begin, Cue, Token, Vertex};
+use zwerm_core::sharing::{self, Begin, Instruction, TrainerToken, Vertex};
 use zwerm_core::tensor::TensorSpec;
 use zwerm_core::training::Loading;
 
 use crate::Failure;
 use crate::serving::Pass;
-use crate::training::{Deposit, Keeping};
+use crate::training::{CheckpointInfo, CheckpointProgress};
 
 /// The most shared-memory files that come with one `attach`.
 pub const MAX_ARENAS: usize = 200;
@@ -83,7 +83,7 @@ pub enum Request {
     Train {
         member: MemberId,
         #[serde(flatten)]
-        deed: Deed,
+        action: TrainAction,
     },
     /// Attaches a sharing member. Its frame comes with the descriptors of an arena for the sum, and
     /// of one for each slot.
@@ -92,7 +92,7 @@ pub enum Request {
     Share {
         member: MemberId,
         number: u64,
-        act: Act,
+        action: ShareAction,
     },
     Model {
         model: ModelName,
@@ -106,7 +106,7 @@ pub enum Request {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Join {
     pub run: RunName,
-    pub token: Token,
+    pub token: TrainerToken,
     pub rank: Option<Vertex>,
     pub codec: String,
     pub tensors: Vec<TensorSpec>,
@@ -115,23 +115,23 @@ pub struct Join {
     pub resume: Option<sharing::Resume>,
 }
 
-/// What a sharing member's trainer does. The first three are answered with its step's cue, once that
-/// is not to wait, or after [`WAIT_LIMIT`]. The others are answered with `outlook`.
+/// What a sharing member's trainer does. The first three are answered with its step's instruction, once that
+/// is not to wait, or after [`WAIT_LIMIT`]. The others are answered with `run_view`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
-pub enum Act {
+pub enum ShareAction {
     Begin(Begin),
     Wait,
     /// It mixes with the neighbours `chosen`, or with all.
     Load {
-        turn: u64,
+        attempt: u64,
         chosen: Option<Vec<Vertex>>,
     },
-    /// `taken` is the last turn whose sum it has added to its tensors.
+    /// `taken` is the last attempt whose sum it has added to its tensors.
     End {
         taken: u64,
     },
-    /// As `Deed::Report`.
+    /// As `TrainAction::Report`.
     Report {
         samples: f64,
         seconds: Duration,
@@ -139,10 +139,10 @@ pub enum Act {
     },
 }
 
-/// What a training member tells its agent. Each is answered with [`News`].
+/// What a training member tells its agent. Each is answered with [`TrainingStatus`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "deed", rename_all = "snake_case")]
-pub enum Deed {
+#[serde(tag = "action", rename_all = "snake_case")]
+pub enum TrainAction {
     /// Only asks for the news. With `fresh`, the agent first asks the other nodes for theirs.
     Look {
         #[serde(default)]
@@ -163,7 +163,7 @@ pub enum Deed {
     /// Only asks for the news, as it would be if the member had a state of that position.
     Compare { position: Position },
     /// Its frame comes with a sealed memory file: a snapshot that the agents are to keep.
-    Checkpoint(Box<Deposit>),
+    Checkpoint(Box<CheckpointInfo>),
     /// It could not make that snapshot.
     CheckpointFailed { text: String },
     /// All members have closed, with the state that this one has declared. It may be repeated.
@@ -174,8 +174,8 @@ pub enum Deed {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct News {
-    pub footing: Footing,
+pub struct TrainingStatus {
+    pub relation: Relation,
     /// The run's live members, and how many of them are catching up.
     pub members: usize,
     pub followers: usize,
@@ -191,7 +191,7 @@ pub struct News {
     /// An operator waits for a checkpoint from this member.
     pub checkpoint_wanted: bool,
     /// Only in answer to `end`.
-    pub keeping: Option<Keeping>,
+    pub final_checkpoint: Option<CheckpointProgress>,
     /// An operator has asked for a round.
     pub requested: bool,
     /// A joiner waits for a snapshot of this member's state.
@@ -219,7 +219,7 @@ pub struct Attach {
     pub resume: Resume,
     /// The mean is followed by a slate, as `zwerm_local::StatusRecord` describes it.
     #[serde(default)]
-    pub slate: bool,
+    pub has_status_record: bool,
     /// Makes it a training member.
     #[serde(default)]
     pub lineage: Option<Lineage>,
@@ -260,7 +260,7 @@ pub enum Reply {
     Cancelled {
         in_time: bool,
     },
-    News(Box<News>),
+    TrainingStatus(Box<TrainingStatus>),
     /// For each tensor: where it goes in a slot, and where its part of the sum will be.
     Joined {
         member: MemberId,
@@ -269,9 +269,9 @@ pub enum Reply {
         offsets: Vec<usize>,
         sum_offsets: Vec<usize>,
     },
-    Cue(Box<Cue>),
+    Instruction(Box<Instruction>),
     /// How many members mix in the run, and whether an operator has asked for a round.
-    Outlook {
+    RunView {
         members: usize,
         requested: bool,
     },

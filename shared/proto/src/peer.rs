@@ -12,7 +12,7 @@ use zwerm_core::{averaging, sharing};
 
 use crate::command::CommandResult;
 use crate::handshake::{LaneClass, Signed};
-use crate::serving::Opening;
+use crate::serving::SessionRequest;
 use crate::training::CheckpointId;
 
 /// Its body is CBOR, of a type that its topic decides.
@@ -22,7 +22,7 @@ pub type Versions = BTreeMap<cluster::Topic, cluster::Version>;
 pub mod topic {
     /// A `NodeSummary`.
     pub const SUMMARY: &str = "summary";
-    /// Averaging's `Roll`.
+    /// Averaging's `MemberList`.
     pub const MEMBERS: &str = "averaging.members";
     /// Averaging's `Status`.
     pub const AVERAGING: &str = "averaging.status";
@@ -34,8 +34,8 @@ pub mod topic {
     pub const CHECKPOINTS: &str = "training.checkpoints";
     /// A list of training's `Curve`.
     pub const CURVES: &str = "training.curves";
-    /// A list of sharing's `RunCard`.
-    pub const SEATS: &str = "sharing.seats";
+    /// A list of sharing's `RunInfo`.
+    pub const SHARING_MEMBERS: &str = "sharing.seats";
     /// Sharing's `Status`.
     pub const SHARING: &str = "sharing.status";
     /// A list of sharing's `Sketches`.
@@ -43,11 +43,11 @@ pub mod topic {
     /// Serving's `Status`.
     pub const SERVING: &str = "serving.status";
     /// A map from a server's id to its `Claim`.
-    pub const PROOFS: &str = "serving.proofs";
+    pub const FINGERPRINTS: &str = "serving.proofs";
     /// The store service's `Status`.
     pub const STORES: &str = "store.status";
-    /// A `Logbook`.
-    pub const LOGBOOK: &str = "logbook";
+    /// A `MemberLog`.
+    pub const MEMBER_LOG: &str = "logbook";
     /// `Links`.
     pub const LINKS: &str = "links";
 }
@@ -106,7 +106,8 @@ pub struct DrainEntry {
 /// The value of `graph/RUN`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GraphEntry {
-    pub wiring: sharing::Wiring,
+    #[serde(rename = "wiring")]
+    pub topology: sharing::Topology,
     /// Who set it.
     pub by: String,
 }
@@ -205,14 +206,14 @@ pub enum Purpose {
     /// The other side sends frames of [`Offer`] until one has a size. The opener then sends a frame
     /// that lists the hashes of the first blocks as it holds them. For each block come its hash, as
     /// a big-endian u64, and its bytes unless the opener holds them.
-    State(Wish),
+    State(StateRequest),
     /// The other side sends a frame with that checkpoint's `Manifest`, and then its snapshot.
     Checkpoint(CheckpointId),
     /// The other side sends a byte, which is 0 if it does not have those tensors. If it has, a frame
     /// for each piece follows, and then a byte that is 0 if they were overwritten meanwhile.
     Share(sharing::Request),
     /// Frames of `ToHop` follow, and `FromHop` come back. Each side ends with an empty frame.
-    Hop(Box<Opening>),
+    Hop(Box<SessionRequest>),
     /// As `Hop`, from the server before in a chain. Nothing comes back but the empty frame.
     Feed { session: RequestId },
     /// The opener fetches its share of a dataset: see `zwerm_dataset::jobs::scatter`.
@@ -229,7 +230,7 @@ pub enum Purpose {
 
 /// For the state of a training member.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Wish {
+pub struct StateRequest {
     pub run: RunName,
     pub donor: MemberId,
     pub asker: MemberId,

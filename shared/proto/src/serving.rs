@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use serde_json::Value;
 use zwerm_core::cluster::{Duration, ModelName, NodeName, RequestId, ServerId};
-use zwerm_core::serving::{Blocks, Policy, Precision, Proof, Shape};
+use zwerm_core::serving::{Blocks, ModelFingerprint, Policy, Precision, Shape};
 
 pub const DEFAULT_MAX_TOKENS: usize = 1_024;
 pub const MAX_DEVICES: usize = 32;
@@ -283,7 +283,7 @@ pub enum Finish {
 
 /// A *session* is one request's use of one server, for as long as its channel lasts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Opening {
+pub struct SessionRequest {
     pub session: RequestId,
     pub server: ServerId,
     pub blocks: Blocks,
@@ -292,7 +292,7 @@ pub struct Opening {
     /// The outputs before this row are not wanted: the entry node has them.
     pub known: usize,
     /// Of the entry node's head, if it uses one.
-    pub proof: Option<Proof>,
+    pub fingerprint: Option<ModelFingerprint>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

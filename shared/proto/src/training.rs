@@ -9,7 +9,7 @@ use zwerm_core::training::{Checkpoint, Curve};
 
 /// What a trainer says of the snapshot that it gives its agent to keep.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Deposit {
+pub struct CheckpointInfo {
     pub position: Position,
     pub ended: bool,
     pub set_aside: bool,
@@ -76,7 +76,7 @@ pub struct SaveModel {
 /// How far the agents are with keeping a member's declared state.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Keeping {
+pub struct CheckpointProgress {
     /// This agent is still writing a checkpoint of the run.
     pub is_writing: bool,
     /// The nodes that hold that state as the run's final one, and how many more are to.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use zwerm_core::serving::{Blocks, Precision, Progress, Proof, Shape};
+use zwerm_core::serving::{Blocks, ModelFingerprint, Precision, Progress, Shape};
 
 use crate::Failure;
 use crate::serving::{Generation, Mode, Rows, Token};
@@ -32,7 +32,7 @@ pub enum Origin {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Description {
     pub shape: Shape,
-    pub proof: Proof,
+    pub fingerprint: ModelFingerprint,
     pub block_bytes: u64,
     pub token_bytes: u64,
     /// What the model's head would take of this device.
@@ -97,7 +97,7 @@ pub enum FromWorker {
     Reserved,
     /// Tokens a second through one block.
     Measured(f64),
-    Held(Vec<Blocks>, Proof),
+    Held(Vec<Blocks>, ModelFingerprint),
     NotHeld(Failure),
     /// It ends after this.
     Failed(Failure),

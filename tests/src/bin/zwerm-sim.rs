@@ -8,7 +8,7 @@ use clap::{Parser, ValueEnum};
 use zwerm_core::averaging::{Quorum, commit};
 use zwerm_tests::sim::{averaging, sharing, training};
 
-/// Drives zwerm's averaging, training and sharing through simulated faults, and checks their promises.
+/// Drives zwerm's averaging, training and sharing through simulated faults, and checks their invariants.
 #[derive(Parser)]
 struct Options {
     /// How many seeds to run, counting from 0.
@@ -52,7 +52,7 @@ fn main() -> ExitCode {
     ExitCode::from(u8::from(broken > 0))
 }
 
-/// Returns how many seeds broke a promise.
+/// Returns how many seeds broke an invariant.
 fn sweep<T: AddAssign + Default + Debug, E: Display>(
     service: &str,
     seeds: Range<u64>,
@@ -61,8 +61,8 @@ fn sweep<T: AddAssign + Default + Debug, E: Display>(
     let (mut total, mut clean, mut broken) = (T::default(), 0, 0);
     for seed in seeds {
         match run(seed) {
-            Ok(tally) => {
-                total += tally;
+            Ok(coverage) => {
+                total += coverage;
                 clean += 1;
             }
             Err(violation) => {

@@ -12,7 +12,7 @@ pub enum Payload {
 }
 
 #[derive(Clone)]
-pub struct Parcel {
+pub struct Packet {
     pub attempt: AttemptId,
     pub to: MemberId,
     pub from: usize,
@@ -24,7 +24,7 @@ pub struct Transfer {
     /// The member's second buffer. It starts as NaN, so a piece that never came would show.
     pub mean: Vec<u8>,
     pub traffic: Traffic,
-    pub outbox: Vec<Parcel>,
+    pub outbox: Vec<Packet>,
     parts: BTreeMap<usize, (f64, Vec<u8>)>,
     missing: usize,
 }
@@ -51,13 +51,13 @@ impl Transfer {
     }
 
     /// Returns the exchange's result once it has one.
-    pub fn receive(&mut self, parcel: Parcel) -> Option<Result<(), Fault>> {
-        match parcel.payload {
+    pub fn receive(&mut self, packet: Packet) -> Option<Result<(), Fault>> {
+        match packet.payload {
             Payload::Part { weight, bytes } => {
                 self.traffic.received += bytes.len() as u64;
-                self.traffic.owed[parcel.from].parts = 0;
-                self.parts.insert(parcel.from, (weight, bytes));
-                let ranks = 0..self.exchange.group.seats.len();
+                self.traffic.owed[packet.from].parts = 0;
+                self.parts.insert(packet.from, (weight, bytes));
+                let ranks = 0..self.exchange.group.participants.len();
                 if self.parts.len()
                     < ranks
                         .filter(|&rank| self.exchange.has_tensors(rank))
@@ -71,8 +71,8 @@ impl Transfer {
             }
             Payload::Mean(bytes) => {
                 self.traffic.received += bytes.len() as u64;
-                self.traffic.owed[parcel.from].means = 0;
-                self.mean[self.exchange.slice(parcel.from)].copy_from_slice(&bytes);
+                self.traffic.owed[packet.from].means = 0;
+                self.mean[self.exchange.slice(packet.from)].copy_from_slice(&bytes);
                 self.missing -= 1;
             }
         }
@@ -81,7 +81,9 @@ impl Transfer {
 
     fn reduce(&mut self) -> Result<(), Fault> {
         let weight = |rank| self.parts.get(&rank).map_or(0.0, |(weight, _)| *weight);
-        let weights: Vec<_> = (0..self.exchange.group.seats.len()).map(weight).collect();
+        let weights: Vec<_> = (0..self.exchange.group.participants.len())
+            .map(weight)
+            .collect();
         let reducer = self.exchange.reducer(&weights)?;
         self.traffic.weight = Some(reducer.total);
         let slice = self.exchange.slice(self.exchange.rank);
@@ -116,9 +118,9 @@ impl Transfer {
     }
 
     fn post(&mut self, rank: usize, payload: Payload) {
-        self.outbox.push(Parcel {
+        self.outbox.push(Packet {
             attempt: self.exchange.group.attempt.clone(),
-            to: self.exchange.group.seats[rank].ticket.member.clone(),
+            to: self.exchange.group.participants[rank].ticket.member.clone(),
             from: self.exchange.rank,
             payload,
         });

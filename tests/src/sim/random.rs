@@ -16,4 +16,3 @@ pub fn two_of(rng: &mut Rng, nodes: usize) -> (usize, usize) {
     all.shuffle(rng);
     (all[0], all[1])
 }
-

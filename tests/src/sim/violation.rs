@@ -2,11 +2,11 @@
 
 pub type Violation = String;
 
-macro_rules! promise {
+macro_rules! require {
     ($holds:expr, $($otherwise:tt)*) => {
         if !$holds {
             return Err(format!($($otherwise)*));
         }
     };
 }
-pub(super) use promise;
+pub(super) use require;

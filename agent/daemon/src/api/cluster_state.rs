@@ -21,7 +21,7 @@ const TOPICS: [(&str, Part); 11] = [
     (topic::CURVES, Part::Curves),
     (topic::SERVING, Part::Serving),
     (topic::STORES, Part::Store),
-    (topic::LOGBOOK, Part::Logbook),
+    (topic::MEMBER_LOG, Part::MemberLog),
     (topic::LINKS, Part::Links),
 ];
 /// A console's figure for a node's silence may be too high by this much before it is corrected.
@@ -199,7 +199,9 @@ fn fill(cluster: &Cluster, mut node: NodeInfo, parts: &[Part]) -> NodeInfo {
             Part::Store => {
                 (node.store, node.store_age) = board.read_or_default(name, topic::STORES)
             }
-            Part::Logbook => (node.logbook, _) = board.read_or_default(name, topic::LOGBOOK),
+            Part::MemberLog => {
+                (node.member_log, _) = board.read_or_default(name, topic::MEMBER_LOG)
+            }
             Part::Links => (node.links, _) = board.read_or_default(name, topic::LINKS),
         }
     }

@@ -152,11 +152,15 @@ fn work(page: &mut Page, node: &NodeInfo) {
         page.add(("round", "The member's last."), &who, member.round as f64);
         let age = (member.round_ago).map(|ago| (ago + node.averaging_age).as_secs_f64());
         page.add(("round_age_seconds", "Since its last round."), &who, age);
-        if let Some(lap) = node.logbook.laps(run, name).and_then(|laps| laps.back()) {
+        if let Some(timing) = node
+            .member_log
+            .timings(run, name)
+            .and_then(|timings| timings.back())
+        {
             let parts = [
-                ("compute", lap.compute),
-                ("wait", lap.wait),
-                ("transfer", lap.transfer),
+                ("compute", timing.compute),
+                ("wait", timing.wait),
+                ("transfer", timing.transfer),
             ];
             for (part, span) in parts {
                 let labels = [who[0], who[1], ("part", part)];

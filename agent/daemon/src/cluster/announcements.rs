@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
 use tokio::sync::Notify;
-use zwerm_core::cluster::{Board, Duration, NodeId, NodeName, Version};
+use zwerm_core::cluster::{AnnouncementTable, Duration, NodeId, NodeName, Version};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::peer::{Announcement, Call, Facts};
 
@@ -35,7 +35,7 @@ pub struct Announcements {
 
 #[derive(Default)]
 struct State {
-    board: Board<ByteBuf>,
+    board: AnnouncementTable<ByteBuf>,
     /// Numbers this node's announcements since the agent started.
     counter: u64,
     /// This node's announcements that have not been gossiped yet.
@@ -180,7 +180,10 @@ impl Announcements {
     }
 
     /// For the parts that exchange announcements with peers.
-    pub(super) fn with_board<T>(&self, access: impl FnOnce(&mut Board<ByteBuf>) -> T) -> T {
+    pub(super) fn with_board<T>(
+        &self,
+        access: impl FnOnce(&mut AnnouncementTable<ByteBuf>) -> T,
+    ) -> T {
         access(&mut self.state.lock().board)
     }
 }

@@ -14,7 +14,7 @@ use std::time::{Duration as StdDuration, Instant};
 use futures::future::try_join_all;
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{OwnedRwLockReadGuard, RwLock};
-use zwerm_core::averaging::SURVEY_LIMIT;
+use zwerm_core::averaging::MEASUREMENT_LIMIT;
 use zwerm_core::cluster::{Duration, NodeName};
 use zwerm_net::{Channel, ConnectError};
 use zwerm_proto::handshake::LaneClass;
@@ -118,7 +118,7 @@ impl BandwidthMeter {
             }
             send_noise(lane).await
         };
-        tokio::time::timeout(SURVEY_LIMIT.into(), serving)
+        tokio::time::timeout(MEASUREMENT_LIMIT.into(), serving)
             .await
             .ok();
     }
@@ -138,7 +138,7 @@ impl BandwidthMeter {
                 }
             }
         };
-        let _: Result<Endless, _> = tokio::time::timeout(SURVEY_LIMIT.into(), serving).await;
+        let _: Result<Endless, _> = tokio::time::timeout(MEASUREMENT_LIMIT.into(), serving).await;
     }
 }
 

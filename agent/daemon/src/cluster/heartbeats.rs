@@ -12,7 +12,7 @@ use futures::future::join_all;
 use parking_lot::Mutex;
 use rand::seq::IndexedRandom;
 use xxhash_rust::xxh3::xxh3_64;
-use zwerm_core::cluster::{Board, DetectorConfig, Duration, Moment, NodeName};
+use zwerm_core::cluster::{AnnouncementTable, DetectorConfig, Duration, Moment, NodeName};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::peer::{Call, Facts, Reply, Versions};
 
@@ -100,7 +100,8 @@ impl Heartbeats {
             self.announcer.refresh();
         }
         let own = &self.local.id.name;
-        let newer = |board: &mut Board<_>| board.news_of(clock::now(), own, Some(known));
+        let newer =
+            |board: &mut AnnouncementTable<_>| board.missing_from(clock::now(), own, Some(known));
         let facts = Facts {
             announcements: self.announcements.with_board(newer),
             ..Facts::default()

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration as StdDuration;
 
 use parking_lot::Mutex;
-use zwerm_core::cluster::{Board, Duration, NodeName, NodeSummary};
+use zwerm_core::cluster::{AnnouncementTable, Duration, NodeName, NodeSummary};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::peer::{Announcement, Call, Facts, Inventory, Reply, topic};
 
@@ -44,7 +44,8 @@ impl FactSync {
             if *author == self.local.id.name || self.local.roster.is_forgotten(author) {
                 continue;
             }
-            let merge = |board: &mut Board<_>| board.merge(clock::now(), announcement.clone());
+            let merge =
+                |board: &mut AnnouncementTable<_>| board.merge(clock::now(), announcement.clone());
             if self.announcements.with_board(merge) {
                 self.dispatch(&announcement);
             }
@@ -127,7 +128,7 @@ impl FactSync {
         let now = clock::now();
         let records = self.local.roster.newer_than(&theirs.records);
         let announcements = self.announcements.with_board(|board| {
-            let newer = |node| board.news_of(now, node, theirs.announcements.get(node));
+            let newer = |node| board.missing_from(now, node, theirs.announcements.get(node));
             board.nodes().flat_map(newer).collect()
         });
         Facts {

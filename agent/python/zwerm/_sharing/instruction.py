@@ -35,11 +35,11 @@ class Instruction:
 
     @classmethod
     def from_reply(cls, reply: Message) -> "Instruction":
-        kind = reply["cue"]
+        kind = reply["instruction"]
         if kind == "load":
             return cls(
                 kind,
-                reply["turn"],
+                reply["attempt"],
                 reply["round"],
                 neighbours=reply["neighbours"],
                 slot=reply["slot"],
@@ -48,7 +48,7 @@ class Instruction:
         if kind == "take":
             return cls(
                 kind,
-                reply["turn"],
+                reply["attempt"],
                 reply["round"],
                 has_sum=reply["has_sum"],
                 edges=reply["edges"],

@@ -1,7 +1,7 @@
 """A sharing member's session with its agent, which directs it through each step.
 
 A round commits when the trainer has added the sum to its tensors, which only the
-trainer knows. So the trainer keeps the agent's latest record of the edges (the memo).
+trainer knows. So the trainer keeps the agent's latest record of the edges.
 After a crash, the next agent uses it to repair any edge that only one end has used.
 """
 
@@ -48,7 +48,7 @@ class SharingSession:
             "token": secrets.randbits(63),
             "tensors": buffer_pool.specs,
         }
-        self._memo: Message | None = None
+        self._saved_state: Message | None = None
         self._step_number = 0
         self._last_applied = 0
         """The sequence number of the last instruction whose sum was applied."""
@@ -85,7 +85,7 @@ class SharingSession:
             while (reply := self._try_for_reply(spec, until)) is None:
                 time.sleep(_RETRY_PAUSE)
         self._next_action = {"type": "wait"}
-        self._memo = reply.get("memo", self._memo)
+        self._saved_state = reply.get("saved_state", self._saved_state)
         instruction = Instruction.from_reply(reply)
         if instruction.kind == "ended":
             raise self._error(reply["ending"])
@@ -96,7 +96,7 @@ class SharingSession:
         """Records that the tensors are in the slot, and which neighbours to use."""
         self._next_action = {
             "type": "load",
-            "turn": load.sequence_number,
+            "attempt": load.sequence_number,
             "chosen": chosen,
         }
 
@@ -158,7 +158,7 @@ class SharingSession:
             "type": "share",
             "member": self._id,
             "number": self._step_number,
-            "act": action,
+            "action": action,
         }
 
     def _end_step(self) -> None:
@@ -193,11 +193,11 @@ class SharingSession:
     def _attach(self) -> None:
         attachment = Connection(self._agent.path)
         progress = {
-            "memo": self._memo,
+            "saved_state": self._saved_state,
             "taken": self._last_applied,
             "round": self.round,
         }
-        request = {**self._request, "resume": self._memo and progress}
+        request = {**self._request, "resume": self._saved_state and progress}
         reply = attachment.ask(
             request, fds=[arena.fd for arena in self.buffer_pool.arenas]
         )

@@ -44,7 +44,7 @@ class RunStatus:
     def from_reply(cls, reply: Message) -> "RunStatus":
         last_round, ended_there = reply["reached"]
         return cls(
-            relation=reply["footing"],
+            relation=reply["relation"],
             leading_round=reply["leading_round"],
             reached=(last_round, ended_there),
             has_ended=reply["has_ended"],
@@ -56,7 +56,7 @@ class RunStatus:
             checkpoint_wanted=reply["checkpoint_wanted"],
             gives_checkpoints=reply["gives_checkpoints"],
             download=reply["loading"] or {},
-            final_checkpoint=reply["keeping"] or {},
+            final_checkpoint=reply["final_checkpoint"] or {},
         )
 
     @property

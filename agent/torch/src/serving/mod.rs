@@ -14,7 +14,7 @@ use std::sync::mpsc::{Receiver, sync_channel};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use zwerm_core::serving::{Blocks, Proof};
+use zwerm_core::serving::{Blocks, ModelFingerprint};
 use zwerm_proto::Failure;
 use zwerm_proto::serving::Mode;
 use zwerm_proto::worker::{FromWorker, ToWorker};
@@ -33,7 +33,7 @@ const BATCH_WAIT: Duration = Duration::from_millis(3);
 /// What the main thread wakes for: a message from the agent, or a result from the loader.
 enum Event {
     Message(ToWorker),
-    Loaded(usize, Box<Block>, Proof),
+    Loaded(usize, Box<Block>, ModelFingerprint),
     NotLoaded(Failure),
 }
 
@@ -65,7 +65,7 @@ struct Server {
     device: Device,
     engine: Engine,
     loader: Loader,
-    fingerprint: Proof,
+    fingerprint: ModelFingerprint,
     /// The loaded blocks, by index.
     blocks: BTreeMap<usize, Block>,
     /// The spans that the agent has asked this server to hold.

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use tch::{Kind, Tensor};
 use xxhash_rust::xxh3::xxh3_128;
-use zwerm_core::serving::{Progress, Proof};
+use zwerm_core::serving::{ModelFingerprint, Progress};
 use zwerm_proto::FailureKind;
 use zwerm_proto::worker::Setup;
 
@@ -31,7 +31,7 @@ pub struct Weights {
     pub source: Source,
     /// Digests of the config and of each opened shard, by which nodes check that they serve the
     /// same model.
-    pub fingerprint: Proof,
+    pub fingerprint: ModelFingerprint,
     /// Maps each tensor's name to its shard's. `None` if all tensors are in one file.
     index: Option<BTreeMap<String, String>>,
     shards: BTreeMap<String, Shard>,
@@ -75,7 +75,7 @@ impl Weights {
         }
         let described = format!("{} {names:?}", config.identity());
         let mut weights = Self {
-            fingerprint: Proof {
+            fingerprint: ModelFingerprint {
                 config: format!("{:032x}", xxh3_128(described.as_bytes())),
                 revision: match &source {
                     Source::Hub(hub) => Some(hub.commit.clone()),

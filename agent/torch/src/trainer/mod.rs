@@ -18,11 +18,11 @@ use std::time::{Duration as StdDuration, Instant};
 use anyhow::{Context, Result, bail};
 use tch::nn::{AdamW, Optimizer, OptimizerConfig, VarStore};
 use tch::{Device, Kind, Tensor};
-use zwerm_core::averaging::{FaultKind, Footing, Lineage, Outcome, StepOptions};
+use zwerm_core::averaging::{FaultKind, Lineage, Outcome, Relation, StepOptions};
 use zwerm_core::cluster::{Duration, count};
 use zwerm_local::Trainer as Member;
 use zwerm_proto::FailureKind;
-use zwerm_proto::local::Deed;
+use zwerm_proto::local::TrainAction;
 
 use self::data_loader::DataLoader;
 use self::llama::Llama;
@@ -157,8 +157,12 @@ impl Trainer {
             .rounds
             .is_none_or(|last| self.lineage.position.round < last)
         {
-            let is_up_to_date =
-                self.member.tell(Deed::Look { fresh: false }).await?.footing == Footing::Level;
+            let is_up_to_date = self
+                .member
+                .tell(TrainAction::Look { fresh: false })
+                .await?
+                .relation
+                == Relation::UpToDate;
             if is_up_to_date {
                 self.run_local_steps().await?;
             }
@@ -197,13 +201,13 @@ impl Trainer {
                 .set_lr(LEARNING_RATE * (self.steps as f64 / WARM_UP_STEPS).min(1.0));
             self.optimizer.backward_step_clip_norm(&loss, MAX_GRAD_NORM);
             self.samples += batch.samples();
-            let report = Deed::Report {
+            let report = TrainAction::Report {
                 samples: batch.samples() as f64,
                 loss: Some(loss.double_value(&[])).filter(|loss| loss.is_finite()),
                 seconds: started.elapsed().into(),
             };
             let reply = self.member.tell(report).await?;
-            if reply.requested || reply.footing == Footing::Behind || Instant::now() >= deadline {
+            if reply.requested || reply.relation == Relation::Behind || Instant::now() >= deadline {
                 return Ok(());
             }
         }
@@ -253,7 +257,7 @@ impl Trainer {
             follows,
             ..self.lineage.clone()
         };
-        self.member.tell(Deed::Declare { lineage }).await?;
+        self.member.tell(TrainAction::Declare { lineage }).await?;
         Ok(())
     }
 

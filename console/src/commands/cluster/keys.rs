@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use zwerm_core::cluster::{NodeName, Role, list};
 use zwerm_net::Invitation;
 use zwerm_proto::command::Action;
-use zwerm_proto::console::{Request, Said};
+use zwerm_proto::console::{ReplyPart, Request};
 use zwerm_proto::peer::RosterEntry;
 use zwerm_proto::roster::Holders;
 use zwerm_proto::{Failure, FailureKind};
@@ -221,7 +221,7 @@ impl Keys {
     async fn fetch(session: &Session) -> Result<Self, Failure> {
         let via = &session.cluster_state.via;
         let mut replies = session.stream_unsigned(via, Request::Holders).await?;
-        let Some(Said::Holders { holders }) = replies.next().await? else {
+        let Some(ReplyPart::Holders { holders }) = replies.next().await? else {
             return Err(FailureKind::Failed.because(format!("{via} did not list the keys")));
         };
         let used = holders.entries.iter().map(|entry| &entry.invitation);

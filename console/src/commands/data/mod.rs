@@ -15,7 +15,7 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use serde_json::json;
 use zwerm_core::cluster::NodeName;
-use zwerm_proto::data::{Answer, Printing, Query, Serializer};
+use zwerm_proto::data::{Answer, Query, RecordQuery, Serializer};
 
 use self::arguments::{Nodes, serializer_parser};
 pub use self::jobs::{DatasetFile, JobCommand, Mask, Unmask, plan_job, print_job_result};
@@ -96,7 +96,7 @@ pub struct Cat {
 
 impl Cat {
     async fn run(self, global: &GlobalOptions) -> Result<()> {
-        let printing = Printing {
+        let printing = RecordQuery {
             folder: self.folder,
             limit: self.limit,
             serializer: self.serializer,

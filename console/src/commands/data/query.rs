@@ -6,7 +6,7 @@ use futures::{StreamExt, TryStreamExt};
 use zwerm_core::cluster::NodeName;
 use zwerm_core::jobs::{JobState, JobStatus};
 use zwerm_proto::command::Action;
-use zwerm_proto::console::Said;
+use zwerm_proto::console::ReplyPart;
 use zwerm_proto::data::{Answer, Query, Report};
 use zwerm_proto::{Failure, FailureKind};
 
@@ -71,12 +71,12 @@ pub async fn next_answer(replies: &mut ReplyStream) -> Result<Option<Answer>, Fa
     let began = Instant::now();
     let answer = loop {
         match replies.next().await {
-            Ok(Some(Said::Data { answer })) => break Ok(Some(*answer)),
-            Ok(Some(Said::Waiting { text })) if began.elapsed() > DISK_LIMIT => {
+            Ok(Some(ReplyPart::Data { answer })) => break Ok(Some(*answer)),
+            Ok(Some(ReplyPart::Waiting { text })) if began.elapsed() > DISK_LIMIT => {
                 let text = format!("{node} has waited {DISK_LIMIT:?} for {text}");
                 break Err(FailureKind::TimedOut.because(text));
             }
-            Ok(Some(Said::Waiting { text })) => {
+            Ok(Some(ReplyPart::Waiting { text })) => {
                 output::show_progress(&bar, None, &format!("{node} waits for {text}"))
             }
             Ok(Some(_)) => {}

@@ -10,7 +10,7 @@ use clap::{ArgGroup, Args, Subcommand};
 use serde_json::{Value, json};
 use zwerm_core::cluster::{Duration, RunName, list, shell_word};
 use zwerm_core::diagnosis::{ClusterState, RunGraph};
-use zwerm_core::sharing::{self, Format, Kind, MAX_VERTICES, Wiring};
+use zwerm_core::sharing::{self, Format, Kind, MAX_VERTICES, Topology};
 use zwerm_local::files;
 use zwerm_proto::command::Action;
 use zwerm_proto::{Failure, FailureKind};
@@ -123,7 +123,7 @@ impl Set {
         Ok(())
     }
 
-    fn topology(&self) -> Result<Wiring, Failure> {
+    fn topology(&self) -> Result<Topology, Failure> {
         if let Some(path) = &self.file {
             return read_graph_file(path);
         }
@@ -132,7 +132,7 @@ impl Set {
             let text = format!("--degree is for regular, small-world and changing, not for {kind}");
             return Err(Failure::usage(text));
         }
-        Ok(Wiring::Generated {
+        Ok(Topology::Generated {
             kind,
             degree: self.degree.unwrap_or(Kind::DEFAULT_DEGREE),
             seed: self.seed.unwrap_or(0),
@@ -141,7 +141,7 @@ impl Set {
     }
 }
 
-fn read_graph_file(path: &Path) -> Result<Wiring, Failure> {
+fn read_graph_file(path: &Path) -> Result<Topology, Failure> {
     let invalid =
         |cause: &dyn std::fmt::Display| Failure::usage(format!("{}: {cause}", path.display()));
     let text = files::read_text(path).map_err(|error| invalid(&error))?;
@@ -164,7 +164,7 @@ fn read_graph_file(path: &Path) -> Result<Wiring, Failure> {
             "note: only the edges of {name} are used, not their weights or other columns"
         ));
     }
-    Ok(parsed.wiring)
+    Ok(parsed.topology)
 }
 
 /// Show a run's graph, its members, and how far apart their models are
@@ -185,7 +185,7 @@ impl Show {
         if graph.stored.is_none() && graph.members.is_empty() {
             return Err(no_graph(&cluster_state, &self.run).into());
         }
-        let report = Report::new(&graph, &graph.wiring());
+        let report = Report::new(&graph, &graph.topology());
         match self.format {
             Some(format) => report.export(format),
             None if global.json => output::document(report.document_with_members()),
@@ -209,7 +209,7 @@ impl List {
             let graphs = runs.iter().map(|run| {
                 json!({
                     "run": run.name,
-                    "graph": run.wiring().to_string(),
+                    "graph": run.topology().to_string(),
                     "set_by": run.stored.map(|stored| &stored.by),
                     "members": run.live().count(),
                     "round": run.round(),
@@ -223,7 +223,7 @@ impl List {
             let rows = runs.iter().map(|run| {
                 [
                     run.name.to_string(),
-                    run.wiring().to_string(),
+                    run.topology().to_string(),
                     show::or_dash(run.stored.map(|stored| &stored.by)),
                     run.live().count().to_string(),
                     run.round().to_string(),
@@ -288,14 +288,14 @@ fn no_graph(cluster_state: &ClusterState, run: &RunName) -> Failure {
 pub fn set_graph_request(
     planner: &Planner,
     run: &RunName,
-    topology: Option<&Wiring>,
+    topology: Option<&Topology>,
 ) -> Result<AgentRequest, Failure> {
     planner.check_whole_cluster("a graph")?;
     Ok(AgentRequest {
         target: planner.any_target()?,
         action: Action::SetGraph {
             run: run.clone(),
-            wiring: topology.cloned(),
+            topology: topology.cloned(),
         },
     })
 }
@@ -306,7 +306,7 @@ pub async fn send_and_settle(
     session: &mut Session,
     request: AgentRequest,
     run: &RunName,
-    topology: Option<&Wiring>,
+    topology: Option<&Topology>,
 ) -> Result<(), Failure> {
     let version_of = |graph: &RunGraph| graph.stored.map(|stored| stored.version);
     let old_version = version_of(&session.cluster_state.run_graph(run));
@@ -317,7 +317,7 @@ pub async fn send_and_settle(
         let graph = session.cluster_state.run_graph(run);
         let version = version_of(&graph);
         let has_changed = version != old_version;
-        if has_changed && graph.stored.map(|stored| &stored.wiring) != topology {
+        if has_changed && graph.stored.map(|stored| &stored.topology) != topology {
             let by = graph.stored.map_or("another operator", |stored| &stored.by);
             let text = format!("the graph of run {run} was changed at the same time, by {by}");
             return Err(FailureKind::Failed.because(text));

@@ -4,7 +4,7 @@ use clap::ValueEnum;
 use serde_json::{Value, json};
 use zwerm_core::cluster::{count, list};
 use zwerm_core::diagnosis::{GraphMember, RunGraph};
-use zwerm_core::sharing::{EdgeStatus, Graph, Vertex, Wiring};
+use zwerm_core::sharing::{EdgeStatus, Graph, Topology, Vertex};
 
 use crate::graph_metrics::GraphMetrics;
 use crate::{output, show};
@@ -18,12 +18,12 @@ pub enum ExportFormat {
 /// A topology, laid out on a run's present members.
 pub struct Report<'a> {
     run: &'a RunGraph<'a>,
-    topology: Wiring,
+    topology: Topology,
     graph: Graph,
 }
 
 impl<'a> Report<'a> {
-    pub fn new(run: &'a RunGraph<'a>, topology: &Wiring) -> Self {
+    pub fn new(run: &'a RunGraph<'a>, topology: &Topology) -> Self {
         Self {
             run,
             topology: topology.clone(),
@@ -99,13 +99,13 @@ impl<'a> Report<'a> {
 
     pub fn document(&self) -> Value {
         let (kind, file) = match &self.topology {
-            Wiring::Fixed { source, .. } => ("file".to_owned(), Some(source)),
+            Topology::Fixed { source, .. } => ("file".to_owned(), Some(source)),
             generated => (generated.to_string(), None),
         };
         let stored = self
             .run
             .stored
-            .filter(|stored| stored.wiring == self.topology);
+            .filter(|stored| stored.topology == self.topology);
         let metrics = GraphMetrics::of(&self.graph, &self.graph);
         let (vacant, without_vacant) = self.without_vacant().unzip();
         json!({
@@ -196,13 +196,13 @@ impl<'a> Report<'a> {
 
     /// Whether the graph's size is a guess: it has no `--size`, and no member is attached yet.
     fn is_provisional(&self) -> bool {
-        self.topology.size().is_none() && self.run.seats().is_empty()
+        self.topology.size().is_none() && self.run.active_vertices().is_empty()
     }
 
     /// If some vertices have no member: those vertices, and the metrics of the graph without them.
     fn without_vacant(&self) -> Option<(Vec<Vertex>, GraphMetrics)> {
         let working = self.run.working(&self.graph);
-        let occupied = self.run.seats();
+        let occupied = self.run.active_vertices();
         let vacant = self
             .graph
             .vertices()

@@ -15,7 +15,7 @@ use zwerm_core::cluster::{ModelName, NodeName, count, list};
 use zwerm_core::diagnosis::ClusterState;
 use zwerm_core::serving::{Placement, Server, ServerState};
 use zwerm_local::files;
-use zwerm_proto::command::{Action, ServeDeed};
+use zwerm_proto::command::{Action, ServeAction};
 use zwerm_proto::serving::Listen;
 use zwerm_proto::{Failure, FailureKind};
 
@@ -65,7 +65,7 @@ pub struct Stop {
 
 impl Stop {
     async fn run(self, global: &GlobalOptions) -> Result<()> {
-        let change = ServeDeed::Stop {
+        let change = ServeAction::Stop {
             model: self.servers.model.clone(),
             only_failed: false,
         };
@@ -84,7 +84,7 @@ pub struct Drain {
 impl Drain {
     async fn run(self, global: &GlobalOptions) -> Result<()> {
         let model = self.servers.model.clone();
-        self.servers.end(global, ServeDeed::Drain { model }).await
+        self.servers.end(global, ServeAction::Drain { model }).await
     }
 }
 
@@ -103,12 +103,12 @@ pub struct Servers {
 
 impl Servers {
     /// Sends the stop or the drain, and waits until the servers are gone.
-    async fn end(self, global: &GlobalOptions, change: ServeDeed) -> Result<()> {
+    async fn end(self, global: &GlobalOptions, change: ServeAction) -> Result<()> {
         let model = &self.model;
         let mut session = global.session().await?;
-        let is_immediate = matches!(change, ServeDeed::Stop { .. });
+        let is_immediate = matches!(change, ServeAction::Stop { .. });
         let targets = serving_nodes(&session.planner()?, model, &self.nodes)?;
-        let requests = to_each(targets, &Action::Serve { deed: change });
+        let requests = to_each(targets, &Action::Serve { action: change });
         if self.dry_run {
             print_dry_run(global, &requests);
             return Ok(());
@@ -192,10 +192,10 @@ impl Operation for Rebalance {
         let mut targets = serving_nodes(planner, &self.model, &[])?;
         targets.sort_by_key(|node| Some(&node.name) != Placement::leader(&servers));
         targets.truncate(1);
-        let change = ServeDeed::Rebalance {
+        let change = ServeAction::Rebalance {
             model: self.model.clone(),
         };
-        Ok(to_each(targets, &Action::Serve { deed: change }))
+        Ok(to_each(targets, &Action::Serve { action: change }))
     }
 }
 
@@ -217,7 +217,7 @@ impl Rebalance {
         moved.retain(|now| {
             before
                 .iter()
-                .any(|old| old.id == now.id && old.orders != now.orders)
+                .any(|old| old.id == now.id && old.assignments != now.assignments)
         });
         if moved.is_empty() {
             output::note("No move would raise the bottleneck.");
@@ -253,7 +253,7 @@ impl Rebalance {
             let earlier = before
                 .iter()
                 .find(|old| old.id == server.id)
-                .map_or(0, |old| old.nudges);
+                .map_or(0, |old| old.rebalance_requests);
             cluster_state
                 .live()
                 .any(|node| node.serving.answered.get(&server.id) > Some(&earlier))
@@ -263,7 +263,7 @@ impl Rebalance {
             asked.iter().any(is_answered) || !asked.iter().any(|server| server.state.counts());
         let has_moves_left = cluster_state
             .live()
-            .flat_map(|node| &node.serving.orders)
+            .flat_map(|node| &node.serving.assignments)
             .any(|planned| servers.iter().any(|server| server.id == planned.server));
         (has_moves_left || !is_planned).then(|| Pending::text("planning".to_owned()))
     }
@@ -300,17 +300,17 @@ impl Http {
         let target = session.planner()?.target(&self.node)?;
         let request = |change| AgentRequest {
             target,
-            action: Action::Serve { deed: change },
+            action: Action::Serve { action: change },
         };
         let model = self.model;
         if self.close {
-            let requests = [request(ServeDeed::Unlisten { model })];
+            let requests = [request(ServeAction::Unlisten { model })];
             return send_and_print(global, &mut session, &requests).await;
         }
         if session.cluster_state.model(&model).servers.is_empty() {
             return Err(not_served(&session.cluster_state, &model, &[]).into());
         }
-        let listen = ServeDeed::Listen(Listen {
+        let listen = ServeAction::Listen(Listen {
             model,
             address: self.listen,
             key,

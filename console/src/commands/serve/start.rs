@@ -8,8 +8,8 @@ use zwerm_core::cluster::{ModelName, NodeId, NodeName, count, list};
 use zwerm_core::diagnosis::ServedModel;
 use zwerm_core::serving::petals::DEFAULT_QUALITY;
 use zwerm_core::serving::{Blocks, Policy, Precision, Server, ServerState};
-use zwerm_proto::command::{Action, ServeDeed};
-use zwerm_proto::console::Said;
+use zwerm_proto::command::{Action, ServeAction};
+use zwerm_proto::console::ReplyPart;
 use zwerm_proto::serving::{Fit, ServeJob};
 use zwerm_proto::units::parse_size;
 use zwerm_proto::{Failure, FailureKind};
@@ -159,7 +159,7 @@ pub fn start_requests(
     nodes: &[NodeName],
 ) -> Result<Vec<AgentRequest>, Failure> {
     let action = Action::Serve {
-        deed: ServeDeed::Start(job.clone()),
+        action: ServeAction::Start(job.clone()),
     };
     Ok(to_each(planner.targets_for_new_work(nodes)?, &action))
 }
@@ -207,12 +207,12 @@ pub async fn send_and_await(
             to_stop.push(target.clone());
         }
     }
-    let stop = ServeDeed::Stop {
+    let stop = ServeAction::Stop {
         model: model.clone(),
         only_failed: true,
     };
     session
-        .send_each(&to_each(to_stop, &Action::Serve { deed: stop }))
+        .send_each(&to_each(to_stop, &Action::Serve { action: stop }))
         .await?;
     combine_failures(failures)?;
     Ok(answers)
@@ -304,7 +304,7 @@ async fn ask_fit(
     let mut replies = session.stream(request).await?;
     let mut fits = Vec::new();
     while let Some(reply) = replies.next().await.map_err(name_the_node)? {
-        if let Said::Fit(fit) = reply {
+        if let ReplyPart::Fit(fit) = reply {
             fits.push((node.name.clone(), fit));
         }
     }

@@ -4,7 +4,7 @@ use zwerm_core::cluster::{StoreName, list};
 use zwerm_core::diagnosis::{ClusterState, StoreInfo};
 use zwerm_core::store::Blob;
 use zwerm_proto::command::Action;
-use zwerm_proto::console::Said;
+use zwerm_proto::console::ReplyPart;
 use zwerm_proto::store::{StoreAnswer, StoreQuestion};
 use zwerm_proto::{Failure, FailureKind};
 
@@ -66,7 +66,7 @@ pub async fn ask_home(
     let mut replies = session.stream(request).await?;
     let mut answers = Vec::new();
     while let Some(reply) = replies.next().await? {
-        if let Said::Store { answer } = reply {
+        if let ReplyPart::Store { answer } = reply {
             answers.push(*answer);
         }
     }

@@ -21,7 +21,7 @@ use zwerm_core::diagnosis::ClusterState;
 use zwerm_core::store::Blob;
 use zwerm_proto::Failure;
 use zwerm_proto::command::Action;
-use zwerm_proto::store::{StoreAnswer, StoreDeed};
+use zwerm_proto::store::{StoreAction, StoreAnswer};
 
 pub use self::home::find_store;
 use self::home::{ask_home, request_to_home};
@@ -155,13 +155,13 @@ pub struct Set {
 
 impl Set {
     async fn run(self, global: &GlobalOptions, session: &mut Session) -> Result<()> {
-        let change = StoreDeed::Set {
+        let change = StoreAction::Set {
             name: self.name.clone(),
             id: find_store(&session.cluster_state, &self.name)?.record.id,
             key: Blob::key_named(self.key.as_bytes()),
             value: self.read_value()?,
         };
-        let action = Action::Store { deed: change };
+        let action = Action::Store { action: change };
         let request = request_to_home(&session.planner()?, &self.name, action)?;
         send_and_print(global, session, &[request]).await
     }
@@ -194,11 +194,11 @@ impl Operation for Reset {
     const COMMAND: &str = "store reset";
 
     fn requests(&self, planner: &Planner) -> Result<Vec<AgentRequest>, Failure> {
-        let change = StoreDeed::Reset {
+        let change = StoreAction::Reset {
             name: self.name.clone(),
             id: find_store(planner.cluster_state, &self.name)?.record.id,
         };
-        let action = Action::Store { deed: change };
+        let action = Action::Store { action: change };
         Ok(vec![request_to_home(planner, &self.name, action)?])
     }
 }

@@ -12,7 +12,7 @@ use zwerm_core::cluster::{Duration, NodeName, NodeState, StoreName, list};
 use zwerm_core::diagnosis::{NodeInfo, StoreInfo};
 use zwerm_core::store::Spec;
 use zwerm_proto::command::Action;
-use zwerm_proto::store::StoreDeed;
+use zwerm_proto::store::StoreAction;
 use zwerm_proto::units::{parse_size, parse_span};
 use zwerm_proto::{Failure, FailureKind};
 
@@ -107,7 +107,7 @@ fn open_request(planner: &Planner, spec: Spec) -> Result<AgentRequest, Failure> 
     Ok(AgentRequest {
         target: planner.target(&spec.home)?,
         action: Action::Store {
-            deed: StoreDeed::Open { spec: spec.into() },
+            action: StoreAction::Open { spec: spec.into() },
         },
     })
 }
@@ -117,7 +117,7 @@ pub fn close_request(planner: &Planner, name: StoreName, id: u32) -> Result<Agen
     Ok(AgentRequest {
         target: planner.any_target()?,
         action: Action::Store {
-            deed: StoreDeed::Close { name, id },
+            action: StoreAction::Close { name, id },
         },
     })
 }

@@ -45,7 +45,7 @@ pub fn summary(store: &StoreInfo, contents: Option<&Contents>) -> Value {
 pub fn details(store: &StoreInfo, contents: Option<&Contents>, age: Duration) -> Value {
     let mut waiting = Vec::new();
     let mut awaited = Vec::new();
-    for group in contents.iter().flat_map(|contents| &contents.gatherings) {
+    for group in contents.iter().flat_map(|contents| &contents.wait_groups) {
         for waiter in &group.waiters {
             let mut row = json!(waiter);
             row["for"] = json!(group.awaited);
@@ -92,7 +92,7 @@ pub fn print_details(store: &StoreInfo, contents: Option<&Contents>, age: Durati
     output::line("");
     print_endpoints(store);
     let Some(contents) = contents else { return };
-    for group in contents.gatherings.iter().take(MAX_ROWS) {
+    for group in contents.wait_groups.iter().take(MAX_ROWS) {
         output::line("");
         output::line(format!(
             "{} at {group}, waiting for {}",

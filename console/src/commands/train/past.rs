@@ -7,7 +7,7 @@ use zwerm_core::cluster::{Duration, NodeName, RunName, latest};
 use zwerm_core::diagnosis::Copies;
 use zwerm_core::training::{Sample, resample};
 use zwerm_proto::Failure;
-use zwerm_proto::console::{Request, Said};
+use zwerm_proto::console::{ReplyPart, Request};
 use zwerm_proto::training::PastRun;
 
 use crate::client::Session;
@@ -102,7 +102,7 @@ pub async fn fetch(session: &Session) -> PastRuns {
 async fn fetch_from(session: &Session, node: &NodeName) -> Result<Vec<PastRun>, Failure> {
     let request = Request::PastRuns { node: node.clone() };
     match session.stream_unsigned(node, request).await?.next().await? {
-        Some(Said::PastRuns { runs }) => Ok(runs),
+        Some(ReplyPart::PastRuns { runs }) => Ok(runs),
         _ => Ok(Vec::new()),
     }
 }

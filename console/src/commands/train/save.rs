@@ -12,7 +12,7 @@ use zwerm_core::diagnosis::{ClusterState, Copies, RunMember};
 use zwerm_core::training::{Checkpoint, newest};
 use zwerm_local::ModelFolder;
 use zwerm_proto::command::Action;
-use zwerm_proto::console::Said;
+use zwerm_proto::console::ReplyPart;
 use zwerm_proto::training::SaveModel;
 use zwerm_proto::{Failure, FailureKind};
 
@@ -161,7 +161,7 @@ async fn take_checkpoint(session: &Session, run: &RunName, node: &NodeName) -> R
     let mut taken = None;
     let action = Action::TakeCheckpoint { run: run.clone() };
     for_each_reply(session, node, action, |reply| {
-        if let Said::Checkpoint { checkpoint } = reply {
+        if let ReplyPart::Checkpoint { checkpoint } = reply {
             taken = Some(*checkpoint);
         } else if began.elapsed() >= CHECKPOINT_LIMIT {
             let text = format!("{node} has given no checkpoint in {CHECKPOINT_LIMIT:?}");
@@ -186,7 +186,7 @@ async fn save_on_node(
 ) -> Result<(String, Vec<String>)> {
     let mut saved = (dir.to_owned(), Vec::new());
     for_each_reply(session, node, action, |reply| {
-        if let Said::Saved { folder, files } = reply {
+        if let ReplyPart::Saved { folder, files } = reply {
             saved = (folder, files);
         }
         Ok(None)
@@ -206,7 +206,7 @@ async fn download(
     let mut folder = ModelFolder::create(Path::new(dir)).with_context(cannot_write)?;
     let mut received = 0;
     for_each_reply(session, node, action, |reply| {
-        let Said::File { name, bytes } = reply else {
+        let ReplyPart::File { name, bytes } = reply else {
             return Ok(None);
         };
         folder.append(&name, &bytes).with_context(cannot_write)?;
@@ -223,14 +223,14 @@ async fn for_each_reply(
     session: &Session,
     node: &NodeName,
     action: Action,
-    mut handle: impl FnMut(Said) -> Result<Option<String>>,
+    mut handle: impl FnMut(ReplyPart) -> Result<Option<String>>,
 ) -> Result<()> {
     let target = session.planner()?.target(node)?;
     let mut replies = session.stream(AgentRequest { target, action }).await?;
     let bar = output::progress_bar();
     let reading = async {
         while let Some(reply) = replies.next().await? {
-            if let Said::Waiting { text } = &reply {
+            if let ReplyPart::Waiting { text } = &reply {
                 output::show_progress(&bar, None, &format!("waiting for {text}"));
             }
             if let Some(text) = handle(reply)? {

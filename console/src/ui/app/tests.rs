@@ -7,7 +7,7 @@ use unicode_width::UnicodeWidthStr;
 use zwerm_core::cluster::{Duration, Role};
 use zwerm_core::diagnosis::FindingKind;
 use zwerm_proto::FailureKind;
-use zwerm_proto::console::Said;
+use zwerm_proto::console::ReplyPart;
 
 use super::{App, Effect, Message};
 use crate::client::Incoming;
@@ -304,7 +304,7 @@ fn every_view_keeps_hostile_text_as_text_at_every_size() {
         app.poll_streams();
         let lines = json!([{ "unix_ms": i64::MAX, "level": "error", "text": hostile }]);
         let lines = serde_json::from_value(lines).unwrap();
-        reply(&mut app, Ok(Some(Said::Log { lines, skipped: 3 })));
+        reply(&mut app, Ok(Some(ReplyPart::Log { lines, skipped: 3 })));
         app.update(Message::Command(CommandEvent::Printed(
             hostile.clone().into(),
         )));

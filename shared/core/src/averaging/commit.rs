@@ -6,7 +6,7 @@
 //! The survivors retry only when all of them have fenced, which none does after committing.
 //!
 //! Across a split, that can let one side commit what the other retries. A run that keeps one history
-//! therefore has a [`Ballot`], and one more phase. Where the rule says to commit, a member becomes
+//! therefore has a [`Electorate`], and one more phase. Where the rule says to commit, a member becomes
 //! *prepared*, and it commits only on hearing that a quorum is. Any later quorum then has a member
 //! that knows of the round.
 
@@ -23,7 +23,7 @@ const MEMORY: usize = 256;
 /// Where a member is in an attempt. It only ever moves down this list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Standing {
+pub enum CommitState {
     /// For its trigger or its tensors.
     Waiting,
     Ready,
@@ -38,21 +38,21 @@ pub enum Standing {
     Gone,
 }
 
-impl Standing {
+impl CommitState {
     pub fn is_final(self) -> bool {
         self >= Self::Committed
     }
 }
 
-/// A groupmate as one member sees it. Its standing is at most `Committed`.
+/// A peer as one member sees it. Its commit state is at most `Committed`.
 #[derive(Clone, Copy, Debug)]
-pub struct Mate {
-    pub standing: Standing,
+pub struct Peer {
+    pub commit_state: CommitState,
     pub lost: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Move {
+pub enum Decision {
     Stay,
     Commit,
     Fence,
@@ -63,118 +63,122 @@ pub enum Move {
 }
 
 /// Decides for a member that is `Holding` or `Fenced`.
-pub type Rule = fn(own: Standing, mates: &[Mate]) -> Move;
+pub type Rule = fn(own: CommitState, peers: &[Peer]) -> Decision;
 
-pub fn rule(own: Standing, mates: &[Mate]) -> Move {
-    let reached = |standing| {
-        mates
+pub fn rule(own: CommitState, peers: &[Peer]) -> Decision {
+    let reached = |commit_state| {
+        peers
             .iter()
-            .all(|mate| mate.lost || mate.standing >= standing)
+            .all(|peer| peer.lost || peer.commit_state >= commit_state)
     };
-    let fenced = own == Standing::Fenced;
-    if mates
+    let fenced = own == CommitState::Fenced;
+    if peers
         .iter()
-        .any(|mate| mate.standing == Standing::Committed && !(fenced && mate.lost))
+        .any(|peer| peer.commit_state == CommitState::Committed && !(fenced && peer.lost))
     {
-        Move::Commit
+        Decision::Commit
     } else if fenced {
-        let lost = mates.iter().filter(|mate| mate.lost).count();
-        let majority_remains = 2 * lost < mates.len() + 1;
-        match reached(Standing::Fenced) {
-            false => Move::Stay,
-            true if lost <= 1 || majority_remains => Move::Retry,
-            true => Move::GiveUp,
+        let lost = peers.iter().filter(|peer| peer.lost).count();
+        let majority_remains = 2 * lost < peers.len() + 1;
+        match reached(CommitState::Fenced) {
+            false => Decision::Stay,
+            true if lost <= 1 || majority_remains => Decision::Retry,
+            true => Decision::GiveUp,
         }
-    } else if mates.iter().all(|mate| mate.standing >= Standing::Holding) {
-        Move::Commit
-    } else if reached(Standing::Holding) {
-        Move::Fence
+    } else if peers
+        .iter()
+        .all(|peer| peer.commit_state >= CommitState::Holding)
+    {
+        Decision::Commit
+    } else if reached(CommitState::Holding) {
+        Decision::Fence
     } else {
-        Move::Stay
+        Decision::Stay
     }
 }
 
 /// The voters of the round before, by their ranks in this group. The first breaks ties.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ballot(pub Vec<Option<usize>>);
+pub struct Electorate(pub Vec<Option<usize>>);
 
-impl Ballot {
+impl Electorate {
     /// Decides for the member of that rank, which holds the result. `all` is by rank.
-    pub(super) fn decide(&self, rank: usize, all: &[Mate], plain: Rule) -> Move {
-        let mut mates = all.to_vec();
-        let own = mates.swap_remove(rank).standing;
-        if mates
+    pub(super) fn decide(&self, rank: usize, all: &[Peer], plain: Rule) -> Decision {
+        let mut peers = all.to_vec();
+        let own = peers.swap_remove(rank).commit_state;
+        if peers
             .iter()
-            .any(|mate| mate.standing == Standing::Committed)
+            .any(|peer| peer.commit_state == CommitState::Committed)
         {
-            return Move::Commit;
+            return Decision::Commit;
         }
-        if own != Standing::Prepared {
-            let knows = |mate: &Mate| !mate.lost && mate.standing == Standing::Prepared;
-            return match plain(own, &mates) {
-                _ if mates.iter().any(knows) => Move::Prepare,
-                Move::Commit => Move::Prepare,
+        if own != CommitState::Prepared {
+            let knows = |peer: &Peer| !peer.lost && peer.commit_state == CommitState::Prepared;
+            return match plain(own, &peers) {
+                _ if peers.iter().any(knows) => Decision::Prepare,
+                Decision::Commit => Decision::Prepare,
                 // Without this member, no quorum that includes it can have committed.
-                Move::GiveUp => Move::Retry,
+                Decision::GiveUp => Decision::Retry,
                 other => other,
             };
         }
         let is_prepared = |rank: &Option<usize>| {
-            let mate = rank.and_then(|rank| all.get(rank));
-            mate.is_some_and(|mate| mate.standing == Standing::Prepared)
+            let peer = rank.and_then(|rank| all.get(rank));
+            peer.is_some_and(|peer| peer.commit_state == CommitState::Prepared)
         };
         let votes = self.0.iter().filter(|rank| is_prepared(rank)).count();
         if is_quorum(votes, self.0.len(), self.0.first().is_some_and(is_prepared)) {
-            Move::Commit
-        } else if (mates.iter()).all(|mate| mate.lost || mate.standing == Standing::Prepared) {
-            Move::GiveUp
+            Decision::Commit
+        } else if (peers.iter()).all(|peer| peer.lost || peer.commit_state == CommitState::Prepared)
+        {
+            Decision::GiveUp
         } else {
-            Move::Stay
+            Decision::Stay
         }
     }
 }
 
 /// How one attempt ended for one member.
 #[derive(Clone, Debug)]
-pub(super) struct Verdict {
+pub(super) struct AttemptRecord {
     pub attempt: AttemptId,
     pub ticket: u64,
-    pub standing: Standing,
+    pub commit_state: CommitState,
     pub fault: Option<Fault>,
     /// The sum of the weights.
     pub weight: Option<f64>,
 }
 
 #[derive(Default)]
-pub(super) struct Verdicts {
-    recent: VecDeque<Verdict>,
+pub(super) struct AttemptLog {
+    recent: VecDeque<AttemptRecord>,
     /// Tickets up to this one may have been forgotten.
     forgotten: u64,
 }
 
-impl Verdicts {
-    pub fn record(&mut self, verdict: Verdict) {
+impl AttemptLog {
+    pub fn record(&mut self, record: AttemptRecord) {
         if self.recent.len() == MEMORY
             && let Some(oldest) = self.recent.pop_front()
         {
             self.forgotten = oldest.ticket;
         }
-        self.recent.push_back(verdict);
+        self.recent.push_back(record);
     }
 
-    /// What to tell a groupmate about an attempt on a ticket that is no longer open.
-    pub fn recall(&self, attempt: &AttemptId, ticket: u64) -> Verdict {
+    /// What to tell a peer about an attempt on a ticket that is no longer open.
+    pub fn recall(&self, attempt: &AttemptId, ticket: u64) -> AttemptRecord {
         let remembered = self
             .recent
             .iter()
-            .rfind(|verdict| verdict.attempt == *attempt);
-        remembered.cloned().unwrap_or_else(|| Verdict {
+            .rfind(|record| record.attempt == *attempt);
+        remembered.cloned().unwrap_or_else(|| AttemptRecord {
             attempt: attempt.clone(),
             ticket,
-            standing: match ticket <= self.forgotten {
-                true => Standing::Gone,
+            commit_state: match ticket <= self.forgotten {
+                true => CommitState::Gone,
                 // It never joined and now never will, so nobody can commit.
-                false => Standing::Aborted,
+                false => CommitState::Aborted,
             },
             fault: None,
             weight: None,
@@ -184,71 +188,89 @@ impl Verdicts {
 
 #[cfg(test)]
 mod tests {
-    use Standing::{Committed, Fenced, Holding, Ready};
+    use CommitState::{Committed, Fenced, Holding, Ready};
 
     use super::*;
 
-    fn live(standing: Standing) -> Mate {
-        Mate {
-            standing,
+    fn live(commit_state: CommitState) -> Peer {
+        Peer {
+            commit_state,
             lost: false,
         }
     }
 
-    fn lost(standing: Standing) -> Mate {
-        Mate {
-            standing,
+    fn lost(commit_state: CommitState) -> Peer {
+        Peer {
+            commit_state,
             lost: true,
         }
     }
 
     #[test]
     fn a_member_commits_on_hearing_from_all_or_of_one_commit() {
-        assert_eq!(rule(Holding, &[live(Holding), live(Ready)]), Move::Stay);
-        assert_eq!(rule(Holding, &[live(Holding), lost(Holding)]), Move::Commit);
-        assert_eq!(rule(Fenced, &[live(Committed), lost(Ready)]), Move::Commit);
+        assert_eq!(rule(Holding, &[live(Holding), live(Ready)]), Decision::Stay);
+        assert_eq!(
+            rule(Holding, &[live(Holding), lost(Holding)]),
+            Decision::Commit
+        );
+        assert_eq!(
+            rule(Fenced, &[live(Committed), lost(Ready)]),
+            Decision::Commit
+        );
     }
 
     #[test]
     fn survivors_retry_only_when_all_have_fenced() {
-        assert_eq!(rule(Holding, &[live(Holding), lost(Ready)]), Move::Fence);
-        assert_eq!(rule(Fenced, &[live(Holding), lost(Ready)]), Move::Stay);
-        assert_eq!(rule(Fenced, &[live(Fenced), lost(Ready)]), Move::Retry);
+        assert_eq!(
+            rule(Holding, &[live(Holding), lost(Ready)]),
+            Decision::Fence
+        );
+        assert_eq!(rule(Fenced, &[live(Holding), lost(Ready)]), Decision::Stay);
+        assert_eq!(rule(Fenced, &[live(Fenced), lost(Ready)]), Decision::Retry);
     }
 
     #[test]
     fn a_fence_shuts_out_a_late_word_from_the_lost() {
-        assert_eq!(rule(Fenced, &[live(Holding), lost(Committed)]), Move::Stay);
+        assert_eq!(
+            rule(Fenced, &[live(Holding), lost(Committed)]),
+            Decision::Stay
+        );
     }
 
     #[test]
     fn a_member_cut_off_from_most_does_not_guess() {
-        assert_eq!(rule(Fenced, &[lost(Ready)]), Move::Retry);
+        assert_eq!(rule(Fenced, &[lost(Ready)]), Decision::Retry);
         assert_eq!(
             rule(Fenced, &[live(Fenced), lost(Ready), lost(Ready)]),
-            Move::GiveUp
+            Decision::GiveUp
         );
     }
 
     #[test]
     fn a_forgotten_attempt_is_never_called_aborted() {
         let attempt = |serial| format!("n0:1:{serial}").parse().unwrap();
-        let mut verdicts = Verdicts::default();
+        let mut attempt_log = AttemptLog::default();
         for ticket in 1..=300 {
             let attempt = attempt(ticket);
-            verdicts.record(Verdict {
+            attempt_log.record(AttemptRecord {
                 attempt,
                 ticket,
-                standing: Committed,
+                commit_state: Committed,
                 fault: None,
                 weight: None,
             });
         }
-        assert_eq!(verdicts.recall(&attempt(1), 1).standing, Standing::Gone);
-        assert_eq!(verdicts.recall(&attempt(300), 300).standing, Committed);
         assert_eq!(
-            verdicts.recall(&attempt(999), 299).standing,
-            Standing::Aborted
+            attempt_log.recall(&attempt(1), 1).commit_state,
+            CommitState::Gone
+        );
+        assert_eq!(
+            attempt_log.recall(&attempt(300), 300).commit_state,
+            Committed
+        );
+        assert_eq!(
+            attempt_log.recall(&attempt(999), 299).commit_state,
+            CommitState::Aborted
         );
     }
 }

@@ -10,7 +10,7 @@ pub const MAX_GATHER: usize = 16 << 10;
 
 /// How often an unanswered message is sent again. Nothing relies on any one arriving.
 pub(super) const RESEND: Duration = Duration::from_millis(400);
-/// A matchmaker or groupmate that is silent this long is given up on, even if its node seems up.
+/// A matchmaker or peer that is silent this long is given up on, even if its node seems up.
 pub(super) const SILENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug)]

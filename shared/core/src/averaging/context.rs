@@ -2,25 +2,27 @@
 
 use std::collections::VecDeque;
 
-use crate::cluster::{Duration, MemberId, Moment, NodeId, NodeName, RunName};
-use crate::tensor::Fingerprint;
-use super::{Config, Cut, Cuts, MAX_GROUP, MemberCard, Message, Output, RunRecord, Stored};
 use super::cuts::Bans;
 use super::directory::Directory;
-use super::gauge::Gauge;
-use super::lineage::Claim;
+use super::lineage::StateClaim;
+use super::link_estimator::LinkEstimator;
 use super::messages::{Answer, Ticket};
-use super::register::Register;
+use super::registry::RunRegistry;
 use super::run_record::Proxy;
+use super::{
+    Config, Cut, Cuts, MAX_GROUP, MemberInfo, Message, Output, RunRecord, StoredCheckpoint,
+};
+use crate::cluster::{Duration, MemberId, Moment, NodeId, NodeName, RunName};
+use crate::tensor::Fingerprint;
 
 pub(super) struct Context {
     pub now: Moment,
     pub node: NodeId,
     pub config: Config,
     pub directory: Directory,
-    pub register: Register,
+    pub registry: RunRegistry,
     pub bans: Bans,
-    pub gauge: Gauge,
+    pub link_estimator: LinkEstimator,
     pub outputs: VecDeque<Output>,
     /// Messages from this agent to itself, handled before the input returns.
     pub loopback: VecDeque<Message>,
@@ -36,9 +38,9 @@ impl Context {
             node,
             config,
             directory: Directory::default(),
-            register: Register::default(),
+            registry: RunRegistry::default(),
             bans: Bans::default(),
-            gauge: Gauge::default(),
+            link_estimator: LinkEstimator::default(),
             outputs: VecDeque::new(),
             loopback: VecDeque::new(),
             answers: Vec::new(),
@@ -95,17 +97,17 @@ impl Context {
         &'a self,
         run: &'a RunName,
         fingerprint: Fingerprint,
-    ) -> impl Iterator<Item = Claim<'a>> {
+    ) -> impl Iterator<Item = StateClaim<'a>> {
         (self.directory.live(run))
-            .filter(move |card| card.fingerprint == fingerprint)
-            .filter(|card| !card.frozen && !self.bans.has(&card.id.node.name))
-            .filter_map(MemberCard::claim)
+            .filter(move |info| info.fingerprint == fingerprint)
+            .filter(|info| !info.frozen && !self.bans.has(&info.id.node.name))
+            .filter_map(MemberInfo::claim)
     }
 
     /// What this agent and the others remember of a run.
     pub fn records<'a>(&'a self, run: &'a RunName) -> impl Iterator<Item = &'a RunRecord> {
         let all = self
-            .register
+            .registry
             .records()
             .iter()
             .chain(self.directory.records());
@@ -116,22 +118,22 @@ impl Context {
     pub fn stored<'a>(
         &'a self,
         run: &'a RunName,
-    ) -> impl Iterator<Item = (&'a NodeName, &'a Stored)> + Clone {
+    ) -> impl Iterator<Item = (&'a NodeName, &'a StoredCheckpoint)> + Clone {
         let own = self
-            .register
+            .registry
             .stored
             .iter()
             .map(|own| (&self.node.name, own));
         (own.chain(self.directory.stored())).filter(move |(_, stored)| stored.run == *run)
     }
 
-    /// Whether a member that has no card has left, as opposed to being out of sight.
+    /// Whether a member that has no announcement has left, as opposed to being out of sight.
     pub fn has_seen_leave(&self, member: &MemberId) -> bool {
         member.node.name == self.node.name || self.directory.has_news_since(member)
     }
 
     pub fn has_left(&self, run: &RunName, member: &MemberId) -> bool {
-        self.has_seen_leave(member) && self.directory.live(run).all(|card| card.id != *member)
+        self.has_seen_leave(member) && self.directory.live(run).all(|info| info.id != *member)
     }
 
     /// Whether its holder may yet use that proxy, or may have used it out of sight.
@@ -146,11 +148,11 @@ impl Context {
         self.directory.health_version + self.bans.version
     }
 
-    pub fn note_ban(&mut self, node: &NodeId, cut: Cut, lasts: Option<Duration>) {
+    pub fn log_ban(&mut self, node: &NodeId, cut: Cut, lasts: Option<Duration>) {
         if let Some(lasts) = lasts {
             let (own, node) = (&self.node.name, &node.name);
             let text = format!("{node} {}: {own} avoids it for {lasts}", cut.as_str());
-            self.outputs.push_back(Output::Note {
+            self.outputs.push_back(Output::Event {
                 kind: "node_avoided",
                 text,
             });

@@ -42,7 +42,7 @@ impl Cut {
 }
 
 #[derive(Default)]
-struct Record {
+struct NodeHistory {
     incarnation: Incarnation,
     state: Option<NodeState>,
     ban: Option<(Cut, Moment)>,
@@ -54,7 +54,7 @@ struct Record {
 
 #[derive(Default)]
 pub(super) struct Bans {
-    records: BTreeMap<NodeName, Record>,
+    records: BTreeMap<NodeName, NodeHistory>,
     /// When each ban ends.
     running: BTreeMap<NodeName, Moment>,
     /// Counts the changes to who is banned.
@@ -173,14 +173,14 @@ mod tests {
     /// The ban, in seconds, that each return earns. The node is up for `uptime` between losses.
     fn bans_of_returns(states: &[NodeState], uptime: u64) -> Vec<f64> {
         let mut bans = Bans::default();
-        let returns = (0..6).map(|turn| {
+        let returns = (0..6).map(|cycle| {
             let mut change = |second, state| {
                 let change = HealthChange {
                     node: node(),
                     state,
                     reason: None,
                 };
-                bans.health_changed(at(turn * (uptime + 1) + second), &change)
+                bans.health_changed(at(cycle * (uptime + 1) + second), &change)
             };
             states
                 .iter()

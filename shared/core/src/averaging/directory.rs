@@ -6,14 +6,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::lineage::Claim;
-use super::{Cut, Cuts, Lineage, MemberRole, RunRecord, Stored};
+use super::lineage::StateClaim;
+use super::{Cut, Cuts, Lineage, MemberRole, RunRecord, StoredCheckpoint};
 use crate::cluster::{MemberId, MemberName, NodeId, NodeName, RunName};
 use crate::tensor::Fingerprint;
 
 /// What an agent announces about one of its members.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct MemberCard {
+pub struct MemberInfo {
     pub id: MemberId,
     pub name: MemberName,
     pub run: RunName,
@@ -21,10 +21,10 @@ pub struct MemberCard {
     /// The last round that it committed, or 0.
     pub round: u64,
     /// The turn that its next step takes. Every step uses one up, whatever its outcome, and
-    /// groupmates take the highest among them.
-    pub turn: u64,
+    /// peers take the highest among them.
+    pub sequence: u64,
     /// Its last step ended without a result. Those still on that turn do not wait for it.
-    pub passed: bool,
+    pub skipped: bool,
     #[serde(default)]
     pub role: MemberRole,
     /// The size of its tensors.
@@ -40,13 +40,13 @@ pub struct MemberCard {
     pub lineage: Option<Lineage>,
 }
 
-impl MemberCard {
+impl MemberInfo {
     pub fn follows(&self) -> bool {
         self.lineage.as_ref().is_some_and(|lineage| lineage.follows)
     }
 
-    pub(super) fn claim(&self) -> Option<Claim<'_>> {
-        Some(Claim {
+    pub(super) fn claim(&self) -> Option<StateClaim<'_>> {
+        Some(StateClaim {
             id: &self.id,
             name: &self.name,
             role: self.role,
@@ -59,27 +59,27 @@ impl MemberCard {
 /// seen to be gone before what it left behind is known.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Roll {
-    pub cards: Vec<MemberCard>,
+pub struct MemberList {
+    pub infos: Vec<MemberInfo>,
     /// The serial of the last member that has attached.
     pub issued: u64,
     pub records: Vec<RunRecord>,
-    pub stored: Vec<Stored>,
+    pub stored: Vec<StoredCheckpoint>,
 }
 
 pub(super) const RESTARTED: &str = "its agent restarted";
 
-struct Entry {
+struct NodeEntry {
     node: NodeId,
     /// Why it is down.
     down: Option<String>,
     /// No list is empty.
-    cards: BTreeMap<RunName, Vec<MemberCard>>,
-    /// The rest of its roll, once it has announced one.
-    rest: Option<Roll>,
+    infos: BTreeMap<RunName, Vec<MemberInfo>>,
+    /// The rest of its member list, once it has announced one.
+    rest: Option<MemberList>,
 }
 
-/// What has changed in the cards of one run.
+/// What has changed in the announcements of one run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Change {
     /// Only rounds, turns and the like, as happens in every round.
@@ -90,11 +90,11 @@ pub(super) enum Change {
 
 #[derive(Default)]
 pub(super) struct Directory {
-    nodes: BTreeMap<NodeName, Entry>,
+    nodes: BTreeMap<NodeName, NodeEntry>,
     down: BTreeSet<NodeName>,
     /// Those worked out since the last change.
     matchmakers: BTreeMap<RunName, Option<NodeId>>,
-    /// The runs whose cards have changed since the machine last looked.
+    /// The runs whose announcements have changed since the machine last looked.
     pub changes: BTreeMap<RunName, Change>,
     /// Counts the changes to nodes' health and lives, which concern every run.
     pub health_version: u64,
@@ -102,8 +102,8 @@ pub(super) struct Directory {
 
 impl Directory {
     /// Returns the members that are lost by this.
-    pub fn set_health(&mut self, node: &NodeId, down: Option<String>) -> Vec<MemberCard> {
-        let ends = |entry: &&Entry| match entry.node == *node {
+    pub fn set_health(&mut self, node: &NodeId, down: Option<String>) -> Vec<MemberInfo> {
+        let ends = |entry: &&NodeEntry| match entry.node == *node {
             true => down.is_some(),
             false => entry.node.incarnation < node.incarnation,
         };
@@ -112,7 +112,7 @@ impl Directory {
             .get(&node.name)
             .filter(|entry| entry.down.is_none());
         let lost = live.filter(ends).into_iter();
-        let lost = lost.flat_map(|entry| entry.cards.values().flatten());
+        let lost = lost.flat_map(|entry| entry.infos.values().flatten());
         let lost = lost.cloned().collect();
         let is_down = down.is_some();
         self.health_version += 1;
@@ -133,47 +133,47 @@ impl Directory {
 
     /// Whether a node had a member of that run when it was last heard of.
     pub fn takes_part(&self, node: &NodeName, run: &RunName) -> bool {
-        (self.nodes.get(node)).is_some_and(|entry| entry.cards.contains_key(run))
+        (self.nodes.get(node)).is_some_and(|entry| entry.infos.contains_key(run))
     }
 
-    pub fn cards_of(&self, node: &NodeName) -> impl Iterator<Item = &MemberCard> {
+    pub fn infos_of(&self, node: &NodeName) -> impl Iterator<Item = &MemberInfo> {
         let entry = self.nodes.get(node).into_iter();
-        entry.flat_map(|entry| entry.cards.values().flatten())
+        entry.flat_map(|entry| entry.infos.values().flatten())
     }
 
-    pub fn set_roll(&mut self, node: &NodeId, mut roll: Roll) {
+    pub fn set_member_list(&mut self, node: &NodeId, mut member_list: MemberList) {
         let Some(entry) = self.entry(node) else {
             return;
         };
-        let cards = std::mem::take(&mut roll.cards);
+        let infos = std::mem::take(&mut member_list.infos);
         let former = entry.rest.take().unwrap_or_default();
-        let records = roll
+        let records = member_list
             .records
             .iter()
             .filter(|own| !former.records.contains(own));
-        let stored = roll
+        let stored = member_list
             .stored
             .iter()
             .filter(|own| !former.stored.contains(own));
         let dropped = former
             .stored
             .iter()
-            .filter(|own| !roll.stored.contains(own));
+            .filter(|own| !member_list.stored.contains(own));
         let remembered = records.map(|record| &record.run);
         let remembered = remembered.chain(stored.chain(dropped).map(|stored| &stored.run));
         let remembered: Vec<_> = remembered
             .map(|run| (run.clone(), Change::Progress))
             .collect();
-        entry.rest = Some(roll);
+        entry.rest = Some(member_list);
         let mut after = BTreeMap::<_, Vec<_>>::new();
-        for card in cards.into_iter().filter(|card| card.id.node == *node) {
-            after.entry(card.run.clone()).or_default().push(card);
+        for info in infos.into_iter().filter(|info| info.id.node == *node) {
+            after.entry(info.run.clone()).or_default().push(info);
         }
-        let before = std::mem::replace(&mut entry.cards, after);
-        let runs: BTreeSet<_> = before.keys().chain(entry.cards.keys()).collect();
+        let before = std::mem::replace(&mut entry.infos, after);
+        let runs: BTreeSet<_> = before.keys().chain(entry.infos.keys()).collect();
         let change = |run: &RunName| {
-            let [old, new] = [&before, &entry.cards].map(|all| all.get(run));
-            let [old, new] = [old, new].map(|cards| cards.map_or(&[][..], Vec::as_slice));
+            let [old, new] = [&before, &entry.infos].map(|all| all.get(run));
+            let [old, new] = [old, new].map(|infos| infos.map_or(&[][..], Vec::as_slice));
             Some((run.clone(), difference(old, new)?))
         };
         let changes: Vec<_> = runs.into_iter().filter_map(change).collect();
@@ -189,21 +189,21 @@ impl Directory {
         self.health_version += 1;
     }
 
-    /// Adds or replaces one card.
-    pub fn set_card(&mut self, card: MemberCard) {
-        let run = card.run.clone();
-        let Some(entry) = self.entry(&card.id.node) else {
+    /// Adds or replaces one announcement.
+    pub fn set_info(&mut self, info: MemberInfo) {
+        let run = info.run.clone();
+        let Some(entry) = self.entry(&info.id.node) else {
             return;
         };
-        let cards = entry.cards.entry(run.clone()).or_default();
-        let serial = card.id.serial;
-        let change = match cards.iter_mut().find(|held| held.id.serial == serial) {
+        let infos = entry.infos.entry(run.clone()).or_default();
+        let serial = info.id.serial;
+        let change = match infos.iter_mut().find(|held| held.id.serial == serial) {
             Some(held) => {
-                let before = std::mem::replace(held, card);
+                let before = std::mem::replace(held, info);
                 difference(&[before], std::slice::from_ref(held))
             }
             None => {
-                cards.push(card);
+                infos.push(info);
                 Some(Change::Membership)
             }
         };
@@ -212,53 +212,57 @@ impl Directory {
         }
     }
 
-    pub fn remove_card(&mut self, run: &RunName, member: &MemberId) {
+    pub fn remove_info(&mut self, run: &RunName, member: &MemberId) {
         if let Some(entry) = self.entry(&member.node)
-            && let Some(cards) = entry.cards.get_mut(run)
+            && let Some(infos) = entry.infos.get_mut(run)
         {
-            cards.retain(|held| held.id != *member);
-            if cards.is_empty() {
-                entry.cards.remove(run);
+            infos.retain(|held| held.id != *member);
+            if infos.is_empty() {
+                entry.infos.remove(run);
             }
             self.note(run.clone(), Change::Membership);
         }
     }
 
     /// The members of a run on nodes that are not down.
-    pub fn live<'a>(&'a self, run: &'a RunName) -> impl Iterator<Item = &'a MemberCard> + Clone {
+    pub fn live<'a>(&'a self, run: &'a RunName) -> impl Iterator<Item = &'a MemberInfo> + Clone {
         let nodes = self.nodes.values().filter(|entry| entry.down.is_none());
-        nodes.filter_map(|entry| entry.cards.get(run)).flatten()
+        nodes.filter_map(|entry| entry.infos.get(run)).flatten()
     }
 
     /// Those on nodes that are down too.
-    pub fn all<'a>(&'a self, run: &'a RunName) -> impl Iterator<Item = &'a MemberCard> {
+    pub fn all<'a>(&'a self, run: &'a RunName) -> impl Iterator<Item = &'a MemberInfo> {
         let nodes = self.nodes.values();
-        nodes.filter_map(|entry| entry.cards.get(run)).flatten()
+        nodes.filter_map(|entry| entry.infos.get(run)).flatten()
     }
 
     /// What other nodes remember, those that are down included.
     pub fn records(&self) -> impl Iterator<Item = &RunRecord> + Clone {
-        let rolls = self.nodes.values().filter_map(|entry| entry.rest.as_ref());
-        rolls.flat_map(|roll| &roll.records)
+        let member_lists = self.nodes.values().filter_map(|entry| entry.rest.as_ref());
+        member_lists.flat_map(|member_list| &member_list.records)
     }
 
     /// What other nodes that are not down keep.
-    pub fn stored(&self) -> impl Iterator<Item = (&NodeName, &Stored)> + Clone {
+    pub fn stored(&self) -> impl Iterator<Item = (&NodeName, &StoredCheckpoint)> + Clone {
         let nodes = self.nodes.iter().filter(|(_, entry)| entry.down.is_none());
         nodes.flat_map(|(node, entry)| {
-            let stored = entry.rest.iter().flat_map(|roll| &roll.stored);
+            let stored = entry
+                .rest
+                .iter()
+                .flat_map(|member_list| &member_list.stored);
             stored.map(move |stored| (node, stored))
         })
     }
 
-    /// Whether that member's node is not down, and has announced its roll since the member attached.
+    /// Whether that member's node is not down, and has announced its member list since the member attached.
     pub fn has_news_since(&self, member: &MemberId) -> bool {
         let entry = self.nodes.get(&member.node.name);
         entry
             .filter(|entry| entry.down.is_none())
             .is_some_and(|entry| {
-                let said = |roll: &Roll| (entry.node.incarnation, roll.issued);
-                entry.rest.as_ref().map(said) >= Some((member.node.incarnation, member.serial))
+                let version =
+                    |member_list: &MemberList| (entry.node.incarnation, member_list.issued);
+                entry.rest.as_ref().map(version) >= Some((member.node.incarnation, member.serial))
             })
     }
 
@@ -283,47 +287,47 @@ impl Directory {
 
     /// Whether some live members of a run could not make up a group of that size: they are cut
     /// from each other, or are all clients.
-    pub fn has_misfits(&self, run: &RunName, size: usize) -> bool {
-        let number = |role| self.live(run).filter(|card| card.role == role).count();
+    pub fn has_incompatible_members(&self, run: &RunName, size: usize) -> bool {
+        let number = |role| self.live(run).filter(|info| info.role == role).count();
         if number(MemberRole::Client) >= size && number(MemberRole::Auxiliary) == 0 {
             return true;
         }
         let is_live = |node| !self.down.contains(node) && self.takes_part(node, run);
         let dialled = self
             .live(run)
-            .filter(|card| card.role != MemberRole::Client);
-        dialled.flat_map(|card| card.cuts.keys()).any(is_live)
+            .filter(|info| info.role != MemberRole::Client);
+        dialled.flat_map(|info| info.cuts.keys()).any(is_live)
     }
 
     /// The nodes of a run that several others avoid, and that groups therefore leave out.
-    pub fn outcasts(&self, run: &RunName) -> Cuts {
+    pub fn avoided_nodes(&self, run: &RunName) -> Cuts {
         let mut first_to_avoid = BTreeMap::new();
-        let mut outcasts = Cuts::new();
-        for card in self.live(run) {
-            for (node, &cut) in card.cuts.iter().filter(|(_, cut)| **cut != Cut::Silent) {
-                if *first_to_avoid.entry(node).or_insert(&card.id.node) != &card.id.node {
-                    outcasts.insert(node.clone(), cut);
+        let mut avoided_nodes = Cuts::new();
+        for info in self.live(run) {
+            for (node, &cut) in info.cuts.iter().filter(|(_, cut)| **cut != Cut::Silent) {
+                if *first_to_avoid.entry(node).or_insert(&info.id.node) != &info.id.node {
+                    avoided_nodes.insert(node.clone(), cut);
                 }
             }
         }
-        outcasts
+        avoided_nodes
     }
 
     /// Among those that accept connections, the nodes with the fewest cuts come first. So two
     /// nodes that are cut from each other agree on a third.
     fn best_placed(&self, run: &RunName) -> Option<NodeId> {
         let mut cuts = BTreeMap::<_, BTreeSet<_>>::new();
-        for card in self.live(run) {
-            let own = &card.id.node.name;
-            for (one, other) in card.cuts.keys().flat_map(|node| [(own, node), (node, own)]) {
+        for info in self.live(run) {
+            let own = &info.id.node.name;
+            for (one, other) in info.cuts.keys().flat_map(|node| [(own, node), (node, own)]) {
                 cuts.entry(one).or_default().insert(other);
             }
         }
-        let merit = |card: &&MemberCard| {
-            let node = &card.id.node.name;
+        let merit = |info: &&MemberInfo| {
+            let node = &info.id.node.name;
             let cuts = cuts.get(node).map_or(0, BTreeSet::len);
             let score = xxh3_64(format!("{node} {run}").as_bytes());
-            let place = (card.role != MemberRole::Client, Reverse(cuts));
+            let place = (info.role != MemberRole::Client, Reverse(cuts));
             (place, score)
         };
         let best = self.live(run).max_by_key(merit)?;
@@ -340,11 +344,11 @@ impl Directory {
     }
 
     /// `None` for a life of the node that a later one has replaced.
-    fn entry(&mut self, node: &NodeId) -> Option<&mut Entry> {
-        let fresh = || Entry {
+    fn entry(&mut self, node: &NodeId) -> Option<&mut NodeEntry> {
+        let fresh = || NodeEntry {
             node: node.clone(),
             down: None,
-            cards: BTreeMap::new(),
+            infos: BTreeMap::new(),
             rest: None,
         };
         let entry = self.nodes.entry(node.name.clone()).or_insert_with(fresh);
@@ -358,8 +362,8 @@ impl Directory {
     }
 }
 
-fn difference(before: &[MemberCard], after: &[MemberCard]) -> Option<Change> {
-    let placed_alike = |(a, b): (&MemberCard, &MemberCard)| a.id == b.id && a.cuts == b.cuts;
+fn difference(before: &[MemberInfo], after: &[MemberInfo]) -> Option<Change> {
+    let placed_alike = |(a, b): (&MemberInfo, &MemberInfo)| a.id == b.id && a.cuts == b.cuts;
     if before.len() != after.len() || !before.iter().zip(after).all(placed_alike) {
         return Some(Change::Membership);
     }

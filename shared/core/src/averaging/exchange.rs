@@ -29,26 +29,26 @@ pub struct Exchange {
 
 impl Exchange {
     pub fn member(&self) -> &MemberId {
-        &self.group.seats[self.rank].ticket.member
+        &self.group.participants[self.rank].ticket.member
     }
 
     pub fn name(&self, rank: usize) -> &MemberName {
-        &self.group.seats[rank].name
+        &self.group.participants[rank].name
     }
 
     pub fn slice(&self, rank: usize) -> Range<usize> {
-        self.group.seats[rank].slice.clone()
+        self.group.participants[rank].slice.clone()
     }
 
     /// Whether it sends parts and takes means, which an auxiliary member does not.
     pub fn has_tensors(&self, rank: usize) -> bool {
-        self.group.seats[rank].role != MemberRole::Auxiliary
+        self.group.participants[rank].role != MemberRole::Auxiliary
     }
 
     /// The ranks of the others that this member sends parts to.
     pub fn reducers(&self) -> impl Iterator<Item = usize> {
         let reduces = |rank: &usize| *rank != self.rank && !self.slice(*rank).is_empty();
-        (0..self.group.seats.len())
+        (0..self.group.participants.len())
             .filter(reduces)
             .filter(|_| self.has_tensors(self.rank))
     }
@@ -56,7 +56,7 @@ impl Exchange {
     /// The ranks of the others that this member sends means to.
     pub fn takers(&self) -> impl Iterator<Item = usize> {
         let takes = |rank: &usize| *rank != self.rank && self.has_tensors(*rank);
-        (0..self.group.seats.len())
+        (0..self.group.participants.len())
             .filter(takes)
             .filter(|_| !self.slice(self.rank).is_empty())
     }
@@ -81,7 +81,7 @@ impl Exchange {
     }
 
     pub fn chunk_size(&self) -> usize {
-        (WORKING_SET / self.group.seats.len().next_power_of_two()).max(MIN_CHUNK)
+        (WORKING_SET / self.group.participants.len().next_power_of_two()).max(MIN_CHUNK)
     }
 
     /// The chunks of the slice that `rank` reduces.
@@ -96,7 +96,7 @@ impl Exchange {
 
     /// How things stand before any byte has moved.
     pub fn traffic(&self) -> Traffic {
-        let mut owed = vec![Owed::default(); self.group.seats.len()];
+        let mut owed = vec![Owed::default(); self.group.participants.len()];
         self.takers()
             .for_each(|rank| owed[rank].parts = self.slice(self.rank).len());
         self.reducers()
@@ -118,7 +118,7 @@ impl Exchange {
             .collect();
         let positive: Vec<_> = contributors.iter().map(|&rank| weights[rank]).collect();
         let weights = Weights::new(&positive).ok_or_else(|| {
-            let ranks = (0..self.group.seats.len()).filter(|&rank| self.has_tensors(rank));
+            let ranks = (0..self.group.participants.len()).filter(|&rank| self.has_tensors(rank));
             let names = list(ranks.map(|rank| self.name(rank)));
             let text = format!("all weights are 0 (on {names}), so there is no mean");
             Fault::general(FaultKind::ZeroWeights, text)
@@ -179,7 +179,7 @@ impl Reducer<'_> {
     }
 }
 
-/// The bytes of values that one groupmate has yet to deliver.
+/// The bytes of values that one peer has yet to deliver.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Owed {
     pub parts: usize,

@@ -11,7 +11,7 @@ pub enum FaultKind {
     Lost,
     /// A member's step was cancelled or timed out, or its trainer went away.
     Left,
-    /// The whole run was cancelled, so the groupmates end their steps too.
+    /// The whole run was cancelled, so the peers end their steps too.
     CalledOff,
     /// A member had moved on before it heard of the group. This does not count as a try.
     NotJoined,

@@ -3,29 +3,28 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-
-use crate::cluster::{NodeName, Position, RunName, latest};
 use super::context::Context;
-use super::lineage::{Claim, Footing, Lineage, Resumes};
+use super::lineage::{Lineage, Relation, Resumes, StateClaim};
+use crate::cluster::{NodeName, Position, RunName, latest};
 
 /// The state that a run goes on from.
-pub(super) struct Lead<'a> {
+pub(super) struct LeadingState<'a> {
     pub position: &'a Position,
-    /// A member that holds it. Without one, it is a checkpoint on the nodes `keepers`.
-    pub holder: Option<Claim<'a>>,
-    pub keepers: Vec<&'a NodeName>,
+    /// A member that holds it. Without one, it is a checkpoint on the nodes `replicas`.
+    pub holder: Option<StateClaim<'a>>,
+    pub replicas: Vec<&'a NodeName>,
 }
 
-impl<'a> Lead<'a> {
+impl<'a> LeadingState<'a> {
     /// `None` without claims.
-    pub fn among(cx: &'a Context, run: &'a RunName, claims: &[Claim<'a>]) -> Option<Self> {
+    pub fn among(cx: &'a Context, run: &'a RunName, claims: &[StateClaim<'a>]) -> Option<Self> {
         let tip = latest(cx.records(run).map(|record| &record.tip)).filter(|tip| tip.history != 0);
         let holder = leader(claims, run, tip.map(|tip| tip.history))?;
         let held = &holder.lineage.position;
         let of_member = Self {
             position: held,
             holder: Some(holder),
-            keepers: Vec::new(),
+            replicas: Vec::new(),
         };
         let newest = latest(cx.stored(run).map(|(_, stored)| &stored.position));
         let is_own = |position: &&Position| position.history == held.history;
@@ -39,7 +38,7 @@ impl<'a> Lead<'a> {
             .filter(|(_, own)| own.position.is_same(stored));
         let has_ended = copies.clone().any(|(_, own)| own.ended)
             || (cx.records(run)).any(|own| own.ended && own.tip.includes(stored));
-        let is_under_way = |claim: &Claim| claim.lineage.is_voter();
+        let is_under_way = |claim: &StateClaim| claim.lineage.is_voter();
         let wins = match claims.iter().map(|claim| claim.lineage.resumes).max()? {
             Resumes::Never => false,
             _ if is_own(&stored) => stored.is_later_than(held),
@@ -52,22 +51,22 @@ impl<'a> Lead<'a> {
             true => Self {
                 position: stored,
                 holder: None,
-                keepers: copies.map(|(node, _)| node).collect(),
+                replicas: copies.map(|(node, _)| node).collect(),
             },
             false => of_member,
         })
     }
 
-    pub fn footing(&self, own: &Lineage) -> Footing {
+    pub fn relation(&self, own: &Lineage) -> Relation {
         let (ours, leading) = (&own.position, self.position);
         match self.holder {
-            Some(holder) if own.is_like(holder.lineage) => Footing::Level,
+            Some(holder) if own.is_like(holder.lineage) => Relation::UpToDate,
             _ if (ours.round, ours.branch()) == (leading.round, leading.branch()) => {
-                Footing::Differs
+                Relation::Differs
             }
-            _ if leading.includes(ours) => Footing::Behind,
-            _ if ours.history == leading.history => Footing::Diverged,
-            _ => Footing::Foreign,
+            _ if leading.includes(ours) => Relation::Behind,
+            _ if ours.history == leading.history => Relation::Diverged,
+            _ => Relation::Foreign,
         }
     }
 
@@ -81,12 +80,16 @@ impl<'a> Lead<'a> {
 /// agents. Within it: of the latest round, then of the most holders, then of the senior member.
 /// Before the first round, numbers do not count, so that the rule cannot flip while members are
 /// still attaching.
-fn leader<'a>(claims: &[Claim<'a>], run: &RunName, known: Option<u64>) -> Option<Claim<'a>> {
+fn leader<'a>(
+    claims: &[StateClaim<'a>],
+    run: &RunName,
+    known: Option<u64>,
+) -> Option<StateClaim<'a>> {
     let mut holders = BTreeMap::<_, usize>::new();
     for claim in claims {
         *holders.entry(claim.lineage.position.history).or_default() += 1;
     }
-    let merit = |claim: &&Claim<'a>| {
+    let merit = |claim: &&StateClaim<'a>| {
         let own = &claim.lineage.position;
         let is_known = (Some(own.history) == known, own.run.as_ref() == Some(run));
         let size = (holders[&own.history], own.round, own.history);
@@ -107,15 +110,16 @@ fn leader<'a>(claims: &[Claim<'a>], run: &RunName, known: Option<u64>) -> Option
 }
 
 fn strongest<'a: 'b, 'b, K: Ord>(
-    claims: impl Iterator<Item = &'b Claim<'a>> + Clone,
+    claims: impl Iterator<Item = &'b StateClaim<'a>> + Clone,
     key: impl Fn(&'a Lineage) -> K,
-) -> Option<Claim<'a>> {
+) -> Option<StateClaim<'a>> {
     let mut holders = BTreeMap::<_, usize>::new();
     for claim in claims.clone() {
         let has_rounds = claim.lineage.position.round > 0;
         *holders.entry(key(claim.lineage)).or_default() += usize::from(has_rounds);
     }
-    let strength = |claim: &&Claim<'a>| (holders[&key(claim.lineage)], Reverse(claim.precedence()));
+    let strength =
+        |claim: &&StateClaim<'a>| (holders[&key(claim.lineage)], Reverse(claim.precedence()));
     claims.max_by_key(strength).copied()
 }
 
@@ -126,7 +130,7 @@ mod tests {
     use crate::cluster::{MemberId, MemberName};
 
     /// Members n0, n1, ..., in order of seniority.
-    fn with_claims<T>(lineages: Vec<Lineage>, check: impl FnOnce(&[Claim]) -> T) -> T {
+    fn with_claims<T>(lineages: Vec<Lineage>, check: impl FnOnce(&[StateClaim]) -> T) -> T {
         let members: Vec<(MemberId, MemberName, _)> = (lineages.into_iter().zip(0..))
             .map(|(lineage, seniority)| {
                 let id = format!("n{seniority}:1:1").parse().unwrap();
@@ -141,7 +145,7 @@ mod tests {
                 )
             })
             .collect();
-        let claims = members.iter().map(|(id, name, lineage)| Claim {
+        let claims = members.iter().map(|(id, name, lineage)| StateClaim {
             id,
             name,
             role: MemberRole::Full,
@@ -151,7 +155,7 @@ mod tests {
     }
 
     /// Each state is a round, an attempt and a digest, of which 0 stands for none.
-    fn footings(states: &[(u64, u64, u64)]) -> Vec<Footing> {
+    fn footings(states: &[(u64, u64, u64)]) -> Vec<Relation> {
         let lineage = |&(round, attempt, digest): &(u64, u64, u64)| Lineage {
             position: Position {
                 round,
@@ -165,36 +169,35 @@ mod tests {
             let node = claims[0].id.node.clone();
             let cx = Context::new(Default::default(), node, Default::default());
             let run = "r".parse().unwrap();
-            let lead = Lead::among(&cx, &run, claims).unwrap();
-            let footing = |claim: &Claim| lead.footing(claim.lineage);
-            claims.iter().map(footing).collect()
+            let leader_state = LeadingState::among(&cx, &run, claims).unwrap();
+            let relation = |claim: &StateClaim| leader_state.relation(claim.lineage);
+            claims.iter().map(relation).collect()
         })
     }
 
     #[test]
     fn the_highest_round_leads_then_the_most_holders_then_the_senior() {
-        use Footing::{Behind, Differs, Level};
+        use Relation::{Behind, Differs, UpToDate};
         assert_eq!(
             footings(&[(4, 1, 1), (4, 1, 1), (5, 2, 2)]),
-            [Behind, Behind, Level]
+            [Behind, Behind, UpToDate]
         );
         assert_eq!(
             footings(&[(4, 1, 1), (4, 2, 2), (4, 2, 2)]),
-            [Differs, Level, Level]
+            [Differs, UpToDate, UpToDate]
         );
         assert_eq!(
             footings(&[(4, 1, 1), (4, 1, 2), (4, 1, 2)]),
-            [Differs, Level, Level]
+            [Differs, UpToDate, UpToDate]
         );
-        assert_eq!(footings(&[(4, 2, 2), (4, 1, 1)]), [Level, Differs]);
+        assert_eq!(footings(&[(4, 2, 2), (4, 1, 1)]), [UpToDate, Differs]);
         assert_eq!(
             footings(&[(0, 0, 1), (0, 0, 2), (0, 0, 2)]),
-            [Level, Differs, Differs]
+            [UpToDate, Differs, Differs]
         );
         assert_eq!(
             footings(&[(4, 1, 0), (4, 1, 1), (4, 1, 2)]),
-            [Level, Level, Differs]
+            [UpToDate, UpToDate, Differs]
         );
     }
 }
-

@@ -6,8 +6,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{MemberId, MemberName, Position};
 use super::MemberRole;
+use crate::cluster::{MemberId, MemberName, Position};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -27,7 +27,8 @@ pub struct Lineage {
     pub quorum: Option<Quorum>,
     pub resumes: Resumes,
     /// Drawn at random by its trainer, which an agent that has restarted so knows again.
-    pub life: u64,
+    #[serde(rename = "life")]
+    pub trainer_nonce: u64,
     /// Lower for those that attached earlier. The agent sets it.
     pub seniority: u64,
     /// The id that it votes under, if it has a quorum. The agent sets it.
@@ -68,9 +69,10 @@ impl Lineage {
 /// How a member's state compares with the leading one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Footing {
+pub enum Relation {
     #[default]
-    Level,
+    #[serde(rename = "level")]
+    UpToDate,
     /// It has the same number of rounds, and other parameters.
     Differs,
     /// It has rounds of this history that the run has gone on without.
@@ -81,22 +83,17 @@ pub enum Footing {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Claim<'a> {
+pub(super) struct StateClaim<'a> {
     pub id: &'a MemberId,
     pub name: &'a MemberName,
     pub role: MemberRole,
     pub lineage: &'a Lineage,
 }
 
-impl Claim<'_> {
+impl StateClaim<'_> {
     /// A client comes last, since nobody could load its state.
     pub fn precedence(&self) -> impl Ord + use<> {
         let is_client = self.role == MemberRole::Client;
         (is_client, self.lineage.seniority, self.name.clone())
     }
 }
-
-
-
-
-

@@ -1,9 +1,9 @@
 //! TODO
 
-use crate::cluster::{Duration, NodeId, RunName};
-use super::{MemberRole, Output};
 use super::context::Context;
-use super::gauge::{Figure, SURVEY_LIMIT, WORTH_MEASURING};
+use super::link_estimator::{MEASUREMENT_LIMIT, Measurement, WORTH_MEASURING};
+use super::{MemberRole, Output};
+use crate::cluster::{Duration, NodeId, RunName};
 
 /// A run's nodes measure one another in blocks of this many, so that large runs do so in parallel.
 const BLOCK: usize = 4;
@@ -19,49 +19,50 @@ const REST: f64 = 10.0;
 
 impl Context {
     /// Ends a measurement that cannot finish, so that no group waits for it.
-    pub fn check_survey(&mut self) {
-        if let Some((helpers, began)) = &self.gauge.under_way
-            && (self.now - *began >= SURVEY_LIMIT
+    pub fn check_measurement(&mut self) {
+        if let Some((helpers, began)) = &self.link_estimator.under_way
+            && (self.now - *began >= MEASUREMENT_LIMIT
                 || helpers
                     .iter()
                     .any(|node| self.directory.loss(node).is_some()))
         {
-            self.gauge.measured(self.now, None);
-            self.outputs.push_back(Output::Survey {
+            self.link_estimator.measured(self.now, None);
+            self.outputs.push_back(Output::MeasureLink {
                 helpers: Vec::new(),
             });
         }
     }
 
     /// Starts a measurement with the other nodes of `run`, if one is due.
-    pub fn survey_if_due(&mut self, run: &RunName) {
-        let gauge = &self.gauge;
-        let trusted = |f: &&Figure| {
+    pub fn measure_if_due(&mut self, run: &RunName) {
+        let link_estimator = &self.link_estimator;
+        let trusted = |f: &&Measurement| {
             self.now - f.at
-                < if gauge.doubted {
+                < if link_estimator.doubted {
                     f.took * REST
                 } else {
                     LIFETIME
                 }
         };
-        let helped_by = gauge
-            .figure
+        let helped_by = link_estimator
+            .latest
             .as_ref()
             .filter(trusted)
             .map_or(0, |f| f.helpers);
         // One that is under way gives way to one with more helpers, as members attach one by one.
-        let helped_by = gauge
+        let helped_by = link_estimator
             .under_way
             .as_ref()
             .map_or(helped_by, |(helpers, _)| helpers.len());
-        if self.now < gauge.not_before || helped_by >= BLOCK - 1 {
+        if self.now < link_estimator.not_before || helped_by >= BLOCK - 1 {
             return;
         }
         let helpers = self.helpers(run);
         if helpers.len() >= MIN_HELPERS && helpers.len() > helped_by {
             let names = helpers.iter().map(|node| node.name.clone()).collect();
-            self.outputs.push_back(Output::Survey { helpers: names });
-            self.gauge.under_way = Some((helpers, self.now));
+            self.outputs
+                .push_back(Output::MeasureLink { helpers: names });
+            self.link_estimator.under_way = Some((helpers, self.now));
         }
     }
 
@@ -69,16 +70,16 @@ impl Context {
         if self
             .directory
             .live(run)
-            .all(|card| card.bytes < WORTH_MEASURING)
+            .all(|info| info.bytes < WORTH_MEASURING)
         {
             return Vec::new();
         }
         let reducers = self
             .directory
             .live(run)
-            .filter(|card| card.role != MemberRole::Client);
+            .filter(|info| info.role != MemberRole::Client);
         let mut nodes: Vec<_> = reducers
-            .map(|card| &card.id.node)
+            .map(|info| &info.id.node)
             .filter(|node| !self.bans.has(&node.name))
             .collect();
         nodes.dedup();
@@ -96,4 +97,3 @@ impl Context {
         near.map(|(_, node)| (*node).clone()).collect()
     }
 }
-

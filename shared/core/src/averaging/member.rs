@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::commit::AttemptLog;
+use super::context::Context;
+use super::grid::GridLine;
+use super::link_estimator::WORTH_MEASURING;
+use super::rejection::Rejection;
+use super::role::MemberRole;
+use super::{Cuts, Lineage, MAX_GROUP, MemberInfo, Outcome, Quorum, Schema, StepStatus};
 use crate::cluster::{AttemptId, Duration, MAX_BRANCHES, MemberId, MemberName, Moment, RunName};
 use crate::codec::DenseCodec;
 use crate::tensor::{Dtype, Layout};
-use super::{Cuts, Lineage, MAX_GROUP, MemberCard, Outcome, Quorum, Schema, StepStatus};
-use super::commit::Verdicts;
-use super::context::Context;
-use super::gauge::WORTH_MEASURING;
-use super::grid::Line;
-use super::rejection::Rejection;
-use super::role::MemberRole;
 
 /// What a trainer remembers of its member, for an agent that has restarted.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -108,7 +108,7 @@ pub(super) struct Member {
     pub round: u64,
     /// The attempt that was that round.
     pub parent: Option<AttemptId>,
-    pub line: Option<Line>,
+    pub grid_line: Option<GridLine>,
     /// When it last had a group.
     pub grouped: Option<Moment>,
     /// The fraction of the tensors that it reduced in that group.
@@ -121,26 +121,26 @@ pub(super) struct Member {
     pub frozen: bool,
     /// When it committed that round, and how long the exchange took.
     pub committed: Option<(Moment, Duration)>,
-    pub turn: u64,
-    pub passed: bool,
-    /// See [`super::messages::Seek::seasoned`].
-    pub seasoned: bool,
-    /// See [`super::messages::Seek::saw_all`].
+    pub sequence: u64,
+    pub skipped: bool,
+    /// See [`super::messages::GroupRequest::has_had_group`].
+    pub has_had_group: bool,
+    /// See [`super::messages::GroupRequest::saw_all`].
     pub saw_all: bool,
     pub behind: bool,
     pub requested: bool,
-    pub verdicts: Verdicts,
+    pub attempt_log: AttemptLog,
     pub last: Option<(StepStatus, Moment)>,
 }
 
 impl Member {
-    pub fn new(id: MemberId, name: MemberName, spec: MemberSpec, turn: u64) -> Self {
+    pub fn new(id: MemberId, name: MemberName, spec: MemberSpec, sequence: u64) -> Self {
         Self {
             id,
             name,
             round: spec.resume.round,
             parent: spec.resume.parent.clone(),
-            line: None,
+            grid_line: None,
             grouped: None,
             share: None,
             pause: Duration::ZERO,
@@ -148,27 +148,27 @@ impl Member {
             cuts: Cuts::new(),
             frozen: false,
             committed: None,
-            turn,
-            passed: false,
-            seasoned: spec.resume.round > 0,
+            sequence,
+            skipped: false,
+            has_had_group: spec.resume.round > 0,
             saw_all: false,
             behind: spec.resume.behind,
             requested: false,
-            verdicts: Verdicts::default(),
+            attempt_log: AttemptLog::default(),
             last: None,
             spec,
         }
     }
 
-    pub fn card(&self) -> MemberCard {
-        MemberCard {
+    pub fn info(&self) -> MemberInfo {
+        MemberInfo {
             id: self.id.clone(),
             name: self.name.clone(),
             run: self.spec.run.clone(),
             fingerprint: self.spec.schema.fingerprint(),
             round: self.round,
-            turn: self.turn,
-            passed: self.passed,
+            sequence: self.sequence,
+            skipped: self.skipped,
             role: self.spec.role,
             bytes: self.spec.bytes(),
             frozen: self.frozen,
@@ -203,7 +203,7 @@ impl Member {
         let is_last = || {
             let mut members = cx.directory.live(&self.spec.run);
             let others_left =
-                members.all(|card| card.id == self.id || card.frozen || card.claim().is_none());
+                members.all(|info| info.id == self.id || info.frozen || info.claim().is_none());
             self.grouped.is_some() && self.cuts.is_empty() && others_left
         };
         let is_closing = self.spec.lineage.as_ref().is_some_and(|own| own.closing);
@@ -223,7 +223,7 @@ impl Member {
         }
         (self.round, self.parent) = (position.round, position.attempt.clone());
         self.behind = lineage.unsure;
-        self.passed &= !lineage.follows;
+        self.skipped &= !lineage.follows;
         *own = Lineage {
             seniority: own.seniority,
             voter: own.voter.take(),
@@ -233,11 +233,11 @@ impl Member {
     }
 
     pub fn end_step(&mut self, now: Moment, status: StepStatus) {
-        self.turn = self.turn.saturating_add(1);
+        self.sequence = self.sequence.saturating_add(1);
         // A round that a follower missed would undo its catching up.
-        self.passed = !self.follows();
+        self.skipped = !self.follows();
         if let Some(Outcome::Done(round)) = &status.outcome {
-            (self.passed, self.behind, self.requested) = (false, false, false);
+            (self.skipped, self.behind, self.requested) = (false, false, false);
             self.round = round.number;
             self.parent = Some(round.attempt.clone());
             self.committed = Some((now, round.seconds));

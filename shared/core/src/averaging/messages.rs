@@ -5,20 +5,20 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::commit::{CommitState, Electorate};
+use super::grid::GridLine;
+use super::lineage::StateClaim;
+use super::schema::SchemaOutline;
+use super::{Cuts, Fault, Lineage, MemberRole, RunRecord};
 use crate::cluster::{AttemptId, Duration, MemberId, MemberName, NodeId, Position, RunName, Voter};
 use crate::codec::DenseCodec;
 use crate::tensor::{Fingerprint, Layout};
-use super::{Cuts, Fault, Lineage, MemberRole, RunRecord};
-use super::commit::{Ballot, Standing};
-use super::grid::Line;
-use super::lineage::Claim;
-use super::schema::Outline;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Message {
     /// Member to matchmaker, repeated until answered.
-    Seek(Box<Seek>),
+    GroupRequest(Box<GroupRequest>),
     /// Member to matchmaker.
     Withdraw { run: RunName, ticket: Ticket },
     /// Matchmaker to those members of one agent that get the same answer.
@@ -37,9 +37,9 @@ pub enum Message {
         #[serde(default)]
         codec: DenseCodec,
     },
-    /// Matchmaker to the agent of a voter that is away, repeated until its roll has the proxy.
+    /// Matchmaker to the agent of a voter that is away, repeated until its member list has the proxy.
     AskProxy(Box<ProxyRequest>),
-    /// Member to its groupmates on one agent, on every change and repeated until the attempt is
+    /// Member to its peers on one agent, on every change and repeated until the attempt is
     /// over.
     Report(Arc<Report>),
 }
@@ -65,7 +65,7 @@ pub struct Ticket {
 pub type Gathered = serde_bytes::ByteBuf;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Seek {
+pub struct GroupRequest {
     pub run: RunName,
     pub ticket: Ticket,
     pub name: MemberName,
@@ -75,10 +75,10 @@ pub struct Seek {
     pub min: usize,
     /// The last round that it committed, or 0.
     pub round: u64,
-    /// See [`super::MemberCard::turn`].
-    pub turn: u64,
+    /// See [`super::MemberInfo::sequence`].
+    pub sequence: u64,
     /// It has been in a group, so the run is not still starting up.
-    pub seasoned: bool,
+    pub has_had_group: bool,
     /// Its agent has seen all the members that it expects attach. Other agents may not have yet.
     #[serde(default, skip_serializing_if = "core::ops::Not::not")]
     pub saw_all: bool,
@@ -91,7 +91,7 @@ pub struct Seek {
     pub role: MemberRole,
     /// Only while the run has an auxiliary member.
     #[serde(default)]
-    pub outline: Option<Outline>,
+    pub outline: Option<SchemaOutline>,
     /// Of its node's link, in bytes a second.
     #[serde(default)]
     pub bandwidth: Option<u64>,
@@ -104,7 +104,7 @@ pub struct Seek {
     #[serde(default)]
     pub parent: Option<AttemptId>,
     #[serde(default)]
-    pub line: Option<Line>,
+    pub grid_line: Option<GridLine>,
     /// From its last group to the start of this step.
     #[serde(default)]
     pub pace: Duration,
@@ -116,13 +116,13 @@ pub struct Seek {
     pub record: Option<Box<RunRecord>>,
 }
 
-impl Seek {
+impl GroupRequest {
     pub(super) fn follows(&self) -> bool {
         self.lineage.as_ref().is_some_and(|lineage| lineage.follows)
     }
 
-    pub(super) fn claim(&self) -> Option<Claim<'_>> {
-        Some(Claim {
+    pub(super) fn claim(&self) -> Option<StateClaim<'_>> {
+        Some(StateClaim {
             id: &self.ticket.member,
             name: &self.name,
             role: self.role,
@@ -152,7 +152,7 @@ pub struct Pending {
     pub missing: Vec<MemberName>,
     /// When a group will start without them.
     pub starts_in: Option<Duration>,
-    pub turn: u64,
+    pub sequence: u64,
     pub warnings: Vec<String>,
     /// What it waits for, if that is not just more members. It follows the words "waiting for".
     #[serde(default)]
@@ -167,21 +167,21 @@ pub struct Group {
     pub attempt: AttemptId,
     /// The round that committing this attempt completes.
     pub round: u64,
-    pub turn: u64,
+    pub sequence: u64,
     /// A member's index here is its *rank*, and sums are taken in this order.
-    pub seats: Vec<Seat>,
+    pub participants: Vec<Participant>,
     /// For an auxiliary member.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub outline: Option<Outline>,
+    pub outline: Option<SchemaOutline>,
     /// Where committing takes a run that has a history.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub next: Option<Position>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub ballot: Option<Ballot>,
+    pub electorate: Option<Electorate>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Seat {
+pub struct Participant {
     pub ticket: Ticket,
     pub name: MemberName,
     pub ready: bool,
@@ -198,7 +198,7 @@ pub struct Seat {
     pub parent: Option<AttemptId>,
     /// Where it goes next, once it has committed this one.
     #[serde(default)]
-    pub line: Option<Line>,
+    pub grid_line: Option<GridLine>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -210,8 +210,8 @@ pub struct Report {
     /// The agent of the recipients.
     pub node: NodeId,
     pub to: Vec<Recipient>,
-    pub standing: Standing,
-    /// Comes with [`Standing::Aborted`]. It is absent from a member that was never in the group.
+    pub commit_state: CommitState,
+    /// Comes with [`CommitState::Aborted`]. It is absent from a member that was never in the group.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fault: Option<Fault>,
     /// The bytes that it has sent and received.
@@ -226,7 +226,7 @@ pub struct Report {
     /// The node that passes this on, and the answer back.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub via: Option<NodeId>,
-    /// Comes with [`Standing::Ready`], if it is no longer what the member's seat says.
+    /// Comes with [`CommitState::Ready`], if it is no longer what the member's participant says.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gather: Option<Gathered>,
 }
@@ -238,7 +238,7 @@ impl Report {
     }
 }
 
-/// A groupmate's seat, without the node that all recipients of a report share. A large group's
+/// A peer's participant, without the node that all recipients of a report share. A large group's
 /// reports are mostly these, so it travels as three bare numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(from = "(usize, u64, u64)", into = "(usize, u64, u64)")]

@@ -4,7 +4,7 @@
 //! some agent's `matchmaking`), then `attempt`, which ends by the rule in `commit`.
 //!
 //! A training run also has a history: `lineage` says which of its states leads,
-//! `voting` whether a group may go on from it, and `register` what each agent remembers of that.
+//! `voting` whether a group may go on from it, and `registry` what each agent remembers of that.
 
 mod attempt;
 pub mod commit;
@@ -14,23 +14,23 @@ mod cuts;
 mod directory;
 mod exchange;
 mod fault;
-mod gauge;
 mod grid;
 mod history;
 mod leader;
+mod lineage;
+mod link_estimator;
+mod matchmaking;
 mod measurement;
+mod member;
+mod messages;
 mod options;
+mod output;
+mod partition;
 mod quorum;
+mod registry;
 mod rejection;
 mod role;
 mod run_record;
-mod lineage;
-mod matchmaking;
-mod member;
-mod messages;
-mod output;
-mod partition;
-mod register;
 mod schema;
 mod search;
 mod service;
@@ -40,22 +40,22 @@ mod voting;
 
 pub use config::{Config, MAX_GATHER, MAX_GROUP};
 pub use cuts::{Cut, Cuts};
-pub use directory::{MemberCard, Roll};
+pub use directory::{MemberInfo, MemberList};
 pub use exchange::{Exchange, Owed, Reducer, Traffic};
 pub use fault::{Fault, FaultKind};
-pub use gauge::SURVEY_LIMIT;
-pub use lineage::{Footing, Lineage, Quorum, Resumes};
+pub use lineage::{Lineage, Quorum, Relation, Resumes};
+pub use link_estimator::MEASUREMENT_LIMIT;
 pub use member::{MemberSpec, Resume};
+pub use messages::{Gathered, Group, Message, Participant};
+pub use options::{CancelScope, StepChange, StepOptions};
+pub use output::{Output, Steering, Timer};
+pub use quorum::is_quorum;
+pub use registry::{MAX_RECORDS, SAVE_LIMIT};
 pub use rejection::Rejection;
 pub use role::MemberRole;
-pub use messages::{Gathered, Group, Message, Seat};
-pub use output::{Output, Steering, Timer};
-pub use register::{MAX_RECORDS, SAVE_LIMIT};
-pub use run_record::{RunRecord, Stored};
+pub use run_record::{RunRecord, StoredCheckpoint};
 pub use schema::Schema;
-pub use service::{Averaging, Outlook};
+pub use service::{Averaging, RunView};
 pub use status::{
     LastStep, MemberStatus, Outcome, Round, Stage, Status, StepStatus, Wait, WaitKind,
 };
-pub use options::{CancelScope, StepChange, StepOptions};
-pub use quorum::is_quorum;

@@ -47,10 +47,10 @@ pub struct StepChange {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CancelScope {
-    /// Its groupmates' too. Otherwise cancelling a run's steps one by one could free the last of
+    /// Its peers' too. Otherwise cancelling a run's steps one by one could free the last of
     /// them to average alone.
     Group,
-    /// The groupmates go on without it.
+    /// The peers go on without it.
     #[default]
     Step,
 }

@@ -1,6 +1,6 @@
 //! What the averaging machine asks of whoever drives it.
 
-use super::commit::Standing;
+use super::commit::CommitState;
 use super::{Exchange, Fault, Message, StepStatus};
 use crate::cluster::{AttemptId, MemberId, MemberName, NodeName, RunName, StepId};
 
@@ -16,20 +16,20 @@ pub enum Output {
         run: RunName,
         attempt: AttemptId,
         /// `Committed`, `Aborted` or `Gone`.
-        standing: Standing,
+        commit_state: CommitState,
         fault: Option<Fault>,
-        /// The groupmates that this member had given up on.
+        /// The peers that this member had given up on.
         lost: Vec<MemberName>,
     },
     /// If the outcome is `done`, the member's second buffer holds the mean.
     Finished(Box<StepStatus>),
-    /// Announce [`super::Averaging::roll`] without delay.
-    CardsChanged,
+    /// Announce [`super::Averaging::member_list`] without delay.
+    AnnouncementChanged,
     /// Save [`super::Averaging::records`] soon, and call [`super::Averaging::records_saved`].
     RecordsChanged,
     /// Stop any measurement of this node's link. If there are helpers, start one with them, and
-    /// report through [`super::Averaging::surveyed`].
-    Survey { helpers: Vec<NodeName> },
+    /// report through [`super::Averaging::link_measured`].
+    MeasureLink { helpers: Vec<NodeName> },
     /// Keep this where the member's trainer will find it, should this agent die.
     Steered {
         member: MemberId,
@@ -37,7 +37,7 @@ pub enum Output {
         steering: Steering,
     },
     /// For the event log.
-    Note { kind: &'static str, text: String },
+    Event { kind: &'static str, text: String },
 }
 
 /// What has been done to a step since it began, perhaps by others than its trainer.
@@ -60,6 +60,6 @@ pub enum Timer {
     Matchmaking,
     /// Taking back a node that was avoided.
     Ban,
-    /// Giving up the seat of a training member that has left.
+    /// Giving up the participant of a training member that has left.
     Vacancy,
 }

@@ -1,8 +1,7 @@
 //! TODO
 
-
-use crate::cluster::{MAX_BRANCHES, MemberId, StepId};
 use super::{MAX_GATHER, MAX_GROUP};
+use crate::cluster::{MAX_BRANCHES, MemberId, StepId};
 
 /// The most members of one agent.
 pub(super) const MAX_MEMBERS: usize = 256;
@@ -37,4 +36,3 @@ pub enum Rejection {
     #[error("a lineage names {MAX_GROUP} voters and {MAX_BRANCHES} branches at most")]
     Voters,
 }
-

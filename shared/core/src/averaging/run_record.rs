@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{MemberId, NodeName, Position, RunName, Voter};
 use super::MAX_GROUP;
+use crate::cluster::{MemberId, NodeName, Position, RunName, Voter};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RunRecord {
@@ -15,7 +15,8 @@ pub struct RunRecord {
     /// This node has had a member in it. Other records are not announced.
     pub is_own: bool,
     /// Those of this node's members, past and present.
-    pub seats: Vec<SeatRecord>,
+    #[serde(rename = "seats")]
+    pub slots: Vec<VoterSlot>,
     /// Voters that will never be in a round after `tip`, and whose vote nobody inherits.
     pub released: Vec<MemberId>,
     /// Voters of `tip`, and holders of proxies, that an operator has said are gone.
@@ -25,7 +26,7 @@ pub struct RunRecord {
 }
 
 /// An agent has given the votes of its node's members, for one round, to one member. Any group can
-/// see that a seat is empty, but only one can have its proxy.
+/// see that a slot is empty, but only one can have its proxy.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Proxy {
     pub of: NodeName,
@@ -38,10 +39,11 @@ pub struct Proxy {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct SeatRecord {
+pub struct VoterSlot {
     pub voter: Voter,
-    /// See [`super::Lineage::life`].
-    pub life: u64,
+    /// See [`super::Lineage::trainer_nonce`].
+    #[serde(rename = "life")]
+    pub trainer_nonce: u64,
     pub occupancy: Occupancy,
     /// What the exchange that it is in would lead to, if that has other voters than the tip.
     pub entered: Option<Position>,
@@ -67,14 +69,14 @@ pub enum Occupancy {
 
 /// The newest checkpoint of a run that a node keeps.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Stored {
+pub struct StoredCheckpoint {
     pub run: RunName,
     pub position: Position,
     /// The run ended with it.
     pub ended: bool,
 }
 
-impl SeatRecord {
+impl VoterSlot {
     pub(super) fn has_left(&self) -> bool {
         matches!(self.occupancy, Occupancy::Vacant | Occupancy::Suspended)
     }
@@ -96,7 +98,7 @@ impl RunRecord {
             tip: Position::default(),
             ended: false,
             is_own: false,
-            seats: Vec::new(),
+            slots: Vec::new(),
             released: Vec::new(),
             dismissed: Vec::new(),
             proxy: None,
@@ -104,7 +106,7 @@ impl RunRecord {
     }
 
     pub(super) fn has_members(&self) -> bool {
-        (self.seats.iter()).any(|seat| seat.occupancy == Occupancy::Attached)
+        (self.slots.iter()).any(|slot| slot.occupancy == Occupancy::Attached)
     }
 
     /// Says whether more than the round has changed.
@@ -127,41 +129,44 @@ impl RunRecord {
         let (tip, ended) = (&self.tip, self.ended);
         let votes = |id: &MemberId| !ended && tip.has_voter(id);
         self.released.retain(votes);
-        for seat in &mut self.seats {
-            seat.doubt.take_if(|doubt| !doubt.is_later_than(tip));
+        for slot in &mut self.slots {
+            slot.doubt.take_if(|doubt| !doubt.is_later_than(tip));
         }
-        self.seats.retain(|seat| {
-            let has_voted = votes(&seat.voter.id) || seat.former.as_ref().is_some_and(votes);
-            seat.occupancy == Occupancy::Attached || seat.doubt.is_some() || has_voted
+        self.slots.retain(|slot| {
+            let has_voted = votes(&slot.voter.id) || slot.former.as_ref().is_some_and(votes);
+            slot.occupancy == Occupancy::Attached || slot.doubt.is_some() || has_voted
         });
-        let mut excess = self.seats.len().saturating_sub(2 * MAX_GROUP);
-        self.seats.retain(|seat| {
-            let goes = excess > 0 && seat.occupancy == Occupancy::Vacant;
+        let mut excess = self.slots.len().saturating_sub(2 * MAX_GROUP);
+        self.slots.retain(|slot| {
+            let goes = excess > 0 && slot.occupancy == Occupancy::Vacant;
             excess -= usize::from(goes);
             !goes
         });
     }
 
-    /// Gives up those of the empty seats that are `due`, and of which all is known.
+    /// Gives up those of the empty slots that are `due`, and of which all is known.
     pub(super) fn release(&mut self, due: impl Fn(&MemberId) -> bool) -> bool {
-        let is_free = |seat: &&SeatRecord| {
-            seat.has_left() && seat.is_sure_of(&self.tip) && due(&seat.voter.id)
+        let is_free = |slot: &&VoterSlot| {
+            slot.has_left() && slot.is_sure_of(&self.tip) && due(&slot.voter.id)
         };
-        let (freed, before) = (self.seats.iter().filter(is_free), self.released.len());
+        let (freed, before) = (self.slots.iter().filter(is_free), self.released.len());
         add_voters(
             &mut self.released,
-            freed.map(|seat| &seat.voter.id),
+            freed.map(|slot| &slot.voter.id),
             &self.tip,
         );
         self.released.len() > before
     }
 }
 
-pub(super) fn add_voters<'a>(to: &mut Vec<MemberId>, ids: impl Iterator<Item = &'a MemberId>, of: &Position) {
+pub(super) fn add_voters<'a>(
+    to: &mut Vec<MemberId>,
+    ids: impl Iterator<Item = &'a MemberId>,
+    of: &Position,
+) {
     for id in ids.filter(|id| of.has_voter(id)) {
         if !to.contains(id) {
             to.push(id.clone());
         }
     }
 }
-

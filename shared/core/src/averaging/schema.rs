@@ -15,7 +15,7 @@ pub struct Schema {
 
 /// As much of a schema as it takes to reduce it, for a member that has no tensors of its own.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Outline {
+pub struct SchemaOutline {
     pub codec: DenseCodec,
     /// Each tensor's type and number of values.
     pub values: Vec<(Dtype, u64)>,
@@ -38,15 +38,15 @@ impl Schema {
         })
     }
 
-    pub(super) fn outline(&self) -> Outline {
-        Outline {
+    pub(super) fn outline(&self) -> SchemaOutline {
+        SchemaOutline {
             codec: self.codec,
             values: self.layout.sizes(),
         }
     }
 }
 
-impl Outline {
+impl SchemaOutline {
     /// `None` if it describes nothing that this agent can reduce.
     pub(super) fn schema(&self) -> Option<Schema> {
         let layout = Arc::new(Layout::unnamed(&self.values).ok()?);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::config::{RESEND, SILENCE};
 use super::context::Context;
-use super::messages::{Pending, Report, Seek, Ticket};
+use super::messages::{GroupRequest, Pending, Report, Ticket};
 use super::status::Blocker;
 use super::{MAX_GROUP, Message, WaitKind};
 use crate::cluster::{Duration, MemberId, MemberName, Moment, NodeId, RunName, count, list};
@@ -17,7 +17,7 @@ pub(super) struct Search {
     not_before: Moment,
     pub ask_at: Moment,
     pending: Option<(Pending, Moment)>,
-    /// Reports from groupmates that heard of the group first. More than fit are dropped, and
+    /// Reports from peers that heard of the group first. More than fit are dropped, and
     /// come again.
     pub early: Vec<Arc<Report>>,
 }
@@ -39,7 +39,11 @@ impl Search {
     }
 
     /// Asks if it is time to, or if the run has another matchmaker now.
-    pub fn advance(&mut self, cx: &mut Context, seek: impl FnOnce(&Context, Ticket) -> Seek) {
+    pub fn advance(
+        &mut self,
+        cx: &mut Context,
+        request: impl FnOnce(&Context, Ticket) -> GroupRequest,
+    ) {
         if cx.now < self.not_before {
             return;
         }
@@ -57,8 +61,8 @@ impl Search {
             *self = Self::new(cx, &self.run, &self.ticket.member, Duration::ZERO);
         }
         if cx.now >= self.ask_at {
-            let seek = Box::new(seek(cx, self.ticket.clone()));
-            cx.send(&matchmaker, Message::Seek(seek));
+            let request = Box::new(request(cx, self.ticket.clone()));
+            cx.send(&matchmaker, Message::GroupRequest(request));
             self.matchmaker = Some(matchmaker);
             self.ask_at = cx.now + RESEND;
         }
@@ -96,7 +100,7 @@ impl Search {
     }
 
     /// How many members are known to be looking with this one.
-    pub fn company(&self) -> usize {
+    pub fn pool_size(&self) -> usize {
         self.pending.as_ref().map_or(0, |(pending, _)| pending.have)
     }
 

@@ -4,9 +4,11 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{AttemptId, Duration, MemberId, MemberName, NodeName, Position, RunName, StepId, list};
-use crate::codec::DenseCodec;
 use super::{Cuts, Fault, Gathered, Lineage, MemberRole};
+use crate::cluster::{
+    AttemptId, Duration, MemberId, MemberName, NodeName, Position, RunName, StepId, list,
+};
+use crate::codec::DenseCodec;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -109,11 +111,12 @@ pub enum WaitKind {
     Trainer,
     /// It is a training member's, begun ahead of time while that still computes.
     Compute,
-    /// For groupmates to be triggered and hand over theirs.
-    Mates,
+    /// For peers to be triggered and hand over theirs.
+    #[serde(rename = "mates")]
+    Peers,
     /// For tensor bytes.
     Parts,
-    /// For groupmates to say that they hold the result.
+    /// For peers to say that they hold the result.
     Reports,
     /// For the survivors of a loss to say whether any of them committed.
     Fences,

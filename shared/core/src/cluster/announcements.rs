@@ -40,12 +40,12 @@ impl<B> Announcement<B> {
     }
 }
 
-struct Pinned<B> {
+struct Received<B> {
     announcement: Announcement<B>,
     received: Moment,
 }
 
-impl<B: Clone> Pinned<B> {
+impl<B: Clone> Received<B> {
     fn age(&self, now: Moment) -> Duration {
         self.announcement.age + (now - self.received)
     }
@@ -59,12 +59,12 @@ impl<B: Clone> Pinned<B> {
 }
 
 /// The newest announcement of each node on each topic.
-pub struct Board<B> {
-    nodes: BTreeMap<NodeName, BTreeMap<Topic, Pinned<B>>>,
+pub struct AnnouncementTable<B> {
+    nodes: BTreeMap<NodeName, BTreeMap<Topic, Received<B>>>,
     len: usize,
 }
 
-impl<B> Default for Board<B> {
+impl<B> Default for AnnouncementTable<B> {
     fn default() -> Self {
         Self {
             nodes: BTreeMap::new(),
@@ -73,14 +73,14 @@ impl<B> Default for Board<B> {
     }
 }
 
-impl<B: Clone> Board<B> {
+impl<B: Clone> AnnouncementTable<B> {
     /// Keeps the announcement if it is news, and says whether it was.
     pub fn merge(&mut self, now: Moment, announcement: Announcement<B>) -> bool {
         if announcement.age >= announcement.lifetime {
             return false;
         }
         let incarnation = announcement.version.incarnation;
-        let outlived = |pin: &Pinned<B>| pin.announcement.version.incarnation > incarnation;
+        let outlived = |entry: &Received<B>| entry.announcement.version.incarnation > incarnation;
         if self.topics(&announcement.node).any(outlived) {
             return false;
         }
@@ -92,10 +92,10 @@ impl<B: Clone> Board<B> {
         let topics = self.nodes.entry(announcement.node.clone()).or_default();
         self.len -= topics.len();
         // What an earlier life of the node said died with it.
-        topics.retain(|_, pin| pin.announcement.version.incarnation == incarnation);
+        topics.retain(|_, entry| entry.announcement.version.incarnation == incarnation);
         topics.insert(
             announcement.topic.clone(),
-            Pinned {
+            Received {
                 announcement,
                 received: now,
             },
@@ -110,24 +110,25 @@ impl<B: Clone> Board<B> {
 
     /// The versions held of one node's announcements.
     pub fn versions_of(&self, node: &NodeName) -> BTreeMap<Topic, Version> {
-        let entry = |pin: &Pinned<B>| (pin.announcement.topic.clone(), pin.announcement.version);
+        let entry =
+            |entry: &Received<B>| (entry.announcement.topic.clone(), entry.announcement.version);
         self.topics(node).map(entry).collect()
     }
 
     /// The announcements of one node that a peer holding `known` lacks.
-    pub fn news_of(
+    pub fn missing_from(
         &self,
         now: Moment,
         node: &NodeName,
         known: Option<&BTreeMap<Topic, Version>>,
     ) -> Vec<Announcement<B>> {
-        let is_news = |pin: &&Pinned<B>| {
-            let held = known.and_then(|known| known.get(&pin.announcement.topic));
-            held < Some(&pin.announcement.version)
+        let is_news = |entry: &&Received<B>| {
+            let held = known.and_then(|known| known.get(&entry.announcement.topic));
+            held < Some(&entry.announcement.version)
         };
         self.topics(node)
             .filter(is_news)
-            .map(|pin| pin.aged(now))
+            .map(|entry| entry.aged(now))
             .collect()
     }
 
@@ -146,13 +147,13 @@ impl<B: Clone> Board<B> {
 
     pub fn expire(&mut self, now: Moment) {
         for topics in self.nodes.values_mut() {
-            topics.retain(|_, pin| pin.age(now) < pin.announcement.lifetime);
+            topics.retain(|_, entry| entry.age(now) < entry.announcement.lifetime);
         }
         self.nodes.retain(|_, topics| !topics.is_empty());
         self.len = self.nodes.values().map(BTreeMap::len).sum();
     }
 
-    fn topics(&self, node: &NodeName) -> impl Iterator<Item = &Pinned<B>> + use<'_, B> {
+    fn topics(&self, node: &NodeName) -> impl Iterator<Item = &Received<B>> + use<'_, B> {
         self.nodes.get(node).into_iter().flat_map(BTreeMap::values)
     }
 }
@@ -161,7 +162,7 @@ impl<B: Clone> Board<B> {
 mod tests {
     use super::*;
 
-    fn said(topic: &str, incarnation: u64, counter: u64) -> Announcement<u64> {
+    fn announcement(topic: &str, incarnation: u64, counter: u64) -> Announcement<u64> {
         Announcement {
             node: "n0".parse().unwrap(),
             topic: topic.to_owned(),
@@ -177,22 +178,22 @@ mod tests {
 
     #[test]
     fn a_restart_outranks_and_erases_all_that_came_before() {
-        let (mut board, now) = (Board::default(), Moment::START);
+        let (mut board, now) = (AnnouncementTable::default(), Moment::START);
         let node = "n0".parse().unwrap();
-        assert!(board.merge(now, said("a", 1, 90)));
-        assert!(!board.merge(now, said("a", 1, 89)));
-        assert!(board.merge(now, said("b", 2, 1)));
+        assert!(board.merge(now, announcement("a", 1, 90)));
+        assert!(!board.merge(now, announcement("a", 1, 89)));
+        assert!(board.merge(now, announcement("b", 2, 1)));
         assert_eq!(board.get(now, &node, "a"), None);
-        assert!(!board.merge(now, said("a", 1, 91)));
+        assert!(!board.merge(now, announcement("a", 1, 91)));
     }
 
     #[test]
     fn passing_an_announcement_on_does_not_prolong_its_life() {
-        let (mut first, mut second) = (Board::default(), Board::default());
+        let (mut first, mut second) = (AnnouncementTable::default(), AnnouncementTable::default());
         let node = "n0".parse().unwrap();
-        first.merge(Moment::START, said("a", 1, 1));
+        first.merge(Moment::START, announcement("a", 1, 1));
         let passed = first
-            .news_of(Moment::START + Duration::from_secs(6), &node, None)
+            .missing_from(Moment::START + Duration::from_secs(6), &node, None)
             .remove(0);
         second.merge(Moment::START, passed);
         second.expire(Moment::START + Duration::from_secs(2));
@@ -203,11 +204,14 @@ mod tests {
 
     #[test]
     fn a_peer_is_sent_only_what_it_lacks() {
-        let (mut board, now) = (Board::default(), Moment::START);
+        let (mut board, now) = (AnnouncementTable::default(), Moment::START);
         let node = "n0".parse().unwrap();
-        board.merge(now, said("a", 1, 1));
+        board.merge(now, announcement("a", 1, 1));
         let known = board.versions_of(&node);
-        board.merge(now, said("b", 1, 2));
-        assert_eq!(board.news_of(now, &node, Some(&known)), [said("b", 1, 2)]);
+        board.merge(now, announcement("b", 1, 2));
+        assert_eq!(
+            board.missing_from(now, &node, Some(&known)),
+            [announcement("b", 1, 2)]
+        );
     }
 }

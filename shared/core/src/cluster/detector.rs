@@ -100,7 +100,7 @@ struct Peer {
 pub struct Detector {
     config: DetectorConfig,
     /// What an unwatched peer is allowed on top of a watched one's limits.
-    hearsay_allowance: Duration,
+    gossip_allowance: Duration,
     peers: BTreeMap<NodeName, Peer>,
     last_tick: Moment,
     changes: VecDeque<HealthChange>,
@@ -110,7 +110,7 @@ impl Detector {
     pub fn new(now: Moment, config: DetectorConfig) -> Self {
         Self {
             config,
-            hearsay_allowance: Duration::ZERO,
+            gossip_allowance: Duration::ZERO,
             peers: BTreeMap::new(),
             last_tick: now,
             changes: VecDeque::new(),
@@ -161,7 +161,7 @@ impl Detector {
     /// not watch: one we work with must be within our own reach.
     pub fn heard_of(&mut self, now: Moment, node: &NodeId, age: Duration) {
         let watched = self.peers.get(&node.name).is_some_and(|peer| peer.watched);
-        if !watched && age < self.config.suspect_after + self.hearsay_allowance {
+        if !watched && age < self.config.suspect_after + self.gossip_allowance {
             self.heard(now, node);
         }
     }
@@ -218,7 +218,7 @@ impl Detector {
 
     /// Says which peers get heartbeats from now on, and how often the others announce themselves.
     pub fn watch(&mut self, now: Moment, watched: impl Fn(&NodeName) -> bool, interval: Duration) {
-        self.hearsay_allowance = interval * 2.0;
+        self.gossip_allowance = interval * 2.0;
         for (name, peer) in &mut self.peers {
             if watched(name) && !peer.watched {
                 peer.counted_from = now;
@@ -239,7 +239,7 @@ impl Detector {
             let allowance = if peer.watched {
                 Duration::ZERO
             } else {
-                self.hearsay_allowance
+                self.gossip_allowance
             };
             let silence = now - peer.counted_from - allowance;
             if silence >= self.config.down_after {

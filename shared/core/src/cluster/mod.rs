@@ -5,7 +5,7 @@ mod detector;
 mod events;
 mod hardware;
 mod ids;
-mod logbook;
+mod member_log;
 mod position;
 mod recent;
 mod records;
@@ -15,7 +15,7 @@ mod text;
 mod time;
 mod traffic;
 
-pub use announcements::{Announcement, Board, Topic, Version};
+pub use announcements::{Announcement, AnnouncementTable, Topic, Version};
 pub use detector::{Detector, DetectorConfig, Health, HealthChange, NodeState, Silence};
 pub use events::{Event, Level};
 pub use hardware::{Disk, Gpu, Gpus, Readings};
@@ -23,7 +23,9 @@ pub use ids::{
     AttemptId, Incarnation, JobId, MemberId, MemberName, ModelName, NameError, NodeId, NodeName,
     RequestId, RunName, ServerId, StepId, StoreName,
 };
-pub use logbook::{Departure, Eviction, Lap, Laps, Logbook, Mishap, MishapKind};
+pub use member_log::{
+    Departure, Eviction, Incident, IncidentKind, MemberLog, MemberTimings, RoundTiming,
+};
 pub use position::{Branch, MAX_BRANCHES, Position, Voter, latest};
 pub use recent::push_within;
 pub use records::{Record, RecordKey, RecordSet, RecordVersion};

@@ -8,7 +8,7 @@ use super::{Duration, NodeName};
 
 /// A history is this long at most, and has this many stretches.
 pub const HISTORY: Duration = Duration::from_secs(300);
-const MAX_STRETCHES: usize = 150;
+const MAX_INTERVALS: usize = 150;
 const SHORTEST: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -49,7 +49,7 @@ impl Throughput {
     fn push(&mut self, seconds: Duration, rate: Option<f32>) {
         self.0.push_back((seconds.as_secs_f64() as f32, rate));
         let beyond_first = |all: &VecDeque<_>| all.iter().skip(1).map(|(s, _)| *s).sum::<f32>();
-        while self.0.len() > MAX_STRETCHES
+        while self.0.len() > MAX_INTERVALS
             || f64::from(beyond_first(&self.0)) > HISTORY.as_secs_f64()
         {
             self.0.pop_front();

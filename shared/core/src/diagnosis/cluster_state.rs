@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::averaging::{self, StepStatus};
 use crate::cluster::{
-    Duration, Incarnation, JobId, Links, Logbook, NodeId, NodeName, NodeState, NodeSummary,
+    Duration, Incarnation, JobId, Links, MemberLog, NodeId, NodeName, NodeState, NodeSummary,
     Readings, RunName, Throughput,
 };
 use crate::jobs::JobStatus;
@@ -77,7 +77,8 @@ pub struct NodeInfo {
     #[serde(default)]
     pub store_age: Duration,
     #[serde(default)]
-    pub logbook: Logbook,
+    #[serde(rename = "logbook")]
+    pub member_log: MemberLog,
     #[serde(default)]
     pub links: Links,
     /// Up to the traffic in `summary`, as far back as the viewing agent has seen.
@@ -117,7 +118,7 @@ impl NodeInfo {
             serving: Default::default(),
             store: Default::default(),
             store_age: Duration::ZERO,
-            logbook: Logbook::default(),
+            member_log: MemberLog::default(),
             links: Links::default(),
             throughput: Throughput::default(),
         }
@@ -131,8 +132,8 @@ impl NodeInfo {
 
     /// Of its agent, as of this cluster state.
     pub fn uptime(&self) -> Duration {
-        let said = self.summary.as_ref().map(|summary| summary.uptime);
-        said.unwrap_or_default() + self.summary_age.unwrap_or_default()
+        let reported = self.summary.as_ref().map(|summary| summary.uptime);
+        reported.unwrap_or_default() + self.summary_age.unwrap_or_default()
     }
 
     pub fn id(&self) -> Option<NodeId> {

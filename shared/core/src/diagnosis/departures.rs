@@ -14,7 +14,7 @@ const TOGETHER: Duration = Duration::from_secs(600);
 pub(super) fn findings(cluster: &ClusterState, runs: &[Run]) -> Vec<Finding> {
     let mut by_run = BTreeMap::<_, Vec<_>>::new();
     for node in cluster.live() {
-        for left in &node.logbook.departures {
+        for left in &node.member_log.departures {
             let ago = node.uptime() - left.at;
             by_run.entry(&left.run).or_default().push((ago, left));
         }

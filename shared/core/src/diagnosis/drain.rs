@@ -95,13 +95,13 @@ fn group(run: &Run, node: &NodeName) -> Option<(Impact, String)> {
 fn graph(run: &RunGraph, node: &NodeName) -> Option<(Impact, String)> {
     run.live().find(|member| member.node.name == *node)?;
     let others = run.live().filter(|member| member.node.name != *node);
-    let seats: Vec<_> = others.filter_map(|member| member.seat()).collect();
+    let active_vertices: Vec<_> = others.filter_map(|member| member.active_vertex()).collect();
     let name = run.name;
-    if seats.is_empty() {
+    if active_vertices.is_empty() {
         return Some((Impact::Breaks, format!("run {name} has no other member")));
     }
-    let graph = run.wiring().graph(&seats, run.round().max(1));
-    let working = graph.among(|vertex| seats.binary_search(&vertex).is_ok());
+    let graph = run.topology().graph(&active_vertices, run.round().max(1));
+    let working = graph.among(|vertex| active_vertices.binary_search(&vertex).is_ok());
     Some(match working.describe_parts() {
         Some(parts) => (
             Impact::Breaks,
@@ -111,7 +111,7 @@ fn graph(run: &RunGraph, node: &NodeName) -> Option<(Impact, String)> {
             Impact::Harmless,
             format!(
                 "run {name} goes on with {}, whose graph stays connected",
-                count(seats.len(), "member")
+                count(active_vertices.len(), "member")
             ),
         ),
     })

@@ -7,7 +7,7 @@ use super::{ClusterState, NodeInfo};
 use crate::cluster::{Duration, MemberName, NodeState, RunName};
 use crate::sharing::{
     Absence, EdgeStatus, Ending, Graph, MAX_VERTICES, MemberStatus, RunStatus, SpreadPoint,
-    StoredGraph, Vertex, Wait, Wiring,
+    StoredGraph, Topology, Vertex, Wait,
 };
 
 const MOMENT: Duration = Duration::from_millis(500);
@@ -25,7 +25,7 @@ impl<'a> GraphMember<'a> {
     }
 
     /// Its vertex, if it mixes.
-    pub fn seat(&self) -> Option<Vertex> {
+    pub fn active_vertex(&self) -> Option<Vertex> {
         let is_there = !self.is_lost() && self.status.absence.is_none();
         self.status
             .vertex
@@ -70,9 +70,9 @@ pub struct RunGraph<'a> {
 }
 
 impl<'a> RunGraph<'a> {
-    pub fn wiring(&self) -> Cow<'a, Wiring> {
+    pub fn topology(&self) -> Cow<'a, Topology> {
         self.stored
-            .map_or_else(Cow::default, |stored| Cow::Borrowed(&stored.wiring))
+            .map_or_else(Cow::default, |stored| Cow::Borrowed(&stored.topology))
     }
 
     pub fn live(&self) -> impl Iterator<Item = &GraphMember<'a>> {
@@ -96,35 +96,38 @@ impl<'a> RunGraph<'a> {
             .members
             .iter()
             .filter(|m| m.status.vertex == Some(vertex));
-        there.max_by_key(|member| member.seat().is_some())
+        there.max_by_key(|member| member.active_vertex().is_some())
     }
 
     /// The vertices of the members that mix.
-    pub fn seats(&self) -> BTreeSet<Vertex> {
-        self.members.iter().filter_map(GraphMember::seat).collect()
+    pub fn active_vertices(&self) -> BTreeSet<Vertex> {
+        self.members
+            .iter()
+            .filter_map(GraphMember::active_vertex)
+            .collect()
     }
 
     pub fn graph(&self) -> Graph {
-        self.drawn(&self.wiring())
+        self.drawn(&self.topology())
     }
 
-    /// What that wiring gives for these members. Until the run has begun, a generated graph has the
+    /// What that topology gives for these members. Until the run has begun, a generated graph has the
     /// size that it was given, and with no members either, one vertex for each node that is up.
-    pub fn drawn(&self, wiring: &Wiring) -> Graph {
-        let seats = self.seats();
-        let size = wiring.size().filter(|_| !self.has_begun());
-        let size = size.or(seats.is_empty().then_some(self.nodes_up as u32));
+    pub fn drawn(&self, topology: &Topology) -> Graph {
+        let active_vertices = self.active_vertices();
+        let size = topology.size().filter(|_| !self.has_begun());
+        let size = size.or(active_vertices.is_empty().then_some(self.nodes_up as u32));
         let taken: Vec<_> = match size {
             Some(size) => (0..size.min(MAX_VERTICES)).collect(),
-            None => seats.into_iter().collect(),
+            None => active_vertices.into_iter().collect(),
         };
-        wiring.graph(&taken, self.round().max(1))
+        topology.graph(&taken, self.round().max(1))
     }
 
     /// The part of a graph on which members mix now: all of it, until the run has begun.
     pub fn working(&self, graph: &Graph) -> Graph {
-        let (seats, has_begun) = (self.seats(), self.has_begun());
-        graph.among(|vertex| !has_begun || seats.contains(&vertex))
+        let (active_vertices, has_begun) = (self.active_vertices(), self.has_begun());
+        graph.among(|vertex| !has_begun || active_vertices.contains(&vertex))
     }
 
     /// The round from which the stored graph holds, once all the run's nodes have agreed on it.
@@ -157,7 +160,11 @@ impl<'a> RunGraph<'a> {
     /// Bytes a second on each edge that carries any, in both directions together.
     pub fn rates(&self) -> BTreeMap<(Vertex, Vertex), u64> {
         let mut rates = BTreeMap::<_, u64>::new();
-        for (member, at) in self.members.iter().filter_map(|m| Some((m, m.seat()?))) {
+        for (member, at) in self
+            .members
+            .iter()
+            .filter_map(|m| Some((m, m.active_vertex()?)))
+        {
             let is_live = |edge: &&EdgeStatus| edge.rate > 0 && !edge.state.is_fault();
             for edge in member.status.edges.iter().filter(is_live) {
                 let rate = rates

@@ -3,6 +3,7 @@
 mod causes;
 mod checkpoints;
 mod cluster_state;
+mod config_drift;
 mod departures;
 mod drain;
 mod evidence;
@@ -14,7 +15,6 @@ mod links;
 mod listing;
 mod models;
 mod nodes;
-mod oddities;
 mod pace;
 mod patch;
 mod remedies;
@@ -59,7 +59,7 @@ pub fn diagnose(cluster: &ClusterState) -> Vec<Finding> {
     findings.extend(serving::findings(cluster));
     findings.extend(jobs::findings(cluster));
     findings.extend(stores::findings(cluster));
-    findings.extend(oddities::findings(cluster));
+    findings.extend(config_drift::findings(cluster));
     let mut findings = causes::fold(findings);
     findings.sort_by_key(|finding| (finding.severity, finding.kind));
     for finding in &mut findings {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{ClusterState, Finding, FindingKind, Remedy, Run, RunMember, Severity};
 use crate::averaging::StepStatus;
-use crate::cluster::{Duration, Lap, NodeName, list, shell_word, show_size};
+use crate::cluster::{Duration, NodeName, RoundTiming, list, shell_word, show_size};
 
 /// A member is late if it computes this many times as long as the others, and this much longer.
 const SLOWER: f64 = 2.0;
@@ -26,24 +26,26 @@ fn median<T: Ord + Copy>(values: impl IntoIterator<Item = T>) -> Option<T> {
 /// The median member's times in each recent round of a run.
 pub struct Pacing {
     /// With how many members have given theirs.
-    rounds: BTreeMap<u64, (Lap, usize)>,
+    rounds: BTreeMap<u64, (RoundTiming, usize)>,
 }
 
 impl Pacing {
     pub fn of(run: &Run) -> Self {
         let mut rounds = BTreeMap::<_, Vec<_>>::new();
-        for lap in run.live().flat_map(RunMember::laps) {
-            rounds.entry(lap.round).or_default().push(lap);
+        for timing in run.live().flat_map(RunMember::timings) {
+            rounds.entry(timing.round).or_default().push(timing);
         }
-        let usual = |(round, laps): (u64, Vec<&Lap>)| {
-            let of = |part: fn(&Lap) -> Duration| median(laps.iter().map(|lap| part(lap)));
-            let lap = Lap {
-                round,
-                compute: of(|lap| lap.compute)?,
-                wait: of(|lap| lap.wait)?,
-                transfer: of(|lap| lap.transfer)?,
+        let usual = |(round, timings): (u64, Vec<&RoundTiming>)| {
+            let of = |part: fn(&RoundTiming) -> Duration| {
+                median(timings.iter().map(|timing| part(timing)))
             };
-            Some((round, (lap, laps.len())))
+            let timing = RoundTiming {
+                round,
+                compute: of(|timing| timing.compute)?,
+                wait: of(|timing| timing.wait)?,
+                transfer: of(|timing| timing.transfer)?,
+            };
+            Some((round, (timing, timings.len())))
         };
         Self {
             rounds: rounds.into_iter().filter_map(usual).collect(),
@@ -56,23 +58,23 @@ impl Pacing {
     }
 
     /// How much longer than the median member it computed and transferred.
-    pub fn lateness(&self, lap: &Lap) -> Duration {
+    pub fn lateness(&self, timing: &RoundTiming) -> Duration {
         self.rounds
-            .get(&lap.round)
+            .get(&timing.round)
             .map_or(Duration::ZERO, |(usual, _)| {
-                (lap.compute - usual.compute) + (lap.transfer - usual.transfer)
+                (timing.compute - usual.compute) + (timing.transfer - usual.transfer)
             })
     }
 
-    /// Its laps that can be compared, each with the usual time to compute and whether it was late.
+    /// Its timings that can be compared, each with the usual time to compute and whether it was late.
     fn judged<'a>(
         &self,
         member: &RunMember<'a>,
-    ) -> impl Iterator<Item = (&'a Lap, Duration, bool)> {
-        member.laps().filter_map(|lap| {
-            let (usual, members) = self.rounds.get(&lap.round)?;
-            let is_late = lap.compute >= (usual.compute * SLOWER).max(usual.compute + LATE);
-            (*members > 1).then_some((lap, usual.compute, is_late))
+    ) -> impl Iterator<Item = (&'a RoundTiming, Duration, bool)> {
+        member.timings().filter_map(|timing| {
+            let (usual, members) = self.rounds.get(&timing.round)?;
+            let is_late = timing.compute >= (usual.compute * SLOWER).max(usual.compute + LATE);
+            (*members > 1).then_some((timing, usual.compute, is_late))
         })
     }
 
@@ -86,7 +88,7 @@ impl Pacing {
             }
         }
         let late = self.judged(member).filter(|judged| judged.2);
-        straggles.then(|| median(late.map(|(lap, ..)| lap.compute)))?
+        straggles.then(|| median(late.map(|(timing, ..)| timing.compute)))?
     }
 }
 
@@ -134,13 +136,13 @@ fn slow_compute(run: &Run, pacing: &Pacing) -> Option<Finding> {
         "see what slows it, give it less to do (sync_every as a time), or `zwerm node drain {}`",
         worst.node.name
     );
-    let laps = recent.iter().rev().take(3).map(|(lap, ..)| {
-        let Lap {
+    let timings = recent.iter().rev().take(3).map(|(timing, ..)| {
+        let RoundTiming {
             compute,
             wait,
             transfer,
             round,
-        } = lap;
+        } = timing;
         format!("round {round}: it computed {compute}, waited {wait} and transferred {transfer}")
     });
     let finding = Finding::new(
@@ -160,7 +162,7 @@ fn slow_compute(run: &Run, pacing: &Pacing) -> Option<Finding> {
         finding
             .in_run(name)
             .on(nodes)
-            .shown_by(laps)
+            .shown_by(timings)
             .offering(actions),
     )
 }
@@ -246,11 +248,11 @@ fn probed_links(cluster: &ClusterState) -> Vec<Finding> {
 
 /// The lengths of its recent rounds, oldest first, by the member that has had the most.
 fn periods(run: &Run) -> Vec<Duration> {
-    let senior = run.live().max_by_key(|member| member.laps().count());
+    let senior = run.live().max_by_key(|member| member.timings().count());
     (senior
         .iter()
-        .flat_map(|member| member.laps())
-        .map(Lap::whole))
+        .flat_map(|member| member.timings())
+        .map(RoundTiming::whole))
     .collect()
 }
 

@@ -21,7 +21,8 @@ pub enum Part {
     Curves,
     Serving,
     Store,
-    Logbook,
+    #[serde(rename = "logbook")]
+    MemberLog,
     Links,
 }
 
@@ -35,7 +36,7 @@ impl Part {
         Self::Curves,
         Self::Serving,
         Self::Store,
-        Self::Logbook,
+        Self::MemberLog,
         Self::Links,
     ];
 }
@@ -115,7 +116,7 @@ impl NodeInfo {
                 Part::Store => {
                     (self.store, self.store_age) = (take(&mut node.store), node.store_age)
                 }
-                Part::Logbook => self.logbook = take(&mut node.logbook),
+                Part::MemberLog => self.member_log = take(&mut node.member_log),
                 Part::Links => self.links = take(&mut node.links),
             }
         }

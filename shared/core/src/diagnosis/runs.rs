@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{ClusterState, NodeInfo};
 use crate::averaging::{MemberRole, MemberStatus, Stage, StepStatus};
-use crate::cluster::{Duration, Lap, MemberName, NodeState, RunName};
+use crate::cluster::{Duration, MemberName, NodeState, RoundTiming, RunName};
 use crate::training::{Curve, Loading, Sample, resample};
 
 #[derive(Clone, Copy)]
@@ -28,7 +28,7 @@ impl<'a> RunMember<'a> {
 
     pub fn is_evicted(&self) -> bool {
         let MemberStatus { run, name, .. } = self.status;
-        self.node.logbook.eviction(run, name).is_some()
+        self.node.member_log.eviction(run, name).is_some()
     }
 
     pub fn loading(&self) -> Option<&'a Loading> {
@@ -38,9 +38,13 @@ impl<'a> RunMember<'a> {
     }
 
     /// Its latest rounds, oldest first.
-    pub fn laps(&self) -> impl DoubleEndedIterator<Item = &'a Lap> + use<'a> {
+    pub fn timings(&self) -> impl DoubleEndedIterator<Item = &'a RoundTiming> + use<'a> {
         let MemberStatus { run, name, .. } = self.status;
-        self.node.logbook.laps(run, name).into_iter().flatten()
+        self.node
+            .member_log
+            .timings(run, name)
+            .into_iter()
+            .flatten()
     }
 
     /// Of its node, and so of all the run's members there.

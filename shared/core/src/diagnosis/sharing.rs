@@ -49,8 +49,11 @@ fn not_finite(run: &RunGraph, member: &GraphMember) -> Option<Finding> {
 fn shape(run: &RunGraph) -> Option<Finding> {
     let graph = run.graph();
     let flag = format!("--run {}", shell_word(run.name.as_str()));
-    let seats = run.seats();
-    let empty: Vec<_> = graph.vertices().filter(|v| !seats.contains(v)).collect();
+    let active_vertices = run.active_vertices();
+    let empty: Vec<_> = graph
+        .vertices()
+        .filter(|v| !active_vertices.contains(v))
+        .collect();
     let names = empty.iter().filter_map(|&v| Some(&run.at(v)?.status.name));
     let vacant = match empty.len() {
         0 => return None,
@@ -127,7 +130,7 @@ fn one_sided(run: &RunGraph) -> Vec<Finding> {
     }
     let describe =
         |((user, debtor, round), is_certain): ((&MemberName, &MemberName, u64), bool)| {
-            let (severity, deed) = match is_certain {
+            let (severity, verb) = match is_certain {
                 true => (Severity::Warning, "used"),
                 false => (Severity::Note, "may have used"),
             };
@@ -140,7 +143,7 @@ fn one_sided(run: &RunGraph) -> Vec<Finding> {
                         format!("one_sided:{user}:{debtor}:{round}"),
                     ),
                     [user, debtor],
-                    format!("in round {round}, only {user} {deed} its edge with {debtor}"),
+                    format!("in round {round}, only {user} {verb} its edge with {debtor}"),
                     format!(
                         "that moves the mean until {debtor} makes it up, when the two next meet"
                     ),

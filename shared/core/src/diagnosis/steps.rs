@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::findings::{GRAVE_WAIT, LONG_WAIT};
 use super::{ClusterState, Finding, FindingKind, Pacing, Remedy, Run, RunMember, Severity};
 use crate::averaging::{Fault, FaultKind, Outcome, StepStatus, Wait, WaitKind};
-use crate::cluster::{Duration, MemberName, MishapKind, RunName, list, shell_word};
+use crate::cluster::{Duration, IncidentKind, MemberName, RunName, list, shell_word};
 
 /// From this many failed attempts on, a step is going round in circles rather than waiting.
 const MANY_RETRIES: u32 = 4;
@@ -101,7 +101,7 @@ fn are_hung(cluster: &ClusterState, run: &Run, wait: &Wait, who: &[&MemberName])
     let is_loading = |m: &RunMember| m.is_catching_up() && who.contains(&&m.status.name);
     matches!(
         wait.kind,
-        WaitKind::Trainer | WaitKind::Members | WaitKind::Mates
+        WaitKind::Trainer | WaitKind::Members | WaitKind::Peers
     ) && !who.is_empty()
         && who.iter().all(|member| cluster.is_up(&member.node()))
         && !run.live().any(is_loading)
@@ -192,11 +192,11 @@ fn describe(
             text,
             format!("`zwerm members` shows roles, links and cuts; {cancel}"),
         ),
-        WaitKind::Members | WaitKind::Mates if run.live().any(is_loading) => (
+        WaitKind::Members | WaitKind::Peers if run.live().any(is_loading) => (
             format!("{named}, of whom some are catching up"),
             "the run goes on when they have; `zwerm train list` says how far they are".to_owned(),
         ),
-        WaitKind::Members | WaitKind::Mates
+        WaitKind::Members | WaitKind::Peers
             if nodes.iter().all(|node| cluster.is_up(node))
                 && (run.trains() || wait.kind == WaitKind::Members) =>
         {
@@ -215,7 +215,7 @@ fn describe(
 /// A member that is frozen or evicted, and that its run therefore does not wait for.
 fn set_aside(run: &Run, member: &RunMember) -> Option<Finding> {
     let (name, goes_on) = (&member.status.name, run.goes_on_without(&[]));
-    let eviction = member.node.logbook.eviction(run.name, name);
+    let eviction = member.node.member_log.eviction(run.name, name);
     let (kind, severity, state, remedy) = match eviction {
         Some(eviction) => (
             FindingKind::MemberEvicted,
@@ -232,11 +232,11 @@ fn set_aside(run: &Run, member: &RunMember) -> Option<Finding> {
         None => return None,
     };
     let run = run.name;
-    let (severity, outlook) = match goes_on {
+    let (severity, consequence) = match goes_on {
         true => (severity, "goes on"),
         false => (Severity::Grave, "cannot go on"),
     };
-    let text = format!("{state}, and run {run} {outlook} without it");
+    let text = format!("{state}, and run {run} {consequence} without it");
     let finding = Finding::new(format!("frozen:{run}:{name}"), kind, text, remedy);
     let finding = finding.offering([Remedy::ShowMembers(run.clone())]);
     Some(finding.rated(severity).in_run(run).on([name.node()]))
@@ -271,16 +271,17 @@ fn failed_steps(cluster: &ClusterState) -> Vec<Finding> {
                 faults.entry(key).or_insert_with(|| fault.clone());
             }
         }
-        for mishap in (node.logbook.mishaps.iter()).filter(|m| node.uptime() - m.at < RECENT) {
-            let kind = match mishap.kind {
-                MishapKind::NotFinite => FaultKind::NotFinite,
-                MishapKind::Mismatch => FaultKind::Mismatch,
-                MishapKind::Drifted => FaultKind::Drifted,
-                MishapKind::LeftOut => continue,
-                MishapKind::Other => FaultKind::Other,
+        for incident in (node.member_log.incidents.iter()).filter(|m| node.uptime() - m.at < RECENT)
+        {
+            let kind = match incident.kind {
+                IncidentKind::NotFinite => FaultKind::NotFinite,
+                IncidentKind::Mismatch => FaultKind::Mismatch,
+                IncidentKind::Drifted => FaultKind::Drifted,
+                IncidentKind::LeftOut => continue,
+                IncidentKind::Other => FaultKind::Other,
             };
-            let fault = || Fault::of(kind, &mishap.member, mishap.text.clone());
-            let key = (&mishap.run, Some(mishap.member.clone()));
+            let fault = || Fault::of(kind, &incident.member, incident.text.clone());
+            let key = (&incident.run, Some(incident.member.clone()));
             faults.entry(key).or_insert_with(fault);
         }
     }

@@ -5,7 +5,7 @@ use core::net::SocketAddr;
 use super::findings::{Finding, FindingKind, GRAVE_WAIT, LONG_WAIT, Severity};
 use super::{ClusterState, NodeInfo, Remedy};
 use crate::cluster::{Duration, NodeName, NodeState, StoreName, count, list};
-use crate::store::{Contents, EndpointStatus, Gathering, HomeStatus, StoreRecord};
+use crate::store::{Contents, EndpointStatus, HomeStatus, StoreRecord, WaitGroup};
 
 pub struct StoreInfo<'a> {
     pub record: &'a StoreRecord,
@@ -121,7 +121,7 @@ impl ClusterState {
     }
 }
 
-impl Gathering {
+impl WaitGroup {
     /// Who has yet to come, with their processes where these are known.
     pub fn latecomers(&self) -> String {
         let describe = |node: &NodeName| {
@@ -263,33 +263,33 @@ fn findings_of(store: &StoreInfo) -> Vec<Finding> {
     let Some(contents) = store.contents() else {
         return findings;
     };
-    if let Some(gathering) = contents
-        .gatherings
+    if let Some(wait_group) = contents
+        .wait_groups
         .iter()
-        .find(|gathering| gathering.longest() + store.age >= LONG_WAIT)
+        .find(|wait_group| wait_group.longest() + store.age >= LONG_WAIT)
     {
-        let waited = gathering.longest() + store.age;
+        let waited = wait_group.longest() + store.age;
         // A key may be awaited for a job's whole life, as a signal that is never meant to come.
-        let severity = if waited >= GRAVE_WAIT && gathering.size.is_some() {
+        let severity = if waited >= GRAVE_WAIT && wait_group.size.is_some() {
             Severity::Grave
         } else {
             Severity::Warning
         };
         let text = format!(
-            "has waited {waited} for {}: {} arrived at {gathering}",
-            gathering.latecomers(),
-            gathering.tally()
+            "has waited {waited} for {}: {} arrived at {wait_group}",
+            wait_group.latecomers(),
+            wait_group.tally()
         );
         let mut remedy = format!(
             "see whether that process has started, or is stuck; `zwerm store show {name}` lists all who wait"
         );
-        if gathering.was_left {
+        if wait_group.was_left {
             remedy += "; an earlier job set that key, and a job's keys end with its last client";
         }
         add(
             "wait",
             (FindingKind::StoreWait, severity),
-            &gathering.missing,
+            &wait_group.missing,
             text,
             remedy,
         );

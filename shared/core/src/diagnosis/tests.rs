@@ -37,12 +37,12 @@ fn timed(own: &[f64]) -> Value {
     let mut cluster = cluster_of(3);
     for index in 0..3 {
         let (name, node) = (format!("n{index}"), &mut cluster["nodes"][index]);
-        let lap = |(round, late): (usize, &f64)| match index {
+        let timing = |(round, late): (usize, &f64)| match index {
             2 => json!([round, late, 0.0, 0.1]),
             _ => json!([round, 1.0, late - 1.0, 0.1]),
         };
-        let laps: Vec<_> = own.iter().enumerate().map(lap).collect();
-        node["logbook"] = json!({ "timed": [{ "run": "r", "member": name, "laps": laps }] });
+        let timings: Vec<_> = own.iter().enumerate().map(timing).collect();
+        node["logbook"] = json!({ "timed": [{ "run": "r", "member": name, "laps": timings }] });
         node["averaging"] = json!({ "recent": [], "members": [{
             "id": format!("{name}:1:1"), "name": name, "run": "r", "bytes": 8, "round": own.len(),
             "round_ago": 1.0, "round_seconds": 0.1, "behind": false, "requested": false,
@@ -214,8 +214,9 @@ fn hardware_is_judged_by_its_readings() {
     for (readings, start) in cases {
         let mut cluster = cluster_of(2);
         cluster["nodes"][1]["summary"]["readings"] = readings;
-        let said = |finding: &Finding| format!("{} {}", finding.severity.as_str(), finding.text);
-        let all: String = findings(&cluster).iter().map(said).collect();
+        let reported =
+            |finding: &Finding| format!("{} {}", finding.severity.as_str(), finding.text);
+        let all: String = findings(&cluster).iter().map(reported).collect();
         assert!(
             all.starts_with(start) && all.is_empty() == start.is_empty(),
             "{all}"

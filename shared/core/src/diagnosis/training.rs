@@ -2,7 +2,7 @@
 //! unusable GPUs.
 
 use super::{ClusterState, Finding, FindingKind, NodeInfo, Remedy, Run, RunMember, Severity};
-use crate::cluster::{Duration, MishapKind, clean, list, shell_word};
+use crate::cluster::{Duration, IncidentKind, clean, list, shell_word};
 use crate::training::{Builtin, BuiltinState, Loading};
 
 /// How long a contribution that was left out stays a finding.
@@ -62,14 +62,14 @@ fn catching_up(member: &RunMember) -> Option<Finding> {
 }
 
 fn left_out(node: &NodeInfo) -> impl Iterator<Item = Finding> {
-    let mishaps = node.logbook.mishaps.iter();
-    let left_out = mishaps.filter(|mishap| mishap.kind == MishapKind::LeftOut);
-    left_out.filter_map(|mishap| {
-        let (run, ago) = (&mishap.run, node.uptime() - mishap.at);
+    let incidents = node.member_log.incidents.iter();
+    let left_out = incidents.filter(|incident| incident.kind == IncidentKind::LeftOut);
+    left_out.filter_map(|incident| {
+        let (run, ago) = (&incident.run, node.uptime() - incident.at);
         let finding = Finding::new(
-            format!("left_out:{run}:{}", mishap.member),
+            format!("left_out:{run}:{}", incident.member),
             FindingKind::ContributionLeftOut,
-            format!("run {run}, {ago} ago: {}", mishap.text),
+            format!("run {run}, {ago} ago: {}", incident.text),
             "the run is unharmed; if it recurs, check that member's learning rate, data and GPU",
         );
         (ago < LEFT_OUT).then(|| finding.in_run(run).on([node.name.clone()]))
@@ -78,13 +78,13 @@ fn left_out(node: &NodeInfo) -> impl Iterator<Item = Finding> {
 
 fn failing_worker(node: &NodeInfo, trainer: &Builtin) -> Option<Finding> {
     let (name, run) = (&node.name, &trainer.run);
-    let deed = match trainer.state {
+    let verb = match trainer.state {
         BuiltinState::Restarting => "is being restarted",
         BuiltinState::Failed => "has failed",
         _ => return None,
     };
     let text = format!(
-        "the trainer of run {run} on {name} {deed}: {}",
+        "the trainer of run {run} on {name} {verb}: {}",
         trainer.text
     );
     let remedy = format!(

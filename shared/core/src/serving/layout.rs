@@ -1,16 +1,16 @@
 //! From where a model's servers are to where they should be, with few blocks to load on the way.
 
-use crate::cluster::list;
-use super::{Blocks, Policy, Speed};
-use super::petals::{self, Placed, least};
+use super::petals::{self, Placed, min_capacity};
 use super::planner::{Piece, Problem};
+use super::{Blocks, Policy, Speed};
+use crate::cluster::list;
 
 /// A rebalance that an operator asks for is made if it gains this share.
 const LEAST_GAIN: f64 = 0.01;
 
 /// All that a server's place depends on.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Seat {
+pub struct ServerSpec {
     pub target: Option<Blocks>,
     pub length: usize,
     pub room: usize,
@@ -19,9 +19,9 @@ pub struct Seat {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Seating {
+pub struct PlacementInput {
     pub blocks: usize,
-    pub seats: Vec<Seat>,
+    pub specs: Vec<ServerSpec>,
     pub policy: Policy,
     pub quality: f64,
     /// Spans may be longer than they are meant to be, if a hole could not be closed otherwise.
@@ -36,39 +36,39 @@ pub struct Proposal {
     pub is_urgent: bool,
 }
 
-impl Seating {
+impl PlacementInput {
     /// With `eager`, any gain is worth a move.
     pub fn propose(&self, eager: bool) -> Option<Proposal> {
         let proposal = match self.policy {
-            _ if self.seats.iter().any(|seat| seat.target.is_none()) => self.seat_joiners(),
+            _ if self.specs.iter().any(|spec| spec.target.is_none()) => self.place_joiners(),
             Policy::Petals => self.move_as_petals(eager)?,
             Policy::Planner => self.replan(eager)?,
         };
         (!proposal.moves.is_empty()).then_some(proposal)
     }
 
-    fn placed(&self, chosen: impl Fn(&Seat) -> bool) -> Vec<Placed> {
-        let place = |seat: &Seat| {
-            let (span, speed) = (seat.target?, seat.speed);
+    fn placed(&self, chosen: impl Fn(&ServerSpec) -> bool) -> Vec<Placed> {
+        let place = |spec: &ServerSpec| {
+            let (span, speed) = (spec.target?, spec.speed);
             let throughput = speed.throughput(span.len());
             Some(Placed { span, throughput })
         };
-        let seats = self.seats.iter().filter(|seat| chosen(seat));
-        seats.filter_map(place).collect()
+        let specs = self.specs.iter().filter(|spec| chosen(spec));
+        specs.filter_map(place).collect()
     }
 
-    fn capacities(&self, chosen: impl Fn(&Seat) -> bool) -> Vec<f64> {
+    fn capacities(&self, chosen: impl Fn(&ServerSpec) -> bool) -> Vec<f64> {
         petals::capacities(self.blocks, &self.placed(chosen))
     }
 
-    fn indices(&self, chosen: impl Fn(&Seat) -> bool) -> Vec<usize> {
-        let all = 0..self.seats.len();
-        all.filter(|&index| chosen(&self.seats[index])).collect()
+    fn indices(&self, chosen: impl Fn(&ServerSpec) -> bool) -> Vec<usize> {
+        let all = 0..self.specs.len();
+        all.filter(|&index| chosen(&self.specs[index])).collect()
     }
 
     fn pieces(&self, indices: &[usize]) -> Vec<Piece> {
-        let seats = indices.iter().map(|&index| &self.seats[index]);
-        seats.map(|seat| seat.piece(seat.length)).collect()
+        let specs = indices.iter().map(|&index| &self.specs[index]);
+        specs.map(|spec| spec.piece(spec.length)).collect()
     }
 
     fn moves(&self, indices: &[usize], pieces: &[Piece], starts: &[usize]) -> Vec<(usize, Blocks)> {
@@ -77,11 +77,11 @@ impl Seating {
             .zip(starts)
             .map(|(p, &s)| Blocks::at(s, p.length));
         let moves = indices.iter().copied().zip(spans);
-        (moves.filter(|(index, span)| self.seats[*index].target != Some(*span))).collect()
+        (moves.filter(|(index, span)| self.specs[*index].target != Some(*span))).collect()
     }
 
-    fn seat_joiners(&self) -> Proposal {
-        let joiners = self.indices(|seat| seat.target.is_none());
+    fn place_joiners(&self) -> Proposal {
+        let joiners = self.indices(|spec| spec.target.is_none());
         let (base, pieces) = (&self.capacities(|_| true), &self.pieces(&joiners));
         let starts = match self.policy {
             Policy::Planner => Problem { base, pieces }.join(),
@@ -95,16 +95,19 @@ impl Seating {
     }
 
     fn move_as_petals(&self, eager: bool) -> Option<Proposal> {
-        let (placed, now) = (self.placed(|_| true), least(&self.capacities(|_| true)));
+        let (placed, now) = (
+            self.placed(|_| true),
+            min_capacity(&self.capacities(|_| true)),
+        );
         let quality = if eager { 1.0 } else { self.quality };
-        let wish = |index: usize| {
+        let wanted_move = |index: usize| {
             let start = petals::should_move(self.blocks, &placed, index, quality)?;
             let span = Blocks::at(start, placed[index].span.len());
             (span != placed[index].span).then_some((index, span))
         };
-        let free = self.indices(|seat| !seat.pinned);
+        let free = self.indices(|spec| !spec.pinned);
         Some(Proposal {
-            moves: vec![free.into_iter().find_map(wish)?],
+            moves: vec![free.into_iter().find_map(wanted_move)?],
             reason: format!("Petals' rule, with a bottleneck of {now:.1} tokens/s"),
             is_urgent: now == 0.0,
         })
@@ -112,15 +115,15 @@ impl Seating {
 
     fn replan(&self, eager: bool) -> Option<Proposal> {
         let (free, capacities) = (self.indices(|s| !s.pinned), self.capacities(|_| true));
-        let base = &self.capacities(|seat| seat.pinned);
+        let base = &self.capacities(|spec| spec.pinned);
         let (pieces, best) = self.fitting_plan(base, &free)?;
         let problem = Problem {
             base,
             pieces: &pieces,
         };
-        let (now, possible) = (least(&capacities), problem.bottleneck(&best));
-        let spans: Vec<_> = free.iter().filter_map(|&i| self.seats[i].target).collect();
-        let has_grown = |(span, &index): (&Blocks, &usize)| span.len() > self.seats[index].length;
+        let (now, possible) = (min_capacity(&capacities), problem.bottleneck(&best));
+        let spans: Vec<_> = free.iter().filter_map(|&i| self.specs[i].target).collect();
+        let has_grown = |(span, &index): (&Blocks, &usize)| span.len() > self.specs[index].length;
         let can_shrink = pieces == self.pieces(&free) && spans.iter().zip(&free).any(has_grown);
         let quality = if eager {
             1.0 - LEAST_GAIN
@@ -167,9 +170,9 @@ impl Seating {
                     .zip(&pieces)
                     .enumerate()
                     .filter_map(|(at, (&index, piece))| {
-                        let seat = &self.seats[index];
-                        (self.may_grow && piece.length < seat.room)
-                            .then(|| (at, seat.piece(piece.length + 1)))
+                        let spec = &self.specs[index];
+                        (self.may_grow && piece.length < spec.room)
+                            .then(|| (at, spec.piece(piece.length + 1)))
                     });
             let (at, piece) = longer.max_by(|a, b| a.1.throughput.total_cmp(&b.1.throughput))?;
             pieces[at] = piece;
@@ -177,7 +180,7 @@ impl Seating {
     }
 }
 
-impl Seat {
+impl ServerSpec {
     fn piece(&self, length: usize) -> Piece {
         let throughput = self.speed.throughput(length);
         Piece { length, throughput }

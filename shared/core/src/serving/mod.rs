@@ -1,22 +1,23 @@
 //! Block serving: which server holds which of a model's blocks, and which chain a request takes.
 
+mod fingerprint;
 mod layout;
 mod model;
 pub mod petals;
 mod placement;
 pub mod planner;
-mod proof;
 mod rate;
 mod routing;
 mod status;
 #[cfg(test)]
 mod tests;
 
+pub use fingerprint::{ModelFingerprint, WeightsInfo};
 pub use model::{Blocks, MAX_BLOCKS, Policy, Precision, Shape};
 pub use placement::{Placement, may_release};
-pub use proof::{Claim, Proof};
 pub use rate::Rate;
 pub use routing::{Need, Obstacle, route};
 pub use status::{
-    Endpoint, Failing, Fallback, Hop, Order, Progress, Request, Server, ServerState, Speed, Status,
+    Assignment, Endpoint, Failing, Fallback, Hop, Progress, Request, Server, ServerState, Speed,
+    Status,
 };

@@ -6,7 +6,6 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-
 pub const MAX_BLOCKS: usize = 1_024;
 const MAX_HIDDEN: usize = 1 << 17;
 /// Activations travel, and are computed, in chunks of at most this many bytes and rows.

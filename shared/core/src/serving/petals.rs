@@ -33,7 +33,7 @@ pub fn best_window(capacities: &[f64], length: usize) -> usize {
         window.sort_by(f64::total_cmp);
         window
     };
-    let weakest = least(capacities);
+    let weakest = min_capacity(capacities);
     let windows = capacities.windows(length).enumerate();
     let candidates = windows.filter(|(_, window)| window.contains(&weakest));
     let best = (candidates.map(|(start, window)| (start, sorted(window))))
@@ -44,14 +44,14 @@ pub fn best_window(capacities: &[f64], length: usize) -> usize {
 /// Where `servers[own]` should move to, if anywhere.
 pub fn should_move(blocks: usize, servers: &[Placed], own: usize, quality: f64) -> Option<usize> {
     let (mut capacities, mut servers) = (capacities(blocks, servers), servers.to_vec());
-    let before = least(&capacities);
+    let before = min_capacity(&capacities);
     let Placed { span, throughput } = servers[own];
     let mut without = capacities.clone();
     add(&mut without, span, -throughput * (1.0 + EPSILON));
     if quality > 1.0 {
         return Some(best_window(&without, span.len()));
     }
-    let would_break_the_chain = before > EPSILON && least(&without) <= 0.0;
+    let would_break_the_chain = before > EPSILON && min_capacity(&without) <= 0.0;
     if would_break_the_chain || !relocate(&mut capacities, &mut servers[own]) {
         return None;
     }
@@ -62,7 +62,7 @@ pub fn should_move(blocks: usize, servers: &[Placed], own: usize, quality: f64) 
             break;
         }
     }
-    let after = least(&capacities);
+    let after = min_capacity(&capacities);
     (after >= before && after >= EPSILON && before / after < quality - EPSILON).then_some(start)
 }
 
@@ -80,7 +80,6 @@ fn add(capacities: &mut [f64], span: Blocks, amount: f64) {
     (capacities[span.range()].iter_mut()).for_each(|capacity| *capacity += amount);
 }
 
-pub fn least(capacities: &[f64]) -> f64 {
+pub fn min_capacity(capacities: &[f64]) -> f64 {
     capacities.iter().copied().fold(f64::INFINITY, f64::min)
 }
-

@@ -3,31 +3,29 @@
 
 use std::collections::BTreeMap;
 
-
-use crate::cluster::{Duration, Moment, NodeName, ServerId};
+use super::layout::{PlacementInput, Proposal, ServerSpec};
+use super::status::Assignment;
 use super::{Server, ServerState};
-use super::layout::{Proposal, Seat, Seating};
-use super::status::Order;
+use crate::cluster::{Duration, Moment, NodeName, ServerId};
 
 /// Servers that are ready wait this long for those that are still starting.
-const GATHERING: Duration = Duration::from_secs(15);
+const STARTUP_WAIT: Duration = Duration::from_secs(15);
 /// An order that has not been taken by then is planned anew.
-const ORDER_LIFE: Duration = Duration::from_secs(10);
+const ASSIGNMENT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A move that closes no hole needs the same facts for this long, and this long since the last.
 const STEADY: Duration = Duration::from_secs(5);
 const REST: Duration = Duration::from_secs(30);
 
-
 /// For one model.
 #[derive(Default)]
 pub struct Placement {
-    orders: Vec<(Order, Moment)>,
+    assignments: Vec<(Assignment, Moment)>,
     /// The facts as last seen, since when they have held, and what follows from them.
-    known: Option<(Seating, Moment, Option<Proposal>)>,
-    gathering_since: Option<Moment>,
+    known: Option<(PlacementInput, Moment, Option<Proposal>)>,
+    starting_since: Option<Moment>,
     last_move: Option<Moment>,
     /// The operator's requests that have been dealt with.
-    nudges: BTreeMap<ServerId, u64>,
+    rebalance_requests: BTreeMap<ServerId, u64>,
 }
 
 impl Placement {
@@ -40,27 +38,31 @@ impl Placement {
     /// For a node that does not lead: if it comes to, earlier requests are not new to it.
     pub fn follow(&mut self, servers: &[Server]) {
         *self = Self::default();
-        self.nudges = nudges(servers);
+        self.rebalance_requests = rebalance_requests(servers);
     }
 
     /// The operator's requests that have been dealt with, in all.
     pub fn answered(&self) -> &BTreeMap<ServerId, u64> {
-        &self.nudges
+        &self.rebalance_requests
     }
 
     /// The orders that stand. It may take some tenths of a second.
-    pub fn review(&mut self, now: Moment, servers: &[Server]) -> Vec<Order> {
-        self.orders.retain(|(order, given)| {
-            let awaits = |s: &Server| s.id == order.server && s.orders == order.after;
-            now - *given < ORDER_LIFE && servers.iter().any(awaits)
+    pub fn review(&mut self, now: Moment, servers: &[Server]) -> Vec<Assignment> {
+        self.assignments.retain(|(assignment, given)| {
+            let awaits =
+                |s: &Server| s.id == assignment.server && s.assignments == assignment.after;
+            now - *given < ASSIGNMENT_TIMEOUT && servers.iter().any(awaits)
         });
         let is_starting = |s: &Server| s.state == ServerState::Starting && s.target.is_none();
-        let since = (servers.iter().any(is_starting)).then(|| self.gathering_since.unwrap_or(now));
-        self.gathering_since = since;
-        if since.is_none_or(|since| now - since >= GATHERING) {
+        let since = (servers.iter().any(is_starting)).then(|| self.starting_since.unwrap_or(now));
+        self.starting_since = since;
+        if since.is_none_or(|since| now - since >= STARTUP_WAIT) {
             self.decide(now, servers);
         }
-        self.orders.iter().map(|(order, _)| order.clone()).collect()
+        self.assignments
+            .iter()
+            .map(|(assignment, _)| assignment.clone())
+            .collect()
     }
 
     fn decide(&mut self, now: Moment, all: &[Server]) {
@@ -75,22 +77,24 @@ impl Placement {
         let Some((shape, first)) = shape.zip(servers.first()) else {
             return;
         };
-        let seating = Seating {
+        let input = PlacementInput {
             blocks: shape.blocks,
-            seats: servers.iter().map(|server| self.seat(server)).collect(),
+            specs: servers.iter().map(|server| self.spec(server)).collect(),
             policy: first.policy,
             quality: first.quality,
             may_grow: servers.iter().any(|server| server.was_complete),
         };
-        if self.known.as_ref().is_none_or(|known| known.0 != seating) {
-            self.known = Some((seating.clone(), now, seating.propose(false)));
+        if self.known.as_ref().is_none_or(|known| known.0 != input) {
+            self.known = Some((input.clone(), now, input.propose(false)));
         }
-        let is_still = self.orders.is_empty() && servers.iter().all(|s| s.span == s.target);
-        let is_new = |s: &Server| s.nudges > self.nudges.get(&s.id).copied().unwrap_or(0);
+        let is_still = self.assignments.is_empty() && servers.iter().all(|s| s.span == s.target);
+        let is_new = |s: &Server| {
+            s.rebalance_requests > self.rebalance_requests.get(&s.id).copied().unwrap_or(0)
+        };
         let is_asked = is_still && all.iter().any(is_new);
         let has_rested = self.last_move.is_none_or(|last| now - last >= REST);
         let proposal = match &self.known {
-            _ if is_asked => seating.propose(true),
+            _ if is_asked => input.propose(true),
             Some((_, since, Some(proposal))) => {
                 let is_due = is_still && has_rested && now - *since >= STEADY;
                 (proposal.is_urgent || is_due).then(|| proposal.clone())
@@ -98,7 +102,7 @@ impl Placement {
             _ => None,
         };
         if is_asked {
-            self.nudges = nudges(all);
+            self.rebalance_requests = rebalance_requests(all);
         }
         let Some(Proposal { moves, reason, .. }) = proposal else {
             return;
@@ -108,22 +112,24 @@ impl Placement {
             if server.target.is_some() {
                 self.last_move = Some(now);
             }
-            let order = Order {
+            let assignment = Assignment {
                 server: server.id.clone(),
-                after: server.orders,
+                after: server.assignments,
                 span,
                 reason: reason.clone(),
             };
-            self.orders
+            self.assignments
                 .retain(|(earlier, _)| earlier.server != server.id);
-            self.orders.push((order, now));
+            self.assignments.push((assignment, now));
         }
     }
 
-    fn seat(&self, server: &Server) -> Seat {
-        let ordered = self.orders.iter().find(|(o, _)| o.server == server.id);
-        Seat {
-            target: ordered.map(|(order, _)| order.span).or(server.target),
+    fn spec(&self, server: &Server) -> ServerSpec {
+        let ordered = self.assignments.iter().find(|(o, _)| o.server == server.id);
+        ServerSpec {
+            target: ordered
+                .map(|(assignment, _)| assignment.span)
+                .or(server.target),
             length: server.length,
             room: server.room,
             pinned: server.pinned,
@@ -132,9 +138,13 @@ impl Placement {
     }
 }
 
-fn nudges(servers: &[Server]) -> BTreeMap<ServerId, u64> {
-    let nudged = servers.iter().filter(|server| server.nudges > 0);
-    nudged.map(|s| (s.id.clone(), s.nudges)).collect()
+fn rebalance_requests(servers: &[Server]) -> BTreeMap<ServerId, u64> {
+    let asking = servers
+        .iter()
+        .filter(|server| server.rebalance_requests > 0);
+    asking
+        .map(|s| (s.id.clone(), s.rebalance_requests))
+        .collect()
 }
 
 /// Whether a server that has moved can let go of its former span: others serve it, and will stay.

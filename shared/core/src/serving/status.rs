@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{Duration, ModelName, NodeName, RequestId, ServerId};
 use super::{Blocks, Policy, Precision, Shape};
+use crate::cluster::{Duration, ModelName, NodeName, RequestId, ServerId};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -18,8 +18,9 @@ pub struct Status {
     pub round_trips: BTreeMap<NodeName, Duration>,
     /// Tokens made a second for the requests that enter here.
     pub rates: BTreeMap<ModelName, f64>,
-    /// For the models that it leads: its orders, and each server's `nudges` that it has dealt with.
-    pub orders: Vec<Order>,
+    /// For the models that it leads: its orders, and each server's `rebalance_requests` that it has dealt with.
+    #[serde(rename = "orders")]
+    pub assignments: Vec<Assignment>,
     pub answered: BTreeMap<ServerId, u64>,
     /// The models whose requests fail here, through no fault of their clients.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -151,12 +152,14 @@ pub struct Server {
     pub policy: Policy,
     pub quality: f64,
     /// How many targets it has had, and why it has this one.
-    pub orders: u64,
+    #[serde(rename = "orders")]
+    pub assignments: u64,
     pub reason: String,
     /// It has seen every block served.
     pub was_complete: bool,
     /// An operator has asked for a rebalance this many times.
-    pub nudges: u64,
+    #[serde(rename = "nudges")]
+    pub rebalance_requests: u64,
     /// Bytes: of the cache that one token takes in one block, and of the whole cache.
     pub token_bytes: u64,
     pub cache_used: u64,
@@ -192,10 +195,10 @@ impl Server {
             pinned: false,
             policy: Policy::default(),
             quality: super::petals::DEFAULT_QUALITY,
-            orders: 0,
+            assignments: 0,
             reason: String::new(),
             was_complete: false,
-            nudges: 0,
+            rebalance_requests: 0,
             token_bytes: 0,
             cache_used: 0,
             cache_total: 0,
@@ -322,11 +325,10 @@ pub struct Endpoint {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Order {
+pub struct Assignment {
     pub server: ServerId,
     /// It holds only for a server that has had this many, so a late one does nothing.
     pub after: u64,
     pub span: Blocks,
     pub reason: String,
 }
-

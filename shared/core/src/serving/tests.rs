@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 
-use super::petals::least;
+use super::petals::min_capacity;
 use super::planner::{Piece, Problem};
 use super::*;
 use crate::cluster::{Duration, Moment, NodeName, StableRng};
@@ -43,16 +43,19 @@ fn online(node: usize, span: &str, compute: f64) -> Server {
 }
 
 /// Five minutes in which each order is taken two seconds late. Returns them all.
-fn obey(servers: &mut [Server]) -> Vec<Order> {
+fn obey(servers: &mut [Server]) -> Vec<Assignment> {
     let (mut placement, mut taken) = (Placement::default(), Vec::new());
     for second in 0..300 {
-        let orders = placement.review(Moment::START + Duration::from_secs(second), servers);
-        for order in orders.into_iter().filter(|_| second % 3 == 2) {
-            let server = servers.iter_mut().find(|s| s.id == order.server).unwrap();
-            assert!(server.orders == order.after && order.span.len() <= server.room);
-            (server.span, server.target) = (Some(order.span), Some(order.span));
-            (server.state, server.orders) = (ServerState::Online, server.orders + 1);
-            taken.push(order);
+        let assignments = placement.review(Moment::START + Duration::from_secs(second), servers);
+        for assignment in assignments.into_iter().filter(|_| second % 3 == 2) {
+            let server = servers
+                .iter_mut()
+                .find(|s| s.id == assignment.server)
+                .unwrap();
+            assert!(server.assignments == assignment.after && assignment.span.len() <= server.room);
+            (server.span, server.target) = (Some(assignment.span), Some(assignment.span));
+            (server.state, server.assignments) = (ServerState::Online, server.assignments + 1);
+            taken.push(assignment);
         }
     }
     taken
@@ -67,7 +70,7 @@ fn spans(servers: &[Server]) -> Vec<String> {
 
 fn brute_force(capacities: &[f64], pieces: &[Piece]) -> f64 {
     let Some((piece, rest)) = pieces.split_first() else {
-        return least(capacities);
+        return min_capacity(capacities);
     };
     let tries = (0..=capacities.len() - piece.length).map(|start| {
         let mut raised = capacities.to_vec();
@@ -94,14 +97,14 @@ proptest! {
 
     #[test]
     fn any_layout_comes_to_rest_near_the_best_and_no_server_moves_twice(
-        seats in prop::collection::vec((0..BLOCKS, 1..=BLOCKS, 10.0..900.0), 1..8),
+        specs in prop::collection::vec((0..BLOCKS, 1..=BLOCKS, 10.0..900.0), 1..8),
     ) {
         let place = |(node, &(start, length, compute)): (usize, &(usize, usize, f64))| {
             online(node, &Blocks::at(start.min(BLOCKS - length), length).to_string(), compute)
         };
-        let mut servers: Vec<_> = seats.iter().enumerate().map(place).collect();
+        let mut servers: Vec<_> = specs.iter().enumerate().map(place).collect();
         obey(&mut servers);
-        prop_assert!(servers.iter().all(|server| server.orders <= 1));
+        prop_assert!(servers.iter().all(|server| server.assignments <= 1));
         let piece = |s: &Server| Piece { length: s.length, throughput: s.throughput() };
         let pieces: Vec<_> = servers.iter().map(piece).collect();
         let problem = Problem { base: &[0.0; BLOCKS], pieces: &pieces };
@@ -143,9 +146,9 @@ fn servers_that_join_together_do_not_pile_up_under_either_policy() {
 #[test]
 fn a_spare_moves_into_a_hole_and_nobody_else_does() {
     let mut servers = [(0, "0:10"), (1, "0:10"), (2, "20:30")].map(|(n, s)| online(n, s, 100.0));
-    let orders = obey(&mut servers);
-    assert_eq!(orders.len(), 1);
-    assert_eq!(orders[0].reason, "blocks 10:20 had no server");
+    let assignments = obey(&mut servers);
+    assert_eq!(assignments.len(), 1);
+    assert_eq!(assignments[0].reason, "blocks 10:20 had no server");
 }
 
 #[test]
@@ -171,7 +174,11 @@ fn a_pinned_server_stays_and_a_small_gain_needs_asking_for() {
     ];
     let mut servers = layout.map(|(node, span, compute)| online(node, span, compute));
     assert_eq!(obey(&mut servers), []);
-    (servers[0].nudges, servers[0].pinned, servers[1].pinned) = (1, true, true);
+    (
+        servers[0].rebalance_requests,
+        servers[0].pinned,
+        servers[1].pinned,
+    ) = (1, true, true);
     assert_eq!(obey(&mut servers), []);
     servers[1].pinned = false;
     assert_eq!(obey(&mut servers).len(), 1);

@@ -12,4 +12,3 @@ pub struct Config {
     /// How long after the last member attached a run's first round waits for vacant vertices.
     pub assembly: Duration,
 }
-

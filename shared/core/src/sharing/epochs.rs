@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::cards::{Promise, Seat};
-use super::{Graph, Vertex, Wiring};
+use super::announcement::{Occupant, Promise};
+use super::{Graph, Topology, Vertex};
 use crate::cluster::{Duration, MemberId, Moment, NodeName};
 
 /// After this, a node decides by the promises that it has. Its edges may then be out of step with
@@ -25,49 +25,58 @@ pub struct Epoch {
     pub from: u64,
     /// Of the stored graph, or 0 for the default.
     pub version: u64,
-    pub wiring: Arc<Wiring>,
-    pub seats: BTreeMap<Vertex, Seat>,
+    pub topology: Arc<Topology>,
+    pub occupants: BTreeMap<Vertex, Occupant>,
     /// The graph of one round.
     drawn: Option<(u64, Graph)>,
 }
 
 impl Epoch {
-    pub fn new(version: u64, wiring: Arc<Wiring>, seats: &BTreeMap<Vertex, Seat>) -> Self {
-        let seats = seats.range(..wiring.room());
-        let seats: BTreeMap<_, _> = seats.map(|(at, seat)| (*at, seat.clone())).collect();
+    pub fn new(
+        version: u64,
+        topology: Arc<Topology>,
+        occupants: &BTreeMap<Vertex, Occupant>,
+    ) -> Self {
+        let occupants = occupants.range(..topology.room());
+        let occupants: BTreeMap<_, _> = occupants
+            .map(|(at, occupant)| (*at, occupant.clone()))
+            .collect();
         let mut hasher = Xxh3Default::new();
-        hasher.update(format!("{version} {}", wiring.digest()).as_bytes());
-        for (vertex, seat) in &seats {
-            hasher.update(format!(",{vertex} {}", seat.id).as_bytes());
+        hasher.update(format!("{version} {}", topology.digest()).as_bytes());
+        for (vertex, occupant) in &occupants {
+            hasher.update(format!(",{vertex} {}", occupant.id).as_bytes());
         }
         Self {
             key: hasher.digest(),
             from: 0,
             version,
-            wiring,
-            seats,
+            topology,
+            occupants,
             drawn: None,
         }
     }
 
     /// Each with the member that sits there, if any does.
-    pub fn neighbours(&mut self, vertex: Vertex, round: u64) -> Vec<(Vertex, Option<Seat>)> {
-        let round = round * u64::from(self.wiring.changes_each_round());
+    pub fn neighbours(&mut self, vertex: Vertex, round: u64) -> Vec<(Vertex, Option<Occupant>)> {
+        let round = round * u64::from(self.topology.changes_each_round());
         self.drawn.take_if(|(of, _)| *of != round);
         let (_, graph) = self.drawn.get_or_insert_with(|| {
-            let taken: Vec<_> = self.seats.keys().copied().collect();
-            (round, self.wiring.graph(&taken, round))
+            let taken: Vec<_> = self.occupants.keys().copied().collect();
+            (round, self.topology.graph(&taken, round))
         });
-        let seated = |&vertex: &Vertex| (vertex, self.seats.get(&vertex).cloned());
-        graph.neighbours(vertex).iter().map(seated).collect()
+        let placed = |&vertex: &Vertex| (vertex, self.occupants.get(&vertex).cloned());
+        graph.neighbours(vertex).iter().map(placed).collect()
     }
 
-    fn has(&self, seat: &Seat) -> bool {
-        self.seats.get(&seat.vertex) == Some(seat)
+    fn has(&self, occupant: &Occupant) -> bool {
+        self.occupants.get(&occupant.vertex) == Some(occupant)
     }
 
     fn nodes(&self) -> BTreeSet<&NodeName> {
-        self.seats.values().map(|seat| &seat.id.node.name).collect()
+        self.occupants
+            .values()
+            .map(|occupant| &occupant.id.node.name)
+            .collect()
     }
 }
 
@@ -152,17 +161,26 @@ impl Epochs {
 
     /// The round that a member goes on with, which is `round` unless it has missed some, and its
     /// epoch. `None` while it must wait. Nobody waits for one that is `alone`.
-    pub fn place(&mut self, seat: &Seat, mut round: u64, alone: bool) -> Option<(u64, &mut Epoch)> {
-        let seated = self
+    pub fn place(
+        &mut self,
+        occupant: &Occupant,
+        mut round: u64,
+        alone: bool,
+    ) -> Option<(u64, &mut Epoch)> {
+        let placed = self
             .decided
             .iter()
             .rev()
-            .take_while(|e| e.has(seat))
+            .take_while(|e| e.has(occupant))
             .count();
-        let first = self.decided.len() - seated;
-        let latest = self.decided.back().filter(|_| seated > 0)?;
+        let first = self.decided.len() - placed;
+        let latest = self.decided.back().filter(|_| placed > 0)?;
         // Members in step lie fewer rounds apart than there are members.
-        let spread = self.decided.iter().map(|epoch| epoch.seats.len()).max()?;
+        let spread = self
+            .decided
+            .iter()
+            .map(|epoch| epoch.occupants.len())
+            .max()?;
         if alone || latest.from.saturating_sub(round) > spread as u64 {
             round = round.max(latest.from);
         }
@@ -178,14 +196,15 @@ impl Epochs {
         Some((round, epoch))
     }
 
-    /// A member that has lost its seat finishes the rounds that it still has.
-    pub fn place_leaver(&mut self, seat: &Seat, round: u64) -> Option<(u64, &mut Epoch)> {
+    /// A member that has lost its vertex finishes the rounds that it still has.
+    pub fn place_leaver(&mut self, occupant: &Occupant, round: u64) -> Option<(u64, &mut Epoch)> {
         let is_held = self.pending.front().is_some_and(|held| round >= held.from);
         let epoch = self.decided.iter_mut().rfind(|epoch| epoch.from <= round)?;
-        (epoch.has(seat) && !is_held).then_some((round, epoch))
+        (epoch.has(occupant) && !is_held).then_some((round, epoch))
     }
 
-    pub fn seats(&self, id: &MemberId) -> bool {
-        (self.latest()).is_some_and(|epoch| epoch.seats.values().any(|seat| seat.id == *id))
+    pub fn occupants(&self, id: &MemberId) -> bool {
+        (self.latest())
+            .is_some_and(|epoch| epoch.occupants.values().any(|occupant| occupant.id == *id))
     }
 }

@@ -2,39 +2,39 @@
 //!
 //! Three layers, none of which relies on the one before for its safety:
 //!
-//! 1. The run's nodes agree on who sits where, and from which round (`seating`, `epochs`).
+//! 1. The run's nodes agree on who sits where, and from which round (`membership`, `epochs`).
 //! 2. The two ends of each edge agree on using it in a round, and pull each other's tensors
 //!    (`member`). An edge that either does not know of is left out by both.
 //! 3. If only one end used it after all, the other makes that up later (`ledger`).
 
-mod cards;
+mod announcement;
 mod config;
 mod epochs;
-mod rejection;
 mod graph;
 mod ledger;
 mod member;
+mod membership;
 mod messages;
 pub mod mixing;
 mod output;
+mod rejection;
 mod run;
-mod seating;
 mod service;
 mod spread;
 mod status;
 
-pub use cards::{RunCard, Token};
+pub use announcement::{RunInfo, TrainerToken};
+pub use config::Config;
 pub use graph::{
-    Format, Graph, Kind, MAX_VERTICES, ParseError, StoredGraph, Vertex, Wiring, metropolis, parse,
+    Format, Graph, Kind, MAX_VERTICES, ParseError, StoredGraph, Topology, Vertex, metropolis, parse,
 };
 pub use ledger::SLOTS;
-pub use member::{Begin, Cue, MemberSpec, Memo, Resume, Trouble};
+pub use member::{Begin, Instruction, MemberSpec, PullError, Resume, SavedState};
 pub use messages::Message;
 pub use output::{Output, Pull, Request};
-pub use config::Config;
 pub use rejection::Rejection;
 pub use service::Sharing;
-pub use spread::{Sketches, Spread, SpreadPoint, Trail};
+pub use spread::{SketchSampler, Sketches, Spread, SpreadPoint};
 pub use status::{
     Absence, Balance, EdgeState, EdgeStatus, Ending, LastStep, MemberStatus, RunStatus, Status,
     StepStatus, Unsettled, Wait, WaitKind,

@@ -13,7 +13,7 @@ pub enum Output {
     /// `publish`, the public copy is first made equal to it.
     Pack {
         member: MemberId,
-        turn: u64,
+        attempt: u64,
         slot: usize,
         publish: bool,
     },
@@ -24,14 +24,14 @@ pub enum Output {
     },
     /// Add a flow to the member's sum, and report to `pulled`.
     Pull(Box<Pull>),
-    /// Stop the member's pulls: its turn is over.
+    /// Stop the member's pulls: its attempt is over.
     Halt {
         member: MemberId,
     },
-    /// Some step has a new cue for its trainer.
-    Cue(MemberId),
-    CardsChanged,
-    Note {
+    /// Some step has a new instruction for its trainer.
+    Instruction(MemberId),
+    AnnouncementChanged,
+    Event {
         level: Level,
         kind: &'static str,
         text: String,
@@ -46,13 +46,13 @@ pub struct Pull {
     /// Where the other sits.
     pub vertex: Vertex,
     /// What this member offered, which the flow is reckoned from.
-    pub turn: u64,
+    pub attempt: u64,
     pub slot: usize,
     pub round: u64,
     pub weight: f64,
 }
 
-/// For the tensors that a member offered in one of its turns.
+/// For the tensors that a member offered in one of its attempts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Request {
     pub run: RunName,
@@ -60,6 +60,6 @@ pub struct Request {
     /// Where the asker sits, to count the bytes by.
     pub vertex: Vertex,
     pub source: MemberId,
-    pub turn: u64,
+    pub attempt: u64,
     pub form: Form,
 }

@@ -1,8 +1,8 @@
 //! TODO
 
-use crate::cluster::{MemberId, MemberName, StepId};
-use super::{MAX_VERTICES, Vertex};
 use super::config::MAX_MEMBERS;
+use super::{MAX_VERTICES, Vertex};
+use crate::cluster::{MemberId, MemberName, StepId};
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Rejection {
@@ -19,6 +19,5 @@ pub enum Rejection {
     #[error("a run has {MAX_VERTICES} members at most, and an agent {MAX_MEMBERS}")]
     RunIsFull,
     #[error("what the member has kept from its last agent is damaged")]
-    Memo,
+    SavedState,
 }
-

@@ -1,20 +1,20 @@
-//! One node's part in one run: its members, its card, and the wait for the run to begin.
+//! One node's part in one run: its members, its announcement, and the wait for the run to begin.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use super::cards::{Card, RunCard, Seat};
+use super::announcement::{MemberInfo, Occupant, RunInfo};
 use super::epochs::{Epoch, Epochs};
-use super::member::{Cx, Member};
-use super::seating::{Directory, Seating};
-use super::{Config, MAX_VERTICES, MemberSpec, Output, Rejection, RunStatus, Vertex, Wiring};
+use super::member::{Context, Member};
+use super::membership::{Directory, Membership};
+use super::{Config, MAX_VERTICES, MemberSpec, Output, Rejection, RunStatus, Topology, Vertex};
 use crate::cluster::{Duration, Level, MemberId, MemberName, Moment, NodeId, RunName, count, list};
 
 /// With no size to go by, a run begins when no member has attached for this long.
 const QUIET: Duration = Duration::from_secs(3);
 
 /// What all runs of an agent share.
-pub struct Shared {
+pub struct AgentState {
     pub now: Moment,
     pub node: NodeId,
     pub config: Config,
@@ -23,11 +23,11 @@ pub struct Shared {
 }
 
 pub struct Run {
-    pub card: RunCard,
+    pub info: RunInfo,
     pub members: BTreeMap<MemberId, Member>,
     /// Its version, and the graph.
-    pub wiring: (u64, Arc<Wiring>),
-    seating: Seating,
+    pub topology: (u64, Arc<Topology>),
+    membership: Membership,
     epochs: Epochs,
     /// The version of the latest epoch, and the round from which that version holds.
     agreed: Option<(u64, u64)>,
@@ -40,9 +40,9 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn new(now: Moment, run: RunName, wiring: (u64, Arc<Wiring>)) -> Self {
+    pub fn new(now: Moment, run: RunName, topology: (u64, Arc<Topology>)) -> Self {
         Self {
-            card: RunCard {
+            info: RunInfo {
                 run,
                 members: Vec::new(),
                 reaches: Vec::new(),
@@ -50,8 +50,8 @@ impl Run {
                 started: false,
             },
             members: BTreeMap::new(),
-            wiring,
-            seating: Seating::default(),
+            topology,
+            membership: Membership::default(),
             epochs: Epochs::default(),
             agreed: None,
             arrived: BTreeSet::new(),
@@ -63,19 +63,19 @@ impl Run {
 
     pub fn attach(
         &mut self,
-        shared: &Shared,
+        shared: &AgentState,
         id: MemberId,
         spec: MemberSpec,
-    ) -> Result<Seat, Rejection> {
-        self.reseat(shared);
-        let room = self.wiring.1.room();
-        if self.seating.present().count() >= MAX_VERTICES as usize {
+    ) -> Result<Occupant, Rejection> {
+        self.update_membership(shared);
+        let room = self.topology.1.room();
+        if self.membership.present().count() >= MAX_VERTICES as usize {
             return Err(Rejection::RunIsFull);
         }
         if let Some(rank) = spec.rank.filter(|_| spec.former().is_none()) {
-            let is_rival = |card: &&Card| card.ranked && card.seat.vertex == rank;
-            if let Some(rival) = self.seating.present().find(is_rival) {
-                return Err(Rejection::RankTaken(rank, rival.seat.name.clone()));
+            let is_rival = |info: &&MemberInfo| info.ranked && info.occupant.vertex == rank;
+            if let Some(rival) = self.membership.present().find(is_rival) {
+                return Err(Rejection::RankTaken(rank, rival.occupant.name.clone()));
             }
             if rank >= room {
                 return Err(Rejection::RankBeyond(rank, room));
@@ -85,34 +85,35 @@ impl Run {
         let node = &shared.node.name;
         let name = name.filter(|name| name.node() == *node).cloned();
         let numbered = (1..=u16::MAX).map(|number| MemberName::nth(node, number));
-        let is_free = |name: &MemberName| self.members.values().all(|m| m.card.seat.name != *name);
-        let vertex = vertex.filter(|vertex| !self.seating.seats.contains_key(vertex));
-        let seat = Seat {
+        let is_free =
+            |name: &MemberName| self.members.values().all(|m| m.info.occupant.name != *name);
+        let vertex = vertex.filter(|vertex| !self.membership.occupants.contains_key(vertex));
+        let occupant = Occupant {
             id: id.clone(),
             token: spec.token,
             name: (name.into_iter().chain(numbered).find(is_free)).ok_or(Rejection::RunIsFull)?,
-            vertex: (spec.rank.or(vertex)).unwrap_or_else(|| self.seating.free_vertex()),
+            vertex: (spec.rank.or(vertex)).unwrap_or_else(|| self.membership.free_vertex()),
         };
         // One that comes back does not push out a member that has taken its place meanwhile.
         let claim = match spec.former() {
             Some(_) => 0,
-            None => self.seating.next_claim(seat.vertex),
+            None => self.membership.next_claim(occupant.vertex),
         };
         self.members
-            .insert(id, Member::new(seat.clone(), claim, spec)?);
+            .insert(id, Member::new(occupant.clone(), claim, spec)?);
         self.is_stale = true;
-        Ok(seat)
+        Ok(occupant)
     }
 
     /// Gives one member an input, and does what follows from it.
     pub fn drive<T>(
         &mut self,
-        shared: &mut Shared,
+        shared: &mut AgentState,
         id: &MemberId,
-        input: impl FnOnce(&mut Member, &mut Cx) -> T,
+        input: impl FnOnce(&mut Member, &mut Context) -> T,
     ) -> Option<T> {
         let result = self.with_member(shared, id, input)?;
-        self.review_card(shared.now, id);
+        self.review_info(shared.now, id);
         match self.is_stale {
             true => self.advance(shared),
             false => self.with_member(shared, id, Member::advance)?,
@@ -121,60 +122,60 @@ impl Run {
     }
 
     /// Does all that can be done now, for the run and for each member.
-    pub fn advance(&mut self, shared: &mut Shared) {
+    pub fn advance(&mut self, shared: &mut AgentState) {
         let ids: Vec<_> = self.members.keys().cloned().collect();
-        ids.iter().for_each(|id| self.review_card(shared.now, id));
-        let before = (self.is_stale || !self.card.started).then(|| self.card.clone());
+        ids.iter().for_each(|id| self.review_info(shared.now, id));
+        let before = (self.is_stale || !self.info.started).then(|| self.info.clone());
         if std::mem::take(&mut self.is_stale) {
-            self.reseat(shared);
+            self.update_membership(shared);
             while self.move_a_member() {
-                self.reseat(shared);
+                self.update_membership(shared);
             }
             let unbegun = self.members.values().map(Member::first_unbegun).max();
-            let (version, wiring) = self.wiring.clone();
-            let epoch = Epoch::new(version, wiring, &self.seating.seats);
+            let (version, topology) = self.topology.clone();
+            let epoch = Epoch::new(version, topology, &self.membership.occupants);
             self.epochs.propose(shared.now, epoch, unbegun.unwrap_or(1));
-            self.card.promises.clone_from(&self.epochs.promises);
+            self.info.promises.clone_from(&self.epochs.promises);
         }
         self.assemble(shared);
         self.decide(shared);
-        if before.is_some_and(|before| before != self.card) {
-            shared.out.push_back(Output::CardsChanged);
+        if before.is_some_and(|before| before != self.info) {
+            shared.out.push_back(Output::AnnouncementChanged);
         }
         for id in &ids {
             self.with_member(shared, id, Member::advance);
         }
     }
 
-    pub fn status(&self, shared: &Shared) -> RunStatus {
+    pub fn status(&self, shared: &AgentState) -> RunStatus {
         let (version, from) = self.agreed.unwrap_or_default();
-        let (now, room) = (shared.now, self.wiring.1.room());
-        let status = |member: &Member| member.status(now, &shared.config, &self.seating, room);
+        let (now, room) = (shared.now, self.topology.1.room());
+        let status = |member: &Member| member.status(now, &shared.config, &self.membership, room);
         RunStatus {
-            run: self.card.run.clone(),
+            run: self.info.run.clone(),
             version,
             from,
-            started: self.card.started,
+            started: self.info.started,
             members: self.members.values().map(status).collect(),
         }
     }
 
     pub fn size(&self) -> usize {
-        self.seating.seats.len()
+        self.membership.occupants.len()
     }
 
     fn with_member<T>(
         &mut self,
-        shared: &mut Shared,
+        shared: &mut AgentState,
         id: &MemberId,
-        input: impl FnOnce(&mut Member, &mut Cx) -> T,
+        input: impl FnOnce(&mut Member, &mut Context) -> T,
     ) -> Option<T> {
-        let cx = &mut Cx {
+        let cx = &mut Context {
             now: shared.now,
             config: &shared.config,
-            run: &self.card.run,
+            run: &self.info.run,
             directory: &shared.directory,
-            seating: &self.seating,
+            membership: &self.membership,
             epochs: &mut self.epochs,
             assembly: self.assembly.as_deref(),
             out: &mut shared.out,
@@ -182,41 +183,42 @@ impl Run {
         Some(input(self.members.get_mut(id)?, cx))
     }
 
-    fn review_card(&mut self, now: Moment, id: &MemberId) {
-        self.is_stale |= (self.members.get_mut(id)).is_some_and(|member| member.review_card(now));
+    fn review_info(&mut self, now: Moment, id: &MemberId) {
+        self.is_stale |= (self.members.get_mut(id)).is_some_and(|member| member.review_info(now));
     }
 
-    fn reseat(&mut self, shared: &Shared) {
-        let card = RunCard {
-            members: self.members.values().map(|m| m.card.clone()).collect(),
-            reaches: shared.directory.reaches(&self.card.run),
-            ..self.card.clone()
+    fn update_membership(&mut self, shared: &AgentState) {
+        let info = RunInfo {
+            members: self.members.values().map(|m| m.info.clone()).collect(),
+            reaches: shared.directory.reaches(&self.info.run),
+            ..self.info.clone()
         };
-        self.seating = Seating::of(&shared.node.name, &card, &shared.directory);
-        self.card = card;
+        self.membership = Membership::of(&shared.node.name, &info, &shared.directory);
+        self.info = info;
     }
 
     /// Moves one member without a rank that has lost its vertex, or has none in the graph, to a
     /// free one. Says whether there was such a member.
     fn move_a_member(&mut self) -> bool {
-        let (seating, room) = (&self.seating, self.wiring.1.room());
-        let free = seating.free_vertex();
-        let must_move = |card: &&mut Card| {
-            let is_out = seating.seats.get(&card.seat.vertex) != Some(&card.seat);
-            let may = !card.ranked && card.absence.is_none() && Some(card.schema) == seating.schema;
-            may && (is_out || card.seat.vertex >= room && free < room)
+        let (membership, room) = (&self.membership, self.topology.1.room());
+        let free = membership.free_vertex();
+        let must_move = |info: &&mut MemberInfo| {
+            let is_out = membership.occupants.get(&info.occupant.vertex) != Some(&info.occupant);
+            let may =
+                !info.ranked && info.absence.is_none() && Some(info.schema) == membership.schema;
+            may && (is_out || info.occupant.vertex >= room && free < room)
         };
-        let mut cards = self.members.values_mut().map(|member| &mut member.card);
-        let moved = cards.find(must_move).map(|card| {
-            (card.seat.vertex, card.claim) = (free, seating.next_claim(free));
+        let mut infos = self.members.values_mut().map(|member| &mut member.info);
+        let moved = infos.find(must_move).map(|info| {
+            (info.occupant.vertex, info.claim) = (free, membership.next_claim(free));
         });
         moved.is_some()
     }
 
-    fn assemble(&mut self, shared: &Shared) {
-        if !self.card.started {
+    fn assemble(&mut self, shared: &AgentState) {
+        if !self.info.started {
             let known = self.arrived.len();
-            (self.arrived).extend(self.seating.within().map(|card| card.seat.vertex));
+            (self.arrived).extend(self.membership.within().map(|info| info.occupant.vertex));
             if self.arrived.len() > known {
                 self.last_arrival = shared.now;
             }
@@ -224,33 +226,36 @@ impl Run {
                 .members
                 .values()
                 .any(|member| member.step_id().is_some());
-            // Another node's word counts only if this one knows of the same members.
-            let latest = self.card.promises.last();
-            let has_begun = latest.is_some_and(|own| self.seating.started.contains(&own.key));
-            self.assembly = self.lack(shared).filter(|_| !has_begun);
+            // Another node's update counts only if this one knows of the same members.
+            let latest = self.info.promises.last();
+            let has_begun = latest.is_some_and(|own| self.membership.started.contains(&own.key));
+            self.assembly = self.missing_for_start(shared).filter(|_| !has_begun);
             // Until a member steps, more may come, and the graph may be set.
-            self.card.started = self.assembly.is_none() && (is_awaited || has_begun);
+            self.info.started = self.assembly.is_none() && (is_awaited || has_begun);
         }
     }
 
     /// What the first round must still wait for.
-    fn lack(&self, shared: &Shared) -> Option<String> {
-        let (wiring, have) = (&self.wiring.1, self.arrived.len());
+    fn missing_for_start(&self, shared: &AgentState) -> Option<String> {
+        let (topology, have) = (&self.topology.1, self.arrived.len());
         let quiet = shared.now - self.last_arrival;
         let least = self
             .members
             .values()
             .filter_map(|m| m.spec.min_members)
             .max();
-        let size = wiring.size().map(|size| size as usize);
+        let size = topology.size().map(|size| size as usize);
         let need = least.unwrap_or(size.unwrap_or(2).min(2));
         let highest = self.arrived.last().map_or(0, |last| last + 1);
-        let expected = 0..wiring.size().unwrap_or(highest);
-        let missing: Vec<_> = match wiring.as_ref() {
-            Wiring::Generated { .. } if size.or(least).is_some_and(|size| have >= size) => vec![],
+        let expected = 0..topology.size().unwrap_or(highest);
+        let missing: Vec<_> = match topology.as_ref() {
+            Topology::Generated { .. } if size.or(least).is_some_and(|size| have >= size) => vec![],
             _ => expected.filter(|v| !self.arrived.contains(v)).collect(),
         };
-        let is_resumed = self.members.values().any(|member| member.card.proven);
+        let is_resumed = self
+            .members
+            .values()
+            .any(|member| member.info.has_had_round);
         let patience = if is_resumed {
             QUIET
         } else {
@@ -270,9 +275,9 @@ impl Run {
         }
     }
 
-    fn decide(&mut self, shared: &mut Shared) {
-        let (directory, run) = (&shared.directory, &self.card.run);
-        let promises = |node: &_| directory.card(node, run).map_or(&[][..], |c| &c.promises);
+    fn decide(&mut self, shared: &mut AgentState) {
+        let (directory, run) = (&shared.directory, &self.info.run);
+        let promises = |node: &_| directory.info(node, run).map_or(&[][..], |c| &c.promises);
         if !self.epochs.decide(shared.now, &shared.node.name, promises) {
             return;
         }
@@ -285,14 +290,16 @@ impl Run {
         {
             self.agreed = Some((epoch.version, epoch.from));
         }
-        let first = epoch.seats.values().next();
-        if epoch.from > 1 && first.is_some_and(|seat| seat.id.node == shared.node) {
-            let (from, wiring) = (epoch.from, &epoch.wiring);
-            let members = count(epoch.seats.len(), "member");
-            shared.out.push_back(Output::Note {
+        let first = epoch.occupants.values().next();
+        if epoch.from > 1 && first.is_some_and(|occupant| occupant.id.node == shared.node) {
+            let (from, topology) = (epoch.from, &epoch.topology);
+            let members = count(epoch.occupants.len(), "member");
+            shared.out.push_back(Output::Event {
                 level: Level::Info,
                 kind: "graph_changed",
-                text: format!("run {run}: from round {from}, the graph is {wiring} with {members}"),
+                text: format!(
+                    "run {run}: from round {from}, the graph is {topology} with {members}"
+                ),
             });
         }
     }

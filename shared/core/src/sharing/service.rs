@@ -3,31 +3,34 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use crate::cluster::{Duration, HealthChange, MemberId, MemberName, Moment, NodeId, NodeName, RunName, StepId};
-use super::{Begin, Cue, MemberSpec, Message, Output, RunCard, RunStatus, Trouble, Vertex, Wiring};
 use super::config::{Config, MAX_MEMBERS};
-use super::member::{Cx, Member};
+use super::member::{Context, Member};
+use super::membership::Directory;
 use super::rejection::Rejection;
-use super::run::{Run, Shared};
-use super::seating::Directory;
+use super::run::{AgentState, Run};
+use super::{
+    Begin, Instruction, MemberSpec, Message, Output, PullError, RunInfo, RunStatus, Topology,
+    Vertex,
+};
+use crate::cluster::{
+    Duration, HealthChange, MemberId, MemberName, Moment, NodeId, NodeName, RunName, StepId,
+};
 
 /// How often all that has no deadline of its own is looked at, while there are members.
 const TICK: Duration = Duration::from_millis(100);
 
-
-
 pub struct Sharing {
-    shared: Shared,
+    shared: AgentState,
     runs: BTreeMap<RunName, Run>,
-    homes: BTreeMap<MemberId, RunName>,
-    wirings: BTreeMap<RunName, (u64, Arc<Wiring>)>,
+    run_of_member: BTreeMap<MemberId, RunName>,
+    topologys: BTreeMap<RunName, (u64, Arc<Topology>)>,
     ticked: Moment,
 }
 
 impl Sharing {
     pub fn new(now: Moment, node: NodeId, config: Config) -> Self {
         Self {
-            shared: Shared {
+            shared: AgentState {
                 now,
                 node,
                 config,
@@ -35,8 +38,8 @@ impl Sharing {
                 out: VecDeque::new(),
             },
             runs: BTreeMap::new(),
-            homes: BTreeMap::new(),
-            wirings: BTreeMap::new(),
+            run_of_member: BTreeMap::new(),
+            topologys: BTreeMap::new(),
             ticked: now,
         }
     }
@@ -50,24 +53,24 @@ impl Sharing {
         id: MemberId,
         spec: MemberSpec,
     ) -> Result<(MemberName, Vertex), Rejection> {
-        if self.homes.len() >= MAX_MEMBERS {
+        if self.run_of_member.len() >= MAX_MEMBERS {
             return Err(Rejection::RunIsFull);
         }
         self.shared.now = now;
         let name = spec.run.clone();
-        let wiring = self.wirings.get(&name).cloned().unwrap_or_default();
-        let run =
-            (self.runs.entry(name.clone())).or_insert_with(|| Run::new(now, name.clone(), wiring));
-        let seat = run.attach(&self.shared, id.clone(), spec);
-        if seat.is_ok() {
-            self.homes.insert(id, name.clone());
+        let topology = self.topologys.get(&name).cloned().unwrap_or_default();
+        let run = (self.runs.entry(name.clone()))
+            .or_insert_with(|| Run::new(now, name.clone(), topology));
+        let occupant = run.attach(&self.shared, id.clone(), spec);
+        if occupant.is_ok() {
+            self.run_of_member.insert(id, name.clone());
         }
         self.refresh(now, |run| *run == name);
-        seat.map(|seat| (seat.name, seat.vertex))
+        occupant.map(|occupant| (occupant.name, occupant.vertex))
     }
 
     pub fn detach(&mut self, now: Moment, member: &MemberId) {
-        if let Some(name) = self.homes.remove(member) {
+        if let Some(name) = self.run_of_member.remove(member) {
             self.runs
                 .get_mut(&name)
                 .and_then(|run| run.members.remove(member));
@@ -82,25 +85,25 @@ impl Sharing {
         step: StepId,
         begin: Begin,
     ) -> Result<(), Rejection> {
-        let name = self.homes.get(member);
+        let name = self.run_of_member.get(member);
         if let Some(run) = name.and_then(|name| self.runs.get_mut(name)) {
-            run.is_stale |= !run.card.started;
+            run.is_stale |= !run.info.started;
         }
         self.drive(now, member, |member, cx| member.begin(cx, step, begin))
     }
 
-    /// The trainer has followed a `Load` cue. It mixes with the neighbours `chosen`, or with all.
+    /// The trainer has followed a `Load` instruction. It mixes with the neighbours `chosen`, or with all.
     pub fn load(
         &mut self,
         now: Moment,
         member: &MemberId,
-        turn: u64,
+        attempt: u64,
         chosen: Option<&[Vertex]>,
     ) -> Result<(), Rejection> {
-        self.drive(now, member, |member, cx| member.load(cx, turn, chosen))?
+        self.drive(now, member, |member, cx| member.load(cx, attempt, chosen))?
     }
 
-    /// The trainer is done with its step. `taken` is the last turn whose `Take` cue it followed.
+    /// The trainer is done with its step. `taken` is the last attempt whose `Take` instruction it followed.
     pub fn end(&mut self, now: Moment, member: &MemberId, taken: u64) -> Result<(), Rejection> {
         self.drive(now, member, |member, cx| member.end(cx, taken))
     }
@@ -109,7 +112,7 @@ impl Sharing {
     pub fn cancel(&mut self, now: Moment, step: &StepId, by: &str) -> Result<bool, Rejection> {
         let owner = self.members().find(|member| member.step_id() == Some(step));
         let owner = owner.ok_or_else(|| Rejection::NoStep(step.clone()))?;
-        let owner = owner.card.seat.id.clone();
+        let owner = owner.info.occupant.id.clone();
         self.drive(now, &owner, |member, cx| member.cancel(cx, by))
     }
 
@@ -117,7 +120,7 @@ impl Sharing {
     pub fn request(&mut self, now: Moment, member: &MemberId) -> Result<MemberName, Rejection> {
         self.drive(now, member, |member, _| {
             member.requested = member.step_id().is_none();
-            member.card.seat.name.clone()
+            member.info.occupant.name.clone()
         })
     }
 
@@ -130,14 +133,14 @@ impl Sharing {
             to,
             body,
         } = message;
-        if from.node == *node && self.homes.get(&to) == Some(&run) {
+        if from.node == *node && self.run_of_member.get(&to) == Some(&run) {
             self.drive(now, &to, |member, cx| member.receive(cx, from, body))
                 .ok();
         }
     }
 
-    pub fn cards_changed(&mut self, now: Moment, node: &NodeId, cards: Vec<RunCard>) {
-        let changed = self.shared.directory.set_cards(node, cards);
+    pub fn infos_changed(&mut self, now: Moment, node: &NodeId, infos: Vec<RunInfo>) {
+        let changed = self.shared.directory.set_infos(node, infos);
         self.refresh(now, |run| changed.contains(run));
     }
 
@@ -153,14 +156,14 @@ impl Sharing {
     }
 
     /// With no graph, the run has the default one.
-    pub fn graph_changed(&mut self, now: Moment, name: &RunName, graph: Option<(u64, Wiring)>) {
-        let graph = graph.map(|(version, wiring)| (version, Arc::new(wiring)));
+    pub fn graph_changed(&mut self, now: Moment, name: &RunName, graph: Option<(u64, Topology)>) {
+        let graph = graph.map(|(version, topology)| (version, Arc::new(topology)));
         if let Some(run) = self.runs.get_mut(name) {
-            run.wiring = graph.clone().unwrap_or_default();
+            run.topology = graph.clone().unwrap_or_default();
         }
         match graph {
-            Some(graph) => self.wirings.insert(name.clone(), graph),
-            None => self.wirings.remove(name),
+            Some(graph) => self.topologys.insert(name.clone(), graph),
+            None => self.topologys.remove(name),
         };
         self.refresh(now, |run| run == name);
     }
@@ -171,8 +174,14 @@ impl Sharing {
     }
 
     /// The error is the offset of a value that is not finite.
-    pub fn packed(&mut self, now: Moment, member: &MemberId, turn: u64, result: Result<(), usize>) {
-        self.drive(now, member, |member, cx| member.packed(cx, turn, result))
+    pub fn packed(
+        &mut self,
+        now: Moment,
+        member: &MemberId,
+        attempt: u64,
+        result: Result<(), usize>,
+    ) {
+        self.drive(now, member, |member, cx| member.packed(cx, attempt, result))
             .ok();
     }
 
@@ -182,7 +191,7 @@ impl Sharing {
         now: Moment,
         member: &MemberId,
         pull: u64,
-        result: Result<(), (Trouble, bool)>,
+        result: Result<(), (PullError, bool)>,
     ) {
         self.drive(now, member, |member, cx| member.pulled(cx, pull, result))
             .ok();
@@ -191,7 +200,7 @@ impl Sharing {
     /// Further bytes that have gone to and come from a vertex.
     pub fn count(&mut self, now: Moment, member: &MemberId, vertex: Vertex, bytes: (u64, u64)) {
         let run = self
-            .homes
+            .run_of_member
             .get(member)
             .and_then(|run| self.runs.get_mut(run));
         if let Some(member) = run.and_then(|run| run.members.get_mut(member)) {
@@ -226,24 +235,29 @@ impl Sharing {
         self.members().filter_map(due).chain(tick).min()
     }
 
-    pub fn cue(&self, now: Moment, member: &MemberId, step: &StepId) -> Result<Cue, Rejection> {
-        let cue = self.member(member)?.cue(now, step);
-        cue.ok_or_else(|| Rejection::NoStep(step.clone()))
+    pub fn instruction(
+        &self,
+        now: Moment,
+        member: &MemberId,
+        step: &StepId,
+    ) -> Result<Instruction, Rejection> {
+        let instruction = self.member(member)?.instruction(now, step);
+        instruction.ok_or_else(|| Rejection::NoStep(step.clone()))
     }
 
-    /// The slot and the round of a member's turn, for as long as it keeps those tensors.
-    pub fn source(&self, member: &MemberId, turn: u64) -> Option<(usize, u64)> {
-        self.member(member).ok()?.source(turn)
+    /// The slot and the round of a member's attempt, for as long as it keeps those tensors.
+    pub fn source(&self, member: &MemberId, attempt: u64) -> Option<(usize, u64)> {
+        self.member(member).ok()?.source(attempt)
     }
 
     /// The members that mix in its run, and whether an operator has asked it for a round.
-    pub fn outlook(&self, member: &MemberId) -> Result<(usize, bool), Rejection> {
+    pub fn run_view(&self, member: &MemberId) -> Result<(usize, bool), Rejection> {
         let member = self.member(member)?;
         Ok((self.runs[&member.spec.run].size(), member.requested))
     }
 
-    pub fn cards(&self) -> Vec<RunCard> {
-        self.runs.values().map(|run| run.card.clone()).collect()
+    pub fn infos(&self) -> Vec<RunInfo> {
+        self.runs.values().map(|run| run.info.clone()).collect()
     }
 
     pub fn status(&mut self, now: Moment) -> Vec<RunStatus> {
@@ -254,7 +268,7 @@ impl Sharing {
             .collect()
     }
 
-    pub fn colleagues(&self) -> BTreeSet<NodeName> {
+    pub fn run_peers(&self) -> BTreeSet<NodeName> {
         let nodes = |run| self.shared.directory.nodes(run);
         self.runs.keys().flat_map(nodes).cloned().collect()
     }
@@ -264,7 +278,10 @@ impl Sharing {
     }
 
     fn member(&self, id: &MemberId) -> Result<&Member, Rejection> {
-        let run = self.homes.get(id).and_then(|run| self.runs.get(run));
+        let run = self
+            .run_of_member
+            .get(id)
+            .and_then(|run| self.runs.get(run));
         (run.and_then(|run| run.members.get(id))).ok_or_else(|| Rejection::NoMember(id.clone()))
     }
 
@@ -272,10 +289,13 @@ impl Sharing {
         &mut self,
         now: Moment,
         id: &MemberId,
-        input: impl FnOnce(&mut Member, &mut Cx) -> T,
+        input: impl FnOnce(&mut Member, &mut Context) -> T,
     ) -> Result<T, Rejection> {
         self.shared.now = now;
-        let run = self.homes.get(id).and_then(|run| self.runs.get_mut(run));
+        let run = self
+            .run_of_member
+            .get(id)
+            .and_then(|run| self.runs.get_mut(run));
         (run.and_then(|run| run.drive(&mut self.shared, id, input)))
             .ok_or_else(|| Rejection::NoMember(id.clone()))
     }
@@ -284,7 +304,7 @@ impl Sharing {
         self.shared.now = now;
         self.runs.retain(|name, run| {
             if run.members.is_empty() {
-                self.shared.out.push_back(Output::CardsChanged);
+                self.shared.out.push_back(Output::AnnouncementChanged);
             } else if is_concerned(name) {
                 run.is_stale = true;
                 run.advance(&mut self.shared);

@@ -22,14 +22,14 @@ pub struct Sketches {
 
 /// Picks the sketches of one member that are worth announcing.
 #[derive(Default)]
-pub struct Trail {
+pub struct SketchSampler {
     latest: Option<(Moment, u64, Sketch)>,
     /// The time that a round takes, smoothed.
     pace: Option<Duration>,
     landmarks: VecDeque<(u64, Sketch)>,
 }
 
-impl Trail {
+impl SketchSampler {
     /// Landmarks lie about `interval` apart. Their rounds are multiples of a power of two, so that
     /// members whose paces differ a little still have some in common.
     pub fn record(&mut self, now: Moment, round: u64, sketch: Sketch, interval: Duration) {
@@ -118,7 +118,7 @@ mod tests {
     #[test]
     fn members_that_announce_at_different_rounds_are_compared_at_one() {
         let trail = |last: u64, pace: u64, offset: f32| {
-            let mut trail = Trail::default();
+            let mut trail = SketchSampler::default();
             for round in 1..=last {
                 let now = Moment::START + Duration::from_millis(round * pace);
                 trail.record(

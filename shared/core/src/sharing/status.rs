@@ -124,7 +124,7 @@ pub enum WaitKind {
 pub struct Wait {
     pub kind: WaitKind,
     pub who: Vec<MemberName>,
-    /// Follows the words "waiting for".
+    /// Follows the updates "waiting for".
     pub text: String,
 }
 

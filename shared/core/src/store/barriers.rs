@@ -4,20 +4,20 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{Duration, NodeName};
-use super::{Blob, Reply, Store};
 use super::messages::ClientId;
 use super::waits::{Goal, Wait, Waits};
+use super::{Blob, Reply, Store};
+use crate::cluster::{Duration, NodeName};
 
-/// How many crews are remembered, and how many keys for each. The oldest go first, and their
+/// How many cohorts are remembered, and how many keys for each. The oldest go first, and their
 /// barriers then stand open, as all used ones do on PyTorch's server.
-const MAX_CREWS: usize = 256;
+const MAX_COHORTS: usize = 256;
 const MAX_KEYS: usize = 256;
 
 /// Clients that have passed barriers together. If they come to one of those keys again, they mean
 /// to wait for one another again.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Crew {
+struct Cohort {
     members: BTreeSet<ClientId>,
     keys: VecDeque<Blob>,
     /// The others go on waiting for as many.
@@ -25,7 +25,7 @@ struct Crew {
     departed: usize,
 }
 
-impl Crew {
+impl Cohort {
     fn meets_at(&self, key: &Blob, size: i64) -> bool {
         (self.members.len() + self.departed) as i64 == size && self.keys.contains(key)
     }
@@ -33,64 +33,66 @@ impl Crew {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Barriers {
-    crews: VecDeque<Crew>,
+    #[serde(rename = "crews")]
+    cohorts: VecDeque<Cohort>,
     /// How many came from each node to the last of CuPy's.
-    pub last_gathering: BTreeMap<NodeName, usize>,
+    #[serde(rename = "last_gathering")]
+    pub last_cupy_barrier: BTreeMap<NodeName, usize>,
 }
 
 impl Barriers {
     pub fn leave(&mut self, client: &ClientId) {
-        self.crews.retain_mut(|crew| {
-            crew.departed += usize::from(crew.members.remove(client));
-            !crew.members.is_empty()
+        self.cohorts.retain_mut(|cohort| {
+            cohort.departed += usize::from(cohort.members.remove(client));
+            !cohort.members.is_empty()
         });
     }
 
-    fn crew(&self, key: &Blob, client: &ClientId, size: i64) -> Option<&BTreeSet<ClientId>> {
-        let fits = |crew: &&Crew| crew.members.contains(client) && crew.meets_at(key, size);
-        self.crews.iter().find(fits).map(|crew| &crew.members)
+    fn cohort(&self, key: &Blob, client: &ClientId, size: i64) -> Option<&BTreeSet<ClientId>> {
+        let fits = |cohort: &&Cohort| cohort.members.contains(client) && cohort.meets_at(key, size);
+        self.cohorts.iter().find(fits).map(|cohort| &cohort.members)
     }
 
     /// A newcomer takes the place of one who has left, if the others are waiting for it.
     fn recruit(&mut self, key: &Blob, client: &ClientId, size: i64, waits: &Waits) {
         let goal = Goal::Barrier { key: key.clone() };
-        let wants = |crew: &&mut Crew| {
-            crew.departed > 0
-                && crew.meets_at(key, size)
-                && !crew.members.contains(client)
+        let wants = |cohort: &&mut Cohort| {
+            cohort.departed > 0
+                && cohort.meets_at(key, size)
+                && !cohort.members.contains(client)
                 && waits
                     .on(&goal)
-                    .any(|wait| crew.members.contains(&wait.client))
+                    .any(|wait| cohort.members.contains(&wait.client))
         };
-        if let Some(crew) = self.crews.iter_mut().find(wants) {
-            crew.members.insert(client.clone());
-            crew.departed -= 1;
+        if let Some(cohort) = self.cohorts.iter_mut().find(wants) {
+            cohort.members.insert(client.clone());
+            cohort.departed -= 1;
         }
     }
 
     pub fn forget_key(&mut self, key: &Blob) {
-        self.crews
+        self.cohorts
             .iter_mut()
-            .for_each(|crew| crew.keys.retain(|own| own != key));
+            .for_each(|cohort| cohort.keys.retain(|own| own != key));
     }
 
     fn note(&mut self, key: &Blob, members: BTreeSet<ClientId>) {
         let known = self
-            .crews
+            .cohorts
             .iter()
-            .position(|crew| crew.members == members && crew.departed == 0);
-        let mut crew = known
-            .and_then(|index| self.crews.remove(index))
-            .unwrap_or(Crew {
+            .position(|cohort| cohort.members == members && cohort.departed == 0);
+        let mut cohort = known
+            .and_then(|index| self.cohorts.remove(index))
+            .unwrap_or(Cohort {
                 members,
                 keys: VecDeque::new(),
                 departed: 0,
             });
-        crew.keys.retain(|own| own != key);
-        crew.keys.push_front(key.clone());
-        crew.keys.truncate(MAX_KEYS);
-        self.crews.push_front(crew);
-        self.crews.truncate(MAX_CREWS);
+        cohort.keys.retain(|own| own != key);
+        cohort.keys.push_front(key.clone());
+        cohort.keys.truncate(MAX_KEYS);
+        self.cohorts.push_front(cohort);
+        self.cohorts.truncate(MAX_COHORTS);
     }
 }
 
@@ -113,18 +115,21 @@ impl Store {
             size,
         });
         let waiting = || self.waits.on(&goal);
-        let passing: BTreeSet<_> = match self.barriers.crew(key, client, size) {
+        let passing: BTreeSet<_> = match self.barriers.cohort(key, client, size) {
             Some(_) if self.waits.count_on(&goal) < size as usize => return Ok(()),
-            Some(crew)
-                if waiting().filter(|wait| crew.contains(&wait.client)).count() < size as usize =>
+            Some(cohort)
+                if waiting()
+                    .filter(|wait| cohort.contains(&wait.client))
+                    .count()
+                    < size as usize =>
             {
                 return Ok(());
             }
-            Some(crew) => crew.clone(),
+            Some(cohort) => cohort.clone(),
             None if total < size => return Ok(()),
             None => {
                 let is_again =
-                    |wait: &&Wait| self.barriers.crew(key, &wait.client, wait.size).is_some();
+                    |wait: &&Wait| self.barriers.cohort(key, &wait.client, wait.size).is_some();
                 waiting()
                     .filter(|wait| !is_again(wait))
                     .map(|wait| wait.client.clone())
@@ -146,21 +151,21 @@ impl Store {
         self.waits.insert(Wait {
             client: client.clone(),
             since: now,
-            goals: [Goal::Gathering].into(),
+            goals: [Goal::CupyBarrier].into(),
             size: size.into(),
         });
-        self.release_gathering();
+        self.release_cupy_barrier();
         Ok(())
     }
 
     /// A waiter whose endpoint is out of reach, or is still catching up, may have gone, and so does not count meanwhile.
-    pub(super) fn release_gathering(&mut self) {
+    pub(super) fn release_cupy_barrier(&mut self) {
         let size = self
             .spec
             .world_size
             .map_or(usize::MAX, |size| size.max(1) as usize);
-        while self.waits.count_on(&Goal::Gathering) >= size {
-            let waiting = self.waits.on(&Goal::Gathering).map(|wait| &wait.client);
+        while self.waits.count_on(&Goal::CupyBarrier) >= size {
+            let waiting = self.waits.on(&Goal::CupyBarrier).map(|wait| &wait.client);
             let present: Vec<_> = waiting
                 .filter(|id| self.is_up_to_date(&id.0))
                 .take(size)
@@ -169,10 +174,10 @@ impl Store {
             if present.len() < size {
                 return;
             }
-            self.barriers.last_gathering.clear();
+            self.barriers.last_cupy_barrier.clear();
             for client in present {
                 self.release(&client);
-                *self.barriers.last_gathering.entry(client.0).or_default() += 1;
+                *self.barriers.last_cupy_barrier.entry(client.0).or_default() += 1;
             }
         }
     }

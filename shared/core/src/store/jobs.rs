@@ -8,13 +8,13 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::Duration;
-use super::{Protocol, Store};
 use super::messages::ClientId;
 use super::table::Era;
+use super::{Protocol, Store};
+use crate::cluster::Duration;
 
 /// A job that has no connection, and may yet come back, has ended after this long.
-const LULL: Duration = Duration::from_secs(60);
+const IDLE_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Jobs {
@@ -42,12 +42,12 @@ impl Store {
     /// If the job has no connection left: the pids of its processes that a restart cut off.
     pub fn cut_off_processes(&self) -> impl Iterator<Item = u32> {
         let pids = self.jobs.cut_off.iter().copied();
-        pids.filter(|_| self.clients.is_empty() && self.deserted_at.is_some())
+        pids.filter(|_| self.clients.is_empty() && self.empty_since.is_some())
     }
 
     /// A client is about to be added.
     pub(super) fn join_job(&mut self, protocol: Protocol) {
-        if self.deserted_at.take().is_none() && self.clients.is_empty() {
+        if self.empty_since.take().is_none() && self.clients.is_empty() {
             self.leftover_used = None;
         }
         self.jobs.cut_off.clear();
@@ -66,13 +66,13 @@ impl Store {
             (self.jobs.cut_off).extend(removed.and_then(|own| own.process.pid));
         }
         if self.clients.is_empty() {
-            self.deserted_at = Some(now);
+            self.empty_since = Some(now);
         }
     }
 
     /// Says whether it has ended.
-    pub(super) fn end_job_after_lull(&mut self, now: Duration) -> bool {
-        let has_ended = self.deserted_at.is_some_and(|at| now - at > LULL);
+    pub(super) fn end_job_if_idle(&mut self, now: Duration) -> bool {
+        let has_ended = self.empty_since.is_some_and(|at| now - at > IDLE_LIMIT);
         if has_ended {
             self.end_job();
         }
@@ -81,7 +81,7 @@ impl Store {
 
     pub(super) fn end_job(&mut self) {
         self.table.end_era();
-        self.deserted_at = None;
+        self.empty_since = None;
         self.jobs.cut_off.clear();
     }
 

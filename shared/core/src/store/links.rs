@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{Duration, NodeName};
-use super::{ClientNo, Outbox, Reply, Request, Resume, Store};
 use super::messages::ClientId;
+use super::{ClientNo, Outbox, Reply, Request, Resume, Store};
+use crate::cluster::{Duration, NodeName};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Link {
@@ -53,7 +53,7 @@ impl Store {
         match self.links.get_mut(node) {
             Some(link) => {
                 link.unheard.push((*client, reply));
-                self.stirred.insert(node.clone());
+                self.nodes_with_replies.insert(node.clone());
             }
             None => self.local.push_back((*client, reply)),
         }
@@ -77,7 +77,7 @@ impl Store {
         };
         if let Some(link) = self.links.get_mut(node).filter(goes_on) {
             (link.detached_at, link.backlog) = (None, taken);
-            return self.release_gathering();
+            return self.release_cupy_barrier();
         }
         self.forget(now, node);
         if is_new && *node != self.spec.home {
@@ -130,7 +130,7 @@ impl Store {
         }
         if let Some(link) = self.links.get_mut(node).filter(|_| !news.is_empty()) {
             link.applied += news.len() as u64;
-            self.release_gathering();
+            self.release_cupy_barrier();
         }
         has_heard || !news.is_empty()
     }

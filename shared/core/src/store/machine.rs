@@ -4,14 +4,17 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bytesize::ByteSize;
 
-use crate::cluster::{Duration, NodeName};
-use super::{Blob, ClientNo, Input, MAX_CLIENTS, MAX_MESSAGE, Process, Protocol, Reply, Request, Spec, Client, Store};
 use super::barriers::Barriers;
 use super::jobs::Jobs;
 use super::links::Links;
 use super::messages::{ClientId, weight};
-use super::table::{Archived, Entry, Table};
+use super::table::{Archived, KeyEntry, Table};
 use super::waits::{Goal, Wait, Waits};
+use super::{
+    Blob, Client, ClientNo, Input, MAX_CLIENTS, MAX_MESSAGE, Process, Protocol, Reply, Request,
+    Spec, Store,
+};
+use crate::cluster::{Duration, NodeName};
 
 impl Store {
     pub fn new(spec: Spec) -> Self {
@@ -22,11 +25,11 @@ impl Store {
             barriers: Barriers::default(),
             clients: BTreeMap::new(),
             links: Links::new(),
-            deserted_at: None,
+            empty_since: None,
             jobs: Jobs::separated(),
             leftover_used: None,
             local: VecDeque::new(),
-            stirred: BTreeSet::new(),
+            nodes_with_replies: BTreeSet::new(),
         }
     }
 
@@ -47,13 +50,13 @@ impl Store {
             Input::Detach { node } => self.detach(now, node),
             Input::Restart => self.restart(now),
             Input::Tick => {
-                let has_ended = self.end_job_after_lull(now);
+                let has_ended = self.end_job_if_idle(now);
                 return self.forget_the_lost(now) || has_ended;
             }
             Input::SeparateJobs => return self.jobs.separate(),
             Input::JobEnded => self.end_job(),
             Input::Set { key, value } => {
-                let entry = Entry {
+                let entry = KeyEntry {
                     value: value.clone(),
                     is_integer: false,
                     era: self.era_of_operators_key(),
@@ -75,8 +78,8 @@ impl Store {
     }
 
     /// The next node whose endpoint has new replies to hear.
-    pub fn poll_stirred(&mut self) -> Option<NodeName> {
-        self.stirred.pop_first()
+    pub fn poll_node_with_replies(&mut self) -> Option<NodeName> {
+        self.nodes_with_replies.pop_first()
     }
 
     /// As the operator sees it: the present job's, or else an earlier one's.
@@ -298,7 +301,7 @@ impl Store {
             .filter(|_| self.clients.is_empty())
         {
             Some(last) if last.protocol == Protocol::Pytorch => self.end_job(),
-            Some(_) => self.deserted_at = Some(now),
+            Some(_) => self.empty_since = Some(now),
             None => {}
         }
     }

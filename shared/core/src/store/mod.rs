@@ -21,21 +21,21 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::Duration;
 use self::barriers::Barriers;
 use self::jobs::Jobs;
 use self::links::Links;
-use crate::cluster::NodeName;
 use self::messages::ClientId;
 use self::table::Table;
 use self::waits::Waits;
+use crate::cluster::Duration;
+use crate::cluster::NodeName;
 pub use blob::Blob;
 pub use messages::{ClientNo, Input, Process, Protocol, Reply, Request, Resume};
 pub use outbox::Outbox;
 pub use report::Detail;
 pub use status::{
-    Absentee, Awaited, Contents, EndpointStatus, Gathering, HomeStatus, KeyStatus, Refusal, Spec,
-    Status, StoreRecord, Waiter,
+    Absentee, Awaited, Contents, EndpointStatus, HomeStatus, KeyStatus, Refusal, Spec, Status,
+    StoreRecord, WaitGroup, Waiter,
 };
 
 /// The first three are those of PyTorch's server. A request beyond a limit is refused.
@@ -65,7 +65,8 @@ pub struct Store {
     clients: BTreeMap<ClientId, Client>,
     links: Links,
     /// When the last client left, until the era ends.
-    deserted_at: Option<Duration>,
+    #[serde(rename = "deserted_at")]
+    empty_since: Option<Duration>,
     #[serde(default)]
     jobs: Jobs,
     /// The first key of an earlier era that a client has used. It is kept until the next job begins.
@@ -73,6 +74,5 @@ pub struct Store {
     #[serde(skip)]
     local: VecDeque<(ClientNo, Reply)>,
     #[serde(skip)]
-    stirred: BTreeSet<NodeName>,
+    nodes_with_replies: BTreeSet<NodeName>,
 }
-

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::cluster::{Duration, NodeName};
-use super::{Absentee, Awaited, Contents, Gathering, KeyStatus, Protocol, Waiter, Store};
 use super::table::Archived;
 use super::waits::{Goal, Wait};
+use super::{Absentee, Awaited, Contents, KeyStatus, Protocol, Store, WaitGroup, Waiter};
+use crate::cluster::{Duration, NodeName};
 
 /// A wait is listed under this many of the keys that it lacks.
 const KEYS_OF_A_WAIT: usize = 16;
@@ -13,7 +13,7 @@ const KEYS_OF_A_WAIT: usize = 16;
 /// The most of each list that a report has.
 #[derive(Clone, Copy)]
 pub struct Detail {
-    gatherings: usize,
+    wait_groups: usize,
     waiters: usize,
     absent: usize,
     keys: usize,
@@ -22,13 +22,13 @@ pub struct Detail {
 impl Detail {
     /// For an announcement, which every node is sent.
     pub const BRIEF: Self = Self {
-        gatherings: 6,
+        wait_groups: 6,
         waiters: 16,
         absent: 16,
         keys: 32,
     };
     pub const FULL: Self = Self {
-        gatherings: 1_024,
+        wait_groups: 1_024,
         waiters: 4_096,
         absent: 64,
         keys: 10_000,
@@ -69,7 +69,7 @@ impl Store {
         }
         let mut groups: Vec<_> = groups.into_iter().collect();
         groups.sort_by_key(|(goal, waits)| (matches!(goal, Goal::Key { .. }), waits[0].since));
-        groups.truncate(detail.gatherings);
+        groups.truncate(detail.wait_groups);
         Contents {
             keys: table.entries.len() + table.archive.len(),
             queues: table.queues.len(),
@@ -78,9 +78,9 @@ impl Store {
             waiting: self.waits.len(),
             leftovers: table.leftovers + table.archive.len(),
             leftover_used: self.leftover_used.as_ref().map(ToString::to_string),
-            gatherings: groups
+            wait_groups: groups
                 .iter()
-                .map(|(goal, waits)| self.gathering(now, goal, waits, nodes, detail))
+                .map(|(goal, waits)| self.wait_group(now, goal, waits, nodes, detail))
                 .collect(),
             listed: queues
                 .chain(entries)
@@ -90,14 +90,14 @@ impl Store {
         }
     }
 
-    fn gathering(
+    fn wait_group(
         &self,
         now: Duration,
         goal: &Goal,
         waits: &[&Wait],
         nodes: &[NodeName],
         detail: Detail,
-    ) -> Gathering {
+    ) -> WaitGroup {
         let waiter = |wait: &&Wait| {
             let (client, node) = (self.clients.get(&wait.client)?, wait.client.0.clone());
             let reachable = self.is_attached(&node);
@@ -115,7 +115,7 @@ impl Store {
             *present.entry(&waiter.node).or_default() += 1;
         }
         let (awaited, key, size) = match goal {
-            Goal::Gathering => (Awaited::Barrier, None, Some(waits[0].size)),
+            Goal::CupyBarrier => (Awaited::Barrier, None, Some(waits[0].size)),
             Goal::Barrier { key } => (Awaited::Barrier, Some(key.to_string()), Some(waits[0].size)),
             Goal::Key { key } => (Awaited::Key, Some(key.to_string()), None),
         };
@@ -124,8 +124,8 @@ impl Store {
         // A node for each who is known to take part and has not come. If they are too few to be all
         // who lack, the rest may be on any node that has sent no one.
         let mut known: Vec<_> = absent.iter().map(|absentee| &absentee.node).collect();
-        if *goal == Goal::Gathering {
-            for (node, before) in &self.barriers.last_gathering {
+        if *goal == Goal::CupyBarrier {
+            for (node, before) in &self.barriers.last_cupy_barrier {
                 known.extend(std::iter::repeat_n(
                     node,
                     before.saturating_sub(present.get(node).copied().unwrap_or(0)),
@@ -145,7 +145,7 @@ impl Store {
             .collect::<BTreeSet<_>>()
             .into_iter()
             .collect();
-        Gathering {
+        WaitGroup {
             awaited,
             key,
             size,
@@ -165,7 +165,7 @@ impl Store {
             .map(|w| (&w.node, w.process.pid))
             .collect();
         let others = self.clients.iter().filter(|(id, client)| {
-            (*goal != Goal::Gathering || client.protocol == Protocol::Cupy)
+            (*goal != Goal::CupyBarrier || client.protocol == Protocol::Cupy)
                 && !present.contains(&(&id.0, client.process.pid))
         });
         others

@@ -5,8 +5,8 @@ use std::fmt;
 use core::net::{IpAddr, Ipv4Addr};
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{Duration, NodeName, StoreName};
 use super::{MAX_CLIENTS, Process, Protocol};
+use crate::cluster::{Duration, NodeName, StoreName};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Spec {
@@ -154,7 +154,8 @@ pub struct Contents {
     /// The first of them that the present job, or the last, has used.
     pub leftover_used: Option<String>,
     /// These lists may be cut short. Barriers come first, and then keys, each by their longest wait.
-    pub gatherings: Vec<Gathering>,
+    #[serde(rename = "gatherings")]
+    pub wait_groups: Vec<WaitGroup>,
     pub listed: Vec<KeyStatus>,
 }
 
@@ -176,7 +177,7 @@ pub enum Awaited {
 
 /// All who wait for one thing.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Gathering {
+pub struct WaitGroup {
     #[serde(rename = "for")]
     pub awaited: Awaited,
     /// CuPy's barrier has none.
@@ -213,7 +214,7 @@ pub struct Absentee {
     pub process: Process,
 }
 
-impl Gathering {
+impl WaitGroup {
     pub fn longest(&self) -> Duration {
         self.waiters
             .first()
@@ -222,7 +223,7 @@ impl Gathering {
 }
 
 /// What is awaited: `barrier "init"`, `key "a"`, `CuPy's barrier`.
-impl fmt::Display for Gathering {
+impl fmt::Display for WaitGroup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.awaited, &self.key) {
             (_, None) => f.write_str("CuPy's barrier"),

@@ -12,7 +12,7 @@ use super::{Blob, MAX_MESSAGE};
 pub(super) type Era = u64;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Entry {
+pub(super) struct KeyEntry {
     pub value: Blob,
     #[serde(default)]
     pub is_integer: bool,
@@ -28,7 +28,7 @@ pub(super) struct Queue {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Table {
-    pub entries: BTreeMap<Blob, Entry>,
+    pub entries: BTreeMap<Blob, KeyEntry>,
     /// None is empty.
     pub queues: BTreeMap<Blob, Queue>,
     pub era: Era,
@@ -141,7 +141,7 @@ impl Table {
     pub fn set(&mut self, key: &Blob, value: Blob, is_integer: bool) -> Result<(), String> {
         self.insert(
             key,
-            Entry {
+            KeyEntry {
                 value,
                 is_integer,
                 era: Some(self.era),
@@ -149,7 +149,7 @@ impl Table {
         )
     }
 
-    pub fn insert(&mut self, key: &Blob, entry: Entry) -> Result<(), String> {
+    pub fn insert(&mut self, key: &Blob, entry: KeyEntry) -> Result<(), String> {
         self.check_room(self.growth(key, &entry.value))?;
         self.bytes += weight([key, &entry.value]) as u64;
         self.archive.remove(key);
@@ -163,7 +163,7 @@ impl Table {
         self.write_off(key, old)
     }
 
-    fn write_off(&mut self, key: &Blob, old: Option<Entry>) -> Option<Blob> {
+    fn write_off(&mut self, key: &Blob, old: Option<KeyEntry>) -> Option<Blob> {
         let old = old?;
         self.bytes -= weight([key, &old.value]) as u64;
         self.leftovers -= usize::from(self.is_old(old.era));

@@ -135,7 +135,7 @@ fn those_who_passed_a_barrier_together_wait_for_one_another_again_and_a_latecome
 }
 
 #[test]
-fn a_crew_that_has_lost_a_member_waits_for_another() {
+fn a_cohort_that_has_lost_a_member_waits_for_another() {
     let mut store = store();
     (0..3).for_each(|client| drop(ask(&mut store, client, barrier(3))));
     ask(&mut store, 0, barrier(3));
@@ -179,9 +179,9 @@ fn a_wait_is_listed_under_each_key_that_it_lacks() {
         },
     );
     let keys: Vec<_> = report(&store)
-        .gatherings
+        .wait_groups
         .into_iter()
-        .flat_map(|gathering| gathering.key)
+        .flat_map(|wait_group| wait_group.key)
         .collect();
     assert_eq!(keys, ["a", "c"]);
 }
@@ -233,7 +233,7 @@ fn a_waiter_that_has_left_or_is_out_of_reach_does_not_count_for_cupy() {
     store.apply(Duration::ZERO, &from_n1(0, &[OPEN, Request::Gather]));
     store.apply(Duration::ZERO, &Input::Detach { node: node("n1") });
     assert_eq!(released(&mut store, 1, Request::Gather), NOBODY);
-    assert_eq!(report(&store).gatherings[0].missing, [node("n1")]);
+    assert_eq!(report(&store).wait_groups[0].missing, [node("n1")]);
     attach(&mut store, 1, 2, 0);
     assert_eq!(store.poll_local(), Some((ClientNo(1), Reply::Released)));
     assert_eq!(
@@ -397,16 +397,16 @@ fn the_missing_are_those_connected_and_beyond_them_the_nodes_that_sent_no_one() 
     for (size, missing) in [(4, vec!["n0"]), (5, vec!["n0", "n1", "n2"])] {
         let mut store = store();
         (0..3).for_each(|client| drop(ask(&mut store, client, barrier(size))));
-        let gathering = &report(&store).gatherings[0];
+        let wait_group = &report(&store).wait_groups[0];
         assert_eq!(
-            (gathering.arrived, gathering.longest()),
+            (wait_group.arrived, wait_group.longest()),
             (3, Duration::from_secs(7))
         );
         assert_eq!(
-            gathering.missing,
+            wait_group.missing,
             missing.into_iter().map(node).collect::<Vec<_>>()
         );
-        assert_eq!(gathering.absent[0].process.pid, Some(103));
+        assert_eq!(wait_group.absent[0].process.pid, Some(103));
     }
 }
 

@@ -12,7 +12,8 @@ use crate::cluster::Duration;
 #[serde(tag = "type", rename_all = "snake_case")]
 pub(super) enum Goal {
     /// CuPy's barrier, which has no name.
-    Gathering,
+    #[serde(rename = "gathering")]
+    CupyBarrier,
     Barrier {
         key: Blob,
     },
@@ -46,7 +47,7 @@ pub(super) struct Waits {
 impl Goal {
     fn weight(&self) -> usize {
         match self {
-            Self::Gathering => 0,
+            Self::CupyBarrier => 0,
             Self::Barrier { key } | Self::Key { key } => weight([key]),
         }
     }

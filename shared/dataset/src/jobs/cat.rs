@@ -1,6 +1,6 @@
 //! The `cat` job, which prints a dataset's records as JSON Lines.
 
-use zwerm_proto::data::Printing;
+use zwerm_proto::data::RecordQuery;
 
 use super::scan::each_record;
 use crate::Control;
@@ -13,7 +13,7 @@ const CHUNK_BYTES: usize = 128 << 10;
 /// Passes the records' text to `output`, in stored order, until that returns `false`. The text
 /// comes in chunks of about [`CHUNK_BYTES`], which may end inside a line.
 pub fn print(
-    job: &Printing,
+    job: &RecordQuery,
     control: &Control,
     mut output: impl FnMut(&str) -> bool,
 ) -> Result<()> {

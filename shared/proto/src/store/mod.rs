@@ -38,7 +38,7 @@ pub type Replies = Batch<Reply>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
-pub enum StoreDeed {
+pub enum StoreAction {
     /// These two are for the whole cluster.
     Open {
         spec: Box<Spec>,
@@ -61,7 +61,7 @@ pub enum StoreDeed {
 }
 
 /// A value is never shown, since this goes into the event log.
-impl fmt::Display for StoreDeed {
+impl fmt::Display for StoreAction {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Open { spec } => write!(f, "open store {}", spec.name),

@@ -1,12 +1,12 @@
-//! The faults that strike a simulated cluster, and the kinds of trouble that they make up.
+//! The faults that strike a simulated cluster, and the kinds of fault that they make up.
 
 use rand::RngExt;
 use zwerm_core::cluster::Duration;
 
-use crate::sim::random::{Rng, up_to, two_of};
+use crate::sim::random::{Rng, two_of, up_to};
 
 /// Faults and awkward trainers are confined to the start of a run. After it, all must recover.
-pub const STORM: Duration = Duration::from_secs(12);
+pub const FAULT_PERIOD: Duration = Duration::from_secs(12);
 
 #[derive(Clone, Debug)]
 pub enum Fault {
@@ -25,7 +25,7 @@ pub enum Fault {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Trouble {
+pub enum FaultPattern {
     Crash,
     Stop,
     Freeze,
@@ -43,21 +43,21 @@ pub enum Trouble {
     Flapping,
 }
 
-pub const TROUBLES: [Trouble; 11] = [
-    Trouble::Crash,
-    Trouble::Stop,
-    Trouble::Freeze,
-    Trouble::KilledTrainer,
-    Trouble::FrozenTrainer,
-    Trouble::Mute,
-    Trouble::Split,
-    Trouble::PairCut,
-    Trouble::PairStall,
-    Trouble::NodeStall,
-    Trouble::Flapping,
+pub const FAULT_PATTERNS: [FaultPattern; 11] = [
+    FaultPattern::Crash,
+    FaultPattern::Stop,
+    FaultPattern::Freeze,
+    FaultPattern::KilledTrainer,
+    FaultPattern::FrozenTrainer,
+    FaultPattern::Mute,
+    FaultPattern::Split,
+    FaultPattern::PairCut,
+    FaultPattern::PairStall,
+    FaultPattern::NodeStall,
+    FaultPattern::Flapping,
 ];
 
-impl Trouble {
+impl FaultPattern {
     /// It strikes the node `one`, and `other` too if it takes two.
     pub fn faults(
         self,
@@ -102,14 +102,13 @@ impl Trouble {
     }
 }
 
-
-/// Up to five troubles at once, and cuts and deaths of no pattern.
+/// Up to five faults at once, and cuts and deaths of no pattern.
 pub fn chaos(rng: &mut Rng, nodes: usize) -> Vec<(Duration, Fault)> {
-    let mut faults = vec![(STORM, Fault::Heal)];
+    let mut faults = vec![(FAULT_PERIOD, Fault::Heal)];
     for _ in 0..rng.random_range(1..=5) {
-        let (at, lasts) = (up_to(rng, STORM), up_to(rng, Duration::from_secs(9)));
+        let (at, lasts) = (up_to(rng, FAULT_PERIOD), up_to(rng, Duration::from_secs(9)));
         let (pair, side) = (two_of(rng, nodes), rng.random_range(1..1 << nodes));
-        match rng.random_range(0..TROUBLES.len() + 4) {
+        match rng.random_range(0..FAULT_PATTERNS.len() + 4) {
             0 => faults.push((at, Fault::Crash(pair.0))),
             1 | 2 => faults.extend([
                 (at, Fault::Cut(1 << pair.0, side)),
@@ -121,13 +120,13 @@ pub fn chaos(rng: &mut Rng, nodes: usize) -> Vec<(Duration, Fault)> {
                 (at + lasts, Fault::Heal),
             ]),
             index => {
-                let trouble = TROUBLES[index - 4];
-                let lasts = if trouble == Trouble::Flapping {
+                let pattern = FAULT_PATTERNS[index - 4];
+                let lasts = if pattern == FaultPattern::Flapping {
                     lasts * 4.0
                 } else {
                     lasts
                 };
-                faults.extend(trouble.faults(pair, at, lasts));
+                faults.extend(pattern.faults(pair, at, lasts));
             }
         }
     }

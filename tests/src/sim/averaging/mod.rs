@@ -2,15 +2,15 @@
 //!
 //! A seed decides a cluster, what its trainers do, and every delay and fault. The agent's own
 //! averaging machine, failure detector and announcement board run on each simulated node, and
-//! `promises` is consulted after every event.
+//! `invariants` is consulted after every event.
 
+pub(super) mod environment;
 mod faults;
-mod lasting;
+mod invariants;
 pub(super) mod node;
-mod promises;
+mod persistent;
 pub(super) mod scenario;
 mod shell;
-pub(super) mod surroundings;
 mod trainer;
 mod world;
 
@@ -20,11 +20,11 @@ use zwerm_core::averaging::commit;
 use self::scenario::Scenario;
 use super::random::Rng;
 use super::violation::Violation;
-pub use faults::TROUBLES;
-pub use promises::Tally;
+pub use faults::FAULT_PATTERNS;
+pub use invariants::Coverage;
 
 /// Runs one seed. With `trace`, every event is printed.
-pub fn run(seed: u64, rule: commit::Rule, trace: bool) -> Result<Tally, Violation> {
+pub fn run(seed: u64, rule: commit::Rule, trace: bool) -> Result<Coverage, Violation> {
     let mut rng = Rng::seed_from_u64(seed);
     let scenario = Scenario::draw(&mut rng);
     world::World::new(rng, scenario, rule, trace).run()
@@ -33,7 +33,7 @@ pub fn run(seed: u64, rule: commit::Rule, trace: bool) -> Result<Tally, Violatio
 /// A run with no faults, whose members average in groups and carry on with each group's mean and
 /// summed weight.
 #[derive(Clone, Copy, Debug)]
-pub struct Crowd {
+pub struct MixingRun {
     pub nodes: usize,
     pub members_per_node: usize,
     pub group_size: usize,
@@ -41,10 +41,10 @@ pub struct Crowd {
 }
 
 /// How far any value on any member ends from the weighted mean of all. Values start within ±128.
-pub fn mix(seed: u64, crowd: Crowd) -> Result<f64, Violation> {
+pub fn mix(seed: u64, mixing_run: MixingRun) -> Result<f64, Violation> {
     let mut world = world::World::new(
         Rng::seed_from_u64(seed),
-        Scenario::crowd(crowd),
+        Scenario::mixing_run(mixing_run),
         commit::rule,
         false,
     );

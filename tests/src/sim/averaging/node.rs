@@ -4,13 +4,16 @@
 use std::sync::Arc;
 
 use rand::RngExt;
-use zwerm_core::averaging::{Averaging, Config, MemberRole, Roll, commit};
-use zwerm_core::cluster::{Announcement, Board, Detector, DetectorConfig, Duration, Incarnation, Moment, NodeId, Version};
+use zwerm_core::averaging::{Averaging, Config, MemberList, MemberRole, commit};
+use zwerm_core::cluster::{
+    Announcement, AnnouncementTable, Detector, DetectorConfig, Duration, Incarnation, Moment,
+    NodeId, Version,
+};
 
-use crate::sim::random::{Rng, up_to};
 use super::trainer::Trainer;
+use crate::sim::random::{Rng, up_to};
 
-pub type Cards = Announcement<Roll>;
+pub type MemberAnnouncement = Announcement<MemberList>;
 
 const GOSSIP_LIMIT: usize = 8;
 
@@ -40,7 +43,7 @@ pub struct Node {
     pub frozen_until: Duration,
     /// The world time of the earliest tick that is queued for it.
     pub wakes: Option<Duration>,
-    board: Board<Roll>,
+    board: AnnouncementTable<MemberList>,
     counter: u64,
 }
 
@@ -48,14 +51,14 @@ impl Node {
     pub fn boot(
         rng: &mut Rng,
         world: Duration,
-        (index, life): (usize, u64),
+        (index, incarnation): (usize, u64),
         trainers: &[MemberRole],
         commit_rule: commit::Rule,
     ) -> Self {
         let name = format!("n{index}").parse().expect("a valid name");
         let id = NodeId {
             name,
-            incarnation: Incarnation(life),
+            incarnation: Incarnation(incarnation),
         };
         let start = Moment::START + up_to(rng, Duration::from_secs(1_000_000));
         let clock = Clock {
@@ -79,7 +82,7 @@ impl Node {
                 .collect(),
             frozen_until: Duration::ZERO,
             wakes: None,
-            board: Board::default(),
+            board: AnnouncementTable::default(),
             counter: 0,
             id,
             clock,
@@ -87,11 +90,11 @@ impl Node {
     }
 
     /// Its own members, and in a small cluster what it knows of the others', as gossip would.
-    pub fn announce(&mut self, now: Moment) -> Arc<[Cards]> {
+    pub fn announce(&mut self, now: Moment) -> Arc<[MemberAnnouncement]> {
         let gossips = self.board.nodes().count() < GOSSIP_LIMIT;
         let others = self.board.nodes().filter(|_| gossips);
         let others: Vec<_> = others
-            .flat_map(|node| self.board.news_of(now, node, None))
+            .flat_map(|node| self.board.missing_from(now, node, None))
             .collect();
         self.counter += 1;
         let own = Announcement {
@@ -103,22 +106,23 @@ impl Node {
             },
             age: Duration::ZERO,
             lifetime: Duration::from_secs(60),
-            body: self.averaging.roll(),
+            body: self.averaging.member_list(),
         };
         others.into_iter().chain([own]).collect()
     }
 
     /// A heartbeat, which here always carries its sender's members.
-    pub fn hear(&mut self, now: Moment, from: &NodeId, news: &[Cards]) {
+    pub fn hear(&mut self, now: Moment, from: &NodeId, news: &[MemberAnnouncement]) {
         self.detector.heard(now, from);
-        for cards in news.iter().filter(|cards| cards.node != self.id.name) {
-            if self.board.merge(now, cards.clone()) {
+        for infos in news.iter().filter(|infos| infos.node != self.id.name) {
+            if self.board.merge(now, infos.clone()) {
                 let node = NodeId {
-                    name: cards.node.clone(),
-                    incarnation: cards.version.incarnation,
+                    name: infos.node.clone(),
+                    incarnation: infos.version.incarnation,
                 };
                 self.detector.expect(now, &node);
-                self.averaging.roll_changed(now, &node, cards.body.clone());
+                self.averaging
+                    .member_list_changed(now, &node, infos.body.clone());
             }
         }
     }

@@ -8,52 +8,51 @@ use zwerm_core::cluster::Duration;
 use zwerm_core::codec::DenseCodec;
 use zwerm_core::tensor::{Dtype, Layout, TensorSpec};
 
-use crate::sim::random::{two_of, up_to};
+use super::MixingRun;
+use super::faults::{FAULT_PATTERNS, Fault, FaultPattern, chaos};
 use crate::sim::random::Rng;
-use super::Crowd;
-use super::faults::{Fault, TROUBLES, Trouble, chaos};
+use crate::sim::random::{two_of, up_to};
 
 /// The longest that a trainer takes between two steps.
 pub const COMPUTE: Duration = Duration::from_millis(900);
-pub const LASTING: Duration = Duration::from_secs(55);
-
+pub const PERSISTENT_FAULT: Duration = Duration::from_secs(55);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Weather {
+pub enum Conditions {
     /// Delays and skewed clocks only.
     Calm,
     /// One node dies in the middle of telling its groupmates something.
     OneCrash,
-    /// Loss, and several troubles together.
+    /// Loss, and several faults together.
     Chaos,
-    /// One trouble, on these nodes, that goes on for `LASTING`. The others must work through it.
-    Lasting(Trouble, (usize, usize)),
+    /// One fault, on these nodes, that goes on for `PERSISTENT_FAULT`. The others must work through it.
+    Persistent(FaultPattern, (usize, usize)),
     /// As `Calm`, with trainers that carry each result into their next step, for that many rounds.
     Mixing(u64),
 }
 
 #[derive(Debug)]
 pub struct Scenario {
-    pub weather: Weather,
+    pub conditions: Conditions,
     /// Those of each node.
     pub trainers: Vec<Vec<MemberRole>>,
     pub spec: MemberSpec,
     pub delay: Duration,
     pub loss: f64,
     /// How often a trainer does something awkward: NaN, a cancel, a short deadline.
-    pub mischief: f64,
+    pub misbehaviour: f64,
     pub faults: Vec<(Duration, Fault)>,
     /// This node dies after sending that many reports.
-    pub doomed: Option<(usize, usize)>,
+    pub crash_after: Option<(usize, usize)>,
 }
 
 impl Scenario {
     pub fn draw(rng: &mut Rng) -> Self {
-        let weather = match rng.random_range(0..12) {
-            0 => Weather::Calm,
-            1..5 => Weather::OneCrash,
-            5..7 => return Self::lasting(rng),
-            _ => Weather::Chaos,
+        let conditions = match rng.random_range(0..12) {
+            0 => Conditions::Calm,
+            1..5 => Conditions::OneCrash,
+            5..7 => return Self::persistent(rng),
+            _ => Conditions::Chaos,
         };
         let nodes = rng.random_range(2..=6);
         let mut trainers = vec![vec![MemberRole::Full]; nodes];
@@ -78,55 +77,55 @@ impl Scenario {
             let index = rng.random_range(1..DenseCodec::all().count());
             scenario.spec.schema.codec = DenseCodec::all().nth(index).unwrap_or_default();
         }
-        if weather == Weather::Chaos {
+        if conditions == Conditions::Chaos {
             scenario.loss = [0.0, 0.02, 0.25][rng.random_range(0..3)];
             scenario.faults = chaos(rng, nodes);
         }
         Self {
-            weather,
+            conditions,
             delay: Duration::from_millis([1, 20, 150][rng.random_range(0..3)]),
-            mischief: [0.0, 0.03, 0.12][rng.random_range(0..3)],
-            doomed: (weather == Weather::OneCrash)
+            misbehaviour: [0.0, 0.03, 0.12][rng.random_range(0..3)],
+            crash_after: (conditions == Conditions::OneCrash)
                 .then(|| (rng.random_range(0..nodes), rng.random_range(0..5 * members))),
             ..scenario
         }
     }
 
-    pub fn crowd(crowd: Crowd) -> Self {
-        let trainers = vec![vec![MemberRole::Full; crowd.members_per_node]; crowd.nodes];
+    pub fn mixing_run(mixing_run: MixingRun) -> Self {
+        let trainers = vec![vec![MemberRole::Full; mixing_run.members_per_node]; mixing_run.nodes];
         let layout = Layout::vector(Dtype::F32, 16).expect("a valid layout");
         let mut scenario = Self::calm(trainers, layout);
-        scenario.spec.target = Some(crowd.group_size);
+        scenario.spec.target = Some(mixing_run.group_size);
         Self {
-            weather: Weather::Mixing(crowd.rounds),
+            conditions: Conditions::Mixing(mixing_run.rounds),
             ..scenario
         }
     }
 
-    fn lasting(rng: &mut Rng) -> Self {
+    fn persistent(rng: &mut Rng) -> Self {
         let nodes = rng.random_range(4..=6);
-        let (trouble, pair) = (
-            TROUBLES[rng.random_range(0..TROUBLES.len())],
+        let (pattern, pair) = (
+            FAULT_PATTERNS[rng.random_range(0..FAULT_PATTERNS.len())],
             two_of(rng, nodes),
         );
         let at = Duration::from_secs(3) + up_to(rng, Duration::from_secs(2));
         Self {
-            weather: Weather::Lasting(trouble, pair),
-            faults: trouble.faults(pair, at, LASTING),
+            conditions: Conditions::Persistent(pattern, pair),
+            faults: pattern.faults(pair, at, PERSISTENT_FAULT),
             ..Self::calm(vec![vec![MemberRole::Full]; nodes], tensors(rng))
         }
     }
 
     fn calm(trainers: Vec<Vec<MemberRole>>, layout: Layout) -> Self {
         Self {
-            weather: Weather::Calm,
+            conditions: Conditions::Calm,
             trainers,
             spec: MemberSpec::new("sim".parse().expect("a valid name"), Arc::new(layout)),
             delay: Duration::from_millis(20),
             loss: 0.0,
-            mischief: 0.0,
+            misbehaviour: 0.0,
             faults: Vec::new(),
-            doomed: None,
+            crash_after: None,
         }
     }
 }

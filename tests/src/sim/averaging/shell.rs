@@ -1,21 +1,26 @@
 //! The agent's shell, simulated: it feeds one node's machines, and carries out their outputs.
 
 use rand::RngExt;
-use zwerm_core::averaging::{MemberRole, MemberSpec, Message, Outcome, Output, Rejection, Resume, StepChange, StepOptions, StepStatus};
-use zwerm_core::averaging::commit::Standing;
+use zwerm_core::averaging::commit::CommitState;
+use zwerm_core::averaging::{
+    MemberRole, MemberSpec, Message, Outcome, Output, Rejection, Resume, StepChange, StepOptions,
+    StepStatus,
+};
 use zwerm_core::cluster::{DetectorConfig, Duration, Moment};
 
-use crate::sim::lanes::{Parcel, Transfer};
-use crate::sim::random::up_to;
-use crate::sim::violation::{promise, Violation};
-use super::faults::STORM;
+use super::environment::{Environment, Input, index_of};
+use super::faults::FAULT_PERIOD;
+use super::invariants::step_is_sound;
 use super::node::Node;
-use super::promises::step_is_sound;
-use super::scenario::{COMPUTE, Weather};
-use super::surroundings::{Input, Surroundings, index_of};
-use super::trainer::{Act, Stepping, Trainer, draw_acts, draw_options, draw_tensors};
+use super::scenario::{COMPUTE, Conditions};
+use super::trainer::{
+    Trainer, TrainerAction, TrainerStep, draw_actions, draw_options, draw_tensors,
+};
+use crate::sim::lanes::{Packet, Transfer};
+use crate::sim::random::up_to;
+use crate::sim::violation::{Violation, require};
 
-impl Surroundings {
+impl Environment {
     pub fn feed(
         &mut self,
         index: usize,
@@ -37,7 +42,7 @@ impl Surroundings {
                 self.later(index, node, pause, Input::Beat((beat + 1) % 4));
             }
             Input::Tick => {}
-            Input::Heartbeat(from, cards) => node.hear(now, &from, &cards),
+            Input::Heartbeat(from, infos) => node.hear(now, &from, &infos),
             Input::Message(from, message) => {
                 self.log(format_args!(
                     "n{index} hears from {}: {message:?}",
@@ -45,12 +50,12 @@ impl Surroundings {
                 ));
                 node.averaging.receive(now, &from, *message);
             }
-            Input::Parcel(parcel) => self.unpack(index, node, now, parcel),
+            Input::Packet(packet) => self.unpack(index, node, now, packet),
             Input::Closed(name) => node.detector.gone(&name, "its connection closed"),
             Input::Left(from) => node.detector.left(&from),
             Input::Trainer(trainer, act)
                 if node.trainers[trainer].frozen_until > self.now
-                    && !matches!(act, Act::SeenFrozen(_)) =>
+                    && !matches!(act, TrainerAction::SeenFrozen(_)) =>
             {
                 let delay = node.trainers[trainer].frozen_until - self.now;
                 self.later(index, node, delay, Input::Trainer(trainer, act));
@@ -63,18 +68,18 @@ impl Surroundings {
         Ok(())
     }
 
-    fn unpack(&mut self, index: usize, node: &mut Node, now: Moment, parcel: Parcel) {
+    fn unpack(&mut self, index: usize, node: &mut Node, now: Moment, packet: Packet) {
         let mut trainers = node.trainers.iter_mut();
-        let Some(trainer) = trainers.find(|t| t.member.as_ref() == Some(&parcel.to)) else {
+        let Some(trainer) = trainers.find(|t| t.member.as_ref() == Some(&packet.to)) else {
             return;
         };
-        let current = |t: &&mut Transfer| t.exchange.group.attempt == parcel.attempt;
+        let current = |t: &&mut Transfer| t.exchange.group.attempt == packet.attempt;
         let Some(transfer) = trainer.transfer.as_mut().filter(current) else {
-            return trainer.parked.push(parcel);
+            return trainer.parked.push(packet);
         };
-        let result = transfer.receive(parcel);
+        let result = transfer.receive(packet);
         if result == Some(Ok(())) {
-            self.promises.holds(&transfer.exchange);
+            self.invariants.holds(&transfer.exchange);
         }
         let of = (transfer.exchange.member(), &transfer.exchange.group.attempt);
         node.averaging
@@ -88,13 +93,13 @@ impl Surroundings {
         node: &mut Node,
         now: Moment,
         which: usize,
-        act: Act,
+        act: TrainerAction,
     ) -> Result<(), Violation> {
         let refused = |rejection: Rejection| rejection.to_string();
         let (machine, trainer) = (&mut node.averaging, &mut node.trainers[which]);
         let mut next = Vec::new();
         match (act, trainer.member.clone(), &mut trainer.step) {
-            (Act::Attach, None, _) => {
+            (TrainerAction::Attach, None, _) => {
                 let of_run = self.scenario.spec.clone();
                 let spec = MemberSpec {
                     role: trainer.role,
@@ -103,7 +108,7 @@ impl Surroundings {
                         .random_bool(0.7)
                         .then(|| self.rng.random_range(1..100)),
                     resume: self
-                        .memories
+                        .resume_states
                         .get(&(index, which))
                         .cloned()
                         .unwrap_or_default(),
@@ -112,19 +117,23 @@ impl Surroundings {
                         _ => of_run,
                     }
                 };
-                let card = machine.attach(now, spec).map_err(refused)?;
-                trainer.member = Some(card.id);
-                next.push((Duration::from_millis(500), Act::Step));
+                let info = machine.attach(now, spec).map_err(refused)?;
+                trainer.member = Some(info.id);
+                next.push((Duration::from_millis(500), TrainerAction::Step));
             }
-            (Act::Step, Some(member), idle @ None) => {
-                let mischief = if self.now < STORM {
-                    self.scenario.mischief
+            (TrainerAction::Step, Some(member), idle @ None) => {
+                let misbehaviour = if self.now < FAULT_PERIOD {
+                    self.scenario.misbehaviour
                 } else {
                     0.0
                 };
-                let mut options = draw_options(&mut self.rng, mischief);
+                let mut options = draw_options(&mut self.rng, misbehaviour);
                 let drawn = (
-                    draw_tensors(&mut self.rng, &self.scenario.spec.schema.layout, mischief),
+                    draw_tensors(
+                        &mut self.rng,
+                        &self.scenario.spec.schema.layout,
+                        misbehaviour,
+                    ),
                     options.weight,
                 );
                 let given = trainer.carried.clone().unwrap_or(drawn);
@@ -136,7 +145,7 @@ impl Surroundings {
                         ..StepOptions::default()
                     };
                 }
-                let step = idle.insert(Stepping {
+                let step = idle.insert(TrainerStep {
                     id: machine
                         .start(now, &member, options.clone())
                         .map_err(refused)?,
@@ -147,50 +156,53 @@ impl Surroundings {
                     began: false,
                     cancelled: false,
                     deadline: options.timeout.map(|timeout| now + timeout),
-                    after_storm: self.now > self.calm_from,
+                    after_faults: self.now > self.calm_from,
                     started: self.now,
                 });
-                next = draw_acts(&mut self.rng, step, self.scenario.delay, mischief);
+                next = draw_actions(&mut self.rng, step, self.scenario.delay, misbehaviour);
                 if trainer.role == MemberRole::Auxiliary
-                    || matches!(self.scenario.weather, Weather::Mixing(_))
+                    || matches!(self.scenario.conditions, Conditions::Mixing(_))
                 {
-                    next.retain(|(_, act)| !matches!(act, Act::Reweigh(..)));
+                    next.retain(|(_, act)| !matches!(act, TrainerAction::Reweigh(..)));
                 }
             }
-            (Act::Permit(id), _, Some(step)) if step.id == id => {
+            (TrainerAction::Permit(id), _, Some(step)) if step.id == id => {
                 machine.trigger(now, &id, false).map_err(refused)?;
             }
-            (Act::Trigger(id), _, Some(step)) if step.id == id => {
+            (TrainerAction::Trigger(id), _, Some(step)) if step.id == id => {
                 step.loaded = true;
                 machine.trigger(now, &id, true).map_err(refused)?;
             }
-            (Act::Reweigh(id, weight), _, Some(step)) if step.id == id => {
+            (TrainerAction::Reweigh(id, weight), _, Some(step)) if step.id == id => {
                 let change = StepChange {
                     weight: Some(weight),
                     scheduled_in: None,
                 };
                 let taken = machine.change(now, &id, change).is_ok();
-                promise!(
+                require!(
                     taken != step.began,
                     "step {id} took a late weight or refused a timely one"
                 );
                 step.weight = if taken { weight } else { step.weight };
             }
-            (Act::Cancel(id, scope), _, Some(step)) if step.id == id => {
+            (TrainerAction::Cancel(id, scope), _, Some(step)) if step.id == id => {
                 step.cancelled = machine
                     .cancel(now, &id, scope, "its trainer")
                     .map_err(refused)?;
             }
-            (Act::SeenFrozen(frozen), Some(member), _)
+            (TrainerAction::SeenFrozen(frozen), Some(member), _)
                 if frozen == (trainer.frozen_until > self.now) =>
             {
                 machine.trainer_frozen(now, &member, frozen);
             }
-            (Act::Detach, Some(member), _) => {
-                self.memories.remove(&(index, which));
+            (TrainerAction::Detach, Some(member), _) => {
+                self.resume_states.remove(&(index, which));
                 machine.detach(now, &member, "went away");
                 trainer.member = None;
-                next.push((up_to(&mut self.rng, Duration::from_secs(2)), Act::Attach));
+                next.push((
+                    up_to(&mut self.rng, Duration::from_secs(2)),
+                    TrainerAction::Attach,
+                ));
             }
             _ => {}
         }
@@ -205,11 +217,13 @@ impl Surroundings {
         let now = node.clock.read(self.now);
         while let Some(output) = node.averaging.poll() {
             match output {
-                Output::Survey { .. } => return Err("small tensors had a link measured".to_owned()),
+                Output::MeasureLink { .. } => {
+                    return Err("small tensors had a link measured".to_owned());
+                }
                 Output::Steered { .. } | Output::RecordsChanged => {}
-                Output::Note { kind, text } => {
+                Output::Event { kind, text } => {
                     self.log(format_args!("n{index} notes: {text}"));
-                    self.promises.tally.bans += u64::from(kind == "node_avoided");
+                    self.invariants.coverage.bans += u64::from(kind == "node_avoided");
                 }
                 Output::Send { to, message } => {
                     if self.dies_before(index, &message) {
@@ -221,7 +235,7 @@ impl Surroundings {
                         &Input::Message(node.id.clone(), Box::new(message)),
                     );
                 }
-                Output::CardsChanged => {
+                Output::AnnouncementChanged => {
                     self.broadcast(
                         index,
                         &Input::Heartbeat(node.id.clone(), node.announce(now)),
@@ -236,7 +250,7 @@ impl Surroundings {
                     let trainer = trainer.ok_or("an exchange for a member that is not attached")?;
                     let step = trainer.step.as_mut().ok_or("an exchange without a step")?;
                     step.began = true;
-                    self.promises.exchange_began(&exchange, step)?;
+                    self.invariants.exchange_began(&exchange, step)?;
                     let mut transfer = Transfer::start(exchange, &step.tensors);
                     let attempt = &transfer.exchange.group.attempt;
                     let parked = trainer
@@ -251,23 +265,25 @@ impl Surroundings {
                 Output::AttemptEnded {
                     member,
                     attempt,
-                    standing,
+                    commit_state,
                     fault,
                     lost,
                     ..
                 } => {
                     self.log(format_args!(
-                        "{member} ends {attempt} {standing:?}: {fault:?}"
+                        "{member} ends {attempt} {commit_state:?}: {fault:?}"
                     ));
                     let trainer = node
                         .trainers
                         .iter_mut()
                         .find(|t| t.member.as_ref() == Some(&member));
-                    if let Some(trainer) = trainer.filter(|_| standing != Standing::Committed) {
+                    if let Some(trainer) =
+                        trainer.filter(|_| commit_state != CommitState::Committed)
+                    {
                         trainer.transfer = None;
                     }
-                    self.promises
-                        .attempt_ended(&attempt, member, standing, lost)?;
+                    self.invariants
+                        .attempt_ended(&attempt, member, commit_state, lost)?;
                 }
                 Output::Finished(status) => {
                     self.log(format_args!(
@@ -287,7 +303,12 @@ impl Surroundings {
                             });
                     let (which, step, trainer) = found.ok_or("a step ended twice")?;
                     if let Some(pause) = self.retire((index, which), trainer, &status, &step)? {
-                        self.later(index, node, pause, Input::Trainer(which, Act::Step));
+                        self.later(
+                            index,
+                            node,
+                            pause,
+                            Input::Trainer(which, TrainerAction::Step),
+                        );
                     }
                 }
             }
@@ -301,20 +322,20 @@ impl Surroundings {
         who: (usize, usize),
         trainer: &mut Trainer,
         status: &StepStatus,
-        step: &Stepping,
+        step: &TrainerStep,
     ) -> Result<Option<Duration>, Violation> {
         let mean = trainer.transfer.take().map(|transfer| transfer.mean);
         if trainer.role == MemberRole::Auxiliary {
             return Ok(Some(Duration::from_millis(1)));
         }
-        self.promises
+        self.invariants
             .step_finished(status, step, mean.as_deref(), &self.scenario.spec.schema)?;
-        self.lasted(who.0, status, step)?;
+        self.check_availability(who.0, status, step)?;
         if let Some(Outcome::Done(round)) = &status.outcome {
-            trainer.recovered |= step.after_storm;
+            trainer.recovered |= step.after_faults;
             trainer.rounds += 1;
             let (name, parent) = (Some(status.member.clone()), Some(round.attempt.clone()));
-            self.memories.insert(
+            self.resume_states.insert(
                 who,
                 Resume {
                     name,
@@ -323,7 +344,7 @@ impl Surroundings {
                     behind: false,
                 },
             );
-            if let Weather::Mixing(rounds) = self.scenario.weather {
+            if let Conditions::Mixing(rounds) = self.scenario.conditions {
                 trainer.carried = mean.zip(round.weight);
                 if trainer.rounds == rounds {
                     return Ok(None);
@@ -334,11 +355,12 @@ impl Surroundings {
     }
 
     fn dies_before(&mut self, index: usize, message: &Message) -> bool {
-        let Some((doomed, reports)) = &mut self.scenario.doomed else {
+        let Some((crash_after, reports)) = &mut self.scenario.crash_after else {
             return false;
         };
-        let holding = matches!(message, Message::Report(r) if r.standing >= Standing::Holding);
-        if *doomed != index || !holding {
+        let holding =
+            matches!(message, Message::Report(r) if r.commit_state >= CommitState::Holding);
+        if *crash_after != index || !holding {
             return false;
         }
         reports.checked_sub(1).map(|left| *reports = left).is_none()
@@ -350,7 +372,7 @@ impl Surroundings {
         if deadline.is_some_and(|(at, _)| at <= now) {
             node.averaging.tick(now);
             let next = node.averaging.next_deadline();
-            promise!(
+            require!(
                 next.is_none_or(|(at, _)| at > now),
                 "n{index} would spin on {next:?}"
             );
@@ -368,7 +390,7 @@ impl Surroundings {
                 .step(now, &step.id)
                 .map_err(|lost| lost.to_string())?;
             step_is_sound(now, &status, step)?;
-            promise!(deadline.is_some(), "step {} waits with no timer", step.id);
+            require!(deadline.is_some(), "step {} waits with no timer", step.id);
         }
         if let Some(at) = deadline.map(|(at, _)| node.clock.reaches(at))
             && node.wakes.is_none_or(|queued| at < queued)

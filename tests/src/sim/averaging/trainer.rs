@@ -5,11 +5,11 @@ use zwerm_core::averaging::{CancelScope, MemberRole, StepOptions};
 use zwerm_core::cluster::{Duration, MemberId, Moment, StepId};
 use zwerm_core::tensor::Layout;
 
-use crate::sim::lanes::{Parcel, Transfer};
+use crate::sim::lanes::{Packet, Transfer};
 use crate::sim::random::{Rng, up_to};
 
 #[derive(Clone, Debug)]
-pub enum Act {
+pub enum TrainerAction {
     Attach,
     Step,
     /// An operator's trigger, which does not bring the tensors with it.
@@ -27,10 +27,10 @@ pub struct Trainer {
     pub role: MemberRole,
     pub member: Option<MemberId>,
     pub frozen_until: Duration,
-    pub step: Option<Stepping>,
+    pub step: Option<TrainerStep>,
     pub transfer: Option<Transfer>,
     /// Parcels for an exchange that has not started here yet.
-    pub parked: Vec<Parcel>,
+    pub parked: Vec<Packet>,
     /// It has committed a round that it began after the storm.
     pub recovered: bool,
     pub rounds: u64,
@@ -40,7 +40,7 @@ pub struct Trainer {
 }
 
 /// What the trainer itself knows of its step, to hold the machine to.
-pub struct Stepping {
+pub struct TrainerStep {
     pub id: StepId,
     pub tensors: Vec<u8>,
     pub weight: f64,
@@ -50,39 +50,39 @@ pub struct Stepping {
     pub cancelled: bool,
     /// On its own node's clock.
     pub deadline: Option<Moment>,
-    pub after_storm: bool,
+    pub after_faults: bool,
     /// In world time.
     pub started: Duration,
 }
 
-pub fn draw_options(rng: &mut Rng, mischief: f64) -> StepOptions {
+pub fn draw_options(rng: &mut Rng, misbehaviour: f64) -> StepOptions {
     StepOptions {
         trainer_timeout: None,
-        weight: if rng.random_bool(2.0 * mischief) {
+        weight: if rng.random_bool(2.0 * misbehaviour) {
             0.0
         } else {
             rng.random_range(1..9).into()
         },
         timeout: rng
-            .random_bool(2.0 * mischief)
+            .random_bool(2.0 * misbehaviour)
             .then(|| up_to(rng, Duration::from_secs(2))),
         scheduled_in: rng
-            .random_bool(mischief)
+            .random_bool(misbehaviour)
             .then(|| up_to(rng, Duration::from_secs(2))),
-        allow_retries: !rng.random_bool(mischief),
+        allow_retries: !rng.random_bool(misbehaviour),
         require_trigger: rng.random_bool(0.25),
         gather: rng.random::<[u8; 3]>().to_vec().into(),
     }
 }
 
 /// Small whole numbers, whose weighted sums are exact.
-pub fn draw_tensors(rng: &mut Rng, layout: &Layout, mischief: f64) -> Vec<u8> {
+pub fn draw_tensors(rng: &mut Rng, layout: &Layout, misbehaviour: f64) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(layout.bytes());
     for chunk in layout.chunks(0..layout.bytes(), layout.bytes().next_multiple_of(8)) {
         let values = (0..chunk.range.len() / chunk.dtype.size()).map(|_| rng.random::<i8>().into());
         bytes.extend(chunk.dtype.bytes_of(values));
     }
-    if rng.random_bool(mischief) {
+    if rng.random_bool(misbehaviour) {
         let word = rng.random_range(0..bytes.len() / 8) * 8;
         bytes[word..word + 8].fill(0xff);
     }
@@ -90,29 +90,32 @@ pub fn draw_tensors(rng: &mut Rng, layout: &Layout, mischief: f64) -> Vec<u8> {
 }
 
 /// What the trainer will do to its step, and after how long.
-pub fn draw_acts(
+pub fn draw_actions(
     rng: &mut Rng,
-    step: &Stepping,
+    step: &TrainerStep,
     delay: Duration,
-    mischief: f64,
-) -> Vec<(Duration, Act)> {
+    misbehaviour: f64,
+) -> Vec<(Duration, TrainerAction)> {
     let id = || step.id.clone();
     let weight = rng.random_range(1..9).into();
     let candidates = [
-        (f64::from(!step.loaded), Act::Trigger(id())),
-        (0.3, Act::Permit(id())),
-        (0.3, Act::Reweigh(id(), weight)),
-        (mischief, Act::Cancel(id(), CancelScope::Step)),
-        (mischief / 4.0, Act::Cancel(id(), CancelScope::Group)),
-        (mischief / 4.0, Act::Detach),
+        (f64::from(!step.loaded), TrainerAction::Trigger(id())),
+        (0.3, TrainerAction::Permit(id())),
+        (0.3, TrainerAction::Reweigh(id(), weight)),
+        (misbehaviour, TrainerAction::Cancel(id(), CancelScope::Step)),
+        (
+            misbehaviour / 4.0,
+            TrainerAction::Cancel(id(), CancelScope::Group),
+        ),
+        (misbehaviour / 4.0, TrainerAction::Detach),
     ];
-    let mut acts = Vec::new();
+    let mut actions = Vec::new();
     for (chance, act) in candidates {
         if rng.random_bool(chance) {
-            acts.push((up_to(rng, delay * 6.0 + Duration::from_millis(50)), act));
+            actions.push((up_to(rng, delay * 6.0 + Duration::from_millis(50)), act));
         }
     }
-    acts
+    actions
 }
 
 pub fn values(layout: &Layout, bytes: &[u8]) -> Vec<f64> {

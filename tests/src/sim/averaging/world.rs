@@ -6,23 +6,23 @@ use rand::RngExt;
 use zwerm_core::averaging::{MemberRole, commit};
 use zwerm_core::cluster::{DetectorConfig, Duration, NodeId};
 
+use super::environment::{Environment, Event, Input};
+use super::faults::{FAULT_PERIOD, Fault};
+use super::invariants::{Coverage, Invariants};
+use super::node::Node;
+use super::scenario::{Conditions, Scenario};
+use super::trainer::{Trainer, TrainerAction, values};
 use crate::sim::network::Network;
 use crate::sim::random::{Rng, up_to};
-use crate::sim::violation::{promise, Violation};
-use super::faults::{Fault, STORM};
-use super::node::Node;
-use super::promises::{Promises, Tally};
-use super::scenario::{Scenario, Weather};
-use super::surroundings::{Event, Input, Surroundings};
-use super::trainer::{Act, Trainer, values};
+use crate::sim::violation::{Violation, require};
 
 /// By this time every trainer must have committed a round that it began after the last fault.
 const RECOVERY_LIMIT: Duration = Duration::from_secs(200);
 
 pub struct World {
-    around: Surroundings,
+    env: Environment,
     nodes: Vec<Option<Node>>,
-    lives: u64,
+    incarnations: u64,
     rule: commit::Rule,
 }
 
@@ -33,7 +33,7 @@ impl World {
         }
         let faults = scenario.faults.clone();
         let nodes: Vec<_> = scenario.trainers.iter().map(|_| None).collect();
-        let mut around = Surroundings {
+        let mut env = Environment {
             rng,
             now: Duration::ZERO,
             network: Network {
@@ -49,52 +49,55 @@ impl World {
             scenario,
             queue: BTreeMap::new(),
             queued: 0,
-            promises: Promises::default(),
-            calm_from: faults.iter().map(|(at, _)| *at).fold(STORM, Duration::max),
-            memories: BTreeMap::new(),
+            invariants: Invariants::default(),
+            calm_from: faults
+                .iter()
+                .map(|(at, _)| *at)
+                .fold(FAULT_PERIOD, Duration::max),
+            resume_states: BTreeMap::new(),
             trace,
         };
         let boots = (0..nodes.len()).map(|index| (Duration::ZERO, Fault::Restart(index)));
         boots
             .chain(faults)
-            .for_each(|(at, fault)| around.after(at, Event::Fault(fault)));
+            .for_each(|(at, fault)| env.after(at, Event::Fault(fault)));
         Self {
-            around,
+            env,
             nodes,
-            lives: 0,
+            incarnations: 0,
             rule,
         }
     }
 
-    pub fn run(&mut self) -> Result<Tally, Violation> {
-        while let Some(((at, _), event)) = self.around.queue.pop_first() {
-            self.around.now = at;
-            self.around.promises.tally.events += 1;
-            if at >= STORM {
-                self.around.network.loss = 0.0;
+    pub fn run(&mut self) -> Result<Coverage, Violation> {
+        while let Some(((at, _), event)) = self.env.queue.pop_first() {
+            self.env.now = at;
+            self.env.invariants.coverage.events += 1;
+            if at >= FAULT_PERIOD {
+                self.env.network.loss = 0.0;
             }
             match event {
-                Event::Fault(fault) => self.strike(fault)?,
-                Event::Input(index, life, input) => {
-                    self.deliver(index, life, input)
+                Event::Fault(fault) => self.inject(fault)?,
+                Event::Input(index, incarnation, input) => {
+                    self.deliver(index, incarnation, input)
                         .map_err(|broken| format!("at {at}: {broken}"))?;
                 }
             }
             if self.is_over() {
                 break;
             }
-            let weather = self.around.scenario.weather;
-            promise!(
+            let conditions = self.env.scenario.conditions;
+            require!(
                 at < RECOVERY_LIMIT,
-                "no recovery by {at}, long after {weather:?} weather"
+                "no recovery by {at}, long after {conditions:?} weather"
             );
         }
-        Ok(self.around.promises.tally.clone())
+        Ok(self.env.invariants.coverage.clone())
     }
 
-    /// For [`Weather::Mixing`].
+    /// For [`Conditions::Mixing`].
     pub fn distance_from_the_mean(&self) -> f64 {
-        let layout = &self.around.scenario.spec.schema.layout;
+        let layout = &self.env.scenario.spec.schema.layout;
         let (mut sums, mut total) = (vec![0.0; layout.bytes()], 0.0);
         for (tensors, weight) in self.trainers().filter_map(|trainer| trainer.first.as_ref()) {
             sums.iter_mut()
@@ -120,15 +123,15 @@ impl World {
     }
 
     fn is_over(&self) -> bool {
-        let Surroundings {
+        let Environment {
             scenario,
             now,
             calm_from,
-            promises,
+            invariants,
             ..
-        } = &self.around;
-        if let Weather::Mixing(rounds) = scenario.weather {
-            return promises.tally.commits
+        } = &self.env;
+        if let Conditions::Mixing(rounds) = scenario.conditions {
+            return invariants.coverage.commits
                 == rounds * scenario.trainers.iter().map(Vec::len).sum::<usize>() as u64;
         }
         let can_reduce = || {
@@ -141,23 +144,23 @@ impl World {
                 || self.trainers().all(|t| t.recovered))
     }
 
-    fn strike(&mut self, fault: Fault) -> Result<(), Violation> {
-        let around = &mut self.around;
-        around.log(format_args!("{fault:?}"));
+    fn inject(&mut self, fault: Fault) -> Result<(), Violation> {
+        let env = &mut self.env;
+        env.log(format_args!("{fault:?}"));
         match fault {
             Fault::Crash(index) => {
                 let Some(node) = self.nodes[index].take() else {
                     return Ok(());
                 };
                 // A killed process closes its connections. A machine that loses power does not.
-                if around.rng.random_bool(0.7) {
-                    around.broadcast(index, &Input::Closed(node.id.name.clone()));
+                if env.rng.random_bool(0.7) {
+                    env.broadcast(index, &Input::Closed(node.id.name.clone()));
                 }
-                around.promises.crashed(node.id);
+                env.invariants.crashed(node.id);
             }
             Fault::Stop(index) => {
                 if let Some(mut node) = self.nodes[index].take() {
-                    let now = node.clock.read(around.now);
+                    let now = node.clock.read(env.now);
                     for member in node
                         .trainers
                         .iter()
@@ -166,52 +169,57 @@ impl World {
                         node.averaging
                             .detach(now, member, "left: its agent was stopped");
                     }
-                    around.drain(index, &mut node)?;
-                    around.broadcast(index, &Input::Left(node.id.clone()));
-                    around.promises.crashed(node.id);
+                    env.drain(index, &mut node)?;
+                    env.broadcast(index, &Input::Left(node.id.clone()));
+                    env.invariants.crashed(node.id);
                 }
             }
             Fault::KillTrainer(index) => {
-                around.after(
+                env.after(
                     Duration::ZERO,
-                    Event::Input(index, None, Input::Trainer(0, Act::Detach)),
+                    Event::Input(index, None, Input::Trainer(0, TrainerAction::Detach)),
                 );
             }
             Fault::FreezeTrainer(index, lasts) => {
                 if let Some(node) = &mut self.nodes[index] {
-                    node.trainers[0].frozen_until = around.now + lasts;
-                    around.calm_from = around.calm_from.max(around.now + lasts);
-                    let seen = |frozen| Input::Trainer(0, Act::SeenFrozen(frozen));
-                    around.later(
+                    node.trainers[0].frozen_until = env.now + lasts;
+                    env.calm_from = env.calm_from.max(env.now + lasts);
+                    let seen = |frozen| Input::Trainer(0, TrainerAction::SeenFrozen(frozen));
+                    env.later(
                         index,
                         node,
                         DetectorConfig::default().down_after,
                         seen(true),
                     );
-                    around.later(index, node, lasts, seen(false));
+                    env.later(index, node, lasts, seen(false));
                 }
             }
             Fault::Restart(index) if self.nodes[index].is_none() => {
-                self.lives += 1;
-                let (who, trainers) = ((index, self.lives), &around.scenario.trainers[index]);
-                let node = Node::boot(&mut around.rng, around.now, who, trainers, self.rule);
-                around.later(index, &node, Duration::ZERO, Input::Beat(0));
+                self.incarnations += 1;
+                let (who, trainers) = ((index, self.incarnations), &env.scenario.trainers[index]);
+                let node = Node::boot(&mut env.rng, env.now, who, trainers, self.rule);
+                env.later(index, &node, Duration::ZERO, Input::Beat(0));
                 for trainer in 0..node.trainers.len() {
-                    let delay = up_to(&mut around.rng, Duration::from_millis(300));
-                    around.later(index, &node, delay, Input::Trainer(trainer, Act::Attach));
+                    let delay = up_to(&mut env.rng, Duration::from_millis(300));
+                    env.later(
+                        index,
+                        &node,
+                        delay,
+                        Input::Trainer(trainer, TrainerAction::Attach),
+                    );
                 }
                 self.nodes[index] = Some(node);
             }
             Fault::Restart(_) => {}
             Fault::Freeze(index, lasts) => {
                 if let Some(node) = &mut self.nodes[index] {
-                    node.frozen_until = around.now + lasts;
-                    around.calm_from = around.calm_from.max(node.frozen_until);
+                    node.frozen_until = env.now + lasts;
+                    env.calm_from = env.calm_from.max(node.frozen_until);
                 }
             }
-            Fault::Cut(from, to) => around.network.cuts.push((from, to)),
-            Fault::Stall(from, to) => around.network.stalls.push((from, to)),
-            Fault::Heal => (around.network.cuts, around.network.stalls) = Default::default(),
+            Fault::Cut(from, to) => env.network.cuts.push((from, to)),
+            Fault::Stall(from, to) => env.network.stalls.push((from, to)),
+            Fault::Heal => (env.network.cuts, env.network.stalls) = Default::default(),
         }
         Ok(())
     }
@@ -219,36 +227,39 @@ impl World {
     fn deliver(
         &mut self,
         index: usize,
-        life: Option<NodeId>,
+        incarnation: Option<NodeId>,
         input: Input,
     ) -> Result<(), Violation> {
-        let around = &mut self.around;
+        let env = &mut self.env;
         let Some(node) = &mut self.nodes[index] else {
             return Ok(());
         };
-        if life.as_ref().is_some_and(|life| *life != node.id) {
+        if incarnation
+            .as_ref()
+            .is_some_and(|incarnation| *incarnation != node.id)
+        {
             return Ok(());
         }
-        if node.frozen_until > around.now {
-            around.after(
-                node.frozen_until - around.now,
-                Event::Input(index, life, input),
+        if node.frozen_until > env.now {
+            env.after(
+                node.frozen_until - env.now,
+                Event::Input(index, incarnation, input),
             );
             return Ok(());
         }
-        let now = node.clock.read(around.now);
-        if node.wakes.take_if(|at| *at <= around.now).is_some() {
+        let now = node.clock.read(env.now);
+        if node.wakes.take_if(|at| *at <= env.now).is_some() {
             node.averaging.tick(now);
         }
-        let mut alive = around.drain(index, node)?;
+        let mut alive = env.drain(index, node)?;
         if alive {
-            around.feed(index, node, now, input)?;
+            env.feed(index, node, now, input)?;
             node.pass_on_health(now);
-            alive = around.drain(index, node)?;
+            alive = env.drain(index, node)?;
         }
         if alive {
-            return around.inspect(index, node, now);
+            return env.inspect(index, node, now);
         }
-        self.strike(Fault::Crash(index))
+        self.inject(Fault::Crash(index))
     }
 }

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use rand::RngExt;
 use zwerm_core::cluster::{Duration, Incarnation, MemberId, Moment, NodeId, NodeState};
 use zwerm_core::codec::{Contribution, Packet};
-use zwerm_core::sharing::{Config, Output, Pull, Sharing, Trouble};
 use zwerm_core::sharing::mixing::{ChunkSum, Scratch};
+use zwerm_core::sharing::{Config, Output, Pull, PullError, Sharing};
 
-use super::{Sabotage, Event, VALUES, World};
+use super::{Event, InjectedBug, VALUES, World};
 
 const STALL: Duration = Duration::from_secs(10);
 
@@ -30,17 +30,17 @@ pub struct Agent {
     /// Of the graph that it knows.
     pub version: u64,
     /// For each other node: which life, its state, and when it was last heard.
-    pub verdicts: BTreeMap<usize, (NodeId, NodeState, Moment)>,
+    pub health: BTreeMap<usize, (NodeId, NodeState, Moment)>,
     pub announced: BTreeMap<usize, u64>,
     pub serial: u64,
     alarm: Option<Moment>,
 }
 
 impl Agent {
-    pub fn new(node: usize, life: u64, now: Moment) -> Self {
+    pub fn new(node: usize, incarnation: u64, now: Moment) -> Self {
         let id = NodeId {
             name: format!("n{node}").parse().unwrap(),
-            incarnation: Incarnation(life),
+            incarnation: Incarnation(incarnation),
         };
         let config = Config {
             patience: Duration::from_secs(600),
@@ -53,7 +53,7 @@ impl Agent {
             is_frozen: false,
             is_dead: false,
             version: 0,
-            verdicts: BTreeMap::new(),
+            health: BTreeMap::new(),
             announced: BTreeMap::new(),
             serial: 0,
             alarm: None,
@@ -70,15 +70,15 @@ impl World {
         let now = self.now;
         match event {
             Event::Message(from, message) => {
-                self.say(|| format!("{} -> {}: {:?}", message.from, message.to, message.body));
+                self.log(|| format!("{} -> {}: {:?}", message.from, message.to, message.body));
                 self.agents[node].machine.receive(now, &from, *message);
             }
-            Event::Cards(from, number, cards) => {
+            Event::Infos(from, number, infos) => {
                 let sender = self.node_of(&from);
                 let latest = self.agents[node].announced.entry(sender).or_default();
                 if number > *latest {
                     *latest = number;
-                    self.agents[node].machine.cards_changed(now, &from, cards);
+                    self.agents[node].machine.infos_changed(now, &from, infos);
                 }
             }
             Event::Graph(version) if version > self.agents[node].version => {
@@ -86,8 +86,8 @@ impl World {
                 self.agents[node].version = version;
                 (self.agents[node].machine).graph_changed(now, &self.run, Some(graph));
             }
-            Event::Packed(member, turn, slot, publish) => {
-                self.pack(node, &member, turn, slot, publish)
+            Event::Packed(member, attempt, slot, publish) => {
+                self.pack(node, &member, attempt, slot, publish)
             }
             Event::Pulled(generation, pull) => self.pull(node, generation, *pull),
             Event::Tick => {
@@ -108,13 +108,17 @@ impl World {
                     let is_cut = self.cuts.contains(&(node.min(to), node.max(to)));
                     if !is_cut && !self.rng.random_bool(self.loss) {
                         // Without faults they stay in order, as on a lane.
-                        let latency = if self.wayward { latency } else { self.delay };
+                        let latency = if self.is_unreliable {
+                            latency
+                        } else {
+                            self.delay
+                        };
                         self.post(latency, to, Event::Message(from, message));
                     }
                 }
                 Output::Pack {
                     member,
-                    turn,
+                    attempt,
                     slot,
                     publish,
                 } => {
@@ -122,7 +126,7 @@ impl World {
                     self.post(
                         latency * 0.1,
                         node,
-                        Event::Packed(member, turn, slot, publish),
+                        Event::Packed(member, attempt, slot, publish),
                     );
                 }
                 Output::Restart { member, kept } => {
@@ -141,12 +145,12 @@ impl World {
                     let generation = attachments[&pull.request.asker].generation;
                     self.post(latency * 3.0, node, Event::Pulled(generation, pull));
                 }
-                Output::Cue(_) => {}
-                Output::CardsChanged => self.gossip_cards(node),
-                Output::Note { kind, text, .. } => {
-                    self.say(|| text);
+                Output::Instruction(_) => {}
+                Output::AnnouncementChanged => self.gossip_infos(node),
+                Output::Event { kind, text, .. } => {
+                    self.log(|| text);
                     self.written_off |= kind == "edge_written_off";
-                    self.tally.compensations += u64::from(kind == "edge_compensated");
+                    self.coverage.compensations += u64::from(kind == "edge_compensated");
                 }
             }
         }
@@ -159,7 +163,7 @@ impl World {
         }
     }
 
-    fn pack(&mut self, node: usize, member: &MemberId, turn: u64, slot: usize, publish: bool) {
+    fn pack(&mut self, node: usize, member: &MemberId, attempt: u64, slot: usize, publish: bool) {
         let Some(attachment) = self.agents[node].attachments.get_mut(member) else {
             return;
         };
@@ -171,11 +175,14 @@ impl World {
             if publish {
                 attachment.public.copy_from_slice(values);
             }
-            attachment.packet = (turn, self.mixer.pack(turn, values, &mut attachment.public));
+            attachment.packet = (
+                attempt,
+                self.mixer.pack(attempt, values, &mut attachment.public),
+            );
         });
         self.agents[node]
             .machine
-            .packed(self.now, member, turn, result);
+            .packed(self.now, member, attempt, result);
     }
 
     fn pull(&mut self, node: usize, generation: u64, pull: Pull) {
@@ -185,7 +192,7 @@ impl World {
             return;
         }
         let source = self.node_of(&pull.request.source.node);
-        let broken = || Trouble::Broken("the lane broke".to_owned());
+        let broken = || PullError::Broken("the lane broke".to_owned());
         let result = if self.agents[source].is_dead {
             Err((broken(), false))
         } else if !self.reaches(node, source) && self.rng.random_bool(0.98) {
@@ -195,19 +202,19 @@ impl World {
                 Event::Pulled(generation, Box::new(pull)),
             );
         } else if !self.reaches(node, source) {
-            Err((Trouble::Stalled("the lane stalled".to_owned()), false))
+            Err((PullError::Stalled("the lane stalled".to_owned()), false))
         } else {
             let breaks = source != node && self.rng.random_bool(self.breakage);
-            self.tally.broken_pulls += u64::from(breaks);
+            self.coverage.broken_pulls += u64::from(breaks);
             match self.add(node, source, &pull, breaks) {
-                None => Err((Trouble::Refused, false)),
+                None => Err((PullError::Refused, false)),
                 Some(()) if breaks => {
-                    Err((broken(), self.sabotage != Some(Sabotage::KeepsBrokenFlows)))
+                    Err((broken(), self.bug != Some(InjectedBug::KeepsBrokenFlows)))
                 }
                 Some(()) => Ok(()),
             }
         };
-        self.say(|| format!("{pull:?}: {result:?}"));
+        self.log(|| format!("{pull:?}: {result:?}"));
         self.agents[node]
             .machine
             .pulled(self.now, &asker, pull.number, result);
@@ -215,13 +222,13 @@ impl World {
 
     /// With `breaks`, only the first half of the flow is added.
     fn add(&mut self, node: usize, source: usize, pull: &Pull, breaks: bool) -> Option<()> {
-        let side = |node: usize, member, turn, (slot, round): (usize, u64)| {
+        let side = |node: usize, member, attempt, (slot, round): (usize, u64)| {
             let attachment = self.agents[node].attachments.get(member)?;
             let (packed, packet) = &attachment.packet;
             let side = Contribution {
                 values: &self.trainers[attachment.trainer].slots[slot],
                 round,
-                packet: if *packed == turn { packet } else { &[] },
+                packet: if *packed == attempt { packet } else { &[] },
             };
             Some((attachment.trainer, side))
         };
@@ -229,12 +236,12 @@ impl World {
             (&pull.request, &mut [(); 2].map(|()| Scratch::default()));
         let held = self.agents[source]
             .machine
-            .source(&request.source, request.turn)?;
-        let (_, theirs) = side(source, &request.source, request.turn, held)?;
-        let (own, ours) = side(node, &request.asker, pull.turn, (pull.slot, pull.round))?;
+            .source(&request.source, request.attempt)?;
+        let (_, theirs) = side(source, &request.source, request.attempt, held)?;
+        let (own, ours) = side(node, &request.asker, pull.attempt, (pull.slot, pull.round))?;
         let frame = self.mixer.encode(0, request.form, theirs, sending)?;
         let mut sum = self.trainers[own].sum.clone();
-        let is_payment = pull.turn != self.trainers[own].loaded;
+        let is_payment = pull.attempt != self.trainers[own].loaded;
         let into = ChunkSum {
             bytes: &mut sum,
             is_blank: false,
@@ -243,7 +250,7 @@ impl World {
             .mixer
             .add_flow((0, request.form), ours, frame, pull.weight, into, adding);
         assert_eq!(added, Ok(()));
-        if !(is_payment && self.sabotage == Some(Sabotage::SkipsPayments)) {
+        if !(is_payment && self.bug == Some(InjectedBug::SkipsPayments)) {
             let added = if breaks { 4 * VALUES } else { 8 * VALUES };
             self.trainers[own].sum[..added].copy_from_slice(&sum[..added]);
         }

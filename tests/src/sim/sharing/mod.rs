@@ -4,28 +4,28 @@
 //! node runs the agent's own machine and arithmetic. Its failure detector is stood in for.
 
 mod agent;
-mod promises;
+mod faults;
+mod invariants;
 mod trainer;
-mod troubles;
 mod world;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::AddAssign;
 use std::sync::Arc;
 
-use rand::rngs::Xoshiro256PlusPlus as Rng;
 use rand::SeedableRng;
+use rand::rngs::Xoshiro256PlusPlus as Rng;
 use zwerm_core::cluster::{Duration, MemberId, Moment, NodeId, RunName};
 use zwerm_core::codec::Codec;
-use zwerm_core::sharing::{Message, Pull, RunCard, Wiring};
 use zwerm_core::sharing::mixing::Mixer;
+use zwerm_core::sharing::{Message, Pull, RunInfo, Topology};
 use zwerm_core::tensor::Layout;
 
 use self::agent::Agent;
 use self::trainer::Trainer;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Tally {
+pub struct Coverage {
     pub rounds: u64,
     /// Seeds without a fault, which were compared with the matrix round by round.
     pub exact: u64,
@@ -36,7 +36,7 @@ pub struct Tally {
     pub broken_pulls: u64,
 }
 
-impl AddAssign for Tally {
+impl AddAssign for Coverage {
     fn add_assign(&mut self, other: Self) {
         self.rounds += other.rounds;
         self.exact += other.exact;
@@ -47,16 +47,16 @@ impl AddAssign for Tally {
     }
 }
 
-/// A deliberate mistake in the shell, to show that the promises would catch it.
+/// A deliberate mistake in the shell, to show that the invariants would catch it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Sabotage {
+pub enum InjectedBug {
     SkipsPayments,
     KeepsBrokenFlows,
 }
 
-/// Runs one seed. The error is the promise that it broke.
-pub fn run(seed: u64, sabotage: Option<Sabotage>, trace: bool) -> Result<Tally, String> {
-    World::new(Rng::seed_from_u64(seed), sabotage, trace).run()
+/// Runs one seed. The error is the invariant that it broke.
+pub fn run(seed: u64, bug: Option<InjectedBug>, trace: bool) -> Result<Coverage, String> {
+    World::new(Rng::seed_from_u64(seed), bug, trace).run()
 }
 
 const VALUES: usize = 12;
@@ -65,7 +65,7 @@ const VALUES: usize = 12;
 enum Event {
     Message(NodeId, Box<Message>),
     /// With a number that orders those of one node.
-    Cards(NodeId, u64, Vec<RunCard>),
+    Infos(NodeId, u64, Vec<RunInfo>),
     Graph(u64),
     Packed(MemberId, u64, usize, bool),
     /// The number of the sum that it was begun for, and the pull.
@@ -85,20 +85,19 @@ struct World {
     agents: Vec<Agent>,
     trainers: Vec<Trainer>,
     /// Version 1 is the first.
-    graphs: Vec<Wiring>,
+    graphs: Vec<Topology>,
     delay: Duration,
     loss: f64,
     /// How likely a pull is to break off.
     breakage: f64,
     cuts: BTreeSet<(usize, usize)>,
     /// Trainers time out, give up and leave edges out.
-    wayward: bool,
-    sabotage: Option<Sabotage>,
+    is_unreliable: bool,
+    bug: Option<InjectedBug>,
     trace: bool,
-    tally: Tally,
+    coverage: Coverage,
     written_off: bool,
     /// Each is for one node.
     queue: BTreeMap<(Moment, u64), (usize, Event)>,
     sequence: u64,
 }
-

@@ -1,20 +1,22 @@
-//! A simulated trainer: it follows its cues, as the Python package does.
+//! A simulated trainer: it follows its instructions, as the Python package does.
 
 use std::collections::BTreeMap;
 
 use rand::RngExt;
 use zwerm_core::cluster::{Duration, MemberId, StepId};
-use zwerm_core::sharing::{Begin, Cue, Ending, MemberSpec, Memo, Resume, SLOTS, Token, Vertex};
+use zwerm_core::sharing::{
+    Begin, Ending, Instruction, MemberSpec, Resume, SLOTS, SavedState, TrainerToken, Vertex,
+};
 use zwerm_core::tensor::Dtype;
 
-use crate::sim::random::Rng;
-use super::{Event, VALUES, World};
 use super::agent::Attachment;
+use super::{Event, VALUES, World};
+use crate::sim::random::Rng;
 
 const POLL: Duration = Duration::from_millis(15);
 
 /// One round as a trainer had it.
-pub struct Had {
+pub struct RoundRecord {
     pub vertex: Vertex,
     pub neighbours: Vec<Vertex>,
     pub before: Vec<f64>,
@@ -29,13 +31,13 @@ pub struct Trainer {
     pub sum: Vec<u8>,
     pub member: Option<MemberId>,
     pub step: Option<StepId>,
-    memo: Option<Memo>,
+    saved_state: Option<SavedState>,
     pub loaded: u64,
     offered: (Vertex, Vec<Vertex>),
     taken: u64,
     pub round: u64,
     pub steps: u64,
-    pub history: BTreeMap<u64, Had>,
+    pub history: BTreeMap<u64, RoundRecord>,
     compute: Duration,
     pub is_packing: bool,
     pub is_frozen: bool,
@@ -56,7 +58,7 @@ impl Trainer {
             sum: vec![0; 8 * VALUES],
             member: None,
             step: None,
-            memo: None,
+            saved_state: None,
             loaded: 0,
             offered: Default::default(),
             taken: 0,
@@ -83,21 +85,21 @@ impl World {
         let pause = match is_frozen || !self.agents[node].runs() {
             _ if is_dead => return Ok(()),
             true => POLL * 10.0,
-            false => self.act(index, node)?,
+            false => self.advance_trainer(index, node)?,
         };
         self.post(pause, node, Event::Trainer(index));
         Ok(())
     }
 
     /// Returns how long until it acts again.
-    fn act(&mut self, index: usize, node: usize) -> Result<Duration, String> {
+    fn advance_trainer(&mut self, index: usize, node: usize) -> Result<Duration, String> {
         let (now, [gives_up, hurries]) = (
             self.now,
-            [0.002, 0.02].map(|p| self.wayward && self.rng.random_bool(p)),
+            [0.002, 0.02].map(|p| self.is_unreliable && self.rng.random_bool(p)),
         );
         let (timeout, picky) = (
             self.up_to(Duration::from_millis(300)),
-            self.wayward && self.rng.random_bool(0.03),
+            self.is_unreliable && self.rng.random_bool(0.03),
         );
         let compute = self.up_to(self.trainers[index].compute);
         let (agent, trainer) = (&mut self.agents[node], &mut self.trainers[index]);
@@ -111,14 +113,14 @@ impl World {
             };
             let spec = MemberSpec {
                 run: self.run.clone(),
-                token: Token(index as u64),
+                token: TrainerToken(index as u64),
                 rank: trainer.rank,
                 layout: self.layout.clone(),
                 method: self.method,
                 min_members: None,
                 trains: false,
-                resume: trainer.memo.clone().map(|memo| Resume {
-                    memo,
+                resume: trainer.saved_state.clone().map(|saved_state| Resume {
+                    saved_state,
                     taken: trainer.taken,
                     round: trainer.round,
                 }),
@@ -148,34 +150,34 @@ impl World {
             }
             return Ok(POLL);
         };
-        let cue = machine.cue(now, &member, step).map_err(fail)?;
-        if self.trace && !matches!(cue, Cue::Wait { .. }) {
-            println!("{member}: {cue:?}, gives up: {gives_up}");
+        let instruction = machine.instruction(now, &member, step).map_err(fail)?;
+        if self.trace && !matches!(instruction, Instruction::Wait { .. }) {
+            println!("{member}: {instruction:?}, gives up: {gives_up}");
         }
-        match cue {
+        match instruction {
             _ if gives_up => {}
-            Cue::Wait { .. } => return Ok(POLL),
-            Cue::Load { .. } if trainer.is_packing => return Ok(POLL),
-            Cue::Load {
-                turn,
+            Instruction::Wait { .. } => return Ok(POLL),
+            Instruction::Load { .. } if trainer.is_packing => return Ok(POLL),
+            Instruction::Load {
+                attempt,
                 vertex,
                 neighbours,
                 slot,
-                memo,
+                saved_state,
                 ..
             } => {
                 trainer.slots[slot] = Dtype::F64.bytes_of(trainer.values.iter().copied());
                 let chosen = picky.then(|| &neighbours[..neighbours.len() / 2]);
-                machine.load(now, &member, turn, chosen).map_err(fail)?;
-                (trainer.loaded, trainer.memo, trainer.offered) =
-                    (turn, Some(memo), (vertex, neighbours));
+                machine.load(now, &member, attempt, chosen).map_err(fail)?;
+                (trainer.loaded, trainer.saved_state, trainer.offered) =
+                    (attempt, Some(saved_state), (vertex, neighbours));
                 return Ok(POLL);
             }
-            Cue::Take {
-                turn,
+            Instruction::Take {
+                attempt,
                 round,
                 has_sum,
-                memo,
+                saved_state,
                 ..
             } => {
                 let before = trainer.values.clone();
@@ -185,21 +187,22 @@ impl World {
                     (trainer.offered.clone(), trainer.values.clone());
                 trainer.history.insert(
                     round,
-                    Had {
+                    RoundRecord {
                         vertex,
                         neighbours,
                         before,
                         after,
                     },
                 );
-                (trainer.taken, trainer.round, trainer.memo) = (turn, round, Some(memo));
+                (trainer.taken, trainer.round, trainer.saved_state) =
+                    (attempt, round, Some(saved_state));
                 trainer.steps += 1;
-                self.tally.rounds += 1;
+                self.coverage.rounds += 1;
             }
-            Cue::Ended {
+            Instruction::Ended {
                 ending: Ending::Mismatch { text },
             } => return Err(text),
-            Cue::Ended { .. } => {}
+            Instruction::Ended { .. } => {}
         }
         // One that is in a hurry leaves the end of this step to the start of the next.
         if !hurries {

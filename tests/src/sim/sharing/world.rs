@@ -10,9 +10,9 @@ use zwerm_core::cluster::{Duration, HealthChange, Moment, NodeId, NodeState};
 use zwerm_core::sharing::mixing::Mixer;
 use zwerm_core::tensor::{Dtype, Layout};
 
-use super::{Sabotage, Tally, Event, VALUES, World};
 use super::agent::Agent;
 use super::trainer::Trainer;
+use super::{Coverage, Event, InjectedBug, VALUES, World};
 
 const METHODS: [&str; 7] = [
     "none",
@@ -26,10 +26,8 @@ const METHODS: [&str; 7] = [
 const BEAT: Duration = Duration::from_millis(250);
 const DOWN_AFTER: Duration = Duration::from_millis(4_500);
 
-
-
 impl World {
-    pub fn new(mut rng: Rng, sabotage: Option<Sabotage>, trace: bool) -> Self {
+    pub fn new(mut rng: Rng, bug: Option<InjectedBug>, trace: bool) -> Self {
         let method = METHODS.choose(&mut rng).unwrap().parse().unwrap();
         let layout = Arc::new(Layout::vector(Dtype::F64, VALUES as u64).unwrap());
         let (nodes, members) = (rng.random_range(1..=6), rng.random_range(2..=8));
@@ -51,10 +49,10 @@ impl World {
             loss: 0.0,
             breakage: 0.0,
             cuts: BTreeSet::new(),
-            wayward: false,
-            sabotage,
+            is_unreliable: false,
+            bug,
             trace,
-            tally: Tally::default(),
+            coverage: Coverage::default(),
             written_off: false,
             queue: BTreeMap::new(),
             sequence: 0,
@@ -104,7 +102,7 @@ impl World {
         heard
     }
 
-    pub fn say(&self, text: impl FnOnce() -> String) {
+    pub fn log(&self, text: impl FnOnce() -> String) {
         if self.trace {
             println!(
                 "{:10.4} {}",
@@ -146,32 +144,32 @@ impl World {
         if !self.agents[node].runs() {
             let now = self.now;
             return self.agents[node]
-                .verdicts
+                .health
                 .values_mut()
                 .for_each(|v| v.2 = now);
         }
         let (now, heard) = (self.now, self.hears(node));
         for other in (0..self.agents.len()).filter(|&other| other != node) {
             let (is_heard, them) = (self.reaches(node, other), &self.agents[other]);
-            let (id, cards, is_dead, version) = (
+            let (id, infos, is_dead, version) = (
                 them.id.clone(),
-                them.machine.cards(),
+                them.machine.infos(),
                 them.is_dead,
                 them.version,
             );
-            let verdicts = &mut self.agents[node].verdicts;
-            let verdict = verdicts
+            let health = &mut self.agents[node].health;
+            let entry = health
                 .entry(other)
                 .or_insert((id.clone(), NodeState::Suspect, now));
-            let before = (verdict.0.clone(), verdict.1);
+            let before = (entry.0.clone(), entry.1);
             if is_heard {
-                *verdict = (id.clone(), NodeState::Up, now);
-            } else if is_dead || now - verdict.2 >= DOWN_AFTER {
-                verdict.1 = NodeState::Down;
+                *entry = (id.clone(), NodeState::Up, now);
+            } else if is_dead || now - entry.2 >= DOWN_AFTER {
+                entry.1 = NodeState::Down;
             }
-            let (judged, state) = (verdict.0.clone(), verdict.1);
+            let (judged, state) = (entry.0.clone(), entry.1);
             if before != (judged.clone(), state) {
-                self.say(|| format!("n{node} counts n{other} {}", state.as_str()));
+                self.log(|| format!("n{node} counts n{other} {}", state.as_str()));
                 let change = HealthChange {
                     node: judged,
                     state,
@@ -181,22 +179,22 @@ impl World {
             }
             if heard.contains(&other) && self.rng.random_bool(0.3) {
                 self.agents[node].announced.insert(other, self.sequence);
-                self.agents[node].machine.cards_changed(now, &id, cards);
+                self.agents[node].machine.infos_changed(now, &id, infos);
                 self.deliver(node, Event::Graph(version));
             }
         }
     }
 
     /// Of two announcements, the one that was made later stays.
-    pub fn gossip_cards(&mut self, node: usize) {
-        let (id, cards) = (
+    pub fn gossip_infos(&mut self, node: usize) {
+        let (id, infos) = (
             self.agents[node].id.clone(),
-            self.agents[node].machine.cards(),
+            self.agents[node].machine.infos(),
         );
         for other in self.hears(node).into_iter().filter(|&other| other != node) {
             if !self.rng.random_bool(self.loss) {
                 let latency = self.latency();
-                let event = Event::Cards(id.clone(), self.sequence + 1, cards.clone());
+                let event = Event::Infos(id.clone(), self.sequence + 1, infos.clone());
                 self.post(latency, other, event);
             }
         }

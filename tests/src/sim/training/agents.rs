@@ -1,17 +1,17 @@
 //! The agent's shell, simulated: it feeds one node's machines, and carries out their outputs.
 
-use zwerm_core::averaging::{Exchange, Message, Output, Stored};
-use zwerm_core::averaging::commit::Standing;
+use zwerm_core::averaging::commit::CommitState;
+use zwerm_core::averaging::{Exchange, Message, Output, StoredCheckpoint};
 use zwerm_core::cluster::{DetectorConfig, Duration};
 
-use crate::sim::Violation;
-use crate::sim::averaging::surroundings::{Input, index_of};
-use crate::sim::lanes::{Parcel, Transfer};
-use crate::sim::random::up_to;
-use super::{Event, World};
-use super::chronicle::State;
+use super::history::State;
 use super::scenario::Fault;
 use super::trainer::run_name;
+use super::{Event, World};
+use crate::sim::Violation;
+use crate::sim::averaging::environment::{Input, index_of};
+use crate::sim::lanes::{Packet, Transfer};
+use crate::sim::random::up_to;
 
 impl World {
     pub fn feed(&mut self, index: usize, input: Input) {
@@ -32,11 +32,11 @@ impl World {
                     self.announce(index);
                 }
             }
-            Input::Heartbeat(from, rolls) => agent.hear(now, &from, &rolls),
+            Input::Heartbeat(from, member_lists) => agent.hear(now, &from, &member_lists),
             Input::Message(from, message) => agent.averaging.receive(now, &from, *message),
             Input::Closed(name) => agent.detector.gone(&name, "its connection closed"),
             Input::Left(from) => agent.detector.left(&from),
-            Input::Parcel(parcel) => self.unpack(index, parcel),
+            Input::Packet(packet) => self.unpack(index, packet),
             Input::Tick | Input::Trainer(..) => {}
         }
     }
@@ -57,25 +57,28 @@ impl World {
             let id = agent.id.clone();
             match output {
                 Output::Send { to, message } => {
-                    let is_about_result =
-                        matches!(&message, Message::Report(r) if r.standing >= Standing::Holding);
+                    let is_about_result = matches!(&message, Message::Report(r) if r.commit_state >= CommitState::Holding);
                     self.send(index, index_of(&to), &Input::Message(id, Box::new(message)));
                     if is_about_result {
                         self.count_down()?;
                     }
                 }
-                Output::CardsChanged => self.announce(index),
+                Output::AnnouncementChanged => self.announce(index),
                 Output::RecordsChanged => {
                     let delay = up_to(&mut self.rng, Duration::from_millis(100));
                     self.after(delay, Event::Save(index, id));
                 }
                 Output::Exchange(exchange) => self.begin_exchange(index, exchange),
                 Output::AttemptEnded {
-                    attempt, standing, ..
+                    attempt,
+                    commit_state,
+                    ..
                 } => {
-                    self.log(format_args!("n{index} ends {attempt} {standing:?}"));
+                    self.log(format_args!("n{index} ends {attempt} {commit_state:?}"));
                     let trainer = self.hosts[index].trainer.as_mut();
-                    if let Some(trainer) = trainer.filter(|_| standing != Standing::Committed) {
+                    if let Some(trainer) =
+                        trainer.filter(|_| commit_state != CommitState::Committed)
+                    {
                         trainer.transfer = None;
                     }
                 }
@@ -85,8 +88,8 @@ impl World {
                     }
                     self.step_finished(index, &status)?;
                 }
-                Output::Note { text, .. } => self.log(format_args!("n{index} notes: {text}")),
-                Output::Survey { .. } | Output::Steered { .. } => {}
+                Output::Event { text, .. } => self.log(format_args!("n{index} notes: {text}")),
+                Output::MeasureLink { .. } | Output::Steered { .. } => {}
             }
         }
         Ok(())
@@ -108,7 +111,7 @@ impl World {
             .kept
             .take()
             .filter(|kept| kept.position.is_later_than(&state.position));
-        let stored = Stored {
+        let stored = StoredCheckpoint {
             run: run_name(),
             position: (host
                 .kept
@@ -134,15 +137,15 @@ impl World {
         *left = left.saturating_sub(1);
         let is_sudden = |(_, fault): &(Duration, Fault)| !matches!(fault, Fault::StopAgent(_));
         match *left == 0 && self.faults.front().is_some_and(is_sudden) {
-            true => self.strike_next(),
+            true => self.inject_next(),
             false => Ok(()),
         }
     }
 
     fn announce(&mut self, index: usize) {
         if let Some(agent) = &mut self.hosts[index].agent {
-            let rolls = agent.announce(agent.clock.read(self.now));
-            let heartbeat = Input::Heartbeat(agent.id.clone(), rolls);
+            let member_lists = agent.announce(agent.clock.read(self.now));
+            let heartbeat = Input::Heartbeat(agent.id.clone(), member_lists);
             self.broadcast(index, &heartbeat);
         }
     }
@@ -166,40 +169,40 @@ impl World {
             .iter()
             .flat_map(|next| next.voters.iter());
         for own in voters.filter(|voter| voter.name == *exchange.name(exchange.rank)) {
-            self.lives.insert(own.id.clone(), trainer.life);
+            self.nonces.insert(own.id.clone(), trainer.nonce);
         }
         let mut transfer = Transfer::start(exchange, &trainer.tensors);
-        let mut parcels = std::mem::take(&mut trainer.parked);
-        parcels.retain(|parcel| parcel.attempt == transfer.exchange.group.attempt);
-        parcels.append(&mut transfer.outbox);
+        let mut packets = std::mem::take(&mut trainer.parked);
+        packets.retain(|packet| packet.attempt == transfer.exchange.group.attempt);
+        packets.append(&mut transfer.outbox);
         trainer.transfer = Some(transfer);
-        self.ship(index, parcels);
+        self.ship(index, packets);
     }
 
-    fn unpack(&mut self, index: usize, parcel: Parcel) {
+    fn unpack(&mut self, index: usize, packet: Packet) {
         let host = &mut self.hosts[index];
-        let trainer = (host.trainer.as_mut()).filter(|own| own.member.as_ref() == Some(&parcel.to));
+        let trainer = (host.trainer.as_mut()).filter(|own| own.member.as_ref() == Some(&packet.to));
         let (Some(agent), Some(trainer)) = (&mut host.agent, trainer) else {
             return;
         };
-        let is_current = |own: &&mut Transfer| own.exchange.group.attempt == parcel.attempt;
+        let is_current = |own: &&mut Transfer| own.exchange.group.attempt == packet.attempt;
         let Some(transfer) = trainer.transfer.as_mut().filter(is_current) else {
-            return trainer.parked.push(parcel);
+            return trainer.parked.push(packet);
         };
-        let result = transfer.receive(parcel);
+        let result = transfer.receive(packet);
         trainer.mean_is_whole |= result == Some(Ok(()));
         let of = (transfer.exchange.member(), &transfer.exchange.group.attempt);
         let now = agent.clock.read(self.now);
         (agent.averaging).exchange_progress(now, of, transfer.traffic.clone(), result);
-        let parcels = std::mem::take(&mut transfer.outbox);
-        self.ship(index, parcels);
+        let packets = std::mem::take(&mut transfer.outbox);
+        self.ship(index, packets);
     }
 
-    fn ship(&mut self, from: usize, parcels: Vec<Parcel>) {
-        for parcel in parcels {
-            let to = index_of(&parcel.to.node.name);
+    fn ship(&mut self, from: usize, packets: Vec<Packet>) {
+        for packet in packets {
+            let to = index_of(&packet.to.node.name);
             if let Some(delay) = self.network.lane(&mut self.rng, from, to) {
-                self.after(delay, Event::Input(to, None, Input::Parcel(parcel)));
+                self.after(delay, Event::Input(to, None, Input::Packet(packet)));
             }
         }
     }

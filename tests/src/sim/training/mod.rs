@@ -4,7 +4,7 @@
 //! what they find. The agents are the averaging simulator's, with a disk.
 
 mod agents;
-mod chronicle;
+mod history;
 mod scenario;
 mod trainer;
 mod world;
@@ -15,18 +15,18 @@ use rand::SeedableRng;
 use zwerm_core::averaging::{Quorum, RunRecord};
 use zwerm_core::cluster::{Duration, MemberId, NodeId};
 
-use crate::sim::averaging::node::Node;
-use crate::sim::averaging::surroundings::Input;
-use crate::sim::network::Network;
-use self::chronicle::{Chronicle, State};
+pub use self::history::Coverage;
+use self::history::{History, State};
 use self::scenario::{Fault, Scenario};
 use self::trainer::Trainer;
 use super::Violation;
 use super::random::Rng;
-pub use self::chronicle::Tally;
+use crate::sim::averaging::environment::Input;
+use crate::sim::averaging::node::Node;
+use crate::sim::network::Network;
 
-/// Runs one seed. Only [`Quorum::Majority`] keeps the promises. With `trace`, events are printed.
-pub fn run(seed: u64, quorum: Quorum, trace: bool) -> Result<Tally, Violation> {
+/// Runs one seed. Only [`Quorum::Majority`] keeps the invariants. With `trace`, events are printed.
+pub fn run(seed: u64, quorum: Quorum, trace: bool) -> Result<Coverage, Violation> {
     let mut rng = Rng::seed_from_u64(seed);
     let scenario = Scenario::draw(&mut rng);
     World::new(rng, scenario, quorum, trace).run()
@@ -60,9 +60,9 @@ struct World {
     quorum: Quorum,
     hosts: Vec<Host>,
     network: Network,
-    chronicle: Chronicle,
+    history: History,
     /// The life of the trainer behind each voter.
-    lives: BTreeMap<MemberId, u64>,
+    nonces: BTreeMap<MemberId, u64>,
     faults: VecDeque<(Duration, Fault)>,
     /// The reports that the next faults still wait for.
     countdown: Option<usize>,
@@ -72,4 +72,3 @@ struct World {
     last_fault: Duration,
     trace: bool,
 }
-

@@ -3,15 +3,15 @@
 use rand::RngExt;
 use zwerm_core::cluster::Duration;
 
-use crate::sim::random::{two_of, Rng, up_to};
+use crate::sim::random::{Rng, two_of, up_to};
 
 /// By then the run has had rounds.
 pub const FIRST_FAULT: Duration = Duration::from_secs(8);
-const STORM: Duration = Duration::from_secs(40);
+const FAULT_PERIOD: Duration = Duration::from_secs(40);
 pub const LONG_SPLIT: Duration = Duration::from_secs(25);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Weather {
+pub enum Conditions {
     /// One clean split of a settled run. Exactly one side must go on.
     Split,
     /// Every trainer and agent dies at once. The run must resume from its newest checkpoint.
@@ -49,7 +49,7 @@ pub enum Start {
 
 #[derive(Debug)]
 pub struct Scenario {
-    pub weather: Weather,
+    pub conditions: Conditions,
     pub nodes: usize,
     pub delay: Duration,
     pub loss: f64,
@@ -61,19 +61,25 @@ pub struct Scenario {
 
 impl Scenario {
     pub fn draw(rng: &mut Rng) -> Self {
-        let weather = match rng.random_range(0..12) {
-            0 => Weather::Split,
-            1 => Weather::Blackout,
-            2..6 => Weather::Cuts,
-            6..10 => Weather::Chaos,
-            _ => Weather::Succession,
+        let conditions = match rng.random_range(0..12) {
+            0 => Conditions::Split,
+            1 => Conditions::Blackout,
+            2..6 => Conditions::Cuts,
+            6..10 => Conditions::Chaos,
+            _ => Conditions::Succession,
         };
-        let nodes = rng.random_range(if weather == Weather::Succession { 4 } else { 2 }..=6);
-        let is_rough = !matches!(weather, Weather::Split | Weather::Blackout);
-        let founders = match weather {
-            Weather::Split | Weather::Blackout => nodes,
-            Weather::Cuts | Weather::Chaos => rng.random_range(2..=nodes),
-            Weather::Succession => 2,
+        let nodes = rng.random_range(
+            if conditions == Conditions::Succession {
+                4
+            } else {
+                2
+            }..=6,
+        );
+        let is_rough = !matches!(conditions, Conditions::Split | Conditions::Blackout);
+        let founders = match conditions {
+            Conditions::Split | Conditions::Blackout => nodes,
+            Conditions::Cuts | Conditions::Chaos => rng.random_range(2..=nodes),
+            Conditions::Succession => 2,
         };
         let mut faults = Vec::new();
         for node in 0..nodes {
@@ -84,36 +90,36 @@ impl Scenario {
                     Fault::StartTrainer(node, Start::Nothing),
                 ),
                 false => (
-                    FIRST_FAULT + up_to(rng, STORM),
+                    FIRST_FAULT + up_to(rng, FAULT_PERIOD),
                     Fault::StartTrainer(node, start(rng)),
                 ),
             });
         }
         let at = FIRST_FAULT + up_to(rng, Duration::from_secs(2));
-        match weather {
-            Weather::Split => {
+        match conditions {
+            Conditions::Split => {
                 let side = rng.random_range(1..(1 << nodes) - 1);
                 faults.extend([(at, Fault::Split(side)), (at + LONG_SPLIT, Fault::Heal)]);
             }
-            Weather::Blackout => (0..nodes).for_each(|node| {
+            Conditions::Blackout => (0..nodes).for_each(|node| {
                 let back = at + Duration::from_secs(2) + up_to(rng, Duration::from_secs(8));
                 faults.extend(reboot(node, at, back, Start::OwnCheckpoint));
             }),
-            Weather::Cuts | Weather::Chaos => {
+            Conditions::Cuts | Conditions::Chaos => {
                 for _ in 0..rng.random_range(1..=8) {
-                    faults.extend(trouble(rng, nodes, weather == Weather::Chaos));
+                    faults.extend(pattern(rng, nodes, conditions == Conditions::Chaos));
                 }
             }
-            Weather::Succession => {
+            Conditions::Succession => {
                 faults.extend(succession(rng, nodes));
                 for _ in 0..rng.random_range(0..3) {
-                    faults.extend(trouble(rng, nodes, true));
+                    faults.extend(pattern(rng, nodes, true));
                 }
             }
         }
         faults.sort_by_key(|(at, _)| *at);
         Self {
-            weather,
+            conditions,
             nodes,
             delay: Duration::from_millis([1, 20, 100][rng.random_range(0..3)]),
             loss: [0.0, 0.02, 0.15][rng.random_range(0..3)] * f64::from(is_rough),
@@ -147,7 +153,7 @@ fn succession(rng: &mut Rng, nodes: usize) -> Vec<(Duration, Fault)> {
         true => Fault::Cut(newcomers, newcomers),
         false => Fault::Cut(1 << rng.random_range(2..nodes), (1 << nodes) - 1),
     };
-    let end = FIRST_FAULT + STORM + LONG_SPLIT;
+    let end = FIRST_FAULT + FAULT_PERIOD + LONG_SPLIT;
     let cut_at = FIRST_FAULT + up_to(rng, Duration::from_secs(10));
     let mut faults = vec![(cut_at, cut), (end, Fault::Heal)];
     for node in 0..2 {
@@ -158,8 +164,8 @@ fn succession(rng: &mut Rng, nodes: usize) -> Vec<(Duration, Fault)> {
     faults
 }
 
-fn trouble(rng: &mut Rng, nodes: usize, kills: bool) -> Vec<(Duration, Fault)> {
-    let at = FIRST_FAULT + up_to(rng, STORM);
+fn pattern(rng: &mut Rng, nodes: usize, kills: bool) -> Vec<(Duration, Fault)> {
+    let at = FIRST_FAULT + up_to(rng, FAULT_PERIOD);
     let lasts = Duration::from_millis(200) + up_to(rng, LONG_SPLIT);
     let ((one, other), side) = (two_of(rng, nodes), rng.random_range(1..(1 << nodes) - 1));
     let (first, then) = match rng.random_range(0..if kills { 13 } else { 8 }) {

@@ -4,31 +4,34 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use rand::RngExt;
-use zwerm_core::averaging::{FaultKind, Footing, Lineage, MemberSpec, Outcome, Quorum, Resume, Resumes, Round, StepOptions, StepStatus};
+use zwerm_core::averaging::{
+    FaultKind, Lineage, MemberSpec, Outcome, Quorum, Relation, Resume, Resumes, Round, StepOptions,
+    StepStatus,
+};
 use zwerm_core::cluster::{Branch, Duration, MemberId, MemberName, Position, RunName};
 use zwerm_core::tensor::{Dtype, Layout};
 
-use crate::sim::Violation;
-use crate::sim::averaging::scenario::COMPUTE;
-use crate::sim::averaging::surroundings::index_of;
-use crate::sim::lanes::{Parcel, Transfer};
-use crate::sim::random::up_to;
-use crate::sim::violation::promise;
-use super::{Event, World};
-use super::chronicle::State;
+use super::history::State;
 use super::scenario::Start;
+use super::{Event, World};
+use crate::sim::Violation;
+use crate::sim::averaging::environment::index_of;
+use crate::sim::averaging::scenario::COMPUTE;
+use crate::sim::lanes::{Packet, Transfer};
+use crate::sim::random::up_to;
+use crate::sim::violation::require;
 
 const RETRY: Duration = Duration::from_millis(200);
 const STRAY: u64 = 1;
 
 pub struct Trainer {
-    pub life: u64,
+    pub nonce: u64,
     pub state: State,
     pub member: Option<MemberId>,
     pub tensors: [u8; 8],
     pub transfer: Option<Transfer>,
     /// Parcels for an exchange that has not started here yet.
-    pub parked: Vec<Parcel>,
+    pub parked: Vec<Packet>,
     /// As the slate in its shared memory would say.
     pub mean_is_whole: bool,
     pub last_commit: Duration,
@@ -64,9 +67,9 @@ fn stray() -> State {
 }
 
 impl Trainer {
-    pub fn new(life: u64, to_load: Start) -> Self {
+    pub fn new(nonce: u64, to_load: Start) -> Self {
         Self {
-            life,
+            nonce,
             state: State::default(),
             member: None,
             tensors: [0; 8],
@@ -97,7 +100,7 @@ impl Trainer {
             unsure: self.unsure,
             quorum: Some(quorum),
             resumes: Resumes::Unfinished,
-            life: self.life,
+            trainer_nonce: self.nonce,
             ..Lineage::default()
         }
     }
@@ -121,7 +124,7 @@ impl World {
 
     pub fn wake_after(&mut self, index: usize, pause: Duration) {
         if let Some(trainer) = &self.hosts[index].trainer {
-            self.after(pause, Event::Trainer(index, trainer.life));
+            self.after(pause, Event::Trainer(index, trainer.nonce));
         }
     }
 
@@ -143,18 +146,18 @@ impl World {
                 },
                 ..MemberSpec::new(run_name(), Arc::new(layout))
             };
-            let card = machine.attach(now, spec).map_err(|why| why.to_string())?;
-            (trainer.member, trainer.name) = (Some(card.id), Some(card.name));
+            let info = machine.attach(now, spec).map_err(|why| why.to_string())?;
+            (trainer.member, trainer.name) = (Some(info.id), Some(info.name));
             return Ok(Some(Duration::from_millis(700)));
         };
-        let outlook = machine.outlook(&member).map_err(|why| why.to_string())?;
-        if outlook.footing != Footing::Level {
+        let run_view = machine.run_view(&member).map_err(|why| why.to_string())?;
+        if run_view.relation != Relation::UpToDate {
             if !std::mem::replace(&mut trainer.follows, true) {
                 return Ok(Some(up_to(&mut self.rng, Duration::from_millis(600))));
             }
-            let donors = outlook.donors.iter().map(|card| &card.id.node.name);
-            let sources: Vec<_> = donors.chain(&outlook.keepers).map(index_of).collect();
-            self.catch_up(index, outlook.footing, &outlook.leading, &sources)?;
+            let donors = run_view.donors.iter().map(|info| &info.id.node.name);
+            let sources: Vec<_> = donors.chain(&run_view.replicas).map(index_of).collect();
+            self.catch_up(index, run_view.relation, &run_view.leading, &sources)?;
             return Ok(Some(RETRY));
         }
         if std::mem::take(&mut trainer.follows) {
@@ -166,14 +169,14 @@ impl World {
             Start::Stray => Some(stray()),
         };
         if let Some(file) = file {
-            let outlook = machine.outlook_at(&member, Some(file.position.clone()));
+            let run_view = machine.run_view_at(&member, Some(file.position.clone()));
             let is_older = trainer.state.position.includes(&file.position);
-            match outlook.map_err(|why| why.to_string())?.footing {
-                Footing::Level if !is_older => trainer.take_on(file),
-                Footing::Foreign => self.chronicle.tally.strays_refused += 1,
-                Footing::Diverged => self.chronicle.tally.set_aside += 1,
-                _ => promise!(
-                    self.chronicle.includes(trainer.state.value, file.value),
+            match run_view.map_err(|why| why.to_string())?.relation {
+                Relation::UpToDate if !is_older => trainer.take_on(file),
+                Relation::Foreign => self.history.coverage.strays_refused += 1,
+                Relation::Diverged => self.history.coverage.set_aside += 1,
+                _ => require!(
+                    self.history.includes(trainer.state.value, file.value),
                     "n{index} passed over its checkpoint of round {} in silence",
                     file.position.round
                 ),
@@ -200,7 +203,7 @@ impl World {
     fn catch_up(
         &mut self,
         index: usize,
-        footing: Footing,
+        relation: Relation,
         leading: &Position,
         sources: &[usize],
     ) -> Result<(), Violation> {
@@ -217,22 +220,22 @@ impl World {
         let Some((state, is_peers)) = sources.iter().find_map(offered) else {
             return Ok(());
         };
-        let (state, tally) = (state.clone(), &mut self.chronicle.tally);
-        tally.loads_from_peers += u64::from(is_peers);
-        tally.loads_from_agents += u64::from(!is_peers);
-        tally.set_aside += u64::from(footing == Footing::Diverged);
+        let (state, coverage) = (state.clone(), &mut self.history.coverage);
+        coverage.loads_from_peers += u64::from(is_peers);
+        coverage.loads_from_agents += u64::from(!is_peers);
+        coverage.set_aside += u64::from(relation == Relation::Diverged);
         let Some(trainer) = &mut self.hosts[index].trainer else {
             return Ok(());
         };
-        let is_reported = matches!(footing, Footing::Diverged | Footing::Foreign);
-        promise!(
-            is_reported || self.chronicle.includes(state.value, trainer.state.value),
+        let is_reported = matches!(relation, Relation::Diverged | Relation::Foreign);
+        require!(
+            is_reported || self.history.includes(state.value, trainer.state.value),
             "n{index} dropped round {} in silence",
             trainer.state.position.round
         );
         trainer.take_on(state);
         self.log(format_args!(
-            "n{index} was {footing:?}, and loads round {}",
+            "n{index} was {relation:?}, and loads round {}",
             leading.round
         ));
         Ok(())
@@ -255,7 +258,7 @@ impl World {
             }
             Some(Outcome::Failed { fault, .. }) if fault.kind == FaultKind::OutcomeUnknown => {
                 trainer.unsure = true;
-                self.chronicle.tally.doubts += 1;
+                self.history.coverage.doubts += 1;
             }
             Some(Outcome::TimedOut { .. } | Outcome::Cancelled { .. }) => {
                 trainer.unsure |= trainer.mean_is_whole;
@@ -282,12 +285,12 @@ impl World {
         trainer.take_on(state.clone());
         trainer.last_commit = self.now;
         let voters = state.position.voters.iter();
-        let lives = voters.filter_map(|voter| self.lives.get(&voter.id).copied());
+        let nonces = voters.filter_map(|voter| self.nonces.get(&voter.id).copied());
         let trainers = || self.hosts.iter().filter_map(|host| host.trainer.as_ref());
         let holds =
-            |life, value| trainers().any(|own| (own.life, own.state.value) == (life, value));
-        if (self.chronicle).committed((base, &state), lives.collect(), holds)? {
-            self.chronicle.tally.rounds_in_splits += u64::from(!self.network.cuts.is_empty());
+            |nonce, value| trainers().any(|own| (own.nonce, own.state.value) == (nonce, value));
+        if (self.history).committed((base, &state), nonces.collect(), holds)? {
+            self.history.coverage.rounds_in_splits += u64::from(!self.network.cuts.is_empty());
             if self.rng.random_bool(0.15) {
                 self.keep(index, &state);
                 self.after(RETRY, Event::Copy(index, state.clone()));

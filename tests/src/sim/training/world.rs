@@ -6,24 +6,21 @@ use rand::RngExt;
 use zwerm_core::averaging::{Quorum, commit};
 use zwerm_core::cluster::Duration;
 
+use super::history::{Coverage, History};
+use super::scenario::{Conditions, FIRST_FAULT, Fault, LONG_SPLIT, Scenario};
+use super::trainer::Trainer;
+use super::{Event, Host, World};
 use crate::sim::Violation;
+use crate::sim::averaging::environment::Input;
 use crate::sim::averaging::node::Node;
-use crate::sim::averaging::surroundings::Input;
 use crate::sim::network::Network;
 use crate::sim::random::Rng;
-use crate::sim::violation::promise;
-use super::{Event, Host, World};
-use super::chronicle::{Chronicle, Tally};
-use super::scenario::{FIRST_FAULT, Fault, LONG_SPLIT, Scenario, Weather};
-use super::trainer::Trainer;
+use crate::sim::violation::require;
 
 /// This long after the last fault, all trainers must have had a round together.
 const RECOVERY_LIMIT: Duration = Duration::from_secs(300);
 /// A fault that is aimed at a commit strikes after this long without one.
 const AIM_LIMIT: Duration = Duration::from_secs(2);
-
-
-
 
 impl World {
     pub fn new(rng: Rng, scenario: Scenario, quorum: Quorum, trace: bool) -> Self {
@@ -37,8 +34,8 @@ impl World {
                 clients: vec![false; scenario.nodes],
                 ..Network::default()
             },
-            chronicle: Chronicle::default(),
-            lives: BTreeMap::new(),
+            history: History::default(),
+            nonces: BTreeMap::new(),
             faults: scenario.faults.iter().cloned().collect(),
             countdown: None,
             scenario,
@@ -52,23 +49,23 @@ impl World {
         world
     }
 
-    pub fn run(mut self) -> Result<Tally, Violation> {
+    pub fn run(mut self) -> Result<Coverage, Violation> {
         while let Some(((at, _), event)) = self.queue.pop_first() {
             self.now = at;
-            let is_stormy = at >= FIRST_FAULT && !self.faults.is_empty();
-            self.network.loss = self.scenario.loss * f64::from(is_stormy);
+            let is_faulty = at >= FIRST_FAULT && !self.faults.is_empty();
+            self.network.loss = self.scenario.loss * f64::from(is_faulty);
             self.handle(event)
                 .map_err(|broken| format!("at {at}: {broken}"))?;
             if self.faults.is_empty() && self.has_recovered() {
                 break;
             }
-            promise!(
+            require!(
                 at < self.last_fault + RECOVERY_LIMIT,
                 "no recovery by {at}: {:?}",
                 self.waits()
             );
         }
-        Ok(self.chronicle.tally)
+        Ok(self.history.coverage)
     }
 
     pub fn log(&self, what: std::fmt::Arguments) {
@@ -102,7 +99,7 @@ impl World {
                 self.feed(index, input)
             }
             Event::Trainer(_, life)
-                if host.trainer.as_ref().is_some_and(|own| own.life == life) =>
+                if host.trainer.as_ref().is_some_and(|own| own.nonce == life) =>
             {
                 self.wake_trainer(index)?;
             }
@@ -126,31 +123,31 @@ impl World {
                 self.after(AIM_LIMIT, Event::Faults(left));
                 Ok(())
             }
-            _ => self.strike_next(),
+            _ => self.inject_next(),
         }
     }
 
-    pub fn strike_next(&mut self) -> Result<(), Violation> {
+    pub fn inject_next(&mut self) -> Result<(), Violation> {
         self.countdown = None;
         let due = self.faults.front().map(|(at, _)| *at);
         while let Some((_, fault)) = self.faults.pop_front_if(|(at, _)| Some(*at) == due) {
-            self.strike(fault)?;
+            self.inject(fault)?;
         }
         self.last_fault = self.now;
         if let Some((at, _)) = self.faults.front() {
             self.after(*at - self.now, Event::Faults(self.faults.len()));
         }
         let is_dark = self.hosts.iter().all(|host| host.agent.is_none());
-        if self.scenario.weather == Weather::Blackout && is_dark {
+        if self.scenario.conditions == Conditions::Blackout && is_dark {
             let saved = (self.hosts.iter()).flat_map(|host| host.kept.iter().chain(&host.file));
             if let Some(newest) = saved.max_by_key(|state| state.position.round) {
-                self.chronicle.must_resume_from(newest.value);
+                self.history.must_resume_from(newest.value);
             }
         }
         Ok(())
     }
 
-    fn strike(&mut self, fault: Fault) -> Result<(), Violation> {
+    fn inject(&mut self, fault: Fault) -> Result<(), Violation> {
         self.log(format_args!("{fault:?}"));
         match fault {
             Fault::Cut(from, to) => self.network.cuts.push((from, to)),
@@ -183,7 +180,7 @@ impl World {
             Fault::KillTrainer(index) => {
                 self.detach(index, false)?;
                 if let Some(trainer) = self.hosts[index].trainer.take() {
-                    self.chronicle.died(trainer.life);
+                    self.history.died(trainer.nonce);
                 }
             }
             Fault::StartTrainer(index, start) if self.hosts[index].trainer.is_none() => {
@@ -244,8 +241,8 @@ impl World {
         let went_on = self
             .trainers()
             .any(|own| own.last_commit > self.now - LONG_SPLIT * 0.3);
-        promise!(
-            went_on || self.scenario.weather != Weather::Split,
+        require!(
+            went_on || self.scenario.conditions != Conditions::Split,
             "neither side of the split went on: {:?}",
             self.waits()
         );

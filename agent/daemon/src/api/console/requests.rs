@@ -7,7 +7,7 @@ use tokio::sync::mpsc;
 use zwerm_core::cluster::NodeName;
 use zwerm_net::ConnectError;
 use zwerm_proto::command::{Command, CommandResult};
-use zwerm_proto::console::{Request, Said, Update};
+use zwerm_proto::console::{ReplyPart, Request, Update};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::handshake::{LaneClass, Signed};
 use zwerm_proto::peer::{Call, Purpose, Reply};
@@ -64,8 +64,8 @@ pub async fn answer_in_parts(
         None => stream_from_here(&api, origin, request, &updates).await,
     };
     if let Err(failure) = result {
-        let said = Said::Failed(failure);
-        updates.send(Update::Said { said }).await.ok();
+        let part = ReplyPart::Failed(failure);
+        updates.send(Update::Part { part }).await.ok();
     }
 }
 
@@ -96,8 +96,8 @@ async fn stream_from_here(
         Request::Local { command } => commands.stream(authorize_unsigned(api, origin, command)?)?,
         query => api.services.query(&query).ok_or_else(unknown_request)?,
     };
-    while let Some(said) = stream.next().await {
-        if updates.send(Update::Said { said }).await.is_err() {
+    while let Some(part) = stream.next().await {
+        if updates.send(Update::Part { part }).await.is_err() {
             break;
         }
     }

@@ -108,7 +108,7 @@ fn stop_waiting_for(
     by: &str,
 ) -> bool {
     let evicted = service.steer(|machine, now| {
-        let mut members = machine.cards().into_iter();
+        let mut members = machine.infos().into_iter();
         let Some(member) = members.find(|member| member.run == *run && member.name == *name) else {
             return Ok(false);
         };

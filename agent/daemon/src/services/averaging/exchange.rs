@@ -54,7 +54,7 @@ pub async fn run(service: Arc<AveragingService>, plan: Exchange, buffers: Arc<At
         refusal: OnceLock::new(),
         has_sent: plan
             .group
-            .seats
+            .participants
             .iter()
             .map(|_| AtomicBool::new(false))
             .collect(),
@@ -90,8 +90,14 @@ pub async fn run(service: Arc<AveragingService>, plan: Exchange, buffers: Arc<At
         }
         transfer.service.announce_progress();
         let mut nodes = BTreeSet::new();
-        for (seat, has_sent) in transfer.plan.group.seats.iter().zip(&transfer.has_sent) {
-            let node = &seat.ticket.member.node;
+        for (participant, has_sent) in transfer
+            .plan
+            .group
+            .participants
+            .iter()
+            .zip(&transfer.has_sent)
+        {
+            let node = &participant.ticket.member.node;
             if has_sent.swap(false, Ordering::Relaxed) && nodes.insert(node) {
                 transfer.service.cluster.health.heard_on_lane(node);
             }
@@ -131,7 +137,8 @@ impl Transfer {
             return join_tasks(&mut tasks).await;
         };
         let mut output = shared.output().await;
-        for rank in (0..plan.group.seats.len()).filter(|&rank| !plan.slice(rank).is_empty()) {
+        for rank in (0..plan.group.participants.len()).filter(|&rank| !plan.slice(rank).is_empty())
+        {
             let (transfer, window) = (self.clone(), output.take(plan.slice(rank).len()));
             if rank == plan.rank {
                 tasks.spawn_on(transfer.reduce(Some(window)), &runtime);
@@ -164,7 +171,7 @@ impl Transfer {
             to: reducer,
             weight: plan.weight,
         };
-        let node = &plan.group.seats[reducer].ticket.member.node.name;
+        let node = &plan.group.participants[reducer].ticket.member.node.name;
         if *node == cluster.node.name {
             return Ok(self.contribute_locally(header, mean).await?);
         }

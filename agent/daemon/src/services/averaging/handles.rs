@@ -5,7 +5,8 @@ use std::sync::Arc;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use zwerm_core::averaging::{
-    Lineage, MemberCard, MemberSpec, MemberStatus, Outcome, Outlook, RunRecord, StepOptions, Stored,
+    Lineage, MemberInfo, MemberSpec, MemberStatus, Outcome, RunRecord, RunView, StepOptions,
+    StoredCheckpoint,
 };
 use zwerm_core::cluster::{Duration, MemberId, Position, RunName};
 use zwerm_local::Buffers;
@@ -36,7 +37,7 @@ impl AllReduce for AveragingService {
                 allow_retries: false,
                 ..StepOptions::default()
             };
-            let step = self.start_step(&membership.card.id, options, None)?;
+            let step = self.start_step(&membership.info.id, options, None)?;
             let ended = self.wait(&step.id, Duration::MAX, |_| false).await?;
             ended
                 .outcome
@@ -47,8 +48,8 @@ impl AllReduce for AveragingService {
 }
 
 impl RunTracker for AveragingService {
-    fn members(&self) -> Vec<MemberCard> {
-        self.read(|machine, _| machine.cards())
+    fn members(&self) -> Vec<MemberInfo> {
+        self.read(|machine, _| machine.infos())
     }
 
     fn member(&self, id: &MemberId) -> Result<MemberStatus, Failure> {
@@ -56,8 +57,8 @@ impl RunTracker for AveragingService {
             .map_err(to_failure)
     }
 
-    fn outlook(&self, id: &MemberId, supposed: Option<Position>) -> Result<Outlook, Failure> {
-        self.read(|machine, _| machine.outlook_at(id, supposed))
+    fn run_view(&self, id: &MemberId, supposed: Option<Position>) -> Result<RunView, Failure> {
+        self.read(|machine, _| machine.run_view_at(id, supposed))
             .map_err(to_failure)
     }
 
@@ -81,7 +82,7 @@ impl RunTracker for AveragingService {
         self.steer(|machine, now| machine.declare(now, id, lineage))
     }
 
-    fn set_checkpoints(&self, checkpoints: Vec<Stored>) {
+    fn set_checkpoints(&self, checkpoints: Vec<StoredCheckpoint>) {
         self.drive(|machine, now| machine.set_stored(now, checkpoints));
     }
 

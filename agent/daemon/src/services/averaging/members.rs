@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use zwerm_core::averaging::{MemberCard, MemberSpec, Outcome, Stage, StepOptions};
+use zwerm_core::averaging::{MemberInfo, MemberSpec, Outcome, Stage, StepOptions};
 use zwerm_core::cluster::{Duration, Level, MemberName, RunName, show_size};
 use zwerm_local::{Buffers, Process};
 use zwerm_proto::Failure;
@@ -24,7 +24,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// Keeps a member attached until it is dropped.
 pub struct Membership {
     service: Arc<AveragingService>,
-    pub card: MemberCard,
+    pub info: MemberInfo,
     /// What is reported when this is dropped.
     pub leave_reason: LeaveReason,
 }
@@ -34,7 +34,7 @@ impl Membership {
     pub async fn drained(&mut self) {
         loop {
             self.service.cluster.drains.until_drained().await;
-            if !self.service.is_exchanging(&self.card) {
+            if !self.service.is_exchanging(&self.info) {
                 self.leave_reason = LeaveReason::Drained;
                 return;
             }
@@ -45,7 +45,7 @@ impl Membership {
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        self.service.detach(&self.card, self.leave_reason);
+        self.service.detach(&self.info, self.leave_reason);
     }
 }
 
@@ -65,7 +65,7 @@ impl AveragingService {
             (bytes, false) => format!("with {} of tensors", show_size(bytes)),
             (_, true) => "again".to_owned(),
         };
-        let card = self.steer(|machine, now| machine.attach(now, spec))?;
+        let info = self.steer(|machine, now| machine.attach(now, spec))?;
         let attachment = Attachment {
             buffers: Arc::new(AttemptBuffers::new(buffers)),
             exchange: None,
@@ -74,15 +74,15 @@ impl AveragingService {
         self.state
             .lock()
             .attachments
-            .insert(card.id.clone(), attachment);
-        let text = format!("{} joined run {} {how}", card.name, card.run);
+            .insert(info.id.clone(), attachment);
+        let text = format!("{} joined run {} {how}", info.name, info.run);
         self.cluster
             .events
             .log(Level::Info, "member_attached", text);
 
         let membership = Membership {
             service: self.clone(),
-            card,
+            info,
             leave_reason: LeaveReason::TrainerGone,
         };
         self.cluster.announcements.push_topic(topic::MEMBERS).await;
@@ -90,18 +90,18 @@ impl AveragingService {
     }
 
     /// Tells the machine when the trainer's process freezes, and detaches the member when it exits.
-    pub(super) async fn watch_trainer(self: Arc<Self>, card: MemberCard, process: Process) {
+    pub(super) async fn watch_trainer(self: Arc<Self>, info: MemberInfo, process: Process) {
         // The machine is asked each time, since a step between two checks clears its mark.
         let set_frozen = |is_frozen: bool| {
             self.drive(|machine, now| {
-                if machine.is_frozen(&card.id) == Some(!is_frozen) {
-                    machine.trainer_frozen(now, &card.id, is_frozen);
+                if machine.is_frozen(&info.id) == Some(!is_frozen) {
+                    machine.trainer_frozen(now, &info.id, is_frozen);
                 }
             })
         };
-        let member = (&card.run, &card.name);
+        let member = (&info.run, &info.name);
         watchdog::watch_trainer(&self.cluster, &self.round_log, member, process, set_frozen).await;
-        self.detach(&card, LeaveReason::TrainerGone);
+        self.detach(&info, LeaveReason::TrainerGone);
     }
 
     /// Detaches every member of a stopping agent, each as soon as it is in no exchange.
@@ -109,7 +109,7 @@ impl AveragingService {
         let deadline = clock::now() + STOP_GRACE;
         loop {
             let step_finished = self.step_finished.notified();
-            let mut members = self.drive(|machine, _| machine.cards());
+            let mut members = self.drive(|machine, _| machine.infos());
             if members.is_empty() {
                 break;
             }
@@ -151,7 +151,7 @@ impl AveragingService {
             ..StepOptions::default()
         };
         loop {
-            let step = self.start_step(&membership.card.id, options.clone(), None)?;
+            let step = self.start_step(&membership.info.id, options.clone(), None)?;
             let ended = tokio::select! {
                 biased;
                 () = membership.drained() => return Ok(()),
@@ -164,21 +164,21 @@ impl AveragingService {
     }
 
     /// A member whose agent is drained or stopped is only suspended, since it will come back.
-    fn detach(&self, card: &MemberCard, reason: LeaveReason) {
+    fn detach(&self, info: &MemberInfo, reason: LeaveReason) {
         self.drive(|machine, now| match reason {
             LeaveReason::Drained | LeaveReason::AgentStopped => {
-                machine.suspend(now, &card.id, reason.as_str())
+                machine.suspend(now, &info.id, reason.as_str())
             }
-            _ => machine.detach(now, &card.id, reason.as_str()),
+            _ => machine.detach(now, &info.id, reason.as_str()),
         });
-        let was_attached = self.state.lock().attachments.remove(&card.id).is_some();
+        let was_attached = self.state.lock().attachments.remove(&info.id).is_some();
         if was_attached {
-            self.round_log.detached((&card.run, &card.name), reason);
+            self.round_log.detached((&info.run, &info.name), reason);
         }
     }
 
-    fn is_exchanging(&self, card: &MemberCard) -> bool {
-        let status = self.drive(|machine, now| machine.member(now, &card.id));
+    fn is_exchanging(&self, info: &MemberInfo) -> bool {
+        let status = self.drive(|machine, now| machine.member(now, &info.id));
         let step = status.ok().and_then(|status| status.step);
         step.is_some_and(|step| step.stage == Stage::RunningAllreduce)
     }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use tokio_util::task::AbortOnDropHandle;
-use zwerm_core::averaging::commit::Standing;
+use zwerm_core::averaging::commit::CommitState;
 use zwerm_core::averaging::{Exchange, FaultKind, Message, Outcome, Output, Steering, StepStatus};
-use zwerm_core::cluster::{Level, MemberId, MishapKind, NodeName, list};
+use zwerm_core::cluster::{IncidentKind, Level, MemberId, NodeName, list};
 use zwerm_proto::peer::{ServiceMessage, topic};
 use zwerm_proto::units::show_bandwidth;
 
@@ -18,7 +18,7 @@ impl AveragingService {
         while let Some(output) = state.machine.poll() {
             match output {
                 Output::Send { to, message } => self.send(state, &to, message),
-                Output::Survey { helpers } => {
+                Output::MeasureLink { helpers } => {
                     let service = self.this.upgrade().filter(|_| !helpers.is_empty());
                     let task =
                         service.map(|service| tokio::spawn(service.measure_bandwidth(helpers)));
@@ -32,24 +32,24 @@ impl AveragingService {
                     state.waiters.remove(&step);
                     self.record_steering(state, &member, steering);
                 }
-                Output::Note { kind, text } => self.cluster.events.log(Level::Warning, kind, text),
+                Output::Event { kind, text } => self.cluster.events.log(Level::Warning, kind, text),
                 Output::Exchange(plan) => self.start_exchange(state, plan),
                 Output::AttemptEnded {
                     member,
                     run,
                     attempt,
-                    standing,
+                    commit_state,
                     fault,
                     ..
                 } => {
                     if let Some(attachment) = state.attachments.get_mut(&member) {
                         let next = attachment
                             .buffers
-                            .for_next_attempt(standing == Standing::Committed);
+                            .for_next_attempt(commit_state == CommitState::Committed);
                         attachment.exchange = None;
                         attachment.buffers = Arc::new(next);
                     }
-                    if standing == Standing::Aborted {
+                    if commit_state == CommitState::Aborted {
                         self.pipes.abort(&attempt);
                     }
                     if let Some(fault) = fault {
@@ -64,13 +64,13 @@ impl AveragingService {
                     self.cluster.announcements.mark_stale();
                 }
                 Output::RecordsChanged => self.records_file.save_soon(),
-                Output::CardsChanged => members_changed = true,
+                Output::AnnouncementChanged => members_changed = true,
             }
         }
         if members_changed {
             self.cluster
                 .announcements
-                .announce(topic::MEMBERS, &state.machine.roll());
+                .announce(topic::MEMBERS, &state.machine.member_list());
             self.cluster.announcements.gossip_now();
         }
     }
@@ -103,7 +103,7 @@ impl AveragingService {
     fn start_exchange(&self, state: &mut State, plan: Exchange) {
         // A measurement would share the link with the exchange, and its result would be wrong.
         if !plan.is_small() && state.measurement.take().is_some() {
-            state.machine.surveyed(clock::now(), None);
+            state.machine.link_measured(clock::now(), None);
         }
         if let Some(attachment) = state.attachments.get_mut(plan.member())
             && let Some(service) = self.this.upgrade()
@@ -121,9 +121,9 @@ impl AveragingService {
             Some(Outcome::Done(done)) => round = Some((done.number, done.seconds)),
             Some(Outcome::Failed { fault, .. }) if fault.member.as_ref() == Some(&step.member) => {
                 let kind = match fault.kind {
-                    FaultKind::NotFinite => Some(MishapKind::NotFinite),
-                    FaultKind::Mismatch => Some(MishapKind::Mismatch),
-                    FaultKind::Drifted => Some(MishapKind::Drifted),
+                    FaultKind::NotFinite => Some(IncidentKind::NotFinite),
+                    FaultKind::Mismatch => Some(IncidentKind::Mismatch),
+                    FaultKind::Drifted => Some(IncidentKind::Drifted),
                     _ => None,
                 };
                 if let Some(kind) = kind {
@@ -155,6 +155,6 @@ impl AveragingService {
             );
             self.cluster.events.log(Level::Info, "link_measured", text);
         }
-        self.drive(|machine, now| machine.surveyed(now, rate));
+        self.drive(|machine, now| machine.link_measured(now, rate));
     }
 }

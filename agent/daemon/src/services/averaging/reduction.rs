@@ -65,7 +65,7 @@ impl Transfer {
     /// buffer for the result, unless it has no tensors.
     pub(super) async fn reduce(self: Arc<Self>, mean: Option<Window>) -> Result<(), Fault> {
         let plan = &self.plan;
-        let mut weights = vec![0.0; plan.group.seats.len()];
+        let mut weights = vec![0.0; plan.group.participants.len()];
         weights[plan.rank] = plan.weight;
         let mut contributors: Vec<_> = weights.iter().map(|_| Contributor::None).collect();
         let mut missing: Vec<_> = plan.takers().collect();
@@ -77,7 +77,8 @@ impl Transfer {
         while !missing.is_empty() {
             let Arrival { from, header, pipe } = arrivals.recv().await.ok_or_else(stopped_fault)?;
             let rank = header.from;
-            if !missing.contains(&rank) || plan.group.seats[rank].ticket.member.node != from {
+            if !missing.contains(&rank) || plan.group.participants[rank].ticket.member.node != from
+            {
                 continue;
             }
             missing.retain(|other| *other != rank);

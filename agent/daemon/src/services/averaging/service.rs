@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use zwerm_core::averaging::Roll;
+use zwerm_core::averaging::MemberList;
 use zwerm_core::cluster::{HealthChange, NodeId, NodeName};
 use zwerm_net::Channel;
 use zwerm_proto::command::Action;
@@ -66,19 +66,19 @@ impl Observer for AveragingService {
         self.pipes.remove_expired();
         let machine = &self.state.lock().machine;
         let announcements = &self.cluster.announcements;
-        announcements.announce(topic::MEMBERS, &machine.roll());
+        announcements.announce(topic::MEMBERS, &machine.member_list());
         announcements.announce(topic::AVERAGING, &machine.status(clock::now()));
     }
 
     fn announced(&self, announcement: &Announcement) {
         if announcement.topic == topic::MEMBERS
-            && let Ok(members) = Cbor.decode::<Roll>(&announcement.body)
+            && let Ok(members) = Cbor.decode::<MemberList>(&announcement.body)
         {
             let node = announcement.author();
-            if !members.cards.is_empty() {
+            if !members.infos.is_empty() {
                 self.cluster.health.expect(&node);
             }
-            self.drive(|machine, now| machine.roll_changed(now, &node, members));
+            self.drive(|machine, now| machine.member_list_changed(now, &node, members));
         }
     }
 
@@ -93,7 +93,7 @@ impl Observer for AveragingService {
     fn collaborators(&self) -> BTreeSet<NodeName> {
         let machine = &self.state.lock().machine;
         machine
-            .colleagues()
+            .run_peers()
             .map(|member| member.id.node.name.clone())
             .collect()
     }

@@ -188,7 +188,8 @@ impl TrainerSession {
                 return Err(Failure::usage("an auxiliary member has no tensors"));
             }
             _ => {
-                let (layout, buffers) = map_tensors(attach.tensors, descriptors, attach.slate)?;
+                let (layout, buffers) =
+                    map_tensors(attach.tensors, descriptors, attach.has_status_record)?;
                 let offsets = layout.ranges().iter().map(|range| range.start).collect();
                 (
                     MemberSpec::new(attach.run, Arc::new(layout)),
@@ -208,19 +209,19 @@ impl TrainerSession {
             .map_err(Failure::usage)?;
 
         let process = self.pid.and_then(|pid| Process::open(pid).ok());
-        let card = &self
+        let info = &self
             .membership
             .insert(self.service.attach(spec, buffers).await?)
-            .card;
+            .info;
         if attach.role != MemberRole::Auxiliary {
-            self.service.round_log.attached((&card.run, &card.name));
+            self.service.round_log.attached((&info.run, &info.name));
         }
         let watchdog =
-            process.map(|process| self.service.clone().watch_trainer(card.clone(), process));
+            process.map(|process| self.service.clone().watch_trainer(info.clone(), process));
         self.watchdog = watchdog.map(tokio::spawn).map(AbortOnDropHandle::new);
         Ok(Reply::Attached {
-            member: card.id.clone(),
-            name: card.name.clone(),
+            member: info.id.clone(),
+            name: info.name.clone(),
             offsets,
         })
     }

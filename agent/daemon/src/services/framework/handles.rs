@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use zwerm_core::averaging::{
-    Lineage, MemberCard, MemberSpec, MemberStatus, Outcome, Outlook, RunRecord, Stored,
+    Lineage, MemberInfo, MemberSpec, MemberStatus, Outcome, RunRecord, RunView, StoredCheckpoint,
 };
 use zwerm_core::cluster::{Duration, MemberId, Position, RunName};
 use zwerm_local::Buffers;
@@ -38,12 +38,12 @@ pub trait AllReduce: Send + Sync {
 /// who must catch up, and from whom.
 pub trait RunTracker: Send + Sync {
     /// This agent's members.
-    fn members(&self) -> Vec<MemberCard>;
+    fn members(&self) -> Vec<MemberInfo>;
 
     fn member(&self, id: &MemberId) -> Result<MemberStatus, Failure>;
 
     /// How the member stands in its run, or how it would stand if its state were at `supposed`.
-    fn outlook(&self, id: &MemberId, supposed: Option<Position>) -> Result<Outlook, Failure>;
+    fn run_view(&self, id: &MemberId, supposed: Option<Position>) -> Result<RunView, Failure>;
 
     /// See [`zwerm_core::averaging::Averaging::can_donate`].
     fn can_donate(&self, donor: &MemberId, joiner: &MemberId) -> Option<bool>;
@@ -61,7 +61,7 @@ pub trait RunTracker: Send + Sync {
     fn declare(&self, id: &MemberId, lineage: Lineage) -> Result<(), Failure>;
 
     /// The checkpoints on this node that a run could resume from.
-    fn set_checkpoints(&self, checkpoints: Vec<Stored>);
+    fn set_checkpoints(&self, checkpoints: Vec<StoredCheckpoint>);
 
     fn end_run(&self, run: &RunName, position: &Position);
 

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use zwerm_core::cluster::{
-    Departure, Duration, Eviction, Lap, Level, Logbook, MemberName, Mishap, MishapKind, Moment,
-    RunName,
+    Departure, Duration, Eviction, Incident, IncidentKind, Level, MemberLog, MemberName, Moment,
+    RoundTiming, RunName,
 };
 use zwerm_proto::peer::topic;
 
@@ -47,7 +47,7 @@ pub struct RoundLog {
 
 #[derive(Default)]
 struct State {
-    book: Logbook,
+    book: MemberLog,
     timings: HashMap<(RunName, MemberName), Timing>,
     /// Rounds may come hundreds a second, so they are not announced again before this.
     next_announcement: Moment,
@@ -113,7 +113,7 @@ impl RoundLog {
             state.book.record(
                 run,
                 member,
-                Lap {
+                RoundTiming {
                     round,
                     compute,
                     wait,
@@ -124,15 +124,15 @@ impl RoundLog {
     }
 
     /// A step failed, or a contribution was left out, through that member's fault.
-    pub fn failed(&self, (run, member): Member, kind: MishapKind, text: &str) {
-        let mishap = Mishap {
+    pub fn failed(&self, (run, member): Member, kind: IncidentKind, text: &str) {
+        let incident = Incident {
             run: run.clone(),
             member: member.clone(),
             kind,
             text: text.to_owned(),
             at: clock::uptime(),
         };
-        self.change(|state| state.book.note(mishap));
+        self.change(|state| state.book.note(incident));
     }
 
     pub fn detached(&self, (run, member): Member, reason: LeaveReason) {
@@ -205,7 +205,7 @@ impl Observer for RoundLog {
         let state = &mut *self.state.lock();
         if state.is_in_use && now >= state.next_announcement {
             state.next_announcement = now + interval * 0.4;
-            announcements.announce(topic::LOGBOOK, &state.book);
+            announcements.announce(topic::MEMBER_LOG, &state.book);
         }
     }
 }

@@ -5,13 +5,13 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 use zwerm_core::cluster::Duration;
 use zwerm_proto::Failure;
-use zwerm_proto::console::Said;
+use zwerm_proto::console::ReplyPart;
 
 /// A listener that has had no part for this long is told what the task is waiting for.
 const KEEP_ALIVE: Duration = Duration::from_secs(1);
 
 pub struct Stream {
-    parts: mpsc::Receiver<Said>,
+    parts: mpsc::Receiver<ReplyPart>,
     waiting_for: Box<dyn Fn() -> String + Send + Sync>,
     _task: AbortOnDropHandle<()>,
 }
@@ -22,12 +22,14 @@ impl Stream {
         runtime: &Handle,
         capacity: usize,
         waiting_for: impl Fn() -> String + Send + Sync + 'static,
-        work: impl FnOnce(mpsc::Sender<Said>) -> Work,
+        work: impl FnOnce(mpsc::Sender<ReplyPart>) -> Work,
     ) -> Self {
         let (sender, parts) = mpsc::channel(capacity);
         let work = work(sender.clone());
         let task = runtime.spawn(async move {
-            let last = work.await.map_or_else(Said::Failed, |()| Said::Done);
+            let last = work
+                .await
+                .map_or_else(ReplyPart::Failed, |()| ReplyPart::Done);
             sender.send(last).await.ok();
         });
         Self {
@@ -38,7 +40,7 @@ impl Stream {
     }
 
     /// An answer of one part.
-    pub fn once(part: Said) -> Self {
+    pub fn once(part: ReplyPart) -> Self {
         Self::spawn(&Handle::current(), 2, String::new, async move |parts| {
             parts.send(part).await.ok();
             Ok(())
@@ -46,10 +48,10 @@ impl Stream {
     }
 
     /// The last part is `Done` or `Failed`.
-    pub async fn next(&mut self) -> Option<Said> {
+    pub async fn next(&mut self) -> Option<ReplyPart> {
         match tokio::time::timeout(KEEP_ALIVE.into(), self.parts.recv()).await {
             Ok(part) => part,
-            Err(_) => Some(Said::Waiting {
+            Err(_) => Some(ReplyPart::Waiting {
                 text: (self.waiting_for)(),
             }),
         }

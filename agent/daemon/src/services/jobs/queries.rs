@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use zwerm_dataset::Control;
 use zwerm_dataset::jobs::{self, scatter};
-use zwerm_proto::console::Said;
+use zwerm_proto::console::ReplyPart;
 use zwerm_proto::data::{Answer, Query, Task};
 use zwerm_proto::{Failure, FailureKind};
 
@@ -33,7 +33,7 @@ impl JobService {
         Stream::spawn(&self.bulk, CAPACITY, waiting_for, async move |parts| {
             let send = move |answer: Answer| {
                 parts
-                    .blocking_send(Said::Data {
+                    .blocking_send(ReplyPart::Data {
                         answer: answer.into(),
                     })
                     .is_ok()

@@ -7,9 +7,9 @@ use futures::future::{join, join_all};
 use tokio::runtime::Handle;
 use zwerm_core::cluster::NodeName;
 use zwerm_net::Route;
-use zwerm_proto::checkup::{Checkup, Detour, Way};
 use zwerm_proto::command::MAX_PROBED;
-use zwerm_proto::console::Said;
+use zwerm_proto::console::ReplyPart;
+use zwerm_proto::doctor::{Detour, DoctorReport, PathCheck};
 use zwerm_proto::peer::Call;
 
 use crate::cluster::{Cluster, Network};
@@ -23,17 +23,17 @@ pub fn examine(cluster: Arc<Cluster>, workers: Arc<Workers>, peers: Vec<NodeName
     Stream::spawn(&Handle::current(), 2, waiting_for, async move |parts| {
         let peers = peers.into_iter().take(MAX_PROBED);
         let tests = join_all(peers.map(|peer| test_peer(&cluster.network, peer)));
-        let (ways, worker) = join(tests, workers.probe()).await;
+        let (paths, worker) = join(tests, workers.probe()).await;
         cluster.announcements.mark_stale();
-        let checkup = Checkup { ways, worker };
-        parts.send(Said::Checkup { checkup }).await.ok();
+        let report = DoctorReport { paths, worker };
+        parts.send(ReplyPart::Doctor { report }).await.ok();
         Ok(())
     })
 }
 
 /// Tries a call, and a new lane to each of the peer's addresses. If no address works, it tries the
 /// routes for nodes behind NAT.
-async fn test_peer(network: &Network, to: NodeName) -> Way {
+async fn test_peer(network: &Network, to: NodeName) -> PathCheck {
     let peer = &to;
     let lanes = network
         .addresses(peer)
@@ -51,7 +51,7 @@ async fn test_peer(network: &Network, to: NodeName) -> Way {
         true => working_detour(network, peer).await,
         false => None,
     };
-    Way {
+    PathCheck {
         detour,
         call_failure: reply.err().map(|error| error.to_string()),
         lanes,

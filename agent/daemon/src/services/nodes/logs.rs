@@ -2,7 +2,7 @@
 
 use tokio::runtime::Handle;
 use zwerm_core::cluster::Duration;
-use zwerm_proto::console::{LogLevel, Said};
+use zwerm_proto::console::{LogLevel, ReplyPart};
 
 use crate::node::clock;
 use crate::node::logs::LogReader;
@@ -17,12 +17,15 @@ pub fn stream(level: LogLevel, follow: bool) -> Stream {
     Stream::spawn(&Handle::current(), 1, waiting_for, async move |parts| {
         let mut reader = LogReader::new(level);
         let (lines, _) = reader.read_new();
-        let mut is_heard = parts.send(Said::Log { lines, skipped: 0 }).await.is_ok();
+        let mut is_heard = parts
+            .send(ReplyPart::Log { lines, skipped: 0 })
+            .await
+            .is_ok();
         while follow && is_heard {
             clock::sleep(POLL_INTERVAL).await;
             let (lines, skipped) = reader.read_new();
             if !lines.is_empty() {
-                is_heard = parts.send(Said::Log { lines, skipped }).await.is_ok();
+                is_heard = parts.send(ReplyPart::Log { lines, skipped }).await.is_ok();
             }
         }
         Ok(())

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use zwerm_core::cluster::NodeName;
 use zwerm_proto::FailureKind;
-use zwerm_proto::command::{Action, CommandResult, NodeDeed};
-use zwerm_proto::console::{Request, Said};
+use zwerm_proto::command::{Action, CommandResult, NodeAction};
+use zwerm_proto::console::{ReplyPart, Request};
 
 use self::probes::Probes;
 use super::framework::{Caller, Context, Handler, Service, Stream};
@@ -34,16 +34,16 @@ pub fn start(context: &Context) -> Arc<NodeService> {
 impl Service for NodeService {
     fn command(self: Arc<Self>, action: Action, caller: Caller) -> Option<Handler> {
         Some(match action {
-            Action::Node { deed, node } => {
+            Action::Node { action, node } => {
                 let is_other = node != self.cluster.node.name;
                 let beyond = is_other.then(|| format!("not {node}"));
-                Handler::blocking(move || self.change_node(deed, &node, &caller.name))
+                Handler::blocking(move || self.change_node(action, &node, &caller.name))
                     .beyond_this_node(beyond)
             }
             Action::Revoke { key } => Handler::blocking(move || self.revoke(&key, &caller))
                 .beyond_this_node("and a revocation is the whole cluster's".to_owned()),
             Action::ProbeLinks { peers } => Handler::immediate(move || self.probes.start(peers)),
-            Action::Examine { peers } => Handler::streamed(move || {
+            Action::RunDoctor { peers } => Handler::streamed(move || {
                 doctor::examine(self.cluster.clone(), self.workers.clone(), peers)
             }),
             _ => return None,
@@ -55,7 +55,7 @@ impl Service for NodeService {
             Request::Logs { level, follow, .. } => Some(logs::stream(*level, *follow)),
             Request::Holders => {
                 let holders = self.cluster.roster.holders();
-                Some(Stream::once(Said::Holders { holders }))
+                Some(Stream::once(ReplyPart::Holders { holders }))
             }
             _ => None,
         }
@@ -73,7 +73,7 @@ impl Observer for NodeService {
 }
 
 impl NodeService {
-    fn change_node(&self, change: NodeDeed, node: &NodeName, by: &str) -> CommandResult {
+    fn change_node(&self, change: NodeAction, node: &NodeName, by: &str) -> CommandResult {
         let Cluster {
             roster,
             drains,
@@ -87,20 +87,20 @@ impl NodeService {
         }
         let is_drained = drains.all().contains_key(node);
         let outcome = match change {
-            NodeDeed::Drain if is_drained => "was drained already",
-            NodeDeed::Drain => {
+            NodeAction::Drain if is_drained => "was drained already",
+            NodeAction::Drain => {
                 drains.drain(node, by)?;
                 "takes no new work"
             }
-            NodeDeed::Resume if is_drained => {
+            NodeAction::Resume if is_drained => {
                 drains.resume(node)?;
                 "takes work again"
             }
-            NodeDeed::Resume => "was not drained",
-            NodeDeed::Forget if health.is_live(node) => {
+            NodeAction::Resume => "was not drained",
+            NodeAction::Forget if health.is_live(node) => {
                 return Err(failed(format!("{node} is not down")).hint("stop its agent first"));
             }
-            NodeDeed::Forget => {
+            NodeAction::Forget => {
                 if is_drained {
                     drains.resume(node)?;
                 }

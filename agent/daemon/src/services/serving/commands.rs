@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use zwerm_proto::Failure;
-use zwerm_proto::command::{Action, CommandResult, ServeDeed};
+use zwerm_proto::command::{Action, CommandResult, ServeAction};
 
 use super::Serving;
 use crate::services::framework::Handler;
@@ -11,7 +11,7 @@ use crate::services::framework::Handler;
 /// `None` if the command is not one of these.
 pub fn handler(serving: Arc<Serving>, action: Action) -> Option<Handler> {
     let change = match action {
-        Action::Serve { deed } => deed,
+        Action::Serve { action } => action,
         Action::Generate(generation) => {
             return Some(Handler::streamed(move || serving.generate(*generation)));
         }
@@ -19,24 +19,24 @@ pub fn handler(serving: Arc<Serving>, action: Action) -> Option<Handler> {
         _ => return None,
     };
     Some(match change {
-        ServeDeed::Start(job) => {
+        ServeAction::Start(job) => {
             let paths = vec![job.model.to_string()];
             let start = move || serving.begin_durably(|| serving.start_model(job));
             Handler::blocking_on(paths, start).refused_when_drained()
         }
-        ServeDeed::Listen(listen) => {
+        ServeAction::Listen(listen) => {
             Handler::blocking(move || serving.begin_durably(|| serving.listen(listen)))
         }
-        ServeDeed::Stop { model, only_failed } => Handler::blocking(move || {
+        ServeAction::Stop { model, only_failed } => Handler::blocking(move || {
             serving.apply_durably(|| serving.stop_model(&model, only_failed))
         }),
-        ServeDeed::Drain { model } => {
+        ServeAction::Drain { model } => {
             Handler::blocking(move || serving.apply_durably(|| serving.drain_model(&model)))
         }
-        ServeDeed::Unlisten { model } => {
+        ServeAction::Unlisten { model } => {
             Handler::blocking(move || serving.apply_durably(|| serving.unlisten(&model)))
         }
-        ServeDeed::Rebalance { model } => {
+        ServeAction::Rebalance { model } => {
             Handler::immediate(move || serving.apply(|| serving.request_rebalance(&model)))
                 .beyond_this_node("and a rebalance moves others".to_owned())
         }

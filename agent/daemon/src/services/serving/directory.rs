@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use zwerm_core::cluster::{ModelName, NodeId, NodeName, NodeState, ServerId, list};
-use zwerm_core::serving::{Claim, Order, Placement, Server, Status};
+use zwerm_core::serving::{Assignment, Placement, Server, Status, WeightsInfo};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::peer::{Announcement, topic};
 use zwerm_proto::{Failure, FailureKind};
@@ -14,18 +14,18 @@ use super::Serving;
 /// The seconds from one node to another, until one of them has measured it.
 const UNKNOWN_DELAY: f64 = 0.002;
 
-pub type Fingerprints = BTreeMap<ServerId, Claim>;
+pub type Fingerprints = BTreeMap<ServerId, WeightsInfo>;
 
 #[derive(Default)]
 pub struct Directory {
     statuses: BTreeMap<NodeName, Status>,
-    proofs: BTreeMap<NodeName, Fingerprints>,
+    fingerprints: BTreeMap<NodeName, Fingerprints>,
 }
 
 impl Directory {
     pub fn forget(&mut self, node: &NodeName) {
         self.statuses.remove(node);
-        self.proofs.remove(node);
+        self.fingerprints.remove(node);
     }
 
     /// Takes in an announcement. Returns whether it was about serving.
@@ -38,9 +38,9 @@ impl Directory {
                 status.requests.clear();
                 self.statuses.insert(node.name, status);
             }
-            topic::PROOFS => {
-                let proofs = Cbor.decode(&announcement.body).unwrap_or_default();
-                self.proofs.insert(node.name, proofs);
+            topic::FINGERPRINTS => {
+                let fingerprints = Cbor.decode(&announcement.body).unwrap_or_default();
+                self.fingerprints.insert(node.name, fingerprints);
             }
             _ => return false,
         }
@@ -101,25 +101,39 @@ impl Serving {
     }
 
     /// The fingerprint of that server's weights.
-    pub(super) fn claim_of(&self, id: &ServerId) -> Option<Claim> {
+    pub(super) fn weights_of(&self, id: &ServerId) -> Option<WeightsInfo> {
         match self.host(id) {
-            Some(host) => Some(host.proof()?.1),
-            None => (self.directory.lock().proofs.get(&id.node.name)?.get(id)).cloned(),
+            Some(host) => Some(host.fingerprint()?.1),
+            None => (self
+                .directory
+                .lock()
+                .fingerprints
+                .get(&id.node.name)?
+                .get(id))
+            .cloned(),
         }
     }
 
     /// The move that the model's placement leader has ordered for that server, if any.
-    pub(super) fn order_for(&self, own: &Server, servers: &[Server]) -> Option<Order> {
+    pub(super) fn assignment_for(&self, own: &Server, servers: &[Server]) -> Option<Assignment> {
         let leader = Placement::leader(servers)?;
-        let is_it = |order: &&Order| order.server == own.id && order.after == own.orders;
+        let is_it = |assignment: &&Assignment| {
+            assignment.server == own.id && assignment.after == own.assignments
+        };
         match *leader == self.cluster.node.name {
-            true => self.leader_state.lock().orders.iter().find(is_it).cloned(),
+            true => self
+                .leader_state
+                .lock()
+                .assignments
+                .iter()
+                .find(is_it)
+                .cloned(),
             false => (self
                 .directory
                 .lock()
                 .statuses
                 .get(leader)?
-                .orders
+                .assignments
                 .iter()
                 .find(is_it))
             .cloned(),

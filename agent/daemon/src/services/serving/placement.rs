@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use zwerm_core::cluster::{ModelName, ServerId};
-use zwerm_core::serving::{Order, Placement};
+use zwerm_core::serving::{Assignment, Placement};
 
 use super::{Serving, TICK};
 use crate::node::clock;
@@ -13,7 +13,7 @@ use crate::node::clock;
 #[derive(Clone, Default, PartialEq)]
 pub struct LeaderState {
     /// The moves that it has ordered.
-    pub orders: Vec<Order>,
+    pub assignments: Vec<Assignment>,
     /// For each server, how many of its requests for a rebalance have been dealt with.
     pub answered: BTreeMap<ServerId, u64>,
 }
@@ -52,7 +52,7 @@ impl Serving {
             );
             if Placement::leader(&servers) == Some(&self.cluster.node.name) {
                 leader_state
-                    .orders
+                    .assignments
                     .extend(placement.review(clock::now(), &servers));
                 leader_state.answered.extend(placement.answered().clone());
             } else {

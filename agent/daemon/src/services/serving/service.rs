@@ -52,11 +52,14 @@ impl Service for Serving {
 impl Observer for Serving {
     fn announce(&self) {
         let local_servers = self.local_servers();
-        let LeaderState { orders, answered } = self.leader_state.lock().clone();
+        let LeaderState {
+            assignments,
+            answered,
+        } = self.leader_state.lock().clone();
         let (requests, rates) = self.entry.requests.status();
         let fingerprints: Fingerprints = local_servers
             .iter()
-            .filter_map(|host| host.proof())
+            .filter_map(|host| host.fingerprint())
             .collect();
         let fallbacks = local_servers.iter().filter_map(|host| host.fallback());
         let status = Status {
@@ -65,14 +68,14 @@ impl Observer for Serving {
             rates,
             endpoints: self.endpoints.status(),
             round_trips: self.links.round_trips(),
-            orders,
+            assignments,
             answered,
             failing: self.failing_models(),
             fallbacks: fallbacks.chain(self.head_fallbacks()).collect(),
         };
         self.cluster
             .announcements
-            .announce(topic::PROOFS, &fingerprints);
+            .announce(topic::FINGERPRINTS, &fingerprints);
         self.cluster.announcements.announce(topic::SERVING, &status);
     }
 

@@ -143,10 +143,10 @@ impl Serving {
             return Err(FailureKind::Failed.because(text));
         }
         let servers = self.servers(model).into_iter().filter(|s| s.state.counts());
-        let mut claims = servers.filter_map(|server| self.claim_of(&server.id));
+        let mut claims = servers.filter_map(|server| self.weights_of(&server.id));
         Ok(Origin::Hub {
             name: model.to_string(),
-            revision: claims.find_map(|claim| claim.proof.revision),
+            revision: claims.find_map(|claim| claim.fingerprint.revision),
         })
     }
 }

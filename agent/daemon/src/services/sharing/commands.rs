@@ -13,8 +13,8 @@ use crate::services::framework::{Caller, Handler};
 pub fn handler(service: Arc<SharingService>, action: Action, caller: Caller) -> Option<Handler> {
     let failed = |text: String| Err(FailureKind::Failed.because(text));
     Some(match action {
-        Action::SetGraph { run, wiring } => {
-            Handler::blocking(move || service.graphs.set(&run, wiring, &caller.name))
+        Action::SetGraph { run, topology } => {
+            Handler::blocking(move || service.graphs.set(&run, topology, &caller.name))
                 .beyond_this_node("and a graph is the whole cluster's".to_owned())
         }
         Action::RequestAverage { member } if service.has_member(&member) => {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use zwerm_core::cluster::{Duration, Moment, RecordKey, RecordVersion, RunName};
-use zwerm_core::sharing::{StoredGraph, Wiring};
+use zwerm_core::sharing::{StoredGraph, Topology};
 use zwerm_proto::command::CommandResult;
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::peer::GraphEntry;
@@ -37,9 +37,9 @@ fn run_of(key: &str) -> Option<RunName> {
     key.strip_prefix(RECORD_PREFIX)?.parse().ok()
 }
 
-fn edges(wiring: &Wiring) -> usize {
-    match wiring {
-        Wiring::Fixed { edges, .. } => edges.len(),
+fn edges(topology: &Topology) -> usize {
+    match topology {
+        Topology::Fixed { edges, .. } => edges.len(),
         _ => 0,
     }
 }
@@ -58,13 +58,13 @@ impl Graphs {
     }
 
     /// Stores a run's graph or, with `None`, clears it. It blocks until that is on disk.
-    pub fn set(&self, run: &RunName, wiring: Option<Wiring>, by: &str) -> CommandResult {
-        if let Some(wiring) = &wiring {
-            wiring.check().map_err(Failure::usage)?;
+    pub fn set(&self, run: &RunName, topology: Option<Topology>, by: &str) -> CommandResult {
+        if let Some(topology) = &topology {
+            topology.check().map_err(Failure::usage)?;
             let mut others = self.all();
             others.retain(|stored| stored.run != *run);
-            let stored: usize = others.iter().map(|stored| edges(&stored.wiring)).sum();
-            if others.len() >= MAX_GRAPHS || stored + edges(wiring) > MAX_STORED_EDGES {
+            let stored: usize = others.iter().map(|stored| edges(&stored.topology)).sum();
+            if others.len() >= MAX_GRAPHS || stored + edges(topology) > MAX_STORED_EDGES {
                 let text = format!(
                     "a cluster stores {MAX_GRAPHS} graphs and {MAX_STORED_EDGES} edges at most"
                 );
@@ -74,7 +74,7 @@ impl Graphs {
             }
         }
         let by = by.to_owned();
-        let value = wiring.map(|wiring| Cbor.encode(&GraphEntry { wiring, by }));
+        let value = topology.map(|topology| Cbor.encode(&GraphEntry { topology, by }));
         self.cluster
             .records
             .write(format!("{RECORD_PREFIX}{run}"), value)?;
@@ -83,7 +83,7 @@ impl Graphs {
 
     /// Takes in the records that are new, and returns the graphs that have changed. An invalid
     /// record leaves its run as it was.
-    pub fn refresh(&self) -> Vec<(RunName, Option<(u64, Wiring)>)> {
+    pub fn refresh(&self) -> Vec<(RunName, Option<(u64, Topology)>)> {
         let known = &mut *self.known.lock();
         let news = self.cluster.roster.records_under(RECORD_PREFIX, |record| {
             let held = run_of(&record.key).and_then(|run| known.get(&run));
@@ -96,18 +96,18 @@ impl Graphs {
             };
             let graph = match record.value.map(|value| Cbor.decode::<GraphEntry>(&value)) {
                 None => None,
-                Some(Ok(GraphEntry { wiring, by })) if wiring.check().is_ok() => {
+                Some(Ok(GraphEntry { topology, by })) if topology.check().is_ok() => {
                     Some(StoredGraph {
                         run: run.clone(),
                         version: record.version.counter,
-                        wiring,
+                        topology,
                         by,
                     })
                 }
                 Some(_) => continue,
             };
-            let wiring = graph.clone().map(|graph| (graph.version, graph.wiring));
-            changes.push((run.clone(), wiring));
+            let topology = graph.clone().map(|graph| (graph.version, graph.topology));
+            changes.push((run.clone(), topology));
             let (version, saved) = (record.version, None);
             known.insert(
                 run,

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use tokio::task::JoinSet;
 use zwerm_core::cluster::{Duration, MemberId, MemberName, RunName, StepId};
-use zwerm_core::sharing::{Cue, MemberSpec, Rejection, Trail, Vertex, Wait, WaitKind};
+use zwerm_core::sharing::{
+    Instruction, MemberSpec, Rejection, SketchSampler, Vertex, Wait, WaitKind,
+};
 use zwerm_local::Process;
 use zwerm_proto::Failure;
 use zwerm_proto::local::WAIT_LIMIT;
@@ -40,7 +42,7 @@ impl SharingService {
             packing: 0,
             sum: None,
             pulls: JoinSet::new(),
-            sketches: Trail::default(),
+            sketches: SketchSampler::default(),
             last_pull_started: None,
             completed_round: None,
             instruction_changed: Arc::default(),
@@ -111,7 +113,7 @@ impl SharingService {
         &self,
         member: &MemberId,
         step: &StepId,
-    ) -> Result<Cue, Failure> {
+    ) -> Result<Instruction, Failure> {
         let deadline = clock::now() + WAIT_LIMIT;
         let changes =
             self.with_attachment(member, |attachment| attachment.instruction_changed.clone())?;
@@ -119,7 +121,7 @@ impl SharingService {
             let changed = changes.notified();
             let now = clock::now();
             let instruction = self.instruction(member, step)?;
-            if !matches!(instruction, Cue::Wait { .. }) || now >= deadline {
+            if !matches!(instruction, Instruction::Wait { .. }) || now >= deadline {
                 return Ok(instruction);
             }
             tokio::time::timeout((deadline - now).into(), changed)
@@ -128,7 +130,7 @@ impl SharingService {
         }
     }
 
-    fn instruction(&self, member: &MemberId, step: &StepId) -> Result<Cue, Failure> {
+    fn instruction(&self, member: &MemberId, step: &StepId) -> Result<Instruction, Failure> {
         let state = &mut *self.state.lock();
         let mut is_packing = false;
         if let Some(attachment) = state.attachments.get(member) {
@@ -137,11 +139,11 @@ impl SharingService {
         }
         match state
             .machine
-            .cue(clock::now(), member, step)
+            .instruction(clock::now(), member, step)
             .map_err(to_failure)?
         {
             // The trainer must not load a slot that a task may still write to.
-            Cue::Load { .. } if is_packing => Ok(Cue::Wait {
+            Instruction::Load { .. } if is_packing => Ok(Instruction::Wait {
                 wait: Wait {
                     kind: WaitKind::Tensors,
                     who: Vec::new(),

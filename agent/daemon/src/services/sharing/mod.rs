@@ -19,7 +19,7 @@ use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use zwerm_core::cluster::{Duration, MemberId, MemberName, Moment, RunName, StepId};
-use zwerm_core::sharing::{Config, Rejection, Sharing, Sketches, Status, Trail};
+use zwerm_core::sharing::{Config, Rejection, Sharing, SketchSampler, Sketches, Status};
 use zwerm_proto::{Failure, FailureKind};
 
 use self::buffers::{MemberBuffers, Sum};
@@ -69,7 +69,7 @@ struct Attachment {
     packing: usize,
     sum: Option<Arc<Sum>>,
     pulls: JoinSet<()>,
-    sketches: Trail,
+    sketches: SketchSampler,
     /// When the step began to pull from its last neighbour.
     last_pull_started: Option<Moment>,
     /// The round that the step has completed, and its transfer time.

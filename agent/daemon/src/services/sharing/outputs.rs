@@ -13,15 +13,15 @@ use crate::node::clock;
 
 impl SharingService {
     pub(super) fn handle_outputs(&self, state: &mut State) {
-        let mut cards_changed = false;
+        let mut infos_changed = false;
         while let Some(output) = state.machine.poll() {
-            cards_changed |= output == Output::CardsChanged;
+            infos_changed |= output == Output::AnnouncementChanged;
             self.handle_output(state, output);
         }
-        if cards_changed {
+        if infos_changed {
             self.cluster
                 .announcements
-                .announce(topic::SEATS, &state.machine.cards());
+                .announce(topic::SHARING_MEMBERS, &state.machine.infos());
             self.cluster.announcements.gossip_now();
             self.cluster.announcements.mark_stale();
         }
@@ -38,7 +38,7 @@ impl SharingService {
             }
             Output::Pack {
                 member,
-                turn,
+                attempt,
                 slot,
                 publish,
             } => {
@@ -46,7 +46,7 @@ impl SharingService {
                 let (service, buffers) = (self.this.upgrade()?, attachment.buffers.clone());
                 attachment.packing += 1;
                 self.control
-                    .spawn(service.pack(member, buffers, (turn, slot), publish));
+                    .spawn(service.pack(member, buffers, (attempt, slot), publish));
             }
             Output::Restart { member, kept } => {
                 let attachment = state.attachments.get_mut(&member)?;
@@ -64,13 +64,13 @@ impl SharingService {
                 attachment.last_pull_started = Some(clock::now());
                 attachment.pulls.spawn_on(pulling, &self.control);
             }
-            Output::Cue(member) => state
+            Output::Instruction(member) => state
                 .attachments
                 .get(&member)?
                 .instruction_changed
                 .notify_waiters(),
-            Output::CardsChanged => {}
-            Output::Note { level, kind, text } => self.cluster.events.log(level, kind, text),
+            Output::AnnouncementChanged => {}
+            Output::Event { level, kind, text } => self.cluster.events.log(level, kind, text),
         }
         Some(())
     }
@@ -80,21 +80,22 @@ impl SharingService {
         self: Arc<Self>,
         member: MemberId,
         buffers: Arc<MemberBuffers>,
-        (turn, slot): (u64, usize),
+        (attempt, slot): (u64, usize),
         publish: bool,
     ) {
         let result = match buffers.is_small() {
-            true => buffers.pack(turn, &mut *buffers.slots[slot].write().await, publish),
+            true => buffers.pack(attempt, &mut *buffers.slots[slot].write().await, publish),
             false => {
-                let pack =
-                    move || buffers.pack(turn, &mut buffers.slots[slot].blocking_write(), publish);
+                let pack = move || {
+                    buffers.pack(attempt, &mut buffers.slots[slot].blocking_write(), publish)
+                };
                 let Ok(result) = self.bulk.spawn_blocking(pack).await else {
                     return;
                 };
                 result
             }
         };
-        self.drive(|machine, now| machine.packed(now, &member, turn, result.map(drop)));
+        self.drive(|machine, now| machine.packed(now, &member, attempt, result.map(drop)));
         let (interval, state) = (
             self.cluster.announcements.interval(),
             &mut *self.state.lock(),
@@ -102,7 +103,8 @@ impl SharingService {
         if let Some(attachment) = state.attachments.get_mut(&member) {
             attachment.packing -= 1;
             attachment.instruction_changed.notify_waiters();
-            if let (Ok(sketch), Some((_, round))) = (result, state.machine.source(&member, turn)) {
+            if let (Ok(sketch), Some((_, round))) = (result, state.machine.source(&member, attempt))
+            {
                 attachment
                     .sketches
                     .record(clock::now(), round, sketch, interval);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use zwerm_core::cluster::{HealthChange, NodeId, NodeName, RecordKey, RecordVersion};
 use zwerm_core::diagnosis::ClusterState;
-use zwerm_core::sharing::{RunCard, Status};
+use zwerm_core::sharing::{RunInfo, Status};
 use zwerm_net::Channel;
 use zwerm_proto::command::Action;
 use zwerm_proto::frame::Encoding::Cbor;
@@ -66,7 +66,7 @@ impl Observer for SharingService {
                 runs: state.machine.status(now),
                 saved,
             };
-            announcements.announce(topic::SEATS, &state.machine.cards());
+            announcements.announce(topic::SHARING_MEMBERS, &state.machine.infos());
             announcements.announce(topic::SHARING, &status);
             state.sketches_if_due(now, &status)
         };
@@ -77,14 +77,14 @@ impl Observer for SharingService {
     }
 
     fn announced(&self, announcement: &Announcement) {
-        if announcement.topic == topic::SEATS
-            && let Ok(runs) = Cbor.decode::<Vec<RunCard>>(&announcement.body)
+        if announcement.topic == topic::SHARING_MEMBERS
+            && let Ok(runs) = Cbor.decode::<Vec<RunInfo>>(&announcement.body)
         {
             let node = announcement.author();
             if !runs.is_empty() {
                 self.cluster.health.expect(&node);
             }
-            self.drive(|machine, now| machine.cards_changed(now, &node, runs));
+            self.drive(|machine, now| machine.infos_changed(now, &node, runs));
         }
     }
 
@@ -109,6 +109,6 @@ impl Observer for SharingService {
     }
 
     fn collaborators(&self) -> BTreeSet<NodeName> {
-        self.state.lock().machine.colleagues()
+        self.state.lock().machine.run_peers()
     }
 }

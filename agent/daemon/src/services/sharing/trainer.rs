@@ -7,13 +7,13 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use tokio_util::task::AbortOnDropHandle;
 use zwerm_core::cluster::{
-    Duration, Level, MemberId, MemberName, MishapKind, RunName, StepId, show_size,
+    Duration, IncidentKind, Level, MemberId, MemberName, RunName, StepId, show_size,
 };
 use zwerm_core::codec::Codec;
-use zwerm_core::sharing::{Begin, Cue, Ending, MemberSpec, Rejection};
+use zwerm_core::sharing::{Begin, Ending, Instruction, MemberSpec, Rejection};
 use zwerm_core::tensor::Layout;
 use zwerm_local::{Process, memory};
-use zwerm_proto::local::{Act, Join, Reply, Request};
+use zwerm_proto::local::{Join, Reply, Request, ShareAction};
 use zwerm_proto::peer::topic;
 use zwerm_proto::{Failure, FailureKind};
 
@@ -50,8 +50,8 @@ impl LocalSession for TrainerSession {
                 Request::Share {
                     member,
                     number,
-                    act,
-                } => step_request(&self.service, &member, number, act).await?,
+                    action,
+                } => step_request(&self.service, &member, number, action).await?,
                 Request::Detach => {
                     self.leave(LeaveReason::TrainerClosed);
                     Reply::Detached
@@ -136,7 +136,10 @@ impl TrainerSession {
                     .watch_trainer(member.clone(), run.clone(), name.clone(), process);
             self.watchdog = Some(AbortOnDropHandle::new(tokio::spawn(watching)));
         }
-        cluster.announcements.push_topic(topic::SEATS).await;
+        cluster
+            .announcements
+            .push_topic(topic::SHARING_MEMBERS)
+            .await;
 
         let offsets: Vec<_> = layout.ranges().iter().map(|range| range.start).collect();
         let sum_offsets = offsets
@@ -165,12 +168,12 @@ async fn step_request(
     service: &SharingService,
     member: &MemberId,
     number: u64,
-    act: Act,
+    action: ShareAction,
 ) -> Result<Reply, Failure> {
     let drains = &service.cluster.drains;
     // A member that a drain has detached is told of the drain, so that its trainer waits.
     let blame_drain = |failure| drains.check_not_drained().err().unwrap_or(failure);
-    if let Act::Begin(_) = act {
+    if let ShareAction::Begin(_) = action {
         drains.check_not_drained()?;
     }
     let known = service.with_attachment(member, |attachment| {
@@ -189,21 +192,21 @@ async fn step_request(
     }
     let named = (&run, &name);
 
-    match act {
-        Act::Begin(begin) if number > latest_number => {
+    match action {
+        ShareAction::Begin(begin) if number > latest_number => {
             step = Some(begin_step(service, member, named, number, begin)?)
         }
-        Act::Begin(_) | Act::Wait => {}
-        Act::Load { turn, chosen } => {
+        ShareAction::Begin(_) | ShareAction::Wait => {}
+        ShareAction::Load { attempt, chosen } => {
             service
-                .drive(|machine, now| machine.load(now, member, turn, chosen.as_deref()))
+                .drive(|machine, now| machine.load(now, member, attempt, chosen.as_deref()))
                 .map_err(to_failure)?;
         }
-        Act::End { taken } => {
+        ShareAction::End { taken } => {
             end_step(service, member, named, number, taken)?;
             return run_status(service, member);
         }
-        Act::Report {
+        ShareAction::Report {
             samples,
             seconds,
             loss,
@@ -219,18 +222,20 @@ async fn step_request(
         .await
         .map_err(blame_drain)?;
     match &instruction {
-        Cue::Take { round, .. } => service.with_attachment(member, |attachment| {
+        Instruction::Take { round, .. } => service.with_attachment(member, |attachment| {
             let transfer = attachment
                 .last_pull_started
                 .map_or(Duration::ZERO, |at| clock::now() - at);
             attachment.completed_round = Some((*round, transfer));
         })?,
-        Cue::Ended {
+        Instruction::Ended {
             ending: Ending::Mismatch { text },
-        } => service.round_log.failed(named, MishapKind::Mismatch, text),
+        } => service
+            .round_log
+            .failed(named, IncidentKind::Mismatch, text),
         _ => {}
     }
-    Ok(Reply::Cue(Box::new(instruction)))
+    Ok(Reply::Instruction(Box::new(instruction)))
 }
 
 fn begin_step(
@@ -280,7 +285,7 @@ fn run_status(service: &SharingService, member: &MemberId) -> Result<Reply, Fail
         .state
         .lock()
         .machine
-        .outlook(member)
+        .run_view(member)
         .map_err(to_failure)?;
-    Ok(Reply::Outlook { members, requested })
+    Ok(Reply::RunView { members, requested })
 }

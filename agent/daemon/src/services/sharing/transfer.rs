@@ -12,7 +12,7 @@ use zwerm_core::cluster::{Duration, NodeId};
 use zwerm_core::codec::frame::{self, PREFIX};
 use zwerm_core::codec::{Contribution, Packet};
 use zwerm_core::sharing::mixing::{ChunkSum, Scratch};
-use zwerm_core::sharing::{Pull, Request, Trouble};
+use zwerm_core::sharing::{Pull, PullError, Request};
 use zwerm_net::{Channel, Lane};
 use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::Purpose;
@@ -49,12 +49,12 @@ impl SharingService {
     /// What the request asks for, unless its member no longer offers that.
     fn source(&self, request: &Request) -> Option<Offered> {
         let state = self.state.lock();
-        let (slot, round) = state.machine.source(&request.source, request.turn)?;
+        let (slot, round) = state.machine.source(&request.source, request.attempt)?;
         let buffers = state.attachments.get(&request.source)?.buffers.clone();
         Some(Offered {
             slot,
             round,
-            packet: buffers.packet(request.turn),
+            packet: buffers.packet(request.attempt),
             meter: buffers.meter(request.vertex),
             buffers,
         })
@@ -141,7 +141,7 @@ impl SharingService {
         let (mut last_received, mut idle_checks) = (0, 0);
         let result = loop {
             if let Ok(ended) = tokio::time::timeout(CHECK_INTERVAL.into(), &mut task).await {
-                break ended.unwrap_or_else(|error| Err(Trouble::Broken(error.to_string())));
+                break ended.unwrap_or_else(|error| Err(PullError::Broken(error.to_string())));
             }
             let received = receiver.received.load(Relaxed);
             idle_checks = if received == last_received {
@@ -151,7 +151,7 @@ impl SharingService {
             };
             if idle_checks == STALL_CHECKS {
                 let pause = CHECK_INTERVAL * STALL_CHECKS.into();
-                break Err(Trouble::Stalled(format!("no tensors came for {pause}")));
+                break Err(PullError::Stalled(format!("no tensors came for {pause}")));
             }
             if std::mem::replace(&mut last_received, received) < received
                 && request.source.node != self.cluster.node
@@ -160,15 +160,15 @@ impl SharingService {
             }
         };
         // A stalled pull may yet add what is on its way, so it always counts as having begun.
-        let is_stalled = matches!(result, Err(Trouble::Stalled(_)));
+        let is_stalled = matches!(result, Err(PullError::Stalled(_)));
         let has_begun = is_stalled || receiver.received.load(Relaxed) > 0;
-        if matches!(result, Err(Trouble::Broken(_) | Trouble::Stalled(_))) {
+        if matches!(result, Err(PullError::Broken(_) | PullError::Stalled(_))) {
             self.cluster
                 .network
                 .endpoint()
                 .close_idle_lanes(&request.source.node.name);
         }
-        let result = result.map_err(|trouble| (trouble, has_begun));
+        let result = result.map_err(|error| (error, has_begun));
         self.drive(|machine, now| machine.pulled(now, &request.asker, *number, result));
     }
 }
@@ -183,12 +183,12 @@ impl Offered {
     }
 }
 
-fn broken(error: impl std::fmt::Display) -> Trouble {
-    Trouble::Broken(format!("the lane failed: {error}"))
+fn broken(error: impl std::fmt::Display) -> PullError {
+    PullError::Broken(format!("the lane failed: {error}"))
 }
 
 impl Receiver {
-    async fn receive(self: Arc<Self>) -> Result<(), Trouble> {
+    async fn receive(self: Arc<Self>) -> Result<(), PullError> {
         let Pull { request, .. } = &self.pull;
         let (cluster, node) = (&self.service.cluster, &request.source.node);
         if *node == cluster.node {
@@ -212,16 +212,16 @@ impl Receiver {
             is_valid = lane.read_u8().await.map_err(broken)? != 0;
         }
         channel.release();
-        is_valid.then_some(()).ok_or(Trouble::Refused)
+        is_valid.then_some(()).ok_or(PullError::Refused)
     }
 
     /// For a neighbour on this agent, whose slot is read directly.
-    async fn receive_locally(&self) -> Result<(), Trouble> {
+    async fn receive_locally(&self) -> Result<(), PullError> {
         let request = &self.pull.request;
-        let source = self.service.source(request).ok_or(Trouble::Refused)?;
+        let source = self.service.source(request).ok_or(PullError::Refused)?;
         let mixer = &source.buffers.mixer;
         if mixer.sum_bytes() != self.buffers.mixer.sum_bytes() {
-            return Err(Trouble::Refused);
+            return Err(PullError::Refused);
         }
         let [mut sending, mut adding] = [(); 2].map(|()| Scratch::default());
         for index in 0..self.buffers.mixer.chunks.len().min(mixer.chunks.len()) {
@@ -232,7 +232,7 @@ impl Receiver {
                 source.contribution(slot.bytes()),
                 &mut sending,
             );
-            let frame = frame.ok_or(Trouble::Refused)?;
+            let frame = frame.ok_or(PullError::Refused)?;
             source.meter.sent.fetch_add(frame.len() as u64, Relaxed);
             self.count(frame.len());
             self.add(index, frame, &mut adding).await?;
@@ -240,7 +240,7 @@ impl Receiver {
         self.service
             .source(request)
             .map(drop)
-            .ok_or(Trouble::Refused)
+            .ok_or(PullError::Refused)
     }
 
     async fn read_frame(
@@ -248,7 +248,7 @@ impl Receiver {
         lane: &mut Lane,
         index: usize,
         frame: &mut Vec<u8>,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), PullError> {
         let mixer = &self.buffers.mixer;
         let chunk = &mixer.chunks[index];
         if mixer.is_bare(index, self.pull.request.form) {
@@ -257,13 +257,16 @@ impl Receiver {
         }
         let mut prefix = [0; PREFIX];
         self.read(lane, &mut prefix).await?;
-        frame.resize(frame::size(prefix, chunk).map_err(|_| Trouble::Spoilt)?, 0);
+        frame.resize(
+            frame::size(prefix, chunk).map_err(|_| PullError::Corrupt)?,
+            0,
+        );
         frame[..PREFIX].copy_from_slice(&prefix);
         self.read(lane, &mut frame[PREFIX..]).await
     }
 
     /// Counts bytes as they come: on a slow link, one chunk can take longer than the stall timeout.
-    async fn read(&self, lane: &mut Lane, mut unfilled: &mut [u8]) -> Result<(), Trouble> {
+    async fn read(&self, lane: &mut Lane, mut unfilled: &mut [u8]) -> Result<(), PullError> {
         while !unfilled.is_empty() {
             match lane.read(unfilled).await.map_err(broken)? {
                 0 => return Err(broken("the other side closed it")),
@@ -282,14 +285,19 @@ impl Receiver {
     }
 
     /// Adds the flow from one received chunk to the sum.
-    async fn add(&self, index: usize, frame: &[u8], scratch: &mut Scratch) -> Result<(), Trouble> {
+    async fn add(
+        &self,
+        index: usize,
+        frame: &[u8],
+        scratch: &mut Scratch,
+    ) -> Result<(), PullError> {
         let (pull, buffers) = (&self.pull, &self.buffers);
         let chunks = self.sum.chunks(buffers).await;
         let slot = buffers.slots[pull.slot].read().await;
         let ours = Contribution {
             values: slot.bytes(),
             round: pull.round,
-            packet: &buffers.packet(pull.turn),
+            packet: &buffers.packet(pull.attempt),
         };
         let (window, blank) = &mut *chunks[index].lock();
         let sum = ChunkSum {
@@ -304,6 +312,6 @@ impl Receiver {
             sum,
             scratch,
         );
-        added.map_err(|_| Trouble::Spoilt)
+        added.map_err(|_| PullError::Corrupt)
     }
 }

@@ -7,8 +7,8 @@ use tokio::time::timeout;
 use zwerm_core::cluster::{Duration, StoreName};
 use zwerm_core::store::{Blob, Input, MAX_KEY, MAX_VALUE, Spec, StoreRecord};
 use zwerm_proto::command::{Action, CommandResult};
-use zwerm_proto::console::Said;
-use zwerm_proto::store::{StoreAnswer, StoreDeed, StoreQuestion};
+use zwerm_proto::console::ReplyPart;
+use zwerm_proto::store::{StoreAction, StoreAnswer, StoreQuestion};
 use zwerm_proto::{Failure, FailureKind};
 
 use super::StoreService;
@@ -25,28 +25,28 @@ const VALUE_PART_BYTES: usize = 1 << 20;
 /// `None` if the command is not one of these.
 pub fn handler(stores: Arc<StoreService>, action: Action, caller: Caller) -> Option<Handler> {
     let change = match action {
-        Action::Store { deed } => deed,
+        Action::Store { action } => action,
         Action::AskStore(question) => return Some(Handler::streamed(move || stores.ask(question))),
         _ => return None,
     };
     Some(match change {
-        StoreDeed::Open { spec } => {
+        StoreAction::Open { spec } => {
             let beyond = stores.beyond_this_node(&spec);
             Handler::blocking(move || stores.open(*spec, caller.name)).beyond_this_node(beyond)
         }
-        StoreDeed::Close { name, id } => {
+        StoreAction::Close { name, id } => {
             let beyond = stores
                 .find(&name)
                 .and_then(|store| stores.beyond_this_node(&store.spec));
             Handler::blocking(move || stores.close(&name, id)).beyond_this_node(beyond)
         }
-        StoreDeed::Set {
+        StoreAction::Set {
             name,
             id,
             key,
             value,
         } => Handler::future(async move { stores.set(&name, id, key, value).await }),
-        StoreDeed::Reset { name, id } => Handler::future(async move {
+        StoreAction::Reset { name, id } => Handler::future(async move {
             stores
                 .ask_home(&name, id, |answer| HomeRequest::Apply(Input::Reset, answer))
                 .await?;
@@ -128,7 +128,7 @@ impl StoreService {
                 };
                 for answer in answers {
                     let answer = Box::new(answer);
-                    parts.send(Said::Store { answer }).await.ok();
+                    parts.send(ReplyPart::Store { answer }).await.ok();
                 }
                 Ok(())
             },

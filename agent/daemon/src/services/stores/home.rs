@@ -184,7 +184,7 @@ impl Home {
         while let Some((client, reply)) = state.store.poll_local() {
             self.clients.deliver(client, reply);
         }
-        while let Some(node) = state.store.poll_stirred() {
+        while let Some(node) = state.store.poll_node_with_replies() {
             state.links.get(&node).inspect(|link| link.notify_one());
         }
     }

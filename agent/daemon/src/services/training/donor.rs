@@ -9,7 +9,7 @@ use zwerm_core::training::{BLOCK, Blocks};
 use zwerm_local::Snapshot;
 use zwerm_net::{Channel, Lane};
 use zwerm_proto::frame::Encoding::Cbor;
-use zwerm_proto::peer::{Offer, Wish};
+use zwerm_proto::peer::{Offer, StateRequest};
 
 use super::TrainingService;
 use crate::node::clock;
@@ -23,7 +23,12 @@ const KEEP_ALIVE: Duration = Duration::from_millis(500);
 impl TrainingService {
     /// Answers a joiner's request on the channel that it has opened, until the joiner leaves its
     /// run.
-    pub fn serve_joiner(self: &Arc<Self>, from: &NodeId, request: Wish, mut channel: Channel) {
+    pub fn serve_joiner(
+        self: &Arc<Self>,
+        from: &NodeId,
+        request: StateRequest,
+        mut channel: Channel,
+    ) {
         let (service, is_from_joiner) = (self.clone(), request.asker.node == *from);
         let donating = async move {
             let joiner_gone = async {
@@ -41,13 +46,13 @@ impl TrainingService {
     }
 
     /// See [`zwerm_core::averaging::Averaging::can_donate`].
-    pub(super) fn can_donate(&self, request: &Wish) -> Option<bool> {
+    pub(super) fn can_donate(&self, request: &StateRequest) -> Option<bool> {
         self.runs.can_donate(&request.donor, &request.asker)
     }
 
     /// Waits for a snapshot of the donor's state, which its trainer takes at its next step. `None`
     /// if the donor cannot give one.
-    pub(super) async fn snapshot_for(&self, request: &Wish) -> Option<Arc<Snapshot>> {
+    pub(super) async fn snapshot_for(&self, request: &StateRequest) -> Option<Arc<Snapshot>> {
         let request = Arc::new(request.clone());
         self.can_donate(&request)?;
         self.with_member(&request.donor, |donor| {
@@ -69,7 +74,7 @@ impl TrainingService {
     }
 
     /// Sends the snapshot's size, and then each block that the joiner does not hold already.
-    async fn donate(&self, request: &Wish, lane: &mut Lane) -> io::Result<()> {
+    async fn donate(&self, request: &StateRequest, lane: &mut Lane) -> io::Result<()> {
         let mut awaited = std::pin::pin!(self.snapshot_for(request));
         let snapshot = loop {
             match tokio::time::timeout(KEEP_ALIVE.into(), &mut awaited).await {

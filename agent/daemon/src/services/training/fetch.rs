@@ -12,7 +12,7 @@ use tokio::io::AsyncReadExt;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
-use zwerm_core::averaging::{MemberCard, MemberRole, MemberStatus};
+use zwerm_core::averaging::{MemberInfo, MemberRole, MemberStatus};
 use zwerm_core::cluster::{Duration, Level, MemberId, MemberName, list};
 use zwerm_core::training::{BLOCK, Blocks, Loading};
 use zwerm_local::Snapshot;
@@ -20,7 +20,7 @@ use zwerm_local::memory::check_room;
 use zwerm_net::{Channel, Lane};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::handshake::LaneClass;
-use zwerm_proto::peer::{Offer, Purpose, Wish, topic};
+use zwerm_proto::peer::{Offer, Purpose, StateRequest, topic};
 use zwerm_proto::training::CheckpointId;
 use zwerm_proto::units::show_size;
 use zwerm_proto::{Failure, FailureKind};
@@ -133,14 +133,14 @@ impl Loader {
         &mut self,
         tries: usize,
     ) -> Result<Option<(String, Arc<Snapshot>)>, Failure> {
-        let outlook = self.service.runs.outlook(&self.asker, None);
-        let (outlook, run) = (
-            outlook.unwrap_or_default(),
+        let run_view = self.service.runs.run_view(&self.asker, None);
+        let (run_view, run) = (
+            run_view.unwrap_or_default(),
             self.progress.lock().run.clone(),
         );
         let checkpoints = self.service.checkpoints.clone();
         let leading =
-            (!outlook.keepers.is_empty()).then(|| checkpoints.find(&run, &outlook.leading));
+            (!run_view.replicas.is_empty()).then(|| checkpoints.find(&run, &run_view.leading));
         let Some(leading) = leading.flatten() else {
             return Ok(None);
         };
@@ -188,9 +188,9 @@ impl Loader {
 
     /// Asks two donors, those on this agent first. Each attempt starts one further down the list.
     fn ask_donors(&self, asked: &mut JoinSet<(MemberName, Result<Source>)>, tries: usize) {
-        let outlook = self.service.runs.outlook(&self.asker, None);
-        let is_local = |donor: &MemberCard| donor.id.node == self.asker.node;
-        let (mut donors, clients): (Vec<_>, Vec<_>) = (outlook.unwrap_or_default().donors)
+        let run_view = self.service.runs.run_view(&self.asker, None);
+        let is_local = |donor: &MemberInfo| donor.id.node == self.asker.node;
+        let (mut donors, clients): (Vec<_>, Vec<_>) = (run_view.unwrap_or_default().donors)
             .into_iter()
             .partition(|donor| is_local(donor) || donor.role != MemberRole::Client);
         donors.sort_by_key(|donor| !is_local(donor));
@@ -205,7 +205,7 @@ impl Loader {
         }
         for donor in donors {
             let (service, asker) = (self.service.clone(), self.asker.clone());
-            let request = Wish {
+            let request = StateRequest {
                 run: donor.run,
                 donor: donor.id,
                 asker,
@@ -280,7 +280,7 @@ impl Loader {
 }
 
 /// Waits until the donor has a snapshot.
-async fn request_snapshot(service: &TrainingService, request: Wish) -> Result<Source> {
+async fn request_snapshot(service: &TrainingService, request: StateRequest) -> Result<Source> {
     const DECLINED: &str = "it gave no snapshot";
     let (cluster, node) = (&service.cluster, request.donor.node.name.clone());
     if node == cluster.node.name {

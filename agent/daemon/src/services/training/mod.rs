@@ -19,11 +19,11 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
-use zwerm_core::averaging::MemberCard;
+use zwerm_core::averaging::MemberInfo;
 use zwerm_core::cluster::MemberId;
 use zwerm_core::training::Loading;
 use zwerm_local::Snapshot;
-use zwerm_proto::peer::Wish;
+use zwerm_proto::peer::StateRequest;
 
 use self::builtin::Builtins;
 use self::checkpoints::Checkpoints;
@@ -55,7 +55,7 @@ struct MemberState {
     /// Each lasts as long as a joiner is still reading it.
     outdated_snapshots: Vec<Weak<Snapshot>>,
     /// Each lasts as long as that joiner waits for a snapshot.
-    joiners: Vec<Weak<Wish>>,
+    joiners: Vec<Weak<StateRequest>>,
     /// While it is a joiner itself.
     fetch: Option<Fetch>,
 }
@@ -81,7 +81,7 @@ impl TrainingService {
     }
 
     /// Drops the state of members that have left. Returns the progress of the others' fetches.
-    fn retain_members(&self, attached: &[MemberCard]) -> Vec<Loading> {
+    fn retain_members(&self, attached: &[MemberInfo]) -> Vec<Loading> {
         let members = &mut *self.members.lock();
         let before = members.len();
         members.retain(|id, _| attached.iter().any(|member| member.id == *id));

@@ -9,7 +9,7 @@ use zwerm_core::training::Status;
 use zwerm_net::Channel;
 use zwerm_proto::Failure;
 use zwerm_proto::command::Action;
-use zwerm_proto::console::{Request, Said};
+use zwerm_proto::console::{ReplyPart, Request};
 use zwerm_proto::peer::{Announcement, Purpose, topic};
 
 use super::trainer::TrainerSession;
@@ -31,7 +31,7 @@ impl Service for TrainingService {
             return None;
         };
         let runs = commands::past_runs(&self);
-        Some(Stream::once(Said::PastRuns { runs }))
+        Some(Stream::once(ReplyPart::PastRuns { runs }))
     }
 
     fn accept(

@@ -6,9 +6,9 @@ use std::sync::{Arc, Weak};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use zwerm_core::averaging::{Lineage, MemberStatus};
-use zwerm_core::cluster::{Level, MemberId, MishapKind, Position};
+use zwerm_core::cluster::{IncidentKind, Level, MemberId, Position};
 use zwerm_local::Snapshot;
-use zwerm_proto::local::{Deed, News, Reply, Request};
+use zwerm_proto::local::{Reply, Request, TrainAction, TrainingStatus};
 use zwerm_proto::{Failure, FailureKind};
 
 use super::TrainingService;
@@ -31,10 +31,10 @@ impl LocalSession for TrainerSession {
         descriptors: Vec<OwnedFd>,
     ) -> BoxFuture<'_, Result<LocalReply, Failure>> {
         let answering = async move {
-            let Request::Train { member, deed } = request else {
+            let Request::Train { member, action } = request else {
                 return Err(unknown_request());
             };
-            let answer = self.0.answer(&member, deed, descriptors).await;
+            let answer = self.0.answer(&member, action, descriptors).await;
             // A stop or a drain is reported as such, so that the trainer waits and attaches again.
             answer.map_err(|failure| {
                 self.0
@@ -55,7 +55,7 @@ impl TrainingService {
     async fn answer(
         self: &Arc<Self>,
         id: &MemberId,
-        request: Deed,
+        request: TrainAction,
         descriptors: Vec<OwnedFd>,
     ) -> Result<LocalReply, Failure> {
         let member = self.runs.member(id)?;
@@ -64,50 +64,52 @@ impl TrainingService {
         let mut supposed_position = None;
         let mut final_checkpoint = None;
         match request {
-            Deed::Look { fresh: false } => {}
-            Deed::Look { fresh: true } => self.cluster.heartbeats.poll_peers().await,
-            Deed::Report {
+            TrainAction::Look { fresh: false } => {}
+            TrainAction::Look { fresh: true } => self.cluster.heartbeats.poll_peers().await,
+            TrainAction::Report {
                 samples,
                 seconds,
                 loss,
             } => self.curves.record(run, seconds, samples, loss),
-            Deed::Declare { lineage } => self.declare(&member, lineage)?,
-            Deed::Offer => {
+            TrainAction::Declare { lineage } => self.declare(&member, lineage)?,
+            TrainAction::Offer => {
                 let snapshot = Arc::new(open_snapshot(descriptors)?);
                 self.with_member(id, |member| member.snapshot = Some(snapshot));
                 self.snapshot_offered.notify_waiters();
             }
-            Deed::Fetch => loaded = self.poll_fetch(&member)?,
-            Deed::Compare { position } => {
+            TrainAction::Fetch => loaded = self.poll_fetch(&member)?,
+            TrainAction::Compare { position } => {
                 self.cluster.heartbeats.poll_peers().await;
                 supposed_position = Some(position);
             }
-            Deed::Checkpoint(deposit) => {
+            TrainAction::Checkpoint(checkpoint_info) => {
                 self.checkpoints
-                    .write_in_background(run, Ok((*deposit, open_snapshot(descriptors)?)));
+                    .write_in_background(run, Ok((*checkpoint_info, open_snapshot(descriptors)?)));
             }
-            Deed::CheckpointFailed { text } => self.checkpoints.write_in_background(run, Err(text)),
-            Deed::End => {
+            TrainAction::CheckpointFailed { text } => {
+                self.checkpoints.write_in_background(run, Err(text))
+            }
+            TrainAction::End => {
                 let position = member.lineage.clone().unwrap_or_default().position;
                 self.runs.end_run(run, &position);
                 final_checkpoint = Some(self.checkpoints.final_progress(run, &position));
             }
-            Deed::LeftOut { text } => {
+            TrainAction::LeftOut { text } => {
                 self.round_log
-                    .failed((run, &member.name), MishapKind::LeftOut, &text);
+                    .failed((run, &member.name), IncidentKind::LeftOut, &text);
                 let text = format!("run {run}: {text}");
                 self.cluster
                     .events
                     .log(Level::Warning, "contribution_left_out", text);
             }
         }
-        let status = News {
+        let status = TrainingStatus {
             loaded: loaded.is_some(),
-            keeping: final_checkpoint,
+            final_checkpoint: final_checkpoint,
             ..self.run_status(&member, supposed_position)?
         };
         Ok(LocalReply {
-            reply: Reply::News(Box::new(status)),
+            reply: Reply::TrainingStatus(Box::new(status)),
             file: loaded,
         })
     }
@@ -136,8 +138,8 @@ impl TrainingService {
         &self,
         member: &MemberStatus,
         supposed: Option<Position>,
-    ) -> Result<News, Failure> {
-        let outlook = self.runs.outlook(&member.id, supposed)?;
+    ) -> Result<TrainingStatus, Failure> {
+        let run_view = self.runs.run_view(&member.id, supposed)?;
         let (waiting_joiners, loading) = self.with_member(&member.id, |member| {
             member
                 .outdated_snapshots
@@ -150,17 +152,17 @@ impl TrainingService {
             (joiners, member.fetch.as_ref().map(Fetch::progress))
         });
         let is_triggered = member.step.as_ref().is_some_and(|step| step.triggered);
-        Ok(News {
-            footing: outlook.footing,
-            members: outlook.members,
-            followers: outlook.followers,
-            working: outlook.working,
-            leading_round: outlook.leading.round,
-            has_ended: outlook.has_ended,
-            reached: outlook.reached,
-            gives_checkpoints: outlook.is_senior && !self.checkpoints.is_writing(&member.run),
+        Ok(TrainingStatus {
+            relation: run_view.relation,
+            members: run_view.members,
+            followers: run_view.followers,
+            working: run_view.working,
+            leading_round: run_view.leading.round,
+            has_ended: run_view.has_ended,
+            reached: run_view.reached,
+            gives_checkpoints: run_view.is_senior && !self.checkpoints.is_writing(&member.run),
             checkpoint_wanted: self.checkpoints.is_requested(&member.run),
-            keeping: None,
+            final_checkpoint: None,
             requested: member.requested || is_triggered,
             wanted: waiting_joiners
                 .iter()

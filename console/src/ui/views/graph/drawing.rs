@@ -179,7 +179,7 @@ fn vertex_positions(scene: &Scene, area: Rect) -> BTreeMap<Vertex, Point> {
     let graph = scene.graph;
     // The order of a walk puts neighbours side by side. A graph that changes each round keeps the
     // order of its numbers, so that its vertices stay where they are.
-    let mut ring = match scene.run.wiring().changes_each_round() {
+    let mut ring = match scene.run.topology().changes_each_round() {
         true => graph.vertices().collect(),
         false => graph.parts().concat(),
     };

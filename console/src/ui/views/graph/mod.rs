@@ -55,7 +55,8 @@ impl MeasuredGraph {
     fn new(run: &RunGraph, earlier: Option<Self>) -> Self {
         let graph = run.graph();
         let working = run.working(&graph);
-        let is_slow_to_measure = run.wiring().changes_each_round() && graph.size() > MAX_REMEASURED;
+        let is_slow_to_measure =
+            run.topology().changes_each_round() && graph.size() > MAX_REMEASURED;
         let still_holds = |earlier: &Self| match is_slow_to_measure {
             true => earlier.working.vertices().eq(working.vertices()),
             false => earlier.graph == graph && earlier.working == working,
@@ -196,8 +197,8 @@ fn title(cluster_state: &ClusterState, run: &RunGraph, theme: Theme) -> String {
         _ => String::new(),
     };
     let [name, graph] =
-        [run.name.to_string(), run.wiring().to_string()].map(|text| fit(&text, 20, theme));
-    let members = count(run.seats().len(), "member");
+        [run.name.to_string(), run.topology().to_string()].map(|text| fit(&text, 20, theme));
+    let members = count(run.active_vertices().len(), "member");
     format!(
         "Run {name}: {graph}, {members}, round {}{position}",
         run.round()

@@ -89,7 +89,7 @@ impl<'a> Scene<'a> {
             let Some(member) = run.at(vertex) else {
                 return (Mark::Vacant, 0);
             };
-            let mark = if member.seat().is_none() || member.is_not_finite() {
+            let mark = if member.active_vertex().is_none() || member.is_not_finite() {
                 Mark::Out
             } else if awaited.contains(&member.status.name) {
                 Mark::Late

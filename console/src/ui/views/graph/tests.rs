@@ -1,16 +1,17 @@
 //! Tests of the Graph view.
 
 use serde_json::{Value, json};
-use zwerm_core::sharing::Wiring;
+use zwerm_core::sharing::Topology;
 
 use crate::ui::testing::{app_of, node, press, screen, set_cluster_state};
 
 /// Members on four nodes. Member 1 is late, its neighbours wait, and the last has NaN. Edges at the
 /// lower half of the vertices carry more.
 fn gossip(kind: &str, size: u32) -> Value {
-    let wiring = json!({ "type": "generated", "kind": kind, "degree": 4, "seed": 1, "size": null });
+    let topology =
+        json!({ "type": "generated", "kind": kind, "degree": 4, "seed": 1, "size": null });
     let vertices: Vec<_> = (0..size).collect();
-    let graph = serde_json::from_value::<Wiring>(wiring.clone())
+    let graph = serde_json::from_value::<Topology>(topology.clone())
         .unwrap()
         .graph(&vertices, 1);
     let name = |at: u32| match at / 4 {
@@ -63,7 +64,7 @@ fn gossip(kind: &str, size: u32) -> Value {
     let point = |at: i32| json!({ "round": 1 + 90 * at, "spread": 3e-4 + 0.8 * 0.9f64.powi(at) });
     json!({
         "cluster": "lab", "via": "n0", "nodes": (0..4).map(host).collect::<Vec<_>>(),
-        "graphs": [{ "run": "vision", "version": 1, "wiring": wiring, "by": "ada" }],
+        "graphs": [{ "run": "vision", "version": 1, "wiring": topology, "by": "ada" }],
         "spreads": { "vision": { "points": (0..100).map(point).collect::<Vec<_>>() } },
     })
 }

@@ -279,7 +279,7 @@ fn runs_with_rounds(cluster_state: &ClusterState) -> Vec<Run<'_>> {
     runs.retain(|run| {
         run.members
             .iter()
-            .any(|member| member.laps().next().is_some())
+            .any(|member| member.timings().next().is_some())
     });
     runs
 }

@@ -5,7 +5,7 @@ use ratatui::Frame;
 use ratatui::layout::Rect;
 use zwerm_core::cluster::{Duration, JobId, NodeName};
 use zwerm_core::diagnosis::{ClusterState, NodeInfo};
-use zwerm_proto::data::{Answer, FileInfo, Info, Listed, Printing, Query};
+use zwerm_proto::data::{Answer, FileInfo, Info, Listed, Query, RecordQuery};
 
 use super::query_cache::{Lookup, NodeQuery, QueryCache};
 use crate::commands::data::DatasetFile;
@@ -209,7 +209,7 @@ impl Browser {
     }
 
     fn preview_query(&self) -> Option<NodeQuery> {
-        self.on_node(Query::Records(Printing {
+        self.on_node(Query::Records(RecordQuery {
             folder: self.dataset.as_ref()?.into(),
             limit: Some(PREVIEW_RECORDS),
             serializer: None,

@@ -2,7 +2,7 @@
 //! way. One query is sent at a time.
 
 use zwerm_core::cluster::{Duration, NodeName};
-use zwerm_proto::console::Said;
+use zwerm_proto::console::ReplyPart;
 use zwerm_proto::data::{Answer, Query};
 
 use crate::ui::view::Reply;
@@ -136,10 +136,10 @@ impl QueryCache {
 
 impl InFlight {
     /// Text comes in parts, which are joined. Any other answer comes whole.
-    fn add(&mut self, part: Said) {
+    fn add(&mut self, part: ReplyPart) {
         match part {
-            Said::Waiting { text } => self.waits_for = Some(text),
-            Said::Data { answer } => match (&mut self.answer, *answer) {
+            ReplyPart::Waiting { text } => self.waits_for = Some(text),
+            ReplyPart::Data { answer } => match (&mut self.answer, *answer) {
                 (Answer::Text { text }, Answer::Text { text: more }) => *text += &more,
                 (earlier, answer) => *earlier = answer,
             },

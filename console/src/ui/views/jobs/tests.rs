@@ -4,7 +4,7 @@ use crossterm::event::KeyCode;
 use serde_json::{Value, json};
 use zwerm_core::cluster::Role;
 use zwerm_proto::command::Action;
-use zwerm_proto::console::Said;
+use zwerm_proto::console::ReplyPart;
 use zwerm_proto::data::{Query, Task};
 
 use crate::operation::Permission;
@@ -48,7 +48,7 @@ fn asked(app: &mut App) -> Option<Query> {
 
 fn answer_with(app: &mut App, answer: Value) {
     let answer = serde_json::from_value(answer).unwrap();
-    reply(app, Ok(Some(Said::Data { answer })));
+    reply(app, Ok(Some(ReplyPart::Data { answer })));
     reply(app, Ok(None));
 }
 
@@ -119,7 +119,7 @@ fn a_node_is_asked_again_when_a_job_ends_and_says_what_it_waits_for() {
         (Some(Query::Datasets), None)
     );
     let text = "/mnt/nfs".to_owned();
-    reply(&mut app, Ok(Some(Said::Waiting { text })));
+    reply(&mut app, Ok(Some(ReplyPart::Waiting { text })));
     assert!(screen(&mut app, 80, 24).contains("Waiting for /mnt/nfs."));
     press(&mut app, "n");
     assert_eq!(opened_stream(&mut app).unwrap().node.as_str(), "n1");

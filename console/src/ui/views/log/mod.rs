@@ -11,7 +11,7 @@ use ratatui::layout::{Constraint, Layout, Rect};
 use tui_logger::TuiLoggerWidget;
 use zwerm_core::cluster::{Level, NodeName};
 use zwerm_core::diagnosis::{ClusterState, FindingKind};
-use zwerm_proto::console::{LogLevel, LogLine, Said};
+use zwerm_proto::console::{LogLevel, LogLine, ReplyPart};
 
 use self::agent_log::AgentLog;
 use crate::show;
@@ -195,7 +195,7 @@ impl View for LogView {
 
     fn on_reply(&mut self, reply: Reply, context: &ViewContext) {
         match reply {
-            Ok(Some(Said::Log { lines, skipped })) => {
+            Ok(Some(ReplyPart::Log { lines, skipped })) => {
                 self.agent_log.clear_if_reopened();
                 self.note_length(context);
                 self.agent_log.add(lines, skipped);

@@ -6,7 +6,7 @@ use ratatui::layout::{Constraint, Layout, Rect};
 use tui_input::Input;
 use zwerm_core::cluster::ModelName;
 use zwerm_proto::Failure;
-use zwerm_proto::console::Said;
+use zwerm_proto::console::ReplyPart;
 use zwerm_proto::serving::{Finish, Generation, Prompt};
 
 use crate::client::StreamRequest;
@@ -82,14 +82,14 @@ impl Chat {
 
     pub fn on_reply(&mut self, reply: Reply) {
         self.state = Some(match reply {
-            Ok(Some(Said::Token { token, .. })) => {
+            Ok(Some(ReplyPart::Token { token, .. })) => {
                 self.answer += &token.text;
                 match token.finish {
                     Some(Finish::Length) => AnswerState::AtTokenLimit,
                     _ => AnswerState::Running(None),
                 }
             }
-            Ok(Some(Said::Waiting { text })) => AnswerState::Running(Some(text)),
+            Ok(Some(ReplyPart::Waiting { text })) => AnswerState::Running(Some(text)),
             Ok(Some(_)) => return,
             Ok(None) if self.state == Some(AnswerState::AtTokenLimit) => return,
             Ok(None) => AnswerState::Done,

@@ -6,7 +6,7 @@ use zwerm_core::cluster::Duration;
 use zwerm_core::serving::{Blocks, Hop, Precision, Request, Server, ServerState, Shape};
 use zwerm_proto::FailureKind;
 use zwerm_proto::command::Action;
-use zwerm_proto::console::Said;
+use zwerm_proto::console::ReplyPart;
 use zwerm_proto::serving::{Finish, Prompt, Token};
 
 use crate::theme::{Palette, Theme};
@@ -79,7 +79,7 @@ fn send_token(app: &mut App, text: &str, finish: Option<Finish>) {
         finish,
         logprobs: Vec::new(),
     };
-    let part = Said::Token {
+    let part = ReplyPart::Token {
         token,
         route: Vec::new(),
         prompt_tokens: 1,

@@ -9,7 +9,7 @@ use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
 use zwerm_core::cluster::{Duration, StoreName, list};
 use zwerm_core::diagnosis::{ClusterState, FindingKind, StoreInfo};
-use zwerm_core::store::{Gathering, Waiter};
+use zwerm_core::store::{WaitGroup, Waiter};
 
 use crate::commands::store::Reset;
 use crate::show;
@@ -254,8 +254,8 @@ pub fn store_tone(store: &StoreInfo) -> Tone {
 fn waiting_lines(store: &StoreInfo, width: usize) -> Vec<Text> {
     let texts = match (store.trouble(), store.contents()) {
         (Some(trouble), _) => vec![(format!("Unknown: {trouble}."), Tone::Bad)],
-        (_, Some(contents)) if !contents.gatherings.is_empty() => contents
-            .gatherings
+        (_, Some(contents)) if !contents.wait_groups.is_empty() => contents
+            .wait_groups
             .iter()
             .flat_map(|group| describe_waiters(group, store.age))
             .collect(),
@@ -265,7 +265,7 @@ fn waiting_lines(store: &StoreInfo, width: usize) -> Vec<Text> {
 }
 
 /// The store's report is `age` old.
-fn describe_waiters(group: &Gathering, age: Duration) -> [Text; 3] {
+fn describe_waiters(group: &WaitGroup, age: Duration) -> [Text; 3] {
     let describe = |waiter: &Waiter| {
         let [node, waited, process] = show::store_waiter(waiter, age);
         format!("{node} ({process}) {waited}")

@@ -8,13 +8,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use self::transfer::Transfer;
-use super::commit::{Mate, Move, Standing, Verdict};
+use super::commit::{AttemptRecord, CommitState, Decision, Peer};
 use super::config::RESEND;
 use super::context::Context;
 use super::member::Member;
 use super::messages::Ticket;
 use super::{
-    Exchange, Fault, FaultKind, Gathered, Group, MAX_GROUP, MemberRole, Output, Round, Seat,
+    Exchange, Fault, FaultKind, Gathered, Group, MAX_GROUP, MemberRole, Output, Participant, Round,
     StepOptions, Timer, Traffic, partition,
 };
 use crate::cluster::{Duration, MemberName, Moment, NodeId, list};
@@ -27,10 +27,10 @@ pub(super) enum Ending {
     Unknown(Fault),
 }
 
-struct Peer {
+struct PeerProgress {
     heard: Moment,
     moved: u64,
-    /// In place of what its seat says.
+    /// In place of what its participant says.
     gather: Option<Gathered>,
 }
 
@@ -42,9 +42,9 @@ pub(super) struct Attempt {
     /// The bytes that this member sends and receives if no weight is 0.
     pub expected: u64,
     /// By rank, this member included.
-    peers: Vec<Peer>,
+    peers: Vec<PeerProgress>,
     /// Likewise. They are scanned at every report, so they lie apart from the rest.
-    standings: Vec<Standing>,
+    commit_states: Vec<CommitState>,
     /// The ranks that this member has given up on, and why.
     lost: BTreeMap<usize, Fault>,
     /// The context's health version and the number of losses when it last looked for more.
@@ -53,36 +53,42 @@ pub(super) struct Attempt {
     /// The sum of the weights.
     weight: Option<f64>,
     /// This agent has been paused, so the others may have given up on it.
-    wary: bool,
+    was_paused: bool,
     resend_at: Moment,
     ending: Option<Ending>,
 }
 
 impl Attempt {
-    /// `None` if the group has no seat for that ticket, or its slices do not fit the tensors.
+    /// `None` if the group has no participant for that ticket, or its slices do not fit the tensors.
     pub fn join(now: Moment, group: Arc<Group>, ticket: &Ticket, member: &Member) -> Option<Self> {
-        let rank = group.seats.iter().position(|seat| seat.ticket == *ticket)?;
+        let rank = group
+            .participants
+            .iter()
+            .position(|participant| participant.ticket == *ticket)?;
         let schema = match member.spec.role {
             MemberRole::Auxiliary => group.outline.as_ref()?.schema()?,
             _ => member.spec.schema.clone(),
         };
-        let slices = group.seats.iter().map(|seat| &seat.slice);
-        let miscast = (group.seats[rank].role == MemberRole::Auxiliary)
+        let slices = group
+            .participants
+            .iter()
+            .map(|participant| &participant.slice);
+        let has_wrong_role = (group.participants[rank].role == MemberRole::Auxiliary)
             != (member.spec.role == MemberRole::Auxiliary);
-        if miscast
-            || group.seats.len() > MAX_GROUP
+        if has_wrong_role
+            || group.participants.len() > MAX_GROUP
             || !partition::tile(slices, schema.layout.bytes())
         {
             return None;
         }
-        let peer = |_| Peer {
+        let peer = |_| PeerProgress {
             heard: now,
             moved: 0,
             gather: None,
         };
-        let standing = |seat: &Seat| match seat.ready {
-            true => Standing::Ready,
-            false => Standing::Waiting,
+        let commit_state = |participant: &Participant| match participant.ready {
+            true => CommitState::Ready,
+            false => CommitState::Waiting,
         };
         let exchange = Exchange {
             group: group.clone(),
@@ -92,8 +98,8 @@ impl Attempt {
             saves_first: false,
         };
         Some(Self {
-            peers: group.seats.iter().map(peer).collect(),
-            standings: group.seats.iter().map(standing).collect(),
+            peers: group.participants.iter().map(peer).collect(),
+            commit_states: group.participants.iter().map(commit_state).collect(),
             lost: BTreeMap::new(),
             checked: None,
             group,
@@ -102,7 +108,7 @@ impl Attempt {
             exchange,
             transfer: None,
             weight: None,
-            wary: false,
+            was_paused: false,
             resend_at: now + RESEND,
             ending: None,
         })
@@ -114,7 +120,7 @@ impl Attempt {
     }
 
     pub fn ticket(&self) -> &Ticket {
-        &self.group.seats[self.rank].ticket
+        &self.group.participants[self.rank].ticket
     }
 
     pub fn is_exchanging(&self) -> bool {
@@ -123,7 +129,7 @@ impl Attempt {
 
     /// Whether others may already be committing on this member's word.
     pub fn has_reported(&self) -> bool {
-        self.standing() >= Standing::Holding
+        self.commit_state() >= CommitState::Holding
     }
 
     pub fn progress(&mut self, now: Moment, traffic: Traffic) {
@@ -139,7 +145,7 @@ impl Attempt {
             return;
         };
         match result {
-            Ok(()) if self.ending.is_none() => self.announce(cx, Standing::Holding, None),
+            Ok(()) if self.ending.is_none() => self.announce(cx, CommitState::Holding, None),
             Ok(()) => {}
             Err(fault) if fault.kind == FaultKind::Transfer => transfer.lane_broke(cx.now, fault),
             Err(fault) => self.abort(fault),
@@ -156,7 +162,7 @@ impl Attempt {
         self.peers.iter_mut().for_each(|peer| peer.heard = now);
         if let Some(transfer) = &mut self.transfer {
             transfer.moved_at = now;
-            self.wary = true;
+            self.was_paused = true;
         }
     }
 
@@ -179,12 +185,12 @@ impl Attempt {
             self.get_ready(cx, offer, member);
         }
         if cx.now >= self.resend_at {
-            self.announce(cx, self.standing(), None);
+            self.announce(cx, self.commit_state(), None);
         }
         None
     }
 
-    /// Tells the groupmates who need to know, and leaves with the member what it must remember.
+    /// Tells the peers who need to know, and leaves with the member what it must remember.
     pub fn conclude(&mut self, cx: &mut Context, member: &mut Member, ending: &Ending) {
         let pause = self
             .transfer
@@ -192,16 +198,16 @@ impl Attempt {
             .map_or(member.pause, |t| t.longest_pause(cx.now));
         match ending {
             Ending::Committed => {
-                member.line = self.group.seats[self.rank].line;
+                member.grid_line = self.group.participants[self.rank].grid_line;
                 member.pause = pause * 0.5;
                 member.failed_with.clear();
             }
             Ending::Aborted(fault) if fault.kind == FaultKind::Transfer => {
                 self.blame_lanes(cx, fault);
                 // Other lanes deserve no more patience. The same ones may only be slow.
-                let seats = self.group.seats.iter();
-                let lanes: Vec<_> = seats
-                    .map(|seat| (seat.name.clone(), !seat.slice.is_empty()))
+                let participants = self.group.participants.iter();
+                let lanes: Vec<_> = participants
+                    .map(|participant| (participant.name.clone(), !participant.slice.is_empty()))
                     .collect();
                 if lanes == member.failed_with {
                     member.pause = pause;
@@ -211,55 +217,66 @@ impl Attempt {
             Ending::Aborted(fault) if fault.kind == FaultKind::Left => self.blame_lanes(cx, fault),
             _ => {}
         }
-        let (standing, fault) = match ending {
-            Ending::Committed => (Standing::Committed, None),
-            Ending::Aborted(fault) => (Standing::Aborted, Some(fault.clone())),
-            Ending::Unknown(fault) => (Standing::Gone, Some(fault.clone())),
+        let (commit_state, fault) = match ending {
+            Ending::Committed => (CommitState::Committed, None),
+            Ending::Aborted(fault) => (CommitState::Aborted, Some(fault.clone())),
+            Ending::Unknown(fault) => (CommitState::Gone, Some(fault.clone())),
         };
         if let Some((next, id)) = self.group.next.as_ref().zip(member.voter()) {
-            let may_count = standing == Standing::Gone && self.standing() == Standing::Prepared;
-            (cx.register).leave(&member.spec.run, id, may_count.then_some(next));
-            if standing == Standing::Committed {
-                cx.register.advance(&member.spec.run, next);
+            let may_count =
+                commit_state == CommitState::Gone && self.commit_state() == CommitState::Prepared;
+            (cx.registry).leave(&member.spec.run, id, may_count.then_some(next));
+            if commit_state == CommitState::Committed {
+                cx.registry.advance(&member.spec.run, next);
             }
         }
         // In a quiet round all commit by themselves. One that cannot will ask.
-        let fenced = self.standings.contains(&Standing::Fenced);
-        if standing != Standing::Committed || fenced {
-            self.announce(cx, standing, fault.as_ref());
+        let fenced = self.commit_states.contains(&CommitState::Fenced);
+        if commit_state != CommitState::Committed || fenced {
+            self.announce(cx, commit_state, fault.as_ref());
         }
         cx.outputs.push_back(Output::AttemptEnded {
             member: self.ticket().member.clone(),
             run: member.spec.run.clone(),
             attempt: self.group.attempt.clone(),
-            standing,
+            commit_state,
             fault: fault.clone(),
             lost: self.names(|rank| self.is_lost(rank)),
         });
-        member.verdicts.record(Verdict {
+        member.attempt_log.record(AttemptRecord {
             attempt: self.group.attempt.clone(),
             ticket: self.ticket().number,
-            standing,
+            commit_state,
             fault,
             weight: self.weight,
         });
     }
 
     pub fn round(&self, now: Moment) -> Round {
-        let seats = self.group.seats.iter();
-        let (auxiliaries, members): (Vec<&Seat>, Vec<_>) =
-            seats.partition(|seat| seat.role == MemberRole::Auxiliary);
-        let names = |seats: &[&Seat]| seats.iter().map(|seat| seat.name.clone()).collect();
+        let participants = self.group.participants.iter();
+        let (auxiliaries, members): (Vec<&Participant>, Vec<_>) =
+            participants.partition(|participant| participant.role == MemberRole::Auxiliary);
+        let names = |participants: &[&Participant]| {
+            participants
+                .iter()
+                .map(|participant| participant.name.clone())
+                .collect()
+        };
         Round {
             number: self.group.round,
             attempt: self.group.attempt.clone(),
             members: names(&members),
             auxiliaries: names(&auxiliaries),
-            gathered: (self.group.seats.iter().zip(&self.peers))
-                .filter(|(seat, _)| seat.role != MemberRole::Auxiliary)
-                .map(|(seat, peer)| peer.gather.as_ref().unwrap_or(&seat.gather).clone())
+            gathered: (self.group.participants.iter().zip(&self.peers))
+                .filter(|(participant, _)| participant.role != MemberRole::Auxiliary)
+                .map(|(participant, peer)| {
+                    peer.gather.as_ref().unwrap_or(&participant.gather).clone()
+                })
                 .collect(),
-            parents: members.iter().map(|seat| seat.parent.clone()).collect(),
+            parents: members
+                .iter()
+                .map(|participant| participant.parent.clone())
+                .collect(),
             position: self.group.next.clone().map(Box::new),
             weight: self.weight,
             seconds: self
@@ -284,8 +301,10 @@ impl Attempt {
 
     /// How many members are ready.
     pub fn ready(&self) -> usize {
-        let standings = self.standings.iter();
-        standings.filter(|&&it| it >= Standing::Ready).count()
+        let commit_states = self.commit_states.iter();
+        commit_states
+            .filter(|&&it| it >= CommitState::Ready)
+            .count()
     }
 
     pub fn moved_at(&self) -> Option<Moment> {
@@ -299,8 +318,8 @@ impl Attempt {
             .map(|transfer| (transfer.traffic.moved(), transfer.began))
     }
 
-    fn standing(&self) -> Standing {
-        self.standings[self.rank]
+    fn commit_state(&self) -> CommitState {
+        self.commit_states[self.rank]
     }
 
     fn is_lost(&self, rank: usize) -> bool {
@@ -308,7 +327,7 @@ impl Attempt {
     }
 
     fn name(&self, rank: usize) -> &MemberName {
-        &self.group.seats[rank].name
+        &self.group.participants[rank].name
     }
 
     fn names(&self, chosen: impl Fn(usize) -> bool) -> Vec<MemberName> {
@@ -316,20 +335,20 @@ impl Attempt {
         ranks.map(|rank| self.name(rank).clone()).collect()
     }
 
-    fn mates(&self) -> impl Iterator<Item = usize> + use<> {
+    fn other_ranks(&self) -> impl Iterator<Item = usize> + use<> {
         let own = self.rank;
         (0..self.peers.len()).filter(move |&rank| rank != own)
     }
 
     fn node(&self, rank: usize) -> &NodeId {
-        &self.group.seats[rank].ticket.member.node
+        &self.group.participants[rank].ticket.member.node
     }
 
     fn get_ready(&mut self, cx: &mut Context, offer: &StepOptions, member: &Member) {
-        if self.standing() == Standing::Waiting {
-            let changed = offer.gather != self.group.seats[self.rank].gather;
+        if self.commit_state() == CommitState::Waiting {
+            let changed = offer.gather != self.group.participants[self.rank].gather;
             self.peers[self.rank].gather = changed.then(|| offer.gather.clone());
-            self.announce(cx, Standing::Ready, None);
+            self.announce(cx, CommitState::Ready, None);
         }
         if self.transfer.is_none() && self.ready() == self.peers.len() {
             self.exchange.weight = if self.exchange.has_tensors(self.rank) {
@@ -338,7 +357,7 @@ impl Attempt {
                 0.0
             };
             if let Some((next, id)) = self.group.next.as_ref().zip(member.voter()) {
-                self.exchange.saves_first = cx.register.enter(&member.spec.run, id, next);
+                self.exchange.saves_first = cx.registry.enter(&member.spec.run, id, next);
             }
             self.transfer = Some(Transfer::new(cx.now, self.exchange.traffic(), member.pause));
             cx.outputs
@@ -348,41 +367,44 @@ impl Attempt {
 
     fn decide(&mut self, cx: &mut Context) -> Option<Ending> {
         // What the others said before the pause may not be their last word. A fence asks for that.
-        if std::mem::take(&mut self.wary) && self.peers.len() > 1 && self.group.ballot.is_none() {
-            self.announce(cx, Standing::Fenced, None);
+        if std::mem::take(&mut self.was_paused)
+            && self.peers.len() > 1
+            && self.group.electorate.is_none()
+        {
+            self.announce(cx, CommitState::Fenced, None);
         }
-        let mate = |&standing| Mate {
-            standing,
+        let peer = |&commit_state| Peer {
+            commit_state,
             lost: false,
         };
-        let mut mates: Vec<_> = self.standings.iter().map(mate).collect();
+        let mut peers: Vec<_> = self.commit_states.iter().map(peer).collect();
         for &rank in self.lost.keys() {
-            mates[rank].lost = true;
+            peers[rank].lost = true;
         }
-        let decision = match &self.group.ballot {
-            Some(ballot) => ballot.decide(self.rank, &mates, cx.config.commit_rule),
+        let decision = match &self.group.electorate {
+            Some(electorate) => electorate.decide(self.rank, &peers, cx.config.commit_rule),
             None => {
-                mates.swap_remove(self.rank);
-                (cx.config.commit_rule)(self.standing(), &mates)
+                peers.swap_remove(self.rank);
+                (cx.config.commit_rule)(self.commit_state(), &peers)
             }
         };
         match decision {
-            Move::Prepare => {
-                self.announce(cx, Standing::Prepared, None);
+            Decision::Prepare => {
+                self.announce(cx, CommitState::Prepared, None);
                 self.decide(cx)
             }
-            Move::Stay => None,
-            Move::Commit => Some(Ending::Committed),
-            Move::Fence if self.standing() == Standing::Fenced => None,
-            Move::Fence => {
-                self.announce(cx, Standing::Fenced, None);
+            Decision::Stay => None,
+            Decision::Commit => Some(Ending::Committed),
+            Decision::Fence if self.commit_state() == CommitState::Fenced => None,
+            Decision::Fence => {
+                self.announce(cx, CommitState::Fenced, None);
                 self.decide(cx)
             }
-            Move::Retry => Some(Ending::Aborted(self.first_loss().unwrap_or_else(|| {
+            Decision::Retry => Some(Ending::Aborted(self.first_loss().unwrap_or_else(|| {
                 let text = "the members lost touch with one another as the round ended";
                 Fault::general(FaultKind::Lost, text.to_owned())
             }))),
-            Move::GiveUp => {
+            Decision::GiveUp => {
                 let (own, lost) = (self.name(self.rank), self.names(|rank| self.is_lost(rank)));
                 let text = format!(
                     "{own} lost touch with {} and cannot tell whether they committed round {}",

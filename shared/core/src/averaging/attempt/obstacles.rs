@@ -2,7 +2,7 @@
 
 use super::Attempt;
 use super::transfer::Transfer;
-use crate::averaging::commit::Standing;
+use crate::averaging::commit::CommitState;
 use crate::averaging::context::Context;
 use crate::averaging::status::Blocker;
 use crate::averaging::{Cut, Fault, FaultKind, WaitKind};
@@ -10,21 +10,24 @@ use crate::cluster::{MemberName, list};
 
 impl Attempt {
     pub fn blocker(&self, triggered: bool) -> Blocker {
-        let short_of =
-            |standing| self.names(|rank| self.standings[rank] < standing && !self.is_lost(rank));
-        let (kind, who) = match (self.standing(), &self.transfer) {
-            (Standing::Waiting, _) if triggered => (WaitKind::Trainer, short_of(Standing::Ready)),
-            (Standing::Waiting, _) => (WaitKind::Trigger, short_of(Standing::Ready)),
-            (Standing::Ready, None) => (WaitKind::Mates, short_of(Standing::Ready)),
-            (Standing::Ready, Some(transfer)) => (WaitKind::Parts, self.laggards(transfer)),
-            (Standing::Holding, _) => (WaitKind::Reports, short_of(Standing::Holding)),
-            (Standing::Prepared, _) => (WaitKind::Reports, short_of(Standing::Prepared)),
-            _ => (WaitKind::Fences, short_of(Standing::Fenced)),
+        let short_of = |commit_state| {
+            self.names(|rank| self.commit_states[rank] < commit_state && !self.is_lost(rank))
+        };
+        let (kind, who) = match (self.commit_state(), &self.transfer) {
+            (CommitState::Waiting, _) if triggered => {
+                (WaitKind::Trainer, short_of(CommitState::Ready))
+            }
+            (CommitState::Waiting, _) => (WaitKind::Trigger, short_of(CommitState::Ready)),
+            (CommitState::Ready, None) => (WaitKind::Peers, short_of(CommitState::Ready)),
+            (CommitState::Ready, Some(transfer)) => (WaitKind::Parts, self.laggards(transfer)),
+            (CommitState::Holding, _) => (WaitKind::Reports, short_of(CommitState::Holding)),
+            (CommitState::Prepared, _) => (WaitKind::Reports, short_of(CommitState::Prepared)),
+            _ => (WaitKind::Fences, short_of(CommitState::Fenced)),
         };
         let text = match kind {
             WaitKind::Trigger => "its trigger".to_owned(),
             WaitKind::Trainer => "its trainer to hand over the tensors".to_owned(),
-            WaitKind::Mates => format!("{} to get a trigger and hand over the tensors", list(&who)),
+            WaitKind::Peers => format!("{} to get a trigger and hand over the tensors", list(&who)),
             WaitKind::Parts if who.is_empty() => "its own work on the tensors".to_owned(),
             WaitKind::Parts => format!("tensors from {}", list(&who)),
             WaitKind::Reports => format!("{} to confirm the result", list(&who)),
@@ -71,9 +74,9 @@ impl Attempt {
         let Some(transfer) = self.transfer.as_ref().filter(|_| !self.has_reported()) else {
             return;
         };
-        // A mate that has fallen silent stalls every lane, and a reducer that loses it closes its own.
+        // A peer that has fallen silent stalls every lane, and a reducer that loses it closes its own.
         if self
-            .mates()
+            .other_ranks()
             .any(|rank| cx.bans.is_silent(&self.node(rank).name))
         {
             return;
@@ -89,7 +92,7 @@ impl Attempt {
             .is_some_and(|(own, _)| own == fault);
         let ranks = match broke {
             true => self
-                .mates()
+                .other_ranks()
                 .filter(|&rank| Some(self.name(rank)) == fault.member.as_ref())
                 .collect(),
             false if stalled => self.stuck(transfer),
@@ -102,14 +105,14 @@ impl Attempt {
         for rank in others.filter(|&rank| self.node(rank) != self.node(self.rank)) {
             let (node, stalled) = (self.node(rank), stalled && stuck.contains(&rank));
             let ban = cx.bans.lane_failed(cx.now, node, stalled);
-            cx.note_ban(node, Cut::Lanes, ban);
+            cx.log_ban(node, Cut::Lanes, ban);
         }
     }
 
     fn stuck(&self, transfer: &Transfer) -> Vec<usize> {
         transfer
             .traffic
-            .stuck(|rank| self.standings[rank] >= Standing::Holding)
+            .stuck(|rank| self.commit_states[rank] >= CommitState::Holding)
     }
 
     fn laggards(&self, transfer: &Transfer) -> Vec<MemberName> {
@@ -130,12 +133,12 @@ mod tests {
     use crate::averaging::attempt::Ending;
     use crate::averaging::member::Member;
     use crate::averaging::messages::Ticket;
-    use crate::averaging::{Config, Group, MemberSpec, Seat, StepOptions};
+    use crate::averaging::{Config, Group, MemberSpec, Participant, StepOptions};
     use crate::cluster::{Duration, HealthChange, Moment, NodeState};
     use crate::tensor::{Dtype, Layout};
 
-    fn seat(rank: usize) -> Seat {
-        Seat {
+    fn participant(rank: usize) -> Participant {
+        Participant {
             ticket: Ticket {
                 member: format!("n{rank}:1:1").parse().unwrap(),
                 number: 1,
@@ -147,13 +150,13 @@ mod tests {
             role: Default::default(),
             cut_from: Vec::new(),
             parent: None,
-            line: None,
+            grid_line: None,
         }
     }
 
     /// Whom n0 avoids, when it has waited 4 s for a part from n1 and its lane to `broken` breaks.
     fn avoided(broken: usize, silent: Option<usize>) -> Vec<String> {
-        let Seat { ticket, name, .. } = seat(0);
+        let Participant { ticket, name, .. } = participant(0);
         let cx = &mut Context::new(Moment::START, ticket.member.node.clone(), Config::default());
         let layout = Arc::new(Layout::vector(Dtype::F32, 48).unwrap());
         let spec = MemberSpec::new("r".parse().unwrap(), layout);
@@ -161,11 +164,11 @@ mod tests {
         let group = Group {
             attempt: "n0:1:2".parse().unwrap(),
             round: 1,
-            turn: 0,
-            seats: (0..3).map(seat).collect(),
+            sequence: 0,
+            participants: (0..3).map(participant).collect(),
             outline: None,
             next: None,
-            ballot: None,
+            electorate: None,
         };
         let mut attempt = Attempt::join(cx.now, group.into(), &ticket, member).unwrap();
         attempt.advance(cx, Some(&StepOptions::default()), member);
@@ -195,7 +198,7 @@ mod tests {
     }
 
     #[test]
-    fn no_lane_is_avoided_while_a_mate_is_silent() {
+    fn no_lane_is_avoided_while_a_peer_is_silent() {
         assert_eq!(avoided(1, Some(2)), [""; 0]);
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Attempt, Ending};
-use crate::averaging::commit::Standing;
+use crate::averaging::commit::CommitState;
 use crate::averaging::config::{RESEND, SILENCE};
 use crate::averaging::context::Context;
 use crate::averaging::messages::{Recipient, Report};
@@ -14,10 +14,11 @@ impl Attempt {
     /// Says whether the report told this member anything that it may have to act on.
     pub fn receive(&mut self, now: Moment, report: &Report) -> bool {
         let (rank, size) = (report.rank, self.peers.len());
-        if rank == self.rank || rank >= size || self.group.seats[rank].ticket != report.from {
+        if rank == self.rank || rank >= size || self.group.participants[rank].ticket != report.from
+        {
             return false;
         }
-        let before = (self.standings[rank], self.lost.len());
+        let before = (self.commit_states[rank], self.lost.len());
         self.peers[rank].heard = now;
         if let Some(gather) = (report.gather.as_ref()).filter(|gather| gather.len() <= MAX_GATHER) {
             self.peers[rank].gather = Some(gather.clone());
@@ -37,35 +38,40 @@ impl Attempt {
             }
         }
         let name = self.name(rank);
-        match report.standing {
+        match report.commit_state {
             // Others may be committing on this member's word.
-            Standing::Aborted if self.standing() == Standing::Prepared => {
+            CommitState::Aborted if self.commit_state() == CommitState::Prepared => {
                 self.lose(rank, "it has given up the attempt")
             }
-            Standing::Aborted => {
+            CommitState::Aborted => {
                 let fault = report.fault.clone().unwrap_or_else(|| {
                     let text = format!("{name} had moved on before it heard of the group");
                     Fault::of(FaultKind::NotJoined, name, text)
                 });
                 self.ending.get_or_insert(Ending::Aborted(fault));
             }
-            Standing::Gone => self.lose(rank, "it has left the attempt"),
-            standing => self.standings[rank] = self.standings[rank].max(standing),
+            CommitState::Gone => self.lose(rank, "it has left the attempt"),
+            commit_state => self.commit_states[rank] = self.commit_states[rank].max(commit_state),
         }
-        self.ending.is_some() || before != (self.standings[rank], self.lost.len())
+        self.ending.is_some() || before != (self.commit_states[rank], self.lost.len())
     }
 
-    /// Sends one report to each agent that has groupmates.
-    pub(super) fn announce(&mut self, cx: &mut Context, standing: Standing, fault: Option<&Fault>) {
-        self.standings[self.rank] = standing;
+    /// Sends one report to each agent that has peers.
+    pub(super) fn announce(
+        &mut self,
+        cx: &mut Context,
+        commit_state: CommitState,
+        fault: Option<&Fault>,
+    ) {
+        self.commit_states[self.rank] = commit_state;
         self.resend_at = cx.now + RESEND;
         // Nobody can hold the result before all have heard that all are ready.
         let gather = self.peers[self.rank].gather.clone();
-        let gather = gather.filter(|_| standing == Standing::Ready);
+        let gather = gather.filter(|_| commit_state == CommitState::Ready);
         let mut recipients = BTreeMap::<_, Vec<_>>::new();
-        for rank in self.mates() {
-            let way = (self.node(rank), self.go_between(rank));
-            let recipient = Recipient::new(rank, &self.group.seats[rank].ticket);
+        for rank in self.other_ranks() {
+            let way = (self.node(rank), self.relay_for(rank));
+            let recipient = Recipient::new(rank, &self.group.participants[rank].ticket);
             recipients.entry(way).or_default().push(recipient);
         }
         for ((node, via), to) in recipients {
@@ -75,7 +81,7 @@ impl Attempt {
                 rank: self.rank,
                 node: node.clone(),
                 to,
-                standing,
+                commit_state,
                 fault: fault.cloned(),
                 moved: self.moved().map_or(0, |(bytes, _)| bytes),
                 weight: self.weight,
@@ -93,9 +99,9 @@ impl Attempt {
         if std::mem::replace(&mut self.checked, seen) == seen && cx.now < self.resend_at {
             return;
         }
-        for rank in self.mates() {
+        for rank in self.other_ranks() {
             let verdict = cx.directory.loss(self.node(rank));
-            if let Some(reason) = verdict.filter(|_| self.go_between(rank).is_none()) {
+            if let Some(reason) = verdict.filter(|_| self.relay_for(rank).is_none()) {
                 self.lose(rank, reason);
             } else if cx.now - self.peers[rank].heard >= SILENCE {
                 self.lose(rank, &format!("it has not answered for {SILENCE}"));
@@ -108,29 +114,30 @@ impl Attempt {
     }
 
     fn lose(&mut self, rank: usize, reason: &str) {
-        let name = &self.group.seats[rank].name;
+        let name = &self.group.participants[rank].name;
         let fault = || Fault::of(FaultKind::Lost, name, format!("{name} was lost: {reason}"));
         self.lost.entry(rank).or_insert_with(fault);
     }
 
     /// Whether two members cannot speak to each other directly.
     fn are_apart(&self, one: usize, other: usize) -> bool {
-        let seats = &self.group.seats;
+        let participants = &self.group.participants;
         let clients = [one, other]
             .iter()
-            .all(|&rank| seats[rank].role == MemberRole::Client);
-        (clients || seats[one].cut_from.contains(&other)) && self.node(one) != self.node(other)
+            .all(|&rank| participants[rank].role == MemberRole::Client);
+        (clients || participants[one].cut_from.contains(&other))
+            && self.node(one) != self.node(other)
     }
 
     /// The node that passes on this member's reports to that one, if any must.
-    fn go_between(&self, rank: usize) -> Option<&NodeId> {
+    fn relay_for(&self, rank: usize) -> Option<&NodeId> {
         let serves = |&hub: &usize| {
             let near = |end| self.node(hub) != self.node(end) && !self.are_apart(hub, end);
             !self.is_lost(hub) && near(self.rank) && near(rank)
         };
         let hub = self
             .are_apart(self.rank, rank)
-            .then(|| self.mates().find(serves))??;
+            .then(|| self.other_ranks().find(serves))??;
         Some(self.node(hub))
     }
 }

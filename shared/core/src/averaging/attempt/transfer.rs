@@ -12,7 +12,7 @@ const LANE_GRACE: Duration = Duration::from_millis(300);
 const SHORTEST_STALL: Duration = Duration::from_secs(5);
 const PAUSES_IN_A_STALL: f64 = 3.0;
 /// A member that cannot tell whose lane has stalled lets one that can speak first.
-const DEFERENCE: Duration = Duration::from_secs(2);
+const BLAME_DELAY: Duration = Duration::from_secs(2);
 
 pub(super) struct Transfer {
     pub began: Moment,
@@ -57,11 +57,15 @@ impl Transfer {
 
     /// `ceiling` is the longest stall that the settings allow.
     pub fn has_stalled(&self, now: Moment, ceiling: Duration, can_blame: bool) -> bool {
-        let deference = if can_blame { Duration::ZERO } else { DEFERENCE };
-        now - self.moved_at >= self.limit(ceiling) + deference
+        let delay = if can_blame {
+            Duration::ZERO
+        } else {
+            BLAME_DELAY
+        };
+        now - self.moved_at >= self.limit(ceiling) + delay
     }
 
-    /// Whether a groupmate that calls it a stall has only been a little quicker to.
+    /// Whether a peer that calls it a stall has only been a little quicker to.
     pub fn has_nearly_stalled(&self, now: Moment, ceiling: Duration) -> bool {
         now - self.moved_at >= SHORTEST_STALL.min(ceiling) * 0.7
     }

@@ -4,36 +4,36 @@
 use std::collections::BTreeSet;
 
 use crate::averaging::context::Context;
-use crate::averaging::gauge::SURVEY_LIMIT;
-use crate::averaging::messages::Seek;
-use crate::averaging::{MAX_GROUP, MemberCard, MemberRole};
+use crate::averaging::link_estimator::MEASUREMENT_LIMIT;
+use crate::averaging::messages::GroupRequest;
+use crate::averaging::{MAX_GROUP, MemberInfo, MemberRole};
 use crate::cluster::{Duration, MemberId, MemberName, Moment, RunName};
 use crate::tensor::Fingerprint;
 
 /// A group that is due but incomplete waits this long for members that step at the same moment.
 const SETTLE: Duration = Duration::from_millis(500);
-/// The least that members wait for new groupmates before they make do with old ones.
-const PARTING: Duration = Duration::from_secs(5);
+/// The least that members wait for new peers before they make do with old ones.
+const REGROUP_WAIT: Duration = Duration::from_secs(5);
 /// A step waits for a link to be measured only if half of its time is at least this.
 const SPARE_TIME: Duration = Duration::from_secs(4);
 
-pub(super) struct Seeker {
-    pub seek: Seek,
+pub(super) struct Candidate {
+    pub request: GroupRequest,
     pub arrived: Moment,
     pub heard: Moment,
 }
 
-impl Seeker {
+impl Candidate {
     pub fn member(&self) -> &MemberId {
-        &self.seek.ticket.member
+        &self.request.ticket.member
     }
 
     fn scheduled(&self) -> Option<Moment> {
-        self.seek.scheduled_in.map(|span| self.heard + span)
+        self.request.scheduled_in.map(|span| self.heard + span)
     }
 
     fn halfway_to_deadline(&self) -> Moment {
-        self.arrived + (self.heard + self.seek.time_left - self.arrived) * 0.5
+        self.arrived + (self.heard + self.request.time_left - self.arrived) * 0.5
     }
 }
 
@@ -44,7 +44,7 @@ pub(super) struct Assessment {
     pub need: usize,
     /// Members that have not asked for a group, and are waited for.
     pub missing: Vec<(MemberId, MemberName)>,
-    pub turn: u64,
+    pub sequence: u64,
     pub starts: Option<Moment>,
 }
 
@@ -52,27 +52,32 @@ pub(super) struct Assessment {
 pub(super) fn assess(
     cx: &Context,
     run: &RunName,
-    pool: &[Seeker],
+    pool: &[Candidate],
     leader: Option<Fingerprint>,
 ) -> Assessment {
-    let (have, seeks) = (pool.len(), || pool.iter().map(|seeker| &seeker.seek));
-    let min = seeks()
-        .map(|seek| seek.min)
+    let (have, requests) = (pool.len(), || {
+        pool.iter().map(|candidate| &candidate.request)
+    });
+    let min = requests()
+        .map(|request| request.min)
         .max()
         .unwrap_or(1)
         .clamp(1, MAX_GROUP);
-    let asked = seeks().filter_map(|seek| seek.target).min();
+    let asked = requests().filter_map(|request| request.target).min();
     let target = asked.unwrap_or(MAX_GROUP).clamp(min, MAX_GROUP);
-    let turn = seeks().map(|seek| seek.turn).max().unwrap_or(0);
-    let present: BTreeSet<_> = pool.iter().map(Seeker::member).collect();
-    let (excused, absent): (Vec<&MemberCard>, Vec<_>) = (cx.directory.live(run))
-        .filter(|card| card.role != MemberRole::Auxiliary && !present.contains(&card.id))
-        .filter(|card| leader.is_none_or(|leader| card.fingerprint == leader))
-        .filter(|card| !card.frozen && !cx.bans.has(&card.id.node.name))
-        .partition(|card| card.passed && card.turn > turn);
-    let left_over = asked.is_some() && absent.iter().all(|card| card.turn > turn);
+    let sequence = requests()
+        .map(|request| request.sequence)
+        .max()
+        .unwrap_or(0);
+    let present: BTreeSet<_> = pool.iter().map(Candidate::member).collect();
+    let (excused, absent): (Vec<&MemberInfo>, Vec<_>) = (cx.directory.live(run))
+        .filter(|info| info.role != MemberRole::Auxiliary && !present.contains(&info.id))
+        .filter(|info| leader.is_none_or(|leader| info.fingerprint == leader))
+        .filter(|info| !info.frozen && !cx.bans.has(&info.id.node.name))
+        .partition(|info| info.skipped && info.sequence > sequence);
+    let left_over = asked.is_some() && absent.iter().all(|info| info.sequence > sequence);
     let end_of_assembly = || end_of_wait(pool, cx.config.assembly);
-    let starts = match pool.iter().filter_map(Seeker::scheduled).min() {
+    let starts = match pool.iter().filter_map(Candidate::scheduled).min() {
         _ if have >= target => Some(cx.now),
         _ if have < min => None,
         _ if absent.is_empty() && asked.is_none() => Some(cx.now),
@@ -81,9 +86,11 @@ pub(super) fn assess(
         // The others have had this turn in full groups, and may never step again.
         None if !absent.is_empty() => left_over.then(end_of_assembly),
         // Everyone is here, and short of the target. In a run under way the others are gone.
-        None if seeks().any(|seek| seek.seasoned) => Some(cx.now),
-        // So they are if this agent has seen them attach. Another's word could come before their cards.
-        None if seeks().any(|seek| seek.saw_all && seek.ticket.member.node == cx.node) => {
+        None if requests().any(|request| request.has_had_group) => Some(cx.now),
+        // So they are if this agent has seen them attach. Another's word could come before their announcements.
+        None if requests()
+            .any(|request| request.saw_all && request.ticket.member.node == cx.node) =>
+        {
             Some(cx.now)
         }
         None => Some(end_of_assembly()),
@@ -103,49 +110,56 @@ pub(super) fn assess(
         },
         missing: absent
             .iter()
-            .map(|card| (card.id.clone(), card.name.clone()))
+            .map(|info| (info.id.clone(), info.name.clone()))
             .collect(),
-        turn,
+        sequence,
         starts,
     }
 }
 
 /// When to stop waiting for the members with whom the pool would mix best. Those that keep a slow
 /// pace are given as long as one round of that pace.
-pub(super) fn end_of_parting(pool: &[Seeker]) -> Moment {
+pub(super) fn end_of_regroup_wait(pool: &[Candidate]) -> Moment {
     let pace = pool
         .iter()
-        .map(|seeker| seeker.seek.pace)
-        .fold(PARTING, Duration::max);
+        .map(|candidate| candidate.request.pace)
+        .fold(REGROUP_WAIT, Duration::max);
     let due = pool
         .iter()
-        .filter_map(|seeker| Some(seeker.scheduled()?.max(seeker.arrived + SETTLE)));
+        .filter_map(|candidate| Some(candidate.scheduled()?.max(candidate.arrived + SETTLE)));
     due.fold(end_of_wait(pool, pace), Moment::min)
 }
 
-/// The seekers whose links are being measured, and until when a group waits for that.
-pub(super) fn surveys<'a>(
+/// The candidates whose links are being measured, and until when a group waits for that.
+pub(super) fn pending_measurements<'a>(
     now: Moment,
-    seekers: impl Iterator<Item = &'a Seeker> + Clone,
+    candidates: impl Iterator<Item = &'a Candidate> + Clone,
 ) -> Option<(Vec<MemberName>, Moment)> {
-    let hurried = |seeker: &Seeker| seeker.halfway_to_deadline() - seeker.arrived < SPARE_TIME;
-    let measuring = seekers.clone().filter(|seeker| seeker.seek.measuring);
+    let hurried =
+        |candidate: &Candidate| candidate.halfway_to_deadline() - candidate.arrived < SPARE_TIME;
+    let measuring = candidates
+        .clone()
+        .filter(|candidate| candidate.request.measuring);
     let until = measuring
         .clone()
-        .map(|seeker| seeker.heard + SURVEY_LIMIT)
+        .map(|candidate| candidate.heard + MEASUREMENT_LIMIT)
         .max()?;
-    let until = seekers
+    let until = candidates
         .clone()
-        .map(Seeker::halfway_to_deadline)
+        .map(Candidate::halfway_to_deadline)
         .fold(until, Moment::min);
-    let names = measuring.map(|seeker| seeker.seek.name.clone()).collect();
-    (now < until && !{ seekers }.any(hurried)).then_some((names, until))
+    let names = measuring
+        .map(|candidate| candidate.request.name.clone())
+        .collect();
+    (now < until && !{ candidates }.any(hurried)).then_some((names, until))
 }
 
 /// That long after the last arrival, and no later than halfway to any member's deadline.
-pub(super) fn end_of_wait(pool: &[Seeker], wait: Duration) -> Moment {
-    let last = pool.last().map_or(Moment::START, |seeker| seeker.arrived);
+pub(super) fn end_of_wait(pool: &[Candidate], wait: Duration) -> Moment {
+    let last = pool
+        .last()
+        .map_or(Moment::START, |candidate| candidate.arrived);
     pool.iter()
-        .map(Seeker::halfway_to_deadline)
+        .map(Candidate::halfway_to_deadline)
         .fold(last + wait, Moment::min)
 }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::Matchmaker;
-use super::assessment::{Assessment, end_of_parting, surveys};
-use super::moshpit::{Dealer, Draw};
-use super::seating::Seating;
-use super::vetting::Obstacle;
+use super::admission::Obstacle;
+use super::assessment::{Assessment, end_of_regroup_wait, pending_measurements};
+use super::group_plan::GroupPlan;
+use super::moshpit::{Grouper, Selection};
 use crate::averaging::context::Context;
 use crate::averaging::messages::Answer;
 use crate::averaging::{Group, MemberRole};
@@ -20,7 +20,9 @@ impl Matchmaker {
         cx: &mut Context,
         assessment: &mut Assessment,
     ) -> Result<(), Option<Obstacle>> {
-        if let Some((members, until)) = surveys(cx.now, self.pool.iter().chain(&self.auxiliaries)) {
+        if let Some((members, until)) =
+            pending_measurements(cx.now, self.pool.iter().chain(&self.auxiliaries))
+        {
             assessment.starts = Some(until);
             return Err(Some(
                 format!("the link of {} to be measured", list(members)).into(),
@@ -30,55 +32,67 @@ impl Matchmaker {
         let newest = groups
             .iter()
             .flat_map(|draw| &draw.members)
-            .map(|&index| self.pool[index].seek.round)
+            .map(|&index| self.pool[index].request.round)
             .max();
         let round = newest.unwrap_or(0).saturating_add(1);
         let (mut planned, number) = (Vec::new(), groups.len());
         let mut obstacle =
             Obstacle::from("a member that is not a client, to reduce the tensors".to_owned());
-        for (index, Draw { members, line }) in groups.into_iter().enumerate() {
+        for (index, Selection { members, grid_line }) in groups.into_iter().enumerate() {
             let auxiliaries = self.auxiliaries.iter().skip(index).step_by(number);
             let outline = members
                 .iter()
-                .find_map(|&index| self.pool[index].seek.outline.as_ref());
+                .find_map(|&index| self.pool[index].request.outline.as_ref());
             let auxiliaries: Vec<_> = auxiliaries
-                .map(|seeker| &seeker.seek)
+                .map(|candidate| &candidate.request)
                 .filter(|_| outline.is_some())
                 .collect();
             let mut drawn: Vec<_> = members
                 .iter()
-                .map(|&index| &self.pool[index].seek)
+                .map(|&index| &self.pool[index].request)
                 .collect();
-            let plan = |drawn: &[_]| Seating::plan(drawn, &auxiliaries, assessment.min);
+            let plan = |drawn: &[_]| GroupPlan::plan(drawn, &auxiliaries, assessment.min);
             // A group of clients gives its last place to a member that can reduce.
-            let seating = plan(&drawn).or_else(|| {
-                let spare = self.pool.iter().find(|s| s.seek.role == MemberRole::Full);
-                *drawn.last_mut()? = &spare.filter(|_| number == 1)?.seek;
+            let group_plan = plan(&drawn).or_else(|| {
+                let spare = self
+                    .pool
+                    .iter()
+                    .find(|s| s.request.role == MemberRole::Full);
+                *drawn.last_mut()? = &spare.filter(|_| number == 1)?.request;
                 plan(&drawn)
             });
-            let Some(seating) = seating else { continue };
-            let mandate = match self.admit(cx, &seating.seeks, assessment.min) {
+            let Some(group_plan) = group_plan else {
+                continue;
+            };
+            let mandate = match self.admit(cx, &group_plan.requests, assessment.min) {
                 Ok(mandate) => mandate,
                 Err(lack) => {
                     obstacle = lack;
                     continue;
                 }
             };
-            let seats = seating.seats(drawn[0].bytes, line, &cx.node);
-            let assisted = seats.iter().any(|seat| seat.role == MemberRole::Auxiliary);
+            let participants = group_plan.participants(drawn[0].bytes, grid_line, &cx.node);
+            let assisted = participants
+                .iter()
+                .any(|participant| participant.role == MemberRole::Auxiliary);
             let attempt = AttemptId {
                 node: cx.node.clone(),
                 serial: cx.serial(),
             };
-            let names: Vec<_> = seats.iter().map(|seat| &seat.name).collect();
+            let names: Vec<_> = participants
+                .iter()
+                .map(|participant| &participant.name)
+                .collect();
             planned.push(Arc::new(Group {
-                ballot: mandate.as_ref().and_then(|mandate| mandate.ballot(&names)),
+                electorate: mandate
+                    .as_ref()
+                    .and_then(|mandate| mandate.electorate_ranks(&names)),
                 next: mandate.map(|mandate| mandate.next(&self.run, &attempt)),
                 attempt,
                 round,
-                turn: assessment.turn,
+                sequence: assessment.sequence,
                 outline: outline.filter(|_| assisted).cloned(),
-                seats,
+                participants,
             }));
         }
         if planned.is_empty() {
@@ -86,18 +100,21 @@ impl Matchmaker {
             return Err(Some(obstacle));
         }
         for group in planned {
-            for seat in &group.seats {
-                let (group, warnings) = (group.clone(), self.warnings(&seat.ticket.member));
-                self.close(cx, &seat.ticket, Answer::Group { group, warnings });
+            for participant in &group.participants {
+                let (group, warnings) = (group.clone(), self.warnings(&participant.ticket.member));
+                self.close(cx, &participant.ticket, Answer::Group { group, warnings });
             }
         }
         Ok(())
     }
 
     /// `None` while it is worth waiting for members that would mix better.
-    fn draw(&mut self, cx: &Context, assessment: &mut Assessment) -> Option<Vec<Draw>> {
+    fn draw(&mut self, cx: &Context, assessment: &mut Assessment) -> Option<Vec<Selection>> {
         let (pool, size): (Vec<_>, _) = (
-            self.pool.iter().map(|seeker| &seeker.seek).collect(),
+            self.pool
+                .iter()
+                .map(|candidate| &candidate.request)
+                .collect(),
             assessment.target,
         );
         let expected = assessment
@@ -107,28 +124,28 @@ impl Matchmaker {
             .count();
         let members = pool.len() + expected;
         let is_choice = size >= 2 && pool.len() >= size && members > size;
-        let mut dealer = Dealer {
+        let mut grouper = Grouper {
             pool: &pool,
             size,
             members,
             opened: &mut self.opened,
-            outcasts: &cx.directory.outcasts(&self.run),
+            avoided_nodes: &cx.directory.avoided_nodes(&self.run),
         };
         // If not all can go with all, the first groups must not leave misfits to the last.
-        if let Some(draw) = (is_choice && !cx.directory.has_misfits(&self.run, size))
-            .then(|| dealer.ideal())
+        if let Some(draw) = (is_choice && !cx.directory.has_incompatible_members(&self.run, size))
+            .then(|| grouper.ideal())
             .flatten()
         {
             return Some(vec![draw]);
         }
         if is_choice && expected > 0 {
-            assessment.starts = Some(end_of_parting(&self.pool));
+            assessment.starts = Some(end_of_regroup_wait(&self.pool));
             if Some(cx.now) < assessment.starts {
                 return None;
             }
             self.idle
                 .extend(assessment.missing.iter().map(|(id, _)| id.clone()));
         }
-        Some(dealer.deal())
+        Some(grouper.form_groups())
     }
 }

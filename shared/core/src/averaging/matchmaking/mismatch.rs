@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::Matchmaker;
-use super::assessment::{Assessment, Seeker};
+use super::assessment::{Assessment, Candidate};
 use crate::averaging::config::RESEND;
 use crate::averaging::context::Context;
 use crate::averaging::messages::Answer;
@@ -17,31 +17,31 @@ const MAX_NOTICES: usize = 4;
 
 /// A run's live members, by layout.
 #[derive(Default)]
-pub(super) struct Factions {
-    factions: BTreeMap<Fingerprint, Faction>,
+pub(super) struct Cohorts {
+    cohorts: BTreeMap<Fingerprint, Cohort>,
 }
 
 #[derive(Default)]
-struct Faction {
+struct Cohort {
     members: BTreeMap<MemberId, MemberName>,
     has_rounds: bool,
 }
 
-impl Factions {
+impl Cohorts {
     pub fn add(&mut self, of: Fingerprint, member: &MemberId, name: &MemberName, round: u64) {
-        let faction = self.factions.entry(of).or_default();
-        faction.members.insert(member.clone(), name.clone());
-        faction.has_rounds |= round > 0;
+        let cohort = self.cohorts.entry(of).or_default();
+        cohort.members.insert(member.clone(), name.clone());
+        cohort.has_rounds |= round > 0;
     }
 
     /// The layout with the most members, or among equals the only one that has averaged before.
     pub fn leader(&self) -> Option<Fingerprint> {
-        let strength = |faction: &Faction| (faction.members.len(), faction.has_rounds);
-        let most = self.factions.values().map(strength).max()?;
+        let strength = |cohort: &Cohort| (cohort.members.len(), cohort.has_rounds);
+        let most = self.cohorts.values().map(strength).max()?;
         let mut strongest = self
-            .factions
+            .cohorts
             .iter()
-            .filter(|(_, faction)| strength(faction) == most);
+            .filter(|(_, cohort)| strength(cohort) == most);
         strongest
             .next()
             .filter(|_| strongest.next().is_none())
@@ -49,17 +49,17 @@ impl Factions {
     }
 
     pub fn members(&self, of: Fingerprint) -> impl Iterator<Item = (&MemberId, &MemberName)> {
-        self.factions
+        self.cohorts
             .get(&of)
             .into_iter()
-            .flat_map(|faction| &faction.members)
+            .flat_map(|cohort| &cohort.members)
     }
 
     /// The largest faction but that one.
     pub fn rival(&self, of: Fingerprint) -> Option<Fingerprint> {
-        let others = self.factions.iter().filter(|(other, _)| **other != of);
+        let others = self.cohorts.iter().filter(|(other, _)| **other != of);
         others
-            .max_by_key(|(_, faction)| faction.members.len())
+            .max_by_key(|(_, cohort)| cohort.members.len())
             .map(|(&rival, _)| rival)
     }
 }
@@ -79,9 +79,9 @@ impl Layouts {
     }
 
     /// Drops those that no live member has.
-    pub fn prune(&mut self, factions: &Factions) {
+    pub fn prune(&mut self, cohorts: &Cohorts) {
         self.known
-            .retain(|fingerprint, _| factions.factions.contains_key(fingerprint));
+            .retain(|fingerprint, _| cohorts.cohorts.contains_key(fingerprint));
     }
 
     /// Why `member` cannot join the members of `theirs`; `None` until both layouts are here.
@@ -89,13 +89,13 @@ impl Layouts {
         &mut self,
         cx: &mut Context,
         run: &RunName,
-        factions: &Factions,
+        cohorts: &Cohorts,
         (member, ours): (&MemberName, Fingerprint),
         theirs: Fingerprint,
     ) -> Option<Fault> {
-        let [our_layout, their_layout] = [ours, theirs].map(|of| self.fetch(cx, run, factions, of));
+        let [our_layout, their_layout] = [ours, theirs].map(|of| self.fetch(cx, run, cohorts, of));
         let difference = our_layout?.first_difference(&their_layout?)?;
-        let others: Vec<_> = factions.members(theirs).map(|(_, name)| name).collect();
+        let others: Vec<_> = cohorts.members(theirs).map(|(_, name)| name).collect();
         let have = if others.len() == 1 { "has" } else { "have" };
         let text = format!(
             "{member} cannot join run \"{run}\": {}, {} {have} {}",
@@ -110,7 +110,7 @@ impl Layouts {
         &mut self,
         cx: &mut Context,
         run: &RunName,
-        factions: &Factions,
+        cohorts: &Cohorts,
         fingerprint: Fingerprint,
     ) -> Option<Schema> {
         match self.known.get(&fingerprint) {
@@ -118,7 +118,7 @@ impl Layouts {
             Some(Err(asked)) if cx.now - *asked < RESEND => return None,
             _ => {}
         }
-        let (member, _) = factions.members(fingerprint).next()?;
+        let (member, _) = cohorts.members(fingerprint).next()?;
         cx.send(
             &member.node,
             Message::Describe {
@@ -132,48 +132,46 @@ impl Layouts {
 }
 
 impl Matchmaker {
-    pub(super) fn factions(&mut self, cx: &Context) -> Factions {
-        let mut factions = Factions::default();
+    pub(super) fn cohorts(&mut self, cx: &Context) -> Cohorts {
+        let mut cohorts = Cohorts::default();
         let live = cx.directory.live(&self.run);
-        for card in live
+        for info in live
             .clone()
-            .filter(|card| card.role != MemberRole::Auxiliary)
+            .filter(|info| info.role != MemberRole::Auxiliary)
         {
-            factions.add(card.fingerprint, &card.id, &card.name, card.round);
+            cohorts.add(info.fingerprint, &info.id, &info.name, info.round);
         }
-        for seek in self.seekers() {
-            factions.add(
-                seek.fingerprint,
-                &seek.ticket.member,
-                &seek.name,
-                seek.round,
+        for request in self.candidates() {
+            cohorts.add(
+                request.fingerprint,
+                &request.ticket.member,
+                &request.name,
+                request.round,
             );
         }
-        self.layouts.prune(&factions);
-        let attached = |member: &MemberId| live.clone().any(|card| card.id == *member);
+        self.layouts.prune(&cohorts);
+        let attached = |member: &MemberId| live.clone().any(|info| info.id == *member);
         self.notices.retain(|member, _| attached(member));
         self.idle.retain(attached);
-        factions
+        cohorts
     }
 
-    /// Refuses the seekers that differ from `leader`, or all of them if no layout leads.
-    pub(super) fn refuse_unlike(
+    /// Refuses the candidates that differ from `leader`, or all of them if no layout leads.
+    pub(super) fn refuse_mismatched(
         &mut self,
         cx: &mut Context,
-        factions: &Factions,
+        cohorts: &Cohorts,
         leader: Option<Fingerprint>,
     ) -> bool {
         let unlike = self
             .pool
             .iter()
-            .filter(|seeker| Some(seeker.seek.fingerprint) != leader);
-        let explain = |seeker: &Seeker| {
-            let ours = (&seeker.seek.name, seeker.seek.fingerprint);
-            let theirs = leader.or(factions.rival(ours.1))?;
-            let fault = self
-                .layouts
-                .explain(cx, &self.run, factions, ours, theirs)?;
-            Some((seeker.seek.ticket.clone(), fault))
+            .filter(|candidate| Some(candidate.request.fingerprint) != leader);
+        let explain = |candidate: &Candidate| {
+            let ours = (&candidate.request.name, candidate.request.fingerprint);
+            let theirs = leader.or(cohorts.rival(ours.1))?;
+            let fault = self.layouts.explain(cx, &self.run, cohorts, ours, theirs)?;
+            Some((candidate.request.ticket.clone(), fault))
         };
         let explained: Vec<_> = unlike.map(explain).collect();
         let Some(refusals) = explained.into_iter().collect::<Option<Vec<_>>>() else {
@@ -183,7 +181,7 @@ impl Matchmaker {
         for (ticket, fault) in refusals {
             for (member, _) in leader
                 .into_iter()
-                .flat_map(|leader| factions.members(leader))
+                .flat_map(|leader| cohorts.members(leader))
             {
                 let notices = self.notices.entry(member.clone()).or_default();
                 if notices.len() < MAX_NOTICES && notices.iter().all(|n| n.member != fault.member) {
@@ -198,17 +196,18 @@ impl Matchmaker {
     /// Refuses a pool that is below its minimum only because others were refused.
     pub(super) fn refuse_if_stranded(&mut self, cx: &mut Context, assessment: &Assessment) -> bool {
         let have = self.pool.len();
-        let notices = |seeker: &Seeker| self.notices.get(seeker.member()).map_or(0, Vec::len);
+        let notices =
+            |candidate: &Candidate| self.notices.get(candidate.member()).map_or(0, Vec::len);
         let refused = self.pool.iter().map(notices).min().unwrap_or(0);
         if !assessment.missing.is_empty() || !(have + 1..=have + refused).contains(&assessment.min)
         {
             return false;
         }
-        for seeker in std::mem::take(&mut self.pool) {
-            if let Some(mut fault) = self.notices.get_mut(seeker.member()).and_then(Vec::pop) {
+        for candidate in std::mem::take(&mut self.pool) {
+            if let Some(mut fault) = self.notices.get_mut(candidate.member()).and_then(Vec::pop) {
                 fault.text +=
                     &format!("; without it, fewer than {} members remain", assessment.min);
-                self.close(cx, &seeker.seek.ticket, Answer::Refused { fault });
+                self.close(cx, &candidate.request.ticket, Answer::Refused { fault });
             }
         }
         true

@@ -1,28 +1,28 @@
 //! The matchmaker of one run: it pools the members that seek a group, and decides when one starts.
 //!
 //! Any agent can be a matchmaker, and all that one knows is repeated to it every moment, so losing
-//! it loses nothing. `assessment` says when a group is due, `moshpit` who is in it, `seating` who
-//! reduces what, and `mismatch` and `vetting` who may not be in it.
+//! it loses nothing. `assessment` says when a group is due, `moshpit` who is in it, `group_plan` who
+//! reduces what, and `mismatch` and `admission` who may not be in it.
 
+mod admission;
 mod assessment;
+mod group_plan;
 mod groups;
 mod mismatch;
 mod moshpit;
-mod seating;
-mod vetting;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use self::assessment::{Assessment, Seeker, assess};
+use self::admission::Obstacle;
+use self::assessment::{Assessment, Candidate, assess};
 use self::mismatch::Layouts;
-use self::vetting::Obstacle;
 use super::config::SILENCE;
 use super::context::Context;
-use super::messages::{Answer, Pending, Seek, Ticket};
+use super::messages::{Answer, GroupRequest, Pending, Ticket};
 use super::{Fault, MAX_GROUP, MemberRole, Schema};
 use crate::cluster::{Duration, MemberId, MemberName, Moment, RunName};
 
-/// The most seekers of one run. Further ones are ignored, and ask again.
+/// The most candidates of one run. Further ones are ignored, and ask again.
 const MAX_POOL: usize = 4_096;
 /// Seekers are told whom they wait for only after this long, which a quick round never takes.
 const QUIET: Duration = Duration::from_millis(20);
@@ -39,12 +39,12 @@ struct Closed {
 pub(super) struct Matchmaker {
     run: RunName,
     /// In order of arrival.
-    pool: Vec<Seeker>,
+    pool: Vec<Candidate>,
     /// They join groups that others make up.
-    auxiliaries: Vec<Seeker>,
+    auxiliaries: Vec<Candidate>,
     /// Members that others have waited for in vain, and that have not asked since.
     idle: BTreeSet<MemberId>,
-    /// See [`moshpit::Dealer::opened`].
+    /// See [`moshpit::Grouper::opened`].
     opened: usize,
     closed: BTreeMap<MemberId, Closed>,
     layouts: Layouts,
@@ -76,8 +76,8 @@ impl Matchmaker {
         }
     }
 
-    pub fn seek(&mut self, cx: &mut Context, seek: Seek) {
-        let (now, ticket) = (cx.now, seek.ticket.clone());
+    pub fn on_request(&mut self, cx: &mut Context, request: GroupRequest) {
+        let (now, ticket) = (cx.now, request.ticket.clone());
         if let Some(closed) = self.closed.get(&ticket.member)
             && closed.ticket >= ticket.number
         {
@@ -92,19 +92,19 @@ impl Matchmaker {
         }
         self.idle.remove(&ticket.member);
         let quiet = self.quiet();
-        let pool = match seek.role {
+        let pool = match request.role {
             MemberRole::Auxiliary => &mut self.auxiliaries,
             _ => &mut self.pool,
         };
         match pool
             .iter()
-            .position(|seeker| *seeker.member() == ticket.member)
+            .position(|candidate| *candidate.member() == ticket.member)
         {
-            Some(index) if pool[index].seek.ticket.number > ticket.number => {}
+            Some(index) if pool[index].request.ticket.number > ticket.number => {}
             Some(index) => {
                 let arrived = pool[index].arrived;
-                pool[index] = Seeker {
-                    seek,
+                pool[index] = Candidate {
+                    request,
                     arrived,
                     heard: now,
                 };
@@ -112,8 +112,8 @@ impl Matchmaker {
                 self.tell_at = self.tell_at.or(Some(now + quiet));
             }
             None if pool.len() < MAX_POOL => {
-                pool.push(Seeker {
-                    seek,
+                pool.push(Candidate {
+                    request,
                     arrived: now,
                     heard: now,
                 });
@@ -124,7 +124,7 @@ impl Matchmaker {
 
     pub fn withdraw(&mut self, now: Moment, ticket: &Ticket) {
         let member = &ticket.member;
-        self.keep(|s| s.member() != member || s.seek.ticket.number > ticket.number);
+        self.keep(|s| s.member() != member || s.request.ticket.number > ticket.number);
         if self
             .closed
             .get(member)
@@ -147,8 +147,8 @@ impl Matchmaker {
     pub fn advance(&mut self, cx: &mut Context) {
         let now = cx.now;
         self.closed.retain(|_, closed| now - closed.at < RECALL);
-        self.keep(|seeker| {
-            now - seeker.heard < SILENCE && cx.directory.loss(&seeker.member().node).is_none()
+        self.keep(|candidate| {
+            now - candidate.heard < SILENCE && cx.directory.loss(&candidate.member().node).is_none()
         });
         self.starts = None;
         while !self.pool.is_empty() && self.serve_pool(cx) {}
@@ -161,8 +161,8 @@ impl Matchmaker {
     }
 
     pub fn next_deadline(&self) -> Option<Moment> {
-        let seekers = self.pool.iter().chain(&self.auxiliaries);
-        let silent = seekers.map(|seeker| seeker.heard + SILENCE).min();
+        let candidates = self.pool.iter().chain(&self.auxiliaries);
+        let silent = candidates.map(|candidate| candidate.heard + SILENCE).min();
         let forgotten = self.closed.values().map(|closed| closed.at + RECALL).max();
         [self.starts, self.tell_at, silent.or(forgotten)]
             .into_iter()
@@ -176,22 +176,27 @@ impl Matchmaker {
 
     /// Answers some of the pool for good if it can, and says whether it did.
     fn serve_pool(&mut self, cx: &mut Context) -> bool {
-        let factions = self.factions(cx);
-        let leader = factions.leader();
-        if leader.is_some_and(|leader| self.seekers().any(|seek| seek.fingerprint != leader)) {
-            return self.refuse_unlike(cx, &factions, leader);
+        let cohorts = self.cohorts(cx);
+        let leader = cohorts.leader();
+        if leader.is_some_and(|leader| {
+            self.candidates()
+                .any(|request| request.fingerprint != leader)
+        }) {
+            return self.refuse_mismatched(cx, &cohorts, leader);
         }
         let mut assessment = assess(cx, &self.run, &self.pool, leader);
         let mut obstacle = None;
         let due = assessment.starts.is_some_and(|starts| starts <= cx.now);
-        let first = self.pool[0].seek.fingerprint;
-        let alike = self.seekers().all(|seek| seek.fingerprint == first);
+        let first = self.pool[0].request.fingerprint;
+        let alike = self
+            .candidates()
+            .all(|request| request.fingerprint == first);
         if alike && self.refuse_stale(cx, due) {
             return true;
         }
         if due {
             if !alike {
-                return self.refuse_unlike(cx, &factions, None);
+                return self.refuse_mismatched(cx, &cohorts, None);
             }
             match self.start_groups(cx, &mut assessment) {
                 Ok(()) => return true,
@@ -208,7 +213,7 @@ impl Matchmaker {
         false
     }
 
-    fn keep(&mut self, wanted: impl Fn(&Seeker) -> bool) {
+    fn keep(&mut self, wanted: impl Fn(&Candidate) -> bool) {
         self.pool.retain(&wanted);
         self.auxiliaries.retain(&wanted);
     }
@@ -218,8 +223,8 @@ impl Matchmaker {
         QUIET * (1 + self.pool.len() / 16) as f64
     }
 
-    fn seekers(&self) -> impl Iterator<Item = &Seek> {
-        self.pool.iter().map(|seeker| &seeker.seek)
+    fn candidates(&self) -> impl Iterator<Item = &GroupRequest> {
+        self.pool.iter().map(|candidate| &candidate.request)
     }
 
     fn tell(&mut self, cx: &mut Context, assessment: Assessment, obstacle: Option<Obstacle>) {
@@ -235,10 +240,10 @@ impl Matchmaker {
         if self.tell_at.take_if(|at| *at <= cx.now).is_none() {
             return;
         }
-        let outcasts = cx.directory.outcasts(&self.run);
-        for seeker in &self.pool {
-            let name = &seeker.seek.name;
-            let cut = outcasts.get(&seeker.member().node.name);
+        let avoided_nodes = cx.directory.avoided_nodes(&self.run);
+        for candidate in &self.pool {
+            let name = &candidate.request.name;
+            let cut = avoided_nodes.get(&candidate.member().node.name);
             let barred = cut.map(|cut| {
                 format!(
                     "the others to take {name} back: to them it {}",
@@ -250,24 +255,24 @@ impl Matchmaker {
                 need: assessment.need,
                 missing: news.1.clone(),
                 starts_in: assessment.starts.map(|starts| starts - cx.now),
-                turn: assessment.turn,
-                warnings: self.warnings(seeker.member()),
+                sequence: assessment.sequence,
+                warnings: self.warnings(candidate.member()),
                 obstacle: obstacle.as_ref().map(|own| own.text.clone()).or(barred),
                 lacks_quorum: obstacle.as_ref().is_some_and(|own| own.lacks_quorum),
             };
-            cx.answer(&seeker.seek.ticket, Answer::Pending(pending));
+            cx.answer(&candidate.request.ticket, Answer::Pending(pending));
         }
         self.told = Some(news);
         self.tell_auxiliaries(cx);
     }
 
     fn tell_auxiliaries(&self, cx: &mut Context) {
-        for seeker in &self.auxiliaries {
+        for candidate in &self.auxiliaries {
             let pending = Pending {
                 obstacle: Some("a group that it can help".to_owned()),
                 ..Pending::default()
             };
-            cx.answer(&seeker.seek.ticket, Answer::Pending(pending));
+            cx.answer(&candidate.request.ticket, Answer::Pending(pending));
         }
     }
 
@@ -281,7 +286,7 @@ impl Matchmaker {
     }
 
     fn close(&mut self, cx: &mut Context, ticket: &Ticket, answer: Answer) {
-        self.keep(|seeker| *seeker.member() != ticket.member);
+        self.keep(|candidate| *candidate.member() != ticket.member);
         self.notices.remove(&ticket.member);
         let closed = Closed {
             ticket: ticket.number,

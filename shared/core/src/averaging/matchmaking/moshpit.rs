@@ -3,35 +3,34 @@
 //! If the members fill G groups of M, each group has a number, its *line*, and sends its member of
 //! rank r to line (line × M + r) mod G for the next round. That is Moshpit's grid when there are
 //! M^d members: any d rounds mix all with all. With members left over there are no lines, and
-//! groupmates are merely kept apart as far as can be.
+//! peers are merely kept apart as far as can be.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-
+use crate::averaging::grid::GridLine;
+use crate::averaging::messages::GroupRequest;
 use crate::averaging::{Cuts, MemberRole};
-use crate::averaging::grid::Line;
-use crate::averaging::messages::Seek;
 
 /// One group, as indices into the pool.
-pub(super) struct Draw {
+pub(super) struct Selection {
     pub members: Vec<usize>,
-    pub line: Option<Line>,
+    pub grid_line: Option<GridLine>,
 }
 
 /// Draws for a run of `members`, in groups of `size`.
-pub(super) struct Dealer<'a> {
-    pub pool: &'a [&'a Seek],
+pub(super) struct Grouper<'a> {
+    pub pool: &'a [&'a GroupRequest],
     pub size: usize,
     pub members: usize,
     /// How many lines have been handed to groups that had none.
     pub opened: &'a mut usize,
-    pub outcasts: &'a Cuts,
+    pub avoided_nodes: &'a Cuts,
 }
 
-impl Dealer<'_> {
+impl Grouper<'_> {
     /// A full group that mixes as well as any could, if the pool holds one.
-    pub fn ideal(&mut self) -> Option<Draw> {
+    pub fn ideal(&mut self) -> Option<Selection> {
         let (pool, size) = (self.pool, self.size);
         let Some(of) = self.lines() else {
             let most = size.div_ceil(self.members.div_ceil(size));
@@ -43,32 +42,32 @@ impl Dealer<'_> {
                 parent.is_none() || *taken <= most
             };
             let members: Vec<_> = (0..pool.len()).filter(fits).take(size).collect();
-            return (members.len() == size).then_some(Draw {
+            return (members.len() == size).then_some(Selection {
                 members,
-                line: None,
+                grid_line: None,
             });
         };
         let mut queues = BTreeMap::<_, Vec<_>>::new();
-        let (line, members) = (0..pool.len()).find_map(|index| {
-            let line = pool[index].line.filter(|line| line.of == of);
-            let queue = queues.entry((pool[index].round, line)).or_default();
+        let (grid_line, members) = (0..pool.len()).find_map(|index| {
+            let grid_line = pool[index].grid_line.filter(|grid_line| grid_line.of == of);
+            let queue = queues.entry((pool[index].round, grid_line)).or_default();
             queue.push(index);
-            (queue.len() == size).then(|| (line, queue.clone()))
+            (queue.len() == size).then(|| (grid_line, queue.clone()))
         })?;
-        Some(Draw {
+        Some(Selection {
             members,
-            line: line.or_else(|| self.open_line()),
+            grid_line: grid_line.or_else(|| self.open_line()),
         })
     }
 
     /// As many full groups as the pool holds, of those that came first, or one that is short.
-    /// Groupmates are dealt out like cards, on new lines, which puts a disturbed run back in order.
+    /// Groupmates are dealt out like announcements, on new lines, which puts a disturbed run back in order.
     /// Clients, and members that are cut from each other, go into different groups if they can.
-    pub fn deal(&mut self) -> Vec<Draw> {
+    pub fn form_groups(&mut self) -> Vec<Selection> {
         let (pool, size) = (self.pool, self.size);
         let node = |index: usize| &pool[index].ticket.member.node.name;
         let mut order: Vec<_> = (0..pool.len())
-            .filter(|&index| !self.outcasts.contains_key(node(index)))
+            .filter(|&index| !self.avoided_nodes.contains_key(node(index)))
             .collect();
         if order.len() < size {
             order = (0..pool.len()).collect();
@@ -89,23 +88,23 @@ impl Dealer<'_> {
                     || pool[other].cuts.contains_key(node(index))
             };
             let open = (place..place + number)
-                .map(|turn| turn % number)
+                .map(|cycle| cycle % number)
                 .filter(|&group| groups[group].len() < size);
             let best = open.min_by_key(|&group| {
-                let mates = || groups[group].iter();
-                let clients = mates()
+                let peers = || groups[group].iter();
+                let clients = peers()
                     .filter(|&&other| is_client(other) && is_client(index))
                     .count();
-                let old = mates()
+                let old = peers()
                     .filter(|&&other| pool[other].parent == pool[index].parent)
                     .count();
-                (mates().any(is_cut), clients, old)
+                (peers().any(is_cut), clients, old)
             });
             groups[best.unwrap_or_default()].push(index);
         }
-        let draw = |members| Draw {
+        let draw = |members| Selection {
             members,
-            line: self.open_line(),
+            grid_line: self.open_line(),
         };
         groups.into_iter().map(draw).collect()
     }
@@ -115,10 +114,10 @@ impl Dealer<'_> {
         full.then_some((self.members / self.size) as u32)
     }
 
-    fn open_line(&mut self) -> Option<Line> {
+    fn open_line(&mut self) -> Option<GridLine> {
         let of = self.lines()?;
         *self.opened += 1;
-        Some(Line {
+        Some(GridLine {
             number: (*self.opened % of as usize) as u32,
             of,
         })

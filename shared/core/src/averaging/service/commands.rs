@@ -2,19 +2,22 @@
 
 use std::collections::BTreeSet;
 
-use crate::averaging::{CancelScope, Fault, FaultKind, MAX_GROUP, MemberCard, MemberSpec, Outcome, Output, Rejection, StepChange, StepOptions};
-use crate::averaging::gauge::WORTH_MEASURING;
+use super::Averaging;
+use crate::averaging::link_estimator::WORTH_MEASURING;
 use crate::averaging::member::Member;
 use crate::averaging::rejection::MAX_MEMBERS;
 use crate::averaging::step::Step;
+use crate::averaging::{
+    CancelScope, Fault, FaultKind, MAX_GROUP, MemberInfo, MemberSpec, Outcome, Output, Rejection,
+    StepChange, StepOptions,
+};
 use crate::cluster::{MemberId, MemberName, Moment, StepId, Voter, push_within};
-use super::Averaging;
 
 /// Members that have left, and can still answer for their attempts.
 const MAX_DEPARTED: usize = MAX_MEMBERS;
 
 impl Averaging {
-    pub fn attach(&mut self, now: Moment, mut spec: MemberSpec) -> Result<MemberCard, Rejection> {
+    pub fn attach(&mut self, now: Moment, mut spec: MemberSpec) -> Result<MemberInfo, Rejection> {
         spec.check()?;
         if self.members.len() >= MAX_MEMBERS {
             return Err(Rejection::TooManyMembers);
@@ -24,7 +27,7 @@ impl Averaging {
         let taken: BTreeSet<_> = cx
             .directory
             .live(&spec.run)
-            .map(|card| &card.name)
+            .map(|info| &info.name)
             .collect();
         let free = |name: &MemberName| !taken.contains(name);
         let former = spec
@@ -35,10 +38,10 @@ impl Averaging {
         let numbered = (1..=u16::MAX).map(|number| MemberName::nth(&cx.node.name, number));
         let name = former.into_iter().chain(numbered).find(free);
         let name = name.ok_or(Rejection::TooManyMembers)?;
-        let turn = cx
+        let sequence = cx
             .directory
             .live(&spec.run)
-            .map(|card| card.turn)
+            .map(|info| info.sequence)
             .max()
             .unwrap_or(0);
         let id = MemberId {
@@ -46,7 +49,7 @@ impl Averaging {
             serial: cx.serial(),
         };
         if spec.bytes() >= WORTH_MEASURING {
-            cx.gauge.doubt(now);
+            cx.link_estimator.doubt(now);
         }
         let lineage = spec.lineage.clone();
         if let Some(own) = &mut spec.lineage {
@@ -54,48 +57,51 @@ impl Averaging {
             if live.clone().count() >= MAX_GROUP {
                 return Err(Rejection::RunIsFull);
             }
-            let earlier = live.filter_map(|card| Some(card.lineage.as_ref()?.seniority));
+            let earlier = live.filter_map(|info| Some(info.lineage.as_ref()?.seniority));
             own.seniority = earlier.max().unwrap_or(0).saturating_add(1);
             own.voter = None;
         }
-        let mut member = Member::new(id, name, spec, turn);
+        let mut member = Member::new(id, name, spec, sequence);
         lineage.map_or(Ok(()), |lineage| member.declare(lineage))?;
         if let Some(own) = (member.spec.lineage.as_mut()).filter(|own| own.quorum.is_some()) {
             let voter = Voter {
                 name: member.name.clone(),
                 id: member.id.clone(),
             };
-            own.voter = Some(cx.register.attach(&member.spec.run, voter, own.life));
+            own.voter = Some(
+                cx.registry
+                    .attach(&member.spec.run, voter, own.trainer_nonce),
+            );
         }
         self.issued = member.id.serial;
-        let card = member.card();
-        cx.directory.set_card(card.clone());
-        cx.outputs.push_back(Output::CardsChanged);
+        let info = member.info();
+        cx.directory.set_info(info.clone());
+        cx.outputs.push_back(Output::AnnouncementChanged);
         self.measuring_members += usize::from(member.spec.needs_measurement());
         self.members.insert(member);
-        self.learn_of(&card.run);
+        self.learn_of(&info.run);
         self.settle();
-        Ok(card)
+        Ok(info)
     }
 
-    /// Ends the member's step too. `deed` says what it did, as in "was closed by its trainer".
-    pub fn detach(&mut self, now: Moment, id: &MemberId, deed: &str) {
+    /// Ends the member's step too. `what_happened` says what it did, as in "was closed by its trainer".
+    pub fn detach(&mut self, now: Moment, id: &MemberId, what_happened: &str) {
         self.set_time(now);
-        self.abandon(id, FaultKind::Left, deed);
+        self.abandon(id, FaultKind::Left, what_happened);
         let Some(member) = self.members.remove(id) else {
             return;
         };
         self.measuring_members -= usize::from(member.spec.needs_measurement());
-        self.cx.directory.remove_card(&member.spec.run, id);
+        self.cx.directory.remove_info(&member.spec.run, id);
         if let Some((voter, lineage)) = member.voter().zip(member.spec.lineage.as_ref()) {
-            (self.cx.register).detach(now, &member.spec.run, voter, lineage.unsure);
+            (self.cx.registry).detach(now, &member.spec.run, voter, lineage.unsure);
         }
         push_within(
             &mut self.departed,
-            (member.id, member.verdicts),
+            (member.id, member.attempt_log),
             MAX_DEPARTED,
         );
-        self.cx.outputs.push_back(Output::CardsChanged);
+        self.cx.outputs.push_back(Output::AnnouncementChanged);
         self.settle();
     }
 
@@ -125,7 +131,7 @@ impl Averaging {
         }
         let step = step.id.clone();
         self.members.step_began(&step, id);
-        self.step_agenda.wake(id.serial);
+        self.step_scheduler.wake(id.serial);
         self.settle();
         Ok(step)
     }
@@ -166,7 +172,7 @@ impl Averaging {
         match self.running(id) {
             Ok((_, step)) if step.has_reported() => {}
             Ok((member, _)) => {
-                let (kind, deed) = match scope {
+                let (kind, what_happened) = match scope {
                     CancelScope::Step => {
                         (FaultKind::Left, format!("had its step cancelled by {by}"))
                     }
@@ -175,7 +181,7 @@ impl Averaging {
                         format!("and its run had their steps cancelled by {by}"),
                     ),
                 };
-                self.abandon(&member, kind, &deed);
+                self.abandon(&member, kind, &what_happened);
                 self.settle();
             }
             Err(Rejection::Finished(_)) => {}
@@ -229,7 +235,7 @@ impl Averaging {
             .get(&member)
             .and_then(|attached| attached.step.as_ref())
         {
-            self.step_agenda.wake(member.serial);
+            self.step_scheduler.wake(member.serial);
             self.cx.outputs.push_back(Output::Steered {
                 member,
                 step: step.id.clone(),
@@ -238,12 +244,12 @@ impl Averaging {
         }
     }
 
-    fn abandon(&mut self, id: &MemberId, kind: FaultKind, deed: &str) {
+    fn abandon(&mut self, id: &MemberId, kind: FaultKind, what_happened: &str) {
         if id.node != self.cx.node {
             return;
         }
         self.drive(id.serial, |cx, member, step| {
-            let text = format!("{} {deed}", member.name);
+            let text = format!("{} {what_happened}", member.name);
             let fault = Fault::of(kind, &member.name, text.clone());
             Some(step.abandon(cx, member, fault, Outcome::Cancelled { text }))
         });

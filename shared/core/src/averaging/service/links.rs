@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use crate::averaging::{Cut, MemberRole, Output, Roll};
-use crate::averaging::directory::{Change, RESTARTED};
-use crate::averaging::step::Step;
-use crate::cluster::{HealthChange, Moment, NodeId, NodeName, NodeState, RunName};
 use super::Averaging;
 use super::members::Attached;
+use crate::averaging::directory::{Change, RESTARTED};
+use crate::averaging::step::Step;
+use crate::averaging::{Cut, MemberList, MemberRole, Output};
+use crate::cluster::{HealthChange, Moment, NodeId, NodeName, NodeState, RunName};
 
 impl Averaging {
     pub fn health_changed(&mut self, now: Moment, change: &HealthChange) {
@@ -15,23 +15,23 @@ impl Averaging {
         let down =
             (change.state == NodeState::Down).then(|| change.reason.clone().unwrap_or_default());
         let reason = down.clone().unwrap_or_else(|| RESTARTED.to_owned());
-        for card in self.cx.directory.set_health(&change.node, down) {
-            if self.cx.directory.takes_part(&self.cx.node.name, &card.run) {
-                let text = format!("run {}: {} was lost: {reason}", card.run, card.name);
-                self.cx.outputs.push_back(Output::Note {
+        for info in self.cx.directory.set_health(&change.node, down) {
+            if self.cx.directory.takes_part(&self.cx.node.name, &info.run) {
+                let text = format!("run {}: {} was lost: {reason}", info.run, info.name);
+                self.cx.outputs.push_back(Output::Event {
                     kind: "member_lost",
                     text,
                 });
             }
         }
         let ban = self.cx.bans.health_changed(now, change);
-        let colleague = |attached: &Attached| {
+        let shares_a_run = |attached: &Attached| {
             self.cx
                 .directory
                 .takes_part(&change.node.name, &attached.member.spec.run)
         };
-        let ban = ban.filter(|_| self.members.values().any(colleague));
-        self.cx.note_ban(&change.node, Cut::Flapping, ban);
+        let ban = ban.filter(|_| self.members.values().any(shares_a_run));
+        self.cx.log_ban(&change.node, Cut::Flapping, ban);
         self.settle();
     }
 
@@ -46,36 +46,36 @@ impl Averaging {
         self.settle();
     }
 
-    /// Another node has announced its roll.
-    pub fn roll_changed(&mut self, now: Moment, node: &NodeId, roll: Roll) {
+    /// Another node has announced its member list.
+    pub fn member_list_changed(&mut self, now: Moment, node: &NodeId, member_list: MemberList) {
         self.set_time(now);
         if node.name != self.cx.node.name {
-            self.cx.directory.set_roll(node, roll);
+            self.cx.directory.set_member_list(node, member_list);
             let runs: Vec<_> = self.cx.directory.changes.keys().cloned().collect();
             runs.iter().for_each(|run| self.learn_of(run));
         }
         self.settle();
     }
 
-    /// The result of [`Output::Survey`] in bytes a second, or `None` if it failed.
-    pub fn surveyed(&mut self, now: Moment, rate: Option<u64>) {
+    /// The result of [`Output::MeasureLink`] in bytes a second, or `None` if it failed.
+    pub fn link_measured(&mut self, now: Moment, rate: Option<u64>) {
         self.set_time(now);
-        self.cx.gauge.measured(now, rate);
-        self.repeat_seeks();
+        self.cx.link_estimator.measured(now, rate);
+        self.repeat_requests();
         self.settle();
     }
 
     /// Whether all that is known of a node's members says that it accepts no connections.
     pub fn is_client(&self, node: &NodeName) -> bool {
-        let mut cards = self.cx.directory.cards_of(node).peekable();
-        cards.peek().is_some() && cards.all(|card| card.role == MemberRole::Client)
+        let mut infos = self.cx.directory.infos_of(node).peekable();
+        infos.peek().is_some() && infos.all(|info| info.role == MemberRole::Client)
     }
 
     /// Acts on what has changed in the directory, and has this node's link measured if that is due.
     pub(super) fn review_links(&mut self) {
         self.cx.bans.expire(self.cx.now);
-        let was_measuring = self.cx.gauge.is_measuring();
-        self.cx.check_survey();
+        let was_measuring = self.cx.link_estimator.is_measuring();
+        self.cx.check_measurement();
         let mut changes = std::mem::take(&mut self.cx.directory.changes);
         if self.reviewed != self.cx.health_version() {
             self.reviewed = self.cx.health_version();
@@ -87,14 +87,14 @@ impl Averaging {
             if change == Change::Membership {
                 cuts_changed |= self.review_members(&run);
             }
-            self.matchmaker_agenda.wake(run);
+            self.matchmaker_scheduler.wake(run);
         }
-        (self.cx.outputs).extend(cuts_changed.then_some(Output::CardsChanged));
+        (self.cx.outputs).extend(cuts_changed.then_some(Output::AnnouncementChanged));
         if self.measuring_members > 0 {
             self.measure_if_due();
         }
-        if cuts_changed || was_measuring != self.cx.gauge.is_measuring() {
-            self.repeat_seeks();
+        if cuts_changed || was_measuring != self.cx.link_estimator.is_measuring() {
+            self.repeat_requests();
         }
     }
 
@@ -104,7 +104,7 @@ impl Averaging {
         let live = self.cx.directory.live(run);
         // Members that have had rounds may be of a former start of the run, and about to leave.
         let newcomers = live
-            .filter(|card| card.role != MemberRole::Auxiliary && card.round == 0)
+            .filter(|info| info.role != MemberRole::Auxiliary && info.round == 0)
             .count();
         let mut cuts_changed = false;
         for serial in self.members.serials_in(run) {
@@ -114,21 +114,21 @@ impl Averaging {
             if !member.saw_all && member.spec.target.is_some_and(|target| newcomers >= target) {
                 member.saw_all = true;
                 step.iter_mut()
-                    .for_each(|step| step.wishes_changed(self.cx.now));
+                    .for_each(|step| step.request_changed(self.cx.now));
             }
             if member.cuts != cuts {
                 member.cuts = cuts.clone();
                 cuts_changed = true;
-                self.cx.directory.set_card(member.card());
+                self.cx.directory.set_info(member.info());
             }
-            self.step_agenda.wake(serial);
+            self.step_scheduler.wake(serial);
         }
         cuts_changed
     }
 
     fn measure_if_due(&mut self) {
-        let is_pressed = |attached: &Attached| attached.step.as_ref().is_some_and(Step::is_pressed);
-        if self.members.values().any(is_pressed) {
+        let is_urgent = |attached: &Attached| attached.step.as_ref().is_some_and(Step::is_urgent);
+        if self.members.values().any(is_urgent) {
             return;
         }
         // A training member may first have a state to load, which would spoil the figure.
@@ -139,15 +139,15 @@ impl Averaging {
         let specs = settled.map(|attached| &attached.member.spec);
         let unmeasured = specs.filter(|spec| spec.needs_measurement());
         for run in unmeasured.map(|spec| &spec.run).collect::<BTreeSet<_>>() {
-            self.cx.survey_if_due(run);
+            self.cx.measure_if_due(run);
         }
     }
 
-    fn repeat_seeks(&mut self) {
+    fn repeat_requests(&mut self) {
         for Attached { member, step } in self.members.values_mut() {
             if let Some(step) = step {
-                step.wishes_changed(self.cx.now);
-                self.step_agenda.wake(member.id.serial);
+                step.request_changed(self.cx.now);
+                self.step_scheduler.wake(member.id.serial);
             }
         }
     }

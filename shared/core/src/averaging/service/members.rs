@@ -79,9 +79,9 @@ impl Members {
     pub fn remove(&mut self, id: &MemberId) -> Option<Member> {
         self.get(id)?;
         let Attached { member, .. } = self.attached.remove(&id.serial)?;
-        let mates = self.runs.get_mut(&member.spec.run)?;
-        mates.remove(&id.serial);
-        if mates.is_empty() {
+        let peers = self.runs.get_mut(&member.spec.run)?;
+        peers.remove(&id.serial);
+        if peers.is_empty() {
             self.runs.remove(&member.spec.run);
         }
         Some(member)

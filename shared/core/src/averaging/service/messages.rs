@@ -4,10 +4,10 @@ use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
 use super::Averaging;
-use crate::averaging::commit::{Standing, Verdict};
+use crate::averaging::commit::{AttemptRecord, CommitState};
 use crate::averaging::matchmaking::Matchmaker;
 use crate::averaging::messages::{Recipient, Report, Ticket};
-use crate::averaging::step::Receipt;
+use crate::averaging::step::ReportEffect;
 use crate::averaging::{Message, Schema};
 use crate::cluster::NodeId;
 
@@ -17,27 +17,27 @@ const MAX_RUNS: usize = 1_024;
 impl Averaging {
     pub(super) fn dispatch(&mut self, from: &NodeId, message: Message) {
         match message {
-            Message::Seek(seek) if seek.ticket.member.node == *from => {
+            Message::GroupRequest(request) if request.ticket.member.node == *from => {
                 let has_room = self.matchmakers.len() < MAX_RUNS;
-                let matchmaker = match self.matchmakers.entry(seek.run.clone()) {
+                let matchmaker = match self.matchmakers.entry(request.run.clone()) {
                     Entry::Occupied(entry) => entry.into_mut(),
                     Entry::Vacant(entry) if has_room => {
-                        entry.insert(Matchmaker::new(seek.run.clone()))
+                        entry.insert(Matchmaker::new(request.run.clone()))
                     }
                     Entry::Vacant(_) => return,
                 };
-                self.matchmaker_agenda.wake(seek.run.clone());
-                matchmaker.seek(&mut self.cx, *seek);
+                self.matchmaker_scheduler.wake(request.run.clone());
+                matchmaker.on_request(&mut self.cx, *request);
             }
             Message::Withdraw { run, ticket } if ticket.member.node == *from => {
                 if let Some(matchmaker) = self.matchmakers.get_mut(&run) {
                     matchmaker.withdraw(self.cx.now, &ticket);
-                    self.matchmaker_agenda.wake(run);
+                    self.matchmaker_scheduler.wake(run);
                 }
             }
             Message::Answer { tickets, answer } => {
                 for ticket in tickets {
-                    self.step_agenda.wake(ticket.member.serial);
+                    self.step_scheduler.wake(ticket.member.serial);
                     self.drive(ticket.member.serial, |cx, member, step| {
                         step.answer(cx, member, &ticket, answer.clone())
                     });
@@ -57,7 +57,7 @@ impl Averaging {
             Message::Description { run, layout, codec } => {
                 if let Some(matchmaker) = self.matchmakers.get_mut(&run) {
                     matchmaker.learn(Schema { layout, codec });
-                    self.matchmaker_agenda.wake(run);
+                    self.matchmaker_scheduler.wake(run);
                 }
             }
             Message::AskProxy(request) => self.consider_proxy(&request),
@@ -78,30 +78,33 @@ impl Averaging {
 
     /// Gives a report to the steps that it is for, and answers for the others from memory.
     fn route_report(&mut self, report: &Arc<Report>) {
-        let is_for_this_life = report.node == self.cx.node;
+        let is_for_this_incarnation = report.node == self.cx.node;
         let mut outcomes_told = Vec::new();
         for recipient in &report.to {
             let attached = self.members.by_serial(recipient.member);
             let step = attached.and_then(|attached| attached.step.as_mut());
-            let receipt = match step.filter(|_| is_for_this_life) {
+            let effect = match step.filter(|_| is_for_this_incarnation) {
                 Some(step) => step.receive(self.cx.now, recipient.ticket, report),
-                None => Receipt::Stale,
+                None => ReportEffect::Stale,
             };
-            if receipt == Receipt::News {
-                self.step_agenda.wake(recipient.member);
+            if effect == ReportEffect::TrainingStatus {
+                self.step_scheduler.wake(recipient.member);
             }
-            if receipt != Receipt::Stale || report.standing.is_final() {
+            if effect != ReportEffect::Stale || report.commit_state.is_final() {
                 continue;
             }
             let ticket = recipient.ticket_on(&report.node);
-            let verdict = self.recall(&ticket, report);
+            let record = self.recall(&ticket, report);
             // One member's word on the outcome is enough, unless the asker has shut that one out.
-            if let Some(verdict) = verdict.as_ref().filter(|it| it.standing != Standing::Gone) {
-                if outcomes_told.contains(&verdict.standing) {
+            if let Some(record) = record
+                .as_ref()
+                .filter(|it| it.commit_state != CommitState::Gone)
+            {
+                if outcomes_told.contains(&record.commit_state) {
                     continue;
                 }
                 if !report.lost.contains(&recipient.rank) {
-                    outcomes_told.push(verdict.standing);
+                    outcomes_told.push(record.commit_state);
                 }
             }
             let reply = Report {
@@ -110,11 +113,11 @@ impl Averaging {
                 rank: recipient.rank,
                 node: report.from.member.node.clone(),
                 to: vec![Recipient::new(report.rank, &report.from)],
-                standing: verdict
+                commit_state: record
                     .as_ref()
-                    .map_or(Standing::Gone, |verdict| verdict.standing),
-                weight: verdict.as_ref().and_then(|verdict| verdict.weight),
-                fault: verdict.and_then(|verdict| verdict.fault),
+                    .map_or(CommitState::Gone, |record| record.commit_state),
+                weight: record.as_ref().and_then(|record| record.weight),
+                fault: record.and_then(|record| record.fault),
                 moved: 0,
                 lost: Vec::new(),
                 via: report.via.clone(),
@@ -126,15 +129,15 @@ impl Averaging {
     }
 
     /// How the report's attempt ended for the member with that ticket, if this agent remembers it.
-    fn recall(&self, ticket: &Ticket, report: &Report) -> Option<Verdict> {
-        let verdicts = match self.members.get(&ticket.member) {
-            Some(attached) => &attached.member.verdicts,
+    fn recall(&self, ticket: &Ticket, report: &Report) -> Option<AttemptRecord> {
+        let attempt_log = match self.members.get(&ticket.member) {
+            Some(attached) => &attached.member.attempt_log,
             None => {
                 &(self.departed.iter())
                     .rfind(|(id, _)| *id == ticket.member)?
                     .1
             }
         };
-        Some(verdicts.recall(&report.attempt, ticket.number))
+        Some(attempt_log.recall(&report.attempt, ticket.number))
     }
 }

@@ -3,12 +3,12 @@
 //! Methods fall into three families: `commands`, inputs from the network and the clock, and outputs
 //! to poll.
 
-mod agenda;
 mod commands;
 mod links;
 mod members;
 mod messages;
 mod records;
+mod scheduler;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -16,10 +16,10 @@ mod training;
 
 use std::collections::{BTreeMap, VecDeque};
 
-use self::agenda::Agenda;
 use self::members::{Attached, Members};
-pub use self::training::Outlook;
-use super::commit::Verdicts;
+use self::scheduler::Scheduler;
+pub use self::training::RunView;
+use super::commit::AttemptLog;
 use super::config::RESEND;
 use super::context::Context;
 use super::history::History;
@@ -34,15 +34,15 @@ pub struct Averaging {
     members: Members,
     matchmakers: BTreeMap<RunName, Matchmaker>,
     /// The steps, by the serial of their member.
-    step_agenda: Agenda<u64>,
-    matchmaker_agenda: Agenda<RunName>,
+    step_scheduler: Scheduler<u64>,
+    matchmaker_scheduler: Scheduler<RunName>,
     history: History,
-    departed: VecDeque<(MemberId, Verdicts)>,
+    departed: VecDeque<(MemberId, AttemptLog)>,
     /// The context's health version when the members' cuts were last worked out.
     reviewed: u64,
     /// How many members go by this node's measured link.
     measuring_members: usize,
-    /// See [`super::Roll::issued`].
+    /// See [`super::MemberList::issued`].
     issued: u64,
 }
 
@@ -52,8 +52,8 @@ impl Averaging {
             members: Members::new(node.clone()),
             cx: Context::new(now, node, config),
             matchmakers: BTreeMap::new(),
-            step_agenda: Agenda::new(),
-            matchmaker_agenda: Agenda::new(),
+            step_scheduler: Scheduler::new(),
+            matchmaker_scheduler: Scheduler::new(),
             history: History::default(),
             departed: VecDeque::new(),
             reviewed: 0,
@@ -88,10 +88,10 @@ impl Averaging {
         self.set_time(now);
         if let Some(Attached { member, step }) = self.members.get_mut(id) {
             member.frozen = frozen;
-            step.iter_mut().for_each(|step| step.wishes_changed(now));
-            self.cx.directory.set_card(member.card());
-            self.cx.outputs.push_back(Output::CardsChanged);
-            self.step_agenda.wake(id.serial);
+            step.iter_mut().for_each(|step| step.request_changed(now));
+            self.cx.directory.set_info(member.info());
+            self.cx.outputs.push_back(Output::AnnouncementChanged);
+            self.step_scheduler.wake(id.serial);
         }
         self.settle();
     }
@@ -122,7 +122,7 @@ impl Averaging {
             if let Some(result) = result {
                 attempt.exchange_ended(&mut self.cx, result);
             }
-            self.step_agenda.wake(member.serial);
+            self.step_scheduler.wake(member.serial);
         }
         self.settle();
     }
@@ -142,8 +142,8 @@ impl Averaging {
     /// When `tick` is due.
     pub fn next_deadline(&self) -> Option<(Moment, Timer)> {
         let ban = self.cx.bans.next_deadline().map(|at| (at, Timer::Ban));
-        let (steps, matchmakers) = (&self.step_agenda, &self.matchmaker_agenda);
-        let vacancy = (self.cx.register.next_deadline()).map(|at| (at, Timer::Vacancy));
+        let (steps, matchmakers) = (&self.step_scheduler, &self.matchmaker_scheduler);
+        let vacancy = (self.cx.registry.next_deadline()).map(|at| (at, Timer::Vacancy));
         [
             steps.next_deadline(),
             matchmakers.next_deadline(),
@@ -184,10 +184,10 @@ impl Averaging {
         let Some(running) = step else { return };
         let Some(status) = act(&mut self.cx, member, running) else {
             let deadline = running.next_deadline(&self.cx);
-            return self.step_agenda.schedule(serial, Some(deadline));
+            return self.step_scheduler.schedule(serial, Some(deadline));
         };
         *step = None;
-        self.step_agenda.schedule(serial, None);
+        self.step_scheduler.schedule(serial, None);
         if let Some(Outcome::Cancelled { .. }) = status.outcome {
             self.cx.outputs.push_back(Output::Steered {
                 member: member.id.clone(),
@@ -195,15 +195,17 @@ impl Averaging {
                 steering: Steering::Cancelled,
             });
         }
-        let before = member.card();
+        let before = member.info();
         if let (Some((_, last)), Some(Outcome::Done(round))) = (member.committed, &status.outcome) {
-            self.cx.gauge.compare(self.cx.now, last, round.seconds);
+            self.cx
+                .link_estimator
+                .compare(self.cx.now, last, round.seconds);
         }
         member.end_step(self.cx.now, status.clone());
-        self.cx.directory.set_card(member.card());
-        // Between ordinary rounds a card changes in nothing that others must know at once.
-        if member.passed || before.passed || before.round == 0 {
-            self.cx.outputs.push_back(Output::CardsChanged);
+        self.cx.directory.set_info(member.info());
+        // Between ordinary rounds an announcement changes in nothing that others must know at once.
+        if member.skipped || before.skipped || before.round == 0 {
+            self.cx.outputs.push_back(Output::AnnouncementChanged);
         }
         self.members.step_ended(&status.id);
         self.history.record(self.cx.now, status.clone());
@@ -217,10 +219,10 @@ impl Averaging {
         loop {
             self.review_records();
             self.review_links();
-            for serial in self.step_agenda.take_due(self.cx.now) {
+            for serial in self.step_scheduler.take_due(self.cx.now) {
                 self.drive(serial, |cx, member, step| step.advance(cx, member));
             }
-            for run in self.matchmaker_agenda.take_due(self.cx.now) {
+            for run in self.matchmaker_scheduler.take_due(self.cx.now) {
                 self.advance_matchmaker(run);
             }
             self.cx.send_answers();
@@ -238,10 +240,10 @@ impl Averaging {
     fn is_settled(&self) -> bool {
         self.cx.loopback.is_empty()
             && self.cx.directory.changes.is_empty()
-            && !self.cx.register.has_news
+            && !self.cx.registry.is_dirty
             && self.reviewed == self.cx.health_version()
-            && !self.step_agenda.has_woken()
-            && !self.matchmaker_agenda.has_woken()
+            && !self.step_scheduler.has_woken()
+            && !self.matchmaker_scheduler.has_woken()
     }
 
     fn advance_matchmaker(&mut self, run: RunName) {
@@ -255,6 +257,6 @@ impl Averaging {
             deadline = None;
         }
         let deadline = deadline.map(|at| (at, Timer::Matchmaking));
-        self.matchmaker_agenda.schedule(run, deadline);
+        self.matchmaker_scheduler.schedule(run, deadline);
     }
 }

@@ -1,17 +1,17 @@
-//! Keeping this agent's register of training runs: see [`crate::averaging::register`].
+//! Keeping this agent's register of training runs: see [`crate::averaging::registry`].
 
-use crate::averaging::{Lineage, MemberCard, Output, RunRecord, Stored};
+use super::Averaging;
+use super::members::Attached;
 use crate::averaging::directory::Change;
 use crate::averaging::messages::ProxyRequest;
 use crate::averaging::run_record::Proxy;
+use crate::averaging::{Lineage, MemberInfo, Output, RunRecord, StoredCheckpoint};
 use crate::cluster::{MemberId, MemberName, Moment, Position, RunName, Voter, latest};
-use super::Averaging;
-use super::members::Attached;
 
 impl Averaging {
     /// What must outlast this agent.
     pub fn records(&self) -> &[RunRecord] {
-        self.cx.register.records()
+        self.cx.registry.records()
     }
 
     /// The latest position of a run that any agent remembers.
@@ -21,22 +21,22 @@ impl Averaging {
 
     /// Takes on the records of this agent's last life, before any member attaches.
     pub fn restore_records(&mut self, now: Moment, records: Vec<RunRecord>) {
-        self.cx.register.restore(now, records);
+        self.cx.registry.restore(now, records);
     }
 
     /// Those records are on disk.
     pub fn records_saved(&mut self, now: Moment, records: &[RunRecord]) {
         self.set_time(now);
-        self.cx.register.note_saved(records);
+        self.cx.registry.note_saved(records);
         self.settle();
     }
 
     /// This node now keeps those checkpoints.
-    pub fn set_stored(&mut self, now: Moment, stored: Vec<Stored>) {
+    pub fn set_stored(&mut self, now: Moment, stored: Vec<StoredCheckpoint>) {
         self.set_time(now);
-        if stored != self.cx.register.stored {
-            self.cx.register.stored = stored;
-            self.cx.outputs.push_back(Output::CardsChanged);
+        if stored != self.cx.registry.stored {
+            self.cx.registry.stored = stored;
+            self.cx.outputs.push_back(Output::AnnouncementChanged);
             self.wake_matchmakers();
         }
         self.settle();
@@ -45,7 +45,7 @@ impl Averaging {
     /// All members of the run have closed, at that position.
     pub fn end_run(&mut self, now: Moment, run: &RunName, position: &Position) {
         self.set_time(now);
-        self.cx.register.end(run, position);
+        self.cx.registry.end(run, position);
         self.settle();
     }
 
@@ -60,18 +60,18 @@ impl Averaging {
     /// Says whether this agent remembered that run. One that has members here is not forgotten.
     pub fn forget_run(&mut self, now: Moment, run: &RunName) -> bool {
         self.set_time(now);
-        let had_record = self.cx.register.forget(run);
+        let had_record = self.cx.registry.forget(run);
         self.settle();
         had_record
     }
 
     /// As `detach`, for a member whose trainer lives on, and waits to attach again.
-    pub fn suspend(&mut self, now: Moment, id: &MemberId, deed: &str) {
+    pub fn suspend(&mut self, now: Moment, id: &MemberId, what_happened: &str) {
         let member = self.members.get(id).map(|attached| &attached.member);
         if let Some((member, voter)) = member.and_then(|own| Some((own, own.voter()?))) {
-            self.cx.register.suspend(&member.spec.run, voter);
+            self.cx.registry.suspend(&member.spec.run, voter);
         }
-        self.detach(now, id, deed);
+        self.detach(now, id, what_happened);
     }
 
     pub fn holds_proxy(&self, run: &RunName, name: &MemberName) -> bool {
@@ -89,7 +89,7 @@ impl Averaging {
         is_gone: impl Fn(&MemberName) -> bool,
     ) -> bool {
         let holders = self.proxy_holders(run);
-        self.cx.register.dismiss(run, &holders, is_gone)
+        self.cx.registry.dismiss(run, &holders, is_gone)
     }
 
     /// Gives the proxy, unless the run has moved on, another is in force, or a member here may be
@@ -101,9 +101,9 @@ impl Averaging {
             holder,
             group,
         } = request;
-        self.cx.register.witness(run);
-        self.cx.register.advance(run, tip);
-        let Some(record) = self.cx.register.get(run) else {
+        self.cx.registry.witness(run);
+        self.cx.registry.advance(run, tip);
+        let Some(record) = self.cx.registry.get(run) else {
             return;
         };
         let has_moved_on = record.tip.history == tip.history && record.tip.is_later_than(tip);
@@ -127,29 +127,29 @@ impl Averaging {
             holder: holder.clone(),
             is_pending: true,
         };
-        self.cx.register.give_proxy(self.cx.now, run, proxy);
+        self.cx.registry.give_proxy(self.cx.now, run, proxy);
     }
 
     /// Brings this agent's record of a run up to date with the directory.
     pub(super) fn learn_of(&mut self, run: &RunName) {
-        let (directory, register) = (&self.cx.directory, &mut self.cx.register);
+        let (directory, registry) = (&self.cx.directory, &mut self.cx.registry);
         if directory
             .live(run)
-            .any(|card| card.lineage.as_ref().is_some_and(Lineage::is_voter))
+            .any(|info| info.lineage.as_ref().is_some_and(Lineage::is_voter))
         {
-            register.witness(run);
+            registry.witness(run);
         }
-        if register.get(run).is_none() {
+        if registry.get(run).is_none() {
             return;
         }
         for record in directory.records().filter(|record| record.run == *run) {
-            register.merge(record);
+            registry.merge(record);
         }
-        for lineage in directory.all(run).filter_map(|card| card.lineage.as_ref()) {
+        for lineage in directory.all(run).filter_map(|info| info.lineage.as_ref()) {
             // A checkpoint of another history says nothing of this run, until the run goes on from it.
-            let history = register.get(run).map(|record| record.tip.history);
+            let history = registry.get(run).map(|record| record.tip.history);
             if lineage.is_voter() || history == Some(lineage.position.history) {
-                register.advance(run, &lineage.position);
+                registry.advance(run, &lineage.position);
             }
         }
     }
@@ -161,17 +161,17 @@ impl Averaging {
         };
         let lapsed = self.records().iter().filter(has_lapsed);
         for run in lapsed.map(|own| own.run.clone()).collect::<Vec<_>>() {
-            self.cx.register.drop_proxy(&run);
+            self.cx.registry.drop_proxy(&run);
         }
-        let (directory, register) = (&self.cx.directory, &mut self.cx.register);
-        register.review(self.cx.now, |record| {
-            let is_at_work = |card: &MemberCard| {
-                !card.frozen && card.lineage.as_ref().is_some_and(Lineage::is_voter)
+        let (directory, registry) = (&self.cx.directory, &mut self.cx.registry);
+        registry.review(self.cx.now, |record| {
+            let is_at_work = |info: &MemberInfo| {
+                !info.frozen && info.lineage.as_ref().is_some_and(Lineage::is_voter)
             };
             directory.live(&record.run).any(is_at_work)
         });
-        if std::mem::take(&mut register.has_news) {
-            let news = [Output::RecordsChanged, Output::CardsChanged];
+        if std::mem::take(&mut registry.is_dirty) {
+            let news = [Output::RecordsChanged, Output::AnnouncementChanged];
             self.cx.outputs.extend(news);
             self.wake_matchmakers();
         }

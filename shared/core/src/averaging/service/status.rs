@@ -1,22 +1,22 @@
 //! What the machine tells of its members and their steps.
 
-use crate::averaging::{MemberCard, MemberStatus, Rejection, Roll, Status, StepStatus};
-use crate::averaging::history::last_step;
-use crate::cluster::{MemberId, Moment, StepId};
 use super::Averaging;
 use super::members::Attached;
+use crate::averaging::history::last_step;
+use crate::averaging::{MemberInfo, MemberList, MemberStatus, Rejection, Status, StepStatus};
+use crate::cluster::{MemberId, Moment, StepId};
 
 impl Averaging {
-    pub fn cards(&self) -> Vec<MemberCard> {
+    pub fn infos(&self) -> Vec<MemberInfo> {
         self.members
             .values()
-            .map(|attached| attached.member.card())
+            .map(|attached| attached.member.info())
             .collect()
     }
 
-    pub fn roll(&self) -> Roll {
-        Roll {
-            cards: self.cards(),
+    pub fn member_list(&self) -> MemberList {
+        MemberList {
+            infos: self.infos(),
             issued: self.issued,
             records: self
                 .records()
@@ -24,12 +24,12 @@ impl Averaging {
                 .filter(|own| own.is_own)
                 .cloned()
                 .collect(),
-            stored: self.cx.register.stored.clone(),
+            stored: self.cx.registry.stored.clone(),
         }
     }
 
     /// The live members, on any node, of the runs that this agent takes part in.
-    pub fn colleagues(&self) -> impl Iterator<Item = &MemberCard> {
+    pub fn run_peers(&self) -> impl Iterator<Item = &MemberInfo> {
         (self.members.runs()).flat_map(|run| self.cx.directory.live(run))
     }
 
@@ -55,9 +55,9 @@ impl Averaging {
             .ok_or_else(|| Rejection::NoSuchMember(id.clone()))?;
         // Its own step may be about to commit a round that others have, and small groups take turns.
         let slack = u64::from(step.is_some() || member.spec.target.is_some());
-        let is_ahead = |card: &MemberCard| {
-            card.fingerprint == member.spec.schema.fingerprint()
-                && card.round > member.round.saturating_add(slack)
+        let is_ahead = |info: &MemberInfo| {
+            info.fingerprint == member.spec.schema.fingerprint()
+                && info.round > member.round.saturating_add(slack)
         };
         Ok(MemberStatus {
             missed_rounds: self.cx.directory.live(&member.spec.run).any(is_ahead),
@@ -74,7 +74,7 @@ impl Averaging {
             last: member.last.as_ref().map(|last| last_step(now, last)),
             role: member.spec.role,
             codec: member.spec.schema.codec.to_string(),
-            bandwidth: member.spec.bandwidth.or(self.cx.gauge.rate()),
+            bandwidth: member.spec.bandwidth.or(self.cx.link_estimator.rate()),
             bandwidth_declared: member.spec.bandwidth.is_some(),
             share: member.share,
             frozen: member.frozen,

@@ -24,17 +24,17 @@ fn messages_of_a_round(runs: usize, members: usize) -> Vec<Message> {
         attached.push((index % 2, machines[index % 2].attach(NOW, spec).unwrap().id));
     }
     for own in 0..2 {
-        let roll = machines[own].roll();
-        machines[1 - own].roll_changed(NOW, &nodes[own], roll);
+        let member_list = machines[own].member_list();
+        machines[1 - own].member_list_changed(NOW, &nodes[own], member_list);
     }
     for (own, member) in &attached {
         (machines[*own].start(NOW, member, StepOptions::default())).unwrap();
     }
-    let (mut passed, mut committed) = (Vec::new(), 0);
+    let (mut sent, mut committed) = (Vec::new(), 0);
     while let Some((own, output)) = (0..2).find_map(|own| Some((own, machines[own].poll()?))) {
         match output {
             Output::Send { message, .. } => {
-                passed.push(message.clone());
+                sent.push(message.clone());
                 machines[1 - own].receive(NOW, &nodes[own], message);
             }
             Output::Exchange(plan) => {
@@ -51,7 +51,7 @@ fn messages_of_a_round(runs: usize, members: usize) -> Vec<Message> {
         }
     }
     assert_eq!(committed, attached.len());
-    passed
+    sent
 }
 
 #[test]
@@ -59,7 +59,10 @@ fn each_member_costs_one_report_and_each_run_one_answer() {
     for (runs, members) in [(1, 4), (1, 64), (1, 256), (20, 2), (200, 2)] {
         let messages = messages_of_a_round(runs, members);
         let count = |is: fn(&Message) -> bool| messages.iter().filter(|m| is(m)).count();
-        assert_eq!(count(|m| matches!(m, Message::Seek(_))), runs * members / 2);
+        assert_eq!(
+            count(|m| matches!(m, Message::GroupRequest(_))),
+            runs * members / 2
+        );
         assert_eq!(count(|m| matches!(m, Message::Answer { .. })), runs);
         assert_eq!(count(|m| matches!(m, Message::Report(_))), runs * members);
     }

@@ -1,21 +1,21 @@
 //! What training members declare and ask: their lineage, and who holds the leading state.
 
-use crate::averaging::{Gathered, Lineage, MemberCard, Output, Rejection};
-use crate::averaging::leader::Lead;
-use crate::averaging::lineage::{Claim, Footing};
-use crate::cluster::{Duration, MemberId, Moment, NodeName, Position, RunName, StepId};
 use super::Averaging;
 use super::members::Attached;
+use crate::averaging::leader::LeadingState;
+use crate::averaging::lineage::{Relation, StateClaim};
+use crate::averaging::{Gathered, Lineage, MemberInfo, Output, Rejection};
+use crate::cluster::{Duration, MemberId, Moment, NodeName, Position, RunName, StepId};
 
 /// A training member's place in its run, as far as its agent knows.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Outlook {
-    pub footing: Footing,
+pub struct RunView {
+    pub relation: Relation,
     pub leading: Position,
     /// Unless it is level, those that hold the leading state, the senior first.
-    pub donors: Vec<MemberCard>,
+    pub donors: Vec<MemberInfo>,
     /// If none does, the nodes that keep it as a checkpoint.
-    pub keepers: Vec<NodeName>,
+    pub replicas: Vec<NodeName>,
     /// The members that hold a state, are not frozen, and whose scripts have not finished.
     pub working: usize,
     /// All members have closed, with the state that this one has.
@@ -43,19 +43,19 @@ impl Averaging {
         if let Some(step) = step {
             return Err(Rejection::Busy(step.id.clone()));
         }
-        let before = member.card();
+        let before = member.info();
         member.declare(lineage)?;
-        let card = member.card();
+        let info = member.info();
         // The others learn of an ordinary round by having been in it.
-        let ordinary = before.round == card.round
-            && before.follows() == card.follows()
-            && before.lineage.map(|lineage| lineage.position.round) < Some(card.round);
-        let run = card.run.clone();
-        self.cx.directory.set_card(card);
+        let ordinary = before.round == info.round
+            && before.follows() == info.follows()
+            && before.lineage.map(|lineage| lineage.position.round) < Some(info.round);
+        let run = info.run.clone();
+        self.cx.directory.set_info(info);
         self.learn_of(&run);
         self.cx
             .outputs
-            .extend((!ordinary).then_some(Output::CardsChanged));
+            .extend((!ordinary).then_some(Output::AnnouncementChanged));
         self.settle();
         Ok(())
     }
@@ -72,63 +72,66 @@ impl Averaging {
         }
     }
 
-    pub fn outlook(&self, id: &MemberId) -> Result<Outlook, Rejection> {
-        self.outlook_at(id, None)
+    pub fn run_view(&self, id: &MemberId) -> Result<RunView, Rejection> {
+        self.run_view_at(id, None)
     }
 
     /// With a position, as if the member had loaded a checkpoint of it.
-    pub fn outlook_at(&self, id: &MemberId, at: Option<Position>) -> Result<Outlook, Rejection> {
+    pub fn run_view_at(&self, id: &MemberId, at: Option<Position>) -> Result<RunView, Rejection> {
         let attached = self.members.get(id);
-        let card = attached.ok_or_else(|| Rejection::NoSuchMember(id.clone()))?;
-        let card = card.member.card();
-        let mut lineage = card.lineage.clone().ok_or(Rejection::NotTraining)?;
+        let info = attached.ok_or_else(|| Rejection::NoSuchMember(id.clone()))?;
+        let info = info.member.info();
+        let mut lineage = info.lineage.clone().ok_or(Rejection::NotTraining)?;
         let is_supposed = at.is_some();
         if let Some(position) = at {
             (lineage.position, lineage.digest) = (position, None);
         }
-        let others = self.cx.claims(&card.run, card.fingerprint);
+        let others = self.cx.claims(&info.run, info.fingerprint);
         let mut claims: Vec<_> = others.filter(|claim| claim.id != id).collect();
-        claims.push(Claim {
+        claims.push(StateClaim {
             id,
-            name: &card.name,
-            role: card.role,
+            name: &info.name,
+            role: info.role,
             lineage: &lineage,
         });
         // A state that it has from this run is not given up for one of another.
         let is_of_run =
-            |own: &Claim| is_supposed && own.lineage.position.run.as_ref() == Some(&card.run);
-        claims.extend(card.claim().filter(is_of_run));
+            |own: &StateClaim| is_supposed && own.lineage.position.run.as_ref() == Some(&info.run);
+        claims.extend(info.claim().filter(is_of_run));
         let working = claims.iter().filter(|own| !own.lineage.closing).count();
-        let lead = Lead::among(&self.cx, &card.run, &claims).ok_or(Rejection::NotTraining)?;
-        let footing = lead.footing(&lineage);
-        // A card may be some rounds old, so a member's round says nothing of its rank.
+        let leader_state =
+            LeadingState::among(&self.cx, &info.run, &claims).ok_or(Rejection::NotTraining)?;
+        let relation = leader_state.relation(&lineage);
+        // An announcement may be some rounds old, so a member's round says nothing of its rank.
         let senior = claims.iter().min_by_key(|own| own.precedence());
         let is_senior = senior.is_some_and(|own| own.id == id);
-        claims
-            .retain(|own| footing != Footing::Level && lead.footing(own.lineage) == Footing::Level);
+        claims.retain(|own| {
+            relation != Relation::UpToDate
+                && leader_state.relation(own.lineage) == Relation::UpToDate
+        });
         claims.sort_by_key(|claim| (claim.lineage.digest.is_none(), claim.precedence()));
-        let live = self.cx.directory.live(&card.run);
-        let card_of = |claim: &Claim| live.clone().find(|card| card.id == *claim.id).cloned();
+        let live = self.cx.directory.live(&info.run);
+        let info_of = |claim: &StateClaim| live.clone().find(|info| info.id == *claim.id).cloned();
         let ended_at = |position: &Position| {
-            (self.cx.records(&card.run)).any(|own| own.ended && own.tip.is_same(position))
+            (self.cx.records(&info.run)).any(|own| own.ended && own.tip.is_same(position))
         };
-        Ok(Outlook {
-            reached: (self.tip(&card.run)).map_or((0, false), |tip| (tip.round, ended_at(tip))),
-            footing,
-            leading: lead.position.without_voters(),
-            keepers: lead.keepers.into_iter().cloned().collect(),
+        Ok(RunView {
+            reached: (self.tip(&info.run)).map_or((0, false), |tip| (tip.round, ended_at(tip))),
+            relation,
+            leading: leader_state.position.without_voters(),
+            replicas: leader_state.replicas.into_iter().cloned().collect(),
             working,
             has_ended: ended_at(&lineage.position),
             is_senior,
-            donors: claims.iter().filter_map(card_of).collect(),
-            members: live.clone().filter(|card| card.lineage.is_some()).count(),
-            followers: live.clone().filter(|card| card.follows()).count(),
+            donors: claims.iter().filter_map(info_of).collect(),
+            members: live.clone().filter(|info| info.lineage.is_some()).count(),
+            followers: live.clone().filter(|info| info.follows()).count(),
         })
     }
 
     /// Whether that member, on any node, is alive and catching up.
     pub fn is_following(&self, run: &RunName, id: &MemberId) -> bool {
-        (self.cx.directory.live(run)).any(|card| card.id == *id && card.follows())
+        (self.cx.directory.live(run)).any(|info| info.id == *id && info.follows())
     }
 
     /// Whether a state that `donor` gave now would be of use to `asker`, who can replay only the

@@ -5,7 +5,7 @@ use crate::averaging::attempt::Ending;
 use crate::averaging::context::Context;
 use crate::averaging::member::Member;
 use crate::averaging::search::Search;
-use crate::averaging::{Fault, FaultKind, Group, MemberRole, Outcome, Seat};
+use crate::averaging::{Fault, FaultKind, Group, MemberRole, Outcome, Participant};
 use crate::cluster::Duration;
 
 impl Step {
@@ -56,18 +56,19 @@ impl Step {
     ) -> Result<(), Fault> {
         let own = fault.member.as_ref() == Some(&member.name);
         let group_size = group
-            .seats
+            .participants
             .iter()
-            .filter(|seat| seat.role != MemberRole::Auxiliary)
+            .filter(|participant| participant.role != MemberRole::Auxiliary)
             .count();
-        let cannot_reduce = |seat: &Seat| {
-            seat.role == MemberRole::Client || Some(&seat.name) == fault.member.as_ref()
+        let cannot_reduce = |participant: &Participant| {
+            participant.role == MemberRole::Client
+                || Some(&participant.name) == fault.member.as_ref()
         };
         match fault.kind {
             FaultKind::NotJoined => {}
             FaultKind::ZeroWeights => return Err(fault),
             FaultKind::NotFinite if own => return Err(fault),
-            FaultKind::NotFinite if group.seats.iter().all(cannot_reduce) => {
+            FaultKind::NotFinite if group.participants.iter().all(cannot_reduce) => {
                 fault.text += "; without it, only clients remain";
                 return Err(fault);
             }

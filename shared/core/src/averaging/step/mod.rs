@@ -8,15 +8,18 @@ mod report;
 
 use std::sync::Arc;
 
-use crate::cluster::{AttemptId, Duration, MemberId, Moment, StepId};
-use super::{Fault, FaultKind, Gathered, MAX_GATHER, MemberRole, Outcome, Rejection, Seat, Stage, Steering, StepStatus, Timer};
 use super::attempt::{Attempt, Ending};
 use super::context::Context;
-use super::gauge::WORTH_MEASURING;
+use super::link_estimator::WORTH_MEASURING;
 use super::member::Member;
-use super::messages::{Answer, Report, Seek, Ticket};
+use super::messages::{Answer, GroupRequest, Report, Ticket};
 use super::options::{StepChange, StepOptions};
 use super::search::Search;
+use super::{
+    Fault, FaultKind, Gathered, MAX_GATHER, MemberRole, Outcome, Participant, Rejection, Stage,
+    Steering, StepStatus, Timer,
+};
+use crate::cluster::{AttemptId, Duration, MemberId, Moment, StepId};
 
 /// The most warnings that a step keeps. Later ones are dropped.
 const MAX_WARNINGS: usize = 8;
@@ -29,9 +32,9 @@ enum Phase {
 
 /// What a step made of a report.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Receipt {
+pub(super) enum ReportEffect {
     /// It may now have something to do.
-    News,
+    TrainingStatus,
     Noted,
     /// The report is about no ticket or attempt of this step.
     Stale,
@@ -70,7 +73,7 @@ impl Step {
         if options.gather.len() > MAX_GATHER {
             return Err(Rejection::Gather(options.gather.len()));
         }
-        let wishes = StepChange {
+        let initial = StepChange {
             weight: Some(options.weight),
             scheduled_in: options.scheduled_in,
         };
@@ -100,7 +103,7 @@ impl Step {
             stage: (Stage::Idle, cx.now),
             furthest: ((Stage::Idle, 0), cx.now),
         };
-        step.change(cx.now, wishes)?;
+        step.change(cx.now, initial)?;
         Ok(step)
     }
 
@@ -123,7 +126,7 @@ impl Step {
                     "the scheduled time is {late} past the step's deadline"
                 )]);
             }
-            self.wishes_changed(now);
+            self.request_changed(now);
         }
         Ok(())
     }
@@ -133,7 +136,7 @@ impl Step {
         self.triggered = true;
         if loaded && !self.loaded {
             self.loaded = true;
-            self.wishes_changed(now);
+            self.request_changed(now);
             if self.trains {
                 (self.stage.1, self.furthest.1) = (now, now);
             }
@@ -151,8 +154,8 @@ impl Step {
     }
 
     pub fn is_grouped_without(&self, member: &MemberId) -> bool {
-        let is_other = |seat: &Seat| seat.ticket.member != *member;
-        matches!(&self.phase, Phase::Grouped(attempt) if attempt.group.seats.iter().all(is_other))
+        let is_other = |participant: &Participant| participant.ticket.member != *member;
+        matches!(&self.phase, Phase::Grouped(attempt) if attempt.group.participants.iter().all(is_other))
     }
 
     pub fn steering(&self) -> Steering {
@@ -168,7 +171,7 @@ impl Step {
     }
 
     /// Whether it has a group, or has lost one: no time to measure a link.
-    pub fn is_pressed(&self) -> bool {
+    pub fn is_urgent(&self) -> bool {
         self.retries > 0 || matches!(self.phase, Phase::Grouped(_))
     }
 
@@ -177,7 +180,7 @@ impl Step {
         matches!(&self.phase, Phase::Grouped(attempt) if attempt.has_reported())
     }
 
-    /// Ends the step without a result. `fault` is what its groupmates hear.
+    /// Ends the step without a result. `fault` is what its peers hear.
     pub fn abandon(
         &mut self,
         cx: &mut Context,
@@ -213,7 +216,7 @@ impl Step {
         };
         match answer {
             Answer::Pending(mut pending) => {
-                member.turn = member.turn.max(pending.turn);
+                member.sequence = member.sequence.max(pending.sequence);
                 let warnings = std::mem::take(&mut pending.warnings);
                 search.set_pending(cx.now, pending);
                 self.warn(warnings);
@@ -225,8 +228,8 @@ impl Step {
                         attempt.receive(cx.now, &report);
                     }
                 }
-                member.turn = member.turn.max(attempt.group.turn);
-                member.seasoned = true;
+                member.sequence = member.sequence.max(attempt.group.sequence);
+                member.has_had_group = true;
                 (member.grouped, member.share) = (Some(cx.now), Some(attempt.share()));
                 self.phase = Phase::Grouped(Box::new(attempt));
                 self.warn(warnings);
@@ -239,19 +242,19 @@ impl Step {
     }
 
     /// `ticket` is the number of this member's that the report is addressed to.
-    pub fn receive(&mut self, now: Moment, ticket: u64, report: &Arc<Report>) -> Receipt {
+    pub fn receive(&mut self, now: Moment, ticket: u64, report: &Arc<Report>) -> ReportEffect {
         match &mut self.phase {
             Phase::Looking(search) if search.ticket.number == ticket => {
                 search.keep_early(report.clone());
-                Receipt::Noted
+                ReportEffect::Noted
             }
             Phase::Grouped(attempt) if attempt.group.attempt == report.attempt => {
                 match attempt.receive(now, report) {
-                    true => Receipt::News,
-                    false => Receipt::Noted,
+                    true => ReportEffect::TrainingStatus,
+                    false => ReportEffect::Noted,
                 }
             }
-            _ => Receipt::Stale,
+            _ => ReportEffect::Stale,
         }
     }
 
@@ -295,7 +298,7 @@ impl Step {
             return None;
         }
         let spec = &member.spec;
-        search.advance(cx, |cx, ticket| Seek {
+        search.advance(cx, |cx, ticket| GroupRequest {
             run: spec.run.clone(),
             ticket,
             name: member.name.clone(),
@@ -304,8 +307,8 @@ impl Step {
             target: spec.target,
             min: member.min(cx),
             round: if member.follows() { 0 } else { member.round },
-            turn: member.turn,
-            seasoned: member.seasoned,
+            sequence: member.sequence,
+            has_had_group: member.has_had_group,
             saw_all: member.saw_all,
             ready: self.loaded,
             scheduled_in: self.scheduled.map(|time| time - cx.now),
@@ -318,16 +321,17 @@ impl Step {
             outline: cx
                 .directory
                 .live(&spec.run)
-                .any(|card| card.role == MemberRole::Auxiliary)
+                .any(|info| info.role == MemberRole::Auxiliary)
                 .then(|| spec.schema.outline()),
-            bandwidth: spec.bandwidth.or(cx.gauge.rate()),
-            measuring: cx.gauge.is_measuring() && !(1..WORTH_MEASURING).contains(&spec.bytes()),
+            bandwidth: spec.bandwidth.or(cx.link_estimator.rate()),
+            measuring: cx.link_estimator.is_measuring()
+                && !(1..WORTH_MEASURING).contains(&spec.bytes()),
             cuts: cx.cuts(&spec.run),
             parent: member.parent.clone(),
-            line: member.line,
+            grid_line: member.grid_line,
             pace: self.pace,
             lineage: spec.lineage.clone(),
-            record: (member.voter().and(cx.register.get(&spec.run)).cloned()).map(Box::new),
+            record: (member.voter().and(cx.registry.get(&spec.run)).cloned()).map(Box::new),
         });
         None
     }
@@ -342,7 +346,7 @@ impl Step {
 
     fn note_progress(&mut self, now: Moment) {
         let reached = match &self.phase {
-            Phase::Looking(search) => (Stage::LookingForGroup, search.company() as u64),
+            Phase::Looking(search) => (Stage::LookingForGroup, search.pool_size() as u64),
             Phase::Grouped(attempt) => match attempt.moved() {
                 None => (Stage::AwaitingTrigger, attempt.ready() as u64),
                 Some((bytes, _)) => (Stage::RunningAllreduce, bytes),
@@ -365,7 +369,7 @@ impl Step {
         self.deadline().unwrap_or(progress + cx.config.patience)
     }
 
-    pub fn wishes_changed(&mut self, now: Moment) {
+    pub fn request_changed(&mut self, now: Moment) {
         if let Phase::Looking(search) = &mut self.phase {
             search.ask_again(now);
         }

@@ -1,12 +1,12 @@
 //! TODO
 
-use crate::averaging::Lineage;
-use crate::averaging::run_record::{Occupancy, SeatRecord};
-use crate::cluster::Voter;
-use super::Poll;
+use super::Election;
 use super::count::{Attendance, Count};
+use crate::averaging::Lineage;
+use crate::averaging::run_record::{Occupancy, VoterSlot};
+use crate::cluster::Voter;
 
-impl<'a> Poll<'a> {
+impl<'a> Election<'a> {
     pub(super) fn count(&self, voters: &'a [Voter]) -> Count<'a> {
         let all = voters.iter().map(|voter| (voter, self.attendance(voter)));
         Count(all.collect()).without(Attendance::Released)
@@ -16,11 +16,12 @@ impl<'a> Poll<'a> {
         if self.proxy_elsewhere(voter).is_some() {
             return Attendance::Absent;
         }
-        let seat = self.seat(voter);
-        let is_sure = seat.is_some_and(|seat| seat.is_sure_of(self.base));
+        let slot = self.slot(voter);
+        let is_sure = slot.is_some_and(|slot| slot.is_sure_of(self.base));
         let is_own = |lineage: &&Lineage| lineage.voter.as_ref() == Some(&voter.id);
-        let namesake = self.group.iter().find(|seek| seek.name == voter.name);
-        if let Some(lineage) = namesake.and_then(|seek| seek.lineage.as_ref().filter(is_own)) {
+        let namesake = self.group.iter().find(|request| request.name == voter.name);
+        if let Some(lineage) = namesake.and_then(|request| request.lineage.as_ref().filter(is_own))
+        {
             return match is_sure && !lineage.unsure {
                 is_sure if lineage.follows => Attendance::Away { is_sure },
                 true => Attendance::Present,
@@ -30,7 +31,7 @@ impl<'a> Poll<'a> {
         if self.is_dismissed(voter) {
             return Attendance::Dismissed;
         }
-        let occupancy = seat.map(|seat| seat.occupancy);
+        let occupancy = slot.map(|slot| slot.occupancy);
         let is_released = (self.records.iter()).any(|record| record.released.contains(&voter.id));
         let may_return = match occupancy {
             Some(Occupancy::Vacant) => false,
@@ -47,11 +48,11 @@ impl<'a> Poll<'a> {
         if is_released {
             return Attendance::Released;
         }
-        let mut cards = self.cx.directory.live(self.run);
-        let card = cards.find_map(|card| Some((card, card.lineage.as_ref().filter(is_own)?)));
-        match (card, occupancy) {
-            (Some((card, lineage)), _) => {
-                let is_stopped = card.frozen && !lineage.position.is_later_than(self.base);
+        let mut infos = self.cx.directory.live(self.run);
+        let info = infos.find_map(|info| Some((info, info.lineage.as_ref().filter(is_own)?)));
+        match (info, occupancy) {
+            (Some((info, lineage)), _) => {
+                let is_stopped = info.frozen && !lineage.position.is_later_than(self.base);
                 match lineage.follows || is_stopped {
                     true => Attendance::Away {
                         is_sure: is_sure && !lineage.unsure,
@@ -62,7 +63,9 @@ impl<'a> Poll<'a> {
             (None, Some(Occupancy::Attached | Occupancy::Awaited)) if namesake.is_some() => {
                 Attendance::Absent
             }
-            (None, _) if namesake.is_some_and(|seek| !seek.follows()) => Attendance::Succeeded,
+            (None, _) if namesake.is_some_and(|request| !request.follows()) => {
+                Attendance::Succeeded
+            }
             (None, Some(Occupancy::Vacant | Occupancy::Suspended) | None)
                 if self.cx.has_seen_leave(&voter.id) =>
             {
@@ -72,23 +75,26 @@ impl<'a> Poll<'a> {
         }
     }
 
-    fn seat(&self, voter: &Voter) -> Option<&'a SeatRecord> {
-        let mut seats = self.records.iter().flat_map(|record| &record.seats);
-        seats.find(|seat| seat.voter.id == voter.id)
+    fn slot(&self, voter: &Voter) -> Option<&'a VoterSlot> {
+        let mut slots = self.records.iter().flat_map(|record| &record.slots);
+        slots.find(|slot| slot.voter.id == voter.id)
     }
 
     /// Whether a released voter's trainer has attached again, and is not in this group.
     fn is_back(&self, voter: &Voter) -> bool {
-        let mut seats = self.records.iter().flat_map(|record| &record.seats);
-        let seat = seats.find(|seat| seat.former.as_ref() == Some(&voter.id));
-        seat.is_some_and(|seat| {
-            let mut lineages = self.group.iter().filter_map(|seek| seek.lineage.as_ref());
-            seat.occupancy != Occupancy::Vacant && lineages.all(|own| own.life != seat.life)
+        let mut slots = self.records.iter().flat_map(|record| &record.slots);
+        let slot = slots.find(|slot| slot.former.as_ref() == Some(&voter.id));
+        slot.is_some_and(|slot| {
+            let mut lineages = self
+                .group
+                .iter()
+                .filter_map(|request| request.lineage.as_ref());
+            slot.occupancy != Occupancy::Vacant
+                && lineages.all(|own| own.trainer_nonce != slot.trainer_nonce)
         })
     }
 
     pub(super) fn is_dismissed(&self, voter: &Voter) -> bool {
         (self.records.iter()).any(|record| record.dismissed.contains(&voter.id))
     }
-
 }

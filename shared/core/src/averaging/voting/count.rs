@@ -45,4 +45,3 @@ impl Count<'_> {
         is_quorum(number, self.0.len(), has_first)
     }
 }
-

@@ -7,35 +7,33 @@
 //! turns up later is recognised as such. Either way it must hold a quorum of votes that no other
 //! group can have: its voters' own, those of the dead that it succeeds, and any by [`Proxy`].
 
+mod approval;
 mod attendance;
 mod count;
-mod mandate;
 mod proxies;
 
-use crate::averaging::context::Context;
-use crate::averaging::lineage::Quorum;
-use crate::averaging::messages::Seek;
-use crate::cluster::{MemberName, Position, RunName, Voter, latest};
+pub(super) use self::approval::Approval;
 use self::count::{Attendance, Count};
 use super::run_record::{Proxy, RunRecord};
-pub(super) use self::mandate::Mandate;
+use crate::averaging::context::Context;
+use crate::averaging::lineage::Quorum;
+use crate::averaging::messages::GroupRequest;
+use crate::cluster::{MemberName, Position, RunName, Voter, latest};
 
-pub(super) enum Verdict {
-    Go(Box<Mandate>),
+pub(super) enum VoteResult {
+    Approved(Box<Approval>),
     /// For those voters.
     Wait(Vec<MemberName>),
 }
 
-
-
 /// `None` for a group whose run has no identity. All that have a state in `group` hold the same.
-pub(super) fn decide(cx: &Context, run: &RunName, group: &[&Seek]) -> Option<Verdict> {
-    let holders: Vec<_> = (group.iter().filter_map(|seek| seek.claim()))
+pub(super) fn decide(cx: &Context, run: &RunName, group: &[&GroupRequest]) -> Option<VoteResult> {
+    let holders: Vec<_> = (group.iter().filter_map(|request| request.claim()))
         .filter_map(|claim| Some((claim.name, claim.lineage, claim.lineage.voter.as_ref()?)))
         .collect();
     let base = &holders.first()?.1.position;
-    let own = group.iter().filter_map(|seek| seek.record.as_deref());
-    let mut poll = Poll {
+    let own = group.iter().filter_map(|request| request.record.as_deref());
+    let mut election = Election {
         cx,
         run,
         group,
@@ -44,41 +42,41 @@ pub(super) fn decide(cx: &Context, run: &RunName, group: &[&Seek]) -> Option<Ver
         proxies: Vec::new(),
     };
     let is_under_way = holders.iter().any(|(_, lineage, _)| lineage.is_voter());
-    let tip = poll.tip(is_under_way);
-    poll.proxies = poll.proxies_at(tip);
+    let tip = election.tip(is_under_way);
+    election.proxies = election.proxies_at(tip);
     let voters = holders.iter().map(|&(name, _, id)| Voter {
         name: name.clone(),
         id: id.clone(),
     });
-    let mut mandate = Mandate {
+    let mut approval = Approval {
         expected: Vec::new(),
-        lacks: None,
+        missing_proxies: None,
         electorate: None,
         starts_branch: !is_under_way,
         position: Position {
             voters: voters.collect(),
-            ..poll.start()
+            ..election.start()
         },
-        lives: (holders.iter()).fold(0, |all, (_, lineage, _)| all ^ lineage.life),
+        nonces: (holders.iter()).fold(0, |all, (_, lineage, _)| all ^ lineage.trainer_nonce),
     };
-    if !is_under_way && !tip.is_some_and(|tip| tip.is_same(base) && poll.has_ended(tip)) {
-        mandate.expected = poll
-            .not_back(base)
+    if !is_under_way && !tip.is_some_and(|tip| tip.is_same(base) && election.has_ended(tip)) {
+        approval.expected = election
+            .missing_voters(base)
             .filter(|_| holders.len() < base.voters.len())
             .collect();
     }
     if (holders.iter()).all(|(_, lineage, _)| lineage.quorum != Some(Quorum::Majority)) {
-        return Some(Verdict::Go(Box::new(mandate)));
+        return Some(VoteResult::Approved(Box::new(approval)));
     }
-    mandate.electorate = Some(holders.iter().map(|own| Some(own.0.clone())).collect());
-    Some(poll.vote(tip.filter(|tip| !poll.has_ended(tip)), mandate))
+    approval.electorate = Some(holders.iter().map(|own| Some(own.0.clone())).collect());
+    Some(election.vote(tip.filter(|tip| !election.has_ended(tip)), approval))
 }
 
 /// What is known of a run's voters, as one group seeks to go on from `base`.
-struct Poll<'a> {
+struct Election<'a> {
     cx: &'a Context,
     run: &'a RunName,
-    group: &'a [&'a Seek],
+    group: &'a [&'a GroupRequest],
     base: &'a Position,
     /// Those that came with the group first, as they are the freshest.
     records: Vec<&'a RunRecord>,
@@ -86,22 +84,22 @@ struct Poll<'a> {
     proxies: Vec<&'a Proxy>,
 }
 
-impl<'a> Poll<'a> {
-    fn vote(&self, tip: Option<&'a Position>, mut mandate: Mandate) -> Verdict {
+impl<'a> Election<'a> {
+    fn vote(&self, tip: Option<&'a Position>, mut approval: Approval) -> VoteResult {
         use Attendance::{Absent, Away, Dismissed, Present, Released, Succeeded, Unsure};
         let last = self.count(tip.map_or(&[], |tip| &tip.voters));
         let is_at_tip = tip.is_some_and(|tip| tip.is_same(self.base));
         if is_at_tip && last.has_quorum(|own| own == Present) {
             let name = |(voter, own): &(&Voter, _)| (*own == Present).then(|| voter.name.clone());
-            mandate.electorate = Some(last.0.iter().map(name).collect());
-            return Verdict::Go(Box::new(mandate));
+            approval.electorate = Some(last.0.iter().map(name).collect());
+            return VoteResult::Approved(Box::new(approval));
         }
         let is_resuming = !last.any(|own| matches!(own, Present | Unsure));
-        mandate.starts_branch |=
+        approval.starts_branch |=
             !is_at_tip || last.any(|own| !matches!(own, Present | Away { is_sure: true }));
-        mandate.lacks = tip.and_then(|tip| self.lack(tip, &last));
-        let seats = self.records.iter().flat_map(|record| &record.seats);
-        let doubts = seats.filter_map(|seat| seat.doubt_after(tip.unwrap_or(self.base)));
+        approval.missing_proxies = tip.and_then(|tip| self.missing_proxies(tip, &last));
+        let slots = self.records.iter().flat_map(|record| &record.slots);
+        let doubts = slots.filter_map(|slot| slot.doubt_after(tip.unwrap_or(self.base)));
         let doubts = doubts.map(|doubt| self.count(&doubt.voters));
         let counts: Vec<_> = doubts.chain([last]).collect();
         let all = counts.iter().flat_map(|count| &count.0);
@@ -117,7 +115,7 @@ impl<'a> Poll<'a> {
                         .has_quorum(|own| matches!(own, Present | Succeeded))
         };
         if !counts.iter().all(takes_over) {
-            return Verdict::Wait(absent);
+            return VoteResult::Wait(absent);
         }
         if let Some(tip) = tip.filter(|_| is_resuming || !absent.is_empty()) {
             let may_be_ahead = |name: &MemberName| {
@@ -125,22 +123,16 @@ impl<'a> Poll<'a> {
                 let is_known = |own| matches!(own, Released | Away { is_sure: true });
                 !is_at_tip || voter.is_some_and(|voter| !is_known(self.attendance(voter)))
             };
-            mandate.expected = self.not_back(tip).filter(may_be_ahead).collect();
+            approval.expected = self.missing_voters(tip).filter(may_be_ahead).collect();
         }
-        absent.retain(|name| !mandate.expected.contains(name));
-        mandate.expected.extend(absent);
-        Verdict::Go(Box::new(mandate))
+        absent.retain(|name| !approval.expected.contains(name));
+        approval.expected.extend(absent);
+        VoteResult::Approved(Box::new(approval))
     }
 
-
-
-
-
-
-
     fn known(&self) -> impl Iterator<Item = &'a Position> {
-        let cards = self.cx.directory.all(self.run);
-        let lineages = cards.filter_map(|card| card.lineage.as_ref());
+        let infos = self.cx.directory.all(self.run);
+        let lineages = infos.filter_map(|info| info.lineage.as_ref());
         let under_way = lineages.filter(|lineage| lineage.is_voter());
         let tips = self.records.iter().map(|record| &record.tip);
         (under_way.map(|lineage| &lineage.position))
@@ -177,15 +169,10 @@ impl<'a> Poll<'a> {
     }
 
     /// Those of that round that have no member of their name in the group.
-    fn not_back(&self, of: &'a Position) -> impl Iterator<Item = MemberName> {
+    fn missing_voters(&self, of: &'a Position) -> impl Iterator<Item = MemberName> {
         let is_missed = |voter: &&Voter| {
-            self.group.iter().all(|seek| seek.name != voter.name) && !self.is_dismissed(voter)
+            self.group.iter().all(|request| request.name != voter.name) && !self.is_dismissed(voter)
         };
         (of.voters.iter().filter(is_missed)).map(|voter| voter.name.clone())
     }
-
-
-
-
-
 }

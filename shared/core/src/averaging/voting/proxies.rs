@@ -1,14 +1,18 @@
 //! TODO
 
+use super::Election;
+use super::count::{Attendance, Count};
 use crate::averaging::messages::ProxyRequest;
 use crate::averaging::run_record::Proxy;
 use crate::cluster::{Position, Voter};
-use super::Poll;
-use super::count::{Attendance, Count};
 
-impl<'a> Poll<'a> {
+impl<'a> Election<'a> {
     /// The proxies that the group must still ask for.
-    pub(super) fn lack(&self, tip: &Position, last: &Count) -> Option<(Vec<Voter>, ProxyRequest)> {
+    pub(super) fn missing_proxies(
+        &self,
+        tip: &Position,
+        last: &Count,
+    ) -> Option<(Vec<Voter>, ProxyRequest)> {
         use Attendance::{Dismissed, Present, Released, Succeeded, Unsure};
         // If all have left the count, their agents are still the ones to choose between two groups.
         let count = match last.0.is_empty() {
@@ -23,9 +27,12 @@ impl<'a> Poll<'a> {
         if count.0.is_empty() || count.has_quorum(|own| own == Present) {
             return None;
         }
-        let first = self.group.iter().find_map(|seek| seek.claim())?;
-        let members = self.group.iter().map(|seek| seek.ticket.member.clone());
-        let request = ProxyRequest {
+        let first = self.group.iter().find_map(|request| request.claim())?;
+        let members = self
+            .group
+            .iter()
+            .map(|request| request.ticket.member.clone());
+        let proxy_request = ProxyRequest {
             run: self.run.clone(),
             tip: tip.clone(),
             holder: Voter {
@@ -35,7 +42,10 @@ impl<'a> Poll<'a> {
             group: members.collect(),
         };
         let lacking = count.without(Present).0.into_iter();
-        Some((lacking.map(|(voter, _)| voter.clone()).collect(), request))
+        Some((
+            lacking.map(|(voter, _)| voter.clone()).collect(),
+            proxy_request,
+        ))
     }
 
     pub(super) fn proxies_at(&self, tip: Option<&Position>) -> Vec<&'a Proxy> {
@@ -61,7 +71,6 @@ impl<'a> Poll<'a> {
     }
 
     fn is_in_group(&self, holder: &Voter) -> bool {
-        (self.group.iter()).any(|seek| seek.ticket.member == holder.id)
+        (self.group.iter()).any(|request| request.ticket.member == holder.id)
     }
-
 }

@@ -1,9 +1,9 @@
 //! A good layout by annealing. Its energy is the squared shortfall of each block, and a block that
 //! stays weak counts for more and more.
 
-use crate::cluster::StableRng;
-use crate::serving::petals::least;
 use super::Problem;
+use crate::cluster::StableRng;
+use crate::serving::petals::min_capacity;
 
 /// Moves tried for each pair of pieces, and at most.
 const TRIES: usize = 100;
@@ -40,8 +40,8 @@ pub fn layout(problem: Problem) -> Vec<usize> {
         for _ in 0..tries / STAGES {
             // Halving the odds for each unit of heat needs no logarithm.
             let allowance = heat * f64::from(rng.bits().leading_zeros());
-            if layout.try_move(&mut rng, allowance) && least(&layout.capacities) > best.0 {
-                best = (least(&layout.capacities), layout.starts.clone());
+            if layout.try_move(&mut rng, allowance) && min_capacity(&layout.capacities) > best.0 {
+                best = (min_capacity(&layout.capacities), layout.starts.clone());
             }
         }
         heat *= COOLING.powf(1.0 / STAGES as f64);
@@ -120,7 +120,7 @@ impl Layout<'_> {
     }
 
     fn reweigh(&mut self) {
-        let worst = self.goal - least(&self.capacities);
+        let worst = self.goal - min_capacity(&self.capacities);
         for (weight, capacity) in self.weights.iter_mut().zip(&self.capacities) {
             if self.goal - capacity >= 0.8 * worst {
                 *weight *= 1.0 + URGENCY;

@@ -8,7 +8,7 @@ mod anneal;
 mod moves;
 mod search;
 
-use super::petals::{best_window, least};
+use super::petals::{best_window, min_capacity};
 
 /// Capacities within this share of one another count as equal.
 const TIE: f64 = 1e-9;
@@ -64,7 +64,7 @@ impl Problem<'_> {
     }
 
     pub fn bottleneck(self, starts: &[usize]) -> f64 {
-        least(&self.capacities(starts))
+        min_capacity(&self.capacities(starts))
     }
 
     /// No layout's bottleneck is higher.
@@ -85,4 +85,3 @@ impl Piece {
         }
     }
 }
-

@@ -1,7 +1,7 @@
 //! Reaching a good enough layout with few moves, since each costs a server the loading of blocks.
 
-use crate::serving::petals::{best_window, least};
 use super::Problem;
+use crate::serving::petals::{best_window, min_capacity};
 
 impl Problem<'_> {
     /// Makes the one move that does most for the blocks below `floor`, until none is or none helps.
@@ -42,7 +42,7 @@ impl Problem<'_> {
                     self.pieces[index].add(&mut tried, starts[index], -1.0);
                     self.pieces[index].add(&mut tried, to, 1.0);
                 }
-                least(&tried) >= floor
+                min_capacity(&tried) >= floor
             };
             let options = std::iter::once(Vec::new()).chain(exchanges);
             let mut options = options.map(|others| [others, vec![(own, home)]].concat());

@@ -3,8 +3,8 @@
 //! The first block that is too weak needs another piece, and that piece does most good if it starts
 //! there. So only the order of the pieces has to be tried.
 
-use crate::serving::petals::{best_window, least};
 use super::{Piece, Problem, TIE};
+use crate::serving::petals::{best_window, min_capacity};
 
 /// Placements tried in one search. Seven pieces have 13,699 at most.
 const EFFORT: usize = 15_000;
@@ -43,7 +43,7 @@ pub fn improve(problem: Problem, mut best: Vec<usize>) -> Vec<usize> {
                 start
             });
         }
-        debug_assert!(least(&capacities) > search.target);
+        debug_assert!(min_capacity(&capacities) > search.target);
     }
     best
 }

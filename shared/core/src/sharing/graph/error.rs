@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub struct ParseError {
     pub line: Option<usize>,
@@ -35,4 +34,3 @@ impl ParseError {
         }
     }
 }
-

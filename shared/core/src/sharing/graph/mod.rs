@@ -11,8 +11,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3Default;
 
-pub use self::generate::Kind;
 pub use self::error::ParseError;
+pub use self::generate::Kind;
 pub use self::parse::{Format, parse};
 use crate::cluster::{RunName, clean, list};
 
@@ -108,7 +108,7 @@ pub fn metropolis(ours: usize, theirs: usize) -> f64 {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
-pub enum Wiring {
+pub enum Topology {
     /// Its vertices are `0..size`, whether or not a member sits on them.
     Fixed {
         size: u32,
@@ -127,7 +127,7 @@ pub enum Wiring {
 }
 
 /// For a run whose graph has not been set.
-impl Default for Wiring {
+impl Default for Topology {
     fn default() -> Self {
         Self::Generated {
             kind: Kind::Ring,
@@ -138,7 +138,7 @@ impl Default for Wiring {
     }
 }
 
-impl Wiring {
+impl Topology {
     pub fn check(&self) -> Result<(), String> {
         if let Some(size) = self
             .size()
@@ -218,7 +218,7 @@ impl Wiring {
 }
 
 /// Its kind, or its file.
-impl fmt::Display for Wiring {
+impl fmt::Display for Topology {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Fixed { source, .. } => f.write_str(&clean(source)),
@@ -233,7 +233,8 @@ pub struct StoredGraph {
     pub run: RunName,
     /// The counter of its record.
     pub version: u64,
-    pub wiring: Wiring,
+    #[serde(rename = "wiring")]
+    pub topology: Topology,
     /// Who set it.
     pub by: String,
 }

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use crate::cluster::{clean, count};
-use super::{Graph, MAX_VERTICES, Vertex, Wiring};
 use super::error::ParseError;
 use super::rows::{self, Row, check_weight, vertex};
+use super::{Graph, MAX_VERTICES, Topology, Vertex};
+use crate::cluster::{clean, count};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -15,12 +15,9 @@ pub enum Format {
     Adjacency,
 }
 
-
-
-
 #[derive(Debug)]
 pub struct Parsed {
-    pub wiring: Wiring,
+    pub topology: Topology,
     /// The file gives its edges weights or other attributes, which were left out.
     pub has_attributes: bool,
 }
@@ -45,7 +42,7 @@ pub fn parse(text: &str, format: Format, source: &str) -> Result<Parsed, ParseEr
     let body = &rows[usize::from(counted.is_some())..];
     let finish = |(size, listed): (Size, Listed), has_weights: bool| -> Result<_, ParseError> {
         Ok(Parsed {
-            wiring: build(size, listed, source)?,
+            topology: build(size, listed, source)?,
             has_attributes: file.has_attributes || has_weights,
         })
     };
@@ -145,7 +142,7 @@ fn is_symmetric(listed: &Listed) -> bool {
     all.iter().all(|&(a, b)| all.contains(&(b, a)))
 }
 
-fn build(counted: Size, listed: Listed, source: &str) -> Result<Wiring, ParseError> {
+fn build(counted: Size, listed: Listed, source: &str) -> Result<Topology, ParseError> {
     let ends = || listed.iter().flat_map(|&(_, a, b)| [a, b]);
     let highest = ends().max().unwrap_or(0);
     let size = counted.map_or((highest + 1).min(MAX_VERTICES), |(_, size)| size);
@@ -166,14 +163,14 @@ fn build(counted: Size, listed: Listed, source: &str) -> Result<Wiring, ParseErr
         }
     }
     let graph = Graph::new(0..size, listed.iter().map(|&(_, a, b)| (a, b)));
-    let wiring = Wiring::Fixed {
+    let topology = Topology::Fixed {
         size,
         edges: graph.edges().collect(),
         source: clean(source),
     };
-    let checked = wiring.check();
+    let checked = topology.check();
     checked.map_err(|cause| ParseError::new(None, cause).hint(from_one))?;
-    Ok(wiring)
+    Ok(topology)
 }
 
 #[cfg(test)]
@@ -227,7 +224,7 @@ mod tests {
             (Adjacency, "0 1\n1 0 2 3\n2 1 3\n3 1 2\n"),
         ];
         for (format, text) in files {
-            let graph = parse(text, format, "f").unwrap().wiring.graph(&[], 0);
+            let graph = parse(text, format, "f").unwrap().topology.graph(&[], 0);
             let edges: Vec<_> = graph.edges().collect();
             assert_eq!(edges, [(0, 1), (1, 2), (1, 3), (2, 3)], "{text:?}");
             assert_eq!(graph.size(), 4);
@@ -238,11 +235,11 @@ mod tests {
     fn a_leaf_on_the_first_line_is_not_taken_for_the_count() {
         let graph = parse("2\n2\n0 1\n", Adjacency, "f")
             .unwrap()
-            .wiring
+            .topology
             .graph(&[], 0);
         assert_eq!(graph.edges().collect::<Vec<_>>(), [(0, 2), (1, 2)]);
         for format in [Edges, Adjacency] {
-            assert_eq!(parse("1\n", format, "f").unwrap().wiring.size(), Some(1));
+            assert_eq!(parse("1\n", format, "f").unwrap().topology.size(), Some(1));
         }
     }
 
@@ -250,7 +247,7 @@ mod tests {
     fn three_columns_are_weighted_edges_unless_they_are_an_adjacency_list() {
         let read = |text| {
             let parsed = parse(text, Edges, "f").unwrap();
-            let edges = parsed.wiring.graph(&[], 0).edges().count();
+            let edges = parsed.topology.graph(&[], 0).edges().count();
             (edges, parsed.has_attributes)
         };
         assert_eq!(read("0 1 3\n1 2 3\n2 3 1\n3 0 1\n"), (4, true));
@@ -349,7 +346,7 @@ mod tests {
         #[test]
         fn whatever_is_accepted_is_a_sound_graph(text in "[0-4 \n,:#-]{0,40}", adjacent: bool) {
             if let Ok(parsed) = parse(&text, if adjacent { Adjacency } else { Edges }, "f") {
-                prop_assert_eq!(parsed.wiring.check(), Ok(()));
+                prop_assert_eq!(parsed.topology.check(), Ok(()));
             }
         }
     }

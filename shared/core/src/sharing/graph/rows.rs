@@ -1,8 +1,8 @@
 //! The lines of a graph file, as numbers: comments, headers and separators are dealt with here.
 
-use crate::cluster::clean;
-use super::{MAX_VERTICES, Vertex};
 use super::error::ParseError;
+use super::{MAX_VERTICES, Vertex};
+use crate::cluster::clean;
 
 /// The usual names of an edge's two ends in a header.
 const END_NAMES: [[&str; 2]; 9] = [

@@ -1,67 +1,74 @@
-//! A member's words to and from others: the latest of each is kept, and its own are repeated for
+//! A member's updates to and from others: the latest of each is kept, and its own are repeated for
 //! as long as it waits for an answer.
 //!
-//! That one word is also the queue for a neighbour that is early. Its tensors stay where they are.
+//! That one update is also the queue for a neighbour that is early. Its tensors stay where they are.
 
 use std::collections::BTreeSet;
 
-use super::{Cx, Member};
+use super::{Context, Member};
 use crate::cluster::{Duration, Level, MemberId, MemberName, Moment};
-use crate::sharing::cards::{Seat, Token};
-use crate::sharing::messages::{Body, Message, Offer, Word};
+use crate::sharing::announcement::{Occupant, TrainerToken};
+use crate::sharing::messages::{Body, Message, Offer, Update};
 use crate::sharing::{EdgeState, MAX_VERTICES, Output};
 
 const RESEND: Duration = Duration::from_millis(400);
-/// A member that leaves words unanswered this long is avoided, even if its node seems up.
+/// A member that leaves updates unanswered this long is avoided, even if its node seems up.
 const SILENCE: Duration = Duration::from_secs(10);
 const AVOIDANCE: Duration = Duration::from_secs(30);
 /// An account with a member that has not been heard of for this long is written off.
 const FORGOTTEN: Duration = Duration::from_secs(3_600);
-/// A word from a further member is dropped.
+/// An update from a further member is dropped.
 const MAX_CONTACTS: usize = 2 * MAX_VERTICES as usize;
 
 pub struct Contact {
     /// As which it last attached.
     id: MemberId,
-    word: Option<(MemberId, Word)>,
+    update: Option<(MemberId, Update)>,
     heard: Option<Moment>,
-    /// A word to it is due.
+    /// An update to it is due.
     due: bool,
-    told: Moment,
-    /// Since when this member has waited for a word.
+    last_sent: Moment,
+    /// Since when this member has waited for an update.
     unanswered: Option<Moment>,
     broke: Option<Moment>,
     avoided_until: Option<Moment>,
 }
 
 impl Member {
-    pub(super) fn word_of(&self, token: Token) -> Option<&Word> {
-        Some(&self.contacts.get(&token)?.word.as_ref()?.1)
+    pub(super) fn update_of(&self, token: TrainerToken) -> Option<&Update> {
+        Some(&self.contacts.get(&token)?.update.as_ref()?.1)
     }
 
-    /// As `word_of`, but not from another life of its agent, whose offers are void.
-    pub(super) fn word_from(&self, seat: &Seat) -> Option<&Word> {
-        let (from, word) = self.contacts.get(&seat.token)?.word.as_ref()?;
-        (*from == seat.id).then_some(word)
+    /// As `update_of`, but not from another life of its agent, whose offers are void.
+    pub(super) fn update_from(&self, occupant: &Occupant) -> Option<&Update> {
+        let (from, update) = self.contacts.get(&occupant.token)?.update.as_ref()?;
+        (*from == occupant.id).then_some(update)
     }
 
-    pub(super) fn obstacle(&self, cx: &Cx, seat: &Seat) -> Option<EdgeState> {
-        let contact = self.contacts.get(&seat.token).filter(|c| c.id == seat.id);
+    pub(super) fn obstacle(&self, cx: &Context, occupant: &Occupant) -> Option<EdgeState> {
+        let contact = self
+            .contacts
+            .get(&occupant.token)
+            .filter(|c| c.id == occupant.id);
         let is_avoided = contact.is_some_and(|contact| contact.avoided_until.is_some());
-        (cx.seating.presence(&seat.id).err()).or(is_avoided.then_some(EdgeState::Broken))
+        (cx.membership.presence(&occupant.id).err()).or(is_avoided.then_some(EdgeState::Broken))
     }
 
-    pub(super) fn reachable<'a>(&self, cx: &Cx<'a>, token: Token) -> Option<&'a Seat> {
-        (cx.seating.find(token)).filter(|seat| self.obstacle(cx, seat).is_none())
+    pub(super) fn reachable<'a>(
+        &self,
+        cx: &Context<'a>,
+        token: TrainerToken,
+    ) -> Option<&'a Occupant> {
+        (cx.membership.find(token)).filter(|occupant| self.obstacle(cx, occupant).is_none())
     }
 
-    fn contact(&mut self, token: Token, id: &MemberId) -> &mut Contact {
+    fn contact(&mut self, token: TrainerToken, id: &MemberId) -> &mut Contact {
         let contact = self.contacts.entry(token).or_insert_with(|| Contact {
             id: id.clone(),
-            word: None,
+            update: None,
             heard: None,
             due: false,
-            told: Moment::START,
+            last_sent: Moment::START,
             unanswered: None,
             broke: None,
             avoided_until: None,
@@ -72,42 +79,52 @@ impl Member {
         contact
     }
 
-    pub(super) fn tell(&mut self, seat: &Seat) {
-        self.contact(seat.token, &seat.id).due = true;
+    pub(super) fn queue_update(&mut self, occupant: &Occupant) {
+        self.contact(occupant.token, &occupant.id).due = true;
     }
 
-    /// Tells all that the turn concerns, and any other that has made an offer for its round.
-    pub(super) fn tell_all(&mut self) {
-        let Some(turn) = self.turn() else { return };
-        let offered = turn.edges.iter().filter(|edge| edge.offered);
-        let seats = offered.filter_map(|edge| edge.seat.as_ref());
-        let seats: Vec<_> = (seats.chain(turn.payments.iter().map(|p| &p.0)).cloned()).collect();
-        let round = turn.round;
-        seats.iter().for_each(|seat| self.tell(seat));
+    /// Tells all that the attempt concerns, and any other that has made an offer for its round.
+    pub(super) fn queue_updates(&mut self) {
+        let Some(attempt) = self.attempt() else {
+            return;
+        };
+        let offered = attempt.edges.iter().filter(|edge| edge.offered);
+        let occupants = offered.filter_map(|edge| edge.occupant.as_ref());
+        let occupants: Vec<_> = (occupants
+            .chain(attempt.payments.iter().map(|p| &p.0))
+            .cloned())
+        .collect();
+        let round = attempt.round;
+        occupants
+            .iter()
+            .for_each(|occupant| self.queue_update(occupant));
         for contact in self.contacts.values_mut() {
-            let offer = contact.word.as_ref().and_then(|(_, w)| w.offer.as_ref());
+            let offer = contact.update.as_ref().and_then(|(_, w)| w.offer.as_ref());
             contact.due |= offer.is_some_and(|offer| offer.round <= round && !offer.served);
         }
     }
 
     /// Notes that a lane from it has failed, and says whether another did a short while ago.
-    pub(super) fn breaks_again(&mut self, cx: &Cx, seat: &Seat) -> bool {
-        let before = self.contact(seat.token, &seat.id).broke.replace(cx.now);
+    pub(super) fn breaks_again(&mut self, cx: &Context, occupant: &Occupant) -> bool {
+        let before = self
+            .contact(occupant.token, &occupant.id)
+            .broke
+            .replace(cx.now);
         before.is_some_and(|before| cx.now - before < AVOIDANCE * 2.0)
     }
 
-    pub(super) fn avoid(&mut self, cx: &mut Cx, seat: &Seat, cause: &str) {
-        if self.obstacle(cx, seat).is_none() {
-            self.contact(seat.token, &seat.id).avoided_until = Some(cx.now + AVOIDANCE);
-            let (own, name) = (&self.card.seat.name, &seat.name);
+    pub(super) fn avoid(&mut self, cx: &mut Context, occupant: &Occupant, cause: &str) {
+        if self.obstacle(cx, occupant).is_none() {
+            self.contact(occupant.token, &occupant.id).avoided_until = Some(cx.now + AVOIDANCE);
+            let (own, name) = (&self.info.occupant.name, &occupant.name);
             let text = format!("{own} mixes without {name} for {AVOIDANCE}: {cause}");
             cx.note(Level::Warning, "neighbour_avoided", text);
         }
     }
 
-    pub fn receive(&mut self, cx: &mut Cx, from: MemberId, body: Body) {
+    pub fn receive(&mut self, cx: &mut Context, from: MemberId, body: Body) {
         match body {
-            Body::Word(word) => self.take_word(cx, from, word),
+            Body::Update(update) => self.receive_update(cx, from, update),
             Body::Describe => {
                 let (layout, method) = ((*self.spec.layout).clone(), self.spec.method.to_string());
                 self.send(cx, &from, Body::Schema { layout, method });
@@ -116,77 +133,78 @@ impl Member {
         }
     }
 
-    fn take_word(&mut self, cx: &mut Cx, from: MemberId, word: Word) {
-        if self.contacts.len() >= MAX_CONTACTS && !self.contacts.contains_key(&word.token) {
+    fn receive_update(&mut self, cx: &mut Context, from: MemberId, update: Update) {
+        if self.contacts.len() >= MAX_CONTACTS && !self.contacts.contains_key(&update.token) {
             return;
         }
-        let is_passed = |offer: &Offer| !offer.served && offer.round < self.position(word.token);
-        let has_passed = word.offer.as_ref().is_some_and(is_passed);
+        let is_passed = |offer: &Offer| !offer.served && offer.round < self.position(update.token);
+        let has_passed = update.offer.as_ref().is_some_and(is_passed);
         // One that keeps a slot which this member has no claim on is waiting to hear so.
-        let (_, claims) = self.ledger.statement(word.token);
-        let is_idle = |&turn: &u64| turn <= word.ended && claims.iter().all(|c| c.other != turn);
-        let holds_in_vain = word.holds.iter().any(is_idle);
-        let contact = self.contact(word.token, &from);
-        let held = contact.word.as_ref();
-        if held.is_some_and(|(id, held)| (id, held.number) >= (&from, word.number)) {
+        let (_, claims) = self.ledger.statement(update.token);
+        let is_idle =
+            |&attempt: &u64| attempt <= update.ended && claims.iter().all(|c| c.other != attempt);
+        let holds_in_vain = update.holds.iter().any(is_idle);
+        let contact = self.contact(update.token, &from);
+        let held = contact.update.as_ref();
+        if held.is_some_and(|(id, held)| (id, held.number) >= (&from, update.number)) {
             return;
         }
-        let has_ended = held.is_none_or(|(_, held)| held.ended < word.ended);
-        let is_new_offer = held.is_none_or(|(_, held)| held.offer != word.offer);
+        let has_ended = held.is_none_or(|(_, held)| held.ended < update.ended);
+        let is_new_offer = held.is_none_or(|(_, held)| held.offer != update.offer);
         let is_avoided = contact.avoided_until.is_some();
-        contact.due |= word.asks
+        contact.due |= update.asks
             || has_ended && holds_in_vain
-            || is_new_offer && word.offer.is_some() && (has_passed || is_avoided);
+            || is_new_offer && update.offer.is_some() && (has_passed || is_avoided);
         (contact.heard, contact.unanswered) = (Some(cx.now), None);
-        contact.word = Some((from, word));
+        contact.update = Some((from, update));
     }
 
     /// Settles what can be settled, and forgets those who have gone.
-    pub(super) fn review_contacts(&mut self, cx: &mut Cx) {
+    pub(super) fn review_contacts(&mut self, cx: &mut Context) {
         let open: Vec<_> = self.ledger.peers().cloned().collect();
         for peer in &open {
-            let seat = cx.seating.find(peer.token).unwrap_or(peer);
-            self.ledger.rename(seat);
+            let occupant = cx.membership.find(peer.token).unwrap_or(peer);
+            self.ledger.rename(occupant);
             let heard = *self
-                .contact(seat.token, &seat.id)
+                .contact(occupant.token, &occupant.id)
                 .heard
                 .get_or_insert(cx.now);
-            if let Some((_, word)) = &self.contacts[&seat.token].word {
+            if let Some((_, update)) = &self.contacts[&occupant.token].update {
                 self.ledger
-                    .reconcile(word, !self.spec.method.keeps_the_mean());
+                    .reconcile(update, !self.spec.method.keeps_the_mean());
             }
-            if cx.seating.find(seat.token).is_some() {
+            if cx.membership.find(occupant.token).is_some() {
                 continue;
             }
-            let is_here = seat.id.node == self.card.seat.id.node;
-            let has_left = is_here || cx.directory.has_left(cx.run, &seat.id);
-            let is_replaced =
-                !cx.seating.knows(seat.token) && cx.seating.seats.contains_key(&seat.vertex);
-            if has_left && !cx.seating.knows(seat.token) {
-                self.give_up_on(cx, seat.token, "it has left");
+            let is_here = occupant.id.node == self.info.occupant.id.node;
+            let has_left = is_here || cx.directory.has_left(cx.run, &occupant.id);
+            let is_replaced = !cx.membership.knows(occupant.token)
+                && cx.membership.occupants.contains_key(&occupant.vertex);
+            if has_left && !cx.membership.knows(occupant.token) {
+                self.give_up_on(cx, occupant.token, "it has left");
             } else if is_replaced && cx.now - heard >= SILENCE {
-                self.give_up_on(cx, seat.token, "another has taken its place");
+                self.give_up_on(cx, occupant.token, "another has taken its place");
             } else if cx.now - heard >= FORGOTTEN {
-                self.give_up_on(cx, seat.token, "it has not come back");
+                self.give_up_on(cx, occupant.token, "it has not come back");
             }
         }
-        let (ledger, turn) = (
+        let (ledger, attempt) = (
             &self.ledger,
-            self.step.as_ref().and_then(|s| s.turn.as_ref()),
+            self.step.as_ref().and_then(|s| s.attempt.as_ref()),
         );
         self.contacts.retain(|&token, contact| {
             // Its node being down has been reason enough meanwhile.
-            let is_absent = cx.seating.presence(&contact.id).is_err();
+            let is_absent = cx.membership.presence(&contact.id).is_err();
             (contact.avoided_until).take_if(|until| cx.now >= *until || is_absent);
-            // Its card may be on the way.
+            // Its announcement may be on the way.
             let is_recent = contact.heard.is_some_and(|heard| cx.now - heard < SILENCE);
-            let is_used = turn.is_some_and(|turn| turn.edge_to(token).is_some());
-            cx.seating.knows(token) || is_recent || is_used || ledger.deals_with(token)
+            let is_used = attempt.is_some_and(|attempt| attempt.edge_to(token).is_some());
+            cx.membership.knows(token) || is_recent || is_used || ledger.deals_with(token)
         });
     }
 
-    fn give_up_on(&mut self, cx: &mut Cx, token: Token, cause: &str) {
-        let open = self.ledger.unsettled(|token| self.word_of(token));
+    fn give_up_on(&mut self, cx: &mut Context, token: TrainerToken, cause: &str) {
+        let open = self.ledger.unsettled(|token| self.update_of(token));
         for (.., unsettled) in open.filter(|(_, peer, _)| peer.token == token) {
             if unsettled.balance.is_one_sided() {
                 self.write_off(cx, &unsettled.member, unsettled.round, cause);
@@ -194,94 +212,102 @@ impl Member {
         }
         let ended = self.ledger.ended;
         self.ledger
-            .forget(|turn, peer| peer.token == token && turn <= ended);
+            .forget(|attempt, peer| peer.token == token && attempt <= ended);
     }
 
-    pub(super) fn write_off(&self, cx: &mut Cx, peer: &MemberName, round: u64, cause: &str) {
-        let own = &self.card.seat.name;
+    pub(super) fn write_off(&self, cx: &mut Context, peer: &MemberName, round: u64, cause: &str) {
+        let own = &self.info.occupant.name;
         let text = format!("{own} gives up evening out round {round} with {peer}: {cause}");
         cx.note(Level::Warning, "edge_written_off", text);
     }
 
-    /// Sends the words that are due.
-    pub(super) fn speak(&mut self, cx: &mut Cx) {
-        let open = self.ledger.unsettled(|token| self.word_of(token));
+    /// Sends the updates that are due.
+    pub(super) fn send_updates(&mut self, cx: &mut Context) {
+        let open = self.ledger.unsettled(|token| self.update_of(token));
         let mut awaited: BTreeSet<_> = open.map(|(_, peer, _)| peer.token).collect();
         for edge in self
-            .turn()
+            .attempt()
             .filter(|t| t.is_open())
             .iter()
             .flat_map(|t| &t.edges)
         {
             let is_open = edge.state == EdgeState::Waiting || edge.serves.is_some();
-            awaited.extend(edge.seat.iter().filter(|_| is_open).map(|seat| seat.token));
+            awaited.extend(
+                edge.occupant
+                    .iter()
+                    .filter(|_| is_open)
+                    .map(|occupant| occupant.token),
+            );
         }
         let (mut due, mut silent) = (Vec::new(), Vec::new());
         for (&token, contact) in &mut self.contacts {
-            let seat = awaited
+            let occupant = awaited
                 .contains(&token)
-                .then(|| cx.seating.find(token))
+                .then(|| cx.membership.find(token))
                 .flatten();
-            let since = seat.map(|_| contact.unanswered.unwrap_or(cx.now));
+            let since = occupant.map(|_| contact.unanswered.unwrap_or(cx.now));
             // Time in which this agent did not run is no silence of the other's.
-            let has_slept = cx.now - contact.told > RESEND * 4.0;
+            let has_slept = cx.now - contact.last_sent > RESEND * 4.0;
             contact.unanswered = since.map(|since| if has_slept { cx.now } else { since });
             if contact
                 .unanswered
                 .is_some_and(|since| cx.now - since >= SILENCE)
             {
-                silent.extend(seat);
+                silent.extend(occupant);
             }
-            let asks = seat.is_some() && cx.now - contact.told >= RESEND;
+            let asks = occupant.is_some() && cx.now - contact.last_sent >= RESEND;
             if std::mem::take(&mut contact.due) || asks {
-                contact.told = cx.now;
+                contact.last_sent = cx.now;
                 due.push((token, contact.id.clone(), asks));
             }
         }
-        for seat in silent {
-            self.avoid(cx, seat, "its agent does not answer");
+        for occupant in silent {
+            self.avoid(cx, occupant, "its agent does not answer");
         }
         for (token, id, asks) in due {
-            self.words_sent += 1;
-            self.send(cx, &id, Body::Word(self.word_to(token, asks)));
+            self.updates_sent += 1;
+            self.send(cx, &id, Body::Update(self.update_to(token, asks)));
         }
     }
 
-    fn position(&self, token: Token) -> u64 {
-        self.turn().map_or(self.round, |turn| {
-            let is_offered = turn.edge_to(token).is_some_and(|edge| edge.offered);
-            turn.round + u64::from(turn.is_open() && !is_offered)
+    fn position(&self, token: TrainerToken) -> u64 {
+        self.attempt().map_or(self.round, |attempt| {
+            let is_offered = attempt.edge_to(token).is_some_and(|edge| edge.offered);
+            attempt.round + u64::from(attempt.is_open() && !is_offered)
         })
     }
 
-    fn word_to(&self, token: Token, asks: bool) -> Word {
-        let offer = self.turn().filter(|turn| turn.is_open()).and_then(|turn| {
-            let edge = turn.edge_to(token).filter(|edge| edge.offered)?;
-            Some(Offer {
-                round: turn.round,
-                turn: turn.number,
-                degree: turn.degree() as u32,
-                stance: turn.stance(edge),
-                version: self.version,
-                served: !matches!(edge.state, EdgeState::Waiting | EdgeState::Moving),
-            })
-        });
+    fn update_to(&self, token: TrainerToken, asks: bool) -> Update {
+        let offer = self
+            .attempt()
+            .filter(|attempt| attempt.is_open())
+            .and_then(|attempt| {
+                let edge = attempt.edge_to(token).filter(|edge| edge.offered)?;
+                Some(Offer {
+                    round: attempt.round,
+                    attempt: attempt.number,
+                    degree: attempt.degree() as u32,
+                    intent: attempt.intent(edge),
+                    version: self.version,
+                    served: !matches!(edge.state, EdgeState::Waiting | EdgeState::Moving),
+                })
+            });
         let (holds, claims) = self.ledger.statement(token);
-        Word {
-            token: self.card.seat.token,
-            number: self.words_sent,
+        Update {
+            token: self.info.occupant.token,
+            number: self.updates_sent,
             asks,
             position: self.position(token),
             avoids: (self.contacts.get(&token)).is_some_and(|c| c.avoided_until.is_some()),
             offer,
             ended: self.ledger.ended,
-            heard: self.word_of(token).map_or(0, |word| word.ended),
+            heard: self.update_of(token).map_or(0, |update| update.ended),
             holds,
             claims,
         }
     }
 
-    pub(super) fn send(&self, cx: &mut Cx, to: &MemberId, body: Body) {
+    pub(super) fn send(&self, cx: &mut Context, to: &MemberId, body: Body) {
         cx.out.push_back(Output::Send(Box::new(Message {
             run: cx.run.clone(),
             from: self.id(),

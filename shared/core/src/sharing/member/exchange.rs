@@ -1,37 +1,37 @@
-//! An open turn: pairing each edge with the neighbour's offer, pulling, and ending.
+//! An open attempt: pairing each edge with the neighbour's offer, pulling, and ending.
 //!
 //! All flows go into one sum as they arrive, so memory does not depend on the degree. A flow that
 //! breaks off cannot be taken out again. The sum is then started afresh, and the other neighbours,
 //! who still hold their slots, are pulled once more.
 
-use super::turn::{Basis, Edge, Inflow, Phase, Turn};
-use super::{Cx, LAST_ROUND, Member};
+use super::attempt::{Attempt, Basis, Edge, Inflow, Phase};
+use super::{Context, LAST_ROUND, Member};
 use crate::cluster::Level;
-use crate::sharing::cards::Seat;
-use crate::sharing::ledger::Debt;
-use crate::sharing::messages::{Offer, Stance, Word};
+use crate::sharing::announcement::Occupant;
+use crate::sharing::ledger::EdgeFlow;
+use crate::sharing::messages::{Intent, Offer, Update};
 use crate::sharing::mixing::Form;
 use crate::sharing::{EdgeState, Ending, Output, Pull, Request, metropolis};
 
 /// A step follows neighbours that are ahead this often at most, and then ends without them.
-const MAX_LEAPS: u32 = 4;
+const MAX_SKIPS: u32 = 4;
 /// A neighbour that is further ahead is caught up with even if others are not ahead.
 const MAX_LEAD: u64 = 4;
 
 /// Why a pull failed.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Trouble {
+pub enum PullError {
     /// The neighbour no longer has those tensors, or its agent has restarted.
     Refused,
     /// The lane broke, or could not be opened.
     Broken(String),
     Stalled(String),
     /// What came is malformed or not finite.
-    Spoilt,
+    Corrupt,
 }
 
-/// What a neighbour's word means for an edge.
-enum Verdict {
+/// What a neighbour's update means for an edge.
+enum EdgeDecision {
     Undecided,
     /// Both ends know that it is left out, each from the other's offer.
     Idle(EdgeState),
@@ -39,125 +39,134 @@ enum Verdict {
     Paired(Offer),
 }
 
-fn judge(turn: &Turn, edge: &Edge, word: Option<&Word>) -> Verdict {
-    let Some(word) = word else {
-        return Verdict::Undecided;
+fn decide_edge(attempt: &Attempt, edge: &Edge, update: Option<&Update>) -> EdgeDecision {
+    let Some(update) = update else {
+        return EdgeDecision::Undecided;
     };
-    let offer = word
+    let offer = update
         .offer
         .as_ref()
-        .filter(|offer| offer.round == turn.round);
+        .filter(|offer| offer.round == attempt.round);
     let is_taken = |offer: &Offer| {
-        (word.claims.iter()).any(|claim| claim.own == offer.turn && claim.other != turn.number)
+        (update.claims.iter())
+            .any(|claim| claim.own == offer.attempt && claim.other != attempt.number)
     };
     let Some(offer) = offer.filter(|offer| !is_taken(offer)) else {
-        return match word.position > turn.round || offer.is_some() {
-            _ if word.avoids => Verdict::Dropped(EdgeState::Broken),
-            true => Verdict::Dropped(EdgeState::Passed),
-            false => Verdict::Undecided,
+        return match update.position > attempt.round || offer.is_some() {
+            _ if update.avoids => EdgeDecision::Dropped(EdgeState::Broken),
+            true => EdgeDecision::Dropped(EdgeState::Passed),
+            false => EdgeDecision::Undecided,
         };
     };
-    match (turn.stance(edge), offer.stance) {
-        (_, Stance::NotFinite) => Verdict::Idle(EdgeState::NotFinite),
-        (Stance::NotFinite | Stance::Declines, _) | (_, Stance::Declines) => {
-            Verdict::Idle(EdgeState::Declined)
+    match (attempt.intent(edge), offer.intent) {
+        (_, Intent::NotFinite) => EdgeDecision::Idle(EdgeState::NotFinite),
+        (Intent::NotFinite | Intent::Declines, _) | (_, Intent::Declines) => {
+            EdgeDecision::Idle(EdgeState::Declined)
         }
-        (Stance::Adopts, Stance::Adopts) => Verdict::Idle(EdgeState::Adopting),
-        (Stance::Adopts, _) if turn.mixed().next().is_some() => Verdict::Idle(EdgeState::Adopting),
-        _ => Verdict::Paired(offer.clone()),
+        (Intent::Adopts, Intent::Adopts) => EdgeDecision::Idle(EdgeState::Adopting),
+        (Intent::Adopts, _) if attempt.mixed().next().is_some() => {
+            EdgeDecision::Idle(EdgeState::Adopting)
+        }
+        _ => EdgeDecision::Paired(offer.clone()),
     }
 }
 
 impl Member {
-    pub(super) fn exchange(&mut self, cx: &mut Cx) {
-        let is_on = |turn: &mut Turn| turn.phase == Phase::Exchanging;
-        let Some(mut turn) = self.step.as_mut().and_then(|step| step.turn.take_if(is_on)) else {
+    pub(super) fn exchange(&mut self, cx: &mut Context) {
+        let is_on = |attempt: &mut Attempt| attempt.phase == Phase::Exchanging;
+        let Some(mut attempt) = self
+            .step
+            .as_mut()
+            .and_then(|step| step.attempt.take_if(is_on))
+        else {
             return;
         };
-        let mut spoilt = false;
-        for index in 0..turn.edges.len() {
-            spoilt |= self.review_edge(cx, &mut turn, index);
+        let mut is_sum_invalid = false;
+        for index in 0..attempt.edges.len() {
+            is_sum_invalid |= self.review_edge(cx, &mut attempt, index);
         }
-        turn.payments.retain(|(seat, inflow)| {
-            let stays = inflow.is_whole || self.obstacle(cx, seat).is_none();
+        attempt.payments.retain(|(occupant, inflow)| {
+            let stays = inflow.is_whole || self.obstacle(cx, occupant).is_none();
             if !stays {
-                (self.ledger).withdraw(seat.token, inflow.flow.own, inflow.flow.other);
-                spoilt |= inflow.pull.is_some();
+                (self.ledger).withdraw(occupant.token, inflow.flow.own, inflow.flow.other);
+                is_sum_invalid |= inflow.pull.is_some();
             }
             stays
         });
         let continues = |(token, link)| {
-            turn.edge_to(token).is_some_and(|edge| match &edge.inflow {
-                Some(inflow) => inflow.follows(link),
-                None => edge.state == EdgeState::Waiting,
-            })
+            attempt
+                .edge_to(token)
+                .is_some_and(|edge| match &edge.inflow {
+                    Some(inflow) => inflow.follows(link),
+                    None => edge.state == EdgeState::Waiting,
+                })
         };
-        if spoilt || !turn.carried.iter().map(|(t, l)| (*t, l)).all(continues) {
-            self.start_afresh(cx, &mut turn);
+        if is_sum_invalid || !attempt.carried.iter().map(|(t, l)| (*t, l)).all(continues) {
+            self.restart_sum(cx, &mut attempt);
         }
-        self.pull(cx, &mut turn);
-        self.conclude(cx, turn);
+        self.pull(cx, &mut attempt);
+        self.conclude(cx, attempt);
     }
 
     /// Says whether a flow that had begun is given up.
-    fn review_edge(&mut self, cx: &mut Cx, turn: &mut Turn, index: usize) -> bool {
-        let edge = &turn.edges[index];
-        let Some(seat) = edge.seat.clone().filter(|_| edge.offered) else {
+    fn review_edge(&mut self, cx: &mut Context, attempt: &mut Attempt, index: usize) -> bool {
+        let edge = &attempt.edges[index];
+        let Some(occupant) = edge.occupant.clone().filter(|_| edge.offered) else {
             return false;
         };
-        let (word, obstacle) = (self.word_from(&seat), self.obstacle(cx, &seat));
-        let position = word.map(|word| word.position.min(LAST_ROUND));
-        let has_gone_on = |word: &Word| {
-            word.position > turn.round && word.claims_on(turn.number).next().is_none()
+        let (update, obstacle) = (self.update_from(&occupant), self.obstacle(cx, &occupant));
+        let position = update.map(|update| update.position.min(LAST_ROUND));
+        let has_gone_on = |update: &Update| {
+            update.position > attempt.round && update.claims_on(attempt.number).next().is_none()
         };
-        let verdict = match (edge.state, obstacle) {
-            (EdgeState::Waiting | EdgeState::Moving, Some(state)) => Verdict::Dropped(state),
-            (EdgeState::Waiting, None) => judge(turn, edge, word),
-            (EdgeState::Moving, None) if word.is_some_and(has_gone_on) => {
-                Verdict::Dropped(EdgeState::Passed)
+        let decision = match (edge.state, obstacle) {
+            (EdgeState::Waiting | EdgeState::Moving, Some(state)) => EdgeDecision::Dropped(state),
+            (EdgeState::Waiting, None) => decide_edge(attempt, edge, update),
+            (EdgeState::Moving, None) if update.is_some_and(has_gone_on) => {
+                EdgeDecision::Dropped(EdgeState::Passed)
             }
-            _ => Verdict::Undecided,
+            _ => EdgeDecision::Undecided,
         };
-        let still_takes = |their_turn: &u64| {
-            let offer = word.and_then(|word| word.offer.as_ref());
-            obstacle.is_none() && offer.is_some_and(|o| o.turn == *their_turn && !o.served)
+        let still_takes = |their_attempt: &u64| {
+            let offer = update.and_then(|update| update.offer.as_ref());
+            obstacle.is_none() && offer.is_some_and(|o| o.attempt == *their_attempt && !o.served)
         };
-        turn.edges[index].serves = edge.serves.filter(still_takes);
-        match verdict {
-            Verdict::Undecided => return false,
-            Verdict::Idle(state) => turn.edges[index].state = state,
-            Verdict::Paired(offer) => self.pair(turn, index, &seat, &offer),
-            Verdict::Dropped(state) => {
-                turn.edges[index].ahead = position.filter(|_| state == EdgeState::Passed);
-                return self.drop_edge(&mut turn.edges[index], state);
+        attempt.edges[index].serves = edge.serves.filter(still_takes);
+        match decision {
+            EdgeDecision::Undecided => return false,
+            EdgeDecision::Idle(state) => attempt.edges[index].state = state,
+            EdgeDecision::Paired(offer) => self.pair(attempt, index, &occupant, &offer),
+            EdgeDecision::Dropped(state) => {
+                attempt.edges[index].ahead = position.filter(|_| state == EdgeState::Passed);
+                return self.drop_edge(&mut attempt.edges[index], state);
             }
         }
-        if turn.adopts {
-            self.tell(&seat);
+        if attempt.adopts {
+            self.queue_update(&occupant);
         }
-        self.stir(cx);
+        self.record_progress(cx);
         false
     }
 
-    fn pair(&mut self, turn: &mut Turn, index: usize, seat: &Seat, offer: &Offer) {
-        let weight = metropolis(turn.degree(), offer.degree as usize) * self.spec.method.gain();
-        let edge = &mut turn.edges[index];
-        edge.serves = (!turn.adopts && !offer.served).then_some(offer.turn);
-        if offer.stance == Stance::Adopts {
+    fn pair(&mut self, attempt: &mut Attempt, index: usize, occupant: &Occupant, offer: &Offer) {
+        let weight = metropolis(attempt.degree(), offer.degree as usize) * self.spec.method.gain();
+        let edge = &mut attempt.edges[index];
+        edge.serves = (!attempt.adopts && !offer.served).then_some(offer.attempt);
+        if offer.intent == Intent::Adopts {
             edge.state = EdgeState::Adopting;
             return;
         }
-        let flow = |weight| Debt {
-            own: turn.number,
-            other: offer.turn,
+        let flow = |weight| EdgeFlow {
+            own: attempt.number,
+            other: offer.attempt,
             weight,
         };
-        let (claimed, pulled) = if turn.adopts {
+        let (claimed, pulled) = if attempt.adopts {
             (0.0, 1.0)
         } else {
             (weight, weight)
         };
-        self.ledger.claim(seat.token, flow(claimed));
+        self.ledger.claim(occupant.token, flow(claimed));
         edge.inflow = Some(Inflow::new(flow(pulled), offer.version));
         edge.state = EdgeState::Moving;
     }
@@ -165,22 +174,26 @@ impl Member {
     /// Says whether its flow had begun.
     fn drop_edge(&mut self, edge: &mut Edge, state: EdgeState) -> bool {
         (edge.state, edge.offered, edge.serves) = (state, false, None);
-        let (Some(seat), inflow) = (&edge.seat, edge.inflow.take()) else {
+        let (Some(occupant), inflow) = (&edge.occupant, edge.inflow.take()) else {
             return false;
         };
-        self.tell(seat);
+        self.queue_update(occupant);
         inflow.is_some_and(|Inflow { flow, pull, .. }| {
-            self.ledger.withdraw(seat.token, flow.own, flow.other);
+            self.ledger.withdraw(occupant.token, flow.own, flow.other);
             pull.is_some()
         })
     }
 
-    fn start_afresh(&mut self, cx: &mut Cx, turn: &mut Turn) {
-        turn.carried.clear();
-        for (_, inflow, _) in turn.inflows_mut() {
+    fn restart_sum(&mut self, cx: &mut Context, attempt: &mut Attempt) {
+        attempt.carried.clear();
+        for (_, inflow, _) in attempt.inflows_mut() {
             (inflow.pull, inflow.is_whole) = (None, false);
         }
-        for edge in turn.edges.iter_mut().filter(|edge| edge.inflow.is_some()) {
+        for edge in attempt
+            .edges
+            .iter_mut()
+            .filter(|edge| edge.inflow.is_some())
+        {
             edge.state = EdgeState::Moving;
         }
         cx.out.push_back(Output::Restart {
@@ -189,10 +202,10 @@ impl Member {
         });
     }
 
-    fn pull(&mut self, cx: &mut Cx, turn: &mut Turn) {
-        let (is_choco, adopts) = (self.spec.method.mixes_public_copies(), turn.adopts);
-        let carried = std::mem::take(&mut turn.carried);
-        for (seat, inflow, is_payment) in turn.inflows_mut() {
+    fn pull(&mut self, cx: &mut Context, attempt: &mut Attempt) {
+        let (is_choco, adopts) = (self.spec.method.mixes_public_copies(), attempt.adopts);
+        let carried = std::mem::take(&mut attempt.carried);
+        for (occupant, inflow, is_payment) in attempt.inflows_mut() {
             let Some(hold) = self
                 .ledger
                 .hold(inflow.flow.own)
@@ -201,7 +214,7 @@ impl Member {
                 continue;
             };
             let from_zero = (self.version, inflow.version) == (1, 1);
-            let by_changes = !is_payment && (carried.contains_key(&seat.token) || from_zero);
+            let by_changes = !is_payment && (carried.contains_key(&occupant.token) || from_zero);
             let form = match adopts || is_choco && !by_changes {
                 true => Form::Whole,
                 false => Form::Message,
@@ -213,75 +226,84 @@ impl Member {
                 request: Request {
                     run: cx.run.clone(),
                     asker: self.id(),
-                    vertex: self.card.seat.vertex,
-                    source: seat.id.clone(),
-                    turn: inflow.flow.other,
+                    vertex: self.info.occupant.vertex,
+                    source: occupant.id.clone(),
+                    attempt: inflow.flow.other,
                     form,
                 },
-                vertex: seat.vertex,
-                turn: hold.turn,
+                vertex: occupant.vertex,
+                attempt: hold.attempt,
                 slot: hold.slot,
                 round: hold.round,
                 weight: inflow.flow.weight,
             })));
         }
-        turn.carried = carried;
+        attempt.carried = carried;
     }
 
     /// With a failure comes whether any of the flow had been added.
-    pub fn pulled(&mut self, cx: &mut Cx, number: u64, result: Result<(), (Trouble, bool)>) {
+    pub fn pulled(&mut self, cx: &mut Context, number: u64, result: Result<(), (PullError, bool)>) {
         let is_it = |inflow: &Inflow| inflow.pull.is_some_and(|(pull, _)| pull == number);
-        let has_it = |turn: &mut Turn| turn.inflows().any(|(_, inflow)| is_it(inflow));
-        let Some(mut turn) = self
+        let has_it = |attempt: &mut Attempt| attempt.inflows().any(|(_, inflow)| is_it(inflow));
+        let Some(mut attempt) = self
             .step
             .as_mut()
-            .and_then(|step| step.turn.take_if(has_it))
+            .and_then(|step| step.attempt.take_if(has_it))
         else {
             return;
         };
-        let found = turn.inflows_mut().find(|(_, inflow, _)| is_it(inflow));
-        if let Some((seat, inflow, is_payment)) = found {
-            let (seat, flow) = (seat.clone(), inflow.flow.clone());
+        let found = attempt.inflows_mut().find(|(_, inflow, _)| is_it(inflow));
+        if let Some((occupant, inflow, is_payment)) = found {
+            let (occupant, flow) = (occupant.clone(), inflow.flow.clone());
             let state = match &result {
                 Ok(()) => EdgeState::Used,
                 // A lane that had been idle may have died unseen, so a new one is tried.
-                Err((Trouble::Broken(_), false)) if !inflow.has_failed => EdgeState::Moving,
-                Err((trouble, _)) => self.blame(cx, &seat, &flow, trouble),
+                Err((PullError::Broken(_), false)) if !inflow.has_failed => EdgeState::Moving,
+                Err((error, _)) => self.blame(cx, &occupant, &flow, error),
             };
             (inflow.is_whole, inflow.has_failed) = (result.is_ok(), result.is_err());
             inflow.pull.take_if(|_| result.is_err());
-            let is_its = |edge: &&mut Edge| !is_payment && edge.seat.as_ref() == Some(&seat);
-            match (turn.edges.iter_mut().find(is_its), state.is_fault()) {
+            let is_its =
+                |edge: &&mut Edge| !is_payment && edge.occupant.as_ref() == Some(&occupant);
+            match (attempt.edges.iter_mut().find(is_its), state.is_fault()) {
                 (Some(edge), true) => _ = self.drop_edge(edge, state),
                 (Some(edge), false) => edge.state = state,
                 (None, true) => {
-                    self.ledger.withdraw(seat.token, flow.own, flow.other);
-                    (turn.payments).retain(|(to, inflow)| (to, &inflow.flow) != (&seat, &flow));
+                    self.ledger.withdraw(occupant.token, flow.own, flow.other);
+                    (attempt.payments)
+                        .retain(|(to, inflow)| (to, &inflow.flow) != (&occupant, &flow));
                 }
                 (None, false) => {}
             }
-            self.tell(&seat);
+            self.queue_update(&occupant);
         }
         if result.is_err_and(|(_, is_touched)| is_touched) {
-            self.start_afresh(cx, &mut turn);
+            self.restart_sum(cx, &mut attempt);
         }
-        self.put_back(turn);
-        self.stir(cx);
+        self.put_back(attempt);
+        self.record_progress(cx);
     }
 
-    fn blame(&mut self, cx: &mut Cx, seat: &Seat, flow: &Debt, trouble: &Trouble) -> EdgeState {
-        match trouble {
-            Trouble::Broken(cause) | Trouble::Stalled(cause) => {
-                if self.breaks_again(cx, seat) || matches!(trouble, Trouble::Stalled(_)) {
-                    self.avoid(cx, seat, cause);
+    fn blame(
+        &mut self,
+        cx: &mut Context,
+        occupant: &Occupant,
+        flow: &EdgeFlow,
+        error: &PullError,
+    ) -> EdgeState {
+        match error {
+            PullError::Broken(cause) | PullError::Stalled(cause) => {
+                if self.breaks_again(cx, occupant) || matches!(error, PullError::Stalled(_)) {
+                    self.avoid(cx, occupant, cause);
                 }
                 EdgeState::Broken
             }
-            Trouble::Refused => EdgeState::Passed,
-            Trouble::Spoilt => {
-                // That flow can never be had, so no later turn must try to pay it.
-                (self.ledger).forget(|turn, peer| (turn, peer.token) == (flow.own, seat.token));
-                let (own, name) = (&self.card.seat.name, &seat.name);
+            PullError::Refused => EdgeState::Passed,
+            PullError::Corrupt => {
+                // That flow can never be had, so no later attempt must try to pay it.
+                (self.ledger)
+                    .forget(|attempt, peer| (attempt, peer.token) == (flow.own, occupant.token));
+                let (own, name) = (&self.info.occupant.name, &occupant.name);
                 let text = format!("{name} sent NaN or infinity to {own}, which left it out");
                 cx.note(Level::Error, "not_finite", text);
                 EdgeState::NotFinite
@@ -289,84 +311,86 @@ impl Member {
         }
     }
 
-    fn conclude(&mut self, cx: &mut Cx, mut turn: Turn) {
+    fn conclude(&mut self, cx: &mut Context, mut attempt: Attempt) {
         let is_open = |edge: &Edge| edge.state == EdgeState::Waiting || edge.serves.is_some();
-        let is_done = !turn.edges.iter().any(is_open) && turn.inflows().all(|(_, i)| i.is_whole);
-        let nearest = turn.edges.iter().filter_map(|edge| edge.ahead).min();
+        let is_done =
+            !attempt.edges.iter().any(is_open) && attempt.inflows().all(|(_, i)| i.is_whole);
+        let nearest = attempt.edges.iter().filter_map(|edge| edge.ahead).min();
         // Payments for the very round that it failed in make up that round.
         let is_behind =
-            |&nearest: &u64| nearest > turn.round + u64::from(!turn.payments.is_empty());
-        let leap = nearest.filter(|_| turn.edges.iter().all(|edge| !edge.offered));
-        let leaps = self.step.as_mut().map(|step| &mut step.leaps);
-        if let Some((round, leaps)) = leap
+            |&nearest: &u64| nearest > attempt.round + u64::from(!attempt.payments.is_empty());
+        let skip_to = nearest.filter(|_| attempt.edges.iter().all(|edge| !edge.offered));
+        let skips = self.step.as_mut().map(|step| &mut step.skips);
+        if let Some((round, skips)) = skip_to
             .filter(is_behind)
-            .zip(leaps.filter(|n| **n < MAX_LEAPS))
+            .zip(skips.filter(|n| **n < MAX_SKIPS))
         {
-            *leaps += 1;
-            self.put_back(turn);
-            self.close_turn(cx, false);
+            *skips += 1;
+            self.put_back(attempt);
+            self.close_attempt(cx, false);
             self.round = round;
             return;
         }
-        let ending = turn.not_finite.clone().map(|text| Ending::NotFinite {
-            round: turn.round,
+        let ending = attempt.not_finite.clone().map(|text| Ending::NotFinite {
+            round: attempt.round,
             text,
         });
         if is_done {
-            turn.phase = Phase::Ready;
-            cx.out.push_back(Output::Cue(self.card.seat.id.clone()));
+            attempt.phase = Phase::Ready;
+            cx.out
+                .push_back(Output::Instruction(self.info.occupant.id.clone()));
         }
-        self.put_back(turn);
+        self.put_back(attempt);
         if let Some(ending) = ending.filter(|_| is_done) {
             self.finish(cx, ending);
         }
     }
 
     /// With `counts`, the round has been had.
-    pub(super) fn close_turn(&mut self, cx: &mut Cx, counts: bool) {
-        self.tell_all();
+    pub(super) fn close_attempt(&mut self, cx: &mut Context, counts: bool) {
+        self.queue_updates();
         let edges = self.edges(cx.now);
-        let Some(turn) = self.step.as_mut().and_then(|step| step.turn.take()) else {
+        let Some(attempt) = self.step.as_mut().and_then(|step| step.attempt.take()) else {
             return;
         };
         self.ledger.close(counts);
         cx.out.push_back(Output::Halt { member: self.id() });
-        if turn.phase == Phase::Packing {
+        if attempt.phase == Phase::Packing {
             // Its public copy may have changed, or not.
             (self.version, self.basis) = (self.version + 2, None);
         }
         if !counts {
             return;
         }
-        self.last_counted = turn.number;
-        self.report_round(cx, &turn, edges);
-        let furthest = turn.edges.iter().filter_map(|edge| edge.ahead).max();
-        self.alone = turn.is_lonely();
-        self.round = (furthest.filter(|&ahead| ahead > turn.round + MAX_LEAD))
-            .unwrap_or(turn.round + u64::from(!self.alone));
-        if turn.adopts {
-            let has_adopted = turn.mixed().next().is_some();
+        self.last_counted = attempt.number;
+        self.report_round(cx, &attempt, edges);
+        let furthest = attempt.edges.iter().filter_map(|edge| edge.ahead).max();
+        self.alone = attempt.had_no_neighbour();
+        self.round = (furthest.filter(|&ahead| ahead > attempt.round + MAX_LEAD))
+            .unwrap_or(attempt.round + u64::from(!self.alone));
+        if attempt.adopts {
+            let has_adopted = attempt.mixed().next().is_some();
             (self.adoptions, self.version) = (if has_adopted { 0 } else { self.adoptions - 1 }, 0);
-        } else if self.spec.method.mixes_public_copies() && turn.payments.is_empty() {
+        } else if self.spec.method.mixes_public_copies() && attempt.payments.is_empty() {
             self.basis = Some(Basis {
                 version: self.version,
-                links: (turn
+                links: (attempt
                     .mixed()
-                    .map(|(seat, inflow)| (seat.token, inflow.link())))
+                    .map(|(occupant, inflow)| (occupant.token, inflow.link())))
                 .collect(),
             });
         }
     }
 
-    fn put_back(&mut self, turn: Turn) {
+    fn put_back(&mut self, attempt: Attempt) {
         if let Some(step) = &mut self.step {
-            step.turn = Some(turn);
+            step.attempt = Some(attempt);
         }
     }
 
-    pub(super) fn stir(&mut self, cx: &Cx) {
+    pub(super) fn record_progress(&mut self, cx: &Context) {
         if let Some(step) = &mut self.step {
-            step.stirred = cx.now;
+            step.last_progress = cx.now;
         }
     }
 }

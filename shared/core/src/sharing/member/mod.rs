@@ -4,25 +4,25 @@
 //! tensors (`exchange`), and ends when the trainer has taken the sum. That last is the only point
 //! of commitment, so a step can be called off at any moment before it.
 
+mod attempt;
 mod contacts;
 mod exchange;
 mod prepare;
 mod report;
-mod turn;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use self::attempt::{Attempt, Basis};
 use self::contacts::Contact;
-pub use self::exchange::Trouble;
+pub use self::exchange::PullError;
 use self::report::Traffic;
-use self::turn::{Basis, Turn};
-use super::cards::{Card, Seat, Token};
+use super::announcement::{MemberInfo, Occupant, TrainerToken};
 use super::epochs::Epochs;
 use super::ledger::Ledger;
-use super::seating::{Directory, Seating};
+use super::membership::{Directory, Membership};
 use super::{Absence, Config, EdgeStatus, Ending, Output, Rejection, StepStatus, Vertex, Wait};
 use crate::cluster::{Duration, Level, MemberId, MemberName, Moment, RunName, StepId};
 use crate::codec::Codec;
@@ -35,7 +35,7 @@ const LAST_ROUND: u64 = 1 << 62;
 
 pub struct MemberSpec {
     pub run: RunName,
-    pub token: Token,
+    pub token: TrainerToken,
     pub rank: Option<Vertex>,
     pub layout: Arc<Layout>,
     pub method: Codec,
@@ -46,9 +46,9 @@ pub struct MemberSpec {
     pub resume: Option<Resume>,
 }
 
-/// What a trainer keeps for the next life of its agent. Each cue brings a new one.
+/// What a trainer keeps for the next life of its agent. Each instruction brings a new one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Memo {
+pub struct SavedState {
     name: MemberName,
     vertex: Vertex,
     ledger: Ledger,
@@ -56,8 +56,8 @@ pub struct Memo {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Resume {
-    pub memo: Memo,
-    /// The last turn whose sum the trainer has added to its tensors, and the last round it had.
+    pub saved_state: SavedState,
+    /// The last attempt whose sum the trainer has added to its tensors, and the last round it had.
     pub taken: u64,
     pub round: u64,
 }
@@ -73,24 +73,24 @@ pub struct Begin {
 
 /// What a step needs of its trainer next.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "cue", rename_all = "snake_case")]
-pub enum Cue {
+#[serde(tag = "instruction", rename_all = "snake_case")]
+pub enum Instruction {
     Wait {
         wait: Wait,
     },
     /// Copy the tensors into that slot. Those that are not `held` may be freed.
     Load {
-        turn: u64,
+        attempt: u64,
         round: u64,
         vertex: Vertex,
         neighbours: Vec<Vertex>,
         slot: usize,
         held: Vec<usize>,
-        memo: Memo,
+        saved_state: SavedState,
     },
     /// Add the sum to the tensors, if there is one.
     Take {
-        turn: u64,
+        attempt: u64,
         round: u64,
         has_sum: bool,
         edges: Vec<EdgeStatus>,
@@ -98,7 +98,7 @@ pub enum Cue {
         compensated: Vec<MemberName>,
         /// Bytes for each vertex, since it attached to this agent.
         sent: Vec<(Vertex, u64)>,
-        memo: Memo,
+        saved_state: SavedState,
     },
     Ended {
         ending: Ending,
@@ -106,22 +106,22 @@ pub enum Cue {
 }
 
 /// What a member may use of its run.
-pub struct Cx<'a> {
+pub struct Context<'a> {
     pub now: Moment,
     pub config: &'a Config,
     pub run: &'a RunName,
     pub directory: &'a Directory,
-    pub seating: &'a Seating,
+    pub membership: &'a Membership,
     pub epochs: &'a mut Epochs,
     /// What the run's first round still waits for.
     pub assembly: Option<&'a str>,
     pub out: &'a mut VecDeque<Output>,
 }
 
-impl Cx<'_> {
+impl Context<'_> {
     fn note(&mut self, level: Level, kind: &'static str, text: impl AsRef<str>) {
         let text = format!("run {}: {}", self.run, text.as_ref());
-        self.out.push_back(Output::Note { level, kind, text });
+        self.out.push_back(Output::Event { level, kind, text });
     }
 }
 
@@ -130,20 +130,20 @@ struct Step {
     began: Moment,
     deadline: Option<Moment>,
     /// When anything last happened.
-    stirred: Moment,
-    /// Why it has no turn yet.
+    last_progress: Moment,
+    /// Why it has no attempt yet.
     wait: Option<Wait>,
-    turn: Option<Turn>,
+    attempt: Option<Attempt>,
     /// How often it has found that its neighbours were past its round.
-    leaps: u32,
+    skips: u32,
     bytes_moved: u64,
     asked_schema: Option<Moment>,
 }
 
 pub struct Member {
-    pub card: Card,
+    pub info: MemberInfo,
     pub spec: MemberSpec,
-    /// The round of its next turn, unless it has missed some.
+    /// The round of its next attempt, unless it has missed some.
     round: u64,
     /// Its last round had nobody else in it, and so did not move `round` on.
     alone: bool,
@@ -152,10 +152,10 @@ pub struct Member {
     /// It has yet to take on a neighbour's tensors, and will try for this many rounds.
     adoptions: usize,
     ledger: Ledger,
-    /// The last turn that was a round.
+    /// The last attempt that was a round.
     last_counted: u64,
-    contacts: BTreeMap<Token, Contact>,
-    words_sent: u64,
+    contacts: BTreeMap<TrainerToken, Contact>,
+    updates_sent: u64,
     pulls: u64,
     /// See `Offer::version`.
     version: u64,
@@ -163,7 +163,7 @@ pub struct Member {
     step: Option<Step>,
     last: Option<(Moment, StepStatus, Ending)>,
     /// The last round that it had: its number, when it ended, and how long it took.
-    had: (u64, Option<(Moment, Duration)>),
+    last_round: (u64, Option<(Moment, Duration)>),
     last_edges: Vec<EdgeStatus>,
     traffic: BTreeMap<Vertex, Traffic>,
     frozen: bool,
@@ -174,25 +174,28 @@ pub struct Member {
 impl MemberSpec {
     /// The name and the vertex that it had with an earlier life of the agent.
     pub(super) fn former(&self) -> Option<(&MemberName, Vertex)> {
-        (self.resume.as_ref()).map(|resume| (&resume.memo.name, resume.memo.vertex))
+        (self.resume.as_ref()).map(|resume| (&resume.saved_state.name, resume.saved_state.vertex))
     }
 }
 
 impl Member {
-    pub fn new(seat: Seat, claim: u64, mut spec: MemberSpec) -> Result<Self, Rejection> {
+    pub fn new(occupant: Occupant, claim: u64, mut spec: MemberSpec) -> Result<Self, Rejection> {
         let (mut ledger, mut round) = (Ledger::default(), 0);
         if let Some(resume) = spec.resume.take() {
-            (ledger, round) = (resume.memo.ledger, resume.round.min(LAST_ROUND));
-            ledger.is_sound().then_some(()).ok_or(Rejection::Memo)?;
-            ledger.close(resume.taken == ledger.turn);
+            (ledger, round) = (resume.saved_state.ledger, resume.round.min(LAST_ROUND));
+            ledger
+                .is_sound()
+                .then_some(())
+                .ok_or(Rejection::SavedState)?;
+            ledger.close(resume.taken == ledger.attempt);
         }
         Ok(Self {
-            card: Card {
-                seat,
+            info: MemberInfo {
+                occupant,
                 ranked: spec.rank.is_some(),
                 claim,
                 schema: spec.layout.fingerprint().with(&spec.method.to_string()),
-                proven: round > 0,
+                has_had_round: round > 0,
                 absence: None,
             },
             spec,
@@ -203,13 +206,13 @@ impl Member {
             ledger,
             last_counted: 0,
             contacts: BTreeMap::new(),
-            words_sent: 0,
+            updates_sent: 0,
             pulls: 0,
             version: 0,
             basis: None,
             step: None,
             last: None,
-            had: (round, None),
+            last_round: (round, None),
             last_edges: Vec::new(),
             traffic: BTreeMap::new(),
             frozen: false,
@@ -219,19 +222,19 @@ impl Member {
     }
 
     fn id(&self) -> MemberId {
-        self.card.seat.id.clone()
+        self.info.occupant.id.clone()
     }
 
-    fn turn(&self) -> Option<&Turn> {
-        self.step.as_ref()?.turn.as_ref()
+    fn attempt(&self) -> Option<&Attempt> {
+        self.step.as_ref()?.attempt.as_ref()
     }
 
-    fn turn_mut(&mut self) -> Option<&mut Turn> {
-        self.step.as_mut()?.turn.as_mut()
+    fn attempt_mut(&mut self) -> Option<&mut Attempt> {
+        self.step.as_mut()?.attempt.as_mut()
     }
 
     pub fn first_unbegun(&self) -> u64 {
-        (self.turn()).map_or(self.round, |turn| self.round.max(turn.round + 1))
+        (self.attempt()).map_or(self.round, |attempt| self.round.max(attempt.round + 1))
     }
 
     pub fn step_id(&self) -> Option<&StepId> {
@@ -240,23 +243,26 @@ impl Member {
 
     pub fn deadline(&self, config: &Config) -> Option<Moment> {
         let step = self.step.as_ref()?;
-        let is_ready = step.turn.as_ref().is_some_and(Turn::is_ready);
-        (!is_ready).then(|| step.deadline.unwrap_or(step.stirred + config.patience))
+        let is_ready = step.attempt.as_ref().is_some_and(Attempt::is_ready);
+        (!is_ready).then(|| {
+            step.deadline
+                .unwrap_or(step.last_progress + config.patience)
+        })
     }
 
-    /// The slot and the round of a turn whose tensors it still has.
-    pub fn source(&self, turn: u64) -> Option<(usize, u64)> {
+    /// The slot and the round of an attempt whose tensors it still has.
+    pub fn source(&self, attempt: u64) -> Option<(usize, u64)> {
         let is_unpacked = self
-            .turn()
-            .is_some_and(|t| t.number == turn && !t.is_open());
-        let hold = self.ledger.hold(turn).filter(|_| !is_unpacked)?;
+            .attempt()
+            .is_some_and(|t| t.number == attempt && !t.is_open());
+        let hold = self.ledger.hold(attempt).filter(|_| !is_unpacked)?;
         Some((hold.slot, hold.round))
     }
 
-    pub fn begin(&mut self, cx: &mut Cx, id: StepId, begin: Begin) {
+    pub fn begin(&mut self, cx: &mut Context, id: StepId, begin: Begin) {
         self.end(cx, begin.taken);
         (self.frozen, self.requested) = (false, false);
-        if !self.card.proven {
+        if !self.info.has_had_round {
             self.origin = begin.round.min(LAST_ROUND);
             self.round = self.round.max(self.origin + 1);
         }
@@ -264,21 +270,21 @@ impl Member {
             id,
             began: cx.now,
             deadline: begin.timeout.map(|timeout| cx.now + timeout),
-            stirred: cx.now,
+            last_progress: cx.now,
             wait: None,
-            turn: None,
-            leaps: 0,
+            attempt: None,
+            skips: 0,
             bytes_moved: 0,
             asked_schema: None,
         });
     }
 
     /// The trainer is done with its step. `taken` is as in [`Resume`].
-    pub fn end(&mut self, cx: &mut Cx, taken: u64) {
-        let ending = match self.turn().filter(|t| t.is_ready() && t.number == taken) {
-            Some(turn) => Ending::Done {
-                round: turn.round,
-                with: turn.partners(),
+    pub fn end(&mut self, cx: &mut Context, taken: u64) {
+        let ending = match self.attempt().filter(|t| t.is_ready() && t.number == taken) {
+            Some(attempt) => Ending::Done {
+                round: attempt.round,
+                with: attempt.partners(),
             },
             None => Ending::Cancelled {
                 text: "its trainer cancelled the step".to_owned(),
@@ -288,7 +294,7 @@ impl Member {
     }
 
     /// Says whether it came in time.
-    pub fn cancel(&mut self, cx: &mut Cx, by: &str) -> bool {
+    pub fn cancel(&mut self, cx: &mut Context, by: &str) -> bool {
         let in_time = self.deadline(cx.config).is_some();
         if in_time {
             let text = format!("the step was cancelled by {by}");
@@ -301,8 +307,8 @@ impl Member {
         self.frozen = frozen;
     }
 
-    /// Brings its card up to date, and says whether that has changed.
-    pub fn review_card(&mut self, now: Moment) -> bool {
+    /// Brings its announcement up to date, and says whether that has changed.
+    pub fn review_info(&mut self, now: Moment) -> bool {
         let has_given_up = self.step.is_none()
             && (self.not_finite_since).is_some_and(|since| now - since >= RECOVERY);
         let absence = match (self.frozen, has_given_up) {
@@ -310,14 +316,14 @@ impl Member {
             (_, true) => Some(Absence::NotFinite),
             _ => None,
         };
-        let now = (absence, self.had.0 > 0);
-        let before = (self.card.absence, self.card.proven);
-        (self.card.absence, self.card.proven) = now;
+        let now = (absence, self.last_round.0 > 0);
+        let before = (self.info.absence, self.info.has_had_round);
+        (self.info.absence, self.info.has_had_round) = now;
         before != now
     }
 
     /// Does all that can be done now.
-    pub fn advance(&mut self, cx: &mut Cx) {
+    pub fn advance(&mut self, cx: &mut Context) {
         self.review_contacts(cx);
         self.exchange(cx);
         self.prepare(cx);
@@ -326,21 +332,21 @@ impl Member {
         {
             let waited = cx.now - step.began;
             let awaited = self.wait().map_or("its turn".to_owned(), |wait| wait.text);
-            let name = &self.card.seat.name;
+            let name = &self.info.occupant.name;
             let text = format!("{name} timed out after {waited}, waiting for {awaited}");
             self.finish(cx, Ending::TimedOut { text });
         }
-        self.speak(cx);
+        self.send_updates(cx);
     }
 
-    fn finish(&mut self, cx: &mut Cx, ending: Ending) {
+    fn finish(&mut self, cx: &mut Context, ending: Ending) {
         let Some(status) = self.step_status(cx.now, cx.config) else {
             return;
         };
-        let name = &self.card.seat.name;
+        let name = &self.info.occupant.name;
         match &ending {
             Ending::Done { round, .. } | Ending::NotFinite { round, .. } => {
-                self.had = (*round, Some((cx.now, status.elapsed)));
+                self.last_round = (*round, Some((cx.now, status.elapsed)));
             }
             Ending::TimedOut { text } | Ending::Mismatch { text } => {
                 cx.note(Level::Warning, "step_failed", text);
@@ -350,12 +356,13 @@ impl Member {
             }
         }
         let counts = matches!(ending, Ending::Done { .. } | Ending::NotFinite { .. });
-        self.close_turn(cx, counts);
+        self.close_attempt(cx, counts);
         let status = StepStatus {
             wait: None,
             ..status
         };
         (self.step, self.last) = (None, Some((cx.now, status, ending)));
-        cx.out.push_back(Output::Cue(self.card.seat.id.clone()));
+        cx.out
+            .push_back(Output::Instruction(self.info.occupant.id.clone()));
     }
 }

@@ -1,12 +1,12 @@
-//! From the start of a step to its open turn: finding its round and its neighbours, and having the
+//! From the start of a step to its open attempt: finding its round and its neighbours, and having the
 //! tensors loaded and packed.
 
 use std::collections::BTreeMap;
 
-use super::turn::{Edge, Inflow, Phase, Turn};
-use super::{Cx, Member};
+use super::attempt::{Attempt, Edge, Inflow, Phase};
+use super::{Context, Member};
 use crate::cluster::{Duration, Level, MemberName, clean, list};
-use crate::sharing::cards::Seat;
+use crate::sharing::announcement::Occupant;
 use crate::sharing::messages::Body;
 use crate::sharing::{EdgeState, Ending, Output, Rejection, Vertex, Wait, WaitKind};
 use crate::tensor::Layout;
@@ -19,28 +19,28 @@ const REFRESH: u64 = 1_000;
 const CHEAP_SLOT: usize = 8 << 20;
 /// How long a member that tries a round again waits to hear what its last try owes. No longer: the
 /// neighbour is in that very round, and may itself be waiting for this member, through others.
-const RECKONING: Duration = Duration::from_secs(2);
+const SETTLEMENT_WAIT: Duration = Duration::from_secs(2);
 
 fn wait(kind: WaitKind, who: Vec<MemberName>, text: String) -> Wait {
     Wait { kind, who, text }
 }
 
 impl Member {
-    pub(super) fn prepare(&mut self, cx: &mut Cx) {
-        if self.step.is_none() || self.turn().is_some() {
+    pub(super) fn prepare(&mut self, cx: &mut Context) {
+        if self.step.is_none() || self.attempt().is_some() {
             return;
         }
         let obstacle = self.try_to_prepare(cx).err();
         if let Some(step) = &mut self.step {
             let kind = |wait: &Option<Wait>| wait.as_ref().map(|wait| wait.kind);
             if kind(&step.wait) != kind(&obstacle) {
-                step.stirred = cx.now;
+                step.last_progress = cx.now;
             }
             step.wait = obstacle;
         }
     }
 
-    fn try_to_prepare(&mut self, cx: &mut Cx) -> Result<(), Wait> {
+    fn try_to_prepare(&mut self, cx: &mut Context) -> Result<(), Wait> {
         if let Some(text) = cx.assembly {
             return Err(wait(WaitKind::Assembly, Vec::new(), text.to_owned()));
         }
@@ -50,28 +50,28 @@ impl Member {
             let text = format!("{} to finish the round before", list(&unfinished));
             return Err(wait(WaitKind::Finish, unfinished, text));
         }
-        let seat = &self.card.seat;
-        let placed = match cx.epochs.seats(&seat.id) {
-            true => cx.epochs.place(seat, self.round, self.alone),
-            false => cx.epochs.place_leaver(seat, self.round),
+        let occupant = &self.info.occupant;
+        let placed = match cx.epochs.occupants(&occupant.id) {
+            true => cx.epochs.place(occupant, self.round, self.alone),
+            false => cx.epochs.place_leaver(occupant, self.round),
         };
         let Some((round, epoch)) = placed else {
             return Err(self.unplaced(cx));
         };
-        let neighbours = epoch.neighbours(seat.vertex, round);
-        if self.spec.trains && !self.card.proven && round > self.origin + 1 {
-            self.adoptions = epoch.seats.len();
+        let neighbours = epoch.neighbours(occupant.vertex, round);
+        if self.spec.trains && !self.info.has_had_round && round > self.origin + 1 {
+            self.adoptions = epoch.occupants.len();
         }
         self.round = round;
-        self.open_turn(cx, neighbours);
+        self.open_attempt(cx, neighbours);
         Ok(())
     }
 
-    fn unplaced(&self, cx: &Cx) -> Wait {
-        let room = cx.epochs.latest().map(|epoch| epoch.wiring.room());
-        let vertex = self.card.seat.vertex;
+    fn unplaced(&self, cx: &Context) -> Wait {
+        let room = cx.epochs.latest().map(|epoch| epoch.topology.room());
+        let vertex = self.info.occupant.vertex;
         if let Some(room) = room.filter(|&room| vertex >= room && cx.epochs.awaited.is_empty()) {
-            let text = match self.card.ranked {
+            let text = match self.info.ranked {
                 true => format!("a graph that has vertex {vertex}: this one has {room} vertices"),
                 false => format!("a free vertex: all {room} are taken"),
             };
@@ -86,18 +86,19 @@ impl Member {
         wait(WaitKind::Agreement, who.collect(), text)
     }
 
-    /// Ends the step of a member that can never have a turn.
-    fn check_fit(&mut self, cx: &mut Cx) -> Result<(), Wait> {
-        let own = self.card.seat.clone();
-        let leader = (cx.seating.within()).find(|card| Some(card.schema) == cx.seating.schema);
-        let holder = cx.seating.seats.get(&own.vertex);
+    /// Ends the step of a member that can never have an attempt.
+    fn check_fit(&mut self, cx: &mut Context) -> Result<(), Wait> {
+        let own = self.info.occupant.clone();
+        let leader =
+            (cx.membership.within()).find(|info| Some(info.schema) == cx.membership.schema);
+        let holder = cx.membership.occupants.get(&own.vertex);
         let cause = match (leader, holder) {
-            (Some(leader), _) if leader.schema != self.card.schema => {
-                let name = &leader.seat.name;
+            (Some(leader), _) if leader.schema != self.info.schema => {
+                let name = &leader.occupant.name;
                 let asked = self.step.as_mut().map(|step| &mut step.asked_schema);
                 if let Some(asked) = asked.filter(|asked| asked.is_none()) {
                     *asked = Some(cx.now);
-                    self.send(cx, &leader.seat.id, Body::Describe);
+                    self.send(cx, &leader.occupant.id, Body::Describe);
                 }
                 let asked = self.step.as_ref().and_then(|step| step.asked_schema);
                 if asked.is_some_and(|asked| cx.now - asked < DESCRIPTION) {
@@ -106,7 +107,7 @@ impl Member {
                 }
                 format!("its tensors or its codec are not those of {name}")
             }
-            (_, Some(holder)) if holder.id != own.id && self.card.ranked => {
+            (_, Some(holder)) if holder.id != own.id && self.info.ranked => {
                 format!("{} has rank {} too", holder.name, own.vertex)
             }
             _ => return Ok(()),
@@ -115,52 +116,55 @@ impl Member {
         Err(wait(WaitKind::Vertex, Vec::new(), cause))
     }
 
-    pub(super) fn take_schema(&mut self, cx: &mut Cx, layout: &Layout, method: &str) {
+    pub(super) fn take_schema(&mut self, cx: &mut Context, layout: &Layout, method: &str) {
         let (own, method) = (self.spec.method.to_string(), clean(method));
         let cause = match self.spec.layout.first_difference(layout) {
             Some(found) => format!("{}, and the run has {}", found.ours, found.theirs),
             None if own != method => format!("its codec is {own}, and the run's is {method}"),
             None => return,
         };
-        if self.turn().is_none() && (self.step.as_ref()).is_some_and(|s| s.asked_schema.is_some()) {
+        if self.attempt().is_none()
+            && (self.step.as_ref()).is_some_and(|s| s.asked_schema.is_some())
+        {
             self.refuse(cx, &cause);
         }
     }
 
-    fn refuse(&mut self, cx: &mut Cx, cause: &str) {
-        let (name, run) = (&self.card.seat.name, cx.run);
+    fn refuse(&mut self, cx: &mut Context, cause: &str) {
+        let (name, run) = (&self.info.occupant.name, cx.run);
         let text = format!("{name} cannot join run \"{run}\": {cause}");
         self.finish(cx, Ending::Mismatch { text });
     }
 
-    /// Those that may still need an earlier turn's slot. The next round needs them anyway, and the
+    /// Those that may still need an earlier attempt's slot. The next round needs them anyway, and the
     /// wait keeps the member to one slot. Its other neighbours then wait too, so a member for which
     /// a second slot is cheap uses that. After a failure it must know what it owes.
-    fn unfinished_neighbours(&self, cx: &Cx) -> Vec<MemberName> {
+    fn unfinished_neighbours(&self, cx: &Context) -> Vec<MemberName> {
         let is_cheap =
             self.spec.layout.bytes() <= CHEAP_SLOT && !self.spec.method.has_public_copy();
         let spare = u64::from(is_cheap && self.last_counted == self.ledger.ended);
-        let is_patient = (self.step.as_ref()).is_some_and(|step| cx.now - step.stirred < RECKONING);
-        let open = self.ledger.unsettled(|token| self.word_of(token));
-        let awaited = open.filter(|(turn, peer, unsettled)| {
+        let is_patient =
+            (self.step.as_ref()).is_some_and(|step| cx.now - step.last_progress < SETTLEMENT_WAIT);
+        let open = self.ledger.unsettled(|token| self.update_of(token));
+        let awaited = open.filter(|(attempt, peer, unsettled)| {
             let is_there = self.reachable(cx, peer.token).is_some();
-            let is_due = turn + spare <= self.ledger.ended;
+            let is_due = attempt + spare <= self.ledger.ended;
             let is_safe = unsettled.round < self.round || is_patient;
             is_due && is_safe && is_there && !unsettled.balance.is_one_sided()
         });
         awaited.map(|(.., unsettled)| unsettled.member).collect()
     }
 
-    fn open_turn(&mut self, cx: &mut Cx, neighbours: Vec<(Vertex, Option<Seat>)>) {
-        let edge = |(vertex, seat): (Vertex, Option<Seat>)| {
-            let seat = seat.or_else(|| cx.seating.absentee(vertex).cloned());
-            let obstacle = match &seat {
-                Some(seat) => self.obstacle(cx, seat),
+    fn open_attempt(&mut self, cx: &mut Context, neighbours: Vec<(Vertex, Option<Occupant>)>) {
+        let edge = |(vertex, occupant): (Vertex, Option<Occupant>)| {
+            let occupant = occupant.or_else(|| cx.membership.absentee(vertex).cloned());
+            let obstacle = match &occupant {
+                Some(occupant) => self.obstacle(cx, occupant),
                 None => Some(EdgeState::Vacant),
             };
             Edge {
                 vertex,
-                seat,
+                occupant,
                 chosen: true,
                 state: obstacle.unwrap_or(EdgeState::Waiting),
                 offered: obstacle.is_none(),
@@ -171,13 +175,13 @@ impl Member {
         };
         let edges: Vec<_> = neighbours.into_iter().map(edge).collect();
         let peers = edges.iter().filter(|edge| edge.offered);
-        let peers = peers.filter_map(|edge| edge.seat.clone()).collect();
+        let peers = peers.filter_map(|edge| edge.occupant.clone()).collect();
         let (slot, lost) = self.ledger.open(self.round, peers);
         for (round, peer) in lost {
             self.write_off(cx, &peer.name, round, "it has no slot left");
         }
-        let turn = Turn {
-            number: self.ledger.turn,
+        let attempt = Attempt {
+            number: self.ledger.attempt,
             round: self.round,
             slot,
             phase: Phase::Loading,
@@ -188,15 +192,16 @@ impl Member {
             carried: BTreeMap::new(),
         };
         if let Some(step) = &mut self.step {
-            step.turn = Some(turn);
+            step.attempt = Some(attempt);
         }
-        cx.out.push_back(Output::Cue(self.card.seat.id.clone()));
+        cx.out
+            .push_back(Output::Instruction(self.info.occupant.id.clone()));
     }
 
     /// The trainer has filled the slot. It mixes with the neighbours `chosen`, or with all.
     pub fn load(
         &mut self,
-        cx: &mut Cx,
+        cx: &mut Context,
         number: u64,
         chosen: Option<&[Vertex]>,
     ) -> Result<(), Rejection> {
@@ -204,43 +209,46 @@ impl Member {
             self.id(),
             self.version == 0 && self.spec.method.mixes_public_copies(),
         );
-        let loading = |turn: &&mut Turn| turn.number == number && turn.phase == Phase::Loading;
-        let Some(turn) = self.turn_mut().filter(loading) else {
+        let loading =
+            |attempt: &&mut Attempt| attempt.number == number && attempt.phase == Phase::Loading;
+        let Some(attempt) = self.attempt_mut().filter(loading) else {
             return Ok(());
         };
-        let is_stranger = |vertex: &&Vertex| turn.edges.iter().all(|edge| edge.vertex != **vertex);
+        let is_stranger =
+            |vertex: &&Vertex| attempt.edges.iter().all(|edge| edge.vertex != **vertex);
         if let Some(&vertex) = chosen.unwrap_or_default().iter().find(is_stranger) {
             return Err(Rejection::NoNeighbour(vertex));
         }
-        for edge in &mut turn.edges {
+        for edge in &mut attempt.edges {
             edge.chosen = chosen.is_none_or(|chosen| chosen.contains(&edge.vertex));
         }
-        turn.phase = Phase::Packing;
+        attempt.phase = Phase::Packing;
         cx.out.push_back(Output::Pack {
             member,
-            turn: number,
-            slot: turn.slot,
+            attempt: number,
+            slot: attempt.slot,
             // A copy of zeros beside the others' full ones would pull them all towards zero.
-            publish: is_fresh && turn.round > 1,
+            publish: is_fresh && attempt.round > 1,
         });
         Ok(())
     }
 
     /// The error is the offset of a value that is not finite.
-    pub fn packed(&mut self, cx: &mut Cx, number: u64, result: Result<(), usize>) {
-        let (name, layout) = (self.card.seat.name.clone(), self.spec.layout.clone());
-        let packing = |turn: &&mut Turn| turn.number == number && turn.phase == Phase::Packing;
-        let Some(turn) = self.turn_mut().filter(packing) else {
+    pub fn packed(&mut self, cx: &mut Context, number: u64, result: Result<(), usize>) {
+        let (name, layout) = (self.info.occupant.name.clone(), self.spec.layout.clone());
+        let packing =
+            |attempt: &&mut Attempt| attempt.number == number && attempt.phase == Phase::Packing;
+        let Some(attempt) = self.attempt_mut().filter(packing) else {
             return;
         };
-        let round = turn.round;
-        turn.phase = Phase::Exchanging;
-        turn.not_finite = result.err().map(|offset| {
+        let round = attempt.round;
+        attempt.phase = Phase::Exchanging;
+        attempt.not_finite = result.err().map(|offset| {
             let (tensor, index) = layout.locate(offset).unwrap_or_default();
             let place = format!("tensor {}, at element {index}", clean(tensor));
             format!("{name} has NaN or infinity in {place}, and sits out round {round}")
         });
-        let (fault, adopts) = (turn.not_finite.clone(), turn.adopts);
+        let (fault, adopts) = (attempt.not_finite.clone(), attempt.adopts);
         if let Some(text) = fault.as_ref().filter(|_| self.not_finite_since.is_none()) {
             cx.note(Level::Error, "not_finite", text);
         }
@@ -260,24 +268,24 @@ impl Member {
             member: self.id(),
             kept: !carried.is_empty(),
         });
-        if let Some(turn) = self.turn_mut() {
-            (turn.carried, turn.payments) = (carried, payments);
+        if let Some(attempt) = self.attempt_mut() {
+            (attempt.carried, attempt.payments) = (carried, payments);
         }
-        self.tell_all();
-        // The offers go out even if the turn can end at once.
-        self.speak(cx);
+        self.queue_updates();
+        // The offers go out even if the attempt can end at once.
+        self.send_updates(cx);
     }
 
-    fn claim_debts(&mut self, cx: &Cx) -> Vec<(Seat, Inflow)> {
+    fn claim_debts(&mut self, cx: &Context) -> Vec<(Occupant, Inflow)> {
         let mut payments = Vec::new();
         for &token in self.contacts.keys() {
-            if let Some((seat, word)) = self.reachable(cx, token).zip(self.word_of(token)) {
-                let debts = self.ledger.debts(word).into_iter();
-                payments.extend(debts.map(|debt| (seat.clone(), Inflow::new(debt, 0))));
+            if let Some((occupant, update)) = self.reachable(cx, token).zip(self.update_of(token)) {
+                let debts = self.ledger.debts(update).into_iter();
+                payments.extend(debts.map(|debt| (occupant.clone(), Inflow::new(debt, 0))));
             }
         }
-        for (seat, inflow) in &payments {
-            self.ledger.claim(seat.token, inflow.flow.clone());
+        for (occupant, inflow) in &payments {
+            self.ledger.claim(occupant.token, inflow.flow.clone());
         }
         payments
     }

@@ -1,9 +1,9 @@
-//! What a member says of itself: its cues, its status, its bytes and its events.
+//! What a member says of itself: its instructions, its status, its bytes and its events.
 
-use super::turn::{Edge, Phase, Turn};
-use super::{Cue, Cx, Member, Memo};
+use super::attempt::{Attempt, Edge, Phase};
+use super::{Context, Instruction, Member, SavedState};
 use crate::cluster::{Duration, Level, MemberName, Moment, StepId, list};
-use crate::sharing::seating::Seating;
+use crate::sharing::membership::Membership;
 use crate::sharing::{
     Config, EdgeState, EdgeStatus, LastStep, MemberStatus, StepStatus, Vertex, Wait, WaitKind,
 };
@@ -42,71 +42,71 @@ impl Member {
         traffic.received += received;
         if let Some(step) = &mut self.step {
             step.bytes_moved += sent + received;
-            step.stirred = now;
+            step.last_progress = now;
         }
     }
 
     /// `None` if it knows nothing of that step.
-    pub fn cue(&self, now: Moment, step: &StepId) -> Option<Cue> {
+    pub fn instruction(&self, now: Moment, step: &StepId) -> Option<Instruction> {
         if self.step_id() != Some(step) {
             let (.., ending) = self.last.as_ref().filter(|last| last.1.id == *step)?;
             let ending = ending.clone();
-            return Some(Cue::Ended { ending });
+            return Some(Instruction::Ended { ending });
         }
-        let seat = &self.card.seat;
-        let memo = || Memo {
-            name: seat.name.clone(),
-            vertex: seat.vertex,
+        let occupant = &self.info.occupant;
+        let saved_state = || SavedState {
+            name: occupant.name.clone(),
+            vertex: occupant.vertex,
             ledger: self.ledger.clone(),
         };
-        Some(match self.turn() {
-            Some(turn) if turn.phase == Phase::Loading => Cue::Load {
-                turn: turn.number,
-                round: turn.round,
-                vertex: seat.vertex,
-                neighbours: turn.edges.iter().map(|edge| edge.vertex).collect(),
-                slot: turn.slot,
+        Some(match self.attempt() {
+            Some(attempt) if attempt.phase == Phase::Loading => Instruction::Load {
+                attempt: attempt.number,
+                round: attempt.round,
+                vertex: occupant.vertex,
+                neighbours: attempt.edges.iter().map(|edge| edge.vertex).collect(),
+                slot: attempt.slot,
                 held: self.ledger.slots(),
-                memo: memo(),
+                saved_state: saved_state(),
             },
-            Some(turn) if turn.is_ready() => Cue::Take {
-                turn: turn.number,
-                round: turn.round,
-                has_sum: turn.inflows().next().is_some(),
+            Some(attempt) if attempt.is_ready() => Instruction::Take {
+                attempt: attempt.number,
+                round: attempt.round,
+                has_sum: attempt.inflows().next().is_some(),
                 edges: self.edges(now),
-                compensated: turn.payments.iter().map(|p| p.0.name.clone()).collect(),
+                compensated: attempt.payments.iter().map(|p| p.0.name.clone()).collect(),
                 sent: self.traffic.iter().map(|(at, t)| (*at, t.sent)).collect(),
-                memo: memo(),
+                saved_state: saved_state(),
             },
-            _ => Cue::Wait { wait: self.wait()? },
+            _ => Instruction::Wait { wait: self.wait()? },
         })
     }
 
     pub(super) fn wait(&self) -> Option<Wait> {
         let step = self.step.as_ref()?;
-        let Some(turn) = &step.turn else {
+        let Some(attempt) = &step.attempt else {
             return step.wait.clone();
         };
         let own = |kind, text: &str| Wait {
             kind,
-            who: vec![self.card.seat.name.clone()],
+            who: vec![self.info.occupant.name.clone()],
             text: text.to_owned(),
         };
         let of = |is_it: fn(&Edge) -> bool| -> Vec<MemberName> {
-            let edges = turn.edges.iter().filter(|edge| is_it(edge));
+            let edges = attempt.edges.iter().filter(|edge| is_it(edge));
             edges
-                .filter_map(|edge| Some(edge.seat.as_ref()?.name.clone()))
+                .filter_map(|edge| Some(edge.occupant.as_ref()?.name.clone()))
                 .collect()
         };
         let late = of(|edge| edge.state == EdgeState::Waiting);
-        let moving = turn.inflows().filter(|(_, inflow)| !inflow.is_whole);
-        let sources: Vec<_> = moving.map(|(seat, _)| seat.name.clone()).collect();
-        let (kind, text, who) = match turn.phase {
+        let moving = attempt.inflows().filter(|(_, inflow)| !inflow.is_whole);
+        let sources: Vec<_> = moving.map(|(occupant, _)| occupant.name.clone()).collect();
+        let (kind, text, who) = match attempt.phase {
             Phase::Loading => return Some(own(WaitKind::Trainer, "its trainer's tensors")),
             Phase::Packing => return Some(own(WaitKind::Tensors, "its tensors to be packed")),
             Phase::Ready => return Some(own(WaitKind::Trainer, "its trainer to take the result")),
             Phase::Exchanging if !late.is_empty() => {
-                let text = format!("{} to step into round {}", list(&late), turn.round);
+                let text = format!("{} to step into round {}", list(&late), attempt.round);
                 (WaitKind::Neighbours, text, late)
             }
             Phase::Exchanging if !sources.is_empty() => {
@@ -128,26 +128,29 @@ impl Member {
             id: step.id.clone(),
             wait: self.wait(),
             elapsed: now - step.began,
-            still_for: now - step.stirred,
-            time_left: step.deadline.unwrap_or(step.stirred + config.patience) - now,
+            still_for: now - step.last_progress,
+            time_left: step
+                .deadline
+                .unwrap_or(step.last_progress + config.patience)
+                - now,
             has_deadline: step.deadline.is_some(),
             bytes_moved: step.bytes_moved,
         })
     }
 
-    /// Those of the open turn, or else of the last round.
+    /// Those of the open attempt, or else of the last round.
     pub(super) fn edges(&self, now: Moment) -> Vec<EdgeStatus> {
         let describe = |edge: &Edge| EdgeStatus {
             vertex: edge.vertex,
-            member: edge.seat.as_ref().map(|seat| seat.name.clone()),
+            member: edge.occupant.as_ref().map(|occupant| occupant.name.clone()),
             state: edge.state,
             weight: (edge.inflow.as_ref()).map_or(0.0, |inflow| inflow.flow.weight),
             sent: 0,
             received: 0,
             rate: 0,
         };
-        let mut edges = match self.turn().filter(|turn| turn.is_open()) {
-            Some(turn) => turn.edges.iter().map(describe).collect(),
+        let mut edges = match self.attempt().filter(|attempt| attempt.is_open()) {
+            Some(attempt) => attempt.edges.iter().map(describe).collect(),
             None => self.last_edges.clone(),
         };
         for edge in &mut edges {
@@ -160,8 +163,13 @@ impl Member {
     }
 
     /// Logs what is new about a round that has been had.
-    pub(super) fn report_round(&mut self, cx: &mut Cx, turn: &Turn, edges: Vec<EdgeStatus>) {
-        let (own, round) = (&self.card.seat.name, turn.round);
+    pub(super) fn report_round(
+        &mut self,
+        cx: &mut Context,
+        attempt: &Attempt,
+        edges: Vec<EdgeStatus>,
+    ) {
+        let (own, round) = (&self.info.occupant.name, attempt.round);
         for edge in &edges {
             let mut before = self.last_edges.iter().filter(|e| e.vertex == edge.vertex);
             let before = before.next().map(|edge| edge.state);
@@ -177,17 +185,17 @@ impl Member {
             let text = format!("{own} had round {round} without {name}: {cause}");
             cx.note(Level::Warning, "neighbour_dropped", text);
         }
-        for (seat, inflow) in &turn.payments {
+        for (occupant, inflow) in &attempt.payments {
             let then = self
                 .ledger
                 .hold(inflow.flow.own)
                 .map_or(0, |hold| hold.round);
-            let name = &seat.name;
+            let name = &occupant.name;
             let text =
                 format!("{own} has evened out round {then}, in which only {name} used their edge");
             cx.note(Level::Info, "edge_compensated", text);
         }
-        if let Some((donor, _)) = turn.mixed().next().filter(|_| turn.adopts) {
+        if let Some((donor, _)) = attempt.mixed().next().filter(|_| attempt.adopts) {
             let text = format!(
                 "{own} took on the tensors of {} in round {round}",
                 donor.name
@@ -201,7 +209,7 @@ impl Member {
         &self,
         now: Moment,
         config: &Config,
-        seating: &Seating,
+        membership: &Membership,
         room: Vertex,
     ) -> MemberStatus {
         let mut edges = self.edges(now);
@@ -209,28 +217,29 @@ impl Member {
         edges.truncate(MAX_SHOWN);
         edges.sort_by_key(|edge| edge.vertex);
         // A neighbour that is only finishing its round is no news.
-        let open = self.ledger.unsettled(|token| self.word_of(token));
-        let unsettled = open
-            .filter(|(_, peer, u)| u.balance.is_one_sided() || seating.find(peer.token).is_none());
-        let seat = &self.card.seat;
-        let is_seated = seat.vertex < room
-            && Some(self.card.schema) == seating.schema
-            && seating
-                .seats
-                .get(&seat.vertex)
-                .is_none_or(|holder| holder == seat);
+        let open = self.ledger.unsettled(|token| self.update_of(token));
+        let unsettled = open.filter(|(_, peer, u)| {
+            u.balance.is_one_sided() || membership.find(peer.token).is_none()
+        });
+        let occupant = &self.info.occupant;
+        let is_placed = occupant.vertex < room
+            && Some(self.info.schema) == membership.schema
+            && membership
+                .occupants
+                .get(&occupant.vertex)
+                .is_none_or(|holder| holder == occupant);
         MemberStatus {
-            id: seat.id.clone(),
-            name: seat.name.clone(),
-            vertex: is_seated.then_some(seat.vertex),
+            id: occupant.id.clone(),
+            name: occupant.name.clone(),
+            vertex: is_placed.then_some(occupant.vertex),
             method: self.spec.method.to_string(),
             bytes: self.spec.layout.bytes() as u64,
             trains: self.spec.trains,
-            absence: self.card.absence,
+            absence: self.info.absence,
             requested: self.requested,
-            round: self.had.0,
-            round_ago: self.had.1.map(|(ended, _)| now - ended),
-            round_seconds: self.had.1.map(|(_, took)| took),
+            round: self.last_round.0,
+            round_ago: self.last_round.1.map(|(ended, _)| now - ended),
+            round_seconds: self.last_round.1.map(|(_, took)| took),
             step: self.step_status(now, config),
             last: self.last.clone().map(|(ended, step, ending)| LastStep {
                 step,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc;
 use zwerm_core::cluster::Duration;
-use zwerm_proto::console::Said;
+use zwerm_proto::console::ReplyPart;
 use zwerm_proto::serving::{Generation, Mode};
 use zwerm_proto::worker::{Answer, Description, ToWorker};
 use zwerm_proto::{Failure, FailureKind};
@@ -60,7 +60,7 @@ impl Serving {
 async fn answer(
     handle: &RequestHandle,
     generation: Generation,
-    parts: &mpsc::Sender<Said>,
+    parts: &mpsc::Sender<ReplyPart>,
 ) -> Result<(), Failure> {
     generation.check().map_err(Failure::usage)?;
     let mut head = HeadSession {
@@ -71,11 +71,13 @@ async fn answer(
         prompt_tokens: 0,
         max_tokens: 0,
     };
-    let Description { shape, proof, .. } = &*head.open().await?;
+    let Description {
+        shape, fingerprint, ..
+    } = &*head.open().await?;
     handle.update(|request| request.prompt_tokens = head.prompt_tokens);
     // The last token is never fed back.
     let tokens = head.prompt_tokens + head.max_tokens - 1;
-    let mut router = Router::new(handle, shape.clone(), tokens, Some(proof.clone()));
+    let mut router = Router::new(handle, shape.clone(), tokens, Some(fingerprint.clone()));
     let (entry, own) = (&handle.serving.entry, &handle.serving.cluster.node.name);
     let segment = Segment {
         blocks: shape.all(),
@@ -107,7 +109,7 @@ impl HeadSession<'_> {
         &mut self,
         mut chain: Chain<'_, '_>,
         chunk: usize,
-        parts: &mpsc::Sender<Said>,
+        parts: &mpsc::Sender<ReplyPart>,
     ) -> Result<(), Interruption> {
         let unexpected =
             || FailureKind::Failed.because("the head gave an answer that does not fit");
@@ -148,7 +150,7 @@ impl HeadSession<'_> {
             self.made.push(token.id);
             self.handle.count_token();
             let sending = parts.send_timeout(
-                Said::Token {
+                ReplyPart::Token {
                     token,
                     route,
                     prompt_tokens,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 use zwerm_core::cluster::{Duration, ModelName};
-use zwerm_core::serving::{Fallback, Proof, Server, ServerState};
+use zwerm_core::serving::{Fallback, ModelFingerprint, Server, ServerState};
 use zwerm_proto::worker::Description;
 use zwerm_proto::{Failure, FailureKind};
 
@@ -38,8 +38,8 @@ impl Serving {
     ) -> Result<(Arc<Worker>, Arc<Description>), Failure> {
         let (node, model) = (&self.cluster.node.name, &handle.model);
         let server = self.reference_server(model)?;
-        let proof = self.claim_of(&server.id).map(|claim| claim.proof);
-        let head = self.get_or_start_head(&server, proof.as_ref());
+        let fingerprint = self.weights_of(&server.id).map(|claim| claim.fingerprint);
+        let head = self.get_or_start_head(&server, fingerprint.as_ref());
         let mut stage = head.0.clone();
         loop {
             let now = stage.borrow_and_update().clone();
@@ -49,7 +49,9 @@ impl Serving {
                     return Err(self.explain_head(model, failure));
                 }
                 Stage::Ready(worker, description) => {
-                    return match proof.and_then(|proof| proof.difference(&description.proof)) {
+                    return match fingerprint
+                        .and_then(|fingerprint| fingerprint.difference(&description.fingerprint))
+                    {
                         None => Ok((worker, description)),
                         Some(difference) => {
                             let failure = FailureKind::Failed.because(format!(
@@ -107,12 +109,17 @@ impl Serving {
         }
     }
 
-    /// A head that has ended, or whose weights do not match `proof`, is replaced.
-    fn get_or_start_head(self: &Arc<Self>, server: &Server, proof: Option<&Proof>) -> Arc<Head> {
+    /// A head that has ended, or whose weights do not match `fingerprint`, is replaced.
+    fn get_or_start_head(
+        self: &Arc<Self>,
+        server: &Server,
+        fingerprint: Option<&ModelFingerprint>,
+    ) -> Arc<Head> {
         let is_usable = |head: &&Arc<Head>| match &*head.0.borrow() {
             Stage::Starting(_) => true,
             Stage::Ready(worker, own) => {
-                !worker.has_ended() && proof.is_none_or(|p| p.difference(&own.proof).is_none())
+                !worker.has_ended()
+                    && fingerprint.is_none_or(|p| p.difference(&own.fingerprint).is_none())
             }
             Stage::Failed(_) => false,
         };

@@ -7,7 +7,7 @@ use tokio::sync::mpsc;
 use zwerm_core::cluster::{Duration, Moment, NodeState, RequestId};
 use zwerm_core::serving::{Hop, Shape};
 use zwerm_proto::peer::Purpose;
-use zwerm_proto::serving::{FromHop, Opening, Rows, ToHop};
+use zwerm_proto::serving::{FromHop, Rows, SessionRequest, ToHop};
 
 use crate::node::clock;
 use crate::services::serving::{Serving, TICK, bridge};
@@ -67,7 +67,11 @@ impl InputLog {
 impl HopSession {
     /// Opens a session on the hop's server. The error is its refusal, or what kept it from
     /// answering.
-    pub async fn open(serving: &Arc<Serving>, hop: Hop, opening: Opening) -> Result<Self, FromHop> {
+    pub async fn open(
+        serving: &Arc<Serving>,
+        hop: Hop,
+        opening: SessionRequest,
+    ) -> Result<Self, FromHop> {
         let (node, session) = (hop.server.node.clone(), opening.session.clone());
         let (inputs, mut queue) = mpsc::channel(4 * opening.tokens + REPLY_CAPACITY);
         let connecting = async {

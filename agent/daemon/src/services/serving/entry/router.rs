@@ -5,8 +5,10 @@ use std::collections::BTreeMap;
 
 use futures::future::join_all;
 use zwerm_core::cluster::{Duration, Moment, NodeName, NodeState, ServerId, list};
-use zwerm_core::serving::{Blocks, Hop, Need, Obstacle, Proof, Server, ServerState, Shape, route};
-use zwerm_proto::serving::{FromHop, Mode, Opening};
+use zwerm_core::serving::{
+    Blocks, Hop, ModelFingerprint, Need, Obstacle, Server, ServerState, Shape, route,
+};
+use zwerm_proto::serving::{FromHop, Mode, SessionRequest};
 use zwerm_proto::{Failure, FailureKind};
 
 use super::hop::HopSession;
@@ -31,7 +33,7 @@ pub struct Router<'a> {
     pub shape: Shape,
     /// The most tokens that the request can have.
     pub tokens: usize,
-    proof: Option<Proof>,
+    fingerprint: Option<ModelFingerprint>,
     /// Until when each server is avoided, and whether it was only busy.
     avoided: BTreeMap<ServerId, (Moment, bool)>,
     pub losses: u32,
@@ -43,7 +45,7 @@ pub struct Segment<'a> {
     pub blocks: Blocks,
     /// The nodes before and after it.
     pub ends: (&'a NodeName, &'a NodeName),
-    /// `mode` and `known` are for its last hop: see [`Opening`].
+    /// `mode` and `known` are for its last hop: see [`SessionRequest`].
     pub mode: Mode,
     pub known: usize,
 }
@@ -53,13 +55,13 @@ impl<'a> Router<'a> {
         handle: &'a RequestHandle,
         shape: Shape,
         tokens: usize,
-        proof: Option<Proof>,
+        fingerprint: Option<ModelFingerprint>,
     ) -> Self {
         Self {
             handle,
             shape,
             tokens,
-            proof,
+            fingerprint,
             avoided: BTreeMap::new(),
             losses: 0,
             last_loss: None,
@@ -233,14 +235,14 @@ impl<'a> Router<'a> {
         let serving = &self.handle.serving;
         let open = |hop: &Hop| {
             let is_last = hop.blocks.end == segment.blocks.end;
-            let opening = Opening {
+            let opening = SessionRequest {
                 session: serving.request_id(),
                 server: hop.server.clone(),
                 blocks: hop.blocks,
                 tokens: self.tokens,
                 mode: if is_last { segment.mode } else { Mode::Forward },
                 known: if is_last { segment.known } else { 0 },
-                proof: self.proof.clone(),
+                fingerprint: self.fingerprint.clone(),
             };
             HopSession::open(serving, hop.clone(), opening)
         };

@@ -10,7 +10,7 @@ use futures::stream::{self, BoxStream, select_all};
 use serde::Serialize;
 use serde_json::{Value, json};
 use zwerm_core::cluster::ModelName;
-use zwerm_proto::console::Said;
+use zwerm_proto::console::ReplyPart;
 use zwerm_proto::serving::{Finish, Token};
 
 use super::budget::{ALLOWANCE, Reservation};
@@ -23,7 +23,7 @@ use super::{EndpointState, document, to_json};
 const KEPT_BYTES: usize = 200;
 
 /// The parts of all choices' answers, each with its choice's index.
-type Updates = BoxStream<'static, (usize, Said)>;
+type Updates = BoxStream<'static, (usize, ReplyPart)>;
 
 struct Completion {
     api: Api,
@@ -163,9 +163,9 @@ impl Completion {
 
     /// Counts a token towards the usage, and returns it. Any other part gives `None`, or the
     /// failure.
-    fn count(&mut self, index: usize, part: Said) -> Result<Option<Token>, Refusal> {
+    fn count(&mut self, index: usize, part: ReplyPart) -> Result<Option<Token>, Refusal> {
         match part {
-            Said::Token {
+            ReplyPart::Token {
                 token,
                 prompt_tokens,
                 ..
@@ -176,7 +176,7 @@ impl Completion {
                 choice.characters += characters_begun(&token);
                 Ok(Some(token))
             }
-            Said::Failed(failure) => Err(failure.into()),
+            ReplyPart::Failed(failure) => Err(failure.into()),
             _ => Ok(None),
         }
     }
@@ -198,7 +198,7 @@ impl Completion {
         }
     }
 
-    fn token_event(&mut self, index: usize, part: Said) -> Result<Option<Event>, Refusal> {
+    fn token_event(&mut self, index: usize, part: ReplyPart) -> Result<Option<Event>, Refusal> {
         let offset = self.choices[index].characters;
         let Some(token) = self.count(index, part)? else {
             return Ok(None);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc;
 use zwerm_proto::Failure;
-use zwerm_proto::console::Said;
+use zwerm_proto::console::ReplyPart;
 use zwerm_proto::serving::ServeJob;
 
 use super::reservation::StartedWorker;
@@ -17,7 +17,7 @@ impl Serving {
     pub fn check_fit(self: &Arc<Self>, job: ServeJob) -> Stream {
         let serving = self.clone();
         let wait = || "its worker to read the model's description".to_owned();
-        let check = async move |said: mpsc::Sender<Said>| {
+        let check = async move |parts: mpsc::Sender<ReplyPart>| {
             job.check().map_err(Failure::usage)?;
             for (index, device) in serving.devices(&job).await?.iter().enumerate() {
                 let (worker, mut events) = serving.start_server(&job, device)?;
@@ -28,7 +28,7 @@ impl Serving {
                     description: &description,
                 };
                 let planned = serving.plan_memory(&job, device, index == 0, &mut started);
-                said.send(Said::Fit(planned.await?.fit)).await.ok();
+                parts.send(ReplyPart::Fit(planned.await?.fit)).await.ok();
             }
             Ok(())
         };

@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use zwerm_core::cluster::{Duration, Level, Moment, ServerId};
-use zwerm_core::serving::{Blocks, Claim, Progress, Proof, Server, ServerState};
+use zwerm_core::serving::{Blocks, ModelFingerprint, Progress, Server, ServerState, WeightsInfo};
 use zwerm_proto::serving::Fit;
 use zwerm_proto::worker::{Description, FromWorker, ToWorker};
 use zwerm_proto::{Failure, FailureKind};
@@ -128,8 +128,13 @@ impl LocalServer {
             }
             description => description?,
         };
-        let earlier = self.state.lock().proof.replace(description.proof.clone());
-        if let Some(difference) = earlier.and_then(|earlier| earlier.difference(&description.proof))
+        let earlier = self
+            .state
+            .lock()
+            .fingerprint
+            .replace(description.fingerprint.clone());
+        if let Some(difference) =
+            earlier.and_then(|earlier| earlier.difference(&description.fingerprint))
         {
             let text = format!("the model has changed since this server started, in {difference}");
             return Err(FailureKind::Failed.because(text).into());
@@ -191,8 +196,8 @@ impl LocalServer {
                     self.set_bandwidth(bandwidth);
                     serving.notify_changed();
                 }
-                WorkerEvent::Message(FromWorker::Held(spans, proof)) => {
-                    self.state.lock().proof = Some(proof);
+                WorkerEvent::Message(FromWorker::Held(spans, fingerprint)) => {
+                    self.state.lock().fingerprint = Some(fingerprint);
                     mover.held(spans);
                 }
                 WorkerEvent::Message(FromWorker::NotHeld(failure)) => {
@@ -238,22 +243,22 @@ impl LocalServer {
     /// senior, and then the one with the lower id. A server that must give way itself displaces
     /// nobody.
     fn check_weights(&self, serving: &Serving, servers: &[Server]) -> Result<(), Failure> {
-        let Some((id, own)) = self.proof() else {
+        let Some((id, own)) = self.fingerprint() else {
             return Ok(());
         };
         let others = servers.iter().filter(|s| s.state.counts() && s.id != id);
         let mut senior: Vec<_> = others
-            .map(|other| (other, serving.claim_of(&other.id)))
+            .map(|other| (other, serving.weights_of(&other.id)))
             .collect();
-        let rank = |id: &ServerId, claim: Option<&Claim>| {
+        let rank = |id: &ServerId, claim: Option<&WeightsInfo>| {
             (!claim.is_some_and(|claim| claim.has_served), id.clone())
         };
         senior.retain(|(other, claim)| rank(&other.id, claim.as_ref()) < rank(&id, Some(&own)));
         senior.sort_by_key(|(other, claim)| rank(&other.id, claim.as_ref()));
-        let mut accepted = Vec::<Proof>::new();
+        let mut accepted = Vec::<ModelFingerprint>::new();
         for (other, claim) in senior {
             let theirs = match claim {
-                Some(claim) => claim.proof,
+                Some(claim) => claim.fingerprint,
                 // Its fingerprint is not known yet, and may displace later ones. This server can
                 // wait until it has a span.
                 None if self.state.lock().card.target.is_none() => break,
@@ -261,10 +266,10 @@ impl LocalServer {
             };
             if accepted
                 .iter()
-                .any(|proof| proof.difference(&theirs).is_some())
+                .any(|fingerprint| fingerprint.difference(&theirs).is_some())
             {
                 continue;
-            } else if let Some(difference) = own.proof.difference(&theirs) {
+            } else if let Some(difference) = own.fingerprint.difference(&theirs) {
                 let text = format!(
                     "its weights are not those of {}: they differ in {difference}",
                     other.label()

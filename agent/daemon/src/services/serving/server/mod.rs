@@ -16,9 +16,11 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use zwerm_core::cluster::{Level, RequestId, ServerId};
-use zwerm_core::serving::{Blocks, Claim, Fallback, Proof, Rate, Server, ServerState, Shape};
+use zwerm_core::serving::{
+    Blocks, Fallback, ModelFingerprint, Rate, Server, ServerState, Shape, WeightsInfo,
+};
 use zwerm_proto::Failure;
-use zwerm_proto::serving::{FromHop, Mode, Opening, ServeJob};
+use zwerm_proto::serving::{FromHop, Mode, ServeJob, SessionRequest};
 
 pub use self::devices::is_cpu;
 use self::reservation::Reservation;
@@ -45,7 +47,7 @@ struct State {
     /// What is announced of it.
     card: Server,
     /// The fingerprint of its weights.
-    proof: Option<Proof>,
+    fingerprint: Option<ModelFingerprint>,
     reservation: Option<Reservation>,
     /// The fast paths that its worker does without.
     fallbacks: Vec<String>,
@@ -93,7 +95,7 @@ impl LocalServer {
         };
         let state = State {
             card,
-            proof: None,
+            fingerprint: None,
             reservation: None,
             fallbacks: Vec::new(),
             last_span,
@@ -123,10 +125,16 @@ impl LocalServer {
         }
     }
 
-    pub fn proof(&self) -> Option<(ServerId, Claim)> {
+    pub fn fingerprint(&self) -> Option<(ServerId, WeightsInfo)> {
         let state = self.state.lock();
-        let (proof, has_served) = (state.proof.clone()?, state.has_served);
-        Some((self.id.clone(), Claim { proof, has_served }))
+        let (fingerprint, has_served) = (state.fingerprint.clone()?, state.has_served);
+        Some((
+            self.id.clone(),
+            WeightsInfo {
+                fingerprint,
+                has_served,
+            },
+        ))
     }
 
     /// The fast paths that its worker cannot use, if there are any.
@@ -170,7 +178,7 @@ impl LocalServer {
     }
 
     pub fn request_rebalance(&self) {
-        self.state.lock().card.nudges += 1;
+        self.state.lock().card.rebalance_requests += 1;
     }
 
     /// Marks the server as failed for good, and logs why.
@@ -198,15 +206,15 @@ impl LocalServer {
     fn admit(
         self: &Arc<Self>,
         serving: &Arc<Serving>,
-        opening: &Opening,
+        opening: &SessionRequest,
     ) -> Result<Admission, FromHop> {
         let state = &mut *self.state.lock();
         let (card, blocks, tokens) = (&state.card, opening.blocks, opening.tokens);
         let (Some(worker), Some(shape)) = (state.worker.clone(), &card.shape) else {
             return Err(FromHop::Lost(format!("it is {}", card.state.as_str())));
         };
-        let proofs = opening.proof.as_ref().zip(state.proof.as_ref());
-        if let Some(difference) = proofs.and_then(|(theirs, own)| own.difference(theirs)) {
+        let fingerprints = opening.fingerprint.as_ref().zip(state.fingerprint.as_ref());
+        if let Some(difference) = fingerprints.and_then(|(theirs, own)| own.difference(theirs)) {
             return Err(FromHop::Lost(format!(
                 "it has other weights than the entry node: they differ in {difference}"
             )));

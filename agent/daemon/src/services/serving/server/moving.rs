@@ -78,7 +78,7 @@ impl SpanMover {
         servers: &[Server],
         is_frozen: bool,
     ) -> Option<Vec<Blocks>> {
-        let (now, order) = (clock::now(), serving.order_for(&host.card(), servers));
+        let (now, assignment) = (clock::now(), serving.assignment_for(&host.card(), servers));
         let state = &mut *host.state.lock();
         let (before, card) = (state.card.clone(), &mut state.card);
         if let Some(Reservation { fit, .. }) = &state.reservation {
@@ -87,8 +87,15 @@ impl SpanMover {
         card.pinned =
             host.job.span.is_some() || self.failed.is_some_and(|at| now - at < PIN_AFTER_FAILURE);
         let fits = |span: Blocks| self.fit.shape.all().covers(span) && span.len() <= self.fit.room;
-        if let Some(order) = order.filter(|order| !card.pinned && fits(order.span)) {
-            let (label, model, to, reason) = (card.label(), &card.model, order.span, &order.reason);
+        if let Some(assignment) =
+            assignment.filter(|assignment| !card.pinned && fits(assignment.span))
+        {
+            let (label, model, to, reason) = (
+                card.label(),
+                &card.model,
+                assignment.span,
+                &assignment.reason,
+            );
             let from = card
                 .target
                 .map_or(String::new(), |span| format!(" from {span}"));
@@ -99,8 +106,8 @@ impl SpanMover {
                 "server_placed"
             };
             serving.cluster.events.log(Level::Info, kind, text);
-            (card.target, card.reason, card.former) = (Some(to), order.reason, None);
-            (card.orders, self.since) = (card.orders + 1, now);
+            (card.target, card.reason, card.former) = (Some(to), assignment.reason, None);
+            (card.assignments, self.since) = (card.assignments + 1, now);
         }
         if card.former.is_some()
             && (may_release(card, servers) || now - self.since >= FORMER_SPAN_TIMEOUT)

@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use zwerm_core::cluster::{Duration, Moment, NodeId, NodeName, NodeState, RequestId};
 use zwerm_net::Channel;
 use zwerm_proto::peer::Purpose;
-use zwerm_proto::serving::{FromHop, Mode, Opening, Rows, ToHop};
+use zwerm_proto::serving::{FromHop, Mode, Rows, SessionRequest, ToHop};
 use zwerm_proto::worker::{Answer, ToWorker};
 
 use super::Admission;
@@ -25,7 +25,7 @@ const HANG_TIMEOUT: Duration = Duration::from_secs(30);
 const HANG_STEPS: f64 = 4.0;
 
 struct HopSession {
-    opening: Opening,
+    opening: SessionRequest,
     admission: Admission,
     session: Session,
     /// How many rows the worker has been given.
@@ -40,7 +40,7 @@ struct HopSession {
 
 impl Serving {
     /// Answers [`Purpose::HopSession`].
-    pub fn accept_hop(self: &Arc<Self>, from: &NodeId, opening: Opening, channel: Channel) {
+    pub fn accept_hop(self: &Arc<Self>, from: &NodeId, opening: SessionRequest, channel: Channel) {
         if opening.session.node == *from {
             let (inputs, outputs) = self.host_session(opening);
             self.bulk.spawn(bridge::carry(channel, outputs, inputs));
@@ -59,7 +59,7 @@ impl Serving {
     /// either is dropped.
     pub(in crate::services::serving) fn host_session(
         self: &Arc<Self>,
-        opening: Opening,
+        opening: SessionRequest,
     ) -> (mpsc::Sender<ToHop>, mpsc::Receiver<FromHop>) {
         let ((inputs, queue), (outputs, replies)) = (mpsc::channel(QUEUE), mpsc::channel(QUEUE));
         let host = self
@@ -111,7 +111,7 @@ async fn forward_rows(input: Option<mpsc::WeakSender<ToHop>>, mut rows: mpsc::Re
 }
 
 impl HopSession {
-    fn new(opening: Opening, admission: Admission) -> Self {
+    fn new(opening: SessionRequest, admission: Admission) -> Self {
         Self {
             session: admission.worker.session(opening.tokens + 1),
             opening,
@@ -129,7 +129,7 @@ impl HopSession {
         mut inputs: mpsc::Receiver<ToHop>,
         outputs: &mpsc::Sender<FromHop>,
     ) -> String {
-        let Opening {
+        let SessionRequest {
             blocks,
             tokens,
             mode,

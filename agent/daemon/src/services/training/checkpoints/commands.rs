@@ -10,7 +10,7 @@ use zwerm_core::cluster::{Duration, RunName, count};
 use zwerm_core::training::{Checkpoint, newest};
 use zwerm_local::ModelFolder;
 use zwerm_proto::command::CommandResult;
-use zwerm_proto::console::Said;
+use zwerm_proto::console::ReplyPart;
 use zwerm_proto::training::SaveModel;
 use zwerm_proto::{Failure, FailureKind};
 
@@ -50,7 +50,7 @@ impl Checkpoints {
                             .push_topic(zwerm_proto::peer::topic::CHECKPOINTS)
                             .await;
                         let checkpoint = Box::new(own.clone());
-                        parts.send(Said::Checkpoint { checkpoint }).await.ok();
+                        parts.send(ReplyPart::Checkpoint { checkpoint }).await.ok();
                         return Ok(());
                     }
                     if !is_awaited && let Some(trouble) = service.store.troubles().get(&run) {
@@ -91,7 +91,7 @@ impl Checkpoints {
         ))
     }
 
-    fn save(&self, request: &SaveModel, parts: &mpsc::Sender<Said>) -> Result<(), Failure> {
+    fn save(&self, request: &SaveModel, parts: &mpsc::Sender<ReplyPart>) -> Result<(), Failure> {
         let (node, id) = (&self.cluster.node.name, &request.checkpoint);
         let cannot = |error: io::Error| {
             FailureKind::Failed.because(format!(
@@ -116,7 +116,7 @@ impl Checkpoints {
             Some(_) if parts.is_closed() => Err(io::Error::other("the console left")),
             Some(folder) => folder.append(name, bytes).map_err(io::Error::other),
             None => bytes.chunks(PART_BYTES).try_for_each(|piece| {
-                send(Said::File {
+                send(ReplyPart::File {
                     name: name.to_owned(),
                     bytes: piece.to_vec().into(),
                 })
@@ -128,7 +128,7 @@ impl Checkpoints {
         if let Some((folder, path)) = folder.zip(path) {
             let files = folder.commit().map_err(cannot)?;
             let folder = path.display().to_string();
-            send(Said::Saved { folder, files }).ok();
+            send(ReplyPart::Saved { folder, files }).ok();
         }
         Ok(())
     }

@@ -17,13 +17,13 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
-use zwerm_core::averaging::{MemberCard, Stored};
+use zwerm_core::averaging::{MemberInfo, StoredCheckpoint};
 use zwerm_core::cluster::{Level, NodeName, Position, RunName, show_size};
 use zwerm_core::training::{Checkpoint, Checkpoints as Announced, newest};
 use zwerm_local::Snapshot;
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::peer::{Announcement, topic};
-use zwerm_proto::training::{Deposit, Keeping, Manifest};
+use zwerm_proto::training::{CheckpointInfo, CheckpointProgress, Manifest};
 
 use self::store::Store;
 use crate::cluster::Cluster;
@@ -106,15 +106,15 @@ impl Checkpoints {
     pub fn write_in_background(
         self: &Arc<Self>,
         run: &RunName,
-        given: Result<(Deposit, Snapshot), String>,
+        given: Result<(CheckpointInfo, Snapshot), String>,
     ) {
         let writing = Arc::new(run.clone());
         self.writes.lock().push(Arc::downgrade(&writing));
         (self.requests.lock()).retain(|asked| asked.upgrade().is_some_and(|own| *own != *run));
         let (service, own) = (self.clone(), writing.clone());
         let written = THREADS.run(move || {
-            if let Err(trouble) =
-                given.and_then(|(deposit, state)| service.write(&own, deposit, &state))
+            if let Err(trouble) = given
+                .and_then(|(checkpoint_info, state)| service.write(&own, checkpoint_info, &state))
             {
                 service
                     .store
@@ -144,7 +144,7 @@ impl Checkpoints {
     }
 
     /// How far the writing and copying of the run's final checkpoint, at `position`, has come.
-    pub fn final_progress(&self, run: &RunName, position: &Position) -> Keeping {
+    pub fn final_progress(&self, run: &RunName, position: &Position) -> CheckpointProgress {
         let is_writing = self.is_writing(run);
         let mut copies = self.all();
         copies.retain(|(_, own)| own.run == *run && own.ended && own.position.is_same(position));
@@ -154,7 +154,7 @@ impl Checkpoints {
             .map_or(Vec::new(), |(_, own)| self.missing_replicas(own));
         // This node goes on trying after a failure, and that is not worth waiting for.
         missing_replicas.retain(|node| trouble.is_none() || *node != self.cluster.node.name);
-        Keeping {
+        CheckpointProgress {
             is_writing,
             copies: copies.len(),
             copies_due: missing_replicas.len(),
@@ -171,8 +171,13 @@ impl Checkpoints {
         newest(&alike).cloned()
     }
 
-    fn write(&self, run: &RunName, deposit: Deposit, snapshot: &Snapshot) -> Result<(), String> {
-        let nodes: BTreeSet<_> = deposit
+    fn write(
+        &self,
+        run: &RunName,
+        checkpoint_info: CheckpointInfo,
+        snapshot: &Snapshot,
+    ) -> Result<(), String> {
+        let nodes: BTreeSet<_> = checkpoint_info
             .position
             .voters
             .iter()
@@ -180,9 +185,9 @@ impl Checkpoints {
             .collect();
         let checkpoint = Checkpoint {
             run: run.clone(),
-            position: deposit.position.without_voters(),
-            ended: deposit.ended,
-            set_aside: deposit.set_aside,
+            position: checkpoint_info.position.without_voters(),
+            ended: checkpoint_info.ended,
+            set_aside: checkpoint_info.set_aside,
             bytes: snapshot.bytes(),
             nodes: nodes.into_iter().take(MAX_NODES).collect(),
         };
@@ -190,7 +195,7 @@ impl Checkpoints {
             version: file::VERSION,
             checkpoint: checkpoint.clone(),
             hashes: Vec::new(),
-            model: deposit.model,
+            model: checkpoint_info.model,
         };
         let began = clock::now();
         let written = self
@@ -218,8 +223,8 @@ impl Checkpoints {
             .map(|own| (self.cluster.node.name.clone(), own))
             .collect();
         let peers = self.peers.lock();
-        let keepers = peers.iter().filter(|(_, peer)| !peer.held.is_empty());
-        for (node, peer) in keepers.filter(|(node, _)| self.cluster.health.is_live(node)) {
+        let replicas = peers.iter().filter(|(_, peer)| !peer.held.is_empty());
+        for (node, peer) in replicas.filter(|(node, _)| self.cluster.health.is_live(node)) {
             all.extend(peer.held.iter().map(|own| (node.clone(), own.clone())));
         }
         all
@@ -227,12 +232,12 @@ impl Checkpoints {
 
     /// The newest position of a member of this agent that holds the run's state.
     fn position_here(&self, run: &RunName) -> Option<Position> {
-        let cards = self.runs.members();
-        let holds = |card: &MemberCard| card.run == *run && !card.follows();
-        let lineages = cards
+        let infos = self.runs.members();
+        let holds = |info: &MemberInfo| info.run == *run && !info.follows();
+        let lineages = infos
             .into_iter()
             .filter(holds)
-            .filter_map(|card| card.lineage);
+            .filter_map(|info| info.lineage);
         lineages.map(|own| own.position).max_by_key(|own| own.round)
     }
 
@@ -251,7 +256,7 @@ impl Checkpoints {
         let newest = runs
             .into_iter()
             .filter_map(|run| newest(held.iter().filter(|own| own.run == *run)));
-        let stored = newest.map(|own| Stored {
+        let stored = newest.map(|own| StoredCheckpoint {
             run: own.run.clone(),
             position: own.position.clone(),
             ended: own.ended,
@@ -272,17 +277,18 @@ impl Checkpoints {
         self.peers.lock().remove(node);
     }
 
-    pub fn announced(&self, said: &Announcement) {
-        if said.topic == topic::CHECKPOINTS
-            && said.node != self.cluster.node.name
-            && let Ok(Announced { held, troubles }) = Cbor.decode(&said.body)
+    pub fn announced(&self, announcement: &Announcement) {
+        if announcement.topic == topic::CHECKPOINTS
+            && announcement.node != self.cluster.node.name
+            && let Ok(Announced { held, troubles }) = Cbor.decode(&announcement.body)
         {
             let troubles = troubles.into_keys().collect();
-            self.peers
-                .lock()
-                .insert(said.node.clone(), PeerCheckpoints { held, troubles });
+            self.peers.lock().insert(
+                announcement.node.clone(),
+                PeerCheckpoints { held, troubles },
+            );
         }
-        if [topic::CHECKPOINTS, topic::MEMBERS].contains(&said.topic.as_str()) {
+        if [topic::CHECKPOINTS, topic::MEMBERS].contains(&announcement.topic.as_str()) {
             self.review_due.notify_one();
         }
     }

@@ -8,12 +8,12 @@ use crate::cluster::{Duration, Moment, NodeId};
 /// Smaller tensors are not worth a measurement.
 pub(super) const WORTH_MEASURING: u64 = 4 << 20;
 /// The longest that a measurement takes, its wait for a turn included.
-pub const SURVEY_LIMIT: Duration = Duration::from_secs(10);
+pub const MEASUREMENT_LIMIT: Duration = Duration::from_secs(10);
 /// A figure is not doubted before it is this old.
 const FRESH: Duration = Duration::from_secs(3);
 const AFTER_FAILURE: Duration = Duration::from_secs(30);
 
-pub(super) struct Figure {
+pub(super) struct Measurement {
     /// Bytes a second.
     pub rate: u64,
     pub at: Moment,
@@ -22,17 +22,17 @@ pub(super) struct Figure {
 }
 
 #[derive(Default)]
-pub(super) struct Gauge {
-    pub figure: Option<Figure>,
+pub(super) struct LinkEstimator {
+    pub latest: Option<Measurement>,
     pub doubted: bool,
     /// Its helpers, and when it began.
     pub under_way: Option<(Vec<NodeId>, Moment)>,
     pub not_before: Moment,
 }
 
-impl Gauge {
+impl LinkEstimator {
     pub fn rate(&self) -> Option<u64> {
-        self.figure.as_ref().map(|figure| figure.rate)
+        self.latest.as_ref().map(|latest| latest.rate)
     }
 
     pub fn is_measuring(&self) -> bool {
@@ -40,7 +40,7 @@ impl Gauge {
     }
 
     pub fn doubt(&mut self, now: Moment) {
-        self.doubted |= self.figure.as_ref().is_some_and(|f| now - f.at >= FRESH);
+        self.doubted |= self.latest.as_ref().is_some_and(|f| now - f.at >= FRESH);
     }
 
     /// Doubts the figure if a round took much more or less time than the one before.
@@ -54,7 +54,7 @@ impl Gauge {
     pub fn measured(&mut self, now: Moment, rate: Option<u64>) {
         match (self.under_way.take(), rate) {
             (Some((helpers, began)), Some(rate)) => {
-                self.figure = Some(Figure {
+                self.latest = Some(Measurement {
                     rate,
                     at: now,
                     took: now - began,
@@ -67,4 +67,3 @@ impl Gauge {
         }
     }
 }
-

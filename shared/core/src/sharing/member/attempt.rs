@@ -1,11 +1,11 @@
-//! A turn: one try at a round, with the state of each of its edges.
+//! An attempt: one try at a round, with the state of each of its edges.
 
 use std::collections::BTreeMap;
 
 use crate::cluster::MemberName;
-use crate::sharing::cards::{Seat, Token};
-use crate::sharing::ledger::Debt;
-use crate::sharing::messages::Stance;
+use crate::sharing::announcement::{Occupant, TrainerToken};
+use crate::sharing::ledger::EdgeFlow;
+use crate::sharing::messages::Intent;
 use crate::sharing::mixing::Form;
 use crate::sharing::{EdgeState, Vertex};
 
@@ -18,28 +18,28 @@ pub enum Phase {
     Ready,
 }
 
-pub struct Turn {
+pub struct Attempt {
     pub number: u64,
     pub round: u64,
     pub slot: usize,
     pub phase: Phase,
     pub edges: Vec<Edge>,
-    pub payments: Vec<(Seat, Inflow)>,
+    pub payments: Vec<(Occupant, Inflow)>,
     /// Why its own tensors cannot be offered.
     pub not_finite: Option<String>,
     pub adopts: bool,
     /// The edges whose earlier flows the sum still holds.
-    pub carried: BTreeMap<Token, Link>,
+    pub carried: BTreeMap<TrainerToken, Link>,
 }
 
 pub struct Edge {
     pub vertex: Vertex,
-    pub seat: Option<Seat>,
+    pub occupant: Option<Occupant>,
     pub chosen: bool,
     pub state: EdgeState,
-    /// Whether the turn's offer stands. It does on an edge that is left out by agreement, too.
+    /// Whether the attempt's offer stands. It does on an edge that is left out by agreement, too.
     pub offered: bool,
-    /// The neighbour's turn, which is to have this member's tensors before the step ends.
+    /// The neighbour's attempt, which is to have this member's tensors before the step ends.
     pub serves: Option<u64>,
     pub inflow: Option<Inflow>,
     /// Where the neighbour was, if it had passed this round.
@@ -47,7 +47,7 @@ pub struct Edge {
 }
 
 pub struct Inflow {
-    pub flow: Debt,
+    pub flow: EdgeFlow,
     /// Of the neighbour's public copy.
     pub version: u64,
     /// The number and the form of its latest pull.
@@ -66,11 +66,11 @@ pub struct Link {
 /// copies are added. This is what it was last made of.
 pub struct Basis {
     pub version: u64,
-    pub links: BTreeMap<Token, Link>,
+    pub links: BTreeMap<TrainerToken, Link>,
 }
 
 impl Inflow {
-    pub fn new(flow: Debt, version: u64) -> Self {
+    pub fn new(flow: EdgeFlow, version: u64) -> Self {
         Self {
             flow,
             version,
@@ -92,7 +92,7 @@ impl Inflow {
     }
 }
 
-impl Turn {
+impl Attempt {
     pub fn is_open(&self) -> bool {
         self.phase >= Phase::Exchanging
     }
@@ -105,42 +105,48 @@ impl Turn {
         self.edges.iter().filter(|edge| edge.chosen).count()
     }
 
-    pub fn stance(&self, edge: &Edge) -> Stance {
+    pub fn intent(&self, edge: &Edge) -> Intent {
         match (&self.not_finite, edge.chosen, self.adopts) {
-            (Some(_), ..) => Stance::NotFinite,
-            (_, false, _) => Stance::Declines,
-            (_, _, true) => Stance::Adopts,
-            _ => Stance::Mixes,
+            (Some(_), ..) => Intent::NotFinite,
+            (_, false, _) => Intent::Declines,
+            (_, _, true) => Intent::Adopts,
+            _ => Intent::Mixes,
         }
     }
 
-    pub fn edge_to(&self, token: Token) -> Option<&Edge> {
-        let leads_there = |edge: &&Edge| edge.seat.as_ref().is_some_and(|s| s.token == token);
+    pub fn edge_to(&self, token: TrainerToken) -> Option<&Edge> {
+        let leads_there = |edge: &&Edge| edge.occupant.as_ref().is_some_and(|s| s.token == token);
         self.edges.iter().find(leads_there)
     }
 
     /// Those of its edges, without the payments.
-    pub fn mixed(&self) -> impl Iterator<Item = (&Seat, &Inflow)> {
-        (self.edges.iter()).filter_map(|edge| edge.seat.as_ref().zip(edge.inflow.as_ref()))
+    pub fn mixed(&self) -> impl Iterator<Item = (&Occupant, &Inflow)> {
+        (self.edges.iter()).filter_map(|edge| edge.occupant.as_ref().zip(edge.inflow.as_ref()))
     }
 
-    pub fn inflows(&self) -> impl Iterator<Item = (&Seat, &Inflow)> {
-        (self.mixed()).chain(self.payments.iter().map(|(seat, inflow)| (seat, inflow)))
+    pub fn inflows(&self) -> impl Iterator<Item = (&Occupant, &Inflow)> {
+        (self.mixed()).chain(
+            self.payments
+                .iter()
+                .map(|(occupant, inflow)| (occupant, inflow)),
+        )
     }
 
     /// Each says whether it is a payment.
-    pub fn inflows_mut(&mut self) -> impl Iterator<Item = (&Seat, &mut Inflow, bool)> {
+    pub fn inflows_mut(&mut self) -> impl Iterator<Item = (&Occupant, &mut Inflow, bool)> {
         let edges = self.edges.iter_mut();
-        let mixed = edges.filter_map(|e| Some((e.seat.as_ref()?, e.inflow.as_mut()?, false)));
-        mixed.chain((self.payments.iter_mut()).map(|(seat, inflow)| (&*seat, inflow, true)))
+        let mixed = edges.filter_map(|e| Some((e.occupant.as_ref()?, e.inflow.as_mut()?, false)));
+        mixed.chain((self.payments.iter_mut()).map(|(occupant, inflow)| (&*occupant, inflow, true)))
     }
 
     pub fn partners(&self) -> Vec<MemberName> {
-        self.mixed().map(|(seat, _)| seat.name.clone()).collect()
+        self.mixed()
+            .map(|(occupant, _)| occupant.name.clone())
+            .collect()
     }
 
     /// Whether no neighbour took part, not even to decline.
-    pub fn is_lonely(&self) -> bool {
+    pub fn had_no_neighbour(&self) -> bool {
         (self.edges.iter()).all(|edge| !edge.offered && edge.ahead.is_none())
     }
 }

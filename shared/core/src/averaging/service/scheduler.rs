@@ -7,14 +7,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::averaging::Timer;
 use crate::cluster::Moment;
 
-pub(super) struct Agenda<Task> {
+pub(super) struct Scheduler<Task> {
     woken: BTreeSet<Task>,
     deadlines: BTreeMap<Task, (Moment, Timer)>,
     /// The same deadlines, the earliest first.
     queue: BTreeSet<((Moment, Timer), Task)>,
 }
 
-impl<Task: Ord + Clone> Agenda<Task> {
+impl<Task: Ord + Clone> Scheduler<Task> {
     pub fn new() -> Self {
         Self {
             woken: BTreeSet::new(),

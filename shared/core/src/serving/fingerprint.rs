@@ -8,7 +8,7 @@ use crate::cluster::clean;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Proof {
+pub struct ModelFingerprint {
     /// A digest of what the configuration says about the arithmetic, and of the shards' names.
     pub config: String,
     /// The hub's commit, which fixes the shards that it has not fetched too.
@@ -19,13 +19,13 @@ pub struct Proof {
 
 /// What a server announces of its weights.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Claim {
-    pub proof: Proof,
+pub struct WeightsInfo {
+    pub fingerprint: ModelFingerprint,
     /// It has served with them, so it is a newcomer that must give way.
     pub has_served: bool,
 }
 
-impl Proof {
+impl ModelFingerprint {
     /// What shows that they are different models, if anything does.
     pub fn difference(&self, other: &Self) -> Option<String> {
         let differs = |(name, own): &(&String, &String)| {

@@ -3,15 +3,15 @@
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 use zwerm_core::cluster::Duration;
-use zwerm_core::sharing::{Graph, Kind, Wiring};
+use zwerm_core::sharing::{Graph, Kind, Topology};
 
-use super::{Event, World};
 use super::agent::Agent;
+use super::{Event, World};
 
 impl World {
     pub fn rewire(&mut self) {
         let size = self.trainers.len() as u32;
-        let wiring = if self.rng.random_bool(0.5) {
+        let topology = if self.rng.random_bool(0.5) {
             let mut edges: Vec<_> = (1..size)
                 .map(|v| (self.rng.random_range(0..v), v))
                 .collect();
@@ -21,22 +21,22 @@ impl World {
                     self.rng.random_range(0..size),
                 ));
             }
-            Wiring::Fixed {
+            Topology::Fixed {
                 size,
                 edges: Graph::new(0..size, edges).edges().collect(),
                 source: "a file".to_owned(),
             }
         } else {
-            Wiring::Generated {
+            Topology::Generated {
                 kind: *Kind::ALL.choose(&mut self.rng).unwrap(),
                 degree: self.rng.random_range(2..5),
                 seed: self.rng.random(),
                 size: self.rng.random_bool(0.5).then_some(size),
             }
         };
-        self.say(|| format!("the graph is set to {wiring:?}"));
-        self.graphs.push(wiring);
-        self.tally.rewirings += 1;
+        self.log(|| format!("the graph is set to {topology:?}"));
+        self.graphs.push(topology);
+        self.coverage.rewirings += 1;
         for node in 0..self.agents.len() {
             let (latency, version) = (self.latency(), self.graphs.len() as u64);
             self.post(latency, node, Event::Graph(version));
@@ -44,12 +44,12 @@ impl World {
     }
 
     /// With `deadly`, a trainer may be killed.
-    pub fn strike(&mut self, deadly: bool) {
+    pub fn inject(&mut self, deadly: bool) {
         let [node, other] = [(); 2].map(|()| self.rng.random_range(0..self.agents.len()));
         let index = self.rng.random_range(0..self.trainers.len());
-        let trouble = self.rng.random_range(0..9);
-        self.say(|| format!("trouble {trouble}: n{node}, n{other}, trainer {index}"));
-        match trouble {
+        let error = self.rng.random_range(0..9);
+        self.log(|| format!("trouble {error}: n{node}, n{other}, trainer {index}"));
+        match error {
             0 => self.agents[node].is_frozen = !self.agents[node].is_dead,
             1 => (self.agents[node].is_dead, self.agents[node].is_frozen) = (true, false),
             2 if node != other => _ = self.cuts.insert((node.min(other), node.max(other))),

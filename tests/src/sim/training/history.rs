@@ -1,4 +1,4 @@
-//! Every round that any trainer has committed, and the promises about them. It goes by the
+//! Every round that any trainer has committed, and the invariants about them. It goes by the
 //! trainers' values, which no agent sees, and not by what the positions claim.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -7,14 +7,14 @@ use std::ops::AddAssign;
 use zwerm_core::cluster::Position;
 
 use crate::sim::Violation;
-use crate::sim::violation::promise;
+use crate::sim::violation::require;
 
 /// The value of a model that has had no round.
 pub const UNTRAINED: u64 = 0;
 
 /// What a run went through, so that a test can tell a clean run from an empty one.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Tally {
+pub struct Coverage {
     pub rounds: u64,
     pub rounds_in_splits: u64,
     pub rounds_alone: u64,
@@ -29,7 +29,7 @@ pub struct Tally {
     pub strays_refused: u64,
 }
 
-impl AddAssign for Tally {
+impl AddAssign for Coverage {
     fn add_assign(&mut self, other: Self) {
         self.rounds += other.rounds;
         self.rounds_in_splits += other.rounds_in_splits;
@@ -51,7 +51,7 @@ pub struct State {
 }
 
 #[derive(Default)]
-pub struct Chronicle {
+pub struct History {
     parents: BTreeMap<u64, u64>,
     /// By branch and round.
     results: BTreeMap<(u64, u64), u64>,
@@ -60,12 +60,12 @@ pub struct Chronicle {
     dead: BTreeSet<u64>,
     /// The next round that does not follow the tip must include this value.
     floor: Option<u64>,
-    pub tally: Tally,
+    pub coverage: Coverage,
 }
 
-impl Chronicle {
-    pub fn died(&mut self, life: u64) {
-        self.dead.insert(life);
+impl History {
+    pub fn died(&mut self, nonce: u64) {
+        self.dead.insert(nonce);
     }
 
     pub fn must_resume_from(&mut self, value: u64) {
@@ -82,7 +82,7 @@ impl Chronicle {
     pub fn committed(
         &mut self,
         (base, new): (u64, &State),
-        lives: Vec<u64>,
+        nonces: Vec<u64>,
         holds: impl Fn(u64, u64) -> bool,
     ) -> Result<bool, Violation> {
         let round = new.position.round;
@@ -90,33 +90,33 @@ impl Chronicle {
             .results
             .insert((new.position.branch(), round), new.value)
         {
-            promise!(
+            require!(
                 first == new.value,
                 "round {round} was committed with two results"
             );
             return Ok(false);
         }
         self.parents.insert(new.value, base);
-        self.tally.rounds += 1;
-        self.tally.rounds_alone += u64::from(lives.len() == 1);
+        self.coverage.rounds += 1;
+        self.coverage.rounds_alone += u64::from(nonces.len() == 1);
         if let Some(floor) = self.floor.take() {
-            promise!(
+            require!(
                 self.includes(new.value, floor),
                 "round {round} does not go on from the newest checkpoint"
             );
         }
-        if let Some((tip, members)) = self.tip.replace((new.value, lives))
+        if let Some((tip, members)) = self.tip.replace((new.value, nonces))
             && tip != base
         {
-            promise!(
-                members.iter().any(|life| self.dead.contains(life)),
+            require!(
+                members.iter().any(|nonce| self.dead.contains(nonce)),
                 "round {round} drops committed rounds, though none of their members has died"
             );
-            promise!(
-                2 * members.iter().filter(|life| holds(**life, tip)).count() <= members.len(),
+            require!(
+                2 * members.iter().filter(|nonce| holds(**nonce, tip)).count() <= members.len(),
                 "round {round} drops committed rounds that most of their members still hold"
             );
-            self.tally.rollbacks += 1;
+            self.coverage.rollbacks += 1;
         }
         Ok(true)
     }

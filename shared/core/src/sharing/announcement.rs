@@ -8,20 +8,20 @@ use crate::tensor::Fingerprint;
 
 /// A trainer draws it at random, and keeps it when it attaches to another life of its agent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Token(pub u64);
+pub struct TrainerToken(pub u64);
 
 /// A member, and where it sits.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Seat {
+pub struct Occupant {
     pub id: MemberId,
-    pub token: Token,
+    pub token: TrainerToken,
     pub name: MemberName,
     pub vertex: Vertex,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Card {
-    pub seat: Seat,
+pub struct MemberInfo {
+    pub occupant: Occupant,
     /// Its trainer gave the vertex. Otherwise it moves when another has the better right.
     pub ranked: bool,
     /// Higher than that of any member which it knew to have claimed that vertex.
@@ -29,7 +29,8 @@ pub struct Card {
     /// Of its tensors and its method.
     pub schema: Fingerprint,
     /// It has had a round.
-    pub proven: bool,
+    #[serde(rename = "proven")]
+    pub has_had_round: bool,
     pub absence: Option<Absence>,
 }
 
@@ -41,9 +42,9 @@ pub struct Promise {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct RunCard {
+pub struct RunInfo {
     pub run: RunName,
-    pub members: Vec<Card>,
+    pub members: Vec<MemberInfo>,
     /// The run's other nodes that this one does not count down.
     pub reaches: Vec<NodeName>,
     /// The latest few, oldest first.

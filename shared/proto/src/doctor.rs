@@ -5,14 +5,14 @@ use zwerm_core::cluster::NodeName;
 use zwerm_core::training::Devices;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Checkup {
-    pub ways: Vec<Way>,
+pub struct DoctorReport {
+    pub paths: Vec<PathCheck>,
     /// An error says why it has no worker, or why that does not run.
     pub worker: Result<Devices, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Way {
+pub struct PathCheck {
     pub to: NodeName,
     /// Why a call got no answer, on a connection that either side had opened.
     pub call_failure: Option<String>,

@@ -5,8 +5,8 @@ use zwerm_core::cluster::Duration;
 use zwerm_core::codec::Codec;
 use zwerm_core::sharing::Graph;
 
-use super::{Tally, VALUES, World};
 use super::trainer::Trainer;
+use super::{Coverage, VALUES, World};
 
 /// Values start within ±100, and are f64.
 const TOLERANCE: f64 = 1e-9;
@@ -15,12 +15,12 @@ const RECOVERY: Duration = Duration::from_secs(45);
 const FURTHER_ROUNDS: u64 = 40;
 
 impl World {
-    pub fn run(mut self) -> Result<Tally, String> {
+    pub fn run(mut self) -> Result<Coverage, String> {
         let (start, is_calm) = (self.total(), self.rng.random_bool(0.25));
         let deadly = !is_calm && self.rng.random_bool(0.3);
         self.more_rounds(1, Duration::from_secs(10))?;
         if !is_calm {
-            self.wayward = true;
+            self.is_unreliable = true;
             self.loss = self.rng.random_range(0.0..0.1);
             self.breakage = self.rng.random_range(0.0..0.05);
         }
@@ -34,12 +34,12 @@ impl World {
             self.pass(pause, |_| false)?;
             match is_calm {
                 true => self.rewire(),
-                false => self.strike(deadly),
+                false => self.inject(deadly),
             }
         }
         if !is_calm {
             self.heal();
-            (self.wayward, self.loss, self.breakage) = (false, 0.0, 0.0);
+            (self.is_unreliable, self.loss, self.breakage) = (false, 0.0, 0.0);
             self.pass(RECOVERY, |_| false)?;
         }
         let (settled, apart) = (self.rest(5)?, self.distance());
@@ -58,10 +58,10 @@ impl World {
             same("the mean after the faults", &settled, &end)?;
             if !deadly && !self.written_off {
                 same("the mean since the start", &start, &end)?;
-                self.tally.kept += u64::from(!is_calm);
+                self.coverage.kept += u64::from(!is_calm);
             }
         }
-        Ok(self.tally)
+        Ok(self.coverage)
     }
 
     fn living(&self) -> impl Iterator<Item = &Trainer> {
@@ -79,7 +79,7 @@ impl World {
         let last = |t: &'_ Trainer| {
             t.history
                 .last_key_value()
-                .map(|(_, had)| (had.vertex, had.neighbours.clone()))
+                .map(|(_, record)| (record.vertex, record.neighbours.clone()))
         };
         let mut distance: f64 = 0.0;
         for (one, other) in self
@@ -153,15 +153,15 @@ impl World {
         for round in 1..=self.trainers[0].round {
             let all: Option<Vec<_>> = self.living().map(|t| t.history.get(&round)).collect();
             let mut all = all.ok_or(format!("a member skipped round {round}"))?;
-            all.sort_by_key(|had| had.vertex);
+            all.sort_by_key(|record| record.vertex);
             let fits = |g: &Graph| {
                 all.iter()
-                    .all(|had| g.neighbours(had.vertex) == had.neighbours)
+                    .all(|record| g.neighbours(record.vertex) == record.neighbours)
             };
             let graphs = self
                 .graphs
                 .iter()
-                .map(|wiring| wiring.graph(&vertices, round));
+                .map(|topology| topology.graph(&vertices, round));
             let found = graphs
                 .enumerate()
                 .skip(earliest)
@@ -169,21 +169,21 @@ impl World {
             let graph;
             (earliest, graph) =
                 found.ok_or(format!("the members differ on the graph of round {round}"))?;
-            for had in all.iter().filter(|_| self.method == Codec::NONE) {
+            for record in all.iter().filter(|_| self.method == Codec::NONE) {
                 let mixed = |at: usize| {
-                    let share = |&v: &u32| graph.weight(had.vertex, v);
-                    let others = had
+                    let share = |&v: &u32| graph.weight(record.vertex, v);
+                    let others = record
                         .neighbours
                         .iter()
                         .map(|v| share(v) * all[*v as usize].before[at]);
-                    let own = 1.0 - had.neighbours.iter().map(share).sum::<f64>();
-                    own * had.before[at] + others.sum::<f64>()
+                    let own = 1.0 - record.neighbours.iter().map(share).sum::<f64>();
+                    own * record.before[at] + others.sum::<f64>()
                 };
                 let expected: Vec<_> = (0..VALUES).map(mixed).collect();
-                same(&format!("round {round}"), &expected, &had.after)?;
+                same(&format!("round {round}"), &expected, &record.after)?;
             }
         }
-        self.tally.exact += 1;
+        self.coverage.exact += 1;
         Ok(())
     }
 }

@@ -9,15 +9,15 @@ use serde::{Deserialize, Serialize};
 use super::{Duration, MemberName, RunName, push_within};
 
 /// The oldest go first beyond these.
-const MAX_LAPS: usize = 32;
+const MAX_TIMINGS: usize = 32;
 const MAX_TIMED: usize = 64;
 const MAX_DEPARTURES: usize = 16;
-const MAX_MISHAPS: usize = 8;
+const MAX_INCIDENTS: usize = 8;
 
 /// One member's round. It is written as four numbers, since there are many.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(from = "(u64, f32, f32, f32)", into = "(u64, f32, f32, f32)")]
-pub struct Lap {
+pub struct RoundTiming {
     pub round: u64,
     /// From the end of its last step until it handed over its tensors.
     pub compute: Duration,
@@ -26,13 +26,13 @@ pub struct Lap {
     pub transfer: Duration,
 }
 
-impl Lap {
+impl RoundTiming {
     pub fn whole(&self) -> Duration {
         self.compute + self.wait + self.transfer
     }
 }
 
-impl From<(u64, f32, f32, f32)> for Lap {
+impl From<(u64, f32, f32, f32)> for RoundTiming {
     fn from((round, compute, wait, transfer): (u64, f32, f32, f32)) -> Self {
         let [compute, wait, transfer] = [compute, wait, transfer].map(|s| f64::from(s).into());
         Self {
@@ -44,20 +44,21 @@ impl From<(u64, f32, f32, f32)> for Lap {
     }
 }
 
-impl From<Lap> for (u64, f32, f32, f32) {
-    fn from(lap: Lap) -> Self {
+impl From<RoundTiming> for (u64, f32, f32, f32) {
+    fn from(timing: RoundTiming) -> Self {
         let seconds = |span: Duration| span.as_secs_f64() as f32;
-        let [compute, wait, transfer] = [lap.compute, lap.wait, lap.transfer].map(seconds);
-        (lap.round, compute, wait, transfer)
+        let [compute, wait, transfer] = [timing.compute, timing.wait, timing.transfer].map(seconds);
+        (timing.round, compute, wait, transfer)
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Laps {
+pub struct MemberTimings {
     pub run: RunName,
     pub member: MemberName,
     /// Oldest first.
-    pub laps: VecDeque<Lap>,
+    #[serde(rename = "laps")]
+    pub timings: VecDeque<RoundTiming>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -81,7 +82,7 @@ pub struct Eviction {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum MishapKind {
+pub enum IncidentKind {
     NotFinite,
     Mismatch,
     Drifted,
@@ -92,30 +93,31 @@ pub enum MishapKind {
 
 /// A step that failed by a fault of its own member.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Mishap {
+pub struct Incident {
     pub run: RunName,
     pub member: MemberName,
-    pub kind: MishapKind,
+    pub kind: IncidentKind,
     pub text: String,
     pub at: Duration,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Logbook {
+pub struct MemberLog {
     /// Of the members that are attached.
-    pub timed: Vec<Laps>,
+    pub timed: Vec<MemberTimings>,
     pub departures: VecDeque<Departure>,
-    pub mishaps: VecDeque<Mishap>,
+    #[serde(rename = "mishaps")]
+    pub incidents: VecDeque<Incident>,
     /// Of members that are attached.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub evictions: Vec<Eviction>,
 }
 
-impl Logbook {
-    pub fn laps(&self, run: &RunName, member: &MemberName) -> Option<&VecDeque<Lap>> {
-        let is_its = |timed: &&Laps| (&timed.run, &timed.member) == (run, member);
-        self.timed.iter().find(is_its).map(|timed| &timed.laps)
+impl MemberLog {
+    pub fn timings(&self, run: &RunName, member: &MemberName) -> Option<&VecDeque<RoundTiming>> {
+        let is_its = |timed: &&MemberTimings| (&timed.run, &timed.member) == (run, member);
+        self.timed.iter().find(is_its).map(|timed| &timed.timings)
     }
 
     pub fn eviction(&self, run: &RunName, member: &MemberName) -> Option<&Eviction> {
@@ -137,20 +139,20 @@ impl Logbook {
 
     pub fn arrive(&mut self, run: &RunName, member: &MemberName) {
         self.forget_departure(run, member);
-        if self.timed.len() < MAX_TIMED && self.laps(run, member).is_none() {
-            self.timed.push(Laps {
+        if self.timed.len() < MAX_TIMED && self.timings(run, member).is_none() {
+            self.timed.push(MemberTimings {
                 run: run.clone(),
                 member: member.clone(),
-                laps: VecDeque::new(),
+                timings: VecDeque::new(),
             });
         }
     }
 
-    pub fn record(&mut self, run: &RunName, member: &MemberName, lap: Lap) {
-        let is_its = |timed: &&mut Laps| (&timed.run, &timed.member) == (run, member);
+    pub fn record(&mut self, run: &RunName, member: &MemberName, timing: RoundTiming) {
+        let is_its = |timed: &&mut MemberTimings| (&timed.run, &timed.member) == (run, member);
         if let Some(timed) = self.timed.iter_mut().find(is_its) {
-            timed.laps.retain(|earlier| earlier.round < lap.round);
-            push_within(&mut timed.laps, lap, MAX_LAPS);
+            timed.timings.retain(|earlier| earlier.round < timing.round);
+            push_within(&mut timed.timings, timing, MAX_TIMINGS);
         }
     }
 
@@ -166,8 +168,8 @@ impl Logbook {
         push_within(&mut self.departures, left, MAX_DEPARTURES);
     }
 
-    pub fn note(&mut self, new: Mishap) {
-        (self.mishaps).retain(|old| (&old.run, &old.member) != (&new.run, &new.member));
-        push_within(&mut self.mishaps, new, MAX_MISHAPS);
+    pub fn note(&mut self, new: Incident) {
+        (self.incidents).retain(|old| (&old.run, &old.member) != (&new.run, &new.member));
+        push_within(&mut self.incidents, new, MAX_INCIDENTS);
     }
 }

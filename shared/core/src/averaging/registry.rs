@@ -5,41 +5,33 @@
 
 use std::collections::BTreeMap;
 
-
+use super::run_record::{Occupancy, Proxy, RunRecord, StoredCheckpoint, VoterSlot, add_voters};
 use crate::cluster::{Duration, MemberId, MemberName, Moment, Position, RunName, Voter};
-use super::run_record::{Occupancy, Proxy, RunRecord, SeatRecord, Stored, add_voters};
 
 /// Beyond this many runs, one without members here is forgotten: one that has ended if there is any,
 /// and the oldest.
 pub const MAX_RECORDS: usize = 32;
 /// How long an agent that starts waits for the trainers that may have outlived the last one.
 const REATTACH: Duration = Duration::from_secs(3);
-/// A seat is given up only after this long, so that members which all end at once keep theirs.
+/// A slot is given up only after this long, so that members which all end at once keep theirs.
 const HOLD: Duration = Duration::from_secs(1);
 /// A run waits this long for a slow disk. One that fails is a finding, and does not stop the run.
 pub const SAVE_LIMIT: Duration = Duration::from_secs(2);
 
-
-
-
-
-
-
-
 #[derive(Default)]
-pub(super) struct Register {
+pub(super) struct RunRegistry {
     /// The one that last had a member attach comes last.
     records: Vec<RunRecord>,
-    pub stored: Vec<Stored>,
-    /// Until when each seat is held for its trainer, or for an heir.
+    pub stored: Vec<StoredCheckpoint>,
+    /// Until when each slot is held for its trainer, or for an heir.
     held: BTreeMap<MemberId, Moment>,
     /// Until when each run's proxy waits to be saved.
     pending: BTreeMap<RunName, Moment>,
     /// The records have changed in what must be announced and saved.
-    pub has_news: bool,
+    pub is_dirty: bool,
 }
 
-impl Register {
+impl RunRegistry {
     pub fn records(&self) -> &[RunRecord] {
         &self.records
     }
@@ -53,40 +45,42 @@ impl Register {
         self.records = records;
         let proxies = self.records.iter_mut().flat_map(|record| &mut record.proxy);
         proxies.for_each(|proxy| proxy.is_pending = false);
-        let seats = self.records.iter_mut().flat_map(|record| &mut record.seats);
-        for seat in seats.filter(|seat| seat.occupancy != Occupancy::Vacant) {
-            seat.has_gaps |= seat.occupancy == Occupancy::Attached;
-            seat.occupancy = Occupancy::Awaited;
-            seat.doubt = seat.entered.take().or(seat.doubt.take());
-            self.held.insert(seat.voter.id.clone(), now + REATTACH);
+        let slots = self.records.iter_mut().flat_map(|record| &mut record.slots);
+        for slot in slots.filter(|slot| slot.occupancy != Occupancy::Vacant) {
+            slot.has_gaps |= slot.occupancy == Occupancy::Attached;
+            slot.occupancy = Occupancy::Awaited;
+            slot.doubt = slot.entered.take().or(slot.doubt.take());
+            self.held.insert(slot.voter.id.clone(), now + REATTACH);
         }
     }
 
-    /// Returns the id that the member votes under: its former one, if its seat is still there.
-    pub fn attach(&mut self, run: &RunName, voter: Voter, life: u64) -> MemberId {
+    /// Returns the id that the member votes under: its former one, if its slot is still there.
+    pub fn attach(&mut self, run: &RunName, voter: Voter, trainer_nonce: u64) -> MemberId {
         let index = self.records.iter().position(|record| record.run == *run);
         let mut record =
             index.map_or_else(|| RunRecord::new(run.clone()), |i| self.records.remove(i));
-        let is_own = |seat: &SeatRecord| seat.life == life && seat.occupancy != Occupancy::Attached;
+        let is_own = |slot: &VoterSlot| {
+            slot.trainer_nonce == trainer_nonce && slot.occupancy != Occupancy::Attached
+        };
         let is_former =
-            |seat: &mut SeatRecord| is_own(seat) && record.released.contains(&seat.voter.id);
-        let former = record.seats.extract_if(.., is_former).last();
-        let mut seats = record.seats.iter_mut();
-        let id = match seats.find(|seat| is_own(seat) && seat.voter.name == voter.name) {
-            Some(seat) => {
+            |slot: &mut VoterSlot| is_own(slot) && record.released.contains(&slot.voter.id);
+        let former = record.slots.extract_if(.., is_former).last();
+        let mut slots = record.slots.iter_mut();
+        let id = match slots.find(|slot| is_own(slot) && slot.voter.name == voter.name) {
+            Some(slot) => {
                 // The trainer knows what it has been in, and declares it.
-                (seat.occupancy, seat.has_gaps) = (Occupancy::Attached, false);
-                seat.voter.id.clone()
+                (slot.occupancy, slot.has_gaps) = (Occupancy::Attached, false);
+                slot.voter.id.clone()
             }
             None => {
-                record.seats.push(SeatRecord {
+                record.slots.push(VoterSlot {
                     voter: voter.clone(),
-                    life,
+                    trainer_nonce,
                     occupancy: Occupancy::Attached,
                     entered: None,
                     doubt: None,
                     has_gaps: false,
-                    former: former.map(|seat| seat.voter.id),
+                    former: former.map(|slot| slot.voter.id),
                 });
                 voter.id
             }
@@ -117,22 +111,22 @@ impl Register {
             self.records.remove(index);
         }
         self.records.push(record);
-        self.has_news = true;
+        self.is_dirty = true;
     }
 
     /// The member is about to be detached, and not because its trainer has ended.
     pub fn suspend(&mut self, run: &RunName, id: &MemberId) {
-        if let Some(seat) = self.seat(run, id) {
-            seat.occupancy = Occupancy::Suspended;
+        if let Some(slot) = self.slot(run, id) {
+            slot.occupancy = Occupancy::Suspended;
         }
     }
 
     /// `is_unsure` is what its trainer had declared.
     pub fn detach(&mut self, now: Moment, run: &RunName, id: &MemberId, is_unsure: bool) {
-        if let Some(seat) = self.seat(run, id) {
-            seat.has_gaps = is_unsure;
-            if seat.occupancy == Occupancy::Attached {
-                seat.occupancy = Occupancy::Vacant;
+        if let Some(slot) = self.slot(run, id) {
+            slot.has_gaps = is_unsure;
+            if slot.occupancy == Occupancy::Attached {
+                slot.occupancy = Occupancy::Vacant;
                 self.held.insert(id.clone(), now + HOLD);
             }
         }
@@ -145,18 +139,18 @@ impl Register {
     /// Says whether the record must be on disk before the member reports that it holds the result.
     pub fn enter(&mut self, run: &RunName, id: &MemberId, next: &Position) -> bool {
         let is_new = self.get(run).is_some_and(|own| !own.is_like_tip(next));
-        if let Some(seat) = self.seat(run, id) {
-            seat.entered = is_new.then(|| next.clone());
+        if let Some(slot) = self.slot(run, id) {
+            slot.entered = is_new.then(|| next.clone());
         }
         is_new
     }
 
     /// The member's attempt is over. With `doubt`, it may have been committed.
     pub fn leave(&mut self, run: &RunName, id: &MemberId, doubt: Option<&Position>) {
-        if let Some(seat) = self.seat(run, id) {
-            seat.doubt = doubt.cloned().or(seat.doubt.take());
-            let was_saved = seat.entered.take().is_some();
-            self.has_news |= was_saved || doubt.is_some();
+        if let Some(slot) = self.slot(run, id) {
+            slot.doubt = doubt.cloned().or(slot.doubt.take());
+            let was_saved = slot.entered.take().is_some();
+            self.is_dirty |= was_saved || doubt.is_some();
         }
     }
 
@@ -230,7 +224,7 @@ impl Register {
         is_gone: impl Fn(&MemberName) -> bool,
     ) -> bool {
         self.change(run, |record| {
-            let doubts = record.seats.iter().filter_map(|seat| seat.doubt.as_ref());
+            let doubts = record.slots.iter().filter_map(|slot| slot.doubt.as_ref());
             let voters = doubts.chain([&record.tip]).flat_map(|of| of.voters.iter());
             let voters = voters.chain(holders);
             let gone: Vec<_> = voters.filter(|voter| is_gone(&voter.name)).collect();
@@ -247,11 +241,11 @@ impl Register {
     pub fn forget(&mut self, run: &RunName) -> bool {
         let before = self.records.len();
         (self.records).retain(|record| record.run != *run || record.has_members());
-        self.has_news |= self.records.len() < before;
+        self.is_dirty |= self.records.len() < before;
         self.records.len() < before
     }
 
-    /// Ends the holds that are over. A run that `goes_on` then has its empty seats given up, so
+    /// Ends the holds that are over. A run that `goes_on` then has its empty slots given up, so
     /// that its quorum no longer counts them. One that has stopped keeps them for heirs.
     pub fn review(&mut self, now: Moment, goes_on: impl Fn(&RunRecord) -> bool) {
         let overdue = self.pending.extract_if(.., |_, until| *until <= now);
@@ -261,14 +255,14 @@ impl Register {
         self.held.retain(|_, until| now < *until);
         let is_due = |id: &MemberId| !self.held.contains_key(id);
         for record in &mut self.records {
-            for seat in &mut record.seats {
-                if seat.occupancy == Occupancy::Awaited && is_due(&seat.voter.id) {
-                    seat.occupancy = Occupancy::Vacant;
-                    self.has_news = true;
+            for slot in &mut record.slots {
+                if slot.occupancy == Occupancy::Awaited && is_due(&slot.voter.id) {
+                    slot.occupancy = Occupancy::Vacant;
+                    self.is_dirty = true;
                 }
             }
-            let has_vacancy = record.seats.iter().any(SeatRecord::has_left);
-            self.has_news |= has_vacancy && goes_on(record) && record.release(is_due);
+            let has_vacancy = record.slots.iter().any(VoterSlot::has_left);
+            self.is_dirty |= has_vacancy && goes_on(record) && record.release(is_due);
         }
     }
 
@@ -278,17 +272,16 @@ impl Register {
             .copied()
     }
 
-    fn seat(&mut self, run: &RunName, id: &MemberId) -> Option<&mut SeatRecord> {
+    fn slot(&mut self, run: &RunName, id: &MemberId) -> Option<&mut VoterSlot> {
         let record = self.records.iter_mut().find(|record| record.run == *run)?;
-        record.seats.iter_mut().find(|seat| seat.voter.id == *id)
+        record.slots.iter_mut().find(|slot| slot.voter.id == *id)
     }
 
     /// `change` says whether it has made news, and so does this.
     fn change(&mut self, run: &RunName, change: impl FnOnce(&mut RunRecord) -> bool) -> bool {
         let record = self.records.iter_mut().find(|record| record.run == *run);
         let is_news = record.is_some_and(change);
-        self.has_news |= is_news;
+        self.is_dirty |= is_news;
         is_news
     }
 }
-

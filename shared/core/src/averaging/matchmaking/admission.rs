@@ -2,54 +2,58 @@
 
 use std::collections::BTreeSet;
 
-use crate::averaging::{Fault, FaultKind, Message};
+use super::Matchmaker;
+use super::assessment::{Candidate, end_of_wait};
 use crate::averaging::config::RESEND;
 use crate::averaging::context::Context;
-use crate::averaging::leader::Lead;
-use crate::averaging::lineage::Footing;
-use crate::averaging::messages::{Answer, ProxyRequest, Seek};
-use crate::averaging::voting::{Mandate, Verdict, decide};
+use crate::averaging::leader::LeadingState;
+use crate::averaging::lineage::Relation;
+use crate::averaging::messages::{Answer, GroupRequest, ProxyRequest};
+use crate::averaging::voting::{Approval, VoteResult, decide};
+use crate::averaging::{Fault, FaultKind, Message};
 use crate::cluster::{MemberName, Moment, NodeId, Voter, list};
-use super::Matchmaker;
-use super::assessment::{Seeker, end_of_wait};
 
 impl Matchmaker {
     /// Sends those that must catch up away, and says whether there were any. Until a group is
     /// `due`, the holders of one round's states cannot be counted.
     pub(super) fn refuse_stale(&mut self, cx: &mut Context, due: bool) -> bool {
-        let mut claims: Vec<_> = self.seekers().filter_map(Seek::claim).collect();
-        let seekers = claims.len();
-        if seekers == 0 {
+        let mut claims: Vec<_> = self.candidates().filter_map(GroupRequest::claim).collect();
+        let candidates = claims.len();
+        if candidates == 0 {
             return false;
         }
-        let present: BTreeSet<_> = self.pool.iter().map(Seeker::member).collect();
+        let present: BTreeSet<_> = self.pool.iter().map(Candidate::member).collect();
         let absent = cx
-            .claims(&self.run, self.pool[0].seek.fingerprint)
+            .claims(&self.run, self.pool[0].request.fingerprint)
             .filter(|claim| !present.contains(claim.id));
         claims.extend(absent);
-        let Some(lead) = Lead::among(cx, &self.run, &claims) else {
+        let Some(leader_state) = LeadingState::among(cx, &self.run, &claims) else {
             return false;
         };
-        let refusal = |seek: &Seek| {
-            let (name, source, own) = (&seek.name, lead.source(), seek.claim()?.lineage);
-            let (ours, theirs) = (own.position.round, lead.position.round);
-            let text = match lead.footing(own) {
-                Footing::Behind => format!("{name} is at round {ours}, and {source} at {theirs}"),
-                Footing::Differs if due => {
+        let refusal = |request: &GroupRequest| {
+            let (name, source, own) = (
+                &request.name,
+                leader_state.source(),
+                request.claim()?.lineage,
+            );
+            let (ours, theirs) = (own.position.round, leader_state.position.round);
+            let text = match leader_state.relation(own) {
+                Relation::Behind => format!("{name} is at round {ours}, and {source} at {theirs}"),
+                Relation::Differs if due => {
                     format!("{name} and {source} differ after round {theirs}")
                 }
-                Footing::Diverged | Footing::Foreign if due => {
+                Relation::Diverged | Relation::Foreign if due => {
                     format!("round {ours} of {name} is not in the history of {source}")
                 }
                 _ => return None,
             };
-            let kind = match own.position.is_same(lead.position) {
+            let kind = match own.position.is_same(leader_state.position) {
                 true => FaultKind::Drifted,
                 false => FaultKind::Behind,
             };
-            Some((seek.ticket.clone(), Fault::of(kind, name, text)))
+            Some((request.ticket.clone(), Fault::of(kind, name, text)))
         };
-        let refusals: Vec<_> = self.seekers().filter_map(refusal).collect();
+        let refusals: Vec<_> = self.candidates().filter_map(refusal).collect();
         let any = !refusals.is_empty();
         for (ticket, fault) in refusals {
             self.close(cx, &ticket, Answer::Refused { fault });
@@ -68,11 +72,11 @@ pub(super) struct Obstacle {
     /// When the group starts all the same.
     pub until: Option<Moment>,
     /// The agents that can remove it, and what they must be asked.
-    pub request: Option<(BTreeSet<NodeId>, Box<ProxyRequest>)>,
+    pub proxy_request: Option<(BTreeSet<NodeId>, Box<ProxyRequest>)>,
 }
 
 impl Obstacle {
-    fn of_proxies(voters: Vec<Voter>, request: ProxyRequest) -> Self {
+    fn of_proxies(voters: Vec<Voter>, proxy_request: ProxyRequest) -> Self {
         let agents = voters.iter().map(|voter| voter.id.node.clone()).collect();
         let awaited: Vec<_> = voters.into_iter().map(|voter| voter.name).collect();
         Self {
@@ -80,7 +84,7 @@ impl Obstacle {
             awaited,
             lacks_quorum: true,
             until: None,
-            request: Some((agents, Box::new(request))),
+            proxy_request: Some((agents, Box::new(proxy_request))),
         }
     }
 }
@@ -95,33 +99,42 @@ impl From<String> for Obstacle {
 }
 
 impl Matchmaker {
-    /// The seekers' own repeats bring the next try.
+    /// The candidates' own repeats bring the next try.
     pub(super) fn ask_for_proxies(&mut self, cx: &mut Context, obstacle: &Obstacle) {
         let is_due = self.asked.is_none_or(|at| cx.now - at >= RESEND * 0.5);
-        if let Some((agents, request)) = obstacle.request.as_ref().filter(|_| is_due) {
+        if let Some((agents, proxy_request)) = obstacle.proxy_request.as_ref().filter(|_| is_due) {
             self.asked = Some(cx.now);
             for agent in agents {
-                cx.send(agent, Message::AskProxy(request.clone()));
+                cx.send(agent, Message::AskProxy(proxy_request.clone()));
             }
         }
     }
 
-    /// Whether those seekers can be a group. The mandate is for a run that has a history.
+    /// Whether those candidates can be a group. The approval is for a run that has a history.
     pub(super) fn admit(
         &self,
         cx: &Context,
-        seeks: &[&Seek],
+        requests: &[&GroupRequest],
         min: usize,
-    ) -> Result<Option<Box<Mandate>>, Obstacle> {
-        let followers: Vec<_> = seeks.iter().filter(|seek| seek.follows()).collect();
-        if !followers.is_empty() && seeks.iter().filter_map(|seek| seek.claim()).count() < min {
-            let names = followers.iter().map(|seek| &seek.name);
+    ) -> Result<Option<Box<Approval>>, Obstacle> {
+        let followers: Vec<_> = requests
+            .iter()
+            .filter(|request| request.follows())
+            .collect();
+        if !followers.is_empty()
+            && requests
+                .iter()
+                .filter_map(|request| request.claim())
+                .count()
+                < min
+        {
+            let names = followers.iter().map(|request| &request.name);
             return Err(format!("{} to catch up", list(names)).into());
         }
         let until = end_of_wait(&self.pool, cx.config.assembly);
-        match decide(cx, &self.run, seeks) {
+        match decide(cx, &self.run, requests) {
             None => Ok(None),
-            Some(Verdict::Wait(absent)) => Err(Obstacle {
+            Some(VoteResult::Wait(absent)) => Err(Obstacle {
                 text: format!(
                     "a majority of the last round's members, without {}",
                     list(&absent)
@@ -130,18 +143,22 @@ impl Matchmaker {
                 lacks_quorum: true,
                 ..Obstacle::default()
             }),
-            Some(Verdict::Go(mandate)) if mandate.expected.is_empty() || cx.now >= until => {
-                match mandate.lacks {
-                    Some((voters, request)) => Err(Obstacle::of_proxies(voters, request)),
-                    None => Ok(Some(mandate)),
+            Some(VoteResult::Approved(approval))
+                if approval.expected.is_empty() || cx.now >= until =>
+            {
+                match approval.missing_proxies {
+                    Some((voters, proxy_request)) => {
+                        Err(Obstacle::of_proxies(voters, proxy_request))
+                    }
+                    None => Ok(Some(approval)),
                 }
             }
-            Some(Verdict::Go(mandate)) => Err(Obstacle {
+            Some(VoteResult::Approved(approval)) => Err(Obstacle {
                 text: format!(
                     "{} to start again, perhaps with a newer state",
-                    list(&mandate.expected)
+                    list(&approval.expected)
                 ),
-                awaited: mandate.expected,
+                awaited: approval.expected,
                 until: Some(until),
                 ..Obstacle::default()
             }),

@@ -6,28 +6,28 @@ use std::sync::Arc;
 use zwerm_core::averaging::{Message, Resume};
 use zwerm_core::cluster::{Duration, NodeId, NodeName};
 
-use crate::sim::lanes::Parcel;
+use super::faults::Fault;
+use super::invariants::Invariants;
+use super::node::{MemberAnnouncement, Node};
+use super::scenario::Scenario;
+use super::trainer::TrainerAction;
+use crate::sim::lanes::Packet;
 use crate::sim::network::Network;
 use crate::sim::random::Rng;
-use super::faults::Fault;
-use super::node::{Cards, Node};
-use super::promises::Promises;
-use super::scenario::Scenario;
-use super::trainer::Act;
 
 #[derive(Clone)]
 pub enum Input {
     /// The detector is ticked four times for each heartbeat.
     Beat(u8),
     Tick,
-    Heartbeat(NodeId, Arc<[Cards]>),
+    Heartbeat(NodeId, Arc<[MemberAnnouncement]>),
     Message(NodeId, Box<Message>),
-    Parcel(Parcel),
+    Packet(Packet),
     /// The connection to a node that crashed has closed.
     Closed(NodeName),
     /// A node has said that it is stopping.
     Left(NodeId),
-    Trainer(usize, Act),
+    Trainer(usize, TrainerAction),
 }
 
 pub enum Event {
@@ -37,22 +37,22 @@ pub enum Event {
 }
 
 /// Everything but the nodes, so that one node can be borrowed beside it.
-pub struct Surroundings {
+pub struct Environment {
     pub rng: Rng,
     pub now: Duration,
     pub scenario: Scenario,
     pub network: Network,
     pub queue: BTreeMap<(Duration, u64), Event>,
     pub queued: u64,
-    pub promises: Promises,
+    pub invariants: Invariants,
     /// When the last fault is over.
     pub calm_from: Duration,
     /// By node and trainer: what outlasts an agent.
-    pub memories: BTreeMap<(usize, usize), Resume>,
+    pub resume_states: BTreeMap<(usize, usize), Resume>,
     pub trace: bool,
 }
 
-impl Surroundings {
+impl Environment {
     pub fn log(&self, what: std::fmt::Arguments) {
         if self.trace {
             println!("{:10.6} {what}", self.now.as_secs_f64());
@@ -80,11 +80,11 @@ impl Surroundings {
         }
     }
 
-    pub fn ship(&mut self, from: usize, parcels: Vec<Parcel>) {
-        for parcel in parcels {
-            let to = index_of(&parcel.to.node.name);
+    pub fn ship(&mut self, from: usize, packets: Vec<Packet>) {
+        for packet in packets {
+            let to = index_of(&packet.to.node.name);
             if let Some(delay) = self.network.lane(&mut self.rng, from, to) {
-                self.after(delay, Event::Input(to, None, Input::Parcel(parcel)));
+                self.after(delay, Event::Input(to, None, Input::Packet(packet)));
             }
         }
     }

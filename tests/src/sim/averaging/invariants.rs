@@ -1,21 +1,21 @@
-//! The promises of averaging, checked against what the simulator alone can see.
+//! The invariants of averaging, checked against what the simulator alone can see.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::AddAssign;
 
+use zwerm_core::averaging::commit::CommitState;
 use zwerm_core::averaging::{Exchange, Outcome, Round, Schema, Stage, StepStatus, Wait, WaitKind};
-use zwerm_core::averaging::commit::Standing;
 use zwerm_core::cluster::{AttemptId, MemberId, MemberName, Moment, NodeId};
 use zwerm_core::codec::DenseCodec;
 use zwerm_core::tensor::{Dtype, Layout};
 
-use crate::sim::violation::{promise, Violation};
-use super::faults::Trouble;
-use super::trainer::{Stepping, values};
+use super::faults::FaultPattern;
+use super::trainer::{TrainerStep, values};
+use crate::sim::violation::{Violation, require};
 
 /// What a run went through, so that a test can tell a clean run from an empty one.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Tally {
+pub struct Coverage {
     pub events: u64,
     pub commits: u64,
     /// Commits by a member that had lost a groupmate.
@@ -30,11 +30,11 @@ pub struct Tally {
     pub assisted_commits: u64,
     /// Times that a node was avoided, for its lanes or for coming and going.
     pub bans: u64,
-    /// The troubles during which a round was committed.
-    pub worked_through: BTreeSet<Trouble>,
+    /// The faults during which a round was committed.
+    pub worked_through: BTreeSet<FaultPattern>,
 }
 
-impl AddAssign for Tally {
+impl AddAssign for Coverage {
     fn add_assign(&mut self, other: Self) {
         self.events += other.events;
         self.commits += other.commits;
@@ -58,10 +58,10 @@ struct Contribution {
 
 #[derive(Default)]
 struct AttemptRecord {
-    seats: Vec<(MemberId, MemberName)>,
+    participants: Vec<(MemberId, MemberName)>,
     given: BTreeMap<MemberName, Contribution>,
     holders: BTreeSet<MemberId>,
-    endings: BTreeMap<MemberId, Standing>,
+    endings: BTreeMap<MemberId, CommitState>,
     /// Every member that any member gave up on.
     lost: BTreeSet<MemberName>,
     has_cuts: bool,
@@ -69,13 +69,13 @@ struct AttemptRecord {
 }
 
 #[derive(Default)]
-pub struct Promises {
+pub struct Invariants {
     attempts: BTreeMap<AttemptId, AttemptRecord>,
     crashed: BTreeSet<NodeId>,
-    pub tally: Tally,
+    pub coverage: Coverage,
 }
 
-impl Promises {
+impl Invariants {
     pub fn crashed(&mut self, node: NodeId) {
         self.crashed.insert(node);
     }
@@ -83,14 +83,14 @@ impl Promises {
     pub fn exchange_began(
         &mut self,
         exchange: &Exchange,
-        step: &Stepping,
+        step: &TrainerStep,
     ) -> Result<(), Violation> {
         let id = &step.id;
-        promise!(
+        require!(
             step.loaded,
             "step {id} began to exchange before it was triggered"
         );
-        promise!(
+        require!(
             exchange.weight == step.weight,
             "step {id} exchanges with a stale weight"
         );
@@ -98,15 +98,15 @@ impl Promises {
             .attempts
             .entry(exchange.group.attempt.clone())
             .or_default();
-        let seats = exchange.group.seats.iter();
-        record.seats = seats
-            .map(|seat| (seat.ticket.member.clone(), seat.name.clone()))
+        let participants = exchange.group.participants.iter();
+        record.participants = participants
+            .map(|participant| (participant.ticket.member.clone(), participant.name.clone()))
             .collect();
         record.has_cuts = exchange
             .group
-            .seats
+            .participants
             .iter()
-            .any(|seat| !seat.cut_from.is_empty());
+            .any(|participant| !participant.cut_from.is_empty());
         if !exchange.has_tensors(exchange.rank) {
             return Ok(());
         }
@@ -119,7 +119,7 @@ impl Promises {
         let earlier = record
             .given
             .insert(exchange.name(exchange.rank).clone(), contribution);
-        promise!(earlier.is_none(), "step {id} entered one attempt twice");
+        require!(earlier.is_none(), "step {id} entered one attempt twice");
         Ok(())
     }
 
@@ -135,39 +135,39 @@ impl Promises {
         &mut self,
         attempt: &AttemptId,
         member: MemberId,
-        standing: Standing,
+        commit_state: CommitState,
         lost: Vec<MemberName>,
     ) -> Result<(), Violation> {
         let record = self.attempts.entry(attempt.clone()).or_default();
-        if standing == Standing::Committed {
-            let all_hold = record.holders.len() == record.seats.len();
-            promise!(
+        if commit_state == CommitState::Committed {
+            let all_hold = record.holders.len() == record.participants.len();
+            require!(
                 all_hold,
                 "{member} committed {attempt} before all held the result"
             );
-            self.tally.commits_after_loss += u64::from(!lost.is_empty());
+            self.coverage.commits_after_loss += u64::from(!lost.is_empty());
         }
-        self.tally.late_aborts +=
-            u64::from(standing == Standing::Aborted && record.holders.contains(&member));
-        record.endings.insert(member, standing);
+        self.coverage.late_aborts +=
+            u64::from(commit_state == CommitState::Aborted && record.holders.contains(&member));
+        record.endings.insert(member, commit_state);
         record.lost.extend(lost);
 
         // Survivors must agree unless more went wrong than one member's crash.
         let crashed = |name: &MemberName| {
             record
-                .seats
+                .participants
                 .iter()
-                .any(|(id, seat)| seat == name && self.crashed.contains(&id.node))
+                .any(|(id, participant)| participant == name && self.crashed.contains(&id.node))
         };
         if record.lost.len() <= 1 && record.lost.iter().all(crashed) {
             let survivors = record
                 .endings
                 .iter()
                 .filter(|(id, _)| !self.crashed.contains(&id.node));
-            let endings: BTreeSet<_> = survivors.map(|(_, standing)| *standing).collect();
-            let split =
-                endings.contains(&Standing::Committed) && endings.contains(&Standing::Aborted);
-            promise!(
+            let endings: BTreeSet<_> = survivors.map(|(_, commit_state)| *commit_state).collect();
+            let split = endings.contains(&CommitState::Committed)
+                && endings.contains(&CommitState::Aborted);
+            require!(
                 !split,
                 "the survivors of {attempt} disagree: {:?}",
                 record.endings
@@ -180,30 +180,30 @@ impl Promises {
     pub fn step_finished(
         &mut self,
         status: &StepStatus,
-        step: &Stepping,
+        step: &TrainerStep,
         mean: Option<&[u8]>,
         schema: &Schema,
     ) -> Result<(), Violation> {
         let id = &step.id;
         let cancelled = matches!(status.outcome, Some(Outcome::Cancelled { .. }));
-        promise!(
+        require!(
             status.stage == Stage::Finished,
             "step {id} ended in stage {:?}",
             status.stage
         );
-        promise!(
+        require!(
             cancelled || !step.cancelled,
             "step {id} outlived a cancel that came in time"
         );
         match &status.outcome {
             Some(Outcome::Done(round)) => {
-                self.tally.commits += 1;
+                self.coverage.commits += 1;
                 let mean = mean.ok_or_else(|| format!("step {id} is done without an exchange"))?;
                 self.check_result(round, mean, schema)?;
             }
-            Some(Outcome::Cancelled { .. }) => self.tally.cancels += 1,
-            Some(Outcome::TimedOut { .. }) => self.tally.timeouts += 1,
-            Some(Outcome::Failed { .. }) => self.tally.failures += 1,
+            Some(Outcome::Cancelled { .. }) => self.coverage.cancels += 1,
+            Some(Outcome::TimedOut { .. }) => self.coverage.timeouts += 1,
+            Some(Outcome::Failed { .. }) => self.coverage.failures += 1,
             _ => return Err(format!("step {id} ended without an outcome")),
         }
         Ok(())
@@ -218,24 +218,24 @@ impl Promises {
         let attempt = &round.attempt;
         let record = self.attempts.entry(attempt.clone()).or_default();
         let named = round.members.iter().eq(record.given.keys());
-        promise!(
+        require!(
             named,
             "{attempt} names {:?}, which are not those that gave",
             round.members
         );
         let gathered = round.gathered.iter().map(|bytes| &bytes[..]);
         let whole = gathered.eq(record.given.values().map(|given| &given.gather[..]));
-        promise!(whole, "{attempt} garbled the gathered data");
+        require!(whole, "{attempt} garbled the gathered data");
         let weight: f64 = record.given.values().map(|given| given.weight).sum();
-        promise!(
+        require!(
             round.weight == Some(weight),
             "{attempt} gives the weight {:?} for {weight}",
             round.weight
         );
-        self.tally.commits_across_cuts += u64::from(record.has_cuts);
-        self.tally.assisted_commits += u64::from(!round.auxiliaries.is_empty());
+        self.coverage.commits_across_cuts += u64::from(record.has_cuts);
+        self.coverage.assisted_commits += u64::from(!round.auxiliaries.is_empty());
         if let Some(result) = &record.result {
-            promise!(mean == result, "{attempt} has two results");
+            require!(mean == result, "{attempt} has two results");
             return Ok(());
         }
         let expected = plain_mean(&record.given, layout);
@@ -248,7 +248,7 @@ impl Promises {
                 .zip(values(layout, &expected))
                 .all(near),
         };
-        promise!(
+        require!(
             right,
             "{attempt} committed something other than the weighted mean"
         );
@@ -258,31 +258,35 @@ impl Promises {
 }
 
 /// Holds a step that is under way to its deadline, and to explaining itself.
-pub fn step_is_sound(now: Moment, status: &StepStatus, step: &Stepping) -> Result<(), Violation> {
+pub fn step_is_sound(
+    now: Moment,
+    status: &StepStatus,
+    step: &TrainerStep,
+) -> Result<(), Violation> {
     let id = &step.id;
     let explained = status
         .wait
         .as_ref()
         .is_some_and(|wait| !wait.text.is_empty());
-    promise!(
+    require!(
         explained && status.time_left.is_some(),
         "step {id} cannot explain its wait"
     );
     let deciding = |wait: &Wait| matches!(wait.kind, WaitKind::Reports | WaitKind::Fences);
     let for_nobody = status.wait.as_ref().is_some_and(deciding) && status.waiting_for.is_empty();
-    promise!(
+    require!(
         !for_nobody,
         "step {id} still waits, though all who could answer have"
     );
-    promise!(
+    require!(
         step.deadline.is_none_or(|at| now < at),
         "step {id} outlived its deadline"
     );
-    promise!(
+    require!(
         status.began_allreduce == step.began,
         "step {id} is wrong about having begun"
     );
-    promise!(
+    require!(
         status.triggered || !step.loaded,
         "step {id} forgot its trigger"
     );

@@ -1,0 +1,176 @@
+//! From the members that were drawn to a group: who can reach whom, and who reduces what.
+//!
+//! Tensors pass only between a reducer and the others. So two members that cannot reach each other
+//! can be in one group, if neither reduces, and a *hub*, which all can reach, passes on their words.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use crate::averaging::grid::GridLine;
+use crate::averaging::messages::GroupRequest;
+use crate::averaging::partition::{self, Site};
+use crate::averaging::{Cut, MAX_GROUP, MemberRole, Participant};
+use crate::cluster::{NodeId, NodeName};
+
+/// Every member opens a lane to every reducer on another node. A node's members share its link, so
+/// in a large group only some of them reduce: as many as keep the lanes to that node within this.
+const LANES_TO_A_NODE: usize = MAX_GROUP;
+
+pub(super) struct GroupPlan<'a> {
+    /// In the order of their names, which decides the last bit of a sum.
+    pub requests: Vec<&'a GroupRequest>,
+    /// With cuts that leave no way to form a group, trying is better than waiting.
+    heeds_cuts: bool,
+}
+
+impl<'a> GroupPlan<'a> {
+    /// `None` if nobody could reduce.
+    pub fn plan(
+        drawn: &[&'a GroupRequest],
+        auxiliaries: &[&'a GroupRequest],
+        min: usize,
+    ) -> Option<Self> {
+        let fresh = |heeds_cuts| Self {
+            requests: drawn.to_vec(),
+            heeds_cuts,
+        };
+        let mut group_plan = fresh(true);
+        // A member that two others avoid is itself what is wrong.
+        while group_plan.requests.len() > min
+            && group_plan.remove_most_cut(2, |cut| cut != Cut::Silent)
+        {}
+        while !group_plan.complete(auxiliaries) {
+            if group_plan.requests.len() <= min || !group_plan.remove_most_cut(1, |_| true) {
+                group_plan = fresh(false);
+                return group_plan.complete(auxiliaries).then_some(group_plan);
+            }
+        }
+        Some(group_plan)
+    }
+
+    /// A small buffer is reduced on `here` if it can be.
+    pub fn participants(
+        &self,
+        bytes: usize,
+        grid_line: Option<GridLine>,
+        here: &NodeId,
+    ) -> Vec<Participant> {
+        let slices = self.slices(bytes, here);
+        let useful = |(request, slice): &(&&GroupRequest, Range<usize>)| {
+            request.role != MemberRole::Auxiliary || !slice.is_empty()
+        };
+        let placed: Vec<_> = self.requests.iter().zip(slices).filter(useful).collect();
+        let members = placed
+            .iter()
+            .filter(|(request, _)| request.role != MemberRole::Auxiliary);
+        let (size, mut rank) = (members.count(), 0);
+        let participant = |(request, slice): &(&&GroupRequest, Range<usize>)| {
+            let grid_line = grid_line.and_then(|grid_line| grid_line.next(size, rank));
+            rank += usize::from(request.role != MemberRole::Auxiliary);
+            Participant {
+                ticket: request.ticket.clone(),
+                name: request.name.clone(),
+                ready: request.ready,
+                slice: slice.clone(),
+                gather: request.gather.clone(),
+                role: request.role,
+                cut_from: (0..placed.len())
+                    .filter(|&other| self.cut(request, placed[other].0).is_some())
+                    .collect(),
+                parent: request.parent.clone(),
+                grid_line,
+            }
+        };
+        placed.iter().map(participant).collect()
+    }
+
+    /// Adds the auxiliaries that all can reach, if there is then a hub.
+    fn complete(&mut self, auxiliaries: &[&'a GroupRequest]) -> bool {
+        let drawn = self.requests.len();
+        for auxiliary in auxiliaries {
+            if self.requests.len() < MAX_GROUP && self.is_hub(auxiliary) {
+                self.requests.push(auxiliary);
+            }
+        }
+        let complete =
+            self.requests.len() > drawn || self.requests.iter().any(|request| self.is_hub(request));
+        self.requests.sort_by(|a, b| a.name.cmp(&b.name));
+        complete
+    }
+
+    /// Says whether any member had cuts that `count` with at least that many nodes.
+    fn remove_most_cut(&mut self, least: usize, count: fn(Cut) -> bool) -> bool {
+        let cut_from = |request: &GroupRequest| {
+            let others = self
+                .requests
+                .iter()
+                .filter(|other| self.cut(other, request).is_some_and(count));
+            others
+                .map(|other| node(other))
+                .collect::<BTreeSet<_>>()
+                .len()
+        };
+        let worst = self
+            .requests
+            .iter()
+            .map(|request| cut_from(request))
+            .zip(0..)
+            .max();
+        let barred = worst.filter(|(nodes, _)| *nodes >= least);
+        barred
+            .map(|(_, index)| self.requests.remove(index))
+            .is_some()
+    }
+
+    fn cut(&self, one: &GroupRequest, other: &GroupRequest) -> Option<Cut> {
+        let of = |from: &GroupRequest, to: &GroupRequest| from.cuts.get(&node(to).name).copied();
+        of(one, other)
+            .or(of(other, one))
+            .filter(|_| self.heeds_cuts && node(one) != node(other))
+    }
+
+    /// A client accepts no connections, and needs none from members on its own agent.
+    fn is_hub(&self, request: &GroupRequest) -> bool {
+        self.requests.iter().all(|other| match request.role {
+            MemberRole::Client => node(other) == node(request),
+            _ => self.cut(request, other).is_none(),
+        })
+    }
+
+    fn slices(&self, bytes: usize, here: &NodeId) -> Vec<Range<usize>> {
+        // The link of a member that is catching up is busy enough.
+        let is_free = |request: &&GroupRequest| self.is_hub(request) && !request.follows();
+        let any_free = self.requests.iter().any(is_free);
+        let reduces =
+            |request: &&GroupRequest| self.is_hub(request) && !(any_free && request.follows());
+        let mut hubs: Vec<_> = self.requests.iter().map(reduces).collect();
+        let mut fractions = vec![0.0; hubs.len()];
+        if bytes <= partition::SMALL {
+            let best = (0..hubs.len())
+                .filter(|&rank| hubs[rank])
+                .min_by_key(|&rank| node(self.requests[rank]) != here);
+            fractions[best.unwrap_or_default()] = 1.0;
+            return partition::slices(bytes, &fractions);
+        }
+        let mut sites = BTreeMap::<&NodeName, Site>::new();
+        let most_reducers = LANES_TO_A_NODE / self.requests.len();
+        for (request, hub) in self.requests.iter().zip(&mut hubs) {
+            let site = sites.entry(&node(request).name).or_default();
+            *hub &= site.reducers < most_reducers;
+            site.contributors += usize::from(request.role != MemberRole::Auxiliary);
+            site.reducers += usize::from(*hub);
+            site.bandwidth = site.bandwidth.max(request.bandwidth);
+        }
+        let shares = partition::shares(&sites.values().copied().collect::<Vec<_>>());
+        let shares: BTreeMap<_, _> = sites.keys().zip(shares).collect();
+        for rank in (0..hubs.len()).filter(|&rank| hubs[rank]) {
+            let name = &node(self.requests[rank]).name;
+            fractions[rank] = shares[&name] / sites[name].reducers as f64;
+        }
+        partition::slices(bytes, &fractions)
+    }
+}
+
+fn node(request: &GroupRequest) -> &NodeId {
+    &request.ticket.member.node
+}
