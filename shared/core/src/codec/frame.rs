@@ -24,6 +24,15 @@ pub fn write(frame: &mut Vec<u8>, write_payload: impl FnOnce(&mut Vec<u8>)) {
     frame[..PREFIX].copy_from_slice(&length.to_le_bytes());
 }
 
+/// Makes `frame` one with a payload of that length, and returns the payload for the caller to
+/// overwrite. A buffer that is reused at the same size is not cleared, which saves a pass over it.
+pub fn with_length(frame: &mut Vec<u8>, length: usize) -> &mut [u8] {
+    frame.resize(PREFIX + length, 0);
+    let (prefix, payload) = frame.split_at_mut(PREFIX);
+    prefix.copy_from_slice(&(length as u32).to_le_bytes());
+    payload
+}
+
 /// The size of the whole frame that starts with `prefix`, if that is possible for `chunk`.
 pub fn size(prefix: [u8; PREFIX], chunk: &Chunk) -> Result<usize, Malformed> {
     let length = u32::from_le_bytes(prefix) as usize;

@@ -109,21 +109,18 @@ impl DenseCodec {
 
     /// Replaces `out` with the frame of `values`. For `errors`, see [`Quantizer::quantize`].
     pub fn encode(self, dtype: Dtype, values: &[u8], errors: &mut [u16], out: &mut Vec<u8>) {
-        const BODY: usize = frame::PREFIX + HEADER;
-        frame::write(out, |out| {
-            let header = self.quantizer(dtype).and_then(|quantizer| {
-                out.resize(self.wire_size(dtype, values.len()), 0);
-                quantizer.quantize(dtype, values, errors, &mut out[BODY..])
-            });
-            match header {
-                Some(header) => out[frame::PREFIX..BODY].copy_from_slice(&[QUANTIZED, header]),
-                None => {
-                    errors.fill(0);
-                    out.truncate(frame::PREFIX);
-                    out.extend([UNQUANTIZED, 0]);
-                    out.extend_from_slice(values);
-                }
+        if let Some(quantizer) = self.quantizer(dtype) {
+            let size = quantizer.size(values.len() / dtype.size());
+            let (header, body) = frame::with_length(out, HEADER + size).split_at_mut(HEADER);
+            if let Some(own_byte) = quantizer.quantize(dtype, values, errors, body) {
+                header.copy_from_slice(&[QUANTIZED, own_byte]);
+                return;
             }
+        }
+        errors.fill(0);
+        frame::write(out, |payload| {
+            payload.extend([UNQUANTIZED, 0]);
+            payload.extend_from_slice(values);
         });
     }
 
