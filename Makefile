@@ -97,7 +97,8 @@ lint: rust $(DEV)/ready
 	cargo clippy --locked --workspace --all-targets --features zwerm-torch/lint-only -- --deny warnings
 	$(DEV)/bin/ruff check --no-cache
 	$(DEV)/bin/ruff format --no-cache --check
-	$(DEV)/bin/mypy --strict --cache-dir $(CACHE)/mypy agent/python/zwerm tests/gpu-check
+	$(DEV)/bin/mypy --strict --cache-dir $(CACHE)/mypy agent/python/zwerm tests/gpu-check tests/lint
+	$(DEV)/bin/python tests/lint/imports.py $(wildcard agent/*/src shared/*/src) console/src tests/src agent/python/zwerm
 
 format: rust $(DEV)/ready
 	cargo fmt --all
