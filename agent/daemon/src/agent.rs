@@ -26,14 +26,15 @@ use crate::node::state::StateDir;
 use crate::services;
 use crate::services::framework::Context;
 
-/// With `tether`, the end of standard input stops the agent as a signal does.
+/// Runs the agent until it is stopped. With `tether`, the end of standard input stops it as a
+/// signal does.
 pub fn run(settings: Settings, tether: bool) -> Result<()> {
     raise_descriptor_limit();
     let path = settings.state_dir.clone().or_else(paths::default_state_dir);
     let path = path.context("there is no home folder: give --state-dir")?;
     let state_dir = Arc::new(StateDir::lock(&path, settings.socket_group.is_some())?);
     let control = Builder::new_current_thread().enable_all().build()?;
-    let bulk = Builder::new_multi_thread()
+    let bulk_runtime = Builder::new_multi_thread()
         .worker_threads(settings.threads)
         .thread_name("bulk")
         .enable_all()
@@ -42,19 +43,20 @@ pub fn run(settings: Settings, tether: bool) -> Result<()> {
     let result = control.block_on(serve(
         settings,
         state_dir.clone(),
-        bulk.handle().clone(),
+        bulk_runtime.handle().clone(),
         tether,
     ));
     state_dir.remove_pid();
-    bulk.shutdown_background();
+    bulk_runtime.shutdown_background();
     control.shutdown_background();
     result
 }
 
+/// Starts every part, serves until a signal or a refusal by the cluster, and then stops in order.
 async fn serve(
     settings: Settings,
     state_dir: Arc<StateDir>,
-    bulk: Handle,
+    bulk_runtime: Handle,
     tether: bool,
 ) -> Result<()> {
     let mut signals = StopSignals::listen()?;
@@ -70,13 +72,14 @@ async fn serve(
     };
     let data_roots = DataRoots::new(&settings.data_roots, state_dir.path())?;
 
-    let (cluster, inbox) = Cluster::start(&settings, state_dir.clone(), port, bulk.clone())?;
+    let (cluster, inbox) =
+        Cluster::start(&settings, state_dir.clone(), port, bulk_runtime.clone())?;
     let context = Context::new(
         settings,
         state_dir.clone(),
         data_roots,
         cluster.clone(),
-        bulk,
+        bulk_runtime,
     );
     let services = services::start(&context)?;
     let mut folders = vec![state_dir.path().to_owned()];
@@ -92,7 +95,7 @@ async fn serve(
     if let Some(port) = metrics_port {
         let text = format!("metrics are at http://{}/metrics", port.local_addr()?);
         cluster.events.log(Level::Info, "metrics", text);
-        context.bulk.spawn(api.clone().serve_metrics(port));
+        context.bulk_runtime.spawn(api.clone().serve_metrics(port));
     }
     let group = context.settings.socket_group;
     let socket_path = state_dir.path().join(paths::SOCKET);

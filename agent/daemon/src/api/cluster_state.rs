@@ -28,7 +28,8 @@ const TOPICS: [(&str, Part); 11] = [
 const SILENCE_TOLERANCE: Duration = Duration::from_millis(100);
 
 pub fn current(api: &Api) -> ClusterState {
-    SentState::start(api).1
+    let (_, state) = SentState::start(api);
+    state
 }
 
 /// What one console has been sent.
@@ -47,7 +48,7 @@ struct NodeOutline {
 }
 
 impl SentState {
-    /// Returns the whole state too, which the caller must send.
+    /// Starts tracking for a new console. Returns the whole state too, which the caller must send.
     pub fn start(api: &Api) -> (Self, ClusterState) {
         let cluster = &api.cluster;
         let cluster_wide = cluster_wide(api);
@@ -134,6 +135,7 @@ fn wall_clock() -> Option<i64> {
     Some(jiff::Timestamp::now().as_millisecond())
 }
 
+/// The part of the state that belongs to no single node.
 fn cluster_wide(api: &Api) -> ClusterState {
     let cluster = &api.cluster;
     let mut state = ClusterState {
@@ -175,34 +177,39 @@ fn outline(cluster: &Cluster, name: NodeName) -> NodeOutline {
 /// Fills in those parts from the node's announcements.
 fn fill(cluster: &Cluster, mut node: NodeInfo, parts: &[Part]) -> NodeInfo {
     let name = &node.name.clone();
-    let board = &cluster.announcements;
+    let announcements = &cluster.announcements;
     for part in parts {
         match part {
             Part::Summary => {
-                (node.summary, node.summary_age) = board.read(name, topic::SUMMARY).unzip();
+                (node.summary, node.summary_age) = announcements.read(name, topic::SUMMARY).unzip();
                 node.throughput = cluster.summaries.throughput(name);
             }
             Part::Members => {
                 (node.averaging, node.averaging_age) =
-                    board.read_or_default(name, topic::AVERAGING);
-                (node.sharing, node.sharing_age) = board.read_or_default(name, topic::SHARING);
+                    announcements.read_or_default(name, topic::AVERAGING);
+                (node.sharing, node.sharing_age) =
+                    announcements.read_or_default(name, topic::SHARING);
             }
-            Part::Jobs => (node.jobs, _) = board.read_or_default(name, topic::JOBS),
-            Part::Training => (node.training, _) = board.read_or_default(name, topic::TRAINING),
+            Part::Jobs => (node.jobs, _) = announcements.read_or_default(name, topic::JOBS),
+            Part::Training => {
+                (node.training, _) = announcements.read_or_default(name, topic::TRAINING)
+            }
             Part::Checkpoints => {
-                (node.checkpoints, _) = board.read_or_default(name, topic::CHECKPOINTS)
+                (node.checkpoints, _) = announcements.read_or_default(name, topic::CHECKPOINTS)
             }
             Part::Curves => {
-                (node.curves, node.curves_age) = board.read_or_default(name, topic::CURVES)
+                (node.curves, node.curves_age) = announcements.read_or_default(name, topic::CURVES)
             }
-            Part::Serving => (node.serving, _) = board.read_or_default(name, topic::SERVING),
+            Part::Serving => {
+                (node.serving, _) = announcements.read_or_default(name, topic::SERVING)
+            }
             Part::Store => {
-                (node.store, node.store_age) = board.read_or_default(name, topic::STORES)
+                (node.store, node.store_age) = announcements.read_or_default(name, topic::STORES)
             }
             Part::MemberLog => {
-                (node.member_log, _) = board.read_or_default(name, topic::MEMBER_LOG)
+                (node.member_log, _) = announcements.read_or_default(name, topic::MEMBER_LOG)
             }
-            Part::Links => (node.links, _) = board.read_or_default(name, topic::LINKS),
+            Part::Links => (node.links, _) = announcements.read_or_default(name, topic::LINKS),
         }
     }
     node.with_sharing_listed()

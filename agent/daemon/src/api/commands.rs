@@ -60,7 +60,8 @@ impl Commands {
         }
     }
 
-    /// The role that counts is the signer's, not that of an agent which passed the command on.
+    /// Checks that an operator has signed the command. The role that counts is the signer's, not
+    /// that of an agent which passed the command on.
     pub fn authorize_signed(&self, signed: &Signed) -> Result<Authorized, Failure> {
         let cluster = &self.cluster;
         let (command, signer): (Command, _) = cluster.credential.verify(Domain::Command, signed)?;
@@ -87,20 +88,20 @@ impl Commands {
         })
     }
 
-    /// A user of the local socket may command this node, and no other.
+    /// Checks a command from the local socket, whose user may command this node and no other.
     pub fn authorize_local(&self, command: Command, user: u32) -> Result<Authorized, Failure> {
-        let own = &self.cluster.node.name;
+        let this_node = &self.cluster.node.name;
         let caller = Caller {
             name: format!("local user {user}"),
             signed: None,
         };
         let handler = self.handler(&command, &caller);
         let beyond = match &command.target.name {
-            target if target != own => Some(format!("not {target}")),
+            target if target != this_node => Some(format!("not {target}")),
             _ => handler.beyond_this_node.clone(),
         };
         if let Some(beyond) = beyond {
-            let text = format!("the socket of {own} commands that node alone, {beyond}");
+            let text = format!("the socket of {this_node} commands that node alone, {beyond}");
             return Err(FailureKind::Denied
                 .because(text)
                 .hint("use an operator's --context"));
@@ -205,8 +206,8 @@ impl Commands {
         }
     }
 
-    /// The paths are resolved first, in case their mount hangs. So a command that is reported as
-    /// timed out is never carried out later.
+    /// Runs a command on a disk thread. Its paths are resolved first, in case their mount hangs. So
+    /// a command that is reported as timed out is never carried out later.
     async fn run_blocking(
         self: Arc<Self>,
         paths: Vec<String>,
@@ -236,6 +237,7 @@ impl Commands {
         running.await
     }
 
+    /// Refuses a command that was meant for an earlier incarnation of this agent.
     fn check_target(&self, target: &NodeId) -> Result<(), Failure> {
         if *target == self.cluster.node {
             return Ok(());

@@ -24,8 +24,8 @@ const MAX_CONNECTIONS: usize = 2_048;
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(500);
 
 impl Api {
-    /// With `is_shared`, the socket's permissions decide who may connect. Otherwise only the
-    /// agent's own user and root may.
+    /// Accepts connections to the local socket. With `is_shared`, the socket's permissions decide
+    /// who may connect. Otherwise only the agent's own user and root may.
     pub async fn serve_local(self: &Arc<Self>, listener: &Listener, is_shared: bool) {
         let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         let own_user = rustix::process::geteuid().as_raw();
@@ -52,6 +52,7 @@ impl Api {
         }
     }
 
+    /// Passes each request of one program to the service that handles it, and sends the reply.
     async fn serve_connection(self: Arc<Self>, connection: Connection) -> io::Result<()> {
         let user = connection.user()?;
         let mut sessions = self.services.local_sessions(connection.pid());

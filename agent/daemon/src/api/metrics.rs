@@ -49,7 +49,8 @@ type Labels<'a> = &'a [(&'a str, &'a str)];
 struct Page(BTreeMap<&'static str, (&'static str, BTreeMap<String, f64>)>);
 
 impl Page {
-    /// Values under the same labels add up, and one that is unknown is left out.
+    /// Adds a value to the metric with that name and help text. Values under the same labels add
+    /// up, and one that is unknown is left out.
     fn add(
         &mut self,
         (name, help): (&'static str, &'static str),
@@ -97,8 +98,10 @@ fn flag(holds: bool) -> f64 {
     f64::from(u8::from(holds))
 }
 
+/// The page in Prometheus's text format.
 fn render(state: &ClusterState) -> String {
-    let (mut page, findings) = (Page::default(), diagnose(state));
+    let mut page = Page::default();
+    let findings = diagnose(state);
     let healthy = ("healthy", "1 unless a finding is grave.");
     page.add(healthy, &[], flag(is_healthy(&findings)));
     for finding in &findings {
@@ -112,18 +115,21 @@ fn render(state: &ClusterState) -> String {
         page.add(("findings", "Open findings."), &labels, 1.0);
     }
     for node in &state.nodes {
-        let (up, is_up) = (("node_up", "1 if it answers."), node.state == NodeState::Up);
+        let up = ("node_up", "1 if it answers.");
+        let is_up = node.state == NodeState::Up;
         page.add(up, &[("node", node.name.as_str())], flag(is_up));
     }
-    if let Some(own) = state.node(&state.via) {
-        agent(&mut page, state, own);
-        work(&mut page, own);
-        own.readings().inspect(|own| machine(&mut page, own));
+    if let Some(this_node) = state.node(&state.via) {
+        add_agent_metrics(&mut page, state, this_node);
+        add_work_metrics(&mut page, this_node);
+        if let Some(readings) = this_node.readings() {
+            add_machine_metrics(&mut page, readings);
+        }
     }
     page.text()
 }
 
-fn agent(page: &mut Page, state: &ClusterState, node: &NodeInfo) -> Option<()> {
+fn add_agent_metrics(page: &mut Page, state: &ClusterState, node: &NodeInfo) -> Option<()> {
     let summary = node.summary.as_ref()?;
     let labels = [
         ("cluster", state.cluster.as_str()),
@@ -145,7 +151,7 @@ fn agent(page: &mut Page, state: &ClusterState, node: &NodeInfo) -> Option<()> {
     Some(())
 }
 
-fn work(page: &mut Page, node: &NodeInfo) {
+fn add_work_metrics(page: &mut Page, node: &NodeInfo) {
     for member in &node.averaging.members {
         let (run, name) = (&member.run, &member.name);
         let who = [("run", run.as_str()), ("member", name.as_str())];
@@ -193,7 +199,7 @@ fn work(page: &mut Page, node: &NodeInfo) {
     }
 }
 
-fn machine(page: &mut Page, readings: &Readings) {
+fn add_machine_metrics(page: &mut Page, readings: &Readings) {
     page.add(
         ("cpu_ratio", "Of all cores."),
         &[],

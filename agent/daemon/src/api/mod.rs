@@ -21,7 +21,7 @@ pub struct Api {
     cluster: Arc<Cluster>,
     services: Services,
     commands: Arc<Commands>,
-    bulk: Handle,
+    bulk_runtime: Handle,
 }
 
 impl Api {
@@ -30,7 +30,7 @@ impl Api {
             cluster: context.cluster.clone(),
             commands: Arc::new(Commands::new(context, services.clone())),
             services,
-            bulk: context.bulk.clone(),
+            bulk_runtime: context.bulk_runtime.clone(),
         })
     }
 }

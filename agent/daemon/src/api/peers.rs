@@ -18,6 +18,7 @@ use crate::cluster::BandwidthMeter;
 const MESSAGES_AT_ONCE: usize = 256;
 
 impl Api {
+    /// Handles what arrives from other agents, until the network has stopped.
     pub async fn serve_peers(self: &Arc<Self>, mut inbox: Inbox) {
         loop {
             tokio::select! {
@@ -55,7 +56,8 @@ impl Api {
         }
     }
 
-    /// A peer that is not a node may only open a console's channel. Any other is closed.
+    /// Hands a new channel to whoever serves its purpose. A peer that is not a node may only open a
+    /// console's channel. Any other is closed.
     fn accept_channel(self: &Arc<Self>, incoming: IncomingChannel) {
         let IncomingChannel {
             peer,
@@ -73,11 +75,11 @@ impl Api {
                 tokio::spawn(self.clone().read_messages(from, channel));
             }
             (Purpose::Reserve, Some(_)) => {
-                self.bulk
+                self.bulk_runtime
                     .spawn(self.cluster.bandwidth.clone().serve_reserve(channel));
             }
             (Purpose::Sink, Some(_)) => {
-                self.bulk.spawn(BandwidthMeter::serve_sink(channel));
+                self.bulk_runtime.spawn(BandwidthMeter::serve_sink(channel));
             }
             (purpose, Some(from)) => self.services.accept(&from, &purpose, channel),
         }
@@ -86,12 +88,13 @@ impl Api {
     async fn read_messages(self: Arc<Self>, from: NodeId, channel: Channel) {
         let mut lane = BufReader::new(channel.lane);
         while let Ok(batch) = read_bytes(&mut lane, MAX_FRAME).await {
-            self.deliver(&from, &batch, false).await;
+            let stuck = false;
+            self.deliver(&from, &batch, stuck).await;
         }
     }
 
     /// Hands a batch of frames to the services. It yields now and then, so that heartbeats are
-    /// still answered.
+    /// still answered. With `stuck`, the sender has had no answers by lane.
     async fn deliver(&self, from: &NodeId, mut batch: &[u8], stuck: bool) {
         self.cluster.health.heard_on_lane(from);
         self.cluster.messages.received_from(&from.name, stuck);

@@ -7,6 +7,7 @@ use zwerm_proto::command::CommandId;
 /// The commands of one signer that are known by their id. Older ones are known by their time.
 const MAX_REMEMBERED: usize = 4_096;
 
+/// What has been seen of each signer, by public key.
 #[derive(Default)]
 pub struct Replays(HashMap<String, Seen>);
 

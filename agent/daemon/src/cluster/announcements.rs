@@ -23,6 +23,12 @@ use crate::node::clock;
 /// How long a push waits for the slowest node.
 const PUSH_TIMEOUT: StdDuration = StdDuration::from_secs(1);
 
+/// An announcement lasts this many intervals, and at least [`MIN_LIFETIME`].
+const LIFETIME_IN_INTERVALS: f64 = 30.0;
+const MIN_LIFETIME: Duration = Duration::from_secs(120);
+/// An unchanged announcement is renewed after this share of its lifetime.
+const RENEWAL_SHARE: f64 = 0.3;
+
 pub struct Announcements {
     local: Arc<LocalNode>,
     health: Arc<HealthMonitor>,
@@ -30,12 +36,13 @@ pub struct Announcements {
     state: Mutex<State>,
     /// By topic: the version of this node's announcement that was last pushed to all peers.
     pushed: tokio::sync::Mutex<BTreeMap<String, Version>>,
-    stale: Notify,
+    /// Wakes the announcer before its next round is due.
+    announce_requested: Notify,
 }
 
 #[derive(Default)]
 struct State {
-    board: AnnouncementTable<ByteBuf>,
+    table: AnnouncementTable<ByteBuf>,
     /// Numbers this node's announcements since the agent started.
     counter: u64,
     /// This node's announcements that have not been gossiped yet.
@@ -54,7 +61,7 @@ impl Announcements {
             watchlist: watchlist.clone(),
             state: Mutex::default(),
             pushed: tokio::sync::Mutex::default(),
-            stale: Notify::new(),
+            announce_requested: Notify::new(),
         }
     }
 
@@ -63,12 +70,12 @@ impl Announcements {
     pub fn announce(&self, topic: &str, body: &impl Serialize) {
         let now = clock::now();
         let body = Cbor.encode(body);
-        let lifetime = (self.interval() * 30.0).max(Duration::from_secs(120));
+        let lifetime = (self.interval() * LIFETIME_IN_INTERVALS).max(MIN_LIFETIME);
         let NodeId { name, incarnation } = &self.local.id;
 
         let state = &mut *self.state.lock();
-        let last = state.board.get(now, name, topic);
-        if last.is_some_and(|last| last.body == body && last.age < lifetime * 0.3) {
+        let last = state.table.get(now, name, topic);
+        if last.is_some_and(|last| last.body == body && last.age < lifetime * RENEWAL_SHARE) {
             return;
         }
         state.counter += 1;
@@ -83,10 +90,10 @@ impl Announcements {
             lifetime,
             body: body.into(),
         };
-        state.board.merge(now, announcement.clone());
+        state.table.merge(now, announcement.clone());
         state.unsent.retain(|unsent| unsent.topic != topic);
         state.unsent.push(announcement);
-        self.local.observers.mark_changed();
+        self.local.observers.notify_subscribers();
     }
 
     /// How often announcements are renewed when nothing is urgent.
@@ -95,13 +102,13 @@ impl Announcements {
     }
 
     /// Asks for [`Observer::announce`] to be called soon, since a service has news.
-    pub fn mark_stale(&self) {
-        self.stale.notify_one();
+    pub fn announce_soon(&self) {
+        self.announce_requested.notify_one();
     }
 
-    /// Returns after [`Announcements::mark_stale`]. Only the announcer waits for this.
-    pub async fn stale(&self) {
-        self.stale.notified().await;
+    /// Returns after [`Announcements::announce_soon`]. Only the announcer waits for this.
+    pub async fn announce_requested(&self) {
+        self.announce_requested.notified().await;
     }
 
     /// Gossips the unsent announcements at once. Returns their size in bytes.
@@ -129,7 +136,7 @@ impl Announcements {
             return;
         }
         self.watchlist.update();
-        let Some(latest) = self.state.lock().board.get(clock::now(), own, topic) else {
+        let Some(latest) = self.state.lock().table.get(clock::now(), own, topic) else {
             return;
         };
         let version = latest.version;
@@ -141,7 +148,8 @@ impl Announcements {
         pushed.insert(topic.to_owned(), version);
     }
 
-    /// Sends facts to every responsive peer by call, which unlike gossip is acknowledged.
+    /// Sends announcements and records to every responsive peer by call, which unlike gossip is
+    /// acknowledged.
     pub async fn push(&self, facts: Facts) {
         let tell = |node| {
             let facts = facts.clone();
@@ -155,7 +163,7 @@ impl Announcements {
     /// A node's last announcement on a topic, and its age. One from before the node's last
     /// restart does not count.
     pub fn read<T: DeserializeOwned>(&self, node: &NodeName, topic: &str) -> Option<(T, Duration)> {
-        let announcement = self.state.lock().board.get(clock::now(), node, topic)?;
+        let announcement = self.state.lock().table.get(clock::now(), node, topic)?;
         let health = self.health.of(node);
         if health.is_some_and(|health| health.incarnation > announcement.version.incarnation) {
             return None;
@@ -176,20 +184,20 @@ impl Announcements {
         node: &NodeName,
         topics: [&str; N],
     ) -> [Option<Version>; N] {
-        self.with_board(|board| topics.map(|topic| board.version(node, topic)))
+        self.with_table(|table| topics.map(|topic| table.version(node, topic)))
     }
 
     /// For the parts that exchange announcements with peers.
-    pub(super) fn with_board<T>(
+    pub(super) fn with_table<T>(
         &self,
         access: impl FnOnce(&mut AnnouncementTable<ByteBuf>) -> T,
     ) -> T {
-        access(&mut self.state.lock().board)
+        access(&mut self.state.lock().table)
     }
 }
 
 impl Observer for Announcements {
     fn forget(&self, node: &NodeName) {
-        self.with_board(|board| board.forget(node));
+        self.with_table(|table| table.forget(node));
     }
 }

@@ -39,6 +39,7 @@ pub struct Announcer {
 }
 
 impl Announcer {
+    /// Renews the announcements and gossips them: at each interval, and sooner when there is news.
     pub async fn run(self: Arc<Self>, hardware: Hardware) {
         let mut readings_due = clock::now();
         let mut logged = self.local.events.subscribe();
@@ -71,7 +72,7 @@ impl Announcer {
             clock::sleep(pause.min(interval).max(self.min_pause())).await;
 
             tokio::select! {
-                () = self.announcements.stale() => {}
+                () = self.announcements.announce_requested() => {}
                 _ = logged.changed() => {}
                 () = clock::sleep((readings_due - clock::now()).min(FAULT_CHECK_INTERVAL)) => {}
             }

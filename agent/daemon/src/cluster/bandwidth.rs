@@ -34,50 +34,55 @@ const BLOCK: usize = 64 << 10;
 /// The result of work that only an error ends.
 type Endless = io::Result<Infallible>;
 
+/// In bytes a second.
+#[derive(Default)]
+pub struct Rates {
+    /// From this node to the helpers.
+    pub up: u64,
+    pub down: u64,
+}
+
 pub struct BandwidthMeter {
-    own: NodeName,
+    this_node: NodeName,
     network: Arc<Network>,
     /// A measurement locks this for writing, and an exchange of tensors for reading.
-    link: Arc<RwLock<()>>,
+    link_lock: Arc<RwLock<()>>,
 }
 
 impl BandwidthMeter {
-    pub fn new(own: &NodeName, network: &Arc<Network>) -> Self {
+    pub fn new(this_node: &NodeName, network: &Arc<Network>) -> Self {
         Self {
-            own: own.clone(),
+            this_node: this_node.clone(),
             network: network.clone(),
-            link: Arc::default(),
+            link_lock: Arc::default(),
         }
     }
 
     /// No measurement starts on this node while the guard is held. `None` if one is under way.
     pub fn block_measurements(&self) -> Option<OwnedRwLockReadGuard<()>> {
-        self.link.clone().try_read_owned().ok()
+        self.link_lock.clone().try_read_owned().ok()
     }
 
     /// The rate of the slower direction, in bytes a second.
     pub async fn measure(&self, helpers: Vec<NodeName>) -> Result<u64, ConnectError> {
-        let (up, down) = self.measure_both_ways(helpers).await?;
+        let Rates { up, down } = self.measure_both_ways(helpers).await?;
         Ok(up.min(down))
     }
 
     /// The rates to the helpers and from them, in bytes a second.
-    pub async fn measure_both_ways(
-        &self,
-        mut nodes: Vec<NodeName>,
-    ) -> Result<(u64, u64), ConnectError> {
+    pub async fn measure_both_ways(&self, mut nodes: Vec<NodeName>) -> Result<Rates, ConnectError> {
         let open = async |node: &NodeName, purpose| {
             self.network.open(node, LaneClass::Bulk, &purpose).await
         };
-        nodes.push(self.own.clone());
+        nodes.push(self.this_node.clone());
         nodes.sort();
 
         let mut reserved = Vec::new();
         let mut _own_link = None;
         let mut round_trip = StdDuration::ZERO;
         for node in &nodes {
-            if *node == self.own {
-                _own_link = Some(self.link.write().await);
+            if *node == self.this_node {
+                _own_link = Some(self.link_lock.write().await);
                 continue;
             }
             let mut channel = open(node, Purpose::Reserve).await?;
@@ -91,7 +96,7 @@ impl BandwidthMeter {
         let duration = (Duration::from(round_trip) * ROUND_TRIPS).clamp(MIN_DURATION, MAX_DURATION);
 
         let mut sinks = Vec::new();
-        for node in nodes.iter().filter(|node| **node != self.own) {
+        for node in nodes.iter().filter(|node| **node != self.this_node) {
             sinks.push(open(node, Purpose::Sink).await?);
         }
         let sent = AtomicU64::new(0);
@@ -103,14 +108,16 @@ impl BandwidthMeter {
             .into_iter()
             .map(|channel| download(channel, &received));
         let down = sample_rate(&received, duration, try_join_all(downloads)).await?;
-        Ok((up, down))
+        Ok(Rates { up, down })
     }
 
-    /// The helper's side of [`Purpose::Reserve`]. It lasts until the other side closes the lane.
+    /// The helper's side of [`Purpose::Reserve`]: it keeps its link free of other measurements and
+    /// of tensors, answers a ping, and then sends noise when asked. It lasts until the other side
+    /// closes the lane.
     pub async fn serve_reserve(self: Arc<Self>, mut channel: Channel) {
         let lane = &mut channel.lane;
         let serving = async {
-            let _reserved = self.link.write().await;
+            let _reserved = self.link_lock.write().await;
             // The first byte says that the link is reserved, and the second answers the ping.
             for _ in 0..2 {
                 send_byte(lane).await?;

@@ -42,7 +42,7 @@ struct State {
 pub struct DialAttempts {
     state: Mutex<State>,
     /// Wakes the dialer.
-    pub changed: Notify,
+    pub wake_dialer: Notify,
 }
 
 impl DialAttempts {
@@ -53,7 +53,7 @@ impl DialAttempts {
         };
         Self {
             state: Mutex::new(state),
-            changed: Notify::new(),
+            wake_dialer: Notify::new(),
         }
     }
 
@@ -130,7 +130,7 @@ impl DialAttempts {
                 attempts.not_before = Moment::START;
             }
         }
-        self.changed.notify_one();
+        self.wake_dialer.notify_one();
     }
 
     pub fn mark_self_as_seed(&self) {

@@ -23,7 +23,7 @@ type Errors = Vec<(String, ConnectError)>;
 pub struct Dialer {
     local: Arc<LocalNode>,
     health: Arc<HealthMonitor>,
-    book: Arc<AddressBook>,
+    address_book: Arc<AddressBook>,
     watchlist: Arc<Watchlist>,
     network: Arc<Network>,
 }
@@ -32,28 +32,29 @@ impl Dialer {
     pub fn new(
         local: &Arc<LocalNode>,
         health: &Arc<HealthMonitor>,
-        book: &Arc<AddressBook>,
+        address_book: &Arc<AddressBook>,
         watchlist: &Arc<Watchlist>,
         network: &Arc<Network>,
     ) -> Self {
         Self {
             local: local.clone(),
             health: health.clone(),
-            book: book.clone(),
+            address_book: address_book.clone(),
             watchlist: watchlist.clone(),
             network: network.clone(),
         }
     }
 
+    /// Dials each wanted target whenever its backoff allows.
     pub async fn run(self: Arc<Self>) {
-        let attempts = &self.book.attempts;
+        let attempts = &self.address_book.attempts;
         loop {
             let (due, until_next) = attempts.take_due(self.wanted());
             for target in due {
                 tokio::spawn(self.clone().dial(target));
             }
             tokio::select! {
-                () = attempts.changed.notified() => {}
+                () = attempts.wake_dialer.notified() => {}
                 () = clock::sleep(until_next) => {}
             }
         }
@@ -68,7 +69,7 @@ impl Dialer {
             if connection.as_ref().is_none_or(|peer| peer.ends.is_none()) {
                 targets.push(Target::Node(node.clone()));
             }
-            if connection.is_none() && self.book.reachability.is_behind_nat(&node) {
+            if connection.is_none() && self.address_book.reachability.is_behind_nat(&node) {
                 targets.push(Target::Relayed(node));
             }
         }
@@ -76,10 +77,13 @@ impl Dialer {
     }
 
     async fn dial(self: Arc<Self>, target: Target) {
-        let attempts = &self.book.attempts;
+        let attempts = &self.address_book.attempts;
         let result = match &target {
             Target::Seed(address) => self.dial_addresses(&target, vec![address.clone()]).await,
-            Target::Node(node) => self.dial_addresses(&target, self.book.of(node)).await,
+            Target::Node(node) => {
+                self.dial_addresses(&target, self.address_book.of(node))
+                    .await
+            }
             Target::Relayed(node) => match self.network.connect_by_relay(node).await {
                 true => Ok(()),
                 false => Err(Errors::new()),
@@ -90,7 +94,7 @@ impl Dialer {
             (Err(_), Target::Relayed(_)) => attempts.failed(&target, None),
             (Err(errors), _) => self.handle_failure(&target, &errors),
         }
-        attempts.changed.notify_one();
+        attempts.wake_dialer.notify_one();
     }
 
     /// Dials all addresses at once. It succeeds if the target is at any of them.
@@ -107,11 +111,11 @@ impl Dialer {
                 }
                 (Ok(peer), _) => {
                     // The address may be a host name, which stays valid when the IP changes.
-                    self.book.add(&peer.identity.name, &address);
+                    self.address_book.add(&peer.identity.name, &address);
                     reached = true;
                 }
                 (Err(ConnectError::Itself), Target::Seed(_)) => {
-                    self.book.attempts.mark_self_as_seed();
+                    self.address_book.attempts.mark_self_as_seed();
                     reached = true;
                 }
                 (Err(error), _) => errors.push((address, error)),
@@ -127,14 +131,15 @@ impl Dialer {
             Target::Node(node) => Some(node),
             _ => None,
         };
-        let is_behind_nat = node.is_some_and(|node| self.book.reachability.is_behind_nat(node));
+        let is_behind_nat =
+            node.is_some_and(|node| self.address_book.reachability.is_behind_nat(node));
         let is_relayed = node.is_some_and(|node| roster.is_connected(node));
         let refusal = first_refusal(errors);
         let cause = match is_behind_nat {
             true => "it cannot be dialled, and has not dialled in".to_owned(),
             false => self.describe(errors),
         };
-        let attempts = &self.book.attempts;
+        let attempts = &self.address_book.attempts;
         let is_new_cause = attempts.set_cause(target, &cause, refusal.is_some());
         attempts.failed(target, is_relayed.then_some(DIRECT_RETRY_INTERVAL));
 
@@ -150,12 +155,16 @@ impl Dialer {
             (None, _) => {}
         }
 
-        if let Some(node) = node.filter(|_| !is_behind_nat && !is_relayed) {
+        if let Some(node) = node
+            && !is_behind_nat
+            && !is_relayed
+        {
             // Silence or a missing route may pass, so those are left to the detector's timeout.
             if !errors.is_empty() && errors.iter().all(|(_, error)| proves_absence(error)) {
-                self.health.report(|detector| detector.gone(node, &cause));
+                self.health
+                    .feed_detector(|detector| detector.gone(node, &cause));
             }
-            if let Some(key) = roster.key(node).filter(|_| is_new_cause) {
+            if is_new_cause && let Some(key) = roster.key(node) {
                 self.local.endpoint.find(&key);
             }
         }
@@ -174,7 +183,8 @@ impl Dialer {
         }
     }
 
-    /// An agent that is revoked, or was never admitted, stops: trying again cannot help.
+    /// Logs a refusal. An agent that is revoked, or was never admitted, stops: trying again cannot
+    /// help.
     fn handle_refusal(&self, address: &str, refusal: &Refusal) {
         let kind = refusal.kind;
         let text = format!(
@@ -183,7 +193,7 @@ impl Dialer {
         );
         let is_permanent = match kind {
             RefusalKind::KeyInUse => false,
-            RefusalKind::OtherCluster => self.book.attempts.all_seeds_refused(),
+            RefusalKind::OtherCluster => self.address_book.attempts.all_seeds_refused(),
             _ => true,
         };
         if kind == RefusalKind::Revoked || (is_permanent && self.local.roster.is_newcomer()) {

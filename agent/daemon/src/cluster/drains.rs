@@ -126,7 +126,7 @@ impl Observer for Drains {
         let is_drained = self.all().contains_key(&self.local.id.name);
         let update = |was: &mut bool| std::mem::replace(was, is_drained) != is_drained;
         if self.is_drained.send_if_modified(update) {
-            self.announcements.mark_stale();
+            self.announcements.announce_soon();
         }
     }
 }

@@ -20,6 +20,7 @@ const BATCH_DELAY: Duration = Duration::from_millis(20);
 /// How soon a failed call is repeated if no new event comes.
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
+/// Sends each new event to this node's replicas, and repeats what they have not acknowledged.
 pub async fn run(local: Arc<LocalNode>, health: Arc<HealthMonitor>, network: Arc<Network>) {
     let mut logged = local.events.subscribe();
     // The sequence number of the last event that each replica has acknowledged.

@@ -91,16 +91,16 @@ impl HealthMonitor {
 
     /// See [`Detector::expect`].
     pub fn expect(&self, node: &NodeId) {
-        self.report(|detector| detector.expect(clock::now(), node));
+        self.feed_detector(|detector| detector.expect(clock::now(), node));
     }
 
     /// See [`Detector::heard_on_lane`].
     pub fn heard_on_lane(&self, node: &NodeId) {
-        self.report(|detector| detector.heard_on_lane(clock::now(), node));
+        self.feed_detector(|detector| detector.heard_on_lane(clock::now(), node));
     }
 
     pub fn heard(&self, node: &NodeId) {
-        self.report(|detector| detector.heard(clock::now(), node));
+        self.feed_detector(|detector| detector.heard(clock::now(), node));
     }
 
     /// Tells the detector which nodes send heartbeats. The others are judged by their summaries.
@@ -113,7 +113,7 @@ impl HealthMonitor {
     }
 
     /// Gives the detector an input, and tells the observers of each verdict that follows.
-    pub fn report(&self, input: impl FnOnce(&mut Detector)) {
+    pub fn feed_detector(&self, input: impl FnOnce(&mut Detector)) {
         let changes: Vec<_> = {
             let detector = &mut *self.detector.lock();
             input(detector);
@@ -126,7 +126,7 @@ impl HealthMonitor {
             }
             let observers = &self.local.observers;
             observers.each(|observer| observer.health_changed(&change));
-            observers.mark_changed();
+            observers.notify_subscribers();
         }
     }
 

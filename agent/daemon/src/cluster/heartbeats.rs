@@ -12,7 +12,7 @@ use futures::future::join_all;
 use parking_lot::Mutex;
 use rand::seq::IndexedRandom;
 use xxhash_rust::xxh3::xxh3_64;
-use zwerm_core::cluster::{AnnouncementTable, DetectorConfig, Duration, Moment, NodeName};
+use zwerm_core::cluster::{AnnouncementTable, DetectorConfig, Duration, Moment, NodeId, NodeName};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::peer::{Call, Facts, Reply, Versions};
 
@@ -31,6 +31,22 @@ const TICKS_PER_HEARTBEAT: u32 = 4;
 const RECONCILE_INTERVAL: Duration = Duration::from_secs(10);
 /// How long [`Heartbeats::poll_peers`] waits for the slowest node.
 const POLL_TIMEOUT: StdDuration = StdDuration::from_millis(500);
+
+/// In a large cluster, reconciliations are this many of the summaries' intervals apart.
+const SUMMARIES_PER_RECONCILE: f64 = 4.0;
+/// A peer's pulse counts as in time for this many heartbeat intervals.
+const PULSE_GRACE: f64 = 1.2;
+/// A node that watches more peers than this sends pulses.
+const MAX_PEERS_WITHOUT_PULSES: usize = RING_REACH;
+
+/// What came of sending a pulse.
+#[derive(PartialEq)]
+enum PulseResult {
+    /// This agent has all of the peer's announcements.
+    UpToDate,
+    Outdated,
+    NoAnswer,
+}
 
 pub struct Heartbeats {
     local: Arc<LocalNode>,
@@ -61,22 +77,26 @@ impl Heartbeats {
         }
     }
 
+    /// Sends heartbeats, lets the failure detector check for silence, and now and then reconciles
+    /// with a random peer.
     pub async fn run(self: Arc<Self>) {
         let mut last_reconciled = clock::now();
         loop {
             self.send_to_watched();
-            let interval = RECONCILE_INTERVAL.max(self.local.summary_interval() * 4.0);
+            let interval =
+                RECONCILE_INTERVAL.max(self.local.summary_interval() * SUMMARIES_PER_RECONCILE);
             if clock::now() - last_reconciled >= interval {
                 last_reconciled = clock::now();
                 self.announcements
-                    .with_board(|board| board.expire(last_reconciled));
+                    .with_table(|table| table.expire(last_reconciled));
                 if let Some(peer) = self.health.responsive().choose(&mut rand::rng()).cloned() {
                     let sync = self.sync.clone();
                     tokio::spawn(async move { sync.reconcile(&peer).await });
                 }
             }
             for _ in 0..TICKS_PER_HEARTBEAT {
-                self.health.report(|detector| detector.tick(clock::now()));
+                self.health
+                    .feed_detector(|detector| detector.tick(clock::now()));
                 clock::sleep(self.config.heartbeat * (1.0 / f64::from(TICKS_PER_HEARTBEAT))).await;
             }
         }
@@ -86,10 +106,11 @@ impl Heartbeats {
     pub async fn poll_peers(&self) {
         self.announcer.refresh();
         let peers = self.health.responsive();
+        let refresh = true;
         join_all(
             peers
                 .iter()
-                .map(|peer| self.heartbeat(peer, true, POLL_TIMEOUT)),
+                .map(|peer| self.heartbeat(peer, refresh, POLL_TIMEOUT)),
         )
         .await;
     }
@@ -101,9 +122,9 @@ impl Heartbeats {
         }
         let own = &self.local.id.name;
         let newer =
-            |board: &mut AnnouncementTable<_>| board.missing_from(clock::now(), own, Some(known));
+            |table: &mut AnnouncementTable<_>| table.missing_from(clock::now(), own, Some(known));
         let facts = Facts {
-            announcements: self.announcements.with_board(newer),
+            announcements: self.announcements.with_table(newer),
             ..Facts::default()
         };
         Reply::Facts {
@@ -112,6 +133,8 @@ impl Heartbeats {
         }
     }
 
+    /// Answers with this node's digest, and notes if the sender's shows that announcements are
+    /// missing here.
     pub fn answer_pulse(&self, from: &NodeName, digest: u64) -> Reply {
         self.last_pulses.lock().insert(from.clone(), clock::now());
         if digest != self.digest(from) {
@@ -121,33 +144,38 @@ impl Heartbeats {
         Reply::Pulse { digest }
     }
 
+    /// Sends one heartbeat or pulse to each watched peer that is connected.
     fn send_to_watched(self: &Arc<Self>) {
         self.watchlist.update();
         let watched = self.watchlist.nodes();
         let outdated = std::mem::take(&mut *self.outdated.lock());
-        let uses_pulses = watched.len() > RING_REACH;
+        let uses_pulses = watched.len() > MAX_PEERS_WITHOUT_PULSES;
         for peer in watched {
             let is_full = !uses_pulses || outdated.contains(&peer);
-            if !self.local.roster.is_connected(&peer) || !is_full && self.is_pulsed_by(&peer) {
+            if !self.local.roster.is_connected(&peer) || (!is_full && self.is_pulsed_by(&peer)) {
                 continue;
             }
             let heartbeats = self.clone();
             tokio::spawn(async move {
                 let timeout = heartbeats.config.down_after.into();
-                if is_full || heartbeats.pulse(&peer, timeout).await == Some(false) {
-                    heartbeats.heartbeat(&peer, false, timeout).await;
+                if is_full || heartbeats.pulse(&peer, timeout).await == PulseResult::Outdated {
+                    let refresh = false;
+                    heartbeats.heartbeat(&peer, refresh, timeout).await;
                 }
             });
         }
     }
 
-    /// One call tells both ends that the other is alive. So one node of each pair, chosen by their
-    /// names, leaves the pulses to the other for as long as they arrive in time.
+    /// Whether that peer sends the pulses between the two, so that this node need not. One call
+    /// tells both ends that the other is alive. So one node of each pair leaves the pulses to the
+    /// other, for as long as they arrive in time.
     fn is_pulsed_by(&self, peer: &NodeName) -> bool {
         let own = &self.local.id.name;
         let parity = |name: &NodeName| xxh3_64(name.as_str().as_bytes()) % 2;
+        // Both ends reach the same choice. By order alone, the first name would send to everyone, so
+        // the parities reverse about half of the pairs, which spreads the sending evenly.
         let is_peers_turn = (peer < own) == (parity(peer) == parity(own));
-        let is_recent = |at: &Moment| clock::now() - *at < self.config.heartbeat * 1.2;
+        let is_recent = |at: &Moment| clock::now() - *at < self.config.heartbeat * PULSE_GRACE;
         is_peers_turn && self.last_pulses.lock().get(peer).is_some_and(is_recent)
     }
 
@@ -157,37 +185,46 @@ impl Heartbeats {
             &Cbor.encode(
                 &self
                     .announcements
-                    .with_board(|board| board.versions_of(node)),
+                    .with_table(|table| table.versions_of(node)),
             ),
         )
     }
 
-    /// Returns whether this agent has all of the peer's announcements, or `None` with no answer.
-    async fn pulse(&self, peer: &NodeName, timeout: StdDuration) -> Option<bool> {
-        let id = self.local.roster.connection(peer)?.node()?;
+    /// Exchanges digests with the peer.
+    async fn pulse(&self, peer: &NodeName, timeout: StdDuration) -> PulseResult {
+        let Some(id) = self.connected_id(peer) else {
+            return PulseResult::NoAnswer;
+        };
         let digest = self.digest(&self.local.id.name);
         let reply = self
             .local
             .endpoint
             .call(peer, Call::Pulse { digest }, timeout);
-        let reply = reply.await.ok()?;
+        let Ok(reply) = reply.await else {
+            return PulseResult::NoAnswer;
+        };
         self.health.heard(&id);
         let digest = self.digest(peer);
-        Some(reply == Reply::Pulse { digest })
+        if reply == (Reply::Pulse { digest }) {
+            PulseResult::UpToDate
+        } else {
+            PulseResult::Outdated
+        }
     }
 
+    fn connected_id(&self, peer: &NodeName) -> Option<NodeId> {
+        self.local.roster.connection(peer)?.node()
+    }
+
+    /// Sends a full heartbeat, and takes in the announcements in its answer. With `refresh`, the
+    /// peer first brings them up to date.
     async fn heartbeat(&self, peer: &NodeName, refresh: bool, timeout: StdDuration) {
-        let Some(id) = self
-            .local
-            .roster
-            .connection(peer)
-            .and_then(|peer| peer.node())
-        else {
+        let Some(id) = self.connected_id(peer) else {
             return;
         };
         let known = self
             .announcements
-            .with_board(|board| board.versions_of(peer));
+            .with_table(|table| table.versions_of(peer));
         let call = Call::Heartbeat { known, refresh };
         if let Ok(reply) = self.local.endpoint.call(peer, call, timeout).await {
             self.health.heard(&id);

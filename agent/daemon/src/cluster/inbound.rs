@@ -9,6 +9,8 @@ use zwerm_proto::peer::{Call, Reply};
 use super::Cluster;
 
 impl Cluster {
+    /// Takes in a new connection to another node: it enrols the node, learns its address, and
+    /// reconciles with it.
     pub fn connected(self: &Arc<Self>, peer: &Arc<Peer>) {
         let Some(node) = peer.node() else { return };
         self.records.enrol(peer);
@@ -53,7 +55,7 @@ impl Cluster {
                 return Reply::Events { events };
             }
             Call::Tell { facts } => self.sync.learn(facts),
-            Call::Leaving => self.health.report(|detector| detector.left(from)),
+            Call::Leaving => self.health.feed_detector(|detector| detector.left(from)),
             Call::Ping => {}
             Call::Keep { events } => self.events.replicas.store(&from.name, events),
             Call::Dialled { reached: true } => self.relays.remove_candidate(&from.name),
@@ -74,7 +76,7 @@ impl Cluster {
                 .add(&peer.identity.name, &address.to_string());
         }
         if self.summaries.add_own_address(ends.local.ip()) {
-            self.announcements.mark_stale();
+            self.announcements.announce_soon();
         }
     }
 }

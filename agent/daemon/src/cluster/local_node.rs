@@ -32,7 +32,7 @@ impl LocalNode {
         settings: &Settings,
         state_dir: &Arc<StateDir>,
         port: TcpListener,
-        bulk: Handle,
+        bulk_runtime: Handle,
     ) -> Result<(Arc<Self>, Inbox)> {
         let (credential, incarnation) =
             state_dir.identity(settings.name.as_ref(), settings.join.as_deref())?;
@@ -51,7 +51,8 @@ impl LocalNode {
             hello,
             events.clone(),
         )?);
-        let (endpoint, inbox) = Endpoint::start(credential.clone(), roster.clone(), port, bulk)?;
+        let (endpoint, inbox) =
+            Endpoint::start(credential.clone(), roster.clone(), port, bulk_runtime)?;
         let local = Self {
             id: NodeId { name, incarnation },
             credential,

@@ -58,10 +58,23 @@ enum Transport {
 #[derive(Default)]
 struct Link {
     sender: Option<Sender>,
-    /// When the first and the last of the unanswered messages were sent.
-    unanswered: Option<(Moment, Moment)>,
-    /// Until when messages go by call, and whether it was this side that found the lane stuck.
-    fallback: Option<(Moment, bool)>,
+    unanswered: Option<Series>,
+    fallback: Option<Fallback>,
+}
+
+/// When the first and the last of some unanswered messages were sent.
+#[derive(Clone, Copy)]
+struct Series {
+    first: Moment,
+    last: Moment,
+}
+
+/// A period in which messages go by call.
+#[derive(Clone, Copy)]
+struct Fallback {
+    until: Moment,
+    /// It was this side that found the lane stuck.
+    found_stuck_here: bool,
 }
 
 /// A task that empties an outbox over one transport.
@@ -108,13 +121,16 @@ impl Messenger {
         let mut links = self.links.lock();
         let link = links.entry(node.clone()).or_default();
         link.unanswered = None;
-        if stuck && link.fallback.is_none_or(|(until, _)| until <= now) {
-            link.fallback = Some((now + FALLBACK_PERIOD, false));
+        if stuck && link.fallback.is_none_or(|fallback| fallback.until <= now) {
+            link.fallback = Some(Fallback {
+                until: now + FALLBACK_PERIOD,
+                found_stuck_here: false,
+            });
         }
     }
 
-    /// A lane to a node that has moved or lost power looks open for many minutes. New ones are
-    /// cheap, so the old are closed whenever there is doubt.
+    /// Closes the lanes to a node. One to a node that has moved or lost power looks open for many
+    /// minutes, and new ones are cheap, so this is done whenever there is doubt.
     pub fn drop_lanes(&self, node: &NodeName) {
         self.links.lock().remove(node);
         self.call_links.lock().remove(node);
@@ -160,15 +176,22 @@ impl Observer for Messenger {
 impl Link {
     /// Notes that a message is being sent now, and chooses how it goes.
     fn choose_transport(&mut self, now: Moment) -> Transport {
-        let series = self.unanswered.filter(|(_, last)| now - *last < SERIES_GAP);
-        let first = series.map_or(now, |(first, _)| first);
-        self.unanswered = Some((first, now));
+        let first = match self.unanswered {
+            Some(series) if now - series.last < SERIES_GAP => series.first,
+            _ => now,
+        };
+        self.unanswered = Some(Series { first, last: now });
         if now - first >= STUCK_AFTER {
-            self.fallback = Some((now + FALLBACK_PERIOD, true));
+            self.fallback = Some(Fallback {
+                until: now + FALLBACK_PERIOD,
+                found_stuck_here: true,
+            });
         }
-        match self.fallback.filter(|(until, _)| now < *until) {
-            Some((_, stuck)) => Transport::Calls { stuck },
-            None => Transport::Lane,
+        match self.fallback {
+            Some(fallback) if now < fallback.until => Transport::Calls {
+                stuck: fallback.found_stuck_here,
+            },
+            _ => Transport::Lane,
         }
     }
 }

@@ -45,7 +45,7 @@ use zwerm_proto::peer::Call;
 use self::addresses::AddressBook;
 use self::announcements::Announcements;
 use self::announcer::Announcer;
-pub use self::bandwidth::{BandwidthMeter, at_least_one};
+pub use self::bandwidth::{BandwidthMeter, Rates, at_least_one};
 use self::dial_attempts::DialAttempts;
 use self::dialer::Dialer;
 use self::drains::Drains;
@@ -99,10 +99,10 @@ impl Cluster {
         settings: &Settings,
         state_dir: Arc<StateDir>,
         port: TcpListener,
-        bulk: Handle,
+        bulk_runtime: Handle,
     ) -> Result<(Arc<Self>, Inbox)> {
         let listen = port.local_addr()?;
-        let (local, inbox) = LocalNode::start(settings, &state_dir, port, bulk)?;
+        let (local, inbox) = LocalNode::start(settings, &state_dir, port, bulk_runtime)?;
         let attempts = Arc::new(DialAttempts::new(&local.credential.identity().addresses));
         let addresses = Arc::new(AddressBook::load(&state_dir, &attempts)?);
         let summaries = Arc::new(Summaries::new(settings, listen));

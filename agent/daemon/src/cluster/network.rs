@@ -30,7 +30,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Network {
     local: Arc<LocalNode>,
     health: Arc<HealthMonitor>,
-    book: Arc<AddressBook>,
+    address_book: Arc<AddressBook>,
     summaries: Arc<Summaries>,
 }
 
@@ -38,13 +38,13 @@ impl Network {
     pub fn new(
         local: &Arc<LocalNode>,
         health: &Arc<HealthMonitor>,
-        book: &Arc<AddressBook>,
+        address_book: &Arc<AddressBook>,
         summaries: &Arc<Summaries>,
     ) -> Self {
         Self {
             local: local.clone(),
             health: health.clone(),
-            book: book.clone(),
+            address_book: address_book.clone(),
             summaries: summaries.clone(),
         }
     }
@@ -96,7 +96,7 @@ impl Network {
         let dialled = connection.filter(|peer| peer.direction == Direction::Dialled);
         match dialled.and_then(|peer| peer.ends) {
             Some(ends) => vec![ends.remote.to_string()],
-            None => self.book.of(node),
+            None => self.address_book.of(node),
         }
     }
 
@@ -111,7 +111,7 @@ impl Network {
         let Some(peer) = self.local.roster.connection(node) else {
             return vec![direct];
         };
-        let reachability = &self.book.reachability;
+        let reachability = &self.address_book.reachability;
         let is_self_behind_nat = || self.summaries.with_own(|own| own.relays.is_some());
         // A relayed connection has no ends.
         match (peer.ends, peer.direction) {
@@ -157,8 +157,10 @@ impl Network {
                 Direction::Dialled => Some(true),
                 Direction::Accepted => self.try_addresses(node).await,
             };
-            if let Some(reached) = reached.filter(|_| is_current()) {
-                if self.book.reachability.set_dialable(node, reached) {
+            if let Some(reached) = reached
+                && is_current()
+            {
+                if self.address_book.reachability.set_dialable(node, reached) {
                     let call = Call::Dialled { reached };
                     self.endpoint()
                         .call(node, call, CALL_TIMEOUT.into())
@@ -204,7 +206,7 @@ impl Network {
                 relay,
             })
         };
-        let relays = self.book.reachability.relays_of(node).into_iter();
+        let relays = self.address_book.reachability.relays_of(node).into_iter();
         relays.filter(is_usable).filter_map(relay_route).collect()
     }
 

@@ -50,8 +50,9 @@ impl Observers {
         }
     }
 
-    /// Wakes every receiver of [`Observers::changes`].
-    pub fn mark_changed(&self) {
+    /// Wakes every receiver of [`Observers::changes`]: consoles' feeds, and jobs that watch other
+    /// nodes.
+    pub fn notify_subscribers(&self) {
         self.changed.send_replace(());
     }
 

@@ -9,7 +9,9 @@ use zwerm_core::cluster::NodeName;
 pub const MAX_RELAYS: usize = 2;
 
 #[derive(Default)]
-pub struct Reachability(Mutex<State>);
+pub struct Reachability {
+    state: Mutex<State>,
+}
 
 #[derive(Default)]
 struct State {
@@ -23,9 +25,10 @@ struct State {
 }
 
 impl Reachability {
-    /// `None` means that the node thinks it can be dialled. Returns whether that is a change.
+    /// Records the relays that a node has announced. `None` means that it thinks it can be dialled.
+    /// Returns whether that is a change.
     pub fn set_relays(&self, node: &NodeName, relays: Option<Vec<NodeName>>) -> bool {
-        let state = &mut *self.0.lock();
+        let state = &mut *self.state.lock();
         let before = match relays.clone() {
             Some(relays) => state.relays.insert(node.clone(), relays),
             None => state.relays.remove(node),
@@ -38,7 +41,7 @@ impl Reachability {
 
     /// Records the result of a test dial. Returns whether the node needs to be told of it.
     pub fn set_dialable(&self, node: &NodeName, is_dialable: bool) -> bool {
-        let state = &mut *self.0.lock();
+        let state = &mut *self.state.lock();
         let before = state.dialable.insert(node.clone(), is_dialable);
         if is_dialable {
             state.formerly_relayed.remove(node);
@@ -48,26 +51,26 @@ impl Reachability {
 
     /// `None` until this agent has tried.
     pub fn is_dialable(&self, node: &NodeName) -> Option<bool> {
-        self.0.lock().dialable.get(node).copied()
+        self.state.lock().dialable.get(node).copied()
     }
 
     pub fn is_behind_nat(&self, node: &NodeName) -> bool {
-        let state = self.0.lock();
+        let state = self.state.lock();
         state.relays.contains_key(node) || state.formerly_relayed.contains(node)
     }
 
     pub fn relays_of(&self, node: &NodeName) -> Vec<NodeName> {
-        let state = self.0.lock();
+        let state = self.state.lock();
         let relays = state.relays.get(node).into_iter().flatten();
         relays.take(MAX_RELAYS).cloned().collect()
     }
 
     pub fn disconnected(&self, node: &NodeName) {
-        self.0.lock().dialable.remove(node);
+        self.state.lock().dialable.remove(node);
     }
 
     pub fn forget(&self, node: &NodeName) {
-        let state = &mut *self.0.lock();
+        let state = &mut *self.state.lock();
         state.relays.remove(node);
         state.formerly_relayed.remove(node);
     }

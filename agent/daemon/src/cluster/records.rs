@@ -49,7 +49,7 @@ impl Records {
         let facts = self.gossip(self.local.roster.write_durably(key, value)?);
         let announcements = self.announcements.clone();
         tokio::spawn(async move { announcements.push(facts).await });
-        self.changed();
+        self.after_change();
         Ok(())
     }
 
@@ -57,7 +57,7 @@ impl Records {
     pub fn enrol(&self, peer: &Peer) {
         if let Some(record) = self.local.roster.enrol(peer) {
             self.gossip(record);
-            self.changed();
+            self.after_change();
         }
     }
 
@@ -83,7 +83,7 @@ impl Records {
             has_news |= self.local.roster.merge(record);
         }
         if has_news {
-            self.changed();
+            self.after_change();
         }
     }
 
@@ -111,7 +111,9 @@ impl Records {
         facts
     }
 
-    fn changed(&self) {
+    /// Acts on new records: it disconnects nodes that are no longer welcome, tells the observers,
+    /// and has the file saved.
+    fn after_change(&self) {
         let local = &self.local;
         for node in local.roster.unwelcome() {
             local.endpoint.disconnect(&node);
@@ -120,7 +122,7 @@ impl Records {
         self.watchlist.update();
         local.observers.each(|observer| observer.records_changed());
         local.roster.file.save_soon();
-        local.observers.mark_changed();
+        local.observers.notify_subscribers();
     }
 
     /// Forgets each node whose key has left the roster. Keys are compared, since an agent that was
@@ -132,7 +134,7 @@ impl Records {
         for (node, key) in before {
             if keys.get(&node) != Some(&key) && node != local.id.name {
                 self.health
-                    .report(|detector| detector.gone(&node, "it was taken off the roster"));
+                    .feed_detector(|detector| detector.gone(&node, "it was taken off the roster"));
                 local.roster.release_name(&node);
                 local.endpoint.disconnect(&node);
                 local.observers.each(|observer| observer.forget(&node));

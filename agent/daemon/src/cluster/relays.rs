@@ -77,7 +77,7 @@ impl Relays {
         if candidates.remove(relay).is_some() && candidates.values().all(Option::is_none) {
             candidates.clear();
             self.summaries.with_own(|summary| summary.relays = None);
-            self.announcements.mark_stale();
+            self.announcements.announce_soon();
         }
     }
 
@@ -111,7 +111,7 @@ impl Relays {
     fn change_listed(&self, change: impl FnOnce(&mut Vec<NodeName>)) {
         self.summaries
             .with_own(|summary| summary.relays.as_mut().map(change));
-        self.announcements.mark_stale();
+        self.announcements.announce_soon();
     }
 }
 

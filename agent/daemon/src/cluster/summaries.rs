@@ -1,4 +1,7 @@
 //! This node's own summary, and what is remembered from the summaries of all nodes.
+//!
+//! A *summary* is the announcement in which a node describes itself: its addresses, hardware
+//! readings, traffic and faults.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};

@@ -1,5 +1,8 @@
 //! Anti-entropy: takes in the facts of other nodes, and reconciles with a peer so that both hold
-//! the same announcements and records.
+//! the same.
+//!
+//! *Facts* are announcements and records. An *inventory* lists the versions of the facts that an
+//! agent holds, so that a peer can tell which it lacks.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -45,8 +48,8 @@ impl FactSync {
                 continue;
             }
             let merge =
-                |board: &mut AnnouncementTable<_>| board.merge(clock::now(), announcement.clone());
-            if self.announcements.with_board(merge) {
+                |table: &mut AnnouncementTable<_>| table.merge(clock::now(), announcement.clone());
+            if self.announcements.with_table(merge) {
                 self.dispatch(&announcement);
             }
         }
@@ -111,10 +114,10 @@ impl FactSync {
 
     fn inventory(&self) -> Inventory {
         let records = self.local.roster.versions();
-        let announcements = self.announcements.with_board(|board| {
-            board
+        let announcements = self.announcements.with_table(|table| {
+            table
                 .nodes()
-                .map(|node| (node.clone(), board.versions_of(node)))
+                .map(|node| (node.clone(), table.versions_of(node)))
                 .collect()
         });
         Inventory {
@@ -127,9 +130,9 @@ impl FactSync {
     fn missing_from(&self, theirs: &Inventory) -> Facts {
         let now = clock::now();
         let records = self.local.roster.newer_than(&theirs.records);
-        let announcements = self.announcements.with_board(|board| {
-            let newer = |node| board.missing_from(now, node, theirs.announcements.get(node));
-            board.nodes().flat_map(newer).collect()
+        let announcements = self.announcements.with_table(|table| {
+            let newer = |node| table.missing_from(now, node, theirs.announcements.get(node));
+            table.nodes().flat_map(newer).collect()
         });
         Facts {
             announcements,
@@ -149,11 +152,12 @@ impl FactSync {
             self.watchlist.take_report(&author.name, summary.unheard);
         }
         if !self.watchlist.contains(&author.name) {
-            self.health
-                .report(|detector| detector.heard_of(clock::now(), &author, announcement.age));
+            self.health.feed_detector(|detector| {
+                detector.heard_of(clock::now(), &author, announcement.age)
+            });
         }
         let observers = &self.local.observers;
         observers.each(|observer| observer.announced(announcement));
-        observers.mark_changed();
+        observers.notify_subscribers();
     }
 }

@@ -37,8 +37,8 @@ impl TcpProbe {
         tokio::spawn(async move {
             let explain = async |node: NodeName| {
                 if let Some(reason) = probe(&addresses, &node).await {
-                    health.report(|detector| detector.explain(&node, reason));
-                    local.observers.mark_changed();
+                    health.feed_detector(|detector| detector.explain(&node, reason));
+                    local.observers.notify_subscribers();
                 }
             };
             let nodes = futures::stream::poll_fn(|cx| silent.poll_recv(cx));
@@ -58,9 +58,9 @@ impl Observer for TcpProbe {
 }
 
 /// Returns why the node is silent, or `None` if it has no port that can be reached.
-async fn probe(book: &AddressBook, node: &NodeName) -> Option<&'static str> {
-    let addresses = book.of(node);
-    if addresses.is_empty() || book.reachability.is_behind_nat(node) {
+async fn probe(address_book: &AddressBook, node: &NodeName) -> Option<&'static str> {
+    let addresses = address_book.of(node);
+    if addresses.is_empty() || address_book.reachability.is_behind_nat(node) {
         return None;
     }
     let attempts = addresses.into_iter().map(TcpStream::connect).map(Box::pin);

@@ -15,13 +15,16 @@ use super::observer::Observer;
 /// A node watches this many nodes on each side of it in the roster, which is taken as a ring.
 pub const RING_REACH: usize = 8;
 
+/// A node counts as down when this many report it: half of its watchers, who are on both sides.
+const REPORTS_FOR_DOWN: usize = RING_REACH;
+
 pub struct Watchlist {
     local: Arc<LocalNode>,
     health: Arc<HealthMonitor>,
     addresses: Arc<AddressBook>,
     watched: Mutex<BTreeSet<NodeName>>,
     /// By reporter: the nodes that it watches and cannot reach.
-    reports: Mutex<BTreeMap<NodeName, Vec<NodeName>>>,
+    unreachable_by_reporter: Mutex<BTreeMap<NodeName, Vec<NodeName>>>,
 }
 
 impl Watchlist {
@@ -35,7 +38,7 @@ impl Watchlist {
             health: health.clone(),
             addresses: addresses.clone(),
             watched: Mutex::default(),
-            reports: Mutex::default(),
+            unreachable_by_reporter: Mutex::default(),
         }
     }
 
@@ -57,7 +60,8 @@ impl Watchlist {
         self.nodes().into_iter().filter(is_down)
     }
 
-    /// Works the list out anew.
+    /// Recomputes which nodes are watched, tells the failure detector, and wakes the dialer if they
+    /// have changed.
     pub fn update(&self) {
         let roster = self.local.roster.nodes();
         let own = &self.local.id.name;
@@ -78,38 +82,39 @@ impl Watchlist {
         self.health.set_watched(&wanted);
         if *watched != wanted {
             *watched = wanted;
-            self.addresses.attempts.changed.notify_one();
+            self.addresses.attempts.wake_dialer.notify_one();
         }
     }
 
     /// Takes in which nodes `reporter` cannot reach. A node that this agent does not watch counts
     /// as down once half of its watchers say so, long before its own summaries would expire.
     pub fn take_report(&self, reporter: &NodeName, unreachable: Vec<NodeName>) {
-        let mut lost = unreachable.clone();
+        // Only the nodes for which this report is the deciding one, so that each is declared once.
+        let mut newly_down = unreachable.clone();
         {
-            let reports = &mut *self.reports.lock();
-            let previous = reports.remove(reporter).unwrap_or_default();
-            lost.retain(|node| {
-                let others = reports
+            let unreachable_by_reporter = &mut *self.unreachable_by_reporter.lock();
+            let previous = unreachable_by_reporter.remove(reporter).unwrap_or_default();
+            newly_down.retain(|node| {
+                let other_reporters = unreachable_by_reporter
                     .values()
                     .filter(|nodes| nodes.contains(node))
                     .count();
-                !previous.contains(node) && others + 1 == RING_REACH
+                !previous.contains(node) && other_reporters + 1 == REPORTS_FOR_DOWN
             });
             if !unreachable.is_empty() {
-                reports.insert(reporter.clone(), unreachable);
+                unreachable_by_reporter.insert(reporter.clone(), unreachable);
             }
         }
-        for node in lost.iter().filter(|node| !self.contains(node)) {
+        for node in newly_down.iter().filter(|node| !self.contains(node)) {
             self.health
-                .report(|detector| detector.gone(node, Silence::Unexplained.reason()));
+                .feed_detector(|detector| detector.gone(node, Silence::Unexplained.reason()));
         }
     }
 }
 
 impl Observer for Watchlist {
     fn forget(&self, node: &NodeName) {
-        self.reports.lock().remove(node);
+        self.unreachable_by_reporter.lock().remove(node);
     }
 }
 

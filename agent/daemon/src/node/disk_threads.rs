@@ -7,12 +7,13 @@ use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, oneshot};
 use zwerm_proto::{Failure, FailureKind};
 
+/// The nice value of [`Priority::Low`].
 const LOW_NICENESS: i32 = 10;
 
 pub struct DiskThreads {
-    free: Semaphore,
-    /// What they are for, in the plural.
-    what: &'static str,
+    free_threads: Semaphore,
+    /// What the threads do, as a plural noun for an error message.
+    work_name: &'static str,
     priority: Priority,
 }
 
@@ -24,42 +25,49 @@ pub enum Priority {
 }
 
 impl DiskThreads {
-    pub const fn new(what: &'static str, most: usize, priority: Priority) -> Self {
-        let free = Semaphore::const_new(most);
+    pub const fn new(work_name: &'static str, max_threads: usize, priority: Priority) -> Self {
+        let free_threads = Semaphore::const_new(max_threads);
         Self {
-            free,
-            what,
+            free_threads,
+            work_name,
             priority,
         }
     }
 
-    /// The work starts at once, and goes on whether or not its result is awaited.
+    /// Runs `work` on a new thread, or fails as busy if the limit is reached. The work starts at
+    /// once, and goes on whether or not its result is awaited.
     pub fn run<T: Send + 'static, Work: FnOnce() -> Result<T, Failure> + Send + 'static>(
         &'static self,
         work: Work,
     ) -> impl Future<Output = Result<T, Failure>> + use<T, Work> {
-        let ((sender, result), runtime) = (oneshot::channel(), Handle::current());
-        let started = self.free.try_acquire().ok().and_then(|permit| {
-            let thread = std::thread::Builder::new().name("disk".to_owned());
-            let work = move || {
-                let _runtime = runtime.enter();
-                if self.priority == Priority::Low {
-                    rustix::process::nice(LOW_NICENESS).ok();
-                }
-                let done = catch_unwind(AssertUnwindSafe(work));
-                drop(permit);
-                done.map(|done| sender.send(done).ok()).ok();
-            };
-            thread.spawn(work).ok()
-        });
+        let (sender, result) = oneshot::channel();
+        let runtime = Handle::current();
+        let is_started = match self.free_threads.try_acquire() {
+            Ok(permit) => {
+                let thread = std::thread::Builder::new().name("disk".to_owned());
+                let thread_main = move || {
+                    let _runtime = runtime.enter();
+                    if self.priority == Priority::Low {
+                        rustix::process::nice(LOW_NICENESS).ok();
+                    }
+                    let outcome = catch_unwind(AssertUnwindSafe(work));
+                    drop(permit);
+                    // After a panic nothing is sent, which the receiver reports as a bug.
+                    if let Ok(done) = outcome {
+                        sender.send(done).ok();
+                    }
+                };
+                thread.spawn(thread_main).is_ok()
+            }
+            Err(_) => false,
+        };
         async move {
-            let busy = || {
-                let text = format!("too many {} are still waiting for a disk", self.what);
-                FailureKind::Busy
+            if !is_started {
+                let text = format!("too many {} are still waiting for a disk", self.work_name);
+                return Err(FailureKind::Busy
                     .because(text)
-                    .hint("see whether a mount under data.roots hangs")
-            };
-            started.ok_or_else(busy)?;
+                    .hint("see whether a mount under data.roots hangs"));
+            }
             let panicked =
                 |_| Err(FailureKind::Failed.because("it met a bug: see the agent's log"));
             result.await.unwrap_or_else(panicked)

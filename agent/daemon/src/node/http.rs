@@ -80,7 +80,7 @@ async fn serve_connection(stream: TcpStream, routes: Router) {
     }
 }
 
-/// It waits for nothing: a new socket has room for these few bytes.
+/// Answers 503 and closes. It does not block: a new socket has room for these few bytes.
 fn refuse_connection(stream: TcpStream) {
     let body = r#"{"error":{"message":"too many connections","type":"server_error"}}"#;
     let response = format!(
@@ -93,8 +93,9 @@ fn refuse_connection(stream: TcpStream) {
     }
 }
 
-/// For a port whose only protection is that it is on loopback. A browser on this machine would send
-/// it any page's requests: under the page's `Origin`, or after DNS rebinding, under its `Host`.
+/// Refuses requests from web pages, on a port whose only protection is that it is on loopback. A
+/// browser on this machine would send it any page's requests: under the page's `Origin`, or after
+/// DNS rebinding, under its `Host`.
 pub fn check_not_from_web(headers: &HeaderMap) -> Result<(), &'static str> {
     let mut hosts = headers.get_all(header::HOST).iter();
     if !hosts.all(|host| Authority::try_from(host.as_bytes()).is_ok_and(|a| is_local(a.host()))) {

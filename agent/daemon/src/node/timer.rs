@@ -9,11 +9,13 @@ use super::clock;
 #[derive(Default)]
 pub struct Timer {
     deadline: Mutex<Option<Moment>>,
+    /// Wakes [`Timer::expired`] when the deadline has become earlier.
     moved: Notify,
 }
 
 impl Timer {
-    /// A deadline later than the current one is ignored: the machine sets it again at the expiry.
+    /// Brings the deadline forward. A later one is ignored: the machine sets it again at the
+    /// expiry.
     pub fn set(&self, deadline: Moment) {
         let current = &mut *self.deadline.lock();
         if current.is_none_or(|current| deadline < current) {

@@ -25,10 +25,11 @@ const FETCH_TIMEOUT: StdDuration = StdDuration::from_secs(1);
 const CONCURRENT_FETCHES: usize = 64;
 /// The most events in one update. The newest are kept.
 const MAX_EVENTS: usize = 5_000;
+const MIN_EVENTS_PER_NODE: usize = 16;
 /// How many nodes are asked for their replicas of the events of a node that is down.
 const REPLICAS_ASKED: usize = 4;
 
-/// Runs until the console disconnects.
+/// Sends the whole state, and then its changes and the events, until the console disconnects.
 pub async fn run(api: Arc<Api>, watch: Watch, updates: mpsc::Sender<Update>) -> Option<()> {
     let changes = api.cluster.changes();
     api.cluster.heartbeats.poll_peers().await;
@@ -52,6 +53,7 @@ fn whole_update(api: &Api, watch: &Watch) -> (SentState, Update) {
     )
 }
 
+/// Sends a patch at each change of the state, or the whole state if the roster has changed.
 async fn follow_state(
     api: &Api,
     watch: &Watch,
@@ -81,7 +83,8 @@ async fn follow_state(
     }
 }
 
-/// The first update is sent even if it is empty, so that the console knows that it has the past.
+/// Sends new events as they come. The first update is sent even if it is empty, so that the console
+/// knows that it has the past.
 async fn follow_events(cluster: &Cluster, updates: &mpsc::Sender<Update>) -> Option<()> {
     let mut changes = cluster.changes();
     let mut cursor = EventCursor::default();
@@ -113,7 +116,8 @@ impl EventCursor {
         let nodes = cluster.roster.nodes();
         self.positions
             .retain(|node, _| nodes.binary_search(node).is_ok());
-        let most = (2 * MAX_EVENTS / nodes.len()).max(16);
+        // Each node may have twice an even share of the update.
+        let most = (2 * MAX_EVENTS / nodes.len()).max(MIN_EVENTS_PER_NODE);
         let mut fetches = Vec::new();
         for node in nodes.into_iter().chain(cluster.roster.former_nodes()) {
             let after = self.positions.get(&node).copied().unwrap_or(0);

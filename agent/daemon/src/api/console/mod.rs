@@ -22,6 +22,7 @@ static CONSOLES: Semaphore = Semaphore::const_new(256);
 /// The most commands of one console that are under way. The next is not read until one ends.
 const MAX_COMMANDS: usize = 256;
 
+/// Reads a console's requests and writes its updates, until it disconnects.
 pub async fn serve(
     api: Arc<Api>,
     stream: impl AsyncRead + AsyncWrite,

@@ -52,11 +52,12 @@ pub async fn answer_in_parts(
     request: Request,
     updates: mpsc::Sender<Update>,
 ) {
-    let own = &api.cluster.node.name;
-    let result = match request.node().filter(|node| *node != own).cloned() {
+    let this_node = &api.cluster.node.name;
+    let result = match request.node().filter(|node| *node != this_node).cloned() {
         Some(to) => {
-            let lost =
-                |error| FailureKind::Unreachable.because(format!("{own} has lost {to}: {error}"));
+            let lost = |error| {
+                FailureKind::Unreachable.because(format!("{this_node} has lost {to}: {error}"))
+            };
             forward_stream(&api.cluster, &to, request, &updates)
                 .await
                 .map_err(lost)

@@ -4,7 +4,7 @@ use zwerm_core::cluster::{Duration, Level, NodeName};
 use zwerm_net::{Direction, Ends, Gate, Identity, Peer};
 use zwerm_proto::handshake::{AgentHello, Refusal, RefusalKind};
 
-use super::{CLOSED, Roster, entry_of, key_of, node_key, person_key};
+use super::{CLOSED, NameClaim, Roster, decode_entry, key_of, node_key, person_key};
 use crate::node::clock;
 
 /// How long a name stays claimed. It is longer than a handshake can take.
@@ -26,7 +26,7 @@ impl Roster {
 
     /// Whether an operator or a viewer is still welcome.
     pub fn check_person(&self, identity: &Identity) -> Result<(), Refusal> {
-        self.check_whole()?;
+        self.check_not_rebuilding()?;
         self.check_unrevoked(identity)?;
         self.check_welcome(&person_key(identity), identity)
     }
@@ -35,13 +35,15 @@ impl Roster {
     /// two agents admitted two keys under it.
     pub fn unwelcome(&self) -> Vec<NodeName> {
         let connected = self.connected.lock().clone();
-        let lost = |peer: &Peer| {
+        let has_lost_name = |peer: &Peer| {
             self.key(&peer.identity.name)
                 .is_some_and(|key| key != peer.identity.key)
         };
         connected
             .into_iter()
-            .filter(|(_, peer)| lost(peer) || self.check_unrevoked(&peer.identity).is_err())
+            .filter(|(_, peer)| {
+                has_lost_name(peer) || self.check_unrevoked(&peer.identity).is_err()
+            })
             .map(|(name, _)| name)
             .collect()
     }
@@ -80,7 +82,7 @@ impl Roster {
         admission
             .and_then(|signed| self.verify(signed))
             .is_some_and(|(record, signer)| {
-                entry_of(&record).is_some_and(|entry| entry.key == peer.identity.key)
+                decode_entry(&record).is_some_and(|entry| entry.key == peer.identity.key)
                     && (signer.key == self.credential.identity().key
                         || self.key(&signer.name) == Some(signer.key))
             })
@@ -92,12 +94,14 @@ impl Roster {
         if peer.agent.is_none() || self.key(name).is_some() {
             return Ok(());
         }
-        let (now, mut claims) = (clock::now(), self.claims.lock());
-        claims.retain(|_, (_, made)| now - *made < CLAIM_LIFETIME);
-        let (holder, _) = claims
-            .entry(name.clone())
-            .or_insert_with(|| (key.clone(), now));
-        if holder == key {
+        let now = clock::now();
+        let mut claims = self.claims.lock();
+        claims.retain(|_, claim| now - claim.made < CLAIM_LIFETIME);
+        let claim = claims.entry(name.clone()).or_insert_with(|| NameClaim {
+            key: key.clone(),
+            made: now,
+        });
+        if claim.key == *key {
             Ok(())
         } else {
             Err(name_taken(name))
@@ -146,7 +150,7 @@ impl Gate for Roster {
 
     fn admit(&self, peer: &Peer) -> Result<(), Refusal> {
         if peer.agent.is_none() {
-            self.check_whole()?;
+            self.check_not_rebuilding()?;
         }
         self.check_unrevoked(&peer.identity)?;
         self.check_key_is_free(peer)?;
@@ -162,7 +166,8 @@ impl Gate for Roster {
     }
 
     fn refused(&self, from: Option<Ends>, refusal: &Refusal) {
-        let (now, mut last) = (clock::now(), self.last_refusal.lock());
+        let now = clock::now();
+        let mut last = self.last_refusal.lock();
         if last.is_none_or(|(kind, at)| kind != refusal.kind || now - at > REFUSAL_LOG_INTERVAL) {
             *last = Some((refusal.kind, now));
             let from = from.map_or("a relayed peer".to_owned(), |ends| {

@@ -46,8 +46,14 @@ pub struct Roster {
     revoked: watch::Sender<BTreeMap<String, NodeName>>,
     connected: Mutex<BTreeMap<NodeName, Arc<Peer>>>,
     /// Names that a key has just been admitted under, and that the roster may not have yet.
-    claims: Mutex<BTreeMap<NodeName, (String, Moment)>>,
+    claims: Mutex<BTreeMap<NodeName, NameClaim>>,
     last_refusal: Mutex<Option<(RefusalKind, Moment)>>,
+}
+
+/// The key that was admitted under a name, and when.
+struct NameClaim {
+    key: String,
+    made: Moment,
 }
 
 /// A node is filed under its name, which no other key may then take.
@@ -80,7 +86,7 @@ fn entry_for(identity: &Identity) -> RosterEntry {
     }
 }
 
-fn entry_of(record: &Record) -> Option<RosterEntry> {
+fn decode_entry(record: &Record) -> Option<RosterEntry> {
     Cbor.decode(record.value.as_ref()?).ok()
 }
 
@@ -142,7 +148,7 @@ impl Roster {
     /// Everyone who has been admitted, and all revocations.
     pub fn holders(&self) -> Holders {
         let records = self.records_under(ROSTER, |_| true);
-        let mut entries: Vec<_> = records.iter().filter_map(entry_of).collect();
+        let mut entries: Vec<_> = records.iter().filter_map(decode_entry).collect();
         // An agent is enrolled by the first other that it meets.
         let own = entry_for(self.credential.identity());
         if !entries.contains(&own) {
@@ -213,7 +219,7 @@ impl Roster {
     /// Each node's public key.
     pub fn keys(&self) -> BTreeMap<NodeName, String> {
         let records = self.records_under(NODES, |record| self.is_current(record));
-        let entries = records.iter().filter_map(entry_of);
+        let entries = records.iter().filter_map(decode_entry);
         entries.map(|entry| (entry.name, entry.key)).collect()
     }
 
@@ -276,7 +282,7 @@ impl Roster {
 
     fn entry(&self, key: &str) -> Option<RosterEntry> {
         let records = self.records.lock();
-        entry_of(records.get(key).filter(|record| self.is_current(record))?)
+        decode_entry(records.get(key).filter(|record| self.is_current(record))?)
     }
 
     /// Whether a record is neither a tombstone nor the entry of someone who is revoked.
@@ -285,7 +291,8 @@ impl Roster {
         let is_revoked = |entry: RosterEntry| {
             revoked.contains_key(&entry.key) || revoked.contains_key(&entry.invitation)
         };
-        record.value.is_some() && (revoked.is_empty() || !entry_of(record).is_some_and(is_revoked))
+        record.value.is_some()
+            && (revoked.is_empty() || !decode_entry(record).is_some_and(is_revoked))
     }
 
     /// Decodes a signed record, and checks that its signer may write records.

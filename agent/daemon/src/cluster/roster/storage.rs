@@ -70,7 +70,7 @@ impl Roster {
     }
 
     /// Fails while the records are being rebuilt, since nobody can tell then who is revoked.
-    pub(super) fn check_whole(&self) -> Result<(), Refusal> {
+    pub(super) fn check_not_rebuilding(&self) -> Result<(), Refusal> {
         let name = &self.credential.identity().name;
         match self.is_rebuilding.load(SeqCst) {
             true => Err(RefusalKind::Rebuilding.because(format!(
@@ -82,7 +82,7 @@ impl Roster {
     }
 
     pub fn save(&self) -> Result<(), Failure> {
-        if self.check_whole().is_err() || self.records.lock().iter().next().is_none() {
+        if self.check_not_rebuilding().is_err() || self.records.lock().iter().next().is_none() {
             return Ok(());
         }
         self.file
@@ -95,7 +95,7 @@ impl Roster {
         key: RecordKey,
         value: Option<Vec<u8>>,
     ) -> Result<ByteBuf, Failure> {
-        self.check_whole()?;
+        self.check_not_rebuilding()?;
         if !self.records.lock().has_room_for(&key) {
             return Err(FailureKind::Failed.because("the cluster has no room for another record"));
         }

@@ -62,6 +62,8 @@ fn read(path: &Path) -> Vec<Event> {
     lines.filter_map(parse).map(|line| line.contents).collect()
 }
 
+/// Appends each queued event to the file. A line is *torn* if a crash or a failed write left it
+/// without its newline.
 fn write_all(path: &Path, queue: Receiver<Event>) {
     let mut torn = fs::read(path).is_ok_and(|bytes| bytes.last().is_some_and(|&end| end != b'\n'));
     for event in queue {

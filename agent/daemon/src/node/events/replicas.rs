@@ -22,7 +22,9 @@ impl Replicas {
         let (file, earlier) = EventFile::open(folder, "copies");
         let nodes = Mutex::default();
         let replicas = Self { nodes, file };
-        earlier.iter().for_each(|event| _ = replicas.add(event));
+        for event in &earlier {
+            replicas.add(event);
+        }
         replicas
     }
 
@@ -48,7 +50,9 @@ impl Replicas {
         if nodes.len() >= MAX_NODES && !nodes.contains_key(&event.node) {
             let quietest = (nodes.iter()).min_by_key(|(_, all)| all.back().map(|e| e.unix_ms));
             let quietest = quietest.map(|(node, _)| node.clone());
-            quietest.and_then(|node| nodes.remove(&node));
+            if let Some(node) = quietest {
+                nodes.remove(&node);
+            }
         }
         let events = nodes.entry(event.node.clone()).or_default();
         match events.back() {

@@ -15,28 +15,28 @@ use zwerm_core::cluster::{Gpu, Gpus, push_within};
 use super::INTERVAL;
 
 /// A driver that is not there is looked for again after this many intervals.
-const RETRY: usize = 30;
+const RETRY_INTERVALS: usize = 30;
 const THROTTLE_MEMORY: Duration = Duration::from_secs(60);
 const XID_MEMORY: Duration = Duration::from_secs(3_600);
 const MAX_XIDS: usize = 8;
 const MAX_GPUS: u32 = 64;
 
-/// What one reading does not show.
+/// What is remembered of one GPU between readings. An *Xid* is an error code of NVIDIA's driver.
 #[derive(Default)]
-struct Past {
+struct GpuHistory {
     name: String,
     uuid: Option<String>,
     throttled: Option<(&'static str, Instant)>,
     xids: VecDeque<(u64, Instant)>,
 }
 
-/// A GPU cannot be reset while a process has the library open. So on a drained node it is open only
-/// for a moment, once in `RETRY` intervals.
+/// Reports readings of the GPUs for ever. A GPU cannot be reset while a process has the library
+/// open. So on a drained node it is open only for a moment, once in [`RETRY_INTERVALS`].
 pub fn sample(drained: &watch::Receiver<bool>, report: &dyn Fn(Option<Gpus>)) {
-    let mut pasts = Vec::new();
+    let mut histories = Vec::new();
     loop {
         let is_drained = || *drained.borrow();
-        let read = Nvml::init().and_then(|nvml| watch(&nvml, &mut pasts, &is_drained, report));
+        let read = Nvml::init().and_then(|nvml| watch(&nvml, &mut histories, &is_drained, report));
         let last = match read {
             Ok(last) => last,
             Err(NvmlError::LibloadingError(_) | NvmlError::DriverNotLoaded) => Gpus::default(),
@@ -46,44 +46,55 @@ pub fn sample(drained: &watch::Receiver<bool>, report: &dyn Fn(Option<Gpus>)) {
             },
         };
         let was_drained = last.driver.is_some() || is_drained();
-        for _ in 0..RETRY {
+        for _ in 0..RETRY_INTERVALS {
             report(Some(last.clone()));
             std::thread::sleep(INTERVAL);
             if was_drained && !is_drained() {
-                // The operator has seen to what those told of.
-                pasts.iter_mut().for_each(|past| past.xids.clear());
+                // The node was resumed, so the operator has dealt with these errors.
+                histories
+                    .iter_mut()
+                    .for_each(|history| history.xids.clear());
                 break;
             }
         }
     }
 }
 
-/// Returns its last reading when the node is drained, or if the driver has no GPU.
+/// Reports a reading at each interval. Returns the last one when the node is drained, or if the
+/// driver has no GPU.
 fn watch(
     nvml: &Nvml,
-    pasts: &mut Vec<Past>,
+    histories: &mut Vec<GpuHistory>,
     is_drained: &dyn Fn() -> bool,
     report: &dyn Fn(Option<Gpus>),
 ) -> Result<Gpus, NvmlError> {
     let driver = nvml.sys_driver_version()?;
-    let count = nvml.device_count()?.min(MAX_GPUS).max(pasts.len() as u32);
+    let count = nvml
+        .device_count()?
+        .min(MAX_GPUS)
+        .max(histories.len() as u32);
     if count == 0 {
         return Ok(Gpus::default());
     }
-    pasts.resize_with(count as usize, Past::default);
+    histories.resize_with(count as usize, GpuHistory::default);
     let listen = |index| {
         let (device, set) = (nvml.device_by_index(index).ok()?, nvml.create_event_set());
         (device.register_events(EventTypes::CRITICAL_XID_ERROR, set.ok()?)).ok()
     };
     let events: Vec<_> = (0..count).map(listen).collect();
     loop {
-        let read = |((past, events), index): ((&mut Past, &Option<EventSet>), u32)| {
-            events.iter().for_each(|events| past.take_xids(events));
-            past.read(nvml, index)
+        let read = |((history, events), index): ((&mut GpuHistory, &Option<EventSet>), u32)| {
+            events.iter().for_each(|events| history.take_xids(events));
+            history.read(nvml, index)
         };
         let reading = Gpus {
             driver: Some(driver.clone()),
-            devices: pasts.iter_mut().zip(&events).zip(0..).map(read).collect(),
+            devices: histories
+                .iter_mut()
+                .zip(&events)
+                .zip(0..)
+                .map(read)
+                .collect(),
             ..Gpus::default()
         };
         if is_drained() {
@@ -94,7 +105,7 @@ fn watch(
     }
 }
 
-impl Past {
+impl GpuHistory {
     fn take_xids(&mut self, events: &EventSet) {
         for event in std::iter::from_fn(|| events.wait(0).ok()).take(256) {
             if let Some(XidError::Value(code)) = event.event_data {
@@ -144,7 +155,8 @@ impl Past {
     }
 }
 
-/// Idling and the power cap are how a healthy card runs, and are left out.
+/// Why the GPU is slowed, in words. Idling and the power cap are how a healthy card runs, and are
+/// left out.
 fn throttling(reasons: ThrottleReasons) -> Option<&'static str> {
     let heat = ThrottleReasons::HW_THERMAL_SLOWDOWN | ThrottleReasons::SW_THERMAL_SLOWDOWN;
     let causes = [

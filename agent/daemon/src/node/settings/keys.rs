@@ -5,7 +5,7 @@ use zwerm_proto::units::{parse_address, parse_bandwidth, parse_size};
 use zwerm_proto::{Failure, FailureKind};
 
 use super::Settings;
-use super::values::{between, group, lanes, parsed, path, several, span, text};
+use super::values::{between, group, lanes, list_of, parsed, path, span, text};
 
 type Setter = fn(&mut Settings, &Value) -> Result<(), String>;
 
@@ -23,7 +23,7 @@ pub const KEYS: [(&str, Setter); 27] = [
     }),
     ("join", |s, v| text(v).map(|token| s.join = Some(token))),
     ("data.roots", |s, v| {
-        several(v, path).map(|roots| s.data_roots = roots)
+        list_of(v, path).map(|roots| s.data_roots = roots)
     }),
     ("data.jobs", |s, v| {
         between(v, 1, 64).map(|jobs| s.data_jobs = jobs)
@@ -72,7 +72,7 @@ pub const KEYS: [(&str, Setter); 27] = [
     }),
     ("averaging.assist", |s, v| {
         let run = |name: &str| name.parse().map_err(|error| format!("{error}"));
-        several(v, run).map(|runs| s.assist = runs)
+        list_of(v, run).map(|runs| s.assist = runs)
     }),
     ("averaging.patience", |s, v| {
         span(v).map(|span| s.averaging.patience = span)
@@ -94,7 +94,8 @@ pub const KEYS: [(&str, Setter); 27] = [
     }),
 ];
 
-/// Other programs have `ZWERM_*` variables too, so only one that is nearly a key's is an error.
+/// The key that an environment variable sets, if any. Other programs have `ZWERM_*` variables too,
+/// so only one that is nearly a key's is an error.
 pub fn key_of_variable(name: &str) -> Result<Option<&'static str>, Failure> {
     let distances = KEYS
         .iter()
@@ -113,7 +114,8 @@ pub fn key_of_variable(name: &str) -> Result<Option<&'static str>, Failure> {
     }
 }
 
-/// A key in the wrong table is as common a slip as a wrong letter, so last words are compared too.
+/// The known key that is most like `key`. A key in the wrong table is as common a slip as a wrong
+/// letter, so last words are compared too.
 pub fn nearest(key: &str) -> &'static str {
     let last = |key: &str| key.rsplit('.').next().unwrap_or(key).to_lowercase();
     let likeness = |known: &str| {

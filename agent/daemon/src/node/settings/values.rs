@@ -25,6 +25,7 @@ pub fn parsed<T: FromStr<Err: Display>>(value: &Value) -> Result<T, String> {
         .map_err(|error: T::Err| error.to_string())
 }
 
+/// Reads a duration, such as `2s`.
 pub fn span(value: &Value) -> Result<Duration, String> {
     let span = parse_span(&text(value)?)?;
     (span >= Duration::from_millis(10))
@@ -48,7 +49,7 @@ pub fn path(text: &str) -> Result<PathBuf, String> {
 }
 
 /// A list, or one text with commas in it.
-pub fn several<T>(
+pub fn list_of<T>(
     value: &Value,
     read: impl Fn(&str) -> Result<T, String>,
 ) -> Result<Vec<T>, String> {
@@ -61,7 +62,7 @@ pub fn several<T>(
     }
 }
 
-/// Whether they are plain.
+/// Reads `net.lanes`. Returns whether lanes are unencrypted.
 pub fn lanes(kind: &str) -> Result<bool, String> {
     match kind {
         "tls" | "plain" => Ok(kind == "plain"),

@@ -35,6 +35,7 @@ pub struct StateFile {
     loss: &'static str,
     /// Held from taking the contents until they are written, so that older never replace newer.
     writing: Mutex<()>,
+    /// Wakes [`StateFile::keep_saved`].
     dirty: Notify,
 }
 
@@ -67,7 +68,8 @@ impl StateFile {
         &self.path
     }
 
-    /// A file of a later format is an error, since writing over it would lose what it holds.
+    /// Reads and checks the file. One of a later format is an error, since writing over it would
+    /// lose what it holds.
     pub fn read<T: DeserializeOwned>(&self) -> Result<Reading<T>> {
         let path = self.path.display();
         let bytes = match fs::read(&self.path) {

@@ -42,7 +42,8 @@ pub struct StateDir {
 }
 
 impl StateDir {
-    /// With `shared`, others may pass through the folder to the socket. Its files stay private.
+    /// Creates the folder if necessary, and takes it for this agent. With `shared`, others may pass
+    /// through the folder to the socket. Its files stay private.
     pub fn lock(path: &Path, shared: bool) -> Result<Self> {
         let place = || format!("cannot use the state folder {}", path.display());
         let mode = if shared { 0o711 } else { 0o700 };
@@ -109,13 +110,14 @@ impl StateDir {
         }
     }
 
-    /// The lock itself is released when the process exits.
+    /// Removes the pid file. The lock itself is released when the process exits.
     pub fn remove_pid(&self) {
         fs::remove_file(self.path.join(paths::PID)).ok();
     }
 
     fn write_pid(&self) {
-        let (path, pid) = (self.path.join(paths::PID), std::process::id());
+        let path = self.path.join(paths::PID);
+        let pid = std::process::id();
         let written = files::replace(&path, files::ORDINARY, format!("{pid}\n").as_bytes());
         let cause = written.err().map(|error| error.to_string());
         self.set_fault(&path, StateFaultKind::Unsaved, cause);
@@ -123,7 +125,8 @@ impl StateDir {
 
     /// Sets a fault of that file or, with `None`, clears it.
     fn set_fault(&self, path: &Path, kind: StateFaultKind, text: Option<String>) {
-        let (key, mut faults) = ((path.to_owned(), kind), self.faults.lock());
+        let key = (path.to_owned(), kind);
+        let mut faults = self.faults.lock();
         match text {
             Some(text) => faults.insert(key, text),
             None => faults.remove(&key),

@@ -28,7 +28,7 @@ impl FreezeDetector {
         }
     }
 
-    /// Call this a few times a second.
+    /// Reads the process's state. Call this a few times a second.
     pub fn check(&mut self) -> Liveness {
         match self.process.state() {
             ProcessState::Gone => return Liveness::Gone,

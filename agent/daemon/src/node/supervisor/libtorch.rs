@@ -32,7 +32,8 @@ impl Build {
         }
     }
 
-    /// It exists only once it is whole. Releases that need different versions keep one each.
+    /// Where this build is kept. The folder exists only once it is whole. Releases that need
+    /// different versions keep one each.
     fn folder(self) -> Option<PathBuf> {
         let version = CPU.lines().find_map(|line| line.strip_prefix("torch=="))?;
         let kind = match self {
@@ -54,7 +55,8 @@ pub fn library_path() -> Option<OsString> {
     std::env::join_paths(given.chain([fetched])).ok()
 }
 
-/// Returns what `LIBTORCH` must be for a build of the worker.
+/// Downloads libtorch unless it is there already. Returns what `LIBTORCH` must be for a build of
+/// the worker.
 pub fn fetch(build: Build) -> Result<PathBuf> {
     let folder = build
         .folder()
@@ -75,18 +77,20 @@ pub fn fetch(build: Build) -> Result<PathBuf> {
     Ok(folder.join("torch"))
 }
 
+/// Installs PyTorch's packages with pip under `draft`, and returns their folder.
 fn install(build: Build, draft: &Path) -> Result<PathBuf> {
     run(
         Command::new("python3").args(["-m", "venv"]).arg(draft),
         "install Python 3.11 or later; on Debian that is the package python3-venv",
     )?;
-    let (pins, only) = match build {
+    let (pins, no_dependencies) = match build {
         Build::Cpu => (CPU, Some("--no-deps")),
         Build::Cuda => (CUDA, None),
     };
-    let (mut pip, packages) = (Command::new(draft.join("bin/pip")), draft.join("packages"));
+    let mut pip = Command::new(draft.join("bin/pip"));
+    let packages = draft.join("packages");
     pip.args(["install", "--no-compile", "--no-cache-dir"])
-        .args(only)
+        .args(no_dependencies)
         .args(pins.lines().filter(|line| !line.starts_with('#')))
         .arg("--target")
         .arg(&packages)

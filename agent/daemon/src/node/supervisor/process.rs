@@ -40,7 +40,8 @@ pub struct ChildProcess {
 }
 
 impl ChildProcess {
-    /// The process gets a process group of its own, so a terminal's signals reach only the agent.
+    /// Starts the process in a process group of its own, so a terminal's signals reach only the
+    /// agent.
     pub fn spawn(spec: Spec) -> io::Result<Self> {
         let (reader, writer) = io::pipe()?;
         let output = BufReader::new(Receiver::from_owned_fd(reader.into())?);

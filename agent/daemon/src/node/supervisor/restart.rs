@@ -42,6 +42,7 @@ pub enum Ending<T> {
     Stopped,
 }
 
+/// Runs `work` again after each crash, until it ends for good, crashes too often, or is stopped.
 pub async fn supervise<S: Supervised>(mut work: S, stop: &CancellationToken) -> Ending<S::Output> {
     let mut backoff = Backoff::default();
     loop {

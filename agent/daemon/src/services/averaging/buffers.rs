@@ -16,6 +16,8 @@ pub struct Feedback {
 }
 
 impl Feedback {
+    /// Encodes a chunk into `frame`, with the last round's quantization error added, and keeps the
+    /// new error.
     pub fn encode(&self, codec: DenseCodec, chunk: &Chunk, values: &[u8], frame: &mut Vec<u8>) {
         if !codec.has_feedback() {
             return codec.encode(chunk.dtype, values, &mut [], frame);
@@ -37,13 +39,14 @@ impl Feedback {
     }
 }
 
+/// A member's memory for one attempt.
 #[derive(Default)]
 pub struct AttemptBuffers {
     /// The trainer's shared memory. An auxiliary member has none.
     pub shared: Option<Arc<Buffers>>,
-    /// For the parts that it contributes.
+    /// The error feedback for the parts that it contributes.
     parts: Feedback,
-    /// For the mean of the slice that it reduces.
+    /// The error feedback for the mean of the slice that it reduces.
     pub means: Feedback,
 }
 

@@ -10,23 +10,28 @@ use zwerm_proto::command::{Action, CommandResult};
 use super::AveragingService;
 use crate::services::framework::{Caller, Handler};
 
-/// `None` if the command is not one of these.
+/// Chooses how an averaging command runs. `None` if the command is not about averaging.
 pub fn handler(service: Arc<AveragingService>, action: Action, caller: Caller) -> Option<Handler> {
     Some(match action {
         Action::TriggerStep { step } => Handler::immediate(move || {
-            service.steer(|machine, now| machine.trigger(now, &step, false))?;
+            let brings_tensors = false;
+            service.apply_request(|machine, now| machine.trigger(now, &step, brings_tensors))?;
             Ok(format!("triggered step {step}"))
         }),
         Action::CancelStep { step, scope } => {
             // A user of the local socket may not cancel the steps of other nodes.
-            let scope = caller.signed.map_or(CancelScope::Step, |_| scope);
+            let scope = if caller.signed.is_some() {
+                scope
+            } else {
+                CancelScope::Step
+            };
             Handler::immediate(move || cancel(&service, &step, scope, &caller.name))
         }
         Action::SetStep { step, change } => {
             Handler::immediate(move || set(&service, &step, change))
         }
         Action::RequestAverage { member } => Handler::immediate(move || {
-            let status = service.steer(|machine, now| {
+            let status = service.apply_request(|machine, now| {
                 machine.request(now, &member)?;
                 machine.member(now, &member)
             })?;
@@ -51,14 +56,14 @@ fn cancel(
     scope: CancelScope,
     by: &str,
 ) -> CommandResult {
-    match service.steer(|machine, now| machine.cancel(now, step, scope, by))? {
+    match service.apply_request(|machine, now| machine.cancel(now, step, scope, by))? {
         true => Ok(format!("cancelled step {step}")),
         false => Err(FailureKind::Failed.because(format!("it is too late to cancel step {step}"))),
     }
 }
 
 fn set(service: &AveragingService, step: &StepId, change: StepChange) -> CommandResult {
-    let status = service.steer(|machine, now| {
+    let status = service.apply_request(|machine, now| {
         machine.change(now, step, change)?;
         machine.step(now, step)
     })?;
@@ -72,7 +77,8 @@ fn set(service: &AveragingService, step: &StepId, change: StepChange) -> Command
     ))
 }
 
-/// What an eviction does depends on where the member is: here, on another node, or gone.
+/// Lets a run go on without a member. How depends on where the member is: here, on another node, or
+/// gone.
 fn evict(
     service: &AveragingService,
     run: &RunName,
@@ -82,14 +88,14 @@ fn evict(
     let failed = |text: String| Err(FailureKind::Failed.because(text));
     if stop_waiting_for(service, run, member, by) {
         let answer = service.round_log.evicted((run, member), by);
-        service.drive(|machine, now| {
+        service.drive_machine(|machine, now| {
             if machine.holds_proxy(run, member) {
                 machine.dismiss(now, run, member);
             }
         });
         Ok(answer)
     } else if member.node() != service.cluster.node.name {
-        match service.drive(|machine, now| machine.dismiss(now, run, member)) {
+        match service.drive_machine(|machine, now| machine.dismiss(now, run, member)) {
             true => Ok(format!("run {run} goes on without {member}")),
             false => failed(format!("{member} was not in the last round of run {run}")),
         }
@@ -107,7 +113,7 @@ fn stop_waiting_for(
     name: &MemberName,
     by: &str,
 ) -> bool {
-    let evicted = service.steer(|machine, now| {
+    let evicted = service.apply_request(|machine, now| {
         let mut members = machine.infos().into_iter();
         let Some(member) = members.find(|member| member.run == *run && member.name == *name) else {
             return Ok(false);

@@ -1,10 +1,9 @@
 //! One member's transfers in one attempt at an all-reduce, and its side of them as a contributor.
 //!
 //! Every member *reduces* one slice of the tensors, and *contributes* its part of each other slice.
-//! So it has a pipe to each reducer, which carries its part up while the mean comes down, and as a
-//! reducer a pipe from each other member. Every pipe has a task of its own, so encryption and
-//! codecs spread over the bulk threads. Parts are read from the trainer's memory, and means land in
-//! it.
+//! A *pipe* joins a contributor to a reducer: it carries the part up while the mean comes down.
+//! Every pipe has a task of its own, so encryption and codecs spread over the bulk threads. Parts
+//! are read from the trainer's memory, and means land in it.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -78,41 +77,39 @@ pub async fn run(service: Arc<AveragingService>, plan: Exchange, buffers: Arc<At
             .await
             .ok();
         let ended = result.is_some();
-        let (of, traffic) = (
-            (transfer.plan.member(), &transfer.plan.group.attempt),
-            transfer.meter.traffic().clone(),
-        );
+        let of = (transfer.plan.member(), &transfer.plan.group.attempt);
+        let traffic = transfer.meter.traffic().clone();
         transfer
             .service
-            .drive(|machine, now| machine.exchange_progress(now, of, traffic, result));
+            .drive_machine(|machine, now| machine.exchange_progress(now, of, traffic, result));
         if ended {
             return;
         }
         transfer.service.announce_progress();
-        let mut nodes = BTreeSet::new();
-        for (participant, has_sent) in transfer
-            .plan
-            .group
-            .participants
-            .iter()
-            .zip(&transfer.has_sent)
-        {
-            let node = &participant.ticket.member.node;
-            if has_sent.swap(false, Ordering::Relaxed) && nodes.insert(node) {
-                transfer.service.cluster.health.heard_on_lane(node);
-            }
-        }
+        transfer.report_live_nodes();
     }
 }
 
 impl Transfer {
+    /// Tells the failure detector of each node that has sent bytes since the last call.
+    fn report_live_nodes(&self) {
+        let mut nodes = BTreeSet::new();
+        for (participant, has_sent) in self.plan.group.participants.iter().zip(&self.has_sent) {
+            let node = &participant.ticket.member.node;
+            if has_sent.swap(false, Ordering::Relaxed) && nodes.insert(node) {
+                self.service.cluster.health.heard_on_lane(node);
+            }
+        }
+    }
+
     /// The two directions of the lane to the member `rank`.
     pub fn split<'a>(
         &'a self,
         lane: &'a mut Lane,
         rank: usize,
     ) -> (MeteredReader<'a>, LaneWriter<'a>) {
-        let ((reader, writer), meter) = (lane::split(lane), &self.meter);
+        let (reader, writer) = lane::split(lane);
+        let meter = &self.meter;
         (
             MeteredReader {
                 reader,
@@ -129,7 +126,7 @@ impl Transfer {
         let runtime = if plan.is_small() {
             Handle::current()
         } else {
-            self.service.bulk.clone()
+            self.service.bulk_runtime.clone()
         };
         let mut tasks = JoinSet::new();
         let Some(shared) = &self.buffers.shared else {
@@ -139,7 +136,8 @@ impl Transfer {
         let mut output = shared.output().await;
         for rank in (0..plan.group.participants.len()).filter(|&rank| !plan.slice(rank).is_empty())
         {
-            let (transfer, window) = (self.clone(), output.take(plan.slice(rank).len()));
+            let transfer = self.clone();
+            let window = output.take(plan.slice(rank).len());
             if rank == plan.rank {
                 tasks.spawn_on(transfer.reduce(Some(window)), &runtime);
             } else {
@@ -189,6 +187,7 @@ impl Transfer {
             self.send_part(reducer, writer),
             self.receive_mean(reducer, metered, mean)
         )?;
+        // The reducer waits for this byte before it lets its pages be overwritten.
         if lane::is_plain(&channel.lane) {
             channel.lane.write_u8(0).await?;
         }
@@ -198,7 +197,8 @@ impl Transfer {
 
     /// For a reducer on this agent, which reads the part and writes the mean in place.
     async fn contribute_locally(&self, header: PartHeader, mean: Window) -> io::Result<()> {
-        let (mean, (done, finished)) = (Arc::new(Mutex::new(mean)), oneshot::channel());
+        let mean = Arc::new(Mutex::new(mean));
+        let (done, finished) = oneshot::channel();
         let local = LocalContributor {
             buffers: self.buffers.clone(),
             meter: self.meter.clone(),
@@ -217,16 +217,19 @@ impl Transfer {
     async fn send_part(&self, reducer: usize, mut writer: LaneWriter<'_>) -> io::Result<()> {
         let (mut scratch, mut frame) = (Vec::new(), Vec::new());
         let codec = self.plan.schema.codec;
-        for chunk in self.plan.chunks(reducer).filter(|_| self.plan.weight > 0.0) {
-            let part = self
-                .buffers
-                .wire_part(codec, &chunk, &mut scratch, &mut frame);
-            let place = self
-                .buffers
-                .shared
-                .as_ref()
-                .and_then(|shared| shared.input.file_offset_of(part));
-            self.meter.write(&mut writer, part, place).await?;
+        // A member with no weight sends no part.
+        if self.plan.weight > 0.0 {
+            for chunk in self.plan.chunks(reducer) {
+                let part = self
+                    .buffers
+                    .wire_part(codec, &chunk, &mut scratch, &mut frame);
+                let place = self
+                    .buffers
+                    .shared
+                    .as_ref()
+                    .and_then(|shared| shared.input.file_offset_of(part));
+                self.meter.write(&mut writer, part, place).await?;
+            }
         }
         writer.flush().await
     }
@@ -237,7 +240,8 @@ impl Transfer {
         mut metered: MeteredReader<'_>,
         mut mean: Window,
     ) -> io::Result<()> {
-        let (codec, mut frame) = (self.plan.schema.codec, Vec::new());
+        let codec = self.plan.schema.codec;
+        let mut frame = Vec::new();
         for chunk in self.plan.chunks(reducer) {
             let values = &mut mean.take(chunk.range.len());
             metered

@@ -18,7 +18,7 @@ use crate::services::framework::handles::{AllReduce, IdSource, RunTracker};
 
 impl IdSource for AveragingService {
     fn next_serial(&self) -> u64 {
-        self.drive(|machine, _| machine.serial())
+        self.drive_machine(|machine, _| machine.serial())
     }
 }
 
@@ -79,19 +79,19 @@ impl RunTracker for AveragingService {
     }
 
     fn declare(&self, id: &MemberId, lineage: Lineage) -> Result<(), Failure> {
-        self.steer(|machine, now| machine.declare(now, id, lineage))
+        self.apply_request(|machine, now| machine.declare(now, id, lineage))
     }
 
     fn set_checkpoints(&self, checkpoints: Vec<StoredCheckpoint>) {
-        self.drive(|machine, now| machine.set_stored(now, checkpoints));
+        self.drive_machine(|machine, now| machine.set_stored(now, checkpoints));
     }
 
     fn end_run(&self, run: &RunName, position: &Position) {
-        self.drive(|machine, now| machine.end_run(now, run, position));
+        self.drive_machine(|machine, now| machine.end_run(now, run, position));
     }
 
     fn forget_run(&self, run: &RunName) -> Result<(), Failure> {
-        self.drive(|machine, now| machine.forget_run(now, run));
+        self.drive_machine(|machine, now| machine.forget_run(now, run));
         self.save_records()
     }
 }

@@ -9,7 +9,7 @@ use zwerm_proto::Failure;
 use zwerm_proto::peer::topic;
 
 use super::buffers::AttemptBuffers;
-use super::{Attachment, AveragingService};
+use super::{AveragingService, LocalMember};
 use crate::node::clock;
 use crate::services::framework::{LeaveReason, watchdog};
 
@@ -50,8 +50,8 @@ impl Drop for Membership {
 }
 
 impl AveragingService {
-    /// Returns once this node knows of the other nodes' members and they know of this one, so that
-    /// no group that forms afterwards overlooks anyone.
+    /// Adds a member to its run. It returns once this node knows of the other nodes' members and
+    /// they know of this one, so that no group that forms afterwards overlooks anyone.
     pub(super) async fn attach(
         self: &Arc<Self>,
         mut spec: MemberSpec,
@@ -65,16 +65,16 @@ impl AveragingService {
             (bytes, false) => format!("with {} of tensors", show_size(bytes)),
             (_, true) => "again".to_owned(),
         };
-        let info = self.steer(|machine, now| machine.attach(now, spec))?;
-        let attachment = Attachment {
+        let info = self.apply_request(|machine, now| machine.attach(now, spec))?;
+        let local_member = LocalMember {
             buffers: Arc::new(AttemptBuffers::new(buffers)),
             exchange: None,
             last_start: None,
         };
         self.state
             .lock()
-            .attachments
-            .insert(info.id.clone(), attachment);
+            .local_members
+            .insert(info.id.clone(), local_member);
         let text = format!("{} joined run {} {how}", info.name, info.run);
         self.cluster
             .events
@@ -93,7 +93,7 @@ impl AveragingService {
     pub(super) async fn watch_trainer(self: Arc<Self>, info: MemberInfo, process: Process) {
         // The machine is asked each time, since a step between two checks clears its mark.
         let set_frozen = |is_frozen: bool| {
-            self.drive(|machine, now| {
+            self.drive_machine(|machine, now| {
                 if machine.is_frozen(&info.id) == Some(!is_frozen) {
                     machine.trainer_frozen(now, &info.id, is_frozen);
                 }
@@ -109,7 +109,7 @@ impl AveragingService {
         let deadline = clock::now() + STOP_GRACE;
         loop {
             let step_finished = self.step_finished.notified();
-            let mut members = self.drive(|machine, _| machine.infos());
+            let mut members = self.drive_machine(|machine, _| machine.infos());
             if members.is_empty() {
                 break;
             }
@@ -163,22 +163,23 @@ impl AveragingService {
         }
     }
 
-    /// A member whose agent is drained or stopped is only suspended, since it will come back.
+    /// Takes a member out of its run. One whose agent is drained or stopped is only suspended,
+    /// since it will come back.
     fn detach(&self, info: &MemberInfo, reason: LeaveReason) {
-        self.drive(|machine, now| match reason {
+        self.drive_machine(|machine, now| match reason {
             LeaveReason::Drained | LeaveReason::AgentStopped => {
                 machine.suspend(now, &info.id, reason.as_str())
             }
             _ => machine.detach(now, &info.id, reason.as_str()),
         });
-        let was_attached = self.state.lock().attachments.remove(&info.id).is_some();
+        let was_attached = self.state.lock().local_members.remove(&info.id).is_some();
         if was_attached {
             self.round_log.detached((&info.run, &info.name), reason);
         }
     }
 
     fn is_exchanging(&self, info: &MemberInfo) -> bool {
-        let status = self.drive(|machine, now| machine.member(now, &info.id));
+        let status = self.drive_machine(|machine, now| machine.member(now, &info.id));
         let step = status.ok().and_then(|status| status.step);
         step.is_some_and(|step| step.stage == Stage::RunningAllreduce)
     }

@@ -43,21 +43,23 @@ pub struct AveragingService {
     this: Weak<Self>,
     cluster: Arc<Cluster>,
     round_log: Arc<RoundLog>,
-    bulk: Handle,
+    bulk_runtime: Handle,
     /// This node's bandwidth in bytes a second, if its settings declare it.
     bandwidth: Option<u64>,
     pipes: PipeRouter,
     state: Mutex<State>,
     records_file: Arc<StateFile>,
     timer: Timer,
+    /// Wakes a stopping agent, which waits for the exchanges under way.
     step_finished: Notify,
 }
 
 struct State {
     machine: Averaging,
-    attachments: HashMap<MemberId, Attachment>,
+    local_members: HashMap<MemberId, LocalMember>,
     step_events: StepEvents,
-    last_steered: Moment,
+    /// When a trainer or an operator last asked for something.
+    last_request: Moment,
     last_announced: Moment,
     /// The measurement of this node's bandwidth, while one is under way.
     measurement: Option<AbortOnDropHandle<()>>,
@@ -66,7 +68,7 @@ struct State {
 }
 
 /// What the agent keeps for one member, beside the state machine's own record of it.
-struct Attachment {
+struct LocalMember {
     buffers: Arc<AttemptBuffers>,
     exchange: Option<AbortOnDropHandle<()>>,
     last_start: Option<Start>,
@@ -88,9 +90,9 @@ pub fn start(context: &Context) -> anyhow::Result<Arc<AveragingService>> {
     machine.restore_records(clock::now(), records);
     let state = State {
         machine,
-        attachments: HashMap::new(),
+        local_members: HashMap::new(),
         step_events: StepEvents::new(cluster.events.clone()),
-        last_steered: Moment::START,
+        last_request: Moment::START,
         last_announced: Moment::START,
         measurement: None,
         waiters: HashMap::new(),
@@ -99,7 +101,7 @@ pub fn start(context: &Context) -> anyhow::Result<Arc<AveragingService>> {
         this: this.clone(),
         cluster: cluster.clone(),
         round_log: context.round_log.clone(),
-        bulk: context.bulk.clone(),
+        bulk_runtime: context.bulk_runtime.clone(),
         bandwidth: settings.bandwidth,
         pipes: PipeRouter::default(),
         state: Mutex::new(state),
@@ -119,7 +121,7 @@ pub fn start(context: &Context) -> anyhow::Result<Arc<AveragingService>> {
 
 impl AveragingService {
     /// Gives the machine an input, and carries out the outputs that follow from it.
-    fn drive<T>(&self, input: impl FnOnce(&mut Averaging, Moment) -> T) -> T {
+    fn drive_machine<T>(&self, input: impl FnOnce(&mut Averaging, Moment) -> T) -> T {
         let state = &mut *self.state.lock();
         let result = input(&mut state.machine, clock::now());
         self.handle_outputs(state);
@@ -129,14 +131,14 @@ impl AveragingService {
         result
     }
 
-    /// As `drive`, for a request of a trainer or an operator. Consoles are shown its effect soon.
-    fn steer<T>(
+    /// As `drive_machine`, for a request of a trainer or an operator. Consoles are shown its effect soon.
+    fn apply_request<T>(
         &self,
         request: impl FnOnce(&mut Averaging, Moment) -> Result<T, Rejection>,
     ) -> Result<T, Failure> {
-        let result = self.drive(request).map_err(to_failure)?;
-        self.state.lock().last_steered = clock::now();
-        self.cluster.announcements.mark_stale();
+        let result = self.drive_machine(request).map_err(to_failure)?;
+        self.state.lock().last_request = clock::now();
+        self.cluster.announcements.announce_soon();
         Ok(result)
     }
 
@@ -149,18 +151,18 @@ impl AveragingService {
     fn announce_progress(&self) {
         let now = clock::now();
         let state = &mut *self.state.lock();
-        if now - state.last_steered < PROGRESS_INTERVAL
+        if now - state.last_request < PROGRESS_INTERVAL
             || now - state.last_announced >= PROGRESS_INTERVAL
         {
             state.last_announced = now;
-            self.cluster.announcements.mark_stale();
+            self.cluster.announcements.announce_soon();
         }
     }
 
     async fn run_timer(self: Arc<Self>) {
         loop {
             self.timer.expired().await;
-            self.drive(|machine, now| machine.tick(now));
+            self.drive_machine(|machine, now| machine.tick(now));
             self.announce_progress();
         }
     }

@@ -1,4 +1,6 @@
 //! Carries out what the averaging state machine asks for.
+//!
+//! A step is *steered* when it is triggered, changed or cancelled after its start.
 
 use std::sync::Arc;
 
@@ -9,26 +11,36 @@ use zwerm_core::cluster::{IncidentKind, Level, MemberId, NodeName, list};
 use zwerm_proto::peer::{ServiceMessage, topic};
 use zwerm_proto::units::show_bandwidth;
 
-use super::{AveragingService, State, exchange};
+use super::{AveragingService, LocalMember, State, exchange};
 use crate::node::clock;
 
+impl LocalMember {
+    /// Stops the member's exchange, and keeps its quantization errors if the attempt committed.
+    fn end_attempt(&mut self, commit_state: CommitState) {
+        let is_committed = commit_state == CommitState::Committed;
+        let next = self.buffers.for_next_attempt(is_committed);
+        self.exchange = None;
+        self.buffers = Arc::new(next);
+    }
+}
+
 impl AveragingService {
+    /// Carries out every output that the machine has, and then announces its members if they have
+    /// changed.
     pub(super) fn handle_outputs(&self, state: &mut State) {
         let mut members_changed = false;
         while let Some(output) = state.machine.poll() {
             match output {
                 Output::Send { to, message } => self.send(state, &to, message),
                 Output::MeasureLink { helpers } => {
-                    let service = self.this.upgrade().filter(|_| !helpers.is_empty());
-                    let task =
-                        service.map(|service| tokio::spawn(service.measure_bandwidth(helpers)));
-                    state.measurement = task.map(AbortOnDropHandle::new);
+                    state.measurement = self.start_measurement(helpers);
                 }
                 Output::Steered {
                     step,
                     member,
                     steering,
                 } => {
+                    // Dropping the sender wakes whoever waits for the step.
                     state.waiters.remove(&step);
                     self.record_steering(state, &member, steering);
                 }
@@ -42,12 +54,8 @@ impl AveragingService {
                     fault,
                     ..
                 } => {
-                    if let Some(attachment) = state.attachments.get_mut(&member) {
-                        let next = attachment
-                            .buffers
-                            .for_next_attempt(commit_state == CommitState::Committed);
-                        attachment.exchange = None;
-                        attachment.buffers = Arc::new(next);
+                    if let Some(local_member) = state.local_members.get_mut(&member) {
+                        local_member.end_attempt(commit_state);
                     }
                     if commit_state == CommitState::Aborted {
                         self.pipes.abort(&attempt);
@@ -61,7 +69,7 @@ impl AveragingService {
                     state.step_events.step_finished(&step);
                     self.log_round(&step);
                     self.step_finished.notify_waiters();
-                    self.cluster.announcements.mark_stale();
+                    self.cluster.announcements.announce_soon();
                 }
                 Output::RecordsChanged => self.records_file.save_soon(),
                 Output::AnnouncementChanged => members_changed = true,
@@ -75,7 +83,8 @@ impl AveragingService {
         }
     }
 
-    /// A client's node may accept no lane, so its messages go by call.
+    /// Sends a message of the machine to another node. The node of a client member may accept no
+    /// lane, so its messages go by call.
     fn send(&self, state: &State, to: &NodeName, message: Message) {
         let message = ServiceMessage::Averaging(message);
         match state.machine.is_client(to) {
@@ -91,8 +100,8 @@ impl AveragingService {
         if steering == Steering::Cancelled && self.cluster.drains.check_accepting().is_err() {
             return;
         }
-        if let Some(attachment) = state.attachments.get(member)
-            && let Some(shared) = &attachment.buffers.shared
+        if let Some(local_member) = state.local_members.get(member)
+            && let Some(shared) = &local_member.buffers.shared
             && let Some(status_record) = &shared.status_record
             && let Err(error) = status_record.set_steering(steering)
         {
@@ -100,17 +109,28 @@ impl AveragingService {
         }
     }
 
+    /// Starts moving a member's tensors in the background.
     fn start_exchange(&self, state: &mut State, plan: Exchange) {
         // A measurement would share the link with the exchange, and its result would be wrong.
         if !plan.is_small() && state.measurement.take().is_some() {
             state.machine.link_measured(clock::now(), None);
         }
-        if let Some(attachment) = state.attachments.get_mut(plan.member())
+        if let Some(local_member) = state.local_members.get_mut(plan.member())
             && let Some(service) = self.this.upgrade()
         {
-            let task = tokio::spawn(exchange::run(service, plan, attachment.buffers.clone()));
-            attachment.exchange = Some(AbortOnDropHandle::new(task));
+            let task = tokio::spawn(exchange::run(service, plan, local_member.buffers.clone()));
+            local_member.exchange = Some(AbortOnDropHandle::new(task));
         }
+    }
+
+    /// Starts measuring this node's link, unless there is no node to help with that.
+    fn start_measurement(&self, helpers: Vec<NodeName>) -> Option<AbortOnDropHandle<()>> {
+        if helpers.is_empty() {
+            return None;
+        }
+        let service = self.this.upgrade()?;
+        let task = tokio::spawn(service.measure_bandwidth(helpers));
+        Some(AbortOnDropHandle::new(task))
     }
 
     /// Records the step's timing, or that its own member made it fail.
@@ -135,14 +155,17 @@ impl AveragingService {
         self.round_log.step_ended(member, round);
     }
 
+    /// Measures this node's link, and tells the machine the result.
     async fn measure_bandwidth(self: Arc<Self>, helpers: Vec<NodeName>) {
-        let with = list(&helpers);
+        let helper_names = list(&helpers);
         let meter = self.cluster.bandwidth.clone();
-        let measuring = self.bulk.spawn(async move { meter.measure(helpers).await });
+        let measuring = self
+            .bulk_runtime
+            .spawn(async move { meter.measure(helpers).await });
         let rate = match AbortOnDropHandle::new(measuring).await {
             Ok(Ok(rate)) => Some(rate),
             Ok(Err(error)) => {
-                tracing::info!("the link could not be measured with {with}: {error}");
+                tracing::info!("the link could not be measured with {helper_names}: {error}");
                 None
             }
             Err(_) => None,
@@ -150,11 +173,11 @@ impl AveragingService {
         if let Some(rate) = rate {
             let node = &self.cluster.node.name;
             let text = format!(
-                "{node} measured its link at {}, with {with}",
+                "{node} measured its link at {}, with {helper_names}",
                 show_bandwidth(rate)
             );
             self.cluster.events.log(Level::Info, "link_measured", text);
         }
-        self.drive(|machine, now| machine.link_measured(now, rate));
+        self.drive_machine(|machine, now| machine.link_measured(now, rate));
     }
 }

@@ -1,5 +1,5 @@
-//! The two-way pipe between a contributor and a reducer, and the router that brings the two
-//! together.
+//! The *pipe* that carries a contributor's part to a reducer and the mean back, which is a lane or
+//! shared memory, and the router that hands each pipe to its reducer.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Weak};

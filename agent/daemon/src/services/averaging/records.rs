@@ -33,7 +33,7 @@ impl AveragingService {
             runs = self.read(|machine, _| machine.records().to_vec());
             File { runs: runs.clone() }
         })?;
-        self.drive(|machine, now| machine.records_saved(now, &runs));
+        self.drive_machine(|machine, now| machine.records_saved(now, &runs));
         Ok(())
     }
 

@@ -89,8 +89,8 @@ impl Transfer {
             contributors[rank] = match pipe {
                 Pipe::Memory(local) => Contributor::Memory(local),
                 Pipe::Lane(channel) => {
-                    let (contributor, lane_queues) =
-                        queues(mean.is_some() && plan.schema.codec == DenseCodec::None);
+                    let is_in_place = mean.is_some() && plan.schema.codec == DenseCodec::None;
+                    let (contributor, lane_queues) = queues(is_in_place);
                     let transfer = self.clone();
                     lanes.spawn(async move {
                         let served = transfer
@@ -105,7 +105,11 @@ impl Transfer {
         // If a lane fails, the sum finds its queue closed and stops, and the lane gives the cause.
         let is_complete = self.sum(&weights, contributors, mean).await?;
         join_tasks(&mut lanes).await?;
-        is_complete.then_some(()).ok_or_else(stopped_fault)
+        if is_complete {
+            Ok(())
+        } else {
+            Err(stopped_fault())
+        }
     }
 
     /// Computes the mean chunk by chunk, and hands it to each contributor. Returns `false` if a
@@ -124,26 +128,21 @@ impl Transfer {
             reducer.contributors().iter().map(|_| Vec::new()).collect();
         let mut frame = Vec::new();
         for chunk in self.plan.chunks(self.plan.rank) {
-            for (&rank, part_buffers) in reducer.contributors().iter().zip(&mut part_buffers) {
+            for (&rank, buffer) in reducer.contributors().iter().zip(&mut part_buffers) {
                 if let Contributor::Lane { parts, .. } = &mut contributors[rank] {
                     let Some(part) = parts.recv().await else {
                         return Ok(false);
                     };
-                    *part_buffers = part;
+                    *buffer = part;
                 }
             }
             let sources = reducer.contributors().iter().zip(&mut part_buffers);
-            let parts = sources.map(|(&rank, part_buffers)| match &contributors[rank] {
-                Contributor::Lane { .. } => &part_buffers[..],
+            let parts = sources.map(|(&rank, buffer)| match &contributors[rank] {
+                Contributor::Lane { .. } => &buffer[..],
                 Contributor::Memory(local) => {
-                    local
-                        .buffers
-                        .local_part(codec, &chunk, part_buffers, &mut frame)
+                    local.buffers.local_part(codec, &chunk, buffer, &mut frame)
                 }
-                Contributor::None => {
-                    self.buffers
-                        .local_part(codec, &chunk, part_buffers, &mut frame)
-                }
+                Contributor::None => self.buffers.local_part(codec, &chunk, buffer, &mut frame),
             });
             let parts: Vec<_> = parts.collect();
             let mut mean_chunk = match &mut mean {
@@ -154,9 +153,9 @@ impl Transfer {
             let frame_to_send = self.encode_mean(&chunk, mean_chunk.bytes_mut());
             self.deliver_locally(&chunk, mean_chunk.bytes_mut(), &contributors, weights);
             let mean_chunk = Arc::new(frame_to_send.map_or(mean_chunk, MeanChunk::Owned));
-            for (&rank, part_buffers) in reducer.contributors().iter().zip(&mut part_buffers) {
+            for (&rank, buffer) in reducer.contributors().iter().zip(&mut part_buffers) {
                 if let Contributor::Lane { spare, .. } = &contributors[rank] {
-                    spare.try_send(std::mem::take(part_buffers)).ok();
+                    spare.try_send(std::mem::take(buffer)).ok();
                 }
             }
             for contributor in &contributors {
@@ -179,7 +178,8 @@ impl Transfer {
     /// The chunk's frame, if the codec applies. What the others will decode from it is the round's
     /// result, so it replaces `values` here too.
     fn encode_mean(&self, chunk: &Chunk, values: &mut [u8]) -> Option<Vec<u8>> {
-        let (codec, mut frame) = (self.plan.schema.codec, Vec::new());
+        let codec = self.plan.schema.codec;
+        let mut frame = Vec::new();
         codec.applies_to(chunk.dtype).then(|| {
             self.buffers.means.encode(codec, chunk, values, &mut frame);
             codec.decode_own(chunk.dtype, &frame, values);
@@ -208,8 +208,8 @@ impl Transfer {
             let part = if weight > 0.0 { size } else { 0 };
             for (meter, sent, received) in [(&self.meter, size, part), (&local.meter, part, size)] {
                 let traffic = &mut *meter.traffic();
-                (traffic.sent, traffic.received) =
-                    (traffic.sent + sent, traffic.received + received);
+                traffic.sent += sent;
+                traffic.received += received;
             }
             local.meter.traffic().owed[self.plan.rank].means -= values.len();
         }
@@ -230,19 +230,19 @@ impl Transfer {
         let (mut metered, mut writer) = self.split(&mut channel.lane, header.from);
         let cut_short = || io::Error::other("another lane of the exchange failed");
         let receiving = async {
-            let (codec, mut frame) = (self.plan.schema.codec, Vec::new());
-            for chunk in self
-                .plan
-                .chunks(self.plan.rank)
-                .filter(|_| header.weight > 0.0)
-            {
-                let mut part = spare.recv().await.ok_or_else(cut_short)?;
-                part.resize(chunk.range.len(), 0);
-                metered
-                    .read_chunk(codec, &chunk, &mut frame, &mut part)
-                    .await?;
-                self.meter.traffic().owed[header.from].parts -= chunk.range.len();
-                parts.send(part).await.map_err(|_| cut_short())?;
+            let codec = self.plan.schema.codec;
+            let mut frame = Vec::new();
+            // A member with no weight sends no part.
+            if header.weight > 0.0 {
+                for chunk in self.plan.chunks(self.plan.rank) {
+                    let mut part = spare.recv().await.ok_or_else(cut_short)?;
+                    part.resize(chunk.range.len(), 0);
+                    metered
+                        .read_chunk(codec, &chunk, &mut frame, &mut part)
+                        .await?;
+                    self.meter.traffic().owed[header.from].parts -= chunk.range.len();
+                    parts.send(part).await.map_err(|_| cut_short())?;
+                }
             }
             Ok::<_, io::Error>(())
         };
@@ -276,6 +276,8 @@ impl Transfer {
     }
 }
 
+/// Makes both ends of the queues between the reducer and one lane's task. `in_place` says that the
+/// mean's chunks lie in the member's own buffer.
 fn queues(in_place: bool) -> (Contributor, LaneQueues) {
     let (part_sender, parts) = mpsc::channel(PARTS_AHEAD);
     let (spare_sender, spare) = mpsc::channel(PARTS_AHEAD);
@@ -284,7 +286,9 @@ fn queues(in_place: bool) -> (Contributor, LaneQueues) {
     } else {
         MEANS_AHEAD
     });
-    while spare_sender.try_send(Vec::new()).is_ok() {}
+    for _ in 0..PARTS_AHEAD {
+        spare_sender.try_send(Vec::new()).ok();
+    }
     (
         Contributor::Lane {
             parts,

@@ -39,15 +39,15 @@ impl Service for AveragingService {
     }
 
     fn receive(&self, from: &NodeId, messages: &mut Vec<ServiceMessage>) {
-        let mut own = Vec::new();
+        let mut for_averaging = Vec::new();
         for message in std::mem::take(messages) {
             match message {
-                ServiceMessage::Averaging(message) => own.push(message),
+                ServiceMessage::Averaging(message) => for_averaging.push(message),
                 other => messages.push(other),
             }
         }
-        if !own.is_empty() {
-            self.drive(|machine, now| machine.receive_all(now, from, own));
+        if !for_averaging.is_empty() {
+            self.drive_machine(|machine, now| machine.receive_all(now, from, for_averaging));
             self.announce_progress();
         }
     }
@@ -78,16 +78,16 @@ impl Observer for AveragingService {
             if !members.infos.is_empty() {
                 self.cluster.health.expect(&node);
             }
-            self.drive(|machine, now| machine.member_list_changed(now, &node, members));
+            self.drive_machine(|machine, now| machine.member_list_changed(now, &node, members));
         }
     }
 
     fn health_changed(&self, change: &HealthChange) {
-        self.drive(|machine, now| machine.health_changed(now, change));
+        self.drive_machine(|machine, now| machine.health_changed(now, change));
     }
 
     fn forget(&self, node: &NodeName) {
-        self.drive(|machine, _| machine.forget(node));
+        self.drive_machine(|machine, _| machine.forget(node));
     }
 
     fn collaborators(&self) -> BTreeSet<NodeName> {

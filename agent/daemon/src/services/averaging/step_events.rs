@@ -39,7 +39,8 @@ impl StepEvents {
             Outcome::Done(_) | Outcome::Cancelled { .. } => Level::Info,
             _ => Level::Warning,
         };
-        let (kind, took) = (format!("step_{}", outcome.as_str()), step.elapsed);
+        let kind = format!("step_{}", outcome.as_str());
+        let took = step.elapsed;
         self.events.log(
             level,
             &kind,
@@ -47,14 +48,13 @@ impl StepEvents {
         );
     }
 
+    /// Whether an uneventful round of that run should be logged now. If so, it notes that one has
+    /// been.
     fn is_due(&mut self, run: &RunName) -> bool {
         let now = clock::now();
         self.recently_logged
             .retain(|(_, logged)| now - *logged < ROUND_LOG_INTERVAL);
-        let due = self
-            .recently_logged
-            .iter()
-            .all(|(recently_logged, _)| recently_logged != run);
+        let due = self.recently_logged.iter().all(|(other, _)| other != run);
         if due {
             self.recently_logged.push((run.clone(), now));
         }

@@ -8,7 +8,8 @@ use super::{AveragingService, Start, to_failure};
 use crate::node::clock;
 
 impl AveragingService {
-    /// With `number`, the start is refused if the trainer has already abandoned it.
+    /// Starts a step of the member. With the trainer's `number` for this start, it is refused if
+    /// the trainer has already abandoned it.
     pub(super) fn start_step(
         &self,
         member: &MemberId,
@@ -19,15 +20,15 @@ impl AveragingService {
         if number.is_some() && self.last_start_number(member) >= number {
             return Err(FailureKind::Failed.because("that step was abandoned before it began"));
         }
-        let status = self.steer(|machine, now| {
+        let status = self.apply_request(|machine, now| {
             let step = machine.start(now, member, options)?;
             machine.step(now, &step)
         })?;
         if let Some(number) = number
-            && let Some(attachment) = self.state.lock().attachments.get_mut(member)
+            && let Some(local_member) = self.state.lock().local_members.get_mut(member)
         {
             let step = Some(status.id.clone());
-            attachment.last_start = Some(Start { number, step });
+            local_member.last_start = Some(Start { number, step });
         }
         Ok(status)
     }
@@ -35,7 +36,7 @@ impl AveragingService {
     /// Returns the step of that start if it has begun. Otherwise, it makes sure that it never does.
     pub(super) fn abandon(&self, member: &MemberId, number: u64) -> Option<StepId> {
         let mut state = self.state.lock();
-        let last_start = &mut state.attachments.get_mut(member)?.last_start;
+        let last_start = &mut state.local_members.get_mut(member)?.last_start;
         match last_start {
             Some(last) if last.number == number => last.step.clone(),
             Some(last) if last.number > number => None,
@@ -47,7 +48,7 @@ impl AveragingService {
     }
 
     /// Waits until the step ends, or `is_ready` holds, or `timeout` has passed. It checks again
-    /// whenever the step is steered.
+    /// whenever the step is triggered, changed or cancelled.
     pub(super) async fn wait(
         &self,
         step: &StepId,
@@ -73,6 +74,6 @@ impl AveragingService {
 
     fn last_start_number(&self, member: &MemberId) -> Option<u64> {
         let state = self.state.lock();
-        Some(state.attachments.get(member)?.last_start.as_ref()?.number)
+        Some(state.local_members.get(member)?.last_start.as_ref()?.number)
     }
 }

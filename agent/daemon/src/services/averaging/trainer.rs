@@ -83,6 +83,7 @@ impl TrainerSession {
         }
     }
 
+    /// Passes one request to the state machine, and makes its reply.
     async fn carry_out(
         &mut self,
         request: Request,
@@ -102,15 +103,16 @@ impl TrainerSession {
             }
             Request::Member { member } => {
                 let member = service
-                    .drive(|machine, now| machine.member(now, &member))
+                    .drive_machine(|machine, now| machine.member(now, &member))
                     .map_err(to_failure)?;
                 return Ok(Reply::Member {
                     member: Box::new(member),
                 });
             }
             Request::Cancel { step } => {
-                let in_time = service
-                    .steer(|machine, now| machine.cancel(now, &step, CancelScope::Step, TRAINER))?;
+                let in_time = service.apply_request(|machine, now| {
+                    machine.cancel(now, &step, CancelScope::Step, TRAINER)
+                })?;
                 return Ok(Reply::Cancelled { in_time });
             }
             Request::Start {
@@ -120,13 +122,13 @@ impl TrainerSession {
             } => service.start_step(&member, options, number),
             Request::Abandon { member, number } => match service.abandon(&member, number) {
                 None => return Ok(Reply::Cancelled { in_time: true }),
-                Some(step) => service.steer(|machine, now| {
+                Some(step) => service.apply_request(|machine, now| {
                     machine.cancel(now, &step, CancelScope::Step, TRAINER)?;
                     machine.step(now, &step)
                 }),
             },
             Request::Status { step } => service
-                .drive(|machine, now| machine.step(now, &step))
+                .drive_machine(|machine, now| machine.step(now, &step))
                 .map_err(to_failure),
             Request::Wait { step, owner, limit } => {
                 let needs_owner = |step: &StepStatus| owner && step.triggered && !step.loaded;
@@ -143,7 +145,7 @@ impl TrainerSession {
                 loaded,
                 gather,
                 trainer_timeout,
-            } => service.steer(|machine, now| {
+            } => service.apply_request(|machine, now| {
                 if let Some(timeout) = trainer_timeout {
                     machine.set_trainer_timeout(now, &step, timeout);
                 }
@@ -153,7 +155,7 @@ impl TrainerSession {
                     Err(rejection) => Err(rejection),
                 }
             }),
-            Request::Change { step, change } => service.steer(|machine, now| {
+            Request::Change { step, change } => service.apply_request(|machine, now| {
                 machine.change(now, &step, change)?;
                 machine.step(now, &step)
             }),
@@ -163,14 +165,14 @@ impl TrainerSession {
         if may_bring_tensors && step.loaded && step.outcome.is_none() {
             service.round_log.tensors_ready((&step.run, &step.member));
         }
-        if (is_start || may_bring_tensors && step.loaded)
-            && service.round_log.end_eviction((&step.run, &step.member))
-        {
-            service.drive(|machine, now| machine.trainer_stepped(now, &step.id));
+        let has_stepped = is_start || (may_bring_tensors && step.loaded);
+        if has_stepped && service.round_log.end_eviction((&step.run, &step.member)) {
+            service.drive_machine(|machine, now| machine.trainer_stepped(now, &step.id));
         }
         Ok(Reply::Step { step })
     }
 
+    /// Maps the trainer's tensors, adds its member to the run, and starts watching its process.
     async fn attach(
         &mut self,
         attach: Attach,
@@ -198,9 +200,13 @@ impl TrainerSession {
                 )
             }
         };
-        (spec.schema.codec, spec.role, spec.resume) = (codec, attach.role, attach.resume);
-        (spec.target, spec.min) = (attach.target_group_size, attach.min_group_size);
-        (spec.lineage, spec.may_remain) = (attach.lineage, attach.may_remain);
+        spec.schema.codec = codec;
+        spec.role = attach.role;
+        spec.resume = attach.resume;
+        spec.target = attach.target_group_size;
+        spec.min = attach.min_group_size;
+        spec.lineage = attach.lineage;
+        spec.may_remain = attach.may_remain;
         spec.bandwidth = attach
             .bandwidth
             .as_deref()

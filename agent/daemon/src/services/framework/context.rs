@@ -21,7 +21,7 @@ pub struct Context {
     pub cluster: Arc<Cluster>,
     pub round_log: Arc<RoundLog>,
     /// The runtime for encryption and for arithmetic on tensors.
-    pub bulk: Handle,
+    pub bulk_runtime: Handle,
 }
 
 impl Context {
@@ -30,7 +30,7 @@ impl Context {
         state_dir: Arc<StateDir>,
         data_roots: DataRoots,
         cluster: Arc<Cluster>,
-        bulk: Handle,
+        bulk_runtime: Handle,
     ) -> Self {
         let node = cluster.node.name.clone();
         let workers = Workers::new(settings.worker.clone(), node, cluster.events.clone());
@@ -44,7 +44,7 @@ impl Context {
             state_dir,
             data_roots,
             cluster,
-            bulk,
+            bulk_runtime,
         }
     }
 }

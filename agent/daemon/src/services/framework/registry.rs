@@ -48,7 +48,7 @@ impl Services {
         self.each().find_map(|service| service.query(request))
     }
 
-    /// A channel that no service takes is closed.
+    /// Offers a channel to each service in turn. One that no service takes is closed.
     pub fn accept(&self, from: &NodeId, purpose: &Purpose, channel: Channel) {
         self.each().try_fold(channel, |channel, service| {
             service.accept(from, purpose, channel)

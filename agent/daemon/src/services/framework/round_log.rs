@@ -17,6 +17,9 @@ use crate::node::clock;
 /// A member by its name, which outlasts its trainer's process.
 type Member<'a> = (&'a RunName, &'a MemberName);
 
+/// The least time between two announcements of timings, as a share of the summaries' interval.
+const MIN_ANNOUNCEMENT_GAP: f64 = 0.4;
+
 /// Why a member was detached.
 #[derive(Clone, Copy, PartialEq)]
 pub enum LeaveReason {
@@ -47,7 +50,7 @@ pub struct RoundLog {
 
 #[derive(Default)]
 struct State {
-    book: MemberLog,
+    member_log: MemberLog,
     timings: HashMap<(RunName, MemberName), Timing>,
     /// Rounds may come hundreds a second, so they are not announced again before this.
     next_announcement: Moment,
@@ -75,7 +78,7 @@ impl RoundLog {
             state
                 .timings
                 .insert((run.clone(), member.clone()), Timing::default());
-            state.book.arrive(run, member);
+            state.member_log.arrive(run, member);
         });
     }
 
@@ -91,8 +94,9 @@ impl RoundLog {
         }
     }
 
-    /// `round` is the round's number and its transfer time, if the step had one. A member's first
-    /// step is not recorded, since its compute time would include the trainer's start-up.
+    /// Records how a step's time was divided among computing, waiting and transfer. `round` is the
+    /// round's number and its transfer time, if the step had one. A member's first step is not
+    /// recorded, since its compute time would include the trainer's start-up.
     pub fn step_ended(&self, (run, member): Member, round: Option<(u64, Duration)>) {
         let now = clock::now();
         let state = &mut *self.state.lock();
@@ -110,7 +114,7 @@ impl RoundLog {
             tracing::debug!(
                 "run {run}, round {round}: {member} computed {compute}, waited {wait} and transferred {transfer}"
             );
-            state.book.record(
+            state.member_log.record(
                 run,
                 member,
                 RoundTiming {
@@ -132,13 +136,13 @@ impl RoundLog {
             text: text.to_owned(),
             at: clock::uptime(),
         };
-        self.change(|state| state.book.note(incident));
+        self.change(|state| state.member_log.note(incident));
     }
 
     pub fn detached(&self, (run, member): Member, reason: LeaveReason) {
         self.change(|state| {
             if let Some(timing) = state.timings.remove(&(run.clone(), member.clone())) {
-                state.book.depart(Departure {
+                state.member_log.depart(Departure {
                     run: run.clone(),
                     member: member.clone(),
                     vanished: reason == LeaveReason::TrainerGone,
@@ -156,8 +160,8 @@ impl RoundLog {
     /// Records that the operator `by` has evicted the member. Returns the command's answer.
     pub fn evicted(&self, (run, member): Member, by: &str) -> String {
         self.change(|state| {
-            state.book.end_eviction(run, member);
-            state.book.evictions.push(Eviction {
+            state.member_log.end_eviction(run, member);
+            state.member_log.evictions.push(Eviction {
                 run: run.clone(),
                 member: member.clone(),
                 by: by.to_owned(),
@@ -167,14 +171,14 @@ impl RoundLog {
     }
 
     pub fn is_evicted(&self, (run, member): Member) -> bool {
-        self.state.lock().book.eviction(run, member).is_some()
+        self.state.lock().member_log.eviction(run, member).is_some()
     }
 
     /// The trainer has stepped, which ends an eviction. Returns whether there was one.
     pub fn end_eviction(&self, (run, member): Member) -> bool {
         let was_evicted = self.is_evicted((run, member));
         if was_evicted {
-            self.change(|state| state.book.end_eviction(run, member));
+            self.change(|state| state.member_log.end_eviction(run, member));
             let text =
                 format!("run {run}: {member} was evicted, and is back: its trainer has stepped");
             self.cluster.events.log(Level::Info, "member_back", text);
@@ -184,7 +188,7 @@ impl RoundLog {
 
     /// Stops reporting that the member has left. Returns whether it had.
     pub fn accept_loss(&self, (run, member): Member) -> bool {
-        self.change(|state| state.book.forget_departure(run, member))
+        self.change(|state| state.member_log.forget_departure(run, member))
     }
 
     /// Makes a change that is announced without delay.
@@ -192,7 +196,7 @@ impl RoundLog {
         let state = &mut *self.state.lock();
         state.next_announcement = Moment::START;
         state.is_in_use = true;
-        self.cluster.announcements.mark_stale();
+        self.cluster.announcements.announce_soon();
         change(state)
     }
 }
@@ -204,8 +208,8 @@ impl Observer for RoundLog {
         let now = clock::now();
         let state = &mut *self.state.lock();
         if state.is_in_use && now >= state.next_announcement {
-            state.next_announcement = now + interval * 0.4;
-            announcements.announce(topic::MEMBER_LOG, &state.book);
+            state.next_announcement = now + interval * MIN_ANNOUNCEMENT_GAP;
+            announcements.announce(topic::MEMBER_LOG, &state.member_log);
         }
     }
 }

@@ -19,7 +19,7 @@ use zwerm_proto::units::show_size;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::safetensors_file::SafetensorsFile;
-use super::{JobService, cancelled};
+use super::{JobFailure, JobService, cancelled};
 use crate::node::data_roots::DataRoots;
 use crate::services::framework::handles::AllReduce;
 
@@ -73,23 +73,26 @@ impl JobService {
         Ok(())
     }
 
+    /// Averages, delivers the mean, and records how the job has ended.
     async fn run_allreduce(
         self: Arc<Self>,
         job: AllreduceJob,
         work: Allreduce,
         cancel: CancellationToken,
     ) {
-        let report = |text: &str| self.update(&job.id, |entry| entry.status.text = text.to_owned());
-        let own_fault = |error: anyhow::Error| (None, Failure::from_chain(error.as_ref()));
+        let show_stage =
+            |text: &str| self.update(&job.id, |local_job| local_job.status.text = text.to_owned());
+        let own_fault =
+            |error: anyhow::Error| JobFailure::here(Failure::from_chain(error.as_ref()));
         let averaging = async {
             let averaged = tokio::select! {
                 biased;
-                averaged = work.average(&self.averaging, &job, report) => averaged.map_err(own_fault),
+                averaged = work.average(&self.averaging, &job, show_stage) => averaged.map_err(own_fault),
                 fault = self.partner_failure(&job.id, &job.nodes) => Err(fault),
                 () = cancel.cancelled() => Err(cancelled()),
             };
             // A committed mean is delivered whatever becomes of the others.
-            averaged?.deliver(report).await.map_err(own_fault)
+            averaged?.deliver(show_stage).await.map_err(own_fault)
         };
         self.history.save_soon();
         let ended = averaging.await;
@@ -101,6 +104,7 @@ impl JobService {
 }
 
 impl Allreduce {
+    /// Works out this node's share of the job, and refuses one that would overwrite a file unasked.
     fn new(job: &AllreduceJob, node: &NodeName, roots: &DataRoots) -> Result<Self, Failure> {
         let seed = |node: &NodeName| xxh3_64(format!("{} {node}", job.id).as_bytes()) as u32;
         match &job.source {
@@ -138,7 +142,7 @@ impl Allreduce {
             Source::Probe { bytes } => {
                 let all_seeds = job.nodes.iter().map(seed).collect();
                 Ok(Self::Probe {
-                    elements: bytes.div_ceil(4),
+                    elements: bytes.div_ceil(Dtype::F32.size() as u64),
                     seed: seed(node),
                     all_seeds,
                 })
@@ -152,13 +156,14 @@ impl Allreduce {
         self,
         averaging: &Arc<dyn AllReduce>,
         job: &AllreduceJob,
-        report: impl Fn(&str),
+        show_stage: impl Fn(&str),
     ) -> Result<Mean> {
         let (layout, input, delivery) = spawn_blocking(|| self.load()).await??;
         let buffers = Arc::new(Buffers::flat(&layout, input)?);
-        report("averaging");
+        show_stage("averaging");
         // The operator named these nodes, so a mean of fewer would be the wrong answer.
-        let (run, size) = (job.id.as_str().parse()?, job.nodes.len());
+        let run = job.id.as_str().parse()?;
+        let size = job.nodes.len();
         let spec = MemberSpec {
             target: Some(size),
             min: size,
@@ -208,15 +213,16 @@ impl Allreduce {
 
 impl Mean {
     /// Writes or checks the mean, and returns a sentence on what was done.
-    async fn deliver(self, report: impl Fn(&str)) -> Result<(String, JobResult)> {
-        report(if matches!(self.delivery, Delivery::Write(..)) {
+    async fn deliver(self, show_stage: impl Fn(&str)) -> Result<(String, JobResult)> {
+        show_stage(if matches!(self.delivery, Delivery::Write(..)) {
             "writing the mean"
         } else {
             "checking the mean"
         });
         let mean = self.buffers.output().await;
         spawn_blocking(move || {
-            let (bytes, seconds) = (mean.len() as u64, self.round.seconds);
+            let bytes = mean.len() as u64;
+            let seconds = self.round.seconds;
             let averaged = format!("averaged {} in {seconds}", show_size(bytes));
             let (text, output) = match self.delivery {
                 Delivery::Write(file, path) => {

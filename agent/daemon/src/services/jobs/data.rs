@@ -22,17 +22,16 @@ const STOP_LIMIT: Duration = Duration::from_secs(3);
 impl JobService {
     /// Queues the job. It resolves paths and waits for the disk, so it may block.
     pub fn start_data(self: &Arc<Self>, job: DataJob) -> Result<(), Failure> {
-        let (DataJob { id, nodes, task }, node) = (job, self.cluster.node.name.clone());
+        let DataJob { id, nodes, task } = job;
+        let node = self.cluster.node.name.clone();
         let status = JobStatus {
             state: JobState::Queued,
             text: "waiting for its turn".to_owned(),
             ..JobStatus::new(id.clone(), node, nodes, task.verb(), task.to_string())
         };
         let task = self.confine(task)?;
-        let (cancel, jobs) = (
-            self.register_durably(status, self.max_dataset_jobs)?,
-            self.clone(),
-        );
+        let cancel = self.register_durably(status, self.max_dataset_jobs)?;
+        let jobs = self.clone();
         tokio::spawn(async move {
             let ended = match task {
                 Task::Scatter(scatter) => jobs.scatter(&id, scatter, &cancel).await,
@@ -42,14 +41,15 @@ impl JobService {
                             if let Task::Convert(job) | Task::Shuffle(job) = &task {
                                 check_room(job.memory)?;
                             }
-                            zwerm_dataset::jobs::run(&task, false, &control)
+                            let is_dry_run = false;
+                            zwerm_dataset::jobs::run(&task, is_dry_run, &control)
                         });
-                        working.await.map_err(|failure| (None, failure))
+                        working.await.map_err(JobFailure::here)
                     })
                     .await
                 }
             };
-            jobs.update(&id, |entry| entry.report = ended.clone().ok());
+            jobs.update(&id, |local_job| local_job.report = ended.clone().ok());
             let failed = if cancel.is_cancelled() {
                 JobState::Cancelled
             } else {
@@ -73,8 +73,8 @@ impl JobService {
         Ok(task)
     }
 
-    /// A new job's control. It keeps the job under the data roots, even where a dataset's own files
-    /// are symbolic links.
+    /// Makes the handle through which a new job shows its progress and is cancelled. It keeps the
+    /// job under the data roots, even where a dataset's own files are symbolic links.
     pub(super) fn control(&self) -> Arc<Control> {
         let (roots, node) = (self.roots.clone(), self.cluster.node.name.clone());
         Arc::new(Control {
@@ -106,9 +106,10 @@ impl JobService {
         work: impl FnOnce(Arc<Control>) -> Work,
     ) -> Result<T, JobFailure> {
         let control = self.control();
-        self.update(id, |entry| {
-            (entry.status.state, entry.control) = (JobState::Running, Some(control.clone()));
-            entry.status.text = "running".to_owned();
+        self.update(id, |local_job| {
+            local_job.status.state = JobState::Running;
+            local_job.control = Some(control.clone());
+            local_job.status.text = "running".to_owned();
         });
         self.publish();
         let watching = async {
@@ -117,7 +118,7 @@ impl JobService {
                 .await
                 .is_some()
             {
-                self.cluster.announcements.mark_stale();
+                self.cluster.announcements.announce_soon();
             }
             control.cancel();
             clock::sleep(STOP_LIMIT).await;
@@ -125,14 +126,14 @@ impl JobService {
             let text = format!(
                 "it was cancelled while it waited for {place}, and stops when that answers"
             );
-            Err((None, FailureKind::Failed.because(text)))
+            Err(JobFailure::here(FailureKind::Failed.because(text)))
         };
         let ended = tokio::select! {
             ended = work(control.clone()) => ended,
             stuck = watching => stuck,
         };
         control.cancel();
-        self.update(id, |entry| entry.control = None);
+        self.update(id, |local_job| local_job.control = None);
         ended
     }
 }

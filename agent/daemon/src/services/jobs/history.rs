@@ -9,7 +9,7 @@ use zwerm_core::jobs::{JobState, JobStatus};
 use zwerm_proto::Failure;
 use zwerm_proto::data::Report;
 
-use super::{Entry, JobService};
+use super::{JobService, LocalJob};
 use crate::cluster::Cluster;
 use crate::node::state::{StateDir, StateFile};
 
@@ -27,10 +27,11 @@ struct SavedJob {
     report: Option<Report>,
 }
 
+/// Loads the list, and marks the jobs that had not ended as interrupted.
 pub fn open(
     folder: &Arc<StateDir>,
     cluster: &Cluster,
-) -> anyhow::Result<(Arc<StateFile>, Vec<Entry>)> {
+) -> anyhow::Result<(Arc<StateFile>, Vec<LocalJob>)> {
     let file = StateFile::new(folder, "jobs.json", "the list of its earlier jobs");
     let mut saved: Saved = file.load()?;
     let statuses = saved.jobs.iter_mut().map(|job| &mut job.status);
@@ -42,11 +43,11 @@ pub fn open(
         cluster.events.log(Level::Warning, "job_interrupted", text);
         file.save_soon();
     }
-    let entries = saved.jobs.into_iter();
+    let local_jobs = saved.jobs.into_iter();
     Ok((
         file,
-        entries
-            .map(|job| Entry::new(job.status, job.report))
+        local_jobs
+            .map(|job| LocalJob::new(job.status, job.report))
             .collect(),
     ))
 }
@@ -54,16 +55,21 @@ pub fn open(
 impl JobService {
     /// Blocks until the list is on disk.
     pub(super) fn save_history(&self) -> Result<(), Failure> {
-        let job = |entry: &Entry| SavedJob {
-            status: entry.ending.as_ref().unwrap_or(&entry.status).clone(),
-            report: entry.report.clone(),
+        let to_saved = |local_job: &LocalJob| SavedJob {
+            status: local_job
+                .ending
+                .as_ref()
+                .unwrap_or(&local_job.status)
+                .clone(),
+            report: local_job.report.clone(),
         };
         self.history.save(|| Saved {
-            jobs: self.entries.lock().iter().map(job).collect(),
+            jobs: self.local_jobs.lock().iter().map(to_saved).collect(),
         })
     }
 
-    /// A write that fails is a finding, and is tried again.
+    /// Saves the list, and waits for that at most [`SAVE_TIMEOUT`]. A write that fails is a
+    /// finding, and is tried again.
     pub(super) async fn try_to_save(self: &Arc<Self>) {
         let jobs = self.clone();
         let saving = tokio::task::spawn_blocking(move || jobs.save_history());

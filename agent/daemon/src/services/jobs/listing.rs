@@ -15,15 +15,18 @@ const MAX_DEPTH: usize = 4;
 const MAX_ENTRIES: usize = 50_000;
 const MAX_FOUND: usize = 256;
 
+/// The entries of a folder that are not hidden.
 fn visible(folder: &Path) -> impl Iterator<Item = DirEntry> + use<> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."))
 }
 
-/// Searches breadth first, within the limits above. Links to folders are not followed.
+/// Finds the datasets under the data roots: breadth first, within the limits above. Links to
+/// folders are not followed.
 pub fn datasets(roots: &DataRoots, control: &Control) -> Result<Answer, Failure> {
     let mut folders: VecDeque<_> = roots.all().iter().map(|root| (root.clone(), 0)).collect();
-    let (mut datasets, mut entries_left) = (Vec::new(), MAX_ENTRIES);
+    let mut datasets = Vec::new();
+    let mut entries_left = MAX_ENTRIES;
     while datasets.len() < MAX_FOUND
         && let Some((folder, depth)) = folders.pop_front()
     {
@@ -77,6 +80,8 @@ pub fn paths(roots: &DataRoots, node: &NodeName, prefix: &str) -> Result<Answer,
     }
     paths.sort();
     // The last is kept, so that the prefix that all share can still be worked out.
-    paths.drain((MAX_FOUND - 1).min(paths.len().saturating_sub(1))..paths.len().saturating_sub(1));
+    if paths.len() > MAX_FOUND {
+        paths.drain(MAX_FOUND - 1..paths.len() - 1);
+    }
     Ok(Answer::Paths { paths })
 }

@@ -37,7 +37,7 @@ const MAX_ENDED: usize = 32;
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// This node's share of one job.
-struct Entry {
+struct LocalJob {
     status: JobStatus,
     report: Option<Report>,
     cancel: CancellationToken,
@@ -51,32 +51,52 @@ pub struct JobService {
     cluster: Arc<Cluster>,
     averaging: Arc<dyn AllReduce>,
     roots: DataRoots,
-    bulk: Handle,
+    bulk_runtime: Handle,
     history: Arc<StateFile>,
     /// Oldest first.
-    entries: Mutex<Vec<Entry>>,
+    local_jobs: Mutex<Vec<LocalJob>>,
     /// One permit for each dataset job that may run at once.
     slots: Semaphore,
     /// How many dataset jobs may be running or queued.
     max_dataset_jobs: usize,
+    /// The scatters that this node is sending.
     senders: Mutex<HashMap<JobId, Arc<Sender>>>,
 }
 
-/// Why this node's share has failed, and the node whose fault that is, unless it is this one.
-type JobFailure = (Option<NodeName>, Failure);
+/// Why this node's share of a job has failed.
+#[derive(Clone)]
+struct JobFailure {
+    /// The node whose fault it is, unless that is this one.
+    blames: Option<NodeName>,
+    failure: Failure,
+}
+
+impl JobFailure {
+    fn here(failure: Failure) -> Self {
+        Self {
+            blames: None,
+            failure,
+        }
+    }
+
+    fn on(node: &NodeName, failure: Failure) -> Self {
+        let blames = Some(node.clone());
+        Self { blames, failure }
+    }
+}
 
 pub fn start(context: &Context, averaging: Arc<dyn AllReduce>) -> anyhow::Result<Arc<JobService>> {
     let Context {
         settings, cluster, ..
     } = context;
-    let (history, entries) = history::open(&context.state_dir, cluster)?;
+    let (history, local_jobs) = history::open(&context.state_dir, cluster)?;
     let jobs = Arc::new(JobService {
         cluster: cluster.clone(),
         averaging,
         roots: context.data_roots.clone(),
-        bulk: context.bulk.clone(),
+        bulk_runtime: context.bulk_runtime.clone(),
         history: history.clone(),
-        entries: Mutex::new(entries),
+        local_jobs: Mutex::new(local_jobs),
         slots: Semaphore::new(settings.data_jobs),
         max_dataset_jobs: settings.data_jobs + settings.data_queue,
         senders: Mutex::default(),
@@ -87,52 +107,65 @@ pub fn start(context: &Context, averaging: Arc<dyn AllReduce>) -> anyhow::Result
 }
 
 impl JobService {
-    /// Returns whether the job was under way.
+    /// Cancels this node's share of a job. Returns whether that was under way.
     pub fn cancel(&self, id: &JobId) -> bool {
-        let entries = self.entries.lock();
-        let entry = entries
+        let local_jobs = self.local_jobs.lock();
+        let local_job = local_jobs
             .iter()
-            .find(|e| e.status.id == *id && !e.status.state.has_ended());
-        entry.inspect(|entry| entry.cancel.cancel()).is_some()
+            .find(|each| each.status.id == *id && !each.status.state.has_ended());
+        if let Some(local_job) = local_job {
+            local_job.cancel.cancel();
+        }
+        local_job.is_some()
     }
 
     /// As `register`, but the job is refused unless it is on disk, so that a crash cannot hide it.
     fn register_durably(
         &self,
         status: JobStatus,
-        most: usize,
+        max_under_way: usize,
     ) -> Result<CancellationToken, Failure> {
         let id = status.id.clone();
-        let cancel = self.register(status, most)?;
+        let cancel = self.register(status, max_under_way)?;
         if let Err(failure) = self.save_history() {
-            self.entries.lock().retain(|entry| entry.status.id != id);
+            self.local_jobs
+                .lock()
+                .retain(|local_job| local_job.status.id != id);
             self.publish();
             return Err(failure);
         }
         Ok(cancel)
     }
 
-    /// Adds a job to the list, unless `most` of its kind (all-reduce or dataset) are under way.
-    fn register(&self, mut status: JobStatus, most: usize) -> Result<CancellationToken, Failure> {
-        let (node, mut entries) = (&self.cluster.node.name, self.entries.lock());
-        let is_same_kind = |other: &&Entry| {
+    /// Adds a job to the list, unless `max_under_way` of its kind (all-reduce or dataset) are under way.
+    fn register(
+        &self,
+        mut status: JobStatus,
+        max_under_way: usize,
+    ) -> Result<CancellationToken, Failure> {
+        let node = &self.cluster.node.name;
+        let mut local_jobs = self.local_jobs.lock();
+        let is_same_kind = |other: &&LocalJob| {
             !other.status.state.has_ended() && other.status.is_allreduce() == status.is_allreduce()
         };
-        if entries.iter().any(|entry| entry.status.id == status.id) {
+        if local_jobs
+            .iter()
+            .any(|local_job| local_job.status.id == status.id)
+        {
             return Err(
                 FailureKind::Failed.because(format!("{node} already has a job {}", status.id))
             );
-        } else if entries.iter().filter(is_same_kind).count() >= most {
-            let text = format!("{node} has {most} such jobs under way, the most it takes");
+        } else if local_jobs.iter().filter(is_same_kind).count() >= max_under_way {
+            let text = format!("{node} has {max_under_way} such jobs under way, the most it takes");
             return Err(FailureKind::Failed
                 .because(text)
                 .hint("try again when one has ended"));
         }
         status.unix_ms = jiff::Timestamp::now().as_millisecond();
-        let entry = Entry::new(status, None);
-        let cancel = entry.cancel.clone();
-        entries.push(entry);
-        drop(entries);
+        let local_job = LocalJob::new(status, None);
+        let cancel = local_job.cancel.clone();
+        local_jobs.push(local_job);
+        drop(local_jobs);
         self.publish();
         Ok(cancel)
     }
@@ -145,15 +178,16 @@ impl JobService {
         ended: Result<impl FnOnce(&mut JobStatus), JobFailure>,
         failed: JobState,
     ) {
-        self.update(id, |entry| {
-            let status = entry.ending.insert(entry.status.clone());
+        self.update(id, |local_job| {
+            let status = local_job.ending.insert(local_job.status.clone());
             match ended {
                 Ok(done) => {
                     status.state = JobState::Done;
                     done(status);
                 }
-                Err((blames, failure)) => {
-                    (status.state, status.blames) = (failed, blames);
+                Err(JobFailure { blames, failure }) => {
+                    status.state = failed;
+                    status.blames = blames;
                     status.timed_out = failure.kind == FailureKind::TimedOut;
                     status.denied = failure.kind == FailureKind::Denied;
                     (status.text, status.hint) = (failure.message, failure.hint);
@@ -161,24 +195,28 @@ impl JobService {
             }
         });
         self.try_to_save().await;
-        self.update(id, |entry| {
-            entry.status = entry.ending.take().unwrap_or(entry.status.clone());
-            entry.control = None;
-            let (level, kind) = match entry.status.state {
+        self.update(id, |local_job| {
+            local_job.status = local_job.ending.take().unwrap_or(local_job.status.clone());
+            local_job.control = None;
+            let (level, kind) = match local_job.status.state {
                 JobState::Done => (Level::Info, "job_done"),
                 _ => (Level::Warning, "job_failed"),
             };
-            (self.cluster.events).log(level, kind, format!("job {id}: {}", entry.status.text));
+            (self.cluster.events).log(level, kind, format!("job {id}: {}", local_job.status.text));
         });
-        let mut entries = self.entries.lock();
-        let is_old = |entry: &Entry| entry.status.state.has_ended() && entry.status.id != *id;
-        if entries.iter().filter(|entry| is_old(entry)).count() >= MAX_ENDED {
-            entries
-                .iter()
-                .position(is_old)
-                .map(|oldest| entries.remove(oldest));
+        let mut local_jobs = self.local_jobs.lock();
+        let is_old =
+            |local_job: &LocalJob| local_job.status.state.has_ended() && local_job.status.id != *id;
+        if local_jobs
+            .iter()
+            .filter(|local_job| is_old(local_job))
+            .count()
+            >= MAX_ENDED
+            && let Some(oldest) = local_jobs.iter().position(is_old)
+        {
+            local_jobs.remove(oldest);
         }
-        drop(entries);
+        drop(local_jobs);
         self.publish();
     }
 
@@ -191,13 +229,12 @@ impl JobService {
         incarnation: Option<Incarnation>,
     ) -> Result<Option<JobStatus>, JobFailure> {
         let health = self.cluster.health.of(node);
-        if health.is_some_and(|h| {
-            h.state == NodeState::Down || incarnation.is_some_and(|l| l < h.incarnation)
+        if health.is_some_and(|health| {
+            health.state == NodeState::Down
+                || incarnation.is_some_and(|known| known < health.incarnation)
         }) {
-            return Err((
-                Some(node.clone()),
-                FailureKind::Failed.because(format!("{node} went down")),
-            ));
+            let failure = FailureKind::Failed.because(format!("{node} went down"));
+            return Err(JobFailure::on(node, failure));
         }
         let (jobs, _) = (self
             .cluster
@@ -232,25 +269,32 @@ impl JobService {
         }
     }
 
-    fn update(&self, id: &JobId, change: impl FnOnce(&mut Entry)) {
-        if let Some(entry) = self.entries.lock().iter_mut().find(|e| e.status.id == *id) {
-            change(entry);
+    /// Changes a job's state, and has that announced soon.
+    fn update(&self, id: &JobId, change: impl FnOnce(&mut LocalJob)) {
+        if let Some(local_job) = self
+            .local_jobs
+            .lock()
+            .iter_mut()
+            .find(|each| each.status.id == *id)
+        {
+            change(local_job);
         }
-        self.cluster.announcements.mark_stale();
+        self.cluster.announcements.announce_soon();
     }
 
     fn announce_jobs(&self) {
-        let status = |entry: &Entry| JobStatus {
-            progress: entry
+        let status = |local_job: &LocalJob| JobStatus {
+            progress: local_job
                 .control
                 .as_ref()
                 .and_then(|control| control.gauge.read()),
-            ..entry.status.clone()
+            ..local_job.status.clone()
         };
-        let statuses: Vec<_> = self.entries.lock().iter().map(status).collect();
+        let statuses: Vec<_> = self.local_jobs.lock().iter().map(status).collect();
         self.cluster.announcements.announce(topic::JOBS, &statuses);
     }
 
+    /// Announces the jobs, and gossips that at once.
     fn publish(&self) {
         self.announce_jobs();
         self.cluster.announcements.gossip_now();
@@ -259,14 +303,14 @@ impl JobService {
 
 fn failure_of(share: &JobStatus) -> JobFailure {
     let text = format!("it failed on {}: {}", share.node, share.text);
-    (Some(share.node.clone()), FailureKind::Failed.because(text))
+    JobFailure::on(&share.node, FailureKind::Failed.because(text))
 }
 
 fn cancelled() -> JobFailure {
-    (None, FailureKind::Failed.because("it was cancelled"))
+    JobFailure::here(FailureKind::Failed.because("it was cancelled"))
 }
 
-impl Entry {
+impl LocalJob {
     fn new(status: JobStatus, report: Option<Report>) -> Self {
         Self {
             status,

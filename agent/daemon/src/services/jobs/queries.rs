@@ -26,25 +26,33 @@ impl Drop for CancelOnDrop {
 }
 
 impl JobService {
+    /// Answers a question on a disk thread, and streams the answer.
     pub fn answer_query(self: &Arc<Self>, query: Query) -> Stream {
-        let (jobs, control) = (self.clone(), self.control());
+        let jobs = self.clone();
+        let control = self.control();
         let guard = CancelOnDrop(control.clone());
         let waiting_for = move || (guard.0.gauge.read()).map_or("its disk".to_owned(), |p| p.place);
-        Stream::spawn(&self.bulk, CAPACITY, waiting_for, async move |parts| {
-            let send = move |answer: Answer| {
-                parts
-                    .blocking_send(ReplyPart::Data {
-                        answer: answer.into(),
-                    })
-                    .is_ok()
-            };
-            THREADS
-                .run(move || jobs.answer(query, &control, send))
-                .await
-        })
+        Stream::spawn(
+            &self.bulk_runtime,
+            CAPACITY,
+            waiting_for,
+            async move |parts| {
+                let send = move |answer: Answer| {
+                    parts
+                        .blocking_send(ReplyPart::Data {
+                            answer: answer.into(),
+                        })
+                        .is_ok()
+                };
+                THREADS
+                    .run(move || jobs.answer(query, &control, send))
+                    .await
+            },
+        )
     }
 
-    /// `send` returns `false` once nobody listens.
+    /// Works out the answer, and passes its parts to `send`, which returns `false` once nobody
+    /// listens.
     fn answer(
         &self,
         query: Query,
@@ -69,11 +77,14 @@ impl JobService {
             }
             Query::DryRun { task } => Answer::Report(match self.confine(*task)? {
                 Task::Scatter(scatter) => scatter::dry_run(&scatter, node, control)?,
-                task => jobs::run(&task, true, control)?,
+                task => {
+                    let is_dry_run = true;
+                    jobs::run(&task, is_dry_run, control)?
+                }
             }),
             Query::Report { job } => {
-                let entries = self.entries.lock();
-                let report = entries
+                let local_jobs = self.local_jobs.lock();
+                let report = local_jobs
                     .iter()
                     .find(|e| e.status.id == job)
                     .and_then(|e| e.report.clone());

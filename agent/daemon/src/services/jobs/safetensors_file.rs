@@ -29,7 +29,7 @@ pub struct SafetensorsFile {
     tensors: Vec<(String, TensorInfo, Values)>,
 }
 
-/// `None` for a type that stays local.
+/// The type in which a tensor is averaged. `None` for one that stays as it is.
 fn averaged_type(name: &str, stored: Stored) -> Result<Option<Dtype>> {
     use Stored::{BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64};
     Ok(match stored {
@@ -45,7 +45,8 @@ fn averaged_type(name: &str, stored: Stored) -> Result<Option<Dtype>> {
 }
 
 impl SafetensorsFile {
-    /// `fits` is asked about the size of the data before any of it is read.
+    /// Reads a file, with the tensors to be averaged in one flat buffer. `fits` is asked about the
+    /// size of the data before any of it is read.
     pub fn read(
         path: &Path,
         fits: impl FnOnce(u64) -> Result<()>,
@@ -98,7 +99,8 @@ impl SafetensorsFile {
         Ok((Self { metadata, tensors }, layout, arena))
     }
 
-    /// Keys and tensors go in a fixed order, so equal contents make equal files.
+    /// Writes the file with `mean` in place of the averaged values. Keys and tensors go in a fixed
+    /// order, so equal contents make equal files.
     pub fn write(&self, path: &Path, mean: &[u8]) -> Result<()> {
         let data: Vec<&[u8]> = (self.tensors.iter())
             .map(|(_, _, values)| match values {

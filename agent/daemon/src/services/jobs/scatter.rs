@@ -53,9 +53,10 @@ impl JobService {
         job: Scatter,
         cancel: &CancellationToken,
     ) -> Result<Report, JobFailure> {
-        let (own, began) = (&self.cluster.node.name, clock::now());
+        let this_node = &self.cluster.node.name;
+        let began = clock::now();
         let receiving = async {
-            match job.to.iter().any(|(node, _)| node == own) {
+            match job.to.iter().any(|(node, _)| node == this_node) {
                 true => (self
                     .run_queued(id, cancel, |control| self.receive(id, &job, control))
                     .await)
@@ -63,7 +64,7 @@ impl JobService {
                 false => Ok(None),
             }
         };
-        let mut report = if job.from == *own {
+        let mut report = if job.from == *this_node {
             let sender = self.start_sender(id, &job, cancel).await?;
             let both =
                 async { futures::join!(receiving, self.await_receivers(id, &sender, cancel)) };
@@ -76,23 +77,26 @@ impl JobService {
                 }
             };
             let ended = tokio::select! {
-                (received, sent) = both => received.and_then(|own| sent.map(|()| own)),
-                failure = source_failed => Err((None, failure)),
+                (received, sent) = both => received.and_then(|report| sent.map(|()| report)),
+                failure = source_failed => Err(JobFailure::here(failure)),
             };
             self.senders.lock().remove(id);
             sender.control.cancel();
             sender.bridges.lock().clear();
-            let (mut report, whole) = (ended?.unwrap_or_default(), sender.shares.whole);
+            let mut report = ended?.unwrap_or_default();
+            let whole = sender.shares.whole;
             let sent = format!(
                 "sent {} to {}",
                 count(whole.records as usize, "record"),
                 list(&sender.to)
             );
-            match report.text.is_empty() {
-                true => {
-                    (report.text, report.records, report.bytes) = (sent, whole.records, whole.bytes)
-                }
-                false => report.text = format!("{sent}; {}", report.text),
+            if report.text.is_empty() {
+                // This node has received no share itself.
+                report.text = sent;
+                report.records = whole.records;
+                report.bytes = whole.bytes;
+            } else {
+                report.text = format!("{sent}; {}", report.text);
             }
             report
         } else {
@@ -109,11 +113,11 @@ impl JobService {
         job: &Scatter,
         cancel: &CancellationToken,
     ) -> Result<Arc<Sender>, JobFailure> {
-        let ((to, weights), source): ((_, Vec<_>), _) =
-            (job.to.iter().cloned().unzip(), job.source.clone());
+        let (to, weights): (_, Vec<_>) = job.to.iter().cloned().unzip();
+        let source = job.source.clone();
         let reading = async |control: Arc<Control>| {
             let shares = JOB_THREADS.run(move || Shares::new(&source, &weights, &control));
-            shares.await.map_err(|failure| (None, failure))
+            shares.await.map_err(JobFailure::here)
         };
         let sender = Arc::new(Sender {
             shares: self.run_cancellable(id, cancel, reading).await?,
@@ -140,7 +144,8 @@ impl JobService {
         let mut waiting: Vec<_> = others
             .map(|node| (node, self.incarnation_of(node)))
             .collect();
-        let (began, mut faults) = (clock::now(), Vec::new());
+        let began = clock::now();
+        let mut faults = Vec::new();
         loop {
             waiting.retain(|&(node, incarnation)| {
                 faults.extend(match self.status_on(id, node, incarnation) {
@@ -150,7 +155,7 @@ impl JobService {
                     Ok(None) if clock::now() - began > GIVE_UP_AFTER => {
                         let text =
                             format!("{node} has said nothing of the job for {GIVE_UP_AFTER}");
-                        Some((None, FailureKind::TimedOut.because(text)))
+                        Some(JobFailure::here(FailureKind::TimedOut.because(text)))
                     }
                     Ok(_) => return true,
                     Err(fault) => Some(fault),
@@ -161,7 +166,7 @@ impl JobService {
                 return faults.into_iter().next().map_or(Ok(()), Err);
             }
             let text = format!("sending to {}", list(waiting.iter().map(|(node, _)| node)));
-            self.update(id, |entry| entry.status.text = text);
+            self.update(id, |local_job| local_job.status.text = text);
             cancel
                 .run_until_cancelled(clock::sleep(POLL_INTERVAL))
                 .await
@@ -171,27 +176,29 @@ impl JobService {
 
     /// Answers [`Purpose::Scatter`].
     pub fn accept_receiver(&self, from: &NodeName, id: &JobId, channel: Channel) {
-        if let Ok((sender, stream)) = self.serve(id, from) {
+        if let Ok((sender, stream)) = self.start_sending_share(id, from) {
             (sender.bridges.lock()).insert(from.clone(), self.bridge(channel, stream));
         }
     }
 
     /// Starts sending that node's share, and returns the stream's other end.
-    fn serve(&self, id: &JobId, to: &NodeName) -> Result<(Arc<Sender>, UnixStream), Failure> {
+    fn start_sending_share(
+        &self,
+        id: &JobId,
+        to: &NodeName,
+    ) -> Result<(Arc<Sender>, UnixStream), Failure> {
         let sender = self.senders.lock().get(id).cloned();
         let sender = sender.ok_or_else(|| broken("the sender is not ready"))?;
         let share = sender.to.iter().position(|node| node == to);
-        let (share, own) = (
-            share.ok_or_else(|| broken("it has no share"))?,
-            sender.clone(),
-        );
+        let share = share.ok_or_else(|| broken("it has no share"))?;
+        let sending = sender.clone();
         let (mut ours, theirs) = UnixStream::pair().map_err(broken)?;
         drop(JOB_THREADS.run(move || {
-            let failure = own.shares.send(share, &mut ours, &own.control).err();
-            if let Some(failure) =
-                failure.filter(|failure| failure.kind != FailureKind::Unreachable)
+            // A broken channel is the receiver's to repair. Any other failure ends the job.
+            if let Err(failure) = sending.shares.send(share, &mut ours, &sending.control)
+                && failure.kind != FailureKind::Unreachable
             {
-                *own.failure.lock() = Some(failure);
+                *sending.failure.lock() = Some(failure);
             }
             Ok(())
         }));
@@ -208,7 +215,7 @@ impl JobService {
                 .await
         };
         AbortOnDropHandle::new(
-            self.bulk
+            self.bulk_runtime
                 .spawn(async move { drop::<io::Result<_>>(carrying.await) }),
         )
     }
@@ -220,7 +227,8 @@ impl JobService {
         job: &Scatter,
         control: Arc<Control>,
     ) -> Result<Report, JobFailure> {
-        let (from, mut last_progress) = (&job.from, clock::now());
+        let from = &job.from;
+        let mut last_progress = clock::now();
         let trying = async {
             loop {
                 control.gauge.begin("connecting", from, None);
@@ -244,11 +252,14 @@ impl JobService {
         };
         let hint = "run it again, and it goes on from where it stopped";
         tokio::select! {
-            ended = trying => ended.map_err(|failure| (None, failure)),
-            (node, failure) = self.partner_failure(id, std::slice::from_ref(from)) => Err((node, failure.hint(hint))),
+            ended = trying => ended.map_err(JobFailure::here),
+            JobFailure { blames, failure } = self.partner_failure(id, std::slice::from_ref(from)) => {
+                Err(JobFailure { blames, failure: failure.hint(hint) })
+            }
         }
     }
 
+    /// One attempt to receive this node's share, from the sender here or over a channel.
     async fn fetch(
         &self,
         id: &JobId,
@@ -262,27 +273,26 @@ impl JobService {
             ..
         } = job.clone();
         let (mut stream, _bridge) = if from == self.cluster.node.name {
-            (self.serve(id, &from)?.1, None)
+            let (_, stream) = self.start_sending_share(id, &from)?;
+            (stream, None)
         } else {
             let purpose = Purpose::Scatter { job: id.clone() };
             let channel = self.cluster.network.open(&from, LaneClass::Bulk, &purpose);
-            let (channel, (ours, theirs)) = (
-                channel.await.map_err(broken)?,
-                UnixStream::pair().map_err(broken)?,
-            );
+            let channel = channel.await.map_err(broken)?;
+            let (ours, theirs) = UnixStream::pair().map_err(broken)?;
             (ours, Some(self.bridge(channel, theirs)))
         };
         stream
             .set_read_timeout(Some(READ_TIMEOUT.into()))
             .map_err(broken)?;
-        let (id, own) = (id.clone(), self.cluster.node.name.clone());
+        let (id, this_node) = (id.clone(), self.cluster.node.name.clone());
         JOB_THREADS
             .run(move || {
                 scatter::receive(
                     &target,
                     existing,
                     &id,
-                    &own,
+                    &this_node,
                     &mut stream,
                     from.as_str(),
                     &control,

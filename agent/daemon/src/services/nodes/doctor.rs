@@ -18,13 +18,14 @@ use crate::services::framework::Stream;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// Tests the paths to `peers` and this node's worker, and streams one report of both.
 pub fn examine(cluster: Arc<Cluster>, workers: Arc<Workers>, peers: Vec<NodeName>) -> Stream {
     let waiting_for = || "its peers and its worker".to_owned();
     Stream::spawn(&Handle::current(), 2, waiting_for, async move |parts| {
         let peers = peers.into_iter().take(MAX_PROBED);
         let tests = join_all(peers.map(|peer| test_peer(&cluster.network, peer)));
         let (paths, worker) = join(tests, workers.probe()).await;
-        cluster.announcements.mark_stale();
+        cluster.announcements.announce_soon();
         let report = DoctorReport { paths, worker };
         parts.send(ReplyPart::Doctor { report }).await.ok();
         Ok(())
@@ -59,6 +60,7 @@ async fn test_peer(network: &Network, to: NodeName) -> PathCheck {
     }
 }
 
+/// The first route other than a direct one that reaches the peer.
 async fn working_detour(network: &Network, peer: &NodeName) -> Option<Detour> {
     for route in network.routes(peer).await {
         let detour = match &route {

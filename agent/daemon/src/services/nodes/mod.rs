@@ -27,7 +27,7 @@ pub fn start(context: &Context) -> Arc<NodeService> {
     Arc::new(NodeService {
         cluster: context.cluster.clone(),
         workers: context.workers.clone(),
-        probes: Probes::new(context.cluster.clone(), context.bulk.clone()),
+        probes: Probes::new(context.cluster.clone(), context.bulk_runtime.clone()),
     })
 }
 

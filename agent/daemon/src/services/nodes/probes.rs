@@ -11,12 +11,16 @@ use zwerm_proto::FailureKind;
 use zwerm_proto::command::{CommandResult, MAX_PROBED};
 use zwerm_proto::peer::topic;
 
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, Rates};
 use crate::node::clock;
+
+/// A link is tried twice, since the first attempt may time out while either node is busy with
+/// another measurement.
+const ATTEMPTS: usize = 2;
 
 pub struct Probes {
     cluster: Arc<Cluster>,
-    bulk: Handle,
+    bulk_runtime: Handle,
     /// `None` until a first link has been probed.
     results: Mutex<Option<Links>>,
     /// Has one permit, which the running series of probes holds.
@@ -24,16 +28,16 @@ pub struct Probes {
 }
 
 impl Probes {
-    pub fn new(cluster: Arc<Cluster>, bulk: Handle) -> Arc<Self> {
+    pub fn new(cluster: Arc<Cluster>, bulk_runtime: Handle) -> Arc<Self> {
         Arc::new(Self {
             cluster,
-            bulk,
+            bulk_runtime,
             results: Mutex::default(),
             running: Arc::new(Semaphore::new(1)),
         })
     }
 
-    /// Returns at once, and probes in the background.
+    /// Starts probing the links to those peers in the background, and returns at once.
     pub fn start(self: &Arc<Self>, mut peers: Vec<NodeName>) -> CommandResult {
         let node = &self.cluster.node.name;
         let known = self.cluster.roster.nodes();
@@ -44,7 +48,7 @@ impl Probes {
 
         let answer = format!("{node} probes {}", count(peers.len(), "link"));
         let probes = self.clone();
-        self.bulk.spawn(async move {
+        self.bulk_runtime.spawn(async move {
             for (index, peer) in peers.iter().enumerate() {
                 let rates = probes.measure(peer).await;
                 // Released first, so that whoever sees the last result can start another series.
@@ -65,14 +69,14 @@ impl Probes {
 
     pub fn forget(&self, node: &NodeName) {
         if let Some(results) = &mut *self.results.lock() {
-            results.0.remove(node);
+            let Links(by_peer) = results;
+            by_peer.remove(node);
         }
     }
 
-    /// The rates to and from the peer, or zeros if it fails. It tries twice, since the first
-    /// attempt may time out while another node has the link reserved.
-    async fn measure(&self, peer: &NodeName) -> (u64, u64) {
-        for _ in 0..2 {
+    /// Measures the link to the peer. The rates are zero if that fails.
+    async fn measure(&self, peer: &NodeName) -> Rates {
+        for _ in 0..ATTEMPTS {
             let measuring = self.cluster.bandwidth.measure_both_ways(vec![peer.clone()]);
             match tokio::time::timeout(MEASUREMENT_LIMIT.into(), measuring).await {
                 Ok(Ok(rates)) => return rates,
@@ -80,19 +84,26 @@ impl Probes {
                 Err(_) => tracing::warn!("the probe of the link to {peer} has timed out"),
             }
         }
-        (0, 0)
+        Rates::default()
     }
 
-    /// Beyond [`MAX_PROBED`] results, the oldest is dropped.
-    fn record(&self, peer: &NodeName, (to, from): (u64, u64)) {
+    /// Stores a result, and has it announced. Beyond [`MAX_PROBED`] results, the oldest is dropped.
+    fn record(&self, peer: &NodeName, rates: Rates) {
         let at = clock::uptime();
         let mut results = self.results.lock();
-        let links = &mut results.get_or_insert_default().0;
-        links.insert(peer.clone(), LinkRate { to, from, at });
+        let Links(links) = results.get_or_insert_default();
+        links.insert(
+            peer.clone(),
+            LinkRate {
+                to: rates.up,
+                from: rates.down,
+                at,
+            },
+        );
         if links.len() > MAX_PROBED {
             let oldest = links.values().map(|link| link.at).min();
             links.retain(|_, link| Some(link.at) != oldest);
         }
-        self.cluster.announcements.mark_stale();
+        self.cluster.announcements.announce_soon();
     }
 }

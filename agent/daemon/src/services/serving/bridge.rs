@@ -52,6 +52,7 @@ pub async fn carry<Out: Serialize, In: DeserializeOwned>(
 }
 
 impl Serving {
+    /// Opens a channel to that node, on a lane for bulk data.
     pub(super) async fn dial(
         &self,
         node: &NodeName,

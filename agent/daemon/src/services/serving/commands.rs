@@ -8,7 +8,7 @@ use zwerm_proto::command::{Action, CommandResult, ServeAction};
 use super::Serving;
 use crate::services::framework::Handler;
 
-/// `None` if the command is not one of these.
+/// Chooses how a serving command runs. `None` if the command is not about serving.
 pub fn handler(serving: Arc<Serving>, action: Action) -> Option<Handler> {
     let change = match action {
         Action::Serve { action } => action,

@@ -16,6 +16,7 @@ const UNKNOWN_DELAY: f64 = 0.002;
 
 pub type Fingerprints = BTreeMap<ServerId, WeightsInfo>;
 
+/// The last serving announcements of the other nodes.
 #[derive(Default)]
 pub struct Directory {
     statuses: BTreeMap<NodeName, Status>,
@@ -76,8 +77,11 @@ impl Serving {
             (directory.servers().filter(|s| s.model == *model).cloned()).collect();
         drop(directory);
         servers.retain(|server| self.state_of(&server.id.node) != NodeState::Down);
-        let own = self.local_servers().into_iter().map(|host| host.card());
-        servers.extend(own.filter(|server| server.model == *model));
+        let local = self
+            .local_servers()
+            .into_iter()
+            .map(|local_server| local_server.status());
+        servers.extend(local.filter(|server| server.model == *model));
         servers.sort_by(|a, b| a.id.cmp(&b.id));
         servers
     }
@@ -90,7 +94,7 @@ impl Serving {
             .filter(|s| s.shape.is_some());
         let best = servers.min_by_key(|server| (!server.state.serves(), !server.state.counts()));
         best.ok_or_else(|| {
-            let mut models: BTreeSet<_> = self.jobs.lock().keys().cloned().collect();
+            let mut models: BTreeSet<_> = self.served_models.lock().keys().cloned().collect();
             models.extend(self.directory.lock().servers().map(|s| s.model.clone()));
             let failure = FailureKind::Failed.because(format!("no server of {model} is up"));
             match models.is_empty() || models.contains(model) {
@@ -102,41 +106,28 @@ impl Serving {
 
     /// The fingerprint of that server's weights.
     pub(super) fn weights_of(&self, id: &ServerId) -> Option<WeightsInfo> {
-        match self.host(id) {
-            Some(host) => Some(host.fingerprint()?.1),
-            None => (self
-                .directory
-                .lock()
-                .fingerprints
-                .get(&id.node.name)?
-                .get(id))
-            .cloned(),
+        match self.local_server(id) {
+            Some(local_server) => local_server.fingerprint().map(|(_, weights)| weights),
+            None => {
+                let directory = self.directory.lock();
+                directory.fingerprints.get(&id.node.name)?.get(id).cloned()
+            }
         }
     }
 
     /// The move that the model's placement leader has ordered for that server, if any.
-    pub(super) fn assignment_for(&self, own: &Server, servers: &[Server]) -> Option<Assignment> {
+    pub(super) fn assignment_for(&self, server: &Server, servers: &[Server]) -> Option<Assignment> {
         let leader = Placement::leader(servers)?;
-        let is_it = |assignment: &&Assignment| {
-            assignment.server == own.id && assignment.after == own.assignments
+        let is_for_server = |assignment: &&Assignment| {
+            assignment.server == server.id && assignment.after == server.assignments
         };
-        match *leader == self.cluster.node.name {
-            true => self
-                .leader_state
-                .lock()
-                .assignments
-                .iter()
-                .find(is_it)
-                .cloned(),
-            false => (self
-                .directory
-                .lock()
-                .statuses
-                .get(leader)?
-                .assignments
-                .iter()
-                .find(is_it))
-            .cloned(),
+        if *leader == self.cluster.node.name {
+            let leader_state = self.leader_state.lock();
+            leader_state.assignments.iter().find(is_for_server).cloned()
+        } else {
+            let directory = self.directory.lock();
+            let assignments = &directory.statuses.get(leader)?.assignments;
+            assignments.iter().find(is_for_server).cloned()
         }
     }
 

@@ -22,19 +22,30 @@ const MAX_PINGS: usize = 16;
 /// An estimate falls to a lower sample at once, and rises by this share of the difference to a
 /// higher one, since a busy node answers late.
 const RISE_FACTOR: f64 = 0.1;
+/// How many other nodes the bandwidth is measured with.
 const HELPERS: usize = 2;
 const RETRY_INTERVAL: Duration = Duration::from_secs(60);
 
+struct Bandwidth {
+    /// In bytes a second, once it is known.
+    rate: Option<u64>,
+    /// When it may next be measured.
+    not_before: Moment,
+}
+
 pub struct Links {
-    /// The bandwidth in bytes a second once it is known, and when it may next be measured.
-    bandwidth: tokio::sync::Mutex<(Option<u64>, Moment)>,
+    bandwidth: tokio::sync::Mutex<Bandwidth>,
     round_trips: Mutex<BTreeMap<NodeName, Duration>>,
 }
 
 impl Links {
     pub fn new(declared: Option<u64>) -> Self {
         Self {
-            bandwidth: (declared, Moment::START).into(),
+            bandwidth: Bandwidth {
+                rate: declared,
+                not_before: Moment::START,
+            }
+            .into(),
             round_trips: Mutex::default(),
         }
     }
@@ -47,11 +58,11 @@ impl Links {
 impl Serving {
     /// This node's bandwidth. It is measured once, when there is another node to measure it with.
     pub(super) async fn bandwidth(&self) -> Option<u64> {
-        let (rate, not_before) = &mut *self.links.bandwidth.lock().await;
-        let own = &self.cluster.node.name;
+        let Bandwidth { rate, not_before } = &mut *self.links.bandwidth.lock().await;
+        let this_node = &self.cluster.node.name;
         let is_up = |node: &NodeName| self.cluster.health.is_up(node);
         let mut helpers: Vec<_> = self.collaborators().into_iter().filter(is_up).collect();
-        helpers.sort_by_key(|node| node < own);
+        helpers.sort_by_key(|node| node < this_node);
         helpers.truncate(HELPERS);
         if rate.is_none() && !helpers.is_empty() && clock::now() >= *not_before {
             let measuring = self.cluster.bandwidth.measure(helpers);
@@ -62,6 +73,8 @@ impl Serving {
         *rate
     }
 
+    /// Pings the nodes that serve the same models, and gives this node's bandwidth to each server
+    /// that lacks it.
     pub(super) async fn keep_measuring(self: Arc<Self>) {
         loop {
             clock::sleep(PING_INTERVAL).await;
@@ -86,12 +99,12 @@ impl Serving {
                 *known = took.min(*known + (took - *known) * RISE_FACTOR);
             }
             (self.links.round_trips.lock()).retain(|node, _| peers.contains(node));
-            for host in self
+            for local_server in self
                 .local_servers()
                 .into_iter()
-                .filter(|host| host.lacks_bandwidth())
+                .filter(|local_server| local_server.lacks_bandwidth())
             {
-                host.set_bandwidth(self.bandwidth().await);
+                local_server.set_bandwidth(self.bandwidth().await);
             }
         }
     }

@@ -48,7 +48,8 @@ const TICK: Duration = Duration::from_millis(250);
 
 pub struct Serving {
     cluster: Arc<Cluster>,
-    bulk: Handle,
+    /// The threads for tensors and other bulk data, apart from the one that answers heartbeats.
+    bulk_runtime: Handle,
     roots: DataRoots,
     folder: Arc<StateDir>,
     workers: Arc<Workers>,
@@ -57,9 +58,10 @@ pub struct Serving {
     directory: Mutex<Directory>,
     /// Ticks when any node's servers, placement or health may have changed.
     changed: watch::Sender<()>,
-    jobs: Mutex<BTreeMap<ModelName, ServedModel>>,
+    served_models: Mutex<BTreeMap<ModelName, ServedModel>>,
     /// The models that a drain of the node has stopped.
     suspended: Mutex<Vec<ServeJob>>,
+    /// `serving.json`.
     file: Arc<StateFile>,
     leader_state: Mutex<LeaderState>,
     /// Held by a server while it reads how much memory is free, and reserves its share.
@@ -71,12 +73,13 @@ pub struct Serving {
     endpoints: Endpoints,
 }
 
-/// It resumes the servers and endpoints that the agent had when it last stopped.
+/// Starts the service, and resumes the servers and endpoints that the agent had when it last
+/// stopped.
 pub fn start(context: &Context) -> anyhow::Result<Arc<Serving>> {
     let settings = &context.settings;
     let serving = Arc::new(Serving {
         cluster: context.cluster.clone(),
-        bulk: context.bulk.clone(),
+        bulk_runtime: context.bulk_runtime.clone(),
         roots: context.data_roots.clone(),
         file: saved::file(&context.state_dir),
         folder: context.state_dir.clone(),
@@ -84,7 +87,7 @@ pub fn start(context: &Context) -> anyhow::Result<Arc<Serving>> {
         serial: AtomicU64::new(1),
         directory: Mutex::default(),
         changed: watch::Sender::new(()),
-        jobs: Mutex::default(),
+        served_models: Mutex::default(),
         suspended: Mutex::default(),
         leader_state: Mutex::default(),
         reserving: tokio::sync::Mutex::default(),
@@ -96,10 +99,10 @@ pub fn start(context: &Context) -> anyhow::Result<Arc<Serving>> {
     serving.restore()?;
     let own = serving.clone();
     serving
-        .bulk
+        .bulk_runtime
         .spawn(serving.file.clone().keep_saved(move || own.save_state()));
-    serving.bulk.spawn(serving.clone().keep_placing());
-    serving.bulk.spawn(serving.clone().keep_measuring());
+    serving.bulk_runtime.spawn(serving.clone().keep_placing());
+    serving.bulk_runtime.spawn(serving.clone().keep_measuring());
     Ok(serving)
 }
 
@@ -113,9 +116,10 @@ impl Serving {
         RequestId { node, serial }
     }
 
-    /// Wakes this node's tasks, and has the change announced.
+    /// Wakes the tasks that follow `changed` (placement, each server, and requests that wait for a
+    /// route), and has the change announced.
     fn notify_changed(&self) {
         self.changed.send_replace(());
-        self.cluster.announcements.mark_stale();
+        self.cluster.announcements.announce_soon();
     }
 }

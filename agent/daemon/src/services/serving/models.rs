@@ -14,27 +14,42 @@ use super::server::LocalServer;
 
 const MAX_MODELS: usize = 16;
 
-/// A model's settings, and its servers on this node: one for each device.
+/// The device of a model's first server, until the node's devices have been found.
+pub const DEVICE_NOT_CHOSEN: &str = "";
+
+/// What [`Serving::launch`] does about devices.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Devices {
+    /// It finds the node's devices, gives the server the first, and adds a server for each other.
+    Discover,
+    /// The server has its device already.
+    Known,
+}
+
+/// A model's options, and its servers on this node: one for each device.
 pub struct ServedModel {
-    pub settings: ServeJob,
+    pub job: ServeJob,
     pub local_servers: Vec<Arc<LocalServer>>,
 }
 
 impl Serving {
     pub(super) fn local_servers(&self) -> Vec<Arc<LocalServer>> {
-        let jobs = self.jobs.lock();
-        jobs.values()
-            .flat_map(|job| job.local_servers.clone())
+        let models = self.served_models.lock();
+        models
+            .values()
+            .flat_map(|model| model.local_servers.clone())
             .collect()
     }
 
-    pub(super) fn host(&self, id: &ServerId) -> Option<Arc<LocalServer>> {
-        self.local_servers().into_iter().find(|host| host.id == *id)
+    pub(super) fn local_server(&self, id: &ServerId) -> Option<Arc<LocalServer>> {
+        self.local_servers()
+            .into_iter()
+            .find(|local_server| local_server.id == *id)
     }
 
     /// Makes a change to this node's servers or endpoints, and has it saved and announced.
     pub(super) fn apply(&self, change: impl FnOnce() -> CommandResult) -> CommandResult {
-        let _runtime = self.bulk.enter();
+        let _runtime = self.bulk_runtime.enter();
         let result = change();
         self.file.save_soon();
         self.notify_changed();
@@ -42,9 +57,9 @@ impl Serving {
     }
 
     pub(super) fn stop_model(&self, model: &ModelName, only_failed: bool) -> CommandResult {
-        for host in self.hosts_of(model)? {
-            if !only_failed || host.card().state == ServerState::Failed {
-                self.remove(&host);
+        for local_server in self.local_servers_of(model)? {
+            if !only_failed || local_server.status().state == ServerState::Failed {
+                self.remove_server(&local_server);
             }
         }
         Ok(format!(
@@ -54,10 +69,10 @@ impl Serving {
     }
 
     pub(super) fn drain_model(&self, model: &ModelName) -> CommandResult {
-        for host in self.hosts_of(model)? {
-            match host.card().state {
-                ServerState::Failed => self.remove(&host),
-                _ => host.drain(),
+        for local_server in self.local_servers_of(model)? {
+            match local_server.status().state {
+                ServerState::Failed => self.remove_server(&local_server),
+                _ => local_server.drain(),
             }
         }
         Ok(format!(
@@ -67,47 +82,48 @@ impl Serving {
     }
 
     pub(super) fn request_rebalance(&self, model: &ModelName) -> CommandResult {
-        for host in self.hosts_of(model)? {
-            host.request_rebalance();
+        for local_server in self.local_servers_of(model)? {
+            local_server.request_rebalance();
         }
         Ok(format!("asked for a rebalance of {model}"))
     }
 
     /// Drains every server, and remembers the models for [`Serving::resume_all`].
     pub(super) fn suspend_all(&self) {
-        for host in self.local_servers() {
+        for local_server in self.local_servers() {
             if !matches!(
-                host.card().state,
+                local_server.status().state,
                 ServerState::Draining | ServerState::Failed
             ) {
                 let suspended = &mut *self.suspended.lock();
-                suspended.retain(|job| job.model != host.job.model);
-                suspended.push(host.job.clone());
+                suspended.retain(|job| job.model != local_server.job.model);
+                suspended.push(local_server.job.clone());
             }
         }
-        let models: Vec<_> = self.jobs.lock().keys().cloned().collect();
+        let models: Vec<_> = self.served_models.lock().keys().cloned().collect();
         for model in models {
             self.apply(|| self.drain_model(&model)).ok();
         }
     }
 
-    /// Returns why any of the models could not be served again.
+    /// Serves the suspended models again. Returns the failure of each that could not start.
     pub(super) fn resume_all(self: &Arc<Self>) -> Vec<Failure> {
-        let jobs = std::mem::take(&mut *self.suspended.lock());
+        let suspended = std::mem::take(&mut *self.suspended.lock());
         let restart = |job: ServeJob| {
-            self.apply(|| self.stop_model(&job.model, false)).ok();
+            let only_failed = false;
+            self.apply(|| self.stop_model(&job.model, only_failed)).ok();
             self.apply(|| self.start_model(job)).err()
         };
-        jobs.into_iter().filter_map(restart).collect()
+        suspended.into_iter().filter_map(restart).collect()
     }
 
-    fn hosts_of(&self, model: &ModelName) -> Result<Vec<Arc<LocalServer>>, Failure> {
+    fn local_servers_of(&self, model: &ModelName) -> Result<Vec<Arc<LocalServer>>, Failure> {
         let node = &self.cluster.node.name;
         let local_servers = self
-            .jobs
+            .served_models
             .lock()
             .get(model)
-            .map(|job| job.local_servers.clone());
+            .map(|served| served.local_servers.clone());
         local_servers
             .ok_or_else(|| FailureKind::Failed.because(format!("{node} does not serve {model}")))
     }
@@ -121,22 +137,27 @@ impl Serving {
         let earlier = self
             .local_servers()
             .into_iter()
-            .filter(|h| h.job.model == model);
+            .filter(|server| server.job.model == model);
         let (failed, running): (Vec<_>, Vec<_>) =
-            earlier.partition(|h| h.card().state == ServerState::Failed);
+            earlier.partition(|server| server.status().state == ServerState::Failed);
         if running
             .iter()
-            .any(|h| h.card().state == ServerState::Draining)
+            .any(|server| server.status().state == ServerState::Draining)
         {
             let text = format!("{node} is still draining {model}");
             return Err(FailureKind::Failed
                 .because(text)
                 .hint("`zwerm serve stop` ends that at once"));
         }
-        failed.iter().for_each(|host| self.remove(host));
+        failed
+            .iter()
+            .for_each(|local_server| self.remove_server(local_server));
         if let Some(first) = running.first() {
-            for host in failed {
-                self.launch(self.add(&first.job, host.card().device, None), false);
+            for local_server in failed {
+                self.launch(
+                    self.add_server(&first.job, local_server.status().device, None),
+                    Devices::Known,
+                );
             }
             let options = if first.job == job {
                 ""
@@ -144,52 +165,54 @@ impl Serving {
                 ", with its earlier options"
             };
             return Ok(format!("{node} serves {model} already{options}"));
-        } else if self.jobs.lock().len() >= MAX_MODELS {
+        } else if self.served_models.lock().len() >= MAX_MODELS {
             let text = format!("{node} serves {MAX_MODELS} models, the most it takes");
             return Err(FailureKind::Failed.because(text));
         }
-        self.launch(self.add(&job, String::new(), None), true);
+        self.launch(
+            self.add_server(&job, DEVICE_NOT_CHOSEN.to_owned(), None),
+            Devices::Discover,
+        );
         Ok(format!("{node} starts serving {model}"))
     }
 
     /// Lists a new server, which `launch` then starts. `span` is where it was before a restart.
-    pub(super) fn add(
+    pub(super) fn add_server(
         &self,
-        settings: &ServeJob,
+        job: &ServeJob,
         device: String,
         span: Option<Blocks>,
     ) -> Arc<LocalServer> {
         let (node, serial) = (self.cluster.node.clone(), self.serial());
-        let host = LocalServer::new(ServerId { node, serial }, settings.clone(), device, span);
-        let jobs = &mut *self.jobs.lock();
-        let job = jobs
-            .entry(settings.model.clone())
+        let local_server = LocalServer::new(ServerId { node, serial }, job.clone(), device, span);
+        let models = &mut *self.served_models.lock();
+        let served = models
+            .entry(job.model.clone())
             .or_insert_with(|| ServedModel {
-                settings: settings.clone(),
+                job: job.clone(),
                 local_servers: Vec::new(),
             });
-        job.local_servers.push(host.clone());
-        host
+        served.local_servers.push(local_server.clone());
+        local_server
     }
 
-    /// Runs a server in the background. With `is_first`, it first finds the node's devices, and
-    /// adds a server for each of the others.
-    pub(super) fn launch(self: &Arc<Self>, host: Arc<LocalServer>, is_first: bool) {
+    /// Runs a server in the background.
+    pub(super) fn launch(self: &Arc<Self>, local_server: Arc<LocalServer>, devices: Devices) {
         let serving = self.clone();
-        self.bulk.spawn(async move {
-            let mut local_servers = vec![host.clone()];
-            if is_first {
-                let devices = match serving.devices(&host.job).await {
-                    Ok(_) if host.stop.is_cancelled() => return,
+        self.bulk_runtime.spawn(async move {
+            let mut local_servers = vec![local_server.clone()];
+            if devices == Devices::Discover {
+                let devices = match serving.devices(&local_server.job).await {
+                    Ok(_) if local_server.stop.is_cancelled() => return,
                     Ok(devices) => devices,
-                    Err(failure) => return host.fail(&serving, &failure),
+                    Err(failure) => return local_server.fail(&serving, &failure),
                 };
-                host.set_device(devices[0].clone());
+                local_server.set_device(devices[0].clone());
                 local_servers.extend(
                     devices
                         .into_iter()
                         .skip(1)
-                        .map(|d| serving.add(&host.job, d, None)),
+                        .map(|d| serving.add_server(&local_server.job, d, None)),
                 );
                 serving.file.save_soon();
             }
@@ -197,7 +220,7 @@ impl Serving {
             join_all(
                 local_servers
                     .into_iter()
-                    .map(|host| host.run(serving.clone())),
+                    .map(|local_server| local_server.run(serving.clone())),
             )
             .await;
         });
@@ -208,25 +231,30 @@ impl Serving {
         if job.devices.is_empty() {
             self.workers.program()?;
             let found = self.workers.probe().await;
-            self.cluster.announcements.mark_stale();
+            self.cluster.announcements.announce_soon();
             return found
                 .map(|devices| devices.usable)
                 .map_err(|cause| self.workers.unusable(&cause));
         }
-        let mut cpus = 0..;
-        let name = |device: &String| match (device == "cpu").then(|| cpus.next()).flatten() {
-            Some(number @ 1..) => format!("cpu:{number}"),
-            _ => device.clone(),
-        };
-        Ok(job.devices.iter().map(name).collect())
+        let mut cpus = 0;
+        let mut devices = job.devices.clone();
+        for device in devices.iter_mut().filter(|device| *device == "cpu") {
+            if cpus > 0 {
+                *device = format!("cpu:{cpus}");
+            }
+            cpus += 1;
+        }
+        Ok(devices)
     }
 
     /// Stops a server, and takes it off the list.
-    pub(super) fn remove(&self, host: &LocalServer) {
-        host.stop.cancel();
-        self.jobs.lock().retain(|_, job| {
-            job.local_servers.retain(|other| other.id != host.id);
-            !job.local_servers.is_empty()
+    pub(super) fn remove_server(&self, local_server: &LocalServer) {
+        local_server.stop.cancel();
+        self.served_models.lock().retain(|_, served| {
+            served
+                .local_servers
+                .retain(|other| other.id != local_server.id);
+            !served.local_servers.is_empty()
         });
         self.file.save_soon();
         self.notify_changed();

@@ -21,7 +21,8 @@ pub struct LeaderState {
 impl Serving {
     /// Reviews the placement whenever something changes. Planning runs on a blocking thread.
     pub(super) async fn keep_placing(self: Arc<Self>) {
-        let (mut changes, mut placements) = (self.changed.subscribe(), BTreeMap::new());
+        let mut changes = self.changed.subscribe();
+        let mut placements = BTreeMap::new();
         self.cluster.sync.initial_sync().await;
         loop {
             if placements.is_empty() {
@@ -34,6 +35,7 @@ impl Serving {
             let serving = self.clone();
             let reviewing = tokio::task::spawn_blocking(move || serving.review(placements));
             placements = reviewing.await.unwrap_or_default();
+            // A short pause, so that a burst of changes is reviewed once.
             clock::sleep(TICK * 0.2).await;
         }
     }
@@ -43,13 +45,12 @@ impl Serving {
         &self,
         mut earlier: BTreeMap<ModelName, Placement>,
     ) -> BTreeMap<ModelName, Placement> {
-        let models: Vec<_> = self.jobs.lock().keys().cloned().collect();
-        let (mut placements, mut leader_state) = (BTreeMap::new(), LeaderState::default());
+        let models: Vec<_> = self.served_models.lock().keys().cloned().collect();
+        let mut placements = BTreeMap::new();
+        let mut leader_state = LeaderState::default();
         for model in models {
-            let (servers, mut placement) = (
-                self.servers(&model),
-                earlier.remove(&model).unwrap_or_default(),
-            );
+            let servers = self.servers(&model);
+            let mut placement = earlier.remove(&model).unwrap_or_default();
             if Placement::leader(&servers) == Some(&self.cluster.node.name) {
                 leader_state
                     .assignments

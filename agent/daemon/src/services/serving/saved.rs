@@ -9,23 +9,26 @@ use zwerm_proto::Failure;
 use zwerm_proto::serving::{Listen, ServeJob};
 
 use super::Serving;
-use super::models::ServedModel;
+use super::models::{DEVICE_NOT_CHOSEN, Devices, ServedModel};
 use crate::node::state::{StateDir, StateFile};
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Saved {
-    jobs: Vec<SavedJob>,
+    #[serde(rename = "jobs")]
+    models: Vec<SavedModel>,
     endpoints: Vec<Listen>,
     /// The models that a drain has suspended.
-    aside: Vec<ServeJob>,
+    #[serde(rename = "aside")]
+    suspended: Vec<ServeJob>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct SavedJob {
+struct SavedModel {
     #[serde(flatten)]
-    settings: ServeJob,
-    /// Each server's device and its last span. The first has no device until they are found.
+    job: ServeJob,
+    /// Each server's device and its last span. The first server's device is [`DEVICE_NOT_CHOSEN`]
+    /// until the node's devices have been found.
     servers: Vec<(String, Option<Blocks>)>,
 }
 
@@ -35,44 +38,55 @@ pub fn file(folder: &Arc<StateDir>) -> Arc<StateFile> {
 }
 
 impl Serving {
+    /// Starts the servers and endpoints in the file. A model with invalid options is left out, and
+    /// a copy of the file is kept as damaged.
     pub(super) fn restore(self: &Arc<Self>) -> anyhow::Result<()> {
         let saved: Saved = self.file.load()?;
-        *self.suspended.lock() = saved.aside;
-        for SavedJob { settings, servers } in saved.jobs {
-            if let Err(cause) = settings.check() {
+        *self.suspended.lock() = saved.suspended;
+        for SavedModel { job, servers } in saved.models {
+            if let Err(cause) = job.check() {
                 self.file.keep_damaged(&cause)?;
                 self.file.save_soon();
                 continue;
             }
             for (device, span) in servers {
-                let is_first = device.is_empty();
-                self.launch(self.add(&settings, device, span), is_first);
+                let devices = if device == DEVICE_NOT_CHOSEN {
+                    Devices::Discover
+                } else {
+                    Devices::Known
+                };
+                self.launch(self.add_server(&job, device, span), devices);
             }
         }
-        let _runtime = self.bulk.enter();
+        let _runtime = self.bulk_runtime.enter();
         for listen in saved.endpoints {
             self.listen_again(listen);
         }
         Ok(())
     }
 
-    /// Blocks until the file is on disk.
+    /// Writes the servers and endpoints that should resume. It blocks until the file is on disk.
     pub(super) fn save_state(&self) -> Result<(), Failure> {
-        let saved_job = |job: &ServedModel| SavedJob {
-            settings: job.settings.clone(),
-            servers: job
+        let saved_model = |model: &ServedModel| SavedModel {
+            job: model.job.clone(),
+            servers: model
                 .local_servers
                 .iter()
-                .filter_map(|host| host.to_resume())
+                .filter_map(|local_server| local_server.to_resume())
                 .collect(),
         };
         self.file.save(|| {
-            let mut jobs: Vec<_> = self.jobs.lock().values().map(saved_job).collect();
-            jobs.retain(|job| !job.servers.is_empty());
+            let mut models: Vec<_> = self
+                .served_models
+                .lock()
+                .values()
+                .map(saved_model)
+                .collect();
+            models.retain(|model| !model.servers.is_empty());
             Saved {
-                jobs,
+                models,
                 endpoints: self.endpoints.to_resume(),
-                aside: self.suspended.lock().clone(),
+                suspended: self.suspended.lock().clone(),
             }
         })
     }

@@ -59,11 +59,16 @@ impl Observer for Serving {
         let (requests, rates) = self.entry.requests.status();
         let fingerprints: Fingerprints = local_servers
             .iter()
-            .filter_map(|host| host.fingerprint())
+            .filter_map(|local_server| local_server.fingerprint())
             .collect();
-        let fallbacks = local_servers.iter().filter_map(|host| host.fallback());
+        let fallbacks = local_servers
+            .iter()
+            .filter_map(|local_server| local_server.fallback());
         let status = Status {
-            servers: local_servers.iter().map(|host| host.card()).collect(),
+            servers: local_servers
+                .iter()
+                .map(|local_server| local_server.status())
+                .collect(),
             requests,
             rates,
             endpoints: self.endpoints.status(),
@@ -96,7 +101,7 @@ impl Observer for Serving {
 
     fn collaborators(&self) -> BTreeSet<NodeName> {
         let mut models = self.entry.models();
-        models.extend(self.jobs.lock().keys().cloned());
+        models.extend(self.served_models.lock().keys().cloned());
         self.directory.lock().nodes_of(&models)
     }
 }

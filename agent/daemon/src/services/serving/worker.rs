@@ -35,7 +35,10 @@ const SPIN_COUNT: &str = "4000";
 /// What a worker's owner hears of it, apart from the answers to sessions.
 pub enum WorkerEvent {
     Message(FromWorker),
-    Frozen(bool),
+    /// The process has been stopped, as by SIGSTOP, for [`FROZEN_AFTER`].
+    Frozen,
+    /// It runs again.
+    Thawed,
     /// The process has exited, for that cause.
     Ended(String),
 }
@@ -43,12 +46,12 @@ pub enum WorkerEvent {
 pub struct Worker {
     pub pid: u32,
     requests: mpsc::Sender<ToWorker>,
-    inner: Mutex<Sessions>,
+    sessions: Mutex<Sessions>,
 }
 
 #[derive(Default)]
 struct Sessions {
-    sessions: HashMap<u64, mpsc::Sender<Answer>>,
+    answer_queues: HashMap<u64, mpsc::Sender<Answer>>,
     serial: u64,
     /// When the worker last answered any session.
     answered: Moment,
@@ -102,11 +105,12 @@ impl Serving {
             FailureKind::Failed.because(format!("{} cannot start: {error}", program.display()))
         };
         let (socket, process) = start().map_err(cannot)?;
-        let ((requests, queue), (sender, events)) = (mpsc::channel(QUEUE), mpsc::channel(QUEUE));
+        let (requests, queue) = mpsc::channel(QUEUE);
+        let (sender, events) = mpsc::channel(QUEUE);
         let worker = Arc::new(Worker {
             pid: process.pid(),
             requests,
-            inner: Mutex::default(),
+            sessions: Mutex::default(),
         });
         tokio::spawn(worker.clone().run(process, (socket, setup), queue, sender));
         Ok((worker, events))
@@ -118,7 +122,7 @@ impl Serving {
             let text = format!("{worker} serves {model} more slowly: {cause}");
             (self.cluster.events).log(Level::Warning, "fast_path_off", text);
         }
-        self.cluster.announcements.mark_stale();
+        self.cluster.announcements.announce_soon();
     }
 
     /// Where the model's files are: a folder under the data roots, or else the Hugging Face hub, at
@@ -143,15 +147,15 @@ impl Serving {
             return Err(FailureKind::Failed.because(text));
         }
         let servers = self.servers(model).into_iter().filter(|s| s.state.counts());
-        let mut claims = servers.filter_map(|server| self.weights_of(&server.id));
+        let mut weights = servers.filter_map(|server| self.weights_of(&server.id));
         Ok(Origin::Hub {
             name: model.to_string(),
-            revision: claims.find_map(|claim| claim.fingerprint.revision),
+            revision: weights.find_map(|each| each.fingerprint.revision),
         })
     }
 }
 
-/// A worker that is told all else on `socket`.
+/// The command line and environment of a worker. It is told all else on `socket`.
 fn worker_spec(program: &Path, task: &WorkerSpec, socket: OwnedFd, threads: usize) -> Spec {
     let args = [task.role, "--device", &task.device].map(OsString::from);
     let mut spec = Workers::spec(program, args.into());
@@ -171,12 +175,13 @@ impl Worker {
 
     /// Opens a session. It is ended if more than `answers` answers are unread.
     pub fn session(self: &Arc<Self>, answers: usize) -> Session {
-        let (inner, (sender, answers)) = (&mut *self.inner.lock(), mpsc::channel(answers));
-        inner.serial += 1;
-        if !inner.has_ended {
-            inner.sessions.insert(inner.serial, sender);
+        let sessions = &mut *self.sessions.lock();
+        let (sender, answers) = mpsc::channel(answers);
+        sessions.serial += 1;
+        if !sessions.has_ended {
+            sessions.answer_queues.insert(sessions.serial, sender);
         }
-        let (id, worker) = (inner.serial, self.clone());
+        let (id, worker) = (sessions.serial, self.clone());
         Session {
             id,
             worker,
@@ -185,16 +190,16 @@ impl Worker {
     }
 
     pub fn is_used(&self) -> bool {
-        !self.inner.lock().sessions.is_empty()
+        !self.sessions.lock().answer_queues.is_empty()
     }
 
     pub fn has_ended(&self) -> bool {
-        self.inner.lock().has_ended
+        self.sessions.lock().has_ended
     }
 
     /// When it last answered any session.
     pub fn answered(&self) -> Moment {
-        self.inner.lock().answered
+        self.sessions.lock().answered
     }
 
     /// Relays requests and answers until the process ends, or its owner has gone. Then it reaps it.
@@ -245,17 +250,21 @@ impl Worker {
             .ok();
     }
 
+    /// Passes an answer to its session, and ends a session that has no room for it.
     fn deliver(&self, id: u64, answer: Answer) {
-        let inner = &mut *self.inner.lock();
-        inner.answered = clock::now();
-        if (inner.sessions.get(&id)).is_some_and(|session| session.try_send(answer).is_err()) {
-            inner.sessions.remove(&id);
+        let sessions = &mut *self.sessions.lock();
+        sessions.answered = clock::now();
+        if let Some(session) = sessions.answer_queues.get(&id)
+            && session.try_send(answer).is_err()
+        {
+            sessions.answer_queues.remove(&id);
         }
     }
 
     fn end(&self) {
-        let inner = &mut *self.inner.lock();
-        (inner.sessions, inner.has_ended) = (HashMap::new(), true);
+        let sessions = &mut *self.sessions.lock();
+        sessions.answer_queues = HashMap::new();
+        sessions.has_ended = true;
     }
 
     async fn watch_for_freeze(&self, events: &mpsc::Sender<WorkerEvent>) {
@@ -266,7 +275,12 @@ impl Worker {
             clock::sleep(TICK).await;
             let is_frozen = detector.as_mut().map(FreezeDetector::check) == Some(Liveness::Frozen);
             if std::mem::replace(&mut was_frozen, is_frozen) != is_frozen {
-                events.send(WorkerEvent::Frozen(is_frozen)).await.ok();
+                let event = if is_frozen {
+                    WorkerEvent::Frozen
+                } else {
+                    WorkerEvent::Thawed
+                };
+                events.send(event).await.ok();
             }
         }
     }
@@ -274,11 +288,11 @@ impl Worker {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        self.worker.inner.lock().sessions.remove(&self.id);
+        self.worker.sessions.lock().answer_queues.remove(&self.id);
         let (worker, session) = (self.worker.clone(), self.id);
         let closing = async move { worker.send(ToWorker::Close { session }).await };
-        Handle::try_current()
-            .map(|runtime| runtime.spawn(closing))
-            .ok();
+        if let Ok(runtime) = Handle::try_current() {
+            runtime.spawn(closing);
+        }
     }
 }

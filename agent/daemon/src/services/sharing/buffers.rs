@@ -31,21 +31,34 @@ pub struct MemberBuffers {
     pub mixer: Mixer,
     pub slots: Vec<RwLock<Arena>>,
     bytes: usize,
-    method: Codec,
+    codec: Codec,
     sum: OutputBuffer,
     /// The tensors as the neighbours last saw them, for a codec that has a public copy.
     public: Mutex<Vec<u8>>,
-    /// The sparse codec's frames for the latest step, with that step's sequence number.
-    packet: Mutex<(u64, Arc<Packet>)>,
+    /// The sparse codec's frames for the latest step.
+    packet: Mutex<LatestPacket>,
     meters: Mutex<BTreeMap<Vertex, Arc<Meter>>>,
+}
+
+#[derive(Default)]
+struct LatestPacket {
+    /// The sequence number of its step.
+    sequence: u64,
+    packet: Arc<Packet>,
+}
+
+/// One chunk's part of the sum.
+pub struct SumWindow {
+    pub window: Window,
+    /// Nothing has been added to it yet, so its bytes mean nothing.
+    pub is_blank: bool,
 }
 
 /// The trainer's sum buffer, while one set of pulls adds to it.
 pub struct Sum {
     /// The sum carries over from the last round. Otherwise it starts blank.
     is_kept: bool,
-    /// Each chunk's window, and whether that is still blank.
-    chunks: OnceCell<Vec<Mutex<(Window, bool)>>>,
+    chunks: OnceCell<Vec<Mutex<SumWindow>>>,
 }
 
 impl Sum {
@@ -56,13 +69,19 @@ impl Sum {
         }
     }
 
-    /// Waits until the pulls of an earlier sum have let go of the memory.
-    pub async fn chunks(&self, buffers: &MemberBuffers) -> &[Mutex<(Window, bool)>] {
+    /// Divides the sum into a window for each chunk. It waits until the pulls of an earlier sum
+    /// have let go of the memory.
+    pub async fn chunks(&self, buffers: &MemberBuffers) -> &[Mutex<SumWindow>] {
         let split = async || {
             let mut whole = buffers.sum.lend().await;
             let sizes = buffers.mixer.sum_ranges.iter().map(|range| range.len());
             sizes
-                .map(|size| Mutex::new((whole.take(size), !self.is_kept)))
+                .map(|size| {
+                    Mutex::new(SumWindow {
+                        window: whole.take(size),
+                        is_blank: !self.is_kept,
+                    })
+                })
                 .collect()
         };
         self.chunks.get_or_init(split).await
@@ -70,7 +89,7 @@ impl Sum {
 }
 
 impl MemberBuffers {
-    pub fn new(layout: &Layout, method: Codec, descriptors: Vec<OwnedFd>) -> io::Result<Self> {
+    pub fn new(layout: &Layout, codec: Codec, descriptors: Vec<OwnedFd>) -> io::Result<Self> {
         let mut arenas =
             (descriptors.into_iter().map(Arena::open)).collect::<io::Result<Vec<_>>>()?;
         if arenas.len() != 1 + SLOTS || arenas.iter().any(|arena| arena.size() < layout.bytes()) {
@@ -78,13 +97,13 @@ impl MemberBuffers {
                 format!("it takes memory for a sum and {SLOTS} slots, each of the tensors' size");
             return Err(io::Error::new(io::ErrorKind::InvalidInput, text));
         }
-        let mixer = Mixer::new(layout, method);
+        let mixer = Mixer::new(layout, codec);
         Ok(Self {
             sum: OutputBuffer::new(arenas.remove(0), mixer.sum_bytes())?,
             slots: arenas.into_iter().map(RwLock::new).collect(),
             mixer,
             bytes: layout.bytes(),
-            method,
+            codec,
             public: Mutex::default(),
             packet: Mutex::default(),
             meters: Mutex::default(),
@@ -95,13 +114,13 @@ impl MemberBuffers {
         self.bytes <= MAX_SMALL_BYTES
     }
 
-    /// Sketches the tensors in a slot and, for a sparse codec, selects what to send. With
-    /// `publish`, the public copy is first reset to them. The error is the offset of a value that
-    /// is not finite.
+    /// Sketches the tensors in a slot and, for a sparse codec, selects what to send. A *sketch* is
+    /// a small projection, from which the members' spread is estimated. With `publish`, the public
+    /// copy is first reset to the tensors. The error is the offset of a value that is not finite.
     pub fn pack(&self, sequence: u64, slot: &mut Arena, publish: bool) -> Result<Sketch, usize> {
         let values = &mut slot.bytes_mut()[..self.bytes];
         let sketch = self.mixer.sketch(values)?;
-        if self.method.has_public_copy() {
+        if self.codec.has_public_copy() {
             let public = &mut *self.public.lock();
             public.resize(self.bytes, 0);
             if publish {
@@ -109,16 +128,16 @@ impl MemberBuffers {
             }
             *self.packet.lock() = Default::default();
             let packet = Arc::new(self.mixer.pack(sequence, values, public));
-            *self.packet.lock() = (sequence, packet);
+            *self.packet.lock() = LatestPacket { sequence, packet };
         }
         Ok(sketch)
     }
 
     /// The frames of that step. They are empty unless it is the latest.
     pub fn packet(&self, sequence: u64) -> Arc<Packet> {
-        let (of, packet) = &*self.packet.lock();
-        if *of == sequence {
-            packet.clone()
+        let latest = self.packet.lock();
+        if latest.sequence == sequence {
+            latest.packet.clone()
         } else {
             Arc::default()
         }

@@ -9,7 +9,8 @@ use zwerm_proto::command::Action;
 use super::{SharingService, to_failure};
 use crate::services::framework::{Caller, Handler};
 
-/// `None` if the command is not one of these. Averaging has the same commands for its members.
+/// Chooses how a sharing command runs. `None` if it is not about a graph, or one of sharing's
+/// members or steps: averaging has the same commands for its own.
 pub fn handler(service: Arc<SharingService>, action: Action, caller: Caller) -> Option<Handler> {
     let failed = |text: String| Err(FailureKind::Failed.because(text));
     Some(match action {
@@ -20,14 +21,15 @@ pub fn handler(service: Arc<SharingService>, action: Action, caller: Caller) -> 
         Action::RequestAverage { member } if service.has_member(&member) => {
             Handler::immediate(move || {
                 let name = service
-                    .drive(|machine, now| machine.request(now, &member))
+                    .drive_machine(|machine, now| machine.request(now, &member))
                     .map_err(to_failure)?;
                 Ok(format!("asked {name} to mix at its next safe point"))
             })
         }
         Action::CancelStep { step, .. } if service.has_step(&step) => {
             Handler::immediate(move || {
-                match service.drive(|machine, now| machine.cancel(now, &step, &caller.name)) {
+                match service.drive_machine(|machine, now| machine.cancel(now, &step, &caller.name))
+                {
                     Ok(true) => Ok(format!("cancelled step {step}")),
                     _ => failed(format!("it is too late to cancel step {step}")),
                 }
@@ -43,7 +45,7 @@ pub fn handler(service: Arc<SharingService>, action: Action, caller: Caller) -> 
         Action::Evict { run, member: name } => {
             let (member, step) = service.find_member(&run, &name)?;
             Handler::immediate(move || {
-                service.drive(|machine, now| {
+                service.drive_machine(|machine, now| {
                     if let Some(step) = step {
                         machine.cancel(now, &step, &caller.name).ok();
                     }
@@ -58,22 +60,22 @@ pub fn handler(service: Arc<SharingService>, action: Action, caller: Caller) -> 
 
 impl SharingService {
     fn has_member(&self, member: &MemberId) -> bool {
-        self.state.lock().attachments.contains_key(member)
+        self.state.lock().local_members.contains_key(member)
     }
 
     fn has_step(&self, step: &StepId) -> bool {
-        let attachments = &self.state.lock().attachments;
-        attachments
+        let local_members = &self.state.lock().local_members;
+        local_members
             .values()
-            .any(|attachment| attachment.step.as_ref() == Some(step))
+            .any(|local_member| local_member.step.as_ref() == Some(step))
     }
 
     /// The id of that member, and its step if one is under way.
     fn find_member(&self, run: &RunName, name: &MemberName) -> Option<(MemberId, Option<StepId>)> {
-        let attachments = &self.state.lock().attachments;
-        let (id, attachment) = attachments
+        let local_members = &self.state.lock().local_members;
+        let (id, local_member) = local_members
             .iter()
             .find(|(_, each)| each.run == *run && each.name == *name)?;
-        Some((id.clone(), attachment.step.clone()))
+        Some((id.clone(), local_member.step.clone()))
     }
 }

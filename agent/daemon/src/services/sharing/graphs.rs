@@ -54,7 +54,10 @@ impl Graphs {
 
     pub fn all(&self) -> Vec<StoredGraph> {
         let known = self.known.lock();
-        known.values().filter_map(|k| k.graph.clone()).collect()
+        known
+            .values()
+            .filter_map(|graph| graph.graph.clone())
+            .collect()
     }
 
     /// Stores a run's graph or, with `None`, clears it. It blocks until that is on disk.
@@ -108,13 +111,13 @@ impl Graphs {
             };
             let topology = graph.clone().map(|graph| (graph.version, graph.topology));
             changes.push((run.clone(), topology));
-            let (version, saved) = (record.version, None);
+
             known.insert(
                 run,
                 KnownGraph {
-                    version,
+                    version: record.version,
                     graph,
-                    saved,
+                    saved: None,
                 },
             );
         }
@@ -128,7 +131,8 @@ impl Graphs {
             if known.saved.is_none()
                 && versions.get(&format!("{RECORD_PREFIX}{run}")) == Some(&known.version)
             {
-                (known.saved, is_news) = (Some(clock::now()), true);
+                known.saved = Some(clock::now());
+                is_news = true;
             }
         }
         is_news
@@ -136,12 +140,13 @@ impl Graphs {
 
     /// The version of each graph that was saved lately. `zwerm graph set` waits for these.
     pub fn recently_saved(&self) -> BTreeMap<RunName, u64> {
-        let (now, known) = (clock::now(), self.known.lock());
+        let now = clock::now();
+        let known = self.known.lock();
         let recent = known
             .iter()
-            .filter(|(_, k)| k.saved.is_some_and(|at| now - at < RECEIPT_LIFETIME));
+            .filter(|(_, graph)| graph.saved.is_some_and(|at| now - at < RECEIPT_LIFETIME));
         recent
-            .map(|(run, k)| (run.clone(), k.version.counter))
+            .map(|(run, graph)| (run.clone(), graph.version.counter))
             .collect()
     }
 }

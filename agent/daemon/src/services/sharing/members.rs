@@ -12,7 +12,7 @@ use zwerm_proto::Failure;
 use zwerm_proto::local::WAIT_LIMIT;
 
 use super::buffers::MemberBuffers;
-use super::{Attachment, SharingService, to_failure};
+use super::{LocalMember, SharingService, to_failure};
 use crate::node::clock;
 use crate::services::framework::{LeaveReason, watchdog};
 
@@ -21,6 +21,7 @@ const DRAIN_GRACE: Duration = Duration::from_secs(5);
 const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 impl SharingService {
+    /// Adds a member to its run. Returns its id, its name and its vertex.
     pub(super) fn attach(
         &self,
         spec: MemberSpec,
@@ -32,8 +33,8 @@ impl SharingService {
             serial: self.ids.next_serial(),
         };
         let (name, vertex) =
-            self.drive(|machine, now| machine.attach(now, member.clone(), spec))?;
-        let attachment = Attachment {
+            self.drive_machine(|machine, now| machine.attach(now, member.clone(), spec))?;
+        let local_member = LocalMember {
             run,
             name: name.clone(),
             buffers: buffers.clone(),
@@ -49,18 +50,18 @@ impl SharingService {
         };
         self.state
             .lock()
-            .attachments
-            .insert(member.clone(), attachment);
+            .local_members
+            .insert(member.clone(), local_member);
         Ok((member, name, vertex))
     }
 
     pub(super) fn detach(&self, member: &MemberId, reason: LeaveReason) {
-        self.drive(|machine, now| machine.detach(now, member));
-        let attachment = self.state.lock().attachments.remove(member);
-        if let Some(attachment) = attachment {
+        self.drive_machine(|machine, now| machine.detach(now, member));
+        let local_member = self.state.lock().local_members.remove(member);
+        if let Some(local_member) = local_member {
             self.round_log
-                .detached((&attachment.run, &attachment.name), reason);
-            attachment.instruction_changed.notify_waiters();
+                .detached((&local_member.run, &local_member.name), reason);
+            local_member.instruction_changed.notify_waiters();
         }
     }
 
@@ -83,8 +84,9 @@ impl SharingService {
         name: MemberName,
         process: Process,
     ) {
-        let set_frozen =
-            |is_frozen| self.drive(|machine, now| machine.trainer_frozen(now, &member, is_frozen));
+        let set_frozen = |is_frozen| {
+            self.drive_machine(|machine, now| machine.trainer_frozen(now, &member, is_frozen))
+        };
         watchdog::watch_trainer(
             &self.cluster,
             &self.round_log,
@@ -96,13 +98,13 @@ impl SharingService {
         self.detach(&member, LeaveReason::TrainerGone);
     }
 
-    pub(super) fn with_attachment<T>(
+    pub(super) fn with_local_member<T>(
         &self,
         member: &MemberId,
-        access: impl FnOnce(&mut Attachment) -> T,
+        access: impl FnOnce(&mut LocalMember) -> T,
     ) -> Result<T, Failure> {
-        match self.state.lock().attachments.get_mut(member) {
-            Some(attachment) => Ok(access(attachment)),
+        match self.state.lock().local_members.get_mut(member) {
+            Some(local_member) => Ok(access(local_member)),
             None => Err(to_failure(Rejection::NoMember(member.clone()))),
         }
     }
@@ -115,8 +117,9 @@ impl SharingService {
         step: &StepId,
     ) -> Result<Instruction, Failure> {
         let deadline = clock::now() + WAIT_LIMIT;
-        let changes =
-            self.with_attachment(member, |attachment| attachment.instruction_changed.clone())?;
+        let changes = self.with_local_member(member, |local_member| {
+            local_member.instruction_changed.clone()
+        })?;
         loop {
             let changed = changes.notified();
             let now = clock::now();
@@ -130,12 +133,13 @@ impl SharingService {
         }
     }
 
+    /// What the member's trainer should do now.
     fn instruction(&self, member: &MemberId, step: &StepId) -> Result<Instruction, Failure> {
         let state = &mut *self.state.lock();
         let mut is_packing = false;
-        if let Some(attachment) = state.attachments.get(member) {
-            attachment.report_traffic(&mut state.machine, member);
-            is_packing = attachment.packing > 0;
+        if let Some(local_member) = state.local_members.get(member) {
+            local_member.report_traffic(&mut state.machine, member);
+            is_packing = local_member.packing > 0;
         }
         match state
             .machine

@@ -42,8 +42,8 @@ pub struct SharingService {
     round_log: Arc<RoundLog>,
     ids: Arc<dyn IdSource>,
     losses: Arc<dyn LossRecorder>,
-    control: Handle,
-    bulk: Handle,
+    control_runtime: Handle,
+    bulk_runtime: Handle,
     graphs: Graphs,
     spreads: Spreads,
     state: Mutex<State>,
@@ -52,13 +52,13 @@ pub struct SharingService {
 
 struct State {
     machine: Sharing,
-    attachments: HashMap<MemberId, Attachment>,
+    local_members: HashMap<MemberId, LocalMember>,
     last_announced: Moment,
     last_sketched: Moment,
 }
 
 /// What the agent keeps for one member, beside the state machine's own record of it.
-struct Attachment {
+struct LocalMember {
     run: RunName,
     name: MemberName,
     buffers: Arc<MemberBuffers>,
@@ -89,7 +89,7 @@ pub fn start(
     };
     let state = State {
         machine: Sharing::new(clock::now(), cluster.node.clone(), config),
-        attachments: HashMap::new(),
+        local_members: HashMap::new(),
         last_announced: Moment::START,
         last_sketched: Moment::START,
     };
@@ -99,8 +99,8 @@ pub fn start(
         round_log: context.round_log.clone(),
         ids,
         losses,
-        control: Handle::current(),
-        bulk: context.bulk.clone(),
+        control_runtime: Handle::current(),
+        bulk_runtime: context.bulk_runtime.clone(),
         graphs: Graphs::new(cluster.clone()),
         spreads: Spreads::default(),
         state: Mutex::new(state),
@@ -112,7 +112,7 @@ pub fn start(
 
 impl SharingService {
     /// Gives the machine an input, and carries out the outputs that follow from it.
-    fn drive<T>(&self, input: impl FnOnce(&mut Sharing, Moment) -> T) -> T {
+    fn drive_machine<T>(&self, input: impl FnOnce(&mut Sharing, Moment) -> T) -> T {
         let state = &mut *self.state.lock();
         let result = input(&mut state.machine, clock::now());
         self.handle_outputs(state);
@@ -124,30 +124,34 @@ impl SharingService {
 
     /// Small tensors stay on the control thread, since a hand-over would cost more than their work.
     fn runtime(&self, is_small: bool) -> &Handle {
-        if is_small { &self.control } else { &self.bulk }
+        if is_small {
+            &self.control_runtime
+        } else {
+            &self.bulk_runtime
+        }
     }
 
     async fn run_timer(self: Arc<Self>) {
         loop {
             self.timer.expired().await;
             self.announce_progress();
-            self.drive(|machine, now| machine.tick(now));
+            self.drive_machine(|machine, now| machine.tick(now));
         }
     }
 
     fn announce_progress(&self) {
         let now = clock::now();
         let state = &mut *self.state.lock();
-        for (member, attachment) in &state.attachments {
-            attachment.report_traffic(&mut state.machine, member);
+        for (member, local_member) in &state.local_members {
+            local_member.report_traffic(&mut state.machine, member);
         }
         let is_busy = state
-            .attachments
+            .local_members
             .values()
-            .any(|attachment| attachment.step.is_some());
+            .any(|local_member| local_member.step.is_some());
         if is_busy && now - state.last_announced >= PROGRESS_INTERVAL {
             state.last_announced = now;
-            self.cluster.announcements.mark_stale();
+            self.cluster.announcements.announce_soon();
         }
     }
 }
@@ -162,10 +166,10 @@ impl State {
         let members = status.runs.iter().flat_map(|run| &run.members);
         let mixing = members.filter(|member| member.absence.is_none() && member.vertex.is_some());
         let sketches = mixing.filter_map(|member| {
-            let attachment = self.attachments.get(&member.id)?;
-            let rounds = attachment.sketches.rounds();
+            let local_member = self.local_members.get(&member.id)?;
+            let rounds = local_member.sketches.rounds();
             (!rounds.is_empty()).then(|| Sketches {
-                run: attachment.run.clone(),
+                run: local_member.run.clone(),
                 member: member.id.clone(),
                 rounds,
             })
@@ -174,7 +178,7 @@ impl State {
     }
 }
 
-impl Attachment {
+impl LocalMember {
     /// Tells the machine how many bytes have passed over each edge since the last call.
     fn report_traffic(&self, machine: &mut Sharing, member: &MemberId) {
         for (vertex, bytes) in self.buffers.take_traffic() {

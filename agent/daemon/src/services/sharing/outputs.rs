@@ -12,6 +12,8 @@ use super::{SharingService, State};
 use crate::node::clock;
 
 impl SharingService {
+    /// Carries out every output that the machine has, and then announces its members if they have
+    /// changed.
     pub(super) fn handle_outputs(&self, state: &mut State) {
         let mut infos_changed = false;
         while let Some(output) = state.machine.poll() {
@@ -23,11 +25,11 @@ impl SharingService {
                 .announcements
                 .announce(topic::SHARING_MEMBERS, &state.machine.infos());
             self.cluster.announcements.gossip_now();
-            self.cluster.announcements.mark_stale();
+            self.cluster.announcements.announce_soon();
         }
     }
 
-    /// An output for a member that has left is ignored, and gives `None`.
+    /// Carries out one output. One for a member that has left is ignored, and gives `None`.
     fn handle_output(&self, state: &mut State, output: Output) -> Option<()> {
         match output {
             Output::Send(message) => {
@@ -42,30 +44,32 @@ impl SharingService {
                 slot,
                 publish,
             } => {
-                let attachment = state.attachments.get_mut(&member)?;
-                let (service, buffers) = (self.this.upgrade()?, attachment.buffers.clone());
-                attachment.packing += 1;
-                self.control
-                    .spawn(service.pack(member, buffers, (attempt, slot), publish));
+                let local_member = state.local_members.get_mut(&member)?;
+                let service = self.this.upgrade()?;
+                let buffers = local_member.buffers.clone();
+                local_member.packing += 1;
+                self.control_runtime
+                    .spawn(service.pack(member, buffers, attempt, slot, publish));
             }
             Output::Restart { member, kept } => {
-                let attachment = state.attachments.get_mut(&member)?;
-                (attachment.pulls, attachment.sum) =
-                    (JoinSet::new(), Some(Arc::new(Sum::new(kept))));
+                let local_member = state.local_members.get_mut(&member)?;
+                local_member.pulls = JoinSet::new();
+                local_member.sum = Some(Arc::new(Sum::new(kept)));
             }
             Output::Halt { member } => {
-                let attachment = state.attachments.get_mut(&member)?;
-                (attachment.pulls, attachment.sum) = (JoinSet::new(), None);
+                let local_member = state.local_members.get_mut(&member)?;
+                local_member.pulls = JoinSet::new();
+                local_member.sum = None;
             }
             Output::Pull(pull) => {
-                let attachment = state.attachments.get_mut(&pull.request.asker)?;
-                let (buffers, sum) = (attachment.buffers.clone(), attachment.sum.clone()?);
+                let local_member = state.local_members.get_mut(&pull.request.asker)?;
+                let (buffers, sum) = (local_member.buffers.clone(), local_member.sum.clone()?);
                 let pulling = self.this.upgrade()?.pull(buffers, sum, *pull);
-                attachment.last_pull_started = Some(clock::now());
-                attachment.pulls.spawn_on(pulling, &self.control);
+                local_member.last_pull_started = Some(clock::now());
+                local_member.pulls.spawn_on(pulling, &self.control_runtime);
             }
             Output::Instruction(member) => state
-                .attachments
+                .local_members
                 .get(&member)?
                 .instruction_changed
                 .notify_waiters(),
@@ -80,7 +84,8 @@ impl SharingService {
         self: Arc<Self>,
         member: MemberId,
         buffers: Arc<MemberBuffers>,
-        (attempt, slot): (u64, usize),
+        attempt: u64,
+        slot: usize,
         publish: bool,
     ) {
         let result = match buffers.is_small() {
@@ -89,23 +94,21 @@ impl SharingService {
                 let pack = move || {
                     buffers.pack(attempt, &mut buffers.slots[slot].blocking_write(), publish)
                 };
-                let Ok(result) = self.bulk.spawn_blocking(pack).await else {
+                let Ok(result) = self.bulk_runtime.spawn_blocking(pack).await else {
                     return;
                 };
                 result
             }
         };
-        self.drive(|machine, now| machine.packed(now, &member, attempt, result.map(drop)));
-        let (interval, state) = (
-            self.cluster.announcements.interval(),
-            &mut *self.state.lock(),
-        );
-        if let Some(attachment) = state.attachments.get_mut(&member) {
-            attachment.packing -= 1;
-            attachment.instruction_changed.notify_waiters();
+        self.drive_machine(|machine, now| machine.packed(now, &member, attempt, result.map(drop)));
+        let interval = self.cluster.announcements.interval();
+        let state = &mut *self.state.lock();
+        if let Some(local_member) = state.local_members.get_mut(&member) {
+            local_member.packing -= 1;
+            local_member.instruction_changed.notify_waiters();
             if let (Ok(sketch), Some((_, round))) = (result, state.machine.source(&member, attempt))
             {
-                attachment
+                local_member
                     .sketches
                     .record(clock::now(), round, sketch, interval);
             }

@@ -40,7 +40,7 @@ impl Service for SharingService {
             messages.extract_if(.., |message| matches!(message, ServiceMessage::Sharing(_)))
         {
             if let ServiceMessage::Sharing(message) = message {
-                self.drive(|machine, now| machine.receive(now, from, message));
+                self.drive_machine(|machine, now| machine.receive(now, from, message));
             }
         }
     }
@@ -84,28 +84,28 @@ impl Observer for SharingService {
             if !runs.is_empty() {
                 self.cluster.health.expect(&node);
             }
-            self.drive(|machine, now| machine.infos_changed(now, &node, runs));
+            self.drive_machine(|machine, now| machine.infos_changed(now, &node, runs));
         }
     }
 
     fn health_changed(&self, change: &HealthChange) {
-        self.drive(|machine, now| machine.health_changed(now, change));
+        self.drive_machine(|machine, now| machine.health_changed(now, change));
     }
 
     fn records_changed(&self) {
         for (run, graph) in self.graphs.refresh() {
-            self.drive(|machine, now| machine.graph_changed(now, &run, graph));
+            self.drive_machine(|machine, now| machine.graph_changed(now, &run, graph));
         }
     }
 
     fn records_saved(&self, versions: &BTreeMap<RecordKey, RecordVersion>) {
         if self.graphs.mark_saved(versions) {
-            self.cluster.announcements.mark_stale();
+            self.cluster.announcements.announce_soon();
         }
     }
 
     fn forget(&self, node: &NodeName) {
-        self.drive(|machine, now| machine.forget(now, node));
+        self.drive_machine(|machine, now| machine.forget(now, node));
     }
 
     fn collaborators(&self) -> BTreeSet<NodeName> {

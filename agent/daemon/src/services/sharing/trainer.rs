@@ -18,7 +18,7 @@ use zwerm_proto::peer::topic;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::buffers::MemberBuffers;
-use super::{Attachment, SharingService, to_failure};
+use super::{LocalMember, SharingService, to_failure};
 use crate::node::clock;
 use crate::services::framework::{LeaveReason, LocalReply, LocalSession, unknown_request};
 
@@ -87,7 +87,8 @@ impl TrainerSession {
         }
     }
 
-    /// Returns once this node knows of the other nodes' members, and they know of this one.
+    /// Maps the trainer's memory, and adds its member to the run. It returns once this node knows
+    /// of the other nodes' members, and they know of this one.
     async fn join(&mut self, join: Join, descriptors: Vec<OwnedFd>) -> Result<Reply, Failure> {
         if self.member.is_some() {
             return Err(Failure::usage("a connection attaches one member at a time"));
@@ -176,34 +177,34 @@ async fn step_request(
     if let ShareAction::Begin(_) = action {
         drains.check_not_drained()?;
     }
-    let known = service.with_attachment(member, |attachment| {
-        let Attachment {
+    let known = service.with_local_member(member, |local_member| {
+        let LocalMember {
             run,
             name,
             step_number,
             step,
             ..
-        } = attachment;
+        } = local_member;
         (run.clone(), name.clone(), *step_number, step.clone())
     });
     let (run, name, latest_number, mut step) = known.map_err(blame_drain)?;
     if number < latest_number {
         return Err(FailureKind::Failed.because("that step has been overtaken by a later one"));
     }
-    let named = (&run, &name);
+    let run_and_name = (&run, &name);
 
     match action {
         ShareAction::Begin(begin) if number > latest_number => {
-            step = Some(begin_step(service, member, named, number, begin)?)
+            step = Some(begin_step(service, member, run_and_name, number, begin)?)
         }
         ShareAction::Begin(_) | ShareAction::Wait => {}
         ShareAction::Load { attempt, chosen } => {
             service
-                .drive(|machine, now| machine.load(now, member, attempt, chosen.as_deref()))
+                .drive_machine(|machine, now| machine.load(now, member, attempt, chosen.as_deref()))
                 .map_err(to_failure)?;
         }
         ShareAction::End { taken } => {
-            end_step(service, member, named, number, taken)?;
+            end_step(service, member, run_and_name, number, taken)?;
             return run_status(service, member);
         }
         ShareAction::Report {
@@ -222,17 +223,17 @@ async fn step_request(
         .await
         .map_err(blame_drain)?;
     match &instruction {
-        Instruction::Take { round, .. } => service.with_attachment(member, |attachment| {
-            let transfer = attachment
+        Instruction::Take { round, .. } => service.with_local_member(member, |local_member| {
+            let transfer = local_member
                 .last_pull_started
                 .map_or(Duration::ZERO, |at| clock::now() - at);
-            attachment.completed_round = Some((*round, transfer));
+            local_member.completed_round = Some((*round, transfer));
         })?,
         Instruction::Ended {
             ending: Ending::Mismatch { text },
         } => service
             .round_log
-            .failed(named, IncidentKind::Mismatch, text),
+            .failed(run_and_name, IncidentKind::Mismatch, text),
         _ => {}
     }
     Ok(Reply::Instruction(Box::new(instruction)))
@@ -241,7 +242,7 @@ async fn step_request(
 fn begin_step(
     service: &SharingService,
     member: &MemberId,
-    named: (&RunName, &MemberName),
+    run_and_name: (&RunName, &MemberName),
     number: u64,
     begin: Begin,
 ) -> Result<StepId, Failure> {
@@ -249,14 +250,14 @@ fn begin_step(
         node: member.node.clone(),
         serial: service.ids.next_serial(),
     };
-    service.with_attachment(member, |attachment| {
-        attachment.step_number = number;
-        attachment.step = Some(step.clone());
+    service.with_local_member(member, |local_member| {
+        local_member.step_number = number;
+        local_member.step = Some(step.clone());
     })?;
-    service.round_log.end_eviction(named);
-    service.round_log.tensors_ready(named);
+    service.round_log.end_eviction(run_and_name);
+    service.round_log.tensors_ready(run_and_name);
     service
-        .drive(|machine, now| machine.begin(now, member, step.clone(), begin))
+        .drive_machine(|machine, now| machine.begin(now, member, step.clone(), begin))
         .map_err(to_failure)?;
     Ok(step)
 }
@@ -264,19 +265,19 @@ fn begin_step(
 fn end_step(
     service: &SharingService,
     member: &MemberId,
-    named: (&RunName, &MemberName),
+    run_and_name: (&RunName, &MemberName),
     number: u64,
     taken: u64,
 ) -> Result<(), Failure> {
-    let round = service.with_attachment(member, |attachment| {
-        attachment.step_number = number;
-        attachment.step = None;
-        attachment.last_pull_started = None;
-        attachment.completed_round.take()
+    let round = service.with_local_member(member, |local_member| {
+        local_member.step_number = number;
+        local_member.step = None;
+        local_member.last_pull_started = None;
+        local_member.completed_round.take()
     })?;
-    service.round_log.step_ended(named, round);
+    service.round_log.step_ended(run_and_name, round);
     service
-        .drive(|machine, now| machine.end(now, member, taken))
+        .drive_machine(|machine, now| machine.end(now, member, taken))
         .map_err(to_failure)
 }
 

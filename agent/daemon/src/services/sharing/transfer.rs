@@ -18,7 +18,7 @@ use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::Purpose;
 
 use super::SharingService;
-use super::buffers::{MemberBuffers, Meter, Sum};
+use super::buffers::{MemberBuffers, Meter, Sum, SumWindow};
 use crate::node::clock;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
@@ -50,7 +50,7 @@ impl SharingService {
     fn source(&self, request: &Request) -> Option<Offered> {
         let state = self.state.lock();
         let (slot, round) = state.machine.source(&request.source, request.attempt)?;
-        let buffers = state.attachments.get(&request.source)?.buffers.clone();
+        let buffers = state.local_members.get(&request.source)?.buffers.clone();
         Some(Offered {
             slot,
             round,
@@ -62,24 +62,25 @@ impl SharingService {
 
     /// Answers a neighbour's pull, on the channel that it has opened.
     pub fn serve_pull(self: &Arc<Self>, from: &NodeId, request: Request, mut channel: Channel) {
-        let source = self
-            .source(&request)
-            .filter(|_| request.asker.node == *from);
+        let is_from_asker = request.asker.node == *from;
+        let source = if is_from_asker {
+            self.source(&request)
+        } else {
+            None
+        };
         let runtime = self.runtime(source.as_ref().is_none_or(|s| s.buffers.is_small()));
         let service = self.clone();
         runtime.spawn(async move {
             // A receiver that has stalled must not keep the slot from its next use.
             let released = async {
-                while {
-                    clock::sleep(CHECK_INTERVAL).await;
-                    service.source(&request).is_some()
-                } {}
+                loop {
+                    clock::sleep(CHECK_INTERVAL).await; if service.source(&request).is_none() { break; } }
             };
             let served = tokio::select! {
                 served = service.send_tensors(&request, source, &mut channel.lane) => served.is_ok(),
                 () = released => false,
             };
-            served.then(|| channel.release());
+            if served { channel.release(); }
         });
     }
 
@@ -95,11 +96,10 @@ impl SharingService {
             lane.write_u8(0).await?;
             return lane.flush().await;
         };
-        let (slot, mixer) = (
-            source.buffers.slots[source.slot].read().await,
-            &source.buffers.mixer,
-        );
-        let (contribution, scratch) = (source.contribution(slot.bytes()), &mut Scratch::default());
+        let slot = source.buffers.slots[source.slot].read().await;
+        let mixer = &source.buffers.mixer;
+        let contribution = source.contribution(slot.bytes());
+        let scratch = &mut Scratch::default();
         let is_available = mixer
             .encode(0, request.form, contribution, scratch)
             .is_some();
@@ -138,7 +138,8 @@ impl SharingService {
         let Pull {
             number, request, ..
         } = &receiver.pull;
-        let (mut last_received, mut idle_checks) = (0, 0);
+        let mut last_received = 0;
+        let mut idle_checks = 0;
         let result = loop {
             if let Ok(ended) = tokio::time::timeout(CHECK_INTERVAL.into(), &mut task).await {
                 break ended.unwrap_or_else(|error| Err(PullError::Broken(error.to_string())));
@@ -153,9 +154,9 @@ impl SharingService {
                 let pause = CHECK_INTERVAL * STALL_CHECKS.into();
                 break Err(PullError::Stalled(format!("no tensors came for {pause}")));
             }
-            if std::mem::replace(&mut last_received, received) < received
-                && request.source.node != self.cluster.node
-            {
+            let has_progressed = received > last_received;
+            last_received = received;
+            if has_progressed && request.source.node != self.cluster.node {
                 self.cluster.health.heard_on_lane(&request.source.node);
             }
         };
@@ -169,7 +170,7 @@ impl SharingService {
                 .close_idle_lanes(&request.source.node.name);
         }
         let result = result.map_err(|error| (error, has_begun));
-        self.drive(|machine, now| machine.pulled(now, &request.asker, *number, result));
+        self.drive_machine(|machine, now| machine.pulled(now, &request.asker, *number, result));
     }
 }
 
@@ -188,6 +189,7 @@ fn broken(error: impl std::fmt::Display) -> PullError {
 }
 
 impl Receiver {
+    /// Fetches the neighbour's chunks, and adds each to the sum.
     async fn receive(self: Arc<Self>) -> Result<(), PullError> {
         let Pull { request, .. } = &self.pull;
         let (cluster, node) = (&self.service.cluster, &request.source.node);
@@ -212,7 +214,11 @@ impl Receiver {
             is_valid = lane.read_u8().await.map_err(broken)? != 0;
         }
         channel.release();
-        is_valid.then_some(()).ok_or(PullError::Refused)
+        if is_valid {
+            Ok(())
+        } else {
+            Err(PullError::Refused)
+        }
     }
 
     /// For a neighbour on this agent, whose slot is read directly.
@@ -299,10 +305,10 @@ impl Receiver {
             round: pull.round,
             packet: &buffers.packet(pull.attempt),
         };
-        let (window, blank) = &mut *chunks[index].lock();
+        let SumWindow { window, is_blank } = &mut *chunks[index].lock();
         let sum = ChunkSum {
             bytes: window,
-            is_blank: std::mem::take(blank),
+            is_blank: std::mem::take(is_blank),
         };
         let added = buffers.mixer.add_flow(
             (index, pull.request.form),

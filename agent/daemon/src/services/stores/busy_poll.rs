@@ -17,9 +17,11 @@ const STREAK: u32 = 16;
 
 #[derive(Default)]
 pub struct BusyPoll {
+    /// The client that was last answered, and when.
     last: Cell<Option<(ClientNo, Instant)>>,
     streak: Cell<u32>,
-    begun: Notify,
+    /// Wakes [`BusyPoll::run`].
+    streak_begun: Notify,
 }
 
 impl BusyPoll {
@@ -33,13 +35,14 @@ impl BusyPoll {
             0
         });
         if self.streak.get() == STREAK {
-            self.begun.notify_one();
+            self.streak_begun.notify_one();
         }
     }
 
+    /// Keeps the thread awake for as long as a streak lasts.
     pub async fn run(&self) {
         loop {
-            self.begun.notified().await;
+            self.streak_begun.notified().await;
             while self.streak.get() >= STREAK
                 && self.last.get().is_some_and(|(_, at)| at.elapsed() < WINDOW)
             {

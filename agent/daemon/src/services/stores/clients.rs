@@ -27,13 +27,18 @@ pub struct ClientState {
     pub awaits_home: Cell<bool>,
     /// How many cancels the endpoint has answered itself. The home's answers to those are dropped.
     pub cancels_owed: Cell<usize>,
-    /// The size of a reply that it is not reading, or of a request that it has not finished, and
-    /// since when.
-    pub buffered: Cell<Option<(usize, Moment)>>,
+    pub buffered: Cell<Option<Buffered>>,
     /// Tells its connection to close.
     pub evicted: Notify,
     replies: RefCell<VecDeque<Reply>>,
     arrived: Notify,
+}
+
+/// A reply that a client is not reading, or a request that it has not finished.
+#[derive(Clone, Copy)]
+pub struct Buffered {
+    bytes: usize,
+    since: Moment,
 }
 
 /// Counts a buffer against [`MAX_BUFFERED`] until it is dropped.
@@ -47,7 +52,8 @@ impl Drop for BufferGuard<'_> {
 
 impl ClientState {
     pub fn track_buffer(&self, bytes: usize) -> BufferGuard<'_> {
-        self.buffered.set(Some((bytes, clock::now())));
+        let since = clock::now();
+        self.buffered.set(Some(Buffered { bytes, since }));
         BufferGuard(self)
     }
 
@@ -61,8 +67,11 @@ impl ClientState {
         }
     }
 
+    /// Queues a reply for the client, unless it belongs to a wait that the endpoint has already
+    /// cancelled.
     pub fn deliver(&self, reply: Reply) {
-        let (owed, mut replies) = (self.cancels_owed.get(), self.replies.borrow_mut());
+        let owed = self.cancels_owed.get();
+        let mut replies = self.replies.borrow_mut();
         match reply {
             Reply::Released if owed > 0 => {}
             Reply::Cancelled if owed > 0 => self.cancels_owed.set(owed - 1),
@@ -76,7 +85,7 @@ impl ClientState {
 #[derive(Default)]
 pub struct Clients {
     states: RefCell<BTreeMap<ClientNo, Rc<ClientState>>>,
-    count: Cell<u64>,
+    next_number: Cell<u64>,
     /// Wakes the clients that wait until the home can take their requests.
     pub room: Notify,
     /// Has the endpoint's status renewed at once.
@@ -86,7 +95,7 @@ pub struct Clients {
 impl Clients {
     pub fn add(&self, peer_socket: Option<u64>) -> Rc<ClientState> {
         let state = Rc::new(ClientState {
-            number: ClientNo(self.count.replace(self.count.get() + 1)),
+            number: ClientNo(self.next_number.replace(self.next_number.get() + 1)),
             since: clock::now(),
             peer_socket: peer_socket.into(),
             process: Cell::default(),
@@ -126,9 +135,9 @@ impl Clients {
             .into_iter()
             .filter_map(|state| Some((state.buffered.get()?, state)))
             .collect();
-        stalled.sort_by_key(|((_, since), _)| std::cmp::Reverse(*since));
+        stalled.sort_by_key(|(buffered, _)| std::cmp::Reverse(buffered.since));
         let mut total = 0;
-        for ((bytes, since), state) in stalled {
+        for (Buffered { bytes, since }, state) in stalled {
             total += bytes;
             if total > MAX_BUFFERED && clock::now() - since > GRACE {
                 state.evicted.notify_one();
@@ -137,11 +146,11 @@ impl Clients {
     }
 
     pub fn refuse_all(&self, cause: &str) {
-        self.all().iter().for_each(|state| {
+        for state in self.all() {
             state.deliver(Reply::Refused {
                 cause: cause.to_owned(),
-            })
-        });
+            });
+        }
         self.room.notify_waiters();
     }
 }

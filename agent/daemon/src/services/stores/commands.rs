@@ -22,7 +22,7 @@ const THREAD_TIMEOUT: Duration = Duration::from_secs(4);
 /// A value goes to a console in parts of this size.
 const VALUE_PART_BYTES: usize = 1 << 20;
 
-/// `None` if the command is not one of these.
+/// Chooses how a store command runs. `None` if the command is not about stores.
 pub fn handler(stores: Arc<StoreService>, action: Action, caller: Caller) -> Option<Handler> {
     let change = match action {
         Action::Store { action } => action,
@@ -87,7 +87,7 @@ impl StoreService {
         Ok(format!("closed store {name}"))
     }
 
-    /// Returns once the change is synced to the store's journal.
+    /// Sets a key, and returns once that is synced to the store's journal.
     async fn set(&self, name: &StoreName, id: u32, key: Blob, value: Blob) -> CommandResult {
         if key.len() > MAX_KEY || value.len() > MAX_VALUE {
             let text = format!("a key may have {MAX_KEY} bytes, and a value {MAX_VALUE}");
@@ -104,9 +104,9 @@ impl StoreService {
     /// Streams one key's value or, with no key, a report of the whole store.
     fn ask(self: Arc<Self>, StoreQuestion { name, id, key }: StoreQuestion) -> Stream {
         let waiting_for = format!("store {name}");
-        let bulk = self.bulk.clone();
+        let bulk_runtime = self.bulk_runtime.clone();
         Stream::spawn(
-            &bulk,
+            &bulk_runtime,
             1,
             move || waiting_for.clone(),
             async move |parts| {
@@ -168,9 +168,10 @@ impl StoreService {
         self.records().remove(name).flatten()
     }
 
+    /// Why the local socket may not open or close that store, if it may not.
     fn beyond_this_node(&self, spec: &Spec) -> Option<String> {
-        let own = &self.cluster.node.name;
-        let is_only_here = spec.home == *own && spec.on == std::slice::from_ref(own);
+        let this_node = &self.cluster.node.name;
+        let is_only_here = spec.home == *this_node && spec.on == std::slice::from_ref(this_node);
         (!is_only_here).then(|| "and that store is on other nodes too".to_owned())
     }
 }

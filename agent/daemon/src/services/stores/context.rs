@@ -14,7 +14,12 @@ use super::homes::Homes;
 use crate::cluster::Cluster;
 use crate::node::local_users::LocalUsers;
 
-pub type Statuses = (Option<HomeStatus>, Option<EndpointStatus>);
+/// The status of each part that this node has of a store.
+#[derive(Clone, Default)]
+pub struct Statuses {
+    pub home: Option<HomeStatus>,
+    pub endpoint: Option<EndpointStatus>,
+}
 
 pub struct StoreContext {
     pub cluster: Arc<Cluster>,
@@ -34,24 +39,29 @@ impl StoreContext {
             .create(&self.folder)
     }
 
-    /// `text` follows the words "store NAME".
+    /// Logs an event about this store. `text` follows the words "store NAME".
     pub fn log(&self, level: Level, kind: &str, text: &str) {
         let text = format!("store {} {text}", self.record.spec.name);
         self.cluster.events.log(level, kind, text);
     }
 
-    /// A change of a port or a fault is announced at once, and any other at the usual pace.
+    /// Stores the status. A change of a port or a fault is announced at once, and any other at the
+    /// usual pace.
     pub fn set_status(&self, new: Statuses) {
-        let urgent_part = |(home, endpoint): &Statuses| {
+        let urgent_part = |Statuses { home, endpoint }: &Statuses| {
             let home = home.as_ref().map(|home| home.fault.clone());
-            let endpoint = endpoint
-                .as_ref()
-                .map(|own| (own.port, own.fault.clone(), own.apart_for.is_some()));
+            let endpoint = endpoint.as_ref().map(|endpoint| {
+                (
+                    endpoint.port,
+                    endpoint.fault.clone(),
+                    endpoint.apart_for.is_some(),
+                )
+            });
             (home, endpoint)
         };
         let status = &mut *self.status.lock();
         if urgent_part(status) != urgent_part(&new) {
-            self.cluster.announcements.mark_stale();
+            self.cluster.announcements.announce_soon();
         }
         *status = new;
     }

@@ -13,7 +13,7 @@ use zwerm_proto::store::klv::{self, FRAME};
 
 use super::endpoint::{CLIENT_TIMEOUT, Client};
 
-/// An error is why the request was refused.
+/// Reads the request, and answers it. An error is why it was refused.
 pub async fn serve(client: &mut Client, socket: &mut TcpStream) -> Result<(), String> {
     let reading = timeout(CLIENT_TIMEOUT.into(), read_frame(socket)).await;
     let Some(frame) =
@@ -45,20 +45,22 @@ pub async fn refuse(socket: &mut TcpStream, cause: String) {
 }
 
 async fn read_frame(socket: &mut TcpStream) -> Result<Option<[u8; FRAME]>, String> {
-    let (mut frame, mut have) = ([0; FRAME], 0);
-    while have < FRAME {
-        match socket.read(&mut frame[have..]).await {
+    let mut frame = [0; FRAME];
+    let mut filled = 0;
+    while filled < FRAME {
+        match socket.read(&mut frame[filled..]).await {
             Ok(0) | Err(_) => return Ok(None),
-            Ok(more) => have += more,
+            Ok(more) => filled += more,
         }
-        if !klv::may_begin(&frame[..have]) {
+        if !klv::may_begin(&frame[..filled]) {
             return Err("it speaks neither PyTorch's protocol nor CuPy's".to_owned());
         }
     }
     Ok(Some(frame))
 }
 
-/// `None` if the client left a barrier before it was released.
+/// Sends the request to the home, and waits for the reply. `None` if the client left a barrier
+/// before it was released.
 async fn ask(
     client: &mut Client,
     socket: &mut TcpStream,

@@ -41,7 +41,9 @@ pub struct Endpoint {
     pub(super) address: RefCell<Option<io::Result<SocketAddr>>>,
     pub(super) connections: Cell<usize>,
     disconnected_since: Cell<Option<Moment>>,
+    /// A search for clients' processes is under way.
     is_identifying: Cell<bool>,
+    /// The last refusal of a client, for the status.
     refusal: RefCell<Option<(Refusal, Moment)>>,
     last_logged: Cell<Option<Moment>>,
 }
@@ -69,13 +71,15 @@ impl Endpoint {
             refusal: RefCell::default(),
             last_logged: Cell::default(),
         });
-        let own = endpoint.clone();
-        spawn_local(async move { own.busy_poll.run().await });
+        let polling = endpoint.clone();
+        spawn_local(async move { polling.busy_poll.run().await });
         endpoint
     }
 
     pub fn status(&self) -> EndpointStatus {
-        let (now, address, refusal) = (clock::now(), self.address.borrow(), self.refusal.borrow());
+        let now = clock::now();
+        let address = self.address.borrow();
+        let refusal = self.refusal.borrow();
         let error = address.as_ref().and_then(|tried| tried.as_ref().err());
         EndpointStatus {
             store: self.context.record.id,
@@ -95,14 +99,13 @@ impl Endpoint {
 
     /// Since when the home has been unreachable or unable to write, if it is.
     fn disconnected_since(&self) -> Option<Moment> {
-        match &self.route {
-            Route::Home(home) => self.disconnected_since.set(
-                home.fault()
-                    .map(|_| self.disconnected_since.get().unwrap_or_else(clock::now)),
-            ),
-            Route::Uplink(uplink) => self.disconnected_since.set(uplink.disconnected_since()),
-        }
-        self.disconnected_since.get()
+        let since = match &self.route {
+            Route::Home(home) if home.fault().is_none() => None,
+            Route::Home(_) => Some(self.disconnected_since.get().unwrap_or_else(clock::now)),
+            Route::Uplink(uplink) => uplink.disconnected_since(),
+        };
+        self.disconnected_since.set(since);
+        since
     }
 
     /// Fails once the home has been unavailable for longer than the store's patience.
@@ -127,11 +130,11 @@ impl Endpoint {
         let states = self.clients.all();
         if let Err(cause) = self.check_home_available() {
             let blocked = states.iter().filter(|state| state.awaits_home.get());
-            blocked.for_each(|state| {
+            for state in blocked {
                 state.deliver(Reply::Refused {
                     cause: cause.clone(),
-                })
-            });
+                });
+            }
             self.clients.room.notify_waiters();
         }
         let old_enough = states.into_iter().filter(|state| {
@@ -175,6 +178,7 @@ impl Endpoint {
         }
     }
 
+    /// Whether the home can take a further request now.
     fn has_room(&self) -> bool {
         match &self.route {
             Route::Home(home) => home.fault().is_none(),
@@ -211,11 +215,12 @@ impl Client {
         }
     }
 
+    /// Tells the home of this client, unless the endpoint has too many.
     pub async fn open(&mut self, protocol: Protocol) -> Result<(), String> {
-        let most = self.endpoint.context.record.spec.connections;
-        if self.endpoint.clients.len() > most {
+        let max_connections = self.endpoint.context.record.spec.connections;
+        if self.endpoint.clients.len() > max_connections {
             return Err(format!(
-                "the endpoint has {most} connections, which is its limit"
+                "the endpoint has {max_connections} connections, which is its limit"
             ));
         }
         self.send(Request::Open { protocol }).await?;
@@ -223,6 +228,7 @@ impl Client {
         Ok(())
     }
 
+    /// Forwards a request, once the home has room for it.
     pub async fn send(&mut self, request: Request) -> Result<(), String> {
         let endpoint = &self.endpoint;
         while !endpoint.has_room() {

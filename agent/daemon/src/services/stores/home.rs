@@ -112,7 +112,7 @@ impl Home {
         store.report(self.now(), &nodes, detail)
     }
 
-    /// A key that has no prefix, such as `init/`, is found by its name too.
+    /// A key's value. A key that has no prefix, such as `init/`, is found by its name too.
     pub fn value(&self, key: &Blob) -> Option<Blob> {
         let store = &self.state.borrow().store;
         store
@@ -139,8 +139,8 @@ impl Home {
     /// now then share one write to the journal.
     pub fn apply_soon(&self, input: &Input) {
         self.apply_uncommitted(input);
-        let is_behind = self.state.borrow().journal.is_behind();
-        if is_behind {
+        let has_unwritten = self.state.borrow().journal.has_unwritten();
+        if has_unwritten {
             self.uncommitted.notify_one()
         } else {
             self.commit()
@@ -155,7 +155,8 @@ impl Home {
     }
 
     fn apply_uncommitted(&self, input: &Input) -> bool {
-        let (now, state) = (self.now(), &mut *self.state.borrow_mut());
+        let now = self.now();
+        let state = &mut *self.state.borrow_mut();
         let has_changed = state.store.apply(now, input);
         if has_changed {
             state.journal.push(now, input);
@@ -185,7 +186,9 @@ impl Home {
             self.clients.deliver(client, reply);
         }
         while let Some(node) = state.store.poll_node_with_replies() {
-            state.links.get(&node).inspect(|link| link.notify_one());
+            if let Some(has_output) = state.links.get(&node) {
+                has_output.notify_one();
+            }
         }
     }
 
@@ -206,7 +209,7 @@ impl Home {
         if is_idle(state.syncing.as_ref()) && !state.journal.is_synced() {
             state.syncing = Some(self.in_background("sync", state.journal.sync()));
         }
-        if state.journal.is_long(&state.store) && is_idle(state.compacting.as_ref()) {
+        if state.journal.needs_compaction(&state.store) && is_idle(state.compacting.as_ref()) {
             let work = state.journal.compact(state.store.clone());
             state.compacting = Some(self.in_background("compact", move || work?()));
         }
@@ -231,24 +234,30 @@ impl Home {
 
     /// Serves another node's endpoint. A newer link from that node replaces this one.
     pub async fn serve_link(self: Rc<Self>, node: NodeName, resume: Resume, channel: Channel) {
-        let own = Rc::new(Notify::new());
+        let has_output = Rc::new(Notify::new());
         let older = self
             .state
             .borrow_mut()
             .links
-            .insert(node.clone(), own.clone());
-        older.inspect(|older| older.notify_one());
+            .insert(node.clone(), has_output.clone());
+        if let Some(older) = older {
+            // Its writer wakes, finds that it is no longer the newest, and ends.
+            older.notify_one();
+        }
         self.apply(&Input::Attach {
             node: node.clone(),
             resume,
         });
-        if let Err(error) = self.run_link(&node, resume.heard, &own, channel).await {
+        if let Err(error) = self
+            .run_link(&node, resume.heard, &has_output, channel)
+            .await
+        {
             tracing::debug!(
                 "the link from {node} to store {} has ended: {error}",
                 self.context.record.spec.name
             );
         }
-        if self.is_newest(&node, &own) {
+        if self.is_newest(&node, &has_output) {
             self.state.borrow_mut().links.remove(&node);
             self.apply(&Input::Detach { node });
         }
@@ -262,16 +271,18 @@ impl Home {
             .is_some_and(|newest| Rc::ptr_eq(newest, link))
     }
 
+    /// Welcomes an endpoint, and then applies its requests and sends their replies. `heard` is how
+    /// many replies it has had.
     async fn run_link(
         &self,
         node: &NodeName,
         heard: u64,
-        own: &Rc<Notify>,
+        has_output: &Rc<Notify>,
         mut channel: Channel,
     ) -> io::Result<()> {
         let applied = || match self.fault() {
             Some(fault) => Err(io::Error::other(fault)),
-            None if !self.is_newest(node, own) => {
+            None if !self.is_newest(node, has_output) => {
                 Err(io::Error::other("a newer one has taken its place"))
             }
             None => Ok(self.state.borrow().store.applied(node)),
@@ -287,21 +298,22 @@ impl Home {
             ),
         )
         .await??;
-        let had = || applied()?.ok_or_else(|| io::Error::other("its clients have been given up"));
+        let requests_applied =
+            || applied()?.ok_or_else(|| io::Error::other("its clients have been given up"));
         let next = |first| {
             self.commit();
             Ok(Batch {
                 first,
-                had: had()?,
+                had: requests_applied()?,
                 messages: self.state.borrow().store.unheard(node, first),
             })
         };
-        let apply_uncommitted = |Requests {
-                                     first,
-                                     messages,
-                                     had: heard,
-                                 }| {
-            if first != had()? {
+        let receive = |Requests {
+                           first,
+                           messages,
+                           had: heard,
+                       }| {
+            if first != requests_applied()? {
                 return Err(io::Error::other("its requests are out of order"));
             }
             self.apply(&Input::Remote {
@@ -312,6 +324,6 @@ impl Home {
             });
             Ok(())
         };
-        link::run_link(&mut channel.lane, heard, own, next, apply_uncommitted).await
+        link::run_link(&mut channel.lane, heard, has_output, next, receive).await
     }
 }

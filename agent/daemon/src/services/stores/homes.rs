@@ -26,8 +26,8 @@ impl Homes {
         let file = StateFile::new(folder, "stores.json", loss);
         let saved = Mutex::new(file.load()?);
         let homes = Arc::new(Self { file, saved });
-        let own = homes.clone();
-        let save = move || own.file.save(|| own.saved.lock().clone());
+        let saver = homes.clone();
+        let save = move || saver.file.save(|| saver.saved.lock().clone());
         tokio::spawn(homes.file.clone().keep_saved(save));
         Ok(homes)
     }
@@ -36,7 +36,8 @@ impl Homes {
         self.saved.lock().homes.contains(&store)
     }
 
-    /// Blocks until it is on disk. A write that fails is a finding, and is tried again.
+    /// Remembers the store, and blocks until that is on disk. A write that fails is a finding, and
+    /// is tried again.
     pub fn add(&self, store: u32) {
         if self.saved.lock().homes.insert(store) {
             self.file.save(|| self.saved.lock().clone()).ok();

@@ -31,7 +31,7 @@ const MIN_BYTES_TO_COMPACT: u64 = 4 << 20;
 const KEPT_BUFFER: usize = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
-struct Entry<I> {
+struct TimedInput<I> {
     at: Duration,
     input: I,
 }
@@ -85,7 +85,7 @@ fn read_snapshot(path: &Path) -> Result<Snapshot<Store>> {
     Ok(Cbor.decode(&body)?)
 }
 
-/// In order, each with the number of its first input.
+/// The files of inputs in order, each with the number of its first input.
 fn input_files(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
     let numbered = |path: PathBuf| {
         Some((
@@ -119,7 +119,8 @@ fn open_inputs(folder: &Path, first: u64) -> io::Result<File> {
     open_private(&folder.join(format!("{INPUTS}{first}")))
 }
 
-/// `None` if it is damaged, or has never been written.
+/// Reads how many inputs have been synced. `None` if that file is damaged, or has never been
+/// written.
 fn synced_count(mut file: &File) -> io::Result<Option<u64>> {
     let length = file.metadata()?.len();
     let record = records::read(&mut file, length)?;
@@ -143,7 +144,8 @@ pub fn check_not_emptied(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The snapshot is written last, so a folder that has one has had a whole journal.
+/// Begins an empty store, unless the folder has one. The snapshot is written last, so a folder that
+/// has one has had a whole journal.
 pub fn create_if_missing(folder: &Path, spec: &Spec) -> io::Result<()> {
     if !folder.join(SNAPSHOT).try_exists()? && has_no_inputs(folder)? {
         open_inputs(folder, 0)?;
@@ -164,7 +166,9 @@ pub fn start_anew(folder: &Path, spec: &Spec) -> io::Result<PathBuf> {
     fs::create_dir(&kept)?;
     let inputs = input_files(folder)?.into_iter().map(|(_, path)| path);
     for path in inputs.chain([SNAPSHOT, SYNCED].map(|name| folder.join(name))) {
-        if let Some(name) = path.file_name().filter(|_| path.exists()) {
+        if let Some(name) = path.file_name()
+            && path.exists()
+        {
             fs::rename(&path, kept.join(name))?;
         }
     }
@@ -177,7 +181,8 @@ impl Journal {
     /// short. If anything that was synced is missing or damaged, that is an error, and no file is
     /// changed.
     pub fn open(folder: &Path) -> Result<(Self, Store, u64)> {
-        let (path, files) = (folder.join(SNAPSHOT), input_files(folder)?);
+        let path = folder.join(SNAPSHOT);
+        let files = input_files(folder)?;
         let Snapshot {
             inputs, mut store, ..
         } = read_snapshot(&path).with_context(|| path.display().to_string())?;
@@ -197,12 +202,14 @@ impl Journal {
             backlog: 0,
             is_synced: true,
         };
-        let (mut torn, mut unneeded) = (Vec::new(), Vec::new());
+        let mut torn = Vec::new();
+        let mut unneeded = Vec::new();
         for (first, path) in files {
             // A power cut may leave a later file without the end of the one before.
             let follows = first == journal.inputs && torn.is_empty();
             if first >= inputs {
-                let (mut file, place) = (open_private(&path)?, path.display());
+                let mut file = open_private(&path)?;
+                let place = path.display();
                 let mut valid_bytes = 0;
                 if follows {
                     valid_bytes = journal
@@ -218,7 +225,9 @@ impl Journal {
                     "{place} is damaged at byte {valid_bytes}"
                 );
             }
-            unneeded.extend((!follows).then_some(path));
+            if !follows {
+                unneeded.push(path);
+            }
         }
         let synced = synced_count(&journal.synced_count)?.unwrap_or(0);
         ensure!(
@@ -242,10 +251,12 @@ impl Journal {
     /// Applies the file's records to the store. Returns the length of those that are whole.
     fn replay(&mut self, file: &File, store: &mut Store) -> io::Result<u64> {
         let size = file.metadata()?.len();
-        let (mut reader, mut valid_bytes) = (BufReader::new(file), 0);
+        let mut reader = BufReader::new(file);
+        let mut valid_bytes = 0;
         while let Some(body) = records::read(&mut reader, size - valid_bytes)? {
-            let Entry { at, input } = Cbor.decode(&body)?;
+            let TimedInput { at, input } = Cbor.decode(&body)?;
             store.apply(at, &input);
+            // The clients that these replies were for are gone.
             while store.poll_local().is_some() {}
             valid_bytes += (HEADER + body.len()) as u64;
             self.inputs += 1;
@@ -255,18 +266,18 @@ impl Journal {
     }
 
     pub fn push(&mut self, at: Duration, input: &Input) {
-        append(&Entry { at, input }, &mut self.pending);
+        append(&TimedInput { at, input }, &mut self.pending);
         self.inputs += 1;
     }
 
     /// Whether there are inputs to write.
-    pub fn is_behind(&self) -> bool {
+    pub fn has_unwritten(&self) -> bool {
         !self.pending.is_empty()
     }
 
     /// Hands what was pushed to the kernel, where it outlives this process. It can be tried again.
     pub fn write(&mut self) -> io::Result<()> {
-        if !self.is_behind() {
+        if !self.has_unwritten() {
             return Ok(());
         }
         self.file.write_all_at(&self.pending, self.length)?;
@@ -296,8 +307,8 @@ impl Journal {
     }
 
     /// Whether it is time to compact.
-    pub fn is_long(&self, store: &Store) -> bool {
-        !self.is_behind() && self.backlog > MIN_BYTES_TO_COMPACT.max(2 * store.bytes())
+    pub fn needs_compaction(&self, store: &Store) -> bool {
+        !self.has_unwritten() && self.backlog > MIN_BYTES_TO_COMPACT.max(2 * store.bytes())
     }
 
     /// Begins a new file, and returns the slow work that puts a snapshot in place of the old ones.
@@ -308,7 +319,8 @@ impl Journal {
         self.file.sync_data()?;
         let new = open_inputs(&folder, inputs)?;
         File::open(&folder)?.sync_all()?;
-        (self.file, self.length) = (Arc::new(new), 0);
+        self.file = Arc::new(new);
+        self.length = 0;
         Ok(move || {
             write_snapshot(&folder, inputs, &store)?;
             let mut superseded = input_files(&folder)?

@@ -33,14 +33,15 @@ pub async fn run_link<Out: Serialize, In: DeserializeOwned>(
     receive: impl Fn(Batch<In>) -> io::Result<()>,
 ) -> io::Result<()> {
     let (reader, mut writer) = lane::split(lane);
-    let (mut reader, unconfirmed) = (BufReader::new(reader), Cell::new(0));
+    let mut reader = BufReader::new(reader);
+    let unacknowledged_bytes = Cell::new(0);
     let reading = async {
         loop {
             timeout(IDLE_TIMEOUT.into(), reader.fill_buf()).await??;
             let bytes = timeout(FRAME_TIMEOUT.into(), read_bytes(&mut reader, MAX_FRAME)).await??;
             receive(Cbor.decode(&bytes)?)?;
-            unconfirmed.set(unconfirmed.get() + bytes.len());
-            if unconfirmed.get() > ACK_AFTER_BYTES {
+            unacknowledged_bytes.set(unacknowledged_bytes.get() + bytes.len());
+            if unacknowledged_bytes.get() > ACK_AFTER_BYTES {
                 has_output.notify_one();
             }
         }
@@ -51,15 +52,16 @@ pub async fn run_link<Out: Serialize, In: DeserializeOwned>(
             let batch = next_batch(first)?;
             if batch.messages.is_empty()
                 && !is_keep_alive_due
-                && unconfirmed.get() <= ACK_AFTER_BYTES
+                && unacknowledged_bytes.get() <= ACK_AFTER_BYTES
             {
                 is_keep_alive_due = timeout(KEEP_ALIVE.into(), has_output.notified())
                     .await
                     .is_err();
                 continue;
             }
-            (first, is_keep_alive_due) = (first + batch.messages.len() as u64, false);
-            unconfirmed.set(0);
+            first += batch.messages.len() as u64;
+            is_keep_alive_due = false;
+            unacknowledged_bytes.set(0);
             Cbor.write(&mut writer, &batch).await?;
         }
     };

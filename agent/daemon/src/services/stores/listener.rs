@@ -25,17 +25,18 @@ const BACKLOG: u32 = 4_096;
 /// refused.
 const EXTRA_CONNECTIONS: usize = 64;
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+/// Once a failure to bind has been reported.
+const SLOW_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// So many failures to bind are not reported: a store that has just been closed may still hold the
 /// port.
 const QUIET_ATTEMPTS: u32 = 3;
 
 impl Endpoint {
-    /// A port that the kernel chooses is saved, so that it is the same after a restart.
+    /// Opens the port. One that the kernel chooses is saved, so that it is the same after a
+    /// restart.
     fn bind(&self) -> io::Result<TcpListener> {
-        let (spec, path) = (
-            &self.context.record.spec,
-            self.context.folder.join(PORT_FILE),
-        );
+        let spec = &self.context.record.spec;
+        let path = self.context.folder.join(PORT_FILE);
         let saved_port = files::read_text(&path)
             .ok()
             .and_then(|text| text.trim().parse().ok());
@@ -78,12 +79,13 @@ impl Endpoint {
                 Err(error) if tries >= QUIET_ATTEMPTS => _ = self.address.replace(Some(Err(error))),
                 Err(_) => tries += 1,
             }
-            clock::sleep(if self.address.borrow().is_some() {
-                RETRY_INTERVAL * 10.0
+            let is_reported = self.address.borrow().is_some();
+            let pause = if is_reported {
+                SLOW_RETRY_INTERVAL
             } else {
                 RETRY_INTERVAL
-            })
-            .await;
+            };
+            clock::sleep(pause).await;
         };
         self.address.replace(Some(listener.local_addr()));
         self.clients.status_changed.notify_one();
@@ -107,6 +109,7 @@ impl Endpoint {
         }
     }
 
+    /// Checks a connection's user, and serves it until it closes.
     async fn serve(self: Rc<Self>, mut socket: TcpStream) {
         let mut first = [0];
         let admitted = match Ends::of(&socket) {

@@ -51,7 +51,7 @@ pub struct StoreService {
     folder: PathBuf,
     homes: Arc<Homes>,
     users: LocalUsers,
-    bulk: Handle,
+    bulk_runtime: Handle,
     threads: Mutex<BTreeMap<StoreName, StoreThread>>,
 }
 
@@ -61,7 +61,7 @@ pub fn start(context: &Context) -> anyhow::Result<Arc<StoreService>> {
         folder: context.state_dir.path().join("stores"),
         homes: Homes::load(&context.state_dir)?,
         users: context.local_users,
-        bulk: context.bulk.clone(),
+        bulk_runtime: context.bulk_runtime.clone(),
         threads: Mutex::default(),
     };
     stores.remove_closed_folders();
@@ -88,7 +88,7 @@ impl StoreService {
         self.records().into_values().flatten().collect()
     }
 
-    /// With no record, it closes the store. It blocks until that is on disk.
+    /// Writes a store's record or, with `None`, closes the store. It blocks until that is on disk.
     fn write_record(&self, name: &StoreName, record: Option<&StoreRecord>) -> Result<(), Failure> {
         let value = record.map(|record| Cbor.encode(record));
         self.cluster
@@ -98,10 +98,11 @@ impl StoreService {
 
     /// Starts and stops threads, so that they match the records.
     fn update_threads(&self) {
-        let own = &self.cluster.node.name;
+        let this_node = &self.cluster.node.name;
         let threads = &mut *self.threads.lock();
         for (name, record) in self.records() {
-            let wanted = record.filter(|store| store.spec.home == *own || store.spec.is_on(own));
+            let wanted =
+                record.filter(|store| store.spec.home == *this_node || store.spec.is_on(this_node));
             let running_id = threads.get(&name).map(|thread| thread.record().id);
             if running_id == wanted.as_ref().map(|store| store.id) {
                 continue;
@@ -109,7 +110,7 @@ impl StoreService {
             if let Some(outdated) = threads.remove(&name) {
                 outdated.close();
             }
-            self.cluster.announcements.mark_stale();
+            self.cluster.announcements.announce_soon();
             let Some(record) = wanted else { continue };
             match StoreThread::start(self.context_for(record)) {
                 Ok(thread) => {

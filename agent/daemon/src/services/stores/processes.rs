@@ -6,7 +6,7 @@ use std::fs;
 use zwerm_core::store::Process;
 use zwerm_local::{ProcessState, tcp_peer};
 
-/// By the inodes of the clients' own sockets.
+/// The process that holds each of those sockets, which are given by their inodes.
 pub fn find(sockets: BTreeSet<u64>) -> BTreeMap<u64, Process> {
     let process = |(socket, pid)| {
         let (pid, rank) = (Some(pid), rank(pid));

@@ -27,7 +27,7 @@ struct Connection<'a> {
     is_waiting: bool,
 }
 
-/// An error says why this side closes the connection.
+/// Serves requests until the client closes. An error says why this side closes the connection.
 pub async fn serve(client: &mut Client, socket: &mut TcpStream) -> Result<(), String> {
     let mut connection = Connection {
         client,
@@ -78,7 +78,8 @@ impl Connection<'_> {
         Ok(true)
     }
 
-    /// `None` if the client has closed. The answer to an earlier wait is written meanwhile.
+    /// Reads the next request. `None` if the client has closed. The answer to an earlier wait is
+    /// written meanwhile.
     async fn next_request(&mut self) -> Result<Option<Request>, String> {
         let state = self.client.state.clone();
         loop {
@@ -97,6 +98,7 @@ impl Connection<'_> {
         }
     }
 
+    /// Forwards a request to the home, and writes its reply if one is due at once.
     async fn carry_out(&mut self, request: Request) -> Result<(), String> {
         let state = self.client.state.clone();
         if let (Request::Ping { nonce }, None) = (&request, state.process.get().pid) {
@@ -124,7 +126,8 @@ impl Connection<'_> {
     /// Sends a request to the home, and returns its reply. The end of an earlier wait is written
     /// meanwhile.
     async fn request_reply(&mut self, request: Request) -> Result<Reply, String> {
-        let (state, is_cancel) = (self.client.state.clone(), request == Request::CancelWait);
+        let state = self.client.state.clone();
+        let is_cancel = request == Request::CancelWait;
         self.client.send(request).await?;
         state.awaits_home.set(true);
         loop {
@@ -145,8 +148,8 @@ impl Connection<'_> {
         }
     }
 
-    /// A failed write is ignored, so that requests which the client sent before it left are still
-    /// applied.
+    /// Writes a reply to the client. A failed write is ignored, so that requests which the client
+    /// sent before it left are still applied.
     async fn write_reply(&mut self, reply: &Reply) -> Result<(), String> {
         self.is_waiting &= !matches!(reply, Reply::Released | Reply::Cancelled);
         let large_values = c10d::encode(reply, &mut self.output)?;

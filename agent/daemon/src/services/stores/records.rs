@@ -17,7 +17,7 @@ pub fn append(message: &impl Serialize, to: &mut Vec<u8>) {
     header[8..].copy_from_slice(&xxh3_64(body).to_le_bytes());
 }
 
-/// `None` unless the `left` bytes begin with a whole record.
+/// Reads one record's body. `None` unless the `left` bytes begin with a whole record.
 pub fn read(from: &mut impl Read, left: u64) -> io::Result<Option<Vec<u8>>> {
     let Some(room) = left.checked_sub(HEADER as u64) else {
         return Ok(None);

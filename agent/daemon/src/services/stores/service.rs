@@ -9,6 +9,7 @@ use zwerm_net::Channel;
 use zwerm_proto::command::Action;
 use zwerm_proto::peer::{Purpose, topic};
 
+use super::context::Statuses;
 use super::thread::HomeRequest;
 use super::{StoreService, commands};
 use crate::cluster::Observer;
@@ -45,7 +46,7 @@ impl Observer for StoreService {
     fn announce(&self) {
         let mut status = Status::default();
         for thread in self.threads.lock().values() {
-            let (home, endpoint) = thread.status();
+            let Statuses { home, endpoint } = thread.status();
             status.homes.extend(home);
             status.endpoints.extend(endpoint);
         }

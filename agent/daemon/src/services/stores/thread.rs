@@ -46,22 +46,21 @@ pub struct StoreThread {
 impl StoreThread {
     pub fn start(context: StoreContext) -> io::Result<Self> {
         let context = Arc::new(context);
-        let ((requests, inbox), (close, closed)) = (mpsc::channel(QUEUE), oneshot::channel());
-        let (runtime, own) = (
-            Builder::new_current_thread().enable_all().build()?,
-            context.clone(),
-        );
+        let (requests, inbox) = mpsc::channel(QUEUE);
+        let (close, closed) = oneshot::channel();
+        let runtime = Builder::new_current_thread().enable_all().build()?;
+        let thread_context = context.clone();
         std::thread::Builder::new()
             .name("store".to_owned())
             .spawn(move || {
                 let tasks = LocalSet::new();
-                tasks.spawn_local(serve(own.clone(), inbox));
+                tasks.spawn_local(serve(thread_context.clone(), inbox));
                 let is_closed = tasks.block_on(&runtime, closed).is_ok();
                 // The runtime goes last, and waits for a snapshot that is being written.
                 drop((tasks, runtime));
                 if is_closed {
-                    std::fs::remove_dir_all(&own.folder).ok();
-                    own.homes.remove(own.record.id);
+                    std::fs::remove_dir_all(&thread_context.folder).ok();
+                    thread_context.homes.remove(thread_context.record.id);
                 }
             })?;
         Ok(Self {
@@ -85,23 +84,24 @@ impl StoreThread {
     }
 }
 
+/// Runs this node's parts of the store, answers requests, and keeps the status up to date.
 async fn serve(context: Arc<StoreContext>, mut requests: mpsc::Receiver<HomeRequest>) {
-    let (spec, own) = (&context.record.spec, &context.cluster.node.name);
+    let spec = &context.record.spec;
+    let this_node = &context.cluster.node.name;
     let clients = Rc::new(Clients::default());
-    let home = match spec.home == *own {
+    let home = match spec.home == *this_node {
         true => Some(open_home(&context, &clients, &mut requests).await),
         false => None,
     };
-    home.iter()
-        .for_each(|home| _ = spawn_local(home.clone().keep_committing()));
-    let route = || {
-        home.clone().map_or_else(
-            || Route::Uplink(Uplink::start(context.clone(), clients.clone())),
-            Route::Home,
-        )
+    if let Some(home) = &home {
+        spawn_local(home.clone().keep_committing());
+    }
+    let route = || match &home {
+        Some(home) => Route::Home(home.clone()),
+        None => Route::Uplink(Uplink::start(context.clone(), clients.clone())),
     };
     let endpoint = spec
-        .is_on(own)
+        .is_on(this_node)
         .then(|| Endpoint::start(context.clone(), clients.clone(), route()));
     if let Some(endpoint) = &endpoint {
         spawn_local(endpoint.clone().listen());
@@ -111,8 +111,12 @@ async fn serve(context: Arc<StoreContext>, mut requests: mpsc::Receiver<HomeRequ
     loop {
         tokio::select! {
             _ = ticks.tick() => {
-                home.iter().for_each(|home| home.tick());
-                endpoint.iter().for_each(Endpoint::tick);
+                if let Some(home) = &home {
+                    home.tick();
+                }
+                if let Some(endpoint) = &endpoint {
+                    endpoint.tick();
+                }
             }
             () = clients.status_changed.notified() => {}
             Some(request) = requests.recv() => handle(request, home.as_ref().ok_or("this is not its home")),
@@ -122,10 +126,10 @@ async fn serve(context: Arc<StoreContext>, mut requests: mpsc::Receiver<HomeRequ
             fault: home.fault(),
             contents: home.report(Detail::BRIEF),
         };
-        context.set_status((
-            home.as_ref().map(status),
-            endpoint.as_ref().map(|endpoint| endpoint.status()),
-        ));
+        context.set_status(Statuses {
+            home: home.as_ref().map(status),
+            endpoint: endpoint.as_ref().map(|endpoint| endpoint.status()),
+        });
     }
 }
 
@@ -140,18 +144,18 @@ async fn open_home(
             Ok(home) => return Rc::new(home),
             Err(error) => format!("cannot open its journal: {error:#}"),
         };
-        if context.status.lock().0.is_none() {
+        if context.status.lock().home.is_none() {
             context.log(Level::Error, "store_failed", &fault);
         }
         let contents = Contents::default();
-        context.set_status((
-            Some(HomeStatus {
+        context.set_status(Statuses {
+            home: Some(HomeStatus {
                 store: context.record.id,
                 fault: Some(fault.clone()),
                 contents,
             }),
-            None,
-        ));
+            endpoint: None,
+        });
         let refusing = async {
             loop {
                 match requests.recv().await {
@@ -180,15 +184,20 @@ fn start_anew(context: &StoreContext) -> Result<(), String> {
     Ok(())
 }
 
+/// Carries out a request. If there is no working home, `home` says why, and that is the answer.
 fn handle(request: HomeRequest, home: Result<&Rc<Home>, &str>) {
     // A change that has not reached the journal must not be visible.
-    home.iter().for_each(|home| home.commit());
+    if let Ok(home) = home {
+        home.commit();
+    }
     let home = home
         .map_err(str::to_owned)
         .and_then(|home| home.fault().map_or(Ok(home), Err));
     match request {
         HomeRequest::Link(node, resume, channel) => {
-            _ = home.map(|home| spawn_local(home.clone().serve_link(node, resume, channel)))
+            if let Ok(home) = home {
+                spawn_local(home.clone().serve_link(node, resume, channel));
+            }
         }
         // A command that was reported as timed out is never carried out later.
         HomeRequest::Apply(_, answer) if answer.is_closed() => {}

@@ -24,7 +24,9 @@ use crate::node::clock;
 /// With this many bytes unconfirmed, clients wait.
 const WINDOW: usize = 32 << 20;
 /// The first and the longest pause before reconnecting.
-const BACKOFF: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(500));
+const MIN_BACKOFF: Duration = Duration::from_millis(20);
+const MAX_BACKOFF: Duration = Duration::from_millis(500);
+const BACKOFF_GROWTH: f64 = 1.5;
 
 pub struct Uplink {
     context: Arc<StoreContext>,
@@ -92,8 +94,9 @@ impl Uplink {
         self.state.borrow().outbox.confirmed()
     }
 
+    /// Keeps a lane to the home, and reconnects with a backoff.
     async fn run(self: Rc<Self>) {
-        let mut pause = BACKOFF.0;
+        let mut pause = MIN_BACKOFF;
         loop {
             if let Err(error) = self.run_link().await {
                 tracing::debug!(
@@ -102,11 +105,11 @@ impl Uplink {
                 );
             }
             if self.disconnected_since().is_none() {
-                (self.state.borrow_mut().disconnected_since, pause) =
-                    (Some(clock::now()), BACKOFF.0);
+                self.state.borrow_mut().disconnected_since = Some(clock::now());
+                pause = MIN_BACKOFF;
             }
             clock::sleep(pause).await;
-            pause = (pause * 1.5).min(BACKOFF.1);
+            pause = (pause * BACKOFF_GROWTH).min(MAX_BACKOFF);
         }
     }
 
@@ -145,7 +148,8 @@ impl Uplink {
         };
         {
             let state = &mut *self.state.borrow_mut();
-            (state.is_new, state.disconnected_since) = (false, None);
+            state.is_new = false;
+            state.disconnected_since = None;
         }
         self.confirm(applied);
         self.clients.status_changed.notify_one();
@@ -180,12 +184,14 @@ impl Uplink {
         }
         self.state.borrow_mut().heard += messages.len() as u64;
         self.confirm(had);
-        messages
-            .into_iter()
-            .for_each(|(client, reply)| self.clients.deliver(client, reply));
+        for (client, reply) in messages {
+            self.clients.deliver(client, reply);
+        }
         Ok(())
     }
 
+    /// Drops the requests up to `count`, which the home has applied, and wakes the clients that
+    /// wait for room.
     fn confirm(&self, count: u64) {
         let state = &mut *self.state.borrow_mut();
         state.bytes -= state

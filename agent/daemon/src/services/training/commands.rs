@@ -11,7 +11,7 @@ use zwerm_proto::training::PastRun;
 use super::TrainingService;
 use crate::services::framework::Handler;
 
-/// `None` if the command is not one of these.
+/// Chooses how a training command runs. `None` if the command is not about training.
 pub fn handler(service: Arc<TrainingService>, action: Action) -> Option<Handler> {
     let node = service.cluster.node.name.clone();
     Some(match action {
@@ -69,7 +69,8 @@ pub fn past_runs(service: &TrainingService) -> Vec<PastRun> {
         );
     }
     for (history, curve) in service.curves.all() {
-        let unrecorded = || past_run(&curve.run, &Position::default(), false);
+        let has_ended = false;
+        let unrecorded = || past_run(&curve.run, &Position::default(), has_ended);
         let run = runs.entry(curve.run.clone()).or_insert_with(unrecorded);
         run.curves.push((history, curve));
     }

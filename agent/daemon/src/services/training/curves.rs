@@ -21,10 +21,12 @@ const LIVE_PERIOD: Duration = Duration::from_secs(3_600);
 /// Beyond this many past curves, the oldest is dropped. A run has one for each start of the agent.
 const MAX_PAST: usize = 64;
 const SAVE_INTERVAL: Duration = Duration::from_secs(10);
+/// A run's history id, until a member has declared it.
+const UNKNOWN_HISTORY: u64 = 0;
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Saved {
-    /// Tells apart runs that had the same name. It is 0 until it is known.
+    /// Tells apart runs that had the same name.
     history: u64,
     /// When `curve` was taken, by this node's clock.
     unix_ms: i64,
@@ -91,14 +93,15 @@ impl Curves {
                 ..State::default()
             }),
         });
-        let own = curves.clone();
-        tokio::spawn(file.keep_saved(move || own.save()));
+        let saver = curves.clone();
+        tokio::spawn(file.keep_saved(move || saver.save()));
         Ok(curves)
     }
 
     /// A member of the run has computed that many samples in that time.
     pub fn record(&self, run: &RunName, seconds: Duration, samples: f64, loss: Option<f64>) {
-        let (now, state) = (clock::now(), &mut *self.state.lock());
+        let now = clock::now();
+        let state = &mut *self.state.lock();
         state.is_unsaved = true;
         if let Some(live) = state.live.get_mut(run) {
             return live.recorder.record(now, seconds, samples, loss);
@@ -112,15 +115,18 @@ impl Curves {
             run.clone(),
             Live {
                 recorder,
-                history: 0,
+                history: UNKNOWN_HISTORY,
             },
         );
     }
 
-    /// A new run under an old name gets a curve of its own.
+    /// Notes the run's history id. If that has changed, it is a new run under an old name, and gets
+    /// a curve of its own.
     pub fn set_history(&self, run: &RunName, history: u64) {
         let state = &mut *self.state.lock();
-        state.retire(|own, live| own == run && ![0, history].contains(&live.history));
+        state.retire(|other, live| {
+            other == run && ![UNKNOWN_HISTORY, history].contains(&live.history)
+        });
         if let Some(live) = state.live.get_mut(run) {
             live.history = history;
         }
@@ -133,7 +139,8 @@ impl Curves {
         interval: Duration,
         is_attached: impl Fn(&RunName) -> bool,
     ) -> Option<Vec<Curve>> {
-        let (now, state) = (clock::now(), &mut *self.state.lock());
+        let now = clock::now();
+        let state = &mut *self.state.lock();
         if now < state.next_announcement {
             return None;
         }
@@ -151,10 +158,8 @@ impl Curves {
 
     /// Every curve, past and live, with its run's history id.
     pub fn all(&self) -> Vec<(u64, Curve)> {
-        let (all, now) = (
-            self.state.lock().all(),
-            jiff::Timestamp::now().as_millisecond(),
-        );
+        let all = self.state.lock().all();
+        let now = jiff::Timestamp::now().as_millisecond();
         let aged = |mut saved: Saved| {
             let since = now.saturating_sub(saved.unix_ms).max(0);
             saved.curve.ended_ago =
@@ -177,7 +182,8 @@ impl Curves {
     pub fn save(&self) -> Result<(), Failure> {
         self.file.save(|| {
             let state = &mut *self.state.lock();
-            (state.is_unsaved, state.saved_at) = (false, clock::now());
+            state.is_unsaved = false;
+            state.saved_at = clock::now();
             File {
                 curves: state.all(),
             }

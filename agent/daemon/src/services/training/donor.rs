@@ -19,6 +19,8 @@ const MAX_JOINERS: usize = 512;
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How often a waiting joiner is told that its donor is alive.
 const KEEP_ALIVE: Duration = Duration::from_millis(500);
+/// How often a donor checks that its joiner is still catching up.
+const JOINER_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 impl TrainingService {
     /// Answers a joiner's request on the channel that it has opened, until the joiner leaves its
@@ -29,20 +31,25 @@ impl TrainingService {
         request: StateRequest,
         mut channel: Channel,
     ) {
-        let (service, is_from_joiner) = (self.clone(), request.asker.node == *from);
+        let service = self.clone();
+        let is_from_joiner = request.asker.node == *from;
         let donating = async move {
             let joiner_gone = async {
-                while {
-                    clock::sleep(KEEP_ALIVE * 2.0).await;
-                    service.runs.is_following(&request.run, &request.asker)
-                } {}
+                loop {
+                    clock::sleep(JOINER_CHECK_INTERVAL).await;
+                    if !service.runs.is_following(&request.run, &request.asker) {
+                        break;
+                    }
+                }
             };
             tokio::select! {
                 _ = service.donate(&request, &mut channel.lane) => {}
                 () = joiner_gone => {}
             }
         };
-        is_from_joiner.then(|| self.bulk.spawn(donating));
+        if is_from_joiner {
+            self.bulk_runtime.spawn(donating);
+        }
     }
 
     /// See [`zwerm_core::averaging::Averaging::can_donate`].
@@ -63,7 +70,8 @@ impl TrainingService {
         loop {
             let snapshot_offered = self.snapshot_offered.notified();
             if self.can_donate(&request)?
-                && let Some(snapshot) = self.with_member(&request.donor, |t| t.snapshot.clone())
+                && let Some(snapshot) =
+                    self.with_member(&request.donor, |donor| donor.snapshot.clone())
             {
                 return Some(snapshot);
             }

@@ -30,6 +30,7 @@ use super::checkpoints::THREADS;
 use crate::node::clock;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
+const DONORS_ASKED: usize = 2;
 
 /// A load that is under way. Dropping it stops the load.
 pub(super) struct Fetch {
@@ -55,7 +56,7 @@ impl Fetch {
             blocks: Blocks::default(),
             received: 0,
         };
-        let task = AbortOnDropHandle::new(service.bulk.spawn(loader.run()));
+        let task = AbortOnDropHandle::new(service.bulk_runtime.spawn(loader.run()));
         Self { task, progress }
     }
 
@@ -86,14 +87,20 @@ struct Loader {
 impl Loader {
     /// Tries donors and checkpoints in turn until one gives the whole state.
     async fn run(mut self) -> Result<Arc<Snapshot>, Failure> {
-        let (began, cluster) = (clock::now(), self.service.cluster.clone());
+        let began = clock::now();
+        let cluster = self.service.cluster.clone();
         let mut state = Snapshot::empty().map_err(|error| self.fatal(error))?;
         let mut asked = JoinSet::new();
         cluster.announcements.push_topic(topic::MEMBERS).await;
         let mut tries = 0;
         let (donor, state) = loop {
             let Some(Ok((donor, source))) = asked.join_next().await else {
-                clock::sleep(RETRY_INTERVAL * tries.min(1) as f64).await;
+                let pause = if tries == 0 {
+                    Duration::ZERO
+                } else {
+                    RETRY_INTERVAL
+                };
+                clock::sleep(pause).await;
                 cluster.heartbeats.poll_peers().await;
                 if let Some(loaded) = self.load_checkpoint(tries).await? {
                     break loaded;
@@ -134,10 +141,8 @@ impl Loader {
         tries: usize,
     ) -> Result<Option<(String, Arc<Snapshot>)>, Failure> {
         let run_view = self.service.runs.run_view(&self.asker, None);
-        let (run_view, run) = (
-            run_view.unwrap_or_default(),
-            self.progress.lock().run.clone(),
-        );
+        let run_view = run_view.unwrap_or_default();
+        let run = self.progress.lock().run.clone();
         let checkpoints = self.service.checkpoints.clone();
         let leading =
             (!run_view.replicas.is_empty()).then(|| checkpoints.find(&run, &run_view.leading));
@@ -150,7 +155,8 @@ impl Loader {
             return Ok(None);
         };
         check_room(bytes).map_err(|error| self.fatal(error))?;
-        let (name, progress) = (MemberName::nth(&node, 1), Arc::downgrade(&self.progress));
+        let name = MemberName::nth(&node, 1);
+        let progress = Arc::downgrade(&self.progress);
         self.progress.lock().from = vec![name.clone()];
         let read = move || -> std::io::Result<Snapshot> {
             let mut state = Snapshot::empty()?;
@@ -168,11 +174,9 @@ impl Loader {
         };
         match THREADS.run(move || Ok(read())).await? {
             Ok(state) => {
-                self.received += if name.node() == self.asker.node.name {
-                    0
-                } else {
-                    bytes
-                };
+                if name.node() != self.asker.node.name {
+                    self.received += bytes;
+                }
                 let round = leading.position.round;
                 Ok(Some((
                     format!("the checkpoint of round {round} on {name}"),
@@ -196,7 +200,7 @@ impl Loader {
         donors.sort_by_key(|donor| !is_local(donor));
         let first = tries.checked_rem(donors.len()).unwrap_or(0);
         donors.rotate_left(first);
-        donors.truncate(2);
+        donors.truncate(DONORS_ASKED);
         let progress = &mut *self.progress.lock();
         progress.from = donors.iter().map(|donor| donor.name.clone()).collect();
         if donors.is_empty() && !clients.is_empty() {
@@ -218,7 +222,8 @@ impl Loader {
     async fn load(&mut self, lane: &mut Lane, state: &mut Snapshot, bytes: u64) -> Result<()> {
         state.resize(bytes)?;
         self.blocks.resize(bytes);
-        let (began, before) = (clock::now(), self.received);
+        let began = clock::now();
+        let before = self.received;
         let silence = self.service.cluster.health.down_after();
         Cbor.write(lane, &self.blocks.hashes()).await?;
         let mut buffer = vec![0; BLOCK];
@@ -235,7 +240,9 @@ impl Loader {
             }
             let seconds = (clock::now() - began).as_secs_f64().max(1e-3);
             let progress = &mut *self.progress.lock();
-            (progress.bytes, progress.total, progress.trouble) = (range.end, Some(bytes), None);
+            progress.bytes = range.end;
+            progress.total = Some(bytes);
+            progress.trouble = None;
             progress.rate = Some(((self.received - before) as f64 / seconds) as u64);
         }
         Ok(state.seal()?)
@@ -279,10 +286,11 @@ impl Loader {
     }
 }
 
-/// Waits until the donor has a snapshot.
+/// Asks a donor for its state, and waits until it has a snapshot.
 async fn request_snapshot(service: &TrainingService, request: StateRequest) -> Result<Source> {
     const DECLINED: &str = "it gave no snapshot";
-    let (cluster, node) = (&service.cluster, request.donor.node.name.clone());
+    let cluster = &service.cluster;
+    let node = request.donor.node.name.clone();
     if node == cluster.node.name {
         let snapshot = service.snapshot_for(&request).await;
         return snapshot.map(Source::Local).context(DECLINED);

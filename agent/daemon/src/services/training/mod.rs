@@ -39,7 +39,7 @@ pub struct TrainingService {
     runs: Arc<dyn RunTracker>,
     round_log: Arc<RoundLog>,
     workers: Arc<Workers>,
-    bulk: Handle,
+    bulk_runtime: Handle,
     builtins: Arc<Builtins>,
     checkpoints: Arc<Checkpoints>,
     curves: Arc<Curves>,
@@ -69,7 +69,7 @@ pub fn start(context: &Context, runs: Arc<dyn RunTracker>) -> anyhow::Result<Arc
         runs,
         round_log: context.round_log.clone(),
         workers: context.workers.clone(),
-        bulk: context.bulk.clone(),
+        bulk_runtime: context.bulk_runtime.clone(),
         members: Mutex::default(),
         snapshot_offered: Notify::new(),
     }))

@@ -20,6 +20,9 @@ use crate::services::framework::{Caller, Handler, LocalSession, Service, Stream}
 
 /// How long a stopping agent waits for its disk.
 const SAVE_TIMEOUT: Duration = Duration::from_secs(2);
+/// The least time between two announcements of curves, as a share of the summaries' interval. It is
+/// just under 1, so that they go out with each summary.
+const MIN_CURVE_GAP: f64 = 0.9;
 
 impl Service for TrainingService {
     fn command(self: Arc<Self>, action: Action, _: Caller) -> Option<Handler> {
@@ -49,7 +52,7 @@ impl Service for TrainingService {
     }
 
     fn local_session(self: Arc<Self>, _: Option<i32>) -> Option<Box<dyn LocalSession>> {
-        Some(Box::new(TrainerSession(self)))
+        Some(Box::new(TrainerSession { service: self }))
     }
 
     fn drain(self: Arc<Self>) {
@@ -81,7 +84,7 @@ impl Observer for TrainingService {
         let is_attached = |run: &RunName| attached.iter().any(|member| member.run == *run);
         if let Some(curves) = self
             .curves
-            .live_if_due(announcements.interval() * 0.9, is_attached)
+            .live_if_due(announcements.interval() * MIN_CURVE_GAP, is_attached)
         {
             announcements.announce(topic::CURVES, &curves);
         }

@@ -18,7 +18,9 @@ use crate::services::framework::{LocalReply, LocalSession, unknown_request};
 /// The most snapshots of one member that joiners may hold at once. Further joiners wait.
 const MAX_SNAPSHOTS: usize = 2;
 
-pub struct TrainerSession(pub Arc<TrainingService>);
+pub struct TrainerSession {
+    pub service: Arc<TrainingService>,
+}
 
 impl LocalSession for TrainerSession {
     fn handles(&self, request: &Request) -> bool {
@@ -34,10 +36,10 @@ impl LocalSession for TrainerSession {
             let Request::Train { member, action } = request else {
                 return Err(unknown_request());
             };
-            let answer = self.0.answer(&member, action, descriptors).await;
+            let answer = self.service.answer(&member, action, descriptors).await;
             // A stop or a drain is reported as such, so that the trainer waits and attaches again.
             answer.map_err(|failure| {
-                self.0
+                self.service
                     .cluster
                     .drains
                     .check_accepting()
@@ -105,7 +107,7 @@ impl TrainingService {
         }
         let status = TrainingStatus {
             loaded: loaded.is_some(),
-            final_checkpoint: final_checkpoint,
+            final_checkpoint,
             ..self.run_status(&member, supposed_position)?
         };
         Ok(LocalReply {
@@ -114,7 +116,7 @@ impl TrainingService {
         })
     }
 
-    /// The member now holds another state, so its snapshot is out of date.
+    /// Records that the member now holds another state, which makes its snapshot out of date.
     fn declare(&self, member: &MemberStatus, lineage: Lineage) -> Result<(), Failure> {
         let is_catching_up = lineage.follows;
         if lineage.position.run.as_ref() == Some(&member.run) {
@@ -133,7 +135,8 @@ impl TrainingService {
         Ok(())
     }
 
-    /// With `supposed`, it is as if the member's state were at that position.
+    /// What the member's trainer is told of its run. With `supposed`, it is as if the member's
+    /// state were at that position.
     fn run_status(
         &self,
         member: &MemberStatus,
@@ -147,8 +150,11 @@ impl TrainingService {
             member.joiners.retain(|joiner| joiner.strong_count() > 0);
             let may_take_snapshot =
                 member.snapshot.is_none() && member.outdated_snapshots.len() < MAX_SNAPSHOTS;
-            let joiners = member.joiners.iter().filter(|_| may_take_snapshot);
-            let joiners: Vec<_> = joiners.filter_map(Weak::upgrade).collect();
+            let joiners: Vec<_> = if may_take_snapshot {
+                member.joiners.iter().filter_map(Weak::upgrade).collect()
+            } else {
+                Vec::new()
+            };
             (joiners, member.fetch.as_ref().map(Fetch::progress))
         });
         let is_triggered = member.step.as_ref().is_some_and(|step| step.triggered);
@@ -186,7 +192,7 @@ impl TrainingService {
                 "only a member that follows its run can fetch a state",
             ));
         }
-        self.cluster.announcements.mark_stale();
+        self.cluster.announcements.announce_soon();
         let result = self.with_member(&member.id, |state| {
             let fetch = state
                 .fetch

@@ -21,6 +21,8 @@ use crate::services::serving::TICK;
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);
 /// The weight of a new sample in a hop's moving average of its step time.
 const SMOOTHING: f64 = 0.2;
+/// That average is first cut to this multiple of the new sample, so one slow step soon fades.
+const MAX_AVERAGE_TO_SAMPLE: f64 = 4.0;
 
 /// Why a chain cannot go on.
 pub enum Interruption {
@@ -44,6 +46,18 @@ pub enum Retention {
     UntilReceived,
 }
 
+/// Has each of these hops send its outputs straight to the next.
+fn link_hops(sessions: &[HopSession]) {
+    for pair in sessions.windows(2) {
+        pair[0].forward_to(&pair[1]);
+    }
+}
+
+fn malformed<T>() -> Result<T, String> {
+    Err("it sent rows that do not fit".to_owned())
+}
+
+/// One request's sessions, in the order of their blocks. A row is one token's hidden state.
 pub struct Chain<'a, 'b> {
     router: &'a mut Router<'b>,
     pub sessions: Vec<HopSession>,
@@ -61,9 +75,7 @@ impl<'a, 'b> Chain<'a, 'b> {
         mode: Mode,
         retention: Retention,
     ) -> Self {
-        sessions
-            .windows(2)
-            .for_each(|pair| pair[0].forward_to(&pair[1]));
+        link_hops(&sessions);
         let chain = Self {
             router,
             sessions,
@@ -91,14 +103,16 @@ impl<'a, 'b> Chain<'a, 'b> {
 
     /// Sends rows to the first hop: at most one chunk.
     pub fn push(&mut self, data: Vec<u8>) {
-        let (position, row) = (self.pushed(), self.router.shape.row_bytes());
-        let (end, data) = (position + data.len() / row, data.into());
+        let position = self.pushed();
+        let row_bytes = self.router.shape.row_bytes();
+        let end = position + data.len() / row_bytes;
+        let data = data.into();
         let rows = Rows {
             position,
             end,
             data,
         };
-        self.sessions[0].log.add(&rows, row);
+        self.sessions[0].log.add(&rows, row_bytes);
         self.sessions[0].send(ToHop::Rows(rows));
     }
 
@@ -137,7 +151,8 @@ impl<'a, 'b> Chain<'a, 'b> {
         index: usize,
         reply: Option<FromHop>,
     ) -> Result<Option<Vec<u8>>, String> {
-        let (row, session) = (self.router.shape.row_bytes(), &mut self.sessions[index]);
+        let row_bytes = self.router.shape.row_bytes();
+        let session = &mut self.sessions[index];
         session.heard = clock::now();
         let (rows, passed, seconds) = match reply.ok_or("its connection closed")? {
             FromHop::Output {
@@ -152,39 +167,50 @@ impl<'a, 'b> Chain<'a, 'b> {
             FromHop::Lost(cause) | FromHop::Busy(cause) => return Err(cause),
             FromHop::Opened => return Ok(None),
         };
-        let malformed = || Err("it sent rows that do not fit".to_owned());
+
         if rows.position >= rows.end || rows.end > self.router.tokens {
             return malformed();
         }
-        let recent = session
-            .hop
-            .seconds
-            .filter(|_| rows.end - rows.position == 1 && rows.position == session.done);
-        let recent = recent.map_or(seconds, |old| {
-            old.min(seconds * 4.0) * (1.0 - SMOOTHING) + seconds * SMOOTHING
+        let is_next_decode_step = rows.end - rows.position == 1 && rows.position == session.done;
+        session.hop.seconds = Some(match session.hop.seconds {
+            Some(average) if is_next_decode_step => {
+                average.min(seconds * MAX_AVERAGE_TO_SAMPLE) * (1.0 - SMOOTHING)
+                    + seconds * SMOOTHING
+            }
+            _ => seconds,
         });
-        (session.hop.seconds, session.done) = (Some(recent), rows.end);
+        session.done = rows.end;
         if let Some(next) = self.sessions.get_mut(index + 1) {
-            if !next.log.add(&rows, row) {
+            if !next.log.add(&rows, row_bytes) {
                 return malformed();
             } else if passed.as_ref() != Some(&next.session) || !next.is_fed_by_previous {
                 next.send(ToHop::Rows(rows));
             }
             return Ok(None);
         }
+        self.take_final_output(rows)
+    }
+
+    /// Returns those of the last hop's output rows that have not come before.
+    fn take_final_output(&mut self, rows: Rows) -> Result<Option<Vec<u8>>, String> {
+        let row_bytes = self.router.shape.row_bytes();
         let sent = if self.mode == Mode::Last {
             1
         } else {
             rows.end - rows.position
         };
-        if rows.data.len() != sent * row || rows.position > self.done || rows.end > self.pushed() {
+        if rows.data.len() != sent * row_bytes
+            || rows.position > self.done
+            || rows.end > self.pushed()
+        {
             return malformed();
         } else if rows.end <= self.done {
             return Ok(None);
         }
         let mut data = rows.data.into_vec();
-        data.drain(..sent.saturating_sub(rows.end - self.done) * row);
-        (self.done, self.router.losses) = (rows.end, 0);
+        data.drain(..sent.saturating_sub(rows.end - self.done) * row_bytes);
+        self.done = rows.end;
+        self.router.losses = 0;
         self.publish_route();
         Ok(Some(data))
     }
@@ -194,7 +220,8 @@ impl<'a, 'b> Chain<'a, 'b> {
     fn confirm(&mut self, index: usize, rows: usize) {
         let session = &mut self.sessions[index];
         let is_late = index > 0 && rows < session.expected[0];
-        (session.has, session.expected) = (rows, [session.expected[1], session.log.end]);
+        session.confirmed = rows;
+        session.expected = [session.expected[1], session.log.end];
         if let Retention::UntilReceived = self.retention {
             session
                 .log
@@ -209,7 +236,8 @@ impl<'a, 'b> Chain<'a, 'b> {
     /// Returns a hop to give up, and why. A node that is only suspect is given up if another can
     /// take its place at once. It also records whom the request waits for.
     fn find_lost_hop(&mut self, began: Moment) -> Option<(usize, String)> {
-        let (now, handle) = (clock::now(), self.router.handle);
+        let now = clock::now();
+        let handle = self.router.handle;
         if now - self.last_checked.max(began) < TICK {
             return None;
         }
@@ -242,11 +270,13 @@ impl<'a, 'b> Chain<'a, 'b> {
 
     /// The nodes before and after that hop.
     fn ends(&self, index: usize) -> [NodeName; 2] {
-        let own = &self.router.handle.serving.cluster.node.name;
+        let this_node = &self.router.handle.serving.cluster.node.name;
         let node = |index| {
             self.sessions
                 .get(index)
-                .map_or(own, |session: &HopSession| &session.hop.server.node.name)
+                .map_or(this_node, |session: &HopSession| {
+                    &session.hop.server.node.name
+                })
         };
         [index.wrapping_sub(1), index + 1].map(|index| node(index).clone())
     }
@@ -264,8 +294,10 @@ impl<'a, 'b> Chain<'a, 'b> {
 
     /// Fails over: finds servers for a lost hop's blocks, and replays its inputs to them.
     async fn replace(&mut self, index: usize, cause: &str) -> Result<(), Interruption> {
-        let (handle, ends) = (self.router.handle, self.ends(index));
-        let (segment, lost) = (self.segment(index, &ends), self.sessions.remove(index));
+        let handle = self.router.handle;
+        let ends = self.ends(index);
+        let segment = self.segment(index, &ends);
+        let lost = self.sessions.remove(index);
         let (hop, log) = lost.close();
         self.router.report_loss(&hop, cause)?;
         handle.update(|request| request.failovers += 1);
@@ -292,16 +324,14 @@ impl<'a, 'b> Chain<'a, 'b> {
         self.sessions.splice(index..index, sessions);
         let changed =
             &self.sessions[index.saturating_sub(1)..(index + count + 1).min(self.sessions.len())];
-        changed
-            .windows(2)
-            .for_each(|pair| pair[0].forward_to(&pair[1]));
+        link_hops(changed);
         for session in self.sessions.iter_mut().skip(index).take(count + 1) {
             session.is_fed_by_previous = true;
             session.replay_inputs(&self.router.shape);
         }
-        self.sessions
-            .iter_mut()
-            .for_each(|session| session.heard = clock::now());
+        for session in &mut self.sessions {
+            session.heard = clock::now();
+        }
         self.publish_route();
         Ok(())
     }
@@ -331,6 +361,7 @@ impl<'a, 'b> Chain<'a, 'b> {
         Ok(sessions.map(|(hop, log)| (hop.blocks, log.bytes)).collect())
     }
 
+    /// Shows the current hops in the request's status, and notes that it has made progress.
     fn publish_route(&self) {
         let route: Vec<Hop> = self
             .sessions

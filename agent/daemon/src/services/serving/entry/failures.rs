@@ -13,6 +13,7 @@ use crate::services::serving::Serving;
 /// One request may be unlucky. This many in a row are not.
 const MIN_STREAK: u32 = 3;
 
+/// Failures in a row of one model's requests.
 struct Streak {
     length: u32,
     last: Failing,
@@ -24,7 +25,8 @@ struct Streak {
 pub struct Failures(Mutex<BTreeMap<ModelName, Streak>>);
 
 impl Serving {
-    /// A request that is wrong, or that finds the model busy, does not count.
+    /// Counts a failure towards the model's streak. A request that is wrong, or that finds the
+    /// model busy, does not count.
     pub(super) fn request_failed(&self, model: &ModelName, failure: &Failure) {
         if !matches!(
             failure.kind,
@@ -34,7 +36,7 @@ impl Serving {
         }
     }
 
-    /// No request can succeed without the head.
+    /// Marks the model as failing at once, since no request can succeed without the head.
     pub(super) fn head_failed(&self, model: &ModelName, failure: &Failure) {
         self.note_failure(model, failure, MIN_STREAK);
     }
@@ -59,6 +61,7 @@ impl Serving {
         models.into_iter().filter_map(is_failing).collect()
     }
 
+    /// Lengthens the model's streak by `count`, or starts a new one if its servers have changed.
     fn note_failure(&self, model: &ModelName, failure: &Failure, count: u32) {
         let servers = self.working_servers(model);
         let streaks = &mut *self.entry.failures.0.lock();
@@ -76,7 +79,7 @@ impl Serving {
             servers,
         };
         streaks.insert(model.clone(), streak);
-        self.cluster.announcements.mark_stale();
+        self.cluster.announcements.announce_soon();
     }
 
     fn working_servers(&self, model: &ModelName) -> Vec<ServerId> {

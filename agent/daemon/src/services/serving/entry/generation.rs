@@ -31,7 +31,7 @@ struct HeadSession<'a> {
     generation: Generation,
     session: Option<Session>,
     /// The tokens that have been generated so far.
-    made: Vec<u32>,
+    generated: Vec<u32>,
     prompt_tokens: usize,
     max_tokens: usize,
 }
@@ -40,15 +40,17 @@ struct HeadSession<'a> {
 const QUEUE: usize = 16_384;
 /// With its probabilities a token takes some fifty times the memory.
 const QUEUE_WITH_LOGPROBS: usize = 256;
+/// Prompts above this size are tokenized one at a time.
 const LARGE_PROMPT_BYTES: usize = 16 << 10;
 
 impl Serving {
+    /// Starts a request in the background, and returns the stream of its tokens.
     pub fn generate(self: &Arc<Self>, generation: Generation) -> Stream {
         let handle = RequestHandle::new(self, &generation.model);
         let (serving, id) = (self.clone(), handle.id.clone());
         let wait = move || serving.entry.requests.wait_of(&id);
         let queue = generation.logprobs.map_or(QUEUE, |_| QUEUE_WITH_LOGPROBS);
-        Stream::spawn(&self.bulk, queue, wait, async move |parts| {
+        Stream::spawn(&self.bulk_runtime, queue, wait, async move |parts| {
             let result = answer(&handle, generation, &parts).await;
             handle.end(result)
         })
@@ -67,7 +69,7 @@ async fn answer(
         handle,
         generation,
         session: None,
-        made: Vec::new(),
+        generated: Vec::new(),
         prompt_tokens: 0,
         max_tokens: 0,
     };
@@ -78,10 +80,11 @@ async fn answer(
     // The last token is never fed back.
     let tokens = head.prompt_tokens + head.max_tokens - 1;
     let mut router = Router::new(handle, shape.clone(), tokens, Some(fingerprint.clone()));
-    let (entry, own) = (&handle.serving.entry, &handle.serving.cluster.node.name);
+    let entry = &handle.serving.entry;
+    let this_node = &handle.serving.cluster.node.name;
     let segment = Segment {
         blocks: shape.all(),
-        ends: (own, own),
+        ends: (this_node, this_node),
         mode: Mode::Last,
         known: 0,
     };
@@ -113,7 +116,7 @@ impl HeadSession<'_> {
     ) -> Result<(), Interruption> {
         let unexpected =
             || FailureKind::Failed.because("the head gave an answer that does not fit");
-        while chain.pushed() < self.prompt_tokens + self.made.len() {
+        while chain.pushed() < self.prompt_tokens + self.generated.len() {
             // A chunk for each hop keeps all busy. More would only fill queues.
             while chain.pushed() - chain.done > chain.sessions.len() * chunk {
                 chain.next().await?;
@@ -132,7 +135,11 @@ impl HeadSession<'_> {
             while chain.done < chain.pushed() {
                 row = chain.next().await?;
             }
-            let servers: Vec<_> = chain.sessions.iter().map(|leg| &leg.hop.server).collect();
+            let servers: Vec<_> = chain
+                .sessions
+                .iter()
+                .map(|session| &session.hop.server)
+                .collect();
             let route = BuildHasherDefault::<DefaultHasher>::default().hash_one(servers);
             let sample = |session| ToWorker::Sample {
                 session,
@@ -142,12 +149,13 @@ impl HeadSession<'_> {
             let Answer::Token(token, embedding) = self.call_head(sample).await? else {
                 return Err(unexpected().into());
             };
-            let (is_last, route, prompt_tokens) =
-                (token.finish.is_some(), chain.nodes(), self.prompt_tokens);
+            let is_last = token.finish.is_some();
+            let route = chain.nodes();
+            let prompt_tokens = self.prompt_tokens;
             if !is_last {
                 chain.push(embedding.into_vec());
             }
-            self.made.push(token.id);
+            self.generated.push(token.id);
             self.handle.count_token();
             let sending = parts.send_timeout(
                 ReplyPart::Token {
@@ -174,13 +182,13 @@ impl HeadSession<'_> {
                 true => Some(handle.serving.entry.large_prompts.lock().await),
                 false => None,
             };
-            let (generation, made) = (self.generation.clone().into(), self.made.clone());
+            let generation = self.generation.clone().into();
             let session = self.session.insert(worker.session(2)).id;
             let begun = self
                 .try_call(ToWorker::Begin {
                     session,
                     generation,
-                    made,
+                    made: self.generated.clone(),
                 })
                 .await?;
             if let Some(Answer::Begun {
@@ -209,7 +217,7 @@ impl HeadSession<'_> {
         Err(self.lost())
     }
 
-    /// `None` if the head is lost.
+    /// Sends one request to the head, and waits for its answer. `None` if the head is lost.
     async fn try_call(&mut self, request: ToWorker) -> Result<Option<Answer>, Failure> {
         let Some(session) = &mut self.session else {
             return Ok(None);

@@ -12,15 +12,19 @@ use zwerm_proto::{Failure, FailureKind};
 
 use super::requests::RequestHandle;
 use crate::node::clock;
+use crate::services::serving::Serving;
 use crate::services::serving::server::{LocalServer, is_cpu, read_description};
 use crate::services::serving::worker::{Worker, WorkerEvent, WorkerSpec};
-use crate::services::serving::{Serving, TICK};
 
 /// A head ends when it has had no request for this long, unless its model has an endpoint here.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
+/// How often a head checks whether it is idle or outdated.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Follows the state of one head's worker.
-pub struct Head(watch::Receiver<Stage>);
+pub struct Head {
+    stage: watch::Receiver<Stage>,
+}
 
 #[derive(Clone)]
 enum Stage {
@@ -40,7 +44,7 @@ impl Serving {
         let server = self.reference_server(model)?;
         let fingerprint = self.weights_of(&server.id).map(|claim| claim.fingerprint);
         let head = self.get_or_start_head(&server, fingerprint.as_ref());
-        let mut stage = head.0.clone();
+        let mut stage = head.stage.clone();
         loop {
             let now = stage.borrow_and_update().clone();
             match now {
@@ -70,22 +74,23 @@ impl Serving {
 
     /// The local server whose device and threads the model's head shares. With none, the head is on
     /// the CPU.
-    pub(in crate::services::serving) fn head_host(
+    pub(in crate::services::serving) fn server_beside_head(
         &self,
         model: &ModelName,
     ) -> Option<Arc<LocalServer>> {
         let mut local_servers = self.local_servers().into_iter();
-        local_servers
-            .find(|host| host.job.model == *model && host.card().state != ServerState::Failed)
+        local_servers.find(|local_server| {
+            local_server.job.model == *model && local_server.status().state != ServerState::Failed
+        })
     }
 
     pub(in crate::services::serving) fn is_head_ready(&self, model: &ModelName) -> bool {
         let heads = self.entry.heads.lock();
-        (heads.get(model)).is_some_and(|head| matches!(*head.0.borrow(), Stage::Ready(..)))
+        (heads.get(model)).is_some_and(|head| matches!(*head.stage.borrow(), Stage::Ready(..)))
     }
 
     pub(in crate::services::serving) fn head_fallbacks(&self) -> Vec<Fallback> {
-        let of_head = |(model, head): (&ModelName, &Arc<Head>)| match &*head.0.borrow() {
+        let of_head = |(model, head): (&ModelName, &Arc<Head>)| match &*head.stage.borrow() {
             Stage::Ready(_, description) if !description.fallbacks.is_empty() => Some(Fallback {
                 model: model.clone(),
                 worker: "head".to_owned(),
@@ -109,17 +114,18 @@ impl Serving {
         }
     }
 
-    /// A head that has ended, or whose weights do not match `fingerprint`, is replaced.
+    /// Returns the head of that server's model, and starts one if there is none. A head that has
+    /// ended, or whose weights do not match `fingerprint`, is replaced.
     fn get_or_start_head(
         self: &Arc<Self>,
         server: &Server,
         fingerprint: Option<&ModelFingerprint>,
     ) -> Arc<Head> {
-        let is_usable = |head: &&Arc<Head>| match &*head.0.borrow() {
+        let is_usable = |head: &&Arc<Head>| match &*head.stage.borrow() {
             Stage::Starting(_) => true,
-            Stage::Ready(worker, own) => {
+            Stage::Ready(worker, description) => {
                 !worker.has_ended()
-                    && fingerprint.is_none_or(|p| p.difference(&own.fingerprint).is_none())
+                    && fingerprint.is_none_or(|p| p.difference(&description.fingerprint).is_none())
             }
             Stage::Failed(_) => false,
         };
@@ -128,9 +134,11 @@ impl Serving {
             return head.clone();
         }
         let (stage, receiver) = watch::channel(Stage::Starting("starting".to_owned()));
-        let (head, serving, server) = (Arc::new(Head(receiver)), self.clone(), server.clone());
+        let head = Arc::new(Head { stage: receiver });
+        let serving = self.clone();
+        let server = server.clone();
         heads.insert(server.model.clone(), head.clone());
-        self.bulk.spawn(async move {
+        self.bulk_runtime.spawn(async move {
             let ended = serving.run_head(&server, &stage).await;
             if let Err(failure) = &ended {
                 let model = &server.model;
@@ -142,7 +150,7 @@ impl Serving {
                     .unwrap_or(FailureKind::Failed.because("it has ended")),
             ));
             (serving.entry.heads.lock())
-                .retain(|_, head| !matches!(*head.0.borrow(), Stage::Failed(_)));
+                .retain(|_, head| !matches!(*head.stage.borrow(), Stage::Failed(_)));
         });
         head
     }
@@ -150,15 +158,17 @@ impl Serving {
     /// Runs the head's worker until it is lost, idle or outdated.
     async fn run_head(&self, server: &Server, stage: &watch::Sender<Stage>) -> Result<(), Failure> {
         let model = &server.model;
-        let own = self.head_host(model);
-        let gpu = own.as_ref().map(|host| host.card());
-        let gpu = gpu.filter(|card| !card.device.is_empty() && !is_cpu(&card.device));
+        let beside = self.server_beside_head(model);
+        let gpu = beside.as_ref().map(|local_server| local_server.status());
+        let gpu = gpu.filter(|status| !status.device.is_empty() && !is_cpu(&status.device));
         let (worker, mut events) = self.start_worker(WorkerSpec {
             role: "head",
             model,
-            device: gpu.map_or("cpu".to_owned(), |card| card.gpu.unwrap_or(card.device)),
+            device: gpu.map_or("cpu".to_owned(), |status| {
+                status.gpu.unwrap_or(status.device)
+            }),
             precision: server.precision,
-            threads: own.and_then(|host| host.job.threads),
+            threads: beside.and_then(|local_server| local_server.job.threads),
             workers_sharing_cpu: 1,
         })?;
         let show_progress = |text, progress: Option<zwerm_core::serving::Progress>| {
@@ -170,10 +180,10 @@ impl Serving {
         stage.send_replace(Stage::Ready(worker.clone(), description.clone()));
         let label = format!("{}/head", self.cluster.node.name);
         self.log_fallbacks(&label, model, &description);
-        let mut used = clock::now();
+        let mut last_used = clock::now();
         loop {
-            if let Ok(None | Some(WorkerEvent::Ended(_) | WorkerEvent::Frozen(true))) =
-                tokio::time::timeout((TICK * 4.0).into(), events.recv()).await
+            if let Ok(None | Some(WorkerEvent::Ended(_) | WorkerEvent::Frozen)) =
+                tokio::time::timeout(CHECK_INTERVAL.into(), events.recv()).await
             {
                 return Ok(());
             }
@@ -181,10 +191,10 @@ impl Serving {
                 .reference_server(model)
                 .is_ok_and(|now| now.precision == server.precision);
             if worker.is_used() {
-                used = clock::now();
+                last_used = clock::now();
             } else if stage.is_closed()
                 || !is_current
-                || clock::now() - used >= IDLE_TIMEOUT && !self.endpoints.has(model)
+                || (clock::now() - last_used >= IDLE_TIMEOUT && !self.endpoints.has(model))
             {
                 return Ok(());
             }

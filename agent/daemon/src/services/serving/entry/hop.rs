@@ -23,12 +23,13 @@ pub struct HopSession {
     pub replies: mpsc::Receiver<FromHop>,
     pub log: InputLog,
     /// How many input rows the hop has confirmed.
-    pub has: usize,
+    pub confirmed: usize,
     /// How many output rows have come from it.
     pub done: usize,
     /// When it last said anything.
     pub heard: Moment,
-    /// How far the log reached at its last two keep-alives.
+    /// How many input rows had been logged at its last two keep-alives, the older first. It should
+    /// have the older count by now.
     pub expected: [usize; 2],
     /// The previous hop sends it its inputs. Otherwise the entry node does.
     pub is_fed_by_previous: bool,
@@ -76,7 +77,7 @@ impl HopSession {
         let (inputs, mut queue) = mpsc::channel(4 * opening.tokens + REPLY_CAPACITY);
         let connecting = async {
             let mut replies = if node == serving.cluster.node {
-                let (local, replies) = serving.host_session(opening);
+                let (local, replies) = serving.admit_session(opening);
                 tokio::spawn(async move {
                     while let Some(input) = queue.recv().await {
                         local.send(input).await.ok();
@@ -114,7 +115,7 @@ impl HopSession {
             inputs,
             replies,
             log: InputLog::default(),
-            has: 0,
+            confirmed: 0,
             done: 0,
             heard: clock::now(),
             expected: [0; 2],
@@ -138,10 +139,8 @@ impl HopSession {
 
     /// Sends the logged rows that the hop has not confirmed.
     pub fn replay_inputs(&self, shape: &Shape) {
-        let (row, first) = (
-            shape.row_bytes(),
-            self.has.clamp(self.log.start, self.log.end),
-        );
+        let row = shape.row_bytes();
+        let first = self.confirmed.clamp(self.log.start, self.log.end);
         let chunks =
             self.log.bytes[(first - self.log.start) * row..].chunks(shape.chunk_rows() * row);
         for (position, chunk) in (first..).step_by(shape.chunk_rows()).zip(chunks) {

@@ -23,6 +23,7 @@ pub use self::remote_blocks::ScriptSession;
 use self::requests::Requests;
 use crate::node::settings::Settings;
 
+/// This node's state as an entry node.
 pub struct Entry {
     pub requests: Requests,
     failures: Failures,

@@ -51,19 +51,18 @@ impl Serving {
     /// for a backward pass, the gradients after them.
     fn pass(self: &Arc<Self>, pass: Pass, file: Option<OwnedFd>) -> Result<PassTask, Failure> {
         let wrong = |text: String| Err(FailureKind::Usage.because(text));
-        let (
-            shape,
-            Pass {
-                model,
-                blocks,
-                tokens,
-                ..
-            },
-        ) = (self.shape(&pass.model)?, &pass);
+        let shape = self.shape(&pass.model)?;
+        let Pass {
+            model,
+            blocks,
+            tokens,
+            ..
+        } = &pass;
         let file = file
             .ok_or(io::ErrorKind::NotFound.into())
             .and_then(Snapshot::open);
-        let (file, planes) = (file.map_err(unusable)?, 1 + u128::from(pass.backward));
+        let file = file.map_err(unusable)?;
+        let planes: u128 = if pass.backward { 2 } else { 1 };
         if !shape.all().covers(*blocks) {
             return wrong(format!("{model} has no blocks {blocks}"));
         } else if !(1..=shape.context).contains(tokens) {
@@ -78,9 +77,9 @@ impl Serving {
         }
         let handle = RequestHandle::new(self, model);
         let id = handle.id.clone();
-        let task = self.bulk.spawn(async move {
+        let task = self.bulk_runtime.spawn(async move {
             handle.update(|request| request.prompt_tokens = pass.sequences * pass.tokens);
-            let result = run(&handle, &shape, &pass, &file).await;
+            let result = run_pass(&handle, &shape, &pass, &file).await;
             handle.end(result)
         });
         Ok(PassTask {
@@ -151,7 +150,8 @@ impl ScriptSession {
     }
 }
 
-async fn run(
+/// Passes each sequence in `file` through the blocks, and gathers the results in a new memory file.
+async fn run_pass(
     handle: &RequestHandle,
     shape: &Shape,
     pass: &Pass,
@@ -165,10 +165,8 @@ async fn run(
             .map_err(unusable)
     };
     let run_sequence = |index: usize| async move {
-        let (mut router, hidden_states) = (
-            Router::new(handle, shape.clone(), pass.tokens, None),
-            read(index)?,
-        );
+        let mut router = Router::new(handle, shape.clone(), pass.tokens, None);
+        let hidden_states = read(index)?;
         if pass.backward {
             let gradient = backward(
                 &mut router,
@@ -179,16 +177,19 @@ async fn run(
             return Ok(vec![(pass.blocks.start, gradient)]);
         }
         let (inputs, output) = forward(&mut router, pass.blocks, &hidden_states).await?;
-        let kept = inputs.into_iter().skip(1).filter(|_| pass.keep);
+        // The script has the first hop's inputs already.
+        let inputs = if pass.keep { inputs } else { Vec::new() };
+        let kept = inputs.into_iter().skip(1);
         let kept = kept.map(|(blocks, rows)| (blocks.start, rows));
         Ok::<Planes, Failure>(kept.chain([(pass.blocks.end, output)]).collect())
     };
     let mut results = futures::stream::iter(0..pass.sequences)
         .map(run_sequence)
         .buffered(CONCURRENT_SEQUENCES);
-    let (mut all, mut out) = (Vec::new(), Snapshot::empty().map_err(unusable)?);
+    let mut blocks_of_planes = Vec::new();
+    let mut out = Snapshot::empty().map_err(unusable)?;
     while let Some(planes) = results.try_next().await? {
-        all.push(planes.iter().map(|(block, _)| *block).collect());
+        blocks_of_planes.push(planes.iter().map(|(block, _)| *block).collect());
         for (_, rows) in planes {
             let end = out.bytes();
             (out.resize(end + size as u64)
@@ -197,14 +198,14 @@ async fn run(
         }
     }
     out.seal().map_err(unusable)?;
-    Ok((all, out))
+    Ok((blocks_of_planes, out))
 }
 
 fn segment<'a>(router: &Router<'a>, blocks: Blocks, mode: Mode) -> Segment<'a> {
-    let own = &router.handle.serving.cluster.node.name;
+    let this_node = &router.handle.serving.cluster.node.name;
     Segment {
         blocks,
-        ends: (own, own),
+        ends: (this_node, this_node),
         mode,
         known: 0,
     }
@@ -233,7 +234,8 @@ async fn forward(
     blocks: Blocks,
     hidden_states: &[u8],
 ) -> Result<(Vec<(Blocks, Vec<u8>)>, Vec<u8>), Failure> {
-    let (shape, segment) = (router.shape.clone(), segment(router, blocks, Mode::Forward));
+    let shape = router.shape.clone();
+    let segment = segment(router, blocks, Mode::Forward);
     loop {
         let sessions = router.admit(&segment).await?;
         let mut chain = Chain::new(router, sessions, Mode::Forward, Retention::Always);
@@ -256,14 +258,16 @@ async fn backward(
     whole: (Blocks, Vec<u8>),
     mut gradient: Vec<u8>,
 ) -> Result<Vec<u8>, Failure> {
-    let (shape, mut remaining) = (router.shape.clone(), vec![whole]);
+    let shape = router.shape.clone();
+    let mut remaining = vec![whole];
     while let Some((blocks, hidden_states)) = remaining.pop() {
         let sessions = router
             .wait_for_route(&segment(router, blocks, Mode::Backward), clock::now())
             .await?;
         if sessions.len() > 1 {
             drop(sessions);
-            remaining.extend(forward(router, blocks, &hidden_states).await?.0);
+            let (inputs_of_hops, _) = forward(router, blocks, &hidden_states).await?;
+            remaining.extend(inputs_of_hops);
             continue;
         }
         let mut chain = Chain::new(router, sessions, Mode::Backward, Retention::UntilReceived);

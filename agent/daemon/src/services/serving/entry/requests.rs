@@ -23,12 +23,12 @@ struct TrackedRequest {
     /// When it last made progress.
     progressed: Moment,
     /// When its first token came.
-    first: Option<Moment>,
+    first_token_at: Option<Moment>,
 }
 
 #[derive(Default)]
 pub struct Requests {
-    known: Mutex<BTreeMap<RequestId, TrackedRequest>>,
+    tracked: Mutex<BTreeMap<RequestId, TrackedRequest>>,
     rates: Mutex<BTreeMap<ModelName, Rate>>,
 }
 
@@ -43,32 +43,30 @@ pub struct RequestHandle {
 impl Requests {
     pub fn models(&self) -> BTreeSet<ModelName> {
         (self
-            .known
+            .tracked
             .lock()
             .values()
-            .map(|known| known.request.model.clone()))
+            .map(|tracked| tracked.request.model.clone()))
         .collect()
     }
 
     /// The requests to announce, and each model's tokens a second.
     pub fn status(&self) -> (Vec<Request>, BTreeMap<ModelName, f64>) {
-        let (now, known, rates) = (
-            clock::now(),
-            &mut *self.known.lock(),
-            &mut *self.rates.lock(),
-        );
-        known.retain(|_, k| k.request.ending.is_none() || now - k.progressed < ENDED_LIFETIME);
+        let now = clock::now();
+        let tracked = &mut *self.tracked.lock();
+        let rates = &mut *self.rates.lock();
+        tracked.retain(|_, k| k.request.ending.is_none() || now - k.progressed < ENDED_LIFETIME);
         rates.retain(|_, rate| rate.at(now) > 0.0);
-        let show = |known: &TrackedRequest| Request {
-            waited: if known.request.wait.is_some() {
-                now - known.progressed
+        let show = |tracked: &TrackedRequest| Request {
+            waited: if tracked.request.wait.is_some() {
+                now - tracked.progressed
             } else {
                 Duration::ZERO
             },
-            ..known.request.clone()
+            ..tracked.request.clone()
         };
         let (ended, running): (Vec<_>, Vec<_>) =
-            known.values().partition(|k| k.request.ending.is_some());
+            tracked.values().partition(|k| k.request.ending.is_some());
         let shown = running
             .into_iter()
             .take(MAX_RUNNING_SHOWN)
@@ -86,7 +84,7 @@ impl Requests {
     /// What that request is waiting for.
     pub fn wait_of(&self, id: &RequestId) -> String {
         let wait = self
-            .known
+            .tracked
             .lock()
             .get(id)
             .and_then(|k| k.request.wait.clone());
@@ -97,46 +95,58 @@ impl Requests {
 impl RequestHandle {
     pub fn new(serving: &Arc<Serving>, model: &ModelName) -> Self {
         let id = serving.request_id();
-        let known = TrackedRequest {
+        let tracked = TrackedRequest {
             request: Request::new(id.clone(), model.clone()),
             progressed: clock::now(),
-            first: None,
+            first_token_at: None,
         };
         serving
             .entry
             .requests
-            .known
+            .tracked
             .lock()
-            .insert(id.clone(), known);
-        serving.cluster.announcements.mark_stale();
+            .insert(id.clone(), tracked);
+        serving.cluster.announcements.announce_soon();
         let (serving, model) = (serving.clone(), model.clone());
         Self { serving, id, model }
     }
 
-    fn with(&self, change: impl FnOnce(&mut TrackedRequest)) {
-        (self.serving.entry.requests.known.lock().get_mut(&self.id)).map(change);
-        self.serving.cluster.announcements.mark_stale();
+    fn change_and_announce(&self, change: impl FnOnce(&mut TrackedRequest)) {
+        if let Some(tracked) = self.serving.entry.requests.tracked.lock().get_mut(&self.id) {
+            change(tracked);
+        }
+        self.serving.cluster.announcements.announce_soon();
     }
 
     pub fn update(&self, change: impl FnOnce(&mut Request)) {
-        self.with(|known| change(&mut known.request));
+        self.change_and_announce(|tracked| change(&mut tracked.request));
     }
 
+    /// Shows what the request is waiting for. It does not wait itself.
     pub fn wait_for(&self, what: String) {
         self.update(|request| request.wait = Some(what));
     }
 
+    /// Shows that the request no longer waits.
     pub fn progressed(&self) {
-        self.with(|known| (known.request.wait, known.progressed) = (None, clock::now()));
+        self.change_and_announce(|tracked| {
+            (tracked.request.wait, tracked.progressed) = (None, clock::now())
+        });
     }
 
     pub fn count_token(&self) {
         let now = clock::now();
-        self.with(|TrackedRequest { request, first, .. }| {
-            let taken = (now - *first.get_or_insert(now)).as_secs_f64();
-            request.rate = (taken > 0.0).then(|| request.tokens as f64 / taken);
-            request.tokens += 1;
-        });
+        self.change_and_announce(
+            |TrackedRequest {
+                 request,
+                 first_token_at,
+                 ..
+             }| {
+                let taken = (now - *first_token_at.get_or_insert(now)).as_secs_f64();
+                request.rate = (taken > 0.0).then(|| request.tokens as f64 / taken);
+                request.tokens += 1;
+            },
+        );
         let rates = &mut *self.serving.entry.requests.rates.lock();
         rates.entry(self.model.clone()).or_default().add(now, 1.0);
     }
@@ -172,13 +182,15 @@ impl Drop for RequestHandle {
         if was_answered {
             self.serving.request_succeeded(&self.model);
         }
-        let known = &mut *self.serving.entry.requests.known.lock();
-        let ended = known.values().filter(|k| k.request.ending.is_some());
+        let tracked = &mut *self.serving.entry.requests.tracked.lock();
+        let ended = tracked.values().filter(|k| k.request.ending.is_some());
         if ended.clone().count() > MAX_ENDED {
             let oldest = ended
                 .min_by_key(|k| k.progressed)
                 .map(|k| k.request.id.clone());
-            oldest.map(|id| known.remove(&id));
+            if let Some(id) = oldest {
+                tracked.remove(&id);
+            }
         }
     }
 }

@@ -27,6 +27,17 @@ const AVOID_BUSY: Duration = Duration::from_millis(200);
 /// A request gives up when servers have failed it this often with no progress in between.
 const MAX_LOSSES: u32 = 8;
 
+/// A server that is left out of the request's routes for a while.
+struct Avoided {
+    until: Moment,
+    reason: AvoidReason,
+}
+
+enum AvoidReason {
+    Busy,
+    Lost,
+}
+
 /// What is the same for all sessions of one request, and which servers have failed it.
 pub struct Router<'a> {
     pub handle: &'a RequestHandle,
@@ -34,8 +45,7 @@ pub struct Router<'a> {
     /// The most tokens that the request can have.
     pub tokens: usize,
     fingerprint: Option<ModelFingerprint>,
-    /// Until when each server is avoided, and whether it was only busy.
-    avoided: BTreeMap<ServerId, (Moment, bool)>,
+    avoided: BTreeMap<ServerId, Avoided>,
     pub losses: u32,
     last_loss: Option<String>,
 }
@@ -74,11 +84,20 @@ impl<'a> Router<'a> {
             "{}, with blocks {}, was lost: {cause}",
             hop.label, hop.blocks
         );
-        self.avoided
-            .insert(hop.server.clone(), (clock::now() + AVOID_LOST, false));
+        self.avoid(hop, AvoidReason::Lost, AVOID_LOST);
         self.losses += 1;
         let failure = FailureKind::Failed.because(self.last_loss.insert(text));
-        (self.losses < MAX_LOSSES).then_some(()).ok_or(failure)
+        if self.losses < MAX_LOSSES {
+            Ok(())
+        } else {
+            Err(failure)
+        }
+    }
+
+    fn avoid(&mut self, hop: &Hop, reason: AvoidReason, duration: Duration) {
+        let until = clock::now() + duration;
+        self.avoided
+            .insert(hop.server.clone(), Avoided { until, reason });
     }
 
     /// Routes a new request. If it must wait, it queues behind those that wait already.
@@ -126,13 +145,15 @@ impl<'a> Router<'a> {
         began: Moment,
     ) -> Result<Vec<HopSession>, Failure> {
         let (serving, model) = (&self.handle.serving, &self.handle.model);
-        let (mut changes, mut missing_since) = (serving.changed.subscribe(), None);
+        let mut changes = serving.changed.subscribe();
+        let mut missing_since = None;
         loop {
             let obstacle = match self.try_route(segment).await? {
                 Ok(sessions) => return Ok(sessions),
                 Err(obstacle) => obstacle,
             };
-            let (now, wait) = (clock::now(), obstacle.describe());
+            let now = clock::now();
+            let wait = obstacle.describe();
             let is_missing = matches!(obstacle, Obstacle::Missing(_));
             missing_since = is_missing.then(|| missing_since.unwrap_or(now));
             let is_hopeless = || {
@@ -171,17 +192,19 @@ impl<'a> Router<'a> {
 
     /// The best chain among the servers that are up, and have not just failed this request.
     pub fn route(&self, segment: &Segment) -> Result<Vec<Hop>, Obstacle> {
-        let (serving, now) = (&self.handle.serving, clock::now());
+        let serving = &self.handle.serving;
+        let now = clock::now();
         let mut servers = serving.servers(&self.handle.model);
         servers.retain_mut(|server| {
-            match self
-                .avoided
-                .get(&server.id)
-                .filter(|(until, _)| now < *until)
+            if let Some(avoided) = self.avoided.get(&server.id)
+                && now < avoided.until
             {
-                Some((_, true)) => server.cache_used = server.cache_total,
-                Some((_, false)) if server.state.serves() => return false,
-                _ => {}
+                match avoided.reason {
+                    // It counts as full, so the request waits for room.
+                    AvoidReason::Busy => server.cache_used = server.cache_total,
+                    AvoidReason::Lost if server.state.serves() => return false,
+                    AvoidReason::Lost => {}
+                }
             }
             server.shape.as_ref() == Some(&self.shape)
                 && serving.state_of(&server.id.node) == NodeState::Up
@@ -253,12 +276,9 @@ impl<'a> Router<'a> {
         let mut sessions = Vec::new();
         for (result, hop) in join_all(hops.iter().map(open)).await.into_iter().zip(&hops) {
             match result {
-                Ok(leg) => sessions.push(leg),
+                Ok(session) => sessions.push(session),
                 Err(FromHop::Lost(cause)) => self.report_loss(hop, &cause)?,
-                Err(_) => drop(
-                    self.avoided
-                        .insert(hop.server.clone(), (clock::now() + AVOID_BUSY, true)),
-                ),
+                Err(_) => self.avoid(hop, AvoidReason::Busy, AVOID_BUSY),
             }
         }
         Ok((sessions.len() == hops.len()).then_some(sessions))
@@ -272,19 +292,14 @@ fn may_be_covered_soon(servers: &[Server], blocks: Blocks, shape: &Shape) -> boo
             .iter()
             .filter(|s| s.state.counts() || s.state == ServerState::Frozen)
     };
-    let is_held = |block, only_pinned: bool| {
-        alive().any(|s| (s.pinned || !only_pinned) && s.target.is_some_and(|t| t.has(block)))
-    };
-    let free = alive().filter(|server| !server.pinned);
-    let room: usize = free
+    let is_target = |s: &Server, block| s.target.is_some_and(|t| t.has(block));
+    let is_assigned = |block| alive().any(|s| is_target(s, block));
+    let is_pinned = |block| alive().any(|s| s.pinned && is_target(s, block));
+    let movable = alive().filter(|server| !server.pinned);
+    let room: usize = movable
         .map(|s| if s.was_complete { s.room } else { s.length })
         .sum();
-    alive().any(|server| server.target.is_none())
-        || blocks.range().all(|block| is_held(block, false))
-        || room
-            >= shape
-                .all()
-                .range()
-                .filter(|&block| !is_held(block, true))
-                .count()
+    let unpinned_blocks = shape.all().range().filter(|&block| !is_pinned(block));
+    let awaits_span = alive().any(|server| server.target.is_none());
+    awaits_span || blocks.range().all(is_assigned) || room >= unpinned_blocks.count()
 }

@@ -79,6 +79,7 @@ impl Budget {
 }
 
 impl Reservation {
+    /// Takes that many more bytes of the budget, or refuses the request if they are not free.
     pub fn grow(&mut self, bytes: usize) -> Result<(), Refusal> {
         let held = self.size.saturating_sub(ALLOWANCE);
         let more = (self.size + bytes).saturating_sub(ALLOWANCE) - held;
@@ -99,7 +100,8 @@ impl Reservation {
     }
 }
 
-/// A body that declares its length is refused, or has its room, before any of it is read.
+/// Reads a body within the limits on size and speed. One that declares its length is refused, or
+/// has its room, before any of it is read.
 async fn receive(body: Body, reservation: &mut Reservation) -> Result<Vec<u8>, Refusal> {
     let mut make_room = |size: usize| {
         if size > MAX_BODY {
@@ -126,7 +128,8 @@ async fn receive(body: Body, reservation: &mut Reservation) -> Result<Vec<u8>, R
     }
 }
 
-/// It does not validate: the parser stops where the text stops being JSON.
+/// Refuses JSON with so many parts that parsing it would take too much memory. It does not
+/// validate: the parser stops where the text stops being JSON.
 fn check_parts(text: &[u8]) -> Result<(), Failure> {
     let mut strings_and_containers = 0;
     let mut commas = 0;

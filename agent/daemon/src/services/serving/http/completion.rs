@@ -25,12 +25,18 @@ const KEPT_BYTES: usize = 200;
 /// The parts of all choices' answers, each with its choice's index.
 type Updates = BoxStream<'static, (usize, ReplyPart)>;
 
+/// Whether an [`Object`] is a whole response, or one event of a stream.
+enum Form {
+    Whole,
+    Chunk,
+}
+
 struct Completion {
     api: Api,
     id: String,
     created: i64,
     model: ModelName,
-    n: usize,
+    choices_per_prompt: usize,
     choices: Vec<Progress>,
     reservation: Reservation,
 }
@@ -84,7 +90,7 @@ pub async fn answer(endpoint: EndpointState, api: Api, body: Body) -> Result<Res
         id: format!("{prefix}-{:016x}", rand::random::<u64>()),
         created: jiff::Timestamp::now().as_second(),
         model: endpoint.model.clone(),
-        n: request.n,
+        choices_per_prompt: request.choices_per_prompt,
         choices: vec![Progress::default(); request.choices.len()],
         reservation,
     };
@@ -126,7 +132,7 @@ impl Completion {
         });
         Ok(document(&Object {
             usage: Some(self.usage()),
-            ..self.object(choices.collect(), false)
+            ..self.object(choices.collect(), Form::Whole)
         }))
     }
 
@@ -190,7 +196,7 @@ impl Completion {
                 logprobs: None,
                 finish_reason: None,
             };
-            event(&self.object(vec![choice], true))
+            event(&self.object(vec![choice], Form::Chunk))
         };
         match self.api {
             Api::Chat => (0..self.choices.len()).map(opening).collect(),
@@ -212,27 +218,27 @@ impl Completion {
             logprobs: Logprobs::new(self.api, std::slice::from_ref(&token), offset),
             finish_reason: token.finish,
         };
-        Ok(Some(event(&self.object(vec![choice], true))))
+        Ok(Some(event(&self.object(vec![choice], Form::Chunk))))
     }
 
     fn closing_events(&self, wants_usage: bool) -> Vec<Event> {
         let usage = wants_usage.then(|| {
             event(&Object {
                 usage: Some(self.usage()),
-                ..self.object(Vec::new(), true)
+                ..self.object(Vec::new(), Form::Chunk)
             })
         });
         let done = Event::default().data("[DONE]");
         usage.into_iter().chain([done]).collect()
     }
 
-    fn object<'a>(&'a self, choices: Vec<Choice<'a>>, is_chunk: bool) -> Object<'a> {
+    fn object<'a>(&'a self, choices: Vec<Choice<'a>>, form: Form) -> Object<'a> {
         Object {
             id: &self.id,
-            object: match (self.api, is_chunk) {
+            object: match (self.api, form) {
                 (Api::Text, _) => "text_completion",
-                (Api::Chat, false) => "chat.completion",
-                (Api::Chat, true) => "chat.completion.chunk",
+                (Api::Chat, Form::Whole) => "chat.completion",
+                (Api::Chat, Form::Chunk) => "chat.completion.chunk",
             },
             created: self.created,
             model: &self.model,
@@ -242,7 +248,7 @@ impl Completion {
     }
 
     fn usage(&self) -> Value {
-        let first_of_each_prompt = self.choices.iter().step_by(self.n);
+        let first_of_each_prompt = self.choices.iter().step_by(self.choices_per_prompt);
         let prompts: usize = first_of_each_prompt.map(|c| c.prompt_tokens).sum();
         let answers: usize = self.choices.iter().map(|choice| choice.tokens).sum();
         json!({

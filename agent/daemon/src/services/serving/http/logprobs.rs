@@ -24,7 +24,7 @@ pub enum Logprobs<'a> {
 #[derive(Serialize)]
 pub struct WithAlternatives<'a> {
     #[serde(flatten)]
-    own: &'a Logprob,
+    sampled: &'a Logprob,
     top_logprobs: &'a [Logprob],
 }
 
@@ -32,8 +32,11 @@ impl<'a> Logprobs<'a> {
     /// `None` if they were not asked for. `offset` is the characters of the answer before `tokens`.
     pub fn new(api: Api, tokens: &'a [Token], mut offset: usize) -> Option<Self> {
         let split = |token: &'a Token| {
-            let (own, top_logprobs) = token.logprobs.split_first()?;
-            Some(WithAlternatives { own, top_logprobs })
+            let (sampled, top_logprobs) = token.logprobs.split_first()?;
+            Some(WithAlternatives {
+                sampled,
+                top_logprobs,
+            })
         };
         let content: Vec<_> = tokens.iter().map(split).collect::<Option<_>>()?;
         if content.is_empty() {
@@ -45,7 +48,7 @@ impl<'a> Logprobs<'a> {
         let mut text_offset = Vec::new();
         for token in tokens {
             // A token that begins within a character has that character's offset.
-            let is_within = own_bytes(token).first().is_some_and(is_continuation);
+            let is_within = sampled_bytes(token).first().is_some_and(is_continuation);
             text_offset.push(offset.saturating_sub(is_within.into()));
             offset += characters_begun(token);
         }
@@ -58,22 +61,23 @@ impl<'a> Logprobs<'a> {
         Some(Self::Text {
             tokens: content
                 .iter()
-                .map(|entry| entry.own.token.as_str())
+                .map(|entry| entry.sampled.token.as_str())
                 .collect(),
-            token_logprobs: content.iter().map(|entry| entry.own.logprob).collect(),
+            token_logprobs: content.iter().map(|entry| entry.sampled.logprob).collect(),
             top_logprobs: content.iter().map(by_name).collect(),
             text_offset,
         })
     }
 }
 
+/// How many UTF-8 characters start within the token.
 pub fn characters_begun(token: &Token) -> usize {
-    let bytes = own_bytes(token).iter();
+    let bytes = sampled_bytes(token).iter();
     bytes.filter(|byte| !is_continuation(byte)).count()
 }
 
-fn own_bytes(token: &Token) -> &[u8] {
-    token.logprobs.first().map_or(&[], |own| &own.bytes)
+fn sampled_bytes(token: &Token) -> &[u8] {
+    token.logprobs.first().map_or(&[], |sampled| &sampled.bytes)
 }
 
 fn is_continuation(byte: &u8) -> bool {

@@ -99,7 +99,7 @@ impl Serving {
     /// changes who may use it.
     pub(super) fn listen(self: &Arc<Self>, mut listen: Listen) -> CommandResult {
         let (node, model) = (&self.cluster.node.name, listen.model.clone());
-        let address = check(&listen)?;
+        let address = check_listen(&listen)?;
         {
             let endpoints = &mut *self.endpoints.open.lock();
             let is_same_address = |open: &&mut OpenEndpoint| {
@@ -172,7 +172,8 @@ impl Serving {
     }
 }
 
-fn check(listen: &Listen) -> Result<SocketAddr, Failure> {
+/// Parses the address, and refuses one that other machines could use without a key.
+fn check_listen(listen: &Listen) -> Result<SocketAddr, Failure> {
     let given = &listen.address;
     let address = given
         .replace("localhost:", "127.0.0.1:")
@@ -194,21 +195,21 @@ fn check(listen: &Listen) -> Result<SocketAddr, Failure> {
 }
 
 fn routes(endpoint: EndpointState) -> Router {
-    let card = |endpoint: &EndpointState| json!({ "id": endpoint.model, "object": "model", "created": endpoint.created, "owned_by": "zwerm" });
+    let model_object = |endpoint: &EndpointState| json!({ "id": endpoint.model, "object": "model", "created": endpoint.created, "owned_by": "zwerm" });
     let list = async move |State(endpoint): State<EndpointState>| {
-        document(&json!({ "object": "list", "data": [card(&endpoint)] }))
+        document(&json!({ "object": "list", "data": [model_object(&endpoint)] }))
     };
     let one = async move |State(endpoint): State<EndpointState>, Path(name): Path<String>| {
         endpoint
             .check_model(&name)
-            .map(|()| document(&card(&endpoint)))
+            .map(|()| document(&model_object(&endpoint)))
     };
     let complete = |api| {
         async move |State(endpoint): State<EndpointState>, body| {
             completion::answer(endpoint, api, body).await
         }
     };
-    let lost = async || {
+    let not_found = async || {
         Refusal::new(
             StatusCode::NOT_FOUND,
             "there are /v1/models, /v1/completions and /v1/chat/completions",
@@ -219,7 +220,7 @@ fn routes(endpoint: EndpointState) -> Router {
         .route("/v1/models/{*name}", get(one))
         .route("/v1/completions", post(complete(Api::Text)))
         .route("/v1/chat/completions", post(complete(Api::Chat)))
-        .fallback(lost)
+        .fallback(not_found)
         .layer(middleware::from_fn_with_state(endpoint.clone(), authorize))
         .with_state(endpoint)
 }

@@ -8,8 +8,8 @@ use zwerm_proto::fields::Fields;
 use zwerm_proto::serving::{ChatMessage, Generation, Prompt, Sampling};
 
 const MAX_CHOICES: usize = 16;
-/// OpenAI's, for `/v1/completions`.
-const TEXT_TOKENS: usize = 16;
+/// OpenAI's default `max_tokens` for `/v1/completions`.
+const DEFAULT_TEXT_MAX_TOKENS: usize = 16;
 
 /// Labels for OpenAI's own accounts, and hints about speed. None changes an answer.
 const INERT: &[&str] = &[
@@ -54,9 +54,10 @@ pub enum Api {
 
 pub struct CompletionRequest {
     pub model: Option<String>,
-    /// `n` choices for one prompt, then for the next.
+    /// All choices for one prompt, then for the next.
     pub choices: Vec<Generation>,
-    pub n: usize,
+    /// The request's `n`.
+    pub choices_per_prompt: usize,
     pub is_streamed: bool,
     pub wants_usage: bool,
 }
@@ -68,8 +69,8 @@ impl CompletionRequest {
             Api::Text => prompts(fields.require("prompt")?)?,
             Api::Chat => vec![chat(fields.require("messages")?)?],
         };
-        let n: usize = fields.take("n")?.unwrap_or(1);
-        if !(1..=MAX_CHOICES).contains(&n.saturating_mul(prompts.len())) {
+        let choices_per_prompt: usize = fields.take("n")?.unwrap_or(1);
+        if !(1..=MAX_CHOICES).contains(&choices_per_prompt.saturating_mul(prompts.len())) {
             return Err(Failure::usage(format!(
                 "n: a request can have 1 to {MAX_CHOICES} choices, of all its prompts together"
             )));
@@ -82,7 +83,7 @@ impl CompletionRequest {
                 ..options.clone()
             };
             first.check().map_err(Failure::usage)?;
-            choices.extend((0..n as u64).map(|number| {
+            choices.extend((0..choices_per_prompt as u64).map(|number| {
                 let mut choice = first.clone();
                 choice.sampling.seed = first.sampling.seed.wrapping_add(number);
                 choice
@@ -92,7 +93,7 @@ impl CompletionRequest {
         let request = Self {
             model: fields.take("model")?,
             choices,
-            n,
+            choices_per_prompt,
             is_streamed: fields.take("stream")?.unwrap_or(false),
             wants_usage: stream_options.take("include_usage")?.unwrap_or(false),
         };
@@ -120,7 +121,7 @@ fn options(api: Api, model: &ModelName, fields: &mut Fields) -> Result<Generatio
     match api {
         Api::Text => {
             options.logprobs = fields.take("logprobs")?;
-            let usual = TEXT_TOKENS.max(options.min_tokens.unwrap_or(0));
+            let usual = DEFAULT_TEXT_MAX_TOKENS.max(options.min_tokens.unwrap_or(0));
             options.max_tokens.get_or_insert(usual);
         }
         Api::Chat => {

@@ -20,18 +20,19 @@ impl Serving {
         let check = async move |parts: mpsc::Sender<ReplyPart>| {
             job.check().map_err(Failure::usage)?;
             for (index, device) in serving.devices(&job).await?.iter().enumerate() {
-                let (worker, mut events) = serving.start_server(&job, device)?;
+                let (worker, mut events) = serving.start_server_worker(&job, device)?;
                 let description = read_description(&mut events, |_, _| {}).await?;
                 let mut started = StartedWorker {
                     worker: &worker,
                     events: &mut events,
                     description: &description,
                 };
-                let planned = serving.plan_memory(&job, device, index == 0, &mut started);
+                let has_head = index == 0;
+                let planned = serving.plan_memory(&job, device, has_head, &mut started);
                 parts.send(ReplyPart::Fit(planned.await?.fit)).await.ok();
             }
             Ok(())
         };
-        Stream::spawn(&self.bulk, 1, wait, check)
+        Stream::spawn(&self.bulk_runtime, 1, wait, check)
     }
 }

@@ -46,7 +46,8 @@ impl Costs {
     }
 }
 
-/// Divides `free`, which is the memory that this server could have of its device.
+/// Decides how many blocks a server holds, and how large its KV cache is. `free` is the memory that
+/// it could have of its device.
 pub fn fit(
     job: &ServeJob,
     device: &str,
@@ -67,7 +68,8 @@ pub fn fit(
     let memory = job.memory.map_or(default, |given| given.min(most));
     let costs = Costs::new(job, &shape, block_bytes, token_bytes);
     let room = costs.blocks_in(memory).min(shape.blocks);
-    let (blocks, length) = (shape.blocks, job.span.map(|span| span.len()).or(job.blocks));
+    let blocks = shape.blocks;
+    let length = job.span.map(|span| span.len()).or(job.blocks);
     if job.span.is_some_and(|span| span.end > blocks) || length > Some(blocks) {
         return Err(
             FailureKind::Usage.because(format!("the model has only {}", count(blocks, "block")))

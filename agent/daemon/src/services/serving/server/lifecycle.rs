@@ -36,7 +36,7 @@ impl From<Failure> for WorkerExit {
 
 /// A server's workers, as the supervisor sees them.
 struct ServerWorkers<'a> {
-    host: &'a LocalServer,
+    local_server: &'a LocalServer,
     serving: &'a Serving,
     /// What the first worker found to fit on the device, once it has been measured.
     measured_fit: Option<Fit>,
@@ -47,34 +47,38 @@ impl Supervised for ServerWorkers<'_> {
 
     async fn run(&mut self) -> Exit<Failure> {
         tokio::select! {
-            Err(end) = self.host.run_worker(self.serving, &mut self.measured_fit) => match end {
+            Err(end) = self.local_server.run_worker(self.serving, &mut self.measured_fit) => match end {
                 WorkerExit::Lost(cause) => Exit::Crashed(cause),
                 WorkerExit::Failed(failure) => Exit::Final(failure),
             },
-            () = self.host.hung.notified() => Exit::Crashed("its worker has stopped answering".to_owned()),
+            () = self.local_server.hung.notified() => Exit::Crashed("its worker has stopped answering".to_owned()),
         }
     }
 
     fn crashed(&mut self, cause: String) {
-        let Self { host, serving, .. } = self;
-        if host.card().state == ServerState::Draining {
-            serving.remove(host);
+        let Self {
+            local_server,
+            serving,
+            ..
+        } = self;
+        if local_server.status().state == ServerState::Draining {
+            serving.remove_server(local_server);
         }
         let text = format!(
             "{}, a server of {}, is restarted: {cause}",
-            host.card().label(),
-            host.job.model
+            local_server.status().label(),
+            local_server.job.model
         );
         serving
             .cluster
             .events
             .log(Level::Warning, "worker_failed", text);
-        host.clear_worker(ServerState::Restarting, cause);
+        local_server.clear_worker(ServerState::Restarting, cause);
         serving.notify_changed();
     }
 
     fn restarting(&mut self) {
-        self.host.state.lock().card.restarts += 1;
+        self.local_server.state.lock().status.restarts += 1;
     }
 }
 
@@ -82,13 +86,13 @@ impl LocalServer {
     /// Returns when the server is stopped, has been drained, or has failed for good.
     pub async fn run(self: Arc<Self>, serving: Arc<Serving>) {
         let workers = ServerWorkers {
-            host: &self,
+            local_server: &self,
             serving: &serving,
             measured_fit: None,
         };
         let is_drained = || {
             let state = self.state.lock();
-            state.card.state == ServerState::Draining && state.sessions.is_empty()
+            state.status.state == ServerState::Draining && state.sessions.is_empty()
         };
         let drained = async {
             while !is_drained() {
@@ -101,7 +105,7 @@ impl LocalServer {
                 Ending::GaveUp(cause) => self.fail(&serving, &FailureKind::Failed.because(cause)),
                 Ending::Stopped => {}
             },
-            () = drained => serving.remove(&self),
+            () = drained => serving.remove_server(&self),
             () = self.stop.cancelled() => {}
         }
     }
@@ -114,14 +118,15 @@ impl LocalServer {
         measured_fit: &mut Option<Fit>,
     ) -> Result<Infallible, WorkerExit> {
         // A GPU that drops out renumbers those after it, so later workers go by the UUID.
-        let card = self.card();
+        let status = self.status();
         let (worker, mut events) =
-            serving.start_server(&self.job, &card.gpu.unwrap_or(card.device))?;
-        self.state.lock().card.pid = Some(worker.pid);
+            serving.start_server_worker(&self.job, &status.gpu.unwrap_or(status.device))?;
+        self.state.lock().status.pid = Some(worker.pid);
         let description = read_description(&mut events, |text, progress| {
             self.set_progress(serving, text, progress)
         })
         .await;
+        // If an earlier worker got this far, a failure is worth another try.
         let description = match description {
             Err(failure) if measured_fit.is_some() => {
                 return Err(WorkerExit::Lost(failure.message));
@@ -159,15 +164,15 @@ impl LocalServer {
             worker.send(ToWorker::Measure(fit.room)).await;
         }
         self.state.lock().worker = Some(worker.clone());
-        let (mut mover, mut changes) = (SpanMover::new(fit.clone()), serving.changed.subscribe());
+        let mut mover = SpanMover::new(fit.clone());
+        let mut changes = serving.changed.subscribe();
         let mut frozen_since = None::<Moment>;
         loop {
             let servers = serving.servers(&self.job.model);
             self.check_weights(serving, &servers)?;
-            if let Some(spans) = measured_fit
-                .is_some()
-                .then(|| mover.update(self, serving, &servers, frozen_since.is_some()))
-                .flatten()
+            let is_frozen = frozen_since.is_some();
+            if measured_fit.is_some()
+                && let Some(spans) = mover.update(self, serving, &servers, is_frozen)
             {
                 worker.send(ToWorker::Hold(spans)).await;
             }
@@ -176,17 +181,18 @@ impl LocalServer {
                     "its worker was frozen for {FROZEN_TIMEOUT}"
                 )));
             }
-            let events = tokio::select! {
-                Some(events) = events.recv() => events,
+            let event = tokio::select! {
+                Some(event) = events.recv() => event,
                 _ = changes.changed() => continue,
                 () = clock::sleep(TICK) => continue,
             };
-            match events {
+            match event {
                 WorkerEvent::Ended(cause) => return Err(WorkerExit::Lost(cause)),
-                WorkerEvent::Frozen(true) if measured_fit.is_none() => {
+                WorkerEvent::Frozen if measured_fit.is_none() => {
                     return Err(WorkerExit::Lost("its worker froze".to_owned()));
                 }
-                WorkerEvent::Frozen(is_frozen) => frozen_since = is_frozen.then(clock::now),
+                WorkerEvent::Frozen => frozen_since = Some(clock::now()),
+                WorkerEvent::Thawed => frozen_since = None,
                 WorkerEvent::Message(FromWorker::Failed(failure)) => return Err(failure.into()),
                 WorkerEvent::Message(FromWorker::Doing(text, progress)) => {
                     self.set_progress(serving, text, progress)
@@ -210,58 +216,68 @@ impl LocalServer {
 
     fn record_description(&self, serving: &Serving, description: &Description) {
         let state = &mut *self.state.lock();
-        state.card.gpu = description.gpu.clone();
-        state.card.weights = Some(description.weights.clone());
+        state.status.gpu = description.gpu.clone();
+        state.status.weights = Some(description.weights.clone());
         state.fallbacks = description.fallbacks.clone();
-        serving.log_fallbacks(&state.card.label(), &self.job.model, description);
+        serving.log_fallbacks(&state.status.label(), &self.job.model, description);
     }
 
     fn set_progress(&self, serving: &Serving, text: String, progress: Option<Progress>) {
-        let card = &mut self.state.lock().card;
-        (card.text, card.progress) = (text, progress);
-        serving.cluster.announcements.mark_stale();
+        let status = &mut self.state.lock().status;
+        (status.text, status.progress) = (text, progress);
+        serving.cluster.announcements.announce_soon();
     }
 
     /// Announces how many blocks the server can hold and how fast it is, so that it gets a span.
     fn announce_capacity(&self, fit: &Fit, rate: f64) {
         let state = &mut *self.state.lock();
         let fits = |span: &Blocks| fit.shape.all().covers(*span) && span.len() == fit.length;
-        let (card, resumed) = (&mut state.card, state.last_span.filter(fits));
-        card.target = self.job.span.or(resumed);
-        card.reason = if card.pinned {
+        let resumed = state.last_span.filter(fits);
+        let status = &mut state.status;
+        status.target = self.job.span.or(resumed);
+        status.reason = if status.pinned {
             "it is pinned"
         } else {
             "it resumed"
         }
         .to_owned();
-        (card.shape, card.length, card.room) = (Some(fit.shape.clone()), fit.length, fit.room);
-        (card.token_bytes, card.speed.compute, card.pace) = (fit.token_bytes, rate, rate.recip());
-        (card.text, card.progress) = ("waiting for its span".to_owned(), None);
+        status.shape = Some(fit.shape.clone());
+        status.length = fit.length;
+        status.room = fit.room;
+        status.token_bytes = fit.token_bytes;
+        status.speed.compute = rate;
+        status.pace = rate.recip();
+        (status.text, status.progress) = ("waiting for its span".to_owned(), None);
     }
 
     /// Fails if this server's weights differ from those of a senior server. One that has served is
     /// senior, and then the one with the lower id. A server that must give way itself displaces
     /// nobody.
     fn check_weights(&self, serving: &Serving, servers: &[Server]) -> Result<(), Failure> {
-        let Some((id, own)) = self.fingerprint() else {
+        let Some((id, own_weights)) = self.fingerprint() else {
             return Ok(());
         };
         let others = servers.iter().filter(|s| s.state.counts() && s.id != id);
         let mut senior: Vec<_> = others
             .map(|other| (other, serving.weights_of(&other.id)))
             .collect();
-        let rank = |id: &ServerId, claim: Option<&WeightsInfo>| {
-            (!claim.is_some_and(|claim| claim.has_served), id.clone())
+        let rank = |id: &ServerId, weights: Option<&WeightsInfo>| {
+            (
+                !weights.is_some_and(|weights| weights.has_served),
+                id.clone(),
+            )
         };
-        senior.retain(|(other, claim)| rank(&other.id, claim.as_ref()) < rank(&id, Some(&own)));
-        senior.sort_by_key(|(other, claim)| rank(&other.id, claim.as_ref()));
+        senior.retain(|(other, weights)| {
+            rank(&other.id, weights.as_ref()) < rank(&id, Some(&own_weights))
+        });
+        senior.sort_by_key(|(other, weights)| rank(&other.id, weights.as_ref()));
         let mut accepted = Vec::<ModelFingerprint>::new();
-        for (other, claim) in senior {
-            let theirs = match claim {
-                Some(claim) => claim.fingerprint,
+        for (other, weights) in senior {
+            let theirs = match weights {
+                Some(weights) => weights.fingerprint,
                 // Its fingerprint is not known yet, and may displace later ones. This server can
                 // wait until it has a span.
-                None if self.state.lock().card.target.is_none() => break,
+                None if self.state.lock().status.target.is_none() => break,
                 None => continue,
             };
             if accepted
@@ -269,7 +285,7 @@ impl LocalServer {
                 .any(|fingerprint| fingerprint.difference(&theirs).is_some())
             {
                 continue;
-            } else if let Some(difference) = own.fingerprint.difference(&theirs) {
+            } else if let Some(difference) = own_weights.fingerprint.difference(&theirs) {
                 let text = format!(
                     "its weights are not those of {}: they differ in {difference}",
                     other.label()

@@ -31,21 +31,27 @@ use crate::node::clock;
 
 /// Further requests are told that it is busy.
 const MAX_SESSIONS: usize = 256;
+/// A backward pass costs about this many times as much as a forward one.
+const BACKWARD_COST: usize = 3;
+/// The announced speed is raised once it is below this share of the speed in practice.
+const MIN_ANNOUNCED_SPEED_SHARE: f64 = 0.5;
 /// The weight of a new step in the moving average of the server's pace.
 const SMOOTHING: f64 = 0.05;
 
+/// A server on this node: a span of one model on one device. It outlasts restarts of its worker.
 pub struct LocalServer {
     pub id: ServerId,
     pub job: ServeJob,
     pub stop: CancellationToken,
-    /// Notified when its worker has stopped answering, and is to be replaced.
+    /// A session notifies this when the worker has stopped answering. `lifecycle.rs` then replaces
+    /// the worker.
     hung: Notify,
     state: Mutex<State>,
 }
 
 struct State {
     /// What is announced of it.
-    card: Server,
+    status: Server,
     /// The fingerprint of its weights.
     fingerprint: Option<ModelFingerprint>,
     reservation: Option<Reservation>,
@@ -71,7 +77,7 @@ struct CacheSlot {
 /// Holds a session's [`CacheSlot`], which is freed when this is dropped.
 struct Admission {
     serving: Arc<Serving>,
-    host: Arc<LocalServer>,
+    local_server: Arc<LocalServer>,
     session: RequestId,
     worker: Arc<Worker>,
     row_bytes: usize,
@@ -85,7 +91,7 @@ impl LocalServer {
         device: String,
         last_span: Option<Blocks>,
     ) -> Arc<Self> {
-        let card = Server {
+        let status = Server {
             device,
             text: "starting its worker".to_owned(),
             pinned: job.span.is_some(),
@@ -94,7 +100,7 @@ impl LocalServer {
             ..Server::new(id.clone(), job.model.clone(), job.precision)
         };
         let state = State {
-            card,
+            status,
             fingerprint: None,
             reservation: None,
             fallbacks: Vec::new(),
@@ -115,13 +121,13 @@ impl LocalServer {
     }
 
     /// The server's status, as it is announced.
-    pub fn card(&self) -> Server {
+    pub fn status(&self) -> Server {
         let state = self.state.lock();
         Server {
             cache_used: state.cache_used(),
             requests: state.sessions.len(),
             rate: state.rate.at(clock::now()),
-            ..state.card.clone()
+            ..state.status.clone()
         }
     }
 
@@ -141,8 +147,8 @@ impl LocalServer {
     pub fn fallback(&self) -> Option<Fallback> {
         let state = self.state.lock();
         (!state.fallbacks.is_empty()).then(|| Fallback {
-            model: state.card.model.clone(),
-            worker: state.card.device.clone(),
+            model: state.status.model.clone(),
+            worker: state.status.device.clone(),
             causes: state.fallbacks.clone(),
         })
     }
@@ -150,43 +156,47 @@ impl LocalServer {
     /// Its device and its last span, unless the agent should not start it again after a restart.
     pub fn to_resume(&self) -> Option<(String, Option<Blocks>)> {
         let State {
-            card, last_span, ..
+            status, last_span, ..
         } = &*self.state.lock();
-        let has_never_worked = card.state == ServerState::Failed && last_span.is_none();
-        (card.state != ServerState::Draining && !has_never_worked)
-            .then(|| (card.device.clone(), *last_span))
+        let has_never_worked = status.state == ServerState::Failed && last_span.is_none();
+        (status.state != ServerState::Draining && !has_never_worked)
+            .then(|| (status.device.clone(), *last_span))
     }
 
     pub fn set_device(&self, device: String) {
-        self.state.lock().card.device = device;
+        self.state.lock().status.device = device;
     }
 
     pub fn lacks_bandwidth(&self) -> bool {
-        let card = &self.state.lock().card;
-        card.shape.is_some() && card.speed.network.is_none()
+        let status = &self.state.lock().status;
+        status.shape.is_some() && status.speed.network.is_none()
     }
 
     pub fn set_bandwidth(&self, bandwidth: Option<u64>) {
-        let card = &mut self.state.lock().card;
+        let status = &mut self.state.lock().status;
         // Each row leaves twice: for the next server, and as the entry node's copy.
         let rate = |(bytes, shape): (u64, &Shape)| bytes as f64 / (2 * shape.row_bytes()) as f64;
-        card.speed.network = bandwidth.zip(card.shape.as_ref()).map(rate);
+        status.speed.network = bandwidth.zip(status.shape.as_ref()).map(rate);
     }
 
     pub fn drain(&self) {
-        self.state.lock().card.state = ServerState::Draining;
+        self.state.lock().status.state = ServerState::Draining;
     }
 
     pub fn request_rebalance(&self) {
-        self.state.lock().card.rebalance_requests += 1;
+        self.state.lock().status.rebalance_requests += 1;
     }
 
     /// Marks the server as failed for good, and logs why.
     pub fn fail(&self, serving: &Serving, failure: &Failure) {
         self.clear_worker(ServerState::Failed, failure.message.clone());
-        let card = &mut self.state.lock().card;
-        (card.target, card.hint) = (None, failure.hint.clone());
-        let text = format!("{} cannot serve {}: {failure}", card.label(), card.model);
+        let status = &mut self.state.lock().status;
+        (status.target, status.hint) = (None, failure.hint.clone());
+        let text = format!(
+            "{} cannot serve {}: {failure}",
+            status.label(),
+            status.model
+        );
         (serving.cluster.events).log(Level::Error, "server_failed", text);
         serving.file.save_soon();
         serving.notify_changed();
@@ -197,9 +207,9 @@ impl LocalServer {
         let state = &mut *self.state.lock();
         state.evict(|_| true);
         state.fallbacks.clear();
-        let card = &mut state.card;
-        (card.state, card.text, card.progress) = (to, text, None);
-        (card.span, card.former, card.pid, state.worker) = (None, None, None, None);
+        let status = &mut state.status;
+        (status.state, status.text, status.progress) = (to, text, None);
+        (status.span, status.former, status.pid, state.worker) = (None, None, None, None);
     }
 
     /// Gives a new session room in the cache. The error is what its entry node is told.
@@ -209,9 +219,9 @@ impl LocalServer {
         opening: &SessionRequest,
     ) -> Result<Admission, FromHop> {
         let state = &mut *self.state.lock();
-        let (card, blocks, tokens) = (&state.card, opening.blocks, opening.tokens);
-        let (Some(worker), Some(shape)) = (state.worker.clone(), &card.shape) else {
-            return Err(FromHop::Lost(format!("it is {}", card.state.as_str())));
+        let (status, blocks, tokens) = (&state.status, opening.blocks, opening.tokens);
+        let (Some(worker), Some(shape)) = (state.worker.clone(), &status.shape) else {
+            return Err(FromHop::Lost(format!("it is {}", status.state.as_str())));
         };
         let fingerprints = opening.fingerprint.as_ref().zip(state.fingerprint.as_ref());
         if let Some(difference) = fingerprints.and_then(|(theirs, own)| own.difference(theirs)) {
@@ -222,24 +232,24 @@ impl LocalServer {
             return Err(FromHop::Lost(format!(
                 "{tokens} tokens are beyond its context"
             )));
-        } else if !card.served().any(|span| span.covers(blocks)) {
+        } else if !status.served().any(|span| span.covers(blocks)) {
             return Err(FromHop::Busy(format!(
                 "it takes no request for blocks {blocks} now"
             )));
         }
-        let bytes = card.token_bytes * (tokens * blocks.len()) as u64;
+        let bytes = status.token_bytes * (tokens * blocks.len()) as u64;
         let is_full =
-            state.cache_used() + bytes > card.cache_total || state.sessions.len() >= MAX_SESSIONS;
+            state.cache_used() + bytes > status.cache_total || state.sessions.len() >= MAX_SESSIONS;
         if is_full || state.sessions.contains_key(&opening.session) {
             return Err(FromHop::Busy("its cache is full".to_owned()));
         }
-        // A backward pass costs about three times as much as a forward one.
         let rows = if opening.mode == Mode::Backward {
-            3 * tokens
+            BACKWARD_COST * tokens
         } else {
             shape.chunk_rows()
         };
-        let (evicted, row_bytes) = (self.stop.child_token(), shape.row_bytes());
+        let evicted = self.stop.child_token();
+        let row_bytes = shape.row_bytes();
         state.longest_step = state.longest_step.max(rows);
         let slot = CacheSlot {
             blocks,
@@ -247,10 +257,10 @@ impl LocalServer {
             evicted: evicted.clone(),
         };
         state.sessions.insert(opening.session.clone(), slot);
-        serving.cluster.announcements.mark_stale();
+        serving.cluster.announcements.announce_soon();
         Ok(Admission {
             serving: serving.clone(),
-            host: self.clone(),
+            local_server: self.clone(),
             session: opening.session.clone(),
             worker,
             row_bytes,
@@ -258,16 +268,17 @@ impl LocalServer {
         })
     }
 
-    /// `pace` is the worker's time for one row through one block, in seconds, if it measured that.
+    /// Updates the server's rate and speed after a step. `pace` is the worker's time for one row
+    /// through one block, in seconds, if it measured that.
     fn record_step(&self, rows: usize, pace: Option<f64>) {
         let state = &mut *self.state.lock();
         state.rate.add(clock::now(), rows as f64);
         if let Some(pace) = pace.filter(|pace| (0.0..1e6).contains(pace)) {
-            state.card.pace += SMOOTHING * (pace - state.card.pace);
+            state.status.pace += SMOOTHING * (pace - state.status.pace);
             // The first measurement was made at a busy moment. The speed is only ever raised, so no
             // server flaps.
-            if state.card.pace * state.card.speed.compute < 0.5 {
-                state.card.speed.compute = state.card.pace.recip();
+            if state.status.pace * state.status.speed.compute < MIN_ANNOUNCED_SPEED_SHARE {
+                state.status.speed.compute = state.status.pace.recip();
             }
         }
     }
@@ -287,7 +298,11 @@ impl State {
 
 impl Drop for Admission {
     fn drop(&mut self) {
-        self.host.state.lock().sessions.remove(&self.session);
+        self.local_server
+            .state
+            .lock()
+            .sessions
+            .remove(&self.session);
         self.serving.session_inputs.lock().remove(&self.session);
         self.serving.notify_changed();
     }

@@ -5,7 +5,7 @@
 //! blocks finish, and then loads.
 
 use zwerm_core::cluster::{Duration, Level, Moment};
-use zwerm_core::serving::{Blocks, Server, ServerState, may_release};
+use zwerm_core::serving::{Assignment, Blocks, Server, ServerState, may_release};
 use zwerm_proto::Failure;
 use zwerm_proto::serving::Fit;
 
@@ -21,6 +21,8 @@ const FORMER_SPAN_TIMEOUT: Duration = Duration::from_secs(600);
 /// A server that could not load its new span stays where it is for this long.
 const PIN_AFTER_FAILURE: Duration = Duration::from_secs(300);
 
+/// Moves one server. In its status, `span` is what it serves, `target` what it should serve, and
+/// `former` the previous span, which it still serves too.
 pub struct SpanMover {
     fit: Fit,
     /// The spans that the worker was last told to hold.
@@ -30,6 +32,27 @@ pub struct SpanMover {
     /// When the target or the span last changed.
     since: Moment,
     failed: Option<Moment>,
+}
+
+/// Makes the span that the placement leader has ordered the server's target, and logs that.
+fn accept_assignment(serving: &Serving, status: &mut Server, assignment: Assignment) {
+    let Assignment {
+        span: to, reason, ..
+    } = assignment;
+    let (kind, from) = match status.target {
+        Some(span) => ("server_moved", format!(" from {span}")),
+        None => ("server_placed", String::new()),
+    };
+    let text = format!(
+        "{} goes{from} to blocks {to} of {}: {reason}",
+        status.label(),
+        status.model
+    );
+    serving.cluster.events.log(Level::Info, kind, text);
+    status.target = Some(to);
+    status.reason = reason;
+    status.former = None;
+    status.assignments += 1;
 }
 
 impl SpanMover {
@@ -52,17 +75,17 @@ impl SpanMover {
     /// has no span at all.
     pub fn not_held(
         &mut self,
-        host: &LocalServer,
+        local_server: &LocalServer,
         serving: &Serving,
         failure: Failure,
     ) -> Result<(), Failure> {
-        let card = &mut host.state.lock().card;
-        let span = card.span.ok_or_else(|| failure.clone())?;
-        (card.target, card.reason) = (Some(span), format!("it could not move: {failure}"));
+        let status = &mut local_server.state.lock().status;
+        let span = status.span.ok_or_else(|| failure.clone())?;
+        (status.target, status.reason) = (Some(span), format!("it could not move: {failure}"));
         let text = format!(
             "{} stays with blocks {span} of {}: {failure}",
-            card.label(),
-            card.model
+            status.label(),
+            status.model
         );
         (serving.cluster.events).log(Level::Warning, "move_failed", text);
         self.failed = Some(clock::now());
@@ -73,46 +96,33 @@ impl SpanMover {
     /// that the worker should hold, if those have changed.
     pub fn update(
         &mut self,
-        host: &LocalServer,
+        local_server: &LocalServer,
         serving: &Serving,
         servers: &[Server],
         is_frozen: bool,
     ) -> Option<Vec<Blocks>> {
-        let (now, assignment) = (clock::now(), serving.assignment_for(&host.card(), servers));
-        let state = &mut *host.state.lock();
-        let (before, card) = (state.card.clone(), &mut state.card);
+        let now = clock::now();
+        let assignment = serving.assignment_for(&local_server.status(), servers);
+        let state = &mut *local_server.state.lock();
+        let before = state.status.clone();
+        let status = &mut state.status;
         if let Some(Reservation { fit, .. }) = &state.reservation {
-            (self.fit.memory, self.fit.room, card.room) = (fit.memory, fit.room, fit.room);
+            (self.fit.memory, self.fit.room, status.room) = (fit.memory, fit.room, fit.room);
         }
-        card.pinned =
-            host.job.span.is_some() || self.failed.is_some_and(|at| now - at < PIN_AFTER_FAILURE);
+        status.pinned = local_server.job.span.is_some()
+            || self.failed.is_some_and(|at| now - at < PIN_AFTER_FAILURE);
         let fits = |span: Blocks| self.fit.shape.all().covers(span) && span.len() <= self.fit.room;
-        if let Some(assignment) =
-            assignment.filter(|assignment| !card.pinned && fits(assignment.span))
+        if let Some(assignment) = assignment
+            && !status.pinned
+            && fits(assignment.span)
         {
-            let (label, model, to, reason) = (
-                card.label(),
-                &card.model,
-                assignment.span,
-                &assignment.reason,
-            );
-            let from = card
-                .target
-                .map_or(String::new(), |span| format!(" from {span}"));
-            let text = format!("{label} goes{from} to blocks {to} of {model}: {reason}");
-            let kind = if card.target.is_some() {
-                "server_moved"
-            } else {
-                "server_placed"
-            };
-            serving.cluster.events.log(Level::Info, kind, text);
-            (card.target, card.reason, card.former) = (Some(to), assignment.reason, None);
-            (card.assignments, self.since) = (card.assignments + 1, now);
+            accept_assignment(serving, status, assignment);
+            self.since = now;
         }
-        if card.former.is_some()
-            && (may_release(card, servers) || now - self.since >= FORMER_SPAN_TIMEOUT)
+        if status.former.is_some()
+            && (may_release(status, servers) || now - self.since >= FORMER_SPAN_TIMEOUT)
         {
-            card.former = None;
+            status.former = None;
         }
         let is_served = |block| {
             servers
@@ -120,30 +130,30 @@ impl SpanMover {
                 .flat_map(Server::served)
                 .any(|s| s.has(block))
         };
-        card.was_complete |= self.fit.shape.all().range().all(is_served);
+        status.was_complete |= self.fit.shape.all().range().all(is_served);
         let wanted = self.advance(state, now);
         if is_frozen {
             state.evict(|_| true);
         }
-        let card = &mut state.card;
-        card.state = match card.span {
-            _ if card.state == ServerState::Draining => card.state,
+        let status = &mut state.status;
+        status.state = match status.span {
+            _ if status.state == ServerState::Draining => status.state,
             _ if is_frozen => ServerState::Frozen,
-            None if card.state == ServerState::Restarting => card.state,
+            None if status.state == ServerState::Restarting => status.state,
             None => ServerState::Joining,
-            span if span == card.target => ServerState::Online,
+            span if span == status.target => ServerState::Online,
             _ => ServerState::Moving,
         };
-        if card.span.is_some() && card.span == card.target {
-            (card.text, card.progress) = (String::new(), None);
+        if status.span.is_some() && status.span == status.target {
+            (status.text, status.progress) = (String::new(), None);
         }
         let spare = self.fit.memory.saturating_sub(self.bytes(&wanted));
-        card.cache_total = spare.min(self.fit.cache);
-        if *card != before {
+        status.cache_total = spare.min(self.fit.cache);
+        if *status != before {
             serving.notify_changed();
         }
-        if card.state == ServerState::Online && state.last_span != card.span {
-            state.last_span = card.span;
+        if status.state == ServerState::Online && state.last_span != status.span {
+            state.last_span = status.span;
             serving.file.save_soon();
         }
         let is_new = std::mem::replace(&mut self.requested, wanted.clone()) != wanted;
@@ -153,22 +163,27 @@ impl SpanMover {
 
     /// Takes the next step of a move. Returns the spans that the worker should hold now.
     fn advance(&mut self, state: &mut State, now: Moment) -> Vec<Blocks> {
-        let Some(target) = state.card.target else {
+        let Some(target) = state.status.target else {
             return Vec::new();
         };
-        let (used, card) = (state.cache_used(), &mut state.card);
-        if card.span != card.target
+        let used = state.cache_used();
+        let status = &mut state.status;
+        if status.span != status.target
             && self.is_held
             && self.requested.iter().any(|s| s.covers(target))
         {
-            card.former = card.span.replace(target).filter(|old| !target.covers(*old));
-            (state.has_served, self.since) = (true, now);
+            status.former = status
+                .span
+                .replace(target)
+                .filter(|old| !target.covers(*old));
+            state.has_served = true;
+            self.since = now;
         }
-        let all: Vec<_> = [Some(target), card.span, card.former]
+        let all: Vec<_> = [Some(target), status.span, status.former]
             .into_iter()
             .flatten()
             .collect();
-        if card.span == card.target || self.requested == all {
+        if status.span == status.target || self.requested == all {
             return all;
         }
         let sessions = state.sessions.values().map(|slot| slot.blocks);
@@ -179,15 +194,15 @@ impl SpanMover {
         if has_room(&[&all[..], &in_use].concat()) {
             return all;
         }
-        card.span = card.span.and_then(|span| span.overlap(target));
+        status.span = status.span.and_then(|span| span.overlap(target));
         if in_use.is_empty() {
-            return [Some(target), card.span].into_iter().flatten().collect();
+            return [Some(target), status.span].into_iter().flatten().collect();
         }
-        card.text = "waiting for requests to finish, to make room".to_owned();
+        status.text = "waiting for requests to finish, to make room".to_owned();
         if now - self.since >= FINISH_TIMEOUT {
             state.evict(|blocks| !target.covers(blocks));
         }
-        state.card.span.into_iter().collect()
+        state.status.span.into_iter().collect()
     }
 
     /// How many distinct blocks those spans have.

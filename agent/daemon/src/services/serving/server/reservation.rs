@@ -34,11 +34,11 @@ pub struct Reservation {
 
 impl Reservation {
     /// The server's memory now. That is more than was reserved while it moves, or covers a hole.
-    fn bytes(&self, card: &Server) -> u64 {
-        let spans = [card.target, card.span, card.former];
+    fn bytes(&self, status: &Server) -> u64 {
+        let spans = [status.target, status.span, status.former];
         let is_held = |&block: &usize| spans.iter().flatten().any(|span| span.has(block));
         let held = self.fit.shape.all().range().filter(is_held).count() as u64;
-        let in_use = held * self.fit.block_bytes + card.cache_total;
+        let in_use = held * self.fit.block_bytes + status.cache_total;
         in_use.min(self.fit.memory).max(self.fit.reserved())
     }
 }
@@ -74,7 +74,10 @@ impl Serving {
         let description = worker.description;
         let head_bytes = if has_head { description.head_bytes } else { 0 };
         let others = self.other_servers_on(job, device);
-        let promised: u64 = others.iter().map(|host| self.outstanding(host)).sum();
+        let promised: u64 = others
+            .iter()
+            .map(|local_server| self.outstanding(local_server))
+            .sum();
         let sharers = if is_cpu(device) { cpu_sharers(job) } else { 1 };
         let share = free.saturating_sub(promised) / sharers as u64;
         let fit = fit(job, device, description, share.saturating_sub(head_bytes))?;
@@ -88,11 +91,11 @@ impl Serving {
     /// Has the worker allocate the server's share. A restarted worker takes what the first one had.
     pub(super) async fn reserve(
         &self,
-        host: &LocalServer,
+        local_server: &LocalServer,
         mut worker: StartedWorker<'_>,
     ) -> Result<Fit, Failure> {
         let _turn = self.reserving.lock().await;
-        let earlier = host.state.lock().reservation.clone();
+        let earlier = local_server.state.lock().reservation.clone();
         let Description {
             block_bytes,
             token_bytes,
@@ -107,10 +110,12 @@ impl Serving {
             }
             Some(earlier) => earlier,
             None => {
-                let device = host.card().device;
-                let has_head = (self.head_host(&host.job.model)).is_some_and(|h| h.id == host.id);
-                let planned = (self.plan_memory(&host.job, &device, has_head, &mut worker)).await?;
-                for other in self.other_servers_on(&host.job, &device) {
+                let device = local_server.status().device;
+                let has_head = (self.server_beside_head(&local_server.job.model))
+                    .is_some_and(|other| other.id == local_server.id);
+                let planned =
+                    (self.plan_memory(&local_server.job, &device, has_head, &mut worker)).await?;
+                for other in self.other_servers_on(&local_server.job, &device) {
                     other.release_unreserved();
                 }
                 self.notify_changed();
@@ -118,39 +123,39 @@ impl Serving {
             }
         };
         let fit = reservation.fit.clone();
-        let bytes = reservation.bytes(&host.card());
+        let bytes = reservation.bytes(&local_server.status());
         worker.ask(ToWorker::Reserve(bytes)).await?;
         reservation.taken_by = Some(worker.worker.pid);
-        host.state.lock().reservation = Some(reservation);
+        local_server.state.lock().reservation = Some(reservation);
         Ok(fit)
     }
 
     /// The servers of other models on that device.
     fn other_servers_on(&self, job: &ServeJob, device: &str) -> Vec<Arc<LocalServer>> {
         let mut local_servers = self.local_servers();
-        local_servers.retain(|host| {
-            let card = host.card();
-            let is_here = card.device == device || is_cpu(&card.device) && is_cpu(device);
-            is_here && card.model != job.model && card.state != ServerState::Failed
+        local_servers.retain(|local_server| {
+            let status = local_server.status();
+            let is_here = status.device == device || (is_cpu(&status.device) && is_cpu(device));
+            is_here && status.model != job.model && status.state != ServerState::Failed
         });
         local_servers
     }
 
     /// What that server has been promised of its device, and has not taken yet.
-    fn outstanding(&self, host: &LocalServer) -> u64 {
-        let card = host.card();
-        let Some(reservation) = host.state.lock().reservation.clone() else {
+    fn outstanding(&self, local_server: &LocalServer) -> u64 {
+        let status = local_server.status();
+        let Some(reservation) = local_server.state.lock().reservation.clone() else {
             return 0;
         };
-        let promised = reservation.bytes(&card);
-        let server = match card.pid {
-            Some(pid) if is_cpu(&card.device) => promised.saturating_sub(memory::resident(pid)),
-            Some(_) if card.pid == reservation.taken_by => 0,
+        let promised = reservation.bytes(&status);
+        let untaken = match status.pid {
+            Some(pid) if is_cpu(&status.device) => promised.saturating_sub(memory::resident(pid)),
+            Some(_) if status.pid == reservation.taken_by => 0,
             _ => promised,
         };
-        match self.is_head_ready(&card.model) {
-            true => server,
-            false => server + reservation.head_bytes,
+        match self.is_head_ready(&status.model) {
+            true => untaken,
+            false => untaken + reservation.head_bytes,
         }
     }
 }
@@ -161,7 +166,7 @@ impl LocalServer {
     fn release_unreserved(&self) {
         let state = &mut *self.state.lock();
         if let Some(reservation) = &mut state.reservation {
-            let bytes = reservation.bytes(&state.card);
+            let bytes = reservation.bytes(&state.status);
             confine(&mut reservation.fit, &self.job, bytes);
         }
     }

@@ -24,7 +24,7 @@ const QUEUE: usize = 256;
 const HANG_TIMEOUT: Duration = Duration::from_secs(30);
 const HANG_STEPS: f64 = 4.0;
 
-struct HopSession {
+struct ServedSession {
     opening: SessionRequest,
     admission: Admission,
     session: Session,
@@ -39,42 +39,46 @@ struct HopSession {
 }
 
 impl Serving {
-    /// Answers [`Purpose::HopSession`].
+    /// Answers [`Purpose::Hop`].
     pub fn accept_hop(self: &Arc<Self>, from: &NodeId, opening: SessionRequest, channel: Channel) {
         if opening.session.node == *from {
-            let (inputs, outputs) = self.host_session(opening);
-            self.bulk.spawn(bridge::carry(channel, outputs, inputs));
+            let (inputs, outputs) = self.admit_session(opening);
+            self.bulk_runtime
+                .spawn(bridge::carry(channel, outputs, inputs));
         }
     }
 
     /// Answers [`Purpose::Feed`]. Nothing goes back on it, so its own direction ends at once.
     pub fn accept_feed(&self, session: &RequestId, channel: Channel) {
         let input = self.session_inputs.lock().get(session).cloned();
-        let ((_, nothing), (fed, rows)) = (mpsc::channel::<()>(1), mpsc::channel(QUEUE));
-        self.bulk.spawn(bridge::carry(channel, nothing, fed));
-        self.bulk.spawn(forward_rows(input, rows));
+        let (_, nothing) = mpsc::channel::<()>(1);
+        let (fed, rows) = mpsc::channel(QUEUE);
+        self.bulk_runtime
+            .spawn(bridge::carry(channel, nothing, fed));
+        self.bulk_runtime.spawn(forward_rows(input, rows));
     }
 
     /// Admits a session, and returns the queues of its inputs and its replies. It lasts until
     /// either is dropped.
-    pub(in crate::services::serving) fn host_session(
+    pub(in crate::services::serving) fn admit_session(
         self: &Arc<Self>,
         opening: SessionRequest,
     ) -> (mpsc::Sender<ToHop>, mpsc::Receiver<FromHop>) {
-        let ((inputs, queue), (outputs, replies)) = (mpsc::channel(QUEUE), mpsc::channel(QUEUE));
-        let host = self
-            .host(&opening.server)
+        let (inputs, queue) = mpsc::channel(QUEUE);
+        let (outputs, replies) = mpsc::channel(QUEUE);
+        let local_server = self
+            .local_server(&opening.server)
             .ok_or_else(|| FromHop::Lost("it has stopped".to_owned()));
-        let admission = host.and_then(|host| host.admit(self, &opening));
+        let admission = local_server.and_then(|local_server| local_server.admit(self, &opening));
         if admission.is_ok() {
             self.session_inputs
                 .lock()
                 .insert(opening.session.clone(), inputs.downgrade());
         }
-        self.bulk.spawn(async move {
+        self.bulk_runtime.spawn(async move {
             let last = match admission {
                 Ok(admission) => FromHop::Lost(
-                    HopSession::new(opening, admission)
+                    ServedSession::new(opening, admission)
                         .run(queue, &outputs)
                         .await,
                 ),
@@ -87,8 +91,9 @@ impl Serving {
 
     /// A queue to that session, on this node or another. It closes if the connection does.
     fn feed(self: &Arc<Self>, node: NodeName, session: RequestId) -> mpsc::Sender<ToHop> {
-        let (serving, (sender, rows)) = (self.clone(), mpsc::channel(QUEUE));
-        self.bulk.spawn(async move {
+        let serving = self.clone();
+        let (sender, rows) = mpsc::channel(QUEUE);
+        self.bulk_runtime.spawn(async move {
             if node == serving.cluster.node.name {
                 let input = serving.session_inputs.lock().get(&session).cloned();
                 forward_rows(input, rows).await;
@@ -101,7 +106,8 @@ impl Serving {
     }
 }
 
-/// The sender is weak, so that the previous hop cannot keep a session alive.
+/// Passes rows from the previous hop into a session's inputs. The sender is weak, so that the
+/// previous hop cannot keep a session alive.
 async fn forward_rows(input: Option<mpsc::WeakSender<ToHop>>, mut rows: mpsc::Receiver<ToHop>) {
     while let Some(rows @ ToHop::Rows(_)) = rows.recv().await
         && let Some(input) = input.as_ref().and_then(mpsc::WeakSender::upgrade)
@@ -110,7 +116,7 @@ async fn forward_rows(input: Option<mpsc::WeakSender<ToHop>>, mut rows: mpsc::Re
     }
 }
 
-impl HopSession {
+impl ServedSession {
     fn new(opening: SessionRequest, admission: Admission) -> Self {
         Self {
             session: admission.worker.session(opening.tokens + 1),
@@ -136,10 +142,8 @@ impl HopSession {
             ..
         } = self.opening;
         let (session, evicted) = (self.session.id, self.admission.evicted.clone());
-        let (host, entry) = (
-            self.admission.host.clone(),
-            self.opening.session.node.clone(),
-        );
+        let local_server = self.admission.local_server.clone();
+        let entry_node = self.opening.session.node.clone();
         let serving = self.admission.serving.clone();
         let mut keep_alive = tokio::time::interval(KEEP_ALIVE.into());
         keep_alive.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
@@ -172,43 +176,42 @@ impl HopSession {
             }
         };
         let entry_lost = async {
-            while serving.cluster.health.of(&entry.name).is_none()
-                || serving.state_of(&entry) != NodeState::Down
+            while serving.cluster.health.of(&entry_node.name).is_none()
+                || serving.state_of(&entry_node) != NodeState::Down
             {
                 clock::sleep(KEEP_ALIVE).await;
             }
         };
         tokio::select! {
             ended = working => { let ended: Result<(), String> = ended; ended.err().unwrap_or_default() }
-            () = evicted.cancelled() => match host.stop.is_cancelled() {
+            () = evicted.cancelled() => match local_server.stop.is_cancelled() {
                 true => "it was stopped".to_owned(),
-                false => format!("it is {}", host.card().state.as_str()),
+                false => format!("it is {}", local_server.status().state.as_str()),
             },
-            () = entry_lost => format!("{} is down to it", entry.name),
+            () = entry_lost => format!("{} is down to it", entry_node.name),
             () = outputs.closed() => String::new(),
         }
     }
 
     /// Gives the worker the rows that are next in order, each of them once.
     async fn receive_rows(&mut self, rows: Rows) -> Result<(), String> {
-        let (row, is_backward) = (
-            self.admission.row_bytes,
-            self.opening.mode == Mode::Backward,
-        );
+        let row_bytes = self.admission.row_bytes;
+        let is_backward = self.opening.mode == Mode::Backward;
+        // A backward pass is sent the inputs, and then as many rows of gradients.
         let most = self.opening.tokens * if is_backward { 2 } else { 1 };
         if rows.position >= rows.end
             || rows.end > most
-            || rows.data.len() != (rows.end - rows.position) * row
+            || rows.data.len() != (rows.end - rows.position) * row_bytes
         {
             return Err("it was sent rows that do not fit".to_owned());
         }
-        if self.out_of_order.len() < QUEUE
-            && self
-                .out_of_order
-                .get(&rows.position)
-                .is_none_or(|r| r.end < rows.end)
-            || rows.position <= self.received
-        {
+        let is_due = rows.position <= self.received;
+        let has_room = self.out_of_order.len() < QUEUE;
+        let adds_rows = self
+            .out_of_order
+            .get(&rows.position)
+            .is_none_or(|r| r.end < rows.end);
+        if is_due || (has_room && adds_rows) {
             self.out_of_order.insert(rows.position, rows);
         }
         while let Some(first) = self
@@ -222,7 +225,7 @@ impl HopSession {
                 mut data,
             } = first.remove();
             if end > self.received {
-                data.drain(..(self.received - position) * row);
+                data.drain(..(self.received - position) * row_bytes);
                 self.received = end;
                 if !is_backward || end == most {
                     self.in_progress
@@ -247,7 +250,7 @@ impl HopSession {
             _ => return Ok(None),
         };
         self.admission
-            .host
+            .local_server
             .record_step(rows.end - rows.position, pace);
         let seconds = self
             .in_progress
@@ -257,11 +260,12 @@ impl HopSession {
         if rows.end <= self.opening.known {
             return Ok(None);
         }
-        let fed = self
-            .next
-            .as_ref()
-            .filter(|(_, feed)| feed.try_send(ToHop::Rows(rows.clone())).is_ok());
-        let passed = fed.map(|(session, _)| session.clone());
+        let mut passed = None;
+        if let Some((session, feed)) = &self.next
+            && feed.try_send(ToHop::Rows(rows.clone())).is_ok()
+        {
+            passed = Some(session.clone());
+        }
         Ok(Some(FromHop::Output {
             rows,
             passed,
@@ -274,14 +278,12 @@ impl HopSession {
         let Some((_, since)) = self.in_progress.front() else {
             return;
         };
-        let (host, silent) = (
-            &self.admission.host,
-            clock::now() - self.session.worker.answered().max(*since),
-        );
-        let state = host.state.lock();
-        let step = (state.longest_step * state.card.room) as f64 / state.card.speed.compute;
+        let local_server = &self.admission.local_server;
+        let silent = clock::now() - self.session.worker.answered().max(*since);
+        let state = local_server.state.lock();
+        let step = (state.longest_step * state.status.room) as f64 / state.status.speed.compute;
         if silent > HANG_TIMEOUT + (HANG_STEPS * step).into() {
-            host.hung.notify_waiters();
+            local_server.hung.notify_waiters();
         }
     }
 }

@@ -20,31 +20,32 @@ pub async fn next_message(events: &mut mpsc::Receiver<WorkerEvent>) -> Result<Fr
             Some(WorkerEvent::Message(FromWorker::Failed(failure))) => return Err(failure),
             Some(WorkerEvent::Message(message)) => return Ok(message),
             Some(WorkerEvent::Ended(cause)) => return Err(FailureKind::Failed.because(cause)),
-            Some(WorkerEvent::Frozen(true)) | None => {
+            Some(WorkerEvent::Frozen) | None => {
                 return Err(FailureKind::Failed.because("its worker froze as it started"));
             }
-            Some(WorkerEvent::Frozen(false)) => {}
+            Some(WorkerEvent::Thawed) => {}
         }
     }
 }
 
-/// Waits for a worker's description of its model. `doing` is told of its progress meanwhile.
+/// Waits for a worker's description of its model. `on_progress` is told of its progress meanwhile.
 pub async fn read_description(
     events: &mut mpsc::Receiver<WorkerEvent>,
-    mut doing: impl FnMut(String, Option<Progress>),
+    mut on_progress: impl FnMut(String, Option<Progress>),
 ) -> Result<Description, Failure> {
     loop {
         match next_message(events).await? {
             FromWorker::Described(description) => return Ok(*description),
-            FromWorker::Doing(text, progress) => doing(text, progress),
+            FromWorker::Doing(text, progress) => on_progress(text, progress),
             _ => {}
         }
     }
 }
 
 impl Serving {
+    /// Starts a worker that will serve blocks of the job's model, and returns it with its events.
     /// `device` is `cpu`, `cuda:N` or a GPU's UUID.
-    pub(super) fn start_server(
+    pub(super) fn start_server_worker(
         &self,
         job: &ServeJob,
         device: &str,

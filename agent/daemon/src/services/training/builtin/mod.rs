@@ -87,7 +87,8 @@ impl Builtins {
         Ok(builtins)
     }
 
-    /// Returns `false` if it was running already. It blocks until the job is on disk.
+    /// Starts training in a run, and blocks until the job is on disk. Returns `false` if it was
+    /// running already.
     pub fn start(self: &Arc<Self>, job: TrainingJob) -> Result<bool, Failure> {
         let with_job = || {
             let mut saved = self.to_save();
@@ -103,7 +104,8 @@ impl Builtins {
         launched
     }
 
-    /// Returns whether it was running. It blocks until the job is off the disk.
+    /// Stops training in a run, and blocks until the job is off the disk. Returns whether it was
+    /// running.
     pub fn stop(&self, name: &RunName) -> Result<bool, Failure> {
         let without_job = || {
             let mut saved = self.to_save();
@@ -165,7 +167,7 @@ impl Builtins {
         }
     }
 
-    /// Returns `false` if it was running already.
+    /// Starts the job's trainers in the background. Returns `false` if it was running already.
     fn launch(self: &Arc<Self>, job: TrainingJob) -> Result<bool, Failure> {
         let node = &self.cluster.node.name;
         let resolve = |path: &String| self.data_roots.resolve(path, node);
@@ -201,7 +203,7 @@ impl Builtins {
                 stop: launch.stop.clone(),
             });
         }
-        self.cluster.announcements.mark_stale();
+        self.cluster.announcements.announce_soon();
         tokio::spawn(launch.run(self.clone()));
         Ok(true)
     }
@@ -240,7 +242,7 @@ impl Builtins {
         if let Some(run) = self.runs.lock().iter_mut().find(|run| run.job.run == *name) {
             change(&mut run.trainers);
         }
-        self.cluster.announcements.mark_stale();
+        self.cluster.announcements.announce_soon();
     }
 }
 

@@ -28,7 +28,7 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// Returns when the trainers on all devices have ended.
+    /// Runs a trainer on each device, and returns when all have ended.
     pub async fn run(self, builtins: Arc<Builtins>) {
         let run = &self.job.run;
         let devices = match builtins.workers.probe().await {
@@ -47,6 +47,7 @@ impl Launch {
         join_all(trainers.map(Trainer::run_supervised)).await;
     }
 
+    /// The command line of the trainer on the device with that index.
     fn args(&self, socket: &Path, devices: &[String], index: usize) -> Vec<OsString> {
         let job = &self.job;
         let mut args: Vec<OsString> = vec![
@@ -59,7 +60,9 @@ impl Launch {
         args.extend(job.rounds.map(|rounds| format!("--rounds={rounds}").into()));
         args.extend(["--agent".into(), socket.into()]);
         // The others catch up with the first, so it alone needs a checkpoint.
-        if let Some(out) = self.out.as_ref().filter(|_| index == 0) {
+        if let Some(out) = &self.out
+            && index == 0
+        {
             args.extend(["--out".into(), out.into()]);
         }
         if let (Some(folder), Some(share)) = (&self.data, &job.data) {

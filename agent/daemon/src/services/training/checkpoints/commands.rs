@@ -26,39 +26,43 @@ const PART_BYTES: usize = 256 << 10;
 impl Checkpoints {
     /// Has a member of this agent take a checkpoint, unless there is one of its current round.
     pub fn take_now(self: &Arc<Self>, run: RunName) -> Stream {
-        let (service, node) = (self.clone(), self.cluster.node.name.clone());
+        let checkpoints = self.clone();
+        let node = self.cluster.node.name.clone();
         let wait = format!("the trainer on {node} to step, and for its checkpoint to be written");
         Stream::spawn(
-            &self.bulk,
+            &self.bulk_runtime,
             1,
             move || wait.clone(),
             |parts| async move {
                 let gone =
                     || FailureKind::Failed.because(format!("run {run} has no member on {node}"));
-                let wanted = service.position_here(&run).ok_or_else(gone)?;
+                let wanted = checkpoints.position_here(&run).ok_or_else(gone)?;
                 let request = Arc::new(run.clone());
-                service.requests.lock().push(Arc::downgrade(&request));
+                checkpoints.requests.lock().push(Arc::downgrade(&request));
                 loop {
-                    let is_awaited = service.is_requested(&run) || service.is_writing(&run);
-                    let held = service.store.held();
-                    let own = newest(held.iter().filter(|own| own.run == run));
-                    if let Some(own) = own.filter(|own| own.position.includes(&wanted)) {
-                        service.announce();
-                        service
+                    let is_awaited = checkpoints.is_requested(&run) || checkpoints.is_writing(&run);
+                    let held = checkpoints.store.held();
+                    if let Some(latest) =
+                        newest(held.iter().filter(|checkpoint| checkpoint.run == run))
+                        && latest.position.includes(&wanted)
+                    {
+                        checkpoints.announce();
+                        checkpoints
                             .cluster
                             .announcements
                             .push_topic(zwerm_proto::peer::topic::CHECKPOINTS)
                             .await;
-                        let checkpoint = Box::new(own.clone());
+                        let checkpoint = Box::new(latest.clone());
                         parts.send(ReplyPart::Checkpoint { checkpoint }).await.ok();
                         return Ok(());
                     }
-                    if !is_awaited && let Some(trouble) = service.store.troubles().get(&run) {
+                    if !is_awaited && let Some(trouble) = checkpoints.store.troubles().get(&run) {
                         return Err(FailureKind::Failed.because(format!("{node}: {trouble}")));
                     }
-                    if !is_awaited
-                        || service.position_here(&run).is_none() && !service.is_writing(&run)
-                    {
+                    let has_left = || {
+                        checkpoints.position_here(&run).is_none() && !checkpoints.is_writing(&run)
+                    };
+                    if !is_awaited || has_left() {
                         return Err(gone());
                     }
                     clock::sleep(POLL_INTERVAL).await;
@@ -69,28 +73,38 @@ impl Checkpoints {
 
     /// Writes the checkpoint's model to a folder on this node or, with none, streams its files.
     pub fn save_model(self: &Arc<Self>, request: SaveModel) -> Stream {
-        let service = self.clone();
+        let checkpoints = self.clone();
         let wait = || "the checkpoint to be fetched and the model written".to_owned();
-        Stream::spawn(&self.bulk, 4, wait, |parts| async move {
-            THREADS.run(move || service.save(&request, &parts)).await
+        Stream::spawn(&self.bulk_runtime, 4, wait, |parts| async move {
+            THREADS
+                .run(move || checkpoints.save(&request, &parts))
+                .await
         })
     }
 
+    /// Deletes this node's checkpoints of a run, or only those that are set aside.
     pub fn delete_run(&self, run: &RunName, only_set_aside: bool) -> CommandResult {
         let node = &self.cluster.node.name;
-        let is_chosen = |own: &Checkpoint| own.run == *run && (own.set_aside || !only_set_aside);
+        let is_chosen = |checkpoint: &Checkpoint| {
+            checkpoint.run == *run && (checkpoint.set_aside || !only_set_aside)
+        };
         // Other nodes delete theirs at the same time, and a copy may be on its way here.
-        for (_, own) in self.all().iter().filter(|(_, own)| is_chosen(own)) {
-            self.store.note_dropped(own);
+        for (_, checkpoint) in self
+            .all()
+            .iter()
+            .filter(|(_, checkpoint)| is_chosen(checkpoint))
+        {
+            self.store.note_dropped(checkpoint);
         }
         let deleted = self.store.forget(run, is_chosen);
-        self.changed();
+        self.publish_change();
         Ok(format!(
             "{node} deleted {} of run {run}",
             count(deleted, "checkpoint")
         ))
     }
 
+    /// Fetches the checkpoint if necessary, and exports its model.
     fn save(&self, request: &SaveModel, parts: &mpsc::Sender<ReplyPart>) -> Result<(), Failure> {
         let (node, id) = (&self.cluster.node.name, &request.checkpoint);
         let cannot = |error: io::Error| {
@@ -123,7 +137,7 @@ impl Checkpoints {
             }),
         };
         let exported = self.store.read(id, |reader| export(reader, SHARD, put));
-        self.changed();
+        self.publish_change();
         exported.map_err(cannot)?;
         if let Some((folder, path)) = folder.zip(path) {
             let files = folder.commit().map_err(cannot)?;

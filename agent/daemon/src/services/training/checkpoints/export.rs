@@ -12,7 +12,7 @@ use super::file::Reader;
 /// A shard is larger only if one tensor is.
 pub const SHARD: u64 = 5_000_000_000;
 
-/// Passes each file to `put` with its name, a piece at a time.
+/// Makes the model's files, and passes each to `put` with its name, a piece at a time.
 pub fn export(
     reader: &mut Reader,
     shard_size: u64,
@@ -51,7 +51,7 @@ pub fn export(
 
 /// The tensor's size in the exported file.
 fn size(tensor: &StoredTensor) -> u64 {
-    let narrowed = |narrow: Dtype| tensor.bytes / 4 * narrow.size() as u64;
+    let narrowed = |narrow: Dtype| tensor.bytes / size_of::<f32>() as u64 * narrow.size() as u64;
     tensor.narrow_to.map_or(tensor.bytes, narrowed)
 }
 
@@ -61,9 +61,9 @@ fn shards(tensors: &[StoredTensor], limit: u64) -> Vec<Vec<&StoredTensor>> {
     let mut filled = 0u64;
     for tensor in tensors {
         filled = filled.saturating_add(size(tensor));
-        match shards.last_mut().filter(|_| filled <= limit) {
-            Some(shard) => shard.push(tensor),
-            None => {
+        match shards.last_mut() {
+            Some(shard) if filled <= limit => shard.push(tensor),
+            _ => {
                 shards.push(vec![tensor]);
                 filled = size(tensor);
             }

@@ -20,7 +20,8 @@ pub fn damage(cause: impl Into<String>) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, cause.into())
 }
 
-/// `fill` is given each block's offset and room. If the manifest has hashes, they must match.
+/// Writes a checkpoint's file. `fill` is given each block's offset, and the buffer to put it in. If
+/// the manifest has hashes, they must match.
 pub fn write(
     path: &Path,
     mut manifest: Manifest,
@@ -49,12 +50,15 @@ pub fn write(
 pub struct Reader {
     pub manifest: Manifest,
     file: File,
-    /// The block that was last read, and its index.
-    block: (Option<usize>, Vec<u8>),
+    /// The block that was last read.
+    block: Vec<u8>,
+    /// Its index, if it was read whole and matched its hash.
+    block_index: Option<usize>,
 }
 
 impl Reader {
-    /// A file of a later format is an error of the kind `Unsupported`.
+    /// Opens a file, and checks its manifest. One of a later format is an error of the kind
+    /// `Unsupported`.
     pub fn open(path: &Path) -> io::Result<Self> {
         let file = File::open(path)?;
         let cut_short = || damage("it is cut short");
@@ -62,8 +66,10 @@ impl Reader {
         let mut footer = [[0; 8]; 2];
         file.read_exact_at(footer.as_flattened_mut(), end)?;
         let [length, hash] = footer.map(u64::from_le_bytes);
-        let start = end.checked_sub(length).filter(|_| length <= MAX_MANIFEST);
-        let start = start.ok_or_else(cut_short)?;
+        if length > MAX_MANIFEST {
+            return Err(cut_short());
+        }
+        let start = end.checked_sub(length).ok_or_else(cut_short)?;
         let mut json = vec![0; length as usize];
         file.read_exact_at(&mut json, start)?;
         if Blocks::hash(&json) != hash {
@@ -86,7 +92,8 @@ impl Reader {
         Ok(Self {
             manifest,
             file,
-            block: (None, Vec::new()),
+            block: Vec::new(),
+            block_index: None,
         })
     }
 
@@ -110,8 +117,8 @@ impl Reader {
     }
 
     fn block(&mut self, index: usize) -> io::Result<&[u8]> {
-        let (held, bytes) = &mut self.block;
-        if held.take() != Some(index) {
+        let bytes = &mut self.block;
+        if self.block_index.take() != Some(index) {
             let start = index as u64 * BLOCK as u64;
             bytes.resize(
                 (self.manifest.checkpoint.bytes - start).min(BLOCK as u64) as usize,
@@ -122,7 +129,7 @@ impl Reader {
                 return Err(damage(format!("block {index} does not match its hash")));
             }
         }
-        *held = Some(index);
+        self.block_index = Some(index);
         Ok(bytes)
     }
 }

@@ -46,7 +46,7 @@ struct PeerCheckpoints {
 pub struct Checkpoints {
     cluster: Arc<Cluster>,
     runs: Arc<dyn RunTracker>,
-    bulk: Handle,
+    bulk_runtime: Handle,
     roots: DataRoots,
     store: Store,
     /// On how many nodes a run's newest checkpoint should be.
@@ -61,16 +61,17 @@ pub struct Checkpoints {
     fetching: Mutex<()>,
     /// Held while the store is announced, so that an older announcement never replaces a newer one.
     publishing: Mutex<()>,
+    /// Wakes the replication task.
     review_due: Notify,
 }
 
 /// Whether any entry that is still alive is for that run.
 fn contains_run(runs: &Mutex<Vec<Weak<RunName>>>, run: &RunName) -> bool {
     let runs = &mut *runs.lock();
-    runs.retain(|own| own.strong_count() > 0);
+    runs.retain(|each| each.strong_count() > 0);
     runs.iter()
         .filter_map(Weak::upgrade)
-        .any(|own| *own == *run)
+        .any(|each| *each == *run)
 }
 
 impl Checkpoints {
@@ -83,12 +84,12 @@ impl Checkpoints {
             Some(shared) => shared.join(cluster.node.name.as_str()),
             None => context.state_dir.path().join("checkpoints"),
         };
-        let service = Arc::new(Self {
+        let checkpoints = Arc::new(Self {
             store: Store::open(folder, settings.checkpoints_keep, cluster.events.clone())?,
             copies: settings.checkpoints_copies,
             cluster: cluster.clone(),
             runs,
-            bulk: context.bulk.clone(),
+            bulk_runtime: context.bulk_runtime.clone(),
             roots: context.data_roots.clone(),
             peers: Mutex::default(),
             requests: Mutex::default(),
@@ -97,12 +98,13 @@ impl Checkpoints {
             publishing: Mutex::default(),
             review_due: Notify::new(),
         });
-        service.announce();
-        tokio::spawn(service.clone().run_replication());
-        Ok(service)
+        checkpoints.announce();
+        tokio::spawn(checkpoints.clone().run_replication());
+        Ok(checkpoints)
     }
 
-    /// Returns at once. `given` is the trainer's snapshot, or why it could not take one.
+    /// Starts writing a checkpoint, and returns at once. `given` is the trainer's snapshot, or why
+    /// it could not take one.
     pub fn write_in_background(
         self: &Arc<Self>,
         run: &RunName,
@@ -110,26 +112,27 @@ impl Checkpoints {
     ) {
         let writing = Arc::new(run.clone());
         self.writes.lock().push(Arc::downgrade(&writing));
-        (self.requests.lock()).retain(|asked| asked.upgrade().is_some_and(|own| *own != *run));
-        let (service, own) = (self.clone(), writing.clone());
+        (self.requests.lock()).retain(|asked| asked.upgrade().is_some_and(|other| *other != *run));
+        let checkpoints = self.clone();
+        let run = writing.clone();
         let written = THREADS.run(move || {
-            if let Err(trouble) = given
-                .and_then(|(checkpoint_info, state)| service.write(&own, checkpoint_info, &state))
-            {
-                service
+            if let Err(trouble) = given.and_then(|(checkpoint_info, state)| {
+                checkpoints.write(&run, checkpoint_info, &state)
+            }) {
+                checkpoints
                     .store
-                    .report(&own, format!("it cannot write a checkpoint: {trouble}"));
+                    .record_trouble(&run, format!("it cannot write a checkpoint: {trouble}"));
             }
-            service.store.prune();
-            service.changed();
+            checkpoints.store.prune();
+            checkpoints.publish_change();
             Ok(())
         });
-        let service = self.clone();
+        let checkpoints = self.clone();
         tokio::spawn(async move {
             if let Err(failure) = written.await {
-                service
+                checkpoints
                     .store
-                    .report(&writing, format!("it cannot write a checkpoint: {failure}"));
+                    .record_trouble(&writing, format!("it cannot write a checkpoint: {failure}"));
             }
         });
     }
@@ -147,11 +150,13 @@ impl Checkpoints {
     pub fn final_progress(&self, run: &RunName, position: &Position) -> CheckpointProgress {
         let is_writing = self.is_writing(run);
         let mut copies = self.all();
-        copies.retain(|(_, own)| own.run == *run && own.ended && own.position.is_same(position));
+        copies.retain(|(_, checkpoint)| {
+            checkpoint.run == *run && checkpoint.ended && checkpoint.position.is_same(position)
+        });
         let trouble = self.store.troubles().remove(run);
-        let mut missing_replicas = copies
-            .first()
-            .map_or(Vec::new(), |(_, own)| self.missing_replicas(own));
+        let mut missing_replicas = copies.first().map_or(Vec::new(), |(_, checkpoint)| {
+            self.missing_replicas(checkpoint)
+        });
         // This node goes on trying after a failure, and that is not worth waiting for.
         missing_replicas.retain(|node| trouble.is_none() || *node != self.cluster.node.name);
         CheckpointProgress {
@@ -164,13 +169,14 @@ impl Checkpoints {
 
     /// The checkpoint of that state, on any node that is not down.
     pub fn find(&self, run: &RunName, position: &Position) -> Option<Checkpoint> {
-        let all = self.all().into_iter().map(|(_, own)| own);
+        let all = self.all().into_iter().map(|(_, checkpoint)| checkpoint);
         let alike: Vec<_> = all
-            .filter(|own| own.run == *run && own.position.is_same(position))
+            .filter(|checkpoint| checkpoint.run == *run && checkpoint.position.is_same(position))
             .collect();
         newest(&alike).cloned()
     }
 
+    /// Writes a snapshot to the store, and logs that.
     fn write(
         &self,
         run: &RunName,
@@ -181,7 +187,7 @@ impl Checkpoints {
             .position
             .voters
             .iter()
-            .map(|own| own.name.node())
+            .map(|voter| voter.name.node())
             .collect();
         let checkpoint = Checkpoint {
             run: run.clone(),
@@ -218,14 +224,18 @@ impl Checkpoints {
 
     /// The checkpoints of this node, and of the others that are not down.
     fn all(&self) -> Vec<(NodeName, Checkpoint)> {
-        let own = self.store.held().into_iter();
-        let mut all: Vec<_> = own
-            .map(|own| (self.cluster.node.name.clone(), own))
+        let held = self.store.held().into_iter();
+        let mut all: Vec<_> = held
+            .map(|checkpoint| (self.cluster.node.name.clone(), checkpoint))
             .collect();
         let peers = self.peers.lock();
         let replicas = peers.iter().filter(|(_, peer)| !peer.held.is_empty());
         for (node, peer) in replicas.filter(|(node, _)| self.cluster.health.is_live(node)) {
-            all.extend(peer.held.iter().map(|own| (node.clone(), own.clone())));
+            all.extend(
+                peer.held
+                    .iter()
+                    .map(|checkpoint| (node.clone(), checkpoint.clone())),
+            );
         }
         all
     }
@@ -238,11 +248,13 @@ impl Checkpoints {
             .into_iter()
             .filter(holds)
             .filter_map(|info| info.lineage);
-        lineages.map(|own| own.position).max_by_key(|own| own.round)
+        lineages
+            .map(|lineage| lineage.position)
+            .max_by_key(|position| position.round)
     }
 
     /// Announces a change of the store at once, and has the copies checked.
-    fn changed(&self) {
+    fn publish_change(&self) {
         self.announce();
         self.cluster.announcements.gossip_now();
         self.review_due.notify_one();
@@ -252,14 +264,14 @@ impl Checkpoints {
     pub fn announce(&self) {
         let _alone = self.publishing.lock();
         let (held, troubles) = (self.store.held(), self.store.troubles());
-        let runs: BTreeSet<_> = held.iter().map(|own| &own.run).collect();
+        let runs: BTreeSet<_> = held.iter().map(|checkpoint| &checkpoint.run).collect();
         let newest = runs
             .into_iter()
-            .filter_map(|run| newest(held.iter().filter(|own| own.run == *run)));
-        let stored = newest.map(|own| StoredCheckpoint {
-            run: own.run.clone(),
-            position: own.position.clone(),
-            ended: own.ended,
+            .filter_map(|run| newest(held.iter().filter(|checkpoint| checkpoint.run == *run)));
+        let stored = newest.map(|checkpoint| StoredCheckpoint {
+            run: checkpoint.run.clone(),
+            position: checkpoint.position.clone(),
+            ended: checkpoint.ended,
         });
         let stored = stored.collect();
         (self.cluster)

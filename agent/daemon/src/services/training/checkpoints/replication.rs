@@ -21,10 +21,13 @@ impl Checkpoints {
     /// Reviews the checkpoints whenever something has changed, and again after a failure.
     pub(super) async fn run_replication(self: Arc<Self>) {
         loop {
-            let service = self.clone();
+            let checkpoints = self.clone();
             let failed = match self.all().is_empty() {
                 true => false,
-                false => !matches!(THREADS.run(move || Ok(service.review())).await, Ok(true)),
+                false => !matches!(
+                    THREADS.run(move || Ok(checkpoints.review())).await,
+                    Ok(true)
+                ),
             };
             clock::sleep(if failed { RETRY_INTERVAL } else { MIN_INTERVAL }).await;
             if !failed {
@@ -38,7 +41,7 @@ impl Checkpoints {
         let copies = self
             .all()
             .into_iter()
-            .filter(|(_, own)| CheckpointId::from(own) == *id);
+            .filter(|(_, checkpoint)| CheckpointId::from(checkpoint) == *id);
         let mut holders: Vec<_> = copies.map(|(node, _)| node).collect();
         holders.sort_by_key(|node| *node != self.cluster.node.name);
         holders
@@ -46,7 +49,8 @@ impl Checkpoints {
 
     /// The nodes that should fetch a copy of that checkpoint, and have not yet.
     pub(super) fn missing_replicas(&self, of: &Checkpoint) -> Vec<NodeName> {
-        let (holders, drains) = (self.holders(&of.into()), self.cluster.drains.all());
+        let holders = self.holders(&of.into());
+        let drains = self.cluster.drains.all();
         // A drained node may be about to be switched off.
         let holders = holders.iter().filter(|node| !drains.contains_key(*node));
         let peers = self.peers.lock();
@@ -88,16 +92,25 @@ impl Checkpoints {
     /// Sets aside what its run has left behind, and fetches the copies that this node should hold.
     /// Returns whether all of that worked.
     fn review(&self) -> bool {
-        let all: Vec<_> = self.all().into_iter().map(|(_, own)| own).collect();
+        let all: Vec<_> = self
+            .all()
+            .into_iter()
+            .map(|(_, checkpoint)| checkpoint)
+            .collect();
         let mut is_done = true;
-        for own in self.store.held().iter().filter(|own| !own.set_aside) {
-            is_done &= self.set_aside_if_bypassed(own, &all);
+        for checkpoint in self
+            .store
+            .held()
+            .iter()
+            .filter(|checkpoint| !checkpoint.set_aside)
+        {
+            is_done &= self.set_aside_if_bypassed(checkpoint, &all);
         }
-        let runs: BTreeSet<&RunName> = all.iter().map(|own| &own.run).collect();
+        let runs: BTreeSet<&RunName> = all.iter().map(|checkpoint| &checkpoint.run).collect();
         let newest = runs
             .into_iter()
-            .filter_map(|run| newest(all.iter().filter(|own| own.run == *run)));
-        for wanted in newest.chain(all.iter().filter(|own| own.set_aside)) {
+            .filter_map(|run| newest(all.iter().filter(|checkpoint| checkpoint.run == *run)));
+        for wanted in newest.chain(all.iter().filter(|checkpoint| checkpoint.set_aside)) {
             let id = wanted.into();
             if self.store.has_dropped(&id)
                 || !self
@@ -110,14 +123,15 @@ impl Checkpoints {
             if let Err(error) = self.fetch_copy(&id)
                 && !self.holders(&id).is_empty()
             {
-                self.store.report(
+                self.store.record_trouble(
                     &wanted.run,
                     format!("it cannot keep a copy of a checkpoint: {error}"),
                 );
                 is_done = false;
             }
             if self.store.has_dropped(&id) {
-                self.store.forget(&wanted.run, |own| own.is_copy_of(wanted));
+                self.store
+                    .forget(&wanted.run, |checkpoint| checkpoint.is_copy_of(wanted));
             }
         }
         self.store.prune();
@@ -126,27 +140,28 @@ impl Checkpoints {
         is_done
     }
 
-    /// Sets a checkpoint aside if its run has gone on from an older state. Returns `false` if that
-    /// fails.
-    fn set_aside_if_bypassed(&self, own: &Checkpoint, all: &[Checkpoint]) -> bool {
-        let tip = self.runs.tip(&own.run);
+    /// Sets a checkpoint aside if its run has gone on from an older state. A *tip* is the newest
+    /// position of a run that some node knows of. Returns `false` if that fails.
+    fn set_aside_if_bypassed(&self, checkpoint: &Checkpoint, all: &[Checkpoint]) -> bool {
+        let tip = self.runs.tip(&checkpoint.run);
         let others = all
             .iter()
-            .filter(|other| other.run == own.run && !other.set_aside);
+            .filter(|other| other.run == checkpoint.run && !other.set_aside);
         let mut tips = tip.iter().chain(others.map(|other| &other.position));
-        if !tips.any(|tip| own.is_bypassed_by(tip)) {
+        if !tips.any(|tip| checkpoint.is_bypassed_by(tip)) {
             return true;
         }
-        self.store
-            .set_aside(own)
-            .inspect(|()| self.log_set_aside(own))
-            .is_ok()
+        let is_set_aside = self.store.set_aside(checkpoint).is_ok();
+        if is_set_aside {
+            self.log_set_aside(checkpoint);
+        }
+        is_set_aside
     }
 
-    pub(super) fn log_set_aside(&self, own: &Checkpoint) {
+    pub(super) fn log_set_aside(&self, checkpoint: &Checkpoint) {
         let text = format!(
             "run {}: it has gone on without a state of round {}, which {} keeps set aside",
-            own.run, own.position.round, self.cluster.node.name
+            checkpoint.run, checkpoint.position.round, self.cluster.node.name
         );
         (self.cluster.events).log(Level::Warning, "state_set_aside", text);
     }

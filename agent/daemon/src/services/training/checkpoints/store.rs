@@ -24,6 +24,7 @@ use crate::node::events::EventLog;
 pub const MAX_RUNS: usize = 16;
 /// A checkpoint must leave this much of its disk free, or a twentieth of a smaller one.
 const MIN_FREE: u64 = 2 << 30;
+const SMALL_DISK_DIVISOR: u64 = 20;
 const EXTENSION: &str = "checkpoint";
 const SET_ASIDE_EXTENSION: &str = "set-aside";
 const MAX_DROPPED: usize = 256;
@@ -91,7 +92,7 @@ impl Store {
         );
     }
 
-    /// See [`file::write`]. Older checkpoints go only once this one is whole.
+    /// Writes a checkpoint: see [`file::write`]. Older checkpoints go only once this one is whole.
     pub fn write(
         &self,
         manifest: Manifest,
@@ -109,7 +110,8 @@ impl Store {
         Ok(())
     }
 
-    /// A checkpoint that `read` finds damaged is deleted, so that a sound copy takes its place.
+    /// Gives `read` a reader of that checkpoint. One that it finds damaged is deleted, so that a
+    /// sound copy takes its place.
     pub fn read<T>(
         &self,
         id: &CheckpointId,
@@ -129,14 +131,14 @@ impl Store {
                 "its checkpoint of round {} was damaged: {error}",
                 checkpoint.position.round
             );
-            self.report(&checkpoint.run, text);
+            self.record_trouble(&checkpoint.run, text);
             self.delete(&checkpoint);
         }
         result
     }
 
     /// Records and logs why a checkpoint of that run could not be written or read.
-    pub fn report(&self, run: &RunName, trouble: String) {
+    pub fn record_trouble(&self, run: &RunName, trouble: String) {
         let troubles = &mut self.contents.lock().troubles;
         if troubles.get(run) != Some(&trouble) {
             (self.events).log(
@@ -181,9 +183,9 @@ impl Store {
     pub fn prune(&self) {
         let held = self.held();
         let mut runs = BTreeMap::<_, (usize, Vec<_>)>::new();
-        for (age, checkpoint) in held.iter().enumerate() {
+        for (index, checkpoint) in held.iter().enumerate() {
             let (newest, of_run) = runs.entry(&checkpoint.run).or_default();
-            *newest = age;
+            *newest = index;
             of_run.push(checkpoint);
         }
         for checkpoint in runs
@@ -195,7 +197,8 @@ impl Store {
         }
         let mut by_priority: Vec<_> = runs.iter().collect();
         // The run that was written last stays, whether it has ended or not.
-        by_priority.sort_by_key(|(_, (age, _))| (*age + 1 == held.len(), !held[*age].ended, *age));
+        by_priority
+            .sort_by_key(|(_, (index, _))| (*index + 1 == held.len(), !held[*index].ended, *index));
         for (run, _) in &by_priority[..runs.len().saturating_sub(MAX_RUNS)] {
             self.forget(run, |_| true);
             let text = format!(
@@ -215,7 +218,7 @@ impl Store {
         }
     }
 
-    /// A run's name may hold anything, and so is hashed.
+    /// The checkpoint's file. A run's name may hold anything, and so is hashed.
     fn path(&self, of: &Checkpoint) -> PathBuf {
         let run = xxh3_64(of.run.as_str().as_bytes());
         let kind = if of.set_aside {
@@ -233,7 +236,7 @@ impl Store {
             .create(&self.folder)?;
         let disk = rustix::fs::statvfs(&self.folder)?;
         let [free, size] = [disk.f_bavail, disk.f_blocks].map(|n| n.saturating_mul(disk.f_frsize));
-        let needed = bytes.saturating_add(MIN_FREE.min(size / 20));
+        let needed = bytes.saturating_add(MIN_FREE.min(size / SMALL_DISK_DIVISOR));
         // Some mounts give no figures at all.
         if size == 0 || free >= needed {
             return Ok(());
@@ -269,7 +272,8 @@ impl Store {
         Ok(())
     }
 
-    /// `None` for a file that is no checkpoint.
+    /// Reads which checkpoint a file holds, and when it was written. `None` for a file that is no
+    /// checkpoint.
     fn identify(&self, path: &Path) -> io::Result<Option<(SystemTime, Checkpoint)>> {
         let Some(kind) = path
             .extension()

@@ -18,16 +18,22 @@ use super::{Checkpoints, THREADS};
 /// A peer that moves no byte for this long is given up on.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// A block is sent in pieces of this size, each of which has [`IDLE_TIMEOUT`].
+const PIECE: usize = BLOCK / 16;
+
 /// A checkpoint that is on its way here.
 pub(super) struct Download<'a> {
-    service: &'a Checkpoints,
+    checkpoints: &'a Checkpoints,
     channel: Channel,
 }
 
 impl Download<'_> {
     pub fn read(&mut self, mut unfilled: &mut [u8]) -> io::Result<()> {
         while !unfilled.is_empty() {
-            match self.service.block_on(self.channel.lane.read(unfilled))? {
+            match self
+                .checkpoints
+                .block_on(self.channel.lane.read(unfilled))?
+            {
                 0 => return Err(io::Error::other("the lane closed")),
                 read => unfilled = &mut unfilled[read..],
             }
@@ -39,20 +45,21 @@ impl Download<'_> {
 impl Checkpoints {
     /// Sends that checkpoint to the agent that opened the channel.
     pub fn serve_download(self: &std::sync::Arc<Self>, id: CheckpointId, mut channel: Channel) {
-        let service = self.clone();
+        let checkpoints = self.clone();
         drop(THREADS.run(move || {
             let lane = &mut channel.lane;
-            let sent = service.store.read(&id, |reader| {
-                service.block_on(Cbor.write(lane, &reader.manifest))?;
+            let sent = checkpoints.store.read(&id, |reader| {
+                checkpoints.block_on(Cbor.write(lane, &reader.manifest))?;
                 reader.read(0..reader.manifest.checkpoint.bytes, |block| {
-                    (block.chunks(BLOCK / 16))
-                        .try_for_each(|piece| service.block_on(lane.write_all(piece)))
+                    (block.chunks(PIECE))
+                        .try_for_each(|piece| checkpoints.block_on(lane.write_all(piece)))
                 })?;
-                service.block_on(lane.flush())
+                checkpoints.block_on(lane.flush())
             });
-            service.changed();
+            checkpoints.publish_change();
             // Closing a lane discards what it has yet to deliver, so that is left to the taker.
-            sent.and_then(|()| service.block_on(lane.read_u8())).ok();
+            sent.and_then(|()| checkpoints.block_on(lane.read_u8()))
+                .ok();
             Ok(())
         }));
     }
@@ -72,11 +79,12 @@ impl Checkpoints {
                     reader.read(range.clone(), |block| take(range.start, block, bytes))
                 })
             });
-            self.changed();
+            self.publish_change();
             return read;
         }
         let (manifest, mut download) = self.download(node, id)?;
-        let (bytes, mut buffer) = (manifest.checkpoint.bytes, vec![0; BLOCK]);
+        let bytes = manifest.checkpoint.bytes;
+        let mut buffer = vec![0; BLOCK];
         for (index, range) in Blocks::of(bytes).enumerate() {
             let block = &mut buffer[..(range.end - range.start) as usize];
             download.read(block)?;
@@ -102,7 +110,7 @@ impl Checkpoints {
             return Err(io::Error::other("it sent another checkpoint"));
         }
         let download = Download {
-            service: self,
+            checkpoints: self,
             channel,
         };
         Ok((manifest, download))
@@ -112,7 +120,7 @@ impl Checkpoints {
     /// file.
     fn block_on<T>(&self, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
         let result = self
-            .bulk
+            .bulk_runtime
             .block_on(async { timeout(IDLE_TIMEOUT.into(), work).await });
         let silent = |_| io::Error::other(format!("it was silent for {IDLE_TIMEOUT}"));
         result.map_err(silent)?.map_err(io::Error::other)
