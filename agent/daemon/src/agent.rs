@@ -4,6 +4,7 @@
 //! tensors run on the *bulk* threads, and disk work on blocking ones, so that a busy node is not
 //! taken for a dead one.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result};
@@ -62,14 +63,7 @@ async fn serve(
     let mut signals = StopSignals::listen()?;
     let port = ports::listen_for_agents(settings.listen.as_deref()).await?;
     let address = port.local_addr()?;
-    let metrics_port = match &settings.metrics {
-        Some(address) => Some(
-            ports::listen(address, "metrics.address")
-                .await?
-                .into_std()?,
-        ),
-        None => None,
-    };
+    let metrics_port = listen_for_metrics(&settings).await?;
     let data_roots = DataRoots::new(&settings.data_roots, state_dir.path())?;
 
     let (cluster, inbox) =
@@ -97,8 +91,49 @@ async fn serve(
         cluster.events.log(Level::Info, "metrics", text);
         context.bulk_runtime.spawn(api.clone().serve_metrics(port));
     }
+    let is_socket_shared = context.settings.socket_group.is_some();
+    let socket = open_local_socket(&context, address)?;
+
+    let mut serving_peers = std::pin::pin!(api.serve_peers(inbox).fuse());
+    let refusal = tokio::select! {
+        () = signals.next() => None,
+        () = end_of_input(), if tether => None,
+        refusal = cluster.expelled() => Some(refusal),
+        () = &mut serving_peers => None,
+        () = api.serve_local(&socket, is_socket_shared) => None,
+    };
+
+    // Trainers and peers are served until the services have stopped, or until a second signal.
+    cluster.drains.begin_stopping();
+    tokio::select! {
+        () = services.stop() => {}
+        () = signals.next() => {}
+        () = serving_peers => {}
+        () = api.serve_local(&socket, is_socket_shared) => {}
+    }
+    drop(socket);
+    services.save().await;
+    cluster.leave().await;
+    match refusal {
+        None => Ok(()),
+        Some(refusal) => Err(handle_expulsion(refusal, &cluster, &state_dir).into()),
+    }
+}
+
+/// Opens the port for Prometheus, if the settings ask for one.
+async fn listen_for_metrics(settings: &Settings) -> Result<Option<std::net::TcpListener>> {
+    let Some(address) = &settings.metrics else {
+        return Ok(None);
+    };
+    let port = ports::listen(address, "metrics.address").await?;
+    Ok(Some(port.into_std()?))
+}
+
+/// Opens the socket for trainers and local consoles, and logs that the agent has started.
+fn open_local_socket(context: &Context, address: SocketAddr) -> Result<Listener> {
+    let cluster = &context.cluster;
     let group = context.settings.socket_group;
-    let socket_path = state_dir.path().join(paths::SOCKET);
+    let socket_path = context.state_dir.path().join(paths::SOCKET);
     let socket = Listener::bind(&socket_path, group)
         .with_context(|| format!("cannot make the socket {}", socket_path.display()))?;
     let text = format!(
@@ -108,31 +143,7 @@ async fn serve(
         socket_path.display()
     );
     cluster.events.log(Level::Info, "agent_started", text);
-
-    let mut serving_peers = std::pin::pin!(api.serve_peers(inbox).fuse());
-    let refusal = tokio::select! {
-        () = signals.next() => None,
-        () = end_of_input(), if tether => None,
-        refusal = cluster.expelled() => Some(refusal),
-        () = &mut serving_peers => None,
-        () = api.serve_local(&socket, group.is_some()) => None,
-    };
-
-    // Trainers and peers are served until the services have stopped, or until a second signal.
-    cluster.drains.begin_stopping();
-    tokio::select! {
-        () = services.stop() => {}
-        () = signals.next() => {}
-        () = serving_peers => {}
-        () = api.serve_local(&socket, group.is_some()) => {}
-    }
-    drop(socket);
-    services.save().await;
-    cluster.leave().await;
-    match refusal {
-        None => Ok(()),
-        Some(refusal) => Err(handle_expulsion(refusal, &cluster, &state_dir).into()),
-    }
+    Ok(socket)
 }
 
 /// Discards a key that the cluster has refused, so that the next start can make another. A revoked

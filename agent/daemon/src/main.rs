@@ -71,13 +71,18 @@ enum Tool {
 
 fn main() -> ExitCode {
     let mut flags = Flags::try_parse().unwrap_or_else(|error| {
+        // The error may quote a token, which must not be printed.
         if let std::borrow::Cow::Owned(text) = redact(&error.render().to_string()) {
             eprint!("{text}");
             std::process::exit(error.exit_code());
         }
         error.exit()
     });
-    match flags.tool.take().map_or_else(|| run(flags), run_tool) {
+    let result = match flags.tool.take() {
+        Some(tool) => run_tool(tool),
+        None => run(flags),
+    };
+    match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             let failure = Failure::from_chain(error.as_ref());
@@ -87,6 +92,7 @@ fn main() -> ExitCode {
     }
 }
 
+/// Runs a subcommand in place of the agent.
 fn run_tool(tool: Tool) -> anyhow::Result<()> {
     let mut text = Vec::new();
     match tool {
@@ -102,6 +108,7 @@ fn run_tool(tool: Tool) -> anyhow::Result<()> {
     Ok(std::io::stdout().write_all(&text)?)
 }
 
+/// Loads the settings, and runs the agent.
 fn run(flags: Flags) -> anyhow::Result<()> {
     let named = [
         ("name", flags.name),

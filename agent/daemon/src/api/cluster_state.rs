@@ -120,12 +120,12 @@ impl SentState {
 impl NodeOutline {
     fn parts_changed_since(&self, earlier: &Self) -> Vec<Part> {
         let has_restarted = self.info.incarnation != earlier.info.incarnation;
-        let has_changed =
-            |index: &usize| has_restarted || self.versions[*index] != earlier.versions[*index];
-        let mut parts: Vec<_> = (0..TOPICS.len())
-            .filter(has_changed)
-            .map(|index| TOPICS[index].1)
-            .collect();
+        let mut parts = Vec::new();
+        for (index, (_, part)) in TOPICS.into_iter().enumerate() {
+            if has_restarted || self.versions[index] != earlier.versions[index] {
+                parts.push(part);
+            }
+        }
         parts.dedup();
         parts
     }
@@ -152,6 +152,7 @@ fn cluster_wide(api: &Api) -> ClusterState {
     state
 }
 
+/// A node's health, and the versions of its announcements.
 fn outline(cluster: &Cluster, name: NodeName) -> NodeOutline {
     let versions = cluster
         .announcements

@@ -185,6 +185,7 @@ impl Commands {
             })
     }
 
+    /// Starts a handler in the way that it asks for, unless a drain forbids it.
     fn start(self: &Arc<Self>, handler: Handler) -> Pending {
         let commands = self.clone();
         let check_drain = move || commands.check_drain(handler.is_refused_when_drained);
@@ -246,6 +247,7 @@ impl Commands {
         Err(FailureKind::Failed.because(text))
     }
 
+    /// Refuses a signed command that may be a copy of an earlier one.
     fn check_not_replayed(
         &self,
         signer: Option<&Identity>,

@@ -10,7 +10,7 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::routing::get;
 use tokio::net::TcpListener;
 use tokio::sync::{Mutex, Semaphore};
-use zwerm_core::cluster::{NodeState, Readings, clean};
+use zwerm_core::cluster::{Gpu, NodeState, Readings, clean};
 use zwerm_core::diagnosis::{ClusterState, NodeInfo, diagnose, is_healthy};
 
 use super::Api;
@@ -20,6 +20,7 @@ const FORMAT: &str = "text/plain; version=0.0.4; charset=utf-8";
 const MAX_CONNECTIONS: usize = 64;
 
 impl Api {
+    /// Serves `/metrics` on that port.
     pub async fn serve_metrics(
         self: Arc<Self>,
         port: std::net::TcpListener,
@@ -43,10 +44,18 @@ impl Api {
 
 type Labels<'a> = &'a [(&'a str, &'a str)];
 
-/// Metrics by name: the help text, and the value for each set of labels. It is written here because
-/// prometheus-client does not escape the values of labels, and ours are users' text.
+/// Metrics by name. The format is written here because prometheus-client does not escape the values
+/// of labels, and ours are users' text.
 #[derive(Default)]
-struct Page(BTreeMap<&'static str, (&'static str, BTreeMap<String, f64>)>);
+struct Page {
+    metrics: BTreeMap<&'static str, Metric>,
+}
+
+struct Metric {
+    help: &'static str,
+    /// The value for each set of labels.
+    series: BTreeMap<String, f64>,
+}
 
 impl Page {
     /// Adds a value to the metric with that name and help text. Values under the same labels add
@@ -64,7 +73,10 @@ impl Page {
         let labels = labels
             .iter()
             .map(|(key, text)| format!("{key}=\"{}\"", escaped(text)));
-        let (_, series) = self.0.entry(name).or_insert((help, BTreeMap::new()));
+        let Metric { series, .. } = self.metrics.entry(name).or_insert(Metric {
+            help,
+            series: BTreeMap::new(),
+        });
         *series
             .entry(labels.collect::<Vec<_>>().join(","))
             .or_default() += value;
@@ -72,7 +84,7 @@ impl Page {
 
     fn text(&self) -> String {
         let mut text = String::new();
-        for (name, (help, series)) in &self.0 {
+        for (name, Metric { help, series }) in &self.metrics {
             let kind = if name.ends_with("_total") {
                 "counter"
             } else {
@@ -153,7 +165,8 @@ fn add_agent_metrics(page: &mut Page, state: &ClusterState, node: &NodeInfo) -> 
 
 fn add_work_metrics(page: &mut Page, node: &NodeInfo) {
     for member in &node.averaging.members {
-        let (run, name) = (&member.run, &member.name);
+        let run = &member.run;
+        let name = &member.name;
         let who = [("run", run.as_str()), ("member", name.as_str())];
         page.add(("round", "The member's last."), &who, member.round as f64);
         let age = (member.round_ago).map(|ago| (ago + node.averaging_age).as_secs_f64());
@@ -230,36 +243,40 @@ fn add_machine_metrics(page: &mut Page, readings: &Readings) {
     }
     let gpus = readings.gpus.iter().filter(|gpus| gpus.hung_for.is_none());
     for gpu in gpus.flat_map(|gpus| &gpus.devices) {
-        let wide = |value: Option<u64>| value.map(|value| value as f64);
-        let load = gpu.load_percent.map(|percent| f64::from(percent) / 100.0);
-        let figures = [
-            (("gpu_load_ratio", "Of the time."), load),
-            (
-                ("gpu_memory_used_bytes", "Of the GPU."),
-                wide(gpu.memory_used),
-            ),
-            (("gpu_memory_bytes", "Of the GPU."), wide(gpu.memory_total)),
-            (
-                ("gpu_celsius", "Its temperature."),
-                gpu.celsius.map(f64::from),
-            ),
-            (("gpu_watts", "What it draws."), gpu.watts.map(f64::from)),
-            (
-                ("gpu_throttled", "1 if heat or power slows it."),
-                Some(flag(gpu.throttled.is_some())),
-            ),
-            (
-                ("gpu_ecc_uncorrected_total", "Since the driver was loaded."),
-                wide(gpu.ecc_uncorrected),
-            ),
-            (
-                ("gpu_last_xid", "Within an hour."),
-                wide(gpu.xids.last().copied()),
-            ),
-        ];
-        let index = gpu.index.to_string();
-        for (metric, value) in figures {
-            page.add(metric, &[("gpu", &index), ("name", &gpu.name)], value);
-        }
+        add_gpu_metrics(page, gpu);
+    }
+}
+
+fn add_gpu_metrics(page: &mut Page, gpu: &Gpu) {
+    let wide = |value: Option<u64>| value.map(|value| value as f64);
+    let load = gpu.load_percent.map(|percent| f64::from(percent) / 100.0);
+    let figures = [
+        (("gpu_load_ratio", "Of the time."), load),
+        (
+            ("gpu_memory_used_bytes", "Of the GPU."),
+            wide(gpu.memory_used),
+        ),
+        (("gpu_memory_bytes", "Of the GPU."), wide(gpu.memory_total)),
+        (
+            ("gpu_celsius", "Its temperature."),
+            gpu.celsius.map(f64::from),
+        ),
+        (("gpu_watts", "What it draws."), gpu.watts.map(f64::from)),
+        (
+            ("gpu_throttled", "1 if heat or power slows it."),
+            Some(flag(gpu.throttled.is_some())),
+        ),
+        (
+            ("gpu_ecc_uncorrected_total", "Since the driver was loaded."),
+            wide(gpu.ecc_uncorrected),
+        ),
+        (
+            ("gpu_last_xid", "Within an hour."),
+            wide(gpu.xids.last().copied()),
+        ),
+    ];
+    let index = gpu.index.to_string();
+    for (metric, value) in figures {
+        page.add(metric, &[("gpu", &index), ("name", &gpu.name)], value);
     }
 }

@@ -36,6 +36,7 @@ impl Api {
         }
     }
 
+    /// Answers another agent's call. What may take long is done in a task of its own.
     async fn answer_call(&self, from: NodeId, call: Call, responder: Responder) {
         match call {
             Call::Command { signed } => {

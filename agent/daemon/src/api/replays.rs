@@ -9,7 +9,9 @@ const MAX_REMEMBERED: usize = 4_096;
 
 /// What has been seen of each signer, by public key.
 #[derive(Default)]
-pub struct Replays(HashMap<String, Seen>);
+pub struct Replays {
+    by_signer: HashMap<String, Seen>,
+}
 
 #[derive(Default)]
 struct Seen {
@@ -23,7 +25,7 @@ struct Seen {
 impl Replays {
     /// Returns whether the command is certainly new, and remembers it.
     pub fn admit(&mut self, signer: &str, id: CommandId, issued: i64) -> bool {
-        let seen = self.0.entry(signer.to_owned()).or_default();
+        let seen = self.by_signer.entry(signer.to_owned()).or_default();
         if Some(issued) <= seen.horizon || !seen.ids.insert(id) {
             return false;
         }
@@ -48,7 +50,7 @@ mod tests {
         let commands = || (0..3 * MAX_REMEMBERED as u64).map(|n| (CommandId(n), n as i64 / 9));
         assert!(commands().all(|(id, time)| replays.admit("ada", id, time)));
         assert!(commands().all(|(id, time)| !replays.admit("ada", id, time)));
-        assert_eq!(replays.0["ada"].ids.len(), MAX_REMEMBERED);
+        assert_eq!(replays.by_signer["ada"].ids.len(), MAX_REMEMBERED);
         assert!(replays.admit("bob", CommandId(1), 0));
     }
 }

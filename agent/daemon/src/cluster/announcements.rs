@@ -129,14 +129,14 @@ impl Announcements {
     /// Returns once every responsive peer has this node's announcement on `topic`. Callers that
     /// arrive during a push share the next one.
     pub async fn push_topic(&self, topic: &str) {
-        let own = &self.local.id.name;
-        let [wanted] = self.versions(own, [topic]);
+        let this_node = &self.local.id.name;
+        let [wanted] = self.versions(this_node, [topic]);
         let mut pushed = self.pushed.lock().await;
         if pushed.get(topic) >= wanted.as_ref() {
             return;
         }
         self.watchlist.update();
-        let Some(latest) = self.state.lock().table.get(clock::now(), own, topic) else {
+        let Some(latest) = self.state.lock().table.get(clock::now(), this_node, topic) else {
             return;
         };
         let version = latest.version;

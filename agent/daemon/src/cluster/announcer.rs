@@ -25,6 +25,9 @@ const GOSSIP_BYTES_PER_SECOND: f64 = 200e3;
 const FAULT_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 /// How soon a summary is renewed while the first hardware readings are still missing.
 const INCOMPLETE_RETRY: Duration = Duration::from_millis(200);
+/// The pause after a round of gossip grows with the cluster.
+const PAUSE_PER_NODE: Duration = Duration::from_millis(60);
+const MIN_PAUSE: Duration = Duration::from_millis(200);
 
 /// The id and severity of each fault that has been logged and has not gone away.
 type KnownFaults = BTreeSet<(String, Severity)>;
@@ -99,7 +102,7 @@ impl Announcer {
     /// The least time between two rounds of news that can wait, such as a step's stage.
     fn min_pause(&self) -> Duration {
         let nodes = self.local.roster.nodes().len() as f64;
-        (Duration::from_millis(60) * nodes).max(Duration::from_millis(200))
+        (PAUSE_PER_NODE * nodes).max(MIN_PAUSE)
     }
 
     /// Logs each new fault of the machine or the state folder. Returns whether there was one.

@@ -209,7 +209,8 @@ async fn sample_rate(
                 continue;
             }
             samples.push((now, bytes));
-            let elapsed = Duration::from(now - samples[0].0);
+            let (began, _) = samples[0];
+            let elapsed = Duration::from(now - began);
             if elapsed >= duration && (bytes >= MIN_BYTES || elapsed >= MAX_DURATION) {
                 let (from, before) = samples[samples.len() / 3];
                 return ((bytes - before) as f64 / (now - from).as_secs_f64()) as u64;

@@ -76,6 +76,7 @@ impl Dialer {
         targets
     }
 
+    /// Makes one attempt at a target, and records how it went.
     async fn dial(self: Arc<Self>, target: Target) {
         let attempts = &self.address_book.attempts;
         let result = match &target {

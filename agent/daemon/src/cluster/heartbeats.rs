@@ -3,6 +3,9 @@
 //! A full heartbeat also fetches those of the peer's announcements that gossip has missed. In a
 //! large cluster, nodes send a *pulse* instead, which carries only a digest of their announcements.
 //! A full heartbeat follows if the digests differ.
+//!
+//! Now and then a node also *reconciles* with a random peer: the two compare all of their
+//! announcements and records, and each gets what it lacks.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -120,9 +123,10 @@ impl Heartbeats {
         if refresh {
             self.announcer.refresh();
         }
-        let own = &self.local.id.name;
-        let newer =
-            |table: &mut AnnouncementTable<_>| table.missing_from(clock::now(), own, Some(known));
+        let this_node = &self.local.id.name;
+        let newer = |table: &mut AnnouncementTable<_>| {
+            table.missing_from(clock::now(), this_node, Some(known))
+        };
         let facts = Facts {
             announcements: self.announcements.with_table(newer),
             ..Facts::default()
@@ -170,11 +174,11 @@ impl Heartbeats {
     /// tells both ends that the other is alive. So one node of each pair leaves the pulses to the
     /// other, for as long as they arrive in time.
     fn is_pulsed_by(&self, peer: &NodeName) -> bool {
-        let own = &self.local.id.name;
+        let this_node = &self.local.id.name;
         let parity = |name: &NodeName| xxh3_64(name.as_str().as_bytes()) % 2;
-        // Both ends reach the same choice. By order alone, the first name would send to everyone, so
-        // the parities reverse about half of the pairs, which spreads the sending evenly.
-        let is_peers_turn = (peer < own) == (parity(peer) == parity(own));
+        // Both ends reach the same choice. By order alone, the first name would send to everyone.
+        // The parities reverse about half of the pairs, which spreads the sending evenly.
+        let is_peers_turn = (peer < this_node) == (parity(peer) == parity(this_node));
         let is_recent = |at: &Moment| clock::now() - *at < self.config.heartbeat * PULSE_GRACE;
         is_peers_turn && self.last_pulses.lock().get(peer).is_some_and(is_recent)
     }

@@ -28,6 +28,7 @@ pub struct LocalNode {
 }
 
 impl LocalNode {
+    /// Loads this node's key and the roster, and starts the network endpoint.
     pub fn start(
         settings: &Settings,
         state_dir: &Arc<StateDir>,
@@ -69,6 +70,7 @@ impl LocalNode {
     /// so the interval grows with the cluster, which keeps an agent's traffic constant.
     pub fn summary_interval(&self) -> Duration {
         let nodes = self.roster.nodes().len() as f64;
+        // 2 s for up to 8 nodes, and 0.4 s more for each further one.
         (Duration::from_millis(400) * (nodes - 3.0)).max(Duration::from_secs(2))
     }
 

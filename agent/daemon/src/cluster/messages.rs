@@ -101,6 +101,7 @@ impl Messenger {
         }
     }
 
+    /// Queues a message for that node. It goes by lane, unless that has been found stuck.
     pub fn send(&self, to: &NodeName, message: &ServiceMessage) {
         let mut links = self.links.lock();
         let link = links.entry(to.clone()).or_default();
@@ -108,7 +109,8 @@ impl Messenger {
         self.enqueue(link, to, transport, message);
     }
 
-    /// Uses the connection that heartbeats do, whichever side opened it.
+    /// Queues a message to go by call: on the connection that heartbeats use, whichever side opened
+    /// it.
     pub fn send_by_call(&self, to: &NodeName, message: &ServiceMessage) {
         let mut links = self.call_links.lock();
         let link = links.entry(to.clone()).or_default();
@@ -138,6 +140,8 @@ impl Messenger {
         self.local.endpoint.close_circuits(node);
     }
 
+    /// Puts a message in the link's outbox, and starts a sender if none is running on that
+    /// transport.
     fn enqueue(
         &self,
         link: &mut Link,
@@ -216,6 +220,7 @@ impl Outbox {
     }
 }
 
+/// Sends whatever comes into the outbox, over that transport.
 async fn send_all(network: Arc<Network>, outbox: Arc<Outbox>, to: NodeName, transport: Transport) {
     match transport {
         Transport::Lane => {
@@ -231,6 +236,7 @@ async fn send_all(network: Arc<Network>, outbox: Arc<Outbox>, to: NodeName, tran
     }
 }
 
+/// Opens a lane, and writes each batch to it after its length. Only an error ends it.
 async fn send_by_lane(
     network: &Network,
     outbox: &Outbox,

@@ -18,6 +18,7 @@ use zwerm_proto::peer::{Call, Purpose, Reply};
 use super::addresses::AddressBook;
 use super::health::HealthMonitor;
 use super::local_node::LocalNode;
+use super::reachability::Dialability;
 use super::summaries::Summaries;
 use crate::node::clock;
 
@@ -112,14 +113,14 @@ impl Network {
             return vec![direct];
         };
         let reachability = &self.address_book.reachability;
-        let is_self_behind_nat = || self.summaries.with_own(|own| own.relays.is_some());
+        let is_self_behind_nat = || self.summaries.with_own(|summary| summary.relays.is_some());
         // A relayed connection has no ends.
         match (peer.ends, peer.direction) {
             (Some(_), Direction::Dialled) => vec![direct],
-            (Some(_), Direction::Accepted) => match reachability.is_dialable(node) {
-                Some(true) => vec![direct],
-                Some(false) => vec![Route::DialBack, direct],
-                None => vec![direct, Route::DialBack],
+            (Some(_), Direction::Accepted) => match reachability.dialability(node) {
+                Dialability::Dialable => vec![direct],
+                Dialability::Undialable => vec![Route::DialBack, direct],
+                Dialability::Untested => vec![direct, Route::DialBack],
             },
             (None, _) if !reachability.is_behind_nat(node) => vec![direct, Route::DialBack],
             (None, _) if is_self_behind_nat() => relayed.chain([Route::DialBack]).collect(),
@@ -153,13 +154,12 @@ impl Network {
             current.is_some_and(|current| Arc::ptr_eq(&current, peer))
         };
         while peer.ends.is_some() && is_current() {
-            let reached = match peer.direction {
-                Direction::Dialled => Some(true),
+            let dialability = match peer.direction {
+                Direction::Dialled => Dialability::Dialable,
                 Direction::Accepted => self.try_addresses(node).await,
             };
-            if let Some(reached) = reached
-                && is_current()
-            {
+            if dialability != Dialability::Untested && is_current() {
+                let reached = dialability == Dialability::Dialable;
                 if self.address_book.reachability.set_dialable(node, reached) {
                     let call = Call::Dialled { reached };
                     self.endpoint()
@@ -210,16 +210,21 @@ impl Network {
         relays.filter(is_usable).filter_map(relay_route).collect()
     }
 
-    /// Returns whether any address works. A port that opens but whose agent is too slow to answer
-    /// proves nothing, and gives `None`.
-    async fn try_addresses(&self, node: &NodeName) -> Option<bool> {
+    /// Tests whether any of the node's addresses works. A port that opens but whose agent is too
+    /// slow to answer proves nothing.
+    async fn try_addresses(&self, node: &NodeName) -> Dialability {
         let addresses = self.addresses(node);
         let attempts = addresses
             .iter()
             .map(|address| self.endpoint().try_address(node, address));
         let results = join_all(attempts).await;
         let timed_out = |result| matches!(result, &Err(ConnectError::TimedOut));
-        let reached = results.iter().any(Result::is_ok);
-        (reached || !results.iter().any(timed_out)).then_some(reached)
+        if results.iter().any(Result::is_ok) {
+            Dialability::Dialable
+        } else if results.iter().any(timed_out) {
+            Dialability::Untested
+        } else {
+            Dialability::Undialable
+        }
     }
 }

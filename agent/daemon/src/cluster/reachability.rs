@@ -8,6 +8,14 @@ use zwerm_core::cluster::NodeName;
 /// How many relays a node behind NAT uses, so that the loss of one does not cut it off.
 pub const MAX_RELAYS: usize = 2;
 
+/// Whether this agent can dial a connected node.
+#[derive(PartialEq)]
+pub enum Dialability {
+    Dialable,
+    Undialable,
+    Untested,
+}
+
 #[derive(Default)]
 pub struct Reachability {
     state: Mutex<State>,
@@ -49,9 +57,12 @@ impl Reachability {
         !is_dialable || before == Some(false) || state.relays.contains_key(node)
     }
 
-    /// `None` until this agent has tried.
-    pub fn is_dialable(&self, node: &NodeName) -> Option<bool> {
-        self.state.lock().dialable.get(node).copied()
+    pub fn dialability(&self, node: &NodeName) -> Dialability {
+        match self.state.lock().dialable.get(node) {
+            Some(true) => Dialability::Dialable,
+            Some(false) => Dialability::Undialable,
+            None => Dialability::Untested,
+        }
     }
 
     pub fn is_behind_nat(&self, node: &NodeName) -> bool {

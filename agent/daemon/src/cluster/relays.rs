@@ -51,7 +51,7 @@ impl Relays {
         self.candidates.lock().contains_key(node)
     }
 
-    /// That peer cannot dial this node.
+    /// Notes that this peer cannot dial this node, and starts asking it to be a relay.
     pub fn add_candidate(self: &Arc<Self>, relay: &NodeName) {
         let is_first = self.summaries.with_own(|summary| {
             let is_first = summary.relays.is_none();
@@ -65,13 +65,14 @@ impl Relays {
             .or_default()
             .get_or_insert_with(start);
         if is_first {
-            let own = &self.local.id.name;
-            let text = format!("{relay} cannot dial {own}, which will dial out and use relays");
+            let this_node = &self.local.id.name;
+            let text =
+                format!("{relay} cannot dial {this_node}, which will dial out and use relays");
             self.local.events.log(Level::Info, "undialable", text);
         }
     }
 
-    /// That peer can dial this node after all.
+    /// Notes that this peer can dial this node after all.
     pub fn remove_candidate(&self, relay: &NodeName) {
         let candidates = &mut *self.candidates.lock();
         if candidates.remove(relay).is_some() && candidates.values().all(Option::is_none) {
@@ -88,6 +89,7 @@ impl Relays {
         }
     }
 
+    /// Holds a reservation at that relay whenever a slot is free, and lists the relay meanwhile.
     async fn reserve(self: Arc<Self>, relay: NodeName) {
         loop {
             let slot = self.slots.acquire().await;

@@ -16,7 +16,7 @@ use crate::node::clock;
 use crate::node::settings::Settings;
 
 pub struct Summaries {
-    own: Mutex<OwnSummary>,
+    own_summary: Mutex<OwnSummary>,
     /// The port to advertise with each address that a peer is seen to reach this machine at.
     /// `None` if the settings fix the address.
     discovered_port: Option<u16>,
@@ -46,7 +46,7 @@ impl Summaries {
         };
         let stamped = NodeSummary::default();
         Self {
-            own: Mutex::new(OwnSummary { current, stamped }),
+            own_summary: Mutex::new(OwnSummary { current, stamped }),
             discovered_port,
             throughput: Mutex::default(),
             last_events: Mutex::default(),
@@ -55,13 +55,13 @@ impl Summaries {
 
     /// Reads or changes this node's summary.
     pub fn with_own<T>(&self, access: impl FnOnce(&mut NodeSummary) -> T) -> T {
-        access(&mut self.own.lock().current)
+        access(&mut self.own_summary.lock().current)
     }
 
     /// This node's summary, to announce. Its times are renewed only if something else has
     /// changed, so that the passing of time alone causes no announcement.
     pub fn stamp_own(&self) -> NodeSummary {
-        let OwnSummary { current, stamped } = &mut *self.own.lock();
+        let OwnSummary { current, stamped } = &mut *self.own_summary.lock();
         if current != stamped {
             current.uptime = clock::uptime();
             current.unix_ms = Some(jiff::Timestamp::now().as_millisecond());
@@ -76,7 +76,7 @@ impl Summaries {
             return false;
         };
         let address = SocketAddr::new(ip, port).to_string();
-        let addresses = &mut self.own.lock().current.addresses;
+        let addresses = &mut self.own_summary.lock().current.addresses;
         let is_useful = !ip.is_loopback() || addresses.is_empty();
         if !is_useful || addresses.contains(&address) {
             return false;

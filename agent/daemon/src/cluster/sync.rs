@@ -95,6 +95,7 @@ impl FactSync {
         }
     }
 
+    /// Whether every watched node has either been reconciled with, or been found unreachable.
     fn has_synced_with_all(&self) -> bool {
         self.watchlist.update();
         let is_newcomer = self.local.roster.is_newcomer();

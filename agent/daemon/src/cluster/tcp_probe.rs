@@ -27,13 +27,16 @@ pub struct TcpProbe {
 }
 
 impl TcpProbe {
+    /// Starts the task that probes silent nodes, and tells the failure detector what it finds.
     pub fn start(
         local: &Arc<LocalNode>,
         health: &Arc<HealthMonitor>,
         addresses: &Arc<AddressBook>,
     ) -> Arc<Self> {
         let (queue, mut silent) = mpsc::channel::<NodeName>(MAX_QUEUED);
-        let (local, health, addresses) = (local.clone(), health.clone(), addresses.clone());
+        let local = local.clone();
+        let health = health.clone();
+        let addresses = addresses.clone();
         tokio::spawn(async move {
             let explain = async |node: NodeName| {
                 if let Some(reason) = probe(&addresses, &node).await {

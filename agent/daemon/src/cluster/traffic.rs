@@ -23,6 +23,7 @@ pub struct TrafficCounter {
 }
 
 impl TrafficCounter {
+    /// Takes the new totals, and returns them with the rates since the last call.
     pub fn update(&mut self, totals: Totals) -> Traffic {
         let at = clock::uptime();
         let seconds = (at - self.previous_at).as_secs_f64().max(1e-3);
@@ -54,18 +55,23 @@ struct History {
 
 /// Every agent keeps these, so that a console has them from the moment it opens.
 #[derive(Default)]
-pub struct ThroughputHistories(BTreeMap<NodeName, History>);
+pub struct ThroughputHistories {
+    by_node: BTreeMap<NodeName, History>,
+}
 
 impl ThroughputHistories {
     /// Extends the node's history up to `traffic`. A restart of its agent leaves a gap.
     pub fn record(&mut self, node: &NodeId, traffic: &Traffic) {
         let now = clock::now();
-        let history = self.0.entry(node.name.clone()).or_insert_with(|| History {
-            incarnation: node.incarnation,
-            last: traffic.clone(),
-            last_heard: now,
-            throughput: Throughput::default(),
-        });
+        let history = self
+            .by_node
+            .entry(node.name.clone())
+            .or_insert_with(|| History {
+                incarnation: node.incarnation,
+                last: traffic.clone(),
+                last_heard: now,
+                throughput: Throughput::default(),
+            });
         if history.incarnation != node.incarnation {
             history.throughput.interrupt(now - history.last_heard);
         } else if !history.throughput.extend(&history.last, traffic) {
@@ -77,11 +83,11 @@ impl ThroughputHistories {
     }
 
     pub fn of(&self, node: &NodeName) -> Throughput {
-        let history = self.0.get(node);
+        let history = self.by_node.get(node);
         history.map_or_else(Throughput::default, |history| history.throughput.clone())
     }
 
     pub fn forget(&mut self, node: &NodeName) {
-        self.0.remove(node);
+        self.by_node.remove(node);
     }
 }

@@ -64,8 +64,8 @@ impl Watchlist {
     /// have changed.
     pub fn update(&self) {
         let roster = self.local.roster.nodes();
-        let own = &self.local.id.name;
-        let mut wanted = ring_neighbours(&roster, own);
+        let this_node = &self.local.id.name;
+        let mut wanted = ring_neighbours(&roster, this_node);
         self.local
             .observers
             .each(|observer| wanted.extend(observer.collaborators()));
@@ -76,7 +76,7 @@ impl Watchlist {
             .flat_map(|node| self.addresses.reachability.relays_of(node));
         let relays: Vec<_> = relays.filter(|relay| roster.contains(relay)).collect();
         wanted.extend(relays);
-        wanted.remove(own);
+        wanted.remove(this_node);
 
         let mut watched = self.watched.lock();
         self.health.set_watched(&wanted);
@@ -118,11 +118,11 @@ impl Observer for Watchlist {
     }
 }
 
-/// `own`, and the nodes within [`RING_REACH`] of it.
-fn ring_neighbours(roster: &[NodeName], own: &NodeName) -> BTreeSet<NodeName> {
+/// `this_node`, and the nodes within [`RING_REACH`] of it.
+fn ring_neighbours(roster: &[NodeName], this_node: &NodeName) -> BTreeSet<NodeName> {
     let own_index = roster
         .iter()
-        .position(|node| node == own)
+        .position(|node| node == this_node)
         .unwrap_or_default();
     let is_near = |index: usize| {
         let distance = index.abs_diff(own_index);

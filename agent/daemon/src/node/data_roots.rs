@@ -13,7 +13,7 @@ pub struct DataRoots {
 }
 
 impl DataRoots {
-    /// With none configured, the root is `data` in the state folder.
+    /// Resolves the configured roots. With none, the root is `data` in the state folder.
     pub fn new(configured: &[PathBuf], state: &Path) -> Result<Self> {
         let default = [state.join("data")];
         if configured.is_empty() {

@@ -1,4 +1,5 @@
-//! What every HTTP port of the agent has: bounded connections, time limits, and no access for web pages.
+//! What every HTTP port of the agent has: bounded connections, time limits, and no access for web
+//! pages.
 
 use std::io::Write;
 use std::net::IpAddr;

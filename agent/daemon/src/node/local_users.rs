@@ -19,24 +19,25 @@ pub struct LocalUsers {
 #[derive(Clone, Copy)]
 pub struct Ends {
     peer: SocketAddr,
-    own: SocketAddr,
+    local: SocketAddr,
 }
 
 impl Ends {
     pub fn of(connection: &TcpStream) -> io::Result<Self> {
         Ok(Self {
             peer: connection.peer_addr()?,
-            own: connection.local_addr()?,
+            local: connection.local_addr()?,
         })
     }
 
     pub fn peer_socket(self) -> io::Result<Option<PeerSocket>> {
-        tcp_peer::find(self.peer, self.own)
+        tcp_peer::find(self.peer, self.local)
     }
 }
 
 impl LocalUsers {
-    /// The error says why the peer is refused.
+    /// Finds the user behind a connection, and checks that it may use the port. The error says why
+    /// not.
     pub async fn admit(self, connection: Ends) -> Result<PeerSocket, String> {
         const REMEDY: &str = "--all-users admits every user of this machine";
         let peer = match connection.peer_socket() {
@@ -69,7 +70,8 @@ impl LocalUsers {
     }
 }
 
-/// A container's user may be in no database, and have the group only as a process.
+/// Whether the peer has that group. A container's user may be in no database, and have the group
+/// only as a process.
 fn is_in_group(peer: PeerSocket, group: u32) -> bool {
     let groups = groups_of_user(peer.uid).unwrap_or_default();
     groups.contains(&Gid::from_raw(group))

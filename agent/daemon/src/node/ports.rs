@@ -9,6 +9,7 @@ use zwerm_proto::{DEFAULT_PORT, Failure, FailureKind};
 
 const BACKLOG: u32 = 1_024;
 
+/// Opens a port. `setting` is what the error tells the user to change.
 pub async fn listen(address: &str, setting: &str) -> Result<TcpListener, Failure> {
     TcpListener::bind(address)
         .await

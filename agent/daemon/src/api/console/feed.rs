@@ -136,7 +136,8 @@ impl EventCursor {
         events.split_off(events.len().saturating_sub(MAX_EVENTS))
     }
 
-    /// Whom to ask for a node's events: itself if it has new ones, or once its replicas if it is down.
+    /// Whom to ask for a node's events: the node itself if it has new ones. If it is down, its
+    /// replicas are asked, once.
     fn sources(&mut self, cluster: &Cluster, node: &NodeName, after: u64) -> Vec<NodeName> {
         match cluster.health.of(node).map(|health| health.state) {
             Some(NodeState::Up) => {
@@ -180,6 +181,7 @@ async fn fetch(
     by_sequence.into_values().collect()
 }
 
+/// Asks `source` for the events of `node`. It gives none if the call fails.
 async fn ask(
     cluster: &Cluster,
     source: &NodeName,

@@ -46,7 +46,8 @@ pub async fn serve(
         let mut commands = JoinSet::new();
         let mut feed = JoinSet::new();
         loop {
-            let (api, updates) = (api.clone(), updates.clone());
+            let api = api.clone();
+            let updates = updates.clone();
             match encoding.read(&mut reader).await? {
                 Request::Watch(watch) => {
                     feed.shutdown().await;

@@ -85,6 +85,7 @@ fn authorize_unsigned(api: &Api, origin: Origin, command: Command) -> Result<Aut
     }
 }
 
+/// Runs a streamed command or query on this node, and passes on its parts.
 async fn stream_from_here(
     api: &Api,
     origin: Origin,
@@ -105,6 +106,7 @@ async fn stream_from_here(
     Ok(())
 }
 
+/// Has another node's agent run a signed command, and returns its result.
 async fn forward(cluster: &Cluster, to: &NodeName, signed: Signed) -> CommandResult {
     match cluster
         .network

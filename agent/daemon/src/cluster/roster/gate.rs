@@ -14,7 +14,8 @@ const REFUSAL_LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 impl Roster {
     pub fn check_unrevoked(&self, holder: &Identity) -> Result<(), Refusal> {
-        let (revoked, name) = (self.revoked.borrow(), &holder.name);
+        let revoked = self.revoked.borrow();
+        let name = &holder.name;
         let mut keys = [("key", &holder.key), ("invitation", &holder.invitation)].into_iter();
         match keys.find_map(|(what, key)| Some((what, revoked.get(key)?))) {
             Some((what, by)) => {
@@ -141,9 +142,9 @@ fn name_taken(name: &NodeName) -> Refusal {
 impl Gate for Roster {
     fn hello(&self) -> AgentHello {
         let records = self.records.lock();
-        let own = records.get(&node_key(&self.credential.identity().name));
+        let own_record = records.get(&node_key(&self.credential.identity().name));
         AgentHello {
-            admission: own.map(|record| record.signed.clone().into()),
+            admission: own_record.map(|record| record.signed.clone().into()),
             ..self.hello.clone()
         }
     }

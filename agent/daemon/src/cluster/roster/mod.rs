@@ -150,9 +150,9 @@ impl Roster {
         let records = self.records_under(ROSTER, |_| true);
         let mut entries: Vec<_> = records.iter().filter_map(decode_entry).collect();
         // An agent is enrolled by the first other that it meets.
-        let own = entry_for(self.credential.identity());
-        if !entries.contains(&own) {
-            entries.insert(0, own);
+        let own_entry = entry_for(self.credential.identity());
+        if !entries.contains(&own_entry) {
+            entries.insert(0, own_entry);
         }
         let revoked = self.revoked.borrow().clone().into_iter();
         let closed = self.records_under(CLOSED, |_| true).into_iter();
@@ -165,7 +165,8 @@ impl Roster {
 
     /// Adds a peer to the roster. Returns the new record to spread, unless it was there already.
     pub fn enrol(&self, peer: &Peer) -> Option<ByteBuf> {
-        let (key, identity) = (key_of(peer), &peer.identity);
+        let key = key_of(peer);
+        let identity = &peer.identity;
         if self.entry(&key).is_some() || self.check_unrevoked(identity).is_err() {
             return None;
         }

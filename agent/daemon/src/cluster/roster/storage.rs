@@ -23,7 +23,8 @@ struct RecordsFile {
 }
 
 impl Roster {
-    /// A damaged file stays in place until it is rebuilt, so that a restart does not hide the loss.
+    /// Reads the records from disk, and begins a rebuild if any are lost. A damaged file stays in
+    /// place until it is rebuilt, so that a restart does not hide the loss.
     pub(super) fn load_records(&self) -> Result<()> {
         let cause = match self.file.read::<RecordsFile>()? {
             Reading::Missing if self.marker().exists() => {
@@ -61,7 +62,7 @@ impl Roster {
         File::create(self.marker()).ok();
     }
 
-    /// This agent now has all the records of a peer.
+    /// Ends a rebuild, since this agent now has all the records of a peer.
     pub fn end_rebuilding(&self) {
         if self.is_rebuilding.swap(false, SeqCst) {
             self.file.report_rebuilding(None);

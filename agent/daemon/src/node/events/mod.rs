@@ -50,6 +50,7 @@ impl EventLog {
         self.add(level, kind, text.as_ref(), Some(by.to_owned()));
     }
 
+    /// Gives an event the next sequence number, prints it, stores it, and wakes the subscribers.
     fn add(&self, level: Level, kind: &str, text: &str, by: Option<String>) {
         let text = clean(text);
         match level {

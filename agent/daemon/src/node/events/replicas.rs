@@ -31,7 +31,8 @@ impl Replicas {
     /// Stores a node's own events. Their text is cleaned, since it comes from a peer.
     pub fn store(&self, from: &NodeName, events: Vec<Event>) {
         for mut event in events.into_iter().take(IN_MEMORY) {
-            (event.text, event.kind) = (clean(&event.text), clean(&event.kind));
+            event.text = clean(&event.text);
+            event.kind = clean(&event.kind);
             event.by = event.by.as_deref().map(clean);
             if event.node == *from && self.add(&event) {
                 self.file.append(event);

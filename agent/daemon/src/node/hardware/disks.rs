@@ -24,7 +24,8 @@ pub fn sample(folder: &Path, report: &dyn Fn(Disk)) {
         if let Ok(stats) = rustix::fs::statvfs(folder) {
             disk.free = stats.f_bavail.saturating_mul(stats.f_frsize);
             disk.total = stats.f_blocks.saturating_mul(stats.f_frsize);
-            (disk.inodes_free, disk.inodes_total) = (stats.f_favail, stats.f_files);
+            disk.inodes_free = stats.f_favail;
+            disk.inodes_total = stats.f_files;
             push_within(&mut frees, disk.free, WINDOW);
             disk.least_free = frees.iter().copied().fold(disk.free, u64::min);
             disk.fill_rate = fill_rate(&frees);

@@ -51,9 +51,9 @@ pub fn sample(drained: &watch::Receiver<bool>, report: &dyn Fn(Option<Gpus>)) {
             std::thread::sleep(INTERVAL);
             if was_drained && !is_drained() {
                 // The node was resumed, so the operator has dealt with these errors.
-                histories
-                    .iter_mut()
-                    .for_each(|history| history.xids.clear());
+                for history in &mut histories {
+                    history.xids.clear();
+                }
                 break;
             }
         }
@@ -78,13 +78,16 @@ fn watch(
     }
     histories.resize_with(count as usize, GpuHistory::default);
     let listen = |index| {
-        let (device, set) = (nvml.device_by_index(index).ok()?, nvml.create_event_set());
+        let device = nvml.device_by_index(index).ok()?;
+        let set = nvml.create_event_set();
         (device.register_events(EventTypes::CRITICAL_XID_ERROR, set.ok()?)).ok()
     };
     let events: Vec<_> = (0..count).map(listen).collect();
     loop {
         let read = |((history, events), index): ((&mut GpuHistory, &Option<EventSet>), u32)| {
-            events.iter().for_each(|events| history.take_xids(events));
+            if let Some(events) = events {
+                history.take_xids(events);
+            }
             history.read(nvml, index)
         };
         let reading = Gpus {
@@ -116,6 +119,8 @@ impl GpuHistory {
         self.xids.retain(|(_, at)| at.elapsed() < XID_MEMORY);
     }
 
+    /// Takes one reading of a GPU. One that cannot be read keeps the name and UUID that it last
+    /// had.
     fn read(&mut self, nvml: &Nvml, index: u32) -> Gpu {
         let mut gpu = Gpu {
             index,
@@ -134,10 +139,12 @@ impl GpuHistory {
         gpu.lost = matches!(memory, Err(NvmlError::GpuLost));
         (gpu.memory_used, gpu.memory_total) = memory.ok().map(|m| (m.used, m.total)).unzip();
         if let Ok(name) = device.name() {
-            (gpu.name, self.name) = (name.clone(), name);
+            gpu.name = name.clone();
+            self.name = name;
         }
         if let Ok(uuid) = device.uuid() {
-            (gpu.uuid, self.uuid) = (Some(uuid.clone()), Some(uuid));
+            gpu.uuid = Some(uuid.clone());
+            self.uuid = Some(uuid);
         }
         gpu.load_percent = device.utilization_rates().ok().map(|rates| rates.gpu);
         gpu.celsius = device.temperature(TemperatureSensor::Gpu).ok();

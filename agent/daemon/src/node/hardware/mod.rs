@@ -21,7 +21,9 @@ const HUNG_AFTER: StdDuration = StdDuration::from_secs(8);
 const MAX_FOLDERS: usize = 8;
 
 /// What one thread has last found, and when.
-struct Source<T>(Arc<Mutex<(T, Instant)>>);
+struct Source<T> {
+    latest: Arc<Mutex<(T, Instant)>>,
+}
 
 impl<T: Clone + Send + 'static> Source<T> {
     /// Runs `sample` on a thread of its own, which reports each value through the function it is
@@ -34,12 +36,12 @@ impl<T: Clone + Send + 'static> Source<T> {
         if let Err(error) = thread.spawn(sampling) {
             tracing::warn!("cannot start a thread for readings: {error}");
         }
-        Self(latest)
+        Self { latest }
     }
 
     /// The last value, and how long the thread has been hung, if it is.
     fn latest(&self) -> (T, Option<Duration>) {
-        let (found, taken) = self.0.lock().clone();
+        let (found, taken) = self.latest.lock().clone();
         let age = taken.elapsed();
         (found, (age >= HUNG_AFTER).then(|| age.into()))
     }
@@ -76,7 +78,8 @@ impl Hardware {
         }
     }
 
-    /// Readings that are too old are withheld or marked, and never passed off as current.
+    /// The machine's last readings. Those that are too old are withheld or marked, and never passed
+    /// off as current.
     pub fn latest(&self) -> Option<Readings> {
         let (Some(mut readings), None) = self.system.latest() else {
             return None;
@@ -102,8 +105,10 @@ impl Hardware {
     }
 }
 
+/// Reports the load of the CPU, the memory and the network for ever.
 fn sample(report: &dyn Fn(Option<Readings>)) -> Result<(), sysinfo::Error> {
-    let (mut system, mut networks) = (System::new()?, Networks::new_with_refreshed_list()?);
+    let mut system = System::new()?;
+    let mut networks = Networks::new_with_refreshed_list()?;
     system.refresh_cpu_usage();
     let mut pause = sysinfo::MINIMUM_CPU_UPDATE_INTERVAL;
     loop {

@@ -50,7 +50,11 @@ pub const KEYS: [(&str, Setter); 27] = [
         let address = text(v)?;
         let has_port = (address.rsplit_once(':')).is_some_and(|(_, p)| p.parse::<u16>().is_ok());
         s.metrics = Some(address);
-        has_port.then_some(()).ok_or("write HOST:PORT".to_owned())
+        if has_port {
+            Ok(())
+        } else {
+            Err("write HOST:PORT".to_owned())
+        }
     }),
     ("net.threads", |s, v| {
         between(v, 1, 256).map(|threads| s.threads = threads)
@@ -97,13 +101,13 @@ pub const KEYS: [(&str, Setter); 27] = [
 /// The key that an environment variable sets, if any. Other programs have `ZWERM_*` variables too,
 /// so only one that is nearly a key's is an error.
 pub fn key_of_variable(name: &str) -> Result<Option<&'static str>, Failure> {
-    let distances = KEYS
-        .iter()
-        .filter(|_| name.starts_with("ZWERM_"))
-        .map(|(key, _)| {
-            let variable = format!("ZWERM_{}", key.replace('.', "_").to_uppercase());
-            (strsim::damerau_levenshtein(name, &variable), *key, variable)
-        });
+    if !name.starts_with("ZWERM_") {
+        return Ok(None);
+    }
+    let distances = KEYS.iter().map(|(key, _)| {
+        let variable = format!("ZWERM_{}", key.replace('.', "_").to_uppercase());
+        (strsim::damerau_levenshtein(name, &variable), *key, variable)
+    });
     match distances.min() {
         Some((0, key, _)) => Ok(Some(key)),
         Some((1, _, meant)) => {

@@ -83,6 +83,8 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// Reads the settings. Each source overrides those before it: the file, the environment's
+    /// `variables`, the `assignments` of `--set`, and the `flags`.
     pub fn load<'a>(
         file: Option<&Path>,
         variables: impl IntoIterator<Item = (String, String)>,
@@ -90,10 +92,10 @@ impl Settings {
         flags: impl IntoIterator<Item = (&'a str, String)>,
     ) -> Result<Self, Failure> {
         let mut settings = Self::default();
-        let default_value = paths::config_dir()
+        let default_file = paths::config_dir()
             .map(|dir| dir.join("agent.toml"))
             .filter(|f| f.exists());
-        if let Some(file) = file.or(default_value.as_deref()) {
+        if let Some(file) = file.or(default_file.as_deref()) {
             settings.apply_table(&file.display(), "", &read_table(file)?)?;
         }
         for (name, value) in variables.into_iter().filter(|(_, value)| !value.is_empty()) {
@@ -141,15 +143,15 @@ impl Settings {
                 ("averaging.assembly", s.averaging.assembly),
                 ("averaging.stall", s.averaging.stall),
             ];
-            let lanes = ("net.lanes", if s.plain_lanes { "plain" } else { "tls" });
+            let lanes = if s.plain_lanes { "plain" } else { "tls" };
             let spans = spans.map(|(key, span)| (key.to_owned(), span.to_string()));
             spans
                 .into_iter()
-                .chain([(lanes.0.to_owned(), lanes.1.to_owned())])
+                .chain([("net.lanes".to_owned(), lanes.to_owned())])
         };
         let pairs = all(self).zip(all(&Self::default()));
         pairs
-            .filter_map(|(own, default_value)| (own != default_value).then_some(own))
+            .filter_map(|(here, default)| (here != default).then_some(here))
             .collect()
     }
 
@@ -175,6 +177,7 @@ impl Settings {
             .map_err(|cause| FailureKind::Usage.because(format!("{place}: {key}: {cause}")))
     }
 
+    /// Checks that the failure detector's times are in order.
     fn check(&self) -> Result<(), Failure> {
         let DetectorConfig {
             heartbeat,

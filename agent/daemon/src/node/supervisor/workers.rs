@@ -98,7 +98,7 @@ impl Workers {
             let missing = || format!("there is no {}", path.display());
             return path.is_file().then(|| path.clone()).ok_or_else(missing);
         }
-        let beside = std::env::current_exe().map(|own| own.with_file_name(PROGRAM));
+        let beside = std::env::current_exe().map(|zwermd| zwermd.with_file_name(PROGRAM));
         let search_path = std::env::var_os("PATH").unwrap_or_default();
         let on_path = std::env::split_paths(&search_path).map(|folder| folder.join(PROGRAM));
         let found = beside

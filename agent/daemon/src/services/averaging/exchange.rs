@@ -162,7 +162,8 @@ impl Transfer {
     /// Sends this member's part of a slice to its reducer, and receives the slice's mean into
     /// `mean`.
     async fn contribute(&self, reducer: usize, mean: Window) -> Result<(), ConnectError> {
-        let (plan, cluster) = (&self.plan, &self.service.cluster);
+        let plan = &self.plan;
+        let cluster = &self.service.cluster;
         let header = PartHeader {
             attempt: plan.group.attempt.clone(),
             from: plan.rank,
@@ -214,8 +215,10 @@ impl Transfer {
             .map_err(|_| io::Error::other("its reducer has stopped"))
     }
 
+    /// Writes this member's part of a slice to its reducer, chunk by chunk.
     async fn send_part(&self, reducer: usize, mut writer: LaneWriter<'_>) -> io::Result<()> {
-        let (mut scratch, mut frame) = (Vec::new(), Vec::new());
+        let mut scratch = Vec::new();
+        let mut frame = Vec::new();
         let codec = self.plan.schema.codec;
         // A member with no weight sends no part.
         if self.plan.weight > 0.0 {
@@ -234,6 +237,7 @@ impl Transfer {
         writer.flush().await
     }
 
+    /// Reads a slice's mean from its reducer into `mean`, chunk by chunk.
     async fn receive_mean(
         &self,
         reducer: usize,

@@ -141,6 +141,7 @@ impl AveragingService {
         }
     }
 
+    /// Attaches an auxiliary member, and takes one step after another with it.
     async fn assist_until_drained(self: &Arc<Self>, run: &RunName) -> Result<(), Failure> {
         let mut spec = MemberSpec::auxiliary(run.clone());
         // The node's plain name stays free for its trainer.

@@ -17,7 +17,9 @@ use zwerm_net::lane::{LaneReader, LaneWriter, write_in_place};
 use crate::cluster::at_least_one;
 
 #[derive(Clone)]
-pub struct Meter(Arc<Mutex<Traffic>>);
+pub struct Meter {
+    traffic: Arc<Mutex<Traffic>>,
+}
 
 /// The reading side of the lane to one other member.
 pub struct MeteredReader<'a> {
@@ -29,11 +31,13 @@ pub struct MeteredReader<'a> {
 
 impl Meter {
     pub fn new(traffic: Traffic) -> Self {
-        Self(Arc::new(Mutex::new(traffic)))
+        Self {
+            traffic: Arc::new(Mutex::new(traffic)),
+        }
     }
 
     pub fn traffic(&self) -> MutexGuard<'_, Traffic> {
-        self.0.lock()
+        self.traffic.lock()
     }
 
     /// Writes all of `bytes`. `place` is their file and offset if they lie in shared memory, from

@@ -81,6 +81,7 @@ struct Start {
     step: Option<StepId>,
 }
 
+/// Starts the service, and an auxiliary member for each run that the settings say to assist.
 pub fn start(context: &Context) -> anyhow::Result<Arc<AveragingService>> {
     let Context {
         settings, cluster, ..
@@ -131,7 +132,8 @@ impl AveragingService {
         result
     }
 
-    /// As `drive_machine`, for a request of a trainer or an operator. Consoles are shown its effect soon.
+    /// As [`Self::drive_machine`], for a request of a trainer or an operator. Consoles are shown
+    /// its effect soon.
     fn apply_request<T>(
         &self,
         request: impl FnOnce(&mut Averaging, Moment) -> Result<T, Rejection>,

@@ -102,7 +102,8 @@ impl PipeRouter {
 
     /// Closes the pipes that have come for an attempt which was aborted, and those still to come.
     pub fn abort(&self, attempt: &AttemptId) {
-        let (mut mailboxes, mut aborted) = (self.mailboxes.lock(), self.aborted.lock());
+        let mut mailboxes = self.mailboxes.lock();
+        let mut aborted = self.aborted.lock();
         mailboxes.retain(|(of, _), _| of != attempt);
         aborted.truncate(MAX_ABORTED - 1);
         aborted.push_front(attempt.clone());

@@ -32,6 +32,8 @@ impl StepEvents {
         }
     }
 
+    /// Logs how a step has ended. Rounds that went well at the first try are logged only now and
+    /// then.
     pub fn step_finished(&mut self, step: &StepStatus) {
         let Some(outcome) = &step.outcome else { return };
         let level = match outcome {

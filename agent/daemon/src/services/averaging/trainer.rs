@@ -95,10 +95,7 @@ impl TrainerSession {
         let step = match request {
             Request::Attach(attach) => return self.attach(*attach, descriptors).await,
             Request::Detach => {
-                self.watchdog = None;
-                if let Some(mut membership) = self.membership.take() {
-                    membership.leave_reason = LeaveReason::TrainerClosed;
-                }
+                self.detach();
                 return Ok(Reply::Detached);
             }
             Request::Member { member } => {
@@ -131,14 +128,11 @@ impl TrainerSession {
                 .drive_machine(|machine, now| machine.step(now, &step))
                 .map_err(to_failure),
             Request::Wait { step, owner, limit } => {
+                let limit = limit.map_or(WAIT_LIMIT, |limit| limit.min(WAIT_LIMIT));
+                // Whoever owns the tensors also wakes when the step needs them.
                 let needs_owner = |step: &StepStatus| owner && step.triggered && !step.loaded;
-                service
-                    .wait(
-                        &step,
-                        limit.map_or(WAIT_LIMIT, |limit| limit.min(WAIT_LIMIT)),
-                        |step| step.outcome.is_some() || needs_owner(step),
-                    )
-                    .await
+                let is_ready = |step: &StepStatus| step.outcome.is_some() || needs_owner(step);
+                service.wait(&step, limit, is_ready).await
             }
             Request::Trigger {
                 step,
@@ -170,6 +164,14 @@ impl TrainerSession {
             service.drive_machine(|machine, now| machine.trainer_stepped(now, &step.id));
         }
         Ok(Reply::Step { step })
+    }
+
+    /// Takes the member out of its run, at its trainer's request.
+    fn detach(&mut self) {
+        self.watchdog = None;
+        if let Some(mut membership) = self.membership.take() {
+            membership.leave_reason = LeaveReason::TrainerClosed;
+        }
     }
 
     /// Maps the trainer's tensors, adds its member to the run, and starts watching its process.

@@ -45,7 +45,8 @@ pub trait RunTracker: Send + Sync {
     /// How the member stands in its run, or how it would stand if its state were at `supposed`.
     fn run_view(&self, id: &MemberId, supposed: Option<Position>) -> Result<RunView, Failure>;
 
-    /// See [`zwerm_core::averaging::Averaging::can_donate`].
+    /// Whether a state that the donor gave now would be of use to the joiner. `None` if the donor
+    /// has none to give.
     fn can_donate(&self, donor: &MemberId, joiner: &MemberId) -> Option<bool>;
 
     /// Whether that member, which may be on any node, is catching up.

@@ -86,7 +86,8 @@ impl Services {
             if is_drained {
                 self.each().for_each(Service::drain);
             } else {
-                let (services, events) = (self.clone(), cluster.events.clone());
+                let services = self.clone();
+                let events = cluster.events.clone();
                 tokio::task::spawn_blocking(move || services.resume(&events))
                     .await
                     .ok();

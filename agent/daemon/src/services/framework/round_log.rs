@@ -139,6 +139,7 @@ impl RoundLog {
         self.change(|state| state.member_log.note(incident));
     }
 
+    /// Records and logs that a member has left.
     pub fn detached(&self, (run, member): Member, reason: LeaveReason) {
         self.change(|state| {
             if let Some(timing) = state.timings.remove(&(run.clone(), member.clone())) {

@@ -184,6 +184,7 @@ impl Allreduce {
         }
     }
 
+    /// Reads or generates this node's tensors. It blocks.
     fn load(self) -> Result<(Layout, Arena, Delivery)> {
         match self {
             Self::File { input, output } => {

@@ -76,7 +76,8 @@ impl JobService {
     /// Makes the handle through which a new job shows its progress and is cancelled. It keeps the
     /// job under the data roots, even where a dataset's own files are symbolic links.
     pub(super) fn control(&self) -> Arc<Control> {
-        let (roots, node) = (self.roots.clone(), self.cluster.node.name.clone());
+        let roots = self.roots.clone();
+        let node = self.cluster.node.name.clone();
         Arc::new(Control {
             path_guard: Some(Box::new(move |path| roots.confine(path, &node).map(drop))),
             ..Control::default()

@@ -137,7 +137,8 @@ impl JobService {
         Ok(cancel)
     }
 
-    /// Adds a job to the list, unless `max_under_way` of its kind (all-reduce or dataset) are under way.
+    /// Adds a job to the list, unless `max_under_way` of its kind (all-reduce or dataset) are under
+    /// way.
     fn register(
         &self,
         mut status: JobStatus,
@@ -190,7 +191,8 @@ impl JobService {
                     status.blames = blames;
                     status.timed_out = failure.kind == FailureKind::TimedOut;
                     status.denied = failure.kind == FailureKind::Denied;
-                    (status.text, status.hint) = (failure.message, failure.hint);
+                    status.text = failure.message;
+                    status.hint = failure.hint;
                 }
             }
         });

@@ -31,6 +31,7 @@ impl JobService {
         let jobs = self.clone();
         let control = self.control();
         let guard = CancelOnDrop(control.clone());
+        // The stream keeps this closure, and with it the guard.
         let waiting_for = move || (guard.0.gauge.read()).map_or("its disk".to_owned(), |p| p.place);
         Stream::spawn(
             &self.bulk_runtime,

@@ -285,7 +285,8 @@ impl JobService {
         stream
             .set_read_timeout(Some(READ_TIMEOUT.into()))
             .map_err(broken)?;
-        let (id, this_node) = (id.clone(), self.cluster.node.name.clone());
+        let id = id.clone();
+        let this_node = self.cluster.node.name.clone();
         JOB_THREADS
             .run(move || {
                 scatter::receive(

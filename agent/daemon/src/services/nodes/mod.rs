@@ -73,6 +73,7 @@ impl Observer for NodeService {
 }
 
 impl NodeService {
+    /// Drains, resumes or forgets a node. It blocks until the record is on disk.
     fn change_node(&self, change: NodeAction, node: &NodeName, by: &str) -> CommandResult {
         let Cluster {
             roster,

@@ -97,10 +97,10 @@ pub fn start(context: &Context) -> anyhow::Result<Arc<Serving>> {
         endpoints: Endpoints::new(context.local_users),
     });
     serving.restore()?;
-    let own = serving.clone();
+    let saver = serving.clone();
     serving
         .bulk_runtime
-        .spawn(serving.file.clone().keep_saved(move || own.save_state()));
+        .spawn(serving.file.clone().keep_saved(move || saver.save_state()));
     serving.bulk_runtime.spawn(serving.clone().keep_placing());
     serving.bulk_runtime.spawn(serving.clone().keep_measuring());
     Ok(serving)
@@ -112,7 +112,8 @@ impl Serving {
     }
 
     fn request_id(&self) -> RequestId {
-        let (node, serial) = (self.cluster.node.clone(), self.serial());
+        let node = self.cluster.node.clone();
+        let serial = self.serial();
         RequestId { node, serial }
     }
 

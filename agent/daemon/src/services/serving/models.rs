@@ -130,7 +130,8 @@ impl Serving {
 
     /// Starts the model's servers. If it has some, only those that have failed are replaced.
     pub(super) fn start_model(self: &Arc<Self>, job: ServeJob) -> CommandResult {
-        let (node, model) = (&self.cluster.node.name, job.model.clone());
+        let node = &self.cluster.node.name;
+        let model = job.model.clone();
         job.check().map_err(Failure::usage)?;
         self.workers.program()?;
         self.origin(&model)?;
@@ -149,9 +150,9 @@ impl Serving {
                 .because(text)
                 .hint("`zwerm serve stop` ends that at once"));
         }
-        failed
-            .iter()
-            .for_each(|local_server| self.remove_server(local_server));
+        for local_server in &failed {
+            self.remove_server(local_server);
+        }
         if let Some(first) = running.first() {
             for local_server in failed {
                 self.launch(
@@ -183,7 +184,8 @@ impl Serving {
         device: String,
         span: Option<Blocks>,
     ) -> Arc<LocalServer> {
-        let (node, serial) = (self.cluster.node.clone(), self.serial());
+        let node = self.cluster.node.clone();
+        let serial = self.serial();
         let local_server = LocalServer::new(ServerId { node, serial }, job.clone(), device, span);
         let models = &mut *self.served_models.lock();
         let served = models
@@ -236,13 +238,10 @@ impl Serving {
                 .map(|devices| devices.usable)
                 .map_err(|cause| self.workers.unusable(&cause));
         }
-        let mut cpus = 0;
         let mut devices = job.devices.clone();
-        for device in devices.iter_mut().filter(|device| *device == "cpu") {
-            if cpus > 0 {
-                *device = format!("cpu:{cpus}");
-            }
-            cpus += 1;
+        let cpus = devices.iter_mut().filter(|device| *device == "cpu");
+        for (number, device) in cpus.enumerate().skip(1) {
+            *device = format!("cpu:{number}");
         }
         Ok(devices)
     }

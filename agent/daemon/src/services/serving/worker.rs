@@ -181,7 +181,8 @@ impl Worker {
         if !sessions.has_ended {
             sessions.answer_queues.insert(sessions.serial, sender);
         }
-        let (id, worker) = (sessions.serial, self.clone());
+        let id = sessions.serial;
+        let worker = self.clone();
         Session {
             id,
             worker,
@@ -267,6 +268,7 @@ impl Worker {
         sessions.has_ended = true;
     }
 
+    /// Sends an event whenever the process freezes or thaws.
     async fn watch_for_freeze(&self, events: &mpsc::Sender<WorkerEvent>) {
         let process = Process::open(self.pid.cast_signed()).ok();
         let mut detector = process.map(|process| FreezeDetector::new(process, FROZEN_AFTER));
@@ -289,7 +291,8 @@ impl Worker {
 impl Drop for Session {
     fn drop(&mut self) {
         self.worker.sessions.lock().answer_queues.remove(&self.id);
-        let (worker, session) = (self.worker.clone(), self.id);
+        let worker = self.worker.clone();
+        let session = self.id;
         let closing = async move { worker.send(ToWorker::Close { session }).await };
         if let Ok(runtime) = Handle::try_current() {
             runtime.spawn(closing);

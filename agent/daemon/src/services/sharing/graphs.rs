@@ -56,7 +56,7 @@ impl Graphs {
         let known = self.known.lock();
         known
             .values()
-            .filter_map(|graph| graph.graph.clone())
+            .filter_map(|known| known.graph.clone())
             .collect()
     }
 

@@ -139,6 +139,7 @@ impl SharingService {
         }
     }
 
+    /// Gives the machine the latest traffic, and has the steps under way announced now and then.
     fn announce_progress(&self) {
         let now = clock::now();
         let state = &mut *self.state.lock();

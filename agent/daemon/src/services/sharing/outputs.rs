@@ -63,7 +63,8 @@ impl SharingService {
             }
             Output::Pull(pull) => {
                 let local_member = state.local_members.get_mut(&pull.request.asker)?;
-                let (buffers, sum) = (local_member.buffers.clone(), local_member.sum.clone()?);
+                let buffers = local_member.buffers.clone();
+                let sum = local_member.sum.clone()?;
                 let pulling = self.this.upgrade()?.pull(buffers, sum, *pull);
                 local_member.last_pull_started = Some(clock::now());
                 local_member.pulls.spawn_on(pulling, &self.control_runtime);

@@ -1,4 +1,5 @@
-//! Tracks how far apart the members of each run are, from the sketches that all nodes announce.
+//! Tracks how far apart the members of each run are, from the *sketches* that all nodes announce:
+//! small projections of their members' tensors.
 
 use std::collections::BTreeMap;
 
@@ -11,11 +12,13 @@ use crate::cluster::Cluster;
 
 /// Every agent keeps each run's history, so that a console has it from the moment it opens.
 #[derive(Default)]
-pub struct Spreads(Mutex<BTreeMap<RunName, Spread>>);
+pub struct Spreads {
+    by_run: Mutex<BTreeMap<RunName, Spread>>,
+}
 
 impl Spreads {
     pub fn all(&self) -> BTreeMap<RunName, Spread> {
-        self.0.lock().clone()
+        self.by_run.lock().clone()
     }
 
     /// Adds the latest sketches. A run that has none any more is dropped.
@@ -39,7 +42,7 @@ impl Spreads {
                 .push(&sketches.rounds);
         }
 
-        let spreads = &mut *self.0.lock();
+        let spreads = &mut *self.by_run.lock();
         spreads.retain(|run, _| by_run.contains_key(run));
         for (run, members) in by_run {
             spreads.entry(run.clone()).or_default().observe(&members);

@@ -222,7 +222,18 @@ async fn step_request(
         .next_instruction(member, &step)
         .await
         .map_err(blame_drain)?;
-    match &instruction {
+    record_outcome(service, member, run_and_name, &instruction)?;
+    Ok(Reply::Instruction(Box::new(instruction)))
+}
+
+/// Keeps for the round log what an instruction shows: a completed round, or a mismatch.
+fn record_outcome(
+    service: &SharingService,
+    member: &MemberId,
+    run_and_name: (&RunName, &MemberName),
+    instruction: &Instruction,
+) -> Result<(), Failure> {
+    match instruction {
         Instruction::Take { round, .. } => service.with_local_member(member, |local_member| {
             let transfer = local_member
                 .last_pull_started
@@ -236,9 +247,10 @@ async fn step_request(
             .failed(run_and_name, IncidentKind::Mismatch, text),
         _ => {}
     }
-    Ok(Reply::Instruction(Box::new(instruction)))
+    Ok(())
 }
 
+/// Gives a new step its id, and starts it in the machine.
 fn begin_step(
     service: &SharingService,
     member: &MemberId,
@@ -262,6 +274,7 @@ fn begin_step(
     Ok(step)
 }
 
+/// Ends the member's step, and records its timing.
 fn end_step(
     service: &SharingService,
     member: &MemberId,

@@ -192,7 +192,8 @@ impl Receiver {
     /// Fetches the neighbour's chunks, and adds each to the sum.
     async fn receive(self: Arc<Self>) -> Result<(), PullError> {
         let Pull { request, .. } = &self.pull;
-        let (cluster, node) = (&self.service.cluster, &request.source.node);
+        let cluster = &self.service.cluster;
+        let node = &request.source.node;
         if *node == cluster.node {
             return self.receive_locally().await;
         }
@@ -206,7 +207,8 @@ impl Receiver {
         let lane = &mut channel.lane;
         let mut is_valid = lane.read_u8().await.map_err(broken)? != 0;
         if is_valid {
-            let (mut frame, mut scratch) = (Vec::new(), Scratch::default());
+            let mut frame = Vec::new();
+            let mut scratch = Scratch::default();
             for index in 0..self.buffers.mixer.chunks.len() {
                 self.read_frame(lane, index, &mut frame).await?;
                 self.add(index, &frame, &mut scratch).await?;
@@ -249,6 +251,7 @@ impl Receiver {
             .ok_or(PullError::Refused)
     }
 
+    /// Reads one chunk as it is on the wire: bare values, or a frame that begins with its size.
     async fn read_frame(
         &self,
         lane: &mut Lane,
@@ -297,7 +300,8 @@ impl Receiver {
         frame: &[u8],
         scratch: &mut Scratch,
     ) -> Result<(), PullError> {
-        let (pull, buffers) = (&self.pull, &self.buffers);
+        let pull = &self.pull;
+        let buffers = &self.buffers;
         let chunks = self.sum.chunks(buffers).await;
         let slot = buffers.slots[pull.slot].read().await;
         let ours = Contribution {

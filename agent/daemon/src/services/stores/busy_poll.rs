@@ -25,6 +25,7 @@ pub struct BusyPoll {
 }
 
 impl BusyPoll {
+    /// Counts a reply towards the streak, and starts the polling when that is long enough.
     pub fn note_reply(&self, client: ClientNo) {
         let now = Instant::now();
         let last = self.last.replace(Some((client, now)));

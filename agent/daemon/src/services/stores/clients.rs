@@ -42,11 +42,13 @@ pub struct Buffered {
 }
 
 /// Counts a buffer against [`MAX_BUFFERED`] until it is dropped.
-pub struct BufferGuard<'a>(&'a ClientState);
+pub struct BufferGuard<'a> {
+    client: &'a ClientState,
+}
 
 impl Drop for BufferGuard<'_> {
     fn drop(&mut self) {
-        self.0.buffered.set(None);
+        self.client.buffered.set(None);
     }
 }
 
@@ -54,7 +56,7 @@ impl ClientState {
     pub fn track_buffer(&self, bytes: usize) -> BufferGuard<'_> {
         let since = clock::now();
         self.buffered.set(Some(Buffered { bytes, since }));
-        BufferGuard(self)
+        BufferGuard { client: self }
     }
 
     /// The client's next reply. This is cancel safe.

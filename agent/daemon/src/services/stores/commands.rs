@@ -56,6 +56,7 @@ pub fn handler(stores: Arc<StoreService>, action: Action, caller: Caller) -> Opt
 }
 
 impl StoreService {
+    /// Writes the record of a new store. Opening one again with the same settings changes nothing.
     fn open(&self, spec: Spec, by: String) -> CommandResult {
         spec.check().map_err(Failure::usage)?;
         let name = spec.name.clone();

@@ -44,6 +44,7 @@ pub async fn refuse(socket: &mut TcpStream, cause: String) {
     }
 }
 
+/// Reads the one request. `None` if the client closes first.
 async fn read_frame(socket: &mut TcpStream) -> Result<Option<[u8; FRAME]>, String> {
     let mut frame = [0; FRAME];
     let mut filled = 0;

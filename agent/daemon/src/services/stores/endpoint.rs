@@ -186,6 +186,7 @@ impl Endpoint {
         }
     }
 
+    /// Keeps why a client was closed, for the status, and logs that now and then.
     pub fn note_refusal(&self, process: Process, cause: String) {
         let now = clock::now();
         if self

@@ -215,6 +215,7 @@ impl Home {
         }
     }
 
+    /// Runs slow work on the journal on a blocking thread, and logs its failure.
     fn in_background(
         &self,
         action: &'static str,

@@ -44,6 +44,14 @@ struct Snapshot<S> {
     store: S,
 }
 
+/// What a replay could not use.
+struct Leftovers {
+    /// The bytes after the last whole input.
+    torn: Vec<u8>,
+    /// The files that the snapshot covers, or that lie beyond a gap.
+    unneeded: Vec<PathBuf>,
+}
+
 pub struct Journal {
     folder: PathBuf,
     file: Arc<File>,
@@ -202,33 +210,7 @@ impl Journal {
             backlog: 0,
             is_synced: true,
         };
-        let mut torn = Vec::new();
-        let mut unneeded = Vec::new();
-        for (first, path) in files {
-            // A power cut may leave a later file without the end of the one before.
-            let follows = first == journal.inputs && torn.is_empty();
-            if first >= inputs {
-                let mut file = open_private(&path)?;
-                let place = path.display();
-                let mut valid_bytes = 0;
-                if follows {
-                    valid_bytes = journal
-                        .replay(&file, &mut store)
-                        .with_context(|| place.to_string())?;
-                    journal.length = valid_bytes;
-                    journal.file = Arc::new(file.try_clone()?);
-                }
-                file.seek(SeekFrom::Start(valid_bytes))?;
-                file.read_to_end(&mut torn)?;
-                ensure!(
-                    !follows || records::is_cut_short(&torn),
-                    "{place} is damaged at byte {valid_bytes}"
-                );
-            }
-            if !follows {
-                unneeded.push(path);
-            }
-        }
+        let Leftovers { torn, unneeded } = journal.replay_files(files, &mut store)?;
         let synced = synced_count(&journal.synced_count)?.unwrap_or(0);
         ensure!(
             journal.inputs >= synced,
@@ -246,6 +228,39 @@ impl Journal {
         File::open(folder)?.sync_all()?;
         journal.written = journal.inputs;
         Ok((journal, store, torn.len() as u64))
+    }
+
+    /// Replays the files that follow on from the snapshot without a gap, and continues the last.
+    fn replay_files(&mut self, files: Vec<(u64, PathBuf)>, store: &mut Store) -> Result<Leftovers> {
+        let snapshot_inputs = self.inputs;
+        let mut torn = Vec::new();
+        let mut unneeded = Vec::new();
+        for (first, path) in files {
+            // A power cut may leave a later file without the end of the one before.
+            let follows = first == self.inputs && torn.is_empty();
+            if first >= snapshot_inputs {
+                let mut file = open_private(&path)?;
+                let place = path.display();
+                let mut valid_bytes = 0;
+                if follows {
+                    valid_bytes = self
+                        .replay(&file, store)
+                        .with_context(|| place.to_string())?;
+                    self.length = valid_bytes;
+                    self.file = Arc::new(file.try_clone()?);
+                }
+                file.seek(SeekFrom::Start(valid_bytes))?;
+                file.read_to_end(&mut torn)?;
+                ensure!(
+                    !follows || records::is_cut_short(&torn),
+                    "{place} is damaged at byte {valid_bytes}"
+                );
+            }
+            if !follows {
+                unneeded.push(path);
+            }
+        }
+        Ok(Leftovers { torn, unneeded })
     }
 
     /// Applies the file's records to the store. Returns the length of those that are whole.
@@ -296,7 +311,8 @@ impl Journal {
 
     /// Returns the slow work that makes all that was written survive a power cut.
     pub fn sync(&mut self) -> impl FnOnce() -> io::Result<()> + use<> {
-        let (file, synced_count) = (self.file.clone(), self.synced_count.clone());
+        let file = self.file.clone();
+        let synced_count = self.synced_count.clone();
         let mut count = Vec::new();
         append(&self.written, &mut count);
         self.is_synced = true;
@@ -313,7 +329,8 @@ impl Journal {
 
     /// Begins a new file, and returns the slow work that puts a snapshot in place of the old ones.
     pub fn compact(&mut self, store: Store) -> io::Result<impl FnOnce() -> io::Result<()> + use<>> {
-        let (folder, inputs) = (self.folder.clone(), self.inputs);
+        let folder = self.folder.clone();
+        let inputs = self.inputs;
         self.backlog = 0;
         // The count of synced inputs must not run ahead of the old file, or of the new one's name.
         self.file.sync_data()?;

@@ -1,8 +1,8 @@
 //! The service for rendezvous stores, which PyTorch's and CuPy's clients connect to.
 //!
-//! A store is a record of the cluster. Its keys live on one node, its *home*. Each node that clients
-//! connect to has an *endpoint*, which forwards their requests there. A node gives each store that
-//! it has a part in one thread.
+//! A store is a record of the cluster. Its keys live on one node, its *home*. Each node that
+//! clients connect to has an *endpoint*, which forwards their requests there. A node runs one
+//! thread for each store that it has a part in.
 
 mod busy_poll;
 mod clients;

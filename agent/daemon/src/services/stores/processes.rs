@@ -9,7 +9,8 @@ use zwerm_local::{ProcessState, tcp_peer};
 /// The process that holds each of those sockets, which are given by their inodes.
 pub fn find(sockets: BTreeSet<u64>) -> BTreeMap<u64, Process> {
     let process = |(socket, pid)| {
-        let (pid, rank) = (Some(pid), rank(pid));
+        let rank = rank(pid);
+        let pid = Some(pid);
         (socket, Process { pid, rank })
     };
     tcp_peer::holders(sockets)

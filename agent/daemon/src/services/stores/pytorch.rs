@@ -13,7 +13,8 @@ use zwerm_proto::store::c10d::{self, GREETING};
 use super::endpoint::{CLIENT_TIMEOUT, Client};
 
 const BUFFER: usize = 4 << 10;
-/// The endpoint answers a cancel itself if the home has not by then, so that the client's timeout holds.
+/// The endpoint answers a cancel itself if the home has not by then, so that the client's timeout
+/// holds.
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(1);
 
 struct Connection<'a> {

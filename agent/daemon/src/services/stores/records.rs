@@ -1,4 +1,5 @@
-//! The records of a store's files: a length and an XXH3 hash, each a little-endian u64, and then CBOR.
+//! The records of a store's files: a length and an XXH3 hash, each a little-endian u64, and then
+//! CBOR.
 
 use std::io::{self, Read};
 
@@ -27,7 +28,8 @@ pub fn read(from: &mut impl Read, left: u64) -> io::Result<Option<Vec<u8>>> {
         from.read_exact(&mut bytes)
             .map(|()| u64::from_le_bytes(bytes))
     };
-    let (length, hash) = (word()?, word()?);
+    let length = word()?;
+    let hash = word()?;
     if length > room {
         return Ok(None);
     }

@@ -44,6 +44,7 @@ pub struct StoreThread {
 }
 
 impl StoreThread {
+    /// Starts the store's thread, with a runtime of its own.
     pub fn start(context: StoreContext) -> io::Result<Self> {
         let context = Arc::new(context);
         let (requests, inbox) = mpsc::channel(QUEUE);

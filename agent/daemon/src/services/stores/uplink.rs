@@ -115,8 +115,10 @@ impl Uplink {
 
     /// Connects, resumes where the home left off, and runs until the lane fails.
     async fn run_link(&self) -> Result<(), ConnectError> {
-        let (cluster, record) = (&self.context.cluster, &self.context.record);
-        let (home, name) = (&record.spec.home, record.spec.name.clone());
+        let cluster = &self.context.cluster;
+        let record = &self.context.record;
+        let home = &record.spec.home;
+        let name = record.spec.name.clone();
         let resume = {
             let state = self.state.borrow();
             Resume {
@@ -171,6 +173,8 @@ impl Uplink {
         .await?)
     }
 
+    /// Hands a batch of the home's replies to their clients, and drops the requests that it
+    /// confirms.
     fn receive_replies(
         &self,
         Replies {

@@ -52,7 +52,8 @@ impl TrainingService {
         }
     }
 
-    /// See [`zwerm_core::averaging::Averaging::can_donate`].
+    /// Whether a state that the donor gave now would be of use to the joiner. `None` if the donor
+    /// has none to give.
     pub(super) fn can_donate(&self, request: &StateRequest) -> Option<bool> {
         self.runs.can_donate(&request.donor, &request.asker)
     }

@@ -39,6 +39,7 @@ pub(super) struct Fetch {
 }
 
 impl Fetch {
+    /// Starts loading the leading state of the member's run in the background.
     pub fn start(service: Arc<TrainingService>, member: &MemberStatus) -> Self {
         let progress = Arc::new(Mutex::new(Loading {
             run: member.run.clone(),
@@ -125,7 +126,8 @@ impl Loader {
             }
         };
         let Loading { run, member, .. } = self.progress.lock().clone();
-        let (size, received) = (show_size(state.bytes()), show_size(self.received));
+        let size = show_size(state.bytes());
+        let received = show_size(self.received);
         let text = format!(
             "run {run}: {member} loaded {size} from {donor} in {}, receiving {received}",
             clock::now() - began
@@ -149,7 +151,8 @@ impl Loader {
         let Some(leading) = leading.flatten() else {
             return Ok(None);
         };
-        let (id, bytes) = (CheckpointId::from(&leading), leading.bytes);
+        let id = CheckpointId::from(&leading);
+        let bytes = leading.bytes;
         let holders = checkpoints.holders(&id);
         let Some(node) = holders.iter().cycle().nth(tries).cloned() else {
             return Ok(None);
@@ -167,7 +170,8 @@ impl Loader {
                     .ok_or_else(|| std::io::Error::other("the member has left"))?;
                 state.write(offset, block)?;
                 let progress = &mut *progress.lock();
-                (progress.bytes, progress.total) = (offset + block.len() as u64, Some(total));
+                progress.bytes = offset + block.len() as u64;
+                progress.total = Some(total);
                 Ok(())
             })?;
             state.seal().map(|()| state)
@@ -208,7 +212,8 @@ impl Loader {
             progress.trouble = Some(format!("only clients hold the state: {clients}"));
         }
         for donor in donors {
-            let (service, asker) = (self.service.clone(), self.asker.clone());
+            let service = self.service.clone();
+            let asker = self.asker.clone();
             let request = StateRequest {
                 run: donor.run,
                 donor: donor.id,
@@ -275,7 +280,8 @@ impl Loader {
             (self.service.cluster.events).log(Level::Warning, "donor_lost", text);
         }
         progress.from.retain(|asked| asked != donor);
-        (progress.trouble, progress.rate) = (Some(trouble), None);
+        progress.trouble = Some(trouble);
+        progress.rate = None;
     }
 
     fn fatal(&self, cause: impl std::fmt::Display) -> Failure {

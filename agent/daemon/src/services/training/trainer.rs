@@ -178,7 +178,8 @@ impl TrainingService {
         })
     }
 
-    /// Starts loading the run's leading state, unless that is under way. Returns it when it is whole.
+    /// Starts loading the run's leading state, unless that is under way. Returns the state once it
+    /// is whole.
     fn poll_fetch(
         self: &Arc<Self>,
         member: &MemberStatus,

@@ -1,4 +1,5 @@
-//! A request's chain of sessions. Rows go in at the first, and come out of the last once and in order.
+//! A request's chain of sessions. Rows (one token's hidden state each) go in at the first, and come
+//! out of the last once and in order.
 //!
 //! Each server passes its outputs to the next, with a copy to here. That copy is the next one's
 //! input: it is sent on if it did not arrive, and replayed to whoever takes over a lost hop.
@@ -57,7 +58,7 @@ fn malformed<T>() -> Result<T, String> {
     Err("it sent rows that do not fit".to_owned())
 }
 
-/// One request's sessions, in the order of their blocks. A row is one token's hidden state.
+/// One request's sessions, in the order of their blocks.
 pub struct Chain<'a, 'b> {
     router: &'a mut Router<'b>,
     pub sessions: Vec<HopSession>,

@@ -22,7 +22,9 @@ struct Streak {
 }
 
 #[derive(Default)]
-pub struct Failures(Mutex<BTreeMap<ModelName, Streak>>);
+pub struct Failures {
+    streaks: Mutex<BTreeMap<ModelName, Streak>>,
+}
 
 impl Serving {
     /// Counts a failure towards the model's streak. A request that is wrong, or that finds the
@@ -42,15 +44,15 @@ impl Serving {
     }
 
     pub(super) fn request_succeeded(&self, model: &ModelName) {
-        self.entry.failures.0.lock().remove(model);
+        self.entry.failures.streaks.lock().remove(model);
     }
 
     /// Each model whose last requests have all failed, with the last cause.
     pub(in crate::services::serving) fn failing_models(&self) -> BTreeMap<ModelName, Failing> {
-        let models: Vec<_> = self.entry.failures.0.lock().keys().cloned().collect();
+        let models: Vec<_> = self.entry.failures.streaks.lock().keys().cloned().collect();
         let is_failing = |model: ModelName| {
             let servers = self.working_servers(&model);
-            let streaks = &mut *self.entry.failures.0.lock();
+            let streaks = &mut *self.entry.failures.streaks.lock();
             let streak = streaks.get(&model)?;
             if streak.servers != servers || servers.is_empty() {
                 streaks.remove(&model);
@@ -64,7 +66,7 @@ impl Serving {
     /// Lengthens the model's streak by `count`, or starts a new one if its servers have changed.
     fn note_failure(&self, model: &ModelName, failure: &Failure, count: u32) {
         let servers = self.working_servers(model);
-        let streaks = &mut *self.entry.failures.0.lock();
+        let streaks = &mut *self.entry.failures.streaks.lock();
         let earlier = streaks
             .get(model)
             .filter(|streak| streak.servers == servers);

@@ -47,7 +47,8 @@ impl Serving {
     /// Starts a request in the background, and returns the stream of its tokens.
     pub fn generate(self: &Arc<Self>, generation: Generation) -> Stream {
         let handle = RequestHandle::new(self, &generation.model);
-        let (serving, id) = (self.clone(), handle.id.clone());
+        let serving = self.clone();
+        let id = handle.id.clone();
         let wait = move || serving.entry.requests.wait_of(&id);
         let queue = generation.logprobs.map_or(QUEUE, |_| QUEUE_WITH_LOGPROBS);
         Stream::spawn(&self.bulk_runtime, queue, wait, async move |parts| {
@@ -106,19 +107,31 @@ async fn answer(
     }
 }
 
+fn unexpected_answer() -> Failure {
+    FailureKind::Failed.because("the head gave an answer that does not fit")
+}
+
 impl HeadSession<'_> {
     /// Prefills the prompt and what has been generated so far, and then decodes to the end.
     async fn generate(
         &mut self,
         mut chain: Chain<'_, '_>,
-        chunk: usize,
+        chunk_rows: usize,
         parts: &mpsc::Sender<ReplyPart>,
     ) -> Result<(), Interruption> {
-        let unexpected =
-            || FailureKind::Failed.because("the head gave an answer that does not fit");
+        self.prefill(&mut chain, chunk_rows).await?;
+        self.decode(&mut chain, parts).await
+    }
+
+    /// Embeds the prompt and the tokens generated so far, and pushes them into the chain in chunks.
+    async fn prefill(
+        &mut self,
+        chain: &mut Chain<'_, '_>,
+        chunk_rows: usize,
+    ) -> Result<(), Interruption> {
         while chain.pushed() < self.prompt_tokens + self.generated.len() {
             // A chunk for each hop keeps all busy. More would only fill queues.
-            while chain.pushed() - chain.done > chain.sessions.len() * chunk {
+            while chain.pushed() - chain.done > chain.sessions.len() * chunk_rows {
                 chain.next().await?;
             }
             let position = chain.pushed();
@@ -127,9 +140,18 @@ impl HeadSession<'_> {
                 .await?
             {
                 Answer::Rows(rows, _) => chain.push(rows.data.into_vec()),
-                _ => return Err(unexpected().into()),
+                _ => return Err(unexpected_answer().into()),
             }
         }
+        Ok(())
+    }
+
+    /// Samples one token after another, sends each to the client, and feeds it back into the chain.
+    async fn decode(
+        &mut self,
+        chain: &mut Chain<'_, '_>,
+        parts: &mpsc::Sender<ReplyPart>,
+    ) -> Result<(), Interruption> {
         loop {
             let mut row = Vec::new();
             while chain.done < chain.pushed() {
@@ -147,7 +169,7 @@ impl HeadSession<'_> {
                 route,
             };
             let Answer::Token(token, embedding) = self.call_head(sample).await? else {
-                return Err(unexpected().into());
+                return Err(unexpected_answer().into());
             };
             let is_last = token.finish.is_some();
             let route = chain.nodes();
@@ -196,7 +218,8 @@ impl HeadSession<'_> {
                 max_tokens,
             }) = begun
             {
-                (self.prompt_tokens, self.max_tokens) = (prompt_tokens, max_tokens);
+                self.prompt_tokens = prompt_tokens;
+                self.max_tokens = max_tokens;
                 return Ok(description);
             }
         }

@@ -40,7 +40,8 @@ impl Serving {
         self: &Arc<Self>,
         handle: &RequestHandle,
     ) -> Result<(Arc<Worker>, Arc<Description>), Failure> {
-        let (node, model) = (&self.cluster.node.name, &handle.model);
+        let node = &self.cluster.node.name;
+        let model = &handle.model;
         let server = self.reference_server(model)?;
         let fingerprint = self.weights_of(&server.id).map(|claim| claim.fingerprint);
         let head = self.get_or_start_head(&server, fingerprint.as_ref());

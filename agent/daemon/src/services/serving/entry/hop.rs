@@ -73,7 +73,8 @@ impl HopSession {
         hop: Hop,
         opening: SessionRequest,
     ) -> Result<Self, FromHop> {
-        let (node, session) = (hop.server.node.clone(), opening.session.clone());
+        let node = hop.server.node.clone();
+        let session = opening.session.clone();
         let (inputs, mut queue) = mpsc::channel(4 * opening.tokens + REPLY_CAPACITY);
         let connecting = async {
             let mut replies = if node == serving.cluster.node {
@@ -139,12 +140,13 @@ impl HopSession {
 
     /// Sends the logged rows that the hop has not confirmed.
     pub fn replay_inputs(&self, shape: &Shape) {
-        let row = shape.row_bytes();
+        let row_bytes = shape.row_bytes();
         let first = self.confirmed.clamp(self.log.start, self.log.end);
-        let chunks =
-            self.log.bytes[(first - self.log.start) * row..].chunks(shape.chunk_rows() * row);
+        let chunks = self.log.bytes[(first - self.log.start) * row_bytes..]
+            .chunks(shape.chunk_rows() * row_bytes);
         for (position, chunk) in (first..).step_by(shape.chunk_rows()).zip(chunks) {
-            let (end, data) = (position + chunk.len() / row, chunk.to_vec().into());
+            let end = position + chunk.len() / row_bytes;
+            let data = chunk.to_vec().into();
             self.send(ToHop::Rows(Rows {
                 position,
                 end,

@@ -220,7 +220,9 @@ async fn run_chain(
     let chunks = inputs
         .iter()
         .flat_map(|rows| rows.chunks(shape.chunk_rows() * shape.row_bytes()));
-    chunks.for_each(|chunk| chain.push(chunk.to_vec()));
+    for chunk in chunks {
+        chain.push(chunk.to_vec());
+    }
     let mut output = Vec::new();
     while output.len() < inputs[0].len() {
         output.extend(chain.next().await?);

@@ -107,7 +107,8 @@ impl RequestHandle {
             .lock()
             .insert(id.clone(), tracked);
         serving.cluster.announcements.announce_soon();
-        let (serving, model) = (serving.clone(), model.clone());
+        let serving = serving.clone();
+        let model = model.clone();
         Self { serving, id, model }
     }
 
@@ -130,23 +131,19 @@ impl RequestHandle {
     /// Shows that the request no longer waits.
     pub fn progressed(&self) {
         self.change_and_announce(|tracked| {
-            (tracked.request.wait, tracked.progressed) = (None, clock::now())
+            tracked.request.wait = None;
+            tracked.progressed = clock::now();
         });
     }
 
     pub fn count_token(&self) {
         let now = clock::now();
-        self.change_and_announce(
-            |TrackedRequest {
-                 request,
-                 first_token_at,
-                 ..
-             }| {
-                let taken = (now - *first_token_at.get_or_insert(now)).as_secs_f64();
-                request.rate = (taken > 0.0).then(|| request.tokens as f64 / taken);
-                request.tokens += 1;
-            },
-        );
+        self.change_and_announce(|tracked| {
+            let request = &mut tracked.request;
+            let taken = (now - *tracked.first_token_at.get_or_insert(now)).as_secs_f64();
+            request.rate = (taken > 0.0).then(|| request.tokens as f64 / taken);
+            request.tokens += 1;
+        });
         let rates = &mut *self.serving.entry.requests.rates.lock();
         rates.entry(self.model.clone()).or_default().add(now, 1.0);
     }

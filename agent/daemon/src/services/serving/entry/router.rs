@@ -102,7 +102,8 @@ impl<'a> Router<'a> {
 
     /// Routes a new request. If it must wait, it queues behind those that wait already.
     pub async fn admit(&mut self, segment: &Segment<'_>) -> Result<Vec<HopSession>, Failure> {
-        let (entry, model) = (&self.handle.serving.entry, &self.handle.model);
+        let entry = &self.handle.serving.entry;
+        let model = &self.handle.model;
         let has_queue = || {
             entry
                 .queues
@@ -144,7 +145,8 @@ impl<'a> Router<'a> {
         segment: &Segment<'_>,
         began: Moment,
     ) -> Result<Vec<HopSession>, Failure> {
-        let (serving, model) = (&self.handle.serving, &self.handle.model);
+        let serving = &self.handle.serving;
+        let model = &self.handle.model;
         let mut changes = serving.changed.subscribe();
         let mut missing_since = None;
         loop {

@@ -22,8 +22,8 @@ const MAX_BODY: usize = 8 << 20;
 /// A body may pause this long, and fall this far behind [`MIN_BYTES_A_SECOND`].
 const PAUSE_LIMIT: Duration = Duration::from_secs(10);
 const MIN_BYTES_A_SECOND: f64 = 65_536.0;
-/// Parsed JSON takes up to a hundred times its text's size, so its parts are counted first: strings,
-/// lists and objects, and all items, of which most can be a prompt's token ids.
+/// Parsed JSON takes up to a hundred times its text's size, so its parts are counted first:
+/// strings, lists and objects, and all items, of which most can be a prompt's token ids.
 const MAX_STRINGS_AND_CONTAINERS: usize = 1 << 16;
 const MAX_ITEMS: usize = MAX_PROMPT_BYTES / 4 + MAX_STRINGS_AND_CONTAINERS;
 

@@ -204,6 +204,7 @@ impl Completion {
         }
     }
 
+    /// Counts a token, and makes its server-sent event. `None` for a part that is no token.
     fn token_event(&mut self, index: usize, part: ReplyPart) -> Result<Option<Event>, Refusal> {
         let offset = self.choices[index].characters;
         let Some(token) = self.count(index, part)? else {

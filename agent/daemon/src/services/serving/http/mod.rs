@@ -98,7 +98,8 @@ impl Serving {
     /// Opens the model's endpoint, and returns its URL. For an address that it has already, it only
     /// changes who may use it.
     pub(super) fn listen(self: &Arc<Self>, mut listen: Listen) -> CommandResult {
-        let (node, model) = (&self.cluster.node.name, listen.model.clone());
+        let node = &self.cluster.node.name;
+        let model = listen.model.clone();
         let address = check_listen(&listen)?;
         {
             let endpoints = &mut *self.endpoints.open.lock();
@@ -127,7 +128,8 @@ impl Serving {
             FailureKind::Failed.because(format!("{node} cannot listen on {address}: {error}"))
         };
         let (address, listener) = bind().map_err(cannot)?;
-        let (serving, created) = (self.clone(), jiff::Timestamp::now().as_second());
+        let serving = self.clone();
+        let created = jiff::Timestamp::now().as_second();
         let routes = routes(EndpointState {
             serving,
             model: model.clone(),
@@ -152,7 +154,8 @@ impl Serving {
     pub(super) fn listen_again(self: &Arc<Self>, listen: Listen) {
         if let Err(Failure { message, .. }) = self.listen(listen.clone()) {
             (self.cluster.events).log(Level::Error, "endpoint_failed", &message);
-            let (model, task) = (listen.model.clone(), Err(message));
+            let model = listen.model.clone();
+            let task = Err(message);
             self.endpoints
                 .open
                 .lock()
@@ -282,14 +285,12 @@ impl EndpointState {
     }
 
     fn check_model(&self, name: &str) -> Result<(), Refusal> {
-        let other = || {
-            Refusal::new(
-                StatusCode::NOT_FOUND,
-                format!("this endpoint serves only the model {}", self.model),
-            )
-        };
-        (name == self.model.as_str())
-            .then_some(())
-            .ok_or_else(other)
+        if name == self.model.as_str() {
+            return Ok(());
+        }
+        Err(Refusal::new(
+            StatusCode::NOT_FOUND,
+            format!("this endpoint serves only the model {}", self.model),
+        ))
     }
 }

@@ -63,6 +63,7 @@ pub struct CompletionRequest {
 }
 
 impl CompletionRequest {
+    /// Turns a request's JSON into one generation for each choice.
     pub fn parse(api: Api, model: &ModelName, body: Map<String, Value>) -> Result<Self, Failure> {
         let mut fields = Fields::new(body, "");
         let prompts = match api {
@@ -159,6 +160,7 @@ fn sampling(fields: &mut Fields) -> Result<Sampling, Failure> {
     })
 }
 
+/// Reads `prompt`, which is one prompt or a list of them.
 fn prompts(given: Value) -> Result<Vec<Prompt>, Failure> {
     let one = |given| match given {
         Value::String(text) => Some(Prompt::Raw(text)),
@@ -184,6 +186,7 @@ fn chat(messages: Vec<Map<String, Value>>) -> Result<Prompt, Failure> {
     Ok(Prompt::Chat(messages.collect::<Result<_, _>>()?))
 }
 
+/// Reads one message of a chat. `path` names it in errors.
 fn message(given: Map<String, Value>, path: &str) -> Result<ChatMessage, Failure> {
     let mut fields = Fields::new(given, path);
     let role: String = fields.require("role")?;
@@ -208,6 +211,7 @@ fn message(given: Map<String, Value>, path: &str) -> Result<ChatMessage, Failure
     })
 }
 
+/// Joins a message's content that is given as a list of parts. Only text is supported.
 fn text_of_parts(parts: Vec<Map<String, Value>>, path: &str) -> Result<String, Failure> {
     let mut text = String::new();
     for (index, part) in parts.into_iter().enumerate() {

@@ -77,7 +77,8 @@ pub fn fit(
     }
     let length = length.unwrap_or(room.max(1));
     if length > room {
-        let (needed, has) = (show_size(costs.of(length)), show_size(memory));
+        let needed = show_size(costs.of(length));
+        let has = show_size(memory);
         let text = format!(
             "it does not fit: {} and the cache need {needed}, and {device} has {has} to give",
             count(length, "block")

@@ -4,6 +4,7 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
+use tokio::sync::mpsc;
 use zwerm_core::cluster::{Duration, Level, Moment, ServerId};
 use zwerm_core::serving::{Blocks, ModelFingerprint, Progress, Server, ServerState, WeightsInfo};
 use zwerm_proto::serving::Fit;
@@ -16,7 +17,7 @@ use super::reservation::StartedWorker;
 use super::starting::read_description;
 use crate::node::clock;
 use crate::node::supervisor::{Ending, Exit, Supervised, supervise};
-use crate::services::serving::worker::WorkerEvent;
+use crate::services::serving::worker::{Worker, WorkerEvent};
 use crate::services::serving::{Serving, TICK};
 
 /// A worker that stays frozen this long is replaced.
@@ -133,17 +134,7 @@ impl LocalServer {
             }
             description => description?,
         };
-        let earlier = self
-            .state
-            .lock()
-            .fingerprint
-            .replace(description.fingerprint.clone());
-        if let Some(difference) =
-            earlier.and_then(|earlier| earlier.difference(&description.fingerprint))
-        {
-            let text = format!("the model has changed since this server started, in {difference}");
-            return Err(FailureKind::Failed.because(text).into());
-        }
+        self.check_model_unchanged(&description)?;
         self.record_description(serving, &description);
         let started = StartedWorker {
             worker: &worker,
@@ -164,6 +155,21 @@ impl LocalServer {
             worker.send(ToWorker::Measure(fit.room)).await;
         }
         self.state.lock().worker = Some(worker.clone());
+        self.attend_to_worker(serving, &worker, &mut events, fit, bandwidth, measured_fit)
+            .await
+    }
+
+    /// Follows a started worker's events, and tells it which spans to hold. `fit` is stored in
+    /// `measured_fit`, and `bandwidth` is announced, once the worker has measured its speed.
+    async fn attend_to_worker(
+        &self,
+        serving: &Serving,
+        worker: &Worker,
+        events: &mut mpsc::Receiver<WorkerEvent>,
+        fit: Fit,
+        bandwidth: Option<u64>,
+        measured_fit: &mut Option<Fit>,
+    ) -> Result<Infallible, WorkerExit> {
         let mut mover = SpanMover::new(fit.clone());
         let mut changes = serving.changed.subscribe();
         let mut frozen_since = None::<Moment>;
@@ -214,6 +220,22 @@ impl LocalServer {
         }
     }
 
+    /// Stores a new worker's fingerprint, and fails if it differs from the last worker's.
+    fn check_model_unchanged(&self, description: &Description) -> Result<(), Failure> {
+        let earlier = self
+            .state
+            .lock()
+            .fingerprint
+            .replace(description.fingerprint.clone());
+        if let Some(difference) =
+            earlier.and_then(|earlier| earlier.difference(&description.fingerprint))
+        {
+            let text = format!("the model has changed since this server started, in {difference}");
+            return Err(FailureKind::Failed.because(text));
+        }
+        Ok(())
+    }
+
     fn record_description(&self, serving: &Serving, description: &Description) {
         let state = &mut *self.state.lock();
         state.status.gpu = description.gpu.clone();
@@ -224,7 +246,8 @@ impl LocalServer {
 
     fn set_progress(&self, serving: &Serving, text: String, progress: Option<Progress>) {
         let status = &mut self.state.lock().status;
-        (status.text, status.progress) = (text, progress);
+        status.text = text;
+        status.progress = progress;
         serving.cluster.announcements.announce_soon();
     }
 
@@ -247,7 +270,8 @@ impl LocalServer {
         status.token_bytes = fit.token_bytes;
         status.speed.compute = rate;
         status.pace = rate.recip();
-        (status.text, status.progress) = ("waiting for its span".to_owned(), None);
+        status.text = "waiting for its span".to_owned();
+        status.progress = None;
     }
 
     /// Fails if this server's weights differ from those of a senior server. One that has served is

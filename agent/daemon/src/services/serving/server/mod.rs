@@ -133,7 +133,8 @@ impl LocalServer {
 
     pub fn fingerprint(&self) -> Option<(ServerId, WeightsInfo)> {
         let state = self.state.lock();
-        let (fingerprint, has_served) = (state.fingerprint.clone()?, state.has_served);
+        let fingerprint = state.fingerprint.clone()?;
+        let has_served = state.has_served;
         Some((
             self.id.clone(),
             WeightsInfo {
@@ -191,7 +192,8 @@ impl LocalServer {
     pub fn fail(&self, serving: &Serving, failure: &Failure) {
         self.clear_worker(ServerState::Failed, failure.message.clone());
         let status = &mut self.state.lock().status;
-        (status.target, status.hint) = (None, failure.hint.clone());
+        status.target = None;
+        status.hint = failure.hint.clone();
         let text = format!(
             "{} cannot serve {}: {failure}",
             status.label(),
@@ -202,14 +204,20 @@ impl LocalServer {
         serving.notify_changed();
     }
 
-    /// The server has lost its worker, and with it all its sessions.
+    /// Records that the server has lost its worker, ends all its sessions, and puts it in the state
+    /// `to`.
     fn clear_worker(&self, to: ServerState, text: String) {
         let state = &mut *self.state.lock();
         state.evict(|_| true);
         state.fallbacks.clear();
         let status = &mut state.status;
-        (status.state, status.text, status.progress) = (to, text, None);
-        (status.span, status.former, status.pid, state.worker) = (None, None, None, None);
+        status.state = to;
+        status.text = text;
+        status.progress = None;
+        status.span = None;
+        status.former = None;
+        status.pid = None;
+        state.worker = None;
     }
 
     /// Gives a new session room in the cache. The error is what its entry node is told.
@@ -219,12 +227,14 @@ impl LocalServer {
         opening: &SessionRequest,
     ) -> Result<Admission, FromHop> {
         let state = &mut *self.state.lock();
-        let (status, blocks, tokens) = (&state.status, opening.blocks, opening.tokens);
+        let status = &state.status;
+        let blocks = opening.blocks;
+        let tokens = opening.tokens;
         let (Some(worker), Some(shape)) = (state.worker.clone(), &status.shape) else {
             return Err(FromHop::Lost(format!("it is {}", status.state.as_str())));
         };
         let fingerprints = opening.fingerprint.as_ref().zip(state.fingerprint.as_ref());
-        if let Some(difference) = fingerprints.and_then(|(theirs, own)| own.difference(theirs)) {
+        if let Some(difference) = fingerprints.and_then(|(theirs, ours)| ours.difference(theirs)) {
             return Err(FromHop::Lost(format!(
                 "it has other weights than the entry node: they differ in {difference}"
             )));
@@ -291,8 +301,9 @@ impl State {
 
     /// Ends the sessions whose blocks are `chosen`.
     fn evict(&self, chosen: impl Fn(Blocks) -> bool) {
-        let sessions = self.sessions.values().filter(|slot| chosen(slot.blocks));
-        sessions.for_each(|slot| slot.evicted.cancel());
+        for slot in self.sessions.values().filter(|slot| chosen(slot.blocks)) {
+            slot.evicted.cancel();
+        }
     }
 }
 

@@ -55,6 +55,18 @@ fn accept_assignment(serving: &Serving, status: &mut Server, assignment: Assignm
     status.assignments += 1;
 }
 
+/// The state that follows from the server's spans. Draining outranks all else.
+fn next_state(status: &Server, is_frozen: bool) -> ServerState {
+    match status.span {
+        _ if status.state == ServerState::Draining => status.state,
+        _ if is_frozen => ServerState::Frozen,
+        None if status.state == ServerState::Restarting => status.state,
+        None => ServerState::Joining,
+        span if span == status.target => ServerState::Online,
+        _ => ServerState::Moving,
+    }
+}
+
 impl SpanMover {
     pub fn new(fit: Fit) -> Self {
         Self {
@@ -81,7 +93,8 @@ impl SpanMover {
     ) -> Result<(), Failure> {
         let status = &mut local_server.state.lock().status;
         let span = status.span.ok_or_else(|| failure.clone())?;
-        (status.target, status.reason) = (Some(span), format!("it could not move: {failure}"));
+        status.target = Some(span);
+        status.reason = format!("it could not move: {failure}");
         let text = format!(
             "{} stays with blocks {span} of {}: {failure}",
             status.label(),
@@ -107,7 +120,9 @@ impl SpanMover {
         let before = state.status.clone();
         let status = &mut state.status;
         if let Some(Reservation { fit, .. }) = &state.reservation {
-            (self.fit.memory, self.fit.room, status.room) = (fit.memory, fit.room, fit.room);
+            self.fit.memory = fit.memory;
+            self.fit.room = fit.room;
+            status.room = fit.room;
         }
         status.pinned = local_server.job.span.is_some()
             || self.failed.is_some_and(|at| now - at < PIN_AFTER_FAILURE);
@@ -136,16 +151,10 @@ impl SpanMover {
             state.evict(|_| true);
         }
         let status = &mut state.status;
-        status.state = match status.span {
-            _ if status.state == ServerState::Draining => status.state,
-            _ if is_frozen => ServerState::Frozen,
-            None if status.state == ServerState::Restarting => status.state,
-            None => ServerState::Joining,
-            span if span == status.target => ServerState::Online,
-            _ => ServerState::Moving,
-        };
+        status.state = next_state(status, is_frozen);
         if status.span.is_some() && status.span == status.target {
-            (status.text, status.progress) = (String::new(), None);
+            status.text = String::new();
+            status.progress = None;
         }
         let spare = self.fit.memory.saturating_sub(self.bytes(&wanted));
         status.cache_total = spare.min(self.fit.cache);

@@ -141,7 +141,8 @@ impl ServedSession {
             mode,
             ..
         } = self.opening;
-        let (session, evicted) = (self.session.id, self.admission.evicted.clone());
+        let session = self.session.id;
+        let evicted = self.admission.evicted.clone();
         let local_server = self.admission.local_server.clone();
         let entry_node = self.opening.session.node.clone();
         let serving = self.admission.serving.clone();

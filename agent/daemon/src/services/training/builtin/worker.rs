@@ -89,6 +89,7 @@ struct Trainer<'a> {
 }
 
 impl Trainer<'_> {
+    /// Runs the trainer until it has ended for good, and records how.
     async fn run_supervised(self) {
         let Self {
             builtins,

@@ -106,7 +106,8 @@ impl Checkpoints {
 
     /// Fetches the checkpoint if necessary, and exports its model.
     fn save(&self, request: &SaveModel, parts: &mpsc::Sender<ReplyPart>) -> Result<(), Failure> {
-        let (node, id) = (&self.cluster.node.name, &request.checkpoint);
+        let node = &self.cluster.node.name;
+        let id = &request.checkpoint;
         let cannot = |error: io::Error| {
             FailureKind::Failed.because(format!(
                 "{node} cannot save the model of run {}: {error}",

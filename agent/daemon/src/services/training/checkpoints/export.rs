@@ -83,6 +83,7 @@ fn shards(tensors: &[StoredTensor], limit: u64) -> Vec<Vec<&StoredTensor>> {
     shards
 }
 
+/// The safetensors header of one shard.
 fn header(shard: &[&StoredTensor]) -> io::Result<Vec<u8>> {
     let mut entries = Vec::new();
     for tensor in shard {

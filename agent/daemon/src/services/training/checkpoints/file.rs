@@ -116,6 +116,7 @@ impl Reader {
         Ok(())
     }
 
+    /// Reads one block and checks its hash, unless it is the one that was last read.
     fn block(&mut self, index: usize) -> io::Result<&[u8]> {
         let bytes = &mut self.block;
         if self.block_index.take() != Some(index) {

@@ -75,6 +75,7 @@ fn contains_run(runs: &Mutex<Vec<Weak<RunName>>>, run: &RunName) -> bool {
 }
 
 impl Checkpoints {
+    /// Opens the store, announces what it holds, and starts replication.
     pub fn start(context: &Context, runs: Arc<dyn RunTracker>) -> Result<Arc<Self>> {
         let Context {
             settings, cluster, ..
@@ -263,7 +264,8 @@ impl Checkpoints {
     /// Tells other nodes what the store holds, and matchmaking what a run could resume from.
     pub fn announce(&self) {
         let _alone = self.publishing.lock();
-        let (held, troubles) = (self.store.held(), self.store.troubles());
+        let held = self.store.held();
+        let troubles = self.store.troubles();
         let runs: BTreeSet<_> = held.iter().map(|checkpoint| &checkpoint.run).collect();
         let newest = runs
             .into_iter()
@@ -289,6 +291,8 @@ impl Checkpoints {
         self.peers.lock().remove(node);
     }
 
+    /// Takes in another node's checkpoints, and wakes replication if its checkpoints or members
+    /// have changed.
     pub fn announced(&self, announcement: &Announcement) {
         if announcement.topic == topic::CHECKPOINTS
             && announcement.node != self.cluster.node.name

@@ -229,6 +229,7 @@ impl Store {
         self.folder.join(format!("{run:016x}-{}.{kind}", of.id()))
     }
 
+    /// Creates the folder, and fails if that many bytes would leave its disk too full.
     fn check_room(&self, bytes: u64) -> io::Result<()> {
         DirBuilder::new()
             .recursive(true)
@@ -241,7 +242,8 @@ impl Store {
         if size == 0 || free >= needed {
             return Ok(());
         }
-        let (folder, needed) = (self.folder.display(), show_size(needed));
+        let folder = self.folder.display();
+        let needed = show_size(needed);
         Err(io::Error::other(format!(
             "{folder} has less than {needed} free"
         )))
