@@ -15,23 +15,24 @@ use crate::serving::{Generation, Listen, ServeJob};
 use crate::store::{StoreAction, StoreQuestion};
 use crate::training::SaveModel;
 
-/// Drawn at random. An agent carries out each id once.
+/// A random id. An agent carries out each id only once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CommandId(pub u64);
 
-/// It names the life of the agent and the things that the operator saw, so that a late or repeated
-/// command hits nothing else.
+/// A command for one agent. It names the agent's incarnation and the ids that the operator saw, so
+/// that a late or repeated command affects nothing else.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Command {
     pub id: CommandId,
     pub target: NodeId,
     pub action: Action,
-    /// In Unix milliseconds, by its signer's clock. It is compared only with that signer's others.
-    /// The revocations that format 1 stored have none.
+    /// When the command was issued, in Unix milliseconds by its signer's clock. It is compared only
+    /// with that signer's other commands. The revocations that format 1 stored have none.
     #[serde(default)]
     pub issued: i64,
 }
 
+/// What a command asks for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Action {
@@ -50,8 +51,8 @@ pub enum Action {
     RequestAverage {
         member: MemberId,
     },
-    /// Have a run stop waiting for a member, or stop missing one that has gone. To another node than
-    /// the member's, it says that the member is gone for good.
+    /// Have a run stop waiting for a member. Sent to another node than the member's, it says that
+    /// the member is gone for good.
     Evict {
         run: RunName,
         member: MemberName,
@@ -69,7 +70,7 @@ pub enum Action {
         run: RunName,
         only_set_aside: bool,
     },
-    /// For the whole cluster. With no topology, the run's graph is forgotten.
+    /// Set a run's graph for the whole cluster. With no topology, the graph is cleared.
     SetGraph {
         run: RunName,
         #[serde(rename = "wiring")]
@@ -82,20 +83,20 @@ pub enum Action {
     Store {
         action: StoreAction,
     },
-    /// For the whole cluster.
+    /// Drain, resume or forget a node, for the whole cluster.
     Node {
         action: NodeAction,
         node: NodeName,
     },
-    /// Measure the link to each of them in turn, and announce the results.
+    /// Measure the link to each peer in turn, and announce the results.
     ProbeLinks {
         peers: Vec<NodeName>,
     },
-    /// A member's key, or an invitation's and so those of all who came in on it.
+    /// Revoke a member's key, or an invitation's and with it the keys of all who joined by it.
     Revoke {
         key: String,
     },
-    /// These seven are answered in parts: see `console::Request::Stream`.
+    /// This action and those below are answered in parts: see `console::Request::Stream`.
     Generate(Box<Generation>),
     CheckFit(ServeJob),
     AskData {
@@ -106,7 +107,7 @@ pub enum Action {
         run: RunName,
     },
     SaveModel(SaveModel),
-    /// Try the ways to each of them, and the worker.
+    /// Test the paths to each peer, and the worker.
     RunDoctor {
         peers: Vec<NodeName>,
     },
@@ -115,6 +116,7 @@ pub enum Action {
 /// The most links that one node probes at a time.
 pub const MAX_PROBED: usize = 32;
 
+/// A change to a node's place in the cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum NodeAction {
@@ -133,6 +135,7 @@ impl NodeAction {
     }
 }
 
+/// A change to how a model is served.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum ServeAction {
@@ -144,11 +147,11 @@ pub enum ServeAction {
     Drain {
         model: ModelName,
     },
-    /// For the whole cluster.
+    /// Rebalance the model's servers in the whole cluster.
     Rebalance {
         model: ModelName,
     },
-    /// It is answered with the endpoint's URL.
+    /// Open an HTTP endpoint. The answer is its URL.
     Listen(Listen),
     Unlisten {
         model: ModelName,
@@ -208,32 +211,35 @@ impl fmt::Display for Action {
     }
 }
 
+/// An all-reduce of files or of generated data, run by the agents themselves.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AllreduceJob {
     pub id: JobId,
-    /// All of them must take part.
+    /// The nodes that must all take part.
     pub nodes: Vec<NodeName>,
     pub source: Source,
     pub timeout: Option<Duration>,
 }
 
+/// A run of the built-in trainer on one node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TrainingJob {
     pub run: RunName,
-    /// The folder for its checkpoint. `{node}` stands for the node's name.
+    /// The folder for the checkpoint. `{node}` stands for the node's name.
     pub out: Option<String>,
-    /// It ends after this round.
+    /// The round after which training ends.
     pub rounds: Option<u64>,
     /// The time from one round to the next.
     pub sync_every: Duration,
-    /// With none, it makes up its own sums.
+    /// The dataset to train on. Without one, the trainer generates arithmetic sums.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub data: Option<TrainingData>,
 }
 
+/// One node's share of a dataset.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TrainingData {
-    /// `{node}` stands for the node's name.
+    /// The dataset's folder. `{node}` stands for the node's name.
     pub folder: String,
     /// The node's place among the `nodes` that share the dataset.
     pub rank: u64,
@@ -241,6 +247,7 @@ pub struct TrainingData {
 }
 
 impl TrainingData {
+    /// The whole dataset, for one node alone.
     pub fn whole(folder: String) -> Self {
         Self {
             folder,
@@ -250,6 +257,7 @@ impl TrainingData {
     }
 }
 
+/// Where the tensors of an [`AllreduceJob`] come from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Source {

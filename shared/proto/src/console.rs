@@ -1,4 +1,4 @@
-//! A console's conversation with its one agent, over a lane or the local socket.
+//! The messages between a console and its one agent, over a lane or the local socket.
 
 use serde::{Deserialize, Serialize};
 use zwerm_core::cluster::{Duration, Event, NodeName};
@@ -15,35 +15,37 @@ use crate::serving::{Fit, Token};
 use crate::store::StoreAnswer;
 use crate::training::PastRun;
 
+/// A message from a console.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Request {
-    /// Starts the cluster states, or starts them again.
+    /// Starts, or restarts, the stream of cluster states.
     Watch(Watch),
-    /// For the agent `to`, which checks the signer's role.
+    /// A signed command for the agent `to`, which checks the signer's role.
     Signed {
         id: CommandId,
         to: NodeName,
         signed: Signed,
     },
-    /// Only on the local socket, and only for its own agent.
+    /// An unsigned command. It is accepted only on the local socket, and only for that agent.
     Local { command: Command },
-    /// Only in a `Stream`. Whoever may watch may ask for it.
+    /// Asks for a node's log. Any role may ask, inside a `Stream`.
     Logs {
         node: NodeName,
         level: LogLevel,
         follow: bool,
     },
-    /// Only in a `Stream`. Whoever may watch may ask for it.
+    /// Asks who holds a key. Any role may ask, inside a `Stream`.
     Holders,
-    /// Only in a `Stream`. Whoever may watch may ask for it.
+    /// Asks for the runs that a node remembers. Any role may ask, inside a `Stream`.
     PastRuns { node: NodeName },
-    /// One of those five, whose answer comes in parts. It stops when the connection closes.
+    /// Wraps one of the five requests above, so that its answer comes in parts. The work stops when
+    /// the connection closes.
     Stream { request: Box<Request> },
 }
 
 impl Request {
-    /// The node whose agent must answer it, unless any agent can.
+    /// The node whose agent must answer, or `None` if any agent can.
     pub fn node(&self) -> Option<&NodeName> {
         match self {
             Self::Signed { to: node, .. } | Self::Logs { node, .. } | Self::PastRuns { node } => {
@@ -54,24 +56,27 @@ impl Request {
     }
 }
 
-/// A fresh cluster state comes first, then one on every change and at least two a second.
+/// A subscription to the cluster state. A fresh state comes first, then one on every change and at
+/// least two a second.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Watch {
-    /// The recent events follow the first cluster state, and then each new one.
+    /// Also send events: the recent ones after the first cluster state, and then each new one.
     pub events: bool,
     /// The least time between two cluster states, up to half a second.
     pub pace: Duration,
-    /// It comes back with each whole cluster state, which tells them from those of an earlier watch.
+    /// A number that comes back with each whole cluster state, to tell it from those of an earlier
+    /// watch.
     pub mark: u64,
 }
 
+/// A message to a console.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Update {
     ClusterState {
         cluster_state: ClusterState,
-        /// That of the watch which it answers.
+        /// The `mark` of the watch that this answers.
         mark: u64,
     },
     Patch {
@@ -131,13 +136,14 @@ pub enum ReplyPart {
     },
     Log {
         lines: Vec<LogLine>,
-        /// Lines before these that the reader was too slow for.
+        /// How many lines before these were dropped because the reader was too slow.
         skipped: u64,
     },
     Done,
     Failed(Failure),
 }
 
+/// The level of a line in an agent's own log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum LogLevel {

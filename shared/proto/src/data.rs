@@ -1,4 +1,4 @@
-//! Datasets: the jobs that can be asked for, the questions, and what comes of both.
+//! Messages about datasets: jobs, queries, and their results.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use zwerm_core::cluster::{Duration, JobId, NodeName, list};
 
+/// The memory that a job may use unless it is told otherwise, in bytes.
 pub const DEFAULT_MEMORY: u64 = 256 << 20;
 /// The most bad records, and the most notes, that a report spells out.
 pub const MAX_LISTED: usize = 100;
 
-/// Each of its nodes does the task, with `{node}` in a path standing for its name.
+/// A dataset job. Each of its nodes does the task, with `{node}` in a path standing for its name.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DataJob {
     pub id: JobId,
@@ -18,6 +19,7 @@ pub struct DataJob {
     pub task: Task,
 }
 
+/// The work of a dataset job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Task {
@@ -44,13 +46,14 @@ pub enum Task {
     },
 }
 
+/// The options of a task that writes a new dataset from its sources.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Rewrite {
     pub sources: Vec<PathBuf>,
     pub target: PathBuf,
     pub existing: Existing,
-    /// With none, the records keep their order.
+    /// The seed of the shuffle. Without one, the records keep their order.
     pub seed: Option<u64>,
     pub memory: u64,
     pub threads: Option<usize>,
@@ -64,14 +67,15 @@ pub struct Rewrite {
     pub split: Option<String>,
     /// The key of the list of records in a JSON object.
     pub field: Option<String>,
-    /// With none, each file's name and first bytes decide.
+    /// The format of text files. Without one, each file's name and first bytes decide.
     pub format: Option<TextFormat>,
-    /// These three are for converting.
+    /// How records are stored. This field and the next two apply only to converting.
     pub serializer: Serializer,
     pub columns: Vec<String>,
     pub csv: CsvOptions,
 }
 
+/// The format of a text file that is converted.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum TextFormat {
@@ -85,24 +89,25 @@ pub enum TextFormat {
     Text,
 }
 
-/// What is not given is inferred from a file's first rows.
+/// How to read CSV. What is not given is inferred from a file's first rows.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct CsvOptions {
     pub delimiter: Option<u8>,
     /// The number of lines above the header.
     pub skip_rows: Option<u64>,
-    /// For files without a header.
+    /// The names of the columns, for files without a header.
     pub column_names: Vec<String>,
 }
 
+/// A task that splits a dataset on one node into shares for others.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Scatter {
     pub source: PathBuf,
     pub target: PathBuf,
     pub existing: Existing,
     pub from: NodeName,
-    /// With their weights, in the order of their shares.
+    /// The receiving nodes with their weights, in the order of their shares.
     pub to: Vec<(NodeName, f64)>,
 }
 
@@ -116,6 +121,7 @@ pub enum Existing {
     Refuse,
 }
 
+/// How a record's payload is encoded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Serializer {
@@ -150,7 +156,7 @@ impl Task {
         }
     }
 
-    /// Those that concern that node.
+    /// The task's paths that lie on `node`.
     pub fn paths(&mut self, node: &NodeName) -> Vec<&mut PathBuf> {
         match self {
             Self::Convert(job) | Self::Shuffle(job) => (job.sources.iter_mut())
@@ -208,20 +214,20 @@ impl fmt::Display for Task {
     }
 }
 
-/// What a job has done, or would.
+/// What a job has done, or would do in a dry run.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Report {
     pub text: String,
     pub records: u64,
-    /// Of their payloads.
+    /// The total size of the records' payloads.
     pub bytes: u64,
     pub seconds: Duration,
     pub seed: Option<u64>,
-    /// The data file that it made.
+    /// The data file that the job made.
     pub file: Option<String>,
     pub skipped: u64,
-    /// The first of those.
+    /// Descriptions of the first records that were skipped.
     pub bad: Vec<String>,
     pub notes: Vec<String>,
     pub space: Vec<Space>,
@@ -234,7 +240,7 @@ impl Report {
     }
 }
 
-/// Of one file system, in bytes.
+/// The space that a job needs on one file system, in bytes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Space {
     pub folder: String,
@@ -242,7 +248,7 @@ pub struct Space {
     pub free: Option<u64>,
 }
 
-/// Its totals leave out the files that are masked or missing.
+/// A description of a dataset. Its totals leave out the files that are masked or missing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Info {
@@ -253,13 +259,14 @@ pub struct Info {
     pub serializer: Option<Serializer>,
     pub sizes: Option<Sizes>,
     pub files: Vec<FileInfo>,
-    /// For each rank in the first epoch, if a world size was given.
+    /// The records of each rank in the first epoch, if a world size was given.
     pub rank_records: Option<Vec<u64>>,
-    /// For each rank, as CPM's own readers deal the blocks.
+    /// The blocks of each rank, as CPM's own readers assign them.
     pub rank_blocks: Option<Vec<u64>>,
     pub warnings: Vec<String>,
 }
 
+/// A description of one data file.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct FileInfo {
@@ -275,7 +282,7 @@ pub struct FileInfo {
     pub trouble: Option<String>,
 }
 
-/// Of a sample of the payloads.
+/// The sizes of a sample of the payloads, in bytes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sizes {
     pub sampled: u64,
@@ -288,7 +295,7 @@ pub struct Sizes {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Listed {
-    /// As a command would give it.
+    /// The dataset's path, as a command would give it.
     pub path: String,
     pub files: usize,
     pub records: u64,
@@ -306,7 +313,7 @@ pub enum Query {
         world_size: Option<usize>,
     },
     Records(RecordQuery),
-    /// Those that start so.
+    /// The paths that start with `prefix`, for completion.
     Paths {
         prefix: String,
     },
@@ -318,18 +325,20 @@ pub enum Query {
     },
 }
 
+/// A query for a dataset's records, as JSON Lines.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct RecordQuery {
     pub folder: PathBuf,
     pub limit: Option<u64>,
     pub serializer: Option<Serializer>,
-    /// Whatever a terminal might act on gets an escape.
+    /// Escape whatever a terminal might act on.
     pub for_terminal: bool,
     /// Each line is cut to about this many bytes.
     pub width: Option<usize>,
 }
 
+/// The answer to a [`Query`], or one part of it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Answer {
@@ -343,14 +352,14 @@ pub enum Answer {
     Text {
         text: String,
     },
-    /// A folder's ends in a slash.
+    /// The matching paths. A folder's path ends in a slash.
     Paths {
         paths: Vec<String>,
     },
     Report(Report),
 }
 
-/// A scatter's sender says what a share is.
+/// A scatter's sender describes a share with this.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Offer {
     pub records: u64,
@@ -363,7 +372,7 @@ pub struct Offer {
     pub source: Option<(u64, i64, i64)>,
 }
 
-/// Of a share's first records: XXH3-128 over each one's length, in 4 bytes with the lowest first,
+/// A digest of a share's first records: XXH3-128 over each record's length, as a little-endian u32,
 /// and its payload.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tally {

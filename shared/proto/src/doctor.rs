@@ -1,33 +1,36 @@
-//! What one agent finds when it tries its ways to the others, and its worker.
+//! The results of `zwerm doctor` on one agent, which tests its paths to the others and its worker.
 
 use serde::{Deserialize, Serialize};
 use zwerm_core::cluster::NodeName;
 use zwerm_core::training::Devices;
 
+/// One agent's results.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DoctorReport {
     pub paths: Vec<PathCheck>,
-    /// An error says why it has no worker, or why that does not run.
+    /// The worker's devices, or why the agent has no worker that runs.
     pub worker: Result<Devices, String>,
 }
 
+/// The test of the path to one other node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PathCheck {
     pub to: NodeName,
     /// Why a call got no answer, on a connection that either side had opened.
     pub call_failure: Option<String>,
-    /// Each address that is known of it, with why a new lane to that failed.
+    /// Each known address of the node, with the error if a new lane to it failed.
     pub lanes: Vec<(String, Option<String>)>,
-    /// How a lane was opened all the same, if none of those worked.
+    /// How a lane was opened instead, if none of those addresses worked.
     pub detour: Option<Detour>,
 }
 
+/// A way to open a lane without dialling the other node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Detour {
     Relayed {
         relay: NodeName,
     },
-    /// The other node dialled.
+    /// The other node dialled back.
     Back,
 }

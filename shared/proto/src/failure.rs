@@ -5,17 +5,18 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use zwerm_core::cluster::{clean, redact};
 
+/// The classes of failure. The class decides a program's exit status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FailureKind {
     /// The request itself is wrong.
     Usage,
-    /// It would destroy something, and must be confirmed.
+    /// The request would destroy something, and must be confirmed.
     Unconfirmed,
     Denied,
     TimedOut,
     Unreachable,
-    /// It may succeed when there is less to do.
+    /// The request may succeed when the load is lower.
     Busy,
     Failed,
 }
@@ -31,6 +32,7 @@ impl FailureKind {
         }
     }
 
+    /// A failure of this kind. Secrets in `message` are redacted.
     pub fn because(self, message: impl fmt::Display) -> Failure {
         Failure {
             kind: self,
@@ -40,13 +42,14 @@ impl FailureKind {
     }
 }
 
+/// An error for a person to read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Failure {
     pub kind: FailureKind,
-    /// The place and the cause.
+    /// What went wrong, and where.
     pub message: String,
-    /// The next step.
+    /// What the person can do next.
     #[serde(default)]
     pub hint: Option<String>,
 }

@@ -12,7 +12,7 @@ const MAX_QUOTED: usize = 200;
 #[derive(Clone, Debug)]
 pub struct Fields {
     unread: Map<String, Value>,
-    /// Stands before a key's name in errors, as in `config.json: ` or `messages[2].`.
+    /// The text before a key's name in errors, as in `config.json: ` or `messages[2].`.
     prefix: String,
 }
 
@@ -24,12 +24,14 @@ impl Fields {
         }
     }
 
+    /// Takes an optional key.
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, Failure> {
         let value = self.unread.remove(name).filter(|value| !value.is_null());
         let parsed = value.map(serde_json::from_value).transpose();
         parsed.map_err(|error| self.error(name, &format!("is wrong: {error}")))
     }
 
+    /// Takes a key that must be present.
     pub fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, Failure> {
         self.take(name)?
             .ok_or_else(|| self.error(name, "is missing"))
@@ -85,6 +87,7 @@ impl Fields {
         }
     }
 
+    /// An error about the key `name`.
     pub fn error(&self, name: &str, what: &str) -> Failure {
         Failure::usage(format!(
             "{}{name:.MAX_QUOTED$} {what:.MAX_QUOTED$}",

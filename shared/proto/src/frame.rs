@@ -8,9 +8,10 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 /// The longest frame between admitted parties.
 pub const MAX_FRAME: usize = 32 << 20;
-/// Memory is set aside for this much of a frame before its bytes have come.
+/// How much memory is allocated for a frame ahead of the bytes that have arrived.
 const TRUSTED_LENGTH: usize = 64 << 10;
 
+/// The encoding of a frame's body.
 #[derive(Clone, Copy, Debug)]
 pub enum Encoding {
     Cbor,
@@ -18,7 +19,7 @@ pub enum Encoding {
 }
 
 impl Encoding {
-    /// The message alone, with no length before it.
+    /// Encodes the message alone, with no length before it.
     pub fn encode(self, message: &impl Serialize) -> Vec<u8> {
         let mut bytes = Vec::new();
         self.append(message, &mut bytes);
@@ -76,7 +77,7 @@ impl Encoding {
     }
 }
 
-/// The bytes of one frame of at most `limit`.
+/// Reads the body of one frame of at most `limit` bytes.
 pub async fn read_bytes(from: &mut (impl AsyncRead + Unpin), limit: usize) -> io::Result<Vec<u8>> {
     let length = from.read_u32().await? as usize;
     if length > limit {

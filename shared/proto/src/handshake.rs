@@ -1,19 +1,19 @@
-//! The first words on every connection, inside TLS: each side sends a [`Hello`], then a
-//! [`Verdict`] on the other's.
+//! The handshake of every connection, inside TLS: each side sends a [`Hello`], then a [`Verdict`]
+//! on the other's.
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use zwerm_core::cluster::Incarnation;
 
-/// The longest frame that a stranger may send.
+/// The longest frame that a peer may send before it is admitted.
 pub const MAX_HANDSHAKE: usize = 16 << 10;
 
-/// Why a key may be trusted: two libp2p signed envelopes.
+/// A key's certificate chain: two libp2p signed envelopes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Chain {
-    /// The authority's word on an invitation's key, role and expiry.
+    /// The invitation's key, role and expiry, signed by the cluster's authority.
     pub invitation: ByteBuf,
-    /// The invitation's word on the holder's key and name.
+    /// The holder's key and name, signed by the invitation.
     pub membership: ByteBuf,
 }
 
@@ -40,32 +40,36 @@ pub struct Versioned {
     pub protocol: u32,
 }
 
+/// The first frame from each side.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hello {
     pub protocol: u32,
     pub chain: Chain,
-    /// A console has none.
+    /// What an agent adds about itself. A console sends `None`.
     pub agent: Option<AgentHello>,
     pub class: LaneClass,
 }
 
+/// The part of a hello that only agents send.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AgentHello {
     pub incarnation: Incarnation,
-    /// Drawn at random by each process, to tell two holders of one key apart.
+    /// A random number for each process, to tell two holders of one key apart.
     pub instance: u64,
     pub port: u16,
-    /// Its own entry in the roster, for a peer that has not heard of it yet.
+    /// The agent's own entry in the roster, for a peer that has not heard of it yet.
     pub admission: Option<ByteBuf>,
-    /// It would have bulk lanes unencrypted. They are if both sides say so.
+    /// The agent wants bulk lanes unencrypted. They are only if both sides want that.
     pub plain_lanes: bool,
 }
 
+/// The second frame from each side, which admits the other unless it holds a refusal.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Verdict {
     pub refusal: Option<Refusal>,
 }
 
+/// The reasons for refusing a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RefusalKind {
@@ -79,11 +83,13 @@ pub enum RefusalKind {
     Revoked,
     /// The refusing agent has lost its records, and cannot tell who is revoked.
     Rebuilding,
-    /// A kind that only another version has, whose handshake may still be read.
+    /// A kind that only another version has. The handshake is read across versions, to refuse them
+    /// clearly.
     #[serde(other)]
     Other,
 }
 
+/// Why a connection was refused.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[error("{text}")]
 pub struct Refusal {

@@ -1,8 +1,8 @@
-//! What zwerm's programs say to one another, and how it is framed.
+//! The messages between zwerm's programs, and their framing.
 //!
 //! Peers and remote consoles speak CBOR with named fields; the local socket speaks JSON. A
-//! connection states its version first. Programs of different versions refuse each other, so
-//! any change to a message raises the version.
+//! connection states its version first. Programs of different versions refuse each other, so any
+//! change to a message raises the version.
 
 pub mod command;
 pub mod console;

@@ -1,7 +1,9 @@
-//! The local socket: one reply to each request, starting with `hello`.
+//! The protocol between a trainer and its agent, on the local socket: one reply to each request,
+//! starting with `hello`.
 //!
 //! A member lasts as long as the connection that attached it. Everything else may be asked on any
-//! connection, which is how a step can be steered from another thread or process.
+//! connection, which is how a step can be controlled from another thread or process. An *arena* is
+//! a shared-memory file that holds tensors.
 
 use serde::{Deserialize, Serialize};
 use zwerm_core::averaging::{
@@ -25,21 +27,24 @@ pub const MAX_ARENAS: usize = 200;
 /// The longest that an agent holds back its reply to `wait`, so that a frozen one is noticed.
 pub const WAIT_LIMIT: Duration = Duration::from_secs(1);
 
+/// A message from a trainer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Request {
     Hello {
         protocol: u32,
     },
-    /// The rest of this connection is a console's conversation. There is no reply.
+    /// Turns this connection into a console's. There is no reply.
     Console,
-    /// Its frame comes with the descriptors of the arenas. The first is for the mean.
+    /// Attaches an averaging member. The frame comes with the descriptors of the arenas, of which
+    /// the first is for the mean.
     Attach(Box<Attach>),
     Detach,
     Member {
         member: MemberId,
     },
-    /// `number` counts the member's starts, so that `abandon` can name one that has no id yet.
+    /// Starts a step. `number` counts the member's starts, so that `abandon` can name one that has
+    /// no id yet.
     Start {
         member: MemberId,
         options: StepOptions,
@@ -55,15 +60,16 @@ pub enum Request {
     Status {
         step: StepId,
     },
-    /// Answered when the step has finished or, for its `owner`, needs the tensors, and
-    /// otherwise after `limit` or [`WAIT_LIMIT`].
+    /// Waits until the step has finished or, for its `owner`, needs the tensors. The reply comes
+    /// after `limit` or [`WAIT_LIMIT`] at the latest.
     Wait {
         step: StepId,
         owner: bool,
         #[serde(default)]
         limit: Option<Duration>,
     },
-    /// `loaded` says that the tensors are in place. With them may come a new `gather`.
+    /// Triggers a step. `loaded` says that the tensors are in place, and a new `gather` may come
+    /// with them.
     Trigger {
         step: StepId,
         loaded: bool,
@@ -88,7 +94,8 @@ pub enum Request {
     /// Attaches a sharing member. Its frame comes with the descriptors of an arena for the sum, and
     /// of one for each slot.
     Join(Box<Join>),
-    /// `number` counts the member's steps. What is asked under an earlier one is passed over.
+    /// Drives a sharing member's step. `number` counts the member's steps, and an action for an
+    /// earlier step is ignored.
     Share {
         member: MemberId,
         number: u64,
@@ -97,12 +104,13 @@ pub enum Request {
     Model {
         model: ModelName,
     },
-    /// Answered with `passed`, or after [`WAIT_LIMIT`] with `waiting`. So is `await`, which goes on
-    /// waiting for this connection's pass.
+    /// Runs a forward or backward pass through served blocks. The reply is `passed`, or `waiting`
+    /// after [`WAIT_LIMIT`]. `await` then keeps waiting for it.
     Pass(Pass),
     Await,
 }
 
+/// What a sharing member attaches with.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Join {
     pub run: RunName,
@@ -115,19 +123,20 @@ pub struct Join {
     pub resume: Option<sharing::Resume>,
 }
 
-/// What a sharing member's trainer does. The first three are answered with its step's instruction, once that
-/// is not to wait, or after [`WAIT_LIMIT`]. The others are answered with `run_view`.
+/// What a sharing member's trainer does. The first three are answered with the step's next
+/// instruction, or after [`WAIT_LIMIT`] with one to wait. The others are answered with `run_view`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum ShareAction {
     Begin(Begin),
     Wait,
-    /// It mixes with the neighbours `chosen`, or with all.
+    /// The slot is filled. Mix with the neighbours `chosen`, or with all.
     Load {
         attempt: u64,
         chosen: Option<Vec<Vertex>>,
     },
-    /// `taken` is the last attempt whose sum it has added to its tensors.
+    /// The step is over. `taken` is the last attempt whose sum the trainer has added to its
+    /// tensors.
     End {
         taken: u64,
     },
@@ -143,43 +152,46 @@ pub enum ShareAction {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "action", rename_all = "snake_case")]
 pub enum TrainAction {
-    /// Only asks for the news. With `fresh`, the agent first asks the other nodes for theirs.
+    /// Only asks for the status. With `fresh`, the agent first asks the other nodes for theirs.
     Look {
         #[serde(default)]
         fresh: bool,
     },
-    /// For the console's curves: it computed that many samples in that time.
+    /// Reports that the trainer computed `samples` in `seconds`, for the console's curves.
     Report {
         samples: f64,
         seconds: Duration,
         loss: Option<f64>,
     },
-    /// Between steps only.
+    /// Declares the member's state. This is only allowed between steps.
     Declare { lineage: Lineage },
-    /// Its frame comes with a sealed memory file: a snapshot of the declared state.
+    /// Offers a snapshot of the declared state to a joiner. The frame comes with it, as a sealed
+    /// memory file.
     Offer,
     /// Starts loading the leading state, unless that is under way.
     Fetch,
-    /// Only asks for the news, as it would be if the member had a state of that position.
+    /// Only asks for the status, as it would be if the member had a state of that position.
     Compare { position: Position },
-    /// Its frame comes with a sealed memory file: a snapshot that the agents are to keep.
+    /// Hands over a snapshot for the agents to keep. The frame comes with it, as a sealed memory
+    /// file.
     Checkpoint(Box<CheckpointInfo>),
-    /// It could not make that snapshot.
+    /// The trainer could not make the snapshot for a checkpoint.
     CheckpointFailed { text: String },
-    /// All members have closed, with the state that this one has declared. It may be repeated.
+    /// All members have closed, with the state that this one has declared. This may be repeated.
     End,
     /// This member's contribution to a round was left out.
     LeftOut { text: String },
 }
 
+/// A training member's view of its run.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TrainingStatus {
     pub relation: Relation,
-    /// The run's live members, and how many of them are catching up.
+    /// The number of live members. `followers` of them are catching up.
     pub members: usize,
     pub followers: usize,
-    /// Those that hold a state and are not closing.
+    /// How many members hold a state and are not closing.
     pub working: usize,
     /// The run has ended, with the state that this member has.
     pub has_ended: bool,
@@ -190,7 +202,7 @@ pub struct TrainingStatus {
     pub gives_checkpoints: bool,
     /// An operator waits for a checkpoint from this member.
     pub checkpoint_wanted: bool,
-    /// Only in answer to `end`.
+    /// The progress of the final checkpoint. Only the answer to `end` has it.
     pub final_checkpoint: Option<CheckpointProgress>,
     /// An operator has asked for a round.
     pub requested: bool,
@@ -202,25 +214,26 @@ pub struct TrainingStatus {
     pub loaded: bool,
 }
 
+/// What an averaging member attaches with.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attach {
     pub run: RunName,
     pub target_group_size: Option<usize>,
     pub min_group_size: usize,
     pub codec: String,
-    /// An auxiliary member has none, and brings no arenas.
+    /// The member's tensors. An auxiliary member has none, and brings no arenas.
     pub tensors: Vec<PlacedTensor>,
     #[serde(default)]
     pub role: MemberRole,
-    /// Of the node's link, such as `200Mbit`, in place of a measurement.
+    /// A declared bandwidth, such as `200Mbit`, used in place of a measurement.
     #[serde(default)]
     pub bandwidth: Option<String>,
     #[serde(default)]
     pub resume: Resume,
-    /// The mean is followed by a slate, as `zwerm_local::StatusRecord` describes it.
+    /// The mean's arena ends in a `zwerm_local::StatusRecord`.
     #[serde(default)]
     pub has_status_record: bool,
-    /// Makes it a training member.
+    /// The state that the member holds, if it is a training member.
     #[serde(default)]
     pub lineage: Option<Lineage>,
     /// See `MemberSpec`.
@@ -237,6 +250,7 @@ pub struct PlacedTensor {
     pub offset: usize,
 }
 
+/// A message to a trainer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Reply {
@@ -261,7 +275,7 @@ pub enum Reply {
         in_time: bool,
     },
     TrainingStatus(Box<TrainingStatus>),
-    /// For each tensor: where it goes in a slot, and where its part of the sum will be.
+    /// The offsets say where each tensor goes in a slot, and where its part of the sum will be.
     Joined {
         member: MemberId,
         name: MemberName,
@@ -281,8 +295,8 @@ pub enum Reply {
     Waiting {
         text: String,
     },
-    /// A memory file comes with it. For each sequence it has a *plane* of rows for each of the listed
-    /// blocks: that block's inputs, or their gradients.
+    /// The result of a pass, which comes as a memory file. For each sequence that holds a *plane*
+    /// of rows for each of the listed blocks: that block's inputs, or their gradients.
     Passed {
         planes: Vec<Vec<usize>>,
     },

@@ -1,4 +1,4 @@
-//! What agents say to one another: calls, gossip, and the first frame of a channel.
+//! The messages between agents: calls, gossip, and the first frame of a channel.
 
 use std::collections::BTreeMap;
 
@@ -15,8 +15,9 @@ use crate::handshake::{LaneClass, Signed};
 use crate::serving::SessionRequest;
 use crate::training::CheckpointId;
 
-/// Its body is CBOR, of a type that its topic decides.
+/// An announcement whose body is CBOR, of a type that its topic decides.
 pub type Announcement = cluster::Announcement<ByteBuf>;
+/// The version of each topic that is held of one node.
 pub type Versions = BTreeMap<cluster::Topic, cluster::Version>;
 
 pub mod topic {
@@ -42,7 +43,7 @@ pub mod topic {
     pub const SKETCHES: &str = "sharing.sketches";
     /// Serving's `Status`.
     pub const SERVING: &str = "serving.status";
-    /// A map from a server's id to its `Claim`.
+    /// A map from a server's id to its `WeightsInfo`.
     pub const FINGERPRINTS: &str = "serving.proofs";
     /// The store service's `Status`.
     pub const STORES: &str = "store.status";
@@ -52,14 +53,14 @@ pub mod topic {
     pub const LINKS: &str = "links";
 }
 
-/// Shared facts, by gossip or in a call.
+/// Announcements and records, as they travel by gossip or in a call.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Facts {
     pub announcements: Vec<Announcement>,
     /// Each is a [`Signed`] [`RecordBody`], in CBOR.
     pub records: Vec<ByteBuf>,
-    /// Of gossip: its author has sent it to every node, so it is not passed on.
+    /// The author has gossiped this to every node, so it is not passed on.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub sent_to_all: bool,
 }
@@ -70,7 +71,7 @@ impl Facts {
     }
 }
 
-/// Which facts an agent holds.
+/// The versions of all the facts that an agent holds, for anti-entropy.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Inventory {
@@ -78,6 +79,7 @@ pub struct Inventory {
     pub records: BTreeMap<RecordKey, RecordVersion>,
 }
 
+/// The signed part of a record.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RecordBody {
     pub key: RecordKey,
@@ -93,7 +95,7 @@ pub struct RosterEntry {
     /// A libp2p peer id.
     pub key: String,
     pub role: Role,
-    /// The peer id of the invitation that it came in on.
+    /// The peer id of the invitation by which the holder joined.
     pub invitation: String,
 }
 
@@ -112,6 +114,7 @@ pub struct GraphEntry {
     pub by: String,
 }
 
+/// A request from one agent to another, which gets one [`Reply`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Call {
@@ -136,13 +139,13 @@ pub enum Call {
     /// The caller is stopping.
     Leaving,
     Ping,
-    /// Answered with the newest `most` of that node's events, from the callee's log or replicas.
+    /// Answered with the newest `most` events of the node `of`, from the callee's log or replicas.
     Events {
         after: u64,
         of: NodeName,
         most: usize,
     },
-    /// The caller's own, of which the callee is to keep copies.
+    /// The caller's own events, which the callee is to replicate.
     Keep {
         events: Vec<Event>,
     },
@@ -160,12 +163,13 @@ pub enum Call {
     DialBack {
         class: LaneClass,
     },
-    /// The caller has tried to dial the callee. If that was in vain, it could be its relay.
+    /// The caller has tried to dial the callee. If that failed, the caller could be its relay.
     Dialled {
         reached: bool,
     },
 }
 
+/// The answer to a [`Call`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Reply {
@@ -188,37 +192,43 @@ pub enum Reply {
     },
 }
 
-/// The first frame of a channel, from the side that opened it.
+/// The first frame of a channel, from the side that opened it. It says what the channel carries.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Purpose {
-    /// Batches follow, in one direction. Each is a frame that holds frames of [`ServiceMessage`].
+    /// Batches of service messages, in one direction. Each is a frame that holds frames of
+    /// [`ServiceMessage`].
     Messages,
-    /// A member's part follows chunk by chunk, unless its weight is 0, and the mean comes back.
-    /// A chunk is its bare values, or a frame of the group's codec. On a plain lane, one byte then
-    /// says that the whole mean has been read.
+    /// One member's part of an all-reduce. It follows chunk by chunk, unless its weight is 0, and
+    /// the mean comes back. A chunk is its bare values, or a frame of the group's codec. On a plain
+    /// lane, one byte then says that the whole mean has been read.
     Part(PartHeader),
-    /// To measure the opener's link. The other side sends a byte when its own link is free, and
-    /// answers a byte with another. After one more it sends noise until the lane closes.
+    /// A measurement of the opener's link. The other side sends a byte when its own link is free,
+    /// and answers a byte with another. After one more it sends noise until the lane closes.
     Reserve,
-    /// Noise follows. Every few milliseconds, the bytes read so far come back as a big-endian u64.
+    /// A measurement of the opener's sending. Noise follows, and every few milliseconds the number
+    /// of bytes read so far comes back as a big-endian u64.
     Sink,
-    /// The other side sends frames of [`Offer`] until one has a size. The opener then sends a frame
-    /// that lists the hashes of the first blocks as it holds them. For each block come its hash, as
-    /// a big-endian u64, and its bytes unless the opener holds them.
+    /// A training state for a joiner. The other side sends frames of [`Offer`] until one has a
+    /// size. The opener then sends a frame that lists the hashes of the first blocks as it holds
+    /// them. For each block come its hash, as a big-endian u64, and its bytes unless the opener
+    /// holds them.
     State(StateRequest),
-    /// The other side sends a frame with that checkpoint's `Manifest`, and then its snapshot.
+    /// A copy of a checkpoint. The other side sends a frame with its `Manifest`, and then its
+    /// snapshot.
     Checkpoint(CheckpointId),
-    /// The other side sends a byte, which is 0 if it does not have those tensors. If it has, a frame
-    /// for each piece follows, and then a byte that is 0 if they were overwritten meanwhile.
+    /// A sharing member's tensors. The other side sends a byte, which is 0 if it does not have
+    /// them. Otherwise a frame for each piece follows, and then a byte that is 0 if they were
+    /// overwritten meanwhile.
     Share(sharing::Request),
-    /// Frames of `ToHop` follow, and `FromHop` come back. Each side ends with an empty frame.
+    /// A serving session. Frames of `ToHop` follow, and `FromHop` come back. Each side ends with an
+    /// empty frame.
     Hop(Box<SessionRequest>),
     /// As `Hop`, from the server before in a chain. Nothing comes back but the empty frame.
     Feed { session: RequestId },
     /// The opener fetches its share of a dataset: see `zwerm_dataset::jobs::scatter`.
     Scatter { job: JobId },
-    /// From a store's endpoint to its home.
+    /// The link from a store's endpoint to its home.
     Store(crate::store::Hello),
     /// Frames of `console::Request` follow, answered by `console::Update`.
     Console,
@@ -228,7 +238,7 @@ pub enum Purpose {
     Relay { class: LaneClass },
 }
 
-/// For the state of a training member.
+/// A joiner's request for the state of a training member.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StateRequest {
     pub run: RunName,
@@ -236,12 +246,14 @@ pub struct StateRequest {
     pub asker: MemberId,
 }
 
+/// A donor's answer to a [`StateRequest`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Offer {
     /// The size of the snapshot, once there is one.
     pub bytes: Option<u64>,
 }
 
+/// Says whose part of which attempt a channel carries.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PartHeader {
     pub attempt: AttemptId,
@@ -251,6 +263,7 @@ pub struct PartHeader {
     pub weight: f64,
 }
 
+/// A message for one service's state machine.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "service", rename_all = "snake_case")]
 pub enum ServiceMessage {

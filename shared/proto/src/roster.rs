@@ -5,31 +5,34 @@ use zwerm_core::cluster::NodeName;
 
 use crate::peer::RosterEntry;
 
+/// The roster and the revocations.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Holders {
-    /// Those that are revoked too, until another key takes a node's name.
+    /// The roster's entries. A revoked one stays until another key takes its node's name.
     pub entries: Vec<RosterEntry>,
     pub revocations: Vec<Revocation>,
-    /// The invitations that admit nobody new, because a member that came in on them is revoked.
+    /// The invitations that admit nobody new, because a member that joined by them is revoked.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub closed: Vec<String>,
 }
 
+/// A revoked key, and who revoked it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Revocation {
-    /// A member's or an invitation's.
+    /// The key of a member or of an invitation.
     pub key: String,
     pub by: NodeName,
 }
 
 impl Holders {
+    /// Who revoked `key`, if anyone did.
     pub fn revoker(&self, key: &str) -> Option<&NodeName> {
         let found = self.revocations.iter().find(|own| own.key == key);
         found.map(|own| &own.by)
     }
 
-    /// Of its own key or of its invitation.
+    /// Who revoked the entry's own key or its invitation, if anyone did.
     pub fn revoker_of(&self, entry: &RosterEntry) -> Option<&NodeName> {
         (self.revoker(&entry.key)).or_else(|| self.revoker(&entry.invitation))
     }

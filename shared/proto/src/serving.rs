@@ -1,4 +1,5 @@
-//! Serving: what an operator asks for, what a generation gives, and what passes along a chain.
+//! Messages about serving: an operator's requests, generation, and the activations that pass along
+//! a chain of servers.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -25,9 +26,9 @@ pub struct ServeJob {
     pub blocks: Option<usize>,
     pub span: Option<Blocks>,
     pub precision: Precision,
-    /// `cpu` or `cuda:N`, one for each server. With none, every GPU, or else the CPU.
+    /// `cpu` or `cuda:N` for each server. If the list is empty, every GPU is used, or else the CPU.
     pub devices: Vec<String>,
-    /// Bytes for each server: in all, and of those for its cache.
+    /// The bytes that each server may use. `cache` of them are for its KV cache.
     pub memory: Option<u64>,
     pub cache: Option<u64>,
     pub threads: Option<usize>,
@@ -71,6 +72,7 @@ impl ServeJob {
     }
 }
 
+/// A request to open an HTTP endpoint for a model.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Listen {
     pub model: ModelName,
@@ -81,63 +83,66 @@ pub struct Listen {
     pub all_users: bool,
 }
 
-/// What a device could hold.
+/// How much of a model a device could hold.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fit {
     pub device: String,
     pub shape: Shape,
-    /// Bytes: that it may use, of its cache, of one block's weights, and of one token's cache in
-    /// one block.
+    /// The bytes that the server may use. `cache` of them are for its KV cache. `block_bytes` is
+    /// the size of one block's weights, and `token_bytes` that of one token's cache in one block.
     pub memory: u64,
     #[serde(default)]
     pub cache: u64,
     pub block_bytes: u64,
     pub token_bytes: u64,
-    /// The most blocks that it has room for, and how many it would serve.
+    /// The most blocks that the device has room for. `length` is how many it would serve.
     pub room: usize,
     pub length: usize,
 }
 
 impl Fit {
-    /// The bytes that are set aside for its weights and its cache.
+    /// The bytes that are reserved for the weights and the KV cache.
     pub fn reserved(&self) -> u64 {
         self.block_bytes * self.length as u64 + self.cache
     }
 }
 
+/// A request to generate one answer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Generation {
     pub model: ModelName,
-    /// Shared, because one request may ask for many answers to it.
+    /// The prompt. It is shared, because one request may ask for many answers to it.
     pub prompt: Arc<Prompt>,
     /// Further variables for the chat template.
     #[serde(default)]
     pub template_kwargs: BTreeMap<String, Value>,
-    /// With none, [`DEFAULT_MAX_TOKENS`] or the model's own limit, whichever is lower. The end of
-    /// the context also ends an answer.
+    /// The most tokens of the answer. The default is [`DEFAULT_MAX_TOKENS`] or the model's own
+    /// limit, whichever is lower. The end of the context also ends an answer.
     pub max_tokens: Option<usize>,
     /// No end token or stop string ends the answer before it has this many tokens.
     #[serde(default)]
     pub min_tokens: Option<usize>,
     pub sampling: Sampling,
     pub stop: Vec<String>,
-    /// These end the answer as the model's own end tokens do.
+    /// Tokens that end the answer, as the model's own end tokens do.
     #[serde(default)]
     pub stop_token_ids: Vec<u32>,
     /// The model's own end tokens do not end the answer.
     #[serde(default)]
     pub ignore_eos: bool,
-    /// How many of the likeliest tokens are listed with each, if any probabilities are wanted.
+    /// How many of the likeliest tokens are listed with each token, if log probabilities are
+    /// wanted.
     pub logprobs: Option<usize>,
 }
 
+/// The forms that a prompt can take.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Prompt {
     Raw(String),
     Ids(Vec<u32>),
     Chat(Vec<ChatMessage>),
-    /// A user's message if the model has a chat template, and else raw.
+    /// A user's message if the model has a chat template, and raw text otherwise.
     Plain(String),
 }
 
@@ -149,13 +154,13 @@ pub struct ChatMessage {
     pub name: Option<String>,
 }
 
-/// What is `None` here is taken from the model's `generation_config.json`.
+/// The sampling parameters. Any that is `None` is taken from the model's `generation_config.json`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Sampling {
     pub temperature: Option<f64>,
-    /// Decides if there is no temperature here and the model has no `do_sample`: whether to sample,
-    /// or to take the likeliest token.
+    /// Whether to sample rather than decode greedily, if there is no temperature here and the model
+    /// has no `do_sample`.
     pub samples_by_default: bool,
     pub top_p: Option<f64>,
     /// 0 keeps every token.
@@ -197,7 +202,7 @@ pub fn check_stops(stops: &[String]) -> Result<(), String> {
 }
 
 impl Generation {
-    /// With the model's defaults.
+    /// A request that uses the model's defaults.
     pub fn plain(model: ModelName, prompt: Prompt) -> Self {
         Self {
             model,
@@ -254,26 +259,30 @@ impl Generation {
     }
 }
 
+/// One generated token.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Token {
     pub id: u32,
-    /// What it adds to the answer. Half a character, or what may become a stop string, comes later.
+    /// The text that the token adds. Half a character, or what may become a stop string, is held
+    /// back for a later token.
     pub text: String,
     pub finish: Option<Finish>,
-    /// Its own, and then those of the likeliest.
+    /// The token's own log probability, and then those of the likeliest tokens.
     #[serde(default)]
     pub logprobs: Vec<Logprob>,
 }
 
+/// The log probability of one token.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Logprob {
     pub token: String,
     pub logprob: f64,
-    /// What it adds to the answer's text, which may be part of a character.
+    /// The token's bytes, which may be part of a character.
     #[serde(default)]
     pub bytes: ByteBuf,
 }
 
+/// Why an answer ended.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Finish {
@@ -281,7 +290,7 @@ pub enum Finish {
     Stop,
 }
 
-/// A *session* is one request's use of one server, for as long as its channel lasts.
+/// Opens a *session*: one request's use of one server, for as long as its channel lasts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SessionRequest {
     pub session: RequestId,
@@ -291,21 +300,24 @@ pub struct SessionRequest {
     pub mode: Mode,
     /// The outputs before this row are not wanted: the entry node has them.
     pub known: usize,
-    /// Of the entry node's head, if it uses one.
+    /// The fingerprint of the entry node's head, if it uses one.
     pub fingerprint: Option<ModelFingerprint>,
 }
 
+/// What a session computes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
     Forward,
-    /// Of each chunk's output, only the last row is sent.
+    /// A forward pass that sends only the last row of each chunk's output.
     Last,
-    /// All inputs come, then all gradients of the outputs. Those of the inputs go back.
+    /// A backward pass. All inputs come, and then all gradients of the outputs. The gradients of
+    /// the inputs go back.
     Backward,
 }
 
-/// Rows `position..end` of a sequence. `data` holds the last of them, or all.
+/// The activations of the tokens `position..end`, one row each. `data` holds all those rows, or
+/// only the last.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rows {
     pub position: usize,
@@ -313,34 +325,36 @@ pub struct Rows {
     pub data: ByteBuf,
 }
 
+/// A message to the server of a session.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ToHop {
-    /// They may repeat or overtake others.
+    /// Input rows, which may be repeated or out of order.
     Rows(Rows),
-    /// Where its outputs are to go besides, from now on.
+    /// From now on, also send the outputs to this session on this node.
     Pass(Option<(NodeName, RequestId)>),
 }
 
+/// A message from the server of a session.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FromHop {
     Opened,
-    /// It has no room now, or no longer has those blocks.
+    /// The server has no room now, or no longer has those blocks.
     Busy(String),
     Output {
         rows: Rows,
-        /// The session that they were passed to.
+        /// The session to which the rows were also sent.
         passed: Option<RequestId>,
         seconds: Duration,
     },
-    /// Twice a second: the inputs that it has had, without a gap.
+    /// How many input rows the server has had without a gap. This is sent twice a second.
     Has(usize),
     Lost(String),
 }
 
-/// For `RemoteBlocks`. A memory file comes with it: the rows of each sequence, and then, going
-/// backward, the gradients of each one's outputs.
+/// A pass through served blocks, for `RemoteBlocks`. A memory file comes with it: the rows of each
+/// sequence and then, going backward, the gradients of each one's outputs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pass {
     pub model: ModelName,

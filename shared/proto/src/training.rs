@@ -19,35 +19,38 @@ pub struct CheckpointInfo {
 /// How to make a model's folder from a snapshot, without knowing what else that holds.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ModelFiles {
-    /// By the stem of their file's name, such as `model`.
+    /// The tensors of each weights file, by the stem of its name, such as `model`.
     pub weights: BTreeMap<String, Vec<StoredTensor>>,
-    /// By name, such as `config.json`.
+    /// The text files, by name, such as `config.json`.
     pub texts: BTreeMap<String, String>,
 }
 
+/// Where one tensor lies in a snapshot.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StoredTensor {
     pub name: String,
-    /// As safetensors names it.
+    /// The type, as safetensors names it.
     pub dtype: String,
     pub shape: Vec<u64>,
-    /// Where it lies in the snapshot.
+    /// The tensor's offset in the snapshot, in bytes.
     pub offset: u64,
     pub bytes: u64,
-    /// It lies there as f32, and is to be rounded to this.
+    /// The type to round the tensor to, if the snapshot holds it as f32.
     pub narrow_to: Option<Dtype>,
 }
 
-/// Stands at the end of a checkpoint's file, and comes first when one is sent.
+/// Describes a checkpoint. It stands at the end of the checkpoint's file, and comes first when one
+/// is sent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
     pub version: u32,
     pub checkpoint: Checkpoint,
-    /// Of each block of the snapshot.
+    /// The hash of each block of the snapshot.
     pub hashes: Vec<u64>,
     pub model: ModelFiles,
 }
 
+/// Names a checkpoint, on whichever node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CheckpointId {
     pub run: RunName,
@@ -64,22 +67,24 @@ impl From<&Checkpoint> for CheckpointId {
     }
 }
 
+/// A request to make a model's folder from a checkpoint.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SaveModel {
     pub checkpoint: CheckpointId,
-    /// Under the node's data roots. With none, the files are the answer.
+    /// The folder to write, under the node's data roots. Without one, the files are sent as the
+    /// answer.
     pub folder: Option<String>,
     /// Unless this is set, a folder that holds a model is refused.
     pub replace: bool,
 }
 
-/// How far the agents are with keeping a member's declared state.
+/// How far the agents are with saving and replicating a member's declared state.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct CheckpointProgress {
     /// This agent is still writing a checkpoint of the run.
     pub is_writing: bool,
-    /// The nodes that hold that state as the run's final one, and how many more are to.
+    /// How many nodes hold that state as the run's final checkpoint. `copies_due` more are to.
     pub copies: usize,
     pub copies_due: usize,
     /// Why this agent's last write failed.
@@ -90,9 +95,9 @@ pub struct CheckpointProgress {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PastRun {
     pub run: RunName,
-    /// Without its voters.
+    /// The run's latest position, without its voters.
     pub tip: Position,
     pub ended: bool,
-    /// Each with the history that it is of.
+    /// The run's curves, each with the id of its history.
     pub curves: Vec<(u64, Curve)>,
 }

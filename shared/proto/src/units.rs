@@ -1,4 +1,4 @@
-//! Sizes, times and addresses as people write them, for flags and settings alike.
+//! Parses and shows sizes, times and addresses as people write them, for flags and settings alike.
 
 use std::net::Ipv6Addr;
 
@@ -8,7 +8,7 @@ pub use zwerm_core::cluster::show_size;
 
 use crate::DEFAULT_PORT;
 
-/// `30s`, `1.5h`, `2h30m`, `7d`, or a bare number of seconds.
+/// Parses a duration: `30s`, `1.5h`, `2h30m`, `7d`, or a bare number of seconds.
 pub fn parse_span(text: &str) -> Result<Duration, String> {
     let text = text.trim();
     let worded = || {
@@ -24,13 +24,14 @@ pub fn parse_span(text: &str) -> Result<Duration, String> {
     }
 }
 
-/// `256MiB`, `1.5GB`, or a bare number of bytes.
+/// Parses a size: `256MiB`, `1.5GB`, or a bare number of bytes.
 pub fn parse_size(text: &str) -> Result<u64, String> {
     (text.trim().parse::<ByteSize>().map(|size| size.as_u64()))
         .map_err(|_| format!("\"{text}\" is not a size: write it like 1KB, 256MiB or 1.5GB"))
 }
 
-/// `200Mbit`, `1 Gbit/s`, `50Mbps` or `25MB/s`, in bytes a second. A bare number could mean either.
+/// Parses `200Mbit`, `1 Gbit/s`, `50Mbps` or `25MB/s` into bytes a second. A bare number is
+/// refused, since it could mean bits or bytes.
 pub fn parse_bandwidth(text: &str) -> Result<u64, String> {
     let text = text.trim();
     let rate = text.strip_suffix("/s").unwrap_or(text);
@@ -46,7 +47,7 @@ pub fn parse_bandwidth(text: &str) -> Result<u64, String> {
     })
 }
 
-/// As links are sold: `940 Mbit/s`, `9.4 Gbit/s`.
+/// Shows bytes a second in the units of links: `940 Mbit/s`, `9.4 Gbit/s`.
 pub fn show_bandwidth(bytes: u64) -> String {
     match bytes as f64 * 8e-6 {
         megabits @ 999.5.. => format!("{:.1} Gbit/s", megabits / 1e3),

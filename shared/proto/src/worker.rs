@@ -1,5 +1,6 @@
-//! An agent's talk with a worker that serves blocks or is a model's head: frames of CBOR on the
-//! worker's standard input, which is a socket. Both are of one release, so this is no lasting format.
+//! The messages between an agent and a worker that serves blocks or is a model's head. They are
+//! frames of CBOR on the worker's standard input, which is a socket. Both programs are of one
+//! release, so the format may change freely.
 
 use std::path::PathBuf;
 
@@ -10,7 +11,7 @@ use zwerm_core::serving::{Blocks, ModelFingerprint, Precision, Progress, Shape};
 use crate::Failure;
 use crate::serving::{Generation, Mode, Rows, Token};
 
-/// The first frame.
+/// The first frame to a worker.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Setup {
     pub origin: Origin,
@@ -20,6 +21,7 @@ pub struct Setup {
     pub digests: PathBuf,
 }
 
+/// Where a model's files come from.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Origin {
     Folder(PathBuf),
@@ -29,6 +31,7 @@ pub enum Origin {
     },
 }
 
+/// What a worker has found out about a model.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Description {
     pub shape: Shape,
@@ -39,20 +42,21 @@ pub struct Description {
     pub head_bytes: u64,
     /// The type of the weights in memory.
     pub weights: String,
-    /// The UUID of its GPU.
+    /// The UUID of the worker's GPU.
     pub gpu: Option<String>,
-    /// The fast paths that it does without, each with the cause.
+    /// The fast paths that the worker does without, each with the cause.
     pub fallbacks: Vec<String>,
 }
 
+/// A message from the agent.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToWorker {
     ReadFree,
-    /// Bytes of its device, for its weights and its cache.
+    /// Reserve this many bytes of the device, for weights and the KV cache.
     Reserve(u64),
-    /// With that many blocks of made-up weights at most.
+    /// Measure the speed, with at most this many blocks of made-up weights.
     Measure(usize),
-    /// It loads what it lacks of these, and drops the others once no session uses them.
+    /// Load these spans, and drop the others once no session uses them.
     Hold(Vec<Blocks>),
     Open {
         session: u64,
@@ -60,7 +64,7 @@ pub enum ToWorker {
         tokens: usize,
         mode: Mode,
     },
-    /// The next rows.
+    /// The next input rows of a session.
     Rows {
         session: u64,
         data: ByteBuf,
@@ -68,18 +72,20 @@ pub enum ToWorker {
     Close {
         session: u64,
     },
-    /// To a head, as are those below. It is told again the tokens `made` by one that has died.
+    /// Begin a generation. This message and those below are for a head. `made` holds the tokens
+    /// that a head which has died had generated.
     Begin {
         session: u64,
         generation: Box<Generation>,
         made: Vec<u32>,
     },
-    /// For one chunk of rows, of the prompt and the tokens made.
+    /// Embed one chunk of the prompt and the generated tokens, from `position` on.
     Embed {
         session: u64,
         position: usize,
     },
-    /// Sessions of one `route` are kept in step, so that every server can batch them.
+    /// Sample the next token. Sessions of one `route` are kept in step, so that every server can
+    /// batch them.
     Sample {
         session: u64,
         row: ByteBuf,
@@ -87,32 +93,34 @@ pub enum ToWorker {
     },
 }
 
+/// A message from the worker.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FromWorker {
     Doing(String, Option<Progress>),
-    /// Its first word on the model. A head is ready with it.
+    /// The worker has read the model's description. A head is then ready.
     Described(Box<Description>),
-    /// Bytes of its device.
+    /// The free bytes of the device.
     Free(u64),
     Reserved,
-    /// Tokens a second through one block.
+    /// The measured speed, in tokens a second through one block.
     Measured(f64),
     Held(Vec<Blocks>, ModelFingerprint),
     NotHeld(Failure),
-    /// It ends after this.
+    /// The worker has failed, and exits after this.
     Failed(Failure),
     Session(u64, Answer),
 }
 
+/// A worker's answer within one session.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Answer {
-    /// With the seconds that the step took for each block, if it was of this row alone.
+    /// Output rows, with the seconds that the step took for each block if it was of this row alone.
     Rows(Rows, Option<f64>),
     Begun {
         prompt_tokens: usize,
         max_tokens: usize,
     },
-    /// With its embedding.
+    /// A sampled token, with its embedding.
     Token(Token, ByteBuf),
     Refused(Failure),
 }

@@ -1,14 +1,16 @@
-//! The commit rule, and each member's memory of how its attempts ended.
+//! The atomic commit protocol that ends an attempt, and each member's log of past outcomes.
 //!
-//! A member tells all others once it holds the whole result. It commits on hearing that from all,
-//! or on hearing that one has committed. If a member is lost before it was heard to hold the
-//! result, each survivor *fences* the attempt: it stops listening to the lost member, and says so.
-//! The survivors retry only when all of them have fenced, which none does after committing.
+//! The protocol has no coordinator. A member tells all others once it holds the whole result. It
+//! commits on hearing that from all, or on hearing that one has committed. If a member is lost
+//! before it was heard to hold the result, each survivor *fences* the attempt: it stops listening
+//! to the lost member, and says so. The survivors retry only when all of them have fenced, which
+//! none does after committing.
 //!
-//! Across a split, that can let one side commit what the other retries. A run that keeps one history
-//! therefore has a [`Electorate`], and one more phase. Where the rule says to commit, a member becomes
-//! *prepared*, and it commits only on hearing that a quorum is. Any later quorum then has a member
-//! that knows of the round.
+//! Across a network partition, that can let one side commit what the other retries. A run that
+//! keeps one history therefore has an [`Electorate`], and a third phase, as in quorum-based
+//! three-phase commit. Where the rule says to commit, a member becomes *prepared*, and it commits
+//! only on hearing that a quorum is prepared. Any later quorum then has a member that knows of the
+//! round.
 
 use std::collections::VecDeque;
 
@@ -17,24 +19,25 @@ use serde::{Deserialize, Serialize};
 use super::{Fault, is_quorum};
 use crate::cluster::AttemptId;
 
-/// How many attempts a member can still answer for.
+/// How many past attempts a member remembers the outcome of.
 const MEMORY: usize = 256;
 
-/// Where a member is in an attempt. It only ever moves down this list.
+/// A member's state in the commit protocol. A member only ever moves down this list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CommitState {
-    /// For its trigger or its tensors.
+    /// The member waits for its trigger or its tensors.
     Waiting,
     Ready,
-    /// It holds the whole result. From here on it cannot call the attempt off.
+    /// The member holds the whole result, and can no longer abort the attempt by itself.
     Holding,
     Fenced,
-    /// It knows that all hold the result, and will help no other attempt at this round to a quorum.
+    /// The member knows that all hold the result, and will not vote in another attempt at this
+    /// round.
     Prepared,
     Committed,
     Aborted,
-    /// It left without learning the outcome, or no longer remembers it.
+    /// The member left without learning the outcome, or no longer remembers it.
     Gone,
 }
 
@@ -44,13 +47,14 @@ impl CommitState {
     }
 }
 
-/// A peer as one member sees it. Its commit state is at most `Committed`.
+/// Another member of the group, as this one sees it. Its commit state is at most `Committed`.
 #[derive(Clone, Copy, Debug)]
 pub struct Peer {
     pub commit_state: CommitState,
     pub lost: bool,
 }
 
+/// What the commit rule tells a member to do next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Decision {
     Stay,
@@ -58,13 +62,14 @@ pub enum Decision {
     Fence,
     Prepare,
     Retry,
-    /// Too many are out of reach to tell what they decided.
+    /// Too many peers are unreachable to tell what they decided.
     GiveUp,
 }
 
-/// Decides for a member that is `Holding` or `Fenced`.
+/// A commit rule: decides for a member that is `Holding` or `Fenced`.
 pub type Rule = fn(own: CommitState, peers: &[Peer]) -> Decision;
 
+/// The two-phase rule that the module's comment describes.
 pub fn rule(own: CommitState, peers: &[Peer]) -> Decision {
     let reached = |commit_state| {
         peers
@@ -97,12 +102,14 @@ pub fn rule(own: CommitState, peers: &[Peer]) -> Decision {
     }
 }
 
-/// The voters of the round before, by their ranks in this group. The first breaks ties.
+/// The voters of the previous round, each as its rank in this group, or `None` if it is not in the
+/// group. The first voter breaks ties.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Electorate(pub Vec<Option<usize>>);
 
 impl Electorate {
-    /// Decides for the member of that rank, which holds the result. `all` is by rank.
+    /// The three-phase rule, for the member of `rank`, which holds the result. `all` lists every
+    /// member by rank, and `plain` is the two-phase rule.
     pub(super) fn decide(&self, rank: usize, all: &[Peer], plain: Rule) -> Decision {
         let mut peers = all.to_vec();
         let own = peers.swap_remove(rank).commit_state;
@@ -145,10 +152,11 @@ pub(super) struct AttemptRecord {
     pub ticket: u64,
     pub commit_state: CommitState,
     pub fault: Option<Fault>,
-    /// The sum of the weights.
+    /// The sum of all members' weights.
     pub weight: Option<f64>,
 }
 
+/// The outcomes of a member's latest attempts, for peers that ask late.
 #[derive(Default)]
 pub(super) struct AttemptLog {
     recent: VecDeque<AttemptRecord>,
@@ -166,7 +174,7 @@ impl AttemptLog {
         self.recent.push_back(record);
     }
 
-    /// What to tell a peer about an attempt on a ticket that is no longer open.
+    /// The outcome to tell a peer that asks about an attempt on a ticket that is no longer open.
     pub fn recall(&self, attempt: &AttemptId, ticket: u64) -> AttemptRecord {
         let remembered = self
             .recent
@@ -177,7 +185,7 @@ impl AttemptLog {
             ticket,
             commit_state: match ticket <= self.forgotten {
                 true => CommitState::Gone,
-                // It never joined and now never will, so nobody can commit.
+                // The member never joined that attempt and now never will, so nobody can commit it.
                 false => CommitState::Aborted,
             },
             fault: None,

@@ -5,7 +5,7 @@ use crate::cluster::Duration;
 
 /// The most members in one group.
 pub const MAX_GROUP: usize = 256;
-/// The most bytes that one member may hand to the others with a step.
+/// The most bytes that one member may contribute to a step's all-gather.
 pub const MAX_GATHER: usize = 16 << 10;
 
 /// How often an unanswered message is sent again. Nothing relies on any one arriving.
@@ -13,6 +13,7 @@ pub(super) const RESEND: Duration = Duration::from_millis(400);
 /// A matchmaker or peer that is silent this long is given up on, even if its node seems up.
 pub(super) const SILENCE: Duration = Duration::from_secs(10);
 
+/// The settings of the averaging machine.
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
     /// A step with no deadline fails after this long without progress.
@@ -22,7 +23,7 @@ pub struct Config {
     pub assembly: Duration,
     /// The longest that an exchange may go without moving a byte, however slow it has been.
     pub stall: Duration,
-    /// Always [`commit::rule`], but for the test which shows that a wrong rule is caught.
+    /// The commit rule. Only the test that a wrong rule is caught replaces [`commit::rule`].
     pub commit_rule: commit::Rule,
 }
 

@@ -15,6 +15,7 @@ use super::{
 use crate::cluster::{Duration, MemberId, Moment, NodeId, NodeName, RunName};
 use crate::tensor::Fingerprint;
 
+/// The clock, the shared knowledge and the output queue of one agent's averaging.
 pub(super) struct Context {
     pub now: Moment,
     pub node: NodeId,
@@ -26,7 +27,7 @@ pub(super) struct Context {
     pub outputs: VecDeque<Output>,
     /// Messages from this agent to itself, handled before the input returns.
     pub loopback: VecDeque<Message>,
-    /// The matchmakers' answers that have yet to be sent, with who gets each.
+    /// The matchmakers' answers that have yet to be sent, each with its recipients.
     answers: Vec<(Vec<Ticket>, Answer)>,
     serial: u64,
 }
@@ -59,8 +60,8 @@ impl Context {
         }
     }
 
-    /// Members of one agent that get the same answer share a message, since a group's answer is as
-    /// long as the group.
+    /// Queues a matchmaker's answer. Members of one agent that get the same answer share a message,
+    /// since an answer grows with the size of the group.
     pub fn answer(&mut self, ticket: &Ticket, answer: Answer) {
         let shared = self.answers.iter_mut().rfind(|(tickets, queued)| {
             tickets[0].member.node == ticket.member.node && *queued == answer
@@ -78,7 +79,7 @@ impl Context {
         }
     }
 
-    /// The nodes of a run that this one cannot exchange with, or would rather not.
+    /// The nodes of a run that this node cannot exchange with, or avoids.
     pub fn cuts(&self, run: &RunName) -> Cuts {
         let silent = self.directory.down().map(|node| (node, Cut::Silent));
         let of_run = self
@@ -92,7 +93,7 @@ impl Context {
             .collect()
     }
 
-    /// The states that a run's members with those tensors hold, and could give to others.
+    /// The training states that a run's members with that schema hold, and could give to others.
     pub fn claims<'a>(
         &'a self,
         run: &'a RunName,
@@ -104,7 +105,7 @@ impl Context {
             .filter_map(MemberInfo::claim)
     }
 
-    /// What this agent and the others remember of a run.
+    /// This agent's record of a run, and the records that other agents announce.
     pub fn records<'a>(&'a self, run: &'a RunName) -> impl Iterator<Item = &'a RunRecord> {
         let all = self
             .registry
@@ -127,27 +128,30 @@ impl Context {
         (own.chain(self.directory.stored())).filter(move |(_, stored)| stored.run == *run)
     }
 
-    /// Whether a member that has no announcement has left, as opposed to being out of sight.
+    /// Whether this agent would know if `member` were still attached. If so, a member that is not
+    /// in the directory has left, and is not just unreachable.
     pub fn has_seen_leave(&self, member: &MemberId) -> bool {
         member.node.name == self.node.name || self.directory.has_news_since(member)
     }
 
+    /// Whether `member` is known to have left the run.
     pub fn has_left(&self, run: &RunName, member: &MemberId) -> bool {
         self.has_seen_leave(member) && self.directory.live(run).all(|info| info.id != *member)
     }
 
-    /// Whether its holder may yet use that proxy, or may have used it out of sight.
+    /// Whether the holder of `proxy` may still use it, or may have used it while unreachable.
     pub fn is_in_force(&self, run: &RunName, proxy: &Proxy) -> bool {
         let holder = &proxy.holder.id;
         let is_dismissed = (self.records(run)).any(|record| record.dismissed.contains(holder));
         !is_dismissed && !self.has_left(run, holder)
     }
 
-    /// Changes whenever a node's health or a ban does.
+    /// A counter that grows whenever a node's health or a ban changes.
     pub fn health_version(&self) -> u64 {
         self.directory.health_version + self.bans.version
     }
 
+    /// Logs an event for a ban, if one began.
     pub fn log_ban(&mut self, node: &NodeId, cut: Cut, lasts: Option<Duration>) {
         if let Some(lasts) = lasts {
             let (own, node) = (&self.node.name, &node.name);
@@ -159,7 +163,7 @@ impl Context {
         }
     }
 
-    /// A number that this life of the agent has not used, for an id or a ticket.
+    /// A number that this incarnation of the agent has not used yet, for an id or a ticket.
     pub fn serial(&mut self) -> u64 {
         self.serial += 1;
         self.serial

@@ -1,5 +1,5 @@
-//! Nodes that are up, and that this agent would still rather not exchange with: those whose lanes
-//! fail, and those that keep coming and going. Each is avoided for a while, and longer each time.
+//! Temporary bans of nodes that are up but unreliable: their lanes fail, or they flap. The bans
+//! back off exponentially.
 
 use std::collections::BTreeMap;
 
@@ -11,27 +11,29 @@ const FIRST_LANE_BAN: Duration = Duration::from_secs(30);
 const LONGEST_LANE_BAN: Duration = Duration::from_secs(600);
 /// Lanes that have worked for this long start with a clean record.
 const LANE_MEMORY: Duration = Duration::from_secs(60);
-/// A node that is lost again this soon after it came back has flapped. It is also its first ban.
+/// A node that is lost again this soon after it came back has flapped. This is also the length of
+/// its first ban.
 const STEADY: Duration = Duration::from_secs(15);
 const LONGEST_FLAP_BAN: Duration = Duration::from_secs(120);
-/// One flap may be bad luck.
+/// How many flaps go without a ban.
 const FLAPS_FORGIVEN: u32 = 1;
 
 /// Why one node does not exchange with another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Cut {
-    /// Its heartbeats pass, and its lanes stall or break.
+    /// The node answers heartbeats, but its lanes stall or break.
     Lanes,
     Flapping,
-    /// It is down, as far as this node can tell.
+    /// The node is down, as far as this node can tell.
     Silent,
 }
 
+/// The nodes that one node does not exchange with, each with the reason.
 pub type Cuts = BTreeMap<NodeName, Cut>;
 
 impl Cut {
-    /// Follows the name of the node that was cut.
+    /// The reason, worded to follow the name of the node.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Lanes => "answers heartbeats, but its lanes fail",
@@ -41,17 +43,19 @@ impl Cut {
     }
 }
 
+/// One node's recent failures, and its ban.
 #[derive(Default)]
 struct NodeHistory {
     incarnation: Incarnation,
     state: Option<NodeState>,
     ban: Option<(Cut, Moment)>,
-    /// Lane failures in a row, and when they are forgotten.
+    /// The number of consecutive lane failures, and when they are forgotten.
     lane_failures: (u32, Moment),
-    /// Silent losses in a row, and until when the next one counts as in that row.
+    /// The number of consecutive losses by timeout, and until when another counts as consecutive.
     losses: (u32, Moment),
 }
 
+/// The nodes that this agent avoids.
 #[derive(Default)]
 pub(super) struct Bans {
     records: BTreeMap<NodeName, NodeHistory>,
@@ -62,8 +66,8 @@ pub(super) struct Bans {
 }
 
 impl Bans {
-    /// Returns how long the node is banned for, if this gets it banned. A stall does at once. A
-    /// lane may break once by chance.
+    /// Records a lane failure, and returns the length of the ban if one begins. A stall bans at
+    /// once, and a broken lane only the second time.
     pub fn lane_failed(&mut self, now: Moment, node: &NodeId, stalled: bool) -> Option<Duration> {
         let record = self.records.entry(node.name.clone()).or_default();
         let earlier = record.lane_failures.0 * u32::from(now < record.lane_failures.1);
@@ -78,8 +82,8 @@ impl Bans {
         ban
     }
 
-    /// Returns how long the node is banned for, if this gets it banned. Only losses in silence
-    /// count: the others are noticed at once, and cost little.
+    /// Records a change of health, and returns the length of the ban if one begins. Only losses by
+    /// timeout count: a closed connection is noticed at once, and costs little.
     pub fn health_changed(&mut self, now: Moment, change: &HealthChange) -> Option<Duration> {
         let record = self.records.entry(change.node.name.clone()).or_default();
         let before = record.state.replace(change.state);
@@ -100,7 +104,7 @@ impl Bans {
             _ if restarted => {}
             _ => return None,
         }
-        // Whatever was wrong with its lanes was a symptom.
+        // Any earlier failures of the node's lanes were symptoms of this change.
         record.lane_failures.0 = 0;
         self.ban(
             &change.node.name,
@@ -149,6 +153,7 @@ impl Bans {
     }
 }
 
+/// `first`, doubled `times` times, and capped at `most`.
 fn doubled(first: Duration, times: u32, most: Duration) -> Duration {
     (first * f64::from(1 << times.min(16))).min(most)
 }

@@ -1,4 +1,5 @@
-//! Which members are attached where, as far as this agent knows, and who makes each run's groups.
+//! The directory: this agent's view of which members are attached where, and of which node is each
+//! run's matchmaker.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,33 +19,36 @@ pub struct MemberInfo {
     pub name: MemberName,
     pub run: RunName,
     pub fingerprint: Fingerprint,
-    /// The last round that it committed, or 0.
+    /// The last round that the member committed, or 0.
     pub round: u64,
-    /// The turn that its next step takes. Every step uses one up, whatever its outcome, and
-    /// peers take the highest among them.
+    /// The sequence number of the member's next step. Every step uses one up, whatever its outcome,
+    /// and the members of a group adopt the highest among them.
     pub sequence: u64,
-    /// Its last step ended without a result. Those still on that turn do not wait for it.
+    /// The member's last step ended without a result, so members still at that sequence number do
+    /// not wait for it.
     pub skipped: bool,
     #[serde(default)]
     pub role: MemberRole,
-    /// The size of its tensors.
+    /// The size of the member's tensors.
     #[serde(default)]
     pub bytes: u64,
-    /// Its trainer is stopped, and nobody waits for it.
+    /// The member's trainer is stopped, and nobody waits for it.
     #[serde(default)]
     pub frozen: bool,
     #[serde(default)]
     pub cuts: Cuts,
-    /// Of a training member.
+    /// The state that the member holds, if it is a training member.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lineage: Option<Lineage>,
 }
 
 impl MemberInfo {
+    /// Whether this is a training member that is catching up.
     pub fn follows(&self) -> bool {
         self.lineage.as_ref().is_some_and(|lineage| lineage.follows)
     }
 
+    /// The training state that the member holds, unless it is catching up.
     pub(super) fn claim(&self) -> Option<StateClaim<'_>> {
         Some(StateClaim {
             id: &self.id,
@@ -55,8 +59,8 @@ impl MemberInfo {
     }
 }
 
-/// All that an agent announces for matchmaking. The parts come together, so that a member is never
-/// seen to be gone before what it left behind is known.
+/// All that an agent announces for matchmaking. The parts travel together, so that a member is
+/// never seen to be gone before its run's record says so.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct MemberList {
@@ -67,41 +71,45 @@ pub struct MemberList {
     pub stored: Vec<StoredCheckpoint>,
 }
 
+/// The reason given for losing the members of an agent's earlier incarnation.
 pub(super) const RESTARTED: &str = "its agent restarted";
 
+/// What the directory knows of one node's latest incarnation.
 struct NodeEntry {
     node: NodeId,
-    /// Why it is down.
+    /// Why the node is down, or `None` while it is not.
     down: Option<String>,
-    /// No list is empty.
+    /// The node's members, by run. No list is empty.
     infos: BTreeMap<RunName, Vec<MemberInfo>>,
-    /// The rest of its member list, once it has announced one.
+    /// The rest of the node's announcement, once it has made one.
     rest: Option<MemberList>,
 }
 
 /// What has changed in the announcements of one run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Change {
-    /// Only rounds, turns and the like, as happens in every round.
+    /// Only rounds, sequence numbers and the like have changed, as happens in every round.
     Progress,
-    /// Who the members are, or whom they are cut from.
+    /// The set of members has changed, or the nodes that they are cut from.
     Membership,
 }
 
+/// The members of all nodes, this one included, and those nodes' health.
 #[derive(Default)]
 pub(super) struct Directory {
     nodes: BTreeMap<NodeName, NodeEntry>,
     down: BTreeSet<NodeName>,
-    /// Those worked out since the last change.
+    /// A cache of each run's matchmaker.
     matchmakers: BTreeMap<RunName, Option<NodeId>>,
     /// The runs whose announcements have changed since the machine last looked.
     pub changes: BTreeMap<RunName, Change>,
-    /// Counts the changes to nodes' health and lives, which concern every run.
+    /// Counts the changes to nodes' health and incarnations, which concern every run.
     pub health_version: u64,
 }
 
 impl Directory {
-    /// Returns the members that are lost by this.
+    /// Marks a node as down for that reason, or as not down. Returns the members that are lost as a
+    /// result.
     pub fn set_health(&mut self, node: &NodeId, down: Option<String>) -> Vec<MemberInfo> {
         let ends = |entry: &&NodeEntry| match entry.node == *node {
             true => down.is_some(),
@@ -141,6 +149,7 @@ impl Directory {
         entry.flat_map(|entry| entry.infos.values().flatten())
     }
 
+    /// Replaces all that is known of a node's members, and notes which runs have changed.
     pub fn set_member_list(&mut self, node: &NodeId, mut member_list: MemberList) {
         let Some(entry) = self.entry(node) else {
             return;
@@ -189,7 +198,7 @@ impl Directory {
         self.health_version += 1;
     }
 
-    /// Adds or replaces one announcement.
+    /// Adds or replaces one member.
     pub fn set_info(&mut self, info: MemberInfo) {
         let run = info.run.clone();
         let Some(entry) = self.entry(&info.id.node) else {
@@ -230,19 +239,19 @@ impl Directory {
         nodes.filter_map(|entry| entry.infos.get(run)).flatten()
     }
 
-    /// Those on nodes that are down too.
+    /// The members of a run, including those on nodes that are down.
     pub fn all<'a>(&'a self, run: &'a RunName) -> impl Iterator<Item = &'a MemberInfo> {
         let nodes = self.nodes.values();
         nodes.filter_map(|entry| entry.infos.get(run)).flatten()
     }
 
-    /// What other nodes remember, those that are down included.
+    /// The run records that other nodes have announced, including nodes that are down.
     pub fn records(&self) -> impl Iterator<Item = &RunRecord> + Clone {
         let member_lists = self.nodes.values().filter_map(|entry| entry.rest.as_ref());
         member_lists.flat_map(|member_list| &member_list.records)
     }
 
-    /// What other nodes that are not down keep.
+    /// The checkpoints on other nodes that are not down.
     pub fn stored(&self) -> impl Iterator<Item = (&NodeName, &StoredCheckpoint)> + Clone {
         let nodes = self.nodes.iter().filter(|(_, entry)| entry.down.is_none());
         nodes.flat_map(|(node, entry)| {
@@ -266,7 +275,7 @@ impl Directory {
             })
     }
 
-    /// Why that life of a node is known to be over. A node never heard of is not lost.
+    /// Why that incarnation of a node is known to be lost, if it is. An unknown node is not lost.
     pub fn loss(&self, node: &NodeId) -> Option<&str> {
         let entry = self.nodes.get(&node.name)?;
         match entry.node.incarnation.cmp(&node.incarnation) {
@@ -276,8 +285,9 @@ impl Directory {
         }
     }
 
-    /// One of the run's own live nodes, by rendezvous hashing: agents that see the same members
-    /// pick the same one without a word, and the next in line when it is lost.
+    /// The run's matchmaker: one of its own live nodes, chosen by rendezvous hashing. Agents that
+    /// see the same members pick the same node with no election, and the same successor when it is
+    /// lost.
     pub fn matchmaker(&mut self, run: &RunName) -> Option<NodeId> {
         if !self.matchmakers.contains_key(run) {
             self.matchmakers.insert(run.clone(), self.best_placed(run));
@@ -313,8 +323,8 @@ impl Directory {
         avoided_nodes
     }
 
-    /// Among those that accept connections, the nodes with the fewest cuts come first. So two
-    /// nodes that are cut from each other agree on a third.
+    /// Chooses the matchmaker. Nodes that accept connections come first, and then those with the
+    /// fewest cuts, so that two nodes that are cut from each other agree on a third.
     fn best_placed(&self, run: &RunName) -> Option<NodeId> {
         let mut cuts = BTreeMap::<_, BTreeSet<_>>::new();
         for info in self.live(run) {
@@ -334,6 +344,7 @@ impl Directory {
         Some(best.id.node.clone())
     }
 
+    /// Records that a run has changed.
     pub fn note(&mut self, run: RunName, change: Change) {
         // The matchmaker of a large run is slow to work out, and progress does not move it.
         if change == Change::Membership {
@@ -343,7 +354,8 @@ impl Directory {
         *noted = change.max(*noted);
     }
 
-    /// `None` for a life of the node that a later one has replaced.
+    /// The entry of that incarnation, created if need be. Returns `None` if a later incarnation has
+    /// replaced it.
     fn entry(&mut self, node: &NodeId) -> Option<&mut NodeEntry> {
         let fresh = || NodeEntry {
             node: node.clone(),
@@ -362,6 +374,7 @@ impl Directory {
     }
 }
 
+/// How two lists of one node's members differ, if they do.
 fn difference(before: &[MemberInfo], after: &[MemberInfo]) -> Option<Change> {
     let placed_alike = |(a, b): (&MemberInfo, &MemberInfo)| a.id == b.id && a.cuts == b.cuts;
     if before.len() != after.len() || !before.iter().zip(after).all(placed_alike) {

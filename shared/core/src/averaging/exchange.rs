@@ -1,6 +1,8 @@
-//! The exchange: each member sends every reducer its part of that reducer's slice, chunk by chunk,
-//! and gets each chunk's mean back. The driver moves the bytes; this says which, does the
-//! arithmetic, and tells from the byte counts who is holding things up.
+//! The plan of an all-reduce: each member sends every reducer its part of that reducer's slice,
+//! chunk by chunk, and gets each chunk's mean back.
+//!
+//! The driver moves the bytes. This module says which bytes, does the arithmetic, and tells from
+//! the byte counts who is holding things up.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,11 +13,11 @@ use crate::cluster::{MemberId, MemberName, clean, list};
 use crate::codec::DenseCodec;
 use crate::tensor::{Chunk, Weights, weighted_mean};
 
-/// One chunk from every member together, sized to stay in a core's own cache.
+/// The size of one chunk from every member together, chosen to fit a core's own cache.
 const WORKING_SET: usize = 1 << 20;
 const MIN_CHUNK: usize = 16 << 10;
 
-/// One member's share of one attempt's exchange.
+/// One member's part in one attempt's all-reduce.
 #[derive(Clone, Debug)]
 pub struct Exchange {
     pub group: Arc<Group>,
@@ -23,7 +25,7 @@ pub struct Exchange {
     /// A member of weight 0 sends no parts, whatever its tensors hold.
     pub weight: f64,
     pub schema: Schema,
-    /// [`super::Averaging::records`] must be on disk before its result is reported.
+    /// [`super::Averaging::records`] must be on disk before the result is reported.
     pub saves_first: bool,
 }
 
@@ -40,7 +42,7 @@ impl Exchange {
         self.group.participants[rank].slice.clone()
     }
 
-    /// Whether it sends parts and takes means, which an auxiliary member does not.
+    /// Whether the member of `rank` sends parts and receives means. An auxiliary member does not.
     pub fn has_tensors(&self, rank: usize) -> bool {
         self.group.participants[rank].role != MemberRole::Auxiliary
     }
@@ -75,7 +77,7 @@ impl Exchange {
         2 * (own + self.reducers().map(size).sum::<usize>()) as u64
     }
 
-    /// Whether moving it is too little work to be worth another thread.
+    /// Whether the exchange is too little work to be worth another thread.
     pub fn is_small(&self) -> bool {
         self.schema.layout.bytes() <= SMALL
     }
@@ -94,7 +96,7 @@ impl Exchange {
         )
     }
 
-    /// How things stand before any byte has moved.
+    /// The byte counts before the exchange has begun.
     pub fn traffic(&self) -> Traffic {
         let mut owed = vec![Owed::default(); self.group.participants.len()];
         self.takers()
@@ -139,6 +141,7 @@ impl Exchange {
     }
 }
 
+/// Computes the weighted mean of this member's slice.
 pub struct Reducer<'a> {
     exchange: &'a Exchange,
     contributors: Vec<usize>,
@@ -153,6 +156,8 @@ impl Reducer<'_> {
         &self.contributors
     }
 
+    /// Writes the mean of one chunk's `parts`. The error names the member that sent NaN or
+    /// infinity.
     pub fn reduce(&self, chunk: &Chunk, parts: &[&[u8]], mean: &mut [u8]) -> Result<(), Fault> {
         weighted_mean(chunk.dtype, parts, &self.weights, mean).map_err(|found| {
             let name = self.exchange.name(self.contributors[found.part]);
@@ -184,17 +189,17 @@ impl Reducer<'_> {
 pub struct Owed {
     pub parts: usize,
     pub means: usize,
-    /// A mean is waiting for room in the lane to it.
+    /// A mean is waiting for room in the lane to this peer.
     pub blocked: bool,
 }
 
 /// How far an exchange has come.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Traffic {
-    /// As they are on the wire.
+    /// The bytes sent, counted after compression.
     pub sent: u64,
     pub received: u64,
-    /// By rank.
+    /// What each member has yet to deliver, by rank.
     pub owed: Vec<Owed>,
     /// The sum of the weights, which only a reducer learns here.
     pub weight: Option<f64>,
@@ -222,6 +227,7 @@ impl Traffic {
             .unwrap_or_else(|| (0..self.owed.len()).filter(unsent).collect())
     }
 
+    /// The ranks for which `of` is largest, unless it is 0 for all.
     fn furthest(&self, of: fn(&Owed) -> usize) -> Option<Vec<usize>> {
         let most = self.owed.iter().map(of).max().filter(|&most| most > 0)?;
         let ranks = 0..self.owed.len();

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::MemberName;
 
+/// The classes of fault. The class decides whether a step retries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FaultKind {
@@ -25,11 +26,12 @@ pub enum FaultKind {
     OutcomeUnknown,
     /// A training member does not hold the state that its run goes on from.
     Behind,
-    /// It has had the same rounds as the others, and its parameters differ.
+    /// A training member has had the same rounds as the others, but its parameters differ.
     Drifted,
     Other,
 }
 
+/// The cause of a failure, with a sentence for the user.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fault {
     pub kind: FaultKind,
@@ -40,6 +42,7 @@ pub struct Fault {
 }
 
 impl Fault {
+    /// A fault that is one member's.
     pub fn of(kind: FaultKind, member: &MemberName, text: String) -> Self {
         Self {
             kind,
@@ -48,6 +51,7 @@ impl Fault {
         }
     }
 
+    /// A fault that is no one member's.
     pub fn general(kind: FaultKind, text: String) -> Self {
         Self {
             kind,
@@ -56,7 +60,7 @@ impl Fault {
         }
     }
 
-    /// What to do about it.
+    /// What the user can do about this fault.
     pub fn hint(&self) -> Option<&'static str> {
         Some(match self.kind {
             FaultKind::Lost => "`zwerm why` says what became of that node",

@@ -1,4 +1,4 @@
-//! The steps that have finished on one agent, for those who ask late and for the console.
+//! The steps that have finished on one agent, kept for late queries and for the console.
 
 use std::collections::VecDeque;
 
@@ -8,10 +8,12 @@ use crate::cluster::{Duration, Moment};
 /// The oldest steps are forgotten beyond this many, or this much gathered data.
 const MAX_STEPS: usize = 256;
 const MAX_GATHERED: usize = 8 << 20;
-/// How many are announced, and for how long.
+/// The most finished steps that are announced.
 const MAX_RECENT: usize = 8;
+/// How long a finished step is announced.
 const RECENT: Duration = Duration::from_secs(600);
 
+/// The finished steps, oldest first, each with the time that it ended.
 #[derive(Default)]
 pub(super) struct History {
     steps: VecDeque<(StepStatus, Moment)>,
@@ -33,7 +35,7 @@ impl History {
         self.steps.iter().rev().map(|(step, _)| step)
     }
 
-    /// Oldest first.
+    /// The finished steps to announce, oldest first.
     pub fn recent(&self, now: Moment) -> Vec<LastStep> {
         let latest = self
             .steps
@@ -53,6 +55,7 @@ pub(super) fn last_step(now: Moment, (step, ended): &(StepStatus, Moment)) -> La
     }
 }
 
+/// The bytes of gathered data that a step holds.
 fn gathered(step: &StepStatus) -> usize {
     match &step.outcome {
         Some(Outcome::Done(round)) => round.gathered.iter().map(|bytes| bytes.len()).sum(),

@@ -1,4 +1,5 @@
-//! TODO
+//! Chooses the *leading state* of a training run: the one that the run continues from, among the
+//! states of its members and the checkpoints of its agents.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -7,16 +8,17 @@ use super::context::Context;
 use super::lineage::{Lineage, Relation, Resumes, StateClaim};
 use crate::cluster::{NodeName, Position, RunName, latest};
 
-/// The state that a run goes on from.
+/// The state that a run continues from.
 pub(super) struct LeadingState<'a> {
     pub position: &'a Position,
-    /// A member that holds it. Without one, it is a checkpoint on the nodes `replicas`.
+    /// A member that holds the state. If none does, the state is a checkpoint on the nodes
+    /// `replicas`.
     pub holder: Option<StateClaim<'a>>,
     pub replicas: Vec<&'a NodeName>,
 }
 
 impl<'a> LeadingState<'a> {
-    /// `None` without claims.
+    /// Chooses among `claims` and the run's checkpoints. Returns `None` if there are no claims.
     pub fn among(cx: &'a Context, run: &'a RunName, claims: &[StateClaim<'a>]) -> Option<Self> {
         let tip = latest(cx.records(run).map(|record| &record.tip)).filter(|tip| tip.history != 0);
         let holder = leader(claims, run, tip.map(|tip| tip.history))?;
@@ -57,6 +59,7 @@ impl<'a> LeadingState<'a> {
         })
     }
 
+    /// How a member's state compares with this one.
     pub fn relation(&self, own: &Lineage) -> Relation {
         let (ours, leading) = (&own.position, self.position);
         match self.holder {
@@ -70,16 +73,18 @@ impl<'a> LeadingState<'a> {
         }
     }
 
-    /// Who has it.
+    /// Who has the state, worded for a message.
     pub fn source(&self) -> String {
         (self.holder).map_or_else(|| "a checkpoint".to_owned(), |own| own.name.to_string())
     }
 }
 
-/// A holder of the leading state. That is of the history which is under way, or else `known` to the
-/// agents. Within it: of the latest round, then of the most holders, then of the senior member.
-/// Before the first round, numbers do not count, so that the rule cannot flip while members are
-/// still attaching.
+/// Finds a member that holds the leading state.
+///
+/// The leading history is the one that is under way, or else the one `known` to the agents. Within
+/// it, the latest round wins, then the state with the most holders, then the senior member's.
+/// Before the first round the number of holders does not count, so that the choice cannot flip
+/// while members are still attaching.
 fn leader<'a>(
     claims: &[StateClaim<'a>],
     run: &RunName,
@@ -109,6 +114,7 @@ fn leader<'a>(
     strongest(checked, |lineage| lineage.digest).or(Some(first))
 }
 
+/// The senior one of the claims whose `key` has the most holders.
 fn strongest<'a: 'b, 'b, K: Ord>(
     claims: impl Iterator<Item = &'b StateClaim<'a>> + Clone,
     key: impl Fn(&'a Lineage) -> K,

@@ -1,7 +1,7 @@
-//! Which state the members of a training run go on from.
+//! Identifies the state that a training member holds.
 //!
-//! Training members average changes to a state, which only makes sense if all hold the same one.
-//! Each declares its [`Lineage`]. One lineage *leads*, and a member that holds another must first
+//! Training members average changes to a state, which only makes sense if all hold the same one. So
+//! each declares its [`Lineage`]. One lineage *leads*, and a member that holds another must first
 //! load the leading state from a peer.
 
 use serde::{Deserialize, Serialize};
@@ -9,58 +9,64 @@ use serde::{Deserialize, Serialize};
 use super::MemberRole;
 use crate::cluster::{MemberId, MemberName, Position};
 
+/// What a training member declares about its state.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Lineage {
     #[serde(flatten)]
     pub position: Position,
-    /// Of the parameters. Without one, the member's are taken to be like any others.
+    /// A hash of the parameters. Without one, they are assumed to match those of any other member.
     pub digest: Option<u64>,
-    /// It is catching up: it takes part at weight 0, and its own state counts for nothing.
+    /// The member is a *follower*: it is catching up, so it takes part at weight 0, and its own
+    /// state is ignored.
     pub follows: bool,
-    /// It was in a later attempt, and could not learn how that ended.
+    /// The member was in a later attempt, and could not learn how that ended.
     pub unsure: bool,
-    /// Its script has finished, and it takes part only to end with the others. It needs no
-    /// company for that.
+    /// The member's script has finished, and it takes part only to end with the others. It needs no
+    /// minimum of members for that.
     pub closing: bool,
-    /// Without one, the run has no identity, and the highest round leads.
+    /// The voting rule. Without one, the run keeps no history, and the highest round leads.
     pub quorum: Option<Quorum>,
     pub resumes: Resumes,
-    /// Drawn at random by its trainer, which an agent that has restarted so knows again.
+    /// A random number that identifies the trainer's process, so that a restarted agent recognises
+    /// it.
     #[serde(rename = "life")]
     pub trainer_nonce: u64,
-    /// Lower for those that attached earlier. The agent sets it.
+    /// The order of attachment: lower is earlier. The agent sets this.
     pub seniority: u64,
-    /// The id that it votes under, if it has a quorum. The agent sets it.
+    /// The id that the member votes under, if it has a voting rule. The agent sets this.
     pub voter: Option<MemberId>,
 }
 
+/// Which members must be present for a training run to continue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Quorum {
-    /// Both sides of a split go on.
+    /// Any group continues, so both sides of a partition do.
     Any,
     Majority,
 }
 
-/// From which of the agents' checkpoints a member would start.
+/// Which of the agents' checkpoints a member is willing to start from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Resumes {
     #[default]
     Never,
-    /// Those of a run that has not ended.
+    /// Only the checkpoints of a run that has not ended.
     Unfinished,
     Always,
 }
 
 impl Lineage {
+    /// Whether two members hold the same state.
     pub fn is_like(&self, other: &Self) -> bool {
         let digests = self.digest.zip(other.digest);
         self.position.is_same(&other.position) && digests.is_none_or(|(a, b)| a == b)
     }
 
-    /// Whether it was in the round that it holds, and does not have that from a checkpoint.
+    /// Whether the member took part in the round that it holds, and did not load it from a
+    /// checkpoint.
     pub fn is_voter(&self) -> bool {
         (self.voter.as_ref()).is_some_and(|id| self.position.has_voter(id))
     }
@@ -73,15 +79,16 @@ pub enum Relation {
     #[default]
     #[serde(rename = "level")]
     UpToDate,
-    /// It has the same number of rounds, and other parameters.
+    /// The state has the same number of rounds, but other parameters.
     Differs,
-    /// It has rounds of this history that the run has gone on without.
+    /// The state has rounds of this history that the run has continued without.
     Diverged,
-    /// It is of another history.
+    /// The state belongs to another history.
     Foreign,
     Behind,
 }
 
+/// A member's claim to hold a training state.
 #[derive(Clone, Copy)]
 pub(super) struct StateClaim<'a> {
     pub id: &'a MemberId,
@@ -91,7 +98,8 @@ pub(super) struct StateClaim<'a> {
 }
 
 impl StateClaim<'_> {
-    /// A client comes last, since nobody could load its state.
+    /// The order in which members are preferred as a source. A client comes last, since nobody
+    /// could load its state.
     pub fn precedence(&self) -> impl Ord + use<> {
         let is_client = self.role == MemberRole::Client;
         (is_client, self.lineage.seniority, self.name.clone())

@@ -1,31 +1,34 @@
-//! When this node measures its link, and with whom. The driver does the measuring.
+//! The estimate of this node's bandwidth, which decides the size of its slices.
 //!
-//! A round cannot show how fast a link is, since every flow in it waits for the slowest. It does
-//! show that something has changed, and then the link is measured again.
+//! A round cannot show how fast a link is, since every flow in it waits for the slowest. A round
+//! does show that something has changed. The estimate is then *doubted*, and measured again.
 
 use crate::cluster::{Duration, Moment, NodeId};
 
-/// Smaller tensors are not worth a measurement.
+/// The smallest tensors, in bytes, for which the link is measured.
 pub(super) const WORTH_MEASURING: u64 = 4 << 20;
-/// The longest that a measurement takes, its wait for a turn included.
+/// The longest that a measurement takes, including its wait for other measurements.
 pub const MEASUREMENT_LIMIT: Duration = Duration::from_secs(10);
-/// A figure is not doubted before it is this old.
+/// A measurement is not doubted before it is this old.
 const FRESH: Duration = Duration::from_secs(3);
+/// How long to wait after a failed measurement.
 const AFTER_FAILURE: Duration = Duration::from_secs(30);
 
+/// One finished measurement of the link.
 pub(super) struct Measurement {
-    /// Bytes a second.
+    /// The bandwidth, in bytes a second.
     pub rate: u64,
     pub at: Moment,
     pub took: Duration,
     pub helpers: usize,
 }
 
+/// The latest measurement, and the one under way.
 #[derive(Default)]
 pub(super) struct LinkEstimator {
     pub latest: Option<Measurement>,
     pub doubted: bool,
-    /// Its helpers, and when it began.
+    /// The nodes that help with the measurement under way, and when it began.
     pub under_way: Option<(Vec<NodeId>, Moment)>,
     pub not_before: Moment,
 }
@@ -39,11 +42,12 @@ impl LinkEstimator {
         self.under_way.is_some()
     }
 
+    /// Marks the estimate as due for another measurement, unless it is fresh.
     pub fn doubt(&mut self, now: Moment) {
         self.doubted |= self.latest.as_ref().is_some_and(|f| now - f.at >= FRESH);
     }
 
-    /// Doubts the figure if a round took much more or less time than the one before.
+    /// Doubts the estimate if a round took much more or less time than the one before.
     pub fn compare(&mut self, now: Moment, before: Duration, after: Duration) {
         let (short, long) = (before.min(after), before.max(after));
         if long > short * 1.5 && long - short > Duration::from_millis(500) {
@@ -51,6 +55,7 @@ impl LinkEstimator {
         }
     }
 
+    /// Ends the measurement under way. `rate` is `None` if it failed.
     pub fn measured(&mut self, now: Moment, rate: Option<u64>) {
         match (self.under_way.take(), rate) {
             (Some((helpers, began)), Some(rate)) => {

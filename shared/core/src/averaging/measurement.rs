@@ -1,4 +1,4 @@
-//! TODO
+//! Decides when this node measures its link, and with which nodes. The driver does the measuring.
 
 use super::context::Context;
 use super::link_estimator::{MEASUREMENT_LIMIT, Measurement, WORTH_MEASURING};
@@ -8,13 +8,14 @@ use crate::cluster::{Duration, NodeId, RunName};
 /// A run's nodes measure one another in blocks of this many, so that large runs do so in parallel.
 const BLOCK: usize = 4;
 
-/// With one helper, the slower of two links is all that can be seen.
+/// The fewest other nodes to measure with. One alone would only show the slower of two links.
 const MIN_HELPERS: usize = 2;
 
+/// How long a measurement that is not doubted stays valid.
 const LIFETIME: Duration = Duration::from_secs(600);
 
-/// Nor is a doubt acted on before this many times as long as the measurement took, so that rounds
-/// of uneven length do not spend their time on measuring.
+/// A doubted measurement stays valid for this many times as long as it took, so that rounds of
+/// uneven length do not spend their time on measuring.
 const REST: f64 = 10.0;
 
 impl Context {
@@ -49,7 +50,8 @@ impl Context {
             .as_ref()
             .filter(trusted)
             .map_or(0, |f| f.helpers);
-        // One that is under way gives way to one with more helpers, as members attach one by one.
+        // A measurement under way is replaced by one with more helpers, as members attach one by
+        // one.
         let helped_by = link_estimator
             .under_way
             .as_ref()
@@ -66,6 +68,7 @@ impl Context {
         }
     }
 
+    /// The other nodes of this node's block.
     fn helpers(&self, run: &RunName) -> Vec<NodeId> {
         if self
             .directory

@@ -1,4 +1,4 @@
-//! A member: one attached trainer, and what outlasts each of its steps.
+//! A member: one attached trainer, and the state that outlasts each of its steps.
 
 use std::sync::Arc;
 
@@ -19,28 +19,30 @@ use crate::tensor::{Dtype, Layout};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Resume {
-    /// It keeps this name if it is free.
+    /// The member's former name, which it keeps if that is free.
     pub name: Option<MemberName>,
     pub round: u64,
     pub parent: Option<AttemptId>,
     pub behind: bool,
 }
 
+/// What a trainer asks for when it attaches.
 #[derive(Clone, Debug)]
 pub struct MemberSpec {
     pub run: RunName,
-    /// An auxiliary member takes on each group's, and its own means nothing.
+    /// The tensors and the codec. An auxiliary member ignores this, and adopts each group's.
     pub schema: Schema,
     pub role: MemberRole,
     pub target: Option<usize>,
     pub min: usize,
-    /// Bytes a second, in place of a measurement.
+    /// A declared bandwidth in bytes a second, used in place of a measurement.
     pub bandwidth: Option<u64>,
     pub resume: Resume,
-    /// Makes it a training member.
+    /// The state that the member holds, if it is a training member.
     pub lineage: Option<Lineage>,
-    /// Whatever `min` is, it goes on alone if it has a quorum or, where none is needed, once all
-    /// others have left or are frozen. A member that is lost may be on the better side of a partition.
+    /// Lets the member continue below `min`: if it has a quorum or, where none is needed, once all
+    /// others have left or are frozen. A lost member does not count as having left, since it may be
+    /// on the other side of a partition.
     pub may_remain: bool,
 }
 
@@ -70,7 +72,7 @@ impl MemberSpec {
         }
     }
 
-    /// The size of its tensors.
+    /// The size of the member's tensors.
     pub fn bytes(&self) -> u64 {
         match self.role {
             MemberRole::Auxiliary => 0,
@@ -78,7 +80,7 @@ impl MemberSpec {
         }
     }
 
-    /// Whether its slices depend on a measurement of its node's link.
+    /// Whether the member's slices depend on a measurement of its node's link.
     pub(super) fn needs_measurement(&self) -> bool {
         self.bandwidth.is_none()
             && match self.role {
@@ -101,25 +103,26 @@ impl MemberSpec {
     }
 }
 
+/// One attached trainer.
 pub(super) struct Member {
     pub id: MemberId,
     pub name: MemberName,
     pub spec: MemberSpec,
     pub round: u64,
-    /// The attempt that was that round.
+    /// The attempt that committed `round`.
     pub parent: Option<AttemptId>,
     pub grid_line: Option<GridLine>,
-    /// When it last had a group.
+    /// When the member last had a group.
     pub grouped: Option<Moment>,
-    /// The fraction of the tensors that it reduced in that group.
+    /// The fraction of the tensors that the member reduced in that group.
     pub share: Option<f64>,
-    /// The longest pause in its recent exchanges.
+    /// The longest pause in the member's recent exchanges.
     pub pause: Duration,
-    /// The members of a group whose exchange failed since its last round, and whether each reduced.
+    /// The members of a group whose exchange failed since the last round, and whether each reduced.
     pub failed_with: Vec<(MemberName, bool)>,
     pub cuts: Cuts,
     pub frozen: bool,
-    /// When it committed that round, and how long the exchange took.
+    /// When the member committed `round`, and how long the exchange took.
     pub committed: Option<(Moment, Duration)>,
     pub sequence: u64,
     pub skipped: bool,
@@ -160,6 +163,7 @@ impl Member {
         }
     }
 
+    /// What the agent announces about this member.
     pub fn info(&self) -> MemberInfo {
         MemberInfo {
             id: self.id.clone(),
@@ -181,16 +185,17 @@ impl Member {
         self.spec.lineage.is_some()
     }
 
+    /// Whether this is a training member that is catching up.
     pub fn follows(&self) -> bool {
         (self.spec.lineage.as_ref()).is_some_and(|lineage| lineage.follows)
     }
 
-    /// The id that it votes under, if its run has a history.
+    /// The id that the member votes under, if its run keeps a history.
     pub fn voter(&self) -> Option<&MemberId> {
         self.spec.lineage.as_ref()?.voter.as_ref()
     }
 
-    /// Whether a quorum, and no number of members, says when it may go on.
+    /// Whether a quorum, rather than a minimum group size, decides if the member may continue.
     fn goes_by_quorum(&self) -> bool {
         (self.spec.lineage.as_ref()).is_some_and(|own| {
             let was_alone = own.position.voters.len() == 1;
@@ -198,7 +203,7 @@ impl Member {
         })
     }
 
-    /// The fewest members that it will have a round with.
+    /// The smallest group that the member accepts now.
     pub fn min(&self, cx: &Context) -> usize {
         let is_last = || {
             let mut members = cx.directory.live(&self.spec.run);
@@ -215,6 +220,7 @@ impl Member {
         }
     }
 
+    /// Replaces the member's lineage with one that its trainer has declared.
     pub fn declare(&mut self, lineage: Lineage) -> Result<(), Rejection> {
         let own = self.spec.lineage.as_mut().ok_or(Rejection::NotTraining)?;
         let position = &lineage.position;
@@ -234,7 +240,8 @@ impl Member {
 
     pub fn end_step(&mut self, now: Moment, status: StepStatus) {
         self.sequence = self.sequence.saturating_add(1);
-        // A round that a follower missed would undo its catching up.
+        // Others must keep waiting for a follower: a round that it missed would undo its catching
+        // up.
         self.skipped = !self.follows();
         if let Some(Outcome::Done(round)) = &status.outcome {
             (self.skipped, self.behind, self.requested) = (false, false, false);

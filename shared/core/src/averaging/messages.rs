@@ -1,4 +1,4 @@
-//! What agents say to one another about averaging. Any message may be lost, late or repeated.
+//! The messages between agents about averaging. Any message may be lost, delayed or repeated.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,6 +14,7 @@ use crate::cluster::{AttemptId, Duration, MemberId, MemberName, NodeId, Position
 use crate::codec::DenseCodec;
 use crate::tensor::{Fingerprint, Layout};
 
+/// A message from one agent's averaging to another's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Message {
@@ -26,7 +27,7 @@ pub enum Message {
         tickets: Vec<Ticket>,
         answer: Answer,
     },
-    /// Matchmaker to a member's agent, to put a difference into words.
+    /// Matchmaker to a member's agent: asks for a schema, to explain a mismatch.
     Describe {
         run: RunName,
         fingerprint: Fingerprint,
@@ -44,26 +45,28 @@ pub enum Message {
     Report(Arc<Report>),
 }
 
-/// A group that lacks a quorum of its own would go on from `tip`.
+/// A request for the votes of a node's absent members, from a group that lacks a quorum of its own
+/// and would continue from `tip`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ProxyRequest {
     pub run: RunName,
     pub tip: Position,
-    /// One of the group.
+    /// The member of the group that is to hold the proxy.
     pub holder: Voter,
     pub group: Vec<MemberId>,
 }
 
-/// One search of one member. A member joins at most one group on a ticket.
+/// Identifies one search for a group by one member. A member joins at most one group on a ticket.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Ticket {
     pub member: MemberId,
     pub number: u64,
 }
 
-/// The few bytes that a member hands to all with the result.
+/// A member's contribution to the all-gather that comes with a round: a few bytes of metadata.
 pub type Gathered = serde_bytes::ByteBuf;
 
+/// A member's request for a group. It holds all that the matchmaker needs to know.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GroupRequest {
     pub run: RunName,
@@ -73,54 +76,56 @@ pub struct GroupRequest {
     pub bytes: usize,
     pub target: Option<usize>,
     pub min: usize,
-    /// The last round that it committed, or 0.
+    /// The last round that the member committed, or 0.
     pub round: u64,
     /// See [`super::MemberInfo::sequence`].
     pub sequence: u64,
-    /// It has been in a group, so the run is not still starting up.
+    /// The member has been in a group, so the run is past its start.
     pub has_had_group: bool,
-    /// Its agent has seen all the members that it expects attach. Other agents may not have yet.
+    /// The member's agent has seen all the expected members attach. Other agents may not have yet.
     #[serde(default, skip_serializing_if = "core::ops::Not::not")]
     pub saw_all: bool,
-    /// It is triggered, and its tensors are in place.
+    /// The member is triggered, and its tensors are in place.
     pub ready: bool,
     pub scheduled_in: Option<Duration>,
     pub time_left: Duration,
     pub gather: Gathered,
     #[serde(default)]
     pub role: MemberRole,
-    /// Only while the run has an auxiliary member.
+    /// The shape of the member's tensors. It is sent only while the run has an auxiliary member.
     #[serde(default)]
     pub outline: Option<SchemaOutline>,
-    /// Of its node's link, in bytes a second.
+    /// The bandwidth of the member's node, in bytes a second.
     #[serde(default)]
     pub bandwidth: Option<u64>,
-    /// That is being measured now.
+    /// The node's bandwidth is being measured now.
     #[serde(default)]
     pub measuring: bool,
     #[serde(default)]
     pub cuts: Cuts,
-    /// The attempt that it last committed.
+    /// The attempt that the member last committed.
     #[serde(default)]
     pub parent: Option<AttemptId>,
     #[serde(default)]
     pub grid_line: Option<GridLine>,
-    /// From its last group to the start of this step.
+    /// The time from the member's last group to the start of this step.
     #[serde(default)]
     pub pace: Duration,
-    /// Of a training member.
+    /// The state that the member holds, if it is a training member.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lineage: Option<Lineage>,
-    /// What its agent remembers of its run.
+    /// The record that the member's agent keeps of the run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub record: Option<Box<RunRecord>>,
 }
 
 impl GroupRequest {
+    /// Whether this is a training member that is catching up.
     pub(super) fn follows(&self) -> bool {
         self.lineage.as_ref().is_some_and(|lineage| lineage.follows)
     }
 
+    /// The training state that the member holds, unless it is catching up.
     pub(super) fn claim(&self) -> Option<StateClaim<'_>> {
         Some(StateClaim {
             id: &self.ticket.member,
@@ -131,6 +136,7 @@ impl GroupRequest {
     }
 }
 
+/// A matchmaker's answer to a [`GroupRequest`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Answer {
@@ -144,6 +150,7 @@ pub enum Answer {
     },
 }
 
+/// Why no group has started yet.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pending {
     pub have: usize,
@@ -154,7 +161,7 @@ pub struct Pending {
     pub starts_in: Option<Duration>,
     pub sequence: u64,
     pub warnings: Vec<String>,
-    /// What it waits for, if that is not just more members. It follows the words "waiting for".
+    /// What the group waits for, if not just more members. It follows the words "waiting for".
     #[serde(default)]
     pub obstacle: Option<String>,
     /// The obstacle is that `missing` are needed for a quorum.
@@ -162,24 +169,26 @@ pub struct Pending {
     pub lacks_quorum: bool,
 }
 
+/// The members of one attempt, and the work of each.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Group {
     pub attempt: AttemptId,
     /// The round that committing this attempt completes.
     pub round: u64,
     pub sequence: u64,
-    /// A member's index here is its *rank*, and sums are taken in this order.
+    /// The members. An index here is a member's *rank*, and sums are taken in this order.
     pub participants: Vec<Participant>,
-    /// For an auxiliary member.
+    /// The shape of the tensors, if the group has an auxiliary member.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub outline: Option<SchemaOutline>,
-    /// Where committing takes a run that has a history.
+    /// The run's position once this attempt is committed, if the run keeps a history.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub next: Option<Position>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub electorate: Option<Electorate>,
 }
 
+/// One member of a group.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Participant {
     pub ticket: Ticket,
@@ -190,17 +199,18 @@ pub struct Participant {
     pub gather: Gathered,
     #[serde(default)]
     pub role: MemberRole,
-    /// The ranks of those that it cannot reach, or that cannot reach it.
+    /// The ranks of the members that this one cannot reach, or that cannot reach it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cut_from: Vec<usize>,
-    /// The attempt that it last committed.
+    /// The attempt that the member last committed.
     #[serde(default)]
     pub parent: Option<AttemptId>,
-    /// Where it goes next, once it has committed this one.
+    /// The member's line in the next round, once it has committed this one.
     #[serde(default)]
     pub grid_line: Option<GridLine>,
 }
 
+/// A member's state in the commit protocol, sent to its peers on one agent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     pub attempt: AttemptId,
@@ -211,42 +221,44 @@ pub struct Report {
     pub node: NodeId,
     pub to: Vec<Recipient>,
     pub commit_state: CommitState,
-    /// Comes with [`CommitState::Aborted`]. It is absent from a member that was never in the group.
+    /// Why the sender aborted. A member that was never in the group sends none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fault: Option<Fault>,
-    /// The bytes that it has sent and received.
+    /// The bytes that the sender has sent and received.
     #[serde(default)]
     pub moved: u64,
-    /// The sum of the weights, once it knows. Reducers are the first to.
+    /// The sum of the weights, once the sender knows it. Reducers learn it first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub weight: Option<f64>,
-    /// The ranks that it has given up on, for those who are cut from them and cannot tell.
+    /// The ranks that the sender has given up on, for peers that are cut from those and cannot
+    /// tell.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub lost: Vec<usize>,
-    /// The node that passes this on, and the answer back.
+    /// The node that relays this report, and the answer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub via: Option<NodeId>,
-    /// Comes with [`CommitState::Ready`], if it is no longer what the member's participant says.
+    /// The sender's gathered data, if it has changed since the group formed. It comes with
+    /// [`CommitState::Ready`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gather: Option<Gathered>,
 }
 
 impl Report {
-    /// Where its sender sends it.
+    /// The node to which the sender sends this report.
     pub(super) fn first_hop(&self) -> NodeId {
         self.via.as_ref().unwrap_or(&self.node).clone()
     }
 }
 
-/// A peer's participant, without the node that all recipients of a report share. A large group's
-/// reports are mostly these, so it travels as three bare numbers.
+/// One recipient of a report, without the node that all of them share. A large group's reports
+/// consist mostly of these, so each travels as three bare numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(from = "(usize, u64, u64)", into = "(usize, u64, u64)")]
 pub struct Recipient {
     pub rank: usize,
-    /// The serial of its member's id.
+    /// The serial of the member's id.
     pub member: u64,
-    /// The number of its ticket.
+    /// The number of the member's ticket.
     pub ticket: u64,
 }
 

@@ -1,10 +1,12 @@
-//! Averaging: members of a run find a group, exchange their tensors, and commit the mean together.
+//! Averaging: the members of a run form a group, all-reduce their tensors, and commit the mean
+//! together.
 //!
-//! [`Averaging`] is one agent's whole share of that. A step goes through `search` (answered by
-//! some agent's `matchmaking`), then `attempt`, which ends by the rule in `commit`.
+//! [`Averaging`] is one agent's state machine for all of that. A `step` first has a `search`, which
+//! some agent's `matchmaking` answers with a group. It then has an `attempt`, which ends by the
+//! protocol in `commit`. A failed attempt leads to a new search.
 //!
-//! A training run also has a history: `lineage` says which of its states leads,
-//! `voting` whether a group may go on from it, and `registry` what each agent remembers of that.
+//! A training run also keeps one history. `leader` says which of its states it continues from,
+//! `voting` whether a group may continue it, and `registry` what each agent remembers of that.
 
 mod attempt;
 pub mod commit;

@@ -5,18 +5,19 @@ use serde::{Deserialize, Serialize};
 use crate::averaging::Gathered;
 use crate::cluster::Duration;
 
+/// The options with which a step starts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct StepOptions {
     pub weight: f64,
     /// A hard deadline, which bounds every stage.
     pub timeout: Option<Duration>,
-    /// After this long its trainer will end it, whatever it has come to. It is only shown.
+    /// When the trainer itself will end the step. The agent only shows this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trainer_timeout: Option<Duration>,
     pub scheduled_in: Option<Duration>,
     pub allow_retries: bool,
-    /// Unless this is set, the step is triggered and the tensors are in place.
+    /// The step waits for a trigger. Otherwise it starts triggered, with its tensors in place.
     pub require_trigger: bool,
     pub gather: Gathered,
 }
@@ -35,7 +36,7 @@ impl Default for StepOptions {
     }
 }
 
-/// What may change until the exchange begins.
+/// The options of a step that may change until its exchange begins.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct StepChange {
@@ -47,10 +48,10 @@ pub struct StepChange {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CancelScope {
-    /// Its peers' too. Otherwise cancelling a run's steps one by one could free the last of
+    /// The steps of the whole group. Cancelling a run's steps one by one could leave the last of
     /// them to average alone.
     Group,
-    /// The peers go on without it.
+    /// This step alone. Its peers continue without it.
     #[default]
     Step,
 }

@@ -4,6 +4,7 @@ use super::commit::CommitState;
 use super::{Exchange, Fault, Message, StepStatus};
 use crate::cluster::{AttemptId, MemberId, MemberName, NodeName, RunName, StepId};
 
+/// An action for the driver to carry out.
 #[derive(Debug)]
 pub enum Output {
     /// Send this if it can be done soon. Losing it costs only time.
@@ -21,7 +22,7 @@ pub enum Output {
         /// The peers that this member had given up on.
         lost: Vec<MemberName>,
     },
-    /// If the outcome is `done`, the member's second buffer holds the mean.
+    /// A step has finished. If its outcome is `done`, the member's second buffer holds the mean.
     Finished(Box<StepStatus>),
     /// Announce [`super::Averaging::member_list`] without delay.
     AnnouncementChanged,
@@ -30,17 +31,17 @@ pub enum Output {
     /// Stop any measurement of this node's link. If there are helpers, start one with them, and
     /// report through [`super::Averaging::link_measured`].
     MeasureLink { helpers: Vec<NodeName> },
-    /// Keep this where the member's trainer will find it, should this agent die.
+    /// A step was changed. Record that where its trainer will find it, should this agent die.
     Steered {
         member: MemberId,
         step: StepId,
         steering: Steering,
     },
-    /// For the event log.
+    /// Add an entry to the event log.
     Event { kind: &'static str, text: String },
 }
 
-/// What has been done to a step since it began, perhaps by others than its trainer.
+/// The changes made to a step since it began, by its trainer or by an operator.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Steering {
     Running { weight: f64, triggered: bool },
@@ -60,6 +61,6 @@ pub enum Timer {
     Matchmaking,
     /// Taking back a node that was avoided.
     Ban,
-    /// Giving up the participant of a training member that has left.
+    /// Releasing the vote of a training member that has left.
     Vacancy,
 }

@@ -1,10 +1,10 @@
-//! Which member reduces which slice of the flat buffer.
+//! Splits the flat buffer into one slice for each reducer, according to the nodes' bandwidths.
 
 use std::ops::Range;
 
 /// Up to this size one member reduces everything: the cost is in messages, not bytes.
 pub(super) const SMALL: usize = 64 << 10;
-/// Slices start on cache lines, and so never inside an element.
+/// The alignment of slices: a cache line, so that no slice starts inside an element.
 const ALIGN: usize = 64;
 /// Bandwidths within this factor count as equal: a measurement cannot tell them apart.
 const SAME_SPEED: f64 = 1.3;
@@ -12,9 +12,9 @@ const SAME_SPEED: f64 = 1.3;
 /// The members of a group that are on one node, and so share one link.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Site {
-    /// Those that have tensors.
+    /// The number of members that have tensors.
     pub contributors: usize,
-    /// Those that may reduce.
+    /// The number of members that may reduce.
     pub reducers: usize,
     pub bandwidth: Option<u64>,
 }
@@ -57,7 +57,7 @@ pub(super) fn shares(sites: &[Site]) -> Vec<f64> {
     normalised(within(enough).collect())
 }
 
-/// A site that has no figure is taken to be as fast as the median of those that have.
+/// Each site's bandwidth, with similar ones made equal. An unmeasured site gets the median.
 fn speeds(sites: &[Site]) -> Vec<f64> {
     let speed = |site: &Site| site.bandwidth.map(|rate| rate.max(1) as f64);
     let mut known: Vec<_> = sites
@@ -81,12 +81,13 @@ fn speeds(sites: &[Site]) -> Vec<f64> {
         .collect()
 }
 
+/// Scales `shares` to a sum of 1.
 fn normalised(shares: Vec<f64>) -> Vec<f64> {
     let sum: f64 = shares.iter().sum();
     shares.into_iter().map(|share| share / sum).collect()
 }
 
-/// A slice for each fraction. One whose fraction is 0 is empty.
+/// Cuts `bytes` into one aligned slice for each fraction. A fraction of 0 gets an empty slice.
 pub(super) fn slices(bytes: usize, fractions: &[f64]) -> Vec<Range<usize>> {
     let last = fractions.iter().rposition(|&fraction| fraction > 0.0);
     let (mut start, mut covered) = (0, 0.0);

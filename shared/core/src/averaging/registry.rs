@@ -1,33 +1,36 @@
-//! What an agent remembers of the cluster's training runs.
+//! The registry: one agent's durable records of the cluster's training runs.
 //!
-//! It outlasts the trainers and, on disk, the agent. So a run that has lost members knows how far it
-//! had come, and which of them can no longer be going on elsewhere.
+//! The records outlast the trainers and, on disk, the agent. So a run that has lost members knows
+//! how far it had come, and which of those members cannot be continuing it elsewhere.
 
 use std::collections::BTreeMap;
 
 use super::run_record::{Occupancy, Proxy, RunRecord, StoredCheckpoint, VoterSlot, add_voters};
 use crate::cluster::{Duration, MemberId, MemberName, Moment, Position, RunName, Voter};
 
-/// Beyond this many runs, one without members here is forgotten: one that has ended if there is any,
-/// and the oldest.
+/// The most records that are kept. Beyond that, a run without members here is forgotten: one that
+/// has ended if there is any, and the oldest.
 pub const MAX_RECORDS: usize = 32;
 /// How long an agent that starts waits for the trainers that may have outlived the last one.
 const REATTACH: Duration = Duration::from_secs(3);
-/// A slot is given up only after this long, so that members which all end at once keep theirs.
+/// How long a departed member's slot is held, so that members which all die at once keep their
+/// votes.
 const HOLD: Duration = Duration::from_secs(1);
-/// A run waits this long for a slow disk. One that fails is a finding, and does not stop the run.
+/// How long a run waits for a record to be saved. A disk that fails is a finding, and does not stop
+/// the run.
 pub const SAVE_LIMIT: Duration = Duration::from_secs(2);
 
+/// This agent's run records, and their timers.
 #[derive(Default)]
 pub(super) struct RunRegistry {
-    /// The one that last had a member attach comes last.
+    /// The records, ordered by when a member last attached, the latest last.
     records: Vec<RunRecord>,
     pub stored: Vec<StoredCheckpoint>,
-    /// Until when each slot is held for its trainer, or for an heir.
+    /// Until when each slot is held for its trainer, or for a successor.
     held: BTreeMap<MemberId, Moment>,
     /// Until when each run's proxy waits to be saved.
     pending: BTreeMap<RunName, Moment>,
-    /// The records have changed in what must be announced and saved.
+    /// The records have changed, and must be announced and saved.
     pub is_dirty: bool,
 }
 
@@ -40,7 +43,7 @@ impl RunRegistry {
         self.records.iter().find(|record| record.run == *run)
     }
 
-    /// Takes on what an earlier life of this agent had saved.
+    /// Loads the records that an earlier incarnation of this agent saved.
     pub fn restore(&mut self, now: Moment, records: Vec<RunRecord>) {
         self.records = records;
         let proxies = self.records.iter_mut().flat_map(|record| &mut record.proxy);
@@ -54,7 +57,8 @@ impl RunRegistry {
         }
     }
 
-    /// Returns the id that the member votes under: its former one, if its slot is still there.
+    /// Gives a member a slot. Returns the id that it votes under, which is its former one if its
+    /// trainer still has a slot.
     pub fn attach(&mut self, run: &RunName, voter: Voter, trainer_nonce: u64) -> MemberId {
         let index = self.records.iter().position(|record| record.run == *run);
         let mut record =
@@ -90,8 +94,8 @@ impl RunRegistry {
         id
     }
 
-    /// A run is under way on other nodes. Should this one be cut off from them, it must not start
-    /// that run anew.
+    /// Records a run that is under way on other nodes, so that this node does not start it anew if
+    /// it is cut off from them.
     pub fn witness(&mut self, run: &RunName) {
         let is_spare = |record: &RunRecord| record.ended || !record.is_own;
         let has_room = self.records.len() < MAX_RECORDS || self.records.iter().any(is_spare);
@@ -100,6 +104,7 @@ impl RunRegistry {
         }
     }
 
+    /// Adds a record, and evicts another if there are too many.
     fn insert(&mut self, record: RunRecord) {
         let idle = self
             .records
@@ -114,14 +119,15 @@ impl RunRegistry {
         self.is_dirty = true;
     }
 
-    /// The member is about to be detached, and not because its trainer has ended.
+    /// Notes that a member is about to be detached although its trainer lives on.
     pub fn suspend(&mut self, run: &RunName, id: &MemberId) {
         if let Some(slot) = self.slot(run, id) {
             slot.occupancy = Occupancy::Suspended;
         }
     }
 
-    /// `is_unsure` is what its trainer had declared.
+    /// Notes that a member was detached. `is_unsure` is [`super::Lineage::unsure`] as last
+    /// declared.
     pub fn detach(&mut self, now: Moment, run: &RunName, id: &MemberId, is_unsure: bool) {
         if let Some(slot) = self.slot(run, id) {
             slot.has_gaps = is_unsure;
@@ -136,7 +142,8 @@ impl RunRegistry {
         });
     }
 
-    /// Says whether the record must be on disk before the member reports that it holds the result.
+    /// Notes that a member enters an exchange that leads to `next`. Returns whether the record must
+    /// be on disk before the member reports that it holds the result.
     pub fn enter(&mut self, run: &RunName, id: &MemberId, next: &Position) -> bool {
         let is_new = self.get(run).is_some_and(|own| !own.is_like_tip(next));
         if let Some(slot) = self.slot(run, id) {
@@ -145,7 +152,8 @@ impl RunRegistry {
         is_new
     }
 
-    /// The member's attempt is over. With `doubt`, it may have been committed.
+    /// Notes that a member's attempt is over. `doubt` is its position, if others may have committed
+    /// it.
     pub fn leave(&mut self, run: &RunName, id: &MemberId, doubt: Option<&Position>) {
         if let Some(slot) = self.slot(run, id) {
             slot.doubt = doubt.cloned().or(slot.doubt.take());
@@ -154,11 +162,12 @@ impl RunRegistry {
         }
     }
 
-    /// The run has committed a round at that position.
+    /// Notes that the run has committed a round at `position`.
     pub fn advance(&mut self, run: &RunName, position: &Position) {
         self.change(run, |record| record.advance(position));
     }
 
+    /// Notes that the run has ended at `position`.
     pub fn end(&mut self, run: &RunName, position: &Position) {
         self.change(run, |record| {
             let is_news = !record.ended && record.tip.is_same(position);
@@ -185,6 +194,7 @@ impl RunRegistry {
         });
     }
 
+    /// Grants a proxy, which counts once it is saved.
     pub fn give_proxy(&mut self, now: Moment, run: &RunName, proxy: Proxy) {
         self.pending.insert(run.clone(), now + SAVE_LIMIT);
         self.change(run, |record| {
@@ -197,7 +207,7 @@ impl RunRegistry {
         self.change(run, |record| record.proxy.take().is_some());
     }
 
-    /// Those records are now on disk.
+    /// Notes that `saved` are on disk, which confirms their proxies.
     pub fn note_saved(&mut self, saved: &[RunRecord]) {
         for on_disk in saved {
             if self
@@ -216,7 +226,8 @@ impl RunRegistry {
         });
     }
 
-    /// Says whether that run has such voters, or `holders` of proxies.
+    /// Dismisses the voters and the proxy `holders` that an operator says are gone. Returns whether
+    /// there were any in a run that has not ended.
     pub fn dismiss(
         &mut self,
         run: &RunName,
@@ -237,7 +248,7 @@ impl RunRegistry {
         })
     }
 
-    /// Says whether there was a record.
+    /// Deletes the record of a run that has no members here, and returns whether there was one.
     pub fn forget(&mut self, run: &RunName) -> bool {
         let before = self.records.len();
         (self.records).retain(|record| record.run != *run || record.has_members());
@@ -245,8 +256,8 @@ impl RunRegistry {
         self.records.len() < before
     }
 
-    /// Ends the holds that are over. A run that `goes_on` then has its empty slots given up, so
-    /// that its quorum no longer counts them. One that has stopped keeps them for heirs.
+    /// Handles the timers. A run that `goes_on` has its empty slots released, so that its quorum no
+    /// longer counts them. A run that has stopped keeps them for successors.
     pub fn review(&mut self, now: Moment, goes_on: impl Fn(&RunRecord) -> bool) {
         let overdue = self.pending.extract_if(.., |_, until| *until <= now);
         for (run, _) in overdue.collect::<Vec<_>>() {
@@ -277,7 +288,8 @@ impl RunRegistry {
         record.slots.iter_mut().find(|slot| slot.voter.id == *id)
     }
 
-    /// `change` says whether it has made news, and so does this.
+    /// Applies `change` to a run's record. Both return whether the change must be announced and
+    /// saved.
     fn change(&mut self, run: &RunName, change: impl FnOnce(&mut RunRecord) -> bool) -> bool {
         let record = self.records.iter_mut().find(|record| record.run == *run);
         let is_news = record.is_some_and(change);

@@ -1,4 +1,4 @@
-//! TODO
+//! The errors with which averaging refuses a command.
 
 use super::{MAX_GATHER, MAX_GROUP};
 use crate::cluster::{MAX_BRANCHES, MemberId, StepId};

@@ -1,16 +1,17 @@
-//! TODO
+//! The roles that a member can have in an all-reduce.
 
 use serde::{Deserialize, Serialize};
 
+/// Whether a member contributes tensors, and whether it reduces.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum MemberRole {
-    /// It has tensors, and reduces.
+    /// The member has tensors, and reduces.
     #[default]
     Full,
-    /// It reduces, and has no tensors.
+    /// The member reduces for others, and has no tensors.
     Auxiliary,
-    /// It accepts no connections, and reduces nothing.
+    /// The member has tensors, accepts no connections, and reduces nothing.
     Client,
 }
 

@@ -1,20 +1,21 @@
-//! TODO
+//! The record that an agent stores and announces for each training run.
 
 use serde::{Deserialize, Serialize};
 
 use super::MAX_GROUP;
 use crate::cluster::{MemberId, NodeName, Position, RunName, Voter};
 
+/// What one agent knows of a training run's progress and of its voters.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RunRecord {
     pub run: RunName,
     /// The latest position that this agent has heard of.
     pub tip: Position,
-    /// All members closed there.
+    /// All members closed at `tip`.
     pub ended: bool,
-    /// This node has had a member in it. Other records are not announced.
+    /// This node has had a member in the run. Only such records are announced.
     pub is_own: bool,
-    /// Those of this node's members, past and present.
+    /// The slots of this node's members, past and present.
     #[serde(rename = "seats")]
     pub slots: Vec<VoterSlot>,
     /// Voters that will never be in a round after `tip`, and whose vote nobody inherits.
@@ -25,19 +26,20 @@ pub struct RunRecord {
     pub proxy: Option<Proxy>,
 }
 
-/// An agent has given the votes of its node's members, for one round, to one member. Any group can
-/// see that a slot is empty, but only one can have its proxy.
+/// An agent's grant of its node's votes, for one round, to one member. Any group can see that a
+/// slot is empty, but only one can hold its proxy.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Proxy {
     pub of: NodeName,
-    /// It is for the round after this.
+    /// The proxy is valid for the round that follows this position.
     pub after: Position,
-    /// With the id that it is attached under.
+    /// The member that holds the proxy, with the id that it is attached under.
     pub holder: Voter,
-    /// It waits to be saved. Meanwhile it binds the agent, and gives no vote.
+    /// The proxy is not yet on disk. It already binds the agent, but gives no vote.
     pub is_pending: bool,
 }
 
+/// The durable state of one voter on this node. It outlasts the voter's trainer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct VoterSlot {
     pub voter: Voter,
@@ -45,24 +47,27 @@ pub struct VoterSlot {
     #[serde(rename = "life")]
     pub trainer_nonce: u64,
     pub occupancy: Occupancy,
-    /// What the exchange that it is in would lead to, if that has other voters than the tip.
+    /// The position that the voter's current exchange leads to, if that has other voters than the
+    /// tip.
     pub entered: Option<Position>,
-    /// A round that the others may have committed on its word.
+    /// A round that the voter was prepared in, and that others may have committed.
     pub doubt: Option<Position>,
-    /// It may have been in rounds that this record does not know of.
+    /// The voter may have been in rounds that this record does not know of.
     pub has_gaps: bool,
-    /// The released voter that its trainer was before it came back, and whose rounds it still holds.
+    /// The released voter that this trainer was before it came back, and whose rounds it still
+    /// holds.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub former: Option<MemberId>,
 }
 
+/// Whether a slot's trainer is there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Occupancy {
     Attached,
-    /// Its agent has stopped or is drained, and its trainer waits to attach again.
+    /// The agent has stopped or is drained, and the trainer waits to attach again.
     Suspended,
-    /// Its agent has just started, and its trainer may be about to attach again.
+    /// The agent has just started, and the trainer may be about to attach again.
     Awaited,
     Vacant,
 }
@@ -72,7 +77,7 @@ pub enum Occupancy {
 pub struct StoredCheckpoint {
     pub run: RunName,
     pub position: Position,
-    /// The run ended with it.
+    /// This is the run's final checkpoint.
     pub ended: bool,
 }
 
@@ -81,11 +86,12 @@ impl VoterSlot {
         matches!(self.occupancy, Occupancy::Vacant | Occupancy::Suspended)
     }
 
-    /// Whether it cannot have helped to commit a round after `position`.
+    /// Whether the voter cannot have helped to commit a round after `position`.
     pub(super) fn is_sure_of(&self, position: &Position) -> bool {
         !self.has_gaps && self.doubt_after(position).is_none()
     }
 
+    /// The round after `position` that the voter may have helped to commit.
     pub(super) fn doubt_after(&self, position: &Position) -> Option<&Position> {
         (self.doubt.as_ref()).filter(|doubt| doubt.is_later_than(position))
     }
@@ -109,7 +115,8 @@ impl RunRecord {
         (self.slots.iter()).any(|slot| slot.occupancy == Occupancy::Attached)
     }
 
-    /// Says whether more than the round has changed.
+    /// Moves the tip to `position` if that is later. Returns whether more than the round has
+    /// changed.
     pub(super) fn advance(&mut self, position: &Position) -> bool {
         if position.history == 0 || !position.is_later_than(&self.tip) {
             return false;
@@ -121,10 +128,12 @@ impl RunRecord {
         is_news
     }
 
+    /// Whether `position` has the branch and the voters of the tip.
     pub(super) fn is_like_tip(&self, position: &Position) -> bool {
         (position.branch(), &position.voters) == (self.tip.branch(), &self.tip.voters)
     }
 
+    /// Drops the slots and releases that no longer bear on any vote.
     pub(super) fn prune(&mut self) {
         let (tip, ended) = (&self.tip, self.ended);
         let votes = |id: &MemberId| !ended && tip.has_voter(id);
@@ -144,7 +153,8 @@ impl RunRecord {
         });
     }
 
-    /// Gives up those of the empty slots that are `due`, and of which all is known.
+    /// Releases the empty slots that are `due`, unless their voters may have been in a later round.
+    /// Returns whether there were any.
     pub(super) fn release(&mut self, due: impl Fn(&MemberId) -> bool) -> bool {
         let is_free = |slot: &&VoterSlot| {
             slot.has_left() && slot.is_sure_of(&self.tip) && due(&slot.voter.id)
@@ -159,6 +169,7 @@ impl RunRecord {
     }
 }
 
+/// Adds to `to` those of `ids` that are voters of the position `of`.
 pub(super) fn add_voters<'a>(
     to: &mut Vec<MemberId>,
     ids: impl Iterator<Item = &'a MemberId>,

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::codec::DenseCodec;
 use crate::tensor::{Difference, Dtype, Fingerprint, Layout};
 
+/// The layout of a member's tensors, and its codec.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Schema {
     pub layout: Arc<Layout>,
@@ -47,7 +48,7 @@ impl Schema {
 }
 
 impl SchemaOutline {
-    /// `None` if it describes nothing that this agent can reduce.
+    /// The schema to reduce by, or `None` if the outline is invalid.
     pub(super) fn schema(&self) -> Option<Schema> {
         let layout = Arc::new(Layout::unnamed(&self.values).ok()?);
         Some(Schema {

@@ -9,10 +9,11 @@ use super::status::Blocker;
 use super::{MAX_GROUP, Message, WaitKind};
 use crate::cluster::{Duration, MemberId, MemberName, Moment, NodeId, RunName, count, list};
 
+/// One step's search for a group.
 pub(super) struct Search {
     run: RunName,
     pub ticket: Ticket,
-    /// Who has been asked. Nobody has during the pause before a retry.
+    /// The node that was asked, or `None` during the backoff before a retry.
     matchmaker: Option<NodeId>,
     not_before: Moment,
     pub ask_at: Moment,
@@ -38,7 +39,7 @@ impl Search {
         }
     }
 
-    /// Asks if it is time to, or if the run has another matchmaker now.
+    /// Sends the request if a resend is due, or if the run has another matchmaker now.
     pub fn advance(
         &mut self,
         cx: &mut Context,
@@ -56,7 +57,8 @@ impl Search {
             .as_ref()
             .is_some_and(|asked| *asked != matchmaker)
         {
-            // A new ticket, so that a group from the old matchmaker cannot claim this member too.
+            // Take a new ticket, so that a group from the old matchmaker cannot claim this member
+            // too.
             self.withdraw(cx);
             *self = Self::new(cx, &self.run, &self.ticket.member, Duration::ZERO);
         }
@@ -77,7 +79,7 @@ impl Search {
         self.ask_at = cx.now + RESEND;
     }
 
-    /// The member's wishes have changed, and the matchmaker should know at once.
+    /// Makes the next request due at once, because its contents have changed.
     pub fn ask_again(&mut self, now: Moment) {
         self.ask_at = now.max(self.not_before);
     }
@@ -93,17 +95,19 @@ impl Search {
         self.pending = Some((pending, now));
     }
 
+    /// Keeps a report that arrived before the group did.
     pub fn keep_early(&mut self, report: Arc<Report>) {
         if self.early.len() < 2 * MAX_GROUP {
             self.early.push(report);
         }
     }
 
-    /// How many members are known to be looking with this one.
+    /// How many members the matchmaker last said were in its pool.
     pub fn pool_size(&self) -> usize {
         self.pending.as_ref().map_or(0, |(pending, _)| pending.have)
     }
 
+    /// Describes what the search is waiting for.
     pub fn blocker(&self, now: Moment) -> Blocker {
         let Some((pending, heard)) = self.pending.as_ref().filter(|(_, at)| now - *at < SILENCE)
         else {

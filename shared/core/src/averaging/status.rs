@@ -1,4 +1,4 @@
-//! What a step and a member look like from outside: to their trainer, and to the console.
+//! The status of steps and members, as trainers and the console see it.
 
 use std::fmt;
 
@@ -10,6 +10,7 @@ use crate::cluster::{
 };
 use crate::codec::DenseCodec;
 
+/// The stages of a step, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
@@ -32,6 +33,7 @@ impl Stage {
     }
 }
 
+/// How a step ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Outcome {
@@ -75,43 +77,45 @@ pub struct Round {
     pub number: u64,
     pub attempt: AttemptId,
     pub members: Vec<MemberName>,
-    /// One for each member. Only the member's own trainer is given it.
+    /// The gathered data of each member. Only the member's own trainer is given this.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gathered: Vec<Gathered>,
-    /// From entering the exchange to committing.
+    /// The time from entering the exchange to committing.
     pub seconds: Duration,
     /// The sum of the members' weights.
     #[serde(default)]
     pub weight: Option<f64>,
-    /// Those that reduced for the members, and are not in the mean.
+    /// The auxiliary members, which reduced but are not in the mean.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub auxiliaries: Vec<MemberName>,
-    /// For each member, the attempt that it had last committed. Only its own trainer is given it.
+    /// The attempt that each member had last committed. Only the member's own trainer is given
+    /// this.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub parents: Vec<Option<AttemptId>>,
-    /// Where it has taken a run that has a history. Only a member's own trainer is given it.
+    /// The run's new position, if it keeps a history. Only the member's own trainer is given this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub position: Option<Box<Position>>,
 }
 
+/// What a step is waiting for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum WaitKind {
-    /// For a matchmaker's first word, or for the pause before a retry to end.
+    /// For a matchmaker's first answer, or for the backoff before a retry to end.
     Matchmaker,
     /// For more members to step.
     Members,
     /// For links to be measured, or for members that it can exchange with.
     Links,
-    /// For enough of the last round's members.
+    /// For a quorum of the last round's members.
     Quorum,
     /// For its own trigger.
     Trigger,
-    /// It is triggered, and its trainer has yet to hand over the tensors.
+    /// For its trainer to hand over the tensors, after the trigger.
     Trainer,
-    /// It is a training member's, begun ahead of time while that still computes.
+    /// For its trainer to finish computing: a training member starts its step ahead of time.
     Compute,
-    /// For peers to be triggered and hand over theirs.
+    /// For peers to be triggered and hand over their tensors.
     #[serde(rename = "mates")]
     Peers,
     /// For tensor bytes.
@@ -126,19 +130,20 @@ pub enum WaitKind {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Wait {
     pub kind: WaitKind,
-    /// Follows the words "waiting for".
+    /// A description that follows the words "waiting for".
     pub text: String,
-    /// Since the stage began, or a byte last moved.
+    /// The time since the stage began, or since a byte last moved.
     pub seconds: Duration,
 }
 
-/// A wait as the phase that is waiting describes it.
+/// What a search or an attempt is waiting for, and on whom.
 pub(super) struct Blocker {
     pub kind: WaitKind,
     pub who: Vec<MemberName>,
     pub text: String,
 }
 
+/// The status of one step.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StepStatus {
     pub id: StepId,
@@ -151,38 +156,38 @@ pub struct StepStatus {
     pub outcome: Option<Outcome>,
     pub weight: f64,
     pub triggered: bool,
-    /// Its trainer has handed over the tensors.
+    /// The trainer has handed over the tensors.
     pub loaded: bool,
     pub began_allreduce: bool,
     pub allow_retries: bool,
-    /// Attempts that failed.
+    /// The number of attempts that failed.
     pub retries: u32,
-    /// Why the last of them did.
+    /// Why the last failed attempt failed.
     #[serde(default)]
     pub last_fault: Option<Fault>,
-    /// Since it began, or how long it took.
+    /// The time since the step began, or how long it took.
     pub elapsed: Duration,
-    /// Until it times out. Unless it `has_deadline`, progress extends this, and a wait for a
-    /// quorum has none.
+    /// The time until the step times out. Without `has_deadline`, progress extends this, and a wait
+    /// for a quorum has no limit.
     pub time_left: Option<Duration>,
     pub has_deadline: bool,
     pub scheduled_in: Option<Duration>,
-    /// Sent and received in its latest attempt.
+    /// The bytes sent and received in the latest attempt.
     pub bytes_moved: u64,
     /// What `bytes_moved` comes to if no weight is 0.
     pub bytes_expected: u64,
-    /// Bytes a second.
+    /// The speed of the exchange, in bytes a second.
     pub rate: Option<u64>,
     pub warnings: Vec<String>,
 }
 
 impl StepStatus {
-    /// Its trainer is still computing, and waits for nobody.
+    /// Whether the step's trainer is still computing, and so waits for nobody.
     pub fn is_ahead_of_time(&self) -> bool {
         (self.wait.as_ref()).is_some_and(|wait| wait.kind == WaitKind::Compute)
     }
 
-    /// As it is shown to others than its trainer.
+    /// A copy without the data that only the step's own trainer is given.
     pub fn without_gathered(&self) -> Self {
         let mut status = self.clone();
         if let Some(Outcome::Done(round)) = &mut status.outcome {
@@ -192,6 +197,7 @@ impl StepStatus {
     }
 }
 
+/// A finished step, and how long ago it ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LastStep {
     #[serde(flatten)]
@@ -199,24 +205,25 @@ pub struct LastStep {
     pub ended_ago: Duration,
 }
 
+/// The status of one member.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MemberStatus {
     pub id: MemberId,
     pub name: MemberName,
     pub run: RunName,
-    /// The size of its tensors.
+    /// The size of the member's tensors.
     pub bytes: u64,
-    /// The last round that it committed, or 0.
+    /// The last round that the member committed, or 0.
     pub round: u64,
     pub round_ago: Option<Duration>,
     /// How long that round's exchange took.
     pub round_seconds: Option<Duration>,
-    /// It could not learn how an attempt ended, and has committed none since.
+    /// The member could not learn how an attempt ended, and has committed none since.
     pub behind: bool,
-    /// Others have committed rounds that it has not.
+    /// Others have committed rounds that this member has not.
     #[serde(default)]
     pub missed_rounds: bool,
-    /// An operator has asked it to average, and it has not stepped since.
+    /// An operator has asked the member to average, and it has not stepped since.
     pub requested: bool,
     pub step: Option<StepStatus>,
     pub last: Option<LastStep>,
@@ -225,28 +232,29 @@ pub struct MemberStatus {
     /// The codec's name.
     #[serde(default = "no_codec")]
     pub codec: String,
-    /// Of its node's link, in bytes a second.
+    /// The bandwidth of the member's node, in bytes a second.
     #[serde(default)]
     pub bandwidth: Option<u64>,
-    /// That figure was given, not measured.
+    /// The bandwidth was declared, not measured.
     #[serde(default)]
     pub bandwidth_declared: bool,
-    /// The fraction of the tensors that it reduced in its latest group.
+    /// The fraction of the tensors that the member reduced in its latest group.
     #[serde(default)]
     pub share: Option<f64>,
-    /// Its trainer is stopped.
+    /// The member's trainer is stopped.
     #[serde(default)]
     pub frozen: bool,
-    /// The run's nodes that it does not exchange with.
+    /// The run's nodes that the member does not exchange with.
     #[serde(default)]
     pub cuts: Cuts,
-    /// Of a training member.
+    /// The state that the member holds, if it is a training member.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lineage: Option<Lineage>,
-    /// Its codec, if it is a sharing member. A cluster state lists those among the others.
+    /// The codec, if this is a sharing member. A cluster state lists those beside averaging's
+    /// members.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shares: Option<String>,
-    /// The fewest members that it goes on with when others leave.
+    /// The fewest members that this one continues with when others leave.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub needs: Option<usize>,
 }
@@ -255,7 +263,7 @@ pub struct MemberStatus {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Status {
     pub members: Vec<MemberStatus>,
-    /// Its latest finished steps, oldest first, those of members that have left included.
+    /// The latest finished steps, oldest first, including those of members that have left.
     pub recent: Vec<LastStep>,
 }
 

@@ -1,4 +1,5 @@
-//! What a node announces of its part in a run. It does not change from round to round.
+//! What a node announces about its members of a sharing run. None of it changes from round to
+//! round.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,11 +7,11 @@ use super::{Absence, Vertex};
 use crate::cluster::{MemberId, MemberName, NodeName, RunName};
 use crate::tensor::Fingerprint;
 
-/// A trainer draws it at random, and keeps it when it attaches to another life of its agent.
+/// A random number that identifies a trainer's process, across restarts of its agent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct TrainerToken(pub u64);
 
-/// A member, and where it sits.
+/// A member, and the vertex of the graph that it occupies.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Occupant {
     pub id: MemberId,
@@ -19,35 +20,38 @@ pub struct Occupant {
     pub vertex: Vertex,
 }
 
+/// What a node announces about one of its members.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MemberInfo {
     pub occupant: Occupant,
-    /// Its trainer gave the vertex. Otherwise it moves when another has the better right.
+    /// The trainer chose the vertex. Otherwise the member moves when another has the better claim.
     pub ranked: bool,
-    /// Higher than that of any member which it knew to have claimed that vertex.
+    /// The strength of the claim to the vertex: higher than that of any claimant the member knew
+    /// of.
     pub claim: u64,
-    /// Of its tensors and its method.
+    /// The fingerprint of the member's tensors and its codec.
     pub schema: Fingerprint,
-    /// It has had a round.
+    /// The member has completed a round.
     #[serde(rename = "proven")]
     pub has_had_round: bool,
     pub absence: Option<Absence>,
 }
 
-/// No member of the node begins round `from` until the epoch `key` is decided.
+/// A node's promise that none of its members begins round `from` until the epoch `key` is decided.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Promise {
     pub key: u64,
     pub from: u64,
 }
 
+/// One node's announcement for one run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RunInfo {
     pub run: RunName,
     pub members: Vec<MemberInfo>,
-    /// The run's other nodes that this one does not count down.
+    /// The run's other nodes that this one does not count as down.
     pub reaches: Vec<NodeName>,
-    /// The latest few, oldest first.
+    /// The node's latest promises, oldest first.
     pub promises: Vec<Promise>,
     /// The wait for the first members is over.
     pub started: bool,

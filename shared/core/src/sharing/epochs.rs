@@ -1,8 +1,9 @@
-//! Agreeing on the round from which a new graph, or a new set of members, holds.
+//! Reconfiguration: the nodes agree on the round from which a new graph, or a new set of members,
+//! holds. Each such configuration is an *epoch*.
 //!
 //! A node that sees a change promises the first round that none of its members has begun, and holds
-//! them back from it. When every node has promised, the highest promise is the round. No node
-//! leads, and no trainer is asked.
+//! them back from it. When every node has promised, the epoch starts at the highest promised round.
+//! There is no leader, and no trainer is asked.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -13,8 +14,8 @@ use super::announcement::{Occupant, Promise};
 use super::{Graph, Topology, Vertex};
 use crate::cluster::{Duration, MemberId, Moment, NodeName};
 
-/// After this, a node decides by the promises that it has. Its edges may then be out of step with
-/// the others' for some rounds, in which both ends leave them out.
+/// How long a node waits for all promises, before it decides by those that it has. Its edges may
+/// then be out of step with the others' for some rounds, in which both ends leave them out.
 const HOLD_LIMIT: Duration = Duration::from_secs(5);
 /// The most promises, pending epochs and decided ones that are kept. The oldest go first.
 const KEPT: usize = 8;
@@ -23,11 +24,11 @@ const KEPT: usize = 8;
 pub struct Epoch {
     key: u64,
     pub from: u64,
-    /// Of the stored graph, or 0 for the default.
+    /// The version of the stored graph, or 0 for the default graph.
     pub version: u64,
     pub topology: Arc<Topology>,
     pub occupants: BTreeMap<Vertex, Occupant>,
-    /// The graph of one round.
+    /// A cache of one round's graph.
     drawn: Option<(u64, Graph)>,
 }
 
@@ -56,7 +57,7 @@ impl Epoch {
         }
     }
 
-    /// Each with the member that sits there, if any does.
+    /// The neighbours of `vertex` in `round`, each with its occupant if it has one.
     pub fn neighbours(&mut self, vertex: Vertex, round: u64) -> Vec<(Vertex, Option<Occupant>)> {
         let round = round * u64::from(self.topology.changes_each_round());
         self.drawn.take_if(|(of, _)| *of != round);
@@ -80,19 +81,21 @@ impl Epoch {
     }
 }
 
+/// One node's decided and pending epochs of a run.
 #[derive(Default)]
 pub struct Epochs {
     decided: VecDeque<Epoch>,
-    /// Each has this node's promise as its `from`.
+    /// The undecided epochs. The `from` of each is this node's promise.
     pending: VecDeque<Epoch>,
     held_since: Moment,
     pub promises: Vec<Promise>,
-    /// The nodes whose promise for the latest is missing.
+    /// The nodes that have not yet promised for the latest pending epoch.
     pub awaited: Vec<NodeName>,
 }
 
 impl Epochs {
-    /// `unbegun` is the first round that no member of this node has begun.
+    /// Promises for `epoch`, unless it is the latest already. `unbegun` is the first round that no
+    /// member of this node has begun.
     pub fn propose(&mut self, now: Moment, mut epoch: Epoch, unbegun: u64) {
         let latest = self.pending.back().or(self.decided.back());
         if latest.is_some_and(|latest| latest.key == epoch.key) {
@@ -109,14 +112,15 @@ impl Epochs {
         if self.pending.is_empty() {
             self.held_since = now;
         }
-        // The first stays, since its promise is what holds the members back.
+        // Keep the first pending epoch, since its promise is what holds the members back.
         if self.pending.len() == KEPT {
             self.pending.remove(1);
         }
         self.pending.push_back(epoch);
     }
 
-    /// Says whether the latest has just been decided. `promises` gives those of another node.
+    /// Decides the pending epochs once all have promised for the latest, and returns whether it
+    /// did. `promises` gives those of another node.
     pub fn decide<'a>(
         &mut self,
         now: Moment,
@@ -143,7 +147,8 @@ impl Epochs {
                 .map(|promise| promise.from),
             };
             let all: Vec<_> = epoch.nodes().into_iter().map(promised).collect();
-            // One that was overtaken counts if all had promised, since some may have decided it.
+            // A superseded epoch still counts if all had promised, since some node may have decided
+            // it.
             if self.pending.is_empty() || all.iter().all(Option::is_some) {
                 epoch.from = all.into_iter().flatten().max().unwrap_or(epoch.from);
                 self.decided.retain(|earlier| earlier.from < epoch.from);
@@ -159,8 +164,9 @@ impl Epochs {
         self.decided.back()
     }
 
-    /// The round that a member goes on with, which is `round` unless it has missed some, and its
-    /// epoch. `None` while it must wait. Nobody waits for one that is `alone`.
+    /// The round that a member has next, and its epoch, or `None` while it must wait. That is
+    /// `round`, unless the member has missed some. A member that is `alone` moves to the latest
+    /// epoch at once.
     pub fn place(
         &mut self,
         occupant: &Occupant,
@@ -196,13 +202,15 @@ impl Epochs {
         Some((round, epoch))
     }
 
-    /// A member that has lost its vertex finishes the rounds that it still has.
+    /// As `place`, for a member that the latest epoch leaves out. It finishes the rounds of its own
+    /// epoch.
     pub fn place_leaver(&mut self, occupant: &Occupant, round: u64) -> Option<(u64, &mut Epoch)> {
         let is_held = self.pending.front().is_some_and(|held| round >= held.from);
         let epoch = self.decided.iter_mut().rfind(|epoch| epoch.from <= round)?;
         (epoch.has(occupant) && !is_held).then_some((round, epoch))
     }
 
+    /// Whether the member has a vertex in the latest epoch.
     pub fn occupants(&self, id: &MemberId) -> bool {
         (self.latest())
             .is_some_and(|epoch| epoch.occupants.values().any(|occupant| occupant.id == *id))

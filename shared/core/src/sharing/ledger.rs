@@ -1,8 +1,13 @@
-//! The ledger: which flows a member has applied, until the other end is known to have done alike.
+//! The ledger, which keeps the run's mean constant when an edge is used by only one of its ends.
 //!
-//! A member keeps the tensors that it offered in an attempt, in their slot, until each neighbour has
-//! said what it did with them. If one end applied the flow and the other did not, both keep their
-//! slots. The other then *pays*: it pulls the old tensors in a later attempt, and applies that flow.
+//! In a round, each end of an edge adds the *flow* `weight · (theirs − ours)` to its tensors. The
+//! two flows cancel only if both ends add theirs, and no atomic commit ensures that. So a member
+//! keeps the tensors that it offered in an attempt, in their slot, and has an *account* with each
+//! neighbour until that neighbour has said what it did with them.
+//!
+//! If both ends applied the flow, or neither did, the account closes. If only one did, the other
+//! has a *debt*, and both keep their slots. The debtor *pays* with a compensating step: in a later
+//! attempt it pulls the old tensors, and applies the flow that it missed.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,9 +15,11 @@ use super::announcement::{Occupant, TrainerToken};
 use super::messages::{FlowClaim, Update};
 use super::{Balance, Unsettled};
 
-/// One is for the attempt at hand. When all are held, the oldest is written off.
+/// The most slots of shared memory that a member has. One is for the current attempt. When all are
+/// held, the accounts of the oldest are written off.
 pub const SLOTS: usize = 4;
 
+/// The slot that holds one attempt's tensors, and the accounts for which it is kept.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HeldSlot {
     pub attempt: u64,
@@ -21,23 +28,24 @@ pub struct HeldSlot {
     accounts: Vec<Account>,
 }
 
-/// With one neighbour, for one attempt.
+/// The flows with one neighbour, for one attempt.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Account {
     peer: Occupant,
     entries: Vec<FlowEntry>,
 }
 
+/// One flow that this member has applied, or is about to.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct FlowEntry {
-    /// The neighbour's attempt.
+    /// The number of the neighbour's attempt.
     other: u64,
     weight: f64,
     /// The attempt whose result holds the flow, until the trainer has taken that.
     pending_in: Option<u64>,
 }
 
-/// A flow that the neighbour has applied, and this member has not.
+/// The flow between this member's attempt `own` and a neighbour's attempt `other`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct EdgeFlow {
     pub own: u64,
@@ -45,16 +53,18 @@ pub struct EdgeFlow {
     pub weight: f64,
 }
 
+/// One member's open accounts.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ledger {
-    /// The latest attempt that has begun, and the latest that is over.
+    /// The number of the latest attempt that has begun. `ended` is the latest that is over.
     pub attempt: u64,
     pub ended: u64,
-    /// Oldest first.
+    /// The held slots, oldest first.
     holds: Vec<HeldSlot>,
 }
 
 impl Account {
+    /// The flows that the neighbour says it has applied, and that this member has not.
     fn debts(&self, attempt: u64, update: &Update) -> impl Iterator<Item = EdgeFlow> {
         let is_owed = |claim: &&FlowClaim| {
             let is_sound = claim.weight > 0.0 && claim.weight <= 1.0;
@@ -70,7 +80,8 @@ impl Account {
             })
     }
 
-    /// For an attempt that is over. `None` if nothing is left to settle.
+    /// The balance of an attempt that is over, given the neighbour's latest update. Returns `None`
+    /// if nothing is left to settle.
     fn balance(&self, attempt: u64, update: Option<&Update>) -> Option<Balance> {
         let is_applied = self.entries.iter().any(|entry| entry.pending_in.is_none());
         let unknown = Some(if is_applied {
@@ -105,13 +116,13 @@ impl Account {
 }
 
 impl Ledger {
-    /// Whether it could have been made by these rules, as one that a trainer hands back must.
+    /// Whether the ledger is within its limits. One that a trainer hands back must be checked.
     pub fn is_sound(&self) -> bool {
         let fits = |hold: &HeldSlot| hold.slot < SLOTS && hold.attempt <= self.attempt;
         self.holds.len() <= SLOTS && self.holds.iter().all(fits) && self.attempt < u64::MAX / 2
     }
 
-    /// Begins an attempt. Returns its slot, and what was written off to make room.
+    /// Begins an attempt. Returns its slot, and the accounts that were written off to free one.
     pub fn open(&mut self, round: u64, peers: Vec<Occupant>) -> (usize, Vec<(u64, Occupant)>) {
         let free = (0..SLOTS).find(|slot| self.holds.iter().all(|hold| hold.slot != *slot));
         let (slot, lost) = free.map(|slot| (slot, Vec::new())).unwrap_or_else(|| {
@@ -140,7 +151,7 @@ impl Ledger {
         (slot, lost)
     }
 
-    /// Ends the attempt at hand. Its flows count if the trainer has `taken` its result.
+    /// Ends the current attempt. Its flows count only if the trainer has `taken` its result.
     pub fn close(&mut self, taken: bool) {
         self.ended = self.attempt;
         for account in self.holds.iter_mut().flat_map(|hold| &mut hold.accounts) {
@@ -159,7 +170,8 @@ impl Ledger {
         self.holds.iter().map(|hold| hold.slot).collect()
     }
 
-    /// Notes a flow of the attempt at hand. One of weight 0 only keeps the neighbour's slot meanwhile.
+    /// Records a flow of the current attempt. A flow of weight 0 only makes the neighbour keep its
+    /// slot meanwhile.
     pub fn claim(&mut self, peer: TrainerToken, EdgeFlow { own, other, weight }: EdgeFlow) {
         let pending_in = Some(self.attempt);
         if let Some(account) = self.account_mut(own, peer) {
@@ -171,13 +183,15 @@ impl Ledger {
         }
     }
 
+    /// Removes a flow that has not been applied.
     pub fn withdraw(&mut self, peer: TrainerToken, own: u64, other: u64) {
         if let Some(account) = self.account_mut(own, peer) {
             (account.entries).retain(|entry| entry.other != other || entry.pending_in.is_none());
         }
     }
 
-    /// The attempts that are held for that member, and the claims from them.
+    /// What to tell `peer`: the attempts whose slots are held for it, and the flows claimed in
+    /// them.
     pub fn statement(&self, peer: TrainerToken) -> (Vec<u64>, Vec<FlowClaim>) {
         let (mut holds, mut claims) = (Vec::new(), Vec::new());
         for (hold, account) in self.accounts().filter(|(_, a)| a.peer.token == peer) {
@@ -192,6 +206,7 @@ impl Ledger {
         (holds, claims)
     }
 
+    /// The flows that this member owes the sender of `update`.
     pub fn debts(&self, update: &Update) -> Vec<EdgeFlow> {
         let with_peer = |(hold, account): &(&HeldSlot, &Account)| {
             account.peer.token == update.token && hold.attempt <= self.ended
@@ -215,7 +230,7 @@ impl Ledger {
         self.forget(|_, _| false);
     }
 
-    /// Closes the accounts of which `gone` says so, given their attempt, whatever their balance.
+    /// Closes, whatever their balance, the accounts for which `gone(attempt, peer)` holds.
     pub fn forget(&mut self, mut gone: impl FnMut(u64, &Occupant) -> bool) {
         let ended = self.ended;
         self.holds.retain_mut(|hold| {
@@ -225,7 +240,7 @@ impl Ledger {
         });
     }
 
-    /// Follows a member to the next life of its agent.
+    /// Updates the id of a neighbour whose agent has restarted.
     pub fn rename(&mut self, occupant: &Occupant) {
         let accounts = self.holds.iter_mut().flat_map(|hold| &mut hold.accounts);
         for account in accounts.filter(|account| account.peer.token == occupant.token) {
@@ -255,6 +270,7 @@ impl Ledger {
         self.accounts().map(|(_, account)| &account.peer)
     }
 
+    /// Whether any account with `peer` is open.
     pub fn deals_with(&self, peer: TrainerToken) -> bool {
         self.peers().any(|occupant| occupant.token == peer)
     }

@@ -1,4 +1,5 @@
-//! Who is in a run and on which vertex, as all its nodes conclude from the same announcements.
+//! Works out who is in a run and on which vertex. All nodes reach the same result from the same
+//! announcements.
 //!
 //! A node is in the run while any node of the run reaches it. So a cut between two nodes costs the
 //! edges between them, and does not give them different graphs.
@@ -19,7 +20,7 @@ pub struct Directory {
 }
 
 impl Directory {
-    /// Returns the runs whose announcement has changed.
+    /// Replaces a node's announcements, and returns the runs for which they have changed.
     pub fn set_infos(&mut self, node: &NodeId, infos: Vec<RunInfo>) -> BTreeSet<RunName> {
         let own = |info: &RunInfo| {
             info.members
@@ -49,7 +50,7 @@ impl Directory {
         self.health.insert(change.node.name.clone(), health);
     }
 
-    /// What an earlier life of the node said does not count.
+    /// A node's announcement for a run, unless the node has restarted since.
     pub fn info(&self, node: &NodeName, run: &RunName) -> Option<&RunInfo> {
         let (incarnation, runs) = self.sites.get(node)?;
         let is_outlived = self
@@ -75,33 +76,36 @@ impl Directory {
             })
     }
 
-    /// `None` for a node whose present life has not been judged yet.
+    /// A node's health, or `None` if its current incarnation has not been judged yet.
     fn state(&self, node: &NodeName) -> Option<NodeState> {
         let (incarnation, state) = self.health.get(node)?;
         (*incarnation >= self.sites.get(node)?.0).then_some(*state)
     }
 
+    /// The run's other nodes that are not down.
     pub fn reaches(&self, run: &RunName) -> Vec<NodeName> {
         let is_live = |node: &&NodeName| self.state(node).is_some_and(|s| s != NodeState::Down);
         self.nodes(run).filter(is_live).cloned().collect()
     }
 }
 
+/// The members of one run, as this node sees them.
 #[derive(Default)]
 pub struct Membership {
-    /// Of every node that has an announcement, and whether this node counts that one down.
+    /// Every announced member, with whether this node counts its node as down.
     infos: BTreeMap<MemberId, (MemberInfo, bool)>,
     tokens: BTreeMap<TrainerToken, MemberId>,
     nodes: BTreeSet<NodeName>,
-    /// Those that mix, whether or not the graph has their vertices.
+    /// The members that mix, whether or not the graph has their vertices.
     pub occupants: BTreeMap<Vertex, Occupant>,
-    /// The schema that the run goes by.
+    /// The run's schema. A member with another does not mix.
     pub schema: Option<Fingerprint>,
-    /// The latest epochs that the nodes on which the run has begun have promised for.
+    /// The keys of the latest promises of the nodes on which the run has begun.
     pub started: BTreeSet<u64>,
 }
 
 impl Membership {
+    /// Works out the membership from this node's announcement `own` and from the others'.
     pub fn of(node: &NodeName, own: &RunInfo, directory: &Directory) -> Self {
         let info_of = |of: &NodeName| match of == node {
             true => Some(own),
@@ -139,7 +143,8 @@ impl Membership {
         membership
     }
 
-    /// That of the members which have had rounds, or else of the most, or else of the first.
+    /// The schema of most members that have had a round, or else of most members, or else of the
+    /// first.
     fn leading_schema(&self) -> Option<Fingerprint> {
         let mut votes = BTreeMap::new();
         for (place, info) in self.within().enumerate() {
@@ -156,6 +161,7 @@ impl Membership {
         infos.filter(|info| self.nodes.contains(&info.occupant.id.node.name))
     }
 
+    /// The members of the run that are not frozen, and whose tensors are finite.
     pub fn present(&self) -> impl Iterator<Item = &MemberInfo> {
         self.within().filter(|info| info.absence.is_none())
     }
@@ -166,6 +172,7 @@ impl Membership {
         (0..).find(|vertex| !claimed.contains(vertex)).unwrap_or(0)
     }
 
+    /// A claim to `vertex` that beats all known ones.
     pub fn next_claim(&self, vertex: Vertex) -> u64 {
         let infos = self.infos.values().map(|(info, _)| info);
         let claims = infos.filter(|info| info.occupant.vertex == vertex);
@@ -175,7 +182,7 @@ impl Membership {
             .unwrap_or(0)
     }
 
-    /// The error says why this node cannot exchange with that member now.
+    /// Finds a member. The error says why this node cannot exchange with it now.
     pub fn presence(&self, id: &MemberId) -> Result<&Occupant, EdgeState> {
         match self.infos.get(id) {
             None => Err(EdgeState::Left),
@@ -188,13 +195,13 @@ impl Membership {
         }
     }
 
-    /// A member that would sit there if it were not lost, frozen or not finite.
+    /// A member that would occupy `vertex` if it were not lost, frozen or not finite.
     pub fn absentee(&self, vertex: Vertex) -> Option<&Occupant> {
         let mut occupants = self.infos.values().map(|(info, _)| &info.occupant);
         occupants.find(|occupant| occupant.vertex == vertex && self.presence(&occupant.id).is_err())
     }
 
-    /// Where that trainer is now, if it is present.
+    /// Finds a trainer's member, if it is present.
     pub fn find(&self, token: TrainerToken) -> Option<&Occupant> {
         self.presence(self.tokens.get(&token)?).ok()
     }

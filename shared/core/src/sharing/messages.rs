@@ -1,5 +1,5 @@
-//! What members tell one another. An update is all that its sender has to say to that member, so any
-//! may be lost, repeated or overtaken.
+//! The messages between the members of a sharing run. An update holds the sender's whole state
+//! towards the recipient, so any may be lost, repeated or reordered.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,6 +7,7 @@ use super::announcement::TrainerToken;
 use crate::cluster::{MemberId, RunName};
 use crate::tensor::Layout;
 
+/// A message from one member to another.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Message {
     pub run: RunName,
@@ -15,11 +16,13 @@ pub struct Message {
     pub body: Body,
 }
 
+/// The kinds of message.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Body {
     Update(Update),
-    /// From a member that does not fit the run, so that it can say how.
+    /// Asks for the recipient's schema, so that a member whose own differs can describe the
+    /// difference.
     Describe,
     Schema {
         layout: Layout,
@@ -27,68 +30,73 @@ pub enum Body {
     },
 }
 
-/// An *attempt* is one try of one member at a round. Each member numbers its own.
+/// The sender's whole state towards the recipient. An *attempt* is one try at a round, and each
+/// member numbers its own.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Update {
     pub token: TrainerToken,
-    /// Orders the updates of one member id.
+    /// A sequence number, which orders the updates of one member id.
     pub number: u64,
-    /// It wants an update in return.
+    /// The sender wants an update in return.
     pub asks: bool,
-    /// The lowest round in which it may still mix with the addressee.
+    /// The lowest round in which the sender may still mix with the recipient.
     pub position: u64,
-    /// Their lanes have failed, and it does not mix with the addressee for now.
+    /// Their lanes have failed, and the sender does not mix with the recipient for now.
     pub avoids: bool,
     pub offer: Option<Offer>,
-    /// Its attempts up to this one are over.
+    /// The sender's attempts up to this one are over.
     pub ended: u64,
-    /// The addressee's `ended` as it knows it. It makes no new claim on those attempts, but to pay.
+    /// The recipient's `ended`, as the sender knows it. The sender makes no new claim on those
+    /// attempts, except to pay a debt.
     pub heard: u64,
-    /// The attempts whose tensors it keeps for the addressee.
+    /// The attempts whose tensors the sender keeps for the recipient.
     pub holds: Vec<u64>,
     pub claims: Vec<FlowClaim>,
 }
 
+/// An offer to use an edge in one round.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Offer {
     pub round: u64,
     pub attempt: u64,
     pub degree: u32,
     pub intent: Intent,
-    /// Counts the changes to its public copy.
+    /// Counts the changes to the sender's public copy.
     pub version: u64,
-    /// It has all that it needs of the addressee's tensors.
+    /// The sender has all that it needs of the recipient's tensors.
     pub served: bool,
 }
 
+/// What a member offers to do on an edge.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Intent {
     Mixes,
-    /// It is new, and takes on one neighbour's tensors without giving its own.
+    /// The member is new, and copies one neighbour's tensors without giving its own.
     Adopts,
     NotFinite,
     Declines,
 }
 
-/// A flow between an attempt of the sender and one of the addressee.
+/// A flow that the sender applies, between its attempt `own` and the recipient's attempt `other`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FlowClaim {
     pub own: u64,
     pub other: u64,
     pub weight: f64,
-    /// It is in the sender's tensors. Until then, it may yet be withdrawn.
+    /// The flow is in the sender's tensors. Until then, it may still be withdrawn.
     pub made: bool,
 }
 
 impl Update {
+    /// The sender's claims on one attempt of the recipient.
     pub fn claims_on(&self, attempt: u64) -> impl Iterator<Item = &FlowClaim> {
         self.claims
             .iter()
             .filter(move |claim| claim.other == attempt)
     }
 
-    /// Whether it has let go of that attempt of its own.
+    /// Whether the sender has freed the slot of that attempt of its own.
     pub fn has_released(&self, attempt: u64) -> bool {
         attempt <= self.ended && !self.holds.contains(&attempt)
     }

@@ -1,11 +1,12 @@
 //! Sharing: each member mixes its tensors with those of its neighbours in a graph (D-PSGD).
 //!
-//! Three layers, none of which relies on the one before for its safety:
+//! [`Sharing`] is one agent's state machine. The protocol has three layers, and none relies on the
+//! one before for its safety.
 //!
-//! 1. The run's nodes agree on who sits where, and from which round (`membership`, `epochs`).
-//! 2. The two ends of each edge agree on using it in a round, and pull each other's tensors
-//!    (`member`). An edge that either does not know of is left out by both.
-//! 3. If only one end used it after all, the other makes that up later (`ledger`).
+//! First, the run's nodes agree on which member has which vertex, and from which round
+//! (`membership`, `epochs`). Then the two ends of each edge agree to use it in a round, and pull
+//! each other's tensors (`member`). An edge that either end does not know of is left out by both.
+//! Last, if only one end used an edge after all, the other compensates for that later (`ledger`).
 
 mod announcement;
 mod config;

@@ -1,4 +1,4 @@
-//! What the machine asks of its shell.
+//! What the sharing machine asks of its driver.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,6 +6,7 @@ use super::mixing::Form;
 use super::{Message, Vertex};
 use crate::cluster::{Level, MemberId, RunName};
 
+/// An action for the driver to carry out.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Output {
     Send(Box<Message>),
@@ -17,7 +18,7 @@ pub enum Output {
         slot: usize,
         publish: bool,
     },
-    /// Stop the member's pulls. Unless it is `kept`, its sum then counts as zero.
+    /// Stop the member's pulls, and clear its sum unless that is `kept`.
     Restart {
         member: MemberId,
         kept: bool,
@@ -28,7 +29,7 @@ pub enum Output {
     Halt {
         member: MemberId,
     },
-    /// Some step has a new instruction for its trainer.
+    /// The member's step has a new instruction for its trainer.
     Instruction(MemberId),
     AnnouncementChanged,
     Event {
@@ -38,26 +39,27 @@ pub enum Output {
     },
 }
 
+/// A transfer of a neighbour's tensors, whose flow is added to the member's sum.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pull {
-    /// Unique for the member.
+    /// Identifies the pull among those of the member.
     pub number: u64,
     pub request: Request,
-    /// Where the other sits.
+    /// The neighbour's vertex.
     pub vertex: Vertex,
-    /// What this member offered, which the flow is reckoned from.
+    /// This member's attempt, whose tensors in `slot` the flow is computed against.
     pub attempt: u64,
     pub slot: usize,
     pub round: u64,
     pub weight: f64,
 }
 
-/// For the tensors that a member offered in one of its attempts.
+/// A request for the tensors that a member offered in one of its attempts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Request {
     pub run: RunName,
     pub asker: MemberId,
-    /// Where the asker sits, to count the bytes by.
+    /// The asker's vertex, under which the bytes are counted.
     pub vertex: Vertex,
     pub source: MemberId,
     pub attempt: u64,

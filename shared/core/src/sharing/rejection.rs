@@ -1,9 +1,10 @@
-//! TODO
+//! The errors with which sharing refuses a command.
 
 use super::config::MAX_MEMBERS;
 use super::{MAX_VERTICES, Vertex};
 use crate::cluster::{MemberId, MemberName, StepId};
 
+/// Why a command was not carried out.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Rejection {
     #[error("there is no member {0}")]

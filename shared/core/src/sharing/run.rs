@@ -10,7 +10,7 @@ use super::membership::{Directory, Membership};
 use super::{Config, MAX_VERTICES, MemberSpec, Output, Rejection, RunStatus, Topology, Vertex};
 use crate::cluster::{Duration, Level, MemberId, MemberName, Moment, NodeId, RunName, count, list};
 
-/// With no size to go by, a run begins when no member has attached for this long.
+/// A run of unknown size begins when no member has attached for this long.
 const QUIET: Duration = Duration::from_secs(3);
 
 /// What all runs of an agent share.
@@ -22,10 +22,11 @@ pub struct AgentState {
     pub out: VecDeque<Output>,
 }
 
+/// One run, on a node that has members in it.
 pub struct Run {
     pub info: RunInfo,
     pub members: BTreeMap<MemberId, Member>,
-    /// Its version, and the graph.
+    /// The topology, with its version.
     pub topology: (u64, Arc<Topology>),
     membership: Membership,
     epochs: Epochs,
@@ -35,7 +36,7 @@ pub struct Run {
     arrived: BTreeSet<Vertex>,
     last_arrival: Moment,
     assembly: Option<String>,
-    /// The seating must be worked out again.
+    /// The membership must be worked out again.
     pub is_stale: bool,
 }
 
@@ -61,6 +62,7 @@ impl Run {
         }
     }
 
+    /// Adds a member, and gives it a name and a vertex.
     pub fn attach(
         &mut self,
         shared: &AgentState,
@@ -94,7 +96,7 @@ impl Run {
             name: (name.into_iter().chain(numbered).find(is_free)).ok_or(Rejection::RunIsFull)?,
             vertex: (spec.rank.or(vertex)).unwrap_or_else(|| self.membership.free_vertex()),
         };
-        // One that comes back does not push out a member that has taken its place meanwhile.
+        // A member that comes back does not displace one that has taken its vertex meanwhile.
         let claim = match spec.former() {
             Some(_) => 0,
             None => self.membership.next_claim(occupant.vertex),
@@ -121,7 +123,7 @@ impl Run {
         Some(result)
     }
 
-    /// Does all that can be done now, for the run and for each member.
+    /// Does whatever is due, for the run and for each member.
     pub fn advance(&mut self, shared: &mut AgentState) {
         let ids: Vec<_> = self.members.keys().cloned().collect();
         ids.iter().for_each(|id| self.review_info(shared.now, id));
@@ -197,8 +199,8 @@ impl Run {
         self.info = info;
     }
 
-    /// Moves one member without a rank that has lost its vertex, or has none in the graph, to a
-    /// free one. Says whether there was such a member.
+    /// Finds a member without a rank that has lost its vertex, or has none in the graph, and moves
+    /// it to a free one. Returns whether there was such a member.
     fn move_a_member(&mut self) -> bool {
         let (membership, room) = (&self.membership, self.topology.1.room());
         let free = membership.free_vertex();
@@ -215,6 +217,7 @@ impl Run {
         moved.is_some()
     }
 
+    /// Decides whether the run's first round may begin.
     fn assemble(&mut self, shared: &AgentState) {
         if !self.info.started {
             let known = self.arrived.len();
@@ -226,7 +229,8 @@ impl Run {
                 .members
                 .values()
                 .any(|member| member.step_id().is_some());
-            // Another node's update counts only if this one knows of the same members.
+            // That the run has begun on another node counts only if this one knows of the same
+            // members.
             let latest = self.info.promises.last();
             let has_begun = latest.is_some_and(|own| self.membership.started.contains(&own.key));
             self.assembly = self.missing_for_start(shared).filter(|_| !has_begun);
@@ -275,6 +279,7 @@ impl Run {
         }
     }
 
+    /// Decides the pending epochs, and logs a change of graph.
     fn decide(&mut self, shared: &mut AgentState) {
         let (directory, run) = (&shared.directory, &self.info.run);
         let promises = |node: &_| directory.info(node, run).map_or(&[][..], |c| &c.promises);

@@ -1,4 +1,5 @@
-//! One agent's sharing: the machine that its shell, or the simulator, drives.
+//! One agent's sharing state machine. The daemon or the simulator calls a command or an input with
+//! the current time, and then takes the outputs from [`Sharing::poll`].
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -16,9 +17,10 @@ use crate::cluster::{
     Duration, HealthChange, MemberId, MemberName, Moment, NodeId, NodeName, RunName, StepId,
 };
 
-/// How often all that has no deadline of its own is looked at, while there are members.
+/// How often `tick` is due while there are members.
 const TICK: Duration = Duration::from_millis(100);
 
+/// The sharing state machine of one agent.
 pub struct Sharing {
     shared: AgentState,
     runs: BTreeMap<RunName, Run>,
@@ -46,7 +48,7 @@ impl Sharing {
 
     // Commands.
 
-    /// Returns its name and its vertex. `id` must be new.
+    /// Adds a member under a new `id`, and returns its name and its vertex.
     pub fn attach(
         &mut self,
         now: Moment,
@@ -78,6 +80,7 @@ impl Sharing {
         }
     }
 
+    /// Begins a step.
     pub fn begin(
         &mut self,
         now: Moment,
@@ -92,7 +95,8 @@ impl Sharing {
         self.drive(now, member, |member, cx| member.begin(cx, step, begin))
     }
 
-    /// The trainer has followed a `Load` instruction. It mixes with the neighbours `chosen`, or with all.
+    /// Notes that the trainer has followed a `Load` instruction. The member mixes with the
+    /// neighbours `chosen`, or with all.
     pub fn load(
         &mut self,
         now: Moment,
@@ -103,12 +107,12 @@ impl Sharing {
         self.drive(now, member, |member, cx| member.load(cx, attempt, chosen))?
     }
 
-    /// The trainer is done with its step. `taken` is the last attempt whose `Take` instruction it followed.
+    /// Ends a step. `taken` is the last attempt whose `Take` instruction the trainer followed.
     pub fn end(&mut self, now: Moment, member: &MemberId, taken: u64) -> Result<(), Rejection> {
         self.drive(now, member, |member, cx| member.end(cx, taken))
     }
 
-    /// Says whether it came in time.
+    /// Cancels a step unless its sum is ready, and returns whether it did.
     pub fn cancel(&mut self, now: Moment, step: &StepId, by: &str) -> Result<bool, Rejection> {
         let owner = self.members().find(|member| member.step_id() == Some(step));
         let owner = owner.ok_or_else(|| Rejection::NoStep(step.clone()))?;
@@ -139,6 +143,7 @@ impl Sharing {
         }
     }
 
+    /// Takes another node's announcements.
     pub fn infos_changed(&mut self, now: Moment, node: &NodeId, infos: Vec<RunInfo>) {
         let changed = self.shared.directory.set_infos(node, infos);
         self.refresh(now, |run| changed.contains(run));
@@ -149,13 +154,13 @@ impl Sharing {
         self.refresh(now, |_| true);
     }
 
-    /// A node that was down has left the cluster, and another may take its name.
+    /// Forgets a node that has been removed from the cluster. Another may take its name.
     pub fn forget(&mut self, now: Moment, node: &NodeName) {
         self.shared.directory.forget(node);
         self.refresh(now, |_| true);
     }
 
-    /// With no graph, the run has the default one.
+    /// Sets a run's topology and its version. `None` restores the default.
     pub fn graph_changed(&mut self, now: Moment, name: &RunName, graph: Option<(u64, Topology)>) {
         let graph = graph.map(|(version, topology)| (version, Arc::new(topology)));
         if let Some(run) = self.runs.get_mut(name) {
@@ -173,7 +178,7 @@ impl Sharing {
             .ok();
     }
 
-    /// The error is the offset of a value that is not finite.
+    /// Takes the result of [`Output::Pack`]. The error is the offset of a value that is not finite.
     pub fn packed(
         &mut self,
         now: Moment,
@@ -185,7 +190,8 @@ impl Sharing {
             .ok();
     }
 
-    /// With a failure comes whether any of the flow had been added.
+    /// Takes the result of [`Output::Pull`]. An error comes with whether part of the flow had been
+    /// added.
     pub fn pulled(
         &mut self,
         now: Moment,
@@ -197,7 +203,7 @@ impl Sharing {
             .ok();
     }
 
-    /// Further bytes that have gone to and come from a vertex.
+    /// Counts the bytes sent to and received from `vertex`.
     pub fn count(&mut self, now: Moment, member: &MemberId, vertex: Vertex, bytes: (u64, u64)) {
         let run = self
             .run_of_member
@@ -215,9 +221,10 @@ impl Sharing {
             .for_each(|run| run.advance(&mut self.shared));
     }
 
-    // Outputs, and questions.
+    // Outputs and queries.
 
-    /// A message between two members of this agent is delivered here.
+    /// The next output. A message between two members of this agent is delivered here, and not
+    /// returned.
     pub fn poll(&mut self) -> Option<Output> {
         loop {
             match self.shared.out.pop_front()? {
@@ -245,17 +252,18 @@ impl Sharing {
         instruction.ok_or_else(|| Rejection::NoStep(step.clone()))
     }
 
-    /// The slot and the round of a member's attempt, for as long as it keeps those tensors.
+    /// The slot and the round of a member's attempt, for as long as it holds those tensors.
     pub fn source(&self, member: &MemberId, attempt: u64) -> Option<(usize, u64)> {
         self.member(member).ok()?.source(attempt)
     }
 
-    /// The members that mix in its run, and whether an operator has asked it for a round.
+    /// How many members mix in the member's run, and whether an operator has asked it for a round.
     pub fn run_view(&self, member: &MemberId) -> Result<(usize, bool), Rejection> {
         let member = self.member(member)?;
         Ok((self.runs[&member.spec.run].size(), member.requested))
     }
 
+    /// What this agent announces, for each of its runs.
     pub fn infos(&self) -> Vec<RunInfo> {
         self.runs.values().map(|run| run.info.clone()).collect()
     }
@@ -268,6 +276,7 @@ impl Sharing {
             .collect()
     }
 
+    /// The other nodes of the runs that this agent takes part in.
     pub fn run_peers(&self) -> BTreeSet<NodeName> {
         let nodes = |run| self.shared.directory.nodes(run);
         self.runs.keys().flat_map(nodes).cloned().collect()
@@ -300,6 +309,7 @@ impl Sharing {
             .ok_or_else(|| Rejection::NoMember(id.clone()))
     }
 
+    /// Updates the runs that are concerned by a change, and drops those that have no members.
     fn refresh(&mut self, now: Moment, is_concerned: impl Fn(&RunName) -> bool) {
         self.shared.now = now;
         self.runs.retain(|name, run| {

@@ -1,4 +1,4 @@
-//! How far apart a run's models are, estimated from their sketches of one and the same round.
+//! Estimates how far apart a run's models are, from their sketches of the same round.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -7,12 +7,13 @@ use serde::{Deserialize, Serialize};
 use super::mixing::Sketch;
 use crate::cluster::{Duration, MemberId, Moment, RunName};
 
-/// Beside its latest sketch, a member announces this many from rounds that the others pick too.
+/// How many *landmarks* a member announces beside its latest sketch. A landmark is the sketch of a
+/// round that the other members are likely to pick too.
 const LANDMARKS: usize = 4;
 /// The most points of a run's history. When it is full, every other one goes.
 const POINTS: usize = 128;
 
-/// One member's, as its node announces them.
+/// One member's sketches by round, as its node announces them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sketches {
     pub run: RunName,
@@ -30,8 +31,8 @@ pub struct SketchSampler {
 }
 
 impl SketchSampler {
-    /// Landmarks lie about `interval` apart. Their rounds are multiples of a power of two, so that
-    /// members whose paces differ a little still have some in common.
+    /// Takes a round's sketch. Landmarks lie about `interval` apart. Their rounds are multiples of
+    /// a power of two, so that members whose paces differ a little still have some in common.
     pub fn record(&mut self, now: Moment, round: u64, sketch: Sketch, interval: Duration) {
         if let Some((then, ..)) = self.latest.replace((now, round, sketch)) {
             let took = (now - then).min(interval);
@@ -50,6 +51,7 @@ impl SketchSampler {
     }
 }
 
+/// The spread at one round.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SpreadPoint {
     pub round: u64,
@@ -58,9 +60,10 @@ pub struct SpreadPoint {
     pub spread: f64,
 }
 
+/// A run's spread over time.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Spread {
-    /// Oldest first.
+    /// The points, oldest first.
     pub points: Vec<SpreadPoint>,
 }
 
@@ -69,7 +72,7 @@ impl Spread {
     pub fn observe(&mut self, members: &[&BTreeMap<u64, Sketch>]) {
         let [first, _, ..] = members else { return };
         let newest = members.iter().flat_map(|rounds| rounds.keys()).max();
-        // A run that has started afresh.
+        // The run has started again.
         if newest.is_some() && newest < self.points.last().map(|last| &last.round) {
             self.points.clear();
         }
@@ -83,7 +86,7 @@ impl Spread {
         }
     }
 
-    /// Keeps the points evenly spaced over all rounds, and the latest.
+    /// Adds a point, and thins the others so that they stay evenly spaced over all rounds.
     fn add(&mut self, point: SpreadPoint) {
         if let [first, .., before, last] = self.points[..]
             && (last.round - before.round).saturating_mul(POINTS as u64) < last.round - first.round

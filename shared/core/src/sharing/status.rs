@@ -1,4 +1,4 @@
-//! What sharing looks like from outside: to a trainer, and to the console.
+//! The status of sharing, as trainers and the console see it.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use crate::cluster::{Duration, MemberId, MemberName, RunName, StepId};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Absence {
-    /// Its last tensors were not finite, and it has offered no others.
+    /// The member's last tensors were not finite, and it has offered no others.
     NotFinite,
     Frozen,
 }
@@ -25,7 +25,7 @@ pub enum EdgeState {
     Used,
     /// One end's hook left it out.
     Declined,
-    /// One end is new, and takes on a neighbour's tensors.
+    /// One end is new, and copies a neighbour's tensors.
     Adopting,
     Vacant,
     Lost,
@@ -61,31 +61,32 @@ impl EdgeState {
     }
 }
 
+/// One edge, as one of its ends sees it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EdgeStatus {
     pub vertex: Vertex,
     pub member: Option<MemberName>,
     pub state: EdgeState,
-    /// 0 unless the two have agreed to use it.
+    /// The mixing weight, which is 0 unless both ends have agreed to use the edge.
     pub weight: f64,
-    /// In bytes, since this member attached.
+    /// The bytes sent since this member attached.
     pub sent: u64,
     pub received: u64,
     /// Bytes sent a second, over the last 5 to 10 s.
     pub rate: u64,
 }
 
-/// How an edge of a past round stands, if not as it should.
+/// The state of an edge of a past round that is not settled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Balance {
-    /// Only the neighbour used it.
+    /// Only the neighbour used the edge.
     Owes,
-    /// Only this member did.
+    /// Only this member used the edge.
     Owed,
-    /// This member used it, and the neighbour has not said whether it did.
+    /// This member used the edge, and the neighbour has not said whether it did.
     Unconfirmed,
-    /// This member did not, and the neighbour has not said.
+    /// This member did not use the edge, and the neighbour has not said whether it did.
     Unknown,
 }
 
@@ -95,6 +96,7 @@ impl Balance {
     }
 }
 
+/// An open account with a neighbour, for a past round.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Unsettled {
     pub member: MemberName,
@@ -102,6 +104,7 @@ pub struct Unsettled {
     pub balance: Balance,
 }
 
+/// What a step is waiting for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum WaitKind {
@@ -120,11 +123,12 @@ pub enum WaitKind {
     Tensors,
 }
 
+/// What a step is waiting for, and on whom.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Wait {
     pub kind: WaitKind,
     pub who: Vec<MemberName>,
-    /// Follows the updates "waiting for".
+    /// A description that follows the words "waiting for".
     pub text: String,
 }
 
@@ -142,30 +146,32 @@ pub enum Ending {
     TimedOut {
         text: String,
     },
-    /// Its own tensors are not. The round counts as had.
+    /// The member's own tensors are not finite. The round counts as completed.
     NotFinite {
         round: u64,
         text: String,
     },
-    /// It cannot be in this run: for its tensors, its method or its rank.
+    /// The member's tensors, codec or rank conflict with the run's.
     Mismatch {
         text: String,
     },
 }
 
+/// The status of one step.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StepStatus {
     pub id: StepId,
     pub wait: Option<Wait>,
     pub elapsed: Duration,
-    /// Since anything happened.
+    /// The time since the step last made progress.
     pub still_for: Duration,
     pub time_left: Duration,
     pub has_deadline: bool,
-    /// Sent and received.
+    /// The bytes sent and received.
     pub bytes_moved: u64,
 }
 
+/// A finished step, and how long ago it ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LastStep {
     pub step: StepStatus,
@@ -173,33 +179,35 @@ pub struct LastStep {
     pub ended_ago: Duration,
 }
 
+/// The status of one member.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MemberStatus {
     pub id: MemberId,
     pub name: MemberName,
-    /// `None` for one that the graph has no place for.
+    /// The member's vertex, or `None` if the graph has no place for it.
     pub vertex: Option<Vertex>,
     pub method: String,
-    /// The size of its tensors.
+    /// The size of the member's tensors.
     pub bytes: u64,
-    /// It is an optimizer's.
+    /// The member belongs to an optimizer.
     pub trains: bool,
     pub absence: Option<Absence>,
-    /// An operator has asked for a round, and it has not stepped since.
+    /// An operator has asked for a round, and the member has not stepped since.
     pub requested: bool,
-    /// The last that it had, or 0.
+    /// The last round that the member completed, or 0.
     pub round: u64,
     pub round_ago: Option<Duration>,
     pub round_seconds: Option<Duration>,
     pub step: Option<StepStatus>,
     pub last: Option<LastStep>,
-    /// Of the round at hand, or else of the last.
+    /// The edges of the current round, or else of the last.
     pub edges: Vec<EdgeStatus>,
-    /// Over all edges that it has had.
+    /// The bytes sent over all edges since the member attached.
     pub sent: u64,
     pub unsettled: Vec<Unsettled>,
 }
 
+/// One node's part in one run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RunStatus {
     pub run: RunName,

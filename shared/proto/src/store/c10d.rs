@@ -1,4 +1,4 @@
-//! The protocol of PyTorch's TCPStore: an opcode and its fields, with no length round them.
+//! The wire protocol of PyTorch's TCPStore: an opcode and its fields, with no length prefix.
 
 use zwerm_core::store::{
     Blob, MAX_KEY, MAX_KEYS_IN_REQUEST, MAX_MESSAGE, MAX_VALUE, Reply, Request,
@@ -9,12 +9,14 @@ pub const GREETING: [u8; 5] = [0x00, 0xce, 0xf7, 0x85, 0x3c];
 pub const ADD: u8 = 0x04;
 pub const BARRIER: u8 = 0x12;
 
+/// Why parsing stopped.
 enum Stop {
     Incomplete,
     Wrong(String),
 }
 
-/// A request is gone through twice. Nothing is copied until it is known to be whole.
+/// A cursor over a request. A long request is parsed twice, so that nothing is copied until it is
+/// known to be complete.
 struct Fields<'a> {
     bytes: &'a [u8],
     at: usize,
@@ -141,10 +143,10 @@ impl Fields<'_> {
     }
 }
 
-/// The first request in `bytes` and its length, once it is whole. A limit is held against a length
-/// before the bytes that it promises have come.
+/// Parses the first request in `bytes`, and returns it with its length once it is complete. A
+/// length is checked against its limit before the bytes that it announces have come.
 pub fn parse(bytes: &[u8]) -> Result<Option<(Request, usize)>, String> {
-    /// To copy so little in vain costs less than a second pass.
+    /// Up to this length, copying an incomplete request costs less than a second pass.
     const SHORT: usize = 1_024;
     let pass = |is_whole| {
         let mut fields = Fields {
@@ -167,8 +169,8 @@ pub fn parse(bytes: &[u8]) -> Result<Option<(Request, usize)>, String> {
     }
 }
 
-/// The protocol has no error reply: for one, the connection must be closed. Long values are not
-/// copied: each is returned with the place in `to` at which it belongs.
+/// Appends a reply to `to`. Long values are not copied: each is returned with its offset in `to`.
+/// The protocol has no error reply, so on an error the connection must be closed.
 pub fn encode(reply: &Reply, to: &mut Vec<u8>) -> Result<Vec<(usize, Blob)>, String> {
     const LONG: usize = 32 << 10;
     let mut long = Vec::new();

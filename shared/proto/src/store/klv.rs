@@ -1,4 +1,4 @@
-//! The protocol of CuPy's store: one frame each way on a connection, each of 264 bytes.
+//! The wire protocol of CuPy's store: one frame each way on a connection, each of 264 bytes.
 
 use zwerm_core::store::{Blob, Reply, Request};
 
@@ -7,12 +7,14 @@ pub const FRAME: usize = 8 + BODY;
 const INTEGER: u8 = b'i';
 const BYTES: u8 = b'b';
 
-/// Whether a connection that begins so can be CuPy's. Its first four bytes are a small number.
+/// Whether a connection that starts with `bytes` can be CuPy's, whose first four bytes are a small
+/// number.
 pub fn may_begin(bytes: &[u8]) -> bool {
     bytes.iter().take(4).skip(1).all(|byte| *byte == 0)
 }
 
-/// An error's text is for the client. Where CuPy's server has one, it is the same.
+/// Parses a request. The error's text goes to the client, and matches that of CuPy's server where
+/// it has one.
 pub fn parse(frame: &[u8; FRAME]) -> Result<Request, String> {
     let number = |at: usize| i32::from_le_bytes(std::array::from_fn(|byte| frame[at + byte]));
     let (action, length) = (number(0), number(4));
@@ -52,6 +54,7 @@ fn parse_set(body: &[u8]) -> Result<Request, String> {
     })
 }
 
+/// Encodes a reply.
 pub fn encode(reply: &Reply) -> [u8; FRAME] {
     match reply {
         Reply::Stored | Reply::Released => frame(0, &[0]),
@@ -73,7 +76,7 @@ pub fn encode(reply: &Reply) -> [u8; FRAME] {
     }
 }
 
-/// The client reads an error as ASCII.
+/// Encodes an error, which the client reads as ASCII.
 pub fn error(text: &str) -> [u8; FRAME] {
     let ascii = text
         .chars()

@@ -17,29 +17,32 @@ pub struct Hello {
     pub resume: Resume,
 }
 
+/// The home's answer to a [`Hello`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Welcome {
-    /// The number of the request to go on with. With none, the endpoint's clients are given up.
+    /// The number of the request to resume from. `None` means that the endpoint's clients were
+    /// dropped.
     pub applied: Option<u64>,
 }
 
-/// An empty one only confirms, or shows that the link lives.
+/// Consecutive messages of a link. An empty batch is an acknowledgement or a keep-alive.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Batch<T> {
-    /// The number of its first message.
+    /// The sequence number of the first message.
     pub first: u64,
     pub messages: Vec<(ClientNo, T)>,
-    /// How many of the other side's messages the sender has had.
+    /// Acknowledges this many of the other side's messages.
     pub had: u64,
 }
 
 pub type Requests = Batch<Request>;
 pub type Replies = Batch<Reply>;
 
+/// An operator's change to a store.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum StoreAction {
-    /// These two are for the whole cluster.
+    /// `Open` and `Close` apply to the whole cluster, and may go to any agent.
     Open {
         spec: Box<Spec>,
     },
@@ -47,7 +50,7 @@ pub enum StoreAction {
         name: StoreName,
         id: u32,
     },
-    /// These go to the home.
+    /// `Set` and `Reset` go to the store's home.
     Set {
         name: StoreName,
         id: u32,
@@ -72,7 +75,7 @@ impl fmt::Display for StoreAction {
     }
 }
 
-/// For a key's value or, with none named, for all that the home can tell.
+/// Asks a store's home for one key's value or, with no key, for the store's contents.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StoreQuestion {
     pub name: StoreName,
@@ -80,6 +83,7 @@ pub struct StoreQuestion {
     pub key: Option<Blob>,
 }
 
+/// The answer to a [`StoreQuestion`], or one part of it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum StoreAnswer {

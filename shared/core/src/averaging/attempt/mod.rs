@@ -1,4 +1,5 @@
-//! One member's part in one group: waiting for all to be ready, exchanging, and deciding.
+//! An attempt: one member's part in one group. The member waits until all are ready, exchanges
+//! tensors, and then commits or aborts by the protocol in [`super::commit`].
 
 mod obstacles;
 mod reports;
@@ -23,34 +24,38 @@ use crate::cluster::{Duration, MemberName, Moment, NodeId, list};
 pub(super) enum Ending {
     Committed,
     Aborted(Fault),
-    /// This member had reported, and does not know what the others decided.
+    /// This member had reported that it holds the result, and could not learn what the others
+    /// decided.
     Unknown(Fault),
 }
 
+/// What this member has heard from one member of the group.
 struct PeerProgress {
     heard: Moment,
     moved: u64,
-    /// In place of what its participant says.
+    /// The data that the peer gathers, if it has changed since the group formed.
     gather: Option<Gathered>,
 }
 
+/// One member's state in one group's try at a round.
 pub(super) struct Attempt {
     pub group: Arc<Group>,
     rank: usize,
-    /// Its weight is filled in when it starts.
+    /// The plan of the exchange. Its weight is filled in when the exchange starts.
     exchange: Exchange,
     /// The bytes that this member sends and receives if no weight is 0.
     pub expected: u64,
-    /// By rank, this member included.
+    /// The progress of each member by rank, this one included.
     peers: Vec<PeerProgress>,
-    /// Likewise. They are scanned at every report, so they lie apart from the rest.
+    /// Each member's commit state, by rank. Every report scans these, so they are kept apart from
+    /// `peers`.
     commit_states: Vec<CommitState>,
     /// The ranks that this member has given up on, and why.
     lost: BTreeMap<usize, Fault>,
-    /// The context's health version and the number of losses when it last looked for more.
+    /// The context's health version and the number of losses when `notice_losses` last ran.
     checked: Option<(u64, usize)>,
     transfer: Option<Transfer>,
-    /// The sum of the weights.
+    /// The sum of all members' weights, once it is known.
     weight: Option<f64>,
     /// This agent has been paused, so the others may have given up on it.
     was_paused: bool,
@@ -59,7 +64,8 @@ pub(super) struct Attempt {
 }
 
 impl Attempt {
-    /// `None` if the group has no participant for that ticket, or its slices do not fit the tensors.
+    /// Joins `group`. Returns `None` if the group does not list `ticket`, or its slices do not fit
+    /// the member's tensors.
     pub fn join(now: Moment, group: Arc<Group>, ticket: &Ticket, member: &Member) -> Option<Self> {
         let rank = group
             .participants
@@ -127,7 +133,7 @@ impl Attempt {
         self.transfer.is_some()
     }
 
-    /// Whether others may already be committing on this member's word.
+    /// Whether this member has reported that it holds the result. Others may then be committing.
     pub fn has_reported(&self) -> bool {
         self.commit_state() >= CommitState::Holding
     }
@@ -139,6 +145,7 @@ impl Attempt {
         }
     }
 
+    /// Takes the result of the exchange: on success, reports that this member holds the mean.
     pub fn exchange_ended(&mut self, cx: &mut Context, result: Result<(), Fault>) {
         let reported = self.has_reported();
         let Some(transfer) = self.transfer.as_mut().filter(|_| !reported) else {
@@ -152,12 +159,12 @@ impl Attempt {
         }
     }
 
-    /// Only for a member that has not reported.
+    /// Aborts the attempt. This is only safe before the member has reported.
     pub fn abort(&mut self, fault: Fault) {
         self.ending.get_or_insert(Ending::Aborted(fault));
     }
 
-    /// This agent was not running for a while, so the silence of the others proves nothing.
+    /// Restarts the silence timers after this agent was paused, when it could hear nobody.
     pub fn forgive_silence(&mut self, now: Moment) {
         self.peers.iter_mut().for_each(|peer| peer.heard = now);
         if let Some(transfer) = &mut self.transfer {
@@ -166,7 +173,8 @@ impl Attempt {
         }
     }
 
-    /// `offer` is `None` until this member is triggered and has its tensors.
+    /// Does whatever is due, and returns the ending once there is one. `offer` is `None` until this
+    /// member is triggered and has its tensors.
     pub fn advance(
         &mut self,
         cx: &mut Context,
@@ -190,7 +198,7 @@ impl Attempt {
         None
     }
 
-    /// Tells the peers who need to know, and leaves with the member what it must remember.
+    /// Ends the attempt: tells the peers that need to know, and records the outcome in `member`.
     pub fn conclude(&mut self, cx: &mut Context, member: &mut Member, ending: &Ending) {
         let pause = self
             .transfer
@@ -204,7 +212,8 @@ impl Attempt {
             }
             Ending::Aborted(fault) if fault.kind == FaultKind::Transfer => {
                 self.blame_lanes(cx, fault);
-                // Other lanes deserve no more patience. The same ones may only be slow.
+                // The stall limit grows only if the same lanes failed again, since they may just be
+                // slow.
                 let participants = self.group.participants.iter();
                 let lanes: Vec<_> = participants
                     .map(|participant| (participant.name.clone(), !participant.slice.is_empty()))
@@ -230,7 +239,7 @@ impl Attempt {
                 cx.registry.advance(&member.spec.run, next);
             }
         }
-        // In a quiet round all commit by themselves. One that cannot will ask.
+        // Without faults, every member commits by itself. A member that cannot will ask.
         let fenced = self.commit_states.contains(&CommitState::Fenced);
         if commit_state != CommitState::Committed || fenced {
             self.announce(cx, commit_state, fault.as_ref());
@@ -252,6 +261,7 @@ impl Attempt {
         });
     }
 
+    /// Describes the committed round.
     pub fn round(&self, now: Moment) -> Round {
         let participants = self.group.participants.iter();
         let (auxiliaries, members): (Vec<&Participant>, Vec<_>) =
@@ -299,7 +309,7 @@ impl Attempt {
         }
     }
 
-    /// How many members are ready.
+    /// The number of members that are ready.
     pub fn ready(&self) -> usize {
         let commit_states = self.commit_states.iter();
         commit_states
@@ -311,7 +321,7 @@ impl Attempt {
         self.transfer.as_ref().map(|transfer| transfer.moved_at)
     }
 
-    /// The bytes moved so far, and since when.
+    /// The bytes moved so far, and when the exchange began.
     pub fn moved(&self) -> Option<(u64, Moment)> {
         self.transfer
             .as_ref()
@@ -330,6 +340,7 @@ impl Attempt {
         &self.group.participants[rank].name
     }
 
+    /// The names of the members whose rank is `chosen`.
     fn names(&self, chosen: impl Fn(usize) -> bool) -> Vec<MemberName> {
         let ranks = (0..self.peers.len()).filter(|&rank| chosen(rank));
         ranks.map(|rank| self.name(rank).clone()).collect()
@@ -344,6 +355,7 @@ impl Attempt {
         &self.group.participants[rank].ticket.member.node
     }
 
+    /// Reports that this member is ready, and starts the exchange once all members are.
     fn get_ready(&mut self, cx: &mut Context, offer: &StepOptions, member: &Member) {
         if self.commit_state() == CommitState::Waiting {
             let changed = offer.gather != self.group.participants[self.rank].gather;
@@ -365,8 +377,10 @@ impl Attempt {
         }
     }
 
+    /// Applies the commit rule. Only called once this member holds the result.
     fn decide(&mut self, cx: &mut Context) -> Option<Ending> {
-        // What the others said before the pause may not be their last word. A fence asks for that.
+        // What the peers reported before the pause may be out of date. A fence makes them answer
+        // again.
         if std::mem::take(&mut self.was_paused)
             && self.peers.len() > 1
             && self.group.electorate.is_none()

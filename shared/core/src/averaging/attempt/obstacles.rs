@@ -1,4 +1,4 @@
-//! What holds an attempt up: in words while it waits, and as a fault once it has waited enough.
+//! What holds an attempt up: a description while it waits, and a fault once it has waited too long.
 
 use super::Attempt;
 use super::transfer::Transfer;
@@ -9,6 +9,7 @@ use crate::averaging::{Cut, Fault, FaultKind, WaitKind};
 use crate::cluster::{MemberName, list};
 
 impl Attempt {
+    /// Describes what the attempt is waiting for.
     pub fn blocker(&self, triggered: bool) -> Blocker {
         let short_of = |commit_state| {
             self.names(|rank| self.commit_states[rank] < commit_state && !self.is_lost(rank))
@@ -36,7 +37,8 @@ impl Attempt {
         Blocker { kind, who, text }
     }
 
-    /// A reason to abort. A member that has not reported may, since nobody commits without it.
+    /// A reason to abort, if there is one. A member that has not reported may abort, since nobody
+    /// can commit without it.
     pub(super) fn obstacle(&self, cx: &Context) -> Option<Fault> {
         self.first_loss().or_else(|| {
             let transfer = self.transfer.as_ref()?;
@@ -68,8 +70,9 @@ impl Attempt {
         })
     }
 
-    /// Holds a failed transfer against the nodes whose lanes this member saw fail. A member that
-    /// leaves in the middle of a stall answers for its own, or its next step would cost another.
+    /// Records a failed transfer against the nodes whose lanes this member saw fail, which may get
+    /// them banned. A peer that leaves during a stall is blamed for its own lane, or its next step
+    /// would stall again.
     pub(super) fn blame_lanes(&self, cx: &mut Context, fault: &Fault) {
         let Some(transfer) = self.transfer.as_ref().filter(|_| !self.has_reported()) else {
             return;
@@ -100,7 +103,8 @@ impl Attempt {
         };
         let answers = |&rank: &usize| !has_left || Some(self.name(rank)) == fault.member.as_ref();
         let others = ranks.into_iter().filter(answers);
-        // A reducer that gives up on a stalled lane closes its others, which have not stalled.
+        // A reducer that gives up on one stalled lane also closes its other lanes, which are
+        // healthy.
         let stuck = self.stuck(transfer);
         for rank in others.filter(|&rank| self.node(rank) != self.node(self.rank)) {
             let (node, stalled) = (self.node(rank), stalled && stuck.contains(&rank));
@@ -109,12 +113,14 @@ impl Attempt {
         }
     }
 
+    /// The ranks whose lanes to this member are at fault in a stall.
     fn stuck(&self, transfer: &Transfer) -> Vec<usize> {
         transfer
             .traffic
             .stuck(|rank| self.commit_states[rank] >= CommitState::Holding)
     }
 
+    /// The members that owe this one the most bytes.
     fn laggards(&self, transfer: &Transfer) -> Vec<MemberName> {
         transfer
             .traffic

@@ -1,4 +1,4 @@
-//! What the members of an attempt tell one another, by which way, and whom they give up on.
+//! The reports that an attempt's members send each other, and how a member gives up on a peer.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,8 @@ use crate::averaging::{Fault, FaultKind, MAX_GATHER, MemberRole, Message};
 use crate::cluster::{Moment, NodeId};
 
 impl Attempt {
-    /// Says whether the report told this member anything that it may have to act on.
+    /// Takes a peer's report. Returns whether it changed anything that this member may have to act
+    /// on.
     pub fn receive(&mut self, now: Moment, report: &Report) -> bool {
         let (rank, size) = (report.rank, self.peers.len());
         if rank == self.rank || rank >= size || self.group.participants[rank].ticket != report.from
@@ -39,7 +40,7 @@ impl Attempt {
         }
         let name = self.name(rank);
         match report.commit_state {
-            // Others may be committing on this member's word.
+            // Others may be committing because this member is prepared, so it cannot abort.
             CommitState::Aborted if self.commit_state() == CommitState::Prepared => {
                 self.lose(rank, "it has given up the attempt")
             }
@@ -56,7 +57,7 @@ impl Attempt {
         self.ending.is_some() || before != (self.commit_states[rank], self.lost.len())
     }
 
-    /// Sends one report to each agent that has peers.
+    /// Sets this member's commit state, and sends one report to each agent that has peers.
     pub(super) fn announce(
         &mut self,
         cx: &mut Context,
@@ -65,7 +66,8 @@ impl Attempt {
     ) {
         self.commit_states[self.rank] = commit_state;
         self.resend_at = cx.now + RESEND;
-        // Nobody can hold the result before all have heard that all are ready.
+        // Gathered data travels only with `Ready`: nobody can hold the result before all have heard
+        // that from all.
         let gather = self.peers[self.rank].gather.clone();
         let gather = gather.filter(|_| commit_state == CommitState::Ready);
         let mut recipients = BTreeMap::<_, Vec<_>>::new();
@@ -93,7 +95,8 @@ impl Attempt {
         }
     }
 
-    /// It looks only if a verdict may have changed, or with each resend, for those that are silent.
+    /// Gives up on the peers that are down or silent. This runs only when a node's health or the
+    /// set of losses has changed, or a resend is due.
     pub(super) fn notice_losses(&mut self, cx: &Context) {
         let seen = Some((cx.health_version(), self.lost.len()));
         if std::mem::replace(&mut self.checked, seen) == seen && cx.now < self.resend_at {
@@ -113,6 +116,7 @@ impl Attempt {
         self.lost.values().next().cloned()
     }
 
+    /// Gives up on the member of that rank.
     fn lose(&mut self, rank: usize, reason: &str) {
         let name = &self.group.participants[rank].name;
         let fault = || Fault::of(FaultKind::Lost, name, format!("{name} was lost: {reason}"));
@@ -129,7 +133,7 @@ impl Attempt {
             && self.node(one) != self.node(other)
     }
 
-    /// The node that passes on this member's reports to that one, if any must.
+    /// The node that relays this member's reports to `rank`, if the two cannot speak directly.
     fn relay_for(&self, rank: usize) -> Option<&NodeId> {
         let serves = |&hub: &usize| {
             let near = |end| self.node(hub) != self.node(end) && !self.are_apart(hub, end);

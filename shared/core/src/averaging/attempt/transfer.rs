@@ -1,19 +1,23 @@
-//! An attempt's watch over its exchange: whether bytes still move, and whose lane it is if not.
+//! Detects when an attempt's exchange has stalled.
 //!
-//! Slow is not dead. An exchange has stalled only when no member of the group has moved a byte
-//! for several times the longest pause that this member has lately seen.
+//! An exchange has stalled only when no member of the group has moved a byte for several times the
+//! longest pause that this member has lately seen. A slow exchange is therefore left to run.
 
 use crate::averaging::{Fault, Traffic};
 use crate::cluster::{Duration, Moment};
 
-/// A broken lane is nearly always a symptom. The cause is given this long to arrive.
+/// How long to wait for the cause of a broken lane, such as a dead node, before blaming the lane.
 const LANE_GRACE: Duration = Duration::from_millis(300);
-/// Longer than the failure detector takes, so that a dead node is called dead.
+/// The lowest stall limit. It is longer than the failure detector takes, so that a dead node is
+/// reported as dead and not as a stall.
 const SHORTEST_STALL: Duration = Duration::from_secs(5);
+/// The stall limit, as a multiple of the longest recent pause.
 const PAUSES_IN_A_STALL: f64 = 3.0;
-/// A member that cannot tell whose lane has stalled lets one that can speak first.
+/// How much longer a member waits if it cannot tell whose lane has stalled, so that a member that
+/// can tell aborts first.
 const BLAME_DELAY: Duration = Duration::from_secs(2);
 
+/// The progress of one exchange, as one member sees it.
 pub(super) struct Transfer {
     pub began: Moment,
     /// When any member last moved a byte.
@@ -24,7 +28,7 @@ pub(super) struct Transfer {
 }
 
 impl Transfer {
-    /// `pause` is the longest that is remembered from earlier attempts.
+    /// `pause` is the longest pause that the member saw in earlier attempts.
     pub fn new(now: Moment, traffic: Traffic, pause: Duration) -> Self {
         Self {
             began: now,
@@ -42,6 +46,7 @@ impl Transfer {
         self.traffic = traffic;
     }
 
+    /// Notes that some member has just moved bytes.
     pub fn moved(&mut self, now: Moment) {
         self.longest_pause = self.longest_pause(now);
         self.moved_at = now;
@@ -55,7 +60,7 @@ impl Transfer {
         self.broken.get_or_insert((fault, now + LANE_GRACE));
     }
 
-    /// `ceiling` is the longest stall that the settings allow.
+    /// Whether nothing has moved for the stall limit, which is at most `ceiling`.
     pub fn has_stalled(&self, now: Moment, ceiling: Duration, can_blame: bool) -> bool {
         let delay = if can_blame {
             Duration::ZERO
@@ -65,7 +70,8 @@ impl Transfer {
         now - self.moved_at >= self.limit(ceiling) + delay
     }
 
-    /// Whether a peer that calls it a stall has only been a little quicker to.
+    /// Whether this member was close to its own stall limit, so that it agrees with a peer that has
+    /// just reported a stall.
     pub fn has_nearly_stalled(&self, now: Moment, ceiling: Duration) -> bool {
         now - self.moved_at >= SHORTEST_STALL.min(ceiling) * 0.7
     }

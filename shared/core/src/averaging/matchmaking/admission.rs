@@ -1,4 +1,4 @@
-//! What a matchmaker asks of training members: that they hold the leading state, and are enough.
+//! Admission of training members to a group: they must hold the leading state, and have a quorum.
 
 use std::collections::BTreeSet;
 
@@ -14,8 +14,9 @@ use crate::averaging::{Fault, FaultKind, Message};
 use crate::cluster::{MemberName, Moment, NodeId, Voter, list};
 
 impl Matchmaker {
-    /// Sends those that must catch up away, and says whether there were any. Until a group is
-    /// `due`, the holders of one round's states cannot be counted.
+    /// Refuses the candidates that must catch up first, and returns whether there were any. States
+    /// of the same round are compared only once a group is `due`, when their holders can be
+    /// counted.
     pub(super) fn refuse_stale(&mut self, cx: &mut Context, due: bool) -> bool {
         let mut claims: Vec<_> = self.candidates().filter_map(GroupRequest::claim).collect();
         let candidates = claims.len();
@@ -65,13 +66,13 @@ impl Matchmaker {
 /// What holds up a group that is due.
 #[derive(Default)]
 pub(super) struct Obstacle {
-    /// Follows the words "waiting for".
+    /// A description that follows the words "waiting for".
     pub text: String,
     pub awaited: Vec<MemberName>,
     pub lacks_quorum: bool,
-    /// When the group starts all the same.
+    /// When the group starts despite the obstacle.
     pub until: Option<Moment>,
-    /// The agents that can remove it, and what they must be asked.
+    /// The agents whose proxies would remove the obstacle, and the request to send them.
     pub proxy_request: Option<(BTreeSet<NodeId>, Box<ProxyRequest>)>,
 }
 
@@ -99,7 +100,8 @@ impl From<String> for Obstacle {
 }
 
 impl Matchmaker {
-    /// The candidates' own repeats bring the next try.
+    /// Asks for the proxies that a group lacks. The candidates' repeated requests cause the
+    /// retries.
     pub(super) fn ask_for_proxies(&mut self, cx: &mut Context, obstacle: &Obstacle) {
         let is_due = self.asked.is_none_or(|at| cx.now - at >= RESEND * 0.5);
         if let Some((agents, proxy_request)) = obstacle.proxy_request.as_ref().filter(|_| is_due) {
@@ -110,7 +112,8 @@ impl Matchmaker {
         }
     }
 
-    /// Whether those candidates can be a group. The approval is for a run that has a history.
+    /// Decides whether those candidates may form a group. A run that keeps a history gets an
+    /// approval.
     pub(super) fn admit(
         &self,
         cx: &Context,

@@ -1,5 +1,4 @@
-//! How a matchmaker's pool compares with what its members asked for: whom it lacks, and when a
-//! group is due.
+//! Decides when a matchmaker's next group is due, and which members it still waits for.
 
 use std::collections::BTreeSet;
 
@@ -12,11 +11,12 @@ use crate::tensor::Fingerprint;
 
 /// A group that is due but incomplete waits this long for members that step at the same moment.
 const SETTLE: Duration = Duration::from_millis(500);
-/// The least that members wait for new peers before they make do with old ones.
+/// The least that members wait for new peers before they are grouped with their last ones again.
 const REGROUP_WAIT: Duration = Duration::from_secs(5);
 /// A step waits for a link to be measured only if half of its time is at least this.
 const SPARE_TIME: Duration = Duration::from_secs(4);
 
+/// A member that has asked the matchmaker for a group.
 pub(super) struct Candidate {
     pub request: GroupRequest,
     pub arrived: Moment,
@@ -28,6 +28,7 @@ impl Candidate {
         &self.request.ticket.member
     }
 
+    /// When the member asked its group to start, if it did.
     fn scheduled(&self) -> Option<Moment> {
         self.request.scheduled_in.map(|span| self.heard + span)
     }
@@ -37,6 +38,7 @@ impl Candidate {
     }
 }
 
+/// How the pool compares with the group sizes that its members asked for.
 pub(super) struct Assessment {
     pub min: usize,
     /// The size at which a group is full.
@@ -48,7 +50,8 @@ pub(super) struct Assessment {
     pub starts: Option<Moment>,
 }
 
-/// `pool` is in order of arrival, and not empty. `leader` is the run's schema, if one leads.
+/// Assesses a pool, which is in order of arrival and not empty. `leader` is the run's schema, if
+/// one has a plurality.
 pub(super) fn assess(
     cx: &Context,
     run: &RunName,
@@ -83,11 +86,12 @@ pub(super) fn assess(
         _ if absent.is_empty() && asked.is_none() => Some(cx.now),
         Some(time) if absent.is_empty() => Some(time),
         Some(time) => Some(time.max(pool[min - 1].arrived + SETTLE)),
-        // The others have had this turn in full groups, and may never step again.
+        // The others have had this sequence number in full groups, and may never step again.
         None if !absent.is_empty() => left_over.then(end_of_assembly),
         // Everyone is here, and short of the target. In a run under way the others are gone.
         None if requests().any(|request| request.has_had_group) => Some(cx.now),
-        // So they are if this agent has seen them attach. Another's word could come before their announcements.
+        // They are also gone if this agent saw them all attach. Another agent's request does not
+        // count, since it could arrive before the announcements of those members.
         None if requests()
             .any(|request| request.saw_all && request.ticket.member.node == cx.node) =>
         {
@@ -117,8 +121,8 @@ pub(super) fn assess(
     }
 }
 
-/// When to stop waiting for the members with whom the pool would mix best. Those that keep a slow
-/// pace are given as long as one round of that pace.
+/// When to stop waiting for the members with whom the pool would mix best. Slow members are given
+/// as long as one of their rounds takes.
 pub(super) fn end_of_regroup_wait(pool: &[Candidate]) -> Moment {
     let pace = pool
         .iter()
@@ -154,7 +158,7 @@ pub(super) fn pending_measurements<'a>(
     (now < until && !{ candidates }.any(hurried)).then_some((names, until))
 }
 
-/// That long after the last arrival, and no later than halfway to any member's deadline.
+/// The time `wait` after the last arrival, but no later than halfway to any member's deadline.
 pub(super) fn end_of_wait(pool: &[Candidate], wait: Duration) -> Moment {
     let last = pool
         .last()

@@ -1,7 +1,7 @@
-//! From the members that were drawn to a group: who can reach whom, and who reduces what.
+//! Plans one group: which of the chosen members can be in it, and which slice each reduces.
 //!
 //! Tensors pass only between a reducer and the others. So two members that cannot reach each other
-//! can be in one group, if neither reduces, and a *hub*, which all can reach, passes on their words.
+//! can be in one group, if neither reduces, and a *hub*, which all can reach, relays their reports.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -12,19 +12,21 @@ use crate::averaging::partition::{self, Site};
 use crate::averaging::{Cut, MAX_GROUP, MemberRole, Participant};
 use crate::cluster::{NodeId, NodeName};
 
-/// Every member opens a lane to every reducer on another node. A node's members share its link, so
-/// in a large group only some of them reduce: as many as keep the lanes to that node within this.
+/// The most lanes that one group opens to a node. Every member opens a lane to every reducer on
+/// another node, so in a large group only some of a node's members reduce.
 const LANES_TO_A_NODE: usize = MAX_GROUP;
 
+/// The members of a group that is about to start.
 pub(super) struct GroupPlan<'a> {
-    /// In the order of their names, which decides the last bit of a sum.
+    /// The members' requests, sorted by name. That order decides the last bit of a sum.
     pub requests: Vec<&'a GroupRequest>,
-    /// With cuts that leave no way to form a group, trying is better than waiting.
+    /// False if the cuts leave no way to form a group, when trying anyway is better than waiting.
     heeds_cuts: bool,
 }
 
 impl<'a> GroupPlan<'a> {
-    /// `None` if nobody could reduce.
+    /// Drops members until the rest have a hub, but keeps `min`. Returns `None` if nobody could
+    /// reduce.
     pub fn plan(
         drawn: &[&'a GroupRequest],
         auxiliaries: &[&'a GroupRequest],
@@ -35,7 +37,7 @@ impl<'a> GroupPlan<'a> {
             heeds_cuts,
         };
         let mut group_plan = fresh(true);
-        // A member that two others avoid is itself what is wrong.
+        // If two other nodes avoid a member, the fault is that member's.
         while group_plan.requests.len() > min
             && group_plan.remove_most_cut(2, |cut| cut != Cut::Silent)
         {}
@@ -48,7 +50,8 @@ impl<'a> GroupPlan<'a> {
         Some(group_plan)
     }
 
-    /// A small buffer is reduced on `here` if it can be.
+    /// Gives each member its rank and its slice. A small buffer is reduced on the node `here` if
+    /// possible.
     pub fn participants(
         &self,
         bytes: usize,
@@ -84,7 +87,7 @@ impl<'a> GroupPlan<'a> {
         placed.iter().map(participant).collect()
     }
 
-    /// Adds the auxiliaries that all can reach, if there is then a hub.
+    /// Adds the auxiliaries that all can reach, and returns whether the group then has a hub.
     fn complete(&mut self, auxiliaries: &[&'a GroupRequest]) -> bool {
         let drawn = self.requests.len();
         for auxiliary in auxiliaries {
@@ -98,7 +101,8 @@ impl<'a> GroupPlan<'a> {
         complete
     }
 
-    /// Says whether any member had cuts that `count` with at least that many nodes.
+    /// Removes the member that is cut from the most nodes, if that is at least `least`, and returns
+    /// whether it did. Only cuts for which `count` holds are counted.
     fn remove_most_cut(&mut self, least: usize, count: fn(Cut) -> bool) -> bool {
         let cut_from = |request: &GroupRequest| {
             let others = self
@@ -122,6 +126,7 @@ impl<'a> GroupPlan<'a> {
             .is_some()
     }
 
+    /// The cut between two members, as either of them reports it.
     fn cut(&self, one: &GroupRequest, other: &GroupRequest) -> Option<Cut> {
         let of = |from: &GroupRequest, to: &GroupRequest| from.cuts.get(&node(to).name).copied();
         of(one, other)
@@ -129,7 +134,8 @@ impl<'a> GroupPlan<'a> {
             .filter(|_| self.heeds_cuts && node(one) != node(other))
     }
 
-    /// A client accepts no connections, and needs none from members on its own agent.
+    /// Whether every member can reach this one. A client accepts no connections, and needs none
+    /// from members on its own agent.
     fn is_hub(&self, request: &GroupRequest) -> bool {
         self.requests.iter().all(|other| match request.role {
             MemberRole::Client => node(other) == node(request),
@@ -137,6 +143,7 @@ impl<'a> GroupPlan<'a> {
         })
     }
 
+    /// The slice of each member, in proportion to its node's bandwidth.
     fn slices(&self, bytes: usize, here: &NodeId) -> Vec<Range<usize>> {
         // The link of a member that is catching up is busy enough.
         let is_free = |request: &&GroupRequest| self.is_hub(request) && !request.follows();

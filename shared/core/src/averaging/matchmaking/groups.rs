@@ -1,4 +1,4 @@
-//! Starting the groups that are due, or saying what holds them up.
+//! Starts the groups that are due.
 
 use std::sync::Arc;
 
@@ -13,8 +13,8 @@ use crate::averaging::{Group, MemberRole};
 use crate::cluster::{AttemptId, list};
 
 impl Matchmaker {
-    /// A group is due. If none starts, the assessment says when one will, and the error what else
-    /// than members it waits for.
+    /// Starts as many groups as the pool allows. If none starts, `assessment.starts` says when one
+    /// will, and the error names any obstacle other than missing members.
     pub(super) fn start_groups(
         &mut self,
         cx: &mut Context,
@@ -108,7 +108,8 @@ impl Matchmaker {
         Ok(())
     }
 
-    /// `None` while it is worth waiting for members that would mix better.
+    /// Chooses the members of each group. Returns `None` while it is worth waiting for members that
+    /// would mix better.
     fn draw(&mut self, cx: &Context, assessment: &mut Assessment) -> Option<Vec<Selection>> {
         let (pool, size): (Vec<_>, _) = (
             self.pool
@@ -131,7 +132,8 @@ impl Matchmaker {
             opened: &mut self.opened,
             avoided_nodes: &cx.directory.avoided_nodes(&self.run),
         };
-        // If not all can go with all, the first groups must not leave misfits to the last.
+        // If some members are incompatible, early groups must not leave all of those to the last
+        // one.
         if let Some(draw) = (is_choice && !cx.directory.has_incompatible_members(&self.run, size))
             .then(|| grouper.ideal())
             .flatten()

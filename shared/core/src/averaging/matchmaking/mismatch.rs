@@ -1,5 +1,5 @@
-//! What a matchmaker does when a run's members have unlike tensors: it decides whose layout is
-//! the run's, and refuses the others with the first difference in words.
+//! Handles members of one run whose tensors differ. The matchmaker decides whose schema is the
+//! run's, and refuses the others with a description of the first difference.
 
 use std::collections::BTreeMap;
 
@@ -15,12 +15,13 @@ use crate::tensor::Fingerprint;
 /// The most refusals of others that a member is told about.
 const MAX_NOTICES: usize = 4;
 
-/// A run's live members, by layout.
+/// A run's live members, grouped by schema.
 #[derive(Default)]
 pub(super) struct Cohorts {
     cohorts: BTreeMap<Fingerprint, Cohort>,
 }
 
+/// The members that have one schema.
 #[derive(Default)]
 struct Cohort {
     members: BTreeMap<MemberId, MemberName>,
@@ -34,7 +35,7 @@ impl Cohorts {
         cohort.has_rounds |= round > 0;
     }
 
-    /// The layout with the most members, or among equals the only one that has averaged before.
+    /// The schema with the most members, or among equals the only one that has averaged before.
     pub fn leader(&self) -> Option<Fingerprint> {
         let strength = |cohort: &Cohort| (cohort.members.len(), cohort.has_rounds);
         let most = self.cohorts.values().map(strength).max()?;
@@ -55,7 +56,7 @@ impl Cohorts {
             .flat_map(|cohort| &cohort.members)
     }
 
-    /// The largest faction but that one.
+    /// The schema with the most members, other than `of`.
     pub fn rival(&self, of: Fingerprint) -> Option<Fingerprint> {
         let others = self.cohorts.iter().filter(|(other, _)| **other != of);
         others
@@ -67,7 +68,7 @@ impl Cohorts {
 /// Layouts fetched from members' agents. They travel only when there is a difference to explain.
 #[derive(Default)]
 pub(super) struct Layouts {
-    /// Each is either here, or was asked for at that moment.
+    /// Each schema, or the time at which it was asked for.
     known: BTreeMap<Fingerprint, Result<Schema, Moment>>,
 }
 
@@ -78,7 +79,7 @@ impl Layouts {
         }
     }
 
-    /// Drops those that no live member has.
+    /// Drops the schemas that no live member has.
     pub fn prune(&mut self, cohorts: &Cohorts) {
         self.known
             .retain(|fingerprint, _| cohorts.cohorts.contains_key(fingerprint));
@@ -106,6 +107,7 @@ impl Layouts {
         Some(Fault::of(FaultKind::Mismatch, member, text))
     }
 
+    /// Returns the schema if it is known, and otherwise asks a member's agent for it.
     fn fetch(
         &mut self,
         cx: &mut Context,
@@ -132,6 +134,7 @@ impl Layouts {
 }
 
 impl Matchmaker {
+    /// Groups the run's members by schema, and forgets what is kept for members that have left.
     pub(super) fn cohorts(&mut self, cx: &Context) -> Cohorts {
         let mut cohorts = Cohorts::default();
         let live = cx.directory.live(&self.run);
@@ -156,7 +159,8 @@ impl Matchmaker {
         cohorts
     }
 
-    /// Refuses the candidates that differ from `leader`, or all of them if no layout leads.
+    /// Refuses the candidates whose schema is not `leader`, or all of them if there is no leader.
+    /// Returns false while the schemas are still being fetched.
     pub(super) fn refuse_mismatched(
         &mut self,
         cx: &mut Context,

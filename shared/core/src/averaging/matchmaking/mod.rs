@@ -1,8 +1,12 @@
-//! The matchmaker of one run: it pools the members that seek a group, and decides when one starts.
+//! Matchmaking: one node of a run collects its members' requests, and forms their groups.
 //!
-//! Any agent can be a matchmaker, and all that one knows is repeated to it every moment, so losing
-//! it loses nothing. `assessment` says when a group is due, `moshpit` who is in it, `group_plan` who
-//! reduces what, and `mismatch` and `admission` who may not be in it.
+//! A member repeats a `GroupRequest` until it is answered with a group or a refusal. Each request
+//! carries a ticket, on which the member joins at most one group. The requests hold all that the
+//! matchmaker needs, so its state is soft: if it is lost, the members ask its successor on new
+//! tickets.
+//!
+//! `assessment` says when a group is due, `moshpit` who is in it, and `group_plan` who reduces
+//! what. `mismatch` and `admission` refuse those that may not be in it.
 
 mod admission;
 mod assessment;
@@ -24,7 +28,7 @@ use crate::cluster::{Duration, MemberId, MemberName, Moment, RunName};
 
 /// The most candidates of one run. Further ones are ignored, and ask again.
 const MAX_POOL: usize = 4_096;
-/// Seekers are told whom they wait for only after this long, which a quick round never takes.
+/// Candidates are told whom they wait for only after this long, which a quick round never takes.
 const QUIET: Duration = Duration::from_millis(20);
 /// How long an answer is kept, to be repeated to a member that asks again on the same ticket.
 const RECALL: Duration = Duration::from_secs(30);
@@ -36,11 +40,12 @@ struct Closed {
     at: Moment,
 }
 
+/// The matchmaker of one run.
 pub(super) struct Matchmaker {
     run: RunName,
-    /// In order of arrival.
+    /// The candidates that have tensors, in order of arrival.
     pool: Vec<Candidate>,
-    /// They join groups that others make up.
+    /// The auxiliary candidates, which join groups that others make up.
     auxiliaries: Vec<Candidate>,
     /// Members that others have waited for in vain, and that have not asked since.
     idle: BTreeSet<MemberId>,
@@ -48,10 +53,10 @@ pub(super) struct Matchmaker {
     opened: usize,
     closed: BTreeMap<MemberId, Closed>,
     layouts: Layouts,
-    /// Refusals of others that each member has yet to be told about.
+    /// For each member, the refusals of other members that it has yet to be warned of.
     notices: BTreeMap<MemberId, Vec<Fault>>,
     starts: Option<Moment>,
-    /// What the pool was last told, and when it is to be told what has changed since.
+    /// The pool's size and the missing members, as the candidates were last told.
     told: Option<(usize, Vec<MemberName>)>,
     tell_at: Option<Moment>,
     /// When proxies were last asked for.
@@ -76,6 +81,7 @@ impl Matchmaker {
         }
     }
 
+    /// Adds a request to the pool, or repeats the answer if its ticket is closed.
     pub fn on_request(&mut self, cx: &mut Context, request: GroupRequest) {
         let (now, ticket) = (cx.now, request.ticket.clone());
         if let Some(closed) = self.closed.get(&ticket.member)
@@ -122,6 +128,7 @@ impl Matchmaker {
         }
     }
 
+    /// Closes a ticket with no answer.
     pub fn withdraw(&mut self, now: Moment, ticket: &Ticket) {
         let member = &ticket.member;
         self.keep(|s| s.member() != member || s.request.ticket.number > ticket.number);
@@ -139,6 +146,7 @@ impl Matchmaker {
         }
     }
 
+    /// Takes a schema that was fetched to explain a mismatch.
     pub fn learn(&mut self, schema: Schema) {
         self.layouts.learn(schema);
     }
@@ -174,7 +182,7 @@ impl Matchmaker {
         self.pool.is_empty() && self.auxiliaries.is_empty() && self.closed.is_empty()
     }
 
-    /// Answers some of the pool for good if it can, and says whether it did.
+    /// Gives some candidates their final answer, a group or a refusal, and returns whether it did.
     fn serve_pool(&mut self, cx: &mut Context) -> bool {
         let cohorts = self.cohorts(cx);
         let leader = cohorts.leader();
@@ -213,12 +221,14 @@ impl Matchmaker {
         false
     }
 
+    /// Drops the candidates that are not `wanted`.
     fn keep(&mut self, wanted: impl Fn(&Candidate) -> bool) {
         self.pool.retain(&wanted);
         self.auxiliaries.retain(&wanted);
     }
 
-    /// A large pool is told its news less often, since each telling is that much more work.
+    /// The delay before candidates are told of a change. It grows with the pool, as does the cost
+    /// of telling them.
     fn quiet(&self) -> Duration {
         QUIET * (1 + self.pool.len() / 16) as f64
     }
@@ -227,6 +237,7 @@ impl Matchmaker {
         self.pool.iter().map(|candidate| &candidate.request)
     }
 
+    /// Sends the candidates a `Pending` answer, if one is due.
     fn tell(&mut self, cx: &mut Context, assessment: Assessment, obstacle: Option<Obstacle>) {
         let awaited = obstacle.iter().flat_map(|own| own.awaited.clone());
         let missing = assessment.missing.into_iter().map(|(_, name)| name);
@@ -285,6 +296,7 @@ impl Matchmaker {
             .collect()
     }
 
+    /// Sends a ticket's final answer, and keeps it for repeats.
     fn close(&mut self, cx: &mut Context, ticket: &Ticket, answer: Answer) {
         self.keep(|candidate| *candidate.member() != ticket.member);
         self.notices.remove(&ticket.member);

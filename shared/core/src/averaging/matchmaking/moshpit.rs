@@ -1,9 +1,9 @@
-//! Who goes with whom, when a run has more members than one group takes.
+//! Splits a run's members into groups, as Moshpit all-reduce does, when one group cannot take all.
 //!
 //! If the members fill G groups of M, each group has a number, its *line*, and sends its member of
-//! rank r to line (line × M + r) mod G for the next round. That is Moshpit's grid when there are
-//! M^d members: any d rounds mix all with all. With members left over there are no lines, and
-//! peers are merely kept apart as far as can be.
+//! rank r to line (line × M + r) mod G for the next round. With M^d members that is Moshpit's grid:
+//! any d rounds mix all with all. With members left over there are no lines, and the members of one
+//! group are merely spread over the next groups as evenly as possible.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -18,7 +18,7 @@ pub(super) struct Selection {
     pub grid_line: Option<GridLine>,
 }
 
-/// Draws for a run of `members`, in groups of `size`.
+/// Forms groups of `size` from a pool, for a run that has `members` in all.
 pub(super) struct Grouper<'a> {
     pub pool: &'a [&'a GroupRequest],
     pub size: usize,
@@ -60,9 +60,10 @@ impl Grouper<'_> {
         })
     }
 
-    /// As many full groups as the pool holds, of those that came first, or one that is short.
-    /// Groupmates are dealt out like announcements, on new lines, which puts a disturbed run back in order.
-    /// Clients, and members that are cut from each other, go into different groups if they can.
+    /// Forms as many full groups as the pool holds, of the earliest arrivals, or else one short
+    /// group. Members of one earlier group are spread round-robin over new lines, which restores
+    /// the grid after a fault. Clients, and members that are cut from each other, go into different
+    /// groups if possible.
     pub fn form_groups(&mut self) -> Vec<Selection> {
         let (pool, size) = (self.pool, self.size);
         let node = |index: usize| &pool[index].ticket.member.node.name;
@@ -109,11 +110,13 @@ impl Grouper<'_> {
         groups.into_iter().map(draw).collect()
     }
 
+    /// The number of lines, if the members fill several groups exactly.
     fn lines(&self) -> Option<u32> {
         let full = self.members > self.size && self.members.is_multiple_of(self.size);
         full.then_some((self.members / self.size) as u32)
     }
 
+    /// The next line for a group that has none.
     fn open_line(&mut self) -> Option<GridLine> {
         let of = self.lines()?;
         *self.opened += 1;

@@ -13,10 +13,11 @@ use crate::averaging::{
 };
 use crate::cluster::{MemberId, MemberName, Moment, StepId, Voter, push_within};
 
-/// Members that have left, and can still answer for their attempts.
+/// The most departed members whose attempt logs are kept, for peers that ask late.
 const MAX_DEPARTED: usize = MAX_MEMBERS;
 
 impl Averaging {
+    /// Adds a member to a run, and gives it an id and a name.
     pub fn attach(&mut self, now: Moment, mut spec: MemberSpec) -> Result<MemberInfo, Rejection> {
         spec.check()?;
         if self.members.len() >= MAX_MEMBERS {
@@ -84,7 +85,8 @@ impl Averaging {
         Ok(info)
     }
 
-    /// Ends the member's step too. `what_happened` says what it did, as in "was closed by its trainer".
+    /// Removes a member, and ends its step. `what_happened` follows the member's name in messages,
+    /// as in "was closed by its trainer".
     pub fn detach(&mut self, now: Moment, id: &MemberId, what_happened: &str) {
         self.set_time(now);
         self.abandon(id, FaultKind::Left, what_happened);
@@ -105,6 +107,7 @@ impl Averaging {
         self.settle();
     }
 
+    /// Starts a step. A member has one at a time.
     pub fn start(
         &mut self,
         now: Moment,
@@ -112,7 +115,7 @@ impl Averaging {
         options: StepOptions,
     ) -> Result<StepId, Rejection> {
         self.set_time(now);
-        // A trainer that steps runs again, and must be waited for from this round on.
+        // A trainer that steps is no longer frozen, and must be waited for from this round on.
         if self.members.get(id).is_some_and(|own| own.member.frozen) {
             self.trainer_frozen(now, id, false);
         }
@@ -146,6 +149,7 @@ impl Averaging {
         Ok(())
     }
 
+    /// Changes a step's weight or scheduled time.
     pub fn change(
         &mut self,
         now: Moment,
@@ -160,7 +164,7 @@ impl Averaging {
         Ok(())
     }
 
-    /// Says whether the cancel came in time, which a repeat of one that did also does.
+    /// Cancels a step. Returns whether the step ended as cancelled, by this call or an earlier one.
     pub fn cancel(
         &mut self,
         now: Moment,
@@ -209,11 +213,12 @@ impl Averaging {
         Ok(())
     }
 
-    /// For an id of another service, which then differs from all of averaging's.
+    /// A serial for another service's id, which then differs from all of averaging's.
     pub fn serial(&mut self) -> u64 {
         self.cx.serial()
     }
 
+    /// Finds a step that is under way, and its member.
     pub(super) fn running(&mut self, id: &StepId) -> Result<(MemberId, &mut Step), Rejection> {
         let Some(member) = self.members.owner(id).map(|owner| owner.member.id.clone()) else {
             return Err(match self.find_finished(id) {
@@ -229,6 +234,7 @@ impl Averaging {
         ))
     }
 
+    /// Wakes a step that was changed, and tells the driver of the change.
     fn steered(&mut self, member: MemberId) {
         if let Some(step) = self
             .members
@@ -244,6 +250,7 @@ impl Averaging {
         }
     }
 
+    /// Ends a member's step, if it has one, as cancelled.
     fn abandon(&mut self, id: &MemberId, kind: FaultKind, what_happened: &str) {
         if id.node != self.cx.node {
             return;

@@ -1,4 +1,4 @@
-//! What the agent learns of other nodes, and of its own link.
+//! Inputs about other nodes (their health and their members) and about this node's link.
 
 use std::collections::BTreeSet;
 
@@ -10,6 +10,7 @@ use crate::averaging::{Cut, MemberList, MemberRole, Output};
 use crate::cluster::{HealthChange, Moment, NodeId, NodeName, NodeState, RunName};
 
 impl Averaging {
+    /// Takes a verdict of the failure detector.
     pub fn health_changed(&mut self, now: Moment, change: &HealthChange) {
         self.set_time(now);
         let down =
@@ -35,7 +36,7 @@ impl Averaging {
         self.settle();
     }
 
-    /// A node that was down has left the cluster, and another may take its name.
+    /// Forgets a node that has been removed from the cluster. Another may take its name.
     pub fn forget(&mut self, node: &NodeName) {
         self.cx.directory.forget(node);
         self.cx.bans.forget(node);
@@ -46,7 +47,7 @@ impl Averaging {
         self.settle();
     }
 
-    /// Another node has announced its member list.
+    /// Takes the member list that another node has announced.
     pub fn member_list_changed(&mut self, now: Moment, node: &NodeId, member_list: MemberList) {
         self.set_time(now);
         if node.name != self.cx.node.name {
@@ -57,7 +58,7 @@ impl Averaging {
         self.settle();
     }
 
-    /// The result of [`Output::MeasureLink`] in bytes a second, or `None` if it failed.
+    /// Takes the result of [`Output::MeasureLink`] in bytes a second, or `None` if it failed.
     pub fn link_measured(&mut self, now: Moment, rate: Option<u64>) {
         self.set_time(now);
         self.cx.link_estimator.measured(now, rate);
@@ -65,7 +66,7 @@ impl Averaging {
         self.settle();
     }
 
-    /// Whether all that is known of a node's members says that it accepts no connections.
+    /// Whether a node has members, and all of them are clients, which accept no connections.
     pub fn is_client(&self, node: &NodeName) -> bool {
         let mut infos = self.cx.directory.infos_of(node).peekable();
         infos.peek().is_some() && infos.all(|info| info.role == MemberRole::Client)
@@ -98,7 +99,8 @@ impl Averaging {
         }
     }
 
-    /// Tells this agent's members of a run who is in it now. Says whether their cuts have changed.
+    /// Updates this agent's members of a run after its membership changed. Returns whether their
+    /// cuts have changed.
     fn review_members(&mut self, run: &RunName) -> bool {
         let cuts = self.cx.cuts(run);
         let live = self.cx.directory.live(run);
@@ -131,7 +133,7 @@ impl Averaging {
         if self.members.values().any(is_urgent) {
             return;
         }
-        // A training member may first have a state to load, which would spoil the figure.
+        // A training member may first have a state to load, which would distort the measurement.
         let is_settled = |Attached { member, step }: &&Attached| {
             !member.trains() || !member.follows() && (step.is_some() || member.grouped.is_some())
         };
@@ -143,6 +145,7 @@ impl Averaging {
         }
     }
 
+    /// Makes every searching step send its request again at once.
     fn repeat_requests(&mut self) {
         for Attached { member, step } in self.members.values_mut() {
             if let Some(step) = step {

@@ -6,17 +6,18 @@ use crate::averaging::member::Member;
 use crate::averaging::step::Step;
 use crate::cluster::{MemberId, NodeId, RunName, StepId};
 
+/// A member, and its step under way.
 pub(super) struct Attached {
     pub member: Member,
     pub step: Option<Step>,
 }
 
-/// A member's key is the serial of its id, since all share the node.
+/// The attached members, keyed by the serial of their ids, since all share the node.
 pub(super) struct Members {
     node: NodeId,
     attached: BTreeMap<u64, Attached>,
     runs: BTreeMap<RunName, BTreeSet<u64>>,
-    /// By the serial of each step under way.
+    /// The member of each step under way, both as serials.
     owners: BTreeMap<u64, u64>,
 }
 
@@ -75,7 +76,7 @@ impl Members {
             .insert(serial, Attached { member, step: None });
     }
 
-    /// Its step must have ended.
+    /// Removes a member, whose step must have ended.
     pub fn remove(&mut self, id: &MemberId) -> Option<Member> {
         self.get(id)?;
         let Attached { member, .. } = self.attached.remove(&id.serial)?;

@@ -1,4 +1,4 @@
-//! Handing each message to the step or the matchmaker that it is for.
+//! Routes each incoming message to the step or the matchmaker that it is for.
 
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
@@ -11,10 +11,11 @@ use crate::averaging::step::ReportEffect;
 use crate::averaging::{Message, Schema};
 use crate::cluster::NodeId;
 
-/// The most runs that one agent makes groups for. Seekers of further ones are ignored.
+/// The most runs that one agent is the matchmaker of. Requests for further runs are ignored.
 const MAX_RUNS: usize = 1_024;
 
 impl Averaging {
+    /// Handles one message. A message that names another sender than `from` is dropped.
     pub(super) fn dispatch(&mut self, from: &NodeId, message: Message) {
         match message {
             Message::GroupRequest(request) if request.ticket.member.node == *from => {
@@ -76,7 +77,8 @@ impl Averaging {
         }
     }
 
-    /// Gives a report to the steps that it is for, and answers for the others from memory.
+    /// Gives a report to the steps that it is for. For a recipient whose attempt is over, replies
+    /// with the logged outcome.
     fn route_report(&mut self, report: &Arc<Report>) {
         let is_for_this_incarnation = report.node == self.cx.node;
         let mut outcomes_told = Vec::new();
@@ -95,7 +97,8 @@ impl Averaging {
             }
             let ticket = recipient.ticket_on(&report.node);
             let record = self.recall(&ticket, report);
-            // One member's word on the outcome is enough, unless the asker has shut that one out.
+            // One member's reply with the outcome is enough, unless the asker has given up on that
+            // member.
             if let Some(record) = record
                 .as_ref()
                 .filter(|it| it.commit_state != CommitState::Gone)

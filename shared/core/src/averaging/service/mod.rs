@@ -1,7 +1,7 @@
-//! One agent's averaging: its members, their steps, and the runs that it makes groups for.
+//! One agent's averaging state machine: its members, their steps, and its matchmakers.
 //!
-//! Methods fall into three families: `commands`, inputs from the network and the clock, and outputs
-//! to poll.
+//! The driver calls a command (see `commands`) or an input with the current time, takes the outputs
+//! from [`Averaging::poll`], and calls [`Averaging::tick`] at the next deadline.
 
 mod commands;
 mod links;
@@ -29,18 +29,19 @@ use super::step::Step;
 use super::{Config, Fault, Message, Outcome, Output, Steering, StepStatus, Timer, Traffic};
 use crate::cluster::{AttemptId, MemberId, Moment, NodeId, RunName, StepId};
 
+/// The averaging state machine of one agent.
 pub struct Averaging {
     cx: Context,
     members: Members,
     matchmakers: BTreeMap<RunName, Matchmaker>,
-    /// The steps, by the serial of their member.
+    /// Schedules the steps, by the serial of their member.
     step_scheduler: Scheduler<u64>,
     matchmaker_scheduler: Scheduler<RunName>,
     history: History,
     departed: VecDeque<(MemberId, AttemptLog)>,
     /// The context's health version when the members' cuts were last worked out.
     reviewed: u64,
-    /// How many members go by this node's measured link.
+    /// How many members depend on the measurement of this node's link.
     measuring_members: usize,
     /// See [`super::MemberList::issued`].
     issued: u64,
@@ -69,7 +70,8 @@ impl Averaging {
         self.receive_all(now, from, [message]);
     }
 
-    /// Costs less than one by one: a step that many of them concern acts once.
+    /// Takes several messages. This is cheaper than one by one, since each step then acts only
+    /// once.
     pub fn receive_all(
         &mut self,
         now: Moment,
@@ -83,7 +85,7 @@ impl Averaging {
         self.settle();
     }
 
-    /// A member's trainer has been stopped or evicted, or runs again.
+    /// Notes that a member's trainer has been stopped or evicted, or runs again.
     pub fn trainer_frozen(&mut self, now: Moment, id: &MemberId, frozen: bool) {
         self.set_time(now);
         if let Some(Attached { member, step }) = self.members.get_mut(id) {
@@ -96,14 +98,14 @@ impl Averaging {
         self.settle();
     }
 
-    /// The trainer of that step is at work again.
+    /// Notes that the trainer of `step` is running, and so no longer frozen.
     pub fn trainer_stepped(&mut self, now: Moment, step: &StepId) {
         if let Some(owner) = self.members.owner(step).filter(|owner| owner.member.frozen) {
             self.trainer_frozen(now, &owner.member.id.clone(), false);
         }
     }
 
-    /// Tells how far an exchange has come. Its result comes with the last call.
+    /// Takes the progress of an exchange. The last call brings its result.
     pub fn exchange_progress(
         &mut self,
         now: Moment,
@@ -157,6 +159,7 @@ impl Averaging {
 }
 
 impl Averaging {
+    /// Advances the clock, and notices if this agent was paused.
     fn set_time(&mut self, now: Moment) {
         // While a step runs, something happens at least every RESEND, unless this agent is frozen.
         if now - self.cx.now > RESEND * 5.0 {
@@ -203,7 +206,7 @@ impl Averaging {
         }
         member.end_step(self.cx.now, status.clone());
         self.cx.directory.set_info(member.info());
-        // Between ordinary rounds an announcement changes in nothing that others must know at once.
+        // After an ordinary round, the others need not hear of the change at once.
         if member.skipped || before.skipped || before.round == 0 {
             self.cx.outputs.push_back(Output::AnnouncementChanged);
         }

@@ -1,4 +1,4 @@
-//! Keeping this agent's register of training runs: see [`crate::averaging::registry`].
+//! Inputs and queries about this agent's run records: see [`crate::averaging::registry`].
 
 use super::Averaging;
 use super::members::Attached;
@@ -9,7 +9,7 @@ use crate::averaging::{Lineage, MemberInfo, Output, RunRecord, StoredCheckpoint}
 use crate::cluster::{MemberId, MemberName, Moment, Position, RunName, Voter, latest};
 
 impl Averaging {
-    /// What must outlast this agent.
+    /// The records to save, which must outlast this agent.
     pub fn records(&self) -> &[RunRecord] {
         self.cx.registry.records()
     }
@@ -19,19 +19,19 @@ impl Averaging {
         latest(self.cx.records(run).map(|record| &record.tip))
     }
 
-    /// Takes on the records of this agent's last life, before any member attaches.
+    /// Loads the records of this agent's last incarnation. Call this before any member attaches.
     pub fn restore_records(&mut self, now: Moment, records: Vec<RunRecord>) {
         self.cx.registry.restore(now, records);
     }
 
-    /// Those records are on disk.
+    /// Notes that `records` are on disk.
     pub fn records_saved(&mut self, now: Moment, records: &[RunRecord]) {
         self.set_time(now);
         self.cx.registry.note_saved(records);
         self.settle();
     }
 
-    /// This node now keeps those checkpoints.
+    /// Sets the checkpoints that this node keeps.
     pub fn set_stored(&mut self, now: Moment, stored: Vec<StoredCheckpoint>) {
         self.set_time(now);
         if stored != self.cx.registry.stored {
@@ -42,14 +42,14 @@ impl Averaging {
         self.settle();
     }
 
-    /// All members of the run have closed, at that position.
+    /// Notes that all members of the run have closed, at `position`.
     pub fn end_run(&mut self, now: Moment, run: &RunName, position: &Position) {
         self.set_time(now);
         self.cx.registry.end(run, position);
         self.settle();
     }
 
-    /// An operator says that a member is gone. Says whether the run's quorum counted it.
+    /// Notes that an operator says a member is gone. Returns whether the run's quorum counted it.
     pub fn dismiss(&mut self, now: Moment, run: &RunName, name: &MemberName) -> bool {
         self.set_time(now);
         let was_voter = self.dismiss_all(run, |voter| voter == name);
@@ -57,7 +57,7 @@ impl Averaging {
         was_voter
     }
 
-    /// Says whether this agent remembered that run. One that has members here is not forgotten.
+    /// Forgets a run that has no members here. Returns whether this agent had a record of it.
     pub fn forget_run(&mut self, now: Moment, run: &RunName) -> bool {
         self.set_time(now);
         let had_record = self.cx.registry.forget(run);
@@ -92,8 +92,8 @@ impl Averaging {
         self.cx.registry.dismiss(run, &holders, is_gone)
     }
 
-    /// Gives the proxy, unless the run has moved on, another is in force, or a member here may be
-    /// in another group.
+    /// Grants a proxy, unless the run has moved on, another proxy is in force, or a member here may
+    /// be in another group.
     pub(super) fn consider_proxy(&mut self, request: &ProxyRequest) {
         let ProxyRequest {
             run,
@@ -154,8 +154,10 @@ impl Averaging {
         }
     }
 
+    /// Drops lapsed proxies, handles the registry's timers, and has changes saved and announced.
     pub(super) fn review_records(&mut self) {
-        // Once its holder's node is down, nobody could tell that a proxy had lapsed.
+        // Drop a lapsed proxy now: once its holder's node is down, nobody could tell that it had
+        // lapsed.
         let has_lapsed = |record: &&RunRecord| {
             (record.proxy.as_ref()).is_some_and(|own| self.cx.has_left(&record.run, &own.holder.id))
         };

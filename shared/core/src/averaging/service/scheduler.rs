@@ -1,12 +1,12 @@
-//! Which steps and matchmakers have work to do now, and when each of the others will.
-//!
-//! An input then costs only the work of those that it concerns, however many the agent has.
+//! Schedules the steps and matchmakers, so that an input costs only the work of those that it
+//! concerns, however many the agent has.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::averaging::Timer;
 use crate::cluster::Moment;
 
+/// The tasks that are ready to run, and the deadlines of the others.
 pub(super) struct Scheduler<Task> {
     woken: BTreeSet<Task>,
     deadlines: BTreeMap<Task, (Moment, Timer)>,

@@ -1,4 +1,4 @@
-//! What the machine tells of its members and their steps.
+//! Read-only queries about members and their steps.
 
 use super::Averaging;
 use super::members::Attached;
@@ -7,6 +7,7 @@ use crate::averaging::{MemberInfo, MemberList, MemberStatus, Rejection, Status, 
 use crate::cluster::{MemberId, Moment, StepId};
 
 impl Averaging {
+    /// The members that are attached to this agent.
     pub fn infos(&self) -> Vec<MemberInfo> {
         self.members
             .values()
@@ -14,6 +15,7 @@ impl Averaging {
             .collect()
     }
 
+    /// What this agent announces for matchmaking.
     pub fn member_list(&self) -> MemberList {
         MemberList {
             infos: self.infos(),
@@ -53,7 +55,8 @@ impl Averaging {
             .members
             .get(id)
             .ok_or_else(|| Rejection::NoSuchMember(id.clone()))?;
-        // Its own step may be about to commit a round that others have, and small groups take turns.
+        // Allow one round of lag: the member's step may be about to commit it, or its group may be
+        // later than others.
         let slack = u64::from(step.is_some() || member.spec.target.is_some());
         let is_ahead = |info: &MemberInfo| {
             info.fingerprint == member.spec.schema.fingerprint()

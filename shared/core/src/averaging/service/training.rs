@@ -1,4 +1,4 @@
-//! What training members declare and ask: their lineage, and who holds the leading state.
+//! Commands and queries of training members: declaring a lineage, and finding the leading state.
 
 use super::Averaging;
 use super::members::Attached;
@@ -12,24 +12,26 @@ use crate::cluster::{Duration, MemberId, Moment, NodeName, Position, RunName, St
 pub struct RunView {
     pub relation: Relation,
     pub leading: Position,
-    /// Unless it is level, those that hold the leading state, the senior first.
+    /// The members that hold the leading state, the senior first. This is empty if the member is up
+    /// to date.
     pub donors: Vec<MemberInfo>,
-    /// If none does, the nodes that keep it as a checkpoint.
+    /// The nodes that keep the leading state as a checkpoint, if no member holds it.
     pub replicas: Vec<NodeName>,
-    /// The members that hold a state, are not frozen, and whose scripts have not finished.
+    /// How many members hold a state, are not frozen, and have not finished their scripts.
     pub working: usize,
     /// All members have closed, with the state that this one has.
     pub has_ended: bool,
-    /// The last round that any agent knows the run to have had, and whether it ended there.
+    /// The last round that any agent knows of, and whether the run ended there.
     pub reached: (u64, bool),
-    /// It is the senior one of those that hold a state, and so gives the checkpoints.
+    /// This member is the senior one of those that hold a state, and so writes the checkpoints.
     pub is_senior: bool,
-    /// The run's live members, this one included, and how many of them are catching up.
+    /// The number of live members, this one included. `followers` of them are catching up.
     pub members: usize,
     pub followers: usize,
 }
 
 impl Averaging {
+    /// Sets a training member's lineage, between steps.
     pub fn declare(
         &mut self,
         now: Moment,
@@ -72,11 +74,13 @@ impl Averaging {
         }
     }
 
+    /// Compares a training member's state with its run's.
     pub fn run_view(&self, id: &MemberId) -> Result<RunView, Rejection> {
         self.run_view_at(id, None)
     }
 
-    /// With a position, as if the member had loaded a checkpoint of it.
+    /// As `run_view`. If `at` is given, it answers as if the member had loaded a checkpoint of that
+    /// position.
     pub fn run_view_at(&self, id: &MemberId, at: Option<Position>) -> Result<RunView, Rejection> {
         let attached = self.members.get(id);
         let info = attached.ok_or_else(|| Rejection::NoSuchMember(id.clone()))?;
@@ -94,7 +98,7 @@ impl Averaging {
             role: info.role,
             lineage: &lineage,
         });
-        // A state that it has from this run is not given up for one of another.
+        // A state that the member has from this run is not given up for one of another run.
         let is_of_run =
             |own: &StateClaim| is_supposed && own.lineage.position.run.as_ref() == Some(&info.run);
         claims.extend(info.claim().filter(is_of_run));

@@ -1,4 +1,4 @@
-//! Seeing a step through one attempt, and deciding whether another follows.
+//! Drives a step's current attempt, and decides whether a failed one is retried.
 
 use super::{Phase, Step};
 use crate::averaging::attempt::Ending;
@@ -9,6 +9,7 @@ use crate::averaging::{Fault, FaultKind, Group, MemberRole, Outcome, Participant
 use crate::cluster::Duration;
 
 impl Step {
+    /// Advances the current attempt, if there is one. Returns the outcome if the step ends.
     pub(super) fn advance_attempt(
         &mut self,
         cx: &mut Context,
@@ -85,7 +86,7 @@ impl Step {
                 self.last_fault = Some(fault);
             }
         }
-        // One or two losses are met at once. More suggest a fault that lasts.
+        // Retry at once after one or two faults. More suggest a lasting fault, so back off.
         let pause = match self.retries {
             0..=2 => Duration::ZERO,
             retries => Duration::from_millis(50 << (retries - 3).min(5)),

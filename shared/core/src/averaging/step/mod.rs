@@ -24,43 +24,45 @@ use crate::cluster::{AttemptId, Duration, MemberId, Moment, StepId};
 /// The most warnings that a step keeps. Later ones are dropped.
 const MAX_WARNINGS: usize = 8;
 
+/// Whether a step is searching for a group, or has one.
 #[expect(clippy::large_enum_variant, reason = "a member has one")]
 enum Phase {
     Looking(Search),
     Grouped(Box<Attempt>),
 }
 
-/// What a step made of a report.
+/// The effect that a report had on a step.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum ReportEffect {
-    /// It may now have something to do.
+    /// The step may now have something to do.
     TrainingStatus,
     Noted,
     /// The report is about no ticket or attempt of this step.
     Stale,
 }
 
+/// One member's try at one round.
 pub(super) struct Step {
     pub id: StepId,
     options: StepOptions,
     phase: Phase,
     triggered: bool,
     loaded: bool,
-    /// It is a training member's, and waits for nobody before it has its tensors.
+    /// The member is a training member, which waits for nobody before it has its tensors.
     trains: bool,
     began_allreduce: bool,
     retries: u32,
     last_fault: Option<Fault>,
     warnings: Vec<String>,
     started: Moment,
-    /// From the member's last group to `started`.
+    /// The time from the member's last group to `started`.
     pace: Duration,
     scheduled: Option<Moment>,
     pub trainer_gives_up: Option<Moment>,
-    /// The stage it is in, and since when.
+    /// The current stage, and when it began.
     stage: (Stage, Moment),
-    /// The furthest it has come, and when. Only getting further counts as progress, so retrying
-    /// in a circle does not keep a step alive.
+    /// The furthest that the step has come, and when. Only getting further counts as progress, so
+    /// endless retries do not keep a step alive.
     furthest: ((Stage, u64), Moment),
 }
 
@@ -165,12 +167,12 @@ impl Step {
         }
     }
 
-    /// Its tensors are in place, so it goes on even if its trainer is frozen.
+    /// Whether the tensors are in place, so that the step continues even if its trainer is frozen.
     pub fn is_loaded(&self) -> bool {
         self.loaded
     }
 
-    /// Whether it has a group, or has lost one: no time to measure a link.
+    /// Whether the step has a group or is retrying, when a link measurement would delay it.
     pub fn is_urgent(&self) -> bool {
         self.retries > 0 || matches!(self.phase, Phase::Grouped(_))
     }
@@ -202,7 +204,7 @@ impl Step {
         self.finished(cx, member, outcome)
     }
 
-    /// Returns the final status if the answer ends the step.
+    /// Takes the matchmaker's answer. Returns the final status if that ends the step.
     pub fn answer(
         &mut self,
         cx: &mut Context,
@@ -241,7 +243,7 @@ impl Step {
         None
     }
 
-    /// `ticket` is the number of this member's that the report is addressed to.
+    /// Takes a peer's report, which is addressed to this member's ticket of that number.
     pub fn receive(&mut self, now: Moment, ticket: u64, report: &Arc<Report>) -> ReportEffect {
         match &mut self.phase {
             Phase::Looking(search) if search.ticket.number == ticket => {
@@ -258,7 +260,7 @@ impl Step {
         }
     }
 
-    /// The attempt under way, if it is that one or `id` is `None`.
+    /// The attempt under way. If `id` is given, it must be that attempt.
     pub fn attempt(&mut self, id: Option<&AttemptId>) -> Option<&mut Attempt> {
         match &mut self.phase {
             Phase::Grouped(attempt) if id.is_none_or(|id| attempt.group.attempt == *id) => {
@@ -364,11 +366,13 @@ impl Step {
         self.options.timeout.map(|timeout| self.started + timeout)
     }
 
+    /// When the step times out.
     fn gives_up(&self, cx: &Context) -> Moment {
         let progress = self.furthest.1.max(self.scheduled.unwrap_or_default());
         self.deadline().unwrap_or(progress + cx.config.patience)
     }
 
+    /// Has the matchmaker told at once that the step's request has changed.
     pub fn request_changed(&mut self, now: Moment) {
         if let Phase::Looking(search) = &mut self.phase {
             search.ask_again(now);

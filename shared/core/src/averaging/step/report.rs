@@ -1,4 +1,4 @@
-//! What a step says of itself: its status, what it waits for, and why it timed out.
+//! Describes a step: its status, what it waits for, and why it timed out.
 
 use super::{Phase, Step};
 use crate::averaging::attempt::Attempt;
@@ -52,6 +52,7 @@ impl Step {
         }
     }
 
+    /// The step's final status.
     pub(super) fn finished(&self, cx: &Context, member: &Member, outcome: Outcome) -> StepStatus {
         StepStatus {
             stage: Stage::Finished,

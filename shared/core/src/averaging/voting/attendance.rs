@@ -1,4 +1,5 @@
-//! TODO
+//! Works out what has become of each voter of an earlier round: whether it is in the group, known
+//! to be gone, or perhaps continuing the run elsewhere.
 
 use super::Election;
 use super::count::{Attendance, Count};
@@ -7,11 +8,13 @@ use crate::averaging::run_record::{Occupancy, VoterSlot};
 use crate::cluster::Voter;
 
 impl<'a> Election<'a> {
+    /// The attendance of `voters`, without those that were released.
     pub(super) fn count(&self, voters: &'a [Voter]) -> Count<'a> {
         let all = voters.iter().map(|voter| (voter, self.attendance(voter)));
         Count(all.collect()).without(Attendance::Released)
     }
 
+    /// Classifies one voter, from the group's requests, the run's records and the directory.
     pub(super) fn attendance(&self, voter: &Voter) -> Attendance {
         if self.proxy_elsewhere(voter).is_some() {
             return Attendance::Absent;
@@ -36,12 +39,12 @@ impl<'a> Election<'a> {
         let may_return = match occupancy {
             Some(Occupancy::Vacant) => false,
             Some(Occupancy::Suspended | Occupancy::Awaited) => true,
-            // If it is released, its own agent's record is out of date.
+            // If the voter is released, its own agent's record is out of date.
             Some(Occupancy::Attached) => is_released,
             None => is_released && (!self.cx.has_seen_leave(&voter.id) || self.is_back(voter)),
         };
         let mut tips = self.records.iter().map(|record| &record.tip);
-        // It would return with rounds that this group lacks.
+        // The voter would return with rounds that this group lacks.
         if may_return && tips.any(|tip| tip.has_voter(&voter.id) && tip.is_later_than(self.base)) {
             return Attendance::Absent;
         }
@@ -75,6 +78,7 @@ impl<'a> Election<'a> {
         }
     }
 
+    /// The voter's slot, from the freshest record that has it.
     fn slot(&self, voter: &Voter) -> Option<&'a VoterSlot> {
         let mut slots = self.records.iter().flat_map(|record| &record.slots);
         slots.find(|slot| slot.voter.id == voter.id)

@@ -1,4 +1,4 @@
-//! TODO
+//! Counts the votes of one round's voters.
 
 use crate::averaging::quorum::is_quorum;
 use crate::cluster::Voter;
@@ -7,21 +7,22 @@ use crate::cluster::Voter;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Attendance {
     Present,
-    /// It is in the group, and may have helped to commit a later round.
+    /// The voter is in the group, but may have helped to commit a later round.
     Unsure,
-    /// Another trainer has its name in the group.
+    /// Another trainer has taken the voter's name, and is in the group.
     Succeeded,
-    /// It is in no other group: it has ended, is frozen or is catching up.
+    /// The voter is in no other group: it has ended, is frozen or is catching up. With `is_sure`,
+    /// it cannot have helped to commit a later round either.
     Away {
         is_sure: bool,
     },
     Released,
     Dismissed,
-    /// It may be going on elsewhere.
+    /// The voter is unreachable, and may be continuing the run elsewhere.
     Absent,
 }
 
-/// The voters of one round, less those that have left the count.
+/// The voters of one round that still count, each with its attendance. The first breaks ties.
 pub(super) struct Count<'a>(pub Vec<(&'a Voter, Attendance)>);
 
 impl Count<'_> {
@@ -39,6 +40,7 @@ impl Count<'_> {
         )
     }
 
+    /// Whether the voters whose attendance satisfies `votes` are a quorum.
     pub fn has_quorum(&self, votes: impl Fn(Attendance) -> bool) -> bool {
         let number = self.0.iter().filter(|(_, own)| votes(*own)).count();
         let has_first = self.0.first().is_some_and(|(_, own)| votes(*own));

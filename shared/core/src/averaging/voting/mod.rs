@@ -1,11 +1,14 @@
-//! Whether a group of training members may have the next round, and where that round leads.
+//! Decides whether a group of training members may have the next round, so that a partitioned run
+//! keeps one history.
 //!
-//! The rule is dynamic-linear voting (Jajodia and Mutchler). A group goes on if it has more than
-//! half of the last round's members, or exactly half with the first of them. Those that are known
-//! to be gone leave the count. A group without that quorum goes on only if no other can, or if it
-//! has taken over from members that died. It then starts a branch, so that a newer state which
-//! turns up later is recognised as such. Either way it must hold a quorum of votes that no other
-//! group can have: its voters' own, those of the dead that it succeeds, and any by [`Proxy`].
+//! The rule is dynamic-linear voting (Jajodia and Mutchler). The voters are the members of the last
+//! round, without those known to be gone. A group continues if it has more than half of them, or
+//! exactly half including the first.
+//!
+//! A group without that quorum continues only if no other group can, or if it has taken over from
+//! members that died. It then starts a branch of the history, so that a newer state which turns up
+//! later is recognised as such. It must still hold a quorum of votes that no other group can have:
+//! those of its own voters, those of the dead that it succeeds, and any granted by [`Proxy`].
 
 mod approval;
 mod attendance;
@@ -20,13 +23,15 @@ use crate::averaging::lineage::Quorum;
 use crate::averaging::messages::GroupRequest;
 use crate::cluster::{MemberName, Position, RunName, Voter, latest};
 
+/// Whether a group may have the next round.
 pub(super) enum VoteResult {
     Approved(Box<Approval>),
-    /// For those voters.
+    /// The group must wait for these voters.
     Wait(Vec<MemberName>),
 }
 
-/// `None` for a group whose run has no identity. All that have a state in `group` hold the same.
+/// Holds the vote for `group`, whose members all hold the same state or are catching up. Returns
+/// `None` if the run keeps no history.
 pub(super) fn decide(cx: &Context, run: &RunName, group: &[&GroupRequest]) -> Option<VoteResult> {
     let holders: Vec<_> = (group.iter().filter_map(|request| request.claim()))
         .filter_map(|claim| Some((claim.name, claim.lineage, claim.lineage.voter.as_ref()?)))
@@ -72,19 +77,21 @@ pub(super) fn decide(cx: &Context, run: &RunName, group: &[&GroupRequest]) -> Op
     Some(election.vote(tip.filter(|tip| !election.has_ended(tip)), approval))
 }
 
-/// What is known of a run's voters, as one group seeks to go on from `base`.
+/// What is known of a run's voters, for one group that asks to continue from `base`.
 struct Election<'a> {
     cx: &'a Context,
     run: &'a RunName,
     group: &'a [&'a GroupRequest],
     base: &'a Position,
-    /// Those that came with the group first, as they are the freshest.
+    /// The run's records. Those that came with the group's requests are first, as they are the
+    /// freshest.
     records: Vec<&'a RunRecord>,
-    /// Those for the round after the tip.
+    /// The proxies for the round after the tip.
     proxies: Vec<&'a Proxy>,
 }
 
 impl<'a> Election<'a> {
+    /// Applies the voting rule. `tip` is the run's latest round, unless it has none or has ended.
     fn vote(&self, tip: Option<&'a Position>, mut approval: Approval) -> VoteResult {
         use Attendance::{Absent, Away, Dismissed, Present, Released, Succeeded, Unsure};
         let last = self.count(tip.map_or(&[], |tip| &tip.voters));
@@ -130,6 +137,7 @@ impl<'a> Election<'a> {
         VoteResult::Approved(Box::new(approval))
     }
 
+    /// Every position that the run is known to have reached.
     fn known(&self) -> impl Iterator<Item = &'a Position> {
         let infos = self.cx.directory.all(self.run);
         let lineages = infos.filter_map(|info| info.lineage.as_ref());
@@ -154,7 +162,8 @@ impl<'a> Election<'a> {
         (self.records.iter()).any(|record| record.ended && record.tip.is_same(tip))
     }
 
-    /// The base, ranked so that what follows it is later than all that is known.
+    /// The base, with its era and generation raised so that the next round is later than all known
+    /// ones.
     fn start(&self) -> Position {
         let mut start = self.base.clone();
         start.era = start.era.max(1);
@@ -168,7 +177,7 @@ impl<'a> Election<'a> {
         start
     }
 
-    /// Those of that round that have no member of their name in the group.
+    /// The voters of the round `of` that are not dismissed, and whose names are not in the group.
     fn missing_voters(&self, of: &'a Position) -> impl Iterator<Item = MemberName> {
         let is_missed = |voter: &&Voter| {
             self.group.iter().all(|request| request.name != voter.name) && !self.is_dismissed(voter)

@@ -1,4 +1,4 @@
-//! TODO
+//! Counts the proxies that a group holds, and works out which it must still ask for.
 
 use super::Election;
 use super::count::{Attendance, Count};
@@ -7,7 +7,7 @@ use crate::averaging::run_record::Proxy;
 use crate::cluster::{Position, Voter};
 
 impl<'a> Election<'a> {
-    /// The proxies that the group must still ask for.
+    /// The voters whose proxies the group needs for a quorum, and the request for them.
     pub(super) fn missing_proxies(
         &self,
         tip: &Position,
@@ -48,6 +48,7 @@ impl<'a> Election<'a> {
         ))
     }
 
+    /// The valid proxies for the round after `tip`.
     pub(super) fn proxies_at(&self, tip: Option<&Position>) -> Vec<&'a Proxy> {
         let proxies = self.records.iter().flat_map(|record| &record.proxy);
         let proxies = proxies.filter(|own| tip.is_some_and(|tip| tip.is_same(&own.after)));
@@ -56,11 +57,12 @@ impl<'a> Election<'a> {
         proxies.filter(counts).collect()
     }
 
+    /// Whether this group holds a saved proxy for `voter`.
     fn has_proxy(&self, voter: &Voter) -> bool {
         (self.proxies_of(voter)).any(|proxy| !proxy.is_pending && self.is_in_group(&proxy.holder))
     }
 
-    /// The member of another group that has this one's vote.
+    /// The member of another group that holds the proxy for `voter`.
     pub(super) fn proxy_elsewhere(&self, voter: &Voter) -> Option<&'a Voter> {
         let mut holders = self.proxies_of(voter).map(|proxy| &proxy.holder);
         holders.find(|holder| !self.is_in_group(holder))

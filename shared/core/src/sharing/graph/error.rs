@@ -1,7 +1,8 @@
-//! TODO
+//! The error for a graph file that cannot be read.
 
 use std::fmt;
 
+/// What is wrong with a graph file, and on which line.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub struct ParseError {
     pub line: Option<usize>,

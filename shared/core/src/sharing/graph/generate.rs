@@ -1,5 +1,5 @@
-//! The kinds of graph. Every agent must draw the same one, so each recipe is part of the wire
-//! format. All are connected, at any size.
+//! Generates the standard topologies. Every agent must get the same graph, so each algorithm is
+//! part of the wire format. All the graphs are connected, at any size.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -8,13 +8,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::StableRng;
 
-/// Tries at swapping two edges, for each edge of a random regular graph.
+/// How many edge swaps are tried for each chord of a random regular graph.
 const SWAPS: usize = 8;
 /// One in this many of a small world's longer edges goes to a random vertex instead.
 const SHORTCUTS: usize = 4;
 
 type Edges = BTreeSet<(usize, usize)>;
 
+/// A family of generated graphs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Kind {
@@ -55,12 +56,12 @@ impl Kind {
         }
     }
 
-    /// Whether the degree and the seed mean anything to it.
+    /// Whether the graph depends on the degree and the seed.
     pub fn is_random(self) -> bool {
         matches!(self, Self::Regular | Self::SmallWorld | Self::Changing)
     }
 
-    /// Among the vertices `0..size`.
+    /// The edges of this kind of graph on the vertices `0..size`.
     pub(super) fn edges(self, size: usize, degree: usize, seed: u64, round: u64) -> Edges {
         match self {
             _ if size < 2 => Edges::new(),
@@ -82,18 +83,19 @@ impl fmt::Display for Kind {
     }
 }
 
+/// An edge, with its lower end first.
 fn edge(a: usize, b: usize) -> (usize, usize) {
     (a.min(b), a.max(b))
 }
 
-/// Each vertex is joined to those that lie these steps further round a circle.
+/// A circulant graph: each vertex is joined to those that lie `steps` further round a circle.
 fn circulant(size: usize, steps: impl IntoIterator<Item = usize>) -> Edges {
     let round = |step| (0..size).map(move |vertex| edge(vertex, (vertex + step) % size));
     steps.into_iter().flat_map(round).collect()
 }
 
-/// A ring, which keeps it connected, and chords whose ends are swapped at random. If size and
-/// degree are both odd, one vertex has an edge fewer.
+/// A random regular graph: a ring, which keeps it connected, and chords whose ends are swapped at
+/// random. If size and degree are both odd, one vertex has an edge fewer.
 fn regular(size: usize, degree: usize, mut rng: StableRng) -> Edges {
     let degree = degree.clamp(2, size.max(3) - 1);
     let mut edges = circulant(size, 1..=degree / 2);
@@ -121,7 +123,7 @@ fn regular(size: usize, degree: usize, mut rng: StableRng) -> Edges {
         .collect()
 }
 
-/// Watts and Strogatz's, but the ring itself stays.
+/// A Watts-Strogatz graph, except that the ring's own edges are never rewired.
 fn small_world(size: usize, degree: usize, mut rng: StableRng) -> Edges {
     let mut edges = circulant(size, 1..=degree.div_ceil(2).min(size / 2));
     for (a, b) in &edges - &circulant(size, [1]) {
@@ -133,8 +135,8 @@ fn small_world(size: usize, degree: usize, mut rng: StableRng) -> Edges {
     edges
 }
 
-/// As square as the size allows. A size that makes no grid at least three wide gets a twisted
-/// torus, whose rows run on into one another.
+/// A torus that is as square as the size allows. A size that makes no grid at least three wide gets
+/// a twisted torus, whose rows run on into one another.
 fn torus(size: usize) -> Edges {
     let Some(rows) = (3..=size.isqrt()).rfind(|&rows| size.is_multiple_of(rows)) else {
         return match size {
@@ -145,6 +147,7 @@ fn torus(size: usize) -> Edges {
     grid(rows, size / rows)
 }
 
+/// A grid that wraps round in both directions.
 fn grid(rows: usize, columns: usize) -> Edges {
     let size = rows * columns;
     let onwards = |vertex: usize| {

@@ -1,4 +1,4 @@
-//! Graphs: who mixes with whom, and what an operator has asked for.
+//! The graphs that say who mixes with whom, and the topologies from which they are made.
 
 mod error;
 mod generate;
@@ -16,21 +16,23 @@ pub use self::generate::Kind;
 pub use self::parse::{Format, parse};
 use crate::cluster::{RunName, clean, list};
 
+/// A member's place in the graph, which is its rank.
 pub type Vertex = u32;
 
 pub const MAX_VERTICES: u32 = 1_024;
-/// Of a graph that is given by its edges.
+/// The most edges of a graph that is given as a list.
 pub const MAX_EDGES: usize = 65_536;
 
-/// Undirected, with no loops. Its vertices need not be consecutive.
+/// An undirected graph with no self-loops. Its vertices need not be consecutive.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Graph {
-    /// Each list is in order.
+    /// The sorted neighbours of each vertex.
     neighbours: BTreeMap<Vertex, Vec<Vertex>>,
 }
 
 impl Graph {
-    /// Repeats merge. A loop, or an edge with an end that is not among `vertices`, is left out.
+    /// Merges repeated edges, and leaves out self-loops and edges with an end that is not in
+    /// `vertices`.
     pub fn new(
         vertices: impl IntoIterator<Item = Vertex>,
         edges: impl IntoIterator<Item = (Vertex, Vertex)>,
@@ -61,22 +63,24 @@ impl Graph {
         self.neighbours.get(&vertex).map_or(&[], Vec::as_slice)
     }
 
-    /// Each once, with its lower end first.
+    /// Every edge once, with its lower end first.
     pub fn edges(&self) -> impl Iterator<Item = (Vertex, Vertex)> {
         self.neighbours
             .iter()
             .flat_map(|(&a, around)| around.iter().filter(move |&&b| a < b).map(move |&b| (a, b)))
     }
 
+    /// The mixing weight of an edge.
     pub fn weight(&self, a: Vertex, b: Vertex) -> f64 {
         metropolis(self.neighbours(a).len(), self.neighbours(b).len())
     }
 
+    /// The subgraph induced by the vertices to `keep`.
     pub fn among(&self, keep: impl Fn(Vertex) -> bool) -> Self {
         Self::new(self.vertices().filter(|&v| keep(v)), self.edges())
     }
 
-    /// The connected parts, each in the order of a depth-first walk.
+    /// The connected components, each in the order of a depth-first walk.
     pub fn parts(&self) -> Vec<Vec<Vertex>> {
         let (mut parts, mut seen) = (Vec::new(), BTreeSet::new());
         for start in self.vertices() {
@@ -92,7 +96,8 @@ impl Graph {
         parts
     }
 
-    /// Such as `{0, 1 and 2} and {3}`, unless it is connected.
+    /// Describes the components, as in `2 parts: {0, 1 and 2} and {3}`, unless the graph is
+    /// connected.
     pub fn describe_parts(&self) -> Option<String> {
         let parts = self.parts();
         let braced = |part: &Vec<Vertex>| format!("{{{}}}", list(BTreeSet::from_iter(part)));
@@ -106,17 +111,18 @@ pub fn metropolis(ours: usize, theirs: usize) -> f64 {
     1.0 / (1.0 + ours.max(theirs).max(1) as f64)
 }
 
+/// The graph that an operator has asked for: a list of edges, or a rule to generate them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Topology {
-    /// Its vertices are `0..size`, whether or not a member sits on them.
+    /// A given graph. Its vertices are `0..size`, whether or not members occupy them.
     Fixed {
         size: u32,
         edges: Vec<(Vertex, Vertex)>,
         /// The name of the file that it came from.
         source: String,
     },
-    /// Drawn on the vertices of the members that there are.
+    /// A graph that is generated on the vertices of the current members.
     Generated {
         kind: Kind,
         degree: u32,
@@ -126,7 +132,7 @@ pub enum Topology {
     },
 }
 
-/// For a run whose graph has not been set.
+/// A ring, for a run whose graph has not been set.
 impl Default for Topology {
     fn default() -> Self {
         Self::Generated {
@@ -139,6 +145,7 @@ impl Default for Topology {
 }
 
 impl Topology {
+    /// Checks the limits, and that a given graph is connected.
     pub fn check(&self) -> Result<(), String> {
         if let Some(size) = self
             .size()
@@ -176,7 +183,7 @@ impl Topology {
         }
     }
 
-    /// The vertices are those below this.
+    /// The number of vertices that members may occupy.
     pub fn room(&self) -> Vertex {
         match self {
             Self::Fixed { size, .. } => (*size).min(MAX_VERTICES),
@@ -188,7 +195,7 @@ impl Topology {
         matches!(self, Self::Generated { kind, .. } if *kind == Kind::Changing)
     }
 
-    /// The graph of that round, when members sit on the vertices `taken`, which are in order.
+    /// The graph of `round`, when members occupy the sorted vertices `taken`.
     pub fn graph(&self, taken: &[Vertex], round: u64) -> Graph {
         match self {
             Self::Fixed { edges, .. } => Graph::new(0..self.room(), edges.iter().copied()),
@@ -202,7 +209,7 @@ impl Topology {
         }
     }
 
-    /// Agents compare this, so what is hashed is part of the wire format.
+    /// A hash of the topology. Agents compare it, so what is hashed is part of the wire format.
     pub(super) fn digest(&self) -> u64 {
         let mut hasher = Xxh3Default::new();
         match self {
@@ -217,7 +224,7 @@ impl Topology {
     }
 }
 
-/// Its kind, or its file.
+/// Shows the kind of graph, or the name of its file.
 impl fmt::Display for Topology {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -231,7 +238,7 @@ impl fmt::Display for Topology {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StoredGraph {
     pub run: RunName,
-    /// The counter of its record.
+    /// The counter of the record that holds the graph.
     pub version: u64,
     #[serde(rename = "wiring")]
     pub topology: Topology,

@@ -1,4 +1,5 @@
-//! Graph files, as programs write them and as people type them.
+//! Parses a graph file: an edge list or an adjacency list, as programs write them or people type
+//! them.
 
 use std::collections::BTreeSet;
 
@@ -7,6 +8,7 @@ use super::rows::{self, Row, check_weight, vertex};
 use super::{Graph, MAX_VERTICES, Topology, Vertex};
 use crate::cluster::{clean, count};
 
+/// The layout that a file's name suggests. Its contents may overrule that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     /// Two vertices on each line.
@@ -15,6 +17,7 @@ pub enum Format {
     Adjacency,
 }
 
+/// A graph that was read from a file.
 #[derive(Debug)]
 pub struct Parsed {
     pub topology: Topology,
@@ -22,13 +25,14 @@ pub struct Parsed {
     pub has_attributes: bool,
 }
 
-/// Each edge's line and ends.
+/// The edges of a file, each as its line and its two ends.
 type Listed = Vec<(usize, Vertex, Vertex)>;
 /// The number of vertices, and the line that gives it.
 type Size = Option<(usize, Vertex)>;
+/// One interpretation of a file.
 type Reading = Result<(Size, Listed), ParseError>;
 
-/// `source` names the file in what is shown later.
+/// Parses `text` by the layout that fits it best. `source` is the file's name, for display.
 pub fn parse(text: &str, format: Format, source: &str) -> Result<Parsed, ParseError> {
     let file = rows::split(text)?;
     let rows = &file.rows[..];
@@ -52,8 +56,8 @@ pub fn parse(text: &str, format: Format, source: &str) -> Result<Parsed, ParseEr
     } else if file.has_header || format == Format::Edges && is_wide(2) {
         return finish((counted, pairs(body, 2)?), false);
     }
-    // The other layouts overlap. One in which every edge is listed at both its ends does not come
-    // about by accident, so such a reading goes first.
+    // The other layouts are ambiguous. A reading in which every edge is listed at both its ends
+    // does not come about by accident, so it wins.
     let readings = [
         adjacency(counted, body).ok(),
         networkx(rows),
@@ -74,7 +78,7 @@ pub fn parse(text: &str, format: Format, source: &str) -> Result<Parsed, ParseEr
     }
 }
 
-/// With a `width` of 3, each line ends in a weight.
+/// Reads an edge from each row. With a `width` of 3, each row ends in a weight.
 fn pairs(rows: &[Row], width: usize) -> Result<Listed, ParseError> {
     let pair = |row: &Row| match &row.words[..] {
         [a, b, weight @ ..] if row.words.len() == width => {
@@ -94,6 +98,7 @@ fn pairs(rows: &[Row], width: usize) -> Result<Listed, ParseError> {
     rows.iter().map(pair).collect()
 }
 
+/// Reads rows of the form `VERTEX: NEIGHBOURS`.
 fn labelled(rows: &[Row]) -> Result<Listed, ParseError> {
     let mut listed = Listed::new();
     for row in rows {
@@ -106,7 +111,7 @@ fn labelled(rows: &[Row]) -> Result<Listed, ParseError> {
     Ok(listed)
 }
 
-/// Line `n` holds the neighbours of vertex `n`.
+/// Reads an adjacency list in which row `n` holds the neighbours of vertex `n`.
 fn adjacency(counted: Size, rows: &[Row]) -> Reading {
     let mut listed = Listed::new();
     for (row, from) in rows.iter().zip(0..) {
@@ -124,7 +129,7 @@ fn adjacency(counted: Size, rows: &[Row]) -> Reading {
     Ok((size, listed))
 }
 
-/// networkx's adjacency list: each vertex starts one line, and its neighbours follow.
+/// Reads networkx's adjacency list: each vertex starts one line, and its neighbours follow.
 fn networkx(rows: &[Row]) -> Option<(Size, Listed)> {
     let (mut heads, mut listed) = (BTreeSet::new(), Listed::new());
     for row in rows {
@@ -142,6 +147,7 @@ fn is_symmetric(listed: &Listed) -> bool {
     all.iter().all(|&(a, b)| all.contains(&(b, a)))
 }
 
+/// Checks the edges, and makes a topology of them.
 fn build(counted: Size, listed: Listed, source: &str) -> Result<Topology, ParseError> {
     let ends = || listed.iter().flat_map(|&(_, a, b)| [a, b]);
     let highest = ends().max().unwrap_or(0);

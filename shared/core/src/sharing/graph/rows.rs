@@ -1,4 +1,4 @@
-//! The lines of a graph file, as numbers: comments, headers and separators are dealt with here.
+//! Splits a graph file into rows of words, and deals with comments, headers and separators.
 
 use super::error::ParseError;
 use super::{MAX_VERTICES, Vertex};
@@ -25,10 +25,11 @@ pub struct Row {
     pub line: usize,
     /// The number before a colon.
     pub label: Option<Vertex>,
-    /// The rest, not yet parsed, because a third word may be a weight.
+    /// The other words. They are not parsed yet, because a third word may be a weight.
     pub words: Vec<String>,
 }
 
+/// The rows of a file.
 pub struct Rows {
     pub rows: Vec<Row>,
     pub has_header: bool,
@@ -36,7 +37,7 @@ pub struct Rows {
     pub has_attributes: bool,
 }
 
-/// Where a table has the two ends of its edges, and their weights.
+/// The columns in which a table has the two ends of its edges, and their weights.
 struct Header {
     delimiter: Option<char>,
     ends: [usize; 2],
@@ -87,6 +88,7 @@ impl Header {
     }
 }
 
+/// Splits `text` into rows.
 pub fn split(text: &str) -> Result<Rows, ParseError> {
     let text = text.replace("\r\n", "\n");
     let mut lines = Vec::new();
@@ -136,7 +138,8 @@ pub fn split(text: &str) -> Result<Rows, ParseError> {
     Ok(found)
 }
 
-/// Such as `#DIV/0!`, `#NAME?` or `#N/A`, which would otherwise pass for a comment.
+/// Whether `cell` is a spreadsheet's error, such as `#DIV/0!` or `#N/A`, which would otherwise pass
+/// for a comment.
 fn is_error_cell(cell: &str) -> bool {
     let Some(name) = cell.trim().trim_matches('"').strip_prefix('#') else {
         return false;
@@ -148,7 +151,7 @@ fn is_error_cell(cell: &str) -> bool {
     ["N/A", "N/D", "NV"].contains(&name) || name.strip_suffix(['!', '?']).is_some_and(is_code)
 }
 
-/// networkx ends an edge's line with its attributes: `0 1 {'weight': 2}`.
+/// Removes the attributes with which networkx ends an edge's line: `0 1 {'weight': 2}`.
 fn without_attributes(text: &str) -> &str {
     match text.split_once("{'") {
         Some((edge, rest)) if words(edge).len() == 2 && rest.trim_end().ends_with('}') => edge,
@@ -190,7 +193,7 @@ fn shown(word: &str) -> String {
     clean(&word.chars().take(QUOTED).collect::<String>())
 }
 
-/// Weights are not used, so a 0 that was meant as "no edge" would become an edge.
+/// Refuses a weight of 0. Weights are ignored, so a 0 meant as "no edge" would become an edge.
 pub fn check_weight(word: &str, line: usize) -> Result<(), ParseError> {
     if word.replace(',', ".").parse() == Ok(0.0) {
         let error = ParseError::new(line, "this edge has the weight 0".to_owned());
@@ -199,6 +202,7 @@ pub fn check_weight(word: &str, line: usize) -> Result<(), ParseError> {
     Ok(())
 }
 
+/// Parses a vertex's number.
 pub fn vertex(word: &str, line: usize) -> Result<Vertex, ParseError> {
     // Spreadsheets and numpy write whole numbers with a fraction.
     let whole = word.parse().ok().filter(|value: &f64| value.fract() == 0.0);

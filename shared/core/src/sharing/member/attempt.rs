@@ -9,15 +9,17 @@ use crate::sharing::messages::Intent;
 use crate::sharing::mixing::Form;
 use crate::sharing::{EdgeState, Vertex};
 
+/// The phases of an attempt, in order.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Phase {
     Loading,
     Packing,
     Exchanging,
-    /// The sum is whole, and waits for the trainer.
+    /// The sum is complete, and waits for the trainer to take it.
     Ready,
 }
 
+/// One member's try at one round.
 pub struct Attempt {
     pub number: u64,
     pub round: u64,
@@ -25,45 +27,49 @@ pub struct Attempt {
     pub phase: Phase,
     pub edges: Vec<Edge>,
     pub payments: Vec<(Occupant, Inflow)>,
-    /// Why its own tensors cannot be offered.
+    /// Why the member's own tensors cannot be offered.
     pub not_finite: Option<String>,
     pub adopts: bool,
     /// The edges whose earlier flows the sum still holds.
     pub carried: BTreeMap<TrainerToken, Link>,
 }
 
+/// One edge of an attempt.
 pub struct Edge {
     pub vertex: Vertex,
     pub occupant: Option<Occupant>,
     pub chosen: bool,
     pub state: EdgeState,
-    /// Whether the attempt's offer stands. It does on an edge that is left out by agreement, too.
+    /// Whether the attempt's offer stands on this edge. It also stands if both ends agreed to leave
+    /// the edge out.
     pub offered: bool,
-    /// The neighbour's attempt, which is to have this member's tensors before the step ends.
+    /// The neighbour's attempt that must receive this member's tensors before the step ends.
     pub serves: Option<u64>,
     pub inflow: Option<Inflow>,
-    /// Where the neighbour was, if it had passed this round.
+    /// The neighbour's round, if it had already passed this one.
     pub ahead: Option<u64>,
 }
 
+/// A flow that is being pulled from a neighbour.
 pub struct Inflow {
     pub flow: EdgeFlow,
-    /// Of the neighbour's public copy.
+    /// The version of the neighbour's public copy.
     pub version: u64,
-    /// The number and the form of its latest pull.
+    /// The number and the form of the latest pull.
     pub pull: Option<(u64, Form)>,
     pub is_whole: bool,
     pub has_failed: bool,
 }
 
+/// The weight of an edge and the version of the neighbour's public copy, as CHOCO's sum holds them.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Link {
     pub weight: f64,
     pub version: u64,
 }
 
-/// With CHOCO, the sum of one round is the start of the next: only the changes to the public
-/// copies are added. This is what it was last made of.
+/// What CHOCO's sum was last made of. Under CHOCO the sum of one round is the start of the next,
+/// and only the changes to the public copies are added.
 pub struct Basis {
     pub version: u64,
     pub links: BTreeMap<TrainerToken, Link>,
@@ -87,12 +93,14 @@ impl Inflow {
         }
     }
 
+    /// Whether this flow continues `link`, so that only the change needs to be added.
     pub fn follows(&self, link: &Link) -> bool {
         link.weight == self.flow.weight && link.version.wrapping_add(1) == self.version
     }
 }
 
 impl Attempt {
+    /// Whether the offers have gone out.
     pub fn is_open(&self) -> bool {
         self.phase >= Phase::Exchanging
     }
@@ -105,6 +113,7 @@ impl Attempt {
         self.edges.iter().filter(|edge| edge.chosen).count()
     }
 
+    /// What this member offers to do on `edge`.
     pub fn intent(&self, edge: &Edge) -> Intent {
         match (&self.not_finite, edge.chosen, self.adopts) {
             (Some(_), ..) => Intent::NotFinite,
@@ -119,11 +128,12 @@ impl Attempt {
         self.edges.iter().find(leads_there)
     }
 
-    /// Those of its edges, without the payments.
+    /// The flows over the attempt's edges, without the payments.
     pub fn mixed(&self) -> impl Iterator<Item = (&Occupant, &Inflow)> {
         (self.edges.iter()).filter_map(|edge| edge.occupant.as_ref().zip(edge.inflow.as_ref()))
     }
 
+    /// All flows of the attempt, the payments included.
     pub fn inflows(&self) -> impl Iterator<Item = (&Occupant, &Inflow)> {
         (self.mixed()).chain(
             self.payments
@@ -132,7 +142,7 @@ impl Attempt {
         )
     }
 
-    /// Each says whether it is a payment.
+    /// All flows of the attempt, each with whether it is a payment.
     pub fn inflows_mut(&mut self) -> impl Iterator<Item = (&Occupant, &mut Inflow, bool)> {
         let edges = self.edges.iter_mut();
         let mixed = edges.filter_map(|e| Some((e.occupant.as_ref()?, e.inflow.as_mut()?, false)));

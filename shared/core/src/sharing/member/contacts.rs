@@ -1,7 +1,8 @@
-//! A member's updates to and from others: the latest of each is kept, and its own are repeated for
-//! as long as it waits for an answer.
+//! Sends and receives the updates between members. Only the latest from each sender is kept, and a
+//! member repeats its own for as long as it waits for an answer.
 //!
-//! That one update is also the queue for a neighbour that is early. Its tensors stay where they are.
+//! A neighbour that is early needs no queue: its update is kept, and its tensors stay in its own
+//! slot.
 
 use std::collections::BTreeSet;
 
@@ -11,21 +12,24 @@ use crate::sharing::announcement::{Occupant, TrainerToken};
 use crate::sharing::messages::{Body, Message, Offer, Update};
 use crate::sharing::{EdgeState, MAX_VERTICES, Output};
 
+/// How often an unanswered update is sent again.
 const RESEND: Duration = Duration::from_millis(400);
 /// A member that leaves updates unanswered this long is avoided, even if its node seems up.
 const SILENCE: Duration = Duration::from_secs(10);
+/// How long a neighbour whose lanes or agent failed is avoided.
 const AVOIDANCE: Duration = Duration::from_secs(30);
 /// An account with a member that has not been heard of for this long is written off.
 const FORGOTTEN: Duration = Duration::from_secs(3_600);
-/// An update from a further member is dropped.
+/// The most contacts of one member. Updates from further members are dropped.
 const MAX_CONTACTS: usize = 2 * MAX_VERTICES as usize;
 
+/// The state of a member's conversation with one other trainer.
 pub struct Contact {
-    /// As which it last attached.
+    /// The id under which the trainer last attached.
     id: MemberId,
     update: Option<(MemberId, Update)>,
     heard: Option<Moment>,
-    /// An update to it is due.
+    /// An update to the trainer is due.
     due: bool,
     last_sent: Moment,
     /// Since when this member has waited for an update.
@@ -35,16 +39,19 @@ pub struct Contact {
 }
 
 impl Member {
+    /// The latest update from a trainer.
     pub(super) fn update_of(&self, token: TrainerToken) -> Option<&Update> {
         Some(&self.contacts.get(&token)?.update.as_ref()?.1)
     }
 
-    /// As `update_of`, but not from another life of its agent, whose offers are void.
+    /// As `update_of`, but ignores an update from another incarnation of the agent, whose offers
+    /// are void.
     pub(super) fn update_from(&self, occupant: &Occupant) -> Option<&Update> {
         let (from, update) = self.contacts.get(&occupant.token)?.update.as_ref()?;
         (*from == occupant.id).then_some(update)
     }
 
+    /// Why this member cannot exchange with `occupant` now, if it cannot.
     pub(super) fn obstacle(&self, cx: &Context, occupant: &Occupant) -> Option<EdgeState> {
         let contact = self
             .contacts
@@ -83,7 +90,8 @@ impl Member {
         self.contact(occupant.token, &occupant.id).due = true;
     }
 
-    /// Tells all that the attempt concerns, and any other that has made an offer for its round.
+    /// Queues an update for all that the attempt concerns, and for any other that has made an offer
+    /// for its round.
     pub(super) fn queue_updates(&mut self) {
         let Some(attempt) = self.attempt() else {
             return;
@@ -104,7 +112,8 @@ impl Member {
         }
     }
 
-    /// Notes that a lane from it has failed, and says whether another did a short while ago.
+    /// Notes that a lane from `occupant` has failed, and returns whether another did a short while
+    /// ago.
     pub(super) fn breaks_again(&mut self, cx: &Context, occupant: &Occupant) -> bool {
         let before = self
             .contact(occupant.token, &occupant.id)
@@ -113,6 +122,7 @@ impl Member {
         before.is_some_and(|before| cx.now - before < AVOIDANCE * 2.0)
     }
 
+    /// Leaves out the edge to `occupant` for a while.
     pub(super) fn avoid(&mut self, cx: &mut Context, occupant: &Occupant, cause: &str) {
         if self.obstacle(cx, occupant).is_none() {
             self.contact(occupant.token, &occupant.id).avoided_until = Some(cx.now + AVOIDANCE);
@@ -133,13 +143,14 @@ impl Member {
         }
     }
 
+    /// Keeps an update if it is the latest, and queues a reply if the sender needs one.
     fn receive_update(&mut self, cx: &mut Context, from: MemberId, update: Update) {
         if self.contacts.len() >= MAX_CONTACTS && !self.contacts.contains_key(&update.token) {
             return;
         }
         let is_passed = |offer: &Offer| !offer.served && offer.round < self.position(update.token);
         let has_passed = update.offer.as_ref().is_some_and(is_passed);
-        // One that keeps a slot which this member has no claim on is waiting to hear so.
+        // A sender that holds a slot on which this member has no claim is waiting to hear that.
         let (_, claims) = self.ledger.statement(update.token);
         let is_idle =
             |&attempt: &u64| attempt <= update.ended && claims.iter().all(|c| c.other != attempt);
@@ -159,7 +170,7 @@ impl Member {
         contact.update = Some((from, update));
     }
 
-    /// Settles what can be settled, and forgets those who have gone.
+    /// Closes the accounts that are settled, and forgets the members that have gone.
     pub(super) fn review_contacts(&mut self, cx: &mut Context) {
         let open: Vec<_> = self.ledger.peers().cloned().collect();
         for peer in &open {
@@ -193,16 +204,17 @@ impl Member {
             self.step.as_ref().and_then(|s| s.attempt.as_ref()),
         );
         self.contacts.retain(|&token, contact| {
-            // Its node being down has been reason enough meanwhile.
+            // A member that is absent is left out anyway, so its avoidance ends.
             let is_absent = cx.membership.presence(&contact.id).is_err();
             (contact.avoided_until).take_if(|until| cx.now >= *until || is_absent);
-            // Its announcement may be on the way.
+            // Keep a recent sender, whose announcement may be on the way.
             let is_recent = contact.heard.is_some_and(|heard| cx.now - heard < SILENCE);
             let is_used = attempt.is_some_and(|attempt| attempt.edge_to(token).is_some());
             cx.membership.knows(token) || is_recent || is_used || ledger.deals_with(token)
         });
     }
 
+    /// Writes off the accounts of past attempts with a trainer.
     fn give_up_on(&mut self, cx: &mut Context, token: TrainerToken, cause: &str) {
         let open = self.ledger.unsettled(|token| self.update_of(token));
         for (.., unsettled) in open.filter(|(_, peer, _)| peer.token == token) {
@@ -215,6 +227,7 @@ impl Member {
             .forget(|attempt, peer| peer.token == token && attempt <= ended);
     }
 
+    /// Logs that a one-sided edge will never be compensated.
     pub(super) fn write_off(&self, cx: &mut Context, peer: &MemberName, round: u64, cause: &str) {
         let own = &self.info.occupant.name;
         let text = format!("{own} gives up evening out round {round} with {peer}: {cause}");
@@ -246,7 +259,7 @@ impl Member {
                 .then(|| cx.membership.find(token))
                 .flatten();
             let since = occupant.map(|_| contact.unanswered.unwrap_or(cx.now));
-            // Time in which this agent did not run is no silence of the other's.
+            // Time in which this agent was paused does not count as the neighbour's silence.
             let has_slept = cx.now - contact.last_sent > RESEND * 4.0;
             contact.unanswered = since.map(|since| if has_slept { cx.now } else { since });
             if contact
@@ -270,6 +283,7 @@ impl Member {
         }
     }
 
+    /// The lowest round in which this member may still mix with that trainer.
     fn position(&self, token: TrainerToken) -> u64 {
         self.attempt().map_or(self.round, |attempt| {
             let is_offered = attempt.edge_to(token).is_some_and(|edge| edge.offered);
@@ -277,6 +291,7 @@ impl Member {
         })
     }
 
+    /// Builds the update for a trainer.
     fn update_to(&self, token: TrainerToken, asks: bool) -> Update {
         let offer = self
             .attempt()

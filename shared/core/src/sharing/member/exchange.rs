@@ -1,8 +1,9 @@
-//! An open attempt: pairing each edge with the neighbour's offer, pulling, and ending.
+//! The exchange of an attempt: it pairs each edge with the neighbour's offer, pulls the neighbour's
+//! tensors, and ends.
 //!
 //! All flows go into one sum as they arrive, so memory does not depend on the degree. A flow that
-//! breaks off cannot be taken out again. The sum is then started afresh, and the other neighbours,
-//! who still hold their slots, are pulled once more.
+//! breaks off cannot be taken out again. The sum is then restarted, and the other neighbours, who
+//! still hold their slots, are pulled once more.
 
 use super::attempt::{Attempt, Basis, Edge, Inflow, Phase};
 use super::{Context, LAST_ROUND, Member};
@@ -13,9 +14,10 @@ use crate::sharing::messages::{Intent, Offer, Update};
 use crate::sharing::mixing::Form;
 use crate::sharing::{EdgeState, Ending, Output, Pull, Request, metropolis};
 
-/// A step follows neighbours that are ahead this often at most, and then ends without them.
+/// How often a step skips forward to neighbours that are ahead, before it ends without them.
 const MAX_SKIPS: u32 = 4;
-/// A neighbour that is further ahead is caught up with even if others are not ahead.
+/// A member skips forward to a neighbour that is more rounds ahead than this, even if its other
+/// neighbours are not.
 const MAX_LEAD: u64 = 4;
 
 /// Why a pull failed.
@@ -26,19 +28,20 @@ pub enum PullError {
     /// The lane broke, or could not be opened.
     Broken(String),
     Stalled(String),
-    /// What came is malformed or not finite.
+    /// The data is malformed or not finite.
     Corrupt,
 }
 
 /// What a neighbour's update means for an edge.
 enum EdgeDecision {
     Undecided,
-    /// Both ends know that it is left out, each from the other's offer.
+    /// Both ends know from each other's offers that the edge is left out.
     Idle(EdgeState),
     Dropped(EdgeState),
     Paired(Offer),
 }
 
+/// Decides a waiting edge from the neighbour's latest update.
 fn decide_edge(attempt: &Attempt, edge: &Edge, update: Option<&Update>) -> EdgeDecision {
     let Some(update) = update else {
         return EdgeDecision::Undecided;
@@ -72,6 +75,7 @@ fn decide_edge(attempt: &Attempt, edge: &Edge, update: Option<&Update>) -> EdgeD
 }
 
 impl Member {
+    /// Advances an attempt that is exchanging.
     pub(super) fn exchange(&mut self, cx: &mut Context) {
         let is_on = |attempt: &mut Attempt| attempt.phase == Phase::Exchanging;
         let Some(mut attempt) = self
@@ -108,7 +112,8 @@ impl Member {
         self.conclude(cx, attempt);
     }
 
-    /// Says whether a flow that had begun is given up.
+    /// Advances one edge. Returns whether a flow that had begun was dropped, which invalidates the
+    /// sum.
     fn review_edge(&mut self, cx: &mut Context, attempt: &mut Attempt, index: usize) -> bool {
         let edge = &attempt.edges[index];
         let Some(occupant) = edge.occupant.clone().filter(|_| edge.offered) else {
@@ -148,6 +153,7 @@ impl Member {
         false
     }
 
+    /// Agrees to use an edge, and claims its flow in the ledger.
     fn pair(&mut self, attempt: &mut Attempt, index: usize, occupant: &Occupant, offer: &Offer) {
         let weight = metropolis(attempt.degree(), offer.degree as usize) * self.spec.method.gain();
         let edge = &mut attempt.edges[index];
@@ -171,7 +177,7 @@ impl Member {
         edge.state = EdgeState::Moving;
     }
 
-    /// Says whether its flow had begun.
+    /// Leaves an edge out. Returns whether its flow had begun.
     fn drop_edge(&mut self, edge: &mut Edge, state: EdgeState) -> bool {
         (edge.state, edge.offered, edge.serves) = (state, false, None);
         let (Some(occupant), inflow) = (&edge.occupant, edge.inflow.take()) else {
@@ -184,6 +190,7 @@ impl Member {
         })
     }
 
+    /// Clears the sum, so that every flow is pulled again.
     fn restart_sum(&mut self, cx: &mut Context, attempt: &mut Attempt) {
         attempt.carried.clear();
         for (_, inflow, _) in attempt.inflows_mut() {
@@ -202,6 +209,7 @@ impl Member {
         });
     }
 
+    /// Starts a pull for each flow that has none.
     fn pull(&mut self, cx: &mut Context, attempt: &mut Attempt) {
         let (is_choco, adopts) = (self.spec.method.mixes_public_copies(), attempt.adopts);
         let carried = std::mem::take(&mut attempt.carried);
@@ -241,7 +249,7 @@ impl Member {
         attempt.carried = carried;
     }
 
-    /// With a failure comes whether any of the flow had been added.
+    /// Takes the result of a pull. An error comes with whether part of the flow had been added.
     pub fn pulled(&mut self, cx: &mut Context, number: u64, result: Result<(), (PullError, bool)>) {
         let is_it = |inflow: &Inflow| inflow.pull.is_some_and(|(pull, _)| pull == number);
         let has_it = |attempt: &mut Attempt| attempt.inflows().any(|(_, inflow)| is_it(inflow));
@@ -257,7 +265,7 @@ impl Member {
             let (occupant, flow) = (occupant.clone(), inflow.flow.clone());
             let state = match &result {
                 Ok(()) => EdgeState::Used,
-                // A lane that had been idle may have died unseen, so a new one is tried.
+                // An idle lane may have died unnoticed, so try once more on a new one.
                 Err((PullError::Broken(_), false)) if !inflow.has_failed => EdgeState::Moving,
                 Err((error, _)) => self.blame(cx, &occupant, &flow, error),
             };
@@ -284,6 +292,7 @@ impl Member {
         self.record_progress(cx);
     }
 
+    /// Handles a failed pull, and returns the state that the edge ends in.
     fn blame(
         &mut self,
         cx: &mut Context,
@@ -311,12 +320,14 @@ impl Member {
         }
     }
 
+    /// Ends the exchange if every edge is decided, or skips to a later round if all neighbours are
+    /// ahead.
     fn conclude(&mut self, cx: &mut Context, mut attempt: Attempt) {
         let is_open = |edge: &Edge| edge.state == EdgeState::Waiting || edge.serves.is_some();
         let is_done =
             !attempt.edges.iter().any(is_open) && attempt.inflows().all(|(_, i)| i.is_whole);
         let nearest = attempt.edges.iter().filter_map(|edge| edge.ahead).min();
-        // Payments for the very round that it failed in make up that round.
+        // An attempt that pays debts completes its own round, and so need not skip to the next.
         let is_behind =
             |&nearest: &u64| nearest > attempt.round + u64::from(!attempt.payments.is_empty());
         let skip_to = nearest.filter(|_| attempt.edges.iter().all(|edge| !edge.offered));
@@ -346,7 +357,7 @@ impl Member {
         }
     }
 
-    /// With `counts`, the round has been had.
+    /// Closes the attempt. If it `counts`, the member has completed its round.
     pub(super) fn close_attempt(&mut self, cx: &mut Context, counts: bool) {
         self.queue_updates();
         let edges = self.edges(cx.now);
@@ -356,7 +367,7 @@ impl Member {
         self.ledger.close(counts);
         cx.out.push_back(Output::Halt { member: self.id() });
         if attempt.phase == Phase::Packing {
-            // Its public copy may have changed, or not.
+            // Whether the public copy has changed is unknown, so skip a version.
             (self.version, self.basis) = (self.version + 2, None);
         }
         if !counts {
@@ -382,6 +393,7 @@ impl Member {
         }
     }
 
+    /// Returns an attempt that was taken out of the step.
     fn put_back(&mut self, attempt: Attempt) {
         if let Some(step) = &mut self.step {
             step.attempt = Some(attempt);

@@ -1,8 +1,8 @@
-//! One member: its steps from the outside, and what it keeps between them.
+//! One member of a sharing run, and its steps.
 //!
-//! A step waits for its round (`prepare`), has its trainer load a slot, pulls its neighbours'
-//! tensors (`exchange`), and ends when the trainer has taken the sum. That last is the only point
-//! of commitment, so a step can be called off at any moment before it.
+//! A step waits for its round and has its trainer load a slot (`prepare`), pulls its neighbours'
+//! tensors (`exchange`), and ends when the trainer has added the sum to its tensors. That addition
+//! is the only commit point, so a step can be cancelled at any moment before it.
 
 mod attempt;
 mod contacts;
@@ -30,9 +30,10 @@ use crate::tensor::Layout;
 
 /// A member whose tensors were not finite is waited for this long, in case it steps again.
 const RECOVERY: Duration = Duration::from_secs(5);
-/// Far beyond any run's, and far from overflowing.
+/// The highest round that is accepted: far beyond any run's, and far from overflowing.
 const LAST_ROUND: u64 = 1 << 62;
 
+/// What a trainer asks for when it attaches.
 pub struct MemberSpec {
     pub run: RunName,
     pub token: TrainerToken,
@@ -41,12 +42,13 @@ pub struct MemberSpec {
     pub method: Codec,
     /// The first round waits for this many members.
     pub min_members: Option<usize>,
-    /// It is an optimizer's: if the run is under way, it starts from a neighbour's tensors.
+    /// The member belongs to an optimizer. If the run is under way, it starts from a neighbour's
+    /// tensors.
     pub trains: bool,
     pub resume: Option<Resume>,
 }
 
-/// What a trainer keeps for the next life of its agent. Each instruction brings a new one.
+/// The state that a trainer keeps, in case its agent restarts. Each instruction brings a new copy.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SavedState {
     name: MemberName,
@@ -54,19 +56,21 @@ pub struct SavedState {
     ledger: Ledger,
 }
 
+/// What a trainer hands to an agent that has restarted.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Resume {
     pub saved_state: SavedState,
-    /// The last attempt whose sum the trainer has added to its tensors, and the last round it had.
+    /// The last attempt whose sum the trainer has added to its tensors.
     pub taken: u64,
     pub round: u64,
 }
 
+/// The options with which a step begins.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Begin {
     pub timeout: Option<Duration>,
-    /// As in [`Resume`]. A step that was left open ends by these.
+    /// As in [`Resume`]. It decides whether a step that was left open counts.
     pub taken: u64,
     pub round: u64,
 }
@@ -78,7 +82,7 @@ pub enum Instruction {
     Wait {
         wait: Wait,
     },
-    /// Copy the tensors into that slot. Those that are not `held` may be freed.
+    /// Copy the tensors into `slot`. The slots that are not `held` may be freed.
     Load {
         attempt: u64,
         round: u64,
@@ -94,9 +98,9 @@ pub enum Instruction {
         round: u64,
         has_sum: bool,
         edges: Vec<EdgeStatus>,
-        /// Those with whom an edge of an earlier round is made up for.
+        /// The neighbours with whom this sum compensates an edge of an earlier round.
         compensated: Vec<MemberName>,
-        /// Bytes for each vertex, since it attached to this agent.
+        /// The bytes sent to each vertex since the member attached to this agent.
         sent: Vec<(Vertex, u64)>,
         saved_state: SavedState,
     },
@@ -105,7 +109,7 @@ pub enum Instruction {
     },
 }
 
-/// What a member may use of its run.
+/// The parts of its run that a member uses while it handles one input.
 pub struct Context<'a> {
     pub now: Moment,
     pub config: &'a Config,
@@ -119,40 +123,43 @@ pub struct Context<'a> {
 }
 
 impl Context<'_> {
+    /// Logs an event of this run.
     fn note(&mut self, level: Level, kind: &'static str, text: impl AsRef<str>) {
         let text = format!("run {}: {}", self.run, text.as_ref());
         self.out.push_back(Output::Event { level, kind, text });
     }
 }
 
+/// A step under way.
 struct Step {
     id: StepId,
     began: Moment,
     deadline: Option<Moment>,
     /// When anything last happened.
     last_progress: Moment,
-    /// Why it has no attempt yet.
+    /// Why the step has no attempt yet.
     wait: Option<Wait>,
     attempt: Option<Attempt>,
-    /// How often it has found that its neighbours were past its round.
+    /// How often the step has skipped forward to its neighbours' round.
     skips: u32,
     bytes_moved: u64,
     asked_schema: Option<Moment>,
 }
 
+/// One attached trainer.
 pub struct Member {
     pub info: MemberInfo,
     pub spec: MemberSpec,
-    /// The round of its next attempt, unless it has missed some.
+    /// The round of the next attempt, unless the member has missed some.
     round: u64,
-    /// Its last round had nobody else in it, and so did not move `round` on.
+    /// The last round had no neighbour in it, and so did not advance `round`.
     alone: bool,
-    /// The round that its trainer's own tensors are from.
+    /// The round that the trainer's own tensors are from.
     origin: u64,
-    /// It has yet to take on a neighbour's tensors, and will try for this many rounds.
+    /// For how many more rounds a new member tries to adopt a neighbour's tensors.
     adoptions: usize,
     ledger: Ledger,
-    /// The last attempt that was a round.
+    /// The last attempt that completed a round.
     last_counted: u64,
     contacts: BTreeMap<TrainerToken, Contact>,
     updates_sent: u64,
@@ -162,7 +169,7 @@ pub struct Member {
     basis: Option<Basis>,
     step: Option<Step>,
     last: Option<(Moment, StepStatus, Ending)>,
-    /// The last round that it had: its number, when it ended, and how long it took.
+    /// The last completed round: its number, when it ended, and how long it took.
     last_round: (u64, Option<(Moment, Duration)>),
     last_edges: Vec<EdgeStatus>,
     traffic: BTreeMap<Vertex, Traffic>,
@@ -172,7 +179,7 @@ pub struct Member {
 }
 
 impl MemberSpec {
-    /// The name and the vertex that it had with an earlier life of the agent.
+    /// The name and the vertex that the member had before its agent restarted.
     pub(super) fn former(&self) -> Option<(&MemberName, Vertex)> {
         (self.resume.as_ref()).map(|resume| (&resume.saved_state.name, resume.saved_state.vertex))
     }
@@ -233,6 +240,7 @@ impl Member {
         self.step.as_mut()?.attempt.as_mut()
     }
 
+    /// The first round that the member has not begun.
     pub fn first_unbegun(&self) -> u64 {
         (self.attempt()).map_or(self.round, |attempt| self.round.max(attempt.round + 1))
     }
@@ -241,6 +249,7 @@ impl Member {
         self.step.as_ref().map(|step| &step.id)
     }
 
+    /// When the step times out. A step whose sum is ready no longer does.
     pub fn deadline(&self, config: &Config) -> Option<Moment> {
         let step = self.step.as_ref()?;
         let is_ready = step.attempt.as_ref().is_some_and(Attempt::is_ready);
@@ -250,7 +259,7 @@ impl Member {
         })
     }
 
-    /// The slot and the round of an attempt whose tensors it still has.
+    /// The slot and the round of an attempt whose tensors the member still holds.
     pub fn source(&self, attempt: u64) -> Option<(usize, u64)> {
         let is_unpacked = self
             .attempt()
@@ -259,6 +268,7 @@ impl Member {
         Some((hold.slot, hold.round))
     }
 
+    /// Begins a step, and ends any that was left open.
     pub fn begin(&mut self, cx: &mut Context, id: StepId, begin: Begin) {
         self.end(cx, begin.taken);
         (self.frozen, self.requested) = (false, false);
@@ -279,7 +289,7 @@ impl Member {
         });
     }
 
-    /// The trainer is done with its step. `taken` is as in [`Resume`].
+    /// Ends the step, because its trainer is done with it. `taken` is as in [`Resume`].
     pub fn end(&mut self, cx: &mut Context, taken: u64) {
         let ending = match self.attempt().filter(|t| t.is_ready() && t.number == taken) {
             Some(attempt) => Ending::Done {
@@ -293,7 +303,7 @@ impl Member {
         self.finish(cx, ending);
     }
 
-    /// Says whether it came in time.
+    /// Cancels the step unless its sum is ready, and returns whether it did.
     pub fn cancel(&mut self, cx: &mut Context, by: &str) -> bool {
         let in_time = self.deadline(cx.config).is_some();
         if in_time {
@@ -307,7 +317,7 @@ impl Member {
         self.frozen = frozen;
     }
 
-    /// Brings its announcement up to date, and says whether that has changed.
+    /// Brings the member's announcement up to date, and returns whether it changed.
     pub fn review_info(&mut self, now: Moment) -> bool {
         let has_given_up = self.step.is_none()
             && (self.not_finite_since).is_some_and(|since| now - since >= RECOVERY);
@@ -322,7 +332,7 @@ impl Member {
         before != now
     }
 
-    /// Does all that can be done now.
+    /// Does whatever is due.
     pub fn advance(&mut self, cx: &mut Context) {
         self.review_contacts(cx);
         self.exchange(cx);
@@ -339,6 +349,7 @@ impl Member {
         self.send_updates(cx);
     }
 
+    /// Ends the step with `ending`.
     fn finish(&mut self, cx: &mut Context, ending: Ending) {
         let Some(status) = self.step_status(cx.now, cx.config) else {
             return;

@@ -1,5 +1,5 @@
-//! From the start of a step to its open attempt: finding its round and its neighbours, and having the
-//! tensors loaded and packed.
+//! The first half of a step: it finds its round and its neighbours, and has the tensors loaded and
+//! packed.
 
 use std::collections::BTreeMap;
 
@@ -11,14 +11,16 @@ use crate::sharing::messages::Body;
 use crate::sharing::{EdgeState, Ending, Output, Rejection, Vertex, Wait, WaitKind};
 use crate::tensor::Layout;
 
-/// How long a member that does not fit waits to hear how.
+/// How long a member whose schema differs waits for the run's schema, to describe the difference.
 const DESCRIPTION: Duration = Duration::from_secs(2);
-/// Every so many rounds CHOCO's sum is made anew from whole copies, so that its rounding errors
+/// Every this many rounds, CHOCO's sum is rebuilt from whole copies, so that its rounding errors
 /// cannot move the mean.
 const REFRESH: u64 = 1_000;
+/// Up to this many bytes, a member uses a second slot rather than wait for its neighbours.
 const CHEAP_SLOT: usize = 8 << 20;
-/// How long a member that tries a round again waits to hear what its last try owes. No longer: the
-/// neighbour is in that very round, and may itself be waiting for this member, through others.
+/// How long a member that retries a round waits to hear what its last attempt owes. The wait must
+/// be short: the neighbour is in that very round, and may be waiting for this member through
+/// others.
 const SETTLEMENT_WAIT: Duration = Duration::from_secs(2);
 
 fn wait(kind: WaitKind, who: Vec<MemberName>, text: String) -> Wait {
@@ -26,6 +28,7 @@ fn wait(kind: WaitKind, who: Vec<MemberName>, text: String) -> Wait {
 }
 
 impl Member {
+    /// Opens an attempt for a step that has none, or notes what it waits for.
     pub(super) fn prepare(&mut self, cx: &mut Context) {
         if self.step.is_none() || self.attempt().is_some() {
             return;
@@ -67,6 +70,7 @@ impl Member {
         Ok(())
     }
 
+    /// What a member that has no place in an epoch waits for.
     fn unplaced(&self, cx: &Context) -> Wait {
         let room = cx.epochs.latest().map(|epoch| epoch.topology.room());
         let vertex = self.info.occupant.vertex;
@@ -86,7 +90,7 @@ impl Member {
         wait(WaitKind::Agreement, who.collect(), text)
     }
 
-    /// Ends the step of a member that can never have an attempt.
+    /// Ends the step of a member whose schema or rank conflicts with the run's.
     fn check_fit(&mut self, cx: &mut Context) -> Result<(), Wait> {
         let own = self.info.occupant.clone();
         let leader =
@@ -116,6 +120,7 @@ impl Member {
         Err(wait(WaitKind::Vertex, Vec::new(), cause))
     }
 
+    /// Takes the run's schema, and ends the step with a description of the difference.
     pub(super) fn take_schema(&mut self, cx: &mut Context, layout: &Layout, method: &str) {
         let (own, method) = (self.spec.method.to_string(), clean(method));
         let cause = match self.spec.layout.first_difference(layout) {
@@ -136,9 +141,11 @@ impl Member {
         self.finish(cx, Ending::Mismatch { text });
     }
 
-    /// Those that may still need an earlier attempt's slot. The next round needs them anyway, and the
-    /// wait keeps the member to one slot. Its other neighbours then wait too, so a member for which
-    /// a second slot is cheap uses that. After a failure it must know what it owes.
+    /// The neighbours that may still need the slot of an earlier attempt.
+    ///
+    /// The next round needs those neighbours anyway, and waiting for them keeps the member to one
+    /// slot. But its other neighbours then wait too, so a small member uses a second slot instead.
+    /// After a failed attempt a member always waits, to learn what it owes.
     fn unfinished_neighbours(&self, cx: &Context) -> Vec<MemberName> {
         let is_cheap =
             self.spec.layout.bytes() <= CHEAP_SLOT && !self.spec.method.has_public_copy();
@@ -198,7 +205,8 @@ impl Member {
             .push_back(Output::Instruction(self.info.occupant.id.clone()));
     }
 
-    /// The trainer has filled the slot. It mixes with the neighbours `chosen`, or with all.
+    /// Notes that the trainer has filled the slot. The member mixes with the neighbours `chosen`,
+    /// or with all.
     pub fn load(
         &mut self,
         cx: &mut Context,
@@ -233,7 +241,8 @@ impl Member {
         Ok(())
     }
 
-    /// The error is the offset of a value that is not finite.
+    /// Takes the result of packing, and sends the offers. The error is the offset of a value that
+    /// is not finite.
     pub fn packed(&mut self, cx: &mut Context, number: u64, result: Result<(), usize>) {
         let (name, layout) = (self.info.occupant.name.clone(), self.spec.layout.clone());
         let packing =
@@ -276,6 +285,8 @@ impl Member {
         self.send_updates(cx);
     }
 
+    /// Claims the flows that this member owes to reachable neighbours, to be pulled in this
+    /// attempt.
     fn claim_debts(&mut self, cx: &Context) -> Vec<(Occupant, Inflow)> {
         let mut payments = Vec::new();
         for &token in self.contacts.keys() {

@@ -1,4 +1,4 @@
-//! What a member says of itself: its instructions, its status, its bytes and its events.
+//! Describes a member: its trainer's next instruction, its status, its traffic and its events.
 
 use super::attempt::{Attempt, Edge, Phase};
 use super::{Context, Instruction, Member, SavedState};
@@ -8,11 +8,12 @@ use crate::sharing::{
     Config, EdgeState, EdgeStatus, LastStep, MemberStatus, StepStatus, Vertex, Wait, WaitKind,
 };
 
-/// A rate is taken over one to two of these.
+/// A rate is averaged over one to two windows of this length.
 const WINDOW: Duration = Duration::from_secs(5);
 /// The most edges in a status. Those with a fault come first.
 const MAX_SHOWN: usize = 128;
 
+/// The bytes exchanged with one vertex.
 pub struct Traffic {
     sent: u64,
     received: u64,
@@ -29,6 +30,7 @@ impl Traffic {
 }
 
 impl Member {
+    /// Counts bytes sent to and received from `vertex`.
     pub fn count(&mut self, now: Moment, vertex: Vertex, sent: u64, received: u64) {
         let traffic = self.traffic.entry(vertex).or_insert(Traffic {
             sent: 0,
@@ -46,7 +48,7 @@ impl Member {
         }
     }
 
-    /// `None` if it knows nothing of that step.
+    /// The trainer's next instruction for `step`, or `None` if that step is unknown.
     pub fn instruction(&self, now: Moment, step: &StepId) -> Option<Instruction> {
         if self.step_id() != Some(step) {
             let (.., ending) = self.last.as_ref().filter(|last| last.1.id == *step)?;
@@ -82,6 +84,7 @@ impl Member {
         })
     }
 
+    /// What the step is waiting for.
     pub(super) fn wait(&self) -> Option<Wait> {
         let step = self.step.as_ref()?;
         let Some(attempt) = &step.attempt else {
@@ -138,7 +141,7 @@ impl Member {
         })
     }
 
-    /// Those of the open attempt, or else of the last round.
+    /// The edges of the open attempt, or else of the last round.
     pub(super) fn edges(&self, now: Moment) -> Vec<EdgeStatus> {
         let describe = |edge: &Edge| EdgeStatus {
             vertex: edge.vertex,
@@ -162,7 +165,7 @@ impl Member {
         edges
     }
 
-    /// Logs what is new about a round that has been had.
+    /// Logs how a completed round differed from the one before.
     pub(super) fn report_round(
         &mut self,
         cx: &mut Context,
@@ -216,7 +219,7 @@ impl Member {
         edges.sort_by_key(|edge| !edge.state.is_fault());
         edges.truncate(MAX_SHOWN);
         edges.sort_by_key(|edge| edge.vertex);
-        // A neighbour that is only finishing its round is no news.
+        // Leave out the accounts of neighbours that are only finishing their round.
         let open = self.ledger.unsettled(|token| self.update_of(token));
         let unsettled = open.filter(|(_, peer, u)| {
             u.balance.is_one_sided() || membership.find(peer.token).is_none()

@@ -17,14 +17,14 @@ use crate::codec::frame::Malformed;
 use crate::codec::{Codec, Contribution, DenseCodec, Packet};
 use crate::tensor::{Chunk, Layout, flow};
 
-/// No chunk then has more values than a u16 can index.
+/// The size of a chunk, chosen so that a u16 can index its values.
 const CHUNK_BYTES: usize = 128 << 10;
 
 /// How a neighbour asks for the tensors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Form {
-    /// Through the run's codec.
+    /// Compressed by the run's codec.
     Message,
     /// Every value, as it lies in the slot.
     Whole,
@@ -42,10 +42,11 @@ pub struct Scratch {
 /// One chunk's part of the sum.
 pub struct ChunkSum<'a> {
     pub bytes: &'a mut [u8],
-    /// It is taken to hold zeros, whatever its bytes are.
+    /// The sum counts as zeros, whatever its bytes are.
     pub is_blank: bool,
 }
 
+/// Encodes a member's chunks, and adds up the flows from its neighbours'.
 pub struct Mixer {
     codec: Codec,
     pub chunks: Vec<Chunk>,
@@ -89,7 +90,7 @@ impl Mixer {
         })
     }
 
-    /// The error is the offset of the first value that is not finite.
+    /// Sketches `values`. The error is the offset of the first value that is not finite.
     pub fn sketch(&self, values: &[u8]) -> Result<Sketch, usize> {
         sketch::sketch(&self.chunks, values)
     }
@@ -107,7 +108,7 @@ impl Mixer {
         matches!(self.codec_for(index, form), Codec::Dense(DenseCodec::None))
     }
 
-    /// One chunk as it is sent. `None` if that needs a packet, and `own` has none.
+    /// Encodes one chunk for sending. Returns `None` if that needs a packet, and `own` has none.
     pub fn encode<'a>(
         &self,
         index: usize,
@@ -128,7 +129,7 @@ impl Mixer {
     }
 
     /// Adds the flow from a neighbour's chunk, as it arrived, to the sum. If the chunk is malformed
-    /// or not finite, that is an error, and the sum is spoilt.
+    /// or not finite, that is an error, and the sum is invalid.
     pub fn add_flow(
         &self,
         (index, form): (usize, Form),

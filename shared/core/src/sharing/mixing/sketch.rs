@@ -1,5 +1,5 @@
-//! Sketches: a few sums with random signs. The distance between two members' sketches estimates
-//! that between their tensors, as a root mean square over the values.
+//! Count sketches of tensors: a few sums with random signs. The distance between two members'
+//! sketches estimates that between their tensors, as a root mean square over the values.
 
 use multiversion::multiversion;
 
@@ -7,12 +7,12 @@ use crate::cluster::StableRng;
 use crate::tensor::element::{Element, for_dtype};
 use crate::tensor::{Chunk, Dtype};
 
-/// A distance comes out within about an eighth.
+/// The size of a sketch. With this many sums, a distance is right to about an eighth.
 const SUMS: usize = 32;
 
 pub type Sketch = [f32; SUMS];
 
-/// The error is the offset of the first value that is not finite.
+/// Sketches `values`. The error is the offset of the first value that is not finite.
 pub fn sketch(chunks: &[Chunk], values: &[u8]) -> Result<Sketch, usize> {
     let mut total = [0.0; SUMS];
     for Chunk { dtype, range } in chunks {
