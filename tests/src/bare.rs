@@ -1,4 +1,4 @@
-//! A node that has lanes and nothing else, for the limits that `make bench` compares with.
+//! A node that has lanes and nothing else, for the baselines that `make bench` compares with.
 
 use std::sync::Arc;
 
@@ -9,6 +9,7 @@ use zwerm_core::cluster::{Incarnation, NodeName};
 use zwerm_net::{Endpoint, Ends, Gate, Inbox, Invitation, Peer};
 use zwerm_proto::handshake::{AgentHello, Refusal};
 
+/// Admits every peer.
 struct OpenGate(u64);
 
 impl Gate for OpenGate {
@@ -29,7 +30,7 @@ impl Gate for OpenGate {
     fn refused(&self, _: Option<Ends>, _: &Refusal) {}
 }
 
-/// Node `n{index}`, with its address on that host.
+/// Starts the node `n{index}`, listening on `host`.
 pub async fn node(
     invitation: &Invitation,
     index: usize,

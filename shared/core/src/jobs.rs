@@ -4,8 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Duration, JobId, NodeName};
 
+/// The `kind` of an all-reduce job.
 pub const ALLREDUCE: &str = "allreduce";
 
+/// The state of one node's share of a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum JobState {
@@ -13,7 +15,7 @@ pub enum JobState {
     Running,
     Done,
     Cancelled,
-    /// Its agent stopped before it had ended.
+    /// The agent stopped before the job had ended.
     Interrupted,
     Failed,
 }
@@ -35,19 +37,19 @@ impl JobState {
     }
 }
 
-/// Of a job's present phase, in bytes.
+/// The progress of a job's current phase, in bytes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Progress {
     pub phase: String,
-    /// The file or the node that it is busy with.
+    /// The file or the node that the job is busy with.
     pub place: String,
     pub done: u64,
     pub total: Option<u64>,
-    /// A second.
+    /// The speed, in bytes a second.
     pub rate: Option<u64>,
     pub left: Option<Duration>,
-    /// Since it last moved.
+    /// The time since the job last made progress.
     pub still: Duration,
 }
 
@@ -66,12 +68,12 @@ pub struct JobStatus {
     /// Every node that takes part.
     pub nodes: Vec<NodeName>,
     pub state: JobState,
-    /// What it is doing, what it did, or why it failed.
+    /// What the job is doing, what it did, or why it failed.
     pub text: String,
-    /// Set when it failed only because another node's share did.
+    /// The node whose failure made this share fail too.
     #[serde(default)]
     pub blames: Option<NodeName>,
-    /// It failed because its time ran out.
+    /// The job failed because its time ran out.
     #[serde(default)]
     pub timed_out: bool,
     #[serde(default)]
@@ -79,18 +81,18 @@ pub struct JobStatus {
     /// `allreduce`, or the word after `zwerm data`.
     #[serde(default = "allreduce")]
     pub kind: String,
-    /// What it was asked to do.
+    /// What the job was asked to do.
     #[serde(default)]
     pub title: String,
     #[serde(default)]
     pub progress: Option<Progress>,
-    /// When its node took it.
+    /// When the node accepted the job.
     #[serde(default)]
     pub unix_ms: i64,
-    /// What to do about its failure.
+    /// What to do about the job's failure.
     #[serde(default)]
     pub hint: Option<String>,
-    /// It failed on a path outside the data roots.
+    /// The job failed on a path outside the data roots.
     #[serde(default)]
     pub denied: bool,
 }
@@ -123,19 +125,20 @@ impl JobStatus {
         self.kind == ALLREDUCE
     }
 
-    /// It has ended in any way but well.
+    /// Whether the job has ended without success.
     pub fn has_failed(&self) -> bool {
         self.state.has_ended() && self.state != JobState::Done
     }
 }
 
+/// The result of an all-reduce job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JobResult {
     /// The size of the tensors that were averaged.
     pub bytes: u64,
     /// How long the exchange took.
     pub seconds: Duration,
-    /// Of the mean, as hexadecimal XXH3-128. It is the same on every node.
+    /// The mean's XXH3-128 hash, in hexadecimal. It is the same on every node.
     pub digest: String,
     /// The file that was written.
     #[serde(default)]

@@ -1,5 +1,8 @@
-//! The rules of zwerm. Nothing here reads a clock, a file or a socket: a machine is given the time
-//! and an input, and returns outputs and its next deadline.
+//! zwerm's protocols and policies, as state machines with no I/O.
+//!
+//! Nothing here reads a clock, a file or a socket. A machine is given the time and an input, and
+//! returns outputs and its next deadline. Its *driver*, the daemon or a simulator, carries the
+//! outputs out.
 
 pub mod averaging;
 pub mod cluster;

@@ -1,5 +1,5 @@
-//! The limit that `make bench` compares a round with: the same bytes over the same lanes, from and
-//! into memory, with no copy in, no arithmetic and no agreement. It prints each round's seconds.
+//! The baseline that `make bench` compares a round with: the same bytes over the same lanes, from
+//! and into memory, with no copy in, no arithmetic and no commit. It prints each round's seconds.
 
 use std::time::Instant;
 

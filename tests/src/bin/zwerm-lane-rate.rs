@@ -1,5 +1,5 @@
-//! The limit that `make bench` compares a joiner with: bytes one way over one lane, from and into
-//! memory. The sender prints what the receiver needs, and the receiver its seconds.
+//! The baseline that `make bench` compares a joiner with: bytes one way over one lane, from and
+//! into memory. The sender prints what the receiver needs, and the receiver its seconds.
 
 use std::time::Instant;
 

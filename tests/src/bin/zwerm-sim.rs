@@ -8,7 +8,8 @@ use clap::{Parser, ValueEnum};
 use zwerm_core::averaging::{Quorum, commit};
 use zwerm_tests::sim::{averaging, sharing, training};
 
-/// Drives zwerm's averaging, training and sharing through simulated faults, and checks their invariants.
+/// Drives zwerm's averaging, training and sharing through simulated faults, and checks their
+/// promises.
 #[derive(Parser)]
 struct Options {
     /// How many seeds to run, counting from 0.
@@ -52,7 +53,7 @@ fn main() -> ExitCode {
     ExitCode::from(u8::from(broken > 0))
 }
 
-/// Returns how many seeds broke an invariant.
+/// Runs each seed, and returns how many broke an invariant.
 fn sweep<T: AddAssign + Default + Debug, E: Display>(
     service: &str,
     seeds: Range<u64>,

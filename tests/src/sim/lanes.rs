@@ -1,16 +1,18 @@
-//! One member's exchange, with a message for each whole slice in place of a lane.
+//! Simulates one member's exchange, with a message for each whole slice in place of a lane.
 
 use std::collections::BTreeMap;
 
 use zwerm_core::averaging::{Exchange, Fault, Traffic};
 use zwerm_core::cluster::{AttemptId, MemberId};
 
+/// A member's part of a slice, or that slice's mean.
 #[derive(Clone)]
 pub enum Payload {
     Part { weight: f64, bytes: Vec<u8> },
     Mean(Vec<u8>),
 }
 
+/// A payload on its way to one member.
 #[derive(Clone)]
 pub struct Packet {
     pub attempt: AttemptId,
@@ -19,6 +21,7 @@ pub struct Packet {
     pub payload: Payload,
 }
 
+/// One member's exchange under way.
 pub struct Transfer {
     pub exchange: Exchange,
     /// The member's second buffer. It starts as NaN, so a piece that never came would show.
@@ -50,7 +53,7 @@ impl Transfer {
         transfer
     }
 
-    /// Returns the exchange's result once it has one.
+    /// Takes a packet, and returns the exchange's result once it has one.
     pub fn receive(&mut self, packet: Packet) -> Option<Result<(), Fault>> {
         match packet.payload {
             Payload::Part { weight, bytes } => {
@@ -101,7 +104,7 @@ impl Transfer {
         Ok(())
     }
 
-    /// What the other end gets of values of the slice that `rank` reduces.
+    /// What the receiver decodes, given values of the slice that `rank` reduces.
     fn through_codec(&self, rank: usize, mut bytes: Vec<u8>) -> Vec<u8> {
         let (codec, start) = (self.exchange.schema.codec, self.exchange.slice(rank).start);
         for chunk in self

@@ -1,4 +1,7 @@
-//! TODO
+//! Deterministic simulators for the state machines of `zwerm-core`.
+//!
+//! A seed decides everything that happens, so a failure can be replayed. `averaging`, `training`
+//! and `sharing` each drive one protocol through faults, and check its invariants.
 
 pub mod averaging;
 mod lanes;

@@ -5,13 +5,14 @@ use zwerm_core::cluster::Duration;
 
 use super::random::{Rng, up_to};
 
+/// The network's present faults. `cuts` and `stalls` are pairs of node sets, as bit masks.
 #[derive(Default)]
 pub struct Network {
     pub delay: Duration,
     pub loss: f64,
     pub cuts: Vec<(u32, u32)>,
     pub stalls: Vec<(u32, u32)>,
-    /// By node. Nothing can dial one, so two of them have no connection.
+    /// Which nodes are clients. Nothing can dial a client, so two clients have no connection.
     pub clients: Vec<bool>,
 }
 
@@ -20,7 +21,7 @@ impl Network {
         from != to && (blocks(&self.cuts, from, to) || (self.clients[from] && self.clients[to]))
     }
 
-    /// After what delays a message arrives: not at all, once or twice.
+    /// Draws the delays after which a message arrives: never, once or twice.
     pub fn datagram(&self, rng: &mut Rng, from: usize, to: usize) -> Vec<Duration> {
         if self.is_cut(from, to) || rng.random_bool(self.loss) {
             return Vec::new();
@@ -29,7 +30,7 @@ impl Network {
         (0..copies).map(|_| self.latency(rng)).collect()
     }
 
-    /// A lane makes up for loss, but not for a cut.
+    /// Draws the delay on a lane, which makes up for loss, but not for a cut or a stall.
     pub fn lane(&self, rng: &mut Rng, from: usize, to: usize) -> Option<Duration> {
         let stalls = from != to && blocks(&self.stalls, from, to);
         (!stalls && !self.is_cut(from, to)).then(|| self.latency(rng))
@@ -41,6 +42,7 @@ impl Network {
     }
 }
 
+/// Whether one of `masks` blocks the path between two nodes.
 fn blocks(masks: &[(u32, u32)], from: usize, to: usize) -> bool {
     masks
         .iter()

@@ -1,5 +1,6 @@
-//! TODO
+//! How a simulator reports a broken invariant.
 
+/// A description of the invariant that broke.
 pub type Violation = String;
 
 macro_rules! require {

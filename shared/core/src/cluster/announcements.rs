@@ -1,4 +1,4 @@
-//! Announcements: what a node says about itself, kept in memory until it expires.
+//! Announcements: the soft state that a node gossips about itself, kept in memory until it expires.
 
 use std::collections::BTreeMap;
 
@@ -6,32 +6,34 @@ use serde::{Deserialize, Serialize};
 
 use super::{Duration, Incarnation, Moment, NodeId, NodeName};
 
-/// The most announcements a board holds. One under a new key is dropped beyond that.
+/// The most announcements that a table holds. Beyond that, one under a new key is dropped.
 const CAPACITY: usize = 32_768;
 
-/// What an announcement is about. It is a string so that an agent passes on topics it cannot read.
+/// What an announcement is about, which decides the type of its body.
 pub type Topic = String;
 
+/// Orders one node's announcements on a topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Version {
     pub incarnation: Incarnation,
     pub counter: u64,
 }
 
+/// One node's latest status on one topic.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Announcement<B> {
     pub node: NodeName,
     pub topic: Topic,
     pub version: Version,
-    /// How long ago its node wrote it, as far as the sender knows.
+    /// How long ago the node wrote this, as far as the sender knows.
     pub age: Duration,
-    /// The age at which it is forgotten.
+    /// The age at which the announcement expires.
     pub lifetime: Duration,
     pub body: B,
 }
 
 impl<B> Announcement<B> {
-    /// The life of the node that wrote it.
+    /// The incarnation of the node that wrote this.
     pub fn author(&self) -> NodeId {
         NodeId {
             name: self.node.clone(),
@@ -40,6 +42,7 @@ impl<B> Announcement<B> {
     }
 }
 
+/// An announcement, and when it arrived.
 struct Received<B> {
     announcement: Announcement<B>,
     received: Moment,
@@ -50,6 +53,7 @@ impl<B: Clone> Received<B> {
         self.announcement.age + (now - self.received)
     }
 
+    /// A copy whose age is brought up to `now`.
     fn aged(&self, now: Moment) -> Announcement<B> {
         Announcement {
             age: self.age(now),
@@ -74,7 +78,7 @@ impl<B> Default for AnnouncementTable<B> {
 }
 
 impl<B: Clone> AnnouncementTable<B> {
-    /// Keeps the announcement if it is news, and says whether it was.
+    /// Keeps the announcement if it is newer than the one held, and returns whether it was.
     pub fn merge(&mut self, now: Moment, announcement: Announcement<B>) -> bool {
         if announcement.age >= announcement.lifetime {
             return false;
@@ -91,7 +95,7 @@ impl<B: Clone> AnnouncementTable<B> {
         }
         let topics = self.nodes.entry(announcement.node.clone()).or_default();
         self.len -= topics.len();
-        // What an earlier life of the node said died with it.
+        // A new incarnation replaces all that the earlier one announced.
         topics.retain(|_, entry| entry.announcement.version.incarnation == incarnation);
         topics.insert(
             announcement.topic.clone(),

@@ -1,7 +1,8 @@
 //! The failure detector that every service shares.
 //!
-//! A *watched* peer exchanges heartbeats with this node and is judged within seconds. Any other
-//! is judged by the age of its announcements, which come more rarely.
+//! A *watched* peer exchanges heartbeats with this node, and is judged within seconds. Any other
+//! peer is judged by the age of its announcements, which come more rarely. A silent peer is first
+//! suspect, and then down.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -9,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Duration, Incarnation, Moment, NodeId, NodeName};
 
+/// A node's health, as another node judges it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum NodeState {
@@ -27,7 +29,7 @@ impl NodeState {
     }
 }
 
-/// What a knock at the port of a silent node has shown.
+/// Why a node is silent, as far as a TCP probe of its port has shown.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Silence {
     Unexplained,
@@ -44,12 +46,14 @@ impl Silence {
         }
     }
 
+    /// The silence that `reason` describes, if it describes one.
     pub fn of(reason: &str) -> Option<Self> {
         let all = [Self::Unexplained, Self::Frozen, Self::CutOff];
         all.into_iter().find(|silence| silence.reason() == reason)
     }
 }
 
+/// The detector's timeouts.
 #[derive(Clone, Copy, Debug)]
 pub struct DetectorConfig {
     /// How often heartbeats are sent, and the longest that the caller leaves between ticks.
@@ -68,12 +72,13 @@ impl Default for DetectorConfig {
     }
 }
 
+/// The detector's current verdict on one node.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Health {
     pub state: NodeState,
     pub incarnation: Incarnation,
     pub silent_for: Duration,
-    /// Why it is down.
+    /// Why the node is down.
     pub reason: Option<String>,
 }
 
@@ -85,21 +90,23 @@ pub struct HealthChange {
     pub reason: Option<String>,
 }
 
+/// What the detector knows of one other node.
 struct Peer {
     incarnation: Incarnation,
     state: NodeState,
     reason: Option<String>,
     heard: Moment,
-    /// Silence is counted from here: `heard`, or later if we were not listening.
+    /// When the silence began: at `heard`, or later if this node was not listening.
     counted_from: Moment,
     watched: bool,
-    /// It said that it was stopping, so nothing from this incarnation revives it.
+    /// The peer said that it was stopping, so nothing from this incarnation revives it.
     left: bool,
 }
 
+/// Tracks the health of all other nodes.
 pub struct Detector {
     config: DetectorConfig,
-    /// What an unwatched peer is allowed on top of a watched one's limits.
+    /// How much longer than a watched peer an unwatched one may be silent.
     gossip_allowance: Duration,
     peers: BTreeMap<NodeName, Peer>,
     last_tick: Moment,
@@ -117,7 +124,7 @@ impl Detector {
         }
     }
 
-    /// The node itself spoke to us.
+    /// Notes a message from the node itself.
     pub fn heard(&mut self, now: Moment, node: &NodeId) {
         let fresh = Peer {
             incarnation: node.incarnation,
@@ -145,8 +152,8 @@ impl Detector {
         }
     }
 
-    /// Something of its came on a lane, where tensors may be crowding out its heartbeats. That
-    /// revives nobody, since a dead node's last bytes can be long on the way.
+    /// Notes bytes from the node on a lane, where tensors may be crowding out its heartbeats. This
+    /// does not revive a node that is down, since a dead node's last bytes can arrive late.
     pub fn heard_on_lane(&mut self, now: Moment, node: &NodeId) {
         if self
             .peers
@@ -157,8 +164,8 @@ impl Detector {
         }
     }
 
-    /// A new announcement of the node arrived, by any route. That vouches only for a peer we do
-    /// not watch: one we work with must be within our own reach.
+    /// Notes a new announcement of the node, by any route. That counts only for an unwatched peer:
+    /// a watched one must be directly reachable.
     pub fn heard_of(&mut self, now: Moment, node: &NodeId, age: Duration) {
         let watched = self.peers.get(&node.name).is_some_and(|peer| peer.watched);
         if !watched && age < self.config.suspect_after + self.gossip_allowance {
@@ -166,8 +173,8 @@ impl Detector {
         }
     }
 
-    /// Others say that the node has work to share with this one. If it never speaks for itself, it
-    /// must come to be counted down like any other, or it would be waited for.
+    /// Starts timing a node that is only known from others, but has work to share with this one. If
+    /// it is never heard, it is then counted as down, and not waited for.
     pub fn expect(&mut self, now: Moment, node: &NodeId) {
         if self
             .peers
@@ -187,13 +194,13 @@ impl Detector {
         }
     }
 
-    /// There is proof that the node is gone, such as a closed connection and a closed port.
+    /// Counts a node as down at once, on evidence such as a closed connection and a closed port.
     pub fn gone(&mut self, name: &NodeName, reason: &str) {
         self.explain(name, reason);
         self.judge(name, NodeState::Down, Some(reason.to_owned()));
     }
 
-    /// More is known of why a node that fell silent is down.
+    /// Gives a better reason for a node that was counted as down for its silence.
     pub fn explain(&mut self, name: &NodeName, reason: &str) {
         let known = self.peers.get_mut(name).and_then(|p| p.reason.as_mut());
         if let Some(known) = known.filter(|known| Silence::of(known).is_some()) {
@@ -201,12 +208,12 @@ impl Detector {
         }
     }
 
-    /// Its name is free for a node that counts its lives from the start.
+    /// Forgets a node, so that another can take its name and count incarnations from the start.
     pub fn forget(&mut self, name: &NodeName) {
         self.peers.remove(name);
     }
 
-    /// The node said that it is stopping.
+    /// Notes that the node said it is stopping.
     pub fn left(&mut self, node: &NodeId) {
         if let Some(peer) = self.peers.get_mut(&node.name)
             && peer.incarnation == node.incarnation
@@ -216,7 +223,7 @@ impl Detector {
         }
     }
 
-    /// Says which peers get heartbeats from now on, and how often the others announce themselves.
+    /// Sets which peers get heartbeats from now on, and how often the others announce themselves.
     pub fn watch(&mut self, now: Moment, watched: impl Fn(&NodeName) -> bool, interval: Duration) {
         self.gossip_allowance = interval * 2.0;
         for (name, peer) in &mut self.peers {
@@ -227,6 +234,7 @@ impl Detector {
         }
     }
 
+    /// Judges every peer by how long it has been silent.
     pub fn tick(&mut self, now: Moment) {
         // If this process was frozen or starved, the silence was its own.
         let paused = now - self.last_tick > self.config.heartbeat * 2.0;
@@ -254,6 +262,7 @@ impl Detector {
         }
     }
 
+    /// The next change of health.
     pub fn poll(&mut self) -> Option<HealthChange> {
         self.changes.pop_front()
     }
@@ -267,6 +276,7 @@ impl Detector {
         })
     }
 
+    /// Changes a peer's state, unless it is down. Only hearing from a peer revives it.
     fn judge(&mut self, name: &NodeName, state: NodeState, reason: Option<String>) {
         if let Some(peer) = self.peers.get_mut(name)
             && peer.state != state

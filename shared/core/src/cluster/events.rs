@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::NodeName;
 
+/// How serious an event is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Level {
@@ -26,19 +27,20 @@ impl Level {
     }
 }
 
+/// One entry of a node's event log.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
-    /// The node that logged it.
+    /// The node that logged the event.
     pub node: NodeName,
-    /// Counts that node's events, across restarts.
+    /// The event's sequence number on that node, across restarts.
     pub seq: u64,
-    /// By that node's wall clock. It orders a timeline for people, and decides nothing.
+    /// The time by that node's wall clock. It orders a timeline for people, and decides nothing.
     pub unix_ms: i64,
     pub level: Level,
     /// A stable word for scripts, such as `node_down`.
     pub kind: String,
     pub text: String,
-    /// Who gave the command, if it is one.
+    /// Who gave the command, if the event is a command.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub by: Option<String>,
 }

@@ -1,51 +1,53 @@
-//! What a node reads off its machine. Sizes are in bytes, and rates in bytes a second.
+//! A machine's hardware readings. Sizes are in bytes, and rates in bytes a second.
 
 use serde::{Deserialize, Serialize};
 
 use super::Duration;
 
+/// One sample of a machine's CPU, memory, network, disks and GPUs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Readings {
     pub cores: usize,
-    /// Of all cores together, 0 to 100.
+    /// The load of all cores together, from 0 to 100.
     pub cpu_percent: f64,
     pub memory_used: u64,
     pub memory_total: u64,
-    /// Of the file system that holds the state folder.
+    /// The free space of the file system that holds the state folder.
     pub disk_free: Option<u64>,
     pub receive_rate: u64,
     pub send_rate: u64,
-    /// Those that hold the state folder and the data roots.
+    /// The file systems that hold the state folder and the data roots.
     pub disks: Vec<Disk>,
-    /// Absent until the driver has been looked for.
+    /// The GPUs, or `None` until the driver has been looked for.
     pub gpus: Option<Gpus>,
-    /// How many the agent has open, and how many it may.
+    /// How many file descriptors the agent has open, and its limit.
     pub descriptors: Option<(u64, u64)>,
 }
 
+/// One file system.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Disk {
-    /// Its mount point, or the folder itself until that is known.
+    /// The mount point, or the folder itself until that is known.
     pub mount: String,
     pub free: u64,
     pub total: u64,
-    /// Of the last half minute.
+    /// The least free space in the last half minute.
     pub least_free: u64,
     pub inodes_free: u64,
-    /// 0 on a file system that does not count them.
+    /// The number of inodes, or 0 on a file system that does not count them.
     pub inodes_total: u64,
-    /// How fast it has been filling, if it has done so steadily for half a minute.
+    /// How fast the disk is filling, if it has done so steadily for half a minute.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fill_rate: Option<u64>,
-    /// It has not answered for this long, and the figures are from before.
+    /// How long the disk has not answered. The other figures are from before that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hung_for: Option<Duration>,
 }
 
 impl Disk {
-    /// No forecast reaches beyond a day.
+    /// The time until the disk is full, if that is within a day.
     pub fn full_in(&self) -> Option<Duration> {
         let rate = self.fill_rate.filter(|rate| *rate > 0)?;
         Some((self.free as f64 / rate as f64).into())
@@ -53,14 +55,14 @@ impl Disk {
     }
 }
 
-/// With no driver and no trouble, the machine has no GPU.
+/// A machine's GPUs. If `driver` and `trouble` are both `None`, it has none.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Gpus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub driver: Option<String>,
     pub devices: Vec<Gpu>,
-    /// Why a driver that is there cannot be read.
+    /// Why an installed driver cannot be read.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trouble: Option<String>,
     /// The driver has not answered for this long, and `devices` are from before.
@@ -68,16 +70,16 @@ pub struct Gpus {
     pub hung_for: Option<Duration>,
 }
 
-/// A figure that the card does not give is absent.
+/// One GPU. A figure that it does not report is `None`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Gpu {
-    /// As `nvidia-smi` numbers it.
+    /// The GPU's number in `nvidia-smi`.
     pub index: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub uuid: Option<String>,
     pub name: String,
-    /// It was there when the agent started, and is no longer.
+    /// The GPU was there when the agent started, and has disappeared.
     pub lost: bool,
     pub load_percent: Option<u32>,
     pub memory_used: Option<u64>,
@@ -85,9 +87,9 @@ pub struct Gpu {
     pub celsius: Option<u32>,
     pub watts: Option<u32>,
     pub watts_limit: Option<u32>,
-    /// Why heat or its power supply slowed it within the last minute.
+    /// Why heat or the power supply slowed the GPU within the last minute.
     pub throttled: Option<String>,
-    /// Since the driver was loaded.
+    /// The corrected ECC errors since the driver was loaded.
     pub ecc_corrected: Option<u64>,
     pub ecc_uncorrected: Option<u64>,
     /// The codes of the last hour's Xid errors, the newest last.

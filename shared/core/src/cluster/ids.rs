@@ -1,5 +1,5 @@
-//! Names and ids. Each is checked when it is read, so one that exists is safe to show and to use in
-//! a path.
+//! Names and ids. Each is validated when it is parsed, so any value of these types is safe to show
+//! and to use in a path.
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::text::{clean, is_unprintable};
 
+/// Why a text is not a valid name or id.
 #[derive(Debug, thiserror::Error)]
 #[error("\"{given}\" is not a {what}: {rule}")]
 pub struct NameError {
@@ -140,6 +141,7 @@ name!(
 );
 
 impl MemberName {
+    /// The name of a node's member of that number, counting from 1.
     pub fn nth(node: &NodeName, number: u16) -> Self {
         match number {
             1 => Self(node.0.clone()),
@@ -162,7 +164,7 @@ impl MemberName {
 )]
 pub struct Incarnation(pub u64);
 
-/// One life of one agent.
+/// One incarnation of one agent.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct NodeId {
     pub name: NodeName,

@@ -1,6 +1,6 @@
-//! What an agent remembers of the members that it has had: how their rounds went, how they left,
-//! and the faults that were theirs. Every `at` is the agent's uptime, so that nothing here changes
-//! while nothing happens.
+//! An agent's log of its members: how long their rounds took, how they left, and the faults that
+//! were theirs. Every `at` is the agent's uptime, so that nothing here changes while nothing
+//! happens.
 
 use std::collections::VecDeque;
 
@@ -8,25 +8,28 @@ use serde::{Deserialize, Serialize};
 
 use super::{Duration, MemberName, RunName, push_within};
 
-/// The oldest go first beyond these.
+/// The most rounds whose timings are kept for a member. Here and below, the oldest go first.
 const MAX_TIMINGS: usize = 32;
+/// The most members whose rounds are timed.
 const MAX_TIMED: usize = 64;
 const MAX_DEPARTURES: usize = 16;
 const MAX_INCIDENTS: usize = 8;
 
-/// One member's round. It is written as four numbers, since there are many.
+/// Where one member's time went in one round. There are many, so each is serialized as four
+/// numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(from = "(u64, f32, f32, f32)", into = "(u64, f32, f32, f32)")]
 pub struct RoundTiming {
     pub round: u64,
-    /// From the end of its last step until it handed over its tensors.
+    /// The time from the end of the member's last step until it handed over its tensors.
     pub compute: Duration,
-    /// From then until the last of its partners had.
+    /// The time from then until the last of its peers had done so.
     pub wait: Duration,
     pub transfer: Duration,
 }
 
 impl RoundTiming {
+    /// The length of the whole round.
     pub fn whole(&self) -> Duration {
         self.compute + self.wait + self.transfer
     }
@@ -52,20 +55,22 @@ impl From<RoundTiming> for (u64, f32, f32, f32) {
     }
 }
 
+/// The timings of one member's latest rounds.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MemberTimings {
     pub run: RunName,
     pub member: MemberName,
-    /// Oldest first.
+    /// The rounds, oldest first.
     #[serde(rename = "laps")]
     pub timings: VecDeque<RoundTiming>,
 }
 
+/// A member that has left.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Departure {
     pub run: RunName,
     pub member: MemberName,
-    /// Its trainer went without closing it.
+    /// The trainer exited without closing the member.
     pub vanished: bool,
     #[serde(default)]
     pub had_rounds: bool,
@@ -80,13 +85,14 @@ pub struct Eviction {
     pub by: String,
 }
 
+/// The classes of incident.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum IncidentKind {
     NotFinite,
     Mismatch,
     Drifted,
-    /// Its contribution to a round was left out.
+    /// The member's contribution to a round was left out.
     LeftOut,
     Other,
 }
@@ -101,15 +107,16 @@ pub struct Incident {
     pub at: Duration,
 }
 
+/// The log of one agent, as it is announced.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct MemberLog {
-    /// Of the members that are attached.
+    /// The timings of the attached members.
     pub timed: Vec<MemberTimings>,
     pub departures: VecDeque<Departure>,
     #[serde(rename = "mishaps")]
     pub incidents: VecDeque<Incident>,
-    /// Of members that are attached.
+    /// The evictions of attached members.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub evictions: Vec<Eviction>,
 }
@@ -124,19 +131,20 @@ impl MemberLog {
         (self.evictions.iter()).find(|own| (&own.run, &own.member) == (run, member))
     }
 
-    /// Says whether it had been evicted.
+    /// Ends a member's eviction, and returns whether it had one.
     pub fn end_eviction(&mut self, run: &RunName, member: &MemberName) -> bool {
         let is_its = |own: &mut Eviction| (&own.run, &own.member) == (run, member);
         self.evictions.extract_if(.., is_its).count() > 0
     }
 
-    /// Says whether it had left.
+    /// Forgets a member's departure, and returns whether it had one.
     pub fn forget_departure(&mut self, run: &RunName, member: &MemberName) -> bool {
         let before = self.departures.len();
         (self.departures).retain(|left| (&left.run, &left.member) != (run, member));
         self.departures.len() < before
     }
 
+    /// Notes that a member has attached.
     pub fn arrive(&mut self, run: &RunName, member: &MemberName) {
         self.forget_departure(run, member);
         if self.timed.len() < MAX_TIMED && self.timings(run, member).is_none() {
@@ -156,7 +164,8 @@ impl MemberLog {
         }
     }
 
-    /// The end of a trainer that was evicted is no news. Orderly departures are forgotten first.
+    /// Notes that a member has left. An evicted one does not count as vanished. When the list is
+    /// full, orderly departures are forgotten first.
     pub fn depart(&mut self, mut left: Departure) {
         left.vanished &= !self.end_eviction(&left.run, &left.member);
         if self.departures.len() >= MAX_DEPARTURES
@@ -168,6 +177,7 @@ impl MemberLog {
         push_within(&mut self.departures, left, MAX_DEPARTURES);
     }
 
+    /// Records an incident, in place of the member's last one.
     pub fn note(&mut self, new: Incident) {
         (self.incidents).retain(|old| (&old.run, &old.member) != (&new.run, &new.member));
         push_within(&mut self.incidents, new, MAX_INCIDENTS);

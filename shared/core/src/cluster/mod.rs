@@ -1,4 +1,4 @@
-//! What every service stands on: names, time, shared facts and the failure detector.
+//! What every service builds on: names, time, gossiped state and the failure detector.
 
 mod announcements;
 mod detector;

@@ -1,8 +1,8 @@
-//! Where a state stands in the history of a training run.
+//! The position of a state in the history of a training run.
 //!
-//! A history is a chain of rounds. It *branches* when the run goes on from a state that may not be
-//! its newest, as after a restart from a checkpoint. The branches that lead to a state are enough
-//! to tell whether another state is one of its ancestors.
+//! A history is a chain of rounds. It *branches* when the run continues from a state that may not
+//! be its newest, as after a restart from a checkpoint. The branches that lead to a state are
+//! enough to tell whether another state is one of its ancestors.
 
 use std::sync::Arc;
 
@@ -10,56 +10,63 @@ use serde::{Deserialize, Serialize};
 
 use super::{AttemptId, MemberId, MemberName, RunName};
 
-/// Beyond this many, the oldest is forgotten, and its states are no longer known as ancestors.
+/// The most branches in a position. Beyond that the oldest is forgotten, and its states are no
+/// longer known as ancestors.
 pub const MAX_BRANCHES: usize = 32;
 
-/// Trainers store it in their checkpoints, and otherwise only hand it back.
+/// Identifies one state of a training run. Trainers store it in their checkpoints, and otherwise
+/// only hand it back.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Position {
     /// The last round that the state includes, or 0.
     pub round: u64,
-    /// The attempt that was that round.
+    /// The attempt that committed that round.
     pub attempt: Option<AttemptId>,
     /// The run's identity. It is 0 before the first round, and in a run that has none.
     pub history: u64,
     /// The name of the run that has this history.
     pub run: Option<RunName>,
-    /// Higher for a later history under one name.
+    /// Orders the histories that have had one run's name: a later one has a higher era.
     pub era: u32,
-    /// Higher for a later branch of one history.
+    /// Orders the branches of one history: a later one has a higher generation.
     pub generation: u32,
-    /// Oldest first. The first may be of a history that this one started from.
+    /// The branches that lead here, oldest first. The first may belong to a history that this one
+    /// started from.
     pub branches: Vec<Branch>,
     /// The members of that round, by name. The first breaks ties.
     pub voters: Arc<[Voter]>,
 }
 
+/// A point at which a history branched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Branch {
     pub id: u64,
-    /// The last round of the branch before it that it includes.
+    /// The last round of the previous branch that this one includes.
     pub after: u64,
 }
 
+/// A member of a round, which has a vote on the next.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Voter {
     pub name: MemberName,
-    /// The id under which its trainer first attached. Another trainer of that name has another.
+    /// The id under which the trainer first attached. Another trainer of the same name has another
+    /// id.
     pub id: MemberId,
 }
 
 impl Position {
-    /// 0 for a state that has no history.
+    /// The id of the current branch, or 0 for a state that has no history.
     pub fn branch(&self) -> u64 {
         self.branches.last().map_or(0, |branch| branch.id)
     }
 
+    /// Whether both identify the same committed round.
     pub fn is_same(&self, other: &Self) -> bool {
         (self.round, &self.attempt, self.branch()) == (other.round, &other.attempt, other.branch())
     }
 
-    /// Whether the run would go on from this rather than from `other`.
+    /// Whether the run would continue from this position rather than from `other`.
     pub fn is_later_than(&self, other: &Self) -> bool {
         match self.history == other.history {
             true => (self.generation, self.round) > (other.generation, other.round),
@@ -84,7 +91,7 @@ impl Position {
         self.voters.iter().any(|voter| voter.id == *id)
     }
 
-    /// For where only its place matters.
+    /// A smaller copy, for uses that need no voters.
     pub fn without_voters(&self) -> Self {
         Self {
             voters: Arc::default(),
@@ -92,6 +99,7 @@ impl Position {
         }
     }
 
+    /// Starts the branch `id` after the current round.
     pub fn branch_off(&mut self, id: u64) {
         if self.branches.is_empty() && self.round > 0 {
             self.branches.push(Branch { id: 0, after: 0 });
@@ -104,7 +112,7 @@ impl Position {
     }
 }
 
-/// The latest of them.
+/// The latest of some positions.
 pub fn latest<'a>(all: impl IntoIterator<Item = &'a Position>) -> Option<&'a Position> {
     (all.into_iter()).reduce(|best, next| if next.is_later_than(best) { next } else { best })
 }

@@ -1,4 +1,4 @@
-//! Keeping only the latest entries of a queue.
+//! Appends to a queue of bounded length.
 
 use std::collections::VecDeque;
 

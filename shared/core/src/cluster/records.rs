@@ -1,5 +1,5 @@
-//! Records: signed facts that every agent keeps on disk. This is their order; whether a signer had
-//! the right is checked before one gets here.
+//! Records: signed facts that every agent keeps on disk, as a last-writer-wins map. A signer's
+//! right to write is checked before a record gets here.
 
 use std::collections::BTreeMap;
 
@@ -11,6 +11,7 @@ const CAPACITY: usize = 65_536;
 /// A path such as `roster/node/n0`. Its first part is the record's kind.
 pub type RecordKey = String;
 
+/// Orders the writes to one key.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct RecordVersion {
     pub counter: u64,
@@ -18,23 +19,26 @@ pub struct RecordVersion {
     pub signer: String,
 }
 
+/// The latest write to one key.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
     pub key: RecordKey,
     pub version: RecordVersion,
-    /// `None` is a tombstone, kept so that a peer that was away cannot bring the value back.
+    /// The value. `None` is a tombstone, kept so that a peer that was away cannot bring the value
+    /// back.
     pub value: Option<Vec<u8>>,
     /// The record as its signer wrote it, which is what peers are sent and what is stored.
     pub signed: Vec<u8>,
 }
 
+/// All the records that one agent holds.
 #[derive(Default)]
 pub struct RecordSet {
     records: BTreeMap<RecordKey, Record>,
 }
 
 impl RecordSet {
-    /// Keeps the record if it is newer than the one held, and says whether it was.
+    /// Keeps the record if it is newer than the one held, and returns whether it was.
     pub fn merge(&mut self, record: Record) -> bool {
         let newer = match self.records.get(&record.key) {
             Some(held) => held.version < record.version,

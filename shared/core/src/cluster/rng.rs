@@ -3,6 +3,7 @@
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+/// A generator whose numbers follow from a seed and a stream alone.
 pub struct StableRng {
     seed: u64,
     counter: u64,
@@ -17,12 +18,14 @@ impl StableRng {
         }
     }
 
+    /// The next 64 random bits.
     #[inline(always)]
     pub fn bits(&mut self) -> u64 {
         self.counter += 1;
         xxh3_64_with_seed(&self.counter.to_le_bytes(), self.seed)
     }
 
+    /// A random number in `0..limit`.
     #[inline(always)]
     pub fn below(&mut self, limit: usize) -> usize {
         ((u128::from(self.bits()) * limit as u128) >> 64) as usize

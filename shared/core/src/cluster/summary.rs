@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Duration, NodeName, Readings, Traffic};
 
+/// What the holder of a key may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
@@ -28,30 +29,32 @@ impl fmt::Display for Role {
     }
 }
 
+/// A node's announcement about itself and its machine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct NodeSummary {
-    /// Where it can be dialled, as `HOST:PORT`.
+    /// Where the node can be dialled, as `HOST:PORT`.
     pub addresses: Vec<String>,
-    /// The nodes that relay to it. Absent unless some node has found that it cannot be dialled.
+    /// The nodes that relay to this one. It is `None` unless some node has failed to dial it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub relays: Option<Vec<NodeName>>,
     pub version: String,
     pub host: String,
     pub pid: u32,
     pub uptime: Duration,
-    /// Absent until they have been measured.
+    /// The hardware readings, or `None` until they have been taken.
     pub readings: Option<Readings>,
-    /// The `seq` of its newest event.
+    /// The `seq` of the node's newest event.
     pub last_event: u64,
-    /// By its own wall clock, when it wrote this. It shows a clock that is wrong, and decides nothing.
+    /// When the node wrote this, by its own wall clock. It reveals a wrong clock, and decides
+    /// nothing.
     pub unix_ms: Option<i64>,
-    /// Of the settings that nodes should agree on, those that are not the default.
+    /// The settings that nodes should agree on, and that are not at their default here.
     pub settings: BTreeMap<String, String>,
-    /// The nodes that it sends heartbeats to, and counts as down.
+    /// The nodes that this one sends heartbeats to, and counts as down.
     pub unheard: Vec<NodeName>,
     pub traffic: Option<Traffic>,
-    /// It knows that it is drained, and takes no new work.
+    /// The node knows that it is drained, and takes no new work.
     pub drained: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub state_faults: Vec<StateFault>,
@@ -67,13 +70,14 @@ pub struct StateFault {
     pub text: String,
 }
 
+/// The ways in which a state file can be at fault.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum StateFaultKind {
     /// The last write failed, and is being tried again.
     Unsaved,
-    /// It was damaged, and no peer has supplied its contents yet.
+    /// The file was damaged, and no peer has supplied its contents yet.
     Rebuilding,
-    /// It was damaged, and the agent started without it.
+    /// The file was damaged, and the agent started without it.
     Damaged,
 }

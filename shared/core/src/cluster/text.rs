@@ -8,9 +8,9 @@ const MAX_CHARS: usize = 2_000;
 /// The most names that a sentence spells out.
 const MAX_LISTED: usize = 6;
 
-/// Of a token, a credential and an authority key.
+/// The prefixes of a token, a credential and an authority key.
 pub const SECRET_PREFIXES: [&str; 3] = ["zwerm1-", "zwerm-credential1-", "zwerm-authority1-"];
-/// Longer than any name, and shorter than any secret.
+/// The least length that counts as a secret: longer than any name, and shorter than any secret.
 const SHORTEST_SECRET: usize = 65;
 
 /// Leaves only the prefix of each secret, for text that may quote one given in the wrong place.
@@ -55,7 +55,7 @@ pub(super) fn is_unprintable(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// `a`, `a and b`, `a, b and c`; a long list ends in `and 12 more`.
+/// Words a list as `a`, `a and b` or `a, b and c`. A long list ends in `and 12 more`.
 pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     let mut items = items.into_iter();
     let mut words: Vec<_> = items
@@ -74,12 +74,12 @@ pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     }
 }
 
-/// `1 step`, `3 steps`.
+/// Words a count as `1 step` or `3 steps`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// At most three digits: `150 MB`, `1.5 GB`.
+/// Shows a size in at most three digits: `150 MB`, `1.5 GB`.
 pub fn show_size(bytes: u64) -> String {
     let mut value = bytes as f64;
     let mut units = ["B", "kB", "MB", "GB", "TB", "PB", "EB"].into_iter();

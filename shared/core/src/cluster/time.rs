@@ -93,7 +93,7 @@ impl Mul<f64> for Duration {
     }
 }
 
-/// As people write it: `12ms`, `1.3s`, `41s`, `9m58s`, `3h04m`, `2d07h`.
+/// Shows a duration as people write it: `12ms`, `1.3s`, `41s`, `9m58s`, `3h04m`, `2d07h`.
 impl fmt::Display for Duration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [millis, tenths, secs] =

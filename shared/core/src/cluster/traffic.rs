@@ -1,4 +1,4 @@
-//! The bytes that a node moves on its lanes, and their history as another node has heard it.
+//! The traffic on a node's lanes, its history as another node has heard it, and probed link speeds.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -6,31 +6,33 @@ use serde::{Deserialize, Serialize};
 
 use super::{Duration, NodeName};
 
-/// A history is this long at most, and has this many stretches.
+/// How far back a history of throughput reaches.
 pub const HISTORY: Duration = Duration::from_secs(300);
 const MAX_INTERVALS: usize = 150;
+/// The shortest interval in a history.
 const SHORTEST: Duration = Duration::from_secs(1);
 
+/// A node's byte counters.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Traffic {
-    /// Since the agent started.
+    /// The bytes sent since the agent started.
     pub sent: u64,
     pub received: u64,
-    /// Bytes a second to its busiest peers, lately.
+    /// The recent bytes a second to the node's busiest peers.
     pub to: BTreeMap<NodeName, u64>,
     /// The agent's uptime when this was counted.
     pub at: Duration,
 }
 
-/// Stretches of time, the newest last, each with its seconds and its bytes a second in both
-/// directions. One in which the agent restarted has no rate.
+/// A history of throughput, the newest interval last. Each has its seconds, and its bytes a second
+/// in both directions together. An interval in which the agent restarted has no rate.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Throughput(VecDeque<(f32, Option<f32>)>);
 
 impl Throughput {
-    /// Says whether `now` is far enough from `before` to count.
+    /// Adds the interval between two readings, and returns true, unless it is too short.
     pub fn extend(&mut self, before: &Traffic, now: &Traffic) -> bool {
         let seconds = now.at - before.at;
         if seconds < SHORTEST {
@@ -42,6 +44,7 @@ impl Throughput {
         true
     }
 
+    /// Adds an interval of unknown traffic.
     pub fn interrupt(&mut self, gap: Duration) {
         self.push(gap, None);
     }
@@ -65,8 +68,8 @@ impl Throughput {
         self.0.back()?.1.map(f64::from)
     }
 
-    /// The mean rate in each of `columns` spans of `width`, the newest last, if the history ended
-    /// `age` ago.
+    /// The mean rate in each of `columns` intervals of `width`, the newest last, if the history
+    /// ended `age` ago.
     pub fn resample(&self, age: Duration, width: Duration, columns: usize) -> Vec<Option<f64>> {
         let (width, mut from) = (width.as_secs_f64(), age.as_secs_f64());
         let mut sums = vec![(0.0, 0.0); columns];
@@ -92,12 +95,13 @@ impl Throughput {
 #[serde(transparent)]
 pub struct Links(pub BTreeMap<NodeName, LinkRate>);
 
+/// The result of probing the link to one node.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LinkRate {
-    /// Bytes a second to that node and from it. 0 means that no lane could be opened.
+    /// The bytes a second to that node. Here and in `from`, 0 means that no lane could be opened.
     pub to: u64,
     pub from: u64,
-    /// The prober's uptime.
+    /// The prober's uptime at the time.
     pub at: Duration,
 }
 

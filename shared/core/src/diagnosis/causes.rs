@@ -1,9 +1,9 @@
-//! Putting each symptom under its cause, so that one cause is reported once.
+//! Puts each symptom under its cause, so that one cause is reported once.
 
 use super::FindingKind::{self, *};
 use super::{Finding, Severity};
 
-/// With more findings than this, the later ones are taken to explain nothing.
+/// The most findings that are considered as causes.
 const MAX_CAUSES: usize = 64;
 
 fn is_wait(kind: FindingKind) -> bool {
@@ -42,11 +42,13 @@ fn can_cause(cause: FindingKind, effect: FindingKind) -> bool {
     }
 }
 
+/// Whether `effect` is a symptom of `cause`: their kinds fit, and they concern the same run and
+/// nodes.
 fn explains(cause: &Finding, effect: &Finding) -> bool {
     let shares_run = cause.run.is_none() || effect.run.is_none() || cause.run == effect.run;
     let is_blamed = |node| cause.nodes.contains(node);
     let has_its_nodes = match (cause.kind, effect.kind) {
-        // These name the node that suffers beside the one that is at fault.
+        // These effects name the node that suffers as well as the one at fault.
         (NodeDown | NodeSuspect, LinkCut | EdgeOneSided | BlocksMissing) => {
             effect.nodes.iter().any(is_blamed)
         }
@@ -67,6 +69,7 @@ fn explains(cause: &Finding, effect: &Finding) -> bool {
     is_starved || (can_cause(cause.kind, effect.kind) && shares_run && has_its_nodes)
 }
 
+/// Moves each finding that another explains into that one's `effects`.
 pub(super) fn fold(mut findings: Vec<Finding>) -> Vec<Finding> {
     findings.sort_by_key(|finding| finding.kind);
     let mut causes: Vec<Finding> = Vec::new();

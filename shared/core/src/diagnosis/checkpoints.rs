@@ -13,7 +13,7 @@ pub struct Copies<'a> {
 }
 
 impl ClusterState {
-    /// By run, and then by round.
+    /// Every checkpoint on a live node, by run and then by round.
     pub fn checkpoints(&self) -> Vec<Copies<'_>> {
         let mut all = BTreeMap::new();
         for node in self.live() {
@@ -38,7 +38,7 @@ pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
     let aside = cluster
         .checkpoints()
         .into_iter()
-        // To start anew under the name of a run that has ended is no mishap.
+        // Starting anew under the name of a run that has ended is not a fault.
         .filter(|own| own.checkpoint.set_aside && !own.checkpoint.ended);
     let newest: BTreeMap<_, _> = aside.map(|own| (&own.checkpoint.run, own)).collect();
     let failures = cluster.live().flat_map(|node| {

@@ -15,6 +15,7 @@ use crate::sharing::{self, Spread, StoredGraph};
 use crate::store::{self, StoreRecord};
 use crate::training::{self, Curve};
 
+/// All that one agent knows of the cluster at one moment.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ClusterState {
     pub cluster: String,
@@ -24,26 +25,28 @@ pub struct ClusterState {
     pub nodes: Vec<NodeInfo>,
     #[serde(default)]
     pub graphs: Vec<StoredGraph>,
-    /// As far back as the viewing agent has seen.
+    /// Each sharing run's spread, as far back as the viewing agent has seen.
     #[serde(default)]
     pub spreads: BTreeMap<RunName, Spread>,
     #[serde(default)]
     pub stores: Vec<StoreRecord>,
-    /// The nodes that are taken out, and by whom.
+    /// The drained nodes, and who drained each.
     #[serde(default)]
     pub drains: BTreeMap<NodeName, String>,
-    /// By the wall clock of the viewing agent.
+    /// The time, by the viewing agent's wall clock.
     #[serde(default)]
     pub unix_ms: Option<i64>,
 }
 
+/// One node's health, and its latest announcements.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NodeInfo {
     pub name: NodeName,
     pub state: NodeState,
-    /// Why it is down.
+    /// Why the node is down.
     pub reason: Option<String>,
-    /// `None` if it has not been heard from since the viewing agent started.
+    /// The time since the node was last heard, or `None` if it has not been since the viewing agent
+    /// started.
     pub silent_for: Option<Duration>,
     pub incarnation: Option<Incarnation>,
     pub summary: Option<NodeSummary>,
@@ -81,22 +84,23 @@ pub struct NodeInfo {
     pub member_log: MemberLog,
     #[serde(default)]
     pub links: Links,
-    /// Up to the traffic in `summary`, as far back as the viewing agent has seen.
+    /// The history of the traffic in `summary`, as far back as the viewing agent has seen.
     #[serde(default)]
     pub throughput: Throughput,
 }
 
+/// The probed speed of one direction of a link.
 pub struct Probed {
-    /// Places in the cluster state's `nodes`.
+    /// The sender, as an index into the cluster state's `nodes`.
     pub from: usize,
     pub to: usize,
-    /// Bytes a second, unless the probe failed.
+    /// The bytes a second, or `None` if the probe failed.
     pub rate: Option<u64>,
     pub age: Duration,
 }
 
 impl NodeInfo {
-    /// Of a node that has said nothing.
+    /// A node that has announced nothing.
     pub fn new(name: NodeName, state: NodeState) -> Self {
         Self {
             name,
@@ -124,13 +128,13 @@ impl NodeInfo {
         }
     }
 
-    /// Those of a node that is down are left out: they no longer hold.
+    /// The hardware readings, unless the node is down, when they no longer hold.
     pub fn readings(&self) -> Option<&Readings> {
         let summary = self.summary.as_ref()?;
         (summary.readings.as_ref()).filter(|_| self.state != NodeState::Down)
     }
 
-    /// Of its agent, as of this cluster state.
+    /// The uptime of the node's agent, as of this cluster state.
     pub fn uptime(&self) -> Duration {
         let reported = self.summary.as_ref().map(|summary| summary.uptime);
         reported.unwrap_or_default() + self.summary_age.unwrap_or_default()
@@ -148,7 +152,7 @@ impl ClusterState {
     pub fn node(&self, name: &NodeName) -> Option<&NodeInfo> {
         match self.nodes.binary_search_by(|node| node.name.cmp(name)) {
             Ok(index) => self.nodes.get(index),
-            // An agent lists them in order, which a reader must not count on.
+            // An agent lists its nodes in order, but a reader must not count on that.
             Err(_) => self.nodes.iter().find(|node| node.name == *name),
         }
     }
@@ -157,13 +161,13 @@ impl ClusterState {
         (self.node(name)).is_some_and(|node| node.state == NodeState::Up)
     }
 
-    /// How many seconds its clock is ahead of the viewing agent's.
+    /// How many seconds the node's clock is ahead of the viewing agent's.
     pub fn clock_offset(&self, node: &NodeInfo) -> Option<f64> {
         let ahead = node.summary.as_ref()?.unix_ms? as f64 - self.unix_ms? as f64;
         Some(ahead / 1e3 + node.summary_age?.as_secs_f64())
     }
 
-    /// Each direction of each pair, by its latest probe.
+    /// The speed of each direction of each link, by its latest probe.
     pub fn link_rates(&self) -> Vec<Probed> {
         #[expect(
             clippy::disallowed_types,

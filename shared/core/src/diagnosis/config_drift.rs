@@ -1,4 +1,4 @@
-//! Findings about nodes that differ from most: by version, setting, driver or clock.
+//! Findings about config drift: nodes that differ from most in version, setting, driver or clock.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -32,6 +32,7 @@ pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
     findings.into_iter().flatten().collect()
 }
 
+/// A finding that names the nodes whose value of `aspect` is not the most common one.
 fn minority<'a>(
     aspect: &str,
     values: impl Iterator<Item = (String, &'a NodeName)>,

@@ -1,14 +1,15 @@
-//! Findings about trainers that went without closing their members.
+//! Findings about trainers that exited without closing their members.
 
 use std::collections::BTreeMap;
 
 use super::{ClusterState, Finding, FindingKind, Remedy, Run, Severity};
 use crate::cluster::{Departure, Duration, RunName, list, shell_word};
 
-/// A loss needs attention for this long, and is then a note for that long.
+/// How long a lost trainer needs attention, before it becomes a note.
 const URGENT: Duration = Duration::from_secs(3_600);
+/// How long a lost trainer stays a finding.
 const REMEMBERED: Duration = Duration::from_secs(86_400);
-/// Trainers that went within this of a run's last one went with it.
+/// Trainers that exited within this time of a run's last one are reported with it.
 const TOGETHER: Duration = Duration::from_secs(600);
 
 pub(super) fn findings(cluster: &ClusterState, runs: &[Run]) -> Vec<Finding> {
@@ -31,7 +32,8 @@ pub(super) fn findings(cluster: &ClusterState, runs: &[Run]) -> Vec<Finding> {
     by_run.into_iter().filter_map(of_run).collect()
 }
 
-/// `rest` is the run, if it has a trainer left. The latest departure comes first.
+/// The finding for one run's departures, which come latest first. `rest` is the run, if it has a
+/// trainer left.
 fn finding(
     run: &RunName,
     rest: Option<&Run>,

@@ -1,4 +1,4 @@
-//! What a node is at work on, and what it would cost to take it out.
+//! What a node is working on, and what it would cost to drain it.
 
 use std::collections::BTreeSet;
 
@@ -8,6 +8,7 @@ use super::{ClusterState, NodeInfo, Run, RunGraph, ServedModel};
 use crate::cluster::{NodeName, clean, count, list};
 use crate::serving::Server;
 
+/// How much a drain would hurt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Impact {
@@ -16,6 +17,7 @@ pub enum Impact {
     Harmless,
 }
 
+/// One consequence of a drain.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Cost {
     pub impact: Impact,
@@ -23,7 +25,7 @@ pub struct Cost {
 }
 
 impl NodeInfo {
-    /// What a drain has to wait for.
+    /// The work that a drain has to wait for.
     pub fn work(&self) -> Vec<String> {
         let runs = self.averaging.members.iter().map(|member| &member.run);
         let trainers = self.training.builtin.iter();
@@ -37,7 +39,7 @@ impl NodeInfo {
 }
 
 impl ClusterState {
-    /// The worst first.
+    /// The consequences of draining `node`, the worst first.
     pub fn cost_of_draining(&self, node: &NodeInfo) -> Vec<Cost> {
         let name = &node.name;
         let is_job = |run: &Run| {
@@ -77,6 +79,7 @@ impl ClusterState {
     }
 }
 
+/// What an averaging run loses without `node`.
 fn group(run: &Run, node: &NodeName) -> Option<(Impact, String)> {
     run.live().find(|member| member.node.name == *node)?;
     let rest: Vec<_> = run.trainers().filter(|m| m.node.name != *node).collect();
@@ -92,6 +95,7 @@ fn group(run: &Run, node: &NodeName) -> Option<(Impact, String)> {
     })
 }
 
+/// What a sharing run loses without `node`.
 fn graph(run: &RunGraph, node: &NodeName) -> Option<(Impact, String)> {
     run.live().find(|member| member.node.name == *node)?;
     let others = run.live().filter(|member| member.node.name != *node);
@@ -117,6 +121,7 @@ fn graph(run: &RunGraph, node: &NodeName) -> Option<(Impact, String)> {
     })
 }
 
+/// What a served model loses without `node`.
 fn blocks(mut model: ServedModel, node: &NodeName) -> Option<(Impact, String)> {
     let mut there = model
         .servers

@@ -1,9 +1,10 @@
-//! The facts that go with any finding: how its nodes stand, and what its run waits for.
+//! Adds the evidence that goes with any finding: the state of its nodes, and what its run waits
+//! for.
 
 use super::{ClusterState, Finding, FindingKind, NodeInfo, Run};
 use crate::cluster::{NodeState, RunName, clean};
 
-/// Of a finding's nodes and of its run's steps, this many are described.
+/// The most nodes, and the most steps, that are described for one finding.
 const MOST: usize = 3;
 
 pub(super) fn complete(cluster: &ClusterState, runs: &[Run], finding: &mut Finding) {
@@ -25,7 +26,8 @@ pub(super) fn complete(cluster: &ClusterState, runs: &[Run], finding: &mut Findi
     (finding.evidence).extend(facts.iter().map(|fact| clean(fact)));
 }
 
-/// The ages of its agent's last word and of its last round, which tell dead from hung from slow.
+/// Describes when a node's agent was last heard and when it last had a round, which tell a dead
+/// node from a hung or a slow one.
 fn vitals(node: &NodeInfo, run: Option<&RunName>) -> String {
     let mut text = match node.silent_for {
         Some(span) if span.as_secs_f64() < 1.5 => format!("{}: its agent answers", node.name),

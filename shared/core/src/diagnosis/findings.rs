@@ -1,16 +1,18 @@
-//! What a finding is.
+//! The finding: one diagnosed problem, with its evidence and its remedies.
 
 use serde::Serialize;
 
 use super::remedies::{Effect, Remedy};
 use crate::cluster::{Duration, NodeName, RunName, clean};
 
-/// A wait is a finding from here on. One for a trigger is a note from its start.
+/// A wait this long is a finding. A wait for a trigger is a note from its start.
 pub(super) const LONG_WAIT: Duration = Duration::from_secs(5);
+/// A wait this long is grave.
 pub(super) const GRAVE_WAIT: Duration = Duration::from_secs(120);
 /// The most nodes whose events one action shows.
 const MAX_NAMED: usize = 8;
 
+/// How urgent a finding is, the most urgent first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Severity {
@@ -29,7 +31,8 @@ impl Severity {
     }
 }
 
-/// Causes stand before their symptoms, which orders findings of one severity.
+/// The classes of finding. Causes stand before their symptoms, which orders findings of one
+/// severity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FindingKind {
@@ -86,14 +89,15 @@ pub enum FindingKind {
     NodeDiffers,
 }
 
+/// One diagnosed problem.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Finding {
-    /// Stays the same for as long as the cause lasts.
+    /// An id that stays the same for as long as the cause lasts.
     pub id: String,
     pub kind: FindingKind,
-    /// The gravest of its own and its effects'.
+    /// The gravest of the finding's own severity and its effects'.
     pub severity: Severity,
-    /// The one most to blame first.
+    /// The nodes concerned, the one most to blame first.
     pub nodes: Vec<NodeName>,
     pub run: Option<RunName>,
     pub text: String,
@@ -102,12 +106,12 @@ pub struct Finding {
     pub remedy: String,
     /// The commands that may help, its effects' included, the least harmful first.
     pub actions: Vec<Remedy>,
-    /// What follows from it. These are not listed by themselves.
+    /// The findings that follow from this one. They are not listed by themselves.
     pub effects: Vec<Finding>,
 }
 
 impl Finding {
-    /// A warning, about no node and no run.
+    /// A warning that concerns no node and no run. The builder methods below add those.
     pub(super) fn new(
         id: String,
         kind: FindingKind,
@@ -128,10 +132,12 @@ impl Finding {
         }
     }
 
+    /// Sets the severity.
     pub(super) fn rated(self, severity: Severity) -> Self {
         Self { severity, ..self }
     }
 
+    /// Adds nodes that the finding concerns.
     pub(super) fn on(mut self, nodes: impl IntoIterator<Item = NodeName>) -> Self {
         let mut named: std::collections::BTreeSet<_> = self.nodes.iter().cloned().collect();
         let new = nodes.into_iter().filter(|node| named.insert(node.clone()));
@@ -144,18 +150,20 @@ impl Finding {
         self
     }
 
+    /// Adds evidence.
     pub(super) fn shown_by(mut self, facts: impl IntoIterator<Item = String>) -> Self {
         (self.evidence).extend(facts.into_iter().map(|fact| clean(&fact)));
         self
     }
 
+    /// Adds remedies.
     pub(super) fn offering(mut self, actions: impl IntoIterator<Item = Remedy>) -> Self {
         self.actions.extend(actions);
         self
     }
 
-    /// Puts the actions in order. The first is what one key or a script takes, so it is never one
-    /// that could do harm.
+    /// Adds the effects' actions, and sorts all by how harmful they are. One key or a script takes
+    /// the first, so that is never one that could do harm.
     pub(super) fn rank_actions(&mut self) {
         for effect in &mut self.effects {
             effect.rank_actions();
@@ -174,6 +182,7 @@ impl Finding {
     }
 }
 
+/// Whether no finding is grave.
 pub fn is_healthy(findings: &[Finding]) -> bool {
     findings
         .iter()

@@ -1,4 +1,4 @@
-//! The cluster state of one sharing run: its graph, and who sits on it.
+//! A view of one sharing run in the cluster state: its graph, and who occupies each vertex.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,8 +10,10 @@ use crate::sharing::{
     StoredGraph, Topology, Vertex, Wait,
 };
 
+/// A wait shorter than this is not shown.
 const MOMENT: Duration = Duration::from_millis(500);
 
+/// One member of a sharing run.
 #[derive(Clone, Copy)]
 pub struct GraphMember<'a> {
     pub node: &'a NodeInfo,
@@ -24,7 +26,7 @@ impl<'a> GraphMember<'a> {
         self.node.state == NodeState::Down
     }
 
-    /// Its vertex, if it mixes.
+    /// The member's vertex, if it mixes.
     pub fn active_vertex(&self) -> Option<Vertex> {
         let is_there = !self.is_lost() && self.status.absence.is_none();
         self.status
@@ -47,7 +49,7 @@ impl<'a> GraphMember<'a> {
         }
     }
 
-    /// What it waits for, if that is for more than a moment.
+    /// What the member waits for, if it has waited for more than a moment.
     pub fn wait(&self) -> Option<&'a Wait> {
         let step = self.status.step.as_ref().filter(|_| !self.is_lost())?;
         step.wait.as_ref().filter(|_| step.still_for >= MOMENT)
@@ -59,11 +61,13 @@ impl<'a> GraphMember<'a> {
     }
 }
 
+/// One sharing run.
 pub struct RunGraph<'a> {
     pub name: &'a RunName,
-    /// `None` if the run has the default graph.
+    /// The stored graph, or `None` if the run has the default one.
     pub stored: Option<&'a StoredGraph>,
-    /// By vertex, and those with none last. Those on nodes that are down are included.
+    /// The members by vertex, with those that have none last. Members on nodes that are down are
+    /// included.
     pub members: Vec<GraphMember<'a>>,
     pub spread: &'a [SpreadPoint],
     nodes_up: usize,
@@ -90,7 +94,7 @@ impl<'a> RunGraph<'a> {
             .unwrap_or(0)
     }
 
-    /// The one that mixes there, or else one that did.
+    /// The member that mixes at `vertex`, or else one that did.
     pub fn at(&self, vertex: Vertex) -> Option<&GraphMember<'a>> {
         let there = self
             .members
@@ -111,8 +115,9 @@ impl<'a> RunGraph<'a> {
         self.drawn(&self.topology())
     }
 
-    /// What that topology gives for these members. Until the run has begun, a generated graph has the
-    /// size that it was given, and with no members either, one vertex for each node that is up.
+    /// The graph that `topology` gives for these members. Until the run has begun, a generated
+    /// graph has the size that it was given. With no size and no members, it has a vertex for each
+    /// node that is up.
     pub fn drawn(&self, topology: &Topology) -> Graph {
         let active_vertices = self.active_vertices();
         let size = topology.size().filter(|_| !self.has_begun());
@@ -124,7 +129,7 @@ impl<'a> RunGraph<'a> {
         topology.graph(&taken, self.round().max(1))
     }
 
-    /// The part of a graph on which members mix now: all of it, until the run has begun.
+    /// The part of `graph` on which members mix now, or all of it until the run has begun.
     pub fn working(&self, graph: &Graph) -> Graph {
         let (active_vertices, has_begun) = (self.active_vertices(), self.has_begun());
         graph.among(|vertex| !has_begun || active_vertices.contains(&vertex))
@@ -138,8 +143,8 @@ impl<'a> RunGraph<'a> {
         self.live().map(from).min()?
     }
 
-    /// By how many rounds it is behind the foremost. Members announce at different times, so one
-    /// that has only just had a round cannot be told from those in step.
+    /// By how many rounds a member is behind the foremost. Members announce at different times, so
+    /// one that has only just had a round counts as in step.
     pub fn lag(&self, member: &GraphMember) -> u64 {
         match member.status.round_ago {
             Some(ago) if ago < MOMENT * 2.0 && !member.is_lost() => 0,
@@ -147,7 +152,7 @@ impl<'a> RunGraph<'a> {
         }
     }
 
-    /// Those that keep others waiting, and do not wait themselves.
+    /// The members that keep others waiting, and do not wait themselves.
     pub fn awaited(&self) -> BTreeSet<&'a MemberName> {
         let waits = self.members.iter().filter_map(GraphMember::wait);
         let mut awaited: BTreeSet<_> = waits.flat_map(|wait| &wait.who).collect();
@@ -157,7 +162,7 @@ impl<'a> RunGraph<'a> {
         awaited
     }
 
-    /// Bytes a second on each edge that carries any, in both directions together.
+    /// The bytes a second on each edge that carries any, in both directions together.
     pub fn rates(&self) -> BTreeMap<(Vertex, Vertex), u64> {
         let mut rates = BTreeMap::<_, u64>::new();
         for (member, at) in self
@@ -178,7 +183,7 @@ impl<'a> RunGraph<'a> {
 }
 
 impl ClusterState {
-    /// Those with members first, and then those that only have a stored graph.
+    /// All sharing runs: those with members, and then those that only have a stored graph.
     pub fn run_graphs(&self) -> Vec<RunGraph<'_>> {
         let statuses = self.nodes.iter().flat_map(|node| &node.sharing.runs);
         let attached: BTreeSet<_> = statuses.map(|status| &status.run).collect();

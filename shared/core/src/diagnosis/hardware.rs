@@ -5,16 +5,17 @@ use std::collections::BTreeMap;
 use super::{ClusterState, Finding, FindingKind, NodeInfo, Remedy, Severity};
 use crate::cluster::{Disk, Duration, Gpu, Gpus, NodeName, Readings, count, list, show_size};
 
-/// A disk is nearly full below both this share and this many bytes, and full below the second pair.
+/// A disk is nearly full when its free space is below both this share and this many bytes.
 const NEARLY_FULL: (f64, u64) = (0.1, 10_000_000_000);
+/// The same limits for a disk that is full.
 const FULL: (f64, u64) = (0.01, 100_000_000);
 const FEW_INODES: f64 = 0.02;
-/// One that will be full this soon is a finding.
+/// A disk that will be full this soon is a finding.
 const SOON: Duration = Duration::from_secs(600);
 const LITTLE_MEMORY: f64 = 0.03;
 const MOST_DESCRIPTORS: f64 = 0.9;
 
-/// Agents that share a machine report its faults once.
+/// The findings of all machines. Agents that share a machine report its faults once.
 pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
     let mut findings = BTreeMap::<_, Finding>::new();
     for node in cluster.live() {
@@ -54,6 +55,7 @@ fn gpu_id(node: &NodeName, gpu: &Gpu) -> String {
     format!("gpu:{node}:{}", gpu.index)
 }
 
+/// The findings about one node's readings.
 pub fn of_readings(node: &NodeName, readings: &Readings) -> Vec<Finding> {
     let disks = readings.disks.iter().filter_map(|own| disk(node, own));
     let gpus = readings.gpus.iter().flat_map(|own| gpus(node, own));
@@ -75,7 +77,8 @@ fn disk(node: &NodeName, disk: &Disk) -> Option<Finding> {
         return Some(Finding::new(id, FindingKind::DiskHung, text, remedy));
     }
     let limit = |(share, bytes): (f64, u64)| ((share * disk.total as f64) as u64).min(bytes);
-    // One that hovers round a limit stays below it, and one that was cleared out is free at once.
+    // Hysteresis: a disk that hovers round a limit stays below it, and one that was cleared out is
+    // free at once.
     let is_below = |mark| disk.least_free < limit(mark) && disk.free < 2 * limit(mark);
     let lacks_inodes = (disk.inodes_free as f64) < FEW_INODES * disk.inodes_total as f64;
     let soon = disk.full_in().filter(|left| *left < SOON);
@@ -123,8 +126,8 @@ fn gpus(node: &NodeName, gpus: &Gpus) -> Vec<Finding> {
     vec![Finding::new(id, FindingKind::GpuFault, text, remedy).rated(severity)]
 }
 
-/// What an Xid means, and whether the hardware is at fault rather than a program. By NVIDIA's
-/// catalogue of them.
+/// What an Xid means by NVIDIA's catalogue, and whether the hardware is at fault rather than a
+/// program.
 fn xid(code: u64) -> (&'static str, bool) {
     match code {
         13 | 31 | 43 | 45 => ("a fault of a program on it", false),

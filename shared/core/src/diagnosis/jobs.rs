@@ -1,4 +1,4 @@
-//! The jobs of a cluster state, and findings about those that stand still or were cut short.
+//! The jobs of a cluster state, and findings about those that have stalled or were interrupted.
 
 use super::{ClusterState, Finding, FindingKind, Remedy, Severity};
 use crate::cluster::{Duration, NodeState};
@@ -8,7 +8,7 @@ const LONG_STANDSTILL: Duration = Duration::from_secs(10);
 
 impl ClusterState {
     /// Every node's share of every job, those under way first and then the newest. With each comes
-    /// whether its node is down, in which case an unfinished share is only its last word.
+    /// whether its node is down, in which case an unfinished share is out of date.
     pub fn shares(&self) -> Vec<(&JobStatus, bool)> {
         let nodes = self.nodes.iter().map(|n| (n, n.state == NodeState::Down));
         let all =

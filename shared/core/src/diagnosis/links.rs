@@ -1,4 +1,4 @@
-//! Findings about nodes that are up, and that others do not exchange with.
+//! Findings about broken links between nodes that are up.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,8 +6,8 @@ use super::{ClusterState, Finding, FindingKind, NodeInfo, Remedy};
 use crate::averaging::{Cut, MemberRole};
 use crate::cluster::{Duration, NodeName, NodeState, list};
 
-/// By this time all that have lost a node have said so, and the node's own word is still fresh
-/// only if others have passed it on.
+/// After this much silence, every node that has lost a node has announced so. That node's own
+/// summary is then fresh only if others have passed it on.
 const SETTLED: Duration = Duration::from_secs(7);
 /// How long a failed probe stays a finding.
 const RECENT_PROBE: Duration = Duration::from_secs(600);
@@ -16,7 +16,7 @@ fn unheard(node: &NodeInfo) -> &[NodeName] {
     (node.summary.as_ref()).map_or(&[], |summary| &summary.unheard)
 }
 
-/// For a node that is down to the viewing agent: the nodes that still reach it.
+/// The nodes that still reach a node which is down to the viewing agent.
 pub(super) fn witnesses<'a>(cluster: &'a ClusterState, node: &NodeInfo) -> Vec<&'a NodeName> {
     // Summaries come more rarely in a larger cluster.
     let limit = (SETTLED * 0.5).max(Duration::from_millis(500) * cluster.nodes.len() as f64);
@@ -34,7 +34,8 @@ pub(super) fn witnesses<'a>(cluster: &'a ClusterState, node: &NodeInfo) -> Vec<&
     cluster.up().filter(reaches).map(|n| &n.name).collect()
 }
 
-/// Both ends may report one cut. Each is given once, under the node that has the most.
+/// The findings about cuts. Both ends may report one cut, so each is given once, under the node
+/// that has the most.
 pub(super) fn cuts(cluster: &ClusterState) -> Vec<Finding> {
     let is_client = |node| {
         let members = cluster.node(node).map_or(&[][..], |n| &n.averaging.members);

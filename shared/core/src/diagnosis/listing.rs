@@ -1,4 +1,5 @@
-//! Sharing members in averaging's terms, so that every list of runs, members and steps has them.
+//! Converts the status of sharing members to averaging's types, so that every list of runs, members
+//! and steps includes them.
 
 use super::NodeInfo;
 use crate::averaging::{
@@ -9,7 +10,7 @@ use crate::cluster::{AttemptId, Duration, MemberName, Position, RunName};
 use crate::sharing::{self, Absence, Ending};
 
 impl NodeInfo {
-    /// Adds them to `averaging`, which then has the age of the fresher of the two.
+    /// Adds the sharing members to `averaging`, which then has the age of the fresher of the two.
     pub fn with_sharing_listed(mut self) -> Self {
         if self.sharing.runs.is_empty() {
             return self;

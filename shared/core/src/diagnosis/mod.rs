@@ -1,4 +1,7 @@
-//! The cluster state of a whole cluster, and what is wrong in it.
+//! The state of the whole cluster, and the diagnosis of what is wrong in it.
+//!
+//! [`diagnose`] collects the findings of each area, and folds symptoms under their causes. The
+//! other exports are views of a [`ClusterState`] by run, graph, model or store.
 
 mod causes;
 mod checkpoints;
@@ -43,7 +46,7 @@ pub use state::of_faults as state_findings;
 pub use stores::{StoreEndpoint, StoreInfo};
 pub use training::describe_loading;
 
-/// What needs an operator's attention: each cause once, the gravest first.
+/// Finds what needs an operator's attention: each cause once, the gravest first.
 pub fn diagnose(cluster: &ClusterState) -> Vec<Finding> {
     let runs = cluster.runs();
     let mut findings = nodes::findings(cluster);

@@ -1,4 +1,5 @@
-//! The models of a cluster state, each with its servers, its capacities and its requests.
+//! A view of the served models in the cluster state, each with its servers, capacities and
+//! requests.
 
 use std::collections::BTreeSet;
 
@@ -6,16 +7,17 @@ use super::ClusterState;
 use crate::cluster::{ModelName, NodeName, NodeState};
 use crate::serving::{Blocks, Endpoint, Failing, Request, Server, ServerState, Shape};
 
+/// One served model.
 pub struct ServedModel<'a> {
     pub name: &'a ModelName,
-    /// In the order of their spans. Those of a node that is down are offline.
+    /// The servers, in the order of their spans. A server whose node is down is offline.
     pub servers: Vec<Server>,
-    /// Those under way first.
+    /// The requests, with those under way first.
     pub requests: Vec<&'a Request>,
     pub endpoints: Vec<(&'a NodeName, &'a Endpoint)>,
-    /// The entry nodes on which its requests fail.
+    /// The entry nodes on which the model's requests fail.
     pub failing: Vec<(&'a NodeName, &'a Failing)>,
-    /// Tokens made a second.
+    /// The tokens generated a second.
     pub rate: f64,
 }
 
@@ -75,7 +77,7 @@ impl ServedModel<'_> {
         known.min_by_key(|s| !s.state.serves())?.shape.as_ref()
     }
 
-    /// Of each block, in tokens a second, from the servers that take requests.
+    /// The capacity of each block in tokens a second, from the servers that take requests.
     pub fn capacities(&self) -> Vec<f64> {
         let capacity = |block| {
             let holders = self
@@ -99,6 +101,7 @@ impl ServedModel<'_> {
         )
     }
 
+    /// The spans that no server serves.
     pub fn holes(&self) -> Vec<Blocks> {
         let (least, blocks) = self.bottleneck();
         if least > 0.0 { Vec::new() } else { blocks }

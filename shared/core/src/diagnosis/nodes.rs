@@ -1,9 +1,10 @@
-//! Findings about nodes that do not answer, or that an operator has taken out.
+//! Findings about nodes that do not answer, or that an operator has drained.
 
 use super::{ClusterState, Finding, FindingKind, NodeInfo, Remedy, Severity, links};
 use crate::cluster::{NodeName, NodeState, Silence, list};
 
-/// More nodes than this that are down together have one cause, and get one finding.
+/// If more nodes than this are down together, they are assumed to have one cause, and get one
+/// finding.
 const FEW: usize = 4;
 
 pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
@@ -35,7 +36,7 @@ pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
     findings
 }
 
-/// If all the others seem cut off, it is the viewing agent that is.
+/// The finding that the viewing agent is cut off, if all the other nodes seem to be.
 fn isolation(cluster: &ClusterState, absent: &[&NodeInfo]) -> Option<Finding> {
     let is_cut_off = |node: &&NodeInfo| node.reason.as_deref() == Some(Silence::CutOff.reason());
     let via = &cluster.via;
@@ -53,7 +54,7 @@ fn isolation(cluster: &ClusterState, absent: &[&NodeInfo]) -> Option<Finding> {
     })
 }
 
-/// Its relays, if the viewing agent needs one to reach it and all are down.
+/// The node's relays, if the viewing agent needs one to reach it and all are down.
 fn lost_relays<'a>(cluster: &ClusterState, node: &'a NodeInfo) -> Option<&'a [NodeName]> {
     cluster
         .node(&cluster.via)?
@@ -70,6 +71,7 @@ fn lost_relays<'a>(cluster: &ClusterState, node: &'a NodeInfo) -> Option<&'a [No
     (!relays.is_empty() && relays.iter().all(is_down)).then_some(relays)
 }
 
+/// The finding for a node that has no relay left.
 fn stranding(cluster: &ClusterState, node: &NodeInfo, relays: &[NodeName]) -> Finding {
     let (name, via) = (&node.name, &cluster.via);
     let text = format!("{via} has no relay by which to reach {name}");
@@ -82,6 +84,7 @@ fn stranding(cluster: &ClusterState, node: &NodeInfo, relays: &[NodeName]) -> Fi
         .on([name.clone()])
 }
 
+/// One finding for each of `nodes`, or one for all if they are many.
 fn together(cluster: &ClusterState, nodes: &[&NodeInfo], state: &str) -> Vec<Finding> {
     let each = nodes.iter().take(FEW).map(|node| absence(cluster, node));
     let each: Vec<_> = each.collect();
@@ -101,6 +104,7 @@ fn together(cluster: &ClusterState, nodes: &[&NodeInfo], state: &str) -> Vec<Fin
     ]
 }
 
+/// The finding for one node that is suspect or down.
 fn absence(cluster: &ClusterState, node: &NodeInfo) -> Finding {
     let (name, via) = (&node.name, &cluster.via);
     let finding = |kind, text: String, remedy: String| {

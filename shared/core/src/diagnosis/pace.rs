@@ -1,4 +1,5 @@
-//! How a run's rounds go: who is late and why, and whether the run keeps its own pace.
+//! Findings about the speed of rounds: stragglers, slow links, and runs that have slowed or
+//! stalled.
 
 use std::collections::BTreeMap;
 
@@ -6,14 +7,14 @@ use super::{ClusterState, Finding, FindingKind, Remedy, Run, RunMember, Severity
 use crate::averaging::StepStatus;
 use crate::cluster::{Duration, NodeName, RoundTiming, list, shell_word, show_size};
 
-/// A member is late if it computes this many times as long as the others, and this much longer.
+/// A member is late if it computes this many times as long as the median, and `LATE` longer.
 const SLOWER: f64 = 2.0;
 const LATE: Duration = Duration::from_millis(250);
 /// It takes this many rounds in a row to become a straggler, and as many to cease to be one.
 const STREAK: usize = 4;
-/// A link is slow if the usual one is this many times as fast.
+/// A link is slow if the median link is this many times as fast.
 const NARROWER: u64 = 5;
-/// A run has stopped after this many times its longest recent round, and no sooner than this.
+/// A run has stalled after this many times its longest recent round, and no sooner than this.
 const STALLED: (f64, Duration) = (10.0, Duration::from_secs(30));
 const LONG_STALL: Duration = Duration::from_secs(300);
 
@@ -25,7 +26,7 @@ fn median<T: Ord + Copy>(values: impl IntoIterator<Item = T>) -> Option<T> {
 
 /// The median member's times in each recent round of a run.
 pub struct Pacing {
-    /// With how many members have given theirs.
+    /// Each round's median timing, with the number of members that it is taken over.
     rounds: BTreeMap<u64, (RoundTiming, usize)>,
 }
 
@@ -52,12 +53,12 @@ impl Pacing {
         }
     }
 
-    /// Oldest first.
+    /// The numbers of the rounds, oldest first.
     pub fn rounds(&self) -> impl DoubleEndedIterator<Item = u64> {
         self.rounds.keys().copied()
     }
 
-    /// How much longer than the median member it computed and transferred.
+    /// How much longer than the median member a member computed and transferred.
     pub fn lateness(&self, timing: &RoundTiming) -> Duration {
         self.rounds
             .get(&timing.round)
@@ -66,7 +67,8 @@ impl Pacing {
             })
     }
 
-    /// Its timings that can be compared, each with the usual time to compute and whether it was late.
+    /// The member's timings that can be compared with others', each with the median time to compute
+    /// and whether it was late.
     fn judged<'a>(
         &self,
         member: &RunMember<'a>,
@@ -78,7 +80,7 @@ impl Pacing {
         })
     }
 
-    /// How long it usually computes, if it is a straggler.
+    /// How long the member usually computes, if it is a straggler.
     pub(super) fn straggling(&self, member: &RunMember) -> Option<Duration> {
         let (mut straggles, mut against) = (false, 0);
         for (_, _, is_late) in self.judged(member) {
@@ -177,7 +179,7 @@ fn slow_link(node: &NodeName, rate: u64, usual: u64, harm: &str) -> Finding {
         .offering([Remedy::ProbeLinks])
 }
 
-/// By the measurements that a run's members make of their own links.
+/// Finds slow links by the measurements that a run's members make of their own.
 fn slow_links(run: &Run) -> Vec<Finding> {
     let measured = run
         .live()
@@ -199,7 +201,7 @@ fn slow_links(run: &Run) -> Vec<Finding> {
     rates.iter().filter_map(finding).collect()
 }
 
-/// By the probes of pairs, which tell a slow node from a slow path between two.
+/// Finds slow links by the probes of pairs, which tell a slow node from a slow path between two.
 fn probed_links(cluster: &ClusterState) -> Vec<Finding> {
     let recent = cluster
         .link_rates()
@@ -246,7 +248,7 @@ fn probed_links(cluster: &ClusterState) -> Vec<Finding> {
     findings.into_iter().map(note).collect()
 }
 
-/// The lengths of its recent rounds, oldest first, by the member that has had the most.
+/// The lengths of the run's recent rounds, oldest first, by the member that has had the most.
 fn periods(run: &Run) -> Vec<Duration> {
     let senior = run.live().max_by_key(|member| member.timings().count());
     (senior
@@ -256,7 +258,7 @@ fn periods(run: &Run) -> Vec<Duration> {
     .collect()
 }
 
-/// Nobody waits, since nobody steps.
+/// The finding for a run in which no trainer steps, and so none waits either.
 fn stalled(run: &Run) -> Option<Finding> {
     let (periods, (ago, _), name) = (periods(run), run.last_round()?, run.name);
     let (usual, longest) = (median(periods.iter().copied())?, *periods.iter().max()?);
@@ -290,6 +292,7 @@ fn stalled(run: &Run) -> Option<Finding> {
     })
 }
 
+/// The finding for a run whose latest rounds are much slower than its earlier ones.
 fn slowed(run: &Run) -> Option<Finding> {
     let (periods, name) = (periods(run), run.name);
     let (before, lately) = periods.split_at(periods.len().checked_sub(STREAK)?);

@@ -1,4 +1,4 @@
-//! The difference between two cluster states. A console that has the first is sent only this.
+//! The difference between two cluster states. A console that has the first is sent only the patch.
 
 use std::collections::BTreeMap;
 use std::mem::take;
@@ -41,21 +41,23 @@ impl Part {
     ];
 }
 
+/// The changes to one node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NodePatch {
-    /// Its health counts, and of the rest only `parts`.
+    /// The new values. Only the health and the fields of `parts` count.
     pub node: NodeInfo,
     pub parts: Vec<Part>,
 }
 
+/// The changes from one cluster state to the next.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Patch {
-    /// All that is not mentioned has grown this much older.
+    /// Whatever the patch does not mention has grown this much older.
     pub elapsed: Duration,
     pub unix_ms: Option<i64>,
     pub nodes: Vec<NodePatch>,
-    /// The silences of nodes that have been heard from, and have no other news.
+    /// The new `silent_for` of nodes that have been heard from, and have no other change.
     pub heard: BTreeMap<NodeName, Duration>,
     /// A cluster state with no nodes, if anything else has changed.
     pub rest: Option<Box<ClusterState>>,
@@ -81,6 +83,7 @@ impl ClusterState {
 }
 
 impl NodeInfo {
+    /// Adds `by` to every age.
     fn grow_older(&mut self, by: Duration) {
         let always = [
             &mut self.averaging_age,
@@ -92,6 +95,7 @@ impl NodeInfo {
         (ages.chain(&mut self.silent_for)).for_each(|age| *age = *age + by);
     }
 
+    /// Applies the patch of this node.
     fn take_on(&mut self, NodePatch { mut node, parts }: NodePatch) {
         (self.state, self.reason) = (node.state, node.reason);
         (self.silent_for, self.incarnation) = (node.silent_for, node.incarnation);

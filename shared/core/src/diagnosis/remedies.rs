@@ -6,26 +6,27 @@ use crate::cluster::{
     JobId, MemberName, ModelName, NodeName, RunName, StoreName, list, shell_word,
 };
 
-/// A finding lists its remedies in this order.
+/// How much harm a remedy can do. A finding lists its remedies in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Effect {
-    /// It changes something, and harms nothing that is healthy.
+    /// The remedy changes something, and harms nothing that is healthy.
     Repairs,
-    /// It changes nothing.
+    /// The remedy changes nothing.
     Shows,
-    /// It may interrupt what is healthy.
+    /// The remedy may interrupt what is healthy.
     Disrupts,
-    /// What it removes cannot be brought back.
+    /// The remedy removes something that cannot be brought back.
     Destroys,
 }
 
+/// One command that a finding suggests.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Remedy {
-    /// Of a few that hold up the many.
+    /// Evicts a few members that hold up the many.
     Evict(RunName, Vec<MemberName>),
-    /// Of members that may be no worse than those who wait for them.
+    /// Evicts members that may be no worse than those who wait for them.
     EvictMany(RunName, Vec<MemberName>),
-    /// Of members whose trainers have gone.
+    /// Evicts members whose trainers have gone.
     AcceptLoss(RunName, Vec<MemberName>),
     Trigger(RunName),
     RequestRound(RunName),
@@ -38,7 +39,7 @@ pub enum Remedy {
     ForgetSetAside(RunName),
     ShowGraph(RunName),
     RewireAsRing(RunName),
-    /// With none named, of all nodes.
+    /// Shows the events of these nodes, or of all if the list is empty.
     ShowEvents(Vec<NodeName>),
     ShowNodes,
     ShowNode(NodeName),
@@ -58,7 +59,7 @@ pub enum Remedy {
     CancelJob(JobId),
 }
 
-/// The words of a command, from whatever can be shown.
+/// Makes the words of a command from any values that can be displayed.
 macro_rules! words {
     ($($word:expr),+) => { vec![$($word.to_string()),+] };
 }

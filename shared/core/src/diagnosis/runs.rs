@@ -1,4 +1,4 @@
-//! The cluster state by run rather than by node.
+//! A view of the cluster state by run rather than by node.
 
 use std::collections::BTreeMap;
 
@@ -7,6 +7,7 @@ use crate::averaging::{MemberRole, MemberStatus, Stage, StepStatus};
 use crate::cluster::{Duration, MemberName, NodeState, RoundTiming, RunName};
 use crate::training::{Curve, Loading, Sample, resample};
 
+/// One member of a run, with its node.
 #[derive(Clone, Copy)]
 pub struct RunMember<'a> {
     pub node: &'a NodeInfo,
@@ -37,7 +38,7 @@ impl<'a> RunMember<'a> {
         loads.find(|load| load.run == *run && load.member == *name)
     }
 
-    /// Its latest rounds, oldest first.
+    /// The timings of the member's latest rounds, oldest first.
     pub fn timings(&self) -> impl DoubleEndedIterator<Item = &'a RoundTiming> + use<'a> {
         let MemberStatus { run, name, .. } = self.status;
         self.node
@@ -47,16 +48,18 @@ impl<'a> RunMember<'a> {
             .flatten()
     }
 
-    /// Of its node, and so of all the run's members there.
+    /// The curve of the member's node, which covers all the run's members there.
     pub fn curve(&self) -> Option<&'a Curve> {
         let mut curves = self.node.curves.iter();
         curves.find(|curve| curve.run == self.status.run)
     }
 }
 
+/// One run, with its members on all nodes.
 pub struct Run<'a> {
     pub name: &'a RunName,
-    /// Those on nodes that are down included, for as long as their last announcement lasts.
+    /// The members, including those on nodes that are down, for as long as their last announcement
+    /// lasts.
     pub members: Vec<RunMember<'a>>,
 }
 
@@ -70,7 +73,7 @@ impl<'a> Run<'a> {
         (self.live()).filter(|member| member.status.role != MemberRole::Auxiliary)
     }
 
-    /// Whether its trainers that are not frozen could form a group without those.
+    /// Whether the trainers that are not frozen could form a group without the `absent` ones.
     pub fn goes_on_without(&self, absent: &[&MemberName]) -> bool {
         let is_present = |m: &&RunMember| !m.status.frozen && !absent.contains(&&m.status.name);
         let rest: Vec<_> = self.trainers().filter(is_present).collect();
@@ -78,7 +81,8 @@ impl<'a> Run<'a> {
         rest.len() >= needed.unwrap_or(1)
     }
 
-    /// Those that the run's progress depends on. An auxiliary member may wait for ever.
+    /// The steps that the run's progress depends on. An auxiliary or frozen member may look for a
+    /// group for ever.
     pub fn steps(&self) -> impl Iterator<Item = &'a StepStatus> {
         self.members.iter().filter_map(|member| {
             let helps = member.status.role == MemberRole::Auxiliary;
@@ -95,12 +99,12 @@ impl<'a> Run<'a> {
             .any(|member| member.status.lineage.is_some())
     }
 
-    /// Whether its members mix with their neighbours, rather than average.
+    /// Whether the members mix with their neighbours, rather than average.
     pub fn shares(&self) -> bool {
         (self.members.iter()).any(|member| member.status.shares.is_some())
     }
 
-    /// The latest loss, by the nodes' samples, and the samples a second of them all.
+    /// The latest loss, weighted by the nodes' samples, and the samples a second of all nodes.
     pub fn pace(&self) -> (Option<f64>, Option<f64>) {
         let by_node: BTreeMap<_, _> = (self.live())
             .filter_map(|member| Some((&member.node.name, member.curve()?)))
@@ -125,7 +129,7 @@ impl<'a> Run<'a> {
             .unwrap_or(0)
     }
 
-    /// How long ago its newest round was committed, and how long that round's exchange took.
+    /// How long ago the newest round was committed, and how long its exchange took.
     pub fn last_round(&self) -> Option<(Duration, Duration)> {
         let of = |member: &RunMember| {
             Some((
@@ -149,7 +153,7 @@ impl<'a> Run<'a> {
 }
 
 impl ClusterState {
-    /// A run's loss and samples a second from its start, those of nodes that have left included.
+    /// A run's loss and samples a second from its start, including those of nodes that have left.
     pub fn history(&self, run: &RunName, columns: usize) -> Vec<Sample> {
         let curves = self.nodes.iter().filter_map(|node| {
             let curve = node.curves.iter().find(|curve| curve.run == *run)?;
@@ -164,7 +168,7 @@ impl ClusterState {
         resample(&curves.collect::<Vec<_>>(), columns)
     }
 
-    /// By name.
+    /// All runs, by name.
     pub fn runs(&self) -> Vec<Run<'_>> {
         let mut runs = BTreeMap::<_, Vec<_>>::new();
         for node in &self.nodes {

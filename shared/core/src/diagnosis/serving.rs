@@ -1,4 +1,4 @@
-//! Findings about serving: holes, servers in trouble, and requests that wait or fail.
+//! Findings about serving: holes, servers that have failed, and requests that wait or fail.
 
 use super::findings::LONG_WAIT;
 use super::{ClusterState, Finding, FindingKind, Remedy, ServedModel, Severity};
@@ -92,7 +92,7 @@ fn warning(
     Finding::new(id, kind, text, remedy).on(nodes)
 }
 
-/// It is grave if the model has been whole.
+/// The finding for blocks that have no server. It is grave if the model was complete before.
 fn holes(model: &ServedModel) -> Option<Finding> {
     let (name, holes) = (model.name, model.holes());
     let concerned = || {
@@ -141,6 +141,7 @@ fn holes(model: &ServedModel) -> Option<Finding> {
     })
 }
 
+/// The finding for an endpoint whose model has no server at all.
 fn unserved(model: &ServedModel) -> Option<Finding> {
     let ((node, _), name) = (
         model
@@ -168,6 +169,7 @@ fn unserved(model: &ServedModel) -> Option<Finding> {
     )
 }
 
+/// The finding for a server that has failed, is frozen or is restarting.
 fn trouble(server: &Server) -> Option<Finding> {
     let (label, model) = (server.label(), &server.model);
     let remedy = match server.state {

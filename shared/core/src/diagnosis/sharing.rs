@@ -46,6 +46,7 @@ fn not_finite(run: &RunGraph, member: &GraphMember) -> Option<Finding> {
     ))
 }
 
+/// The finding for vacant vertices, which may have split the graph.
 fn shape(run: &RunGraph) -> Option<Finding> {
     let graph = run.graph();
     let flag = format!("--run {}", shell_word(run.name.as_str()));
@@ -83,7 +84,7 @@ fn shape(run: &RunGraph) -> Option<Finding> {
     Some(finding.offering([Remedy::RewireAsRing(run.name.clone())]))
 }
 
-/// Those between two members that both mix with others.
+/// The findings for broken edges between two members whose nodes are up.
 fn broken_edges(cluster: &ClusterState, run: &RunGraph) -> Vec<Finding> {
     let mut pairs = BTreeSet::new();
     for member in run
@@ -115,8 +116,10 @@ fn is_recent(member: &GraphMember) -> bool {
         .is_some_and(|ago| (ago + member.node.sharing_age).as_secs_f64() < 60.0)
 }
 
+/// The findings for edges that only one end has used.
 fn one_sided(run: &RunGraph) -> Vec<Finding> {
-    // By the end that used it, or may have, the other end, and the round: whether that is certain.
+    // The key is the end that used the edge, the other end, and the round. The value says whether
+    // the use is certain.
     let mut edges = BTreeMap::<_, bool>::new();
     for member in run.live() {
         for open in &member.status.unsettled {

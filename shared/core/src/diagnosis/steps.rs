@@ -7,7 +7,7 @@ use super::{ClusterState, Finding, FindingKind, Pacing, Remedy, Run, RunMember, 
 use crate::averaging::{Fault, FaultKind, Outcome, StepStatus, Wait, WaitKind};
 use crate::cluster::{Duration, IncidentKind, MemberName, RunName, list, shell_word};
 
-/// From this many failed attempts on, a step is going round in circles rather than waiting.
+/// From this many failed attempts on, a step is reported as retrying rather than waiting.
 const MANY_RETRIES: u32 = 4;
 /// How long a failed step stays a finding.
 const RECENT: Duration = Duration::from_secs(60);
@@ -44,18 +44,19 @@ fn retrying(run: &Run) -> Option<Finding> {
     Some(finding.rated(severity).in_run(name).on(nodes))
 }
 
+/// Whether a step waits for its own trigger or trainer.
 fn is_own(wait: &Wait) -> bool {
     matches!(wait.kind, WaitKind::Trigger | WaitKind::Trainer)
 }
 
-/// One finding for a run, from the wait that is nearest to the cause.
+/// The one finding for a run's waits, taken from the wait that is nearest to the cause.
 fn long_wait(cluster: &ClusterState, run: &Run) -> Option<Finding> {
     let waits: Vec<(&StepStatus, &Wait)> = run
         .steps()
         .filter_map(|step| Some((step, step.wait.as_ref()?)))
         .filter(|(step, _)| !step.is_ahead_of_time())
         .collect();
-    // In a graph, most wait for a neighbour that is itself waiting.
+    // In a graph, most members wait for a neighbour that is itself waiting.
     let stepping = run.shares().then(|| run.steps().map(|step| &step.member));
     let stepping: Option<BTreeSet<_>> = stepping.map(Iterator::collect);
     let is_root = |name: &MemberName| stepping.as_ref().is_some_and(|all| !all.contains(name));
@@ -96,7 +97,7 @@ fn long_wait(cluster: &ClusterState, run: &Run) -> Option<Finding> {
     Some(finding.rated(severity).in_run(name).on(nodes))
 }
 
-/// Whether the wait is for those members' trainers, under agents that answer.
+/// Whether the wait is for the trainers of `who`, whose agents still answer.
 fn are_hung(cluster: &ClusterState, run: &Run, wait: &Wait, who: &[&MemberName]) -> bool {
     let is_loading = |m: &RunMember| m.is_catching_up() && who.contains(&&m.status.name);
     matches!(
@@ -130,7 +131,8 @@ fn actions(cluster: &ClusterState, run: &Run, wait: &Wait, who: &[&MemberName]) 
     actions
 }
 
-/// A straggler has a finding that lasts. One for the wait would come and go with each round.
+/// Whether the culprits are known stragglers that are not overdue. They have a lasting finding, and
+/// one for the wait would come and go with each round.
 fn are_only_slow(run: &Run, culprits: &[&MemberName], waited: Duration) -> bool {
     let pacing = Pacing::of(run);
     let is_in_time = |name: &&MemberName| {
@@ -141,7 +143,7 @@ fn are_only_slow(run: &Run, culprits: &[&MemberName], waited: Duration) -> bool 
     !culprits.is_empty() && culprits.iter().all(is_in_time)
 }
 
-/// What the run waits for, and the remedy.
+/// Words what the run waits for, and the remedy.
 fn describe(
     cluster: &ClusterState,
     run: &Run,
@@ -212,7 +214,8 @@ fn describe(
     }
 }
 
-/// A member that is frozen or evicted, and that its run therefore does not wait for.
+/// The finding for a member that is frozen or evicted, and that its run therefore does not wait
+/// for.
 fn set_aside(run: &Run, member: &RunMember) -> Option<Finding> {
     let (name, goes_on) = (&member.status.name, run.goes_on_without(&[]));
     let eviction = member.node.member_log.eviction(run.name, name);
@@ -255,7 +258,7 @@ fn behind(member: &RunMember) -> Option<Finding> {
     })
 }
 
-/// The last steps of attached members, and the faults of members that may since have gone on or
+/// The findings for recently failed steps, including those of members that have since continued or
 /// left. Each cause is given once.
 fn failed_steps(cluster: &ClusterState) -> Vec<Finding> {
     let mut faults = BTreeMap::<(&RunName, Option<MemberName>), Fault>::new();

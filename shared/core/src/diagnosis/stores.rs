@@ -1,4 +1,4 @@
-//! A store as the whole cluster shows it, and findings about it.
+//! A view of each store in the cluster state, and findings about stores.
 
 use core::net::SocketAddr;
 
@@ -7,9 +7,10 @@ use super::{ClusterState, NodeInfo, Remedy};
 use crate::cluster::{Duration, NodeName, NodeState, StoreName, count, list};
 use crate::store::{Contents, EndpointStatus, HomeStatus, StoreRecord, WaitGroup};
 
+/// One store, with the status of its home and its endpoints.
 pub struct StoreInfo<'a> {
     pub record: &'a StoreRecord,
-    /// `None` if its home is down, or has not spoken of it yet.
+    /// The home's status, or `None` if the home is down or has not announced the store yet.
     pub home: Option<&'a HomeStatus>,
     pub is_home_down: bool,
     /// How long ago `home` was true.
@@ -17,6 +18,7 @@ pub struct StoreInfo<'a> {
     pub endpoints: Vec<StoreEndpoint<'a>>,
 }
 
+/// One node's endpoint of a store.
 pub struct StoreEndpoint<'a> {
     pub node: &'a NodeInfo,
     pub status: Option<&'a EndpointStatus>,
@@ -25,7 +27,7 @@ pub struct StoreEndpoint<'a> {
 }
 
 impl StoreEndpoint<'_> {
-    /// Why it has no address.
+    /// Why the endpoint has no address.
     pub fn trouble(&self) -> Option<&str> {
         match self.status {
             _ if self.address.is_some() => None,
@@ -44,7 +46,7 @@ impl<'a> StoreInfo<'a> {
         self.home.map(|home| &home.contents)
     }
 
-    /// Why it answers no one.
+    /// Why the store is not answering.
     pub fn trouble(&self) -> Option<String> {
         let node = &self.record.spec.home;
         match self.home {
@@ -71,7 +73,7 @@ impl ClusterState {
             .collect()
     }
 
-    /// Those whose home it is.
+    /// The stores whose home is `node`.
     pub fn stores_at(&self, node: &NodeName) -> Vec<&StoreName> {
         let specs = self.stores.iter().map(|record| &record.spec);
         let homed = specs.filter(|spec| spec.home == *node);
@@ -122,7 +124,7 @@ impl ClusterState {
 }
 
 impl WaitGroup {
-    /// Who has yet to come, with their processes where these are known.
+    /// Words who has yet to arrive, with their processes where these are known.
     pub fn latecomers(&self) -> String {
         let describe = |node: &NodeName| {
             let mut there = self
@@ -141,7 +143,7 @@ impl WaitGroup {
         }
     }
 
-    /// `2 of 4` at a barrier, or just `2`.
+    /// Words how many have arrived: `2 of 4` at a barrier, or just `2`.
     pub fn tally(&self) -> String {
         self.size.map_or(self.arrived.to_string(), |size| {
             format!("{} of {size}", self.arrived)

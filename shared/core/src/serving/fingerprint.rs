@@ -1,4 +1,5 @@
-//! How two workers show that they have one and the same model, though each has only a part of it.
+//! Fingerprints by which two workers check that they have the same model, though each has read only
+//! a part of it.
 
 use std::collections::BTreeMap;
 
@@ -6,14 +7,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::clean;
 
+/// Identifies the parts of a model that one worker has read.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ModelFingerprint {
     /// A digest of what the configuration says about the arithmetic, and of the shards' names.
     pub config: String,
-    /// The hub's commit, which fixes the shards that it has not fetched too.
+    /// The hub's commit, which also fixes the shards that the worker has not fetched.
     pub revision: Option<String>,
-    /// A digest of the tensors of each shard that it has read.
+    /// A digest of the tensors of each shard that the worker has read.
     pub shards: BTreeMap<String, String>,
 }
 
@@ -21,12 +23,12 @@ pub struct ModelFingerprint {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct WeightsInfo {
     pub fingerprint: ModelFingerprint,
-    /// It has served with them, so it is a newcomer that must give way.
+    /// The server has served with these weights, so a newcomer whose weights differ must give way.
     pub has_served: bool,
 }
 
 impl ModelFingerprint {
-    /// What shows that they are different models, if anything does.
+    /// Names what differs between two models, if the fingerprints show a difference.
     pub fn difference(&self, other: &Self) -> Option<String> {
         let differs = |(name, own): &(&String, &String)| {
             other.shards.get(*name).is_some_and(|theirs| theirs != *own)

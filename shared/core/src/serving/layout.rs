@@ -1,14 +1,14 @@
-//! From where a model's servers are to where they should be, with few blocks to load on the way.
+//! Proposes new spans for a model's servers, with few blocks to load on the way.
 
 use super::petals::{self, Placed, min_capacity};
 use super::planner::{Piece, Problem};
 use super::{Blocks, Policy, Speed};
 use crate::cluster::list;
 
-/// A rebalance that an operator asks for is made if it gains this share.
+/// The least relative gain for which a server is moved.
 const LEAST_GAIN: f64 = 0.01;
 
-/// All that a server's place depends on.
+/// All that one server's span depends on. Its fields are those of [`super::Server`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct ServerSpec {
     pub target: Option<Blocks>,
@@ -18,6 +18,7 @@ pub struct ServerSpec {
     pub speed: Speed,
 }
 
+/// All that the placement of one model depends on.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PlacementInput {
     pub blocks: usize,
@@ -28,16 +29,17 @@ pub struct PlacementInput {
     pub may_grow: bool,
 }
 
+/// Some moves, and the reason for them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Proposal {
-    /// The seats that change, by their index.
+    /// Each server that moves, by its index, with its new span.
     pub moves: Vec<(usize, Blocks)>,
     pub reason: String,
     pub is_urgent: bool,
 }
 
 impl PlacementInput {
-    /// With `eager`, any gain is worth a move.
+    /// The moves to make, if any. With `eager`, any gain is worth a move.
     pub fn propose(&self, eager: bool) -> Option<Proposal> {
         let proposal = match self.policy {
             _ if self.specs.iter().any(|spec| spec.target.is_none()) => self.place_joiners(),
@@ -80,6 +82,7 @@ impl PlacementInput {
         (moves.filter(|(index, span)| self.specs[*index].target != Some(*span))).collect()
     }
 
+    /// Gives a span to each server that has none, and moves no other.
     fn place_joiners(&self) -> Proposal {
         let joiners = self.indices(|spec| spec.target.is_none());
         let (base, pieces) = (&self.capacities(|_| true), &self.pieces(&joiners));
@@ -94,6 +97,7 @@ impl PlacementInput {
         }
     }
 
+    /// Moves the first server that Petals' rule would move.
     fn move_as_petals(&self, eager: bool) -> Option<Proposal> {
         let (placed, now) = (
             self.placed(|_| true),
@@ -113,6 +117,7 @@ impl PlacementInput {
         })
     }
 
+    /// Plans the best layout, and moves towards it if the present one is not good enough.
     fn replan(&self, eager: bool) -> Option<Proposal> {
         let (free, capacities) = (self.indices(|s| !s.pinned), self.capacities(|_| true));
         let base = &self.capacities(|spec| spec.pinned);
@@ -133,7 +138,7 @@ impl PlacementInput {
         if now >= quality * possible && !can_shrink {
             return None;
         }
-        // Well clear of the quality, so that the next review finds nothing to do.
+        // Aim well above the quality threshold, so that the next review finds nothing to do.
         let floor = possible * (1.0 + quality) / 2.0;
         let starts = cheapest(problem, &spans, best, floor);
         let holes = Blocks::at(0, self.blocks).runs(|block| capacities[block] == 0.0);
@@ -149,7 +154,8 @@ impl PlacementInput {
         })
     }
 
-    /// The best layout with no hole, of spans that are no longer than that needs.
+    /// The best layout with no hole. Spans grow beyond their intended length only as far as that
+    /// needs.
     fn fitting_plan(&self, base: &[f64], free: &[usize]) -> Option<(Vec<Piece>, Vec<usize>)> {
         let (mut pieces, holes) = (
             self.pieces(free),
@@ -187,7 +193,8 @@ impl ServerSpec {
     }
 }
 
-/// A layout that reaches `floor`: by a few moves from the present one, or else by way of the best.
+/// The layout that reaches `floor` with the fewest blocks to load, found by moving from the present
+/// layout or from the best.
 fn cheapest(problem: Problem, spans: &[Blocks], best: Vec<usize>, floor: f64) -> Vec<usize> {
     let last = |piece: &Piece| problem.base.len() - piece.length;
     let pairs = || spans.iter().zip(problem.pieces);

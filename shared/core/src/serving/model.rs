@@ -1,4 +1,4 @@
-//! The words of serving: spans of blocks, a model's shape, and the operator's choices.
+//! The basic types of serving: spans of blocks, a model's shape, and the operator's choices.
 
 use std::fmt;
 use std::ops::Range;
@@ -12,7 +12,7 @@ const MAX_HIDDEN: usize = 1 << 17;
 const CHUNK_BYTES: usize = 4 << 20;
 const CHUNK_ROWS: usize = 256;
 
-/// From `start` up to, and without, `end`.
+/// A span: the blocks `start..end` of a model.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Blocks {
     pub start: usize,
@@ -50,7 +50,7 @@ impl Blocks {
         (start < end).then_some(Self { start, end })
     }
 
-    /// The runs of its blocks for which `holds` does.
+    /// The maximal spans within this one whose blocks all satisfy `holds`.
     pub fn runs(self, holds: impl Fn(usize) -> bool) -> Vec<Self> {
         let mut runs = Vec::<Self>::new();
         for block in self.range().filter(|&block| holds(block)) {
@@ -81,18 +81,20 @@ impl FromStr for Blocks {
     }
 }
 
+/// The dimensions of a model.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Shape {
-    /// The `model_type` of its configuration.
+    /// The `model_type` of the model's configuration.
     pub family: String,
     pub blocks: usize,
-    /// The values of one token between two blocks. They travel as a *row* of little-endian f32.
+    /// The hidden size. One token's hidden values travel as a *row* of little-endian f32.
     pub hidden: usize,
     /// The most tokens of a prompt and its answer together.
     pub context: usize,
 }
 
 impl Shape {
+    /// Whether the dimensions are within the limits.
     pub fn is_sound(&self) -> bool {
         (1..=MAX_BLOCKS).contains(&self.blocks)
             && (1..=MAX_HIDDEN).contains(&self.hidden)
@@ -112,6 +114,7 @@ impl Shape {
     }
 }
 
+/// The type in which a server holds its weights.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Precision {
@@ -136,7 +139,7 @@ impl Precision {
     }
 }
 
-/// Who decides where a model's servers go.
+/// Which rule places a model's servers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Policy {

@@ -1,23 +1,28 @@
-//! Petals' placement rule, exactly: which blocks a server takes, and whether it should move.
+//! Petals' placement rule, exactly: which blocks a server takes, and whether it should move. A
+//! block's *capacity* is the summed throughput of the servers that hold it.
 
 use std::cmp::Ordering;
 
 use super::Blocks;
 
+/// Petals' default balance quality: servers move if the bottleneck is below this share of what it
+/// could be.
 pub const DEFAULT_QUALITY: f64 = 0.75;
-/// A server's present place wins by this share of its throughput.
+/// A server's present place is favoured by this share of its throughput.
 const EPSILON: f64 = 1e-3;
-/// The rule ends by itself long before this.
+/// A bound on the simulated rebalancing, which ends by itself long before.
 const MAX_PASSES: usize = 1_000;
 
-/// One that is not offline. Its throughput is finite and not negative, and its span is in the model.
+/// A server that is not offline. Its throughput is finite and not negative, and its span is in the
+/// model.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Placed {
     pub span: Blocks,
     pub throughput: f64,
 }
 
-/// The servers are summed in the order given, which is to be that of their ids.
+/// Each block's capacity. The servers are summed in the order given, which should be that of their
+/// ids.
 pub fn capacities(blocks: usize, servers: &[Placed]) -> Vec<f64> {
     let mut capacities = vec![0.0; blocks];
     for server in servers {
@@ -26,7 +31,8 @@ pub fn capacities(blocks: usize, servers: &[Placed]) -> Vec<f64> {
     capacities
 }
 
-/// The start of the window whose capacities, weakest first, are least.
+/// The start of the weakest window of `length` blocks. Windows are compared by their sorted
+/// capacities.
 pub fn best_window(capacities: &[f64], length: usize) -> usize {
     let sorted = |window: &[f64]| {
         let mut window = window.to_vec();
@@ -66,7 +72,7 @@ pub fn should_move(blocks: usize, servers: &[Placed], own: usize, quality: f64) 
     (after >= before && after >= EPSILON && before / after < quality - EPSILON).then_some(start)
 }
 
-/// Says whether it has moved.
+/// Moves a server to the weakest window, and returns whether that is another place.
 fn relocate(capacities: &mut [f64], server: &mut Placed) -> bool {
     let Placed { span, throughput } = *server;
     add(capacities, span, -throughput * (1.0 + EPSILON));
@@ -80,6 +86,7 @@ fn add(capacities: &mut [f64], span: Blocks, amount: f64) {
     (capacities[span.range()].iter_mut()).for_each(|capacity| *capacity += amount);
 }
 
+/// The bottleneck: the lowest of the capacities.
 pub fn min_capacity(capacities: &[f64]) -> f64 {
     capacities.iter().copied().fold(f64::INFINITY, f64::min)
 }

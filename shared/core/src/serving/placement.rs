@@ -1,5 +1,5 @@
-//! When a model's servers are told to move. One node decides for all, so that two never take the
-//! same hole; it keeps nothing that the next could not do without.
+//! Decides when a model's servers are told to move. One leader decides for all, so that two servers
+//! never take the same hole. Its state is soft, so any node can take over.
 
 use std::collections::BTreeMap;
 
@@ -10,43 +10,47 @@ use crate::cluster::{Duration, Moment, NodeName, ServerId};
 
 /// Servers that are ready wait this long for those that are still starting.
 const STARTUP_WAIT: Duration = Duration::from_secs(15);
-/// An order that has not been taken by then is planned anew.
+/// An assignment that has not been taken up after this long is planned anew.
 const ASSIGNMENT_TIMEOUT: Duration = Duration::from_secs(10);
-/// A move that closes no hole needs the same facts for this long, and this long since the last.
+/// A move that closes no hole is made only once its inputs have been unchanged for this long.
 const STEADY: Duration = Duration::from_secs(5);
+/// The least time between two moves, unless the second closes a hole.
 const REST: Duration = Duration::from_secs(30);
 
-/// For one model.
+/// The leader's state for one model.
 #[derive(Default)]
 pub struct Placement {
     assignments: Vec<(Assignment, Moment)>,
-    /// The facts as last seen, since when they have held, and what follows from them.
+    /// The last input, since when it has been unchanged, and the proposal for it.
     known: Option<(PlacementInput, Moment, Option<Proposal>)>,
     starting_since: Option<Moment>,
     last_move: Option<Moment>,
-    /// The operator's requests that have been dealt with.
+    /// How many of each server's rebalance requests have been handled.
     rebalance_requests: BTreeMap<ServerId, u64>,
 }
 
 impl Placement {
-    /// Of the model's servers on nodes that are not down.
+    /// The node that places the model: the first by name. `servers` are those on nodes that are not
+    /// down.
     pub fn leader(servers: &[Server]) -> Option<&NodeName> {
         let alive = servers.iter().filter(|s| s.state != ServerState::Failed);
         alive.map(Server::node).min()
     }
 
-    /// For a node that does not lead: if it comes to, earlier requests are not new to it.
+    /// Resets the state on a node that is not the leader, so that it ignores earlier rebalance
+    /// requests if it becomes the leader.
     pub fn follow(&mut self, servers: &[Server]) {
         *self = Self::default();
         self.rebalance_requests = rebalance_requests(servers);
     }
 
-    /// The operator's requests that have been dealt with, in all.
+    /// How many of each server's rebalance requests have been handled.
     pub fn answered(&self) -> &BTreeMap<ServerId, u64> {
         &self.rebalance_requests
     }
 
-    /// The orders that stand. It may take some tenths of a second.
+    /// Plans if need be, and returns the assignments in force. This may take some tenths of a
+    /// second.
     pub fn review(&mut self, now: Moment, servers: &[Server]) -> Vec<Assignment> {
         self.assignments.retain(|(assignment, given)| {
             let awaits =
@@ -147,7 +151,7 @@ fn rebalance_requests(servers: &[Server]) -> BTreeMap<ServerId, u64> {
         .collect()
 }
 
-/// Whether a server that has moved can let go of its former span: others serve it, and will stay.
+/// Whether a server that has moved can drop its former span, because others serve it and will stay.
 pub fn may_release(own: &Server, servers: &[Server]) -> bool {
     let others = servers.iter().filter(|server| server.id != own.id);
     let stays = |server: &Server| {

@@ -1,12 +1,13 @@
-//! How much has happened each second, of late.
+//! An exponentially weighted rate of events.
 
 use crate::cluster::Moment;
 
-/// In seconds: what is this old counts for 1/e.
+/// The time constant, in seconds.
 const MEMORY: f64 = 1.5;
-/// Anything less is shown as nothing.
+/// A rate below this reads as 0.
 const FAINT: f64 = 0.05;
 
+/// The recent amount per second.
 #[derive(Default)]
 pub struct Rate {
     rate: f64,

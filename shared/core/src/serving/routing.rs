@@ -1,4 +1,4 @@
-//! The quickest chain of servers for a request, or why there is none.
+//! Routing: finds the quickest chain of servers for a request, or says why there is none.
 
 use super::{Blocks, Hop, Server};
 use crate::cluster::{NodeName, list};
@@ -10,24 +10,26 @@ const CROWDING: f64 = 0.2;
 /// A full cache counts as this share slower, which spreads requests over equal servers.
 const FULLNESS: f64 = 0.1;
 
+/// What a request needs of its route.
 pub struct Need<'a> {
     pub blocks: Blocks,
-    /// The most that it will pass through them.
+    /// The most tokens that the request will pass through the blocks.
     pub tokens: usize,
-    /// The nodes that come before and after.
+    /// The node from which the first hop's inputs come. The last hop's outputs go to `to`.
     pub from: &'a NodeName,
     pub to: &'a NodeName,
 }
 
+/// Why a request has no route.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Obstacle {
-    /// Nobody serves these, or is about to.
+    /// No server holds these blocks, or is about to.
     Missing(Vec<Blocks>),
-    /// Those servers are about to.
+    /// These servers are still loading these blocks.
     Loading(Vec<Blocks>, Vec<String>),
-    /// Those servers' caches are taken.
+    /// The KV caches of these servers are full.
     Full(Vec<String>),
-    /// It would not fit in the empty caches of those servers.
+    /// The request would not fit even in the empty caches of these servers.
     TooLong(Vec<String>),
 }
 
@@ -42,7 +44,7 @@ impl Obstacle {
     }
 }
 
-/// `delay` gives the seconds from one node to another.
+/// Routes a request. `delay` gives the seconds from one node to another.
 pub fn route(
     servers: &[Server],
     need: &Need,
@@ -92,7 +94,7 @@ pub fn route(
     })
 }
 
-/// The best way to have come to a block by one span of one server.
+/// The quickest known way to reach a block, with one span of one server as the last hop.
 #[derive(Clone, Copy)]
 struct Arrival {
     seconds: f64,
@@ -100,7 +102,8 @@ struct Arrival {
     before: Option<usize>,
 }
 
-/// `fits` says in how many blocks a server has cache for the request.
+/// Finds the quickest chain by dynamic programming over the blocks. `fits` says for how many blocks
+/// a server has room in its cache.
 fn quickest(
     servers: &[Server],
     need: &Need,
@@ -172,6 +175,7 @@ fn quickest(
     Some(hops)
 }
 
+/// The expected seconds of one step through one block, under the server's present load.
 fn block_seconds(server: &Server) -> f64 {
     let fullness = server.cache_used as f64 / server.cache_total.max(1) as f64;
     let alone = server.pace.max(server.speed.compute.recip());

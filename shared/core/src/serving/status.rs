@@ -7,18 +7,20 @@ use serde::{Deserialize, Serialize};
 use super::{Blocks, Policy, Precision, Shape};
 use crate::cluster::{Duration, ModelName, NodeName, RequestId, ServerId};
 
+/// One node's announcement about serving.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Status {
     pub servers: Vec<Server>,
-    /// Some of those under way, and the latest that have ended.
+    /// Some of the requests under way, and the latest that have ended.
     pub requests: Vec<Request>,
     pub endpoints: Vec<Endpoint>,
-    /// Round trips to the other nodes of its models.
+    /// The round-trip times to the other nodes of this node's models.
     pub round_trips: BTreeMap<NodeName, Duration>,
-    /// Tokens made a second for the requests that enter here.
+    /// The tokens generated a second, for the requests that enter here.
     pub rates: BTreeMap<ModelName, f64>,
-    /// For the models that it leads: its orders, and each server's `rebalance_requests` that it has dealt with.
+    /// The assignments in force, for the models that this node leads. `answered` has the
+    /// `rebalance_requests` of each server that it has handled.
     #[serde(rename = "orders")]
     pub assignments: Vec<Assignment>,
     pub answered: BTreeMap<ServerId, u64>,
@@ -35,34 +37,35 @@ pub struct Fallback {
     pub model: ModelName,
     /// A server's device, or `head`.
     pub worker: String,
-    /// What it does without, and why.
+    /// Each fast path that the worker does without, and why.
     pub causes: Vec<String>,
 }
 
-/// The latest failure.
+/// The latest failure of a model's requests on one node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Failing {
     pub cause: String,
     pub hint: Option<String>,
 }
 
+/// The states of a server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ServerState {
-    /// Its worker reads the model's description, and measures its own speed.
+    /// The worker reads the model's description, and measures its own speed.
     Starting,
-    /// It waits for its span, or loads it.
+    /// The server waits for its span, or loads it.
     Joining,
     Online,
-    /// It serves one span while it loads another.
+    /// The server serves one span while it loads another.
     Moving,
-    /// It takes no new request, and stops after the last.
+    /// The server takes no new request, and stops after the last.
     Draining,
     Frozen,
-    /// Its worker has died. The next will load the same span.
+    /// The worker has died. The next will load the same span.
     Restarting,
     Failed,
-    /// Its node is down. No server says this of itself.
+    /// The server's node is down. No server says this of itself.
     Offline,
 }
 
@@ -81,16 +84,18 @@ impl ServerState {
         }
     }
 
+    /// Whether the server takes new requests.
     pub fn serves(self) -> bool {
         matches!(self, Self::Online | Self::Moving)
     }
 
-    /// Whether it can be counted on for its target, now or soon.
+    /// Whether the server can be counted on for its target, now or soon.
     pub fn counts(self) -> bool {
         self.serves() || matches!(self, Self::Starting | Self::Joining | Self::Restarting)
     }
 }
 
+/// How much of its span a server has loaded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Progress {
     pub done: u64,
@@ -103,12 +108,13 @@ impl Progress {
     }
 }
 
-/// As measured when the server started. Placement stands on these, so they do not drift.
+/// A server's speed, as measured when it started. Placement uses this, so that it does not drift
+/// with the load.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Speed {
     /// Tokens a second through one block.
     pub compute: f64,
-    /// Tokens a second over its node's link.
+    /// Tokens a second over the node's link.
     pub network: Option<f64>,
 }
 
@@ -119,53 +125,55 @@ impl Speed {
     }
 }
 
+/// The status of one server.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Server {
     pub id: ServerId,
     pub model: ModelName,
     pub device: String,
-    /// The UUID of its GPU, which means the same card to CUDA and to `nvidia-smi`.
+    /// The UUID of the GPU, which is the same to CUDA and to `nvidia-smi`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gpu: Option<String>,
     pub precision: Precision,
-    /// The type of its weights in memory, once it has started.
+    /// The type of the weights in memory, once the server has started.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub weights: Option<String>,
     pub state: ServerState,
-    /// What it is busy with, or why it has failed.
+    /// What the server is busy with, or why it has failed.
     pub text: String,
     pub hint: Option<String>,
     pub progress: Option<Progress>,
     pub pid: Option<u32>,
     pub restarts: u32,
-    /// Known once it has started, as is its speed.
+    /// The model's shape. Like `speed`, it is known once the server has started.
     pub shape: Option<Shape>,
     pub speed: Speed,
-    /// What it serves, what it is to serve, and what it goes on serving until others do.
+    /// The blocks that the server serves. `target` is what it is to serve, and `former` what it
+    /// keeps serving until others do.
     pub span: Option<Blocks>,
     pub target: Option<Blocks>,
     pub former: Option<Blocks>,
-    /// The blocks that it is meant to hold, and the most that it could.
+    /// How many blocks the server is meant to hold. `room` is the most that it could.
     pub length: usize,
     pub room: usize,
     pub pinned: bool,
     pub policy: Policy,
     pub quality: f64,
-    /// How many targets it has had, and why it has this one.
+    /// How many targets the server has had. `reason` says why it has this one.
     #[serde(rename = "orders")]
     pub assignments: u64,
     pub reason: String,
-    /// It has seen every block served.
+    /// The server has seen every block of the model served.
     pub was_complete: bool,
     /// An operator has asked for a rebalance this many times.
     #[serde(rename = "nudges")]
     pub rebalance_requests: u64,
-    /// Bytes: of the cache that one token takes in one block, and of the whole cache.
+    /// The bytes of KV cache that one token takes in one block.
     pub token_bytes: u64,
     pub cache_used: u64,
     pub cache_total: u64,
     pub requests: usize,
-    /// Of late: the seconds that a step took for each block, and the tokens a second that passed.
+    /// The recent seconds that a step took for each block. `rate` is the recent tokens a second.
     pub pace: f64,
     pub rate: f64,
 }
@@ -208,7 +216,8 @@ impl Server {
         }
     }
 
-    /// Whether the rules can take its figures as they are. One that is not is passed over.
+    /// Whether the figures are within the limits that placement and routing rely on. A server whose
+    /// figures are not is ignored.
     pub fn is_sound(&self) -> bool {
         let mut spans = [self.span, self.target, self.former].into_iter().flatten();
         let Some(shape) = &self.shape else {
@@ -228,7 +237,7 @@ impl Server {
         &self.id.node.name
     }
 
-    /// Its node's name, and its device unless that is the only CPU worker.
+    /// The server's name for people: its node, and its device unless that is the only CPU worker.
     pub fn label(&self) -> String {
         match self.device.as_str() {
             "" | "cpu" => self.node().to_string(),
@@ -242,17 +251,17 @@ impl Server {
         spans.filter(|_| self.state.serves())
     }
 
-    /// The type of its weights if that is known, and else what was asked for.
+    /// The type of the weights if that is known, and otherwise the precision that was asked for.
     pub fn dtype(&self) -> String {
         crate::cluster::clean(self.weights.as_deref().unwrap_or(self.precision.as_str()))
     }
 
-    /// Where it is shown.
+    /// The span at which the server is shown.
     pub fn place(&self) -> Option<Blocks> {
         self.span.or(self.target)
     }
 
-    /// Its state, with what it does or what is wrong.
+    /// The state, with what the server is doing or what is wrong.
     pub fn describe(&self) -> String {
         let state = self.state.as_str();
         let percent = self
@@ -270,30 +279,32 @@ impl Server {
     }
 }
 
+/// One server of a route, and the blocks that it runs for the request.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hop {
     pub server: ServerId,
     pub label: String,
     pub blocks: Blocks,
-    /// What a step has taken there of late, its wait for the worker included.
+    /// How long recent steps took there, including the wait for the worker.
     #[serde(default)]
     pub seconds: Option<Duration>,
 }
 
+/// The status of one request, on its entry node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Request {
     pub id: RequestId,
     pub model: ModelName,
     pub prompt_tokens: usize,
     pub tokens: usize,
-    /// Tokens a second, from its first.
+    /// The tokens a second since the first token.
     pub rate: Option<f64>,
     pub route: Vec<Hop>,
     pub failovers: u32,
-    /// What it waits for, and for how long nothing has happened.
+    /// What the request waits for. `waited` is how long it has made no progress.
     pub wait: Option<String>,
     pub waited: Duration,
-    /// How it ended.
+    /// How the request ended.
     pub ending: Option<String>,
 }
 
@@ -314,20 +325,23 @@ impl Request {
     }
 }
 
+/// The status of a model's HTTP endpoint on one node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Endpoint {
     pub model: ModelName,
     /// `HOST:PORT`.
     pub address: String,
     pub needs_key: bool,
-    /// Why it does not listen.
+    /// Why the endpoint does not listen.
     pub trouble: Option<String>,
 }
 
+/// The leader's instruction to one server to take a span.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Assignment {
     pub server: ServerId,
-    /// It holds only for a server that has had this many, so a late one does nothing.
+    /// The assignment applies only to a server that has had this many before, so a late one does
+    /// nothing.
     pub after: u64,
     pub span: Blocks,
     pub reason: String,

@@ -1,4 +1,5 @@
-//! The two barriers. CuPy's counts those who wait now, and PyTorch's counts arrivals under a key.
+//! The two kinds of barrier. CuPy's counts the clients that wait now, and PyTorch's counts arrivals
+//! under a key.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -14,13 +15,13 @@ use crate::cluster::{Duration, NodeName};
 const MAX_COHORTS: usize = 256;
 const MAX_KEYS: usize = 256;
 
-/// Clients that have passed barriers together. If they come to one of those keys again, they mean
-/// to wait for one another again.
+/// Clients that have passed barriers together. If they come to one of those keys again, they wait
+/// for one another again.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Cohort {
     members: BTreeSet<ClientId>,
     keys: VecDeque<Blob>,
-    /// The others go on waiting for as many.
+    /// How many members have disconnected. The others still wait for that many replacements.
     #[serde(default)]
     departed: usize,
 }
@@ -31,11 +32,12 @@ impl Cohort {
     }
 }
 
+/// What the store remembers of past barriers.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Barriers {
     #[serde(rename = "crews")]
     cohorts: VecDeque<Cohort>,
-    /// How many came from each node to the last of CuPy's.
+    /// How many clients came from each node to CuPy's last barrier.
     #[serde(rename = "last_gathering")]
     pub last_cupy_barrier: BTreeMap<NodeName, usize>,
 }
@@ -48,12 +50,13 @@ impl Barriers {
         });
     }
 
+    /// The cohort in which `client` has passed this barrier before, if it has.
     fn cohort(&self, key: &Blob, client: &ClientId, size: i64) -> Option<&BTreeSet<ClientId>> {
         let fits = |cohort: &&Cohort| cohort.members.contains(client) && cohort.meets_at(key, size);
         self.cohorts.iter().find(fits).map(|cohort| &cohort.members)
     }
 
-    /// A newcomer takes the place of one who has left, if the others are waiting for it.
+    /// Lets a newcomer replace a member that has left, if the others are waiting for it.
     fn recruit(&mut self, key: &Blob, client: &ClientId, size: i64, waits: &Waits) {
         let goal = Goal::Barrier { key: key.clone() };
         let wants = |cohort: &&mut Cohort| {
@@ -76,6 +79,7 @@ impl Barriers {
             .for_each(|cohort| cohort.keys.retain(|own| own != key));
     }
 
+    /// Remembers that `members` have passed the barrier `key` together.
     fn note(&mut self, key: &Blob, members: BTreeSet<ClientId>) {
         let known = self
             .cohorts
@@ -97,6 +101,7 @@ impl Barriers {
 }
 
 impl Store {
+    /// Handles a client's arrival at PyTorch's barrier.
     pub(super) fn arrive(
         &mut self,
         now: Duration,
@@ -143,6 +148,7 @@ impl Store {
         Ok(())
     }
 
+    /// Handles a client's arrival at CuPy's barrier.
     pub(super) fn gather(&mut self, now: Duration, client: &ClientId) -> Result<(), String> {
         let size = self
             .spec
@@ -158,7 +164,8 @@ impl Store {
         Ok(())
     }
 
-    /// A waiter whose endpoint is out of reach, or is still catching up, may have gone, and so does not count meanwhile.
+    /// Releases CuPy's barrier if enough clients wait. A waiter whose endpoint is unreachable or
+    /// still catching up may have gone, and so does not count.
     pub(super) fn release_cupy_barrier(&mut self) {
         let size = self
             .spec

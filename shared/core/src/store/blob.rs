@@ -1,4 +1,4 @@
-//! A key or a value: any bytes, cheap to copy.
+//! The bytes of a store's keys and values.
 
 use std::fmt;
 use std::sync::Arc;
@@ -7,16 +7,18 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::cluster::clean;
 
-/// PyTorch's client puts this before each key. So do we for CuPy's and the operator's, so that all
-/// three mean the same by a name.
+/// The prefix that PyTorch's client puts before each key. CuPy's keys and the operator's get it
+/// too, so that all three mean the same key by one name.
 const PREFIX: &[u8] = b"/";
 /// The most bytes of a key that are shown.
 const SHOWN: usize = 200;
 
+/// A key or a value: any bytes, cheap to clone.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Blob(Arc<Vec<u8>>);
 
 impl Blob {
+    /// The key that a program calls `name`.
     pub fn key_named(name: &[u8]) -> Self {
         [PREFIX, name].concat().into()
     }
@@ -45,7 +47,7 @@ impl<T: Into<Vec<u8>>> From<T> for Blob {
     }
 }
 
-/// Its name as a key, safe to show.
+/// Shows the name of a key, made safe for a terminal.
 impl fmt::Display for Blob {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = self.name();

@@ -1,8 +1,8 @@
-//! Where one job ends and the next begins.
+//! Tells where one job that uses a store ends, so that its keys do not reach the next.
 //!
-//! A PyTorch job ends when its last client disconnects. The next one starts with none of its keys.
-//! CuPy connects for each request, so its job cannot be told from one that only pauses. Its keys are
-//! marked as left after a lull, and stay in CuPy's sight.
+//! A PyTorch job ends when its last client disconnects, and the next one starts with none of its
+//! keys. CuPy connects for each request, so its job cannot be told from one that only pauses. Its
+//! keys are marked as leftovers after an idle time, and stay visible to CuPy.
 
 use std::collections::BTreeSet;
 
@@ -13,9 +13,10 @@ use super::table::Era;
 use super::{Protocol, Store};
 use crate::cluster::Duration;
 
-/// A job that has no connection, and may yet come back, has ended after this long.
+/// A job that has no connection, but may still come back, counts as ended after this long.
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
 
+/// The state that separates one job from the next.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Jobs {
     /// See [`super::Input::SeparateJobs`].
@@ -32,20 +33,20 @@ impl Jobs {
         }
     }
 
-    /// Says whether that is a change.
+    /// Turns the separation of jobs on, and returns whether it was off.
     pub fn separate(&mut self) -> bool {
         !std::mem::replace(&mut self.are_separated, true)
     }
 }
 
 impl Store {
-    /// If the job has no connection left: the pids of its processes that a restart cut off.
+    /// The pids of the job's processes that a restart cut off, if the job has no connection left.
     pub fn cut_off_processes(&self) -> impl Iterator<Item = u32> {
         let pids = self.jobs.cut_off.iter().copied();
         pids.filter(|_| self.clients.is_empty() && self.empty_since.is_some())
     }
 
-    /// A client is about to be added.
+    /// Prepares for a new client. A PyTorch client hides the keys that earlier jobs left.
     pub(super) fn join_job(&mut self, protocol: Protocol) {
         if self.empty_since.take().is_none() && self.clients.is_empty() {
             self.leftover_used = None;
@@ -56,7 +57,8 @@ impl Store {
         }
     }
 
-    /// A connection has ended with an agent. Its process may live, and connect again.
+    /// Removes a client whose connection ended with its agent. Its process may live, and connect
+    /// again.
     pub(super) fn cut_off(&mut self, now: Duration, client: &ClientId) {
         if !self.jobs.are_separated {
             return self.close(now, client);
@@ -70,7 +72,7 @@ impl Store {
         }
     }
 
-    /// Says whether it has ended.
+    /// Ends a job that has had no connection for too long, and returns whether it did.
     pub(super) fn end_job_if_idle(&mut self, now: Duration) -> bool {
         let has_ended = self.empty_since.is_some_and(|at| now - at > IDLE_LIMIT);
         if has_ended {
@@ -85,7 +87,8 @@ impl Store {
         self.jobs.cut_off.clear();
     }
 
-    /// One that is set during a job is that job's. One that is set between jobs stays.
+    /// The era of a key that the operator sets. During a job the key is that job's, and between
+    /// jobs it is permanent.
     pub(super) fn era_of_operators_key(&self) -> Option<Era> {
         (self.jobs.are_separated && !self.clients.is_empty()).then_some(self.table.era)
     }

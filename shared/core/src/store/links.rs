@@ -1,4 +1,7 @@
-//! The endpoints as the home knows them: how far each has come, and what it has yet to hear.
+//! The home's side of its link to each endpoint, which applies every request exactly once.
+//!
+//! Requests and replies are numbered. The home skips a request that it has applied, and keeps each
+//! reply until the endpoint has acknowledged it, so a link resumes after either side restarts it.
 
 use std::collections::BTreeMap;
 
@@ -8,12 +11,13 @@ use super::messages::ClientId;
 use super::{ClientNo, Outbox, Reply, Request, Resume, Store};
 use crate::cluster::{Duration, NodeName};
 
+/// The home's state for one endpoint.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Link {
     epoch: u64,
-    /// How many of its requests have been applied.
+    /// How many of the endpoint's requests have been applied.
     applied: u64,
-    /// How many it had taken when it attached.
+    /// How many requests the endpoint had accepted when it attached.
     #[serde(default)]
     backlog: u64,
     unheard: Outbox<(ClientNo, Reply)>,
@@ -23,11 +27,12 @@ pub(super) struct Link {
 pub(super) type Links = BTreeMap<NodeName, Link>;
 
 impl Store {
-    /// The number of the endpoint's next request. It is `None` if its clients have been given up.
+    /// The number of the endpoint's next request, or `None` if its clients have been dropped.
     pub fn applied(&self, node: &NodeName) -> Option<u64> {
         self.links.get(node).map(|link| link.applied)
     }
 
+    /// A batch of the replies that an endpoint has not acknowledged, from number `first` on.
     pub fn unheard(&self, node: &NodeName, first: u64) -> Vec<(ClientNo, Reply)> {
         let batch = |link: &Link| link.unheard.batch(first, |(_, reply)| reply.weight());
         self.links.get(node).map(batch).unwrap_or_default()
@@ -41,6 +46,7 @@ impl Store {
                 .is_some_and(|link| link.detached_at.is_none())
     }
 
+    /// Whether the endpoint is attached, and its backlog has been applied.
     pub(super) fn is_up_to_date(&self, node: &NodeName) -> bool {
         self.is_attached(node)
             && self
@@ -59,7 +65,8 @@ impl Store {
         }
     }
 
-    /// An endpoint cannot go on if a power cut has taken some of what it was told.
+    /// Resumes an endpoint's link, or starts a new one. A link cannot resume if a power cut has
+    /// lost some of what the endpoint was told.
     pub(super) fn attach(
         &mut self,
         now: Duration,
@@ -106,7 +113,8 @@ impl Store {
         self.local.clear();
     }
 
-    /// Requests that have been applied already are passed over.
+    /// Applies an endpoint's requests, and skips those applied before. Returns whether the state
+    /// changed.
     pub(super) fn take_batch(
         &mut self,
         now: Duration,
@@ -135,7 +143,8 @@ impl Store {
         has_heard || !news.is_empty()
     }
 
-    /// Says whether any endpoint had been away for longer than the store's patience.
+    /// Drops the endpoints that have been away for longer than the store's patience, and returns
+    /// whether there were any.
     pub(super) fn forget_the_lost(&mut self, now: Duration) -> bool {
         let is_lost = |link: &Link| {
             link.detached_at
@@ -151,6 +160,7 @@ impl Store {
         !lost.is_empty()
     }
 
+    /// Drops an endpoint's link and its clients.
     fn forget(&mut self, now: Duration, node: &NodeName) {
         let clients: Vec<_> = self
             .clients

@@ -1,4 +1,4 @@
-//! The store itself: what each input does.
+//! The store's state machine: what each input and each request does.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -33,8 +33,8 @@ impl Store {
         }
     }
 
-    /// Says whether the state has changed. If so, the input must be in the journal before any
-    /// reply leaves.
+    /// Applies an input, and returns whether the state has changed. If so, the input must be in the
+    /// journal before any reply leaves.
     pub fn apply(&mut self, now: Duration, input: &Input) -> bool {
         match input {
             Input::Local { client, request } => {
@@ -77,12 +77,12 @@ impl Store {
         self.local.pop_front()
     }
 
-    /// The next node whose endpoint has new replies to hear.
+    /// The next node whose endpoint has new replies to fetch.
     pub fn poll_node_with_replies(&mut self) -> Option<NodeName> {
         self.nodes_with_replies.pop_first()
     }
 
-    /// As the operator sees it: the present job's, or else an earlier one's.
+    /// A key's value as the operator sees it: the present job's, or else an earlier job's.
     pub fn value(&self, key: &Blob) -> Option<&Blob> {
         match self.table.archive.get(key) {
             Some(Archived::Value(value)) => Some(value),
@@ -94,12 +94,12 @@ impl Store {
         self.waits.len() > 0
     }
 
-    /// What its keys, values and queues take.
+    /// The memory that the keys, values and queues take.
     pub fn bytes(&self) -> u64 {
         self.table.bytes
     }
 
-    /// Says whether the state has changed.
+    /// Handles one client's request, and returns whether the state has changed.
     pub(super) fn take(&mut self, now: Duration, client: &ClientId, request: &Request) -> bool {
         let result = match request {
             Request::Open { protocol } => self.open(client, *protocol).map(|()| true),
@@ -119,6 +119,7 @@ impl Store {
         })
     }
 
+    /// Executes a request. Returns whether the state has changed, or why the client is refused.
     fn carry_out(
         &mut self,
         now: Duration,
@@ -232,7 +233,7 @@ impl Store {
         Ok(has_changed)
     }
 
-    /// The requests that only read.
+    /// Answers a request that only reads.
     fn answer(&self, question: &Request) -> Result<Reply, String> {
         let table = &self.table;
         let bounded =
@@ -317,7 +318,7 @@ impl Store {
         self.close(now, client);
     }
 
-    /// Says whether this is the first use of an earlier job's key.
+    /// Notes the first use of an earlier job's key, and returns whether this request is that use.
     fn note_leftover(&mut self, request: &Request) -> bool {
         let keys = match request {
             _ if self.leftover_used.is_some() => return false,
@@ -342,6 +343,7 @@ impl Store {
         Ok(())
     }
 
+    /// Releases the clients for which `key` was the last missing key.
     pub(super) fn written(&mut self, key: &Blob) {
         for client in self
             .waits
@@ -361,11 +363,12 @@ impl Store {
         }
     }
 
+    /// Clears and returns the queue that the client was woken for.
     fn take_wake(&mut self, client: &ClientId) -> Option<Blob> {
         self.clients.get_mut(client)?.woken_for.take()
     }
 
-    /// Says whether the client has to wait.
+    /// Makes the client wait for the missing keys, and returns whether there are any.
     fn wait(&mut self, now: Duration, client: &ClientId, keys: &[Blob]) -> Result<bool, String> {
         let missing = || keys.iter().filter(|key| !self.table.has(key));
         if missing().next().is_none() {
@@ -385,7 +388,8 @@ impl Store {
         Ok(true)
     }
 
-    /// A client that gives up as a push wakes it must not take that wake from the next in line.
+    /// Ends a client's wait. If a push had just woken it, the next waiter of that queue is woken
+    /// instead.
     fn stop_waiting(&mut self, client: &ClientId) {
         self.waits.remove(client);
         if let Some(key) = self
@@ -396,7 +400,8 @@ impl Store {
         }
     }
 
-    /// Those at a barrier are refused, since its count is gone. Those who wait for keys go on.
+    /// Empties the store. Clients at a barrier are refused, since its count is gone. Clients that
+    /// wait for keys keep waiting.
     fn reset(&mut self, now: Duration) {
         let is_at_barrier = |wait: &&Wait| !matches!(wait.goals.first(), Some(Goal::Key { .. }));
         let stranded: Vec<_> = self

@@ -1,4 +1,4 @@
-//! What a store is given, and what it answers, whichever protocol the client speaks.
+//! A store's inputs and replies, whichever protocol the client speaks.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,9 +9,11 @@ use crate::cluster::NodeName;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ClientNo(pub u64);
 
+/// A connection, by its endpoint's node and its number there.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct ClientId(pub NodeName, pub ClientNo);
 
+/// The wire protocol that a client speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Protocol {
@@ -19,18 +21,20 @@ pub enum Protocol {
     Pytorch,
 }
 
+/// What is known of a client's process.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Process {
-    /// The variable `RANK` that it was started with.
+    /// The variable `RANK` that the process was started with.
     pub rank: Option<u32>,
     pub pid: Option<u32>,
 }
 
+/// One request of a client.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Request {
-    /// These three come from the endpoint, about the connection.
+    /// `Open`, `Identify` and `Close` come from the endpoint, about the connection.
     Open {
         protocol: Protocol,
     },
@@ -38,7 +42,7 @@ pub enum Request {
         process: Process,
     },
     Close,
-    /// PyTorch's, as its protocol has them.
+    /// The requests from here to `Barrier` are those of PyTorch's TCPStore.
     Set {
         pairs: Vec<(Blob, Blob)>,
     },
@@ -87,7 +91,8 @@ pub enum Request {
         key: Blob,
         size: i64,
     },
-    /// CuPy's set, get and barrier. An integer's value is its decimal text.
+    /// `Put`, `Fetch` and `Gather` are CuPy's set, get and barrier. An integer's value is its
+    /// decimal text.
     Put {
         key: Blob,
         value: Blob,
@@ -102,12 +107,13 @@ pub enum Request {
 /// What a key or a value costs beside its bytes, roughly.
 const OVERHEAD: usize = 64;
 
+/// The memory that some keys or values are charged for.
 pub(super) fn weight<'a>(blobs: impl IntoIterator<Item = &'a Blob>) -> usize {
     blobs.into_iter().map(|blob| blob.len() + OVERHEAD).sum()
 }
 
 impl Request {
-    /// It has a reply that depends on no other client.
+    /// Whether the request has a reply that depends on no other client.
     pub fn is_answered_at_once(&self) -> bool {
         !self.may_wait()
             && !self.is_unacknowledged_write()
@@ -131,7 +137,7 @@ impl Request {
         )
     }
 
-    /// No less than its size in memory or in a message.
+    /// An upper bound on the request's size, in memory or in a message.
     pub fn weight(&self) -> usize {
         OVERHEAD
             + match self {
@@ -156,6 +162,7 @@ impl Request {
     }
 }
 
+/// The answer to a [`Request`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Reply {
@@ -174,7 +181,7 @@ pub enum Reply {
     Pong {
         nonce: u32,
     },
-    /// With the queue's length before.
+    /// The popped value, and the queue's length before the pop.
     Popped {
         length: i64,
         value: Option<Blob>,
@@ -190,7 +197,7 @@ pub enum Reply {
     Missing {
         key: Blob,
     },
-    /// The store has done nothing of that request, and will take no other from that client.
+    /// The store has done nothing of the request, and takes no more from that client.
     Refused {
         cause: String,
     },
@@ -210,30 +217,31 @@ impl Reply {
     }
 }
 
-/// Where an endpoint stands when it connects. Requests and replies are each numbered from 0.
+/// The state of an endpoint's link when it connects. Requests and replies are each numbered from 0.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Resume {
-    /// Drawn at random whenever the endpoint starts with no clients and both counts at 0.
+    /// A random number, drawn whenever the endpoint starts with no clients and both counts at 0.
     pub epoch: u64,
-    /// It has sent no request in this epoch.
+    /// The endpoint has sent no request in this epoch.
     pub is_new: bool,
-    /// It can send again the requests from this one on.
+    /// The endpoint can resend the requests from this number on.
     pub confirmed: u64,
-    /// How many requests it has taken, whether or not they have been sent.
+    /// How many requests the endpoint has accepted, whether or not it has sent them.
     #[serde(default)]
     pub taken: u64,
     pub heard: u64,
 }
 
+/// One input of the state machine, as the journal stores it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Input {
-    /// From a client of the home's own endpoint.
+    /// A request from a client of the home's own endpoint.
     Local {
         client: ClientNo,
         request: Request,
     },
-    /// From another node's endpoint, which has heard that many replies.
+    /// Requests from another node's endpoint, which acknowledges `heard` replies.
     Remote {
         node: NodeName,
         first: u64,
@@ -249,14 +257,14 @@ pub enum Input {
     },
     /// The home's agent has started: its own clients are gone, and no endpoint is attached.
     Restart,
-    /// From here on, one job's keys are kept from the next. A store that was begun without that
-    /// rule replays its earlier inputs as it took them.
+    /// From here on, one job's keys are hidden from the next. A journal that began without this
+    /// rule replays its earlier inputs without it.
     SeparateJobs,
     /// The processes that a restart cut off have ended, and so has their job.
     JobEnded,
     /// Time has passed.
     Tick,
-    /// The operator's.
+    /// The operator sets a key.
     Set {
         key: Blob,
         value: Blob,

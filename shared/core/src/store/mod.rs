@@ -1,7 +1,8 @@
 //! Rendezvous stores: keys, counters, queues and barriers, and who waits for which.
 //!
-//! A store's state follows from its inputs alone. So a journal of the inputs restores all of it,
-//! down to the replies that an endpoint has yet to hear.
+//! A store lives on one node, its *home*, and clients reach it through an *endpoint* on their own
+//! node. Its state follows from its inputs alone. So a journal of the inputs restores all of it,
+//! down to the replies that an endpoint has yet to receive.
 
 mod barriers;
 mod blob;
@@ -38,24 +39,27 @@ pub use status::{
     StoreRecord, WaitGroup, Waiter,
 };
 
-/// The first three are those of PyTorch's server. A request beyond a limit is refused.
+/// The longest key. This limit and the next two are those of PyTorch's server. A request beyond a
+/// limit is refused.
 pub const MAX_KEY: usize = 8 << 10;
 pub const MAX_VALUE: usize = 8 << 20;
 pub const MAX_KEYS_IN_REQUEST: usize = 128 << 10;
-/// For a whole request or reply, and for a value that appends have grown.
+/// The longest request or reply, and the longest value that appends may build.
 pub const MAX_MESSAGE: usize = 24 << 20;
-/// On all of a store's endpoints together.
+/// The most connections on all of a store's endpoints together.
 pub const MAX_CLIENTS: usize = 65_536;
 
+/// One open connection.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Client {
     protocol: Protocol,
     process: Process,
-    /// The queue that it was last woken for, until it pops.
+    /// The queue that the client was last woken for, until it pops.
     woken_for: Option<Blob>,
 }
 
-/// Its times are the home's wall clock, so that they mean the same after a restart.
+/// The state of one store. Its times are the home's wall clock, so that they mean the same after a
+/// restart.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Store {
     spec: Spec,
@@ -64,12 +68,13 @@ pub struct Store {
     barriers: Barriers,
     clients: BTreeMap<ClientId, Client>,
     links: Links,
-    /// When the last client left, until the era ends.
+    /// When the last client left, while its job has not ended.
     #[serde(rename = "deserted_at")]
     empty_since: Option<Duration>,
     #[serde(default)]
     jobs: Jobs,
-    /// The first key of an earlier era that a client has used. It is kept until the next job begins.
+    /// The first key of an earlier job that a client has used. It is kept until the next job
+    /// begins.
     leftover_used: Option<Blob>,
     #[serde(skip)]
     local: VecDeque<(ClientNo, Reply)>,

@@ -1,4 +1,4 @@
-//! Numbered messages, kept until the other side has confirmed them.
+//! A retransmission buffer: numbered messages, kept until the other side has acknowledged them.
 
 use std::collections::VecDeque;
 
@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 /// A batch is closed once it weighs this much.
 const BATCH: usize = 256 << 10;
 
+/// The unacknowledged messages, of which the first has the number `confirmed`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Outbox<T> {
     confirmed: u64,
@@ -36,19 +37,20 @@ impl<T: Clone> Outbox<T> {
         self.confirmed + self.messages.len() as u64
     }
 
-    /// Whether the other side can go on, having had that many.
+    /// Whether the other side can resume, having received `had` messages.
     pub fn can_resume(&self, had: u64) -> bool {
         (self.confirmed..=self.end()).contains(&had)
     }
 
-    /// Gives up the messages before `count`.
+    /// Removes and returns the messages before number `count`.
     pub fn confirm(&mut self, count: u64) -> impl ExactSizeIterator<Item = T> {
         let news = count.clamp(self.confirmed, self.end()) - self.confirmed;
         self.confirmed += news;
         self.messages.drain(..news as usize)
     }
 
-    /// Some messages from `first` on. One that weighs more than a batch goes alone.
+    /// A batch of messages from number `first` on. A message that weighs more than a batch goes
+    /// alone.
     pub fn batch(&self, first: u64, weight: impl Fn(&T) -> usize) -> Vec<T> {
         let skipped = first.clamp(self.confirmed, self.end()) - self.confirmed;
         let mut total = 0;

@@ -1,4 +1,4 @@
-//! A store's account of itself: its keys, who waits for what, and who has not come.
+//! Reports a store's contents: its keys, who waits for what, and who has not arrived.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -20,13 +20,14 @@ pub struct Detail {
 }
 
 impl Detail {
-    /// For an announcement, which every node is sent.
+    /// The limits for an announcement, which every node is sent.
     pub const BRIEF: Self = Self {
         wait_groups: 6,
         waiters: 16,
         absent: 16,
         keys: 32,
     };
+    /// The limits for an operator's query.
     pub const FULL: Self = Self {
         wait_groups: 1_024,
         waiters: 4_096,
@@ -36,7 +37,7 @@ impl Detail {
 }
 
 impl Store {
-    /// `nodes` are all of the cluster's.
+    /// Describes the store. `nodes` are all the nodes of the cluster.
     pub fn report(&self, now: Duration, nodes: &[NodeName], detail: Detail) -> Contents {
         let table = &self.table;
         let entries = table.entries.iter().map(|(key, entry)| KeyStatus {
@@ -90,6 +91,7 @@ impl Store {
         }
     }
 
+    /// Describes the clients that wait for one goal.
     fn wait_group(
         &self,
         now: Duration,
@@ -121,8 +123,8 @@ impl Store {
         };
         let (arrived, absent) = (present.values().sum::<usize>(), self.absent(goal, &waiters));
 
-        // A node for each who is known to take part and has not come. If they are too few to be all
-        // who lack, the rest may be on any node that has sent no one.
+        // List a node for each client that is known to take part and has not arrived. If those are
+        // too few to fill the barrier, the rest may be on any node that has sent no client.
         let mut known: Vec<_> = absent.iter().map(|absentee| &absentee.node).collect();
         if *goal == Goal::CupyBarrier {
             for (node, before) in &self.barriers.last_cupy_barrier {
@@ -157,7 +159,8 @@ impl Store {
         }
     }
 
-    /// A process may have several connections, and is present if one of them waits.
+    /// The connected processes that do not wait for `goal`. A process may have several connections,
+    /// and is present if one of them waits.
     fn absent(&self, goal: &Goal, waiters: &[Waiter]) -> BTreeSet<Absentee> {
         let present: BTreeSet<_> = waiters
             .iter()

@@ -1,4 +1,4 @@
-//! What a store was opened as, and what its home and its endpoints say of it.
+//! A store's settings, and the status that its home and its endpoints announce.
 
 use std::fmt;
 
@@ -8,30 +8,32 @@ use serde::{Deserialize, Serialize};
 use super::{MAX_CLIENTS, Process, Protocol};
 use crate::cluster::{Duration, NodeName, StoreName};
 
+/// The settings that a store was opened with.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Spec {
     pub name: StoreName,
     pub home: NodeName,
-    /// The nodes with an endpoint. With none named, every node has one.
+    /// The nodes that have an endpoint. If the list is empty, all do.
     pub on: Vec<NodeName>,
     #[serde(with = "as_text")]
     pub address: IpAddr,
     /// Every user of a node may use its endpoint, and not only those who may use its agent.
     #[serde(default)]
     pub all_users: bool,
-    /// With 0, each endpoint finds a free one, and keeps it.
+    /// The endpoints' port. With 0, each endpoint finds a free one, and keeps it.
     pub port: u16,
-    /// Of CuPy's barrier.
+    /// The size of CuPy's barrier.
     pub world_size: Option<u32>,
-    /// The most bytes that it holds.
+    /// The most bytes that the store holds.
     pub memory: u64,
-    /// The most on each endpoint.
+    /// The most connections on each endpoint.
     pub connections: usize,
-    /// How long a client is kept waiting while its endpoint and the home are apart.
+    /// How long a client is kept waiting while its endpoint cannot reach the home.
     pub patience: Duration,
 }
 
-/// An address's own CBOR form cannot be read back from within a tagged message.
+/// Serializes an address as text, since its own CBOR form cannot be read back from within a tagged
+/// message.
 mod as_text {
     use core::net::IpAddr;
 
@@ -64,11 +66,12 @@ impl Spec {
         }
     }
 
-    /// One that is exposed is for whoever can reach it.
+    /// Whether every user may connect. That is always so if the store listens beyond localhost.
     pub fn admits_all(&self) -> bool {
         self.all_users || self.address != Ipv4Addr::LOCALHOST
     }
 
+    /// Whether `node` has an endpoint.
     pub fn is_on(&self, node: &NodeName) -> bool {
         self.on.is_empty() || self.on.contains(node)
     }
@@ -97,10 +100,10 @@ impl Spec {
 /// The value of the record `store/NAME`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StoreRecord {
-    /// Drawn at random, to tell it from an earlier store of its name.
+    /// A random id, to tell this store from an earlier one of its name.
     pub id: u32,
     pub spec: Spec,
-    /// Who opened it.
+    /// Who opened the store.
     pub by: String,
 }
 
@@ -112,35 +115,39 @@ pub struct Status {
     pub endpoints: Vec<EndpointStatus>,
 }
 
+/// The status of a store on its home.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HomeStatus {
     pub store: u32,
-    /// Why it answers no one.
+    /// Why the store is not answering.
     pub fault: Option<String>,
     pub contents: Contents,
 }
 
+/// The status of one endpoint.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct EndpointStatus {
     pub store: u32,
     pub port: Option<u16>,
-    /// Why it does not listen.
+    /// Why the endpoint does not listen.
     pub fault: Option<String>,
     pub is_port_taken: bool,
     pub clients: usize,
-    /// For how long it has been out of touch with the home.
+    /// How long the endpoint has been unable to reach the home.
     pub apart_for: Option<Duration>,
-    /// The last, if it was in the last minute.
+    /// The last client that was refused, if that was in the last minute.
     pub refusal: Option<Refusal>,
 }
 
+/// A client that was refused, and why.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Refusal {
     pub process: Process,
     pub cause: String,
 }
 
+/// A summary of what a store holds.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Contents {
@@ -149,25 +156,28 @@ pub struct Contents {
     pub bytes: u64,
     pub clients: usize,
     pub waiting: usize,
-    /// Keys and queues that an earlier job left.
+    /// How many keys and queues an earlier job left.
     pub leftovers: usize,
-    /// The first of them that the present job, or the last, has used.
+    /// The first leftover key that the present job, or the last, has used.
     pub leftover_used: Option<String>,
-    /// These lists may be cut short. Barriers come first, and then keys, each by their longest wait.
+    /// The waiting clients, by what they wait for. Barriers come first and then keys, each by their
+    /// longest wait. This list and the next may be cut short.
     #[serde(rename = "gatherings")]
     pub wait_groups: Vec<WaitGroup>,
     pub listed: Vec<KeyStatus>,
 }
 
+/// One key or queue.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct KeyStatus {
     pub key: String,
     pub bytes: usize,
-    /// A queue's.
+    /// The number of values, if this is a queue.
     pub length: Option<usize>,
     pub is_leftover: bool,
 }
 
+/// The kinds of thing that clients wait for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Awaited {
@@ -175,19 +185,19 @@ pub enum Awaited {
     Key,
 }
 
-/// All who wait for one thing.
+/// All the clients that wait for one key or barrier.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct WaitGroup {
     #[serde(rename = "for")]
     pub awaited: Awaited,
-    /// CuPy's barrier has none.
+    /// The key. CuPy's barrier has none.
     pub key: Option<String>,
-    /// A barrier's.
+    /// The number of clients that a barrier needs.
     pub size: Option<i64>,
     pub arrived: usize,
-    /// The first to arrive.
+    /// The first clients to arrive.
     pub waiters: Vec<Waiter>,
-    /// The nodes from which someone has yet to come.
+    /// The nodes from which a client has yet to arrive.
     pub missing: Vec<NodeName>,
     /// Processes that are connected, and do not wait here.
     pub absent: Vec<Absentee>,
@@ -196,6 +206,7 @@ pub struct WaitGroup {
     pub was_left: bool,
 }
 
+/// One waiting client.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Waiter {
     pub node: NodeName,
@@ -203,10 +214,11 @@ pub struct Waiter {
     pub process: Process,
     pub protocol: Protocol,
     pub seconds: Duration,
-    /// Its endpoint is in touch with the home.
+    /// The waiter's endpoint is connected to the home.
     pub reachable: bool,
 }
 
+/// A connected process that has not joined a wait.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Absentee {
     pub node: NodeName,
@@ -215,6 +227,7 @@ pub struct Absentee {
 }
 
 impl WaitGroup {
+    /// How long the first waiter has waited.
     pub fn longest(&self) -> Duration {
         self.waiters
             .first()
@@ -222,7 +235,7 @@ impl WaitGroup {
     }
 }
 
-/// What is awaited: `barrier "init"`, `key "a"`, `CuPy's barrier`.
+/// Shows what is awaited: `barrier "init"`, `key "a"` or `CuPy's barrier`.
 impl fmt::Display for WaitGroup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.awaited, &self.key) {
@@ -233,7 +246,7 @@ impl fmt::Display for WaitGroup {
     }
 }
 
-/// `rank 3, pid 4711`, as far as these are known.
+/// Shows `rank 3, pid 4711`, as far as these are known.
 impl fmt::Display for Process {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.rank, self.pid) {

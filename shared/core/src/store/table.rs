@@ -1,4 +1,4 @@
-//! A store's keys and queues, the room that they take, and which job wrote them.
+//! A store's keys and queues, the memory that they take, and which job wrote them.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -11,12 +11,13 @@ use super::{Blob, MAX_MESSAGE};
 /// Numbers the jobs that have used a store, one after another.
 pub(super) type Era = u64;
 
+/// The value of one key.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct KeyEntry {
     pub value: Blob,
     #[serde(default)]
     pub is_integer: bool,
-    /// `None` if the operator set it between jobs.
+    /// The job that wrote the value, or `None` if the operator set it between jobs.
     pub era: Option<Era>,
 }
 
@@ -26,21 +27,23 @@ pub(super) struct Queue {
     pub era: Era,
 }
 
+/// All keys and queues of a store.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Table {
     pub entries: BTreeMap<Blob, KeyEntry>,
-    /// None is empty.
+    /// The queues. An empty one is removed.
     pub queues: BTreeMap<Blob, Queue>,
     pub era: Era,
     /// How many entries and queues are of earlier eras.
     pub leftovers: usize,
     pub bytes: u64,
     pub limit: u64,
-    /// What earlier jobs left, which only the operator sees. No key here is in use as well.
+    /// What earlier jobs left, which only the operator sees. No key here is also in use.
     #[serde(default)]
     pub archive: BTreeMap<Blob, Archived>,
 }
 
+/// A value or a queue that an earlier job left.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Archived {
@@ -86,8 +89,8 @@ impl Table {
         self.leftovers = by_clients.count() + self.queues.len();
     }
 
-    /// Takes the leftovers out of the clients' sight. The archive has a limit as large as the
-    /// table's, beyond which it keeps the last job's alone.
+    /// Hides the leftovers from clients. The archive's limit is as large as the table's. Beyond it,
+    /// only the last job's leftovers are kept.
     pub fn archive_leftovers(&mut self) {
         let era = self.era;
         let entries =
@@ -129,7 +132,7 @@ impl Table {
         }
     }
 
-    /// What it would add to set that key.
+    /// The memory that setting `key` to `value` would add.
     pub fn growth(&self, key: &Blob, value: &Blob) -> usize {
         self.value(key).map_or_else(
             || weight([key, value]),
@@ -137,7 +140,7 @@ impl Table {
         )
     }
 
-    /// A client's write.
+    /// Sets a key for a client of the present job.
     pub fn set(&mut self, key: &Blob, value: Blob, is_integer: bool) -> Result<(), String> {
         self.insert(
             key,
@@ -163,6 +166,7 @@ impl Table {
         self.write_off(key, old)
     }
 
+    /// Takes a replaced or removed entry out of the counts, and returns its value.
     fn write_off(&mut self, key: &Blob, old: Option<KeyEntry>) -> Option<Blob> {
         let old = old?;
         self.bytes -= weight([key, &old.value]) as u64;
@@ -227,7 +231,7 @@ impl Table {
     }
 }
 
-/// As C's `strtoll`, which PyTorch's server reads counters with.
+/// Parses a number as C's `strtoll` does, with which PyTorch's server reads counters.
 fn leading_number(text: &[u8]) -> Option<i64> {
     let start = text
         .iter()

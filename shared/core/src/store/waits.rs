@@ -1,4 +1,4 @@
-//! The waits under way, found by their client or by what they are for. A client has one at most.
+//! The waits under way, indexed by client and by goal. A client has at most one.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,6 +8,7 @@ use super::Blob;
 use super::messages::{ClientId, weight};
 use crate::cluster::Duration;
 
+/// One thing that a client waits for.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub(super) enum Goal {
@@ -22,19 +23,21 @@ pub(super) enum Goal {
     },
 }
 
+/// One client's wait.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Wait {
     pub client: ClientId,
     pub since: Duration,
-    /// Those that it still lacks.
+    /// The goals that are not yet reached.
     pub goals: BTreeSet<Goal>,
-    /// A barrier's.
+    /// The number of clients that a barrier needs.
     pub size: i64,
 }
 
 /// Numbers the waits in the order of their arrival.
 type Ticket = u64;
 
+/// All waits of a store.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(from = "Vec<Wait>", into = "Vec<Wait>")]
 pub(super) struct Waits {
@@ -68,7 +71,7 @@ impl From<Waits> for Vec<Wait> {
 }
 
 impl Waits {
-    /// The room that the awaited keys take.
+    /// The memory that the awaited keys take.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -91,7 +94,7 @@ impl Waits {
         self.all.insert(ticket, wait);
     }
 
-    /// Says whether the client was waiting.
+    /// Ends a client's wait, and returns whether it had one.
     pub fn remove(&mut self, client: &ClientId) -> bool {
         let Some(ticket) = self.by_client.remove(client) else {
             return false;
@@ -105,12 +108,12 @@ impl Waits {
         true
     }
 
-    /// Oldest first.
+    /// All waits, oldest first.
     pub fn all(&self) -> impl Iterator<Item = &Wait> {
         self.all.values()
     }
 
-    /// Oldest first.
+    /// The waits for `goal`, oldest first.
     pub fn on(&self, goal: &Goal) -> impl Iterator<Item = &Wait> + use<'_> {
         let tickets = self.by_goal.get(goal).into_iter().flatten();
         tickets.filter_map(|ticket| self.all.get(ticket))
@@ -120,7 +123,8 @@ impl Waits {
         self.by_goal.get(goal).map_or(0, BTreeSet::len)
     }
 
-    /// Gives the goal to that many of its waiters, and returns those who then lack nothing.
+    /// Marks `goal` as reached for at most `most` of its waiters. Removes and returns those that
+    /// then lack nothing.
     pub fn reach(&mut self, goal: &Goal, most: usize) -> Vec<ClientId> {
         let tickets = self.by_goal.get(goal).into_iter().flatten();
         let mut released = Vec::new();

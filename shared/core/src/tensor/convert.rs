@@ -39,7 +39,8 @@ pub fn convert_scaled(from: Dtype, values: &[u8], factor: f32, to: Dtype, out: &
     }
 }
 
-/// An f64 that is too small for an f32 becomes the smallest one, so that it is not taken for zero.
+/// Converts `bytes` to f32 in `block`. An f64 that is too small for an f32 becomes the smallest
+/// one, so that it is not taken for zero.
 #[inline(always)]
 pub fn load<'a>(dtype: Dtype, bytes: &[u8], block: &'a mut [f32; BLOCK]) -> &'a mut [f32] {
     let block = &mut block[..bytes.len() / dtype.size()];
@@ -72,6 +73,7 @@ pub fn load<'a>(dtype: Dtype, bytes: &[u8], block: &'a mut [f32; BLOCK]) -> &'a 
     block
 }
 
+/// Converts `block` to `dtype` in `bytes`.
 #[inline(always)]
 pub fn store(dtype: Dtype, block: &[f32], bytes: &mut [u8]) {
     match dtype {
@@ -112,7 +114,7 @@ pub fn from_bf16(bits: u16) -> f32 {
     f32::from_bits(u32::from(bits) << 16)
 }
 
-/// To the nearest bf16, ties to even.
+/// Rounds to the nearest bf16, ties to even.
 #[inline(always)]
 pub fn to_bf16(value: f32) -> u16 {
     let bits = value.to_bits();

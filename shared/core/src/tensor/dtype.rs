@@ -5,7 +5,7 @@ use std::fmt;
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
-/// Ordered widest first, which is the order in which they lie in a flat buffer.
+/// An element type. They are ordered widest first, as they lie in a flat buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Dtype {
@@ -18,7 +18,7 @@ pub enum Dtype {
 impl Dtype {
     pub const ALL: [Self; 4] = [Self::F64, Self::F32, Self::F16, Self::Bf16];
 
-    /// Bytes an element.
+    /// The bytes of one element.
     pub fn size(self) -> usize {
         match self {
             Self::F64 => 8,

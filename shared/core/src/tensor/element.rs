@@ -1,5 +1,5 @@
-//! Element types as the kernels read them. All is inlined, so that it takes on the caller's
-//! instruction set.
+//! The element types, as the kernels read them. Every function is inlined, so that it takes on the
+//! caller's instruction set.
 
 use std::ops::{Add, Mul, Sub};
 
@@ -21,7 +21,7 @@ pub trait Wide:
 pub trait Element {
     type Wide: Wide;
     const SIZE: usize;
-    /// From exactly `SIZE` bytes.
+    /// Reads one element from exactly `SIZE` bytes.
     fn get(bytes: &[u8]) -> Self::Wide;
 }
 
@@ -77,7 +77,7 @@ impl Element for F16 {
     type Wide = f32;
     const SIZE: usize = 2;
 
-    /// Without branches, so that loops over it are vectorised.
+    /// Converts without branches, so that loops over this are vectorised.
     #[inline(always)]
     fn get(bytes: &[u8]) -> f32 {
         let bits = bits_of(bytes);

@@ -1,4 +1,4 @@
-//! Adding one edge's flow, `weight · (theirs − ours)`, to a chunk of the sum. Each function
+//! The kernels that add one edge's flow, `weight · (theirs − ours)`, to a chunk of the sum. Each
 //! returns whether all that it was given is finite.
 
 use multiversion::multiversion;
@@ -6,7 +6,7 @@ use multiversion::multiversion;
 use super::Dtype;
 use super::element::{Element, Wide, for_dtype};
 
-/// With `is_blank`, the sum is taken to hold zeros.
+/// Adds the flow of every element. With `is_blank`, the sum counts as zeros.
 #[multiversion(targets(
     "x86_64+avx512f+avx512bw+avx512dq+avx512vl+avx2+fma",
     "x86_64+avx2+fma"
@@ -47,7 +47,7 @@ fn add_dense_as<T: Element>(
     finite
 }
 
-/// For a neighbour that has sent only some values, each with its index.
+/// Adds the flow from a neighbour that has sent only some values, each with its index.
 pub fn add_sparse<'a>(
     dtype: Dtype,
     ours: &[u8],

@@ -15,9 +15,10 @@ use crate::cluster::clean;
 const MAX_TENSORS: usize = 50_000;
 const MAX_BYTES: u64 = 1 << 40;
 
+/// The name, type and shape of one tensor.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TensorSpec {
-    /// Its key, or its position in a list.
+    /// The tensor's key, or its position in a list.
     pub name: String,
     pub dtype: Dtype,
     pub shape: Vec<u64>,
@@ -39,6 +40,7 @@ impl fmt::Display for TensorSpec {
     }
 }
 
+/// Why some tensors cannot be averaged.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum LayoutError {
     #[error("there are no floating-point values to average (integer tensors stay local)")]
@@ -49,12 +51,12 @@ pub enum LayoutError {
     TooLarge,
 }
 
-/// Equal for two layouts exactly when they can be averaged together.
+/// A hash that is equal for two layouts when they can be averaged together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Fingerprint(u64);
 
 impl Fingerprint {
-    /// Also stands for one more thing that must be equal.
+    /// Mixes in one more thing that must be equal, such as a codec's name.
     pub fn with(self, word: &str) -> Self {
         Self(xxh3_64_with_seed(word.as_bytes(), self.0))
     }
@@ -76,18 +78,19 @@ impl Chunk {
 /// The first way in which two layouts differ, worded to be read from either side.
 #[derive(Debug, PartialEq)]
 pub struct Difference {
-    /// Such as `its tensor 14 is bf16[768, 3072]`.
+    /// What this layout has, such as `its tensor 14 is bf16[768, 3072]`.
     pub ours: String,
     /// What the other has instead, such as `f32[768, 3072]`.
     pub theirs: String,
 }
 
+/// A member's tensors, and their places in the flat buffer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Vec<TensorSpec>", into = "Vec<TensorSpec>")]
 pub struct Layout {
     tensors: Vec<TensorSpec>,
     ranges: Vec<Range<usize>>,
-    /// In flat order: the tensors of each type together, and each tensor by itself.
+    /// One range for all the tensors of each type, in flat order. `pieces` has one for each tensor.
     segments: Vec<Chunk>,
     pieces: Vec<Chunk>,
     fingerprint: Fingerprint,
@@ -144,7 +147,8 @@ impl From<Layout> for Vec<TensorSpec> {
     }
 }
 
-/// Peers compare this, so the bytes that are hashed are part of the wire format.
+/// Hashes the tensors' names, types and shapes. Peers compare this, so the bytes that are hashed
+/// are part of the wire format.
 fn fingerprint(tensors: &[TensorSpec]) -> Fingerprint {
     let mut hasher = Xxh3Default::new();
     for tensor in tensors {
@@ -175,7 +179,7 @@ impl Layout {
         values.iter().map(tensor).collect::<Vec<_>>().try_into()
     }
 
-    /// What [`Self::unnamed`] takes to give the same chunks.
+    /// Each tensor's type and number of values, from which [`Self::unnamed`] gives the same chunks.
     pub fn sizes(&self) -> Vec<(Dtype, u64)> {
         let count = |chunk: &Chunk| (chunk.dtype, (chunk.range.len() / chunk.dtype.size()) as u64);
         self.pieces.iter().map(count).collect()
@@ -200,7 +204,8 @@ impl Layout {
         self.cut(slice, size, false)
     }
 
-    /// As `chunks`. With `by_tensor`, none has values of two tensors, whose scales may be far apart.
+    /// As `chunks`. With `by_tensor`, no chunk has values of two tensors, whose scales may be far
+    /// apart.
     pub fn cut(
         &self,
         slice: Range<usize>,

@@ -10,7 +10,8 @@ use multiversion::multiversion;
 use super::Dtype;
 use super::convert::{from_bf16, to_bf16};
 
-/// Elements summed at a time, few enough for the sums to stay in the first-level cache.
+/// How many elements are summed at a time: few enough for the sums to stay in the first-level
+/// cache.
 const BLOCK: usize = 512;
 
 /// Positive weights, scaled so that no product or sum of finite values can overflow.
@@ -22,7 +23,7 @@ pub struct Weights {
 }
 
 impl Weights {
-    /// `None` unless there is a weight, and all are finite and above 0.
+    /// Returns `None` unless there is a weight, and all are finite and above 0.
     pub fn new(weights: &[f64]) -> Option<Self> {
         if !weights
             .iter()
@@ -49,7 +50,7 @@ impl Weights {
 #[derive(Debug, PartialEq)]
 pub struct NotFinite {
     pub part: usize,
-    /// In bytes from the start of the part.
+    /// The value's offset from the start of the part, in bytes.
     pub offset: usize,
     pub value: f64,
 }

@@ -1,16 +1,17 @@
-//! A state is sent in blocks, each with its hash. A joiner that changes donors keeps the blocks
-//! that the new donor's state has too.
+//! The hashed blocks in which a training state is sent. A joiner that changes donors keeps the
+//! blocks that the new donor's state has too.
 
 use std::ops::Range;
 
 use xxhash_rust::xxh3::xxh3_64;
 
+/// The size of a block, in bytes.
 pub const BLOCK: usize = 1 << 20;
 
 /// What a joiner holds of a state.
 #[derive(Debug, Default)]
 pub struct Blocks {
-    /// Of the first blocks, each as it was last written.
+    /// The hashes of the first blocks, each as it was last written.
     hashes: Vec<u64>,
 }
 
@@ -19,14 +20,14 @@ impl Blocks {
         xxh3_64(block)
     }
 
-    /// Each block of a state of that size.
+    /// The byte range of each block of a state of that size.
     pub fn of(bytes: u64) -> impl Iterator<Item = Range<u64>> {
         (0..bytes)
             .step_by(BLOCK)
             .map(move |start| start..bytes.min(start.saturating_add(BLOCK as u64)))
     }
 
-    /// The state is now of that size, which may have cut off what was held.
+    /// Drops the blocks that do not fit whole in a state of the new size.
     pub fn resize(&mut self, bytes: u64) {
         self.hashes.truncate((bytes / BLOCK as u64) as usize);
     }
@@ -35,7 +36,7 @@ impl Blocks {
         &self.hashes
     }
 
-    /// Blocks must be written in order.
+    /// Records a block's hash. Blocks must be written in order.
     pub fn written(&mut self, index: usize, hash: u64) {
         match self.hashes.get_mut(index) {
             Some(held) => *held = hash,

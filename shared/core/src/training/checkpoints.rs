@@ -1,4 +1,5 @@
-//! The checkpoints that agents keep: how one is known, which are kept, and who holds the copies.
+//! The checkpoints that agents keep: how one is identified, which are retained, and which nodes get
+//! copies.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,19 +15,19 @@ const MAX_SET_ASIDE: usize = 2;
 #[serde(default)]
 pub struct Checkpoints {
     pub held: Vec<Checkpoint>,
-    /// Why it could not write or read the last one of each run.
+    /// For each run, why the node could not write or read its last checkpoint.
     pub troubles: BTreeMap<RunName, String>,
 }
 
-/// One that a node holds whole.
+/// A checkpoint that a node holds in full.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoint {
     pub run: RunName,
-    /// Without its voters.
+    /// The position of the state, without its voters.
     pub position: Position,
-    /// The run ended with it.
+    /// This is the run's final checkpoint.
     pub ended: bool,
-    /// The run has gone on without its last rounds. Nothing resumes from it.
+    /// The run has continued without this checkpoint's last rounds, so nothing resumes from it.
     pub set_aside: bool,
     pub bytes: u64,
     /// Some of the run's own nodes, which are the first to be given a copy.
@@ -34,7 +35,7 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// The same for all its copies, and fit for a file name.
+    /// An id that is the same for all copies, and fit for a file name.
     pub fn id(&self) -> String {
         let ending = if self.ended { "-final" } else { "" };
         format!(
@@ -56,12 +57,13 @@ impl Checkpoint {
         }
     }
 
-    /// Whether a run that is at `tip` has gone on from before this checkpoint, or has started anew.
+    /// Whether a run that is at `tip` has continued from before this checkpoint, or has started
+    /// anew.
     pub fn is_bypassed_by(&self, tip: &Position) -> bool {
         tip.is_later_than(&self.position) && !tip.includes(&self.position)
     }
 
-    /// The nodes that should fetch a copy, of `candidates`, so that there are that many.
+    /// The `candidates` that should fetch a copy, so that there are `copies` in all.
     pub fn takers<'a>(
         &self,
         holders: &BTreeSet<&NodeName>,
@@ -75,13 +77,14 @@ impl Checkpoint {
     }
 }
 
-/// The one that a run would resume from.
+/// The checkpoint that a run would resume from.
 pub fn newest<'a>(of_run: impl IntoIterator<Item = &'a Checkpoint>) -> Option<&'a Checkpoint> {
     (of_run.into_iter().filter(|own| !own.set_aside))
         .reduce(|best, next| if next.is_later_than(best) { next } else { best })
 }
 
-/// Those of one run's checkpoints that are beyond the `keep` newest, or that its final one replaces.
+/// The checkpoints of one run to delete: those beyond the `keep` newest, and those that its final
+/// one replaces.
 pub fn surplus<'a>(of_run: &[&'a Checkpoint], keep: usize) -> Vec<&'a Checkpoint> {
     let is_surplus = |own: &&Checkpoint| {
         let alike = of_run

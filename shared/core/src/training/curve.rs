@@ -1,34 +1,40 @@
-//! A node's loss and samples over the whole of a run, in a bounded number of points.
+//! Records a node's loss and samples over a whole run, in a bounded number of points.
 
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Duration, Moment, RunName};
 
-/// With this many points, neighbours are merged, and each covers twice the time.
+/// The most points of a curve. At that number, neighbours are merged, and each covers twice the
+/// time.
 const MAX_POINTS: usize = 128;
+/// The time that a point covers at first.
 const NARROWEST: Duration = Duration::from_secs(1);
 
+/// The samples and the loss of one interval.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Point {
     pub samples: f32,
-    /// The mean of those that were reported.
+    /// The mean of the losses that were reported.
     pub loss: Option<f32>,
 }
 
+/// One node's curve for one run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Curve {
     pub run: RunName,
     /// The time that each point covers.
     pub width: Duration,
-    /// Oldest first.
+    /// The points, oldest first.
     pub points: Vec<Point>,
-    /// Since the last point ended.
+    /// The time since the last point ended.
     pub ended_ago: Duration,
-    /// Over the last few seconds, however wide the points have grown.
+    /// The loss over the last few seconds, however wide the points have grown. `rate` is likewise
+    /// the latest samples a second.
     pub loss: Option<f32>,
     pub rate: Option<f32>,
 }
 
+/// The running totals behind one point.
 #[derive(Clone, Copy, Default)]
 struct Sums {
     samples: f64,
@@ -51,15 +57,16 @@ impl Sums {
     }
 }
 
+/// Builds a curve from a trainer's reports.
 pub struct Recorder {
     began: Moment,
     width: Duration,
     buckets: Vec<Sums>,
-    /// What has come since the latest figures were taken, and when they were.
+    /// The totals since the latest loss and rate were computed, and when that was.
     fresh: (Sums, Moment),
     loss: Option<f32>,
     rate: Option<f32>,
-    /// When the latest samples came, and how long they had taken.
+    /// When the latest samples came.
     pub last: Moment,
     took: Duration,
 }
@@ -80,7 +87,8 @@ impl Recorder {
         }
     }
 
-    /// The samples were computed over the last `took`. What is not finite is left out.
+    /// Adds `samples` that were computed over the last `took`. A figure that is not finite is left
+    /// out.
     pub fn record(&mut self, now: Moment, took: Duration, samples: f64, loss: Option<f64>) {
         while self.position(now) >= MAX_POINTS as f64 {
             let merge = |pair: &[Sums]| pair.iter().copied().fold(Sums::default(), Sums::plus);
@@ -121,7 +129,7 @@ impl Recorder {
         }
     }
 
-    /// The point that is still filling is left out.
+    /// The curve, without the point that is still filling.
     pub fn curve(&self, now: Moment, run: RunName) -> Curve {
         self.curve_of(
             &self.buckets[..self.buckets.len().saturating_sub(1)],
@@ -130,7 +138,8 @@ impl Recorder {
         )
     }
 
-    /// For a run that may have ended. Its last point may hold too few samples.
+    /// The curve with all its points, for a run that may have ended. The last point may hold too
+    /// few samples.
     pub fn whole_curve(&self, now: Moment, run: RunName) -> Curve {
         self.curve_of(&self.buckets, now, run)
     }
@@ -151,23 +160,25 @@ impl Recorder {
         }
     }
 
+    /// The time `now`, measured in points.
     fn position(&self, now: Moment) -> f64 {
         (now - self.began).as_secs_f64() / self.width.as_secs_f64()
     }
 }
 
-/// A run at one moment.
+/// A whole run's loss and speed at one moment.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Sample {
     pub ago: Duration,
-    /// The mean over the nodes, by their samples.
+    /// The mean loss over the nodes, weighted by their samples.
     pub loss: Option<f64>,
     /// Samples a second, of all nodes.
     pub rate: f64,
 }
 
-/// The nodes' curves as one, oldest first. Each comes with its age. It ends where the first of
-/// those that are still `growing` does, so that late news does not look like a slump.
+/// Merges the nodes' curves into `columns` samples, oldest first. Each curve comes with its age,
+/// and whether it is still growing. The result ends where the first growing curve does, so that a
+/// late announcement does not look like a slump.
 pub fn resample(curves: &[(&Curve, Duration, bool)], columns: usize) -> Vec<Sample> {
     let end = |&(curve, age, _): &(&Curve, Duration, bool)| curve.ended_ago + age;
     let start = |of: &(&Curve, Duration, bool)| end(of) + of.0.width * of.0.points.len() as f64;

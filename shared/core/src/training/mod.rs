@@ -1,5 +1,5 @@
-//! What an agent knows of training beyond its averaging: curves, loads of state, checkpoints
-//! and workers.
+//! What an agent knows of training beyond its averaging: loss curves, state transfers, checkpoints
+//! and the built-in trainer.
 
 mod blocks;
 mod checkpoints;

@@ -6,12 +6,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::{MemberName, RunName};
 
+/// One node's announcement about training.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Status {
     pub loading: Vec<Loading>,
     pub builtin: Vec<Builtin>,
-    /// Absent until the worker has been asked.
+    /// The node's devices, or `None` until the worker has been asked.
     pub devices: Option<Devices>,
 }
 
@@ -20,12 +21,12 @@ pub struct Status {
 pub struct Loading {
     pub run: RunName,
     pub member: MemberName,
-    /// Who gives it, or has been asked to.
+    /// The donors that give the state, or have been asked to.
     pub from: Vec<MemberName>,
     pub bytes: u64,
-    /// Known once a donor has a snapshot.
+    /// The size of the state, known once a donor has a snapshot.
     pub total: Option<u64>,
-    /// Bytes a second.
+    /// The speed, in bytes a second.
     pub rate: Option<u64>,
     /// Why the last try failed.
     pub trouble: Option<String>,
@@ -41,21 +42,22 @@ impl Loading {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Devices {
-    /// Such as `cuda:0`, or only `cpu`.
+    /// The usable devices, such as `cuda:0`, or only `cpu`.
     pub usable: Vec<String>,
-    /// Why a GPU of this machine is not among them.
+    /// Why a GPU of this machine is not usable.
     pub trouble: Option<String>,
     /// For each GPU that CUDA lists, usable or not, its UUID as `nvidia-smi -L` shows it.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub uuids: BTreeMap<String, String>,
 }
 
+/// The states of a built-in trainer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum BuiltinState {
     Starting,
     Running,
-    /// It ended by itself, and is about to be started again.
+    /// The process exited by itself, and is about to be started again.
     Restarting,
     Done,
     Stopped,
@@ -83,11 +85,11 @@ impl BuiltinState {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Builtin {
     pub run: RunName,
-    /// Empty until the devices are known.
+    /// The device, or an empty string until the devices are known.
     pub device: String,
     pub state: BuiltinState,
     pub pid: Option<u32>,
     pub restarts: u32,
-    /// The last thing that it said, or why it ended.
+    /// The last thing that the process reported, or why it ended.
     pub text: String,
 }

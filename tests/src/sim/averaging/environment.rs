@@ -1,4 +1,4 @@
-//! What lies between the nodes: the queue of events, the network, and the one generator.
+//! What the simulated nodes share: the event queue, the network, and the one RNG.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,9 +15,10 @@ use crate::sim::lanes::Packet;
 use crate::sim::network::Network;
 use crate::sim::random::Rng;
 
+/// Something that happens to one node.
 #[derive(Clone)]
 pub enum Input {
-    /// The detector is ticked four times for each heartbeat.
+    /// A tick of the failure detector. Every fourth one sends a heartbeat.
     Beat(u8),
     Tick,
     Heartbeat(NodeId, Arc<[MemberAnnouncement]>),
@@ -30,9 +31,11 @@ pub enum Input {
     Trainer(usize, TrainerAction),
 }
 
+/// An entry of the event queue.
 pub enum Event {
     Fault(Fault),
-    /// For one life of a node, or for whichever is there.
+    /// An input for the node of that index. If an incarnation is given, a later one does not get
+    /// it.
     Input(usize, Option<NodeId>, Input),
 }
 
@@ -47,7 +50,7 @@ pub struct Environment {
     pub invariants: Invariants,
     /// When the last fault is over.
     pub calm_from: Duration,
-    /// By node and trainer: what outlasts an agent.
+    /// What each trainer remembers across a restart of its agent, by node and trainer.
     pub resume_states: BTreeMap<(usize, usize), Resume>,
     pub trace: bool,
 }
@@ -59,15 +62,18 @@ impl Environment {
         }
     }
 
+    /// Queues an event.
     pub fn after(&mut self, delay: Duration, event: Event) {
         self.queued += 1;
         self.queue.insert((self.now + delay, self.queued), event);
     }
 
+    /// Queues an input for this incarnation of `node`.
     pub fn later(&mut self, index: usize, node: &Node, delay: Duration, input: Input) {
         self.after(delay, Event::Input(index, Some(node.id.clone()), input));
     }
 
+    /// Sends a message over the unreliable network.
     pub fn send(&mut self, from: usize, to: usize, input: &Input) {
         for delay in self.network.datagram(&mut self.rng, from, to) {
             self.after(delay, Event::Input(to, None, input.clone()));
@@ -80,6 +86,7 @@ impl Environment {
         }
     }
 
+    /// Sends tensors over lanes.
     pub fn ship(&mut self, from: usize, packets: Vec<Packet>) {
         for packet in packets {
             let to = index_of(&packet.to.node.name);

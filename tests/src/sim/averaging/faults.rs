@@ -1,17 +1,19 @@
-//! The faults that strike a simulated cluster, and the kinds of fault that they make up.
+//! The faults that are injected into a simulated cluster, and the patterns that they form.
 
 use rand::RngExt;
 use zwerm_core::cluster::Duration;
 
 use crate::sim::random::{Rng, two_of, up_to};
 
-/// Faults and awkward trainers are confined to the start of a run. After it, all must recover.
+/// Faults and misbehaving trainers are confined to this first part of a run. After it, all must
+/// recover.
 pub const FAULT_PERIOD: Duration = Duration::from_secs(12);
 
+/// One change to a node or to the network. Nodes are given by index.
 #[derive(Clone, Debug)]
 pub enum Fault {
     Crash(usize),
-    /// As SIGTERM does.
+    /// An orderly stop, as by SIGTERM.
     Stop(usize),
     Restart(usize),
     Freeze(usize, Duration),
@@ -19,11 +21,12 @@ pub enum Fault {
     FreezeTrainer(usize, Duration),
     /// Nothing passes from a node of the first set to one of the second. Sets are bit masks.
     Cut(u32, u32),
-    /// The same for tensors alone.
+    /// As `Cut`, but only for tensors.
     Stall(u32, u32),
     Heal,
 }
 
+/// A kind of failure, made of a fault and its repair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum FaultPattern {
     Crash,
@@ -58,7 +61,7 @@ pub const FAULT_PATTERNS: [FaultPattern; 11] = [
 ];
 
 impl FaultPattern {
-    /// It strikes the node `one`, and `other` too if it takes two.
+    /// The timed faults of this pattern on the node `one`, and on `other` too if it takes two.
     pub fn faults(
         self,
         (one, other): (usize, usize),
@@ -91,7 +94,7 @@ impl FaultPattern {
         }
     }
 
-    /// The longest that it may hold up a step on a node that it does not strike.
+    /// The longest that this pattern may hold up a step on a node that it does not affect.
     pub fn cost(self) -> Duration {
         match self {
             Self::Stop | Self::KilledTrainer => Duration::from_secs(2),
@@ -102,7 +105,7 @@ impl FaultPattern {
     }
 }
 
-/// Up to five faults at once, and cuts and deaths of no pattern.
+/// Draws up to five overlapping failures, among them irregular cuts and permanent crashes.
 pub fn chaos(rng: &mut Rng, nodes: usize) -> Vec<(Duration, Fault)> {
     let mut faults = vec![(FAULT_PERIOD, Fault::Heal)];
     for _ in 0..rng.random_range(1..=5) {

@@ -1,4 +1,4 @@
-//! The invariants of averaging, checked against what the simulator alone can see.
+//! The safety invariants of averaging, checked against what only the simulator can see.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::AddAssign;
@@ -13,12 +13,12 @@ use super::faults::FaultPattern;
 use super::trainer::{TrainerStep, values};
 use crate::sim::violation::{Violation, require};
 
-/// What a run went through, so that a test can tell a clean run from an empty one.
+/// Counts what a run went through, so that a test can tell a clean run from an empty one.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Coverage {
     pub events: u64,
     pub commits: u64,
-    /// Commits by a member that had lost a groupmate.
+    /// Commits by a member that had lost a peer.
     pub commits_after_loss: u64,
     /// Aborts by a member that held the whole result.
     pub late_aborts: u64,
@@ -28,7 +28,7 @@ pub struct Coverage {
     /// Commits of a group in which two members could not speak to each other.
     pub commits_across_cuts: u64,
     pub assisted_commits: u64,
-    /// Times that a node was avoided, for its lanes or for coming and going.
+    /// How often a node was banned, for its lanes or for flapping.
     pub bans: u64,
     /// The faults during which a round was committed.
     pub worked_through: BTreeSet<FaultPattern>,
@@ -50,12 +50,14 @@ impl AddAssign for Coverage {
     }
 }
 
+/// What one member put into an attempt.
 struct Contribution {
     weight: f64,
     tensors: Vec<u8>,
     gather: Vec<u8>,
 }
 
+/// All that happened in one attempt, on all nodes.
 #[derive(Default)]
 struct AttemptRecord {
     participants: Vec<(MemberId, MemberName)>,
@@ -68,6 +70,7 @@ struct AttemptRecord {
     result: Option<Vec<u8>>,
 }
 
+/// The checker, which sees every member's inputs and outcomes.
 #[derive(Default)]
 pub struct Invariants {
     attempts: BTreeMap<AttemptId, AttemptRecord>,
@@ -80,6 +83,7 @@ impl Invariants {
         self.crashed.insert(node);
     }
 
+    /// Checks that a step may exchange, and records its contribution.
     pub fn exchange_began(
         &mut self,
         exchange: &Exchange,
@@ -123,6 +127,7 @@ impl Invariants {
         Ok(())
     }
 
+    /// Notes that a member holds the whole result.
     pub fn holds(&mut self, exchange: &Exchange) {
         let record = self
             .attempts
@@ -131,6 +136,7 @@ impl Invariants {
         record.holders.insert(exchange.member().clone());
     }
 
+    /// Checks that nobody commits before all hold the result, and that the survivors agree.
     pub fn attempt_ended(
         &mut self,
         attempt: &AttemptId,
@@ -176,7 +182,7 @@ impl Invariants {
         Ok(())
     }
 
-    /// `mean` is the member's second buffer.
+    /// Checks a finished step. `mean` is the member's second buffer.
     pub fn step_finished(
         &mut self,
         status: &StepStatus,
@@ -209,6 +215,7 @@ impl Invariants {
         Ok(())
     }
 
+    /// Checks that a committed round is the weighted mean of its members, and the same on all.
     fn check_result(
         &mut self,
         round: &Round,
@@ -257,7 +264,7 @@ impl Invariants {
     }
 }
 
-/// Holds a step that is under way to its deadline, and to explaining itself.
+/// Checks that a step under way keeps its deadline, and can say what it waits for.
 pub fn step_is_sound(
     now: Moment,
     status: &StepStatus,
@@ -293,7 +300,7 @@ pub fn step_is_sound(
     Ok(())
 }
 
-/// The reference: the definition, one element at a time. The sums are exact, so bits must match.
+/// The reference mean, computed one element at a time. The sums are exact, so bits must match.
 fn plain_mean(given: &BTreeMap<MemberName, Contribution>, layout: &Layout) -> Vec<u8> {
     let total: f64 = given.values().map(|member| member.weight).sum();
     let mut mean = Vec::new();

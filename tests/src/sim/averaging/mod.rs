@@ -1,8 +1,8 @@
-//! A deterministic simulator for the machines in `zwerm-core`.
+//! A deterministic simulator for averaging.
 //!
 //! A seed decides a cluster, what its trainers do, and every delay and fault. The agent's own
-//! averaging machine, failure detector and announcement board run on each simulated node, and
-//! `invariants` is consulted after every event.
+//! averaging machine, failure detector and announcement table run on each simulated node, and
+//! `invariants` are checked after every event.
 
 pub(super) mod environment;
 mod faults;
@@ -40,7 +40,8 @@ pub struct MixingRun {
     pub rounds: u64,
 }
 
-/// How far any value on any member ends from the weighted mean of all. Values start within ±128.
+/// Simulates a mixing run, and returns how far any value on any member ends from the weighted mean
+/// of all. Values start within ±128.
 pub fn mix(seed: u64, mixing_run: MixingRun) -> Result<f64, Violation> {
     let mut world = world::World::new(
         Rng::seed_from_u64(seed),

@@ -1,5 +1,5 @@
-//! One life of one simulated agent: the real machines, wired as the agent wires them, on a clock
-//! of its own.
+//! One incarnation of a simulated agent: the real state machines, connected as the daemon connects
+//! them, on a clock of its own.
 
 use std::sync::Arc;
 
@@ -15,6 +15,7 @@ use crate::sim::random::{Rng, up_to};
 
 pub type MemberAnnouncement = Announcement<MemberList>;
 
+/// Nodes pass on one another's announcements only in clusters smaller than this.
 const GOSSIP_LIMIT: usize = 8;
 
 /// A clock that starts anywhere, and runs up to a tenth fast or slow.
@@ -34,6 +35,7 @@ impl Clock {
     }
 }
 
+/// One running agent, and its trainers.
 pub struct Node {
     pub id: NodeId,
     pub clock: Clock,
@@ -41,7 +43,7 @@ pub struct Node {
     pub detector: Detector,
     pub trainers: Vec<Trainer>,
     pub frozen_until: Duration,
-    /// The world time of the earliest tick that is queued for it.
+    /// The world time of the node's earliest queued tick.
     pub wakes: Option<Duration>,
     board: AnnouncementTable<MemberList>,
     counter: u64,
@@ -89,7 +91,8 @@ impl Node {
         }
     }
 
-    /// Its own members, and in a small cluster what it knows of the others', as gossip would.
+    /// The announcements of a heartbeat: this node's members and, in a small cluster, the others'
+    /// too.
     pub fn announce(&mut self, now: Moment) -> Arc<[MemberAnnouncement]> {
         let gossips = self.board.nodes().count() < GOSSIP_LIMIT;
         let others = self.board.nodes().filter(|_| gossips);
@@ -111,7 +114,7 @@ impl Node {
         others.into_iter().chain([own]).collect()
     }
 
-    /// A heartbeat, which here always carries its sender's members.
+    /// Takes a heartbeat, which here always carries its sender's members.
     pub fn hear(&mut self, now: Moment, from: &NodeId, news: &[MemberAnnouncement]) {
         self.detector.heard(now, from);
         for infos in news.iter().filter(|infos| infos.node != self.id.name) {
@@ -127,6 +130,7 @@ impl Node {
         }
     }
 
+    /// Gives the detector's verdicts to averaging.
     pub fn pass_on_health(&mut self, now: Moment) {
         while let Some(change) = self.detector.poll() {
             self.averaging.health_changed(now, &change);

@@ -1,4 +1,5 @@
-//! What is promised while one fault lasts: the nodes that it spares go on, soon and together.
+//! The liveness invariant under one persistent fault: the nodes that it spares continue, soon and
+//! together.
 
 use zwerm_core::averaging::{Outcome, StepStatus};
 use zwerm_core::cluster::Duration;
@@ -9,13 +10,14 @@ use super::scenario::{COMPUTE, Conditions, PERSISTENT_FAULT};
 use super::trainer::TrainerStep;
 use crate::sim::violation::{Violation, require};
 
-/// What a round's own messages and triggers may take.
+/// The time that a round's own messages and triggers may take.
 const ROUND: Duration = Duration::from_millis(700);
-/// By this time a node that keeps coming and going has been lost three times, and costs no more.
+/// By this time a flapping node has been lost three times and is banned, so it causes no more
+/// delay.
 const DAMPED: Duration = Duration::from_secs(30);
 
 impl Environment {
-    /// Holds a step of that node, which has just ended, to this.
+    /// Checks the duration and the group of a step that has just ended on node `index`.
     pub fn check_availability(
         &mut self,
         index: usize,

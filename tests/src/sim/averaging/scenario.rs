@@ -1,4 +1,4 @@
-//! What a seed decides before the first event: the cluster, the tensors and the weather.
+//! What a seed decides before the first event: the cluster, the tensors and the faults.
 
 use std::sync::Arc;
 
@@ -15,15 +15,17 @@ use crate::sim::random::{two_of, up_to};
 
 /// The longest that a trainer takes between two steps.
 pub const COMPUTE: Duration = Duration::from_millis(900);
+/// How long a persistent fault lasts.
 pub const PERSISTENT_FAULT: Duration = Duration::from_secs(55);
 
+/// The kind of faults that a scenario has.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Conditions {
     /// Delays and skewed clocks only.
     Calm,
-    /// One node dies in the middle of telling its groupmates something.
+    /// One node crashes in the middle of sending its reports.
     OneCrash,
-    /// Loss, and several faults together.
+    /// Message loss, and several faults together.
     Chaos,
     /// One fault, on these nodes, that goes on for `PERSISTENT_FAULT`. The others must work through it.
     Persistent(FaultPattern, (usize, usize)),
@@ -31,18 +33,19 @@ pub enum Conditions {
     Mixing(u64),
 }
 
+/// The setup of one simulated run.
 #[derive(Debug)]
 pub struct Scenario {
     pub conditions: Conditions,
-    /// Those of each node.
+    /// The roles of each node's trainers.
     pub trainers: Vec<Vec<MemberRole>>,
     pub spec: MemberSpec,
     pub delay: Duration,
     pub loss: f64,
-    /// How often a trainer does something awkward: NaN, a cancel, a short deadline.
+    /// How often a trainer misbehaves: NaN, a cancel, or a short deadline.
     pub misbehaviour: f64,
     pub faults: Vec<(Duration, Fault)>,
-    /// This node dies after sending that many reports.
+    /// A node that crashes, and how many reports it sends first.
     pub crash_after: Option<(usize, usize)>,
 }
 
@@ -130,7 +133,8 @@ impl Scenario {
     }
 }
 
-/// Mostly small, which one member reduces; sometimes large enough to be cut into slices.
+/// Draws a layout. Most are small, so that one member reduces. Some are large enough to be cut into
+/// slices.
 fn tensors(rng: &mut Rng) -> Layout {
     let doubles = if rng.random_bool(0.2) { 8_300 } else { 3 };
     let tensor = |(dtype, elements): (Dtype, u64)| TensorSpec {

@@ -1,4 +1,4 @@
-//! The agent's shell, simulated: it feeds one node's machines, and carries out their outputs.
+//! The simulated driver: it feeds one node's state machines, and carries out their outputs.
 
 use rand::RngExt;
 use zwerm_core::averaging::commit::CommitState;
@@ -21,6 +21,7 @@ use crate::sim::random::up_to;
 use crate::sim::violation::{Violation, require};
 
 impl Environment {
+    /// Gives one input to a node.
     pub fn feed(
         &mut self,
         index: usize,
@@ -68,6 +69,7 @@ impl Environment {
         Ok(())
     }
 
+    /// Gives arrived tensors to their member's exchange.
     fn unpack(&mut self, index: usize, node: &mut Node, now: Moment, packet: Packet) {
         let mut trainers = node.trainers.iter_mut();
         let Some(trainer) = trainers.find(|t| t.member.as_ref() == Some(&packet.to)) else {
@@ -87,6 +89,7 @@ impl Environment {
         self.ship(index, std::mem::take(&mut transfer.outbox));
     }
 
+    /// Carries out one action of a trainer, and queues its next ones.
     fn act(
         &mut self,
         index: usize,
@@ -212,7 +215,7 @@ impl Environment {
         Ok(())
     }
 
-    /// Carries out the node's outputs, and says whether it lived through that.
+    /// Carries out the node's outputs, and returns false if it crashes on the way.
     pub fn drain(&mut self, index: usize, node: &mut Node) -> Result<bool, Violation> {
         let now = node.clock.read(self.now);
         while let Some(output) = node.averaging.poll() {
@@ -354,6 +357,7 @@ impl Environment {
         Ok(Some(up_to(&mut self.rng, COMPUTE)))
     }
 
+    /// Whether the scenario has the node crash before it sends `message`.
     fn dies_before(&mut self, index: usize, message: &Message) -> bool {
         let Some((crash_after, reports)) = &mut self.scenario.crash_after else {
             return false;
@@ -366,7 +370,7 @@ impl Environment {
         reports.checked_sub(1).map(|left| *reports = left).is_none()
     }
 
-    /// Checks the node's steps, and sees that it will be woken for its next deadline.
+    /// Checks the node's steps, and queues a tick for its next deadline.
     pub fn inspect(&mut self, index: usize, node: &mut Node, now: Moment) -> Result<(), Violation> {
         let deadline = node.averaging.next_deadline();
         if deadline.is_some_and(|(at, _)| at <= now) {

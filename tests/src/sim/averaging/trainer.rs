@@ -1,4 +1,4 @@
-//! A simulated trainer: it steps again and again, and now and then does something awkward.
+//! A simulated trainer: it steps again and again, and now and then misbehaves.
 
 use rand::RngExt;
 use zwerm_core::averaging::{CancelScope, MemberRole, StepOptions};
@@ -8,6 +8,7 @@ use zwerm_core::tensor::Layout;
 use crate::sim::lanes::{Packet, Transfer};
 use crate::sim::random::{Rng, up_to};
 
+/// One thing that a trainer does, or that is done to it.
 #[derive(Clone, Debug)]
 pub enum TrainerAction {
     Attach,
@@ -18,10 +19,11 @@ pub enum TrainerAction {
     Reweigh(StepId, f64),
     Cancel(StepId, CancelScope),
     Detach,
-    /// Its agent notices that it is frozen, or no longer is.
+    /// The agent notices that the trainer is frozen, or no longer is.
     SeenFrozen(bool),
 }
 
+/// The state of one simulated trainer.
 #[derive(Default)]
 pub struct Trainer {
     pub role: MemberRole,
@@ -29,17 +31,18 @@ pub struct Trainer {
     pub frozen_until: Duration,
     pub step: Option<TrainerStep>,
     pub transfer: Option<Transfer>,
-    /// Parcels for an exchange that has not started here yet.
+    /// Packets for an exchange that has not started here yet.
     pub parked: Vec<Packet>,
-    /// It has committed a round that it began after the storm.
+    /// The trainer has committed a round that it began after the last fault.
     pub recovered: bool,
     pub rounds: u64,
-    /// The tensors and the weight of its first step, and of its next if it carries them on.
+    /// The tensors and the weight of the first step. `carried` holds those of the next, in a mixing
+    /// run.
     pub first: Option<(Vec<u8>, f64)>,
     pub carried: Option<(Vec<u8>, f64)>,
 }
 
-/// What the trainer itself knows of its step, to hold the machine to.
+/// What the trainer itself knows of its step, to check the machine against.
 pub struct TrainerStep {
     pub id: StepId,
     pub tensors: Vec<u8>,
@@ -48,10 +51,10 @@ pub struct TrainerStep {
     pub loaded: bool,
     pub began: bool,
     pub cancelled: bool,
-    /// On its own node's clock.
+    /// The deadline, on the node's own clock.
     pub deadline: Option<Moment>,
     pub after_faults: bool,
-    /// In world time.
+    /// When the step started, in world time.
     pub started: Duration,
 }
 
@@ -75,7 +78,7 @@ pub fn draw_options(rng: &mut Rng, misbehaviour: f64) -> StepOptions {
     }
 }
 
-/// Small whole numbers, whose weighted sums are exact.
+/// Draws small whole numbers, whose weighted sums are exact, and now and then a NaN.
 pub fn draw_tensors(rng: &mut Rng, layout: &Layout, misbehaviour: f64) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(layout.bytes());
     for chunk in layout.chunks(0..layout.bytes(), layout.bytes().next_multiple_of(8)) {
@@ -89,7 +92,7 @@ pub fn draw_tensors(rng: &mut Rng, layout: &Layout, misbehaviour: f64) -> Vec<u8
     bytes
 }
 
-/// What the trainer will do to its step, and after how long.
+/// Draws what the trainer will do to its step, and after how long.
 pub fn draw_actions(
     rng: &mut Rng,
     step: &TrainerStep,

@@ -1,4 +1,4 @@
-//! The event loop: it runs the nodes, and strikes them with the scenario's faults.
+//! The event loop: it runs the nodes, and injects the scenario's faults.
 
 use std::collections::BTreeMap;
 
@@ -19,6 +19,7 @@ use crate::sim::violation::{Violation, require};
 /// By this time every trainer must have committed a round that it began after the last fault.
 const RECOVERY_LIMIT: Duration = Duration::from_secs(200);
 
+/// One simulated cluster.
 pub struct World {
     env: Environment,
     nodes: Vec<Option<Node>>,
@@ -69,6 +70,7 @@ impl World {
         }
     }
 
+    /// Handles events until every trainer has recovered, or an invariant breaks.
     pub fn run(&mut self) -> Result<Coverage, Violation> {
         while let Some(((at, _), event)) = self.env.queue.pop_first() {
             self.env.now = at;
@@ -95,7 +97,7 @@ impl World {
         Ok(self.env.invariants.coverage.clone())
     }
 
-    /// For [`Conditions::Mixing`].
+    /// The largest distance of any value from the mean of all, for [`Conditions::Mixing`].
     pub fn distance_from_the_mean(&self) -> f64 {
         let layout = &self.env.scenario.spec.schema.layout;
         let (mut sums, mut total) = (vec![0.0; layout.bytes()], 0.0);
@@ -116,7 +118,7 @@ impl World {
             .fold(0.0, f64::max)
     }
 
-    /// Those that have tensors.
+    /// The trainers that have tensors.
     fn trainers(&self) -> impl Iterator<Item = &Trainer> {
         let all = self.nodes.iter().flatten().flat_map(|node| &node.trainers);
         all.filter(|trainer| trainer.role != MemberRole::Auxiliary)
@@ -224,6 +226,7 @@ impl World {
         Ok(())
     }
 
+    /// Gives an input to a node, unless that is down. A frozen node gets it later.
     fn deliver(
         &mut self,
         index: usize,

@@ -1,4 +1,5 @@
-//! A simulated agent: the real machine, in a shell that moves bytes at once.
+//! A simulated agent: the real sharing machine, under a driver that moves each pull's bytes at
+//! once.
 
 use std::collections::BTreeMap;
 
@@ -12,24 +13,26 @@ use super::{Event, InjectedBug, VALUES, World};
 
 const STALL: Duration = Duration::from_secs(10);
 
+/// The agent's buffers for one member.
 #[derive(Default)]
 pub struct Attachment {
     pub trainer: usize,
     public: Vec<u8>,
     packet: (u64, Packet),
-    /// Counts the restarts, so that the pulls of an earlier one are not heard of again.
+    /// Counts the restarts of the sum, so that the pulls of an earlier one are ignored.
     generation: u64,
 }
 
+/// One incarnation of a simulated agent.
 pub struct Agent {
     pub id: NodeId,
     pub machine: Sharing,
     pub attachments: BTreeMap<MemberId, Attachment>,
     pub is_frozen: bool,
     pub is_dead: bool,
-    /// Of the graph that it knows.
+    /// The version of the graph that the agent knows.
     pub version: u64,
-    /// For each other node: which life, its state, and when it was last heard.
+    /// For each other node: its incarnation, its state, and when it was last heard.
     pub health: BTreeMap<usize, (NodeId, NodeState, Moment)>,
     pub announced: BTreeMap<usize, u64>,
     pub serial: u64,
@@ -66,6 +69,7 @@ impl Agent {
 }
 
 impl World {
+    /// Gives an event to a node's machine.
     pub fn deliver(&mut self, node: usize, event: Event) {
         let now = self.now;
         match event {
@@ -98,6 +102,7 @@ impl World {
         }
     }
 
+    /// Carries out a node's outputs, and queues a tick for its next deadline.
     pub fn carry_out(&mut self, node: usize) {
         while let Some(output) = self.agents[node].machine.poll() {
             let latency = self.latency();
@@ -107,7 +112,7 @@ impl World {
                     let (from, to) = (self.agents[node].id.clone(), self.node_of(&message.to.node));
                     let is_cut = self.cuts.contains(&(node.min(to), node.max(to)));
                     if !is_cut && !self.rng.random_bool(self.loss) {
-                        // Without faults they stay in order, as on a lane.
+                        // Without faults, messages stay in order, as on a lane.
                         let latency = if self.is_unreliable {
                             latency
                         } else {
@@ -185,6 +190,7 @@ impl World {
             .packed(self.now, member, attempt, result);
     }
 
+    /// Carries out a pull, which may break or stall.
     fn pull(&mut self, node: usize, generation: u64, pull: Pull) {
         let asker = pull.request.asker.clone();
         let attachment = self.agents[node].attachments.get(&asker);
@@ -220,7 +226,8 @@ impl World {
             .pulled(self.now, &asker, pull.number, result);
     }
 
-    /// With `breaks`, only the first half of the flow is added.
+    /// Adds the pulled flow to the asker's sum, or only its first half if the pull `breaks`.
+    /// Returns `None` if the source no longer has the tensors.
     fn add(&mut self, node: usize, source: usize, pull: &Pull, breaks: bool) -> Option<()> {
         let side = |node: usize, member, attempt, (slot, round): (usize, u64)| {
             let attachment = self.agents[node].attachments.get(member)?;

@@ -1,4 +1,4 @@
-//! What strikes a run: faults, and an operator's new graphs.
+//! Injects faults into a sharing run, and sets new graphs as an operator would.
 
 use rand::RngExt;
 use rand::seq::IndexedRandom;
@@ -9,6 +9,7 @@ use super::agent::Agent;
 use super::{Event, World};
 
 impl World {
+    /// Sets a random graph.
     pub fn rewire(&mut self) {
         let size = self.trainers.len() as u32;
         let topology = if self.rng.random_bool(0.5) {
@@ -43,7 +44,7 @@ impl World {
         }
     }
 
-    /// With `deadly`, a trainer may be killed.
+    /// Injects one random fault. Only with `deadly` may it kill a trainer.
     pub fn inject(&mut self, deadly: bool) {
         let [node, other] = [(); 2].map(|()| self.rng.random_range(0..self.agents.len()));
         let index = self.rng.random_range(0..self.trainers.len());
@@ -66,6 +67,7 @@ impl World {
         }
     }
 
+    /// Repairs every cut, and restarts or resumes every agent and frozen trainer.
     pub fn heal(&mut self) {
         self.cuts.clear();
         for node in 0..self.agents.len() {

@@ -1,4 +1,4 @@
-//! The course of a seed, and what must hold at its end.
+//! Runs one seed from start to end, and checks that the mean is kept and the members converge.
 
 use rand::RngExt;
 use zwerm_core::cluster::Duration;
@@ -8,9 +8,9 @@ use zwerm_core::sharing::Graph;
 use super::trainer::Trainer;
 use super::{Coverage, VALUES, World};
 
-/// Values start within ±100, and are f64.
+/// The largest rounding error that is accepted. Values start within ±100, and are f64.
 const TOLERANCE: f64 = 1e-9;
-/// Longer than any avoidance.
+/// The time that a run gets to recover, which is longer than any avoidance.
 const RECOVERY: Duration = Duration::from_secs(45);
 const FURTHER_ROUNDS: u64 = 40;
 
@@ -68,6 +68,7 @@ impl World {
         self.trainers.iter().filter(|trainer| !trainer.is_dead)
     }
 
+    /// The sum of the living trainers' values.
     fn total(&self) -> Vec<f64> {
         (0..VALUES)
             .map(|at| self.living().map(|t| t.values[at]).sum())
@@ -101,6 +102,7 @@ impl World {
         distance
     }
 
+    /// Runs until every trainer has had `rounds` more steps, or fails after `limit`.
     fn more_rounds(&mut self, rounds: u64, limit: Duration) -> Result<(), String> {
         let goals: Vec<_> = self.trainers.iter().map(|t| t.steps + rounds).collect();
         let have_stepped = |world: &Self| {
@@ -121,11 +123,12 @@ impl World {
         Err(format!("the run is stuck: {:?}", waits.collect::<Vec<_>>()))
     }
 
-    /// Has all stop after one and the same round, with nothing left to settle. Returns the total.
+    /// Stops all trainers after the same round, checks that nothing is left to settle, and returns
+    /// the total.
     fn rest(&mut self, rounds: u64) -> Result<Vec<f64>, String> {
         let last = self.living().map(|t| t.round).max().unwrap_or(0) + rounds;
         self.trainers.iter_mut().for_each(|t| t.last_round = last);
-        // One that has no neighbour left stays in its round.
+        // A member that has no neighbour left stays in its round.
         self.more_rounds(rounds + 20, Duration::from_secs(2) * (rounds + 20) as f64)?;
         self.pass(Duration::from_secs(3), |_| false)?;
         // Nobody can tell that a trainer has died while its agent was down.
@@ -146,7 +149,8 @@ impl World {
         }
     }
 
-    /// In each round all must have had one of the graphs, and no earlier one than in the last.
+    /// Checks a run without faults against the mixing matrix. In each round all members must have
+    /// had the same graph, and no earlier one than in the round before.
     fn compare_with_the_matrix(&mut self) -> Result<(), String> {
         let vertices: Vec<_> = (0..self.trainers.len() as u32).collect();
         let mut earliest = 0;

@@ -1,7 +1,8 @@
 //! A deterministic simulator for sharing.
 //!
-//! A seed decides the nodes, the members, the method, the graphs, and every delay and fault. Each
-//! node runs the agent's own machine and arithmetic. Its failure detector is stood in for.
+//! A seed decides the nodes, the members, the codec, the graphs, and every delay and fault. Each
+//! node runs the agent's own state machine and arithmetic. A simple model replaces its failure
+//! detector.
 
 mod agent;
 mod faults;
@@ -24,6 +25,7 @@ use zwerm_core::tensor::Layout;
 use self::agent::Agent;
 use self::trainer::Trainer;
 
+/// Counts what the runs went through, so that a test can tell a clean run from an empty one.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Coverage {
     pub rounds: u64,
@@ -47,7 +49,7 @@ impl AddAssign for Coverage {
     }
 }
 
-/// A deliberate mistake in the shell, to show that the invariants would catch it.
+/// A deliberate bug in the driver, to show that the invariants would catch it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum InjectedBug {
     SkipsPayments,
@@ -59,22 +61,25 @@ pub fn run(seed: u64, bug: Option<InjectedBug>, trace: bool) -> Result<Coverage,
     World::new(Rng::seed_from_u64(seed), bug, trace).run()
 }
 
+/// The number of values in each member's tensor.
 const VALUES: usize = 12;
 
+/// Something that happens on one node.
 #[derive(Debug)]
 enum Event {
     Message(NodeId, Box<Message>),
-    /// With a number that orders those of one node.
+    /// A node's announcements, with a number that orders them.
     Infos(NodeId, u64, Vec<RunInfo>),
     Graph(u64),
     Packed(MemberId, u64, usize, bool),
-    /// The number of the sum that it was begun for, and the pull.
+    /// A pull completes. The number is the generation of the sum that it was begun for.
     Pulled(u64, Box<Pull>),
     Tick,
     Beat,
     Trainer(usize),
 }
 
+/// One simulated cluster.
 struct World {
     rng: Rng,
     now: Moment,
@@ -84,7 +89,7 @@ struct World {
     mixer: Mixer,
     agents: Vec<Agent>,
     trainers: Vec<Trainer>,
-    /// Version 1 is the first.
+    /// Every graph that has been set. The first is version 1.
     graphs: Vec<Topology>,
     delay: Duration,
     loss: f64,
@@ -97,7 +102,7 @@ struct World {
     trace: bool,
     coverage: Coverage,
     written_off: bool,
-    /// Each is for one node.
+    /// The events to come, each with the index of its node.
     queue: BTreeMap<(Moment, u64), (usize, Event)>,
     sequence: u64,
 }

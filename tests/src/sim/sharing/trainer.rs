@@ -15,7 +15,7 @@ use crate::sim::random::Rng;
 
 const POLL: Duration = Duration::from_millis(15);
 
-/// One round as a trainer had it.
+/// One round, as a trainer saw it.
 pub struct RoundRecord {
     pub vertex: Vertex,
     pub neighbours: Vec<Vertex>,
@@ -42,7 +42,7 @@ pub struct Trainer {
     pub is_packing: bool,
     pub is_frozen: bool,
     pub is_dead: bool,
-    /// It takes no step beyond this round.
+    /// The trainer takes no step beyond this round.
     pub last_round: u64,
 }
 
@@ -75,6 +75,7 @@ impl Trainer {
 }
 
 impl World {
+    /// Lets a trainer act, and queues its next action.
     pub fn train(&mut self, index: usize) -> Result<(), String> {
         let Trainer {
             node,
@@ -91,7 +92,8 @@ impl World {
         Ok(())
     }
 
-    /// Returns how long until it acts again.
+    /// Attaches, begins a step or follows an instruction. Returns how long until the trainer acts
+    /// again.
     fn advance_trainer(&mut self, index: usize, node: usize) -> Result<Duration, String> {
         let (now, [gives_up, hurries]) = (
             self.now,
@@ -204,7 +206,7 @@ impl World {
             } => return Err(text),
             Instruction::Ended { .. } => {}
         }
-        // One that is in a hurry leaves the end of this step to the start of the next.
+        // A trainer in a hurry leaves the end of this step to the start of the next.
         if !hurries {
             machine.end(now, &member, trainer.taken).map_err(fail)?;
         }

@@ -1,4 +1,4 @@
-//! The clock, the network, and the order of events.
+//! The event loop of the sharing simulator, with its clock and its network.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -78,6 +78,7 @@ impl World {
         self.up_to(self.delay * straggler)
     }
 
+    /// Queues an event for a node.
     pub fn post(&mut self, after: Duration, node: usize, event: Event) {
         self.sequence += 1;
         self.queue
@@ -92,7 +93,7 @@ impl World {
         self.agents[to].runs() && !self.cuts.contains(&(from.min(to), from.max(to)))
     }
 
-    /// Directly, or by way of other nodes, as gossip does.
+    /// The nodes that `from` reaches, directly or through other nodes, as gossip does.
     pub fn hears(&self, from: usize) -> BTreeSet<usize> {
         let mut heard = BTreeSet::from([from]);
         for _ in &self.agents {
@@ -112,7 +113,7 @@ impl World {
         }
     }
 
-    /// Runs until `done` holds, for `limit` at most. Says whether it came to hold.
+    /// Runs until `done` holds, for `limit` at most, and returns whether it came to hold.
     pub fn pass(&mut self, limit: Duration, done: impl Fn(&Self) -> bool) -> Result<bool, String> {
         let until = self.now + limit;
         while !done(self) {
@@ -185,7 +186,7 @@ impl World {
         }
     }
 
-    /// Of two announcements, the one that was made later stays.
+    /// Gossips a node's announcements. Of two that cross, the one that was made later stays.
     pub fn gossip_infos(&mut self, node: usize) {
         let (id, infos) = (
             self.agents[node].id.clone(),

@@ -1,4 +1,4 @@
-//! The agent's shell, simulated: it feeds one node's machines, and carries out their outputs.
+//! The simulated driver: it feeds one node's state machines, and carries out their outputs.
 
 use zwerm_core::averaging::commit::CommitState;
 use zwerm_core::averaging::{Exchange, Message, Output, StoredCheckpoint};
@@ -41,7 +41,7 @@ impl World {
         }
     }
 
-    /// Carries out the node's outputs, and sees that it will be woken for its next deadline.
+    /// Carries out the node's outputs, and queues a tick for its next deadline.
     pub fn drain(&mut self, index: usize) -> Result<(), Violation> {
         while let Some(agent) = &mut self.hosts[index].agent {
             agent.pass_on_health(agent.clock.read(self.now));
@@ -103,7 +103,7 @@ impl World {
         }
     }
 
-    /// That node's agent keeps a checkpoint, unless it has a later one.
+    /// Gives a checkpoint to the node's agent to keep, unless it has a later one.
     pub fn keep(&mut self, index: usize, state: &State) {
         let host = &mut self.hosts[index];
         let Some(agent) = &mut host.agent else { return };
@@ -129,7 +129,8 @@ impl World {
         }
     }
 
-    /// Strikes the faults that are aimed at a commit, if this is the report that they wait for.
+    /// Counts one report, and injects the faults that are aimed at a commit once enough have
+    /// passed.
     fn count_down(&mut self) -> Result<(), Violation> {
         let Some(left) = self.countdown.as_mut() else {
             return Ok(());

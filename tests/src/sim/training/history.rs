@@ -1,5 +1,5 @@
-//! Every round that any trainer has committed, and the invariants about them. It goes by the
-//! trainers' values, which no agent sees, and not by what the positions claim.
+//! Records every round that any trainer has committed, and checks that they form one history. It
+//! goes by the trainers' values, which no agent sees, and not by what the positions claim.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::AddAssign;
@@ -12,7 +12,7 @@ use crate::sim::violation::require;
 /// The value of a model that has had no round.
 pub const UNTRAINED: u64 = 0;
 
-/// What a run went through, so that a test can tell a clean run from an empty one.
+/// Counts what a run went through, so that a test can tell a clean run from an empty one.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Coverage {
     pub rounds: u64,
@@ -22,7 +22,7 @@ pub struct Coverage {
     pub doubts: u64,
     pub loads_from_peers: u64,
     pub loads_from_agents: u64,
-    /// Times that the run went on from an older state, after members had died.
+    /// How often the run continued from an older state, after members had died.
     pub rollbacks: u64,
     /// States that turned up after the run had gone on without them, and were reported.
     pub set_aside: u64,
@@ -43,19 +43,20 @@ impl AddAssign for Coverage {
     }
 }
 
-/// A model, and where its run says that it stands.
+/// A model, as a hash of all its rounds, and the position that its run gives it.
 #[derive(Clone, Debug, Default)]
 pub struct State {
     pub position: Position,
     pub value: u64,
 }
 
+/// The tree of all committed states.
 #[derive(Default)]
 pub struct History {
     parents: BTreeMap<u64, u64>,
-    /// By branch and round.
+    /// The value of each round, by branch and round.
     results: BTreeMap<(u64, u64), u64>,
-    /// The value of the latest round, and the lives of its members.
+    /// The value of the latest round, and the nonces of its trainers.
     tip: Option<(u64, Vec<u64>)>,
     dead: BTreeSet<u64>,
     /// The next round that does not follow the tip must include this value.
@@ -72,13 +73,14 @@ impl History {
         self.floor = Some(value);
     }
 
+    /// Whether `value` descends from `ancestor`.
     pub fn includes(&self, value: u64, ancestor: u64) -> bool {
         let mut line = std::iter::successors(Some(value), |value| self.parents.get(value).copied());
         ancestor == UNTRAINED || line.any(|value| value == ancestor)
     }
 
-    /// Says whether nobody had committed it before. `holds` says whether the trainer of a life is
-    /// alive and has a value.
+    /// Checks a commit from `base` to `new`, and returns whether it is the first of that round.
+    /// `holds(nonce, value)` says whether that trainer is alive and has that value.
     pub fn committed(
         &mut self,
         (base, new): (u64, &State),

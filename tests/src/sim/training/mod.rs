@@ -1,4 +1,4 @@
-//! A simulator of one training run, which holds it to having one history.
+//! A deterministic simulator of one training run, which checks that the run keeps one history.
 //!
 //! Trainers chain each round's mean into their state, keep checkpoints, die, and start again from
 //! what they find. The agents are the averaging simulator's, with a disk.
@@ -32,28 +32,31 @@ pub fn run(seed: u64, quorum: Quorum, trace: bool) -> Result<Coverage, Violation
     World::new(rng, scenario, quorum, trace).run()
 }
 
+/// An entry of the event queue. The first field is usually a node's index.
 enum Event {
-    /// The next faults are due. They are known by how many are left.
+    /// The next faults are due. The number is how many faults were left when this was queued.
     Faults(usize),
-    /// For one life of an agent, or for whichever is there.
+    /// An input for an agent. If an incarnation is given, a later one does not get it.
     Input(usize, Option<NodeId>, Input),
-    /// For one life of a trainer.
+    /// Wakes the trainer that has this nonce.
     Trainer(usize, u64),
     Save(usize, NodeId),
     /// That node's checkpoint reaches the next node.
     Copy(usize, State),
 }
 
+/// One machine, with its agent, its trainer and its disk.
 #[derive(Default)]
 struct Host {
     agent: Option<Node>,
     trainer: Option<Trainer>,
-    /// On its disk: the agent's records and checkpoint, and the script's own checkpoint.
+    /// The agent's saved records. `kept` is its checkpoint, and `file` the script's own.
     records: Vec<RunRecord>,
     kept: Option<State>,
     file: Option<State>,
 }
 
+/// One simulated cluster.
 struct World {
     rng: Rng,
     now: Duration,
@@ -61,10 +64,10 @@ struct World {
     hosts: Vec<Host>,
     network: Network,
     history: History,
-    /// The life of the trainer behind each voter.
+    /// The nonce of the trainer behind each voter.
     nonces: BTreeMap<MemberId, u64>,
     faults: VecDeque<(Duration, Fault)>,
-    /// The reports that the next faults still wait for.
+    /// How many reports the next faults still wait for.
     countdown: Option<usize>,
     scenario: Scenario,
     queue: BTreeMap<(Duration, u64), Event>,

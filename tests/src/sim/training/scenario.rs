@@ -1,28 +1,30 @@
-//! What a seed decides before the first event.
+//! What a seed decides before the first event: the cluster and its faults.
 
 use rand::RngExt;
 use zwerm_core::cluster::Duration;
 
 use crate::sim::random::{Rng, two_of, up_to};
 
-/// By then the run has had rounds.
+/// The time of the first fault, by which the run has had rounds.
 pub const FIRST_FAULT: Duration = Duration::from_secs(8);
 const FAULT_PERIOD: Duration = Duration::from_secs(40);
 pub const LONG_SPLIT: Duration = Duration::from_secs(25);
 
+/// The kind of faults that a scenario has.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Conditions {
-    /// One clean split of a settled run. Exactly one side must go on.
+    /// One clean partition of a settled run. Exactly one side must continue.
     Split,
     /// Every trainer and agent dies at once. The run must resume from its newest checkpoint.
     Blackout,
     /// Cuts, joins and agents' restarts, and no trainer dies. No round may be lost.
     Cuts,
     Chaos,
-    /// The two founders die, and newcomers that are cut from each other vie to go on.
+    /// The two founders die, and newcomers that are cut from each other compete to continue.
     Succession,
 }
 
+/// One change to a node or to the network. Nodes are given by index.
 #[derive(Clone, Debug)]
 pub enum Fault {
     /// Nothing passes from a node of the first set to one of the second. Sets are bit masks.
@@ -30,7 +32,7 @@ pub enum Fault {
     Split(u32),
     Heal,
     CrashAgent(usize),
-    /// As SIGTERM does.
+    /// An orderly stop, as by SIGTERM.
     StopAgent(usize),
     FreezeAgent(usize, Duration),
     StartAgent(usize),
@@ -43,19 +45,21 @@ pub enum Fault {
 pub enum Start {
     Nothing,
     OwnCheckpoint,
-    /// One of another run, with many more rounds.
+    /// A checkpoint of another run, with many more rounds.
     Stray,
 }
 
+/// The setup of one simulated run.
 #[derive(Debug)]
 pub struct Scenario {
     pub conditions: Conditions,
     pub nodes: usize,
     pub delay: Duration,
     pub loss: f64,
-    /// Those that come at one time strike together.
+    /// The timed faults. Those with the same time are injected together.
     pub faults: Vec<(Duration, Fault)>,
-    /// A fault that is due waits for this many reports about a result, and so strikes in mid-commit.
+    /// A fault that is due waits for this many reports about a result, so that it lands in the
+    /// middle of a commit.
     pub aim: Option<usize>,
 }
 
@@ -164,6 +168,7 @@ fn succession(rng: &mut Rng, nodes: usize) -> Vec<(Duration, Fault)> {
     faults
 }
 
+/// Draws one fault and its repair. Trainers die only with `kills`.
 fn pattern(rng: &mut Rng, nodes: usize, kills: bool) -> Vec<(Duration, Fault)> {
     let at = FIRST_FAULT + up_to(rng, FAULT_PERIOD);
     let lasts = Duration::from_millis(200) + up_to(rng, LONG_SPLIT);

@@ -30,9 +30,9 @@ pub struct Trainer {
     pub member: Option<MemberId>,
     pub tensors: [u8; 8],
     pub transfer: Option<Transfer>,
-    /// Parcels for an exchange that has not started here yet.
+    /// Packets for an exchange that has not started here yet.
     pub parked: Vec<Packet>,
-    /// As the slate in its shared memory would say.
+    /// The exchange has finished, as the status record in shared memory would say.
     pub mean_is_whole: bool,
     pub last_commit: Duration,
     name: Option<MemberName>,
@@ -85,7 +85,8 @@ impl Trainer {
         }
     }
 
-    /// Says whether it was waiting for a step, and must now be woken.
+    /// Detaches from an agent that has ended. Returns whether the trainer was in a step, and must
+    /// now be woken.
     pub fn lose_agent(&mut self) -> bool {
         self.unsure |= self.is_stepping && self.mean_is_whole;
         (self.member, self.transfer) = (None, None);
@@ -105,6 +106,7 @@ impl Trainer {
         }
     }
 
+    /// Replaces the trainer's state.
     fn take_on(&mut self, state: State) {
         self.unsure &= !state.position.is_later_than(&self.state.position);
         (self.state, self.follows) = (state, false);
@@ -112,7 +114,7 @@ impl Trainer {
 }
 
 impl World {
-    /// The trainer of that node, which has no step under way, does what comes next.
+    /// Lets the node's trainer, which has no step under way, do what comes next.
     pub fn wake_trainer(&mut self, index: usize) -> Result<(), Violation> {
         let pause = self.act(index)?;
         self.declare(index)?;
@@ -128,7 +130,8 @@ impl World {
         }
     }
 
-    /// Returns when to go on, unless it has begun a step.
+    /// Attaches, catches up, loads a checkpoint or starts a step. Returns when to act again, unless
+    /// it started a step.
     fn act(&mut self, index: usize) -> Result<Option<Duration>, Violation> {
         let host = &mut self.hosts[index];
         let (Some(agent), Some(trainer)) = (&mut host.agent, &mut host.trainer) else {
@@ -200,6 +203,7 @@ impl World {
         Ok(())
     }
 
+    /// Loads the leading state from the first of `sources` that can give it.
     fn catch_up(
         &mut self,
         index: usize,
@@ -269,6 +273,7 @@ impl World {
         self.declare(index)
     }
 
+    /// Chains a committed round into the trainer's state, and checks it against the history.
     fn commit(&mut self, index: usize, round: &Round) -> Result<(), Violation> {
         let trainer = self.hosts[index].trainer.as_mut().ok_or("no trainer")?;
         let mean = trainer

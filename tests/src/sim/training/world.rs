@@ -1,4 +1,4 @@
-//! The event loop: it runs the hosts, and strikes them with the scenario's faults.
+//! The event loop: it runs the hosts, and injects the scenario's faults.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +19,7 @@ use crate::sim::violation::require;
 
 /// This long after the last fault, all trainers must have had a round together.
 const RECOVERY_LIMIT: Duration = Duration::from_secs(300);
-/// A fault that is aimed at a commit strikes after this long without one.
+/// A fault that is aimed at a commit is injected anyway after this long.
 const AIM_LIMIT: Duration = Duration::from_secs(2);
 
 impl World {
@@ -115,6 +115,7 @@ impl World {
         self.drain(index)
     }
 
+    /// Injects the faults that are due, or holds them back for the next commit.
     fn aim(&mut self, left: usize) -> Result<(), Violation> {
         match self.scenario.aim {
             _ if left != self.faults.len() => Ok(()),

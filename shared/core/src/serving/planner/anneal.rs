@@ -1,20 +1,23 @@
-//! A good layout by annealing. Its energy is the squared shortfall of each block, and a block that
-//! stays weak counts for more and more.
+//! Finds a good layout by simulated annealing. The energy is the weighted squared shortfall of each
+//! block, and the weight of a block that stays weak keeps growing.
 
 use super::Problem;
 use crate::cluster::StableRng;
 use crate::serving::petals::min_capacity;
 
-/// Moves tried for each pair of pieces, and at most.
+/// How many moves are tried for each pair of pieces.
 const TRIES: usize = 100;
 const MAX_TRIES: usize = 1_000_000;
-/// The weights and the temperature change this often.
+/// How many times the weights and the temperature change.
 const STAGES: usize = 1_000;
-/// The first temperature, in squares of a typical throughput, and the share of it that is the last.
+/// The first temperature, in squares of a typical throughput.
 const HEAT: f64 = 0.3;
+/// The last temperature, as a share of the first.
 const COOLING: f64 = 0.003;
+/// How much the weight of a weak block grows in each stage.
 const URGENCY: f64 = 0.05;
 
+/// The state of the annealing.
 struct Layout<'a> {
     problem: Problem<'a>,
     starts: Vec<usize>,
@@ -23,6 +26,7 @@ struct Layout<'a> {
     goal: f64,
 }
 
+/// The best start for each piece that the annealing finds.
 pub fn layout(problem: Problem) -> Vec<usize> {
     let (count, starts) = (problem.pieces.len(), in_rows(problem));
     let mut best = (problem.bottleneck(&starts), starts.clone());
@@ -38,7 +42,8 @@ pub fn layout(problem: Problem) -> Vec<usize> {
     let mut heat = HEAT * typical * typical;
     for _ in 0..STAGES {
         for _ in 0..tries / STAGES {
-            // Halving the odds for each unit of heat needs no logarithm.
+            // The count of leading zeros is geometrically distributed, which stands in for the
+            // usual logarithm.
             let allowance = heat * f64::from(rng.bits().leading_zeros());
             if layout.try_move(&mut rng, allowance) && min_capacity(&layout.capacities) > best.0 {
                 best = (min_capacity(&layout.capacities), layout.starts.clone());
@@ -50,7 +55,8 @@ pub fn layout(problem: Problem) -> Vec<usize> {
     best.1
 }
 
-/// The fastest first, end to end, and each row the other way from the last.
+/// The first layout: the pieces lie end to end, fastest first, and turn round at each end of the
+/// model.
 fn in_rows(Problem { base, pieces }: Problem) -> Vec<usize> {
     let mut order: Vec<_> = (0..pieces.len()).collect();
     order.sort_by(|&a, &b| pieces[b].throughput.total_cmp(&pieces[a].throughput));
@@ -71,7 +77,8 @@ fn in_rows(Problem { base, pieces }: Problem) -> Vec<usize> {
 }
 
 impl Layout<'_> {
-    /// Says whether it was kept.
+    /// Makes a random move, and undoes it if it raises the energy by more than `allowance`. Returns
+    /// whether it was kept.
     fn try_move(&mut self, rng: &mut StableRng, allowance: f64) -> bool {
         let (pieces, blocks) = (self.problem.pieces, self.capacities.len());
         let (a, b) = (rng.below(pieces.len()), rng.below(pieces.len()));
@@ -96,7 +103,7 @@ impl Layout<'_> {
         change <= allowance
     }
 
-    /// Returns the change in energy.
+    /// Moves one piece, and returns the change in energy.
     fn shift(&mut self, index: usize, to: usize) -> f64 {
         let (from, piece) = (self.starts[index], self.problem.pieces[index]);
         let moved = from.abs_diff(to).min(piece.length);
@@ -108,6 +115,7 @@ impl Layout<'_> {
         self.raise(left, moved, -piece.throughput) + self.raise(gained, moved, piece.throughput)
     }
 
+    /// Adds `by` to the capacity of some blocks, and returns the change in energy.
     fn raise(&mut self, start: usize, length: usize, by: f64) -> f64 {
         let blocks = self.capacities[start..][..length].iter_mut();
         let change = |(capacity, weight): (&mut f64, &f64)| {
@@ -119,6 +127,7 @@ impl Layout<'_> {
         blocks.zip(&self.weights[start..]).map(change).sum()
     }
 
+    /// Gives the weakest blocks more weight.
     fn reweigh(&mut self) {
         let worst = self.goal - min_capacity(&self.capacities);
         for (weight, capacity) in self.weights.iter_mut().zip(&self.capacities) {

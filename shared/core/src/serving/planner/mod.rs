@@ -1,8 +1,8 @@
-//! The planner: where servers of given lengths should start, so that the weakest block is as strong
-//! as it can be.
+//! The planner: chooses where servers of given lengths start, so that the weakest block has as much
+//! capacity as possible.
 //!
-//! Annealing finds a good layout of any size. A search then looks for a better one, and with up to
-//! seven servers tries every one that could be.
+//! Annealing finds a good layout of any size. A branch-and-bound search then looks for a better
+//! one, and is exact for up to seven servers.
 
 mod anneal;
 mod moves;
@@ -20,7 +20,8 @@ pub struct Piece {
     pub throughput: f64,
 }
 
-/// Pieces on top of a `base`: each block's capacity from the servers that stay where they are.
+/// The pieces to place on top of `base`, which is each block's capacity from the servers that stay
+/// where they are.
 #[derive(Clone, Copy)]
 pub struct Problem<'a> {
     pub base: &'a [f64],
@@ -28,12 +29,12 @@ pub struct Problem<'a> {
 }
 
 impl Problem<'_> {
-    /// A start for each piece. The same problem always has the same answer.
+    /// Finds a start for each piece. The same problem always has the same answer.
     pub fn solve(self) -> Vec<usize> {
         search::improve(self, anneal::layout(self))
     }
 
-    /// Each piece takes the weakest window, the fastest first.
+    /// The greedy layout: each piece takes the weakest window, the fastest first.
     pub fn fill_weakest(self) -> Vec<usize> {
         let (pieces, mut raised) = (self.pieces, self.base.to_vec());
         let (mut starts, mut order) = (vec![0; pieces.len()], Vec::from_iter(0..pieces.len()));
@@ -48,7 +49,8 @@ impl Problem<'_> {
         starts
     }
 
-    /// The weakest windows, unless `solve` finds better. So they fill a hole that they cannot close.
+    /// Places new servers greedily, unless `solve` finds a higher bottleneck. So they narrow a hole
+    /// that they cannot close.
     pub fn join(self) -> Vec<usize> {
         let (simple, planned) = (self.fill_weakest(), self.solve());
         let is_better = self.bottleneck(&planned) > self.bottleneck(&simple) * (1.0 + TIE);
@@ -67,7 +69,7 @@ impl Problem<'_> {
         min_capacity(&self.capacities(starts))
     }
 
-    /// No layout's bottleneck is higher.
+    /// An upper bound on any layout's bottleneck.
     pub fn bound(self) -> f64 {
         let area: f64 = self.pieces.iter().map(Piece::area).sum();
         (area + self.base.iter().sum::<f64>()) / self.base.len() as f64
@@ -79,6 +81,7 @@ impl Piece {
         self.length as f64 * self.throughput
     }
 
+    /// Adds the piece's throughput to its blocks, or with a `sign` of -1 removes it.
     pub(super) fn add(&self, capacities: &mut [f64], start: usize, sign: f64) {
         for capacity in &mut capacities[start..start + self.length] {
             *capacity += sign * self.throughput;

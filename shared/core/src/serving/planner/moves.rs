@@ -1,10 +1,11 @@
-//! Reaching a good enough layout with few moves, since each costs a server the loading of blocks.
+//! Reaches a good enough layout with few moves, since each move makes a server load blocks.
 
 use super::Problem;
 use crate::serving::petals::{best_window, min_capacity};
 
 impl Problem<'_> {
-    /// Makes the one move that does most for the blocks below `floor`, until none is or none helps.
+    /// Hill climbing: repeats the move that does most for the blocks below `floor`, until no move
+    /// helps.
     pub fn climb(self, mut starts: Vec<usize>, floor: f64) -> Vec<usize> {
         let lack = |all: &[f64]| {
             all.iter()
@@ -28,7 +29,8 @@ impl Problem<'_> {
         starts
     }
 
-    /// Puts each piece back home, alone or in exchange for one that is there, if `floor` holds.
+    /// Returns each piece to its start in `homes`, alone or in exchange for a piece that is there,
+    /// as long as the bottleneck stays at `floor`.
     pub fn send_home(self, mut starts: Vec<usize>, homes: &[usize], floor: f64) -> Vec<usize> {
         let last = |index: usize| self.base.len() - self.pieces[index].length;
         for own in (0..starts.len()).chain(0..starts.len()) {

@@ -1,4 +1,4 @@
-//! The search for a layout that beats a given one.
+//! A branch-and-bound search for a layout that beats a given one.
 //!
 //! The first block that is too weak needs another piece, and that piece does most good if it starts
 //! there. So only the order of the pieces has to be tried.
@@ -6,20 +6,22 @@
 use super::{Piece, Problem, TIE};
 use crate::serving::petals::{best_window, min_capacity};
 
-/// Placements tried in one search. Seven pieces have 13,699 at most.
+/// The most placements tried in one search. Seven pieces have 13,699 at most.
 const EFFORT: usize = 15_000;
-/// With more pieces than that could order, it stops after this many gains.
+/// With more than `EXACT` pieces, the search stops after this many improvements.
 const GAINS: usize = 16;
+/// The most pieces for which the search is exhaustive.
 const EXACT: usize = 7;
 
 struct Search<'a> {
     pieces: &'a [Piece],
-    /// Every block must be above this.
+    /// The capacity that every block must exceed.
     target: f64,
     starts: Vec<Option<usize>>,
     effort: usize,
 }
 
+/// Improves the layout `best` for as long as the search finds a better one.
 pub fn improve(problem: Problem, mut best: Vec<usize>) -> Vec<usize> {
     let gains = match problem.pieces.len() {
         ..=EXACT => usize::MAX,
@@ -49,7 +51,8 @@ pub fn improve(problem: Problem, mut best: Vec<usize>) -> Vec<usize> {
 }
 
 impl Search<'_> {
-    /// `area` is that of the pieces that are left. Returns the capacities once all are enough.
+    /// Places further pieces until every block exceeds the target, and returns the capacities.
+    /// `area` is that of the pieces that are left.
     fn extend(&mut self, capacities: Vec<f64>, area: f64) -> Option<Vec<f64>> {
         let Some(weak) = capacities.iter().position(|&c| c <= self.target) else {
             return Some(capacities);
