@@ -37,10 +37,8 @@ pub async fn node(
     host: &str,
 ) -> Result<(NodeName, String, Endpoint, Inbox)> {
     let listener = TcpListener::bind((host, 0)).await?;
-    let (name, address) = (
-        format!("n{index}").parse()?,
-        listener.local_addr()?.to_string(),
-    );
+    let name = format!("n{index}").parse()?;
+    let address = listener.local_addr()?.to_string();
     let gate = Arc::new(OpenGate(index as u64));
     let (endpoint, inbox) =
         Endpoint::start(invitation.accept(&name), gate, listener, Handle::current())?;

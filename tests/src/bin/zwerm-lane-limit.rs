@@ -85,7 +85,9 @@ async fn main() -> Result<()> {
         }
     }
     for _ in 0..rounds {
-        ends.iter_mut().for_each(|end| end.target.fill(0));
+        for end in &mut ends {
+            end.target.fill(0);
+        }
         let began = Instant::now();
         let swaps: JoinSet<_> = ends.into_iter().map(End::swap).collect();
         ends = swaps.join_all().await.into_iter().collect::<Result<_>>()?;

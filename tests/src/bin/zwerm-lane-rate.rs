@@ -29,10 +29,8 @@ enum Side {
 async fn main() -> Result<()> {
     match Side::parse() {
         Side::Send { bytes, host } => {
-            let (invitation, source) = (
-                Authority::new("bench").invite(Role::Node, None, &[]),
-                vec![7; bytes],
-            );
+            let invitation = Authority::new("bench").invite(Role::Node, None, &[]);
+            let source = vec![7; bytes];
             let (_, address, _endpoint, mut inbox) = bare::node(&invitation, 0, &host).await?;
             println!("{address} {}", invitation.to_token());
             let lane = &mut inbox
@@ -54,7 +52,8 @@ async fn main() -> Result<()> {
         } => {
             let (.., endpoint, _inbox) =
                 bare::node(&Invitation::from_token(&token)?, 1, "127.0.0.1").await?;
-            let (sender, mut target) = ("n0".parse()?, vec![1; bytes]);
+            let sender = "n0".parse()?;
+            let mut target = vec![1; bytes];
             let opening = endpoint.open(
                 &sender,
                 async { vec![Route::Direct(vec![address])] },

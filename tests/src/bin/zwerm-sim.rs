@@ -35,7 +35,8 @@ fn main() -> ExitCode {
     let seeds = options
         .replay
         .map_or(0..options.seeds, |seed| seed..seed + 1);
-    let (trace, mut broken) = (options.replay.is_some(), 0);
+    let trace = options.replay.is_some();
+    let mut broken = 0;
     let is_wanted = |service| options.only.is_none_or(|only| only == service);
     if is_wanted(Service::Averaging) {
         broken += sweep("averaging", seeds.clone(), |seed| {
@@ -59,7 +60,9 @@ fn sweep<T: AddAssign + Default + Debug, E: Display>(
     seeds: Range<u64>,
     run: impl Fn(u64) -> Result<T, E>,
 ) -> u64 {
-    let (mut total, mut clean, mut broken) = (T::default(), 0, 0);
+    let mut total = T::default();
+    let mut clean = 0;
+    let mut broken = 0;
     for seed in seeds {
         match run(seed) {
             Ok(coverage) => {

@@ -106,14 +106,16 @@ impl Transfer {
 
     /// What the receiver decodes, given values of the slice that `rank` reduces.
     fn through_codec(&self, rank: usize, mut bytes: Vec<u8>) -> Vec<u8> {
-        let (codec, start) = (self.exchange.schema.codec, self.exchange.slice(rank).start);
+        let codec = self.exchange.schema.codec;
+        let start = self.exchange.slice(rank).start;
         for chunk in self
             .exchange
             .chunks(rank)
             .filter(|chunk| codec.applies_to(chunk.dtype))
         {
             let values = &mut bytes[chunk.range.start - start..chunk.range.end - start];
-            let (mut errors, mut frame) = (vec![0; values.len() / chunk.dtype.size()], Vec::new());
+            let mut errors = vec![0; values.len() / chunk.dtype.size()];
+            let mut frame = Vec::new();
             codec.encode(chunk.dtype, values, &mut errors, &mut frame);
             codec.decode_own(chunk.dtype, &frame, values);
         }

@@ -187,9 +187,9 @@ mod tests {
                 };
                 bans.health_changed(at(cycle * (uptime + 1) + second), &change)
             };
-            states
-                .iter()
-                .for_each(|state| assert_eq!(change(0, *state), None));
+            for state in states {
+                assert_eq!(change(0, *state), None);
+            }
             change(1, Up).map_or(0.0, Duration::as_secs_f64)
         });
         returns.collect()

@@ -99,10 +99,12 @@ impl Exchange {
     /// The byte counts before the exchange has begun.
     pub fn traffic(&self) -> Traffic {
         let mut owed = vec![Owed::default(); self.group.participants.len()];
-        self.takers()
-            .for_each(|rank| owed[rank].parts = self.slice(self.rank).len());
-        self.reducers()
-            .for_each(|rank| owed[rank].means = self.slice(rank).len());
+        for rank in self.takers() {
+            owed[rank].parts = self.slice(self.rank).len();
+        }
+        for rank in self.reducers() {
+            owed[rank].means = self.slice(rank).len();
+        }
         Traffic {
             owed,
             ..Traffic::default()

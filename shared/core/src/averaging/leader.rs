@@ -61,7 +61,8 @@ impl<'a> LeadingState<'a> {
 
     /// How a member's state compares with this one.
     pub fn relation(&self, own: &Lineage) -> Relation {
-        let (ours, leading) = (&own.position, self.position);
+        let ours = &own.position;
+        let leading = self.position;
         match self.holder {
             Some(holder) if own.is_like(holder.lineage) => Relation::UpToDate,
             _ if (ours.round, ours.branch()) == (leading.round, leading.branch()) => {

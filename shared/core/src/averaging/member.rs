@@ -227,7 +227,8 @@ impl Member {
         if position.voters.len() > MAX_GROUP || position.branches.len() > MAX_BRANCHES {
             return Err(Rejection::Voters);
         }
-        (self.round, self.parent) = (position.round, position.attempt.clone());
+        self.round = position.round;
+        self.parent = position.attempt.clone();
         self.behind = lineage.unsure;
         self.skipped &= !lineage.follows;
         *own = Lineage {
@@ -244,7 +245,9 @@ impl Member {
         // up.
         self.skipped = !self.follows();
         if let Some(Outcome::Done(round)) = &status.outcome {
-            (self.skipped, self.behind, self.requested) = (false, false, false);
+            self.skipped = false;
+            self.behind = false;
+            self.requested = false;
             self.round = round.number;
             self.parent = Some(round.attempt.clone());
             self.committed = Some((now, round.seconds));

@@ -43,10 +43,8 @@ pub(super) fn shares(sites: &[Site]) -> Vec<f64> {
                 _ => ((time * speed - site.contributors as f64) / cost(site)).max(0.0),
             })
     };
-    let (mut short, mut enough) = (
-        0.0,
-        total as f64 / speeds.iter().copied().fold(f64::MAX, f64::min),
-    );
+    let mut short = 0.0;
+    let mut enough = total as f64 / speeds.iter().copied().fold(f64::MAX, f64::min);
     for _ in 0..128 {
         let time = f64::midpoint(short, enough);
         match within(time).sum::<f64>() < 1.0 {
@@ -90,7 +88,8 @@ fn normalised(shares: Vec<f64>) -> Vec<f64> {
 /// Cuts `bytes` into one aligned slice for each fraction. A fraction of 0 gets an empty slice.
 pub(super) fn slices(bytes: usize, fractions: &[f64]) -> Vec<Range<usize>> {
     let last = fractions.iter().rposition(|&fraction| fraction > 0.0);
-    let (mut start, mut covered) = (0, 0.0);
+    let mut start = 0;
+    let mut covered = 0.0;
     let slice = |(rank, fraction): (usize, &f64)| {
         covered += fraction;
         let end = match Some(rank) >= last {

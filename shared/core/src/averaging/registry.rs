@@ -47,7 +47,9 @@ impl RunRegistry {
     pub fn restore(&mut self, now: Moment, records: Vec<RunRecord>) {
         self.records = records;
         let proxies = self.records.iter_mut().flat_map(|record| &mut record.proxy);
-        proxies.for_each(|proxy| proxy.is_pending = false);
+        for proxy in proxies {
+            proxy.is_pending = false;
+        }
         let slots = self.records.iter_mut().flat_map(|record| &mut record.slots);
         for slot in slots.filter(|slot| slot.occupancy != Occupancy::Vacant) {
             slot.has_gaps |= slot.occupancy == Occupancy::Attached;
@@ -73,7 +75,8 @@ impl RunRegistry {
         let id = match slots.find(|slot| is_own(slot) && slot.voter.name == voter.name) {
             Some(slot) => {
                 // The trainer knows what it has been in, and declares it.
-                (slot.occupancy, slot.has_gaps) = (Occupancy::Attached, false);
+                slot.occupancy = Occupancy::Attached;
+                slot.has_gaps = false;
                 slot.voter.id.clone()
             }
             None => {
@@ -198,7 +201,8 @@ impl RunRegistry {
     pub fn give_proxy(&mut self, now: Moment, run: &RunName, proxy: Proxy) {
         self.pending.insert(run.clone(), now + SAVE_LIMIT);
         self.change(run, |record| {
-            (record.is_own, record.proxy) = (true, Some(proxy));
+            record.is_own = true;
+            record.proxy = Some(proxy);
             true
         });
     }

@@ -122,7 +122,8 @@ impl RunRecord {
             return false;
         }
         let is_news = self.proxy.take().is_some() || self.ended || !self.is_like_tip(position);
-        (self.tip, self.ended) = (position.clone(), false);
+        self.tip = position.clone();
+        self.ended = false;
         self.dismissed.clear();
         self.prune();
         is_news
@@ -135,7 +136,8 @@ impl RunRecord {
 
     /// Drops the slots and releases that no longer bear on any vote.
     pub(super) fn prune(&mut self) {
-        let (tip, ended) = (&self.tip, self.ended);
+        let tip = &self.tip;
+        let ended = self.ended;
         let votes = |id: &MemberId| !ended && tip.has_voter(id);
         self.released.retain(votes);
         for slot in &mut self.slots {
@@ -159,7 +161,8 @@ impl RunRecord {
         let is_free = |slot: &&VoterSlot| {
             slot.has_left() && slot.is_sure_of(&self.tip) && due(&slot.voter.id)
         };
-        let (freed, before) = (self.slots.iter().filter(is_free), self.released.len());
+        let freed = self.slots.iter().filter(is_free);
+        let before = self.released.len();
         add_voters(
             &mut self.released,
             freed.map(|slot| &slot.voter.id),

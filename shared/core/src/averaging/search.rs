@@ -86,7 +86,8 @@ impl Search {
 
     pub fn withdraw(&self, cx: &mut Context) {
         if let Some(matchmaker) = &self.matchmaker {
-            let (run, ticket) = (self.run.clone(), self.ticket.clone());
+            let run = self.run.clone();
+            let ticket = self.ticket.clone();
             cx.send(matchmaker, Message::Withdraw { run, ticket });
         }
     }

@@ -191,7 +191,9 @@ impl StepStatus {
     pub fn without_gathered(&self) -> Self {
         let mut status = self.clone();
         if let Some(Outcome::Done(round)) = &mut status.outcome {
-            (round.gathered, round.parents, round.position) = (Vec::new(), Vec::new(), None);
+            round.gathered = Vec::new();
+            round.parents = Vec::new();
+            round.position = None;
         }
         status
     }

@@ -182,7 +182,8 @@ mod tests {
 
     #[test]
     fn a_restart_outranks_and_erases_all_that_came_before() {
-        let (mut board, now) = (AnnouncementTable::default(), Moment::START);
+        let mut board = AnnouncementTable::default();
+        let now = Moment::START;
         let node = "n0".parse().unwrap();
         assert!(board.merge(now, announcement("a", 1, 90)));
         assert!(!board.merge(now, announcement("a", 1, 89)));
@@ -208,7 +209,8 @@ mod tests {
 
     #[test]
     fn a_peer_is_sent_only_what_it_lacks() {
-        let (mut board, now) = (AnnouncementTable::default(), Moment::START);
+        let mut board = AnnouncementTable::default();
+        let now = Moment::START;
         let node = "n0".parse().unwrap();
         board.merge(now, announcement("a", 1, 1));
         let known = board.versions_of(&node);

@@ -343,9 +343,13 @@ mod tests {
     #[test]
     fn an_unwatched_peer_is_given_time_for_its_announcements() {
         let mut detector = detector(false);
-        (1..=12).for_each(|second| detector.tick(at(second)));
+        for second in 1..=12 {
+            detector.tick(at(second));
+        }
         assert_eq!(states(&mut detector), []);
-        (13..=15).for_each(|second| detector.tick(at(second)));
+        for second in 13..=15 {
+            detector.tick(at(second));
+        }
         assert_eq!(states(&mut detector), [Suspect, Down]);
     }
 
@@ -354,7 +358,9 @@ mod tests {
         let mut detector = detector(true);
         detector.gone(&peer(1).name, "killed");
         detector.expect(at(0), &peer(2));
-        (1..=5).for_each(|second| detector.tick(at(second)));
+        for second in 1..=5 {
+            detector.tick(at(second));
+        }
         let changes = std::iter::from_fn(|| detector.poll()).map(|c| (c.node, c.state));
         assert_eq!(
             changes.collect::<Vec<_>>(),

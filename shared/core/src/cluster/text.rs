@@ -16,7 +16,8 @@ const SHORTEST_SECRET: usize = 65;
 /// Leaves only the prefix of each secret, for text that may quote one given in the wrong place.
 pub fn redact(text: &str) -> Cow<'_, str> {
     let is_base64 = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_".contains(byte);
-    let (mut redacted, mut copied) = (String::new(), 0);
+    let mut redacted = String::new();
+    let mut copied = 0;
     for (at, _) in text.match_indices("zwerm") {
         let prefix = SECRET_PREFIXES.iter().find(|p| text[at..].starts_with(**p));
         let Some(start) = prefix.filter(|_| at >= copied).map(|p| at + p.len()) else {

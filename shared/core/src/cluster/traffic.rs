@@ -71,7 +71,8 @@ impl Throughput {
     /// The mean rate in each of `columns` intervals of `width`, the newest last, if the history
     /// ended `age` ago.
     pub fn resample(&self, age: Duration, width: Duration, columns: usize) -> Vec<Option<f64>> {
-        let (width, mut from) = (width.as_secs_f64(), age.as_secs_f64());
+        let width = width.as_secs_f64();
+        let mut from = age.as_secs_f64();
         let mut sums = vec![(0.0, 0.0); columns];
         for &(seconds, rate) in self.0.iter().rev() {
             let to = from + Duration::from(f64::from(seconds)).as_secs_f64();
@@ -81,7 +82,8 @@ impl Throughput {
                 let Some(rate) = rate.filter(|rate| overlap > 0.0 && rate.is_finite()) else {
                     break;
                 };
-                (*bytes, *known) = (*bytes + overlap * f64::from(rate), *known + overlap);
+                *bytes = *bytes + overlap * f64::from(rate);
+                *known = *known + overlap;
             }
             from = to;
         }

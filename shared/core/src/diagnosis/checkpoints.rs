@@ -60,7 +60,8 @@ fn failed(node: &NodeInfo, run: &RunName, trouble: &str) -> Finding {
 }
 
 fn set_aside(copies: &Copies) -> Finding {
-    let (run, round) = (&copies.checkpoint.run, copies.checkpoint.position.round);
+    let run = &copies.checkpoint.run;
+    let round = copies.checkpoint.position.round;
     let word = shell_word(run.as_str());
     let finding = Finding::new(
         format!("set_aside:{run}"),

@@ -38,7 +38,9 @@ fn minority<'a>(
     values: impl Iterator<Item = (String, &'a NodeName)>,
 ) -> Option<Finding> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
-    values.for_each(|(value, node)| groups.entry(value).or_default().push(node));
+    for (value, node) in values {
+        groups.entry(value).or_default().push(node);
+    }
     let usual = groups
         .iter()
         .max_by_key(|(_, nodes)| nodes.len())?

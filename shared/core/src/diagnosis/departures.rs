@@ -50,10 +50,8 @@ fn finding(
     let ago = all.first()?.0;
     all.sort_by_key(|(_, left)| &left.member);
     let members: Vec<_> = all.iter().map(|(_, left)| left.member.clone()).collect();
-    let (who, is_stuck) = (
-        list(&members),
-        rest.is_some_and(|rest| !rest.goes_on_without(&[])),
-    );
+    let who = list(&members);
+    let is_stuck = rest.is_some_and(|rest| !rest.goes_on_without(&[]));
     let (kind, text, then) = match has_vanished {
         true => (
             FindingKind::RunVanished,

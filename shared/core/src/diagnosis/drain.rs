@@ -84,7 +84,8 @@ fn group(run: &Run, node: &NodeName) -> Option<(Impact, String)> {
     run.live().find(|member| member.node.name == *node)?;
     let rest: Vec<_> = run.trainers().filter(|m| m.node.name != *node).collect();
     let needed = rest.iter().filter_map(|member| member.status.needs).max();
-    let (name, left) = (run.name, count(rest.len(), "member"));
+    let name = run.name;
+    let left = count(rest.len(), "member");
     Some(match needed {
         _ if rest.is_empty() => (Impact::Breaks, format!("run {name} has no other member")),
         Some(needed) if needed > rest.len() => (
@@ -129,8 +130,11 @@ fn blocks(mut model: ServedModel, node: &NodeName) -> Option<(Impact, String)> {
         .filter(|s| s.node() == node)
         .peekable();
     there.peek()?;
-    there.for_each(|server| server.state = crate::serving::ServerState::Draining);
-    let (name, holes) = (model.name, model.holes());
+    for server in there {
+        server.state = crate::serving::ServerState::Draining;
+    }
+    let name = model.name;
+    let holes = model.holes();
     let can_move = |server: &Server| server.state.serves() && !server.pinned;
     let hope = match model.servers.iter().any(can_move) {
         true => ", unless another server has room for them",

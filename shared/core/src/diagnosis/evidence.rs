@@ -17,7 +17,8 @@ pub(super) fn complete(cluster: &ClusterState, runs: &[Run], finding: &mut Findi
     ) {
         let steps = (runs.iter().filter(|own| Some(own.name) == run)).flat_map(Run::steps);
         let waits = steps.filter_map(|step| {
-            let (wait, name) = (step.wait.as_ref()?, &step.member);
+            let wait = step.wait.as_ref()?;
+            let name = &step.member;
             let text = format!("{name} has waited {} for {}", wait.seconds, wait.text);
             (!step.is_ahead_of_time()).then_some(text)
         });

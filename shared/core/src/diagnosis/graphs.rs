@@ -131,7 +131,8 @@ impl<'a> RunGraph<'a> {
 
     /// The part of `graph` on which members mix now, or all of it until the run has begun.
     pub fn working(&self, graph: &Graph) -> Graph {
-        let (active_vertices, has_begun) = (self.active_vertices(), self.has_begun());
+        let active_vertices = self.active_vertices();
+        let has_begun = self.has_begun();
         graph.among(|vertex| !has_begun || active_vertices.contains(&vertex))
     }
 

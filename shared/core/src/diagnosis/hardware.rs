@@ -70,7 +70,8 @@ pub fn of_readings(node: &NodeName, readings: &Readings) -> Vec<Finding> {
 }
 
 fn disk(node: &NodeName, disk: &Disk) -> Option<Finding> {
-    let (mount, id) = (&disk.mount, format!("disk:{node}:{}", disk.mount));
+    let mount = &disk.mount;
+    let id = format!("disk:{node}:{}", disk.mount);
     if let Some(span) = disk.hung_for {
         let text = format!("the disk {mount} of {node} has not answered for {span}");
         let remedy = "see to that mount or its server: whatever touches it waits";
@@ -144,7 +145,8 @@ fn gpu(node: &NodeName, gpu: &Gpu) -> Option<Finding> {
     let replace = format!("`zwerm node drain {node}`, then reset or replace that GPU");
     let worst = gpu.xids.iter().copied().max_by_key(|code| xid(*code).1);
     let had = |code| format!("has had Xid {code}: {}", xid(code).0);
-    let (fault, grave) = (FindingKind::GpuFault, Severity::Grave);
+    let fault = FindingKind::GpuFault;
+    let grave = Severity::Grave;
     let (kind, severity, state, remedy) = match (worst, gpu.ecc_uncorrected, &gpu.throttled) {
         (Some(code), ..) if xid(code).1 => (fault, grave, had(code), replace),
         _ if gpu.lost => (fault, grave, "is missing".to_owned(), replace),
@@ -173,10 +175,8 @@ fn gpu(node: &NodeName, gpu: &Gpu) -> Option<Finding> {
     ];
     let facts: Vec<_> = facts.into_iter().flatten().collect();
     let facts = (!facts.is_empty()).then(|| format!("{}: {}", gpu.name, facts.join(", ")));
-    let (id, text) = (
-        gpu_id(node, gpu),
-        format!("GPU {} of {node} {state}", gpu.index),
-    );
+    let id = gpu_id(node, gpu);
+    let text = format!("GPU {} of {node} {state}", gpu.index);
     Some(
         Finding::new(id, kind, text, remedy)
             .rated(severity)

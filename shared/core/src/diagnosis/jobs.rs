@@ -21,7 +21,8 @@ impl ClusterState {
 
 pub(super) fn findings(cluster: &ClusterState) -> impl Iterator<Item = Finding> {
     let finding = |job: &JobStatus, is_newest: bool| {
-        let (id, node) = (&job.id, &job.node);
+        let id = &job.id;
+        let node = &job.node;
         let stalled = job.progress.as_ref().filter(|p| p.still >= LONG_STANDSTILL);
         let (kind, severity, text, remedy) = match (stalled, job.state) {
             (Some(progress), _) => (

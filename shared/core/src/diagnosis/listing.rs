@@ -19,7 +19,9 @@ impl NodeInfo {
         let older = |members: &mut [MemberStatus], by: Duration| {
             for member in members {
                 member.round_ago = member.round_ago.map(|ago| ago + by);
-                (member.last.iter_mut()).for_each(|last| last.ended_ago = last.ended_ago + by);
+                if let Some(last) = &mut member.last {
+                    last.ended_ago = last.ended_ago + by;
+                }
             }
         };
         let of_run = |run: &sharing::RunStatus| {

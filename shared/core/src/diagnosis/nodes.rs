@@ -73,7 +73,8 @@ fn lost_relays<'a>(cluster: &ClusterState, node: &'a NodeInfo) -> Option<&'a [No
 
 /// The finding for a node that has no relay left.
 fn stranding(cluster: &ClusterState, node: &NodeInfo, relays: &[NodeName]) -> Finding {
-    let (name, via) = (&node.name, &cluster.via);
+    let name = &node.name;
+    let via = &cluster.via;
     let text = format!("{via} has no relay by which to reach {name}");
     let remedy = format!(
         "bring {} back, or add a node that both can dial",
@@ -106,7 +107,8 @@ fn together(cluster: &ClusterState, nodes: &[&NodeInfo], state: &str) -> Vec<Fin
 
 /// The finding for one node that is suspect or down.
 fn absence(cluster: &ClusterState, node: &NodeInfo) -> Finding {
-    let (name, via) = (&node.name, &cluster.via);
+    let name = &node.name;
+    let via = &cluster.via;
     let finding = |kind, text: String, remedy: String| {
         Finding::new(format!("node:{name}"), kind, text, remedy).on([name.clone()])
     };
@@ -163,16 +165,15 @@ fn absence(cluster: &ClusterState, node: &NodeInfo) -> Finding {
 }
 
 fn drain(cluster: &ClusterState, node: &NodeInfo) -> Finding {
-    let (name, by) = (&node.name, &cluster.drains[&node.name]);
+    let name = &node.name;
+    let by = &cluster.drains[&node.name];
     let state = match (node.state, node.work()) {
         (NodeState::Down, _) => "is drained, and down".to_owned(),
         (_, work) if work.is_empty() => "is drained".to_owned(),
         (_, work) => format!("is being drained, and still has {}", list(work)),
     };
-    let (text, remedy) = (
-        format!("{name} {state}: {by} took it out"),
-        format!("`zwerm node resume {name}` takes it back"),
-    );
+    let text = format!("{name} {state}: {by} took it out");
+    let remedy = format!("`zwerm node resume {name}` takes it back");
     Finding::new(
         format!("drain:{name}"),
         FindingKind::NodeDrained,

@@ -82,11 +82,13 @@ impl Pacing {
 
     /// How long the member usually computes, if it is a straggler.
     pub(super) fn straggling(&self, member: &RunMember) -> Option<Duration> {
-        let (mut straggles, mut against) = (false, 0);
+        let mut straggles = false;
+        let mut against = 0;
         for (_, _, is_late) in self.judged(member) {
             against = if is_late == straggles { 0 } else { against + 1 };
             if against == STREAK {
-                (straggles, against) = (is_late, 0);
+                straggles = is_late;
+                against = 0;
             }
         }
         let late = self.judged(member).filter(|judged| judged.2);
@@ -117,13 +119,12 @@ fn slow_compute(run: &Run, pacing: &Pacing) -> Option<Finding> {
     let stragglers = run.live().filter_map(|m| Some((pacing.straggling(m)?, m)));
     let mut stragglers: Vec<_> = stragglers.collect();
     stragglers.sort_by_key(|(compute, _)| std::cmp::Reverse(*compute));
-    let (&(compute, worst), name) = (stragglers.first()?, run.name);
+    let &(compute, worst) = stragglers.first()?;
+    let name = run.name;
     let judged: Vec<_> = pacing.judged(worst).collect();
     let recent = &judged[judged.len().saturating_sub(10)..];
-    let (late, usual) = (
-        recent.iter().filter(|judged| judged.2).count(),
-        median(recent.iter().map(|judged| judged.1))?,
-    );
+    let late = recent.iter().filter(|judged| judged.2).count();
+    let usual = median(recent.iter().map(|judged| judged.1))?;
     let others = match &stragglers[1..] {
         [] => String::new(),
         rest => format!("; {} too", list(rest.iter().map(|(_, m)| &m.status.name))),
@@ -260,8 +261,11 @@ fn periods(run: &Run) -> Vec<Duration> {
 
 /// The finding for a run in which no trainer steps, and so none waits either.
 fn stalled(run: &Run) -> Option<Finding> {
-    let (periods, (ago, _), name) = (periods(run), run.last_round()?, run.name);
-    let (usual, longest) = (median(periods.iter().copied())?, *periods.iter().max()?);
+    let periods = periods(run);
+    let (ago, _) = run.last_round()?;
+    let name = run.name;
+    let usual = median(periods.iter().copied())?;
+    let longest = *periods.iter().max()?;
     let is_still = run.steps().all(StepStatus::is_ahead_of_time)
         && run.live().any(|member| !member.status.frozen);
     (is_still && periods.len() >= STREAK && ago > (longest * STALLED.0).max(STALLED.1)).then(|| {
@@ -294,9 +298,11 @@ fn stalled(run: &Run) -> Option<Finding> {
 
 /// The finding for a run whose latest rounds are much slower than its earlier ones.
 fn slowed(run: &Run) -> Option<Finding> {
-    let (periods, name) = (periods(run), run.name);
+    let periods = periods(run);
+    let name = run.name;
     let (before, lately) = periods.split_at(periods.len().checked_sub(STREAK)?);
-    let (usual, quickest) = (median(before.iter().copied())?, *lately.iter().min()?);
+    let usual = median(before.iter().copied())?;
+    let quickest = *lately.iter().min()?;
     (before.len() >= STREAK && quickest >= (usual * SLOWER).max(usual + LATE)).then(|| {
         let text = format!("run {name} has slowed: a round takes {quickest}, and took {usual}");
         let remedy = format!(

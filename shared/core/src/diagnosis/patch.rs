@@ -92,23 +92,29 @@ impl NodeInfo {
             &mut self.store_age,
         ];
         let ages = always.into_iter().chain(&mut self.summary_age);
-        (ages.chain(&mut self.silent_for)).for_each(|age| *age = *age + by);
+        for age in ages.chain(&mut self.silent_for) {
+            *age = *age + by;
+        }
     }
 
     /// Applies the patch of this node.
     fn take_on(&mut self, NodePatch { mut node, parts }: NodePatch) {
-        (self.state, self.reason) = (node.state, node.reason);
-        (self.silent_for, self.incarnation) = (node.silent_for, node.incarnation);
+        self.state = node.state;
+        self.reason = node.reason;
+        self.silent_for = node.silent_for;
+        self.incarnation = node.incarnation;
         for part in parts {
             match part {
                 Part::Summary => {
-                    (self.summary, self.summary_age) = (node.summary.take(), node.summary_age);
+                    self.summary = node.summary.take();
+                    self.summary_age = node.summary_age;
                     self.throughput = take(&mut node.throughput);
                 }
                 Part::Members => {
-                    (self.averaging, self.sharing) =
-                        (take(&mut node.averaging), take(&mut node.sharing));
-                    (self.averaging_age, self.sharing_age) = (node.averaging_age, node.sharing_age);
+                    self.averaging = take(&mut node.averaging);
+                    self.sharing = take(&mut node.sharing);
+                    self.averaging_age = node.averaging_age;
+                    self.sharing_age = node.sharing_age;
                 }
                 Part::Jobs => self.jobs = take(&mut node.jobs),
                 Part::Training => self.training = take(&mut node.training),

@@ -16,7 +16,8 @@ pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
         findings.extend(unserved(&model));
         findings.extend(fallbacks(cluster, &model));
         findings.extend(model.endpoints.iter().filter_map(|(node, endpoint)| {
-            let (name, cause) = (model.name, endpoint.trouble.as_ref()?);
+            let name = model.name;
+            let cause = endpoint.trouble.as_ref()?;
             let text = format!("the endpoint of {name} is closed: {cause}");
             let remedy = "free that port, and run `zwerm serve http` again".to_owned();
             let id = format!("endpoint:{name}:{node}");
@@ -41,7 +42,8 @@ pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
 }
 
 fn failing(model: &ServedModel) -> Option<Finding> {
-    let (name, (node, trouble)) = (model.name, model.failing.first()?);
+    let name = model.name;
+    let (node, trouble) = model.failing.first()?;
     let nodes = model.failing.iter().map(|(node, _)| (*node).clone());
     let text = format!(
         "requests for {name} fail on {}: {}",
@@ -66,7 +68,8 @@ fn fallbacks(cluster: &ClusterState, model: &ServedModel) -> Vec<Finding> {
     for node in cluster.live() {
         let own = node.serving.fallbacks.iter();
         for fallback in own.filter(|fallback| fallback.model == *model.name) {
-            let (name, worker) = (&node.name, &fallback.worker);
+            let name = &node.name;
+            let worker = &fallback.worker;
             let text = format!(
                 "{name}/{worker} serves {} more slowly: {}",
                 model.name,
@@ -94,7 +97,8 @@ fn warning(
 
 /// The finding for blocks that have no server. It is grave if the model was complete before.
 fn holes(model: &ServedModel) -> Option<Finding> {
-    let (name, holes) = (model.name, model.holes());
+    let name = model.name;
+    let holes = model.holes();
     let concerned = || {
         let touches = |server: &&Server| {
             let spans = server.target.into_iter().chain(server.span);
@@ -143,13 +147,11 @@ fn holes(model: &ServedModel) -> Option<Finding> {
 
 /// The finding for an endpoint whose model has no server at all.
 fn unserved(model: &ServedModel) -> Option<Finding> {
-    let ((node, _), name) = (
-        model
-            .endpoints
-            .first()
-            .filter(|_| model.servers.is_empty())?,
-        shell_word(model.name.as_str()),
-    );
+    let (node, _) = model
+        .endpoints
+        .first()
+        .filter(|_| model.servers.is_empty())?;
+    let name = shell_word(model.name.as_str());
     let text = format!(
         "{node} has an endpoint for {}, which has no server",
         model.name
@@ -171,7 +173,8 @@ fn unserved(model: &ServedModel) -> Option<Finding> {
 
 /// The finding for a server that has failed, is frozen or is restarting.
 fn trouble(server: &Server) -> Option<Finding> {
-    let (label, model) = (server.label(), &server.model);
+    let label = server.label();
+    let model = &server.model;
     let remedy = match server.state {
         ServerState::Failed => server.hint.clone().unwrap_or(format!(
             "`zwerm serve start` tries again, and `zwerm serve stop {} --nodes {}` gives it up",
@@ -183,10 +186,8 @@ fn trouble(server: &Server) -> Option<Finding> {
         }
         _ => return None,
     };
-    let (id, nodes) = (
-        format!("server:{model}:{label}"),
-        vec![server.node().clone()],
-    );
+    let id = format!("server:{model}:{label}");
+    let nodes = vec![server.node().clone()];
     let text = format!("{label}, a server of {model}, is {}", server.describe());
     let give_up = (server.state == ServerState::Failed)
         .then(|| Remedy::StopServing(model.clone(), server.node().clone()));
@@ -200,8 +201,10 @@ fn waiting(model: &ServedModel) -> Option<Finding> {
             .iter()
             .filter(|r| r.ending.is_none() && r.waited >= LONG_WAIT)
     };
-    let (name, longest) = (model.name, slow().max_by_key(|request| request.waited)?);
-    let (number, wait) = (count(slow().count(), "request"), longest.wait.as_ref()?);
+    let name = model.name;
+    let longest = slow().max_by_key(|request| request.waited)?;
+    let number = count(slow().count(), "request");
+    let wait = longest.wait.as_ref()?;
     let text = format!(
         "{name} has {number} waiting, up to {} for {wait}",
         longest.waited

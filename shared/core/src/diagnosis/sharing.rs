@@ -25,7 +25,8 @@ fn finding<'a>(
     remedy: String,
 ) -> Finding {
     let nodes: BTreeSet<_> = members.into_iter().map(MemberName::node).collect();
-    let (name, text) = (run.name, format!("run {}: {text}", run.name));
+    let name = run.name;
+    let text = format!("run {}: {text}", run.name);
     Finding::new(format!("{id}:{name}"), kind, text, remedy)
         .in_run(name)
         .offering([Remedy::ShowGraph(name.clone())])

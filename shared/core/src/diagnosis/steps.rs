@@ -29,7 +29,8 @@ fn retrying(run: &Run) -> Option<Finding> {
         .steps()
         .filter(|step| step.retries >= MANY_RETRIES)
         .max_by_key(|step| step.retries)?;
-    let (name, fault) = (run.name, step.last_fault.as_ref()?);
+    let name = run.name;
+    let fault = step.last_fault.as_ref()?;
     let text = format!(
         "run {name} has failed {} attempts in {}: {}",
         step.retries, step.elapsed, fault.text
@@ -63,7 +64,8 @@ fn long_wait(cluster: &ClusterState, run: &Run) -> Option<Finding> {
     let has_root = |step: &StepStatus| step.waiting_for.iter().any(is_root);
     let &(step, wait) =
         (waits.iter()).max_by_key(|(step, wait)| (is_own(wait), has_root(step), wait.seconds))?;
-    let (name, waited) = (run.name, wait.seconds);
+    let name = run.name;
+    let waited = wait.seconds;
     // A member that said when it would be ready is not late before then.
     let early = (waits.iter()).any(|(step, _)| step.scheduled_in > Some(Duration::ZERO));
     let severity = match waited {
@@ -152,10 +154,8 @@ fn describe(
 ) -> (String, String) {
     let nodes = BTreeSet::from_iter(who.iter().map(|member| member.node()));
     let is_loading = |m: &RunMember| m.is_catching_up() && who.contains(&&m.status.name);
-    let (named, flag) = (
-        list(who),
-        format!("--run {}", shell_word(run.name.as_str())),
-    );
+    let named = list(who);
+    let flag = format!("--run {}", shell_word(run.name.as_str()));
     let text = wait.text.clone();
     let cancel = match are_hung(cluster, run, wait, who) && run.goes_on_without(who) {
         true => {
@@ -217,7 +217,8 @@ fn describe(
 /// The finding for a member that is frozen or evicted, and that its run therefore does not wait
 /// for.
 fn set_aside(run: &Run, member: &RunMember) -> Option<Finding> {
-    let (name, goes_on) = (&member.status.name, run.goes_on_without(&[]));
+    let name = &member.status.name;
+    let goes_on = run.goes_on_without(&[]);
     let eviction = member.node.member_log.eviction(run.name, name);
     let (kind, severity, state, remedy) = match eviction {
         Some(eviction) => (
@@ -246,12 +247,14 @@ fn set_aside(run: &Run, member: &RunMember) -> Option<Finding> {
 }
 
 fn behind(member: &RunMember) -> Option<Finding> {
-    let (name, run) = (&member.status.name, &member.status.run);
+    let name = &member.status.name;
+    let run = &member.status.run;
     member.status.behind.then(|| {
         let text =
             format!("{name} could not learn how a round of run {run} ended, and may be behind");
         let remedy = "its next round brings it level with the others";
-        let (id, kind) = (format!("behind:{run}:{name}"), FindingKind::MemberBehind);
+        let id = format!("behind:{run}:{name}");
+        let kind = FindingKind::MemberBehind;
         Finding::new(id, kind, text, remedy)
             .in_run(run)
             .on([name.node()])

@@ -156,28 +156,24 @@ pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
 }
 
 fn findings_of(store: &StoreInfo) -> Vec<Finding> {
-    let (spec, mut findings) = (&store.record.spec, Vec::new());
-    let (name, home) = (&spec.name, &spec.home);
+    let spec = &store.record.spec;
+    let mut findings = Vec::new();
+    let name = &spec.name;
+    let home = &spec.home;
     let mut add =
         |about: &str, (kind, severity), nodes: &[NodeName], text: String, remedy: String| {
-            let (id, text) = (
-                format!("store:{name}:{about}"),
-                format!("store {name} {text}"),
-            );
+            let id = format!("store:{name}:{about}");
+            let text = format!("store {name} {text}");
             let facts = store.contents().map(|contents| {
-                let (keys, clients) = (
-                    count(contents.keys, "key"),
-                    count(contents.clients, "client"),
-                );
+                let keys = count(contents.keys, "key");
+                let clients = count(contents.clients, "client");
                 format!(
                     "it has {keys} and {clients}, of which {} wait",
                     contents.waiting
                 )
             });
-            let (reset, close) = (
-                Remedy::ResetStore(name.clone()),
-                Remedy::CloseStore(name.clone()),
-            );
+            let reset = Remedy::ResetStore(name.clone());
+            let close = Remedy::CloseStore(name.clone());
             let actions = match (about, store.trouble()) {
                 (_, None) => vec![Remedy::ShowStore(name.clone())],
                 ("home", _) if !store.is_home_down => vec![reset, close],
@@ -220,10 +216,8 @@ fn findings_of(store: &StoreInfo) -> Vec<Finding> {
         let (Some(status), node) = (endpoint.status, &endpoint.node.name) else {
             continue;
         };
-        let (there, unavailable) = (
-            std::slice::from_ref(node),
-            (FindingKind::StoreUnavailable, Severity::Warning),
-        );
+        let there = std::slice::from_ref(node);
+        let unavailable = (FindingKind::StoreUnavailable, Severity::Warning);
         if let Some(fault) = status.fault.as_ref().filter(|_| endpoint.address.is_none()) {
             add(
                 node.as_str(),

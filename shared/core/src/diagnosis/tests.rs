@@ -36,7 +36,8 @@ fn only(cluster: &Value) -> Finding {
 fn timed(own: &[f64]) -> Value {
     let mut cluster = cluster_of(3);
     for index in 0..3 {
-        let (name, node) = (format!("n{index}"), &mut cluster["nodes"][index]);
+        let name = format!("n{index}");
+        let node = &mut cluster["nodes"][index];
         let timing = |(round, late): (usize, &f64)| match index {
             2 => json!([round, late, 0.0, 0.1]),
             _ => json!([round, 1.0, late - 1.0, 0.1]),
@@ -88,7 +89,9 @@ fn a_run_is_held_against_its_own_past() {
     let mut cluster = timed(&[1.0; 12]);
     assert_eq!(findings(&cluster), []);
     for node in cluster["nodes"].as_array_mut().unwrap() {
-        (8..12).for_each(|round| node["logbook"]["timed"][0]["laps"][round][1] = json!(2.5));
+        for round in 8..12 {
+            node["logbook"]["timed"][0]["laps"][round][1] = json!(2.5);
+        }
     }
     assert_eq!(
         only(&cluster).text,
@@ -130,7 +133,9 @@ fn a_probe_that_failed_is_no_slow_link() {
 #[test]
 fn a_rack_that_is_down_is_one_finding() {
     let mut cluster = cluster_of(9);
-    (3..9).for_each(|index| cluster["nodes"][index]["state"] = json!("down"));
+    for index in 3..9 {
+        cluster["nodes"][index]["state"] = json!("down");
+    }
     assert_eq!(only(&cluster).nodes.len(), 6);
 }
 
@@ -234,7 +239,8 @@ fn a_patch_replaces_its_parts_and_ages_the_rest() {
     .unwrap();
     cluster.apply(patch);
     let facts = cluster.nodes.iter().map(|node| {
-        let (silence, age) = (node.silent_for.unwrap(), node.summary_age.unwrap());
+        let silence = node.silent_for.unwrap();
+        let age = node.summary_age.unwrap();
         format!(
             "{} {silence} {age} {}",
             node.state.as_str(),

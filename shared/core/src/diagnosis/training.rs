@@ -36,7 +36,9 @@ pub fn describe_loading(loading: Option<&Loading>) -> String {
 }
 
 fn catching_up(member: &RunMember) -> Option<Finding> {
-    let (name, run, loading) = (&member.status.name, &member.status.run, member.loading());
+    let name = &member.status.name;
+    let run = &member.status.run;
+    let loading = member.loading();
     let stuck = loading.is_some_and(|loading| loading.trouble.is_some() && loading.total.is_none());
     member.is_catching_up().then(|| {
         let text = format!(
@@ -52,7 +54,8 @@ fn catching_up(member: &RunMember) -> Option<Finding> {
         } else {
             Severity::Note
         };
-        let (id, kind) = (format!("catching_up:{run}:{name}"), FindingKind::CatchingUp);
+        let id = format!("catching_up:{run}:{name}");
+        let kind = FindingKind::CatchingUp;
         Finding::new(id, kind, text, remedy)
             .rated(severity)
             .offering([Remedy::ShowTraining(run.clone())])
@@ -65,7 +68,8 @@ fn left_out(node: &NodeInfo) -> impl Iterator<Item = Finding> {
     let incidents = node.member_log.incidents.iter();
     let left_out = incidents.filter(|incident| incident.kind == IncidentKind::LeftOut);
     left_out.filter_map(|incident| {
-        let (run, ago) = (&incident.run, node.uptime() - incident.at);
+        let run = &incident.run;
+        let ago = node.uptime() - incident.at;
         let finding = Finding::new(
             format!("left_out:{run}:{}", incident.member),
             FindingKind::ContributionLeftOut,
@@ -77,7 +81,8 @@ fn left_out(node: &NodeInfo) -> impl Iterator<Item = Finding> {
 }
 
 fn failing_worker(node: &NodeInfo, trainer: &Builtin) -> Option<Finding> {
-    let (name, run) = (&node.name, &trainer.run);
+    let name = &node.name;
+    let run = &trainer.run;
     let verb = match trainer.state {
         BuiltinState::Restarting => "is being restarted",
         BuiltinState::Failed => "has failed",
@@ -101,8 +106,10 @@ fn failing_worker(node: &NodeInfo, trainer: &Builtin) -> Option<Finding> {
 }
 
 fn unusable_gpu(node: &NodeInfo) -> Option<Finding> {
-    let (name, devices) = (&node.name, node.training.devices.as_ref()?);
-    let (usable, trouble) = (list(&devices.usable), devices.trouble.as_ref()?);
+    let name = &node.name;
+    let devices = node.training.devices.as_ref()?;
+    let usable = list(&devices.usable);
+    let trouble = devices.trouble.as_ref()?;
     let text = format!("{name} has a GPU that it cannot use, and works on {usable}: {trouble}");
     let remedy = "see to that GPU; `zwerm doctor` checks it again";
     Some(

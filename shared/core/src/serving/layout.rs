@@ -51,7 +51,8 @@ impl PlacementInput {
 
     fn placed(&self, chosen: impl Fn(&ServerSpec) -> bool) -> Vec<Placed> {
         let place = |spec: &ServerSpec| {
-            let (span, speed) = (spec.target?, spec.speed);
+            let span = spec.target?;
+            let speed = spec.speed;
             let throughput = speed.throughput(span.len());
             Some(Placed { span, throughput })
         };
@@ -85,7 +86,8 @@ impl PlacementInput {
     /// Gives a span to each server that has none, and moves no other.
     fn place_joiners(&self) -> Proposal {
         let joiners = self.indices(|spec| spec.target.is_none());
-        let (base, pieces) = (&self.capacities(|_| true), &self.pieces(&joiners));
+        let base = &self.capacities(|_| true);
+        let pieces = &self.pieces(&joiners);
         let starts = match self.policy {
             Policy::Planner => Problem { base, pieces }.join(),
             Policy::Petals => Problem { base, pieces }.fill_weakest(),
@@ -99,10 +101,8 @@ impl PlacementInput {
 
     /// Moves the first server that Petals' rule would move.
     fn move_as_petals(&self, eager: bool) -> Option<Proposal> {
-        let (placed, now) = (
-            self.placed(|_| true),
-            min_capacity(&self.capacities(|_| true)),
-        );
+        let placed = self.placed(|_| true);
+        let now = min_capacity(&self.capacities(|_| true));
         let quality = if eager { 1.0 } else { self.quality };
         let wanted_move = |index: usize| {
             let start = petals::should_move(self.blocks, &placed, index, quality)?;
@@ -119,14 +119,16 @@ impl PlacementInput {
 
     /// Plans the best layout, and moves towards it if the present one is not good enough.
     fn replan(&self, eager: bool) -> Option<Proposal> {
-        let (free, capacities) = (self.indices(|s| !s.pinned), self.capacities(|_| true));
+        let free = self.indices(|s| !s.pinned);
+        let capacities = self.capacities(|_| true);
         let base = &self.capacities(|spec| spec.pinned);
         let (pieces, best) = self.fitting_plan(base, &free)?;
         let problem = Problem {
             base,
             pieces: &pieces,
         };
-        let (now, possible) = (min_capacity(&capacities), problem.bottleneck(&best));
+        let now = min_capacity(&capacities);
+        let possible = problem.bottleneck(&best);
         let spans: Vec<_> = free.iter().filter_map(|&i| self.specs[i].target).collect();
         let has_grown = |(span, &index): (&Blocks, &usize)| span.len() > self.specs[index].length;
         let can_shrink = pieces == self.pieces(&free) && spans.iter().zip(&free).any(has_grown);
@@ -157,10 +159,8 @@ impl PlacementInput {
     /// The best layout with no hole. Spans grow beyond their intended length only as far as that
     /// needs.
     fn fitting_plan(&self, base: &[f64], free: &[usize]) -> Option<(Vec<Piece>, Vec<usize>)> {
-        let (mut pieces, holes) = (
-            self.pieces(free),
-            base.iter().filter(|&&c| c == 0.0).count(),
-        );
+        let mut pieces = self.pieces(free);
+        let holes = base.iter().filter(|&&c| c == 0.0).count();
         loop {
             let problem = Problem {
                 base,

@@ -49,7 +49,8 @@ pub fn best_window(capacities: &[f64], length: usize) -> usize {
 
 /// Where `servers[own]` should move to, if anywhere.
 pub fn should_move(blocks: usize, servers: &[Placed], own: usize, quality: f64) -> Option<usize> {
-    let (mut capacities, mut servers) = (capacities(blocks, servers), servers.to_vec());
+    let mut capacities = capacities(blocks, servers);
+    let mut servers = servers.to_vec();
     let before = min_capacity(&capacities);
     let Placed { span, throughput } = servers[own];
     let mut without = capacities.clone();

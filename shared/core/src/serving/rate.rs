@@ -16,7 +16,8 @@ pub struct Rate {
 
 impl Rate {
     pub fn add(&mut self, now: Moment, amount: f64) {
-        (self.rate, self.at) = (self.at(now) + amount / MEMORY, now);
+        self.rate = self.at(now) + amount / MEMORY;
+        self.at = now;
     }
 
     pub fn at(&self, now: Moment) -> f64 {

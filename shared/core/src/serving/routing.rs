@@ -136,14 +136,17 @@ fn quickest(
             };
             let handover = HANDOVER + server.speed.network.map_or(0.0, f64::recip);
             // A chain may come back to a server, whose cache must then hold both hops.
-            let (mut room, mut end, mut last) = (fits(server), block, before);
+            let mut room = fits(server);
+            let mut end = block;
+            let mut last = before;
             while let Some((hop, way)) = last.and_then(|i| Some((spans[i].0, arrivals[end][i]?))) {
                 room = room.saturating_sub(if hop.id == server.id {
                     end - way.since
                 } else {
                     0
                 });
-                (end, last) = (way.since, way.before);
+                end = way.since;
+                last = way.before;
             }
             let reach = (span.end.min(need.blocks.end) - block).min(room);
             for length in 1..=reach {
@@ -159,17 +162,20 @@ fn quickest(
             }
         }
     }
-    let (mut end, mut hops) = (need.blocks.end, Vec::new());
+    let mut end = need.blocks.end;
+    let mut hops = Vec::new();
     let (_, mut last) = nearest(&arrivals[end], need.to, None)?;
     while let Some(index) = last {
-        let (Arrival { since, before, .. }, server) = (arrivals[end][index]?, spans[index].0);
+        let Arrival { since, before, .. } = arrivals[end][index]?;
+        let server = spans[index].0;
         hops.push(Hop {
             server: server.id.clone(),
             label: server.label(),
             blocks: Blocks { start: since, end },
             seconds: None,
         });
-        (end, last) = (since, before);
+        end = since;
+        last = before;
     }
     hops.reverse();
     Some(hops)

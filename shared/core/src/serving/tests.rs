@@ -10,7 +10,8 @@ use crate::cluster::{Duration, Moment, NodeName, StableRng};
 const BLOCKS: usize = 30;
 
 fn server(node: usize, length: usize, compute: f64) -> Server {
-    let (id, model) = (format!("n{node}:1:1").parse(), "m".parse());
+    let id = format!("n{node}:1:1").parse();
+    let model = "m".parse();
     Server {
         state: ServerState::Joining,
         shape: Some(Shape {
@@ -44,7 +45,8 @@ fn online(node: usize, span: &str, compute: f64) -> Server {
 
 /// Five minutes in which each order is taken two seconds late. Returns them all.
 fn obey(servers: &mut [Server]) -> Vec<Assignment> {
-    let (mut placement, mut taken) = (Placement::default(), Vec::new());
+    let mut placement = Placement::default();
+    let mut taken = Vec::new();
     for second in 0..300 {
         let assignments = placement.review(Moment::START + Duration::from_secs(second), servers);
         for assignment in assignments.into_iter().filter(|_| second % 3 == 2) {
@@ -53,8 +55,10 @@ fn obey(servers: &mut [Server]) -> Vec<Assignment> {
                 .find(|s| s.id == assignment.server)
                 .unwrap();
             assert!(server.assignments == assignment.after && assignment.span.len() <= server.room);
-            (server.span, server.target) = (Some(assignment.span), Some(assignment.span));
-            (server.state, server.assignments) = (ServerState::Online, server.assignments + 1);
+            server.span = Some(assignment.span);
+            server.target = Some(assignment.span);
+            server.state = ServerState::Online;
+            server.assignments = server.assignments + 1;
             taken.push(assignment);
         }
     }
@@ -230,7 +234,8 @@ fn a_route_follows_compute_latency_and_free_cache() {
 #[test]
 fn with_no_route_the_cause_is_named() {
     let mut servers = [online(0, "0:10", 1.0), online(1, "10:30", 1.0)];
-    let (n1, hole) = (vec!["n1".to_owned()], vec![Blocks::at(10, 20)]);
+    let n1 = vec!["n1".to_owned()];
+    let hole = vec![Blocks::at(10, 20)];
     assert_eq!(chain(&servers, 60, ""), Err(Obstacle::TooLong(n1.clone())));
     servers[1].cache_used = 900;
     assert_eq!(chain(&servers, 10, ""), Err(Obstacle::Full(n1.clone())));

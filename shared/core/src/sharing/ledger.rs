@@ -193,7 +193,8 @@ impl Ledger {
     /// What to tell `peer`: the attempts whose slots are held for it, and the flows claimed in
     /// them.
     pub fn statement(&self, peer: TrainerToken) -> (Vec<u64>, Vec<FlowClaim>) {
-        let (mut holds, mut claims) = (Vec::new(), Vec::new());
+        let mut holds = Vec::new();
+        let mut claims = Vec::new();
         for (hold, account) in self.accounts().filter(|(_, a)| a.peer.token == peer) {
             holds.push(hold.attempt);
             claims.extend(account.entries.iter().map(|entry| FlowClaim {

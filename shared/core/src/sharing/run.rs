@@ -126,7 +126,9 @@ impl Run {
     /// Does whatever is due, for the run and for each member.
     pub fn advance(&mut self, shared: &mut AgentState) {
         let ids: Vec<_> = self.members.keys().cloned().collect();
-        ids.iter().for_each(|id| self.review_info(shared.now, id));
+        for id in &ids {
+            self.review_info(shared.now, id);
+        }
         let before = (self.is_stale || !self.info.started).then(|| self.info.clone());
         if std::mem::take(&mut self.is_stale) {
             self.update_membership(shared);
@@ -151,7 +153,8 @@ impl Run {
 
     pub fn status(&self, shared: &AgentState) -> RunStatus {
         let (version, from) = self.agreed.unwrap_or_default();
-        let (now, room) = (shared.now, self.topology.1.room());
+        let now = shared.now;
+        let room = self.topology.1.room();
         let status = |member: &Member| member.status(now, &shared.config, &self.membership, room);
         RunStatus {
             run: self.info.run.clone(),
@@ -202,7 +205,8 @@ impl Run {
     /// Finds a member without a rank that has lost its vertex, or has none in the graph, and moves
     /// it to a free one. Returns whether there was such a member.
     fn move_a_member(&mut self) -> bool {
-        let (membership, room) = (&self.membership, self.topology.1.room());
+        let membership = &self.membership;
+        let room = self.topology.1.room();
         let free = membership.free_vertex();
         let must_move = |info: &&mut MemberInfo| {
             let is_out = membership.occupants.get(&info.occupant.vertex) != Some(&info.occupant);
@@ -212,7 +216,8 @@ impl Run {
         };
         let mut infos = self.members.values_mut().map(|member| &mut member.info);
         let moved = infos.find(must_move).map(|info| {
-            (info.occupant.vertex, info.claim) = (free, membership.next_claim(free));
+            info.occupant.vertex = free;
+            info.claim = membership.next_claim(free);
         });
         moved.is_some()
     }
@@ -241,7 +246,8 @@ impl Run {
 
     /// What the first round must still wait for.
     fn missing_for_start(&self, shared: &AgentState) -> Option<String> {
-        let (topology, have) = (&self.topology.1, self.arrived.len());
+        let topology = &self.topology.1;
+        let have = self.arrived.len();
         let quiet = shared.now - self.last_arrival;
         let least = self
             .members
@@ -281,7 +287,8 @@ impl Run {
 
     /// Decides the pending epochs, and logs a change of graph.
     fn decide(&mut self, shared: &mut AgentState) {
-        let (directory, run) = (&shared.directory, &self.info.run);
+        let directory = &shared.directory;
+        let run = &self.info.run;
         let promises = |node: &_| directory.info(node, run).map_or(&[][..], |c| &c.promises);
         if !self.epochs.decide(shared.now, &shared.node.name, promises) {
             return;
@@ -297,7 +304,8 @@ impl Run {
         }
         let first = epoch.occupants.values().next();
         if epoch.from > 1 && first.is_some_and(|occupant| occupant.id.node == shared.node) {
-            let (from, topology) = (epoch.from, &epoch.topology);
+            let from = epoch.from;
+            let topology = &epoch.topology;
             let members = count(epoch.occupants.len(), "member");
             shared.out.push_back(Output::Event {
                 level: Level::Info,

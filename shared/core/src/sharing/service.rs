@@ -215,10 +215,11 @@ impl Sharing {
     }
 
     pub fn tick(&mut self, now: Moment) {
-        (self.ticked, self.shared.now) = (now, now);
-        self.runs
-            .values_mut()
-            .for_each(|run| run.advance(&mut self.shared));
+        self.ticked = now;
+        self.shared.now = now;
+        for run in self.runs.values_mut() {
+            run.advance(&mut self.shared);
+        }
     }
 
     // Outputs and queries.

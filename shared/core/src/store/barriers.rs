@@ -74,9 +74,9 @@ impl Barriers {
     }
 
     pub fn forget_key(&mut self, key: &Blob) {
-        self.cohorts
-            .iter_mut()
-            .for_each(|cohort| cohort.keys.retain(|own| own != key));
+        for cohort in &mut self.cohorts {
+            cohort.keys.retain(|own| own != key);
+        }
     }
 
     /// Remembers that `members` have passed the barrier `key` together.
@@ -141,7 +141,9 @@ impl Store {
                     .collect()
             }
         };
-        passing.iter().for_each(|client| self.release(client));
+        for client in &passing {
+            self.release(client);
+        }
         if size > 1 && passing.len() as i64 == size {
             self.barriers.note(key, passing);
         }

@@ -83,7 +83,8 @@ impl Store {
             link.epoch == epoch && confirmed <= link.applied && link.unheard.can_resume(heard)
         };
         if let Some(link) = self.links.get_mut(node).filter(goes_on) {
-            (link.detached_at, link.backlog) = (None, taken);
+            link.detached_at = None;
+            link.backlog = taken;
             return self.release_cupy_barrier();
         }
         self.forget(now, node);
@@ -106,9 +107,9 @@ impl Store {
     }
 
     pub(super) fn restart(&mut self, now: Duration) {
-        self.links
-            .values_mut()
-            .for_each(|link| link.detached_at = Some(now));
+        for link in self.links.values_mut() {
+            link.detached_at = Some(now);
+        }
         self.forget(now, &self.spec.home.clone());
         self.local.clear();
     }
@@ -156,7 +157,9 @@ impl Store {
             .filter(|(_, link)| is_lost(link))
             .map(|(node, _)| node.clone())
             .collect();
-        lost.iter().for_each(|node| self.forget(now, node));
+        for node in &lost {
+            self.forget(now, node);
+        }
         !lost.is_empty()
     }
 
@@ -168,7 +171,9 @@ impl Store {
             .filter(|id| id.0 == *node)
             .cloned()
             .collect();
-        clients.iter().for_each(|client| self.cut_off(now, client));
+        for client in &clients {
+            self.cut_off(now, client);
+        }
         self.links.remove(node);
     }
 }

@@ -210,7 +210,8 @@ impl Store {
             }
             Request::Pop { key } => {
                 self.take_wake(client);
-                let (length, value) = (self.table.queue_length(key) as i64, self.table.pop(key));
+                let length = self.table.queue_length(key) as i64;
+                let value = self.table.pop(key);
                 (Some(Reply::Popped { length, value }), true)
             }
             Request::Wait { keys } => match self.wait(now, client, keys)? {
@@ -227,9 +228,9 @@ impl Store {
             Request::Gather => self.gather(now, client).map(|()| (None, true))?,
             question => (Some(self.answer(question)?), false),
         };
-        reply
-            .into_iter()
-            .for_each(|reply| self.reply(client, reply));
+        if let Some(reply) = reply {
+            self.reply(client, reply);
+        }
         Ok(has_changed)
     }
 
@@ -417,7 +418,8 @@ impl Store {
                 "the store was reset while it waited at a barrier".to_owned(),
             );
         }
-        (self.table, self.barriers, self.leftover_used) =
-            (Table::new(self.spec.memory), Barriers::default(), None);
+        self.table = Table::new(self.spec.memory);
+        self.barriers = Barriers::default();
+        self.leftover_used = None;
     }
 }

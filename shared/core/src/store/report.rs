@@ -63,10 +63,9 @@ impl Store {
         });
         let mut groups = BTreeMap::<&Goal, Vec<&Wait>>::new();
         for wait in self.waits.all() {
-            wait.goals
-                .iter()
-                .take(KEYS_OF_A_WAIT)
-                .for_each(|goal| groups.entry(goal).or_default().push(wait));
+            for goal in wait.goals.iter().take(KEYS_OF_A_WAIT) {
+                groups.entry(goal).or_default().push(wait);
+            }
         }
         let mut groups: Vec<_> = groups.into_iter().collect();
         groups.sort_by_key(|(goal, waits)| (matches!(goal, Goal::Key { .. }), waits[0].since));
@@ -101,7 +100,8 @@ impl Store {
         detail: Detail,
     ) -> WaitGroup {
         let waiter = |wait: &&Wait| {
-            let (client, node) = (self.clients.get(&wait.client)?, wait.client.0.clone());
+            let client = self.clients.get(&wait.client)?;
+            let node = wait.client.0.clone();
             let reachable = self.is_attached(&node);
             Some(Waiter {
                 node,
@@ -121,7 +121,8 @@ impl Store {
             Goal::Barrier { key } => (Awaited::Barrier, Some(key.to_string()), Some(waits[0].size)),
             Goal::Key { key } => (Awaited::Key, Some(key.to_string()), None),
         };
-        let (arrived, absent) = (present.values().sum::<usize>(), self.absent(goal, &waiters));
+        let arrived = present.values().sum::<usize>();
+        let absent = self.absent(goal, &waiters);
 
         // List a node for each client that is known to take part and has not arrived. If those are
         // too few to fill the barrier, the rest may be on any node that has sent no client.

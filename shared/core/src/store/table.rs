@@ -220,7 +220,8 @@ impl Table {
 
     pub fn pop(&mut self, key: &Blob) -> Option<Blob> {
         let queue = self.queues.get_mut(key)?;
-        let (value, era) = (queue.values.pop_front()?, queue.era);
+        let value = queue.values.pop_front()?;
+        let era = queue.era;
         self.bytes -= weight([&value]) as u64;
         if queue.values.is_empty() {
             self.queues.remove(key);

@@ -137,7 +137,9 @@ fn those_who_passed_a_barrier_together_wait_for_one_another_again_and_a_latecome
 #[test]
 fn a_cohort_that_has_lost_a_member_waits_for_another() {
     let mut store = store();
-    (0..3).for_each(|client| drop(ask(&mut store, client, barrier(3))));
+    for client in 0..3 {
+        drop(ask(&mut store, client, barrier(3)));
+    }
     ask(&mut store, 0, barrier(3));
     ask(&mut store, 2, Request::Close);
     assert_eq!(released(&mut store, 1, barrier(3)), NOBODY);
@@ -244,13 +246,11 @@ fn a_waiter_that_has_left_or_is_out_of_reach_does_not_count_for_cupy() {
 
 #[test]
 fn a_request_that_comes_twice_is_applied_once_and_its_reply_is_kept() {
-    let (mut store, add) = (
-        store(),
-        Request::Add {
-            key: key("n"),
-            amount: 1,
-        },
-    );
+    let mut store = store();
+    let add = Request::Add {
+        key: key("n"),
+        amount: 1,
+    };
     attach(&mut store, 1, 0, 0);
     store.apply(Duration::ZERO, &from_n1(0, &[OPEN, add.clone()]));
     store.apply(Duration::ZERO, &from_n1(1, &[add.clone(), add.clone()]));
@@ -317,7 +317,8 @@ fn seen_by_a_newcomer(store: &mut Store, names: &[&str]) -> Vec<bool> {
 #[test]
 fn the_next_job_sees_only_what_the_operator_set_between_jobs() {
     let by_operator = |store: &mut Store, name| {
-        let (key, value) = (key(name), "1".into());
+        let key = key(name);
+        let value = "1".into();
         store.apply(Duration::ZERO, &Input::Set { key, value });
     };
     let mut store = empty_store();
@@ -325,7 +326,8 @@ fn the_next_job_sees_only_what_the_operator_set_between_jobs() {
     let bytes = store.bytes();
     ask(&mut store, 0, TORCH);
     ask(&mut store, 0, set("address", "old"));
-    let (queue, value) = (key("queue"), "x".into());
+    let queue = key("queue");
+    let value = "x".into();
     ask(&mut store, 0, Request::Push { key: queue, value });
     by_operator(&mut store, "go");
     ask(&mut store, 0, Request::Close);
@@ -396,7 +398,9 @@ fn cupy_keeps_its_keys_through_a_pause() {
 fn the_missing_are_those_connected_and_beyond_them_the_nodes_that_sent_no_one() {
     for (size, missing) in [(4, vec!["n0"]), (5, vec!["n0", "n1", "n2"])] {
         let mut store = store();
-        (0..3).for_each(|client| drop(ask(&mut store, client, barrier(size))));
+        for client in 0..3 {
+            drop(ask(&mut store, client, barrier(size)));
+        }
         let wait_group = &report(&store).wait_groups[0];
         assert_eq!(
             (wait_group.arrived, wait_group.longest()),
@@ -412,10 +416,8 @@ fn the_missing_are_those_connected_and_beyond_them_the_nodes_that_sent_no_one() 
 
 fn any_request() -> impl Strategy<Value = Request> {
     (0..16u8, "[abq]", "[0-9x]{0,300}", 1..4i64).prop_map(|(kind, name, value, number)| {
-        let (key, value) = (
-            key(&name),
-            Blob::from(&value[..value.len().min(number as usize * 100)]),
-        );
+        let key = key(&name);
+        let value = Blob::from(&value[..value.len().min(number as usize * 100)]);
         match kind {
             0 => OPEN,
             1 => TORCH,
@@ -450,11 +452,13 @@ proptest! {
     fn the_inputs_that_it_calls_changes_rebuild_it_whole(
         steps in prop::collection::vec((any::<bool>(), 0..3u64, any_request()), 0..120),
     ) {
-        let (mut live, mut rebuilt) = (empty_store(), empty_store());
+let mut live = empty_store();
+let mut rebuilt = empty_store();
         attach(&mut live, 1, 0, 0);
         attach(&mut rebuilt, 1, 0, 0);
         for (is_local, client, request) in steps {
-            let (client, first) = (ClientNo(client), live.applied(&node("n1")).unwrap());
+let client = ClientNo(client);
+let first = live.applied(&node("n1")).unwrap();
             let input = match is_local {
                 true => Input::Local { client, request },
                 false => Input::Remote { node: node("n1"), first, requests: vec![(client, request)], heard: 0 },

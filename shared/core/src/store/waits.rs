@@ -59,7 +59,9 @@ impl Goal {
 impl From<Vec<Wait>> for Waits {
     fn from(list: Vec<Wait>) -> Self {
         let mut waits = Self::default();
-        list.into_iter().for_each(|wait| waits.insert(wait));
+        for wait in list {
+            waits.insert(wait);
+        }
         waits
     }
 }
@@ -104,7 +106,9 @@ impl Waits {
             .remove(&ticket)
             .into_iter()
             .flat_map(|wait| wait.goals);
-        goals.for_each(|goal| self.unlist(&goal, ticket));
+        for goal in goals {
+            self.unlist(&goal, ticket);
+        }
         true
     }
 
@@ -137,7 +141,9 @@ impl Waits {
                 released.push(wait.client.clone());
             }
         }
-        released.iter().for_each(|client| _ = self.remove(client));
+        for client in &released {
+            self.remove(client);
+        }
         released
     }
 

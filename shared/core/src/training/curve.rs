@@ -117,7 +117,8 @@ impl Recorder {
                 1.0
             }));
         }
-        let (fresh, since) = (self.fresh.0.plus(new(1.0)), self.fresh.1);
+        let fresh = self.fresh.0.plus(new(1.0));
+        let since = self.fresh.1;
         self.fresh.0 = fresh;
         if now - since >= Self::LATEST_EVERY {
             self.rate = Some((fresh.samples / (now - since).as_secs_f64()) as f32);
@@ -125,7 +126,8 @@ impl Recorder {
             self.fresh = (Sums::default(), now);
         }
         if samples > 0.0 {
-            (self.last, self.took) = (now, took);
+            self.last = now;
+            self.took = took;
         }
     }
 
@@ -194,7 +196,9 @@ pub fn resample(curves: &[(&Curve, Duration, bool)], columns: usize) -> Vec<Samp
     let newest = growing.filter(fresh).max().unwrap_or(newest);
     let sample = |column: usize| {
         let ago = oldest - (oldest - newest) * ((column as f64 + 0.5) / columns as f64);
-        let (mut rate, mut loss, mut weights) = (0.0, 0.0, 0.0);
+        let mut rate = 0.0;
+        let mut loss = 0.0;
+        let mut weights = 0.0;
         for of in drawn.clone().filter(|of| start(of) >= ago) {
             let width = of.0.width.max(NARROWEST).as_secs_f64();
             let Some(point) =
@@ -256,7 +260,8 @@ mod tests {
 
     #[test]
     fn the_rates_of_nodes_add_up_while_each_trains() {
-        let (all_along, late) = (steady(0, 900, 900), steady(450, 900, 900));
+        let all_along = steady(0, 900, 900);
+        let late = steady(450, 900, 900);
         let samples = resample(
             &[
                 (&all_along, Duration::ZERO, true),

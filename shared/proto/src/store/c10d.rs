@@ -189,11 +189,15 @@ pub fn encode(reply: &Reply, to: &mut Vec<u8>) -> Result<Vec<(usize, Blob)>, Str
         Reply::Pong { nonce } => to.extend(nonce.to_le_bytes()),
         Reply::Popped { length, value } => {
             to.extend(length.to_le_bytes());
-            value.iter().for_each(|value| put(to, value));
+            if let Some(value) = value {
+                put(to, value);
+            }
         }
         Reply::Keys { keys } => {
             to.extend((keys.len() as u64).to_le_bytes());
-            keys.iter().for_each(|key| put(to, key));
+            for key in keys {
+                put(to, key);
+            }
         }
         Reply::Refused { cause } => return Err(cause.clone()),
         _ => return Err("the store's reply is not of PyTorch's protocol".to_owned()),

@@ -17,7 +17,8 @@ pub fn may_begin(bytes: &[u8]) -> bool {
 /// it has one.
 pub fn parse(frame: &[u8; FRAME]) -> Result<Request, String> {
     let number = |at: usize| i32::from_le_bytes(std::array::from_fn(|byte| frame[at + byte]));
-    let (action, length) = (number(0), number(4));
+    let action = number(0);
+    let length = number(4);
     let body = usize::try_from(length)
         .ok()
         .and_then(|length| frame[8..].get(..length));

@@ -68,7 +68,9 @@ impl FaultPattern {
         at: Duration,
         lasts: Duration,
     ) -> Vec<(Duration, Fault)> {
-        let (a, b, end) = (1 << one, 1 << other, at + lasts);
+        let a = 1 << one;
+        let b = 1 << other;
+        let end = at + lasts;
         let both_ways = |fault: fn(u32, u32) -> Fault, a, b| {
             vec![(at, fault(a, b)), (at, fault(b, a)), (end, Fault::Heal)]
         };
@@ -109,8 +111,10 @@ impl FaultPattern {
 pub fn chaos(rng: &mut Rng, nodes: usize) -> Vec<(Duration, Fault)> {
     let mut faults = vec![(FAULT_PERIOD, Fault::Heal)];
     for _ in 0..rng.random_range(1..=5) {
-        let (at, lasts) = (up_to(rng, FAULT_PERIOD), up_to(rng, Duration::from_secs(9)));
-        let (pair, side) = (two_of(rng, nodes), rng.random_range(1..1 << nodes));
+        let at = up_to(rng, FAULT_PERIOD);
+        let lasts = up_to(rng, Duration::from_secs(9));
+        let pair = two_of(rng, nodes);
+        let side = rng.random_range(1..1 << nodes);
         match rng.random_range(0..FAULT_PATTERNS.len() + 4) {
             0 => faults.push((at, Fault::Crash(pair.0))),
             1 | 2 => faults.extend([

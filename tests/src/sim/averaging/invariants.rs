@@ -114,7 +114,8 @@ impl Invariants {
         if !exchange.has_tensors(exchange.rank) {
             return Ok(());
         }
-        let (tensors, gather) = (step.tensors.clone(), step.gather.clone());
+        let tensors = step.tensors.clone();
+        let gather = step.gather.clone();
         let contribution = Contribution {
             weight: step.weight,
             tensors,
@@ -308,9 +309,9 @@ fn plain_mean(given: &BTreeMap<MemberName, Contribution>, layout: &Layout) -> Ve
         let mut sums = vec![0f64; chunk.range.len() / chunk.dtype.size()];
         for member in given.values().filter(|member| member.weight > 0.0) {
             let values = chunk.dtype.values(&member.tensors[chunk.range.clone()]);
-            sums.iter_mut()
-                .zip(values)
-                .for_each(|(sum, value)| *sum += member.weight * value);
+            for (sum, value) in sums.iter_mut().zip(values) {
+                *sum += member.weight * value;
+            }
         }
         for sum in sums {
             match chunk.dtype {

@@ -27,7 +27,8 @@ impl Environment {
         let Conditions::Persistent(pattern, (one, other)) = self.scenario.conditions else {
             return Ok(());
         };
-        let (began, nodes) = (self.scenario.faults[0].0, self.scenario.trainers.len());
+        let began = self.scenario.faults[0].0;
+        let nodes = self.scenario.trainers.len();
         let company = match pattern {
             FaultPattern::PairCut | FaultPattern::PairStall => nodes,
             FaultPattern::Split if index == one || index == other => 2,
@@ -42,7 +43,8 @@ impl Environment {
             FaultPattern::Flapping if step.started > began + DAMPED => Duration::ZERO,
             _ => pattern.cost(),
         };
-        let (id, took) = (&step.id, self.now - step.started);
+        let id = &step.id;
+        let took = self.now - step.started;
         require!(
             took <= cost + COMPUTE + ROUND,
             "step {id} took {took} in {pattern:?}"

@@ -107,10 +107,8 @@ impl Scenario {
 
     fn persistent(rng: &mut Rng) -> Self {
         let nodes = rng.random_range(4..=6);
-        let (pattern, pair) = (
-            FAULT_PATTERNS[rng.random_range(0..FAULT_PATTERNS.len())],
-            two_of(rng, nodes),
-        );
+        let pattern = FAULT_PATTERNS[rng.random_range(0..FAULT_PATTERNS.len())];
+        let pair = two_of(rng, nodes);
         let at = Duration::from_secs(3) + up_to(rng, Duration::from_secs(2));
         Self {
             conditions: Conditions::Persistent(pattern, pair),

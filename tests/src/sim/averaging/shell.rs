@@ -99,7 +99,8 @@ impl Environment {
         act: TrainerAction,
     ) -> Result<(), Violation> {
         let refused = |rejection: Rejection| rejection.to_string();
-        let (machine, trainer) = (&mut node.averaging, &mut node.trainers[which]);
+        let machine = &mut node.averaging;
+        let trainer = &mut node.trainers[which];
         let mut next = Vec::new();
         match (act, trainer.member.clone(), &mut trainer.step) {
             (TrainerAction::Attach, None, _) => {
@@ -337,7 +338,8 @@ impl Environment {
         if let Some(Outcome::Done(round)) = &status.outcome {
             trainer.recovered |= step.after_faults;
             trainer.rounds += 1;
-            let (name, parent) = (Some(status.member.clone()), Some(round.attempt.clone()));
+            let name = Some(status.member.clone());
+            let parent = Some(round.attempt.clone());
             self.resume_states.insert(
                 who,
                 Resume {

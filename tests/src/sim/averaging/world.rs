@@ -59,9 +59,9 @@ impl World {
             trace,
         };
         let boots = (0..nodes.len()).map(|index| (Duration::ZERO, Fault::Restart(index)));
-        boots
-            .chain(faults)
-            .for_each(|(at, fault)| env.after(at, Event::Fault(fault)));
+        for (at, fault) in boots.chain(faults) {
+            env.after(at, Event::Fault(fault));
+        }
         Self {
             env,
             nodes,
@@ -100,11 +100,12 @@ impl World {
     /// The largest distance of any value from the mean of all, for [`Conditions::Mixing`].
     pub fn distance_from_the_mean(&self) -> f64 {
         let layout = &self.env.scenario.spec.schema.layout;
-        let (mut sums, mut total) = (vec![0.0; layout.bytes()], 0.0);
+        let mut sums = vec![0.0; layout.bytes()];
+        let mut total = 0.0;
         for (tensors, weight) in self.trainers().filter_map(|trainer| trainer.first.as_ref()) {
-            sums.iter_mut()
-                .zip(values(layout, tensors))
-                .for_each(|(sum, value)| *sum += weight * value);
+            for (sum, value) in sums.iter_mut().zip(values(layout, tensors)) {
+                *sum += weight * value;
+            }
             total += weight;
         }
         let distance = |trainer: &Trainer| {
@@ -198,7 +199,8 @@ impl World {
             }
             Fault::Restart(index) if self.nodes[index].is_none() => {
                 self.incarnations += 1;
-                let (who, trainers) = ((index, self.incarnations), &env.scenario.trainers[index]);
+                let who = (index, self.incarnations);
+                let trainers = &env.scenario.trainers[index];
                 let node = Node::boot(&mut env.rng, env.now, who, trainers, self.rule);
                 env.later(index, &node, Duration::ZERO, Input::Beat(0));
                 for trainer in 0..node.trainers.len() {

@@ -109,7 +109,8 @@ impl World {
             let attachments = &mut self.agents[node].attachments;
             match output {
                 Output::Send(message) => {
-                    let (from, to) = (self.agents[node].id.clone(), self.node_of(&message.to.node));
+                    let from = self.agents[node].id.clone();
+                    let to = self.node_of(&message.to.node);
                     let is_cut = self.cuts.contains(&(node.min(to), node.max(to)));
                     if !is_cut && !self.rng.random_bool(self.loss) {
                         // Without faults, messages stay in order, as on a lane.
@@ -239,8 +240,8 @@ impl World {
             };
             Some((attachment.trainer, side))
         };
-        let (request, [sending, adding]) =
-            (&pull.request, &mut [(); 2].map(|()| Scratch::default()));
+        let request = &pull.request;
+        let [sending, adding] = &mut [(); 2].map(|()| Scratch::default());
         let held = self.agents[source]
             .machine
             .source(&request.source, request.attempt)?;

@@ -39,7 +39,8 @@ impl World {
         self.graphs.push(topology);
         self.coverage.rewirings += 1;
         for node in 0..self.agents.len() {
-            let (latency, version) = (self.latency(), self.graphs.len() as u64);
+            let latency = self.latency();
+            let version = self.graphs.len() as u64;
             self.post(latency, node, Event::Graph(version));
         }
     }
@@ -80,12 +81,15 @@ impl World {
             self.agents[node].is_frozen = false;
             self.post(Duration::ZERO, node, Event::Graph(self.graphs.len() as u64));
         }
-        (0..self.trainers.len()).for_each(|index| self.freeze_trainer(index, false));
+        for index in 0..self.trainers.len() {
+            self.freeze_trainer(index, false);
+        }
     }
 
     fn freeze_trainer(&mut self, index: usize, frozen: bool) {
         let trainer = &mut self.trainers[index];
-        let (node, agent) = (trainer.node, &mut self.agents[trainer.node]);
+        let node = trainer.node;
+        let agent = &mut self.agents[trainer.node];
         if let Some(member) = trainer.member.as_ref().filter(|_| agent.runs()) {
             trainer.is_frozen = frozen;
             agent.machine.trainer_frozen(self.now, member, frozen);
@@ -95,7 +99,8 @@ impl World {
 
     fn kill(&mut self, index: usize) {
         let trainer = &mut self.trainers[index];
-        let (node, agent) = (trainer.node, &mut self.agents[trainer.node]);
+        let node = trainer.node;
+        let agent = &mut self.agents[trainer.node];
         if let Some(member) = trainer.member.as_ref().filter(|_| agent.runs()) {
             trainer.is_dead = true;
             agent.machine.detach(self.now, member);

@@ -16,7 +16,8 @@ const FURTHER_ROUNDS: u64 = 40;
 
 impl World {
     pub fn run(mut self) -> Result<Coverage, String> {
-        let (start, is_calm) = (self.total(), self.rng.random_bool(0.25));
+        let start = self.total();
+        let is_calm = self.rng.random_bool(0.25);
         let deadly = !is_calm && self.rng.random_bool(0.3);
         self.more_rounds(1, Duration::from_secs(10))?;
         if !is_calm {
@@ -39,10 +40,13 @@ impl World {
         }
         if !is_calm {
             self.heal();
-            (self.is_unreliable, self.loss, self.breakage) = (false, 0.0, 0.0);
+            self.is_unreliable = false;
+            self.loss = 0.0;
+            self.breakage = 0.0;
             self.pass(RECOVERY, |_| false)?;
         }
-        let (settled, apart) = (self.rest(5)?, self.distance());
+        let settled = self.rest(5)?;
+        let apart = self.distance();
         let end = self.rest(FURTHER_ROUNDS)?;
         // Top-k does not send a new neighbour what has stopped changing, while other values change.
         if self.method.keeps_the_mean() && self.distance() > 0.999 * apart && apart > 5.0 {
@@ -127,7 +131,9 @@ impl World {
     /// the total.
     fn rest(&mut self, rounds: u64) -> Result<Vec<f64>, String> {
         let last = self.living().map(|t| t.round).max().unwrap_or(0) + rounds;
-        self.trainers.iter_mut().for_each(|t| t.last_round = last);
+        for t in &mut self.trainers {
+            t.last_round = last;
+        }
         // A member that has no neighbour left stays in its round.
         self.more_rounds(rounds + 20, Duration::from_secs(2) * (rounds + 20) as f64)?;
         self.pass(Duration::from_secs(3), |_| false)?;

@@ -95,18 +95,17 @@ impl World {
     /// Attaches, begins a step or follows an instruction. Returns how long until the trainer acts
     /// again.
     fn advance_trainer(&mut self, index: usize, node: usize) -> Result<Duration, String> {
-        let (now, [gives_up, hurries]) = (
-            self.now,
-            [0.002, 0.02].map(|p| self.is_unreliable && self.rng.random_bool(p)),
-        );
-        let (timeout, picky) = (
-            self.up_to(Duration::from_millis(300)),
-            self.is_unreliable && self.rng.random_bool(0.03),
-        );
+        let now = self.now;
+        let [gives_up, hurries] =
+            [0.002, 0.02].map(|p| self.is_unreliable && self.rng.random_bool(p));
+        let timeout = self.up_to(Duration::from_millis(300));
+        let picky = self.is_unreliable && self.rng.random_bool(0.03);
         let compute = self.up_to(self.trainers[index].compute);
-        let (agent, trainer) = (&mut self.agents[node], &mut self.trainers[index]);
+        let agent = &mut self.agents[node];
+        let trainer = &mut self.trainers[index];
         agent.serial += 1;
-        let (serial, machine) = (agent.serial, &mut agent.machine);
+        let serial = agent.serial;
+        let machine = &mut agent.machine;
         let fail = |error| format!("trainer {index} was refused: {error}");
         let Some(member) = trainer.member.clone().filter(|id| id.node == agent.id) else {
             let id = MemberId {
@@ -131,7 +130,9 @@ impl World {
             let mut attachment = Attachment::default();
             attachment.trainer = index;
             agent.attachments.insert(id.clone(), attachment);
-            (trainer.member, trainer.step, trainer.is_packing) = (Some(id), None, false);
+            trainer.member = Some(id);
+            trainer.step = None;
+            trainer.is_packing = false;
             return Ok(POLL);
         };
         let Some(step) = &trainer.step else {
@@ -171,8 +172,9 @@ impl World {
                 trainer.slots[slot] = Dtype::F64.bytes_of(trainer.values.iter().copied());
                 let chosen = picky.then(|| &neighbours[..neighbours.len() / 2]);
                 machine.load(now, &member, attempt, chosen).map_err(fail)?;
-                (trainer.loaded, trainer.saved_state, trainer.offered) =
-                    (attempt, Some(saved_state), (vertex, neighbours));
+                trainer.loaded = attempt;
+                trainer.saved_state = Some(saved_state);
+                trainer.offered = (vertex, neighbours);
                 return Ok(POLL);
             }
             Instruction::Take {
@@ -184,9 +186,11 @@ impl World {
             } => {
                 let before = trainer.values.clone();
                 let flows = Dtype::F64.values(&trainer.sum).filter(|_| has_sum);
-                (trainer.values.iter_mut().zip(flows)).for_each(|(value, flow)| *value += flow);
-                let ((vertex, neighbours), after) =
-                    (trainer.offered.clone(), trainer.values.clone());
+                for (value, flow) in trainer.values.iter_mut().zip(flows) {
+                    *value += flow;
+                }
+                let (vertex, neighbours) = trainer.offered.clone();
+                let after = trainer.values.clone();
                 trainer.history.insert(
                     round,
                     RoundRecord {
@@ -196,8 +200,9 @@ impl World {
                         after,
                     },
                 );
-                (trainer.taken, trainer.round, trainer.saved_state) =
-                    (attempt, round, Some(saved_state));
+                trainer.taken = attempt;
+                trainer.round = round;
+                trainer.saved_state = Some(saved_state);
                 trainer.steps += 1;
                 self.coverage.rounds += 1;
             }

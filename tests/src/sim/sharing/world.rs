@@ -30,7 +30,8 @@ impl World {
     pub fn new(mut rng: Rng, bug: Option<InjectedBug>, trace: bool) -> Self {
         let method = METHODS.choose(&mut rng).unwrap().parse().unwrap();
         let layout = Arc::new(Layout::vector(Dtype::F64, VALUES as u64).unwrap());
-        let (nodes, members) = (rng.random_range(1..=6), rng.random_range(2..=8));
+        let nodes = rng.random_range(1..=6);
+        let members = rng.random_range(2..=8);
         let is_ranked = rng.random_bool(0.7);
         let trainer = |index| Trainer::new(&mut rng, index, index % nodes, is_ranked);
         let mut world = Self {
@@ -149,15 +150,15 @@ impl World {
                 .values_mut()
                 .for_each(|v| v.2 = now);
         }
-        let (now, heard) = (self.now, self.hears(node));
+        let now = self.now;
+        let heard = self.hears(node);
         for other in (0..self.agents.len()).filter(|&other| other != node) {
-            let (is_heard, them) = (self.reaches(node, other), &self.agents[other]);
-            let (id, infos, is_dead, version) = (
-                them.id.clone(),
-                them.machine.infos(),
-                them.is_dead,
-                them.version,
-            );
+            let is_heard = self.reaches(node, other);
+            let them = &self.agents[other];
+            let id = them.id.clone();
+            let infos = them.machine.infos();
+            let is_dead = them.is_dead;
+            let version = them.version;
             let health = &mut self.agents[node].health;
             let entry = health
                 .entry(other)
@@ -168,7 +169,8 @@ impl World {
             } else if is_dead || now - entry.2 >= DOWN_AFTER {
                 entry.1 = NodeState::Down;
             }
-            let (judged, state) = (entry.0.clone(), entry.1);
+            let judged = entry.0.clone();
+            let state = entry.1;
             if before != (judged.clone(), state) {
                 self.log(|| format!("n{node} counts n{other} {}", state.as_str()));
                 let change = HealthChange {
@@ -188,10 +190,8 @@ impl World {
 
     /// Gossips a node's announcements. Of two that cross, the one that was made later stays.
     pub fn gossip_infos(&mut self, node: usize) {
-        let (id, infos) = (
-            self.agents[node].id.clone(),
-            self.agents[node].machine.infos(),
-        );
+        let id = self.agents[node].id.clone();
+        let infos = self.agents[node].machine.infos();
         for other in self.hears(node).into_iter().filter(|&other| other != node) {
             if !self.rng.random_bool(self.loss) {
                 let latency = self.latency();

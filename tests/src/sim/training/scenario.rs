@@ -172,7 +172,8 @@ fn succession(rng: &mut Rng, nodes: usize) -> Vec<(Duration, Fault)> {
 fn pattern(rng: &mut Rng, nodes: usize, kills: bool) -> Vec<(Duration, Fault)> {
     let at = FIRST_FAULT + up_to(rng, FAULT_PERIOD);
     let lasts = Duration::from_millis(200) + up_to(rng, LONG_SPLIT);
-    let ((one, other), side) = (two_of(rng, nodes), rng.random_range(1..(1 << nodes) - 1));
+    let (one, other) = two_of(rng, nodes);
+    let side = rng.random_range(1..(1 << nodes) - 1);
     let (first, then) = match rng.random_range(0..if kills { 13 } else { 8 }) {
         0..3 => (Fault::Split(side), Fault::Heal),
         3 => (Fault::Cut(1 << one, side), Fault::Heal),

@@ -89,7 +89,8 @@ impl Trainer {
     /// now be woken.
     pub fn lose_agent(&mut self) -> bool {
         self.unsure |= self.is_stepping && self.mean_is_whole;
-        (self.member, self.transfer) = (None, None);
+        self.member = None;
+        self.transfer = None;
         std::mem::take(&mut self.is_stepping)
     }
 
@@ -109,7 +110,8 @@ impl Trainer {
     /// Replaces the trainer's state.
     fn take_on(&mut self, state: State) {
         self.unsure &= !state.position.is_later_than(&self.state.position);
-        (self.state, self.follows) = (state, false);
+        self.state = state;
+        self.follows = false;
     }
 }
 
@@ -137,7 +139,8 @@ impl World {
         let (Some(agent), Some(trainer)) = (&mut host.agent, &mut host.trainer) else {
             return Ok(Some(RETRY));
         };
-        let (now, machine) = (agent.clock.read(self.now), &mut agent.averaging);
+        let now = agent.clock.read(self.now);
+        let machine = &mut agent.averaging;
         let Some(member) = trainer.member.clone() else {
             let layout = Layout::vector(Dtype::F64, 1).expect("a valid layout");
             let spec = MemberSpec {
@@ -150,7 +153,8 @@ impl World {
                 ..MemberSpec::new(run_name(), Arc::new(layout))
             };
             let info = machine.attach(now, spec).map_err(|why| why.to_string())?;
-            (trainer.member, trainer.name) = (Some(info.id), Some(info.name));
+            trainer.member = Some(info.id);
+            trainer.name = Some(info.name);
             return Ok(Some(Duration::from_millis(700)));
         };
         let run_view = machine.run_view(&member).map_err(|why| why.to_string())?;
@@ -187,7 +191,8 @@ impl World {
             return Ok(Some(Duration::ZERO));
         }
         trainer.tensors = self.rng.random::<f64>().to_le_bytes();
-        (trainer.is_stepping, trainer.mean_is_whole) = (true, false);
+        trainer.is_stepping = true;
+        trainer.mean_is_whole = false;
         let started = machine.start(now, &member, StepOptions::default());
         started.map(|_| None).map_err(|why| why.to_string())
     }
@@ -197,7 +202,8 @@ impl World {
         if let (Some(agent), Some(trainer)) = (&mut host.agent, &host.trainer)
             && let Some(member) = trainer.member.as_ref().filter(|_| !trainer.is_stepping)
         {
-            let (now, lineage) = (agent.clock.read(self.now), trainer.lineage(self.quorum));
+            let now = agent.clock.read(self.now);
+            let lineage = trainer.lineage(self.quorum);
             (agent.averaging.declare(now, member, lineage)).map_err(|why| why.to_string())?;
         }
         Ok(())
@@ -224,7 +230,8 @@ impl World {
         let Some((state, is_peers)) = sources.iter().find_map(offered) else {
             return Ok(());
         };
-        let (state, coverage) = (state.clone(), &mut self.history.coverage);
+        let state = state.clone();
+        let coverage = &mut self.history.coverage;
         coverage.loads_from_peers += u64::from(is_peers);
         coverage.loads_from_agents += u64::from(!is_peers);
         coverage.set_aside += u64::from(relation == Relation::Diverged);
@@ -281,7 +288,8 @@ impl World {
             .take()
             .ok_or("a round without an exchange")?
             .mean;
-        let (base, mut hasher) = (trainer.state.value, DefaultHasher::new());
+        let base = trainer.state.value;
+        let mut hasher = DefaultHasher::new();
         (base, mean).hash(&mut hasher);
         let state = State {
             position: *round.position.clone().ok_or("a round without a position")?,

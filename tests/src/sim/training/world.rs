@@ -202,7 +202,8 @@ impl World {
             &[],
             commit::rule,
         );
-        let (now, host) = (agent.clock.read(self.now), &mut self.hosts[index]);
+        let now = agent.clock.read(self.now);
+        let host = &mut self.hosts[index];
         agent.averaging.restore_records(now, host.records.clone());
         let beat = Event::Input(index, Some(agent.id.clone()), Input::Beat(0));
         host.agent = Some(agent);

@@ -166,7 +166,9 @@ impl Attempt {
 
     /// Restarts the silence timers after this agent was paused, when it could hear nobody.
     pub fn forgive_silence(&mut self, now: Moment) {
-        self.peers.iter_mut().for_each(|peer| peer.heard = now);
+        for peer in &mut self.peers {
+            peer.heard = now;
+        }
         if let Some(transfer) = &mut self.transfer {
             transfer.moved_at = now;
             self.was_paused = true;
@@ -419,7 +421,8 @@ impl Attempt {
                 Fault::general(FaultKind::Lost, text.to_owned())
             }))),
             Decision::GiveUp => {
-                let (own, lost) = (self.name(self.rank), self.names(|rank| self.is_lost(rank)));
+                let own = self.name(self.rank);
+                let lost = self.names(|rank| self.is_lost(rank));
                 let text = format!(
                     "{own} lost touch with {} and cannot tell whether they committed round {}",
                     list(lost),

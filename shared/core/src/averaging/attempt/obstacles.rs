@@ -56,7 +56,8 @@ impl Attempt {
                         true => self.laggards(transfer),
                         false => stuck.iter().map(|&rank| self.name(rank).clone()).collect(),
                     };
-                    let (own, quiet) = (self.name(self.rank), cx.now - transfer.moved_at);
+                    let own = self.name(self.rank);
+                    let quiet = cx.now - transfer.moved_at;
                     let text = format!(
                         "nothing passed between {own} and {} for {quiet}",
                         list(&blamed)
@@ -107,7 +108,8 @@ impl Attempt {
         // healthy.
         let stuck = self.stuck(transfer);
         for rank in others.filter(|&rank| self.node(rank) != self.node(self.rank)) {
-            let (node, stalled) = (self.node(rank), stalled && stuck.contains(&rank));
+            let node = self.node(rank);
+            let stalled = stalled && stuck.contains(&rank);
             let ban = cx.bans.lane_failed(cx.now, node, stalled);
             cx.log_ban(node, Cut::Lanes, ban);
         }

@@ -14,7 +14,8 @@ impl Attempt {
     /// Takes a peer's report. Returns whether it changed anything that this member may have to act
     /// on.
     pub fn receive(&mut self, now: Moment, report: &Report) -> bool {
-        let (rank, size) = (report.rank, self.peers.len());
+        let rank = report.rank;
+        let size = self.peers.len();
         if rank == self.rank || rank >= size || self.group.participants[rank].ticket != report.from
         {
             return false;
@@ -29,9 +30,9 @@ impl Attempt {
             .or(report.weight.filter(|weight| weight.is_finite()));
         if report.moved > self.peers[rank].moved {
             self.peers[rank].moved = report.moved;
-            self.transfer
-                .iter_mut()
-                .for_each(|transfer| transfer.moved(now));
+            if let Some(transfer) = &mut self.transfer {
+                transfer.moved(now);
+            }
         }
         for &lost in &report.lost {
             if lost < size && self.are_apart(self.rank, lost) {

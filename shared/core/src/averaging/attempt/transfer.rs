@@ -94,10 +94,8 @@ mod tests {
 
     #[test]
     fn the_limit_follows_the_pauses_that_were_seen() {
-        let (at, ceiling) = (
-            |second| Moment::START + Duration::from_secs(second),
-            Duration::from_secs(30),
-        );
+        let at = |second| Moment::START + Duration::from_secs(second);
+        let ceiling = Duration::from_secs(30);
         let mut transfer = Transfer::new(at(0), Traffic::default(), Duration::ZERO);
         assert!(!transfer.has_stalled(at(4), ceiling, true));
         assert!(transfer.has_stalled(at(5), ceiling, true));

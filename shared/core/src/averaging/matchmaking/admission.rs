@@ -32,11 +32,9 @@ impl Matchmaker {
             return false;
         };
         let refusal = |request: &GroupRequest| {
-            let (name, source, own) = (
-                &request.name,
-                leader_state.source(),
-                request.claim()?.lineage,
-            );
+            let name = &request.name;
+            let source = leader_state.source();
+            let own = request.claim()?.lineage;
             let (ours, theirs) = (own.position.round, leader_state.position.round);
             let text = match leader_state.relation(own) {
                 Relation::Behind => format!("{name} is at round {ours}, and {source} at {theirs}"),

@@ -58,9 +58,8 @@ pub(super) fn assess(
     pool: &[Candidate],
     leader: Option<Fingerprint>,
 ) -> Assessment {
-    let (have, requests) = (pool.len(), || {
-        pool.iter().map(|candidate| &candidate.request)
-    });
+    let have = pool.len();
+    let requests = || pool.iter().map(|candidate| &candidate.request);
     let min = requests()
         .map(|request| request.min)
         .max()

@@ -66,7 +66,8 @@ impl<'a> GroupPlan<'a> {
         let members = placed
             .iter()
             .filter(|(request, _)| request.role != MemberRole::Auxiliary);
-        let (size, mut rank) = (members.count(), 0);
+        let size = members.count();
+        let mut rank = 0;
         let participant = |(request, slice): &(&&GroupRequest, Range<usize>)| {
             let grid_line = grid_line.and_then(|grid_line| grid_line.next(size, rank));
             rank += usize::from(request.role != MemberRole::Auxiliary);

@@ -35,7 +35,8 @@ impl Matchmaker {
             .map(|&index| self.pool[index].request.round)
             .max();
         let round = newest.unwrap_or(0).saturating_add(1);
-        let (mut planned, number) = (Vec::new(), groups.len());
+        let mut planned = Vec::new();
+        let number = groups.len();
         let mut obstacle =
             Obstacle::from("a member that is not a client, to reduce the tensors".to_owned());
         for (index, Selection { members, grid_line }) in groups.into_iter().enumerate() {
@@ -101,7 +102,8 @@ impl Matchmaker {
         }
         for group in planned {
             for participant in &group.participants {
-                let (group, warnings) = (group.clone(), self.warnings(&participant.ticket.member));
+                let group = group.clone();
+                let warnings = self.warnings(&participant.ticket.member);
                 self.close(cx, &participant.ticket, Answer::Group { group, warnings });
             }
         }

@@ -83,7 +83,8 @@ impl Matchmaker {
 
     /// Adds a request to the pool, or repeats the answer if its ticket is closed.
     pub fn on_request(&mut self, cx: &mut Context, request: GroupRequest) {
-        let (now, ticket) = (cx.now, request.ticket.clone());
+        let now = cx.now;
+        let ticket = request.ticket.clone();
         if let Some(closed) = self.closed.get(&ticket.member)
             && closed.ticket >= ticket.number
         {
@@ -161,7 +162,8 @@ impl Matchmaker {
         self.starts = None;
         while !self.pool.is_empty() && self.serve_pool(cx) {}
         if self.pool.is_empty() {
-            (self.starts, self.told) = (None, None);
+            self.starts = None;
+            self.told = None;
             if self.tell_at.take().is_some() {
                 self.tell_auxiliaries(cx);
             }

@@ -31,7 +31,8 @@ pub(super) struct Grouper<'a> {
 impl Grouper<'_> {
     /// A full group that mixes as well as any could, if the pool holds one.
     pub fn ideal(&mut self) -> Option<Selection> {
-        let (pool, size) = (self.pool, self.size);
+        let pool = self.pool;
+        let size = self.size;
         let Some(of) = self.lines() else {
             let most = size.div_ceil(self.members.div_ceil(size));
             let mut taken = BTreeMap::new();
@@ -65,7 +66,8 @@ impl Grouper<'_> {
     /// the grid after a fault. Clients, and members that are cut from each other, go into different
     /// groups if possible.
     pub fn form_groups(&mut self) -> Vec<Selection> {
-        let (pool, size) = (self.pool, self.size);
+        let pool = self.pool;
+        let size = self.size;
         let node = |index: usize| &pool[index].ticket.member.node.name;
         let mut order: Vec<_> = (0..pool.len())
             .filter(|&index| !self.avoided_nodes.contains_key(node(index)))

@@ -53,7 +53,9 @@ impl Averaging {
         if node.name != self.cx.node.name {
             self.cx.directory.set_member_list(node, member_list);
             let runs: Vec<_> = self.cx.directory.changes.keys().cloned().collect();
-            runs.iter().for_each(|run| self.learn_of(run));
+            for run in &runs {
+                self.learn_of(run);
+            }
         }
         self.settle();
     }
@@ -115,8 +117,9 @@ impl Averaging {
             };
             if !member.saw_all && member.spec.target.is_some_and(|target| newcomers >= target) {
                 member.saw_all = true;
-                step.iter_mut()
-                    .for_each(|step| step.request_changed(self.cx.now));
+                if let Some(step) = step {
+                    step.request_changed(self.cx.now);
+                }
             }
             if member.cuts != cuts {
                 member.cuts = cuts.clone();

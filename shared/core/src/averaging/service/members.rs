@@ -70,7 +70,8 @@ impl Members {
     }
 
     pub fn insert(&mut self, member: Member) {
-        let (serial, run) = (member.id.serial, member.spec.run.clone());
+        let serial = member.id.serial;
+        let run = member.spec.run.clone();
         self.runs.entry(run).or_default().insert(serial);
         self.attached
             .insert(serial, Attached { member, step: None });

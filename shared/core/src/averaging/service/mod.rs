@@ -90,7 +90,9 @@ impl Averaging {
         self.set_time(now);
         if let Some(Attached { member, step }) = self.members.get_mut(id) {
             member.frozen = frozen;
-            step.iter_mut().for_each(|step| step.request_changed(now));
+            if let Some(step) = step {
+                step.request_changed(now);
+            }
             self.cx.directory.set_info(member.info());
             self.cx.outputs.push_back(Output::AnnouncementChanged);
             self.step_scheduler.wake(id.serial);
@@ -144,7 +146,8 @@ impl Averaging {
     /// When `tick` is due.
     pub fn next_deadline(&self) -> Option<(Moment, Timer)> {
         let ban = self.cx.bans.next_deadline().map(|at| (at, Timer::Ban));
-        let (steps, matchmakers) = (&self.step_scheduler, &self.matchmaker_scheduler);
+        let steps = &self.step_scheduler;
+        let matchmakers = &self.matchmaker_scheduler;
         let vacancy = (self.cx.registry.next_deadline()).map(|at| (at, Timer::Vacancy));
         [
             steps.next_deadline(),
@@ -167,9 +170,9 @@ impl Averaging {
                 .members
                 .values_mut()
                 .filter_map(|attached| attached.step.as_mut());
-            steps
-                .filter_map(|step| step.attempt(None))
-                .for_each(|a| a.forgive_silence(now));
+            for a in steps.filter_map(|step| step.attempt(None)) {
+                a.forgive_silence(now);
+            }
         }
         self.cx.now = now;
     }

@@ -132,7 +132,8 @@ impl Averaging {
 
     /// Brings this agent's record of a run up to date with the directory.
     pub(super) fn learn_of(&mut self, run: &RunName) {
-        let (directory, registry) = (&self.cx.directory, &mut self.cx.registry);
+        let directory = &self.cx.directory;
+        let registry = &mut self.cx.registry;
         if directory
             .live(run)
             .any(|info| info.lineage.as_ref().is_some_and(Lineage::is_voter))
@@ -165,7 +166,8 @@ impl Averaging {
         for run in lapsed.map(|own| own.run.clone()).collect::<Vec<_>>() {
             self.cx.registry.drop_proxy(&run);
         }
-        let (directory, registry) = (&self.cx.directory, &mut self.cx.registry);
+        let directory = &self.cx.directory;
+        let registry = &mut self.cx.registry;
         registry.review(self.cx.now, |record| {
             let is_at_work = |info: &MemberInfo| {
                 !info.frozen && info.lineage.as_ref().is_some_and(Lineage::is_voter)

@@ -30,7 +30,8 @@ fn messages_of_a_round(runs: usize, members: usize) -> Vec<Message> {
     for (own, member) in &attached {
         (machines[*own].start(NOW, member, StepOptions::default())).unwrap();
     }
-    let (mut sent, mut committed) = (Vec::new(), 0);
+    let mut sent = Vec::new();
+    let mut committed = 0;
     while let Some((own, output)) = (0..2).find_map(|own| Some((own, machines[own].poll()?))) {
         match output {
             Output::Send { message, .. } => {

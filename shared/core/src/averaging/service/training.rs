@@ -88,7 +88,8 @@ impl Averaging {
         let mut lineage = info.lineage.clone().ok_or(Rejection::NotTraining)?;
         let is_supposed = at.is_some();
         if let Some(position) = at {
-            (lineage.position, lineage.digest) = (position, None);
+            lineage.position = position;
+            lineage.digest = None;
         }
         let others = self.cx.claims(&info.run, info.fingerprint);
         let mut claims: Vec<_> = others.filter(|claim| claim.id != id).collect();

@@ -140,7 +140,8 @@ impl Step {
             self.loaded = true;
             self.request_changed(now);
             if self.trains {
-                (self.stage.1, self.furthest.1) = (now, now);
+                self.stage.1 = now;
+                self.furthest.1 = now;
             }
         }
     }
@@ -232,7 +233,8 @@ impl Step {
                 }
                 member.sequence = member.sequence.max(attempt.group.sequence);
                 member.has_had_group = true;
-                (member.grouped, member.share) = (Some(cx.now), Some(attempt.share()));
+                member.grouped = Some(cx.now);
+                member.share = Some(attempt.share());
                 self.phase = Phase::Grouped(Box::new(attempt));
                 self.warn(warnings);
             }

@@ -87,11 +87,9 @@ impl Step {
             Some(timeout) => timeout.to_string(),
             None => format!("{} without progress", cx.config.patience),
         };
-        let (name, run, wait) = (
-            &member.name,
-            &member.spec.run,
-            self.blocker(member, cx.now).text,
-        );
+        let name = &member.name;
+        let run = &member.spec.run;
+        let wait = self.blocker(member, cx.now).text;
         let mut text =
             format!("{name} timed out in run \"{run}\" after {after}, waiting for {wait}");
         for earlier in self

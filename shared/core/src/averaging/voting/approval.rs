@@ -40,9 +40,11 @@ impl Approval {
             next.branch_off(id);
         }
         if founds {
-            (next.history, next.run) = (id, Some(run.clone()));
+            next.history = id;
+            next.run = Some(run.clone());
         }
-        (next.round, next.attempt) = (next.round.saturating_add(1), Some(attempt.clone()));
+        next.round = next.round.saturating_add(1);
+        next.attempt = Some(attempt.clone());
         next
     }
 }

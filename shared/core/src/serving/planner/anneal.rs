@@ -28,7 +28,8 @@ struct Layout<'a> {
 
 /// The best start for each piece that the annealing finds.
 pub fn layout(problem: Problem) -> Vec<usize> {
-    let (count, starts) = (problem.pieces.len(), in_rows(problem));
+    let count = problem.pieces.len();
+    let starts = in_rows(problem);
     let mut best = (problem.bottleneck(&starts), starts.clone());
     let mut layout = Layout {
         problem,
@@ -38,7 +39,8 @@ pub fn layout(problem: Problem) -> Vec<usize> {
         goal: problem.bound(),
     };
     let typical = problem.pieces.iter().map(|p| p.throughput).sum::<f64>() / count as f64;
-    let (tries, mut rng) = ((TRIES * count * count).min(MAX_TRIES), StableRng::new(0, 0));
+    let tries = (TRIES * count * count).min(MAX_TRIES);
+    let mut rng = StableRng::new(0, 0);
     let mut heat = HEAT * typical * typical;
     for _ in 0..STAGES {
         for _ in 0..tries / STAGES {
@@ -60,7 +62,9 @@ pub fn layout(problem: Problem) -> Vec<usize> {
 fn in_rows(Problem { base, pieces }: Problem) -> Vec<usize> {
     let mut order: Vec<_> = (0..pieces.len()).collect();
     order.sort_by(|&a, &b| pieces[b].throughput.total_cmp(&pieces[a].throughput));
-    let (mut starts, mut at, mut is_back) = (vec![0; pieces.len()], 0, false);
+    let mut starts = vec![0; pieces.len()];
+    let mut at = 0;
+    let mut is_back = false;
     for index in order {
         let last = base.len() - pieces[index].length;
         starts[index] = if is_back {
@@ -70,7 +74,8 @@ fn in_rows(Problem { base, pieces }: Problem) -> Vec<usize> {
         };
         at += pieces[index].length;
         if at >= base.len() {
-            (at, is_back) = (0, !is_back);
+            at = 0;
+            is_back = !is_back;
         }
     }
     starts
@@ -80,7 +85,8 @@ impl Layout<'_> {
     /// Makes a random move, and undoes it if it raises the energy by more than `allowance`. Returns
     /// whether it was kept.
     fn try_move(&mut self, rng: &mut StableRng, allowance: f64) -> bool {
-        let (pieces, blocks) = (self.problem.pieces, self.capacities.len());
+        let pieces = self.problem.pieces;
+        let blocks = self.capacities.len();
         let (a, b) = (rng.below(pieces.len()), rng.below(pieces.len()));
         let (from_a, from_b) = (self.starts[a], self.starts[b]);
         let (long_a, long_b) = (pieces[a].length, pieces[b].length);
@@ -105,7 +111,8 @@ impl Layout<'_> {
 
     /// Moves one piece, and returns the change in energy.
     fn shift(&mut self, index: usize, to: usize) -> f64 {
-        let (from, piece) = (self.starts[index], self.problem.pieces[index]);
+        let from = self.starts[index];
+        let piece = self.problem.pieces[index];
         let moved = from.abs_diff(to).min(piece.length);
         let (left, gained) = match from < to {
             true => (from, to + piece.length - moved),

@@ -36,8 +36,10 @@ impl Problem<'_> {
 
     /// The greedy layout: each piece takes the weakest window, the fastest first.
     pub fn fill_weakest(self) -> Vec<usize> {
-        let (pieces, mut raised) = (self.pieces, self.base.to_vec());
-        let (mut starts, mut order) = (vec![0; pieces.len()], Vec::from_iter(0..pieces.len()));
+        let pieces = self.pieces;
+        let mut raised = self.base.to_vec();
+        let mut starts = vec![0; pieces.len()];
+        let mut order = Vec::from_iter(0..pieces.len());
         // Equal servers lie in the order of their names, whatever the noise in their speeds.
         if pieces.iter().map(|piece| piece.length).sum::<usize>() > self.base.len() {
             order.sort_by(|&a, &b| pieces[b].throughput.total_cmp(&pieces[a].throughput));
@@ -52,7 +54,8 @@ impl Problem<'_> {
     /// Places new servers greedily, unless `solve` finds a higher bottleneck. So they narrow a hole
     /// that they cannot close.
     pub fn join(self) -> Vec<usize> {
-        let (simple, planned) = (self.fill_weakest(), self.solve());
+        let simple = self.fill_weakest();
+        let planned = self.solve();
         let is_better = self.bottleneck(&planned) > self.bottleneck(&simple) * (1.0 + TIE);
         if is_better { planned } else { simple }
     }

@@ -34,7 +34,8 @@ impl Problem<'_> {
     pub fn send_home(self, mut starts: Vec<usize>, homes: &[usize], floor: f64) -> Vec<usize> {
         let last = |index: usize| self.base.len() - self.pieces[index].length;
         for own in (0..starts.len()).chain(0..starts.len()) {
-            let (home, capacities) = (homes[own], self.capacities(&starts));
+            let home = homes[own];
+            let capacities = self.capacities(&starts);
             let is_guest = |other: &usize| starts[*other] == home && homes[*other] != home;
             let guests = (0..starts.len()).filter(is_guest);
             let exchanges = guests.map(|guest| vec![(guest, starts[own].min(last(guest)))]);

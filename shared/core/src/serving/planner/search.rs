@@ -68,10 +68,8 @@ impl Search<'_> {
                 continue;
             }
             self.effort = self.effort.checked_sub(1)?;
-            let (start, mut raised) = (
-                weak.min(capacities.len() - piece.length),
-                capacities.clone(),
-            );
+            let start = weak.min(capacities.len() - piece.length);
+            let mut raised = capacities.clone();
             piece.add(&mut raised, start, 1.0);
             self.starts[index] = Some(start);
             if let Some(found) = self.extend(raised, area - piece.area()) {

@@ -116,7 +116,9 @@ fn regular(size: usize, degree: usize, mut rng: StableRng) -> Edges {
         }
     }
     let mut names: Vec<_> = (0..size).collect();
-    (1..size).for_each(|last| names.swap(last, rng.below(last + 1)));
+    for last in 1..size {
+        names.swap(last, rng.below(last + 1));
+    }
     edges
         .iter()
         .map(|&(a, b)| edge(names[a], names[b]))

@@ -82,9 +82,11 @@ impl Graph {
 
     /// The connected components, each in the order of a depth-first walk.
     pub fn parts(&self) -> Vec<Vec<Vertex>> {
-        let (mut parts, mut seen) = (Vec::new(), BTreeSet::new());
+        let mut parts = Vec::new();
+        let mut seen = BTreeSet::new();
         for start in self.vertices() {
-            let (mut part, mut stack) = (Vec::new(), vec![start]);
+            let mut part = Vec::new();
+            let mut stack = vec![start];
             while let Some(vertex) = stack.pop() {
                 if seen.insert(vertex) {
                     part.push(vertex);

@@ -131,7 +131,8 @@ fn adjacency(counted: Size, rows: &[Row]) -> Reading {
 
 /// Reads networkx's adjacency list: each vertex starts one line, and its neighbours follow.
 fn networkx(rows: &[Row]) -> Option<(Size, Listed)> {
-    let (mut heads, mut listed) = (BTreeSet::new(), Listed::new());
+    let mut heads = BTreeSet::new();
+    let mut listed = Listed::new();
     for row in rows {
         let vertices = row.vertices().ok()?;
         let (&from, neighbours) = vertices.split_first()?;
@@ -158,7 +159,8 @@ fn build(counted: Size, listed: Listed, source: &str) -> Result<Topology, ParseE
     }
     let from_one = (ends().min() == Some(1)).then_some("vertices count from 0, not from 1");
     for &(line, a, b) in &listed {
-        let (vertex, last) = (a.max(b), size - 1);
+        let vertex = a.max(b);
+        let last = size - 1;
         if vertex > last {
             let cause = format!("vertex {vertex} is out of range: the vertices are 0 to {last}");
             return Err(ParseError::new(line, cause).hint(from_one));

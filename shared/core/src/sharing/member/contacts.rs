@@ -81,7 +81,9 @@ impl Member {
             avoided_until: None,
         });
         if contact.id < *id {
-            (contact.id, contact.unanswered, contact.avoided_until) = (id.clone(), None, None);
+            contact.id = id.clone();
+            contact.unanswered = None;
+            contact.avoided_until = None;
         }
         contact
     }
@@ -103,9 +105,9 @@ impl Member {
             .cloned())
         .collect();
         let round = attempt.round;
-        occupants
-            .iter()
-            .for_each(|occupant| self.queue_update(occupant));
+        for occupant in &occupants {
+            self.queue_update(occupant);
+        }
         for contact in self.contacts.values_mut() {
             let offer = contact.update.as_ref().and_then(|(_, w)| w.offer.as_ref());
             contact.due |= offer.is_some_and(|offer| offer.round <= round && !offer.served);
@@ -126,7 +128,8 @@ impl Member {
     pub(super) fn avoid(&mut self, cx: &mut Context, occupant: &Occupant, cause: &str) {
         if self.obstacle(cx, occupant).is_none() {
             self.contact(occupant.token, &occupant.id).avoided_until = Some(cx.now + AVOIDANCE);
-            let (own, name) = (&self.info.occupant.name, &occupant.name);
+            let own = &self.info.occupant.name;
+            let name = &occupant.name;
             let text = format!("{own} mixes without {name} for {AVOIDANCE}: {cause}");
             cx.note(Level::Warning, "neighbour_avoided", text);
         }
@@ -136,7 +139,8 @@ impl Member {
         match body {
             Body::Update(update) => self.receive_update(cx, from, update),
             Body::Describe => {
-                let (layout, method) = ((*self.spec.layout).clone(), self.spec.method.to_string());
+                let layout = (*self.spec.layout).clone();
+                let method = self.spec.method.to_string();
                 self.send(cx, &from, Body::Schema { layout, method });
             }
             Body::Schema { layout, method } => self.take_schema(cx, &layout, &method),
@@ -166,7 +170,8 @@ impl Member {
         contact.due |= update.asks
             || has_ended && holds_in_vain
             || is_new_offer && update.offer.is_some() && (has_passed || is_avoided);
-        (contact.heard, contact.unanswered) = (Some(cx.now), None);
+        contact.heard = Some(cx.now);
+        contact.unanswered = None;
         contact.update = Some((from, update));
     }
 
@@ -199,10 +204,8 @@ impl Member {
                 self.give_up_on(cx, occupant.token, "it has not come back");
             }
         }
-        let (ledger, attempt) = (
-            &self.ledger,
-            self.step.as_ref().and_then(|s| s.attempt.as_ref()),
-        );
+        let ledger = &self.ledger;
+        let attempt = self.step.as_ref().and_then(|s| s.attempt.as_ref());
         self.contacts.retain(|&token, contact| {
             // A member that is absent is left out anyway, so its avoidance ends.
             let is_absent = cx.membership.presence(&contact.id).is_err();
@@ -252,7 +255,8 @@ impl Member {
                     .map(|occupant| occupant.token),
             );
         }
-        let (mut due, mut silent) = (Vec::new(), Vec::new());
+        let mut due = Vec::new();
+        let mut silent = Vec::new();
         for (&token, contact) in &mut self.contacts {
             let occupant = awaited
                 .contains(&token)

@@ -119,7 +119,8 @@ impl Member {
         let Some(occupant) = edge.occupant.clone().filter(|_| edge.offered) else {
             return false;
         };
-        let (update, obstacle) = (self.update_from(&occupant), self.obstacle(cx, &occupant));
+        let update = self.update_from(&occupant);
+        let obstacle = self.obstacle(cx, &occupant);
         let position = update.map(|update| update.position.min(LAST_ROUND));
         let has_gone_on = |update: &Update| {
             update.position > attempt.round && update.claims_on(attempt.number).next().is_none()
@@ -179,7 +180,9 @@ impl Member {
 
     /// Leaves an edge out. Returns whether its flow had begun.
     fn drop_edge(&mut self, edge: &mut Edge, state: EdgeState) -> bool {
-        (edge.state, edge.offered, edge.serves) = (state, false, None);
+        edge.state = state;
+        edge.offered = false;
+        edge.serves = None;
         let (Some(occupant), inflow) = (&edge.occupant, edge.inflow.take()) else {
             return false;
         };
@@ -194,7 +197,8 @@ impl Member {
     fn restart_sum(&mut self, cx: &mut Context, attempt: &mut Attempt) {
         attempt.carried.clear();
         for (_, inflow, _) in attempt.inflows_mut() {
-            (inflow.pull, inflow.is_whole) = (None, false);
+            inflow.pull = None;
+            inflow.is_whole = false;
         }
         for edge in attempt
             .edges
@@ -211,7 +215,8 @@ impl Member {
 
     /// Starts a pull for each flow that has none.
     fn pull(&mut self, cx: &mut Context, attempt: &mut Attempt) {
-        let (is_choco, adopts) = (self.spec.method.mixes_public_copies(), attempt.adopts);
+        let is_choco = self.spec.method.mixes_public_copies();
+        let adopts = attempt.adopts;
         let carried = std::mem::take(&mut attempt.carried);
         for (occupant, inflow, is_payment) in attempt.inflows_mut() {
             let Some(hold) = self
@@ -262,14 +267,16 @@ impl Member {
         };
         let found = attempt.inflows_mut().find(|(_, inflow, _)| is_it(inflow));
         if let Some((occupant, inflow, is_payment)) = found {
-            let (occupant, flow) = (occupant.clone(), inflow.flow.clone());
+            let occupant = occupant.clone();
+            let flow = inflow.flow.clone();
             let state = match &result {
                 Ok(()) => EdgeState::Used,
                 // An idle lane may have died unnoticed, so try once more on a new one.
                 Err((PullError::Broken(_), false)) if !inflow.has_failed => EdgeState::Moving,
                 Err((error, _)) => self.blame(cx, &occupant, &flow, error),
             };
-            (inflow.is_whole, inflow.has_failed) = (result.is_ok(), result.is_err());
+            inflow.is_whole = result.is_ok();
+            inflow.has_failed = result.is_err();
             inflow.pull.take_if(|_| result.is_err());
             let is_its =
                 |edge: &&mut Edge| !is_payment && edge.occupant.as_ref() == Some(&occupant);
@@ -312,7 +319,8 @@ impl Member {
                 // That flow can never be had, so no later attempt must try to pay it.
                 (self.ledger)
                     .forget(|attempt, peer| (attempt, peer.token) == (flow.own, occupant.token));
-                let (own, name) = (&self.info.occupant.name, &occupant.name);
+                let own = &self.info.occupant.name;
+                let name = &occupant.name;
                 let text = format!("{name} sent NaN or infinity to {own}, which left it out");
                 cx.note(Level::Error, "not_finite", text);
                 EdgeState::NotFinite
@@ -368,7 +376,8 @@ impl Member {
         cx.out.push_back(Output::Halt { member: self.id() });
         if attempt.phase == Phase::Packing {
             // Whether the public copy has changed is unknown, so skip a version.
-            (self.version, self.basis) = (self.version + 2, None);
+            self.version = self.version + 2;
+            self.basis = None;
         }
         if !counts {
             return;
@@ -381,7 +390,8 @@ impl Member {
             .unwrap_or(attempt.round + u64::from(!self.alone));
         if attempt.adopts {
             let has_adopted = attempt.mixed().next().is_some();
-            (self.adoptions, self.version) = (if has_adopted { 0 } else { self.adoptions - 1 }, 0);
+            self.adoptions = if has_adopted { 0 } else { self.adoptions - 1 };
+            self.version = 0;
         } else if self.spec.method.mixes_public_copies() && attempt.payments.is_empty() {
             self.basis = Some(Basis {
                 version: self.version,

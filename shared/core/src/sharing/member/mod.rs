@@ -187,9 +187,11 @@ impl MemberSpec {
 
 impl Member {
     pub fn new(occupant: Occupant, claim: u64, mut spec: MemberSpec) -> Result<Self, Rejection> {
-        let (mut ledger, mut round) = (Ledger::default(), 0);
+        let mut ledger = Ledger::default();
+        let mut round = 0;
         if let Some(resume) = spec.resume.take() {
-            (ledger, round) = (resume.saved_state.ledger, resume.round.min(LAST_ROUND));
+            ledger = resume.saved_state.ledger;
+            round = resume.round.min(LAST_ROUND);
             ledger
                 .is_sound()
                 .then_some(())
@@ -271,7 +273,8 @@ impl Member {
     /// Begins a step, and ends any that was left open.
     pub fn begin(&mut self, cx: &mut Context, id: StepId, begin: Begin) {
         self.end(cx, begin.taken);
-        (self.frozen, self.requested) = (false, false);
+        self.frozen = false;
+        self.requested = false;
         if !self.info.has_had_round {
             self.origin = begin.round.min(LAST_ROUND);
             self.round = self.round.max(self.origin + 1);
@@ -372,7 +375,8 @@ impl Member {
             wait: None,
             ..status
         };
-        (self.step, self.last) = (None, Some((cx.now, status, ending)));
+        self.step = None;
+        self.last = Some((cx.now, status, ending));
         cx.out
             .push_back(Output::Instruction(self.info.occupant.id.clone()));
     }

@@ -122,7 +122,8 @@ impl Member {
 
     /// Takes the run's schema, and ends the step with a description of the difference.
     pub(super) fn take_schema(&mut self, cx: &mut Context, layout: &Layout, method: &str) {
-        let (own, method) = (self.spec.method.to_string(), clean(method));
+        let own = self.spec.method.to_string();
+        let method = clean(method);
         let cause = match self.spec.layout.first_difference(layout) {
             Some(found) => format!("{}, and the run has {}", found.ours, found.theirs),
             None if own != method => format!("its codec is {own}, and the run's is {method}"),
@@ -136,7 +137,8 @@ impl Member {
     }
 
     fn refuse(&mut self, cx: &mut Context, cause: &str) {
-        let (name, run) = (&self.info.occupant.name, cx.run);
+        let name = &self.info.occupant.name;
+        let run = cx.run;
         let text = format!("{name} cannot join run \"{run}\": {cause}");
         self.finish(cx, Ending::Mismatch { text });
     }
@@ -213,10 +215,8 @@ impl Member {
         number: u64,
         chosen: Option<&[Vertex]>,
     ) -> Result<(), Rejection> {
-        let (member, is_fresh) = (
-            self.id(),
-            self.version == 0 && self.spec.method.mixes_public_copies(),
-        );
+        let member = self.id();
+        let is_fresh = self.version == 0 && self.spec.method.mixes_public_copies();
         let loading =
             |attempt: &&mut Attempt| attempt.number == number && attempt.phase == Phase::Loading;
         let Some(attempt) = self.attempt_mut().filter(loading) else {
@@ -244,7 +244,8 @@ impl Member {
     /// Takes the result of packing, and sends the offers. The error is the offset of a value that
     /// is not finite.
     pub fn packed(&mut self, cx: &mut Context, number: u64, result: Result<(), usize>) {
-        let (name, layout) = (self.info.occupant.name.clone(), self.spec.layout.clone());
+        let name = self.info.occupant.name.clone();
+        let layout = self.spec.layout.clone();
         let packing =
             |attempt: &&mut Attempt| attempt.number == number && attempt.phase == Phase::Packing;
         let Some(attempt) = self.attempt_mut().filter(packing) else {
@@ -257,7 +258,8 @@ impl Member {
             let place = format!("tensor {}, at element {index}", clean(tensor));
             format!("{name} has NaN or infinity in {place}, and sits out round {round}")
         });
-        let (fault, adopts) = (attempt.not_finite.clone(), attempt.adopts);
+        let fault = attempt.not_finite.clone();
+        let adopts = attempt.adopts;
         if let Some(text) = fault.as_ref().filter(|_| self.not_finite_since.is_none()) {
             cx.note(Level::Error, "not_finite", text);
         }
@@ -278,7 +280,8 @@ impl Member {
             kept: !carried.is_empty(),
         });
         if let Some(attempt) = self.attempt_mut() {
-            (attempt.carried, attempt.payments) = (carried, payments);
+            attempt.carried = carried;
+            attempt.payments = payments;
         }
         self.queue_updates();
         // The offers go out even if the attempt can end at once.

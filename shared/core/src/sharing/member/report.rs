@@ -158,7 +158,8 @@ impl Member {
         };
         for edge in &mut edges {
             if let Some(traffic) = self.traffic.get(&edge.vertex) {
-                (edge.sent, edge.received) = (traffic.sent, traffic.received);
+                edge.sent = traffic.sent;
+                edge.received = traffic.received;
                 edge.rate = traffic.rate(now);
             }
         }
@@ -172,7 +173,8 @@ impl Member {
         attempt: &Attempt,
         edges: Vec<EdgeStatus>,
     ) {
-        let (own, round) = (&self.info.occupant.name, attempt.round);
+        let own = &self.info.occupant.name;
+        let round = attempt.round;
         for edge in &edges {
             let mut before = self.last_edges.iter().filter(|e| e.vertex == edge.vertex);
             let before = before.next().map(|edge| edge.state);

@@ -34,7 +34,8 @@ fn mixer(dtype: Dtype, elements: usize, method: &str) -> Mixer {
 
 /// The flow with weight 1/2, and the bytes that it took.
 fn flow(mixer: &Mixer, form: Form, ours: &End, theirs: &End) -> (Vec<f64>, usize) {
-    let (mut sum, mut bytes) = (vec![0xff; mixer.sum_bytes()], 0);
+    let mut sum = vec![0xff; mixer.sum_bytes()];
+    let mut bytes = 0;
     let [mut sending, mut adding] = [(); 2].map(|()| Scratch::default());
     for (index, chunk) in mixer.chunks.iter().enumerate() {
         let sent = mixer
@@ -89,7 +90,8 @@ proptest! {
         payload in prop::collection::vec(any::<u8>(), 0..40),
     ) {
         let mixer = mixer(Dtype::F32, 4, method);
-        let (ours, mut sum) = (End::new(&mixer, Dtype::F32, &[1.0; 4]), [0; 16]);
+let ours = End::new(&mixer, Dtype::F32, &[1.0; 4]);
+let mut sum = [0; 16];
         let of = (0, Form::Message);
         let mut framed = Vec::new();
         frame::write(&mut framed, |out| out.extend(&payload));
@@ -104,8 +106,11 @@ proptest! {
 #[test]
 fn top_k_sends_exactly_the_largest_changes_of_all_pieces() {
     let elements = 100_000;
-    let (mixer, mut values) = (mixer(Dtype::F32, elements, "topk:0.01"), noise(1, elements));
-    values[..500].iter_mut().for_each(|value| *value *= 50.0);
+    let mixer = mixer(Dtype::F32, elements, "topk:0.01");
+    let mut values = noise(1, elements);
+    for value in &mut values[..500] {
+        *value *= 50.0;
+    }
     let ours = End::new(&mixer, Dtype::F32, &vec![0.0; elements]);
     let theirs = End::new(&mixer, Dtype::F32, &values);
     let (flows, bytes) = flow(&mixer, Form::Message, &ours, &theirs);
