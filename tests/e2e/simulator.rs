@@ -9,7 +9,7 @@ use zwerm_tests::sim::training;
 const SEEDS: u64 = 500;
 
 #[test]
-fn the_promises_hold_through_every_kind_of_trouble() {
+fn the_invariants_hold_through_every_kind_of_fault() {
     let mut total = Coverage::default();
     for seed in 0..SEEDS {
         total += averaging::run(seed, commit::rule, false)
@@ -167,7 +167,7 @@ fn a_fork_is_caught() {
 }
 
 #[test]
-fn sharing_keeps_the_mean_through_rewiring_and_every_kind_of_trouble() {
+fn sharing_keeps_the_mean_through_new_graphs_and_every_kind_of_fault() {
     let mut total = sharing::Coverage::default();
     for seed in 0..SEEDS {
         total += sharing::run(seed, None, false)
@@ -176,7 +176,7 @@ fn sharing_keeps_the_mean_through_rewiring_and_every_kind_of_trouble() {
     let met = [
         total.exact,
         total.kept,
-        total.rewirings,
+        total.graph_changes,
         total.compensations,
         total.broken_pulls,
     ];

@@ -235,8 +235,9 @@ pub struct Report {
 
 impl Report {
     pub fn note(&mut self, text: String) {
-        self.notes
-            .extend((self.notes.len() < MAX_LISTED).then_some(text));
+        if self.notes.len() < MAX_LISTED {
+            self.notes.push(text);
+        }
     }
 }
 

@@ -58,7 +58,7 @@ pub mod topic {
 #[serde(default)]
 pub struct Facts {
     pub announcements: Vec<Announcement>,
-    /// Each is a [`Signed`] [`RecordBody`], in CBOR.
+    /// The records, each a [`Signed`] [`RecordBody`], in CBOR.
     pub records: Vec<ByteBuf>,
     /// The author has gossiped this to every node, so it is not passed on.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -253,7 +253,7 @@ pub struct Offer {
     pub bytes: Option<u64>,
 }
 
-/// Says whose part of which attempt a channel carries.
+/// The header of a part: the attempt, the two ranks, and the weight.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PartHeader {
     pub attempt: AttemptId,

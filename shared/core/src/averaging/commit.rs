@@ -20,7 +20,7 @@ use super::{Fault, is_quorum};
 use crate::cluster::AttemptId;
 
 /// How many past attempts a member remembers the outcome of.
-const MEMORY: usize = 256;
+const MAX_LOGGED_ATTEMPTS: usize = 256;
 
 /// A member's state in the commit protocol. A member only ever moves down this list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -166,7 +166,7 @@ pub(super) struct AttemptLog {
 
 impl AttemptLog {
     pub fn record(&mut self, record: AttemptRecord) {
-        if self.recent.len() == MEMORY
+        if self.recent.len() == MAX_LOGGED_ATTEMPTS
             && let Some(oldest) = self.recent.pop_front()
         {
             self.forgotten = oldest.ticket;
@@ -238,7 +238,7 @@ mod tests {
     }
 
     #[test]
-    fn a_fence_shuts_out_a_late_word_from_the_lost() {
+    fn a_fence_ignores_a_late_commit_from_a_lost_peer() {
         assert_eq!(
             rule(Fenced, &[live(Holding), lost(Committed)]),
             Decision::Stay

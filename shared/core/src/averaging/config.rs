@@ -9,9 +9,9 @@ pub const MAX_GROUP: usize = 256;
 pub const MAX_GATHER: usize = 16 << 10;
 
 /// How often an unanswered message is sent again. Nothing relies on any one arriving.
-pub(super) const RESEND: Duration = Duration::from_millis(400);
+pub(super) const RESEND_INTERVAL: Duration = Duration::from_millis(400);
 /// A matchmaker or peer that is silent this long is given up on, even if its node seems up.
-pub(super) const SILENCE: Duration = Duration::from_secs(10);
+pub(super) const SILENCE_LIMIT: Duration = Duration::from_secs(10);
 
 /// The settings of the averaging machine.
 #[derive(Clone, Copy, Debug)]

@@ -131,7 +131,7 @@ impl Context {
     /// Whether this agent would know if `member` were still attached. If so, a member that is not
     /// in the directory has left, and is not just unreachable.
     pub fn has_seen_leave(&self, member: &MemberId) -> bool {
-        member.node.name == self.node.name || self.directory.has_news_since(member)
+        member.node.name == self.node.name || self.directory.has_announced_since(member)
     }
 
     /// Whether `member` is known to have left the run.

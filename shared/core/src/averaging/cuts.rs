@@ -13,7 +13,7 @@ const LONGEST_LANE_BAN: Duration = Duration::from_secs(600);
 const LANE_MEMORY: Duration = Duration::from_secs(60);
 /// A node that is lost again this soon after it came back has flapped. This is also the length of
 /// its first ban.
-const STEADY: Duration = Duration::from_secs(15);
+const FLAP_WINDOW: Duration = Duration::from_secs(15);
 const LONGEST_FLAP_BAN: Duration = Duration::from_secs(120);
 /// How many flaps go without a ban.
 const FLAPS_FORGIVEN: u32 = 1;
@@ -98,8 +98,8 @@ impl Bans {
             (_, NodeState::Down) => *losses = 0,
             (Some(NodeState::Down), NodeState::Up) => {
                 let repeats = losses.checked_sub(FLAPS_FORGIVEN + 2);
-                ban = repeats.map(|repeats| doubled(STEADY, repeats, LONGEST_FLAP_BAN));
-                *until = now + ban.unwrap_or_default() + STEADY;
+                ban = repeats.map(|repeats| doubled(FLAP_WINDOW, repeats, LONGEST_FLAP_BAN));
+                *until = now + ban.unwrap_or_default() + FLAP_WINDOW;
             }
             _ if restarted => {}
             _ => return None,

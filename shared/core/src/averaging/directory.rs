@@ -264,7 +264,7 @@ impl Directory {
     }
 
     /// Whether that member's node is not down, and has announced its member list since the member attached.
-    pub fn has_news_since(&self, member: &MemberId) -> bool {
+    pub fn has_announced_since(&self, member: &MemberId) -> bool {
         let entry = self.nodes.get(&member.node.name);
         entry
             .filter(|entry| entry.down.is_none())

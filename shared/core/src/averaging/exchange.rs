@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::partition::SMALL;
+use super::partition::SMALL_BYTES;
 use super::{Fault, FaultKind, Group, MemberRole, Schema};
 use crate::cluster::{MemberId, MemberName, clean, list};
 use crate::codec::DenseCodec;
@@ -56,7 +56,7 @@ impl Exchange {
     }
 
     /// The ranks of the others that this member sends means to.
-    pub fn takers(&self) -> impl Iterator<Item = usize> {
+    pub fn mean_receivers(&self) -> impl Iterator<Item = usize> {
         let takes = |rank: &usize| *rank != self.rank && self.has_tensors(*rank);
         (0..self.group.participants.len())
             .filter(takes)
@@ -73,13 +73,13 @@ impl Exchange {
                 .map(|chunk| codec.wire_size(chunk.dtype, chunk.range.len()))
                 .sum(),
         };
-        let own = size(self.rank) * self.takers().count();
+        let own = size(self.rank) * self.mean_receivers().count();
         2 * (own + self.reducers().map(size).sum::<usize>()) as u64
     }
 
     /// Whether the exchange is too little work to be worth another thread.
     pub fn is_small(&self) -> bool {
-        self.schema.layout.bytes() <= SMALL
+        self.schema.layout.bytes() <= SMALL_BYTES
     }
 
     pub fn chunk_size(&self) -> usize {
@@ -99,7 +99,7 @@ impl Exchange {
     /// The byte counts before the exchange has begun.
     pub fn traffic(&self) -> Traffic {
         let mut owed = vec![Owed::default(); self.group.participants.len()];
-        for rank in self.takers() {
+        for rank in self.mean_receivers() {
             owed[rank].parts = self.slice(self.rank).len();
         }
         for rank in self.reducers() {

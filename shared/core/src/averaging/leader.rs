@@ -162,7 +162,7 @@ mod tests {
     }
 
     /// Each state is a round, an attempt and a digest, of which 0 stands for none.
-    fn footings(states: &[(u64, u64, u64)]) -> Vec<Relation> {
+    fn relations(states: &[(u64, u64, u64)]) -> Vec<Relation> {
         let lineage = |&(round, attempt, digest): &(u64, u64, u64)| Lineage {
             position: Position {
                 round,
@@ -176,8 +176,8 @@ mod tests {
             let node = claims[0].id.node.clone();
             let cx = Context::new(Default::default(), node, Default::default());
             let run = "r".parse().unwrap();
-            let leader_state = LeadingState::among(&cx, &run, claims).unwrap();
-            let relation = |claim: &StateClaim| leader_state.relation(claim.lineage);
+            let leading = LeadingState::among(&cx, &run, claims).unwrap();
+            let relation = |claim: &StateClaim| leading.relation(claim.lineage);
             claims.iter().map(relation).collect()
         })
     }
@@ -186,24 +186,24 @@ mod tests {
     fn the_highest_round_leads_then_the_most_holders_then_the_senior() {
         use Relation::{Behind, Differs, UpToDate};
         assert_eq!(
-            footings(&[(4, 1, 1), (4, 1, 1), (5, 2, 2)]),
+            relations(&[(4, 1, 1), (4, 1, 1), (5, 2, 2)]),
             [Behind, Behind, UpToDate]
         );
         assert_eq!(
-            footings(&[(4, 1, 1), (4, 2, 2), (4, 2, 2)]),
+            relations(&[(4, 1, 1), (4, 2, 2), (4, 2, 2)]),
             [Differs, UpToDate, UpToDate]
         );
         assert_eq!(
-            footings(&[(4, 1, 1), (4, 1, 2), (4, 1, 2)]),
+            relations(&[(4, 1, 1), (4, 1, 2), (4, 1, 2)]),
             [Differs, UpToDate, UpToDate]
         );
-        assert_eq!(footings(&[(4, 2, 2), (4, 1, 1)]), [UpToDate, Differs]);
+        assert_eq!(relations(&[(4, 2, 2), (4, 1, 1)]), [UpToDate, Differs]);
         assert_eq!(
-            footings(&[(0, 0, 1), (0, 0, 2), (0, 0, 2)]),
+            relations(&[(0, 0, 1), (0, 0, 2), (0, 0, 2)]),
             [UpToDate, Differs, Differs]
         );
         assert_eq!(
-            footings(&[(4, 1, 0), (4, 1, 1), (4, 1, 2)]),
+            relations(&[(4, 1, 0), (4, 1, 1), (4, 1, 2)]),
             [UpToDate, UpToDate, Differs]
         );
     }

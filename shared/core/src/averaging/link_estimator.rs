@@ -6,13 +6,13 @@
 use crate::cluster::{Duration, Moment, NodeId};
 
 /// The smallest tensors, in bytes, for which the link is measured.
-pub(super) const WORTH_MEASURING: u64 = 4 << 20;
+pub(super) const MIN_MEASURED_BYTES: u64 = 4 << 20;
 /// The longest that a measurement takes, including its wait for other measurements.
 pub const MEASUREMENT_LIMIT: Duration = Duration::from_secs(10);
 /// A measurement is not doubted before it is this old.
-const FRESH: Duration = Duration::from_secs(3);
+const MIN_AGE_TO_DOUBT: Duration = Duration::from_secs(3);
 /// How long to wait after a failed measurement.
-const AFTER_FAILURE: Duration = Duration::from_secs(30);
+const FAILURE_BACKOFF: Duration = Duration::from_secs(30);
 
 /// One finished measurement of the link.
 pub(super) struct Measurement {
@@ -44,7 +44,10 @@ impl LinkEstimator {
 
     /// Marks the estimate as due for another measurement, unless it is fresh.
     pub fn doubt(&mut self, now: Moment) {
-        self.doubted |= self.latest.as_ref().is_some_and(|f| now - f.at >= FRESH);
+        self.doubted |= self
+            .latest
+            .as_ref()
+            .is_some_and(|f| now - f.at >= MIN_AGE_TO_DOUBT);
     }
 
     /// Doubts the estimate if a round took much more or less time than the one before.
@@ -67,7 +70,7 @@ impl LinkEstimator {
                 });
                 self.doubted = false;
             }
-            (Some(_), None) => self.not_before = now + AFTER_FAILURE,
+            (Some(_), None) => self.not_before = now + FAILURE_BACKOFF,
             (None, _) => {}
         }
     }

@@ -1,22 +1,22 @@
 //! Decides when this node measures its link, and with which nodes. The driver does the measuring.
 
 use super::context::Context;
-use super::link_estimator::{MEASUREMENT_LIMIT, Measurement, WORTH_MEASURING};
+use super::link_estimator::{MEASUREMENT_LIMIT, MIN_MEASURED_BYTES, Measurement};
 use super::{MemberRole, Output};
 use crate::cluster::{Duration, NodeId, RunName};
 
 /// A run's nodes measure one another in blocks of this many, so that large runs do so in parallel.
-const BLOCK: usize = 4;
+const NODES_PER_BLOCK: usize = 4;
 
 /// The fewest other nodes to measure with. One alone would only show the slower of two links.
 const MIN_HELPERS: usize = 2;
 
 /// How long a measurement that is not doubted stays valid.
-const LIFETIME: Duration = Duration::from_secs(600);
+const MEASUREMENT_LIFETIME: Duration = Duration::from_secs(600);
 
 /// A doubted measurement stays valid for this many times as long as it took, so that rounds of
 /// uneven length do not spend their time on measuring.
-const REST: f64 = 10.0;
+const DOUBT_DELAY_FACTOR: f64 = 10.0;
 
 impl Context {
     /// Ends a measurement that cannot finish, so that no group waits for it.
@@ -40,9 +40,9 @@ impl Context {
         let trusted = |f: &&Measurement| {
             self.now - f.at
                 < if link_estimator.doubted {
-                    f.took * REST
+                    f.took * DOUBT_DELAY_FACTOR
                 } else {
-                    LIFETIME
+                    MEASUREMENT_LIFETIME
                 }
         };
         let helped_by = link_estimator
@@ -56,7 +56,7 @@ impl Context {
             .under_way
             .as_ref()
             .map_or(helped_by, |(helpers, _)| helpers.len());
-        if self.now < link_estimator.not_before || helped_by >= BLOCK - 1 {
+        if self.now < link_estimator.not_before || helped_by >= NODES_PER_BLOCK - 1 {
             return;
         }
         let helpers = self.helpers(run);
@@ -73,7 +73,7 @@ impl Context {
         if self
             .directory
             .live(run)
-            .all(|info| info.bytes < WORTH_MEASURING)
+            .all(|info| info.bytes < MIN_MEASURED_BYTES)
         {
             return Vec::new();
         }
@@ -91,8 +91,8 @@ impl Context {
             .position(|node| **node == self.node)
             .unwrap_or_default();
         // The last block takes those that are left over.
-        let last = (nodes.len() / BLOCK).saturating_sub(1);
-        let block = |index: usize| (index / BLOCK).min(last);
+        let last = (nodes.len() / NODES_PER_BLOCK).saturating_sub(1);
+        let block = |index: usize| (index / NODES_PER_BLOCK).min(last);
         let near = nodes
             .iter()
             .enumerate()

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::commit::AttemptLog;
 use super::context::Context;
 use super::grid::GridLine;
-use super::link_estimator::WORTH_MEASURING;
+use super::link_estimator::MIN_MEASURED_BYTES;
 use super::rejection::Rejection;
 use super::role::MemberRole;
 use super::{Cuts, Lineage, MAX_GROUP, MemberInfo, Outcome, Quorum, Schema, StepStatus};
@@ -84,7 +84,7 @@ impl MemberSpec {
     pub(super) fn needs_measurement(&self) -> bool {
         self.bandwidth.is_none()
             && match self.role {
-                MemberRole::Full => self.bytes() >= WORTH_MEASURING,
+                MemberRole::Full => self.bytes() >= MIN_MEASURED_BYTES,
                 MemberRole::Auxiliary => true,
                 MemberRole::Client => false,
             }

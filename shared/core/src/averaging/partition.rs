@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 /// Up to this size one member reduces everything: the cost is in messages, not bytes.
-pub(super) const SMALL: usize = 64 << 10;
+pub(super) const SMALL_BYTES: usize = 64 << 10;
 /// The alignment of slices: a cache line, so that no slice starts inside an element.
 const ALIGN: usize = 64;
 /// Bandwidths within this factor count as equal: a measurement cannot tell them apart.

@@ -12,10 +12,10 @@ use crate::cluster::{Duration, MemberId, MemberName, Moment, Position, RunName, 
 /// has ended if there is any, and the oldest.
 pub const MAX_RECORDS: usize = 32;
 /// How long an agent that starts waits for the trainers that may have outlived the last one.
-const REATTACH: Duration = Duration::from_secs(3);
+const REATTACH_WAIT: Duration = Duration::from_secs(3);
 /// How long a departed member's slot is held, so that members which all die at once keep their
 /// votes.
-const HOLD: Duration = Duration::from_secs(1);
+const SLOT_HOLD: Duration = Duration::from_secs(1);
 /// How long a run waits for a record to be saved. A disk that fails is a finding, and does not stop
 /// the run.
 pub const SAVE_LIMIT: Duration = Duration::from_secs(2);
@@ -55,7 +55,7 @@ impl RunRegistry {
             slot.has_gaps |= slot.occupancy == Occupancy::Attached;
             slot.occupancy = Occupancy::Awaited;
             slot.doubt = slot.entered.take().or(slot.doubt.take());
-            self.held.insert(slot.voter.id.clone(), now + REATTACH);
+            self.held.insert(slot.voter.id.clone(), now + REATTACH_WAIT);
         }
     }
 
@@ -99,7 +99,7 @@ impl RunRegistry {
 
     /// Records a run that is under way on other nodes, so that this node does not start it anew if
     /// it is cut off from them.
-    pub fn witness(&mut self, run: &RunName) {
+    pub fn ensure_record(&mut self, run: &RunName) {
         let is_spare = |record: &RunRecord| record.ended || !record.is_own;
         let has_room = self.records.len() < MAX_RECORDS || self.records.iter().any(is_spare);
         if self.get(run).is_none() && has_room {
@@ -136,7 +136,7 @@ impl RunRegistry {
             slot.has_gaps = is_unsure;
             if slot.occupancy == Occupancy::Attached {
                 slot.occupancy = Occupancy::Vacant;
-                self.held.insert(id.clone(), now + HOLD);
+                self.held.insert(id.clone(), now + SLOT_HOLD);
             }
         }
         self.change(run, |record| {
@@ -173,10 +173,10 @@ impl RunRegistry {
     /// Notes that the run has ended at `position`.
     pub fn end(&mut self, run: &RunName, position: &Position) {
         self.change(run, |record| {
-            let is_news = !record.ended && record.tip.is_same(position);
-            record.ended |= is_news;
+            let has_changed = !record.ended && record.tip.is_same(position);
+            record.ended |= has_changed;
             record.prune();
-            is_news
+            has_changed
         });
     }
 
@@ -296,8 +296,8 @@ impl RunRegistry {
     /// saved.
     fn change(&mut self, run: &RunName, change: impl FnOnce(&mut RunRecord) -> bool) -> bool {
         let record = self.records.iter_mut().find(|record| record.run == *run);
-        let is_news = record.is_some_and(change);
-        self.is_dirty |= is_news;
-        is_news
+        let has_changed = record.is_some_and(change);
+        self.is_dirty |= has_changed;
+        has_changed
     }
 }

@@ -121,12 +121,12 @@ impl RunRecord {
         if position.history == 0 || !position.is_later_than(&self.tip) {
             return false;
         }
-        let is_news = self.proxy.take().is_some() || self.ended || !self.is_like_tip(position);
+        let has_changed = self.proxy.take().is_some() || self.ended || !self.is_like_tip(position);
         self.tip = position.clone();
         self.ended = false;
         self.dismissed.clear();
         self.prune();
-        is_news
+        has_changed
     }
 
     /// Whether `position` has the branch and the voters of the tip.

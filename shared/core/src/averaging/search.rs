@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::config::{RESEND, SILENCE};
+use super::config::{RESEND_INTERVAL, SILENCE_LIMIT};
 use super::context::Context;
 use super::messages::{GroupRequest, Pending, Report, Ticket};
 use super::status::Blocker;
@@ -66,7 +66,7 @@ impl Search {
             let request = Box::new(request(cx, self.ticket.clone()));
             cx.send(&matchmaker, Message::GroupRequest(request));
             self.matchmaker = Some(matchmaker);
-            self.ask_at = cx.now + RESEND;
+            self.ask_at = cx.now + RESEND_INTERVAL;
         }
     }
 
@@ -76,7 +76,7 @@ impl Search {
             self.withdraw(cx);
             *self = Self::new(cx, &self.run, &self.ticket.member, Duration::ZERO);
         }
-        self.ask_at = cx.now + RESEND;
+        self.ask_at = cx.now + RESEND_INTERVAL;
     }
 
     /// Makes the next request due at once, because its contents have changed.
@@ -110,7 +110,10 @@ impl Search {
 
     /// Describes what the search is waiting for.
     pub fn blocker(&self, now: Moment) -> Blocker {
-        let Some((pending, heard)) = self.pending.as_ref().filter(|(_, at)| now - *at < SILENCE)
+        let Some((pending, heard)) = self
+            .pending
+            .as_ref()
+            .filter(|(_, at)| now - *at < SILENCE_LIMIT)
         else {
             let node = self.matchmaker.as_ref().map(|matchmaker| &matchmaker.name);
             let text = match node {

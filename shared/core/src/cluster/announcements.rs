@@ -126,12 +126,12 @@ impl<B: Clone> AnnouncementTable<B> {
         node: &NodeName,
         known: Option<&BTreeMap<Topic, Version>>,
     ) -> Vec<Announcement<B>> {
-        let is_news = |entry: &&Received<B>| {
+        let is_newer = |entry: &&Received<B>| {
             let held = known.and_then(|known| known.get(&entry.announcement.topic));
             held < Some(&entry.announcement.version)
         };
         self.topics(node)
-            .filter(is_news)
+            .filter(is_newer)
             .map(|entry| entry.aged(now))
             .collect()
     }
@@ -182,18 +182,18 @@ mod tests {
 
     #[test]
     fn a_restart_outranks_and_erases_all_that_came_before() {
-        let mut board = AnnouncementTable::default();
+        let mut table = AnnouncementTable::default();
         let now = Moment::START;
         let node = "n0".parse().unwrap();
-        assert!(board.merge(now, announcement("a", 1, 90)));
-        assert!(!board.merge(now, announcement("a", 1, 89)));
-        assert!(board.merge(now, announcement("b", 2, 1)));
-        assert_eq!(board.get(now, &node, "a"), None);
-        assert!(!board.merge(now, announcement("a", 1, 91)));
+        assert!(table.merge(now, announcement("a", 1, 90)));
+        assert!(!table.merge(now, announcement("a", 1, 89)));
+        assert!(table.merge(now, announcement("b", 2, 1)));
+        assert_eq!(table.get(now, &node, "a"), None);
+        assert!(!table.merge(now, announcement("a", 1, 91)));
     }
 
     #[test]
-    fn passing_an_announcement_on_does_not_prolong_its_life() {
+    fn forwarding_an_announcement_does_not_extend_its_lifetime() {
         let (mut first, mut second) = (AnnouncementTable::default(), AnnouncementTable::default());
         let node = "n0".parse().unwrap();
         first.merge(Moment::START, announcement("a", 1, 1));
@@ -209,14 +209,14 @@ mod tests {
 
     #[test]
     fn a_peer_is_sent_only_what_it_lacks() {
-        let mut board = AnnouncementTable::default();
+        let mut table = AnnouncementTable::default();
         let now = Moment::START;
         let node = "n0".parse().unwrap();
-        board.merge(now, announcement("a", 1, 1));
-        let known = board.versions_of(&node);
-        board.merge(now, announcement("b", 1, 2));
+        table.merge(now, announcement("a", 1, 1));
+        let known = table.versions_of(&node);
+        table.merge(now, announcement("b", 1, 2));
         assert_eq!(
-            board.missing_from(now, &node, Some(&known)),
+            table.missing_from(now, &node, Some(&known)),
             [announcement("b", 1, 2)]
         );
     }

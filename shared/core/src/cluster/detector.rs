@@ -329,7 +329,7 @@ mod tests {
     }
 
     #[test]
-    fn hearsay_does_not_keep_a_watched_peer_up() {
+    fn gossip_does_not_keep_a_watched_peer_up() {
         let mut detector = detector(true);
         for second in 1..=5 {
             detector.heard_of(at(second), &peer(1), Duration::ZERO);
@@ -354,7 +354,7 @@ mod tests {
     }
 
     #[test]
-    fn a_life_that_is_known_only_from_others_is_counted_down() {
+    fn an_incarnation_that_is_known_only_from_others_goes_down() {
         let mut detector = detector(true);
         detector.gone(&peer(1).name, "killed");
         detector.expect(at(0), &peer(2));
@@ -369,7 +369,7 @@ mod tests {
     }
 
     #[test]
-    fn our_own_pause_condemns_nobody() {
+    fn our_own_pause_marks_nobody_as_down() {
         let mut detector = detector(true);
         detector.tick(at(60));
         assert_eq!(states(&mut detector), []);

@@ -82,8 +82,8 @@ impl Throughput {
                 let Some(rate) = rate.filter(|rate| overlap > 0.0 && rate.is_finite()) else {
                     break;
                 };
-                *bytes = *bytes + overlap * f64::from(rate);
-                *known = *known + overlap;
+                *bytes += overlap * f64::from(rate);
+                *known += overlap;
             }
             from = to;
         }

@@ -56,7 +56,7 @@ fn failed(node: &NodeInfo, run: &RunName, trouble: &str) -> Finding {
         format!("{name}, in run {run}: {trouble}"),
         "check that node's disk, or set its checkpoints.dir; the run's next checkpoint there clears this",
     );
-    (finding.in_run(run).on([name.clone()])).offering([Remedy::ShowCheckpoints(run.clone())])
+    (finding.in_run(run).on([name.clone()])).with_remedies([Remedy::ShowCheckpoints(run.clone())])
 }
 
 fn set_aside(copies: &Copies) -> Finding {
@@ -76,5 +76,5 @@ fn set_aside(copies: &Copies) -> Finding {
     let remedies = [Remedy::ShowCheckpoints, Remedy::ForgetSetAside];
     finding
         .in_run(run)
-        .offering(remedies.map(|remedy| remedy(run.clone())))
+        .with_remedies(remedies.map(|remedy| remedy(run.clone())))
 }

@@ -61,7 +61,7 @@ fn minority<'a>(
         remedy,
     );
     let nodes = groups.values().flatten().map(|&node| node.clone());
-    (!groups.is_empty()).then(|| finding.rated(Severity::Note).on(nodes))
+    (!groups.is_empty()).then(|| finding.with_severity(Severity::Note).on(nodes))
 }
 
 fn clocks(cluster: &ClusterState) -> Option<Finding> {
@@ -85,5 +85,5 @@ fn clocks(cluster: &ClusterState) -> Option<Finding> {
         remedy,
     );
     let nodes = offsets.iter().map(|(_, node)| node.clone());
-    (!offsets.is_empty()).then(|| finding.rated(Severity::Note).on(nodes))
+    (!offsets.is_empty()).then(|| finding.with_severity(Severity::Note).on(nodes))
 }

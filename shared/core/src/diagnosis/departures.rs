@@ -86,9 +86,9 @@ fn finding(
     };
     let each = (all.iter().take(3)).map(|(ago, left)| format!("{} went {ago} ago", left.member));
     let finding = Finding::new(format!("gone:{run}"), kind, text, remedy)
-        .rated(severity)
+        .with_severity(severity)
         .in_run(run)
         .on(members.iter().map(|member| member.node()))
-        .shown_by(each);
-    Some(finding.offering([Remedy::AcceptLoss(run.clone(), members)]))
+        .with_evidence(each);
+    Some(finding.with_remedies([Remedy::AcceptLoss(run.clone(), members)]))
 }

@@ -5,12 +5,15 @@ use super::{ClusterState, Finding, FindingKind, NodeInfo, Run};
 use crate::cluster::{NodeState, RunName, clean};
 
 /// The most nodes, and the most steps, that are described for one finding.
-const MOST: usize = 3;
+const MAX_DESCRIBED: usize = 3;
 
 pub(super) fn complete(cluster: &ClusterState, runs: &[Run], finding: &mut Finding) {
     let run = finding.run.as_ref();
     let nodes = finding.nodes.iter().filter_map(|name| cluster.node(name));
-    let mut facts: Vec<_> = nodes.take(MOST).map(|node| vitals(node, run)).collect();
+    let mut facts: Vec<_> = nodes
+        .take(MAX_DESCRIBED)
+        .map(|node| describe_node(node, run))
+        .collect();
     if matches!(
         finding.kind,
         FindingKind::LongWait | FindingKind::Retrying | FindingKind::AwaitingTrigger
@@ -22,14 +25,14 @@ pub(super) fn complete(cluster: &ClusterState, runs: &[Run], finding: &mut Findi
             let text = format!("{name} has waited {} for {}", wait.seconds, wait.text);
             (!step.is_ahead_of_time()).then_some(text)
         });
-        facts.extend(waits.take(MOST));
+        facts.extend(waits.take(MAX_DESCRIBED));
     }
     (finding.evidence).extend(facts.iter().map(|fact| clean(fact)));
 }
 
 /// Describes when a node's agent was last heard and when it last had a round, which tell a dead
 /// node from a hung or a slow one.
-fn vitals(node: &NodeInfo, run: Option<&RunName>) -> String {
+fn describe_node(node: &NodeInfo, run: Option<&RunName>) -> String {
     let mut text = match node.silent_for {
         Some(span) if span.as_secs_f64() < 1.5 => format!("{}: its agent answers", node.name),
         Some(span) => format!("{}: its agent was last heard {span} ago", node.name),

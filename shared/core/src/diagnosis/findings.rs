@@ -133,7 +133,7 @@ impl Finding {
     }
 
     /// Sets the severity.
-    pub(super) fn rated(self, severity: Severity) -> Self {
+    pub(super) fn with_severity(self, severity: Severity) -> Self {
         Self { severity, ..self }
     }
 
@@ -151,13 +151,13 @@ impl Finding {
     }
 
     /// Adds evidence.
-    pub(super) fn shown_by(mut self, facts: impl IntoIterator<Item = String>) -> Self {
+    pub(super) fn with_evidence(mut self, facts: impl IntoIterator<Item = String>) -> Self {
         (self.evidence).extend(facts.into_iter().map(|fact| clean(&fact)));
         self
     }
 
     /// Adds remedies.
-    pub(super) fn offering(mut self, actions: impl IntoIterator<Item = Remedy>) -> Self {
+    pub(super) fn with_remedies(mut self, actions: impl IntoIterator<Item = Remedy>) -> Self {
         self.actions.extend(actions);
         self
     }

@@ -11,7 +11,7 @@ use crate::sharing::{
 };
 
 /// A wait shorter than this is not shown.
-const MOMENT: Duration = Duration::from_millis(500);
+const SHORT_WAIT: Duration = Duration::from_millis(500);
 
 /// One member of a sharing run.
 #[derive(Clone, Copy)]
@@ -52,7 +52,7 @@ impl<'a> GraphMember<'a> {
     /// What the member waits for, if it has waited for more than a moment.
     pub fn wait(&self) -> Option<&'a Wait> {
         let step = self.status.step.as_ref().filter(|_| !self.is_lost())?;
-        step.wait.as_ref().filter(|_| step.still_for >= MOMENT)
+        step.wait.as_ref().filter(|_| step.still_for >= SHORT_WAIT)
     }
 
     pub fn is_not_finite(&self) -> bool {
@@ -148,7 +148,7 @@ impl<'a> RunGraph<'a> {
     /// one that has only just had a round counts as in step.
     pub fn lag(&self, member: &GraphMember) -> u64 {
         match member.status.round_ago {
-            Some(ago) if ago < MOMENT * 2.0 && !member.is_lost() => 0,
+            Some(ago) if ago < SHORT_WAIT * 2.0 && !member.is_lost() => 0,
             _ => self.round().saturating_sub(member.status.round),
         }
     }

@@ -24,7 +24,7 @@ pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
         };
         for finding in of_readings(&node.name, readings) {
             let users = gpu_users(node, readings, &finding);
-            let finding = finding.shown_by(users);
+            let finding = finding.with_evidence(users);
             let part = match finding.kind {
                 FindingKind::DescriptorsLow => finding.id.clone(),
                 _ => finding.id.replacen(&format!(":{}", node.name), "", 1),
@@ -64,7 +64,7 @@ pub fn of_readings(node: &NodeName, readings: &Readings) -> Vec<Finding> {
         .map(|finding| {
             finding
                 .on([node.clone()])
-                .offering([Remedy::ShowNode(node.clone())])
+                .with_remedies([Remedy::ShowNode(node.clone())])
         })
         .collect()
 }
@@ -106,7 +106,12 @@ fn disk(node: &NodeName, disk: &Disk) -> Option<Finding> {
     });
     let rate = (disk.fill_rate).map(|rate| format!("it fills at {}/s", show_size(rate)));
     let finding = Finding::new(id, FindingKind::DiskFull, text, remedy);
-    Some(finding.rated(severity).shown_by(inodes).shown_by(rate))
+    Some(
+        finding
+            .with_severity(severity)
+            .with_evidence(inodes)
+            .with_evidence(rate),
+    )
 }
 
 fn gpus(node: &NodeName, gpus: &Gpus) -> Vec<Finding> {
@@ -124,7 +129,7 @@ fn gpus(node: &NodeName, gpus: &Gpus) -> Vec<Finding> {
     let text = format!("the GPU driver of {node} {state}");
     let remedy = format!("`zwerm node drain {node}`, and reload the driver or reboot");
     let id = format!("gpu:{node}:driver");
-    vec![Finding::new(id, FindingKind::GpuFault, text, remedy).rated(severity)]
+    vec![Finding::new(id, FindingKind::GpuFault, text, remedy).with_severity(severity)]
 }
 
 /// What an Xid means by NVIDIA's catalogue, and whether the hardware is at fault rather than a
@@ -179,9 +184,9 @@ fn gpu(node: &NodeName, gpu: &Gpu) -> Option<Finding> {
     let text = format!("GPU {} of {node} {state}", gpu.index);
     Some(
         Finding::new(id, kind, text, remedy)
-            .rated(severity)
-            .shown_by(facts)
-            .offering((severity == grave).then(|| Remedy::Drain(node.clone()))),
+            .with_severity(severity)
+            .with_evidence(facts)
+            .with_remedies((severity == grave).then(|| Remedy::Drain(node.clone()))),
     )
 }
 
@@ -201,7 +206,7 @@ fn memory(node: &NodeName, readings: &Readings) -> Option<Finding> {
             text,
             remedy,
         )
-        .rated(Severity::Note)
+        .with_severity(Severity::Note)
     })
 }
 

@@ -45,8 +45,10 @@ pub(super) fn findings(cluster: &ClusterState) -> impl Iterator<Item = Finding> 
         let text = format!("job {id} on {node} {text}");
         let finding = Finding::new(format!("job:{id}:{node}"), kind, text, remedy);
         let cancel = stalled.map(|_| Remedy::CancelJob(id.clone()));
-        let finding = finding.offering([Remedy::ShowJobs]).offering(cancel);
-        Some(finding.rated(severity).on([node.clone()]))
+        let finding = finding
+            .with_remedies([Remedy::ShowJobs])
+            .with_remedies(cancel);
+        Some(finding.with_severity(severity).on([node.clone()]))
     };
     let newest_first = cluster
         .live()

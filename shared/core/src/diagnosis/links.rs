@@ -87,7 +87,7 @@ fn failed_probes(cluster: &ClusterState) -> Option<Finding> {
     let remedy = "look for a firewall or an MTU mismatch between them; another probe clears this";
     let finding = Finding::new("cut:probes".to_owned(), FindingKind::LinkCut, text, remedy)
         .on(pairs.iter().flatten().map(|&node| node.clone()))
-        .offering([Remedy::ProbeLinks, Remedy::Doctor]);
+        .with_remedies([Remedy::ProbeLinks, Remedy::Doctor]);
     (!pairs.is_empty()).then_some(finding)
 }
 
@@ -113,5 +113,5 @@ fn finding(node: &NodeName, cut: Cut, others: BTreeSet<&NodeName>) -> Finding {
     let others = others.into_iter().filter(|_| cut != Cut::Flapping);
     Finding::new(format!("cut:{node}"), kind, text, remedy)
         .on([node].into_iter().chain(others).cloned())
-        .offering([Remedy::ShowNode(node.clone()), Remedy::Doctor])
+        .with_remedies([Remedy::ShowNode(node.clone()), Remedy::Doctor])
 }

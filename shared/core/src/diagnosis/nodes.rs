@@ -5,7 +5,7 @@ use crate::cluster::{NodeName, NodeState, Silence, list};
 
 /// If more nodes than this are down together, they are assumed to have one cause, and get one
 /// finding.
-const FEW: usize = 4;
+const MAX_SEPARATE: usize = 4;
 
 pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
     let (drained, working): (Vec<_>, Vec<_>) =
@@ -22,7 +22,7 @@ pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
             let mut findings = together(cluster, &down, "are down");
             for node in stranded {
                 let relays = lost_relays(cluster, node).unwrap_or_default();
-                let effect = stranding(cluster, node, relays);
+                let effect = unreachable_by_relay(cluster, node, relays);
                 match findings.iter_mut().find(|f| f.nodes.contains(&relays[0])) {
                     Some(cause) => cause.effects.push(effect),
                     None => findings.push(effect),
@@ -48,7 +48,7 @@ fn isolation(cluster: &ClusterState, absent: &[&NodeInfo]) -> Option<Finding> {
         );
         let remedy = format!("check the network of {via}; another agent can show the rest");
         Finding::new(format!("node:{via}"), FindingKind::NodeDown, text, remedy)
-            .rated(Severity::Grave)
+            .with_severity(Severity::Grave)
             .on([via.clone()])
             .on(names)
     })
@@ -72,7 +72,7 @@ fn lost_relays<'a>(cluster: &ClusterState, node: &'a NodeInfo) -> Option<&'a [No
 }
 
 /// The finding for a node that has no relay left.
-fn stranding(cluster: &ClusterState, node: &NodeInfo, relays: &[NodeName]) -> Finding {
+fn unreachable_by_relay(cluster: &ClusterState, node: &NodeInfo, relays: &[NodeName]) -> Finding {
     let name = &node.name;
     let via = &cluster.via;
     let text = format!("{via} has no relay by which to reach {name}");
@@ -81,27 +81,30 @@ fn stranding(cluster: &ClusterState, node: &NodeInfo, relays: &[NodeName]) -> Fi
         list(relays)
     );
     Finding::new(format!("node:{name}"), FindingKind::NodeDown, text, remedy)
-        .rated(Severity::Grave)
+        .with_severity(Severity::Grave)
         .on([name.clone()])
 }
 
 /// One finding for each of `nodes`, or one for all if they are many.
 fn together(cluster: &ClusterState, nodes: &[&NodeInfo], state: &str) -> Vec<Finding> {
-    let each = nodes.iter().take(FEW).map(|node| absence(cluster, node));
+    let each = nodes
+        .iter()
+        .take(MAX_SEPARATE)
+        .map(|node| absence(cluster, node));
     let each: Vec<_> = each.collect();
-    if nodes.len() <= FEW {
+    if nodes.len() <= MAX_SEPARATE {
         return each;
     }
     let names = nodes.iter().map(|node| node.name.clone());
     let text = format!("{} nodes {state}: {}", nodes.len(), list(names.clone()));
     let remedy = "check what they share, such as a switch or power; `zwerm nodes` lists them";
     let id = format!("nodes:{}", nodes[0].state.as_str());
-    let finding = Finding::new(id, each[0].kind, text, remedy).rated(each[0].severity);
+    let finding = Finding::new(id, each[0].kind, text, remedy).with_severity(each[0].severity);
     vec![
         finding
             .on(names)
-            .offering([Remedy::ShowNodes])
-            .shown_by(each.into_iter().map(|one| one.text)),
+            .with_remedies([Remedy::ShowNodes])
+            .with_evidence(each.into_iter().map(|one| one.text)),
     ]
 }
 
@@ -160,8 +163,8 @@ fn absence(cluster: &ClusterState, node: &NodeInfo) -> Finding {
         ),
     };
     finding(FindingKind::NodeDown, text, remedy)
-        .rated(Severity::Grave)
-        .offering(actions)
+        .with_severity(Severity::Grave)
+        .with_remedies(actions)
 }
 
 fn drain(cluster: &ClusterState, node: &NodeInfo) -> Finding {
@@ -180,7 +183,7 @@ fn drain(cluster: &ClusterState, node: &NodeInfo) -> Finding {
         text,
         remedy,
     )
-    .rated(Severity::Note)
-    .offering([Remedy::ShowNode(name.clone()), Remedy::Resume(name.clone())])
+    .with_severity(Severity::Note)
+    .with_remedies([Remedy::ShowNode(name.clone()), Remedy::Resume(name.clone())])
     .on([name.clone()])
 }

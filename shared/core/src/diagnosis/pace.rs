@@ -8,12 +8,12 @@ use crate::averaging::StepStatus;
 use crate::cluster::{Duration, NodeName, RoundTiming, list, shell_word, show_size};
 
 /// A member is late if it computes this many times as long as the median, and `LATE` longer.
-const SLOWER: f64 = 2.0;
+const STRAGGLER_FACTOR: f64 = 2.0;
 const LATE: Duration = Duration::from_millis(250);
 /// It takes this many rounds in a row to become a straggler, and as many to cease to be one.
 const STREAK: usize = 4;
 /// A link is slow if the median link is this many times as fast.
-const NARROWER: u64 = 5;
+const SLOW_LINK_FACTOR: u64 = 5;
 /// A run has stalled after this many times its longest recent round, and no sooner than this.
 const STALLED: (f64, Duration) = (10.0, Duration::from_secs(30));
 const LONG_STALL: Duration = Duration::from_secs(300);
@@ -75,7 +75,8 @@ impl Pacing {
     ) -> impl Iterator<Item = (&'a RoundTiming, Duration, bool)> {
         member.timings().filter_map(|timing| {
             let (usual, members) = self.rounds.get(&timing.round)?;
-            let is_late = timing.compute >= (usual.compute * SLOWER).max(usual.compute + LATE);
+            let is_late =
+                timing.compute >= (usual.compute * STRAGGLER_FACTOR).max(usual.compute + LATE);
             (*members > 1).then_some((timing, usual.compute, is_late))
         })
     }
@@ -165,8 +166,8 @@ fn slow_compute(run: &Run, pacing: &Pacing) -> Option<Finding> {
         finding
             .in_run(name)
             .on(nodes)
-            .shown_by(timings)
-            .offering(actions),
+            .with_evidence(timings)
+            .with_remedies(actions),
     )
 }
 
@@ -177,7 +178,7 @@ fn slow_link(node: &NodeName, rate: u64, usual: u64, harm: &str) -> Finding {
         "check its network, or send less with a codec; `zwerm heat --probe` tests all pairs";
     Finding::new(format!("link:{node}"), FindingKind::SlowLink, text, remedy)
         .on([node.clone()])
-        .offering([Remedy::ProbeLinks])
+        .with_remedies([Remedy::ProbeLinks])
 }
 
 /// Finds slow links by the measurements that a run's members make of their own.
@@ -194,9 +195,9 @@ fn slow_links(run: &Run) -> Vec<Finding> {
         let takes = Duration::from(bytes as f64 / rate as f64);
         let harm = format!(": its transfer holds up run {}", run.name);
         let fact = format!("its {} take {takes} each way", show_size(bytes));
-        (rate < usual / NARROWER && takes >= LATE * 2.0).then(|| {
+        (rate < usual / SLOW_LINK_FACTOR && takes >= LATE * 2.0).then(|| {
             let finding = slow_link(&member.node.name, rate, usual, &harm);
-            finding.in_run(run.name).shown_by([fact])
+            finding.in_run(run.name).with_evidence([fact])
         })
     };
     rates.iter().filter_map(finding).collect()
@@ -223,7 +224,7 @@ fn probed_links(cluster: &ClusterState) -> Vec<Finding> {
             .filter(|(rate, _)| **rate > 0)
     };
     let usual = median(known().map(|(rate, _)| std::cmp::Reverse(*rate))).map_or(0, |rate| rate.0);
-    let is_slow = |rate: u64| rate < usual / NARROWER;
+    let is_slow = |rate: u64| rate < usual / SLOW_LINK_FACTOR;
     let nodes = known().filter(|(rate, _)| is_slow(**rate)).take(8);
     let mut findings = Vec::from_iter(nodes.map(|(rate, n)| slow_link(&n.name, *rate, usual, "")));
     let mut paths = (rates.iter())
@@ -242,10 +243,10 @@ fn probed_links(cluster: &ClusterState) -> Vec<Finding> {
         findings.push(
             finding
                 .on([from.clone(), to.clone()])
-                .offering([Remedy::ProbeLinks]),
+                .with_remedies([Remedy::ProbeLinks]),
         );
     }
-    let note = |finding: Finding| finding.rated(Severity::Note);
+    let note = |finding: Finding| finding.with_severity(Severity::Note);
     findings.into_iter().map(note).collect()
 }
 
@@ -289,10 +290,10 @@ fn stalled(run: &Run) -> Option<Finding> {
             remedy,
         );
         finding
-            .rated(severity)
+            .with_severity(severity)
             .in_run(name)
             .on(nodes)
-            .offering([Remedy::RequestRound(name.clone())])
+            .with_remedies([Remedy::RequestRound(name.clone())])
     })
 }
 
@@ -303,17 +304,19 @@ fn slowed(run: &Run) -> Option<Finding> {
     let (before, lately) = periods.split_at(periods.len().checked_sub(STREAK)?);
     let usual = median(before.iter().copied())?;
     let quickest = *lately.iter().min()?;
-    (before.len() >= STREAK && quickest >= (usual * SLOWER).max(usual + LATE)).then(|| {
-        let text = format!("run {name} has slowed: a round takes {quickest}, and took {usual}");
-        let remedy = format!(
-            "`zwerm heat rounds --run {}` shows where the time goes",
-            shell_word(name.as_str())
-        );
-        let lengths = list(lately);
-        Finding::new(format!("pace:{name}"), FindingKind::RunSlowed, text, remedy)
-            .rated(Severity::Note)
-            .in_run(name)
-            .offering([Remedy::ShowRounds(name.clone())])
-            .shown_by([format!("its last rounds took {lengths}")])
-    })
+    (before.len() >= STREAK && quickest >= (usual * STRAGGLER_FACTOR).max(usual + LATE)).then(
+        || {
+            let text = format!("run {name} has slowed: a round takes {quickest}, and took {usual}");
+            let remedy = format!(
+                "`zwerm heat rounds --run {}` shows where the time goes",
+                shell_word(name.as_str())
+            );
+            let lengths = list(lately);
+            Finding::new(format!("pace:{name}"), FindingKind::RunSlowed, text, remedy)
+                .with_severity(Severity::Note)
+                .in_run(name)
+                .with_remedies([Remedy::ShowRounds(name.clone())])
+                .with_evidence([format!("its last rounds took {lengths}")])
+        },
+    )
 }

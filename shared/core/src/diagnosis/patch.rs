@@ -70,13 +70,13 @@ impl ClusterState {
             *self = Self { nodes, ..*rest };
         }
         self.unix_ms = patch.unix_ms;
-        let news = patch.nodes.into_iter();
-        let mut news: BTreeMap<_, _> = news.map(|new| (new.node.name.clone(), new)).collect();
+        let changes = patch.nodes.into_iter();
+        let mut changes: BTreeMap<_, _> = changes.map(|new| (new.node.name.clone(), new)).collect();
         for node in &mut self.nodes {
-            node.grow_older(patch.elapsed);
+            node.add_age(patch.elapsed);
             node.silent_for = patch.heard.get(&node.name).copied().or(node.silent_for);
-            if let Some(new) = news.remove(&node.name) {
-                node.take_on(new);
+            if let Some(new) = changes.remove(&node.name) {
+                node.apply_patch(new);
             }
         }
     }
@@ -84,7 +84,7 @@ impl ClusterState {
 
 impl NodeInfo {
     /// Adds `by` to every age.
-    fn grow_older(&mut self, by: Duration) {
+    fn add_age(&mut self, by: Duration) {
         let always = [
             &mut self.averaging_age,
             &mut self.curves_age,
@@ -98,7 +98,7 @@ impl NodeInfo {
     }
 
     /// Applies the patch of this node.
-    fn take_on(&mut self, NodePatch { mut node, parts }: NodePatch) {
+    fn apply_patch(&mut self, NodePatch { mut node, parts }: NodePatch) {
         self.state = node.state;
         self.reason = node.reason;
         self.silent_for = node.silent_for;

@@ -29,7 +29,7 @@ pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
                     &text,
                     remedy,
                 )
-                .offering([Remedy::CloseEndpoint(name.clone(), (*node).clone())]),
+                .with_remedies([Remedy::CloseEndpoint(name.clone(), (*node).clone())]),
             )
         }));
         for finding in &mut findings[first..] {
@@ -60,7 +60,12 @@ fn failing(model: &ServedModel) -> Option<Finding> {
         remedy,
     );
     let retry = Remedy::TryModel(name.clone(), (*node).clone());
-    Some(finding.rated(Severity::Grave).on(nodes).offering([retry]))
+    Some(
+        finding
+            .with_severity(Severity::Grave)
+            .on(nodes)
+            .with_remedies([retry]),
+    )
 }
 
 fn fallbacks(cluster: &ClusterState, model: &ServedModel) -> Vec<Finding> {
@@ -140,8 +145,8 @@ fn holes(model: &ServedModel) -> Option<Finding> {
     (!holes.is_empty() && model.servers.iter().any(is_wanted)).then(|| {
         let held = |server: &Server| format!("{} is {}", server.label(), server.describe());
         finding
-            .rated(severity)
-            .shown_by(model.servers.iter().take(6).map(held))
+            .with_severity(severity)
+            .with_evidence(model.servers.iter().take(6).map(held))
     })
 }
 
@@ -166,8 +171,8 @@ fn unserved(model: &ServedModel) -> Option<Finding> {
             &text,
             remedy,
         )
-        .rated(Severity::Grave)
-        .offering([Remedy::CloseEndpoint(model.name.clone(), (*node).clone())]),
+        .with_severity(Severity::Grave)
+        .with_remedies([Remedy::CloseEndpoint(model.name.clone(), (*node).clone())]),
     )
 }
 
@@ -191,7 +196,7 @@ fn trouble(server: &Server) -> Option<Finding> {
     let text = format!("{label}, a server of {model}, is {}", server.describe());
     let give_up = (server.state == ServerState::Failed)
         .then(|| Remedy::StopServing(model.clone(), server.node().clone()));
-    Some(warning(id, FindingKind::ServerFailed, nodes, &text, remedy).offering(give_up))
+    Some(warning(id, FindingKind::ServerFailed, nodes, &text, remedy).with_remedies(give_up))
 }
 
 fn waiting(model: &ServedModel) -> Option<Finding> {

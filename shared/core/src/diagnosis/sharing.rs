@@ -29,7 +29,7 @@ fn finding<'a>(
     let text = format!("run {}: {text}", run.name);
     Finding::new(format!("{id}:{name}"), kind, text, remedy)
         .in_run(name)
-        .offering([Remedy::ShowGraph(name.clone())])
+        .with_remedies([Remedy::ShowGraph(name.clone())])
         .on(nodes)
 }
 
@@ -82,7 +82,7 @@ fn shape(run: &RunGraph) -> Option<Finding> {
             )
         },
     };
-    Some(finding.offering([Remedy::RewireAsRing(run.name.clone())]))
+    Some(finding.with_remedies([Remedy::RewireAsRing(run.name.clone())]))
 }
 
 /// The findings for broken edges between two members whose nodes are up.

@@ -37,9 +37,9 @@ pub fn of_faults(node: &NodeName, faults: &[StateFault]) -> Vec<Finding> {
             ),
         };
         Finding::new(format!("state:{node}:{path}"), kind, text, remedy)
-            .rated(severity)
+            .with_severity(severity)
             .on([node.clone()])
-            .offering([Remedy::ShowNode(node.clone())])
+            .with_remedies([Remedy::ShowNode(node.clone())])
     };
     faults.iter().map(finding).collect()
 }

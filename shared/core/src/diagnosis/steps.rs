@@ -42,7 +42,7 @@ fn retrying(run: &Run) -> Option<Finding> {
     };
     let finding = Finding::new(format!("wait:{name}"), FindingKind::Retrying, text, remedy);
     let nodes = fault.member.iter().map(MemberName::node);
-    Some(finding.rated(severity).in_run(name).on(nodes))
+    Some(finding.with_severity(severity).in_run(name).on(nodes))
 }
 
 /// Whether a step waits for its own trigger or trainer.
@@ -95,8 +95,8 @@ fn long_wait(cluster: &ClusterState, run: &Run) -> Option<Finding> {
     let text = format!("run {name} has waited {waited} for {what}{limit}");
     let nodes = BTreeSet::from_iter(culprits.iter().map(|member| member.node()));
     let finding = Finding::new(format!("wait:{name}"), kind, text, remedy);
-    let finding = finding.offering(actions(cluster, run, wait, &culprits));
-    Some(finding.rated(severity).in_run(name).on(nodes))
+    let finding = finding.with_remedies(actions(cluster, run, wait, &culprits));
+    Some(finding.with_severity(severity).in_run(name).on(nodes))
 }
 
 /// Whether the wait is for the trainers of `who`, whose agents still answer.
@@ -242,8 +242,13 @@ fn set_aside(run: &Run, member: &RunMember) -> Option<Finding> {
     };
     let text = format!("{state}, and run {run} {consequence} without it");
     let finding = Finding::new(format!("frozen:{run}:{name}"), kind, text, remedy);
-    let finding = finding.offering([Remedy::ShowMembers(run.clone())]);
-    Some(finding.rated(severity).in_run(run).on([name.node()]))
+    let finding = finding.with_remedies([Remedy::ShowMembers(run.clone())]);
+    Some(
+        finding
+            .with_severity(severity)
+            .in_run(run)
+            .on([name.node()]),
+    )
 }
 
 fn behind(member: &RunMember) -> Option<Finding> {

@@ -180,9 +180,9 @@ fn findings_of(store: &StoreInfo) -> Vec<Finding> {
                 _ => Vec::new(),
             };
             let finding = Finding::new(id, kind, text, remedy)
-                .rated(severity)
-                .offering(actions);
-            findings.push(finding.on(nodes.iter().cloned()).shown_by(facts));
+                .with_severity(severity)
+                .with_remedies(actions);
+            findings.push(finding.on(nodes.iter().cloned()).with_evidence(facts));
         };
     let at_home = std::slice::from_ref(home);
     if let Some(trouble) = store

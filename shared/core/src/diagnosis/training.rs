@@ -57,8 +57,8 @@ fn catching_up(member: &RunMember) -> Option<Finding> {
         let id = format!("catching_up:{run}:{name}");
         let kind = FindingKind::CatchingUp;
         Finding::new(id, kind, text, remedy)
-            .rated(severity)
-            .offering([Remedy::ShowTraining(run.clone())])
+            .with_severity(severity)
+            .with_remedies([Remedy::ShowTraining(run.clone())])
             .in_run(run)
             .on([name.node()])
     })
@@ -99,7 +99,7 @@ fn failing_worker(node: &NodeInfo, trainer: &Builtin) -> Option<Finding> {
     let id = format!("worker:{run}:{name}:{}", trainer.device);
     Some(
         Finding::new(id, FindingKind::WorkerFailed, text, remedy)
-            .offering([Remedy::StopTraining(run.clone(), name.clone())])
+            .with_remedies([Remedy::StopTraining(run.clone(), name.clone())])
             .in_run(run)
             .on([name.clone()]),
     )
@@ -119,7 +119,7 @@ fn unusable_gpu(node: &NodeInfo) -> Option<Finding> {
             text,
             remedy,
         )
-        .offering([Remedy::Doctor])
+        .with_remedies([Remedy::Doctor])
         .on([name.clone()]),
     )
 }

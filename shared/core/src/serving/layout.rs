@@ -198,7 +198,7 @@ impl ServerSpec {
 fn cheapest(problem: Problem, spans: &[Blocks], best: Vec<usize>, floor: f64) -> Vec<usize> {
     let last = |piece: &Piece| problem.base.len() - piece.length;
     let pairs = || spans.iter().zip(problem.pieces);
-    let homes: Vec<_> = pairs().map(|(s, piece)| s.start.min(last(piece))).collect();
+    let original_starts: Vec<_> = pairs().map(|(s, piece)| s.start.min(last(piece))).collect();
     let loads = |starts: &Vec<usize>| {
         let new = pairs().zip(starts).map(|((span, piece), &start)| {
             let kept = span.overlap(Blocks::at(start, piece.length));
@@ -208,13 +208,13 @@ fn cheapest(problem: Problem, spans: &[Blocks], best: Vec<usize>, floor: f64) ->
     };
     let mirrored = problem.pieces.iter().zip(&best).map(|(p, s)| last(p) - s);
     let layouts = [
-        problem.climb(homes.clone(), floor),
+        problem.climb(original_starts.clone(), floor),
         mirrored.collect(),
         best.clone(),
     ];
     let sound = layouts
         .into_iter()
         .filter(|l| problem.bottleneck(l) >= floor);
-    let settled = sound.map(|layout| problem.send_home(layout, &homes, floor));
+    let settled = sound.map(|layout| problem.restore_starts(layout, &original_starts, floor));
     settled.min_by_key(loads).unwrap_or(best)
 }

@@ -13,9 +13,9 @@ const STARTUP_WAIT: Duration = Duration::from_secs(15);
 /// An assignment that has not been taken up after this long is planned anew.
 const ASSIGNMENT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A move that closes no hole is made only once its inputs have been unchanged for this long.
-const STEADY: Duration = Duration::from_secs(5);
+const STABLE_TIME: Duration = Duration::from_secs(5);
 /// The least time between two moves, unless the second closes a hole.
-const REST: Duration = Duration::from_secs(30);
+const MOVE_INTERVAL: Duration = Duration::from_secs(30);
 
 /// The leader's state for one model.
 #[derive(Default)]
@@ -96,11 +96,13 @@ impl Placement {
             s.rebalance_requests > self.rebalance_requests.get(&s.id).copied().unwrap_or(0)
         };
         let is_asked = is_still && all.iter().any(is_new);
-        let has_rested = self.last_move.is_none_or(|last| now - last >= REST);
+        let has_rested = self
+            .last_move
+            .is_none_or(|last| now - last >= MOVE_INTERVAL);
         let proposal = match &self.known {
             _ if is_asked => input.propose(true),
             Some((_, since, Some(proposal))) => {
-                let is_due = is_still && has_rested && now - *since >= STEADY;
+                let is_due = is_still && has_rested && now - *since >= STABLE_TIME;
                 (proposal.is_urgent || is_due).then(|| proposal.clone())
             }
             _ => None,

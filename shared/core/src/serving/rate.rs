@@ -3,9 +3,9 @@
 use crate::cluster::Moment;
 
 /// The time constant, in seconds.
-const MEMORY: f64 = 1.5;
+const TIME_CONSTANT: f64 = 1.5;
 /// A rate below this reads as 0.
-const FAINT: f64 = 0.05;
+const MIN_RATE: f64 = 0.05;
 
 /// The recent amount per second.
 #[derive(Default)]
@@ -16,12 +16,12 @@ pub struct Rate {
 
 impl Rate {
     pub fn add(&mut self, now: Moment, amount: f64) {
-        self.rate = self.at(now) + amount / MEMORY;
+        self.rate = self.at(now) + amount / TIME_CONSTANT;
         self.at = now;
     }
 
     pub fn at(&self, now: Moment) -> f64 {
-        let rate = self.rate * (-(now - self.at).as_secs_f64() / MEMORY).exp();
-        if rate < FAINT { 0.0 } else { rate }
+        let rate = self.rate * (-(now - self.at).as_secs_f64() / TIME_CONSTANT).exp();
+        if rate < MIN_RATE { 0.0 } else { rate }
     }
 }

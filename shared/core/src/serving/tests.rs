@@ -43,7 +43,7 @@ fn online(node: usize, span: &str, compute: f64) -> Server {
     }
 }
 
-/// Five minutes in which each order is taken two seconds late. Returns them all.
+/// Five minutes in which each assignment is taken two seconds late. Returns them all.
 fn obey(servers: &mut [Server]) -> Vec<Assignment> {
     let mut placement = Placement::default();
     let mut taken = Vec::new();
@@ -58,7 +58,7 @@ fn obey(servers: &mut [Server]) -> Vec<Assignment> {
             server.span = Some(assignment.span);
             server.target = Some(assignment.span);
             server.state = ServerState::Online;
-            server.assignments = server.assignments + 1;
+            server.assignments += 1;
             taken.push(assignment);
         }
     }

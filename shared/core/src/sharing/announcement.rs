@@ -32,7 +32,6 @@ pub struct MemberInfo {
     /// The fingerprint of the member's tensors and its codec.
     pub schema: Fingerprint,
     /// The member has completed a round.
-    #[serde(rename = "proven")]
     pub has_had_round: bool,
     pub absence: Option<Absence>,
 }

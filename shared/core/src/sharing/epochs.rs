@@ -18,7 +18,7 @@ use crate::cluster::{Duration, MemberId, Moment, NodeName};
 /// then be out of step with the others' for some rounds, in which both ends leave them out.
 const HOLD_LIMIT: Duration = Duration::from_secs(5);
 /// The most promises, pending epochs and decided ones that are kept. The oldest go first.
-const KEPT: usize = 8;
+const MAX_KEPT: usize = 8;
 
 /// A graph with its members, from one round on.
 pub struct Epoch {
@@ -104,7 +104,7 @@ impl Epochs {
         epoch.from = unbegun.max(latest.map_or(0, |latest| latest.from));
         self.promises.retain(|promise| promise.key != epoch.key);
         self.promises
-            .drain(..self.promises.len().saturating_sub(KEPT - 1));
+            .drain(..self.promises.len().saturating_sub(MAX_KEPT - 1));
         self.promises.push(Promise {
             key: epoch.key,
             from: epoch.from,
@@ -113,7 +113,7 @@ impl Epochs {
             self.held_since = now;
         }
         // Keep the first pending epoch, since its promise is what holds the members back.
-        if self.pending.len() == KEPT {
+        if self.pending.len() == MAX_KEPT {
             self.pending.remove(1);
         }
         self.pending.push_back(epoch);
@@ -156,7 +156,7 @@ impl Epochs {
             }
         }
         self.decided
-            .drain(..self.decided.len().saturating_sub(KEPT));
+            .drain(..self.decided.len().saturating_sub(MAX_KEPT));
         true
     }
 
@@ -211,7 +211,7 @@ impl Epochs {
     }
 
     /// Whether the member has a vertex in the latest epoch.
-    pub fn occupants(&self, id: &MemberId) -> bool {
+    pub fn has_member(&self, id: &MemberId) -> bool {
         (self.latest())
             .is_some_and(|epoch| epoch.occupants.values().any(|occupant| occupant.id == *id))
     }

@@ -242,7 +242,7 @@ impl Ledger {
     }
 
     /// Updates the id of a neighbour whose agent has restarted.
-    pub fn rename(&mut self, occupant: &Occupant) {
+    pub fn update_peer_id(&mut self, occupant: &Occupant) {
         let accounts = self.holds.iter_mut().flat_map(|hold| &mut hold.accounts);
         for account in accounts.filter(|account| account.peer.token == occupant.token) {
             account.peer.id = occupant.id.clone();

@@ -149,8 +149,8 @@ impl Membership {
         let mut votes = BTreeMap::new();
         for (place, info) in self.within().enumerate() {
             let vote = votes.entry(info.schema).or_insert((0, 0, Reverse(place)));
-            vote.0 = vote.0 + usize::from(info.has_had_round);
-            vote.1 = vote.1 + 1;
+            vote.0 += usize::from(info.has_had_round);
+            vote.1 += 1;
         }
         let leading = votes.into_iter().max_by_key(|(_, vote)| *vote);
         leading.map(|(schema, _)| schema)

@@ -11,7 +11,7 @@ use super::{Config, MAX_VERTICES, MemberSpec, Output, Rejection, RunStatus, Topo
 use crate::cluster::{Duration, Level, MemberId, MemberName, Moment, NodeId, RunName, count, list};
 
 /// A run of unknown size begins when no member has attached for this long.
-const QUIET: Duration = Duration::from_secs(3);
+const ARRIVAL_WAIT: Duration = Duration::from_secs(3);
 
 /// What all runs of an agent share.
 pub struct AgentState {
@@ -215,11 +215,12 @@ impl Run {
             may && (is_out || info.occupant.vertex >= room && free < room)
         };
         let mut infos = self.members.values_mut().map(|member| &mut member.info);
-        let moved = infos.find(must_move).map(|info| {
-            info.occupant.vertex = free;
-            info.claim = membership.next_claim(free);
-        });
-        moved.is_some()
+        let Some(info) = infos.find(must_move) else {
+            return false;
+        };
+        info.occupant.vertex = free;
+        info.claim = membership.next_claim(free);
+        true
     }
 
     /// Decides whether the run's first round may begin.
@@ -267,7 +268,7 @@ impl Run {
             .values()
             .any(|member| member.info.has_had_round);
         let patience = if is_resumed {
-            QUIET
+            ARRIVAL_WAIT
         } else {
             shared.config.assembly
         };
@@ -278,7 +279,7 @@ impl Run {
             Some(format!("{noun} {} to attach", list(missing)))
         } else if have < need {
             Some(format!("more members to attach (has {have} of {need})"))
-        } else if size.or(least).is_none() && quiet < QUIET {
+        } else if size.or(least).is_none() && quiet < ARRIVAL_WAIT {
             Some(format!("any further members to attach (has {have})"))
         } else {
             None

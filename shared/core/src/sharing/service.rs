@@ -73,9 +73,9 @@ impl Sharing {
 
     pub fn detach(&mut self, now: Moment, member: &MemberId) {
         if let Some(name) = self.run_of_member.remove(member) {
-            self.runs
-                .get_mut(&name)
-                .and_then(|run| run.members.remove(member));
+            if let Some(run) = self.runs.get_mut(&name) {
+                run.members.remove(member);
+            }
             self.refresh(now, |run| *run == name);
         }
     }

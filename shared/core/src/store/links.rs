@@ -131,22 +131,22 @@ impl Store {
             return false;
         };
         let has_heard = link.unheard.confirm(heard).len() > 0;
-        let news = requests
+        let new_items = requests
             .get((link.applied - first) as usize..)
             .unwrap_or_default();
-        for (client, request) in news {
+        for (client, request) in new_items {
             self.take(now, &ClientId(node.clone(), *client), request);
         }
-        if let Some(link) = self.links.get_mut(node).filter(|_| !news.is_empty()) {
-            link.applied += news.len() as u64;
+        if let Some(link) = self.links.get_mut(node).filter(|_| !new_items.is_empty()) {
+            link.applied += new_items.len() as u64;
             self.release_cupy_barrier();
         }
-        has_heard || !news.is_empty()
+        has_heard || !new_items.is_empty()
     }
 
     /// Drops the endpoints that have been away for longer than the store's patience, and returns
     /// whether there were any.
-    pub(super) fn forget_the_lost(&mut self, now: Duration) -> bool {
+    pub(super) fn drop_lost_endpoints(&mut self, now: Duration) -> bool {
         let is_lost = |link: &Link| {
             link.detached_at
                 .is_some_and(|at| now - at > self.spec.patience)

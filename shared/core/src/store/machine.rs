@@ -51,7 +51,7 @@ impl Store {
             Input::Restart => self.restart(now),
             Input::Tick => {
                 let has_ended = self.end_job_if_idle(now);
-                return self.forget_the_lost(now) || has_ended;
+                return self.drop_lost_endpoints(now) || has_ended;
             }
             Input::SeparateJobs => return self.jobs.separate(),
             Input::JobEnded => self.end_job(),
@@ -108,9 +108,9 @@ impl Store {
                 Err("it began a wait while in another".to_owned())
             }
             _ => {
-                let is_news = self.note_leftover(request);
+                let is_first_use = self.note_leftover(request);
                 self.carry_out(now, client, request)
-                    .map(|has_changed| has_changed || is_news)
+                    .map(|has_changed| has_changed || is_first_use)
             }
         };
         result.unwrap_or_else(|cause| {
@@ -209,7 +209,7 @@ impl Store {
                 (None, true)
             }
             Request::Pop { key } => {
-                self.take_wake(client);
+                self.take_woken_for(client);
                 let length = self.table.queue_length(key) as i64;
                 let value = self.table.pop(key);
                 (Some(Reply::Popped { length, value }), true)
@@ -365,7 +365,7 @@ impl Store {
     }
 
     /// Clears and returns the queue that the client was woken for.
-    fn take_wake(&mut self, client: &ClientId) -> Option<Blob> {
+    fn take_woken_for(&mut self, client: &ClientId) -> Option<Blob> {
         self.clients.get_mut(client)?.woken_for.take()
     }
 
@@ -394,7 +394,7 @@ impl Store {
     fn stop_waiting(&mut self, client: &ClientId) {
         self.waits.remove(client);
         if let Some(key) = self
-            .take_wake(client)
+            .take_woken_for(client)
             .filter(|key| self.table.queue_length(key) > 0)
         {
             self.offer(&key);

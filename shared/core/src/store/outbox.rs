@@ -44,9 +44,9 @@ impl<T: Clone> Outbox<T> {
 
     /// Removes and returns the messages before number `count`.
     pub fn confirm(&mut self, count: u64) -> impl ExactSizeIterator<Item = T> {
-        let news = count.clamp(self.confirmed, self.end()) - self.confirmed;
-        self.confirmed += news;
-        self.messages.drain(..news as usize)
+        let new_items = count.clamp(self.confirmed, self.end()) - self.confirmed;
+        self.confirmed += new_items;
+        self.messages.drain(..new_items as usize)
     }
 
     /// A batch of messages from number `first` on. A message that weighs more than a batch goes

@@ -92,9 +92,9 @@ pub fn weighted_mean(
 fn mean_is_finite(dtype: Dtype, parts: &[&[u8]], weights: &Weights, out: &mut [u8]) -> bool {
     match dtype {
         Dtype::F64 => mean_of_doubles(parts, weights, out),
-        Dtype::F32 => mean_of::<Single>(parts, weights, out),
-        Dtype::F16 => mean_of::<Half>(parts, weights, out),
-        Dtype::Bf16 => mean_of::<Brain>(parts, weights, out),
+        Dtype::F32 => mean_of::<AsF32>(parts, weights, out),
+        Dtype::F16 => mean_of::<AsF16>(parts, weights, out),
+        Dtype::Bf16 => mean_of::<AsBf16>(parts, weights, out),
     }
 }
 
@@ -130,9 +130,9 @@ fn mean_of<T: Narrow>(parts: &[&[u8]], weights: &Weights, out: &mut [u8]) -> boo
     finite
 }
 
-struct Single;
+struct AsF32;
 
-impl Narrow for Single {
+impl Narrow for AsF32 {
     const SIZE: usize = 4;
 
     #[inline(always)]
@@ -150,9 +150,9 @@ impl Narrow for Single {
     }
 }
 
-struct Brain;
+struct AsBf16;
 
-impl Narrow for Brain {
+impl Narrow for AsBf16 {
     const SIZE: usize = 2;
 
     #[inline(always)]
@@ -171,9 +171,9 @@ impl Narrow for Brain {
 }
 
 /// Converts through the `half` crate's slice routines, which use the processor's own instructions.
-struct Half;
+struct AsF16;
 
-impl Narrow for Half {
+impl Narrow for AsF16 {
     const SIZE: usize = 2;
 
     #[inline(always)]

@@ -45,7 +45,7 @@ pub struct Node {
     pub frozen_until: Duration,
     /// The world time of the node's earliest queued tick.
     pub wakes: Option<Duration>,
-    board: AnnouncementTable<MemberList>,
+    announcements: AnnouncementTable<MemberList>,
     counter: u64,
 }
 
@@ -84,7 +84,7 @@ impl Node {
                 .collect(),
             frozen_until: Duration::ZERO,
             wakes: None,
-            board: AnnouncementTable::default(),
+            announcements: AnnouncementTable::default(),
             counter: 0,
             id,
             clock,
@@ -94,10 +94,10 @@ impl Node {
     /// The announcements of a heartbeat: this node's members and, in a small cluster, the others'
     /// too.
     pub fn announce(&mut self, now: Moment) -> Arc<[MemberAnnouncement]> {
-        let gossips = self.board.nodes().count() < GOSSIP_LIMIT;
-        let others = self.board.nodes().filter(|_| gossips);
+        let gossips = self.announcements.nodes().count() < GOSSIP_LIMIT;
+        let others = self.announcements.nodes().filter(|_| gossips);
         let others: Vec<_> = others
-            .flat_map(|node| self.board.missing_from(now, node, None))
+            .flat_map(|node| self.announcements.missing_from(now, node, None))
             .collect();
         self.counter += 1;
         let own = Announcement {
@@ -118,7 +118,7 @@ impl Node {
     pub fn hear(&mut self, now: Moment, from: &NodeId, news: &[MemberAnnouncement]) {
         self.detector.heard(now, from);
         for infos in news.iter().filter(|infos| infos.node != self.id.name) {
-            if self.board.merge(now, infos.clone()) {
+            if self.announcements.merge(now, infos.clone()) {
                 let node = NodeId {
                     name: infos.node.clone(),
                     incarnation: infos.version.incarnation,

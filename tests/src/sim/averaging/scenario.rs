@@ -10,8 +10,7 @@ use zwerm_core::tensor::{Dtype, Layout, TensorSpec};
 
 use super::MixingRun;
 use super::faults::{FAULT_PATTERNS, Fault, FaultPattern, chaos};
-use crate::sim::random::Rng;
-use crate::sim::random::{two_of, up_to};
+use crate::sim::random::{Rng, two_of, up_to};
 
 /// The longest that a trainer takes between two steps.
 pub const COMPUTE: Duration = Duration::from_millis(900);

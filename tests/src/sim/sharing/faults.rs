@@ -10,7 +10,7 @@ use super::{Event, World};
 
 impl World {
     /// Sets a random graph.
-    pub fn rewire(&mut self) {
+    pub fn set_random_graph(&mut self) {
         let size = self.trainers.len() as u32;
         let topology = if self.rng.random_bool(0.5) {
             let mut edges: Vec<_> = (1..size)
@@ -37,7 +37,7 @@ impl World {
         };
         self.log(|| format!("the graph is set to {topology:?}"));
         self.graphs.push(topology);
-        self.coverage.rewirings += 1;
+        self.coverage.graph_changes += 1;
         for node in 0..self.agents.len() {
             let latency = self.latency();
             let version = self.graphs.len() as u64;
@@ -63,7 +63,7 @@ impl World {
             5 if deadly && self.trainers.iter().filter(|t| !t.is_dead).count() > 2 => {
                 self.kill(index)
             }
-            6 => self.rewire(),
+            6 => self.set_random_graph(),
             _ => self.heal(),
         }
     }

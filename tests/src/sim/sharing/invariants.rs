@@ -34,7 +34,7 @@ impl World {
             let pause = self.up_to(Duration::from_millis(longest));
             self.pass(pause, |_| false)?;
             match is_calm {
-                true => self.rewire(),
+                true => self.set_random_graph(),
                 false => self.inject(deadly),
             }
         }

@@ -33,7 +33,7 @@ pub struct Coverage {
     pub exact: u64,
     /// Seeds with faults, in which the mean at the end had to be the mean at the start.
     pub kept: u64,
-    pub rewirings: u64,
+    pub graph_changes: u64,
     pub compensations: u64,
     pub broken_pulls: u64,
 }
@@ -43,7 +43,7 @@ impl AddAssign for Coverage {
         self.rounds += other.rounds;
         self.exact += other.exact;
         self.kept += other.kept;
-        self.rewirings += other.rewirings;
+        self.graph_changes += other.graph_changes;
         self.compensations += other.compensations;
         self.broken_pulls += other.broken_pulls;
     }

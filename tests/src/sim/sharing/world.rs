@@ -58,7 +58,7 @@ impl World {
             queue: BTreeMap::new(),
             sequence: 0,
         };
-        world.rewire();
+        world.set_random_graph();
         for node in 0..nodes {
             world.post(Duration::ZERO, node, Event::Graph(1));
             world.post(Duration::ZERO, node, Event::Beat);

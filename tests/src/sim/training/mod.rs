@@ -41,7 +41,7 @@ enum Event {
     /// Wakes the trainer that has this nonce.
     Trainer(usize, u64),
     Save(usize, NodeId),
-    /// That node's checkpoint reaches the next node.
+    /// A node's checkpoint reaches the next node.
     Copy(usize, State),
 }
 

@@ -95,15 +95,15 @@ impl World {
                 self.after(thaws - self.now, event);
                 return Ok(());
             }
-            Event::Input(_, life, input) if life.is_none() || life == agent => {
+            Event::Input(_, target, input) if target.is_none() || target == agent => {
                 self.feed(index, input)
             }
-            Event::Trainer(_, life)
-                if host.trainer.as_ref().is_some_and(|own| own.nonce == life) =>
+            Event::Trainer(_, target)
+                if host.trainer.as_ref().is_some_and(|own| own.nonce == target) =>
             {
                 self.wake_trainer(index)?;
             }
-            Event::Save(_, life) if Some(&life) == agent.as_ref() => self.save_records(index),
+            Event::Save(_, target) if Some(&target) == agent.as_ref() => self.save_records(index),
             Event::Copy(_, state) => {
                 let next = (index + 1) % self.hosts.len();
                 if agent.is_some() && !self.network.is_cut(index, next) {

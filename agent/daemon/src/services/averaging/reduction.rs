@@ -68,7 +68,7 @@ impl Transfer {
         let mut weights = vec![0.0; plan.group.participants.len()];
         weights[plan.rank] = plan.weight;
         let mut contributors: Vec<_> = weights.iter().map(|_| Contributor::None).collect();
-        let mut missing: Vec<_> = plan.takers().collect();
+        let mut missing: Vec<_> = plan.mean_receivers().collect();
         let mut lanes = JoinSet::new();
         let pipes = &self.service.pipes;
         let mut arrivals = pipes

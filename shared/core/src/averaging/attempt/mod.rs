@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use self::transfer::Transfer;
 use super::commit::{AttemptRecord, CommitState, Decision, Peer};
-use super::config::RESEND;
+use super::config::RESEND_INTERVAL;
 use super::context::Context;
 use super::member::Member;
 use super::messages::Ticket;
@@ -115,7 +115,7 @@ impl Attempt {
             transfer: None,
             weight: None,
             was_paused: false,
-            resend_at: now + RESEND,
+            resend_at: now + RESEND_INTERVAL,
             ending: None,
         })
     }
@@ -165,7 +165,7 @@ impl Attempt {
     }
 
     /// Restarts the silence timers after this agent was paused, when it could hear nobody.
-    pub fn forgive_silence(&mut self, now: Moment) {
+    pub fn reset_silence(&mut self, now: Moment) {
         for peer in &mut self.peers {
             peer.heard = now;
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Attempt, Ending};
 use crate::averaging::commit::CommitState;
-use crate::averaging::config::{RESEND, SILENCE};
+use crate::averaging::config::{RESEND_INTERVAL, SILENCE_LIMIT};
 use crate::averaging::context::Context;
 use crate::averaging::messages::{Recipient, Report};
 use crate::averaging::{Fault, FaultKind, MAX_GATHER, MemberRole, Message};
@@ -66,7 +66,7 @@ impl Attempt {
         fault: Option<&Fault>,
     ) {
         self.commit_states[self.rank] = commit_state;
-        self.resend_at = cx.now + RESEND;
+        self.resend_at = cx.now + RESEND_INTERVAL;
         // Gathered data travels only with `Ready`: nobody can hold the result before all have heard
         // that from all.
         let gather = self.peers[self.rank].gather.clone();
@@ -107,8 +107,8 @@ impl Attempt {
             let verdict = cx.directory.loss(self.node(rank));
             if let Some(reason) = verdict.filter(|_| self.relay_for(rank).is_none()) {
                 self.lose(rank, reason);
-            } else if cx.now - self.peers[rank].heard >= SILENCE {
-                self.lose(rank, &format!("it has not answered for {SILENCE}"));
+            } else if cx.now - self.peers[rank].heard >= SILENCE_LIMIT {
+                self.lose(rank, &format!("it has not answered for {SILENCE_LIMIT}"));
             }
         }
     }

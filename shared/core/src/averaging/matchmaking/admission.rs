@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::Matchmaker;
 use super::assessment::{Candidate, end_of_wait};
-use crate::averaging::config::RESEND;
+use crate::averaging::config::RESEND_INTERVAL;
 use crate::averaging::context::Context;
 use crate::averaging::leader::LeadingState;
 use crate::averaging::lineage::Relation;
@@ -101,7 +101,9 @@ impl Matchmaker {
     /// Asks for the proxies that a group lacks. The candidates' repeated requests cause the
     /// retries.
     pub(super) fn ask_for_proxies(&mut self, cx: &mut Context, obstacle: &Obstacle) {
-        let is_due = self.asked.is_none_or(|at| cx.now - at >= RESEND * 0.5);
+        let is_due = self
+            .asked
+            .is_none_or(|at| cx.now - at >= RESEND_INTERVAL * 0.5);
         if let Some((agents, proxy_request)) = obstacle.proxy_request.as_ref().filter(|_| is_due) {
             self.asked = Some(cx.now);
             for agent in agents {

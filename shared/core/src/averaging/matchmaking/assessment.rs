@@ -10,7 +10,7 @@ use crate::cluster::{Duration, MemberId, MemberName, Moment, RunName};
 use crate::tensor::Fingerprint;
 
 /// A group that is due but incomplete waits this long for members that step at the same moment.
-const SETTLE: Duration = Duration::from_millis(500);
+const SETTLE_TIME: Duration = Duration::from_millis(500);
 /// The least that members wait for new peers before they are grouped with their last ones again.
 const REGROUP_WAIT: Duration = Duration::from_secs(5);
 /// A step waits for a link to be measured only if half of its time is at least this.
@@ -84,7 +84,7 @@ pub(super) fn assess(
         _ if have < min => None,
         _ if absent.is_empty() && asked.is_none() => Some(cx.now),
         Some(time) if absent.is_empty() => Some(time),
-        Some(time) => Some(time.max(pool[min - 1].arrived + SETTLE)),
+        Some(time) => Some(time.max(pool[min - 1].arrived + SETTLE_TIME)),
         // The others have had this sequence number in full groups, and may never step again.
         None if !absent.is_empty() => left_over.then(end_of_assembly),
         // Everyone is here, and short of the target. In a run under way the others are gone.
@@ -100,7 +100,7 @@ pub(super) fn assess(
     };
     // A member that sat this round out may be stepping again at this very moment.
     let starts = starts.map(|time| match have < target && !excused.is_empty() {
-        true => time.max(pool[have - 1].arrived + SETTLE),
+        true => time.max(pool[have - 1].arrived + SETTLE_TIME),
         false => time,
     });
     Assessment {
@@ -129,7 +129,7 @@ pub(super) fn end_of_regroup_wait(pool: &[Candidate]) -> Moment {
         .fold(REGROUP_WAIT, Duration::max);
     let due = pool
         .iter()
-        .filter_map(|candidate| Some(candidate.scheduled()?.max(candidate.arrived + SETTLE)));
+        .filter_map(|candidate| Some(candidate.scheduled()?.max(candidate.arrived + SETTLE_TIME)));
     due.fold(end_of_wait(pool, pace), Moment::min)
 }
 

@@ -28,12 +28,12 @@ impl<'a> GroupPlan<'a> {
     /// Drops members until the rest have a hub, but keeps `min`. Returns `None` if nobody could
     /// reduce.
     pub fn plan(
-        drawn: &[&'a GroupRequest],
+        selected: &[&'a GroupRequest],
         auxiliaries: &[&'a GroupRequest],
         min: usize,
     ) -> Option<Self> {
         let fresh = |heeds_cuts| Self {
-            requests: drawn.to_vec(),
+            requests: selected.to_vec(),
             heeds_cuts,
         };
         let mut group_plan = fresh(true);
@@ -90,14 +90,14 @@ impl<'a> GroupPlan<'a> {
 
     /// Adds the auxiliaries that all can reach, and returns whether the group then has a hub.
     fn complete(&mut self, auxiliaries: &[&'a GroupRequest]) -> bool {
-        let drawn = self.requests.len();
+        let selected = self.requests.len();
         for auxiliary in auxiliaries {
             if self.requests.len() < MAX_GROUP && self.is_hub(auxiliary) {
                 self.requests.push(auxiliary);
             }
         }
-        let complete =
-            self.requests.len() > drawn || self.requests.iter().any(|request| self.is_hub(request));
+        let complete = self.requests.len() > selected
+            || self.requests.iter().any(|request| self.is_hub(request));
         self.requests.sort_by(|a, b| a.name.cmp(&b.name));
         complete
     }
@@ -121,10 +121,11 @@ impl<'a> GroupPlan<'a> {
             .map(|request| cut_from(request))
             .zip(0..)
             .max();
-        let barred = worst.filter(|(nodes, _)| *nodes >= least);
-        barred
-            .map(|(_, index)| self.requests.remove(index))
-            .is_some()
+        let Some((_, index)) = worst.filter(|(nodes, _)| *nodes >= least) else {
+            return false;
+        };
+        self.requests.remove(index);
+        true
     }
 
     /// The cut between two members, as either of them reports it.
@@ -153,7 +154,7 @@ impl<'a> GroupPlan<'a> {
             |request: &&GroupRequest| self.is_hub(request) && !(any_free && request.follows());
         let mut hubs: Vec<_> = self.requests.iter().map(reduces).collect();
         let mut fractions = vec![0.0; hubs.len()];
-        if bytes <= partition::SMALL {
+        if bytes <= partition::SMALL_BYTES {
             let best = (0..hubs.len())
                 .filter(|&rank| hubs[rank])
                 .min_by_key(|&rank| node(self.requests[rank]) != here);

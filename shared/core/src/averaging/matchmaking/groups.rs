@@ -28,10 +28,10 @@ impl Matchmaker {
                 format!("the link of {} to be measured", list(members)).into(),
             ));
         }
-        let groups = self.draw(cx, assessment).ok_or(None)?;
+        let groups = self.select_groups(cx, assessment).ok_or(None)?;
         let newest = groups
             .iter()
-            .flat_map(|draw| &draw.members)
+            .flat_map(|selection| &selection.members)
             .map(|&index| self.pool[index].request.round)
             .max();
         let round = newest.unwrap_or(0).saturating_add(1);
@@ -48,31 +48,31 @@ impl Matchmaker {
                 .map(|candidate| &candidate.request)
                 .filter(|_| outline.is_some())
                 .collect();
-            let mut drawn: Vec<_> = members
+            let mut selected: Vec<_> = members
                 .iter()
                 .map(|&index| &self.pool[index].request)
                 .collect();
-            let plan = |drawn: &[_]| GroupPlan::plan(drawn, &auxiliaries, assessment.min);
+            let plan = |selected: &[_]| GroupPlan::plan(selected, &auxiliaries, assessment.min);
             // A group of clients gives its last place to a member that can reduce.
-            let group_plan = plan(&drawn).or_else(|| {
+            let group_plan = plan(&selected).or_else(|| {
                 let spare = self
                     .pool
                     .iter()
                     .find(|s| s.request.role == MemberRole::Full);
-                *drawn.last_mut()? = &spare.filter(|_| number == 1)?.request;
-                plan(&drawn)
+                *selected.last_mut()? = &spare.filter(|_| number == 1)?.request;
+                plan(&selected)
             });
             let Some(group_plan) = group_plan else {
                 continue;
             };
             let mandate = match self.admit(cx, &group_plan.requests, assessment.min) {
                 Ok(mandate) => mandate,
-                Err(lack) => {
-                    obstacle = lack;
+                Err(lacking) => {
+                    obstacle = lacking;
                     continue;
                 }
             };
-            let participants = group_plan.participants(drawn[0].bytes, grid_line, &cx.node);
+            let participants = group_plan.participants(selected[0].bytes, grid_line, &cx.node);
             let assisted = participants
                 .iter()
                 .any(|participant| participant.role == MemberRole::Auxiliary);
@@ -112,7 +112,11 @@ impl Matchmaker {
 
     /// Chooses the members of each group. Returns `None` while it is worth waiting for members that
     /// would mix better.
-    fn draw(&mut self, cx: &Context, assessment: &mut Assessment) -> Option<Vec<Selection>> {
+    fn select_groups(
+        &mut self,
+        cx: &Context,
+        assessment: &mut Assessment,
+    ) -> Option<Vec<Selection>> {
         let (pool, size): (Vec<_>, _) = (
             self.pool
                 .iter()
@@ -136,11 +140,12 @@ impl Matchmaker {
         };
         // If some members are incompatible, early groups must not leave all of those to the last
         // one.
-        if let Some(draw) = (is_choice && !cx.directory.has_incompatible_members(&self.run, size))
-            .then(|| grouper.ideal())
-            .flatten()
+        if let Some(selection) = (is_choice
+            && !cx.directory.has_incompatible_members(&self.run, size))
+        .then(|| grouper.ideal())
+        .flatten()
         {
-            return Some(vec![draw]);
+            return Some(vec![selection]);
         }
         if is_choice && expected > 0 {
             assessment.starts = Some(end_of_regroup_wait(&self.pool));

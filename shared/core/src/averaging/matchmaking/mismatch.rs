@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use super::Matchmaker;
 use super::assessment::{Assessment, Candidate};
-use crate::averaging::config::RESEND;
+use crate::averaging::config::RESEND_INTERVAL;
 use crate::averaging::context::Context;
 use crate::averaging::messages::Answer;
 use crate::averaging::{Fault, FaultKind, MemberRole, Message, Schema};
@@ -117,7 +117,7 @@ impl Layouts {
     ) -> Option<Schema> {
         match self.known.get(&fingerprint) {
             Some(Ok(layout)) => return Some(layout.clone()),
-            Some(Err(asked)) if cx.now - *asked < RESEND => return None,
+            Some(Err(asked)) if cx.now - *asked < RESEND_INTERVAL => return None,
             _ => {}
         }
         let (member, _) = cohorts.members(fingerprint).next()?;
@@ -179,7 +179,7 @@ impl Matchmaker {
         };
         let explained: Vec<_> = unlike.map(explain).collect();
         let Some(refusals) = explained.into_iter().collect::<Option<Vec<_>>>() else {
-            self.tell_at = None;
+            self.pending_due = None;
             return false;
         };
         for (ticket, fault) in refusals {

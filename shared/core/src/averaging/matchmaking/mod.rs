@@ -20,7 +20,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use self::admission::Obstacle;
 use self::assessment::{Assessment, Candidate, assess};
 use self::mismatch::Layouts;
-use super::config::SILENCE;
+use super::config::SILENCE_LIMIT;
 use super::context::Context;
 use super::messages::{Answer, GroupRequest, Pending, Ticket};
 use super::{Fault, MAX_GROUP, MemberRole, Schema};
@@ -29,9 +29,9 @@ use crate::cluster::{Duration, MemberId, MemberName, Moment, RunName};
 /// The most candidates of one run. Further ones are ignored, and ask again.
 const MAX_POOL: usize = 4_096;
 /// Candidates are told whom they wait for only after this long, which a quick round never takes.
-const QUIET: Duration = Duration::from_millis(20);
+const PENDING_DELAY: Duration = Duration::from_millis(20);
 /// How long an answer is kept, to be repeated to a member that asks again on the same ticket.
-const RECALL: Duration = Duration::from_secs(30);
+const ANSWER_LIFETIME: Duration = Duration::from_secs(30);
 
 /// A ticket that is no longer open. It has no answer if it was withdrawn.
 struct Closed {
@@ -57,8 +57,8 @@ pub(super) struct Matchmaker {
     notices: BTreeMap<MemberId, Vec<Fault>>,
     starts: Option<Moment>,
     /// The pool's size and the missing members, as the candidates were last told.
-    told: Option<(usize, Vec<MemberName>)>,
-    tell_at: Option<Moment>,
+    last_pending: Option<(usize, Vec<MemberName>)>,
+    pending_due: Option<Moment>,
     /// When proxies were last asked for.
     asked: Option<Moment>,
 }
@@ -75,8 +75,8 @@ impl Matchmaker {
             layouts: Layouts::default(),
             notices: BTreeMap::new(),
             starts: None,
-            told: None,
-            tell_at: None,
+            last_pending: None,
+            pending_due: None,
             asked: None,
         }
     }
@@ -98,7 +98,7 @@ impl Matchmaker {
             return;
         }
         self.idle.remove(&ticket.member);
-        let quiet = self.quiet();
+        let pending_delay = self.pending_delay();
         let pool = match request.role {
             MemberRole::Auxiliary => &mut self.auxiliaries,
             _ => &mut self.pool,
@@ -116,7 +116,7 @@ impl Matchmaker {
                     heard: now,
                 };
                 // A member that is still asking is answered, so that it knows that it is heard.
-                self.tell_at = self.tell_at.or(Some(now + quiet));
+                self.pending_due = self.pending_due.or(Some(now + pending_delay));
             }
             None if pool.len() < MAX_POOL => {
                 pool.push(Candidate {
@@ -132,7 +132,7 @@ impl Matchmaker {
     /// Closes a ticket with no answer.
     pub fn withdraw(&mut self, now: Moment, ticket: &Ticket) {
         let member = &ticket.member;
-        self.keep(|s| s.member() != member || s.request.ticket.number > ticket.number);
+        self.retain_candidates(|s| s.member() != member || s.request.ticket.number > ticket.number);
         if self
             .closed
             .get(member)
@@ -155,26 +155,34 @@ impl Matchmaker {
     /// Starts every group that is due.
     pub fn advance(&mut self, cx: &mut Context) {
         let now = cx.now;
-        self.closed.retain(|_, closed| now - closed.at < RECALL);
-        self.keep(|candidate| {
-            now - candidate.heard < SILENCE && cx.directory.loss(&candidate.member().node).is_none()
+        self.closed
+            .retain(|_, closed| now - closed.at < ANSWER_LIFETIME);
+        self.retain_candidates(|candidate| {
+            now - candidate.heard < SILENCE_LIMIT
+                && cx.directory.loss(&candidate.member().node).is_none()
         });
         self.starts = None;
         while !self.pool.is_empty() && self.serve_pool(cx) {}
         if self.pool.is_empty() {
             self.starts = None;
-            self.told = None;
-            if self.tell_at.take().is_some() {
-                self.tell_auxiliaries(cx);
+            self.last_pending = None;
+            if self.pending_due.take().is_some() {
+                self.send_pending_to_auxiliaries(cx);
             }
         }
     }
 
     pub fn next_deadline(&self) -> Option<Moment> {
         let candidates = self.pool.iter().chain(&self.auxiliaries);
-        let silent = candidates.map(|candidate| candidate.heard + SILENCE).min();
-        let forgotten = self.closed.values().map(|closed| closed.at + RECALL).max();
-        [self.starts, self.tell_at, silent.or(forgotten)]
+        let silent = candidates
+            .map(|candidate| candidate.heard + SILENCE_LIMIT)
+            .min();
+        let forgotten = self
+            .closed
+            .values()
+            .map(|closed| closed.at + ANSWER_LIFETIME)
+            .max();
+        [self.starts, self.pending_due, silent.or(forgotten)]
             .into_iter()
             .flatten()
             .min()
@@ -219,20 +227,20 @@ impl Matchmaker {
             self.ask_for_proxies(cx, obstacle);
         }
         self.starts = assessment.starts;
-        self.tell(cx, assessment, obstacle);
+        self.send_pending(cx, assessment, obstacle);
         false
     }
 
     /// Drops the candidates that are not `wanted`.
-    fn keep(&mut self, wanted: impl Fn(&Candidate) -> bool) {
+    fn retain_candidates(&mut self, wanted: impl Fn(&Candidate) -> bool) {
         self.pool.retain(&wanted);
         self.auxiliaries.retain(&wanted);
     }
 
     /// The delay before candidates are told of a change. It grows with the pool, as does the cost
     /// of telling them.
-    fn quiet(&self) -> Duration {
-        QUIET * (1 + self.pool.len() / 16) as f64
+    fn pending_delay(&self) -> Duration {
+        PENDING_DELAY * (1 + self.pool.len() / 16) as f64
     }
 
     fn candidates(&self) -> impl Iterator<Item = &GroupRequest> {
@@ -240,17 +248,22 @@ impl Matchmaker {
     }
 
     /// Sends the candidates a `Pending` answer, if one is due.
-    fn tell(&mut self, cx: &mut Context, assessment: Assessment, obstacle: Option<Obstacle>) {
+    fn send_pending(
+        &mut self,
+        cx: &mut Context,
+        assessment: Assessment,
+        obstacle: Option<Obstacle>,
+    ) {
         let awaited = obstacle.iter().flat_map(|own| own.awaited.clone());
         let missing = assessment.missing.into_iter().map(|(_, name)| name);
-        let news = (
+        let summary = (
             self.pool.len(),
             awaited.chain(missing).take(MAX_GROUP).collect(),
         );
-        if self.told.as_ref() != Some(&news) {
-            self.tell_at = self.tell_at.or(Some(cx.now + self.quiet()));
+        if self.last_pending.as_ref() != Some(&summary) {
+            self.pending_due = self.pending_due.or(Some(cx.now + self.pending_delay()));
         }
-        if self.tell_at.take_if(|at| *at <= cx.now).is_none() {
+        if self.pending_due.take_if(|at| *at <= cx.now).is_none() {
             return;
         }
         let avoided_nodes = cx.directory.avoided_nodes(&self.run);
@@ -264,9 +277,9 @@ impl Matchmaker {
                 )
             });
             let pending = Pending {
-                have: news.0,
+                have: summary.0,
                 need: assessment.need,
-                missing: news.1.clone(),
+                missing: summary.1.clone(),
                 starts_in: assessment.starts.map(|starts| starts - cx.now),
                 sequence: assessment.sequence,
                 warnings: self.warnings(candidate.member()),
@@ -275,11 +288,11 @@ impl Matchmaker {
             };
             cx.answer(&candidate.request.ticket, Answer::Pending(pending));
         }
-        self.told = Some(news);
-        self.tell_auxiliaries(cx);
+        self.last_pending = Some(summary);
+        self.send_pending_to_auxiliaries(cx);
     }
 
-    fn tell_auxiliaries(&self, cx: &mut Context) {
+    fn send_pending_to_auxiliaries(&self, cx: &mut Context) {
         for candidate in &self.auxiliaries {
             let pending = Pending {
                 obstacle: Some("a group that it can help".to_owned()),
@@ -300,7 +313,7 @@ impl Matchmaker {
 
     /// Sends a ticket's final answer, and keeps it for repeats.
     fn close(&mut self, cx: &mut Context, ticket: &Ticket, answer: Answer) {
-        self.keep(|candidate| *candidate.member() != ticket.member);
+        self.retain_candidates(|candidate| *candidate.member() != ticket.member);
         self.notices.remove(&ticket.member);
         let closed = Closed {
             ticket: ticket.number,

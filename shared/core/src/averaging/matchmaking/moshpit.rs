@@ -105,11 +105,11 @@ impl Grouper<'_> {
             });
             groups[best.unwrap_or_default()].push(index);
         }
-        let draw = |members| Selection {
+        let selection = |members| Selection {
             members,
             grid_line: self.open_line(),
         };
-        groups.into_iter().map(draw).collect()
+        groups.into_iter().map(selection).collect()
     }
 
     /// The number of lines, if the members fill several groups exactly.

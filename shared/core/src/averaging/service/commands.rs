@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::Averaging;
-use crate::averaging::link_estimator::WORTH_MEASURING;
+use crate::averaging::link_estimator::MIN_MEASURED_BYTES;
 use crate::averaging::member::Member;
 use crate::averaging::rejection::MAX_MEMBERS;
 use crate::averaging::step::Step;
@@ -49,7 +49,7 @@ impl Averaging {
             node: cx.node.clone(),
             serial: cx.serial(),
         };
-        if spec.bytes() >= WORTH_MEASURING {
+        if spec.bytes() >= MIN_MEASURED_BYTES {
             cx.link_estimator.doubt(now);
         }
         let lineage = spec.lineage.clone();
@@ -63,7 +63,9 @@ impl Averaging {
             own.voter = None;
         }
         let mut member = Member::new(id, name, spec, sequence);
-        lineage.map_or(Ok(()), |lineage| member.declare(lineage))?;
+        if let Some(lineage) = lineage {
+            member.declare(lineage)?;
+        }
         if let Some(own) = (member.spec.lineage.as_mut()).filter(|own| own.quorum.is_some()) {
             let voter = Voter {
                 name: member.name.clone(),
@@ -80,7 +82,7 @@ impl Averaging {
         cx.outputs.push_back(Output::AnnouncementChanged);
         self.measuring_members += usize::from(member.spec.needs_measurement());
         self.members.insert(member);
-        self.learn_of(&info.run);
+        self.update_record(&info.run);
         self.settle();
         Ok(info)
     }

@@ -54,7 +54,7 @@ impl Averaging {
             self.cx.directory.set_member_list(node, member_list);
             let runs: Vec<_> = self.cx.directory.changes.keys().cloned().collect();
             for run in &runs {
-                self.learn_of(run);
+                self.update_record(run);
             }
         }
         self.settle();
@@ -92,7 +92,9 @@ impl Averaging {
             }
             self.matchmaker_scheduler.wake(run);
         }
-        (self.cx.outputs).extend(cuts_changed.then_some(Output::AnnouncementChanged));
+        if cuts_changed {
+            self.cx.outputs.push_back(Output::AnnouncementChanged);
+        }
         if self.measuring_members > 0 {
             self.measure_if_due();
         }

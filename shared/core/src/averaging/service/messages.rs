@@ -89,7 +89,7 @@ impl Averaging {
                 Some(step) => step.receive(self.cx.now, recipient.ticket, report),
                 None => ReportEffect::Stale,
             };
-            if effect == ReportEffect::TrainingStatus {
+            if effect == ReportEffect::Changed {
                 self.step_scheduler.wake(recipient.member);
             }
             if effect != ReportEffect::Stale || report.commit_state.is_final() {

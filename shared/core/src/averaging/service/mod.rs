@@ -20,7 +20,7 @@ use self::members::{Attached, Members};
 use self::scheduler::Scheduler;
 pub use self::training::RunView;
 use super::commit::AttemptLog;
-use super::config::RESEND;
+use super::config::RESEND_INTERVAL;
 use super::context::Context;
 use super::history::History;
 use super::matchmaking::Matchmaker;
@@ -164,14 +164,14 @@ impl Averaging {
 impl Averaging {
     /// Advances the clock, and notices if this agent was paused.
     fn set_time(&mut self, now: Moment) {
-        // While a step runs, something happens at least every RESEND, unless this agent is frozen.
-        if now - self.cx.now > RESEND * 5.0 {
+        // While a step runs, something happens at least every `RESEND_INTERVAL`, unless this agent is frozen.
+        if now - self.cx.now > RESEND_INTERVAL * 5.0 {
             let steps = self
                 .members
                 .values_mut()
                 .filter_map(|attached| attached.step.as_mut());
             for a in steps.filter_map(|step| step.attempt(None)) {
-                a.forgive_silence(now);
+                a.reset_silence(now);
             }
         }
         self.cx.now = now;

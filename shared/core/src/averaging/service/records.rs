@@ -101,7 +101,7 @@ impl Averaging {
             holder,
             group,
         } = request;
-        self.cx.registry.witness(run);
+        self.cx.registry.ensure_record(run);
         self.cx.registry.advance(run, tip);
         let Some(record) = self.cx.registry.get(run) else {
             return;
@@ -131,14 +131,14 @@ impl Averaging {
     }
 
     /// Brings this agent's record of a run up to date with the directory.
-    pub(super) fn learn_of(&mut self, run: &RunName) {
+    pub(super) fn update_record(&mut self, run: &RunName) {
         let directory = &self.cx.directory;
         let registry = &mut self.cx.registry;
         if directory
             .live(run)
             .any(|info| info.lineage.as_ref().is_some_and(Lineage::is_voter))
         {
-            registry.witness(run);
+            registry.ensure_record(run);
         }
         if registry.get(run).is_none() {
             return;
@@ -175,8 +175,8 @@ impl Averaging {
             directory.live(&record.run).any(is_at_work)
         });
         if std::mem::take(&mut registry.is_dirty) {
-            let news = [Output::RecordsChanged, Output::AnnouncementChanged];
-            self.cx.outputs.extend(news);
+            let outputs = [Output::RecordsChanged, Output::AnnouncementChanged];
+            self.cx.outputs.extend(outputs);
             self.wake_matchmakers();
         }
     }

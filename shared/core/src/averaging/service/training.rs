@@ -54,10 +54,10 @@ impl Averaging {
             && before.lineage.map(|lineage| lineage.position.round) < Some(info.round);
         let run = info.run.clone();
         self.cx.directory.set_info(info);
-        self.learn_of(&run);
-        self.cx
-            .outputs
-            .extend((!ordinary).then_some(Output::AnnouncementChanged));
+        self.update_record(&run);
+        if !ordinary {
+            self.cx.outputs.push_back(Output::AnnouncementChanged);
+        }
         self.settle();
         Ok(())
     }
@@ -70,7 +70,7 @@ impl Averaging {
     /// See [`crate::averaging::StepOptions::trainer_timeout`].
     pub fn set_trainer_timeout(&mut self, now: Moment, id: &StepId, timeout: Duration) {
         if let Ok((_, step)) = self.running(id) {
-            step.trainer_gives_up = Some(now + timeout);
+            step.trainer_deadline = Some(now + timeout);
         }
     }
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use super::attempt::{Attempt, Ending};
 use super::context::Context;
-use super::link_estimator::WORTH_MEASURING;
+use super::link_estimator::MIN_MEASURED_BYTES;
 use super::member::Member;
 use super::messages::{Answer, GroupRequest, Report, Ticket};
 use super::options::{StepChange, StepOptions};
@@ -35,7 +35,7 @@ enum Phase {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum ReportEffect {
     /// The step may now have something to do.
-    TrainingStatus,
+    Changed,
     Noted,
     /// The report is about no ticket or attempt of this step.
     Stale,
@@ -58,7 +58,7 @@ pub(super) struct Step {
     /// The time from the member's last group to `started`.
     pace: Duration,
     scheduled: Option<Moment>,
-    pub trainer_gives_up: Option<Moment>,
+    pub trainer_deadline: Option<Moment>,
     /// The current stage, and when it began.
     stage: (Stage, Moment),
     /// The furthest that the step has come, and when. Only getting further counts as progress, so
@@ -93,7 +93,7 @@ impl Step {
             triggered: !options.require_trigger,
             loaded: !options.require_trigger,
             trains: member.trains(),
-            trainer_gives_up: options.trainer_timeout.map(|timeout| cx.now + timeout),
+            trainer_deadline: options.trainer_timeout.map(|timeout| cx.now + timeout),
             options,
             began_allreduce: false,
             retries: 0,
@@ -254,7 +254,7 @@ impl Step {
             }
             Phase::Grouped(attempt) if attempt.group.attempt == report.attempt => {
                 match attempt.receive(now, report) {
-                    true => ReportEffect::TrainingStatus,
+                    true => ReportEffect::Changed,
                     false => ReportEffect::Noted,
                 }
             }
@@ -282,8 +282,8 @@ impl Step {
             return Some(self.finished(cx, member, outcome));
         }
         self.note_progress(cx.now);
-        let gives_up = self.gives_up(cx);
-        if cx.now >= gives_up {
+        let timeout_at = self.timeout_at(cx);
+        if cx.now >= timeout_at {
             let outcome = Outcome::TimedOut {
                 text: self.timeout_text(cx, member),
             };
@@ -317,8 +317,8 @@ impl Step {
             ready: self.loaded,
             scheduled_in: self.scheduled.map(|time| time - cx.now),
             time_left: self
-                .trainer_gives_up
-                .map_or(gives_up, |at| at.min(gives_up))
+                .trainer_deadline
+                .map_or(timeout_at, |at| at.min(timeout_at))
                 - cx.now,
             gather: self.options.gather.clone(),
             role: spec.role,
@@ -329,7 +329,7 @@ impl Step {
                 .then(|| spec.schema.outline()),
             bandwidth: spec.bandwidth.or(cx.link_estimator.rate()),
             measuring: cx.link_estimator.is_measuring()
-                && !(1..WORTH_MEASURING).contains(&spec.bytes()),
+                && !(1..MIN_MEASURED_BYTES).contains(&spec.bytes()),
             cuts: cx.cuts(&spec.run),
             parent: member.parent.clone(),
             grid_line: member.grid_line,
@@ -345,7 +345,7 @@ impl Step {
             Phase::Looking(search) => (search.ask_at, Timer::Resend),
             Phase::Grouped(attempt) => attempt.next_deadline(),
         };
-        of_phase.min((self.gives_up(cx), Timer::StepDeadline))
+        of_phase.min((self.timeout_at(cx), Timer::StepDeadline))
     }
 
     fn note_progress(&mut self, now: Moment) {
@@ -369,7 +369,7 @@ impl Step {
     }
 
     /// When the step times out.
-    fn gives_up(&self, cx: &Context) -> Moment {
+    fn timeout_at(&self, cx: &Context) -> Moment {
         let progress = self.furthest.1.max(self.scheduled.unwrap_or_default());
         self.deadline().unwrap_or(progress + cx.config.patience)
     }

@@ -18,7 +18,7 @@ impl Step {
         let moved = attempt.and_then(Attempt::moved);
         let still_since = attempt.and_then(Attempt::moved_at).unwrap_or(self.stage.1);
         // A trainer without a timeout starts its step again for as long as it lacks a quorum.
-        let own_limit = (blocker.kind != WaitKind::Quorum).then(|| self.gives_up(cx));
+        let own_limit = (blocker.kind != WaitKind::Quorum).then(|| self.timeout_at(cx));
         StepStatus {
             id: self.id.clone(),
             run: member.spec.run.clone(),
@@ -40,8 +40,8 @@ impl Step {
             retries: self.retries,
             last_fault: self.last_fault.clone(),
             elapsed: now - self.started,
-            time_left: self.trainer_gives_up.or(own_limit).map(|at| at - now),
-            has_deadline: self.options.timeout.is_some() || self.trainer_gives_up.is_some(),
+            time_left: self.trainer_deadline.or(own_limit).map(|at| at - now),
+            has_deadline: self.options.timeout.is_some() || self.trainer_deadline.is_some(),
             scheduled_in: self.scheduled.map(|time| time - now),
             bytes_moved: moved.map_or(0, |(bytes, _)| bytes),
             bytes_expected: attempt.map_or(0, |attempt| attempt.expected),

@@ -22,8 +22,8 @@ impl<'a> Election<'a> {
         let slot = self.slot(voter);
         let is_sure = slot.is_some_and(|slot| slot.is_sure_of(self.base));
         let is_own = |lineage: &&Lineage| lineage.voter.as_ref() == Some(&voter.id);
-        let namesake = self.group.iter().find(|request| request.name == voter.name);
-        if let Some(lineage) = namesake.and_then(|request| request.lineage.as_ref().filter(is_own))
+        let same_name = self.group.iter().find(|request| request.name == voter.name);
+        if let Some(lineage) = same_name.and_then(|request| request.lineage.as_ref().filter(is_own))
         {
             return match is_sure && !lineage.unsure {
                 is_sure if lineage.follows => Attendance::Away { is_sure },
@@ -63,10 +63,10 @@ impl<'a> Election<'a> {
                     false => Attendance::Absent,
                 }
             }
-            (None, Some(Occupancy::Attached | Occupancy::Awaited)) if namesake.is_some() => {
+            (None, Some(Occupancy::Attached | Occupancy::Awaited)) if same_name.is_some() => {
                 Attendance::Absent
             }
-            (None, _) if namesake.is_some_and(|request| !request.follows()) => {
+            (None, _) if same_name.is_some_and(|request| !request.follows()) => {
                 Attendance::Succeeded
             }
             (None, Some(Occupancy::Vacant | Occupancy::Suspended) | None)

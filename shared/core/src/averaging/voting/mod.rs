@@ -17,10 +17,10 @@ mod proxies;
 
 pub(super) use self::approval::Approval;
 use self::count::{Attendance, Count};
+use super::context::Context;
+use super::lineage::Quorum;
+use super::messages::GroupRequest;
 use super::run_record::{Proxy, RunRecord};
-use crate::averaging::context::Context;
-use crate::averaging::lineage::Quorum;
-use crate::averaging::messages::GroupRequest;
 use crate::cluster::{MemberName, Position, RunName, Voter, latest};
 
 /// Whether a group may have the next round.

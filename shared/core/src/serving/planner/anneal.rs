@@ -11,11 +11,11 @@ const MAX_TRIES: usize = 1_000_000;
 /// How many times the weights and the temperature change.
 const STAGES: usize = 1_000;
 /// The first temperature, in squares of a typical throughput.
-const HEAT: f64 = 0.3;
+const FIRST_TEMPERATURE: f64 = 0.3;
 /// The last temperature, as a share of the first.
 const COOLING: f64 = 0.003;
 /// How much the weight of a weak block grows in each stage.
-const URGENCY: f64 = 0.05;
+const WEIGHT_GROWTH: f64 = 0.05;
 
 /// The state of the annealing.
 struct Layout<'a> {
@@ -41,17 +41,17 @@ pub fn layout(problem: Problem) -> Vec<usize> {
     let typical = problem.pieces.iter().map(|p| p.throughput).sum::<f64>() / count as f64;
     let tries = (TRIES * count * count).min(MAX_TRIES);
     let mut rng = StableRng::new(0, 0);
-    let mut heat = HEAT * typical * typical;
+    let mut temperature = FIRST_TEMPERATURE * typical * typical;
     for _ in 0..STAGES {
         for _ in 0..tries / STAGES {
             // The count of leading zeros is geometrically distributed, which stands in for the
             // usual logarithm.
-            let allowance = heat * f64::from(rng.bits().leading_zeros());
+            let allowance = temperature * f64::from(rng.bits().leading_zeros());
             if layout.try_move(&mut rng, allowance) && min_capacity(&layout.capacities) > best.0 {
                 best = (min_capacity(&layout.capacities), layout.starts.clone());
             }
         }
-        heat *= COOLING.powf(1.0 / STAGES as f64);
+        temperature *= COOLING.powf(1.0 / STAGES as f64);
         layout.reweigh();
     }
     best.1
@@ -139,7 +139,7 @@ impl Layout<'_> {
         let worst = self.goal - min_capacity(&self.capacities);
         for (weight, capacity) in self.weights.iter_mut().zip(&self.capacities) {
             if self.goal - capacity >= 0.8 * worst {
-                *weight *= 1.0 + URGENCY;
+                *weight *= 1.0 + WEIGHT_GROWTH;
             }
         }
         let mean = self.weights.iter().sum::<f64>() / self.weights.len() as f64;

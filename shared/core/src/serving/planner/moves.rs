@@ -29,14 +29,20 @@ impl Problem<'_> {
         starts
     }
 
-    /// Returns each piece to its start in `homes`, alone or in exchange for a piece that is there,
+    /// Returns each piece to its start in `original_starts`, alone or in exchange for a piece that is there,
     /// as long as the bottleneck stays at `floor`.
-    pub fn send_home(self, mut starts: Vec<usize>, homes: &[usize], floor: f64) -> Vec<usize> {
+    pub fn restore_starts(
+        self,
+        mut starts: Vec<usize>,
+        original_starts: &[usize],
+        floor: f64,
+    ) -> Vec<usize> {
         let last = |index: usize| self.base.len() - self.pieces[index].length;
         for own in (0..starts.len()).chain(0..starts.len()) {
-            let home = homes[own];
+            let home = original_starts[own];
             let capacities = self.capacities(&starts);
-            let is_guest = |other: &usize| starts[*other] == home && homes[*other] != home;
+            let is_guest =
+                |other: &usize| starts[*other] == home && original_starts[*other] != home;
             let guests = (0..starts.len()).filter(is_guest);
             let exchanges = guests.map(|guest| vec![(guest, starts[own].min(last(guest)))]);
             let holds = |moves: &Vec<(usize, usize)>| {

@@ -93,7 +93,9 @@ impl Graph {
                     stack.extend(self.neighbours(vertex).iter().rev());
                 }
             }
-            parts.extend((!part.is_empty()).then_some(part));
+            if !part.is_empty() {
+                parts.push(part);
+            }
         }
         parts
     }

@@ -13,13 +13,13 @@ use crate::sharing::messages::{Body, Message, Offer, Update};
 use crate::sharing::{EdgeState, MAX_VERTICES, Output};
 
 /// How often an unanswered update is sent again.
-const RESEND: Duration = Duration::from_millis(400);
+const RESEND_INTERVAL: Duration = Duration::from_millis(400);
 /// A member that leaves updates unanswered this long is avoided, even if its node seems up.
-const SILENCE: Duration = Duration::from_secs(10);
+const SILENCE_LIMIT: Duration = Duration::from_secs(10);
 /// How long a neighbour whose lanes or agent failed is avoided.
-const AVOIDANCE: Duration = Duration::from_secs(30);
+const AVOID_TIME: Duration = Duration::from_secs(30);
 /// An account with a member that has not been heard of for this long is written off.
-const FORGOTTEN: Duration = Duration::from_secs(3_600);
+const WRITE_OFF_AFTER: Duration = Duration::from_secs(3_600);
 /// The most contacts of one member. Updates from further members are dropped.
 const MAX_CONTACTS: usize = 2 * MAX_VERTICES as usize;
 
@@ -121,17 +121,17 @@ impl Member {
             .contact(occupant.token, &occupant.id)
             .broke
             .replace(cx.now);
-        before.is_some_and(|before| cx.now - before < AVOIDANCE * 2.0)
+        before.is_some_and(|before| cx.now - before < AVOID_TIME * 2.0)
     }
 
     /// Leaves out the edge to `occupant` for a while.
     pub(super) fn avoid(&mut self, cx: &mut Context, occupant: &Occupant, cause: &str) {
         if self.obstacle(cx, occupant).is_none() {
-            self.contact(occupant.token, &occupant.id).avoided_until = Some(cx.now + AVOIDANCE);
+            self.contact(occupant.token, &occupant.id).avoided_until = Some(cx.now + AVOID_TIME);
             let own = &self.info.occupant.name;
             let name = &occupant.name;
-            let text = format!("{own} mixes without {name} for {AVOIDANCE}: {cause}");
-            cx.note(Level::Warning, "neighbour_avoided", text);
+            let text = format!("{own} mixes without {name} for {AVOID_TIME}: {cause}");
+            cx.log_event(Level::Warning, "neighbour_avoided", text);
         }
     }
 
@@ -180,7 +180,7 @@ impl Member {
         let open: Vec<_> = self.ledger.peers().cloned().collect();
         for peer in &open {
             let occupant = cx.membership.find(peer.token).unwrap_or(peer);
-            self.ledger.rename(occupant);
+            self.ledger.update_peer_id(occupant);
             let heard = *self
                 .contact(occupant.token, &occupant.id)
                 .heard
@@ -198,9 +198,9 @@ impl Member {
                 && cx.membership.occupants.contains_key(&occupant.vertex);
             if has_left && !cx.membership.knows(occupant.token) {
                 self.give_up_on(cx, occupant.token, "it has left");
-            } else if is_replaced && cx.now - heard >= SILENCE {
+            } else if is_replaced && cx.now - heard >= SILENCE_LIMIT {
                 self.give_up_on(cx, occupant.token, "another has taken its place");
-            } else if cx.now - heard >= FORGOTTEN {
+            } else if cx.now - heard >= WRITE_OFF_AFTER {
                 self.give_up_on(cx, occupant.token, "it has not come back");
             }
         }
@@ -211,7 +211,9 @@ impl Member {
             let is_absent = cx.membership.presence(&contact.id).is_err();
             (contact.avoided_until).take_if(|until| cx.now >= *until || is_absent);
             // Keep a recent sender, whose announcement may be on the way.
-            let is_recent = contact.heard.is_some_and(|heard| cx.now - heard < SILENCE);
+            let is_recent = contact
+                .heard
+                .is_some_and(|heard| cx.now - heard < SILENCE_LIMIT);
             let is_used = attempt.is_some_and(|attempt| attempt.edge_to(token).is_some());
             cx.membership.knows(token) || is_recent || is_used || ledger.deals_with(token)
         });
@@ -234,7 +236,7 @@ impl Member {
     pub(super) fn write_off(&self, cx: &mut Context, peer: &MemberName, round: u64, cause: &str) {
         let own = &self.info.occupant.name;
         let text = format!("{own} gives up evening out round {round} with {peer}: {cause}");
-        cx.note(Level::Warning, "edge_written_off", text);
+        cx.log_event(Level::Warning, "edge_written_off", text);
     }
 
     /// Sends the updates that are due.
@@ -264,15 +266,15 @@ impl Member {
                 .flatten();
             let since = occupant.map(|_| contact.unanswered.unwrap_or(cx.now));
             // Time in which this agent was paused does not count as the neighbour's silence.
-            let has_slept = cx.now - contact.last_sent > RESEND * 4.0;
+            let has_slept = cx.now - contact.last_sent > RESEND_INTERVAL * 4.0;
             contact.unanswered = since.map(|since| if has_slept { cx.now } else { since });
             if contact
                 .unanswered
-                .is_some_and(|since| cx.now - since >= SILENCE)
+                .is_some_and(|since| cx.now - since >= SILENCE_LIMIT)
             {
                 silent.extend(occupant);
             }
-            let asks = occupant.is_some() && cx.now - contact.last_sent >= RESEND;
+            let asks = occupant.is_some() && cx.now - contact.last_sent >= RESEND_INTERVAL;
             if std::mem::take(&mut contact.due) || asks {
                 contact.last_sent = cx.now;
                 due.push((token, contact.id.clone(), asks));

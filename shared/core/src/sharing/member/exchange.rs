@@ -6,7 +6,7 @@
 //! still hold their slots, are pulled once more.
 
 use super::attempt::{Attempt, Basis, Edge, Inflow, Phase};
-use super::{Context, LAST_ROUND, Member};
+use super::{Context, MAX_ROUND, Member};
 use crate::cluster::Level;
 use crate::sharing::announcement::Occupant;
 use crate::sharing::ledger::EdgeFlow;
@@ -121,7 +121,7 @@ impl Member {
         };
         let update = self.update_from(&occupant);
         let obstacle = self.obstacle(cx, &occupant);
-        let position = update.map(|update| update.position.min(LAST_ROUND));
+        let position = update.map(|update| update.position.min(MAX_ROUND));
         let has_gone_on = |update: &Update| {
             update.position > attempt.round && update.claims_on(attempt.number).next().is_none()
         };
@@ -322,7 +322,7 @@ impl Member {
                 let own = &self.info.occupant.name;
                 let name = &occupant.name;
                 let text = format!("{name} sent NaN or infinity to {own}, which left it out");
-                cx.note(Level::Error, "not_finite", text);
+                cx.log_event(Level::Error, "not_finite", text);
                 EdgeState::NotFinite
             }
         }
@@ -376,7 +376,7 @@ impl Member {
         cx.out.push_back(Output::Halt { member: self.id() });
         if attempt.phase == Phase::Packing {
             // Whether the public copy has changed is unknown, so skip a version.
-            self.version = self.version + 2;
+            self.version += 2;
             self.basis = None;
         }
         if !counts {

@@ -29,9 +29,9 @@ use crate::codec::Codec;
 use crate::tensor::Layout;
 
 /// A member whose tensors were not finite is waited for this long, in case it steps again.
-const RECOVERY: Duration = Duration::from_secs(5);
+const NOT_FINITE_GRACE: Duration = Duration::from_secs(5);
 /// The highest round that is accepted: far beyond any run's, and far from overflowing.
-const LAST_ROUND: u64 = 1 << 62;
+const MAX_ROUND: u64 = 1 << 62;
 
 /// What a trainer asks for when it attaches.
 pub struct MemberSpec {
@@ -124,7 +124,7 @@ pub struct Context<'a> {
 
 impl Context<'_> {
     /// Logs an event of this run.
-    fn note(&mut self, level: Level, kind: &'static str, text: impl AsRef<str>) {
+    fn log_event(&mut self, level: Level, kind: &'static str, text: impl AsRef<str>) {
         let text = format!("run {}: {}", self.run, text.as_ref());
         self.out.push_back(Output::Event { level, kind, text });
     }
@@ -191,11 +191,10 @@ impl Member {
         let mut round = 0;
         if let Some(resume) = spec.resume.take() {
             ledger = resume.saved_state.ledger;
-            round = resume.round.min(LAST_ROUND);
-            ledger
-                .is_sound()
-                .then_some(())
-                .ok_or(Rejection::SavedState)?;
+            round = resume.round.min(MAX_ROUND);
+            if !ledger.is_sound() {
+                return Err(Rejection::SavedState);
+            }
             ledger.close(resume.taken == ledger.attempt);
         }
         Ok(Self {
@@ -276,7 +275,7 @@ impl Member {
         self.frozen = false;
         self.requested = false;
         if !self.info.has_had_round {
-            self.origin = begin.round.min(LAST_ROUND);
+            self.origin = begin.round.min(MAX_ROUND);
             self.round = self.round.max(self.origin + 1);
         }
         self.step = Some(Step {
@@ -323,16 +322,16 @@ impl Member {
     /// Brings the member's announcement up to date, and returns whether it changed.
     pub fn review_info(&mut self, now: Moment) -> bool {
         let has_given_up = self.step.is_none()
-            && (self.not_finite_since).is_some_and(|since| now - since >= RECOVERY);
+            && (self.not_finite_since).is_some_and(|since| now - since >= NOT_FINITE_GRACE);
         let absence = match (self.frozen, has_given_up) {
             (true, _) => Some(Absence::Frozen),
             (_, true) => Some(Absence::NotFinite),
             _ => None,
         };
-        let now = (absence, self.last_round.0 > 0);
+        let after = (absence, self.last_round.0 > 0);
         let before = (self.info.absence, self.info.has_had_round);
-        (self.info.absence, self.info.has_had_round) = now;
-        before != now
+        (self.info.absence, self.info.has_had_round) = after;
+        before != after
     }
 
     /// Does whatever is due.
@@ -363,10 +362,10 @@ impl Member {
                 self.last_round = (*round, Some((cx.now, status.elapsed)));
             }
             Ending::TimedOut { text } | Ending::Mismatch { text } => {
-                cx.note(Level::Warning, "step_failed", text);
+                cx.log_event(Level::Warning, "step_failed", text);
             }
             Ending::Cancelled { text } => {
-                cx.note(Level::Info, "step_cancelled", format!("{name}: {text}"));
+                cx.log_event(Level::Info, "step_cancelled", format!("{name}: {text}"));
             }
         }
         let counts = matches!(ending, Ending::Done { .. } | Ending::NotFinite { .. });

@@ -12,12 +12,12 @@ use crate::sharing::{EdgeState, Ending, Output, Rejection, Vertex, Wait, WaitKin
 use crate::tensor::Layout;
 
 /// How long a member whose schema differs waits for the run's schema, to describe the difference.
-const DESCRIPTION: Duration = Duration::from_secs(2);
+const SCHEMA_WAIT: Duration = Duration::from_secs(2);
 /// Every this many rounds, CHOCO's sum is rebuilt from whole copies, so that its rounding errors
 /// cannot move the mean.
-const REFRESH: u64 = 1_000;
+const REFRESH_ROUNDS: u64 = 1_000;
 /// Up to this many bytes, a member uses a second slot rather than wait for its neighbours.
-const CHEAP_SLOT: usize = 8 << 20;
+const CHEAP_SLOT_BYTES: usize = 8 << 20;
 /// How long a member that retries a round waits to hear what its last attempt owes. The wait must
 /// be short: the neighbour is in that very round, and may be waiting for this member through
 /// others.
@@ -54,7 +54,7 @@ impl Member {
             return Err(wait(WaitKind::Finish, unfinished, text));
         }
         let occupant = &self.info.occupant;
-        let placed = match cx.epochs.occupants(&occupant.id) {
+        let placed = match cx.epochs.has_member(&occupant.id) {
             true => cx.epochs.place(occupant, self.round, self.alone),
             false => cx.epochs.place_leaver(occupant, self.round),
         };
@@ -105,7 +105,7 @@ impl Member {
                     self.send(cx, &leader.occupant.id, Body::Describe);
                 }
                 let asked = self.step.as_ref().and_then(|step| step.asked_schema);
-                if asked.is_some_and(|asked| cx.now - asked < DESCRIPTION) {
+                if asked.is_some_and(|asked| cx.now - asked < SCHEMA_WAIT) {
                     let text = format!("{name} to say what its tensors are");
                     return Err(wait(WaitKind::Agreement, vec![name.clone()], text));
                 }
@@ -150,7 +150,7 @@ impl Member {
     /// After a failed attempt a member always waits, to learn what it owes.
     fn unfinished_neighbours(&self, cx: &Context) -> Vec<MemberName> {
         let is_cheap =
-            self.spec.layout.bytes() <= CHEAP_SLOT && !self.spec.method.has_public_copy();
+            self.spec.layout.bytes() <= CHEAP_SLOT_BYTES && !self.spec.method.has_public_copy();
         let spare = u64::from(is_cheap && self.last_counted == self.ledger.ended);
         let is_patient =
             (self.step.as_ref()).is_some_and(|step| cx.now - step.last_progress < SETTLEMENT_WAIT);
@@ -261,15 +261,14 @@ impl Member {
         let fault = attempt.not_finite.clone();
         let adopts = attempt.adopts;
         if let Some(text) = fault.as_ref().filter(|_| self.not_finite_since.is_none()) {
-            cx.note(Level::Error, "not_finite", text);
+            cx.log_event(Level::Error, "not_finite", text);
         }
         self.not_finite_since = fault.as_ref().map(|_| cx.now);
         // Version 1 is only ever a copy that started from zero.
         self.version = (self.version + 1).max(1 + u64::from(round > 1 || fault.is_some()));
-        let basis = self
-            .basis
-            .take()
-            .filter(|basis| basis.version + 1 == self.version && !round.is_multiple_of(REFRESH));
+        let basis = self.basis.take().filter(|basis| {
+            basis.version + 1 == self.version && !round.is_multiple_of(REFRESH_ROUNDS)
+        });
         let carried = basis.map(|basis| basis.links).unwrap_or_default();
         let payments = match fault.is_none() && !adopts {
             true => self.claim_debts(cx),

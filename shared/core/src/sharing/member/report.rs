@@ -188,7 +188,7 @@ impl Member {
                 _ => continue,
             };
             let text = format!("{own} had round {round} without {name}: {cause}");
-            cx.note(Level::Warning, "neighbour_dropped", text);
+            cx.log_event(Level::Warning, "neighbour_dropped", text);
         }
         for (occupant, inflow) in &attempt.payments {
             let then = self
@@ -198,14 +198,14 @@ impl Member {
             let name = &occupant.name;
             let text =
                 format!("{own} has evened out round {then}, in which only {name} used their edge");
-            cx.note(Level::Info, "edge_compensated", text);
+            cx.log_event(Level::Info, "edge_compensated", text);
         }
         if let Some((donor, _)) = attempt.mixed().next().filter(|_| attempt.adopts) {
             let text = format!(
                 "{own} took on the tensors of {} in round {round}",
                 donor.name
             );
-            cx.note(Level::Info, "state_loaded", text);
+            cx.log_event(Level::Info, "state_loaded", text);
         }
         self.last_edges = edges;
     }
