@@ -28,9 +28,11 @@ const MAX_LOGGED_ATTEMPTS: usize = 256;
 pub enum CommitState {
     /// The member waits for its trigger or its tensors.
     Waiting,
+    /// The member has its tensors, and exchanges once all are ready.
     Ready,
     /// The member holds the whole result, and can no longer abort the attempt by itself.
     Holding,
+    /// The member has stopped listening to the peers that it lost.
     Fenced,
     /// The member knows that all hold the result, and will not vote in another attempt at this
     /// round.
@@ -51,16 +53,19 @@ impl CommitState {
 #[derive(Clone, Copy, Debug)]
 pub struct Peer {
     pub commit_state: CommitState,
+    /// This member has given up on the peer.
     pub lost: bool,
 }
 
 /// What the commit rule tells a member to do next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Decision {
+    /// Wait for more reports.
     Stay,
     Commit,
     Fence,
     Prepare,
+    /// Abort the attempt, which nobody can have committed.
     Retry,
     /// Too many peers are unreachable to tell what they decided.
     GiveUp,

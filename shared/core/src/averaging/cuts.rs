@@ -24,6 +24,7 @@ const FLAPS_FORGIVEN: u32 = 1;
 pub enum Cut {
     /// The node answers heartbeats, but its lanes stall or break.
     Lanes,
+    /// The node keeps going down and coming back.
     Flapping,
     /// The node is down, as far as this node can tell.
     Silent,
@@ -48,6 +49,7 @@ impl Cut {
 struct NodeHistory {
     incarnation: Incarnation,
     state: Option<NodeState>,
+    /// The reason for the current ban, and when it ends.
     ban: Option<(Cut, Moment)>,
     /// The number of consecutive lane failures, and when they are forgotten.
     lane_failures: (u32, Moment),
@@ -70,7 +72,8 @@ impl Bans {
     /// once, and a broken lane only the second time.
     pub fn lane_failed(&mut self, now: Moment, node: &NodeId, stalled: bool) -> Option<Duration> {
         let record = self.records.entry(node.name.clone()).or_default();
-        let earlier = record.lane_failures.0 * u32::from(now < record.lane_failures.1);
+        let (count, forgotten_at) = record.lane_failures;
+        let earlier = count * u32::from(now < forgotten_at);
         let healthy = record.state.is_none_or(|state| state == NodeState::Up);
         if !healthy || record.ban.is_some() || record.incarnation > node.incarnation {
             return None;

@@ -189,7 +189,9 @@ impl Reducer<'_> {
 /// The bytes of values that one peer has yet to deliver.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Owed {
+    /// The bytes of the peer's part of this member's slice.
     pub parts: usize,
+    /// The bytes of the mean of the peer's slice.
     pub means: usize,
     /// A mean is waiting for room in the lane to this peer.
     pub blocked: bool,

@@ -44,6 +44,7 @@ pub struct Lineage {
 pub enum Quorum {
     /// Any group continues, so both sides of a partition do.
     Any,
+    /// Only a group with a majority of the last round's members continues.
     Majority,
 }
 
@@ -85,6 +86,7 @@ pub enum Relation {
     Diverged,
     /// The state belongs to another history.
     Foreign,
+    /// The state is an ancestor of the leading one.
     Behind,
 }
 

@@ -30,6 +30,7 @@ pub(super) struct LinkEstimator {
     pub doubted: bool,
     /// The nodes that help with the measurement under way, and when it began.
     pub under_way: Option<(Vec<NodeId>, Moment)>,
+    /// The end of the backoff after a failed measurement.
     pub not_before: Moment,
 }
 

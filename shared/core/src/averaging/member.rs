@@ -33,7 +33,9 @@ pub struct MemberSpec {
     /// The tensors and the codec. An auxiliary member ignores this, and adopts each group's.
     pub schema: Schema,
     pub role: MemberRole,
+    /// The size at which a group starts at once. Without one, a group takes all members.
     pub target: Option<usize>,
+    /// The size below which no group starts.
     pub min: usize,
     /// A declared bandwidth in bytes a second, used in place of a measurement.
     pub bandwidth: Option<u64>,
@@ -108,6 +110,7 @@ pub(super) struct Member {
     pub id: MemberId,
     pub name: MemberName,
     pub spec: MemberSpec,
+    /// The last round that the member committed, or 0.
     pub round: u64,
     /// The attempt that committed `round`.
     pub parent: Option<AttemptId>,
@@ -124,15 +127,20 @@ pub(super) struct Member {
     pub frozen: bool,
     /// When the member committed `round`, and how long the exchange took.
     pub committed: Option<(Moment, Duration)>,
+    /// See [`MemberInfo::sequence`].
     pub sequence: u64,
+    /// See [`MemberInfo::skipped`].
     pub skipped: bool,
     /// See [`super::messages::GroupRequest::has_had_group`].
     pub has_had_group: bool,
     /// See [`super::messages::GroupRequest::saw_all`].
     pub saw_all: bool,
+    /// The member could not learn how an attempt ended, and has committed none since.
     pub behind: bool,
+    /// An operator has asked for a round, and the member has not stepped since.
     pub requested: bool,
     pub attempt_log: AttemptLog,
+    /// The last finished step, and when it ended.
     pub last: Option<(StepStatus, Moment)>,
 }
 

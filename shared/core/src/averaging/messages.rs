@@ -32,6 +32,7 @@ pub enum Message {
         run: RunName,
         fingerprint: Fingerprint,
     },
+    /// The answer to `Describe`.
     Description {
         run: RunName,
         layout: Arc<Layout>,
@@ -87,7 +88,9 @@ pub struct GroupRequest {
     pub saw_all: bool,
     /// The member is triggered, and its tensors are in place.
     pub ready: bool,
+    /// The time until the member wants a group to start, even if that is not full.
     pub scheduled_in: Option<Duration>,
+    /// The time until the member's step times out.
     pub time_left: Duration,
     pub gather: Gathered,
     #[serde(default)]
@@ -153,7 +156,9 @@ pub enum Answer {
 /// Why no group has started yet.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pending {
+    /// How many members are in the pool.
     pub have: usize,
+    /// How many members a full group has.
     pub need: usize,
     /// Attached members that have not asked for a group.
     pub missing: Vec<MemberName>,
@@ -184,6 +189,7 @@ pub struct Group {
     /// The run's position once this attempt is committed, if the run keeps a history.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub next: Option<Position>,
+    /// The voters of the commit, if the run needs a quorum.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub electorate: Option<Electorate>,
 }

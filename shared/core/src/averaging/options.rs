@@ -15,10 +15,12 @@ pub struct StepOptions {
     /// When the trainer itself will end the step. The agent only shows this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trainer_timeout: Option<Duration>,
+    /// The time until a group should start, even if it is not full.
     pub scheduled_in: Option<Duration>,
     pub allow_retries: bool,
     /// The step waits for a trigger. Otherwise it starts triggered, with its tensors in place.
     pub require_trigger: bool,
+    /// A few bytes that every member of the group receives with the result.
     pub gather: Gathered,
 }
 

@@ -22,6 +22,7 @@ pub struct RunRecord {
     pub released: Vec<MemberId>,
     /// Voters of `tip`, and holders of proxies, that an operator has said are gone.
     pub dismissed: Vec<MemberId>,
+    /// The proxy that this node has granted for the round after `tip`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub proxy: Option<Proxy>,
 }
@@ -69,6 +70,7 @@ pub enum Occupancy {
     Suspended,
     /// The agent has just started, and the trainer may be about to attach again.
     Awaited,
+    /// The trainer has ended.
     Vacant,
 }
 

@@ -15,8 +15,11 @@ pub(super) struct Search {
     pub ticket: Ticket,
     /// The node that was asked, or `None` during the backoff before a retry.
     matchmaker: Option<NodeId>,
+    /// The end of the backoff before a retry.
     not_before: Moment,
+    /// When the request is next sent.
     pub ask_at: Moment,
+    /// The matchmaker's last `Pending` answer, and when it came.
     pending: Option<(Pending, Moment)>,
     /// Reports from peers that heard of the group first. More than fit are dropped, and
     /// come again.

@@ -10,7 +10,7 @@ use crate::cluster::{Duration, NodeName, RoundTiming, list, shell_word, show_siz
 /// A member is late if it computes this many times as long as the median, and `LATE` longer.
 const STRAGGLER_FACTOR: f64 = 2.0;
 const LATE: Duration = Duration::from_millis(250);
-/// It takes this many rounds in a row to become a straggler, and as many to cease to be one.
+/// How many rounds in a row make a member a straggler, or clear it.
 const STREAK: usize = 4;
 /// A link is slow if the median link is this many times as fast.
 const SLOW_LINK_FACTOR: u64 = 5;
@@ -92,7 +92,7 @@ impl Pacing {
                 against = 0;
             }
         }
-        let late = self.judged(member).filter(|judged| judged.2);
+        let late = self.judged(member).filter(|(.., is_late)| *is_late);
         straggles.then(|| median(late.map(|(timing, ..)| timing.compute)))?
     }
 }
@@ -124,8 +124,8 @@ fn slow_compute(run: &Run, pacing: &Pacing) -> Option<Finding> {
     let name = run.name;
     let judged: Vec<_> = pacing.judged(worst).collect();
     let recent = &judged[judged.len().saturating_sub(10)..];
-    let late = recent.iter().filter(|judged| judged.2).count();
-    let usual = median(recent.iter().map(|judged| judged.1))?;
+    let late = recent.iter().filter(|(.., is_late)| *is_late).count();
+    let usual = median(recent.iter().map(|(_, usual, _)| *usual))?;
     let others = match &stragglers[1..] {
         [] => String::new(),
         rest => format!("; {} too", list(rest.iter().map(|(_, m)| &m.status.name))),

@@ -88,7 +88,11 @@ impl Placement {
             quality: first.quality,
             may_grow: servers.iter().any(|server| server.was_complete),
         };
-        if self.known.as_ref().is_none_or(|known| known.0 != input) {
+        if self
+            .known
+            .as_ref()
+            .is_none_or(|(known, ..)| *known != input)
+        {
             self.known = Some((input.clone(), now, input.propose(false)));
         }
         let is_still = self.assignments.is_empty() && servers.iter().all(|s| s.span == s.target);

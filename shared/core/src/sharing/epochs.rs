@@ -22,7 +22,9 @@ const MAX_KEPT: usize = 8;
 
 /// A graph with its members, from one round on.
 pub struct Epoch {
+    /// A hash of the graph and its members, by which the nodes name this epoch.
     key: u64,
+    /// The first round of the epoch.
     pub from: u64,
     /// The version of the stored graph, or 0 for the default graph.
     pub version: u64,
@@ -87,6 +89,7 @@ pub struct Epochs {
     decided: VecDeque<Epoch>,
     /// The undecided epochs. The `from` of each is this node's promise.
     pending: VecDeque<Epoch>,
+    /// Since when the members have been held back for a pending epoch.
     held_since: Moment,
     pub promises: Vec<Promise>,
     /// The nodes that have not yet promised for the latest pending epoch.

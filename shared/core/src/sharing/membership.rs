@@ -148,9 +148,10 @@ impl Membership {
     fn leading_schema(&self) -> Option<Fingerprint> {
         let mut votes = BTreeMap::new();
         for (place, info) in self.within().enumerate() {
-            let vote = votes.entry(info.schema).or_insert((0, 0, Reverse(place)));
-            vote.0 += usize::from(info.has_had_round);
-            vote.1 += 1;
+            let (with_rounds, members, _) =
+                votes.entry(info.schema).or_insert((0, 0, Reverse(place)));
+            *with_rounds += usize::from(info.has_had_round);
+            *members += 1;
         }
         let leading = votes.into_iter().max_by_key(|(_, vote)| *vote);
         leading.map(|(schema, _)| schema)

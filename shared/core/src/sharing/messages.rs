@@ -59,6 +59,7 @@ pub struct Update {
 pub struct Offer {
     pub round: u64,
     pub attempt: u64,
+    /// The sender's number of edges, from which both ends compute the weight.
     pub degree: u32,
     pub intent: Intent,
     /// Counts the changes to the sender's public copy.
@@ -74,7 +75,9 @@ pub enum Intent {
     Mixes,
     /// The member is new, and copies one neighbour's tensors without giving its own.
     Adopts,
+    /// The member's tensors are not finite, so it sits the round out.
     NotFinite,
+    /// The member's trainer has left this edge out.
     Declines,
 }
 

@@ -70,7 +70,7 @@ impl Run {
         spec: MemberSpec,
     ) -> Result<Occupant, Rejection> {
         self.update_membership(shared);
-        let room = self.topology.1.room();
+        let room = self.room();
         if self.membership.present().count() >= MAX_VERTICES as usize {
             return Err(Rejection::RunIsFull);
         }
@@ -154,7 +154,7 @@ impl Run {
     pub fn status(&self, shared: &AgentState) -> RunStatus {
         let (version, from) = self.agreed.unwrap_or_default();
         let now = shared.now;
-        let room = self.topology.1.room();
+        let room = self.room();
         let status = |member: &Member| member.status(now, &shared.config, &self.membership, room);
         RunStatus {
             run: self.info.run.clone(),
@@ -163,6 +163,12 @@ impl Run {
             started: self.info.started,
             members: self.members.values().map(status).collect(),
         }
+    }
+
+    /// The number of vertices that members may occupy.
+    fn room(&self) -> Vertex {
+        let (_, topology) = &self.topology;
+        topology.room()
     }
 
     pub fn size(&self) -> usize {
@@ -206,7 +212,7 @@ impl Run {
     /// it to a free one. Returns whether there was such a member.
     fn move_a_member(&mut self) -> bool {
         let membership = &self.membership;
-        let room = self.topology.1.room();
+        let room = self.room();
         let free = membership.free_vertex();
         let must_move = |info: &&mut MemberInfo| {
             let is_out = membership.occupants.get(&info.occupant.vertex) != Some(&info.occupant);
@@ -247,7 +253,7 @@ impl Run {
 
     /// What the first round must still wait for.
     fn missing_for_start(&self, shared: &AgentState) -> Option<String> {
-        let topology = &self.topology.1;
+        let (_, topology) = &self.topology;
         let have = self.arrived.len();
         let quiet = shared.now - self.last_arrival;
         let least = self

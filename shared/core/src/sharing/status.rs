@@ -20,20 +20,25 @@ pub enum Absence {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum EdgeState {
+    /// The neighbour has not offered this round yet.
     Waiting,
+    /// The neighbour's tensors are being pulled.
     Moving,
     Used,
     /// One end's hook left it out.
     Declined,
     /// One end is new, and copies a neighbour's tensors.
     Adopting,
+    /// No member occupies the vertex at the other end.
     Vacant,
+    /// The neighbour's node is down.
     Lost,
     Left,
     Frozen,
     NotFinite,
     /// The neighbour has gone on without this member.
     Passed,
+    /// The lanes between the two have failed.
     Broken,
 }
 

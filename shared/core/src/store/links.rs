@@ -14,13 +14,16 @@ use crate::cluster::{Duration, NodeName};
 /// The home's state for one endpoint.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Link {
+    /// See [`Resume::epoch`].
     epoch: u64,
     /// How many of the endpoint's requests have been applied.
     applied: u64,
     /// How many requests the endpoint had accepted when it attached.
     #[serde(default)]
     backlog: u64,
+    /// The replies that the endpoint has not acknowledged.
     unheard: Outbox<(ClientNo, Reply)>,
+    /// When the endpoint disconnected, or `None` while it is connected.
     detached_at: Option<Duration>,
 }
 

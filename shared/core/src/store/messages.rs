@@ -229,6 +229,7 @@ pub struct Resume {
     /// How many requests the endpoint has accepted, whether or not it has sent them.
     #[serde(default)]
     pub taken: u64,
+    /// How many replies the endpoint has received.
     pub heard: u64,
 }
 

@@ -75,6 +75,7 @@ pub struct Store {
     /// The first key of an earlier job that a client has used. It is kept until the next job
     /// begins.
     leftover_used: Option<Blob>,
+    /// The replies for the home's own endpoint.
     #[serde(skip)]
     local: VecDeque<(ClientNo, Reply)>,
     #[serde(skip)]

@@ -15,6 +15,7 @@ pub(super) type Era = u64;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct KeyEntry {
     pub value: Blob,
+    /// CuPy set the value as an integer, and gets it back as one.
     #[serde(default)]
     pub is_integer: bool,
     /// The job that wrote the value, or `None` if the operator set it between jobs.

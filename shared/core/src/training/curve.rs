@@ -117,9 +117,9 @@ impl Recorder {
                 1.0
             }));
         }
-        let fresh = self.fresh.0.plus(new(1.0));
-        let since = self.fresh.1;
-        self.fresh.0 = fresh;
+        let (earlier, since) = self.fresh;
+        let fresh = earlier.plus(new(1.0));
+        self.fresh = (fresh, since);
         if now - since >= Self::LATEST_EVERY {
             self.rate = Some((fresh.samples / (now - since).as_secs_f64()) as f32);
             self.loss = fresh.loss().or(self.loss);

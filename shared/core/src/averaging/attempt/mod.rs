@@ -31,7 +31,9 @@ pub(super) enum Ending {
 
 /// What this member has heard from one member of the group.
 struct PeerProgress {
+    /// When the peer's last report arrived.
     heard: Moment,
+    /// The bytes that the peer last said it had sent and received.
     moved: u64,
     /// The data that the peer gathers, if it has changed since the group formed.
     gather: Option<Gathered>,
@@ -54,12 +56,14 @@ pub(super) struct Attempt {
     lost: BTreeMap<usize, Fault>,
     /// The context's health version and the number of losses when `notice_losses` last ran.
     checked: Option<(u64, usize)>,
+    /// The exchange, once it has begun.
     transfer: Option<Transfer>,
     /// The sum of all members' weights, once it is known.
     weight: Option<f64>,
     /// This agent has been paused, so the others may have given up on it.
     was_paused: bool,
     resend_at: Moment,
+    /// An ending that has been decided, and that the next `advance` returns.
     ending: Option<Ending>,
 }
 

@@ -23,6 +23,7 @@ pub(super) struct Transfer {
     /// When any member last moved a byte.
     pub moved_at: Moment,
     pub traffic: Traffic,
+    /// The fault of a lane that broke, and when its grace period ends.
     pub broken: Option<(Fault, Moment)>,
     longest_pause: Duration,
 }

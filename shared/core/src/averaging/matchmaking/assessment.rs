@@ -19,7 +19,9 @@ const SPARE_TIME: Duration = Duration::from_secs(4);
 /// A member that has asked the matchmaker for a group.
 pub(super) struct Candidate {
     pub request: GroupRequest,
+    /// When the member first asked.
     pub arrived: Moment,
+    /// When the member last repeated its request.
     pub heard: Moment,
 }
 
@@ -43,10 +45,12 @@ pub(super) struct Assessment {
     pub min: usize,
     /// The size at which a group is full.
     pub target: usize,
+    /// The group size that candidates are told they wait for.
     pub need: usize,
     /// Members that have not asked for a group, and are waited for.
     pub missing: Vec<(MemberId, MemberName)>,
     pub sequence: u64,
+    /// When a group is due, or `None` if only more members can make it so.
     pub starts: Option<Moment>,
 }
 

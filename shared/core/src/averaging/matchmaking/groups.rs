@@ -67,8 +67,8 @@ impl Matchmaker {
             };
             let mandate = match self.admit(cx, &group_plan.requests, assessment.min) {
                 Ok(mandate) => mandate,
-                Err(lacking) => {
-                    obstacle = lacking;
+                Err(unmet) => {
+                    obstacle = unmet;
                     continue;
                 }
             };

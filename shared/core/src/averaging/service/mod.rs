@@ -38,6 +38,7 @@ pub struct Averaging {
     step_scheduler: Scheduler<u64>,
     matchmaker_scheduler: Scheduler<RunName>,
     history: History,
+    /// The attempt logs of members that have left, for peers that ask late.
     departed: VecDeque<(MemberId, AttemptLog)>,
     /// The context's health version when the members' cuts were last worked out.
     reviewed: u64,

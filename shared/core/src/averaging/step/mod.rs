@@ -36,6 +36,7 @@ enum Phase {
 pub(super) enum ReportEffect {
     /// The step may now have something to do.
     Changed,
+    /// The report was kept, and changes nothing yet.
     Noted,
     /// The report is about no ticket or attempt of this step.
     Stale,
@@ -47,6 +48,7 @@ pub(super) struct Step {
     options: StepOptions,
     phase: Phase,
     triggered: bool,
+    /// The trainer has handed over the tensors.
     loaded: bool,
     /// The member is a training member, which waits for nobody before it has its tensors.
     trains: bool,
@@ -57,13 +59,17 @@ pub(super) struct Step {
     started: Moment,
     /// The time from the member's last group to `started`.
     pace: Duration,
+    /// When a group should start, even if it is not full.
     scheduled: Option<Moment>,
+    /// When the trainer itself will end the step.
     pub trainer_deadline: Option<Moment>,
-    /// The current stage, and when it began.
-    stage: (Stage, Moment),
-    /// The furthest that the step has come, and when. Only getting further counts as progress, so
-    /// endless retries do not keep a step alive.
-    furthest: ((Stage, u64), Moment),
+    stage: Stage,
+    stage_began: Moment,
+    /// The furthest stage that the step has reached, with a count of its progress there. Only
+    /// getting further extends its patience, so endless retries do not keep a step alive.
+    furthest: (Stage, u64),
+    /// When `furthest` last grew.
+    progressed_at: Moment,
 }
 
 impl Step {
@@ -102,8 +108,10 @@ impl Step {
             started: cx.now,
             pace: member.grouped.map_or(Duration::ZERO, |at| cx.now - at),
             scheduled: None,
-            stage: (Stage::Idle, cx.now),
-            furthest: ((Stage::Idle, 0), cx.now),
+            stage: Stage::Idle,
+            stage_began: cx.now,
+            furthest: (Stage::Idle, 0),
+            progressed_at: cx.now,
         };
         step.change(cx.now, initial)?;
         Ok(step)
@@ -140,8 +148,8 @@ impl Step {
             self.loaded = true;
             self.request_changed(now);
             if self.trains {
-                self.stage.1 = now;
-                self.furthest.1 = now;
+                self.stage_began = now;
+                self.progressed_at = now;
             }
         }
     }
@@ -356,11 +364,14 @@ impl Step {
                 Some((bytes, _)) => (Stage::RunningAllreduce, bytes),
             },
         };
-        if reached.0 != self.stage.0 {
-            self.stage = (reached.0, now);
+        let (stage, _) = reached;
+        if stage != self.stage {
+            self.stage = stage;
+            self.stage_began = now;
         }
-        if reached > self.furthest.0 {
-            self.furthest = (reached, now);
+        if reached > self.furthest {
+            self.furthest = reached;
+            self.progressed_at = now;
         }
     }
 
@@ -370,7 +381,7 @@ impl Step {
 
     /// When the step times out.
     fn timeout_at(&self, cx: &Context) -> Moment {
-        let progress = self.furthest.1.max(self.scheduled.unwrap_or_default());
+        let progress = self.progressed_at.max(self.scheduled.unwrap_or_default());
         self.deadline().unwrap_or(progress + cx.config.patience)
     }
 

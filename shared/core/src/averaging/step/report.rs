@@ -16,7 +16,9 @@ impl Step {
             Phase::Grouped(attempt) => Some(&**attempt),
         };
         let moved = attempt.and_then(Attempt::moved);
-        let still_since = attempt.and_then(Attempt::moved_at).unwrap_or(self.stage.1);
+        let still_since = attempt
+            .and_then(Attempt::moved_at)
+            .unwrap_or(self.stage_began);
         // A trainer without a timeout starts its step again for as long as it lacks a quorum.
         let own_limit = (blocker.kind != WaitKind::Quorum).then(|| self.timeout_at(cx));
         StepStatus {
@@ -24,7 +26,7 @@ impl Step {
             run: member.spec.run.clone(),
             node: cx.node.name.clone(),
             member: member.name.clone(),
-            stage: self.stage.0,
+            stage: self.stage,
             waiting_for: blocker.who,
             wait: Some(Wait {
                 kind: blocker.kind,

@@ -15,9 +15,11 @@ pub(crate) struct Approval {
     /// The voters of the commit, the one that breaks ties first. A voter that is not in the group
     /// is `None`.
     pub(super) electorate: Option<Vec<Option<MemberName>>>,
+    /// The round starts a new branch, because a newer state may exist elsewhere.
     pub(super) starts_branch: bool,
     /// The position that the group starts from, with the voters that it will have.
     pub(super) position: Position,
+    /// The trainers' nonces, combined, which make the id of a new branch unique.
     pub(super) nonces: u64,
 }
 

@@ -6,6 +6,7 @@ use crate::cluster::Voter;
 /// What has become of a voter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Attendance {
+    /// The voter is in the group, and has been in no later round.
     Present,
     /// The voter is in the group, but may have helped to commit a later round.
     Unsure,
@@ -13,10 +14,10 @@ pub(super) enum Attendance {
     Succeeded,
     /// The voter is in no other group: it has ended, is frozen or is catching up. With `is_sure`,
     /// it cannot have helped to commit a later round either.
-    Away {
-        is_sure: bool,
-    },
+    Away { is_sure: bool },
+    /// The voter's agent has given up its slot, so it no longer counts.
     Released,
+    /// An operator has said that the voter is gone.
     Dismissed,
     /// The voter is unreachable, and may be continuing the run elsewhere.
     Absent,

@@ -73,7 +73,12 @@ pub(super) fn decide(cx: &Context, run: &RunName, group: &[&GroupRequest]) -> Op
     if (holders.iter()).all(|(_, lineage, _)| lineage.quorum != Some(Quorum::Majority)) {
         return Some(VoteResult::Approved(Box::new(approval)));
     }
-    approval.electorate = Some(holders.iter().map(|own| Some(own.0.clone())).collect());
+    approval.electorate = Some(
+        holders
+            .iter()
+            .map(|&(name, ..)| Some(name.clone()))
+            .collect(),
+    );
     Some(election.vote(tip.filter(|tip| !election.has_ended(tip)), approval))
 }
 

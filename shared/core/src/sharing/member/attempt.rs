@@ -12,8 +12,11 @@ use crate::sharing::{EdgeState, Vertex};
 /// The phases of an attempt, in order.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Phase {
+    /// The trainer copies its tensors into the slot.
     Loading,
+    /// The driver sketches and compresses them.
     Packing,
+    /// The offers are out, and the neighbours' tensors are pulled.
     Exchanging,
     /// The sum is complete, and waits for the trainer to take it.
     Ready,
@@ -26,9 +29,11 @@ pub struct Attempt {
     pub slot: usize,
     pub phase: Phase,
     pub edges: Vec<Edge>,
+    /// The flows of earlier rounds that this attempt compensates for.
     pub payments: Vec<(Occupant, Inflow)>,
     /// Why the member's own tensors cannot be offered.
     pub not_finite: Option<String>,
+    /// The member is new, and copies a neighbour's tensors rather than mix.
     pub adopts: bool,
     /// The edges whose earlier flows the sum still holds.
     pub carried: BTreeMap<TrainerToken, Link>,
@@ -38,6 +43,7 @@ pub struct Attempt {
 pub struct Edge {
     pub vertex: Vertex,
     pub occupant: Option<Occupant>,
+    /// The trainer wants to mix over this edge.
     pub chosen: bool,
     pub state: EdgeState,
     /// Whether the attempt's offer stands on this edge. It also stands if both ends agreed to leave
@@ -57,6 +63,7 @@ pub struct Inflow {
     pub version: u64,
     /// The number and the form of the latest pull.
     pub pull: Option<(u64, Form)>,
+    /// The whole flow is in the sum.
     pub is_whole: bool,
     pub has_failed: bool,
 }

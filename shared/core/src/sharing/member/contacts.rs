@@ -27,6 +27,7 @@ const MAX_CONTACTS: usize = 2 * MAX_VERTICES as usize;
 pub struct Contact {
     /// The id under which the trainer last attached.
     id: MemberId,
+    /// The latest update, with the id that it was sent under.
     update: Option<(MemberId, Update)>,
     heard: Option<Moment>,
     /// An update to the trainer is due.
@@ -34,6 +35,7 @@ pub struct Contact {
     last_sent: Moment,
     /// Since when this member has waited for an update.
     unanswered: Option<Moment>,
+    /// When a lane from the trainer last failed.
     broke: Option<Moment>,
     avoided_until: Option<Moment>,
 }
@@ -101,7 +103,7 @@ impl Member {
         let offered = attempt.edges.iter().filter(|edge| edge.offered);
         let occupants = offered.filter_map(|edge| edge.occupant.as_ref());
         let occupants: Vec<_> = (occupants
-            .chain(attempt.payments.iter().map(|p| &p.0))
+            .chain(attempt.payments.iter().map(|(occupant, _)| occupant))
             .cloned())
         .collect();
         let round = attempt.round;

@@ -37,7 +37,9 @@ enum EdgeDecision {
     Undecided,
     /// Both ends know from each other's offers that the edge is left out.
     Idle(EdgeState),
+    /// The edge is left out because of a fault, or because the neighbour has moved on.
     Dropped(EdgeState),
+    /// Both ends use the edge.
     Paired(Offer),
 }
 

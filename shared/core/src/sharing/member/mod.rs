@@ -39,6 +39,7 @@ pub struct MemberSpec {
     pub token: TrainerToken,
     pub rank: Option<Vertex>,
     pub layout: Arc<Layout>,
+    /// The codec.
     pub method: Codec,
     /// The first round waits for this many members.
     pub min_members: Option<usize>,
@@ -143,6 +144,7 @@ struct Step {
     /// How often the step has skipped forward to its neighbours' round.
     skips: u32,
     bytes_moved: u64,
+    /// When the step asked for the run's schema, to describe a mismatch.
     asked_schema: Option<Moment>,
 }
 
@@ -163,14 +165,18 @@ pub struct Member {
     last_counted: u64,
     contacts: BTreeMap<TrainerToken, Contact>,
     updates_sent: u64,
+    /// How many pulls the member has started, which numbers them.
     pulls: u64,
     /// See `Offer::version`.
     version: u64,
     basis: Option<Basis>,
     step: Option<Step>,
+    /// The last finished step: when it ended, its status, and how it ended.
     last: Option<(Moment, StepStatus, Ending)>,
-    /// The last completed round: its number, when it ended, and how long it took.
-    last_round: (u64, Option<(Moment, Duration)>),
+    /// The last completed round, or 0.
+    last_round: u64,
+    /// When that round ended, and how long it took.
+    last_round_time: Option<(Moment, Duration)>,
     last_edges: Vec<EdgeStatus>,
     traffic: BTreeMap<Vertex, Traffic>,
     frozen: bool,
@@ -220,7 +226,8 @@ impl Member {
             basis: None,
             step: None,
             last: None,
-            last_round: (round, None),
+            last_round: round,
+            last_round_time: None,
             last_edges: Vec::new(),
             traffic: BTreeMap::new(),
             frozen: false,
@@ -328,7 +335,7 @@ impl Member {
             (_, true) => Some(Absence::NotFinite),
             _ => None,
         };
-        let after = (absence, self.last_round.0 > 0);
+        let after = (absence, self.last_round > 0);
         let before = (self.info.absence, self.info.has_had_round);
         (self.info.absence, self.info.has_had_round) = after;
         before != after
@@ -359,7 +366,8 @@ impl Member {
         let name = &self.info.occupant.name;
         match &ending {
             Ending::Done { round, .. } | Ending::NotFinite { round, .. } => {
-                self.last_round = (*round, Some((cx.now, status.elapsed)));
+                self.last_round = *round;
+                self.last_round_time = Some((cx.now, status.elapsed));
             }
             Ending::TimedOut { text } | Ending::Mismatch { text } => {
                 cx.log_event(Level::Warning, "step_failed", text);

@@ -51,7 +51,10 @@ impl Member {
     /// The trainer's next instruction for `step`, or `None` if that step is unknown.
     pub fn instruction(&self, now: Moment, step: &StepId) -> Option<Instruction> {
         if self.step_id() != Some(step) {
-            let (.., ending) = self.last.as_ref().filter(|last| last.1.id == *step)?;
+            let (.., ending) = self
+                .last
+                .as_ref()
+                .filter(|(_, status, _)| status.id == *step)?;
             let ending = ending.clone();
             return Some(Instruction::Ended { ending });
         }
@@ -76,7 +79,11 @@ impl Member {
                 round: attempt.round,
                 has_sum: attempt.inflows().next().is_some(),
                 edges: self.edges(now),
-                compensated: attempt.payments.iter().map(|p| p.0.name.clone()).collect(),
+                compensated: attempt
+                    .payments
+                    .iter()
+                    .map(|(to, _)| to.name.clone())
+                    .collect(),
                 sent: self.traffic.iter().map(|(at, t)| (*at, t.sent)).collect(),
                 saved_state: saved_state(),
             },
@@ -242,9 +249,9 @@ impl Member {
             trains: self.spec.trains,
             absence: self.info.absence,
             requested: self.requested,
-            round: self.last_round.0,
-            round_ago: self.last_round.1.map(|(ended, _)| now - ended),
-            round_seconds: self.last_round.1.map(|(_, took)| took),
+            round: self.last_round,
+            round_ago: self.last_round_time.map(|(ended, _)| now - ended),
+            round_seconds: self.last_round_time.map(|(_, took)| took),
             step: self.step_status(now, config),
             last: self.last.clone().map(|(ended, step, ending)| LastStep {
                 step,
