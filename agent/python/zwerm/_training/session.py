@@ -67,7 +67,12 @@ class TrainingSession:
         """Sends a training request. The agent answers each with the run's status."""
         if action != "declare":
             self._update_agent()
-        request = {"type": "train", "member": self.member.id, "action": action, **fields}
+        request = {
+            "type": "train",
+            "member": self.member.id,
+            "action": action,
+            **fields,
+        }
         return RunStatus.from_reply(
             self._ask(request, request["member"], fds, received_fds)
         )
