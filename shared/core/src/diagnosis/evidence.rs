@@ -2,10 +2,12 @@
 //! for.
 
 use super::{ClusterState, Finding, FindingKind, NodeInfo, Run};
-use crate::cluster::{NodeState, RunName, clean};
+use crate::cluster::{Duration, NodeState, RunName, clean};
 
 /// The most nodes, and the most steps, that are described for one finding.
 const MAX_DESCRIBED: usize = 3;
+/// A node that is up may be silent this long between two heartbeats.
+const NORMAL_SILENCE: Duration = Duration::from_millis(1_500);
 
 pub(super) fn complete(cluster: &ClusterState, runs: &[Run], finding: &mut Finding) {
     let run = finding.run.as_ref();
@@ -34,8 +36,10 @@ pub(super) fn complete(cluster: &ClusterState, runs: &[Run], finding: &mut Findi
 /// node from a hung or a slow one.
 fn describe_node(node: &NodeInfo, run: Option<&RunName>) -> String {
     let mut text = match node.silent_for {
-        Some(span) if span.as_secs_f64() < 1.5 => format!("{}: its agent answers", node.name),
-        Some(span) => format!("{}: its agent was last heard {span} ago", node.name),
+        Some(silence) if node.state == NodeState::Up && silence < NORMAL_SILENCE => {
+            format!("{}: its agent answers", node.name)
+        }
+        Some(silence) => format!("{}: its agent was last heard {silence} ago", node.name),
         None => format!("{}: its agent has not been heard from", node.name),
     };
     let mut members = node.averaging.members.iter();
@@ -58,4 +62,25 @@ fn describe_node(node: &NodeInfo, run: Option<&RunName>) -> String {
         }
     }
     text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_that_has_just_gone_down_is_not_said_to_answer() {
+        let describe = |state| {
+            let node = NodeInfo {
+                silent_for: Some(Duration::from_millis(200)),
+                ..NodeInfo::new("n3".parse().unwrap(), state)
+            };
+            describe_node(&node, None)
+        };
+        assert_eq!(describe(NodeState::Up), "n3: its agent answers");
+        assert_eq!(
+            describe(NodeState::Down),
+            "n3: its agent was last heard 200ms ago"
+        );
+    }
 }
