@@ -156,5 +156,5 @@ def test_a_closed_averager_leaves_its_run(cluster):
 
 def test_a_package_of_another_version_is_refused_clearly(cluster, monkeypatch):
     monkeypatch.setattr("zwerm._connection.PROTOCOL", 1)
-    with pytest.raises(ValueError, match=r"speaks protocol 2, not 1.*agent's release"):
+    with pytest.raises(ValueError, match=r"speaks protocol 2, not 1\n.*release"):
         cluster.attach([[np.zeros(1)]])

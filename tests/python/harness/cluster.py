@@ -6,11 +6,12 @@ import select
 import subprocess
 import sys
 import textwrap
-from signal import SIGKILL
+from signal import SIGKILL, SIGSTOP
 
 import zwerm
 from harness.paths import TESTS, program
-from harness.waiting import LIMIT
+from harness.processes import is_stopped
+from harness.waiting import LIMIT, until
 
 
 class Cluster:
@@ -56,7 +57,11 @@ class Cluster:
         return int((self.folder / f"n{node}" / "agent.pid").read_text())
 
     def signal(self, node, number):
-        os.kill(self.pid(node), number)
+        """Signals a node's agent. With SIGSTOP, returns when it has stopped."""
+        pid = self.pid(node)
+        os.kill(pid, number)
+        if number == SIGSTOP:
+            until(lambda: is_stopped(pid), "the agent to stop")
 
     def kill(self, node, number=SIGKILL):
         """Signals a node's agent, and returns when it has exited."""

@@ -12,3 +12,12 @@ def memory(pid, field):
 
 def peak_memory(pid):
     return memory(pid, "VmHWM")
+
+
+def is_stopped(pid):
+    """Whether every thread of the process has been stopped by a signal."""
+    try:
+        states = [task.read_text() for task in Path(f"/proc/{pid}/task").glob("*/stat")]
+    except (FileNotFoundError, ProcessLookupError):  # A thread ended meanwhile.
+        return False
+    return all(state.rpartition(") ")[2][0] in "TZ" for state in states)
